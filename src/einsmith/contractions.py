@@ -1,0 +1,124 @@
+"""The eager functions: `einsum`, `contract`, `einsum_path`, `tensordot` and `transpose`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+
+from einsmith.frontends.equation import bind
+from einsmith.frontends.subscripts import Subscripts, check_operand_count, from_sublists, parse
+from einsmith.frontends.tensordot import tensordot_subscripts
+from einsmith.planning.order import strategy_from
+from einsmith.runtime import dispatch, plan_cache
+from einsmith.runtime.arrays import adopt, is_tensor
+from einsmith.runtime.dispatch import Options
+from einsmith.runtime.scales import make_scales
+
+_remembered = plan_cache.entries.get
+
+
+def einsum(
+    *operands: Any,
+    out: Any = None,
+    dtype: Any = None,
+    order: str | None = None,
+    casting: str = "safe",
+    optimize: Any = True,
+) -> Any:
+    """`einsum(subscripts, *operands)`, with the signature and meaning of `numpy.einsum`.
+
+    Operands are NumPy arrays, CPU PyTorch tensors or anything that `numpy.asarray` takes. The result
+    is C-contiguous unless `order` or `out` says otherwise. With three operands or more the order of
+    multiplication is always planned; `optimize` may name the search or give the path.
+    """
+    # A repeated call must cost about a microsecond, so this part is written out for speed.
+    if out is dtype is order is None and casting == "safe" and type(optimize) is bool:
+        if len(operands) == 3:
+            text, a, b = operands
+            if type(a) is type(b) is ndarray and type(text) is str:
+                key: Any = (text, a.shape, a.strides, a.dtype, b.shape, b.strides, b.dtype)
+                return (_remembered(key) or _new_shortcut(key, (a, b)))(a, b)
+        elif len(operands) > 1 and type(operands[0]) is str:
+            key, given = operands[:1], operands[1:]
+            for x in given:
+                if type(x) is not ndarray or len(given) > 32:
+                    break
+                key += (x.shape, x.strides, x.dtype)
+            else:
+                return (_remembered(key) or _new_shortcut(key, given))(*given)
+    subscripts, given = _split_arguments(operands)
+    options = Options(out, dtype, order, casting, strategy_from(optimize))
+    return dispatch.contract(subscripts, given, options)
+
+
+def _new_shortcut(key: tuple[Any, ...], given: Sequence[Any]) -> Any:
+    call, table_bytes = dispatch.shortcut(key[0], given)
+    plan_cache.remember(key, call, table_bytes)
+    return call
+
+
+def contract(
+    *operands: Any,
+    alpha: Any = 1,
+    beta: Any = 0,
+    out: Any = None,
+    conj: Sequence[bool] | None = None,
+    dtype: Any = None,
+    order: str | None = None,
+    casting: str = "safe",
+    optimize: Any = True,
+) -> Any:
+    """`alpha * einsum(subscripts, *operands) + beta * out`, in one pass.
+
+    `conj` has a flag for each operand, saying whether to conjugate it. With `beta=0`, `out` is never
+    read. The other arguments are `einsum`'s.
+    """
+    subscripts, given = _split_arguments(operands)
+    if conj is not None and np.shape(conj) != (len(given),):
+        raise ValueError(f"conj must hold a flag for each of the {len(given)} operands, not {conj!r}")
+    conjugates = () if conj is None else tuple(map(bool, conj))
+    scales = make_scales(alpha, beta)
+    options = Options(out, dtype, order, casting, strategy_from(optimize), scales, conjugates)
+    return dispatch.contract(subscripts, given, options)
+
+
+def einsum_path(*operands: Any, optimize: Any = True) -> tuple[list[Any], str]:
+    """The order in which `einsum` would multiply, and a table of it, as in `numpy.einsum_path`."""
+    from einsmith.explanation import describe_path
+
+    subscripts, given = _split_arguments(operands)
+    shapes = [_shape_of(x, at) for at, x in enumerate(given)]
+    equation = bind(parse(subscripts) if isinstance(subscripts, str) else subscripts, shapes)
+    steps, table = describe_path(equation, strategy_from(optimize))
+    return ["einsum_path", *steps], table
+
+
+def tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
+    """Sums the products of `a` and `b` over pairs of axes, as `numpy.tensordot` does."""
+    subscripts = tensordot_subscripts(_shape_of(a, 0), _shape_of(b, 1), axes)
+    return dispatch.contract(subscripts, (a, b), Options())
+
+
+def transpose(a: Any, axes: Sequence[int] | None = None) -> Any:
+    """A view of `a` with its axes permuted, as `numpy.transpose` gives."""
+    if not is_tensor(a):
+        return np.transpose(a, axes)
+    np.empty((0,) * a.ndim).transpose(axes)  # bad axes raise what they do for an array
+    return a.permute(tuple(reversed(range(a.ndim)) if axes is None else axes))
+
+
+def _shape_of(given: Any, at: int) -> tuple[int, ...]:
+    return tuple(getattr(given, "shape", None) or adopt(given, f"operand {at}").array.shape)
+
+
+def _split_arguments(arguments: Sequence[Any]) -> tuple[str | Subscripts, Sequence[Any]]:
+    if len(arguments) < 2:
+        raise ValueError("give subscripts and at least one operand, or operands with their sublists")
+    if isinstance(arguments[0], str | bytes):
+        check_operand_count(len(arguments) - 1)
+        text = arguments[0]
+        return text if isinstance(text, str) else text.decode(), arguments[1:]
+    pairs = len(arguments) // 2 * 2
+    output = arguments[-1] if len(arguments) % 2 else None
+    return from_sublists(arguments[1:pairs:2], output), arguments[:pairs:2]

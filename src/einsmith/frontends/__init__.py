@@ -1,0 +1,1 @@
+"""Users' descriptions of a problem, turned into the IR. Errors point at the place."""

@@ -1,0 +1,116 @@
+"""Subscripts bound to shapes: ellipses spelled out, extents checked, and the IR statement."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from einsmith.frontends.subscripts import ELLIPSIS, MAX_RANK, Labels, Subscripts, spell
+from einsmith.ir import Access, Affine, Sizes, Statement, Term
+from einsmith.ir.dtypes import DType
+
+Shape = tuple[int, ...]
+
+RESULT = "out"
+_ZERO = Affine()
+
+
+def operand_name(position: int) -> str:
+    return f"x{position}"
+
+
+@dataclass(frozen=True, slots=True)
+class Equation:
+    """One label for each axis of each operand. An axis of extent 1 broadcasts."""
+
+    inputs: tuple[Labels, ...]
+    output: Labels
+    shapes: tuple[Shape, ...]
+    sizes: Sizes
+
+    @property
+    def output_shape(self) -> Shape:
+        return tuple([self.sizes[label] for label in self.output])
+
+    @property
+    def only_rearranges(self) -> bool:
+        """Whether the result is one operand's own elements, permuted or along a diagonal."""
+        return len(self.inputs) == 1 and len(self.output) == len(self.sizes)
+
+    def statement(
+        self, dtypes: Sequence[DType], conjugates: Sequence[bool], result_type: DType
+    ) -> Statement:
+        operands = zip(self.inputs, self.shapes, dtypes, conjugates, strict=True)
+        factors = [
+            Access(operand_name(at), _subscripts(labels, shape), dtype, conjugate)
+            for at, (labels, shape, dtype, conjugate) in enumerate(operands)
+        ]
+        output = Access(RESULT, _subscripts(self.output, self.output_shape), result_type)
+        return Statement(output, (Term(tuple(factors)),))
+
+
+def _subscripts(labels: Labels, shape: Shape) -> tuple[Affine, ...]:
+    """An axis of extent 1 gets the subscript 0, so that no planner counts it as an index."""
+    axes = zip(labels, shape, strict=True)
+    return tuple([_ZERO if extent == 1 else Affine.of(label) for label, extent in axes])
+
+
+def bind(subscripts: Subscripts, shapes: Sequence[Shape]) -> Equation:
+    if len(shapes) != len(subscripts.inputs):
+        raise ValueError(
+            f"the subscripts name {_count(len(subscripts.inputs), 'operand')}, "
+            f"but the call has {len(shapes)}"
+        )
+    inputs = tuple(
+        [_fit(at, labels, shapes[at]) for at, labels in enumerate(subscripts.inputs)],
+    )
+    sizes: dict[str, int] = {}
+    source: dict[str, int] = {}
+    for at, (labels, shape) in enumerate(zip(inputs, shapes, strict=True)):
+        own: dict[str, int] = {}
+        for label, extent in zip(labels, shape, strict=True):
+            if own.setdefault(label, extent) != extent:
+                raise ValueError(
+                    f"{_describe(label)} repeats on operand {at}, of shape {shape}, "
+                    f"with extents {own[label]} and {extent}; a diagonal needs them equal"
+                )
+            if sizes.get(label, 1) == 1:
+                sizes[label], source[label] = extent, at
+            elif extent not in (1, sizes[label]):
+                first = source[label]
+                raise ValueError(
+                    f"{_describe(label)} has extent {sizes[label]} on operand {first} "
+                    f"({spell(subscripts.inputs[first])!r}, shape {shapes[first]}) but {extent} "
+                    f"on operand {at} ({spell(subscripts.inputs[at])!r}, shape {shape})"
+                )
+    output = subscripts.output
+    if ELLIPSIS in output:
+        output = _expand(output, sum(label.startswith(ELLIPSIS) for label in sizes))
+    if len(output) > MAX_RANK:
+        raise ValueError(f"the output has more than {MAX_RANK} indices, which is the limit")
+    return Equation(inputs, output, tuple(shapes), sizes)
+
+
+def _fit(at: int, labels: Labels, shape: Shape) -> Labels:
+    has_ellipsis = ELLIPSIS in labels
+    named = len(labels) - has_ellipsis
+    if named > len(shape) or (named < len(shape) and not has_ellipsis):
+        raise ValueError(
+            f"operand {at} has shape {shape}, but its subscripts {spell(labels)!r} "
+            f"name {_count(named, 'axis', 'axes')}"
+        )
+    return _expand(labels, len(shape) - named) if has_ellipsis else labels
+
+
+def _expand(labels: Labels, rank: int) -> Labels:
+    """Names the ellipsis's axes from the right, which is how broadcasting lines them up."""
+    at = labels.index(ELLIPSIS)
+    return (*labels[:at], *[f"{ELLIPSIS}{n}" for n in range(rank, 0, -1)], *labels[at + 1 :])
+
+
+def _describe(label: str) -> str:
+    if label.startswith(ELLIPSIS):
+        return f"axis -{label.removeprefix(ELLIPSIS)} of the ellipsis"
+    return f"index {label!r}"
+
+
+def _count(number: int, singular: str, plural: str = "") -> str:
+    return f"{number} {singular if number == 1 else plural or singular + 's'}"

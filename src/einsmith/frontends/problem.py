@@ -1,0 +1,73 @@
+"""A contraction given by subscripts and sizes, with no arrays yet."""
+
+import operator
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from math import prod
+
+from einsmith.frontends.equation import Shape
+from einsmith.frontends.subscripts import ELLIPSIS, Subscripts, parse
+
+_SIZE = re.compile(r"([^=\s]+)=([0-9]{1,18})")
+
+
+@dataclass(frozen=True)
+class Problem:
+    subscripts: Subscripts
+    sizes: Mapping[str, int]
+
+    @property
+    def shapes(self) -> tuple[Shape, ...]:
+        return tuple(self.shape_of(labels) for labels in self.subscripts.inputs)
+
+    @property
+    def elements(self) -> int:
+        """In the operands and the result together."""
+        tensors = (*self.subscripts.inputs, self.subscripts.output)
+        return sum(prod(self.shape_of(labels)) for labels in tensors)
+
+    def shape_of(self, labels: Iterable[str]) -> Shape:
+        return tuple(self.sizes[label] for label in labels)
+
+
+def make_problem(text: str, sizes: Mapping[str, int]) -> Problem:
+    if not isinstance(text, str):
+        raise TypeError(f"the subscripts must be a string, not {type(text).__name__}")
+    subscripts = parse(text)
+    if ELLIPSIS in subscripts.output or any(ELLIPSIS in labels for labels in subscripts.inputs):
+        raise ValueError("sizes cannot describe an ellipsis: name each of its indices")
+    extents = {}
+    for at, labels in enumerate(subscripts.inputs):
+        for label in labels:
+            if label not in sizes:
+                raise ValueError(f"index {label!r} of operand {at} has no size")
+            extents[label] = _extent(label, sizes[label])
+    for label in sizes:
+        if label not in extents:
+            raise ValueError(f"a size is given for {label!r}, which is not an index of {text!r:.200}")
+    return Problem(subscripts, extents)
+
+
+def _extent(label: str, size: int) -> int:
+    try:
+        extent = operator.index(size)
+    except TypeError:
+        raise TypeError(f"the size of index {label!r} must be an integer, not {size!r}") from None
+    if extent < 0:
+        raise ValueError(f"the size of index {label!r} is negative: {extent}")
+    return extent
+
+
+def parse_sizes(text: str) -> dict[str, int]:
+    """Reads `a=53 b=5`, separated by spaces, commas or semicolons."""
+    sizes: dict[str, int] = {}
+    tight = "=".join(part.strip() for part in text.split("="))
+    for entry in tight.replace(",", " ").replace(";", " ").split():
+        match = _SIZE.fullmatch(entry)
+        if not match:
+            raise ValueError(f"{entry!r:.80} is not a size: write an index and a count, as in a=53")
+        label, extent = match[1], int(match[2])
+        if sizes.setdefault(label, extent) != extent:
+            raise ValueError(f"index {label!r} is given two sizes, {sizes[label]} and {extent}")
+    return sizes

@@ -1,0 +1,105 @@
+"""What a program means, in plain NumPy. It builds the whole index space, so keep sizes small."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from einsmith.ir.dtypes import Array, DType, common_type, convert, summed_in
+from einsmith.ir.expressions import Access, Affine, Constant, Expression, Total
+from einsmith.ir.statements import Program, Sizes, Statement
+
+_erf = np.vectorize(math.erf, otypes=[float])
+
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "+": np.add,
+    "-": np.subtract,
+    "*": np.multiply,
+    "/": np.divide,
+    "min": np.minimum,
+    "max": np.maximum,
+    "relu": lambda x: np.maximum(x, 0),
+    "gelu": lambda x: x * (1 + _erf(x / math.sqrt(2))) / 2,
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "tanh": np.tanh,
+    "exp": np.exp,
+}
+
+
+def evaluate(program: Program, sizes: Sizes, arrays: Mapping[str, Array]) -> tuple[Array, ...]:
+    """The program's outputs. The arrays passed are left unchanged."""
+    tensors = dict(arrays)
+    for statement in program.statements:
+        tensors[statement.output.tensor] = _execute(statement, sizes, tensors)
+    return tuple(tensors[name] for name in program.outputs)
+
+
+class _Space:
+    """Every combination of some indices' values, one array axis for each index."""
+
+    def __init__(self, indices: Sequence[str], sizes: Sizes) -> None:
+        self.shape = tuple(sizes[index] for index in indices)
+        self._values = dict(zip(indices, np.indices(self.shape, sparse=True), strict=True))
+
+    def positions(self, subscript: Affine) -> Array:
+        terms = (coefficient * self._values[index] for index, coefficient in subscript.terms)
+        return np.broadcast_to(sum(terms, subscript.offset), self.shape)
+
+    def locate(self, access: Access, shape: tuple[int, ...]) -> tuple[Array, Array]:
+        """Which points fall inside an array of this shape, and their flat positions in it."""
+        inside, flat = np.ones(self.shape, bool), np.zeros(self.shape, np.intp)
+        for axis, (subscript, extent) in enumerate(zip(access.subscripts, shape, strict=True)):
+            positions = self.positions(subscript)
+            fits = (positions >= 0) & (positions < extent)
+            if axis not in access.bounded and not fits.all():
+                raise IndexError(f"{access} leaves axis {axis}, whose extent is {extent}")
+            inside &= fits
+            flat[...] = flat * extent + positions
+        return inside, flat[inside]
+
+    def read(self, access: Access, array: Array, dtype: DType) -> Array:
+        inside, flat = self.locate(access, array.shape)
+        values = np.zeros(self.shape, dtype)
+        values[inside] = convert(array, dtype).ravel()[flat]
+        return np.asarray(values.conj()) if access.conjugate else values
+
+
+def _execute(statement: Statement, sizes: Sizes, tensors: Mapping[str, Array]) -> Array:
+    output, kept = statement.output, statement.kept
+    dtype = summed_in(common_type(access.dtype for access in (output, *statement.reads)))
+    space = _Space(kept, sizes)
+
+    total = np.zeros(space.shape, dtype)
+    for term in statement.terms:
+        summed = tuple(index for index in term.indices if index not in kept)
+        inner = _Space(summed + kept, sizes)
+        product = np.ones(inner.shape, dtype)
+        for factor in term.factors:
+            product *= inner.read(factor, tensors[factor.tensor], dtype)
+        value = product.sum(axis=tuple(range(len(summed))), dtype=dtype)
+        total += value if term.scale == 1 else term.scale * value
+
+    def value_of(expression: Expression) -> Any:
+        if isinstance(expression, Total):
+            return total
+        if isinstance(expression, Constant):
+            return expression.value
+        if isinstance(expression, Access):
+            return space.read(expression, tensors[expression.tensor], dtype)
+        return FUNCTIONS[expression.function](*map(value_of, expression.arguments))
+
+    values = np.broadcast_to(value_of(statement.epilogue), space.shape)
+    if statement.accumulates and output.tensor in tensors:
+        result = convert(tensors[output.tensor], dtype).copy()
+    else:
+        result = np.zeros([_extent(subscript, sizes) for subscript in output.subscripts], dtype)
+    inside, flat = space.locate(output, result.shape)
+    np.add.at(result.reshape(-1), flat, values[inside].astype(dtype))
+    return convert(result, output.dtype)
+
+
+def _extent(subscript: Affine, sizes: Sizes) -> int:
+    """One past the largest value of a subscript."""
+    reach = sum(step * (sizes[index] - 1) for index, step in subscript.terms if step > 0)
+    return max(subscript.offset + reach + 1, 0)

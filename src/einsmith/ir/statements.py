@@ -1,0 +1,72 @@
+"""Statements and programs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from einsmith.ir.expressions import Access, Expression, Total, accesses_in
+
+Sizes: TypeAlias = Mapping[str, int]
+
+
+@dataclass(frozen=True, slots=True)
+class Term:
+    """A scaled product, summed over each of its indices that its statement does not keep."""
+
+    factors: tuple[Access, ...]
+    scale: complex = 1
+
+    @property
+    def indices(self) -> tuple[str, ...]:
+        return tuple({index: 0 for factor in self.factors for index in factor.indices})
+
+
+@dataclass(frozen=True, slots=True)
+class Statement:
+    """`output = sum over reduced of epilogue(sum of terms)`, or `+=` if it accumulates.
+
+    The terms and the epilogue are taken at every value of the kept indices: the output's, and those
+    in `reduced`. Only an accumulating statement may send several of them to one output element.
+    """
+
+    output: Access
+    terms: tuple[Term, ...]
+    epilogue: Expression = Total()
+    reduced: tuple[str, ...] = ()
+    accumulates: bool = False
+
+    @property
+    def kept(self) -> tuple[str, ...]:
+        return self.output.indices + self.reduced
+
+    @property
+    def reads(self) -> tuple[Access, ...]:
+        factors = tuple(factor for term in self.terms for factor in term.factors)
+        return factors + tuple(accesses_in(self.epilogue))
+
+    def __str__(self) -> str:
+        total = " + ".join(map(self._term_text, self.terms)) or "0"
+        if self.epilogue == Total():
+            value, note = total, ""
+        else:
+            value, note = str(self.epilogue), f"  where total = {total}"
+        if self.reduced:
+            value = f"sum({value})"
+        return f"{self.output} {'+=' if self.accumulates else '='} {value}{note}"
+
+    def _term_text(self, term: Term) -> str:
+        text = " * ".join(map(str, term.factors))
+        if not set(term.indices) <= set(self.kept):
+            text = f"sum({text})"
+        return text if term.scale == 1 else f"{term.scale} * {text}"
+
+
+@dataclass(frozen=True, slots=True)
+class Program:
+    """Statements in order. A tensor that is written but not in `outputs` is an intermediate."""
+
+    statements: tuple[Statement, ...]
+    outputs: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.statements))

@@ -1,0 +1,146 @@
+"""The order in which many operands are multiplied, through opt_einsum.
+
+A path is a list of pairs. Operands are numbered from 0, and each pair's result takes the next
+number.
+"""
+
+import operator
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+
+import numpy as np
+
+from einsmith.ir import Sizes
+
+Indices = frozenset[str]
+Path = list[tuple[int, int]]
+Steps = Sequence[Sequence[int]]  # NumPy's form: positions in a list that shrinks at each step
+
+# The greedy search weighs every pair that shares an index, so such a crowd would cost its square.
+_CROWD = 64
+_GREEDY_FROM = 15  # where opt_einsum's "auto" turns greedy
+
+
+@dataclass(frozen=True, slots=True)
+class Strategy:
+    """`optimize=`, checked and hashable: a search by name or as a function, or explicit steps."""
+
+    search: str | Callable[..., Steps] = "auto"
+    memory_limit: int | None = None
+    steps: tuple[tuple[int, ...], ...] | None = None
+
+
+AUTOMATIC = Strategy()
+
+
+def strategy_from(optimize: Any) -> Strategy:
+    if optimize is None or isinstance(optimize, bool | np.bool_):
+        return AUTOMATIC
+    if isinstance(optimize, str) or callable(optimize):
+        return Strategy(_known_search(optimize))
+    try:
+        items = list(optimize)
+        if items and isinstance(items[0], str):
+            if items[0] != "einsum_path":
+                name, limit = items
+                return Strategy(_known_search(name), int(limit))
+            del items[0]
+        return Strategy(steps=tuple(tuple(map(operator.index, step)) for step in items))
+    except (TypeError, OverflowError):
+        raise TypeError(
+            f"optimize must be a bool, the name of a search, or a path, not {optimize!r:.80}"
+        ) from None
+
+
+def _known_search(search: Any) -> Any:
+    if isinstance(search, str) and search not in ("auto", "greedy", "optimal"):
+        from opt_einsum.paths import get_path_fn
+
+        try:
+            get_path_fn(search)
+        except KeyError:
+            raise ValueError(
+                f"optimize={search!r} names no search; try 'auto', 'greedy', 'optimal' or 'dp'"
+            ) from None
+    return search
+
+
+def find_path(inputs: Sequence[Indices], output: Indices, sizes: Sizes, strategy: Strategy) -> Path:
+    if strategy.steps is not None:
+        return _follow(strategy.steps, inputs, output, sizes)
+    if len(inputs) <= 2:
+        return [(0, 1)][: len(inputs) - 1]
+
+    from opt_einsum import get_symbol, paths
+
+    # Some searches join labels into strings, so each must be one character.
+    uses = Counter(index for indices in inputs for index in sorted(indices))
+    symbol = {index: get_symbol(at) for at, index in enumerate(uses)}
+    problem: Any = (
+        [frozenset(symbol[index] for index in indices) for indices in inputs],
+        frozenset(symbol[index] for index in uses if index in output or uses[index] > _CROWD),
+        {symbol[index]: sizes[index] for index in uses},
+    )
+    search = strategy.search
+    if search in ("auto", "greedy") and len(inputs) >= _GREEDY_FROM:
+        return [(first, second) for first, second in paths.ssa_greedy_optimize(*problem)]
+    find: Any = paths.get_path_fn(search) if isinstance(search, str) else search
+    return _follow(find(*problem, strategy.memory_limit), inputs, output, sizes)
+
+
+def _follow(steps: Steps, inputs: Sequence[Indices], output: Indices, sizes: Sizes) -> Path:
+    """Turns NumPy's steps into pairs. A step of more than two operands is planned in its turn."""
+    network = Network(inputs, output)
+    live = list(range(len(inputs)))
+    path: Path = []
+    for at, step in enumerate(steps):
+        if not step or len(set(step)) < len(step) or not all(0 <= n < len(live) for n in step):
+            raise ValueError(
+                f"step {at} of the path, {tuple(step)}, must name distinct operands "
+                f"among the {len(live)} that are left"
+            )
+        members = [live.pop(position) for position in sorted(step, reverse=True)][::-1]
+        own = [network.tensors[member] for member in members]
+        for first, second in find_path(own, network.wanted_beyond(members), sizes, AUTOMATIC):
+            path.append((members[first], members[second]))
+            members.append(network.join(*path[-1]))
+        live.append(members[-1])
+    if len(live) > 1:
+        raise ValueError(f"the path leaves {len(live)} operands unmultiplied")
+    return path
+
+
+def as_steps(path: Path, operands: int) -> list[tuple[int, ...]]:
+    """A path in NumPy's form."""
+    live = list(range(operands))
+    steps: list[tuple[int, ...]] = []
+    for pair, result in zip(path, count(operands)):
+        low, high = sorted(map(live.index, pair))
+        steps.append((low, high))
+        del live[high], live[low]
+        live.append(result)
+    return steps or [(0,)]
+
+
+class Network:
+    """The indices of each tensor, as a path is followed."""
+
+    def __init__(self, inputs: Sequence[Indices], output: Indices) -> None:
+        self.tensors = list(inputs)
+        self._uses = Counter(index for indices in (*inputs, output) for index in indices)
+
+    def wanted_beyond(self, members: Sequence[int]) -> Indices:
+        """The indices of these tensors that the output or some other tensor has too."""
+        inside = Counter(index for member in members for index in self.tensors[member])
+        return frozenset(index for index, uses in inside.items() if self._uses[index] > uses)
+
+    def join(self, first: int, second: int) -> int:
+        """Multiplies two tensors, and returns the number of the result."""
+        kept = self.wanted_beyond((first, second))
+        self._uses.subtract([*self.tensors[first], *self.tensors[second]])
+        self._uses.update(kept)
+        self.tensors.append(kept)
+        return len(self.tensors) - 1

@@ -1,0 +1,1 @@
+"""Arrays in and out, plans and their cache, loaded kernels, and threads."""

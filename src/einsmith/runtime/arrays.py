@@ -1,0 +1,97 @@
+"""The caller's arrays, seen as NumPy arrays without a copy, and results of the caller's kind.
+
+PyTorch is touched only when a tensor arrives, by which time the caller has imported it.
+"""
+
+import sys
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from einsmith.ir.dtypes import BFLOAT16, Array, as_dtype, is_numeric, name_of
+
+
+class Operand(NamedTuple):
+    """Its values are those of `array`, conjugated and negated as the flags say."""
+
+    array: Array
+    conjugate: bool = False
+    negative: bool = False
+
+
+def is_tensor(given: Any) -> bool:
+    return isinstance(given, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def adopt(given: Any, name: str) -> Operand:
+    if is_tensor(given):
+        return _adopt_tensor(given, name)
+    if hasattr(given, "__cuda_array_interface__"):
+        raise TypeError(f"{name} is on a GPU, and einsmith runs on the CPU only")
+    try:
+        array = np.asarray(given)
+    except ValueError as error:
+        raise ValueError(f"{name} is not an array: {error}") from None
+    if not is_numeric(array.dtype):
+        if as_dtype(array.dtype) != BFLOAT16:
+            raise TypeError(f"{name} has dtype {array.dtype}, which is not numeric")
+        array = array.view(BFLOAT16)
+    return Operand(array)
+
+
+def _adopt_tensor(tensor: Any, name: str) -> Operand:
+    torch = sys.modules["torch"]
+    if tensor.requires_grad:
+        if torch.is_grad_enabled():
+            raise ValueError(
+                f"{name} requires a gradient, which einsmith does not record: "
+                "detach it, or call under torch.no_grad()"
+            )
+        tensor = tensor.detach()
+    if not tensor.is_cpu:
+        raise TypeError(f"{name} is on {tensor.device}, and einsmith runs on the CPU only")
+    conjugate, negative = tensor.is_conj(), tensor.is_neg()
+    if conjugate:
+        tensor = tensor.conj()
+    if negative:
+        tensor = torch._neg_view(tensor)
+    try:
+        if tensor.dtype is torch.bfloat16:
+            return Operand(tensor.view(torch.int16).numpy().view(BFLOAT16), conjugate, negative)
+        return Operand(tensor.numpy(), conjugate, negative)
+    except (TypeError, RuntimeError) as error:
+        raise TypeError(f"{name} is a tensor that cannot be read in place: {error}") from None
+
+
+def adopt_out(given: Any) -> Operand:
+    if not isinstance(given, np.ndarray) and not is_tensor(given):
+        raise TypeError(f"out must be a NumPy array or a tensor, not {type(given).__name__}")
+    out = adopt(given, "out")
+    if not out.array.flags.writeable:
+        raise ValueError("out is read-only")
+    return out
+
+
+def mark_written(out: Any) -> None:
+    """Lets autograd notice if it saved this tensor for a backward pass."""
+    if is_tensor(out) and not out.is_inference():
+        sys.modules["torch"].autograd.graph.increment_version(out)
+
+
+def like_inputs(result: Array, inputs: Sequence[Any]) -> Any:
+    """A tensor if any input was one; else a NumPy array, or a scalar for rank 0."""
+    if any(map(is_tensor, inputs)):
+        torch = sys.modules["torch"]
+        if result.dtype == BFLOAT16:
+            return torch.from_numpy(result.view(np.int16)).view(torch.bfloat16)
+        try:
+            return torch.from_numpy(result)
+        except TypeError:
+            raise TypeError(f"no tensor can hold a result of dtype {name_of(result.dtype)}") from None
+    if result.dtype == BFLOAT16:
+        try:
+            result = result.view("bfloat16")
+        except TypeError:
+            raise TypeError("NumPy can hold bfloat16 only once ml_dtypes is imported") from None
+    return result if result.ndim else result[()]

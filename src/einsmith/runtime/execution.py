@@ -1,0 +1,112 @@
+"""Runs plans."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from einsmith.frontends.equation import RESULT, operand_name
+from einsmith.ir import Statement
+from einsmith.ir.dtypes import Array, summed_in
+from einsmith.runtime import native
+from einsmith.runtime.numpy_route import NumpyStep, store_scaled
+from einsmith.runtime.plans import Layout, Plan, Route, Step
+from einsmith.runtime.scales import UNSCALED, Scales
+from einsmith.targets.cpu.machine import LINE_BYTES
+from einsmith.toolchain.compilers import REMEDY, BuildError
+
+Action = Callable[[Sequence[Array], Array, Scales], None]
+
+_ALIGN_FROM_BYTES = 256 << 10  # below this, aligning costs more than it saves
+
+_has_warned = False
+
+
+def allocator(layout: Layout) -> Callable[[], Array]:
+    """Large arrays start on a cache line, so that no vector straddles two."""
+    shape, strides, dtype = layout
+    if layout.bytes < _ALIGN_FROM_BYTES or dtype.hasobject:
+        return partial(np.ndarray, shape, dtype, None, 0, strides)
+    size = layout.bytes + LINE_BYTES
+
+    def allocate() -> Array:
+        memory = np.empty(size, np.uint8)
+        return np.ndarray(shape, dtype, memory, -native.address_of_data(memory) % LINE_BYTES, strides)
+
+    return allocate
+
+
+class Executable:
+    """A plan with its kernels loaded."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.launches: list[native.Launch] = []
+        has_kernels = _load_kernels(plan)
+        count = len(plan.equation.inputs)
+        # Tensors are numbered: the operands, then each step's output.
+        numbers = {operand_name(at): at for at in range(count)}
+        self._steps: list[tuple[Action, list[int], Callable[[], Array]]] = []
+        for step in plan.steps if has_kernels else _without_split_sums(plan.steps):
+            statement = step.statement
+            reads = [numbers[factor.tensor] for factor in statement.reads]
+            numbers[statement.output.tensor] = len(numbers)
+            allocate = allocator(plan.layouts[statement.output.tensor])
+            self._steps.append((self._action(step, has_kernels), reads, allocate))
+        self.allocate_result = self._steps[-1][2]
+        self.result = plan.layouts[RESULT]
+        self.table_bytes = sum(launch.table_bytes for launch in self.launches)
+
+    def _action(self, step: Step, has_kernels: bool) -> Action:
+        if step.route is Route.EMPTY:
+            return _store_zeros
+        if step.schedule is None or not has_kernels:
+            return NumpyStep(step.statement, through_blas=step.route is Route.KERNEL).run
+        self.launches.append(native.Launch(step.schedule))
+        run = self.launches[-1].run
+        return lambda operands, out, scales: run(operands[0], operands[-1], out, scales)
+
+    def run(self, operands: Sequence[Array], out: Array, scales: Scales) -> None:
+        tensors: list[Any] = list(operands)
+        for action, reads, allocate in self._steps[:-1]:
+            tensors.append(allocate())
+            action([tensors[number] for number in reads], tensors[-1], UNSCALED)
+            for number in reads:
+                tensors[number] = None  # each is read once
+        action, reads, _ = self._steps[-1]
+        action([tensors[number] for number in reads], out, scales)
+
+
+def _store_zeros(operands: Sequence[Array], out: Array, scales: Scales) -> None:
+    if scales.beta == 0:
+        out[...] = np.zeros((), out.dtype)
+    else:
+        store_scaled(np.zeros(out.shape, summed_in(out.dtype)), out, scales)
+
+
+def _without_split_sums(steps: Sequence[Step]) -> list[Step]:
+    """Only a kernel can leave partial results, so NumPy does both of their steps as one."""
+    joined: list[Step] = []
+    for step in steps:
+        if joined and joined[-1].schedule and joined[-1].schedule.depth_parts > 1:
+            terms = joined.pop().statement.terms
+            step = Step(Statement(step.statement.output, terms), Route.KERNEL)
+        joined.append(step)
+    return joined
+
+
+def _load_kernels(plan: Plan) -> bool:
+    global _has_warned
+    keys = {native.key_for(step.schedule) for step in plan.steps if step.schedule}
+    try:
+        if keys:
+            native.load_kernels(keys)
+    except BuildError as error:
+        if not _has_warned:
+            _has_warned = True
+            message = f"einsmith answers through NumPy, which is slower: {error}. To fix it, {REMEDY}."
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        return False
+    return True

@@ -1,0 +1,74 @@
+"""Where a result lies in memory: a new array in some order, or a view of the operand."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from einsmith.frontends.equation import Equation
+from einsmith.ir.dtypes import Array, DType
+from einsmith.planning.view import dense_strides
+from einsmith.runtime.arrays import is_tensor
+from einsmith.runtime.plans import Layout
+
+
+def check_order(order: Any) -> str:
+    if order is None:
+        return "C"
+    if not isinstance(order, str) or order.upper() not in ("C", "F", "A", "K"):
+        raise ValueError(f"order must be 'C', 'F', 'A' or 'K', not {order!r}")
+    return order.upper()
+
+
+def result_layout(equation: Equation, operands: Sequence[Array], order: str, dtype: DType) -> Layout:
+    shape = equation.output_shape
+    nesting = list(range(len(shape)))
+    if order == "K":
+        nesting = _nesting_of_operands(equation, operands)
+    elif order == "C" or (order == "A" and not all(x.flags.f_contiguous for x in operands)):
+        nesting.reverse()
+    return Layout(shape, dense_strides(shape, dtype.itemsize, nesting), dtype)
+
+
+def _nesting_of_operands(equation: Equation, operands: Sequence[Array]) -> list[int]:
+    """As in NumPy: C order, but an axis moves inwards while the operands agree that it should."""
+    spacings = [
+        {x: abs(step) for x, step, n in zip(labels, array.strides, array.shape, strict=True) if n > 1 and step}
+        for labels, array in zip(equation.inputs, operands, strict=True)
+    ]
+    nested: list[str] = []
+    for label in reversed(equation.output):
+        place = len(nested)
+        for at, inner in reversed(list(enumerate(nested))):
+            votes = [x[label] < x[inner] for x in spacings if label in x and inner in x]
+            if not all(votes):
+                break
+            if votes:
+                place = at
+        nested.insert(place, label)
+    return [equation.output.index(label) for label in nested]
+
+
+def overlaps_itself(layout: Layout) -> bool:
+    """True unless the axes plainly nest, as they do in any array made by slicing."""
+    span = layout.dtype.itemsize
+    for stride, extent in sorted(zip(map(abs, layout.strides), layout.shape, strict=True)):
+        if extent > 1:
+            if stride < span:
+                return True
+            span += (extent - 1) * stride
+    return False
+
+
+def rearranged_view(equation: Equation, given: Any) -> Any:
+    """The one operand, permuted or along a diagonal, in its own memory."""
+    labels = equation.inputs[0]
+    if not is_tensor(given):
+        given = np.asarray(given)
+        if len(labels) == len(equation.output):
+            return given.transpose([labels.index(label) for label in equation.output])
+    own = given.stride() if is_tensor(given) else given.strides
+    strides = [sum(s for x, s in zip(labels, own, strict=True) if x == label) for label in equation.output]
+    if is_tensor(given):
+        return given.as_strided(equation.output_shape, strides)
+    return np.lib.stride_tricks.as_strided(given, equation.output_shape, strides)

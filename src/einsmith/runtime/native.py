@@ -1,0 +1,110 @@
+"""Loads compiled kernels and launches them on the thread pool (kernels/pool.c)."""
+
+import ctypes
+import os
+from array import array
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from einsmith.ir.dtypes import Array
+from einsmith.runtime.scales import UNSCALED, Scales
+from einsmith.targets.cpu.machine import LINE_BYTES, this_machine
+from einsmith.targets.cpu.schedule import Schedule
+from einsmith.targets.cpu.source import KernelKey, kernel_source, read_with_includes, sum_type_for
+from einsmith.toolchain.compilers import BuildError
+
+_POOL = "pool"
+_OUT_OF_MEMORY = 2
+_DATA_OFFSET = object.__basicsize__  # NumPy's ABI puts the data pointer right after the header
+
+_libraries: dict[KernelKey | str, Any] = {}
+_failures: dict[KernelKey | str, str] = {}
+
+
+def key_for(schedule: Schedule) -> KernelKey:
+    return KernelKey(schedule.family, schedule.dtypes, schedule.machine.isa)
+
+
+def load_kernels(keys: Iterable[KernelKey]) -> None:
+    """Builds whatever is missing, side by side. Raises BuildError, at once if it did before."""
+    missing = [key for key in {_POOL, *keys} if key not in _libraries]
+    if not missing:
+        return
+    for key in missing:
+        if key in _failures:
+            raise BuildError(_failures[key])
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(len(missing)) as builders:
+        list(builders.map(_load, missing))
+
+
+def _load(key: Any) -> None:
+    try:
+        _libraries.setdefault(key, _load_pool() if key == _POOL else _load_kernel(key))
+    except BuildError as error:
+        _failures[key] = str(error)
+        raise
+
+
+def _load_kernel(key: KernelKey) -> ctypes.PyDLL:
+    from einsmith.toolchain.libraries import load_library
+
+    library = load_library(kernel_source(key), key.isa.flags, this_machine().name)
+    library.table_bytes.argtypes = [ctypes.c_void_p]
+    library.table_bytes.restype = ctypes.c_int64
+    library.prepare.argtypes = [ctypes.c_void_p, ctypes.c_void_p]
+    library.prepare.restype = None
+    return library
+
+
+def _load_pool() -> ctypes.PyDLL:
+    from einsmith.toolchain.libraries import load_library
+
+    probe = np.empty(1)
+    if ctypes.c_void_p.from_address(id(probe) + _DATA_OFFSET).value != probe.ctypes.data:
+        raise BuildError("this interpreter lays out NumPy arrays in an unknown way")
+    library = load_library(read_with_includes("pool.c"), ["-pthread"], this_machine().name)
+    api = ctypes.pythonapi
+    entry_points = (api.PyEval_SaveThread, api.PyEval_RestoreThread, api.PyErr_CheckSignals)
+    library.start((ctypes.c_void_p * 4)(*map(_address_of, entry_points), _DATA_OFFSET))
+    library.run.argtypes = [ctypes.c_void_p, *[ctypes.py_object] * 4]
+    os.register_at_fork(after_in_child=library.forget_helpers)
+    return library
+
+
+def _address_of(function: Any) -> int:
+    return ctypes.c_size_t.from_buffer(function).value
+
+
+class Launch:
+    """One schedule, with its address tables built. Its kernel must have been loaded."""
+
+    def __init__(self, schedule: Schedule) -> None:
+        library = _libraries[key_for(schedule)]
+        self._plan = schedule.encode()
+        plan_address = self._plan.buffer_info()[0]
+        self.table_bytes: int = library.table_bytes(plan_address) + LINE_BYTES
+        self._tables = np.empty(self.table_bytes, np.uint8)
+        tables_address = address_of_data(self._tables) + LINE_BYTES - 1 & -LINE_BYTES
+        library.prepare(plan_address, tables_address)
+        self._launch = array("Q", [_address_of(library.work), tables_address, schedule.threads])
+        self._address = self._launch.buffer_info()[0]
+        self._run = _libraries[_POOL].run
+        self._swapped = schedule.swapped
+        self._unscaled = UNSCALED.as_array(sum_type_for(schedule.dtypes[2]))
+
+    def run(self, a: Array, b: Array, c: Array, scales: Scales) -> None:
+        """The arrays must have the shapes, strides and types that the schedule was made for."""
+        if self._swapped:
+            a, b = b, a
+        values = self._unscaled if scales is UNSCALED else scales.as_array(self._unscaled.dtype)
+        if self._run(self._address, a, b, c, values) == _OUT_OF_MEMORY:
+            raise MemoryError("there is no memory left for a kernel's scratch space")
+
+
+def address_of_data(data: Array) -> int:
+    """Several times quicker than `data.ctypes.data`."""
+    return ctypes.c_size_t.from_address(id(data) + _DATA_OFFSET).value

@@ -1,0 +1,37 @@
+"""Plans that are ready to run, kept so that a repeated call costs one look-up."""
+
+import os
+from collections import deque
+from collections.abc import Hashable
+from typing import Any
+
+MAX_BYTES = 64 << 20
+ENTRY_BYTES = 4 << 10  # about what an entry's Python objects take
+
+entries: dict[Hashable, Any] = {}
+
+_oldest_first: deque[tuple[Hashable, int]] = deque()
+_total_bytes = 0
+
+
+def remember(key: Hashable, value: Any, table_bytes: int) -> None:
+    global _total_bytes
+    entries[key] = value
+    _oldest_first.append((key, ENTRY_BYTES + table_bytes))
+    _total_bytes += ENTRY_BYTES + table_bytes
+    while _total_bytes > MAX_BYTES and len(_oldest_first) > 2:
+        oldest, size = _oldest_first.popleft()
+        entries.pop(oldest, None)
+        _total_bytes -= size
+
+
+def clear() -> None:
+    global _total_bytes
+    entries.clear()
+    _oldest_first.clear()
+    _total_bytes = 0
+
+
+if hasattr(os, "register_at_fork"):
+    # A child is often pinned to fewer cores, and plans hold a number of threads.
+    os.register_at_fork(after_in_child=clear)

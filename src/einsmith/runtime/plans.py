@@ -1,0 +1,150 @@
+"""Plans a contraction for given shapes, strides and types. Nothing here compiles or computes."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum
+from functools import cache
+from math import prod
+from typing import NamedTuple
+
+from einsmith.frontends.equation import RESULT, Equation, Shape, operand_name
+from einsmith.ir import Access, Affine, Sizes, Statement, Term
+from einsmith.ir.dtypes import DType, name_of, summed_in
+from einsmith.planning.order import Strategy
+from einsmith.planning.pairwise import split_into_pairs
+from einsmith.planning.view import Strides, dense_strides, make_view
+from einsmith.runtime import numpy_route
+from einsmith.targets.cpu.choose import choose
+from einsmith.targets.cpu.machine import Machine
+from einsmith.targets.cpu.schedule import Schedule
+from einsmith.targets.cpu.source import can_read, can_write
+
+# Up to this many multiplications NumPy's loop is done before a kernel has started.
+TINY = 256
+
+
+class Layout(NamedTuple):
+    shape: Shape
+    strides: Strides
+    dtype: DType
+
+    @property
+    def bytes(self) -> int:
+        return prod(self.shape) * self.dtype.itemsize
+
+    @staticmethod
+    def contiguous(shape: Shape, dtype: DType) -> "Layout":
+        nesting = list(range(len(shape)))[::-1]
+        return Layout(shape, dense_strides(shape, dtype.itemsize, nesting), dtype)
+
+
+class Route(Enum):
+    KERNEL = "our kernel"
+    TINY = "NumPy's loop, since the step is tiny"
+    NO_KERNEL = "NumPy's loop, since its types have no kernel"
+    EMPTY = "nothing to multiply, since an extent is 0"
+
+
+class Step(NamedTuple):
+    statement: Statement
+    route: Route
+    schedule: Schedule | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    equation: Equation
+    steps: tuple[Step, ...]
+    layouts: dict[str, Layout]  # of operands, intermediates and the result
+    sizes: Sizes
+
+    @property
+    def intermediates(self) -> list[Access]:
+        return [step.statement.output for step in self.steps[:-1]]
+
+
+def make_plan(
+    equation: Equation,
+    operands: Sequence[Layout],
+    conjugates: Sequence[bool],
+    result: Layout,
+    strategy: Strategy,
+    machine: Machine,
+    threads: int,
+) -> Plan:
+    statement = equation.statement([x.dtype for x in operands], conjugates, result.dtype)
+    layouts = {operand_name(at): layout for at, layout in enumerate(operands)} | {RESULT: result}
+    strides = {name: layout.strides for name, layout in layouts.items()}
+    sizes = dict(equation.sizes)
+    program = split_into_pairs(statement, sizes, strides, strategy, summed_in(result.dtype))
+    if 0 in sizes.values():
+        return Plan(equation, (Step(statement, Route.EMPTY),), layouts, sizes)
+    if len(operands) <= numpy_route.MAX_OPERANDS and _is_tiny(statement, sizes):
+        return Plan(equation, (Step(statement, Route.TINY),), layouts, sizes)
+
+    steps: list[Step] = []
+
+    def add(statement: Statement, threads: int) -> None:
+        output = statement.output
+        if output.tensor not in layouts:
+            layout = Layout.contiguous(tuple([sizes[x] for x in output.indices]), output.dtype)
+            check_fits(layout, "an intermediate of the best order found")
+            layouts[output.tensor], strides[output.tensor] = layout, layout.strides
+        if _is_tiny(statement, sizes):
+            steps.append(Step(statement, Route.TINY))
+        elif not can_write(output.dtype) or not all(can_read(x.dtype) for x in statement.reads):
+            steps.append(Step(statement, Route.NO_KERNEL))
+        else:
+            schedule = choose(make_view(statement, sizes, strides), machine, threads)
+            if schedule.depth_parts == 1:
+                steps.append(Step(statement, Route.KERNEL, schedule))
+                return
+            split, total = split_sum(statement, schedule, layouts[output.tensor], len(steps))
+            sizes[split.statement.output.indices[0]] = schedule.depth_parts
+            steps.append(split)
+            partial = split.statement.output
+            shape = tuple([sizes[x] for x in partial.indices])
+            layouts[partial.tensor] = Layout.contiguous(shape, partial.dtype)
+            strides[partial.tensor] = layouts[partial.tensor].strides
+            add(total, threads=1)
+
+    for pair in program.statements:
+        add(pair, threads)
+    return Plan(equation, tuple(steps), layouts, sizes)
+
+
+def split_sum(
+    statement: Statement, schedule: Schedule, result: Layout, number: int
+) -> tuple[Step, Statement]:
+    """A step that leaves one result for each part of the depth, and the statement that adds them."""
+    output = statement.output
+    axes = zip(output.subscripts, result.strides, strict=True)
+    nested = [x for x, _ in sorted(axes, key=lambda axis: -abs(axis[1])) if x.terms]
+    dtype = summed_in(output.dtype)
+    partial = Access(f"parts{number}", (Affine.of(f"part{number}"), *nested), dtype)
+    step = Step(
+        Statement(partial, statement.terms), Route.KERNEL, schedule.into_partial_results(dtype)
+    )
+    return step, Statement(output, (Term((partial,)),))
+
+
+def _is_tiny(statement: Statement, sizes: Sizes) -> bool:
+    term = statement.terms[0]
+    return prod([sizes[index] for index in term.indices]) * max(1, len(term.factors) - 1) <= TINY
+
+
+@cache
+def _physical_memory() -> int:
+    if not hasattr(os, "sysconf"):
+        return 1 << 62
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def check_fits(layout: Layout, what: str) -> None:
+    """Allocation alone may succeed, and the process be killed once the pages are touched."""
+    if layout.bytes > _physical_memory():
+        raise MemoryError(
+            f"{what}, of shape {layout.shape} and type {name_of(layout.dtype)}, needs "
+            f"{layout.bytes >> 30:,} GiB; this machine has {_physical_memory() / 2**30:.1f} GiB"
+        )

@@ -1,0 +1,35 @@
+"""`alpha` and `beta`, in `out = alpha * product + beta * out`."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from einsmith.ir.dtypes import Array, DType
+
+
+class Scales(NamedTuple):
+    alpha: Any
+    beta: Any
+
+    def as_array(self, dtype: DType) -> Array:
+        if dtype.kind in "iu":  # wrap, as the sums do
+            return np.array([int(value) % (1 << 64) for value in self], np.uint64).astype(dtype)
+        return np.array(self, dtype)
+
+
+UNSCALED = Scales(1, 0)
+
+
+def make_scales(alpha: Any, beta: Any) -> Scales:
+    scales = Scales(_number("alpha", alpha), _number("beta", beta))
+    return UNSCALED if scales == UNSCALED else scales
+
+
+def _number(name: str, given: Any) -> Any:
+    """A Python number, so that its precision never widens the result."""
+    if type(given) in (int, float, complex):
+        return given
+    value = np.asarray(given)
+    if value.ndim or value.dtype.kind not in "biufc":
+        raise TypeError(f"{name} must be a number, not {given!r:.80}")
+    return value.item()

@@ -1,0 +1,71 @@
+"""Keeps a two-operand call within its memory bound when an operand is first summed on its own."""
+
+from collections.abc import Callable, Sequence
+
+from einsmith.frontends.equation import RESULT, Equation
+from einsmith.frontends.subscripts import Labels
+from einsmith.ir.dtypes import Array, summed_in
+from einsmith.runtime.execution import Executable, allocator
+from einsmith.runtime.plans import Layout, Plan
+from einsmith.runtime.scales import Scales
+
+MAX_SUM_BYTES = 2 << 20  # for each operand, beside the 12 MiB of scratch memory that a kernel may use
+
+
+def index_to_slice(plan: Plan) -> tuple[str, int] | None:
+    """An index along which to run the plan in slices, and their size, if it needs that."""
+    if len(plan.equation.inputs) != 2:
+        return None
+    result = plan.layouts[RESULT].dtype
+    for step in plan.steps[:-1]:
+        summed = step.statement.output
+        size = plan.layouts[summed.tensor].bytes
+        if size <= MAX_SUM_BYTES or len(step.statement.reads) > 1:
+            continue
+        indices = [x for x in summed.indices if x in plan.equation.output]
+        if not indices and summed_in(result) == result:  # a narrow result must be rounded only once
+            indices = [x for x in summed.indices if x in plan.equation.sizes]
+        if indices:
+            index = max(indices, key=plan.sizes.__getitem__)
+            return index, max(1, plan.sizes[index] * MAX_SUM_BYTES // size)
+    return None
+
+
+class Sliced:
+    """Runs a smaller plan on each slice of one index."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        index: str,
+        size: int,
+        prepare: Callable[[Equation, Layout], "Executable | Sliced"],
+    ) -> None:
+        self.plan, self.result = plan, plan.layouts[RESULT]
+        self.allocate_result = allocator(self.result)
+        self._index, self._size = index, size
+        equation = plan.equation
+        self._parts = {}
+        for length in {size, equation.sizes[index] % size or size}:
+            shapes = tuple(
+                tuple(length if x == index and n > 1 else n for x, n in zip(*operand, strict=True))
+                for operand in zip(equation.inputs, equation.shapes, strict=True)
+            )
+            part = Equation(equation.inputs, equation.output, shapes, {**equation.sizes, index: length})
+            self._parts[length] = prepare(part, self.result._replace(shape=part.output_shape))
+        self.table_bytes: int = sum(part.table_bytes for part in self._parts.values())
+
+    def run(self, operands: Sequence[Array], out: Array, scales: Scales) -> None:
+        equation = self.plan.equation
+        extent = equation.sizes[self._index]
+        for start in range(0, extent, self._size):
+            span = slice(start, min(start + self._size, extent))
+            parts = [self._cut(x, labels, span) for x, labels in zip(operands, equation.inputs, strict=True)]
+            self._parts[span.stop - start].run(parts, self._cut(out, equation.output, span), scales)
+            if self._index not in equation.output:
+                scales = Scales(scales.alpha, 1)
+
+    def _cut(self, array: Array, labels: Labels, span: slice) -> Array:
+        axes = zip(labels, array.shape, strict=True)
+        spans = [span if label == self._index and n > 1 else slice(None) for label, n in axes]
+        return array[(*spans, ...)]

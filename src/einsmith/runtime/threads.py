@@ -1,0 +1,42 @@
+"""How many threads a call may use."""
+
+import operator
+import os
+
+from einsmith.runtime import plan_cache
+
+MAX_THREADS = 256  # as in pool.c
+
+_chosen: int | None = None
+
+
+def set_num_threads(count: int | None) -> None:
+    """Sets the most threads that one call may use. `None` restores the default."""
+    global _chosen
+    if count is not None:
+        count = operator.index(count)
+        if count < 1:
+            raise ValueError(f"the number of threads must be at least 1, not {count}")
+    _chosen = count
+    plan_cache.clear()
+
+
+def get_num_threads() -> int:
+    """The most threads that one call may use.
+
+    That is the number given to `set_num_threads`, else `EINSMITH_NUM_THREADS`, else the cores that
+    this process may run on, or `OMP_NUM_THREADS` if that is fewer.
+    """
+    return min(_chosen or _from_environment(), MAX_THREADS)
+
+
+def _from_environment() -> int:
+    if own := os.environ.get("EINSMITH_NUM_THREADS", "").strip():
+        if not own.isdecimal() or int(own) < 1:
+            raise ValueError(f"EINSMITH_NUM_THREADS must be a positive integer, not {own!r}")
+        return int(own)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    # OpenMP lists a count for each level of nesting. A bad value is OpenMP's to complain of.
+    outermost = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    limit = int(outermost) if outermost.isdecimal() else 0
+    return min(cores or 1, limit or MAX_THREADS)

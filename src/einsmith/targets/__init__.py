@@ -1,0 +1,1 @@
+"""One package for each kind of hardware. Each keeps apart the hardware, choosing and printing."""

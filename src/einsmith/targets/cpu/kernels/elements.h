@@ -1,0 +1,135 @@
+/* Single elements: how each stored type becomes the type that sums run in, and back.
+ *
+ * The preamble defines `real`, REAL_BYTES, PARTS (2 for complex sums, else 1), SUM_TYPE, A_TYPE,
+ * B_TYPE and C_TYPE. Addresses are bytes and every access is a memcpy, so nothing need be aligned.
+ */
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#define INLINE static inline __attribute__((always_inline, unused))
+#define NOINLINE static __attribute__((noinline, unused))
+#define UNROLL _Pragma("GCC unroll 16")
+
+typedef enum {
+    BOOL, INT8, INT16, INT32, INT64, UINT8, UINT16, UINT32, UINT64,
+    FLOAT16, BFLOAT16, FLOAT32, FLOAT64, COMPLEX64, COMPLEX128,
+} element_type;
+
+typedef struct {
+    real part[PARTS];
+} scalar;
+
+#define SCALAR_BYTES (REAL_BYTES * PARTS)
+
+INLINE int64_t smaller(int64_t x, int64_t y) { return x < y ? x : y; }
+INLINE int64_t magnitude(int64_t x) { return x < 0 ? -x : x; }
+INLINE int64_t divide_up(int64_t x, int64_t y) { return (x + y - 1) / y; }
+
+INLINE int64_t bytes_of(element_type type) {
+    switch (type) {
+    case BOOL: case INT8: case UINT8: return 1;
+    case INT16: case UINT16: case FLOAT16: case BFLOAT16: return 2;
+    case INT32: case UINT32: case FLOAT32: return 4;
+    case COMPLEX128: return 16;
+    default: return 8;
+    }
+}
+
+/* Integers are summed unsigned, so that they wrap; a signed one of that width has the same bits. */
+INLINE bool is_native(element_type type) {
+    return type == SUM_TYPE || (type == INT32 && SUM_TYPE == UINT32)
+        || (type == INT64 && SUM_TYPE == UINT64);
+}
+
+INLINE float float_from_bits(uint32_t bits) {
+    float value;
+    __builtin_memcpy(&value, &bits, sizeof value);
+    return value;
+}
+
+INLINE uint32_t bits_of_float(float value) {
+    uint32_t bits;
+    __builtin_memcpy(&bits, &value, sizeof bits);
+    return bits;
+}
+
+/* The 16-bit conversions select with masks, not branches, so that loops over them vectorise. */
+INLINE uint32_t select_bits(bool condition, uint32_t if_true, uint32_t if_false) {
+    uint32_t mask = -(uint32_t)condition;
+    return (if_true & mask) | (if_false & ~mask);
+}
+
+INLINE float widen_float16(uint32_t half) {
+    int32_t size = half & 0x7fff;
+    uint32_t normal = ((uint32_t)size << 13) + ((127 - 15) << 23);
+    uint32_t subnormal = bits_of_float((float)size * 0x1p-24f);
+    uint32_t bits = select_bits(size < 0x400, subnormal, normal);
+    bits |= select_bits(size >= 0x7c00, 0x7f800000, 0);
+    return float_from_bits(bits | (half & 0x8000) << 16);
+}
+
+/* Drops the low `shift` bits, rounding to nearest and ties to even. */
+INLINE uint32_t round_off(uint32_t bits, int shift) {
+    return (bits + (1u << (shift - 1)) - 1 + (bits >> shift & 1)) >> shift;
+}
+
+INLINE uint16_t narrow_float16(float value) {
+    int32_t size = bits_of_float(value) & 0x7fffffff;
+    uint32_t normal = round_off(size - ((127 - 15) << 23), 13);
+    /* The last place of 0.5f is float16's smallest step, so this addition does the rounding. */
+    uint32_t subnormal = bits_of_float(float_from_bits(size) + 0.5f) - bits_of_float(0.5f);
+    uint32_t half = select_bits(size < (127 - 14) << 23, subnormal, normal);
+    half = select_bits(size >= (127 + 16) << 23, 0x7c00, half);
+    half = select_bits(size > 0x7f800000, 0x7e00, half);
+    return (uint16_t)(half | (bits_of_float(value) >> 16 & 0x8000));
+}
+
+INLINE uint16_t narrow_bfloat16(float value) {
+    uint32_t bits = bits_of_float(value);
+    bool is_nan = (int32_t)(bits & 0x7fffffff) > 0x7f800000;
+    return (uint16_t)select_bits(is_nan, 0x7fc0, round_off(bits, 16));
+}
+
+#define READ_AS(type, at) \
+    __extension__({ type stored; __builtin_memcpy(&stored, at, sizeof stored); stored; })
+#define WRITE_AS(type, at, value) \
+    __extension__({ type stored = (type)(value); __builtin_memcpy(at, &stored, sizeof stored); })
+
+INLINE real read_real_part(element_type type, const char *at) {
+    switch (type) {
+    case BOOL: return (real)(READ_AS(uint8_t, at) != 0);
+    case INT8: return (real)READ_AS(int8_t, at);
+    case INT16: return (real)READ_AS(int16_t, at);
+    case INT32: return (real)READ_AS(int32_t, at);
+    case INT64: return (real)READ_AS(int64_t, at);
+    case UINT8: return (real)READ_AS(uint8_t, at);
+    case UINT16: return (real)READ_AS(uint16_t, at);
+    case UINT32: return (real)READ_AS(uint32_t, at);
+    case UINT64: return (real)READ_AS(uint64_t, at);
+    case FLOAT16: return (real)widen_float16(READ_AS(uint16_t, at));
+    case BFLOAT16: return (real)float_from_bits((uint32_t)READ_AS(uint16_t, at) << 16);
+    case FLOAT32: case COMPLEX64: return (real)READ_AS(float, at);
+    default: return (real)READ_AS(double, at);
+    }
+}
+
+INLINE scalar read_element(element_type type, const char *at) {
+    scalar value = {{read_real_part(type, at)}};
+#if PARTS == 2
+    if (type == COMPLEX64 || type == COMPLEX128)
+        value.part[1] = read_real_part(type, at + bytes_of(type) / 2);
+#endif
+    return value;
+}
+
+/* The result has the type of the sums, or is a narrow type that was widened for them. */
+INLINE void write_result(char *at, scalar value) {
+    switch (C_TYPE) {
+    case INT8: case UINT8: WRITE_AS(uint8_t, at, value.part[0]); break;
+    case INT16: case UINT16: WRITE_AS(uint16_t, at, value.part[0]); break;
+    case FLOAT16: WRITE_AS(uint16_t, at, narrow_float16((float)value.part[0])); break;
+    case BFLOAT16: WRITE_AS(uint16_t, at, narrow_bfloat16((float)value.part[0])); break;
+    default: __builtin_memcpy(at, &value, sizeof value);
+    }
+}

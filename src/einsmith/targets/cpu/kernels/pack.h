@@ -1,0 +1,76 @@
+/* Load: copies a block from its tensor's own layout into aligned vectors of the type of the sums. */
+#include "tables.h"
+
+typedef struct {
+    const char *source;
+    const slots *lanes;
+    const steps *steps;
+    vec *buffer;
+    int64_t slot_pitch; /* slot s of step k goes to buffer[s * slot_pitch + k] */
+} packing;
+
+/* An odd number of cache lines, so that neighbouring slots fall in different cache sets. */
+INLINE int64_t pitch_for(int64_t vectors) {
+    const int64_t per_line = LINE_BYTES / VECTOR_BYTES;
+    return vectors <= 4 ? vectors : (divide_up(vectors, per_line) | 1) * per_line;
+}
+
+INLINE void pack_scattered(element_type type, const char *source, const int64_t *lane_offsets,
+                           const steps *table, int64_t first, int64_t end, vec *out) {
+    int64_t offsets[LANES];
+    __builtin_memcpy(offsets, lane_offsets, sizeof offsets);
+    const int64_t *step_offsets = table->offsets;
+    const bool *starts_piece = table->starts_piece;
+    for (int64_t k = first; k < end;) {
+        if (starts_piece[k]) {
+            vec rows[PIECE_LANES];
+            gather_transposed(type, source + step_offsets[k], offsets, rows);
+            UNROLL for (int i = 0; i < PIECE_LANES; i++) out[k + i] = rows[i];
+            k += PIECE_LANES;
+        } else {
+            out[k] = gather(type, source + step_offsets[k], offsets);
+            k++;
+        }
+    }
+}
+
+INLINE void pack_as(element_type type, const packing *job) {
+    const slots lanes = *job->lanes;
+    const steps table = *job->steps;
+    const char *source = job->source;
+    const int64_t pitch = job->slot_pitch;
+    /* Follow memory: along the steps where they are adjacent, else along a few steps' slots. */
+    const int64_t together = table.has_pieces ? table.count : 8;
+
+    for (int64_t first = 0; first < table.count; first += together) {
+        const int64_t end = smaller(first + together, table.count);
+        vec *out = job->buffer;
+        for (int64_t s = 0; s < lanes.count; s++, out += pitch) {
+            const slot at = lanes.at[s];
+            const int64_t *offsets = lanes.lane_offsets + s * LANES;
+            if (at.kind == WHOLE) {
+                for (int64_t k = first; k < end; k++)
+                    out[k] = load(type, source + at.start + table.offsets[k]);
+            } else if (at.kind == PARTIAL) {
+                for (int64_t k = first; k < end; k++)
+                    out[k] = load_first(type, source + at.start + table.offsets[k], at.width);
+            } else if (at.kind == SCATTERED) {
+                pack_scattered(type, source, offsets, &table, first, end, out);
+            } else if (at.kind == LEADER) {
+                for (int64_t k = first; k < end; k++) {
+                    vec rows[PIECE_LANES];
+                    gather_transposed(type, source + table.offsets[k], offsets, rows);
+                    UNROLL for (int i = 0; i < PIECE_LANES; i++)
+                        out[i * lanes.follower_gap * pitch + k] = rows[i];
+                }
+            }
+        }
+    }
+}
+
+NOINLINE void pack_a(const packing *job) { pack_as(A_TYPE, job); }
+
+NOINLINE void pack_b(const packing *job) {
+    if (B_TYPE == A_TYPE) pack_a(job);
+    else pack_as(B_TYPE, job);
+}

@@ -1,0 +1,259 @@
+/* The packed kernel: any contraction as a batch of blocked matrix products.
+ *
+ *     C[batch, rows, columns] = alpha * A[batch, rows, depth] B[batch, depth, columns] + beta * C
+ *
+ * Each tensor is read or written in its own layout, through tables. A task owns a range of blocks
+ * in each group. For each block of depth it packs each block of columns of B into L2, and sweeps its
+ * rows of A past that. Sums wait in scratch memory between blocks of depth, so that C is written
+ * once, and a narrow C is rounded once.
+ */
+#include "call.h"
+#include "pack.h"
+#include "tile.h"
+
+typedef struct {
+    int64_t mr, nv;
+    int64_t packs_a;
+    int64_t conjugates[2];
+    int64_t prefetches[TENSORS];
+    int64_t part_bytes; /* if the depth is split among tasks, the distance between their results */
+    group batch, rows, columns, depth;
+    axis axes[];
+} plan;
+
+typedef struct {
+    slots a_slots;   /* for packing A */
+    int64_t *a_rows; /* in the packed copy, or in A itself */
+    steps c_rows;
+    tiling tiles;
+} row_tables;
+
+typedef struct {
+    slots b_slots, c_slots;
+    tiling tiles;
+} column_tables;
+
+typedef struct {
+    steps a_steps, b_steps;
+} depth_tables;
+
+typedef struct {
+    needs needs;
+    const plan *plan;
+    grid batch, rows, columns, depth;
+    row_tables row_shapes[MAX_SHAPES];
+    column_tables column_shapes[MAX_SHAPES];
+    depth_tables depth_shapes[MAX_SHAPES];
+    int64_t *packed_a_depth;
+    lines lines[TENSORS];
+
+    /* Scratch memory, in vectors: one block of B, then a task's blocks of A, then its sums. */
+    int64_t a_pitch, b_pitch, a_block, partial_block, a_start, partials_start;
+    bool keeps_a; /* a packed block of A serves several blocks of columns */
+} tables;
+
+EXPORT int64_t table_bytes(const plan *p) {
+    int64_t bytes = whole_lines(sizeof(tables));
+    bytes += grid_bytes(p->batch) + grid_bytes(p->rows) + grid_bytes(p->columns) + grid_bytes(p->depth);
+    bytes += 2 * table_room(p->rows, p->axes, true) + table_room(p->rows, p->axes, false);
+    bytes += table_room(p->rows, p->axes, false);
+    bytes += 2 * table_room(p->columns, p->axes, true) + 3 * table_room(p->depth, p->axes, false);
+    for (int tensor = 0; tensor < TENSORS; tensor++) bytes += lines_room(p->prefetches[tensor]);
+    return bytes;
+}
+
+static row_tables make_row_tables(const tables *t, int shape, arena *memory) {
+    row_tables rows = {.c_rows = make_steps(&t->rows, shape, C, false, memory)};
+    rows.tiles = make_tiling(rows.c_rows.count, t->plan->mr);
+    if (!t->plan->packs_a) {
+        rows.a_rows = make_steps(&t->rows, shape, A, false, memory).offsets;
+        return rows;
+    }
+    rows.a_slots = make_slots(&t->rows, shape, A, false, memory);
+    int64_t *row = rows.a_rows = take(memory, rows.c_rows.count * 8);
+    for (int64_t s = 0; s < rows.a_slots.count; s++) {
+        for (int lane = 0; lane < rows.a_slots.at[s].width; lane++)
+            *row++ = s * t->a_pitch * VECTOR_BYTES + lane * SCALAR_BYTES;
+    }
+    return rows;
+}
+
+static void lay_out_scratch(tables *t) {
+    const row_tables *rows = &t->row_shapes[0];
+    const int64_t column_slots = t->column_shapes[0].b_slots.count;
+    const int64_t row_blocks = blocks_per_task(&t->rows), column_blocks = blocks_per_task(&t->columns);
+    t->keeps_a = column_blocks > 1;
+    t->a_block = rows->a_slots.count * t->a_pitch;
+    t->partial_block = blocks_per_task(&t->depth) > 1 ? rows->c_rows.count * column_slots : 0;
+    t->a_start = column_slots * t->b_pitch;
+    t->partials_start = t->a_start + t->a_block * (t->keeps_a ? row_blocks : 1);
+    t->needs.scratch_bytes = (t->partials_start + t->partial_block * row_blocks * column_blocks) * VECTOR_BYTES;
+}
+
+EXPORT void prepare(const plan *p, char *memory_for_tables) {
+    arena memory = {memory_for_tables};
+    tables *t = take(&memory, sizeof *t);
+    t->plan = p;
+    t->needs.tasks = p->batch.parts * p->rows.parts * p->columns.parts * p->depth.parts;
+    t->batch = make_grid(p->batch, p->axes, &memory);
+    t->rows = make_grid(p->rows, p->axes, &memory);
+    t->columns = make_grid(p->columns, p->axes, &memory);
+    t->depth = make_grid(p->depth, p->axes, &memory);
+
+    for (int shape = 0; shape < t->depth.shapes; shape++) {
+        t->depth_shapes[shape].a_steps = make_steps(&t->depth, shape, A, false, &memory);
+        t->depth_shapes[shape].b_steps = make_steps(&t->depth, shape, B, false, &memory);
+    }
+    const int64_t kc = t->depth_shapes[0].a_steps.count;
+    t->a_pitch = pitch_for(kc);
+    t->b_pitch = pitch_for(kc * PARTS);
+    t->packed_a_depth = take(&memory, kc * 8);
+    for (int64_t k = 0; k < kc; k++) t->packed_a_depth[k] = k * VECTOR_BYTES;
+
+    for (int shape = 0; shape < t->rows.shapes; shape++) t->row_shapes[shape] = make_row_tables(t, shape, &memory);
+    for (int shape = 0; shape < t->columns.shapes; shape++) {
+        column_tables *columns = &t->column_shapes[shape];
+        columns->b_slots = make_slots(&t->columns, shape, B, false, &memory);
+        columns->c_slots = make_slots(&t->columns, shape, C, false, &memory);
+        columns->tiles = make_tiling(columns->b_slots.count, p->nv);
+    }
+
+    const grid *spans[TENSORS][2] = {{&t->rows, &t->depth}, {&t->columns, &t->depth}, {&t->rows, &t->columns}};
+    for (int tensor = 0; tensor < TENSORS; tensor++) {
+        t->lines[tensor] = p->prefetches[tensor]
+            ? make_lines(spans[tensor][0], spans[tensor][1], tensor, &memory) : (lines){0, NULL};
+    }
+    lay_out_scratch(t);
+}
+
+/* Turns each packed b into the pair that a tile reads. Both conjugations are folded in here. */
+INLINE void pair_up(const plan *p, const packing *packed) {
+#if PARTS == 2
+    const vec sign = splat_real(p->conjugates[A] ? -1 : 1);
+    for (int64_t s = 0; s < packed->lanes->count; s++) {
+        vec *column = packed->buffer + s * packed->slot_pitch;
+        for (int64_t k = packed->steps->count - 1; k >= 0; k--) {
+            vec b = p->conjugates[B] ? conjugate(column[k]) : column[k];
+            column[2 * k] = b;
+            column[2 * k + 1] = times_i(b) * sign;
+        }
+    }
+#else
+    (void)p, (void)packed;
+#endif
+}
+
+/* One block of B, and where the rows that meet it begin. */
+typedef struct {
+    const char *a, *b;
+    char *c;
+    const column_tables *columns;
+    const depth_tables *depth;
+    int64_t column_position;
+    bool resumes, finishes;
+} stage;
+
+typedef struct {
+    walk batch, depth, columns, rows;
+    arrays data;
+} task_walks;
+
+INLINE stage stage_at(const tables *t, const task_walks *w) {
+    const block *batch = &w->batch.at, *depth = &w->depth.at, *columns = &w->columns.at;
+    return (stage){
+        w->data.a + batch->origin[A] + depth->origin[A],
+        w->data.b + batch->origin[B] + depth->origin[B] + columns->origin[B],
+        w->data.c + batch->origin[C] + columns->origin[C],
+        &t->column_shapes[columns->shape], &t->depth_shapes[depth->shape],
+        w->columns.position, w->depth.position > 0, w->depth.position + 1 == w->depth.count,
+    };
+}
+
+INLINE int64_t bursts_in(const row_tables *rows, const stage *now) {
+    return rows->tiles.tiles * now->columns->tiles.tiles * divide_up(now->depth->a_steps.count, STEPS_PER_BURST);
+}
+
+/* Aims at the blocks of A and C that `next` will want with the rows at `rows`. */
+static void prefetch_rows(const tables *t, product *job, const stage *next, const block *rows, int64_t bursts) {
+    if (t->lines[A].count && (!t->plan->packs_a || next->column_position == 0))
+        job->ahead[A] = start_prefetching(&t->lines[A], next->a + rows->origin[A], bursts);
+    if (t->lines[C].count && next->finishes)
+        job->ahead[C] = start_prefetching(&t->lines[C], next->c + rows->origin[C], bursts);
+}
+
+INLINE void sweep_rows(const tables *t, product *job, walk *row_walk, const stage *now, const stage *next,
+                       vec *scratch) {
+    job->depth = now->depth->a_steps.count;
+    job->a_depth = t->plan->packs_a ? t->packed_a_depth : now->depth->a_steps.offsets;
+    job->c_columns = &now->columns->c_slots;
+    job->resumes = now->resumes;
+    job->finishes = now->finishes;
+    for (bool more = true; more;) {
+        const block at = row_walk->at;
+        const int64_t position = row_walk->position;
+        const row_tables *rows = &t->row_shapes[at.shape];
+        more = advance(row_walk);
+
+        job->a = now->a + at.origin[A];
+        if (t->plan->packs_a) {
+            vec *packed = scratch + t->a_start + (t->keeps_a ? position * t->a_block : 0);
+            if (now->column_position == 0)
+                pack_a(&(packing){job->a, &rows->a_slots, &now->depth->a_steps, packed, t->a_pitch});
+            job->a = (const char *)packed;
+        }
+        job->a_rows = rows->a_rows;
+        job->c = now->c + at.origin[C];
+        job->c_rows = &rows->c_rows;
+        job->partials = scratch + t->partials_start
+            + (now->column_position * row_walk->count + position) * t->partial_block;
+        if (job->prefetches && (more || next))
+            prefetch_rows(t, job, more ? now : next, &row_walk->at, bursts_in(rows, now));
+        multiply_block(job, &rows->tiles, &now->columns->tiles);
+    }
+}
+
+EXPORT void work(const tables *t, const arrays *data, worker *self) {
+    const plan *p = t->plan;
+    vec *scratch = (vec *)self->scratch;
+    product job = {
+        .b = scratch,
+        .b_pitch = t->b_pitch,
+        .finish = make_epilogue(data->alpha_beta),
+        .prefetches = p->prefetches[A] || p->prefetches[B] || p->prefetches[C],
+    };
+    packing packed_b = {.buffer = scratch, .slot_pitch = t->b_pitch};
+    task_walks w;
+
+    for (int64_t task; self->claim(self, &task);) {
+        start_walk(&w.batch, &t->batch, task);
+        start_walk(&w.depth, &t->depth, task);
+        start_walk(&w.columns, &t->columns, task);
+        start_walk(&w.rows, &t->rows, task);
+        w.data = *data;
+        w.data.c += part_of_task(&t->depth, task) * p->part_bytes;
+
+        stage next = stage_at(t, &w);
+        for (bool more = true; more;) {
+            const stage now = next;
+            more = advance(&w.columns) || advance(&w.depth) || advance(&w.batch);
+            next = stage_at(t, &w);
+
+            if (packed_b.source != now.b || packed_b.lanes != &now.columns->b_slots
+                || packed_b.steps != &now.depth->b_steps) {
+                packed_b.source = now.b;
+                packed_b.lanes = &now.columns->b_slots;
+                packed_b.steps = &now.depth->b_steps;
+                pack_b(&packed_b);
+                pair_up(p, &packed_b);
+            }
+            if (t->lines[B].count && more) {
+                int64_t bursts = w.rows.count * bursts_in(&t->row_shapes[0], &now);
+                job.ahead[B] = start_prefetching(&t->lines[B], next.b, smaller(bursts, MAX_LINES));
+            }
+            sweep_rows(t, &job, &w.rows, &now, more ? &next : NULL, scratch);
+
+            int64_t outputs = w.rows.count * job.c_rows->count * job.c_columns->count * LANES;
+            if (should_stop(self, outputs * job.depth)) return;
+        }
+    }
+}

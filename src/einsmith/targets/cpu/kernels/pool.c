@@ -1,0 +1,275 @@
+/* Runs kernels on a pool of threads, for a Python caller.
+ *
+ * The caller always works too, and helpers join a job only while it is open. A helper that wakes
+ * late, because another library's threads hold its core, therefore delays nothing.
+ */
+#define _GNU_SOURCE
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stddef.h>
+#include <sys/mman.h>
+#include <time.h>
+
+#include "call.h"
+
+enum { MAX_THREADS = 256 };
+enum { DONE, INTERRUPTED, OUT_OF_MEMORY };
+
+#define HUGE_PAGE ((int64_t)2 << 20)
+#define SPIN_NANOSECONDS 200000     /* covers the gap between calls in a Python loop */
+#define SIGNAL_NANOSECONDS 50000000 /* how often Python's signal handlers get a turn */
+
+typedef struct {
+    void (*work)(const void *tables, const arrays *data, worker *self);
+    const needs *tables;
+    int64_t threads;
+} launch;
+
+/* The interpreter's entry points, given by address so that no Python headers are needed. */
+typedef struct {
+    void *(*release_lock)(void);
+    void (*take_lock)(void *thread_state);
+    int (*check_signals)(void);
+    int64_t data_offset; /* of the data pointer in a NumPy array object */
+} interpreter;
+
+static interpreter python;
+
+static int64_t now_in_nanoseconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * 1000000000LL + now.tv_nsec;
+}
+
+static inline void relax(void) {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
+#endif
+}
+
+/* ---- Scratch memory: each thread keeps its own between calls ---- */
+
+typedef struct {
+    void *mapping;
+    int64_t mapped_bytes, usable_bytes;
+} scratch;
+
+enum { SCRATCH_HEADER = 4096 };
+
+static pthread_key_t scratch_key;
+
+static void free_scratch(void *kept) {
+    scratch *s = kept;
+    if (s) munmap(s->mapping, s->mapped_bytes);
+}
+
+/* The thread gives up its claim meanwhile, since a signal handler may start another kernel. */
+static scratch *borrow_scratch(int64_t bytes) {
+    scratch *s = pthread_getspecific(scratch_key);
+    pthread_setspecific(scratch_key, NULL);
+    if (s && s->usable_bytes >= bytes) return s;
+    free_scratch(s);
+
+    int64_t rounded = (bytes + SCRATCH_HEADER + HUGE_PAGE - 1) / HUGE_PAGE * HUGE_PAGE;
+    void *mapping = mmap(NULL, rounded + HUGE_PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0);
+    if (mapping == MAP_FAILED) return NULL;
+    s = (scratch *)(((uintptr_t)mapping + HUGE_PAGE - 1) & ~(uintptr_t)(HUGE_PAGE - 1));
+#ifdef MADV_HUGEPAGE
+    /* On small pages a packed block would collide with itself in the physically indexed L2. */
+    madvise(s, rounded, MADV_HUGEPAGE);
+#endif
+    *s = (scratch){mapping, rounded + HUGE_PAGE, rounded - SCRATCH_HEADER};
+    return s;
+}
+
+static void return_scratch(scratch *s) {
+    free_scratch(pthread_getspecific(scratch_key));
+    pthread_setspecific(scratch_key, s);
+}
+
+/* ---- Jobs ---- */
+
+/* Each thread starts on its own range of tasks, which keeps it on its own pages and caches. */
+typedef struct {
+    _Alignas(64) _Atomic int64_t next;
+    int64_t end;
+} share;
+
+typedef struct {
+    const launch *kernel;
+    arrays data;
+    int threads;
+    _Atomic bool cancelled;
+    share shares[MAX_THREADS];
+} job;
+
+typedef struct {
+    worker base;
+    job *job;
+    int seat, emptied;
+    void *thread_state; /* the caller's; NULL for a helper */
+    int64_t next_signal_check;
+} member;
+
+static bool claim(worker *self, int64_t *task) {
+    member *m = (member *)self;
+    job *j = m->job;
+    for (; m->emptied < j->threads && !j->cancelled; m->emptied++) {
+        share *from = &j->shares[(m->seat + m->emptied) % j->threads];
+        if (from->next < from->end && (*task = from->next++) < from->end) return true;
+    }
+    return false;
+}
+
+static bool interrupted(worker *self) {
+    member *m = (member *)self;
+    if (m->thread_state && !m->job->cancelled) {
+        int64_t now = now_in_nanoseconds();
+        if (m->next_signal_check && now >= m->next_signal_check) {
+            python.take_lock(m->thread_state);
+            if (python.check_signals() < 0) m->job->cancelled = true;
+            python.release_lock();
+        }
+        if (now >= m->next_signal_check) m->next_signal_check = now + SIGNAL_NANOSECONDS;
+    }
+    return m->job->cancelled;
+}
+
+static bool take_part(member *m) {
+    const launch *kernel = m->job->kernel;
+    scratch *s = borrow_scratch(kernel->tables->scratch_bytes);
+    if (!s) return false;
+    m->base = (worker){(char *)s + SCRATCH_HEADER, claim, interrupted, 0};
+    kernel->work(kernel->tables, &m->job->data, &m->base);
+    return_scratch(s);
+    return true;
+}
+
+/* ---- Helpers ---- */
+
+typedef enum { IDLE, INVITED, WORKING } helper_state;
+
+typedef struct {
+    _Alignas(64) _Atomic int state;
+    _Atomic bool asleep;
+    job *job;
+    pthread_mutex_t lock;
+    pthread_cond_t wake;
+} helper;
+
+static helper helpers[MAX_THREADS]; /* by seat; seat 0 is the caller's */
+static int seats = 1;
+static atomic_flag pool_in_use = ATOMIC_FLAG_INIT;
+
+static void wait_for_invitation(helper *h) {
+    int64_t deadline = now_in_nanoseconds() + SPIN_NANOSECONDS;
+    do {
+        for (int spin = 0; spin < 64; spin++) {
+            if (h->state == INVITED) return;
+            relax();
+        }
+        sched_yield(); /* in case the caller was put on this core */
+    } while (now_in_nanoseconds() < deadline);
+
+    pthread_mutex_lock(&h->lock);
+    h->asleep = true;
+    if (h->state != INVITED) pthread_cond_wait(&h->wake, &h->lock);
+    h->asleep = false;
+    pthread_mutex_unlock(&h->lock);
+}
+
+static void *help(void *argument) {
+    helper *h = argument;
+    for (;;) {
+        wait_for_invitation(h);
+        if (!atomic_compare_exchange_strong(&h->state, &(int){INVITED}, WORKING)) continue;
+        /* If it gets no scratch memory, the others take its tasks. */
+        take_part(&(member){.job = h->job, .seat = (int)(h - helpers)});
+        h->state = IDLE;
+    }
+    return NULL;
+}
+
+/* Starts helpers until there are `wanted` seats, or the system refuses; returns how many serve. */
+static int add_seats(int wanted) {
+    if (seats >= wanted) return wanted;
+    sigset_t all, previous;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &previous); /* signals belong to Python's threads */
+    for (; seats < wanted; seats++) {
+        helper *h = &helpers[seats];
+        h->state = IDLE;
+        h->asleep = false;
+        pthread_mutex_init(&h->lock, NULL);
+        pthread_cond_init(&h->wake, NULL);
+        pthread_t thread;
+        if (pthread_create(&thread, NULL, help, h) != 0) break;
+        pthread_detach(thread);
+    }
+    pthread_sigmask(SIG_SETMASK, &previous, NULL);
+    return seats;
+}
+
+static void invite(helper *h, job *j) {
+    h->job = j;
+    h->state = INVITED;
+    if (!h->asleep) return;
+    pthread_mutex_lock(&h->lock);
+    pthread_mutex_unlock(&h->lock);
+    pthread_cond_signal(&h->wake);
+}
+
+static void dismiss(helper *h, member *caller) {
+    if (atomic_compare_exchange_strong(&h->state, &(int){INVITED}, IDLE)) return;
+    for (int spin = 1; h->state != IDLE; spin++) {
+        relax();
+        if (spin % 64) continue;
+        interrupted(&caller->base);
+        sched_yield();
+    }
+}
+
+/* ---- Entry points ---- */
+
+EXPORT void start(const interpreter *entry_points) {
+    if (python.data_offset) return;
+    python = *entry_points;
+    pthread_key_create(&scratch_key, free_scratch);
+}
+
+/* A child of fork has none of its parent's threads. */
+EXPORT void forget_helpers(void) {
+    seats = 1;
+    atomic_flag_clear(&pool_in_use);
+}
+
+static char *data_of(const char *array) { return *(char *const *)(array + python.data_offset); }
+
+/* Called with the interpreter's lock held. The last four arguments are NumPy arrays. */
+EXPORT int run(const launch *kernel, const char *a, const char *b, const char *c, const char *alpha_beta) {
+    job j;
+    j.kernel = kernel;
+    j.data = (arrays){data_of(a), data_of(b), data_of(c), data_of(alpha_beta)};
+    atomic_init(&j.cancelled, false);
+    member caller = {.job = &j, .thread_state = python.release_lock()};
+
+    /* A second caller runs alone: the cores are taken anyway. */
+    bool has_pool = kernel->threads > 1 && !atomic_flag_test_and_set(&pool_in_use);
+    j.threads = has_pool ? add_seats(kernel->threads < MAX_THREADS ? (int)kernel->threads : MAX_THREADS) : 1;
+    for (int seat = 0; seat < j.threads; seat++) {
+        atomic_init(&j.shares[seat].next, kernel->tables->tasks * seat / j.threads);
+        j.shares[seat].end = kernel->tables->tasks * (seat + 1) / j.threads;
+    }
+    for (int seat = 1; seat < j.threads; seat++) invite(&helpers[seat], &j);
+    bool had_memory = take_part(&caller);
+    if (!had_memory) j.cancelled = true;
+    for (int seat = 1; seat < j.threads; seat++) dismiss(&helpers[seat], &caller);
+    if (has_pool) atomic_flag_clear(&pool_in_use);
+
+    python.take_lock(caller.thread_state);
+    return !had_memory ? OUT_OF_MEMORY : j.cancelled ? INTERRUPTED : DONE;
+}

@@ -1,0 +1,236 @@
+/* Vectors of elements. Everything that depends on the instruction set is in this file.
+ *
+ * A vector has LANES elements, complex ones interleaved, and is made of 16-byte pieces. Every
+ * instruction set shuffles cheaply inside a piece, so transposes move whole pieces by loads and
+ * stores and shuffle only within them. The preamble defines VECTOR_BYTES and the lane lists.
+ */
+#include "elements.h"
+
+#define LANES (VECTOR_BYTES / SCALAR_BYTES)
+#define PIECES (VECTOR_BYTES / 16)
+#define PIECE_LANES (16 / SCALAR_BYTES)
+#define LINE_BYTES 64
+
+typedef real vec __attribute__((vector_size(VECTOR_BYTES), may_alias));
+typedef real piece __attribute__((vector_size(16)));
+typedef float floats __attribute__((vector_size(VECTOR_BYTES)));
+typedef int32_t words __attribute__((vector_size(VECTOR_BYTES)));
+
+typedef union {
+    vec whole;
+    piece pieces[PIECES];
+    scalar lanes[LANES];
+} vec_parts;
+
+/* Picks 32-bit words from two vectors laid end to end. */
+#ifdef __clang__
+#define SHUFFLE(x, y, list) ((vec)__builtin_shufflevector((floats)(x), (floats)(y), list))
+#else
+#define SHUFFLE(x, y, list) ((vec)__builtin_shuffle((floats)(x), (floats)(y), (words){list}))
+#endif
+
+#if VECTOR_BYTES == 64 && defined(__AVX512DQ__)
+#define MASKED_LOADS 1
+#define MASKED_STORES 1
+#elif VECTOR_BYTES == 32 && defined(__AVX2__)
+#define MASKED_LOADS 1
+#define MASKED_STORES 0 /* AVX2 has them, but AMD's cores before Zen 4 microcode them. */
+#else
+#define MASKED_LOADS 0
+#define MASKED_STORES 0
+#endif
+
+INLINE vec splat_real(real value) { return value - (vec){0}; }
+
+INLINE vec splat(scalar value) {
+#if PARTS == 2
+    vec_parts parts;
+    UNROLL for (int lane = 0; lane < LANES; lane++) parts.lanes[lane] = value;
+    return parts.whole;
+#else
+    return splat_real(value.part[0]);
+#endif
+}
+
+/* Lanes from `count` on are zero, and their memory is not touched. */
+INLINE vec load_first(element_type type, const char *at, int count) {
+#if MASKED_LOADS && VECTOR_BYTES == 64
+    if (is_native(type)) {
+        uint16_t mask = (uint16_t)((1u << count * (SCALAR_BYTES / 4)) - 1);
+        return (vec)__builtin_ia32_loadups512_mask((const float *)at, (floats){0}, mask);
+    }
+#elif MASKED_LOADS
+    if (is_native(type)) {
+        words mask = (words){0, 1, 2, 3, 4, 5, 6, 7} < count * (SCALAR_BYTES / 4);
+        return (vec)__builtin_ia32_maskloadps256((const floats *)at, mask);
+    }
+#endif
+    vec_parts parts = {0};
+    for (int lane = 0; lane < count; lane++)
+        parts.lanes[lane] = read_element(type, at + lane * bytes_of(type));
+    return parts.whole;
+}
+
+INLINE vec load(element_type type, const char *at) {
+    if (is_native(type)) return READ_AS(vec, at);
+    vec_parts parts;
+    _Pragma("GCC unroll 1") for (int lane = 0; lane < LANES; lane++)
+        parts.lanes[lane] = read_element(type, at + lane * bytes_of(type));
+    return parts.whole;
+}
+
+INLINE vec gather(element_type type, const char *at, const int64_t offsets[LANES]) {
+    vec value = {0};
+    UNROLL for (int lane = 0; lane < LANES; lane++) {
+        scalar element = read_element(type, at + offsets[lane]);
+        UNROLL for (int part = 0; part < PARTS; part++)
+            value[lane * PARTS + part] = element.part[part];
+    }
+    return value;
+}
+
+INLINE piece load_piece(element_type type, const char *at) {
+    if (is_native(type)) return READ_AS(piece, at);
+    union { piece whole; scalar lanes[PIECE_LANES]; } parts;
+    _Pragma("GCC unroll 1") for (int lane = 0; lane < PIECE_LANES; lane++)
+        parts.lanes[lane] = read_element(type, at + lane * bytes_of(type));
+    return parts.whole;
+}
+
+INLINE vec join(const piece pieces[PIECES]) {
+#if MASKED_LOADS && defined(__clang__)
+    typedef float four __attribute__((vector_size(16)));
+#define JOIN_TWO(x, y) __builtin_shufflevector((four)(x), (four)(y), 0, 1, 2, 3, 4, 5, 6, 7)
+#if VECTOR_BYTES == 32
+    return (vec)JOIN_TWO(pieces[0], pieces[1]);
+#else
+    return (vec)__builtin_shufflevector(
+        JOIN_TWO(pieces[0], pieces[1]), JOIN_TWO(pieces[2], pieces[3]),
+        0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
+#endif
+#elif MASKED_LOADS /* GCC before 12 has no shuffle that widens. */
+    typedef float four __attribute__((vector_size(16)));
+#if VECTOR_BYTES == 32
+    floats low = __builtin_ia32_ps256_ps((four)pieces[0]);
+    return (vec)__builtin_ia32_vinsertf128_ps256(low, (four)pieces[1], 1);
+#else
+    floats all = __builtin_ia32_ps512_ps((four)pieces[0]);
+    all = __builtin_ia32_insertf32x4_mask(all, (four)pieces[1], 1, all, 0xffff);
+    all = __builtin_ia32_insertf32x4_mask(all, (four)pieces[2], 2, all, 0xffff);
+    return (vec)__builtin_ia32_insertf32x4_mask(all, (four)pieces[3], 3, all, 0xffff);
+#endif
+#else
+    vec_parts parts;
+    UNROLL for (int at = 0; at < PIECES; at++) parts.pieces[at] = pieces[at];
+    return parts.whole;
+#endif
+}
+
+/* Transposes the square that each piece forms with the same piece of the other vectors. */
+INLINE void transpose_pieces(vec rows[PIECE_LANES]) {
+#if PIECE_LANES == 2
+    vec low = SHUFFLE(rows[0], rows[1], ZIP_LOW), high = SHUFFLE(rows[0], rows[1], ZIP_HIGH);
+    rows[0] = low, rows[1] = high;
+#elif PIECE_LANES == 4
+    vec even_low = SHUFFLE(rows[0], rows[2], ZIP_LOW), even_high = SHUFFLE(rows[0], rows[2], ZIP_HIGH);
+    vec odd_low = SHUFFLE(rows[1], rows[3], ZIP_LOW), odd_high = SHUFFLE(rows[1], rows[3], ZIP_HIGH);
+    rows[0] = SHUFFLE(even_low, odd_low, ZIP_LOW), rows[1] = SHUFFLE(even_low, odd_low, ZIP_HIGH);
+    rows[2] = SHUFFLE(even_high, odd_high, ZIP_LOW), rows[3] = SHUFFLE(even_high, odd_high, ZIP_HIGH);
+#else
+    (void)rows;
+#endif
+}
+
+/* `out[i]` is the gather at `offsets` from the i-th element after `at`. */
+INLINE void gather_transposed(element_type type, const char *at, const int64_t offsets[LANES],
+                              vec out[PIECE_LANES]) {
+    UNROLL for (int row = 0; row < PIECE_LANES; row++) {
+        piece pieces[PIECES];
+        UNROLL for (int p = 0; p < PIECES; p++)
+            pieces[p] = load_piece(type, at + offsets[p * PIECE_LANES + row]);
+        out[row] = join(pieces);
+    }
+    transpose_pieces(out);
+}
+
+/* The inverse of gather_transposed, for a result that has the type of the sums. */
+INLINE void scatter_transposed(char *at, const int64_t offsets[LANES], vec rows[PIECE_LANES]) {
+    transpose_pieces(rows);
+    UNROLL for (int row = 0; row < PIECE_LANES; row++) {
+        vec_parts parts = {rows[row]};
+        UNROLL for (int p = 0; p < PIECES; p++)
+            WRITE_AS(piece, at + offsets[p * PIECE_LANES + row], parts.pieces[p]);
+    }
+}
+
+INLINE void store(char *at, vec value) {
+    if (is_native(C_TYPE)) {
+        WRITE_AS(vec, at, value);
+        return;
+    }
+    vec_parts parts = {value};
+    _Pragma("GCC unroll 1") for (int lane = 0; lane < LANES; lane++)
+        write_result(at + lane * bytes_of(C_TYPE), parts.lanes[lane]);
+}
+
+/* Stores fewer than LANES elements. */
+INLINE void store_first(char *at, vec value, int count) {
+    vec_parts parts = {value};
+    if (!is_native(C_TYPE)) {
+        for (int lane = 0; lane < count; lane++)
+            write_result(at + lane * bytes_of(C_TYPE), parts.lanes[lane]);
+        return;
+    }
+#if MASKED_STORES
+    uint16_t mask = (uint16_t)((1u << count * (SCALAR_BYTES / 4)) - 1);
+    __builtin_ia32_storeups512_mask((float *)at, (floats)parts.whole, mask);
+#else
+    const char *from = (const char *)&parts;
+    UNROLL for (int lanes = LANES / 2; lanes > 0; lanes /= 2) {
+        if (count & lanes) {
+            __builtin_memcpy(at, from, lanes * SCALAR_BYTES);
+            at += lanes * SCALAR_BYTES, from += lanes * SCALAR_BYTES;
+        }
+    }
+#endif
+}
+
+/* Lanes past the last real one repeat its offset; storing backwards leaves the real value there. */
+INLINE void scatter(char *at, const int64_t offsets[LANES], vec value) {
+    UNROLL for (int lane = LANES - 1; lane >= 0; lane--) {
+        scalar element;
+        UNROLL for (int part = 0; part < PARTS; part++)
+            element.part[part] = value[lane * PARTS + part];
+        write_result(at + offsets[lane], element);
+    }
+}
+
+INLINE scalar sum_lanes(vec value) {
+    vec_parts parts = {value};
+    UNROLL for (int half = PIECES / 2; half > 0; half /= 2) {
+        UNROLL for (int p = 0; p < half; p++) parts.pieces[p] += parts.pieces[p + half];
+    }
+    piece last = parts.pieces[0];
+    scalar sum = {{0}};
+    UNROLL for (int at = 0; at < PIECE_LANES * PARTS; at++) sum.part[at % PARTS] += last[at];
+    return sum;
+}
+
+#if PARTS == 2
+INLINE vec conjugate(vec x) { return x * splat((scalar){{1, -1}}); }
+INLINE vec times_i(vec x) { return SHUFFLE(x, x, SWAP_PARTS) * splat((scalar){{-1, 1}}); }
+
+INLINE vec multiply_add(vec x, vec y, vec sum) {
+    return sum + SHUFFLE(y, y, REAL_PARTS) * x + SHUFFLE(y, y, IMAGINARY_PARTS) * times_i(x);
+}
+
+/* A real factor skips the cross terms, where 0 * inf would make a NaN. */
+INLINE vec scale(vec x, scalar factor) {
+    return factor.part[1] == 0 ? x * factor.part[0]
+                               : x * factor.part[0] + times_i(x) * factor.part[1];
+}
+#else
+INLINE vec conjugate(vec x) { return x; }
+INLINE vec multiply_add(vec x, vec y, vec sum) { return sum + x * y; }
+INLINE vec scale(vec x, scalar factor) { return x * factor.part[0]; }
+#endif

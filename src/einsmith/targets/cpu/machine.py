@@ -1,0 +1,95 @@
+"""The hardware as data: instruction sets, and the caches of the machine at hand."""
+
+import os
+import platform
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+LINE_BYTES = 64
+PIECE_BYTES = 16
+
+
+@dataclass(frozen=True, slots=True)
+class InstructionSet:
+    name: str
+    vector_bytes: int
+    accumulators: int  # vector registers left for sums once the operands have theirs
+    widest_tile: int  # in vectors
+    flags: tuple[str, ...] = ()
+    requires: tuple[str, ...] = ()  # as NumPy names CPU features
+    masked_loads: bool = False
+    masked_stores: bool = False
+
+    def tallest_tile(self, vectors: int) -> int:
+        """Each row's address takes an integer register, and x86 has room for eight."""
+        return min(8, self.accumulators // vectors)
+
+
+AVX512 = InstructionSet(
+    "avx512", 64, 24, 4, ("-march=skylake-avx512", "-mprefer-vector-width=512"), ("AVX512_SKX",),
+    masked_loads=True, masked_stores=True,
+)  # fmt: skip
+AVX2 = InstructionSet("avx2", 32, 12, 3, ("-march=haswell",), ("AVX2", "FMA3"), masked_loads=True)
+NEON = InstructionSet("neon", 16, 24, 4, requires=("ASIMD",))
+PORTABLE = InstructionSet("portable", 16, 12, 2)
+
+INSTRUCTION_SETS = (AVX512, AVX2, NEON, PORTABLE)  # best first
+
+
+@dataclass(frozen=True, slots=True)
+class Machine:
+    name: str
+    isa: InstructionSet
+    l1_bytes: int = 32 << 10
+    l2_bytes: int = 512 << 10
+    l3_bytes: int = 8 << 20
+    gigahertz: float = 3.0
+
+
+def supported_instruction_sets() -> list[InstructionSet]:
+    from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[attr-defined]
+
+    return [isa for isa in INSTRUCTION_SETS if all(map(__cpu_features__.get, isa.requires))]
+
+
+@cache
+def this_machine() -> Machine:
+    """Where Linux does not say, the defaults of `Machine` stand: they are safe, if modest."""
+    facts = _first_processor()
+    sizes = {f"l{level}_bytes": size for level, size in _cache_sizes().items() if level <= 3}
+    name = facts.get("model name") or facts.get("CPU part") or platform.machine()
+    if "model" in facts:
+        name += f" (family {facts.get('cpu family')}, model {facts['model']})"
+    gigahertz = max(float(facts.get("cpu MHz", 3000)) / 1000, 2.0)  # an idle core reports less
+    return Machine(name, _chosen_instruction_set(), gigahertz=gigahertz, **sizes)
+
+
+def _chosen_instruction_set() -> InstructionSet:
+    supported = {isa.name: isa for isa in supported_instruction_sets()}
+    name = os.environ.get("EINSMITH_ISA", "").strip().lower() or next(iter(supported))
+    if name not in supported:
+        raise ValueError(f"EINSMITH_ISA is {name!r}, but this CPU runs {', '.join(supported)}")
+    return supported[name]
+
+
+def _first_processor() -> dict[str, str]:
+    facts = {}
+    with suppress(OSError), open("/proc/cpuinfo", encoding="utf-8") as lines:
+        for line in lines:
+            if not line.strip():
+                break
+            name, _, value = line.partition(":")
+            facts[name.strip()] = value.strip()
+    return facts
+
+
+def _cache_sizes() -> dict[int, int]:
+    sizes = {}
+    for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
+        with suppress(OSError, ValueError):
+            kind, level, size = ((folder / f).read_text().strip() for f in ("type", "level", "size"))
+            if kind != "Instruction" and (kibibytes := int(size.removesuffix("K"))):
+                sizes[int(level)] = kibibytes << 10
+    return sizes

@@ -1,0 +1,112 @@
+"""Prints a kernel: a short preamble of constants, then the C files with their includes inlined."""
+
+import re
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from einsmith.ir.dtypes import BFLOAT16, DType, name_of, summed_in
+from einsmith.targets.cpu.machine import PIECE_BYTES, InstructionSet
+
+_KERNELS = Path(__file__).with_name("kernels")
+_INCLUDE = re.compile(r'^#include "(.+)"\n', re.MULTILINE)
+
+_C_TYPES = {"f4": "float", "f8": "double", "u4": "uint32_t", "u8": "uint64_t"}
+
+
+def can_read(dtype: DType) -> bool:
+    if dtype.type in (np.longdouble, np.clongdouble):
+        return False
+    return dtype == BFLOAT16 or (dtype.isnative and dtype.kind in "biufc")
+
+
+def can_write(dtype: DType) -> bool:
+    """Booleans are out: they sum by `or`."""
+    return can_read(dtype) and dtype.kind != "b"
+
+
+@cache
+def sum_type_for(result: DType) -> DType:
+    """Unsigned sums wrap as NumPy's do, where signed overflow is undefined in C."""
+    if result.kind in "iu":
+        return np.dtype(np.uint64 if result.itemsize == 8 else np.uint32)
+    return summed_in(result)
+
+
+@dataclass(frozen=True, slots=True)
+class KernelKey:
+    """All that a compiled kernel depends on. Extents, strides and blocks are its arguments."""
+
+    family: str  # "packed" or "stream"
+    dtypes: tuple[DType, DType, DType]
+    isa: InstructionSet
+
+
+def kernel_source(key: KernelKey) -> str:
+    return _preamble(key) + "\n" + read_with_includes(f"{key.family}.c")
+
+
+def read_with_includes(name: str) -> str:
+    seen = set()
+
+    def read(name: str) -> str:
+        if name in seen:
+            return ""
+        seen.add(name)
+        text = (_KERNELS / name).read_text(encoding="utf-8")
+        return _INCLUDE.sub(lambda include: read(include[1]), text) + "\n"
+
+    return read(name).rstrip() + "\n"
+
+
+def _preamble(key: KernelKey) -> str:
+    isa, sum_type = key.isa, sum_type_for(key.dtypes[2])
+    real = np.empty(0, sum_type).real.dtype
+    a, b, c = map(name_of, key.dtypes)
+    constants: dict[str, object] = {
+        "A_TYPE": a.upper(),
+        "B_TYPE": b.upper(),
+        "C_TYPE": c.upper(),
+        "SUM_TYPE": sum_type.name.upper(),
+        "REAL_BYTES": real.itemsize,
+        "PARTS": sum_type.itemsize // real.itemsize,
+        "VECTOR_BYTES": isa.vector_bytes,
+        **_shuffles(isa.vector_bytes // 4, sum_type.itemsize // 4, real.itemsize // 4),
+    }
+    if key.family == "packed":
+        constants["EACH_TILE(X)"] = "".join(
+            "\\\n    " + "".join(f"X({mr}, {nv}) " for mr in range(1, isa.tallest_tile(nv) + 1))
+            for nv in range(1, isa.widest_tile + 1)
+        ).rstrip()
+    lines = [
+        f"/* einsmith's {key.family} kernel for {isa.name}: {a} by {b} into {c}. */",
+        "#include <stdint.h>",
+        "",
+        f"typedef {_C_TYPES[real.str[1:]]} real;",
+        *(f"#define {name} {value}" for name, value in constants.items()),
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _shuffles(words: int, element_words: int, real_words: int) -> dict[str, str]:
+    """Which 32-bit words each shuffle picks from two vectors laid end to end."""
+    piece_words = PIECE_BYTES // 4
+
+    def zipped(word: int, half: int) -> int:
+        piece, within = divmod(word, piece_words)
+        element, part = divmod(within, element_words)
+        source = half * piece_words // 2 + element // 2 * element_words + part
+        return element % 2 * words + piece * piece_words + source
+
+    every = range(words)
+    lists = {}
+    if element_words < piece_words:
+        lists["ZIP_LOW"] = [zipped(word, 0) for word in every]
+        lists["ZIP_HIGH"] = [zipped(word, 1) for word in every]
+    if element_words > real_words:
+        lists["SWAP_PARTS"] = [word ^ real_words for word in every]
+        lists["REAL_PARTS"] = [word & ~real_words for word in every]
+        lists["IMAGINARY_PARTS"] = [word | real_words for word in every]
+    return {name: ", ".join(map(str, picks)) for name, picks in lists.items()}

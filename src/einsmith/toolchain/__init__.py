@@ -1,0 +1,1 @@
+"""From source to loaded code: compilers and the disk cache."""

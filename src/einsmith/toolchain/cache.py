@@ -1,0 +1,112 @@
+"""The disk cache of compiled kernels. Whatever goes wrong with it costs only a rebuild.
+
+An entry is one file, named by the hash of all that went into it: the binary, then a trailer with
+the format's version and a checksum of name and binary. Loaders ignore trailing bytes. Entries are
+published by rename and never changed, so processes need no locks.
+"""
+
+import hashlib
+import os
+import stat
+import sys
+import tempfile
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+MAX_BYTES = 256 << 20
+
+_TRAILER_MARK = b"einsmith kernel, format 1\n"
+_TRAILER_BYTES = len(_TRAILER_MARK) + hashlib.sha256().digest_size
+_PREFIX = "kernel-"
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("EINSMITH_CACHE_DIR"):
+        return Path(os.path.expanduser(chosen)).absolute()
+    usual = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
+    return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or usual), "einsmith").absolute()
+
+
+def key_of(*ingredients: str) -> str:
+    return hashlib.sha256("\0".join(ingredients).encode(errors="replace")).hexdigest()[:40]
+
+
+def _is_ours_alone(status: os.stat_result) -> bool:
+    """Code is loaded from the cache, so nobody else may be able to write there."""
+    return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+
+
+def _trailer(key: str, binary: bytes) -> bytes:
+    return _TRAILER_MARK + hashlib.sha256(key.encode() + binary).digest()
+
+
+@dataclass(frozen=True)
+class Cache:
+    root: Path
+    max_bytes: int = MAX_BYTES
+
+    @property
+    def folder(self) -> Path:
+        """Users may share a root, so each has a folder of their own in it."""
+        return self.root / f"kernels-{os.geteuid()}"
+
+    def is_usable(self) -> bool:
+        """Creates the folder if it is missing."""
+        try:
+            self.root.mkdir(0o700, parents=True, exist_ok=True)
+            self.folder.mkdir(0o700, exist_ok=True)
+            status = self.folder.lstat()
+        except OSError:
+            return False
+        return stat.S_ISDIR(status.st_mode) and _is_ours_alone(status)
+
+    def find(self, key: str) -> Path | None:
+        """The entry's file, if it is there and whole."""
+        path = self._path(key)
+        try:
+            if not self.is_usable() or not _is_ours_alone(path.lstat()):
+                return None
+            content = path.read_bytes()
+        except OSError:
+            return None
+        if content[-_TRAILER_BYTES:] != _trailer(key, content[:-_TRAILER_BYTES]):
+            return None
+        with suppress(OSError):
+            path.touch(0o600)  # the least recently used go first
+        return path
+
+    def store(self, key: str, binary: bytes) -> Path | None:
+        """Returns the entry's file, or None if it could not be written."""
+        if not self.is_usable():
+            return None
+        try:
+            with tempfile.TemporaryDirectory(prefix=".new-", dir=self.folder) as staging:
+                draft = Path(staging, key)
+                draft.touch(0o600)
+                draft.write_bytes(binary + _trailer(key, binary))
+                draft.replace(self._path(key))
+        except OSError:
+            return None
+        self._trim()
+        return self._path(key)
+
+    def entries(self) -> list[tuple[Path, os.stat_result]]:
+        """The most recently used first."""
+        found = []
+        with suppress(OSError):
+            for path in self.folder.glob(f"{_PREFIX}*"):
+                with suppress(OSError):  # another process may be trimming too
+                    found.append((path, path.stat()))
+        return sorted(found, key=lambda entry: -entry[1].st_mtime_ns)
+
+    def _path(self, key: str) -> Path:
+        return self.folder / f"{_PREFIX}{key}.so"
+
+    def _trim(self) -> None:
+        total = 0
+        for path, status in self.entries():
+            total += status.st_size
+            if total > self.max_bytes:
+                with suppress(OSError):
+                    path.unlink()
