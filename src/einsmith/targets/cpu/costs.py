@@ -12,7 +12,7 @@ class Level(NamedTuple):
     restart_bytes: int  # starting a new run costs as much as reading this many bytes more
 
 
-L2, L3, DRAM = Level(32, 48), Level(16, 96), Level(4.5, 192)
+L2, L3, DRAM = Level(32, 48), Level(12, 160), Level(3.6, 400)
 
 
 def level_holding(size: float, machine: Machine) -> Level:
@@ -43,6 +43,15 @@ def lay_lanes(geometry: Geometry, order: Ids, blocks: Blocks, run_rank: int) -> 
     whole_runs, rest = divmod(geometry.count(run_axes), run)
     total = (whole_runs * per_run + ceil_div(rest, geometry.lanes)) * geometry.count(other_axes)
     return Lanes(order, run_rank, run, per_run * prod([blocks[at] for at in other_axes]), total)
+
+
+def order_for_lanes(geometry: Geometry, lead: int, then: int, ids: Ids, blocks: Blocks) -> Ids:
+    """The axes that are adjacent in one tensor, and then the rest in another's order."""
+    by_lead = geometry.ordered_by(lead, ids)
+    rank = max(1, geometry.adjacent(lead, by_lead, blocks)[0])
+    while rank > 1 and blocks[by_lead[rank - 1]] == 1:
+        rank -= 1
+    return by_lead[:rank] + geometry.ordered_by(then, by_lead[rank:], lead)
 
 
 def lane_options(geometry: Geometry, order: Ids, blocks: Blocks, lead: int) -> list[Lanes]:

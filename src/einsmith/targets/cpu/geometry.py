@@ -97,12 +97,14 @@ class Geometry:
         rooms: Sequence[int],
         weights: Sequence[float],
         vectors: tuple[int, Ids, int],
+        units: Sequence[int],
     ) -> Blocks:
         """Blocks of about `rooms[g]` positions in each group; other axes are not blocked.
 
         `vectors` is a group's number, the axes that vectors will lie along, and how many positions
         those should have at least. After that, whichever tensor pays most for its short runs gets to
-        double them, until the rooms are full. This is what splits indices into digits.
+        double them, until the rooms are full. This is what splits indices into digits. A
+        group works best on multiples of its entry in `units`.
         """
         extents = self.extents
         blocks = [1] * len(extents)
@@ -172,22 +174,24 @@ class Geometry:
                 if filled[number] * 1.2 > rooms[number]:
                     break
                 widen(at, extents[at])
-            self._even_out(ids, blocks, vector_ids[0] if number == vector_group else -1, least)
+            self._even_out(ids, blocks, vector_ids[0] if number == vector_group else -1, units[number])
         return blocks
 
-    def _even_out(self, ids: Ids, blocks: Blocks, vector_axis: int, vector_unit: int) -> None:
+    def _even_out(self, ids: Ids, blocks: Blocks, vector_axis: int, unit: int) -> None:
         """Makes an axis's blocks nearly equal, and whole numbers of vectors or tiles."""
         ragged = 0
         for at in ids:
             extent, size = self.extents[at], blocks[at]
             if not 1 < size < extent:
                 continue
+            if size >= unit and at != vector_axis:
+                size -= size % unit
             size = ceil_div(extent, ceil_div(extent, size))
             if at == vector_axis:
-                unit = vector_unit if size >= 3 * vector_unit else self.lanes
+                step = unit if size >= 3 * unit else min(unit, max(self.lanes, LINE_BYTES // self.scalar_bytes))
             else:
-                unit = 24 if size > 72 else 4 if size > 8 else 1
-            blocks[at] = min(extent, ceil_div(size, unit) * unit)
+                step = unit if 2 * size > unit and prod([blocks[x] for x in ids]) == blocks[at] else 4 if size > 8 else 1
+            blocks[at] = min(extent, ceil_div(size, step) * step)
             ragged += extent % blocks[at] != 0
             if ragged > MAX_RAGGED_AXES and extent % blocks[at]:
                 blocks[at] = 1

@@ -30,6 +30,7 @@ class Candidate(NamedTuple):
     depth: Ids
     tile: tuple[int, int]
     packs_a: bool
+    bypasses_cache: bool
     least_parts: tuple[int, int]  # of the rows and the columns, for scratch memory's sake
     repeat_cycles: tuple[float, float]  # for each further part of the rows or the columns
     estimate: Estimate
@@ -52,6 +53,10 @@ class Candidate(NamedTuple):
         )
         reach = [max([g.spacing[C][at] for at in ids], default=0) for ids in orders]
         strides = tasks.task_strides(dealt.parts, reach)
+        panel_bytes = prod([blocks[at] for at in self.depth]) * g.parts * g.machine.isa.vector_bytes
+        chunk_bytes = g.machine.l2_bytes * 3 // 5
+        if counts[1] == 1 or panel_bytes * self.columns.slots > chunk_bytes:
+            chunk_bytes = g.machine.l2_bytes // 8
         names = ("batch", "rows", "columns", "depth")
         run_ranks = (0, self.rows.run_rank, self.columns.run_rank, 0)
         return Schedule(
@@ -70,6 +75,8 @@ class Candidate(NamedTuple):
             threads=dealt.threads,
             estimate=self.estimate,
             cycles=dealt.cycles,
+            chunk_tiles=max(1, chunk_bytes // (panel_bytes * self.tile[1])),
+            bypasses_cache=self.bypasses_cache and dealt.parts[3] == 1,
         )
 
 
@@ -92,37 +99,55 @@ def candidates(g: Geometry, threads: int) -> Iterator[Candidate]:
             yield _best_for_lead(g, a, b, rows, by_operand, b, threads)
 
 
-def _rooms(g: Geometry, b: int, m: int, n: int, k: int, threads: int) -> tuple[int, int, int]:
+def _rooms(g: Geometry, b: int, rows: Ids, columns: Ids, threads: int) -> tuple[int, int, int]:
     """MC, NC and KC: B's block stays in L2, beside the blocks of A and C that pass through."""
+    m, n, k = g.count(rows), g.count(columns), g.count(g.k)
     l2, size = g.machine.l2_bytes, g.scalar_bytes
     kc = 2048 // size if size > 4 else 384
     b_room = min(l2 * 2 // 5, 640 << 10)
+    if _compete(g, A, B, g.k):
+        kc *= 2
     if m <= 96 and _is_distant(g, b):
-        # B is used so few times that fetching it counts; its next block needs room as well.
-        b_room //= 3
+        # B is used so few times that fetching it is what counts, and that wants long runs.
+        b_room = max(b_room, 448 << 10) if _compete(g, b, C, columns) else b_room * 2 // 3
         if not g.leads_with(b, g.k):
-            kc = max(kc // 4, b_room // (n * size * g.parts))
-    kc = ceil_div(k, ceil_div(k, kc)) if k > kc * 1.25 else k
-    kc = min(kc, 1024)
-    nc = min(b_room // (kc * size * g.parts), 1024)
-    mc = min(l2 // 10 // (max(kc, min(n, nc)) * size), 512)
-    mc = max(mc, 24)
+            kc = max(min(kc // 4, 3 * m), b_room // (n * size * g.parts), 16)
+    kc = min(ceil_div(k, ceil_div(k, kc)) if k > kc * 1.25 else k, 1024)
+    nc = min(b_room // (kc * size * g.parts), 2048)
+    if _is_distant(g, C) and m > 96 and not _compete(g, b, C, columns):
+        nc = min(nc, l2 // (8 * 24 * size))  # C's next block is prefetched a whole block ahead
+    mc = max(24, min(l2 // 10 // (max(kc, min(n, nc)) * size), 512))
+    if _compete(g, B - b, C, rows):
+        mc = max(mc, min(l2 // 3 // (max(kc, min(n, nc)) * size), 1024))
+    elif m <= 96:
+        mc = m
     if g.count(g.batch) < 4 * threads and m * n * k > 64 * tasks.CYCLES_PER_THREAD // size:
         if n > m and n < 4 * threads * nc and n >= 8 * g.lanes * threads:
             nc = ceil_div(n, ceil_div(n, nc * threads) * threads)
-        mc = min(mc, max(24, m // (4 * threads)))
+        elif n <= nc * threads:
+            mc = min(mc, max(24, m // (4 * threads)))
     return mc, max(nc, 2 * g.lanes), kc
+
+
+def _compete(g: Geometry, first: int, second: int, ids: Ids) -> bool:
+    """Whether two tensors want different axes of one group innermost, and one of them is large."""
+    return (
+        g.leads_with(first, ids)
+        and g.leads_with(second, ids)
+        and g.fastest_first[first][0] != g.fastest_first[second][0]
+        and (_is_distant(g, first) or _is_distant(g, second))
+    )
 
 
 def _best_for_lead(
     g: Geometry, a: int, b: int, rows: Ids, columns: Ids, lead: int, threads: int
 ) -> Candidate:
-    m, n, k = g.count(rows), g.count(columns), g.count(g.k)
-    rooms = _rooms(g, b, m, n, k, threads)
+    m, k = g.count(rows), g.count(g.k)
+    rooms = _rooms(g, b, rows, columns, threads)
     weights = [float(size) for size in g.bytes]
-    weights[C] *= 2  # a line is read before it is written
     unit = g.lanes * (2 if g.machine.isa.accumulators < 24 else 3)
-    blocks = g.cut((rows, columns, g.k), rooms, weights, (1, columns, unit))
+    blocks = g.cut((rows, columns, g.k), rooms, weights, (1, columns, unit), (24, unit, 8))
+    columns = costs.order_for_lanes(g, lead, b if weights[b] * 4 > weights[C] else C, columns, blocks)
 
     row_lead = a if weights[a] > weights[C] or not g.leads_with(C, rows) and g.leads_with(a, rows) else C
     rows = g.ordered_by(row_lead, rows)
@@ -153,7 +178,7 @@ def _best_for_lead(
     pack_a = batch * row_lanes.total_slots * k
     pack_a *= costs.load_cycles(g, a, costs.classify(g, a, row_lanes, depth, blocks)) + 0.7
     panels = column_lanes.total_slots / tile[1]
-    in_place = batch * m * k * _in_place_cycles(g, a, depth, blocks, adjacent, panels, column_blocks)
+    in_place = batch * m * k * _in_place_cycles(g, a, rows, depth, blocks, panels, column_blocks)
 
     # A task should reuse what it packs, yet its sums and its packed rows must fit in scratch memory.
     slot_bytes = column_lanes.slots * g.machine.isa.vector_bytes
@@ -176,12 +201,14 @@ def _best_for_lead(
     level = costs.level_holding(sum(g.bytes), g.machine)
     reach = _blocks_with_nearby_batches(g, blocks)
     once = [costs.memory_cycles(g.bytes[t], g.run_bytes(t, reach), level) for t in (A, B, C)]
+    bypasses_cache = _should_bypass_cache(g, column_lanes, blocks)
+    once[C] *= 0.4 if bypasses_cache else 1.1
     again = [
         costs.memory_cycles(g.bytes[t], g.run_bytes(t, reach), costs.level_holding(2 * g.bytes[t], g.machine))
         for t in (A, B)
     ]
     b_repeats = row_parts - 1 if column_blocks * depth_blocks * batch > 1 else 0
-    memory = once[a] + once[b] + 2 * once[C] + again[b] * b_repeats + again[a] * (column_parts - 1)
+    memory = once[a] + once[b] + once[C] + again[b] * b_repeats + again[a] * (column_parts - 1)
     traffic = g.bytes[a] * column_parts + g.bytes[b] * (1 + b_repeats) + g.bytes[C]
     bookkeeping = _CYCLES_PER_BLOCK * batch * depth_blocks * column_blocks * (row_blocks + row_parts)
     rearranging = (
@@ -190,10 +217,25 @@ def _best_for_lead(
     repeat_b = pack_b + 0.4 * again[b] if column_blocks * depth_blocks * batch > 1 else 0
     repeat_a = (pack_a if packs_a else 0) + 0.4 * again[a]
     return Candidate(
-        g, a, b, blocks, row_lanes, column_lanes, depth, tile, packs_a,
+        g, a, b, blocks, row_lanes, column_lanes, depth, tile, packs_a, bypasses_cache,
         (row_parts, column_parts), (repeat_b, repeat_a),
         Estimate(arithmetic, rearranging, memory, traffic),
     )  # fmt: skip
+
+
+def _should_bypass_cache(g: Geometry, columns: Lanes, blocks: Blocks) -> bool:
+    """Short runs of a large result are written fastest as whole lines, without being read first."""
+    if not g.native[C] or costs.level_holding(sum(g.bytes), g.machine) != costs.DRAM:
+        return False
+    first = columns.order[0]
+    size = g.itemsize[C]
+    return (
+        g.strides[C][first] == size
+        and g.bytes[C] > 8 * g.machine.l2_bytes
+        and g.run_bytes(C, blocks) < 1024
+        and not (blocks[first] * size % LINE_BYTES or g.extents[first] * size % LINE_BYTES)
+        and not any(step % LINE_BYTES for at, step in enumerate(g.strides[C]) if at != first)
+    )
 
 
 def _blocks_with_nearby_batches(g: Geometry, blocks: Blocks) -> Blocks:
@@ -211,14 +253,15 @@ def _blocks_with_nearby_batches(g: Geometry, blocks: Blocks) -> Blocks:
 
 
 def _in_place_cycles(
-    g: Geometry, a: int, depth: Ids, blocks: Blocks, adjacent_rows: int, panels: float, passes: int
+    g: Geometry, a: int, rows: Ids, depth: Ids, blocks: Blocks, panels: float, passes: int
 ) -> float:
     """What it costs, for each element of A, to leave A unpacked."""
+    adjacent_rows, row_stride = g.adjacent(a, rows, blocks)[1], g.spacing[a][rows[0]] if rows else 1
     along_depth = g.adjacent(a, g.ordered_by(a, depth, B - a), blocks)[1] * g.itemsize[a]
     per_line = min(LINE_BYTES, max(along_depth, min(adjacent_rows, 4) * g.itemsize[a])) / g.itemsize[a]
-    each_pass = 1.5 / per_line * (passes - 1) * (g.bytes[a] > g.machine.l2_bytes // 2)
+    each_pass = 3 / per_line * (passes - 1) * (g.bytes[a] > g.machine.l2_bytes // 2)
     if along_depth >= LINE_BYTES or not depth:
-        return each_pass * 0.15
+        return each_pass + 0.06 * panels * (row_stride % 2048 == 0)  # the rows share cache sets
     # Each step is in another line. Strides with many factors of two crowd those into few cache sets.
     kc = prod([blocks[at] for at in depth])
     stride = g.spacing[a][depth[0]] or LINE_BYTES

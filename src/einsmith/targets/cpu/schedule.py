@@ -64,6 +64,8 @@ class Schedule:
     threads: int
     estimate: Estimate
     cycles: float  # predicted, from start to finish
+    chunk_tiles: int = 1 << 20
+    bypasses_cache: bool = False
     part_bytes: int = 0
 
     @property
@@ -102,7 +104,7 @@ class Schedule:
     def encode(self) -> "array[int]":
         a, b, c = self.tensors
         if self.family == "packed":
-            words = [*self.tile, self.access[A] == Access.PACKED]
+            words = [*self.tile, self.chunk_tiles, self.access[A] == Access.PACKED, self.bypasses_cache]
         else:
             words = [self.vector_group == 1, *self.access]
         words += [self.view.conjugates[a], self.view.conjugates[b]]

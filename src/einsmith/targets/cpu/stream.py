@@ -97,7 +97,8 @@ def _best_for_lead(
     heaviest = max((A, B, C), key=weights.__getitem__)
     order = g.ordered_by(lead, lane_ids, heaviest)
     rooms = _rooms(g, along_depth, lane_ids, step_ids, threads)
-    blocks = g.cut((order, step_ids), rooms, weights, (0, order, 2 * g.lanes))
+    blocks = g.cut((order, step_ids), rooms, weights, (0, order, 2 * g.lanes), (4 * g.lanes, 4))
+    order = costs.order_for_lanes(g, lead, max({A, B, C} - {lead}, key=weights.__getitem__), order, blocks)
     crossing = [t for t in (A, B) if g.leads_with(t, step_ids)] or [heaviest]
     steps = g.ordered_by(max(crossing, key=weights.__getitem__), step_ids, heaviest)
 

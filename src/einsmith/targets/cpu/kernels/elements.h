@@ -9,7 +9,7 @@
 
 #define INLINE static inline __attribute__((always_inline, unused))
 #define NOINLINE static __attribute__((noinline, unused))
-#define UNROLL _Pragma("GCC unroll 16")
+#define UNROLL _Pragma("GCC unroll 32")
 
 typedef enum {
     BOOL, INT8, INT16, INT32, INT64, UINT8, UINT16, UINT32, UINT64,

@@ -34,6 +34,35 @@ INLINE void pack_scattered(element_type type, const char *source, const int64_t 
     }
 }
 
+/* Follows a few source lines to their ends before starting others. Large strides often map all of a
+ * block's lines to one cache set, where a line that is put aside half read would be lost. */
+INLINE void pack_leaders(element_type type, const packing *job) {
+    const slots lanes = *job->lanes;
+    const int64_t gap = lanes.follower_gap, pitch = job->slot_pitch;
+    const int64_t stretch = gap * 64; /* slots whose packed lines stay in L1 from step to step */
+    for (int64_t first = 0; first < lanes.count; first += stretch) {
+        const int64_t end = smaller(first + stretch, lanes.count);
+        for (int64_t head = first; head < first + gap; head++) {
+            int64_t offsets[LANES];
+            UNROLL for (int lane = 0; lane < LANES; lane++)
+                offsets[lane] = lanes.lane_offsets[head * LANES + lane] - lanes.at[head].start;
+            for (int64_t k = 0; k < job->steps->count; k++) {
+                const char *source = job->source + job->steps->offsets[k];
+                vec *out = job->buffer + k;
+                for (int64_t s = head; s < end;) {
+                    if (lanes.at[s].kind != LEADER) {
+                        s += gap;
+                        continue;
+                    }
+                    vec rows[PIECE_LANES];
+                    gather_transposed(type, source + lanes.at[s].start, offsets, rows);
+                    UNROLL for (int i = 0; i < PIECE_LANES; i++, s += gap) out[s * pitch] = rows[i];
+                }
+            }
+        }
+    }
+}
+
 INLINE void pack_as(element_type type, const packing *job) {
     const slots lanes = *job->lanes;
     const steps table = *job->steps;
@@ -42,12 +71,13 @@ INLINE void pack_as(element_type type, const packing *job) {
     /* Follow memory: along the steps where they are adjacent, else along a few steps' slots. */
     const int64_t together = table.has_pieces ? table.count : 8;
 
+    if (PIECE_LANES > 1 && lanes.leaders) pack_leaders(type, job);
+    if (lanes.leaders * PIECE_LANES == lanes.count) return;
     for (int64_t first = 0; first < table.count; first += together) {
         const int64_t end = smaller(first + together, table.count);
         vec *out = job->buffer;
         for (int64_t s = 0; s < lanes.count; s++, out += pitch) {
             const slot at = lanes.at[s];
-            const int64_t *offsets = lanes.lane_offsets + s * LANES;
             if (at.kind == WHOLE) {
                 for (int64_t k = first; k < end; k++)
                     out[k] = load(type, source + at.start + table.offsets[k]);
@@ -55,14 +85,7 @@ INLINE void pack_as(element_type type, const packing *job) {
                 for (int64_t k = first; k < end; k++)
                     out[k] = load_first(type, source + at.start + table.offsets[k], at.width);
             } else if (at.kind == SCATTERED) {
-                pack_scattered(type, source, offsets, &table, first, end, out);
-            } else if (at.kind == LEADER) {
-                for (int64_t k = first; k < end; k++) {
-                    vec rows[PIECE_LANES];
-                    gather_transposed(type, source + table.offsets[k], offsets, rows);
-                    UNROLL for (int i = 0; i < PIECE_LANES; i++)
-                        out[i * lanes.follower_gap * pitch + k] = rows[i];
-                }
+                pack_scattered(type, source, lanes.lane_offsets + s * LANES, &table, first, end, out);
             }
         }
     }

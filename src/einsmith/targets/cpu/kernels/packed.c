@@ -13,7 +13,9 @@
 
 typedef struct {
     int64_t mr, nv;
+    int64_t chunk_tiles; /* a block of B too large for L2 is multiplied this many tiles at a time */
     int64_t packs_a;
+    int64_t bypasses_cache; /* every vector of C is part of a whole line, if C starts on one */
     int64_t conjugates[2];
     int64_t prefetches[TENSORS];
     int64_t part_bytes; /* if the depth is split among tasks, the distance between their results */
@@ -45,10 +47,10 @@ typedef struct {
     column_tables column_shapes[MAX_SHAPES];
     depth_tables depth_shapes[MAX_SHAPES];
     int64_t *packed_a_depth;
-    lines lines[TENSORS];
+    footprint footprints[TENSORS];
 
     /* Scratch memory, in vectors: one block of B, then a task's blocks of A, then its sums. */
-    int64_t a_pitch, b_pitch, a_block, partial_block, a_start, partials_start;
+    int64_t a_pitch, b_pitch, a_block, partial_block, a_start, partials_start, queue_start;
     bool keeps_a; /* a packed block of A serves several blocks of columns */
 } tables;
 
@@ -58,7 +60,7 @@ EXPORT int64_t table_bytes(const plan *p) {
     bytes += 2 * table_room(p->rows, p->axes, true) + table_room(p->rows, p->axes, false);
     bytes += table_room(p->rows, p->axes, false);
     bytes += 2 * table_room(p->columns, p->axes, true) + 3 * table_room(p->depth, p->axes, false);
-    for (int tensor = 0; tensor < TENSORS; tensor++) bytes += lines_room(p->prefetches[tensor]);
+    for (int tensor = 0; tensor < TENSORS; tensor++) bytes += footprint_room(p->prefetches[tensor]);
     return bytes;
 }
 
@@ -87,7 +89,8 @@ static void lay_out_scratch(tables *t) {
     t->partial_block = blocks_per_task(&t->depth) > 1 ? rows->c_rows.count * column_slots : 0;
     t->a_start = column_slots * t->b_pitch;
     t->partials_start = t->a_start + t->a_block * (t->keeps_a ? row_blocks : 1);
-    t->needs.scratch_bytes = (t->partials_start + t->partial_block * row_blocks * column_blocks) * VECTOR_BYTES;
+    t->queue_start = t->partials_start + t->partial_block * row_blocks * column_blocks;
+    t->needs.scratch_bytes = t->queue_start * VECTOR_BYTES + QUEUE_BYTES;
 }
 
 EXPORT void prepare(const plan *p, char *memory_for_tables) {
@@ -120,8 +123,8 @@ EXPORT void prepare(const plan *p, char *memory_for_tables) {
 
     const grid *spans[TENSORS][2] = {{&t->rows, &t->depth}, {&t->columns, &t->depth}, {&t->rows, &t->columns}};
     for (int tensor = 0; tensor < TENSORS; tensor++) {
-        t->lines[tensor] = p->prefetches[tensor]
-            ? make_lines(spans[tensor][0], spans[tensor][1], tensor, &memory) : (lines){0, NULL};
+        t->footprints[tensor] = p->prefetches[tensor]
+            ? make_footprint(spans[tensor][0], spans[tensor][1], tensor, &memory) : (footprint){0};
     }
     lay_out_scratch(t);
 }
@@ -169,25 +172,39 @@ INLINE stage stage_at(const tables *t, const task_walks *w) {
     };
 }
 
-INLINE int64_t bursts_in(const row_tables *rows, const stage *now) {
-    return rows->tiles.tiles * now->columns->tiles.tiles * divide_up(now->depth->a_steps.count, STEPS_PER_BURST);
-}
+/* What is wanted after the block of rows at hand. */
+typedef struct {
+    const char *origins[TENSORS]; /* NULL where nothing new is */
+    int64_t row_position, row_blocks;
+} upcoming;
 
-/* Aims at the blocks of A and C that `next` will want with the rows at `rows`. */
-static void prefetch_rows(const tables *t, product *job, const stage *next, const block *rows, int64_t bursts) {
-    if (t->lines[A].count && (!t->plan->packs_a || next->column_position == 0))
-        job->ahead[A] = start_prefetching(&t->lines[A], next->a + rows->origin[A], bursts);
-    if (t->lines[C].count && next->finishes)
-        job->ahead[C] = start_prefetching(&t->lines[C], next->c + rows->origin[C], bursts);
+/* Multiplies one block of rows by the packed B, and meanwhile fetches what comes next. */
+INLINE void multiply_rows(const tables *t, product *job, const tiling *rows, const tiling *columns,
+                          const upcoming *next) {
+    const int64_t chunks = columns->tiles > t->plan->chunk_tiles ? divide_up(columns->tiles, t->plan->chunk_tiles) : 1;
+    for (int64_t chunk = 0, first = 0, end; chunk < chunks; chunk++, first = end) {
+        end = chunks > 1 ? columns->tiles * (chunk + 1) / chunks : columns->tiles;
+        empty_queue(&job->ahead);
+        if (next->origins[A]) enqueue(&job->ahead, &t->footprints[A], next->origins[A], chunk, chunks);
+        if (next->origins[C]) enqueue(&job->ahead, &t->footprints[C], next->origins[C], chunk, chunks);
+        if (next->origins[B]) {
+            enqueue(&job->ahead, &t->footprints[B], next->origins[B], next->row_position * chunks + chunk,
+                    next->row_blocks * chunks);
+        }
+        spread_queue(&job->ahead, rows->tiles * (end - first) * divide_up(job->depth, STEPS_PER_BURST));
+        multiply_block(job, rows, columns, first, end);
+    }
 }
 
 INLINE void sweep_rows(const tables *t, product *job, walk *row_walk, const stage *now, const stage *next,
                        vec *scratch) {
+    const plan *p = t->plan;
     job->depth = now->depth->a_steps.count;
-    job->a_depth = t->plan->packs_a ? t->packed_a_depth : now->depth->a_steps.offsets;
+    job->a_depth = p->packs_a ? t->packed_a_depth : now->depth->a_steps.offsets;
     job->c_columns = &now->columns->c_slots;
     job->resumes = now->resumes;
     job->finishes = now->finishes;
+    job->stores_directly = now->finishes && job->finish.is_identity && !job->bypasses_cache;
     for (bool more = true; more;) {
         const block at = row_walk->at;
         const int64_t position = row_walk->position;
@@ -195,7 +212,7 @@ INLINE void sweep_rows(const tables *t, product *job, walk *row_walk, const stag
         more = advance(row_walk);
 
         job->a = now->a + at.origin[A];
-        if (t->plan->packs_a) {
+        if (p->packs_a) {
             vec *packed = scratch + t->a_start + (t->keeps_a ? position * t->a_block : 0);
             if (now->column_position == 0)
                 pack_a(&(packing){job->a, &rows->a_slots, &now->depth->a_steps, packed, t->a_pitch});
@@ -206,21 +223,27 @@ INLINE void sweep_rows(const tables *t, product *job, walk *row_walk, const stag
         job->c_rows = &rows->c_rows;
         job->partials = scratch + t->partials_start
             + (now->column_position * row_walk->count + position) * t->partial_block;
-        if (job->prefetches && (more || next))
-            prefetch_rows(t, job, more ? now : next, &row_walk->at, bursts_in(rows, now));
-        multiply_block(job, &rows->tiles, &now->columns->tiles);
+
+        upcoming wanted = {{NULL}, position, row_walk->count};
+        const stage *then = more ? now : next;
+        if (p->prefetches[A] && then && (!p->packs_a || then->column_position == 0))
+            wanted.origins[A] = then->a + row_walk->at.origin[A];
+        if (p->prefetches[B] && next) wanted.origins[B] = next->b;
+        if (p->prefetches[C] && then && then->finishes && !job->bypasses_cache)
+            wanted.origins[C] = then->c + row_walk->at.origin[C];
+        multiply_rows(t, job, &rows->tiles, &now->columns->tiles, &wanted);
     }
 }
 
 EXPORT void work(const tables *t, const arrays *data, worker *self) {
     const plan *p = t->plan;
     vec *scratch = (vec *)self->scratch;
-    product job = {
-        .b = scratch,
-        .b_pitch = t->b_pitch,
-        .finish = make_epilogue(data->alpha_beta),
-        .prefetches = p->prefetches[A] || p->prefetches[B] || p->prefetches[C],
-    };
+    product job;
+    job.ahead.lines = (uintptr_t *)(scratch + t->queue_start);
+    job.b = scratch;
+    job.b_pitch = t->b_pitch;
+    job.finish = make_epilogue(data->alpha_beta);
+    job.bypasses_cache = p->bypasses_cache && job.finish.is_identity && (uintptr_t)data->c % LINE_BYTES == 0;
     packing packed_b = {.buffer = scratch, .slot_pitch = t->b_pitch};
     task_walks w;
 
@@ -246,14 +269,11 @@ EXPORT void work(const tables *t, const arrays *data, worker *self) {
                 pack_b(&packed_b);
                 pair_up(p, &packed_b);
             }
-            if (t->lines[B].count && more) {
-                int64_t bursts = w.rows.count * bursts_in(&t->row_shapes[0], &now);
-                job.ahead[B] = start_prefetching(&t->lines[B], next.b, smaller(bursts, MAX_LINES));
-            }
             sweep_rows(t, &job, &w.rows, &now, more ? &next : NULL, scratch);
 
             int64_t outputs = w.rows.count * job.c_rows->count * job.c_columns->count * LANES;
-            if (should_stop(self, outputs * job.depth)) return;
+            if (should_stop(self, outputs * job.depth)) break;
         }
+        if (job.bypasses_cache) publish_stores();
     }
 }

@@ -1,21 +1,21 @@
-/* Fetches the next block's cache lines, a few at a time, while this block is multiplied.
+/* Fetches the next blocks' cache lines, a few at a time, while this block is multiplied.
  *
  * The hardware's prefetcher follows long runs only, and is idle while the core does arithmetic on
- * a packed copy. A list of the block's lines, in memory order, has neither limit.
+ * a packed copy. A queue of the lines that will be wanted, in memory order, has neither limit.
  */
 #include "tables.h"
 
-enum { MAX_LINES = 8192 };
+enum { MAX_RUNS = 8192, QUEUE_LINES = 4096, QUEUE_BYTES = 2 * QUEUE_LINES * 8 };
 
+/* The memory that a full block covers in a tensor. */
 typedef struct {
-    int64_t count;
-    int64_t *offsets;
-} lines;
+    int64_t runs, *run_starts;
+    int64_t run_lines, run_bytes;
+} footprint;
 
-INLINE int64_t lines_room(bool wanted) { return wanted ? MAX_LINES * 8 : 0; }
+INLINE int64_t footprint_room(bool wanted) { return wanted ? MAX_RUNS * 8 : 0; }
 
-/* The lines that a full block of `first` by a full block of `second` covers in a tensor. */
-NOINLINE lines make_lines(const grid *first, const grid *second, int tensor, arena *memory) {
+NOINLINE footprint make_footprint(const grid *first, const grid *second, int tensor, arena *memory) {
     struct { int64_t size, stride; } sorted[2 * MAX_RANK];
     int rank = 0;
     int64_t lowest = 0;
@@ -34,33 +34,57 @@ NOINLINE lines make_lines(const grid *first, const grid *second, int tensor, are
     for (; outer < rank && sorted[outer].stride < span + LINE_BYTES; outer++)
         span += (sorted[outer].size - 1) * sorted[outer].stride;
 
-    /* A run need not start on a line, so its last byte is listed too. */
-    lines list = {smaller(divide_up(span - 1, LINE_BYTES) + 1, MAX_LINES), take(memory, lines_room(true))};
-    for (int64_t i = 0; i < list.count; i++) list.offsets[i] = lowest + smaller(i * LINE_BYTES, span - 1);
+    /* A run need not start on a line, so it may reach into one more. */
+    footprint area = {1, take(memory, footprint_room(true)), divide_up(span - 1, LINE_BYTES) + 1, span};
+    area.run_starts[0] = lowest;
     for (; outer < rank; outer++) {
-        int64_t size = smaller(sorted[outer].size, MAX_LINES / list.count);
-        list.count = repeat_offsets(list.offsets, list.count, size, sorted[outer].stride);
+        int64_t size = smaller(sorted[outer].size, MAX_RUNS / area.runs);
+        area.runs = repeat_offsets(area.run_starts, area.runs, size, sorted[outer].stride);
     }
-    return list;
+    return area;
 }
 
+/* Holds numbers, not pointers: a ragged block's footprint reaches past the tensor. */
 typedef struct {
-    uintptr_t origin; /* not a pointer: a ragged block's list reaches past the tensor */
-    const int64_t *next, *end;
+    uintptr_t *next, *end;
     int64_t burst;
+    uintptr_t *lines; /* twice QUEUE_LINES, for the last burst runs past the end */
 } prefetcher;
 
-/* Spreads the list over `bursts` calls of prefetch_some. */
-INLINE prefetcher start_prefetching(const lines *list, const char *origin, int64_t bursts) {
-    uint32_t burst = ((uint32_t)list->count + (uint32_t)bursts - 1) / (uint32_t)bursts;
-    return (prefetcher){(uintptr_t)origin, list->offsets, list->offsets + list->count, burst};
+INLINE void empty_queue(prefetcher *queue) { queue->next = queue->end = queue->lines; }
+
+/* Queues the `share`-th of `shares` equal parts of a block. */
+NOINLINE void enqueue(prefetcher *queue, const footprint *area, const char *origin, int64_t share, int64_t shares) {
+    int64_t wanted = area->runs * area->run_lines, run = 0, line = 0;
+    if (shares > 1) {
+        int64_t first = wanted * share / shares;
+        wanted = wanted * (share + 1) / shares - first;
+        run = first / area->run_lines, line = first % area->run_lines;
+    }
+    uintptr_t *end = queue->end;
+    const int64_t run_lines = area->run_lines, last_byte = area->run_bytes - 1;
+    for (wanted = smaller(wanted, queue->lines + QUEUE_LINES - end); wanted > 0; run++, line = 0) {
+        const uintptr_t start = (uintptr_t)origin + area->run_starts[run];
+        const int64_t count = smaller(wanted, run_lines - line);
+        for (int64_t i = 0; i < count; i++) end[i] = start + (line + i) * LINE_BYTES;
+        end += count, wanted -= count;
+        end -= end[-1] / LINE_BYTES > (start + last_byte) / LINE_BYTES;
+    }
+    queue->end = end;
 }
 
-INLINE void prefetch_some(prefetcher *ahead) {
-    const int64_t *next = ahead->next;
-    if (next == ahead->end) return;
-    const int64_t *end = next + smaller(ahead->burst, ahead->end - next);
-    do __builtin_prefetch((const void *)(ahead->origin + *next), 0, 2);
-    while (++next < end);
-    ahead->next = end;
+/* Spreads what is queued over this many calls of prefetch_some. */
+INLINE void spread_queue(prefetcher *queue, int64_t bursts) {
+    const uint32_t count = (uint32_t)(queue->end - queue->lines);
+    if (!count) return;
+    queue->burst = (count - 1) / (uint32_t)smaller(bursts, QUEUE_LINES) + 1;
+    for (int64_t i = 0; i < queue->burst; i++) queue->end[i] = queue->end[-1];
+}
+
+INLINE void prefetch_some(prefetcher *queue) {
+    uintptr_t *next = queue->next;
+    if (next >= queue->end) return;
+    queue->next = next + queue->burst;
+    do __builtin_prefetch((const void *)*next, 0, 2);
+    while (++next < queue->next);
 }

@@ -44,14 +44,14 @@ typedef struct {
     grid outputs, depth;
     lane_tables lane_shapes[MAX_SHAPES];
     step_tables step_shapes[MAX_SHAPES];
-    lines lines[TENSORS];
-    int64_t pitch[2], buffer_start[2], partials_start; /* scratch memory, in vectors */
+    footprint footprints[TENSORS];
+    int64_t pitch[2], buffer_start[2], partials_start, queue_start; /* scratch memory, in vectors */
 } tables;
 
 EXPORT int64_t table_bytes(const plan *p) {
     group lanes = p->along_depth ? p->depth : p->outputs, others = p->along_depth ? p->outputs : p->depth;
     int64_t bytes = whole_lines(sizeof(tables)) + grid_bytes(lanes) + grid_bytes(others);
-    for (int tensor = 0; tensor < TENSORS; tensor++) bytes += lines_room(p->prefetches[tensor]);
+    for (int tensor = 0; tensor < TENSORS; tensor++) bytes += footprint_room(p->prefetches[tensor]);
     return bytes + 5 * table_room(lanes, p->axes, true) + 5 * table_room(others, p->axes, false);
 }
 
@@ -120,8 +120,8 @@ EXPORT void prepare(const plan *p, char *memory_for_tables) {
         t->pitch[operand] = pitch_for(t->step_shapes[0].to_pack[operand].count);
     for (int shape = 0; shape < lanes->shapes; shape++) make_lane_tables(t, lanes, shape, &memory);
     for (int tensor = 0; tensor < TENSORS; tensor++) {
-        t->lines[tensor] = p->prefetches[tensor]
-            ? make_lines(&t->outputs, &t->depth, tensor, &memory) : (lines){0, NULL};
+        t->footprints[tensor] = p->prefetches[tensor]
+            ? make_footprint(&t->outputs, &t->depth, tensor, &memory) : (footprint){0};
     }
 
     int64_t vectors = 0;
@@ -131,7 +131,8 @@ EXPORT void prepare(const plan *p, char *memory_for_tables) {
     }
     t->partials_start = vectors;
     vectors += p->along_depth ? t->step_shapes[0].c_steps.count : t->lane_shapes[0].c_slots.count;
-    t->needs.scratch_bytes = vectors * VECTOR_BYTES;
+    t->queue_start = vectors;
+    t->needs.scratch_bytes = vectors * VECTOR_BYTES + QUEUE_BYTES;
 }
 
 /* One block of outputs over one block of depth. */
@@ -141,15 +142,10 @@ typedef struct {
     const lane_tables *lanes;
     const step_tables *steps;
     vec *partials;
-    bool resumes, finishes, conjugates[2], prefetches;
+    bool resumes, finishes, conjugates[2];
     epilogue finish;
-    prefetcher ahead[TENSORS];
+    prefetcher ahead;
 } pass;
-
-INLINE void prefetch_ahead(pass *job) {
-    if (!job->prefetches) return;
-    UNROLL for (int tensor = 0; tensor < TENSORS; tensor++) prefetch_some(&job->ahead[tensor]);
-}
 
 INLINE vec add_term(const access b_access, const bool masked, const pass *job, const char *a, const char *b,
                     int width, vec sum) {
@@ -222,10 +218,11 @@ INLINE void stream_across(const access b_access, pass *job) {
     int32_t kinds = WHOLE;
     int64_t s = 0;
     for (; s + TOGETHER <= count; s += TOGETHER) {
-        int32_t these = WHOLE, width = LANES;
-        UNROLL for (int i = 0; i < TOGETHER; i++) these |= c_slots->at[s + i].kind, width &= c_slots->at[s + i].width;
-        kinds |= these;
-        prefetch_ahead(job);
+        int width = LANES; /* stays nonzero only if every slot is full, LANES being a power of two */
+        if (c_slots->at[s].whole_in_a_row < TOGETHER) {
+            UNROLL for (int i = 0; i < TOGETHER; i++) kinds |= c_slots->at[s + i].kind, width &= c_slots->at[s + i].width;
+        }
+        prefetch_some(&job->ahead);
         if (width) sum_across(b_access, false, TOGETHER, job, s);
         else sum_across(b_access, true, TOGETHER, job, s);
     }
@@ -282,7 +279,7 @@ INLINE void stream_along(const access b_access, pass *job) {
     const int64_t count = job->steps->c_steps.count;
     int64_t output = 0;
     for (; output + TOGETHER <= count; output += TOGETHER) {
-        prefetch_ahead(job);
+        prefetch_some(&job->ahead);
         sum_along(b_access, TOGETHER, job, output);
     }
     for (; output < count; output++) sum_along(b_access, 1, job, output);
@@ -316,12 +313,11 @@ INLINE void fetch(const tables *t, pass *job, int operand, const char *source, p
 EXPORT void work(const tables *t, const arrays *data, worker *self) {
     const plan *p = t->plan;
     vec *scratch = (vec *)self->scratch;
-    pass job = {
-        .partials = scratch + t->partials_start,
-        .conjugates = {p->conjugates[A], p->conjugates[B]},
-        .prefetches = p->prefetches[A] || p->prefetches[B] || p->prefetches[C],
-        .finish = make_epilogue(data->alpha_beta),
-    };
+    pass job;
+    job.ahead.lines = (uintptr_t *)(scratch + t->queue_start);
+    job.partials = scratch + t->partials_start;
+    job.conjugates[A] = p->conjugates[A], job.conjugates[B] = p->conjugates[B];
+    job.finish = make_epilogue(data->alpha_beta);
     packing packed[2] = {
         {.buffer = scratch + t->buffer_start[A], .slot_pitch = t->pitch[A]},
         {.buffer = scratch + t->buffer_start[B], .slot_pitch = t->pitch[B]},
@@ -347,11 +343,12 @@ EXPORT void work(const tables *t, const arrays *data, worker *self) {
 
             more = advance(&depth) || advance(&outputs);
             const int64_t slot_count = job.lanes->c_slots.count, step_count = job.steps->c_steps.count;
-            for (int tensor = 0; tensor < TENSORS && more && job.prefetches; tensor++) {
+            empty_queue(&job.ahead);
+            for (int tensor = 0; tensor < TENSORS && more; tensor++) {
                 const char *next = bases[tensor] + outputs.at.origin[tensor] + depth.at.origin[tensor];
-                int64_t bursts = divide_up(p->along_depth ? step_count : slot_count, TOGETHER);
-                if (t->lines[tensor].count) job.ahead[tensor] = start_prefetching(&t->lines[tensor], next, bursts);
+                if (p->prefetches[tensor]) enqueue(&job.ahead, &t->footprints[tensor], next, 0, 1);
             }
+            spread_queue(&job.ahead, divide_up(p->along_depth ? step_count : slot_count, TOGETHER));
             inner_loops[p->along_depth][p->access[B]](&job);
             if (should_stop(self, slot_count * step_count * LANES)) return;
         }

@@ -27,14 +27,16 @@ typedef enum {
 
 typedef struct {
     int64_t start; /* offset of the first lane */
-    int32_t width; /* lanes in use */
-    int32_t kind;
+    int16_t width; /* lanes in use */
+    int16_t kind;
+    int32_t whole_in_a_row; /* from this slot on */
 } slot;
 
 typedef struct {
     int64_t count;
     slot *at;
     int64_t *lane_offsets; /* LANES for each slot; unused lanes repeat the last used one */
+    int64_t leaders;
     int64_t follower_gap;  /* slots from a leader to its first follower */
 } slots;
 
@@ -98,7 +100,7 @@ NOINLINE slots make_slots(const grid *g, int shape, int tensor, bool distinct, a
         *(i < run_rank ? &run : &runs) *= sizes[i];
     }
     const int64_t slots_per_run = divide_up(run, LANES), count = slots_per_run * runs;
-    slots table = {count, take(memory, count * sizeof(slot)), take(memory, count * LANES * 8), 0};
+    slots table = {count, take(memory, count * sizeof(slot)), take(memory, count * LANES * 8), 0, 0};
 
     int64_t *offsets = table.lane_offsets, listed = 1;
     offsets[0] = 0;
@@ -111,16 +113,21 @@ NOINLINE slots make_slots(const grid *g, int shape, int tensor, bool distinct, a
     }
 
     for (int64_t s = 0; s < slots_per_run; s++) {
-        int32_t width = (int32_t)smaller(LANES, run - s * LANES);
-        int32_t kind = width == LANES ? WHOLE : PARTIAL;
+        int16_t width = (int16_t)smaller(LANES, run - s * LANES);
+        int16_t kind = width == LANES ? WHOLE : PARTIAL;
         for (int lane = 1; lane < width; lane++) {
             if (offsets[s * LANES + lane] != offsets[s * LANES] + lane * element_bytes) kind = SCATTERED;
         }
         for (int64_t same = s; same < count; same += slots_per_run)
-            table.at[same] = (slot){offsets[same * LANES], width, kind};
+            table.at[same] = (slot){offsets[same * LANES], width, kind, 0};
     }
-    for (int64_t s = 0; s < count && table.follower_gap; s++) {
+    for (int64_t s = count - 1, whole = 0; s >= 0; s--) {
+        whole = table.at[s].kind == WHOLE ? whole + 1 : 0;
+        table.at[s].whole_in_a_row = (int32_t)whole;
+    }
+    for (int64_t s = 0; s < count && table.follower_gap && PIECE_LANES > 1; s++) {
         if (table.at[s].kind != SCATTERED || !is_followed(&table, s, element_bytes)) continue;
+        table.leaders++;
         for (int i = 0; i < PIECE_LANES; i++)
             table.at[s + i * table.follower_gap].kind = i ? FOLLOWER : LEADER;
     }

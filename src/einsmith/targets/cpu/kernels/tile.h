@@ -23,9 +23,10 @@ typedef struct {
     const steps *c_rows;
     const slots *c_columns;
     epilogue finish;
+    bool stores_directly, bypasses_cache;
 
-    bool prefetches;
-    prefetcher ahead[TENSORS];
+    vec finished[MAX_NV * MAX_MR];
+    prefetcher ahead;
 } product;
 
 /* Tiles of one size: `count` of them from row or slot `first` on. */
@@ -33,93 +34,87 @@ typedef struct {
     int64_t first, count, size;
 } strip;
 
-INLINE void accumulate(const int mr, const int nv, product *job, int64_t row, int64_t first_slot,
-                       vec sums[MAX_NV][MAX_MR]) {
-    const char *a[MAX_MR];
-    UNROLL for (int r = 0; r < mr; r++) a[r] = job->a + job->a_rows[row + r];
-    const int64_t pitch = job->b_pitch;
-    const vec *b = job->b + first_slot * pitch;
-    const int64_t *step = job->a_depth, *last = step + job->depth;
-    do {
-        const int64_t *end = last;
-        if (job->prefetches) {
-            UNROLL for (int tensor = 0; tensor < TENSORS; tensor++) prefetch_some(&job->ahead[tensor]);
-            end = step + smaller(STEPS_PER_BURST, last - step);
+/* Writes `finished`, for any tile that cannot go straight from its registers. */
+NOINLINE void store_tile(product *job, int mr, int nv, int64_t row, int64_t first_slot) {
+    const int64_t *row_offsets = job->c_rows->offsets + row;
+    const slot *columns = job->c_columns->at + first_slot;
+    if (job->bypasses_cache) {
+        for (int r = 0; r < mr; r++) {
+            char *c = job->c + row_offsets[r];
+            for (int v = 0; v < nv; v++) store_past_cache(c + columns[v].start, job->finished[v * mr + r]);
         }
+        return;
+    }
+    for (int v = 0; v < nv; v++) {
+        store_slot(&job->finish, job->c, job->c_columns, first_slot + v, row_offsets,
+                   job->c_rows->starts_piece + row, mr, job->finished + v * mr);
+    }
+}
+
+/* Hides a value from the optimiser, which would otherwise keep a pointer for every operand. */
+#define OPAQUE(variable) __asm__("" : "+r"(variable))
+
+INLINE void multiply_tile(const int mr, const int nv, product *job, const char *const a[], int64_t row,
+                          int64_t first_slot) {
+    vec sums[MAX_MR * MAX_NV];
+    UNROLL for (int at = 0; at < mr * nv; at++) sums[at] = (vec){0};
+    const vec *b[MAX_NV];
+    UNROLL for (int v = 0; v < nv; v++) b[v] = job->b + (first_slot + v) * job->b_pitch;
+
+    /* `step` counts bytes of the depth table, so that one register indexes that and B. */
+    const char *depth_table = (const char *)job->a_depth;
+    int64_t step = 0;
+    do {
+        prefetch_some(&job->ahead);
+        const int64_t end = smaller(step + STEPS_PER_BURST * 8, job->depth * 8);
         do {
-            const int64_t offset = *step;
-            UNROLL for (int part = 0; part < PARTS; part++, b++) {
+            const int64_t offset = READ_AS(int64_t, depth_table + step);
+            UNROLL for (int part = 0; part < PARTS; part++) {
                 vec columns[MAX_NV];
                 UNROLL for (int v = 0; v < nv; v++) {
-                    columns[v] = b[v * pitch];
+                    const vec *column = (const vec *)((const char *)b[v] + step * (PARTS * VECTOR_BYTES / 8));
+                    columns[v] = column[part];
                     /* A line of B a step: Intel's cores do not fetch that from L2 unasked. */
-                    if (VECTOR_BYTES == LINE_BYTES) __builtin_prefetch(b + v * pitch + 4);
+                    if (VECTOR_BYTES == LINE_BYTES) __builtin_prefetch(column + part + 4);
                 }
                 UNROLL for (int r = 0; r < mr; r++) {
                     vec element = splat_real(READ_AS(real, a[r] + offset + part * REAL_BYTES));
-                    UNROLL for (int v = 0; v < nv; v++) sums[v][r] += element * columns[v];
+                    UNROLL for (int v = 0; v < nv; v++) sums[v * mr + r] += element * columns[v];
                 }
             }
-        } while (++step < end);
-    } while (step < last);
-}
-
-INLINE void store_tile(const int mr, const int nv, const product *job, int64_t row, int64_t first_slot,
-                       vec sums[MAX_NV][MAX_MR]) {
-    const int64_t *row_offsets = job->c_rows->offsets + row;
-    const slot *columns = job->c_columns->at + first_slot;
-    const bool direct = is_native(C_TYPE) && job->finish.is_identity;
-    char *c = job->c;
-    vec spilled[MAX_NV][MAX_MR];
-    unsigned left = 0;
-    UNROLL for (int v = 0; v < nv; v++) {
-        const slot at = columns[v];
-        if (direct && at.kind == WHOLE) {
-            UNROLL for (int r = 0; r < mr; r++) store(c + at.start + row_offsets[r], sums[v][r]);
-        } else {
-            UNROLL for (int r = 0; r < mr; r++) spilled[v][r] = sums[v][r];
-            left |= 1u << v;
-        }
-    }
-    for (; left; left &= left - 1) {
-        int v = __builtin_ctz(left);
-        store_slot(&job->finish, c, job->c_columns, first_slot + v, row_offsets,
-                   job->c_rows->starts_piece + row, mr, spilled[v]);
-    }
-}
-
-INLINE void multiply_tile(const int mr, const int nv, product *job, int64_t row, int64_t first_slot) {
-    vec sums[MAX_NV][MAX_MR];
-    UNROLL for (int v = 0; v < nv; v++) {
-        UNROLL for (int r = 0; r < mr; r++) sums[v][r] = (vec){0};
-    }
-    if (job->resumes || !job->finishes) {
-        for (int at = 0; at < mr * nv; at += LINE_BYTES / VECTOR_BYTES) __builtin_prefetch(job->partials + at);
-    }
-    accumulate(mr, nv, job, row, first_slot, sums);
+            step += 8;
+            OPAQUE(step);
+        } while (step < end);
+    } while (step < job->depth * 8);
 
     vec *partials = job->partials;
+    job->partials += mr * nv;
     if (job->resumes) {
-        UNROLL for (int v = 0; v < nv; v++) {
-            UNROLL for (int r = 0; r < mr; r++) sums[v][r] += partials[v * mr + r];
-        }
-        job->partials = partials + mr * nv;
+        UNROLL for (int at = 0; at < mr * nv; at++) sums[at] += partials[at];
     }
-    if (job->finishes) {
-        store_tile(mr, nv, job, row, first_slot, sums);
+    const slot *columns = job->c_columns->at + first_slot;
+    if (is_native(C_TYPE) && job->stores_directly && columns->whole_in_a_row >= nv) {
+        const int64_t *row_offsets = job->c_rows->offsets + row;
+        char *c[MAX_NV];
+        UNROLL for (int v = 0; v < nv; v++) c[v] = job->c + columns[v].start;
+        UNROLL for (int r = 0; r < mr; r++) {
+            const int64_t offset = row_offsets[r];
+            UNROLL for (int v = 0; v < nv; v++) WRITE_AS(vec, c[v] + offset, sums[v * mr + r]);
+        }
         return;
     }
-    UNROLL for (int v = 0; v < nv; v++) {
-        UNROLL for (int r = 0; r < mr; r++) partials[v * mr + r] = sums[v][r];
-    }
-    job->partials = partials + mr * nv;
+    vec *kept = job->finishes ? job->finished : partials;
+    UNROLL for (int at = 0; at < mr * nv; at++) kept[at] = sums[at];
+    if (job->finishes) store_tile(job, mr, nv, row, first_slot);
 }
 
 /* A tile's rows of A stay in L1 while the columns of B stream past them from L2. */
 INLINE void multiply_tiles(const int mr, const int nv, product *job, const strip *rows, const strip *columns) {
     for (int64_t row = rows->first; row < rows->first + rows->count * mr; row += mr) {
+        const char *a[MAX_MR];
+        UNROLL for (int r = 0; r < mr; r++) a[r] = job->a + job->a_rows[row + r];
         for (int64_t s = columns->first; s < columns->first + columns->count * nv; s += nv)
-            multiply_tile(mr, nv, job, row, s);
+            multiply_tile(mr, nv, job, a, row, s);
     }
 }
 
@@ -148,9 +143,13 @@ static tiling make_tiling(int64_t count, int64_t largest) {
     return (tiling){{{0, long_tiles, size}, {long_tiles * size, short_tiles, size - 1}}, tiles};
 }
 
-INLINE void multiply_block(product *job, const tiling *rows, const tiling *columns) {
+/* Multiplies all rows by the tiles of columns numbered from `first` up to `end`. */
+INLINE void multiply_block(product *job, const tiling *rows, const tiling *columns, int64_t first, int64_t end) {
     for (const strip *r = rows->strips; r < rows->strips + 2 && r->count; r++) {
-        for (const strip *c = columns->strips; c < columns->strips + 2 && c->count; c++)
-            tile_kernels[r->size][c->size](job, r, c);
+        int64_t before = 0;
+        for (const strip *c = columns->strips; c < columns->strips + 2; before += c->count, c++) {
+            int64_t from = first > before ? first - before : 0, to = smaller(end - before, c->count);
+            if (from < to) tile_kernels[r->size][c->size](job, r, &(strip){c->first + from * c->size, to - from, c->size});
+        }
     }
 }

@@ -30,14 +30,14 @@ typedef union {
 #endif
 
 #if VECTOR_BYTES == 64 && defined(__AVX512DQ__)
-#define MASKED_LOADS 1
-#define MASKED_STORES 1
+#define HAS_AVX 1
+#define HAS_AVX512 1
 #elif VECTOR_BYTES == 32 && defined(__AVX2__)
-#define MASKED_LOADS 1
-#define MASKED_STORES 0 /* AVX2 has them, but AMD's cores before Zen 4 microcode them. */
+#define HAS_AVX 1
+#define HAS_AVX512 0
 #else
-#define MASKED_LOADS 0
-#define MASKED_STORES 0
+#define HAS_AVX 0
+#define HAS_AVX512 0
 #endif
 
 INLINE vec splat_real(real value) { return value - (vec){0}; }
@@ -54,12 +54,12 @@ INLINE vec splat(scalar value) {
 
 /* Lanes from `count` on are zero, and their memory is not touched. */
 INLINE vec load_first(element_type type, const char *at, int count) {
-#if MASKED_LOADS && VECTOR_BYTES == 64
+#if HAS_AVX512
     if (is_native(type)) {
         uint16_t mask = (uint16_t)((1u << count * (SCALAR_BYTES / 4)) - 1);
         return (vec)__builtin_ia32_loadups512_mask((const float *)at, (floats){0}, mask);
     }
-#elif MASKED_LOADS
+#elif HAS_AVX
     if (is_native(type)) {
         words mask = (words){0, 1, 2, 3, 4, 5, 6, 7} < count * (SCALAR_BYTES / 4);
         return (vec)__builtin_ia32_maskloadps256((const floats *)at, mask);
@@ -98,7 +98,7 @@ INLINE piece load_piece(element_type type, const char *at) {
 }
 
 INLINE vec join(const piece pieces[PIECES]) {
-#if MASKED_LOADS && defined(__clang__)
+#if HAS_AVX && defined(__clang__)
     typedef float four __attribute__((vector_size(16)));
 #define JOIN_TWO(x, y) __builtin_shufflevector((four)(x), (four)(y), 0, 1, 2, 3, 4, 5, 6, 7)
 #if VECTOR_BYTES == 32
@@ -108,7 +108,7 @@ INLINE vec join(const piece pieces[PIECES]) {
         JOIN_TWO(pieces[0], pieces[1]), JOIN_TWO(pieces[2], pieces[3]),
         0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
 #endif
-#elif MASKED_LOADS /* GCC before 12 has no shuffle that widens. */
+#elif HAS_AVX /* GCC before 12 has no shuffle that widens. */
     typedef float four __attribute__((vector_size(16)));
 #if VECTOR_BYTES == 32
     floats low = __builtin_ia32_ps256_ps((four)pieces[0]);
@@ -173,6 +173,22 @@ INLINE void store(char *at, vec value) {
         write_result(at + lane * bytes_of(C_TYPE), parts.lanes[lane]);
 }
 
+/* Writes an aligned vector without first reading its cache line. The rest of the line must follow
+ * soon, and `publish_stores` must come before another thread reads it. */
+INLINE void store_past_cache(char *at, vec value) {
+#if HAS_AVX
+    __asm__("vmovntps %1, %0" : "=m"(*(vec *)at) : "v"(value));
+#else
+    store(at, value);
+#endif
+}
+
+INLINE void publish_stores(void) {
+#if HAS_AVX
+    __asm__ volatile("sfence" ::: "memory");
+#endif
+}
+
 /* Stores fewer than LANES elements. */
 INLINE void store_first(char *at, vec value, int count) {
     vec_parts parts = {value};
@@ -181,10 +197,10 @@ INLINE void store_first(char *at, vec value, int count) {
             write_result(at + lane * bytes_of(C_TYPE), parts.lanes[lane]);
         return;
     }
-#if MASKED_STORES
+#if HAS_AVX512
     uint16_t mask = (uint16_t)((1u << count * (SCALAR_BYTES / 4)) - 1);
     __builtin_ia32_storeups512_mask((float *)at, (floats)parts.whole, mask);
-#else
+#else /* AVX2 has masked stores too, but AMD's cores before Zen 4 microcode them. */
     const char *from = (const char *)&parts;
     UNROLL for (int lanes = LANES / 2; lanes > 0; lanes /= 2) {
         if (count & lanes) {
