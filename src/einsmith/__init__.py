@@ -4,11 +4,14 @@ The names in `__all__` and `einsmith.integrations.pyscf` are public. Everything 
 """
 
 from einsmith.contractions import contract, einsum, einsum_path, tensordot, transpose
+from einsmith.kernel import Kernel, compile
 from einsmith.runtime.threads import get_num_threads, set_num_threads
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Kernel",
+    "compile",
     "contract",
     "einsum",
     "einsum_path",

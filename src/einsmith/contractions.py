@@ -6,13 +6,15 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
+from einsmith.explanation import describe_path
 from einsmith.frontends.equation import bind
 from einsmith.frontends.subscripts import Subscripts, check_operand_count, from_sublists, parse
 from einsmith.frontends.tensordot import tensordot_subscripts
 from einsmith.planning.order import strategy_from
 from einsmith.runtime import dispatch, plan_cache
-from einsmith.runtime.arrays import adopt, is_tensor
+from einsmith.runtime.arrays import is_tensor, shape_of
 from einsmith.runtime.dispatch import Options
+from einsmith.runtime.plans import DEFAULT, Policy
 from einsmith.runtime.scales import make_scales
 
 _remembered = plan_cache.entries.get
@@ -48,7 +50,7 @@ def einsum(
             else:
                 return (_remembered(key) or _new_shortcut(key, given))(*given)
     subscripts, given = _split_arguments(operands)
-    options = Options(out, dtype, order, casting, strategy_from(optimize))
+    options = Options(out, dtype, order, casting, _policy(optimize))
     return dispatch.contract(subscripts, given, options)
 
 
@@ -76,19 +78,19 @@ def contract(
     """
     subscripts, given = _split_arguments(operands)
     if conj is not None and np.shape(conj) != (len(given),):
-        raise ValueError(f"conj must hold a flag for each of the {len(given)} operands, not {conj!r}")
+        raise ValueError(
+            f"conj must hold a flag for each of the {len(given)} operands, not {conj!r}"
+        )
     conjugates = () if conj is None else tuple(map(bool, conj))
     scales = make_scales(alpha, beta)
-    options = Options(out, dtype, order, casting, strategy_from(optimize), scales, conjugates)
+    options = Options(out, dtype, order, casting, _policy(optimize), scales, conjugates)
     return dispatch.contract(subscripts, given, options)
 
 
 def einsum_path(*operands: Any, optimize: Any = True) -> tuple[list[Any], str]:
     """The order in which `einsum` would multiply, and a table of it, as in `numpy.einsum_path`."""
-    from einsmith.explanation import describe_path
-
     subscripts, given = _split_arguments(operands)
-    shapes = [_shape_of(x, at) for at, x in enumerate(given)]
+    shapes = [shape_of(x, at) for at, x in enumerate(given)]
     equation = bind(parse(subscripts) if isinstance(subscripts, str) else subscripts, shapes)
     steps, table = describe_path(equation, strategy_from(optimize))
     return ["einsum_path", *steps], table
@@ -96,7 +98,7 @@ def einsum_path(*operands: Any, optimize: Any = True) -> tuple[list[Any], str]:
 
 def tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
     """Sums the products of `a` and `b` over pairs of axes, as `numpy.tensordot` does."""
-    subscripts = tensordot_subscripts(_shape_of(a, 0), _shape_of(b, 1), axes)
+    subscripts = tensordot_subscripts(shape_of(a, 0), shape_of(b, 1), axes)
     return dispatch.contract(subscripts, (a, b), Options())
 
 
@@ -108,13 +110,15 @@ def transpose(a: Any, axes: Sequence[int] | None = None) -> Any:
     return a.permute(tuple(reversed(range(a.ndim)) if axes is None else axes))
 
 
-def _shape_of(given: Any, at: int) -> tuple[int, ...]:
-    return tuple(getattr(given, "shape", None) or adopt(given, f"operand {at}").array.shape)
+def _policy(optimize: Any) -> Policy:
+    return DEFAULT if type(optimize) is bool else Policy(strategy_from(optimize))
 
 
 def _split_arguments(arguments: Sequence[Any]) -> tuple[str | Subscripts, Sequence[Any]]:
     if len(arguments) < 2:
-        raise ValueError("give subscripts and at least one operand, or operands with their sublists")
+        raise ValueError(
+            "give subscripts and at least one operand, or operands with their sublists"
+        )
     if isinstance(arguments[0], str | bytes):
         check_operand_count(len(arguments) - 1)
         text = arguments[0]

@@ -45,7 +45,9 @@ def make_problem(text: str, sizes: Mapping[str, int]) -> Problem:
             extents[label] = _extent(label, sizes[label])
     for label in sizes:
         if label not in extents:
-            raise ValueError(f"a size is given for {label!r}, which is not an index of {text!r:.200}")
+            raise ValueError(
+                f"a size is given for {label!r}, which is not an index of {text!r:.200}"
+            )
     return Problem(subscripts, extents)
 
 

@@ -30,7 +30,7 @@ class Subscripts:
 
 def spell(labels: Labels) -> str:
     """Labels as their user wrote them."""
-    if all(len(label) == 1 and not label.isdigit() or label == ELLIPSIS for label in labels):
+    if all((len(label) == 1 and not label.isdigit()) or label == ELLIPSIS for label in labels):
         return "".join(labels)
     return f"[{', '.join(labels)}]"
 

@@ -64,6 +64,11 @@ def _adopt_tensor(tensor: Any, name: str) -> Operand:
         raise TypeError(f"{name} is a tensor that cannot be read in place: {error}") from None
 
 
+def shape_of(given: Any, position: int) -> tuple[int, ...]:
+    """Reads nothing of an operand that knows its shape, such as an HDF5 dataset."""
+    return tuple(getattr(given, "shape", None) or adopt(given, f"operand {position}").array.shape)
+
+
 def adopt_out(given: Any) -> Operand:
     if not isinstance(given, np.ndarray) and not is_tensor(given):
         raise TypeError(f"out must be a NumPy array or a tensor, not {type(given).__name__}")
@@ -88,7 +93,9 @@ def like_inputs(result: Array, inputs: Sequence[Any]) -> Any:
         try:
             return torch.from_numpy(result)
         except TypeError:
-            raise TypeError(f"no tensor can hold a result of dtype {name_of(result.dtype)}") from None
+            raise TypeError(
+                f"no tensor can hold a result of dtype {name_of(result.dtype)}"
+            ) from None
     if result.dtype == BFLOAT16:
         try:
             result = result.view("bfloat16")

@@ -8,16 +8,14 @@ import numpy as np
 from einsmith.frontends.equation import Equation, bind
 from einsmith.frontends.subscripts import Subscripts, parse
 from einsmith.ir.dtypes import Array, DType, as_dtype, convert, summed_in
-from einsmith.planning.order import AUTOMATIC, Strategy
 from einsmith.runtime import arrays, layouts, numpy_route, plan_cache
 from einsmith.runtime.arrays import Operand
 from einsmith.runtime.execution import Executable
-from einsmith.runtime.plans import Layout, Route, check_fits, make_plan
+from einsmith.runtime.plans import DEFAULT, Layout, Policy, Route, check_fits, make_plan
 from einsmith.runtime.promotion import resolve_types
 from einsmith.runtime.scales import UNSCALED, Scales
 from einsmith.runtime.slicing import Sliced, index_to_slice
 from einsmith.runtime.threads import get_num_threads
-from einsmith.targets.cpu.machine import this_machine
 
 
 class Options(NamedTuple):
@@ -25,13 +23,13 @@ class Options(NamedTuple):
     dtype: Any = None
     order: Any = None
     casting: str = "safe"
-    strategy: Strategy = AUTOMATIC
+    policy: Policy = DEFAULT
     scales: Scales = UNSCALED
     conjugates: tuple[bool, ...] = ()
 
 
 def contract(subscripts: str | Subscripts, given: Sequence[Any], options: Options) -> Any:
-    out, dtype, order, casting, strategy, scales, conjugates = options
+    out, dtype, order, casting, policy, scales, conjugates = options
     allows_view = out is dtype is order is None and scales is UNSCALED and not any(conjugates)
     operands, conjugates, negative = _adopt_all(given, conjugates)
     if len(given) == 1 and allows_view:
@@ -56,18 +54,18 @@ def contract(subscripts: str | Subscripts, given: Sequence[Any], options: Option
     order = layouts.check_order(order)
 
     if target is None:
-        executable = _executable(subscripts, operands, conjugates, types.common, order, strategy)
+        executable = _executable(subscripts, operands, conjugates, types.common, order, policy)
         result = executable.allocate_result()
         executable.run(operands, result, scales)
         return arrays.like_inputs(result, given)
 
     if _can_write_directly(target, operands, types.common):
         layout = Layout(target.array.shape, target.array.strides, types.common)
-        executable = _executable(subscripts, operands, conjugates, types.common, layout, strategy)
+        executable = _executable(subscripts, operands, conjugates, types.common, layout, policy)
         executable.run(operands, target.array, scales)
     else:
         _check_out_shape(_bind(subscripts, operands), target.array.shape)
-        executable = _executable(subscripts, operands, conjugates, types.common, "C", strategy)
+        executable = _executable(subscripts, operands, conjugates, types.common, "C", policy)
         result = executable.allocate_result()
         if scales.beta != 0:
             result[...] = convert(_apply_flags(target.array, target), types.common)
@@ -89,7 +87,9 @@ def _adopt_all(
             array, conjugate, negated = arrays.adopt(value, f"operand {at}")
             negative ^= negated
         operands.append(array)
-        conjugates.append(conjugate != requested[at] and array.dtype.kind in "cO" if requested else conjugate)
+        conjugates.append(
+            conjugate != requested[at] and array.dtype.kind in "cO" if requested else conjugate
+        )
     return operands, tuple(conjugates), negative
 
 
@@ -131,11 +131,11 @@ def _executable(
     conjugates: tuple[bool, ...],
     dtype: DType,
     where: str | Layout,
-    strategy: Strategy,
+    policy: Policy,
 ) -> Executable | Sliced:
     """`where` is the order of a new result, or the layout of `out`."""
     described = [(x.shape, x.strides, x.dtype) for x in operands]
-    key = (subscripts, conjugates, dtype, where, strategy is AUTOMATIC or strategy, *described)
+    key = (subscripts, conjugates, dtype, where, policy is DEFAULT or policy, *described)
     executable: Executable | Sliced | None = plan_cache.entries.get(key)
     if executable is None:
         equation = _bind(subscripts, operands)
@@ -144,7 +144,7 @@ def _executable(
         else:
             where = layouts.result_layout(equation, operands, where, dtype)
             check_fits(where, "the result")
-        executable = prepare(equation, [Layout(*x) for x in described], conjugates, where, strategy)
+        executable = prepare(equation, [Layout(*x) for x in described], conjugates, where, policy)
         plan_cache.remember(key, executable, executable.table_bytes)
     return executable
 
@@ -154,16 +154,16 @@ def prepare(
     operands: Sequence[Layout],
     conjugates: Sequence[bool],
     result: Layout,
-    strategy: Strategy,
+    policy: Policy,
 ) -> Executable | Sliced:
-    plan = make_plan(equation, operands, conjugates, result, strategy, this_machine(), get_num_threads())
+    plan = make_plan(equation, operands, conjugates, result, policy, get_num_threads())
     slicing = index_to_slice(plan)
     if slicing is None:
         return Executable(plan)
 
     def prepare_slice(part: Equation, part_result: Layout) -> Executable | Sliced:
         parts = [x._replace(shape=shape) for x, shape in zip(operands, part.shapes, strict=True)]
-        return prepare(part, parts, conjugates, part_result, strategy)
+        return prepare(part, parts, conjugates, part_result, policy)
 
     return Sliced(plan, *slicing, prepare_slice)
 
@@ -177,9 +177,17 @@ def shortcut(subscripts: str, operands: Sequence[Array]) -> tuple[Callable[..., 
                 return numpy_route.plain_call(equation, dtypes, dtypes[0]), 0
         else:
             dtype = resolve_types(dtypes, (), (), "safe", ()).common
-            executable = _executable(subscripts, operands, (False,) * len(dtypes), dtype, "C", AUTOMATIC)
+            executable = _executable(
+                subscripts, operands, (False,) * len(dtypes), dtype, "C", DEFAULT
+            )
             return _without_checks(executable, dtypes), executable.table_bytes
     return lambda *given: contract(subscripts, given, Options()), 0
+
+
+def route_of(subscripts: str, operands: Sequence[Array]) -> str:
+    """Which kernels, or NumPy, a call on arrays of one type takes."""
+    conjugates = (False,) * len(operands)
+    return _executable(subscripts, operands, conjugates, operands[0].dtype, "C", DEFAULT).route
 
 
 def _without_checks(executable: Executable | Sliced, dtypes: Sequence[DType]) -> Callable[..., Any]:
@@ -194,7 +202,10 @@ def _without_checks(executable: Executable | Sliced, dtypes: Sequence[DType]) ->
         run(operands, result, UNSCALED)
         return result if shape else result[()]
 
-    if not isinstance(executable, Executable) or not len(plan.steps) == len(executable.launches) == 1:
+    if (
+        not isinstance(executable, Executable)
+        or not len(plan.steps) == len(executable.launches) == 1
+    ):
         return call
     launch = executable.launches[0].run
 

@@ -12,7 +12,7 @@ from einsmith.ir import Statement
 from einsmith.ir.dtypes import Array, summed_in
 from einsmith.runtime import native
 from einsmith.runtime.numpy_route import NumpyStep, store_scaled
-from einsmith.runtime.plans import Layout, Plan, Route, Step
+from einsmith.runtime.plans import Layout, Plan, Route, Step, check_fits
 from einsmith.runtime.scales import UNSCALED, Scales
 from einsmith.targets.cpu.machine import LINE_BYTES
 from einsmith.toolchain.compilers import REMEDY, BuildError
@@ -33,7 +33,9 @@ def allocator(layout: Layout) -> Callable[[], Array]:
 
     def allocate() -> Array:
         memory = np.empty(size, np.uint8)
-        return np.ndarray(shape, dtype, memory, -native.address_of_data(memory) % LINE_BYTES, strides)
+        return np.ndarray(
+            shape, dtype, memory, -native.address_of_data(memory) % LINE_BYTES, strides
+        )
 
     return allocate
 
@@ -44,7 +46,12 @@ class Executable:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.launches: list[native.Launch] = []
+        for step in plan.steps[:-1]:
+            check_fits(plan.layouts[step.statement.output.tensor], "an intermediate result")
         has_kernels = _load_kernels(plan)
+        self.route = (
+            "+".join({step.route_name: 0 for step in plan.steps}) if has_kernels else "numpy"
+        )
         count = len(plan.equation.inputs)
         # Tensors are numbered: the operands, then each step's output.
         numbers = {operand_name(at): at for at in range(count)}
@@ -106,7 +113,9 @@ def _load_kernels(plan: Plan) -> bool:
     except BuildError as error:
         if not _has_warned:
             _has_warned = True
-            message = f"einsmith answers through NumPy, which is slower: {error}. To fix it, {REMEDY}."
+            message = (
+                f"einsmith answers through NumPy, which is slower: {error}. To fix it, {REMEDY}."
+            )
             warnings.warn(message, RuntimeWarning, stacklevel=2)
         return False
     return True

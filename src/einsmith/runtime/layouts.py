@@ -20,7 +20,9 @@ def check_order(order: Any) -> str:
     return order.upper()
 
 
-def result_layout(equation: Equation, operands: Sequence[Array], order: str, dtype: DType) -> Layout:
+def result_layout(
+    equation: Equation, operands: Sequence[Array], order: str, dtype: DType
+) -> Layout:
     shape = equation.output_shape
     nesting = list(range(len(shape)))
     if order == "K":
@@ -33,7 +35,11 @@ def result_layout(equation: Equation, operands: Sequence[Array], order: str, dty
 def _nesting_of_operands(equation: Equation, operands: Sequence[Array]) -> list[int]:
     """As in NumPy: C order, but an axis moves inwards while the operands agree that it should."""
     spacings = [
-        {x: abs(step) for x, step, n in zip(labels, array.strides, array.shape, strict=True) if n > 1 and step}
+        {
+            x: abs(step)
+            for x, step, n in zip(labels, array.strides, array.shape, strict=True)
+            if n > 1 and step
+        }
         for labels, array in zip(equation.inputs, operands, strict=True)
     ]
     nested: list[str] = []
@@ -68,7 +74,9 @@ def rearranged_view(equation: Equation, given: Any) -> Any:
         if len(labels) == len(equation.output):
             return given.transpose([labels.index(label) for label in equation.output])
     own = given.stride() if is_tensor(given) else given.strides
-    strides = [sum(s for x, s in zip(labels, own, strict=True) if x == label) for label in equation.output]
+    strides = [
+        sum(s for x, s in zip(labels, own, strict=True) if x == label) for label in equation.output
+    ]
     if is_tensor(given):
         return given.as_strided(equation.output_shape, strides)
     return np.lib.stride_tricks.as_strided(given, equation.output_shape, strides)

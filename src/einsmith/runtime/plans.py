@@ -8,20 +8,30 @@ from functools import cache
 from math import prod
 from typing import NamedTuple
 
-from einsmith.frontends.equation import RESULT, Equation, Shape, operand_name
+from einsmith.frontends.equation import RESULT, Equation, Shape, bind, operand_name
+from einsmith.frontends.problem import Problem
 from einsmith.ir import Access, Affine, Sizes, Statement, Term
 from einsmith.ir.dtypes import DType, name_of, summed_in
-from einsmith.planning.order import Strategy
+from einsmith.planning.order import AUTOMATIC, Strategy
 from einsmith.planning.pairwise import split_into_pairs
 from einsmith.planning.view import Strides, dense_strides, make_view
 from einsmith.runtime import numpy_route
 from einsmith.targets.cpu.choose import choose
-from einsmith.targets.cpu.machine import Machine
+from einsmith.targets.cpu.machine import this_machine
 from einsmith.targets.cpu.schedule import Schedule
 from einsmith.targets.cpu.source import can_read, can_write
 
 # Up to this many multiplications NumPy's loop is done before a kernel has started.
 TINY = 256
+
+
+class Policy(NamedTuple):
+    strategy: Strategy = AUTOMATIC
+    tiny: int = TINY
+
+
+DEFAULT = Policy()
+ALWAYS_KERNELS = Policy(tiny=0)
 
 
 class Layout(NamedTuple):
@@ -51,6 +61,10 @@ class Step(NamedTuple):
     route: Route
     schedule: Schedule | None = None
 
+    @property
+    def route_name(self) -> str:
+        return self.schedule.family if self.schedule else "numpy"
+
 
 @dataclass(frozen=True, slots=True)
 class Plan:
@@ -59,28 +73,26 @@ class Plan:
     layouts: dict[str, Layout]  # of operands, intermediates and the result
     sizes: Sizes
 
-    @property
-    def intermediates(self) -> list[Access]:
-        return [step.statement.output for step in self.steps[:-1]]
-
 
 def make_plan(
     equation: Equation,
     operands: Sequence[Layout],
     conjugates: Sequence[bool],
     result: Layout,
-    strategy: Strategy,
-    machine: Machine,
+    policy: Policy,
     threads: int,
 ) -> Plan:
     statement = equation.statement([x.dtype for x in operands], conjugates, result.dtype)
     layouts = {operand_name(at): layout for at, layout in enumerate(operands)} | {RESULT: result}
     strides = {name: layout.strides for name, layout in layouts.items()}
     sizes = dict(equation.sizes)
-    program = split_into_pairs(statement, sizes, strides, strategy, summed_in(result.dtype))
+    program = split_into_pairs(statement, sizes, strides, policy.strategy, summed_in(result.dtype))
     if 0 in sizes.values():
         return Plan(equation, (Step(statement, Route.EMPTY),), layouts, sizes)
-    if len(operands) <= numpy_route.MAX_OPERANDS and _is_tiny(statement, sizes):
+    if (
+        len(operands) <= numpy_route.MAX_OPERANDS
+        and _multiplications(statement, sizes) <= policy.tiny
+    ):
         return Plan(equation, (Step(statement, Route.TINY),), layouts, sizes)
 
     steps: list[Step] = []
@@ -89,14 +101,13 @@ def make_plan(
         output = statement.output
         if output.tensor not in layouts:
             layout = Layout.contiguous(tuple([sizes[x] for x in output.indices]), output.dtype)
-            check_fits(layout, "an intermediate of the best order found")
             layouts[output.tensor], strides[output.tensor] = layout, layout.strides
-        if _is_tiny(statement, sizes):
+        if _multiplications(statement, sizes) <= policy.tiny:
             steps.append(Step(statement, Route.TINY))
         elif not can_write(output.dtype) or not all(can_read(x.dtype) for x in statement.reads):
             steps.append(Step(statement, Route.NO_KERNEL))
         else:
-            schedule = choose(make_view(statement, sizes, strides), machine, threads)
+            schedule = choose(make_view(statement, sizes, strides), this_machine(), threads)
             if schedule.depth_parts == 1:
                 steps.append(Step(statement, Route.KERNEL, schedule))
                 return
@@ -114,6 +125,19 @@ def make_plan(
     return Plan(equation, tuple(steps), layouts, sizes)
 
 
+def plan_problem(problem: Problem, dtype: DType, policy: Policy, threads: int) -> Plan:
+    """The plan for C-contiguous tensors of one type."""
+    equation = bind(problem.subscripts, problem.shapes)
+    *operands, result = (
+        Layout.contiguous(x, dtype) for x in (*problem.shapes, equation.output_shape)
+    )
+    for at, layout in enumerate((*operands, result)):
+        if layout.bytes >= 1 << 62:
+            name = f"operand {at}" if at < len(operands) else "the result"
+            raise ValueError(f"{name}, of shape {layout.shape}, is larger than any array can be")
+    return make_plan(equation, operands, [False] * len(operands), result, policy, threads)
+
+
 def split_sum(
     statement: Statement, schedule: Schedule, result: Layout, number: int
 ) -> tuple[Step, Statement]:
@@ -129,9 +153,9 @@ def split_sum(
     return step, Statement(output, (Term((partial,)),))
 
 
-def _is_tiny(statement: Statement, sizes: Sizes) -> bool:
+def _multiplications(statement: Statement, sizes: Sizes) -> int:
     term = statement.terms[0]
-    return prod([sizes[index] for index in term.indices]) * max(1, len(term.factors) - 1) <= TINY
+    return prod([sizes[index] for index in term.indices]) * max(1, len(term.factors) - 1)
 
 
 @cache

@@ -33,7 +33,9 @@ def resolve_types(
         needed = np.result_type(summed_in(common), scale_type(0))
         if needed != summed_in(common):
             if requested:
-                raise TypeError(f"alpha or beta is {scale_type.__name__}, but dtype is {name_of(common)}")
+                raise TypeError(
+                    f"alpha or beta is {scale_type.__name__}, but dtype is {name_of(common)}"
+                )
             common = needed
     for at, dtype in enumerate(operands):
         if not can_cast(dtype, common, casting):

@@ -9,7 +9,9 @@ from einsmith.runtime.execution import Executable, allocator
 from einsmith.runtime.plans import Layout, Plan
 from einsmith.runtime.scales import Scales
 
-MAX_SUM_BYTES = 2 << 20  # for each operand, beside the 12 MiB of scratch memory that a kernel may use
+MAX_SUM_BYTES = (
+    2 << 20
+)  # for each operand, beside the 12 MiB of scratch memory that a kernel may use
 
 
 def index_to_slice(plan: Plan) -> tuple[str, int] | None:
@@ -51,8 +53,11 @@ class Sliced:
                 tuple(length if x == index and n > 1 else n for x, n in zip(*operand, strict=True))
                 for operand in zip(equation.inputs, equation.shapes, strict=True)
             )
-            part = Equation(equation.inputs, equation.output, shapes, {**equation.sizes, index: length})
+            part = Equation(
+                equation.inputs, equation.output, shapes, {**equation.sizes, index: length}
+            )
             self._parts[length] = prepare(part, self.result._replace(shape=part.output_shape))
+        self.route: str = self._parts[size].route
         self.table_bytes: int = sum(part.table_bytes for part in self._parts.values())
 
     def run(self, operands: Sequence[Array], out: Array, scales: Scales) -> None:
@@ -60,7 +65,10 @@ class Sliced:
         extent = equation.sizes[self._index]
         for start in range(0, extent, self._size):
             span = slice(start, min(start + self._size, extent))
-            parts = [self._cut(x, labels, span) for x, labels in zip(operands, equation.inputs, strict=True)]
+            parts = [
+                self._cut(x, labels, span)
+                for x, labels in zip(operands, equation.inputs, strict=True)
+            ]
             self._parts[span.stop - start].run(parts, self._cut(out, equation.output, span), scales)
             if self._index not in equation.output:
                 scales = Scales(scales.alpha, 1)

@@ -25,7 +25,9 @@ def cache_folder() -> Path:
     if chosen := os.environ.get("EINSMITH_CACHE_DIR"):
         return Path(os.path.expanduser(chosen)).absolute()
     usual = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
-    return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or usual), "einsmith").absolute()
+    return Path(
+        os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or usual), "einsmith"
+    ).absolute()
 
 
 def key_of(*ingredients: str) -> str:
@@ -60,6 +62,9 @@ class Cache:
         except OSError:
             return False
         return stat.S_ISDIR(status.st_mode) and _is_ours_alone(status)
+
+    def is_writable(self) -> bool:
+        return os.access(self.folder, os.W_OK)
 
     def find(self, key: str) -> Path | None:
         """The entry's file, if it is there and whole."""

@@ -62,7 +62,9 @@ class Geometry:
         spacing = self.spacing[tensor]
         ordered = [at for at in self.fastest_first[tensor] if at in ids]
         if len(ordered) < len(ids):
-            ordered += sorted([at for at in ids if not spacing[at]], key=self.spacing[then].__getitem__)
+            ordered += sorted(
+                [at for at in ids if not spacing[at]], key=self.spacing[then].__getitem__
+            )
         return ordered
 
     def leads_with(self, tensor: int, ids: Ids) -> bool:
@@ -174,7 +176,9 @@ class Geometry:
                 if filled[number] * 1.2 > rooms[number]:
                     break
                 widen(at, extents[at])
-            self._even_out(ids, blocks, vector_ids[0] if number == vector_group else -1, units[number])
+            self._even_out(
+                ids, blocks, vector_ids[0] if number == vector_group else -1, units[number]
+            )
         return blocks
 
     def _even_out(self, ids: Ids, blocks: Blocks, vector_axis: int, unit: int) -> None:
@@ -188,9 +192,19 @@ class Geometry:
                 size -= size % unit
             size = ceil_div(extent, ceil_div(extent, size))
             if at == vector_axis:
-                step = unit if size >= 3 * unit else min(unit, max(self.lanes, LINE_BYTES // self.scalar_bytes))
+                step = (
+                    unit
+                    if size >= 3 * unit
+                    else min(unit, max(self.lanes, LINE_BYTES // self.scalar_bytes))
+                )
             else:
-                step = unit if 2 * size > unit and prod([blocks[x] for x in ids]) == blocks[at] else 4 if size > 8 else 1
+                step = (
+                    unit
+                    if 2 * size > unit and prod([blocks[x] for x in ids]) == blocks[at]
+                    else 4
+                    if size > 8
+                    else 1
+                )
             blocks[at] = min(extent, ceil_div(size, step) * step)
             ragged += extent % blocks[at] != 0
             if ragged > MAX_RAGGED_AXES and extent % blocks[at]:

@@ -89,7 +89,9 @@ def _cache_sizes() -> dict[int, int]:
     sizes = {}
     for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
         with suppress(OSError, ValueError):
-            kind, level, size = ((folder / f).read_text().strip() for f in ("type", "level", "size"))
+            kind, level, size = (
+                (folder / f).read_text().strip() for f in ("type", "level", "size")
+            )
             if kind != "Instruction" and (kibibytes := int(size.removesuffix("K"))):
                 sizes[int(level)] = kibibytes << 10
     return sizes

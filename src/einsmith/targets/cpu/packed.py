@@ -147,14 +147,20 @@ def _best_for_lead(
     weights = [float(size) for size in g.bytes]
     unit = g.lanes * (2 if g.machine.isa.accumulators < 24 else 3)
     blocks = g.cut((rows, columns, g.k), rooms, weights, (1, columns, unit), (24, unit, 8))
-    columns = costs.order_for_lanes(g, lead, b if weights[b] * 4 > weights[C] else C, columns, blocks)
+    columns = costs.order_for_lanes(
+        g, lead, b if weights[b] * 4 > weights[C] else C, columns, blocks
+    )
 
-    row_lead = a if weights[a] > weights[C] or not g.leads_with(C, rows) and g.leads_with(a, rows) else C
+    row_lead = (
+        a if weights[a] > weights[C] or (not g.leads_with(C, rows) and g.leads_with(a, rows)) else C
+    )
     rows = g.ordered_by(row_lead, rows)
     depth = g.ordered_by(b, g.k, a) if g.leads_with(b, g.k) else g.ordered_by(a, g.k, b)
     mc, kc = prod([blocks[at] for at in rows]), prod([blocks[at] for at in depth])
     batch = g.count(g.batch)
-    row_blocks, column_blocks, depth_blocks = (g.block_count(x, blocks) for x in (rows, columns, depth))
+    row_blocks, column_blocks, depth_blocks = (
+        g.block_count(x, blocks) for x in (rows, columns, depth)
+    )
     even_mc = ceil_div(m, row_blocks) if row_blocks < 4 else mc
 
     options = []
@@ -163,7 +169,9 @@ def _best_for_lead(
         vectors = batch * m * lanes.total_slots
         arithmetic = vectors * k * g.parts * step_cycles
         pack_b = batch * lanes.total_slots * k
-        pack_b *= costs.load_cycles(g, b, costs.classify(g, b, lanes, depth, blocks)) + 6 / min(kc, 8)
+        pack_b *= costs.load_cycles(g, b, costs.classify(g, b, lanes, depth, blocks)) + 6 / min(
+            kc, 8
+        )
         finish = vectors * (
             costs.store_cycles(g, C, costs.classify(g, C, lanes, rows, blocks))
             + depth_blocks * _CYCLES_PER_TILE * tiles
@@ -174,7 +182,9 @@ def _best_for_lead(
     pack_b *= g.parts
 
     adjacent_rank, adjacent = g.adjacent(a, rows, blocks)
-    row_lanes = costs.lay_lanes(g, rows, blocks, adjacent_rank if adjacent >= g.lanes else len(rows))
+    row_lanes = costs.lay_lanes(
+        g, rows, blocks, adjacent_rank if adjacent >= g.lanes else len(rows)
+    )
     pack_a = batch * row_lanes.total_slots * k
     pack_a *= costs.load_cycles(g, a, costs.classify(g, a, row_lanes, depth, blocks)) + 0.7
     panels = column_lanes.total_slots / tile[1]
@@ -204,15 +214,22 @@ def _best_for_lead(
     bypasses_cache = _should_bypass_cache(g, column_lanes, blocks)
     once[C] *= 0.4 if bypasses_cache else 1.1
     again = [
-        costs.memory_cycles(g.bytes[t], g.run_bytes(t, reach), costs.level_holding(2 * g.bytes[t], g.machine))
+        costs.memory_cycles(
+            g.bytes[t], g.run_bytes(t, reach), costs.level_holding(2 * g.bytes[t], g.machine)
+        )
         for t in (A, B)
     ]
     b_repeats = row_parts - 1 if column_blocks * depth_blocks * batch > 1 else 0
     memory = once[a] + once[b] + once[C] + again[b] * b_repeats + again[a] * (column_parts - 1)
     traffic = g.bytes[a] * column_parts + g.bytes[b] * (1 + b_repeats) + g.bytes[C]
-    bookkeeping = _CYCLES_PER_BLOCK * batch * depth_blocks * column_blocks * (row_blocks + row_parts)
+    bookkeeping = (
+        _CYCLES_PER_BLOCK * batch * depth_blocks * column_blocks * (row_blocks + row_parts)
+    )
     rearranging = (
-        pack_b * (1 + b_repeats) + (pack_a * column_parts if packs_a else in_place) + finish + bookkeeping
+        pack_b * (1 + b_repeats)
+        + (pack_a * column_parts if packs_a else in_place)
+        + finish
+        + bookkeeping
     )
     repeat_b = pack_b + 0.4 * again[b] if column_blocks * depth_blocks * batch > 1 else 0
     repeat_a = (pack_a if packs_a else 0) + 0.4 * again[a]
@@ -258,7 +275,9 @@ def _in_place_cycles(
     """What it costs, for each element of A, to leave A unpacked."""
     adjacent_rows, row_stride = g.adjacent(a, rows, blocks)[1], g.spacing[a][rows[0]] if rows else 1
     along_depth = g.adjacent(a, g.ordered_by(a, depth, B - a), blocks)[1] * g.itemsize[a]
-    per_line = min(LINE_BYTES, max(along_depth, min(adjacent_rows, 4) * g.itemsize[a])) / g.itemsize[a]
+    per_line = (
+        min(LINE_BYTES, max(along_depth, min(adjacent_rows, 4) * g.itemsize[a])) / g.itemsize[a]
+    )
     each_pass = 3 / per_line * (passes - 1) * (g.bytes[a] > g.machine.l2_bytes // 2)
     if along_depth >= LINE_BYTES or not depth:
         return each_pass + 0.06 * panels * (row_stride % 2048 == 0)  # the rows share cache sets

@@ -89,7 +89,9 @@ class Schedule:
         nesting = sorted(range(len(outputs)), key=lambda at: abs(outputs[at].strides[C]))
         moved = {
             axis: axis._replace(strides=(axis.strides[A], axis.strides[B], stride))
-            for axis, stride in zip(outputs, dense_strides(shape, dtype.itemsize, nesting), strict=True)
+            for axis, stride in zip(
+                outputs, dense_strides(shape, dtype.itemsize, nesting), strict=True
+            )
         }
         return replace(
             self,
@@ -104,7 +106,12 @@ class Schedule:
     def encode(self) -> "array[int]":
         a, b, c = self.tensors
         if self.family == "packed":
-            words = [*self.tile, self.chunk_tiles, self.access[A] == Access.PACKED, self.bypasses_cache]
+            words = [
+                *self.tile,
+                self.chunk_tiles,
+                self.access[A] == Access.PACKED,
+                self.bypasses_cache,
+            ]
         else:
             words = [self.vector_group == 1, *self.access]
         words += [self.view.conjugates[a], self.view.conjugates[b]]

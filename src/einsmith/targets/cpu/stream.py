@@ -25,7 +25,9 @@ class Candidate(NamedTuple):
 
     def schedule(self, threads: int) -> Schedule:
         g, blocks, lanes = self.geometry, self.blocks, self.lanes
-        outputs, depth = (self.steps, lanes.order) if self.along_depth else (lanes.order, self.steps)
+        outputs, depth = (
+            (self.steps, lanes.order) if self.along_depth else (lanes.order, self.steps)
+        )
         depth_blocks = g.block_count(depth, blocks)
         result_bytes = g.bytes[C] // g.itemsize[C] * g.scalar_bytes
         dealt = tasks.deal(
@@ -98,7 +100,9 @@ def _best_for_lead(
     order = g.ordered_by(lead, lane_ids, heaviest)
     rooms = _rooms(g, along_depth, lane_ids, step_ids, threads)
     blocks = g.cut((order, step_ids), rooms, weights, (0, order, 2 * g.lanes), (4 * g.lanes, 4))
-    order = costs.order_for_lanes(g, lead, max({A, B, C} - {lead}, key=weights.__getitem__), order, blocks)
+    order = costs.order_for_lanes(
+        g, lead, max({A, B, C} - {lead}, key=weights.__getitem__), order, blocks
+    )
     crossing = [t for t in (A, B) if g.leads_with(t, step_ids)] or [heaviest]
     steps = g.ordered_by(max(crossing, key=weights.__getitem__), step_ids, heaviest)
 
@@ -112,13 +116,17 @@ def _best_for_lead(
         again = block_count // g.block_count(g.fastest_first[tensor], blocks) - 1
         if again and g.bytes[tensor] > g.machine.l1_bytes:
             nearer = costs.level_holding(2 * g.bytes[tensor], g.machine)
-            memory += again * costs.memory_cycles(g.bytes[tensor], g.run_bytes(tensor, blocks), nearer)
+            memory += again * costs.memory_cycles(
+                g.bytes[tensor], g.run_bytes(tensor, blocks), nearer
+            )
             traffic += again * g.bytes[tensor] * (nearer != costs.L2)
 
     options = []
     for lanes in costs.lane_options(g, order, blocks, lead):
         access, arithmetic, rearranging = _core_cycles(g, along_depth, lanes, steps, blocks)
-        estimate = Estimate(arithmetic, rearranging + block_count * _CYCLES_PER_BLOCK, memory, traffic)
+        estimate = Estimate(
+            arithmetic, rearranging + block_count * _CYCLES_PER_BLOCK, memory, traffic
+        )
         options.append(Candidate(g, along_depth, blocks, lanes, steps, access, estimate))
     return min(options, key=lambda option: option.estimate.cycles)
 

@@ -33,7 +33,7 @@ def threads_for(cycles: float, available: int) -> int:
 def split_depth(blocks: int, result_bytes: int, threads: int) -> Divisible:
     """Each part of the depth writes a whole result of its own, which a second pass adds up."""
     affordable = (threads << 21) // result_bytes
-    return Divisible(max(1, min(blocks, affordable)), result_bytes / 3, cycles_once=25_000)
+    return Divisible(max(1, min(blocks, affordable)), threads * result_bytes / 4, cycles_once=threads * 15_000)
 
 
 def deal(groups: Sequence[Divisible], cycles: float, available: int) -> Deal:

@@ -1,0 +1,3 @@
+from einsmith.cli.main import main
+
+main()

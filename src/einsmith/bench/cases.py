@@ -1,0 +1,84 @@
+"""Problems to time, read from a CSV file with the columns `name`, `subscripts` and `sizes`."""
+
+import csv
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from einsmith.frontends.problem import Problem, make_problem, parse_sizes
+
+MAX_FILE_BYTES = 16 << 20
+
+_SEPARATORS = ",;\t|"
+_REQUIRED = ("subscripts", "sizes")
+
+
+class Case(NamedTuple):
+    name: str
+    problem: Problem
+
+
+def read_cases(path: Path) -> list[Case]:
+    """Rows above the header, empty rows, `#` comments and other columns are passed over."""
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_FILE_BYTES + 1)
+    except UnicodeDecodeError:
+        raise ValueError(f"{path} is not UTF-8 text; save it as 'CSV UTF-8'") from None
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {error.strerror}") from None
+    if len(text) > MAX_FILE_BYTES:
+        raise ValueError(f"{path} is larger than {MAX_FILE_BYTES >> 20} MiB, which is the limit")
+
+    lines = text.split("\n")
+    start, separator, header = _find_header(path, lines)
+    cases = []
+    for number, cells in _rows(path, lines, start, separator):
+        if [cell.lower() for cell in cells] != header:
+            try:
+                cases.append(_case(header, cells, default_name=f"case{len(cases) + 1}"))
+            except ValueError as error:
+                raise ValueError(f"{path}, line {number}: {error}") from None
+    if not cases:
+        raise ValueError(f"{path} has no problem below its header")
+    return cases
+
+
+def _find_header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
+    for number, line in enumerate(lines, 1):
+        for separator in _SEPARATORS if len(line) < csv.field_size_limit() else "":
+            cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+            header = [cell.strip().lower() for cell in cells]
+            if all(name in header for name in _REQUIRED):
+                for name in ("name", *_REQUIRED):
+                    if header.count(name) > 1:
+                        raise ValueError(f"{path}, line {number}: two columns are called {name!r}")
+                return number, separator, header
+    raise ValueError(f"{path} has no header row with the columns 'subscripts' and 'sizes'")
+
+
+def _rows(
+    path: Path, lines: list[str], start: int, separator: str
+) -> Iterator[tuple[int, list[str]]]:
+    reader = csv.reader(
+        (line + "\n" for line in lines[start:]), delimiter=separator, skipinitialspace=True
+    )
+    try:
+        for row in reader:
+            cells = [cell.strip() for cell in row]
+            if any(cells) and not cells[0].startswith("#"):
+                yield start + reader.line_num, cells
+    except csv.Error as error:
+        raise ValueError(f"{path}, line {start + reader.line_num}: {error}") from None
+
+
+def _case(header: list[str], cells: list[str], default_name: str) -> Case:
+    if any(cells[len(header) :]):
+        raise ValueError(
+            f"{len(cells)} cells under a header of {len(header)}; put quotes around the subscripts"
+        )
+    row = dict(zip(header, cells, strict=False))
+    if not row.get("subscripts"):
+        raise ValueError("the subscripts are missing")
+    problem = make_problem(row["subscripts"], parse_sizes(row.get("sizes", "")))
+    return Case(row.get("name") or default_name, problem)

@@ -1,0 +1,231 @@
+"""Times problems on every peer in turn, checks our result, and sets each time beside the floor."""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack, closing, suppress
+from math import inf, prod
+from statistics import geometric_mean
+from time import monotonic
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from einsmith.bench.cases import Case
+from einsmith.bench.peers import OURS, PEERS, REFERENCE
+from einsmith.bench.processes import PeerFailure, PeerProcess
+from einsmith.explanation import flops_of
+from einsmith.frontends.problem import Problem, make_problem
+from einsmith.ir.dtypes import DType, summed_in
+from einsmith.runtime.plans import ALWAYS_KERNELS, plan_problem
+from einsmith.targets.cpu.machine import this_machine
+
+Facts = dict[str, Any]
+
+_HOPELESS = 10  # times the best other peer
+_CALIBRATION = make_problem("mk,kn->mn", dict.fromkeys("mnk", 1536))
+_QUICK_SECONDS = 160
+_PLAIN_LOOP_SECONDS = 2e-10  # the least that an iteration of NumPy's plain loop takes
+
+
+class Effort(NamedTuple):
+    rounds: int  # peers take turns, so that a slow spell of the machine does not fall on one
+    seconds: float  # of calls in each turn
+
+
+THOROUGH, QUICK = Effort(3, 0.08), Effort(2, 0.03)
+
+
+class Floor(NamedTuple):
+    flops_per_second: float
+    bytes_per_second: float
+
+    def seconds(self, problem: Problem, dtype: DType) -> float:
+        """No program beats its arithmetic at the peak rate, or one pass over its tensors."""
+        steps = plan_problem(problem, dtype, ALWAYS_KERNELS, threads=1).steps
+        flops = sum(flops_of(step.schedule.view) for step in steps if step.schedule)
+        traffic = problem.elements * dtype.itemsize
+        return max(flops / self.flops_per_second, traffic / self.bytes_per_second)
+
+
+class Harness:
+    def __init__(self, processes: dict[str, PeerProcess], dtype: DType, quick: bool) -> None:
+        self._processes, self._dtype = processes, dtype
+        self._effort = QUICK if quick else THOROUGH
+        self.deadline = monotonic() + _QUICK_SECONDS if quick else inf
+
+    def _ask(self, name: str, method: str, *arguments: Any, limit: float = inf) -> Any:
+        limit = min(limit, max(self.deadline - monotonic(), 0.1))
+        return self._processes[name].ask(
+            method, *arguments, timeout=None if limit == inf else limit
+        )
+
+    def _load(self, name: str, problem: Problem, dtype: DType) -> None:
+        self._ask(name, "load", str(problem.subscripts), dict(problem.sizes), dtype.name)
+
+    def calibrate(self, threads: int) -> tuple[Floor, Facts]:
+        """A peer far below the best on a plain matrix product is probably set up badly."""
+        dtype = summed_in(self._dtype) if self._dtype.kind in "fc" else np.dtype(float)
+        flops = prod(_CALIBRATION.sizes.values()) * (8 if dtype.kind == "c" else 2)
+        peers: Facts = {}
+        for name in list(self._processes):
+            try:
+                peers[name] = {"library": self._ask(name, "describe")}
+                if name != "numpy-plain":
+                    self._load(name, _CALIBRATION, dtype)
+            except PeerFailure as failure:
+                if name in (OURS, REFERENCE):
+                    raise
+                peers[name] = {"library": f"left out: {failure}"}
+                self._processes.pop(name).close()
+        for name in [
+            name for name in self._processes if name != "numpy-plain"
+        ] * self._effort.rounds:
+            with suppress(PeerFailure):
+                rate = flops / self._ask(name, "time", 0.2, False)["any_layout_seconds"]
+                peers[name]["gflops"] = max(rate / 1e9, peers[name].get("gflops", 0))
+        peak = max(peer.get("gflops", 0) for peer in peers.values()) * 1e9
+        return Floor(peak, self._ask(OURS, "copy_bandwidth", threads)), peers
+
+    def measure(self, case: Case, floor_seconds: float) -> Facts:
+        problem = case.problem
+        times: dict[str, Facts] = {}
+        skipped: dict[str, str] = {}
+        samples = {}
+
+        def best_peer() -> float:
+            return min((x["seconds"] for name, x in times.items() if name != OURS), default=inf)
+
+        self._load(OURS, problem, self._dtype)
+        route = self._ask(OURS, "route")
+        names = [name for name in self._processes if PEERS[name].applies_to(problem)]
+        for name in names:
+            patience = _HOPELESS * best_peer()
+            if (
+                name == "numpy-plain"
+                and prod(problem.sizes.values()) > patience / _PLAIN_LOOP_SECONDS
+            ):
+                skipped[name] = f"skipped: it would take over {_HOPELESS} times as long"
+                continue
+            try:
+                if name != OURS:
+                    self._load(name, problem, self._dtype)
+                times[name] = self._ask(
+                    name, "time", self._effort.seconds, True, limit=patience + 3
+                )
+                samples[name] = times[name].pop("sample")
+            except PeerFailure as failure:
+                if name == OURS:
+                    raise
+                skipped[name] = str(failure)
+
+        into_out = self._ask(OURS, "time_into_out", self._effort.seconds)
+        for _ in range(1, 2 if times[OURS]["seconds"] > 1 else self._effort.rounds):
+            for name, best in times.items():
+                if name == OURS or best["any_layout_seconds"] < 3 * best_peer():
+                    again = self._ask(name, "time", self._effort.seconds, False)
+                    times[name] = {key: min(best[key], again[key]) for key in best}
+            if into_out < 1:
+                into_out = min(into_out, self._ask(OURS, "time_into_out", self._effort.seconds))
+        for name in names:
+            if self._processes[name].is_running:
+                self._ask(name, "unload")
+
+        ours = times.pop(OURS)["seconds"]
+        any_layout = min((x["any_layout_seconds"] for x in times.values()), default=None)
+        return {
+            "route": route,
+            "correct": self._agrees(samples),
+            "seconds": ours,
+            "into_out_seconds": into_out,
+            "floor_seconds": floor_seconds,
+            "over_floor": into_out / floor_seconds if floor_seconds else None,
+            "best_peer": min(times, key=lambda name: times[name]["seconds"], default=None),
+            "speedup": best_peer() / ours if times else None,
+            "speedup_any_layout": any_layout and any_layout / ours,
+            "peers": times,
+            "skipped": skipped,
+        }
+
+    def _agrees(self, samples: dict[str, list[float]]) -> bool | None:
+        """Compares sampled elements of our result with NumPy's; None if NumPy gave none."""
+        if REFERENCE not in samples:
+            return None
+        ours, reference = np.array(samples[OURS]), np.array(samples[REFERENCE])
+        tolerance = np.finfo(self._dtype).eps ** 0.5 if self._dtype.kind in "fc" else 0
+        scale = np.abs(reference[np.isfinite(reference)]).max(initial=0)
+        return np.allclose(ours, reference, rtol=0, atol=float(tolerance * scale), equal_nan=True)
+
+
+def run_benchmark(
+    cases: Sequence[Case],
+    dtype: DType,
+    threads: int,
+    peers: Sequence[str],
+    quick: bool,
+    track: Callable[[Sequence[Case]], Iterable[Case]] = iter,
+) -> Facts:
+    """`track` sees each case as it starts, to show progress."""
+    with ExitStack() as stack:
+        names = [name for name in PEERS if name in (OURS, REFERENCE, *peers)]
+        processes = {x: stack.enter_context(closing(PeerProcess(x, threads))) for x in names}
+        harness = Harness(processes, dtype, quick)
+        floor, libraries = harness.calibrate(threads)
+        floors = {id(case): floor.seconds(case.problem, dtype) for case in cases}
+        chosen = _affordable(cases, floors, harness.deadline - monotonic()) if quick else cases
+        measured: dict[int, Facts] = {}
+        for case in track(chosen):
+            try:
+                if monotonic() < harness.deadline:
+                    measured[id(case)] = harness.measure(case, floors[id(case)])
+            except PeerFailure as failure:
+                if monotonic() < harness.deadline:
+                    measured[id(case)] = {"error": str(failure)}
+    rows = [
+        {"name": case.name, "subscripts": str(case.problem.subscripts), "sizes": case.problem.sizes}
+        | measured[id(case)]
+        for case in cases
+        if id(case) in measured
+    ]
+    machine = this_machine()
+    return {
+        "machine": f"{machine.name}, {machine.isa.name}",
+        "threads": threads,
+        "dtype": dtype.name,
+        "floor": {"gflops": floor[0] / 1e9, "gigabytes_per_second": floor[1] / 1e9},
+        "libraries": libraries,
+        "cases": rows,
+        "left_out": [case.name for case in cases if id(case) not in measured],
+        "summary": summarise([row for row in rows if "error" not in row]),
+    }
+
+
+def _affordable(cases: Sequence[Case], floors: dict[int, float], seconds: float) -> Sequence[Case]:
+    """An even sample that should fit the time. All the peers take about 80 floors between them."""
+    cost = {key: 0.5 + 80 * floor for key, floor in floors.items()}
+    small = [case for case in cases if cost[id(case)] < seconds / min(len(cases), 8)]
+    every = 1 + int(sum(cost[id(case)] for case in small) / max(seconds, 1))
+    return small[::every]
+
+
+def summarise(rows: Sequence[Facts]) -> Facts:
+    """Geometric means, and the worst case."""
+
+    def mean(values: Iterable[float | None]) -> float | None:
+        known = [value for value in values if value]
+        return geometric_mean(known) if known else None
+
+    compared = [row for row in rows if row["speedup"]]
+    worst = min(compared, key=lambda row: row["speedup"], default=None)
+    names = [name for name in PEERS if any(name in row["peers"] for row in rows)]
+    return {
+        **{
+            key: mean(row[key] for row in rows)
+            for key in ("speedup", "speedup_any_layout", "over_floor")
+        },
+        "worst": worst and {"name": worst["name"], "speedup": worst["speedup"]},
+        "speedup_by_peer": {
+            name: mean(
+                x["peers"][name]["seconds"] / x["seconds"] for x in rows if name in x["peers"]
+            )
+            for name in names
+        },
+    }

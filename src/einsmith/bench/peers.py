@@ -1,0 +1,99 @@
+"""The libraries that are timed, each set up as its maker recommends."""
+
+import importlib.util
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from einsmith.frontends.problem import Problem
+from einsmith.ir.dtypes import Array
+from einsmith.targets.cpu.machine import supported_instruction_sets
+
+OURS = "einsmith"
+REFERENCE = "numpy"  # its result checks ours
+
+
+class Contender(NamedTuple):
+    """`compute` may return any layout; `lay_out` then makes that C-contiguous."""
+
+    compute: Callable[[], Any]
+    lay_out: Callable[[Any], Any] = lambda result: result
+
+
+def _einsmith(text: str, operands: Sequence[Array], shape: tuple[int, ...]) -> Contender:
+    import einsmith
+
+    return Contender(
+        lambda: einsmith.einsum(text, *operands, order="C" if len(operands) == 1 else None)
+    )
+
+
+def _numpy(text: str, operands: Sequence[Array], shape: tuple[int, ...]) -> Contender:
+    return Contender(lambda: np.einsum(text, *operands, optimize=True), np.ascontiguousarray)
+
+
+def _numpy_plain(text: str, operands: Sequence[Array], shape: tuple[int, ...]) -> Contender:
+    return Contender(lambda: np.einsum(text, *operands, order="C"), np.ascontiguousarray)
+
+
+def _blas(text: str, operands: Sequence[Array], shape: tuple[int, ...]) -> Contender:
+    return Contender(lambda: np.matmul(*operands))
+
+
+def _torch(text: str, operands: Sequence[Array], shape: tuple[int, ...]) -> Contender:
+    import torch
+
+    tensors = [torch.from_numpy(operand) for operand in operands]
+    return Contender(lambda: torch.einsum(text, *tensors), lambda result: result.contiguous())
+
+
+def _tblis(text: str, operands: Sequence[Array], shape: tuple[int, ...]) -> Contender:
+    import pytblis
+
+    dtype = operands[0].dtype
+    return Contender(lambda: pytblis.einsum(text, *operands, out=np.empty(shape, dtype)))
+
+
+def _is_matrix_product(problem: Problem) -> bool:
+    inputs, output = problem.subscripts.inputs, problem.subscripts.output
+    if list(map(len, (*inputs, output))) != [2, 2, 2] or len(problem.sizes) != 3:
+        return False
+    (m, k), (same_k, n) = inputs
+    return k == same_k and output == (m, n)
+
+
+class Peer(NamedTuple):
+    module: str
+    set_up: Callable[[str, Sequence[Array], tuple[int, ...]], Contender]
+    applies_to: Callable[[Problem], bool] = lambda problem: True
+
+
+# In the order in which they run: those likely to be quick first, to set the others a time limit.
+PEERS = {
+    OURS: Peer("einsmith", _einsmith),
+    REFERENCE: Peer("numpy", _numpy),
+    "blas": Peer("numpy", _blas, _is_matrix_product),
+    "torch": Peer("torch", _torch),
+    "tblis": Peer("pytblis", _tblis),
+    "numpy-plain": Peer("numpy", _numpy_plain),
+}
+
+
+def installed_peers() -> list[str]:
+    return [name for name, peer in PEERS.items() if importlib.util.find_spec(peer.module)]
+
+
+def environment_for(threads: int) -> dict[str, str]:
+    """The same threads for all, and each library on its best kernels."""
+    environment = dict(os.environ)
+    for library in ("EINSMITH", "OMP", "OPENBLAS", "MKL", "BLIS", "TBLIS"):
+        environment[f"{library}_NUM_THREADS"] = str(threads)
+    for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):  # these hold OpenBLAS to older kernels
+        environment.pop(name, None)
+    # In a virtual machine BLIS may not recognise the CPU, and fall back to generic kernels.
+    blis_kernels = {"avx512": "skx", "avx2": "haswell"}.get(supported_instruction_sets()[0].name)
+    if blis_kernels:
+        environment.setdefault("BLIS_ARCH_TYPE", blis_kernels)
+    return environment

@@ -1,0 +1,63 @@
+"""Peers' processes, as the harness drives them."""
+
+import json
+import select
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from typing import Any
+
+from einsmith.bench.peers import environment_for
+
+
+class PeerFailure(Exception):
+    """A peer refused a request, crashed or ran out of time."""
+
+
+class PeerProcess:
+    """Runs only while it is being asked something, so that its idle threads slow no one else."""
+
+    def __init__(self, name: str, threads: int) -> None:
+        self.name, self._threads = name, threads
+        self._process: subprocess.Popen[str] | None = None
+
+    def ask(self, method: str, *arguments: Any, timeout: float | None = None) -> Any:
+        process = self._process = self._process or self._start()
+        assert process.stdin
+        assert process.stdout
+        process.send_signal(signal.SIGCONT)
+        with suppress(BrokenPipeError):
+            print(json.dumps([method, arguments]), file=process.stdin, flush=True)
+        answered = select.select([process.stdout], [], [], timeout)[0]
+        line = process.stdout.readline() if answered else ""
+        if not line:
+            self.close()
+            raise PeerFailure("crashed" if answered else f"skipped: no answer in {timeout:.3g} s")
+        process.send_signal(signal.SIGSTOP)
+        answer = json.loads(line)
+        if "error" in answer:
+            raise PeerFailure(answer["error"].partition("\n")[0])
+        return answer["value"]
+
+    @property
+    def is_running(self) -> bool:
+        return self._process is not None
+
+    def _start(self) -> "subprocess.Popen[str]":
+        # In a group of its own, a stopped process is hung up on if the harness dies.
+        return subprocess.Popen(
+            [sys.executable, "-P", "-m", "einsmith.bench.worker", self.name],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            text=True,
+            env=environment_for(self._threads),
+            process_group=0,
+        )
+
+    def close(self) -> None:
+        if self._process:
+            with suppress(BrokenPipeError), self._process as process:
+                process.kill()
+            self._process = None

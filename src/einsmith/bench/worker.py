@@ -1,0 +1,137 @@
+"""One peer's process: `python -m einsmith.bench.worker PEER` answers JSON lines with JSON lines."""
+
+import importlib
+import importlib.util
+import json
+import os
+import sys
+import warnings
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+import einsmith
+from einsmith.bench.peers import PEERS, Contender
+from einsmith.frontends.problem import Problem, make_problem
+from einsmith.ir.dtypes import Array
+from einsmith.runtime import dispatch
+
+_SAMPLES = 2048
+_COPY_BYTES = 256 << 20
+
+
+@cache
+def _random_values(dtype: str) -> Array:
+    """A prime number of them, so that repeating them lines up with no axis."""
+    real, imaginary = np.random.default_rng(0).uniform(-1, 1, (2, 1_000_003))
+    kind = np.dtype(dtype).kind
+    values = {"c": real + 1j * imaginary, "i": real * 4, "u": abs(real) * 4}.get(kind, real)
+    return np.asarray(values.astype(dtype))
+
+
+def make_operands(problem: Problem, dtype: str) -> list[Array]:
+    values = _random_values(dtype)
+    operands = [np.empty(shape, dtype) for shape in problem.shapes]
+    for at, operand in enumerate(operands):
+        source, flat = values[at * 1009 % len(values) :], operand.reshape(-1)
+        for start in range(0, flat.size, len(source)):
+            flat[start : start + len(source)] = source[: flat.size - start]
+    return operands
+
+
+def _best_times(contender: Contender, seconds: float) -> tuple[list[float], Any]:
+    """The least time to any layout and to the finished result, calling for about that long."""
+    best = [float("inf")] * 2
+    deadline = perf_counter() + seconds
+    while True:
+        start = perf_counter()
+        result = contender.compute()
+        computed = perf_counter()
+        result = contender.lay_out(result)
+        end = perf_counter()
+        best = [min(best[0], computed - start), min(best[1], end - start)]
+        if end >= deadline:
+            return best, result
+        del result
+
+
+class Worker:
+    """Each public method is a request."""
+
+    def __init__(self, peer: str) -> None:
+        self._peer = PEERS[peer]
+        self._version = getattr(importlib.import_module(self._peer.module), "__version__", "")
+        self.unload()
+
+    def describe(self) -> str:
+        text = f"{self._peer.module} {self._version}"
+        if self._peer.module == "numpy" and importlib.util.find_spec("threadpoolctl"):
+            from threadpoolctl import threadpool_info
+
+            for library in threadpool_info():
+                text += f", {library['internal_api']} {library.get('architecture', '')}"
+        if self._peer.module == "pytblis":
+            text += f", {os.environ.get('BLIS_ARCH_TYPE', 'its own choice of')} kernels"
+        return text
+
+    def load(self, subscripts: str, sizes: dict[str, int], dtype: str) -> None:
+        problem = make_problem(subscripts, sizes)
+        self._text, self._operands = subscripts, make_operands(problem, dtype)
+        self._shape = problem.shape_of(problem.subscripts.output)
+        self._contender = self._peer.set_up(subscripts, self._operands, self._shape)
+
+    def unload(self) -> None:
+        self._operands = []
+        self._contender = Contender(lambda: None)
+
+    def route(self) -> str:
+        """Also compiles whatever the call needs, so that no timing includes that."""
+        return dispatch.route_of(self._text, self._operands)
+
+    def time(self, seconds: float, sample: bool) -> dict[str, Any]:
+        (any_layout, contiguous), result = _best_times(self._contender, seconds)
+        answer: dict[str, Any] = {"seconds": contiguous, "any_layout_seconds": any_layout}
+        if sample:
+            flat = np.asarray(result).reshape(-1)
+            picked = (
+                flat[np.random.default_rng(0).integers(flat.size, size=_SAMPLES)]
+                if flat.size
+                else flat
+            )
+            answer["sample"] = picked.astype(complex).view(float).tolist()
+        return answer
+
+    def time_into_out(self, seconds: float) -> float:
+        out = np.ones(self._shape, self._operands[0].dtype)
+        contender = Contender(lambda: einsmith.einsum(self._text, *self._operands, out=out))
+        return _best_times(contender, seconds)[0][1]
+
+    def copy_bandwidth(self, threads: int) -> float:
+        """Bytes read plus bytes written, per second."""
+        source, target = np.ones((2, threads, _COPY_BYTES // 8 // threads))
+        with ThreadPoolExecutor(threads) as pool:
+            copy = Contender(lambda: list(pool.map(np.copyto, target, source)))
+            return float(2 * source.nbytes / _best_times(copy, 0.4)[0][1])
+
+
+def main() -> None:
+    answers = os.fdopen(os.dup(sys.stdout.fileno()), "w")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # libraries print
+    warnings.simplefilter("ignore")
+    worker = cache(Worker)
+    for line in sys.stdin:
+        method, arguments = json.loads(line)
+        try:
+            request: Callable[..., Any] = getattr(worker(sys.argv[1]), method)
+            answer = {"value": request(*arguments)}
+        except Exception as error:  # a peer may refuse a problem in any way
+            answer = {"error": f"{type(error).__name__}: {error}"}
+        print(json.dumps(answer), file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    main()

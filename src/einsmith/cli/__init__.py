@@ -1,0 +1,1 @@
+"""The `einsmith` command."""

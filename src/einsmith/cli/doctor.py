@@ -1,0 +1,113 @@
+"""`einsmith doctor`."""
+
+import importlib.metadata
+import platform
+import warnings
+from typing import Any
+
+import numpy as np
+
+import einsmith
+from einsmith.cli.common import AsJson, print_json
+from einsmith.targets.cpu.machine import this_machine
+from einsmith.toolchain.cache import Cache, cache_folder
+from einsmith.toolchain.compilers import REMEDY, BuildError, find_compilers
+from einsmith.units import format_bytes
+
+_OPTIONAL = {
+    "torch": "tensors as operands, and a peer in `bench`",
+    "pytblis": "a peer in `bench`",
+    "pyscf": "einsmith.integrations.pyscf",
+    "ml_dtypes": "bfloat16 NumPy arrays",
+    "threadpoolctl": "the name of NumPy's BLAS kernels in `bench`",
+}
+
+
+def doctor(as_json: AsJson = False) -> None:
+    """Say which targets work here, and what to install for the others."""
+    facts = {
+        "version": einsmith.__version__,
+        "python": platform.python_version(),
+        "numpy": np.__version__,
+        "targets": {"cpu": _cpu_facts()},
+        "cache": _cache_facts(),
+        "optional": {name: _version_of(name) for name in _OPTIONAL},
+    }
+    if as_json:
+        print_json(facts)
+    else:
+        print("\n".join(f"{label:<15}{text}" for label, text in _lines(facts)))
+
+
+def _cpu_facts() -> dict[str, Any]:
+    machine = this_machine()
+    problem = _try_a_kernel()
+    return {
+        "works": problem is None,
+        "problem": problem,
+        "remedy": problem and REMEDY,
+        "name": machine.name,
+        "instruction_set": machine.isa.name,
+        "cache_bytes": [machine.l1_bytes, machine.l2_bytes, machine.l3_bytes],
+        "threads": einsmith.get_num_threads(),
+        "compilers": _compiler_versions(),
+    }
+
+
+def _try_a_kernel() -> str | None:
+    """Builds and runs one, and says what went wrong."""
+    a = np.arange(40.0 * 40).reshape(40, 40)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        result = einsmith.einsum("ij,kj->ik", a, a)
+    if caught:
+        return str(caught[0].message)
+    return None if np.array_equal(result, a @ a.T) else "a test kernel gave a wrong result"
+
+
+def _compiler_versions() -> list[str]:
+    versions = []
+    for compiler in find_compilers():
+        try:
+            versions.append(("ziglang: " if compiler.is_zig else "") + compiler.version())
+        except BuildError as error:
+            versions.append(str(error))
+    return versions
+
+
+def _cache_facts() -> dict[str, Any]:
+    cache = Cache(cache_folder())
+    sizes = [status.st_size for _, status in cache.entries()]
+    usable = cache.is_usable() and cache.is_writable()
+    return {
+        "folder": str(cache.folder),
+        "usable": usable,
+        "kernels": len(sizes),
+        "bytes": sum(sizes),
+    }
+
+
+def _version_of(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def _lines(facts: dict[str, Any]) -> list[tuple[str, str]]:
+    cpu, cache = facts["targets"]["cpu"], facts["cache"]
+    caches = ", ".join(f"L{n} {format_bytes(size)}" for n, size in enumerate(cpu["cache_bytes"], 1))
+    contents = f"{cache['kernels']} kernels, {format_bytes(cache['bytes'])}"
+    unusable = "not writable by you alone, so every process compiles anew; set EINSMITH_CACHE_DIR"
+    return [
+        ("einsmith", f"{facts['version']} on Python {facts['python']}, NumPy {facts['numpy']}"),
+        ("target cpu", cpu["problem"] or "works"),
+        ("  processor", f"{cpu['name']}, {cpu['instruction_set']}, {cpu['threads']} thread(s)"),
+        ("  caches", caches),
+        *[("  compiler", version) for version in cpu["compilers"]],
+        ("kernel cache", f"{cache['folder']}: {contents if cache['usable'] else unusable}"),
+        *[
+            (name, version or f"absent; `pip install {name}` for {_OPTIONAL[name]}")
+            for name, version in facts["optional"].items()
+        ],
+    ]

@@ -1,0 +1,48 @@
+"""The command's entry point."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+import einsmith
+from einsmith.cli.bench import bench
+from einsmith.cli.doctor import doctor
+from einsmith.cli.explain import explain
+
+BAD_INPUT = 2
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (bench, explain, doctor):
+    app.command()(command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"einsmith {einsmith.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
+    ] = False,
+) -> None:
+    """Write the tensor expression; get the fastest code for your hardware."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="einsmith")
+    except (ValueError, TypeError, MemoryError) as error:
+        print(f"einsmith: {error}", file=sys.stderr)
+        sys.exit(BAD_INPUT)
