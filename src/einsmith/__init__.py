@@ -3,9 +3,13 @@
 The names in `__all__` and `einsmith.integrations.pyscf` are public. Everything else is private.
 """
 
-from einsmith.contractions import contract, einsum, einsum_path, tensordot, transpose
-from einsmith.kernel import Kernel, compile
-from einsmith.runtime.threads import get_num_threads, set_num_threads
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from einsmith.contractions import contract, einsum, einsum_path, tensordot, transpose
+    from einsmith.kernel import Kernel, compile
+    from einsmith.runtime.threads import get_num_threads, set_num_threads
 
 __version__ = "0.1.0"
 
@@ -20,3 +24,24 @@ __all__ = [
     "tensordot",
     "transpose",
 ]
+
+_HOMES = {
+    "contractions": ("contract", "einsum", "einsum_path", "tensordot", "transpose"),
+    "kernel": ("Kernel", "compile"),
+    "runtime.threads": ("get_num_threads", "set_num_threads"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Imports each part on first use, so that a program pays only for the parts that it uses."""
+    if name == "integrations":
+        return import_module(f"{__name__}.{name}")
+    for module, names in _HOMES.items():
+        if name in names:
+            globals()[name] = getattr(import_module(f"{__name__}.{module}"), name)
+            return globals()[name]
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__", "integrations"]

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from einsmith.explanation import describe_path
 from einsmith.frontends.equation import bind
 from einsmith.frontends.subscripts import Subscripts, check_operand_count, from_sublists, parse
 from einsmith.frontends.tensordot import tensordot_subscripts
@@ -89,6 +88,8 @@ def contract(
 
 def einsum_path(*operands: Any, optimize: Any = True) -> tuple[list[Any], str]:
     """The order in which `einsum` would multiply, and a table of it, as in `numpy.einsum_path`."""
+    from einsmith.explanation import describe_path
+
     subscripts, given = _split_arguments(operands)
     shapes = [shape_of(x, at) for at, x in enumerate(given)]
     equation = bind(parse(subscripts) if isinstance(subscripts, str) else subscripts, shapes)

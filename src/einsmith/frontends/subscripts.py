@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import islice
 from typing import Any, NoReturn
 
 ELLIPSIS = "..."
@@ -78,7 +79,7 @@ def from_sublists(inputs: Sequence[Any], output: Any | None) -> Subscripts:
 
 def _labels_of(sublist: Any, owner: str) -> Labels:
     try:
-        numbers = [label if label is Ellipsis else operator.index(label) for label in sublist]
+        numbers = [label if label is Ellipsis else operator.index(label) for label in islice(sublist, MAX_RANK + 2)]
     except TypeError:
         raise TypeError(
             f"the subscripts of {owner} must be a list of integers and Ellipsis, not {sublist!r:.80}"

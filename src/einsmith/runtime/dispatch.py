@@ -12,7 +12,7 @@ from einsmith.runtime import arrays, layouts, numpy_route, plan_cache
 from einsmith.runtime.arrays import Operand
 from einsmith.runtime.execution import Executable
 from einsmith.runtime.plans import DEFAULT, Layout, Policy, Route, check_fits, make_plan
-from einsmith.runtime.promotion import resolve_types
+from einsmith.runtime.promotion import CASTINGS, resolve_types
 from einsmith.runtime.scales import UNSCALED, Scales
 from einsmith.runtime.slicing import Sliced, index_to_slice
 from einsmith.runtime.threads import get_num_threads
@@ -30,7 +30,7 @@ class Options(NamedTuple):
 
 def contract(subscripts: str | Subscripts, given: Sequence[Any], options: Options) -> Any:
     out, dtype, order, casting, policy, scales, conjugates = options
-    allows_view = out is dtype is order is None and scales is UNSCALED and not any(conjugates)
+    allows_view = casting in CASTINGS and out is dtype is order is None and scales is UNSCALED and not any(conjugates)
     operands, conjugates, negative = _adopt_all(given, conjugates)
     if len(given) == 1 and allows_view:
         equation = _bind(subscripts, operands)

@@ -90,6 +90,7 @@ class Launch:
         self._tables = np.empty(self.table_bytes, np.uint8)
         tables_address = address_of_data(self._tables) + LINE_BYTES - 1 & -LINE_BYTES
         library.prepare(plan_address, tables_address)
+        self.scratch_bytes = ctypes.c_int64.from_address(tables_address + 8).value
         self._launch = array("Q", [_address_of(library.work), tables_address, schedule.threads])
         self._address = self._launch.buffer_info()[0]
         self._run = _libraries[_POOL].run

@@ -13,7 +13,7 @@ from pathlib import Path
 
 REMEDY = "install gcc or clang, or run `pip install ziglang`"
 
-_FLAGS = ("-std=gnu11", "-O2", "-ftree-vectorize", "-ffp-contract=fast", "-fno-strict-aliasing")
+OPTIMISATION = ("-std=gnu11", "-O2", "-ftree-vectorize", "-ffp-contract=fast", "-fno-strict-aliasing")
 _LIBRARY_FLAGS = ("-shared", "-fPIC", "-fvisibility=hidden")
 
 
@@ -40,7 +40,7 @@ class Compiler:
         return self._run(["--version"]).partition("\n")[0]
 
     def flags(self, extra: Sequence[str]) -> list[str]:
-        flags = [*_FLAGS, *_LIBRARY_FLAGS, *extra]
+        flags = [*OPTIMISATION, *_LIBRARY_FLAGS, *extra]
         if self.is_zig:
             # Zig would spend seconds building a C library; the process has one already.
             flags = [*map(_zig_spelling, flags), "-nostdlib", "-g0"]

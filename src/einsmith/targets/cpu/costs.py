@@ -3,6 +3,7 @@
 from math import gcd, prod
 from typing import NamedTuple
 
+from einsmith.planning.view import C
 from einsmith.targets.cpu.geometry import Blocks, Geometry, Ids, ceil_div
 from einsmith.targets.cpu.machine import PIECE_BYTES, Machine
 
@@ -24,6 +25,16 @@ def level_holding(size: float, machine: Machine) -> Level:
 
 def memory_cycles(size: float, run_bytes: int, level: Level) -> float:
     return size * (1 + level.restart_bytes / run_bytes) / level.bytes_per_cycle
+
+
+def run_weights(geometry: Geometry) -> list[float]:
+    """What each tensor pays for starting runs, if they were a byte long."""
+    weights = []
+    for size in geometry.bytes:
+        level = level_holding(2 * size, geometry.machine)
+        weights.append(size * level.restart_bytes / level.bytes_per_cycle)
+    weights[C] *= 1.3  # a line is read before it is written
+    return weights
 
 
 class Lanes(NamedTuple):
@@ -55,20 +66,18 @@ def order_for_lanes(geometry: Geometry, lead: int, then: int, ids: Ids, blocks: 
 
 
 def lane_options(geometry: Geometry, order: Ids, blocks: Blocks, lead: int) -> list[Lanes]:
-    """Runs worth trying: the shortest of whole vectors, the lead's adjacent axes, and all."""
+    """Runs worth trying. Longer ones waste fewer lanes; shorter ones stay simple in more tensors."""
     adjacent_rank, _ = geometry.adjacent(lead, order, blocks)
-    ranks = {adjacent_rank or len(order)}
-    run, wasteful = 1, True
+    ranks, run, least_waste = [], 1, 4.0
     for rank, at in enumerate(order, 1):
         run *= blocks[at]
-        if run % geometry.lanes == 0:
-            ranks, wasteful = {rank} if rank <= adjacent_rank else ranks | {rank}, False
+        waste = geometry.lanes * ceil_div(run, geometry.lanes) / run
+        if waste < least_waste * 0.95 or (rank == adjacent_rank and waste <= least_waste):
+            ranks.append(rank)
+            least_waste = waste
+        if least_waste < 1.03:
             break
-        if rank < adjacent_rank and run > 0.7 * geometry.lanes * ceil_div(run, geometry.lanes):
-            ranks.add(rank)
-    if wasteful:
-        ranks.add(len(order))
-    return [lay_lanes(geometry, order, blocks, rank) for rank in sorted(ranks)]
+    return [lay_lanes(geometry, order, blocks, rank) for rank in ranks[-3:] or [len(order)]]
 
 
 class Moves(NamedTuple):
@@ -83,13 +92,13 @@ def classify(geometry: Geometry, tensor: int, lanes: Lanes, steps: Ids, blocks: 
     width = geometry.lanes
     _, adjacent = geometry.adjacent(tensor, lanes.order[: lanes.run_rank], blocks)
     if adjacent == lanes.run:
-        partial = (adjacent % width != 0) / ceil_div(adjacent, width)
-        return Moves(1 - partial, partial, 0)
+        return Moves(1, 0, 0) if adjacent >= width else Moves(0, 1, 0)
     whole = max(0, adjacent - width + gcd(adjacent, width)) / adjacent
     _, across = geometry.adjacent(tensor, steps, blocks)
-    if across == 1 and geometry.leads_with(tensor, lanes.order[lanes.run_rank :]):
-        _, across = geometry.adjacent(tensor, geometry.fastest_first[tensor][:1], blocks)
     in_pieces = (across - across % geometry.piece_lanes) / across
+    if across == 1 and geometry.leads_with(tensor, beyond_run := lanes.order[lanes.run_rank :]):
+        from_fastest = beyond_run[beyond_run.index(geometry.fastest_first[tensor][0]) :]
+        in_pieces = geometry.adjacent(tensor, from_fastest, blocks)[1] >= geometry.piece_lanes
     return Moves(whole, 0, (1 - whole) * in_pieces)
 
 
@@ -110,7 +119,7 @@ def store_cycles(geometry: Geometry, tensor: int, moves: Moves) -> float:
     if not geometry.native[tensor]:
         return _average(moves, 12, 6 * geometry.lanes, 6 * geometry.lanes, 6 * geometry.lanes)
     transposed = 5 + 1.2 * isa.vector_bytes / PIECE_BYTES
-    return _average(moves, 1.2, 4 if isa.masked_stores else 7, transposed, scattered)
+    return _average(moves, 1.2, 1.5 if isa.masked_stores else 8, transposed, scattered)
 
 
 def _average(moves: Moves, whole: float, partial: float, transposed: float, rest: float) -> float:

@@ -19,6 +19,30 @@ def ceil_div(numerator: int, denominator: int) -> int:
     return -(-numerator // denominator)
 
 
+class _Run:
+    """One tensor's run of adjacent elements, as a block grows."""
+
+    __slots__ = ("bytes", "inner_bytes", "spacing", "waiting", "weight")
+
+    def __init__(self, geometry: "Geometry", tensor: int, weight: float) -> None:
+        self.weight, self.spacing = weight, geometry.spacing[tensor]
+        self.waiting = geometry.fastest_first[tensor][::-1]  # the axis that grows next comes last
+        self.bytes = self.inner_bytes = geometry.itemsize[tensor]
+
+    def move_on(self, blocks: Blocks, extents: Sequence[int]) -> bool:
+        """Passes the axes that the block has whole, and says whether the run can grow further."""
+        while self.waiting and self.spacing[at := self.waiting[-1]] < self.inner_bytes + LINE_BYTES:
+            self.bytes = self.inner_bytes * blocks[at]
+            if blocks[at] < extents[at]:
+                return True
+            self.inner_bytes = self.bytes
+            self.waiting.pop()
+        return False
+
+    def urgency(self) -> float:
+        return self.weight / self.bytes
+
+
 class Geometry:
     """What every candidate schedule for one view on one machine needs to know."""
 
@@ -140,32 +164,13 @@ class Geometry:
                 break
             widen(at, ceil_div(least, filled[vector_group]))
 
-        # For each tensor: its weight, its axes still to widen (fastest last), and its run so far.
-        growing = [
-            [weights[t], self.fastest_first[t][::-1], self.itemsize[t], self.spacing[t]]
-            for t in (A, B, C)
-            if weights[t]
-        ]
-        while growing:
-            neediest, worst = None, 0.0
-            for entry in growing[:]:
-                weight, waiting, run, spacing = entry
-                while waiting and blocks[waiting[-1]] == extents[waiting[-1]]:
-                    if spacing[waiting[-1]] >= run + LINE_BYTES:
-                        break
-                    run = entry[2] = run * extents[waiting.pop()]
-                if not waiting or spacing[waiting[-1]] >= run + LINE_BYTES:
-                    growing.remove(entry)
-                    continue
-                run *= blocks[waiting[-1]]
-                if run >= _LONG_RUN_BYTES:
-                    growing.remove(entry)
-                elif weight / run > worst:
-                    neediest, worst = entry, weight / run
-            if neediest:
-                at = neediest[1][-1]
-                if not widen(at, max(2 * blocks[at], LINE_BYTES // neediest[2])):
-                    growing.remove(neediest)
+        runs = [_Run(self, tensor, weights[tensor]) for tensor in (A, B, C)]
+        while runs := [run for run in runs if run.move_on(blocks, extents)]:
+            run = max(runs, key=_Run.urgency)
+            at = run.waiting[-1]
+            growth = 2 if len(runs) > 1 else extents[at]
+            if not widen(at, max(growth * blocks[at], LINE_BYTES // run.inner_bytes)):
+                runs.remove(run)
 
         heaviest = max((A, B, C), key=weights.__getitem__)
         for number, ids in enumerate(groups):

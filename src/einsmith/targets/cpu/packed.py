@@ -114,9 +114,13 @@ def _rooms(g: Geometry, b: int, rows: Ids, columns: Ids, threads: int) -> tuple[
             kc = max(min(kc // 4, 3 * m), b_room // (n * size * g.parts), 16)
     kc = min(ceil_div(k, ceil_div(k, kc)) if k > kc * 1.25 else k, 1024)
     nc = min(b_room // (kc * size * g.parts), 2048)
-    if _is_distant(g, C) and m > 96 and not _compete(g, b, C, columns):
-        nc = min(nc, l2 // (8 * 24 * size))  # C's next block is prefetched a whole block ahead
     mc = max(24, min(l2 // 10 // (max(kc, min(n, nc)) * size), 512))
+    if _is_distant(g, C) and g.bytes[C] > 4 * max(g.bytes[A], g.bytes[B]) and k == kc:
+        # Writing C is what counts, so a block takes the shape of one stretch of it.
+        elements = min(l2 // 8, 128 << 10) // size
+        tall = max(24, min(_rows_in_stretch(g, rows, elements), 4 * mc, 512))
+        nc = min(nc, max(elements // min(tall, m), 6 * g.lanes))
+        mc = max(mc, tall)
     if _compete(g, B - b, C, rows):
         mc = max(mc, min(l2 // 3 // (max(kc, min(n, nc)) * size), 1024))
     elif m <= 96:
@@ -129,13 +133,24 @@ def _rooms(g: Geometry, b: int, rows: Ids, columns: Ids, threads: int) -> tuple[
     return mc, max(nc, 2 * g.lanes), kc
 
 
+def _rows_in_stretch(g: Geometry, rows: Ids, elements: int) -> int:
+    """How many rows the first so many elements of C touch."""
+    touched = 1
+    for at in g.fastest_first[C]:
+        taken = min(g.extents[at], elements)
+        elements //= taken
+        touched *= taken if at in rows else 1
+    return touched
+
+
 def _compete(g: Geometry, first: int, second: int, ids: Ids) -> bool:
-    """Whether two tensors want different axes of one group innermost, and one of them is large."""
+    """Whether two tensors want different axes of one group innermost, and both are large."""
     return (
         g.leads_with(first, ids)
         and g.leads_with(second, ids)
         and g.fastest_first[first][0] != g.fastest_first[second][0]
-        and (_is_distant(g, first) or _is_distant(g, second))
+        and _is_distant(g, first)
+        and _is_distant(g, second)
     )
 
 
@@ -144,7 +159,7 @@ def _best_for_lead(
 ) -> Candidate:
     m, k = g.count(rows), g.count(g.k)
     rooms = _rooms(g, b, rows, columns, threads)
-    weights = [float(size) for size in g.bytes]
+    weights = costs.run_weights(g)
     unit = g.lanes * (2 if g.machine.isa.accumulators < 24 else 3)
     blocks = g.cut((rows, columns, g.k), rooms, weights, (1, columns, unit), (24, unit, 8))
     columns = costs.order_for_lanes(
@@ -203,7 +218,7 @@ def _best_for_lead(
         task_rows = min(task_rows, fitting, max(square, fitting // column_blocks))
         task_rows = ceil_div(row_blocks, ceil_div(row_blocks, task_rows))
         task_columns = min(task_columns, fitting // task_rows)
-    elif weights[C] > 8 * (weights[a] + weights[b]) and column_blocks > 1:
+    elif g.bytes[C] > 8 * (g.bytes[a] + g.bytes[b]) and column_blocks > 1:
         # Finish one stretch of the result, while its fresh pages are still in cache.
         task_rows = min(task_rows, ceil_div(256, mc))
     row_parts, column_parts = ceil_div(row_blocks, task_rows), ceil_div(column_blocks, task_columns)

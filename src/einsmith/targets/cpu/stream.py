@@ -7,7 +7,7 @@ from typing import NamedTuple
 from einsmith.planning.view import A, B, C
 from einsmith.targets.cpu import costs, tasks
 from einsmith.targets.cpu.costs import Lanes
-from einsmith.targets.cpu.geometry import Blocks, Geometry, Ids
+from einsmith.targets.cpu.geometry import Blocks, Geometry, Ids, ceil_div
 from einsmith.targets.cpu.schedule import Access, Estimate, Schedule
 
 _CYCLES_PER_BLOCK = 120
@@ -40,8 +40,11 @@ class Candidate(NamedTuple):
         )
         run_ranks = (0, lanes.run_rank) if self.along_depth else (lanes.run_rank, 0)
         swapped = self.access[A] == Access.BROADCAST
+        if self.along_depth and g.view.has_b and outputs:  # neighbouring outputs can share B only
+            swapped = not g.strides[A][outputs[0]]
+        far = costs.level_holding(sum(g.bytes), g.machine) == costs.DRAM
         a, b, c = (
-            g.bytes[t] > 4 * g.machine.l2_bytes and g.run_bytes(t, blocks) < _SHORT_RUN_BYTES
+            far and g.bytes[t] * 8 > max(g.bytes) and g.run_bytes(t, blocks) < _SHORT_RUN_BYTES
             for t in (A, B, C)
         )
         return Schedule(
@@ -81,21 +84,25 @@ def candidates(g: Geometry, threads: int) -> Iterator[Candidate]:
 def _rooms(g: Geometry, along_depth: bool, lanes: Ids, steps: Ids, threads: int) -> tuple[int, int]:
     """Positions in a block of the vectors' group and of the other."""
     positions = g.machine.l1_bytes // g.scalar_bytes
+    heavy = [t for t in (A, B, C) if g.bytes[t] * 16 > max(g.bytes)]
+    crosses = any(g.leads_with(t, steps) for t in heavy if t != C)
+    if all(g.native) and not crosses and len({g.fastest_first[t][0] for t in heavy if g.fastest_first[t]}) == 1:
+        positions *= 8  # nothing large is packed, so nothing need stay in L1
     total = g.count(lanes) * g.count(steps)
-    if total * g.scalar_bytes < 16 * threads * g.machine.l1_bytes:
+    if total * g.scalar_bytes > 8 * tasks.CYCLES_PER_THREAD:
         positions = max(512, min(positions, total // (4 * threads)))  # enough blocks to share out
-    crosses = any(g.leads_with(t, steps) and g.bytes[t] * 16 > max(g.bytes) for t in (A, B))
-    least_steps = min(g.count(steps), 32 if crosses else 8)
-    lane_room = max(4 * g.lanes, min(positions, 2 * positions // least_steps))
-    if along_depth and not crosses:
-        lane_room = max(lane_room, positions // 2)
-    return lane_room, max(least_steps, min(positions // min(lane_room, g.count(lanes)), 1024))
+    least_steps = min(g.count(steps), 32 if crosses else 4 if along_depth else 8)
+    lane_room = max(4 * g.lanes, min(positions, 2 * positions // least_steps, 8192))
+    in_lanes = min(lane_room, g.count(lanes))
+    # Each step of a block is a stream of its own, and the hardware follows only so many.
+    few_streams = not along_depth and not crosses and in_lanes * g.scalar_bytes > 256
+    return lane_room, max(least_steps, min(positions // in_lanes, 16 if few_streams else 1024))
 
 
 def _best_for_lead(
     g: Geometry, lead: int, along_depth: bool, lane_ids: Ids, step_ids: Ids, threads: int
 ) -> Candidate:
-    weights = [float(g.bytes[A]), g.bytes[B] * g.view.has_b, 2.0 * g.bytes[C]]
+    weights = costs.run_weights(g)
     heaviest = max((A, B, C), key=weights.__getitem__)
     order = g.ordered_by(lead, lane_ids, heaviest)
     rooms = _rooms(g, along_depth, lane_ids, step_ids, threads)
@@ -109,7 +116,7 @@ def _best_for_lead(
     level = costs.level_holding(sum(g.bytes), g.machine)
     memory = traffic = 0.0
     for tensor in (A, B, C):
-        memory += costs.memory_cycles(weights[tensor], g.run_bytes(tensor, blocks), level)
+        memory += costs.memory_cycles(g.bytes[tensor] * (1.3 if tensor == C else 1), g.run_bytes(tensor, blocks), level)
         traffic += g.bytes[tensor]
     block_count = g.block_count(range(len(blocks)), blocks)
     for tensor in (A, B):  # an operand that lacks an axis is read again for each block of that axis
@@ -152,12 +159,15 @@ def _core_cycles(
             shared = prod([blocks[at] for at in lanes.order[lanes.run_rank :] if not strides[at]])
             shared *= prod([blocks[at] for at in steps if not strides[at]])
             own_steps = prod([blocks[at] for at in steps if strides[at]])
-            each = costs.load_cycles(g, tensor, moves) + 8 / min(own_steps, 8)
+            each = costs.load_cycles(g, tensor, moves) + min(2, 8 / own_steps)
             moves_on = any(strides[at] and blocks[at] < g.extents[at] for at in range(len(blocks)))
             rearranging += vectors / shared * each * moves_on
 
-    masked = (lanes.run % g.lanes != 0) * min(1, 4 * g.lanes / lanes.run)
-    step_cycles = (1.3 if g.view.has_b else 1) * (1 + g.parts) / 2 * g.parts
+    if along_depth:
+        masked = (lanes.run % g.lanes != 0) / ceil_div(lanes.run, g.lanes)
+    else:
+        masked = lanes.run < g.lanes
+    step_cycles = (1.3 if g.view.has_b and lanes.run < 8 * g.lanes else 1) * (1 + g.parts) / 2 * g.parts
     step_cycles += masked * (0.5 if g.machine.isa.masked_loads else 10)
     if along_depth:
         rearranging += step_count * (8 + 4 * g.block_count(lanes.order, blocks))

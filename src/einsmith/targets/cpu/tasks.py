@@ -8,7 +8,7 @@ from einsmith.targets.cpu.geometry import ceil_div
 
 CYCLES_PER_THREAD = 30_000  # less work than this does not repay waking a thread
 _CYCLES_PER_TASK = 1_500
-_LATENESS = 0.3  # of a task: how long the others typically wait for a slowed or late thread
+_LATENESS = 0.2  # of a task: how long the others typically wait for a slowed or late thread
 
 
 class Divisible(NamedTuple):

@@ -30,7 +30,7 @@ typedef struct {
 
 INLINE int64_t whole_lines(int64_t bytes) { return (bytes + 63) & ~(int64_t)63; }
 
-static void *take(arena *memory, int64_t bytes) {
+SETUP void *take(arena *memory, int64_t bytes) {
     void *taken = memory->next;
     memory->next += whole_lines(bytes);
     return taken;
@@ -53,7 +53,7 @@ typedef struct {
 
 INLINE bool is_ragged(const axis *x) { return x->extent % x->block != 0; }
 
-static int count_shapes(group layout, const axis *all_axes) {
+SETUP int count_shapes(group layout, const axis *all_axes) {
     int shapes = 1;
     for (int i = 0; i < layout.rank; i++) shapes <<= is_ragged(&all_axes[layout.first_axis + i]);
     return shapes;
@@ -61,7 +61,7 @@ static int count_shapes(group layout, const axis *all_axes) {
 
 INLINE int64_t grid_bytes(group layout) { return whole_lines(layout.rank * sizeof(digit)); }
 
-NOINLINE grid make_grid(group layout, const axis *all_axes, arena *memory) {
+SETUP grid make_grid(group layout, const axis *all_axes, arena *memory) {
     grid g = {layout, all_axes + layout.first_axis, take(memory, grid_bytes(layout)), 0, 1, 1};
     for (const axis *x = g.axes; x < g.axes + layout.rank; x++) {
         if (x->block == x->extent) continue;
@@ -76,7 +76,7 @@ NOINLINE grid make_grid(group layout, const axis *all_axes, arena *memory) {
 }
 
 /* How many values each axis has in a block of this shape. */
-NOINLINE void sizes_of_shape(const grid *g, int shape, int64_t sizes[MAX_RANK]) {
+SETUP void sizes_of_shape(const grid *g, int shape, int64_t sizes[MAX_RANK]) {
     for (int i = 0; i < g->layout.rank; i++) {
         const axis *x = &g->axes[i];
         sizes[i] = x->block;

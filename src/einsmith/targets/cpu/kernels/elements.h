@@ -9,7 +9,14 @@
 
 #define INLINE static inline __attribute__((always_inline, unused))
 #define NOINLINE static __attribute__((noinline, unused))
+#define SETUP static __attribute__((cold, noinline, unused)) /* runs once for a plan */
+#ifdef __clang__
+#define UNROLL _Pragma("clang loop unroll(full)")
+#define KEEP_LOOP
+#else
 #define UNROLL _Pragma("GCC unroll 32")
+#define KEEP_LOOP _Pragma("GCC unroll 1") /* GCC vectorises a loop better than its unrolled body */
+#endif
 
 typedef enum {
     BOOL, INT8, INT16, INT32, INT64, UINT8, UINT16, UINT32, UINT64,

@@ -6,7 +6,7 @@ typedef struct {
     const slots *lanes;
     const steps *steps;
     vec *buffer;
-    int64_t slot_pitch; /* slot s of step k goes to buffer[s * slot_pitch + k] */
+    int64_t slot_pitch, step_pitch; /* in vectors */
 } packing;
 
 /* An odd number of cache lines, so that neighbouring slots fall in different cache sets. */
@@ -16,7 +16,7 @@ INLINE int64_t pitch_for(int64_t vectors) {
 }
 
 INLINE void pack_scattered(element_type type, const char *source, const int64_t *lane_offsets,
-                           const steps *table, int64_t first, int64_t end, vec *out) {
+                           const steps *table, int64_t first, int64_t end, vec *out, int64_t pitch) {
     int64_t offsets[LANES];
     __builtin_memcpy(offsets, lane_offsets, sizeof offsets);
     const int64_t *step_offsets = table->offsets;
@@ -25,10 +25,10 @@ INLINE void pack_scattered(element_type type, const char *source, const int64_t 
         if (starts_piece[k]) {
             vec rows[PIECE_LANES];
             gather_transposed(type, source + step_offsets[k], offsets, rows);
-            UNROLL for (int i = 0; i < PIECE_LANES; i++) out[k + i] = rows[i];
+            UNROLL for (int i = 0; i < PIECE_LANES; i++) out[(k + i) * pitch] = rows[i];
             k += PIECE_LANES;
         } else {
-            out[k] = gather(type, source + step_offsets[k], offsets);
+            out[k * pitch] = gather(type, source + step_offsets[k], offsets);
             k++;
         }
     }
@@ -36,30 +36,33 @@ INLINE void pack_scattered(element_type type, const char *source, const int64_t 
 
 /* Follows a few source lines to their ends before starting others. Large strides often map all of a
  * block's lines to one cache set, where a line that is put aside half read would be lost. */
-INLINE void pack_leaders(element_type type, const packing *job) {
+INLINE void pack_chains(element_type type, const packing *job) {
     const slots lanes = *job->lanes;
-    const int64_t gap = lanes.follower_gap, pitch = job->slot_pitch;
-    const int64_t stretch = gap * 64; /* slots whose packed lines stay in L1 from step to step */
-    for (int64_t first = 0; first < lanes.count; first += stretch) {
-        const int64_t end = smaller(first + stretch, lanes.count);
-        for (int64_t head = first; head < first + gap; head++) {
-            int64_t offsets[LANES];
-            UNROLL for (int lane = 0; lane < LANES; lane++)
-                offsets[lane] = lanes.lane_offsets[head * LANES + lane] - lanes.at[head].start;
-            for (int64_t k = 0; k < job->steps->count; k++) {
-                const char *source = job->source + job->steps->offsets[k];
-                vec *out = job->buffer + k;
-                for (int64_t s = head; s < end;) {
-                    if (lanes.at[s].kind != LEADER) {
-                        s += gap;
-                        continue;
-                    }
-                    vec rows[PIECE_LANES];
-                    gather_transposed(type, source + lanes.at[s].start, offsets, rows);
-                    UNROLL for (int i = 0; i < PIECE_LANES; i++, s += gap) out[s * pitch] = rows[i];
-                }
+    const int64_t pitch = lanes.chain_gap * job->slot_pitch;
+    for (const chain *c = lanes.chains; c < lanes.chains + lanes.chain_count; c++) {
+        int64_t offsets[LANES];
+        __builtin_memcpy(offsets, lanes.lane_offsets + c->head * LANES, sizeof offsets);
+        const int64_t last = c->length - PIECE_LANES;
+        for (int64_t k = 0; k < job->steps->count; k++) {
+            const char *source = job->source + job->steps->offsets[k];
+            vec *out = job->buffer + c->head * job->slot_pitch + k * job->step_pitch;
+            for (int64_t i = 0;; i = smaller(i + PIECE_LANES, last)) {
+                vec rows[PIECE_LANES];
+                gather_transposed(type, source + i * bytes_of(type), offsets, rows);
+                UNROLL for (int row = 0; row < PIECE_LANES; row++) out[(i + row) * pitch] = rows[row];
+                if (i == last) break;
             }
         }
+    }
+}
+
+/* Where there are too few steps to repay a loop over them for each slot. */
+INLINE void pack_step(element_type type, const char *source, const slots *lanes, vec *out, int64_t pitch) {
+    for (int64_t s = 0; s < lanes->count; s++, out += pitch) {
+        const slot at = lanes->at[s];
+        if (at.kind == SCATTERED) *out = gather(type, source, lanes->lane_offsets + s * LANES);
+        else if (at.kind == WHOLE) *out = load(type, source + at.start);
+        else if (at.kind == PARTIAL) *out = load_first(type, source + at.start, at.width);
     }
 }
 
@@ -67,12 +70,17 @@ INLINE void pack_as(element_type type, const packing *job) {
     const slots lanes = *job->lanes;
     const steps table = *job->steps;
     const char *source = job->source;
-    const int64_t pitch = job->slot_pitch;
+    const int64_t pitch = job->slot_pitch, step_pitch = job->step_pitch;
     /* Follow memory: along the steps where they are adjacent, else along a few steps' slots. */
     const int64_t together = table.has_pieces ? table.count : 8;
 
-    if (PIECE_LANES > 1 && lanes.leaders) pack_leaders(type, job);
-    if (lanes.leaders * PIECE_LANES == lanes.count) return;
+    pack_chains(type, job);
+    if (lanes.chained_slots == lanes.count) return;
+    if (table.count < 4 && !table.has_pieces) {
+        for (int64_t k = 0; k < table.count; k++)
+            pack_step(type, source + table.offsets[k], &lanes, job->buffer + k * step_pitch, pitch);
+        return;
+    }
     for (int64_t first = 0; first < table.count; first += together) {
         const int64_t end = smaller(first + together, table.count);
         vec *out = job->buffer;
@@ -80,12 +88,12 @@ INLINE void pack_as(element_type type, const packing *job) {
             const slot at = lanes.at[s];
             if (at.kind == WHOLE) {
                 for (int64_t k = first; k < end; k++)
-                    out[k] = load(type, source + at.start + table.offsets[k]);
+                    out[k * step_pitch] = load(type, source + at.start + table.offsets[k]);
             } else if (at.kind == PARTIAL) {
                 for (int64_t k = first; k < end; k++)
-                    out[k] = load_first(type, source + at.start + table.offsets[k], at.width);
+                    out[k * step_pitch] = load_first(type, source + at.start + table.offsets[k], at.width);
             } else if (at.kind == SCATTERED) {
-                pack_scattered(type, source, lanes.lane_offsets + s * LANES, &table, first, end, out);
+                pack_scattered(type, source, lanes.lane_offsets + s * LANES, &table, first, end, out, step_pitch);
             }
         }
     }

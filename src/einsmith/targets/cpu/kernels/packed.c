@@ -64,23 +64,23 @@ EXPORT int64_t table_bytes(const plan *p) {
     return bytes;
 }
 
-static row_tables make_row_tables(const tables *t, int shape, arena *memory) {
-    row_tables rows = {.c_rows = make_steps(&t->rows, shape, C, false, memory)};
+SETUP row_tables make_row_tables(const tables *t, int shape, arena *memory) {
+    row_tables rows = {.c_rows = make_steps(&t->rows, shape, C, 0, memory)};
     rows.tiles = make_tiling(rows.c_rows.count, t->plan->mr);
     if (!t->plan->packs_a) {
-        rows.a_rows = make_steps(&t->rows, shape, A, false, memory).offsets;
+        rows.a_rows = make_steps(&t->rows, shape, A, 0, memory).offsets;
         return rows;
     }
-    rows.a_slots = make_slots(&t->rows, shape, A, false, memory);
+    rows.a_slots = make_slots(&t->rows, shape, A, OVERLAP, memory);
     int64_t *row = rows.a_rows = take(memory, rows.c_rows.count * 8);
     for (int64_t s = 0; s < rows.a_slots.count; s++) {
-        for (int lane = 0; lane < rows.a_slots.at[s].width; lane++)
+        for (int lane = rows.a_slots.at[s].repeated; lane < rows.a_slots.at[s].width; lane++)
             *row++ = s * t->a_pitch * VECTOR_BYTES + lane * SCALAR_BYTES;
     }
     return rows;
 }
 
-static void lay_out_scratch(tables *t) {
+SETUP void lay_out_scratch(tables *t) {
     const row_tables *rows = &t->row_shapes[0];
     const int64_t column_slots = t->column_shapes[0].b_slots.count;
     const int64_t row_blocks = blocks_per_task(&t->rows), column_blocks = blocks_per_task(&t->columns);
@@ -104,8 +104,8 @@ EXPORT void prepare(const plan *p, char *memory_for_tables) {
     t->depth = make_grid(p->depth, p->axes, &memory);
 
     for (int shape = 0; shape < t->depth.shapes; shape++) {
-        t->depth_shapes[shape].a_steps = make_steps(&t->depth, shape, A, false, &memory);
-        t->depth_shapes[shape].b_steps = make_steps(&t->depth, shape, B, false, &memory);
+        t->depth_shapes[shape].a_steps = make_steps(&t->depth, shape, A, 0, &memory);
+        t->depth_shapes[shape].b_steps = make_steps(&t->depth, shape, B, 0, &memory);
     }
     const int64_t kc = t->depth_shapes[0].a_steps.count;
     t->a_pitch = pitch_for(kc);
@@ -116,8 +116,8 @@ EXPORT void prepare(const plan *p, char *memory_for_tables) {
     for (int shape = 0; shape < t->rows.shapes; shape++) t->row_shapes[shape] = make_row_tables(t, shape, &memory);
     for (int shape = 0; shape < t->columns.shapes; shape++) {
         column_tables *columns = &t->column_shapes[shape];
-        columns->b_slots = make_slots(&t->columns, shape, B, false, &memory);
-        columns->c_slots = make_slots(&t->columns, shape, C, false, &memory);
+        columns->b_slots = make_slots(&t->columns, shape, B, OVERLAP, &memory);
+        columns->c_slots = make_slots(&t->columns, shape, C, OVERLAP, &memory);
         columns->tiles = make_tiling(columns->b_slots.count, p->nv);
     }
 
@@ -215,7 +215,7 @@ INLINE void sweep_rows(const tables *t, product *job, walk *row_walk, const stag
         if (p->packs_a) {
             vec *packed = scratch + t->a_start + (t->keeps_a ? position * t->a_block : 0);
             if (now->column_position == 0)
-                pack_a(&(packing){job->a, &rows->a_slots, &now->depth->a_steps, packed, t->a_pitch});
+                pack_a(&(packing){job->a, &rows->a_slots, &now->depth->a_steps, packed, t->a_pitch, 1});
             job->a = (const char *)packed;
         }
         job->a_rows = rows->a_rows;
@@ -244,7 +244,7 @@ EXPORT void work(const tables *t, const arrays *data, worker *self) {
     job.b_pitch = t->b_pitch;
     job.finish = make_epilogue(data->alpha_beta);
     job.bypasses_cache = p->bypasses_cache && job.finish.is_identity && (uintptr_t)data->c % LINE_BYTES == 0;
-    packing packed_b = {.buffer = scratch, .slot_pitch = t->b_pitch};
+    packing packed_b = {.buffer = scratch, .slot_pitch = t->b_pitch, .step_pitch = 1};
     task_walks w;
 
     for (int64_t task; self->claim(self, &task);) {

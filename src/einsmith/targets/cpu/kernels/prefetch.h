@@ -15,7 +15,7 @@ typedef struct {
 
 INLINE int64_t footprint_room(bool wanted) { return wanted ? MAX_RUNS * 8 : 0; }
 
-NOINLINE footprint make_footprint(const grid *first, const grid *second, int tensor, arena *memory) {
+SETUP footprint make_footprint(const grid *first, const grid *second, int tensor, arena *memory) {
     struct { int64_t size, stride; } sorted[2 * MAX_RANK];
     int rank = 0;
     int64_t lowest = 0;

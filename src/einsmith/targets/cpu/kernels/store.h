@@ -30,6 +30,8 @@ NOINLINE void store_slot(const epilogue *finish, char *result, const slots *lane
                       : at.kind == PARTIAL ? load_first(C_TYPE, row + at.start, at.width)
                                            : gather(C_TYPE, row, offsets);
             sums[i] += scale(old, finish->beta);
+            /* Lanes that the slot before has too must be added to only once. */
+            for (int part = 0; part < at.repeated * PARTS; part++) sums[i][part] = old[part];
         }
     }
     if (at.kind == WHOLE) {
@@ -52,11 +54,8 @@ NOINLINE void store_slot(const epilogue *finish, char *result, const slots *lane
     }
 }
 
-INLINE void store_element(const epilogue *finish, char *at, scalar sum) {
-    if (!finish->is_identity) {
-        vec_parts value = {scale(splat(sum), finish->alpha)};
-        if (finish->reads_result) value.whole += scale(splat(read_element(C_TYPE, at)), finish->beta);
-        sum = value.lanes[0];
-    }
-    write_result(at, sum);
+NOINLINE void store_element(const epilogue *finish, char *at, scalar sum) {
+    vec_parts value = {scale(splat(sum), finish->alpha)};
+    if (finish->reads_result) value.whole += scale(splat(read_element(C_TYPE, at)), finish->beta);
+    write_result(at, value.lanes[0]);
 }

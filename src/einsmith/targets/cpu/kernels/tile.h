@@ -93,13 +93,14 @@ INLINE void multiply_tile(const int mr, const int nv, product *job, const char *
         UNROLL for (int at = 0; at < mr * nv; at++) sums[at] += partials[at];
     }
     const slot *columns = job->c_columns->at + first_slot;
-    if (is_native(C_TYPE) && job->stores_directly && columns->whole_in_a_row >= nv) {
+    if (is_native(C_TYPE) && job->stores_directly && columns->plain >= nv) {
         const int64_t *row_offsets = job->c_rows->offsets + row;
         char *c[MAX_NV];
-        UNROLL for (int v = 0; v < nv; v++) c[v] = job->c + columns[v].start;
+        int widths[MAX_NV];
+        UNROLL for (int v = 0; v < nv; v++) c[v] = job->c + columns[v].start, widths[v] = columns[v].width;
         UNROLL for (int r = 0; r < mr; r++) {
             const int64_t offset = row_offsets[r];
-            UNROLL for (int v = 0; v < nv; v++) WRITE_AS(vec, c[v] + offset, sums[v * mr + r]);
+            UNROLL for (int v = 0; v < nv; v++) store_plain(c[v] + offset, sums[v * mr + r], widths[v]);
         }
         return;
     }
@@ -137,7 +138,7 @@ typedef struct {
     int64_t tiles;
 } tiling;
 
-static tiling make_tiling(int64_t count, int64_t largest) {
+SETUP tiling make_tiling(int64_t count, int64_t largest) {
     int64_t tiles = divide_up(count, largest), size = divide_up(count, tiles);
     int64_t short_tiles = tiles * size - count, long_tiles = tiles - short_tiles;
     return (tiling){{{0, long_tiles, size}, {long_tiles * size, short_tiles, size - 1}}, tiles};

@@ -11,7 +11,7 @@
 #define PIECE_LANES (16 / SCALAR_BYTES)
 #define LINE_BYTES 64
 
-typedef real vec __attribute__((vector_size(VECTOR_BYTES), may_alias));
+typedef real vec __attribute__((vector_size(VECTOR_BYTES)));
 typedef real piece __attribute__((vector_size(16)));
 typedef float floats __attribute__((vector_size(VECTOR_BYTES)));
 typedef int32_t words __attribute__((vector_size(VECTOR_BYTES)));
@@ -74,7 +74,7 @@ INLINE vec load_first(element_type type, const char *at, int count) {
 INLINE vec load(element_type type, const char *at) {
     if (is_native(type)) return READ_AS(vec, at);
     vec_parts parts;
-    _Pragma("GCC unroll 1") for (int lane = 0; lane < LANES; lane++)
+    KEEP_LOOP for (int lane = 0; lane < LANES; lane++)
         parts.lanes[lane] = read_element(type, at + lane * bytes_of(type));
     return parts.whole;
 }
@@ -92,7 +92,7 @@ INLINE vec gather(element_type type, const char *at, const int64_t offsets[LANES
 INLINE piece load_piece(element_type type, const char *at) {
     if (is_native(type)) return READ_AS(piece, at);
     union { piece whole; scalar lanes[PIECE_LANES]; } parts;
-    _Pragma("GCC unroll 1") for (int lane = 0; lane < PIECE_LANES; lane++)
+    KEEP_LOOP for (int lane = 0; lane < PIECE_LANES; lane++)
         parts.lanes[lane] = read_element(type, at + lane * bytes_of(type));
     return parts.whole;
 }
@@ -169,7 +169,7 @@ INLINE void store(char *at, vec value) {
         return;
     }
     vec_parts parts = {value};
-    _Pragma("GCC unroll 1") for (int lane = 0; lane < LANES; lane++)
+    KEEP_LOOP for (int lane = 0; lane < LANES; lane++)
         write_result(at + lane * bytes_of(C_TYPE), parts.lanes[lane]);
 }
 
@@ -189,7 +189,7 @@ INLINE void publish_stores(void) {
 #endif
 }
 
-/* Stores fewer than LANES elements. */
+/* `count` must be less than LANES, except with AVX-512. */
 INLINE void store_first(char *at, vec value, int count) {
     vec_parts parts = {value};
     if (!is_native(C_TYPE)) {
@@ -202,13 +202,20 @@ INLINE void store_first(char *at, vec value, int count) {
     __builtin_ia32_storeups512_mask((float *)at, (floats)parts.whole, mask);
 #else /* AVX2 has masked stores too, but AMD's cores before Zen 4 microcode them. */
     const char *from = (const char *)&parts;
-    UNROLL for (int lanes = LANES / 2; lanes > 0; lanes /= 2) {
+    UNROLL for (int halvings = 1; halvings <= 4; halvings++) {
+        const int lanes = LANES >> halvings;
         if (count & lanes) {
             __builtin_memcpy(at, from, lanes * SCALAR_BYTES);
             at += lanes * SCALAR_BYTES, from += lanes * SCALAR_BYTES;
         }
     }
 #endif
+}
+
+/* A store of adjacent lanes that takes one instruction: all of them, or with AVX-512 any number. */
+INLINE void store_plain(char *at, vec value, int count) {
+    if (HAS_AVX512 && is_native(C_TYPE)) store_first(at, value, count);
+    else store(at, value);
 }
 
 /* Lanes past the last real one repeat its offset; storing backwards leaves the real value there. */
@@ -221,15 +228,16 @@ INLINE void scatter(char *at, const int64_t offsets[LANES], vec value) {
     }
 }
 
-INLINE scalar sum_lanes(vec value) {
-    vec_parts parts = {value};
-    UNROLL for (int half = PIECES / 2; half > 0; half /= 2) {
-        UNROLL for (int p = 0; p < half; p++) parts.pieces[p] += parts.pieces[p + half];
+/* The sum of the lanes of each of PIECE_LANES vectors, which are spent. */
+INLINE void sum_lanes(vec vectors[PIECE_LANES], scalar totals[PIECE_LANES]) {
+    transpose_pieces(vectors);
+    UNROLL for (int half = PIECE_LANES / 2; half > 0; half /= 2) {
+        UNROLL for (int i = 0; i < half; i++) vectors[i] += vectors[i + half];
     }
-    piece last = parts.pieces[0];
-    scalar sum = {{0}};
-    UNROLL for (int at = 0; at < PIECE_LANES * PARTS; at++) sum.part[at % PARTS] += last[at];
-    return sum;
+    vec_parts parts = {vectors[0]};
+    piece sum = parts.pieces[0];
+    UNROLL for (int p = 1; p < PIECES; p++) sum += parts.pieces[p];
+    UNROLL for (int at = 0; at < PIECE_LANES * PARTS; at++) totals[at / PARTS].part[at % PARTS] = sum[at];
 }
 
 #if PARTS == 2

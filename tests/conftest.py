@@ -1,0 +1,17 @@
+import os
+
+import pytest
+
+import einsmith as es
+
+
+@pytest.fixture(scope="session", autouse=True)
+def kernel_cache(tmp_path_factory):
+    """The suite builds its own kernels, unless it is told where to keep them."""
+    os.environ.setdefault("EINSMITH_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
+
+
+@pytest.fixture
+def set_threads():
+    yield es.set_num_threads
+    es.set_num_threads(None)

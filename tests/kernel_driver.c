@@ -1,0 +1,60 @@
+/* Appended to a kernel's source, runs it without Python: under a sanitizer, or an emulator.
+ *
+ * Each case on standard input is a plan, alpha and beta, and the memory of A, B and C, each
+ * followed by the offset of its first element. Every buffer has exactly its own size, so that a
+ * sanitizer sees any access outside it. C's memory is written to standard output.
+ */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+static int64_t next_task, task_count;
+
+static bool claim_next(worker *self, int64_t *task) {
+    (void)self;
+    return (*task = next_task++) < task_count;
+}
+
+static bool never(worker *self) { return !self; }
+
+/* Filled with NaNs, which show up in the result if the kernel trusts what it did not write. */
+static char *allocate(int64_t bytes) {
+    void *memory;
+    if (posix_memalign(&memory, 64, bytes)) exit(2);
+    return memset(memory, 0xff, bytes);
+}
+
+static int64_t read_number(void) {
+    int64_t number;
+    if (fread(&number, sizeof number, 1, stdin) != 1) exit(0);
+    return number;
+}
+
+static char *read_bytes(int64_t *count) {
+    char *bytes = allocate(*count = read_number());
+    if (fread(bytes, 1, *count, stdin) != (size_t)*count) exit(2);
+    return bytes;
+}
+
+int main(void) {
+    for (;;) {
+        int64_t count, offsets[TENSORS];
+        char *encoded = read_bytes(&count), *alpha_beta = read_bytes(&count), *memory[TENSORS];
+        for (int tensor = 0; tensor < TENSORS; tensor++) {
+            memory[tensor] = read_bytes(&count);
+            offsets[tensor] = read_number();
+        }
+
+        char *prepared = allocate(table_bytes((const plan *)encoded));
+        prepare((const plan *)encoded, prepared);
+        const needs *wanted = (const needs *)prepared;
+        worker self = {allocate(wanted->scratch_bytes), claim_next, never, 0};
+        next_task = 0, task_count = wanted->tasks;
+        arrays data = {memory[A] + offsets[A], memory[B] + offsets[B], memory[C] + offsets[C], alpha_beta};
+        work((const tables *)prepared, &data, &self);
+
+        fwrite(memory[C], 1, count, stdout);
+        char *all[] = {encoded, alpha_beta, memory[A], memory[B], memory[C], prepared, self.scratch};
+        for (size_t i = 0; i < sizeof all / sizeof *all; i++) free(all[i]);
+    }
+}

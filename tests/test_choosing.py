@@ -1,0 +1,84 @@
+"""The cost model's choices are sound on any machine, and right on the benchmark problems."""
+
+import numpy as np
+import pytest
+from support import shared_file
+
+import einsmith as es
+from einsmith.bench.cases import read_cases
+from einsmith.bench.suites import SUITES, suite
+from einsmith.bench.worker import make_operands
+from einsmith.frontends.problem import make_problem
+from einsmith.runtime import native, plans
+from einsmith.targets.cpu.machine import this_machine
+from einsmith.targets.cpu.schedule import Access
+
+
+def schedules(problem, dtype="float64", threads=2):
+    plan = plans.plan_problem(problem, np.dtype(dtype), plans.DEFAULT, threads)
+    return [step.schedule for step in plan.steps if step.schedule]
+
+
+@pytest.mark.parametrize(
+    ("text", "sizes", "family"),
+    [
+        ("ik,kj->ij", {"i": 500, "j": 500, "k": 500}, "packed"),
+        ("ij,ij->ij", {"i": 500, "j": 500}, "stream"),
+        ("ij,j->i", {"i": 500, "j": 500}, "stream"),
+        ("ij->j", {"i": 500, "j": 500}, "stream"),
+        ("bik,bkj->bij", {"b": 5000, "i": 2, "j": 2, "k": 2}, "stream"),
+    ],
+)
+def test_the_family_suits_the_problem(text, sizes, family):
+    assert schedules(make_problem(text, sizes))[0].family == family
+
+
+def test_a_contiguous_operand_streams_in_place():
+    (schedule,) = schedules(make_problem("ij,ij->ij", {"i": 500, "j": 500}))
+    assert schedule.access == (Access.IN_PLACE, Access.IN_PLACE)
+
+
+def test_two_tensors_that_want_different_axes_innermost_each_get_a_run():
+    (schedule,) = schedules(make_problem("ij,ji->ij", {"i": 3000, "j": 3000}))
+    assert min(schedule.groups[0].blocks) >= 16
+
+
+@pytest.mark.parametrize("threads", [2, 6, 16])
+@pytest.mark.parametrize("sizes", [(3000, 3000, 3000), (8, 8, 10**7), (10**6, 8, 64), (64, 10**6, 8)])
+def test_large_problems_use_every_thread(sizes, threads):
+    problem = make_problem("ik,kj->ij", dict(zip("ijk", sizes, strict=True)))
+    assert schedules(problem, threads=threads)[0].threads == threads
+
+
+@pytest.mark.parametrize("l2_bytes", [256 << 10, 2 << 20, 16 << 20])
+@pytest.mark.parametrize("dtype", ["float32", "complex128"])
+def test_scratch_memory_keeps_its_bound(dtype, l2_bytes, monkeypatch):
+    from dataclasses import replace
+
+    monkeypatch.setattr(plans, "this_machine", lambda: replace(this_machine(), l2_bytes=l2_bytes))
+    for case in (case for name in SUITES for case in suite(name, 0)):
+        for schedule in schedules(case.problem, dtype, threads=1):
+            native.load_kernels([native.key_for(schedule)])
+            launch = native.Launch(schedule)
+            assert launch.scratch_bytes <= 10 << 20, case.name
+            assert launch.table_bytes <= 2 << 20, case.name
+
+
+def check_against_numpy(case, dtype):
+    text, operands = str(case.problem.subscripts), make_operands(case.problem, dtype)
+    expected = np.einsum(text, *operands, optimize=True)
+    error = np.abs(es.einsum(text, *operands) - expected).max()
+    assert error <= 200 * np.finfo(dtype).eps * np.abs(expected).max(), case.name
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("name", ["irregular", "shuffled", "random"])
+def test_whole_results_on_the_benchmark_problems(name, dtype):
+    for case in suite(name, 0):
+        check_against_numpy(case, dtype)
+
+
+def test_the_contractions_of_a_coupled_cluster_solve():
+    for case in read_cases(shared_file("workloads/pyscf_ccsd.csv")):
+        check_against_numpy(case, "float64")

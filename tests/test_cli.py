@@ -1,0 +1,151 @@
+"""The commands, run as a user runs them, and the reader of `bench`'s files."""
+
+import json
+import subprocess
+import sys
+from math import prod
+
+import pytest
+from support import shared_file
+
+import einsmith
+from einsmith.bench.cases import read_cases
+from einsmith.bench.suites import suite
+
+CLEAN = 'name,subscripts,sizes\nfirst,"ik,kj->ij",i=30 j=40 k=50\nsecond,"ab,ab->b",a=300 b=20\n'
+
+
+def command(*arguments, status=0):
+    done = subprocess.run(
+        [sys.executable, "-m", "einsmith", *arguments], capture_output=True, text=True, check=False
+    )
+    assert done.returncode == status, done.stderr
+    return done
+
+
+def test_version():
+    assert command("--version").stdout == f"einsmith {einsmith.__version__}\n"
+
+
+def test_doctor():
+    assert "works" in command("doctor").stdout
+    assert json.loads(command("doctor", "--json").stdout)["targets"]["cpu"]["works"] is True
+
+
+def test_doctor_gives_the_remedy(monkeypatch):
+    monkeypatch.setenv("EINSMITH_CC", "no-such-compiler")
+    cpu = json.loads(command("doctor", "--json").stdout)["targets"]["cpu"]
+    assert cpu["works"] is False
+    assert "no-such-compiler" in cpu["problem"]
+
+
+def test_explain():
+    problem = ["abcd,ijcd->ijab", "a=53", "b=53", "c=53,d=53", "i = 5", "j=5"]
+    text = command("explain", *problem, "--dtype", "bfloat16").stdout
+    assert "M = 2809 (ab), N = 25 (ij), K = 2809 (cd)" in text
+    step = json.loads(command("explain", *problem, "--json").stdout)["steps"][0]
+    assert (step["route"], step["flops"]) == ("packed", 2 * 53**4 * 25)
+    assert "stream" in [other["kernel"] for other in step["rejected"]]
+    assert "NumPy" in command("explain", "ij,j", "i=3", "j=3").stdout
+
+
+def test_bench_of_a_file(tmp_path):
+    path = tmp_path / "problems.csv"
+    path.write_text(CLEAN)
+    report = json.loads(command("bench", path, "--quick", "--peers", "blas", "--json").stdout)
+    first, second = report["cases"]
+    assert [(x["name"], x["route"], x["correct"]) for x in (first, second)] == [
+        ("first", "packed", True),
+        ("second", "stream", True),
+    ]
+    assert (set(first["peers"]), set(second["peers"])) == ({"numpy", "blas"}, {"numpy"})
+    assert first["speedup"] == first["peers"][first["best_peer"]]["seconds"] / first["seconds"]
+    assert first["over_floor"] == first["into_out_seconds"] / first["floor_seconds"]
+
+
+def test_bench_skips_a_hopeless_peer_and_keeps_names_as_text(tmp_path):
+    path = tmp_path / "problems.csv"
+    path.write_text('name,subscripts,sizes\n[bold]x[/b],"ij,jk,kl",i=900 j=900 k=900 l=900\n')
+    table = command("bench", path, "--peers", "numpy-plain", "--dtype", "float32").stdout
+    assert "[bold]x[/b]" in table
+    assert "over each peer, where it ran: numpy " in table
+    assert "numpy-plain" not in table.partition("speed-up")[2]
+
+
+@pytest.mark.slow
+def test_bench_overheads():
+    figures = json.loads(command("bench", "overheads", "--json").stdout)
+    assert figures["first_call_seconds"] > figures["planning_median_seconds"] > 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["explain", "ij,jk", "i=2", "j=3"], "index 'k' of operand 1 has no size"),
+        (["explain", "i", "i=two"], "'i=two' is not a size"),
+        (["explain", "i", "i=2", "i=3"], "two sizes"),
+        (["explain", "i", "i=2", "--dtype", "float7"], "'float7' is not a dtype"),
+        (["explain", "i", "i=2", "--target", "abacus"], "no target"),
+        (["explain", "i,j", "i=99999999999", "j=99999999999"], "larger than any array"),
+        (["bench", "missing.csv"], "cannot read missing.csv"),
+        (["bench", "tcgg"], "one of: tccg"),
+        (["bench", "tccg", "--only", "none"], "matches no case"),
+        (["bench", "tccg", "--peers", "abacus"], "no peer 'abacus'"),
+        (["bench", "i,j", "i=9999999", "j=9999999"], "this machine has"),
+    ],
+)
+def test_bad_input_exits_2_with_one_line(arguments, message):
+    done = command(*arguments, "--json", status=2)
+    assert message in done.stderr
+    assert (done.stdout, done.stderr.count("\n")) == ("", 1)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\ufeff" + CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r"),
+        "My problems\n,,\n\n" + CLEAN.replace("\ns", "\n,,\n# a note\ns"),
+        CLEAN.replace("name,subscripts,sizes", " Name , SUBSCRIPTS,Sizes,comment"),
+        CLEAN.replace(',"', ', "').replace("i=30 j=40 k=50", '"i = 30, j=40; k=50"'),
+        "sizes;name;subscripts\ni=30 j=40 k=50;first;ik,kj->ij\na=300 b=20;second;ab,ab->b",
+        "name\tsubscripts\tsizes\nfirst\tik,kj\ti=30 j=40 k=50\nsecond\tab,ab->b\ta=300 b=20\n",
+    ],
+)
+def test_a_file_as_people_save_it(tmp_path, text):
+    path = tmp_path / "problems.csv"
+    path.write_bytes(text.encode())
+    assert [(x.name, str(x.problem.subscripts), x.problem.sizes) for x in read_cases(path)] == [
+        ("first", "ik,kj->ij", {"i": 30, "j": 40, "k": 50}),
+        ("second", "ab,ab->b", {"a": 300, "b": 20}),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (CLEAN.replace('"', "").encode(), "line 2: 4 cells .* quotes"),
+        (CLEAN.replace(" b=20", "").encode(), "line 3: index 'b' of operand 0 has no size"),
+        (CLEAN.encode("utf-16"), "not UTF-8"),
+        (b"name,subscripts,sizes\n", "no problem"),
+        (b"", "no header"),
+    ],
+)
+def test_a_bad_file_is_refused_at_its_line(tmp_path, content, message):
+    path = tmp_path / "problems.csv"
+    path.write_bytes(content)
+    with pytest.raises(ValueError, match=message):
+        read_cases(path)
+
+
+def test_generated_suites_depend_on_the_seed_alone():
+    assert suite("random", 1) == suite("random", 1) != suite("random", 2)
+    sizes = [case.problem.sizes.values() for case in suite("shuffled", 0)]
+    assert len(sizes) == 41
+    assert all(prod(extents) % 2 for extents in sizes)
+
+
+@pytest.mark.parametrize("name", ["tccg", "gemms", "irregular"])
+def test_published_suites_match_their_sources(name):
+    original = read_cases(shared_file(f"workloads/{name}.csv"))
+    assert all(case in original for case in suite(name, 0))

@@ -1,0 +1,164 @@
+"""Every candidate schedule, not only the chosen one, on every vector width, outside Python.
+
+Made-up machines with tiny caches make small problems take every path that large ones do.
+"""
+
+import platform
+import re
+import shutil
+import subprocess
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import FLOATS, random_pair, reference, small_integers, with_random_strides
+
+from einsmith.frontends.equation import bind
+from einsmith.frontends.subscripts import parse
+from einsmith.planning.view import make_view
+from einsmith.runtime.scales import Scales
+from einsmith.targets.cpu import machine
+from einsmith.targets.cpu.choose import all_schedules
+from einsmith.targets.cpu.source import KernelKey, kernel_source, read_with_includes, sum_type_for
+from einsmith.toolchain.compilers import OPTIMISATION
+
+DRIVER = Path(__file__).with_name("kernel_driver.c").read_text()
+WARNINGS = ["-std=gnu11", "-Wall", "-Wextra", "-Werror", "-fno-strict-aliasing"]
+SANITIZED = ["cc", "-O1", "-fsanitize=address"]
+# The widest vectors on any CPU: the same tables, tiles and shuffles, without AVX-512's masks.
+WIDE = replace(machine.AVX512, name="wide", flags=("-Wno-psabi",), requires=())
+
+BUILDS = {
+    "avx512": (machine.AVX512, SANITIZED, []),
+    "avx2": (machine.AVX2, SANITIZED, []),
+    "wide": (WIDE, SANITIZED, []),
+    "portable": (machine.PORTABLE, [*SANITIZED, "-fsanitize=undefined", "-fno-sanitize-recover"], []),
+    "clang": (machine.AVX2, ["clang", "-O2"], []),
+    "neon": (machine.NEON, ["aarch64-linux-gnu-gcc", "-O2", "-static"], ["qemu-aarch64"]),
+}
+QUICK = {("avx512", "float32"), ("avx2", "float64"), ("wide", "complex64"), ("neon", "float32")}
+MIXED = ["float16", "float32,complex128,complex128", "int8,uint16,int32"]
+
+# Shapes that reach what random ones rarely do: whole lines past the cache, and several ragged axes.
+CHOSEN = [
+    ("akc,dk->cda", [(96, 9, 80), (5, 9)]),
+    ("abc,cba->bca", [(37, 41, 43), (43, 41, 37)]),
+    ("ikl,lkj->ij", [(29, 45, 47), (47, 45, 53)]),
+]
+
+
+def draw_cases(isa, dtypes, count):
+    """Yields a schedule, its arrays, its scales, and what the result's memory should become."""
+    rng = np.random.default_rng(0)
+    for number, (text, shapes) in enumerate(CHOSEN + [random_pair(rng, 150_000) for _ in range(count)]):
+        operands = [small_integers(rng, x, t) for x, t in zip(shapes, dtypes, strict=False)]
+        if dtypes[0] == dtypes[1] and number % 8 == 7:
+            first, output = text.partition(",")[0], text.partition("->")[2]
+            text, operands = f"{first}->{''.join(x for x in output if x in first)}", operands[:1]
+        conjugates = [bool(rng.integers(2)) and x.dtype.kind == "c" for x in operands]
+        product = reference(text, *(x.conj() if c else x for x, c in zip(operands, conjugates, strict=True)))
+        out, scales = small_integers(rng, np.shape(product), dtypes[2]), Scales(1, 0)
+        if number >= len(CHOSEN) and number % 2:
+            *operands, out = (with_random_strides(rng, x) for x in (*operands, out))
+        if number >= len(CHOSEN) and number % 3 == 0:
+            scales = Scales(2, -1)
+        expected = scales.alpha * product + scales.beta * out.astype(product.dtype)
+        if out.dtype.kind == "i":
+            expected = expected.astype(np.int64)
+
+        equation = bind(parse(text), [x.shape for x in operands])
+        statement = equation.statement([x.dtype for x in operands], conjugates, out.dtype)
+        strides = {f"x{at}": x.strides for at, x in enumerate(operands)} | {"out": out.strides}
+        view = make_view(statement, equation.sizes, strides)
+        for caches in [(2 << 10, 8 << 10, 32 << 10), (32 << 10, 512 << 10, 8 << 20)]:
+            for schedule in all_schedules(view, machine.Machine("test", isa, *caches), threads=3):
+                whole_depth = (*schedule.groups[:-1], schedule.groups[-1]._replace(parts=1))
+                yield replace(schedule, groups=whole_depth), (operands[0], operands[-1], out), scales, expected
+
+
+def memory_of(array):
+    """The buffer behind an array, and where in it the array starts."""
+    owner = array if array.base is None else array.base
+    return owner.tobytes(order="A"), array.ctypes.data - owner.ctypes.data
+
+
+def number(value):
+    return np.int64(value).tobytes()
+
+
+def encode(schedule, arrays, scales):
+    message = b""
+    for part in (schedule.encode().tobytes(), scales.as_array(sum_type_for(arrays[2].dtype)).tobytes()):
+        message += number(len(part)) + part
+    for tensor in schedule.tensors:
+        memory, offset = memory_of(arrays[tensor])
+        message += number(len(memory)) + memory + number(offset)
+    return message
+
+
+def parameters():
+    for build in BUILDS:
+        for dtypes in FLOATS + (MIXED if build in ("avx512", "avx2", "neon") else []):
+            if (build, dtypes) in QUICK:
+                yield build, dtypes, 60
+            yield pytest.param(build, dtypes, 400, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(("build", "dtypes", "count"), list(parameters()))
+def test_every_candidate(build, dtypes, count, tmp_path):
+    isa, compiler, emulator = BUILDS[build]
+    if missing := [x for x in (compiler[0], *emulator) if not shutil.which(x)]:
+        pytest.skip(f"{missing[0]} is not installed")
+    if not emulator and isa.requires and isa not in machine.supported_instruction_sets():
+        pytest.skip(f"this CPU lacks {isa.name}")
+
+    by_kernel = {}
+    for case in draw_cases(isa, (dtypes.split(",") * 3)[:3], count):
+        by_kernel.setdefault(KernelKey(case[0].family, case[0].dtypes, isa), []).append(case)
+    assert {key.family for key in by_kernel} == {"packed", "stream"}
+    for key, cases in by_kernel.items():
+        source, program = tmp_path / "kernel.c", tmp_path / "kernel"
+        source.write_text(kernel_source(key) + DRIVER)
+        subprocess.run([*compiler, *WARNINGS, *isa.flags, source, "-o", program], check=True)
+        request = b"".join(encode(*case[:3]) for case in cases)
+        done = subprocess.run([*emulator, program], input=request, capture_output=True, check=False)
+        assert done.returncode == 0, done.stderr.decode()
+
+        position = 0
+        for schedule, (_, _, out), _, expected in cases:
+            before, offset = memory_of(out)
+            wanted = bytearray(before)
+            np.ndarray(out.shape, out.dtype, wanted, offset, out.strides)[...] = expected
+            result = np.frombuffer(done.stdout, out.dtype, len(before) // out.itemsize, position)
+            assert np.array_equal(result, np.frombuffer(wanted, out.dtype)), schedule
+            position += len(before)
+
+
+def test_the_cases_reach_every_feature():
+    schedules = [case[0] for case in draw_cases(machine.AVX2, ["float64"] * 3, 60)]
+    seen = {(x.family, x.vector_group, *(access.name for access in x.access)) for x in schedules}
+    assert len(seen) >= 13, seen
+    assert any(x.bypasses_cache for x in schedules)
+    assert any(x.family == "stream" and all(x.prefetches) for x in schedules)
+    assert any(x.family == "packed" and all(x.prefetches) for x in schedules)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs a compiler for x86")
+@pytest.mark.parametrize("compiler", ["cc", pytest.param("clang", marks=pytest.mark.slow)])
+def test_avx512_tiles_keep_their_sums_in_registers(compiler):
+    """This needs no AVX-512 hardware, so it also shows that the masked loads and stores compile."""
+    if not shutil.which(compiler):
+        pytest.skip(f"{compiler} is not installed")
+    source = kernel_source(KernelKey("packed", (np.dtype("float64"),) * 3, machine.AVX512))
+    command = [compiler, *WARNINGS, *OPTIMISATION, *machine.AVX512.flags, "-S", "-xc", "-", "-o", "-"]
+    assembly = subprocess.run(command, input=source, capture_output=True, text=True, check=True).stdout
+    loops = [block for block in re.split(r"\n\.L\w+:|\n\tj\w+", assembly) if block.count("vfmadd") == 24]
+    assert len(loops) >= 2  # 8 x 3 and 6 x 4
+    assert not [loop for loop in loops if re.search(r"zmm.*\(%r[sb]p\)|\(%r[sb]p\).*zmm", loop)]
+
+
+def test_the_pool_compiles_cleanly():
+    command = ["cc", *WARNINGS, "-fsyntax-only", "-xc", "-"]
+    done = subprocess.run(command, input=read_with_includes("pool.c"), text=True, check=False)
+    assert done.returncode == 0
