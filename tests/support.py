@@ -37,7 +37,9 @@ def with_random_strides(rng, array, gap=99):
     steps = [int(rng.choice([1, 1, 1, 1, 2, -1])) for _ in nesting]
     padded = [array.shape[axis] * abs(step) for axis, step in zip(nesting, steps, strict=True)]
     buffer = np.full(padded, gap).astype(array.dtype)
-    view = buffer[(*(slice(None, None, step) for step in steps), ...)].transpose(np.argsort(nesting))
+    view = buffer[(*(slice(None, None, step) for step in steps), ...)].transpose(
+        np.argsort(nesting)
+    )
     view[...] = array
     return view
 

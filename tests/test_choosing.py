@@ -44,7 +44,9 @@ def test_two_tensors_that_want_different_axes_innermost_each_get_a_run():
 
 
 @pytest.mark.parametrize("threads", [2, 6, 16])
-@pytest.mark.parametrize("sizes", [(3000, 3000, 3000), (8, 8, 10**7), (10**6, 8, 64), (64, 10**6, 8)])
+@pytest.mark.parametrize(
+    "sizes", [(3000, 3000, 3000), (8, 8, 10**7), (10**6, 8, 64), (64, 10**6, 8)]
+)
 def test_large_problems_use_every_thread(sizes, threads):
     problem = make_problem("ik,kj->ij", dict(zip("ijk", sizes, strict=True)))
     assert schedules(problem, threads=threads)[0].threads == threads

@@ -18,7 +18,9 @@ def test_alpha_beta_and_conjugation(seed, dtype):
         operands = [with_random_strides(rng, small_integers(rng, x, dtype)) for x in shapes]
         conj = tuple(rng.random(2) < 0.5)
         alpha, beta = (scales[at] for at in rng.integers(len(scales), size=2))
-        product = reference(text, *(x.conj() if c else x for x, c in zip(operands, conj, strict=True)))
+        product = reference(
+            text, *(x.conj() if c else x for x, c in zip(operands, conj, strict=True))
+        )
         before = small_integers(rng, np.shape(product), dtype)
         out = with_random_strides(rng, before)
         es.contract(text, *operands, alpha=alpha, beta=beta, conj=conj, out=out)
@@ -52,7 +54,7 @@ def test_scales_change_the_kind_of_the_result_but_not_its_precision():
 def test_a_real_scale_keeps_a_complex_infinity(size):
     out = np.full(size, complex(np.inf, 1))
     es.contract("i,i->i", np.ones(size, complex), np.ones(size, complex), beta=2, out=out)
-    assert_array_equal(out, complex(np.inf, 3))
+    assert_array_equal(out, complex(np.inf, 2))
 
 
 def test_contract_takes_any_number_of_operands():

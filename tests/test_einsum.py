@@ -13,7 +13,9 @@ import einsmith as es
 def random_expression(rng):
     """Up to five operands, with diagonals, ellipses, broadcasting and the odd empty axis."""
     labels = list(rng.choice(list(string.ascii_letters), rng.integers(1, 6), replace=False))
-    sizes = {x: int(rng.choice([1, 2, 3, 5, 8, 11, 0], p=[0.1] + [0.176] * 5 + [0.02])) for x in labels}
+    sizes = {
+        x: int(rng.choice([1, 2, 3, 5, 8, 11, 0], p=[0.1] + [0.176] * 5 + [0.02])) for x in labels
+    }
     stretched = [int(rng.integers(2, 4)) for _ in range(rng.choice([0, 0, 1, 2]))]
     terms, shapes = [], []
     for _ in range(rng.integers(1, 6)):
@@ -97,7 +99,9 @@ def test_labels_beyond_ascii_as_opt_einsum_makes_them():
 def test_sublists():
     rng = np.random.default_rng(0)
     a, b = small_integers(rng, (3, 20, 30), "float64"), small_integers(rng, (30, 7), "float64")
-    assert_array_equal(es.einsum(a, [..., 0, 1], b, [1, 2], [2, ..., 0]), np.einsum("...ij,jk->k...i", a, b))
+    assert_array_equal(
+        es.einsum(a, [..., 0, 1], b, [1, 2], [2, ..., 0]), np.einsum("...ij,jk->k...i", a, b)
+    )
     assert_array_equal(es.einsum(a[0], [100, 5], b, np.array([5, 9])), (a[0] @ b).T)
     assert es.einsum(b, (0, 1), []) == b.sum()
 
@@ -188,6 +192,14 @@ def test_arrays_of_one_shape_but_other_strides_or_types_get_their_own_plans():
     a = small_integers(np.random.default_rng(0), (40, 40), "float64")
     for x in (a, a.T, a.astype("int64"), a[::-1], a.astype("complex64")):
         assert_array_equal(es.einsum("ij,jk->ik", x, x), x @ x, strict=True)
+
+
+def test_overlapping_windows_whose_axes_only_seem_adjacent():
+    memory = small_integers(np.random.default_rng(0), 40_000, "float64")
+    for step in (8, 16, 24, 48, 64, 512, 1024, 2048):
+        windows = np.lib.stride_tricks.sliding_window_view(memory, 20_011)[::step][:7]
+        for text in ("ij,ij->ij", "ij,ij->", "ij,ij->j"):
+            assert_array_equal(es.einsum(text, windows, windows), np.einsum(text, windows, windows))
 
 
 def test_sixty_four_axes():

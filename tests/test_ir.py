@@ -60,10 +60,14 @@ def test_terms_share_a_total_that_is_mapped_and_reduced():
 def test_conjugation_and_functions():
     z = np.array([1 + 2j, 3j])
     conjugated = access("z", "i", dtype=z.dtype, conjugate=True)
-    norm = Statement(access("n", dtype=z.dtype), (Term((conjugated, access("z", "i", dtype=z.dtype))),))
+    norm = Statement(
+        access("n", dtype=z.dtype), (Term((conjugated, access("z", "i", dtype=z.dtype))),)
+    )
     assert run([norm], {"i": 2}, z=z) == 14
     for function, expected in [("gelu", 0.8413447461), ("sigmoid", 1 / (1 + 1 / math.e))]:
-        assert_allclose(run([Statement(access("y"), (), Apply(function, (Constant(1),)))], {}), expected)
+        assert_allclose(
+            run([Statement(access("y"), (), Apply(function, (Constant(1),)))], {}), expected
+        )
     with pytest.raises(ValueError, match="no function 'relu' takes 2"):
         Apply("relu", (Total(), Total()))
 
@@ -81,7 +85,9 @@ def test_splitting_into_pairs_keeps_the_meaning(seed):
     inputs = ["".join(rng.choice(list(sizes), rng.integers(4))) for _ in range(rng.integers(1, 7))]
     output = "".join(x for x in sizes if x in "".join(inputs) and rng.random() < 0.4)
     text = f"{','.join(inputs)}->{output}"
-    arrays = {f"x{n}": small_integers(rng, [sizes[x] for x in t], FLOAT) for n, t in enumerate(inputs)}
+    arrays = {
+        f"x{n}": small_integers(rng, [sizes[x] for x in t], FLOAT) for n, t in enumerate(inputs)
+    }
     expected = np.asarray(np.einsum(text, *arrays.values()))
 
     equation = bind(parse(text), [x.shape for x in arrays.values()])

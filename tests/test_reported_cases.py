@@ -45,7 +45,9 @@ def test_batched_matrix_product():
 
 def test_indices_on_one_operand_only_are_summed_first():
     text = "kdyzBvhwcqfnbeg,htiAzxobvudBw->ywukbnvizxo"
-    a, b = integers((5, 4, 3, 4, 3, 4, 2, 4, 2, 5, 2, 5, 3, 2, 4), (2, 4, 5, 5, 4, 4, 4, 3, 4, 4, 4, 3, 4))
+    a, b = integers(
+        (5, 4, 3, 4, 3, 4, 2, 4, 2, 5, 2, 5, 3, 2, 4), (2, 4, 5, 5, 4, 4, 4, 3, 4, 4, 4, 3, 4)
+    )
     assert_array_equal(es.einsum(text, a, b), np.einsum(text, a, b, optimize=True))
 
 

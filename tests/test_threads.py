@@ -98,7 +98,8 @@ def test_ctrl_c_stops_a_call_that_would_take_hours(text, threads):
         es.set_num_threads({threads})
         small = np.ones((60, 60))
         expected = es.einsum("{text}", small, small)
-        endless = np.lib.stride_tricks.as_strided(np.ones(10**6), (64, 10**5, 10**5, 10**5), (8,) * 4)
+        shape = (64, 10**5, 10**5, 10**5)
+        endless = np.lib.stride_tricks.as_strided(np.ones(10**6), shape, (8,) * 4)
         text = "{text}".replace("k", "klm")
         es.einsum(text, endless[:, :9, :9, :9], endless[:, :9, :9, :9])
         threading.Timer(1, os.kill, [os.getpid(), signal.SIGINT]).start()
@@ -116,7 +117,9 @@ def test_a_signal_handler_may_call_einsum_during_a_call(set_threads):
     a, small = np.ones((2500, 2500)), np.ones((300, 300))
     es.einsum("ij,jk", small, small)
     inner = []
-    previous = signal.signal(signal.SIGUSR1, lambda *_: inner.append(es.einsum("ij,jk", small, 2 * small)))
+    previous = signal.signal(
+        signal.SIGUSR1, lambda *_: inner.append(es.einsum("ij,jk", small, 2 * small))
+    )
     timer = threading.Timer(0.02, os.kill, [os.getpid(), signal.SIGUSR1])
     timer.start()
     try:

@@ -40,7 +40,9 @@ def test_lazy_conjugation_and_negation(size):
     out = z.clone().conj()
     assert torch.equal(es.contract("ij,jk", z, z, beta=1j, out=out), z @ z + 1j * z.conj())
     out = z.clone().conj().imag
-    assert torch.equal(es.contract("ij,jk", z.real, z.real, beta=1, out=out), z.real @ z.real - z.imag)
+    assert torch.equal(
+        es.contract("ij,jk", z.real, z.real, beta=1, out=out), z.real @ z.real - z.imag
+    )
 
 
 def test_views_share_memory():

@@ -29,9 +29,9 @@ def einsum(
 ) -> Any:
     """`einsum(subscripts, *operands)`, with the signature and meaning of `numpy.einsum`.
 
-    Operands are NumPy arrays, CPU PyTorch tensors or anything that `numpy.asarray` takes. The result
-    is C-contiguous unless `order` or `out` says otherwise. With three operands or more the order of
-    multiplication is always planned; `optimize` may name the search or give the path.
+    Operands are NumPy arrays, CPU PyTorch tensors or anything that `numpy.asarray` takes. The
+    result is C-contiguous unless `order` or `out` says otherwise. With three operands or more the
+    order of multiplication is always planned; `optimize` may name the search or give the path.
     """
     # A repeated call must cost about a microsecond, so this part is written out for speed.
     if out is dtype is order is None and casting == "safe" and type(optimize) is bool:
@@ -48,9 +48,8 @@ def einsum(
                 key += (x.shape, x.strides, x.dtype)
             else:
                 return (_remembered(key) or _new_shortcut(key, given))(*given)
-    subscripts, given = _split_arguments(operands)
     options = Options(out, dtype, order, casting, _policy(optimize))
-    return dispatch.contract(subscripts, given, options)
+    return dispatch.contract(*_split_arguments(operands), options)
 
 
 def _new_shortcut(key: tuple[Any, ...], given: Sequence[Any]) -> Any:
@@ -72,8 +71,8 @@ def contract(
 ) -> Any:
     """`alpha * einsum(subscripts, *operands) + beta * out`, in one pass.
 
-    `conj` has a flag for each operand, saying whether to conjugate it. With `beta=0`, `out` is never
-    read. The other arguments are `einsum`'s.
+    `conj` has a flag for each operand, saying whether to conjugate it. With `beta=0`, `out` is
+    never read. The other arguments are `einsum`'s.
     """
     subscripts, given = _split_arguments(operands)
     if conj is not None and np.shape(conj) != (len(given),):

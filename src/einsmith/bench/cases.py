@@ -32,7 +32,7 @@ def read_cases(path: Path) -> list[Case]:
 
     lines = text.split("\n")
     start, separator, header = _find_header(path, lines)
-    cases = []
+    cases: list[Case] = []
     for number, cells in _rows(path, lines, start, separator):
         if [cell.lower() for cell in cells] != header:
             try:

@@ -23,7 +23,7 @@ Facts = dict[str, Any]
 _HOPELESS = 10  # times the best other peer
 _CALIBRATION = make_problem("mk,kn->mn", dict.fromkeys("mnk", 1536))
 _QUICK_SECONDS = 160
-_PLAIN_LOOP_SECONDS = 2e-10  # the least that an iteration of NumPy's plain loop takes
+_PLAIN_LOOP_SECONDS = 7e-10  # about what an iteration of NumPy's plain loop takes at best
 
 
 class Effort(NamedTuple):

@@ -23,7 +23,7 @@ def _problem(tensors: list[list[str]], sizes: dict[str, int], draw: random.Rando
 
 
 def _shuffled(seed: int) -> list[Case]:
-    """TCCG's contractions with every index order shuffled and every extent odd, a little smaller."""
+    """TCCG's contractions, smaller, with every index order shuffled and every extent odd."""
     draw = random.Random(seed)
     cases = []
     for name, problem in _published("tccg"):

@@ -72,6 +72,5 @@ def _times(ratio: float | None) -> str:
 def print_overheads(figures: Facts) -> None:
     for name, value in figures.items():
         label = name.removesuffix("_seconds").replace("_", " ")
-        print(
-            f"{label:<24}{format_seconds(value) if name.endswith('seconds') else format_bytes(value)}"
-        )
+        as_text = format_seconds if name.endswith("seconds") else format_bytes
+        print(f"{label:<24}{as_text(value)}")

@@ -79,10 +79,14 @@ def from_sublists(inputs: Sequence[Any], output: Any | None) -> Subscripts:
 
 def _labels_of(sublist: Any, owner: str) -> Labels:
     try:
-        numbers = [label if label is Ellipsis else operator.index(label) for label in islice(sublist, MAX_RANK + 2)]
+        numbers = [
+            label if label is Ellipsis else operator.index(label)
+            for label in islice(sublist, MAX_RANK + 2)
+        ]
     except TypeError:
         raise TypeError(
-            f"the subscripts of {owner} must be a list of integers and Ellipsis, not {sublist!r:.80}"
+            f"the subscripts of {owner} must be a list of integers and Ellipsis, "
+            f"not {sublist!r:.80}"
         ) from None
     for number in numbers:
         if number is not Ellipsis and number < 0:

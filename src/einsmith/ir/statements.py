@@ -8,6 +8,8 @@ from einsmith.ir.expressions import Access, Expression, Total, accesses_in
 
 Sizes: TypeAlias = Mapping[str, int]
 
+TOTAL = Total()
+
 
 @dataclass(frozen=True, slots=True)
 class Term:
@@ -31,7 +33,7 @@ class Statement:
 
     output: Access
     terms: tuple[Term, ...]
-    epilogue: Expression = Total()
+    epilogue: Expression = TOTAL
     reduced: tuple[str, ...] = ()
     accumulates: bool = False
 
@@ -46,7 +48,7 @@ class Statement:
 
     def __str__(self) -> str:
         total = " + ".join(map(self._term_text, self.terms)) or "0"
-        if self.epilogue == Total():
+        if self.epilogue == TOTAL:
             value, note = total, ""
         else:
             value, note = str(self.epilogue), f"  where total = {total}"

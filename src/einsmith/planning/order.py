@@ -74,6 +74,31 @@ def find_path(inputs: Sequence[Indices], output: Indices, sizes: Sizes, strategy
     if len(inputs) <= 2:
         return [(0, 1)][: len(inputs) - 1]
 
+    # Multiplying tensors that have the same indices always pays, and the searches confuse them.
+    network = Network(inputs, output)
+    path: Path = []
+    by_indices: dict[Indices, int] = {}
+    for number, indices in enumerate(inputs):
+        if indices in by_indices:
+            path.append((by_indices[indices], number))
+            number = network.join(*path[-1])
+        by_indices[indices] = number
+    if not path:
+        return _search(inputs, output, sizes, strategy)
+    return path + _multiply_out(network, list(by_indices.values()), sizes, strategy)
+
+
+def _multiply_out(network: "Network", members: list[int], sizes: Sizes, strategy: Strategy) -> Path:
+    """Plans the product of some of a network's tensors. Its number ends up last in `members`."""
+    own = [network.tensors[member] for member in members]
+    path: Path = []
+    for first, second in find_path(own, network.wanted_beyond(members), sizes, strategy):
+        path.append((members[first], members[second]))
+        members.append(network.join(*path[-1]))
+    return path
+
+
+def _search(inputs: Sequence[Indices], output: Indices, sizes: Sizes, strategy: Strategy) -> Path:
     from opt_einsum import get_symbol, paths
 
     # Some searches join labels into strings, so each must be one character.
@@ -103,10 +128,7 @@ def _follow(steps: Steps, inputs: Sequence[Indices], output: Indices, sizes: Siz
                 f"among the {len(live)} that are left"
             )
         members = [live.pop(position) for position in sorted(step, reverse=True)][::-1]
-        own = [network.tensors[member] for member in members]
-        for first, second in find_path(own, network.wanted_beyond(members), sizes, AUTOMATIC):
-            path.append((members[first], members[second]))
-            members.append(network.join(*path[-1]))
+        path += _multiply_out(network, members, sizes, AUTOMATIC)
         live.append(members[-1])
     if len(live) > 1:
         raise ValueError(f"the path leaves {len(live)} operands unmultiplied")

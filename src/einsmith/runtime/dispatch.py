@@ -30,7 +30,12 @@ class Options(NamedTuple):
 
 def contract(subscripts: str | Subscripts, given: Sequence[Any], options: Options) -> Any:
     out, dtype, order, casting, policy, scales, conjugates = options
-    allows_view = casting in CASTINGS and out is dtype is order is None and scales is UNSCALED and not any(conjugates)
+    allows_view = (
+        casting in CASTINGS
+        and out is dtype is order is None
+        and scales is UNSCALED
+        and not any(conjugates)
+    )
     operands, conjugates, negative = _adopt_all(given, conjugates)
     if len(given) == 1 and allows_view:
         equation = _bind(subscripts, operands)
@@ -45,7 +50,7 @@ def contract(subscripts: str | Subscripts, given: Sequence[Any], options: Option
         () if dtype is None else (as_dtype(dtype),),
         () if target is None else (target.array.dtype,),
         casting,
-        () if scales is UNSCALED else tuple([type(x) for x in scales if x not in (0, 1)]),
+        () if scales is UNSCALED else scales.kinds,
     )
     for at in types.converted:
         operands[at] = convert(operands[at], types.common)
@@ -99,7 +104,7 @@ def _can_write_directly(target: Operand, operands: Sequence[Array], dtype: DType
         return False
     if not out.flags.forc and layouts.overlaps_itself(Layout(out.shape, out.strides, dtype)):
         return False
-    return not any([np.may_share_memory(out, operand) for operand in operands])
+    return not any(np.may_share_memory(out, operand) for operand in operands)
 
 
 def _apply_flags(values: Array, target: Operand) -> Array:
@@ -193,9 +198,9 @@ def route_of(subscripts: str, operands: Sequence[Array]) -> str:
 def _without_checks(executable: Executable | Sliced, dtypes: Sequence[DType]) -> Callable[..., Any]:
     plan, (shape, _, dtype) = executable.plan, executable.result
     allocate, run = executable.allocate_result, executable.run
-    if len(plan.steps) == 1 and plan.steps[0].route is Route.TINY and summed_in(dtype) == dtype:
-        if len(plan.sizes) <= numpy_route.MAX_LABELS:
-            return numpy_route.plain_call(plan.equation, dtypes, dtype)
+    is_tiny = len(plan.steps) == 1 and plan.steps[0].route is Route.TINY
+    if is_tiny and summed_in(dtype) == dtype and len(plan.sizes) <= numpy_route.MAX_LABELS:
+        return numpy_route.plain_call(plan.equation, dtypes, dtype)
 
     def call(*operands: Array) -> Any:
         result = allocate()

@@ -21,6 +21,7 @@ Action = Callable[[Sequence[Array], Array, Scales], None]
 
 _ALIGN_FROM_BYTES = 256 << 10  # below this, aligning costs more than it saves
 
+_new_array: Callable[..., Array] = np.ndarray
 _has_warned = False
 
 
@@ -28,7 +29,7 @@ def allocator(layout: Layout) -> Callable[[], Array]:
     """Large arrays start on a cache line, so that no vector straddles two."""
     shape, strides, dtype = layout
     if layout.bytes < _ALIGN_FROM_BYTES or dtype.hasobject:
-        return partial(np.ndarray, shape, dtype, None, 0, strides)
+        return partial(_new_array, shape, dtype, None, 0, strides)
     size = layout.bytes + LINE_BYTES
 
     def allocate() -> Array:

@@ -2,8 +2,10 @@
 
 import ctypes
 import os
+import threading
 from array import array
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,7 @@ from einsmith.targets.cpu.machine import LINE_BYTES, this_machine
 from einsmith.targets.cpu.schedule import Schedule
 from einsmith.targets.cpu.source import KernelKey, kernel_source, read_with_includes, sum_type_for
 from einsmith.toolchain.compilers import BuildError
+from einsmith.toolchain.libraries import load_library
 
 _POOL = "pool"
 _OUT_OF_MEMORY = 2
@@ -29,29 +32,32 @@ def key_for(schedule: Schedule) -> KernelKey:
 
 def load_kernels(keys: Iterable[KernelKey]) -> None:
     """Builds whatever is missing, side by side. Raises BuildError, at once if it did before."""
-    missing = [key for key in {_POOL, *keys} if key not in _libraries]
-    if not missing:
-        return
-    for key in missing:
+    wanted: set[KernelKey | str] = {_POOL, *keys}
+    missing = list(wanted - _libraries.keys() - _failures.keys())
+    builders = [threading.Thread(target=_load, args=[key], daemon=True) for key in missing[1:]]
+    with suppress(RuntimeError):  # no thread can start while the interpreter exits
+        for builder in builders:
+            builder.start()
+    for key in missing[:1]:
+        _load(key)
+    for builder in filter(threading.Thread.is_alive, builders):
+        builder.join()
+    for key in wanted:
+        _load(key)
         if key in _failures:
             raise BuildError(_failures[key])
-    from concurrent.futures import ThreadPoolExecutor
-
-    with ThreadPoolExecutor(len(missing)) as builders:
-        list(builders.map(_load, missing))
 
 
 def _load(key: Any) -> None:
+    if key in _libraries or key in _failures:
+        return
     try:
         _libraries.setdefault(key, _load_pool() if key == _POOL else _load_kernel(key))
     except BuildError as error:
         _failures[key] = str(error)
-        raise
 
 
 def _load_kernel(key: KernelKey) -> ctypes.PyDLL:
-    from einsmith.toolchain.libraries import load_library
-
     library = load_library(kernel_source(key), key.isa.flags, this_machine().name)
     library.table_bytes.argtypes = [ctypes.c_void_p]
     library.table_bytes.restype = ctypes.c_int64
@@ -61,15 +67,14 @@ def _load_kernel(key: KernelKey) -> ctypes.PyDLL:
 
 
 def _load_pool() -> ctypes.PyDLL:
-    from einsmith.toolchain.libraries import load_library
-
     probe = np.empty(1)
     if ctypes.c_void_p.from_address(id(probe) + _DATA_OFFSET).value != probe.ctypes.data:
         raise BuildError("this interpreter lays out NumPy arrays in an unknown way")
     library = load_library(read_with_includes("pool.c"), ["-pthread"], this_machine().name)
     api = ctypes.pythonapi
     entry_points = (api.PyEval_SaveThread, api.PyEval_RestoreThread, api.PyErr_CheckSignals)
-    library.start((ctypes.c_void_p * 4)(*map(_address_of, entry_points), _DATA_OFFSET))
+    main_thread = threading.main_thread().ident
+    library.start((ctypes.c_void_p * 5)(*map(_address_of, entry_points), _DATA_OFFSET, main_thread))
     library.run.argtypes = [ctypes.c_void_p, *[ctypes.py_object] * 4]
     os.register_at_fork(after_in_child=library.forget_helpers)
     return library

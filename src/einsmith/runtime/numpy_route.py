@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy._core.multiarray import c_einsum  # type: ignore[attr-defined]
+from numpy._core.multiarray import c_einsum
 
 from einsmith.frontends.equation import Equation
 from einsmith.ir import Access, Statement

@@ -3,9 +3,10 @@
 import os
 from collections import deque
 from collections.abc import Hashable
+from contextlib import suppress
 from typing import Any
 
-MAX_BYTES = 64 << 20
+MAX_BYTES = 128 << 20
 ENTRY_BYTES = 4 << 10  # about what an entry's Python objects take
 
 entries: dict[Hashable, Any] = {}
@@ -19,10 +20,11 @@ def remember(key: Hashable, value: Any, table_bytes: int) -> None:
     entries[key] = value
     _oldest_first.append((key, ENTRY_BYTES + table_bytes))
     _total_bytes += ENTRY_BYTES + table_bytes
-    while _total_bytes > MAX_BYTES and len(_oldest_first) > 2:
-        oldest, size = _oldest_first.popleft()
-        entries.pop(oldest, None)
-        _total_bytes -= size
+    with suppress(IndexError):  # another thread may be clearing
+        while _total_bytes > MAX_BYTES and len(_oldest_first) > 2:
+            oldest, size = _oldest_first.popleft()
+            entries.pop(oldest, None)
+            _total_bytes -= size
 
 
 def clear() -> None:

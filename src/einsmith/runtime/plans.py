@@ -141,7 +141,7 @@ def plan_problem(problem: Problem, dtype: DType, policy: Policy, threads: int) -
 def split_sum(
     statement: Statement, schedule: Schedule, result: Layout, number: int
 ) -> tuple[Step, Statement]:
-    """A step that leaves one result for each part of the depth, and the statement that adds them."""
+    """A step that leaves a result for each part of the depth, and the statement that adds them."""
     output = statement.output
     axes = zip(output.subscripts, result.strides, strict=True)
     nested = [x for x, _ in sorted(axes, key=lambda axis: -abs(axis[1])) if x.terms]

@@ -1,7 +1,7 @@
 """Which type a call runs in, by NumPy's rules."""
 
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,7 +21,7 @@ def resolve_types(
     requested: tuple[DType, ...],
     out: tuple[DType, ...],
     casting: str,
-    scale_types: tuple[type, ...],
+    scale_types: tuple[Any, ...],
 ) -> Types:
     """`requested` and `out` hold one dtype or none: a dtype compares equal to None, as float64."""
     if casting not in CASTINGS:

@@ -11,6 +11,11 @@ class Scales(NamedTuple):
     alpha: Any
     beta: Any
 
+    @property
+    def kinds(self) -> tuple[Any, ...]:
+        """Python's types of those that a result of any type could not hold."""
+        return tuple([type(value) for value in self if value not in (0, 1)])
+
     def as_array(self, dtype: DType) -> Array:
         if dtype.kind in "iu":  # wrap, as the sums do
             return np.array([int(value) % (1 << 64) for value in self], np.uint64).astype(dtype)
@@ -28,8 +33,8 @@ def make_scales(alpha: Any, beta: Any) -> Scales:
 def _number(name: str, given: Any) -> Any:
     """A Python number, so that its precision never widens the result."""
     if type(given) in (int, float, complex):
-        return given
+        return int(given.real) if given in (0, 1) else given
     value = np.asarray(given)
     if value.ndim or value.dtype.kind not in "biufc":
         raise TypeError(f"{name} must be a number, not {given!r:.80}")
-    return value.item()
+    return _number(name, {"c": complex, "f": float}.get(value.dtype.kind, int)(value))

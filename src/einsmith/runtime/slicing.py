@@ -1,6 +1,7 @@
 """Keeps a two-operand call within its memory bound when an operand is first summed on its own."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from einsmith.frontends.equation import RESULT, Equation
 from einsmith.frontends.subscripts import Labels
@@ -75,5 +76,7 @@ class Sliced:
 
     def _cut(self, array: Array, labels: Labels, span: slice) -> Array:
         axes = zip(labels, array.shape, strict=True)
-        spans = [span if label == self._index and n > 1 else slice(None) for label, n in axes]
+        spans: list[Any] = [
+            span if label == self._index and n > 1 else slice(None) for label, n in axes
+        ]
         return array[(*spans, ...)]

@@ -13,8 +13,14 @@ from pathlib import Path
 
 REMEDY = "install gcc or clang, or run `pip install ziglang`"
 
-OPTIMISATION = ("-std=gnu11", "-O2", "-ftree-vectorize", "-ffp-contract=fast", "-fno-strict-aliasing")
-_LIBRARY_FLAGS = ("-shared", "-fPIC", "-fvisibility=hidden")
+OPTIMISATION = (
+    "-std=gnu11",
+    "-O2",
+    "-ftree-vectorize",
+    "-ffp-contract=fast",
+    "-fno-strict-aliasing",
+)
+_LIBRARY_FLAGS = ("-pipe", "-shared", "-fPIC", "-fvisibility=hidden")
 
 
 class BuildError(RuntimeError):

@@ -10,23 +10,23 @@ Candidate = packed.Candidate | stream.Candidate
 
 
 def choose(view: View, machine: Machine, threads: int) -> Schedule:
-    return _ranked(Geometry(view, machine), threads, prune=True)[0].schedule(threads)
+    g = Geometry(view, machine)
+    candidates: list[Candidate] = []
+    if g.m and g.n:
+        candidates += packed.candidates(g, threads)
+    if not candidates or min(map(_cycles, candidates)) > 1.15 * stream.at_best(g).cycles:
+        candidates += stream.candidates(g, threads)
+    return min(candidates, key=_cycles).schedule(threads)
 
 
 def all_schedules(view: View, machine: Machine, threads: int) -> list[Schedule]:
     """Every candidate, best first, with those that `choose` does not stop to price."""
-    ranked = _ranked(Geometry(view, machine), threads, prune=False)
-    return [candidate.schedule(threads) for candidate in ranked]
-
-
-def _ranked(g: Geometry, threads: int, prune: bool) -> list[Candidate]:
-    candidates: list[Candidate] = []
-    is_matrix_product = bool(g.m and g.n)
-    if g.view.has_b and (is_matrix_product or not prune):
+    g = Geometry(view, machine)
+    candidates: list[Candidate] = [*stream.candidates(g, threads)]
+    if g.m and g.n:
         candidates += packed.candidates(g, threads)
-    # Streaming loads both operands for every multiply-add, so it cannot beat a cycle a vector.
-    streaming_at_best = g.view.multiply_adds / g.lanes * g.parts * 1.3
-    core = [c.estimate.arithmetic + c.estimate.rearranging for c in candidates]
-    if not prune or not candidates or min(core) > streaming_at_best:
-        candidates += stream.candidates(g, threads)
-    return sorted(candidates, key=lambda candidate: candidate.estimate.cycles)
+    return [candidate.schedule(threads) for candidate in sorted(candidates, key=_cycles)]
+
+
+def _cycles(candidate: Candidate) -> float:
+    return candidate.estimate.cycles

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 LINE_BYTES = 64
 PIECE_BYTES = 16
@@ -28,14 +29,24 @@ class InstructionSet:
 
 
 AVX512 = InstructionSet(
-    "avx512", 64, 24, 4, ("-march=skylake-avx512", "-mprefer-vector-width=512"), ("AVX512_SKX",),
+    "avx512", 64, 24, 3, ("-march=skylake-avx512", "-mprefer-vector-width=512"), ("AVX512_SKX",),
     masked_loads=True, masked_stores=True,
 )  # fmt: skip
 AVX2 = InstructionSet("avx2", 32, 12, 3, ("-march=haswell",), ("AVX2", "FMA3"), masked_loads=True)
-NEON = InstructionSet("neon", 16, 24, 4, requires=("ASIMD",))
+NEON = InstructionSet("neon", 16, 24, 3, requires=("ASIMD",))
 PORTABLE = InstructionSet("portable", 16, 12, 2)
 
 INSTRUCTION_SETS = (AVX512, AVX2, NEON, PORTABLE)  # best first
+
+
+class Level(NamedTuple):
+    """A level of the memory, as one core of a current server sees it."""
+
+    bytes_per_cycle: float
+    restart_bytes: int  # starting a new run costs as much as reading this many bytes more
+
+
+L2, L3, DRAM = Level(32, 48), Level(12, 160), Level(3.6, 400)
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,9 +58,15 @@ class Machine:
     l3_bytes: int = 8 << 20
     gigahertz: float = 3.0
 
+    def level_holding(self, size: int) -> Level:
+        """Other cores and other data share the last cache, so only some of it counts."""
+        if size <= self.l2_bytes:
+            return L2
+        return L3 if size <= min(self.l3_bytes // 2, 24 << 20) else DRAM
+
 
 def supported_instruction_sets() -> list[InstructionSet]:
-    from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[attr-defined]
+    from numpy._core._multiarray_umath import __cpu_features__
 
     return [isa for isa in INSTRUCTION_SETS if all(map(__cpu_features__.get, isa.requires))]
 

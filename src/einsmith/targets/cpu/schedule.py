@@ -10,6 +10,8 @@ from einsmith.ir.dtypes import DType
 from einsmith.planning.view import A, Axis, B, C, View, dense_strides
 from einsmith.targets.cpu.machine import Machine
 
+EXPOSED_SHARE = 0.4  # memory overlaps with the core's work, but this much of the lesser shows
+
 
 class Access(IntEnum):
     """How a kernel reads an operand; `access` in stream.c."""
@@ -41,9 +43,8 @@ class Estimate(NamedTuple):
 
     @property
     def cycles(self) -> float:
-        """Memory overlaps with the core's work, though never perfectly."""
         core = self.arithmetic + self.rearranging
-        return max(core, self.memory) + 0.4 * min(core, self.memory)
+        return max(core, self.memory) + EXPOSED_SHARE * min(core, self.memory)
 
     @property
     def bound(self) -> str:
@@ -60,13 +61,14 @@ class Schedule:
     vector_group: int  # which group the vectors lie along
     access: tuple[Access, Access]  # of the kernel's A and B
     prefetches: tuple[bool, bool, bool]  # of the view's tensors
-    tile: tuple[int, int]  # rows by vectors; the packed kernel's alone
     threads: int
     estimate: Estimate
     cycles: float  # predicted, from start to finish
-    chunk_tiles: int = 1 << 20
-    bypasses_cache: bool = False
     part_bytes: int = 0
+    # The rest are the packed kernel's alone; see `plan` in packed.c.
+    tile: tuple[int, int] = (0, 0)  # rows by vectors
+    chunk_tiles: int = 0
+    bypasses_cache: bool = False
 
     @property
     def tensors(self) -> tuple[int, int, int]:

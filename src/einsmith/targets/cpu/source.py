@@ -76,6 +76,7 @@ def _preamble(key: KernelKey) -> str:
         **_shuffles(isa.vector_bytes // 4, sum_type.itemsize // 4, real.itemsize // 4),
     }
     if key.family == "packed":
+        constants["ACCUMULATORS"] = isa.accumulators
         constants["EACH_TILE(X)"] = "".join(
             "\\\n    " + "".join(f"X({mr}, {nv}) " for mr in range(1, isa.tallest_tile(nv) + 1))
             for nv in range(1, isa.widest_tile + 1)

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple
 
-from einsmith.targets.cpu.geometry import ceil_div
+from einsmith.planning.view import A, B, C
+from einsmith.targets.cpu.geometry import Geometry, ceil_div
 
 CYCLES_PER_THREAD = 30_000  # less work than this does not repay waking a thread
 _CYCLES_PER_TASK = 1_500
@@ -30,10 +31,13 @@ def threads_for(cycles: float, available: int) -> int:
     return max(1, min(available, int(cycles / CYCLES_PER_THREAD)))
 
 
-def split_depth(blocks: int, result_bytes: int, threads: int) -> Divisible:
+def split_depth(g: Geometry, blocks: int, threads: int) -> Divisible:
     """Each part of the depth writes a whole result of its own, which a second pass adds up."""
-    affordable = (threads << 21) // result_bytes
-    return Divisible(max(1, min(blocks, affordable)), threads * result_bytes / 4, cycles_once=threads * 15_000)
+    result_bytes = g.bytes[C] // g.itemsize[C] * g.scalar_bytes
+    affordable = min(threads << 21, (g.bytes[A] + g.bytes[B]) // 4) // result_bytes
+    return Divisible(
+        max(1, min(blocks, affordable)), threads * result_bytes / 4, cycles_once=threads * 15_000
+    )
 
 
 def deal(groups: Sequence[Divisible], cycles: float, available: int) -> Deal:

@@ -41,10 +41,10 @@ INLINE void pack_chains(element_type type, const packing *job) {
     const int64_t pitch = lanes.chain_gap * job->slot_pitch;
     for (const chain *c = lanes.chains; c < lanes.chains + lanes.chain_count; c++) {
         int64_t offsets[LANES];
-        __builtin_memcpy(offsets, lanes.lane_offsets + c->head * LANES, sizeof offsets);
+        __builtin_memcpy(offsets, lanes.patterns[lanes.at[c->head].pattern], sizeof offsets);
         const int64_t last = c->length - PIECE_LANES;
         for (int64_t k = 0; k < job->steps->count; k++) {
-            const char *source = job->source + job->steps->offsets[k];
+            const char *source = job->source + lanes.at[c->head].start + job->steps->offsets[k];
             vec *out = job->buffer + c->head * job->slot_pitch + k * job->step_pitch;
             for (int64_t i = 0;; i = smaller(i + PIECE_LANES, last)) {
                 vec rows[PIECE_LANES];
@@ -60,7 +60,7 @@ INLINE void pack_chains(element_type type, const packing *job) {
 INLINE void pack_step(element_type type, const char *source, const slots *lanes, vec *out, int64_t pitch) {
     for (int64_t s = 0; s < lanes->count; s++, out += pitch) {
         const slot at = lanes->at[s];
-        if (at.kind == SCATTERED) *out = gather(type, source, lanes->lane_offsets + s * LANES);
+        if (at.kind == SCATTERED) *out = gather(type, source + at.start, lanes->patterns[at.pattern]);
         else if (at.kind == WHOLE) *out = load(type, source + at.start);
         else if (at.kind == PARTIAL) *out = load_first(type, source + at.start, at.width);
     }
@@ -93,7 +93,7 @@ INLINE void pack_as(element_type type, const packing *job) {
                 for (int64_t k = first; k < end; k++)
                     out[k * step_pitch] = load_first(type, source + at.start + table.offsets[k], at.width);
             } else if (at.kind == SCATTERED) {
-                pack_scattered(type, source, lanes.lane_offsets + s * LANES, &table, first, end, out, step_pitch);
+                pack_scattered(type, source + at.start, lanes.patterns[at.pattern], &table, first, end, out, step_pitch);
             }
         }
     }

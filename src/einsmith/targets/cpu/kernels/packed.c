@@ -57,9 +57,8 @@ typedef struct {
 EXPORT int64_t table_bytes(const plan *p) {
     int64_t bytes = whole_lines(sizeof(tables));
     bytes += grid_bytes(p->batch) + grid_bytes(p->rows) + grid_bytes(p->columns) + grid_bytes(p->depth);
-    bytes += 2 * table_room(p->rows, p->axes, true) + table_room(p->rows, p->axes, false);
-    bytes += table_room(p->rows, p->axes, false);
-    bytes += 2 * table_room(p->columns, p->axes, true) + 3 * table_room(p->depth, p->axes, false);
+    bytes += slots_room(p->rows, p->axes) + 2 * steps_room(p->rows, p->axes);
+    bytes += 2 * slots_room(p->columns, p->axes) + 3 * steps_room(p->depth, p->axes);
     for (int tensor = 0; tensor < TENSORS; tensor++) bytes += footprint_room(p->prefetches[tensor]);
     return bytes;
 }
@@ -200,6 +199,7 @@ INLINE void sweep_rows(const tables *t, product *job, walk *row_walk, const stag
                        vec *scratch) {
     const plan *p = t->plan;
     job->depth = now->depth->a_steps.count;
+    job->unrolled_depth = p->packs_a ? job->depth & ~3 : 0;
     job->a_depth = p->packs_a ? t->packed_a_depth : now->depth->a_steps.offsets;
     job->c_columns = &now->columns->c_slots;
     job->resumes = now->resumes;
@@ -239,7 +239,7 @@ EXPORT void work(const tables *t, const arrays *data, worker *self) {
     const plan *p = t->plan;
     vec *scratch = (vec *)self->scratch;
     product job;
-    job.ahead.lines = (uintptr_t *)(scratch + t->queue_start);
+    job.ahead.segments = (segment *)(scratch + t->queue_start);
     job.b = scratch;
     job.b_pitch = t->b_pitch;
     job.finish = make_epilogue(data->alpha_beta);

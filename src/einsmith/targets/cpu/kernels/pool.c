@@ -32,7 +32,8 @@ typedef struct {
     void *(*release_lock)(void);
     void (*take_lock)(void *thread_state);
     int (*check_signals)(void);
-    int64_t data_offset; /* of the data pointer in a NumPy array object */
+    int64_t data_offset;   /* of the data pointer in a NumPy array object */
+    pthread_t main_thread; /* the only one that runs signal handlers */
 } interpreter;
 
 static interpreter python;
@@ -127,7 +128,7 @@ static bool claim(worker *self, int64_t *task) {
 
 static bool interrupted(worker *self) {
     member *m = (member *)self;
-    if (m->thread_state && !m->job->cancelled) {
+    if (m->thread_state && !m->job->cancelled && pthread_equal(pthread_self(), python.main_thread)) {
         int64_t now = now_in_nanoseconds();
         if (m->next_signal_check && now >= m->next_signal_check) {
             python.take_lock(m->thread_state);
@@ -243,6 +244,7 @@ EXPORT void start(const interpreter *entry_points) {
 
 /* A child of fork has none of its parent's threads. */
 EXPORT void forget_helpers(void) {
+    python.main_thread = pthread_self();
     seats = 1;
     atomic_flag_clear(&pool_in_use);
 }

@@ -5,12 +5,18 @@
  */
 #include "tables.h"
 
-enum { MAX_RUNS = 8192, QUEUE_LINES = 4096, QUEUE_BYTES = 2 * QUEUE_LINES * 8 };
+/* Four evenly spaced addresses, at most a line apart. They are numbers, not pointers, because a
+ * ragged block's footprint reaches past its tensor. */
+typedef struct {
+    uintptr_t first, step;
+} segment;
+
+enum { MAX_RUNS = 8192, QUEUE_SEGMENTS = 2048, QUEUE_BYTES = 2 * QUEUE_SEGMENTS * sizeof(segment) };
 
 /* The memory that a full block covers in a tensor. */
 typedef struct {
     int64_t runs, *run_starts;
-    int64_t run_lines, run_bytes;
+    int64_t run_segments, step;
 } footprint;
 
 INLINE int64_t footprint_room(bool wanted) { return wanted ? MAX_RUNS * 8 : 0; }
@@ -35,7 +41,8 @@ SETUP footprint make_footprint(const grid *first, const grid *second, int tensor
         span += (sorted[outer].size - 1) * sorted[outer].stride;
 
     /* A run need not start on a line, so it may reach into one more. */
-    footprint area = {1, take(memory, footprint_room(true)), divide_up(span - 1, LINE_BYTES) + 1, span};
+    const int64_t run_segments = divide_up(divide_up(span - 1, LINE_BYTES) + 1, 4);
+    footprint area = {1, take(memory, footprint_room(true)), run_segments, divide_up(span - 1, 4 * run_segments - 1)};
     area.run_starts[0] = lowest;
     for (; outer < rank; outer++) {
         int64_t size = smaller(sorted[outer].size, MAX_RUNS / area.runs);
@@ -44,47 +51,45 @@ SETUP footprint make_footprint(const grid *first, const grid *second, int tensor
     return area;
 }
 
-/* Holds numbers, not pointers: a ragged block's footprint reaches past the tensor. */
 typedef struct {
-    uintptr_t *next, *end;
+    segment *next, *end;
     int64_t burst;
-    uintptr_t *lines; /* twice QUEUE_LINES, for the last burst runs past the end */
+    segment *segments; /* twice QUEUE_SEGMENTS, since the last burst runs past the end */
 } prefetcher;
 
-INLINE void empty_queue(prefetcher *queue) { queue->next = queue->end = queue->lines; }
+INLINE void empty_queue(prefetcher *queue) { queue->next = queue->end = queue->segments; }
 
 /* Queues the `share`-th of `shares` equal parts of a block. */
 NOINLINE void enqueue(prefetcher *queue, const footprint *area, const char *origin, int64_t share, int64_t shares) {
-    int64_t wanted = area->runs * area->run_lines, run = 0, line = 0;
+    const int64_t per_run = area->run_segments;
+    const uintptr_t step = area->step;
+    int64_t wanted = area->runs * per_run, run = 0, within = 0;
     if (shares > 1) {
         int64_t first = wanted * share / shares;
         wanted = wanted * (share + 1) / shares - first;
-        run = first / area->run_lines, line = first % area->run_lines;
+        run = first / per_run, within = first % per_run;
     }
-    uintptr_t *end = queue->end;
-    const int64_t run_lines = area->run_lines, last_byte = area->run_bytes - 1;
-    for (wanted = smaller(wanted, queue->lines + QUEUE_LINES - end); wanted > 0; run++, line = 0) {
-        const uintptr_t start = (uintptr_t)origin + area->run_starts[run];
-        const int64_t count = smaller(wanted, run_lines - line);
-        for (int64_t i = 0; i < count; i++) end[i] = start + (line + i) * LINE_BYTES;
-        end += count, wanted -= count;
-        end -= end[-1] / LINE_BYTES > (start + last_byte) / LINE_BYTES;
+    segment *next = queue->end;
+    segment *end = queue->end = next + smaller(wanted, queue->segments + QUEUE_SEGMENTS - next);
+    for (const int64_t *run_starts = area->run_starts; next < end; next++) {
+        *next = (segment){(uintptr_t)origin + run_starts[run] + within * 4 * step, step};
+        if (++within == per_run) within = 0, run++;
     }
-    queue->end = end;
 }
 
 /* Spreads what is queued over this many calls of prefetch_some. */
 INLINE void spread_queue(prefetcher *queue, int64_t bursts) {
-    const uint32_t count = (uint32_t)(queue->end - queue->lines);
+    const uint32_t count = (uint32_t)(queue->end - queue->segments);
     if (!count) return;
-    queue->burst = (count - 1) / (uint32_t)smaller(bursts, QUEUE_LINES) + 1;
-    for (int64_t i = 0; i < queue->burst; i++) queue->end[i] = queue->end[-1];
+    queue->burst = (count - 1) / (uint32_t)smaller(bursts, QUEUE_SEGMENTS) + 1;
+    for (int64_t i = 1; i < queue->burst; i++) queue->end[i - 1] = queue->end[-1];
 }
 
 INLINE void prefetch_some(prefetcher *queue) {
-    uintptr_t *next = queue->next;
+    const segment *next = queue->next;
     if (next >= queue->end) return;
-    queue->next = next + queue->burst;
-    do __builtin_prefetch((const void *)*next, 0, 2);
-    while (++next < queue->next);
+    const segment *end = queue->next += queue->burst;
+    do {
+        UNROLL for (int i = 0; i < 4; i++) __builtin_prefetch((const void *)(next->first + i * next->step), 0, 2);
+    } while (++next < end);
 }

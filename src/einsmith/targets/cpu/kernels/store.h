@@ -20,14 +20,15 @@ INLINE epilogue make_epilogue(const char *alpha_beta) {
 NOINLINE void store_slot(const epilogue *finish, char *result, const slots *lanes, int64_t s,
                          const int64_t *step_offsets, const bool *starts_piece, int count, vec *sums) {
     const slot at = lanes->at[s];
-    const int64_t *offsets = lanes->lane_offsets + s * LANES;
+    const int64_t *offsets = lanes->patterns[at.pattern];
+    result += at.start;
     if (!finish->is_identity) {
         for (int i = 0; i < count; i++) {
             sums[i] = scale(sums[i], finish->alpha);
             if (!finish->reads_result) continue;
             const char *row = result + step_offsets[i];
-            vec old = at.kind == WHOLE     ? load(C_TYPE, row + at.start)
-                      : at.kind == PARTIAL ? load_first(C_TYPE, row + at.start, at.width)
+            vec old = at.kind == WHOLE     ? load(C_TYPE, row)
+                      : at.kind == PARTIAL ? load_first(C_TYPE, row, at.width)
                                            : gather(C_TYPE, row, offsets);
             sums[i] += scale(old, finish->beta);
             /* Lanes that the slot before has too must be added to only once. */
@@ -35,9 +36,9 @@ NOINLINE void store_slot(const epilogue *finish, char *result, const slots *lane
         }
     }
     if (at.kind == WHOLE) {
-        for (int i = 0; i < count; i++) store(result + step_offsets[i] + at.start, sums[i]);
+        for (int i = 0; i < count; i++) store(result + step_offsets[i], sums[i]);
     } else if (at.kind == PARTIAL) {
-        for (int i = 0; i < count; i++) store_first(result + step_offsets[i] + at.start, sums[i], at.width);
+        for (int i = 0; i < count; i++) store_first(result + step_offsets[i], sums[i], at.width);
     } else {
         const bool transposes = is_native(C_TYPE) && at.width == LANES;
         for (int i = 0; i < count;) {

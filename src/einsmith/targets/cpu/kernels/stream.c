@@ -52,7 +52,8 @@ EXPORT int64_t table_bytes(const plan *p) {
     group lanes = p->along_depth ? p->depth : p->outputs, others = p->along_depth ? p->outputs : p->depth;
     int64_t bytes = whole_lines(sizeof(tables)) + grid_bytes(lanes) + grid_bytes(others);
     for (int tensor = 0; tensor < TENSORS; tensor++) bytes += footprint_room(p->prefetches[tensor]);
-    return bytes + 5 * table_room(lanes, p->axes, true) + 5 * table_room(others, p->axes, false);
+    int64_t slot_offsets = count_shapes(lanes, p->axes) * whole_lines(slots_in(lanes, p->axes, lanes.rank) * 8);
+    return bytes + 3 * slots_room(lanes, p->axes) + 2 * slot_offsets + 5 * steps_room(others, p->axes);
 }
 
 /* Where `count` slots or steps lie. A packed copy is dense, and holds a repeated element once. */
@@ -254,12 +255,12 @@ NOINLINE void store_block(const pass *job) {
     const bool transposes = is_native(C_TYPE) && table.at->width == LANES;
     for (const chain *each = table.chains; transposes && each < table.chains + table.chain_count; each++) {
         int64_t offsets[LANES];
-        __builtin_memcpy(offsets, table.lane_offsets + each->head * LANES, sizeof offsets);
+        __builtin_memcpy(offsets, table.patterns[table.at[each->head].pattern], sizeof offsets);
         const int64_t last = each->length - PIECE_LANES;
         for (int64_t i = 0;; i = smaller(i + PIECE_LANES, last)) {
             vec rows[PIECE_LANES];
             UNROLL for (int row = 0; row < PIECE_LANES; row++) rows[row] = sums[each->head + (i + row) * table.chain_gap];
-            scatter_transposed(c + i * SCALAR_BYTES, offsets, rows);
+            scatter_transposed(c + table.at[each->head].start + i * SCALAR_BYTES, offsets, rows);
             if (i == last) break;
         }
     }
@@ -268,14 +269,14 @@ NOINLINE void store_block(const pass *job) {
         const slot at = table.at[s];
         if (at.kind == WHOLE) store(c + at.start, sums[s]);
         else if (at.kind == PARTIAL) store_first(c + at.start, sums[s], at.width);
-        else if (at.kind == SCATTERED || !transposes) scatter(c, table.lane_offsets + s * LANES, sums[s]);
+        else if (at.kind == SCATTERED || !transposes) scatter(c + at.start, table.patterns[at.pattern], sums[s]);
     }
 }
 
 INLINE void stream_across(const access b_access, pass *job) {
     const locals l = locals_of(job);
     const bool full = l.slots->width == LANES;
-    const bool stores = job->finishes && job->finish.is_identity && l.slots->plain == l.slot_count
+    const bool stores = job->finishes && job->finish.is_identity && job->lanes->c_slots.all_plain
         && (full || is_native(C_TYPE));
     const bool has_long_runs = l.slots_per_run >= 2 * TOGETHER && (!stores || job->lanes->c_slots.runs_are_adjacent);
     const int64_t stretch = has_long_runs ? l.slots_per_run : l.slot_count;
@@ -386,7 +387,7 @@ EXPORT void work(const tables *t, const arrays *data, worker *self) {
     const plan *p = t->plan;
     vec *scratch = (vec *)self->scratch;
     pass job;
-    job.ahead.lines = (uintptr_t *)(scratch + t->queue_start);
+    job.ahead.segments = (segment *)(scratch + t->queue_start);
     job.partials = scratch + t->partials_start;
     job.conjugates[A] = p->conjugates[A], job.conjugates[B] = p->conjugates[B];
     job.finish = make_epilogue(data->alpha_beta);

@@ -25,11 +25,12 @@ typedef enum {
 } slot_kind;
 
 typedef struct {
-    int64_t start; /* offset of the first lane */
+    int64_t start;   /* offset of the first lane */
+    int32_t pattern; /* which list of the lanes' offsets from there */
     int8_t kind;
     int8_t width;    /* lanes in use */
     int8_t repeated; /* leading lanes that the slot before has too */
-    int32_t plain;   /* how many slots in a row, from this one, a single instruction can store */
+    int8_t plain;    /* slots in a row from this one, up to 100, that store_plain can write */
 } slot;
 
 /* Scattered slots, evenly spaced in their table, along which every lane walks through adjacent
@@ -43,29 +44,36 @@ enum { LONGEST_CHAIN = 64 }; /* so many slots' packed lines stay in L1 from one 
 typedef struct {
     int64_t count, per_run;
     slot *at;
-    int64_t *lane_offsets; /* LANES for each slot; unused lanes repeat the last used one */
+    int64_t (*patterns)[LANES]; /* unused lanes repeat the last used one */
+    bool all_plain;
     bool runs_are_adjacent; /* a run is unbroken in memory */
     chain *chains;
     int64_t chain_count, chained_slots, chain_gap;
 } slots;
 
-/* Positions in a full block, each run padded to whole vectors if `padded`. */
-SETUP int64_t block_capacity(group layout, const axis *all_axes, bool padded) {
+SETUP int64_t positions_in(const axis *axes, int64_t rank) {
     int64_t count = 1;
-    for (int i = 0; i <= layout.rank; i++) {
-        if (padded && i == layout.run_rank) count = divide_up(count, LANES) * LANES;
-        if (i < layout.rank) count *= all_axes[layout.first_axis + i].block;
-    }
+    for (int i = 0; i < rank; i++) count *= axes[i].block;
     return count;
 }
 
-/* Memory for one table of either kind, for every shape of a group. */
-SETUP int64_t table_room(group layout, const axis *all_axes, bool padded) {
-    int64_t count = block_capacity(layout, all_axes, padded);
-    int64_t bytes = whole_lines(count * 8);
-    if (padded) bytes += whole_lines(count / LANES * sizeof(slot)) + whole_lines(count / LANES / 2 * sizeof(chain));
-    else bytes += whole_lines(count);
-    return count_shapes(layout, all_axes) * bytes;
+/* Enough memory for one table of steps, or of slots, for every shape of a group. */
+SETUP int64_t steps_room(group layout, const axis *all_axes) {
+    int64_t count = positions_in(all_axes + layout.first_axis, layout.rank);
+    return count_shapes(layout, all_axes) * (whole_lines(count * 8) + whole_lines(count));
+}
+
+SETUP int64_t slots_in(group layout, const axis *all_axes, int64_t rank) {
+    const axis *axes = all_axes + layout.first_axis;
+    return divide_up(positions_in(axes, layout.run_rank), LANES)
+        * positions_in(axes + layout.run_rank, rank - layout.run_rank);
+}
+
+SETUP int64_t slots_room(group layout, const axis *all_axes) {
+    int64_t count = slots_in(layout, all_axes, layout.rank);
+    int64_t patterns = layout.run_rank > 1 ? slots_in(layout, all_axes, layout.run_rank) : 2;
+    return count_shapes(layout, all_axes)
+        * (whole_lines(count * sizeof(slot)) + whole_lines(count / 2 * sizeof(chain)) + whole_lines(patterns * LANES * 8));
 }
 
 enum {
@@ -113,47 +121,66 @@ SETUP void find_chains(slots *table, int64_t element_bytes) {
     }
 }
 
+/* Fills in the slots of the first run. */
+SETUP void lay_run(slots *table, const grid *g, const int64_t sizes[], int64_t run, int tensor, bool overlaps,
+                   arena *memory) {
+    /* Along one axis all slots but the last are alike, so only the first and the last are listed. */
+    const int64_t rank = g->layout.run_rank, listed = rank > 1 ? table->per_run : smaller(table->per_run, 2);
+    const int64_t unlisted = table->per_run - listed, element_bytes = bytes_of(type_of(tensor));
+    run -= unlisted * LANES;
+    table->patterns = take(memory, listed * LANES * 8);
+    int64_t *offsets = (int64_t *)table->patterns, count = 1;
+    offsets[0] = 0;
+    for (int i = 0; i < rank; i++)
+        count = repeat_offsets(offsets, count, rank > 1 ? sizes[i] : run, g->axes[i].stride[tensor]);
+    for (int64_t at = 0; at < run; at++) table->runs_are_adjacent &= offsets[at] == at * element_bytes;
+    const int64_t repeated = overlaps && run > LANES ? listed * LANES - run : 0;
+    for (int64_t at = listed * LANES - 1; at >= (listed - 1) * LANES; at--)
+        offsets[at] = offsets[smaller(at - repeated, run - 1)];
+
+    for (int32_t s = 0; s < listed; s++, offsets += LANES) {
+        slot at = {offsets[0], s, WHOLE, LANES, 0, 0};
+        if (s == listed - 1) at.width = (int8_t)(run + repeated - s * LANES), at.repeated = (int8_t)repeated;
+        if (at.width < LANES) at.kind = PARTIAL;
+        for (int lane = 0; lane < LANES; lane++) {
+            offsets[lane] -= at.start;
+            if (lane < at.width && offsets[lane] != lane * element_bytes) at.kind = SCATTERED;
+        }
+        table->at[s] = at;
+    }
+    for (int64_t s = table->per_run - 1; unlisted && s > 0; s--) {
+        const bool is_last = s == table->per_run - 1;
+        table->at[s] = table->at[is_last];
+        table->at[s].start += (s - is_last) * LANES * g->axes[0].stride[tensor];
+    }
+}
+
 SETUP slots make_slots(const grid *g, int shape, int tensor, int options, arena *memory) {
-    const bool distinct = options & DISTINCT;
     const int64_t element_bytes = bytes_of(type_of(tensor)), run_rank = g->layout.run_rank;
     int64_t sizes[MAX_RANK], run = 1, runs = 1;
     sizes_of_shape(g, shape, sizes);
     for (int i = 0; i < g->layout.rank; i++) {
-        if (distinct && i >= run_rank && g->axes[i].stride[tensor] == 0) sizes[i] = 1;
+        if (options & DISTINCT && i >= run_rank && g->axes[i].stride[tensor] == 0) sizes[i] = 1;
         *(i < run_rank ? &run : &runs) *= sizes[i];
     }
-    const int64_t slots_per_run = divide_up(run, LANES), count = slots_per_run * runs;
-    slots table = {.count = count, .per_run = slots_per_run, .runs_are_adjacent = true};
-    table.at = take(memory, count * sizeof(slot));
-    table.lane_offsets = take(memory, count * LANES * 8);
-    table.chains = take(memory, count / 2 * sizeof(chain));
+    slots table = {.per_run = divide_up(run, LANES), .all_plain = true, .runs_are_adjacent = true};
+    table.at = take(memory, table.per_run * runs * sizeof(slot));
+    table.chains = take(memory, table.per_run * runs / 2 * sizeof(chain));
+    lay_run(&table, g, sizes, run, tensor, options & OVERLAP, memory);
 
-    int64_t *offsets = table.lane_offsets, listed = 1;
-    offsets[0] = 0;
-    for (int i = 0; i < run_rank; i++)
-        listed = repeat_offsets(offsets, listed, sizes[i], g->axes[i].stride[tensor]);
-    for (int64_t at = 0; at < run; at++) table.runs_are_adjacent &= offsets[at] == at * element_bytes;
-    const int64_t repeated = options & OVERLAP && run > LANES ? slots_per_run * LANES - run : 0;
-    listed = slots_per_run * LANES;
-    for (int64_t at = listed - 1; at >= listed - LANES; at--) offsets[at] = offsets[smaller(at - repeated, run - 1)];
+    table.count = table.per_run;
     for (int i = run_rank; i < g->layout.rank; i++) {
-        if (g->axes[i].stride[tensor] == element_bytes) table.chain_gap = listed / LANES;
-        listed = repeat_offsets(offsets, listed, sizes[i], g->axes[i].stride[tensor]);
-    }
-
-    for (int64_t s = 0; s < slots_per_run; s++) {
-        int8_t width = (int8_t)smaller(LANES, run + repeated - s * LANES);
-        int8_t shared = (int8_t)(s == slots_per_run - 1 ? repeated : 0);
-        int8_t kind = width == LANES ? WHOLE : PARTIAL;
-        for (int lane = 1; lane < width; lane++) {
-            if (offsets[s * LANES + lane] != offsets[s * LANES] + lane * element_bytes) kind = SCATTERED;
+        const int64_t stride = g->axes[i].stride[tensor], before = table.count;
+        if (stride == element_bytes) table.chain_gap = before;
+        for (; table.count < before * sizes[i]; table.count++) {
+            table.at[table.count] = table.at[table.count - before];
+            table.at[table.count].start += stride;
         }
-        for (int64_t same = s; same < count; same += slots_per_run)
-            table.at[same] = (slot){offsets[same * LANES], kind, width, shared, 0};
     }
-    for (int64_t s = count - 1, plain = 0; s >= 0; s--) {
-        plain = table.at[s].kind <= (HAS_AVX512 ? PARTIAL : WHOLE) ? plain + 1 : 0;
-        table.at[s].plain = (int32_t)plain;
+    for (int64_t s = table.count - 1, plain = 0; s >= 0; s--) {
+        plain = table.at[s].kind <= (HAS_AVX512 ? PARTIAL : WHOLE) ? smaller(plain + 1, 100) : 0;
+        table.at[s].plain = (int8_t)plain;
+        table.all_plain &= plain > 0;
     }
     if (PIECE_LANES > 1 && table.chain_gap) find_chains(&table, element_bytes);
     return table;

@@ -7,7 +7,7 @@
 #include "prefetch.h"
 #include "store.h"
 
-enum { MAX_MR = 8, MAX_NV = 4, STEPS_PER_BURST = 32 };
+enum { MAX_MR = 8, MAX_NV = 3, STEPS_PER_BURST = 32 };
 
 /* One block of rows times one block of columns, over one block of depth. */
 typedef struct {
@@ -15,6 +15,7 @@ typedef struct {
     const int64_t *a_rows, *a_depth;
     const vec *b;
     int64_t b_pitch, depth;
+    int64_t unrolled_depth; /* a multiple of 4; 0 unless A is packed */
 
     vec *partials; /* sums so far, in the order in which tiles are visited */
     bool resumes, finishes;
@@ -51,42 +52,65 @@ NOINLINE void store_tile(product *job, int mr, int nv, int64_t row, int64_t firs
     }
 }
 
-/* Hides a value from the optimiser, which would otherwise keep a pointer for every operand. */
+/* Hides a value from the optimiser, which would otherwise spend additions on rearranged addresses. */
 #define OPAQUE(variable) __asm__("" : "+r"(variable))
 
-INLINE void multiply_tile(const int mr, const int nv, product *job, const char *const a[], int64_t row,
-                          int64_t first_slot) {
-    vec sums[MAX_MR * MAX_NV];
-    UNROLL for (int at = 0; at < mr * nv; at++) sums[at] = (vec){0};
-    const vec *b[MAX_NV];
-    UNROLL for (int v = 0; v < nv; v++) b[v] = job->b + (first_slot + v) * job->b_pitch;
+/* One step of depth: the elements of A at `a_offset`, times the vectors of B at `b_offset`. */
+INLINE void multiply_step(const int mr, const int nv, const char *const a[], int64_t a_offset,
+                          const char *const b[], int64_t b_offset, vec sums[]) {
+    UNROLL for (int part = 0; part < PARTS; part++) {
+        vec columns[MAX_NV];
+        UNROLL for (int v = 0; v < nv; v++) {
+            const vec *column = (const vec *)(b[v] + b_offset) + part;
+            columns[v] = *column;
+            prefetch_vector(column + 5);
+        }
+        UNROLL for (int r = 0; r < mr; r++) {
+            vec element = splat_real(READ_AS(real, a[r] + a_offset + part * REAL_BYTES));
+            UNROLL for (int v = 0; v < nv; v++)
+                sums[v * mr + r] = add_product(sums[v * mr + r], element, columns[v]);
+        }
+    }
+}
 
-    /* `step` counts bytes of the depth table, so that one register indexes that and B. */
-    const char *depth_table = (const char *)job->a_depth;
-    int64_t step = 0;
-    do {
+/* A core that is shared runs out of instruction slots first, so the largest tiles also have this
+ * loop, which is unrolled and needs no depth table. Leaves `b` at the first step that it left. */
+INLINE void multiply_packed_steps(const int mr, const int nv, product *job, const char *const a[],
+                                  const char *b[], vec sums[]) {
+    enum { STEPS = 4 / PARTS };
+    for (int64_t offset = 0; offset < job->unrolled_depth * VECTOR_BYTES;) {
         prefetch_some(&job->ahead);
-        const int64_t end = smaller(step + STEPS_PER_BURST * 8, job->depth * 8);
+        const int64_t end = smaller(offset + STEPS_PER_BURST * VECTOR_BYTES, job->unrolled_depth * VECTOR_BYTES);
         do {
-            const int64_t offset = READ_AS(int64_t, depth_table + step);
-            UNROLL for (int part = 0; part < PARTS; part++) {
-                vec columns[MAX_NV];
-                UNROLL for (int v = 0; v < nv; v++) {
-                    const vec *column = (const vec *)((const char *)b[v] + step * (PARTS * VECTOR_BYTES / 8));
-                    columns[v] = column[part];
-                    /* A line of B a step: Intel's cores do not fetch that from L2 unasked. */
-                    if (VECTOR_BYTES == LINE_BYTES) __builtin_prefetch(column + part + 4);
-                }
-                UNROLL for (int r = 0; r < mr; r++) {
-                    vec element = splat_real(READ_AS(real, a[r] + offset + part * REAL_BYTES));
-                    UNROLL for (int v = 0; v < nv; v++) sums[v * mr + r] += element * columns[v];
-                }
+            UNROLL for (int i = 0; i < STEPS; i++)
+                multiply_step(mr, nv, a, offset + i * VECTOR_BYTES, b, i * PARTS * VECTOR_BYTES, sums);
+            UNROLL for (int v = 0; v < nv; v++) {
+                b[v] += STEPS * PARTS * VECTOR_BYTES;
+                OPAQUE(b[v]);
             }
-            step += 8;
-            OPAQUE(step);
-        } while (step < end);
-    } while (step < job->depth * 8);
+            offset += STEPS * VECTOR_BYTES;
+            OPAQUE(offset);
+        } while (offset < end);
+    }
+}
 
+/* `at` counts bytes of the depth table, so that one register indexes both that and B. */
+INLINE void multiply_listed_steps(const int mr, const int nv, product *job, const char *const a[],
+                                  const char *const b[], int64_t first, vec sums[]) {
+    const char *depth_table = (const char *)(job->a_depth + first);
+    for (int64_t at = 0; at < (job->depth - first) * 8;) {
+        prefetch_some(&job->ahead);
+        const int64_t end = smaller(at + STEPS_PER_BURST * 8, (job->depth - first) * 8);
+        do {
+            multiply_step(mr, nv, a, READ_AS(int64_t, depth_table + at), b, at * (PARTS * VECTOR_BYTES / 8), sums);
+            at += 8;
+            OPAQUE(at);
+        } while (at < end);
+    }
+}
+
+/* Keeps a tile's sums for the next block of depth, or writes them to C after the last. */
+INLINE void put_away(const int mr, const int nv, product *job, int64_t row, int64_t first_slot, vec sums[]) {
     vec *partials = job->partials;
     job->partials += mr * nv;
     if (job->resumes) {
@@ -109,11 +133,29 @@ INLINE void multiply_tile(const int mr, const int nv, product *job, const char *
     if (job->finishes) store_tile(job, mr, nv, row, first_slot);
 }
 
+INLINE void multiply_tile(const int mr, const int nv, product *job, const char *const a[], int64_t row,
+                          int64_t first_slot) {
+    vec sums[MAX_MR * MAX_NV];
+    UNROLL for (int at = 0; at < mr * nv; at++) sums[at] = (vec){0};
+    const char *b[MAX_NV];
+    UNROLL for (int v = 0; v < nv; v++) {
+        b[v] = (const char *)(job->b + (first_slot + v) * job->b_pitch);
+        OPAQUE(b[v]);
+    }
+    const bool is_largest = nv > 1 && (mr == MAX_MR || (mr + 1) * nv > ACCUMULATORS);
+    if (is_largest) multiply_packed_steps(mr, nv, job, a, b, sums);
+    multiply_listed_steps(mr, nv, job, a, b, is_largest ? job->unrolled_depth : 0, sums);
+    put_away(mr, nv, job, row, first_slot, sums);
+}
+
 /* A tile's rows of A stay in L1 while the columns of B stream past them from L2. */
 INLINE void multiply_tiles(const int mr, const int nv, product *job, const strip *rows, const strip *columns) {
     for (int64_t row = rows->first; row < rows->first + rows->count * mr; row += mr) {
         const char *a[MAX_MR];
-        UNROLL for (int r = 0; r < mr; r++) a[r] = job->a + job->a_rows[row + r];
+        UNROLL for (int r = 0; r < mr; r++) {
+            a[r] = job->a + job->a_rows[row + r];
+            OPAQUE(a[r]);
+        }
         for (int64_t s = columns->first; s < columns->first + columns->count * nv; s += nv)
             multiply_tile(mr, nv, job, a, row, s);
     }

@@ -40,6 +40,28 @@ typedef union {
 #define HAS_AVX512 0
 #endif
 
+/* `sum + x * y`, part by part. With every register in use, GCC's own choice of instruction and of
+ * order leaves moves and spills in an unrolled loop. */
+INLINE vec add_product(vec sum, vec x, vec y) {
+#if HAS_AVX && !defined(__clang__)
+    if (SUM_TYPE >= FLOAT32) {
+        if (REAL_BYTES == 8) __asm__ volatile("vfmadd231pd %2, %1, %0" : "+v"(sum) : "v"(x), "v"(y));
+        else __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(x), "v"(y));
+        return sum;
+    }
+#endif
+    return sum + x * y;
+}
+
+/* A loop that takes a whole line a step outruns the L1 prefetcher of Intel's cores. */
+INLINE void prefetch_vector(const vec *at) {
+#if HAS_AVX512
+    __asm__ volatile("prefetcht0 %0" : : "m"(*(const char *)at));
+#else
+    (void)at;
+#endif
+}
+
 INLINE vec splat_real(real value) { return value - (vec){0}; }
 
 INLINE vec splat(scalar value) {

@@ -1,0 +1,129 @@
+"""Cuts groups of axes into blocks that keep every tensor's runs long.
+
+Where two tensors want different axes innermost, each gets a part of the block. That splits both
+indices into digits, and it is what spares a contraction its transposed copies.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from einsmith.targets.cpu.geometry import TENSORS, Blocks, Geometry, Ids, ceil_div, product_of
+from einsmith.targets.cpu.machine import LINE_BYTES
+
+MAX_RAGGED_AXES = 3  # as in blocks.h
+_SLACK = 1.25  # a block may pass its room by this much to take an axis whole
+
+
+class Room(NamedTuple):
+    ids: Ids
+    positions: int  # about how many a block may have
+    unit: int  # multiples of this work best
+    holds_vectors: bool = False  # along its axes in their order; it gets two vectors at least
+
+
+def cut(g: Geometry, rooms: Sequence[Room]) -> Blocks:
+    """Axes that are in no room get blocks of 1."""
+    blocks = [1] * len(g.extents)
+    tight = []
+    for room in rooms:
+        if g.count(room.ids) > room.positions * _SLACK:
+            tight.append(_Filling(g, room, blocks))
+        else:
+            for at in room.ids:
+                blocks[at] = g.extents[at]
+    filling_of = {at: filling for filling in tight for at in filling.room.ids}
+
+    # Whichever tensor pays most for its short runs gets to double them, until the rooms are full.
+    runs = [_Run(g, tensor) for tensor in TENSORS] if tight else []
+    while runs := [run for run in runs if run.can_grow(blocks) and run.waiting[-1] in filling_of]:
+        run = max(runs, key=_Run.urgency)
+        at = run.waiting[-1]
+        wanted = max(2 * blocks[at], LINE_BYTES // run.inner_bytes)
+        has_rival = sum(filling_of[x.waiting[-1]] is filling_of[at] for x in runs) > 1
+        if not filling_of[at].widen(at, wanted if has_rival else g.extents[at]):
+            runs.remove(run)
+
+    for filling in tight:
+        filling.use_what_is_left()
+        filling.even_out()
+    return blocks
+
+
+class _Run:
+    """One tensor's run of adjacent elements, as a block grows."""
+
+    __slots__ = ("bytes", "extents", "inner_bytes", "spacing", "waiting", "weight")
+
+    def __init__(self, g: Geometry, tensor: int) -> None:
+        self.weight, self.spacing, self.extents = g.weights[tensor], g.spacing[tensor], g.extents
+        self.waiting = g.fastest_first[tensor][::-1]  # the axis that grows next comes last
+        self.bytes = self.inner_bytes = g.itemsize[tensor]
+
+    def can_grow(self, blocks: Blocks) -> bool:
+        """Passes the axes that the block has whole, and says whether another continues the run."""
+        while self.waiting and self.spacing[at := self.waiting[-1]] < self.inner_bytes + LINE_BYTES:
+            self.bytes = self.inner_bytes * blocks[at]
+            if blocks[at] < self.extents[at]:
+                return True
+            self.inner_bytes = self.bytes
+            self.waiting.pop()
+        return False
+
+    def urgency(self) -> float:
+        return self.weight / self.bytes
+
+
+class _Filling:
+    """A group that is too large for its room, as its block grows."""
+
+    def __init__(self, g: Geometry, room: Room, blocks: Blocks) -> None:
+        self.g, self.room, self.blocks = g, room, blocks
+        self.positions = 1
+        for at in room.ids if room.holds_vectors else ():
+            if self.positions >= 2 * g.lanes:
+                break
+            self.widen(at, ceil_div(2 * g.lanes, self.positions))
+
+    def widen(self, at: int, wanted: int) -> bool:
+        others = self.positions // self.blocks[at]
+        most, extent = self.room.positions // others, self.g.extents[at]
+        size = extent if extent <= min(most * _SLACK, wanted * 1.5) else min(wanted, most)
+        if size <= self.blocks[at]:
+            return False
+        self.blocks[at], self.positions = size, others * size
+        return True
+
+    def use_what_is_left(self) -> None:
+        if self.positions * _SLACK > self.room.positions:
+            return
+        order, extents = self.g.ordered_by(self.g.heaviest, self.room.ids), self.g.extents
+        for at in [at for at in order if 1 < self.blocks[at] < extents[at]] + order:
+            self.widen(at, extents[at])
+            if self.positions * _SLACK > self.room.positions:
+                return
+
+    def even_out(self) -> None:
+        """Makes each axis's blocks nearly equal, and whole numbers of vectors or tiles."""
+        ragged = 0
+        for at in self.room.ids:
+            extent = self.g.extents[at]
+            if 1 < self.blocks[at] < extent:
+                self.blocks[at] = min(extent, self._even_size(at))
+                if extent % self.blocks[at]:
+                    ragged += 1
+                    if ragged > MAX_RAGGED_AXES:
+                        self.blocks[at] = 1
+
+    def _even_size(self, at: int) -> int:
+        extent, size, unit = self.g.extents[at], self.blocks[at], self.room.unit
+        holds_vectors = self.room.holds_vectors and at == self.room.ids[0]
+        if size >= unit * (2 if holds_vectors else 1):
+            size -= size % unit
+        size = ceil_div(extent, ceil_div(extent, size))
+        if holds_vectors:
+            step = unit if size >= 2 * unit else min(unit, LINE_BYTES // self.g.scalar_bytes)
+        elif 2 * size > unit and product_of(self.blocks, self.room.ids) == self.blocks[at]:
+            step = unit
+        else:
+            step = 4 if size > 8 else 1
+        return ceil_div(size, step) * step

@@ -1,0 +1,90 @@
+"""How a block's positions are laid into vectors, and the cycles to load or store one."""
+
+from math import gcd
+from typing import NamedTuple
+
+from einsmith.planning.view import C
+from einsmith.targets.cpu.geometry import Blocks, Geometry, Ids, ceil_div, product_of
+from einsmith.targets.cpu.machine import PIECE_BYTES
+
+
+class Lanes(NamedTuple):
+    """`slots` in tables.h."""
+
+    order: Ids
+    run_rank: int
+    run: int  # positions in a run
+    slots: int  # vectors in a full block
+    total_slots: int  # in all blocks together
+
+
+def lay_lanes(g: Geometry, order: Ids, blocks: Blocks, run_rank: int) -> Lanes:
+    run_axes, other_axes = order[:run_rank], order[run_rank:]
+    run = product_of(blocks, run_axes)
+    per_run = ceil_div(run, g.lanes)
+    whole_runs, rest = divmod(g.count(run_axes), run)
+    total = (whole_runs * per_run + ceil_div(rest, g.lanes)) * g.count(other_axes)
+    return Lanes(order, run_rank, run, per_run * product_of(blocks, other_axes), total)
+
+
+def lane_options(g: Geometry, by_lead: Ids, lead: int, then: int, blocks: Blocks) -> list[Lanes]:
+    """Vectors follow the axes that are adjacent in one tensor; the rest follow another tensor.
+
+    The options differ in where a run ends. Longer runs waste fewer lanes, and shorter ones stay
+    adjacent in more tensors.
+    """
+    adjacent_rank = max(1, g.adjacent(lead, by_lead, blocks)[0])
+    order = by_lead[:adjacent_rank] + g.ordered_by(then, by_lead[adjacent_rank:], lead)
+    ranks, run, least_waste = [], 1, 4.0
+    for rank, at in enumerate(order, 1):
+        run *= blocks[at]
+        waste = g.lanes * ceil_div(run, g.lanes) / run
+        if waste < least_waste * 0.95 or (rank == adjacent_rank and waste <= least_waste):
+            ranks.append(rank)
+            least_waste = waste
+        if least_waste < 1.03:
+            break
+    return [lay_lanes(g, order, blocks, rank) for rank in ranks[-3:] or [len(order)]]
+
+
+def load_cycles(g: Geometry, tensor: int, lanes: Lanes, steps: Ids, blocks: Blocks) -> float:
+    isa = g.machine.isa
+    whole, partial, transposed, scattered = _shares(g, tensor, lanes, steps, blocks)
+    converting = 0 if g.native[tensor] else 3
+    one_by_one = (1 + 0.9 * g.lanes) * (1 + converting / 3)
+    return (
+        whole * (1.3 + converting)
+        + partial * (2 if isa.masked_loads and not converting else 10 + one_by_one)
+        + transposed * (1.2 + (0.6 + converting) * isa.vector_bytes / PIECE_BYTES)
+        + scattered * one_by_one
+    )
+
+
+def store_cycles(g: Geometry, lanes: Lanes, steps: Ids, blocks: Blocks) -> float:
+    isa = g.machine.isa
+    whole, partial, transposed, scattered = _shares(g, C, lanes, steps, blocks)
+    if not g.native[C]:
+        return whole * 12 + (1 - whole) * 6 * g.lanes
+    return (
+        whole * 1.2
+        + partial * (1.5 if isa.masked_stores else 8)
+        + transposed * (5 + 1.2 * isa.vector_bytes / PIECE_BYTES)
+        + scattered * (5 + 1.3 * g.lanes)
+    )
+
+
+def _shares(
+    g: Geometry, tensor: int, lanes: Lanes, steps: Ids, blocks: Blocks
+) -> tuple[float, float, float, float]:
+    """Of a tensor's vectors, those that move whole, in part, by transposes, and lane by lane."""
+    _, adjacent = g.adjacent(tensor, lanes.order[: lanes.run_rank], blocks)
+    if adjacent == lanes.run:
+        return (1, 0, 0, 0) if adjacent >= g.lanes else (0, 1, 0, 0)
+    whole = max(0, adjacent - g.lanes + gcd(adjacent, g.lanes)) / adjacent
+    if g.fastest[tensor] in (beyond_run := lanes.order[lanes.run_rank :]):
+        chain = beyond_run[beyond_run.index(g.fastest[tensor]) :]
+        in_pieces = float(g.adjacent(tensor, chain, blocks)[1] >= g.piece_lanes)
+    else:
+        _, across = g.adjacent(tensor, steps, blocks)
+        in_pieces = (across - across % g.piece_lanes) / across
+    return whole, 0, (1 - whole) * in_pieces, (1 - whole) * (1 - in_pieces)
