@@ -1,0 +1,46 @@
+"""The manual's examples run, and the layers are as it says."""
+
+import ast
+import re
+from pathlib import Path
+
+import pytest
+
+import einsmith
+
+ROOT = Path(__file__).parents[1]
+LAYERS = [
+    ["units", "ir"],
+    ["frontends"],
+    ["planning"],
+    ["toolchain"],
+    ["targets"],
+    ["runtime"],
+    ["contractions", "explanation", "kernel", "integrations", "__init__"],
+    ["bench"],
+    ["cli", "__main__"],
+]
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
+def test_python_examples(page):
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert examples
+    exec("\n".join(examples), {})
+
+
+def test_every_public_name_is_documented():
+    headings = "".join(re.findall(r"^## .*", (ROOT / "docs/python.md").read_text(), re.MULTILINE))
+    assert [
+        x for x in einsmith.__all__ if f"`{x}`" not in headings or not getattr(einsmith, x)
+    ] == []
+
+
+def test_imports_point_only_up_the_layers():
+    depth = {name: at for at, names in enumerate(LAYERS) for name in names}
+    source = ROOT / "src" / "einsmith"
+    for path in source.rglob("*.py"):
+        own = depth[path.relative_to(source).parts[0].removesuffix(".py")]
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("einsmith."):
+                assert depth[node.module.split(".")[1]] <= own, f"{path} imports {node.module}"
