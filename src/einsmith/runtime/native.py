@@ -33,6 +33,8 @@ def key_for(schedule: Schedule) -> KernelKey:
 def load_kernels(keys: Iterable[KernelKey]) -> None:
     """Builds whatever is missing, side by side. Raises BuildError, at once if it did before."""
     wanted: set[KernelKey | str] = {_POOL, *keys}
+    if wanted <= _libraries.keys():
+        return
     missing = list(wanted - _libraries.keys() - _failures.keys())
     builders = [threading.Thread(target=_load, args=[key], daemon=True) for key in missing[1:]]
     with suppress(RuntimeError):  # no thread can start while the interpreter exits

@@ -1,5 +1,8 @@
 """Enumerates, prunes and ranks the schedules for a view."""
 
+from collections.abc import Callable
+from operator import itemgetter
+
 from einsmith.planning.view import View
 from einsmith.targets.cpu import packed, stream
 from einsmith.targets.cpu.geometry import Geometry
@@ -8,24 +11,30 @@ from einsmith.targets.cpu.schedule import Schedule
 
 Candidate = packed.Candidate | stream.Candidate
 
+_WORTH_PRICING = 0.9  # a candidate that cannot gain a tenth does not repay the planning
+
 
 def choose(view: View, machine: Machine, threads: int) -> Schedule:
-    g = Geometry(view, machine)
-    candidates: list[Candidate] = []
-    if g.m and g.n:
-        candidates += packed.candidates(g, threads)
-    if not candidates or min(map(_cycles, candidates)) > 1.15 * stream.at_best(g).cycles:
-        candidates += stream.candidates(g, threads)
-    return min(candidates, key=_cycles).schedule(threads)
+    (_, first), *others = _most_promising_first(view, machine, threads)
+    best = first()
+    for at_best, work_out in others:
+        if at_best < _WORTH_PRICING * _cycles(best):
+            best = min(best, work_out(), key=_cycles)
+    return best.schedule(threads)
 
 
 def all_schedules(view: View, machine: Machine, threads: int) -> list[Schedule]:
     """Every candidate, best first, with those that `choose` does not stop to price."""
-    g = Geometry(view, machine)
-    candidates: list[Candidate] = [*stream.candidates(g, threads)]
-    if g.m and g.n:
-        candidates += packed.candidates(g, threads)
+    candidates = [work_out() for _, work_out in _most_promising_first(view, machine, threads)]
     return [candidate.schedule(threads) for candidate in sorted(candidates, key=_cycles)]
+
+
+def _most_promising_first(
+    view: View, machine: Machine, threads: int
+) -> list[tuple[float, Callable[[], Candidate]]]:
+    g = Geometry(view, machine)
+    every = [*packed.candidates(g, threads), *stream.candidates(g, threads)]
+    return sorted(every, key=itemgetter(0))
 
 
 def _cycles(candidate: Candidate) -> float:

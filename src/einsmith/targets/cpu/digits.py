@@ -4,7 +4,8 @@ Where two tensors want different axes innermost, each gets a part of the block. 
 indices into digits, and it is what spares a contraction its transposed copies.
 """
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 from einsmith.targets.cpu.geometry import TENSORS, Blocks, Geometry, Ids, ceil_div, product_of
@@ -12,6 +13,7 @@ from einsmith.targets.cpu.machine import LINE_BYTES
 
 MAX_RAGGED_AXES = 3  # as in blocks.h
 _SLACK = 1.25  # a block may pass its room by this much to take an axis whole
+_urgency = attrgetter("urgency")
 
 
 class Room(NamedTuple):
@@ -34,13 +36,13 @@ def cut(g: Geometry, rooms: Sequence[Room]) -> Blocks:
     filling_of = {at: filling for filling in tight for at in filling.room.ids}
 
     # Whichever tensor pays most for its short runs gets to double them, until the rooms are full.
-    runs = [_Run(g, tensor) for tensor in TENSORS] if tight else []
-    while runs := [run for run in runs if run.can_grow(blocks) and run.waiting[-1] in filling_of]:
-        run = max(runs, key=_Run.urgency)
-        at = run.waiting[-1]
-        wanted = max(2 * blocks[at], LINE_BYTES // run.inner_bytes)
-        has_rival = sum(filling_of[x.waiting[-1]] is filling_of[at] for x in runs) > 1
-        if not filling_of[at].widen(at, wanted if has_rival else g.extents[at]):
+    runs = [_Run(g, tensor, filling_of) for tensor in TENSORS] if tight else []
+    while runs := [run for run in runs if run.find_next_axis(blocks)]:
+        run = max(runs, key=_urgency)
+        filling = filling_of[at := run.axis]
+        has_rival = len([x for x in runs if filling_of[x.axis] is filling]) > 1
+        wanted = max(2 * blocks[at], LINE_BYTES // run.inner_bytes) if has_rival else g.extents[at]
+        if not filling.widen(at, wanted):
             runs.remove(run)
 
     for filling in tight:
@@ -52,25 +54,23 @@ def cut(g: Geometry, rooms: Sequence[Room]) -> Blocks:
 class _Run:
     """One tensor's run of adjacent elements, as a block grows."""
 
-    __slots__ = ("bytes", "extents", "inner_bytes", "spacing", "waiting", "weight")
+    def __init__(self, g: Geometry, tensor: int, can_grow: Container[int]) -> None:
+        self._weight, self._spacing, self._extents = g.weights[tensor], g.spacing[tensor], g.extents
+        self._waiting, self._can_grow = g.fastest_first[tensor][::-1], can_grow
+        self.axis, self.urgency = -1, 0.0
+        self.inner_bytes = g.itemsize[tensor]  # of the axes that the block has whole
 
-    def __init__(self, g: Geometry, tensor: int) -> None:
-        self.weight, self.spacing, self.extents = g.weights[tensor], g.spacing[tensor], g.extents
-        self.waiting = g.fastest_first[tensor][::-1]  # the axis that grows next comes last
-        self.bytes = self.inner_bytes = g.itemsize[tensor]
-
-    def can_grow(self, blocks: Blocks) -> bool:
-        """Passes the axes that the block has whole, and says whether another continues the run."""
-        while self.waiting and self.spacing[at := self.waiting[-1]] < self.inner_bytes + LINE_BYTES:
-            self.bytes = self.inner_bytes * blocks[at]
-            if blocks[at] < self.extents[at]:
-                return True
-            self.inner_bytes = self.bytes
-            self.waiting.pop()
+    def find_next_axis(self, blocks: Blocks) -> bool:
+        """Says whether an axis that can grow continues the run."""
+        while self._waiting:
+            self.axis = at = self._waiting[-1]
+            if self._spacing[at] >= self.inner_bytes + LINE_BYTES:
+                break
+            if blocks[at] < self._extents[at]:
+                self.urgency = self._weight / (self.inner_bytes * blocks[at])
+                return at in self._can_grow
+            self.inner_bytes *= blocks[self._waiting.pop()]
         return False
-
-    def urgency(self) -> float:
-        return self.weight / self.bytes
 
 
 class _Filling:

@@ -22,6 +22,7 @@ class InstructionSet:
     requires: tuple[str, ...] = ()  # as NumPy names CPU features
     masked_loads: bool = False
     masked_stores: bool = False
+    streaming_stores: bool = False  # that bypass the cache
 
     def tallest_tile(self, vectors: int) -> int:
         """Each row's address takes an integer register, and x86 has room for eight."""
@@ -30,9 +31,18 @@ class InstructionSet:
 
 AVX512 = InstructionSet(
     "avx512", 64, 24, 3, ("-march=skylake-avx512", "-mprefer-vector-width=512"), ("AVX512_SKX",),
-    masked_loads=True, masked_stores=True,
+    masked_loads=True, masked_stores=True, streaming_stores=True,
 )  # fmt: skip
-AVX2 = InstructionSet("avx2", 32, 12, 3, ("-march=haswell",), ("AVX2", "FMA3"), masked_loads=True)
+AVX2 = InstructionSet(
+    "avx2",
+    32,
+    12,
+    3,
+    ("-march=haswell",),
+    ("AVX2", "FMA3"),
+    masked_loads=True,
+    streaming_stores=True,
+)
 NEON = InstructionSet("neon", 16, 24, 3, requires=("ASIMD",))
 PORTABLE = InstructionSet("portable", 16, 12, 2)
 

@@ -1,7 +1,7 @@
 """Candidate schedules for the packed kernel (kernels/packed.c), and their cost."""
 
-from collections.abc import Iterator
-from functools import lru_cache
+from collections.abc import Callable, Iterator
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 from einsmith.planning.view import A, B, C
@@ -17,14 +17,27 @@ _CYCLES_PER_BLOCK = 70
 _GROUP_NAMES = ("batch", "rows", "columns", "depth")
 
 
-def candidates(g: Geometry, threads: int) -> Iterator["Candidate"]:
-    """Either operand may supply the vectors, which follow its own order or the result's."""
+def candidates(g: Geometry, threads: int) -> Iterator[tuple[float, Callable[[], "Candidate"]]]:
+    """Each candidate's cycles at best, and how to work it out in full.
+
+    Either operand may supply the vectors, which follow its own order or the result's.
+    """
+    if not g.m or not g.n:
+        return
+    memory = sum(g.bytes) / g.first_level.bytes_per_cycle
     for a, b, rows, columns in ((A, B, g.m, g.n), (B, A, g.n, g.m)):
-        if not columns or g.count(columns) * 2 < min(g.lanes, g.count(rows)):
+        m, n, k = g.count(rows), g.count(columns), g.count(g.k)
+        if n * 2 < min(g.lanes, m):
             continue
-        leads = {g.fastest[t]: t for t in (b, C) if g.fastest[t] in columns}
-        for lead in reversed(leads.values()) if leads else [C]:
-            yield Candidate(g, Roles(a, b, rows, g.ordered_by(lead, columns)), lead, threads)
+        slots = g.batches * ceil_div(n, g.lanes)
+        arithmetic = slots * m * k * g.parts * _best_tile(g.machine.isa, min(m, 24), 24)[1]
+        by_axis = {g.fastest[t]: t for t in (b, C) if g.fastest[t] in columns}
+        for axis, lead in by_axis.items() or [(-1, C)]:
+            packing = k * g.parts * (2 if axis == g.fastest[b] else 3)
+            storing = m * (2 if axis == g.fastest[C] else 8)
+            roles = Roles(a, b, rows, g.ordered_by(lead, columns))
+            at_best = Estimate(arithmetic, slots * (packing + storing), memory, 0)
+            yield at_best.cycles, partial(Candidate, g, roles, lead, threads)
 
 
 class _Columns(NamedTuple):
@@ -55,6 +68,7 @@ class Candidate:
         )
         rank, adjacent = g.adjacent(a, rows, blocks)
         self._rows = lay_lanes(g, rows, blocks, rank if adjacent >= g.lanes else len(rows))
+        self._bypasses_cache = packed_blocks.should_bypass_cache(g, roles.columns[0], blocks)
         then = b if g.weights[b] * 4 > g.weights[C] else C
         self._columns = min(map(self._price, lane_options(g, roles.columns, lead, then, blocks)))
 
@@ -70,14 +84,13 @@ class Candidate:
             row_bytes=self._columns.lanes.slots * vector_bytes,
             packed_a_bytes=self._packs_a * self._rows.slots * (self._kc + 8) * vector_bytes,
         )
-        self._bypasses_cache = packed_blocks.should_bypass_cache(g, roles.columns[0], blocks)
         self.estimate, self._cycles_per_part = self._estimate()
 
     def _price(self, lanes: Lanes) -> _Columns:
         g, blocks = self._g, self._blocks
         row_blocks, _, depth_blocks = self._counts
         mc = ceil_div(self._m, row_blocks) if row_blocks < 4 else self._mc
-        tile, step_cycles, tiles = _best_tile(g.machine.isa, mc, lanes.slots)
+        tile, step_cycles, tiles = _best_tile(g.machine.isa, mc, lanes.slots, self._bypasses_cache)
         vectors = g.batches * self._m * lanes.total_slots
         arithmetic = vectors * self._k * g.parts * step_cycles
         load = load_cycles(g, self._b, lanes, self._depth, blocks) + 6 / min(self._kc, 8)
@@ -178,10 +191,14 @@ class Candidate:
 
 
 @lru_cache(maxsize=4096)
-def _best_tile(isa: InstructionSet, rows: int, slots: int) -> tuple[tuple[int, int], float, float]:
+def _best_tile(
+    isa: InstructionSet, rows: int, slots: int, whole_lines: bool = False
+) -> tuple[tuple[int, int], float, float]:
     """The tile, its cycles for one vector and one step of depth, and its tiles for one vector."""
-    options = []
+    options: list[tuple[float, float, tuple[int, int]]] = []
     for widest in range(2, isa.widest_tile + 1):
+        if options and whole_lines and widest * isa.vector_bytes % LINE_BYTES:
+            continue
         tallest = isa.tallest_tile(min(widest, slots))
         mr, nv = rows / ceil_div(rows, tallest), slots / ceil_div(slots, widest)
         # Two multiply-adds and two loads a cycle, with a latency of four; loads take slots too.

@@ -64,7 +64,9 @@ def choose_blocks(g: Geometry, roles: Roles, threads: int) -> Blocks:
 def _block_of_b(g: Geometry, roles: Roles, m: int, n: int, k: int) -> tuple[int, int]:
     element_bytes = g.scalar_bytes * g.parts
     room = min(g.machine.l2_bytes * 2 // 5, 640 << 10)
-    kc = min(2048 // g.scalar_bytes, 384) * (2 if _compete(g, A, B, g.k) else 1)
+    kc = min(2048 // g.scalar_bytes, 384) * (
+        2 if _compete(g, A, B, g.k) and min(m, n) < 1024 else 1
+    )
     if m <= _FEW_ROWS and is_distant(g, roles.b):
         # B is used so few times that fetching it is what counts, and that wants long runs.
         room = max(room, 448 << 10) if _compete(g, roles.b, C, roles.columns) else room * 2 // 3
@@ -118,7 +120,9 @@ def least_parts(
 def should_bypass_cache(g: Geometry, vector_axis: int, blocks: Blocks) -> bool:
     """Short runs of a large result are written fastest as whole lines, without being read first."""
     size = g.itemsize[C]
-    if not g.native[C] or g.first_level is not DRAM or g.bytes[C] <= 8 * g.machine.l2_bytes:
+    is_far = g.first_level is DRAM and g.bytes[C] > 8 * g.machine.l2_bytes
+    has_time_to_prefetch = g.count(g.k) > 128
+    if has_time_to_prefetch or not (is_far and g.native[C] and g.machine.isa.streaming_stores):
         return False
     steps = [step for at, step in enumerate(g.strides[C]) if at != vector_axis]
     steps += [blocks[vector_axis] * size, g.extents[vector_axis] * size]

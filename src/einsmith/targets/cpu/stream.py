@@ -1,6 +1,7 @@
 """Candidate schedules for the streaming kernel (kernels/stream.c), and their cost."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 from einsmith.planning.view import A, B, C
@@ -15,19 +16,20 @@ _CYCLES_PER_BLOCK = 120
 _SHORT_RUN_BYTES = 2048  # the hardware's prefetcher has hardly started on a run shorter than this
 
 
-def candidates(g: Geometry, threads: int) -> Iterator["Candidate"]:
-    """Vectors may lie along the fastest axes of the result, or of any large operand."""
+def candidates(g: Geometry, threads: int) -> Iterator[tuple[float, Callable[[], "Candidate"]]]:
+    """Each candidate's cycles at best, and how to work it out in full.
+
+    Vectors may lie along the fastest axes of the result, or of any large operand.
+    """
     large = [tensor for tensor in TENSORS if g.bytes[tensor] * 16 > max(g.bytes)]
     smallest_first = sorted({*large, C}, key=g.bytes.__getitem__)
-    leads = {g.fastest[tensor]: tensor for tensor in smallest_first if g.fastest[tensor] >= 0}
-    for lead in leads.values() or [A]:
-        yield Candidate(g, lead, large, threads)
-
-
-def at_best(g: Geometry) -> Estimate:
-    """No candidate beats this: streaming loads an operand for every multiply-add."""
-    arithmetic = g.view.multiply_adds / g.lanes * g.parts
-    return Estimate(arithmetic, 0, sum(g.bytes) / g.first_level.bytes_per_cycle, 0)
+    by_axis = {g.fastest[tensor]: tensor for tensor in smallest_first if g.fastest[tensor] >= 0}
+    arithmetic = g.view.multiply_adds / g.lanes * g.parts  # an operand is loaded for each
+    memory = sum(g.bytes) / g.first_level.bytes_per_cycle
+    for axis, lead in by_axis.items() or [(-1, A)]:
+        crossing = sum(g.bytes[t] // g.itemsize[t] for t in large if g.fastest[t] != axis)
+        at_best = Estimate(arithmetic, crossing * 2 / g.lanes, memory, 0)
+        yield at_best.cycles, partial(Candidate, g, lead, large, threads)
 
 
 class _Option(NamedTuple):
