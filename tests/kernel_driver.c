@@ -50,11 +50,13 @@ int main(void) {
         const needs *wanted = (const needs *)prepared;
         worker self = {allocate(wanted->scratch_bytes), claim_next, never, 0};
         next_task = 0, task_count = wanted->tasks;
-        arrays data = {memory[A] + offsets[A], memory[B] + offsets[B], memory[C] + offsets[C], alpha_beta};
+        arrays data = {memory[A] + offsets[A], memory[B] + offsets[B], memory[C] + offsets[C],
+                       alpha_beta};
         work((const tables *)prepared, &data, &self);
 
         fwrite(memory[C], 1, count, stdout);
-        char *all[] = {encoded, alpha_beta, memory[A], memory[B], memory[C], prepared, self.scratch};
+        char *all[] = {encoded,   alpha_beta, memory[A],   memory[B],
+                       memory[C], prepared,   self.scratch};
         for (size_t i = 0; i < sizeof all / sizeof *all; i++) free(all[i]);
     }
 }

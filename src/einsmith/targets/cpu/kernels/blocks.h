@@ -3,8 +3,8 @@
  * A group (the rows, the columns or the depth of a matrix product) is a list of axes, fastest
  * first. A block is a box that takes `block` values from each axis. An element's address is the sum
  * of its blocks' origins and of offsets that depend only on the blocks' shapes, so one table of
- * offsets serves every block of a shape. An axis that its block does not divide leaves a shorter last
- * block; a shape is numbered by which of those ragged axes are short in it.
+ * offsets serves every block of a shape. An axis that its block does not divide leaves a shorter
+ * last block; a shape is numbered by which of those ragged axes are short in it.
  */
 #include "elements.h"
 
@@ -68,7 +68,8 @@ SETUP grid make_grid(group layout, const axis *all_axes, arena *memory) {
         digit *d = &g.digits[g.digit_count++];
         d->count = divide_up(x->extent, x->block);
         d->ragged_bit = is_ragged(x) ? g.shapes : 0;
-        for (int tensor = 0; tensor < TENSORS; tensor++) d->jump[tensor] = x->block * x->stride[tensor];
+        for (int tensor = 0; tensor < TENSORS; tensor++)
+            d->jump[tensor] = x->block * x->stride[tensor];
         g.shapes <<= is_ragged(x);
         g.blocks *= d->count;
     }
@@ -114,7 +115,8 @@ NOINLINE void rewind_walk(walk *w) {
         const digit *d = &w->grid->digits[i];
         int64_t value = w->digits[i] = rest ? rest % d->count : 0;
         rest = rest ? rest / d->count : 0;
-        for (int tensor = 0; tensor < TENSORS; tensor++) w->at.origin[tensor] += value * d->jump[tensor];
+        for (int tensor = 0; tensor < TENSORS; tensor++)
+            w->at.origin[tensor] += value * d->jump[tensor];
         if (value == d->count - 1) w->at.shape |= d->ragged_bit;
     }
 }
@@ -142,8 +144,9 @@ NOINLINE void step_walk(walk *w) {
         const digit *d = &w->grid->digits[i];
         bool carries = ++w->digits[i] == d->count;
         int64_t moved = carries ? 1 - d->count : 1;
-        UNROLL for (int tensor = 0; tensor < TENSORS; tensor++)
+        UNROLL for (int tensor = 0; tensor < TENSORS; tensor++) {
             w->at.origin[tensor] += moved * d->jump[tensor];
+        }
         if (!carries) {
             if (w->digits[i] == d->count - 1) w->at.shape |= d->ragged_bit;
             return;

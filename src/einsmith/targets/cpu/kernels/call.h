@@ -2,8 +2,8 @@
  *
  * A kernel exports three functions. `table_bytes(plan)` bounds the memory in which
  * `prepare(plan, memory)` builds the address tables, once for each plan; the tables begin with a
- * `needs`. Any number of threads then enter `work(tables, arrays, worker)` and claim tasks until none
- * is left. Tasks write disjoint results, so which thread runs which changes no bit.
+ * `needs`. Any number of threads then enter `work(tables, arrays, worker)` and claim tasks until
+ * none is left. Tasks write disjoint results, so which thread runs which changes no bit.
  */
 #include <stdbool.h>
 #include <stdint.h>

@@ -15,12 +15,26 @@
 #define KEEP_LOOP
 #else
 #define UNROLL _Pragma("GCC unroll 32")
-#define KEEP_LOOP _Pragma("GCC unroll 1") /* GCC vectorises a loop better than its unrolled body */
+/* GCC vectorises a loop better than its unrolled body. */
+#define KEEP_LOOP _Pragma("GCC unroll 1")
 #endif
 
 typedef enum {
-    BOOL, INT8, INT16, INT32, INT64, UINT8, UINT16, UINT32, UINT64,
-    FLOAT16, BFLOAT16, FLOAT32, FLOAT64, COMPLEX64, COMPLEX128,
+    BOOL,
+    INT8,
+    INT16,
+    INT32,
+    INT64,
+    UINT8,
+    UINT16,
+    UINT32,
+    UINT64,
+    FLOAT16,
+    BFLOAT16,
+    FLOAT32,
+    FLOAT64,
+    COMPLEX64,
+    COMPLEX128,
 } element_type;
 
 typedef struct {
@@ -35,9 +49,16 @@ INLINE int64_t divide_up(int64_t x, int64_t y) { return (x + y - 1) / y; }
 
 INLINE int64_t bytes_of(element_type type) {
     switch (type) {
-    case BOOL: case INT8: case UINT8: return 1;
-    case INT16: case UINT16: case FLOAT16: case BFLOAT16: return 2;
-    case INT32: case UINT32: case FLOAT32: return 4;
+    case BOOL:
+    case INT8:
+    case UINT8: return 1;
+    case INT16:
+    case UINT16:
+    case FLOAT16:
+    case BFLOAT16: return 2;
+    case INT32:
+    case UINT32:
+    case FLOAT32: return 4;
     case COMPLEX128: return 16;
     default: return 8;
     }
@@ -98,10 +119,17 @@ INLINE uint16_t narrow_bfloat16(float value) {
     return (uint16_t)select_bits(is_nan, 0x7fc0, round_off(bits, 16));
 }
 
-#define READ_AS(type, at) \
-    __extension__({ type stored; __builtin_memcpy(&stored, at, sizeof stored); stored; })
-#define WRITE_AS(type, at, value) \
-    __extension__({ type stored = (type)(value); __builtin_memcpy(at, &stored, sizeof stored); })
+#define READ_AS(type, at)                                                                          \
+    __extension__({                                                                                \
+        type stored;                                                                               \
+        __builtin_memcpy(&stored, at, sizeof stored);                                              \
+        stored;                                                                                    \
+    })
+#define WRITE_AS(type, at, value)                                                                  \
+    __extension__({                                                                                \
+        type stored = (type)(value);                                                               \
+        __builtin_memcpy(at, &stored, sizeof stored);                                              \
+    })
 
 INLINE real read_real_part(element_type type, const char *at) {
     switch (type) {
@@ -116,7 +144,8 @@ INLINE real read_real_part(element_type type, const char *at) {
     case UINT64: return (real)READ_AS(uint64_t, at);
     case FLOAT16: return (real)widen_float16(READ_AS(uint16_t, at));
     case BFLOAT16: return (real)float_from_bits((uint32_t)READ_AS(uint16_t, at) << 16);
-    case FLOAT32: case COMPLEX64: return (real)READ_AS(float, at);
+    case FLOAT32:
+    case COMPLEX64: return (real)READ_AS(float, at);
     default: return (real)READ_AS(double, at);
     }
 }
@@ -133,8 +162,10 @@ INLINE scalar read_element(element_type type, const char *at) {
 /* The result has the type of the sums, or is a narrow type that was widened for them. */
 INLINE void write_result(char *at, scalar value) {
     switch (C_TYPE) {
-    case INT8: case UINT8: WRITE_AS(uint8_t, at, value.part[0]); break;
-    case INT16: case UINT16: WRITE_AS(uint16_t, at, value.part[0]); break;
+    case INT8:
+    case UINT8: WRITE_AS(uint8_t, at, value.part[0]); break;
+    case INT16:
+    case UINT16: WRITE_AS(uint16_t, at, value.part[0]); break;
     case FLOAT16: WRITE_AS(uint16_t, at, narrow_float16((float)value.part[0])); break;
     case BFLOAT16: WRITE_AS(uint16_t, at, narrow_bfloat16((float)value.part[0])); break;
     default: __builtin_memcpy(at, &value, sizeof value);

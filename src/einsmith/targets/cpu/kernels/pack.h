@@ -1,4 +1,5 @@
-/* Load: copies a block from its tensor's own layout into aligned vectors of the type of the sums. */
+/* Load: copies a block from its tensor's own layout into aligned vectors of the type of the sums.
+ */
 #include "tables.h"
 
 typedef struct {
@@ -16,7 +17,8 @@ INLINE int64_t pitch_for(int64_t vectors) {
 }
 
 INLINE void pack_scattered(element_type type, const char *source, const int64_t *lane_offsets,
-                           const steps *table, int64_t first, int64_t end, vec *out, int64_t pitch) {
+                           const steps *table, int64_t first, int64_t end, vec *out,
+                           int64_t pitch) {
     int64_t offsets[LANES];
     __builtin_memcpy(offsets, lane_offsets, sizeof offsets);
     const int64_t *step_offsets = table->offsets;
@@ -49,7 +51,9 @@ INLINE void pack_chains(element_type type, const packing *job) {
             for (int64_t i = 0;; i = smaller(i + PIECE_LANES, last)) {
                 vec rows[PIECE_LANES];
                 gather_transposed(type, source + i * bytes_of(type), offsets, rows);
-                UNROLL for (int row = 0; row < PIECE_LANES; row++) out[(i + row) * pitch] = rows[row];
+                UNROLL for (int row = 0; row < PIECE_LANES; row++) {
+                    out[(i + row) * pitch] = rows[row];
+                }
                 if (i == last) break;
             }
         }
@@ -57,10 +61,12 @@ INLINE void pack_chains(element_type type, const packing *job) {
 }
 
 /* Where there are too few steps to repay a loop over them for each slot. */
-INLINE void pack_step(element_type type, const char *source, const slots *lanes, vec *out, int64_t pitch) {
+INLINE void pack_step(element_type type, const char *source, const slots *lanes, vec *out,
+                      int64_t pitch) {
     for (int64_t s = 0; s < lanes->count; s++, out += pitch) {
         const slot at = lanes->at[s];
-        if (at.kind == SCATTERED) *out = gather(type, source + at.start, lanes->patterns[at.pattern]);
+        if (at.kind == SCATTERED)
+            *out = gather(type, source + at.start, lanes->patterns[at.pattern]);
         else if (at.kind == WHOLE) *out = load(type, source + at.start);
         else if (at.kind == PARTIAL) *out = load_first(type, source + at.start, at.width);
     }
@@ -91,9 +97,11 @@ INLINE void pack_as(element_type type, const packing *job) {
                     out[k * step_pitch] = load(type, source + at.start + table.offsets[k]);
             } else if (at.kind == PARTIAL) {
                 for (int64_t k = first; k < end; k++)
-                    out[k * step_pitch] = load_first(type, source + at.start + table.offsets[k], at.width);
+                    out[k * step_pitch] =
+                        load_first(type, source + at.start + table.offsets[k], at.width);
             } else if (at.kind == SCATTERED) {
-                pack_scattered(type, source + at.start, lanes.patterns[at.pattern], &table, first, end, out, step_pitch);
+                pack_scattered(type, source + at.start, lanes.patterns[at.pattern], &table, first,
+                               end, out, step_pitch);
             }
         }
     }

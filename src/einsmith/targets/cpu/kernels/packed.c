@@ -3,9 +3,9 @@
  *     C[batch, rows, columns] = alpha * A[batch, rows, depth] B[batch, depth, columns] + beta * C
  *
  * Each tensor is read or written in its own layout, through tables. A task owns a range of blocks
- * in each group. For each block of depth it packs each block of columns of B into L2, and sweeps its
- * rows of A past that. Sums wait in scratch memory between blocks of depth, so that C is written
- * once, and a narrow C is rounded once.
+ * in each group. For each block of depth it packs each block of columns of B into L2, and sweeps
+ * its rows of A past that. Sums wait in scratch memory between blocks of depth, so that C is
+ * written once, and a narrow C is rounded once.
  */
 #include "call.h"
 #include "pack.h"
@@ -56,7 +56,8 @@ typedef struct {
 
 EXPORT int64_t table_bytes(const plan *p) {
     int64_t bytes = whole_lines(sizeof(tables));
-    bytes += grid_bytes(p->batch) + grid_bytes(p->rows) + grid_bytes(p->columns) + grid_bytes(p->depth);
+    bytes +=
+        grid_bytes(p->batch) + grid_bytes(p->rows) + grid_bytes(p->columns) + grid_bytes(p->depth);
     bytes += slots_room(p->rows, p->axes) + 2 * steps_room(p->rows, p->axes);
     bytes += 2 * slots_room(p->columns, p->axes) + 3 * steps_room(p->depth, p->axes);
     for (int tensor = 0; tensor < TENSORS; tensor++) bytes += footprint_room(p->prefetches[tensor]);
@@ -82,7 +83,8 @@ SETUP row_tables make_row_tables(const tables *t, int shape, arena *memory) {
 SETUP void lay_out_scratch(tables *t) {
     const row_tables *rows = &t->row_shapes[0];
     const int64_t column_slots = t->column_shapes[0].b_slots.count;
-    const int64_t row_blocks = blocks_per_task(&t->rows), column_blocks = blocks_per_task(&t->columns);
+    const int64_t row_blocks = blocks_per_task(&t->rows),
+                  column_blocks = blocks_per_task(&t->columns);
     t->keeps_a = column_blocks > 1;
     t->a_block = rows->a_slots.count * t->a_pitch;
     t->partial_block = blocks_per_task(&t->depth) > 1 ? rows->c_rows.count * column_slots : 0;
@@ -112,7 +114,8 @@ EXPORT void prepare(const plan *p, char *memory_for_tables) {
     t->packed_a_depth = take(&memory, kc * 8);
     for (int64_t k = 0; k < kc; k++) t->packed_a_depth[k] = k * VECTOR_BYTES;
 
-    for (int shape = 0; shape < t->rows.shapes; shape++) t->row_shapes[shape] = make_row_tables(t, shape, &memory);
+    for (int shape = 0; shape < t->rows.shapes; shape++)
+        t->row_shapes[shape] = make_row_tables(t, shape, &memory);
     for (int shape = 0; shape < t->columns.shapes; shape++) {
         column_tables *columns = &t->column_shapes[shape];
         columns->b_slots = make_slots(&t->columns, shape, B, OVERLAP, &memory);
@@ -120,10 +123,12 @@ EXPORT void prepare(const plan *p, char *memory_for_tables) {
         columns->tiles = make_tiling(columns->b_slots.count, p->nv);
     }
 
-    const grid *spans[TENSORS][2] = {{&t->rows, &t->depth}, {&t->columns, &t->depth}, {&t->rows, &t->columns}};
+    const grid *spans[TENSORS][2] = {
+        {&t->rows, &t->depth}, {&t->columns, &t->depth}, {&t->rows, &t->columns}};
     for (int tensor = 0; tensor < TENSORS; tensor++) {
         t->footprints[tensor] = p->prefetches[tensor]
-            ? make_footprint(spans[tensor][0], spans[tensor][1], tensor, &memory) : (footprint){0};
+            ? make_footprint(spans[tensor][0], spans[tensor][1], tensor, &memory)
+            : (footprint){0};
     }
     lay_out_scratch(t);
 }
@@ -166,8 +171,11 @@ INLINE stage stage_at(const tables *t, const task_walks *w) {
         w->data.a + batch->origin[A] + depth->origin[A],
         w->data.b + batch->origin[B] + depth->origin[B] + columns->origin[B],
         w->data.c + batch->origin[C] + columns->origin[C],
-        &t->column_shapes[columns->shape], &t->depth_shapes[depth->shape],
-        w->columns.position, w->depth.position > 0, w->depth.position + 1 == w->depth.count,
+        &t->column_shapes[columns->shape],
+        &t->depth_shapes[depth->shape],
+        w->columns.position,
+        w->depth.position > 0,
+        w->depth.position + 1 == w->depth.count,
     };
 }
 
@@ -180,23 +188,27 @@ typedef struct {
 /* Multiplies one block of rows by the packed B, and meanwhile fetches what comes next. */
 INLINE void multiply_rows(const tables *t, product *job, const tiling *rows, const tiling *columns,
                           const upcoming *next) {
-    const int64_t chunks = columns->tiles > t->plan->chunk_tiles ? divide_up(columns->tiles, t->plan->chunk_tiles) : 1;
+    const int64_t chunks =
+        columns->tiles > t->plan->chunk_tiles ? divide_up(columns->tiles, t->plan->chunk_tiles) : 1;
     for (int64_t chunk = 0, first = 0, end; chunk < chunks; chunk++, first = end) {
         end = chunks > 1 ? columns->tiles * (chunk + 1) / chunks : columns->tiles;
         empty_queue(&job->ahead);
-        if (next->origins[A]) enqueue(&job->ahead, &t->footprints[A], next->origins[A], chunk, chunks);
-        if (next->origins[C]) enqueue(&job->ahead, &t->footprints[C], next->origins[C], chunk, chunks);
+        if (next->origins[A])
+            enqueue(&job->ahead, &t->footprints[A], next->origins[A], chunk, chunks);
+        if (next->origins[C])
+            enqueue(&job->ahead, &t->footprints[C], next->origins[C], chunk, chunks);
         if (next->origins[B]) {
-            enqueue(&job->ahead, &t->footprints[B], next->origins[B], next->row_position * chunks + chunk,
-                    next->row_blocks * chunks);
+            enqueue(&job->ahead, &t->footprints[B], next->origins[B],
+                    next->row_position * chunks + chunk, next->row_blocks * chunks);
         }
-        spread_queue(&job->ahead, rows->tiles * (end - first) * divide_up(job->depth, STEPS_PER_BURST));
+        spread_queue(&job->ahead,
+                     rows->tiles * (end - first) * divide_up(job->depth, STEPS_PER_BURST));
         multiply_block(job, rows, columns, first, end);
     }
 }
 
-INLINE void sweep_rows(const tables *t, product *job, walk *row_walk, const stage *now, const stage *next,
-                       vec *scratch) {
+INLINE void sweep_rows(const tables *t, product *job, walk *row_walk, const stage *now,
+                       const stage *next, vec *scratch) {
     const plan *p = t->plan;
     job->depth = now->depth->a_steps.count;
     job->unrolled_depth = p->packs_a ? job->depth & ~3 : 0;
@@ -215,7 +227,8 @@ INLINE void sweep_rows(const tables *t, product *job, walk *row_walk, const stag
         if (p->packs_a) {
             vec *packed = scratch + t->a_start + (t->keeps_a ? position * t->a_block : 0);
             if (now->column_position == 0)
-                pack_a(&(packing){job->a, &rows->a_slots, &now->depth->a_steps, packed, t->a_pitch, 1});
+                pack_a(&(packing){job->a, &rows->a_slots, &now->depth->a_steps, packed, t->a_pitch,
+                                  1});
             job->a = (const char *)packed;
         }
         job->a_rows = rows->a_rows;
@@ -243,7 +256,8 @@ EXPORT void work(const tables *t, const arrays *data, worker *self) {
     job.b = scratch;
     job.b_pitch = t->b_pitch;
     job.finish = make_epilogue(data->alpha_beta);
-    job.bypasses_cache = p->bypasses_cache && job.finish.is_identity && (uintptr_t)data->c % LINE_BYTES == 0;
+    job.bypasses_cache =
+        p->bypasses_cache && job.finish.is_identity && (uintptr_t)data->c % LINE_BYTES == 0;
     packing packed_b = {.buffer = scratch, .slot_pitch = t->b_pitch, .step_pitch = 1};
     task_walks w;
 

@@ -76,7 +76,8 @@ static scratch *borrow_scratch(int64_t bytes) {
     free_scratch(s);
 
     int64_t rounded = (bytes + SCRATCH_HEADER + HUGE_PAGE - 1) / HUGE_PAGE * HUGE_PAGE;
-    void *mapping = mmap(NULL, rounded + HUGE_PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0);
+    void *mapping =
+        mmap(NULL, rounded + HUGE_PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0);
     if (mapping == MAP_FAILED) return NULL;
     s = (scratch *)(((uintptr_t)mapping + HUGE_PAGE - 1) & ~(uintptr_t)(HUGE_PAGE - 1));
 #ifdef MADV_HUGEPAGE
@@ -128,7 +129,8 @@ static bool claim(worker *self, int64_t *task) {
 
 static bool interrupted(worker *self) {
     member *m = (member *)self;
-    if (m->thread_state && !m->job->cancelled && pthread_equal(pthread_self(), python.main_thread)) {
+    if (m->thread_state && !m->job->cancelled
+        && pthread_equal(pthread_self(), python.main_thread)) {
         int64_t now = now_in_nanoseconds();
         if (m->next_signal_check && now >= m->next_signal_check) {
             python.take_lock(m->thread_state);
@@ -252,7 +254,8 @@ EXPORT void forget_helpers(void) {
 static char *data_of(const char *array) { return *(char *const *)(array + python.data_offset); }
 
 /* Called with the interpreter's lock held. The last four arguments are NumPy arrays. */
-EXPORT int run(const launch *kernel, const char *a, const char *b, const char *c, const char *alpha_beta) {
+EXPORT int run(const launch *kernel, const char *a, const char *b, const char *c,
+               const char *alpha_beta) {
     job j;
     j.kernel = kernel;
     j.data = (arrays){data_of(a), data_of(b), data_of(c), data_of(alpha_beta)};
@@ -261,7 +264,9 @@ EXPORT int run(const launch *kernel, const char *a, const char *b, const char *c
 
     /* A second caller runs alone: the cores are taken anyway. */
     bool has_pool = kernel->threads > 1 && !atomic_flag_test_and_set(&pool_in_use);
-    j.threads = has_pool ? add_seats(kernel->threads < MAX_THREADS ? (int)kernel->threads : MAX_THREADS) : 1;
+    j.threads = has_pool
+        ? add_seats(kernel->threads < MAX_THREADS ? (int)kernel->threads : MAX_THREADS)
+        : 1;
     for (int seat = 0; seat < j.threads; seat++) {
         atomic_init(&j.shares[seat].next, kernel->tables->tasks * seat / j.threads);
         j.shares[seat].end = kernel->tables->tasks * (seat + 1) / j.threads;

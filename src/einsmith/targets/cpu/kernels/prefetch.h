@@ -22,11 +22,14 @@ typedef struct {
 INLINE int64_t footprint_room(bool wanted) { return wanted ? MAX_RUNS * 8 : 0; }
 
 SETUP footprint make_footprint(const grid *first, const grid *second, int tensor, arena *memory) {
-    struct { int64_t size, stride; } sorted[2 * MAX_RANK];
+    struct {
+        int64_t size, stride;
+    } sorted[2 * MAX_RANK];
     int rank = 0;
     int64_t lowest = 0;
     for (int i = 0; i < first->layout.rank + second->layout.rank; i++) {
-        const axis *x = i < first->layout.rank ? &first->axes[i] : &second->axes[i - first->layout.rank];
+        const axis *x =
+            i < first->layout.rank ? &first->axes[i] : &second->axes[i - first->layout.rank];
         int64_t stride = magnitude(x->stride[tensor]);
         if (x->block == 1 || stride == 0) continue;
         if (x->stride[tensor] < 0) lowest -= (x->block - 1) * stride;
@@ -42,7 +45,8 @@ SETUP footprint make_footprint(const grid *first, const grid *second, int tensor
 
     /* A run need not start on a line, so it may reach into one more. */
     const int64_t run_segments = divide_up(divide_up(span - 1, LINE_BYTES) + 1, 4);
-    footprint area = {1, take(memory, footprint_room(true)), run_segments, divide_up(span - 1, 4 * run_segments - 1)};
+    footprint area = {1, take(memory, footprint_room(true)), run_segments,
+                      divide_up(span - 1, 4 * run_segments - 1)};
     area.run_starts[0] = lowest;
     for (; outer < rank; outer++) {
         int64_t size = smaller(sorted[outer].size, MAX_RUNS / area.runs);
@@ -60,7 +64,8 @@ typedef struct {
 INLINE void empty_queue(prefetcher *queue) { queue->next = queue->end = queue->segments; }
 
 /* Queues the `share`-th of `shares` equal parts of a block. */
-NOINLINE void enqueue(prefetcher *queue, const footprint *area, const char *origin, int64_t share, int64_t shares) {
+NOINLINE void enqueue(prefetcher *queue, const footprint *area, const char *origin, int64_t share,
+                      int64_t shares) {
     const int64_t per_run = area->run_segments;
     const uintptr_t step = area->step;
     int64_t wanted = area->runs * per_run, run = 0, within = 0;
@@ -90,6 +95,8 @@ INLINE void prefetch_some(prefetcher *queue) {
     if (next >= queue->end) return;
     const segment *end = queue->next += queue->burst;
     do {
-        UNROLL for (int i = 0; i < 4; i++) __builtin_prefetch((const void *)(next->first + i * next->step), 0, 2);
+        UNROLL for (int i = 0; i < 4; i++) {
+            __builtin_prefetch((const void *)(next->first + i * next->step), 0, 2);
+        }
     } while (++next < end);
 }

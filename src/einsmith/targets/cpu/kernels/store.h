@@ -18,7 +18,8 @@ INLINE epilogue make_epilogue(const char *alpha_beta) {
 
 /* Writes slot `s` at `count` steps. `starts_piece` says which of the steps are adjacent. */
 NOINLINE void store_slot(const epilogue *finish, char *result, const slots *lanes, int64_t s,
-                         const int64_t *step_offsets, const bool *starts_piece, int count, vec *sums) {
+                         const int64_t *step_offsets, const bool *starts_piece, int count,
+                         vec *sums) {
     const slot at = lanes->at[s];
     const int64_t *offsets = lanes->patterns[at.pattern];
     result += at.start;
@@ -27,9 +28,9 @@ NOINLINE void store_slot(const epilogue *finish, char *result, const slots *lane
             sums[i] = scale(sums[i], finish->alpha);
             if (!finish->reads_result) continue;
             const char *row = result + step_offsets[i];
-            vec old = at.kind == WHOLE     ? load(C_TYPE, row)
-                      : at.kind == PARTIAL ? load_first(C_TYPE, row, at.width)
-                                           : gather(C_TYPE, row, offsets);
+            vec old = at.kind == WHOLE ? load(C_TYPE, row)
+                : at.kind == PARTIAL   ? load_first(C_TYPE, row, at.width)
+                                       : gather(C_TYPE, row, offsets);
             sums[i] += scale(old, finish->beta);
             /* Lanes that the slot before has too must be added to only once. */
             for (int part = 0; part < at.repeated * PARTS; part++) sums[i][part] = old[part];

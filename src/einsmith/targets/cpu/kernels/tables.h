@@ -1,7 +1,7 @@
 /* Where the elements of one block lie in one tensor.
  *
- * A group is seen either as `steps`, one position at a time, or as `slots`, a vector of positions at
- * a time. Building a table also finds the cheapest way to move each of its entries.
+ * A group is seen either as `steps`, one position at a time, or as `slots`, a vector of positions
+ * at a time. Building a table also finds the cheapest way to move each of its entries.
  */
 #include "blocks.h"
 #include "vectors.h"
@@ -73,7 +73,8 @@ SETUP int64_t slots_room(group layout, const axis *all_axes) {
     int64_t count = slots_in(layout, all_axes, layout.rank);
     int64_t patterns = layout.run_rank > 1 ? slots_in(layout, all_axes, layout.run_rank) : 2;
     return count_shapes(layout, all_axes)
-        * (whole_lines(count * sizeof(slot)) + whole_lines(count / 2 * sizeof(chain)) + whole_lines(patterns * LANES * 8));
+        * (whole_lines(count * sizeof(slot)) + whole_lines(count / 2 * sizeof(chain))
+           + whole_lines(patterns * LANES * 8));
 }
 
 enum {
@@ -92,7 +93,8 @@ SETUP steps make_steps(const grid *g, int shape, int tensor, int options, arena 
     steps table = {1, take(memory, count * 8), take(memory, count), false};
     table.offsets[0] = 0;
     for (int i = 0; i < g->layout.rank; i++)
-        table.count = repeat_offsets(table.offsets, table.count, sizes[i], g->axes[i].stride[tensor]);
+        table.count =
+            repeat_offsets(table.offsets, table.count, sizes[i], g->axes[i].stride[tensor]);
 
     int adjacent = 0;
     for (int64_t at = count - 1; at >= 0; at--) {
@@ -110,11 +112,14 @@ SETUP void find_chains(slots *table, int64_t element_bytes) {
     const int64_t gap = table->chain_gap;
     for (int64_t head = 0; head < table->count; head++) {
         int32_t length = 0;
-        for (int64_t s = head; s < table->count && length < LONGEST_CHAIN + PIECE_LANES; s += gap, length++) {
-            if (at[s].kind != SCATTERED || at[s].start != at[head].start + length * element_bytes) break;
+        for (int64_t s = head; s < table->count && length < LONGEST_CHAIN + PIECE_LANES;
+             s += gap, length++) {
+            if (at[s].kind != SCATTERED || at[s].start != at[head].start + length * element_bytes)
+                break;
         }
         if (length < PIECE_LANES) continue;
-        if (length == LONGEST_CHAIN + PIECE_LANES) length = LONGEST_CHAIN; /* the rest makes another */
+        if (length == LONGEST_CHAIN + PIECE_LANES)
+            length = LONGEST_CHAIN; /* the rest makes another */
         for (int i = 0; i < length; i++) at[head + i * gap].kind = CHAINED;
         table->chains[table->chain_count++] = (chain){(int32_t)head, length};
         table->chained_slots += length;
@@ -122,25 +127,30 @@ SETUP void find_chains(slots *table, int64_t element_bytes) {
 }
 
 /* Fills in the slots of the first run. */
-SETUP void lay_run(slots *table, const grid *g, const int64_t sizes[], int64_t run, int tensor, bool overlaps,
-                   arena *memory) {
-    /* Along one axis all slots but the last are alike, so only the first and the last are listed. */
-    const int64_t rank = g->layout.run_rank, listed = rank > 1 ? table->per_run : smaller(table->per_run, 2);
+SETUP void lay_run(slots *table, const grid *g, const int64_t sizes[], int64_t run, int tensor,
+                   bool overlaps, arena *memory) {
+    /* Along one axis all slots but the last are alike, so only the first and the last are listed.
+     */
+    const int64_t rank = g->layout.run_rank,
+                  listed = rank > 1 ? table->per_run : smaller(table->per_run, 2);
     const int64_t unlisted = table->per_run - listed, element_bytes = bytes_of(type_of(tensor));
     run -= unlisted * LANES;
     table->patterns = take(memory, listed * LANES * 8);
     int64_t *offsets = (int64_t *)table->patterns, count = 1;
     offsets[0] = 0;
     for (int i = 0; i < rank; i++)
-        count = repeat_offsets(offsets, count, rank > 1 ? sizes[i] : run, g->axes[i].stride[tensor]);
-    for (int64_t at = 0; at < run; at++) table->runs_are_adjacent &= offsets[at] == at * element_bytes;
+        count =
+            repeat_offsets(offsets, count, rank > 1 ? sizes[i] : run, g->axes[i].stride[tensor]);
+    for (int64_t at = 0; at < run; at++)
+        table->runs_are_adjacent &= offsets[at] == at * element_bytes;
     const int64_t repeated = overlaps && run > LANES ? listed * LANES - run : 0;
     for (int64_t at = listed * LANES - 1; at >= (listed - 1) * LANES; at--)
         offsets[at] = offsets[smaller(at - repeated, run - 1)];
 
     for (int32_t s = 0; s < listed; s++, offsets += LANES) {
         slot at = {offsets[0], s, WHOLE, LANES, 0, 0};
-        if (s == listed - 1) at.width = (int8_t)(run + repeated - s * LANES), at.repeated = (int8_t)repeated;
+        if (s == listed - 1)
+            at.width = (int8_t)(run + repeated - s * LANES), at.repeated = (int8_t)repeated;
         if (at.width < LANES) at.kind = PARTIAL;
         for (int lane = 0; lane < LANES; lane++) {
             offsets[lane] -= at.start;

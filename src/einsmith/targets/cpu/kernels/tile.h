@@ -42,7 +42,8 @@ NOINLINE void store_tile(product *job, int mr, int nv, int64_t row, int64_t firs
     if (job->bypasses_cache) {
         for (int r = 0; r < mr; r++) {
             char *c = job->c + row_offsets[r];
-            for (int v = 0; v < nv; v++) store_past_cache(c + columns[v].start, job->finished[v * mr + r]);
+            for (int v = 0; v < nv; v++)
+                store_past_cache(c + columns[v].start, job->finished[v * mr + r]);
         }
         return;
     }
@@ -52,7 +53,7 @@ NOINLINE void store_tile(product *job, int mr, int nv, int64_t row, int64_t firs
     }
 }
 
-/* Hides a value from the optimiser, which would otherwise spend additions on rearranged addresses. */
+/* Hides a value from the optimiser, which would spend additions on rearranging addresses. */
 #define OPAQUE(variable) __asm__("" : "+r"(variable))
 
 /* One step of depth: the elements of A at `a_offset`, times the vectors of B at `b_offset`. */
@@ -67,8 +68,9 @@ INLINE void multiply_step(const int mr, const int nv, const char *const a[], int
         }
         UNROLL for (int r = 0; r < mr; r++) {
             vec element = splat_real(READ_AS(real, a[r] + a_offset + part * REAL_BYTES));
-            UNROLL for (int v = 0; v < nv; v++)
+            UNROLL for (int v = 0; v < nv; v++) {
                 sums[v * mr + r] = add_product(sums[v * mr + r], element, columns[v]);
+            }
         }
     }
 }
@@ -80,10 +82,13 @@ INLINE void multiply_packed_steps(const int mr, const int nv, product *job, cons
     enum { STEPS = 4 / PARTS };
     for (int64_t offset = 0; offset < job->unrolled_depth * VECTOR_BYTES;) {
         prefetch_some(&job->ahead);
-        const int64_t end = smaller(offset + STEPS_PER_BURST * VECTOR_BYTES, job->unrolled_depth * VECTOR_BYTES);
+        const int64_t end =
+            smaller(offset + STEPS_PER_BURST * VECTOR_BYTES, job->unrolled_depth * VECTOR_BYTES);
         do {
-            UNROLL for (int i = 0; i < STEPS; i++)
-                multiply_step(mr, nv, a, offset + i * VECTOR_BYTES, b, i * PARTS * VECTOR_BYTES, sums);
+            UNROLL for (int i = 0; i < STEPS; i++) {
+                multiply_step(mr, nv, a, offset + i * VECTOR_BYTES, b, i * PARTS * VECTOR_BYTES,
+                              sums);
+            }
             UNROLL for (int v = 0; v < nv; v++) {
                 b[v] += STEPS * PARTS * VECTOR_BYTES;
                 OPAQUE(b[v]);
@@ -102,7 +107,8 @@ INLINE void multiply_listed_steps(const int mr, const int nv, product *job, cons
         prefetch_some(&job->ahead);
         const int64_t end = smaller(at + STEPS_PER_BURST * 8, (job->depth - first) * 8);
         do {
-            multiply_step(mr, nv, a, READ_AS(int64_t, depth_table + at), b, at * (PARTS * VECTOR_BYTES / 8), sums);
+            multiply_step(mr, nv, a, READ_AS(int64_t, depth_table + at), b,
+                          at * (PARTS * VECTOR_BYTES / 8), sums);
             at += 8;
             OPAQUE(at);
         } while (at < end);
@@ -110,7 +116,8 @@ INLINE void multiply_listed_steps(const int mr, const int nv, product *job, cons
 }
 
 /* Keeps a tile's sums for the next block of depth, or writes them to C after the last. */
-INLINE void put_away(const int mr, const int nv, product *job, int64_t row, int64_t first_slot, vec sums[]) {
+INLINE void put_away(const int mr, const int nv, product *job, int64_t row, int64_t first_slot,
+                     vec sums[]) {
     vec *partials = job->partials;
     job->partials += mr * nv;
     if (job->resumes) {
@@ -121,10 +128,15 @@ INLINE void put_away(const int mr, const int nv, product *job, int64_t row, int6
         const int64_t *row_offsets = job->c_rows->offsets + row;
         char *c[MAX_NV];
         int widths[MAX_NV];
-        UNROLL for (int v = 0; v < nv; v++) c[v] = job->c + columns[v].start, widths[v] = columns[v].width;
+        UNROLL for (int v = 0; v < nv; v++) {
+            c[v] = job->c + columns[v].start;
+            widths[v] = columns[v].width;
+        }
         UNROLL for (int r = 0; r < mr; r++) {
             const int64_t offset = row_offsets[r];
-            UNROLL for (int v = 0; v < nv; v++) store_plain(c[v] + offset, sums[v * mr + r], widths[v]);
+            UNROLL for (int v = 0; v < nv; v++) {
+                store_plain(c[v] + offset, sums[v * mr + r], widths[v]);
+            }
         }
         return;
     }
@@ -133,8 +145,8 @@ INLINE void put_away(const int mr, const int nv, product *job, int64_t row, int6
     if (job->finishes) store_tile(job, mr, nv, row, first_slot);
 }
 
-INLINE void multiply_tile(const int mr, const int nv, product *job, const char *const a[], int64_t row,
-                          int64_t first_slot) {
+INLINE void multiply_tile(const int mr, const int nv, product *job, const char *const a[],
+                          int64_t row, int64_t first_slot) {
     vec sums[MAX_MR * MAX_NV];
     UNROLL for (int at = 0; at < mr * nv; at++) sums[at] = (vec){0};
     const char *b[MAX_NV];
@@ -149,7 +161,8 @@ INLINE void multiply_tile(const int mr, const int nv, product *job, const char *
 }
 
 /* A tile's rows of A stay in L1 while the columns of B stream past them from L2. */
-INLINE void multiply_tiles(const int mr, const int nv, product *job, const strip *rows, const strip *columns) {
+INLINE void multiply_tiles(const int mr, const int nv, product *job, const strip *rows,
+                           const strip *columns) {
     for (int64_t row = rows->first; row < rows->first + rows->count * mr; row += mr) {
         const char *a[MAX_MR];
         UNROLL for (int r = 0; r < mr; r++) {
@@ -162,17 +175,16 @@ INLINE void multiply_tiles(const int mr, const int nv, product *job, const strip
 }
 
 /* EACH_TILE, from the preamble, lists every tile that fits the registers. */
-#define DEFINE_TILE(mr, nv)                                                                       \
-    static void multiply_##mr##x##nv(product *job, const strip *rows, const strip *columns) {     \
-        multiply_tiles(mr, nv, job, rows, columns);                                               \
+#define DEFINE_TILE(mr, nv)                                                                        \
+    static void multiply_##mr##x##nv(product *job, const strip *rows, const strip *columns) {      \
+        multiply_tiles(mr, nv, job, rows, columns);                                                \
     }
 #define LIST_TILE(mr, nv) [mr][nv] = multiply_##mr##x##nv,
 
 EACH_TILE(DEFINE_TILE)
 
-static void (*const tile_kernels[MAX_MR + 1][MAX_NV + 1])(product *, const strip *, const strip *) = {
-    EACH_TILE(LIST_TILE)
-};
+static void (*const tile_kernels[MAX_MR + 1][MAX_NV + 1])(product *, const strip *,
+                                                          const strip *) = {EACH_TILE(LIST_TILE)};
 
 /* Covers a count exactly with tiles of two neighbouring sizes, so that no tile is a sliver. */
 typedef struct {
@@ -187,12 +199,16 @@ SETUP tiling make_tiling(int64_t count, int64_t largest) {
 }
 
 /* Multiplies all rows by the tiles of columns numbered from `first` up to `end`. */
-INLINE void multiply_block(product *job, const tiling *rows, const tiling *columns, int64_t first, int64_t end) {
+INLINE void multiply_block(product *job, const tiling *rows, const tiling *columns, int64_t first,
+                           int64_t end) {
     for (const strip *r = rows->strips; r < rows->strips + 2 && r->count; r++) {
         int64_t before = 0;
         for (const strip *c = columns->strips; c < columns->strips + 2; before += c->count, c++) {
-            int64_t from = first > before ? first - before : 0, to = smaller(end - before, c->count);
-            if (from < to) tile_kernels[r->size][c->size](job, r, &(strip){c->first + from * c->size, to - from, c->size});
+            int64_t from = first > before ? first - before : 0,
+                    to = smaller(end - before, c->count);
+            if (from < to)
+                tile_kernels[r->size][c->size](
+                    job, r, &(strip){c->first + from * c->size, to - from, c->size});
         }
     }
 }

@@ -45,7 +45,8 @@ typedef union {
 INLINE vec add_product(vec sum, vec x, vec y) {
 #if HAS_AVX && !defined(__clang__)
     if (SUM_TYPE >= FLOAT32) {
-        if (REAL_BYTES == 8) __asm__ volatile("vfmadd231pd %2, %1, %0" : "+v"(sum) : "v"(x), "v"(y));
+        if (REAL_BYTES == 8)
+            __asm__ volatile("vfmadd231pd %2, %1, %0" : "+v"(sum) : "v"(x), "v"(y));
         else __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(x), "v"(y));
         return sum;
     }
@@ -96,8 +97,9 @@ INLINE vec load_first(element_type type, const char *at, int count) {
 INLINE vec load(element_type type, const char *at) {
     if (is_native(type)) return READ_AS(vec, at);
     vec_parts parts;
-    KEEP_LOOP for (int lane = 0; lane < LANES; lane++)
+    KEEP_LOOP for (int lane = 0; lane < LANES; lane++) {
         parts.lanes[lane] = read_element(type, at + lane * bytes_of(type));
+    }
     return parts.whole;
 }
 
@@ -105,17 +107,22 @@ INLINE vec gather(element_type type, const char *at, const int64_t offsets[LANES
     vec value = {0};
     UNROLL for (int lane = 0; lane < LANES; lane++) {
         scalar element = read_element(type, at + offsets[lane]);
-        UNROLL for (int part = 0; part < PARTS; part++)
+        UNROLL for (int part = 0; part < PARTS; part++) {
             value[lane * PARTS + part] = element.part[part];
+        }
     }
     return value;
 }
 
 INLINE piece load_piece(element_type type, const char *at) {
     if (is_native(type)) return READ_AS(piece, at);
-    union { piece whole; scalar lanes[PIECE_LANES]; } parts;
-    KEEP_LOOP for (int lane = 0; lane < PIECE_LANES; lane++)
+    union {
+        piece whole;
+        scalar lanes[PIECE_LANES];
+    } parts;
+    KEEP_LOOP for (int lane = 0; lane < PIECE_LANES; lane++) {
         parts.lanes[lane] = read_element(type, at + lane * bytes_of(type));
+    }
     return parts.whole;
 }
 
@@ -126,9 +133,9 @@ INLINE vec join(const piece pieces[PIECES]) {
 #if VECTOR_BYTES == 32
     return (vec)JOIN_TWO(pieces[0], pieces[1]);
 #else
-    return (vec)__builtin_shufflevector(
-        JOIN_TWO(pieces[0], pieces[1]), JOIN_TWO(pieces[2], pieces[3]),
-        0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
+    return (vec)__builtin_shufflevector(JOIN_TWO(pieces[0], pieces[1]),
+                                        JOIN_TWO(pieces[2], pieces[3]), 0, 1, 2, 3, 4, 5, 6, 7, 8,
+                                        9, 10, 11, 12, 13, 14, 15);
 #endif
 #elif HAS_AVX /* GCC before 12 has no shuffle that widens. */
     typedef float four __attribute__((vector_size(16)));
@@ -154,10 +161,13 @@ INLINE void transpose_pieces(vec rows[PIECE_LANES]) {
     vec low = SHUFFLE(rows[0], rows[1], ZIP_LOW), high = SHUFFLE(rows[0], rows[1], ZIP_HIGH);
     rows[0] = low, rows[1] = high;
 #elif PIECE_LANES == 4
-    vec even_low = SHUFFLE(rows[0], rows[2], ZIP_LOW), even_high = SHUFFLE(rows[0], rows[2], ZIP_HIGH);
-    vec odd_low = SHUFFLE(rows[1], rows[3], ZIP_LOW), odd_high = SHUFFLE(rows[1], rows[3], ZIP_HIGH);
+    vec even_low = SHUFFLE(rows[0], rows[2], ZIP_LOW),
+        even_high = SHUFFLE(rows[0], rows[2], ZIP_HIGH);
+    vec odd_low = SHUFFLE(rows[1], rows[3], ZIP_LOW),
+        odd_high = SHUFFLE(rows[1], rows[3], ZIP_HIGH);
     rows[0] = SHUFFLE(even_low, odd_low, ZIP_LOW), rows[1] = SHUFFLE(even_low, odd_low, ZIP_HIGH);
-    rows[2] = SHUFFLE(even_high, odd_high, ZIP_LOW), rows[3] = SHUFFLE(even_high, odd_high, ZIP_HIGH);
+    rows[2] = SHUFFLE(even_high, odd_high, ZIP_LOW),
+    rows[3] = SHUFFLE(even_high, odd_high, ZIP_HIGH);
 #else
     (void)rows;
 #endif
@@ -168,8 +178,9 @@ INLINE void gather_transposed(element_type type, const char *at, const int64_t o
                               vec out[PIECE_LANES]) {
     UNROLL for (int row = 0; row < PIECE_LANES; row++) {
         piece pieces[PIECES];
-        UNROLL for (int p = 0; p < PIECES; p++)
+        UNROLL for (int p = 0; p < PIECES; p++) {
             pieces[p] = load_piece(type, at + offsets[p * PIECE_LANES + row]);
+        }
         out[row] = join(pieces);
     }
     transpose_pieces(out);
@@ -180,8 +191,9 @@ INLINE void scatter_transposed(char *at, const int64_t offsets[LANES], vec rows[
     transpose_pieces(rows);
     UNROLL for (int row = 0; row < PIECE_LANES; row++) {
         vec_parts parts = {rows[row]};
-        UNROLL for (int p = 0; p < PIECES; p++)
+        UNROLL for (int p = 0; p < PIECES; p++) {
             WRITE_AS(piece, at + offsets[p * PIECE_LANES + row], parts.pieces[p]);
+        }
     }
 }
 
@@ -191,8 +203,9 @@ INLINE void store(char *at, vec value) {
         return;
     }
     vec_parts parts = {value};
-    KEEP_LOOP for (int lane = 0; lane < LANES; lane++)
+    KEEP_LOOP for (int lane = 0; lane < LANES; lane++) {
         write_result(at + lane * bytes_of(C_TYPE), parts.lanes[lane]);
+    }
 }
 
 /* Writes an aligned vector without first reading its cache line. The rest of the line must follow
@@ -244,8 +257,9 @@ INLINE void store_plain(char *at, vec value, int count) {
 INLINE void scatter(char *at, const int64_t offsets[LANES], vec value) {
     UNROLL for (int lane = LANES - 1; lane >= 0; lane--) {
         scalar element;
-        UNROLL for (int part = 0; part < PARTS; part++)
+        UNROLL for (int part = 0; part < PARTS; part++) {
             element.part[part] = value[lane * PARTS + part];
+        }
         write_result(at + offsets[lane], element);
     }
 }
@@ -259,7 +273,9 @@ INLINE void sum_lanes(vec vectors[PIECE_LANES], scalar totals[PIECE_LANES]) {
     vec_parts parts = {vectors[0]};
     piece sum = parts.pieces[0];
     UNROLL for (int p = 1; p < PIECES; p++) sum += parts.pieces[p];
-    UNROLL for (int at = 0; at < PIECE_LANES * PARTS; at++) totals[at / PARTS].part[at % PARTS] = sum[at];
+    UNROLL for (int at = 0; at < PIECE_LANES * PARTS; at++) {
+        totals[at / PARTS].part[at % PARTS] = sum[at];
+    }
 }
 
 #if PARTS == 2

@@ -1,0 +1,291 @@
+/* Accumulate: the inner loops of the streaming kernel, over one block. */
+#include "prefetch.h"
+#include "store.h"
+
+typedef enum { IN_PLACE, PACKED, BROADCAST, ABSENT } access; /* only B takes the last two */
+
+enum { TOGETHER = 4 }; /* independent sums in flight, to hide the latency of an addition */
+
+typedef struct {
+    slots to_pack[2];
+    int64_t *offsets[2]; /* of each slot, in the operand or in its packed copy */
+    slots c_slots;       /* their widths are the operands' too */
+} lane_tables;
+
+typedef struct {
+    steps to_pack[2];
+    int64_t *offsets[2];
+    steps c_steps;
+} step_tables;
+
+/* One block of outputs over one block of depth. */
+typedef struct {
+    const char *operands[2];
+    char *c;
+    const lane_tables *lanes;
+    const step_tables *steps;
+    vec *partials;
+    bool resumes, finishes, conjugates[2];
+    epilogue finish;
+    prefetcher ahead;
+} pass;
+
+/* A pass's tables and addresses, copied to where no store to the result can seem to change them. */
+typedef struct {
+    const char *a, *b;
+    const int64_t *a_slots, *b_slots, *a_steps, *b_steps;
+    const slot *slots;
+    int64_t slot_count, slots_per_run, step_count;
+    bool conjugates_a, conjugates_b, resumes;
+    vec *partials;
+    char *c;
+} locals;
+
+INLINE locals locals_of(const pass *job) {
+    return (locals){
+        job->operands[A],
+        job->operands[B],
+        job->lanes->offsets[A],
+        job->lanes->offsets[B],
+        job->steps->offsets[A],
+        job->steps->offsets[B],
+        job->lanes->c_slots.at,
+        job->lanes->c_slots.count,
+        job->lanes->c_slots.per_run,
+        job->steps->c_steps.count,
+        job->conjugates[A],
+        job->conjugates[B],
+        job->resumes,
+        job->partials,
+        job->c,
+    };
+}
+
+INLINE vec load_operand(const bool masked, bool conjugates, const char *at, int width) {
+    vec value = masked ? load_first(SUM_TYPE, at, width) : load(SUM_TYPE, at);
+    return PARTS == 2 && conjugates ? conjugate(value) : value;
+}
+
+INLINE vec load_b(const access b_access, const bool masked, const locals *l, const char *at,
+                  int width) {
+    if (b_access == ABSENT) return (vec){0};
+    if (b_access == IN_PLACE) return load_operand(masked, l->conjugates_b, at, width);
+    vec value = splat(read_element(B_TYPE, at));
+    return PARTS == 2 && l->conjugates_b ? conjugate(value) : value;
+}
+
+/* Adds one term to each of `count` sums. With `shares_b`, b[0] serves them all. */
+INLINE void add_terms(const access b_access, const bool masked, const bool shares_b,
+                      const int count, const locals *l, const char *const a[], int64_t a_offset,
+                      const char *const b[], int64_t b_offset, int width, vec sums[]) {
+    const vec shared = shares_b ? load_b(b_access, masked, l, b[0] + b_offset, width) : (vec){0};
+    UNROLL for (int i = 0; i < count; i++) {
+        vec x = load_operand(masked, l->conjugates_a, a[i] + a_offset, width);
+        vec y = shares_b ? shared : load_b(b_access, masked, l, b[i] + b_offset, width);
+        sums[i] = b_access == ABSENT ? sums[i] + x : multiply_add(x, y, sums[i]);
+    }
+}
+
+/* `count` slots of outputs from `first` on, summed over the block's depth. */
+INLINE void sum_across(const access b_access, const bool masked, const bool shares_b,
+                       const int count, const locals *l, const char *const a[],
+                       const char *const b[], int64_t first, vec sums[TOGETHER]) {
+    const int width = l->slots->width; /* with OVERLAP, all slots have one width */
+    UNROLL for (int i = 0; i < count; i++) sums[i] = (vec){0};
+    add_terms(b_access, masked, shares_b, count, l, a, 0, b, 0, width, sums);
+    for (int64_t k = 1; k < l->step_count; k++)
+        add_terms(b_access, masked, shares_b, count, l, a, l->a_steps[k], b, l->b_steps[k], width,
+                  sums);
+    if (l->resumes) {
+        UNROLL for (int i = 0; i < count; i++) sums[i] += l->partials[first + i];
+    }
+}
+
+/* Slots anywhere: each is looked up in the tables. */
+INLINE void sum_listed_slots(const access b_access, const bool masked, const int count,
+                             const locals *l, int64_t first, bool stores) {
+    const char *a[TOGETHER], *b[TOGETHER];
+    UNROLL for (int i = 0; i < count; i++) {
+        a[i] = l->a + l->a_slots[first + i];
+        b[i] = l->b + l->b_slots[first + i];
+    }
+    vec sums[TOGETHER];
+    sum_across(b_access, masked, false, count, l, a, b, first, sums);
+    if (stores) {
+        UNROLL for (int i = 0; i < count; i++) {
+            store_plain(l->c + l->slots[first + i].start, sums[i], l->slots->width);
+        }
+    } else {
+        UNROLL for (int i = 0; i < count; i++) l->partials[first + i] = sums[i];
+    }
+}
+
+/* Slots that follow one another in a run need no tables. Returns the first that it left. */
+INLINE int64_t sum_adjacent_slots(const access b_access, pass *job, const locals *l, int64_t s,
+                                  int64_t end, bool stores) {
+    const int64_t b_pitch = b_access == IN_PLACE ? VECTOR_BYTES : 0,
+                  c_pitch = LANES * bytes_of(C_TYPE);
+    const char *a_run = l->a + l->a_slots[s], *b_run = l->b + l->b_slots[s];
+    char *c = l->c + l->slots[s].start;
+    for (; s + TOGETHER <= end; s += TOGETHER) {
+        prefetch_some(&job->ahead);
+        const char *a[TOGETHER], *b[TOGETHER];
+        UNROLL for (int i = 0; i < TOGETHER; i++) {
+            a[i] = a_run + i * VECTOR_BYTES;
+            b[i] = b_run + i * b_pitch;
+        }
+        vec sums[TOGETHER];
+        sum_across(b_access, false, b_access == BROADCAST, TOGETHER, l, a, b, s, sums);
+        if (stores) {
+            UNROLL for (int i = 0; i < TOGETHER; i++) store(c + i * c_pitch, sums[i]);
+        } else {
+            UNROLL for (int i = 0; i < TOGETHER; i++) l->partials[s + i] = sums[i];
+        }
+        a_run += TOGETHER * VECTOR_BYTES, b_run += TOGETHER * b_pitch, c += TOGETHER * c_pitch;
+    }
+    return s;
+}
+
+/* Stores a block of finished sums that must be scaled, or that do not lie as plain vectors. */
+NOINLINE void store_block(const pass *job) {
+    const slots table = job->lanes->c_slots;
+    vec *sums = job->partials;
+    char *c = job->c;
+    if (!job->finish.is_identity) {
+        for (int64_t s = 0; s < table.count; s++)
+            store_slot(&job->finish, c, &job->lanes->c_slots, s, &(int64_t){0}, &(bool){false}, 1,
+                       sums + s);
+        return;
+    }
+    const bool transposes = is_native(C_TYPE) && table.at->width == LANES;
+    for (const chain *each = table.chains; transposes && each < table.chains + table.chain_count;
+         each++) {
+        int64_t offsets[LANES];
+        __builtin_memcpy(offsets, table.patterns[table.at[each->head].pattern], sizeof offsets);
+        const int64_t last = each->length - PIECE_LANES;
+        for (int64_t i = 0;; i = smaller(i + PIECE_LANES, last)) {
+            vec rows[PIECE_LANES];
+            UNROLL for (int row = 0; row < PIECE_LANES; row++) {
+                rows[row] = sums[each->head + (i + row) * table.chain_gap];
+            }
+            scatter_transposed(c + table.at[each->head].start + i * SCALAR_BYTES, offsets, rows);
+            if (i == last) break;
+        }
+    }
+    if (transposes && table.chained_slots == table.count) return;
+    for (int64_t s = 0; s < table.count; s++) {
+        const slot at = table.at[s];
+        if (at.kind == WHOLE) store(c + at.start, sums[s]);
+        else if (at.kind == PARTIAL) store_first(c + at.start, sums[s], at.width);
+        else if (at.kind == SCATTERED || !transposes)
+            scatter(c + at.start, table.patterns[at.pattern], sums[s]);
+    }
+}
+
+INLINE void stream_across(const access b_access, pass *job) {
+    const locals l = locals_of(job);
+    const bool full = l.slots->width == LANES;
+    const bool stores = job->finishes && job->finish.is_identity && job->lanes->c_slots.all_plain
+        && (full || is_native(C_TYPE));
+    const bool has_long_runs =
+        l.slots_per_run >= 2 * TOGETHER && (!stores || job->lanes->c_slots.runs_are_adjacent);
+    const int64_t stretch = has_long_runs ? l.slots_per_run : l.slot_count;
+    const int moved_back = l.slots[l.slots_per_run - 1].repeated != 0;
+
+    for (int64_t s = 0, end = stretch; s < l.slot_count; end += stretch) {
+        if (has_long_runs) s = sum_adjacent_slots(b_access, job, &l, s, end - moved_back, stores);
+        for (; s + TOGETHER <= end; s += TOGETHER) {
+            prefetch_some(&job->ahead);
+            if (full) sum_listed_slots(b_access, false, TOGETHER, &l, s, stores);
+            else sum_listed_slots(b_access, true, TOGETHER, &l, s, stores);
+        }
+        for (; s < end; s++) {
+            if (full) sum_listed_slots(b_access, false, 1, &l, s, stores);
+            else sum_listed_slots(b_access, true, 1, &l, s, stores);
+        }
+    }
+    if (job->finishes && !stores) store_block(job);
+}
+
+/* Adds up a block's depth for `count` outputs. One alone spreads its slots over all the sums. */
+INLINE void add_runs(const access b_access, const bool shares_b, const int count, pass *job,
+                     const locals *l, const char *const a[], const char *const b[],
+                     vec sums[TOGETHER]) {
+    const int last_width = l->slots[l->slots_per_run - 1].width;
+    const int64_t whole_bytes = (l->slots_per_run - (last_width < LANES)) * VECTOR_BYTES;
+    for (int64_t s = 0; s < l->slot_count; s += l->slots_per_run) {
+        const int64_t a_run = l->a_slots[s], b_run = l->b_slots[s];
+        int64_t at = 0;
+        for (; count == 1 && at + TOGETHER * VECTOR_BYTES <= whole_bytes;
+             at += TOGETHER * VECTOR_BYTES) {
+            UNROLL for (int i = 0; i < TOGETHER; i++) {
+                const int64_t next = at + i * VECTOR_BYTES;
+                add_terms(b_access, false, false, 1, l, a, a_run + next, b, b_run + next, LANES,
+                          sums + i);
+            }
+        }
+        prefetch_some(&job->ahead);
+        for (; at < whole_bytes; at += VECTOR_BYTES)
+            add_terms(b_access, false, shares_b, count, l, a, a_run + at, b, b_run + at, LANES,
+                      sums);
+        if (last_width < LANES)
+            add_terms(b_access, true, shares_b, count, l, a, a_run + at, b, b_run + at, last_width,
+                      sums);
+    }
+    UNROLL for (int i = count; i < TOGETHER; i++) sums[0] += sums[i];
+}
+
+/* `count` outputs from `first` on. */
+INLINE void sum_along(const access b_access, const int count, pass *job, const locals *l,
+                      int64_t first) {
+    const char *a[TOGETHER], *b[TOGETHER];
+    bool shares_b = b_access == IN_PLACE && count > 1;
+    UNROLL for (int i = 0; i < count; i++) {
+        a[i] = l->a + l->a_steps[first + i];
+        b[i] = l->b + l->b_steps[first + i];
+        shares_b &= b[i] == b[0];
+    }
+    vec sums[TOGETHER] = {{0}};
+    if (shares_b) add_runs(b_access, true, count, job, l, a, b, sums);
+    else add_runs(b_access, false, count, job, l, a, b, sums);
+
+    vec *partials = l->partials + first;
+    if (l->resumes) {
+        UNROLL for (int i = 0; i < count; i++) sums[i] += partials[i];
+    }
+    if (!job->finishes) {
+        UNROLL for (int i = 0; i < count; i++) partials[i] = sums[i];
+        return;
+    }
+    scalar totals[TOGETHER];
+    UNROLL for (int i = 0; i < count; i += PIECE_LANES) sum_lanes(sums + i, totals + i);
+    const int64_t *offsets = job->steps->c_steps.offsets + first;
+    if (job->finish.is_identity) {
+        UNROLL for (int i = 0; i < count; i++) write_result(l->c + offsets[i], totals[i]);
+    } else {
+        UNROLL for (int i = 0; i < count; i++) {
+            store_element(&job->finish, l->c + offsets[i], totals[i]);
+        }
+    }
+}
+
+INLINE void stream_along(const access b_access, pass *job) {
+    const locals l = locals_of(job);
+    int64_t output = 0;
+    for (; output + TOGETHER <= l.step_count; output += TOGETHER)
+        sum_along(b_access, TOGETHER, job, &l, output);
+    for (; output < l.step_count; output++) sum_along(b_access, 1, job, &l, output);
+}
+
+static void across_with_vectors(pass *job) { stream_across(IN_PLACE, job); }
+static void across_with_broadcast(pass *job) { stream_across(BROADCAST, job); }
+static void across_alone(pass *job) { stream_across(ABSENT, job); }
+static void along_with_vectors(pass *job) { stream_along(IN_PLACE, job); }
+static void along_alone(pass *job) { stream_along(ABSENT, job); }
+
+/* By `along_depth` and B's access. Unused lanes must add zero, so nothing is broadcast along the
+ * depth. */
+static void (*const inner_loops[2][4])(pass *) = {
+    {across_with_vectors, across_with_vectors, across_with_broadcast, across_alone},
+    {along_with_vectors, along_with_vectors, NULL, along_alone},
+};
