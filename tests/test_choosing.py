@@ -62,7 +62,7 @@ def test_scratch_memory_keeps_its_bound(dtype, l2_bytes, monkeypatch):
         for schedule in schedules(case.problem, dtype, threads=1):
             native.load_kernels([native.key_for(schedule)])
             launch = native.Launch(schedule)
-            assert launch.scratch_bytes <= 10 << 20, case.name
+            assert launch.needs.scratch_bytes <= 10 << 20, case.name
             assert launch.table_bytes <= 2 << 20, case.name
 
 

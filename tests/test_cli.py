@@ -39,6 +39,11 @@ def test_doctor_gives_the_remedy(monkeypatch):
     assert "no-such-compiler" in cpu["problem"]
 
 
+def test_bench_does_not_time_numpy_as_ours(monkeypatch):
+    monkeypatch.setenv("EINSMITH_CC", "no-such-compiler")
+    assert "no-such-compiler" in command("bench", "ij,jk", "i=9", "j=9", "k=9", status=1).stderr
+
+
 def test_explain():
     problem = ["abcd,ijcd->ijab", "a=53", "b=53", "c=53,d=53", "i = 5", "j=5"]
     text = command("explain", *problem, "--dtype", "bfloat16").stdout

@@ -1,5 +1,7 @@
 """`contract`, `tensordot`, `transpose` and `compile`."""
 
+from fractions import Fraction
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -34,6 +36,30 @@ def test_out_is_read_only_if_beta_is_not_zero(inner):
     assert_array_equal(es.contract("ik,jk", a, a, beta=3, out=out), 7 * inner)
 
 
+@pytest.mark.parametrize("size", [2, 20])
+@pytest.mark.parametrize(
+    ("dtype", "held"), [("int8", 1000), ("float32", 1 + 1e-10), ("float64", 1j), ("float16", 1e5)]
+)
+def test_what_out_holds_is_not_narrowed_to_dtype(dtype, held, size):
+    a, out = np.ones((size, size), dtype), np.full((size, size), held)
+    assert_array_equal(es.contract("ij,jk", a, a, dtype=dtype, beta=2, out=out), size + 2 * held)
+
+
+@pytest.mark.parametrize("size", [2, 20])
+def test_the_result_broadcasts_into_out(size):
+    a, out = np.ones((size, size)), np.arange(size * size * 1.0).reshape(size, size)
+    expected = out + size
+    assert_array_equal(es.contract("ij,jk->ik", a[:1], a, beta=1, out=out), expected)
+    assert_array_equal(es.einsum("ij,jk->ik", a[:1], a, out=out), size)
+
+
+@pytest.mark.parametrize(
+    "alpha", [np.float16(0.5), np.array(0.5), Fraction(1, 2), np.longdouble(0.5)]
+)
+def test_any_number_is_a_scale(alpha):
+    assert es.contract("i,i", np.ones(3), np.ones(3), alpha=alpha) == 1.5
+
+
 def test_accumulating_into_an_operand():
     a = small_integers(np.random.default_rng(0), (50, 50), "float64")
     expected = a @ a - a
@@ -65,7 +91,8 @@ def test_contract_takes_any_number_of_operands():
 
 
 @pytest.mark.parametrize(
-    "axes", [0, 1, 2, (1, 0), ([0, 2], [2, 1]), [(-1,), (-2,)], ((), ()), np.array([[0], [1]])]
+    "axes",
+    [0, 1, np.array(2), (1, 0), ([0, 2], [2, 1]), [(-1,), (-2,)], ((), ()), np.array([[0], [1]])],
 )
 def test_tensordot(axes):
     rng = np.random.default_rng(0)

@@ -79,6 +79,10 @@ def test_an_intermediate_that_cannot_fit():
         (lambda: es.compile("i...", {"i": 2}), ValueError, "ellipsis"),
         (lambda: es.compile("i", {"i": 2}, dtype="bool"), TypeError, "not bool"),
         (lambda: es.compile("i", {"i": 2}, target="abacus"), ValueError, "no target 'abacus'"),
+        (lambda: es.compile("i", "i=2"), TypeError, "sizes must map"),
+        (lambda: es.einsum("ij", A, casting=["safe"]), ValueError, "casting must be"),
+        (lambda: es.einsum("ij->", A.astype(">f8"), casting="no"), TypeError, ">f8 to float64"),
+        (lambda: es.einsum("ij->", A, optimize=("greedy", 1, 2)), TypeError, "optimize must be"),
         (lambda: es.set_num_threads(0), ValueError, "at least 1"),
     ],
 )

@@ -155,3 +155,10 @@ def test_summing_an_operand_first_keeps_to_the_memory_bound(text):
     result, peak = with_peak_bytes(lambda: es.einsum(text, *operands))
     assert_array_equal(result, np.einsum(text, *operands))
     assert peak < 5 << 20
+
+
+def test_slices_of_a_16_bit_sum_keep_the_bound_and_are_rounded_once():
+    halves = np.full((1500, 1000, 2), 2.0**-6, np.float16)
+    result, peak = with_peak_bytes(lambda: es.einsum("abx,aby->", halves, halves))
+    assert result == np.float16(1500 * 1000 * 2.0**-10)
+    assert peak < 5 << 20

@@ -117,7 +117,7 @@ def test_a_new_shape_compiles_nothing(builds):
     assert not builds
 
 
-@pytest.mark.parametrize("compiler", [None, "false", "no-such-compiler"])
+@pytest.mark.parametrize("compiler", [None, "false", "no-such-compiler", '"gcc'])
 def test_without_a_compiler_numpy_answers_after_one_warning(compiler, tmp_path):
     code = """
         import sys, warnings, numpy as np, einsmith as es
@@ -130,6 +130,7 @@ def test_without_a_compiler_numpy_answers_after_one_warning(compiler, tmp_path):
             es.contract("ik,jk", a, a, alpha=2, beta=3, conj=(True, False), out=out)
             assert np.array_equal(out, 2 * a.conj() @ a.T + 3)
             assert np.array_equal(es.einsum("ik,jk,jl", a, a, a[:, :2]), a @ a.T @ a[:, :2])
+        assert "NumPy runs" in es.compile("i,i", {"i": 3}).explain()
         half = np.ones((2, 5000), np.float16)
         assert es.einsum("ik,jk", half, half).tolist() == [[5000] * 2] * 2
     """

@@ -49,6 +49,7 @@ def test_views_share_memory():
     a = torch.zeros(5, 4, 4)[1:]
     es.einsum("iji->ji", a)[1, 2] = 3
     es.transpose(a, (2, 0, 1))[0, 1, 2] = 4
+    assert es.transpose(a[:, :3, :2]).shape == (2, 3, 4)
     assert (a[2, 1, 2], a[1, 2, 0]) == (3, 4)
 
 

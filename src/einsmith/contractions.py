@@ -5,18 +5,18 @@ from typing import Any
 
 import numpy as np
 from numpy import ndarray
+from numpy.lib.array_utils import normalize_axis_tuple
 
 from einsmith.frontends.equation import bind
-from einsmith.frontends.subscripts import Subscripts, check_operand_count, from_sublists, parse
+from einsmith.frontends.subscripts import parse, split_arguments
 from einsmith.frontends.tensordot import tensordot_subscripts
 from einsmith.planning.order import strategy_from
-from einsmith.runtime import dispatch, plan_cache
+from einsmith.runtime import dispatch
 from einsmith.runtime.arrays import is_tensor, shape_of
 from einsmith.runtime.dispatch import Options
 from einsmith.runtime.plans import DEFAULT, Policy
 from einsmith.runtime.scales import make_scales
-
-_remembered = plan_cache.entries.get
+from einsmith.runtime.shortcuts import NOT_PLAIN, remember, remembered, run_if_plain
 
 
 def einsum(
@@ -33,29 +33,17 @@ def einsum(
     result is C-contiguous unless `order` or `out` says otherwise. With three operands or more the
     order of multiplication is always planned; `optimize` may name the search or give the path.
     """
-    # A repeated call must cost about a microsecond, so this part is written out for speed.
-    if out is dtype is order is None and casting == "safe" and type(optimize) is bool:
-        if len(operands) == 3:
+    if dtype is order is None and casting == "safe" and type(optimize) is bool:
+        # The commonest call must cost about a microsecond, so its look-up is written out here.
+        if len(operands) == 3 and out is None:
             text, a, b = operands
             if type(a) is type(b) is ndarray and type(text) is str:
-                key: Any = (text, a.shape, a.strides, a.dtype, b.shape, b.strides, b.dtype)
-                return (_remembered(key) or _new_shortcut(key, (a, b)))(a, b)
-        elif len(operands) > 1 and type(operands[0]) is str:
-            key, given = operands[:1], operands[1:]
-            for x in given:
-                if type(x) is not ndarray or len(given) > 32:
-                    break
-                key += (x.shape, x.strides, x.dtype)
-            else:
-                return (_remembered(key) or _new_shortcut(key, given))(*given)
+                key = (text, a.shape, a.strides, a.dtype, b.shape, b.strides, b.dtype)
+                return (remembered(key) or remember(key, operands, None))(a, b)
+        if (result := run_if_plain(operands, out)) is not NOT_PLAIN:
+            return result
     options = Options(out, dtype, order, casting, _policy(optimize))
-    return dispatch.contract(*_split_arguments(operands), options)
-
-
-def _new_shortcut(key: tuple[Any, ...], given: Sequence[Any]) -> Any:
-    call, table_bytes = dispatch.shortcut(key[0], given)
-    plan_cache.remember(key, call, table_bytes)
-    return call
+    return dispatch.contract(*split_arguments(operands), options)
 
 
 def contract(
@@ -74,7 +62,7 @@ def contract(
     `conj` has a flag for each operand, saying whether to conjugate it. With `beta=0`, `out` is
     never read. The other arguments are `einsum`'s.
     """
-    subscripts, given = _split_arguments(operands)
+    subscripts, given = split_arguments(operands)
     if conj is not None and np.shape(conj) != (len(given),):
         raise ValueError(
             f"conj must hold a flag for each of the {len(given)} operands, not {conj!r}"
@@ -89,7 +77,7 @@ def einsum_path(*operands: Any, optimize: Any = True) -> tuple[list[Any], str]:
     """The order in which `einsum` would multiply, and a table of it, as in `numpy.einsum_path`."""
     from einsmith.explanation import describe_path
 
-    subscripts, given = _split_arguments(operands)
+    subscripts, given = split_arguments(operands)
     shapes = [shape_of(x, at) for at, x in enumerate(given)]
     equation = bind(parse(subscripts) if isinstance(subscripts, str) else subscripts, shapes)
     steps, table = describe_path(equation, strategy_from(optimize))
@@ -106,23 +94,11 @@ def transpose(a: Any, axes: Sequence[int] | None = None) -> Any:
     """A view of `a` with its axes permuted, as `numpy.transpose` gives."""
     if not is_tensor(a):
         return np.transpose(a, axes)
-    np.empty((0,) * a.ndim).transpose(axes)  # bad axes raise what they do for an array
-    return a.permute(tuple(reversed(range(a.ndim)) if axes is None else axes))
+    order = normalize_axis_tuple(tuple(range(a.ndim))[::-1] if axes is None else axes, a.ndim)
+    if len(order) != a.ndim:
+        raise ValueError(f"axes {axes!r} do not name each of the tensor's {a.ndim} axes")
+    return a.permute(order)
 
 
 def _policy(optimize: Any) -> Policy:
     return DEFAULT if type(optimize) is bool else Policy(strategy_from(optimize))
-
-
-def _split_arguments(arguments: Sequence[Any]) -> tuple[str | Subscripts, Sequence[Any]]:
-    if len(arguments) < 2:
-        raise ValueError(
-            "give subscripts and at least one operand, or operands with their sublists"
-        )
-    if isinstance(arguments[0], str | bytes):
-        check_operand_count(len(arguments) - 1)
-        text = arguments[0]
-        return text if isinstance(text, str) else text.decode(), arguments[1:]
-    pairs = len(arguments) // 2 * 2
-    output = arguments[-1] if len(arguments) % 2 else None
-    return from_sublists(arguments[1:pairs:2], output), arguments[:pairs:2]

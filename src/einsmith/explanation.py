@@ -28,7 +28,7 @@ class Explanation(str):
         return str(self)
 
 
-def explain(problem: str, plan: Plan, threads: int) -> Explanation:
+def explain(problem: str, plan: Plan, threads: int, has_kernels: bool = True) -> Explanation:
     steps = [_step_facts(step, threads) for step in plan.steps]
     data = {
         "problem": problem,
@@ -36,6 +36,7 @@ def explain(problem: str, plan: Plan, threads: int) -> Explanation:
         "dtype": name_of(plan.layouts[RESULT].dtype),
         "target": "cpu",
         "predicted_seconds": sum(step.get("predicted_seconds", 0) for step in steps),
+        "has_kernels": has_kernels,
         "steps": steps,
     }
     explanation = Explanation("\n".join(_lines(data)))
@@ -104,6 +105,8 @@ def _digits(group: Group) -> list[dict[str, Any]]:
 def _lines(data: dict[str, Any]) -> Iterator[str]:
     sizes = " ".join(f"{index}={extent}" for index, extent in data["sizes"].items())
     yield f"{data['problem']}  {sizes}  {data['dtype']}"
+    if not data["has_kernels"]:
+        yield "No kernel could be built, so NumPy runs these steps instead; see `einsmith doctor`."
     for number, step in enumerate(data["steps"], 1):
         yield ""
         yield f"Step {number}: {step['statement']}"

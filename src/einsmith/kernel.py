@@ -41,7 +41,7 @@ class Kernel:
         self._shapes = None if dynamic else problem.shapes
         self._threads = get_num_threads()
         self._plan = plan_problem(problem, dtype, ALWAYS_KERNELS, self._threads)
-        Executable(self._plan)  # builds and loads the kernels now
+        self._has_kernels = Executable(self._plan).has_kernels  # builds and loads them now
 
     def __call__(self, *operands: Any, out: Any = None, alpha: Any = 1, beta: Any = 0) -> Any:
         """`alpha * product + beta * out`. Operands may have any strides, and narrower types."""
@@ -74,7 +74,7 @@ class Kernel:
 
     def explain(self) -> Explanation:
         """The view, the tiles, the predicted time and traffic, and what was rejected."""
-        return explain(self._text, self._plan, self._threads)
+        return explain(self._text, self._plan, self._threads, self._has_kernels)
 
     def __repr__(self) -> str:
         sizes = " ".join(f"{index}={extent}" for index, extent in self._problem.sizes.items())

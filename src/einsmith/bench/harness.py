@@ -71,6 +71,8 @@ class Harness:
                 peers[name] = {"library": self._ask(name, "describe")}
                 if name != "numpy-plain":
                     self._load(name, _CALIBRATION, dtype)
+                if name == OURS:
+                    self._ask(OURS, "route")
             except PeerFailure as failure:
                 if name in (OURS, REFERENCE):
                     raise

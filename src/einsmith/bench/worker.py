@@ -122,6 +122,7 @@ def main() -> None:
     answers = os.fdopen(os.dup(sys.stdout.fileno()), "w")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # libraries print
     warnings.simplefilter("ignore")
+    warnings.filterwarnings("error", "einsmith answers through NumPy")  # that is no result of ours
     worker = cache(Worker)
     for line in sys.stdin:
         method, arguments = json.loads(line)

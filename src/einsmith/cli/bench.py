@@ -71,7 +71,7 @@ def bench(
     try:
         report = run_benchmark(cases, element_type, threads, _peers(peers), quick, _with_progress)
     except PeerFailure as failure:
-        sys.exit(f"einsmith: cannot measure this machine's floor: {failure}")
+        sys.exit(f"einsmith: cannot run the benchmark: {failure}")
     (print_json if as_json else bench_report.print_report)(report)
     if any("error" in row or row["correct"] is False for row in report["cases"]):
         raise typer.Exit(1)

@@ -41,6 +41,7 @@ def options(
 
 
 def main() -> None:
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         app(prog_name="einsmith")
     except (ValueError, TypeError, MemoryError) as error:

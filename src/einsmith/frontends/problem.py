@@ -34,6 +34,8 @@ class Problem:
 def make_problem(text: str, sizes: Mapping[str, int]) -> Problem:
     if not isinstance(text, str):
         raise TypeError(f"the subscripts must be a string, not {type(text).__name__}")
+    if not isinstance(sizes, Mapping):
+        raise TypeError(f"sizes must map each index to its extent, not be {sizes!r:.80}")
     subscripts = parse(text)
     if ELLIPSIS in subscripts.output or any(ELLIPSIS in labels for labels in subscripts.inputs):
         raise ValueError("sizes cannot describe an ellipsis: name each of its indices")

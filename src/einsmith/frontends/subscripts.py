@@ -36,14 +36,28 @@ def spell(labels: Labels) -> str:
     return f"[{', '.join(labels)}]"
 
 
-def check_operand_count(count: int) -> None:
+def _check_operand_count(count: int) -> None:
     if count > MAX_OPERANDS:
         raise ValueError(f"{count} operands are too many: the limit is {MAX_OPERANDS:,}")
 
 
+def split_arguments(arguments: Sequence[Any]) -> tuple[str | Subscripts, Sequence[Any]]:
+    if len(arguments) < 2:
+        raise ValueError(
+            "give subscripts and at least one operand, or operands with their sublists"
+        )
+    if isinstance(arguments[0], str | bytes):
+        _check_operand_count(len(arguments) - 1)
+        text = arguments[0]
+        return text if isinstance(text, str) else text.decode(), arguments[1:]
+    pairs = len(arguments) // 2 * 2
+    output = arguments[-1] if len(arguments) % 2 else None
+    return from_sublists(arguments[1:pairs:2], output), arguments[:pairs:2]
+
+
 @lru_cache(maxsize=1024)
 def parse(text: str) -> Subscripts:
-    check_operand_count(text.count(",") + 1)
+    _check_operand_count(text.count(",") + 1)
     groups: list[list[str]] = [[]]
     has_output = False
     for match in _TOKEN.finditer(text):
@@ -69,7 +83,7 @@ def parse(text: str) -> Subscripts:
 
 def from_sublists(inputs: Sequence[Any], output: Any | None) -> Subscripts:
     """The interleaved form, `einsum(a, [0, 1], b, [1, 2], [0, 2])`, with any number of labels."""
-    check_operand_count(len(inputs))
+    _check_operand_count(len(inputs))
     return _complete(
         tuple(_labels_of(sublist, f"operand {at}") for at, sublist in enumerate(inputs)),
         None if output is None else _labels_of(output, "the output"),

@@ -1,9 +1,10 @@
 """`tensordot`'s axes, as subscripts."""
 
 import operator
-from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any
+
+import numpy as np
 
 from einsmith.frontends.equation import Shape
 from einsmith.frontends.subscripts import Subscripts, from_sublists
@@ -11,7 +12,7 @@ from einsmith.frontends.subscripts import Subscripts, from_sublists
 
 def tensordot_subscripts(a_shape: Shape, b_shape: Shape, axes: Any) -> Subscripts:
     try:
-        if isinstance(axes, Iterable):
+        if np.iterable(axes):
             a_axes, b_axes = map(_as_axes, axes)
         else:
             count = operator.index(axes)
@@ -26,7 +27,7 @@ def tensordot_subscripts(a_shape: Shape, b_shape: Shape, axes: Any) -> Subscript
 
 
 def _as_axes(given: Any) -> tuple[int, ...]:
-    return tuple(map(operator.index, given if isinstance(given, Iterable) else [given]))
+    return tuple(map(operator.index, given if np.iterable(given) else [given]))
 
 
 @lru_cache(maxsize=1024)

@@ -25,7 +25,7 @@ def as_dtype(given: Any) -> DType:
 
 
 def name_of(dtype: DType) -> str:
-    return "bfloat16" if dtype == BFLOAT16 else dtype.name
+    return "bfloat16" if dtype == BFLOAT16 else dtype.name if dtype.isnative else dtype.str
 
 
 def is_numeric(dtype: DType) -> bool:

@@ -4,6 +4,7 @@ A path is a list of pairs. Operands are numbered from 0, and each pair's result 
 number.
 """
 
+import math
 import operator
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -45,14 +46,17 @@ def strategy_from(optimize: Any) -> Strategy:
         items = list(optimize)
         if items and isinstance(items[0], str):
             if items[0] != "einsum_path":
-                name, limit = items
-                return Strategy(_known_search(name), int(limit))
+                return _search_within(*items)
             del items[0]
         return Strategy(steps=tuple(tuple(map(operator.index, step)) for step in items))
     except (TypeError, OverflowError):
         raise TypeError(
             f"optimize must be a bool, the name of a search, or a path, not {optimize!r:.80}"
         ) from None
+
+
+def _search_within(name: str, memory_limit: float) -> Strategy:
+    return Strategy(_known_search(name), math.floor(memory_limit))
 
 
 def _known_search(search: Any) -> Any:

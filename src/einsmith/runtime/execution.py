@@ -14,7 +14,6 @@ from einsmith.runtime import native
 from einsmith.runtime.numpy_route import NumpyStep, store_scaled
 from einsmith.runtime.plans import Layout, Plan, Route, Step, check_fits
 from einsmith.runtime.scales import UNSCALED, Scales
-from einsmith.targets.cpu.machine import LINE_BYTES
 from einsmith.toolchain.compilers import REMEDY, BuildError
 
 Action = Callable[[Sequence[Array], Array, Scales], None]
@@ -30,15 +29,8 @@ def allocator(layout: Layout) -> Callable[[], Array]:
     shape, strides, dtype = layout
     if layout.bytes < _ALIGN_FROM_BYTES or dtype.hasobject:
         return partial(_new_array, shape, dtype, None, 0, strides)
-    size = layout.bytes + LINE_BYTES
-
-    def allocate() -> Array:
-        memory = np.empty(size, np.uint8)
-        return np.ndarray(
-            shape, dtype, memory, -native.address_of_data(memory) % LINE_BYTES, strides
-        )
-
-    return allocate
+    size = layout.bytes
+    return lambda: _new_array(shape, dtype, *native.aligned_memory(size), strides)
 
 
 class Executable:
@@ -49,7 +41,7 @@ class Executable:
         self.launches: list[native.Launch] = []
         for step in plan.steps[:-1]:
             check_fits(plan.layouts[step.statement.output.tensor], "an intermediate result")
-        has_kernels = _load_kernels(plan)
+        self.has_kernels = has_kernels = _load_kernels(plan)
         self.route = (
             "+".join({step.route_name: 0 for step in plan.steps}) if has_kernels else "numpy"
         )

@@ -86,6 +86,12 @@ def _address_of(function: Any) -> int:
     return ctypes.c_size_t.from_buffer(function).value
 
 
+class _Needs(ctypes.Structure):
+    """`needs` in call.h."""
+
+    _fields_ = (("tasks", ctypes.c_int64), ("scratch_bytes", ctypes.c_int64))
+
+
 class Launch:
     """One schedule, with its address tables built. Its kernel must have been loaded."""
 
@@ -93,11 +99,11 @@ class Launch:
         library = _libraries[key_for(schedule)]
         self._plan = schedule.encode()
         plan_address = self._plan.buffer_info()[0]
-        self.table_bytes: int = library.table_bytes(plan_address) + LINE_BYTES
-        self._tables = np.empty(self.table_bytes, np.uint8)
-        tables_address = address_of_data(self._tables) + LINE_BYTES - 1 & -LINE_BYTES
+        self.table_bytes: int = library.table_bytes(plan_address)
+        self._tables, offset = aligned_memory(self.table_bytes)
+        tables_address = _address_of_data(self._tables) + offset
         library.prepare(plan_address, tables_address)
-        self.scratch_bytes = ctypes.c_int64.from_address(tables_address + 8).value
+        self.needs = _Needs.from_address(tables_address)
         self._launch = array("Q", [_address_of(library.work), tables_address, schedule.threads])
         self._address = self._launch.buffer_info()[0]
         self._run = _libraries[_POOL].run
@@ -113,6 +119,12 @@ class Launch:
             raise MemoryError("there is no memory left for a kernel's scratch space")
 
 
-def address_of_data(data: Array) -> int:
+def aligned_memory(size: int) -> tuple[Array, int]:
+    """A buffer, and the offset in it from which `size` bytes start on a cache line."""
+    memory = np.empty(size + LINE_BYTES, np.uint8)
+    return memory, -_address_of_data(memory) % LINE_BYTES
+
+
+def _address_of_data(data: Array) -> int:
     """Several times quicker than `data.ctypes.data`."""
     return ctypes.c_size_t.from_address(id(data) + _DATA_OFFSET).value

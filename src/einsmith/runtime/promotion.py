@@ -10,6 +10,11 @@ from einsmith.ir.dtypes import DType, can_cast, common_type, is_numeric, name_of
 CASTINGS = ("no", "equiv", "safe", "same_kind", "unsafe")
 
 
+def check_casting(casting: Any) -> None:
+    if casting not in CASTINGS:
+        raise ValueError(f"casting must be one of {', '.join(CASTINGS)}, not {casting!r}")
+
+
 class Types(NamedTuple):
     common: DType
     converted: tuple[int, ...]  # operands that a kernel cannot widen as it loads them
@@ -24,8 +29,6 @@ def resolve_types(
     scale_types: tuple[Any, ...],
 ) -> Types:
     """`requested` and `out` hold one dtype or none: a dtype compares equal to None, as float64."""
-    if casting not in CASTINGS:
-        raise ValueError(f"casting must be one of {', '.join(CASTINGS)}, not {casting!r}")
     common = common_type(requested or operands + out)
     if not is_numeric(common):
         raise TypeError(f"dtype {common} is not numeric")

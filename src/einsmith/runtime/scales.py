@@ -1,10 +1,13 @@
 """`alpha` and `beta`, in `out = alpha * product + beta * out`."""
 
+from numbers import Complex, Integral, Real
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from einsmith.ir.dtypes import Array, DType
+
+_PLAIN_NUMBERS: dict[Any, Any] = {Integral: int, Real: float, Complex: complex}
 
 
 class Scales(NamedTuple):
@@ -34,7 +37,10 @@ def _number(name: str, given: Any) -> Any:
     """A Python number, so that its precision never widens the result."""
     if type(given) in (int, float, complex):
         return int(given.real) if given in (0, 1) else given
-    value = np.asarray(given)
-    if value.ndim or value.dtype.kind not in "biufc":
-        raise TypeError(f"{name} must be a number, not {given!r:.80}")
-    return _number(name, {"c": complex, "f": float}.get(value.dtype.kind, int)(value))
+    if getattr(given, "requires_grad", False):
+        raise ValueError(f"{name} requires a gradient, which einsmith does not record")
+    value = given.item() if getattr(given, "shape", None) == () else given
+    for kind, plain in _PLAIN_NUMBERS.items():
+        if isinstance(value, kind):
+            return _number(name, plain(value))
+    raise TypeError(f"{name} must be a number, not {given!r:.80}")

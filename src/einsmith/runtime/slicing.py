@@ -7,8 +7,9 @@ from einsmith.frontends.equation import RESULT, Equation
 from einsmith.frontends.subscripts import Labels
 from einsmith.ir.dtypes import Array, summed_in
 from einsmith.runtime.execution import Executable, allocator
+from einsmith.runtime.numpy_route import store_scaled
 from einsmith.runtime.plans import Layout, Plan
-from einsmith.runtime.scales import Scales
+from einsmith.runtime.scales import UNSCALED, Scales
 
 MAX_SUM_BYTES = (
     2 << 20
@@ -19,16 +20,13 @@ def index_to_slice(plan: Plan) -> tuple[str, int] | None:
     """An index along which to run the plan in slices, and their size, if it needs that."""
     if len(plan.equation.inputs) != 2:
         return None
-    result = plan.layouts[RESULT].dtype
     for step in plan.steps[:-1]:
         summed = step.statement.output
         size = plan.layouts[summed.tensor].bytes
         if size <= MAX_SUM_BYTES or len(step.statement.reads) > 1:
             continue
         indices = [x for x in summed.indices if x in plan.equation.output]
-        if not indices and summed_in(result) == result:  # a narrow result must be rounded only once
-            indices = [x for x in summed.indices if x in plan.equation.sizes]
-        if indices:
+        if indices := indices or [x for x in summed.indices if x in plan.equation.sizes]:
             index = max(indices, key=plan.sizes.__getitem__)
             return index, max(1, plan.sizes[index] * MAX_SUM_BYTES // size)
     return None
@@ -48,6 +46,10 @@ class Sliced:
         self.allocate_result = allocator(self.result)
         self._index, self._size = index, size
         equation = plan.equation
+        # Slices of a sum add up in the result, but a 16-bit one must be rounded only once.
+        self._sums = self.result
+        if index not in equation.output and summed_in(self.result.dtype) != self.result.dtype:
+            self._sums = Layout.contiguous(self.result.shape, summed_in(self.result.dtype))
         self._parts = {}
         for length in {size, equation.sizes[index] % size or size}:
             shapes = tuple(
@@ -57,11 +59,19 @@ class Sliced:
             part = Equation(
                 equation.inputs, equation.output, shapes, {**equation.sizes, index: length}
             )
-            self._parts[length] = prepare(part, self.result._replace(shape=part.output_shape))
+            self._parts[length] = prepare(part, self._sums._replace(shape=part.output_shape))
         self.route: str = self._parts[size].route
         self.table_bytes: int = sum(part.table_bytes for part in self._parts.values())
 
     def run(self, operands: Sequence[Array], out: Array, scales: Scales) -> None:
+        if self._sums is self.result:
+            self._run_slices(operands, out, scales)
+        else:
+            total = allocator(self._sums)()
+            self._run_slices(operands, total, UNSCALED)
+            store_scaled(total, out, scales)
+
+    def _run_slices(self, operands: Sequence[Array], out: Array, scales: Scales) -> None:
         equation = self.plan.equation
         extent = equation.sizes[self._index]
         for start in range(0, extent, self._size):

@@ -86,7 +86,10 @@ def _zig_spelling(flag: str) -> str:
 @cache
 def find_compilers() -> tuple[Compiler, ...]:
     """The compilers to try, best first. `EINSMITH_CC`, if set, is the only one."""
-    chosen = shlex.split(os.environ.get("EINSMITH_CC", ""))
+    try:
+        chosen = shlex.split(os.environ.get("EINSMITH_CC", ""))
+    except ValueError:
+        return ()
     found: dict[Path, Compiler] = {}
     for name, *arguments in [chosen] if chosen else [["cc"], ["gcc"], ["clang"]]:
         if path := shutil.which(name):

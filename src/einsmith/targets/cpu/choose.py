@@ -10,6 +10,7 @@ from einsmith.targets.cpu.machine import Machine
 from einsmith.targets.cpu.schedule import Schedule
 
 Candidate = packed.Candidate | stream.Candidate
+Prospect = tuple[float, Callable[[], Candidate]]  # its cycles at best, and how to work it out
 
 _WORTH_PRICING = 0.9  # a candidate that cannot gain a tenth does not repay the planning
 
@@ -29,11 +30,9 @@ def all_schedules(view: View, machine: Machine, threads: int) -> list[Schedule]:
     return [candidate.schedule(threads) for candidate in sorted(candidates, key=_cycles)]
 
 
-def _most_promising_first(
-    view: View, machine: Machine, threads: int
-) -> list[tuple[float, Callable[[], Candidate]]]:
+def _most_promising_first(view: View, machine: Machine, threads: int) -> list[Prospect]:
     g = Geometry(view, machine)
-    every = [*packed.candidates(g, threads), *stream.candidates(g, threads)]
+    every: list[Prospect] = [*packed.candidates(g, threads), *stream.candidates(g, threads)]
     return sorted(every, key=itemgetter(0))
 
 

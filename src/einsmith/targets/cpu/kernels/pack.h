@@ -1,5 +1,4 @@
-/* Load: copies a block from its tensor's own layout into aligned vectors of the type of the sums.
- */
+/* Load: copies a block from its tensor's own layout into vectors of the type of the sums. */
 #include "tables.h"
 
 typedef struct {

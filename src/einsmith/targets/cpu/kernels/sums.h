@@ -42,23 +42,17 @@ typedef struct {
 } locals;
 
 INLINE locals locals_of(const pass *job) {
-    return (locals){
-        job->operands[A],
-        job->operands[B],
-        job->lanes->offsets[A],
-        job->lanes->offsets[B],
-        job->steps->offsets[A],
-        job->steps->offsets[B],
-        job->lanes->c_slots.at,
-        job->lanes->c_slots.count,
-        job->lanes->c_slots.per_run,
-        job->steps->c_steps.count,
-        job->conjugates[A],
-        job->conjugates[B],
-        job->resumes,
-        job->partials,
-        job->c,
-    };
+    const lane_tables *lanes = job->lanes;
+    const step_tables *steps = job->steps;
+    locals l;
+    l.a = job->operands[A], l.b = job->operands[B], l.c = job->c;
+    l.a_slots = lanes->offsets[A], l.b_slots = lanes->offsets[B];
+    l.a_steps = steps->offsets[A], l.b_steps = steps->offsets[B];
+    l.slots = lanes->c_slots.at, l.slots_per_run = lanes->c_slots.per_run;
+    l.slot_count = lanes->c_slots.count, l.step_count = steps->c_steps.count;
+    l.conjugates_a = job->conjugates[A], l.conjugates_b = job->conjugates[B];
+    l.resumes = job->resumes, l.partials = job->partials;
+    return l;
 }
 
 INLINE vec load_operand(const bool masked, bool conjugates, const char *at, int width) {

@@ -129,8 +129,7 @@ SETUP void find_chains(slots *table, int64_t element_bytes) {
 /* Fills in the slots of the first run. */
 SETUP void lay_run(slots *table, const grid *g, const int64_t sizes[], int64_t run, int tensor,
                    bool overlaps, arena *memory) {
-    /* Along one axis all slots but the last are alike, so only the first and the last are listed.
-     */
+    /* Along one axis all slots but the last are alike, so only two are listed. */
     const int64_t rank = g->layout.run_rank,
                   listed = rank > 1 ? table->per_run : smaller(table->per_run, 2);
     const int64_t unlisted = table->per_run - listed, element_bytes = bytes_of(type_of(tensor));
@@ -188,7 +187,7 @@ SETUP slots make_slots(const grid *g, int shape, int tensor, int options, arena 
         }
     }
     for (int64_t s = table.count - 1, plain = 0; s >= 0; s--) {
-        plain = table.at[s].kind <= (HAS_AVX512 ? PARTIAL : WHOLE) ? smaller(plain + 1, 100) : 0;
+        plain = table.at[s].kind <= (PARTIAL_IS_PLAIN ? PARTIAL : WHOLE) ? smaller(plain + 1, 100) : 0;
         table.at[s].plain = (int8_t)plain;
         table.all_plain &= plain > 0;
     }

@@ -10,6 +10,7 @@
 #define PIECES (VECTOR_BYTES / 16)
 #define PIECE_LANES (16 / SCALAR_BYTES)
 #define LINE_BYTES 64
+#define PARTIAL_IS_PLAIN (VECTOR_BYTES == 64) /* a masked store costs what a whole one does */
 
 typedef real vec __attribute__((vector_size(VECTOR_BYTES)));
 typedef real piece __attribute__((vector_size(16)));
@@ -224,7 +225,7 @@ INLINE void publish_stores(void) {
 #endif
 }
 
-/* `count` must be less than LANES, except with AVX-512. */
+/* `count` may reach LANES only if PARTIAL_IS_PLAIN. */
 INLINE void store_first(char *at, vec value, int count) {
     vec_parts parts = {value};
     if (!is_native(C_TYPE)) {
@@ -237,7 +238,7 @@ INLINE void store_first(char *at, vec value, int count) {
     __builtin_ia32_storeups512_mask((float *)at, (floats)parts.whole, mask);
 #else /* AVX2 has masked stores too, but AMD's cores before Zen 4 microcode them. */
     const char *from = (const char *)&parts;
-    UNROLL for (int halvings = 1; halvings <= 4; halvings++) {
+    UNROLL for (int halvings = !PARTIAL_IS_PLAIN; halvings <= 4; halvings++) {
         const int lanes = LANES >> halvings;
         if (count & lanes) {
             __builtin_memcpy(at, from, lanes * SCALAR_BYTES);
@@ -249,7 +250,7 @@ INLINE void store_first(char *at, vec value, int count) {
 
 /* A store of adjacent lanes that takes one instruction: all of them, or with AVX-512 any number. */
 INLINE void store_plain(char *at, vec value, int count) {
-    if (HAS_AVX512 && is_native(C_TYPE)) store_first(at, value, count);
+    if (PARTIAL_IS_PLAIN && is_native(C_TYPE)) store_first(at, value, count);
     else store(at, value);
 }
 
