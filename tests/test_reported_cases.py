@@ -48,7 +48,9 @@ def test_indices_on_one_operand_only_are_summed_first():
     a, b = integers(
         (5, 4, 3, 4, 3, 4, 2, 4, 2, 5, 2, 5, 3, 2, 4), (2, 4, 5, 5, 4, 4, 4, 3, 4, 4, 4, 3, 4)
     )
-    assert_array_equal(es.einsum(text, a, b), np.einsum(text, a, b, optimize=True))
+    summed = np.einsum("kdyzBvhwcqfnbeg->kdyzBvhwnb", a), np.einsum("htiAzxobvudBw->hizxobvudBw", b)
+    expected = np.einsum("kdyzBvhwnb,hizxobvudBw->ywukbnvizxo", *summed, optimize=True)
+    assert_array_equal(es.einsum(text, a, b), expected)
 
 
 def test_tiny_call():
