@@ -136,11 +136,11 @@ EXPORT void prepare(const plan *p, char *memory_for_tables) {
 /* Turns each packed b into the pair that a tile reads. Both conjugations are folded in here. */
 INLINE void pair_up(const plan *p, const packing *packed) {
 #if PARTS == 2
-    const vec sign = splat_real(p->conjugates[A] ? -1 : 1);
+    const vec sign = splat_real(p->conjugates[A] ? -1 : 1), b_signs = conjugating(p->conjugates[B]);
     for (int64_t s = 0; s < packed->lanes->count; s++) {
         vec *column = packed->buffer + s * packed->slot_pitch;
         for (int64_t k = packed->steps->count - 1; k >= 0; k--) {
-            vec b = p->conjugates[B] ? conjugate(column[k]) : column[k];
+            vec b = flip_signs(column[k], b_signs);
             column[2 * k] = b;
             column[2 * k + 1] = times_i(b) * sign;
         }

@@ -36,7 +36,8 @@ typedef struct {
     const int64_t *a_slots, *b_slots, *a_steps, *b_steps;
     const slot *slots;
     int64_t slot_count, slots_per_run, step_count;
-    bool conjugates_a, conjugates_b, resumes;
+    vec a_signs, b_signs;
+    bool resumes;
     vec *partials;
     char *c;
 } locals;
@@ -50,22 +51,21 @@ INLINE locals locals_of(const pass *job) {
     l.a_steps = steps->offsets[A], l.b_steps = steps->offsets[B];
     l.slots = lanes->c_slots.at, l.slots_per_run = lanes->c_slots.per_run;
     l.slot_count = lanes->c_slots.count, l.step_count = steps->c_steps.count;
-    l.conjugates_a = job->conjugates[A], l.conjugates_b = job->conjugates[B];
+    l.a_signs = conjugating(job->conjugates[A]), l.b_signs = conjugating(job->conjugates[B]);
     l.resumes = job->resumes, l.partials = job->partials;
     return l;
 }
 
-INLINE vec load_operand(const bool masked, bool conjugates, const char *at, int width) {
+INLINE vec load_operand(const bool masked, vec signs, const char *at, int width) {
     vec value = masked ? load_first(SUM_TYPE, at, width) : load(SUM_TYPE, at);
-    return PARTS == 2 && conjugates ? conjugate(value) : value;
+    return flip_signs(value, signs);
 }
 
 INLINE vec load_b(const access b_access, const bool masked, const locals *l, const char *at,
                   int width) {
     if (b_access == ABSENT) return (vec){0};
-    if (b_access == IN_PLACE) return load_operand(masked, l->conjugates_b, at, width);
-    vec value = splat(read_element(B_TYPE, at));
-    return PARTS == 2 && l->conjugates_b ? conjugate(value) : value;
+    if (b_access == IN_PLACE) return load_operand(masked, l->b_signs, at, width);
+    return flip_signs(splat(read_element(B_TYPE, at)), l->b_signs);
 }
 
 /* Adds one term to each of `count` sums. With `shares_b`, b[0] serves them all. */
@@ -74,7 +74,7 @@ INLINE void add_terms(const access b_access, const bool masked, const bool share
                       const char *const b[], int64_t b_offset, int width, vec sums[]) {
     const vec shared = shares_b ? load_b(b_access, masked, l, b[0] + b_offset, width) : (vec){0};
     UNROLL for (int i = 0; i < count; i++) {
-        vec x = load_operand(masked, l->conjugates_a, a[i] + a_offset, width);
+        vec x = load_operand(masked, l->a_signs, a[i] + a_offset, width);
         vec y = shares_b ? shared : load_b(b_access, masked, l, b[i] + b_offset, width);
         sums[i] = b_access == ABSENT ? sums[i] + x : multiply_add(x, y, sums[i]);
     }

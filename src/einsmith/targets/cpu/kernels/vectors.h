@@ -280,7 +280,10 @@ INLINE void sum_lanes(vec vectors[PIECE_LANES], scalar totals[PIECE_LANES]) {
 }
 
 #if PARTS == 2
-INLINE vec conjugate(vec x) { return x * splat((scalar){{1, -1}}); }
+/* Conjugation is a mask for `flip_signs`, not a branch: with AVX-512, GCC 12 turns
+ * `flag ? x * y : x` in a loop into a multiplication of the first lane alone. */
+INLINE vec conjugating(bool conjugates) { return splat((scalar){{0, conjugates ? -0.0 : 0.0}}); }
+INLINE vec flip_signs(vec x, vec signs) { return (vec)((words)x ^ (words)signs); }
 INLINE vec times_i(vec x) { return SHUFFLE(x, x, SWAP_PARTS) * splat((scalar){{-1, 1}}); }
 
 INLINE vec multiply_add(vec x, vec y, vec sum) {
@@ -293,7 +296,8 @@ INLINE vec scale(vec x, scalar factor) {
                                : x * factor.part[0] + times_i(x) * factor.part[1];
 }
 #else
-INLINE vec conjugate(vec x) { return x; }
+INLINE vec conjugating(bool conjugates) { return (void)conjugates, (vec){0}; }
+INLINE vec flip_signs(vec x, vec signs) { return (void)signs, x; }
 INLINE vec multiply_add(vec x, vec y, vec sum) { return sum + x * y; }
 INLINE vec scale(vec x, scalar factor) { return x * factor.part[0]; }
 #endif
