@@ -64,9 +64,9 @@ def choose_blocks(g: Geometry, roles: Roles, threads: int) -> Blocks:
 def _block_of_b(g: Geometry, roles: Roles, m: int, n: int, k: int) -> tuple[int, int]:
     element_bytes = g.scalar_bytes * g.parts
     room = min(g.machine.l2_bytes * 2 // 5, 640 << 10)
-    kc = min(2048 // g.scalar_bytes, 384) * (
-        2 if _compete(g, A, B, g.k) and min(m, n) < 1024 else 1
-    )
+    kc = min(2048 // g.scalar_bytes, 384)
+    if _compete(g, A, B, g.k):  # the block must hold a run of each
+        kc = kc * 2 if min(m, n) < 1024 else kc * 3 // 2
     if m <= _FEW_ROWS and is_distant(g, roles.b):
         # B is used so few times that fetching it is what counts, and that wants long runs.
         room = max(room, 448 << 10) if _compete(g, roles.b, C, roles.columns) else room * 2 // 3
