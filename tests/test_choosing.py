@@ -15,7 +15,7 @@ from einsmith.targets.cpu.schedule import Access
 
 
 def schedules(problem, dtype="float64", threads=2):
-    plan = plans.plan_problem(problem, np.dtype(dtype), plans.DEFAULT, threads)
+    plan = plans.plan_problem(problem, np.dtype(dtype), plans.DEFAULT, plans.OnCpu(threads))
     return [step.schedule for step in plan.steps if step.schedule]
 
 

@@ -16,7 +16,7 @@ LAYERS = [
     ["toolchain"],
     ["targets"],
     ["runtime"],
-    ["contractions", "explanation", "kernel", "integrations", "__init__"],
+    ["backends", "contractions", "export", "explanation", "kernel", "integrations", "__init__"],
     ["bench"],
     ["cli", "__main__"],
 ]

@@ -12,8 +12,8 @@ from einsmith.frontends.subscripts import parse, split_arguments
 from einsmith.frontends.tensordot import tensordot_subscripts
 from einsmith.planning.order import strategy_from
 from einsmith.runtime import dispatch
-from einsmith.runtime.arrays import is_tensor, shape_of
-from einsmith.runtime.dispatch import Options
+from einsmith.runtime.arrays import is_on_gpu, is_tensor, shape_of
+from einsmith.runtime.options import PLAIN, Options, allows_tf32
 from einsmith.runtime.plans import DEFAULT, Policy
 from einsmith.runtime.scales import make_scales
 from einsmith.runtime.shortcuts import NOT_PLAIN, remember, remembered, run_if_plain
@@ -26,23 +26,27 @@ def einsum(
     order: str | None = None,
     casting: str = "safe",
     optimize: Any = True,
+    precision: str | None = None,
 ) -> Any:
     """`einsum(subscripts, *operands)`, with the signature and meaning of `numpy.einsum`.
 
-    Operands are NumPy arrays, CPU PyTorch tensors or anything that `numpy.asarray` takes. The
-    result is C-contiguous unless `order` or `out` says otherwise. With three operands or more the
+    Operands are NumPy arrays, PyTorch tensors, CuPy arrays or anything that `numpy.asarray` takes.
+    The result is C-contiguous unless `order` or `out` says otherwise. With three operands or more the
     order of multiplication is always planned; `optimize` may name the search or give the path.
+    `precision="tf32"` lets a GPU round single-precision operands to TF32.
     """
-    if dtype is order is None and casting == "safe" and type(optimize) is bool:
+    if dtype is order is precision is None and casting == "safe" and type(optimize) is bool:
         # The commonest call must cost about a microsecond, so its look-up is written out here.
         if len(operands) == 3 and out is None:
             text, a, b = operands
             if type(a) is type(b) is ndarray and type(text) is str:
                 key = (text, a.shape, a.strides, a.dtype, b.shape, b.strides, b.dtype)
                 return (remembered(key) or remember(key, operands, None))(a, b)
+            if type(text) is str and is_on_gpu(a):
+                return dispatch.on_gpu()(text, (a, b), PLAIN)
         if (result := run_if_plain(operands, out)) is not NOT_PLAIN:
             return result
-    options = Options(out, dtype, order, casting, _policy(optimize))
+    options = Options(out, dtype, order, casting, _policy(optimize, precision))
     return dispatch.contract(*split_arguments(operands), options)
 
 
@@ -56,6 +60,7 @@ def contract(
     order: str | None = None,
     casting: str = "safe",
     optimize: Any = True,
+    precision: str | None = None,
 ) -> Any:
     """`alpha * einsum(subscripts, *operands) + beta * out`, in one pass.
 
@@ -69,13 +74,13 @@ def contract(
         )
     conjugates = () if conj is None else tuple(map(bool, conj))
     scales = make_scales(alpha, beta)
-    options = Options(out, dtype, order, casting, _policy(optimize), scales, conjugates)
+    options = Options(out, dtype, order, casting, _policy(optimize, precision), scales, conjugates)
     return dispatch.contract(subscripts, given, options)
 
 
 def einsum_path(*operands: Any, optimize: Any = True) -> tuple[list[Any], str]:
     """The order in which `einsum` would multiply, and a table of it, as in `numpy.einsum_path`."""
-    from einsmith.explanation import describe_path
+    from einsmith.explanation.paths import describe_path
 
     subscripts, given = split_arguments(operands)
     shapes = [shape_of(x, at) for at, x in enumerate(given)]
@@ -84,10 +89,10 @@ def einsum_path(*operands: Any, optimize: Any = True) -> tuple[list[Any], str]:
     return ["einsum_path", *steps], table
 
 
-def tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
+def tensordot(a: Any, b: Any, axes: Any = 2, *, precision: str | None = None) -> Any:
     """Sums the products of `a` and `b` over pairs of axes, as `numpy.tensordot` does."""
     subscripts = tensordot_subscripts(shape_of(a, 0), shape_of(b, 1), axes)
-    return dispatch.contract(subscripts, (a, b), Options())
+    return dispatch.contract(subscripts, (a, b), Options(policy=_policy(True, precision)))
 
 
 def transpose(a: Any, axes: Sequence[int] | None = None) -> Any:
@@ -100,5 +105,7 @@ def transpose(a: Any, axes: Sequence[int] | None = None) -> Any:
     return a.permute(order)
 
 
-def _policy(optimize: Any) -> Policy:
-    return DEFAULT if type(optimize) is bool else Policy(strategy_from(optimize))
+def _policy(optimize: Any, precision: Any) -> Policy:
+    if type(optimize) is bool and precision is None:
+        return DEFAULT
+    return Policy(strategy_from(optimize), allows_tf32=allows_tf32(precision))

@@ -3,23 +3,17 @@
 from collections.abc import Mapping
 from typing import Any
 
-from einsmith.explanation import Explanation, explain
+from einsmith.backends import PlannedForGpu, plan_for
+from einsmith.explanation.report import Explanation
 from einsmith.frontends.problem import Problem, make_problem
 from einsmith.ir.dtypes import DType, as_dtype, name_of
-from einsmith.runtime import dispatch, native
-from einsmith.runtime.arrays import shape_of
-from einsmith.runtime.execution import Executable
-from einsmith.runtime.plans import ALWAYS_KERNELS, plan_problem
+from einsmith.runtime import dispatch
+from einsmith.runtime.arrays import is_on_gpu, place_of, shape_of
+from einsmith.runtime.options import Options, allows_tf32
+from einsmith.runtime.plans import ALWAYS_KERNELS, Policy
 from einsmith.runtime.scales import make_scales
 from einsmith.runtime.threads import get_num_threads
-from einsmith.targets.cpu.source import can_write, kernel_source
-
-TARGETS = ("cpu",)
-
-
-def check_target(target: str) -> None:
-    if target not in TARGETS:
-        raise ValueError(f"there is no target {target!r}; the targets are: {', '.join(TARGETS)}")
+from einsmith.targets.cpu.source import can_write
 
 
 def kernel_dtype(given: Any) -> DType:
@@ -35,13 +29,12 @@ def kernel_dtype(given: Any) -> DType:
 class Kernel:
     """What `compile` returns. Call it with the operands, by position."""
 
-    def __init__(self, problem: Problem, dtype: DType, dynamic: bool) -> None:
-        self._problem, self._dtype = problem, dtype
+    def __init__(self, problem: Problem, dtype: DType, target: str, policy: Policy) -> None:
+        self._problem, self._dtype, self._target, self._policy = problem, dtype, target, policy
         self._text = str(problem.subscripts)
-        self._shapes = None if dynamic else problem.shapes
-        self._threads = get_num_threads()
-        self._plan = plan_problem(problem, dtype, ALWAYS_KERNELS, self._threads)
-        self._has_kernels = Executable(self._plan).has_kernels  # builds and loads them now
+        self._shapes = problem.shapes if policy.fixes_shape else None
+        self._planned = plan_for(target, problem, dtype, policy, get_num_threads())
+        self._planned.build()
 
     def __call__(self, *operands: Any, out: Any = None, alpha: Any = 1, beta: Any = 0) -> Any:
         """`alpha * product + beta * out`. Operands may have any strides, and narrower types."""
@@ -51,8 +44,11 @@ class Kernel:
         for at, expected in enumerate(self._shapes or ()):
             if (shape := shape_of(operands[at], at)) != expected:
                 raise ValueError(self._wrong_shape(at, shape, expected))
-        scales = make_scales(alpha, beta)
-        options = dispatch.Options(out, self._dtype, policy=ALWAYS_KERNELS, scales=scales)
+        if is_on_gpu(operands[0]) != isinstance(self._planned, PlannedForGpu):
+            raise TypeError(
+                f"operand 0 is on {place_of(operands[0])}, but the kernel's target is {self._target}"
+            )
+        options = Options(out, self._dtype, policy=self._policy, scales=make_scales(alpha, beta))
         return dispatch.contract(self._text, operands, options)
 
     def _wrong_shape(self, at: int, shape: tuple[int, ...], expected: tuple[int, ...]) -> str:
@@ -67,14 +63,13 @@ class Kernel:
 
     @property
     def source(self) -> str:
-        """The C of each kernel that the plan uses, one translation unit after another."""
-        keys = {native.key_for(step.schedule): 0 for step in self._plan.steps if step.schedule}
-        statements = "".join(f" * {step.statement}\n" for step in self._plan.steps)
-        return f"/* {self._text}\n *\n{statements} */\n" + "\n".join(map(kernel_source, keys))
+        """The C or CUDA of each kernel that the plan uses, one translation unit after another."""
+        statements = "".join(f" * {step.statement}\n" for step in self._planned.plan.steps)
+        return f"/* {self._text}\n *\n{statements} */\n" + "\n".join(self._planned.sources())
 
     def explain(self) -> Explanation:
         """The view, the tiles, the predicted time and traffic, and what was rejected."""
-        return explain(self._text, self._plan, self._threads, self._has_kernels)
+        return self._planned.explain()
 
     def __repr__(self) -> str:
         sizes = " ".join(f"{index}={extent}" for index, extent in self._problem.sizes.items())
@@ -88,11 +83,12 @@ def compile(
     dtype: Any = "float64",
     target: str = "cpu",
     dynamic: bool = False,
+    precision: str | None = None,
 ) -> Kernel:
     """Plans and builds the contraction that the einsum subscripts `problem` describe.
 
     `sizes` gives each index's extent. With `dynamic=True` each call takes its extents from its
-    arrays instead.
+    arrays instead. `target` is "cpu", "cuda", or an architecture such as "cuda:sm_90".
     """
-    check_target(target)
-    return Kernel(make_problem(problem, sizes), kernel_dtype(dtype), dynamic)
+    policy = ALWAYS_KERNELS._replace(allows_tf32=allows_tf32(precision), fixes_shape=not dynamic)
+    return Kernel(make_problem(problem, sizes), kernel_dtype(dtype), target, policy)

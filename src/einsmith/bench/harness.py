@@ -12,10 +12,10 @@ import numpy as np
 from einsmith.bench.cases import Case
 from einsmith.bench.peers import OURS, PEERS, REFERENCE
 from einsmith.bench.processes import PeerFailure, PeerProcess
-from einsmith.explanation import flops_of
+from einsmith.explanation.report import flops_of
 from einsmith.frontends.problem import Problem, make_problem
 from einsmith.ir.dtypes import DType, summed_in
-from einsmith.runtime.plans import ALWAYS_KERNELS, plan_problem
+from einsmith.runtime.plans import ALWAYS_KERNELS, OnCpu, plan_problem
 from einsmith.targets.cpu.machine import this_machine
 
 Facts = dict[str, Any]
@@ -40,7 +40,7 @@ class Floor(NamedTuple):
 
     def seconds(self, problem: Problem, dtype: DType) -> float:
         """No program beats its arithmetic at the peak rate, or one pass over its tensors."""
-        steps = plan_problem(problem, dtype, ALWAYS_KERNELS, threads=1).steps
+        steps = plan_problem(problem, dtype, ALWAYS_KERNELS, OnCpu(threads=1)).steps
         flops = sum(flops_of(step.schedule.view) for step in steps if step.schedule)
         traffic = problem.elements * dtype.itemsize
         return max(flops / self.flops_per_second, traffic / self.bytes_per_second)

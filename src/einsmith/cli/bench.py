@@ -28,7 +28,7 @@ from einsmith.cli.common import (
     problem_from,
 )
 from einsmith.ir.dtypes import BFLOAT16
-from einsmith.kernel import check_target, kernel_dtype
+from einsmith.kernel import kernel_dtype
 from einsmith.runtime.plans import Layout, check_fits
 from einsmith.runtime.threads import get_num_threads
 
@@ -55,7 +55,6 @@ def bench(
     as_json: AsJson = False,
 ) -> None:
     """Run, check and time contractions beside the peers and the floor."""
-    check_target(target)
     threads = threads or get_num_threads()
     if problem == OVERHEADS and not sizes:
         figures = measure_overheads(threads)

@@ -16,7 +16,10 @@ Sizes = Annotated[
     ),
 ]
 DTypeName = Annotated[str, typer.Option("--dtype", help="The element type.")]
-Target = Annotated[str, typer.Option(help="Where it runs.")]
+Target = Annotated[str, typer.Option(help="Where it runs: cpu, cuda, or as in cuda:sm_90.")]
+Precision = Annotated[
+    str | None, typer.Option(help="tf32 lets a GPU round single-precision operands.")
+]
 Threads = Annotated[
     int | None, typer.Option(min=1, max=256, help="By default, as many as the library would use.")
 ]

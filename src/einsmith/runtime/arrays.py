@@ -24,11 +24,35 @@ def is_tensor(given: Any) -> bool:
     return isinstance(given, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
+def is_on_gpu(given: Any) -> bool:
+    """Whether it is a CUDA tensor or a CuPy array."""
+    if given is None or type(given) is np.ndarray:
+        return False
+    if is_tensor(given):
+        return bool(given.is_cuda)
+    return isinstance(given, getattr(sys.modules.get("cupy"), "ndarray", ()))
+
+
+def place_of(given: Any) -> str:
+    """As PyTorch would name it."""
+    if is_tensor(given):
+        return str(given.device)
+    return f"cuda:{given.device.id}" if is_on_gpu(given) else "cpu"
+
+
+def refuse_gradient(tensor: Any, name: str) -> None:
+    if tensor.requires_grad and sys.modules["torch"].is_grad_enabled():
+        raise ValueError(
+            f"{name} requires a gradient, which einsmith does not record: "
+            "detach it, or call under torch.no_grad()"
+        )
+
+
 def adopt(given: Any, name: str) -> Operand:
     if is_tensor(given):
         return _adopt_tensor(given, name)
     if hasattr(given, "__cuda_array_interface__"):
-        raise TypeError(f"{name} is on a GPU, and einsmith runs on the CPU only")
+        raise TypeError(f"{name} is on a GPU, where einsmith takes PyTorch and CuPy arrays only")
     try:
         array = np.asarray(given)
     except ValueError as error:
@@ -43,14 +67,10 @@ def adopt(given: Any, name: str) -> Operand:
 def _adopt_tensor(tensor: Any, name: str) -> Operand:
     torch = sys.modules["torch"]
     if tensor.requires_grad:
-        if torch.is_grad_enabled():
-            raise ValueError(
-                f"{name} requires a gradient, which einsmith does not record: "
-                "detach it, or call under torch.no_grad()"
-            )
+        refuse_gradient(tensor, name)
         tensor = tensor.detach()
     if not tensor.is_cpu:
-        raise TypeError(f"{name} is on {tensor.device}, and einsmith runs on the CPU only")
+        raise TypeError(f"{name} is on {tensor.device}, and einsmith runs on CPUs and CUDA GPUs")
     conjugate, negative = tensor.is_conj(), tensor.is_neg()
     if conjugate:
         tensor = tensor.conj()
@@ -66,7 +86,8 @@ def _adopt_tensor(tensor: Any, name: str) -> Operand:
 
 def shape_of(given: Any, position: int) -> tuple[int, ...]:
     """Reads nothing of an operand that knows its shape, such as an HDF5 dataset."""
-    return tuple(getattr(given, "shape", None) or adopt(given, f"operand {position}").array.shape)
+    shape = getattr(given, "shape", None)
+    return tuple(adopt(given, f"operand {position}").array.shape if shape is None else shape)
 
 
 def adopt_out(given: Any) -> Operand:

@@ -1,7 +1,8 @@
 """One call, from the caller's arguments to the caller's kind of result."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -10,36 +11,27 @@ from einsmith.frontends.subscripts import Subscripts, parse
 from einsmith.ir.dtypes import Array, DType, as_dtype, convert
 from einsmith.runtime import arrays, layouts, outputs, plan_cache
 from einsmith.runtime.execution import Executable
-from einsmith.runtime.plans import DEFAULT, Layout, Policy, check_fits, make_plan
+from einsmith.runtime.options import Options
+from einsmith.runtime.plans import DEFAULT, Layout, OnCpu, Policy, check_fits, make_plan
 from einsmith.runtime.promotion import check_casting, resolve_types
 from einsmith.runtime.scales import UNSCALED, Scales
 from einsmith.runtime.slicing import Sliced, index_to_slice
 from einsmith.runtime.threads import get_num_threads
 
 
-class Options(NamedTuple):
-    out: Any = None
-    dtype: Any = None
-    order: Any = None
-    casting: str = "safe"
-    policy: Policy = DEFAULT
-    scales: Scales = UNSCALED
-    conjugates: tuple[bool, ...] = ()
-
-
 def contract(subscripts: str | Subscripts, given: Sequence[Any], options: Options) -> Any:
     out, dtype, order, casting, policy, scales, conjugates = options
+    if any(map(arrays.is_on_gpu, (*given, out))):
+        return on_gpu()(subscripts, given, options)
     check_casting(casting)
-    allows_view = out is dtype is order is None and scales is UNSCALED and not any(conjugates)
     operands, conjugates, negative = _adopt_all(given, conjugates)
-    if len(given) == 1 and allows_view:
+    if len(given) == 1 and options.allows_view:
         equation = bind_arrays(subscripts, operands)
         if equation.only_rearranges and equation.output:
             return layouts.rearranged_view(equation, given[0])
 
     target = None if out is None else arrays.adopt_out(out)
-    if target is None and scales.beta != 0:
-        raise ValueError("beta scales what out holds, so it needs out=")
+    options.check_beta()
     types = resolve_types(
         tuple([x.dtype for x in operands]),
         () if dtype is None else (as_dtype(dtype),),
@@ -67,6 +59,14 @@ def contract(subscripts: str | Subscripts, given: Sequence[Any], options: Option
         outputs.write_through_temporary(executable, operands, target, scales)
     arrays.mark_written(out)
     return out
+
+
+@cache
+def on_gpu() -> Callable[[str | Subscripts, Sequence[Any], Options], Any]:
+    """The same function for GPU arrays, which a program without any need not import."""
+    from einsmith.runtime.gpu import dispatch
+
+    return dispatch.contract
 
 
 def _adopt_all(
@@ -108,13 +108,14 @@ def executable_for(
     executable: Executable | Sliced | None = plan_cache.entries.get(key)
     if executable is None:
         equation = bind_arrays(subscripts, operands)
+        inputs = [Layout(*x) for x in described]
         if isinstance(where, Layout) and where.shape != equation.output_shape:
             outputs.check_out_shape(equation, where.shape)
             where = "C"
         if isinstance(where, str):
-            where = layouts.result_layout(equation, operands, where, dtype)
+            where = layouts.result_layout(equation, inputs, where, dtype)
             check_fits(where, "the result")
-        executable = prepare(equation, [Layout(*x) for x in described], conjugates, where, policy)
+        executable = prepare(equation, inputs, conjugates, where, policy)
         plan_cache.remember(key, executable, executable.table_bytes)
     return executable
 
@@ -126,7 +127,7 @@ def prepare(
     result: Layout,
     policy: Policy,
 ) -> Executable | Sliced:
-    plan = make_plan(equation, operands, conjugates, result, policy, get_num_threads())
+    plan = make_plan(equation, operands, conjugates, result, policy, OnCpu(get_num_threads()))
     slicing = index_to_slice(plan)
     if slicing is None:
         return Executable(plan)

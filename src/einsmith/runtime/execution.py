@@ -14,6 +14,7 @@ from einsmith.runtime import native
 from einsmith.runtime.numpy_route import NumpyStep, store_scaled
 from einsmith.runtime.plans import Layout, Plan, Route, Step, check_fits
 from einsmith.runtime.scales import UNSCALED, Scales
+from einsmith.targets.cpu.schedule import Schedule
 from einsmith.toolchain.compilers import REMEDY, BuildError
 
 Action = Callable[[Sequence[Array], Array, Scales], None]
@@ -36,15 +37,13 @@ def allocator(layout: Layout) -> Callable[[], Array]:
 class Executable:
     """A plan with its kernels loaded."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan[Schedule]) -> None:
         self.plan = plan
         self.launches: list[native.Launch] = []
         for step in plan.steps[:-1]:
             check_fits(plan.layouts[step.statement.output.tensor], "an intermediate result")
         self.has_kernels = has_kernels = _load_kernels(plan)
-        self.route = (
-            "+".join({step.route_name: 0 for step in plan.steps}) if has_kernels else "numpy"
-        )
+        self.route = plan.route if has_kernels else "numpy"
         count = len(plan.equation.inputs)
         # Tensors are numbered: the operands, then each step's output.
         numbers = {operand_name(at): at for at in range(count)}
@@ -59,7 +58,7 @@ class Executable:
         self.result = plan.layouts[RESULT]
         self.table_bytes = sum(launch.table_bytes for launch in self.launches)
 
-    def _action(self, step: Step, has_kernels: bool) -> Action:
+    def _action(self, step: Step[Schedule], has_kernels: bool) -> Action:
         if step.route is Route.EMPTY:
             return _store_zeros
         if step.schedule is None or not has_kernels:
@@ -86,9 +85,9 @@ def _store_zeros(operands: Sequence[Array], out: Array, scales: Scales) -> None:
         store_scaled(np.zeros(out.shape, summed_in(out.dtype)), out, scales)
 
 
-def _without_split_sums(steps: Sequence[Step]) -> list[Step]:
+def _without_split_sums(steps: Sequence[Step[Schedule]]) -> list[Step[Schedule]]:
     """Only a kernel can leave partial results, so NumPy does both of their steps as one."""
-    joined: list[Step] = []
+    joined: list[Step[Schedule]] = []
     for step in steps:
         if joined and joined[-1].schedule and joined[-1].schedule.depth_parts > 1:
             terms = joined.pop().statement.terms
@@ -97,7 +96,7 @@ def _without_split_sums(steps: Sequence[Step]) -> list[Step]:
     return joined
 
 
-def _load_kernels(plan: Plan) -> bool:
+def _load_kernels(plan: Plan[Schedule]) -> bool:
     global _has_warned
     keys = {native.key_for(step.schedule) for step in plan.steps if step.schedule}
     try:

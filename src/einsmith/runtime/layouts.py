@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from einsmith.frontends.equation import Equation
-from einsmith.ir.dtypes import Array, DType
+from einsmith.ir.dtypes import DType
 from einsmith.planning.view import dense_strides
 from einsmith.runtime.arrays import is_tensor
 from einsmith.runtime.plans import Layout
@@ -21,18 +21,24 @@ def check_order(order: Any) -> str:
 
 
 def result_layout(
-    equation: Equation, operands: Sequence[Array], order: str, dtype: DType
+    equation: Equation, operands: Sequence[Layout], order: str, dtype: DType
 ) -> Layout:
     shape = equation.output_shape
     nesting = list(range(len(shape)))
     if order == "K":
         nesting = _nesting_of_operands(equation, operands)
-    elif order == "C" or (order == "A" and not all(x.flags.f_contiguous for x in operands)):
+    elif order == "C" or (order == "A" and not all(map(_is_fortran_contiguous, operands))):
         nesting.reverse()
     return Layout(shape, dense_strides(shape, dtype.itemsize, nesting), dtype)
 
 
-def _nesting_of_operands(equation: Equation, operands: Sequence[Array]) -> list[int]:
+def _is_fortran_contiguous(layout: Layout) -> bool:
+    shape, strides, dtype = layout
+    dense = dense_strides(shape, dtype.itemsize, list(range(len(shape))))
+    return 0 in shape or all(n == 1 or x == y for n, x, y in zip(shape, strides, dense, strict=True))
+
+
+def _nesting_of_operands(equation: Equation, operands: Sequence[Layout]) -> list[int]:
     """As in NumPy: C order, but an axis moves inwards while the operands agree that it should."""
     spacings = [
         {
@@ -66,17 +72,27 @@ def overlaps_itself(layout: Layout) -> bool:
     return False
 
 
+def byte_range(layout: Layout) -> tuple[int, int]:
+    """Where its memory starts and ends, from its first element."""
+    reaches = [(n - 1) * stride for n, stride in zip(layout.shape, layout.strides, strict=True)]
+    return sum(x for x in reaches if x < 0), sum(x for x in reaches if x > 0) + layout.dtype.itemsize
+
+
+def rearranged_layout(equation: Equation, operand: Layout) -> Layout:
+    return Layout(equation.output_shape, _rearranged(equation, operand.strides), operand.dtype)
+
+
+def _rearranged(equation: Equation, strides: Sequence[int]) -> tuple[int, ...]:
+    axes = list(zip(equation.inputs[0], strides, strict=True))
+    return tuple(sum(stride for x, stride in axes if x == label) for label in equation.output)
+
+
 def rearranged_view(equation: Equation, given: Any) -> Any:
     """The one operand, permuted or along a diagonal, in its own memory."""
-    labels = equation.inputs[0]
-    if not is_tensor(given):
-        given = np.asarray(given)
-        if len(labels) == len(equation.output):
-            return given.transpose([labels.index(label) for label in equation.output])
-    own = given.stride() if is_tensor(given) else given.strides
-    strides = [
-        sum(s for x, s in zip(labels, own, strict=True) if x == label) for label in equation.output
-    ]
+    labels, shape = equation.inputs[0], equation.output_shape
     if is_tensor(given):
-        return given.as_strided(equation.output_shape, strides)
-    return np.lib.stride_tricks.as_strided(given, equation.output_shape, strides)
+        return given.as_strided(shape, _rearranged(equation, given.stride()))
+    given = np.asarray(given)
+    if len(labels) == len(equation.output):
+        return given.transpose([labels.index(label) for label in equation.output])
+    return np.lib.stride_tricks.as_strided(given, shape, _rearranged(equation, given.strides))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import Enum
 from functools import cache
 from math import prod
-from typing import NamedTuple
+from typing import Generic, NamedTuple, Protocol, Self, TypeVar
 
 from einsmith.frontends.equation import RESULT, Equation, Shape, bind, operand_name
 from einsmith.frontends.problem import Problem
@@ -14,7 +14,7 @@ from einsmith.ir import Access, Affine, Sizes, Statement, Term
 from einsmith.ir.dtypes import DType, name_of, summed_in
 from einsmith.planning.order import AUTOMATIC, Strategy
 from einsmith.planning.pairwise import split_into_pairs
-from einsmith.planning.view import Strides, dense_strides, make_view
+from einsmith.planning.view import Strides, View, dense_strides, make_view
 from einsmith.runtime import numpy_route
 from einsmith.targets.cpu.choose import choose
 from einsmith.targets.cpu.machine import this_machine
@@ -28,6 +28,8 @@ TINY = 256
 class Policy(NamedTuple):
     strategy: Strategy = AUTOMATIC
     tiny: int = TINY
+    allows_tf32: bool = False
+    fixes_shape: bool = False  # where a kernel gains from having its extents compiled in
 
 
 DEFAULT = Policy()
@@ -56,10 +58,38 @@ class Route(Enum):
     EMPTY = "nothing to multiply, since an extent is 0"
 
 
-class Step(NamedTuple):
+class AnySchedule(Protocol):
+    @property
+    def family(self) -> str: ...
+
+    @property
+    def depth_parts(self) -> int: ...
+
+    def into_partial_results(self, dtype: DType) -> Self: ...
+
+
+S = TypeVar("S", bound=AnySchedule)
+S_co = TypeVar("S_co", bound=AnySchedule, covariant=True)
+
+
+class Target(Protocol[S_co]):
+    def schedule(self, statement: Statement, view: View, adds_parts: bool) -> S_co | None:
+        """None if the types have no kernel. A step that `adds_parts` must not be split in turn."""
+
+
+class OnCpu(NamedTuple):
+    threads: int
+
+    def schedule(self, statement: Statement, view: View, adds_parts: bool) -> Schedule | None:
+        if can_write(statement.output.dtype) and all(can_read(x.dtype) for x in statement.reads):
+            return choose(view, this_machine(), 1 if adds_parts else self.threads)
+        return None
+
+
+class Step(NamedTuple, Generic[S]):
     statement: Statement
     route: Route
-    schedule: Schedule | None = None
+    schedule: S | None = None
 
     @property
     def route_name(self) -> str:
@@ -67,11 +97,15 @@ class Step(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Plan:
+class Plan(Generic[S]):
     equation: Equation
-    steps: tuple[Step, ...]
+    steps: tuple[Step[S], ...]
     layouts: dict[str, Layout]  # of operands, intermediates and the result
     sizes: Sizes
+
+    @property
+    def route(self) -> str:
+        return "+".join({step.route_name: 0 for step in self.steps})
 
 
 def make_plan(
@@ -80,8 +114,8 @@ def make_plan(
     conjugates: Sequence[bool],
     result: Layout,
     policy: Policy,
-    threads: int,
-) -> Plan:
+    target: Target[S],
+) -> Plan[S]:
     statement = equation.statement([x.dtype for x in operands], conjugates, result.dtype)
     layouts = {operand_name(at): layout for at, layout in enumerate(operands)} | {RESULT: result}
     strides = {name: layout.strides for name, layout in layouts.items()}
@@ -95,37 +129,34 @@ def make_plan(
     ):
         return Plan(equation, (Step(statement, Route.TINY),), layouts, sizes)
 
-    steps: list[Step] = []
+    steps: list[Step[S]] = []
 
-    def add(statement: Statement, threads: int) -> None:
-        output = statement.output
-        if output.tensor not in layouts:
-            layout = Layout.contiguous(tuple([sizes[x] for x in output.indices]), output.dtype)
-            layouts[output.tensor], strides[output.tensor] = layout, layout.strides
+    def lay_out(access: Access) -> None:
+        if access.tensor not in layouts:
+            layout = Layout.contiguous(tuple([sizes[x] for x in access.indices]), access.dtype)
+            layouts[access.tensor], strides[access.tensor] = layout, layout.strides
+
+    def add(statement: Statement, adds_parts: bool = False) -> None:
+        lay_out(statement.output)
         if _multiplications(statement, sizes) <= policy.tiny:
             steps.append(Step(statement, Route.TINY))
-        elif not can_write(output.dtype) or not all(can_read(x.dtype) for x in statement.reads):
-            steps.append(Step(statement, Route.NO_KERNEL))
-        else:
-            schedule = choose(make_view(statement, sizes, strides), this_machine(), threads)
-            if schedule.depth_parts == 1:
-                steps.append(Step(statement, Route.KERNEL, schedule))
-                return
-            split, total = split_sum(statement, schedule, layouts[output.tensor], len(steps))
-            sizes[split.statement.output.indices[0]] = schedule.depth_parts
-            steps.append(split)
-            partial = split.statement.output
-            shape = tuple([sizes[x] for x in partial.indices])
-            layouts[partial.tensor] = Layout.contiguous(shape, partial.dtype)
-            strides[partial.tensor] = layouts[partial.tensor].strides
-            add(total, threads=1)
+            return
+        schedule = target.schedule(statement, make_view(statement, sizes, strides), adds_parts)
+        if schedule is None or schedule.depth_parts == 1:
+            steps.append(Step(statement, Route.KERNEL if schedule else Route.NO_KERNEL, schedule))
+            return
+        split, total = split_sum(statement, schedule, layouts[statement.output.tensor], len(steps))
+        sizes[split.statement.output.indices[0]] = schedule.depth_parts
+        lay_out(split.statement.output)
+        steps.append(split)
+        add(total, adds_parts=True)
 
     for pair in program.statements:
-        add(pair, threads)
+        add(pair)
     return Plan(equation, tuple(steps), layouts, sizes)
 
 
-def plan_problem(problem: Problem, dtype: DType, policy: Policy, threads: int) -> Plan:
+def plan_problem(problem: Problem, dtype: DType, policy: Policy, target: Target[S]) -> Plan[S]:
     """The plan for C-contiguous tensors of one type."""
     equation = bind(problem.subscripts, problem.shapes)
     *operands, result = (
@@ -135,12 +166,12 @@ def plan_problem(problem: Problem, dtype: DType, policy: Policy, threads: int) -
         if layout.bytes >= 1 << 62:
             name = f"operand {at}" if at < len(operands) else "the result"
             raise ValueError(f"{name}, of shape {layout.shape}, is larger than any array can be")
-    return make_plan(equation, operands, [False] * len(operands), result, policy, threads)
+    return make_plan(equation, operands, [False] * len(operands), result, policy, target)
 
 
 def split_sum(
-    statement: Statement, schedule: Schedule, result: Layout, number: int
-) -> tuple[Step, Statement]:
+    statement: Statement, schedule: S, result: Layout, number: int
+) -> tuple[Step[S], Statement]:
     """A step that leaves a result for each part of the depth, and the statement that adds them."""
     output = statement.output
     axes = zip(output.subscripts, result.strides, strict=True)

@@ -10,6 +10,7 @@ from einsmith.ir.dtypes import Array, summed_in
 from einsmith.runtime import dispatch, numpy_route, plan_cache
 from einsmith.runtime.execution import Executable
 from einsmith.runtime.layouts import overlaps_itself
+from einsmith.runtime.options import Options
 from einsmith.runtime.plans import DEFAULT, Layout, Route
 from einsmith.runtime.promotion import resolve_types
 from einsmith.runtime.scales import UNSCALED
@@ -63,7 +64,7 @@ def remember(key: tuple[Any, ...], arguments: Sequence[Any], out: Any) -> Call:
         call = _direct_call(subscripts, operands, out)
 
     def checked_call(*given: Array, out: Any = None) -> Any:
-        return dispatch.contract(subscripts, given, dispatch.Options(out))
+        return dispatch.contract(subscripts, given, Options(out))
 
     # Its tables are counted under its executable, which is older and so leaves the cache first.
     plan_cache.remember(key, call or checked_call, 0)

@@ -10,13 +10,12 @@ from einsmith.runtime.execution import Executable, allocator
 from einsmith.runtime.numpy_route import store_scaled
 from einsmith.runtime.plans import Layout, Plan
 from einsmith.runtime.scales import UNSCALED, Scales
+from einsmith.targets.cpu.schedule import Schedule
 
-MAX_SUM_BYTES = (
-    2 << 20
-)  # for each operand, beside the 12 MiB of scratch memory that a kernel may use
+MAX_SUM_BYTES = 2 << 20  # for each operand, beside the 12 MiB of scratch that a kernel may use
 
 
-def index_to_slice(plan: Plan) -> tuple[str, int] | None:
+def index_to_slice(plan: Plan[Schedule]) -> tuple[str, int] | None:
     """An index along which to run the plan in slices, and their size, if it needs that."""
     if len(plan.equation.inputs) != 2:
         return None
@@ -37,7 +36,7 @@ class Sliced:
 
     def __init__(
         self,
-        plan: Plan,
+        plan: Plan[Schedule],
         index: str,
         size: int,
         prepare: Callable[[Equation, Layout], "Executable | Sliced"],

@@ -47,6 +47,7 @@ def _trailer(key: str, binary: bytes) -> bytes:
 class Cache:
     root: Path
     max_bytes: int = MAX_BYTES
+    suffix: str = ".so"
 
     @property
     def folder(self) -> Path:
@@ -68,6 +69,10 @@ class Cache:
 
     def find(self, key: str) -> Path | None:
         """The entry's file, if it is there and whole."""
+        return None if self.read(key) is None else self._path(key)
+
+    def read(self, key: str) -> bytes | None:
+        """The entry's binary, if it is there and whole."""
         path = self._path(key)
         try:
             if not self.is_usable() or not _is_ours_alone(path.lstat()):
@@ -79,7 +84,7 @@ class Cache:
             return None
         with suppress(OSError):
             path.touch(0o600)  # the least recently used go first
-        return path
+        return content[:-_TRAILER_BYTES]
 
     def store(self, key: str, binary: bytes) -> Path | None:
         """Returns the entry's file, or None if it could not be written."""
@@ -106,7 +111,7 @@ class Cache:
         return sorted(found, key=lambda entry: -entry[1].st_mtime_ns)
 
     def _path(self, key: str) -> Path:
-        return self.folder / f"{_PREFIX}{key}.so"
+        return self.folder / f"{_PREFIX}{key}{self.suffix}"
 
     def _trim(self) -> None:
         total = 0

@@ -1,6 +1,5 @@
 """Prints a kernel: a short preamble of constants, then the C files with their includes inlined."""
 
-import re
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -9,9 +8,9 @@ import numpy as np
 
 from einsmith.ir.dtypes import BFLOAT16, DType, name_of, summed_in
 from einsmith.targets.cpu.machine import PIECE_BYTES, InstructionSet
+from einsmith.targets.includes import Includer
 
 _KERNELS = Path(__file__).with_name("kernels")
-_INCLUDE = re.compile(r'^#include "(.+)"\n', re.MULTILINE)
 
 _C_TYPES = {"f4": "float", "f8": "double", "u4": "uint32_t", "u8": "uint64_t"}
 
@@ -49,16 +48,7 @@ def kernel_source(key: KernelKey) -> str:
 
 
 def read_with_includes(name: str) -> str:
-    seen = set()
-
-    def read(name: str) -> str:
-        if name in seen:
-            return ""
-        seen.add(name)
-        text = (_KERNELS / name).read_text(encoding="utf-8")
-        return _INCLUDE.sub(lambda include: read(include[1]), text) + "\n"
-
-    return read(name).rstrip() + "\n"
+    return Includer(_KERNELS).read(name).rstrip() + "\n"
 
 
 def _preamble(key: KernelKey) -> str:

@@ -1,0 +1,84 @@
+"""Explains a plan for the CPU."""
+
+from functools import partial
+from math import prod
+from typing import Any
+
+from einsmith.explanation.report import Explanation, Facts, Lines, prediction_lines, report, verdict, view_text
+from einsmith.planning.view import A, B, View
+from einsmith.runtime.plans import Plan, Step
+from einsmith.targets.cpu.choose import all_schedules
+from einsmith.targets.cpu.schedule import Group, Schedule
+
+_NO_KERNELS = "No kernel could be built, so NumPy runs these steps instead; see `einsmith doctor`."
+
+
+def explain(problem: str, plan: Plan[Schedule], threads: int, has_kernels: bool = True) -> Explanation:
+    heading = {"target": "cpu", "has_kernels": has_kernels}
+    facts = partial(_step_facts, threads=threads)
+    return report(problem, plan, heading, facts, _step_lines, [] if has_kernels else [_NO_KERNELS])
+
+
+def _step_facts(step: Step[Schedule], view: View, threads: int) -> Facts:
+    chosen = step.schedule
+    assert chosen
+    names = [factor.tensor for factor in step.statement.reads]
+    every = all_schedules(chosen.view, chosen.machine, threads)
+    return {
+        "machine": f"{chosen.machine.name}, {chosen.machine.isa.name}",
+        **_schedule_facts(chosen, names),
+        "rejected": [_schedule_facts(x, names) for x in every if _idea(x) != _idea(chosen)],
+    }
+
+
+def _idea(schedule: Schedule) -> tuple[Any, ...]:
+    """What tells one candidate from another."""
+    vectors = schedule.groups[schedule.vector_group]
+    return schedule.family, schedule.swapped, [axis.indices for axis in vectors.axes[:1]]
+
+
+def _schedule_facts(schedule: Schedule, operand_names: list[str]) -> Facts:
+    lanes = schedule.groups[schedule.vector_group]
+    a, b, _ = schedule.tensors
+    reads = {a: schedule.access[A], b: schedule.access[B]}
+    hertz = schedule.machine.gigahertz * 1e9
+    return {
+        "kernel": schedule.family,
+        "vectors_along": [axis.name for axis in lanes.axes[: lanes.run_rank]],
+        "tile": list(schedule.tile) if schedule.family == "packed" else None,
+        "blocks": {group.name: _digits(group) for group in schedule.groups if group.axes},
+        "operands": {
+            name: reads[at].name.lower().replace("_", " ") for at, name in enumerate(operand_names)
+        },
+        "threads": schedule.threads,
+        "tasks": prod(group.parts for group in schedule.groups),
+        "predicted_seconds": schedule.cycles / hertz,
+        "traffic_bytes": round(schedule.estimate.traffic_bytes),
+        "bound": schedule.estimate.bound,
+    }
+
+
+def _digits(group: Group) -> list[Facts]:
+    return [
+        {"index": axis.name, "block": block, "extent": axis.extent}
+        for axis, block in zip(group.axes, group.blocks, strict=True)
+    ]
+
+
+def _step_lines(step: Facts) -> Lines:
+    yield "route", f"our {step['kernel']} kernel, on {step['machine']}"
+    yield "view", view_text(step)
+    yield "tile", _tile_text(step)
+    for at, (name, digits) in enumerate(step["blocks"].items()):
+        cuts = [f"{digit['index']} {digit['block']}/{digit['extent']}" for digit in digits]
+        yield "" if at else "blocks", f"{name}: {' x '.join(cuts)}"
+    yield "operands", ", ".join(f"{name} {how}" for name, how in step["operands"].items())
+    yield "threads", f"{step['threads']}, sharing {step['tasks']} task(s)"
+    yield from prediction_lines(step)
+    for at, other in enumerate(step["rejected"]):
+        yield "" if at else "rejected", f"{other['kernel']}, {_tile_text(other)}: {verdict(other, step)}"
+
+
+def _tile_text(facts: Facts) -> str:
+    along = f"vectors along {', '.join(facts['vectors_along']) or 'one element'}"
+    return "{} rows x {} {}".format(*facts["tile"], along) if facts["tile"] else along

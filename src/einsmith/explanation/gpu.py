@@ -1,0 +1,77 @@
+"""Explains a plan for a GPU."""
+
+from functools import partial
+
+from einsmith.explanation.report import Explanation, Facts, Lines, prediction_lines, report, verdict, view_text
+from einsmith.planning.view import View
+from einsmith.runtime.gpu.plans import OnGpu
+from einsmith.runtime.plans import Plan, Step
+from einsmith.targets.gpu.cost import Estimate
+from einsmith.targets.gpu.evidence import evidence_for
+from einsmith.targets.gpu.schedule import Candidate, Schedule
+from einsmith.units import format_bytes
+
+_RUNNERS_UP = 3
+_PRUNED = 2
+
+
+def explain(problem: str, plan: Plan[Schedule], target: OnGpu) -> Explanation:
+    heading = {"target": f"cuda:sm_{target.device.capability}"}
+    totals = {x.statement.output.tensor for x in plan.steps if x.schedule and x.schedule.depth_parts > 1}
+    return report(problem, plan, heading, partial(_step_facts, target, totals), _step_lines)
+
+
+def _step_facts(target: OnGpu, partial_results: set[str], step: Step[Schedule], view: View) -> Facts:
+    chosen, device = step.schedule, target.device
+    assert chosen
+    names = [factor.tensor for factor in step.statement.reads]
+    a, b = (names[-1], names[0]) if chosen.product.swapped else (names[0], names[-1])
+    labels = {"A": a, "B": b, "C": step.statement.output.tensor}
+    product = chosen.product.whole or chosen.product
+    candidates, pruned = target.rank(product, adds_parts=names[0] in partial_results)
+    counted_apart = chosen.estimate.adding_seconds  # as the next step
+    reasons = list({x.reason.split()[-1]: x for x in pruned}.values())
+    return {
+        "kernel": chosen.family,
+        "machine": f"{device.name}, {device.architecture}, {device.multiprocessors} multiprocessors",
+        "choices": {labels.get(name, name): text for name, text in chosen.facts.items()},
+        "blocks": chosen.blocks,
+        "threads": chosen.threads,
+        "shared_bytes": chosen.shared_bytes,
+        "waves": chosen.estimate.waves,
+        "depth_parts": chosen.depth_parts,
+        **_estimate_facts(chosen.estimate, counted_apart),
+        "evidence": evidence_for(chosen),
+        "rejected": [{"idea": x.idea, **_estimate_facts(x.estimate, counted_apart)} for x in _rivals(candidates)],
+        "pruned": [x._asdict() for x in reasons[:_PRUNED]],
+    }
+
+
+def _rivals(candidates: list[Candidate]) -> list[Candidate]:
+    """The runners-up, and the best of each other kernel."""
+    distinct = list({x.idea: x for x in reversed(candidates)}.values())
+    distinct.sort(key=candidates.index)
+    best_of_kind = {type(x): x for x in reversed(distinct)}.values()
+    return [x for at, x in enumerate(distinct) if at and (at <= _RUNNERS_UP or x in best_of_kind)]
+
+
+def _estimate_facts(estimate: Estimate, counted_apart: float) -> Facts:
+    return {
+        "predicted_seconds": estimate.seconds - counted_apart,
+        "traffic_bytes": round(estimate.traffic_bytes),
+        "bound": estimate.bound,
+    }
+
+
+def _step_lines(step: Facts) -> Lines:
+    yield "route", f"our {step['kernel']} kernel, on {step['machine']}"
+    yield "view", view_text(step)
+    yield from step["choices"].items()
+    blocks = f"{step['blocks']} of {step['threads']} threads and {format_bytes(step['shared_bytes'])}"
+    parts = f", with the depth in {step['depth_parts']} parts" if step["depth_parts"] > 1 else ""
+    yield "blocks", f"{blocks}, in {step['waves']:.3g} wave(s){parts}"
+    yield from prediction_lines(step)
+    yield "evidence", step["evidence"]
+    rejected = [f"{other['idea']}: {verdict(other, step)}" for other in step["rejected"]]
+    for at, text in enumerate(rejected + [f"{x['idea']}: {x['reason']}" for x in step["pruned"]]):
+        yield "" if at else "rejected", text

@@ -1,0 +1,1 @@
+"""Calls on arrays that live on a GPU. Nothing here is imported until one arrives."""

@@ -1,0 +1,91 @@
+"""Launches one schedule's kernel, with as little work on the host as can be."""
+
+import ctypes
+import struct
+import threading
+from array import array
+from typing import Any
+
+import numpy as np
+
+from einsmith.runtime.gpu.driver import Card, api, check
+from einsmith.runtime.native import aligned_memory
+from einsmith.runtime.scales import UNSCALED, Scales
+from einsmith.targets.gpu.schedule import Schedule, TensorMap, flatten
+from einsmith.targets.gpu.source import kernel_source
+
+# The parameters lie in one buffer: `Call` (kernels/digits.cuh), two tensor maps, and the shape.
+_POINTERS, _CONJUGATES = struct.Struct("QQQ"), struct.Struct("24xii")
+_ALPHA, _BETA, _MAPS, _SHAPE = 32, 48, (64, 192), 320
+_DIGIT_FIELDS = 8
+
+
+class Launch:
+    def __init__(self, schedule: Schedule, card: Card, fixes_shape: bool) -> None:
+        self._cuda, self._schedule = api(), schedule
+        function = card.function(kernel_source(schedule, fixes_shape), schedule.family)
+        self._grid = (function, schedule.blocks, 1, 1, schedule.threads, 1, 1, schedule.shared_bytes)
+
+        unused = (schedule.digit_capacity - len(schedule.shape["digits"])) * _DIGIT_FIELDS
+        shape = array("q" if schedule.is_wide else "i", [*flatten(schedule.shape), *[0] * unused])
+        memory, offset = aligned_memory(_SHAPE + len(shape) * shape.itemsize)
+        self._buffer = memory.data[offset:]
+        self._buffer[_SHAPE : _SHAPE + len(shape) * shape.itemsize] = shape.tobytes()
+        _CONJUGATES.pack_into(self._buffer, 0, *schedule.product.conjugates)
+        self._start = start = memory.ctypes.data + offset
+        self._parameters = array("Q", [start, start + _SHAPE, *(start + at for at in _MAPS)])
+        self._parameters_address = self._parameters.buffer_info()[0]
+
+        self._swapped, self._has_maps = schedule.product.swapped, any(schedule.tensor_maps)
+        self._mapped: dict[int, tuple[int, Any]] = {}  # each tensor map, after its array's address
+        self._set_scales(UNSCALED)
+        self._lock = threading.Lock()  # the driver reads the buffer with the GIL released
+
+    def run(self, a: int, b: int, c: int, scales: Scales, stream: int) -> None:
+        """Takes addresses. The card's context must be current."""
+        if self._swapped:
+            a, b = b, a
+        with self._lock:
+            _POINTERS.pack_into(self._buffer, 0, a, b, c)
+            if scales is not self._scales:
+                self._set_scales(scales)
+            if self._has_maps:
+                self._point_maps_at(a, b)
+            answer = self._cuda.cuLaunchKernel(*self._grid, stream, self._parameters_address, 0)
+        if answer[0]:
+            check(answer, "launch a kernel")
+
+    def _set_scales(self, scales: Scales) -> None:
+        with np.errstate(over="ignore"):
+            values = scales.as_array(self._schedule.product.sum_type)
+        for at, value in zip((_ALPHA, _BETA), values, strict=True):
+            self._buffer[at : at + values.itemsize] = value.tobytes()
+        self._scales = scales
+
+    def _point_maps_at(self, *addresses: int) -> None:
+        for at, layout, address in zip(_MAPS, self._schedule.tensor_maps, addresses, strict=True):
+            if layout is None:
+                continue
+            last_address, tensor_map = self._mapped.get(at) or self._encode(at, layout, address)
+            if address != last_address:
+                check(self._cuda.cuTensorMapReplaceAddress(tensor_map, address), "move a tensor map")
+            self._mapped[at] = address, tensor_map
+
+    def _encode(self, at: int, layout: TensorMap, address: int) -> tuple[int, Any]:
+        cuda = self._cuda
+        answer = cuda.cuTensorMapEncodeTiled(
+            cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+            len(layout.extents),
+            address,
+            [*map(cuda.cuuint64_t, layout.extents)],
+            [*map(cuda.cuuint64_t, layout.strides)],
+            [*map(cuda.cuuint32_t, layout.box)],
+            [cuda.cuuint32_t(1)] * len(layout.box),
+            cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            cuda.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+        encoded = check(answer, "describe a tensor to the copy engine")
+        self._buffer[at : at + 128] = ctypes.string_at(encoded.getPtr(), 128)
+        return address, cuda.CUtensorMap(self._start + at)

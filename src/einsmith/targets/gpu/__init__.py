@@ -1,0 +1,1 @@
+"""The GPU target: devices as data, choosing a schedule, and printing its kernel."""

@@ -1,0 +1,220 @@
+"""Orders in which to count through a group of axes, and the memory that a stretch of one covers."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from math import gcd, prod
+from typing import NamedTuple
+
+from einsmith.planning.view import Axis
+from einsmith.targets.gpu.devices import LINE_BYTES, SECTOR_BYTES
+from einsmith.targets.gpu.product import Axes, Product
+
+MAX_RAGGED = 2  # axes of a group whose digits may count past their end
+
+
+def ceil_div(x: int, y: int) -> int:
+    return -(-x // y)
+
+
+def round_up(x: int, multiple: int) -> int:
+    return ceil_div(x, multiple) * multiple
+
+
+class Digit(NamedTuple):
+    """Adds `weight` to its axis's index for each of its `radix` values."""
+
+    axis: Axis
+    radix: int
+    weight: int = 1
+
+    def stride(self, tensor: int) -> int:
+        return self.axis.strides[tensor] * self.weight
+
+    def __str__(self) -> str:
+        name = self.axis.name if self.weight == 1 else f"{self.axis.name}/{self.weight}"
+        return f"{name}:{self.radix}"
+
+
+Digits = tuple[Digit, ...]
+
+
+def size_of(digits: Iterable[Digit]) -> int:
+    return prod([digit.radix for digit in digits])
+
+
+def ragged_axes(digits: Iterable[Digit]) -> list[Axis]:
+    """In the order of their first digits."""
+    covered: dict[Axis, int] = {}
+    for axis, radix, weight in digits:
+        covered[axis] = max(covered.get(axis, 0), radix * weight)
+    return [axis for axis, values in covered.items() if values > axis.extent]
+
+
+def in_memory_order(axes: Axes, tensor: int) -> list[Axis]:
+    """Fastest first. Those that the tensor lacks come last."""
+    return sorted(axes, key=lambda axis: (not axis.strides[tensor], abs(axis.strides[tensor])))
+
+
+class Splitter:
+    """Hands out the digits of some axes, lowest first."""
+
+    def __init__(self, axes: Axes) -> None:
+        self._axes = axes
+        self._weights = dict.fromkeys(axes, 1)
+        self._ragged: set[Axis] = set()
+
+    def take(self, tensor: int, room: int, multiple: int = 1, resumes: bool = True) -> Digits:
+        """A run of the tensor, of at most `room` positions, whose first digit is a multiple of
+        `multiple` if there is room. Unless it `resumes` axes that are split, it ends at one."""
+        digits: list[Digit] = []
+        for axis in in_memory_order(self._axes, tensor):
+            weight = self._weights[axis]
+            left = ceil_div(axis.extent, weight)
+            if left == 1:
+                continue
+            if weight > 1 and not resumes:
+                break
+            radix = self._radix(axis, left, room, gcd(multiple, 1 << room.bit_length() - 1))
+            if radix < 2:
+                break
+            digits.append(Digit(axis, radix, weight))
+            self._weights[axis] *= radix
+            if left % radix:
+                self._ragged.add(axis)
+            if radix != left:
+                break
+            room, multiple = room // radix, 1
+        return tuple(digits)
+
+    def _radix(self, axis: Axis, left: int, room: int, multiple: int) -> int:
+        room -= room % multiple
+        even = round_up(ceil_div(left, ceil_div(left, room)), multiple)
+        radix = even if left % even == 0 or left < even else room
+        if left % radix and len(self._ragged | {axis}) > MAX_RAGGED:
+            return next(divisor for divisor in range(room, 0, -1) if left % divisor == 0)
+        return radix
+
+    def rest(self, product: Product) -> Digits:
+        """What is left, with the digits first that continue a large tensor's runs."""
+        digits = [
+            Digit(axis, ceil_div(axis.extent, weight), weight)
+            for axis, weight in self._weights.items()
+            if weight < axis.extent
+        ]
+        heaviest = max(product.bytes)
+
+        def distance(digit: Digit) -> float:
+            strides = [abs(digit.stride(t)) * heaviest / size for t, size in enumerate(product.bytes)]
+            return min(filter(None, strides), default=0)
+
+        return tuple(sorted(digits, key=distance))
+
+
+@dataclass(frozen=True)
+class Order:
+    """The rows, columns or depth of a tiled product; see `Side` in kernels/tiles.cuh."""
+
+    low: Digits  # a run of the first tensor
+    high: Digits  # a run of the second, if it takes these two the other way round
+    rest: Digits
+
+    @cached_property
+    def digits(self) -> Digits:
+        return self.low + self.high + self.rest
+
+    @cached_property
+    def second_digits(self) -> Digits:
+        return self.high + self.low + self.rest
+
+    @cached_property
+    def size(self) -> int:
+        return size_of(self.digits)
+
+    @cached_property
+    def unit(self) -> int:
+        """A tile takes a multiple of this many positions."""
+        return size_of(self.low + self.high) if self.high else 1
+
+    @cached_property
+    def guards(self) -> tuple[Axis | None, Axis | None]:
+        """The ragged axis among the low digits, and that among the high ones."""
+        ragged = ragged_axes(self.digits)
+        low, high = ([x.axis for x in run if x.axis in ragged] for run in (self.low, self.high))
+        return (low[0] if low else None, high[0] if high else None)
+
+    def vector_digit(self, is_second: bool) -> Digit | None:
+        """A vector's length is judged by its run's guard, which must be on its own axis."""
+        which = is_second and bool(self.high)
+        run = self.high if which else self.low
+        return run[0] if run and self.guards[which] in (None, run[0].axis) else None
+
+    def __str__(self) -> str:
+        return " ".join(map(str, self.digits)) or "none"
+
+
+def plain_order(axes: Axes, tensor: int, multiple: int = 1) -> Order:
+    """The tensor's own order, with its first axis padded to a multiple."""
+    digits = tuple(Digit(axis, axis.extent) for axis in in_memory_order(axes, tensor))
+    padded = tuple(x._replace(radix=round_up(x.radix, multiple)) for x in digits[:1])
+    return Order(padded, (), digits[1:])
+
+
+class Run(NamedTuple):
+    """A request for adjacent elements of a tensor."""
+
+    tensor: int
+    length: int
+    multiple: int
+
+
+def interleaved_order(product: Product, axes: Axes, first: Run, second: Run) -> Order | None:
+    """A short run of each of two tensors. The second's length counts the first's too."""
+    splitter = Splitter(axes)
+    low = splitter.take(*first)
+    high = splitter.take(second.tensor, second.length // size_of(low), second.multiple, False)
+    return Order(low, high, splitter.rest(product)) if low and high else None
+
+
+def leading(digits: Sequence[Digit], positions: int) -> list[Digit]:
+    """The digits that so many positions from the start take, and how many values of each."""
+    taken = []
+    for digit in digits:
+        if positions <= 1:
+            break
+        taken.append(digit if digit.radix <= positions else digit._replace(radix=positions))
+        positions = ceil_div(positions, digit.radix)
+    return taken
+
+
+class Footprint(NamedTuple):
+    runs: int
+    run_bytes: int
+    alignment: int  # that the runs' starts can be counted on to have
+
+    def _covered(self, unit: int) -> int:
+        return self.runs * (self.run_bytes + unit - gcd(self.alignment, self.run_bytes, unit))
+
+    @property
+    def sector_bytes(self) -> int:
+        """What is moved, on average."""
+        return self._covered(SECTOR_BYTES)
+
+    @property
+    def lines(self) -> float:
+        return self._covered(LINE_BYTES) / LINE_BYTES
+
+
+def footprint(digits: Iterable[Digit], tensor: int, itemsize: int, vector: int = 1) -> Footprint:
+    """The runs of a tensor that a box of digits covers, with so many elements at each position."""
+    runs, span, alignment = 1, itemsize * vector, LINE_BYTES
+    steps = [
+        (abs(axis.strides[tensor]) * weight * itemsize, min(radix, ceil_div(axis.extent, weight)))
+        for axis, radix, weight in digits
+    ]
+    for stride, values in sorted(steps):
+        if runs == 1 and stride < span + SECTOR_BYTES:
+            span += (values - 1) * stride
+        else:
+            runs, alignment = runs * values, gcd(alignment, stride)
+    return Footprint(runs, span, alignment)

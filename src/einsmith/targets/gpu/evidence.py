@@ -1,0 +1,23 @@
+"""What has been run on a card. Emulation proves indexing; only hardware proves the instructions'
+meaning, speed, and the absence of races. Update this, and docs/gpu.md, when `./test-gpu` has passed.
+"""
+
+from einsmith.targets.gpu.schedule import Schedule
+
+# Instructions, by architecture, whose forms and layouts gave right results in prototypes on an H200.
+_PROVED_FORMS = {("MMA_FLOAT64", 90), ("WGMMA", 90)}
+_UNPROVED_HANDICAP = 1.1
+
+
+def handicap(instruction: str, capability: int) -> float:
+    """A form that has never run must be clearly faster to be chosen."""
+    is_safe = instruction == "FMA" or (instruction, capability) in _PROVED_FORMS
+    return 1 if is_safe else _UNPROVED_HANDICAP
+
+
+def evidence_for(schedule: Schedule) -> str:
+    text = "tested by emulation; this kernel has not run on a GPU"
+    instruction = schedule.constants.get("INSTRUCTION")
+    if instruction and (instruction.member, schedule.device.capability) in _PROVED_FORMS:
+        return f"{text}, though its matrix instruction has, in a prototype"
+    return text

@@ -1,0 +1,177 @@
+"""Candidates for Hopper's kernel (kernels/hopper.cu): enumerating, pruning and pricing them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import product as combinations
+
+from einsmith.planning.view import A, B, C
+from einsmith.targets.gpu import stores
+from einsmith.targets.gpu.cost import (
+    BLOCK_START,
+    MEMORY_LATENCY,
+    Estimate,
+    Work,
+    estimate_launch,
+    with_sum_of_parts,
+)
+from einsmith.targets.gpu.devices import LINE_BYTES, MAX_BLOCKS
+from einsmith.targets.gpu.digits import ceil_div, plain_order, size_of
+from einsmith.targets.gpu.loads import BOX, Load, Tiling
+from einsmith.targets.gpu.product import NARROW_LIMIT, TENSORS, Axes, count
+from einsmith.targets.gpu.schedule import Pruned, Schedule
+from einsmith.targets.gpu.sides import Sides
+from einsmith.targets.gpu.tiles import Grid, table_bytes
+
+WARPGROUP, CONSUMERS = 128, 2
+ROWS = CONSUMERS * BOX
+COLUMN_SIZES = (64, 128, 192, 256)
+STAGED_COLUMNS = 64
+
+_STAGE_ALIGNMENT = 1024
+_MOST_STAGES = 6
+_HELD_REGISTERS = 40
+# For a producer and a consumer, by the number of producers. They add up to what the launch has.
+_REGISTERS = {1: (72, 216), 2: (88, 168)}
+
+
+@dataclass(frozen=True, slots=True)
+class Candidate:
+    grid: Grid
+    stages: int
+    part_steps: int
+    estimate: Estimate
+
+    @property
+    def idea(self) -> str:
+        parts = ceil_div(self.grid.depth.tiles, self.part_steps)
+        return _idea(self.grid) + (f", depth in {parts} parts" if parts > 1 else "")
+
+    @property
+    def instruction(self) -> str:
+        return self.grid.instruction.kind
+
+    def schedule(self) -> Schedule:
+        grid, producers = self.grid, _producers(self.grid)
+        staged = grid.columns._replace(size=STAGED_COLUMNS)
+        row_step = size_of(grid.rows.order.high)
+        pitch = stores.staging_pitch(grid.product, staged, grid.staging, grid.store, row_step)
+        shape, is_wide = grid.shape(1, self.part_steps, pitch)
+        constants = grid.constants(self.stages, producers * WARPGROUP) | {
+            "THREADS": (producers + CONSUMERS) * WARPGROUP,
+            "PRODUCER_REGISTERS": _REGISTERS[producers][0],
+            "CONSUMER_REGISTERS": _REGISTERS[producers][1],
+            "WARP_ROWS": 16,
+            "WARP_COLUMNS": grid.columns.size,
+            "ADJACENT_ROWS": 1,
+            "STAGED_COLUMNS": STAGED_COLUMNS,
+        }
+        for name, load in zip(("OperandA", "OperandB"), grid.loads, strict=True):
+            constants[name]["AT_ONCE"] = _copies_at_once(grid, load)
+        tile = (
+            f"{grid.name} in {self.stages} stages; {producers} producer(s) and {CONSUMERS} "
+            f"consumers, on {grid.instruction.name}"
+        )
+        return Schedule(
+            "hopper",
+            grid.product,
+            grid.device,
+            constants,
+            shape,
+            is_wide,
+            blocks=min(shape["tasks"], grid.device.multiprocessors),
+            shared_bytes=_shared_bytes(grid, self.stages, is_wide, pitch),
+            depth_parts=shape["tasks"] // grid.tiles,
+            estimate=self.estimate,
+            facts={"tile": tile} | grid.facts(),
+            tensor_maps=tuple(load.tensor_map for load in grid.loads),
+        )
+
+
+def _idea(grid: Grid) -> str:
+    boxed = sum(load.copy == "BOXES" for load in grid.loads)
+    return f"hopper {grid.name}, {boxed} operand(s) by TMA, {grid.instruction.name}"
+
+
+def _producers(grid: Grid) -> int:
+    """Copies through registers need more threads, to keep enough bytes on their way."""
+    return 2 if any(load.registers_per_copy(grid.product) for load in grid.loads) else 1
+
+
+def _copies_at_once(grid: Grid, load: Load) -> int:
+    copies, each = load.copies(_producers(grid) * WARPGROUP), load.registers_per_copy(grid.product)
+    return ceil_div(copies, ceil_div(copies, min(_HELD_REGISTERS // max(each, 1), 8)))
+
+
+def _shared_bytes(grid: Grid, stages: int, is_wide: bool, pitch: int) -> int:
+    """`Shared` in the kernel, room to align it, and the staged results."""
+    stage = sum(load.tile_bytes(grid.instruction) for load in grid.loads) + 16
+    positions = 2 * ROWS + (CONSUMERS + 1) * grid.columns.size
+    staged = ROWS * pitch * stores.staged_type(grid.product).itemsize
+    return _STAGE_ALIGNMENT + stages * stage + table_bytes(positions, BOX, stages, is_wide) + staged
+
+
+def candidates(sides: Sides, splits: bool) -> Iterator[Candidate | Pruned]:
+    product = sides.product
+    if min(count(product.m), count(product.n)) < BOX // 2 or count(product.k) < BOX:
+        return
+    depths = _with_boxes(sides.depth(BOX), product.k, (A, B))
+    all_rows = _with_boxes(sides.side(A, ROWS, BOX), product.m, (A,))
+    for size in COLUMN_SIZES:
+        all_columns = _with_boxes(sides.side(B, size, STAGED_COLUMNS), product.n, (B,))
+        for rows, columns, depth in combinations(all_rows, all_columns, depths):
+            a, b = sides.load(A, rows, depth), sides.load(B, columns, depth)
+            if a and b and min(a.vector, b.vector) > 1:
+                store = sides.store(rows._replace(size=BOX), columns._replace(size=STAGED_COLUMNS))
+                staging = stores.plan_staging(product, columns, STAGED_COLUMNS)
+                parts = (rows, columns, depth, (a, b), store, staging)
+                yield from _priced(Grid(product, sides.device, sides.instruction, *parts), splits)
+
+
+def _with_boxes(best: Tiling, axes: Axes, operands: tuple[int, ...]) -> list[Tiling]:
+    """Adds the orders in which a tile is made of boxes."""
+    boxed = [best._replace(order=plain_order(axes, x, BOX)) for x in operands if len(axes) <= 2]
+    return list(dict.fromkeys([*boxed, best] if len(axes) > 1 else boxed))
+
+
+def _priced(grid: Grid, splits: bool) -> Iterator[Candidate | Pruned]:
+    product, device, columns = grid.product, grid.device, grid.columns.size
+    size = stores.staged_type(product).itemsize
+    pitch = STAGED_COLUMNS + stores.MOST_PADDING * 16 // size
+    # Padding to boxes, or a split depth, can multiply an offset, though not by this much.
+    may_be_wide = max(*map(product.span, TENSORS), count(product.k)) >= NARROW_LIMIT // 64
+    may_be_wide = may_be_wide and grid.shape(1, grid.depth.tiles, pitch)[1]
+    fitting = [
+        stages
+        for stages in range(3, _MOST_STAGES + 1)
+        if _shared_bytes(grid, stages, may_be_wide, pitch) <= device.block_shared_bytes
+    ]
+    if not fitting:
+        yield Pruned(_idea(grid), "has room in shared memory for fewer than 3 stages")
+        return
+    stages = fitting[-1]
+
+    read = CONSUMERS * (BOX + columns) * BOX * 2 / LINE_BYTES
+    step = Work(ROWS * columns * BOX / grid.instruction.rate, read, 300, 0)
+    step = step.plus(grid.loads[A].work).plus(grid.loads[B].work)
+    # A producer waits for each lot of copies that goes through its registers.
+    threads = _producers(grid) * WARPGROUP
+    waits = sum(
+        ceil_div(load.copies(threads), _copies_at_once(grid, load))
+        for load in grid.loads
+        if load.registers_per_copy(product)
+    )
+    producing = waits * MEMORY_LATENCY * 0.6 + 2.5 * step.instructions / (threads / 32)
+    step_alone = max(step.cycles(device), producing, 2 * MEMORY_LATENCY / (stages - 1))
+    lots = CONSUMERS * columns // STAGED_COLUMNS
+    ends = stores.staging_work(grid.staging, ROWS * columns).plus(grid.store.work, lots)
+    ends_alone = BLOCK_START + 2 * ends.cycles(device) + 100 * lots
+
+    for steps in grid.part_steps(1, splits):
+        parts = ceil_div(grid.depth.tiles, steps)
+        if grid.tiles * parts <= MAX_BLOCKS:
+            waves = ceil_div(grid.tiles * parts, device.multiprocessors)
+            alone = ends_alone + steps * step_alone + (BLOCK_START + MEMORY_LATENCY) / waves
+            work, traffic = ends.plus(step, steps), grid.traffic(1, parts)
+            estimate = estimate_launch(device, grid.tiles * parts, 1, work, alone, *traffic)
+            estimate = with_sum_of_parts(estimate, device, parts, product.bytes[C])
+            yield Candidate(grid, stages, steps, estimate)

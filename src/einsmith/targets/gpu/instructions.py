@@ -1,0 +1,61 @@
+"""The ways to multiply, as data. Their lane layouts are in kernels/hardware.cuh."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from einsmith.ir.dtypes import BFLOAT16, FLOAT16, DType, name_of
+from einsmith.targets.gpu.devices import VECTOR_BYTES, Device
+from einsmith.targets.gpu.product import Product
+
+_WORD = np.dtype(np.uint32)
+
+
+class Instruction(NamedTuple):
+    kind: str  # a member of `Instruction` in kernels/elements.cuh
+    element: DType  # in shared memory
+    register: DType  # as the instruction takes it
+    accumulator: DType
+    depth: int  # of a slice
+    rate: float  # of the problem's own multiply-adds, in a cycle on a multiprocessor
+
+    @property
+    def name(self) -> str:
+        return {
+            "FMA": f"{name_of(self.element)} multiply-adds",
+            "MMA_FLOAT64": "float64 mma.sync",
+            "MMA_TF32": "TF32 mma.sync",
+            "MMA_16_BIT": f"{name_of(self.element)} mma.sync",
+            "WGMMA": f"{name_of(self.element)} wgmma",
+        }[self.kind]
+
+    @property
+    def real_products(self) -> int:
+        return 4 if self.element.kind == "c" else 1
+
+
+def instructions_for(product: Product, device: Device) -> list[Instruction]:
+    """Those worth weighing. None loses precision, unless TF32 is allowed."""
+    rates, sums = device.rates, product.sum_type
+    a, b, _ = product.dtypes
+    if a == b and a in (FLOAT16, BFLOAT16) and sums == np.float32 and rates.mma16:
+        kinds = {"MMA_16_BIT": rates.mma16, "WGMMA": rates.wgmma}
+        return [Instruction(kind, a, _WORD, sums, 16, rate) for kind, rate in kinds.items() if rate]
+    if sums.kind == "b":
+        return []
+
+    parts = 2 if sums.kind == "c" else 1
+    is_single = sums.itemsize == 4 * parts
+    if is_single and sums.kind != "u" and product.allows_tf32 and rates.tf32:
+        return [Instruction("MMA_TF32", sums, sums, sums, 8, rates.tf32 / parts**2)]
+    plain_rate: float = rates.fma32 if is_single else rates.fma64
+    if sums.kind == "u":
+        plain_rate = rates.fma32 / (2 if is_single else 8)
+    plain = Instruction("FMA", sums, sums, sums, VECTOR_BYTES // sums.itemsize, plain_rate / parts**2)
+    if sums.kind == "u" or rates.mma64 < plain_rate:
+        return [plain]
+    # Single precision can go through the double-precision tensor cores too. They are as fast as its
+    # own multiply-adds, and leave the issue slots free for moving data.
+    double = np.result_type(sums, np.float64)
+    wide = Instruction("MMA_FLOAT64", sums, double, double, 8, rates.mma64 / parts**2)
+    return [wide, plain] if is_single else [wide]

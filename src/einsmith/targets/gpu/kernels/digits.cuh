@@ -1,0 +1,62 @@
+/* Addressing. A group of indices is counted through as one number, whose digits are the indices or
+ * parts of them. An element's offset is then a sum with one term from each of its groups. */
+#include "elements.cuh"
+
+#include "constants.cuh"
+
+/* What changes from call to call. */
+struct Call {
+    const TypeOfA *a;
+    const TypeOfB *b;
+    TypeOfC *c;
+    int conjugates[2];
+    alignas(16) Sum alpha;
+    alignas(16) Sum beta;
+};
+
+/* Division by multiplying (Granlund and Montgomery, 1994), for numbers below 2^31. */
+struct Divisor {
+    Index value, multiplier, shift;
+};
+
+template <class Integer> struct Division {
+    Integer quotient, remainder;
+};
+
+template <class Integer> DEVICE Division<Integer> divide(Integer number, const Divisor &by) {
+    Integer quotient;
+    if constexpr (sizeof(Integer) == 8) quotient = number / by.value;
+    else quotient = (multiply_high(number, by.multiplier) + number) >> by.shift;
+    return {quotient, Integer(number - quotient * by.value)};
+}
+
+/* Digits may count past the end of an index that they split or pad. A group can have two such
+ * indices, and a digit's weights say how far it moves each. */
+struct Digit {
+    Divisor radix;
+    Index strides[3], weights[2];
+};
+
+struct Group {
+    Index first_digit, digit_count, size;
+    Index limits[2];
+};
+
+struct Location {
+    Index offsets[3];
+    Index room[2]; /* how many values are left of each of those two indices */
+};
+
+DEVICE Location locate(const Digit *digits, const Group &group, Index position) {
+    Location at = {{0, 0, 0}, {position < group.size ? group.limits[0] : 0, group.limits[1]}};
+    UNROLL_BY(HAS_FIXED_SHAPE ? DIGITS : 1) for (int i = 0; i < group.digit_count; i++) {
+        const Digit &digit = digits[group.first_digit + i];
+        const auto [rest, value] = divide(position, digit.radix);
+        UNROLL for (int t = A; t <= C; t++) at.offsets[t] += value * digit.strides[t];
+        UNROLL for (int g = 0; g < 2; g++) at.room[g] -= value * digit.weights[g];
+        position = rest;
+    }
+    return at;
+}
+
+DEVICE bool is_inside(const Location &at) { return at.room[0] > 0 && at.room[1] > 0; }

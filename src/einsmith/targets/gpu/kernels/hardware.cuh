@@ -1,0 +1,172 @@
+/* The hardware's primitives. No other file has PTX or names a CUDA built-in, so the kernels also
+ * run on a CPU, against twins of these functions. See the PTX ISA for each instruction. */
+#define DEVICE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+#define PRAGMA(text) _Pragma(#text)
+#define UNROLL_BY(count) PRAGMA(unroll(count))
+#define KEEP_LOOP UNROLL_BY(1)
+
+struct Half {
+    unsigned short bits;
+};
+struct BFloat16 {
+    unsigned short bits;
+};
+
+DEVICE int thread_index() { return threadIdx.x; }
+DEVICE int block_index() { return blockIdx.x; }
+DEVICE int block_count() { return gridDim.x; }
+DEVICE void sync_block() { __syncthreads(); }
+DEVICE unsigned multiply_high(unsigned x, unsigned y) { return __umulhi(x, y); }
+
+/* The low word of `high:low >> bits`, for fewer than 32 bits. */
+DEVICE unsigned shift_pair(unsigned low, unsigned high, int bits) {
+    return __funnelshift_r(low, high, bits);
+}
+
+DEVICE char *shared_memory() {
+    extern __shared__ __align__(16) char memory[];
+    return memory;
+}
+
+DEVICE unsigned shared_address(const void *at) { return (unsigned)__cvta_generic_to_shared(at); }
+
+/* A read of shared memory that a whole warp makes together, and that must be free of conflicts. */
+template <class T> DEVICE T read_together(const T *at) { return *at; }
+
+/* The aligned 16 bytes that hold `at`. Some may lie outside its array, but none outside its page. */
+DEVICE void read_around(const void *at, unsigned (&words)[4]) {
+    const uint4 around = __ldg((const uint4 *)((unsigned long long)at & ~15ull));
+    words[0] = around.x, words[1] = around.y, words[2] = around.z, words[3] = around.w;
+}
+
+DEVICE float widen(BFloat16 x) { return __uint_as_float((unsigned)x.bits << 16); }
+
+DEVICE float widen(Half x) {
+    float wide;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
+    return wide;
+}
+
+/* Two floats, each rounded to the nearest value of the first argument's type, in one word. */
+DEVICE unsigned round_pair(Half, float low, float high) {
+    unsigned pair;
+#if __CUDA_ARCH__ >= 800
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+#else
+    asm("{ .reg .f16 x, y; cvt.rn.f16.f32 x, %1; cvt.rn.f16.f32 y, %2; mov.b32 %0, {x, y}; }"
+        : "=r"(pair)
+        : "f"(low), "f"(high));
+#endif
+    return pair;
+}
+
+DEVICE unsigned round_pair(BFloat16, float low, float high) {
+#if __CUDA_ARCH__ >= 800
+    unsigned pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+#else
+    const unsigned x = __float_as_uint(low), y = __float_as_uint(high);
+    return (low != low ? 0x7fff : (x + 0x7fff + (x >> 16 & 1)) >> 16)
+        | (high != high ? 0x7fff : (y + 0x7fff + (y >> 16 & 1)) >> 16) << 16;
+#endif
+}
+
+/* Starts copying 4, 8 or 16 aligned bytes to shared memory: `wanted` of them, and then zeros. */
+template <int BYTES> DEVICE void copy_async(void *to, const void *from, int wanted = BYTES) {
+#if __CUDA_ARCH__ >= 800
+    if constexpr (BYTES == 16) {
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
+                     "l"(from), "r"(wanted));
+    } else {
+        asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(to)),
+                     "l"(from), "n"(BYTES), "r"(wanted));
+    }
+#endif
+}
+
+/* Closes a group of copies. */
+DEVICE void commit_copies() {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.commit_group;");
+#endif
+}
+
+/* Waits until at most PENDING of this thread's groups are unfinished. */
+template <int PENDING> DEVICE void wait_for_copies() {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+#endif
+}
+
+/* Loads 8 x 8 matrices of 16-bit values. Lane l points at row l % 8 of matrix l / 8, and receives
+ * of each matrix, or of its transpose, row l / 4 at columns 2 * (l % 4) and the next. */
+template <bool TRANSPOSES> DEVICE void load_matrices(const void *row, unsigned (&to)[4]) {
+#define LDMATRIX(how)                                                                              \
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4" how ".shared.b16 {%0, %1, %2, %3}, [%4];"         \
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])                              \
+                 : "r"(shared_address(row)))
+    if constexpr (TRANSPOSES) LDMATRIX(".trans");
+    else LDMATRIX("");
+#undef LDMATRIX
+}
+
+template <bool TRANSPOSES> DEVICE void load_matrices(const void *row, unsigned (&to)[2]) {
+#define LDMATRIX(how)                                                                              \
+    asm volatile("ldmatrix.sync.aligned.m8n8.x2" how ".shared.b16 {%0, %1}, [%2];"                 \
+                 : "=r"(to[0]), "=r"(to[1])                                                        \
+                 : "r"(shared_address(row)))
+    if constexpr (TRANSPOSES) LDMATRIX(".trans");
+    else LDMATRIX("");
+#undef LDMATRIX
+}
+
+/* The matrix instructions add a 16 x K by K x 8 product to sums that a warp holds. With g = lane / 4
+ * and t = lane % 4, a lane has:
+ *
+ *   sums   rows g and g + 8, each at columns 2t and 2t + 1
+ *   a      rows g and g + 8 in the first half of K, then both in the second half
+ *   b      column g in the first half of K, then in the second
+ *
+ * Within a half it has element t, or for 16-bit types the pair 2t and 2t + 1. */
+#define MMA(form, sum, operand)                                                                    \
+    asm("mma.sync.aligned." form " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "                 \
+        "{%0, %1, %2, %3};"                                                                        \
+        : sum(sums[0]), sum(sums[1]), sum(sums[2]), sum(sums[3])                                   \
+        : operand(a[0]), operand(a[1]), operand(a[2]), operand(a[3]), operand(b[0]),               \
+          operand(b[1]))
+
+DEVICE void mma(double, double (&sums)[4], const double (&a)[4], const double (&b)[2]) {
+#if __CUDA_ARCH__ >= 900
+    MMA("m16n8k8.row.col.f64.f64.f64.f64", "+d", "d");
+#elif __CUDA_ARCH__ >= 800
+    UNROLL for (int i = 0; i < 4; i++) {
+        asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
+            : "+d"(sums[i % 2 * 2]), "+d"(sums[i % 2 * 2 + 1])
+            : "d"(a[i]), "d"(b[i / 2]));
+    }
+#endif
+}
+
+DEVICE void mma(Half, float (&sums)[4], const unsigned (&a)[4], const unsigned (&b)[2]) {
+    MMA("m16n8k16.row.col.f32.f16.f16.f32", "+f", "r");
+}
+
+DEVICE void mma(BFloat16, float (&sums)[4], const unsigned (&a)[4], const unsigned (&b)[2]) {
+    MMA("m16n8k16.row.col.f32.bf16.bf16.f32", "+f", "r");
+}
+
+/* The operands must have been through round_to_tf32. */
+DEVICE void mma(float, float (&sums)[4], const float (&a)[4], const float (&b)[2]) {
+#define BITS_OF(x) "r"(__float_as_uint(x))
+    MMA("m16n8k8.row.col.f32.tf32.tf32.f32", "+f", BITS_OF);
+#undef BITS_OF
+}
+#undef MMA
+
+DEVICE float round_to_tf32(float x) {
+    unsigned bits;
+    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
+    return __uint_as_float(bits);
+}

@@ -1,0 +1,134 @@
+/* Load: a team of threads copies an operand's tile to shared memory, in the operand's own order.
+ *
+ * A tile is made of lines. They run along the depth if the operand is K_MAJOR, else along its rows
+ * (for B, the result's columns). Each thread takes the same vectors of every few lines. */
+#include "tiles.cuh"
+
+/* Padded lines keep the banks apart. Hopper instead wants boxes of 64 lines of 128 bytes, in which
+ * each line's 16-byte pieces are permuted by the line's number. */
+template <class Operand> DEVICE int offset_in_tile(int row, int k) {
+    if constexpr (INSTRUCTION == Instruction::WGMMA) {
+        const int line = Operand::K_MAJOR ? row % 64 : k, along = Operand::K_MAJOR ? k : row % 64;
+        return row / 64 * 64 * 64 + line * 64 + (along ^ line % 8 * 8);
+    } else {
+        return Operand::K_MAJOR ? row * Operand::PITCH + k : k * Operand::PITCH + row;
+    }
+}
+
+template <class Operand>
+constexpr int ELEMENTS_IN_TILE = (Operand::K_MAJOR ? Operand::ROWS : TILE_DEPTH) * Operand::PITCH;
+constexpr int STAGE_ELEMENTS = ELEMENTS_IN_TILE<OperandA> + ELEMENTS_IN_TILE<OperandB>;
+
+template <class Operand, int TEAM> struct Loader {
+    using Stored = typename Operand::Type;
+    static constexpr Copy COPY = Operand::COPY;
+    static constexpr int VECTOR = Operand::VECTOR, LANES = Operand::LANES;
+    static constexpr int LINES = Operand::K_MAJOR ? Operand::ROWS : TILE_DEPTH;
+    static constexpr int LINE_LENGTH = Operand::K_MAJOR ? TILE_DEPTH : Operand::ROWS;
+    static constexpr int LINES_AT_ONCE = TEAM / LANES, PER_LINE = LINE_LENGTH / VECTOR / LANES;
+    static constexpr int COPIES = (LINES + LINES_AT_ONCE - 1) / LINES_AT_ONCE * PER_LINE;
+
+    /* What a thread holds between the start of a copy and its finish. */
+    struct Held {
+        Vector<Stored, VECTOR> values;
+        unsigned low[4], high[4];
+        int count_and_shift;
+    };
+
+    const Stored *data;
+    const Place *rows;
+    const Side &depth_side;
+    unsigned member;
+
+    DEVICE int line(int copy) const { return member / LANES + copy / PER_LINE * LINES_AT_ONCE; }
+    DEVICE int along(int copy) const { return (member % LANES + copy % PER_LINE * LANES) * VECTOR; }
+
+    DEVICE bool takes_part(int copy) const {
+        const bool is_full_round = (copy / PER_LINE + 1) * LINES_AT_ONCE <= LINES;
+        return (TEAM % LANES == 0 || member < LINES_AT_ONCE * LANES)
+            && (is_full_round || line(copy) < LINES);
+    }
+
+    /* A TURNED operand is read in its own order of the depth, and written in the other's. */
+    DEVICE int destination(int copy, int element = 0) const {
+        int k = Operand::K_MAJOR ? along(copy) : line(copy);
+        if constexpr (Operand::TURNED)
+            k = exchange(k, depth_side.high, depth_side.low) + element * (int)depth_side.low.value;
+        return offset_in_tile<Operand>(Operand::K_MAJOR ? line(copy) : along(copy), k);
+    }
+
+    template <bool HAS_HOLES>
+    DEVICE void start(int copy, const Place *depth, Element *tile, Held &held) const {
+        if (!takes_part(copy)) return;
+        const Place across = (Operand::K_MAJOR ? rows : depth)[line(copy)];
+        const Place within = (Operand::K_MAJOR ? depth : rows)[along(copy)];
+        const Stored *from = data + (across.offset + within.offset);
+        const int count = !HAS_HOLES ? VECTOR : across.room ? smaller(within.room, VECTOR) : 0;
+
+        if constexpr (COPY == Copy::ASYNC) {
+            copy_async<VECTOR * sizeof(Stored)>(tile + destination(copy), from,
+                                                count * sizeof(Stored));
+        } else if constexpr (COPY == Copy::REGISTERS) {
+            held.values = count ? load<VECTOR>(from) : Vector<Stored, VECTOR>{};
+        } else {
+            held.count_and_shift = count * 16 + (int)((unsigned long long)from % 16);
+            read_around(from, held.low);
+            read_around(from + (count ? count - 1 : 0), held.high);
+        }
+    }
+
+    DEVICE void finish(int copy, Element *tile, const Held &held) const {
+        if constexpr (COPY != Copy::ASYNC) {
+            if (!takes_part(copy)) return;
+            Vector<Element, VECTOR> values;
+            if constexpr (COPY == Copy::SHIFTED) values = cut_out(held);
+            else values = convert_each<Element>(held.values);
+            if constexpr (Operand::TURNED) {
+                UNROLL for (int i = 0; i < VECTOR; i++) tile[destination(copy, i)] = values.at[i];
+            } else {
+                store(tile + destination(copy), values);
+            }
+        }
+    }
+
+    /* Registers cannot be indexed, so the shift is made one bit at a time. */
+    static DEVICE Vector<Element, VECTOR> cut_out(const Held &held) {
+        const int count = held.count_and_shift >> 4, shift = held.count_and_shift;
+        unsigned words[8];
+        UNROLL for (int i = 0; i < 4; i++) words[i] = held.low[i], words[i + 4] = held.high[i];
+        UNROLL for (int i = 0; i < 6; i++) words[i] = shift & 8 ? words[i + 2] : words[i];
+        UNROLL for (int i = 0; i < 5; i++) words[i] = shift & 4 ? words[i + 1] : words[i];
+        Vector<unsigned, 4> pairs;
+        UNROLL for (int i = 0; i < 4; i++) {
+            pairs.at[i] = shift_pair(words[i], words[i + 1], (shift & 2) * 8);
+        }
+        if (count < VECTOR) {
+            UNROLL for (int i = 0; i < 4; i++) {
+                pairs.at[i] &= count > 2 * i + 1 ? ~0u : count > 2 * i ? 0xffffu : 0u;
+            }
+        }
+        return reinterpret<Vector<Element, VECTOR>>(pairs);
+    }
+
+    /* Starts as many copies from `first` on as can be held. */
+    template <int COUNT>
+    DEVICE void start(int first, bool has_holes, const Place *depth, Element *tile,
+                      Held (&held)[COUNT]) const {
+        if (has_holes) {
+            UNROLL for (int i = 0; i < COUNT; i++) {
+                if (first + i < COPIES) start<true>(first + i, depth, tile, held[i]);
+            }
+        } else {
+            UNROLL for (int i = 0; i < COUNT; i++) {
+                if (first + i < COPIES) start<false>(first + i, depth, tile, held[i]);
+            }
+        }
+    }
+
+    template <int COUNT>
+    DEVICE void finish(int first, Element *tile, const Held (&held)[COUNT]) const {
+        UNROLL for (int i = 0; i < COUNT; i++) {
+            if (first + i < COPIES) finish(first + i, tile, held[i]);
+        }
+    }
+};

@@ -1,0 +1,87 @@
+/* Store: a team stages its sums in shared memory in the result's order, and writes them from there
+ * in long runs, so that stores fill whole sectors. */
+#include "tiles.cuh"
+
+/* A warp's lanes stand 8 down by 4 across. Each holds ADJACENT_ROWS rows at a time, and pairs of
+ * columns, as the matrix instructions do. */
+constexpr int THREAD_ROWS = WARP_ROWS / 8, THREAD_COLUMNS = WARP_COLUMNS / 4;
+
+DEVICE int row_of_sum(int i, int lane) {
+    return (i / ADJACENT_ROWS * 8 + lane / 4) * ADJACENT_ROWS + i % ADJACENT_ROWS;
+}
+
+DEVICE int column_of_sum(int j, int lane) { return j / 2 * 8 + lane % 4 * 2 + j % 2; }
+
+/* Stages the COUNT of a thread's columns from `first` on. STAGED_TOGETHER of them, STAGED_APART from
+ * one another in its registers, are adjacent in the result: its pairs, or if the columns' digits are
+ * exchanged, sums of several instructions. Transposing those costs nothing. */
+template <int COUNT>
+DEVICE void stage_sums(const Shape &shape, const Call &call,
+                       const Accumulator (&sums)[THREAD_ROWS][THREAD_COLUMNS], int first,
+                       int warp_row, int warp_column, int lane, Staged *staging) {
+    Staged *rows[THREAD_ROWS];
+    UNROLL for (int i = 0; i < THREAD_ROWS; i++) {
+        const int row = in_second_order(shape.rows, warp_row + row_of_sum(i, lane));
+        rows[i] = staging + row * (int)shape.staging_pitch;
+    }
+    UNROLL for (int j = 0; j < COUNT; j++) {
+        if (j / STAGED_APART % STAGED_TOGETHER) continue;
+        int column = warp_column + column_of_sum(j, lane);
+        if constexpr (EXCHANGES_COLUMNS) {
+            if (column >= shape.columns.span) continue;
+            column = exchange(column, shape.columns.low, shape.columns.high);
+        }
+        UNROLL for (int i = 0; i < THREAD_ROWS; i++) {
+            Vector<Sum, STAGED_TOGETHER> values;
+            UNROLL for (int v = 0; v < STAGED_TOGETHER; v++) {
+                values.at[v] = scale(convert<Sum>(sums[i][first + j + v * STAGED_APART]), call.alpha);
+            }
+            store(rows[i] + column, convert_each<Staged>(values));
+        }
+    }
+}
+
+template <int COUNT> DEVICE void write_vector(const Staged *from, Sum beta, TypeOfC *to) {
+    Vector<Staged, COUNT> values = load<COUNT>(from);
+    if constexpr (READS_RESULT) {
+        const auto old = convert_each<Sum>(load<COUNT>(to));
+        UNROLL for (int v = 0; v < COUNT; v++) {
+            values.at[v] = add(convert<Sum>(values.at[v]), scale(old.at[v], beta));
+        }
+    }
+    store(to, convert_each<TypeOfC>(values));
+}
+
+template <int ROWS, int TEAM, bool HAS_HOLES>
+DEVICE void write_vectors(const Shape &shape, Sum beta, const Staged *staging, const Place *rows,
+                          const Place *columns, int column_count, int member, TypeOfC *c) {
+    UNROLL_BY(4) for (int i = member; i < ROWS * column_count / RESULT_VECTOR; i += TEAM) {
+        const auto [run, in_run] = divide(i, shape.run);
+        const unsigned row = (unsigned)run % ROWS;
+        const unsigned column = ((unsigned)run / ROWS * (int)shape.run.value + in_run) * RESULT_VECTOR;
+        const Place down = rows[row], across = columns[column];
+        const Staged *from = staging + (row * (int)shape.staging_pitch + column);
+        TypeOfC *to = c + (down.offset + across.offset);
+        if (!HAS_HOLES || (down.room && across.room >= RESULT_VECTOR)) {
+            write_vector<RESULT_VECTOR>(from, beta, to);
+        } else if (RESULT_VECTOR > 1 && down.room) {
+            KEEP_LOOP for (int v = 0; v < across.room; v++) write_vector<1>(from + v, beta, to + v);
+        }
+    }
+}
+
+/* Writes ROWS x COLUMNS staged results. */
+template <int ROWS, int COLUMNS, int TEAM>
+DEVICE void write_results(const Shape &shape, const Call &call, const Task &task,
+                          const Staged *staging, const Place *rows, const Place *columns,
+                          int member) {
+    if (is_whole(shape.rows, task.first_row, TILE_ROWS)
+        && is_whole(shape.columns, task.first_column, TILE_COLUMNS)) {
+        write_vectors<ROWS, TEAM, false>(shape, call.beta, staging, rows, columns, COLUMNS, member,
+                                         task.c);
+    } else {
+        const int count = smaller(COLUMNS, (int)shape.columns.span);
+        write_vectors<ROWS, TEAM, true>(shape, call.beta, staging, rows, columns, count, member,
+                                        task.c);
+    }
+}

@@ -1,0 +1,167 @@
+/* The streaming kernel, for products with too little reuse to repay tiles: element-wise and outer
+ * products, dots, matrix-vector products, many tiny matrices, reductions and permutations.
+ *
+ * The outputs and the depth each have some digits spread over a block's threads, its lanes, and
+ * others that a thread steps through. Lanes follow memory, so that a warp's reads fill sectors. A
+ * thread moves a vector at a time, which lies along the outputs or along the depth. */
+#include "digits.cuh"
+
+/* Steps carry their group's limits; lanes have none, so that the two rooms add up. */
+struct Shape {
+    Group output_lanes, output_steps, depth_lanes, depth_steps;
+    Index depth_is_inside; /* whether neighbouring threads differ in depth, rather than in output */
+    Divisor inner_lanes, blocks;
+    Index block_steps;
+    Index part_steps, part_stride; /* each part of a split depth leaves a result of its own */
+    Index vector_strides[3];
+    Digit digits[DIGITS];
+};
+
+#include "shape.cuh"
+
+constexpr int RESULT_VECTOR = VECTOR_IS_SUMMED ? 1 : VECTOR;
+using Sums = Vector<Sum, RESULT_VECTOR>;
+
+struct Shared {
+    Sums partial[SHARES_SUMS ? OUTPUTS_AT_ONCE : 1][SHARES_SUMS ? THREADS : 1];
+    Location outputs[THREADS], depth[THREADS];
+};
+
+/* Offsets are 0 in a hole, so that it is safe to read there. */
+DEVICE Location combine(const Location &lane, const Location &step) {
+    Location at = {{}, {lane.room[0] + step.room[0], lane.room[1] + step.room[1]}};
+    UNROLL for (int t = A; t <= C; t++) at.offsets[t] = is_inside(at) ? lane.offsets[t] + step.offsets[t] : 0;
+    return at;
+}
+
+template <Spacing SPACING, int COUNT, class T>
+DEVICE Vector<T, COUNT> gather(const T *from, Index stride) {
+    if constexpr (SPACING == Spacing::ADJACENT) {
+        return load<COUNT>(from);
+    } else {
+        Vector<T, COUNT> values;
+        UNROLL for (int v = 0; v < COUNT; v++) values.at[v] = from[SPACING == Spacing::SAME ? 0 : v * stride];
+        return values;
+    }
+}
+
+/* Adds DEPTH_AT_ONCE steps to each sum. All the loads come first, so that they overlap. */
+template <int DEPTH>
+DEVICE void add_terms(const Shape &shape, const Call &call, const Location (&outputs)[OUTPUTS_AT_ONCE],
+                      const Location &lane, const Location *steps, Sums (&sums)[OUTPUTS_AT_ONCE]) {
+    Vector<TypeOfA, VECTOR> a[DEPTH][OUTPUTS_AT_ONCE];
+    Vector<TypeOfB, VECTOR> b[DEPTH][OUTPUTS_AT_ONCE];
+    bool exists[DEPTH];
+    UNROLL for (int k = 0; k < DEPTH; k++) {
+        const Location at = combine(lane, steps[k]);
+        exists[k] = is_inside(at);
+        UNROLL for (int i = 0; i < OUTPUTS_AT_ONCE; i++) {
+            a[k][i] = gather<SPACING_IN_A, VECTOR>(call.a + (outputs[i].offsets[A] + at.offsets[A]), shape.vector_strides[A]);
+            if constexpr (HAS_B)
+                b[k][i] = gather<SPACING_IN_B, VECTOR>(call.b + (outputs[i].offsets[B] + at.offsets[B]), shape.vector_strides[B]);
+        }
+    }
+    UNROLL for (int k = 0; k < DEPTH; k++) {
+        UNROLL for (int i = 0; i < OUTPUTS_AT_ONCE; i++) {
+            UNROLL for (int v = 0; v < VECTOR; v++) {
+                Sum &sum = sums[i].at[v % RESULT_VECTOR];
+                const Sum x = conjugate_if(call.conjugates[A], convert<Sum>(a[k][i].at[v]));
+                if constexpr (HAS_B) {
+                    const Sum y = conjugate_if(call.conjugates[B], convert<Sum>(b[k][i].at[v]));
+                    sum = exists[k] ? multiply_add(x, y, sum) : sum;
+                } else {
+                    sum = exists[k] ? add(x, sum) : sum;
+                }
+            }
+        }
+    }
+}
+
+/* Adds up the depth lanes' sums in a fixed order, eight at a time. Lane 0 ends with the total. */
+DEVICE void share_sums(int thread, int lane, int lanes, int apart, Shared &shared,
+                       Sums (&sums)[OUTPUTS_AT_ONCE]) {
+    for (int width = lanes; width > 1;) {
+        const int kept = (width + 7) / 8;
+        sync_block();
+        UNROLL for (int i = 0; i < OUTPUTS_AT_ONCE; i++) shared.partial[i][thread] = sums[i];
+        sync_block();
+        for (int other = kept; lane < kept && lane + other < width; other += kept) {
+            UNROLL for (int i = 0; i < OUTPUTS_AT_ONCE; i++) {
+                const Sums more = shared.partial[i][thread + other * apart];
+                UNROLL for (int v = 0; v < RESULT_VECTOR; v++) sums[i].at[v] = add(sums[i].at[v], more.at[v]);
+            }
+        }
+        width = kept;
+    }
+}
+
+DEVICE void write_sums(const Shape &shape, const Call &call, Sums sums, TypeOfC *to) {
+    const Index stride = shape.vector_strides[C];
+    UNROLL for (int v = 0; v < RESULT_VECTOR; v++) sums.at[v] = scale(sums.at[v], call.alpha);
+    if constexpr (READS_RESULT) {
+        const auto old = convert_each<Sum>(gather<SPACING_IN_C, RESULT_VECTOR>(to, stride));
+        UNROLL for (int v = 0; v < RESULT_VECTOR; v++) sums.at[v] = add(sums.at[v], scale(old.at[v], call.beta));
+    }
+    const auto results = convert_each<TypeOfC>(sums);
+    if constexpr (SPACING_IN_C == Spacing::ADJACENT) {
+        store(to, results);
+    } else {
+        UNROLL for (int v = 0; v < RESULT_VECTOR; v++) to[v * stride] = results.at[v];
+    }
+}
+
+ENTRY void __launch_bounds__(THREADS)
+    stream(const Call call, const __grid_constant__ ShapeArgument given) {
+    const Shape &shape = shape_from(given);
+    Shared &shared = *(Shared *)shared_memory();
+    const int thread = thread_index();
+    const auto [outer, inner] = divide(thread, shape.inner_lanes);
+    const int output_lane = shape.depth_is_inside ? outer : inner;
+    const int depth_lane = shape.depth_is_inside ? inner : outer;
+    const bool has_work = output_lane < shape.output_lanes.size && depth_lane < shape.depth_lanes.size;
+    const Location own_output = locate(shape.digits, shape.output_lanes, output_lane);
+    const Location own_depth = locate(shape.digits, shape.depth_lanes, depth_lane);
+
+    const auto [part, block] = divide(block_index(), shape.blocks);
+    const Index first_output = block * shape.block_steps, first_depth = part * shape.part_steps;
+    const int output_steps = smaller(shape.block_steps, shape.output_steps.size - first_output);
+    const Index depth_steps = smaller(shape.part_steps, shape.depth_steps.size - first_depth);
+    const auto tabulate_depth = [&](Index first) {
+        if (first + thread < depth_steps)
+            shared.depth[thread] = locate(shape.digits, shape.depth_steps, first_depth + first + thread);
+    };
+    if (thread < shape.block_steps)
+        shared.outputs[thread] = locate(shape.digits, shape.output_steps, first_output + thread);
+    tabulate_depth(0);
+    sync_block();
+
+    KEEP_LOOP for (int step = 0; step < output_steps; step += OUTPUTS_AT_ONCE) {
+        Location outputs[OUTPUTS_AT_ONCE];
+        UNROLL for (int i = 0; i < OUTPUTS_AT_ONCE; i++) outputs[i] = combine(own_output, shared.outputs[step + i]);
+
+        Sums sums[OUTPUTS_AT_ONCE] = {};
+        KEEP_LOOP for (Index first = 0; first < depth_steps; first += THREADS) {
+            if (depth_steps > THREADS && (first || step)) {
+                sync_block();
+                tabulate_depth(first);
+                sync_block();
+            }
+            const int count = has_work ? smaller<Index>(THREADS, depth_steps - first) : 0;
+            int k = 0;
+            KEEP_LOOP for (; k + DEPTH_AT_ONCE <= count; k += DEPTH_AT_ONCE) {
+                add_terms<DEPTH_AT_ONCE>(shape, call, outputs, own_depth, shared.depth + k, sums);
+            }
+            KEEP_LOOP for (; DEPTH_AT_ONCE > 1 && k < count; k++) {
+                add_terms<1>(shape, call, outputs, own_depth, shared.depth + k, sums);
+            }
+        }
+        if constexpr (SHARES_SUMS) {
+            share_sums(thread, has_work ? depth_lane : THREADS, shape.depth_lanes.size,
+                       shape.depth_is_inside ? 1 : shape.inner_lanes.value, shared, sums);
+        }
+        UNROLL for (int i = 0; i < OUTPUTS_AT_ONCE; i++) {
+            if (has_work && depth_lane == 0 && is_inside(outputs[i]))
+                write_sums(shape, call, sums[i], call.c + (part * shape.part_stride + outputs[i].offsets[C]));
+        }
+    }
+}

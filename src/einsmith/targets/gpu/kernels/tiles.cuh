@@ -1,0 +1,120 @@
+/* The problem as a batch of tiled matrix products, and the tables of offsets that a tile needs. */
+#include "digits.cuh"
+
+/* The rows, the columns or the depth. Each is shared by two tensors, and counted in the order that
+ * suits the first. If the second has other indices innermost, then the lowest `low` positions are a
+ * run of the first and the next `high` a run of the second, which takes them the other way round. */
+struct Side {
+    Group group;
+    Index span;  /* how many positions a tile uses */
+    Index whole; /* how many leading positions make tiles with no holes */
+    Divisor low, high;
+};
+
+struct Shape {
+    Group batch;
+    Side rows, columns, depth;
+
+    /* Tasks go down a band of row tiles before they move across, to share operands in L2. */
+    Index tasks;
+    Divisor batches_inside, tiles, batches_outside, band_tiles, band, last_band;
+    Index whole_bands;
+
+    /* The depth may be split into parts, each of which leaves a result of its own. */
+    Index steps, part_steps, part_stride;
+
+    /* Results leave in runs of so many vectors along a row, one row after another. */
+    Divisor run;
+    Index staging_pitch;
+
+    Digit digits[DIGITS];
+};
+
+#include "shape.cuh"
+
+struct Task {
+    Index batch, first_row, first_column, first_depth;
+    int steps;
+    const TypeOfA *a;
+    const TypeOfB *b;
+    TypeOfC *c;
+};
+
+DEVICE Task task_at(int number, const Shape &shape, const Call &call) {
+    const auto inside = divide(number, shape.batches_inside);
+    const auto tile = divide(inside.quotient, shape.tiles);
+    const auto [part, outside] = divide(tile.quotient, shape.batches_outside);
+    const auto [band, in_band] = divide(tile.remainder, shape.band_tiles);
+    const auto [column, row] =
+        band < shape.whole_bands ? divide(in_band, shape.band) : divide(in_band, shape.last_band);
+    const Index batch = inside.remainder + outside, first_step = part * shape.part_steps;
+    const Location origin = locate(shape.digits, shape.batch, batch);
+    return {
+        batch,
+        (band * shape.band.value + row) * shape.rows.span,
+        column * shape.columns.span,
+        first_step * TILE_DEPTH,
+        (int)smaller(shape.part_steps, shape.steps - first_step),
+        call.a + origin.offsets[A],
+        call.b + origin.offsets[B],
+        call.c + origin.offsets[C] + part * shape.part_stride,
+    };
+}
+
+DEVICE bool is_whole(const Side &side, Index first, int count) {
+    return first + count <= side.whole;
+}
+
+/* Exchanges the two lowest digits of a position, which have the given radices. */
+DEVICE int exchange(int position, const Divisor &low, const Divisor &high) {
+    const auto [rest, lowest] = divide(position, low);
+    const auto [top, second] = divide(rest, high);
+    return (top * (int)low.value + lowest) * (int)high.value + second;
+}
+
+/* Where the side's second tensor has a tile's position. */
+DEVICE int in_second_order(const Side &side, int position) {
+    return position < side.span ? exchange(position, side.low, side.high) : position;
+}
+
+/* One side's share of an element's offset. In a hole both members are 0. */
+struct alignas(2 * sizeof(Index)) Place {
+    Index offset;
+    int room; /* how many of the elements that follow in a vector exist, with this one */
+};
+
+DEVICE Place place_of(const Location &at, int tensor, Index room) {
+    if (!is_inside(at)) return {0, 0};
+    return {at.offsets[tensor], (int)smaller<Index>(room, 16)};
+}
+
+/* Fills in position `i` from `first` on, in the tables of whichever tensors have one. */
+template <int FIRST, int SECOND>
+DEVICE void tabulate(const Shape &shape, const Side &side, Index first, int i, Place *first_table,
+                     Place *second_table) {
+    const Location at = locate(shape.digits, side.group, i < side.span ? first + i : side.group.size);
+    if (first_table) first_table[i] = place_of(at, FIRST, at.room[0]);
+    if (second_table) {
+        second_table[in_second_order(side, i)] =
+            place_of(at, SECOND, side.high.value > 1 ? at.room[1] : at.room[0]);
+    }
+}
+
+/* The depth is tabulated a few steps at a time, in a ring with one half in use. */
+constexpr int HALF_RING = STAGES > 4 ? STAGES : 4;
+
+struct OperandTables {
+    Place a_rows[TILE_ROWS], b_columns[TILE_COLUMNS];
+    Place a_depth[2 * HALF_RING][TILE_DEPTH], b_depth[2 * HALF_RING][TILE_DEPTH];
+};
+
+template <int TEAM>
+DEVICE void tabulate_depth(const Shape &shape, const Task &task, int first_step, int member,
+                           OperandTables &tables) {
+    const int count = smaller(HALF_RING, task.steps - first_step) * TILE_DEPTH;
+    KEEP_LOOP for (int i = member; i < count; i += TEAM) {
+        const int step = first_step + i / TILE_DEPTH, slot = step % (2 * HALF_RING);
+        tabulate<A, B>(shape, shape.depth, task.first_depth + (Index)step * TILE_DEPTH,
+                       i % TILE_DEPTH, tables.a_depth[slot], tables.b_depth[slot]);
+    }
+}

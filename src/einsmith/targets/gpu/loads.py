@@ -1,0 +1,206 @@
+"""How an operand's tile reaches shared memory (kernels/load.cuh), and at what cost."""
+
+from functools import cache
+from math import gcd
+from typing import NamedTuple
+
+from einsmith.planning.view import A, B
+from einsmith.targets.gpu.cost import Work, memory_penalty
+from einsmith.targets.gpu.devices import LINE_BYTES, VECTOR_BYTES, WARP, Device
+from einsmith.targets.gpu.digits import Digit, Digits, Order, ceil_div, footprint, leading
+from einsmith.targets.gpu.instructions import Instruction
+from einsmith.targets.gpu.product import NARROW_LIMIT, Product
+from einsmith.targets.gpu.schedule import Fields, Named, TensorMap
+
+BOX = 64  # the side of a box of Hopper's copy engine
+SHIFTED_VECTOR = 8
+
+_INSTRUCTIONS_PER_COPY = {"ASYNC": 6, "REGISTERS": 9, "SHIFTED": 36}
+
+
+class Tiling(NamedTuple):
+    """One side of a tile."""
+
+    order: Order
+    size: int
+
+    @property
+    def span(self) -> int:
+        return self.size - self.size % self.order.unit
+
+    @property
+    def tiles(self) -> int:
+        return ceil_div(self.order.size, self.span)
+
+
+class Load(NamedTuple):
+    tensor: int
+    rows: int
+    depth: int
+    k_major: bool
+    copy: str  # a member of `Copy` in kernels/elements.cuh
+    vector: int
+    turned: bool
+    work: Work  # for one step
+    memory_penalty: float
+    tensor_map: TensorMap | None = None
+
+    @property
+    def lines(self) -> int:
+        return self.rows if self.k_major else self.depth
+
+    @property
+    def line_length(self) -> int:
+        return self.depth if self.k_major else self.rows
+
+    def pitch(self, instruction: Instruction) -> int:
+        """The least distance between lines at which a warp's reads meet in no bank."""
+        size = instruction.element.itemsize
+        if instruction.kind == "WGMMA":
+            return self.line_length
+        if instruction.kind in ("FMA", "MMA_16_BIT"):
+            unit = VECTOR_BYTES // size  # eight lanes read 16 bytes from eight lines
+        else:
+            unit = 4 if self.k_major else 32 // size  # lanes stand 4 along the depth
+        return (ceil_div(self.line_length, unit) | 1) * unit
+
+    def tile_bytes(self, instruction: Instruction) -> int:
+        return self.lines * self.pitch(instruction) * instruction.element.itemsize
+
+    def copies(self, threads: int) -> int:
+        """For each thread."""
+        return _share_out(self.lines, self.line_length // self.vector, threads)[0]
+
+    def registers_per_copy(self, product: Product) -> int:
+        """Between its start and its finish."""
+        if self.copy == "REGISTERS":
+            return ceil_div(self.vector * product.itemsizes[self.tensor], 4)
+        return 9 if self.copy == "SHIFTED" else 0
+
+    def constants(self, product: Product, instruction: Instruction, threads: int) -> Fields:
+        return {
+            "Type": product.dtypes[self.tensor],
+            "ROWS": self.rows,
+            "K_MAJOR": self.k_major,
+            "PITCH": self.pitch(instruction),
+            "COPY": Named("Copy", self.copy),
+            "VECTOR": self.vector,
+            "LANES": _share_out(self.lines, self.line_length // self.vector, threads)[1],
+            "TURNED": self.turned,
+        }
+
+    def __str__(self) -> str:
+        how = {
+            "ASYNC": "copied asynchronously",
+            "REGISTERS": "copied through registers",
+            "SHIFTED": "shifted into line",
+            "BOXES": "copied by TMA",
+        }[self.copy]
+        vectors = "" if self.copy == "BOXES" else f" {self.vector} at a time"
+        along = "the depth" if self.k_major else "the rows" if self.tensor == A else "the columns"
+        return f"{how}{vectors} along {along}" + ", with its depth reordered" * self.turned
+
+
+@cache
+def _share_out(lines: int, vectors: int, threads: int) -> tuple[int, int]:
+    """The fewest copies for each thread, and how many threads then share a line."""
+    options = [
+        (ceil_div(lines, threads // lanes) * (vectors // lanes), -lanes)
+        for lanes in range(1, min(vectors, threads) + 1)
+        if vectors % lanes == 0 and (lanes >= 8 or lanes == vectors)
+    ]
+    copies, negated_lanes = min(options)
+    return copies, -negated_lanes
+
+
+def preferred_multiple(product: Product, tensor: int, instruction: Instruction) -> int:
+    """What an operand's first digit should be a multiple of, for the widest copies."""
+    if product.unit_axes[tensor] and instruction.element.itemsize == 2:
+        return SHIFTED_VECTOR
+    return product.widths[tensor]
+
+
+def plan_load(
+    product: Product, device: Device, instruction: Instruction, tensor: int, rows: Tiling, depth: Tiling
+) -> Load | None:
+    """None if the operand cannot be read in these orders."""
+    size, element_size = product.itemsizes[tensor], instruction.element.itemsize
+    turned = tensor == B and bool(depth.order.high)
+    row_digits = rows.order.digits
+    depth_digits = depth.order.second_digits if turned else depth.order.digits
+    k_major = _spacing(depth_digits, tensor) <= _spacing(row_digits, tensor)
+    if turned and not k_major:
+        return None
+    area = footprint(leading(row_digits, rows.span) + leading(depth_digits, depth.size), tensor, size)
+    elements = rows.size * depth.size
+    known = (tensor, rows.size, depth.size, k_major)
+    if instruction.kind == "WGMMA" and (boxes := _boxes(product, tensor, rows, depth, k_major)):
+        work = Work(0, elements * size / LINE_BYTES, 20, area.sector_bytes)
+        return Load(*known, "BOXES", SHIFTED_VECTOR, False, work, memory_penalty(area), boxes)
+
+    major, minor_digits = (depth, row_digits) if k_major else (rows, depth_digits)
+    first = major.order.vector_digit(turned)
+    copy, vector = _copy_for(product, device, instruction, tensor, first, major.span, turned)
+    in_line = min(major.size, WARP * vector)
+    request = footprint(
+        leading(depth_digits if k_major else row_digits, in_line)
+        + leading(minor_digits, WARP * vector // in_line),
+        tensor,
+        size,
+    )
+    passes = max(1, WARP * vector * element_size / LINE_BYTES)
+    shared_memory = 1 + max(request.lines, passes) * (2 if copy == "SHIFTED" else 1)
+    instructions = _INSTRUCTIONS_PER_COPY[copy]
+    if copy != "ASYNC":
+        shared_memory += vector if turned else passes
+        instructions += 4 * vector * turned
+    requests = elements / vector / WARP
+    # Only copies of 16 bytes bypass L1, which otherwise joins up the requests of a step.
+    bypasses = copy == "ASYNC" and vector * size == VECTOR_BYTES
+    filled = min(1, rows.order.size / rows.size) * min(1, depth.order.size / depth.size)
+    l2_bytes = requests * filled * request.sector_bytes if bypasses else area.sector_bytes
+    work = Work(0, requests * shared_memory, requests * instructions, l2_bytes)
+    return Load(*known, copy, vector, turned, work, memory_penalty(area))
+
+
+def _spacing(digits: Digits, tensor: int) -> float:
+    return abs(digits[0].stride(tensor)) or float("inf") if digits else float("inf")
+
+
+def _copy_for(
+    product: Product,
+    device: Device,
+    instruction: Instruction,
+    tensor: int,
+    first: Digit | None,
+    span: int,
+    turned: bool,
+) -> tuple[str, int]:
+    size = instruction.element.itemsize
+    is_plain = product.dtypes[tensor] == instruction.element and device.copies_async
+    if not first or first.axis != product.unit_axes[tensor] or (turned and is_plain and size >= 4):
+        return "ASYNC" if is_plain and size >= 4 else "REGISTERS", 1
+    vector = gcd(product.widths[tensor], first.radix, span, VECTOR_BYTES // size)
+    can_shift = size == 2 and gcd(first.radix, span) % SHIFTED_VECTOR == 0
+    if is_plain and not turned and vector * size >= (8 if can_shift else 4):
+        return "ASYNC", vector
+    vector = gcd(vector, first.axis.extent)  # through registers, a vector is whole or absent
+    return ("SHIFTED", SHIFTED_VECTOR) if can_shift and vector < 4 else ("REGISTERS", vector)
+
+
+def _boxes(product: Product, tensor: int, rows: Tiling, depth: Tiling, k_major: bool) -> TensorMap | None:
+    """The tensor map that `copy_boxes` in kernels/hopper.cu wants, if the tile is made of boxes."""
+    sides = (rows.order, depth.order)
+    if product.widths[tensor] < SHIFTED_VECTOR or len(product.batch) > 1:
+        return None
+    if any(x.high or len(x.rest) > 1 or not x.low or x.low[0].radix % BOX for x in sides):
+        return None
+    lowest = [order.low[0].axis for order in (sides[::-1] if k_major else sides)]
+    others = [[digit.axis for digit in order.rest] for order in sides] + [list(product.batch)]
+    axes = [*lowest, *(group[0] if group else None for group in others)]
+    extents = tuple(axis.extent if axis else 1 for axis in axes)
+    strides = tuple(axis.strides[tensor] * 2 if axis else VECTOR_BYTES for axis in axes)
+    fits = max(x.size for x in sides) < NARROW_LIMIT and all(0 < x < 2**40 for x in strides)
+    if lowest[0] != product.unit_axes[tensor] or not fits:
+        return None
+    return TensorMap(extents, strides[1:], (BOX, BOX, 1, 1, 1))

@@ -1,0 +1,131 @@
+"""One step's view as the GPU's planners take it, with strides in elements."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import gcd, prod
+
+import numpy as np
+
+from einsmith.ir.dtypes import DType, summed_in
+from einsmith.planning.view import A, B, C, Axis, View
+from einsmith.targets.gpu.devices import VECTOR_BYTES
+
+Axes = tuple[Axis, ...]
+
+TENSORS = (A, B, C)
+NARROW_LIMIT = 2**30  # offsets and positions below this, padded or not, fit 32 bits
+
+
+@dataclass(frozen=True)
+class Product:
+    """`C[batch, m, n] = A[batch, m, k] B[batch, k, n]`, where n has C's faster index."""
+
+    batch: Axes
+    m: Axes
+    n: Axes
+    k: Axes
+    dtypes: tuple[DType, DType, DType]
+    alignments: tuple[int, int, int]  # of the first elements, in bytes
+    conjugates: tuple[bool, bool]
+    has_b: bool
+    swapped: bool  # A is the view's second operand
+    reads_result: bool
+    allows_tf32: bool
+    whole: "Product | None" = None  # if this one leaves a part of its sums
+
+    @property
+    def axes(self) -> Axes:
+        return self.batch + self.m + self.n + self.k
+
+    @property
+    def operands(self) -> tuple[int, ...]:
+        return (A, B) if self.has_b else (A,)
+
+    @cached_property
+    def sum_type(self) -> DType:
+        """Unsigned sums wrap as NumPy's do, where signed overflow is undefined in C++."""
+        result = self.dtypes[C]
+        if result.kind in "iu":
+            return np.dtype(np.uint64 if result.itemsize == 8 else np.uint32)
+        return summed_in(result)
+
+    @cached_property
+    def itemsizes(self) -> tuple[int, ...]:
+        return tuple(dtype.itemsize for dtype in self.dtypes)
+
+    @cached_property
+    def bytes(self) -> tuple[int, ...]:
+        """What each tensor takes in memory, less its gaps."""
+        counts = [prod([x.extent for x in self.axes if x.strides[t]]) for t in TENSORS]
+        return tuple(min(counts[t], self.span(t)) * self.itemsizes[t] for t in TENSORS)
+
+    def span(self, tensor: int) -> int:
+        return 1 + sum((axis.extent - 1) * abs(axis.strides[tensor]) for axis in self.axes)
+
+    @cached_property
+    def unit_axes(self) -> tuple[Axis | None, ...]:
+        """The axis along which each tensor's elements are adjacent."""
+        return tuple(next((x for x in self.axes if x.strides[t] == 1), None) for t in TENSORS)
+
+    @cached_property
+    def widths(self) -> tuple[int, ...]:
+        """How many elements along its unit axis each tensor can move as one aligned vector."""
+        widths = []
+        for tensor, unit in enumerate(self.unit_axes):
+            strides = [axis.strides[tensor] for axis in self.axes if axis is not unit]
+            most = gcd(VECTOR_BYTES, self.alignments[tensor]) // self.itemsizes[tensor]
+            widths.append(gcd(min(most, 8), *strides) if unit else 1)
+        return tuple(widths)
+
+    def into_parts(self) -> "Product":
+        """The product that leaves one part of a split sum: dense, and in the type of the sums."""
+        dense, stride = {}, 1
+        for axis in sorted(self.batch + self.m + self.n, key=lambda axis: abs(axis.strides[C])):
+            dense[axis] = axis._replace(strides=(*axis.strides[:C], stride))
+            stride *= axis.extent
+        batch, m, n = (tuple(dense[axis] for axis in axes) for axes in (self.batch, self.m, self.n))
+        dtype = summed_in(self.dtypes[C])
+        return replace(
+            self,
+            batch=batch,
+            m=m,
+            n=n,
+            dtypes=(*self.dtypes[:C], dtype),
+            alignments=(*self.alignments[:C], gcd(VECTOR_BYTES, stride * dtype.itemsize)),
+            reads_result=False,
+            whole=self,
+        )
+
+
+def count(axes: Axes) -> int:
+    return prod([axis.extent for axis in axes])
+
+
+def make_product(
+    view: View, alignments: tuple[int, int, int], reads_result: bool, allows_tf32: bool
+) -> Product:
+    fastest = min(view.m + view.n, key=lambda axis: abs(axis.strides[C]), default=None)
+    swapped = view.has_b and fastest in view.m
+    a, b = (B, A) if swapped else (A, B)
+    sizes = [dtype.itemsize for dtype in view.dtypes]
+
+    def in_elements(axes: Axes) -> Axes:
+        return tuple(
+            Axis(indices, extent, (s[a] // sizes[a], s[b] // sizes[b], s[C] // sizes[C]))
+            for indices, extent, s in axes
+        )
+
+    m, n = (view.n, view.m) if swapped else (view.m, view.n)
+    return Product(
+        in_elements(view.batch),
+        in_elements(m),
+        in_elements(n),
+        in_elements(view.k),
+        (view.dtypes[a], view.dtypes[b], view.dtypes[C]),
+        (alignments[a], alignments[b], alignments[C]),
+        (view.conjugates[a], view.conjugates[b]),
+        view.has_b,
+        swapped,
+        reads_result,
+        allows_tf32,
+    )

@@ -1,0 +1,132 @@
+"""A chosen kernel: the constants that it is compiled with, and the shape that it is launched with.
+
+A shape is nested dicts and lists of numbers, which mirror `Shape` in the kernel's source.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from einsmith.ir.dtypes import DType
+from einsmith.planning.view import Axis
+from einsmith.targets.gpu.cost import Estimate
+from einsmith.targets.gpu.devices import Device
+from einsmith.targets.gpu.digits import Digit, size_of
+from einsmith.targets.gpu.product import NARROW_LIMIT, TENSORS, Product
+
+Fields = dict[str, Any]
+
+_DIGIT_CAPACITIES = (16, 64)
+_NO_LIMIT = NARROW_LIMIT
+
+
+class Named(NamedTuple):
+    """A constant that is an enumerator, such as `Copy::ASYNC`."""
+
+    enumeration: str
+    member: str
+
+
+class TensorMap(NamedTuple):
+    """Arguments of cuTensorMapEncodeTiled, fastest dimension first."""
+
+    extents: tuple[int, ...]
+    strides: tuple[int, ...]  # in bytes, of all but the first dimension
+    box: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Schedule:
+    family: str  # "tiled", "hopper" or "stream"
+    product: Product
+    device: Device
+    constants: Fields  # numbers, types, enumerators, and dicts of those
+    shape: Fields
+    is_wide: bool  # offsets take 64 bits
+    blocks: int
+    shared_bytes: int
+    depth_parts: int
+    estimate: Estimate
+    facts: dict[str, str]  # for `explain`
+    tensor_maps: tuple[TensorMap | None, ...] = ()
+
+    @property
+    def threads(self) -> int:
+        return int(self.constants["THREADS"])
+
+    @property
+    def digit_capacity(self) -> int:
+        return next(size for size in _DIGIT_CAPACITIES if size >= len(self.shape["digits"]))
+
+    def into_partial_results(self, dtype: DType) -> "Schedule":
+        """A split sum is planned for its partial results from the start."""
+        return self
+
+
+class Candidate(Protocol):
+    @property
+    def estimate(self) -> Estimate: ...
+
+    @property
+    def idea(self) -> str:
+        """What sets it apart, in a few words."""
+
+    @property
+    def instruction(self) -> str: ...
+
+    def schedule(self) -> Schedule: ...
+
+
+class Pruned(NamedTuple):
+    idea: str
+    reason: str
+
+
+def divisor(value: int) -> Fields:
+    """A divisor past 2^31 is used only with 64-bit numbers, which need no multiplier."""
+    shift = (value - 1).bit_length()
+    multiplier = (((1 << shift) - value) << 32) // value + 1
+    signed = multiplier - (multiplier >> 31 << 32)
+    return {"value": value, "multiplier": signed, "shift": shift}
+
+
+class DigitPool:
+    """Collects the digits of a shape's groups."""
+
+    def __init__(self) -> None:
+        self.fields: list[Fields] = []
+        self.is_wide = False
+        self._spans = [0, 0, 0]
+
+    def group(
+        self, digits: Sequence[Digit], guards: Sequence[Axis | None] = (), has_limits: bool = True
+    ) -> Fields:
+        guards = [*guards, None, None][:2]
+        limits = [guard.extent if guard else _NO_LIMIT for guard in guards]
+        group = {
+            "first_digit": len(self.fields),
+            "digit_count": len(digits),
+            "size": size_of(digits),
+            "limits": limits if has_limits else [0, 0],
+        }
+        for digit in digits:
+            strides = [digit.stride(tensor) for tensor in TENSORS]
+            weights = [digit.weight * (digit.axis == guard) for guard in guards]
+            self.fields.append({"radix": divisor(digit.radix), "strides": strides, "weights": weights})
+            self.reaches([(digit.radix - 1) * stride for stride in strides])
+        self.is_wide |= size_of(digits) >= NARROW_LIMIT
+        return group
+
+    def reaches(self, offsets: Sequence[int]) -> None:
+        """Notes how much further an offset into each tensor can go."""
+        self._spans = [span + abs(x) for span, x in zip(self._spans, offsets, strict=True)]
+        self.is_wide |= max(self._spans) >= 2 * NARROW_LIMIT - 1
+
+
+def flatten(fields: Any) -> Iterator[int]:
+    if isinstance(fields, int):
+        yield fields
+        return
+    values: Iterable[Any] = fields.values() if isinstance(fields, dict) else fields
+    for value in values:
+        yield from flatten(value)

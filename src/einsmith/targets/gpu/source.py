@@ -1,0 +1,136 @@
+"""Prints a kernel: the `.cuh` and `.cu` files, with generated constants and shape included."""
+
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from einsmith.ir.dtypes import DType, name_of
+from einsmith.targets.gpu.schedule import Fields, Named, Schedule
+from einsmith.targets.includes import Includer
+
+_KERNELS = Path(__file__).with_name("kernels")
+_LINE_LENGTH = 100
+
+_TYPES = {
+    "bool": "bool",
+    "int8": "signed char",
+    "int16": "short",
+    "int32": "int",
+    "int64": "long long",
+    "uint8": "unsigned char",
+    "uint16": "unsigned short",
+    "uint32": "unsigned",
+    "uint64": "unsigned long long",
+    "float16": "Half",
+    "bfloat16": "BFloat16",
+    "float32": "float",
+    "float64": "double",
+    "complex64": "Complex<float>",
+    "complex128": "Complex<double>",
+}
+
+
+def has_type(dtype: DType) -> bool:
+    return name_of(dtype) in _TYPES
+
+
+def type_name(dtype: DType) -> str:
+    return _TYPES[name_of(dtype)]
+
+
+def kernel_source(schedule: Schedule, fixes_shape: bool) -> str:
+    """A translation unit whose one kernel has its family's name."""
+    a, b, c = map(name_of, schedule.product.dtypes)
+    return (
+        f"/* einsmith's {schedule.family} kernel: {a} by {b} into {c}. */\n"
+        '#define ENTRY extern "C" __global__\n\n'
+        + common_source(needs_hopper=schedule.family == "hopper")
+        + own_source(schedule, fixes_shape)
+    )
+
+
+def common_source(needs_hopper: bool) -> str:
+    """What does not depend on a kernel's constants."""
+    files = Includer(_KERNELS)
+    return files.read("hopper_hardware.cuh" if needs_hopper else "hardware.cuh") + files.read("elements.cuh")
+
+
+def own_source(schedule: Schedule, fixes_shape: bool) -> str:
+    generated = {
+        "constants.cuh": _constants(schedule, fixes_shape),
+        "shape.cuh": _fixed_shape(schedule.shape) if fixes_shape else _GIVEN_SHAPE,
+        "hopper_hardware.cuh": "",
+        "elements.cuh": "",
+    }
+    return Includer(_KERNELS, generated).read(f"{schedule.family}.cu").strip() + "\n"
+
+
+def _constants(schedule: Schedule, fixes_shape: bool) -> str:
+    product = schedule.product
+    digits = max(1, len(schedule.shape["digits"])) if fixes_shape else schedule.digit_capacity
+    constants = {
+        **dict(zip(("TypeOfA", "TypeOfB", "TypeOfC"), product.dtypes, strict=True)),
+        "Sum": product.sum_type,
+        "Index": np.dtype(np.int64 if schedule.is_wide else np.int32),
+        "DIGITS": digits,
+        "HAS_FIXED_SHAPE": fixes_shape,
+        "READS_RESULT": product.reads_result,
+        **schedule.constants,
+    }
+    return "/* This kernel's constants. */\n" + _declarations(constants, "constexpr")
+
+
+def _declarations(constants: Fields, qualifier: str, indent: str = "") -> str:
+    """Types first, then values, then structs."""
+
+    def kind(item: tuple[str, Any]) -> int:
+        return 0 if isinstance(item[1], np.dtype) else 2 if isinstance(item[1], dict) else 1
+
+    paragraphs = [
+        "".join(indent + _declaration(name, value, qualifier) for name, value in items)
+        for _, items in groupby(sorted(constants.items(), key=kind), key=kind)
+    ]
+    return ("" if indent else "\n").join(paragraphs)
+
+
+def _declaration(name: str, value: Any, qualifier: str) -> str:
+    if isinstance(value, np.dtype):
+        return f"using {name} = {type_name(value)};\n"
+    if isinstance(value, dict):
+        return f"struct {name} {{\n{_declarations(value, 'static constexpr', '    ')}}};\n"
+    if isinstance(value, Named):
+        return f"{qualifier} auto {name} = {value.enumeration}::{value.member};\n"
+    return f"{qualifier} {type(value).__name__} {name} = {str(value).lower()};\n"
+
+
+_GIVEN_SHAPE = """\
+/* Extents and strides are given at launch. */
+using ShapeArgument = Shape;
+DEVICE const Shape &shape_from(const ShapeArgument &given) { return given; }
+"""
+
+
+def _fixed_shape(shape: Fields) -> str:
+    return f"""\
+/* Extents and strides are compiled in. */
+__device__ constexpr Shape SHAPE = {_initialiser(shape, "")};
+
+struct ShapeArgument {{}};
+DEVICE const Shape &shape_from(const ShapeArgument &) {{ return SHAPE; }}
+"""
+
+
+def _initialiser(value: Any, indent: str) -> str:
+    if isinstance(value, int):
+        return str(value)
+    inner = indent + "    "
+    if isinstance(value, dict) and "multiplier" not in value:
+        members = [f".{name} = {_initialiser(member, inner)}" for name, member in value.items()]
+    else:
+        members = [_initialiser(x, inner) for x in (value.values() if isinstance(value, dict) else value)]
+    line = "{" + ", ".join(members) + "}"
+    if "\n" not in line and len(inner + line) + 10 < _LINE_LENGTH:
+        return line
+    return "{\n" + "".join(f"{inner}{member},\n" for member in members) + indent + "}"

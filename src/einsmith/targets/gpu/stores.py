@@ -1,0 +1,133 @@
+"""How a tile of results leaves through shared memory (kernels/store.cuh), and at what cost."""
+
+from collections import Counter
+from collections.abc import Iterable
+from functools import cache
+from math import gcd
+from typing import NamedTuple
+
+from einsmith.ir.dtypes import DType
+from einsmith.planning.view import C
+from einsmith.targets.gpu.cost import Work, memory_penalty
+from einsmith.targets.gpu.devices import LINE_BYTES, VECTOR_BYTES, WARP
+from einsmith.targets.gpu.digits import footprint, leading, round_up, size_of
+from einsmith.targets.gpu.loads import Tiling
+from einsmith.targets.gpu.product import Product
+
+MOST_PADDING = 4  # vectors, at the end of a staged row
+
+_STORE_COST = 1.5  # L2 takes stores more slowly than it gives loads
+
+
+class Store(NamedTuple):
+    vector: int
+    run: int  # so many columns of one row are written before the next row's
+    work: Work  # for a tile, once it is staged
+    memory_penalty: float
+
+
+def staged_type(product: Product) -> DType:
+    """A result that is added to is rounded only once."""
+    return product.sum_type if product.reads_result else product.dtypes[C]
+
+
+def plan_store(product: Product, rows: Tiling, columns: Tiling) -> Store:
+    """For tiles of these sizes, or for that much of a larger one."""
+    size, span = product.itemsizes[C], columns.span
+    first, vector = columns.order.vector_digit(is_second=True), 1
+    if first and first.axis == product.unit_axes[C]:
+        vector = gcd(product.widths[C], first.radix, span)
+    row_digits, column_digits = rows.order.second_digits, columns.order.second_digits
+
+    # Where the result's memory passes from the columns to the rows, the writes can too.
+    runs = {span}
+    for count in range(1, len(column_digits) if row_digits else 0):
+        run = size_of(column_digits[:count])
+        if span % run == 0 and run % vector == 0 and abs(row_digits[0].stride(C)) <= run:
+            runs.add(run)
+    options = []
+    for run in runs:
+        in_row = min(run, WARP * vector)
+        digits = leading(column_digits, in_row) + leading(row_digits, WARP * vector // in_row)
+        request = footprint(digits, C, size)
+        count = rows.size * span / vector / WARP
+        covered = size_of(digits)
+        options.append((request.sector_bytes / covered, request.lines / covered, -run, count))
+    bytes_each, lines_each, negated_run, requests = min(options)
+
+    passes = max(1, WARP * vector * staged_type(product).itemsize / LINE_BYTES)
+    written = min(rows.span, rows.order.size) * min(span, columns.order.size)
+    times = 2 if product.reads_result else 1
+    work = Work(
+        0,
+        requests * (2 + passes) + times * written * lines_each,
+        requests * 18,
+        times * written * bytes_each * _STORE_COST,
+    )
+    area = footprint(leading(column_digits, span) + leading(row_digits, rows.span), C, size)
+    return Store(vector, -negated_run, work, times * memory_penalty(area))
+
+
+class Staging(NamedTuple):
+    """`together` of a thread's sums, `apart` in its registers, are staged as one vector."""
+
+    together: int
+    apart: int
+    passes: float  # over the banks, for each such store
+
+
+def plan_staging(product: Product, columns: Tiling, warp_columns: int) -> Staging:
+    size, order = staged_type(product).itemsize, columns.order
+    if not order.high:
+        together = 2 if size < VECTOR_BYTES else 1
+        return Staging(together, 1, max(1, WARP * together * size / LINE_BYTES))
+    low, together = size_of(order.low), 1
+    if low % 8 == 0 and warp_columns % low == 0:
+        together = gcd(warp_columns // low, size_of(order.high), VECTOR_BYTES // size)
+    # Each lane's store falls at the same place in a vector, so eight lanes go at once.
+    return Staging(together, low // 4 if together > 1 else 1, 4)
+
+
+def staging_work(staging: Staging, elements: int) -> Work:
+    stores = elements / staging.together / WARP
+    return Work(0, stores * staging.passes, stores * (2 + 1.5 * staging.together), 0)
+
+
+def least_pitch(product: Product, columns: int) -> int:
+    return round_up(columns, max(1, VECTOR_BYTES // staged_type(product).itemsize))
+
+
+def staging_pitch(
+    product: Product, columns: Tiling, staging: Staging, store: Store, row_step: int
+) -> int:
+    """The row pitch, in elements, with the fewest bank conflicts in writing and reading.
+
+    Neighbouring lanes write rows `row_step` apart.
+    """
+    size = staged_type(product).itemsize
+    column_step = 2 * size_of(columns.order.high)
+    least, unit = least_pitch(product, columns.size), max(1, VECTOR_BYTES // size)
+
+    def passes(pitch: int) -> float:
+        writes = [lane // 4 * row_step * pitch + lane % 4 * column_step for lane in range(WARP)]
+        places = [divmod(lane * store.vector, store.run) for lane in range(WARP)]
+        reads = [row * pitch + column for row, column in places]
+        return (
+            bank_passes(tuple(x * size for x in writes), staging.together * size) / staging.together
+            + bank_passes(tuple(x * size for x in reads), store.vector * size) / store.vector
+        )
+
+    return min((least + padding * unit for padding in range(MOST_PADDING + 1)), key=passes)
+
+
+@cache
+def bank_passes(addresses: tuple[int, ...], width: int) -> int:
+    """How many passes over the banks a warp needs to move `width` bytes at each lane's address."""
+    width = min(max(width, 4), VECTOR_BYTES)
+    lanes = LINE_BYTES // width
+
+    def passes(group: Iterable[int]) -> int:
+        words = {address // width for address in group}
+        return max(Counter(word % lanes for word in words).values())
+
+    return sum(passes(addresses[first : first + lanes]) for first in range(0, WARP, lanes))

@@ -1,0 +1,262 @@
+"""Candidates for the tiled kernel (kernels/tiled.cu): enumerating, pruning and pricing them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from math import gcd
+from typing import NamedTuple
+
+from einsmith.planning.view import A, B, C
+from einsmith.targets.gpu import stores
+from einsmith.targets.gpu.cost import (
+    BLOCK_START,
+    MEMORY_LATENCY,
+    SCHEDULERS,
+    Estimate,
+    Work,
+    estimate_launch,
+    with_sum_of_parts,
+)
+from einsmith.targets.gpu.devices import (
+    LINE_BYTES,
+    MAX_BLOCKS,
+    MAX_THREAD_REGISTERS,
+    REGISTERS,
+    RESERVED_SHARED_BYTES,
+    VECTOR_BYTES,
+    WARP,
+)
+from einsmith.targets.gpu.digits import ceil_div, round_up, size_of
+from einsmith.targets.gpu.instructions import Instruction
+from einsmith.targets.gpu.product import NARROW_LIMIT, TENSORS, count
+from einsmith.targets.gpu.schedule import Pruned, Schedule
+from einsmith.targets.gpu.sides import Sides
+from einsmith.targets.gpu.tiles import Grid, table_bytes
+
+ROW_SIZES = (16, 32, 48, 64, 80, 96, 128, 256)
+COLUMN_SIZES = (8, 16, 24, 32, 48, 64, 72, 96, 128, 192, 256)
+
+_MOST_RESIDENT = 16
+_BARRIER_CYCLES = 60
+
+
+class Warps(NamedTuple):
+    rows: int  # of each warp's tile
+    columns: int
+    number: int
+    registers: int  # for a thread's sums and two slices of operands
+
+
+@cache
+def warp_options(instruction: Instruction, rows: int, columns: int) -> tuple[Warps, ...]:
+    """For each number of warps, the squarest warp tile that fits the registers."""
+    best: dict[int, Warps] = {}
+    for down in (x for x in (1, 2, 3, 4, 8) if rows % (16 * x) == 0):
+        for across in (x for x in (1, 2, 3, 4, 8) if columns % (8 * x) == 0):
+            warp_rows, warp_columns, number = rows // down, columns // across, down * across
+            sums = warp_rows * warp_columns // WARP * instruction.accumulator.itemsize // 4
+            if instruction.kind == "FMA":
+                operands = (warp_rows // 8 + warp_columns // 4) * VECTOR_BYTES // 4
+            else:
+                operands = (warp_rows + warp_columns) // 4 * instruction.register.itemsize // 4
+            if number > 8 or sums > 128 or (number > 1 and sums < 16):
+                continue
+            option = Warps(warp_rows, warp_columns, number, sums + operands * 3 // 2)
+            if number not in best or option.registers < best[number].registers:
+                best[number] = option
+    return tuple(best[x] for x in best if x in (4, 8) or (x == max(best) and 4 not in best))
+
+
+@dataclass(frozen=True, slots=True)
+class Candidate:
+    grid: Grid
+    warps: Warps
+    stages: int
+    part_steps: int
+    registers: int
+    resident: int
+    estimate: Estimate
+
+    @property
+    def idea(self) -> str:
+        parts = ceil_div(self.grid.depth.tiles, self.part_steps)
+        return _idea(self.grid, self.warps) + (f", depth in {parts} parts" if parts > 1 else "")
+
+    @property
+    def instruction(self) -> str:
+        return self.grid.instruction.kind
+
+    def schedule(self) -> Schedule:
+        grid, threads = self.grid, self.warps.number * WARP
+        adjacent_rows = 1
+        if grid.instruction.kind == "FMA" and not grid.loads[A].k_major:
+            adjacent_rows = gcd(self.warps.rows // 8, grid.instruction.depth)
+        row_step = adjacent_rows * size_of(grid.rows.order.high)
+        pitch = stores.staging_pitch(grid.product, grid.columns, grid.staging, grid.store, row_step)
+        shape, is_wide = grid.shape(self.resident, self.part_steps, pitch)
+        constants = grid.constants(self.stages, threads) | {
+            "Register": grid.instruction.register,
+            "THREADS": threads,
+            "BLOCKS_PER_SM": _blocks_by_registers(self.registers, threads),
+            "WARP_ROWS": self.warps.rows,
+            "WARP_COLUMNS": self.warps.columns,
+            "ADJACENT_ROWS": adjacent_rows,
+        }
+        tile = (
+            f"{grid.name} in {self.stages} stages; {self.warps.number} warp(s) of "
+            f"{self.warps.rows} x {self.warps.columns}, on {grid.instruction.name}"
+        )
+        return Schedule(
+            "tiled",
+            grid.product,
+            grid.device,
+            constants,
+            shape,
+            is_wide,
+            blocks=shape["tasks"],
+            shared_bytes=_shared_bytes(grid, self.stages, self.part_steps, is_wide, pitch),
+            depth_parts=shape["tasks"] // grid.tiles,
+            estimate=self.estimate,
+            facts={"tile": tile} | grid.facts(),
+        )
+
+
+def _idea(grid: Grid, warps: Warps) -> str:
+    return f"tiled {grid.name}, {warps.number} warp(s), {grid.instruction.name}"
+
+
+def candidates(sides: Sides, splits: bool) -> Iterator[Candidate | Pruned]:
+    product, instruction = sides.product, sides.instruction
+    m, n = count(product.m), count(product.n)
+    for rows_size in _sizes(ROW_SIZES, m):
+        for columns_size in _sizes(COLUMN_SIZES, n):
+            # A small tile of a large matrix reads its operands too often.
+            if rows_size * columns_size < min(1024, min(m, 64) * min(n, 64) // 2):
+                continue
+            for warps in warp_options(instruction, rows_size, columns_size):
+                rows, columns = sides.side(A, rows_size), sides.side(B, columns_size)
+                staging = stores.plan_staging(product, columns, warps.columns)
+                for depth_size in _depths(instruction, count(product.k)):
+                    depth = sides.depth(depth_size)
+                    a, b = sides.load(A, rows, depth), sides.load(B, columns, depth)
+                    if a and b:
+                        parts = (rows, columns, depth, (a, b), sides.store(rows, columns), staging)
+                        grid = Grid(product, sides.device, instruction, *parts)
+                        yield from _priced(grid, warps, splits)
+
+
+def _sizes(sizes: tuple[int, ...], extent: int) -> list[int]:
+    """Those that pad little. One that is no power of two must pad less than the next that is."""
+    least = min(round_up(extent, size) for size in sizes)
+    return [
+        size
+        for size in sizes
+        if round_up(extent, size) <= 1.2 * least + (16 if size < 2 * extent else 0)
+        and (size >= 32 or extent < 256)
+        and (
+            size in (96, 192)
+            or size & (size - 1) == 0
+            or round_up(extent, size) * 1.05 < round_up(extent, 1 << size.bit_length())
+        )
+    ]
+
+
+def _depths(instruction: Instruction, extent: int) -> list[int]:
+    """A short depth is one step. A long one takes 64 or 128 bytes a step, unless that pads much."""
+    unit, size = max(instruction.depth, 4), instruction.element.itemsize
+    if extent <= max(192 // size, unit) and extent <= 6 * unit:
+        return [round_up(extent, unit)]
+    depths = sorted({max(unit, 64 // size), max(unit, 128 // size)})
+    padded = round_up(extent, depths[-1])
+    return depths + [x for x in (3 * unit,) if x * size <= 192 and round_up(extent, x) * 1.05 < padded]
+
+
+def _blocks_by_registers(registers: int, threads: int) -> int:
+    """Each scheduler has a quarter of the registers."""
+    warps = REGISTERS // SCHEDULERS // (round_up(registers, 8) * WARP) * SCHEDULERS
+    return min(warps // (threads // WARP), 1024 // threads, _MOST_RESIDENT)
+
+
+def _shared_bytes(grid: Grid, stages: int, steps: int, is_wide: bool, pitch: int) -> int:
+    positions = 2 * (grid.rows.size + grid.columns.size)
+    stage = sum(load.tile_bytes(grid.instruction) for load in grid.loads)
+    staged = grid.rows.size * pitch * stores.staged_type(grid.product).itemsize
+    tables = table_bytes(positions, grid.depth.size, stages, is_wide)
+    return tables + max(min(stages, steps) * stage, staged)
+
+
+def _priced(grid: Grid, warps: Warps, splits: bool) -> Iterator[Candidate | Pruned]:
+    product, device, threads = grid.product, grid.device, warps.number * WARP
+    may_be_wide = max(map(product.span, TENSORS)) >= NARROW_LIMIT // 8
+    held = sum(load.copies(threads) * load.registers_per_copy(product) for load in grid.loads)
+    copies = sum(load.copies(threads) for load in grid.loads)
+    registers = warps.registers + held + 44 + min(copies, 24)
+    if registers > MAX_THREAD_REGISTERS + 5:
+        yield Pruned(_idea(grid, warps), f"needs about {registers} registers a thread")
+        return
+    registers = min(registers, MAX_THREAD_REGISTERS)
+    by_registers = _blocks_by_registers(registers, threads)
+
+    # The stages depend on the tile alone, so that other extents need no other kernel.
+    stage_bytes = sum(load.tile_bytes(grid.instruction) for load in grid.loads)
+    room = device.block_shared_bytes // min(by_registers, 4)
+    stages = 2 if held else max(3, min(4, (room - 8192) // stage_bytes))
+    size = stores.staged_type(product).itemsize
+    pitch = stores.least_pitch(product, grid.columns.size) + stores.MOST_PADDING * 16 // size
+    if (needed := _shared_bytes(grid, stages, grid.depth.tiles, True, pitch)) > device.block_shared_bytes:
+        yield Pruned(_idea(grid, warps), f"needs {needed >> 10} KiB of shared memory")
+        return
+    shared = _shared_bytes(grid, stages, grid.depth.tiles, may_be_wide, pitch) + RESERVED_SHARED_BYTES
+    resident = min(by_registers, device.shared_bytes // shared, device.resident_threads // threads)
+
+    step, ends = _step_work(grid, warps), _end_work(grid, warps)
+    # Few warps cannot fill every scheduler, and one warp cannot fill its own.
+    share = min(warps.number / SCHEDULERS * 0.8, 0.92)
+    step_alone = max(step.cycles(device) / share + _BARRIER_CYCLES, MEMORY_LATENCY / (stages - 1))
+    ends_alone = BLOCK_START + MEMORY_LATENCY + 1.5 * ends.cycles(device) / share
+    for steps in grid.part_steps(resident, splits):
+        parts = ceil_div(grid.depth.tiles, steps)
+        if grid.tiles * parts <= MAX_BLOCKS:
+            estimate = estimate_launch(
+                device,
+                grid.tiles * parts,
+                resident,
+                ends.plus(step, steps),
+                ends_alone + max(step.cycles(device) / share, (steps - 1) * step_alone),
+                *grid.traffic(resident, parts),
+            )
+            estimate = with_sum_of_parts(estimate, device, parts, product.bytes[C])
+            yield Candidate(grid, warps, stages, steps, registers, resident, estimate)
+
+
+def _step_work(grid: Grid, warps: Warps) -> Work:
+    instruction, depth = grid.instruction, grid.depth.size
+    products = grid.rows.size * grid.columns.size * depth
+    size = instruction.element.itemsize
+    read = warps.number * (warps.rows + warps.columns) * depth  # elements
+    passes = read * size / LINE_BYTES
+    if instruction.kind == "FMA":
+        # Lanes share what they read, but a wide read takes two passes however little is distinct.
+        instructions = products * instruction.real_products / WARP + 2 * passes
+        passes *= 2.5
+    else:
+        instructions = products * instruction.real_products / (16 * 8 * instruction.depth)
+        instructions += passes / 4 if size == 2 else read / WARP * (1 + (size == 4))
+    arithmetic = products / instruction.rate
+    if instruction.accumulator.itemsize > size >= 4:
+        arithmetic = max(arithmetic, read * size / 4 / 16) + read / 64  # 16 conversions a cycle
+    tabulating = ceil_div(4 * depth, WARP) / 4 * (20 + 12 * len(grid.depth.order.digits))
+    work = Work(arithmetic, passes, instructions + 30 * warps.number + tabulating, 0)
+    return work.plus(grid.loads[A].work).plus(grid.loads[B].work)
+
+
+def _end_work(grid: Grid, warps: Warps) -> Work:
+    """Before the first step and after the last."""
+    tabulating = sum(
+        ceil_div(side.size, WARP) * (40 + 12 * len(side.order.digits))
+        for side in (grid.rows, grid.columns)
+    )
+    sums = warps.rows * warps.columns // WARP
+    starting = warps.number * (200 + sums + 1.5 * warps.rows + 12 * len(grid.product.batch))
+    staging = stores.staging_work(grid.staging, grid.rows.size * grid.columns.size)
+    return Work(0, 0, tabulating + starting, 0).plus(staging).plus(grid.store.work)

@@ -1,0 +1,55 @@
+"""Turns CUDA source into a cubin, from the cache where it can. It needs no GPU and no driver."""
+
+from functools import cache
+from typing import IO
+
+from einsmith.toolchain.cache import Cache, cache_folder, key_of
+from einsmith.toolchain.compilers import BuildError
+
+REMEDY = 'install einsmith with its `cuda` extra, as in `pip install ".[cuda]"`'
+
+_STANDARD = "c++20"
+
+
+@cache
+def nvrtc_version() -> str:
+    try:
+        from cuda.bindings import nvrtc
+
+        _, major, minor = nvrtc.nvrtcVersion()
+    except (ImportError, RuntimeError) as error:
+        cause = str(error).partition("\n")[0]
+        raise BuildError(f"NVRTC cannot be loaded ({cause}); {REMEDY}") from None
+    return f"{major}.{minor}"
+
+
+def cubin_for(source: str, architecture: str) -> bytes:
+    store = Cache(cache_folder(), suffix=".cubin")
+    key = key_of(source, architecture, _STANDARD, nvrtc_version())
+    if cubin := store.read(key):
+        return cubin
+    cubin = compile_cubin(source, architecture)
+    store.store(key, cubin)
+    return cubin
+
+
+def compile_cubin(source: str, architecture: str, log: IO[str] | None = None) -> bytes:
+    """`log` receives any warnings, and the assembler's count of registers and spills."""
+    nvrtc_version()
+    try:
+        from cuda.core import Program, ProgramOptions
+    except ImportError as error:
+        raise BuildError(f"cuda.core cannot be imported ({error}); {REMEDY}") from None
+    options = ProgramOptions(
+        name="kernel.cu",
+        arch=architecture,
+        std=_STANDARD,
+        device_as_default_execution_space=True,
+        ptxas_options="--verbose" if log else None,
+    )
+    try:
+        return bytes(Program(source, "c++", options).compile("cubin", logs=log).code)
+    except Exception as error:  # cuda.core's own classes are private
+        lines = [line for line in str(error).splitlines() if "error" in line] or [str(error)]
+        message = f"NVRTC {nvrtc_version()} cannot build a kernel for {architecture}"
+        raise BuildError(f"{message}: {' '.join(lines[:3])}") from None

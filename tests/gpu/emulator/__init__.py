@@ -1,0 +1,84 @@
+"""Runs einsmith's GPU path on the CPU: its kernels against twins, its runtime against a mock driver.
+
+The process must have AddressSanitizer's runtime preloaded; tests/test_gpu_emulated.py starts it.
+"""
+
+import ctypes
+import hashlib
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from einsmith.runtime import plan_cache
+from einsmith.runtime.gpu import driver
+from einsmith.targets.gpu import source as gpu_source
+from einsmith.targets.gpu.devices import typical_device
+
+HERE = Path(__file__).parent
+SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-fno-sanitize=vptr"]
+COMPILER = ["g++", "-std=c++20", "-shared", "-fPIC", "-fno-strict-aliasing", *SANITIZERS]
+WARNINGS = ["-Wall", "-Werror", "-Wno-sign-compare", "-Wno-unused"]
+
+
+def build(name, text, arguments):
+    """A shared library, kept under the hash of all that went into it."""
+    own_files = sorted([*HERE.glob("*.h"), *HERE.glob("*.cpp")])
+    ingredients = repr([text, arguments, [path.read_text() for path in own_files]])
+    folder = Path(os.environ["EINSMITH_CACHE_DIR"], "emulated")
+    library = folder / f"{name}-{hashlib.sha256(ingredients.encode()).hexdigest()[:24]}.so"
+    if not library.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder) as draft:
+            command = [*COMPILER, *WARNINGS, f"-I{HERE}", *arguments, "-o", f"{draft}/built.so"]
+            environment = {k: v for k, v in os.environ.items() if k != "LD_PRELOAD"}
+            done = subprocess.run(command, input=text, text=True, capture_output=True, env=environment)
+            assert done.returncode == 0, done.stderr[:6000]
+            os.replace(f"{draft}/built.so", library)
+    return library
+
+
+def with_twins(source):
+    """The same kernels, with the two headers of primitives replaced."""
+    start, end = source.index("/* The hardware's primitives"), source.index("/* Elements and short")
+    assert source[start:end] in gpu_source.common_source(needs_hopper=True)
+    return f'{source[:start]}#include "twins.h"\n{source[end:]}'
+
+
+def build_kernel(source, architecture):
+    """Stands in for NVRTC."""
+    if int(re.search(r"\d+", architecture)[0]) < 80:
+        assert not re.search(r"= (Copy::ASYNC|Instruction::MMA\w+);", source)
+    name = re.search(r"^ENTRY void[^;{]*?(\w+)\(const Call", source, re.MULTILINE)[1]
+    caller = f'extern "C" void call_kernel(void **parameters) {{ twin::call({name}, parameters); }}'
+    # Without -Bsymbolic, kernels would share one another's inline functions.
+    arguments = ["-O0", "-Wl,-Bsymbolic", "-fno-gnu-unique", "-xc++", "-"]
+    return bytes(build("kernel", with_twins(source) + caller, arguments)) + b"\0"
+
+
+class Emulator:
+    def __init__(self):
+        files = [str(HERE / name) for name in ("block.cpp", "twins.cpp", "driver.cpp")]
+        arguments = ["-O2", "-fno-sanitize=undefined", "-Wl,-soname,libcuda.so.1", *files]
+        self._library = ctypes.CDLL(build("driver", "", arguments), ctypes.RTLD_GLOBAL)
+        driver.cubin_for = build_kernel
+        from emulator import cupy
+
+        sys.modules["cupy"] = cupy
+
+    def become(self, capability, multiprocessors=3):
+        settings = {
+            "capability": capability,
+            "multiprocessors": multiprocessors,
+            "block_shared_bytes": typical_device(capability).block_shared_bytes,
+        }
+        for name, value in settings.items():
+            ctypes.c_int.in_dll(self._library, name).value = value
+        driver.card.cache_clear()
+        plan_cache.clear()
+
+    def counter(self, name):
+        """`launches`, `last_stream`, `last_context` or `bank_conflicts`."""
+        return ctypes.c_long.in_dll(self._library, name).value

@@ -1,0 +1,128 @@
+/* Stands in for libcuda.so.1, so that the real bindings and the whole runtime are tested too.
+ *
+ * It has two small GPUs, and refuses what NVIDIA's documentation forbids. A module's image is the
+ * path of a shared library. It has no function that waits, allocates or copies: calling one fails. */
+#include <dlfcn.h>
+
+#include <cstdint>
+#include <cstring>
+#include <map>
+#include <mutex>
+#include <string>
+
+#include "block.h"
+#include "tensor_map.h"
+
+/* Tests set and read these. */
+extern "C" {
+int capability = 90, multiprocessors = 3, block_shared_bytes = 227 << 10;
+long launches, last_stream, last_context;
+}
+
+namespace {
+
+enum Status { SUCCESS = 0, INVALID_VALUE = 1, INVALID_DEVICE = 101, INVALID_IMAGE = 200, INVALID_CONTEXT = 201, NOT_FOUND = 500 };
+constexpr int DEVICES = 2, MAX_DYNAMIC_SHARED_SIZE = 8;
+
+struct Function {
+    void (*kernel)(void **);
+    long context;
+    int shared_bytes = 48 << 10;
+};
+
+thread_local std::vector<long> contexts; /* a device's is its number plus one */
+long current_context() { return contexts.empty() ? 0 : contexts.back(); }
+
+template <class T> Status answer(T *to, T value) { return *to = value, SUCCESS; }
+
+Status init(unsigned) { return SUCCESS; }
+Status count_devices(int *count) { return answer(count, DEVICES); }
+Status get_device(int *device, int index) { return index < DEVICES ? answer(device, index) : INVALID_DEVICE; }
+Status get_name(char *name, int, int) { return strcpy(name, "Emulated GPU"), SUCCESS; }
+Status retain_context(long *context, int device) { return answer(context, device + 1L); }
+Status get_context(long *context) { return answer(context, current_context()); }
+Status push_context(long context) { return contexts.push_back(context), SUCCESS; }
+
+Status pop_context(long *context) {
+    if (contexts.empty()) return INVALID_CONTEXT;
+    *context = contexts.back();
+    return contexts.pop_back(), SUCCESS;
+}
+
+Status get_attribute(int *value, int attribute, int) {
+    const std::map<int, int> values = {
+        {16, multiprocessors},    {36, 100'000 /* kHz of memory */}, {37, 4096 /* bits of bus */},
+        {38, 1 << 20 /* L2 */},   {39, 2048 /* threads */},          {75, capability / 10},
+        {76, capability % 10},    {97, block_shared_bytes},
+    };
+    return values.count(attribute) ? answer(value, values.at(attribute)) : INVALID_VALUE;
+}
+
+Status load_module(void **module, const char *path) {
+    if (!current_context()) return INVALID_CONTEXT;
+    return (*module = dlopen(path, RTLD_NOW)) ? SUCCESS : INVALID_IMAGE;
+}
+
+Status get_function(Function **function, void *module, const char *name) {
+    if (!dlsym(module, name)) return NOT_FOUND;
+    return answer(function, new Function{(void (*)(void **))dlsym(module, "call_kernel"), current_context()});
+}
+
+Status set_attribute(Function *function, int attribute, int value) {
+    if (attribute != MAX_DYNAMIC_SHARED_SIZE || value > block_shared_bytes) return INVALID_VALUE;
+    return answer(&function->shared_bytes, value);
+}
+
+Status launch(Function *function, int blocks, int, int, int threads, int, int, int shared_bytes,
+              long stream, void **parameters, void **) {
+    static std::mutex one_at_a_time;
+    const std::lock_guard lock(one_at_a_time);
+    if (function->context != current_context()) return INVALID_CONTEXT;
+    if (blocks < 1 || threads > 1024 || threads % 32 || shared_bytes > function->shared_bytes)
+        return INVALID_VALUE;
+    launches++, last_stream = stream, last_context = current_context();
+    run_grid(function->kernel, parameters, blocks, threads, shared_bytes);
+    return SUCCESS;
+}
+
+Status move_map(TiledMap *map, const char *start) {
+    return (uintptr_t)start % 16 ? INVALID_VALUE : answer(&map->start, start);
+}
+
+Status encode_map(TiledMap *map, int type, unsigned rank, const char *start, const uint64_t *extents,
+                  const uint64_t *strides, const unsigned *box, const unsigned *steps,
+                  int interleave, int swizzle, int, int fill) {
+    constexpr int UINT16 = 1, SWIZZLE_128B = 3;
+    if (type != UINT16 || rank != 5 || interleave || swizzle != SWIZZLE_128B || fill || box[0] != 64)
+        return INVALID_VALUE;
+    for (int d = 0; d < 5; d++) {
+        map->extents[d] = extents[d], map->strides[d] = d ? strides[d - 1] : 2, map->box[d] = box[d];
+        if (extents[d] - 1 >= 1ull << 32 || box[d] - 1 >= 256 || steps[d] != 1) return INVALID_VALUE;
+        if (d && (strides[d - 1] % 16 || strides[d - 1] >> 40)) return INVALID_VALUE;
+    }
+    return move_map(map, start);
+}
+
+} // namespace
+
+extern "C" int cuGetProcAddress_v2(const char *name, void **address, int, uint64_t, int *) {
+    static const std::map<std::string, void *> functions = {
+        {"cuInit", (void *)init},
+        {"cuDeviceGetCount", (void *)count_devices},
+        {"cuDeviceGet", (void *)get_device},
+        {"cuDeviceGetName", (void *)get_name},
+        {"cuDeviceGetAttribute", (void *)get_attribute},
+        {"cuDevicePrimaryCtxRetain", (void *)retain_context},
+        {"cuCtxGetCurrent", (void *)get_context},
+        {"cuCtxPushCurrent", (void *)push_context},
+        {"cuCtxPopCurrent", (void *)pop_context},
+        {"cuModuleLoadData", (void *)load_module},
+        {"cuModuleGetFunction", (void *)get_function},
+        {"cuFuncSetAttribute", (void *)set_attribute},
+        {"cuLaunchKernel", (void *)launch},
+        {"cuTensorMapEncodeTiled", (void *)encode_map},
+        {"cuTensorMapReplaceAddress", (void *)move_map},
+    };
+    *address = functions.count(name) ? functions.at(name) : nullptr;
+    return SUCCESS;
+}

@@ -1,0 +1,249 @@
+/* The meaning of each primitive, lane by lane, after the PTX ISA.
+ *
+ * Whatever is asynchronous happens as late as it may: at the wait for it. Until then its target
+ * holds NaNs, so that reading too early or overwriting too soon spoils the result. */
+#include "twins.h"
+
+#include <bit>
+#include <cstdint>
+#include <map>
+
+#include "block.h"
+#include "tensor_map.h"
+
+namespace {
+
+using Groups = std::vector<std::vector<std::function<void()>>>;
+
+int lane() { return this_thread().index % 32; }
+
+void require_aligned(uintptr_t address, int bytes) {
+    if (address % bytes) fail("a misaligned address");
+}
+
+/* The last group is the open one. */
+void finish_groups(Groups &groups, int pending) {
+    while ((int)groups.size() > pending + 1) {
+        for (auto &job : groups.front()) job();
+        groups.erase(groups.begin());
+    }
+}
+
+/* `element(operand, i, half, k)` is the k-th of the values in a register. */
+template <int PER_REGISTER, class Sum, class Register, class Element>
+void multiply(Sum (&sums)[4], const Register (&a)[4], const Register (&b)[2], Element element) {
+    const Register own[6] = {a[0], a[1], a[2], a[3], b[0], b[1]};
+    const Offer *offers = exchange_in_warp(own, sizeof own);
+    const auto registers = [&](int g, int t) { return (const Register *)offers[4 * g + t].bytes; };
+    for (int i = 0; i < 4; i++) {
+        const int row = lane() / 4, column = lane() % 4 * 2 + i % 2;
+        for (int half = 0; half < 2; half++)
+            for (int t = 0; t < 4; t++)
+                for (int k = 0; k < PER_REGISTER; k++)
+                    sums[i] += element(registers(row, t)[2 * half + i / 2], k)
+                        * element(registers(column, t)[4 + half], k);
+    }
+}
+
+template <class T> float half_of(unsigned pair, int k) { return widen(T{uint16_t(pair >> 16 * k)}); }
+
+uint16_t to_bfloat16(float x) {
+    const unsigned bits = std::bit_cast<unsigned>(x);
+    return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+struct Phases {
+    int expected, missing;
+    long bytes = 0, completed = 0;
+    std::vector<std::function<void()>> boxes = {};
+
+    void complete_if_ready() {
+        if (missing == 0 && bytes == 0) completed++, missing = expected;
+    }
+};
+
+std::map<const Barrier *, Phases> barriers;
+
+/* The 128-byte swizzle: bits 7 to 9 of an address flip bits 4 to 6. */
+char *swizzled(unsigned address) {
+    return shared_start() + ((address ^ (address >> 7 & 7) << 4) - FIRST_SHARED_ADDRESS);
+}
+
+float element_of(twin::Matrix matrix, bool is_bfloat16, int row, int k) {
+    const auto field = [&](int at) { return unsigned(matrix.descriptor >> at & 0x3fff) << 4; };
+    const unsigned start = field(0), leading = field(16), stride = field(32);
+    const unsigned address = matrix.is_transposed
+        ? start + row / 64 * leading + row % 64 * 2 + k / 8 * stride + k % 8 * 128
+        : start + row / 8 * stride + row % 8 * 128 + k * 2;
+    const uint16_t bits = *(const uint16_t *)swizzled(address);
+    return is_bfloat16 ? widen(BFloat16{bits}) : widen(Half{bits});
+}
+
+} // namespace
+
+int thread_index() { return this_thread().index; }
+unsigned multiply_high(unsigned x, unsigned y) { return (uint64_t)x * y >> 32; }
+unsigned shift_pair(unsigned low, unsigned high, int bits) { return ((uint64_t)high << 32 | low) >> bits; }
+char *shared_memory() { return shared_start(); }
+unsigned shared_address(const void *at) { return (const char *)at - shared_start() + FIRST_SHARED_ADDRESS; }
+
+__attribute__((noinline, no_sanitize("address"))) static void read_unchecked(uintptr_t at, unsigned *words) {
+    for (int i = 0; i < 4; i++) words[i] = ((const volatile unsigned *)at)[i];
+}
+
+void read_around(const void *at, unsigned (&words)[4]) {
+    (void)*(const volatile uint16_t *)at;
+    read_unchecked((uintptr_t)at & ~15ul, words);
+}
+
+float widen(Half x) { return std::bit_cast<_Float16>(x.bits); }
+float widen(BFloat16 x) { return std::bit_cast<float>((unsigned)x.bits << 16); }
+unsigned round_pair(BFloat16, float low, float high) { return to_bfloat16(low) | (unsigned)to_bfloat16(high) << 16; }
+
+unsigned round_pair(Half, float low, float high) {
+    return std::bit_cast<uint16_t>((_Float16)low) | (unsigned)std::bit_cast<uint16_t>((_Float16)high) << 16;
+}
+
+float round_to_tf32(float x) {
+    return x != x ? x : std::bit_cast<float>((std::bit_cast<unsigned>(x) + 0x1000) & ~0x1fffu);
+}
+
+void twin::note_read(const void *at, int bytes) {
+    if (block_index() == 0 && thread_index() < 32)
+        this_thread().reads.insert(this_thread().reads.end(), {shared_address(at), (unsigned)bytes});
+}
+
+void twin::copy_async(void *to, const void *from, int bytes, int wanted) {
+    require_aligned((uintptr_t)to | (uintptr_t)from, bytes);
+    if (bytes != 4 && bytes != 8 && bytes != 16) fail("cp.async of an unknown size");
+    if (wanted < 0 || wanted > bytes) fail("cp.async of more than its size");
+    memset(to, -1, bytes);
+    this_thread().copies.back().push_back([=] {
+        memset(to, 0, bytes);
+        memcpy(to, from, wanted);
+    });
+}
+
+void commit_copies() { this_thread().copies.emplace_back(); }
+void twin::wait_for_copies(int pending) { finish_groups(this_thread().copies, pending); }
+
+void twin::load_matrices(const void *row, unsigned *to, int count, bool transposes) {
+    struct Row {
+        uint16_t values[8];
+        unsigned address;
+    } own = {{}, shared_address(row)};
+    if (lane() < 8 * count) {
+        require_aligned(own.address, 16);
+        memcpy(own.values, row, sizeof own.values);
+    }
+    const Offer *offers = exchange_in_warp(&own, sizeof own);
+    const auto row_of = [&](int lane) { return (const Row *)offers[lane].bytes; };
+    const int g = lane() / 4, t = lane() % 4;
+    for (int m = 0; m < count; m++) {
+        const auto value = [&](int v) -> unsigned {
+            return transposes ? row_of(8 * m + 2 * t + v)->values[g] : row_of(8 * m + g)->values[2 * t + v];
+        };
+        to[m] = value(0) | value(1) << 16;
+    }
+    if (thread_index() == 0) {
+        unsigned addresses[32];
+        for (int i = 0; i < 32; i++) addresses[i] = row_of(i)->address;
+        note_bank_conflicts(addresses, 8 * count, 16);
+    }
+}
+
+void mma(double, double (&sums)[4], const double (&a)[4], const double (&b)[2]) {
+    multiply<1>(sums, a, b, [](double x, int) { return x; });
+}
+
+/* The instruction ignores the low 13 bits. */
+void mma(float, float (&sums)[4], const float (&a)[4], const float (&b)[2]) {
+    multiply<1>(sums, a, b, [](float x, int) { return std::bit_cast<float>(std::bit_cast<unsigned>(x) & ~0x1fffu); });
+}
+
+void mma(Half, float (&sums)[4], const unsigned (&a)[4], const unsigned (&b)[2]) {
+    multiply<2>(sums, a, b, half_of<Half>);
+}
+
+void mma(BFloat16, float (&sums)[4], const unsigned (&a)[4], const unsigned (&b)[2]) {
+    multiply<2>(sums, a, b, half_of<BFloat16>);
+}
+
+void twin::sync_team(int team, int threads) { sync_threads(team, threads); }
+
+void forget_barriers() { barriers.clear(); }
+
+void init_barrier(Barrier *barrier, int arrivals) {
+    barrier->state = 0;
+    barriers[barrier] = {arrivals, arrivals};
+}
+
+void arrive(Barrier *barrier) { arrive_expecting(barrier, 0); }
+
+void arrive_expecting(Barrier *barrier, int bytes) {
+    Phases &phases = barriers.at(barrier);
+    if (--phases.missing < 0) fail("too many arrivals at a barrier");
+    phases.bytes += bytes;
+    phases.complete_if_ready();
+}
+
+void wait_for_phase(Barrier *barrier, int parity) {
+    Phases &phases = barriers.at(barrier);
+    wait_until([&] {
+        if (phases.completed % 2 == parity && !phases.boxes.empty()) {
+            for (auto &box : phases.boxes) box();
+            phases.boxes.clear();
+            phases.complete_if_ready();
+        }
+        return phases.completed % 2 != parity;
+    });
+}
+
+void copy_box(void *to, const TensorMap *given, const int (&at)[5], Barrier *barrier) {
+    const TiledMap map = *(const TiledMap *)given;
+    const std::vector<long> corner(at, at + 5);
+    const unsigned start = shared_address(to);
+    int count = 1;
+    for (unsigned side : map.box) count *= side;
+    require_aligned(start, 1024);
+    require_aligned(2 * at[0], 16);
+    memset(to, -1, 2 * count);
+    barriers.at(barrier).boxes.push_back([=] {
+        for (int i = 0; i < count; i++) {
+            unsigned long long offset = 0;
+            bool is_inside = true;
+            for (int d = 0, rest = i; d < 5; rest /= map.box[d++]) {
+                const unsigned long long coordinate = corner[d] + rest % map.box[d];
+                is_inside &= coordinate < map.extents[d];
+                offset += coordinate * map.strides[d];
+            }
+            *(uint16_t *)swizzled(start + 2 * i) = is_inside ? *(const uint16_t *)(map.start + offset) : 0;
+        }
+        barriers.at(barrier).bytes -= 2 * count;
+    });
+}
+
+void twin::wgmma(bool is_bfloat16, float *sums, int columns, Matrix a, Matrix b, bool adds) {
+    if (a.descriptor >> 62 != 1 || b.descriptor >> 62 != 1) fail("wgmma without the 128-byte swizzle");
+    const int first_row = thread_index() % 128 / 32 * 16 + lane() / 4, first_column = lane() % 4 * 2;
+    this_thread().products.back().push_back([=] {
+        float rows[2][16];
+        for (int i = 0; i < 32; i++) rows[i / 16][i % 16] = element_of(a, is_bfloat16, first_row + i / 16 * 8, i % 16);
+        for (int j = 0; j < columns / 4; j++) {
+            float &top = sums[j], &bottom = sums[columns / 4 + j];
+            if (!adds) top = bottom = 0;
+            for (int k = 0; k < 16; k++) {
+                const float x = element_of(b, is_bfloat16, j / 2 * 8 + first_column + j % 2, k);
+                top += rows[0][k] * x, bottom += rows[1][k] * x;
+            }
+        }
+    });
+}
+
+void commit_products() { this_thread().products.emplace_back(); }
+
+/* The instruction waits for the whole warp's products. */
+void twin::wait_for_products(int pending) {
+    finish_groups(this_thread().products, pending);
+    exchange_in_warp(&pending, 0);
+}

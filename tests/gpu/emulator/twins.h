@@ -1,0 +1,107 @@
+/* Stands in for kernels/hardware.cuh and kernels/hopper_hardware.cuh. twins.cpp has the meanings. */
+#include <string.h>
+
+#define __device__
+#define __global__
+#define __grid_constant__
+#define __launch_bounds__(...)
+#define DEVICE inline
+#define UNROLL
+#define UNROLL_BY(count)
+#define KEEP_LOOP
+
+struct Half {
+    unsigned short bits;
+};
+struct BFloat16 {
+    unsigned short bits;
+};
+struct alignas(64) TensorMap {
+    char bytes[128];
+};
+struct Barrier {
+    unsigned long long state;
+};
+
+int thread_index();
+int block_index();
+int block_count();
+void sync_block();
+unsigned multiply_high(unsigned x, unsigned y);
+unsigned shift_pair(unsigned low, unsigned high, int bits);
+char *shared_memory();
+unsigned shared_address(const void *at);
+void read_around(const void *at, unsigned (&words)[4]);
+float widen(Half x);
+float widen(BFloat16 x);
+unsigned round_pair(Half, float low, float high);
+unsigned round_pair(BFloat16, float low, float high);
+float round_to_tf32(float x);
+void commit_copies();
+void mma(double, double (&sums)[4], const double (&a)[4], const double (&b)[2]);
+void mma(float, float (&sums)[4], const float (&a)[4], const float (&b)[2]);
+void mma(Half, float (&sums)[4], const unsigned (&a)[4], const unsigned (&b)[2]);
+void mma(BFloat16, float (&sums)[4], const unsigned (&a)[4], const unsigned (&b)[2]);
+
+void init_barrier(Barrier *barrier, int arrivals);
+void arrive(Barrier *barrier);
+void arrive_expecting(Barrier *barrier, int bytes);
+void wait_for_phase(Barrier *barrier, int parity);
+void copy_box(void *to, const TensorMap *map, const int (&at)[5], Barrier *barrier);
+void commit_products();
+inline void publish_writes() {}
+inline void begin_products() {}
+inline void pin(float &) {}
+template <int COUNT> void shrink_registers() {}
+template <int COUNT> void grow_registers() {}
+
+namespace twin {
+void note_read(const void *at, int bytes);
+void copy_async(void *to, const void *from, int bytes, int wanted);
+void wait_for_copies(int pending);
+void load_matrices(const void *row, unsigned *to, int count, bool transposes);
+void sync_team(int team, int threads);
+void wait_for_products(int pending);
+
+struct Matrix {
+    unsigned long long descriptor;
+    bool is_transposed;
+};
+void wgmma(bool is_bfloat16, float *sums, int columns, Matrix a, Matrix b, bool adds);
+
+/* Calls a kernel with parameters as the driver gets them. */
+template <class X, class Y> void call(void (*kernel)(X, Y), void **given) {
+    kernel(*(X *)given[0], *(Y *)given[1]);
+}
+
+template <class X, class Y, class Map> void call(void (*kernel)(X, Y, Map, Map), void **given) {
+    kernel(*(X *)given[0], *(Y *)given[1], *(Map *)given[2], *(Map *)given[3]);
+}
+} // namespace twin
+
+template <class T> T read_together(const T *at) {
+    twin::note_read(at, sizeof(T));
+    return *at;
+}
+
+template <int BYTES> void copy_async(void *to, const void *from, int wanted = BYTES) {
+    twin::copy_async(to, from, BYTES, wanted);
+}
+
+template <int PENDING> void wait_for_copies() { twin::wait_for_copies(PENDING); }
+template <int PENDING> void wait_for_products() { twin::wait_for_products(PENDING); }
+template <int THREADS> void sync_team(int team) { twin::sync_team(team, THREADS); }
+
+template <bool TRANSPOSES, int COUNT> void load_matrices(const void *row, unsigned (&to)[COUNT]) {
+    twin::load_matrices(row, to, COUNT, TRANSPOSES);
+}
+
+template <int N, int A_TRANSPOSED, int B_TRANSPOSED>
+void wgmma(Half, float (&sums)[2][N / 4], unsigned long long a, unsigned long long b, int adds) {
+    twin::wgmma(false, sums[0], N, {a, A_TRANSPOSED}, {b, B_TRANSPOSED}, adds);
+}
+
+template <int N, int A_TRANSPOSED, int B_TRANSPOSED>
+void wgmma(BFloat16, float (&sums)[2][N / 4], unsigned long long a, unsigned long long b, int adds) {
+    twin::wgmma(true, sums[0], N, {a, A_TRANSPOSED}, {b, B_TRANSPOSED}, adds);
+}

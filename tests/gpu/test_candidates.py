@@ -1,0 +1,136 @@
+"""Candidates of every kind, not only the chosen ones, on random shapes, strides and types."""
+
+import math
+import string
+
+import ml_dtypes  # noqa: F401
+import numpy as np
+import pytest
+from arrays import buffer_of, cupy, in_a_larger_array, upload, values
+from support import PAIR_ROLES, seeds, with_random_strides
+
+import einsmith as es
+from einsmith.runtime import dispatch, plan_cache
+from einsmith.runtime.gpu.plans import OnGpu
+from einsmith.runtime.options import Options
+from einsmith.runtime.plans import Policy
+from einsmith.runtime.scales import make_scales
+from einsmith.targets.gpu import schedule
+
+ODD = [2, 3, 5, 7, 9, 13, 17, 33, 53, 70, 131, 301]
+EVEN = [2, 4, 8, 8, 16, 16, 24, 24, 32, 40, 64, 72, 128, 136, 264]
+
+# The family, a word of its idea, the types of A, B and the result, and the architecture.
+KINDS = {
+    "float64-mma": ("tiled", "mma.sync", "float64", 90),
+    "float64-fma": ("tiled", "multiply-adds", "float64", 86),
+    "float32-fma": ("tiled", "multiply-adds", "float32", 80),
+    "float32-mma": ("tiled", "float64 mma", "float32", 90),
+    "tf32": ("tiled", "TF32", "float32", 80),
+    "bfloat16-mma": ("tiled", "mma.sync", "bfloat16", 80),
+    "float16-mma": ("tiled", "mma.sync", "float16", 89),
+    "bfloat16-wgmma": ("hopper", "wgmma", "bfloat16", 90),
+    "bfloat16-tma": ("hopper", "2 operand(s) by TMA", "bfloat16", 90),
+    "float16-wgmma": ("hopper", "1 operand(s) by TMA", "float16", 90),
+    "complex128-mma": ("tiled", "mma.sync", "complex128", 80),
+    "complex128-fma": ("tiled", "multiply-adds", "complex128", 75),
+    "complex64": ("tiled", "", "complex64", 90),
+    "complex64-tf32": ("tiled", "TF32", "complex64", 90),
+    "old-float16": ("tiled", "", "float16", 75),
+    "old-float32": ("tiled", "", "float32", 70),
+    "mixed": ("tiled", "", "complex128,float64,complex128", 90),
+    "widened": ("tiled", "", "bfloat16,float32,float32", 90),
+    "integers": ("tiled", "", "int8,int16,int64", 90),
+    "split-tiled": ("tiled", "parts", "float32", 90),
+    "split-hopper": ("hopper", "parts", "bfloat16", 90),
+    "split-stream": ("stream", "parts", "float16", 90),
+    "stream": ("stream", "", "float32", 90),
+    "stream-vectors": ("stream", "vectors", "bfloat16", 90),
+    "stream-complex": ("stream", "", "complex64,float32,complex64", 75),
+    "stream-integers": ("stream", "", "uint8,bool,int32", 90),
+}
+
+
+class NoSuchCandidate(Exception):
+    pass
+
+
+def draw_problem(rng, family):
+    extents = EVEN if rng.random() < 0.6 else ODD + EVEN
+    while True:
+        labels = string.ascii_lowercase[: rng.integers(1 if family == "stream" else 3, 8)]
+        sizes = {label: int(rng.choice(extents)) for label in labels}
+        tensors = [[], [], []]
+        for label in labels:
+            for tensor in PAIR_ROLES[rng.integers(len(PAIR_ROLES))]:
+                tensors[tensor].append(label)
+        a, b, c = ("".join(rng.permutation(tensor)) for tensor in tensors)
+        shapes = [tuple(sizes[label] for label in x) for x in (a, b, c)]
+        most = {"stream": 60_000, "tiled": 1_500_000, "hopper": 12_000_000}[family]
+        if math.prod(sizes.values()) <= most and max(map(math.prod, shapes)) < 200_000:
+            return f"{a},{b}->{c}", shapes
+
+
+def laid_out(rng, array):
+    choice = rng.random()
+    if choice < 0.6:
+        return array.copy()
+    return (in_a_larger_array if choice < 0.85 else with_random_strides)(rng, array)
+
+
+def pick_from(rng, family, word, picked):
+    """A planner that takes any of the 40 best of one kind for the first step."""
+    best = OnGpu.schedule
+
+    def pick(target, statement, view, adds_parts):
+        if picked:
+            return best(target, statement, view, adds_parts)
+        candidates, _ = target.rank(target.product(statement, view), adds_parts)
+        fitting = [x for x in candidates if x.idea.startswith(family) and word in x.idea][:40]
+        if not fitting:
+            raise NoSuchCandidate
+        picked.append(fitting[rng.integers(len(fitting))].schedule())
+        return picked[0]
+
+    return pick
+
+
+def run_case(rng, kind, monkeypatch):
+    family, word, dtypes, _ = KINDS[kind]
+    dtypes = (dtypes.split(",") * 3)[:3]
+    text, shapes = draw_problem(rng, family)
+    a, b, out = (laid_out(rng, values(rng, *x)) for x in zip(shapes, dtypes, strict=True))
+    alpha, beta = [(1, 0), (1, 0), (-2, 0), (2, 3)][rng.integers(4)]
+    conj = tuple(bool(x) for x in rng.integers(2, size=2))
+    policy = Policy(allows_tf32="tf32" in kind, fixes_shape=rng.random() < 0.2)
+    memory, picked = cupy().asarray(buffer_of(out)), []
+    plan_cache.clear()
+    with monkeypatch.context() as patch:
+        patch.setattr(OnGpu, "schedule", pick_from(rng, family, word, picked))
+        if rng.random() < 0.15:
+            patch.setattr(schedule, "NARROW_LIMIT", 1)
+        options = Options(upload(out, memory), None, None, "safe", policy, make_scales(alpha, beta), conj)
+        dispatch.contract(text, (upload(a), upload(b)), options)
+
+    wide = complex if out.dtype.kind == "c" else float
+    x, y = (v.astype(wide).conj() if c else v.astype(wide) for v, c in zip((a, b), conj, strict=True))
+    expected = alpha * np.einsum(text, x, y, optimize=True) + beta * out.astype(wide)
+    out[...] = expected.astype(out.dtype)
+    got, wanted = (bytes_.view(out.dtype).astype(wide) for bytes_ in (memory.get(), buffer_of(out)))
+    assert np.array_equal(got, wanted), (text, shapes, picked[0].facts, picked[0].constants)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@seeds(2, 24)
+def test_a_candidate(kind, seed, become, monkeypatch):
+    become(KINDS[kind][3], multiprocessors=16 if "split" in kind else 3)
+    rng = np.random.default_rng([seed, *kind.encode()])
+    for _ in range(1000):
+        try:
+            return run_case(rng, kind, monkeypatch)
+        except NoSuchCandidate:
+            pass
+    from einsmith.runtime.gpu.driver import card
+
+    assert card(0).device.capability != KINDS[kind][3], "no problem had such a candidate"
+    pytest.skip("this GPU has no such candidate")
