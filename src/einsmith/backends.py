@@ -59,8 +59,10 @@ class PlannedForGpu:
         from einsmith.runtime.gpu.plans import OnGpu
 
         self._text, self._fixes_shape = str(problem.subscripts), policy.fixes_shape
-        self.target = OnGpu(device, policy.allows_tf32)
-        self.plan: Plan[Schedule] = plan_problem(problem, dtype, policy._replace(tiny=0), self.target)
+        self.target = OnGpu(device, policy)
+        self.plan: Plan[Schedule] = plan_problem(
+            problem, dtype, policy._replace(tiny=0), self.target
+        )
 
     def build(self) -> None:
         from einsmith.toolchain.nvrtc import cubin_for

@@ -20,7 +20,9 @@ def upload(array, memory=None):
     """A GPU array like `array`; `memory` is its uploaded buffer, if that is shared."""
     memory = cupy().asarray(buffer_of(array)) if memory is None else memory
     offset = array.ctypes.data - buffer_of(array).ctypes.data
-    return cupy().ndarray(array.shape, array.dtype, memory.data + offset * bool(array.size), array.strides)
+    return cupy().ndarray(
+        array.shape, array.dtype, memory.data + offset * bool(array.size), array.strides
+    )
 
 
 def values(rng, shape, dtype):
@@ -33,6 +35,8 @@ def in_a_larger_array(rng, array, gap=99):
     before, multiple = (0, 8) if rng.random() < 0.6 else (int(rng.integers(3)), 1)
     buffer = np.full([-(-(n + before) // multiple) * multiple for n in array.shape[-1:]], 0)
     shape = (*array.shape[:-1], *buffer.shape)
-    view = np.full(shape, gap).astype(array.dtype)[(..., *(slice(before, before + n) for n in array.shape[-1:]))]
+    view = np.full(shape, gap).astype(array.dtype)[
+        (..., *(slice(before, before + n) for n in array.shape[-1:]))
+    ]
     view[...] = array
     return view

@@ -85,7 +85,7 @@ def pick_from(rng, family, word, picked):
     def pick(target, statement, view, adds_parts):
         if picked:
             return best(target, statement, view, adds_parts)
-        candidates, _ = target.rank(target.product(statement, view), adds_parts)
+        candidates, _ = target.rank(statement, view, adds_parts)
         fitting = [x for x in candidates if x.idea.startswith(family) and word in x.idea][:40]
         if not fitting:
             raise NoSuchCandidate
@@ -109,11 +109,15 @@ def run_case(rng, kind, monkeypatch):
         patch.setattr(OnGpu, "schedule", pick_from(rng, family, word, picked))
         if rng.random() < 0.15:
             patch.setattr(schedule, "NARROW_LIMIT", 1)
-        options = Options(upload(out, memory), None, None, "safe", policy, make_scales(alpha, beta), conj)
+        options = Options(
+            upload(out, memory), None, None, "safe", policy, make_scales(alpha, beta), conj
+        )
         dispatch.contract(text, (upload(a), upload(b)), options)
 
     wide = complex if out.dtype.kind == "c" else float
-    x, y = (v.astype(wide).conj() if c else v.astype(wide) for v, c in zip((a, b), conj, strict=True))
+    x, y = (
+        v.astype(wide).conj() if c else v.astype(wide) for v, c in zip((a, b), conj, strict=True)
+    )
     expected = alpha * np.einsum(text, x, y, optimize=True) + beta * out.astype(wide)
     out[...] = expected.astype(out.dtype)
     got, wanted = (bytes_.view(out.dtype).astype(wide) for bytes_ in (memory.get(), buffer_of(out)))

@@ -5,7 +5,16 @@ from typing import Annotated
 import typer
 
 from einsmith.backends import plan_for
-from einsmith.cli.common import AsJson, DTypeName, Precision, Sizes, Target, Threads, print_json, problem_from
+from einsmith.cli.common import (
+    AsJson,
+    DTypeName,
+    Precision,
+    Sizes,
+    Target,
+    Threads,
+    print_json,
+    problem_from,
+)
 from einsmith.kernel import kernel_dtype
 from einsmith.runtime.options import allows_tf32
 from einsmith.runtime.plans import Policy

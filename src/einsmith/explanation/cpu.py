@@ -4,7 +4,15 @@ from functools import partial
 from math import prod
 from typing import Any
 
-from einsmith.explanation.report import Explanation, Facts, Lines, prediction_lines, report, verdict, view_text
+from einsmith.explanation.report import (
+    Explanation,
+    Facts,
+    Lines,
+    prediction_lines,
+    report,
+    verdict,
+    view_text,
+)
 from einsmith.planning.view import A, B, View
 from einsmith.runtime.plans import Plan, Step
 from einsmith.targets.cpu.choose import all_schedules
@@ -13,7 +21,9 @@ from einsmith.targets.cpu.schedule import Group, Schedule
 _NO_KERNELS = "No kernel could be built, so NumPy runs these steps instead; see `einsmith doctor`."
 
 
-def explain(problem: str, plan: Plan[Schedule], threads: int, has_kernels: bool = True) -> Explanation:
+def explain(
+    problem: str, plan: Plan[Schedule], threads: int, has_kernels: bool = True
+) -> Explanation:
     heading = {"target": "cpu", "has_kernels": has_kernels}
     facts = partial(_step_facts, threads=threads)
     return report(problem, plan, heading, facts, _step_lines, [] if has_kernels else [_NO_KERNELS])
@@ -76,7 +86,10 @@ def _step_lines(step: Facts) -> Lines:
     yield "threads", f"{step['threads']}, sharing {step['tasks']} task(s)"
     yield from prediction_lines(step)
     for at, other in enumerate(step["rejected"]):
-        yield "" if at else "rejected", f"{other['kernel']}, {_tile_text(other)}: {verdict(other, step)}"
+        yield (
+            "" if at else "rejected",
+            f"{other['kernel']}, {_tile_text(other)}: {verdict(other, step)}",
+        )
 
 
 def _tile_text(facts: Facts) -> str:

@@ -2,13 +2,22 @@
 
 from functools import partial
 
-from einsmith.explanation.report import Explanation, Facts, Lines, prediction_lines, report, verdict, view_text
-from einsmith.planning.view import View
+from einsmith.explanation.report import (
+    Explanation,
+    Facts,
+    Lines,
+    prediction_lines,
+    report,
+    verdict,
+    view_text,
+)
+from einsmith.ir import Statement
+from einsmith.planning.view import View, make_view
 from einsmith.runtime.gpu.plans import OnGpu
 from einsmith.runtime.plans import Plan, Step
 from einsmith.targets.gpu.cost import Estimate
 from einsmith.targets.gpu.evidence import evidence_for
-from einsmith.targets.gpu.schedule import Candidate, Schedule
+from einsmith.targets.gpu.schedule import Candidate, Pruned, Schedule
 from einsmith.units import format_bytes
 
 _RUNNERS_UP = 3
@@ -17,18 +26,16 @@ _PRUNED = 2
 
 def explain(problem: str, plan: Plan[Schedule], target: OnGpu) -> Explanation:
     heading = {"target": f"cuda:sm_{target.device.capability}"}
-    totals = {x.statement.output.tensor for x in plan.steps if x.schedule and x.schedule.depth_parts > 1}
-    return report(problem, plan, heading, partial(_step_facts, target, totals), _step_lines)
+    return report(problem, plan, heading, partial(_step_facts, plan, target), _step_lines)
 
 
-def _step_facts(target: OnGpu, partial_results: set[str], step: Step[Schedule], view: View) -> Facts:
+def _step_facts(plan: Plan[Schedule], target: OnGpu, step: Step[Schedule], view: View) -> Facts:
     chosen, device = step.schedule, target.device
     assert chosen
     names = [factor.tensor for factor in step.statement.reads]
     a, b = (names[-1], names[0]) if chosen.product.swapped else (names[0], names[-1])
     labels = {"A": a, "B": b, "C": step.statement.output.tensor}
-    product = chosen.product.whole or chosen.product
-    candidates, pruned = target.rank(product, adds_parts=names[0] in partial_results)
+    candidates, pruned = _ranking(plan, target, plan.steps.index(step))
     counted_apart = chosen.estimate.adding_seconds  # as the next step
     reasons = list({x.reason.split()[-1]: x for x in pruned}.values())
     return {
@@ -42,9 +49,22 @@ def _step_facts(target: OnGpu, partial_results: set[str], step: Step[Schedule], 
         "depth_parts": chosen.depth_parts,
         **_estimate_facts(chosen.estimate, counted_apart),
         "evidence": evidence_for(chosen),
-        "rejected": [{"idea": x.idea, **_estimate_facts(x.estimate, counted_apart)} for x in _rivals(candidates)],
+        "rejected": [
+            {"idea": x.idea, **_estimate_facts(x.estimate, counted_apart)}
+            for x in _rivals(candidates)
+        ],
         "pruned": [x._asdict() for x in reasons[:_PRUNED]],
     }
+
+
+def _ranking(plan: Plan[Schedule], target: OnGpu, at: int) -> tuple[list[Candidate], list[Pruned]]:
+    """Ranks a step's candidates again. A split sum was planned with the next step's result."""
+    splits = [step.schedule is not None and step.schedule.depth_parts > 1 for step in plan.steps]
+    output = plan.steps[at + splits[at]].statement.output
+    statement = Statement(output, plan.steps[at].statement.terms)
+    strides = {name: layout.strides for name, layout in plan.layouts.items()}
+    view = make_view(statement, plan.sizes, strides)
+    return target.rank(statement, view, adds_parts=at > 0 and splits[at - 1])
 
 
 def _rivals(candidates: list[Candidate]) -> list[Candidate]:
@@ -67,7 +87,9 @@ def _step_lines(step: Facts) -> Lines:
     yield "route", f"our {step['kernel']} kernel, on {step['machine']}"
     yield "view", view_text(step)
     yield from step["choices"].items()
-    blocks = f"{step['blocks']} of {step['threads']} threads and {format_bytes(step['shared_bytes'])}"
+    blocks = (
+        f"{step['blocks']} of {step['threads']} threads and {format_bytes(step['shared_bytes'])}"
+    )
     parts = f", with the depth in {step['depth_parts']} parts" if step["depth_parts"] > 1 else ""
     yield "blocks", f"{blocks}, in {step['waves']:.3g} wave(s){parts}"
     yield from prediction_lines(step)

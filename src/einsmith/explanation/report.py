@@ -48,7 +48,11 @@ def report(
             facts |= _view_facts(view) | kernel_facts(step, view)
             rows = list(kernel_lines(facts))
         steps.append(facts)
-        lines += ["", f"Step {number}: {step.statement}", *(f"  {x:<10} {text}" for x, text in rows)]
+        lines += [
+            "",
+            f"Step {number}: {step.statement}",
+            *(f"  {x:<10} {text}" for x, text in rows),
+        ]
     explanation = Explanation("\n".join(lines))
     explanation.data = {
         "problem": problem,

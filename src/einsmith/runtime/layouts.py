@@ -35,7 +35,9 @@ def result_layout(
 def _is_fortran_contiguous(layout: Layout) -> bool:
     shape, strides, dtype = layout
     dense = dense_strides(shape, dtype.itemsize, list(range(len(shape))))
-    return 0 in shape or all(n == 1 or x == y for n, x, y in zip(shape, strides, dense, strict=True))
+    return 0 in shape or all(
+        n == 1 or x == y for n, x, y in zip(shape, strides, dense, strict=True)
+    )
 
 
 def _nesting_of_operands(equation: Equation, operands: Sequence[Layout]) -> list[int]:
@@ -75,7 +77,9 @@ def overlaps_itself(layout: Layout) -> bool:
 def byte_range(layout: Layout) -> tuple[int, int]:
     """Where its memory starts and ends, from its first element."""
     reaches = [(n - 1) * stride for n, stride in zip(layout.shape, layout.strides, strict=True)]
-    return sum(x for x in reaches if x < 0), sum(x for x in reaches if x > 0) + layout.dtype.itemsize
+    return sum(x for x in reaches if x < 0), sum(
+        x for x in reaches if x > 0
+    ) + layout.dtype.itemsize
 
 
 def rearranged_layout(equation: Equation, operand: Layout) -> Layout:

@@ -34,7 +34,9 @@ def build(name, text, arguments):
         with tempfile.TemporaryDirectory(dir=folder) as draft:
             command = [*COMPILER, *WARNINGS, f"-I{HERE}", *arguments, "-o", f"{draft}/built.so"]
             environment = {k: v for k, v in os.environ.items() if k != "LD_PRELOAD"}
-            done = subprocess.run(command, input=text, text=True, capture_output=True, env=environment)
+            done = subprocess.run(
+                command, input=text, text=True, capture_output=True, env=environment
+            )
             assert done.returncode == 0, done.stderr[:6000]
             os.replace(f"{draft}/built.so", library)
     return library

@@ -44,7 +44,11 @@ class MemoryPointer:
 class ndarray:
     def __init__(self, shape, dtype, memptr, strides=None):
         self._host = np.ndarray(shape, dtype, memptr.memory, memptr.offset, strides)
-        self.shape, self.strides, self.dtype = self._host.shape, self._host.strides, self._host.dtype
+        self.shape, self.strides, self.dtype = (
+            self._host.shape,
+            self._host.strides,
+            self._host.dtype,
+        )
         self.data, self.device = memptr, Device(memptr.device_id)
 
     def get(self):

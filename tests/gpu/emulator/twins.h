@@ -49,6 +49,7 @@ void arrive_expecting(Barrier *barrier, int bytes);
 void wait_for_phase(Barrier *barrier, int parity);
 void copy_box(void *to, const TensorMap *map, const int (&at)[5], Barrier *barrier);
 void commit_products();
+inline void keep_branch() {}
 inline void publish_writes() {}
 inline void begin_products() {}
 inline void pin(float &) {}
@@ -78,6 +79,8 @@ template <class X, class Y, class Map> void call(void (*kernel)(X, Y, Map, Map),
     kernel(*(X *)given[0], *(Y *)given[1], *(Map *)given[2], *(Map *)given[3]);
 }
 } // namespace twin
+
+template <class T> T *as_base(T *global) { return global; }
 
 template <class T> T read_together(const T *at) {
     twin::note_read(at, sizeof(T));

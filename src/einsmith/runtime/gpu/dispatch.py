@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from math import gcd, prod
 from typing import Any
 
-from einsmith.frontends.equation import RESULT, Equation, bind, operand_name
+from einsmith.frontends.equation import RESULT, bind, operand_name
 from einsmith.frontends.subscripts import Subscripts, parse
 from einsmith.ir.dtypes import DType, as_dtype, common_type, name_of, summed_in
 from einsmith.runtime import arrays, layouts, outputs, plan_cache
@@ -17,6 +17,7 @@ from einsmith.runtime.plans import Layout, make_plan
 from einsmith.runtime.promotion import Types, check_casting, resolve_types
 from einsmith.runtime.scales import UNSCALED, Scales
 from einsmith.targets.gpu.devices import VECTOR_BYTES
+from einsmith.targets.gpu.product import Epilogue
 from einsmith.targets.gpu.source import has_type
 
 # Takes the operands, their addresses followed by that of any `out`, and the options.
@@ -75,7 +76,9 @@ def _check_arrays(given: Sequence[Any], out: Any) -> tuple[Framework, int]:
         if not arrays.is_on_gpu(array) and hasattr(array, "__cuda_array_interface__"):
             arrays.adopt(array, name)  # refuses it
         if (own := arrays.place_of(array)) != place:
-            raise TypeError(f"{name} is on {own}, but {first} is on {place}; move them to one device")
+            raise TypeError(
+                f"{name} is on {own}, but {first} is on {place}; move them to one device"
+            )
         if (other := framework_of(array)) is not framework:
             raise TypeError(f"{name} belongs to {other.name}, but {first} to {framework.name}")
         try:
@@ -140,29 +143,22 @@ def _prepare(
     flags = [x.conjugate for x in described]
     for at, is_asked in enumerate(conjugates):
         flags[at] ^= is_asked and operands[at].dtype.kind == "c"
-    executable = _executable(equation, operands, flags, result, addresses, options, framework, device)
     negates = sum(operand.negative for operand in described) % 2 == 1
+    on_gpu = _target(device, addresses, options, negates)
+    plan = make_plan(equation, operands, flags, result, options.policy._replace(tiny=0), on_gpu)
+    executable = Executable(plan, framework, device, options.policy.fixes_shape)
     if target is None:
         return _into_new_array(executable, framework, negates)
     return _into_out(executable, [*operands, result], indirect, negates)
 
 
-def _executable(
-    equation: Equation,
-    operands: Sequence[Layout],
-    conjugates: Sequence[bool],
-    result: Layout,
-    addresses: Sequence[int],
-    options: Options,
-    framework: Framework,
-    device: int,
-) -> Executable:
-    names = [*map(operand_name, range(len(operands))), RESULT]
+def _target(device: int, addresses: Sequence[int], options: Options, negates: bool) -> OnGpu:
+    names = [*map(operand_name, range(len(addresses) - (options.out is not None))), RESULT]
     alignments = {name: gcd(x, VECTOR_BYTES) for name, x in zip(names, addresses, strict=False)}
-    policy = options.policy._replace(tiny=0)
-    target = OnGpu(card(device).device, policy.allows_tf32, options.scales.beta != 0, alignments)
-    plan = make_plan(equation, operands, conjugates, result, policy, target)
-    return Executable(plan, framework, device, policy.fixes_shape)
+    epilogue = Epilogue.SCALES if negates or options.scales is not UNSCALED else Epilogue.NONE
+    if options.scales.beta != 0:
+        epilogue = Epilogue.ADDS
+    return OnGpu(card(device).device, options.policy, epilogue, alignments)
 
 
 def _negated(scales: Scales) -> Scales:
@@ -180,7 +176,9 @@ def _into_new_array(executable: Executable, framework: Framework, negates: bool)
     return call
 
 
-def _into_out(executable: Executable, every: Sequence[Layout], indirect: Call, negates: bool) -> Call:
+def _into_out(
+    executable: Executable, every: Sequence[Layout], indirect: Call, negates: bool
+) -> Call:
     *reaches, (out_low, out_high) = map(layouts.byte_range, every)
 
     def call(given: Sequence[Any], addresses: list[int], options: Options) -> Any:
@@ -223,7 +221,11 @@ def _through_temporary(subscripts: str | Subscripts, framework: Framework, dtype
         # What is added to keeps the precision of the sums until the end.
         own = summed_in(dtype) if beta else dtype
         scales = UNSCALED if alpha == 1 else Scales(alpha, 0)
-        result = contract(subscripts, given, Options(None, own, "C", "unsafe", options.policy, scales, options.conjugates))
+        result = contract(
+            subscripts,
+            given,
+            Options(None, own, "C", "unsafe", options.policy, scales, options.conjugates),
+        )
         if beta:
             wide = summed_in(common_type((own, as_dtype(out.dtype))))
             old = contract("...->...", (out,), Options(dtype=wide, scales=Scales(beta, 0)))

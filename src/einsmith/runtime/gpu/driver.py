@@ -60,7 +60,9 @@ class Card:
 
     def _describe(self) -> Device:
         read = self._attribute
-        typical = typical_device(10 * read("COMPUTE_CAPABILITY_MAJOR") + read("COMPUTE_CAPABILITY_MINOR"))
+        typical = typical_device(
+            10 * read("COMPUTE_CAPABILITY_MAJOR") + read("COMPUTE_CAPABILITY_MINOR")
+        )
         name = check(api().cuDeviceGetName(256, self.handle), "read the GPU's name")
         bus_rate = 2e-6 * read("MEMORY_CLOCK_RATE") * read("GLOBAL_MEMORY_BUS_WIDTH") / 8
         return replace(

@@ -42,7 +42,9 @@ class Executable:
             with self._card.made_current():
                 return self.run(operands, out, scales)
         stream = self._framework.stream(self._device)
-        addresses, buffers = self._run_early_steps(operands, stream) if self._early_steps else (operands, ())
+        addresses, buffers = (
+            self._run_early_steps(operands, stream) if self._early_steps else (operands, ())
+        )
         launch, first, last, _ = self._last_step
         launch(addresses[first], addresses[last], out, scales, stream)
         del buffers  # only now may the allocator give them to later work on this stream

@@ -68,7 +68,9 @@ class Torch:
         except TypeError:
             raise TypeError(f"{name} has dtype {array.dtype}, which has no kernel") from None
         strides = tuple([stride * dtype.itemsize for stride in array.stride()])
-        return Described(Layout(tuple(array.shape), strides, dtype), array.is_conj(), array.is_neg())
+        return Described(
+            Layout(tuple(array.shape), strides, dtype), array.is_conj(), array.is_neg()
+        )
 
     def allocator(self, layout: Layout, device: int) -> Callable[[], Any]:
         torch, where = self._torch, self._torch.device("cuda", device)

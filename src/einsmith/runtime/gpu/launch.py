@@ -24,7 +24,16 @@ class Launch:
     def __init__(self, schedule: Schedule, card: Card, fixes_shape: bool) -> None:
         self._cuda, self._schedule = api(), schedule
         function = card.function(kernel_source(schedule, fixes_shape), schedule.family)
-        self._grid = (function, schedule.blocks, 1, 1, schedule.threads, 1, 1, schedule.shared_bytes)
+        self._grid = (
+            function,
+            schedule.blocks,
+            1,
+            1,
+            schedule.threads,
+            1,
+            1,
+            schedule.shared_bytes,
+        )
 
         unused = (schedule.digit_capacity - len(schedule.shape["digits"])) * _DIGIT_FIELDS
         shape = array("q" if schedule.is_wide else "i", [*flatten(schedule.shape), *[0] * unused])
@@ -68,7 +77,9 @@ class Launch:
                 continue
             last_address, tensor_map = self._mapped.get(at) or self._encode(at, layout, address)
             if address != last_address:
-                check(self._cuda.cuTensorMapReplaceAddress(tensor_map, address), "move a tensor map")
+                check(
+                    self._cuda.cuTensorMapReplaceAddress(tensor_map, address), "move a tensor map"
+                )
             self._mapped[at] = address, tensor_map
 
     def _encode(self, at: int, layout: TensorMap, address: int) -> tuple[int, Any]:

@@ -6,30 +6,33 @@ from dataclasses import dataclass, field
 from einsmith.frontends.equation import RESULT
 from einsmith.ir import Statement
 from einsmith.planning.view import View
+from einsmith.runtime.plans import Policy
 from einsmith.targets.gpu.choose import rank
 from einsmith.targets.gpu.devices import VECTOR_BYTES, Device
-from einsmith.targets.gpu.product import Product, make_product
+from einsmith.targets.gpu.product import Epilogue, make_product
 from einsmith.targets.gpu.schedule import Candidate, Pruned, Schedule
 
 
 @dataclass(frozen=True)
 class OnGpu:
     device: Device
-    allows_tf32: bool = False
-    reads_result: bool = False
+    policy: Policy
+    epilogue: Epilogue = Epilogue.NONE  # of the last step
     alignments: Mapping[str, int] = field(default_factory=dict)  # a vector's, where none is given
 
     def schedule(self, statement: Statement, view: View, adds_parts: bool) -> Schedule:
-        candidates, _ = self.rank(self.product(statement, view), adds_parts)
+        candidates, _ = self.rank(statement, view, adds_parts)
         if not candidates:
             raise ValueError(f"{statement} is too large for one launch")
         return candidates[0].schedule()
 
-    def product(self, statement: Statement, view: View) -> Product:
+    def rank(
+        self, statement: Statement, view: View, adds_parts: bool
+    ) -> tuple[list[Candidate], list[Pruned]]:
         accesses = (statement.reads[0], statement.reads[-1], statement.output)
         a, b, c = (self.alignments.get(access.tensor, VECTOR_BYTES) for access in accesses)
-        reads_result = self.reads_result and statement.output.tensor == RESULT
-        return make_product(view, (a, b, c), reads_result, self.allows_tf32)
-
-    def rank(self, product: Product, adds_parts: bool) -> tuple[list[Candidate], list[Pruned]]:
-        return rank(product, self.device, may_split=not adds_parts)
+        epilogue = self.epilogue if statement.output.tensor == RESULT else Epilogue.NONE
+        product = make_product(view, (a, b, c), epilogue, self.policy.allows_tf32)
+        return rank(
+            product, self.device, not adds_parts, shares_kernels=not self.policy.fixes_shape
+        )

@@ -12,9 +12,11 @@ from einsmith.targets.gpu.digits import Footprint, ceil_div
 SCHEDULERS = 4
 MEMORY_LATENCY = 700  # cycles
 BLOCK_START = 600  # cycles, until a block has its tables
+STORE_COST = 2  # L2 takes stores more slowly than it gives loads
+LEAST_SECONDS = 2.8e-6  # a launch, a start and one load
 
 _LAUNCH_SECONDS = 2e-6
-_RUN_START_BYTES = 40  # DRAM takes as long over starting a run as over this many bytes more
+_RUN_START_BYTES = 24  # DRAM takes as long over starting a run as over this many bytes more
 
 
 class Work(NamedTuple):

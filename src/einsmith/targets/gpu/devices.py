@@ -36,7 +36,7 @@ class Device:
     shared_bytes: int  # on a multiprocessor
     resident_threads: int
     rates: Rates
-    l2_bytes_per_cycle: int = 32  # for each multiprocessor
+    l2_bytes_per_cycle: int = 36  # for each multiprocessor
 
     @property
     def architecture(self) -> str:
@@ -66,9 +66,9 @@ _TYPICAL = (
     Device("L40S", 89, 142, 2.5, 750, 96 * MIB, 100 * KIB, 1536, Rates(128, 2, 0, 256, 512)),
     # On Hopper and later, mma.sync reaches about two thirds of wgmma's rate on narrow types.
     Device("H100", 90, 132, 1.75, 3000, 50 * MIB, 228 * KIB, 2048,
-           Rates(128, 64, 128, 640, 1280, 2048), l2_bytes_per_cycle=40),
+           Rates(128, 64, 128, 640, 1280, 2048), l2_bytes_per_cycle=52),
     Device("B200", 100, 148, 1.9, 6800, 126 * MIB, 228 * KIB, 2048,
-           Rates(128, 64, 64, 640, 1280), l2_bytes_per_cycle=40),
+           Rates(128, 64, 64, 640, 1280), l2_bytes_per_cycle=52),
     Device("RTX 5090", 120, 170, 2.4, 1550, 96 * MIB, 100 * KIB, 1536, Rates(128, 2, 0, 128, 256)),
 )  # fmt: skip
 

@@ -105,7 +105,9 @@ class Splitter:
         heaviest = max(product.bytes)
 
         def distance(digit: Digit) -> float:
-            strides = [abs(digit.stride(t)) * heaviest / size for t, size in enumerate(product.bytes)]
+            strides = [
+                abs(digit.stride(t)) * heaviest / size for t, size in enumerate(product.bytes)
+            ]
             return min(filter(None, strides), default=0)
 
         return tuple(sorted(digits, key=distance))
@@ -118,6 +120,13 @@ class Order:
     low: Digits  # a run of the first tensor
     high: Digits  # a run of the second, if it takes these two the other way round
     rest: Digits
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.low, self.high, self.rest))
 
     @cached_property
     def digits(self) -> Digits:

@@ -14,7 +14,7 @@ from einsmith.targets.gpu.cost import (
     estimate_launch,
     with_sum_of_parts,
 )
-from einsmith.targets.gpu.devices import LINE_BYTES, MAX_BLOCKS
+from einsmith.targets.gpu.devices import LINE_BYTES, MAX_BLOCKS, REGISTERS
 from einsmith.targets.gpu.digits import ceil_div, plain_order, size_of
 from einsmith.targets.gpu.loads import BOX, Load, Tiling
 from einsmith.targets.gpu.product import NARROW_LIMIT, TENSORS, Axes, count
@@ -22,16 +22,19 @@ from einsmith.targets.gpu.schedule import Pruned, Schedule
 from einsmith.targets.gpu.sides import Sides
 from einsmith.targets.gpu.tiles import Grid, table_bytes
 
-WARPGROUP, CONSUMERS = 128, 2
-ROWS = CONSUMERS * BOX
+WARPGROUP = 128
+ROW_SIZES = (64, 128, 192)
 COLUMN_SIZES = (64, 128, 192, 256)
 STAGED_COLUMNS = 64
 
 _STAGE_ALIGNMENT = 1024
 _MOST_STAGES = 6
+_HALF_RING = WARPGROUP // BOX  # steps of the depth that a producer tabulates in one go
 _HELD_REGISTERS = 40
-# For a producer and a consumer, by the number of producers. They add up to what the launch has.
-_REGISTERS = {1: (72, 216), 2: (88, 168)}
+_REGISTERS_BESIDE_SUMS, _LEAST_REGISTERS = 32, 128
+# By the numbers of producers and consumers: what each of them takes of the launch's registers.
+# In other teams a consumer's equal share is enough.
+_REGISTERS = {(1, 2): (72, 216), (2, 2): (88, 168)}
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,14 +55,13 @@ class Candidate:
 
     def schedule(self) -> Schedule:
         grid, producers = self.grid, _producers(self.grid)
-        staged = grid.columns._replace(size=STAGED_COLUMNS)
-        row_step = size_of(grid.rows.order.high)
-        pitch = stores.staging_pitch(grid.product, staged, grid.staging, grid.store, row_step)
+        consumers, pitch = grid.rows.size // BOX, _staging_pitch(grid)
+        registers = _REGISTERS.get((producers, consumers), (0, 0))
         shape, is_wide = grid.shape(1, self.part_steps, pitch)
-        constants = grid.constants(self.stages, producers * WARPGROUP) | {
-            "THREADS": (producers + CONSUMERS) * WARPGROUP,
-            "PRODUCER_REGISTERS": _REGISTERS[producers][0],
-            "CONSUMER_REGISTERS": _REGISTERS[producers][1],
+        constants = grid.constants(self.stages, _HALF_RING, producers * WARPGROUP) | {
+            "THREADS": (producers + consumers) * WARPGROUP,
+            "PRODUCER_REGISTERS": registers[0],
+            "CONSUMER_REGISTERS": registers[1],
             "WARP_ROWS": 16,
             "WARP_COLUMNS": grid.columns.size,
             "ADJACENT_ROWS": 1,
@@ -68,8 +70,8 @@ class Candidate:
         for name, load in zip(("OperandA", "OperandB"), grid.loads, strict=True):
             constants[name]["AT_ONCE"] = _copies_at_once(grid, load)
         tile = (
-            f"{grid.name} in {self.stages} stages; {producers} producer(s) and {CONSUMERS} "
-            f"consumers, on {grid.instruction.name}"
+            f"{grid.name} in {self.stages} stages; {producers} producer(s) and {consumers} "
+            f"consumer(s), on {grid.instruction.name}"
         )
         return Schedule(
             "hopper",
@@ -97,30 +99,49 @@ def _producers(grid: Grid) -> int:
     return 2 if any(load.registers_per_copy(grid.product) for load in grid.loads) else 1
 
 
+def _copies(grid: Grid, load: Load) -> int:
+    return load.rows * BOX // load.vector // (_producers(grid) * WARPGROUP)
+
+
 def _copies_at_once(grid: Grid, load: Load) -> int:
-    copies, each = load.copies(_producers(grid) * WARPGROUP), load.registers_per_copy(grid.product)
-    return ceil_div(copies, ceil_div(copies, min(_HELD_REGISTERS // max(each, 1), 8)))
+    copies, each = _copies(grid, load), load.registers_per_copy(grid.product)
+    return ceil_div(copies, ceil_div(copies, _HELD_REGISTERS // max(each, 2)))
+
+
+def _staging_pitch(grid: Grid) -> int:
+    staged, row_step = grid.columns._replace(size=STAGED_COLUMNS), size_of(grid.rows.order.high)
+    return stores.staging_pitch(grid.product, staged, grid.staging, grid.store, row_step)
 
 
 def _shared_bytes(grid: Grid, stages: int, is_wide: bool, pitch: int) -> int:
     """`Shared` in the kernel, room to align it, and the staged results."""
     stage = sum(load.tile_bytes(grid.instruction) for load in grid.loads) + 16
-    positions = 2 * ROWS + (CONSUMERS + 1) * grid.columns.size
-    staged = ROWS * pitch * stores.staged_type(grid.product).itemsize
-    return _STAGE_ALIGNMENT + stages * stage + table_bytes(positions, BOX, stages, is_wide) + staged
+    positions = 2 * grid.rows.size + (grid.rows.size // BOX + 1) * grid.columns.size
+    staged = grid.rows.size * pitch * stores.staged_type(grid.product).itemsize
+    return (
+        _STAGE_ALIGNMENT
+        + stages * stage
+        + table_bytes(positions, BOX, _HALF_RING, is_wide)
+        + staged
+    )
 
 
 def candidates(sides: Sides, splits: bool) -> Iterator[Candidate | Pruned]:
     product = sides.product
-    if min(count(product.m), count(product.n)) < BOX // 2 or count(product.k) < BOX:
+    if (
+        product.is_generic
+        or min(count(product.m), count(product.n)) < BOX // 2
+        or count(product.k) < BOX
+    ):
         return
     depths = _with_boxes(sides.depth(BOX), product.k, (A, B))
-    all_rows = _with_boxes(sides.side(A, ROWS, BOX), product.m, (A,))
-    for size in COLUMN_SIZES:
+    sizes = [size for size in ROW_SIZES if size < count(product.m) + BOX]
+    all_rows = [x for size in sizes for x in _with_boxes(sides.side(A, size, BOX), product.m, (A,))]
+    for size in [size for size in COLUMN_SIZES if size < count(product.n) + BOX]:
         all_columns = _with_boxes(sides.side(B, size, STAGED_COLUMNS), product.n, (B,))
         for rows, columns, depth in combinations(all_rows, all_columns, depths):
             a, b = sides.load(A, rows, depth), sides.load(B, columns, depth)
-            if a and b and min(a.vector, b.vector) > 1:
+            if a and b and min(a.vector, b.vector) >= 4:
                 store = sides.store(rows._replace(size=BOX), columns._replace(size=STAGED_COLUMNS))
                 staging = stores.plan_staging(product, columns, STAGED_COLUMNS)
                 parts = (rows, columns, depth, (a, b), store, staging)
@@ -135,8 +156,14 @@ def _with_boxes(best: Tiling, axes: Axes, operands: tuple[int, ...]) -> list[Til
 
 def _priced(grid: Grid, splits: bool) -> Iterator[Candidate | Pruned]:
     product, device, columns = grid.product, grid.device, grid.columns.size
-    size = stores.staged_type(product).itemsize
-    pitch = STAGED_COLUMNS + stores.MOST_PADDING * 16 // size
+    rows, consumers = grid.rows.size, grid.rows.size // BOX
+    share = REGISTERS // ((_producers(grid) + consumers) * WARPGROUP)
+    if (needed := columns // 2 + _REGISTERS_BESIDE_SUMS) > share or share < _LEAST_REGISTERS:
+        yield Pruned(
+            _idea(grid), f"has {share} and needs {max(needed, _LEAST_REGISTERS)} registers a thread"
+        )
+        return
+    pitch = _staging_pitch(grid)
     # Padding to boxes, or a split depth, can multiply an offset, though not by this much.
     may_be_wide = max(*map(product.span, TENSORS), count(product.k)) >= NARROW_LIMIT // 64
     may_be_wide = may_be_wide and grid.shape(1, grid.depth.tiles, pitch)[1]
@@ -146,25 +173,25 @@ def _priced(grid: Grid, splits: bool) -> Iterator[Candidate | Pruned]:
         if _shared_bytes(grid, stages, may_be_wide, pitch) <= device.block_shared_bytes
     ]
     if not fitting:
-        yield Pruned(_idea(grid), "has room in shared memory for fewer than 3 stages")
+        yield Pruned(_idea(grid), "has no room for 3 stages in shared memory")
         return
     stages = fitting[-1]
 
-    read = CONSUMERS * (BOX + columns) * BOX * 2 / LINE_BYTES
-    step = Work(ROWS * columns * BOX / grid.instruction.rate, read, 300, 0)
+    read = consumers * (BOX + columns) * BOX * 2 / LINE_BYTES
+    step = Work(rows * columns * BOX / grid.instruction.rate, read, 300, 0)
     step = step.plus(grid.loads[A].work).plus(grid.loads[B].work)
     # A producer waits for each lot of copies that goes through its registers.
     threads = _producers(grid) * WARPGROUP
     waits = sum(
-        ceil_div(load.copies(threads), _copies_at_once(grid, load))
+        ceil_div(_copies(grid, load), _copies_at_once(grid, load))
         for load in grid.loads
         if load.registers_per_copy(product)
     )
     producing = waits * MEMORY_LATENCY * 0.6 + 2.5 * step.instructions / (threads / 32)
     step_alone = max(step.cycles(device), producing, 2 * MEMORY_LATENCY / (stages - 1))
-    lots = CONSUMERS * columns // STAGED_COLUMNS
-    ends = stores.staging_work(grid.staging, ROWS * columns).plus(grid.store.work, lots)
-    ends_alone = BLOCK_START + 2 * ends.cycles(device) + 100 * lots
+    lots = consumers * columns // STAGED_COLUMNS
+    ends = stores.staging_work(grid.staging, rows * columns).plus(grid.store.work, lots)
+    ends_alone = BLOCK_START / 2 + 2 * ends.cycles(device) + 200 * lots / consumers
 
     for steps in grid.part_steps(1, splits):
         parts = ceil_div(grid.depth.tiles, steps)

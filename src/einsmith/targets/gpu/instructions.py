@@ -51,7 +51,9 @@ def instructions_for(product: Product, device: Device) -> list[Instruction]:
     plain_rate: float = rates.fma32 if is_single else rates.fma64
     if sums.kind == "u":
         plain_rate = rates.fma32 / (2 if is_single else 8)
-    plain = Instruction("FMA", sums, sums, sums, VECTOR_BYTES // sums.itemsize, plain_rate / parts**2)
+    plain = Instruction(
+        "FMA", sums, sums, sums, VECTOR_BYTES // sums.itemsize, plain_rate / parts**2
+    )
     if sums.kind == "u" or rates.mma64 < plain_rate:
         return [plain]
     # Single precision can go through the double-precision tensor cores too. They are as fast as its

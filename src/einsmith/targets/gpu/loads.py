@@ -41,6 +41,7 @@ class Load(NamedTuple):
     copy: str  # a member of `Copy` in kernels/elements.cuh
     vector: int
     turned: bool
+    has_partial_vectors: bool
     work: Work  # for one step
     memory_penalty: float
     tensor_map: TensorMap | None = None
@@ -71,6 +72,12 @@ class Load(NamedTuple):
         """For each thread."""
         return _share_out(self.lines, self.line_length // self.vector, threads)[0]
 
+    def _lanes(self, instruction: Instruction, threads: int) -> int:
+        vectors = self.line_length // self.vector
+        if instruction.kind == "WGMMA":  # a thread's copies must all have one swizzle
+            return BOX // self.vector
+        return _share_out(self.lines, vectors, threads)[1]
+
     def registers_per_copy(self, product: Product) -> int:
         """Between its start and its finish."""
         if self.copy == "REGISTERS":
@@ -85,8 +92,9 @@ class Load(NamedTuple):
             "PITCH": self.pitch(instruction),
             "COPY": Named("Copy", self.copy),
             "VECTOR": self.vector,
-            "LANES": _share_out(self.lines, self.line_length // self.vector, threads)[1],
+            "LANES": self._lanes(instruction, threads),
             "TURNED": self.turned,
+            "HAS_PARTIAL_VECTORS": self.has_partial_vectors,
         }
 
     def __str__(self) -> str:
@@ -121,7 +129,12 @@ def preferred_multiple(product: Product, tensor: int, instruction: Instruction) 
 
 
 def plan_load(
-    product: Product, device: Device, instruction: Instruction, tensor: int, rows: Tiling, depth: Tiling
+    product: Product,
+    device: Device,
+    instruction: Instruction,
+    tensor: int,
+    rows: Tiling,
+    depth: Tiling,
 ) -> Load | None:
     """None if the operand cannot be read in these orders."""
     size, element_size = product.itemsizes[tensor], instruction.element.itemsize
@@ -131,17 +144,21 @@ def plan_load(
     k_major = _spacing(depth_digits, tensor) <= _spacing(row_digits, tensor)
     if turned and not k_major:
         return None
-    area = footprint(leading(row_digits, rows.span) + leading(depth_digits, depth.size), tensor, size)
+    area = footprint(
+        leading(row_digits, rows.span) + leading(depth_digits, depth.size), tensor, size
+    )
     elements = rows.size * depth.size
     known = (tensor, rows.size, depth.size, k_major)
     if instruction.kind == "WGMMA" and (boxes := _boxes(product, tensor, rows, depth, k_major)):
         work = Work(0, elements * size / LINE_BYTES, 20, area.sector_bytes)
-        return Load(*known, "BOXES", SHIFTED_VECTOR, False, work, memory_penalty(area), boxes)
+        return Load(
+            *known, "BOXES", SHIFTED_VECTOR, False, False, work, memory_penalty(area), boxes
+        )
 
     major, minor_digits = (depth, row_digits) if k_major else (rows, depth_digits)
     first = major.order.vector_digit(turned)
     copy, vector = _copy_for(product, device, instruction, tensor, first, major.span, turned)
-    in_line = min(major.size, WARP * vector)
+    in_line = BOX if instruction.kind == "WGMMA" else min(major.size, WARP * vector)
     request = footprint(
         leading(depth_digits if k_major else row_digits, in_line)
         + leading(minor_digits, WARP * vector // in_line),
@@ -160,7 +177,8 @@ def plan_load(
     filled = min(1, rows.order.size / rows.size) * min(1, depth.order.size / depth.size)
     l2_bytes = requests * filled * request.sector_bytes if bypasses else area.sector_bytes
     work = Work(0, requests * shared_memory, requests * instructions, l2_bytes)
-    return Load(*known, copy, vector, turned, work, memory_penalty(area))
+    is_partial = copy == "SHIFTED" or bool(first and first.axis.extent % vector)
+    return Load(*known, copy, vector, turned, is_partial, work, memory_penalty(area))
 
 
 def _spacing(digits: Digits, tensor: int) -> float:
@@ -181,14 +199,18 @@ def _copy_for(
     if not first or first.axis != product.unit_axes[tensor] or (turned and is_plain and size >= 4):
         return "ASYNC" if is_plain and size >= 4 else "REGISTERS", 1
     vector = gcd(product.widths[tensor], first.radix, span, VECTOR_BYTES // size)
-    can_shift = size == 2 and gcd(first.radix, span) % SHIFTED_VECTOR == 0
+    can_shift = (
+        not product.is_generic and size == 2 and gcd(first.radix, span) % SHIFTED_VECTOR == 0
+    )
     if is_plain and not turned and vector * size >= (8 if can_shift else 4):
         return "ASYNC", vector
     vector = gcd(vector, first.axis.extent)  # through registers, a vector is whole or absent
     return ("SHIFTED", SHIFTED_VECTOR) if can_shift and vector < 4 else ("REGISTERS", vector)
 
 
-def _boxes(product: Product, tensor: int, rows: Tiling, depth: Tiling, k_major: bool) -> TensorMap | None:
+def _boxes(
+    product: Product, tensor: int, rows: Tiling, depth: Tiling, k_major: bool
+) -> TensorMap | None:
     """The tensor map that `copy_boxes` in kernels/hopper.cu wants, if the tile is made of boxes."""
     sides = (rows.order, depth.order)
     if product.widths[tensor] < SHIFTED_VECTOR or len(product.batch) > 1:

@@ -1,6 +1,7 @@
 """One step's view as the GPU's planners take it, with strides in elements."""
 
 from dataclasses import dataclass, replace
+from enum import Enum
 from functools import cached_property
 from math import gcd, prod
 
@@ -16,6 +17,12 @@ TENSORS = (A, B, C)
 NARROW_LIMIT = 2**30  # offsets and positions below this, padded or not, fit 32 bits
 
 
+class Epilogue(Enum):
+    NONE = "C = A B"
+    SCALES = "C = alpha A B"
+    ADDS = "C = alpha A B + beta C"
+
+
 @dataclass(frozen=True)
 class Product:
     """`C[batch, m, n] = A[batch, m, k] B[batch, k, n]`, where n has C's faster index."""
@@ -29,13 +36,17 @@ class Product:
     conjugates: tuple[bool, bool]
     has_b: bool
     swapped: bool  # A is the view's second operand
-    reads_result: bool
+    epilogue: Epilogue
     allows_tf32: bool
-    whole: "Product | None" = None  # if this one leaves a part of its sums
+    is_generic: bool = False  # for one of the few kernels that take any shape
 
     @property
     def axes(self) -> Axes:
         return self.batch + self.m + self.n + self.k
+
+    @property
+    def reads_result(self) -> bool:
+        return self.epilogue is Epilogue.ADDS
 
     @property
     def operands(self) -> tuple[int, ...]:
@@ -77,6 +88,10 @@ class Product:
             widths.append(gcd(min(most, 8), *strides) if unit else 1)
         return tuple(widths)
 
+    def as_generic(self) -> "Product":
+        a, b, c = self.itemsizes
+        return replace(self, alignments=(a, b, c), is_generic=True)
+
     def into_parts(self) -> "Product":
         """The product that leaves one part of a split sum: dense, and in the type of the sums."""
         dense, stride = {}, 1
@@ -85,15 +100,15 @@ class Product:
             stride *= axis.extent
         batch, m, n = (tuple(dense[axis] for axis in axes) for axes in (self.batch, self.m, self.n))
         dtype = summed_in(self.dtypes[C])
+        alignment = dtype.itemsize if self.is_generic else VECTOR_BYTES
         return replace(
             self,
             batch=batch,
             m=m,
             n=n,
             dtypes=(*self.dtypes[:C], dtype),
-            alignments=(*self.alignments[:C], gcd(VECTOR_BYTES, stride * dtype.itemsize)),
-            reads_result=False,
-            whole=self,
+            alignments=(*self.alignments[:C], gcd(alignment, stride * dtype.itemsize)),
+            epilogue=Epilogue.NONE,
         )
 
 
@@ -102,7 +117,7 @@ def count(axes: Axes) -> int:
 
 
 def make_product(
-    view: View, alignments: tuple[int, int, int], reads_result: bool, allows_tf32: bool
+    view: View, alignments: tuple[int, int, int], epilogue: Epilogue, allows_tf32: bool
 ) -> Product:
     fastest = min(view.m + view.n, key=lambda axis: abs(axis.strides[C]), default=None)
     swapped = view.has_b and fastest in view.m
@@ -126,6 +141,6 @@ def make_product(
         (view.conjugates[a], view.conjugates[b]),
         view.has_b,
         swapped,
-        reads_result,
+        epilogue,
         allows_tf32,
     )

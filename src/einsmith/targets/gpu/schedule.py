@@ -112,7 +112,9 @@ class DigitPool:
         for digit in digits:
             strides = [digit.stride(tensor) for tensor in TENSORS]
             weights = [digit.weight * (digit.axis == guard) for guard in guards]
-            self.fields.append({"radix": divisor(digit.radix), "strides": strides, "weights": weights})
+            self.fields.append(
+                {"radix": divisor(digit.radix), "strides": strides, "weights": weights}
+            )
             self.reaches([(digit.radix - 1) * stride for stride in strides])
         self.is_wide |= size_of(digits) >= NARROW_LIMIT
         return group

@@ -55,9 +55,9 @@ class Sides:
         """`sizes` are those that a pair of runs may fill."""
         for tensor in (first, second):
             yield plain_order(axes, tensor)
-            if self.product.unit_axes[tensor] in axes:
+            if self.product.unit_axes[tensor] in axes and not self.product.is_generic:
                 yield plain_order(axes, tensor, self._multiple(tensor))
-        if in_memory_order(axes, first) == in_memory_order(axes, second):
+        if self.product.is_generic or in_memory_order(axes, first) == in_memory_order(axes, second):
             return
         shortest = max(2, SECTOR_BYTES // 4 // self.product.itemsizes[first])
         for size in sizes:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from einsmith.ir.dtypes import DType, name_of
+from einsmith.targets.gpu.product import Epilogue
 from einsmith.targets.gpu.schedule import Fields, Named, Schedule
 from einsmith.targets.includes import Includer
 
@@ -54,7 +55,9 @@ def kernel_source(schedule: Schedule, fixes_shape: bool) -> str:
 def common_source(needs_hopper: bool) -> str:
     """What does not depend on a kernel's constants."""
     files = Includer(_KERNELS)
-    return files.read("hopper_hardware.cuh" if needs_hopper else "hardware.cuh") + files.read("elements.cuh")
+    return files.read("hopper_hardware.cuh" if needs_hopper else "hardware.cuh") + files.read(
+        "elements.cuh"
+    )
 
 
 def own_source(schedule: Schedule, fixes_shape: bool) -> str:
@@ -76,6 +79,7 @@ def _constants(schedule: Schedule, fixes_shape: bool) -> str:
         "Index": np.dtype(np.int64 if schedule.is_wide else np.int32),
         "DIGITS": digits,
         "HAS_FIXED_SHAPE": fixes_shape,
+        "IS_SCALED": product.epilogue is not Epilogue.NONE,
         "READS_RESULT": product.reads_result,
         **schedule.constants,
     }
@@ -129,7 +133,9 @@ def _initialiser(value: Any, indent: str) -> str:
     if isinstance(value, dict) and "multiplier" not in value:
         members = [f".{name} = {_initialiser(member, inner)}" for name, member in value.items()]
     else:
-        members = [_initialiser(x, inner) for x in (value.values() if isinstance(value, dict) else value)]
+        members = [
+            _initialiser(x, inner) for x in (value.values() if isinstance(value, dict) else value)
+        ]
     line = "{" + ", ".join(members) + "}"
     if "\n" not in line and len(inner + line) + 10 < _LINE_LENGTH:
         return line

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from einsmith.ir.dtypes import DType
 from einsmith.planning.view import C
-from einsmith.targets.gpu.cost import Work, memory_penalty
+from einsmith.targets.gpu.cost import STORE_COST, Work, memory_penalty
 from einsmith.targets.gpu.devices import LINE_BYTES, VECTOR_BYTES, WARP
 from einsmith.targets.gpu.digits import footprint, leading, round_up, size_of
 from einsmith.targets.gpu.loads import Tiling
@@ -16,11 +16,10 @@ from einsmith.targets.gpu.product import Product
 
 MOST_PADDING = 4  # vectors, at the end of a staged row
 
-_STORE_COST = 1.5  # L2 takes stores more slowly than it gives loads
-
 
 class Store(NamedTuple):
     vector: int
+    has_partial_vectors: bool
     run: int  # so many columns of one row are written before the next row's
     work: Work  # for a tile, once it is staged
     memory_penalty: float
@@ -62,10 +61,11 @@ def plan_store(product: Product, rows: Tiling, columns: Tiling) -> Store:
         0,
         requests * (2 + passes) + times * written * lines_each,
         requests * 18,
-        times * written * bytes_each * _STORE_COST,
+        times * written * bytes_each * STORE_COST,
     )
     area = footprint(leading(column_digits, span) + leading(row_digits, rows.span), C, size)
-    return Store(vector, -negated_run, work, times * memory_penalty(area))
+    is_partial = bool(first and first.axis.extent % vector)
+    return Store(vector, is_partial, -negated_run, work, times * memory_penalty(area))
 
 
 class Staging(NamedTuple):

@@ -9,6 +9,7 @@ from einsmith.planning.view import A, B, C, Axis
 from einsmith.targets.gpu.cost import (
     BLOCK_START,
     MEMORY_LATENCY,
+    STORE_COST,
     Estimate,
     Work,
     estimate_launch,
@@ -59,7 +60,9 @@ class Vector(NamedTuple):
     def counted(self, axes: Axes) -> Axes:
         """The axes, with this one counted in vectors."""
         scaled = [
-            Axis(x.indices, x.extent // self.width, (a * self.width, b * self.width, c * self.width))
+            Axis(
+                x.indices, x.extent // self.width, (a * self.width, b * self.width, c * self.width)
+            )
             if x == self.axis
             else x
             for x in axes
@@ -107,7 +110,9 @@ class Candidate:
     def idea(self) -> str:
         lanes, parts = " ".join(map(str, self.lanes)) or "none", self.division.parts
         vectors = f", vectors of {self.vector.width}" if self.vector.axis else ""
-        return f"stream, lanes {lanes}{vectors}" + (f", depth in {parts} parts" if parts > 1 else "")
+        return f"stream, lanes {lanes}{vectors}" + (
+            f", depth in {parts} parts" if parts > 1 else ""
+        )
 
     @property
     def instruction(self) -> str:
@@ -138,6 +143,7 @@ class Candidate:
         is_summed, shares_sums = vector.axis in product.k, bool(self.depth.lanes)
         constants = {
             "THREADS": THREADS,
+            "BLOCKS_PER_SM": _resident(product, vector, pool.is_wide),
             "HAS_B": product.has_b,
             "VECTOR": vector.width,
             "VECTOR_IS_SUMMED": is_summed,
@@ -170,6 +176,12 @@ class Candidate:
         )
 
 
+def _resident(product: Product, vector: Vector, is_wide: bool = False) -> int:
+    """How many blocks leave each thread enough registers."""
+    words = ceil_div(vector.width * product.sum_type.itemsize, 4)
+    return 2 if is_wide or words > 2 else 3 if words > 1 else _RESIDENT
+
+
 def _lanes(outputs: Spread, depth: Spread, depth_is_inside: bool) -> Digits:
     return depth.lanes + outputs.lanes if depth_is_inside else outputs.lanes + depth.lanes
 
@@ -182,16 +194,21 @@ def candidates(product: Product, device: Device, splits: bool) -> Iterator[Candi
 def _vectors(product: Product) -> list[Vector]:
     vectors = [Vector(None, 1)]
     for tensor, axis in enumerate(product.unit_axes):
-        if axis:
+        if axis and not product.is_generic:
             width = gcd(product.widths[tensor], axis.extent, 32 // product.sum_type.itemsize)
             if width * product.itemsizes[tensor] >= 8 and width > 1:
                 vectors.append(Vector(axis, width))
     return list(dict.fromkeys(vectors))
 
 
-def _with_vector(product: Product, device: Device, vector: Vector, splits: bool) -> Iterator[Candidate]:
+def _with_vector(
+    product: Product, device: Device, vector: Vector, splits: bool
+) -> Iterator[Candidate]:
     """First the number of lanes along the depth is chosen, and then each group's order."""
-    output_axes, depth_axes = vector.counted(product.batch + product.m + product.n), vector.counted(product.k)
+    output_axes, depth_axes = (
+        vector.counted(product.batch + product.m + product.n),
+        vector.counted(product.k),
+    )
     output_recipes = _recipes(product, output_axes, (*product.operands, C))
     depth_recipes = _recipes(product, depth_axes, product.operands)
 
@@ -214,7 +231,9 @@ def _with_vector(product: Product, device: Device, vector: Vector, splits: bool)
     }
     for found in by_lanes.values():
         yield from found
-    seconds = {lanes: min(x.estimate.seconds for x in found) for lanes, found in by_lanes.items() if found}
+    seconds = {
+        lanes: min(x.estimate.seconds for x in found) for lanes, found in by_lanes.items() if found
+    }
     if seconds:
         best = min(seconds, key=seconds.__getitem__)
         for recipe in output_recipes[1:]:
@@ -271,7 +290,11 @@ def _estimate(
     lanes = _lanes(outputs, depth, depth_is_inside)
     warps, in_warp = ceil_div(size_of(lanes), WARP), leading(lanes, WARP)
     depth_steps = min(division.part_steps, size_of(depth.steps))
-    in_block = [*lanes, *leading(outputs.steps, division.block_steps), *leading(depth.steps, depth_steps)]
+    in_block = [
+        *lanes,
+        *leading(outputs.steps, division.block_steps),
+        *leading(depth.steps, depth_steps),
+    ]
     if vector.axis:
         in_block.append(Digit(vector.axis, vector.width))
 
@@ -279,25 +302,39 @@ def _estimate(
     digits = len(lanes) + (len(outputs.steps) + len(depth.steps)) / 4
     per_term = 6 + vector.width * (4 if product.sum_type.kind == "c" else 1.5)
     rate = device.rates.fma32 if product.sum_type.alignment <= 4 else device.rates.fma64
-    work = Work(terms * WARP * vector.width / rate, terms, 8 * (100 + 12 * digits) + terms * per_term + results * 25)
+    work = Work(
+        terms * WARP * vector.width / rate,
+        terms,
+        8 * (100 + 12 * digits) + terms * per_term + results * 25,
+    )
     penalised = 0.0
     for tensor in (*product.operands, C):
         size, spacing = product.itemsizes[tensor], vector.spacing(product, tensor)
         width = vector.width if spacing == "ADJACENT" else 1
-        requests = (results if tensor == C else terms) * (vector.width if spacing == "STRIDED" else 1)
+        requests = (results if tensor == C else terms) * (
+            vector.width if spacing == "STRIDED" else 1
+        )
         request, area = footprint(in_warp, tensor, size, width), footprint(in_block, tensor, size)
         # L1 joins up a block's reads, but not its writes.
-        l2_bytes = 1.5 * requests * request.sector_bytes if tensor == C else area.sector_bytes
+        l2_bytes = (
+            STORE_COST * requests * request.sector_bytes if tensor == C else area.sector_bytes
+        )
         passes = max(request.lines, WARP * width * size / LINE_BYTES if tensor == C else 1)
         work = work.plus(Work(0, requests * passes, 3 * requests, l2_bytes))
-        penalised += product.bytes[tensor] * memory_penalty(area) * (division.parts if tensor == C else 1)
+        penalised += (
+            product.bytes[tensor] * memory_penalty(area) * (division.parts if tensor == C else 1)
+        )
 
     groups = division.block_steps // division.outputs_at_once
     rounds = groups * ceil_div(depth_steps, _AT_ONCE // division.outputs_at_once)
     sharing = groups * ceil_div(round(log(size_of(depth.lanes), 2)), 3)
     work = work.plus(Work(0, 4, 30), sharing * 8 * division.outputs_at_once)
     alone = BLOCK_START + rounds * MEMORY_LATENCY + 250 * sharing + work.cycles(device) / 2
-    traffic = product.bytes[A] + product.bytes[B] * product.has_b + product.bytes[C] * division.parts
+    traffic = (
+        product.bytes[A] + product.bytes[B] * product.has_b + product.bytes[C] * division.parts
+    )
     tasks = division.blocks * division.parts
-    estimate = estimate_launch(device, tasks, _RESIDENT, work, alone, traffic, penalised)
+    estimate = estimate_launch(
+        device, tasks, _resident(product, vector), work, alone, traffic, penalised
+    )
     return with_sum_of_parts(estimate, device, division.parts, product.bytes[C])

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
+from itertools import product as combinations
 from math import gcd
 from typing import NamedTuple
 
@@ -28,7 +29,7 @@ from einsmith.targets.gpu.devices import (
 )
 from einsmith.targets.gpu.digits import ceil_div, round_up, size_of
 from einsmith.targets.gpu.instructions import Instruction
-from einsmith.targets.gpu.product import NARROW_LIMIT, TENSORS, count
+from einsmith.targets.gpu.product import NARROW_LIMIT, TENSORS, Product, count
 from einsmith.targets.gpu.schedule import Pruned, Schedule
 from einsmith.targets.gpu.sides import Sides
 from einsmith.targets.gpu.tiles import Grid, table_bytes
@@ -36,7 +37,10 @@ from einsmith.targets.gpu.tiles import Grid, table_bytes
 ROW_SIZES = (16, 32, 48, 64, 80, 96, 128, 256)
 COLUMN_SIZES = (8, 16, 24, 32, 48, 64, 72, 96, 128, 192, 256)
 
+_GENERIC_TILE, _GENERIC_DEPTH = (32, 32), 16
+_PLENTY_OF_TILES = 2000
 _MOST_RESIDENT = 16
+_MOST_STAGES = 4
 _BARRIER_CYCLES = 60
 
 
@@ -50,6 +54,9 @@ class Warps(NamedTuple):
 @cache
 def warp_options(instruction: Instruction, rows: int, columns: int) -> tuple[Warps, ...]:
     """For each number of warps, the squarest warp tile that fits the registers."""
+    # Operands that are converted, or parted into real and imaginary, are held in both forms.
+    copies = 1.5 if instruction.kind in ("MMA_16_BIT", "MMA_FLOAT64") else 2.0
+    copies += instruction.kind != "FMA" and instruction.element.kind == "c"
     best: dict[int, Warps] = {}
     for down in (x for x in (1, 2, 3, 4, 8) if rows % (16 * x) == 0):
         for across in (x for x in (1, 2, 3, 4, 8) if columns % (8 * x) == 0):
@@ -61,7 +68,7 @@ def warp_options(instruction: Instruction, rows: int, columns: int) -> tuple[War
                 operands = (warp_rows + warp_columns) // 4 * instruction.register.itemsize // 4
             if number > 8 or sums > 128 or (number > 1 and sums < 16):
                 continue
-            option = Warps(warp_rows, warp_columns, number, sums + operands * 3 // 2)
+            option = Warps(warp_rows, warp_columns, number, sums + round(operands * copies))
             if number not in best or option.registers < best[number].registers:
                 best[number] = option
     return tuple(best[x] for x in best if x in (4, 8) or (x == max(best) and 4 not in best))
@@ -94,7 +101,7 @@ class Candidate:
         row_step = adjacent_rows * size_of(grid.rows.order.high)
         pitch = stores.staging_pitch(grid.product, grid.columns, grid.staging, grid.store, row_step)
         shape, is_wide = grid.shape(self.resident, self.part_steps, pitch)
-        constants = grid.constants(self.stages, threads) | {
+        constants = grid.constants(self.stages, _half_ring(self.stages), threads) | {
             "Register": grid.instruction.register,
             "THREADS": threads,
             "BLOCKS_PER_SM": _blocks_by_registers(self.registers, threads),
@@ -103,7 +110,7 @@ class Candidate:
             "ADJACENT_ROWS": adjacent_rows,
         }
         tile = (
-            f"{grid.name} in {self.stages} stages; {self.warps.number} warp(s) of "
+            f"{grid.name} in {self.stages} stage(s); {self.warps.number} warp(s) of "
             f"{self.warps.rows} x {self.warps.columns}, on {grid.instruction.name}"
         )
         return Schedule(
@@ -127,22 +134,29 @@ def _idea(grid: Grid, warps: Warps) -> str:
 
 def candidates(sides: Sides, splits: bool) -> Iterator[Candidate | Pruned]:
     product, instruction = sides.product, sides.instruction
-    m, n = count(product.m), count(product.n)
-    for rows_size in _sizes(ROW_SIZES, m):
-        for columns_size in _sizes(COLUMN_SIZES, n):
-            # A small tile of a large matrix reads its operands too often.
-            if rows_size * columns_size < min(1024, min(m, 64) * min(n, 64) // 2):
+    depths = [_GENERIC_DEPTH] if product.is_generic else _depths(instruction, count(product.k))
+    for rows_size, columns_size in _tiles(product, instruction):
+        rows, columns = sides.side(A, rows_size), sides.side(B, columns_size)
+        store = sides.store(rows, columns)
+        for depth in map(sides.depth, depths):
+            a, b = sides.load(A, rows, depth), sides.load(B, columns, depth)
+            if a is None or b is None:
                 continue
             for warps in warp_options(instruction, rows_size, columns_size):
-                rows, columns = sides.side(A, rows_size), sides.side(B, columns_size)
                 staging = stores.plan_staging(product, columns, warps.columns)
-                for depth_size in _depths(instruction, count(product.k)):
-                    depth = sides.depth(depth_size)
-                    a, b = sides.load(A, rows, depth), sides.load(B, columns, depth)
-                    if a and b:
-                        parts = (rows, columns, depth, (a, b), sides.store(rows, columns), staging)
-                        grid = Grid(product, sides.device, instruction, *parts)
-                        yield from _priced(grid, warps, splits)
+                parts = (rows, columns, depth, (a, b), store, staging)
+                yield from _priced(Grid(product, sides.device, instruction, *parts), warps, splits)
+
+
+def _tiles(product: Product, instruction: Instruction) -> list[tuple[int, int]]:
+    if product.is_generic:
+        return [_GENERIC_TILE]
+    m, n = count(product.m), count(product.n)
+    # A small tile of a large matrix reads its operands too often, unless tiles are scarce.
+    scarce = count(product.batch) * m * n // _PLENTY_OF_TILES
+    least = min(max(1024, min(scarce, 2048)), min(m, 64) * min(n, 64) // 2)
+    tiles = combinations(_sizes(ROW_SIZES, m), _sizes(COLUMN_SIZES, n))
+    return [x for x in tiles if x[0] * x[1] >= least and warp_options(instruction, *x)]
 
 
 def _sizes(sizes: tuple[int, ...], extent: int) -> list[int]:
@@ -168,7 +182,9 @@ def _depths(instruction: Instruction, extent: int) -> list[int]:
         return [round_up(extent, unit)]
     depths = sorted({max(unit, 64 // size), max(unit, 128 // size)})
     padded = round_up(extent, depths[-1])
-    return depths + [x for x in (3 * unit,) if x * size <= 192 and round_up(extent, x) * 1.05 < padded]
+    return depths + [
+        x for x in (3 * unit,) if x * size <= 192 and round_up(extent, x) * 1.05 < padded
+    ]
 
 
 def _blocks_by_registers(registers: int, threads: int) -> int:
@@ -177,11 +193,15 @@ def _blocks_by_registers(registers: int, threads: int) -> int:
     return min(warps // (threads // WARP), 1024 // threads, _MOST_RESIDENT)
 
 
+def _half_ring(stages: int) -> int:
+    return 1 if stages == 1 else _MOST_STAGES
+
+
 def _shared_bytes(grid: Grid, stages: int, steps: int, is_wide: bool, pitch: int) -> int:
     positions = 2 * (grid.rows.size + grid.columns.size)
     stage = sum(load.tile_bytes(grid.instruction) for load in grid.loads)
     staged = grid.rows.size * pitch * stores.staged_type(grid.product).itemsize
-    tables = table_bytes(positions, grid.depth.size, stages, is_wide)
+    tables = table_bytes(positions, grid.depth.size, _half_ring(stages), is_wide)
     return tables + max(min(stages, steps) * stage, staged)
 
 
@@ -189,30 +209,42 @@ def _priced(grid: Grid, warps: Warps, splits: bool) -> Iterator[Candidate | Prun
     product, device, threads = grid.product, grid.device, warps.number * WARP
     may_be_wide = max(map(product.span, TENSORS)) >= NARROW_LIMIT // 8
     held = sum(load.copies(threads) * load.registers_per_copy(product) for load in grid.loads)
-    copies = sum(load.copies(threads) for load in grid.loads)
-    registers = warps.registers + held + 44 + min(copies, 24)
+    is_one_step = grid.depth.tiles == 1 and not product.is_generic
+    copies = max(load.copies(threads) for load in grid.loads)
+    if is_one_step:
+        registers = max(warps.registers, held + 2 * copies) + 24
+    else:
+        registers = warps.registers + held + 40 + min(2 * copies, 24)
     if registers > MAX_THREAD_REGISTERS + 5:
         yield Pruned(_idea(grid, warps), f"needs about {registers} registers a thread")
         return
     registers = min(registers, MAX_THREAD_REGISTERS)
     by_registers = _blocks_by_registers(registers, threads)
 
-    # The stages depend on the tile alone, so that other extents need no other kernel.
+    # A ring's stages depend on the tile alone, so that other extents need no other kernel.
     stage_bytes = sum(load.tile_bytes(grid.instruction) for load in grid.loads)
     room = device.block_shared_bytes // min(by_registers, 4)
-    stages = 2 if held else max(3, min(4, (room - 8192) // stage_bytes))
+    stages = (
+        1 if is_one_step else 2 if held else max(3, min(_MOST_STAGES, (room - 8192) // stage_bytes))
+    )
     size = stores.staged_type(product).itemsize
     pitch = stores.least_pitch(product, grid.columns.size) + stores.MOST_PADDING * 16 // size
-    if (needed := _shared_bytes(grid, stages, grid.depth.tiles, True, pitch)) > device.block_shared_bytes:
+    if (
+        needed := _shared_bytes(grid, stages, grid.depth.tiles, True, pitch)
+    ) > device.block_shared_bytes:
         yield Pruned(_idea(grid, warps), f"needs {needed >> 10} KiB of shared memory")
         return
-    shared = _shared_bytes(grid, stages, grid.depth.tiles, may_be_wide, pitch) + RESERVED_SHARED_BYTES
+    shared = (
+        _shared_bytes(grid, stages, grid.depth.tiles, may_be_wide, pitch) + RESERVED_SHARED_BYTES
+    )
     resident = min(by_registers, device.shared_bytes // shared, device.resident_threads // threads)
 
     step, ends = _step_work(grid, warps), _end_work(grid, warps)
     # Few warps cannot fill every scheduler, and one warp cannot fill its own.
     share = min(warps.number / SCHEDULERS * 0.8, 0.92)
-    step_alone = max(step.cycles(device) / share + _BARRIER_CYCLES, MEMORY_LATENCY / (stages - 1))
+    step_alone = max(
+        step.cycles(device) / share + _BARRIER_CYCLES, MEMORY_LATENCY / max(stages - 1, 1)
+    )
     ends_alone = BLOCK_START + MEMORY_LATENCY + 1.5 * ends.cycles(device) / share
     for steps in grid.part_steps(resident, splits):
         parts = ceil_div(grid.depth.tiles, steps)

@@ -48,7 +48,9 @@ class Grid:
         if not splits:
             return {steps}
         fewest = max(ceil_div(_LEAST_PART_DEPTH, self.depth.size), ceil_div(steps, MAX_PARTS))
-        counts = [self.device.multiprocessors * x // self.tiles for x in {1, resident, 2 * resident}]
+        counts = [
+            self.device.multiprocessors * x // self.tiles for x in {1, resident, 2 * resident}
+        ]
         return {max(fewest, ceil_div(steps, x)) for x in counts if x > 1 and fewest < steps}
 
     def band(self, resident: int) -> int:
@@ -69,7 +71,7 @@ class Grid:
         penalties = [*(load.memory_penalty for load in self.loads), self.store.memory_penalty]
         return Traffic(sum(moved), sum(x * y for x, y in zip(moved, penalties, strict=True)))
 
-    def constants(self, stages: int, copying_threads: int) -> Fields:
+    def constants(self, stages: int, half_ring: int, copying_threads: int) -> Fields:
         a, b = (x.constants(self.product, self.instruction, copying_threads) for x in self.loads)
         return {
             "Element": self.instruction.element,
@@ -81,12 +83,14 @@ class Grid:
             "TILE_DEPTH": self.depth.size,
             "SLICE_DEPTH": self.instruction.depth,
             "STAGES": stages,
+            "HALF_RING": half_ring,
             "OperandA": a,
             "OperandB": b,
             "EXCHANGES_COLUMNS": bool(self.columns.order.high),
             "STAGED_TOGETHER": self.staging.together,
             "STAGED_APART": self.staging.apart,
             "RESULT_VECTOR": self.store.vector,
+            "HAS_PARTIAL_RESULTS": self.store.has_partial_vectors,
         }
 
     def shape(self, resident: int, part_steps: int, staging_pitch: int) -> tuple[Fields, bool]:
@@ -147,6 +151,6 @@ def _side(tiling: Tiling, pool: DigitPool) -> Fields:
     }
 
 
-def table_bytes(positions: int, depth: int, stages: int, is_wide: bool) -> int:
+def table_bytes(positions: int, depth: int, half_ring: int, is_wide: bool) -> int:
     """Of so many `Place`s, and the ring of `OperandTables` in kernels/tiles.cuh."""
-    return (positions + 4 * max(stages, 4) * depth) * (16 if is_wide else 8)
+    return (positions + 4 * half_ring * depth) * (16 if is_wide else 8)

@@ -17,6 +17,10 @@ DEVICE int thread_index() { return threadIdx.x; }
 DEVICE int block_index() { return blockIdx.x; }
 DEVICE int block_count() { return gridDim.x; }
 DEVICE void sync_block() { __syncthreads(); }
+
+/* Keeps the assembler from turning a branch into predicates, whose instructions issue either way. */
+DEVICE void keep_branch() { __syncwarp(); }
+
 DEVICE unsigned multiply_high(unsigned x, unsigned y) { return __umulhi(x, y); }
 
 /* The low word of `high:low >> bits`, for fewer than 32 bits. */
@@ -30,6 +34,13 @@ DEVICE char *shared_memory() {
 }
 
 DEVICE unsigned shared_address(const void *at) { return (unsigned)__cvta_generic_to_shared(at); }
+
+/* Hides how a pointer was made, so that each offset from it costs one instruction and not four. */
+template <class T> DEVICE T *as_base(T *global) {
+    asm("" : "+l"(global));
+    __builtin_assume(__isGlobal(global));
+    return global;
+}
 
 /* A read of shared memory that a whole warp makes together, and that must be free of conflicts. */
 template <class T> DEVICE T read_together(const T *at) { return *at; }
@@ -167,6 +178,10 @@ DEVICE void mma(float, float (&sums)[4], const float (&a)[4], const float (&b)[2
 
 DEVICE float round_to_tf32(float x) {
     unsigned bits;
+#if __CUDA_ARCH__ >= 900 /* one instruction rather than two; they differ only in ties */
+    asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
+#else
     asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
+#endif
     return __uint_as_float(bits);
 }

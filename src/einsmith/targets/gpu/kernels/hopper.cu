@@ -1,12 +1,14 @@
 /* Hopper's kernel: resident blocks work through the tiles, with a job for each warpgroup.
  *
  * Producers fill a ring of stages, through the copy engine where a tile is made of boxes and else
- * vector by vector. Two consumers each multiply 64 rows, and store them while the ring refills. */
+ * vector by vector. Consumers each multiply 64 rows, and store them while the ring refills. */
 #include "hopper_hardware.cuh"
 #include "load.cuh"
 #include "store.cuh"
 
-constexpr int WARPGROUP = 128, CONSUMERS = 2, BOX = 64;
+static_assert(INSTRUCTION == Instruction::WGMMA && TILE_DEPTH == 64);
+
+constexpr int WARPGROUP = 128, BOX = 64, CONSUMERS = TILE_ROWS / BOX;
 constexpr int PRODUCER_THREADS = THREADS - CONSUMERS * WARPGROUP;
 constexpr int PRODUCER_TEAM = 1, FIRST_CONSUMER_TEAM = 2;
 
@@ -60,13 +62,14 @@ DEVICE void copy_boxes(const Shape &shape, const Side &side, const TensorMap &ma
 
 template <class Operand>
 DEVICE void copy_vectors(const Shape &shape, const typename Operand::Type *data, const Place *rows,
-                         const Place *depth, bool has_holes, unsigned member, Element *tile) {
+                         const Place *depth, bool holes, unsigned member, Element *tile) {
     if constexpr (Operand::COPY != Copy::BOXES) {
         using Copier = Loader<Operand, PRODUCER_THREADS>;
         const Copier loader = {data, rows, shape.depth, member};
         typename Copier::Held held[Operand::AT_ONCE];
         KEEP_LOOP for (int first = 0; first < Copier::COPIES; first += Operand::AT_ONCE) {
-            loader.start(first, has_holes, depth, tile, held);
+            if (holes) loader.template start<true>(first, depth, tile, held);
+            else loader.template start<false>(first, depth, tile, held);
             loader.finish(first, tile, held);
         }
     }
@@ -90,13 +93,10 @@ DEVICE void copy_step(const Shape &shape, const Task &task, int step, int member
         sync_team<PRODUCER_THREADS>(PRODUCER_TEAM);
         tabulate_depth<PRODUCER_THREADS>(shape, task, step + HALF_RING, member, tables);
     }
-    const bool all_depth = is_whole(shape.depth, task.first_depth + (Index)step * TILE_DEPTH, TILE_DEPTH);
-    const bool all_rows = is_whole(shape.rows, task.first_row, TILE_ROWS);
-    const bool all_columns = is_whole(shape.columns, task.first_column, TILE_COLUMNS);
-    copy_vectors<OperandA>(shape, task.a, tables.a_rows, tables.a_depth[slot],
-                           !(all_rows && all_depth), member, stage);
-    copy_vectors<OperandB>(shape, task.b, tables.b_columns, tables.b_depth[slot],
-                           !(all_columns && all_depth), member, stage + ELEMENTS_IN_TILE<OperandA>);
+    const bool holes = has_holes(shape, task, step);
+    copy_vectors<OperandA>(shape, task.a, tables.a_rows, tables.a_depth[slot], holes, member, stage);
+    copy_vectors<OperandB>(shape, task.b, tables.b_columns, tables.b_depth[slot], holes, member,
+                           stage + ELEMENTS_IN_TILE<OperandA>);
     commit_copies();
 }
 
@@ -204,10 +204,10 @@ ENTRY void __launch_bounds__(THREADS, 1)
     sync_block();
 
     if (thread < PRODUCER_THREADS) {
-        shrink_registers<PRODUCER_REGISTERS>();
+        if constexpr (PRODUCER_REGISTERS) shrink_registers<PRODUCER_REGISTERS>();
         if (THREADS_COPY || thread == 0) produce(shape, call, a_map, b_map, thread, shared);
     } else {
-        grow_registers<CONSUMER_REGISTERS>();
+        if constexpr (CONSUMER_REGISTERS) grow_registers<CONSUMER_REGISTERS>();
         consume(shape, call, (thread - PRODUCER_THREADS) / WARPGROUP, thread % WARPGROUP, shared);
     }
 }

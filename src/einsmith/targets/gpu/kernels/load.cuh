@@ -38,36 +38,47 @@ template <class Operand, int TEAM> struct Loader {
     const Stored *data;
     const Place *rows;
     const Side &depth_side;
-    unsigned member;
+    int first_line, first_along;
 
-    DEVICE int line(int copy) const { return member / LANES + copy / PER_LINE * LINES_AT_ONCE; }
-    DEVICE int along(int copy) const { return (member % LANES + copy % PER_LINE * LANES) * VECTOR; }
+    DEVICE Loader(const Stored *data, const Place *rows, const Side &depth_side, unsigned member)
+        : data(data), rows(rows), depth_side(depth_side), first_line(member / LANES),
+          first_along(member % LANES * VECTOR) {}
+
+    /* How far each of a thread's copies is from its first. */
+    static DEVICE int lines_on(int copy) { return copy / PER_LINE * LINES_AT_ONCE; }
+    static DEVICE int further_along(int copy) { return copy % PER_LINE * LANES * VECTOR; }
 
     DEVICE bool takes_part(int copy) const {
-        const bool is_full_round = (copy / PER_LINE + 1) * LINES_AT_ONCE <= LINES;
-        return (TEAM % LANES == 0 || member < LINES_AT_ONCE * LANES)
-            && (is_full_round || line(copy) < LINES);
+        return copy < COPIES && (TEAM % LANES == 0 || first_line < LINES_AT_ONCE)
+            && (lines_on(copy) + LINES_AT_ONCE <= LINES || first_line < LINES - lines_on(copy));
+    }
+
+    static DEVICE int offset_of(int line, int along) {
+        return Operand::K_MAJOR ? offset_in_tile<Operand>(line, along) : offset_in_tile<Operand>(along, line);
     }
 
     /* A TURNED operand is read in its own order of the depth, and written in the other's. */
-    DEVICE int destination(int copy, int element = 0) const {
-        int k = Operand::K_MAJOR ? along(copy) : line(copy);
-        if constexpr (Operand::TURNED)
-            k = exchange(k, depth_side.high, depth_side.low) + element * (int)depth_side.low.value;
-        return offset_in_tile<Operand>(Operand::K_MAJOR ? line(copy) : along(copy), k);
+    DEVICE Element *destination(Element *tile, int copy, int element = 0) const {
+        if constexpr (Operand::TURNED) {
+            const int k = exchange(first_along + further_along(copy), depth_side.high, depth_side.low);
+            return tile + offset_of(first_line, k + element * (int)depth_side.low.value) + offset_of(lines_on(copy), 0);
+        } else {
+            return tile + offset_of(first_line, first_along) + offset_of(lines_on(copy), further_along(copy));
+        }
     }
 
-    template <bool HAS_HOLES>
-    DEVICE void start(int copy, const Place *depth, Element *tile, Held &held) const {
-        if (!takes_part(copy)) return;
-        const Place across = (Operand::K_MAJOR ? rows : depth)[line(copy)];
-        const Place within = (Operand::K_MAJOR ? depth : rows)[along(copy)];
-        const Stored *from = data + (across.offset + within.offset);
-        const int count = !HAS_HOLES ? VECTOR : across.room ? smaller(within.room, VECTOR) : 0;
+    template <bool HAS_HOLES> DEVICE Place look_up(int copy, const Place *depth) const {
+        const Place line = ((Operand::K_MAJOR ? rows : depth) + first_line)[lines_on(copy)];
+        const Place along = ((Operand::K_MAJOR ? depth : rows) + first_along)[further_along(copy)];
+        const int count = Operand::HAS_PARTIAL_VECTORS ? smaller(along.room, VECTOR) : VECTOR;
+        return {line.offset + along.offset, !HAS_HOLES ? VECTOR : line.room && along.room ? count : 0};
+    }
 
+    DEVICE void start_one(int copy, Place source, Element *tile, Held &held) const {
+        const Stored *from = data + source.offset;
+        const int count = source.room;
         if constexpr (COPY == Copy::ASYNC) {
-            copy_async<VECTOR * sizeof(Stored)>(tile + destination(copy), from,
-                                                count * sizeof(Stored));
+            copy_async<VECTOR * sizeof(Stored)>(destination(tile, copy), from, count * sizeof(Stored));
         } else if constexpr (COPY == Copy::REGISTERS) {
             held.values = count ? load<VECTOR>(from) : Vector<Stored, VECTOR>{};
         } else {
@@ -77,17 +88,36 @@ template <class Operand, int TEAM> struct Loader {
         }
     }
 
-    DEVICE void finish(int copy, Element *tile, const Held &held) const {
+    /* Starts as many copies from `first` on as can be held. A read of shared memory would wait for
+     * the copies before it to issue, so all the look-ups come first. */
+    template <bool HAS_HOLES, int COUNT>
+    DEVICE void start(int first, const Place *depth, Element *tile, Held (&held)[COUNT]) const {
+        Place sources[COUNT];
+        UNROLL for (int i = 0; i < COUNT; i++) {
+            sources[i] = takes_part(first + i) ? look_up<HAS_HOLES>(first + i, depth) : Place{};
+        }
+        UNROLL for (int i = 0; i < COUNT; i++) {
+            if (takes_part(first + i)) start_one(first + i, sources[i], tile, held[i]);
+        }
+    }
+
+    template <int COUNT>
+    DEVICE void finish(int first, Element *tile, const Held (&held)[COUNT]) const {
         if constexpr (COPY != Copy::ASYNC) {
-            if (!takes_part(copy)) return;
-            Vector<Element, VECTOR> values;
-            if constexpr (COPY == Copy::SHIFTED) values = cut_out(held);
-            else values = convert_each<Element>(held.values);
-            if constexpr (Operand::TURNED) {
-                UNROLL for (int i = 0; i < VECTOR; i++) tile[destination(copy, i)] = values.at[i];
-            } else {
-                store(tile + destination(copy), values);
+            UNROLL for (int i = 0; i < COUNT; i++) {
+                if (takes_part(first + i)) finish_one(first + i, tile, held[i]);
             }
+        }
+    }
+
+    DEVICE void finish_one(int copy, Element *tile, const Held &held) const {
+        Vector<Element, VECTOR> values;
+        if constexpr (COPY == Copy::SHIFTED) values = cut_out(held);
+        else values = convert_each<Element>(held.values);
+        if constexpr (Operand::TURNED) {
+            UNROLL for (int i = 0; i < VECTOR; i++) *destination(tile, copy, i) = values.at[i];
+        } else {
+            store(destination(tile, copy), values);
         }
     }
 
@@ -108,27 +138,5 @@ template <class Operand, int TEAM> struct Loader {
             }
         }
         return reinterpret<Vector<Element, VECTOR>>(pairs);
-    }
-
-    /* Starts as many copies from `first` on as can be held. */
-    template <int COUNT>
-    DEVICE void start(int first, bool has_holes, const Place *depth, Element *tile,
-                      Held (&held)[COUNT]) const {
-        if (has_holes) {
-            UNROLL for (int i = 0; i < COUNT; i++) {
-                if (first + i < COPIES) start<true>(first + i, depth, tile, held[i]);
-            }
-        } else {
-            UNROLL for (int i = 0; i < COUNT; i++) {
-                if (first + i < COPIES) start<false>(first + i, depth, tile, held[i]);
-            }
-        }
-    }
-
-    template <int COUNT>
-    DEVICE void finish(int first, Element *tile, const Held (&held)[COUNT]) const {
-        UNROLL for (int i = 0; i < COUNT; i++) {
-            if (first + i < COPIES) finish(first + i, tile, held[i]);
-        }
     }
 };

@@ -18,11 +18,12 @@ template <int COUNT, class T> DEVICE Vector<T, COUNT> read_vector(const T *at) {
 
 /* For multiply-adds, a lane needs the whole slice of each of its rows or columns. */
 template <class Operand, int ADJACENT, int COUNT, int PARTS, class RowOf>
-DEVICE void read_rows(const Element *corner, RowOf row_of, Fragments<COUNT, PARTS> &to) {
+DEVICE void read_rows(const Element *corner, int lane, RowOf row_of, Fragments<COUNT, PARTS> &to) {
     constexpr int ROWS = Operand::K_MAJOR ? 1 : ADJACENT, DEPTH = Operand::K_MAJOR ? PARTS : 1;
+    const Element *own = corner + offset_in_tile<Operand>(row_of(0, lane), 0);
     UNROLL for (int i = 0; i < COUNT; i += ROWS) {
         UNROLL for (int k = 0; k < PARTS; k += DEPTH) {
-            const auto values = read_vector<ROWS * DEPTH>(corner + offset_in_tile<Operand>(row_of(i), k));
+            const auto values = read_vector<ROWS * DEPTH>(own + offset_in_tile<Operand>(row_of(i, 0), k));
             UNROLL for (int v = 0; v < ROWS * DEPTH; v++) {
                 to.at[i + v % ROWS][k + v / ROWS] = values.at[v];
             }
@@ -39,9 +40,10 @@ template <class T> DEVICE T as_operand(T x) {
 /* For mma, it needs a register for each block of 8 rows and each half of the slice. */
 template <class Operand, class T, int COUNT>
 DEVICE void read_blocks(const T *corner, int lane, Fragments<COUNT, 2> &to) {
+    const T *own = corner + offset_in_tile<Operand>(lane / 4, lane % 4);
     UNROLL for (int i = 0; i < COUNT; i++) {
         UNROLL for (int half = 0; half < 2; half++) {
-            const T *at = corner + offset_in_tile<Operand>(8 * i + lane / 4, 4 * half + lane % 4);
+            const T *at = own + offset_in_tile<Operand>(8 * i, 4 * half);
             to.at[i][half] = convert<Register>(as_operand(read_together(at)));
         }
     }
@@ -52,22 +54,20 @@ template <class Operand, int BLOCKS, bool HALVES_FIRST, int COUNT>
 DEVICE void read_matrices(const Element *corner, int lane, int first, Fragments<COUNT, 2> &to) {
     const auto block_of = [](int matrix) { return HALVES_FIRST ? matrix / 2 % BLOCKS : matrix % 2; };
     const auto half_of = [](int matrix) { return HALVES_FIRST ? matrix % 2 : matrix / 2; };
-    const int row = 8 * (first + block_of(lane / 8)), k = 8 * half_of(lane / 8);
+    const Element *own = corner + (offset_in_tile<Operand>(8 * block_of(lane / 8), 8 * half_of(lane / 8)) + lane % 8 * Operand::PITCH);
     unsigned matrices[2 * BLOCKS];
-    load_matrices<!Operand::K_MAJOR>(
-        corner + offset_in_tile<Operand>(row, k) + lane % 8 * Operand::PITCH, matrices);
+    load_matrices<!Operand::K_MAJOR>(own + offset_in_tile<Operand>(8 * first, 0), matrices);
     UNROLL for (int m = 0; m < 2 * BLOCKS; m++) to.at[first + block_of(m)][half_of(m)] = matrices[m];
 }
 
 template <class Operand, int TENSOR, int COUNT, int PARTS>
 DEVICE void read_slice(const Element *tile, int warp_row, int slice, int lane, bool conjugates,
                        Fragments<COUNT, PARTS> &to) {
-    const Element *corner = tile + offset_in_tile<Operand>(warp_row, slice * SLICE_DEPTH);
+    const Element *corner = tile + offset_in_tile<Operand>(warp_row, 0) + offset_in_tile<Operand>(0, slice * SLICE_DEPTH);
     if constexpr (!USES_MMA && TENSOR == A) {
-        read_rows<Operand, ADJACENT_ROWS>(corner, [=](int i) { return row_of_sum(i, lane); }, to);
+        read_rows<Operand, ADJACENT_ROWS>(corner, lane, row_of_sum, to);
     } else if constexpr (!USES_MMA) {
-        read_rows<Operand, sizeof(Element) < 16 ? 2 : 1>(
-            corner, [=](int j) { return column_of_sum(j, lane); }, to);
+        read_rows<Operand, sizeof(Element) < 16 ? 2 : 1>(corner, lane, column_of_sum, to);
     } else if constexpr (INSTRUCTION == Instruction::MMA_16_BIT) {
         UNROLL for (int i = 0; i + 2 <= COUNT; i += 2) {
             read_matrices<Operand, 2, TENSOR == B>(corner, lane, i, to);

@@ -19,22 +19,24 @@ template <int COUNT>
 DEVICE void stage_sums(const Shape &shape, const Call &call,
                        const Accumulator (&sums)[THREAD_ROWS][THREAD_COLUMNS], int first,
                        int warp_row, int warp_column, int lane, Staged *staging) {
+    const int own_column = warp_column + column_of_sum(0, lane);
     Staged *rows[THREAD_ROWS];
     UNROLL for (int i = 0; i < THREAD_ROWS; i++) {
         const int row = in_second_order(shape.rows, warp_row + row_of_sum(i, lane));
-        rows[i] = staging + row * (int)shape.staging_pitch;
+        rows[i] = staging + (row * (int)shape.staging_pitch + (EXCHANGES_COLUMNS ? 0 : own_column));
     }
     UNROLL for (int j = 0; j < COUNT; j++) {
         if (j / STAGED_APART % STAGED_TOGETHER) continue;
-        int column = warp_column + column_of_sum(j, lane);
+        int column = column_of_sum(j, 0);
         if constexpr (EXCHANGES_COLUMNS) {
-            if (column >= shape.columns.span) continue;
-            column = exchange(column, shape.columns.low, shape.columns.high);
+            if (own_column + column >= shape.columns.span) continue;
+            column = exchange(own_column + column, shape.columns.low, shape.columns.high);
         }
         UNROLL for (int i = 0; i < THREAD_ROWS; i++) {
             Vector<Sum, STAGED_TOGETHER> values;
             UNROLL for (int v = 0; v < STAGED_TOGETHER; v++) {
-                values.at[v] = scale(convert<Sum>(sums[i][first + j + v * STAGED_APART]), call.alpha);
+                values.at[v] = convert<Sum>(sums[i][first + j + v * STAGED_APART]);
+                if constexpr (IS_SCALED) values.at[v] = scale(values.at[v], call.alpha);
             }
             store(rows[i] + column, convert_each<Staged>(values));
         }
@@ -62,9 +64,9 @@ DEVICE void write_vectors(const Shape &shape, Sum beta, const Staged *staging, c
         const Place down = rows[row], across = columns[column];
         const Staged *from = staging + (row * (int)shape.staging_pitch + column);
         TypeOfC *to = c + (down.offset + across.offset);
-        if (!HAS_HOLES || (down.room && across.room >= RESULT_VECTOR)) {
+        if (!HAS_HOLES || (down.room && across.room >= (HAS_PARTIAL_RESULTS ? RESULT_VECTOR : 1))) {
             write_vector<RESULT_VECTOR>(from, beta, to);
-        } else if (RESULT_VECTOR > 1 && down.room) {
+        } else if (HAS_PARTIAL_RESULTS && down.room) {
             KEEP_LOOP for (int v = 0; v < across.room; v++) write_vector<1>(from + v, beta, to + v);
         }
     }
@@ -75,8 +77,7 @@ template <int ROWS, int COLUMNS, int TEAM>
 DEVICE void write_results(const Shape &shape, const Call &call, const Task &task,
                           const Staged *staging, const Place *rows, const Place *columns,
                           int member) {
-    if (is_whole(shape.rows, task.first_row, TILE_ROWS)
-        && is_whole(shape.columns, task.first_column, TILE_COLUMNS)) {
+    if (!has_holes(shape, task)) {
         write_vectors<ROWS, TEAM, false>(shape, call.beta, staging, rows, columns, COLUMNS, member,
                                          task.c);
     } else {

@@ -97,7 +97,9 @@ DEVICE void share_sums(int thread, int lane, int lanes, int apart, Shared &share
 
 DEVICE void write_sums(const Shape &shape, const Call &call, Sums sums, TypeOfC *to) {
     const Index stride = shape.vector_strides[C];
-    UNROLL for (int v = 0; v < RESULT_VECTOR; v++) sums.at[v] = scale(sums.at[v], call.alpha);
+    if constexpr (IS_SCALED) {
+        UNROLL for (int v = 0; v < RESULT_VECTOR; v++) sums.at[v] = scale(sums.at[v], call.alpha);
+    }
     if constexpr (READS_RESULT) {
         const auto old = convert_each<Sum>(gather<SPACING_IN_C, RESULT_VECTOR>(to, stride));
         UNROLL for (int v = 0; v < RESULT_VECTOR; v++) sums.at[v] = add(sums.at[v], scale(old.at[v], call.beta));
@@ -110,7 +112,7 @@ DEVICE void write_sums(const Shape &shape, const Call &call, Sums sums, TypeOfC 
     }
 }
 
-ENTRY void __launch_bounds__(THREADS)
+ENTRY void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     stream(const Call call, const __grid_constant__ ShapeArgument given) {
     const Shape &shape = shape_from(given);
     Shared &shared = *(Shared *)shared_memory();

@@ -1,13 +1,17 @@
 /* The tiled kernel: a block computes one tile of the result.
  *
  * Operands flow through a ring of stages in shared memory, a step of the depth in each. A warp reads
- * each slice of a step while it multiplies the one before, across the barrier between steps too. */
+ * each slice of a step while it multiplies the one before, across the barrier between steps too.
+ * A kernel with one stage takes the whole depth in one step. */
 #include "multiply.cuh"
 
 struct alignas(16) Tables {
     OperandTables operands;
     Place c_rows[TILE_ROWS], c_columns[TILE_COLUMNS];
 };
+
+constexpr int STEPS_AHEAD = STAGES > 1 ? STAGES - 1 : 1;
+static_assert(HALF_RING >= STAGES, "a barrier must come between filling a half and using it");
 
 using LoaderOfA = Loader<OperandA, THREADS>;
 using LoaderOfB = Loader<OperandB, THREADS>;
@@ -29,7 +33,8 @@ ENTRY void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     tiled(const Call call, const __grid_constant__ ShapeArgument given) {
     const Shape &shape = shape_from(given);
     const Task task = task_at(block_index(), shape, call);
-    const unsigned thread = thread_index(), lane = thread % 32, warp = thread / 32;
+    const unsigned thread = thread_index();
+    const int lane = thread % 32, warp = thread / 32;
     const int warp_row = warp % (TILE_ROWS / WARP_ROWS) * WARP_ROWS;
     const int warp_column = warp / (TILE_ROWS / WARP_ROWS) * WARP_COLUMNS;
 
@@ -43,18 +48,22 @@ ENTRY void __launch_bounds__(THREADS, BLOCKS_PER_SM)
 
     const LoaderOfA load_a = {task.a, tables.operands.a_rows, shape.depth, thread};
     const LoaderOfB load_b = {task.b, tables.operands.b_columns, shape.depth, thread};
-    const bool all_rows = is_whole(shape.rows, task.first_row, TILE_ROWS);
-    const bool all_columns = is_whole(shape.columns, task.first_column, TILE_COLUMNS);
     LoaderOfA::Held held_a[LoaderOfA::COPIES];
     LoaderOfB::Held held_b[LoaderOfB::COPIES];
 
     const auto start_copies = [&](int step, int stage) {
         if (step >= task.steps) return;
         const int slot = (unsigned)step % (2 * HALF_RING);
-        const bool all_depth = is_whole(shape.depth, task.first_depth + (Index)step * TILE_DEPTH, TILE_DEPTH);
-        load_a.start(0, !(all_rows && all_depth), tables.operands.a_depth[slot], tile_of_a(stage), held_a);
-        load_b.start(0, !(all_columns && all_depth), tables.operands.b_depth[slot], tile_of_b(stage), held_b);
-        if (slot % HALF_RING == 0)
+        const Place *a_depth = tables.operands.a_depth[slot], *b_depth = tables.operands.b_depth[slot];
+        if (has_holes(shape, task, step)) {
+            keep_branch();
+            load_a.start<true>(0, a_depth, tile_of_a(stage), held_a);
+            load_b.start<true>(0, b_depth, tile_of_b(stage), held_b);
+        } else {
+            load_a.start<false>(0, a_depth, tile_of_a(stage), held_a);
+            load_b.start<false>(0, b_depth, tile_of_b(stage), held_b);
+        }
+        if (STAGES > 1 && slot % HALF_RING == 0)
             tabulate_depth<THREADS>(shape, task, step + HALF_RING, thread, tables.operands);
     };
     const auto finish_copies = [&](int step, int stage) {
@@ -69,34 +78,40 @@ ENTRY void __launch_bounds__(THREADS, BLOCKS_PER_SM)
         read_slice<OperandB, B>(tile_of_b(stage), warp_column, slice, lane, call.conjugates[B], b);
     };
 
-    KEEP_LOOP for (int step = 0; step < STAGES - 1; step++) {
+    KEEP_LOOP for (int step = 0; step < STEPS_AHEAD; step++) {
         start_copies(step, step);
         finish_copies(step, step);
     }
-    wait_for_copies<STAGES - 2>();
+    wait_for_copies<STEPS_AHEAD - 1>();
     sync_block();
 
     Accumulator sums[THREAD_ROWS][THREAD_COLUMNS] = {};
     FragmentsOfA a, next_a;
     FragmentsOfB b, next_b;
-    read(0, 0, a, b);
-    KEEP_LOOP for (int step = 0, stage = 0, free_stage = STAGES - 1; step < task.steps; step++) {
-        start_copies(step + STAGES - 1, free_stage);
-        UNROLL for (int slice = 1; slice < TILE_DEPTH / SLICE_DEPTH; slice++) {
-            read(stage, slice, next_a, next_b);
-            multiply_slice(a, b, sums);
-            a = next_a, b = next_b;
-        }
-        finish_copies(step + STAGES - 1, free_stage);
-        wait_for_copies<STAGES - 2>();
-        sync_block();
-
-        free_stage = stage;
-        stage = stage + 1 == STAGES ? 0 : stage + 1;
-        if (step + 1 < task.steps) read(stage, 0, next_a, next_b);
+    const auto read_and_multiply = [&](int stage, int slice) {
+        read(stage, slice, next_a, next_b);
         multiply_slice(a, b, sums);
         a = next_a, b = next_b;
-    }
+    };
+    read(0, 0, a, b);
+    const int steps = STAGES > 1 ? task.steps : 1;
+    int step = 0, stage = 0, free_stage = STEPS_AHEAD;
+    KEEP_LOOP do {
+        if constexpr (STAGES > 1) start_copies(step + STEPS_AHEAD, free_stage);
+        UNROLL for (int slice = 1; slice < TILE_DEPTH / SLICE_DEPTH; slice++) {
+            read_and_multiply(stage, slice);
+        }
+        if constexpr (STAGES > 1) {
+            finish_copies(step + STEPS_AHEAD, free_stage);
+            wait_for_copies<STEPS_AHEAD - 1>();
+            sync_block();
+        }
+        /* The last step reads its own stage again, since a branch here would cost registers. */
+        free_stage = stage;
+        if (step + 1 < steps) stage = stage + 1 == STAGES ? 0 : stage + 1;
+        read_and_multiply(stage, 0);
+    } while (++step < steps);
+    sync_block();
 
     Staged *staging = (Staged *)workspace;
     stage_sums<THREAD_COLUMNS>(shape, call, sums, 0, warp_row, warp_column, lane, staging);

@@ -55,14 +55,19 @@ DEVICE Task task_at(int number, const Shape &shape, const Call &call) {
         column * shape.columns.span,
         first_step * TILE_DEPTH,
         (int)smaller(shape.part_steps, shape.steps - first_step),
-        call.a + origin.offsets[A],
-        call.b + origin.offsets[B],
-        call.c + origin.offsets[C] + part * shape.part_stride,
+        as_base(call.a + origin.offsets[A]),
+        as_base(call.b + origin.offsets[B]),
+        as_base(call.c + origin.offsets[C] + part * shape.part_stride),
     };
 }
 
-DEVICE bool is_whole(const Side &side, Index first, int count) {
-    return first + count <= side.whole;
+DEVICE bool has_holes(const Shape &shape, const Task &task) {
+    return task.first_row + TILE_ROWS > shape.rows.whole
+        || task.first_column + TILE_COLUMNS > shape.columns.whole;
+}
+
+DEVICE bool has_holes(const Shape &shape, const Task &task, Index step) {
+    return has_holes(shape, task) || task.first_depth + (step + 1) * TILE_DEPTH > shape.depth.whole;
 }
 
 /* Exchanges the two lowest digits of a position, which have the given radices. */
@@ -101,8 +106,6 @@ DEVICE void tabulate(const Shape &shape, const Side &side, Index first, int i, P
 }
 
 /* The depth is tabulated a few steps at a time, in a ring with one half in use. */
-constexpr int HALF_RING = STAGES > 4 ? STAGES : 4;
-
 struct OperandTables {
     Place a_rows[TILE_ROWS], b_columns[TILE_COLUMNS];
     Place a_depth[2 * HALF_RING][TILE_DEPTH], b_depth[2 * HALF_RING][TILE_DEPTH];
