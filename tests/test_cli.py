@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from math import prod
+from pathlib import Path
 
 import pytest
 from support import shared_file
@@ -54,6 +55,30 @@ def test_explain():
     assert "NumPy" in command("explain", "ij,j", "i=3", "j=3").stdout
 
 
+def test_explain_for_a_gpu_needs_none():
+    problem = ["explain", "mk,kn->mn", "m=4096", "n=4096", "k=4096", "--dtype", "bfloat16"]
+    text = command(*problem, "--target", "cuda:sm_90").stdout
+    assert all(
+        x in text for x in ("copied by TMA", "has not run on a GPU", "rejected", "registers")
+    )
+    step = json.loads(command(*problem, "--target", "CUDA:sm_80", "--json").stdout)["steps"][0]
+    assert step["kernel"] == "tiled"
+    assert min(x["predicted_seconds"] for x in step["rejected"]) >= step["predicted_seconds"]
+
+
+def test_emit(tmp_path):
+    problem = ["emit", "ik,kj->ij", "i=64", "j=64", "k=64", "--target", "cuda:sm_80"]
+    done = command(*problem, "--name", "product", "-o", tmp_path / "new", "--json")
+    header, source = map(Path, json.loads(done.stdout)["files"])
+    assert sorted(header.parent.iterdir()) == [source, header]
+    entry = "int product(const double *x0, const double *x1, double *out, cudaStream_t stream)"
+    assert all(entry in path.read_text() for path in (header, source))
+    for name in ("int", "../up", "a b", "DEVICE", "einsmith"):
+        assert "cannot name" in command(*problem, "--name", name, "-o", tmp_path, status=2).stderr
+    assert "cannot write" in command(*problem, "-o", header, status=2).stderr
+    assert list(tmp_path.iterdir()) == [header.parent]
+
+
 def test_bench_of_a_file(tmp_path):
     path = tmp_path / "problems.csv"
     path.write_text(CLEAN)
@@ -92,6 +117,11 @@ def test_bench_overheads():
         (["explain", "i", "i=2", "--dtype", "float7"], "'float7' is not a dtype"),
         (["explain", "i", "i=2", "--target", "abacus"], "no target"),
         (["explain", "i,j", "i=99999999999", "j=99999999999"], "larger than any array"),
+        (["explain", "i", "i=2", "--target", "cuda:sm_35"], "cuda:sm_90"),
+        (["explain", "i", "i=2", "--precision", "fast"], "precision must be"),
+        (["emit", "i", "i=2"], "--target cuda:sm_90"),
+        (["emit", "i", "i=0", "--target", "cuda:sm_90"], "'i' has size 0"),
+        (["bench", "tccg", "--target", "cuda:sm_90"], "give --target cuda"),
         (["bench", "missing.csv"], "cannot read missing.csv"),
         (["bench", "tcgg"], "one of: tccg"),
         (["bench", "tccg", "--only", "none"], "matches no case"),
@@ -150,7 +180,7 @@ def test_generated_suites_depend_on_the_seed_alone():
     assert all(prod(extents) % 2 for extents in sizes)
 
 
-@pytest.mark.parametrize("name", ["tccg", "gemms", "irregular"])
+@pytest.mark.parametrize("name", ["tccg-all", "gemms", "irregular"])
 def test_published_suites_match_their_sources(name):
-    original = read_cases(shared_file(f"workloads/{name}.csv"))
+    original = read_cases(shared_file(f"workloads/{name.removesuffix('-all')}.csv"))
     assert all(case in original for case in suite(name, 0))

@@ -31,8 +31,8 @@ def einsum(
     """`einsum(subscripts, *operands)`, with the signature and meaning of `numpy.einsum`.
 
     Operands are NumPy arrays, PyTorch tensors, CuPy arrays or anything that `numpy.asarray` takes.
-    The result is C-contiguous unless `order` or `out` says otherwise. With three operands or more the
-    order of multiplication is always planned; `optimize` may name the search or give the path.
+    The result is C-contiguous unless `order` or `out` says otherwise. With three operands or more
+    the order of multiplication is always planned; `optimize` may name the search or give the path.
     `precision="tf32"` lets a GPU round single-precision operands to TF32.
     """
     if dtype is order is precision is None and casting == "safe" and type(optimize) is bool:

@@ -45,9 +45,8 @@ class Kernel:
             if (shape := shape_of(operands[at], at)) != expected:
                 raise ValueError(self._wrong_shape(at, shape, expected))
         if is_on_gpu(operands[0]) != isinstance(self._planned, PlannedForGpu):
-            raise TypeError(
-                f"operand 0 is on {place_of(operands[0])}, but the kernel's target is {self._target}"
-            )
+            place = place_of(operands[0])
+            raise TypeError(f"operand 0 is on {place}, but the kernel's target is {self._target}")
         options = Options(out, self._dtype, policy=self._policy, scales=make_scales(alpha, beta))
         return dispatch.contract(self._text, operands, options)
 

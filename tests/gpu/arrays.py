@@ -2,27 +2,28 @@
 
 import importlib
 
+import ml_dtypes  # noqa: F401
 import numpy as np
 from support import small_integers
 
 
 def cupy():
+    """The real one or the emulator's, which is there only once a test has started."""
     return importlib.import_module("cupy")
 
 
 def buffer_of(array):
     """The bytes of the array that owns this one's memory."""
-    owner = array if array.base is None else array.base
-    return owner.reshape(-1, order="A").view(np.uint8)
+    while array.base is not None:
+        array = array.base
+    return array.reshape(-1, order="A").view(np.uint8)
 
 
 def upload(array, memory=None):
     """A GPU array like `array`; `memory` is its uploaded buffer, if that is shared."""
     memory = cupy().asarray(buffer_of(array)) if memory is None else memory
-    offset = array.ctypes.data - buffer_of(array).ctypes.data
-    return cupy().ndarray(
-        array.shape, array.dtype, memory.data + offset * bool(array.size), array.strides
-    )
+    offset = array.ctypes.data - buffer_of(array).ctypes.data if array.size else 0
+    return cupy().ndarray(array.shape, array.dtype, memory.data + offset, array.strides)
 
 
 def values(rng, shape, dtype):
@@ -30,13 +31,11 @@ def values(rng, shape, dtype):
     return small_integers(rng, shape, "float32" if dtype == "bfloat16" else dtype).astype(dtype)
 
 
-def in_a_larger_array(rng, array, gap=99):
-    """The same values with padding around each axis, which keeps or breaks the alignment."""
-    before, multiple = (0, 8) if rng.random() < 0.6 else (int(rng.integers(3)), 1)
-    buffer = np.full([-(-(n + before) // multiple) * multiple for n in array.shape[-1:]], 0)
-    shape = (*array.shape[:-1], *buffer.shape)
-    view = np.full(shape, gap).astype(array.dtype)[
-        (..., *(slice(before, before + n) for n in array.shape[-1:]))
-    ]
-    view[...] = array
-    return view
+def in_longer_rows(rng, array, gap=99):
+    """The same values in padded rows, which start on 8 elements or just past that."""
+    if not array.ndim:
+        return array
+    before, length = int(rng.choice([0, 0, 0, 1, 2])), array.shape[-1]
+    rows = np.full((*array.shape[:-1], (before + length + 7) // 8 * 8), gap).astype(array.dtype)
+    rows[..., before : before + length] = array
+    return rows[..., before : before + length]

@@ -8,7 +8,7 @@ from einsmith.runtime import plan_cache
 
 
 @pytest.fixture(scope="session")
-def _emulator(kernel_cache):
+def emulator_if_any(kernel_cache):
     if os.environ.get("EINSMITH_TEST_GPU") != "emulated":
         return None
     from emulator import Emulator
@@ -17,22 +17,31 @@ def _emulator(kernel_cache):
 
 
 @pytest.fixture(autouse=True)
-def become(_emulator):
+def become(emulator_if_any):
     """`become(80)` makes the GPU an sm_80. A real one runs the test as whatever it is."""
     plan_cache.clear()
-    if _emulator is None:
+    if emulator_if_any is None:
         return lambda capability, multiprocessors=3: None
-    _emulator.become(90)
-    return _emulator.become
+    emulator_if_any.become(90)
+    return emulator_if_any.become
 
 
 @pytest.fixture
-def emulator(_emulator):
-    return _emulator or pytest.skip("it looks inside the emulator")
+def emulator(emulator_if_any):
+    return emulator_if_any or pytest.skip("it looks inside the emulator")
 
 
 @pytest.fixture
-def torch(_emulator):
-    if _emulator:
-        pytest.skip("it needs PyTorch on a real GPU")
-    return pytest.importorskip("torch")
+def real_gpu(emulator_if_any):
+    if emulator_if_any:
+        pytest.skip("it needs a real GPU")
+
+
+@pytest.fixture
+def torch(emulator_if_any, monkeypatch):
+    module = pytest.importorskip("torch")
+    if emulator_if_any:
+        from emulator.tensors import disguise
+
+        disguise(module, monkeypatch)
+    return module

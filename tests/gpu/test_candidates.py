@@ -2,14 +2,13 @@
 
 import math
 import string
+from contextlib import suppress
 
-import ml_dtypes  # noqa: F401
 import numpy as np
 import pytest
-from arrays import buffer_of, cupy, in_a_larger_array, upload, values
+from arrays import buffer_of, cupy, in_longer_rows, upload, values
 from support import PAIR_ROLES, seeds, with_random_strides
 
-import einsmith as es
 from einsmith.runtime import dispatch, plan_cache
 from einsmith.runtime.gpu.plans import OnGpu
 from einsmith.runtime.options import Options
@@ -75,7 +74,7 @@ def laid_out(rng, array):
     choice = rng.random()
     if choice < 0.6:
         return array.copy()
-    return (in_a_larger_array if choice < 0.85 else with_random_strides)(rng, array)
+    return (in_longer_rows if choice < 0.85 else with_random_strides)(rng, array)
 
 
 def pick_from(rng, family, word, picked):
@@ -126,15 +125,13 @@ def run_case(rng, kind, monkeypatch):
 
 @pytest.mark.parametrize("kind", KINDS)
 @seeds(2, 24)
-def test_a_candidate(kind, seed, become, monkeypatch):
+def test_a_candidate(kind, seed, become, monkeypatch, emulator_if_any):
     become(KINDS[kind][3], multiprocessors=16 if "split" in kind else 3)
     rng = np.random.default_rng([seed, *kind.encode()])
     for _ in range(1000):
-        try:
-            return run_case(rng, kind, monkeypatch)
-        except NoSuchCandidate:
-            pass
-    from einsmith.runtime.gpu.driver import card
-
-    assert card(0).device.capability != KINDS[kind][3], "no problem had such a candidate"
+        with suppress(NoSuchCandidate):
+            run_case(rng, kind, monkeypatch)
+            assert not emulator_if_any or emulator_if_any.counter("bank_conflicts") == 0
+            return
+    assert not emulator_if_any, "no problem had such a candidate"
     pytest.skip("this GPU has no such candidate")

@@ -3,25 +3,24 @@
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, closing, suppress
 from math import inf, prod
-from statistics import geometric_mean
 from time import monotonic
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from einsmith.bench import recorded
 from einsmith.bench.cases import Case
-from einsmith.bench.peers import OURS, PEERS, REFERENCE
+from einsmith.bench.peers import peers_for
 from einsmith.bench.processes import PeerFailure, PeerProcess
+from einsmith.bench.setting import OURS, Setting
+from einsmith.bench.summary import Facts, summarise
 from einsmith.explanation.report import flops_of
 from einsmith.frontends.problem import Problem, make_problem
-from einsmith.ir.dtypes import DType, summed_in
+from einsmith.ir.dtypes import DType, name_of, summed_in
 from einsmith.runtime.plans import ALWAYS_KERNELS, OnCpu, plan_problem
-from einsmith.targets.cpu.machine import this_machine
-
-Facts = dict[str, Any]
 
 _HOPELESS = 10  # times the best other peer
-_CALIBRATION = make_problem("mk,kn->mn", dict.fromkeys("mnk", 1536))
+_CALIBRATION_SIDE = {False: 1536, True: 6144}  # on a CPU, and on a GPU
 _QUICK_SECONDS = 160
 _PLAIN_LOOP_SECONDS = 7e-10  # about what an iteration of NumPy's plain loop takes at best
 
@@ -47,8 +46,9 @@ class Floor(NamedTuple):
 
 
 class Harness:
-    def __init__(self, processes: dict[str, PeerProcess], dtype: DType, quick: bool) -> None:
-        self._processes, self._dtype = processes, dtype
+    def __init__(self, processes: dict[str, PeerProcess], setting: Setting, quick: bool) -> None:
+        self._processes, self._setting, self._dtype = processes, setting, setting.dtype
+        self._uses_records = False
         self._effort = QUICK if quick else THOROUGH
         self.deadline = monotonic() + _QUICK_SECONDS if quick else inf
 
@@ -59,22 +59,26 @@ class Harness:
         )
 
     def _load(self, name: str, problem: Problem, dtype: DType) -> None:
-        self._ask(name, "load", str(problem.subscripts), dict(problem.sizes), dtype.name)
+        self._ask(name, "load", str(problem.subscripts), dict(problem.sizes), name_of(dtype))
 
-    def calibrate(self, threads: int) -> tuple[Floor, Facts]:
+    def calibrate(self) -> tuple[Floor, Facts]:
         """A peer far below the best on a plain matrix product is probably set up badly."""
-        dtype = summed_in(self._dtype) if self._dtype.kind in "fc" else np.dtype(float)
-        flops = prod(_CALIBRATION.sizes.values()) * (8 if dtype.kind == "c" else 2)
+        _, threads, on_gpu, _ = self._setting
+        dtype = self._dtype
+        if not on_gpu:
+            dtype = summed_in(dtype) if dtype.kind in "fc" else np.dtype(float)
+        product = make_problem("mk,kn->mn", dict.fromkeys("mnk", _CALIBRATION_SIDE[on_gpu]))
+        flops = prod(product.sizes.values()) * (8 if dtype.kind == "c" else 2)
         peers: Facts = {}
         for name in list(self._processes):
             try:
                 peers[name] = {"library": self._ask(name, "describe")}
                 if name != "numpy-plain":
-                    self._load(name, _CALIBRATION, dtype)
+                    self._load(name, product, dtype)
                 if name == OURS:
                     self._ask(OURS, "route")
             except PeerFailure as failure:
-                if name in (OURS, REFERENCE):
+                if name in (OURS, self._setting.reference):
                     raise
                 peers[name] = {"library": f"left out: {failure}"}
                 self._processes.pop(name).close()
@@ -85,7 +89,18 @@ class Harness:
                 rate = flops / self._ask(name, "time", 0.2, False)["any_layout_seconds"]
                 peers[name]["gflops"] = max(rate / 1e9, peers[name].get("gflops", 0))
         peak = max(peer.get("gflops", 0) for peer in peers.values()) * 1e9
+        if "cutensor" not in self._processes and recorded.applies_to(self.machine()):
+            self._uses_records = True
+            peers[recorded.NAME] = {"library": recorded.DESCRIPTION}
         return Floor(peak, self._ask(OURS, "copy_bandwidth", threads)), peers
+
+    def machine(self) -> str:
+        return str(self._ask(OURS, "machine"))
+
+    def build(self, cases: Sequence[Case]) -> None:
+        """A GPU has many kernels. A case whose own cannot be built says so in its turn."""
+        with suppress(PeerFailure):
+            self._ask(OURS, "build", [(str(x.subscripts), dict(x.sizes)) for _, x in cases])
 
     def measure(self, case: Case, floor_seconds: float) -> Facts:
         problem = case.problem
@@ -98,7 +113,8 @@ class Harness:
 
         self._load(OURS, problem, self._dtype)
         route = self._ask(OURS, "route")
-        names = [name for name in self._processes if PEERS[name].applies_to(problem)]
+        peers = peers_for(self._setting.on_gpu)
+        names = [name for name in self._processes if peers[name].applies_to(problem)]
         for name in names:
             patience = _HOPELESS * best_peer()
             if (
@@ -127,17 +143,21 @@ class Harness:
                     times[name] = {key: min(best[key], again[key]) for key in best}
             if into_out < 1:
                 into_out = min(into_out, self._ask(OURS, "time_into_out", self._effort.seconds))
+        compiled = self._setting.on_gpu and self._ask(OURS, "time_compiled", self._effort.seconds)
         for name in names:
             if self._processes[name].is_running:
                 self._ask(name, "unload")
 
-        ours = times.pop(OURS)["seconds"]
+        if self._uses_records and (seconds := recorded.recorded_seconds(case, self._setting)):
+            times[recorded.NAME] = {"seconds": seconds, "any_layout_seconds": seconds}
+        ours, host = times[OURS]["seconds"], times.pop(OURS).get("host_seconds")
         any_layout = min((x["any_layout_seconds"] for x in times.values()), default=None)
         return {
             "route": route,
             "correct": self._agrees(samples),
             "seconds": ours,
             "into_out_seconds": into_out,
+            **({"compiled_seconds": compiled, "host_seconds": host} if compiled else {}),
             "floor_seconds": floor_seconds,
             "over_floor": into_out / floor_seconds if floor_seconds else None,
             "best_peer": min(times, key=lambda name: times[name]["seconds"], default=None),
@@ -148,31 +168,34 @@ class Harness:
         }
 
     def _agrees(self, samples: dict[str, list[float]]) -> bool | None:
-        """Compares sampled elements of our result with NumPy's; None if NumPy gave none."""
-        if REFERENCE not in samples:
+        """Compares sampled elements of our result with the reference's; None if it gave none."""
+        if self._setting.reference not in samples:
             return None
-        ours, reference = np.array(samples[OURS]), np.array(samples[REFERENCE])
-        tolerance = np.finfo(self._dtype).eps ** 0.5 if self._dtype.kind in "fc" else 0
+        ours, reference = np.array(samples[OURS]), np.array(samples[self._setting.reference])
         scale = np.abs(reference[np.isfinite(reference)]).max(initial=0)
-        return np.allclose(ours, reference, rtol=0, atol=float(tolerance * scale), equal_nan=True)
+        return np.allclose(
+            ours, reference, rtol=0, atol=self._setting.tolerance * scale, equal_nan=True
+        )
 
 
 def run_benchmark(
     cases: Sequence[Case],
-    dtype: DType,
-    threads: int,
+    setting: Setting,
     peers: Sequence[str],
     quick: bool,
     track: Callable[[Sequence[Case]], Iterable[Case]] = iter,
 ) -> Facts:
     """`track` sees each case as it starts, to show progress."""
     with ExitStack() as stack:
-        names = [name for name in PEERS if name in (OURS, REFERENCE, *peers)]
-        processes = {x: stack.enter_context(closing(PeerProcess(x, threads))) for x in names}
-        harness = Harness(processes, dtype, quick)
-        floor, libraries = harness.calibrate(threads)
-        floors = {id(case): floor.seconds(case.problem, dtype) for case in cases}
+        names = [x for x in peers_for(setting.on_gpu) if x in (OURS, setting.reference, *peers)]
+        processes = {x: stack.enter_context(closing(PeerProcess(x, setting))) for x in names}
+        harness = Harness(processes, setting, quick)
+        floor, libraries = harness.calibrate()
+        machine = harness.machine()
+        floors = {id(case): floor.seconds(case.problem, setting.dtype) for case in cases}
         chosen = _affordable(cases, floors, harness.deadline - monotonic()) if quick else cases
+        if setting.on_gpu:
+            harness.build(chosen)
         measured: dict[int, Facts] = {}
         for case in track(chosen):
             try:
@@ -187,16 +210,16 @@ def run_benchmark(
         for case in cases
         if id(case) in measured
     ]
-    machine = this_machine()
     return {
-        "machine": f"{machine.name}, {machine.isa.name}",
-        "threads": threads,
-        "dtype": dtype.name,
+        "machine": machine,
+        "threads": setting.threads,
+        "dtype": setting.dtype_name,
+        **({"target": "cuda", "precision": setting.precision} if setting.on_gpu else {}),
         "floor": {"gflops": floor[0] / 1e9, "gigabytes_per_second": floor[1] / 1e9},
         "libraries": libraries,
         "cases": rows,
         "left_out": [case.name for case in cases if id(case) not in measured],
-        "summary": summarise([row for row in rows if "error" not in row]),
+        "summary": summarise([row for row in rows if "error" not in row], list(libraries)),
     }
 
 
@@ -206,28 +229,3 @@ def _affordable(cases: Sequence[Case], floors: dict[int, float], seconds: float)
     small = [case for case in cases if cost[id(case)] < seconds / min(len(cases), 8)]
     every = 1 + int(sum(cost[id(case)] for case in small) / max(seconds, 1))
     return small[::every]
-
-
-def summarise(rows: Sequence[Facts]) -> Facts:
-    """Geometric means, and the worst case."""
-
-    def mean(values: Iterable[float | None]) -> float | None:
-        known = [value for value in values if value]
-        return geometric_mean(known) if known else None
-
-    compared = [row for row in rows if row["speedup"]]
-    worst = min(compared, key=lambda row: row["speedup"], default=None)
-    names = [name for name in PEERS if any(name in row["peers"] for row in rows)]
-    return {
-        **{
-            key: mean(row[key] for row in rows)
-            for key in ("speedup", "speedup_any_layout", "over_floor")
-        },
-        "worst": worst and {"name": worst["name"], "speedup": worst["speedup"]},
-        "speedup_by_peer": {
-            name: mean(
-                x["peers"][name]["seconds"] / x["seconds"] for x in rows if name in x["peers"]
-            )
-            for name in names
-        },
-    }

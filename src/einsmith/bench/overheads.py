@@ -22,7 +22,7 @@ from einsmith.runtime import dispatch
 from einsmith.runtime.plans import DEFAULT, Layout
 
 _TIME_IMPORT = (
-    "import numpy, time; start = time.perf_counter(); import einsmith; "
+    "import numpy, time; start = time.perf_counter(); from einsmith import einsum; "
     "print(time.perf_counter() - start)"
 )
 _MEMORY_CASES = [
@@ -38,8 +38,9 @@ def measure_overheads(threads: int) -> dict[str, float]:
         command = [sys.executable, "-P", *arguments]
         return json.loads(subprocess.check_output(command, env=environment, text=True))
 
-    figures = {"import_seconds": min(run("-c", _TIME_IMPORT) for _ in range(5))}
     with tempfile.TemporaryDirectory() as empty:
+        bytecode = {"PYTHONPYCACHEPREFIX": empty, "PYTHONDONTWRITEBYTECODE": ""}  # as pip leaves it
+        figures = {"import_seconds": min(run("-c", _TIME_IMPORT, **bytecode) for _ in range(5))}
         figures |= run("-m", __name__, "first_call", EINSMITH_CACHE_DIR=empty)
     for name in ("tiny_call", "planning", "extra_memory"):
         figures |= run("-m", __name__, name)

@@ -7,12 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from einsmith.bench.setting import OURS
 from einsmith.frontends.problem import Problem
 from einsmith.ir.dtypes import Array
 from einsmith.targets.cpu.machine import supported_instruction_sets
-
-OURS = "einsmith"
-REFERENCE = "numpy"  # its result checks ours
 
 
 class Contender(NamedTuple):
@@ -66,14 +64,14 @@ def _is_matrix_product(problem: Problem) -> bool:
 
 class Peer(NamedTuple):
     module: str
-    set_up: Callable[[str, Sequence[Array], tuple[int, ...]], Contender]
+    set_up: Callable[[str, Sequence[Array], tuple[int, ...]], Contender] | None
     applies_to: Callable[[Problem], bool] = lambda problem: True
 
 
 # In the order in which they run: those likely to be quick first, to set the others a time limit.
 PEERS = {
     OURS: Peer("einsmith", _einsmith),
-    REFERENCE: Peer("numpy", _numpy),
+    "numpy": Peer("numpy", _numpy),
     "blas": Peer("numpy", _blas, _is_matrix_product),
     "torch": Peer("torch", _torch),
     "tblis": Peer("pytblis", _tblis),
@@ -81,8 +79,20 @@ PEERS = {
 }
 
 
-def installed_peers() -> list[str]:
-    return [name for name, peer in PEERS.items() if importlib.util.find_spec(peer.module)]
+# gpu_worker.py sets these up.
+GPU_PEERS = {
+    OURS: Peer("einsmith", None),
+    "torch": Peer("torch", None),
+    "cutensor": Peer("nvmath", None, lambda problem: len(problem.shapes) == 2),
+}
+
+
+def peers_for(on_gpu: bool) -> dict[str, Peer]:
+    return GPU_PEERS if on_gpu else PEERS
+
+
+def is_installed(peer: Peer) -> bool:
+    return importlib.util.find_spec(peer.module) is not None
 
 
 def environment_for(threads: int) -> dict[str, str]:

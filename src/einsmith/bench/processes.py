@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from einsmith.bench.peers import environment_for
+from einsmith.bench.setting import Setting
 
 
 class PeerFailure(Exception):
@@ -18,8 +19,8 @@ class PeerFailure(Exception):
 class PeerProcess:
     """Runs only while it is being asked something, so that its idle threads slow no one else."""
 
-    def __init__(self, name: str, threads: int) -> None:
-        self.name, self._threads = name, threads
+    def __init__(self, name: str, setting: Setting) -> None:
+        self.name, self._setting = name, setting
         self._process: subprocess.Popen[str] | None = None
 
     def ask(self, method: str, *arguments: Any, timeout: float | None = None) -> Any:
@@ -47,12 +48,19 @@ class PeerProcess:
     def _start(self) -> "subprocess.Popen[str]":
         # In a group of its own, a stopped process is hung up on if the harness dies.
         return subprocess.Popen(
-            [sys.executable, "-P", "-m", "einsmith.bench.worker", self.name],
+            [
+                sys.executable,
+                "-P",
+                "-m",
+                "einsmith.bench.worker",
+                self.name,
+                json.dumps(self._setting),
+            ],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             text=True,
-            env=environment_for(self._threads),
+            env=environment_for(self._setting.threads),
             process_group=0,
         )
 

@@ -1,4 +1,4 @@
-"""The named sets of problems: three published ones, and two that are generated from a seed."""
+"""The named sets of problems: published ones, and two that are generated from a seed."""
 
 import random
 import string
@@ -9,10 +9,12 @@ from pathlib import Path
 from einsmith.bench.cases import Case, read_cases
 from einsmith.frontends.problem import Problem, make_problem
 
-_PUBLISHED = ("tccg", "irregular", "gemms")
+_PUBLISHED = ("tccg", "tccg-all", "irregular", "gemms")
 
 
 def _published(name: str) -> list[Case]:
+    if name == "tccg-all":
+        return sorted(_published("tccg") + _published("tccg_rest"), key=lambda case: case.name)
     return read_cases(Path(__file__).with_name("published") / f"{name}.csv")
 
 

@@ -1,4 +1,4 @@
-"""One peer's process: `python -m einsmith.bench.worker PEER` answers JSON lines with JSON lines."""
+"""One peer's process: `python -m einsmith.bench.worker PEER SETTING` answers JSON with JSON."""
 
 import importlib
 import importlib.util
@@ -16,9 +16,11 @@ import numpy as np
 
 import einsmith
 from einsmith.bench.peers import PEERS, Contender
+from einsmith.bench.setting import Setting
 from einsmith.frontends.problem import Problem, make_problem
 from einsmith.ir.dtypes import Array
 from einsmith.runtime import dispatch
+from einsmith.targets.cpu.machine import this_machine
 
 _SAMPLES = 2048
 _COPY_BYTES = 256 << 20
@@ -78,10 +80,14 @@ class Worker:
             text += f", {os.environ.get('BLIS_ARCH_TYPE', 'its own choice of')} kernels"
         return text
 
+    def machine(self) -> str:
+        return f"{this_machine().name}, {this_machine().isa.name}"
+
     def load(self, subscripts: str, sizes: dict[str, int], dtype: str) -> None:
         problem = make_problem(subscripts, sizes)
         self._text, self._operands = subscripts, make_operands(problem, dtype)
         self._shape = problem.shape_of(problem.subscripts.output)
+        assert self._peer.set_up
         self._contender = self._peer.set_up(subscripts, self._operands, self._shape)
 
     def unload(self) -> None:
@@ -118,16 +124,25 @@ class Worker:
             return float(2 * source.nbytes / _best_times(copy, 0.4)[0][1])
 
 
+@cache
+def _worker(peer: str, encoded_setting: str) -> object:
+    setting = Setting(*json.loads(encoded_setting))
+    if not setting.on_gpu:
+        return Worker(peer)
+    from einsmith.bench.gpu_worker import GpuWorker
+
+    return GpuWorker(peer, setting)
+
+
 def main() -> None:
     answers = os.fdopen(os.dup(sys.stdout.fileno()), "w")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # libraries print
     warnings.simplefilter("ignore")
     warnings.filterwarnings("error", "einsmith answers through NumPy")  # that is no result of ours
-    worker = cache(Worker)
     for line in sys.stdin:
         method, arguments = json.loads(line)
         try:
-            request: Callable[..., Any] = getattr(worker(sys.argv[1]), method)
+            request: Callable[..., Any] = getattr(_worker(*sys.argv[1:]), method)
             answer = {"value": request(*arguments)}
         except Exception as error:  # a peer may refuse a problem in any way
             answer = {"error": f"{type(error).__name__}: {error}"}

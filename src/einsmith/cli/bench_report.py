@@ -13,7 +13,12 @@ Facts = dict[str, Any]
 
 def print_report(report: Facts) -> None:
     console, floor = plain_console(), report["floor"]
-    console.print(f"{report['machine']}; {report['threads']} thread(s); {report['dtype']}")
+    threads = None if "target" in report else f"{report['threads']} thread(s)"
+    console.print(
+        "; ".join(
+            filter(None, [report["machine"], threads, report["dtype"], report.get("precision")])
+        )
+    )
     console.print(f"Floor: {floor['gflops']:.0f} GFLOP/s, {floor['gigabytes_per_second']:.1f} GB/s")
     for name, facts in report["libraries"].items():
         line = f"  {name}: {facts['library']}"
@@ -30,7 +35,10 @@ def print_report(report: Facts) -> None:
 
 def _table(report: Facts, every_peer: bool) -> Table:
     peers = list(report["summary"]["speedup_by_peer"]) if every_peer else []
-    numbers = ["einsmith", *(peers or ["best peer"]), "speed-up", "over floor"]
+    ours = {"einsmith": "seconds"} | (
+        {"compiled": "compiled_seconds"} if "target" in report else {}
+    )
+    numbers = [*ours, *(peers or ["best peer"]), "speed-up", "over floor"]
     columns = [Column(name, justify="right", overflow="fold") for name in numbers]
     table = Table(Column("case", overflow="fold"), "route", *columns, "check", box=box.SIMPLE_HEAD)
     for row in report["cases"]:
@@ -41,7 +49,10 @@ def _table(report: Facts, every_peer: bool) -> Table:
         table.add_row(
             row["name"],
             row["route"],
-            *(format_seconds(time) if time else "-" for time in (row["seconds"], *times)),
+            *(
+                format_seconds(time) if time else "-"
+                for time in (*map(row.get, ours.values()), *times)
+            ),
             _times(row["speedup"]),
             _times(row["over_floor"]),
             {True: "ok", False: "WRONG", None: "-"}[row["correct"]],
@@ -59,6 +70,11 @@ def _summary(report: Facts) -> list[str]:
             f"  over each peer, where it ran: {by_peer}",
             f"  worst: {_times(worst['speedup'])} on {worst['name']}",
             f"Time into a given out=, over the floor: {_times(summary['over_floor'])}",
+        ]
+    if "compiled_speedup" in summary:
+        lines += [
+            f"Speed with extents compiled in, over eager: {_times(summary['compiled_speedup'])}",
+            f"Host time for a call, over torch.einsum's: {_times(summary['host_over_torch'])}",
         ]
     if report["left_out"]:
         lines.append(f"--quick left out {len(report['left_out'])} case(s) for lack of time.")

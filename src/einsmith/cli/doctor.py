@@ -9,9 +9,12 @@ import numpy as np
 
 import einsmith
 from einsmith.cli.common import AsJson, print_json
+from einsmith.frontends.problem import make_problem
+from einsmith.runtime.plans import DEFAULT
 from einsmith.targets.cpu.machine import this_machine
 from einsmith.toolchain.cache import Cache, cache_folder
 from einsmith.toolchain.compilers import REMEDY, BuildError, find_compilers
+from einsmith.toolchain.nvrtc import nvrtc_version
 from einsmith.units import format_bytes
 
 _OPTIONAL = {
@@ -29,7 +32,7 @@ def doctor(as_json: AsJson = False) -> None:
         "version": einsmith.__version__,
         "python": platform.python_version(),
         "numpy": np.__version__,
-        "targets": {"cpu": _cpu_facts()},
+        "targets": {"cpu": _cpu_facts(), "cuda": _cuda_facts()},
         "cache": _cache_facts(),
         "optional": {name: _version_of(name) for name in _OPTIONAL},
     }
@@ -52,6 +55,26 @@ def _cpu_facts() -> dict[str, Any]:
         "threads": einsmith.get_num_threads(),
         "compilers": _compiler_versions(),
     }
+
+
+def _cuda_facts() -> dict[str, Any]:
+    """Builds a kernel, and loads it on each GPU."""
+    from einsmith.backends import PlannedForGpu
+    from einsmith.runtime.gpu.driver import card, device_count
+    from einsmith.runtime.gpu.launch import Launch
+
+    facts: dict[str, Any] = {"works": False, "problem": None, "nvrtc": None, "devices": []}
+    try:
+        facts["nvrtc"] = nvrtc_version()
+        for gpu in map(card, range(device_count())):
+            facts["devices"].append(f"{gpu.device.name}, {gpu.device.architecture}")
+            problem = make_problem("ik,kj->ij", dict.fromkeys("ijk", 64))
+            for step in PlannedForGpu(problem, np.dtype(float), DEFAULT, gpu.device).plan.steps:
+                assert step.schedule
+                Launch(step.schedule, gpu, fixes_shape=False)
+    except (RuntimeError, ValueError) as error:
+        return facts | {"problem": f"{error}. `explain` and `emit` need neither a GPU nor NVRTC."}
+    return facts | {"works": True}
 
 
 def _try_a_kernel() -> str | None:
@@ -95,7 +118,7 @@ def _version_of(package: str) -> str | None:
 
 
 def _lines(facts: dict[str, Any]) -> list[tuple[str, str]]:
-    cpu, cache = facts["targets"]["cpu"], facts["cache"]
+    cpu, cuda, cache = facts["targets"]["cpu"], facts["targets"]["cuda"], facts["cache"]
     caches = ", ".join(f"L{n} {format_bytes(size)}" for n, size in enumerate(cpu["cache_bytes"], 1))
     contents = f"{cache['kernels']} kernels, {format_bytes(cache['bytes'])}"
     unusable = "not writable by you alone, so every process compiles anew; set EINSMITH_CACHE_DIR"
@@ -105,6 +128,9 @@ def _lines(facts: dict[str, Any]) -> list[tuple[str, str]]:
         ("  processor", f"{cpu['name']}, {cpu['instruction_set']}, {cpu['threads']} thread(s)"),
         ("  caches", caches),
         *[("  compiler", version) for version in cpu["compilers"]],
+        ("target cuda", cuda["problem"] or "kernels build and load"),
+        *[("  compiler", f"NVRTC {version}") for version in [cuda["nvrtc"]] if version],
+        *[("  GPU", device) for device in cuda["devices"]],
         ("kernel cache", f"{cache['folder']}: {contents if cache['usable'] else unusable}"),
         *[
             (name, version or f"absent; `pip install {name}` for {_OPTIONAL[name]}")

@@ -8,6 +8,7 @@ import typer
 import einsmith
 from einsmith.cli.bench import bench
 from einsmith.cli.doctor import doctor
+from einsmith.cli.emit import emit
 from einsmith.cli.explain import explain
 
 BAD_INPUT = 2
@@ -18,7 +19,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (bench, explain, doctor):
+for command in (bench, explain, emit, doctor):
     app.command()(command)
 
 

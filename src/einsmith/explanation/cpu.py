@@ -13,8 +13,8 @@ from einsmith.explanation.report import (
     verdict,
     view_text,
 )
-from einsmith.planning.view import A, B, View
-from einsmith.runtime.plans import Plan, Step
+from einsmith.planning.view import A, B
+from einsmith.runtime.plans import Plan
 from einsmith.targets.cpu.choose import all_schedules
 from einsmith.targets.cpu.schedule import Group, Schedule
 
@@ -25,11 +25,12 @@ def explain(
     problem: str, plan: Plan[Schedule], threads: int, has_kernels: bool = True
 ) -> Explanation:
     heading = {"target": "cpu", "has_kernels": has_kernels}
-    facts = partial(_step_facts, threads=threads)
+    facts = partial(_step_facts, plan, threads)
     return report(problem, plan, heading, facts, _step_lines, [] if has_kernels else [_NO_KERNELS])
 
 
-def _step_facts(step: Step[Schedule], view: View, threads: int) -> Facts:
+def _step_facts(plan: Plan[Schedule], threads: int, at: int) -> Facts:
+    step = plan.steps[at]
     chosen = step.schedule
     assert chosen
     names = [factor.tensor for factor in step.statement.reads]

@@ -11,13 +11,11 @@ from einsmith.explanation.report import (
     verdict,
     view_text,
 )
-from einsmith.ir import Statement
-from einsmith.planning.view import View, make_view
 from einsmith.runtime.gpu.plans import OnGpu
-from einsmith.runtime.plans import Plan, Step
+from einsmith.runtime.plans import Plan
 from einsmith.targets.gpu.cost import Estimate
 from einsmith.targets.gpu.evidence import evidence_for
-from einsmith.targets.gpu.schedule import Candidate, Pruned, Schedule
+from einsmith.targets.gpu.schedule import Candidate, Schedule
 from einsmith.units import format_bytes
 
 _RUNNERS_UP = 3
@@ -29,18 +27,19 @@ def explain(problem: str, plan: Plan[Schedule], target: OnGpu) -> Explanation:
     return report(problem, plan, heading, partial(_step_facts, plan, target), _step_lines)
 
 
-def _step_facts(plan: Plan[Schedule], target: OnGpu, step: Step[Schedule], view: View) -> Facts:
+def _step_facts(plan: Plan[Schedule], target: OnGpu, at: int) -> Facts:
+    step = plan.steps[at]
     chosen, device = step.schedule, target.device
     assert chosen
     names = [factor.tensor for factor in step.statement.reads]
     a, b = (names[-1], names[0]) if chosen.product.swapped else (names[0], names[-1])
     labels = {"A": a, "B": b, "C": step.statement.output.tensor}
-    candidates, pruned = _ranking(plan, target, plan.steps.index(step))
+    candidates, pruned = target.rank(*plan.as_planned(at), at > 0 and plan.splits_at(at - 1))
     counted_apart = chosen.estimate.adding_seconds  # as the next step
     reasons = list({x.reason.split()[-1]: x for x in pruned}.values())
     return {
         "kernel": chosen.family,
-        "machine": f"{device.name}, {device.architecture}, {device.multiprocessors} multiprocessors",
+        "machine": f"{device.name}, {device.architecture}, {device.multiprocessors} SMs",
         "choices": {labels.get(name, name): text for name, text in chosen.facts.items()},
         "blocks": chosen.blocks,
         "threads": chosen.threads,
@@ -55,16 +54,6 @@ def _step_facts(plan: Plan[Schedule], target: OnGpu, step: Step[Schedule], view:
         ],
         "pruned": [x._asdict() for x in reasons[:_PRUNED]],
     }
-
-
-def _ranking(plan: Plan[Schedule], target: OnGpu, at: int) -> tuple[list[Candidate], list[Pruned]]:
-    """Ranks a step's candidates again. A split sum was planned with the next step's result."""
-    splits = [step.schedule is not None and step.schedule.depth_parts > 1 for step in plan.steps]
-    output = plan.steps[at + splits[at]].statement.output
-    statement = Statement(output, plan.steps[at].statement.terms)
-    strides = {name: layout.strides for name, layout in plan.layouts.items()}
-    view = make_view(statement, plan.sizes, strides)
-    return target.rank(statement, view, adds_parts=at > 0 and splits[at - 1])
 
 
 def _rivals(candidates: list[Candidate]) -> list[Candidate]:

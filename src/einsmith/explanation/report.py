@@ -6,8 +6,8 @@ from typing import Any
 
 from einsmith.frontends.equation import RESULT
 from einsmith.ir.dtypes import name_of
-from einsmith.planning.view import C, View, make_view
-from einsmith.runtime.plans import Plan, S, Step
+from einsmith.planning.view import C, View
+from einsmith.runtime.plans import Plan, S
 from einsmith.units import format_bytes, format_seconds
 
 Facts = dict[str, Any]
@@ -29,28 +29,26 @@ def report(
     problem: str,
     plan: Plan[S],
     heading: Facts,
-    kernel_facts: Callable[[Step[S], View], Facts],
+    kernel_facts: Callable[[int], Facts],
     kernel_lines: Callable[[Facts], Lines],
     notes: Iterable[str] = (),
 ) -> Explanation:
-    strides = {name: layout.strides for name, layout in plan.layouts.items()}
     steps: list[Facts] = []
     sizes = " ".join(f"{index}={extent}" for index, extent in plan.equation.sizes.items())
     dtype = name_of(plan.layouts[RESULT].dtype)
     lines = [f"{problem}  {sizes}  {dtype}", *notes]
-    for number, step in enumerate(plan.steps, 1):
+    for at, step in enumerate(plan.steps):
         facts: Facts = {"statement": str(step.statement), "route": step.route_name}
         if step.schedule is None:
             facts["reason"] = step.route.value
             rows = [("route", step.route.value)]
         else:
-            view = make_view(step.statement, plan.sizes, strides)
-            facts |= _view_facts(view) | kernel_facts(step, view)
+            facts |= _view_facts(plan.as_planned(at)[1]) | kernel_facts(at)
             rows = list(kernel_lines(facts))
         steps.append(facts)
         lines += [
             "",
-            f"Step {number}: {step.statement}",
+            f"Step {at + 1}: {step.statement}",
             *(f"  {x:<10} {text}" for x, text in rows),
         ]
     explanation = Explanation("\n".join(lines))

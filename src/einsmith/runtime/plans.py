@@ -107,6 +107,17 @@ class Plan(Generic[S]):
     def route(self) -> str:
         return "+".join({step.route_name: 0 for step in self.steps})
 
+    def splits_at(self, at: int) -> bool:
+        schedule = self.steps[at].schedule
+        return schedule is not None and schedule.depth_parts > 1
+
+    def as_planned(self, at: int) -> tuple[Statement, View]:
+        """A step as its target saw it: a split sum has the result of the step that totals it."""
+        output = self.steps[at + self.splits_at(at)].statement.output
+        statement = Statement(output, self.steps[at].statement.terms)
+        strides = {name: layout.strides for name, layout in self.layouts.items()}
+        return statement, make_view(statement, self.sizes, strides)
+
 
 def make_plan(
     equation: Equation,

@@ -1,4 +1,4 @@
-"""Runs einsmith's GPU path on the CPU: its kernels against twins, its runtime against a mock driver.
+"""Runs the GPU path on the CPU: its kernels against twins, its runtime against a mock driver.
 
 The process must have AddressSanitizer's runtime preloaded; tests/test_gpu_emulated.py starts it.
 """
@@ -45,7 +45,7 @@ def build(name, text, arguments):
 def with_twins(source):
     """The same kernels, with the two headers of primitives replaced."""
     start, end = source.index("/* The hardware's primitives"), source.index("/* Elements and short")
-    assert source[start:end] in gpu_source.common_source(needs_hopper=True)
+    assert source[start:end].strip() in gpu_source.common_source(needs_hopper=True)
     return f'{source[:start]}#include "twins.h"\n{source[end:]}'
 
 
@@ -53,7 +53,7 @@ def build_kernel(source, architecture):
     """Stands in for NVRTC."""
     if int(re.search(r"\d+", architecture)[0]) < 80:
         assert not re.search(r"= (Copy::ASYNC|Instruction::MMA\w+);", source)
-    name = re.search(r"^ENTRY void[^;{]*?(\w+)\(const Call", source, re.MULTILINE)[1]
+    name = re.search(r"^ENTRY void[^;{]*?(\w+)\(const ", source, re.MULTILINE)[1]
     caller = f'extern "C" void call_kernel(void **parameters) {{ twin::call({name}, parameters); }}'
     # Without -Bsymbolic, kernels would share one another's inline functions.
     arguments = ["-O0", "-Wl,-Bsymbolic", "-fno-gnu-unique", "-xc++", "-"]
@@ -78,8 +78,15 @@ class Emulator:
         }
         for name, value in settings.items():
             ctypes.c_int.in_dll(self._library, name).value = value
+        ctypes.c_long.in_dll(self._library, "bank_conflicts").value = 0
         driver.card.cache_clear()
         plan_cache.clear()
+
+    def build_export(self, folder, architecture):
+        text = with_twins((folder / "f.cu").read_text()).replace('"f.h"', f'"{folder}/f.h"')
+        return build(
+            "export", text, ["-O0", f"-I{HERE}/runtime", "-Wno-unknown-pragmas", "-xc++", "-"]
+        )
 
     def counter(self, name):
         """`launches`, `last_stream`, `last_context` or `bank_conflicts`."""

@@ -165,7 +165,9 @@ void note_bank_conflicts(const unsigned *addresses, int count, unsigned width) {
     }
 }
 
-void run_grid(void (*kernel)(void **), void **parameters, int blocks, int threads, int shared_bytes) {
+void run_grid(void (*kernel)(void **), void **parameters, int blocks, int threads,
+              int shared_bytes) {
     block.kernel = kernel, block.parameters = parameters, block.count = blocks;
-    for (block.index = blocks - 1; block.index >= 0; block.index--) run_block(threads, shared_bytes);
+    for (block.index = blocks - 1; block.index >= 0; block.index--)
+        run_block(threads, shared_bytes);
 }

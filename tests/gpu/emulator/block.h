@@ -7,7 +7,8 @@
 
 struct Thread {
     int index;
-    std::vector<std::vector<std::function<void()>>> copies{{}}, products{{}}; /* groups, oldest first */
+    std::vector<std::vector<std::function<void()>>> copies{{}},
+        products{{}};            /* groups, oldest first */
     std::vector<unsigned> reads; /* the address and the width of each read_together, in turn */
     long exchanges = 0;
 };
@@ -29,5 +30,6 @@ const Offer *exchange_in_warp(const void *bytes, int count);
 /* Counts the passes over the banks beyond the least, for a warp's accesses of this width. */
 void note_bank_conflicts(const unsigned *addresses, int count, unsigned width);
 
-void run_grid(void (*kernel)(void **), void **parameters, int blocks, int threads, int shared_bytes);
+void run_grid(void (*kernel)(void **), void **parameters, int blocks, int threads,
+              int shared_bytes);
 void forget_barriers();

@@ -1,5 +1,6 @@
 """The little of CuPy that einsmith and its tests use, on host memory."""
 
+import mmap
 from contextlib import AbstractContextManager
 from types import SimpleNamespace
 
@@ -72,6 +73,10 @@ def empty(shape, dtype):
     return ndarray(shape, dtype, MemoryPointer(memory, 0, _devices[-1]))
 
 
+def alloc(size):
+    return MemoryPointer(np.frombuffer(mmap.mmap(-1, size), np.uint8), 0, _devices[-1])
+
+
 def asarray(values):
     array = empty(np.shape(values), values.dtype)
     array._host[...] = values
@@ -86,5 +91,7 @@ def as_strided(array, shape, strides):
     return ndarray(shape, array.dtype, array.data, strides)
 
 
-cuda = SimpleNamespace(Device=Device, Stream=Stream, get_current_stream=lambda device: _streams[-1])
+cuda = SimpleNamespace(
+    alloc=alloc, Device=Device, Stream=Stream, get_current_stream=lambda device: _streams[-1]
+)
 lib = SimpleNamespace(stride_tricks=SimpleNamespace(as_strided=as_strided))

@@ -1,7 +1,8 @@
 /* Stands in for libcuda.so.1, so that the real bindings and the whole runtime are tested too.
  *
  * It has two small GPUs, and refuses what NVIDIA's documentation forbids. A module's image is the
- * path of a shared library. It has no function that waits, allocates or copies: calling one fails. */
+ * path of a shared library. It has no function that waits, allocates or copies: calling one fails.
+ */
 #include <dlfcn.h>
 
 #include <cstdint>
@@ -21,7 +22,14 @@ long launches, last_stream, last_context;
 
 namespace {
 
-enum Status { SUCCESS = 0, INVALID_VALUE = 1, INVALID_DEVICE = 101, INVALID_IMAGE = 200, INVALID_CONTEXT = 201, NOT_FOUND = 500 };
+enum Status {
+    SUCCESS = 0,
+    INVALID_VALUE = 1,
+    INVALID_DEVICE = 101,
+    INVALID_IMAGE = 200,
+    INVALID_CONTEXT = 201,
+    NOT_FOUND = 500
+};
 constexpr int DEVICES = 2, MAX_DYNAMIC_SHARED_SIZE = 8;
 
 struct Function {
@@ -37,7 +45,9 @@ template <class T> Status answer(T *to, T value) { return *to = value, SUCCESS; 
 
 Status init(unsigned) { return SUCCESS; }
 Status count_devices(int *count) { return answer(count, DEVICES); }
-Status get_device(int *device, int index) { return index < DEVICES ? answer(device, index) : INVALID_DEVICE; }
+Status get_device(int *device, int index) {
+    return index < DEVICES ? answer(device, index) : INVALID_DEVICE;
+}
 Status get_name(char *name, int, int) { return strcpy(name, "Emulated GPU"), SUCCESS; }
 Status retain_context(long *context, int device) { return answer(context, device + 1L); }
 Status get_context(long *context) { return answer(context, current_context()); }
@@ -51,9 +61,9 @@ Status pop_context(long *context) {
 
 Status get_attribute(int *value, int attribute, int) {
     const std::map<int, int> values = {
-        {16, multiprocessors},    {36, 100'000 /* kHz of memory */}, {37, 4096 /* bits of bus */},
-        {38, 1 << 20 /* L2 */},   {39, 2048 /* threads */},          {75, capability / 10},
-        {76, capability % 10},    {97, block_shared_bytes},
+        {16, multiprocessors},  {36, 100'000 /* kHz of memory */}, {37, 4096 /* bits of bus */},
+        {38, 1 << 20 /* L2 */}, {39, 2048 /* threads */},          {75, capability / 10},
+        {76, capability % 10},  {97, block_shared_bytes},
     };
     return values.count(attribute) ? answer(value, values.at(attribute)) : INVALID_VALUE;
 }
@@ -65,7 +75,8 @@ Status load_module(void **module, const char *path) {
 
 Status get_function(Function **function, void *module, const char *name) {
     if (!dlsym(module, name)) return NOT_FOUND;
-    return answer(function, new Function{(void (*)(void **))dlsym(module, "call_kernel"), current_context()});
+    return answer(function,
+                  new Function{(void (*)(void **))dlsym(module, "call_kernel"), current_context()});
 }
 
 Status set_attribute(Function *function, int attribute, int value) {
@@ -89,15 +100,18 @@ Status move_map(TiledMap *map, const char *start) {
     return (uintptr_t)start % 16 ? INVALID_VALUE : answer(&map->start, start);
 }
 
-Status encode_map(TiledMap *map, int type, unsigned rank, const char *start, const uint64_t *extents,
-                  const uint64_t *strides, const unsigned *box, const unsigned *steps,
-                  int interleave, int swizzle, int, int fill) {
+Status encode_map(TiledMap *map, int type, unsigned rank, const char *start,
+                  const uint64_t *extents, const uint64_t *strides, const unsigned *box,
+                  const unsigned *steps, int interleave, int swizzle, int, int fill) {
     constexpr int UINT16 = 1, SWIZZLE_128B = 3;
-    if (type != UINT16 || rank != 5 || interleave || swizzle != SWIZZLE_128B || fill || box[0] != 64)
+    if (type != UINT16 || rank != 5 || interleave || swizzle != SWIZZLE_128B || fill
+        || box[0] != 64)
         return INVALID_VALUE;
     for (int d = 0; d < 5; d++) {
-        map->extents[d] = extents[d], map->strides[d] = d ? strides[d - 1] : 2, map->box[d] = box[d];
-        if (extents[d] - 1 >= 1ull << 32 || box[d] - 1 >= 256 || steps[d] != 1) return INVALID_VALUE;
+        map->extents[d] = extents[d], map->strides[d] = d ? strides[d - 1] : 2,
+        map->box[d] = box[d];
+        if (extents[d] - 1 >= 1ull << 32 || box[d] - 1 >= 256 || steps[d] != 1)
+            return INVALID_VALUE;
         if (d && (strides[d - 1] % 16 || strides[d - 1] >> 40)) return INVALID_VALUE;
     }
     return move_map(map, start);

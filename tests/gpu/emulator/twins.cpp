@@ -45,7 +45,9 @@ void multiply(Sum (&sums)[4], const Register (&a)[4], const Register (&b)[2], El
     }
 }
 
-template <class T> float half_of(unsigned pair, int k) { return widen(T{uint16_t(pair >> 16 * k)}); }
+template <class T> float half_of(unsigned pair, int k) {
+    return widen(T{uint16_t(pair >> 16 * k)});
+}
 
 uint16_t to_bfloat16(float x) {
     const unsigned bits = std::bit_cast<unsigned>(x);
@@ -83,11 +85,16 @@ float element_of(twin::Matrix matrix, bool is_bfloat16, int row, int k) {
 
 int thread_index() { return this_thread().index; }
 unsigned multiply_high(unsigned x, unsigned y) { return (uint64_t)x * y >> 32; }
-unsigned shift_pair(unsigned low, unsigned high, int bits) { return ((uint64_t)high << 32 | low) >> bits; }
+unsigned shift_pair(unsigned low, unsigned high, int bits) {
+    return ((uint64_t)high << 32 | low) >> bits;
+}
 char *shared_memory() { return shared_start(); }
-unsigned shared_address(const void *at) { return (const char *)at - shared_start() + FIRST_SHARED_ADDRESS; }
+unsigned shared_address(const void *at) {
+    return (const char *)at - shared_start() + FIRST_SHARED_ADDRESS;
+}
 
-__attribute__((noinline, no_sanitize("address"))) static void read_unchecked(uintptr_t at, unsigned *words) {
+__attribute__((noinline, no_sanitize("address"))) static void read_unchecked(uintptr_t at,
+                                                                             unsigned *words) {
     for (int i = 0; i < 4; i++) words[i] = ((const volatile unsigned *)at)[i];
 }
 
@@ -98,10 +105,13 @@ void read_around(const void *at, unsigned (&words)[4]) {
 
 float widen(Half x) { return std::bit_cast<_Float16>(x.bits); }
 float widen(BFloat16 x) { return std::bit_cast<float>((unsigned)x.bits << 16); }
-unsigned round_pair(BFloat16, float low, float high) { return to_bfloat16(low) | (unsigned)to_bfloat16(high) << 16; }
+unsigned round_pair(BFloat16, float low, float high) {
+    return to_bfloat16(low) | (unsigned)to_bfloat16(high) << 16;
+}
 
 unsigned round_pair(Half, float low, float high) {
-    return std::bit_cast<uint16_t>((_Float16)low) | (unsigned)std::bit_cast<uint16_t>((_Float16)high) << 16;
+    return std::bit_cast<uint16_t>((_Float16)low)
+        | (unsigned)std::bit_cast<uint16_t>((_Float16)high) << 16;
 }
 
 float round_to_tf32(float x) {
@@ -110,7 +120,8 @@ float round_to_tf32(float x) {
 
 void twin::note_read(const void *at, int bytes) {
     if (block_index() == 0 && thread_index() < 32)
-        this_thread().reads.insert(this_thread().reads.end(), {shared_address(at), (unsigned)bytes});
+        this_thread().reads.insert(this_thread().reads.end(),
+                                   {shared_address(at), (unsigned)bytes});
 }
 
 void twin::copy_async(void *to, const void *from, int bytes, int wanted) {
@@ -141,7 +152,8 @@ void twin::load_matrices(const void *row, unsigned *to, int count, bool transpos
     const int g = lane() / 4, t = lane() % 4;
     for (int m = 0; m < count; m++) {
         const auto value = [&](int v) -> unsigned {
-            return transposes ? row_of(8 * m + 2 * t + v)->values[g] : row_of(8 * m + g)->values[2 * t + v];
+            return transposes ? row_of(8 * m + 2 * t + v)->values[g]
+                              : row_of(8 * m + g)->values[2 * t + v];
         };
         to[m] = value(0) | value(1) << 16;
     }
@@ -158,7 +170,9 @@ void mma(double, double (&sums)[4], const double (&a)[4], const double (&b)[2]) 
 
 /* The instruction ignores the low 13 bits. */
 void mma(float, float (&sums)[4], const float (&a)[4], const float (&b)[2]) {
-    multiply<1>(sums, a, b, [](float x, int) { return std::bit_cast<float>(std::bit_cast<unsigned>(x) & ~0x1fffu); });
+    multiply<1>(sums, a, b, [](float x, int) {
+        return std::bit_cast<float>(std::bit_cast<unsigned>(x) & ~0x1fffu);
+    });
 }
 
 void mma(Half, float (&sums)[4], const unsigned (&a)[4], const unsigned (&b)[2]) {
@@ -217,18 +231,22 @@ void copy_box(void *to, const TensorMap *given, const int (&at)[5], Barrier *bar
                 is_inside &= coordinate < map.extents[d];
                 offset += coordinate * map.strides[d];
             }
-            *(uint16_t *)swizzled(start + 2 * i) = is_inside ? *(const uint16_t *)(map.start + offset) : 0;
+            *(uint16_t *)swizzled(start + 2 * i) =
+                is_inside ? *(const uint16_t *)(map.start + offset) : 0;
         }
         barriers.at(barrier).bytes -= 2 * count;
     });
 }
 
 void twin::wgmma(bool is_bfloat16, float *sums, int columns, Matrix a, Matrix b, bool adds) {
-    if (a.descriptor >> 62 != 1 || b.descriptor >> 62 != 1) fail("wgmma without the 128-byte swizzle");
-    const int first_row = thread_index() % 128 / 32 * 16 + lane() / 4, first_column = lane() % 4 * 2;
+    if (a.descriptor >> 62 != 1 || b.descriptor >> 62 != 1)
+        fail("wgmma without the 128-byte swizzle");
+    const int first_row = thread_index() % 128 / 32 * 16 + lane() / 4,
+              first_column = lane() % 4 * 2;
     this_thread().products.back().push_back([=] {
         float rows[2][16];
-        for (int i = 0; i < 32; i++) rows[i / 16][i % 16] = element_of(a, is_bfloat16, first_row + i / 16 * 8, i % 16);
+        for (int i = 0; i < 32; i++)
+            rows[i / 16][i % 16] = element_of(a, is_bfloat16, first_row + i / 16 * 8, i % 16);
         for (int j = 0; j < columns / 4; j++) {
             float &top = sums[j], &bottom = sums[columns / 4 + j];
             if (!adds) top = bottom = 0;

@@ -1,4 +1,6 @@
-/* Stands in for kernels/hardware.cuh and kernels/hopper_hardware.cuh. twins.cpp has the meanings. */
+/* Stands in for kernels/hardware.cuh and kernels/hopper_hardware.cuh. twins.cpp has the meanings.
+ */
+#pragma once
 #include <string.h>
 
 #define __device__
@@ -105,6 +107,7 @@ void wgmma(Half, float (&sums)[2][N / 4], unsigned long long a, unsigned long lo
 }
 
 template <int N, int A_TRANSPOSED, int B_TRANSPOSED>
-void wgmma(BFloat16, float (&sums)[2][N / 4], unsigned long long a, unsigned long long b, int adds) {
+void wgmma(BFloat16, float (&sums)[2][N / 4], unsigned long long a, unsigned long long b,
+           int adds) {
     twin::wgmma(true, sums[0], N, {a, A_TRANSPOSED}, {b, B_TRANSPOSED}, adds);
 }

@@ -1,10 +1,11 @@
-"""What has been run on a card. Emulation proves indexing; only hardware proves the instructions'
-meaning, speed, and the absence of races. Update this, and docs/gpu.md, when `./test-gpu` has passed.
+"""What has been run on a card. Update this, and docs/gpu.md, when `./test-gpu` has passed.
+
+Emulation proves indexing. Only hardware proves what an instruction means, speed, and no races.
 """
 
 from einsmith.targets.gpu.schedule import Schedule
 
-# Instructions, by architecture, whose forms and layouts gave right results in prototypes on an H200.
+# Instructions, by architecture, whose forms gave right results in prototypes on an H200.
 _PROVED_FORMS = {("MMA_FLOAT64", 90), ("WGMMA", 90)}
 _UNPROVED_HANDICAP = 1.1
 

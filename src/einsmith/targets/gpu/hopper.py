@@ -17,8 +17,8 @@ from einsmith.targets.gpu.cost import (
 from einsmith.targets.gpu.devices import LINE_BYTES, MAX_BLOCKS, REGISTERS
 from einsmith.targets.gpu.digits import ceil_div, plain_order, size_of
 from einsmith.targets.gpu.loads import BOX, Load, Tiling
-from einsmith.targets.gpu.product import NARROW_LIMIT, TENSORS, Axes, count
-from einsmith.targets.gpu.schedule import Pruned, Schedule
+from einsmith.targets.gpu.product import Axes, count
+from einsmith.targets.gpu.schedule import Fields, Pruned, Schedule
 from einsmith.targets.gpu.sides import Sides
 from einsmith.targets.gpu.tiles import Grid, table_bytes
 
@@ -28,10 +28,11 @@ COLUMN_SIZES = (64, 128, 192, 256)
 STAGED_COLUMNS = 64
 
 _STAGE_ALIGNMENT = 1024
-_MOST_STAGES = 6
+_LEAST_STAGES, _MOST_STAGES = 3, 6
 _HALF_RING = WARPGROUP // BOX  # steps of the depth that a producer tabulates in one go
 _HELD_REGISTERS = 40
-_REGISTERS_BESIDE_SUMS, _LEAST_REGISTERS = 32, 128
+_LEAST_REGISTERS = 128
+_REGISTERS_BESIDE_SUMS = {False: 48, True: 32}  # at launch, by whether a consumer then takes more
 # By the numbers of producers and consumers: what each of them takes of the launch's registers.
 # In other teams a consumer's equal share is enough.
 _REGISTERS = {(1, 2): (72, 216), (2, 2): (88, 168)}
@@ -40,7 +41,6 @@ _REGISTERS = {(1, 2): (72, 216), (2, 2): (88, 168)}
 @dataclass(frozen=True, slots=True)
 class Candidate:
     grid: Grid
-    stages: int
     part_steps: int
     estimate: Estimate
 
@@ -58,7 +58,8 @@ class Candidate:
         consumers, pitch = grid.rows.size // BOX, _staging_pitch(grid)
         registers = _REGISTERS.get((producers, consumers), (0, 0))
         shape, is_wide = grid.shape(1, self.part_steps, pitch)
-        constants = grid.constants(self.stages, _HALF_RING, producers * WARPGROUP) | {
+        stages = _stages(grid, pitch, is_wide)
+        constants: Fields = grid.constants(stages, _HALF_RING, producers * WARPGROUP) | {
             "THREADS": (producers + consumers) * WARPGROUP,
             "PRODUCER_REGISTERS": registers[0],
             "CONSUMER_REGISTERS": registers[1],
@@ -70,7 +71,7 @@ class Candidate:
         for name, load in zip(("OperandA", "OperandB"), grid.loads, strict=True):
             constants[name]["AT_ONCE"] = _copies_at_once(grid, load)
         tile = (
-            f"{grid.name} in {self.stages} stages; {producers} producer(s) and {consumers} "
+            f"{grid.name} in {stages} stages; {producers} producer(s) and {consumers} "
             f"consumer(s), on {grid.instruction.name}"
         )
         return Schedule(
@@ -81,7 +82,7 @@ class Candidate:
             shape,
             is_wide,
             blocks=min(shape["tasks"], grid.device.multiprocessors),
-            shared_bytes=_shared_bytes(grid, self.stages, is_wide, pitch),
+            shared_bytes=_shared_bytes(grid, stages, is_wide, pitch),
             depth_parts=shape["tasks"] // grid.tiles,
             estimate=self.estimate,
             facts={"tile": tile} | grid.facts(),
@@ -126,6 +127,12 @@ def _shared_bytes(grid: Grid, stages: int, is_wide: bool, pitch: int) -> int:
     )
 
 
+def _stages(grid: Grid, pitch: int, is_wide: bool) -> int:
+    """As many as fit."""
+    none, one = (_shared_bytes(grid, stages, is_wide, pitch) for stages in (0, 1))
+    return min(_MOST_STAGES, (grid.device.block_shared_bytes - none) // (one - none))
+
+
 def candidates(sides: Sides, splits: bool) -> Iterator[Candidate | Pruned]:
     product = sides.product
     if (
@@ -157,25 +164,17 @@ def _with_boxes(best: Tiling, axes: Axes, operands: tuple[int, ...]) -> list[Til
 def _priced(grid: Grid, splits: bool) -> Iterator[Candidate | Pruned]:
     product, device, columns = grid.product, grid.device, grid.columns.size
     rows, consumers = grid.rows.size, grid.rows.size // BOX
-    share = REGISTERS // ((_producers(grid) + consumers) * WARPGROUP)
-    if (needed := columns // 2 + _REGISTERS_BESIDE_SUMS) > share or share < _LEAST_REGISTERS:
-        yield Pruned(
-            _idea(grid), f"has {share} and needs {max(needed, _LEAST_REGISTERS)} registers a thread"
-        )
+    team = (_producers(grid), consumers)
+    share = REGISTERS // (sum(team) * WARPGROUP)
+    needed = max(columns // 2 + _REGISTERS_BESIDE_SUMS[team in _REGISTERS], _LEAST_REGISTERS)
+    if needed > share:
+        yield Pruned(_idea(grid), f"has {share} and needs {needed} registers a thread")
         return
     pitch = _staging_pitch(grid)
-    # Padding to boxes, or a split depth, can multiply an offset, though not by this much.
-    may_be_wide = max(*map(product.span, TENSORS), count(product.k)) >= NARROW_LIMIT // 64
-    may_be_wide = may_be_wide and grid.shape(1, grid.depth.tiles, pitch)[1]
-    fitting = [
-        stages
-        for stages in range(3, _MOST_STAGES + 1)
-        if _shared_bytes(grid, stages, may_be_wide, pitch) <= device.block_shared_bytes
-    ]
-    if not fitting:
-        yield Pruned(_idea(grid), "has no room for 3 stages in shared memory")
+    if _stages(grid, pitch, is_wide=True) < _LEAST_STAGES:
+        yield Pruned(_idea(grid), f"has no room for {_LEAST_STAGES} stages in shared memory")
         return
-    stages = fitting[-1]
+    stages = _stages(grid, pitch, is_wide=False)
 
     read = consumers * (BOX + columns) * BOX * 2 / LINE_BYTES
     step = Work(rows * columns * BOX / grid.instruction.rate, read, 300, 0)
@@ -201,4 +200,4 @@ def _priced(grid: Grid, splits: bool) -> Iterator[Candidate | Pruned]:
             work, traffic = ends.plus(step, steps), grid.traffic(1, parts)
             estimate = estimate_launch(device, grid.tiles * parts, 1, work, alone, *traffic)
             estimate = with_sum_of_parts(estimate, device, parts, product.bytes[C])
-            yield Candidate(grid, stages, steps, estimate)
+            yield Candidate(grid, steps, estimate)

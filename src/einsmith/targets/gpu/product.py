@@ -8,7 +8,7 @@ from math import gcd, prod
 import numpy as np
 
 from einsmith.ir.dtypes import DType, summed_in
-from einsmith.planning.view import A, B, C, Axis, View
+from einsmith.planning.view import A, Axis, B, C, View
 from einsmith.targets.gpu.devices import VECTOR_BYTES
 
 Axes = tuple[Axis, ...]
@@ -96,7 +96,7 @@ class Product:
         """The product that leaves one part of a split sum: dense, and in the type of the sums."""
         dense, stride = {}, 1
         for axis in sorted(self.batch + self.m + self.n, key=lambda axis: abs(axis.strides[C])):
-            dense[axis] = axis._replace(strides=(*axis.strides[:C], stride))
+            dense[axis] = axis._replace(strides=(axis.strides[A], axis.strides[B], stride))
             stride *= axis.extent
         batch, m, n = (tuple(dense[axis] for axis in axes) for axes in (self.batch, self.m, self.n))
         dtype = summed_in(self.dtypes[C])
@@ -106,8 +106,12 @@ class Product:
             batch=batch,
             m=m,
             n=n,
-            dtypes=(*self.dtypes[:C], dtype),
-            alignments=(*self.alignments[:C], gcd(alignment, stride * dtype.itemsize)),
+            dtypes=(self.dtypes[A], self.dtypes[B], dtype),
+            alignments=(
+                self.alignments[A],
+                self.alignments[B],
+                gcd(alignment, stride * dtype.itemsize),
+            ),
             epilogue=Epilogue.NONE,
         )
 

@@ -49,10 +49,10 @@ def plan_store(product: Product, rows: Tiling, columns: Tiling) -> Store:
         in_row = min(run, WARP * vector)
         digits = leading(column_digits, in_row) + leading(row_digits, WARP * vector // in_row)
         request = footprint(digits, C, size)
-        count = rows.size * span / vector / WARP
         covered = size_of(digits)
-        options.append((request.sector_bytes / covered, request.lines / covered, -run, count))
-    bytes_each, lines_each, negated_run, requests = min(options)
+        options.append((request.sector_bytes / covered, request.lines / covered, -run))
+    bytes_each, lines_each, negated_run = min(options)
+    requests = rows.size * span / vector / WARP
 
     passes = max(1, WARP * vector * staged_type(product).itemsize / LINE_BYTES)
     written = min(rows.span, rows.order.size) * min(span, columns.order.size)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from math import gcd, log
 from typing import NamedTuple
 
-from einsmith.planning.view import A, B, C, Axis
+from einsmith.planning.view import A, Axis, B, C
 from einsmith.targets.gpu.cost import (
     BLOCK_START,
     MEMORY_LATENCY,

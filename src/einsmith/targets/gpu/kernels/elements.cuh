@@ -76,7 +76,9 @@ template <> struct Bits<1> {
 
 template <int COUNT, class T> DEVICE Vector<T, COUNT> load(const T *from) {
     if constexpr (COUNT == 1) return {{*from}};
-    else return reinterpret<Vector<T, COUNT>>(Bits<COUNT * sizeof(T)>(*(const Bits<COUNT * sizeof(T)> *)from));
+    else
+        return reinterpret<Vector<T, COUNT>>(
+            Bits<COUNT * sizeof(T)>(*(const Bits<COUNT * sizeof(T)> *)from));
 }
 
 template <class T, int COUNT> DEVICE void store(T *to, const Vector<T, COUNT> &values) {

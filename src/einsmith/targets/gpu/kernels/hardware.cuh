@@ -18,7 +18,8 @@ DEVICE int block_index() { return blockIdx.x; }
 DEVICE int block_count() { return gridDim.x; }
 DEVICE void sync_block() { __syncthreads(); }
 
-/* Keeps the assembler from turning a branch into predicates, whose instructions issue either way. */
+/* Keeps the assembler from turning a branch into predicates, whose instructions issue either way.
+ */
 DEVICE void keep_branch() { __syncwarp(); }
 
 DEVICE unsigned multiply_high(unsigned x, unsigned y) { return __umulhi(x, y); }
@@ -45,7 +46,8 @@ template <class T> DEVICE T *as_base(T *global) {
 /* A read of shared memory that a whole warp makes together, and that must be free of conflicts. */
 template <class T> DEVICE T read_together(const T *at) { return *at; }
 
-/* The aligned 16 bytes that hold `at`. Some may lie outside its array, but none outside its page. */
+/* The aligned 16 bytes that hold `at`. Some may lie outside its array, but none outside its page.
+ */
 DEVICE void read_around(const void *at, unsigned (&words)[4]) {
     const uint4 around = __ldg((const uint4 *)((unsigned long long)at & ~15ull));
     words[0] = around.x, words[1] = around.y, words[2] = around.z, words[3] = around.w;
@@ -133,8 +135,8 @@ template <bool TRANSPOSES> DEVICE void load_matrices(const void *row, unsigned (
 #undef LDMATRIX
 }
 
-/* The matrix instructions add a 16 x K by K x 8 product to sums that a warp holds. With g = lane / 4
- * and t = lane % 4, a lane has:
+/* The matrix instructions add a 16 x K by K x 8 product to sums that a warp holds. With g = lane /
+ * 4 and t = lane % 4, a lane has:
  *
  *   sums   rows g and g + 8, each at columns 2t and 2t + 1
  *   a      rows g and g + 8 in the first half of K, then both in the second half

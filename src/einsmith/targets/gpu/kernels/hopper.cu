@@ -16,7 +16,8 @@ template <Copy COPY> constexpr bool ANY_COPY_IS = OperandA::COPY == COPY || Oper
 constexpr bool THREADS_COPY = OperandA::COPY != Copy::BOXES || OperandB::COPY != Copy::BOXES;
 
 template <class Operand>
-constexpr int BYTES_IN_BOXES = Operand::COPY == Copy::BOXES ? Operand::ROWS * BOX * sizeof(Element) : 0;
+constexpr int BYTES_IN_BOXES =
+    Operand::COPY == Copy::BOXES ? Operand::ROWS * BOX * sizeof(Element) : 0;
 
 /* A thread announces a stage this many steps after it started copying to it. */
 constexpr int LAG = ANY_COPY_IS<Copy::ASYNC> ? STAGES / 2 : 0;
@@ -51,7 +52,8 @@ DEVICE void copy_boxes(const Shape &shape, const Side &side, const TensorMap &ma
     if constexpr (Operand::COPY == Copy::BOXES) {
         const auto k = divide(first_depth, shape.digits[shape.depth.group.first_digit].radix);
         UNROLL for (int box = 0; box < Operand::ROWS / BOX; box++) {
-            const auto row = divide(first_row + box * BOX, shape.digits[side.group.first_digit].radix);
+            const auto row =
+                divide(first_row + box * BOX, shape.digits[side.group.first_digit].radix);
             const int at[5] = {Operand::K_MAJOR ? k.remainder : row.remainder,
                                Operand::K_MAJOR ? row.remainder : k.remainder, row.quotient,
                                k.quotient, batch};
@@ -75,7 +77,8 @@ DEVICE void copy_vectors(const Shape &shape, const typename Operand::Type *data,
     }
 }
 
-DEVICE void tabulate_operands(const Shape &shape, const Task &task, int member, OperandTables &tables) {
+DEVICE void tabulate_operands(const Shape &shape, const Task &task, int member,
+                              OperandTables &tables) {
     sync_team<PRODUCER_THREADS>(PRODUCER_TEAM);
     KEEP_LOOP for (int i = member; i < TILE_ROWS; i += PRODUCER_THREADS) {
         tabulate<A, C>(shape, shape.rows, task.first_row, i, tables.a_rows, nullptr);
@@ -94,7 +97,8 @@ DEVICE void copy_step(const Shape &shape, const Task &task, int step, int member
         tabulate_depth<PRODUCER_THREADS>(shape, task, step + HALF_RING, member, tables);
     }
     const bool holes = has_holes(shape, task, step);
-    copy_vectors<OperandA>(shape, task.a, tables.a_rows, tables.a_depth[slot], holes, member, stage);
+    copy_vectors<OperandA>(shape, task.a, tables.a_rows, tables.a_depth[slot], holes, member,
+                           stage);
     copy_vectors<OperandB>(shape, task.b, tables.b_columns, tables.b_depth[slot], holes, member,
                            stage + ELEMENTS_IN_TILE<OperandA>);
     commit_copies();
@@ -119,9 +123,10 @@ DEVICE void produce(const Shape &shape, const Call &call, const TensorMap &a_map
             if (ANY_COPY_IS<Copy::BOXES> && member == 0) {
                 const int depth = task.first_depth + step * TILE_DEPTH;
                 arrive_expecting(full, BYTES_IN_BOXES<OperandA> + BYTES_IN_BOXES<OperandB>);
-                copy_boxes<OperandA>(shape, shape.rows, a_map, task.first_row, depth, task.batch, stage, full);
-                copy_boxes<OperandB>(shape, shape.columns, b_map, task.first_column, depth, task.batch,
-                                     stage + ELEMENTS_IN_TILE<OperandA>, full);
+                copy_boxes<OperandA>(shape, shape.rows, a_map, task.first_row, depth, task.batch,
+                                     stage, full);
+                copy_boxes<OperandB>(shape, shape.columns, b_map, task.first_column, depth,
+                                     task.batch, stage + ELEMENTS_IN_TILE<OperandA>, full);
             }
             if constexpr (THREADS_COPY) {
                 copy_step(shape, task, step, member, shared.operands, stage);
@@ -142,7 +147,8 @@ template <class Operand> DEVICE unsigned long long describe(const Element *tile,
     return (address & 0x3ffff) >> 4 | leading >> 4 << 16 | stride >> 4 << 32 | 1ull << 62;
 }
 
-DEVICE void consume(const Shape &shape, const Call &call, int consumer, unsigned member, Shared &shared) {
+DEVICE void consume(const Shape &shape, const Call &call, int consumer, unsigned member,
+                    Shared &shared) {
     const int team = FIRST_CONSUMER_TEAM + consumer;
     ResultTables &tables = shared.results[consumer];
     Staged *staging = (Staged *)(&shared + 1) + consumer * BOX * (int)shape.staging_pitch;
@@ -151,7 +157,8 @@ DEVICE void consume(const Shape &shape, const Call &call, int consumer, unsigned
     for (unsigned number = block_index(); number < shape.tasks; number += block_count()) {
         const Task task = task_at(number, shape, call);
         if (member < BOX) {
-            tabulate<A, C>(shape, shape.rows, task.first_row + consumer * BOX, member, nullptr, tables.rows);
+            tabulate<A, C>(shape, shape.rows, task.first_row + consumer * BOX, member, nullptr,
+                           tables.rows);
         }
         KEEP_LOOP for (int i = member; i < TILE_COLUMNS; i += WARPGROUP) {
             tabulate<B, C>(shape, shape.columns, task.first_column, i, nullptr, tables.columns);
@@ -196,7 +203,8 @@ ENTRY void __launch_bounds__(THREADS, 1)
     const unsigned thread = thread_index();
     if (thread == 0) {
         for (int stage = 0; stage < STAGES; stage++) {
-            init_barrier(&shared.full[stage], ANY_COPY_IS<Copy::BOXES> + THREADS_COPY * PRODUCER_THREADS);
+            init_barrier(&shared.full[stage],
+                         ANY_COPY_IS<Copy::BOXES> + THREADS_COPY * PRODUCER_THREADS);
             init_barrier(&shared.empty[stage], CONSUMERS * WARPGROUP / 32);
         }
         publish_writes();

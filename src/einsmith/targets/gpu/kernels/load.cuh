@@ -54,16 +54,20 @@ template <class Operand, int TEAM> struct Loader {
     }
 
     static DEVICE int offset_of(int line, int along) {
-        return Operand::K_MAJOR ? offset_in_tile<Operand>(line, along) : offset_in_tile<Operand>(along, line);
+        return Operand::K_MAJOR ? offset_in_tile<Operand>(line, along)
+                                : offset_in_tile<Operand>(along, line);
     }
 
     /* A TURNED operand is read in its own order of the depth, and written in the other's. */
     DEVICE Element *destination(Element *tile, int copy, int element = 0) const {
         if constexpr (Operand::TURNED) {
-            const int k = exchange(first_along + further_along(copy), depth_side.high, depth_side.low);
-            return tile + offset_of(first_line, k + element * (int)depth_side.low.value) + offset_of(lines_on(copy), 0);
+            const int k =
+                exchange(first_along + further_along(copy), depth_side.high, depth_side.low);
+            return tile + offset_of(first_line, k + element * (int)depth_side.low.value)
+                + offset_of(lines_on(copy), 0);
         } else {
-            return tile + offset_of(first_line, first_along) + offset_of(lines_on(copy), further_along(copy));
+            return tile + offset_of(first_line, first_along)
+                + offset_of(lines_on(copy), further_along(copy));
         }
     }
 
@@ -71,14 +75,18 @@ template <class Operand, int TEAM> struct Loader {
         const Place line = ((Operand::K_MAJOR ? rows : depth) + first_line)[lines_on(copy)];
         const Place along = ((Operand::K_MAJOR ? depth : rows) + first_along)[further_along(copy)];
         const int count = Operand::HAS_PARTIAL_VECTORS ? smaller(along.room, VECTOR) : VECTOR;
-        return {line.offset + along.offset, !HAS_HOLES ? VECTOR : line.room && along.room ? count : 0};
+        return {line.offset + along.offset,
+                !HAS_HOLES                    ? VECTOR
+                    : line.room && along.room ? count
+                                              : 0};
     }
 
     DEVICE void start_one(int copy, Place source, Element *tile, Held &held) const {
         const Stored *from = data + source.offset;
         const int count = source.room;
         if constexpr (COPY == Copy::ASYNC) {
-            copy_async<VECTOR * sizeof(Stored)>(destination(tile, copy), from, count * sizeof(Stored));
+            copy_async<VECTOR * sizeof(Stored)>(destination(tile, copy), from,
+                                                count * sizeof(Stored));
         } else if constexpr (COPY == Copy::REGISTERS) {
             held.values = count ? load<VECTOR>(from) : Vector<Stored, VECTOR>{};
         } else {
@@ -115,7 +123,7 @@ template <class Operand, int TEAM> struct Loader {
         if constexpr (COPY == Copy::SHIFTED) values = cut_out(held);
         else values = convert_each<Element>(held.values);
         if constexpr (Operand::TURNED) {
-            UNROLL for (int i = 0; i < VECTOR; i++) *destination(tile, copy, i) = values.at[i];
+            UNROLL for (int i = 0; i < VECTOR; i++) * destination(tile, copy, i) = values.at[i];
         } else {
             store(destination(tile, copy), values);
         }

@@ -1,5 +1,5 @@
-/* Accumulate: a warp reads a slice of its operands from shared memory, and adds their product to its
- * sums, on the tensor cores or by plain multiply-adds. */
+/* Accumulate: a warp reads a slice of its operands from shared memory, and adds their product to
+ * its sums, on the tensor cores or by plain multiply-adds. */
 #include "load.cuh"
 #include "store.cuh"
 
@@ -10,7 +10,8 @@ template <int COUNT, int PARTS> struct Fragments {
 
 constexpr bool USES_MMA = INSTRUCTION != Instruction::FMA;
 using FragmentsOfA = Fragments<THREAD_ROWS, USES_MMA ? 2 : SLICE_DEPTH>;
-using FragmentsOfB = Fragments<USES_MMA ? THREAD_COLUMNS / 2 : THREAD_COLUMNS, USES_MMA ? 2 : SLICE_DEPTH>;
+using FragmentsOfB =
+    Fragments<USES_MMA ? THREAD_COLUMNS / 2 : THREAD_COLUMNS, USES_MMA ? 2 : SLICE_DEPTH>;
 
 template <int COUNT, class T> DEVICE Vector<T, COUNT> read_vector(const T *at) {
     return reinterpret<Vector<T, COUNT>>(read_together((const Bits<COUNT * sizeof(T)> *)at));
@@ -23,7 +24,8 @@ DEVICE void read_rows(const Element *corner, int lane, RowOf row_of, Fragments<C
     const Element *own = corner + offset_in_tile<Operand>(row_of(0, lane), 0);
     UNROLL for (int i = 0; i < COUNT; i += ROWS) {
         UNROLL for (int k = 0; k < PARTS; k += DEPTH) {
-            const auto values = read_vector<ROWS * DEPTH>(own + offset_in_tile<Operand>(row_of(i, 0), k));
+            const auto values =
+                read_vector<ROWS * DEPTH>(own + offset_in_tile<Operand>(row_of(i, 0), k));
             UNROLL for (int v = 0; v < ROWS * DEPTH; v++) {
                 to.at[i + v % ROWS][k + v / ROWS] = values.at[v];
             }
@@ -52,18 +54,24 @@ DEVICE void read_blocks(const T *corner, int lane, Fragments<COUNT, 2> &to) {
 /* 16-bit blocks come several at once, in the order in which mma wants their registers. */
 template <class Operand, int BLOCKS, bool HALVES_FIRST, int COUNT>
 DEVICE void read_matrices(const Element *corner, int lane, int first, Fragments<COUNT, 2> &to) {
-    const auto block_of = [](int matrix) { return HALVES_FIRST ? matrix / 2 % BLOCKS : matrix % 2; };
+    const auto block_of = [](int matrix) {
+        return HALVES_FIRST ? matrix / 2 % BLOCKS : matrix % 2;
+    };
     const auto half_of = [](int matrix) { return HALVES_FIRST ? matrix % 2 : matrix / 2; };
-    const Element *own = corner + (offset_in_tile<Operand>(8 * block_of(lane / 8), 8 * half_of(lane / 8)) + lane % 8 * Operand::PITCH);
+    const Element *own = corner
+        + (offset_in_tile<Operand>(8 * block_of(lane / 8), 8 * half_of(lane / 8))
+           + lane % 8 * Operand::PITCH);
     unsigned matrices[2 * BLOCKS];
     load_matrices<!Operand::K_MAJOR>(own + offset_in_tile<Operand>(8 * first, 0), matrices);
-    UNROLL for (int m = 0; m < 2 * BLOCKS; m++) to.at[first + block_of(m)][half_of(m)] = matrices[m];
+    UNROLL for (int m = 0; m < 2 * BLOCKS; m++) to.at[first + block_of(m)][half_of(m)] =
+        matrices[m];
 }
 
 template <class Operand, int TENSOR, int COUNT, int PARTS>
 DEVICE void read_slice(const Element *tile, int warp_row, int slice, int lane, bool conjugates,
                        Fragments<COUNT, PARTS> &to) {
-    const Element *corner = tile + offset_in_tile<Operand>(warp_row, 0) + offset_in_tile<Operand>(0, slice * SLICE_DEPTH);
+    const Element *corner = tile + offset_in_tile<Operand>(warp_row, 0)
+        + offset_in_tile<Operand>(0, slice * SLICE_DEPTH);
     if constexpr (!USES_MMA && TENSOR == A) {
         read_rows<Operand, ADJACENT_ROWS>(corner, lane, row_of_sum, to);
     } else if constexpr (!USES_MMA) {
@@ -82,7 +90,8 @@ DEVICE void read_slice(const Element *tile, int warp_row, int slice, int lane, b
 }
 
 /* A complex product is four real ones. */
-template <class T, class R> DEVICE void multiply_blocks(T (&sums)[4], const R (&a)[4], const R (&b)[2]) {
+template <class T, class R>
+DEVICE void multiply_blocks(T (&sums)[4], const R (&a)[4], const R (&b)[2]) {
     if constexpr (is_complex<T>) {
         using Real = decltype(T::re);
         Real re[4], im[4], a_re[4], a_im[4];

@@ -12,9 +12,9 @@ DEVICE int row_of_sum(int i, int lane) {
 
 DEVICE int column_of_sum(int j, int lane) { return j / 2 * 8 + lane % 4 * 2 + j % 2; }
 
-/* Stages the COUNT of a thread's columns from `first` on. STAGED_TOGETHER of them, STAGED_APART from
- * one another in its registers, are adjacent in the result: its pairs, or if the columns' digits are
- * exchanged, sums of several instructions. Transposing those costs nothing. */
+/* Stages the COUNT of a thread's columns from `first` on. STAGED_TOGETHER of them, STAGED_APART
+ * from one another in its registers, are adjacent in the result: its pairs, or if the columns'
+ * digits are exchanged, sums of several instructions. Transposing those costs nothing. */
 template <int COUNT>
 DEVICE void stage_sums(const Shape &shape, const Call &call,
                        const Accumulator (&sums)[THREAD_ROWS][THREAD_COLUMNS], int first,
@@ -60,7 +60,8 @@ DEVICE void write_vectors(const Shape &shape, Sum beta, const Staged *staging, c
     UNROLL_BY(4) for (int i = member; i < ROWS * column_count / RESULT_VECTOR; i += TEAM) {
         const auto [run, in_run] = divide(i, shape.run);
         const unsigned row = (unsigned)run % ROWS;
-        const unsigned column = ((unsigned)run / ROWS * (int)shape.run.value + in_run) * RESULT_VECTOR;
+        const unsigned column =
+            ((unsigned)run / ROWS * (int)shape.run.value + in_run) * RESULT_VECTOR;
         const Place down = rows[row], across = columns[column];
         const Staged *from = staging + (row * (int)shape.staging_pitch + column);
         TypeOfC *to = c + (down.offset + across.offset);

@@ -30,7 +30,8 @@ struct Shared {
 /* Offsets are 0 in a hole, so that it is safe to read there. */
 DEVICE Location combine(const Location &lane, const Location &step) {
     Location at = {{}, {lane.room[0] + step.room[0], lane.room[1] + step.room[1]}};
-    UNROLL for (int t = A; t <= C; t++) at.offsets[t] = is_inside(at) ? lane.offsets[t] + step.offsets[t] : 0;
+    UNROLL for (int t = A; t <= C; t++) at.offsets[t] =
+        is_inside(at) ? lane.offsets[t] + step.offsets[t] : 0;
     return at;
 }
 
@@ -40,15 +41,17 @@ DEVICE Vector<T, COUNT> gather(const T *from, Index stride) {
         return load<COUNT>(from);
     } else {
         Vector<T, COUNT> values;
-        UNROLL for (int v = 0; v < COUNT; v++) values.at[v] = from[SPACING == Spacing::SAME ? 0 : v * stride];
+        UNROLL for (int v = 0; v < COUNT; v++) values.at[v] =
+            from[SPACING == Spacing::SAME ? 0 : v * stride];
         return values;
     }
 }
 
 /* Adds DEPTH_AT_ONCE steps to each sum. All the loads come first, so that they overlap. */
 template <int DEPTH>
-DEVICE void add_terms(const Shape &shape, const Call &call, const Location (&outputs)[OUTPUTS_AT_ONCE],
-                      const Location &lane, const Location *steps, Sums (&sums)[OUTPUTS_AT_ONCE]) {
+DEVICE void add_terms(const Shape &shape, const Call &call,
+                      const Location (&outputs)[OUTPUTS_AT_ONCE], const Location &lane,
+                      const Location *steps, Sums (&sums)[OUTPUTS_AT_ONCE]) {
     Vector<TypeOfA, VECTOR> a[DEPTH][OUTPUTS_AT_ONCE];
     Vector<TypeOfB, VECTOR> b[DEPTH][OUTPUTS_AT_ONCE];
     bool exists[DEPTH];
@@ -56,9 +59,11 @@ DEVICE void add_terms(const Shape &shape, const Call &call, const Location (&out
         const Location at = combine(lane, steps[k]);
         exists[k] = is_inside(at);
         UNROLL for (int i = 0; i < OUTPUTS_AT_ONCE; i++) {
-            a[k][i] = gather<SPACING_IN_A, VECTOR>(call.a + (outputs[i].offsets[A] + at.offsets[A]), shape.vector_strides[A]);
+            a[k][i] = gather<SPACING_IN_A, VECTOR>(call.a + (outputs[i].offsets[A] + at.offsets[A]),
+                                                   shape.vector_strides[A]);
             if constexpr (HAS_B)
-                b[k][i] = gather<SPACING_IN_B, VECTOR>(call.b + (outputs[i].offsets[B] + at.offsets[B]), shape.vector_strides[B]);
+                b[k][i] = gather<SPACING_IN_B, VECTOR>(
+                    call.b + (outputs[i].offsets[B] + at.offsets[B]), shape.vector_strides[B]);
         }
     }
     UNROLL for (int k = 0; k < DEPTH; k++) {
@@ -88,7 +93,8 @@ DEVICE void share_sums(int thread, int lane, int lanes, int apart, Shared &share
         for (int other = kept; lane < kept && lane + other < width; other += kept) {
             UNROLL for (int i = 0; i < OUTPUTS_AT_ONCE; i++) {
                 const Sums more = shared.partial[i][thread + other * apart];
-                UNROLL for (int v = 0; v < RESULT_VECTOR; v++) sums[i].at[v] = add(sums[i].at[v], more.at[v]);
+                UNROLL for (int v = 0; v < RESULT_VECTOR; v++) sums[i].at[v] =
+                    add(sums[i].at[v], more.at[v]);
             }
         }
         width = kept;
@@ -102,7 +108,8 @@ DEVICE void write_sums(const Shape &shape, const Call &call, Sums sums, TypeOfC 
     }
     if constexpr (READS_RESULT) {
         const auto old = convert_each<Sum>(gather<SPACING_IN_C, RESULT_VECTOR>(to, stride));
-        UNROLL for (int v = 0; v < RESULT_VECTOR; v++) sums.at[v] = add(sums.at[v], scale(old.at[v], call.beta));
+        UNROLL for (int v = 0; v < RESULT_VECTOR; v++) sums.at[v] =
+            add(sums.at[v], scale(old.at[v], call.beta));
     }
     const auto results = convert_each<TypeOfC>(sums);
     if constexpr (SPACING_IN_C == Spacing::ADJACENT) {
@@ -120,7 +127,8 @@ ENTRY void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     const auto [outer, inner] = divide(thread, shape.inner_lanes);
     const int output_lane = shape.depth_is_inside ? outer : inner;
     const int depth_lane = shape.depth_is_inside ? inner : outer;
-    const bool has_work = output_lane < shape.output_lanes.size && depth_lane < shape.depth_lanes.size;
+    const bool has_work =
+        output_lane < shape.output_lanes.size && depth_lane < shape.depth_lanes.size;
     const Location own_output = locate(shape.digits, shape.output_lanes, output_lane);
     const Location own_depth = locate(shape.digits, shape.depth_lanes, depth_lane);
 
@@ -130,7 +138,8 @@ ENTRY void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     const Index depth_steps = smaller(shape.part_steps, shape.depth_steps.size - first_depth);
     const auto tabulate_depth = [&](Index first) {
         if (first + thread < depth_steps)
-            shared.depth[thread] = locate(shape.digits, shape.depth_steps, first_depth + first + thread);
+            shared.depth[thread] =
+                locate(shape.digits, shape.depth_steps, first_depth + first + thread);
     };
     if (thread < shape.block_steps)
         shared.outputs[thread] = locate(shape.digits, shape.output_steps, first_output + thread);
@@ -139,7 +148,8 @@ ENTRY void __launch_bounds__(THREADS, BLOCKS_PER_SM)
 
     KEEP_LOOP for (int step = 0; step < output_steps; step += OUTPUTS_AT_ONCE) {
         Location outputs[OUTPUTS_AT_ONCE];
-        UNROLL for (int i = 0; i < OUTPUTS_AT_ONCE; i++) outputs[i] = combine(own_output, shared.outputs[step + i]);
+        UNROLL for (int i = 0; i < OUTPUTS_AT_ONCE; i++) outputs[i] =
+            combine(own_output, shared.outputs[step + i]);
 
         Sums sums[OUTPUTS_AT_ONCE] = {};
         KEEP_LOOP for (Index first = 0; first < depth_steps; first += THREADS) {
@@ -163,7 +173,8 @@ ENTRY void __launch_bounds__(THREADS, BLOCKS_PER_SM)
         }
         UNROLL for (int i = 0; i < OUTPUTS_AT_ONCE; i++) {
             if (has_work && depth_lane == 0 && is_inside(outputs[i]))
-                write_sums(shape, call, sums[i], call.c + (part * shape.part_stride + outputs[i].offsets[C]));
+                write_sums(shape, call, sums[i],
+                           call.c + (part * shape.part_stride + outputs[i].offsets[C]));
         }
     }
 }

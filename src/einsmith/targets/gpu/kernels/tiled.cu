@@ -1,8 +1,8 @@
 /* The tiled kernel: a block computes one tile of the result.
  *
- * Operands flow through a ring of stages in shared memory, a step of the depth in each. A warp reads
- * each slice of a step while it multiplies the one before, across the barrier between steps too.
- * A kernel with one stage takes the whole depth in one step. */
+ * Operands flow through a ring of stages in shared memory, a step of the depth in each. A warp
+ * reads each slice of a step while it multiplies the one before, across the barrier between steps
+ * too. A kernel with one stage takes the whole depth in one step. */
 #include "multiply.cuh"
 
 struct alignas(16) Tables {
@@ -19,7 +19,8 @@ using LoaderOfB = Loader<OperandB, THREADS>;
 DEVICE void tabulate_task(const Shape &shape, const Task &task, int thread, Tables &tables) {
     KEEP_LOOP for (int i = thread; i < TILE_ROWS + TILE_COLUMNS; i += THREADS) {
         if (i < TILE_ROWS) {
-            tabulate<A, C>(shape, shape.rows, task.first_row, i, tables.operands.a_rows, tables.c_rows);
+            tabulate<A, C>(shape, shape.rows, task.first_row, i, tables.operands.a_rows,
+                           tables.c_rows);
         } else {
             tabulate<B, C>(shape, shape.columns, task.first_column, i - TILE_ROWS,
                            tables.operands.b_columns, tables.c_columns);
@@ -54,7 +55,8 @@ ENTRY void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     const auto start_copies = [&](int step, int stage) {
         if (step >= task.steps) return;
         const int slot = (unsigned)step % (2 * HALF_RING);
-        const Place *a_depth = tables.operands.a_depth[slot], *b_depth = tables.operands.b_depth[slot];
+        const Place *a_depth = tables.operands.a_depth[slot],
+                    *b_depth = tables.operands.b_depth[slot];
         if (has_holes(shape, task, step)) {
             keep_branch();
             load_a.start<true>(0, a_depth, tile_of_a(stage), held_a);
@@ -95,8 +97,7 @@ ENTRY void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     };
     read(0, 0, a, b);
     const int steps = STAGES > 1 ? task.steps : 1;
-    int step = 0, stage = 0, free_stage = STEPS_AHEAD;
-    KEEP_LOOP do {
+    KEEP_LOOP for (int step = 0, stage = 0, free_stage = STEPS_AHEAD;;) {
         if constexpr (STAGES > 1) start_copies(step + STEPS_AHEAD, free_stage);
         UNROLL for (int slice = 1; slice < TILE_DEPTH / SLICE_DEPTH; slice++) {
             read_and_multiply(stage, slice);
@@ -110,7 +111,8 @@ ENTRY void __launch_bounds__(THREADS, BLOCKS_PER_SM)
         free_stage = stage;
         if (step + 1 < steps) stage = stage + 1 == STAGES ? 0 : stage + 1;
         read_and_multiply(stage, 0);
-    } while (++step < steps);
+        if (++step == steps) break;
+    }
     sync_block();
 
     Staged *staging = (Staged *)workspace;

@@ -3,7 +3,8 @@
 
 /* The rows, the columns or the depth. Each is shared by two tensors, and counted in the order that
  * suits the first. If the second has other indices innermost, then the lowest `low` positions are a
- * run of the first and the next `high` a run of the second, which takes them the other way round. */
+ * run of the first and the next `high` a run of the second, which takes them the other way round.
+ */
 struct Side {
     Group group;
     Index span;  /* how many positions a tile uses */
@@ -97,7 +98,8 @@ DEVICE Place place_of(const Location &at, int tensor, Index room) {
 template <int FIRST, int SECOND>
 DEVICE void tabulate(const Shape &shape, const Side &side, Index first, int i, Place *first_table,
                      Place *second_table) {
-    const Location at = locate(shape.digits, side.group, i < side.span ? first + i : side.group.size);
+    const Location at =
+        locate(shape.digits, side.group, i < side.span ? first + i : side.group.size);
     if (first_table) first_table[i] = place_of(at, FIRST, at.room[0]);
     if (second_table) {
         second_table[in_second_order(side, i)] =

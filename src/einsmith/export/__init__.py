@@ -1,0 +1,1 @@
+"""Standalone source that builds without einsmith."""

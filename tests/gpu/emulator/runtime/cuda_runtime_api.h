@@ -1,0 +1,34 @@
+/* What exported code uses of the CUDA runtime, on the emulator. */
+#pragma once
+#include <stdlib.h>
+
+#include "twins.h"
+
+typedef void *cudaStream_t;
+enum cudaError_t { cudaSuccess, cudaErrorInvalidValue, cudaErrorNotSupported = 801 };
+enum { cudaFuncAttributeMaxDynamicSharedMemorySize, cudaEnableDefault };
+
+void run_grid(void (*kernel)(void **), void **parameters, int blocks, int threads,
+              int shared_bytes);
+extern "C" int cuGetProcAddress_v2(const char *, void **, int, unsigned long, int *);
+
+inline cudaError_t cudaFuncSetAttribute(auto, int, int) { return cudaSuccess; }
+inline cudaError_t cudaMallocAsync(void **to, size_t bytes, cudaStream_t) {
+    return *to = malloc(bytes), cudaSuccess;
+}
+inline cudaError_t cudaFreeAsync(void *memory, cudaStream_t) { return free(memory), cudaSuccess; }
+
+inline cudaError_t cudaGetDriverEntryPointByVersion(const char *name, void **function, int version,
+                                                    int) {
+    return (cudaError_t)cuGetProcAddress_v2(name, function, version, 0, nullptr);
+}
+
+template <class Kernel>
+cudaError_t cudaLaunchKernel(Kernel kernel, int blocks, int threads, void **parameters,
+                             int shared_bytes, cudaStream_t) {
+    static Kernel launched;
+    launched = kernel;
+    run_grid([](void **given) { twin::call(launched, given); }, parameters, blocks, threads,
+             shared_bytes);
+    return cudaSuccess;
+}

@@ -1,0 +1,52 @@
+"""Exported CUDA, built without einsmith and called through its C interface."""
+
+import ctypes
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+from arrays import upload, values
+
+from einsmith.backends import PlannedForGpu, gpu_named
+from einsmith.export.cuda import export_cuda
+from einsmith.export.files import write_files
+from einsmith.frontends.problem import make_problem, parse_sizes
+from einsmith.ir.dtypes import as_dtype
+from einsmith.runtime.plans import Policy
+
+
+def build_with_nvcc(folder, architecture):
+    if not shutil.which("nvcc"):
+        pytest.skip("nvcc is not installed")
+    target = f"-gencode=arch={architecture.replace('sm', 'compute')},code={architecture}"
+    command = ["nvcc", "-std=c++20", target, "-shared", "-Xcompiler=-fPIC", "f.cu", "-o", "f.so"]
+    subprocess.run(command, cwd=folder, check=True)
+    return folder / "f.so"
+
+
+@pytest.mark.parametrize(
+    ("text", "sizes", "dtype"),
+    [
+        ("ik,kj->ij", "i=130 j=136 k=200", "bfloat16"),
+        ("aged,cbg->edcba", "a=24 b=5 c=4 d=8 e=3 g=24", "float64"),
+        ("ik,jk,j->i", "i=5 j=6 k=3000", "complex64"),
+    ],
+)
+def test_exported_code(text, sizes, dtype, tmp_path, emulator_if_any):
+    problem, device = make_problem(text, parse_sizes(sizes)), gpu_named("cuda")
+    plan = PlannedForGpu(problem, as_dtype(dtype), Policy(fixes_shape=True), device).plan
+    write_files(export_cuda(text, plan, device, "f"), tmp_path)
+    build = emulator_if_any.build_export if emulator_if_any else build_with_nvcc
+    function = ctypes.CDLL(build(tmp_path, device.architecture)).f
+
+    rng = np.random.default_rng(0)
+    operands = [values(rng, shape, dtype) for shape in problem.shapes]
+    expected = np.einsum(
+        text, *(x.astype(complex if "complex" in dtype else float) for x in operands)
+    )
+    arrays = [*map(upload, operands), upload(np.zeros(expected.shape, dtype))]
+    pointers = [ctypes.c_void_p(array.data.ptr) for array in arrays]
+    assert function(*pointers, None) == 0
+    assert np.array_equal(arrays[-1].get(), expected.astype(dtype))
+    assert function(ctypes.c_void_p(pointers[0].value + 8), *pointers[1:], None) == 1

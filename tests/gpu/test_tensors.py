@@ -1,0 +1,115 @@
+"""PyTorch's tensors on a GPU, and the benchmark, which takes them."""
+
+from pathlib import Path
+
+import pytest
+
+import einsmith as es
+from einsmith.bench import harness
+from einsmith.bench.cases import Case
+from einsmith.bench.setting import Setting
+from einsmith.cli.bench_report import print_report
+from einsmith.frontends.problem import make_problem
+
+
+def integers(torch, *shape, dtype):
+    parts = torch.randint(-2, 3, (2, *shape), generator=torch.Generator().manual_seed(len(shape)))
+    return (parts[0] + 1j * parts[1] if dtype.is_complex else parts[0]).to(dtype).cuda()
+
+
+@pytest.mark.parametrize("name", ["bfloat16", "float64"])
+def test_tensors(torch, name):
+    a, b = (
+        integers(torch, *shape, dtype=getattr(torch, name)) for shape in ((8, 24, 16), (24, 40))
+    )
+    result = es.einsum("abc,bd->dca", a, b)
+    assert (result.device, result.dtype, result.is_contiguous()) == (a.device, a.dtype, True)
+    assert torch.equal(result, torch.einsum("abc,bd->dca", a, b))
+    assert es.einsum("abc->cab", a).data_ptr() == a.data_ptr()
+    assert es.tensordot(es.einsum("ij,ij", b, b), b, 0).shape == b.shape
+
+
+def test_lazy_conjugates_and_negatives(torch):
+    z = integers(torch, 9, 9, dtype=torch.complex64)
+    assert torch.equal(es.einsum("ij,jk", z.conj(), z), z.conj() @ z)
+    assert torch.equal(es.contract("ij,jk", z.conj(), z, conj=(True, False)), z @ z)
+    assert torch.equal(es.einsum("ij,jk", z.conj().imag, z.real), -z.imag @ z.real)
+    out = z.clone().conj()
+    es.contract("ij,jk", z, z, beta=1j, out=out)
+    assert torch.equal(out, z @ z + 1j * z.conj())
+
+
+def test_the_example_in_the_manual(torch, real_gpu):
+    page = (Path(__file__).parents[2] / "docs/gpu.md").read_text()
+    names = {}
+    exec(page.partition("```python")[2].partition("```")[0], names)
+    assert names["r"].shape == (24, 16, 24, 24, 16, 24)
+
+
+def test_an_empty_sum(torch):
+    a = integers(torch, 3, 0, dtype=torch.float32)
+    assert es.einsum("ik,jk", a, a).tolist() == [[0] * 3] * 3
+
+
+def test_gradients_are_refused(torch):
+    x = integers(torch, 3, 3, dtype=torch.float32).requires_grad_()
+    with torch.no_grad():
+        assert torch.equal(es.einsum("ij,jk", x, x), x @ x)
+    with pytest.raises(ValueError, match="operand 0 requires a gradient"):
+        es.einsum("ij,jk", x, x)
+
+
+@pytest.mark.parametrize("shape", [(40, 8), (4, 30_000), (1024, 512)])
+def test_capture_in_a_graph(torch, real_gpu, shape):
+    """Even the first call, which loads the kernel, may fall inside the capture."""
+    x = torch.zeros(shape, dtype=torch.bfloat16, device="cuda")
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = es.einsum("ik,jk", x, x)
+    x.copy_(integers(torch, *shape, dtype=x.dtype))
+    graph.replay()
+    assert torch.equal(result, (x.double() @ x.double().T).to(x.dtype))
+
+
+def test_work_waits_for_the_callers_stream(torch, real_gpu):
+    x = torch.zeros(64, 64, device="cuda")
+    es.einsum("ij,jk", x, x)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(200_000_000)
+        x.fill_(1)
+        result = es.einsum("ij,jk", x, x)
+        assert not torch.cuda.current_stream().query()
+        assert (result == 64).all()
+
+
+def test_bench(torch, monkeypatch, capsys):
+    from einsmith.bench import gpu_worker
+
+    class InThisProcess:
+        is_running = True
+
+        def __init__(self, name, setting):
+            self.worker = gpu_worker.GpuWorker(name, setting)
+
+        def ask(self, method, *arguments, timeout):
+            return getattr(self.worker, method)(*arguments)
+
+        def close(self):
+            pass
+
+    monkeypatch.setattr(harness, "PeerProcess", InThisProcess)
+    monkeypatch.setitem(harness._CALIBRATION_SIDE, True, 32)
+    monkeypatch.setattr(gpu_worker, "_MOST_SETS", 2)
+    monkeypatch.setattr(gpu_worker, "_COPY_BYTES", 4096)
+    monkeypatch.setattr(gpu_worker, "DEVICE", torch.zeros(1).cuda().untyped_storage().device)
+    cases = [Case("small", make_problem("abk,kc->cab", {"a": 5, "b": 6, "c": 7, "k": 8}))]
+    report = harness.run_benchmark(cases, Setting("float32", 1, on_gpu=True), ["torch"], False)
+    (row,) = report["cases"]
+    assert row["correct"]
+    assert row["speedup"] == row["peers"]["torch"]["seconds"] / row["seconds"]
+    assert report["summary"]["compiled_speedup"] == pytest.approx(
+        row["seconds"] / row["compiled_seconds"]
+    )
+    print_report(report)
+    assert "over torch.einsum's" in capsys.readouterr().out

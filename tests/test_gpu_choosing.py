@@ -1,0 +1,117 @@
+"""What the GPU planner chooses, on problems far too large to emulate."""
+
+import string
+from math import prod
+
+import numpy as np
+import pytest
+from support import PAIR_ROLES, seeds
+
+from einsmith.backends import PlannedForGpu, gpu_named
+from einsmith.bench.suites import suite
+from einsmith.frontends.problem import make_problem, parse_sizes
+from einsmith.ir.dtypes import as_dtype
+from einsmith.runtime.plans import Policy
+from einsmith.targets.gpu.devices import CAPABILITIES, MAX_BLOCKS
+from einsmith.targets.gpu.schedule import divisor, flatten
+
+
+def plan(text, sizes, dtype, target="cuda:sm_90", **policy):
+    problem = make_problem(text, parse_sizes(sizes) if isinstance(sizes, str) else sizes)
+    return PlannedForGpu(problem, as_dtype(dtype), Policy(**policy), gpu_named(target))
+
+
+def first(*arguments, **options):
+    return plan(*arguments, **options).plan.steps[0].schedule
+
+
+@pytest.mark.parametrize(
+    ("dtype", "target", "instruction"),
+    [
+        ("float64", "cuda:sm_80", "MMA_FLOAT64"),
+        ("complex128", "cuda:sm_90", "MMA_FLOAT64"),
+        ("float64", "cuda:sm_86", "FMA"),
+        ("float32", "cuda:sm_89", "FMA"),
+        ("bfloat16", "cuda:sm_80", "MMA_16_BIT"),
+        ("float16", "cuda:sm_90", "WGMMA"),
+        ("float16", "cuda:sm_120", "MMA_16_BIT"),
+        ("float16", "cuda:sm_75", "FMA"),
+    ],
+)
+def test_the_instruction_suits_the_type_and_the_card(dtype, target, instruction):
+    schedule = first("mk,kn", "m=4096 n=4096 k=4096", dtype, target)
+    assert schedule.constants["INSTRUCTION"].member == instruction
+    assert all(schedule.tensor_maps)
+
+
+def test_tf32_only_on_request():
+    kinds = [first("mk,kn", "m=999 n=999 k=999", "float32", allows_tf32=x) for x in (False, True)]
+    assert [x.constants["INSTRUCTION"].member == "MMA_TF32" for x in kinds] == [False, True]
+
+
+def test_tensors_that_disagree_each_get_a_run():
+    schedule = first("dabfe,fc->edcba", "a=48 b=32 c=24 d=32 e=48 f=32", "bfloat16")
+    assert [digit[0] for digit in schedule.facts["columns"].split()[:2]] == ["e", "a"]
+    assert (schedule.constants["OperandB"]["VECTOR"], schedule.constants["RESULT_VECTOR"]) == (8, 8)
+
+
+def test_thin_problems_stream_and_long_sums_split():
+    assert first("ij,j", "i=9000 j=9000", "float32").family == "stream"
+    assert first("ij,ij->ji", "i=9000 j=9000", "float32").family == "stream"
+    assert first("ik,jk", "i=64 j=64 k=999999", "float64").depth_parts > 32
+
+
+def test_small_shapes_share_a_few_kernels():
+    rng = np.random.default_rng(0)
+    sizes = [dict(zip("abcde", map(int, rng.integers(2, 12, 5)), strict=True)) for _ in range(60)]
+    texts = ["abc,cde->abde", "acb,dbe->cade", "abcd,ebd->aec"] * 20
+    sources = {
+        x for case in zip(texts, sizes, strict=True) for x in plan(*case, "float32").sources()
+    }
+    assert len(sources) <= 8
+
+
+def test_offsets_are_wide_only_where_they_must_be():
+    assert not first("mk,kn", "m=30000 n=30000 k=64", "bfloat16").is_wide
+    assert first("mk,kn", "m=50000 n=50000 k=64", "bfloat16").is_wide
+    assert first("i,i->i", "i=5000000000", "float16").is_wide
+
+
+def test_division_by_multiplying_is_exact():
+    rng = np.random.default_rng(0)
+    for value in [1, 2, 3, 7, 2**30, 2**31 - 1, *map(int, 2 ** rng.uniform(0, 31, 300))]:
+        _, multiplier, shift = divisor(value).values()
+        for number in (0, value - 1, value, 2**31 - 1, (2**31 - 1) // value * value - 1):
+            assert ((number * (multiplier % 2**32) >> 32) + number) >> shift == number // value
+
+
+def check_launchable(planned):
+    for step in planned.plan.steps:
+        schedule = step.schedule
+        assert 0 < schedule.blocks <= MAX_BLOCKS
+        assert schedule.shared_bytes <= schedule.device.block_shared_bytes
+        assert max(map(abs, flatten(schedule.shape))) <= 2 ** (63 if schedule.is_wide else 31)
+    assert planned.explain().data["predicted_seconds"] > 0
+
+
+@seeds(1, 12)
+def test_any_problem_gets_a_plan_that_can_be_launched(seed):
+    rng = np.random.default_rng(seed)
+    types = ["float64", "float32", "bfloat16", "complex64", "complex128", "int8"]
+    for _ in range(60):
+        labels = string.ascii_lowercase[: rng.integers(1, 14)]
+        sizes = {x: round(2 ** rng.uniform(0, min(22, 60 / len(labels)))) for x in labels}
+        roles = [PAIR_ROLES[rng.integers(len(PAIR_ROLES))] for _ in labels]
+        tensors = [
+            [x for x, role in zip(labels, roles, strict=True) if t in role] for t in range(3)
+        ]
+        if max(prod(sizes[x] for x in tensor) for tensor in tensors) < 2**36:
+            text = "{},{}->{}".format(*("".join(rng.permutation(x)) for x in tensors))
+            check_launchable(
+                plan(text, sizes, rng.choice(types), f"cuda:sm_{rng.choice(CAPABILITIES)}")
+            )
+
+
+def test_networks_of_many_short_indices_get_plans():
+    for _, problem in suite("irregular", 0)[-12:]:
+        check_launchable(plan(str(problem.subscripts), problem.sizes, "float32"))

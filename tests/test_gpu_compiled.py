@@ -1,0 +1,129 @@
+"""The kernels that the planner chooses, through NVIDIA's compilers. None of this needs a GPU."""
+
+import io
+import os
+import re
+import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from support import run_python
+
+import einsmith as es
+from einsmith.backends import PlannedForGpu, gpu_named
+from einsmith.bench.suites import suite
+from einsmith.export.cuda import export_cuda
+from einsmith.export.files import write_files
+from einsmith.frontends.problem import make_problem, parse_sizes
+from einsmith.ir.dtypes import as_dtype
+from einsmith.runtime.plans import Policy
+from einsmith.targets.gpu.source import kernel_source
+from einsmith.toolchain import nvrtc
+
+pytest.importorskip("cuda.core")
+
+SAMPLE = ["tccg01", "tccg12", "tccg28", "tccg31", "primes", "MB3", "lm12_batchdot_6"]
+
+
+def planned(problem, dtype, target, fixes_shape=False):
+    policy = Policy(allows_tf32=dtype == "tf32", fixes_shape=fixes_shape)
+    return PlannedForGpu(
+        problem, as_dtype(dtype.replace("tf32", "float32")), policy, gpu_named(target)
+    )
+
+
+def check_compiles_without_spills(source, schedule):
+    log = io.StringIO()
+    nvrtc.compile_cubin(source, schedule.device.architecture, log)
+    report = f"{schedule.facts}\n{log.getvalue()}"
+    assert " 0 bytes stack frame, 0 bytes spill stores" in report
+    assert not re.search("warning|Performance Loss", report), report
+    if schedule.constants.get("PRODUCER_REGISTERS"):
+        # With fewer registers at launch than the warpgroups then ask for, they would wait for ever.
+        consumers = schedule.constants["TILE_ROWS"] // 64 * 128
+        asked = consumers * schedule.constants["CONSUMER_REGISTERS"]
+        asked += (schedule.threads - consumers) * schedule.constants["PRODUCER_REGISTERS"]
+        assert int(re.search(r"Used (\d+) registers", report)[1]) * schedule.threads >= asked
+
+
+def parameters():
+    for target in ("cuda:sm_80", "cuda:sm_90"):
+        for dtype in ("float64", "float32", "tf32", "bfloat16"):
+            yield target, dtype, False, SAMPLE
+        for dtype in ("float64", "float32", "tf32", "bfloat16", "complex64", "complex128"):
+            for fixes_shape in (False, True):
+                yield pytest.param(target, dtype, fixes_shape, None, marks=pytest.mark.slow)
+    yield "cuda:sm_90", "float16", True, SAMPLE
+    yield "cuda:sm_75", "bfloat16", False, SAMPLE[:3]
+    for target in ("cuda:sm_75", "cuda:sm_86", "cuda:sm_120"):
+        for dtype in ("float64", "float32", "float16"):
+            yield pytest.param(target, dtype, False, None, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(("target", "dtype", "fixes_shape", "names"), list(parameters()))
+def test_chosen_kernels_compile_without_spills(target, dtype, fixes_shape, names):
+    cases = [case for name in ("tccg-all", "gemms", "irregular") for case in suite(name, 0)]
+    chosen = [case.problem for case in cases if names is None or case.name in names]
+    schedules = [
+        step.schedule for x in chosen for step in planned(x, dtype, target, fixes_shape).plan.steps
+    ]
+    by_structure = {kernel_source(schedule, False): schedule for schedule in schedules}
+    sources = [kernel_source(schedule, fixes_shape) for schedule in by_structure.values()]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(check_compiles_without_spills, sources, by_structure.values()))
+
+
+def test_cubins_are_cached_and_rebuilt_if_damaged(tmp_path, monkeypatch):
+    monkeypatch.setenv("EINSMITH_CACHE_DIR", str(tmp_path))
+    built, compile_cubin = [], nvrtc.compile_cubin
+    monkeypatch.setattr(nvrtc, "compile_cubin", lambda *x: built.append(x) or compile_cubin(*x))
+    for extent in (5, 7):
+        kernel = es.compile("ij,ij->ij", {"i": extent, "j": 3}, target="cuda:sm_80", dynamic=True)
+    assert len(built) == 1
+    assert "__global__" in kernel.source
+    (entry,) = tmp_path.glob("*/*.cubin")
+    entry.write_bytes(entry.read_bytes()[:-99])
+    assert nvrtc.cubin_for(*built[0]).startswith(b"\x7fELF")
+    assert len(built) == 2
+
+
+def test_no_driver_gives_a_clear_error():
+    """Only the library that owns the arrays is a stand-in."""
+    done = run_python(
+        """
+        import sys
+        sys.path.insert(0, "TESTS/gpu/emulator")
+        import cupy, numpy, einsmith
+        try:
+            einsmith.einsum("i,i", *[cupy.asarray(numpy.ones(3))] * 2)
+        except RuntimeError as error:
+            print(error)
+        """.replace("TESTS", os.path.dirname(__file__)),
+        CUDA_VISIBLE_DEVICES="",
+    )
+    assert "there is no working NVIDIA driver and GPU" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("target", "text", "sizes", "dtype"),
+    [
+        ("cuda:sm_90", "mk,kn->mn", "m=512 n=512 k=16384", "bfloat16"),
+        pytest.param(
+            "cuda:sm_80", "ik,jk,jl", "i=99 j=80 k=70 l=3", "complex128", marks=pytest.mark.slow
+        ),
+    ],
+)
+def test_exports_build_cleanly_with_nvcc_for_a_c_program(target, text, sizes, dtype, tmp_path):
+    if not shutil.which("nvcc"):
+        pytest.skip("nvcc is not installed")
+    plan = planned(make_problem(text, parse_sizes(sizes)), dtype, target, fixes_shape=True)
+    write_files(export_cuda(text, plan.plan, plan.target.device, "add"), tmp_path)
+    (tmp_path / "main.c").write_text(
+        '#include "add.h"\nint main(void) { return !add_workspace_bytes(); }\n'
+    )
+    command = re.search(r"nvcc .*", (tmp_path / "add.cu").read_text())[0].split()
+    strict = ["-Werror=all-warnings", "-Xcompiler=-Wall,-Wextra,-Werror"]
+    subprocess.run([*command, *strict], cwd=tmp_path, check=True)
+    subprocess.run(["nvcc", *strict, "main.c", "add.o", "-o", "main"], cwd=tmp_path, check=True)
+    assert subprocess.run([tmp_path / "main"], check=False).returncode == 0
