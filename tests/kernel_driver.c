@@ -51,7 +51,7 @@ int main(void) {
         worker self = {allocate(wanted->scratch_bytes), claim_next, never, 0};
         next_task = 0, task_count = wanted->tasks;
         arrays data = {memory[A] + offsets[A], memory[B] + offsets[B], memory[C] + offsets[C],
-                       alpha_beta};
+                       alpha_beta, {0}};
         work((const tables *)prepared, &data, &self);
 
         fwrite(memory[C], 1, count, stdout);

@@ -34,7 +34,7 @@ def test_a_strided_padded_convolution_with_an_epilogue():
     statement = Statement(access("y", "p"), (Term((window, access("w", "r"))),), epilogue)
     expected = np.maximum(np.correlate(np.pad(x, 1), w)[::2] + b, 0)
     assert_array_equal(run([statement], {"p": 5, "r": 3}, x=x, w=w, b=b), expected)
-    assert str(statement) == "y[p] = relu((total + b[]))  where total = sum(x[2*p+r-1] * w[r])"
+    assert str(statement) == "y[p] = relu(sum(x[2*p+r-1] * w[r]) + b[])"
 
 
 def test_a_scatter_adds_to_the_array_and_drops_what_falls_outside():

@@ -78,8 +78,8 @@ def draw_cases(isa, dtypes, count):
 
         equation = bind(parse(text), [x.shape for x in operands])
         statement = equation.statement([x.dtype for x in operands], conjugates, out.dtype)
-        strides = {f"x{at}": x.strides for at, x in enumerate(operands)} | {"out": out.strides}
-        view = make_view(statement, equation.sizes, strides)
+        named = {f"x{at}": x for at, x in enumerate(operands)} | {"out": out}
+        view = make_view(statement, equation.sizes, named)
         for caches in [(2 << 10, 8 << 10, 32 << 10), (32 << 10, 512 << 10, 8 << 20)]:
             for schedule in all_schedules(view, machine.Machine("test", isa, *caches), threads=3):
                 arrays = (operands[0], operands[-1], out)

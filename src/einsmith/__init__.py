@@ -1,6 +1,7 @@
 """Write the tensor expression; get the fastest code for your hardware.
 
-The names in `__all__` and `einsmith.integrations.pyscf` are public. Everything else is private.
+The names in `__all__`, `einsmith.shapes` and `einsmith.integrations.pyscf` are public. Everything
+else is private.
 """
 
 from importlib import import_module
@@ -8,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from einsmith.contractions import contract, einsum, einsum_path, tensordot, transpose
+    from einsmith.convolutions import conv, conv_transpose
     from einsmith.kernel import Kernel, compile
     from einsmith.runtime.threads import get_num_threads, set_num_threads
 
@@ -17,6 +19,8 @@ __all__ = [
     "Kernel",
     "compile",
     "contract",
+    "conv",
+    "conv_transpose",
     "einsum",
     "einsum_path",
     "get_num_threads",
@@ -27,6 +31,7 @@ __all__ = [
 
 _HOMES = {
     "contractions": ("contract", "einsum", "einsum_path", "tensordot", "transpose"),
+    "convolutions": ("conv", "conv_transpose"),
     "kernel": ("Kernel", "compile"),
     "runtime.threads": ("get_num_threads", "set_num_threads"),
 }
@@ -34,7 +39,7 @@ _HOMES = {
 
 def __getattr__(name: str) -> Any:
     """Imports each part on first use, so that a program pays only for the parts that it uses."""
-    if name == "integrations":
+    if name in ("integrations", "shapes"):
         return import_module(f"{__name__}.{name}")
     for module, names in _HOMES.items():
         if name in names:
@@ -44,4 +49,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "__version__", "integrations"]
+    return [*__all__, "__version__", "integrations", "shapes"]

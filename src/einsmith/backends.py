@@ -1,18 +1,24 @@
 """A problem planned for a named target, as `compile`, `explain` and `emit` need it."""
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from einsmith.explanation.report import Explanation
+from einsmith.frontends.formula import Formula
+from einsmith.frontends.presets import AnyProblem, Layer
 from einsmith.frontends.problem import Problem
 from einsmith.ir.dtypes import DType
 from einsmith.runtime import native
-from einsmith.runtime.execution import Executable
-from einsmith.runtime.plans import OnCpu, Policy, plan_problem
+from einsmith.runtime.execution import load_kernels
+from einsmith.runtime.layout import Layout
+from einsmith.runtime.plans import OnCpu, Plan, Policy, plan_problem
+from einsmith.runtime.programs.padding import with_slabs
+from einsmith.runtime.programs.plans import Prepared, plan_program, prepare
+from einsmith.targets.cpu.schedule import Schedule as CpuSchedule
 from einsmith.targets.cpu.source import kernel_source
 from einsmith.targets.gpu.devices import CAPABILITIES, Device, device_named
 
 if TYPE_CHECKING:
-    from einsmith.runtime.plans import Plan
     from einsmith.targets.gpu.schedule import Schedule
 
 TARGETS = ("cpu", "cuda", *(f"cuda:sm_{capability}" for capability in CAPABILITIES))
@@ -35,14 +41,34 @@ def gpu_named(target: str) -> Device | None:
     raise ValueError(f"there is no target {target!r}; the targets are: {', '.join(TARGETS)}")
 
 
+def _prepared(
+    problem: Formula | Layer, dtype: DType, layouts: Mapping[str, Layout] | None
+) -> Prepared:
+    return prepare(problem.workload(dtype), layouts or {})
+
+
 class PlannedForCpu:
-    def __init__(self, problem: Problem, dtype: DType, policy: Policy, threads: int) -> None:
-        self._text, self._threads = str(problem.subscripts), threads
-        self.plan = plan_problem(problem, dtype, policy, OnCpu(threads))
-        self._has_kernels = True
+    """`layouts` has those of a program's arrays that are known."""
+
+    def __init__(
+        self,
+        problem: AnyProblem,
+        dtype: DType,
+        policy: Policy,
+        threads: int,
+        layouts: Mapping[str, Layout] | None = None,
+    ) -> None:
+        self._text, self._threads, self._has_kernels = problem.text, threads, True
+        self.plan: Plan[CpuSchedule]
+        if isinstance(problem, Problem):
+            self.plan = plan_problem(problem, dtype, policy, OnCpu(threads))
+        else:
+            self.plan = plan_program(
+                with_slabs(_prepared(problem, dtype, layouts), threads), OnCpu(threads)
+            )
 
     def build(self) -> None:
-        self._has_kernels = Executable(self.plan).has_kernels
+        self._has_kernels = load_kernels(self.plan)
 
     def sources(self) -> list[str]:
         keys = {native.key_for(step.schedule): 0 for step in self.plan.steps if step.schedule}
@@ -55,14 +81,23 @@ class PlannedForCpu:
 
 
 class PlannedForGpu:
-    def __init__(self, problem: Problem, dtype: DType, policy: Policy, device: Device) -> None:
+    def __init__(
+        self,
+        problem: AnyProblem,
+        dtype: DType,
+        policy: Policy,
+        device: Device,
+        layouts: Mapping[str, Layout] | None = None,
+    ) -> None:
         from einsmith.runtime.gpu.plans import OnGpu
 
-        self._text, self._fixes_shape = str(problem.subscripts), policy.fixes_shape
+        self._text, self._fixes_shape = problem.text, policy.fixes_shape
         self.target = OnGpu(device, policy)
-        self.plan: Plan[Schedule] = plan_problem(
-            problem, dtype, policy._replace(tiny=0), self.target
-        )
+        self.plan: Plan[Schedule]
+        if isinstance(problem, Problem):
+            self.plan = plan_problem(problem, dtype, policy._replace(tiny=0), self.target)
+        else:
+            self.plan = plan_program(_prepared(problem, dtype, layouts), self.target)
 
     def build(self) -> None:
         from einsmith.toolchain.nvrtc import cubin_for
@@ -82,9 +117,17 @@ class PlannedForGpu:
         return explain(self._text, self.plan, self.target)
 
 
+Planned = PlannedForCpu | PlannedForGpu
+
+
 def plan_for(
-    target: str, problem: Problem, dtype: DType, policy: Policy, threads: int
-) -> PlannedForCpu | PlannedForGpu:
+    target: str,
+    problem: AnyProblem,
+    dtype: DType,
+    policy: Policy,
+    threads: int,
+    layouts: Mapping[str, Layout] | None = None,
+) -> Planned:
     if device := gpu_named(target):
-        return PlannedForGpu(problem, dtype, policy, device)
-    return PlannedForCpu(problem, dtype, policy, threads)
+        return PlannedForGpu(problem, dtype, policy, device, layouts)
+    return PlannedForCpu(problem, dtype, policy, threads, layouts)

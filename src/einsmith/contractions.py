@@ -1,6 +1,6 @@
 """The eager functions: `einsum`, `contract`, `einsum_path`, `tensordot` and `transpose`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,11 +8,11 @@ from numpy import ndarray
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from einsmith.frontends.equation import bind
-from einsmith.frontends.subscripts import parse, split_arguments
+from einsmith.frontends.subscripts import Subscripts, parse, split_arguments
 from einsmith.frontends.tensordot import tensordot_subscripts
 from einsmith.planning.order import strategy_from
 from einsmith.runtime import dispatch
-from einsmith.runtime.arrays import is_on_gpu, is_tensor, shape_of
+from einsmith.runtime.arrays import NeedsGradient, is_on_gpu, is_tensor, shape_of
 from einsmith.runtime.options import PLAIN, Options, allows_tf32
 from einsmith.runtime.plans import DEFAULT, Policy
 from einsmith.runtime.scales import make_scales
@@ -43,11 +43,11 @@ def einsum(
                 key = (text, a.shape, a.strides, a.dtype, b.shape, b.strides, b.dtype)
                 return (remembered(key) or remember(key, operands, None))(a, b)
             if type(text) is str and is_on_gpu(a):
-                return dispatch.on_gpu()(text, (a, b), PLAIN)
+                return _contract(text, (a, b), PLAIN, dispatch.on_gpu())
         if (result := run_if_plain(operands, out)) is not NOT_PLAIN:
             return result
     options = Options(out, dtype, order, casting, _policy(optimize, precision))
-    return dispatch.contract(*split_arguments(operands), options)
+    return _contract(*split_arguments(operands), options)
 
 
 def contract(
@@ -75,7 +75,7 @@ def contract(
     conjugates = () if conj is None else tuple(map(bool, conj))
     scales = make_scales(alpha, beta)
     options = Options(out, dtype, order, casting, _policy(optimize, precision), scales, conjugates)
-    return dispatch.contract(subscripts, given, options)
+    return _contract(subscripts, given, options)
 
 
 def einsum_path(*operands: Any, optimize: Any = True) -> tuple[list[Any], str]:
@@ -92,7 +92,7 @@ def einsum_path(*operands: Any, optimize: Any = True) -> tuple[list[Any], str]:
 def tensordot(a: Any, b: Any, axes: Any = 2, *, precision: str | None = None) -> Any:
     """Sums the products of `a` and `b` over pairs of axes, as `numpy.tensordot` does."""
     subscripts = tensordot_subscripts(shape_of(a, 0), shape_of(b, 1), axes)
-    return dispatch.contract(subscripts, (a, b), Options(policy=_policy(True, precision)))
+    return _contract(subscripts, (a, b), Options(policy=_policy(True, precision)))
 
 
 def transpose(a: Any, axes: Sequence[int] | None = None) -> Any:
@@ -103,6 +103,21 @@ def transpose(a: Any, axes: Sequence[int] | None = None) -> Any:
     if len(order) != a.ndim:
         raise ValueError(f"axes {axes!r} do not name each of the tensor's {a.ndim} axes")
     return a.permute(order)
+
+
+def _contract(
+    subscripts: str | Subscripts,
+    given: Sequence[Any],
+    options: Options,
+    run: Callable[..., Any] = dispatch.contract,
+) -> Any:
+    try:
+        return run(subscripts, given, options)
+    except NeedsGradient:
+        pass
+    from einsmith import autograd
+
+    return autograd.contract(subscripts, given, options)
 
 
 def _policy(optimize: Any, precision: Any) -> Policy:

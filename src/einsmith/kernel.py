@@ -1,16 +1,26 @@
-"""`compile`: a contraction planned and built ahead of its first call."""
+"""`compile`: a contraction or a program, planned and built ahead of its first call."""
 
-from collections.abc import Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-from einsmith.backends import PlannedForGpu, plan_for
+import numpy as np
+
+from einsmith.backends import Planned, PlannedForGpu, gpu_named, plan_for
 from einsmith.explanation.report import Explanation
+from einsmith.frontends.formula import Formula, make_formula
+from einsmith.frontends.notation import is_notation
 from einsmith.frontends.problem import Problem, make_problem
-from einsmith.ir.dtypes import DType, as_dtype, name_of
+from einsmith.ir.dtypes import DType, as_dtype, can_cast, convert, name_of
 from einsmith.runtime import dispatch
 from einsmith.runtime.arrays import is_on_gpu, place_of, shape_of
+from einsmith.runtime.layout import Layout
 from einsmith.runtime.options import Options, allows_tf32
 from einsmith.runtime.plans import ALWAYS_KERNELS, Policy
+from einsmith.runtime.programs import constants as constant_arrays
+from einsmith.runtime.programs.calls import Request, call
+from einsmith.runtime.programs.plans import usual_layouts
 from einsmith.runtime.scales import make_scales
 from einsmith.runtime.threads import get_num_threads
 from einsmith.targets.cpu.source import can_write
@@ -26,15 +36,57 @@ def kernel_dtype(given: Any) -> DType:
     return dtype
 
 
-class Kernel:
-    """What `compile` returns. Call it with the operands, by position."""
+class Kernel(ABC):
+    """What `compile` returns."""
+
+    def __init__(
+        self,
+        problem: Problem | Formula,
+        dtype: DType,
+        target: str,
+        policy: Policy,
+        planned: Planned,
+    ) -> None:
+        self._text, self._sizes = problem.text, problem.sizes
+        self._dtype, self._target, self._policy, self._planned = dtype, target, policy, planned
+        planned.build()
+
+    @abstractmethod
+    def __call__(self, /, *operands: Any, **named: Any) -> Any: ...
+
+    def _check_place(self, name: str, array: Any) -> None:
+        if is_on_gpu(array) != isinstance(self._planned, PlannedForGpu):
+            raise TypeError(
+                f"{name} is on {place_of(array)}, but the kernel's target is {self._target}"
+            )
+
+    @property
+    def source(self) -> str:
+        """The C or CUDA of each kernel that the plan uses, one translation unit after another."""
+        statements = "".join(f" * {step.statement}\n" for step in self._planned.plan.steps)
+        return f"/* The steps:\n *\n{statements} */\n" + "\n".join(self._planned.sources())
+
+    def explain(self) -> Explanation:
+        """The view, the tiles, the predicted time and traffic, and what was rejected."""
+        return self._planned.explain()
+
+    def __repr__(self) -> str:
+        sizes = " ".join(f"{index}={extent}" for index, extent in self._sizes.items())
+        return f"<einsmith.Kernel {' '.join(self._text.split())} {sizes} {name_of(self._dtype)}>"
+
+
+class _Contraction(Kernel):
+    """Takes its operands by position."""
 
     def __init__(self, problem: Problem, dtype: DType, target: str, policy: Policy) -> None:
-        self._problem, self._dtype, self._target, self._policy = problem, dtype, target, policy
-        self._text = str(problem.subscripts)
-        self._shapes = problem.shapes if policy.fixes_shape else None
-        self._planned = plan_for(target, problem, dtype, policy, get_num_threads())
-        self._planned.build()
+        self._problem, self._shapes = problem, problem.shapes if policy.fixes_shape else None
+        super().__init__(
+            problem,
+            dtype,
+            target,
+            policy,
+            plan_for(target, problem, dtype, policy, get_num_threads()),
+        )
 
     def __call__(self, *operands: Any, out: Any = None, alpha: Any = 1, beta: Any = 0) -> Any:
         """`alpha * product + beta * out`. Operands may have any strides, and narrower types."""
@@ -44,9 +96,7 @@ class Kernel:
         for at, expected in enumerate(self._shapes or ()):
             if (shape := shape_of(operands[at], at)) != expected:
                 raise ValueError(self._wrong_shape(at, shape, expected))
-        if is_on_gpu(operands[0]) != isinstance(self._planned, PlannedForGpu):
-            place = place_of(operands[0])
-            raise TypeError(f"operand 0 is on {place}, but the kernel's target is {self._target}")
+        self._check_place("operand 0", operands[0])
         options = Options(out, self._dtype, policy=self._policy, scales=make_scales(alpha, beta))
         return dispatch.contract(self._text, operands, options)
 
@@ -60,19 +110,84 @@ class Kernel:
             "compile with dynamic=True to take any extents"
         )
 
-    @property
-    def source(self) -> str:
-        """The C or CUDA of each kernel that the plan uses, one translation unit after another."""
-        statements = "".join(f" * {step.statement}\n" for step in self._planned.plan.steps)
-        return f"/* {self._text}\n *\n{statements} */\n" + "\n".join(self._planned.sources())
 
-    def explain(self) -> Explanation:
-        """The view, the tiles, the predicted time and traffic, and what was rejected."""
-        return self._planned.explain()
+class _Program(Kernel):
+    """Takes its arrays by name."""
 
-    def __repr__(self) -> str:
-        sizes = " ".join(f"{index}={extent}" for index, extent in self._problem.sizes.items())
-        return f"<einsmith.Kernel {self._text} {sizes} {name_of(self._dtype)}>"
+    def __init__(
+        self,
+        formula: Formula,
+        dtype: DType,
+        target: str,
+        policy: Policy,
+        constants: Mapping[str, Any],
+    ) -> None:
+        self._program, self._returns_tuple = formula.checked(dtype), formula.outputs is not None
+        self._dtype, self._key, threads = dtype, object(), get_num_threads()
+        self._constants = {
+            name: constant_arrays.snapshot(self._as_array(x), name) for name, x in constants.items()
+        }
+        shapes = {name: tuple(array.shape) for name, array in self._constants.items()}
+        formula = replace(formula, shapes={**formula.shapes, **shapes})
+        workload = formula.workload(dtype)
+        if changed := [name for name in workload.changed if name in constants]:
+            raise ValueError(f"{changed[0]} is added to, so it cannot be a constant")
+        layouts = usual_layouts(workload)
+        for name, array in self._constants.items() if gpu_named(target) is None else ():
+            if is_on_gpu(array):
+                raise TypeError(f"{name} is on {place_of(array)}, but the kernel's target is cpu")
+            self._check_type(name, array.dtype)
+            layouts[name] = constant_arrays.best_layout(workload, layouts, name, threads)
+            self._constants[name] = constant_arrays.laid_out(convert(array, dtype), layouts[name])
+        self._names = [name for name in workload.inputs if name not in constants]
+        super().__init__(
+            formula,
+            dtype,
+            target,
+            policy,
+            plan_for(target, formula, dtype, policy, threads, layouts),
+        )
+
+    def __call__(self, /, *operands: Any, **named: Any) -> Any:
+        """Arrays may have any strides, and narrower types."""
+        if operands or len(named) != len(self._names) or not all(x in named for x in self._names):
+            given = ", ".join([*named, *["one by position"] * bool(operands)]) or "none"
+            raise TypeError(f"the kernel takes, by name: {', '.join(self._names)}; it got: {given}")
+        every = {
+            x: self._as_array(named[x]) if x in named else self._constants[x]
+            for x in self._program.inputs
+        }
+        for name in self._names[:1]:
+            self._check_place(name, every[name])
+        results = call(self._key, every, self._request, self._policy)
+        return tuple(results) if self._returns_tuple else results[0]
+
+    def _as_array(self, given: Any) -> Any:
+        """A Python number takes the kernel's type, as it would take an array's."""
+        is_plain = type(given) in (int, float) or (
+            type(given) is complex and self._dtype.kind == "c"
+        )
+        return convert(np.asarray(given), self._dtype) if is_plain else given
+
+    def _check_type(self, name: str, dtype: DType) -> None:
+        if not can_cast(dtype, self._dtype, "safe"):
+            raise TypeError(
+                f"{name} has dtype {name_of(dtype)}, which the kernel's {name_of(self._dtype)} cannot hold"
+            )
+
+    def _request(self, layouts: list[Layout]) -> Request:
+        seen = dict(zip(self._program.inputs, layouts, strict=True))
+        shapes, sizes = {name: layout.shape for name, layout in seen.items()}, self._sizes
+        if not self._policy.fixes_shape:
+            sizes = self._program.sizes_from(shapes, sizes)
+        workload = self._program.bind(sizes, shapes)
+        for name, (_, _, dtype) in seen.items():
+            self._check_type(name, dtype)
+            if name in workload.changed and dtype != self._dtype:
+                raise TypeError(
+                    f"{name} is added to, so it must be {name_of(self._dtype)}, not {name_of(dtype)}"
+                )
+        return Request(workload, seen)
 
 
 def compile(
@@ -83,11 +198,29 @@ def compile(
     target: str = "cpu",
     dynamic: bool = False,
     precision: str | None = None,
+    constants: Mapping[str, Any] | None = None,
+    outputs: Sequence[str] | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
 ) -> Kernel:
-    """Plans and builds the contraction that the einsum subscripts `problem` describe.
+    """Plans and builds `problem`, which is einsum subscripts or a program in index notation.
 
     `sizes` gives each index's extent. With `dynamic=True` each call takes its extents from its
-    arrays instead. `target` is "cpu", "cuda", or an architecture such as "cuda:sm_90".
+    arrays instead. `target` is "cpu", "cuda", or an architecture such as "cuda:sm_90". The last three
+    are for index notation: arrays that never change, the tensors to return, and the inputs' shapes.
     """
     policy = ALWAYS_KERNELS._replace(allows_tf32=allows_tf32(precision), fixes_shape=not dynamic)
-    return Kernel(make_problem(problem, sizes), kernel_dtype(dtype), target, policy)
+    if is_notation(problem):
+        if not isinstance(constants or {}, Mapping):
+            raise TypeError(
+                f"constants must map names to arrays, not be {type(constants).__name__}"
+            )
+        return _Program(
+            make_formula(problem, sizes, shapes, outputs),
+            kernel_dtype(dtype),
+            target,
+            policy,
+            constants or {},
+        )
+    if any(option is not None for option in (constants, outputs, shapes)):
+        raise ValueError("constants, outputs and shapes name tensors, so they need index notation")
+    return _Contraction(make_problem(problem, sizes), kernel_dtype(dtype), target, policy)

@@ -1,15 +1,26 @@
 """These tests run on a real GPU, or on the emulator if EINSMITH_TEST_GPU is `emulated`."""
 
 import os
+from dataclasses import replace
 
 import pytest
 
 from einsmith.runtime import plan_cache
+from einsmith.runtime.gpu import driver
+from einsmith.targets.gpu.devices import Rates, typical_device
 
 
 @pytest.fixture(scope="session")
 def emulator_if_any(kernel_cache):
     if os.environ.get("EINSMITH_TEST_GPU") != "emulated":
+        if (
+            os.environ.get("EINSMITH_TEST_GPU") == "unpooled"
+        ):  # so that memcheck sees each array's ends
+            import cupy
+
+            cupy.cuda.set_allocator(
+                lambda size: cupy.cuda.MemoryPointer(cupy.cuda.Memory(-size % 16 + size), 0)
+            )
         return None
     from emulator import Emulator
 
@@ -17,13 +28,23 @@ def emulator_if_any(kernel_cache):
 
 
 @pytest.fixture(autouse=True)
-def become(emulator_if_any):
-    """`become(80)` makes the GPU an sm_80. A real one runs the test as whatever it is."""
+def become(emulator_if_any, monkeypatch):
+    """`become(80)` makes the GPU a small sm_80. A real one is planned for as one, if it can be."""
     plan_cache.clear()
-    if emulator_if_any is None:
-        return lambda capability, multiprocessors=3: None
-    emulator_if_any.become(90)
-    return emulator_if_any.become
+    if emulator_if_any:
+        emulator_if_any.become(90)
+        return emulator_if_any.become
+    card = driver.card(0)
+    own = card.device
+
+    def plan_for(capability, multiprocessors=3):
+        wanted = zip(typical_device(capability).rates, own.rates, strict=True)
+        rates = Rates(*(rate * bool(has) for rate, has in wanted))
+        monkeypatch.setattr(
+            card, "device", replace(own, multiprocessors=multiprocessors, rates=rates)
+        )
+
+    return plan_for
 
 
 @pytest.fixture

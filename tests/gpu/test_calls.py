@@ -5,7 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from arrays import buffer_of, cupy, upload, values
-from numpy.testing import assert_array_equal
+from layers import RandomProgram
+from numpy.testing import assert_allclose, assert_array_equal
 from support import random_pair, reference, seeds, with_random_strides
 
 import einsmith as es
@@ -96,6 +97,58 @@ def test_offsets_past_32_bits():
     product = es.einsum("ij,jk->ik", far, upload(b))
     es.einsum("ij->ij", product, out=out)
     assert_array_equal(es.einsum("ij->ij", out, order="C").get(), a @ b)
+
+
+def test_a_sum_longer_than_a_blocks_table(become):
+    become(90, multiprocessors=1)
+    a, b = values(rng, (2, 3_000_001), "float32")
+    assert on_gpu("i,i", a, b) == a.astype(float) @ b
+
+
+@seeds(1, 12)
+def test_random_programs(seed):
+    rng = np.random.default_rng(seed)
+    for _ in range(8):
+        program = RandomProgram(rng)
+        arrays = {name: upload(with_random_strides(rng, x)) for name, x in program.arrays.items()}
+        if arrays:
+            shapes = {name: array.shape for name, array in arrays.items()}
+            result = es.compile(program.text, program.sizes, target="cuda", shapes=shapes)(**arrays)
+            assert_allclose(result.get(), program.expected, atol=1e-10, err_msg=program.text)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "sizes"), [("float16", (130, 136, 70)), ("complex64", (3, 4, 9000))]
+)
+def test_a_fused_epilogue(dtype, sizes):
+    text, (i, j, k) = "y[i,j] += sum(a[i,k] * b[k,j]) * s[j] / 2 - e[j,i] + t[i]", sizes
+    shapes = {"y": (i, j), "a": (i, k), "b": (k, j), "s": j, "e": (j, i), "t": (i, 1)}
+    y, a, b, s, e, t = x = [values(rng, shape, dtype) for shape in shapes.values()]
+    arrays = dict(zip(shapes, map(upload, [*x[:-1], t[:, 0]]), strict=True))
+    kernel = es.compile(
+        text,
+        dict(zip("ijk", sizes, strict=True)),
+        dtype=dtype,
+        target="cuda",
+        constants={"b": arrays.pop("b")},
+    )
+    assert_array_equal(kernel(**arrays).get(), y + a @ b * s / 2 - e.T + t)
+
+
+def test_reported_case_24_reversed_input():
+    a, b = values(rng, (2, 31), "float64")
+    full = es.conv(upload(a[::-1][None]), upload(b[None, None]), padding=30, flip=True)
+    assert_array_equal(full.get()[0], np.convolve(a[::-1], b))
+
+
+def test_a_convolution_past_32_bits():
+    """Two channels, 2^31 elements apart."""
+    x, w, apart = values(rng, (2, 9, 9), "float16"), values(rng, (2, 1, 3, 3), "float16"), 4 << 30
+    far = cupy().ndarray(x.shape, "e", cupy().cuda.alloc(apart + 4096), (apart, 18, 2))
+    es.einsum("cpq->cpq", upload(x), out=far)
+    assert_array_equal(
+        es.conv(far, upload(w), padding=1, groups=2).get(), es.conv(x, w, padding=1, groups=2)
+    )
 
 
 def test_types():

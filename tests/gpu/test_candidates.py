@@ -7,6 +7,7 @@ from contextlib import suppress
 import numpy as np
 import pytest
 from arrays import buffer_of, cupy, in_longer_rows, upload, values
+from layers import channels_last, check_all_passes, random_layer
 from support import PAIR_ROLES, seeds, with_random_strides
 
 from einsmith.runtime import dispatch, plan_cache
@@ -30,6 +31,7 @@ KINDS = {
     "float16-mma": ("tiled", "mma.sync", "float16", 89),
     "bfloat16-wgmma": ("hopper", "wgmma", "bfloat16", 90),
     "bfloat16-tma": ("hopper", "2 operand(s) by TMA", "bfloat16", 90),
+    "widest-wgmma": ("hopper", "128 x 256", "bfloat16", 90),
     "float16-wgmma": ("hopper", "1 operand(s) by TMA", "float16", 90),
     "complex128-mma": ("tiled", "mma.sync", "complex128", 80),
     "complex128-fma": ("tiled", "multiply-adds", "complex128", 75),
@@ -81,10 +83,10 @@ def pick_from(rng, family, word, picked):
     """A planner that takes any of the 40 best of one kind for the first step."""
     best = OnGpu.schedule
 
-    def pick(target, statement, view, adds_parts):
+    def pick(target, *step):
         if picked:
-            return best(target, statement, view, adds_parts)
-        candidates, _ = target.rank(statement, view, adds_parts)
+            return best(target, *step)
+        candidates, _ = target.rank(*step)
         fitting = [x for x in candidates if x.idea.startswith(family) and word in x.idea][:40]
         if not fitting:
             raise NoSuchCandidate
@@ -126,12 +128,51 @@ def run_case(rng, kind, monkeypatch):
 @pytest.mark.parametrize("kind", KINDS)
 @seeds(2, 24)
 def test_a_candidate(kind, seed, become, monkeypatch, emulator_if_any):
-    become(KINDS[kind][3], multiprocessors=16 if "split" in kind else 3)
+    become(KINDS[kind][3], multiprocessors=16 if "split" in kind else 1 if "wgmma" in kind else 3)
     rng = np.random.default_rng([seed, *kind.encode()])
-    for _ in range(1000):
+    for _ in range(400):
         with suppress(NoSuchCandidate):
             run_case(rng, kind, monkeypatch)
             assert not emulator_if_any or emulator_if_any.counter("bank_conflicts") == 0
             return
     assert not emulator_if_any, "no problem had such a candidate"
     pytest.skip("this GPU has no such candidate")
+
+
+@pytest.mark.parametrize(
+    "kind", ["float64-mma", "float32-fma", "bfloat16-mma", "bfloat16-wgmma", "stream"]
+)
+@seeds(2, 20)
+def test_a_convolution_on_a_candidate(kind, seed, become, monkeypatch):
+    """Each pass takes a candidate of that kind for its first step, if it has one."""
+    family, word, dtype, capability = KINDS[kind]
+    become(capability)
+    rng, picked = np.random.default_rng([seed, *kind.encode()]), []
+    best, pick = OnGpu.schedule, pick_from(rng, family, word, picked)
+
+    def pick_if_any(target, *step):
+        with suppress(NoSuchCandidate):
+            picked.clear()
+            return pick(target, *step)
+        return best(target, *step)
+
+    monkeypatch.setattr(OnGpu, "schedule", pick_if_any)
+    while True:
+        x, w, options = random_layer(
+            rng, {"stream": 40_000, "tiled": 400_000}.get(family, 4_000_000)
+        )
+        channels = min(w[0] // options["groups"], w[1])
+        if channels >= {"stream": 1, "tiled": 3, "hopper": 40}[family] and math.prod(x[2:]) > 40 * (
+            family == "hopper"
+        ):
+            break
+    arrange = channels_last if rng.random() < 0.5 else np.copy
+    check_all_passes(
+        rng,
+        x,
+        w,
+        options,
+        dtype,
+        lambda v: upload(arrange(v) if v.ndim > 1 else v),
+        lambda v: v.get(),
+    )

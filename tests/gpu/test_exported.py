@@ -8,9 +8,11 @@ import numpy as np
 import pytest
 from arrays import upload, values
 
+import einsmith as es
 from einsmith.backends import PlannedForGpu, gpu_named
 from einsmith.export.cuda import export_cuda
 from einsmith.export.files import write_files
+from einsmith.frontends.formula import make_formula
 from einsmith.frontends.problem import make_problem, parse_sizes
 from einsmith.ir.dtypes import as_dtype
 from einsmith.runtime.plans import Policy
@@ -50,3 +52,19 @@ def test_exported_code(text, sizes, dtype, tmp_path, emulator_if_any):
     assert function(*pointers, None) == 0
     assert np.array_equal(arrays[-1].get(), expected.astype(dtype))
     assert function(ctypes.c_void_p(pointers[0].value + 8), *pointers[1:], None) == 1
+
+
+def test_an_exported_program(tmp_path, emulator_if_any):
+    text = "α[m,p] += relu(sum(int[c,2*p+r-1] * stream[m,c,r]) + NULL[m])  # */ oops"  # noqa: RUF001
+    sizes, device = {"m": 24, "p": 30, "c": 9, "r": 3}, gpu_named("cuda")
+    formula = make_formula(text, sizes)
+    plan = PlannedForGpu(formula, np.dtype("f"), Policy(fixes_shape=True), device).plan
+    write_files(export_cuda(text, plan, device, "f"), tmp_path)
+    build = emulator_if_any.build_export if emulator_if_any else build_with_nvcc
+    function = ctypes.CDLL(build(tmp_path, device.architecture)).f
+
+    rng = np.random.default_rng(0)
+    x, w, b, y = host = [values(rng, shape, "f") for shape in ((9, 60), (24, 9, 3), 24, (24, 30))]
+    arrays = list(map(upload, host))
+    assert function(*(ctypes.c_void_p(array.data.ptr) for array in arrays), None) == 0
+    assert np.array_equal(arrays[-1].get(), y + np.maximum(es.conv(x, w, b, 2, [(1, 0)]), 0))

@@ -9,6 +9,7 @@ from einsmith.bench import harness
 from einsmith.bench.cases import Case
 from einsmith.bench.setting import Setting
 from einsmith.cli.bench_report import print_report
+from einsmith.frontends.presets import read_problem
 from einsmith.frontends.problem import make_problem
 
 
@@ -51,12 +52,37 @@ def test_an_empty_sum(torch):
     assert es.einsum("ik,jk", a, a).tolist() == [[0] * 3] * 3
 
 
-def test_gradients_are_refused(torch):
-    x = integers(torch, 3, 3, dtype=torch.float32).requires_grad_()
-    with torch.no_grad():
-        assert torch.equal(es.einsum("ij,jk", x, x), x @ x)
-    with pytest.raises(ValueError, match="operand 0 requires a gradient"):
+def test_gradients(torch):
+    x, w = (
+        integers(torch, *shape, dtype=torch.float64).requires_grad_()
+        for shape in ((2, 3, 7), (4, 3, 3))
+    )
+    ours = es.einsum("nmp,mcr->", es.conv(x, w, stride=2, padding=1), w)
+    theirs = torch.einsum("nmp,mcr->", torch.conv1d(x, w, stride=2, padding=1), w)
+    assert all(map(torch.allclose, *(torch.autograd.grad(y, (x, w)) for y in (ours, theirs))))
+
+
+def test_a_tensor_with_no_memory_is_refused(torch):
+    x = integers(torch, 3, 3, dtype=torch.float32)
+    es.einsum("ij,jk", x, x)
+    x.untyped_storage().resize_(0)
+    with pytest.raises(TypeError, match="operand 0 cannot be read in place"):
         es.einsum("ij,jk", x, x)
+
+
+@pytest.mark.slow
+def test_reported_case_23_beyond_32_bits(torch, real_gpu):
+    if torch.cuda.mem_get_info()[0] < 20 << 30:
+        pytest.skip("it needs 20 GiB on the GPU")
+    x, w = (
+        torch.zeros(1, 2, 32800, 32800, device="cuda"),
+        integers(torch, 2, 1, 3, 3, dtype=torch.float32),
+    )
+    x[..., -9:, -9:] = integers(torch, 1, 2, 9, 9, dtype=torch.float32)
+    result = es.conv(x, w, padding=1, groups=2)
+    expected = es.conv(x[..., -10:, -10:].cpu(), w.cpu(), padding=1, groups=2)
+    assert torch.equal(result[..., -10:, -10:].cpu(), expected)
+    assert result.sum() == expected.sum().cuda()
 
 
 @pytest.mark.parametrize("shape", [(40, 8), (4, 30_000), (1024, 512)])
@@ -104,9 +130,15 @@ def test_bench(torch, monkeypatch, capsys):
     monkeypatch.setattr(gpu_worker, "_COPY_BYTES", 4096)
     monkeypatch.setattr(gpu_worker, "DEVICE", torch.zeros(1).cuda().untyped_storage().device)
     cases = [Case("small", make_problem("abk,kc->cab", {"a": 5, "b": 6, "c": 7, "k": 8}))]
+    cases.append(
+        Case(
+            "layer",
+            read_problem("conv", {"c": 2, "m": 3, "h": 5, "r": 3}, "filter-grad", "channels-last"),
+        )
+    )
     report = harness.run_benchmark(cases, Setting("float32", 1, on_gpu=True), ["torch"], False)
-    (row,) = report["cases"]
-    assert row["correct"]
+    row, layer = report["cases"]
+    assert row["correct"] is layer["correct"] is True
     assert row["speedup"] == row["peers"]["torch"]["seconds"] / row["seconds"]
     assert report["summary"]["compiled_speedup"] == pytest.approx(
         row["seconds"] / row["compiled_seconds"]

@@ -5,9 +5,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from einsmith.frontends.problem import Problem, make_problem, parse_sizes
+from einsmith.frontends.files import read_text
+from einsmith.frontends.presets import AnyProblem, read_problem
+from einsmith.frontends.problem import parse_sizes
 
-MAX_FILE_BYTES = 16 << 20
+MAX_FILE_CHARACTERS = 16 << 20
 
 _SEPARATORS = ",;\t|"
 _REQUIRED = ("subscripts", "sizes")
@@ -15,22 +17,12 @@ _REQUIRED = ("subscripts", "sizes")
 
 class Case(NamedTuple):
     name: str
-    problem: Problem
+    problem: AnyProblem
 
 
 def read_cases(path: Path) -> list[Case]:
     """Rows above the header, empty rows, `#` comments and other columns are passed over."""
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            text = file.read(MAX_FILE_BYTES + 1)
-    except UnicodeDecodeError:
-        raise ValueError(f"{path} is not UTF-8 text; save it as 'CSV UTF-8'") from None
-    except OSError as error:
-        raise ValueError(f"cannot read {path}: {error.strerror}") from None
-    if len(text) > MAX_FILE_BYTES:
-        raise ValueError(f"{path} is larger than {MAX_FILE_BYTES >> 20} MiB, which is the limit")
-
-    lines = text.split("\n")
+    lines = read_text(path, MAX_FILE_CHARACTERS).split("\n")
     start, separator, header = _find_header(path, lines)
     cases: list[Case] = []
     for number, cells in _rows(path, lines, start, separator):
@@ -80,5 +72,5 @@ def _case(header: list[str], cells: list[str], default_name: str) -> Case:
     row = dict(zip(header, cells, strict=False))
     if not row.get("subscripts"):
         raise ValueError("the subscripts are missing")
-    problem = make_problem(row["subscripts"], parse_sizes(row.get("sizes", "")))
+    problem = read_problem(row["subscripts"], parse_sizes(row.get("sizes", "")))
     return Case(row.get("name") or default_name, problem)

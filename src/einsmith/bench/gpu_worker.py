@@ -12,8 +12,12 @@ import torch
 
 import einsmith
 from einsmith.backends import PlannedForGpu, gpu_named
+from einsmith.bench import layers
+from einsmith.bench.problems import elements_of, has_channels_last, stored_shapes
 from einsmith.bench.setting import OURS, Setting
-from einsmith.frontends.problem import Problem, make_problem
+from einsmith.frontends.presets import AnyProblem, Layer, read_problem
+from einsmith.frontends.problem import Problem
+from einsmith.ir.dtypes import as_dtype
 from einsmith.runtime.plans import Policy
 
 Call = Callable[..., Any]
@@ -56,6 +60,10 @@ class GpuWorker:
         if not torch.cuda.is_available():
             raise RuntimeError("PyTorch finds no GPU")
         torch.backends.cuda.matmul.allow_tf32 = bool(setting.precision)
+        torch.backends.cudnn.allow_tf32, torch.backends.cudnn.benchmark = (
+            bool(setting.precision),
+            True,
+        )
         # 16-bit products must be summed in float32, as ours are.
         torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
         torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
@@ -72,37 +80,47 @@ class GpuWorker:
     def machine(self) -> str:
         return str(torch.cuda.get_device_name())
 
-    def build(self, problems: list[tuple[str, dict[str, int]]]) -> None:
+    def build(self, problems: list[list[Any]]) -> None:
         """Compiles the kernels of all the cases side by side."""
 
-        def build_one(problem: tuple[str, dict[str, int]], fixes_shape: bool) -> None:
-            self._planned(make_problem(*problem), fixes_shape).build()
+        def build_one(problem: list[Any], fixes_shape: bool) -> None:
+            self._planned(read_problem(*problem), fixes_shape).build()
 
         with ThreadPoolExecutor() as pool:
             for fixes_shape in (False, True):
                 list(pool.map(partial(build_one, fixes_shape=fixes_shape), problems))
 
-    def _planned(self, problem: Problem, fixes_shape: bool) -> PlannedForGpu:
+    def _planned(self, problem: AnyProblem, fixes_shape: bool) -> PlannedForGpu:
         device = gpu_named("cuda")
         assert device
         policy = Policy(allows_tf32=bool(self._setting.precision), fixes_shape=fixes_shape)
         return PlannedForGpu(problem, self._setting.dtype, policy, device)
 
-    def load(self, subscripts: str, sizes: dict[str, int], dtype: str) -> None:
-        self._text, self._problem = subscripts, make_problem(subscripts, sizes)
-        self._shape = self._problem.shape_of(self._problem.subscripts.output)
-        element = getattr(torch, dtype)
-        sets = min(
-            _MOST_SETS, ceil(_ROTATED_BYTES / (1 + self._problem.elements * element.itemsize))
-        )
+    def load(self, encoded: list[Any], dtype: str) -> None:
+        self._problem = problem = read_problem(*encoded)
+        self._text, element = problem.text, getattr(torch, dtype)
+        if isinstance(problem, Problem):
+            self._shape = problem.shape_of(problem.subscripts.output)
+        size = 1 + elements_of(problem, as_dtype(dtype)) * element.itemsize
         torch.manual_seed(0)
-        self._sets = [
-            [torch.randn(shape, dtype=element, device=DEVICE) for shape in self._problem.shapes]
-            for _ in range(sets)
-        ]
+
+        def operand(shape: tuple[int, ...]) -> Any:
+            tensor = torch.randn(shape, dtype=element, device=DEVICE)
+            return tensor.movedim(-1, 1) if has_channels_last(problem) else tensor
+
+        shapes, sets = (
+            stored_shapes(problem, as_dtype(dtype)),
+            min(_MOST_SETS, ceil(_ROTATED_BYTES / size)),
+        )
+        self._sets = [list(map(operand, shapes)) for _ in range(sets)]
         self._calls = [self._call_on(operands) for operands in self._sets]
 
     def _call_on(self, operands: list[Any]) -> Call:
+        if isinstance(self._problem, Layer) and self._peer == "torch":
+            return layers.torch_call(self._problem, operands)
+        if not isinstance(self._problem, Problem):
+            dtype, precision = self._setting.dtype_name, self._setting.precision
+            return layers.our_call(self._problem, operands, dtype, False, "cuda", precision)
         if self._peer == "torch":
             return partial(torch.einsum, self._text, *operands)
         if self._peer == "cutensor":
@@ -143,7 +161,7 @@ class GpuWorker:
             "any_layout_seconds": any_layout,
             "host_seconds": host,
         }
-        if not result.is_contiguous():
+        if isinstance(self._problem, Problem) and not result.is_contiguous():
             calls = [lambda call=call: call().contiguous() for call in self._calls]
             answer["seconds"] = _device_and_host_seconds(calls, seconds)[0]
         if sample:
@@ -162,7 +180,7 @@ class GpuWorker:
 
     def time_compiled(self, seconds: float) -> float:
         """With the extents compiled in."""
-        dtype, _, _, precision = self._setting
+        dtype, precision = self._setting.dtype_name, self._setting.precision
         kernel = einsmith.compile(
             self._text, self._problem.sizes, dtype=dtype, target="cuda", precision=precision
         )

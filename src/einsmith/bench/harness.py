@@ -11,17 +11,19 @@ import numpy as np
 from einsmith.bench import recorded
 from einsmith.bench.cases import Case
 from einsmith.bench.peers import peers_for
+from einsmith.bench.problems import elements_of, encoded, useful_flops
 from einsmith.bench.processes import PeerFailure, PeerProcess
 from einsmith.bench.setting import OURS, Setting
 from einsmith.bench.summary import Facts, summarise
-from einsmith.explanation.report import flops_of
+from einsmith.frontends.formula import Formula
+from einsmith.frontends.presets import AnyProblem
 from einsmith.frontends.problem import Problem, make_problem
 from einsmith.ir.dtypes import DType, name_of, summed_in
-from einsmith.runtime.plans import ALWAYS_KERNELS, OnCpu, plan_problem
 
 _HOPELESS = 10  # times the best other peer
 _CALIBRATION_SIDE = {False: 1536, True: 6144}  # on a CPU, and on a GPU
-_QUICK_SECONDS = 160
+_UNCALIBRATED = ("numpy-plain", "onnxruntime")
+QUICK_SECONDS = 160
 _PLAIN_LOOP_SECONDS = 7e-10  # about what an iteration of NumPy's plain loop takes at best
 
 
@@ -37,20 +39,18 @@ class Floor(NamedTuple):
     flops_per_second: float
     bytes_per_second: float
 
-    def seconds(self, problem: Problem, dtype: DType) -> float:
+    def seconds(self, problem: AnyProblem, dtype: DType) -> float:
         """No program beats its arithmetic at the peak rate, or one pass over its tensors."""
-        steps = plan_problem(problem, dtype, ALWAYS_KERNELS, OnCpu(threads=1)).steps
-        flops = sum(flops_of(step.schedule.view) for step in steps if step.schedule)
-        traffic = problem.elements * dtype.itemsize
+        flops, traffic = useful_flops(problem, dtype), elements_of(problem, dtype) * dtype.itemsize
         return max(flops / self.flops_per_second, traffic / self.bytes_per_second)
 
 
 class Harness:
-    def __init__(self, processes: dict[str, PeerProcess], setting: Setting, quick: bool) -> None:
+    def __init__(self, processes: dict[str, PeerProcess], setting: Setting, quick: float) -> None:
         self._processes, self._setting, self._dtype = processes, setting, setting.dtype
         self._uses_records = False
         self._effort = QUICK if quick else THOROUGH
-        self.deadline = monotonic() + _QUICK_SECONDS if quick else inf
+        self.deadline = monotonic() + quick if quick else inf
 
     def _ask(self, name: str, method: str, *arguments: Any, limit: float = inf) -> Any:
         limit = min(limit, max(self.deadline - monotonic(), 0.1))
@@ -58,12 +58,12 @@ class Harness:
             method, *arguments, timeout=None if limit == inf else limit
         )
 
-    def _load(self, name: str, problem: Problem, dtype: DType) -> None:
-        self._ask(name, "load", str(problem.subscripts), dict(problem.sizes), name_of(dtype))
+    def _load(self, name: str, problem: AnyProblem, dtype: DType) -> None:
+        self._ask(name, "load", encoded(problem), name_of(dtype))
 
     def calibrate(self) -> tuple[Floor, Facts]:
         """A peer far below the best on a plain matrix product is probably set up badly."""
-        _, threads, on_gpu, _ = self._setting
+        threads, on_gpu = self._setting.threads, self._setting.on_gpu
         dtype = self._dtype
         if not on_gpu:
             dtype = summed_in(dtype) if dtype.kind in "fc" else np.dtype(float)
@@ -73,7 +73,7 @@ class Harness:
         for name in list(self._processes):
             try:
                 peers[name] = {"library": self._ask(name, "describe")}
-                if name != "numpy-plain":
+                if name not in _UNCALIBRATED:
                     self._load(name, product, dtype)
                 if name == OURS:
                     self._ask(OURS, "route")
@@ -83,7 +83,7 @@ class Harness:
                 peers[name] = {"library": f"left out: {failure}"}
                 self._processes.pop(name).close()
         for name in [
-            name for name in self._processes if name != "numpy-plain"
+            name for name in self._processes if name not in _UNCALIBRATED
         ] * self._effort.rounds:
             with suppress(PeerFailure):
                 rate = flops / self._ask(name, "time", 0.2, False)["any_layout_seconds"]
@@ -100,7 +100,7 @@ class Harness:
     def build(self, cases: Sequence[Case]) -> None:
         """A GPU has many kernels. A case whose own cannot be built says so in its turn."""
         with suppress(PeerFailure):
-            self._ask(OURS, "build", [(str(x.subscripts), dict(x.sizes)) for _, x in cases])
+            self._ask(OURS, "build", [encoded(case.problem) for case in cases])
 
     def measure(self, case: Case, floor_seconds: float) -> Facts:
         problem = case.problem
@@ -114,7 +114,7 @@ class Harness:
         self._load(OURS, problem, self._dtype)
         route = self._ask(OURS, "route")
         peers = peers_for(self._setting.on_gpu)
-        names = [name for name in self._processes if peers[name].applies_to(problem)]
+        names = [name for name in self._processes if peers[name].applies_to(problem, self._setting)]
         for name in names:
             patience = _HOPELESS * best_peer()
             if (
@@ -135,7 +135,8 @@ class Harness:
                     raise
                 skipped[name] = str(failure)
 
-        into_out = self._ask(OURS, "time_into_out", self._effort.seconds)
+        has_out = isinstance(problem, Problem)
+        into_out = self._ask(OURS, "time_into_out", self._effort.seconds) if has_out else inf
         for _ in range(1, 2 if times[OURS]["seconds"] > 1 else self._effort.rounds):
             for name, best in times.items():
                 if name == OURS or best["any_layout_seconds"] < 3 * best_peer():
@@ -143,7 +144,11 @@ class Harness:
                     times[name] = {key: min(best[key], again[key]) for key in best}
             if into_out < 1:
                 into_out = min(into_out, self._ask(OURS, "time_into_out", self._effort.seconds))
-        compiled = self._setting.on_gpu and self._ask(OURS, "time_compiled", self._effort.seconds)
+        compiled = (
+            self._setting.on_gpu
+            and has_out
+            and self._ask(OURS, "time_compiled", self._effort.seconds)
+        )
         for name in names:
             if self._processes[name].is_running:
                 self._ask(name, "unload")
@@ -151,10 +156,11 @@ class Harness:
         if self._uses_records and (seconds := recorded.recorded_seconds(case, self._setting)):
             times[recorded.NAME] = {"seconds": seconds, "any_layout_seconds": seconds}
         ours, host = times[OURS]["seconds"], times.pop(OURS).get("host_seconds")
+        into_out = into_out if has_out else ours
         any_layout = min((x["any_layout_seconds"] for x in times.values()), default=None)
         return {
             "route": route,
-            "correct": self._agrees(samples),
+            "correct": self._agrees(problem, samples),
             "seconds": ours,
             "into_out_seconds": into_out,
             **({"compiled_seconds": compiled, "host_seconds": host} if compiled else {}),
@@ -167,11 +173,12 @@ class Harness:
             "skipped": skipped,
         }
 
-    def _agrees(self, samples: dict[str, list[float]]) -> bool | None:
-        """Compares sampled elements of our result with the reference's; None if it gave none."""
-        if self._setting.reference not in samples:
+    def _agrees(self, problem: AnyProblem, samples: dict[str, list[float]]) -> bool | None:
+        """Compares sampled elements of our result with a peer's, unless the calls have added to it."""
+        known = [name for name in ("numpy", "torch") if name in samples]
+        if not known or (isinstance(problem, Formula) and problem.workload(self._dtype).changed):
             return None
-        ours, reference = np.array(samples[OURS]), np.array(samples[self._setting.reference])
+        ours, reference = np.array(samples[OURS]), np.array(samples[known[0]])
         scale = np.abs(reference[np.isfinite(reference)]).max(initial=0)
         return np.allclose(
             ours, reference, rtol=0, atol=self._setting.tolerance * scale, equal_nan=True
@@ -182,12 +189,21 @@ def run_benchmark(
     cases: Sequence[Case],
     setting: Setting,
     peers: Sequence[str],
-    quick: bool,
+    quick: float,
     track: Callable[[Sequence[Case]], Iterable[Case]] = iter,
 ) -> Facts:
-    """`track` sees each case as it starts, to show progress."""
+    """`quick` is a limit in seconds, or 0. `track` sees each case as it starts, to show progress."""
     with ExitStack() as stack:
-        names = [x for x in peers_for(setting.on_gpu) if x in (OURS, setting.reference, *peers)]
+        names = [
+            name
+            for name, peer in peers_for(setting.on_gpu).items()
+            if name in (OURS, setting.reference, *peers)
+            and (
+                name == setting.reference
+                or any(peer.applies_to(x, setting) for _, x in cases)
+                or name == "blas"
+            )
+        ]
         processes = {x: stack.enter_context(closing(PeerProcess(x, setting))) for x in names}
         harness = Harness(processes, setting, quick)
         floor, libraries = harness.calibrate()
@@ -205,7 +221,7 @@ def run_benchmark(
                 if monotonic() < harness.deadline:
                     measured[id(case)] = {"error": str(failure)}
     rows = [
-        {"name": case.name, "subscripts": str(case.problem.subscripts), "sizes": case.problem.sizes}
+        {"name": case.name, "subscripts": case.problem.text, "sizes": case.problem.sizes}
         | measured[id(case)]
         for case in cases
         if id(case) in measured

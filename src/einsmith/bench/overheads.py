@@ -16,10 +16,11 @@ from einsmith.bench.peers import environment_for
 from einsmith.bench.suites import suite
 from einsmith.bench.worker import make_operands
 from einsmith.frontends.equation import bind
-from einsmith.frontends.problem import make_problem
+from einsmith.frontends.problem import Problem, make_problem
 from einsmith.frontends.subscripts import parse
 from einsmith.runtime import dispatch
-from einsmith.runtime.plans import DEFAULT, Layout
+from einsmith.runtime.layout import Layout
+from einsmith.runtime.plans import DEFAULT
 
 _TIME_IMPORT = (
     "import numpy, time; start = time.perf_counter(); from einsmith import einsum; "
@@ -78,7 +79,10 @@ def planning() -> dict[str, float]:
         return perf_counter() - start
 
     problems = [case.problem for name in ("tccg", "irregular") for case in suite(name, 0)]
-    rounds = [[time_once(str(x.subscripts), x.shapes) for x in problems] for _ in range(5)]
+    rounds = [
+        [time_once(str(x.subscripts), x.shapes) for x in problems if isinstance(x, Problem)]
+        for _ in range(5)
+    ]
     times = list(map(min, zip(*rounds, strict=True)))
     return {"planning_median_seconds": median(times), "planning_worst_seconds": max(times)}
 

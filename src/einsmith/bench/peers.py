@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from einsmith.bench.setting import OURS
+from einsmith.bench.setting import OURS, Setting
+from einsmith.frontends.presets import AnyProblem, Layer
 from einsmith.frontends.problem import Problem
 from einsmith.ir.dtypes import Array
 from einsmith.targets.cpu.machine import supported_instruction_sets
@@ -54,7 +55,13 @@ def _tblis(text: str, operands: Sequence[Array], shape: tuple[int, ...]) -> Cont
     return Contender(lambda: pytblis.einsum(text, *operands, out=np.empty(shape, dtype)))
 
 
-def _is_matrix_product(problem: Problem) -> bool:
+def _is_einsum(problem: AnyProblem, setting: Setting) -> bool:
+    return isinstance(problem, Problem)
+
+
+def _is_matrix_product(problem: AnyProblem, setting: Setting) -> bool:
+    if not isinstance(problem, Problem):
+        return False
     inputs, output = problem.subscripts.inputs, problem.subscripts.output
     if list(map(len, (*inputs, output))) != [2, 2, 2] or len(problem.sizes) != 3:
         return False
@@ -62,28 +69,45 @@ def _is_matrix_product(problem: Problem) -> bool:
     return k == same_k and output == (m, n)
 
 
+def _suits_numpy(problem: AnyProblem, setting: Setting) -> bool:
+    """It is far behind on a convolution, so there it serves only to check us if PyTorch cannot."""
+    return not (isinstance(problem, Layer) and is_installed(PEERS["torch"]))
+
+
+def _suits_torch(problem: AnyProblem, setting: Setting) -> bool:
+    return isinstance(problem, Problem | Layer)
+
+
+def _suits_onnxruntime(problem: AnyProblem, setting: Setting) -> bool:
+    return setting.constant_weights and setting.dtype_name == "float32"
+
+
+def _is_pair(problem: AnyProblem, setting: Setting) -> bool:
+    return isinstance(problem, Problem) and len(problem.shapes) == 2
+
+
 class Peer(NamedTuple):
     module: str
-    set_up: Callable[[str, Sequence[Array], tuple[int, ...]], Contender] | None
-    applies_to: Callable[[Problem], bool] = lambda problem: True
+    set_up: Callable[[str, Sequence[Array], tuple[int, ...]], Contender] | None  # for subscripts
+    applies_to: Callable[[AnyProblem, Setting], bool] = lambda problem, setting: True
 
 
 # In the order in which they run: those likely to be quick first, to set the others a time limit.
 PEERS = {
     OURS: Peer("einsmith", _einsmith),
-    "numpy": Peer("numpy", _numpy),
+    "numpy": Peer("numpy", _numpy, _suits_numpy),
     "blas": Peer("numpy", _blas, _is_matrix_product),
-    "torch": Peer("torch", _torch),
-    "tblis": Peer("pytblis", _tblis),
-    "numpy-plain": Peer("numpy", _numpy_plain),
+    "torch": Peer("torch", _torch, _suits_torch),
+    "onnxruntime": Peer("onnxruntime", None, _suits_onnxruntime),
+    "tblis": Peer("pytblis", _tblis, _is_einsum),
+    "numpy-plain": Peer("numpy", _numpy_plain, _is_einsum),
 }
-
 
 # gpu_worker.py sets these up.
 GPU_PEERS = {
     OURS: Peer("einsmith", None),
-    "torch": Peer("torch", None),
-    "cutensor": Peer("nvmath", None, lambda problem: len(problem.shapes) == 2),
+    "torch": Peer("torch", None, _suits_torch),
+    "cutensor": Peer("nvmath", None, _is_pair),
 }
 
 

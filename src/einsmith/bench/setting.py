@@ -14,6 +14,7 @@ class Setting(NamedTuple):
     threads: int
     on_gpu: bool = False
     precision: str | None = None
+    constant_weights: bool = False
 
     @property
     def dtype(self) -> DType:

@@ -9,7 +9,7 @@ from pathlib import Path
 from einsmith.bench.cases import Case, read_cases
 from einsmith.frontends.problem import Problem, make_problem
 
-_PUBLISHED = ("tccg", "tccg-all", "irregular", "gemms")
+_PUBLISHED = ("tccg", "tccg-all", "irregular", "gemms", "convs", "vgg16", "resnet18")
 
 
 def _published(name: str) -> list[Case]:
@@ -29,6 +29,7 @@ def _shuffled(seed: int) -> list[Case]:
     draw = random.Random(seed)
     cases = []
     for name, problem in _published("tccg"):
+        assert isinstance(problem, Problem)
         work = prod(problem.sizes.values())
         shrink = min(0.9, (2e9 / work) ** (1 / len(problem.sizes)))
         sizes = {x: int(n * shrink * draw.uniform(0.85, 1.1)) | 1 for x, n in problem.sizes.items()}

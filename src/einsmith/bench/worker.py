@@ -15,11 +15,17 @@ from typing import Any
 import numpy as np
 
 import einsmith
+from einsmith.backends import PlannedForCpu
+from einsmith.bench import layers
 from einsmith.bench.peers import PEERS, Contender
-from einsmith.bench.setting import Setting
-from einsmith.frontends.problem import Problem, make_problem
+from einsmith.bench.problems import has_channels_last, stored_shapes
+from einsmith.bench.setting import OURS, Setting
+from einsmith.frontends.formula import Formula
+from einsmith.frontends.presets import AnyProblem, Layer, read_problem
+from einsmith.frontends.problem import Problem
 from einsmith.ir.dtypes import Array
 from einsmith.runtime import dispatch
+from einsmith.runtime.plans import ALWAYS_KERNELS
 from einsmith.targets.cpu.machine import this_machine
 
 _SAMPLES = 2048
@@ -35,14 +41,14 @@ def _random_values(dtype: str) -> Array:
     return np.asarray(values.astype(dtype))
 
 
-def make_operands(problem: Problem, dtype: str) -> list[Array]:
+def make_operands(problem: AnyProblem, dtype: str) -> list[Array]:
     values = _random_values(dtype)
-    operands = [np.empty(shape, dtype) for shape in problem.shapes]
+    operands = [np.empty(shape, dtype) for shape in stored_shapes(problem, np.dtype(dtype))]
     for at, operand in enumerate(operands):
         source, flat = values[at * 1009 % len(values) :], operand.reshape(-1)
         for start in range(0, flat.size, len(source)):
             flat[start : start + len(source)] = source[: flat.size - start]
-    return operands
+    return [np.moveaxis(x, -1, 1) for x in operands] if has_channels_last(problem) else operands
 
 
 def _best_times(contender: Contender, seconds: float) -> tuple[list[float], Any]:
@@ -64,8 +70,8 @@ def _best_times(contender: Contender, seconds: float) -> tuple[list[float], Any]
 class Worker:
     """Each public method is a request."""
 
-    def __init__(self, peer: str) -> None:
-        self._peer = PEERS[peer]
+    def __init__(self, peer: str, setting: Setting) -> None:
+        self._name, self._peer, self._setting = peer, PEERS[peer], setting
         self._version = getattr(importlib.import_module(self._peer.module), "__version__", "")
         self.unload()
 
@@ -83,12 +89,29 @@ class Worker:
     def machine(self) -> str:
         return f"{this_machine().name}, {this_machine().isa.name}"
 
-    def load(self, subscripts: str, sizes: dict[str, int], dtype: str) -> None:
-        problem = make_problem(subscripts, sizes)
-        self._text, self._operands = subscripts, make_operands(problem, dtype)
-        self._shape = problem.shape_of(problem.subscripts.output)
-        assert self._peer.set_up
-        self._contender = self._peer.set_up(subscripts, self._operands, self._shape)
+    def load(self, encoded: list[Any], dtype: str) -> None:
+        self._problem = problem = read_problem(*encoded)
+        self._dtype, self._operands = dtype, make_operands(problem, dtype)
+        if isinstance(problem, Problem):
+            self._shape = problem.shape_of(problem.subscripts.output)
+            assert self._peer.set_up
+            self._contender = self._peer.set_up(problem.text, self._operands, self._shape)
+        else:
+            self._contender = Contender(self._program_call(problem))
+
+    def _program_call(self, problem: Layer | Formula) -> layers.Call:
+        if self._name == OURS:
+            return layers.our_call(
+                problem, self._operands, self._dtype, self._setting.constant_weights
+            )
+        if self._name == "numpy":
+            return layers.numpy_call(problem, self._operands)
+        assert isinstance(problem, Layer)
+        if self._name == "onnxruntime":
+            return layers.onnxruntime_call(problem, self._operands, self._setting.threads)
+        import torch
+
+        return layers.torch_call(problem, list(map(torch.from_numpy, self._operands)))
 
     def unload(self) -> None:
         self._operands = []
@@ -96,7 +119,11 @@ class Worker:
 
     def route(self) -> str:
         """Also compiles whatever the call needs, so that no timing includes that."""
-        return dispatch.route_of(self._text, self._operands)
+        if isinstance(self._problem, Problem):
+            return dispatch.route_of(self._problem.text, self._operands)
+        self._contender.compute()
+        dtype = np.dtype(self._dtype)
+        return PlannedForCpu(self._problem, dtype, ALWAYS_KERNELS, self._setting.threads).plan.route
 
     def time(self, seconds: float, sample: bool) -> dict[str, Any]:
         (any_layout, contiguous), result = _best_times(self._contender, seconds)
@@ -113,7 +140,7 @@ class Worker:
 
     def time_into_out(self, seconds: float) -> float:
         out = np.ones(self._shape, self._operands[0].dtype)
-        contender = Contender(lambda: einsmith.einsum(self._text, *self._operands, out=out))
+        contender = Contender(lambda: einsmith.einsum(self._problem.text, *self._operands, out=out))
         return _best_times(contender, seconds)[0][1]
 
     def copy_bandwidth(self, threads: int) -> float:
@@ -128,7 +155,7 @@ class Worker:
 def _worker(peer: str, encoded_setting: str) -> object:
     setting = Setting(*json.loads(encoded_setting))
     if not setting.on_gpu:
-        return Worker(peer)
+        return Worker(peer, setting)
     from einsmith.bench.gpu_worker import GpuWorker
 
     return GpuWorker(peer, setting)

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
-from os.path import isfile
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
@@ -12,28 +12,35 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from einsmith.backends import gpu_named
 from einsmith.bench.cases import Case, read_cases
-from einsmith.bench.harness import run_benchmark
+from einsmith.bench.harness import QUICK_SECONDS, run_benchmark
 from einsmith.bench.overheads import measure_overheads
 from einsmith.bench.peers import is_installed, peers_for
+from einsmith.bench.problems import elements_of
 from einsmith.bench.processes import PeerFailure
 from einsmith.bench.setting import Setting
 from einsmith.bench.suites import SUITES, suite
 from einsmith.cli import bench_report
 from einsmith.cli.common import (
+    PROBLEM_HELP,
     AsJson,
     DTypeName,
+    LayoutName,
     Precision,
     Sizes,
     Target,
     Threads,
+    Which,
+    is_file,
     plain_console,
     print_json,
     problem_from,
 )
+from einsmith.frontends.convolution import Pass
+from einsmith.frontends.presets import PRESETS, Layer, in_variant
 from einsmith.ir.dtypes import BFLOAT16, name_of
 from einsmith.kernel import kernel_dtype
+from einsmith.runtime.layout import Layout, check_fits
 from einsmith.runtime.options import allows_tf32
-from einsmith.runtime.plans import Layout, check_fits
 from einsmith.runtime.threads import get_num_threads
 
 OVERHEADS = "overheads"
@@ -42,7 +49,7 @@ _NAMES = ", ".join((*SUITES, OVERHEADS))
 
 def bench(
     problem: Annotated[
-        str, typer.Argument(help=f"Einsum subscripts in quotes, a CSV file, or one of: {_NAMES}.")
+        str, typer.Argument(help=f"{PROBLEM_HELP}; a CSV file; or one of: {_NAMES}.")
     ] = "tccg",
     sizes: Sizes = None,
     dtype: DTypeName = "float64",
@@ -57,6 +64,14 @@ def bench(
         str | None, typer.Option(help="As in 'torch,tblis'. By default, all that are installed.")
     ] = None,
     seed: Annotated[int, typer.Option(help="For the generated suites.")] = 0,
+    which: Which = "forward",
+    layout: LayoutName = "channels-first",
+    constant_weights: Annotated[
+        bool, typer.Option("--constant-weights", help="Compile a convolution's weights in.")
+    ] = False,
+    seconds: Annotated[
+        float, typer.Option(min=1, help="The time that --quick may take.")
+    ] = QUICK_SECONDS,
     as_json: AsJson = False,
 ) -> None:
     """Run, check and time contractions beside the peers and the floor."""
@@ -70,11 +85,26 @@ def bench(
         (print_json if as_json else bench_report.print_overheads)(figures)
         return
 
-    cases = _select(_cases(problem, sizes, seed), only)
+    cases = _select(_cases(problem, sizes, seed, which, layout), only)
+    setting = setting._replace(constant_weights=constant_weights)
     for case in cases:
-        check_fits(Layout((case.problem.elements,), (), setting.dtype), f"the data of {case.name}")
+        is_plain_layer = (
+            isinstance(case.problem, Layer)
+            and case.problem.asked is Pass.FORWARD
+            and not case.problem.channels_last
+        )
+        if constant_weights and (setting.on_gpu or not is_plain_layer):
+            raise ValueError(
+                "--constant-weights is for the forward pass of a convolution, with channels first, on a CPU"
+            )
+        check_fits(
+            Layout((elements_of(case.problem, setting.dtype),), (), setting.dtype),
+            f"the data of {case.name}",
+        )
     try:
-        report = run_benchmark(cases, setting, _peers(peers, setting), quick, _with_progress)
+        report = run_benchmark(
+            cases, setting, _peers(peers, setting), quick * seconds, _with_progress
+        )
     except PeerFailure as failure:
         sys.exit(f"einsmith: cannot run the benchmark: {failure}")
     (print_json if as_json else bench_report.print_report)(report)
@@ -95,16 +125,20 @@ def _setting(dtype: str, target: str, precision: str | None, threads: int) -> Se
     return Setting(name_of(element_type), threads, on_gpu, "tf32" if lowers else None)
 
 
-def _cases(problem: str, sizes: Sequence[str] | None, seed: int) -> list[Case]:
-    if isfile(problem) or problem.lower().endswith((".csv", ".tsv")) or "/" in problem:
+def _cases(
+    problem: str, sizes: Sequence[str] | None, seed: int, which: str, layout: str
+) -> list[Case]:
+    if problem.lower().endswith((".csv", ".tsv")) or (is_file(problem) and not sizes):
         if sizes:
             raise ValueError(f"{problem} gives its own sizes, so {sizes[0]!r} has no place")
-        return read_cases(Path(problem))
-    if not sizes and problem.lower() in SUITES:
-        return suite(problem.lower(), seed)
-    if not sizes and problem.isalpha():
+        cases = read_cases(Path(problem))
+    elif not sizes and problem.lower() in SUITES:
+        cases = suite(problem.lower(), seed)
+    elif not sizes and problem.isalpha() and problem.lower() not in PRESETS:
         raise ValueError(f"{problem!r} is not a file, subscripts with sizes, or one of: {_NAMES}")
-    return [Case(problem, problem_from(problem, sizes))]
+    else:
+        return [Case(" ".join(problem.split())[:60], problem_from(problem, sizes, which, layout))]
+    return [Case(name, in_variant(each, which, layout)) for name, each in cases]
 
 
 def _select(cases: list[Case], only: str) -> list[Case]:
@@ -122,6 +156,8 @@ def _peers(listed: str | None, setting: Setting) -> list[str]:
     for name in (setting.reference, *names):
         if name not in known:
             raise ValueError(f"there is no peer {name!r}; the peers are: {', '.join([*known][1:])}")
+        if name == "onnxruntime" and listed and not find_spec("onnx"):
+            raise ValueError("the peer 'onnxruntime' needs `pip install onnx` too")
         if name not in installed:
             package = known[name].module.replace("nvmath", "nvmath-python")
             raise ValueError(f"the peer {name!r} needs `pip install {package}`")

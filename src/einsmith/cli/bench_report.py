@@ -36,7 +36,7 @@ def print_report(report: Facts) -> None:
 def _table(report: Facts, every_peer: bool) -> Table:
     peers = list(report["summary"]["speedup_by_peer"]) if every_peer else []
     ours = {"einsmith": "seconds"} | (
-        {"compiled": "compiled_seconds"} if "target" in report else {}
+        {"compiled": "compiled_seconds"} if "compiled_speedup" in report["summary"] else {}
     )
     numbers = [*ours, *(peers or ["best peer"]), "speed-up", "over floor"]
     columns = [Column(name, justify="right", overflow="fold") for name in numbers]
@@ -69,7 +69,7 @@ def _summary(report: Facts) -> list[str]:
             f"  when peers may return any layout: {_times(summary['speedup_any_layout'])}",
             f"  over each peer, where it ran: {by_peer}",
             f"  worst: {_times(worst['speedup'])} on {worst['name']}",
-            f"Time into a given out=, over the floor: {_times(summary['over_floor'])}",
+            f"Time, into a given out= if there is one, over the floor: {_times(summary['over_floor'])}",
         ]
     if "compiled_speedup" in summary:
         lines += [

@@ -2,18 +2,33 @@
 
 import json
 from collections.abc import Sequence
+from os.path import isfile
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from rich.console import Console
 
-from einsmith.frontends.problem import Problem, make_problem, parse_sizes
+from einsmith.frontends.files import read_text
+from einsmith.frontends.notation import MAX_CHARACTERS, is_notation
+from einsmith.frontends.presets import PRESETS, AnyProblem, read_problem
+from einsmith.frontends.problem import parse_sizes
 
 Sizes = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="[SIZES]...", help="Each index's extent, as in a=53.", show_default=False
     ),
+]
+PROBLEM_HELP = (
+    f"Subscripts or index notation in quotes, a file of it, or one of: {', '.join(PRESETS)}"
+)
+ProblemText = Annotated[str, typer.Argument(metavar="PROBLEM", help=f"{PROBLEM_HELP}.")]
+Which = Annotated[
+    str, typer.Option("--pass", help="Of a preset: forward, input-grad or filter-grad.")
+]
+LayoutName = Annotated[
+    str, typer.Option("--layout", help="Of a convolution: channels-first or channels-last.")
 ]
 DTypeName = Annotated[str, typer.Option("--dtype", help="The element type.")]
 Target = Annotated[str, typer.Option(help="Where it runs: cpu, cuda, or as in cuda:sm_90.")]
@@ -26,8 +41,21 @@ Threads = Annotated[
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 
 
-def problem_from(subscripts: str, sizes: Sequence[str] | None) -> Problem:
-    return make_problem(subscripts, parse_sizes(" ".join(sizes or ())))
+def is_file(problem: str) -> bool:
+    return isfile(problem) or ("[" not in problem and "/" in problem)
+
+
+def problem_from(text: str, sizes: Sequence[str] | None, which: str, layout: str) -> AnyProblem:
+    extents = parse_sizes(" ".join(sizes or ()))
+    if not is_file(text) or text.lower() in PRESETS:
+        return read_problem(text, extents, which, layout)
+    program = read_text(Path(text), MAX_CHARACTERS)
+    try:
+        if not is_notation(program):
+            program = " ".join(line.partition("#")[0] for line in program.splitlines())
+        return read_problem(program, extents, which, layout)
+    except ValueError as error:
+        raise ValueError(f"{text}: {error}") from None
 
 
 def plain_console(stderr: bool = False) -> Console:

@@ -13,7 +13,8 @@ from einsmith.frontends.problem import make_problem
 from einsmith.runtime.plans import DEFAULT
 from einsmith.targets.cpu.machine import this_machine
 from einsmith.toolchain.cache import Cache, cache_folder
-from einsmith.toolchain.compilers import REMEDY, BuildError, find_compilers
+from einsmith.toolchain.compilers import find_compilers
+from einsmith.toolchain.errors import C_REMEDY, BuildError
 from einsmith.toolchain.nvrtc import nvrtc_version
 from einsmith.units import format_bytes
 
@@ -48,7 +49,7 @@ def _cpu_facts() -> dict[str, Any]:
     return {
         "works": problem is None,
         "problem": problem,
-        "remedy": problem and REMEDY,
+        "remedy": problem and C_REMEDY,
         "name": machine.name,
         "instruction_set": machine.isa.name,
         "cache_bytes": [machine.l1_bytes, machine.l2_bytes, machine.l3_bytes],

@@ -6,7 +6,17 @@ from typing import Annotated
 import typer
 
 from einsmith.backends import PlannedForGpu, gpu_named
-from einsmith.cli.common import AsJson, DTypeName, Precision, Sizes, print_json, problem_from
+from einsmith.cli.common import (
+    AsJson,
+    DTypeName,
+    LayoutName,
+    Precision,
+    ProblemText,
+    Sizes,
+    Which,
+    print_json,
+    problem_from,
+)
 from einsmith.export.files import write_files
 from einsmith.kernel import kernel_dtype
 from einsmith.runtime.options import allows_tf32
@@ -14,7 +24,7 @@ from einsmith.runtime.plans import Policy
 
 
 def emit(
-    problem: Annotated[str, typer.Argument(help="Einsum subscripts, in quotes.")],
+    problem: ProblemText,
     sizes: Sizes = None,
     target: Annotated[str, typer.Option(help="As in cuda:sm_90.")] = "cpu",
     name: Annotated[str, typer.Option(help="Of the function and its files.")] = "contraction",
@@ -23,17 +33,19 @@ def emit(
     ] = Path(),
     dtype: DTypeName = "float64",
     precision: Precision = None,
+    which: Which = "forward",
+    layout: LayoutName = "channels-first",
     as_json: AsJson = False,
 ) -> None:
     """Write a contraction as source that builds without einsmith."""
     from einsmith.export.cuda import export_cuda
 
-    parsed, device = problem_from(problem, sizes), gpu_named(target)
+    parsed, device = problem_from(problem, sizes, which, layout), gpu_named(target)
     if device is None:
         raise ValueError("emit writes CUDA only: give a target such as --target cuda:sm_90")
     policy = Policy(allows_tf32=allows_tf32(precision), fixes_shape=True)
     plan = PlannedForGpu(parsed, kernel_dtype(dtype), policy, device).plan
-    paths = write_files(export_cuda(str(parsed.subscripts), plan, device, name), output)
+    paths = write_files(export_cuda(parsed.text, plan, device, name), output)
     if as_json:
         print_json({"name": name, "files": list(map(str, paths))})
     else:

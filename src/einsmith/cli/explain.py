@@ -1,17 +1,16 @@
 """`einsmith explain`."""
 
-from typing import Annotated
-
-import typer
-
 from einsmith.backends import plan_for
 from einsmith.cli.common import (
     AsJson,
     DTypeName,
+    LayoutName,
     Precision,
+    ProblemText,
     Sizes,
     Target,
     Threads,
+    Which,
     print_json,
     problem_from,
 )
@@ -22,16 +21,21 @@ from einsmith.runtime.threads import get_num_threads
 
 
 def explain(
-    problem: Annotated[str, typer.Argument(help="Einsum subscripts, in quotes.")],
+    problem: ProblemText,
     sizes: Sizes = None,
     dtype: DTypeName = "float64",
     target: Target = "cpu",
     precision: Precision = None,
     threads: Threads = None,
+    which: Which = "forward",
+    layout: LayoutName = "channels-first",
     as_json: AsJson = False,
 ) -> None:
     """Show how a contraction would run, and what was rejected."""
-    parsed, policy = problem_from(problem, sizes), Policy(allows_tf32=allows_tf32(precision))
+    parsed, policy = (
+        problem_from(problem, sizes, which, layout),
+        Policy(allows_tf32=allows_tf32(precision)),
+    )
     planned = plan_for(target, parsed, kernel_dtype(dtype), policy, threads or get_num_threads())
     explained = planned.explain()
     if as_json:

@@ -33,7 +33,7 @@ def _step_facts(plan: Plan[Schedule], threads: int, at: int) -> Facts:
     step = plan.steps[at]
     chosen = step.schedule
     assert chosen
-    names = [factor.tensor for factor in step.statement.reads]
+    names = [factor.tensor for factor in step.statement.factors]
     every = all_schedules(chosen.view, chosen.machine, threads)
     return {
         "machine": f"{chosen.machine.name}, {chosen.machine.isa.name}",

@@ -31,10 +31,12 @@ def _step_facts(plan: Plan[Schedule], target: OnGpu, at: int) -> Facts:
     step = plan.steps[at]
     chosen, device = step.schedule, target.device
     assert chosen
-    names = [factor.tensor for factor in step.statement.reads]
+    names = [factor.tensor for factor in step.statement.factors]
     a, b = (names[-1], names[0]) if chosen.product.swapped else (names[0], names[-1])
     labels = {"A": a, "B": b, "C": step.statement.output.tensor}
-    candidates, pruned = target.rank(*plan.as_planned(at), at > 0 and plan.splits_at(at - 1))
+    candidates, pruned = target.rank(
+        *plan.as_planned(at), plan.layouts, at > 0 and plan.splits_at(at - 1)
+    )
     counted_apart = chosen.estimate.adding_seconds  # as the next step
     reasons = list({x.reason.split()[-1]: x for x in pruned}.values())
     return {

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Iterator
 from math import prod
 from typing import Any
 
-from einsmith.frontends.equation import RESULT
 from einsmith.ir.dtypes import name_of
 from einsmith.planning.view import C, View
 from einsmith.runtime.plans import Plan, S
@@ -34,9 +33,9 @@ def report(
     notes: Iterable[str] = (),
 ) -> Explanation:
     steps: list[Facts] = []
-    sizes = " ".join(f"{index}={extent}" for index, extent in plan.equation.sizes.items())
-    dtype = name_of(plan.layouts[RESULT].dtype)
-    lines = [f"{problem}  {sizes}  {dtype}", *notes]
+    sizes = " ".join(f"{index}={extent}" for index, extent in plan.own_sizes.items())
+    dtype = name_of(plan.layouts[plan.outputs[0]].dtype)
+    lines = [problem.strip() + ("\n" if "[" in problem else "  ") + f"{sizes}  {dtype}", *notes]
     for at, step in enumerate(plan.steps):
         facts: Facts = {"statement": str(step.statement), "route": step.route_name}
         if step.schedule is None:
@@ -54,7 +53,7 @@ def report(
     explanation = Explanation("\n".join(lines))
     explanation.data = {
         "problem": problem,
-        "sizes": dict(plan.equation.sizes),
+        "sizes": dict(plan.own_sizes),
         "dtype": dtype,
         **heading,
         "predicted_seconds": sum(step.get("predicted_seconds", 0) for step in steps),

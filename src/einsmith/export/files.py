@@ -2,7 +2,7 @@
 
 import re
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 MAX_NAME_LENGTH = 100
@@ -19,13 +19,51 @@ volatile wchar_t while xor xor_eq
 """
 
 
+# C's and CUDA's own headers declare these, some of them also with the suffix f or l.
+_LIBRARY_FUNCTIONS = """
+abs acos acosh asin asinh atan atan2 atanh cbrt ceil clock cos cosh div erf erfc exit exp exp2 fabs
+floor fma fmax fmin fmod free gamma hypot index j0 j1 jn log log10 log2 malloc max memcpy min modf nan
+norm pow printf rand remainder rint rnorm round rsqrt saturate select sin sinh sqrt tan tanh time trunc
+y0 y1 yn
+"""
+_OWN_NAMES = ("stream", "workspace", "error", "freeing_error", "array", "arrays", "einsmith")
+
+
+def identifiers(tensors: Iterable[str]) -> dict[str, str]:
+    """A distinct C name for each: its own, unless that could be a keyword, a type or a macro."""
+    names: dict[str, str] = {}
+    for tensor in tensors:
+        name = re.sub(r"[^A-Za-z0-9_]", lambda x: f"_u{ord(x[0]):04x}", tensor.replace("'", ""))
+        is_plain = re.fullmatch(
+            r"[A-HJ-Z][0-9]*|[a-z][a-z0-9_]*(?<!_t)", name
+        ) and not name.startswith("cuda")
+        if not is_plain or name in (
+            *_RESERVED.split(),
+            *_OWN_NAMES,
+            "errno",
+            "linux",
+            "unix",
+            "stdin",
+            "stdout",
+            "stderr",
+        ):
+            name = "tensor_" + name.strip("_")
+        while name in names.values():
+            name += "x"
+        names[tensor] = name
+    return names
+
+
 def check_name(name: str) -> None:
     if not re.fullmatch(rf"[A-Za-z][A-Za-z0-9_]{{0,{MAX_NAME_LENGTH - 1}}}", name):
         raise ValueError(
             f"{name!r:.120} cannot name a function: use a letter, and then up to "
             f"{MAX_NAME_LENGTH - 1} letters, digits and underscores"
         )
-    if name in _RESERVED.split():
+    functions = [
+        function + suffix for function in _LIBRARY_FUNCTIONS.split() for suffix in ("", "f", "l")
+    ]
+    if name in (*_RESERVED.split(), *functions):
         raise ValueError(f"{name!r} cannot name a function: C or C++ reserves it")
 
 

@@ -18,6 +18,10 @@ class Problem:
     sizes: Mapping[str, int]
 
     @property
+    def text(self) -> str:
+        return str(self.subscripts)
+
+    @property
     def shapes(self) -> tuple[Shape, ...]:
         return tuple(self.shape_of(labels) for labels in self.subscripts.inputs)
 
@@ -34,8 +38,7 @@ class Problem:
 def make_problem(text: str, sizes: Mapping[str, int]) -> Problem:
     if not isinstance(text, str):
         raise TypeError(f"the subscripts must be a string, not {type(text).__name__}")
-    if not isinstance(sizes, Mapping):
-        raise TypeError(f"sizes must map each index to its extent, not be {sizes!r:.80}")
+    check_sizes(sizes)
     subscripts = parse(text)
     if ELLIPSIS in subscripts.output or any(ELLIPSIS in labels for labels in subscripts.inputs):
         raise ValueError("sizes cannot describe an ellipsis: name each of its indices")
@@ -44,7 +47,7 @@ def make_problem(text: str, sizes: Mapping[str, int]) -> Problem:
         for label in labels:
             if label not in sizes:
                 raise ValueError(f"index {label!r} of operand {at} has no size")
-            extents[label] = _extent(label, sizes[label])
+            extents[label] = extent_of(label, sizes[label])
     for label in sizes:
         if label not in extents:
             raise ValueError(
@@ -53,7 +56,12 @@ def make_problem(text: str, sizes: Mapping[str, int]) -> Problem:
     return Problem(subscripts, extents)
 
 
-def _extent(label: str, size: int) -> int:
+def check_sizes(sizes: object) -> None:
+    if not isinstance(sizes, Mapping):
+        raise TypeError(f"sizes must map each index to its extent, not be {sizes!r:.80}")
+
+
+def extent_of(label: str, size: int) -> int:
     try:
         extent = operator.index(size)
     except TypeError:

@@ -35,6 +35,16 @@ def evaluate(program: Program, sizes: Sizes, arrays: Mapping[str, Array]) -> tup
     return tuple(tensors[name] for name in program.outputs)
 
 
+def value_of(expression: Expression, total: Any, read: Callable[[Access], Any]) -> Any:
+    if isinstance(expression, Total):
+        return total
+    if isinstance(expression, Constant):
+        return expression.value
+    if isinstance(expression, Access):
+        return read(expression)
+    return FUNCTIONS[expression.function](*(value_of(x, total, read) for x in expression.arguments))
+
+
 class _Space:
     """Every combination of some indices' values, one array axis for each index."""
 
@@ -80,26 +90,12 @@ def _execute(statement: Statement, sizes: Sizes, tensors: Mapping[str, Array]) -
         value = product.sum(axis=tuple(range(len(summed))), dtype=dtype)
         total += value if term.scale == 1 else term.scale * value
 
-    def value_of(expression: Expression) -> Any:
-        if isinstance(expression, Total):
-            return total
-        if isinstance(expression, Constant):
-            return expression.value
-        if isinstance(expression, Access):
-            return space.read(expression, tensors[expression.tensor], dtype)
-        return FUNCTIONS[expression.function](*map(value_of, expression.arguments))
-
-    values = np.broadcast_to(value_of(statement.epilogue), space.shape)
+    values = value_of(statement.epilogue, total, lambda x: space.read(x, tensors[x.tensor], dtype))
+    values = np.broadcast_to(values, space.shape)
     if statement.accumulates and output.tensor in tensors:
         result = convert(tensors[output.tensor], dtype).copy()
     else:
-        result = np.zeros([_extent(subscript, sizes) for subscript in output.subscripts], dtype)
+        result = np.zeros([max(x.range(sizes)[1] + 1, 0) for x in output.subscripts], dtype)
     inside, flat = space.locate(output, result.shape)
     np.add.at(result.reshape(-1), flat, values[inside].astype(dtype))
     return convert(result, output.dtype)
-
-
-def _extent(subscript: Affine, sizes: Sizes) -> int:
-    """One past the largest value of a subscript."""
-    reach = sum(step * (sizes[index] - 1) for index, step in subscript.terms if step > 0)
-    return max(subscript.offset + reach + 1, 0)

@@ -1,6 +1,6 @@
 """Subscripts, tensor accesses and element-wise expressions."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import TypeAlias
@@ -19,6 +19,24 @@ class Affine:
     @lru_cache(maxsize=1024)
     def of(index: str) -> "Affine":
         return Affine(((index, 1),))
+
+    @property
+    def index(self) -> str | None:
+        """The index, if the subscript is plain."""
+        is_plain = len(self.terms) == 1 and self.terms[0][1] == 1 and not self.offset
+        return self.terms[0][0] if is_plain else None
+
+    def range(self, sizes: Mapping[str, int]) -> tuple[int, int]:
+        """The least and the greatest value."""
+        low = high = self.offset
+        for index, step in self.terms:
+            reach = step * (sizes[index] - 1)
+            low, high = (low, high + reach) if step > 0 else (low + reach, high)
+        return low, high
+
+    def fits(self, extent: int, sizes: Mapping[str, int]) -> bool:
+        low, high = self.range(sizes)
+        return low >= 0 and high < extent
 
     def __str__(self) -> str:
         parts = [
@@ -89,12 +107,24 @@ class Apply:
             raise ValueError(f"no function {self.function!r} takes {len(self.arguments)} arguments")
 
     def __str__(self) -> str:
-        if self.function in OPERATORS:
-            return f"({self.arguments[0]} {self.function} {self.arguments[1]})"
-        return f"{self.function}({', '.join(map(str, self.arguments))})"
+        return text_of(self)
 
 
 Expression: TypeAlias = Access | Constant | Total | Apply
+
+
+def text_of(expression: Expression, total: str = "total", is_operand: bool = False) -> str:
+    """In index notation, with that text for the total."""
+    if isinstance(expression, Total):
+        return f"({total})" if is_operand and " " in total and total[-1] != ")" else total
+    if not isinstance(expression, Apply):
+        return str(expression)
+    is_operator = expression.function in OPERATORS
+    arguments = [text_of(x, total, is_operator) for x in expression.arguments]
+    if not is_operator:
+        return f"{expression.function}({', '.join(arguments)})"
+    text = f" {expression.function} ".join(arguments)
+    return f"({text})" if is_operand else text
 
 
 def accesses_in(expression: Expression) -> Iterator[Access]:

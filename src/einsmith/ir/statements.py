@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from einsmith.ir.expressions import Access, Expression, Total, accesses_in
+from einsmith.ir.expressions import Access, Expression, Total, accesses_in, text_of
 
 Sizes: TypeAlias = Mapping[str, int]
 
@@ -42,19 +42,26 @@ class Statement:
         return self.output.indices + self.reduced
 
     @property
+    def factors(self) -> tuple[Access, ...]:
+        return tuple([factor for term in self.terms for factor in term.factors])
+
+    @property
+    def extras(self) -> tuple[Access, ...]:
+        """The distinct reads of the epilogue."""
+        return () if self.epilogue is TOTAL else tuple(dict.fromkeys(accesses_in(self.epilogue)))
+
+    @property
     def reads(self) -> tuple[Access, ...]:
-        factors = tuple(factor for term in self.terms for factor in term.factors)
-        return factors + tuple(accesses_in(self.epilogue))
+        return self.factors + self.extras
 
     def __str__(self) -> str:
         total = " + ".join(map(self._term_text, self.terms)) or "0"
-        if self.epilogue == TOTAL:
-            value, note = total, ""
-        else:
-            value, note = str(self.epilogue), f"  where total = {total}"
+        if len(self.terms) > 1 and self.epilogue != TOTAL:
+            total = f"({total})"
+        value = text_of(self.epilogue, total)
         if self.reduced:
             value = f"sum({value})"
-        return f"{self.output} {'+=' if self.accumulates else '='} {value}{note}"
+        return f"{self.output} {'+=' if self.accumulates else '='} {value}"
 
     def _term_text(self, term: Term) -> str:
         text = " * ".join(map(str, term.factors))

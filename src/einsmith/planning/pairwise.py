@@ -25,10 +25,11 @@ def split_into_pairs(
     strides: Mapping[str, Strides],
     strategy: Strategy,
     intermediate_type: DType,
+    prefix: str = "t",
 ) -> Program:
     """Intermediates are C-contiguous in the order of their subscripts, which suits their reader."""
     factors, output = statement.terms[0].factors, statement.output
-    if strategy.steps is None and _is_one_step(statement):
+    if strategy.steps is None and is_one_step(statement):
         return Program((statement,), (output.tensor,))
     network, path = plan_path(statement, sizes, strategy)
     if not path:
@@ -53,7 +54,7 @@ def split_into_pairs(
 
     def write(number: int, operands: Sequence[Access]) -> Access:
         subscripts = tuple(map(Affine.of, orders[number]))
-        target = Access(f"t{len(statements)}", subscripts, intermediate_type)
+        target = Access(f"{prefix}{len(statements)}", subscripts, intermediate_type)
         statements.append(Statement(output if number == last else target, (Term(tuple(operands)),)))
         return target
 
@@ -66,7 +67,7 @@ def split_into_pairs(
     return Program(tuple(statements), (output.tensor,))
 
 
-def _is_one_step(statement: Statement) -> bool:
+def is_one_step(statement: Statement) -> bool:
     factors = statement.terms[0].factors
     if len(factors) != 2:
         return len(factors) == 1

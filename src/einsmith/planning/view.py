@@ -7,12 +7,15 @@ each group, so no tensor need be rearranged to be multiplied as a matrix.
 from collections.abc import Mapping
 from dataclasses import dataclass
 from math import prod
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
-from einsmith.ir import Access, Sizes, Statement
+from einsmith.ir import Access, Expression, Sizes, Statement
 from einsmith.ir.dtypes import DType
+from einsmith.ir.statements import TOTAL
+from einsmith.planning.rewriting import map_reads
 
 A, B, C = range(3)
+MAX_EXTRAS = 6  # tensors that an epilogue may read
 
 Strides = tuple[int, ...]  # in bytes
 
@@ -23,10 +26,20 @@ class Axis(NamedTuple):
     indices: tuple[str, ...]  # slowest first
     extent: int
     strides: tuple[int, int, int]  # in A, B and C; 0 where the tensor does not depend on it
+    extra_strides: Strides = ()  # in each tensor that the epilogue reads
+    moves: tuple[int, ...] = ()  # along each of the view's bounded axes
 
     @property
     def name(self) -> str:
         return ("" if all(map(str.isalpha, self.indices)) else ".").join(self.indices)
+
+
+class Bound(NamedTuple):
+    """An axis of A or B that a subscript leaves. What lies outside is zero."""
+
+    tensor: int
+    start: int  # the subscript, when every index is 0
+    extent: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +53,9 @@ class View:
     dtypes: tuple[DType, DType, DType]
     conjugates: tuple[bool, bool]
     has_b: bool
+    epilogue: Expression = TOTAL  # its reads are named "0", "1", ..., so that it can key a kernel
+    extra_dtypes: tuple[DType, ...] = ()
+    bounds: tuple[Bound, ...] = ()
 
     @property
     def axes(self) -> tuple[Axis, ...]:
@@ -48,6 +64,14 @@ class View:
     @property
     def multiply_adds(self) -> int:
         return prod([axis.extent for axis in self.axes])
+
+
+class Laid(Protocol):
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def strides(self) -> Strides: ...
 
 
 def index_strides(access: Access, strides: Strides) -> dict[str, int]:
@@ -59,13 +83,24 @@ def index_strides(access: Access, strides: Strides) -> dict[str, int]:
     return moves
 
 
-def make_view(statement: Statement, sizes: Sizes, strides: Mapping[str, Strides]) -> View:
-    """The view of a statement with one term of one or two factors, none of them bounded."""
-    factors, output = statement.terms[0].factors, statement.output
+def origin_of(access: Access, strides: Strides) -> int:
+    """The offset of the element at which every index is 0."""
+    return sum([x.offset * stride for x, stride in zip(access.subscripts, strides, strict=True)])
+
+
+def make_view(statement: Statement, sizes: Sizes, layouts: Mapping[str, Laid]) -> View:
+    """The view of a statement with one term of one or two factors."""
+    factors, output, extras = statement.factors, statement.output, statement.extras
     first, last = factors[0], factors[-1]
-    in_a = index_strides(first, strides[first.tensor])
-    in_b = index_strides(last, strides[last.tensor]) if len(factors) == 2 else {}
-    in_c = index_strides(output, strides[output.tensor])
+    in_a, in_c = (index_strides(x, layouts[x.tensor].strides) for x in (first, output))
+    in_b = index_strides(last, layouts[last.tensor].strides) if len(factors) == 2 else {}
+    in_extras = [index_strides(x, layouts[x.tensor].strides) for x in extras]
+    bounds, in_bounds = [], []
+    for tensor, factor in enumerate(factors):
+        for axis in sorted(factor.bounded):
+            subscript, extent = factor.subscripts[axis], layouts[factor.tensor].shape[axis]
+            bounds.append(Bound(tensor, subscript.offset, extent))
+            in_bounds.append(dict(subscript.terms))
 
     batch: list[Axis] = []
     m: list[Axis] = []
@@ -73,9 +108,13 @@ def make_view(statement: Statement, sizes: Sizes, strides: Mapping[str, Strides]
     k: list[Axis] = []
     for index in in_c | in_a | in_b:
         a, b, c = in_a.get(index, 0), in_b.get(index, 0), in_c.get(index, 0)
-        group = k if index not in in_c else m if not b else batch if a else n
+        is_in_a = a or (first.bounded and index in in_a)  # a zero stride may still meet a bound
+        is_in_b = b or (last.bounded and index in in_b)
+        group = k if index not in in_c else m if not is_in_b else batch if is_in_a else n
         if sizes[index] != 1:
-            group.append(Axis((index,), sizes[index], (a, b, c)))
+            more = [tuple([x.get(index, 0) for x in each]) for each in (in_extras, in_bounds)]
+            group.append(Axis((index,), sizes[index], (a, b, c), *more))
+    numbered = {x: Access(str(at), (), x.dtype, x.conjugate) for at, x in enumerate(extras)}
     return View(
         _merge(batch),
         _merge(m),
@@ -83,7 +122,10 @@ def make_view(statement: Statement, sizes: Sizes, strides: Mapping[str, Strides]
         _merge(k),
         (first.dtype, last.dtype, output.dtype),
         (first.conjugate, len(factors) == 2 and last.conjugate),
-        has_b=len(factors) == 2,
+        len(factors) == 2,
+        map_reads(statement.epilogue, numbered.__getitem__),
+        tuple([extra.dtype for extra in extras]),
+        tuple(bounds),
     )
 
 
@@ -92,9 +134,14 @@ def _merge(axes: list[Axis]) -> tuple[Axis, ...]:
     axes.sort(key=lambda axis: abs(axis.strides[C] or axis.strides[A] or axis.strides[B]))
     merged = axes[:1]
     for axis in axes[1:]:
-        indices, extent, (a, b, c) = merged[-1]
-        if axis.strides == (a * extent, b * extent, c * extent):
-            merged[-1] = Axis(axis.indices + indices, axis.extent * extent, (a, b, c))
+        inner = merged[-1]
+        steps = inner.strides + inner.extra_strides + inner.moves
+        if axis.strides + axis.extra_strides + axis.moves == tuple(
+            [x * inner.extent for x in steps]
+        ):
+            merged[-1] = inner._replace(
+                indices=axis.indices + inner.indices, extent=axis.extent * inner.extent
+            )
         else:
             merged.append(axis)
     return tuple(merged)

@@ -40,10 +40,23 @@ def place_of(given: Any) -> str:
     return f"cuda:{given.device.id}" if is_on_gpu(given) else "cpu"
 
 
+def resolved(given: Any) -> Any:
+    """The same object, unless its memory holds other values than it stands for."""
+    if is_tensor(given):
+        return given.resolve_conj().resolve_neg() if given.is_conj() or given.is_neg() else given
+    if isinstance(given, np.ndarray) and not given.dtype.isnative:
+        return given.astype(given.dtype.newbyteorder("="))
+    return given
+
+
+class NeedsGradient(ValueError):
+    """The functions that take part in autograd catch this, so that other calls pay nothing."""
+
+
 def refuse_gradient(tensor: Any, name: str) -> None:
     if tensor.requires_grad and sys.modules["torch"].is_grad_enabled():
-        raise ValueError(
-            f"{name} requires a gradient, which einsmith does not record: "
+        raise NeedsGradient(
+            f"{name} requires a gradient, which this call cannot record: "
             "detach it, or call under torch.no_grad()"
         )
 

@@ -9,10 +9,11 @@ import numpy as np
 from einsmith.frontends.equation import Equation, bind
 from einsmith.frontends.subscripts import Subscripts, parse
 from einsmith.ir.dtypes import Array, DType, as_dtype, convert
-from einsmith.runtime import arrays, layouts, outputs, plan_cache
+from einsmith.runtime import arrays, orders, outputs, plan_cache
 from einsmith.runtime.execution import Executable
+from einsmith.runtime.layout import Layout, check_fits
 from einsmith.runtime.options import Options
-from einsmith.runtime.plans import DEFAULT, Layout, OnCpu, Policy, check_fits, make_plan
+from einsmith.runtime.plans import DEFAULT, OnCpu, Policy, make_plan
 from einsmith.runtime.promotion import check_casting, resolve_types
 from einsmith.runtime.scales import UNSCALED, Scales
 from einsmith.runtime.slicing import Sliced, index_to_slice
@@ -28,7 +29,7 @@ def contract(subscripts: str | Subscripts, given: Sequence[Any], options: Option
     if len(given) == 1 and options.allows_view:
         equation = bind_arrays(subscripts, operands)
         if equation.only_rearranges and equation.output:
-            return layouts.rearranged_view(equation, given[0])
+            return orders.rearranged_view(equation, given[0])
 
     target = None if out is None else arrays.adopt_out(out)
     options.check_beta()
@@ -43,7 +44,7 @@ def contract(subscripts: str | Subscripts, given: Sequence[Any], options: Option
         operands[at] = convert(operands[at], types.common)
     if negative:
         scales = Scales(-scales.alpha, scales.beta)
-    order = layouts.check_order(order)
+    order = orders.check_order(order)
 
     if target is None:
         executable = executable_for(subscripts, operands, conjugates, types.common, order, policy)
@@ -113,7 +114,7 @@ def executable_for(
             outputs.check_out_shape(equation, where.shape)
             where = "C"
         if isinstance(where, str):
-            where = layouts.result_layout(equation, inputs, where, dtype)
+            where = orders.result_layout(equation, inputs, where, dtype)
             check_fits(where, "the result")
         executable = prepare(equation, inputs, conjugates, where, policy)
         plan_cache.remember(key, executable, executable.table_bytes)

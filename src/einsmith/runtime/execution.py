@@ -11,11 +11,12 @@ from einsmith.frontends.equation import RESULT, operand_name
 from einsmith.ir import Statement
 from einsmith.ir.dtypes import Array, summed_in
 from einsmith.runtime import native
+from einsmith.runtime.layout import Layout, check_fits
 from einsmith.runtime.numpy_route import NumpyStep, store_scaled
-from einsmith.runtime.plans import Layout, Plan, Route, Step, check_fits
+from einsmith.runtime.plans import EinsumPlan, Plan, Route, Step
 from einsmith.runtime.scales import UNSCALED, Scales
 from einsmith.targets.cpu.schedule import Schedule
-from einsmith.toolchain.compilers import REMEDY, BuildError
+from einsmith.toolchain.errors import C_REMEDY, BuildError
 
 Action = Callable[[Sequence[Array], Array, Scales], None]
 
@@ -37,12 +38,12 @@ def allocator(layout: Layout) -> Callable[[], Array]:
 class Executable:
     """A plan with its kernels loaded."""
 
-    def __init__(self, plan: Plan[Schedule]) -> None:
+    def __init__(self, plan: EinsumPlan[Schedule]) -> None:
         self.plan = plan
         self.launches: list[native.Launch] = []
         for step in plan.steps[:-1]:
             check_fits(plan.layouts[step.statement.output.tensor], "an intermediate result")
-        self.has_kernels = has_kernels = _load_kernels(plan)
+        self.has_kernels = has_kernels = load_kernels(plan)
         self.route = plan.route if has_kernels else "numpy"
         count = len(plan.equation.inputs)
         # Tensors are numbered: the operands, then each step's output.
@@ -96,18 +97,22 @@ def _without_split_sums(steps: Sequence[Step[Schedule]]) -> list[Step[Schedule]]
     return joined
 
 
-def _load_kernels(plan: Plan[Schedule]) -> bool:
-    global _has_warned
+def load_kernels(plan: Plan[Schedule]) -> bool:
     keys = {native.key_for(step.schedule) for step in plan.steps if step.schedule}
     try:
         if keys:
             native.load_kernels(keys)
     except BuildError as error:
-        if not _has_warned:
-            _has_warned = True
-            message = (
-                f"einsmith answers through NumPy, which is slower: {error}. To fix it, {REMEDY}."
-            )
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        warn_of_numpy(error)
         return False
     return True
+
+
+def warn_of_numpy(error: BuildError) -> None:
+    global _has_warned
+    if not _has_warned:
+        _has_warned = True
+        message = (
+            f"einsmith answers through NumPy, which is slower: {error}. To fix it, {C_REMEDY}."
+        )
+        warnings.warn(message, RuntimeWarning, stacklevel=2)

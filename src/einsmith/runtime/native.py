@@ -4,22 +4,24 @@ import ctypes
 import os
 import threading
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from einsmith.ir.dtypes import Array
+from einsmith.planning.view import MAX_EXTRAS
 from einsmith.runtime.scales import UNSCALED, Scales
 from einsmith.targets.cpu.machine import LINE_BYTES, this_machine
 from einsmith.targets.cpu.schedule import Schedule
 from einsmith.targets.cpu.source import KernelKey, kernel_source, read_with_includes, sum_type_for
-from einsmith.toolchain.compilers import BuildError
-from einsmith.toolchain.libraries import load_library
+from einsmith.toolchain.errors import BuildError
 
 _POOL = "pool"
 _OUT_OF_MEMORY = 2
+_NO_SCRATCH = "there is no memory left for a kernel's scratch space"
+_NO_EXTRAS = [0] * MAX_EXTRAS
 _DATA_OFFSET = object.__basicsize__  # NumPy's ABI puts the data pointer right after the header
 
 _libraries: dict[KernelKey | str, Any] = {}
@@ -27,7 +29,10 @@ _failures: dict[KernelKey | str, str] = {}
 
 
 def key_for(schedule: Schedule) -> KernelKey:
-    return KernelKey(schedule.family, schedule.dtypes, schedule.machine.isa)
+    view = schedule.view
+    return KernelKey(
+        schedule.family, schedule.dtypes, schedule.machine.isa, view.epilogue, view.extra_dtypes
+    )
 
 
 def load_kernels(keys: Iterable[KernelKey]) -> None:
@@ -59,8 +64,14 @@ def _load(key: Any) -> None:
         _failures[key] = str(error)
 
 
+def _load_library(source: str, flags: Sequence[str]) -> ctypes.PyDLL:
+    from einsmith.toolchain.libraries import load_library  # a third of the time to import einsum
+
+    return load_library(source, flags, this_machine().name)
+
+
 def _load_kernel(key: KernelKey) -> ctypes.PyDLL:
-    library = load_library(kernel_source(key), key.isa.flags, this_machine().name)
+    library = _load_library(kernel_source(key), key.isa.flags)
     library.table_bytes.argtypes = [ctypes.c_void_p]
     library.table_bytes.restype = ctypes.c_int64
     library.prepare.argtypes = [ctypes.c_void_p, ctypes.c_void_p]
@@ -72,12 +83,13 @@ def _load_pool() -> ctypes.PyDLL:
     probe = np.empty(1)
     if ctypes.c_void_p.from_address(id(probe) + _DATA_OFFSET).value != probe.ctypes.data:
         raise BuildError("this interpreter lays out NumPy arrays in an unknown way")
-    library = load_library(read_with_includes("pool.c"), ["-pthread"], this_machine().name)
+    library = _load_library(read_with_includes("pool.c"), ["-pthread"])
     api = ctypes.pythonapi
     entry_points = (api.PyEval_SaveThread, api.PyEval_RestoreThread, api.PyErr_CheckSignals)
     main_thread = threading.main_thread().ident
     library.start((ctypes.c_void_p * 5)(*map(_address_of, entry_points), _DATA_OFFSET, main_thread))
     library.run.argtypes = [ctypes.c_void_p, *[ctypes.py_object] * 4]
+    library.run_at.argtypes = [ctypes.c_void_p, ctypes.c_void_p]
     os.register_at_fork(after_in_child=library.forget_helpers)
     return library
 
@@ -101,12 +113,12 @@ class Launch:
         plan_address = self._plan.buffer_info()[0]
         self.table_bytes: int = library.table_bytes(plan_address)
         self._tables, offset = aligned_memory(self.table_bytes)
-        tables_address = _address_of_data(self._tables) + offset
+        tables_address = address_of_data(self._tables) + offset
         library.prepare(plan_address, tables_address)
         self.needs = _Needs.from_address(tables_address)
         self._launch = array("Q", [_address_of(library.work), tables_address, schedule.threads])
         self._address = self._launch.buffer_info()[0]
-        self._run = _libraries[_POOL].run
+        self._run, self._run_at = _libraries[_POOL].run, _libraries[_POOL].run_at
         self._swapped = schedule.swapped
         self._unscaled = UNSCALED.as_array(sum_type_for(schedule.dtypes[2]))
 
@@ -116,15 +128,24 @@ class Launch:
             a, b = b, a
         values = self._unscaled if scales is UNSCALED else scales.as_array(self._unscaled.dtype)
         if self._run(self._address, a, b, c, values) == _OUT_OF_MEMORY:
-            raise MemoryError("there is no memory left for a kernel's scratch space")
+            raise MemoryError(_NO_SCRATCH)
+
+    def run_at(self, addresses: list[int], scales: Scales) -> None:
+        """Takes the addresses of A, B, C and the epilogue's tensors, as `arrays` in call.h has them."""
+        a, b, c, *extras = addresses
+        values = self._unscaled if scales is UNSCALED else scales.as_array(self._unscaled.dtype)
+        operands = (b, a) if self._swapped else (a, b)
+        data = array("Q", [*operands, c, address_of_data(values), *extras, *_NO_EXTRAS])
+        if self._run_at(self._address, data.buffer_info()[0]) == _OUT_OF_MEMORY:
+            raise MemoryError(_NO_SCRATCH)
 
 
 def aligned_memory(size: int) -> tuple[Array, int]:
     """A buffer, and the offset in it from which `size` bytes start on a cache line."""
     memory = np.empty(size + LINE_BYTES, np.uint8)
-    return memory, -_address_of_data(memory) % LINE_BYTES
+    return memory, -address_of_data(memory) % LINE_BYTES
 
 
-def _address_of_data(data: Array) -> int:
+def address_of_data(data: Array) -> int:
     """Several times quicker than `data.ctypes.data`."""
     return ctypes.c_size_t.from_address(id(data) + _DATA_OFFSET).value

@@ -8,9 +8,9 @@ from einsmith.frontends.equation import Equation, Shape
 from einsmith.ir.dtypes import Array, DType, common_type, convert, summed_in
 from einsmith.runtime.arrays import Operand
 from einsmith.runtime.execution import Executable
-from einsmith.runtime.layouts import overlaps_itself
+from einsmith.runtime.layout import Layout
 from einsmith.runtime.numpy_route import store_scaled
-from einsmith.runtime.plans import Layout
+from einsmith.runtime.orders import overlaps_itself
 from einsmith.runtime.scales import Scales
 from einsmith.runtime.slicing import Sliced
 

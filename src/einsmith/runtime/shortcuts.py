@@ -9,9 +9,10 @@ from einsmith.frontends.subscripts import Subscripts, split_arguments
 from einsmith.ir.dtypes import Array, summed_in
 from einsmith.runtime import dispatch, numpy_route, plan_cache
 from einsmith.runtime.execution import Executable
-from einsmith.runtime.layouts import overlaps_itself
+from einsmith.runtime.layout import Layout
 from einsmith.runtime.options import Options
-from einsmith.runtime.plans import DEFAULT, Layout, Route
+from einsmith.runtime.orders import overlaps_itself
+from einsmith.runtime.plans import DEFAULT, Route
 from einsmith.runtime.promotion import resolve_types
 from einsmith.runtime.scales import UNSCALED
 from einsmith.runtime.slicing import Sliced

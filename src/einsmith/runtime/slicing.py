@@ -7,15 +7,16 @@ from einsmith.frontends.equation import RESULT, Equation
 from einsmith.frontends.subscripts import Labels
 from einsmith.ir.dtypes import Array, summed_in
 from einsmith.runtime.execution import Executable, allocator
+from einsmith.runtime.layout import Layout
 from einsmith.runtime.numpy_route import store_scaled
-from einsmith.runtime.plans import Layout, Plan
+from einsmith.runtime.plans import EinsumPlan
 from einsmith.runtime.scales import UNSCALED, Scales
 from einsmith.targets.cpu.schedule import Schedule
 
 MAX_SUM_BYTES = 2 << 20  # for each operand, beside the 12 MiB of scratch that a kernel may use
 
 
-def index_to_slice(plan: Plan[Schedule]) -> tuple[str, int] | None:
+def index_to_slice(plan: EinsumPlan[Schedule]) -> tuple[str, int] | None:
     """An index along which to run the plan in slices, and their size, if it needs that."""
     if len(plan.equation.inputs) != 2:
         return None
@@ -36,7 +37,7 @@ class Sliced:
 
     def __init__(
         self,
-        plan: Plan[Schedule],
+        plan: EinsumPlan[Schedule],
         index: str,
         size: int,
         prepare: Callable[[Equation, Layout], "Executable | Sliced"],

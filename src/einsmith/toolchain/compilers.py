@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-REMEDY = "install gcc or clang, or run `pip install ziglang`"
+from einsmith.toolchain.errors import BuildError
 
 OPTIMISATION = (
     "-std=gnu11",
@@ -21,10 +21,6 @@ OPTIMISATION = (
     "-fno-strict-aliasing",
 )
 _LIBRARY_FLAGS = ("-pipe", "-shared", "-fPIC", "-fvisibility=hidden")
-
-
-class BuildError(RuntimeError):
-    """No kernel can be built or loaded on this machine."""
 
 
 @dataclass(frozen=True)

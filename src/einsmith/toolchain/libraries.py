@@ -8,7 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from einsmith.toolchain.cache import Cache, cache_folder, key_of
-from einsmith.toolchain.compilers import BuildError, Compiler, require_compilers
+from einsmith.toolchain.compilers import Compiler, require_compilers
+from einsmith.toolchain.errors import BuildError
 
 
 def load_library(source: str, flags: Sequence[str], cpu: str) -> ctypes.PyDLL:

@@ -4,7 +4,7 @@ from functools import cache
 from typing import IO
 
 from einsmith.toolchain.cache import Cache, cache_folder, key_of
-from einsmith.toolchain.compilers import BuildError
+from einsmith.toolchain.errors import BuildError
 
 REMEDY = 'install einsmith with its `cuda` extra, as in `pip install ".[cuda]"`'
 

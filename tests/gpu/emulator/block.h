@@ -11,6 +11,7 @@ struct Thread {
         products{{}};            /* groups, oldest first */
     std::vector<unsigned> reads; /* the address and the width of each read_together, in turn */
     long exchanges = 0;
+    bool has_unpublished_copies = false, has_begun_products = false;
 };
 
 Thread &this_thread();

@@ -7,6 +7,7 @@
 #include <bit>
 #include <cstdint>
 #include <map>
+#include <utility>
 
 #include "block.h"
 #include "tensor_map.h"
@@ -130,6 +131,7 @@ void twin::copy_async(void *to, const void *from, int bytes, int wanted) {
     if (wanted < 0 || wanted > bytes) fail("cp.async of more than its size");
     memset(to, -1, bytes);
     this_thread().copies.back().push_back([=] {
+        this_thread().has_unpublished_copies = true;
         memset(to, 0, bytes);
         memcpy(to, from, wanted);
     });
@@ -192,7 +194,12 @@ void init_barrier(Barrier *barrier, int arrivals) {
     barriers[barrier] = {arrivals, arrivals};
 }
 
-void arrive(Barrier *barrier) { arrive_expecting(barrier, 0); }
+void publish_writes() { this_thread().has_unpublished_copies = false; }
+
+void arrive(Barrier *barrier) {
+    if (this_thread().has_unpublished_copies) fail("copies were announced without a proxy fence");
+    arrive_expecting(barrier, 0);
+}
 
 void arrive_expecting(Barrier *barrier, int bytes) {
     Phases &phases = barriers.at(barrier);
@@ -258,7 +265,12 @@ void twin::wgmma(bool is_bfloat16, float *sums, int columns, Matrix a, Matrix b,
     });
 }
 
-void commit_products() { this_thread().products.emplace_back(); }
+void begin_products() { this_thread().has_begun_products = true; }
+
+void commit_products() {
+    if (!std::exchange(this_thread().has_begun_products, false)) fail("wgmma without its fence");
+    this_thread().products.emplace_back();
+}
 
 /* The instruction waits for the whole warp's products. */
 void twin::wait_for_products(int pending) {

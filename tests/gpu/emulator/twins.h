@@ -1,6 +1,7 @@
 /* Stands in for kernels/hardware.cuh and kernels/hopper_hardware.cuh. twins.cpp has the meanings.
  */
 #pragma once
+#include <math.h>
 #include <string.h>
 
 #define __device__
@@ -52,8 +53,8 @@ void wait_for_phase(Barrier *barrier, int parity);
 void copy_box(void *to, const TensorMap *map, const int (&at)[5], Barrier *barrier);
 void commit_products();
 inline void keep_branch() {}
-inline void publish_writes() {}
-inline void begin_products() {}
+void publish_writes();
+void begin_products();
 inline void pin(float &) {}
 template <int COUNT> void shrink_registers() {}
 template <int COUNT> void grow_registers() {}

@@ -7,45 +7,36 @@ from typing import Any
 from einsmith.frontends.equation import RESULT, bind, operand_name
 from einsmith.frontends.subscripts import Subscripts, parse
 from einsmith.ir.dtypes import DType, as_dtype, common_type, name_of, summed_in
-from einsmith.runtime import arrays, layouts, outputs, plan_cache
+from einsmith.runtime import arrays, orders, outputs, plan_cache
 from einsmith.runtime.gpu.driver import card
 from einsmith.runtime.gpu.execution import Executable
-from einsmith.runtime.gpu.frameworks import Described, Framework, framework_of
+from einsmith.runtime.gpu.frameworks import Described, Framework, check_arrays, describe, traits_of
+from einsmith.runtime.gpu.launch import LAUNCH_BYTES
 from einsmith.runtime.gpu.plans import OnGpu
+from einsmith.runtime.layout import Layout
 from einsmith.runtime.options import PLAIN, Options
-from einsmith.runtime.plans import Layout, make_plan
+from einsmith.runtime.plans import make_plan
 from einsmith.runtime.promotion import Types, check_casting, resolve_types
 from einsmith.runtime.scales import UNSCALED, Scales
 from einsmith.targets.gpu.devices import VECTOR_BYTES
-from einsmith.targets.gpu.product import Epilogue
+from einsmith.targets.gpu.product import Scaling
 from einsmith.targets.gpu.source import has_type
 
 # Takes the operands, their addresses followed by that of any `out`, and the options.
 Call = Callable[[Sequence[Any], list[int], Options], Any]
 
-_PLAN_BYTES = 16 << 10  # about what one step's schedule and launch take on the host
-_frameworks: dict[type, Framework] = {}
-
 
 def contract(subscripts: str | Subscripts, given: Sequence[Any], options: Options) -> Any:
     every = given if options.out is None else (*given, options.out)
-    key: list[Any] = [subscripts]
+    key, addresses = traits_of(every, lambda: _named(given, options.out))
+    key.append(subscripts)
     if options is not PLAIN:
         check_casting(options.casting)
         key.append(_settled_by(options))
-    addresses = []
-    try:
-        for array in every:
-            framework = _frameworks[type(array)]
-            addresses.append(framework.address(array))
-            key += framework.traits(array), addresses[-1] % VECTOR_BYTES
-    except (KeyError, RuntimeError):
-        _check_arrays(given, options.out)
-        return contract(subscripts, given, options)
     call = plan_cache.entries.get(tuple(key))
     if call is None:
         call = _prepare(subscripts, given, addresses, options)
-        plan_cache.remember(tuple(key), call, _PLAN_BYTES * len(given))
+        plan_cache.remember(tuple(key), call, LAUNCH_BYTES * len(given))
     return call(given, addresses, options)
 
 
@@ -54,7 +45,7 @@ def _settled_by(options: Options) -> tuple[Any, ...]:
     return (
         out is None,
         None if dtype is None else name_of(as_dtype(dtype)),
-        None if order is None else layouts.check_order(order),
+        None if order is None else orders.check_order(order),
         casting,
         policy,
         scales is UNSCALED or (scales.kinds, scales.beta == 0),
@@ -67,52 +58,19 @@ def _named(given: Sequence[Any], out: Any) -> dict[str, Any]:
     return named if out is None else named | {"out": out}
 
 
-def _check_arrays(given: Sequence[Any], out: Any) -> tuple[Framework, int]:
-    """The one library and the one GPU that all the arrays belong to."""
-    named = _named(given, out)
-    first = next(name for name, array in named.items() if arrays.is_on_gpu(array))
-    framework, place = framework_of(named[first]), arrays.place_of(named[first])
-    for name, array in named.items():
-        if not arrays.is_on_gpu(array) and hasattr(array, "__cuda_array_interface__"):
-            arrays.adopt(array, name)  # refuses it
-        if (own := arrays.place_of(array)) != place:
-            raise TypeError(
-                f"{name} is on {own}, but {first} is on {place}; move them to one device"
-            )
-        if (other := framework_of(array)) is not framework:
-            raise TypeError(f"{name} belongs to {other.name}, but {first} to {framework.name}")
-        try:
-            framework.traits(array), framework.address(array)
-        except RuntimeError as error:
-            raise TypeError(f"{name} cannot be read in place: {error}") from None
-        _frameworks[type(array)] = framework
-    return framework, int(place.partition(":")[2])
-
-
-def _describe(framework: Framework, name: str, array: Any, address: int) -> Described:
-    described = framework.describe(array, name)
-    shape, strides, dtype = described.layout
-    if not has_type(dtype):
-        raise TypeError(f"{name} has dtype {name_of(dtype)}, which has no kernel")
-    moving = [stride for stride, extent in zip(strides, shape, strict=True) if extent > 1]
-    if gcd(address, *moving) % dtype.itemsize:
-        raise ValueError(f"{name} is not aligned to its elements, as a GPU needs")
-    return described
-
-
 def _prepare(
     subscripts: str | Subscripts, given: Sequence[Any], addresses: list[int], options: Options
 ) -> Call:
     out, dtype, order, casting, _, scales, conjugates = options
-    framework, device = _check_arrays(given, out)
+    framework, device = check_arrays(_named(given, out))
     named = zip(_named(given, out).items(), addresses, strict=True)
-    described = [_describe(framework, name, array, address) for (name, array), address in named]
+    described = [describe(framework, name, array, address) for (name, array), address in named]
     target = None if out is None else described.pop()
     operands = [operand.layout for operand in described]
     parsed = parse(subscripts) if isinstance(subscripts, str) else subscripts
     equation = bind(parsed, [operand.shape for operand in operands])
     if options.allows_view and equation.only_rearranges and equation.output:
-        view = layouts.rearranged_layout(equation, operands[0])
+        view = orders.rearranged_layout(equation, operands[0])
         return lambda given, addresses, options: framework.view(given[0], view)
 
     options.check_beta()
@@ -130,11 +88,11 @@ def _prepare(
 
     indirect = _through_temporary(subscripts, framework, types.common)
     if target is None:
-        result = layouts.result_layout(equation, operands, layouts.check_order(order), types.common)
+        result = orders.result_layout(equation, operands, orders.check_order(order), types.common)
     else:
         outputs.check_out_shape(equation, target.layout.shape)
         result = Layout(equation.output_shape, target.layout.strides, types.common)
-        if target != Described(result) or layouts.overlaps_itself(result):
+        if target != Described(result) or orders.overlaps_itself(result):
             return indirect
     if 0 in equation.sizes.values():
         allocate = framework.allocator(result, device)
@@ -155,10 +113,10 @@ def _prepare(
 def _target(device: int, addresses: Sequence[int], options: Options, negates: bool) -> OnGpu:
     names = [*map(operand_name, range(len(addresses) - (options.out is not None))), RESULT]
     alignments = {name: gcd(x, VECTOR_BYTES) for name, x in zip(names, addresses, strict=False)}
-    epilogue = Epilogue.SCALES if negates or options.scales is not UNSCALED else Epilogue.NONE
+    scaling = Scaling.SCALES if negates or options.scales is not UNSCALED else Scaling.NONE
     if options.scales.beta != 0:
-        epilogue = Epilogue.ADDS
-    return OnGpu(card(device).device, options.policy, epilogue, alignments)
+        scaling = Scaling.ADDS
+    return OnGpu(card(device).device, options.policy, scaling, alignments)
 
 
 def _negated(scales: Scales) -> Scales:
@@ -179,7 +137,7 @@ def _into_new_array(executable: Executable, framework: Framework, negates: bool)
 def _into_out(
     executable: Executable, every: Sequence[Layout], indirect: Call, negates: bool
 ) -> Call:
-    *reaches, (out_low, out_high) = map(layouts.byte_range, every)
+    *reaches, (out_low, out_high) = map(orders.byte_range, every)
 
     def call(given: Sequence[Any], addresses: list[int], options: Options) -> Any:
         *operands, out = addresses
@@ -229,7 +187,7 @@ def _through_temporary(subscripts: str | Subscripts, framework: Framework, dtype
         if beta:
             wide = summed_in(common_type((own, as_dtype(out.dtype))))
             old = contract("...->...", (out,), Options(dtype=wide, scales=Scales(beta, 0)))
-            result = old + framework.convert(result, wide)
+            result = framework.add(old, framework.convert(result, wide))
         framework.assign(out, result)
         return out
 

@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any
 
 from einsmith.targets.gpu.devices import RESERVED_SHARED_BYTES, Device, typical_device
-from einsmith.toolchain.compilers import BuildError
+from einsmith.toolchain.errors import BuildError
 from einsmith.toolchain.nvrtc import REMEDY, cubin_for
 
 _COPY_EFFICIENCY = 0.89  # of the memory bus's nominal rate
@@ -51,6 +51,7 @@ class Card:
         self.handle = check(cuda.cuDeviceGet(index), f"find GPU {index}")
         self.context = check(cuda.cuDevicePrimaryCtxRetain(self.handle), f"use GPU {index}")
         self.device = self._describe()
+        self._architecture = self.device.architecture
         self._functions: dict[str, Any] = {}
 
     def _attribute(self, name: str) -> int:
@@ -87,7 +88,7 @@ class Card:
     def function(self, source: str, name: str) -> Any:
         """Kernels stay loaded, since a CUDA graph may hold them."""
         if source not in self._functions:
-            cuda, cubin = api(), cubin_for(source, self.device.architecture)
+            cuda, cubin = api(), cubin_for(source, self._architecture)
             limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             with self.made_current():
                 module = check(cuda.cuModuleLoadData(cubin), "load a kernel")

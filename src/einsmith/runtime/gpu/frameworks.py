@@ -1,15 +1,18 @@
 """What a call needs from the library that owns its arrays: PyTorch or CuPy."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
+from math import gcd
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from einsmith.ir.dtypes import BFLOAT16, DType, as_dtype, name_of
 from einsmith.runtime import arrays
-from einsmith.runtime.plans import Layout
+from einsmith.runtime.layout import Layout
+from einsmith.targets.gpu.devices import VECTOR_BYTES
+from einsmith.targets.gpu.source import has_type
 
 # Shape, strides, dtype, GPU, conjugated, negated, wants a gradient: in the library's own terms.
 Traits = tuple[Any, ...]
@@ -36,6 +39,8 @@ class Framework(Protocol):
     def allocator(self, layout: Layout, device: int) -> Callable[[], Any]: ...
 
     def convert(self, array: Any, dtype: DType) -> Any: ...
+
+    def add(self, first: Any, second: Any) -> Any: ...
 
     def assign(self, out: Any, values: Any) -> None: ...
 
@@ -79,6 +84,9 @@ class Torch:
 
     def convert(self, array: Any, dtype: DType) -> Any:
         return array.to(getattr(self._torch, name_of(dtype)))
+
+    def add(self, first: Any, second: Any) -> Any:
+        return first + second
 
     def assign(self, out: Any, values: Any) -> None:
         out.copy_(values)
@@ -126,6 +134,10 @@ class CuPy:
         with array.device:
             return array.astype(_numpy_type(dtype), copy=False)
 
+    def add(self, first: Any, second: Any) -> Any:
+        with first.device:
+            return first + second
+
     def assign(self, out: Any, values: Any) -> None:
         with out.device:
             self._cupy.copyto(out, values, casting="unsafe")
@@ -146,3 +158,57 @@ def _framework(module: str) -> Framework:
 def framework_of(array: Any) -> Framework:
     """For an array that is on a GPU."""
     return _framework("torch" if arrays.is_tensor(array) else "cupy")
+
+
+_frameworks: dict[type, Framework] = {}  # of the types that have passed `check_arrays`
+
+
+def traits_of(
+    every: Sequence[Any], named: Callable[[], Mapping[str, Any]]
+) -> tuple[list[Any], list[int]]:
+    """All about the arrays that a plan depends on, and their addresses."""
+    traits: list[Any] = []
+    addresses = []
+    try:
+        for array in every:
+            framework = _frameworks[type(array)]
+            addresses.append(address := framework.address(array))
+            traits += framework.traits(array), address % VECTOR_BYTES if address else None
+    except (KeyError, RuntimeError):
+        check_arrays(named())
+        return traits_of(every, named)
+    return traits, addresses
+
+
+def check_arrays(named: Mapping[str, Any]) -> tuple[Framework, int]:
+    """The one library and the one GPU that all the arrays belong to."""
+    first = next(name for name, array in named.items() if arrays.is_on_gpu(array))
+    framework, place = framework_of(named[first]), arrays.place_of(named[first])
+    for name, array in named.items():
+        if not arrays.is_on_gpu(array) and hasattr(array, "__cuda_array_interface__"):
+            arrays.adopt(array, name)  # refuses it
+        if (own := arrays.place_of(array)) != place:
+            raise TypeError(
+                f"{name} is on {own}, but {first} is on {place}; move them to one device"
+            )
+        if (other := framework_of(array)) is not framework:
+            raise TypeError(f"{name} belongs to {other.name}, but {first} to {framework.name}")
+        try:
+            shape, address = framework.traits(array)[0], framework.address(array)
+        except RuntimeError as error:
+            raise TypeError(f"{name} cannot be read in place: {error}") from None
+        if not address and 0 not in shape:
+            raise TypeError(f"{name} cannot be read in place: it has no memory of its own")
+        _frameworks[type(array)] = framework
+    return framework, int(place.partition(":")[2])
+
+
+def describe(framework: Framework, name: str, array: Any, address: int) -> Described:
+    described = framework.describe(array, name)
+    shape, strides, dtype = described.layout
+    if not has_type(dtype):
+        raise TypeError(f"{name} has dtype {name_of(dtype)}, which has no kernel")
+    moving = [stride for stride, extent in zip(strides, shape, strict=True) if extent > 1]
+    if gcd(address, *moving) % dtype.itemsize:
+        raise ValueError(f"{name} is not aligned to its elements, as a GPU needs")
+    return described

@@ -4,6 +4,7 @@ import ctypes
 import struct
 import threading
 from array import array
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,10 +15,12 @@ from einsmith.runtime.scales import UNSCALED, Scales
 from einsmith.targets.gpu.schedule import Schedule, TensorMap, flatten
 from einsmith.targets.gpu.source import kernel_source
 
+LAUNCH_BYTES = 16 << 10  # about what a schedule and its launch take on the host
+
 # The parameters lie in one buffer: `Call` (kernels/digits.cuh), two tensor maps, and the shape.
 _POINTERS, _CONJUGATES = struct.Struct("QQQ"), struct.Struct("24xii")
-_ALPHA, _BETA, _MAPS, _SHAPE = 32, 48, (64, 192), 320
-_DIGIT_FIELDS = 8
+_ALPHA, _BETA, _MAPS, _SHAPE = 32, 48, (128, 256), 384
+_EXTRAS = 64
 
 
 class Launch:
@@ -35,7 +38,8 @@ class Launch:
             schedule.shared_bytes,
         )
 
-        unused = (schedule.digit_capacity - len(schedule.shape["digits"])) * _DIGIT_FIELDS
+        digit_fields = 8 + len(schedule.product.extras) + len(schedule.product.bounds)
+        unused = (schedule.digit_capacity - len(schedule.shape["digits"])) * digit_fields
         shape = array("q" if schedule.is_wide else "i", [*flatten(schedule.shape), *[0] * unused])
         memory, offset = aligned_memory(_SHAPE + len(shape) * shape.itemsize)
         self._buffer = memory.data[offset:]
@@ -50,12 +54,16 @@ class Launch:
         self._set_scales(UNSCALED)
         self._lock = threading.Lock()  # the driver reads the buffer with the GIL released
 
-    def run(self, a: int, b: int, c: int, scales: Scales, stream: int) -> None:
+    def run(
+        self, a: int, b: int, c: int, scales: Scales, stream: int, extras: Sequence[int] = ()
+    ) -> None:
         """Takes addresses. The card's context must be current."""
         if self._swapped:
             a, b = b, a
         with self._lock:
             _POINTERS.pack_into(self._buffer, 0, a, b, c)
+            if extras:
+                struct.pack_into(f"{len(extras)}Q", self._buffer, _EXTRAS, *extras)
             if scales is not self._scales:
                 self._set_scales(scales)
             if self._has_maps:

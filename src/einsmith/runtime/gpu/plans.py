@@ -2,14 +2,16 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from math import gcd
 
 from einsmith.frontends.equation import RESULT
 from einsmith.ir import Statement
-from einsmith.planning.view import View
+from einsmith.planning.view import View, origin_of
+from einsmith.runtime.layout import Layout
 from einsmith.runtime.plans import Policy
 from einsmith.targets.gpu.choose import rank
 from einsmith.targets.gpu.devices import VECTOR_BYTES, Device
-from einsmith.targets.gpu.product import Epilogue, make_product
+from einsmith.targets.gpu.product import Scaling, make_product
 from einsmith.targets.gpu.schedule import Candidate, Pruned, Schedule
 
 
@@ -17,22 +19,30 @@ from einsmith.targets.gpu.schedule import Candidate, Pruned, Schedule
 class OnGpu:
     device: Device
     policy: Policy
-    epilogue: Epilogue = Epilogue.NONE  # of the last step
+    scaling: Scaling = Scaling.NONE  # of the last step
     alignments: Mapping[str, int] = field(default_factory=dict)  # a vector's, where none is given
 
-    def schedule(self, statement: Statement, view: View, adds_parts: bool) -> Schedule:
-        candidates, _ = self.rank(statement, view, adds_parts)
+    def schedule(
+        self, statement: Statement, view: View, layouts: Mapping[str, Layout], adds_parts: bool
+    ) -> Schedule:
+        candidates, _ = self.rank(statement, view, layouts, adds_parts)
         if not candidates:
             raise ValueError(f"{statement} is too large for one launch")
         return candidates[0].schedule()
 
     def rank(
-        self, statement: Statement, view: View, adds_parts: bool
+        self, statement: Statement, view: View, layouts: Mapping[str, Layout], adds_parts: bool
     ) -> tuple[list[Candidate], list[Pruned]]:
-        accesses = (statement.reads[0], statement.reads[-1], statement.output)
-        a, b, c = (self.alignments.get(access.tensor, VECTOR_BYTES) for access in accesses)
-        epilogue = self.epilogue if statement.output.tensor == RESULT else Epilogue.NONE
-        product = make_product(view, (a, b, c), epilogue, self.policy.allows_tf32)
+        factors = statement.factors
+        alignments = [
+            gcd(
+                self.alignments.get(x.tensor, VECTOR_BYTES), origin_of(x, layouts[x.tensor].strides)
+            )
+            for x in (factors[0], factors[-1], statement.output, *statement.extras)
+        ]
+        scaling = self.scaling if statement.output.tensor == RESULT else Scaling.NONE
+        scaling = Scaling.ADDS if statement.accumulates else scaling
+        product = make_product(view, alignments, scaling, self.policy.allows_tf32)
         return rank(
             product, self.device, not adds_parts, shares_kernels=not self.policy.fixes_shape
         )

@@ -7,6 +7,7 @@ from math import prod
 from typing import NamedTuple
 
 from einsmith.ir.dtypes import DType
+from einsmith.ir.statements import TOTAL
 from einsmith.planning.view import A, Axis, B, C, View, dense_strides
 from einsmith.targets.cpu.machine import Machine
 
@@ -90,16 +91,27 @@ class Schedule:
         shape = tuple(axis.extent for axis in outputs)
         nesting = sorted(range(len(outputs)), key=lambda at: abs(outputs[at].strides[C]))
         moved = {
-            axis: axis._replace(strides=(axis.strides[A], axis.strides[B], stride))
+            axis: axis._replace(
+                strides=(axis.strides[A], axis.strides[B], stride), extra_strides=()
+            )
             for axis, stride in zip(
                 outputs, dense_strides(shape, dtype.itemsize, nesting), strict=True
             )
         }
         return replace(
             self,
-            view=replace(self.view, dtypes=(self.view.dtypes[A], self.view.dtypes[B], dtype)),
+            view=replace(
+                self.view,
+                dtypes=(self.view.dtypes[A], self.view.dtypes[B], dtype),
+                epilogue=TOTAL,
+                extra_dtypes=(),
+            ),
             groups=tuple(
-                group._replace(axes=tuple(moved.get(axis, axis) for axis in group.axes))
+                group._replace(
+                    axes=tuple(
+                        moved.get(axis) or axis._replace(extra_strides=()) for axis in group.axes
+                    )
+                )
                 for group in self.groups
             ),
             part_bytes=prod(shape) * dtype.itemsize,
@@ -123,6 +135,8 @@ class Schedule:
             words += [first_axis, len(group.axes), group.run_rank, group.parts, group.task_stride]
             first_axis += len(group.axes)
         for group in self.groups:
-            for (_, extent, strides), block in zip(group.axes, group.blocks, strict=True):
-                words += [extent, block, strides[a], strides[b], strides[c]]
+            for (_, extent, strides, extras, _), block in zip(
+                group.axes, group.blocks, strict=True
+            ):
+                words += [extent, block, strides[a], strides[b], strides[c], *extras]
         return array("q", words)

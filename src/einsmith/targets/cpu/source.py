@@ -6,8 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
+from einsmith.ir import Expression
 from einsmith.ir.dtypes import BFLOAT16, DType, name_of, summed_in
+from einsmith.ir.statements import TOTAL
 from einsmith.targets.cpu.machine import PIECE_BYTES, InstructionSet
+from einsmith.targets.epilogues import expression_text
 from einsmith.targets.includes import Includer
 
 _KERNELS = Path(__file__).with_name("kernels")
@@ -41,6 +44,8 @@ class KernelKey:
     family: str  # "packed" or "stream"
     dtypes: tuple[DType, DType, DType]
     isa: InstructionSet
+    epilogue: Expression = TOTAL
+    extra_dtypes: tuple[DType, ...] = ()
 
 
 def kernel_source(key: KernelKey) -> str:
@@ -59,12 +64,18 @@ def _preamble(key: KernelKey) -> str:
         "A_TYPE": a.upper(),
         "B_TYPE": b.upper(),
         "C_TYPE": c.upper(),
+        "EXTRAS": len(key.extra_dtypes),
+        "EXTRA_TYPES": ", ".join(name_of(dtype).upper() for dtype in key.extra_dtypes),
         "SUM_TYPE": sum_type.name.upper(),
         "REAL_BYTES": real.itemsize,
         "PARTS": sum_type.itemsize // real.itemsize,
         "VECTOR_BYTES": isa.vector_bytes,
         **_shuffles(isa.vector_bytes // 4, sum_type.itemsize // 4, real.itemsize // 4),
     }
+    if key.epilogue != TOTAL:
+        constants["EPILOGUE"] = expression_text(
+            key.epilogue, "total", "extras[{}]".format, "__builtin_inf()"
+        )
     if key.family == "packed":
         constants["ACCUMULATORS"] = isa.accumulators
         constants["EACH_TILE(X)"] = "".join(
@@ -76,7 +87,7 @@ def _preamble(key: KernelKey) -> str:
         "#include <stdint.h>",
         "",
         f"typedef {_C_TYPES[real.str[1:]]} real;",
-        *(f"#define {name} {value}" for name, value in constants.items()),
+        *(f"#define {name} {value}".rstrip() for name, value in constants.items()),
     ]
     return "\n".join(lines) + "\n"
 

@@ -20,7 +20,7 @@ from einsmith.targets.gpu.loads import BOX, Load, Tiling
 from einsmith.targets.gpu.product import Axes, count
 from einsmith.targets.gpu.schedule import Fields, Pruned, Schedule
 from einsmith.targets.gpu.sides import Sides
-from einsmith.targets.gpu.tiles import Grid, table_bytes
+from einsmith.targets.gpu.tiles import Grid
 
 WARPGROUP = 128
 ROW_SIZES = (64, 128, 192)
@@ -86,6 +86,7 @@ class Candidate:
             depth_parts=shape["tasks"] // grid.tiles,
             estimate=self.estimate,
             facts={"tile": tile} | grid.facts(),
+            extra_spacings=grid.extra_spacings,
             tensor_maps=tuple(load.tensor_map for load in grid.loads),
         )
 
@@ -106,7 +107,9 @@ def _copies(grid: Grid, load: Load) -> int:
 
 def _copies_at_once(grid: Grid, load: Load) -> int:
     copies, each = _copies(grid, load), load.registers_per_copy(grid.product)
-    return ceil_div(copies, ceil_div(copies, _HELD_REGISTERS // max(each, 2)))
+    return ceil_div(
+        copies, ceil_div(copies, _HELD_REGISTERS // max(each, 2 + len(grid.product.bounds)))
+    )
 
 
 def _staging_pitch(grid: Grid) -> int:
@@ -117,12 +120,12 @@ def _staging_pitch(grid: Grid) -> int:
 def _shared_bytes(grid: Grid, stages: int, is_wide: bool, pitch: int) -> int:
     """`Shared` in the kernel, room to align it, and the staged results."""
     stage = sum(load.tile_bytes(grid.instruction) for load in grid.loads) + 16
-    positions = 2 * grid.rows.size + (grid.rows.size // BOX + 1) * grid.columns.size
+    positions = grid.rows.size // BOX * (BOX + grid.columns.size)
     staged = grid.rows.size * pitch * stores.staged_type(grid.product).itemsize
     return (
         _STAGE_ALIGNMENT
         + stages * stage
-        + table_bytes(positions, BOX, _HALF_RING, is_wide)
+        + grid.table_bytes(_HALF_RING, positions, is_wide)
         + staged
     )
 

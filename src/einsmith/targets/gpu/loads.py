@@ -7,7 +7,7 @@ from typing import NamedTuple
 from einsmith.planning.view import A, B
 from einsmith.targets.gpu.cost import Work, memory_penalty
 from einsmith.targets.gpu.devices import LINE_BYTES, VECTOR_BYTES, WARP, Device
-from einsmith.targets.gpu.digits import Digit, Digits, Order, ceil_div, footprint, leading
+from einsmith.targets.gpu.digits import Digit, Digits, Order, ceil_div, footprint, leading, size_of
 from einsmith.targets.gpu.instructions import Instruction
 from einsmith.targets.gpu.product import NARROW_LIMIT, Product
 from einsmith.targets.gpu.schedule import Fields, Named, TensorMap
@@ -42,6 +42,7 @@ class Load(NamedTuple):
     vector: int
     turned: bool
     has_partial_vectors: bool
+    bound_along_vectors: int  # which of the operand's bounds a vector can cross, or -1
     work: Work  # for one step
     memory_penalty: float
     tensor_map: TensorMap | None = None
@@ -87,6 +88,7 @@ class Load(NamedTuple):
     def constants(self, product: Product, instruction: Instruction, threads: int) -> Fields:
         return {
             "Type": product.dtypes[self.tensor],
+            "TENSOR": self.tensor,
             "ROWS": self.rows,
             "K_MAJOR": self.k_major,
             "PITCH": self.pitch(instruction),
@@ -95,6 +97,7 @@ class Load(NamedTuple):
             "LANES": self._lanes(instruction, threads),
             "TURNED": self.turned,
             "HAS_PARTIAL_VECTORS": self.has_partial_vectors,
+            "BOUND_ALONG_VECTORS": self.bound_along_vectors,
         }
 
     def __str__(self) -> str:
@@ -141,7 +144,7 @@ def plan_load(
     turned = tensor == B and bool(depth.order.high)
     row_digits = rows.order.digits
     depth_digits = depth.order.second_digits if turned else depth.order.digits
-    k_major = _spacing(depth_digits, tensor) <= _spacing(row_digits, tensor)
+    k_major = _spread(depth_digits, tensor, size) <= _spread(row_digits, tensor, size)
     if turned and not k_major:
         return None
     area = footprint(
@@ -152,7 +155,7 @@ def plan_load(
     if instruction.kind == "WGMMA" and (boxes := _boxes(product, tensor, rows, depth, k_major)):
         work = Work(0, elements * size / LINE_BYTES, 20, area.sector_bytes)
         return Load(
-            *known, "BOXES", SHIFTED_VECTOR, False, False, work, memory_penalty(area), boxes
+            *known, "BOXES", SHIFTED_VECTOR, False, False, -1, work, memory_penalty(area), boxes
         )
 
     major, minor_digits = (depth, row_digits) if k_major else (rows, depth_digits)
@@ -167,7 +170,7 @@ def plan_load(
     )
     passes = max(1, WARP * vector * element_size / LINE_BYTES)
     shared_memory = 1 + max(request.lines, passes) * (2 if copy == "SHIFTED" else 1)
-    instructions = _INSTRUCTIONS_PER_COPY[copy]
+    instructions = _INSTRUCTIONS_PER_COPY[copy] + 2 * len(product.bounds_of(tensor))
     if copy != "ASYNC":
         shared_memory += vector if turned else passes
         instructions += 4 * vector * turned
@@ -177,12 +180,23 @@ def plan_load(
     filled = min(1, rows.order.size / rows.size) * min(1, depth.order.size / depth.size)
     l2_bytes = requests * filled * request.sector_bytes if bypasses else area.sector_bytes
     work = Work(0, requests * shared_memory, requests * instructions, l2_bytes)
+    crossed = next(iter(_bounds_moved(product, tensor, first)), -1) if vector > 1 else -1
     is_partial = copy == "SHIFTED" or bool(first and first.axis.extent % vector)
-    return Load(*known, copy, vector, turned, is_partial, work, memory_penalty(area))
+    return Load(*known, copy, vector, turned, is_partial, crossed, work, memory_penalty(area))
 
 
-def _spacing(digits: Digits, tensor: int) -> float:
-    return abs(digits[0].stride(tensor)) or float("inf") if digits else float("inf")
+def _spread(digits: Digits, tensor: int, size: int) -> tuple[float, int]:
+    """How far apart the lanes of a warp would read, if they followed these digits."""
+    if not digits or not digits[0].stride(tensor):
+        return float("inf"), 0
+    stride, lanes = abs(digits[0].stride(tensor)), leading(digits, 8)
+    return footprint(lanes, tensor, size).runs / size_of(lanes), stride
+
+
+def _bounds_moved(product: Product, tensor: int, digit: Digit | None) -> dict[int, int]:
+    """How far a digit moves along each of the operand's own bounded axes that it moves along."""
+    moves = [digit.axis.moves[at] for at in product.bounds_of(tensor)] if digit else []
+    return {at: move for at, move in enumerate(moves) if move}
 
 
 def _copy_for(
@@ -202,6 +216,10 @@ def _copy_for(
     can_shift = (
         not product.is_generic and size == 2 and gcd(first.radix, span) % SHIFTED_VECTOR == 0
     )
+    if moves := list(_bounds_moved(product, tensor, first).values()):
+        if can_shift and moves == [1]:
+            return "SHIFTED", SHIFTED_VECTOR
+        vector = 1
     if is_plain and not turned and vector * size >= (8 if can_shift else 4):
         return "ASYNC", vector
     vector = gcd(vector, first.axis.extent)  # through registers, a vector is whole or absent
@@ -213,7 +231,11 @@ def _boxes(
 ) -> TensorMap | None:
     """The tensor map that `copy_boxes` in kernels/hopper.cu wants, if the tile is made of boxes."""
     sides = (rows.order, depth.order)
-    if product.widths[tensor] < SHIFTED_VECTOR or len(product.batch) > 1:
+    if (
+        product.widths[tensor] < SHIFTED_VECTOR
+        or len(product.batch) > 1
+        or product.bounds_of(tensor)
+    ):
         return None
     if any(x.high or len(x.rest) > 1 or not x.low or x.low[0].radix % BOX for x in sides):
         return None

@@ -1,14 +1,18 @@
 """One step's view as the GPU's planners take it, with strides in elements."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
 from functools import cached_property
 from math import gcd, prod
+from typing import NamedTuple
 
 import numpy as np
 
+from einsmith.ir import Expression
 from einsmith.ir.dtypes import DType, summed_in
-from einsmith.planning.view import A, Axis, B, C, View
+from einsmith.ir.statements import TOTAL
+from einsmith.planning.view import A, Axis, B, Bound, C, View
 from einsmith.targets.gpu.devices import VECTOR_BYTES
 
 Axes = tuple[Axis, ...]
@@ -17,10 +21,17 @@ TENSORS = (A, B, C)
 NARROW_LIMIT = 2**30  # offsets and positions below this, padded or not, fit 32 bits
 
 
-class Epilogue(Enum):
+class Scaling(Enum):
     NONE = "C = A B"
     SCALES = "C = alpha A B"
     ADDS = "C = alpha A B + beta C"
+
+
+class Extra(NamedTuple):
+    """A tensor that the epilogue reads."""
+
+    dtype: DType
+    alignment: int
 
 
 @dataclass(frozen=True)
@@ -36,8 +47,11 @@ class Product:
     conjugates: tuple[bool, bool]
     has_b: bool
     swapped: bool  # A is the view's second operand
-    epilogue: Epilogue
+    scaling: Scaling
     allows_tf32: bool
+    epilogue: Expression
+    extras: tuple[Extra, ...]
+    bounds: tuple[Bound, ...]  # those of A first
     is_generic: bool = False  # for one of the few kernels that take any shape
 
     @property
@@ -46,7 +60,7 @@ class Product:
 
     @property
     def reads_result(self) -> bool:
-        return self.epilogue is Epilogue.ADDS
+        return self.scaling is Scaling.ADDS
 
     @property
     def operands(self) -> tuple[int, ...]:
@@ -88,6 +102,21 @@ class Product:
             widths.append(gcd(min(most, 8), *strides) if unit else 1)
         return tuple(widths)
 
+    def bounds_of(self, tensor: int) -> list[int]:
+        return [at for at, bound in enumerate(self.bounds) if bound.tensor == tensor]
+
+    def extra_spacings(self, along: Axis | None, width: int) -> tuple[str, ...]:
+        """For each of the epilogue's tensors, a member of `Spacing` in kernels/elements.cuh."""
+        spacings = []
+        for at, (dtype, alignment) in enumerate(self.extras):
+            stride = along.extra_strides[at] if along and width > 1 else 0
+            others = [x.extra_strides[at] * dtype.itemsize for x in self.axes if x != along]
+            is_aligned = gcd(alignment, *others) % min(width * dtype.itemsize, VECTOR_BYTES) == 0
+            spacings.append(
+                "ADJACENT" if stride == 1 and is_aligned else "STRIDED" if stride else "SAME"
+            )
+        return tuple(spacings)
+
     def as_generic(self) -> "Product":
         a, b, c = self.itemsizes
         return replace(self, alignments=(a, b, c), is_generic=True)
@@ -96,7 +125,9 @@ class Product:
         """The product that leaves one part of a split sum: dense, and in the type of the sums."""
         dense, stride = {}, 1
         for axis in sorted(self.batch + self.m + self.n, key=lambda axis: abs(axis.strides[C])):
-            dense[axis] = axis._replace(strides=(axis.strides[A], axis.strides[B], stride))
+            dense[axis] = axis._replace(
+                strides=(axis.strides[A], axis.strides[B], stride), extra_strides=()
+            )
             stride *= axis.extent
         batch, m, n = (tuple(dense[axis] for axis in axes) for axes in (self.batch, self.m, self.n))
         dtype = summed_in(self.dtypes[C])
@@ -106,13 +137,16 @@ class Product:
             batch=batch,
             m=m,
             n=n,
+            k=tuple(axis._replace(extra_strides=()) for axis in self.k),
+            epilogue=TOTAL,
+            extras=(),
             dtypes=(self.dtypes[A], self.dtypes[B], dtype),
             alignments=(
                 self.alignments[A],
                 self.alignments[B],
                 gcd(alignment, stride * dtype.itemsize),
             ),
-            epilogue=Epilogue.NONE,
+            scaling=Scaling.NONE,
         )
 
 
@@ -121,17 +155,27 @@ def count(axes: Axes) -> int:
 
 
 def make_product(
-    view: View, alignments: tuple[int, int, int], epilogue: Epilogue, allows_tf32: bool
+    view: View, alignments: Sequence[int], scaling: Scaling, allows_tf32: bool
 ) -> Product:
+    """`alignments` are those of the view's A, B and C, and then of the epilogue's tensors."""
     fastest = min(view.m + view.n, key=lambda axis: abs(axis.strides[C]), default=None)
     swapped = view.has_b and fastest in view.m
     a, b = (B, A) if swapped else (A, B)
     sizes = [dtype.itemsize for dtype in view.dtypes]
 
+    extra_sizes = [dtype.itemsize for dtype in view.extra_dtypes]
+    bounds = sorted(range(len(view.bounds)), key=lambda at: view.bounds[at].tensor != a)
+
     def in_elements(axes: Axes) -> Axes:
         return tuple(
-            Axis(indices, extent, (s[a] // sizes[a], s[b] // sizes[b], s[C] // sizes[C]))
-            for indices, extent, s in axes
+            Axis(
+                indices,
+                extent,
+                (s[a] // sizes[a], s[b] // sizes[b], s[C] // sizes[C]),
+                tuple(stride // size for stride, size in zip(extras, extra_sizes, strict=True)),
+                tuple(moves[at] for at in bounds),
+            )
+            for indices, extent, s, extras, moves in axes
         )
 
     m, n = (view.n, view.m) if swapped else (view.m, view.n)
@@ -145,6 +189,9 @@ def make_product(
         (view.conjugates[a], view.conjugates[b]),
         view.has_b,
         swapped,
-        epilogue,
+        scaling,
         allows_tf32,
+        view.epilogue,
+        tuple(map(Extra, view.extra_dtypes, alignments[C + 1 :])),
+        tuple(view.bounds[at]._replace(tensor=int(view.bounds[at].tensor != a)) for at in bounds),
     )

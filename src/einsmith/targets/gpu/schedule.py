@@ -5,6 +5,7 @@ A shape is nested dicts and lists of numbers, which mirror `Shape` in the kernel
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any, NamedTuple, Protocol
 
 from einsmith.ir.dtypes import DType
@@ -48,6 +49,7 @@ class Schedule:
     depth_parts: int
     estimate: Estimate
     facts: dict[str, str]  # for `explain`
+    extra_spacings: tuple[str, ...]  # along a vector of results
     tensor_maps: tuple[TensorMap | None, ...] = ()
 
     @property
@@ -90,13 +92,24 @@ def divisor(value: int) -> Fields:
     return {"value": value, "multiplier": signed, "shift": shift}
 
 
+def measures(axis: Axis) -> tuple[int, ...]:
+    """See MEASURES in kernels/digits.cuh."""
+    return axis.strides + axis.extra_strides + axis.moves
+
+
 class DigitPool:
     """Collects the digits of a shape's groups."""
 
-    def __init__(self) -> None:
+    def __init__(self, product: Product) -> None:
         self.fields: list[Fields] = []
+        self.bounds = [{"start": x.start, "extent": x.extent} for x in product.bounds]
+        self.bounds.append({"start": 0, "extent": 0})  # an array cannot be empty
         self.is_wide = False
-        self._spans = [0, 0, 0]
+        self._spans = [0] * (len(TENSORS) + len(product.extras) + len(product.bounds))
+        self.reaches(
+            [0] * (len(TENSORS) + len(product.extras))
+            + [abs(x.start) + x.extent for x in product.bounds]
+        )
 
     def group(
         self, digits: Sequence[Digit], guards: Sequence[Axis | None] = (), has_limits: bool = True
@@ -110,7 +123,7 @@ class DigitPool:
             "limits": limits if has_limits else [0, 0],
         }
         for digit in digits:
-            strides = [digit.stride(tensor) for tensor in TENSORS]
+            strides = [x * digit.weight for x in measures(digit.axis)]
             weights = [digit.weight * (digit.axis == guard) for guard in guards]
             self.fields.append(
                 {"radix": divisor(digit.radix), "strides": strides, "weights": weights}
@@ -121,7 +134,7 @@ class DigitPool:
 
     def reaches(self, offsets: Sequence[int]) -> None:
         """Notes how much further an offset into each tensor can go."""
-        self._spans = [span + abs(x) for span, x in zip(self._spans, offsets, strict=True)]
+        self._spans = [x + abs(y) for x, y in zip_longest(self._spans, offsets, fillvalue=0)]
         self.is_wide |= max(self._spans) >= 2 * NARROW_LIMIT - 1
 
 

@@ -7,7 +7,10 @@ from typing import Any
 import numpy as np
 
 from einsmith.ir.dtypes import DType, name_of
-from einsmith.targets.gpu.product import Epilogue
+from einsmith.ir.statements import TOTAL
+from einsmith.planning.view import A, B
+from einsmith.targets.epilogues import expression_text
+from einsmith.targets.gpu.product import Scaling
 from einsmith.targets.gpu.schedule import Fields, Named, Schedule
 from einsmith.targets.includes import Includer
 
@@ -64,6 +67,7 @@ def own_source(schedule: Schedule, fixes_shape: bool) -> str:
     generated = {
         "constants.cuh": _constants(schedule, fixes_shape),
         "shape.cuh": _fixed_shape(schedule.shape) if fixes_shape else _GIVEN_SHAPE,
+        "epilogue.cuh": _epilogue(schedule),
         "hopper_hardware.cuh": "",
         "elements.cuh": "",
     }
@@ -79,7 +83,10 @@ def _constants(schedule: Schedule, fixes_shape: bool) -> str:
         "Index": np.dtype(np.int64 if schedule.is_wide else np.int32),
         "DIGITS": digits,
         "HAS_FIXED_SHAPE": fixes_shape,
-        "IS_SCALED": product.epilogue is not Epilogue.NONE,
+        "EXTRAS": len(product.extras),
+        "BOUNDS_OF_A": len(product.bounds_of(A)),
+        "BOUNDS_OF_B": len(product.bounds_of(B)),
+        "IS_SCALED": product.scaling is not Scaling.NONE,
         "READS_RESULT": product.reads_result,
         **schedule.constants,
     }
@@ -108,6 +115,38 @@ def _declaration(name: str, value: Any, qualifier: str) -> str:
         return f"{qualifier} auto {name} = {value.enumeration}::{value.member};\n"
     return f"{qualifier} {type(value).__name__} {name} = {str(value).lower()};\n"
 
+
+def _epilogue(schedule: Schedule) -> str:
+    product = schedule.product
+    if product.epilogue == TOTAL:
+        return _NO_EPILOGUE
+    reads = "".join(
+        f"    const auto extra{at} = convert_each<Sum>(gather<Spacing::{spacing}, COUNT>(\n"
+        f"        (const {type_name(extra.dtype)} *)call.extras[{at}] + offsets[{at}], strides[{at}]));\n"
+        for at, (extra, spacing) in enumerate(
+            zip(product.extras, schedule.extra_spacings, strict=True)
+        )
+    )
+    value = expression_text(product.epilogue, "sums.at[v]", "extra{}.at[v]".format, "(1e308 * 10)")
+    return f"""\
+/* This kernel's epilogue. */
+#include "functions.cuh"
+
+template <int COUNT>
+DEVICE void apply_epilogue(Vector<Sum, COUNT> &sums, [[maybe_unused]] const Call &call,
+                           [[maybe_unused]] const Index *offsets,
+                           [[maybe_unused]] const Index *strides) {{
+{reads}    UNROLL for (int v = 0; v < COUNT; v++) {{
+        sums.at[v] = {value};
+    }}
+}}
+"""
+
+
+_NO_EPILOGUE = """\
+/* The sums are the results. */
+template <class T> DEVICE void apply_epilogue(T &, const Call &, const Index *, const Index *) {}
+"""
 
 _GIVEN_SHAPE = """\
 /* Extents and strides are given at launch. */

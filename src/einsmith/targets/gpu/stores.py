@@ -7,6 +7,7 @@ from math import gcd
 from typing import NamedTuple
 
 from einsmith.ir.dtypes import DType
+from einsmith.ir.statements import TOTAL
 from einsmith.planning.view import C
 from einsmith.targets.gpu.cost import STORE_COST, Work, memory_penalty
 from einsmith.targets.gpu.devices import LINE_BYTES, VECTOR_BYTES, WARP
@@ -26,8 +27,9 @@ class Store(NamedTuple):
 
 
 def staged_type(product: Product) -> DType:
-    """A result that is added to is rounded only once."""
-    return product.sum_type if product.reads_result else product.dtypes[C]
+    """A result that is worked on further is rounded only once."""
+    is_final = not product.reads_result and product.epilogue == TOTAL
+    return product.dtypes[C] if is_final else product.sum_type
 
 
 def plan_store(product: Product, rows: Tiling, columns: Tiling) -> Store:
@@ -60,7 +62,7 @@ def plan_store(product: Product, rows: Tiling, columns: Tiling) -> Store:
     work = Work(
         0,
         requests * (2 + passes) + times * written * lines_each,
-        requests * 18,
+        requests * (18 + (vector + 4) * len(product.extras)),
         times * written * bytes_each * STORE_COST,
     )
     area = footprint(leading(column_digits, span) + leading(row_digits, rows.span), C, size)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from math import gcd, log
 from typing import NamedTuple
 
+from einsmith.ir.statements import TOTAL
 from einsmith.planning.view import A, Axis, B, C
 from einsmith.targets.gpu.cost import (
     BLOCK_START,
@@ -59,16 +60,12 @@ class Vector(NamedTuple):
 
     def counted(self, axes: Axes) -> Axes:
         """The axes, with this one counted in vectors."""
-        scaled = [
-            Axis(
-                x.indices, x.extent // self.width, (a * self.width, b * self.width, c * self.width)
-            )
-            if x == self.axis
-            else x
-            for x in axes
-            for a, b, c in [x.strides]
-        ]
+        scaled = [self._in_vectors(axis) if axis == self.axis else axis for axis in axes]
         return tuple(axis for axis in scaled if axis.extent > 1)
+
+    def _in_vectors(self, axis: Axis) -> Axis:
+        a, b, c, *extras = (stride * self.width for stride in axis.strides + axis.extra_strides)
+        return Axis(axis.indices, axis.extent // self.width, (a, b, c), tuple(extras), axis.moves)
 
 
 class Spread(NamedTuple):
@@ -119,7 +116,12 @@ class Candidate:
         return "FMA"
 
     def schedule(self) -> Schedule:
-        product, vector, division, pool = self.product, self.vector, self.division, DigitPool()
+        product, vector, division, pool = (
+            self.product,
+            self.vector,
+            self.division,
+            DigitPool(self.product),
+        )
         groups = {}
         for name, (lanes, steps) in {"output": self.outputs, "depth": self.depth}.items():
             guards = ragged_axes(lanes + steps)
@@ -127,6 +129,7 @@ class Candidate:
             groups[f"{name}_steps"] = pool.group(steps, guards)
         part_stride = product.span(C) * (division.parts > 1)
         vector_strides = [vector.stride(tensor) for tensor in TENSORS]
+        vector_strides += vector.axis.extra_strides if vector.axis else [0] * len(product.extras)
         pool.reaches([0, 0, division.parts * part_stride])
         pool.reaches([vector.width * stride for stride in vector_strides])
         inner = self.depth if self.depth_is_inside else self.outputs
@@ -138,6 +141,7 @@ class Candidate:
             "part_steps": division.part_steps,
             "part_stride": part_stride,
             "vector_strides": vector_strides,
+            "bounds": pool.bounds,
             "digits": pool.fields,
         }
         is_summed, shares_sums = vector.axis in product.k, bool(self.depth.lanes)
@@ -165,7 +169,11 @@ class Candidate:
             shape,
             pool.is_wide,
             blocks=division.blocks * division.parts,
-            shared_bytes=round_up(sums_bytes, 16) + 2 * THREADS * 5 * (8 if pool.is_wide else 4),
+            shared_bytes=round_up(sums_bytes, 16)
+            + 2
+            * THREADS
+            * (5 + len(product.extras) + len(product.bounds))
+            * (8 if pool.is_wide else 4),
             depth_parts=division.parts,
             estimate=self.estimate,
             facts={
@@ -173,13 +181,20 @@ class Candidate:
                 "lanes": " ".join(map(str, self.lanes)) or "one",
                 "steps": " ".join(map(str, self.depth.steps + self.outputs.steps)) or "one",
             },
+            extra_spacings=product.extra_spacings(None if is_summed else vector.axis, vector.width),
         )
 
 
 def _resident(product: Product, vector: Vector, is_wide: bool = False) -> int:
     """How many blocks leave each thread enough registers."""
     words = ceil_div(vector.width * product.sum_type.itemsize, 4)
-    return 2 if is_wide or words > 2 else 3 if words > 1 else _RESIDENT
+    return (
+        2
+        if is_wide or product.bounds or product.epilogue != TOTAL or words > 2
+        else 3
+        if words > 1
+        else _RESIDENT
+    )
 
 
 def _lanes(outputs: Spread, depth: Spread, depth_is_inside: bool) -> Digits:
@@ -194,7 +209,7 @@ def candidates(product: Product, device: Device, splits: bool) -> Iterator[Candi
 def _vectors(product: Product) -> list[Vector]:
     vectors = [Vector(None, 1)]
     for tensor, axis in enumerate(product.unit_axes):
-        if axis and not product.is_generic:
+        if axis and not any(axis.moves) and not product.is_generic:
             width = gcd(product.widths[tensor], axis.extent, 32 // product.sum_type.itemsize)
             if width * product.itemsizes[tensor] >= 8 and width > 1:
                 vectors.append(Vector(axis, width))
@@ -300,7 +315,9 @@ def _estimate(
 
     terms, results = warps * division.block_steps * depth_steps, warps * division.block_steps
     digits = len(lanes) + (len(outputs.steps) + len(depth.steps)) / 4
-    per_term = 6 + vector.width * (4 if product.sum_type.kind == "c" else 1.5)
+    per_term = (
+        6 + 2 * len(product.bounds) + vector.width * (4 if product.sum_type.kind == "c" else 1.5)
+    )
     rate = device.rates.fma32 if product.sum_type.alignment <= 4 else device.rates.fma64
     work = Work(
         terms * WARP * vector.width / rate,

@@ -7,6 +7,7 @@ from itertools import product as combinations
 from math import gcd
 from typing import NamedTuple
 
+from einsmith.ir.statements import TOTAL
 from einsmith.planning.view import A, B, C
 from einsmith.targets.gpu import stores
 from einsmith.targets.gpu.cost import (
@@ -32,7 +33,7 @@ from einsmith.targets.gpu.instructions import Instruction
 from einsmith.targets.gpu.product import NARROW_LIMIT, TENSORS, Product, count
 from einsmith.targets.gpu.schedule import Pruned, Schedule
 from einsmith.targets.gpu.sides import Sides
-from einsmith.targets.gpu.tiles import Grid, table_bytes
+from einsmith.targets.gpu.tiles import Grid
 
 ROW_SIZES = (16, 32, 48, 64, 80, 96, 128, 256)
 COLUMN_SIZES = (8, 16, 24, 32, 48, 64, 72, 96, 128, 192, 256)
@@ -125,6 +126,7 @@ class Candidate:
             depth_parts=shape["tasks"] // grid.tiles,
             estimate=self.estimate,
             facts={"tile": tile} | grid.facts(),
+            extra_spacings=grid.extra_spacings,
         )
 
 
@@ -198,10 +200,9 @@ def _half_ring(stages: int) -> int:
 
 
 def _shared_bytes(grid: Grid, stages: int, steps: int, is_wide: bool, pitch: int) -> int:
-    positions = 2 * (grid.rows.size + grid.columns.size)
     stage = sum(load.tile_bytes(grid.instruction) for load in grid.loads)
     staged = grid.rows.size * pitch * stores.staged_type(grid.product).itemsize
-    tables = table_bytes(positions, grid.depth.size, _half_ring(stages), is_wide)
+    tables = grid.table_bytes(_half_ring(stages), grid.rows.size + grid.columns.size, is_wide)
     return tables + max(min(stages, steps) * stage, staged)
 
 
@@ -215,6 +216,9 @@ def _priced(grid: Grid, warps: Warps, splits: bool) -> Iterator[Candidate | Prun
         registers = max(warps.registers, held + 2 * copies) + 24
     else:
         registers = warps.registers + held + 40 + min(2 * copies, 24)
+    registers += 4 * len(product.bounds) + (16 + 4 * len(product.extras)) * (
+        product.epilogue != TOTAL
+    )
     if registers > MAX_THREAD_REGISTERS + 5:
         yield Pruned(_idea(grid, warps), f"needs about {registers} registers a thread")
         return

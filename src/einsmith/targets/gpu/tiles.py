@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from math import isqrt
 from typing import NamedTuple
 
-from einsmith.planning.view import A, B, C
+from einsmith.planning.view import A, Axis, B, C
 from einsmith.targets.gpu.devices import Device
 from einsmith.targets.gpu.digits import Splitter, ceil_div, size_of
 from einsmith.targets.gpu.instructions import Instruction
@@ -95,11 +95,12 @@ class Grid:
 
     def shape(self, resident: int, part_steps: int, staging_pitch: int) -> tuple[Fields, bool]:
         """Also whether it needs 64-bit offsets."""
-        product, pool = self.product, DigitPool()
+        product, pool = self.product, DigitPool(self.product)
         parts, band = ceil_div(self.depth.tiles, part_steps), self.band(resident)
         batches, part_stride = count(product.batch), product.span(C) * (parts > 1)
         # If a tensor's neighbouring elements are in other batches, those must run at the same time.
         inside = batches if any(axis in product.batch for axis in product.unit_axes) else 1
+        along = self._result_axis
         pool.reaches([0, 0, parts * part_stride])
         shape = {
             "batch": pool.group(Splitter(product.batch).rest(product)),
@@ -119,9 +120,26 @@ class Grid:
             "part_stride": part_stride,
             "run": divisor(self.store.run // self.store.vector),
             "staging_pitch": staging_pitch,
+            "extra_strides": [*(along.extra_strides if along else [0] * len(product.extras)), 0],
+            "bounds": pool.bounds,
             "digits": pool.fields,
         }
         return shape, pool.is_wide
+
+    @property
+    def _result_axis(self) -> Axis | None:
+        return next((digit.axis for digit in self.columns.order.second_digits), None)
+
+    @property
+    def extra_spacings(self) -> tuple[str, ...]:
+        return self.product.extra_spacings(self._result_axis, self.store.vector)
+
+    def table_bytes(self, half_ring: int, result_positions: int, is_wide: bool) -> int:
+        """Of `OperandTables` in kernels/tiles.cuh, and of so many places in the result."""
+        in_a, in_b = (2 + len(self.product.bounds_of(tensor)) for tensor in (A, B))
+        ring = 2 * half_ring * self.depth.size
+        values = (self.rows.size + ring) * in_a + (self.columns.size + ring) * in_b
+        return (values + result_positions * (2 + len(self.product.extras))) * (8 if is_wide else 4)
 
     def facts(self) -> dict[str, str]:
         store = self.store
@@ -149,8 +167,3 @@ def _side(tiling: Tiling, pool: DigitPool) -> Fields:
         "low": divisor(size_of(order.low) if order.high else 1),
         "high": divisor(size_of(order.high)),
     }
-
-
-def table_bytes(positions: int, depth: int, half_ring: int, is_wide: bool) -> int:
-    """Of so many `Place`s, and the ring of `OperandTables` in kernels/tiles.cuh."""
-    return (positions + 4 * half_ring * depth) * (16 if is_wide else 8)

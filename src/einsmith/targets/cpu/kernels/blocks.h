@@ -8,12 +8,12 @@
  */
 #include "elements.h"
 
-enum { A, B, C, TENSORS };
+enum { A, B, C, TENSORS, ALL_TENSORS = TENSORS + EXTRAS }; /* the epilogue's come last */
 enum { MAX_RANK = 64, MAX_RAGGED_AXES = 3, MAX_SHAPES = 1 << MAX_RAGGED_AXES };
 
 typedef struct {
     int64_t extent, block;
-    int64_t stride[TENSORS]; /* in bytes; 0 where a tensor lacks the index */
+    int64_t stride[ALL_TENSORS]; /* in bytes; 0 where a tensor lacks the index */
 } axis;
 
 typedef struct {
@@ -39,7 +39,7 @@ SETUP void *take(arena *memory, int64_t bytes) {
 /* An axis that has several blocks. */
 typedef struct {
     int64_t count;
-    int64_t jump[TENSORS];
+    int64_t jump[ALL_TENSORS];
     int ragged_bit;
 } digit;
 
@@ -68,7 +68,7 @@ SETUP grid make_grid(group layout, const axis *all_axes, arena *memory) {
         digit *d = &g.digits[g.digit_count++];
         d->count = divide_up(x->extent, x->block);
         d->ragged_bit = is_ragged(x) ? g.shapes : 0;
-        for (int tensor = 0; tensor < TENSORS; tensor++)
+        for (int tensor = 0; tensor < ALL_TENSORS; tensor++)
             d->jump[tensor] = x->block * x->stride[tensor];
         g.shapes <<= is_ragged(x);
         g.blocks *= d->count;
@@ -95,7 +95,7 @@ NOINLINE int64_t repeat_offsets(int64_t *offsets, int64_t count, int64_t size, i
 }
 
 typedef struct {
-    int64_t origin[TENSORS];
+    int64_t origin[ALL_TENSORS];
     int shape;
 } block;
 
@@ -115,7 +115,7 @@ NOINLINE void rewind_walk(walk *w) {
         const digit *d = &w->grid->digits[i];
         int64_t value = w->digits[i] = rest ? rest % d->count : 0;
         rest = rest ? rest / d->count : 0;
-        for (int tensor = 0; tensor < TENSORS; tensor++)
+        for (int tensor = 0; tensor < ALL_TENSORS; tensor++)
             w->at.origin[tensor] += value * d->jump[tensor];
         if (value == d->count - 1) w->at.shape |= d->ragged_bit;
     }
@@ -144,7 +144,7 @@ NOINLINE void step_walk(walk *w) {
         const digit *d = &w->grid->digits[i];
         bool carries = ++w->digits[i] == d->count;
         int64_t moved = carries ? 1 - d->count : 1;
-        UNROLL for (int tensor = 0; tensor < TENSORS; tensor++) {
+        UNROLL for (int tensor = 0; tensor < ALL_TENSORS; tensor++) {
             w->at.origin[tensor] += moved * d->jump[tensor];
         }
         if (!carries) {

@@ -20,6 +20,7 @@ typedef struct {
     const char *a, *b;
     char *c;
     const char *alpha_beta; /* two values of the type of the sums */
+    const char *extras[6];  /* what the epilogue reads, to make its value of the sum */
 } arrays;
 
 typedef struct worker worker;

@@ -26,12 +26,12 @@ typedef struct {
 typedef struct {
     slots a_slots;   /* for packing A */
     int64_t *a_rows; /* in the packed copy, or in A itself */
-    steps c_rows;
+    steps c_rows, extras[EXTRAS + 1];
     tiling tiles;
 } row_tables;
 
 typedef struct {
-    slots b_slots, c_slots;
+    slots b_slots, c_slots, extras[EXTRAS + 1];
     tiling tiles;
 } column_tables;
 
@@ -58,14 +58,15 @@ EXPORT int64_t table_bytes(const plan *p) {
     int64_t bytes = whole_lines(sizeof(tables));
     bytes +=
         grid_bytes(p->batch) + grid_bytes(p->rows) + grid_bytes(p->columns) + grid_bytes(p->depth);
-    bytes += slots_room(p->rows, p->axes) + 2 * steps_room(p->rows, p->axes);
-    bytes += 2 * slots_room(p->columns, p->axes) + 3 * steps_room(p->depth, p->axes);
+    bytes += slots_room(p->rows, p->axes) + (2 + EXTRAS) * steps_room(p->rows, p->axes);
+    bytes += (2 + EXTRAS) * slots_room(p->columns, p->axes) + 3 * steps_room(p->depth, p->axes);
     for (int tensor = 0; tensor < TENSORS; tensor++) bytes += footprint_room(p->prefetches[tensor]);
     return bytes;
 }
 
 SETUP row_tables make_row_tables(const tables *t, int shape, arena *memory) {
     row_tables rows = {.c_rows = make_steps(&t->rows, shape, C, 0, memory)};
+    for (int e = 0; e < EXTRAS; e++) rows.extras[e] = make_steps(&t->rows, shape, TENSORS + e, 0, memory);
     rows.tiles = make_tiling(rows.c_rows.count, t->plan->mr);
     if (!t->plan->packs_a) {
         rows.a_rows = make_steps(&t->rows, shape, A, 0, memory).offsets;
@@ -120,6 +121,7 @@ EXPORT void prepare(const plan *p, char *memory_for_tables) {
         column_tables *columns = &t->column_shapes[shape];
         columns->b_slots = make_slots(&t->columns, shape, B, OVERLAP, &memory);
         columns->c_slots = make_slots(&t->columns, shape, C, OVERLAP, &memory);
+        for (int e = 0; e < EXTRAS; e++) columns->extras[e] = make_slots(&t->columns, shape, TENSORS + e, OVERLAP, &memory);
         columns->tiles = make_tiling(columns->b_slots.count, p->nv);
     }
 
@@ -158,6 +160,7 @@ typedef struct {
     const depth_tables *depth;
     int64_t column_position;
     bool resumes, finishes;
+    const char *extras[EXTRAS + 1];
 } stage;
 
 typedef struct {
@@ -167,7 +170,7 @@ typedef struct {
 
 INLINE stage stage_at(const tables *t, const task_walks *w) {
     const block *batch = &w->batch.at, *depth = &w->depth.at, *columns = &w->columns.at;
-    return (stage){
+    stage now = {
         w->data.a + batch->origin[A] + depth->origin[A],
         w->data.b + batch->origin[B] + depth->origin[B] + columns->origin[B],
         w->data.c + batch->origin[C] + columns->origin[C],
@@ -176,7 +179,10 @@ INLINE stage stage_at(const tables *t, const task_walks *w) {
         w->columns.position,
         w->depth.position > 0,
         w->depth.position + 1 == w->depth.count,
+        {0},
     };
+    for (int e = 0; e < EXTRAS; e++) now.extras[e] = w->data.extras[e] + batch->origin[TENSORS + e] + columns->origin[TENSORS + e];
+    return now;
 }
 
 /* What is wanted after the block of rows at hand. */
@@ -234,6 +240,9 @@ INLINE void sweep_rows(const tables *t, product *job, walk *row_walk, const stag
         job->a_rows = rows->a_rows;
         job->c = now->c + at.origin[C];
         job->c_rows = &rows->c_rows;
+        for (int e = 0; e < EXTRAS; e++) {
+            job->finish.extras[e] = (extra){now->extras[e] + at.origin[TENSORS + e], &now->columns->extras[e], rows->extras[e].offsets};
+        }
         job->partials = scratch + t->partials_start
             + (now->column_position * row_walk->count + position) * t->partial_block;
 

@@ -253,12 +253,11 @@ EXPORT void forget_helpers(void) {
 
 static char *data_of(const char *array) { return *(char *const *)(array + python.data_offset); }
 
-/* Called with the interpreter's lock held. The last four arguments are NumPy arrays. */
-EXPORT int run(const launch *kernel, const char *a, const char *b, const char *c,
-               const char *alpha_beta) {
+/* Called with the interpreter's lock held. */
+EXPORT int run_at(const launch *kernel, const arrays *data) {
     job j;
     j.kernel = kernel;
-    j.data = (arrays){data_of(a), data_of(b), data_of(c), data_of(alpha_beta)};
+    j.data = *data;
     atomic_init(&j.cancelled, false);
     member caller = {.job = &j, .thread_state = python.release_lock()};
 
@@ -279,4 +278,10 @@ EXPORT int run(const launch *kernel, const char *a, const char *b, const char *c
 
     python.take_lock(caller.thread_state);
     return !had_memory ? OUT_OF_MEMORY : j.cancelled ? INTERRUPTED : DONE;
+}
+
+/* The last four arguments are NumPy arrays. */
+EXPORT int run(const launch *kernel, const char *a, const char *b, const char *c,
+               const char *alpha_beta) {
+    return run_at(kernel, &(arrays){data_of(a), data_of(b), data_of(c), data_of(alpha_beta), {0}});
 }

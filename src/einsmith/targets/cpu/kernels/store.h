@@ -1,10 +1,27 @@
 /* Store: scales finished sums and writes them in the result's own layout. */
 #include "tables.h"
 
+/* `EPILOGUE` is the preamble's expression in `total` and `extras`. */
+#ifdef EPILOGUE
+#include "functions.h"
+#define HAS_EPILOGUE true
+#else
+#define EPILOGUE total
+#define HAS_EPILOGUE false
+#endif
+
+/* The block at hand of a tensor that the epilogue reads. */
+typedef struct {
+    const char *origin;
+    const slots *lanes;
+    const int64_t *steps;
+} extra;
+
 typedef struct {
     scalar alpha, beta;
     bool reads_result; /* with beta = 0 the result is never read, so what it held cannot spread */
-    bool is_identity;
+    bool is_identity, is_unscaled;
+    extra extras[EXTRAS + 1];
 } epilogue;
 
 INLINE bool equals(scalar x, real value) {
@@ -13,17 +30,39 @@ INLINE bool equals(scalar x, real value) {
 
 INLINE epilogue make_epilogue(const char *alpha_beta) {
     scalar alpha = READ_AS(scalar, alpha_beta), beta = READ_AS(scalar, alpha_beta + SCALAR_BYTES);
-    return (epilogue){alpha, beta, !equals(beta, 0), equals(alpha, 1) && equals(beta, 0)};
+    const bool is_unscaled = equals(alpha, 1) && equals(beta, 0);
+    return (epilogue){alpha, beta, !equals(beta, 0), is_unscaled && !HAS_EPILOGUE, is_unscaled, {{0}}};
 }
 
-/* Writes slot `s` at `count` steps. `starts_piece` says which of the steps are adjacent. */
+INLINE vec finish_sum(vec total, const vec extras[]) { return (void)extras, (void)total, EPILOGUE; }
+
+INLINE vec load_slot(element_type type, const char *origin, const slots *lanes, int64_t s) {
+    const slot at = lanes->at[s];
+    if (lanes->is_uniform) return splat(read_element(type, origin + at.start));
+    if (at.kind == WHOLE) return load(type, origin + at.start);
+    if (at.kind == PARTIAL) return load_first(type, origin + at.start, at.width);
+    return gather(type, origin + at.start, lanes->patterns[at.pattern]);
+}
+
+/* The epilogue of slot `s` at one step. */
+INLINE vec finish_slot(const epilogue *finish, int64_t s, int64_t step, vec total) {
+    vec extras[EXTRAS + 1];
+    UNROLL for (int e = 0; e < EXTRAS; e++) {
+        const extra *x = &finish->extras[e];
+        extras[e] = load_slot(type_of(TENSORS + e), x->origin + x->steps[step], x->lanes, s);
+    }
+    return finish_sum(total, extras);
+}
+
+/* Writes slot `s` at `count` steps from `first` on. `starts_piece` says which are adjacent. */
 NOINLINE void store_slot(const epilogue *finish, char *result, const slots *lanes, int64_t s,
-                         const int64_t *step_offsets, const bool *starts_piece, int count,
+                         const int64_t *step_offsets, const bool *starts_piece, int64_t first, int count,
                          vec *sums) {
     const slot at = lanes->at[s];
     const int64_t *offsets = lanes->patterns[at.pattern];
     result += at.start;
-    if (!finish->is_identity) {
+    for (int i = 0; HAS_EPILOGUE && i < count; i++) sums[i] = finish_slot(finish, s, first + i, sums[i]);
+    if (!finish->is_unscaled) {
         for (int i = 0; i < count; i++) {
             sums[i] = scale(sums[i], finish->alpha);
             if (!finish->reads_result) continue;
@@ -56,8 +95,13 @@ NOINLINE void store_slot(const epilogue *finish, char *result, const slots *lane
     }
 }
 
-NOINLINE void store_element(const epilogue *finish, char *at, scalar sum) {
-    vec_parts value = {scale(splat(sum), finish->alpha)};
+NOINLINE void store_element(const epilogue *finish, char *at, int64_t step, scalar sum) {
+    vec extras[EXTRAS + 1];
+    UNROLL for (int e = 0; e < EXTRAS; e++) {
+        const extra *x = &finish->extras[e];
+        extras[e] = splat(read_element(type_of(TENSORS + e), x->origin + x->steps[step]));
+    }
+    vec_parts value = {scale(finish_sum(splat(sum), extras), finish->alpha)};
     if (finish->reads_result) value.whole += scale(splat(read_element(C_TYPE, at)), finish->beta);
     write_result(at, value.lanes[0]);
 }

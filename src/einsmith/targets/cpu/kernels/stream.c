@@ -38,8 +38,8 @@ EXPORT int64_t table_bytes(const plan *p) {
     for (int tensor = 0; tensor < TENSORS; tensor++) bytes += footprint_room(p->prefetches[tensor]);
     int64_t slot_offsets =
         count_shapes(lanes, p->axes) * whole_lines(slots_in(lanes, p->axes, lanes.rank) * 8);
-    return bytes + 3 * slots_room(lanes, p->axes) + 2 * slot_offsets
-        + 5 * steps_room(others, p->axes);
+    return bytes + (3 + EXTRAS) * slots_room(lanes, p->axes) + 2 * slot_offsets
+        + (5 + EXTRAS) * steps_room(others, p->axes);
 }
 
 /* Where `count` slots or steps lie. A packed copy is dense, and holds a repeated element once. */
@@ -66,6 +66,7 @@ SETUP int64_t *list_offsets(const grid *g, int shape, int operand, bool in_slots
 SETUP void make_step_tables(tables *t, const grid *g, int shape, arena *memory) {
     step_tables *table = &t->step_shapes[shape];
     table->c_steps = make_steps(g, shape, C, 0, memory);
+    for (int e = 0; e < EXTRAS; e++) table->extras[e] = make_steps(g, shape, TENSORS + e, 0, memory);
     for (int operand = A; operand <= B; operand++) {
         bool packed = t->plan->access[operand] == PACKED;
         table->to_pack[operand] = make_steps(g, shape, operand, packed ? DISTINCT : 0, memory);
@@ -80,6 +81,7 @@ SETUP void make_lane_tables(tables *t, const grid *g, int shape, arena *memory) 
     lane_tables *table = &t->lane_shapes[shape];
     const int overlap = t->plan->along_depth ? 0 : OVERLAP;
     table->c_slots = make_slots(g, shape, C, overlap, memory);
+    for (int e = 0; e < EXTRAS; e++) table->extras[e] = make_slots(g, shape, TENSORS + e, overlap, memory);
     const int64_t count = table->c_slots.count;
     for (int operand = A; operand <= B; operand++) {
         bool packed = t->plan->access[operand] == PACKED;
@@ -168,6 +170,9 @@ EXPORT void work(const tables *t, const arrays *data, worker *self) {
             job.resumes = depth.position > 0;
             job.finishes = depth.position + 1 == depth.count;
             job.c = c + outputs.at.origin[C];
+            for (int e = 0; e < EXTRAS; e++) {
+                job.finish.extras[e] = (extra){data->extras[e] + outputs.at.origin[TENSORS + e], &job.lanes->extras[e], job.steps->extras[e].offsets};
+            }
             UNROLL for (int operand = A; operand <= B; operand++) {
                 const char *source =
                     bases[operand] + outputs.at.origin[operand] + depth.at.origin[operand];

@@ -10,12 +10,13 @@ typedef struct {
     slots to_pack[2];
     int64_t *offsets[2]; /* of each slot, in the operand or in its packed copy */
     slots c_slots;       /* their widths are the operands' too */
+    slots extras[EXTRAS + 1];
 } lane_tables;
 
 typedef struct {
     steps to_pack[2];
     int64_t *offsets[2];
-    steps c_steps;
+    steps c_steps, extras[EXTRAS + 1];
 } step_tables;
 
 /* One block of outputs over one block of depth. */
@@ -147,7 +148,7 @@ NOINLINE void store_block(const pass *job) {
     char *c = job->c;
     if (!job->finish.is_identity) {
         for (int64_t s = 0; s < table.count; s++)
-            store_slot(&job->finish, c, &job->lanes->c_slots, s, &(int64_t){0}, &(bool){false}, 1,
+            store_slot(&job->finish, c, &job->lanes->c_slots, s, &(int64_t){0}, &(bool){false}, 0, 1,
                        sums + s);
         return;
     }
@@ -258,7 +259,7 @@ INLINE void sum_along(const access b_access, const int count, pass *job, const l
         UNROLL for (int i = 0; i < count; i++) write_result(l->c + offsets[i], totals[i]);
     } else {
         UNROLL for (int i = 0; i < count; i++) {
-            store_element(&job->finish, l->c + offsets[i], totals[i]);
+            store_element(&job->finish, l->c + offsets[i], first + i, totals[i]);
         }
     }
 }

@@ -7,7 +7,7 @@
 #include "vectors.h"
 
 INLINE element_type type_of(int tensor) {
-    return tensor == A ? A_TYPE : tensor == B ? B_TYPE : C_TYPE;
+    return (element_type[]){A_TYPE, B_TYPE, C_TYPE, EXTRA_TYPES}[tensor];
 }
 
 typedef struct {
@@ -47,6 +47,7 @@ typedef struct {
     int64_t (*patterns)[LANES]; /* unused lanes repeat the last used one */
     bool all_plain;
     bool runs_are_adjacent; /* a run is unbroken in memory */
+    bool is_uniform;        /* the lanes of a slot are all one element */
     chain *chains;
     int64_t chain_count, chained_slots, chain_gap;
 } slots;
@@ -140,8 +141,10 @@ SETUP void lay_run(slots *table, const grid *g, const int64_t sizes[], int64_t r
     for (int i = 0; i < rank; i++)
         count =
             repeat_offsets(offsets, count, rank > 1 ? sizes[i] : run, g->axes[i].stride[tensor]);
-    for (int64_t at = 0; at < run; at++)
+    for (int64_t at = 0; at < run; at++) {
         table->runs_are_adjacent &= offsets[at] == at * element_bytes;
+        table->is_uniform &= offsets[at] == 0;
+    }
     const int64_t repeated = overlaps && run > LANES ? listed * LANES - run : 0;
     for (int64_t at = listed * LANES - 1; at >= (listed - 1) * LANES; at--)
         offsets[at] = offsets[smaller(at - repeated, run - 1)];
@@ -172,7 +175,7 @@ SETUP slots make_slots(const grid *g, int shape, int tensor, int options, arena 
         if (options & DISTINCT && i >= run_rank && g->axes[i].stride[tensor] == 0) sizes[i] = 1;
         *(i < run_rank ? &run : &runs) *= sizes[i];
     }
-    slots table = {.per_run = divide_up(run, LANES), .all_plain = true, .runs_are_adjacent = true};
+    slots table = {.per_run = divide_up(run, LANES), .all_plain = true, .runs_are_adjacent = true, .is_uniform = true};
     table.at = take(memory, table.per_run * runs * sizeof(slot));
     table.chains = take(memory, table.per_run * runs / 2 * sizeof(chain));
     lay_run(&table, g, sizes, run, tensor, options & OVERLAP, memory);

@@ -49,7 +49,7 @@ NOINLINE void store_tile(product *job, int mr, int nv, int64_t row, int64_t firs
     }
     for (int v = 0; v < nv; v++) {
         store_slot(&job->finish, job->c, job->c_columns, first_slot + v, row_offsets,
-                   job->c_rows->starts_piece + row, mr, job->finished + v * mr);
+                   job->c_rows->starts_piece + row, row, mr, job->finished + v * mr);
     }
 }
 

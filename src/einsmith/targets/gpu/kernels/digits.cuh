@@ -12,7 +12,22 @@ struct Call {
     int conjugates[2];
     alignas(16) Sum alpha;
     alignas(16) Sum beta;
+    const void *extras[6]; /* what the epilogue reads */
 };
+
+/* Beside A, B and C, an index moves through each tensor of the epilogue, and along each axis of A
+ * and of B that a padded window can leave. */
+constexpr int FIRST_EXTRA = 3, FIRST_BOUND = FIRST_EXTRA + EXTRAS;
+constexpr int MEASURES = FIRST_BOUND + BOUNDS_OF_A + BOUNDS_OF_B;
+
+struct Bound {
+    Index start, extent;
+};
+
+DEVICE bool is_within(Index position, const Bound &bound) {
+    if constexpr (sizeof(Index) == 8) return (unsigned long long)(position + bound.start) < bound.extent;
+    else return (unsigned)(position + bound.start) < (unsigned)bound.extent;
+}
 
 /* Division by multiplying (Granlund and Montgomery, 1994), for numbers below 2^31. */
 struct Divisor {
@@ -34,7 +49,7 @@ template <class Integer> DEVICE Division<Integer> divide(Integer number, const D
  * indices, and a digit's weights say how far it moves each. */
 struct Digit {
     Divisor radix;
-    Index strides[3], weights[2];
+    Index strides[MEASURES], weights[2];
 };
 
 struct Group {
@@ -43,16 +58,16 @@ struct Group {
 };
 
 struct Location {
-    Index offsets[3];
+    Index offsets[MEASURES];
     Index room[2]; /* how many values are left of each of those two indices */
 };
 
 DEVICE Location locate(const Digit *digits, const Group &group, Index position) {
-    Location at = {{0, 0, 0}, {position < group.size ? group.limits[0] : 0, group.limits[1]}};
+    Location at = {{}, {position < group.size ? group.limits[0] : 0, group.limits[1]}};
     UNROLL_BY(HAS_FIXED_SHAPE ? DIGITS : 1) for (int i = 0; i < group.digit_count; i++) {
         const Digit &digit = digits[group.first_digit + i];
         const auto [rest, value] = divide(position, digit.radix);
-        UNROLL for (int t = A; t <= C; t++) at.offsets[t] += value * digit.strides[t];
+        UNROLL for (int t = 0; t < MEASURES; t++) at.offsets[t] += value * digit.strides[t];
         UNROLL for (int g = 0; g < 2; g++) at.room[g] -= value * digit.weights[g];
         position = rest;
     }

@@ -17,7 +17,7 @@ enum class Copy {
 enum class Spacing { ADJACENT, SAME, STRIDED };
 
 template <class Real> struct alignas(2 * sizeof(Real)) Complex {
-    Real re, im;
+    Real re, im = 0;
 };
 
 template <class T, int COUNT> struct Vector {
@@ -29,6 +29,14 @@ template <class T> constexpr bool is_same<T, T> = true;
 template <class T> constexpr bool is_complex = false;
 template <class Real> constexpr bool is_complex<Complex<Real>> = true;
 template <class T> constexpr bool is_16_bit_float = is_same<T, Half> || is_same<T, BFloat16>;
+
+template <bool, class First, class> struct Choice {
+    using Type = First;
+};
+template <class First, class Second> struct Choice<false, First, Second> {
+    using Type = Second;
+};
+template <bool IS_FIRST, class First, class Second> using Either = typename Choice<IS_FIRST, First, Second>::Type;
 
 template <class T> DEVICE T smaller(T x, T y) { return x < y ? x : y; }
 
@@ -84,6 +92,17 @@ template <int COUNT, class T> DEVICE Vector<T, COUNT> load(const T *from) {
 template <class T, int COUNT> DEVICE void store(T *to, const Vector<T, COUNT> &values) {
     if constexpr (COUNT == 1) *to = values.at[0];
     else *(Bits<sizeof values> *)to = reinterpret<Bits<sizeof values>>(values);
+}
+
+template <Spacing SPACING, int COUNT, class T, class Stride>
+DEVICE Vector<T, COUNT> gather(const T *from, Stride stride) {
+    if constexpr (SPACING == Spacing::ADJACENT) {
+        return load<COUNT>(from);
+    } else {
+        Vector<T, COUNT> values;
+        UNROLL for (int v = 0; v < COUNT; v++) values.at[v] = from[SPACING == Spacing::SAME ? 0 : v * stride];
+        return values;
+    }
 }
 
 template <class T> DEVICE T add(T x, T y) {

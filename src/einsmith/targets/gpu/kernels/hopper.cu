@@ -24,7 +24,7 @@ constexpr int LAG = ANY_COPY_IS<Copy::ASYNC> ? STAGES / 2 : 0;
 static_assert(LAG <= STAGES - 2, "a consumer frees a stage only once it has the next");
 
 struct ResultTables {
-    Place rows[BOX], columns[TILE_COLUMNS];
+    PlaceInC rows[BOX], columns[TILE_COLUMNS];
 };
 
 /* The staged results follow. Swizzling needs the stages to start on a multiple of 1024 bytes. */
@@ -62,12 +62,12 @@ DEVICE void copy_boxes(const Shape &shape, const Side &side, const TensorMap &ma
     }
 }
 
-template <class Operand>
-DEVICE void copy_vectors(const Shape &shape, const typename Operand::Type *data, const Place *rows,
+template <class Operand, class Place>
+DEVICE void copy_vectors(const Shape &shape, const Task &task, const typename Operand::Type *data, const Place *rows,
                          const Place *depth, bool holes, unsigned member, Element *tile) {
     if constexpr (Operand::COPY != Copy::BOXES) {
         using Copier = Loader<Operand, PRODUCER_THREADS>;
-        const Copier loader = {data, rows, shape.depth, member};
+        const Copier loader = {shape, task, data, rows, member};
         typename Copier::Held held[Operand::AT_ONCE];
         KEEP_LOOP for (int first = 0; first < Copier::COPIES; first += Operand::AT_ONCE) {
             if (holes) loader.template start<true>(first, depth, tile, held);
@@ -81,10 +81,10 @@ DEVICE void tabulate_operands(const Shape &shape, const Task &task, int member,
                               OperandTables &tables) {
     sync_team<PRODUCER_THREADS>(PRODUCER_TEAM);
     KEEP_LOOP for (int i = member; i < TILE_ROWS; i += PRODUCER_THREADS) {
-        tabulate<A, C>(shape, shape.rows, task.first_row, i, tables.a_rows, nullptr);
+        tabulate<PlaceInA, PlaceInC>(shape, shape.rows, task.first_row, i, tables.a_rows, nullptr);
     }
     KEEP_LOOP for (int i = member; i < TILE_COLUMNS; i += PRODUCER_THREADS) {
-        tabulate<B, C>(shape, shape.columns, task.first_column, i, tables.b_columns, nullptr);
+        tabulate<PlaceInB, PlaceInC>(shape, shape.columns, task.first_column, i, tables.b_columns, nullptr);
     }
     tabulate_depth<PRODUCER_THREADS>(shape, task, 0, member, tables);
 }
@@ -97,9 +97,9 @@ DEVICE void copy_step(const Shape &shape, const Task &task, int step, int member
         tabulate_depth<PRODUCER_THREADS>(shape, task, step + HALF_RING, member, tables);
     }
     const bool holes = has_holes(shape, task, step);
-    copy_vectors<OperandA>(shape, task.a, tables.a_rows, tables.a_depth[slot], holes, member,
+    copy_vectors<OperandA>(shape, task, task.a, tables.a_rows, tables.a_depth[slot], holes, member,
                            stage);
-    copy_vectors<OperandB>(shape, task.b, tables.b_columns, tables.b_depth[slot], holes, member,
+    copy_vectors<OperandB>(shape, task, task.b, tables.b_columns, tables.b_depth[slot], holes, member,
                            stage + ELEMENTS_IN_TILE<OperandA>);
     commit_copies();
 }
@@ -157,11 +157,11 @@ DEVICE void consume(const Shape &shape, const Call &call, int consumer, unsigned
     for (unsigned number = block_index(); number < shape.tasks; number += block_count()) {
         const Task task = task_at(number, shape, call);
         if (member < BOX) {
-            tabulate<A, C>(shape, shape.rows, task.first_row + consumer * BOX, member, nullptr,
+            tabulate<PlaceInA, PlaceInC>(shape, shape.rows, task.first_row + consumer * BOX, member, nullptr,
                            tables.rows);
         }
         KEEP_LOOP for (int i = member; i < TILE_COLUMNS; i += WARPGROUP) {
-            tabulate<B, C>(shape, shape.columns, task.first_column, i, nullptr, tables.columns);
+            tabulate<PlaceInB, PlaceInC>(shape, shape.columns, task.first_column, i, nullptr, tables.columns);
         }
 
         int last_stage = 0;

@@ -1,6 +1,10 @@
 /* The primitives that only Hopper (sm_90a) has. */
 #include "hardware.cuh"
 
+#if defined(__CUDA_ARCH__) && !defined(__CUDA_ARCH_FEAT_SM90_ALL)
+#error "These kernels are for sm_90a alone: build with -gencode=arch=compute_90a,code=sm_90a"
+#endif
+
 /* A CUtensorMap: how the copy engine finds a box of a tensor, and swizzles it. */
 struct alignas(64) TensorMap {
     char bytes[128];

@@ -21,6 +21,8 @@ constexpr int STAGE_ELEMENTS = ELEMENTS_IN_TILE<OperandA> + ELEMENTS_IN_TILE<Ope
 
 template <class Operand, int TEAM> struct Loader {
     using Stored = typename Operand::Type;
+    using Place = Either<Operand::TENSOR == A, PlaceInA, PlaceInB>;
+    static constexpr int BOUNDS = Operand::TENSOR == A ? BOUNDS_OF_A : BOUNDS_OF_B;
     static constexpr Copy COPY = Operand::COPY;
     static constexpr int VECTOR = Operand::VECTOR, LANES = Operand::LANES;
     static constexpr int LINES = Operand::K_MAJOR ? Operand::ROWS : TILE_DEPTH;
@@ -32,17 +34,28 @@ template <class Operand, int TEAM> struct Loader {
     struct Held {
         Vector<Stored, VECTOR> values;
         unsigned low[4], high[4];
-        int count_and_shift;
+        int marks; /* four bits each for the shift, and a Source's `end` and `first` */
+    };
+
+    /* The elements of a vector from `first` up to `end` exist. */
+    struct Source {
+        Index offset;
+        int first, end;
     };
 
     const Stored *data;
     const Place *rows;
     const Side &depth_side;
     int first_line, first_along;
+    Bound bounds[BOUNDS + 1];
 
-    DEVICE Loader(const Stored *data, const Place *rows, const Side &depth_side, unsigned member)
-        : data(data), rows(rows), depth_side(depth_side), first_line(member / LANES),
-          first_along(member % LANES * VECTOR) {}
+    DEVICE Loader(const Shape &shape, const Task &task, const Stored *data, const Place *rows, unsigned member)
+        : data(data), rows(rows), depth_side(shape.depth), first_line(member / LANES),
+          first_along(member % LANES * VECTOR) {
+        UNROLL for (int i = 0, at = Operand::TENSOR == A ? 0 : BOUNDS_OF_A; i < BOUNDS; i++, at++) {
+            bounds[i] = {shape.bounds[at].start + task.origin.offsets[FIRST_BOUND + at], shape.bounds[at].extent};
+        }
+    }
 
     /* How far each of a thread's copies is from its first. */
     static DEVICE int lines_on(int copy) { return copy / PER_LINE * LINES_AT_ONCE; }
@@ -71,28 +84,41 @@ template <class Operand, int TEAM> struct Loader {
         }
     }
 
-    template <bool HAS_HOLES> DEVICE Place look_up(int copy, const Place *depth) const {
+    template <bool HAS_HOLES> DEVICE Source look_up(int copy, const Place *depth) const {
         const Place line = ((Operand::K_MAJOR ? rows : depth) + first_line)[lines_on(copy)];
         const Place along = ((Operand::K_MAJOR ? depth : rows) + first_along)[further_along(copy)];
-        const int count = Operand::HAS_PARTIAL_VECTORS ? smaller(along.room, VECTOR) : VECTOR;
-        return {line.offset + along.offset,
-                !HAS_HOLES                    ? VECTOR
-                    : line.room && along.room ? count
-                                              : 0};
+        Source source = {line.offset() + along.offset(), 0, VECTOR};
+        if constexpr (HAS_HOLES) {
+            bool exists = line.room() && along.room();
+            if (Operand::HAS_PARTIAL_VECTORS) source.end = smaller(along.room(), VECTOR);
+            UNROLL for (int i = 0; i < BOUNDS; i++) {
+                const Index position = line.more(i) + along.more(i);
+                if (i == Operand::BOUND_ALONG_VECTORS) {
+                    const Index first = position + bounds[i].start;
+                    source.first = first < 0 ? smaller<Index>(-first, VECTOR) : 0;
+                    exists &= bounds[i].extent - first > source.first && source.end > source.first;
+                    source.end = smaller<Index>(source.end, bounds[i].extent - first);
+                } else {
+                    exists &= is_within(position, bounds[i]);
+                }
+            }
+            if (!exists) source.first = source.end = 0;
+        }
+        return source;
     }
 
-    DEVICE void start_one(int copy, Place source, Element *tile, Held &held) const {
+    DEVICE void start_one(int copy, Source source, Element *tile, Held &held) const {
         const Stored *from = data + source.offset;
-        const int count = source.room;
         if constexpr (COPY == Copy::ASYNC) {
-            copy_async<VECTOR * sizeof(Stored)>(destination(tile, copy), from,
-                                                count * sizeof(Stored));
+            copy_async<VECTOR * sizeof(Stored)>(destination(tile, copy), from, source.end * sizeof(Stored));
         } else if constexpr (COPY == Copy::REGISTERS) {
-            held.values = count ? load<VECTOR>(from) : Vector<Stored, VECTOR>{};
+            held.values = source.end ? load<VECTOR>(from) : Vector<Stored, VECTOR>{};
         } else {
-            held.count_and_shift = count * 16 + (int)((unsigned long long)from % 16);
-            read_around(from, held.low);
-            read_around(from + (count ? count - 1 : 0), held.high);
+            held.marks = (source.first * 16 + source.end) * 16 + (int)((unsigned long long)from % 16);
+            if (source.end) {
+                read_around(from + source.first, held.low);
+                read_around(from + source.end - 1, held.high);
+            }
         }
     }
 
@@ -100,9 +126,9 @@ template <class Operand, int TEAM> struct Loader {
      * the copies before it to issue, so all the look-ups come first. */
     template <bool HAS_HOLES, int COUNT>
     DEVICE void start(int first, const Place *depth, Element *tile, Held (&held)[COUNT]) const {
-        Place sources[COUNT];
+        Source sources[COUNT];
         UNROLL for (int i = 0; i < COUNT; i++) {
-            sources[i] = takes_part(first + i) ? look_up<HAS_HOLES>(first + i, depth) : Place{};
+            sources[i] = takes_part(first + i) ? look_up<HAS_HOLES>(first + i, depth) : Source{};
         }
         UNROLL for (int i = 0; i < COUNT; i++) {
             if (takes_part(first + i)) start_one(first + i, sources[i], tile, held[i]);
@@ -131,7 +157,7 @@ template <class Operand, int TEAM> struct Loader {
 
     /* Registers cannot be indexed, so the shift is made one bit at a time. */
     static DEVICE Vector<Element, VECTOR> cut_out(const Held &held) {
-        const int count = held.count_and_shift >> 4, shift = held.count_and_shift;
+        const int first = held.marks >> 8, end = held.marks >> 4 & 15, shift = held.marks;
         unsigned words[8];
         UNROLL for (int i = 0; i < 4; i++) words[i] = held.low[i], words[i + 4] = held.high[i];
         UNROLL for (int i = 0; i < 6; i++) words[i] = shift & 8 ? words[i + 2] : words[i];
@@ -140,9 +166,11 @@ template <class Operand, int TEAM> struct Loader {
         UNROLL for (int i = 0; i < 4; i++) {
             pairs.at[i] = shift_pair(words[i], words[i + 1], (shift & 2) * 8);
         }
-        if (count < VECTOR) {
+        if (held.marks >> 4 != VECTOR) {
             UNROLL for (int i = 0; i < 4; i++) {
-                pairs.at[i] &= count > 2 * i + 1 ? ~0u : count > 2 * i ? 0xffffu : 0u;
+                pairs.at[i] &= end > 2 * i + 1 ? ~0u : end > 2 * i ? 0xffffu : 0u;
+                if constexpr (Operand::BOUND_ALONG_VECTORS >= 0)
+                    pairs.at[i] &= first <= 2 * i ? ~0u : first <= 2 * i + 1 ? 0xffff0000u : 0u;
             }
         }
         return reinterpret<Vector<Element, VECTOR>>(pairs);

@@ -2,6 +2,8 @@
  * in long runs, so that stores fill whole sectors. */
 #include "tiles.cuh"
 
+#include "epilogue.cuh"
+
 /* A warp's lanes stand 8 down by 4 across. Each holds ADJACENT_ROWS rows at a time, and pairs of
  * columns, as the matrix instructions do. */
 constexpr int THREAD_ROWS = WARP_ROWS / 8, THREAD_COLUMNS = WARP_COLUMNS / 4;
@@ -43,32 +45,39 @@ DEVICE void stage_sums(const Shape &shape, const Call &call,
     }
 }
 
-template <int COUNT> DEVICE void write_vector(const Staged *from, Sum beta, TypeOfC *to) {
-    Vector<Staged, COUNT> values = load<COUNT>(from);
+/* Writes COUNT results from the `v`-th of a vector on. */
+template <int COUNT>
+DEVICE void write_vector(const Shape &shape, const Call &call, const Task &task, const PlaceInC &row,
+                         const PlaceInC &column, int v, const Staged *from) {
+    TypeOfC *to = task.c + (row.offset() + column.offset() + v);
+    Vector<Staged, COUNT> values = load<COUNT>(from + v);
+    Index extras[EXTRAS + 1];
+    UNROLL for (int e = 0; e < EXTRAS; e++) {
+        extras[e] = task.origin.offsets[FIRST_EXTRA + e] + row.more(e) + column.more(e) + v * shape.extra_strides[e];
+    }
+    apply_epilogue(values, call, extras, shape.extra_strides);
     if constexpr (READS_RESULT) {
         const auto old = convert_each<Sum>(load<COUNT>(to));
-        UNROLL for (int v = 0; v < COUNT; v++) {
-            values.at[v] = add(convert<Sum>(values.at[v]), scale(old.at[v], beta));
+        UNROLL for (int i = 0; i < COUNT; i++) {
+            values.at[i] = add(convert<Sum>(values.at[i]), scale(old.at[i], call.beta));
         }
     }
     store(to, convert_each<TypeOfC>(values));
 }
 
 template <int ROWS, int TEAM, bool HAS_HOLES>
-DEVICE void write_vectors(const Shape &shape, Sum beta, const Staged *staging, const Place *rows,
-                          const Place *columns, int column_count, int member, TypeOfC *c) {
-    UNROLL_BY(4) for (int i = member; i < ROWS * column_count / RESULT_VECTOR; i += TEAM) {
+DEVICE void write_vectors(const Shape &shape, const Call &call, const Task &task, const Staged *staging, const PlaceInC *rows,
+                          const PlaceInC *columns, int column_count, int member) {
+    UNROLL_BY(EXTRAS ? 1 : 4) for (int i = member; i < ROWS * column_count / RESULT_VECTOR; i += TEAM) {
         const auto [run, in_run] = divide(i, shape.run);
         const unsigned row = (unsigned)run % ROWS;
-        const unsigned column =
-            ((unsigned)run / ROWS * (int)shape.run.value + in_run) * RESULT_VECTOR;
-        const Place down = rows[row], across = columns[column];
+        const unsigned column = ((unsigned)run / ROWS * (int)shape.run.value + in_run) * RESULT_VECTOR;
+        const PlaceInC down = rows[row], across = columns[column];
         const Staged *from = staging + (row * (int)shape.staging_pitch + column);
-        TypeOfC *to = c + (down.offset + across.offset);
-        if (!HAS_HOLES || (down.room && across.room >= (HAS_PARTIAL_RESULTS ? RESULT_VECTOR : 1))) {
-            write_vector<RESULT_VECTOR>(from, beta, to);
-        } else if (HAS_PARTIAL_RESULTS && down.room) {
-            KEEP_LOOP for (int v = 0; v < across.room; v++) write_vector<1>(from + v, beta, to + v);
+        if (!HAS_HOLES || (down.room() && across.room() >= (HAS_PARTIAL_RESULTS ? RESULT_VECTOR : 1))) {
+            write_vector<RESULT_VECTOR>(shape, call, task, down, across, 0, from);
+        } else if (HAS_PARTIAL_RESULTS && down.room()) {
+            KEEP_LOOP for (int v = 0; v < across.room(); v++) write_vector<1>(shape, call, task, down, across, v, from);
         }
     }
 }
@@ -76,14 +85,12 @@ DEVICE void write_vectors(const Shape &shape, Sum beta, const Staged *staging, c
 /* Writes ROWS x COLUMNS staged results. */
 template <int ROWS, int COLUMNS, int TEAM>
 DEVICE void write_results(const Shape &shape, const Call &call, const Task &task,
-                          const Staged *staging, const Place *rows, const Place *columns,
+                          const Staged *staging, const PlaceInC *rows, const PlaceInC *columns,
                           int member) {
     if (!has_holes(shape, task)) {
-        write_vectors<ROWS, TEAM, false>(shape, call.beta, staging, rows, columns, COLUMNS, member,
-                                         task.c);
+        write_vectors<ROWS, TEAM, false>(shape, call, task, staging, rows, columns, COLUMNS, member);
     } else {
         const int count = smaller(COLUMNS, (int)shape.columns.span);
-        write_vectors<ROWS, TEAM, true>(shape, call.beta, staging, rows, columns, count, member,
-                                        task.c);
+        write_vectors<ROWS, TEAM, true>(shape, call, task, staging, rows, columns, count, member);
     }
 }

@@ -13,11 +13,14 @@ struct Shape {
     Divisor inner_lanes, blocks;
     Index block_steps;
     Index part_steps, part_stride; /* each part of a split depth leaves a result of its own */
-    Index vector_strides[3];
+    Index vector_strides[FIRST_BOUND];
+    Bound bounds[MEASURES - FIRST_BOUND + 1];
     Digit digits[DIGITS];
 };
 
 #include "shape.cuh"
+
+#include "epilogue.cuh"
 
 constexpr int RESULT_VECTOR = VECTOR_IS_SUMMED ? 1 : VECTOR;
 using Sums = Vector<Sum, RESULT_VECTOR>;
@@ -30,21 +33,20 @@ struct Shared {
 /* Offsets are 0 in a hole, so that it is safe to read there. */
 DEVICE Location combine(const Location &lane, const Location &step) {
     Location at = {{}, {lane.room[0] + step.room[0], lane.room[1] + step.room[1]}};
-    UNROLL for (int t = A; t <= C; t++) at.offsets[t] =
+    UNROLL for (int t = 0; t < MEASURES; t++) at.offsets[t] =
         is_inside(at) ? lane.offsets[t] + step.offsets[t] : 0;
     return at;
 }
 
-template <Spacing SPACING, int COUNT, class T>
-DEVICE Vector<T, COUNT> gather(const T *from, Index stride) {
-    if constexpr (SPACING == Spacing::ADJACENT) {
-        return load<COUNT>(from);
-    } else {
-        Vector<T, COUNT> values;
-        UNROLL for (int v = 0; v < COUNT; v++) values.at[v] =
-            from[SPACING == Spacing::SAME ? 0 : v * stride];
-        return values;
+/* Zeros, if one of the operand's COUNT bounds from FIRST on is passed. */
+template <int TENSOR, Spacing SPACING, int FIRST, int COUNT, class T>
+DEVICE Vector<T, VECTOR> read(const Shape &shape, const T *data, const Location &output, const Location &depth) {
+    bool exists = true;
+    UNROLL for (int i = FIRST; i < FIRST + COUNT; i++) {
+        exists &= is_within(output.offsets[FIRST_BOUND + i] + depth.offsets[FIRST_BOUND + i], shape.bounds[i]);
     }
+    if (!exists) return {};
+    return gather<SPACING, VECTOR>(data + (output.offsets[TENSOR] + depth.offsets[TENSOR]), shape.vector_strides[TENSOR]);
 }
 
 /* Adds DEPTH_AT_ONCE steps to each sum. All the loads come first, so that they overlap. */
@@ -59,11 +61,8 @@ DEVICE void add_terms(const Shape &shape, const Call &call,
         const Location at = combine(lane, steps[k]);
         exists[k] = is_inside(at);
         UNROLL for (int i = 0; i < OUTPUTS_AT_ONCE; i++) {
-            a[k][i] = gather<SPACING_IN_A, VECTOR>(call.a + (outputs[i].offsets[A] + at.offsets[A]),
-                                                   shape.vector_strides[A]);
-            if constexpr (HAS_B)
-                b[k][i] = gather<SPACING_IN_B, VECTOR>(
-                    call.b + (outputs[i].offsets[B] + at.offsets[B]), shape.vector_strides[B]);
+            a[k][i] = read<A, SPACING_IN_A, 0, BOUNDS_OF_A>(shape, call.a, outputs[i], at);
+            if constexpr (HAS_B) b[k][i] = read<B, SPACING_IN_B, BOUNDS_OF_A, BOUNDS_OF_B>(shape, call.b, outputs[i], at);
         }
     }
     UNROLL for (int k = 0; k < DEPTH; k++) {
@@ -101,7 +100,9 @@ DEVICE void share_sums(int thread, int lane, int lanes, int apart, Shared &share
     }
 }
 
-DEVICE void write_sums(const Shape &shape, const Call &call, Sums sums, TypeOfC *to) {
+DEVICE void write_sums(const Shape &shape, const Call &call, Sums sums, const Location &at, TypeOfC *part) {
+    TypeOfC *to = part + at.offsets[C];
+    apply_epilogue(sums, call, at.offsets + FIRST_EXTRA, shape.vector_strides + FIRST_EXTRA);
     const Index stride = shape.vector_strides[C];
     if constexpr (IS_SCALED) {
         UNROLL for (int v = 0; v < RESULT_VECTOR; v++) sums.at[v] = scale(sums.at[v], call.alpha);
@@ -173,8 +174,7 @@ ENTRY void __launch_bounds__(THREADS, BLOCKS_PER_SM)
         }
         UNROLL for (int i = 0; i < OUTPUTS_AT_ONCE; i++) {
             if (has_work && depth_lane == 0 && is_inside(outputs[i]))
-                write_sums(shape, call, sums[i],
-                           call.c + (part * shape.part_stride + outputs[i].offsets[C]));
+                write_sums(shape, call, sums[i], outputs[i], call.c + part * shape.part_stride);
         }
     }
 }

@@ -7,7 +7,7 @@
 
 struct alignas(16) Tables {
     OperandTables operands;
-    Place c_rows[TILE_ROWS], c_columns[TILE_COLUMNS];
+    PlaceInC c_rows[TILE_ROWS], c_columns[TILE_COLUMNS];
 };
 
 constexpr int STEPS_AHEAD = STAGES > 1 ? STAGES - 1 : 1;
@@ -19,10 +19,10 @@ using LoaderOfB = Loader<OperandB, THREADS>;
 DEVICE void tabulate_task(const Shape &shape, const Task &task, int thread, Tables &tables) {
     KEEP_LOOP for (int i = thread; i < TILE_ROWS + TILE_COLUMNS; i += THREADS) {
         if (i < TILE_ROWS) {
-            tabulate<A, C>(shape, shape.rows, task.first_row, i, tables.operands.a_rows,
+            tabulate(shape, shape.rows, task.first_row, i, tables.operands.a_rows,
                            tables.c_rows);
         } else {
-            tabulate<B, C>(shape, shape.columns, task.first_column, i - TILE_ROWS,
+            tabulate(shape, shape.columns, task.first_column, i - TILE_ROWS,
                            tables.operands.b_columns, tables.c_columns);
         }
     }
@@ -47,16 +47,16 @@ ENTRY void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     tabulate_task(shape, task, thread, tables);
     sync_block();
 
-    const LoaderOfA load_a = {task.a, tables.operands.a_rows, shape.depth, thread};
-    const LoaderOfB load_b = {task.b, tables.operands.b_columns, shape.depth, thread};
+    const LoaderOfA load_a = {shape, task, task.a, tables.operands.a_rows, thread};
+    const LoaderOfB load_b = {shape, task, task.b, tables.operands.b_columns, thread};
     LoaderOfA::Held held_a[LoaderOfA::COPIES];
     LoaderOfB::Held held_b[LoaderOfB::COPIES];
 
     const auto start_copies = [&](int step, int stage) {
         if (step >= task.steps) return;
         const int slot = (unsigned)step % (2 * HALF_RING);
-        const Place *a_depth = tables.operands.a_depth[slot],
-                    *b_depth = tables.operands.b_depth[slot];
+        const PlaceInA *a_depth = tables.operands.a_depth[slot];
+        const PlaceInB *b_depth = tables.operands.b_depth[slot];
         if (has_holes(shape, task, step)) {
             keep_branch();
             load_a.start<true>(0, a_depth, tile_of_a(stage), held_a);

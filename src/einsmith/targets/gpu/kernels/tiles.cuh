@@ -28,6 +28,8 @@ struct Shape {
     Divisor run;
     Index staging_pitch;
 
+    Index extra_strides[EXTRAS + 1]; /* along a vector of results */
+    Bound bounds[MEASURES - FIRST_BOUND + 1];
     Digit digits[DIGITS];
 };
 
@@ -39,6 +41,7 @@ struct Task {
     const TypeOfA *a;
     const TypeOfB *b;
     TypeOfC *c;
+    Location origin; /* of its batch */
 };
 
 DEVICE Task task_at(int number, const Shape &shape, const Call &call) {
@@ -59,6 +62,7 @@ DEVICE Task task_at(int number, const Shape &shape, const Call &call) {
         as_base(call.a + origin.offsets[A]),
         as_base(call.b + origin.offsets[B]),
         as_base(call.c + origin.offsets[C] + part * shape.part_stride),
+        origin,
     };
 }
 
@@ -68,7 +72,7 @@ DEVICE bool has_holes(const Shape &shape, const Task &task) {
 }
 
 DEVICE bool has_holes(const Shape &shape, const Task &task, Index step) {
-    return has_holes(shape, task) || task.first_depth + (step + 1) * TILE_DEPTH > shape.depth.whole;
+    return MEASURES > FIRST_BOUND || has_holes(shape, task) || task.first_depth + (step + 1) * TILE_DEPTH > shape.depth.whole;
 }
 
 /* Exchanges the two lowest digits of a position, which have the given radices. */
@@ -83,34 +87,41 @@ DEVICE int in_second_order(const Side &side, int position) {
     return position < side.span ? exchange(position, side.low, side.high) : position;
 }
 
-/* One side's share of an element's offset. In a hole both members are 0. */
-struct alignas(2 * sizeof(Index)) Place {
-    Index offset;
-    int room; /* how many of the elements that follow in a vector exist, with this one */
+/* One side's share of an element's offset in a tensor, and of MORE measures from FIRST on. `room` is
+ * how many of the elements that follow in a vector exist, with this one. In a hole, all are 0. */
+template <int TENSOR, int FIRST, int MORE> struct alignas((2 - MORE % 2) * sizeof(Index)) Place {
+    Index values[2 + MORE];
+
+    DEVICE Index offset() const { return values[0]; }
+    DEVICE int room() const { return (int)values[1]; }
+    DEVICE Index more(int i) const { return values[2 + i]; }
+
+    static DEVICE Place of(const Location &at, Index room) {
+        Place place = {{at.offsets[TENSOR], smaller<Index>(room, 16)}};
+        UNROLL for (int i = 0; i < MORE; i++) place.values[2 + i] = at.offsets[FIRST + i];
+        return is_inside(at) ? place : Place{};
+    }
 };
 
-DEVICE Place place_of(const Location &at, int tensor, Index room) {
-    if (!is_inside(at)) return {0, 0};
-    return {at.offsets[tensor], (int)smaller<Index>(room, 16)};
-}
+using PlaceInA = Place<A, FIRST_BOUND, BOUNDS_OF_A>;
+using PlaceInB = Place<B, FIRST_BOUND + BOUNDS_OF_A, BOUNDS_OF_B>;
+using PlaceInC = Place<C, FIRST_EXTRA, EXTRAS>;
 
 /* Fills in position `i` from `first` on, in the tables of whichever tensors have one. */
-template <int FIRST, int SECOND>
-DEVICE void tabulate(const Shape &shape, const Side &side, Index first, int i, Place *first_table,
-                     Place *second_table) {
-    const Location at =
-        locate(shape.digits, side.group, i < side.span ? first + i : side.group.size);
-    if (first_table) first_table[i] = place_of(at, FIRST, at.room[0]);
+template <class First, class Second>
+DEVICE void tabulate(const Shape &shape, const Side &side, Index first, int i, First *first_table,
+                     Second *second_table) {
+    const Location at = locate(shape.digits, side.group, i < side.span ? first + i : side.group.size);
+    if (first_table) first_table[i] = First::of(at, at.room[0]);
     if (second_table) {
-        second_table[in_second_order(side, i)] =
-            place_of(at, SECOND, side.high.value > 1 ? at.room[1] : at.room[0]);
+        second_table[in_second_order(side, i)] = Second::of(at, side.high.value > 1 ? at.room[1] : at.room[0]);
     }
 }
 
 /* The depth is tabulated a few steps at a time, in a ring with one half in use. */
 struct OperandTables {
-    Place a_rows[TILE_ROWS], b_columns[TILE_COLUMNS];
-    Place a_depth[2 * HALF_RING][TILE_DEPTH], b_depth[2 * HALF_RING][TILE_DEPTH];
+    PlaceInA a_rows[TILE_ROWS], a_depth[2 * HALF_RING][TILE_DEPTH];
+    PlaceInB b_columns[TILE_COLUMNS], b_depth[2 * HALF_RING][TILE_DEPTH];
 };
 
 template <int TEAM>
@@ -119,7 +130,7 @@ DEVICE void tabulate_depth(const Shape &shape, const Task &task, int first_step,
     const int count = smaller(HALF_RING, task.steps - first_step) * TILE_DEPTH;
     KEEP_LOOP for (int i = member; i < count; i += TEAM) {
         const int step = first_step + i / TILE_DEPTH, slot = step % (2 * HALF_RING);
-        tabulate<A, B>(shape, shape.depth, task.first_depth + (Index)step * TILE_DEPTH,
+        tabulate(shape, shape.depth, task.first_depth + (Index)step * TILE_DEPTH,
                        i % TILE_DEPTH, tables.a_depth[slot], tables.b_depth[slot]);
     }
 }

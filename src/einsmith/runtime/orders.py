@@ -9,7 +9,7 @@ from einsmith.frontends.equation import Equation
 from einsmith.ir.dtypes import DType
 from einsmith.planning.view import dense_strides
 from einsmith.runtime.arrays import is_tensor
-from einsmith.runtime.plans import Layout
+from einsmith.runtime.layout import Layout
 
 
 def check_order(order: Any) -> str:

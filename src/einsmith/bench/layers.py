@@ -1,0 +1,124 @@
+"""Convolutions and programs as each library runs them on a CPU."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+import einsmith
+from einsmith.convolutions import run_pass
+from einsmith.frontends.convolution import Pass
+from einsmith.frontends.formula import Formula
+from einsmith.frontends.presets import Layer
+from einsmith.ir.dtypes import Array, as_dtype
+from einsmith.runtime.layout import Layout
+from einsmith.runtime.programs.on_numpy import run_on_numpy
+from einsmith.runtime.programs.plans import prepare, usual_layouts
+
+Call = Callable[[], Any]
+
+
+def our_call(
+    problem: Layer | Formula,
+    operands: Sequence[Any],
+    dtype: str,
+    constant_weights: bool,
+    target: str = "cpu",
+    precision: str | None = None,
+) -> Call:
+    if isinstance(problem, Layer) and not constant_weights:
+        first, second = operands
+        return lambda: run_pass(
+            problem.which, problem.convolution, first, second, None, bool(precision)
+        )
+    options: dict[str, Any] = {"dtype": dtype, "target": target, "precision": precision}
+    if isinstance(problem, Formula):
+        kernel = einsmith.compile(problem.text, problem.sizes, **options)
+        named = dict(zip(problem.workload(as_dtype(dtype)).inputs, operands, strict=True))
+        return lambda: kernel(**named)
+
+    workload, names = problem.workload(as_dtype(dtype)), problem.which.tensors
+    named = {
+        name: x.reshape(workload.shapes[name]) for name, x in zip(names, operands, strict=False)
+    }
+    kernel = einsmith.compile(
+        workload.text, workload.sizes, constants={"w": named.pop("w")}, **options
+    )
+    shape = problem.convolution.shape(names[-1])
+    if problem.which is Pass.FORWARD:
+        return lambda: kernel(**named).reshape(shape)
+    return lambda: kernel(**named, x=np.zeros(workload.shapes["x"], dtype)).reshape(shape)
+
+
+def numpy_call(problem: Layer | Formula, operands: Sequence[Array]) -> Call:
+    """`numpy.einsum` on sliding windows."""
+    workload = problem.workload(operands[0].dtype)
+    given = {
+        name: x.reshape(workload.shapes[name])
+        for name, x in zip(workload.inputs, operands, strict=True)
+    }
+    layouts = {name: Layout(x.shape, x.strides, x.dtype) for name, x in given.items()}
+    prepared, (output,) = prepare(workload, layouts), workload.program.outputs
+    shape, _, dtype = usual_layouts(workload)[output]
+
+    def call() -> Array:
+        result = given[output] if output in given else np.empty(shape, dtype)
+        run_on_numpy(prepared, {**given, output: result})
+        return result
+
+    return call
+
+
+def torch_call(layer: Layer, tensors: Sequence[Any]) -> Call:
+    import torch
+
+    convolution, (first, second) = layer.convolution, tensors
+    before = [pads[0] for pads in convolution.padding]
+    common = (convolution.stride, before, convolution.dilation)
+    zeros, groups = [0] * len(before), convolution.groups
+    if layer.which is Pass.FORWARD:
+        return lambda: torch.convolution(first, second, None, *common, False, zeros, groups)
+    if layer.text != "conv" and layer.which is Pass.INPUT_GRAD:
+        more = [low - high for low, high in convolution.padding]
+        return lambda: torch.convolution(first, second, None, *common, True, more, groups)
+    written = layer.which.tensors[-1]
+    like = first.new_empty(convolution.shape(written))
+    like = like.movedim(1, -1).contiguous().movedim(-1, 1) if layer.channels_last else like
+    x, w = (like, second) if written == "x" else (second, like)
+    wanted = [written == "x", written == "w", False]
+    backward = torch.ops.aten.convolution_backward
+    return lambda: backward(first, x, w, None, *common, False, zeros, groups, wanted)[
+        wanted.index(True)
+    ]
+
+
+def onnxruntime_call(layer: Layer, operands: Sequence[Array], threads: int) -> Call:
+    """A model of one node, whose weights are constant."""
+    import onnxruntime
+    from onnx import TensorProto, helper, numpy_helper
+
+    convolution, (x, w) = layer.convolution, operands
+    before = [pads[0] for pads in convolution.padding]
+    more = (
+        {} if layer.text == "conv" else {"output_padding": [a - b for a, b in convolution.padding]}
+    )
+    node = helper.make_node(
+        "Conv" if layer.text == "conv" else "ConvTranspose",
+        ["x", "w"],
+        ["y"],
+        strides=convolution.stride,
+        dilations=convolution.dilation,
+        pads=before * 2,
+        group=convolution.groups,
+        **more,
+    )
+    ends = [
+        [helper.make_tensor_value_info(name, TensorProto.FLOAT, shape)]
+        for name, shape in (("x", x.shape), ("y", None))
+    ]
+    graph = helper.make_graph([node], "layer", *ends, [numpy_helper.from_array(w, "w")])
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    return lambda: session.run(None, {"x": x})[0]

@@ -1,0 +1,138 @@
+"""`conv` and `conv_transpose`, and the three passes that they and their gradients are made of."""
+
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any
+
+from einsmith.frontends.convolution import (
+    Convolution,
+    Pass,
+    convolution_of,
+    transposed_convolution_of,
+)
+from einsmith.ir.dtypes import name_of, summed_in
+from einsmith.runtime.arrays import NeedsGradient, shape_of
+from einsmith.runtime.layout import Layout
+from einsmith.runtime.options import allows_tf32
+from einsmith.runtime.plans import Policy
+from einsmith.runtime.programs.calls import Request, call
+from einsmith.targets.cpu.source import can_write
+
+_POLICIES = {lowers: Policy(allows_tf32=lowers) for lowers in (False, True)}
+
+
+def conv(
+    x: Any,
+    w: Any,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+    *,
+    flip: bool = False,
+    precision: str | None = None,
+) -> Any:
+    """`torch.nn.functional.conv2d`, for any number of spatial axes and any kind of array.
+
+    `padding` is "same", "valid", or for each axis a number or a pair `(before, after)`. With
+    `flip=True` the window is reversed, as in a true convolution.
+    """
+    options = (stride, padding, dilation, groups, flip)
+    return _convolve(Pass.FORWARD, convolution_of, options, x, w, bias, precision)
+
+
+def conv_transpose(
+    x: Any,
+    w: Any,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    groups: int = 1,
+    dilation: Any = 1,
+    *,
+    flip: bool = False,
+    precision: str | None = None,
+) -> Any:
+    """`torch.nn.functional.conv_transpose2d`, for any number of spatial axes and any kind of array."""
+    options = (stride, padding, output_padding, groups, dilation, flip)
+    return _convolve(Pass.INPUT_GRAD, transposed_convolution_of, options, x, w, bias, precision)
+
+
+def _convolve(
+    which: Pass,
+    describe: Callable[..., Convolution],
+    options: tuple[Any, ...],
+    x: Any,
+    w: Any,
+    bias: Any,
+    precision: Any,
+) -> Any:
+    lowers = allows_tf32(precision)
+    try:
+        # The text tells 1 from 1.0, and serves for lists too.
+        return _run(which, repr(options), lambda x, w: describe(x, w, *options), x, w, bias, lowers)
+    except NeedsGradient:
+        from einsmith import autograd
+
+        convolution = describe(shape_of(x, 0), shape_of(w, 1), *options)
+        return autograd.convolve(which, convolution, x, w, bias, lowers)
+
+
+def run_pass(
+    which: Pass,
+    convolution: Convolution,
+    first: Any,
+    second: Any,
+    bias: Any = None,
+    lowers: bool = False,
+) -> Any:
+    """The operands are those of `which.tensors`."""
+    return _run(which, convolution, lambda *shapes: convolution, first, second, bias, lowers)
+
+
+def _run(
+    which: Pass,
+    key: Hashable,
+    describe: Callable[..., Convolution],
+    x: Any,
+    w: Any,
+    bias: Any,
+    lowers: bool,
+) -> Any:
+    named = {"x": x, "w": w} if bias is None else {"x": x, "w": w, "bias": bias}
+    return call((which, key), named, partial(_request, which, describe), _POLICIES[lowers])[0]
+
+
+def _request(which: Pass, describe: Callable[..., Convolution], layouts: list[Layout]) -> Request:
+    first, second, *bias = layouts
+    convolution, dtype = describe(first.shape, second.shape), first.dtype
+    for name, layout in zip(("w", "bias"), layouts[1:], strict=False):
+        if layout.dtype != dtype:
+            raise TypeError(f"x has dtype {name_of(dtype)}, but {name} has {name_of(layout.dtype)}")
+    if summed_in(dtype).kind not in "fc" or not can_write(dtype):
+        raise TypeError(
+            f"a convolution takes floats of up to 64 bits, real or complex, not {name_of(dtype)}"
+        )
+    output = which.tensors[-1]
+    shape, is_batched = convolution.shape(output), len(first.shape) == len(second.shape)
+    if bias and bias[0].shape != shape[1:2]:
+        raise ValueError(f"bias has shape {bias[0].shape}, but the result has {shape[1]} channels")
+
+    format_of = second if which is Pass.FILTER_GRAD else first
+    workload = convolution.workload(
+        which, dtype, bool(bias), _has_channels_last(format_of, len(convolution.image))
+    )
+    seen = {
+        name: x.reshaped(workload.shapes[name])
+        for name, x in zip(workload.inputs, layouts, strict=True)
+    }
+    return Request(workload, seen, {output: shape if is_batched else shape[1:]})
+
+
+def _has_channels_last(layout: Layout, spatial_rank: int) -> bool:
+    axes = list(zip(layout.shape, map(abs, layout.strides), strict=True))
+    (channels, step), *image = axes[-spatial_rank - 1 :]
+    steps = [stride for extent, stride in image if extent > 1]
+    return channels > 1 and bool(steps) and 0 < step < min(steps)

@@ -1,0 +1,63 @@
+"""A program in index notation, with its sizes but no arrays yet."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from einsmith.frontends.convolution import whole_number
+from einsmith.frontends.equation import Shape
+from einsmith.frontends.notation import parse_notation
+from einsmith.frontends.problem import check_sizes, extent_of
+from einsmith.frontends.programs import CheckedProgram, check_program
+from einsmith.frontends.workload import Workload
+from einsmith.ir.dtypes import DType
+
+
+@dataclass(frozen=True)
+class Formula:
+    text: str
+    sizes: Mapping[str, int]
+    shapes: Mapping[str, Shape]
+    outputs: tuple[str, ...] | None = None
+
+    def checked(self, dtype: DType) -> CheckedProgram:
+        return check_program(parse_notation(self.text), dtype, self.outputs)
+
+    def workload(self, dtype: DType) -> Workload:
+        program = self.checked(dtype)
+        for name in self.shapes:
+            if name not in program.inputs:
+                raise ValueError(
+                    f"{name!r:.80} is not an input; the inputs are: {', '.join(program.inputs)}"
+                )
+        workload = program.bind(self.sizes, self.shapes)
+        used = {index for element in program.elements for index in element.places}
+        for index in self.sizes:
+            if index not in used:
+                raise ValueError(
+                    f"a size is given for {index!r}, which is not an index of the program"
+                )
+        return workload
+
+
+def make_formula(
+    text: str,
+    sizes: Mapping[str, int],
+    shapes: Mapping[str, Any] | None = None,
+    outputs: Sequence[str] | None = None,
+) -> Formula:
+    parse_notation(text)
+    check_sizes(sizes)
+    if not isinstance(shapes or {}, Mapping):
+        raise TypeError(f"shapes must map names to shapes, not be {shapes!r:.80}")
+    if outputs is not None and not (
+        isinstance(outputs, list | tuple) and outputs and all(isinstance(x, str) for x in outputs)
+    ):
+        raise TypeError(f"outputs must be a list of names, not {outputs!r:.80}")
+    known = {}
+    for name, shape in (shapes or {}).items():
+        if not isinstance(shape, Sequence):
+            raise TypeError(f"the shape of {name} must be a tuple, not {shape!r:.80}")
+        known[name] = tuple(whole_number(f"the shape of {name}", extent, 0) for extent in shape)
+    extents = {index: extent_of(index, size) for index, size in sizes.items()}
+    return Formula(text, extents, known, None if outputs is None else tuple(outputs))

@@ -1,0 +1,141 @@
+"""Any problem that a command takes: subscripts, index notation, or a preset, with its sizes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+from einsmith.frontends.convolution import (
+    Convolution,
+    Pass,
+    convolution_of,
+    pass_named,
+    transposed_convolution_of,
+)
+from einsmith.frontends.formula import Formula, make_formula
+from einsmith.frontends.notation import is_notation
+from einsmith.frontends.problem import Problem, make_problem
+from einsmith.frontends.workload import Workload
+from einsmith.ir.dtypes import DType
+
+PRESETS = ("gemm", "conv", "transposed-conv")
+LAYOUTS = ("channels-first", "channels-last")
+
+# Each axis of the input, with its names in the output and in the window.
+_AXES = {"d": ("o", "t"), "h": ("p", "r"), "w": ("q", "s")}
+_SETTINGS = {"stride": 1, "pad": 0, "dilation": 1, "output_pad": 0}
+_GEMM_PASSES = {
+    Pass.FORWARD: "mk,kn->mn",
+    Pass.INPUT_GRAD: "mn,kn->mk",
+    Pass.FILTER_GRAD: "mk,mn->kn",
+}
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One pass of a convolution, or of a transposed one."""
+
+    text: str
+    sizes: Mapping[str, int]
+    convolution: Convolution
+    asked: Pass = Pass.FORWARD
+    channels_last: bool = False
+
+    @property
+    def which(self) -> Pass:
+        """The pass of `convolution` that this is."""
+        if self.text == "conv" or self.asked is Pass.FILTER_GRAD:
+            return self.asked
+        return Pass.INPUT_GRAD if self.asked is Pass.FORWARD else Pass.FORWARD
+
+    def workload(self, dtype: DType) -> Workload:
+        return self.convolution.workload(self.which, dtype, channels_last=self.channels_last)
+
+
+AnyProblem: TypeAlias = Problem | Formula | Layer
+
+
+def read_problem(
+    text: str, sizes: Mapping[str, int], which: str = "forward", layout: str = LAYOUTS[0]
+) -> AnyProblem:
+    preset, asked = text.strip().lower().replace("_", "-"), pass_named(which)
+    if preset == "gemm":
+        return in_variant(_gemm(sizes, asked), "forward", layout)
+    if preset in PRESETS:
+        return in_variant(Layer(preset, sizes, _convolution(preset, sizes)), which, layout)
+    return in_variant(
+        (make_formula if is_notation(text) else make_problem)(text, sizes), which, layout
+    )
+
+
+def in_variant(problem: AnyProblem, which: str, layout: str) -> AnyProblem:
+    asked, spelled = pass_named(which), layout.lower().replace("_", "-")
+    if spelled not in LAYOUTS:
+        raise ValueError(
+            f"there is no layout {layout!r:.80}; the layouts are: {', '.join(LAYOUTS)}"
+        )
+    if isinstance(problem, Layer):
+        return replace(problem, asked=asked, channels_last=spelled == LAYOUTS[1])
+    if spelled != LAYOUTS[0]:
+        raise ValueError("--layout is for the presets conv and transposed-conv")
+    if asked is not Pass.FORWARD:
+        raise ValueError(f"--pass is for the presets {', '.join(PRESETS)}")
+    return problem
+
+
+def _check_names(preset: str, sizes: Mapping[str, int], known: list[str], needed: str) -> None:
+    for name in sizes:
+        if name not in known:
+            raise ValueError(f"{preset} has no size {name!r}; its sizes are: {' '.join(known)}")
+    for name in needed:
+        if name not in sizes:
+            raise ValueError(f"{preset} needs the size {name!r}")
+
+
+def _gemm(sizes: Mapping[str, int], which: Pass) -> Problem:
+    sizes = {name.lower(): size for name, size in sizes.items()}
+    _check_names("gemm", sizes, ["m", "n", "k", "batch"], "mnk")
+    text = _GEMM_PASSES[which]
+    if "batch" in sizes:
+        text, sizes["b"] = "b" + text.replace(",", ",b").replace(">", ">b"), sizes.pop("batch")
+    return make_problem(text, sizes)
+
+
+def _convolution(preset: str, sizes: Mapping[str, int]) -> Convolution:
+    """For `transposed-conv`, either set of names for the image's size means its input's."""
+    sizes = {name.lower(): size for name, size in sizes.items()}
+    settings = [x for x in _SETTINGS if preset != "conv" or x != "output_pad"]
+    per_axis = [f"{name}_{axis}" for name in settings for axis in _AXES]
+    _check_names(preset, sizes, [*"ncmdhwopqtrs", "groups", *settings, *per_axis], "cm")
+    axes = [axis for axis, (place, _) in _AXES.items() if axis in sizes or place in sizes]
+    if not axes:
+        raise ValueError(f"{preset} needs the size of its input (h, w) or of its output (p, q)")
+    for axis, (place, tap) in _AXES.items():
+        if axis in sizes and place in sizes:
+            raise ValueError(f"give {axis} or {place}, not both")
+        for name in sizes if axis not in axes else ():
+            if name == tap or name.endswith(f"_{axis}"):
+                raise ValueError(
+                    f"{name} is given, but its axis has no size: give {axis} or {place}"
+                )
+    stride, pad, dilation, output_pad = (
+        [sizes.get(f"{name}_{axis}", sizes.get(name, usual)) for axis in axes]
+        for name, usual in _SETTINGS.items()
+    )
+    window, groups = [sizes.get(_AXES[axis][1], 1) for axis in axes], max(sizes.get("groups", 1), 1)
+    image = [sizes.get(axis, sizes.get(_AXES[axis][0], 0)) for axis in axes]
+    n, c, m = sizes.get("n", 1), sizes["c"], sizes["m"]
+    for name in "cm":
+        if sizes[name] % groups:
+            raise ValueError(f"groups={groups} does not divide {name}={sizes[name]}")
+    if preset != "conv":
+        shapes = (n, c, *image), (c, m // groups, *window)
+        return transposed_convolution_of(
+            *shapes, stride, pad, output_pad, sizes.get("groups", 1), dilation, False
+        )
+    for at, axis in enumerate(axes):
+        if axis not in sizes:
+            reach = (window[at] - 1) * dilation[at] + 1
+            image[at] = max(0, (image[at] - 1) * stride[at] + reach - 2 * pad[at])
+    return convolution_of(
+        (n, c, *image), (m, c // groups, *window), stride, pad, dilation, sizes.get("groups", 1)
+    )

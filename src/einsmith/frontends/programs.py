@@ -1,0 +1,265 @@
+"""Checks index notation, and turns it into statements of one product and an epilogue."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import count
+
+from einsmith.frontends.equation import Shape
+from einsmith.frontends.notation import Assignment, Call, Element, Node, Notation, Number
+from einsmith.frontends.subscripts import MAX_RANK
+from einsmith.frontends.workload import Workload
+from einsmith.ir import Access, Affine, Apply, Constant, Expression, Program, Sizes, Statement, Term
+from einsmith.ir.dtypes import DType, name_of, summed_in
+from einsmith.ir.expressions import ARITY, OPERATORS
+from einsmith.ir.statements import TOTAL
+
+_FUNCTIONS = ", ".join(["sum", *(name for name in ARITY if name not in OPERATORS)])
+
+
+def _nodes(node: Node) -> Iterator[Node]:
+    yield node
+    for argument in node.arguments if isinstance(node, Call) else ():
+        yield from _nodes(argument)
+
+
+def _elements(node: Node) -> list[Element]:
+    return [x for x in _nodes(node) if isinstance(x, Element)]
+
+
+def _indices(node: Node) -> dict[str, int]:
+    """In order, each with the place where it first appears."""
+    places: dict[str, int] = {}
+    for element in _elements(node):
+        for index in (index for subscript in element.subscripts for index, _ in subscript.terms):
+            places.setdefault(index, element.places[index])
+    return places
+
+
+def _is_sum(node: Node) -> bool:
+    return isinstance(node, Call) and node.function == "sum"
+
+
+@dataclass(frozen=True)
+class CheckedProgram:
+    """Index notation that means something, whatever the sizes."""
+
+    notation: Notation
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    elements: tuple[Element, ...]
+    program: Program
+
+    def bind(self, sizes: Sizes, shapes: Mapping[str, Shape]) -> Workload:
+        """An input with no shape is taken to end at its largest subscript."""
+        fail, known = self.notation.fail, dict(shapes)
+        for element in self.elements:
+            for index, at in _indices(element).items():
+                if index not in sizes:
+                    fail(at, f"index {index!r} has no size")
+        for name in dict.fromkeys(element.tensor for element in self.elements):
+            uses = [element for element in self.elements if element.tensor == name]
+            if name not in known:
+                known[name] = _least_shape(uses if name in self.inputs else uses[:1], sizes)
+            for use in uses:
+                if problem := _mismatch(use, known[name], sizes):
+                    fail(use.at, problem)
+        inputs = {name: known[name] for name in self.inputs}
+        return Workload(self.notation.text, self.program, sizes, self.inputs, inputs)
+
+    def sizes_from(self, shapes: Mapping[str, Shape], usual: Sizes) -> dict[str, int]:
+        """Each index's extent is that of the first input axis that it subscripts plainly."""
+        found: dict[str, int] = {}
+        for element in self.elements:
+            for subscript, extent in zip(
+                element.subscripts, shapes.get(element.tensor, ()), strict=False
+            ):
+                if subscript.index:
+                    found.setdefault(subscript.index, extent)
+        for index in [index for index in usual if index not in found]:
+            found[index] = self._window_count(index, shapes, {**usual, **found}, usual)
+        return {index: found[index] for index in usual}
+
+    def _window_count(
+        self, index: str, shapes: Mapping[str, Shape], sizes: Sizes, usual: Sizes
+    ) -> int:
+        """An index that slides a window takes as many steps as fit, padded alike at both ends."""
+        for element in self.elements:
+            for subscript, extent in zip(
+                element.subscripts, shapes.get(element.tensor, ()), strict=False
+            ):
+                if (step := dict(subscript.terms).get(index, 0)) > 0:
+                    low, high = subscript.range({**sizes, index: 1})
+                    return max(0, (extent - 1 + max(0, -low) - high) // step + 1)
+        return usual[index]
+
+
+def _least_shape(uses: Sequence[Element], sizes: Sizes) -> Shape:
+    shape = []
+    for subscripts in zip(*(use.subscripts for use in uses), strict=True):
+        plain = [sizes[x.index] for x in subscripts if x.index]
+        shape.append(plain[0] if plain else max(0, *(x.range(sizes)[1] + 1 for x in subscripts)))
+    return tuple(shape)
+
+
+def _mismatch(use: Element, shape: Shape, sizes: Sizes) -> str | None:
+    if len(shape) != len(use.subscripts):
+        return f"{use.tensor} has {len(use.subscripts)} subscript(s), but its shape is {shape}"
+    for axis, (subscript, extent) in enumerate(zip(use.subscripts, shape, strict=True)):
+        if subscript.index and sizes[subscript.index] != extent:
+            size = f"{subscript.index}={sizes[subscript.index]}"
+            return f"axis {axis} of {use.tensor} has extent {extent}, but its index has size {size}"
+    return None
+
+
+def check_program(
+    notation: Notation, dtype: DType, outputs: Sequence[str] | None
+) -> CheckedProgram:
+    if summed_in(dtype).kind not in "fc":
+        raise TypeError(f"index notation takes floats and complex numbers, not {name_of(dtype)}")
+    inputs: dict[str, None] = {}
+    assigned: dict[str, None] = {}
+    elements: list[Element] = []
+    ranks: dict[str, int] = {}
+    for assignment in notation.assignments:
+        target, reads = assignment.target, _elements(assignment.value)
+        _check_assignment(notation, assignment, dtype)
+        for element in (target, *reads):
+            rank = ranks.setdefault(element.tensor, len(element.subscripts))
+            if len(element.subscripts) != rank:
+                notation.fail(element.at, f"{element.tensor} had {rank} subscript(s) before")
+        used = [target, *reads] if assignment.accumulates else reads
+        inputs |= {x.tensor: None for x in used if x.tensor not in assigned}
+        if not assignment.accumulates and target.tensor in assigned | inputs:
+            message = f"{target.tensor} already has a value; add to it with +=, or use a new name"
+            notation.fail(target.at, message)
+        assigned[target.tensor] = None
+        elements += [target, *reads]
+
+    wanted = (notation.assignments[-1].target.tensor,) if outputs is None else tuple(outputs)
+    for name in wanted:
+        if name not in assigned:
+            raise ValueError(
+                f"outputs names {name!r:.80}, but the program assigns {', '.join(assigned)}"
+            )
+    types = {
+        name: dtype if name in inputs or name in wanted else summed_in(dtype) for name in ranks
+    }
+    translator = _Translator(types, summed_in(dtype))
+    for assignment in notation.assignments:
+        translator.assign(assignment)
+    program = Program(tuple(translator.statements), wanted)
+    return CheckedProgram(notation, tuple(inputs), wanted, tuple(elements), program)
+
+
+def _check_assignment(notation: Notation, assignment: Assignment, dtype: DType) -> None:
+    fail, (target, accumulates, value) = notation.fail, assignment
+    left = _indices(target)
+    plain = [subscript.index for subscript in target.subscripts]
+    if not accumulates and (None in plain or len(set(plain)) < len(plain)):
+        fail(target.at, "the left side of = takes distinct, plain indices; only += can scatter")
+    for node in (target, *_nodes(value)):
+        if isinstance(node, Element) and len(node.subscripts) > MAX_RANK:
+            fail(node.at, f"a tensor may have {MAX_RANK} subscripts at most")
+        elif isinstance(node, Number) and isinstance(node.value, complex) and dtype.kind != "c":
+            fail(node.at, f"this number is imaginary, but the dtype is {name_of(dtype)}")
+        elif isinstance(node, Call):
+            _check_call(notation, node, dtype)
+
+    def check_indices(node: Node) -> None:
+        if isinstance(node, Call) and not _is_sum(node):
+            for argument in node.arguments:
+                check_indices(argument)
+        for index, at in _indices(node).items() if isinstance(node, Element) else ():
+            if index not in left:
+                fail(at, f"index {index!r} is neither on the left nor inside sum(...)")
+
+    check_indices(value)
+
+
+def _check_call(notation: Notation, call: Call, dtype: DType) -> None:
+    arity = 1 if _is_sum(call) else ARITY.get(call.function)
+    if arity is None:
+        notation.fail(call.at, f"there is no function {call.function!r}; there are: {_FUNCTIONS}")
+    if arity != len(call.arguments):
+        notation.fail(
+            call.at, f"{call.function} takes {arity} argument(s), not {len(call.arguments)}"
+        )
+    if _is_sum(call):
+        for inner in filter(_is_sum, _nodes(call.arguments[0])):
+            notation.fail(inner.at, "sums do not nest; give the inner one a line of its own")
+    elif dtype.kind == "c" and call.function not in OPERATORS:
+        notation.fail(
+            call.at, f"{call.function} takes real numbers, but the dtype is {name_of(dtype)}"
+        )
+
+
+class _Translator:
+    """A statement keeps its last sum. Other sums, and factors that are not plain, go before it."""
+
+    def __init__(self, types: Mapping[str, DType], sum_type: DType) -> None:
+        self.statements: list[Statement] = []
+        self._types, self._sum_type = types, sum_type
+        self._numbers = count()
+
+    def assign(self, assignment: Assignment) -> None:
+        target, accumulates, value = assignment
+        self._statement(self._access(target), value, accumulates)
+
+    def _access(self, element: Element) -> Access:
+        bounded = frozenset(axis for axis, x in enumerate(element.subscripts) if not x.index)
+        return Access(
+            element.tensor, element.subscripts, self._types[element.tensor], False, bounded
+        )
+
+    def _temporary(self, node: Node, indices: Sequence[str]) -> Access:
+        subscripts = tuple(map(Affine.of, indices))
+        temporary = Access(f"t'{next(self._numbers)}", subscripts, self._sum_type)
+        self._statement(temporary, node, accumulates=False)
+        return temporary
+
+    def _statement(self, output: Access, value: Node, accumulates: bool) -> None:
+        value = _distributed(value, set(output.indices))
+        last_sum = next((x for x in reversed(list(_nodes(value))) if _is_sum(x)), None)
+        terms: list[Term] = []
+
+        def translate(node: Node) -> Expression:
+            if isinstance(node, Element):
+                return self._access(node)
+            if isinstance(node, Number):
+                return Constant(node.value)
+            if node is last_sum:
+                terms.append(self._term(node.arguments[0]))
+                return TOTAL if terms[0].factors else Constant(terms.pop().scale)
+            if _is_sum(node):
+                return self._temporary(node, [x for x in output.indices if x in _indices(node)])
+            return Apply(node.function, tuple(map(translate, node.arguments)))
+
+        epilogue = translate(value)
+        self.statements.append(Statement(output, tuple(terms), epilogue, accumulates=accumulates))
+
+    def _term(self, node: Node) -> Term:
+        if isinstance(node, Number):
+            return Term((), node.value)
+        if isinstance(node, Element):
+            return Term((self._access(node),))
+        if node.function == "*":
+            first, second = map(self._term, node.arguments)
+            return Term(first.factors + second.factors, first.scale * second.scale)
+        return Term((self._temporary(node, list(_indices(node))),))
+
+
+def _distributed(node: Node, kept: set[str]) -> Node:
+    """Splits `sum(x + y)` where both sum over the same indices, and moves a divisor out of a sum."""
+    if not isinstance(node, Call):
+        return node
+    if not _is_sum(node):
+        return node._replace(arguments=tuple(_distributed(x, kept) for x in node.arguments))
+    (inner,) = node.arguments
+    if not _indices(inner).keys() - kept:
+        return inner
+    if isinstance(inner, Call) and inner.function in ("+", "-", "/"):
+        first, second = (_indices(x).keys() - kept for x in inner.arguments)
+        if second == (set() if inner.function == "/" else first):
+            sums = [node._replace(arguments=(x,)) for x in inner.arguments]
+            return inner._replace(arguments=tuple(_distributed(x, kept) for x in sums))
+    return node

@@ -1,0 +1,36 @@
+"""A program with its sizes and its named arrays: what index notation and convolutions become."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from einsmith.frontends.equation import Shape
+from einsmith.ir import Access, Program, Sizes
+
+
+@dataclass(frozen=True)
+class Workload:
+    text: str
+    program: Program
+    sizes: Sizes
+    inputs: tuple[str, ...]  # in order of first appearance; an array that `+=` changes is one
+    shapes: Mapping[str, Shape]  # of the inputs, and of whatever is only ever added to
+    nestings: Mapping[str, Sequence[int]] = field(
+        default_factory=dict
+    )  # fastest axis first, if not C's
+
+    def accesses(self) -> list[Access]:
+        return [
+            x for statement in self.program.statements for x in (statement.output, *statement.reads)
+        ]
+
+    def shape_of(self, tensor: str) -> Shape:
+        if tensor in self.shapes:
+            return self.shapes[tensor]
+        written = next(x.output for x in self.program.statements if x.output.tensor == tensor)
+        return tuple(subscript.range(self.sizes)[1] + 1 for subscript in written.subscripts)
+
+    @property
+    def changed(self) -> list[str]:
+        """The inputs that the program adds to."""
+        written = {statement.output.tensor for statement in self.program.statements}
+        return [name for name in self.inputs if name in written]

@@ -1,0 +1,59 @@
+"""Substitutions in statements, and the names of what a planner adds."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+from einsmith.ir import Access, Affine, Apply, Expression, Statement, Term, Total
+
+
+def map_leaves(expression: Expression, change: Callable[[Expression], Expression]) -> Expression:
+    if isinstance(expression, Apply):
+        return Apply(
+            expression.function, tuple(map_leaves(x, change) for x in expression.arguments)
+        )
+    return change(expression)
+
+
+def map_reads(expression: Expression, change: Callable[[Access], Expression]) -> Expression:
+    return map_leaves(expression, lambda x: change(x) if isinstance(x, Access) else x)
+
+
+def with_total(expression: Expression, total: Expression) -> Expression:
+    return map_leaves(expression, lambda leaf: total if isinstance(leaf, Total) else leaf)
+
+
+def map_accesses(statement: Statement, change: Callable[[Access], Access]) -> Statement:
+    terms = tuple(Term(tuple(map(change, x.factors)), x.scale) for x in statement.terms)
+    epilogue = map_reads(statement.epilogue, change)
+    return replace(statement, output=change(statement.output), terms=terms, epilogue=epilogue)
+
+
+def substitute(subscript: Affine, values: Mapping[str, Affine]) -> Affine:
+    coefficients: dict[str, int] = {}
+    offset = subscript.offset
+    for index, coefficient in subscript.terms:
+        value = values.get(index) or Affine.of(index)
+        offset += coefficient * value.offset
+        for inner, factor in value.terms:
+            coefficients[inner] = coefficients.get(inner, 0) + coefficient * factor
+    return Affine(tuple(term for term in coefficients.items() if term[1]), offset)
+
+
+def substitute_in(access: Access, values: Mapping[str, Affine]) -> Access:
+    return replace(access, subscripts=tuple(substitute(x, values) for x in access.subscripts))
+
+
+def substituted(statement: Statement, values: Mapping[str, Affine]) -> Statement:
+    return map_accesses(statement, lambda access: substitute_in(access, values))
+
+
+class Indices(dict[str, int]):
+    """Sizes that a planner may add to. No user's name has an apostrophe."""
+
+    def like(self, index: str, size: int) -> Affine:
+        """A new index, or 0 if it would have just one value."""
+        if size == 1:
+            return Affine()
+        name = f"{index.partition(chr(39))[0]}'{len(self)}"
+        self[name] = size
+        return Affine.of(name)

@@ -1,0 +1,218 @@
+"""Turns a scatter into gathers, so that no two tasks write one element and nothing needs atomics.
+
+In `x[a*p + b*r] += ...`, the values of r that agree modulo a / gcd(a, b) all reach one residue of
+x's positions modulo a. For each residue, x's position becomes the kept index, and those values of r
+are summed. No product with an inserted zero is formed.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from itertools import groupby, product
+from math import gcd, prod
+from typing import NamedTuple
+
+from einsmith.frontends.equation import Shape
+from einsmith.ir import Access, Affine, Apply, Constant, Expression, Sizes, Statement
+from einsmith.ir.statements import TOTAL
+from einsmith.planning.rewriting import Indices, map_accesses, map_reads, substitute_in, substituted
+
+MAX_PIECES = 4096
+
+
+class Residue(NamedTuple):
+    """One axis of a piece of the output."""
+
+    subscript: Affine
+    values: dict[str, Affine] | None  # of the scatter's indices; None if nothing lands here
+
+
+def is_gather(output: Access, shape: Shape, sizes: Sizes) -> bool:
+    """Whether each value of the indices has an element of its own."""
+    return all(
+        subscript.fits(extent, sizes) and _is_one_to_one(subscript, sizes)
+        for subscript, extent in zip(output.subscripts, shape, strict=True)
+    )
+
+
+def _is_one_to_one(subscript: Affine, sizes: Sizes) -> bool:
+    span = 0
+    for step, size in sorted((abs(step), sizes[index]) for index, step in subscript.terms):
+        if step <= span:
+            return False
+        span += step * (size - 1)
+    return True
+
+
+def can_gather(statement: Statement) -> bool:
+    """The sum must be linear, and an index that is solved for must be bounded by its own axis."""
+    subscripts = statement.output.subscripts
+    indices = [index for subscript in subscripts for index, _ in subscript.terms]
+    if statement.epilogue != TOTAL or not statement.terms or len(indices) > len(set(indices)):
+        return False
+    summed = set(statement.terms[0].indices)
+    return all(
+        len(x.terms) < 2
+        or (len(x.terms) == 2 and summed >= dict(x.terms).keys() and _solvable(statement, x))
+        for x in subscripts
+    )
+
+
+def _solvable(statement: Statement, subscript: Affine) -> list[tuple[str, int]]:
+    uses = [x for access in statement.reads for x in access.subscripts]
+    return [
+        (index, step)
+        for index, step in subscript.terms
+        if step > 0 and all(x.index for x in uses if index in dict(x.terms))
+    ]
+
+
+def gathers(
+    statement: Statement, shape: Shape, sizes: Indices, first_value: Statement | None
+) -> Iterator[Statement]:
+    """If `first_value` is given, it would have filled the output; the pieces then do that too."""
+    covers_all = first_value is not None
+    axes = zip(statement.output.subscripts, shape, strict=True)
+    residues = [list(_residues(statement, *axis, sizes, covers_all)) for axis in axes]
+    _check_count(statement, prod(map(len, residues)))
+    for piece in product(*residues):
+        output = replace(statement.output, subscripts=tuple(x.subscript for x in piece))
+        start = _value_at(first_value, output) if first_value else None
+        if any(x.values is None for x in piece):
+            yield Statement(output, (), start or Constant(0))
+            continue
+        values = {index: value for x in piece for index, value in (x.values or {}).items()}
+        gather = substituted(map_accesses(statement, _bounded_on(values)), values)
+        epilogue = TOTAL if start in (None, Constant(0)) else Apply("+", (TOTAL, start or TOTAL))
+        yield Statement(output, gather.terms, epilogue, accumulates=not covers_all)
+
+
+def _value_at(first_value: Statement, output: Access) -> Expression:
+    places = zip(first_value.output.subscripts, output.subscripts, strict=True)
+    values = {own.index: place for own, place in places if own.index}
+    return map_reads(first_value.epilogue, lambda access: substitute_in(access, values))
+
+
+def _bounded_on(values: dict[str, Affine]) -> Callable[[Access], Access]:
+    def bound(access: Access) -> Access:
+        axes = {axis for axis, x in enumerate(access.subscripts) if x.index in values}
+        return replace(access, bounded=access.bounded | axes)
+
+    return bound
+
+
+def _line(index: Affine, step: int, start: int) -> Affine:
+    return Affine(tuple((name, step) for name, _ in index.terms), start)
+
+
+def _residues(
+    statement: Statement, subscript: Affine, extent: int, sizes: Indices, covers_all: bool
+) -> Iterator[Residue]:
+    if len(subscript.terms) < 2:
+        yield from _of_one_index(subscript, extent, sizes, covers_all)
+        return
+    place, a = max(_solvable(statement, subscript), key=lambda term: sizes[term[0]])
+    ((tap, b),) = (term for term in subscript.terms if term[0] != place)
+    period, slope = a // gcd(a, b), b // gcd(a, b)
+
+    def extent_of(first_tap: int) -> tuple[int, int, int]:
+        """How many taps a residue has, and the first and last value of `p + slope * j`."""
+        taps, start = -((first_tap - sizes[tap]) // period), b * first_tap + subscript.offset
+        low, high = -(start // a), (extent - 1 - start) // a
+        if covers_all:
+            return taps, low, high
+        reach = slope * (taps - 1)
+        return taps, max(low, min(0, reach)), min(high, sizes[place] - 1 + max(0, reach))
+
+    # Neighbouring residues of one extent go together, with one more index to tell them apart.
+    first_taps = range(min(period, sizes[tap]))
+    for (taps, low, high), alike in groupby(first_taps, extent_of):
+        first, *others = alike
+        if low <= high:
+            u, j = sizes.like(place, high - low + 1), sizes.like(tap, taps)
+            residue = _line(sizes.like(tap, 1 + len(others)), 1, first)
+            position = _line(u, a, a * low + b * first + subscript.offset)
+            values = {
+                place: Affine(u.terms + _line(j, -slope, 0).terms, low),
+                tap: Affine(residue.terms + _line(j, period, 0).terms, first),
+            }
+            yield Residue(
+                Affine(position.terms + _line(residue, b, 0).terms, position.offset), values
+            )
+    if covers_all:
+        reached = {(b * first + subscript.offset) % a for first in first_taps}
+        yield from _gaps((x for x in range(min(a, extent)) if x not in reached), a, extent, sizes)
+
+
+def _gaps(firsts: Iterable[int], step: int, end: int, sizes: Indices) -> Iterator[Residue]:
+    """Pieces that cover `range(first, end, step)` for each of the ascending firsts."""
+    runs = groupby(enumerate(firsts), lambda x: (x[1] - x[0], len(range(x[1], end, step))))
+    for (_, number), run in runs:
+        (_, first), *others = run
+        along, across = (
+            _line(sizes.like("i", number), step, first),
+            sizes.like("i", 1 + len(others)),
+        )
+        yield Residue(Affine(along.terms + across.terms, first), None)
+
+
+def _of_one_index(
+    subscript: Affine, extent: int, sizes: Indices, covers_all: bool
+) -> Iterator[Residue]:
+    if subscript.index and sizes[subscript.index] == extent:
+        yield Residue(subscript, {})
+        return
+    index, step = subscript.terms[0] if subscript.terms else ("i", 1)
+    low, high = _inside(step, subscript.offset, sizes[index] if subscript.terms else 1, extent)
+    first = min(step * x + subscript.offset for x in (low, high)) if low <= high else extent
+    end = first + abs(step) * (high - low) + 1 if low <= high else extent
+    if low <= high:
+        kept = sizes.like(index, high - low + 1)
+        values = {index: _line(kept, 1, low)} if subscript.terms else {}
+        yield Residue(_line(kept, step, step * low + subscript.offset), values)
+    if covers_all:
+        yield from _gaps(range(first + 1, min(first + abs(step), end)), abs(step), end, sizes)
+        for start, number in ((0, first), (end, extent - end)):
+            if number:
+                yield Residue(_line(sizes.like(index, number), 1, start), None)
+
+
+def _inside(step: int, start: int, size: int, extent: int) -> tuple[int, int]:
+    """The first and last i below `size` for which `step * i + start` lies in the axis."""
+    if step < 0:
+        step, start = -step, extent - 1 - start
+    return max(0, -(start // step)), min(size - 1, (extent - 1 - start) // step)
+
+
+def unrolled(statement: Statement, shape: Shape, sizes: Indices) -> Iterator[Statement]:
+    """For any other scatter: one piece for each value of all but the longest index of each axis."""
+    fixed: dict[str, None] = {}
+    for subscript in statement.output.subscripts:
+        free = sorted((x for x, _ in subscript.terms if x not in fixed), key=sizes.__getitem__)
+        fixed |= dict.fromkeys(free[:-1])
+    _check_count(statement, prod(sizes[index] for index in fixed))
+    for numbers in product(*(range(sizes[index]) for index in fixed)):
+        piece = substituted(
+            statement, {x: Affine((), n) for x, n in zip(fixed, numbers, strict=True)}
+        )
+        ranges = {index: (0, sizes[index] - 1) for index in piece.output.indices}
+        for subscript, extent in zip(piece.output.subscripts, shape, strict=True):
+            index, step = subscript.terms[0] if subscript.terms else ("", 1)
+            low, high = _inside(step, subscript.offset, sizes.get(index, 1), extent)
+            least, most = ranges.get(index, (0, 0))
+            ranges[index] = max(least, low), min(most, high)
+        if all(low <= high for low, high in ranges.values()):
+            ranges.pop("", None)
+            yield substituted(
+                piece,
+                {
+                    x: _line(sizes.like(x, high - low + 1), 1, low)
+                    for x, (low, high) in ranges.items()
+                },
+            )
+
+
+def _check_count(statement: Statement, pieces: int) -> None:
+    if pieces > MAX_PIECES:
+        raise ValueError(
+            f"the scatter into {statement.output} takes {pieces:,} passes; the limit is {MAX_PIECES:,}"
+        )

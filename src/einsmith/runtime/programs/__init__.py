@@ -1,0 +1,1 @@
+"""Running programs, which index notation and convolutions become, on any device."""

@@ -1,0 +1,186 @@
+"""One call of a workload, from the caller's arrays to results of the caller's kind."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from einsmith.frontends.equation import Shape
+from einsmith.frontends.workload import Workload
+from einsmith.ir.dtypes import Array
+from einsmith.runtime import arrays, native, plan_cache
+from einsmith.runtime.execution import allocator, warn_of_numpy
+from einsmith.runtime.layout import Layout, check_fits
+from einsmith.runtime.orders import byte_range, overlaps_itself
+from einsmith.runtime.plans import Policy
+from einsmith.runtime.programs.on_cpu import OnCpuKernels
+from einsmith.runtime.programs.on_numpy import run_on_numpy
+from einsmith.runtime.programs.plans import Prepared, prepare, usual_layouts
+from einsmith.runtime.threads import get_num_threads
+from einsmith.toolchain.errors import BuildError
+
+
+class Request(NamedTuple):
+    """A workload, and how it sees the caller's arrays: perhaps with other axes than theirs."""
+
+    workload: Workload
+    seen: dict[str, Layout]  # of its inputs, in the order of the arrays, and of any outputs
+    result_shapes: Mapping[str, Shape] = {}  # for the caller, if not as seen
+
+
+class Operands(Protocol):
+    """The arrays of one call, on one device."""
+
+    arrays: list[Any]
+    addresses: list[int]
+    traits: Hashable
+
+    def layouts(self) -> list[Layout]: ...
+
+    def allocator(self, layout: Layout) -> Callable[[], tuple[Any, int]]: ...
+
+    def build(
+        self, prepared: Prepared, policy: Policy
+    ) -> tuple[Callable[[dict[str, int], dict[str, Any]], None], int]:
+        """What runs it, given addresses and arrays; and the bytes that this holds."""
+
+    def copy(self, at: int) -> Any: ...
+
+    def finished(self, result: Any) -> Any: ...
+
+
+class HostOperands:
+    def __init__(self, named: Mapping[str, Any]) -> None:
+        self._given = list(named.values())
+        self.arrays = [
+            x if type(x) is np.ndarray and x.dtype.kind in "fc" else arrays.adopt(x, name).array
+            for name, x in named.items()
+        ]
+        self.addresses = list(map(native.address_of_data, self.arrays))
+        self.traits: Hashable = tuple([(x.shape, x.strides, x.dtype) for x in self.arrays])
+
+    def layouts(self) -> list[Layout]:
+        return [Layout(x.shape, x.strides, x.dtype) for x in self.arrays]
+
+    def allocator(self, layout: Layout) -> Callable[[], tuple[Any, int]]:
+        check_fits(layout, "the result")
+        allocate = allocator(layout)
+        return lambda: ((array := allocate()), native.address_of_data(array))
+
+    def build(
+        self, prepared: Prepared, policy: Policy
+    ) -> tuple[Callable[[dict[str, int], dict[str, Any]], None], int]:
+        try:
+            kernels = OnCpuKernels(prepared, get_num_threads())
+        except BuildError as error:
+            warn_of_numpy(error)
+            return lambda addresses, named: run_on_numpy(prepared, _as_seen(named, prepared)), 0
+        return lambda addresses, named: kernels.run(addresses), kernels.table_bytes
+
+    def copy(self, at: int) -> Any:
+        return self.arrays[at].copy()
+
+    def finished(self, result: Any) -> Any:
+        return arrays.like_inputs(result, self._given)
+
+
+def _as_seen(named: Mapping[str, Array], prepared: Prepared) -> dict[str, Array]:
+    as_strided = np.lib.stride_tricks.as_strided
+    return {name: as_strided(x, *prepared.layouts[name][:2]) for name, x in named.items()}
+
+
+def operands_of(named: Mapping[str, Any]) -> Operands:
+    named = {name: arrays.resolved(array) for name, array in named.items()}
+    if any(map(arrays.is_on_gpu, named.values())):
+        from einsmith.runtime.gpu.programs import GpuOperands
+
+        return GpuOperands(named)
+    return HostOperands(named)
+
+
+def call(
+    key: Hashable,
+    named: Mapping[str, Any],
+    request: Callable[[list[Layout]], Request],
+    policy: Policy,
+) -> list[Any]:
+    """The outputs. `request` is asked once for each `key` and kind of arrays."""
+    operands = operands_of(named)
+    ready = plan_cache.entries.get(full_key := (key, policy, operands.traits))
+    if ready is None:
+        ready = _Ready(request(operands.layouts()), operands, policy)
+        plan_cache.remember(full_key, ready, ready.bytes)
+    for at in ready.changed:
+        _check_changeable(ready.inputs[at], list(named.values())[at], operands.arrays[at])
+    if shared := ready.sharing_memory(operands.addresses):
+        names = list(named)
+        return call(
+            key, {**named, **{names[at]: operands.copy(at) for at in shared}}, request, policy
+        )
+    return ready.run(operands, list(named.values()))
+
+
+def _check_changeable(name: str, given: Any, array: Any) -> None:
+    if not (isinstance(given, np.ndarray) or arrays.is_tensor(given) or arrays.is_on_gpu(given)):
+        raise TypeError(f"{name} is added to, so it must be an array, not {type(given).__name__}")
+    if arrays.resolved(given) is not given:
+        raise ValueError(
+            f"{name} is added to, so it cannot be a converted or lazily conjugated view"
+        )
+    if isinstance(array, np.ndarray) and not array.flags.writeable:
+        raise ValueError(f"{name} is added to, but it is read-only")
+
+
+class _Ready:
+    def __init__(self, request: Request, operands: Operands, policy: Policy) -> None:
+        workload = request.workload
+        layouts = usual_layouts(workload) | request.seen
+        self.inputs, self._outputs = workload.inputs, workload.program.outputs
+        self.changed = [self.inputs.index(name) for name in workload.changed]
+        self._ranges = [
+            byte_range(layouts[name]) if layouts[name].bytes else (0, 0) for name in self.inputs
+        ]
+        for name in workload.changed:
+            if overlaps_itself(layouts[name]):
+                raise ValueError(f"{name} is added to, but its elements share memory")
+        prepared = prepare(workload, layouts)
+        self._new = {
+            name: operands.allocator(layouts[name].reshaped(request.result_shapes.get(name)))
+            for name in self._outputs
+            if name not in self.inputs
+        }
+        self._run, self.bytes = operands.build(prepared, policy)
+
+    def sharing_memory(self, addresses: Sequence[int]) -> list[int]:
+        """The inputs that must be copied, since they lie where the program adds."""
+        if not self.changed:
+            return []
+        spans = [
+            (start + low, start + high)
+            for start, (low, high) in zip(addresses, self._ranges, strict=True)
+        ]
+        meeting = [
+            (at, other)
+            for at in self.changed
+            for other, (low, high) in enumerate(spans)
+            if other != at and low < spans[at][1] and spans[at][0] < high
+        ]
+        for at, other in meeting:
+            if other in self.changed:
+                raise ValueError(
+                    f"{self.inputs[at]} and {self.inputs[other]} are both added to, but overlap"
+                )
+        return [other for _, other in meeting]
+
+    def run(self, operands: Operands, given: Sequence[Any]) -> list[Any]:
+        addresses = dict(zip(self.inputs, operands.addresses, strict=True))
+        named = dict(zip(self.inputs, operands.arrays, strict=True))
+        for name, allocate in self._new.items():
+            named[name], addresses[name] = allocate()
+        self._run(addresses, named)
+        for at in self.changed:
+            arrays.mark_written(given[at])
+        return [
+            operands.finished(named[x]) if x in self._new else given[self.inputs.index(x)]
+            for x in self._outputs
+        ]

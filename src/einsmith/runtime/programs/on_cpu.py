@@ -1,0 +1,160 @@
+"""A prepared workload as launches of the CPU's kernels."""
+
+import ctypes
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from itertools import product
+from typing import Any
+
+from einsmith.ir import Access, Affine, Sizes, Statement, Term
+from einsmith.planning.rewriting import map_accesses
+from einsmith.planning.view import index_strides
+from einsmith.runtime import native
+from einsmith.runtime.layout import Layout, check_fits
+from einsmith.runtime.plans import OnCpu, Scheduler
+from einsmith.runtime.programs.padding import Padded, pad, reading_slabs
+from einsmith.runtime.programs.plans import Prepared
+from einsmith.runtime.programs.steps import Action, Addresses, in_sequence, launching
+
+_Box = tuple[
+    tuple[int, int], ...
+]  # on each axis of a slab: where the operand starts, and its length
+
+
+def _allocator(size: int) -> Callable[[], tuple[Any, int]]:
+    def allocate() -> tuple[Any, int]:
+        memory, offset = native.aligned_memory(size)
+        return memory, native.address_of_data(memory) + offset
+
+    return allocate
+
+
+class OnCpuKernels:
+    """Raises BuildError if a kernel cannot be built."""
+
+    def __init__(self, prepared: Prepared, threads: int) -> None:
+        self._threads, self._layouts, self._sizes = threads, prepared.layouts, prepared.sizes
+        self.table_bytes = 0
+        workload = prepared.workload
+        for statement in prepared.statements:
+            name = statement.output.tensor
+            check_fits(self._layouts[name], "an intermediate result" if "'" in name else name)
+        actions = [
+            self._padded(x)
+            if any(factor.bounded for factor in x.factors)
+            else self._plain(x, self._sizes, self._layouts)
+            for x in prepared.statements
+        ]
+        given = (*workload.inputs, *workload.program.outputs)
+        self.run = in_sequence(actions, self._layouts, given, _allocator).run
+
+    def _plain(self, statement: Statement, sizes: Sizes, layouts: Mapping[str, Layout]) -> Action:
+        scheduler = Scheduler(layouts, sizes, OnCpu(self._threads))
+        scheduler.add(statement)
+        schedules = [step.schedule for step in scheduler.steps if step.schedule]
+        native.load_kernels(map(native.key_for, schedules))
+        actions = []
+        for step, schedule in zip(scheduler.steps, schedules, strict=True):
+            launch = native.Launch(schedule)
+            self.table_bytes += launch.table_bytes
+            actions.append(launching(step.statement, scheduler.layouts, launch.run_at))
+        return in_sequence(actions, scheduler.layouts, layouts, _allocator)
+
+    def _padded(self, statement: Statement) -> Action:
+        padded = pad(statement, self._sizes, self._layouts, self._threads)
+        layouts, blocks = self._layouts | padded.layouts, padded.blocks
+        summed = [index for index in blocks if index not in statement.output.indices]
+        direct = [x for x in (*statement.reads, statement.output) if not x.bounded]
+        # One tensor may be read through several subscripts, which move apart from slab to slab.
+        aliases = {
+            access: replace(access, tensor=f"{access.tensor}'{at}")
+            for at, access in enumerate(direct)
+        }
+        layouts |= {alias.tensor: layouts[access.tensor] for access, alias in aliases.items()}
+        aliased = map_accesses(statement, lambda access: aliases.get(access, access))
+        strides = {x: index_strides(x, layouts[x.tensor].strides) for x in aliases}
+
+        kernels: dict[Any, Action] = {}
+        copies: dict[Any, Action] = {}
+        boxes: dict[str, _Box] = {}
+        visits = []
+        for firsts in product(*(range(0, self._sizes[x], block) for x, block in blocks.items())):
+            starts = dict(zip(blocks, firsts, strict=True))
+            lengths = {x: min(block, self._sizes[x] - starts[x]) for x, block in blocks.items()}
+            sizes, adds = (
+                self._sizes | lengths,
+                statement.accumulates or any(starts[x] for x in summed),
+            )
+            if (key := (*lengths.values(), adds)) not in kernels:
+                inner = replace(reading_slabs(aliased, padded.slabs, sizes), accumulates=adds)
+                kernels[key] = self._plain(inner, sizes, layouts)
+            fills = [
+                self._fill(padded, slab, starts, sizes, boxes, copies) for slab in padded.slabs
+            ]
+            moves = [
+                (
+                    alias.tensor,
+                    access.tensor,
+                    sum(strides[access].get(x, 0) * starts[x] for x in starts),
+                )
+                for access, alias in aliases.items()
+            ]
+            visits.append((fills, moves, kernels[key].run))
+
+        def run(addresses: Addresses) -> None:
+            for fills, moves, kernel in visits:
+                for fill in fills:
+                    fill(addresses)
+                kernel(addresses | {alias: addresses[name] + by for alias, name, by in moves})
+
+        names = [access.tensor for access in (*statement.reads, statement.output)]
+        return in_sequence([Action(run, [*names, *padded.slabs])], layouts, names, _allocator)
+
+    def _fill(
+        self,
+        padded: Padded,
+        slab: str,
+        starts: dict[str, int],
+        sizes: Sizes,
+        boxes: dict[str, _Box],
+        copies: dict[Any, Action],
+    ) -> Callable[[Addresses], None]:
+        """`boxes` says what each slab held last; where that has not moved, its zeros still stand."""
+        access, layout = padded.slabs[slab], padded.layouts[slab]
+        source = self._layouts[access.tensor]
+        box, source_offset = [], 0
+        for subscript, extent, stride in zip(
+            access.subscripts, source.shape, source.strides, strict=True
+        ):
+            shift = sum(step * starts.get(index, 0) for index, step in subscript.terms)
+            low, high = (end + shift for end in subscript.range(sizes))
+            box.append((max(0, -low), max(0, min(high + 1, extent) - max(low, 0))))
+            source_offset += max(low, 0) * stride
+        shape = tuple(length for _, length in box)
+        zeroed = layout.bytes if boxes.get(slab) != tuple(box) else 0
+        boxes[slab] = tuple(box)
+        slab_offset = sum(
+            start * stride for (start, _), stride in zip(box, layout.strides, strict=True)
+        )
+        if (slab, shape) not in copies and 0 not in shape:
+            indices = {f"i{axis}": extent for axis, extent in enumerate(shape)}
+            to, of = (
+                Access(name, tuple(map(Affine.of, indices)), access.dtype)
+                for name in ("to", "from")
+            )
+            copy = Statement(to, (Term((of,)),))
+            copies[slab, shape] = self._plain(copy, indices, {"to": layout, "from": source})
+        action = copies.get((slab, shape))
+
+        def fill(addresses: Addresses) -> None:
+            if zeroed:
+                ctypes.memset(addresses[slab], 0, zeroed)
+            if action:
+                action.run(
+                    {
+                        "to": addresses[slab] + slab_offset,
+                        "from": addresses[access.tensor] + source_offset,
+                    }
+                )
+
+        return fill

@@ -1,0 +1,65 @@
+"""Plans a workload for given layouts. Nothing here compiles or computes."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from einsmith.frontends.workload import Workload
+from einsmith.ir import Program, Statement
+from einsmith.planning.lowering import lower
+from einsmith.planning.rewriting import map_accesses
+from einsmith.runtime.layout import Layout
+from einsmith.runtime.plans import Plan, S, Scheduler, Target
+
+
+class Prepared(NamedTuple):
+    """A workload as statements that one kernel can run."""
+
+    workload: Workload
+    statements: list[Statement]
+    layouts: dict[str, Layout]  # of every tensor
+    sizes: dict[str, int]
+
+
+def usual_layouts(workload: Workload) -> dict[str, Layout]:
+    """Of the inputs and outputs, where no arrays say otherwise."""
+    dtypes = {access.tensor: access.dtype for access in workload.accesses()}
+    return {
+        name: Layout.nested(workload.shape_of(name), dtypes[name], workload.nestings.get(name))
+        for name in (*workload.inputs, *workload.program.outputs)
+    }
+
+
+def prepare(workload: Workload, given: Mapping[str, Layout]) -> Prepared:
+    """An operand's type may be narrower than the program's."""
+    layouts = usual_layouts(workload) | dict(given)
+    for access in workload.accesses():
+        if access.tensor not in layouts:
+            layouts[access.tensor] = Layout.contiguous(
+                workload.shape_of(access.tensor), access.dtype
+            )
+    for name, layout in layouts.items():
+        layout.check_size(name)
+    typed = [
+        map_accesses(statement, lambda x: replace(x, dtype=layouts[x.tensor].dtype))
+        for statement in workload.program.statements
+    ]
+    statements, sizes, temporaries = lower(
+        Program(tuple(typed), workload.program.outputs),
+        workload.sizes,
+        {name: layout.shape for name, layout in layouts.items()},
+        {name: layout.strides for name, layout in layouts.items()},
+        set(workload.inputs),
+    )
+    for output in (x.output for x in statements if x.output.tensor in temporaries):
+        layouts[output.tensor] = Layout.contiguous(temporaries[output.tensor], output.dtype)
+    return Prepared(workload, statements, layouts, sizes)
+
+
+def plan_program(prepared: Prepared, target: Target[S]) -> Plan[S]:
+    scheduler = Scheduler(prepared.layouts, prepared.sizes, target)
+    for statement in prepared.statements:
+        scheduler.add(statement)
+    workload = prepared.workload
+    names = (workload.inputs, workload.program.outputs)
+    return Plan(tuple(scheduler.steps), scheduler.layouts, scheduler.sizes, workload.sizes, *names)
