@@ -5,6 +5,7 @@ import pytest
 from support import shared_file
 
 import einsmith as es
+from einsmith.backends import PlannedForCpu
 from einsmith.bench.cases import read_cases
 from einsmith.bench.suites import SUITES, suite
 from einsmith.bench.worker import make_operands
@@ -15,7 +16,7 @@ from einsmith.targets.cpu.schedule import Access
 
 
 def schedules(problem, dtype="float64", threads=2):
-    plan = plans.plan_problem(problem, np.dtype(dtype), plans.DEFAULT, plans.OnCpu(threads))
+    plan = PlannedForCpu(problem, np.dtype(dtype), plans.DEFAULT, threads).plan
     return [step.schedule for step in plan.steps if step.schedule]
 
 

@@ -61,8 +61,8 @@ def test_mixed_with_numpy_and_torchs_dtypes():
 
 def test_a_gradient_is_refused_rather_than_lost():
     weights = torch.ones(3, requires_grad=True)
-    with pytest.raises(ValueError, match="operand 1 requires a gradient"):
-        es.einsum("i,i", torch.ones(3), weights)
+    with pytest.raises(ValueError, match="requires a gradient"):
+        es.einsum("i,i", torch.ones(3), weights, out=torch.empty(()))
     with torch.no_grad():
         assert es.einsum("i,i", weights, weights) == 3
 

@@ -130,7 +130,7 @@ def run_case(rng, kind, monkeypatch):
 def test_a_candidate(kind, seed, become, monkeypatch, emulator_if_any):
     become(KINDS[kind][3], multiprocessors=16 if "split" in kind else 1 if "wgmma" in kind else 3)
     rng = np.random.default_rng([seed, *kind.encode()])
-    for _ in range(400):
+    for _ in range(2000):
         with suppress(NoSuchCandidate):
             run_case(rng, kind, monkeypatch)
             assert not emulator_if_any or emulator_if_any.counter("bank_conflicts") == 0

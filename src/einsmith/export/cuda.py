@@ -100,6 +100,7 @@ def _step(step: Step[Schedule], plan: Plan[Schedule], names: dict[str, str]) -> 
         name = names[access.tensor]
         return f"(char *){name} {'-' if origin < 0 else '+'} {abs(origin)}" if origin else name
 
+    one = "{1, 0}" if schedule.product.sum_type.kind == "c" else "1"
     accesses = [*(operands[::-1] if schedule.product.swapped else operands), statement.output]
     return {
         "statement": str(statement),
@@ -107,7 +108,7 @@ def _step(step: Step[Schedule], plan: Plan[Schedule], names: dict[str, str]) -> 
         "source": own_source(schedule, fixes_shape=True).strip(),
         "arguments": [*map(pointer, (*accesses, *statement.extras))],
         "extras": [f"extra{at}" for at in range(len(statement.extras))],
-        "adds": statement.accumulates,
+        "scale": one if statement.accumulates else "{}",
         "blocks": schedule.blocks,
         "shared_bytes": schedule.shared_bytes,
         "maps": schedule.tensor_maps,

@@ -110,7 +110,7 @@ def _residues(
     if len(subscript.terms) < 2:
         yield from _of_one_index(subscript, extent, sizes, covers_all)
         return
-    place, a = max(_solvable(statement, subscript), key=lambda term: sizes[term[0]])
+    place, a = max(_solvable(statement, subscript), key=lambda x: abs(x[1]) * sizes[x[0]])
     ((tap, b),) = (term for term in subscript.terms if term[0] != place)
     period, slope = a // gcd(a, b), b // gcd(a, b)
 

@@ -1,6 +1,7 @@
 """Turns CUDA source into a cubin, from the cache where it can. It needs no GPU and no driver."""
 
 from functools import cache
+from threading import Lock
 from typing import IO
 
 from einsmith.toolchain.cache import Cache, cache_folder, key_of
@@ -9,6 +10,7 @@ from einsmith.toolchain.errors import BuildError
 REMEDY = 'install einsmith with its `cuda` extra, as in `pip install ".[cuda]"`'
 
 _STANDARD = "c++20"
+_importing = Lock()  # a second thread would see cuda.core half imported
 
 
 @cache
@@ -37,7 +39,8 @@ def compile_cubin(source: str, architecture: str, log: IO[str] | None = None) ->
     """`log` receives any warnings, and the assembler's count of registers and spills."""
     nvrtc_version()
     try:
-        from cuda.core import Program, ProgramOptions
+        with _importing:
+            from cuda.core import Program, ProgramOptions
     except ImportError as error:
         raise BuildError(f"cuda.core cannot be imported ({error}); {REMEDY}") from None
     options = ProgramOptions(

@@ -12,7 +12,7 @@ struct Call {
     int conjugates[2];
     alignas(16) Sum alpha;
     alignas(16) Sum beta;
-    const void *extras[6]; /* what the epilogue reads */
+    alignas(16) const void *extras[6]; /* what the epilogue reads */
 };
 
 /* Beside A, B and C, an index moves through each tensor of the epilogue, and along each axis of A

@@ -17,7 +17,7 @@ enum class Copy {
 enum class Spacing { ADJACENT, SAME, STRIDED };
 
 template <class Real> struct alignas(2 * sizeof(Real)) Complex {
-    Real re, im = 0;
+    Real re, im;
 };
 
 template <class T, int COUNT> struct Vector {
