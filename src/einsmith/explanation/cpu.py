@@ -56,7 +56,7 @@ def _schedule_facts(schedule: Schedule, operand_names: list[str]) -> Facts:
     return {
         "kernel": schedule.family,
         "vectors_along": [axis.name for axis in lanes.axes[: lanes.run_rank]],
-        "tile": list(schedule.tile) if schedule.family == "packed" else None,
+        "tile": list(schedule.tile) if any(schedule.tile) else None,
         "blocks": {group.name: _digits(group) for group in schedule.groups if group.axes},
         "operands": {
             name: reads[at].name.lower().replace("_", " ") for at, name in enumerate(operand_names)
@@ -73,6 +73,7 @@ def _digits(group: Group) -> list[Facts]:
     return [
         {"index": axis.name, "block": block, "extent": axis.extent}
         for axis, block in zip(group.axes, group.blocks, strict=True)
+        if axis.indices
     ]
 
 

@@ -7,7 +7,7 @@ have an axis of their own. A transposed convolution is the input-gradient pass o
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
-from enum import Enum
+from enum import StrEnum
 from math import prod
 from typing import Any
 
@@ -22,7 +22,7 @@ MAX_SPATIAL_RANK = 16
 Padding = tuple[tuple[int, int], ...]
 
 
-class Pass(Enum):
+class Pass(StrEnum):
     FORWARD = "forward"
     INPUT_GRAD = "input-grad"
     FILTER_GRAD = "filter-grad"

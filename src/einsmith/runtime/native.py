@@ -6,6 +6,7 @@ import threading
 from array import array
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from struct import Struct
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ from einsmith.toolchain.errors import BuildError
 _POOL = "pool"
 _OUT_OF_MEMORY = 2
 _NO_SCRATCH = "there is no memory left for a kernel's scratch space"
-_NO_EXTRAS = [0] * MAX_EXTRAS
+_ARRAYS = [Struct(f"{4 + n}Q{8 * (MAX_EXTRAS - n)}x") for n in range(MAX_EXTRAS + 1)]  # by extras
 _DATA_OFFSET = object.__basicsize__  # NumPy's ABI puts the data pointer right after the header
 
 _libraries: dict[KernelKey | str, Any] = {}
@@ -133,10 +134,11 @@ class Launch:
     def run_at(self, addresses: list[int], scales: Scales) -> None:
         """Takes the addresses of A, B, C and the epilogue's tensors, as `arrays` in call.h has them."""
         a, b, c, *extras = addresses
+        if self._swapped:
+            a, b = b, a
         values = self._unscaled if scales is UNSCALED else scales.as_array(self._unscaled.dtype)
-        operands = (b, a) if self._swapped else (a, b)
-        data = array("Q", [*operands, c, address_of_data(values), *extras, *_NO_EXTRAS])
-        if self._run_at(self._address, data.buffer_info()[0]) == _OUT_OF_MEMORY:
+        data = _ARRAYS[len(extras)].pack(a, b, c, address_of_data(values), *extras)
+        if self._run_at(self._address, data) == _OUT_OF_MEMORY:
             raise MemoryError(_NO_SCRATCH)
 
 

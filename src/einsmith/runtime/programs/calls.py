@@ -19,6 +19,8 @@ from einsmith.runtime.programs.plans import Prepared, prepare, usual_layouts
 from einsmith.runtime.threads import get_num_threads
 from einsmith.toolchain.errors import BuildError
 
+_PLAIN_TYPES = frozenset(map(np.dtype, "efdFD"))  # native, so that nothing need be converted
+
 
 class Request(NamedTuple):
     """A workload, and how it sees the caller's arrays: perhaps with other axes than theirs."""
@@ -50,12 +52,8 @@ class Operands(Protocol):
 
 
 class HostOperands:
-    def __init__(self, named: Mapping[str, Any]) -> None:
-        self._given = list(named.values())
-        self.arrays = [
-            x if type(x) is np.ndarray and x.dtype.kind in "fc" else arrays.adopt(x, name).array
-            for name, x in named.items()
-        ]
+    def __init__(self, arrays: list[Array], tensors: Sequence[Any] = ()) -> None:
+        self.arrays, self._tensors = arrays, tensors
         self.addresses = list(map(native.address_of_data, self.arrays))
         self.traits: Hashable = tuple([(x.shape, x.strides, x.dtype) for x in self.arrays])
 
@@ -81,7 +79,7 @@ class HostOperands:
         return self.arrays[at].copy()
 
     def finished(self, result: Any) -> Any:
-        return arrays.like_inputs(result, self._given)
+        return arrays.like_inputs(result, self._tensors)
 
 
 def _as_seen(named: Mapping[str, Array], prepared: Prepared) -> dict[str, Array]:
@@ -90,12 +88,15 @@ def _as_seen(named: Mapping[str, Array], prepared: Prepared) -> dict[str, Array]
 
 
 def operands_of(named: Mapping[str, Any]) -> Operands:
+    given = list(named.values())
+    if all([type(x) is np.ndarray and x.dtype in _PLAIN_TYPES for x in given]):
+        return HostOperands(given)
     named = {name: arrays.resolved(array) for name, array in named.items()}
-    if any(map(arrays.is_on_gpu, named.values())):
+    if any(map(arrays.is_on_gpu, given)):
         from einsmith.runtime.gpu.programs import GpuOperands
 
         return GpuOperands(named)
-    return HostOperands(named)
+    return HostOperands([arrays.adopt(x, name).array for name, x in named.items()], given)
 
 
 def call(
@@ -112,7 +113,7 @@ def call(
         plan_cache.remember(full_key, ready, ready.bytes)
     for at in ready.changed:
         _check_changeable(ready.inputs[at], list(named.values())[at], operands.arrays[at])
-    if shared := ready.sharing_memory(operands.addresses):
+    if ready.changed and (shared := ready.sharing_memory(operands.addresses)):
         names = list(named)
         return call(
             key, {**named, **{names[at]: operands.copy(at) for at in shared}}, request, policy
@@ -153,8 +154,6 @@ class _Ready:
 
     def sharing_memory(self, addresses: Sequence[int]) -> list[int]:
         """The inputs that must be copied, since they lie where the program adds."""
-        if not self.changed:
-            return []
         spans = [
             (start + low, start + high)
             for start, (low, high) in zip(addresses, self._ranges, strict=True)

@@ -12,7 +12,7 @@ from einsmith.planning.view import index_strides
 from einsmith.runtime import native
 from einsmith.runtime.layout import Layout, check_fits
 from einsmith.runtime.plans import OnCpu, Scheduler
-from einsmith.runtime.programs.padding import Padded, pad, reading_slabs
+from einsmith.runtime.programs.padding import Padded, for_window_kernel, pad, reading_slabs
 from einsmith.runtime.programs.plans import Prepared
 from einsmith.runtime.programs.steps import Action, Addresses, in_sequence, launching
 
@@ -39,14 +39,15 @@ class OnCpuKernels:
         for statement in prepared.statements:
             name = statement.output.tensor
             check_fits(self._layouts[name], "an intermediate result" if "'" in name else name)
-        actions = [
-            self._padded(x)
-            if any(factor.bounded for factor in x.factors)
-            else self._plain(x, self._sizes, self._layouts)
-            for x in prepared.statements
-        ]
+        actions = list(map(self._action, prepared.statements))
         given = (*workload.inputs, *workload.program.outputs)
         self.run = in_sequence(actions, self._layouts, given, _allocator).run
+
+    def _action(self, statement: Statement) -> Action:
+        windowed = for_window_kernel(statement, self._sizes, self._layouts, self._threads)
+        if not windowed and any(factor.bounded for factor in statement.factors):
+            return self._padded(statement)
+        return self._plain(windowed or statement, self._sizes, self._layouts)
 
     def _plain(self, statement: Statement, sizes: Sizes, layouts: Mapping[str, Layout]) -> Action:
         scheduler = Scheduler(layouts, sizes, OnCpu(self._threads))

@@ -1,7 +1,7 @@
 """A view's axes by number, and the questions about memory that every schedule asks of them."""
 
 from collections.abc import Sequence
-from math import prod
+from math import gcd, prod
 
 from einsmith.planning.view import A, B, C, View
 from einsmith.targets.cpu.machine import LINE_BYTES, PIECE_BYTES, Level, Machine
@@ -12,6 +12,7 @@ Ids = list[int]  # axes, by their position in `View.axes`
 Blocks = list[int]  # for each axis, how many of its values a block takes
 
 TENSORS = (A, B, C)
+_WAY_BYTES = 4096  # addresses this far apart share a set of L1
 _LONG_RUN_BYTES = 16 << 10  # longer runs are no cheaper
 
 
@@ -43,7 +44,7 @@ class Geometry:
         ]
         self.fastest = [order[0] if order else -1 for order in self.fastest_first]
         self.itemsize = [dtype.itemsize for dtype in view.dtypes]
-        self.bytes = [self.count(self.fastest_first[t]) * self.itemsize[t] for t in TENSORS]
+        self.bytes, self.has_windows = zip(*map(self._footprint, TENSORS), strict=True)
 
         # Where a tensor comes from the first time, and where it stays if it is read again.
         self.first_level = machine.level_holding(sum(self.bytes))
@@ -65,6 +66,16 @@ class Geometry:
             dtype.itemsize == sum_type.itemsize and dtype.kind.replace("i", "u") == sum_type.kind
             for dtype in view.dtypes
         ]
+
+    def _footprint(self, tensor: int) -> tuple[int, bool]:
+        """Its bytes, and whether an axis steps inside faster ones, as a sliding window does."""
+        listed = span = self.itemsize[tensor]
+        slides, spacing = False, self.spacing[tensor]
+        for at in self.fastest_first[tensor]:
+            slides |= spacing[at] < span
+            span += (self.extents[at] - 1) * spacing[at]
+            listed = min(listed * self.extents[at], span)
+        return listed, slides
 
     def count(self, ids: Ids) -> int:
         return product_of(self.extents, ids)
@@ -103,7 +114,19 @@ class Geometry:
                 break
             used *= blocks[at]
             span += (blocks[at] - 1) * spacing[at]
-        return used
+        return min(used, span)
+
+    def lines(self, tensor: int, blocks: Blocks) -> tuple[float, float]:
+        """How many cache lines a block touches, and what share of L1's sets they can fall in."""
+        spacing, span, runs, sets = self.spacing[tensor], self.itemsize[tensor], 1, 1
+        for at in self.fastest_first[tensor]:
+            if runs == 1 and spacing[at] < span + LINE_BYTES:
+                span += (blocks[at] - 1) * spacing[at]
+            else:
+                runs *= blocks[at]
+                sets *= min(blocks[at], _WAY_BYTES // gcd(spacing[at], _WAY_BYTES))
+        per_run = 1 + (span - self.itemsize[tensor]) / LINE_BYTES
+        return runs * per_run, min(1, sets * per_run * LINE_BYTES / _WAY_BYTES)
 
     def pass_cycles(self, tensor: int, run_bytes: int, level: Level) -> float:
         """To go through a whole tensor once."""

@@ -49,6 +49,9 @@ def lane_options(g: Geometry, by_lead: Ids, lead: int, then: int, blocks: Blocks
 
 def load_cycles(g: Geometry, tensor: int, lanes: Lanes, steps: Ids, blocks: Blocks) -> float:
     isa = g.machine.isa
+    is_one_run = lanes.run_rank == 1 and lanes.run >= g.lanes and g.native[tensor]
+    if is_one_run and g.strides[tensor][lanes.order[0]] == 2 * g.itemsize[tensor]:
+        return 3  # `alternates` in tables.h
     whole, partial, transposed, scattered = _shares(g, tensor, lanes, steps, blocks)
     converting = 0 if g.native[tensor] else 3
     one_by_one = (1 + 0.9 * g.lanes) * (1 + converting / 3)

@@ -109,6 +109,15 @@ class Candidate:
         per_line = min(LINE_BYTES // g.itemsize[a], max(along_depth, along_rows))
         panels = self._columns.lanes.total_slots / self._columns.tile[1]
         is_refetched = g.bytes[a] > g.machine.l2_bytes // 2
+        if g.has_windows[a] and rows:
+            # A tile's windows overlap, so it has far fewer lines than a packed copy would.
+            height = min(self._columns.tile[0], blocks[rows[0]])
+            tile = [1 if at in rows else size for at, size in enumerate(blocks)]
+            tile[rows[0]] = height
+            lines, sets = g.lines(a, tile)
+            overflows = lines * LINE_BYTES > sets * g.machine.l1_bytes / 2
+            fetches = (self._counts[1] - 1) * is_refetched + overflows * panels
+            return 3 * fetches * lines / (height * self._kc) + 0.015 * panels
         fetching = 3 / per_line * (self._counts[1] - 1) * is_refetched
         fetching += 0.08 * panels * (self._mc >= 12)  # only a packed A gets the unrolled loop
 

@@ -49,16 +49,26 @@ def choose_blocks(g: Geometry, roles: Roles, threads: int) -> Blocks:
     elif m <= _FEW_ROWS:
         mc = m
 
+    unit = g.lanes * (6 if g.machine.isa.vector_bytes < LINE_BYTES else 3)  # whole tiles and lines
     if g.batches < 4 * threads and m * n * k * size > 64 * CYCLES_PER_THREAD:
         # Leave enough blocks to share out evenly.
         if min(m, nc) < n < 4 * threads * nc and n >= 8 * g.lanes * threads:
             nc = ceil_div(n, ceil_div(n, nc * threads) * threads)
+            if len(roles.columns) == 1 and (equal := _equal_block(g, n, nc, threads)):
+                nc = unit = equal
         elif n <= nc * threads:
             mc = min(mc, max(_ROW_UNIT, m // (4 * threads)))
 
-    unit = g.lanes * (6 if g.machine.isa.vector_bytes < LINE_BYTES else 3)  # whole tiles and lines
     columns = Room(roles.columns, max(nc, 3 * g.lanes), unit, holds_vectors=True)
     return cut(g, (Room(roles.rows, mc, _ROW_UNIT), columns, Room(g.k, kc, 8)))
+
+
+def _equal_block(g: Geometry, n: int, nc: int, threads: int) -> int:
+    """A size near `nc` that gives every thread the same number of whole lines, or 0."""
+    line = LINE_BYTES // g.scalar_bytes
+    sizes = range(max(3 * g.lanes, nc * 2 // 3) // line * line, nc * 3 // 2 + line, line)
+    equal = [size for size in sizes if size >= 3 * g.lanes and n % (size * threads) == 0]
+    return min(equal, key=lambda size: abs(size - 1.2 * nc), default=0)
 
 
 def _block_of_b(g: Geometry, roles: Roles, m: int, n: int, k: int) -> tuple[int, int]:

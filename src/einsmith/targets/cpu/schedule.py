@@ -3,6 +3,7 @@
 from array import array
 from dataclasses import dataclass, replace
 from enum import IntEnum
+from itertools import chain
 from math import prod
 from typing import NamedTuple
 
@@ -34,6 +35,26 @@ class Group(NamedTuple):
     task_stride: int = 1
 
 
+class Dimension(NamedTuple):
+    """`dimension` in halo.h."""
+
+    start: int
+    extent: int
+    length: int
+    stride: int
+    pitch: int
+
+
+class Halo(NamedTuple):
+    """How the window kernel copies its A; see `plan` in window.c."""
+
+    shifts: tuple[int, int]
+    sliding_taps: int
+    phases: int
+    bytes: int
+    dimensions: tuple[Dimension, ...]
+
+
 class Estimate(NamedTuple):
     """Cycles, summed over all threads."""
 
@@ -54,7 +75,7 @@ class Estimate(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Schedule:
-    family: str  # "packed": groups are batch, rows, columns, depth; "stream": outputs, depth
+    family: str  # "packed" has batch, rows, columns and depth; the others, outputs and depth
     view: View
     machine: Machine
     swapped: bool  # the kernel's A is the view's B
@@ -66,8 +87,9 @@ class Schedule:
     estimate: Estimate
     cycles: float  # predicted, from start to finish
     part_bytes: int = 0
-    # The rest are the packed kernel's alone; see `plan` in packed.c.
     tile: tuple[int, int] = (0, 0)  # rows by vectors
+    halo: Halo | None = None
+    # The rest are the packed kernel's alone; see `plan` in packed.c.
     chunk_tiles: int = 0
     bypasses_cache: bool = False
 
@@ -119,24 +141,27 @@ class Schedule:
 
     def encode(self) -> "array[int]":
         a, b, c = self.tensors
-        if self.family == "packed":
-            words = [
-                *self.tile,
-                self.chunk_tiles,
-                self.access[A] == Access.PACKED,
-                self.bypasses_cache,
-            ]
-        else:
-            words = [self.vector_group == 1, *self.access]
-        words += [self.view.conjugates[a], self.view.conjugates[b]]
-        words += [self.prefetches[a], self.prefetches[b], self.prefetches[c], self.part_bytes]
-        first_axis = 0
+        words, first_axis = self._settings(), 0
         for group in self.groups:
             words += [first_axis, len(group.axes), group.run_rank, group.parts, group.task_stride]
             first_axis += len(group.axes)
         for group in self.groups:
-            for (_, extent, strides, extras, _), block in zip(
+            for (_, extent, strides, extras, moves), block in zip(
                 group.axes, group.blocks, strict=True
             ):
-                words += [extent, block, strides[a], strides[b], strides[c], *extras]
+                words += [extent, block, strides[a], strides[b], strides[c], *extras, *moves]
         return array("q", words)
+
+    def _settings(self) -> list[int]:
+        a, b, c = self.tensors
+        packs_a, packs_b = (access == Access.PACKED for access in self.access)
+        prefetches = [self.prefetches[a], self.prefetches[b], self.prefetches[c]]
+        if halo := self.halo:
+            words = [self.tile[0], packs_b, halo.sliding_taps, *halo.shifts, *prefetches]
+            return [*words, halo.phases, halo.bytes, *chain(*halo.dimensions)]
+        if self.family == "packed":
+            words = [*self.tile, self.chunk_tiles, packs_a, self.bypasses_cache]
+        else:
+            words = [self.vector_group == 1, *self.access]
+        conjugates = self.view.conjugates
+        return [*words, conjugates[a], conjugates[b], *prefetches, self.part_bytes]

@@ -6,12 +6,15 @@ from pathlib import Path
 
 import numpy as np
 
-from einsmith.ir import Expression
+from einsmith.ir import Apply, Expression
 from einsmith.ir.dtypes import BFLOAT16, DType, name_of, summed_in
+from einsmith.ir.expressions import OPERATORS
 from einsmith.ir.statements import TOTAL
 from einsmith.targets.cpu.machine import PIECE_BYTES, InstructionSet
 from einsmith.targets.epilogues import expression_text
 from einsmith.targets.includes import Includer
+
+WINDOW_DIMENSIONS = 6  # of the copy that the window kernel makes
 
 _KERNELS = Path(__file__).with_name("kernels")
 
@@ -41,7 +44,7 @@ def sum_type_for(result: DType) -> DType:
 class KernelKey:
     """All that a compiled kernel depends on. Extents, strides and blocks are its arguments."""
 
-    family: str  # "packed" or "stream"
+    family: str  # "packed", "stream" or "window"
     dtypes: tuple[DType, DType, DType]
     isa: InstructionSet
     epilogue: Expression = TOTAL
@@ -66,6 +69,7 @@ def _preamble(key: KernelKey) -> str:
         "C_TYPE": c.upper(),
         "EXTRAS": len(key.extra_dtypes),
         "EXTRA_TYPES": ", ".join(name_of(dtype).upper() for dtype in key.extra_dtypes),
+        "DIMENSIONS": WINDOW_DIMENSIONS if key.family == "window" else 0,
         "SUM_TYPE": sum_type.name.upper(),
         "REAL_BYTES": real.itemsize,
         "PARTS": sum_type.itemsize // real.itemsize,
@@ -76,6 +80,7 @@ def _preamble(key: KernelKey) -> str:
         constants["EPILOGUE"] = expression_text(
             key.epilogue, "total", "extras[{}]".format, "__builtin_inf()"
         )
+        constants["IS_LIGHT"] = str(_is_light(key.epilogue)).lower()
     if key.family == "packed":
         constants["ACCUMULATORS"] = isa.accumulators
         constants["EACH_TILE(X)"] = "".join(
@@ -92,6 +97,13 @@ def _preamble(key: KernelKey) -> str:
     return "\n".join(lines) + "\n"
 
 
+def _is_light(expression: Expression) -> bool:
+    return not isinstance(expression, Apply) or (
+        expression.function in (*OPERATORS, "relu", "min", "max")
+        and all(map(_is_light, expression.arguments))
+    )
+
+
 def _shuffles(words: int, element_words: int, real_words: int) -> dict[str, str]:
     """Which 32-bit words each shuffle picks from two vectors laid end to end."""
     piece_words = PIECE_BYTES // 4
@@ -103,7 +115,8 @@ def _shuffles(words: int, element_words: int, real_words: int) -> dict[str, str]
         return element % 2 * words + piece * piece_words + source
 
     every = range(words)
-    lists = {}
+    evens = [word + word // element_words * element_words for word in every]
+    lists = {"ALTERNATE": [word + element_words * (word >= words) for word in evens]}
     if element_words < piece_words:
         lists["ZIP_LOW"] = [zipped(word, 0) for word in every]
         lists["ZIP_HIGH"] = [zipped(word, 1) for word in every]

@@ -8,7 +8,8 @@
  */
 #include "elements.h"
 
-enum { A, B, C, TENSORS, ALL_TENSORS = TENSORS + EXTRAS }; /* the epilogue's come last */
+/* After A, B and C come the epilogue's tensors, and then a window's position in each dimension. */
+enum { A, B, C, TENSORS, POSITIONS = TENSORS + EXTRAS, ALL_TENSORS = POSITIONS + DIMENSIONS };
 enum { MAX_RANK = 64, MAX_RAGGED_AXES = 3, MAX_SHAPES = 1 << MAX_RAGGED_AXES };
 
 typedef struct {
@@ -164,4 +165,21 @@ INLINE bool advance(walk *w) {
     }
     if (w->count > 1) rewind_walk(w);
     return false;
+}
+
+/* Tiles of one size: `count` of them from row or slot `first` on. */
+typedef struct {
+    int64_t first, count, size;
+} strip;
+
+/* Covers a count exactly with tiles of two neighbouring sizes, so that no tile is a sliver. */
+typedef struct {
+    strip strips[2];
+    int64_t tiles;
+} tiling;
+
+SETUP tiling make_tiling(int64_t count, int64_t largest) {
+    int64_t tiles = divide_up(count, largest), size = divide_up(count, tiles);
+    int64_t short_tiles = tiles * size - count, long_tiles = tiles - short_tiles;
+    return (tiling){{{0, long_tiles, size}, {long_tiles * size, short_tiles, size - 1}}, tiles};
 }

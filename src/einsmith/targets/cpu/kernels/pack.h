@@ -71,6 +71,18 @@ INLINE void pack_step(element_type type, const char *source, const slots *lanes,
     }
 }
 
+/* As a convolution with a stride of 2 reads its input. */
+NOINLINE void pack_alternate(const packing *job) {
+    const packing own = *job;
+    const slots lanes = *job->lanes;
+    for (int64_t k = 0; k < own.steps->count; k++) {
+        const char *source = own.source + own.steps->offsets[k];
+        vec *out = own.buffer + k * own.step_pitch;
+        for (int64_t s = 0; s < lanes.count; s++)
+            out[s * own.slot_pitch] = load_alternate(source + lanes.at[s].start);
+    }
+}
+
 INLINE void pack_as(element_type type, const packing *job) {
     const slots lanes = *job->lanes;
     const steps table = *job->steps;
@@ -79,6 +91,10 @@ INLINE void pack_as(element_type type, const packing *job) {
     /* Follow memory: along the steps where they are adjacent, else along a few steps' slots. */
     const int64_t together = table.has_pieces ? table.count : 8;
 
+    if (is_native(type) && lanes.alternates) {
+ pack_alternate(job);
+ return;
+ }
     pack_chains(type, job);
     if (lanes.chained_slots == lanes.count) return;
     if (table.count < 4 && !table.has_pieces) {

@@ -241,7 +241,7 @@ INLINE void sweep_rows(const tables *t, product *job, walk *row_walk, const stag
         job->c = now->c + at.origin[C];
         job->c_rows = &rows->c_rows;
         for (int e = 0; e < EXTRAS; e++) {
-            job->finish.extras[e] = (extra){now->extras[e] + at.origin[TENSORS + e], &now->columns->extras[e], rows->extras[e].offsets};
+            job->finish.extras[e] = make_extra(now->extras[e] + at.origin[TENSORS + e], &now->columns->extras[e], &rows->extras[e]);
         }
         job->partials = scratch + t->partials_start
             + (now->column_position * row_walk->count + position) * t->partial_block;

@@ -1,21 +1,30 @@
 /* Store: scales finished sums and writes them in the result's own layout. */
 #include "tables.h"
 
-/* `EPILOGUE` is the preamble's expression in `total` and `extras`. */
+/* `EPILOGUE` is the preamble's expression in `total` and `extras`. If it IS_LIGHT, it is short
+ * enough to be repeated for each of a tile's rows. */
 #ifdef EPILOGUE
 #include "functions.h"
 #define HAS_EPILOGUE true
 #else
 #define EPILOGUE total
 #define HAS_EPILOGUE false
+#define IS_LIGHT true
 #endif
+
+enum { MAX_MR = 8 }; /* rows in a tile */
 
 /* The block at hand of a tensor that the epilogue reads. */
 typedef struct {
     const char *origin;
     const slots *lanes;
     const int64_t *steps;
+    bool varies; /* from step to step */
 } extra;
+
+INLINE extra make_extra(const char *origin, const slots *lanes, const steps *others) {
+    return (extra){origin, lanes, others->offsets, others->varies};
+}
 
 typedef struct {
     scalar alpha, beta;
@@ -36,22 +45,41 @@ INLINE epilogue make_epilogue(const char *alpha_beta) {
 
 INLINE vec finish_sum(vec total, const vec extras[]) { return (void)extras, (void)total, EPILOGUE; }
 
-INLINE vec load_slot(element_type type, const char *origin, const slots *lanes, int64_t s) {
-    const slot at = lanes->at[s];
-    if (lanes->is_uniform) return splat(read_element(type, origin + at.start));
-    if (at.kind == WHOLE) return load(type, origin + at.start);
-    if (at.kind == PARTIAL) return load_first(type, origin + at.start, at.width);
-    return gather(type, origin + at.start, lanes->patterns[at.pattern]);
+/* One slot of a tensor that the epilogue reads, copied to where no store can seem to change it. */
+typedef struct {
+    const char *start;
+    const int64_t *steps, *pattern;
+    slot at;
+    bool is_uniform;
+} extra_slot;
+
+INLINE vec load_extra(element_type type, const extra_slot *x, int step) {
+    const char *start = x->start + x->steps[step];
+    if (x->is_uniform) return splat(read_element(type, start));
+    if (x->at.kind == WHOLE) return load(type, start);
+    if (x->at.kind == PARTIAL) return load_first(type, start, x->at.width);
+    return gather(type, start, x->pattern);
 }
 
-/* The epilogue of slot `s` at one step. */
-INLINE vec finish_slot(const epilogue *finish, int64_t s, int64_t step, vec total) {
+/* The epilogue of slot `s`, at `count` steps from `first` on. */
+INLINE void finish_slot(const epilogue *finish, int64_t s, int64_t first, int count, vec *sums) {
+    extra_slot read[EXTRAS + 1];
     vec extras[EXTRAS + 1];
+    bool vary = false;
     UNROLL for (int e = 0; e < EXTRAS; e++) {
         const extra *x = &finish->extras[e];
-        extras[e] = load_slot(type_of(TENSORS + e), x->origin + x->steps[step], x->lanes, s);
+        const slot at = x->lanes->at[s];
+        read[e] = (extra_slot){x->origin + at.start, x->steps + first, x->lanes->patterns[at.pattern],
+                               at, x->lanes->is_uniform};
+        extras[e] = load_extra(type_of(TENSORS + e), &read[e], 0);
+        vary |= x->varies;
     }
-    return finish_sum(total, extras);
+    for (int i = 0; i < count; i++) {
+        UNROLL for (int e = 0; e < EXTRAS; e++) {
+            if (vary) extras[e] = load_extra(type_of(TENSORS + e), &read[e], i);
+        }
+        sums[i] = finish_sum(sums[i], extras);
+    }
 }
 
 /* Writes slot `s` at `count` steps from `first` on. `starts_piece` says which are adjacent. */
@@ -61,7 +89,7 @@ NOINLINE void store_slot(const epilogue *finish, char *result, const slots *lane
     const slot at = lanes->at[s];
     const int64_t *offsets = lanes->patterns[at.pattern];
     result += at.start;
-    for (int i = 0; HAS_EPILOGUE && i < count; i++) sums[i] = finish_slot(finish, s, first + i, sums[i]);
+    if (HAS_EPILOGUE) finish_slot(finish, s, first, count, sums);
     if (!finish->is_unscaled) {
         for (int i = 0; i < count; i++) {
             sums[i] = scale(sums[i], finish->alpha);
@@ -92,6 +120,31 @@ NOINLINE void store_slot(const epilogue *finish, char *result, const slots *lane
                 i++;
             }
         }
+    }
+}
+
+/* The same for sums in registers, from which they go straight to a plain slot. */
+INLINE void store_rows(const int count, const epilogue *finish, char *result, const slots *lanes,
+                       int64_t s, const steps *rows, int64_t first, vec sums[]) {
+    const slot at = lanes->at[s];
+    const int64_t *offsets = rows->offsets + first;
+    bool is_direct = is_native(C_TYPE) && IS_LIGHT && finish->is_unscaled && at.plain;
+    vec extras[EXTRAS + 1];
+    UNROLL for (int e = 0; e < EXTRAS; e++) {
+        const extra *x = &finish->extras[e];
+        const slot own = x->lanes->at[s];
+        if (x->varies || !(own.plain || x->lanes->is_uniform)) is_direct = false;
+        else if (x->lanes->is_uniform) extras[e] = splat(read_element(type_of(TENSORS + e), x->origin + own.start));
+        else extras[e] = load_plain(type_of(TENSORS + e), x->origin + own.start, own.width);
+    }
+    if (is_direct) {
+        UNROLL for (int i = 0; i < count; i++) {
+            store_plain(result + at.start + offsets[i], finish_sum(sums[i], extras), at.width);
+        }
+    } else {
+        vec kept[MAX_MR];
+        UNROLL for (int i = 0; i < count; i++) kept[i] = sums[i];
+        store_slot(finish, result, lanes, s, offsets, rows->starts_piece + first, first, count, kept);
     }
 }
 

@@ -171,7 +171,7 @@ EXPORT void work(const tables *t, const arrays *data, worker *self) {
             job.finishes = depth.position + 1 == depth.count;
             job.c = c + outputs.at.origin[C];
             for (int e = 0; e < EXTRAS; e++) {
-                job.finish.extras[e] = (extra){data->extras[e] + outputs.at.origin[TENSORS + e], &job.lanes->extras[e], job.steps->extras[e].offsets};
+                job.finish.extras[e] = make_extra(data->extras[e] + outputs.at.origin[TENSORS + e], &job.lanes->extras[e], &job.steps->extras[e]);
             }
             UNROLL for (int operand = A; operand <= B; operand++) {
                 const char *source =

@@ -14,7 +14,7 @@ typedef struct {
     int64_t count;
     int64_t *offsets;
     bool *starts_piece; /* this step and the next PIECE_LANES - 1 are adjacent in memory */
-    bool has_pieces;
+    bool has_pieces, varies;
 } steps;
 
 typedef enum {
@@ -47,6 +47,7 @@ typedef struct {
     int64_t (*patterns)[LANES]; /* unused lanes repeat the last used one */
     bool all_plain;
     bool runs_are_adjacent; /* a run is unbroken in memory */
+    bool alternates;        /* every slot is full, and takes every other element */
     bool is_uniform;        /* the lanes of a slot are all one element */
     chain *chains;
     int64_t chain_count, chained_slots, chain_gap;
@@ -91,7 +92,7 @@ SETUP steps make_steps(const grid *g, int shape, int tensor, int options, arena 
         if (distinct && g->axes[i].stride[tensor] == 0) sizes[i] = 1;
         count *= sizes[i];
     }
-    steps table = {1, take(memory, count * 8), take(memory, count), false};
+    steps table = {1, take(memory, count * 8), take(memory, count), false, false};
     table.offsets[0] = 0;
     for (int i = 0; i < g->layout.rank; i++)
         table.count =
@@ -104,6 +105,7 @@ SETUP steps make_steps(const grid *g, int shape, int tensor, int options, arena 
         adjacent = continues ? adjacent + 1 : 1;
         table.starts_piece[at] = PIECE_LANES > 1 && adjacent >= PIECE_LANES;
         table.has_pieces |= table.starts_piece[at];
+        table.varies |= table.offsets[at] != 0;
     }
     return table;
 }
@@ -141,8 +143,10 @@ SETUP void lay_run(slots *table, const grid *g, const int64_t sizes[], int64_t r
     for (int i = 0; i < rank; i++)
         count =
             repeat_offsets(offsets, count, rank > 1 ? sizes[i] : run, g->axes[i].stride[tensor]);
+    table->alternates = is_native(type_of(tensor)) && (overlaps ? run >= LANES : run % LANES == 0);
     for (int64_t at = 0; at < run; at++) {
         table->runs_are_adjacent &= offsets[at] == at * element_bytes;
+        table->alternates &= offsets[at] == 2 * at * element_bytes;
         table->is_uniform &= offsets[at] == 0;
     }
     const int64_t repeated = overlaps && run > LANES ? listed * LANES - run : 0;
@@ -194,6 +198,6 @@ SETUP slots make_slots(const grid *g, int shape, int tensor, int options, arena 
         table.at[s].plain = (int8_t)plain;
         table.all_plain &= plain > 0;
     }
-    if (PIECE_LANES > 1 && table.chain_gap) find_chains(&table, element_bytes);
+    if (PIECE_LANES > 1 && table.chain_gap && !table.alternates) find_chains(&table, element_bytes);
     return table;
 }

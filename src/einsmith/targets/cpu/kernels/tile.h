@@ -7,7 +7,7 @@
 #include "prefetch.h"
 #include "store.h"
 
-enum { MAX_MR = 8, MAX_NV = 3, STEPS_PER_BURST = 32 };
+enum { MAX_NV = 3, STEPS_PER_BURST = 32 };
 
 /* One block of rows times one block of columns, over one block of depth. */
 typedef struct {
@@ -30,11 +30,6 @@ typedef struct {
     prefetcher ahead;
 } product;
 
-/* Tiles of one size: `count` of them from row or slot `first` on. */
-typedef struct {
-    int64_t first, count, size;
-} strip;
-
 /* Writes `finished`, for any tile that cannot go straight from its registers. */
 NOINLINE void store_tile(product *job, int mr, int nv, int64_t row, int64_t first_slot) {
     const int64_t *row_offsets = job->c_rows->offsets + row;
@@ -48,6 +43,10 @@ NOINLINE void store_tile(product *job, int mr, int nv, int64_t row, int64_t firs
         return;
     }
     for (int v = 0; v < nv; v++) {
+        if (HAS_EPILOGUE && mr == MAX_MR) {
+            store_rows(MAX_MR, &job->finish, job->c, job->c_columns, first_slot + v, job->c_rows, row, job->finished + v * mr);
+            continue;
+        }
         store_slot(&job->finish, job->c, job->c_columns, first_slot + v, row_offsets,
                    job->c_rows->starts_piece + row, row, mr, job->finished + v * mr);
     }
@@ -185,18 +184,6 @@ EACH_TILE(DEFINE_TILE)
 
 static void (*const tile_kernels[MAX_MR + 1][MAX_NV + 1])(product *, const strip *,
                                                           const strip *) = {EACH_TILE(LIST_TILE)};
-
-/* Covers a count exactly with tiles of two neighbouring sizes, so that no tile is a sliver. */
-typedef struct {
-    strip strips[2];
-    int64_t tiles;
-} tiling;
-
-SETUP tiling make_tiling(int64_t count, int64_t largest) {
-    int64_t tiles = divide_up(count, largest), size = divide_up(count, tiles);
-    int64_t short_tiles = tiles * size - count, long_tiles = tiles - short_tiles;
-    return (tiling){{{0, long_tiles, size}, {long_tiles * size, short_tiles, size - 1}}, tiles};
-}
 
 /* Multiplies all rows by the tiles of columns numbered from `first` up to `end`. */
 INLINE void multiply_block(product *job, const tiling *rows, const tiling *columns, int64_t first,

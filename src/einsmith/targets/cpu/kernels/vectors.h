@@ -104,6 +104,19 @@ INLINE vec load(element_type type, const char *at) {
     return parts.whole;
 }
 
+/* Every other element. The second load overlaps the first, so as not to pass the last one. */
+INLINE vec load_alternate(const char *at) {
+    return SHUFFLE(READ_AS(vec, at), READ_AS(vec, at + VECTOR_BYTES - SCALAR_BYTES), ALTERNATE);
+}
+
+INLINE vec load_first_alternate(const char *at, int count) {
+    const int span = 2 * count - 1;
+    const vec high = span < LANES
+        ? (vec){0}
+        : load_first(SUM_TYPE, at + VECTOR_BYTES - SCALAR_BYTES, span - (LANES - 1));
+    return SHUFFLE(load_first(SUM_TYPE, at, span < LANES ? span : LANES), high, ALTERNATE);
+}
+
 INLINE vec gather(element_type type, const char *at, const int64_t offsets[LANES]) {
     vec value = {0};
     UNROLL for (int lane = 0; lane < LANES; lane++) {
@@ -252,6 +265,10 @@ INLINE void store_first(char *at, vec value, int count) {
 INLINE void store_plain(char *at, vec value, int count) {
     if (PARTIAL_IS_PLAIN && is_native(C_TYPE)) store_first(at, value, count);
     else store(at, value);
+}
+
+INLINE vec load_plain(element_type type, const char *at, int count) {
+    return PARTIAL_IS_PLAIN ? load_first(type, at, count) : load(type, at);
 }
 
 /* Lanes past the last real one repeat its offset; storing backwards leaves the real value there. */
