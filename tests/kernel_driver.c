@@ -1,6 +1,6 @@
 /* Appended to a kernel's source, runs it without Python: under a sanitizer, or an emulator.
  *
- * Each case on standard input is a plan, alpha and beta, and the memory of A, B and C, each
+ * Each case on standard input is a plan, alpha and beta, and the memory of each tensor,
  * followed by the offset of its first element. Every buffer has exactly its own size, so that a
  * sanitizer sees any access outside it. C's memory is written to standard output.
  */
@@ -38,11 +38,12 @@ static char *read_bytes(int64_t *count) {
 
 int main(void) {
     for (;;) {
-        int64_t count, offsets[TENSORS];
-        char *encoded = read_bytes(&count), *alpha_beta = read_bytes(&count), *memory[TENSORS];
-        for (int tensor = 0; tensor < TENSORS; tensor++) {
-            memory[tensor] = read_bytes(&count);
-            offsets[tensor] = read_number();
+        int64_t count, sizes[TENSORS + EXTRAS];
+        char *encoded = read_bytes(&count), *alpha_beta = read_bytes(&count);
+        char *memory[TENSORS + EXTRAS], *first[TENSORS + EXTRAS];
+        for (int tensor = 0; tensor < TENSORS + EXTRAS; tensor++) {
+            memory[tensor] = read_bytes(&sizes[tensor]);
+            first[tensor] = memory[tensor] + read_number();
         }
 
         char *prepared = allocate(table_bytes((const plan *)encoded));
@@ -50,13 +51,12 @@ int main(void) {
         const needs *wanted = (const needs *)prepared;
         worker self = {allocate(wanted->scratch_bytes), claim_next, never, 0};
         next_task = 0, task_count = wanted->tasks;
-        arrays data = {memory[A] + offsets[A], memory[B] + offsets[B], memory[C] + offsets[C],
-                       alpha_beta, {0}};
+        arrays data = {first[A], first[B], first[C], alpha_beta, {0}};
+        for (int e = 0; e < EXTRAS; e++) data.extras[e] = first[TENSORS + e];
         work((const tables *)prepared, &data, &self);
 
-        fwrite(memory[C], 1, count, stdout);
-        char *all[] = {encoded,   alpha_beta, memory[A],   memory[B],
-                       memory[C], prepared,   self.scratch};
-        for (size_t i = 0; i < sizeof all / sizeof *all; i++) free(all[i]);
+        fwrite(memory[C], 1, sizes[C], stdout);
+        for (int tensor = 0; tensor < TENSORS + EXTRAS; tensor++) free(memory[tensor]);
+        free(encoded), free(alpha_beta), free(prepared), free(self.scratch);
     }
 }

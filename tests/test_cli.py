@@ -66,6 +66,57 @@ def test_explain_for_a_gpu_needs_none():
     assert min(x["predicted_seconds"] for x in step["rejected"]) >= step["predicted_seconds"]
 
 
+@pytest.mark.parametrize("target", ["cpu", "cuda:sm_90"])
+@pytest.mark.parametrize(
+    ("problem", "multiply_adds"),
+    [
+        ("gemm m=30 n=40 k=50 batch=2 --pass input-grad", 120_000),
+        ("conv n=2 c=16 m=32 p=9 q=9 r=3 s=3 stride=2 --pass filter-grad", 2 * 16 * 32 * 81 * 9),
+        ("Conv C=32 M=32 groups=32 H=40 W=40 R=3 S=3 pad=1 --layout channels-last", 32 * 1600 * 9),
+        ("transposed-conv c=16 m=8 h=10 w=10 r=2 s=2 stride=2", 16 * 8 * 100 * 4),
+    ],
+)
+def test_explain_of_a_preset(problem, multiply_adds, target):
+    report = json.loads(command("explain", *problem.split(), "--target", target, "--json").stdout)
+    assert report["steps"][0]["flops"] == 2 * multiply_adds
+
+
+def test_index_notation_from_a_file(tmp_path):
+    path = tmp_path / "layer.txt"
+    path.write_bytes(
+        "\ufeff# a layer\r\nint[m,α] = relu(sum(w[m,r] * x[α+r-1])\r\n + b[m])\r\n".encode()
+    )
+    problem = [path, "m=20", "α=300", "r=3"]
+    assert "relu(" in command("explain", *problem).stdout
+    assert json.loads(command("bench", *problem, "--quick", "--json").stdout)["cases"][0]["correct"]
+    command("emit", *problem, "--target", "cuda:sm_80", "--name", "layer", "-o", tmp_path)
+    assert "const double *b, double *tensor_int," in (tmp_path / "layer.h").read_text()
+
+    path.write_text("\ny[i] = x[i] * z[j]")
+    assert command("explain", path, "i=2", "j=2", status=2).stderr.endswith(
+        f"{path}: line 2, column 17: index 'j' is neither on the left nor inside sum(...)\n"
+        "    y[i] = x[i] * z[j]\n"
+        "                    ^\n"
+    )
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "conv --constant-weights",
+        pytest.param("transposed-conv --constant-weights", marks=pytest.mark.slow),
+        pytest.param("conv --pass input-grad --layout channels-last", marks=pytest.mark.slow),
+        pytest.param("transposed-conv --pass filter-grad", marks=pytest.mark.slow),
+    ],
+)
+def test_bench_of_a_convolution(options):
+    pytest.importorskip("torch")
+    problem = f"{options} c=8 m=12 h=9 w=11 r=3 s=2 stride=2 pad=1 --dtype float32 --quick --json"
+    (case,) = json.loads(command("bench", *problem.split()).stdout)["cases"]
+    assert (case["correct"], case["skipped"]) == (True, {})
+    assert "torch" in case["peers"]
+
+
 def test_emit(tmp_path):
     problem = ["emit", "ik,kj->ij", "i=64", "j=64", "k=64", "--target", "cuda:sm_80"]
     done = command(*problem, "--name", "product", "-o", tmp_path / "new", "--json")
@@ -119,6 +170,11 @@ def test_bench_overheads():
         (["explain", "i,j", "i=99999999999", "j=99999999999"], "larger than any array"),
         (["explain", "i", "i=2", "--target", "cuda:sm_35"], "cuda:sm_90"),
         (["explain", "i", "i=2", "--precision", "fast"], "precision must be"),
+        (["explain", "conv", "c=6", "m=4", "p=3", "groups=4"], "groups=4 does not divide c=6"),
+        (["explain", "conv", "c=1", "m=1", "h=3", "r=5"], "the window spans 5"),
+        (["explain", "conv", "c=1", "m=1", "h=3", "k=5"], "conv has no size 'k'"),
+        (["explain", "i", "i=2", "--pass", "input-grad"], "--pass is for the presets"),
+        (["explain", "gemm", "m=1", "n=1", "k=1", "--pass", "back"], "there is no pass 'back'"),
         (["emit", "i", "i=2"], "--target cuda:sm_90"),
         (["emit", "i", "i=0", "--target", "cuda:sm_90"], "'i' has size 0"),
         (["bench", "tccg", "--target", "cuda:sm_90"], "give --target cuda"),

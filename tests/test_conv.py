@@ -185,7 +185,8 @@ def test_without_a_compiler_numpy_answers():
         import numpy as np, einsmith as es
         x, w = np.float32({x.tolist()}), np.float32({w.tolist()})
         y = es.conv(x, w, **{options})
-        print([y.tolist(), es.conv_transpose(y, w, x[0, :, 0], **{options}, output_padding=1).tolist()])
+        back = es.conv_transpose(y, w, x[0, :, 0], **{options}, output_padding=1)
+        print([y.tolist(), back.tolist()])
         """,
         EINSMITH_CC="no-such-compiler",
     )

@@ -33,15 +33,20 @@ LAYERS = [
 ]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/python.md", "docs/convolutions.md", "docs/notation.md"]
+)
 def test_python_examples(page):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert examples
+    if "import torch" in "".join(examples):
+        pytest.importorskip("torch")
     exec("\n".join(examples), {})
 
 
 def test_every_public_name_is_documented():
-    headings = "".join(re.findall(r"^## .*", (ROOT / "docs/python.md").read_text(), re.MULTILINE))
+    pages = "".join((ROOT / f"docs/{name}.md").read_text() for name in ("python", "convolutions"))
+    headings = "".join(re.findall(r"^## .*", pages, re.MULTILINE))
     assert [
         x for x in einsmith.__all__ if f"`{x}`" not in headings or not getattr(einsmith, x)
     ] == []

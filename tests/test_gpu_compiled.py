@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 import pytest
 from support import run_python
@@ -15,6 +16,7 @@ from einsmith.backends import PlannedForGpu, gpu_named
 from einsmith.bench.suites import suite
 from einsmith.export.cuda import export_cuda
 from einsmith.export.files import write_files
+from einsmith.frontends.presets import LAYOUTS, in_variant, read_problem
 from einsmith.frontends.problem import make_problem, parse_sizes
 from einsmith.ir.dtypes import as_dtype
 from einsmith.runtime.plans import Policy
@@ -65,8 +67,43 @@ def parameters():
 def test_chosen_kernels_compile_without_spills(target, dtype, fixes_shape, names):
     cases = [case for name in ("tccg-all", "gemms", "irregular") for case in suite(name, 0)]
     chosen = [case.problem for case in cases if names is None or case.name in names]
+    check_all_compile(chosen, dtype, target, fixes_shape)
+
+
+LAYERS = [
+    "c=64 m=64 h=56 w=56 r=3 s=3 pad=1 n=32",
+    "c=96 m=96 groups=96 h=56 w=56 r=3 s=3 pad=1 stride=2 n=8",
+    "c=3 m=64 h=224 w=224 r=7 s=7 pad=3 stride=2 n=8",
+    "c=256 m=256 h=14 w=14 r=3 s=3 pad=1 n=64",
+]
+FUSED = "y[i,j] = gelu(sum(a[i,k] * b[k,j]) * s[j] + bias[j]) + residual[i,j]"
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype", "is_whole"),
+    [
+        ("cuda:sm_90", "bfloat16", False),
+        *(
+            pytest.param(target, dtype, True, marks=pytest.mark.slow)
+            for target in ("cuda:sm_80", "cuda:sm_90")
+            for dtype in ("float64", "float32", "tf32", "bfloat16")
+        ),
+    ],
+)
+def test_convolutions_and_epilogues_compile_without_spills(target, dtype, is_whole):
+    layers = [read_problem("conv", parse_sizes(sizes)) for sizes in LAYERS[: 4 if is_whole else 2]]
+    layers += [case.problem for case in suite("convs", 0) if is_whole]
+    passes = ["forward", "input-grad", "filter-grad"][: 3 if is_whole else 1]
+    problems = [in_variant(*variant) for variant in product(layers, passes, LAYOUTS)]
+    problems.append(read_problem(FUSED, dict.fromkeys("ijk", 4096)))
+    check_all_compile(problems, dtype, target, fixes_shape=False)
+
+
+def check_all_compile(problems, dtype, target, fixes_shape):
     schedules = [
-        step.schedule for x in chosen for step in planned(x, dtype, target, fixes_shape).plan.steps
+        step.schedule
+        for x in problems
+        for step in planned(x, dtype, target, fixes_shape).plan.steps
     ]
     by_structure = {kernel_source(schedule, False): schedule for schedule in schedules}
     sources = [kernel_source(schedule, fixes_shape) for schedule in by_structure.values()]

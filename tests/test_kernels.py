@@ -7,11 +7,10 @@ import platform
 import re
 import shutil
 import subprocess
-from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
+from standalone import BUILDS, WARNINGS, Case, check, instruction_set
 from support import FLOATS, random_pair, reference, small_integers, with_random_strides
 
 from einsmith.frontends.equation import bind
@@ -20,27 +19,9 @@ from einsmith.planning.view import make_view
 from einsmith.runtime.scales import Scales
 from einsmith.targets.cpu import machine
 from einsmith.targets.cpu.choose import all_schedules
-from einsmith.targets.cpu.source import KernelKey, kernel_source, read_with_includes, sum_type_for
+from einsmith.targets.cpu.source import KernelKey, kernel_source, read_with_includes
 from einsmith.toolchain.compilers import OPTIMISATION
 
-DRIVER = Path(__file__).with_name("kernel_driver.c").read_text()
-WARNINGS = ["-std=gnu11", "-Wall", "-Wextra", "-Werror", "-fno-strict-aliasing"]
-SANITIZED = ["cc", "-O1", "-fsanitize=address"]
-# The widest vectors on any CPU: the same tables, tiles and shuffles, without AVX-512's masks.
-WIDE = replace(machine.AVX512, name="wide", flags=("-Wno-psabi",), requires=())
-
-BUILDS = {
-    "avx512": (machine.AVX512, SANITIZED, []),
-    "avx2": (machine.AVX2, SANITIZED, []),
-    "wide": (WIDE, SANITIZED, []),
-    "portable": (
-        machine.PORTABLE,
-        [*SANITIZED, "-fsanitize=undefined", "-fno-sanitize-recover"],
-        [],
-    ),
-    "clang": (machine.AVX2, ["clang", "-O2"], []),
-    "neon": (machine.NEON, ["aarch64-linux-gnu-gcc", "-O2", "-static"], ["qemu-aarch64"]),
-}
 QUICK = {("avx512", "float32"), ("avx2", "float64"), ("wide", "float32"), ("neon", "complex64")}
 MIXED = ["float16", "float32,complex128,complex128", "int8,uint16,int32"]
 
@@ -83,40 +64,7 @@ def draw_cases(isa, dtypes, count):
         for caches in [(2 << 10, 8 << 10, 32 << 10), (32 << 10, 512 << 10, 8 << 20)]:
             for schedule in all_schedules(view, machine.Machine("test", isa, *caches), threads=3):
                 arrays = (operands[0], operands[-1], out)
-                yield with_whole_depth(schedule), arrays, scales, expected
-
-
-def with_whole_depth(schedule):
-    """Adding up the parts of a split depth takes a second kernel, and other tests cover that."""
-    groups, stride = [], 1
-    for group in schedule.groups:
-        parts = 1 if group.name == "depth" else group.parts
-        groups.append(group._replace(parts=parts, task_stride=stride))
-        stride *= parts
-    return replace(schedule, groups=tuple(groups))
-
-
-def memory_of(array):
-    """The buffer behind an array, and where in it the array starts."""
-    owner = array if array.base is None else array.base
-    return owner.tobytes(order="A"), array.ctypes.data - owner.ctypes.data
-
-
-def number(value):
-    return np.int64(value).tobytes()
-
-
-def encode(schedule, arrays, scales):
-    message = b""
-    for part in (
-        schedule.encode().tobytes(),
-        scales.as_array(sum_type_for(arrays[2].dtype)).tobytes(),
-    ):
-        message += number(len(part)) + part
-    for tensor in schedule.tensors:
-        memory, offset = memory_of(arrays[tensor])
-        message += number(len(memory)) + memory + number(offset)
-    return message
+                yield Case(schedule, arrays, expected, scales)
 
 
 def parameters():
@@ -129,32 +77,8 @@ def parameters():
 
 @pytest.mark.parametrize(("build", "dtypes", "count"), list(parameters()))
 def test_every_candidate(build, dtypes, count, tmp_path):
-    isa, compiler, emulator = BUILDS[build]
-    if missing := [x for x in (compiler[0], *emulator) if not shutil.which(x)]:
-        pytest.skip(f"{missing[0]} is not installed")
-    if not emulator and isa.requires and isa not in machine.supported_instruction_sets():
-        pytest.skip(f"this CPU lacks {isa.name}")
-
-    by_kernel = {}
-    for case in draw_cases(isa, (dtypes.split(",") * 3)[:3], count):
-        by_kernel.setdefault(KernelKey(case[0].family, case[0].dtypes, isa), []).append(case)
-    assert {key.family for key in by_kernel} == {"packed", "stream"}
-    for key, cases in by_kernel.items():
-        source, program = tmp_path / "kernel.c", tmp_path / "kernel"
-        source.write_text(kernel_source(key) + DRIVER)
-        subprocess.run([*compiler, *WARNINGS, *isa.flags, source, "-o", program], check=True)
-        request = b"".join(encode(*case[:3]) for case in cases)
-        done = subprocess.run([*emulator, program], input=request, capture_output=True, check=False)
-        assert done.returncode == 0, done.stderr.decode()
-
-        position = 0
-        for schedule, (_, _, out), _, expected in cases:
-            before, offset = memory_of(out)
-            wanted = bytearray(before)
-            np.ndarray(out.shape, out.dtype, wanted, offset, out.strides)[...] = expected
-            result = np.frombuffer(done.stdout, out.dtype, len(before) // out.itemsize, position)
-            assert np.array_equal(result, np.frombuffer(wanted, out.dtype)), schedule
-            position += len(before)
+    cases = draw_cases(instruction_set(build), (dtypes.split(",") * 3)[:3], count)
+    assert check(build, cases, tmp_path) == {"packed", "stream"}
 
 
 def test_the_cases_reach_every_feature():

@@ -25,7 +25,8 @@ from einsmith.runtime.promotion import resolve_types
 _library = torch.library.Library("einsmith", "DEF")
 _library.define("product(Tensor[] operands, str labels, ScalarType dtype, bool tf32) -> Tensor")
 _library.define(
-    "convolve(Tensor first, Tensor second, Tensor? bias, str which, int[] sizes, bool tf32) -> Tensor"
+    "convolve(Tensor first, Tensor second, Tensor? bias, str which, int[] sizes, bool tf32)"
+    " -> Tensor"
 )
 
 

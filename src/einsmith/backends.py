@@ -12,8 +12,8 @@ from einsmith.runtime import native
 from einsmith.runtime.execution import load_kernels
 from einsmith.runtime.layout import Layout
 from einsmith.runtime.plans import OnCpu, Plan, Policy, plan_problem
-from einsmith.runtime.programs.padding import with_slabs
 from einsmith.runtime.programs.plans import Prepared, plan_program, prepare
+from einsmith.runtime.programs.routes import as_launched
 from einsmith.targets.cpu.schedule import Schedule as CpuSchedule
 from einsmith.targets.cpu.source import kernel_source
 from einsmith.targets.gpu.devices import CAPABILITIES, Device, device_named
@@ -64,7 +64,7 @@ class PlannedForCpu:
             self.plan = plan_problem(problem, dtype, policy, OnCpu(threads))
         else:
             self.plan = plan_program(
-                with_slabs(_prepared(problem, dtype, layouts), threads), OnCpu(threads)
+                as_launched(_prepared(problem, dtype, layouts), threads), OnCpu(threads)
             )
 
     def build(self) -> None:

@@ -55,7 +55,7 @@ def conv_transpose(
     flip: bool = False,
     precision: str | None = None,
 ) -> Any:
-    """`torch.nn.functional.conv_transpose2d`, for any number of spatial axes and any kind of array."""
+    """PyTorch's `conv_transpose2d`, for any number of spatial axes and any kind of array."""
     options = (stride, padding, output_padding, groups, dilation, flip)
     return _convolve(Pass.INPUT_GRAD, transposed_convolution_of, options, x, w, bias, precision)
 

@@ -172,7 +172,8 @@ class _Program(Kernel):
     def _check_type(self, name: str, dtype: DType) -> None:
         if not can_cast(dtype, self._dtype, "safe"):
             raise TypeError(
-                f"{name} has dtype {name_of(dtype)}, which the kernel's {name_of(self._dtype)} cannot hold"
+                f"{name} has dtype {name_of(dtype)}, "
+                f"which the kernel's {name_of(self._dtype)} cannot hold"
             )
 
     def _request(self, layouts: list[Layout]) -> Request:
@@ -185,7 +186,8 @@ class _Program(Kernel):
             self._check_type(name, dtype)
             if name in workload.changed and dtype != self._dtype:
                 raise TypeError(
-                    f"{name} is added to, so it must be {name_of(self._dtype)}, not {name_of(dtype)}"
+                    f"{name} is added to, so it must be {name_of(self._dtype)}, "
+                    f"not {name_of(dtype)}"
                 )
         return Request(workload, seen)
 
@@ -205,8 +207,8 @@ def compile(
     """Plans and builds `problem`, which is einsum subscripts or a program in index notation.
 
     `sizes` gives each index's extent. With `dynamic=True` each call takes its extents from its
-    arrays instead. `target` is "cpu", "cuda", or an architecture such as "cuda:sm_90". The last three
-    are for index notation: arrays that never change, the tensors to return, and the inputs' shapes.
+    arrays instead. `target` is "cpu", "cuda", or an architecture such as "cuda:sm_90". The last
+    three are for index notation: arrays that never change, what to return, and the inputs' shapes.
     """
     policy = ALWAYS_KERNELS._replace(allows_tf32=allows_tf32(precision), fixes_shape=not dynamic)
     if is_notation(problem):

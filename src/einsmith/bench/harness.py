@@ -174,7 +174,7 @@ class Harness:
         }
 
     def _agrees(self, problem: AnyProblem, samples: dict[str, list[float]]) -> bool | None:
-        """Compares sampled elements of our result with a peer's, unless the calls have added to it."""
+        """Compares samples of our result with a peer's, unless the calls have added to it."""
         known = [name for name in ("numpy", "torch") if name in samples]
         if not known or (isinstance(problem, Formula) and problem.workload(self._dtype).changed):
             return None
@@ -192,7 +192,7 @@ def run_benchmark(
     quick: float,
     track: Callable[[Sequence[Case]], Iterable[Case]] = iter,
 ) -> Facts:
-    """`quick` is a limit in seconds, or 0. `track` sees each case as it starts, to show progress."""
+    """`quick` is a limit in seconds, or 0. `track` sees each case as it starts."""
     with ExitStack() as stack:
         names = [
             name

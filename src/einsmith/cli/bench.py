@@ -95,7 +95,7 @@ def bench(
         )
         if constant_weights and (setting.on_gpu or not is_plain_layer):
             raise ValueError(
-                "--constant-weights is for the forward pass of a convolution, with channels first, on a CPU"
+                "--constant-weights is for a convolution's forward pass, channels first, on a CPU"
             )
         check_fits(
             Layout((elements_of(case.problem, setting.dtype),), (), setting.dtype),

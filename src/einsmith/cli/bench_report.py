@@ -69,7 +69,7 @@ def _summary(report: Facts) -> list[str]:
             f"  when peers may return any layout: {_times(summary['speedup_any_layout'])}",
             f"  over each peer, where it ran: {by_peer}",
             f"  worst: {_times(worst['speedup'])} on {worst['name']}",
-            f"Time, into a given out= if there is one, over the floor: {_times(summary['over_floor'])}",
+            f"Time over the floor, into any given out=: {_times(summary['over_floor'])}",
         ]
     if "compiled_speedup" in summary:
         lines += [

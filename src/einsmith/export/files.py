@@ -22,9 +22,9 @@ volatile wchar_t while xor xor_eq
 # C's and CUDA's own headers declare these, some of them also with the suffix f or l.
 _LIBRARY_FUNCTIONS = """
 abs acos acosh asin asinh atan atan2 atanh cbrt ceil clock cos cosh div erf erfc exit exp exp2 fabs
-floor fma fmax fmin fmod free gamma hypot index j0 j1 jn log log10 log2 malloc max memcpy min modf nan
-norm pow printf rand remainder rint rnorm round rsqrt saturate select sin sinh sqrt tan tanh time trunc
-y0 y1 yn
+floor fma fmax fmin fmod free gamma hypot index j0 j1 jn log log10 log2 malloc max memcpy min
+modf nan norm pow printf rand remainder rint rnorm round rsqrt saturate select sin sinh sqrt
+tan tanh time trunc y0 y1 yn
 """
 _OWN_NAMES = ("stream", "workspace", "error", "freeing_error", "array", "arrays", "einsmith")
 

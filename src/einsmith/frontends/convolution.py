@@ -1,7 +1,7 @@
 """A convolution's arguments, checked, and each of its three passes as a program.
 
-The input is x[n,g,c,...], the filter w[g,m,c,...] and the output y[n,g,m,...]: each group's channels
-have an axis of their own. A transposed convolution is the input-gradient pass of an ordinary one.
+The input is x[n,g,c,...], the filter w[g,m,c,...] and the output y[n,g,m,...]: the groups have an
+axis of their own. A transposed convolution is the input-gradient pass of an ordinary one.
 """
 
 import operator
@@ -68,9 +68,9 @@ class Convolution:
                 raise ValueError(f"the window is empty along spatial axis {axis}")
             if reach > size + sum(pads):
                 raise ValueError(
-                    f"along spatial axis {axis} the window spans {reach} (size {self.window[axis]}, "
-                    f"dilation {self.dilation[axis]}), but the padded input only {size + sum(pads)} "
-                    f"({pads[0]} + {size} + {pads[1]})"
+                    f"along spatial axis {axis} the window spans {reach} "
+                    f"(size {self.window[axis]}, dilation {self.dilation[axis]}), "
+                    f"but the padded input only {size + sum(pads)} ({pads[0]} + {size} + {pads[1]})"
                 )
 
     @property
@@ -204,7 +204,8 @@ def _split_shapes(x: Shape, w: Shape) -> tuple[int, int, Shape]:
         )
     if len(x) not in (len(w) - 1, len(w)):
         raise ValueError(
-            f"x has shape {x}; for w of shape {w} it needs {len(w)} axes, or {len(w) - 1} with no batch"
+            f"x has shape {x}; for w of shape {w} it needs {len(w)} axes, "
+            f"or {len(w) - 1} with no batch"
         )
     batch, channels, *image = (1, *x)[-len(w) :]
     return batch, channels, tuple(image)
@@ -228,7 +229,8 @@ def convolution_of(
     )
     if w[1] * groups != channels:
         raise ValueError(
-            f"x has {channels} channels, but w of shape {w} takes {w[1]} in each of {groups} group(s)"
+            f"x has {channels} channels, but w of shape {w} takes {w[1]} "
+            f"in each of {groups} group(s)"
         )
     return convolution
 

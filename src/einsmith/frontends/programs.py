@@ -249,7 +249,7 @@ class _Translator:
 
 
 def _distributed(node: Node, kept: set[str]) -> Node:
-    """Splits `sum(x + y)` where both sum over the same indices, and moves a divisor out of a sum."""
+    """Splits `sum(x + y)` where both sum over the same indices, and takes out a divisor."""
     if not isinstance(node, Call):
         return node
     if not _is_sum(node):

@@ -14,9 +14,7 @@ class Workload:
     sizes: Sizes
     inputs: tuple[str, ...]  # in order of first appearance; an array that `+=` changes is one
     shapes: Mapping[str, Shape]  # of the inputs, and of whatever is only ever added to
-    nestings: Mapping[str, Sequence[int]] = field(
-        default_factory=dict
-    )  # fastest axis first, if not C's
+    nestings: Mapping[str, Sequence[int]] = field(default_factory=dict)  # axes, fastest first
 
     def accesses(self) -> list[Access]:
         return [

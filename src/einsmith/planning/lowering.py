@@ -35,9 +35,10 @@ def lower(
     shapes: Mapping[str, Shape],
     strides: Mapping[str, Strides],
     given: set[str],
+    unrolls_scatters: bool = False,
 ) -> Lowered:
-    """`shapes` and `strides` have every tensor that the program names. Those `given` hold values."""
-    lowering = _Lowering(sizes, shapes, strides)
+    """`shapes` and `strides` have all of the program's tensors. Those `given` hold values."""
+    lowering = _Lowering(sizes, shapes, strides, unrolls_scatters)
     statements = list(program.statements)
     while statements:
         statement = statements.pop(0)
@@ -61,8 +62,13 @@ def _starts(first: Statement, then: Statement) -> bool:
 
 class _Lowering:
     def __init__(
-        self, sizes: Sizes, shapes: Mapping[str, Shape], strides: Mapping[str, Strides]
+        self,
+        sizes: Sizes,
+        shapes: Mapping[str, Shape],
+        strides: Mapping[str, Strides],
+        unrolls_scatters: bool,
     ) -> None:
+        self._unrolls_scatters = unrolls_scatters
         self.statements: list[Statement] = []
         self.sizes = Indices(sizes)
         self.temporaries: dict[str, Shape] = {}
@@ -78,7 +84,8 @@ class _Lowering:
         statement = self._simplified(self._without_reading_itself(statement))
         is_empty = 0 in shape or any(self.sizes[index] == 0 for index in output.indices)
         is_gather = scatters.is_gather(statement.output, shape, self.sizes)
-        if not is_empty and (first_value or not is_gather) and scatters.can_gather(statement):
+        may_gather = not (is_empty or self._unrolls_scatters) and scatters.can_gather(statement)
+        if may_gather and (first_value or not is_gather):
             for piece in scatters.gathers(statement, shape, self.sizes, first_value):
                 self._add_gather(self._simplified(piece))
             return
@@ -108,7 +115,7 @@ class _Lowering:
         return replace(moved, output=target)
 
     def _simplified(self, statement: Statement) -> Statement:
-        """Drops indices that have one value, bounds that are never met, and whatever is all zeros."""
+        """Drops indices that have one value, bounds that are never met, and what is all zeros."""
         accesses = (statement.output, *statement.reads)
         single = {x: Affine() for access in accesses for x in access.indices if self.sizes[x] == 1}
         statement = map_accesses(substituted(statement, single), self._tightened)

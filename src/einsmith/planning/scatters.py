@@ -214,5 +214,6 @@ def unrolled(statement: Statement, shape: Shape, sizes: Indices) -> Iterator[Sta
 def _check_count(statement: Statement, pieces: int) -> None:
     if pieces > MAX_PIECES:
         raise ValueError(
-            f"the scatter into {statement.output} takes {pieces:,} passes; the limit is {MAX_PIECES:,}"
+            f"the scatter into {statement.output} takes {pieces:,} passes; "
+            f"the limit is {MAX_PIECES:,}"
         )

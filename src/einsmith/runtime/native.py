@@ -132,7 +132,7 @@ class Launch:
             raise MemoryError(_NO_SCRATCH)
 
     def run_at(self, addresses: list[int], scales: Scales) -> None:
-        """Takes the addresses of A, B, C and the epilogue's tensors, as `arrays` in call.h has them."""
+        """Takes the addresses of A, B, C and the epilogue's tensors."""
         a, b, c, *extras = addresses
         if self._swapped:
             a, b = b, a

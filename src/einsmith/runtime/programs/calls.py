@@ -89,7 +89,7 @@ def _as_seen(named: Mapping[str, Array], prepared: Prepared) -> dict[str, Array]
 
 def operands_of(named: Mapping[str, Any]) -> Operands:
     given = list(named.values())
-    if all([type(x) is np.ndarray and x.dtype in _PLAIN_TYPES for x in given]):
+    if {type(x) is np.ndarray and x.dtype for x in given} <= _PLAIN_TYPES:
         return HostOperands(given)
     named = {name: arrays.resolved(array) for name, array in named.items()}
     if any(map(arrays.is_on_gpu, given)):

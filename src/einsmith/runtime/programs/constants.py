@@ -10,9 +10,8 @@ from einsmith.runtime import arrays, dispatch
 from einsmith.runtime.execution import allocator
 from einsmith.runtime.layout import Layout
 from einsmith.runtime.options import Options
-from einsmith.runtime.plans import OnCpu
-from einsmith.runtime.programs.padding import with_slabs
-from einsmith.runtime.programs.plans import plan_program, prepare
+from einsmith.runtime.programs.plans import prepare
+from einsmith.runtime.programs.routes import cycles_of, with_best_scatters
 
 
 def snapshot(given: Any, name: str) -> Any:
@@ -45,10 +44,8 @@ def best_layout(workload: Workload, layouts: dict[str, Layout], name: str, threa
             ]
 
     def cycles(layout: Layout) -> float:
-        prepared = with_slabs(prepare(workload, layouts | {name: layout}), threads)
-        return sum(
-            x.schedule.cycles for x in plan_program(prepared, OnCpu(threads)).steps if x.schedule
-        )
+        prepared = prepare(workload, layouts | {name: layout})
+        return cycles_of(with_best_scatters(prepared, threads), threads)
 
     return min(dict.fromkeys(options), key=cycles)
 

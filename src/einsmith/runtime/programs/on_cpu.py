@@ -12,13 +12,13 @@ from einsmith.planning.view import index_strides
 from einsmith.runtime import native
 from einsmith.runtime.layout import Layout, check_fits
 from einsmith.runtime.plans import OnCpu, Scheduler
-from einsmith.runtime.programs.padding import Padded, for_window_kernel, pad, reading_slabs
+from einsmith.runtime.programs.padding import Padded, pad, reading_slabs
 from einsmith.runtime.programs.plans import Prepared
+from einsmith.runtime.programs.routes import has_windows, route, with_best_scatters
 from einsmith.runtime.programs.steps import Action, Addresses, in_sequence, launching
 
-_Box = tuple[
-    tuple[int, int], ...
-]  # on each axis of a slab: where the operand starts, and its length
+# On each axis of a slab: where the operand starts, and its length.
+_Box = tuple[tuple[int, int], ...]
 
 
 def _allocator(size: int) -> Callable[[], tuple[Any, int]]:
@@ -33,6 +33,7 @@ class OnCpuKernels:
     """Raises BuildError if a kernel cannot be built."""
 
     def __init__(self, prepared: Prepared, threads: int) -> None:
+        prepared = with_best_scatters(prepared, threads)
         self._threads, self._layouts, self._sizes = threads, prepared.layouts, prepared.sizes
         self.table_bytes = 0
         workload = prepared.workload
@@ -44,10 +45,13 @@ class OnCpuKernels:
         self.run = in_sequence(actions, self._layouts, given, _allocator).run
 
     def _action(self, statement: Statement) -> Action:
-        windowed = for_window_kernel(statement, self._sizes, self._layouts, self._threads)
-        if not windowed and any(factor.bounded for factor in statement.factors):
-            return self._padded(statement)
-        return self._plain(windowed or statement, self._sizes, self._layouts)
+        sizes, layouts = self._sizes, self._layouts
+        if has_windows(statement):
+            if windowed := route(statement, sizes, layouts, self._threads)[1]:
+                return self._plain(windowed, sizes, layouts)
+            if any(factor.bounded for factor in statement.factors):
+                return self._padded(statement)
+        return self._plain(statement, sizes, layouts)
 
     def _plain(self, statement: Statement, sizes: Sizes, layouts: Mapping[str, Layout]) -> Action:
         scheduler = Scheduler(layouts, sizes, OnCpu(self._threads))
@@ -120,7 +124,7 @@ class OnCpuKernels:
         boxes: dict[str, _Box],
         copies: dict[Any, Action],
     ) -> Callable[[Addresses], None]:
-        """`boxes` says what each slab held last; where that has not moved, its zeros still stand."""
+        """`boxes` says what each slab held last; where that has not moved, its zeros stand."""
         access, layout = padded.slabs[slab], padded.layouts[slab]
         source = self._layouts[access.tensor]
         box, source_offset = [], 0

@@ -1,12 +1,12 @@
-"""Padding on a CPU: a kernel reads a slab of the operand, copied into a buffer with zeros around it.
+"""Padding on a CPU: a kernel reads a slab of the operand, copied with zeros around it.
 
 The slab has the operand's own size, not a window's worth for each output, and a large operand goes
 through a slab at a time. The kernels then test no bounds, and can still read it in place.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
-from math import inf, prod
+from math import prod
 from typing import NamedTuple
 
 from einsmith.frontends.equation import Shape
@@ -15,13 +15,10 @@ from einsmith.ir.dtypes import summed_in
 from einsmith.ir.statements import TOTAL
 from einsmith.planning.view import index_strides, make_view
 from einsmith.runtime.layout import Layout
-from einsmith.runtime.programs.plans import Prepared
-from einsmith.targets.cpu.choose import best_cycles
 from einsmith.targets.cpu.machine import this_machine
 
 _BYTES_PER_THREAD = 3 << 20  # beside the 12 MiB of scratch that a kernel may use
 _LEAST_REUSE = 8
-_CYCLES_PER_BYTE, _CYCLES_PER_ROW = 0.3, 12  # of copying into a slab
 
 
 class Padded(NamedTuple):
@@ -69,9 +66,8 @@ def _blocks(
     view, output = make_view(statement, sizes, layouts), statement.output
     room = threads * _BYTES_PER_THREAD
     if min(prod(axis.extent for axis in group) for group in (view.m, view.n)) < _LEAST_REUSE:
-        room = min(
-            room, threads * this_machine().l2_bytes // 2
-        )  # it is read so little that L2 must keep it
+        # It is read so few times that L2 must keep it.
+        room = min(room, threads * this_machine().l2_bytes // 2)
 
     def bytes_with(blocks: dict[str, int]) -> int:
         return sum(prod(_slab_shape(x, {**sizes, **blocks})) * x.dtype.itemsize for x in bounded)
@@ -94,46 +90,3 @@ def _blocks(
         most = max(1, 1 + (room - least) * (sizes[index] - 1) // (whole - least))
         blocks[index] = -(-sizes[index] // -(-sizes[index] // most))
     return blocks
-
-
-def for_window_kernel(
-    statement: Statement, sizes: Sizes, layouts: Mapping[str, Layout], threads: int
-) -> Statement | None:
-    """With bounds wherever a window slides, if that kernel beats the others with their slabs."""
-
-    def cycles(make: Callable[[Access], Access]) -> tuple[float, Statement]:
-        changed = replace(statement, terms=(Term(tuple(map(make, statement.factors))),))
-        view = make_view(changed, sizes, layouts)
-        return best_cycles(view, this_machine(), threads), changed
-
-    def sliding(access: Access) -> frozenset[int]:
-        axes = enumerate(access.subscripts)
-        return access.bounded | {axis for axis, x in axes if len(x.terms) > 1}
-
-    if not any(map(sliding, statement.factors)):
-        return None
-    own, windowed = cycles(lambda x: replace(x, bounded=sliding(x)))
-    if own == inf:
-        return None
-    others, _ = cycles(lambda x: replace(x, bounded=frozenset()))
-    copying = sum(_copying_cycles(layouts[x.tensor]) for x in statement.factors if x.bounded)
-    return windowed if own < others + copying else None
-
-
-def _copying_cycles(layout: Layout) -> float:
-    axes = zip(map(abs, layout.strides), layout.shape, strict=True)
-    _, row = min((axis for axis in axes if axis[1] > 1), default=(0, 1))
-    return layout.bytes * _CYCLES_PER_BYTE + prod(layout.shape) / row * _CYCLES_PER_ROW
-
-
-def with_slabs(prepared: Prepared, threads: int) -> Prepared:
-    """What runs on each statement's first slab, for an explanation."""
-    statements, layouts, sizes = [], dict(prepared.layouts), dict(prepared.sizes)
-    for statement in prepared.statements:
-        if windowed := for_window_kernel(statement, sizes, layouts, threads):
-            statement = windowed
-        elif any(factor.bounded for factor in statement.factors):
-            statement, _, slab_layouts, _ = pad(statement, sizes, layouts, threads)
-            layouts |= slab_layouts
-        statements.append(statement)
-    return Prepared(prepared.workload, statements, layouts, sizes)

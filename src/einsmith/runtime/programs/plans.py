@@ -30,7 +30,9 @@ def usual_layouts(workload: Workload) -> dict[str, Layout]:
     }
 
 
-def prepare(workload: Workload, given: Mapping[str, Layout]) -> Prepared:
+def prepare(
+    workload: Workload, given: Mapping[str, Layout], unrolls_scatters: bool = False
+) -> Prepared:
     """An operand's type may be narrower than the program's."""
     layouts = usual_layouts(workload) | dict(given)
     for access in workload.accesses():
@@ -50,6 +52,7 @@ def prepare(workload: Workload, given: Mapping[str, Layout]) -> Prepared:
         {name: layout.shape for name, layout in layouts.items()},
         {name: layout.strides for name, layout in layouts.items()},
         set(workload.inputs),
+        unrolls_scatters,
     )
     for output in (x.output for x in statements if x.output.tensor in temporaries):
         layouts[output.tensor] = Layout.contiguous(temporaries[output.tensor], output.dtype)

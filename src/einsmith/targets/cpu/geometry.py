@@ -44,7 +44,9 @@ class Geometry:
         ]
         self.fastest = [order[0] if order else -1 for order in self.fastest_first]
         self.itemsize = [dtype.itemsize for dtype in view.dtypes]
-        self.bytes, self.has_windows = zip(*map(self._footprint, TENSORS), strict=True)
+        footprints = list(map(self._footprint, TENSORS))
+        self.bytes = [size for size, _ in footprints]
+        self.has_windows = [slides for _, slides in footprints]
 
         # Where a tensor comes from the first time, and where it stays if it is read again.
         self.first_level = machine.level_holding(sum(self.bytes))

@@ -107,9 +107,11 @@ class Candidate:
         spans = [*zip(self._outputs, blocks, strict=False), *((x, x.extent) for x in self._taps)]
         turned = [tap for tap in g.view.k if min(tap.moves) < 0]
         phases, pitch = self._move(self._outputs[0], sources[0]), g.scalar_bytes
-        dimensions = []
+        dimensions: list[Dimension] = []
         for source in sources:
-            bound = Bound(0, 0, source.extent) if isinstance(source, Axis) else g.view.bounds[source]
+            bound = (
+                Bound(0, 0, source.extent) if isinstance(source, Axis) else g.view.bounds[source]
+            )
             start = bound.start + sum(self._move(x, source) * (x.extent - 1) for x in turned)
             length = 1 + sum(self._move(axis, source) * (size - 1) for axis, size in spans)
             length = length if dimensions else ceil_div(length, phases)
@@ -186,7 +188,9 @@ class Candidate:
 
         def in_dimensions(axes: list[Axis]) -> tuple[Axis, ...]:
             unused = (0,) * (WINDOW_DIMENSIONS - len(sources))
-            return tuple(x._replace(moves=(*(self._move(x, y) for y in sources), *unused)) for x in axes)
+            return tuple(
+                x._replace(moves=(*(self._move(x, y) for y in sources), *unused)) for x in axes
+            )
 
         blocks = (*self._blocks, *[1] * (len(self._outputs) - 3))
         is_far = g.first_level is DRAM

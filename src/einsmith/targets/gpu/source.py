@@ -122,7 +122,8 @@ def _epilogue(schedule: Schedule) -> str:
         return _NO_EPILOGUE
     reads = "".join(
         f"    const auto extra{at} = convert_each<Sum>(gather<Spacing::{spacing}, COUNT>(\n"
-        f"        (const {type_name(extra.dtype)} *)call.extras[{at}] + offsets[{at}], strides[{at}]));\n"
+        f"        (const {type_name(extra.dtype)} *)call.extras[{at}] + offsets[{at}], "
+        f"strides[{at}]));\n"
         for at, (extra, spacing) in enumerate(
             zip(product.extras, schedule.extra_spacings, strict=True)
         )

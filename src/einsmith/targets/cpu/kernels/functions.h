@@ -14,7 +14,8 @@ INLINE vec quotient(vec x, vec y) {
     const vec parts = (vec)((words)y & ~(words)splat_real(-0.0));
     const vec size = parts + SHUFFLE(parts, parts, SWAP_PARTS), unit = y / size;
     const vec squares = unit * unit;
-    return multiply(x / size, flip_signs(unit, conjugating(true))) / (squares + SHUFFLE(squares, squares, SWAP_PARTS));
+    return multiply(x / size, flip_signs(unit, conjugating(true)))
+        / (squares + SHUFFLE(squares, squares, SWAP_PARTS));
 }
 #else
 typedef __typeof__((vec){0} < (vec){0}) truths;
@@ -39,7 +40,8 @@ INLINE vec power_of_two(truths n) { return (vec)((n + EXPONENT_BIAS) << FRACTION
 
 /* exp(x) is 2^n * (1 + the result), by Taylor's series about the nearest multiple of ln 2. */
 INLINE vec reduced_exponential(vec x, truths *n) {
-    const real limit = REAL_BYTES == 4 ? 110 : 750, rounder = 3 * (real)(1ull << (FRACTION_BITS - 1));
+    const real limit = REAL_BYTES == 4 ? 110 : 750,
+               rounder = 3 * (real)(1ull << (FRACTION_BITS - 1));
     x = minimum(maximum(x, splat_real(-limit)), splat_real(limit));
     const vec shifted = x * (real)1.4426950408889634 + rounder, whole = shifted - rounder;
     *n = ((truths)shifted - (truths)splat_real(rounder)) & (x == x);
@@ -63,7 +65,8 @@ INLINE vec sigmoid(vec x) { return 1 / (1 + exponential(-x)); }
 INLINE vec hyperbolic_tangent(vec x) {
     truths n;
     const vec rest = reduced_exponential(minimum(2 * absolute(x), splat_real(60)), &n);
-    const vec less_one = rest * power_of_two(n) + (power_of_two(n) - 1), size = less_one / (less_one + 2);
+    const vec less_one = rest * power_of_two(n) + (power_of_two(n) - 1),
+              size = less_one / (less_one + 2);
     return choose(x < 0, -size, size);
 }
 
@@ -71,7 +74,9 @@ INLINE vec hyperbolic_tangent(vec x) {
 /* Abramowitz and Stegun, formula 7.1.26: its error is below 1.5e-7. */
 INLINE vec normal_tail(vec x) {
     const vec z = absolute(x) * 0.70710678f, t = 1 / (1 + 0.3275911f * z);
-    const vec series = t * (0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f))));
+    const vec series = t
+        * (0.254829592f
+           + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f))));
     return 0.5f * series * exponential(-z * z);
 }
 #else

@@ -45,7 +45,8 @@ INLINE void copy_row(const int spacing, const char *from, int64_t stride, char *
     } else {
         for (int64_t i = 0;; i = smaller(i + LANES, count - LANES)) {
             const char *at = from + i * spacing * bytes_of(A_TYPE);
-            WRITE_AS(vec, to + i * REAL_BYTES, spacing == 1 ? load(A_TYPE, at) : load_alternate(at));
+            WRITE_AS(vec, to + i * REAL_BYTES,
+                     spacing == 1 ? load(A_TYPE, at) : load_alternate(at));
             if (i == count - LANES) break;
         }
     }

@@ -92,9 +92,9 @@ INLINE void pack_as(element_type type, const packing *job) {
     const int64_t together = table.has_pieces ? table.count : 8;
 
     if (is_native(type) && lanes.alternates) {
- pack_alternate(job);
- return;
- }
+        pack_alternate(job);
+        return;
+    }
     pack_chains(type, job);
     if (lanes.chained_slots == lanes.count) return;
     if (table.count < 4 && !table.has_pieces) {

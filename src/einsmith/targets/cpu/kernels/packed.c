@@ -66,7 +66,8 @@ EXPORT int64_t table_bytes(const plan *p) {
 
 SETUP row_tables make_row_tables(const tables *t, int shape, arena *memory) {
     row_tables rows = {.c_rows = make_steps(&t->rows, shape, C, 0, memory)};
-    for (int e = 0; e < EXTRAS; e++) rows.extras[e] = make_steps(&t->rows, shape, TENSORS + e, 0, memory);
+    for (int e = 0; e < EXTRAS; e++)
+        rows.extras[e] = make_steps(&t->rows, shape, TENSORS + e, 0, memory);
     rows.tiles = make_tiling(rows.c_rows.count, t->plan->mr);
     if (!t->plan->packs_a) {
         rows.a_rows = make_steps(&t->rows, shape, A, 0, memory).offsets;
@@ -121,7 +122,8 @@ EXPORT void prepare(const plan *p, char *memory_for_tables) {
         column_tables *columns = &t->column_shapes[shape];
         columns->b_slots = make_slots(&t->columns, shape, B, OVERLAP, &memory);
         columns->c_slots = make_slots(&t->columns, shape, C, OVERLAP, &memory);
-        for (int e = 0; e < EXTRAS; e++) columns->extras[e] = make_slots(&t->columns, shape, TENSORS + e, OVERLAP, &memory);
+        for (int e = 0; e < EXTRAS; e++)
+            columns->extras[e] = make_slots(&t->columns, shape, TENSORS + e, OVERLAP, &memory);
         columns->tiles = make_tiling(columns->b_slots.count, p->nv);
     }
 
@@ -181,7 +183,9 @@ INLINE stage stage_at(const tables *t, const task_walks *w) {
         w->depth.position + 1 == w->depth.count,
         {0},
     };
-    for (int e = 0; e < EXTRAS; e++) now.extras[e] = w->data.extras[e] + batch->origin[TENSORS + e] + columns->origin[TENSORS + e];
+    for (int e = 0; e < EXTRAS; e++)
+        now.extras[e] =
+            w->data.extras[e] + batch->origin[TENSORS + e] + columns->origin[TENSORS + e];
     return now;
 }
 
@@ -241,7 +245,8 @@ INLINE void sweep_rows(const tables *t, product *job, walk *row_walk, const stag
         job->c = now->c + at.origin[C];
         job->c_rows = &rows->c_rows;
         for (int e = 0; e < EXTRAS; e++) {
-            job->finish.extras[e] = make_extra(now->extras[e] + at.origin[TENSORS + e], &now->columns->extras[e], &rows->extras[e]);
+            job->finish.extras[e] = make_extra(now->extras[e] + at.origin[TENSORS + e],
+                                               &now->columns->extras[e], &rows->extras[e]);
         }
         job->partials = scratch + t->partials_start
             + (now->column_position * row_walk->count + position) * t->partial_block;

@@ -40,7 +40,8 @@ INLINE bool equals(scalar x, real value) {
 INLINE epilogue make_epilogue(const char *alpha_beta) {
     scalar alpha = READ_AS(scalar, alpha_beta), beta = READ_AS(scalar, alpha_beta + SCALAR_BYTES);
     const bool is_unscaled = equals(alpha, 1) && equals(beta, 0);
-    return (epilogue){alpha, beta, !equals(beta, 0), is_unscaled && !HAS_EPILOGUE, is_unscaled, {{0}}};
+    return (epilogue){alpha,       beta, !equals(beta, 0), is_unscaled && !HAS_EPILOGUE,
+                      is_unscaled, {{0}}};
 }
 
 INLINE vec finish_sum(vec total, const vec extras[]) { return (void)extras, (void)total, EPILOGUE; }
@@ -69,8 +70,8 @@ INLINE void finish_slot(const epilogue *finish, int64_t s, int64_t first, int co
     UNROLL for (int e = 0; e < EXTRAS; e++) {
         const extra *x = &finish->extras[e];
         const slot at = x->lanes->at[s];
-        read[e] = (extra_slot){x->origin + at.start, x->steps + first, x->lanes->patterns[at.pattern],
-                               at, x->lanes->is_uniform};
+        read[e] = (extra_slot){x->origin + at.start, x->steps + first,
+                               x->lanes->patterns[at.pattern], at, x->lanes->is_uniform};
         extras[e] = load_extra(type_of(TENSORS + e), &read[e], 0);
         vary |= x->varies;
     }
@@ -84,12 +85,21 @@ INLINE void finish_slot(const epilogue *finish, int64_t s, int64_t first, int co
 
 /* Writes slot `s` at `count` steps from `first` on. `starts_piece` says which are adjacent. */
 NOINLINE void store_slot(const epilogue *finish, char *result, const slots *lanes, int64_t s,
-                         const int64_t *step_offsets, const bool *starts_piece, int64_t first, int count,
-                         vec *sums) {
+                         const int64_t *step_offsets, const bool *starts_piece, int64_t first,
+                         int count, vec *sums) {
     const slot at = lanes->at[s];
     const int64_t *offsets = lanes->patterns[at.pattern];
     result += at.start;
     if (HAS_EPILOGUE) finish_slot(finish, s, first, count, sums);
+    if (finish->reads_result && is_native(C_TYPE) && at.plain && !at.repeated) {
+        const scalar alpha = finish->alpha, beta = finish->beta;
+        for (int i = 0; i < count; i++) {
+            char *row = result + step_offsets[i];
+            const vec old = load_plain(C_TYPE, row, at.width);
+            store_plain(row, scale(sums[i], alpha) + scale(old, beta), at.width);
+        }
+        return;
+    }
     if (!finish->is_unscaled) {
         for (int i = 0; i < count; i++) {
             sums[i] = scale(sums[i], finish->alpha);
@@ -134,7 +144,8 @@ INLINE void store_rows(const int count, const epilogue *finish, char *result, co
         const extra *x = &finish->extras[e];
         const slot own = x->lanes->at[s];
         if (x->varies || !(own.plain || x->lanes->is_uniform)) is_direct = false;
-        else if (x->lanes->is_uniform) extras[e] = splat(read_element(type_of(TENSORS + e), x->origin + own.start));
+        else if (x->lanes->is_uniform)
+            extras[e] = splat(read_element(type_of(TENSORS + e), x->origin + own.start));
         else extras[e] = load_plain(type_of(TENSORS + e), x->origin + own.start, own.width);
     }
     if (is_direct) {
@@ -144,7 +155,8 @@ INLINE void store_rows(const int count, const epilogue *finish, char *result, co
     } else {
         vec kept[MAX_MR];
         UNROLL for (int i = 0; i < count; i++) kept[i] = sums[i];
-        store_slot(finish, result, lanes, s, offsets, rows->starts_piece + first, first, count, kept);
+        store_slot(finish, result, lanes, s, offsets, rows->starts_piece + first, first, count,
+                   kept);
     }
 }
 

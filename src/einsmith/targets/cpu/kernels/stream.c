@@ -66,7 +66,8 @@ SETUP int64_t *list_offsets(const grid *g, int shape, int operand, bool in_slots
 SETUP void make_step_tables(tables *t, const grid *g, int shape, arena *memory) {
     step_tables *table = &t->step_shapes[shape];
     table->c_steps = make_steps(g, shape, C, 0, memory);
-    for (int e = 0; e < EXTRAS; e++) table->extras[e] = make_steps(g, shape, TENSORS + e, 0, memory);
+    for (int e = 0; e < EXTRAS; e++)
+        table->extras[e] = make_steps(g, shape, TENSORS + e, 0, memory);
     for (int operand = A; operand <= B; operand++) {
         bool packed = t->plan->access[operand] == PACKED;
         table->to_pack[operand] = make_steps(g, shape, operand, packed ? DISTINCT : 0, memory);
@@ -81,7 +82,8 @@ SETUP void make_lane_tables(tables *t, const grid *g, int shape, arena *memory) 
     lane_tables *table = &t->lane_shapes[shape];
     const int overlap = t->plan->along_depth ? 0 : OVERLAP;
     table->c_slots = make_slots(g, shape, C, overlap, memory);
-    for (int e = 0; e < EXTRAS; e++) table->extras[e] = make_slots(g, shape, TENSORS + e, overlap, memory);
+    for (int e = 0; e < EXTRAS; e++)
+        table->extras[e] = make_slots(g, shape, TENSORS + e, overlap, memory);
     const int64_t count = table->c_slots.count;
     for (int operand = A; operand <= B; operand++) {
         bool packed = t->plan->access[operand] == PACKED;
@@ -171,7 +173,8 @@ EXPORT void work(const tables *t, const arrays *data, worker *self) {
             job.finishes = depth.position + 1 == depth.count;
             job.c = c + outputs.at.origin[C];
             for (int e = 0; e < EXTRAS; e++) {
-                job.finish.extras[e] = make_extra(data->extras[e] + outputs.at.origin[TENSORS + e], &job.lanes->extras[e], &job.steps->extras[e]);
+                job.finish.extras[e] = make_extra(data->extras[e] + outputs.at.origin[TENSORS + e],
+                                                  &job.lanes->extras[e], &job.steps->extras[e]);
             }
             UNROLL for (int operand = A; operand <= B; operand++) {
                 const char *source =

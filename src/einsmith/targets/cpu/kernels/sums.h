@@ -148,8 +148,8 @@ NOINLINE void store_block(const pass *job) {
     char *c = job->c;
     if (!job->finish.is_identity) {
         for (int64_t s = 0; s < table.count; s++)
-            store_slot(&job->finish, c, &job->lanes->c_slots, s, &(int64_t){0}, &(bool){false}, 0, 1,
-                       sums + s);
+            store_slot(&job->finish, c, &job->lanes->c_slots, s, &(int64_t){0}, &(bool){false}, 0,
+                       1, sums + s);
         return;
     }
     const bool transposes = is_native(C_TYPE) && table.at->width == LANES;

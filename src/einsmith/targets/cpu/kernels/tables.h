@@ -179,7 +179,10 @@ SETUP slots make_slots(const grid *g, int shape, int tensor, int options, arena 
         if (options & DISTINCT && i >= run_rank && g->axes[i].stride[tensor] == 0) sizes[i] = 1;
         *(i < run_rank ? &run : &runs) *= sizes[i];
     }
-    slots table = {.per_run = divide_up(run, LANES), .all_plain = true, .runs_are_adjacent = true, .is_uniform = true};
+    slots table = {.per_run = divide_up(run, LANES),
+                   .all_plain = true,
+                   .runs_are_adjacent = true,
+                   .is_uniform = true};
     table.at = take(memory, table.per_run * runs * sizeof(slot));
     table.chains = take(memory, table.per_run * runs / 2 * sizeof(chain));
     lay_run(&table, g, sizes, run, tensor, options & OVERLAP, memory);
@@ -194,7 +197,8 @@ SETUP slots make_slots(const grid *g, int shape, int tensor, int options, arena 
         }
     }
     for (int64_t s = table.count - 1, plain = 0; s >= 0; s--) {
-        plain = table.at[s].kind <= (PARTIAL_IS_PLAIN ? PARTIAL : WHOLE) ? smaller(plain + 1, 100) : 0;
+        plain =
+            table.at[s].kind <= (PARTIAL_IS_PLAIN ? PARTIAL : WHOLE) ? smaller(plain + 1, 100) : 0;
         table.at[s].plain = (int8_t)plain;
         table.all_plain &= plain > 0;
     }

@@ -44,7 +44,8 @@ NOINLINE void store_tile(product *job, int mr, int nv, int64_t row, int64_t firs
     }
     for (int v = 0; v < nv; v++) {
         if (HAS_EPILOGUE && mr == MAX_MR) {
-            store_rows(MAX_MR, &job->finish, job->c, job->c_columns, first_slot + v, job->c_rows, row, job->finished + v * mr);
+            store_rows(MAX_MR, &job->finish, job->c, job->c_columns, first_slot + v, job->c_rows,
+                       row, job->finished + v * mr);
             continue;
         }
         store_slot(&job->finish, job->c, job->c_columns, first_slot + v, row_offsets,

@@ -139,8 +139,8 @@ INLINE vec weight(const bool packs_b, const char *at) {
     return packs_b ? *(const vec *)at : splat(read_element(B_TYPE, at));
 }
 
-INLINE void sum_taps(const int mr, const bool packs_b, const tables *t, const char *a, const char *b,
-                     vec sums[MAX_MR]) {
+INLINE void sum_taps(const int mr, const bool packs_b, const tables *t, const char *a,
+                     const char *b, vec sums[MAX_MR]) {
     const int64_t pitch = t->row_pitch;
     UNROLL for (int r = 0; r < mr; r++) sums[r] = (vec){0};
     const tap *at = t->triples;
@@ -157,7 +157,8 @@ INLINE void sum_taps(const int mr, const bool packs_b, const tables *t, const ch
     }
     for (; at < t->end; at++) {
         const vec shared = weight(packs_b, b + at->b);
-        UNROLL for (int r = 0; r < mr; r++) sums[r] += load(SUM_TYPE, a + at->a + r * pitch) * shared;
+        UNROLL for (int r = 0; r < mr; r++) sums[r] +=
+            load(SUM_TYPE, a + at->a + r * pitch) * shared;
     }
 }
 

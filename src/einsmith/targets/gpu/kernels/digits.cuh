@@ -25,7 +25,8 @@ struct Bound {
 };
 
 DEVICE bool is_within(Index position, const Bound &bound) {
-    if constexpr (sizeof(Index) == 8) return (unsigned long long)(position + bound.start) < bound.extent;
+    if constexpr (sizeof(Index) == 8)
+        return (unsigned long long)(position + bound.start) < bound.extent;
     else return (unsigned)(position + bound.start) < (unsigned)bound.extent;
 }
 

@@ -36,7 +36,8 @@ template <bool, class First, class> struct Choice {
 template <class First, class Second> struct Choice<false, First, Second> {
     using Type = Second;
 };
-template <bool IS_FIRST, class First, class Second> using Either = typename Choice<IS_FIRST, First, Second>::Type;
+template <bool IS_FIRST, class First, class Second>
+using Either = typename Choice<IS_FIRST, First, Second>::Type;
 
 template <class T> DEVICE T smaller(T x, T y) { return x < y ? x : y; }
 
@@ -100,7 +101,8 @@ DEVICE Vector<T, COUNT> gather(const T *from, Stride stride) {
         return load<COUNT>(from);
     } else {
         Vector<T, COUNT> values;
-        UNROLL for (int v = 0; v < COUNT; v++) values.at[v] = from[SPACING == Spacing::SAME ? 0 : v * stride];
+        UNROLL for (int v = 0; v < COUNT; v++) values.at[v] =
+            from[SPACING == Spacing::SAME ? 0 : v * stride];
         return values;
     }
 }

@@ -18,7 +18,8 @@ template <class T> DEVICE T multiply(T x, T y) {
 template <class T> DEVICE T quotient(T x, T y) {
     if constexpr (is_complex<T>) {
         const auto size = fabs(y.re) + fabs(y.im);
-        const T unit = {y.re / size, -y.im / size}, product = multiply(T{x.re / size, x.im / size}, unit);
+        const T unit = {y.re / size, -y.im / size},
+                product = multiply(T{x.re / size, x.im / size}, unit);
         const auto square = unit.re * unit.re + unit.im * unit.im;
         return {product.re / square, product.im / square};
     } else {

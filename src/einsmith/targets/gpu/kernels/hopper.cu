@@ -63,8 +63,9 @@ DEVICE void copy_boxes(const Shape &shape, const Side &side, const TensorMap &ma
 }
 
 template <class Operand, class Place>
-DEVICE void copy_vectors(const Shape &shape, const Task &task, const typename Operand::Type *data, const Place *rows,
-                         const Place *depth, bool holes, unsigned member, Element *tile) {
+DEVICE void copy_vectors(const Shape &shape, const Task &task, const typename Operand::Type *data,
+                         const Place *rows, const Place *depth, bool holes, unsigned member,
+                         Element *tile) {
     if constexpr (Operand::COPY != Copy::BOXES) {
         using Copier = Loader<Operand, PRODUCER_THREADS>;
         const Copier loader = {shape, task, data, rows, member};
@@ -84,7 +85,8 @@ DEVICE void tabulate_operands(const Shape &shape, const Task &task, int member,
         tabulate<PlaceInA, PlaceInC>(shape, shape.rows, task.first_row, i, tables.a_rows, nullptr);
     }
     KEEP_LOOP for (int i = member; i < TILE_COLUMNS; i += PRODUCER_THREADS) {
-        tabulate<PlaceInB, PlaceInC>(shape, shape.columns, task.first_column, i, tables.b_columns, nullptr);
+        tabulate<PlaceInB, PlaceInC>(shape, shape.columns, task.first_column, i, tables.b_columns,
+                                     nullptr);
     }
     tabulate_depth<PRODUCER_THREADS>(shape, task, 0, member, tables);
 }
@@ -99,8 +101,8 @@ DEVICE void copy_step(const Shape &shape, const Task &task, int step, int member
     const bool holes = has_holes(shape, task, step);
     copy_vectors<OperandA>(shape, task, task.a, tables.a_rows, tables.a_depth[slot], holes, member,
                            stage);
-    copy_vectors<OperandB>(shape, task, task.b, tables.b_columns, tables.b_depth[slot], holes, member,
-                           stage + ELEMENTS_IN_TILE<OperandA>);
+    copy_vectors<OperandB>(shape, task, task.b, tables.b_columns, tables.b_depth[slot], holes,
+                           member, stage + ELEMENTS_IN_TILE<OperandA>);
     commit_copies();
 }
 
@@ -157,11 +159,12 @@ DEVICE void consume(const Shape &shape, const Call &call, int consumer, unsigned
     for (unsigned number = block_index(); number < shape.tasks; number += block_count()) {
         const Task task = task_at(number, shape, call);
         if (member < BOX) {
-            tabulate<PlaceInA, PlaceInC>(shape, shape.rows, task.first_row + consumer * BOX, member, nullptr,
-                           tables.rows);
+            tabulate<PlaceInA, PlaceInC>(shape, shape.rows, task.first_row + consumer * BOX, member,
+                                         nullptr, tables.rows);
         }
         KEEP_LOOP for (int i = member; i < TILE_COLUMNS; i += WARPGROUP) {
-            tabulate<PlaceInB, PlaceInC>(shape, shape.columns, task.first_column, i, nullptr, tables.columns);
+            tabulate<PlaceInB, PlaceInC>(shape, shape.columns, task.first_column, i, nullptr,
+                                         tables.columns);
         }
 
         int last_stage = 0;

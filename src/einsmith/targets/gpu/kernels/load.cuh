@@ -49,11 +49,13 @@ template <class Operand, int TEAM> struct Loader {
     int first_line, first_along;
     Bound bounds[BOUNDS + 1];
 
-    DEVICE Loader(const Shape &shape, const Task &task, const Stored *data, const Place *rows, unsigned member)
+    DEVICE Loader(const Shape &shape, const Task &task, const Stored *data, const Place *rows,
+                  unsigned member)
         : data(data), rows(rows), depth_side(shape.depth), first_line(member / LANES),
           first_along(member % LANES * VECTOR) {
         UNROLL for (int i = 0, at = Operand::TENSOR == A ? 0 : BOUNDS_OF_A; i < BOUNDS; i++, at++) {
-            bounds[i] = {shape.bounds[at].start + task.origin.offsets[FIRST_BOUND + at], shape.bounds[at].extent};
+            bounds[i] = {shape.bounds[at].start + task.origin.offsets[FIRST_BOUND + at],
+                         shape.bounds[at].extent};
         }
     }
 
@@ -110,11 +112,13 @@ template <class Operand, int TEAM> struct Loader {
     DEVICE void start_one(int copy, Source source, Element *tile, Held &held) const {
         const Stored *from = data + source.offset;
         if constexpr (COPY == Copy::ASYNC) {
-            copy_async<VECTOR * sizeof(Stored)>(destination(tile, copy), from, source.end * sizeof(Stored));
+            copy_async<VECTOR * sizeof(Stored)>(destination(tile, copy), from,
+                                                source.end * sizeof(Stored));
         } else if constexpr (COPY == Copy::REGISTERS) {
             held.values = source.end ? load<VECTOR>(from) : Vector<Stored, VECTOR>{};
         } else {
-            held.marks = (source.first * 16 + source.end) * 16 + (int)((unsigned long long)from % 16);
+            held.marks =
+                (source.first * 16 + source.end) * 16 + (int)((unsigned long long)from % 16);
             if (source.end) {
                 read_around(from + source.first, held.low);
                 read_around(from + source.end - 1, held.high);

@@ -47,13 +47,14 @@ DEVICE void stage_sums(const Shape &shape, const Call &call,
 
 /* Writes COUNT results from the `v`-th of a vector on. */
 template <int COUNT>
-DEVICE void write_vector(const Shape &shape, const Call &call, const Task &task, const PlaceInC &row,
-                         const PlaceInC &column, int v, const Staged *from) {
+DEVICE void write_vector(const Shape &shape, const Call &call, const Task &task,
+                         const PlaceInC &row, const PlaceInC &column, int v, const Staged *from) {
     TypeOfC *to = task.c + (row.offset() + column.offset() + v);
     Vector<Staged, COUNT> values = load<COUNT>(from + v);
     Index extras[EXTRAS + 1];
     UNROLL for (int e = 0; e < EXTRAS; e++) {
-        extras[e] = task.origin.offsets[FIRST_EXTRA + e] + row.more(e) + column.more(e) + v * shape.extra_strides[e];
+        extras[e] = task.origin.offsets[FIRST_EXTRA + e] + row.more(e) + column.more(e)
+            + v * shape.extra_strides[e];
     }
     apply_epilogue(values, call, extras, shape.extra_strides);
     if constexpr (READS_RESULT) {
@@ -66,18 +67,23 @@ DEVICE void write_vector(const Shape &shape, const Call &call, const Task &task,
 }
 
 template <int ROWS, int TEAM, bool HAS_HOLES>
-DEVICE void write_vectors(const Shape &shape, const Call &call, const Task &task, const Staged *staging, const PlaceInC *rows,
-                          const PlaceInC *columns, int column_count, int member) {
-    UNROLL_BY(EXTRAS ? 1 : 4) for (int i = member; i < ROWS * column_count / RESULT_VECTOR; i += TEAM) {
+DEVICE void write_vectors(const Shape &shape, const Call &call, const Task &task,
+                          const Staged *staging, const PlaceInC *rows, const PlaceInC *columns,
+                          int column_count, int member) {
+    UNROLL_BY(EXTRAS ? 1 : 4)
+    for (int i = member; i < ROWS * column_count / RESULT_VECTOR; i += TEAM) {
         const auto [run, in_run] = divide(i, shape.run);
         const unsigned row = (unsigned)run % ROWS;
-        const unsigned column = ((unsigned)run / ROWS * (int)shape.run.value + in_run) * RESULT_VECTOR;
+        const unsigned column =
+            ((unsigned)run / ROWS * (int)shape.run.value + in_run) * RESULT_VECTOR;
         const PlaceInC down = rows[row], across = columns[column];
         const Staged *from = staging + (row * (int)shape.staging_pitch + column);
-        if (!HAS_HOLES || (down.room() && across.room() >= (HAS_PARTIAL_RESULTS ? RESULT_VECTOR : 1))) {
+        if (!HAS_HOLES
+            || (down.room() && across.room() >= (HAS_PARTIAL_RESULTS ? RESULT_VECTOR : 1))) {
             write_vector<RESULT_VECTOR>(shape, call, task, down, across, 0, from);
         } else if (HAS_PARTIAL_RESULTS && down.room()) {
-            KEEP_LOOP for (int v = 0; v < across.room(); v++) write_vector<1>(shape, call, task, down, across, v, from);
+            KEEP_LOOP for (int v = 0; v < across.room(); v++)
+                write_vector<1>(shape, call, task, down, across, v, from);
         }
     }
 }
@@ -88,7 +94,8 @@ DEVICE void write_results(const Shape &shape, const Call &call, const Task &task
                           const Staged *staging, const PlaceInC *rows, const PlaceInC *columns,
                           int member) {
     if (!has_holes(shape, task)) {
-        write_vectors<ROWS, TEAM, false>(shape, call, task, staging, rows, columns, COLUMNS, member);
+        write_vectors<ROWS, TEAM, false>(shape, call, task, staging, rows, columns, COLUMNS,
+                                         member);
     } else {
         const int count = smaller(COLUMNS, (int)shape.columns.span);
         write_vectors<ROWS, TEAM, true>(shape, call, task, staging, rows, columns, count, member);

@@ -40,13 +40,16 @@ DEVICE Location combine(const Location &lane, const Location &step) {
 
 /* Zeros, if one of the operand's COUNT bounds from FIRST on is passed. */
 template <int TENSOR, Spacing SPACING, int FIRST, int COUNT, class T>
-DEVICE Vector<T, VECTOR> read(const Shape &shape, const T *data, const Location &output, const Location &depth) {
+DEVICE Vector<T, VECTOR> read(const Shape &shape, const T *data, const Location &output,
+                              const Location &depth) {
     bool exists = true;
     UNROLL for (int i = FIRST; i < FIRST + COUNT; i++) {
-        exists &= is_within(output.offsets[FIRST_BOUND + i] + depth.offsets[FIRST_BOUND + i], shape.bounds[i]);
+        exists &= is_within(output.offsets[FIRST_BOUND + i] + depth.offsets[FIRST_BOUND + i],
+                            shape.bounds[i]);
     }
     if (!exists) return {};
-    return gather<SPACING, VECTOR>(data + (output.offsets[TENSOR] + depth.offsets[TENSOR]), shape.vector_strides[TENSOR]);
+    return gather<SPACING, VECTOR>(data + (output.offsets[TENSOR] + depth.offsets[TENSOR]),
+                                   shape.vector_strides[TENSOR]);
 }
 
 /* Adds DEPTH_AT_ONCE steps to each sum. All the loads come first, so that they overlap. */
@@ -62,7 +65,9 @@ DEVICE void add_terms(const Shape &shape, const Call &call,
         exists[k] = is_inside(at);
         UNROLL for (int i = 0; i < OUTPUTS_AT_ONCE; i++) {
             a[k][i] = read<A, SPACING_IN_A, 0, BOUNDS_OF_A>(shape, call.a, outputs[i], at);
-            if constexpr (HAS_B) b[k][i] = read<B, SPACING_IN_B, BOUNDS_OF_A, BOUNDS_OF_B>(shape, call.b, outputs[i], at);
+            if constexpr (HAS_B)
+                b[k][i] =
+                    read<B, SPACING_IN_B, BOUNDS_OF_A, BOUNDS_OF_B>(shape, call.b, outputs[i], at);
         }
     }
     UNROLL for (int k = 0; k < DEPTH; k++) {
@@ -100,7 +105,8 @@ DEVICE void share_sums(int thread, int lane, int lanes, int apart, Shared &share
     }
 }
 
-DEVICE void write_sums(const Shape &shape, const Call &call, Sums sums, const Location &at, TypeOfC *part) {
+DEVICE void write_sums(const Shape &shape, const Call &call, Sums sums, const Location &at,
+                       TypeOfC *part) {
     TypeOfC *to = part + at.offsets[C];
     apply_epilogue(sums, call, at.offsets + FIRST_EXTRA, shape.vector_strides + FIRST_EXTRA);
     const Index stride = shape.vector_strides[C];

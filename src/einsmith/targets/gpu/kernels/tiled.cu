@@ -19,11 +19,10 @@ using LoaderOfB = Loader<OperandB, THREADS>;
 DEVICE void tabulate_task(const Shape &shape, const Task &task, int thread, Tables &tables) {
     KEEP_LOOP for (int i = thread; i < TILE_ROWS + TILE_COLUMNS; i += THREADS) {
         if (i < TILE_ROWS) {
-            tabulate(shape, shape.rows, task.first_row, i, tables.operands.a_rows,
-                           tables.c_rows);
+            tabulate(shape, shape.rows, task.first_row, i, tables.operands.a_rows, tables.c_rows);
         } else {
             tabulate(shape, shape.columns, task.first_column, i - TILE_ROWS,
-                           tables.operands.b_columns, tables.c_columns);
+                     tables.operands.b_columns, tables.c_columns);
         }
     }
     /* From the other end, since the last threads have had the least to do. */

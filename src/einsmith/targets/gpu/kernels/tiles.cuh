@@ -72,7 +72,8 @@ DEVICE bool has_holes(const Shape &shape, const Task &task) {
 }
 
 DEVICE bool has_holes(const Shape &shape, const Task &task, Index step) {
-    return MEASURES > FIRST_BOUND || has_holes(shape, task) || task.first_depth + (step + 1) * TILE_DEPTH > shape.depth.whole;
+    return MEASURES > FIRST_BOUND || has_holes(shape, task)
+        || task.first_depth + (step + 1) * TILE_DEPTH > shape.depth.whole;
 }
 
 /* Exchanges the two lowest digits of a position, which have the given radices. */
@@ -87,8 +88,9 @@ DEVICE int in_second_order(const Side &side, int position) {
     return position < side.span ? exchange(position, side.low, side.high) : position;
 }
 
-/* One side's share of an element's offset in a tensor, and of MORE measures from FIRST on. `room` is
- * how many of the elements that follow in a vector exist, with this one. In a hole, all are 0. */
+/* One side's share of an element's offset in a tensor, and of MORE measures from FIRST on. `room`
+ * is how many of the elements that follow in a vector exist, with this one. In a hole, all are 0.
+ */
 template <int TENSOR, int FIRST, int MORE> struct alignas((2 - MORE % 2) * sizeof(Index)) Place {
     Index values[2 + MORE];
 
@@ -111,10 +113,12 @@ using PlaceInC = Place<C, FIRST_EXTRA, EXTRAS>;
 template <class First, class Second>
 DEVICE void tabulate(const Shape &shape, const Side &side, Index first, int i, First *first_table,
                      Second *second_table) {
-    const Location at = locate(shape.digits, side.group, i < side.span ? first + i : side.group.size);
+    const Location at =
+        locate(shape.digits, side.group, i < side.span ? first + i : side.group.size);
     if (first_table) first_table[i] = First::of(at, at.room[0]);
     if (second_table) {
-        second_table[in_second_order(side, i)] = Second::of(at, side.high.value > 1 ? at.room[1] : at.room[0]);
+        second_table[in_second_order(side, i)] =
+            Second::of(at, side.high.value > 1 ? at.room[1] : at.room[0]);
     }
 }
 
@@ -130,7 +134,7 @@ DEVICE void tabulate_depth(const Shape &shape, const Task &task, int first_step,
     const int count = smaller(HALF_RING, task.steps - first_step) * TILE_DEPTH;
     KEEP_LOOP for (int i = member; i < count; i += TEAM) {
         const int step = first_step + i / TILE_DEPTH, slot = step % (2 * HALF_RING);
-        tabulate(shape, shape.depth, task.first_depth + (Index)step * TILE_DEPTH,
-                       i % TILE_DEPTH, tables.a_depth[slot], tables.b_depth[slot]);
+        tabulate(shape, shape.depth, task.first_depth + (Index)step * TILE_DEPTH, i % TILE_DEPTH,
+                 tables.a_depth[slot], tables.b_depth[slot]);
     }
 }

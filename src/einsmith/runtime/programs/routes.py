@@ -1,0 +1,111 @@
+"""The CPU's choices above single kernels: how a scatter is lowered, and who pads a window."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from math import inf, prod
+
+from einsmith.ir import Access, Sizes, Statement, Term
+from einsmith.ir.dtypes import summed_in
+from einsmith.planning.view import index_strides, make_view
+from einsmith.runtime.layout import Layout
+from einsmith.runtime.programs.padding import pad
+from einsmith.runtime.programs.plans import Prepared, prepare
+from einsmith.targets.cpu.choose import best_cycles
+from einsmith.targets.cpu.machine import L3, LINE_BYTES, this_machine
+
+_CYCLES_PER_BYTE, _CYCLES_PER_ROW = 0.3, 12  # of copying into a slab
+_CYCLES_PER_BYTE_ADDED_TO = 0.1
+_CYCLES_PER_LAUNCH = 25_000
+_WASTE_WORTH_AVOIDING = 1.12
+_MOST_PASSES = 64
+
+
+def route(
+    statement: Statement, sizes: Sizes, layouts: Mapping[str, Layout], threads: int
+) -> tuple[float, Statement | None]:
+    """Its cycles; and if the window kernel is best, the statement as that takes it."""
+
+    def priced(bounds: Callable[[Access], frozenset[int]]) -> tuple[float, Statement]:
+        factors = tuple(replace(x, bounded=bounds(x)) for x in statement.factors)
+        changed = replace(statement, terms=(Term(factors),))
+        return best_cycles(make_view(changed, sizes, layouts), this_machine(), threads), changed
+
+    others, _ = priced(lambda access: frozenset())
+    others += sum(_copying_cycles(layouts[x.tensor]) for x in statement.factors if x.bounded)
+    own, windowed = priced(_sliding) if has_windows(statement) else (inf, statement)
+    return (own, windowed) if own < others else (others, None)
+
+
+def has_windows(statement: Statement) -> bool:
+    return any(map(_sliding, statement.factors))
+
+
+def _sliding(access: Access) -> frozenset[int]:
+    return access.bounded | {axis for axis, x in enumerate(access.subscripts) if len(x.terms) > 1}
+
+
+def _copying_cycles(layout: Layout) -> float:
+    axes = zip(map(abs, layout.strides), layout.shape, strict=True)
+    _, row = min((axis for axis in axes if axis[1] > 1), default=(0, 1))
+    return layout.bytes * _CYCLES_PER_BYTE + prod(layout.shape) / row * _CYCLES_PER_ROW
+
+
+def cycles_of(prepared: Prepared, threads: int) -> float:
+    _, statements, layouts, sizes = prepared
+    total = 0.0
+    for statement in statements:
+        output = statement.output
+        added_to = statement.accumulates * prod(sizes[index] for index in output.indices)
+        total += route(statement, sizes, layouts, threads)[0] + threads * _CYCLES_PER_LAUNCH
+        total += (
+            sum(_skipped_bytes(x, sizes, layouts) for x in statement.factors) / L3.bytes_per_cycle
+        )
+        total += added_to * output.dtype.itemsize * _CYCLES_PER_BYTE_ADDED_TO
+    return total
+
+
+def _skipped_bytes(access: Access, sizes: Sizes, layouts: Mapping[str, Layout]) -> int:
+    """What shares its cache lines, and is fetched for nothing."""
+    strides = index_strides(access, layouts[access.tensor].strides)
+    gap = min([LINE_BYTES, *(abs(step) for step in strides.values() if step)])
+    elements = min(prod(sizes[index] for index in strides), prod(layouts[access.tensor].shape))
+    return elements * max(0, gap - access.dtype.itemsize)
+
+
+def with_best_scatters(prepared: Prepared, threads: int) -> Prepared:
+    """Gathers multiply the zeros around a small image, which one pass for each tap does not."""
+    workload = prepared.workload
+    scatters = [x for x in workload.program.statements if x.terms and _sliding(x.output)]
+    passes = sum(
+        prod(min(workload.sizes[i] for i, _ in y.terms) for y in x.output.subscripts if y.terms[1:])
+        for x in scatters
+    )
+    is_rounded = any(summed_in(x.output.dtype) != x.output.dtype for x in scatters)
+    if not scatters or is_rounded or passes > _MOST_PASSES:
+        return prepared
+    if any(y.terms[2:] for x in scatters for y in x.output.subscripts):
+        return prepared
+    needed = _work(workload.program.statements, workload.sizes)
+    if _work(prepared.statements, prepared.sizes) < needed * _WASTE_WORTH_AVOIDING:
+        return prepared
+    given = {name: prepared.layouts[name] for name in workload.inputs + workload.program.outputs}
+    by_taps = prepare(workload, given, unrolls_scatters=True)
+    return min(prepared, by_taps, key=lambda option: cycles_of(option, threads))
+
+
+def _work(statements: Sequence[Statement], sizes: Sizes) -> int:
+    return sum(prod(sizes[i] for i in term.indices) for x in statements for term in x.terms)
+
+
+def as_launched(prepared: Prepared, threads: int) -> Prepared:
+    """For an explanation. A statement that goes through slabs is shown on its first."""
+    prepared = with_best_scatters(prepared, threads)
+    statements, layouts, sizes = [], dict(prepared.layouts), prepared.sizes
+    for statement in prepared.statements:
+        if has_windows(statement) and (windowed := route(statement, sizes, layouts, threads)[1]):
+            statement = windowed
+        elif any(factor.bounded for factor in statement.factors):
+            statement, _, slab_layouts, _ = pad(statement, sizes, layouts, threads)
+            layouts |= slab_layouts
+        statements.append(statement)
+    return Prepared(prepared.workload, statements, layouts, sizes)

@@ -1,0 +1,93 @@
+"""Every candidate for a convolution with an epilogue, on every vector width, outside Python."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from layers import all_passes, channels_last, random_layer
+from standalone import BUILDS, Case, check, instruction_set
+from support import small_integers, with_random_strides
+
+from einsmith.frontends.convolution import Pass, convolution_of
+from einsmith.ir import Access, Affine, Apply, Term
+from einsmith.ir.statements import TOTAL
+from einsmith.planning.view import make_view, origin_of
+from einsmith.runtime.scales import Scales
+from einsmith.targets.cpu.choose import all_schedules
+from einsmith.targets.cpu.machine import Machine
+
+QUICK = {("avx512", "float32"), ("avx2", "float64"), ("neon", "float16")}
+
+
+def draw_layer(rng):
+    x, w, options = random_layer(rng, 40_000)
+    if rng.random() < 0.6:
+        groups = int(rng.choice([3, 9, 16, 37, 80]))
+        x, w = (x[0], groups, *x[2:]), (groups * int(rng.choice([1, 1, 2])), 1, *w[2:])
+        options["groups"] = groups
+    return x, w, options
+
+
+def draw_cases(isa, dtype, count):
+    """`relu(convolution + e)`, where e is a bias or a residual."""
+    rng = np.random.default_rng(0)
+    for number in range(count):
+        *shapes, options = draw_layer(rng)
+        convolution = convolution_of(*shapes, **options)
+        x, w, y, e = (small_integers(rng, convolution.shape(name), dtype) for name in "xwyy")
+        arrange = [np.copy, channels_last, lambda v: with_random_strides(rng, v)][number % 3]
+        scales = Scales(2, -1) if number % 4 == 0 else Scales(1, 0)
+        e = e if number % 2 else e[:1, :, *[slice(1)] * (x.ndim - 2)]
+        total = all_passes(x, w, y, **options)[0]
+        expected = scales.alpha * np.maximum(total + e, 0) + scales.beta * y
+
+        workload = convolution.workload(Pass.FORWARD, np.dtype(dtype))
+        (statement,) = workload.program.statements
+        extra = replace(statement.output, tensor="e")
+        if number % 2 == 0:
+            places = [
+                at if axis in (1, 2) else Affine() for axis, at in enumerate(extra.subscripts)
+            ]
+            extra = replace(extra, subscripts=tuple(places))
+        statement = replace(statement, epilogue=Apply("relu", (Apply("+", (TOTAL, extra)),)))
+        w, y, e = (grouped(arrange(v), v is not w, convolution) for v in (w, y, e))
+        window, weights = statement.factors
+
+        padded = np.pad(x, [(0, 0), (0, 0), *convolution.padding])
+        moved = [
+            Affine(at.terms, at.offset + before)
+            for at, before in zip(
+                window.subscripts,
+                [0, 0, 0, *(pads[0] for pads in convolution.padding)],
+                strict=True,
+            )
+        ]
+        for image, access in ((x, window), (padded, Access("x", tuple(moved), window.dtype))):
+            image = grouped(arrange(image), True, convolution)
+            own = replace(statement, terms=(Term((access, weights)),))
+            view = make_view(own, workload.sizes, {"x": image, "w": w, "y": y, "e": e})
+            caches = [(2 << 10, 16 << 10, 32 << 10), (32 << 10, 512 << 10, 8 << 20)][
+                rng.integers(2)
+            ]
+            for schedule in all_schedules(view, Machine("test", isa, *caches), threads=3):
+                origin = origin_of(access, image.strides)
+                yield Case(schedule, (image, w, y, e), expected.reshape(y.shape), scales, origin)
+
+
+def grouped(array, has_batch, convolution):
+    at = int(has_batch)
+    return array.reshape(*array.shape[:at], convolution.groups, -1, *array.shape[at + 1 :])
+
+
+def parameters():
+    for build in BUILDS:
+        for dtype in ("float32", "float64", "float16"):
+            if (build, dtype) in QUICK:
+                yield build, dtype, 60
+            yield pytest.param(build, dtype, 600, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(("build", "dtype", "count"), list(parameters()))
+def test_every_candidate(build, dtype, count, tmp_path):
+    cases = draw_cases(instruction_set(build), dtype, count)
+    assert check(build, cases, tmp_path) == {"packed", "stream", "window"}
