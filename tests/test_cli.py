@@ -84,9 +84,9 @@ def test_explain_of_a_preset(problem, multiply_adds, target):
 def test_index_notation_from_a_file(tmp_path):
     path = tmp_path / "layer.txt"
     path.write_bytes(
-        "\ufeff# a layer\r\nint[m,α] = relu(sum(w[m,r] * x[α+r-1])\r\n + b[m])\r\n".encode()
+        "\ufeff# a layer\r\nint[m,λ] = relu(sum(w[m,r] * x[λ+r-1])\r\n + b[m])\r\n".encode()
     )
-    problem = [path, "m=20", "α=300", "r=3"]
+    problem = [path, "m=20", "λ=300", "r=3"]
     assert "relu(" in command("explain", *problem).stdout
     assert json.loads(command("bench", *problem, "--quick", "--json").stdout)["cases"][0]["correct"]
     command("emit", *problem, "--target", "cuda:sm_80", "--name", "layer", "-o", tmp_path)
@@ -94,7 +94,7 @@ def test_index_notation_from_a_file(tmp_path):
 
     path.write_text("\ny[i] = x[i] * z[j]")
     assert command("explain", path, "i=2", "j=2", status=2).stderr.endswith(
-        f"{path}: line 2, column 17: index 'j' is neither on the left nor inside sum(...)\n"
+        "line 2, column 17: index 'j' is neither on the left nor inside sum(...)\n"
         "    y[i] = x[i] * z[j]\n"
         "                    ^\n"
     )

@@ -61,7 +61,7 @@ def test_mixed_with_numpy_and_torchs_dtypes():
 
 def test_a_gradient_is_refused_rather_than_lost():
     weights = torch.ones(3, requires_grad=True)
-    with pytest.raises(ValueError, match="requires a gradient"):
+    with pytest.raises(ValueError, match="cannot record a gradient"):
         es.einsum("i,i", torch.ones(3), weights, out=torch.empty(()))
     with torch.no_grad():
         assert es.einsum("i,i", weights, weights) == 3
