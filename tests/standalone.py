@@ -9,10 +9,9 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
-from einsmith.runtime.native import key_for
 from einsmith.runtime.scales import UNSCALED, Scales
 from einsmith.targets.cpu import machine
-from einsmith.targets.cpu.schedule import Schedule
+from einsmith.targets.cpu.schedule import Schedule, encode
 from einsmith.targets.cpu.source import kernel_source, sum_type_for
 
 DRIVER = Path(__file__).with_name("kernel_driver.c").read_text()
@@ -72,11 +71,11 @@ def number(value):
     return np.int64(value).tobytes()
 
 
-def encode(case):
+def message_for(case):
     schedule, arrays = with_whole_depth(case.schedule), case.arrays
     scales = case.scales.as_array(sum_type_for(arrays[2].dtype))
     message = b""
-    for part in (schedule.encode().tobytes(), scales.tobytes()):
+    for part in (encode(schedule.fields()).tobytes(), scales.tobytes()):
         message += number(len(part)) + part
     for tensor in (*schedule.tensors, *range(3, len(arrays))):
         memory, offset = memory_of(arrays[tensor])
@@ -89,12 +88,12 @@ def check(build, cases, folder):
     isa, compiler, emulator = BUILDS[build]
     by_kernel = {}
     for case in cases:
-        by_kernel.setdefault(key_for(case.schedule), []).append(case)
+        by_kernel.setdefault(case.schedule.key, []).append(case)
     for key, alike in by_kernel.items():
         source, program = folder / "kernel.c", folder / "kernel"
         source.write_text(kernel_source(key) + DRIVER)
         subprocess.run([*compiler, *WARNINGS, *isa.flags, source, "-o", program], check=True)
-        request = b"".join(map(encode, alike))
+        request = b"".join(map(message_for, alike))
         done = subprocess.run([*emulator, program], input=request, capture_output=True, check=False)
         assert done.returncode == 0, done.stderr.decode()
 

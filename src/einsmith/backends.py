@@ -4,16 +4,14 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from einsmith.explanation.report import Explanation
-from einsmith.frontends.formula import Formula
-from einsmith.frontends.presets import AnyProblem, Layer
+from einsmith.frontends.presets import AnyProblem
 from einsmith.frontends.problem import Problem
 from einsmith.ir.dtypes import DType
-from einsmith.runtime import native
 from einsmith.runtime.execution import load_kernels
 from einsmith.runtime.layout import Layout
 from einsmith.runtime.plans import OnCpu, Plan, Policy, plan_problem
-from einsmith.runtime.programs.plans import Prepared, plan_program, prepare
-from einsmith.runtime.programs.routes import as_launched
+from einsmith.runtime.programs.plans import plan_program, prepare
+from einsmith.runtime.programs.routes import as_launched, prepare_for_cpu
 from einsmith.targets.cpu.schedule import Schedule as CpuSchedule
 from einsmith.targets.cpu.source import kernel_source
 from einsmith.targets.gpu.devices import CAPABILITIES, Device, device_named
@@ -41,12 +39,6 @@ def gpu_named(target: str) -> Device | None:
     raise ValueError(f"there is no target {target!r}; the targets are: {', '.join(TARGETS)}")
 
 
-def _prepared(
-    problem: Formula | Layer, dtype: DType, layouts: Mapping[str, Layout] | None
-) -> Prepared:
-    return prepare(problem.workload(dtype), layouts or {})
-
-
 class PlannedForCpu:
     """`layouts` has those of a program's arrays that are known."""
 
@@ -63,15 +55,14 @@ class PlannedForCpu:
         if isinstance(problem, Problem):
             self.plan = plan_problem(problem, dtype, policy, OnCpu(threads))
         else:
-            self.plan = plan_program(
-                as_launched(_prepared(problem, dtype, layouts), threads), OnCpu(threads)
-            )
+            prepared = prepare_for_cpu(problem.workload(dtype), layouts or {}, threads)
+            self.plan = plan_program(as_launched(prepared, threads), OnCpu(threads))
 
     def build(self) -> None:
         self._has_kernels = load_kernels(self.plan)
 
     def sources(self) -> list[str]:
-        keys = {native.key_for(step.schedule): 0 for step in self.plan.steps if step.schedule}
+        keys = {step.schedule.key: 0 for step in self.plan.steps if step.schedule}
         return list(map(kernel_source, keys))
 
     def explain(self) -> Explanation:
@@ -97,7 +88,8 @@ class PlannedForGpu:
         if isinstance(problem, Problem):
             self.plan = plan_problem(problem, dtype, policy._replace(tiny=0), self.target)
         else:
-            self.plan = plan_program(_prepared(problem, dtype, layouts), self.target)
+            prepared = prepare(problem.workload(dtype), layouts or {}, self.target.seconds)
+            self.plan = plan_program(prepared, self.target)
 
     def build(self) -> None:
         from einsmith.toolchain.nvrtc import cubin_for

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -63,7 +64,8 @@ class Kernel(ABC):
     @property
     def source(self) -> str:
         """The C or CUDA of each kernel that the plan uses, one translation unit after another."""
-        statements = "".join(f" * {step.statement}\n" for step in self._planned.plan.steps)
+        lines = "\n".join(str(step.statement) for step in self._planned.plan.steps).splitlines()
+        statements = "".join(f" * {line}\n" for line in lines)
         return f"/* The steps:\n *\n{statements} */\n" + "\n".join(self._planned.sources())
 
     def explain(self) -> Explanation:
@@ -129,7 +131,7 @@ class _Program(Kernel):
         }
         shapes = {name: tuple(array.shape) for name, array in self._constants.items()}
         formula = replace(formula, shapes={**formula.shapes, **shapes})
-        workload = formula.workload(dtype)
+        workload, self._shapes = formula.workload(dtype), formula.shapes
         if changed := [name for name in workload.changed if name in constants]:
             raise ValueError(f"{changed[0]} is added to, so it cannot be a constant")
         layouts = usual_layouts(workload)
@@ -149,17 +151,21 @@ class _Program(Kernel):
         )
 
     def __call__(self, /, *operands: Any, **named: Any) -> Any:
-        """Arrays may have any strides, and narrower types."""
+        """Arrays may have any strides, and narrower types. None stands for zeros."""
         if operands or len(named) != len(self._names) or not all(x in named for x in self._names):
             given = ", ".join([*named, *["one by position"] * bool(operands)]) or "none"
             raise TypeError(f"the kernel takes, by name: {', '.join(self._names)}; it got: {given}")
         every = {
             x: self._as_array(named[x]) if x in named else self._constants[x]
             for x in self._program.inputs
+            if named.get(x, True) is not None
         }
-        for name in self._names[:1]:
+        present = tuple(every)
+        for name in present[:1]:
             self._check_place(name, every[name])
-        results = call(self._key, every, self._request, self._policy)
+        if not present and isinstance(self._planned, PlannedForGpu):
+            raise TypeError("on a GPU at least one input must be an array, to say which device")
+        results = call((self._key, present), every, partial(self._request, present), self._policy)
         return tuple(results) if self._returns_tuple else results[0]
 
     def _as_array(self, given: Any) -> Any:
@@ -176,12 +182,16 @@ class _Program(Kernel):
                 f"which the kernel's {name_of(self._dtype)} cannot hold"
             )
 
-    def _request(self, layouts: list[Layout]) -> Request:
-        seen = dict(zip(self._program.inputs, layouts, strict=True))
+    def _request(self, present: Sequence[str], layouts: list[Layout]) -> Request:
+        seen = dict(zip(present, layouts, strict=True))
         shapes, sizes = {name: layout.shape for name, layout in seen.items()}, self._sizes
         if not self._policy.fixes_shape:
             sizes = self._program.sizes_from(shapes, sizes)
-        workload = self._program.bind(sizes, shapes)
+        declared = self._shapes if self._policy.fixes_shape else {}
+        workload = self._program.bind(sizes, {**declared, **shapes})
+        for name in workload.changed:
+            if name not in seen:
+                raise TypeError(f"{name} is added to, so it cannot be None")
         for name, (_, _, dtype) in seen.items():
             self._check_type(name, dtype)
             if name in workload.changed and dtype != self._dtype:
@@ -189,7 +199,7 @@ class _Program(Kernel):
                     f"{name} is added to, so it must be {name_of(self._dtype)}, "
                     f"not {name_of(dtype)}"
                 )
-        return Request(workload, seen)
+        return Request(workload, seen, identity=(self._key, *sizes.values()))
 
 
 def compile(

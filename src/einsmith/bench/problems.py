@@ -4,7 +4,6 @@ from math import prod
 from typing import Any
 
 from einsmith.backends import PlannedForCpu
-from einsmith.explanation.report import flops_of
 from einsmith.frontends.equation import Shape
 from einsmith.frontends.presets import LAYOUTS, AnyProblem, Layer
 from einsmith.frontends.problem import Problem
@@ -46,5 +45,5 @@ def elements_of(problem: AnyProblem, dtype: DType) -> int:
 def useful_flops(problem: AnyProblem, dtype: DType) -> int:
     if isinstance(problem, Layer):
         return problem.convolution.multiply_adds * (8 if dtype.kind == "c" else 2)
-    steps = PlannedForCpu(problem, dtype, ALWAYS_KERNELS, threads=1).plan.steps
-    return sum(flops_of(step.schedule.view) for step in steps if step.schedule)
+    planned = PlannedForCpu(problem, dtype, ALWAYS_KERNELS, threads=1)
+    return sum(step.get("flops", 0) for step in planned.explain().data["steps"])

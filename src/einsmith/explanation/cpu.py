@@ -4,6 +4,7 @@ from functools import partial
 from math import prod
 from typing import Any
 
+from einsmith.explanation.fused import fused_facts, fused_lines
 from einsmith.explanation.report import (
     Explanation,
     Facts,
@@ -14,8 +15,10 @@ from einsmith.explanation.report import (
     view_text,
 )
 from einsmith.planning.view import A, B
-from einsmith.runtime.plans import Plan
+from einsmith.runtime.plans import FusedStep, Plan
+from einsmith.targets.cpu import fused
 from einsmith.targets.cpu.choose import all_schedules
+from einsmith.targets.cpu.fused_schedule import FusedSchedule, Side
 from einsmith.targets.cpu.schedule import Group, Schedule
 
 _NO_KERNELS = "No kernel could be built, so NumPy runs these steps instead; see `einsmith doctor`."
@@ -31,6 +34,8 @@ def explain(
 
 def _step_facts(plan: Plan[Schedule], threads: int, at: int) -> Facts:
     step = plan.steps[at]
+    if isinstance(step, FusedStep):
+        return _fused_facts(step, threads)
     chosen = step.schedule
     assert chosen
     names = [factor.tensor for factor in step.statement.factors]
@@ -39,6 +44,35 @@ def _step_facts(plan: Plan[Schedule], threads: int, at: int) -> Facts:
         "machine": f"{chosen.machine.name}, {chosen.machine.isa.name}",
         **_schedule_facts(chosen, names),
         "rejected": [_schedule_facts(x, names) for x in every if _idea(x) != _idea(chosen)],
+    }
+
+
+def _fused_facts(step: FusedStep, threads: int) -> Facts:
+    chosen: FusedSchedule = step.schedule
+    view, machine = chosen.view, chosen.machine
+
+    def predicted(schedule: FusedSchedule) -> Facts:
+        return {
+            "idea": f"vectors along {view.indices[schedule.order[0]]}",
+            "predicted_seconds": schedule.cycles / machine.gigahertz / 1e9,
+            "traffic_bytes": round(schedule.estimate.traffic_bytes),
+            "bound": schedule.estimate.bound,
+        }
+
+    groups = [
+        ([at for at, side in enumerate(x.sides) if side == Side.ROW], [term[0] for term in x.terms])
+        for x in chosen.splits
+    ]
+    others = [candidate.schedule() for candidate in fused.candidates(view, machine, threads)]
+    return {
+        "machine": f"{machine.name}, {machine.isa.name}",
+        **fused_facts(step.statement, view, chosen.blocks, groups),
+        **predicted(chosen),
+        "choices": {
+            "vectors": f"along {view.indices[chosen.order[0]]}",
+            "threads": f"{chosen.threads}, sharing {chosen.kept_parts * chosen.depth_parts} task(s)",
+        },
+        "rejected": [predicted(x) for x in others if x.order[0] != chosen.order[0]],
     }
 
 
@@ -78,6 +112,9 @@ def _digits(group: Group) -> list[Facts]:
 
 
 def _step_lines(step: Facts) -> Lines:
+    if step["kernel"] == "fused":
+        yield from fused_lines(step)
+        return
     yield "route", f"our {step['kernel']} kernel, on {step['machine']}"
     yield "view", view_text(step)
     yield "tile", _tile_text(step)

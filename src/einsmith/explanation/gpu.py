@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from einsmith.explanation.fused import fused_facts, fused_lines
 from einsmith.explanation.report import (
     Explanation,
     Facts,
@@ -12,9 +13,11 @@ from einsmith.explanation.report import (
     view_text,
 )
 from einsmith.runtime.gpu.plans import OnGpu
-from einsmith.runtime.plans import Plan
+from einsmith.runtime.plans import FusedStep, Plan
+from einsmith.targets.gpu import fused
 from einsmith.targets.gpu.cost import Estimate
-from einsmith.targets.gpu.evidence import evidence_for
+from einsmith.targets.gpu.evidence import NOT_RUN, evidence_for
+from einsmith.targets.gpu.fused_schedule import FusedSchedule
 from einsmith.targets.gpu.schedule import Candidate, Schedule
 from einsmith.units import format_bytes
 
@@ -29,6 +32,8 @@ def explain(problem: str, plan: Plan[Schedule], target: OnGpu) -> Explanation:
 
 def _step_facts(plan: Plan[Schedule], target: OnGpu, at: int) -> Facts:
     step = plan.steps[at]
+    if isinstance(step, FusedStep):
+        return _fused_facts(step)
     chosen, device = step.schedule, target.device
     assert chosen
     names = [factor.tensor for factor in step.statement.factors]
@@ -58,6 +63,28 @@ def _step_facts(plan: Plan[Schedule], target: OnGpu, at: int) -> Facts:
     }
 
 
+def _fused_facts(step: FusedStep) -> Facts:
+    chosen: FusedSchedule = step.schedule
+    candidate, device = chosen.candidate, chosen.device
+    groups = [(x.rows, [term[0] for term in x.terms]) for x in candidate.problem.splits]
+    others = [x for x in fused.candidates(chosen.view, device) if x.bits != candidate.bits]
+    memory, outer = format_bytes(chosen.shared_bytes), len(candidate.problem.outer)
+    instruction = "float64 mma.sync" if candidate.problem.uses_mma else "multiply-adds"
+    return {
+        "machine": f"{device.name}, {device.architecture}, {device.multiprocessors} SMs",
+        **fused_facts(step.statement, chosen.view, [1 << x for x in candidate.bits], groups),
+        **_estimate_facts(chosen.estimate, 0),
+        "choices": {
+            "terms": f"{len(chosen.terms)} on {instruction}, and {outer} with no depth",
+            "blocks": f"{chosen.blocks} of {chosen.threads} threads and {memory}",
+            "evidence": NOT_RUN,
+        },
+        "rejected": [
+            {"idea": x.idea, **_estimate_facts(x.estimate, 0)} for x in others[:_RUNNERS_UP]
+        ],
+    }
+
+
 def _rivals(candidates: list[Candidate]) -> list[Candidate]:
     """The runners-up, and the best of each other kernel."""
     distinct = list({x.idea: x for x in reversed(candidates)}.values())
@@ -75,6 +102,9 @@ def _estimate_facts(estimate: Estimate, counted_apart: float) -> Facts:
 
 
 def _step_lines(step: Facts) -> Lines:
+    if step["kernel"] == "fused":
+        yield from fused_lines(step)
+        return
     yield "route", f"our {step['kernel']} kernel, on {step['machine']}"
     yield "view", view_text(step)
     yield from step["choices"].items()

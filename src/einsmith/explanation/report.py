@@ -6,7 +6,7 @@ from typing import Any
 
 from einsmith.ir.dtypes import name_of
 from einsmith.planning.view import C, View
-from einsmith.runtime.plans import Plan, S
+from einsmith.runtime.plans import FusedStep, Plan, S
 from einsmith.units import format_bytes, format_seconds
 
 Facts = dict[str, Any]
@@ -38,7 +38,10 @@ def report(
     lines = [problem.strip() + ("\n" if "[" in problem else "  ") + f"{sizes}  {dtype}", *notes]
     for at, step in enumerate(plan.steps):
         facts: Facts = {"statement": str(step.statement), "route": step.route_name}
-        if step.schedule is None:
+        if isinstance(step, FusedStep):
+            facts |= kernel_facts(at)
+            rows = list(kernel_lines(facts))
+        elif step.schedule is None:
             facts["reason"] = step.route.value
             rows = [("route", step.route.value)]
         else:
@@ -47,7 +50,7 @@ def report(
         steps.append(facts)
         lines += [
             "",
-            f"Step {at + 1}: {step.statement}",
+            f"Step {at + 1}: " + _wrapped(step.statement),
             *(f"  {x:<10} {text}" for x, text in rows),
         ]
     explanation = Explanation("\n".join(lines))
@@ -60,6 +63,15 @@ def report(
         "steps": steps,
     }
     return explanation
+
+
+def _wrapped(statement: object) -> str:
+    """A fused statement has several lines, and a long sum gets a line for each term."""
+    lines = [
+        x.replace(") + ", ")\n  + ").replace(") - ", ")\n  - ") if len(x) > 200 else x
+        for x in str(statement).splitlines()
+    ]
+    return "\n".join(lines).replace("\n", "\n        ")
 
 
 def _view_facts(view: View) -> Facts:

@@ -1,7 +1,7 @@
 """Frozen values that say what to compute, and the plain evaluator that defines their meaning."""
 
 from einsmith.ir.expressions import Access, Affine, Apply, Constant, Expression, Total
-from einsmith.ir.statements import Program, Sizes, Statement, Term
+from einsmith.ir.statements import Fused, Program, Sizes, Statement, Term
 
 __all__ = [
     "Access",
@@ -9,6 +9,7 @@ __all__ = [
     "Apply",
     "Constant",
     "Expression",
+    "Fused",
     "Program",
     "Sizes",
     "Statement",

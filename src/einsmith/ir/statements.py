@@ -54,8 +54,12 @@ class Statement:
     def reads(self) -> tuple[Access, ...]:
         return self.factors + self.extras
 
+    @property
+    def outputs(self) -> tuple[Access, ...]:
+        return (self.output,)
+
     def __str__(self) -> str:
-        total = " + ".join(map(self._term_text, self.terms)) or "0"
+        total = " + ".join(map(self._term_text, self.terms)).replace("+ -", "- ") or "0"
         if len(self.terms) > 1 and self.epilogue != TOTAL:
             total = f"({total})"
         value = text_of(self.epilogue, total)
@@ -67,7 +71,46 @@ class Statement:
         text = " * ".join(map(str, term.factors))
         if not set(term.indices) <= set(self.kept):
             text = f"sum({text})"
-        return text if term.scale == 1 else f"{term.scale} * {text}"
+        return (
+            text
+            if term.scale == 1
+            else f"-{text}"
+            if term.scale == -1
+            else f"{term.scale} * {text}"
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Fused:
+    """Statements over one space of indices. The `sums` never reach memory; the `results` read them.
+
+    A sum has terms and no epilogue, and a result has an epilogue and no terms.
+    """
+
+    space: tuple[str, ...]
+    sums: tuple[Statement, ...]
+    results: tuple[Statement, ...]
+
+    @property
+    def factors(self) -> tuple[Access, ...]:
+        return tuple([factor for each in self.sums for factor in each.factors])
+
+    @property
+    def extras(self) -> tuple[Access, ...]:
+        """The distinct reads of the results, but for the sums."""
+        sums = {each.output for each in self.sums}
+        return tuple({x: 0 for each in self.results for x in each.extras if x not in sums})
+
+    @property
+    def reads(self) -> tuple[Access, ...]:
+        return self.factors + self.extras
+
+    @property
+    def outputs(self) -> tuple[Access, ...]:
+        return tuple([each.output for each in self.results])
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.sums + self.results))
 
 
 @dataclass(frozen=True, slots=True)

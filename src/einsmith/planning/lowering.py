@@ -2,19 +2,35 @@
 
 Such a statement has one term of one or two factors, writes each element of its output at most once
 and inside the array, and has an epilogue whose few reads need no bounds. Only factors are bounded,
-and only on the axes that they really leave.
+and only on the axes that they really leave. A group of statements may become one `Fused` instead.
 """
 
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
 from einsmith.frontends.equation import Shape
-from einsmith.ir import Access, Affine, Apply, Constant, Expression, Program, Sizes, Statement, Term
-from einsmith.ir.dtypes import summed_in
+from einsmith.ir import (
+    Access,
+    Affine,
+    Apply,
+    Constant,
+    Expression,
+    Fused,
+    Program,
+    Sizes,
+    Statement,
+    Term,
+)
+from einsmith.ir.dtypes import DType, summed_in
 from einsmith.ir.expressions import accesses_in
 from einsmith.ir.statements import TOTAL
 from einsmith.planning import scatters
+from einsmith.planning.fused_view import has_kernel_form
+from einsmith.planning.fusion import Fuser, TooLarge, unfused
+from einsmith.planning.groups import find_groups
 from einsmith.planning.order import AUTOMATIC
 from einsmith.planning.pairwise import is_one_step, split_into_pairs
 from einsmith.planning.rewriting import Indices, map_accesses, map_reads, substituted, with_total
@@ -24,9 +40,16 @@ _ZERO = Constant(0)
 
 
 class Lowered(NamedTuple):
-    statements: list[Statement]
+    statements: list[Statement | Fused]
     sizes: dict[str, int]
-    temporaries: dict[str, Shape]  # C-contiguous, in the type that their accesses have
+    temporaries: dict[str, tuple[Shape, DType]]  # C-contiguous
+
+
+class Choices(NamedTuple):
+    """What a target may decide."""
+
+    prefers_fused: Callable[[Lowered, Lowered], bool] | None = None  # given it, and the other way
+    unrolls_scatters: bool = False
 
 
 def lower(
@@ -35,21 +58,35 @@ def lower(
     shapes: Mapping[str, Shape],
     strides: Mapping[str, Strides],
     given: set[str],
-    unrolls_scatters: bool = False,
+    choices: Choices,
 ) -> Lowered:
     """`shapes` and `strides` have all of the program's tensors. Those `given` hold values."""
-    lowering = _Lowering(sizes, shapes, strides, unrolls_scatters)
-    statements = list(program.statements)
-    while statements:
-        statement = statements.pop(0)
-        output, following = statement.output, statements[0] if statements else None
-        if statement.accumulates and output.tensor not in given:
-            lowering.add(statement, lowering.filling(output, _ZERO))
-        elif following and _starts(statement, following):
-            lowering.add(statements.pop(0), statement)
+    lowering, given = _Lowering(sizes, shapes, strides, choices), set(given)
+    statements: dict[int, Statement | Fused] = dict(enumerate(program.statements))
+    finishes: dict[int, list[Statement]] = {}
+    for group in find_groups(program.statements, {*given, *program.outputs}):
+        members = [program.statements[at] for at in group.members]
+        with suppress(TooLarge):
+            if not any(lowering.is_empty(x) for y in members for x in (y.output, *y.reads)):
+                last, fuser = max(group.members), Fuser(group, lowering.sizes, lowering.temporary)
+                fused, finishes[last] = fuser.fuse(program.statements)
+                for at in group.members:
+                    statements[at] = fused
+                for at in group.members.keys() - {last}:
+                    del statements[at]
+    waiting = deque(x for at, y in statements.items() for x in (y, *finishes.get(at, ())))
+    while waiting:
+        statement = waiting.popleft()
+        if isinstance(statement, Fused):
+            lowering.add_group(statement)
+        elif statement.accumulates and statement.output.tensor not in given:
+            lowering.add(statement, lowering.filling(statement.output, _ZERO))
+        elif waiting and isinstance(then := waiting[0], Statement) and _starts(statement, then):
+            lowering.add(then, statement)
+            waiting.popleft()
         else:
             lowering.add(statement)
-        given = given | {output.tensor}
+        given.update(output.tensor for output in statement.outputs)
     return Lowered(lowering.statements, lowering.sizes, lowering.temporaries)
 
 
@@ -66,12 +103,12 @@ class _Lowering:
         sizes: Sizes,
         shapes: Mapping[str, Shape],
         strides: Mapping[str, Strides],
-        unrolls_scatters: bool,
+        choices: Choices,
     ) -> None:
-        self._unrolls_scatters = unrolls_scatters
-        self.statements: list[Statement] = []
+        self._prefers_fused, self._unrolls_scatters = choices
+        self.statements: list[Statement | Fused] = []
         self.sizes = Indices(sizes)
-        self.temporaries: dict[str, Shape] = {}
+        self.temporaries: dict[str, tuple[Shape, DType]] = {}
         self._shapes, self._strides = dict(shapes), dict(strides)
 
     def filling(self, like: Access, value: Expression) -> Statement:
@@ -99,6 +136,32 @@ class _Lowering:
             for piece in scatters.unrolled(statement, shape, self.sizes):
                 self._add_gather(self._simplified(piece))
 
+    def add_group(self, fused: Fused) -> None:
+        earlier, self.statements = self.statements, []
+        for statement in unfused(fused, self.temporary):
+            self.add(statement)
+        apart, self.statements = Lowered(self.statements, self.sizes, self.temporaries), []
+        together = apart._replace(statements=self.statements)
+        has_choice = len(apart.statements) > 1 and self._prefers_fused and self._add_fused(fused)
+        is_fused = has_choice and self._prefers_fused and self._prefers_fused(together, apart)
+        self.statements = earlier
+        self.statements += (together if is_fused else apart).statements
+
+    def _add_fused(self, fused: Fused) -> bool:
+        space = tuple(index for index in fused.space if self.sizes[index] > 1)
+        results = [
+            replace(self._simplified(x), reduced=tuple(y for y in x.reduced if y in space))
+            for x in fused.results
+        ]
+        sums = list(map(self._simplified, fused.sums))
+        if not (space and has_kernel_form(Fused(space, tuple(sums), tuple(results)))):
+            return False
+        for at, each in enumerate(sums):
+            terms = [Term(self._two_factors(x.factors, each.output), x.scale) for x in each.terms]
+            sums[at] = replace(each, terms=tuple(terms))
+        self.statements.append(Fused(space, tuple(sums), tuple(results)))
+        return True
+
     def _without_reading_itself(self, statement: Statement) -> Statement:
         target = statement.output
         if all(access.tensor != target.tensor for access in statement.reads):
@@ -119,8 +182,8 @@ class _Lowering:
         accesses = (statement.output, *statement.reads)
         single = {x: Affine() for access in accesses for x in access.indices if self.sizes[x] == 1}
         statement = map_accesses(substituted(statement, single), self._tightened)
-        epilogue = map_reads(statement.epilogue, lambda x: _ZERO if self._is_empty(x) else x)
-        if statement.terms and any(map(self._is_empty, statement.terms[0].factors)):
+        epilogue = map_reads(statement.epilogue, lambda x: _ZERO if self.is_empty(x) else x)
+        if statement.terms and any(map(self.is_empty, statement.terms[0].factors)):
             return replace(statement, terms=(), epilogue=with_total(epilogue, _ZERO))
         return replace(statement, epilogue=epilogue)
 
@@ -129,23 +192,23 @@ class _Lowering:
         left = [x for x in access.bounded if not access.subscripts[x].fits(shape[x], self.sizes)]
         return replace(access, bounded=frozenset(left))
 
-    def _is_empty(self, access: Access) -> bool:
+    def is_empty(self, access: Access) -> bool:
         return 0 in self._shapes[access.tensor] or any(self.sizes[x] == 0 for x in access.indices)
 
     def _declare(self, subscripts: tuple[Affine, ...], shape: Shape, like: Access) -> Access:
         access = Access(f"u'{len(self._shapes)}", subscripts, summed_in(like.dtype))
-        self.temporaries[access.tensor] = self._shapes[access.tensor] = shape
+        self.temporaries[access.tensor], self._shapes[access.tensor] = (shape, access.dtype), shape
         nesting = list(range(len(shape)))[::-1]
         self._strides[access.tensor] = dense_strides(shape, access.dtype.itemsize, nesting)
         return access
 
-    def _temporary(self, indices: list[str], like: Access) -> Access:
+    def temporary(self, indices: Sequence[str], like: Access) -> Access:
         shape = tuple(self.sizes[index] for index in indices)
         return self._declare(tuple(map(Affine.of, indices)), shape, like)
 
     def _stored(self, value: Expression, output: Access) -> Access:
         used = {index for access in accesses_in(value) for index in access.indices}
-        temporary = self._temporary([x for x in output.indices if x in used], output)
+        temporary = self.temporary([x for x in output.indices if x in used], output)
         self._add_gather(Statement(temporary, (), value))
         return temporary
 
@@ -153,7 +216,7 @@ class _Lowering:
         output = replace(statement.output, bounded=frozenset())
         if statement.terms and _reads(statement.epilogue) > MAX_EXTRAS:
             used = statement.terms[0].indices
-            total = self._temporary([index for index in output.indices if index in used], output)
+            total = self.temporary([index for index in output.indices if index in used], output)
             self._add_gather(Statement(total, statement.terms))
             statement = replace(statement, terms=(), epilogue=with_total(statement.epilogue, total))
         statement = replace(statement, epilogue=self._with_few_reads(statement.epilogue, output))
@@ -180,7 +243,7 @@ class _Lowering:
         if is_one_step(Statement(output, (Term(factors),))):
             return factors
         used = Term(factors).indices
-        whole = self._temporary([index for index in output.indices if index in used], output)
+        whole = self.temporary([index for index in output.indices if index in used], output)
         product = Statement(whole, (Term(factors),))
         *early, last = split_into_pairs(
             product, self.sizes, self._strides, AUTOMATIC, whole.dtype, "'"
@@ -194,7 +257,7 @@ class _Lowering:
             )
 
         for pair in early:
-            names[pair.output.tensor] = self._temporary(list(pair.output.indices), output).tensor
+            names[pair.output.tensor] = self.temporary(list(pair.output.indices), output).tensor
             self.statements.append(renamed(pair))
         return renamed(last).terms[0].factors
 

@@ -116,10 +116,10 @@ def make_view(statement: Statement, sizes: Sizes, layouts: Mapping[str, Laid]) -
             group.append(Axis((index,), sizes[index], (a, b, c), *more))
     numbered = {x: Access(str(at), (), x.dtype, x.conjugate) for at, x in enumerate(extras)}
     return View(
-        _merge(batch),
-        _merge(m),
-        _merge(n),
-        _merge(k),
+        merge_axes(batch),
+        merge_axes(m),
+        merge_axes(n),
+        merge_axes(k),
         (first.dtype, last.dtype, output.dtype),
         (first.conjugate, len(factors) == 2 and last.conjugate),
         len(factors) == 2,
@@ -129,7 +129,7 @@ def make_view(statement: Statement, sizes: Sizes, layouts: Mapping[str, Laid]) -
     )
 
 
-def _merge(axes: list[Axis]) -> tuple[Axis, ...]:
+def merge_axes(axes: list[Axis]) -> tuple[Axis, ...]:
     """Joins axes that continue one another in every tensor. The fastest comes first."""
     axes.sort(key=lambda axis: abs(axis.strides[C] or axis.strides[A] or axis.strides[B]))
     merged = axes[:1]

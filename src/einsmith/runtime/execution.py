@@ -98,7 +98,7 @@ def _without_split_sums(steps: Sequence[Step[Schedule]]) -> list[Step[Schedule]]
 
 
 def load_kernels(plan: Plan[Schedule]) -> bool:
-    keys = {native.key_for(step.schedule) for step in plan.steps if step.schedule}
+    keys = {step.schedule.key for step in plan.steps if step.schedule}
     try:
         if keys:
             native.load_kernels(keys)

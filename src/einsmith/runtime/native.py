@@ -14,8 +14,9 @@ import numpy as np
 from einsmith.ir.dtypes import Array
 from einsmith.planning.view import MAX_EXTRAS
 from einsmith.runtime.scales import UNSCALED, Scales
+from einsmith.targets.cpu.fused_schedule import FusedSchedule
 from einsmith.targets.cpu.machine import LINE_BYTES, this_machine
-from einsmith.targets.cpu.schedule import Schedule
+from einsmith.targets.cpu.schedule import Schedule, encode
 from einsmith.targets.cpu.source import KernelKey, kernel_source, read_with_includes, sum_type_for
 from einsmith.toolchain.errors import BuildError
 
@@ -27,13 +28,6 @@ _DATA_OFFSET = object.__basicsize__  # NumPy's ABI puts the data pointer right a
 
 _libraries: dict[KernelKey | str, Any] = {}
 _failures: dict[KernelKey | str, str] = {}
-
-
-def key_for(schedule: Schedule) -> KernelKey:
-    view = schedule.view
-    return KernelKey(
-        schedule.family, schedule.dtypes, schedule.machine.isa, view.epilogue, view.extra_dtypes
-    )
 
 
 def load_kernels(keys: Iterable[KernelKey]) -> None:
@@ -108,9 +102,10 @@ class _Needs(ctypes.Structure):
 class Launch:
     """One schedule, with its address tables built. Its kernel must have been loaded."""
 
-    def __init__(self, schedule: Schedule) -> None:
-        library = _libraries[key_for(schedule)]
-        self._plan = schedule.encode()
+    def __init__(self, schedule: Schedule | FusedSchedule) -> None:
+        key = schedule.key
+        library = _libraries[key]
+        self._plan = encode(schedule.fields())
         plan_address = self._plan.buffer_info()[0]
         self.table_bytes: int = library.table_bytes(plan_address)
         self._tables, offset = aligned_memory(self.table_bytes)
@@ -120,8 +115,8 @@ class Launch:
         self._launch = array("Q", [_address_of(library.work), tables_address, schedule.threads])
         self._address = self._launch.buffer_info()[0]
         self._run, self._run_at = _libraries[_POOL].run, _libraries[_POOL].run_at
-        self._swapped = schedule.swapped
-        self._unscaled = UNSCALED.as_array(sum_type_for(schedule.dtypes[2]))
+        self._swapped = isinstance(schedule, Schedule) and schedule.swapped
+        self._unscaled = UNSCALED.as_array(sum_type_for(key.dtypes[2]))
 
     def run(self, a: Array, b: Array, c: Array, scales: Scales) -> None:
         """The arrays must have the shapes, strides and types that the schedule was made for."""
@@ -140,6 +135,11 @@ class Launch:
         data = _ARRAYS[len(extras)].pack(a, b, c, address_of_data(values), *extras)
         if self._run_at(self._address, data) == _OUT_OF_MEMORY:
             raise MemoryError(_NO_SCRATCH)
+
+    def run_fused(self, addresses: list[int]) -> None:
+        """Takes those of the factors, the reads and the results; 0 where a tensor is absent."""
+        table = array("Q", addresses)
+        self.run_at([table.buffer_info()[0], 0, 0], UNSCALED)
 
 
 def aligned_memory(size: int) -> tuple[Array, int]:

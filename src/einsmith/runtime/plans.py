@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
 from math import prod
-from typing import Generic, NamedTuple, Protocol, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, Self, TypeVar
 
 from einsmith.frontends.equation import RESULT, Equation, bind, operand_name
 from einsmith.frontends.problem import Problem
-from einsmith.ir import Access, Affine, Sizes, Statement, Term
+from einsmith.ir import Access, Affine, Fused, Sizes, Statement, Term
 from einsmith.ir.dtypes import DType, summed_in
 from einsmith.planning.order import AUTOMATIC, Strategy
 from einsmith.planning.pairwise import split_into_pairs
@@ -19,6 +19,9 @@ from einsmith.targets.cpu.choose import choose
 from einsmith.targets.cpu.machine import this_machine
 from einsmith.targets.cpu.schedule import Schedule
 from einsmith.targets.cpu.source import can_read, can_write
+
+if TYPE_CHECKING:
+    from einsmith.planning.fused_view import FusedView
 
 # Up to this many multiplications NumPy's loop is done before a kernel has started.
 TINY = 256
@@ -56,7 +59,17 @@ S = TypeVar("S", bound=AnySchedule)
 S_co = TypeVar("S_co", bound=AnySchedule, covariant=True)
 
 
+class AnyFusedSchedule(Protocol):
+    @property
+    def view(self) -> "FusedView": ...
+
+    @property
+    def depth_parts(self) -> int: ...
+
+
 class Target(Protocol[S_co]):
+    def fuse(self, view: "FusedView") -> AnyFusedSchedule: ...
+
     def schedule(
         self, statement: Statement, view: View, layouts: Mapping[str, Layout], adds_parts: bool
     ) -> S_co | None:
@@ -65,6 +78,11 @@ class Target(Protocol[S_co]):
 
 class OnCpu(NamedTuple):
     threads: int
+
+    def fuse(self, view: "FusedView") -> AnyFusedSchedule:
+        from einsmith.targets.cpu import fused
+
+        return fused.candidates(view, this_machine(), self.threads)[0].schedule()
 
     def schedule(
         self, statement: Statement, view: View, layouts: Mapping[str, Layout], adds_parts: bool
@@ -84,9 +102,18 @@ class Step(NamedTuple, Generic[S]):
         return self.schedule.family if self.schedule else "numpy"
 
 
+class FusedStep(NamedTuple):
+    statement: Fused
+    schedule: Any  # the target's own kind
+
+    @property
+    def route_name(self) -> str:
+        return "fused"
+
+
 @dataclass(frozen=True, slots=True)
 class Plan(Generic[S]):
-    steps: tuple[Step[S], ...]
+    steps: tuple[Step[S] | FusedStep, ...]
     layouts: dict[str, Layout]  # of operands, intermediates and results
     sizes: Sizes
     own_sizes: Sizes  # without the indices that planning added
@@ -98,18 +125,23 @@ class Plan(Generic[S]):
         return "+".join({step.route_name: 0 for step in self.steps})
 
     def splits_at(self, at: int) -> bool:
-        schedule = self.steps[at].schedule
-        return schedule is not None and schedule.depth_parts > 1
+        step = self.steps[at]
+        return (
+            isinstance(step, Step) and step.schedule is not None and step.schedule.depth_parts > 1
+        )
 
     def as_planned(self, at: int) -> tuple[Statement, View]:
         """A step as its target saw it: a split sum has the result of the step that totals it."""
-        total = self.steps[at + self.splits_at(at)].statement
-        statement = replace(total, terms=self.steps[at].statement.terms)
+        own, total = (self.steps[x].statement for x in (at, at + self.splits_at(at)))
+        assert isinstance(own, Statement)
+        assert isinstance(total, Statement)
+        statement = replace(total, terms=own.terms)
         return statement, make_view(statement, self.sizes, self.layouts)
 
 
 @dataclass(frozen=True, slots=True)
 class EinsumPlan(Plan[S]):
+    steps: tuple[Step[S], ...]
     equation: Equation
 
 
@@ -119,11 +151,14 @@ class Scheduler(Generic[S]):
     def __init__(
         self, layouts: Mapping[str, Layout], sizes: Sizes, target: Target[S], tiny: int = 0
     ) -> None:
-        self.steps: list[Step[S]] = []
+        self.steps: list[Step[S] | FusedStep] = []
         self.layouts, self.sizes = dict(layouts), dict(sizes)
         self._target, self._tiny = target, tiny
 
-    def add(self, statement: Statement, adds_parts: bool = False) -> None:
+    def add(self, statement: Statement | Fused, adds_parts: bool = False) -> None:
+        if isinstance(statement, Fused):
+            self._add_fused(statement)
+            return
         self._lay_out(statement.output)
         if _multiplications(statement, self.sizes) <= self._tiny:
             self.steps.append(Step(statement, Route.TINY))
@@ -140,6 +175,29 @@ class Scheduler(Generic[S]):
         split = schedule.into_partial_results(parts.dtype)
         self.steps.append(Step(Statement(parts, statement.terms), Route.KERNEL, split))
         self.add(replace(statement, terms=(Term((parts,)),)), adds_parts=True)
+
+    def _add_fused(self, fused: Fused) -> None:
+        """A reduced result comes in parts, which a further step adds up."""
+        from einsmith.planning.fused_view import make_fused_view
+
+        schedule = self._target.fuse(make_fused_view(fused, self.sizes, self.layouts))
+        part, results = f"part'{len(self.steps)}", []
+        totals: list[Statement] = []
+        self.sizes[part] = schedule.depth_parts
+        for result in fused.results:
+            if result.reduced:
+                kept = [part, *(index for index in fused.space if index not in result.reduced)]
+                name = f"parts'{len(self.steps) + len(totals)}"
+                parts = Access(name, tuple(map(Affine.of, kept)), schedule.view.sum_type)
+                self._lay_out(parts)
+                totals.append(
+                    Statement(result.output, (Term((parts,)),), accumulates=result.accumulates)
+                )
+                result = replace(result, output=parts, accumulates=False)
+            results.append(result)
+        self.steps.append(FusedStep(replace(fused, results=tuple(results)), schedule))
+        for total in totals:
+            self.add(total)
 
     def _lay_out(self, access: Access) -> None:
         if access.tensor not in self.layouts:
@@ -183,7 +241,7 @@ def make_plan(
     else:
         for pair in program.statements:
             scheduler.add(pair)
-    steps = tuple(scheduler.steps)
+    steps = tuple([step for step in scheduler.steps if isinstance(step, Step)])
     return EinsumPlan(steps, scheduler.layouts, scheduler.sizes, sizes, inputs, (RESULT,), equation)
 
 

@@ -1,9 +1,9 @@
 """Prints an epilogue as a C or CUDA expression. No name of the user's reaches it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from math import isinf
 
-from einsmith.ir import Access, Constant, Expression, Total
+from einsmith.ir import Access, Apply, Constant, Expression, Total
 
 _NAMES = {
     "+": "add",
@@ -46,3 +46,13 @@ def expression_text(
         return f"{name}({', '.join(map(text, arguments))})"
 
     return text(expression)
+
+
+def operations_in(expressions: Iterable[Expression]) -> list[str]:
+    """A compiler does a repeated part once, so it is listed once."""
+    waiting, found = list(expressions), {}
+    while waiting:
+        if isinstance(node := waiting.pop(), Apply) and node not in found:
+            found[node] = node.function
+            waiting += node.arguments
+    return list(found.values())

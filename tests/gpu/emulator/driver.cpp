@@ -96,6 +96,8 @@ Status launch(Function *function, int blocks, int, int, int threads, int, int, i
     return SUCCESS;
 }
 
+Status clear(void *memory, int value, size_t bytes, long) { return memset(memory, value, bytes), SUCCESS; }
+
 Status move_map(TiledMap *map, const char *start) {
     return (uintptr_t)start % 16 ? INVALID_VALUE : answer(&map->start, start);
 }
@@ -134,6 +136,7 @@ extern "C" int cuGetProcAddress_v2(const char *name, void **address, int, uint64
         {"cuModuleGetFunction", (void *)get_function},
         {"cuFuncSetAttribute", (void *)set_attribute},
         {"cuLaunchKernel", (void *)launch},
+        {"cuMemsetD8Async", (void *)clear},
         {"cuTensorMapEncodeTiled", (void *)encode_map},
         {"cuTensorMapReplaceAddress", (void *)move_map},
     };

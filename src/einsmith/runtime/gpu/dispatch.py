@@ -20,7 +20,7 @@ from einsmith.runtime.promotion import Types, check_casting, resolve_types
 from einsmith.runtime.scales import UNSCALED, Scales
 from einsmith.targets.gpu.devices import VECTOR_BYTES
 from einsmith.targets.gpu.product import Scaling
-from einsmith.targets.gpu.source import has_type
+from einsmith.targets.gpu.types import has_type
 
 # Takes the operands, their addresses followed by that of any `out`, and the options.
 Call = Callable[[Sequence[Any], list[int], Options], Any]

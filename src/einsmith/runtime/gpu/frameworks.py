@@ -12,7 +12,7 @@ from einsmith.ir.dtypes import BFLOAT16, DType, as_dtype, name_of
 from einsmith.runtime import arrays
 from einsmith.runtime.layout import Layout
 from einsmith.targets.gpu.devices import VECTOR_BYTES
-from einsmith.targets.gpu.source import has_type
+from einsmith.targets.gpu.types import has_type
 
 # Shape, strides, dtype, GPU, conjugated, negated, wants a gradient: in the library's own terms.
 Traits = tuple[Any, ...]

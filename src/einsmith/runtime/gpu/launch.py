@@ -12,6 +12,7 @@ import numpy as np
 from einsmith.runtime.gpu.driver import Card, api, check
 from einsmith.runtime.native import aligned_memory
 from einsmith.runtime.scales import UNSCALED, Scales
+from einsmith.targets.gpu.fused_schedule import FusedSchedule
 from einsmith.targets.gpu.schedule import Schedule, TensorMap, flatten
 from einsmith.targets.gpu.source import kernel_source
 
@@ -108,3 +109,25 @@ class Launch:
         encoded = check(answer, "describe a tensor to the copy engine")
         self._buffer[at : at + 128] = ctypes.string_at(encoded.getPtr(), 128)
         return address, cuda.CUtensorMap(self._start + at)
+
+
+class FusedLaunch:
+    def __init__(self, schedule: FusedSchedule, card: Card, fixes_shape: bool) -> None:
+        function = card.function(kernel_source(schedule, fixes_shape), schedule.family)
+        self._grid = (
+            function,
+            schedule.blocks,
+            1,
+            1,
+            schedule.threads,
+            1,
+            1,
+            schedule.shared_bytes,
+        )
+        self._shape = array("q" if schedule.is_wide else "i", flatten(schedule.shape))
+
+    def run(self, addresses: list[int], stream: int) -> None:
+        call = array("Q", addresses)
+        parameters = array("Q", [call.buffer_info()[0], self._shape.buffer_info()[0]])
+        answer = api().cuLaunchKernel(*self._grid, stream, parameters.buffer_info()[0], 0)
+        check(answer, "launch a kernel")

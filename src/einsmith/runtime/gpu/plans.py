@@ -1,18 +1,25 @@
 """Plans for a GPU. Nothing here needs one."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from math import gcd
+from math import gcd, inf
 
 from einsmith.frontends.equation import RESULT
-from einsmith.ir import Statement
-from einsmith.planning.view import View, origin_of
+from einsmith.ir import Fused, Statement
+from einsmith.planning.fused_view import FusedView, make_fused_view
+from einsmith.planning.view import View, make_view, origin_of
 from einsmith.runtime.layout import Layout
 from einsmith.runtime.plans import Policy
+from einsmith.runtime.programs.plans import Prepared
+from einsmith.targets.gpu import fused
 from einsmith.targets.gpu.choose import rank
+from einsmith.targets.gpu.cost import LEAST_SECONDS
 from einsmith.targets.gpu.devices import VECTOR_BYTES, Device
+from einsmith.targets.gpu.fused_schedule import FusedSchedule
 from einsmith.targets.gpu.product import Scaling, make_product
 from einsmith.targets.gpu.schedule import Candidate, Pruned, Schedule
+
+_HOST_SECONDS = 4e-6  # for each launch
 
 
 @dataclass(frozen=True)
@@ -21,6 +28,23 @@ class OnGpu:
     policy: Policy
     scaling: Scaling = Scaling.NONE  # of the last step
     alignments: Mapping[str, int] = field(default_factory=dict)  # a vector's, where none is given
+
+    def fuse(self, view: FusedView) -> FusedSchedule:
+        return FusedSchedule(fused.candidates(view, self.device)[0])
+
+    def seconds(self, prepared: Prepared) -> float:
+        total = 0.0
+        for statement in prepared.statements:
+            options: Sequence[Candidate | fused.Candidate]
+            if isinstance(statement, Fused):
+                view = make_fused_view(statement, prepared.sizes, prepared.layouts)
+                options = fused.candidates(view, self.device)
+                total += LEAST_SECONDS * sum(result.is_reduced for result in view.results)
+            else:
+                plain = make_view(statement, prepared.sizes, prepared.layouts)
+                options, _ = self.rank(statement, plain, prepared.layouts, False)
+            total += options[0].estimate.seconds + _HOST_SECONDS if options else inf
+        return total
 
     def schedule(
         self, statement: Statement, view: View, layouts: Mapping[str, Layout], adds_parts: bool

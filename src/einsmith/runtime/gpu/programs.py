@@ -1,24 +1,53 @@
 """A workload's arrays and launches on a GPU."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from math import gcd
 from typing import Any
 
 import numpy as np
 
+from einsmith.frontends.workload import Workload
 from einsmith.runtime.gpu.dispatch import contract
-from einsmith.runtime.gpu.driver import api, card
+from einsmith.runtime.gpu.driver import Card, api, card, check
 from einsmith.runtime.gpu.frameworks import check_arrays, describe, traits_of
-from einsmith.runtime.gpu.launch import LAUNCH_BYTES, Launch
+from einsmith.runtime.gpu.launch import LAUNCH_BYTES, FusedLaunch, Launch
 from einsmith.runtime.gpu.plans import OnGpu
 from einsmith.runtime.layout import Layout
 from einsmith.runtime.options import Options
-from einsmith.runtime.plans import Policy
-from einsmith.runtime.programs.plans import Prepared, plan_program
-from einsmith.runtime.programs.steps import in_sequence, launching
+from einsmith.runtime.plans import FusedStep, Policy, Scheduler, Step
+from einsmith.runtime.programs.calls import Runner
+from einsmith.runtime.programs.plans import prepare
+from einsmith.runtime.programs.steps import (
+    Action,
+    in_sequence,
+    launching,
+    launching_fused,
+    minding_absence,
+)
 from einsmith.runtime.scales import Scales
 from einsmith.targets.gpu.devices import VECTOR_BYTES
+from einsmith.targets.gpu.schedule import Schedule
+
+
+def _launching(
+    step: Step[Schedule] | FusedStep,
+    layouts: dict[str, Layout],
+    gpu: Card,
+    policy: Policy,
+    stream: Callable[[], int],
+) -> Action:
+    if isinstance(step, FusedStep):
+        fused = FusedLaunch(step.schedule, gpu, policy.fixes_shape)
+        return launching_fused(step.statement, layouts, lambda at: fused.run(at, stream()))
+    assert step.schedule
+    kernel = Launch(step.schedule, gpu, policy.fixes_shape)
+
+    def launch(addresses: list[int], scales: Scales) -> None:
+        a, b, c, *extras = addresses
+        kernel.run(a, b, c, scales, stream(), extras)
+
+    return launching(step.statement, layouts, launch)
 
 
 class GpuOperands:
@@ -36,31 +65,41 @@ class GpuOperands:
         allocate, address = self._framework.allocator(layout, self._device), self._framework.address
         return lambda: ((array := allocate()), address(array))
 
+    def placing(self, names: Sequence[str]) -> Hashable:
+        return self._framework, self._device, *self._alignments(names).items()
+
+    def _alignments(self, names: Sequence[str]) -> dict[str, int]:
+        placed = zip(names, self.addresses, strict=True)
+        return {name: gcd(at, VECTOR_BYTES) for name, at in placed if at % VECTOR_BYTES}
+
     def build(
-        self, prepared: Prepared, policy: Policy
-    ) -> tuple[Callable[[dict[str, int], dict[str, Any]], None], int]:
-        gpu, stream = card(self._device), partial(self._framework.stream, self._device)
-        inputs = zip(prepared.workload.inputs, self.addresses, strict=True)
-        alignments = {name: gcd(address, VECTOR_BYTES) for name, address in inputs}
-        plan = plan_program(prepared, OnGpu(gpu.device, policy, alignments=alignments))
+        self, workload: Workload, layouts: dict[str, Layout], policy: Policy, names: Sequence[str]
+    ) -> tuple[Runner, int]:
+        gpu, framework, device = card(self._device), self._framework, self._device
+        target = OnGpu(gpu.device, policy, alignments=self._alignments(names))
+        prepared, stream = (
+            prepare(workload, layouts, target.seconds),
+            partial(framework.stream, device),
+        )
 
-        def launch(kernel: Launch, addresses: list[int], scales: Scales) -> None:
-            a, b, c, *extras = addresses
-            kernel.run(a, b, c, scales, stream(), extras)
+        def memory(size: int) -> Callable[[], tuple[Any, int]]:
+            allocate = framework.allocator(Layout((size,), (1,), np.dtype(np.uint8)), device)
+            return lambda: ((array := allocate()), framework.address(array))
 
-        actions = [
-            launching(
-                statement, plan.layouts, partial(launch, Launch(schedule, gpu, policy.fixes_shape))
-            )
-            for statement, _, schedule in plan.steps
-            if schedule
-        ]
-        sequence = in_sequence(
-            actions,
-            plan.layouts,
-            plan.inputs + plan.outputs,
-            lambda size: self.allocator(Layout((size,), (1,), np.dtype(np.uint8))),
-        ).run
+        def zeros(size: int) -> tuple[Any, int]:
+            array, address = memory(size)()
+            check(api().cuMemsetD8Async(address, 0, size, stream()), "clear memory")
+            return array, address
+
+        actions = []
+        for statement in prepared.statements:
+            scheduler = Scheduler(prepared.layouts, prepared.sizes, target)
+            scheduler.add(statement)
+            steps = [_launching(x, scheduler.layouts, gpu, policy, stream) for x in scheduler.steps]
+            action = in_sequence(steps, scheduler.layouts, prepared.layouts, memory)
+            actions.append(minding_absence(statement, action, layouts, workload.inputs, zeros))
+        ends = workload.inputs + workload.program.outputs
+        sequence = in_sequence(actions, prepared.layouts, ends, memory).run
         context, current_context = int(gpu.context), api().cuCtxGetCurrent
 
         def run(addresses: dict[str, int], named: dict[str, Any]) -> None:

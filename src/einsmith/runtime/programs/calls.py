@@ -16,18 +16,23 @@ from einsmith.runtime.plans import Policy
 from einsmith.runtime.programs.on_cpu import OnCpuKernels
 from einsmith.runtime.programs.on_numpy import run_on_numpy
 from einsmith.runtime.programs.plans import Prepared, prepare, usual_layouts
+from einsmith.runtime.programs.routes import prepare_for_cpu
 from einsmith.runtime.threads import get_num_threads
 from einsmith.toolchain.errors import BuildError
 
 _PLAIN_TYPES = frozenset(map(np.dtype, "efdFD"))  # native, so that nothing need be converted
 
 
+Runner = Callable[[dict[str, int], dict[str, Any]], None]  # given addresses and arrays
+
+
 class Request(NamedTuple):
     """A workload, and how it sees the caller's arrays: perhaps with other axes than theirs."""
 
     workload: Workload
-    seen: dict[str, Layout]  # of its inputs, in the order of the arrays, and of any outputs
+    seen: dict[str, Layout]  # of the inputs that are present, in the order of the arrays
     result_shapes: Mapping[str, Shape] = {}  # for the caller, if not as seen
+    identity: Hashable = None  # if calls that leave out other inputs may share its plan
 
 
 class Operands(Protocol):
@@ -42,9 +47,12 @@ class Operands(Protocol):
     def allocator(self, layout: Layout) -> Callable[[], tuple[Any, int]]: ...
 
     def build(
-        self, prepared: Prepared, policy: Policy
-    ) -> tuple[Callable[[dict[str, int], dict[str, Any]], None], int]:
-        """What runs it, given addresses and arrays; and the bytes that this holds."""
+        self, workload: Workload, layouts: dict[str, Layout], policy: Policy, names: Sequence[str]
+    ) -> tuple[Runner, int]:
+        """What runs it, and the bytes that this holds. `names` are the workload's for the arrays."""
+
+    def placing(self, names: Sequence[str]) -> Hashable:
+        """All but the layouts that a plan depends on."""
 
     def copy(self, at: int) -> Any: ...
 
@@ -66,14 +74,19 @@ class HostOperands:
         return lambda: ((array := allocate()), native.address_of_data(array))
 
     def build(
-        self, prepared: Prepared, policy: Policy
-    ) -> tuple[Callable[[dict[str, int], dict[str, Any]], None], int]:
+        self, workload: Workload, layouts: dict[str, Layout], policy: Policy, names: Sequence[str]
+    ) -> tuple[Runner, int]:
+        threads = get_num_threads()
         try:
-            kernels = OnCpuKernels(prepared, get_num_threads())
+            kernels = OnCpuKernels(prepare_for_cpu(workload, layouts, threads), threads)
         except BuildError as error:
             warn_of_numpy(error)
+            prepared = prepare(workload, layouts)
             return lambda addresses, named: run_on_numpy(prepared, _as_seen(named, prepared)), 0
         return lambda addresses, named: kernels.run(addresses), kernels.table_bytes
+
+    def placing(self, names: Sequence[str]) -> Hashable:
+        return None
 
     def copy(self, at: int) -> Any:
         return self.arrays[at].copy()
@@ -84,7 +97,13 @@ class HostOperands:
 
 def _as_seen(named: Mapping[str, Array], prepared: Prepared) -> dict[str, Array]:
     as_strided = np.lib.stride_tricks.as_strided
-    return {name: as_strided(x, *prepared.layouts[name][:2]) for name, x in named.items()}
+    layouts = prepared.layouts
+    absent = {
+        x: np.zeros(layouts[x].shape, layouts[x].dtype)
+        for x in prepared.workload.inputs
+        if x not in named
+    }
+    return absent | {name: as_strided(x, *layouts[name][:2]) for name, x in named.items()}
 
 
 def operands_of(named: Mapping[str, Any]) -> Operands:
@@ -115,9 +134,8 @@ def call(
         _check_changeable(ready.inputs[at], list(named.values())[at], operands.arrays[at])
     if ready.changed and (shared := ready.sharing_memory(operands.addresses)):
         names = list(named)
-        return call(
-            key, {**named, **{names[at]: operands.copy(at) for at in shared}}, request, policy
-        )
+        copies = {names[at]: operands.copy(at) for at in shared}
+        return call(key, {**named, **copies}, request, policy)
     return ready.run(operands, list(named.values()))
 
 
@@ -136,7 +154,8 @@ class _Ready:
     def __init__(self, request: Request, operands: Operands, policy: Policy) -> None:
         workload = request.workload
         layouts = usual_layouts(workload) | request.seen
-        self.inputs, self._outputs = workload.inputs, workload.program.outputs
+        self.inputs, self._outputs = list(request.seen), workload.program.outputs
+        self._absent = {name: 0 for name in workload.inputs if name not in request.seen}
         self.changed = [self.inputs.index(name) for name in workload.changed]
         self._ranges = [
             byte_range(layouts[name]) if layouts[name].bytes else (0, 0) for name in self.inputs
@@ -144,13 +163,20 @@ class _Ready:
         for name in workload.changed:
             if overlaps_itself(layouts[name]):
                 raise ValueError(f"{name} is added to, but its elements share memory")
-        prepared = prepare(workload, layouts)
+        for name, layout in layouts.items():
+            layout.check_size(name)
         self._new = {
             name: operands.allocator(layouts[name].reshaped(request.result_shapes.get(name)))
             for name in self._outputs
             if name not in self.inputs
         }
-        self._run, self.bytes = operands.build(prepared, policy)
+        key = (request.identity, policy, *layouts.values(), operands.placing(self.inputs))
+        shared, self.bytes = plan_cache.entries.get(key), 0
+        if shared is None:
+            shared, self.bytes = operands.build(workload, layouts, policy, self.inputs)
+            if request.identity is not None:
+                plan_cache.remember(key, shared, self.bytes)
+        self._run: Runner = shared
 
     def sharing_memory(self, addresses: Sequence[int]) -> list[int]:
         """The inputs that must be copied, since they lie where the program adds."""
@@ -172,7 +198,7 @@ class _Ready:
         return [other for _, other in meeting]
 
     def run(self, operands: Operands, given: Sequence[Any]) -> list[Any]:
-        addresses = dict(zip(self.inputs, operands.addresses, strict=True))
+        addresses = dict(zip(self.inputs, operands.addresses, strict=True), **self._absent)
         named = dict(zip(self.inputs, operands.arrays, strict=True))
         for name, allocate in self._new.items():
             named[name], addresses[name] = allocate()

@@ -10,8 +10,7 @@ from einsmith.runtime import arrays, dispatch
 from einsmith.runtime.execution import allocator
 from einsmith.runtime.layout import Layout
 from einsmith.runtime.options import Options
-from einsmith.runtime.programs.plans import prepare
-from einsmith.runtime.programs.routes import cycles_of, with_best_scatters
+from einsmith.runtime.programs.routes import cycles_of, prepare_for_cpu
 
 
 def snapshot(given: Any, name: str) -> Any:
@@ -44,8 +43,7 @@ def best_layout(workload: Workload, layouts: dict[str, Layout], name: str, threa
             ]
 
     def cycles(layout: Layout) -> float:
-        prepared = prepare(workload, layouts | {name: layout})
-        return cycles_of(with_best_scatters(prepared, threads), threads)
+        return cycles_of(prepare_for_cpu(workload, layouts | {name: layout}, threads), threads)
 
     return min(dict.fromkeys(options), key=cycles)
 

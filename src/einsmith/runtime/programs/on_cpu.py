@@ -6,7 +6,9 @@ from dataclasses import replace
 from itertools import product
 from typing import Any
 
-from einsmith.ir import Access, Affine, Sizes, Statement, Term
+import numpy as np
+
+from einsmith.ir import Access, Affine, Fused, Sizes, Statement, Term
 from einsmith.planning.rewriting import map_accesses
 from einsmith.planning.view import index_strides
 from einsmith.runtime import native
@@ -14,8 +16,15 @@ from einsmith.runtime.layout import Layout, check_fits
 from einsmith.runtime.plans import OnCpu, Scheduler
 from einsmith.runtime.programs.padding import Padded, pad, reading_slabs
 from einsmith.runtime.programs.plans import Prepared
-from einsmith.runtime.programs.routes import has_windows, route, with_best_scatters
-from einsmith.runtime.programs.steps import Action, Addresses, in_sequence, launching
+from einsmith.runtime.programs.routes import has_windows, route
+from einsmith.runtime.programs.steps import (
+    Action,
+    Addresses,
+    in_sequence,
+    launching,
+    launching_fused,
+    minding_absence,
+)
 
 # On each axis of a slab: where the operand starts, and its length.
 _Box = tuple[tuple[int, int], ...]
@@ -29,40 +38,51 @@ def _allocator(size: int) -> Callable[[], tuple[Any, int]]:
     return allocate
 
 
+def _zeros(size: int) -> tuple[Any, int]:
+    memory = np.zeros(size, np.uint8)
+    return memory, native.address_of_data(memory)
+
+
 class OnCpuKernels:
     """Raises BuildError if a kernel cannot be built."""
 
     def __init__(self, prepared: Prepared, threads: int) -> None:
-        prepared = with_best_scatters(prepared, threads)
         self._threads, self._layouts, self._sizes = threads, prepared.layouts, prepared.sizes
         self.table_bytes = 0
         workload = prepared.workload
-        for statement in prepared.statements:
-            name = statement.output.tensor
+        for name in {x.tensor: 0 for statement in prepared.statements for x in statement.outputs}:
             check_fits(self._layouts[name], "an intermediate result" if "'" in name else name)
-        actions = list(map(self._action, prepared.statements))
+        actions = [
+            minding_absence(x, self._action(x), self._layouts, workload.inputs, _zeros)
+            for x in prepared.statements
+        ]
         given = (*workload.inputs, *workload.program.outputs)
         self.run = in_sequence(actions, self._layouts, given, _allocator).run
 
-    def _action(self, statement: Statement) -> Action:
+    def _action(self, statement: Statement | Fused) -> Action:
         sizes, layouts = self._sizes, self._layouts
-        if has_windows(statement):
+        if isinstance(statement, Statement) and has_windows(statement):
             if windowed := route(statement, sizes, layouts, self._threads)[1]:
                 return self._plain(windowed, sizes, layouts)
             if any(factor.bounded for factor in statement.factors):
                 return self._padded(statement)
         return self._plain(statement, sizes, layouts)
 
-    def _plain(self, statement: Statement, sizes: Sizes, layouts: Mapping[str, Layout]) -> Action:
+    def _plain(
+        self, statement: Statement | Fused, sizes: Sizes, layouts: Mapping[str, Layout]
+    ) -> Action:
         scheduler = Scheduler(layouts, sizes, OnCpu(self._threads))
         scheduler.add(statement)
         schedules = [step.schedule for step in scheduler.steps if step.schedule]
-        native.load_kernels(map(native.key_for, schedules))
+        native.load_kernels(schedule.key for schedule in schedules)
         actions = []
         for step, schedule in zip(scheduler.steps, schedules, strict=True):
             launch = native.Launch(schedule)
             self.table_bytes += launch.table_bytes
-            actions.append(launching(step.statement, scheduler.layouts, launch.run_at))
+            if isinstance(step.statement, Fused):
+                actions.append(launching_fused(step.statement, scheduler.layouts, launch.run_fused))
+            else:
+                actions.append(launching(step.statement, scheduler.layouts, launch.run_at))
         return in_sequence(actions, scheduler.layouts, layouts, _allocator)
 
     def _padded(self, statement: Statement) -> Action:

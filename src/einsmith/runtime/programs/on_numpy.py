@@ -6,17 +6,21 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from einsmith.ir import Access, Sizes, Statement
+from einsmith.ir import Access, Apply, Constant, Sizes, Statement
 from einsmith.ir.dtypes import Array, convert, summed_in
 from einsmith.ir.evaluate import value_of
+from einsmith.ir.statements import TOTAL
 from einsmith.planning.view import index_strides
 from einsmith.runtime.programs.plans import Prepared
 
+_NEGATED = Apply("*", (Constant(-1), TOTAL))
+
 
 def run_on_numpy(prepared: Prepared, given: Mapping[str, Array]) -> None:
-    """`given` has the inputs and the outputs."""
+    """`given` has the inputs and the outputs. No statement may be fused."""
     tensors = dict(given)
     for statement in prepared.statements:
+        assert isinstance(statement, Statement)
         if (name := statement.output.tensor) not in tensors:
             tensors[name] = np.zeros(prepared.layouts[name].shape, prepared.layouts[name].dtype)
         with np.errstate(all="ignore"):
@@ -54,7 +58,13 @@ def _run(statement: Statement, sizes: Sizes, tensors: Mapping[str, Array]) -> No
     total = np.einsum(*operands, [numbers[x] for x in kept if x in numbers], optimize=True)
     total = np.reshape(total, [sizes[x] if x in numbers else 1 for x in kept])
     out = _windows(statement.output, tensors[statement.output.tensor], kept, sizes)
-    values = value_of(statement.epilogue, total, read)
-    out[...] = convert(
-        np.asarray(values + convert(out, dtype) if statement.accumulates else values), out.dtype
-    )
+    if statement.accumulates and out.dtype == dtype and statement.epilogue == _NEGATED:
+        out -= total
+        return
+    values = np.asarray(value_of(statement.epilogue, total, read))
+    if statement.accumulates and out.dtype == dtype:
+        out += values
+    else:
+        out[...] = convert(
+            values + convert(out, dtype) if statement.accumulates else values, out.dtype
+        )

@@ -1,22 +1,24 @@
 """Plans a workload for given layouts. Nothing here compiles or computes."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
 from einsmith.frontends.workload import Workload
-from einsmith.ir import Program, Statement
-from einsmith.planning.lowering import lower
+from einsmith.ir import Fused, Program, Statement
+from einsmith.planning.lowering import Choices, Lowered, lower
 from einsmith.planning.rewriting import map_accesses
 from einsmith.runtime.layout import Layout
 from einsmith.runtime.plans import Plan, S, Scheduler, Target
+
+_WORTH_OF_MEMORY = 1.1  # a fused kernel may be so much slower, since it needs no intermediates
 
 
 class Prepared(NamedTuple):
     """A workload as statements that one kernel can run."""
 
     workload: Workload
-    statements: list[Statement]
+    statements: list[Statement | Fused]
     layouts: dict[str, Layout]  # of every tensor
     sizes: dict[str, int]
 
@@ -31,9 +33,12 @@ def usual_layouts(workload: Workload) -> dict[str, Layout]:
 
 
 def prepare(
-    workload: Workload, given: Mapping[str, Layout], unrolls_scatters: bool = False
+    workload: Workload,
+    given: Mapping[str, Layout],
+    cost: Callable[[Prepared], float] | None = None,
+    unrolls_scatters: bool = False,
 ) -> Prepared:
-    """An operand's type may be narrower than the program's."""
+    """An operand's type may be narrower than the program's. Without `cost`, no kernel is fused."""
     layouts = usual_layouts(workload) | dict(given)
     for access in workload.accesses():
         if access.tensor not in layouts:
@@ -46,17 +51,29 @@ def prepare(
         map_accesses(statement, lambda x: replace(x, dtype=layouts[x.tensor].dtype))
         for statement in workload.program.statements
     ]
-    statements, sizes, temporaries = lower(
-        Program(tuple(typed), workload.program.outputs),
-        workload.sizes,
-        {name: layout.shape for name, layout in layouts.items()},
-        {name: layout.strides for name, layout in layouts.items()},
-        set(workload.inputs),
-        unrolls_scatters,
+
+    def with_layouts(lowered: Lowered) -> Prepared:
+        used = {x.tensor: 0 for y in lowered.statements for x in (*y.reads, *y.outputs)}
+        own = {x: layouts.get(x) or Layout.contiguous(*lowered.temporaries[x]) for x in used}
+        return Prepared(workload, lowered.statements, own, lowered.sizes)
+
+    def prefers_fused(together: Lowered, apart: Lowered) -> bool:
+        return bool(
+            cost and cost(with_layouts(together)) < cost(with_layouts(apart)) * _WORTH_OF_MEMORY
+        )
+
+    prepared = with_layouts(
+        lower(
+            Program(tuple(typed), workload.program.outputs),
+            workload.sizes,
+            {name: layout.shape for name, layout in layouts.items()},
+            {name: layout.strides for name, layout in layouts.items()},
+            set(workload.inputs),
+            Choices(prefers_fused if cost else None, unrolls_scatters),
+        )
     )
-    for output in (x.output for x in statements if x.output.tensor in temporaries):
-        layouts[output.tensor] = Layout.contiguous(temporaries[output.tensor], output.dtype)
-    return Prepared(workload, statements, layouts, sizes)
+    ends = {name: layouts[name] for name in (*workload.inputs, *workload.program.outputs)}
+    return prepared._replace(layouts=ends | prepared.layouts)
 
 
 def plan_program(prepared: Prepared, target: Target[S]) -> Plan[S]:

@@ -2,19 +2,24 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from math import inf, prod
 
-from einsmith.ir import Access, Sizes, Statement, Term
+from einsmith.frontends.workload import Workload
+from einsmith.ir import Access, Fused, Sizes, Statement, Term
 from einsmith.ir.dtypes import summed_in
+from einsmith.planning.fused_view import make_fused_view
 from einsmith.planning.view import index_strides, make_view
 from einsmith.runtime.layout import Layout
 from einsmith.runtime.programs.padding import pad
 from einsmith.runtime.programs.plans import Prepared, prepare
+from einsmith.targets.cpu import fused
 from einsmith.targets.cpu.choose import best_cycles
 from einsmith.targets.cpu.machine import L3, LINE_BYTES, this_machine
 
 _CYCLES_PER_BYTE, _CYCLES_PER_ROW = 0.3, 12  # of copying into a slab
 _CYCLES_PER_BYTE_ADDED_TO = 0.1
+_CYCLES_PER_FRESH_BYTE = 0.15  # for its page to be mapped and cleared
 _CYCLES_PER_LAUNCH = 25_000
 _WASTE_WORTH_AVOIDING = 1.12
 _MOST_PASSES = 64
@@ -51,15 +56,21 @@ def _copying_cycles(layout: Layout) -> float:
 
 
 def cycles_of(prepared: Prepared, threads: int) -> float:
-    _, statements, layouts, sizes = prepared
-    total = 0.0
+    workload, statements, layouts, sizes = prepared
+    written = {output.tensor for statement in statements for output in statement.outputs}
+    fresh = written - {*workload.inputs, *workload.program.outputs}
+    total = sum(layouts[name].bytes for name in fresh) * _CYCLES_PER_FRESH_BYTE
     for statement in statements:
+        total += threads * _CYCLES_PER_LAUNCH
+        if isinstance(statement, Fused):
+            view = make_fused_view(statement, sizes, layouts)
+            options = fused.candidates(view, this_machine(), threads)
+            total += options[0].estimate.cycles if options else inf
+            continue
         output = statement.output
         added_to = statement.accumulates * prod(sizes[index] for index in output.indices)
-        total += route(statement, sizes, layouts, threads)[0] + threads * _CYCLES_PER_LAUNCH
-        total += (
-            sum(_skipped_bytes(x, sizes, layouts) for x in statement.factors) / L3.bytes_per_cycle
-        )
+        skipped = sum(_skipped_bytes(factor, sizes, layouts) for factor in statement.factors)
+        total += route(statement, sizes, layouts, threads)[0] + skipped / L3.bytes_per_cycle
         total += added_to * output.dtype.itemsize * _CYCLES_PER_BYTE_ADDED_TO
     return total
 
@@ -72,9 +83,10 @@ def _skipped_bytes(access: Access, sizes: Sizes, layouts: Mapping[str, Layout]) 
     return elements * max(0, gap - access.dtype.itemsize)
 
 
-def with_best_scatters(prepared: Prepared, threads: int) -> Prepared:
+def prepare_for_cpu(workload: Workload, given: Mapping[str, Layout], threads: int) -> Prepared:
     """Gathers multiply the zeros around a small image, which one pass for each tap does not."""
-    workload = prepared.workload
+    cost = partial(cycles_of, threads=threads)
+    prepared = prepare(workload, given, cost)
     scatters = [x for x in workload.program.statements if x.terms and _sliding(x.output)]
     passes = sum(
         prod(min(workload.sizes[i] for i, _ in y.terms) for y in x.output.subscripts if y.terms[1:])
@@ -88,24 +100,24 @@ def with_best_scatters(prepared: Prepared, threads: int) -> Prepared:
     needed = _work(workload.program.statements, workload.sizes)
     if _work(prepared.statements, prepared.sizes) < needed * _WASTE_WORTH_AVOIDING:
         return prepared
-    given = {name: prepared.layouts[name] for name in workload.inputs + workload.program.outputs}
-    by_taps = prepare(workload, given, unrolls_scatters=True)
-    return min(prepared, by_taps, key=lambda option: cycles_of(option, threads))
+    return min(prepared, prepare(workload, given, cost, unrolls_scatters=True), key=cost)
 
 
-def _work(statements: Sequence[Statement], sizes: Sizes) -> int:
-    return sum(prod(sizes[i] for i in term.indices) for x in statements for term in x.terms)
+def _work(statements: Sequence[Statement | Fused], sizes: Sizes) -> int:
+    terms = [term for x in statements if isinstance(x, Statement) for term in x.terms]
+    return sum(prod(sizes[index] for index in term.indices) for term in terms)
 
 
 def as_launched(prepared: Prepared, threads: int) -> Prepared:
     """For an explanation. A statement that goes through slabs is shown on its first."""
-    prepared = with_best_scatters(prepared, threads)
-    statements, layouts, sizes = [], dict(prepared.layouts), prepared.sizes
+    statements: list[Statement | Fused] = []
+    layouts, sizes = dict(prepared.layouts), prepared.sizes
     for statement in prepared.statements:
-        if has_windows(statement) and (windowed := route(statement, sizes, layouts, threads)[1]):
-            statement = windowed
-        elif any(factor.bounded for factor in statement.factors):
-            statement, _, slab_layouts, _ = pad(statement, sizes, layouts, threads)
-            layouts |= slab_layouts
+        if isinstance(statement, Statement) and has_windows(statement):
+            if windowed := route(statement, sizes, layouts, threads)[1]:
+                statement = windowed
+            elif any(factor.bounded for factor in statement.factors):
+                statement, _, slab_layouts, _ = pad(statement, sizes, layouts, threads)
+                layouts |= slab_layouts
         statements.append(statement)
     return Prepared(prepared.workload, statements, layouts, sizes)

@@ -1,9 +1,10 @@
 """A sequence of launches over named tensors, with memory for those that it makes."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from einsmith.ir import Statement
+from einsmith.ir import Apply, Constant, Fused, Statement
+from einsmith.ir.statements import TOTAL
 from einsmith.planning.view import origin_of
 from einsmith.runtime.layout import Layout
 from einsmith.runtime.scales import UNSCALED, Scales
@@ -32,6 +33,50 @@ def launching(
         launch([addresses[name] + origin for name, origin in origins], scales)
 
     return Action(run, [name for name, _ in origins])
+
+
+def launching_fused(
+    fused: Fused, layouts: dict[str, Layout], launch: Callable[[list[int]], None]
+) -> Action:
+    """`launch` takes the addresses of the factors, the other reads and the outputs."""
+    accesses = (*fused.reads, *fused.outputs)
+    origins = [(x.tensor, origin_of(x, layouts[x.tensor].strides)) for x in accesses]
+
+    def run(addresses: Addresses) -> None:
+        launch([addresses[name] and addresses[name] + origin for name, origin in origins])
+
+    return Action(run, [name for name, _ in origins])
+
+
+def minding_absence(
+    statement: Statement | Fused,
+    action: Action,
+    layouts: dict[str, Layout],
+    inputs: Collection[str],
+    zeros: Callable[[int], tuple[Any, int]],
+) -> Action:
+    """An input at address 0 is absent. A term that only adds is then skipped; else it reads zeros."""
+    reads = [x.tensor for x in statement.reads if x.tensor in inputs and layouts[x.tensor].bytes]
+    if isinstance(statement, Fused) or not reads:
+        return action
+    skipping = {x.tensor for x in statement.factors if only_adds_its_term(statement)}
+
+    def run(addresses: Addresses) -> None:
+        if 0 not in addresses.values() or not (absent := [x for x in reads if not addresses[x]]):
+            action.run(addresses)
+        elif skipping.isdisjoint(absent):
+            _memory, address = zeros(max(layouts[name].bytes for name in absent))
+            action.run(addresses | dict.fromkeys(absent, address))
+
+    return Action(run, action.tensors)
+
+
+def only_adds_its_term(statement: Statement) -> bool:
+    epilogue = statement.epilogue
+    if isinstance(epilogue, Apply) and epilogue.function == "*":
+        scale, epilogue = epilogue.arguments
+        return statement.accumulates and isinstance(scale, Constant) and epilogue == TOTAL
+    return statement.accumulates and epilogue == TOTAL
 
 
 def in_sequence(

@@ -30,7 +30,7 @@ def candidates(g: Geometry, threads: int) -> Iterator[tuple[float, Callable[[], 
         if n * 2 < min(g.lanes, m):
             continue
         slots = g.batches * ceil_div(n, g.lanes)
-        arithmetic = slots * m * k * g.parts * _best_tile(g.machine.isa, min(m, 24), 24)[1]
+        arithmetic = slots * m * k * g.parts * best_tile(g.machine.isa, min(m, 24), 24)[1]
         by_axis = {g.fastest[t]: t for t in (b, C) if g.fastest[t] in columns}
         for axis, lead in by_axis.items() or [(-1, C)]:
             packing = k * g.parts * (2 if axis == g.fastest[b] else 3)
@@ -90,7 +90,7 @@ class Candidate:
         g, blocks = self._g, self._blocks
         row_blocks, _, depth_blocks = self._counts
         mc = ceil_div(self._m, row_blocks) if row_blocks < 4 else self._mc
-        tile, step_cycles, tiles = _best_tile(g.machine.isa, mc, lanes.slots, self._bypasses_cache)
+        tile, step_cycles, tiles = best_tile(g.machine.isa, mc, lanes.slots, self._bypasses_cache)
         vectors = g.batches * self._m * lanes.total_slots
         arithmetic = vectors * self._k * g.parts * step_cycles
         load = load_cycles(g, self._b, lanes, self._depth, blocks) + 6 / min(self._kc, 8)
@@ -200,7 +200,7 @@ class Candidate:
 
 
 @lru_cache(maxsize=4096)
-def _best_tile(
+def best_tile(
     isa: InstructionSet, rows: int, slots: int, whole_lines: bool = False
 ) -> tuple[tuple[int, int], float, float]:
     """The tile, its cycles for one vector and one step of depth, and its tiles for one vector."""

@@ -1,16 +1,16 @@
-"""A schedule: how one kernel runs one view. `encode` writes it as the kernel's `plan` struct."""
+"""A schedule: how one kernel runs one view."""
 
 from array import array
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from itertools import chain
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from einsmith.ir.dtypes import DType
 from einsmith.ir.statements import TOTAL
 from einsmith.planning.view import A, Axis, B, C, View, dense_strides
 from einsmith.targets.cpu.machine import Machine
+from einsmith.targets.cpu.source import KernelKey
 
 EXPOSED_SHARE = 0.4  # memory overlaps with the core's work, but this much of the lesser shows
 
@@ -139,29 +139,71 @@ class Schedule:
             part_bytes=prod(shape) * dtype.itemsize,
         )
 
-    def encode(self) -> "array[int]":
-        a, b, c = self.tensors
-        words, first_axis = self._settings(), 0
-        for group in self.groups:
-            words += [first_axis, len(group.axes), group.run_rank, group.parts, group.task_stride]
-            first_axis += len(group.axes)
-        for group in self.groups:
-            for (_, extent, strides, extras, moves), block in zip(
-                group.axes, group.blocks, strict=True
-            ):
-                words += [extent, block, strides[a], strides[b], strides[c], *extras, *moves]
-        return array("q", words)
+    @property
+    def key(self) -> KernelKey:
+        view = self.view
+        return KernelKey(
+            self.family, self.dtypes, self.machine.isa, view.epilogue, view.extra_dtypes
+        )
 
-    def _settings(self) -> list[int]:
+    def fields(self) -> dict[str, Any]:
+        """Nested as in the kernel's `plan`."""
+        a, b, c = self.tensors
+        fields = self._settings()
+        axes: list[Any] = []
+        for group in self.groups:
+            fields[group.name] = {
+                "first_axis": len(axes),
+                "rank": len(group.axes),
+                "run_rank": group.run_rank,
+                "parts": group.parts,
+                "task_stride": group.task_stride,
+            }
+            axes += [
+                [extent, block, [strides[a], strides[b], strides[c], *extras, *moves]]
+                for (_, extent, strides, extras, moves), block in zip(
+                    group.axes, group.blocks, strict=True
+                )
+            ]
+        return fields | {"axes": axes}
+
+    def _settings(self) -> dict[str, Any]:
         a, b, c = self.tensors
         packs_a, packs_b = (access == Access.PACKED for access in self.access)
         prefetches = [self.prefetches[a], self.prefetches[b], self.prefetches[c]]
         if halo := self.halo:
-            words = [self.tile[0], packs_b, halo.sliding_taps, *halo.shifts, *prefetches]
-            return [*words, halo.phases, halo.bytes, *chain(*halo.dimensions)]
+            return {
+                "mr": self.tile[0],
+                "packs_b": packs_b,
+                "sliding_taps": halo.sliding_taps,
+                "shifts": list(halo.shifts),
+                "prefetches": prefetches,
+                "copy": {
+                    "phases": halo.phases,
+                    "bytes": halo.bytes,
+                    "dimensions": [dimension._asdict() for dimension in halo.dimensions],
+                },
+            }
+        own: dict[str, Any] = {"along_depth": self.vector_group == 1, "access": list(self.access)}
         if self.family == "packed":
-            words = [*self.tile, self.chunk_tiles, packs_a, self.bypasses_cache]
+            own = {"mr": self.tile[0], "nv": self.tile[1], "chunk_tiles": self.chunk_tiles}
+            own |= {"packs_a": packs_a, "bypasses_cache": self.bypasses_cache}
+        conjugates = [self.view.conjugates[a], self.view.conjugates[b]]
+        return own | {
+            "conjugates": conjugates,
+            "prefetches": prefetches,
+            "part_bytes": self.part_bytes,
+        }
+
+
+def encode(fields: dict[str, Any] | list[Any], words: "array[int] | None" = None) -> "array[int]":
+    """As a kernel's `plan`, in which every number takes eight bytes."""
+    words = array("q") if words is None else words
+    for value in fields.values() if isinstance(fields, dict) else fields:
+        if isinstance(value, int):
+            words.append(value)
+        elif isinstance(value, float):
+            words.frombytes(array("d", [value]).tobytes())
         else:
-            words = [self.vector_group == 1, *self.access]
-        conjugates = self.view.conjugates
-        return [*words, conjugates[a], conjugates[b], *prefetches, self.part_bytes]
+            encode(value, words)
+    return words

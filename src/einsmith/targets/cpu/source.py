@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from einsmith.ir import Apply, Expression
-from einsmith.ir.dtypes import BFLOAT16, DType, name_of, summed_in
+from einsmith.ir.dtypes import BFLOAT16, DType, convert, name_of, summed_in
 from einsmith.ir.expressions import OPERATORS
 from einsmith.ir.statements import TOTAL
 from einsmith.targets.cpu.machine import PIECE_BYTES, InstructionSet
@@ -40,15 +41,25 @@ def sum_type_for(result: DType) -> DType:
     return summed_in(result)
 
 
+class Fusion(NamedTuple):
+    """The structure of a fused statement."""
+
+    rank: int
+    terms: int
+    sums: int
+    results: tuple[tuple[Expression, bool], ...]  # each one's value, and whether it is reduced
+
+
 @dataclass(frozen=True, slots=True)
 class KernelKey:
     """All that a compiled kernel depends on. Extents, strides and blocks are its arguments."""
 
-    family: str  # "packed", "stream" or "window"
+    family: str  # "packed", "stream", "window" or "fused"
     dtypes: tuple[DType, DType, DType]
     isa: InstructionSet
     epilogue: Expression = TOTAL
     extra_dtypes: tuple[DType, ...] = ()
+    fusion: Fusion | None = None
 
 
 def kernel_source(key: KernelKey) -> str:
@@ -81,7 +92,9 @@ def _preamble(key: KernelKey) -> str:
             key.epilogue, "total", "extras[{}]".format, "__builtin_inf()"
         )
         constants["IS_LIGHT"] = str(_is_light(key.epilogue)).lower()
-    if key.family == "packed":
+    if key.fusion:
+        constants |= _fusion_constants(key, key.fusion)
+    if key.family in ("packed", "fused"):
         constants["ACCUMULATORS"] = isa.accumulators
         constants["EACH_TILE(X)"] = "".join(
             "\\\n    " + "".join(f"X({mr}, {nv}) " for mr in range(1, isa.tallest_tile(nv) + 1))
@@ -95,6 +108,24 @@ def _preamble(key: KernelKey) -> str:
         *(f"#define {name} {value}".rstrip() for name, value in constants.items()),
     ]
     return "\n".join(lines) + "\n"
+
+
+def _fusion_constants(key: KernelKey, fusion: Fusion) -> dict[str, object]:
+    values = [expression_text(x, "", str, "__builtin_inf()") for x, _ in fusion.results]
+    one = convert(np.ones(()), key.dtypes[0]).tobytes()
+    return {
+        "EXTRAS": 0,
+        "EXTRA_TYPES": "",
+        "RANK": fusion.rank,
+        "TERMS": fusion.terms,
+        "SUMS": fusion.sums,
+        "READS": len(key.extra_dtypes),
+        "READ_TYPES": "".join(f"{name_of(dtype).upper()}, " for dtype in key.extra_dtypes),
+        "RESULTS": len(values),
+        "IS_REDUCED": ", ".join(str(is_reduced).lower() for _, is_reduced in fusion.results),
+        "VALUES": ",".join(f"\\\n    {value}" for value in values).replace(",\\", ", \\"),
+        "ONE": '"' + "".join(f"\\x{byte:02x}" for byte in one) + "\" /* in the operands' type */",
+    }
 
 
 def _is_light(expression: Expression) -> bool:

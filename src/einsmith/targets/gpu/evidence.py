@@ -5,6 +5,8 @@ Emulation proves indexing. Only hardware proves what an instruction means, speed
 
 from einsmith.targets.gpu.schedule import Schedule
 
+NOT_RUN = "tested by emulation; this kernel has not run on a GPU"
+
 # Instructions, by architecture, whose forms gave right results in prototypes on an H200.
 _PROVED_FORMS = {("MMA_FLOAT64", 90), ("WGMMA", 90)}
 _UNPROVED_HANDICAP = 1.1
@@ -17,8 +19,7 @@ def handicap(instruction: str, capability: int) -> float:
 
 
 def evidence_for(schedule: Schedule) -> str:
-    text = "tested by emulation; this kernel has not run on a GPU"
     instruction = schedule.constants.get("INSTRUCTION")
     if instruction and (instruction.member, schedule.device.capability) in _PROVED_FORMS:
-        return f"{text}, though its matrix instruction has, in a prototype"
-    return text
+        return f"{NOT_RUN}, though its matrix instruction has, in a prototype"
+    return NOT_RUN

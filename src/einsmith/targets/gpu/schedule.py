@@ -92,6 +92,10 @@ def divisor(value: int) -> Fields:
     return {"value": value, "multiplier": signed, "shift": shift}
 
 
+def needs_wide_offsets(reach: int) -> bool:
+    return reach >= 2 * NARROW_LIMIT - 1
+
+
 def measures(axis: Axis) -> tuple[int, ...]:
     """See MEASURES in kernels/digits.cuh."""
     return axis.strides + axis.extra_strides + axis.moves
@@ -135,7 +139,7 @@ class DigitPool:
     def reaches(self, offsets: Sequence[int]) -> None:
         """Notes how much further an offset into each tensor can go."""
         self._spans = [x + abs(y) for x, y in zip_longest(self._spans, offsets, fillvalue=0)]
-        self.is_wide |= max(self._spans) >= 2 * NARROW_LIMIT - 1
+        self.is_wide |= needs_wide_offsets(max(self._spans))
 
 
 def flatten(fields: Any) -> Iterator[int]:

@@ -6,49 +6,29 @@ from typing import Any
 
 import numpy as np
 
-from einsmith.ir.dtypes import DType, name_of
+from einsmith.ir.dtypes import name_of
 from einsmith.ir.statements import TOTAL
 from einsmith.planning.view import A, B
 from einsmith.targets.epilogues import expression_text
+from einsmith.targets.gpu.fused_schedule import FusedSchedule
+from einsmith.targets.gpu.fused_source import constants_of, structure_of
 from einsmith.targets.gpu.product import Scaling
 from einsmith.targets.gpu.schedule import Fields, Named, Schedule
+from einsmith.targets.gpu.types import INFINITY, type_name
 from einsmith.targets.includes import Includer
 
 _KERNELS = Path(__file__).with_name("kernels")
 _LINE_LENGTH = 100
 
-_TYPES = {
-    "bool": "bool",
-    "int8": "signed char",
-    "int16": "short",
-    "int32": "int",
-    "int64": "long long",
-    "uint8": "unsigned char",
-    "uint16": "unsigned short",
-    "uint32": "unsigned",
-    "uint64": "unsigned long long",
-    "float16": "Half",
-    "bfloat16": "BFloat16",
-    "float32": "float",
-    "float64": "double",
-    "complex64": "Complex<float>",
-    "complex128": "Complex<double>",
-}
 
-
-def has_type(dtype: DType) -> bool:
-    return name_of(dtype) in _TYPES
-
-
-def type_name(dtype: DType) -> str:
-    return _TYPES[name_of(dtype)]
-
-
-def kernel_source(schedule: Schedule, fixes_shape: bool) -> str:
+def kernel_source(schedule: Schedule | FusedSchedule, fixes_shape: bool) -> str:
     """A translation unit whose one kernel has its family's name."""
-    a, b, c = map(name_of, schedule.product.dtypes)
+    if isinstance(schedule, FusedSchedule):
+        types = f"sums in {name_of(schedule.view.sum_type)}"
+    else:
+        types = "{} by {} into {}".format(*map(name_of, schedule.product.dtypes))
     return (
-        f"/* einsmith's {schedule.family} kernel: {a} by {b} into {c}. */\n"
+        f"/* einsmith's {schedule.family} kernel: {types}. */\n"
         '#define ENTRY extern "C" __global__\n\n'
         + common_source(needs_hopper=schedule.family == "hopper")
         + own_source(schedule, fixes_shape)
@@ -63,21 +43,26 @@ def common_source(needs_hopper: bool) -> str:
     )
 
 
-def own_source(schedule: Schedule, fixes_shape: bool) -> str:
-    generated = {
-        "constants.cuh": _constants(schedule, fixes_shape),
-        "shape.cuh": _fixed_shape(schedule.shape) if fixes_shape else _GIVEN_SHAPE,
-        "epilogue.cuh": _epilogue(schedule),
-        "hopper_hardware.cuh": "",
-        "elements.cuh": "",
-    }
+def own_source(schedule: Schedule | FusedSchedule, fixes_shape: bool) -> str:
+    generated = {"hopper_hardware.cuh": "", "elements.cuh": ""}
+    if isinstance(schedule, FusedSchedule):
+        constants, generated["structure.cuh"] = constants_of(schedule), structure_of(schedule)
+    else:
+        constants, generated["epilogue.cuh"] = (
+            _constants(schedule, fixes_shape),
+            _epilogue(schedule),
+        )
+    generated["constants.cuh"] = "/* This kernel's constants. */\n" + _declarations(
+        constants, "constexpr"
+    )
+    generated["shape.cuh"] = _fixed_shape(schedule.shape) if fixes_shape else _GIVEN_SHAPE
     return Includer(_KERNELS, generated).read(f"{schedule.family}.cu").strip() + "\n"
 
 
-def _constants(schedule: Schedule, fixes_shape: bool) -> str:
+def _constants(schedule: Schedule, fixes_shape: bool) -> Fields:
     product = schedule.product
     digits = max(1, len(schedule.shape["digits"])) if fixes_shape else schedule.digit_capacity
-    constants = {
+    return {
         **dict(zip(("TypeOfA", "TypeOfB", "TypeOfC"), product.dtypes, strict=True)),
         "Sum": product.sum_type,
         "Index": np.dtype(np.int64 if schedule.is_wide else np.int32),
@@ -90,7 +75,6 @@ def _constants(schedule: Schedule, fixes_shape: bool) -> str:
         "READS_RESULT": product.reads_result,
         **schedule.constants,
     }
-    return "/* This kernel's constants. */\n" + _declarations(constants, "constexpr")
 
 
 def _declarations(constants: Fields, qualifier: str, indent: str = "") -> str:
@@ -128,7 +112,7 @@ def _epilogue(schedule: Schedule) -> str:
             zip(product.extras, schedule.extra_spacings, strict=True)
         )
     )
-    value = expression_text(product.epilogue, "sums.at[v]", "extra{}.at[v]".format, "(1e308 * 10)")
+    value = expression_text(product.epilogue, "sums.at[v]", "extra{}.at[v]".format, INFINITY)
     return f"""\
 /* This kernel's epilogue. */
 #include "functions.cuh"

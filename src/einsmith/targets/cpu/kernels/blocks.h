@@ -10,6 +10,7 @@
 
 /* After A, B and C come the epilogue's tensors, and then a window's position in each dimension. */
 enum { A, B, C, TENSORS, POSITIONS = TENSORS + EXTRAS, ALL_TENSORS = POSITIONS + DIMENSIONS };
+enum { MAX_MR = 8, MAX_NV = 3 }; /* a register tile's rows, and its vectors in each */
 enum { MAX_RANK = 64, MAX_RAGGED_AXES = 3, MAX_SHAPES = 1 << MAX_RAGGED_AXES };
 
 typedef struct {

@@ -128,3 +128,36 @@ NOINLINE void pack_b(const packing *job) {
     if (B_TYPE == A_TYPE) pack_a(job);
     else pack_as(B_TYPE, job);
 }
+
+/* Turns each packed b into the pair that a tile reads. Both conjugations are folded in here. */
+INLINE void pair_up(const packing *packed, bool conjugates_a, bool conjugates_b) {
+#if PARTS == 2
+    const vec sign = splat_real(conjugates_a ? -1 : 1), b_signs = conjugating(conjugates_b);
+    for (int64_t s = 0; s < packed->lanes->count; s++) {
+        vec *column = packed->buffer + s * packed->slot_pitch;
+        for (int64_t k = packed->steps->count - 1; k >= 0; k--) {
+            vec b = flip_signs(column[k], b_signs);
+            column[2 * k] = b;
+            column[2 * k + 1] = times_i(b) * sign;
+        }
+    }
+#else
+    (void)packed, (void)conjugates_a, (void)conjugates_b;
+#endif
+}
+
+/* Where each of `count` rows lies in a packed A. */
+SETUP int64_t *list_packed_rows(const slots *rows, int64_t count, int64_t pitch, arena *memory) {
+    int64_t *offsets = take(memory, count * 8), *next = offsets;
+    for (int64_t s = 0; s < rows->count; s++) {
+        for (int lane = rows->at[s].repeated; lane < rows->at[s].width; lane++)
+            *next++ = s * pitch * VECTOR_BYTES + lane * SCALAR_BYTES;
+    }
+    return offsets;
+}
+
+SETUP int64_t *list_packed_depth(int64_t count, arena *memory) {
+    int64_t *offsets = take(memory, count * 8);
+    for (int64_t k = 0; k < count; k++) offsets[k] = k * VECTOR_BYTES;
+    return offsets;
+}

@@ -9,6 +9,7 @@
  */
 #include "call.h"
 #include "pack.h"
+#include "put_away.h"
 #include "tile.h"
 
 typedef struct {
@@ -74,11 +75,7 @@ SETUP row_tables make_row_tables(const tables *t, int shape, arena *memory) {
         return rows;
     }
     rows.a_slots = make_slots(&t->rows, shape, A, OVERLAP, memory);
-    int64_t *row = rows.a_rows = take(memory, rows.c_rows.count * 8);
-    for (int64_t s = 0; s < rows.a_slots.count; s++) {
-        for (int lane = rows.a_slots.at[s].repeated; lane < rows.a_slots.at[s].width; lane++)
-            *row++ = s * t->a_pitch * VECTOR_BYTES + lane * SCALAR_BYTES;
-    }
+    rows.a_rows = list_packed_rows(&rows.a_slots, rows.c_rows.count, t->a_pitch, memory);
     return rows;
 }
 
@@ -113,8 +110,7 @@ EXPORT void prepare(const plan *p, char *memory_for_tables) {
     const int64_t kc = t->depth_shapes[0].a_steps.count;
     t->a_pitch = pitch_for(kc);
     t->b_pitch = pitch_for(kc * PARTS);
-    t->packed_a_depth = take(&memory, kc * 8);
-    for (int64_t k = 0; k < kc; k++) t->packed_a_depth[k] = k * VECTOR_BYTES;
+    t->packed_a_depth = list_packed_depth(kc, &memory);
 
     for (int shape = 0; shape < t->rows.shapes; shape++)
         t->row_shapes[shape] = make_row_tables(t, shape, &memory);
@@ -135,23 +131,6 @@ EXPORT void prepare(const plan *p, char *memory_for_tables) {
             : (footprint){0};
     }
     lay_out_scratch(t);
-}
-
-/* Turns each packed b into the pair that a tile reads. Both conjugations are folded in here. */
-INLINE void pair_up(const plan *p, const packing *packed) {
-#if PARTS == 2
-    const vec sign = splat_real(p->conjugates[A] ? -1 : 1), b_signs = conjugating(p->conjugates[B]);
-    for (int64_t s = 0; s < packed->lanes->count; s++) {
-        vec *column = packed->buffer + s * packed->slot_pitch;
-        for (int64_t k = packed->steps->count - 1; k >= 0; k--) {
-            vec b = flip_signs(column[k], b_signs);
-            column[2 * k] = b;
-            column[2 * k + 1] = times_i(b) * sign;
-        }
-    }
-#else
-    (void)p, (void)packed;
-#endif
 }
 
 /* One block of B, and where the rows that meet it begin. */
@@ -223,10 +202,10 @@ INLINE void sweep_rows(const tables *t, product *job, walk *row_walk, const stag
     job->depth = now->depth->a_steps.count;
     job->unrolled_depth = p->packs_a ? job->depth & ~3 : 0;
     job->a_depth = p->packs_a ? t->packed_a_depth : now->depth->a_steps.offsets;
-    job->c_columns = &now->columns->c_slots;
-    job->resumes = now->resumes;
-    job->finishes = now->finishes;
-    job->stores_directly = now->finishes && job->finish.is_identity && !job->bypasses_cache;
+    job->to.c_columns = &now->columns->c_slots;
+    job->to.resumes = now->resumes;
+    job->to.finishes = now->finishes;
+    job->to.stores_directly = now->finishes && job->to.finish.is_identity && !job->to.bypasses_cache;
     for (bool more = true; more;) {
         const block at = row_walk->at;
         const int64_t position = row_walk->position;
@@ -242,13 +221,13 @@ INLINE void sweep_rows(const tables *t, product *job, walk *row_walk, const stag
             job->a = (const char *)packed;
         }
         job->a_rows = rows->a_rows;
-        job->c = now->c + at.origin[C];
-        job->c_rows = &rows->c_rows;
+        job->to.c = now->c + at.origin[C];
+        job->to.c_rows = &rows->c_rows;
         for (int e = 0; e < EXTRAS; e++) {
-            job->finish.extras[e] = make_extra(now->extras[e] + at.origin[TENSORS + e],
+            job->to.finish.extras[e] = make_extra(now->extras[e] + at.origin[TENSORS + e],
                                                &now->columns->extras[e], &rows->extras[e]);
         }
-        job->partials = scratch + t->partials_start
+        job->to.partials = scratch + t->partials_start
             + (now->column_position * row_walk->count + position) * t->partial_block;
 
         upcoming wanted = {{NULL}, position, row_walk->count};
@@ -256,7 +235,7 @@ INLINE void sweep_rows(const tables *t, product *job, walk *row_walk, const stag
         if (p->prefetches[A] && then && (!p->packs_a || then->column_position == 0))
             wanted.origins[A] = then->a + row_walk->at.origin[A];
         if (p->prefetches[B] && next) wanted.origins[B] = next->b;
-        if (p->prefetches[C] && then && then->finishes && !job->bypasses_cache)
+        if (p->prefetches[C] && then && then->finishes && !job->to.bypasses_cache)
             wanted.origins[C] = then->c + row_walk->at.origin[C];
         multiply_rows(t, job, &rows->tiles, &now->columns->tiles, &wanted);
     }
@@ -269,9 +248,9 @@ EXPORT void work(const tables *t, const arrays *data, worker *self) {
     job.ahead.segments = (segment *)(scratch + t->queue_start);
     job.b = scratch;
     job.b_pitch = t->b_pitch;
-    job.finish = make_epilogue(data->alpha_beta);
-    job.bypasses_cache =
-        p->bypasses_cache && job.finish.is_identity && (uintptr_t)data->c % LINE_BYTES == 0;
+    job.to.finish = make_epilogue(data->alpha_beta);
+    job.to.bypasses_cache =
+        p->bypasses_cache && job.to.finish.is_identity && (uintptr_t)data->c % LINE_BYTES == 0;
     packing packed_b = {.buffer = scratch, .slot_pitch = t->b_pitch, .step_pitch = 1};
     task_walks w;
 
@@ -295,13 +274,13 @@ EXPORT void work(const tables *t, const arrays *data, worker *self) {
                 packed_b.lanes = &now.columns->b_slots;
                 packed_b.steps = &now.depth->b_steps;
                 pack_b(&packed_b);
-                pair_up(p, &packed_b);
+                pair_up(&packed_b, p->conjugates[A], p->conjugates[B]);
             }
             sweep_rows(t, &job, &w.rows, &now, more ? &next : NULL, scratch);
 
-            int64_t outputs = w.rows.count * job.c_rows->count * job.c_columns->count * LANES;
+            int64_t outputs = w.rows.count * job.to.c_rows->count * job.to.c_columns->count * LANES;
             if (should_stop(self, outputs * job.depth)) break;
         }
-        if (job.bypasses_cache) publish_stores();
+        if (job.to.bypasses_cache) publish_stores();
     }
 }

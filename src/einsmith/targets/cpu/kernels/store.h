@@ -12,8 +12,6 @@
 #define IS_LIGHT true
 #endif
 
-enum { MAX_MR = 8 }; /* rows in a tile */
-
 /* The block at hand of a tensor that the epilogue reads. */
 typedef struct {
     const char *origin;

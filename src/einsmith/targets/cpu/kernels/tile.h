@@ -3,11 +3,12 @@
  * B comes packed. A is read one element at a time at `row offset + depth offset`, which serves a
  * packed copy and the tensor itself alike. A complex product is two real ones: B's vectors come in
  * pairs, b and i * b, for the real and the imaginary part of A.
+ *
+ * A file before this one says where finished sums go, with `destination` and `put_away`.
  */
 #include "prefetch.h"
-#include "store.h"
 
-enum { MAX_NV = 3, STEPS_PER_BURST = 32 };
+enum { STEPS_PER_BURST = 32 };
 
 /* One block of rows times one block of columns, over one block of depth. */
 typedef struct {
@@ -17,41 +18,9 @@ typedef struct {
     int64_t b_pitch, depth;
     int64_t unrolled_depth; /* a multiple of 4; 0 unless A is packed */
 
-    vec *partials; /* sums so far, in the order in which tiles are visited */
-    bool resumes, finishes;
-
-    char *c;
-    const steps *c_rows;
-    const slots *c_columns;
-    epilogue finish;
-    bool stores_directly, bypasses_cache;
-
-    vec finished[MAX_NV * MAX_MR];
+    destination to;
     prefetcher ahead;
 } product;
-
-/* Writes `finished`, for any tile that cannot go straight from its registers. */
-NOINLINE void store_tile(product *job, int mr, int nv, int64_t row, int64_t first_slot) {
-    const int64_t *row_offsets = job->c_rows->offsets + row;
-    const slot *columns = job->c_columns->at + first_slot;
-    if (job->bypasses_cache) {
-        for (int r = 0; r < mr; r++) {
-            char *c = job->c + row_offsets[r];
-            for (int v = 0; v < nv; v++)
-                store_past_cache(c + columns[v].start, job->finished[v * mr + r]);
-        }
-        return;
-    }
-    for (int v = 0; v < nv; v++) {
-        if (HAS_EPILOGUE && mr == MAX_MR) {
-            store_rows(MAX_MR, &job->finish, job->c, job->c_columns, first_slot + v, job->c_rows,
-                       row, job->finished + v * mr);
-            continue;
-        }
-        store_slot(&job->finish, job->c, job->c_columns, first_slot + v, row_offsets,
-                   job->c_rows->starts_piece + row, row, mr, job->finished + v * mr);
-    }
-}
 
 /* Hides a value from the optimiser, which would spend additions on rearranging addresses. */
 #define OPAQUE(variable) __asm__("" : "+r"(variable))
@@ -115,36 +84,6 @@ INLINE void multiply_listed_steps(const int mr, const int nv, product *job, cons
     }
 }
 
-/* Keeps a tile's sums for the next block of depth, or writes them to C after the last. */
-INLINE void put_away(const int mr, const int nv, product *job, int64_t row, int64_t first_slot,
-                     vec sums[]) {
-    vec *partials = job->partials;
-    job->partials += mr * nv;
-    if (job->resumes) {
-        UNROLL for (int at = 0; at < mr * nv; at++) sums[at] += partials[at];
-    }
-    const slot *columns = job->c_columns->at + first_slot;
-    if (is_native(C_TYPE) && job->stores_directly && columns->plain >= nv) {
-        const int64_t *row_offsets = job->c_rows->offsets + row;
-        char *c[MAX_NV];
-        int widths[MAX_NV];
-        UNROLL for (int v = 0; v < nv; v++) {
-            c[v] = job->c + columns[v].start;
-            widths[v] = columns[v].width;
-        }
-        UNROLL for (int r = 0; r < mr; r++) {
-            const int64_t offset = row_offsets[r];
-            UNROLL for (int v = 0; v < nv; v++) {
-                store_plain(c[v] + offset, sums[v * mr + r], widths[v]);
-            }
-        }
-        return;
-    }
-    vec *kept = job->finishes ? job->finished : partials;
-    UNROLL for (int at = 0; at < mr * nv; at++) kept[at] = sums[at];
-    if (job->finishes) store_tile(job, mr, nv, row, first_slot);
-}
-
 INLINE void multiply_tile(const int mr, const int nv, product *job, const char *const a[],
                           int64_t row, int64_t first_slot) {
     vec sums[MAX_MR * MAX_NV];
@@ -157,7 +96,7 @@ INLINE void multiply_tile(const int mr, const int nv, product *job, const char *
     const bool is_largest = nv > 1 && (mr == MAX_MR || (mr + 1) * nv > ACCUMULATORS);
     if (is_largest) multiply_packed_steps(mr, nv, job, a, b, sums);
     multiply_listed_steps(mr, nv, job, a, b, is_largest ? job->unrolled_depth : 0, sums);
-    put_away(mr, nv, job, row, first_slot, sums);
+    put_away(mr, nv, &job->to, row, first_slot, sums);
 }
 
 /* A tile's rows of A stay in L1 while the columns of B stream past them from L2. */

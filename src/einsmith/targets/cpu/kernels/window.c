@@ -21,7 +21,7 @@ typedef struct {
     int64_t shifts[2];    /* to where A and B start, now that every tap moves forwards */
     int64_t prefetches[TENSORS];
     halo copy;
-    group outputs, taps;
+    group outputs, depth;
     axis axes[];
 } plan;
 
@@ -49,9 +49,9 @@ INLINE group one_axis(int64_t at) { return (group){at, 1, 1, 1, 1}; }
 
 EXPORT int64_t table_bytes(const plan *p) {
     const group lanes = one_axis(LANE_AXIS), rows = one_axis(ROW_AXIS);
-    return whole_lines(sizeof(tables)) + grid_bytes(p->outputs) + grid_bytes(p->taps)
+    return whole_lines(sizeof(tables)) + grid_bytes(p->outputs) + grid_bytes(p->depth)
         + 2 * grid_bytes(lanes) + (2 + EXTRAS) * slots_room(lanes, p->axes)
-        + (1 + EXTRAS) * steps_room(rows, p->axes) + 3 * steps_room(p->taps, p->axes)
+        + (1 + EXTRAS) * steps_room(rows, p->axes) + 3 * steps_room(p->depth, p->axes)
         + footprint_room(p->prefetches[A]) + footprint_room(p->prefetches[C]);
 }
 
@@ -99,7 +99,7 @@ EXPORT void prepare(const plan *p, char *memory_for_tables) {
     t->outputs = make_grid(p->outputs, p->axes, &memory);
     const grid lanes = make_grid(one_axis(LANE_AXIS), p->axes, &memory),
                rows = make_grid(one_axis(ROW_AXIS), p->axes, &memory),
-               taps = make_grid(p->taps, p->axes, &memory);
+               taps = make_grid(p->depth, p->axes, &memory);
 
     for (int shape = 0; shape < lanes.shapes; shape++) {
         lane_tables *table = &t->lane_shapes[shape];

@@ -1,0 +1,267 @@
+"""Candidate schedules for the fused kernel (kernels/fused.c), and their cost."""
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from math import prod
+from typing import NamedTuple
+
+from einsmith.planning.fused_view import FusedView, Product, Tensor
+from einsmith.planning.view import Axis
+from einsmith.targets.cpu import tasks
+from einsmith.targets.cpu.fused_schedule import FusedSchedule, Side, Split
+from einsmith.targets.cpu.geometry import ceil_div
+from einsmith.targets.cpu.machine import LINE_BYTES, Machine
+from einsmith.targets.cpu.packed import best_tile
+from einsmith.targets.cpu.schedule import Estimate
+from einsmith.targets.epilogues import operations_in
+
+_CYCLES_PER_PIECE = 250
+_CYCLES_PER_TILE = 400
+_CYCLES_PER_ROW = 8
+_CYCLES_OF = {"/": 6, "exp": 14, "sigmoid": 20, "tanh": 24, "gelu": 32}
+_MOST_RAGGED = 6
+_LANE_CHOICES = 3
+
+
+def candidates(view: FusedView, machine: Machine, threads: int) -> list["Candidate"]:
+    """Best first. Vectors lie along one index, which no term has in both of its operands."""
+    factor_types = {x.dtype for product in view.products for x in product.factors}
+    result_types = {x.tensor.dtype for x in view.results if not x.is_reduced}
+    if len(factor_types) > 1 or len(result_types) > 1:
+        return []
+    pairs = [product.factors for product in view.products if len(product.factors) == 2]
+    shared = {at for first, second in pairs for at in first.spans & second.spans}
+    options = [
+        Candidate(view, machine, threads, at, shared)
+        for at in range(len(view.indices))
+        if at not in shared
+    ]
+    likely = sorted(options, key=Candidate.first_guess)[:_LANE_CHOICES]
+    blocked = [candidate.with_blocks(machine.l2_bytes * 2 // 5) for candidate in likely]
+    return sorted(blocked, key=lambda candidate: candidate.estimate.cycles)
+
+
+class _Term(NamedTuple):
+    product: int
+    b: int  # which factor has the vectors
+    sides: tuple[Side, ...]
+
+
+class Candidate:
+    """Lists of extents and blocks are by the view's own numbers for the indices."""
+
+    def __init__(
+        self, view: FusedView, machine: Machine, threads: int, along: int, shared: set[int]
+    ) -> None:
+        self._view, self._machine, self._threads = view, machine, threads
+        self._along, self._shared = along, shared
+        self._size = view.sum_type.itemsize
+        self._lanes = machine.isa.vector_bytes // self._size
+        self._parts = 2 if view.sum_type.kind == "c" else 1
+        terms = sorted(
+            map(self._term, range(len(view.products))),
+            key=lambda term: (view.products[term.product].sum, term.sides),
+        )
+        self._splits = [
+            list(alike)
+            for _, alike in groupby(terms, lambda x: (view.products[x.product].sum, x.sides))
+        ]
+        self._direct = [*view.reads, *(x.tensor for x in view.results if not x.is_reduced)]
+        operands = {x: product for product in view.products for x in product.factors}
+        self._bytes = sum(view.bytes_of(x) * y.depth_count for x, y in operands.items())
+        self._bytes += sum(map(view.bytes_of, self._direct))
+        self._level = machine.level_holding(self._bytes)
+        operations = operations_in(result.value for result in view.results)
+        self._each_vector = 1 + view.sum_count + sum(map(self._moving_cycles, self._direct))
+        self._each_vector += sum(_CYCLES_OF.get(x, 0.5) for x in operations) * self._parts
+        self.blocks = [1] * len(view.indices)
+        self.blocks[along] = min(view.extents[along], self._lanes)
+
+    def _term(self, number: int) -> _Term:
+        factors = self._view.products[number].factors
+        b = 0 if len(factors) == 1 or self._along in factors[0].spans else 1
+        rows = factors[1 - b].spans if len(factors) == 2 else frozenset()
+        sides = [
+            Side.UNSPLIT if at in self._shared else Side.ROW if at in rows else Side.COLUMN
+            for at in range(len(self._view.indices))
+        ]
+        return _Term(number, b, tuple(sides))
+
+    def _moving_cycles(self, tensor: Tensor) -> float:
+        is_plain = tensor.strides[self._along] in (0, tensor.dtype.itemsize)
+        return (1.5 if is_plain else 8 + 1.5 * self._lanes) + 4 * (tensor.dtype.itemsize < 4)
+
+    def first_guess(self) -> float:
+        blocks = [1 if at in self._shared else min(x, 4) for at, x in enumerate(self._view.extents)]
+        blocks[self._along] = min(self._view.extents[self._along], 4 * self._lanes)
+        return self._estimate(blocks).cycles
+
+    def with_blocks(self, room: int) -> "Candidate":
+        """Widens whichever block gains most for its bytes, while the sums fit the room."""
+        self.blocks = blocks = [1] * len(self.blocks)
+        blocks[self._along] = min(self._view.extents[self._along], self._lanes)
+        cycles = self._finish_cycles(blocks)
+        while True:
+            options = [
+                ((cycles - own) / (prod(wider) / prod(blocks)) ** 0.5, own, wider)
+                for wider in self._wider(blocks)
+                if self._scratch_bytes(wider) <= room
+                and (own := self._finish_cycles(wider)) < cycles * 0.998
+            ]
+            if not options:
+                break
+            _, cycles, blocks[:] = max(options)
+        self.estimate = self._estimate(blocks)
+        return self
+
+    def _wider(self, blocks: list[int]) -> Iterator[list[int]]:
+        for at, extent in enumerate(self._view.extents):
+            unit = self._lanes if at == self._along else 1
+            for wanted in {blocks[at] * 3 // 2, blocks[at] * 2} if at not in self._shared else ():
+                size = ceil_div(ceil_div(extent, ceil_div(extent, wanted + unit - 1)), unit) * unit
+                wider = [*blocks[:at], min(size, extent), *blocks[at + 1 :]]
+                ragged = sum(x % y != 0 for x, y in zip(self._view.extents, wider, strict=True))
+                if wider[at] > blocks[at] and ragged <= _MOST_RAGGED:
+                    yield wider
+
+    def _vectors(self, blocks: Sequence[int]) -> int:
+        along = blocks[self._along]
+        return prod(blocks) // along * ceil_div(along, self._lanes)
+
+    def _scratch_bytes(self, blocks: Sequence[int]) -> int:
+        vectors = self._vectors(blocks) * max(1, self._view.sum_count)
+        return vectors * self._machine.isa.vector_bytes
+
+    def _counts(self, blocks: Sequence[int]) -> list[int]:
+        return list(map(ceil_div, self._view.extents, blocks))
+
+    def _finish_cycles(self, blocks: list[int]) -> float:
+        """A few large tiles share out badly."""
+        cycles = self._estimate(blocks).cycles
+        threads = tasks.threads_for(cycles, self._threads)
+        return cycles * (1 + (threads - 1) * 0.7 / prod(self._counts(blocks)))
+
+    def _pass_depth(self, blocks: Sequence[int]) -> int:
+        """B's packed columns stay in L2, beside the sums."""
+        view, limit = self._view, 2048 // self._size
+        for split in self._splits:
+            sides = split[0].sides
+            columns = self._vectors(
+                [x if y == Side.COLUMN else 1 for x, y in zip(blocks, sides, strict=True)]
+            )
+            rows = prod(x for x, y in zip(blocks, sides, strict=True) if y == Side.ROW)
+            step_bytes = (columns * self._parts * self._lanes + rows) * self._size
+            limit = min(limit, max(8, self._machine.l2_bytes * 2 // 5 // step_bytes))
+        depths = [sum(view.products[x.product].depth_count for x in y) for y in self._splits]
+        return min(limit, max(depths, default=1))
+
+    def _fetch_cycles(
+        self, tensor: Tensor, blocks: Sequence[int], depth: Sequence[tuple[int, int]]
+    ) -> float:
+        """For one of its elements."""
+        axes = [(abs(tensor.strides[at]), blocks[at]) for at in tensor.spans]
+        run = itemsize = tensor.dtype.itemsize
+        for stride, size in sorted([*axes, *depth]):
+            if stride >= run + LINE_BYTES:
+                break
+            run += (size - 1) * stride
+        level = self._level
+        return (
+            itemsize
+            * (1 + max(level.restart_bytes / run, LINE_BYTES / run - 1))
+            / level.bytes_per_cycle
+        )
+
+    def _estimate(self, blocks: Sequence[int]) -> Estimate:
+        view, lanes, along = self._view, self._lanes, self._along
+        counts = self._counts(blocks)
+        sizes = [extent / count for extent, count in zip(view.extents, counts, strict=True)]
+        sizes[along] = ceil_div(view.extents[along], lanes) / counts[along]
+        vectors, pass_depth = prod(sizes), self._pass_depth(blocks)
+        arithmetic = memory = traffic = 0.0
+        rearranging = _CYCLES_PER_TILE + vectors * (
+            self._each_vector + _CYCLES_PER_ROW / sizes[along]
+        )
+        for split in self._splits:
+            rows = prod(
+                x for x, side in zip(sizes, split[0].sides, strict=True) if side == Side.ROW
+            )
+            slots = vectors / rows
+            _, step, tiles = best_tile(self._machine.isa, round(rows), max(1, round(slots)))
+            depth = sum(view.products[term.product].depth_count for term in split)
+            arithmetic += vectors * depth * self._parts * step
+            rearranging += vectors * ceil_div(depth, pass_depth) * (2.5 + 25 * tiles)
+            rearranging += (
+                depth * (ceil_div(round(rows), lanes) + slots * self._parts) * (2 + lanes / 2)
+            )
+            for term in split:
+                product = view.products[term.product]
+                rearranging += _CYCLES_PER_PIECE * ceil_div(product.depth_count, pass_depth)
+                for at, factor in enumerate(product.factors):
+                    elements = product.depth_count * (slots * lanes if at == term.b else rows)
+                    steps = [(abs(x.strides[at]), min(x.extent, pass_depth)) for x in product.depth]
+                    memory += elements * self._fetch_cycles(factor, blocks, steps)
+                    traffic += elements * factor.dtype.itemsize
+        for tensor in self._direct:
+            elements = prod(blocks[at] for at in tensor.spans)
+            memory += elements * self._fetch_cycles(tensor, blocks, ())
+            traffic += elements * tensor.dtype.itemsize
+        if view.reduced:
+            kept = prod(x for at, x in enumerate(blocks) if at not in view.reduced)
+            rearranging += kept * len(view.results) * (3 * lanes if along in view.reduced else 3)
+        tiles = prod(counts)
+        return Estimate(arithmetic * tiles, rearranging * tiles, memory * tiles, traffic * tiles)
+
+    def _depth_blocks(self, product: Product, b: int, room: int) -> tuple[tuple[Axis, int], ...]:
+        """Whole axes while they fit, in B's order; then a part of one."""
+        axes = []
+        for axis in sorted(product.depth, key=lambda x: abs(x.strides[b])):
+            block = ceil_div(axis.extent, ceil_div(axis.extent, room))
+            axes.append((axis, block))
+            room = room // block if block == axis.extent else 1
+        return tuple(axes)
+
+    def schedule(self) -> FusedSchedule:
+        view, blocks, counts = self._view, self.blocks, self._counts(self.blocks)
+        pass_depth = self._pass_depth(blocks)
+        splits = []
+        for split in self._splits:
+            sides = split[0].sides
+            rows = prod(x for x, y in zip(blocks, sides, strict=True) if y == Side.ROW)
+            tile = best_tile(self._machine.isa, rows, self._vectors(blocks) // rows)[0]
+            terms = [
+                (x.product, x.b, self._depth_blocks(view.products[x.product], x.b, pass_depth))
+                for x in split
+            ]
+            splits.append(Split(sides, tile, tuple(terms)))
+
+        reduced = prod(counts[at] for at in view.reduced)
+        most_parts = max(1, (self._threads << 20) // view.part_bytes)
+        ways = [
+            tasks.Divisible(prod(counts) // reduced, 0),
+            tasks.Divisible(min(reduced, most_parts), view.part_bytes / 4),
+        ]
+        dealt = tasks.deal(ways, self.estimate.cycles, self._threads)
+        largest = max(self._direct, key=view.bytes_of, default=None)
+        order = sorted(
+            range(len(blocks)),
+            key=lambda at: (
+                at != self._along,
+                blocks[at] == 1,
+                abs(largest.strides[at]) if largest and len(largest.spans) > 1 else -blocks[at],
+            ),
+        )
+        return FusedSchedule(
+            view,
+            self._machine,
+            tuple(order),
+            tuple(blocks),
+            tuple(splits),
+            pass_depth,
+            prefetches=self._bytes > self._machine.l2_bytes,
+            kept_parts=dealt.parts[0],
+            depth_parts=dealt.parts[1],
+            threads=dealt.threads,
+            estimate=self.estimate,
+            cycles=dealt.cycles,
+        )

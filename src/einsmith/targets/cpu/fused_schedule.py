@@ -1,0 +1,138 @@
+"""How the fused kernel runs one view: its plan (see kernels/fused.c), and what it is compiled for."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+from einsmith.planning.fused_view import FusedView, Tensor
+from einsmith.planning.view import Axis, dense_strides
+from einsmith.targets.cpu.machine import Machine
+from einsmith.targets.cpu.schedule import Estimate
+from einsmith.targets.cpu.source import Fusion, KernelKey
+
+
+class Side(IntEnum):
+    UNSPLIT = 0
+    ROW = 1
+    COLUMN = 2
+
+
+class Split(NamedTuple):
+    """Terms of one sum that split the indices alike."""
+
+    sides: tuple[Side, ...]
+    tile: tuple[int, int]
+    # Each term's number, which of its factors is B, and the axes of its depth with their blocks.
+    terms: tuple[tuple[int, int, tuple[tuple[Axis, int], ...]], ...]
+
+
+@dataclass(frozen=True, slots=True)
+class FusedSchedule:
+    view: FusedView
+    machine: Machine
+    order: tuple[int, ...]  # of the view's indices in a tile, that of the vectors first
+    blocks: tuple[int, ...]
+    splits: tuple[Split, ...]
+    pass_depth: int
+    prefetches: bool
+    kept_parts: int
+    depth_parts: int  # of the reduced results
+    threads: int
+    estimate: Estimate
+    cycles: float
+
+    @property
+    def family(self) -> str:
+        return "fused"
+
+    @property
+    def key(self) -> KernelKey:
+        view = self.view
+        operand = next((x.factors[0].dtype for x in view.products), view.sum_type)
+        result = next((x.tensor.dtype for x in view.results if not x.is_reduced), view.sum_type)
+        results = tuple((x.value, x.is_reduced) for x in view.results)
+        fusion = Fusion(len(view.indices), len(view.products), view.sum_count, results)
+        reads = tuple(x.dtype for x in view.reads)
+        return KernelKey(
+            "fused", (operand, operand, result), self.machine.isa, extra_dtypes=reads, fusion=fusion
+        )
+
+    def fields(self) -> dict[str, Any]:
+        """Nested as in the kernel's `plan`."""
+        view = self.view
+        firsts = list(accumulate((len(x.factors) for x in view.products), initial=0))
+        terms: list[Any] = []
+        axes: list[Any] = []
+        for split in self.splits:
+            for at, (number, b, depth) in enumerate(split.terms):
+                product = view.products[number]
+                a = 1 - b if len(product.factors) == 2 else None
+                terms.append(
+                    {
+                        "sum": product.sum,
+                        "is_like_last": int(at > 0),
+                        "mr": split.tile[0],
+                        "nv": split.tile[1],
+                        "sides": self._ordered(split.sides),
+                        "tensors": [-1 if a is None else firsts[number] + a, firsts[number] + b],
+                        "operands": [
+                            self._strided(None if x is None else product.factors[x]) for x in (a, b)
+                        ],
+                        "depth": [len(axes), len(depth), 0, 1, 1],
+                        "scale": [float(product.scale.real), float(product.scale.imag)],
+                    }
+                )
+                axes += [
+                    [axis.extent, block, [0 if a is None else axis.strides[a], axis.strides[b], 0]]
+                    for axis, block in depth
+                ]
+        return {
+            "kept_parts": self.kept_parts,
+            "reduced_parts": self.depth_parts,
+            "pass_depth": self.pass_depth,
+            "prefetches": int(self.prefetches),
+            "first_read": firsts[-1],
+            "space": self._space(),
+            "terms": terms or [self._no_term()],
+            "axes": axes,
+        }
+
+    def _no_term(self) -> list[Any]:
+        """An array cannot be empty."""
+        none = self._strided(None)
+        return [0, 0, 0, 0, none[0], [0, 0], [none, none], [0] * 5, [0.0, 0.0]]
+
+    def _ordered(self, values: Sequence[int]) -> list[int]:
+        return [int(values[at]) for at in self.order]
+
+    def _strided(self, tensor: Tensor | None) -> list[list[int]]:
+        return [self._ordered(tensor.strides) if tensor else [0] * len(self.order)]
+
+    def _space(self) -> dict[str, Any]:
+        view = self.view
+        tile, tile_bytes = self._dense(frozenset())
+        totals, totals_bytes = self._dense(view.reduced)
+        return {
+            "extent": self._ordered(view.extents),
+            "block": self._ordered(self.blocks),
+            "is_reduced": [int(at in view.reduced) for at in self.order],
+            "tile": [tile],
+            "totals": [totals],
+            "tile_bytes": tile_bytes,
+            "totals_bytes": totals_bytes if view.reduced else 0,
+            "part_bytes": view.part_bytes,
+            "reads": [self._strided(x) for x in view.reads or [None]],
+            "results": [self._strided(x.tensor) for x in view.results],
+            "accumulates": [int(x.accumulates) for x in view.results],
+        }
+
+    def _dense(self, lacking: frozenset[int]) -> tuple[list[int], int]:
+        """The strides and the bytes of a tile without those indices. Rows are whole vectors."""
+        size, vector_bytes = self.view.sum_type.itemsize, self.machine.isa.vector_bytes
+        shape = [1 if at in lacking else self.blocks[at] for at in self.order]
+        shape[0] += -shape[0] % (vector_bytes // size)
+        strides = dense_strides(tuple(shape), size, list(range(len(shape))))
+        kept = [0 if at in lacking else x for at, x in zip(self.order, strides, strict=True)]
+        return kept, strides[-1] * shape[-1]

@@ -1,0 +1,246 @@
+"""Candidate schedules for the fused kernel (kernels/fused.cu), and their cost."""
+
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+from math import prod
+from typing import NamedTuple
+
+from einsmith.planning.fused_view import FusedView, Product, Tensor
+from einsmith.planning.view import Axis
+from einsmith.targets.epilogues import operations_in
+from einsmith.targets.gpu.cost import MEMORY_LATENCY, Estimate, Work, estimate_launch
+from einsmith.targets.gpu.devices import (
+    LINE_BYTES,
+    MAX_BLOCKS,
+    RESERVED_SHARED_BYTES,
+    SECTOR_BYTES,
+    WARP,
+    Device,
+)
+from einsmith.targets.gpu.digits import ceil_div
+
+THREADS = 256
+TILE_DEPTH, DEPTH_BITS = 16, 4
+
+_MOST_TILE_BITS = 13
+_MOST_ROWS = 256  # of A and B together, in a stage, unless nothing smaller will do
+_INSTRUCTIONS_OF = {"/": 24, "exp": 30, "sigmoid": 54, "tanh": 50, "gelu": 70}
+
+
+class Split(NamedTuple):
+    """Terms of one sum that split the indices alike."""
+
+    sum: int
+    rows: frozenset[int]  # the indices of A; the columns have the others
+    terms: tuple[tuple[int, int | None, int], ...]  # each one's number, and its factors A and B
+
+
+class Layout(NamedTuple):
+    """Of a split's product, padded to whole instructions, over a block's warps."""
+
+    rows: int
+    columns: int
+    warp_rows: int
+    warp_columns: int
+
+
+def layout_of(split: Split, bits: Sequence[int]) -> Layout:
+    row_bits = sum(bits[at] for at in split.rows)
+    rows, columns = max(16, 1 << row_bits), max(8, 1 << (sum(bits) - row_bits))
+    warp_rows, warp_columns = rows, columns
+    for _ in range((THREADS // WARP).bit_length() - 1):
+        if warp_rows > 16 and warp_rows >= warp_columns:
+            warp_rows //= 2
+        elif warp_columns > 8:
+            warp_columns //= 2
+    return Layout(rows, columns, warp_rows, warp_columns)
+
+
+def depth_axes(product: Product) -> list[Axis]:
+    """A step runs along the first: one that fills its slices, and is near in memory."""
+
+    def badness(axis: Axis) -> float:
+        is_near = min(abs(step) for step in axis.strides[:2] if step or not any(axis.strides))
+        return ceil_div(axis.extent, 8) * 8 / axis.extent + 0.5 * (is_near >= SECTOR_BYTES)
+
+    return sorted(product.depth, key=badness)
+
+
+def candidates(view: FusedView, device: Device) -> list["Candidate"]:
+    """The best tile of each size, found by adding one bit at a time. Best first."""
+    problem = Problem(view, device)
+    best, found = Candidate(problem, (0,) * len(view.indices)), []
+    while sum(best.bits) < _MOST_TILE_BITS:
+        wider = [
+            Candidate(problem, tuple(x + (at == grown) for at, x in enumerate(best.bits)))
+            for grown, extent in enumerate(view.extents)
+            if 1 << best.bits[grown] < extent and grown not in problem.shared
+        ]
+        if not (wider := [candidate for candidate in wider if candidate.fits()]):
+            break
+        found.append(best)
+        best = min(wider, key=Candidate.promise)
+    fitting = [candidate for candidate in (*found, best) if candidate.tiles <= MAX_BLOCKS]
+    return sorted(fitting, key=lambda candidate: candidate.estimate.seconds)
+
+
+class Problem:
+    """What does not depend on the tile."""
+
+    def __init__(self, view: FusedView, device: Device) -> None:
+        self.view, self.device, self.size = view, device, view.sum_type.itemsize
+        deep = [at for at, product in enumerate(view.products) if product.depth]
+        pairs = [view.products[at].factors for at in deep if len(view.products[at].factors) == 2]
+        self.shared = {at for first, second in pairs for at in first.spans & second.spans}
+        terms = sorted(map(self._term, deep), key=lambda term: term[:2])
+        self.splits = [
+            Split(number, frozenset(rows), tuple(term for _, _, term in alike))
+            for (number, rows), alike in groupby(terms, lambda term: term[:2])
+        ]
+        self.tiled_sums = sorted({split.sum for split in self.splits})
+        self.outer = [product for product in view.products if not product.depth]
+        self.mapped = [result.tensor for result in view.results if not result.is_reduced]
+        self.direct = [*view.reads, *self.mapped, *(x for y in self.outer for x in y.factors)]
+
+        rates, is_real = device.rates, view.sum_type.kind == "f"
+        is_double = self.size == (8 if is_real else 16)
+        self.uses_mma = is_real and rates.mma64 > 0
+        plain = (rates.fma64 if is_double else rates.fma32) / (1 if is_real else 4)
+        self.rate = rates.mma64 if self.uses_mma else plain
+        self.plain_rate = plain
+        operations = operations_in(result.value for result in view.results)
+        self.instructions = sum(_INSTRUCTIONS_OF.get(x, 1) for x in operations) * (
+            1 + 3 * (not is_real)
+        )
+        operands = {x: product.depth_count for product in view.products for x in product.factors}
+        self.bytes = sum(view.bytes_of(x) * depth for x, depth in operands.items())
+        self.bytes += sum(map(view.bytes_of, {*view.reads, *self.mapped}))
+
+    def _term(self, number: int) -> tuple[int, list[int], tuple[int, int | None, int]]:
+        """Of two factors, A is the one with the first index, so that alike terms agree."""
+        product = self.view.products[number]
+        own = [sorted(factor.spans - self.shared) for factor in product.factors]
+        if len(own) == 1:
+            return product.sum, [], (number, None, 0)
+        a = int(not own[0] or (bool(own[1]) and own[1] < own[0]))
+        return product.sum, own[a], (number, a, 1 - a)
+
+
+def _sector_bytes(
+    tensor: Tensor, bits: Sequence[int], more: Iterable[tuple[int, int]] = ()
+) -> float:
+    """What each element of a tile costs in sectors."""
+    run = itemsize = tensor.dtype.itemsize
+    for stride, size in sorted(
+        [*((abs(tensor.strides[at]), 1 << bits[at]) for at in tensor.spans), *more]
+    ):
+        run *= size if stride == run else 1
+    return itemsize * max(1, SECTOR_BYTES / run)
+
+
+class Candidate:
+    def __init__(self, problem: Problem, bits: tuple[int, ...]) -> None:
+        self.problem, self.bits = problem, bits
+        view, size = problem.view, problem.size
+        self.counts = [ceil_div(x, 1 << y) for x, y in zip(view.extents, bits, strict=True)]
+        self.tiles, self.parts = prod(self.counts), prod(self.counts[at] for at in view.reduced)
+        self.layouts = [layout_of(split, bits) for split in problem.splits]
+        self.stage_rows = max((x.rows + x.columns for x in self.layouts), default=0)
+        self.warp_blocks = max(
+            (x.warp_rows * x.warp_columns // 128 for x in self.layouts), default=1
+        )
+        workspace = max(
+            2 * self.stage_rows * TILE_DEPTH, bool(view.reduced) * len(view.results) * THREADS
+        )
+        self.shared_bytes = ((len(problem.tiled_sums) << sum(bits)) + workspace) * size
+        fitting = problem.device.shared_bytes // (self.shared_bytes + RESERVED_SHARED_BYTES)
+        is_light = size <= 8 and len(view.reads) + len(view.results) + view.sum_count <= 12
+        self.resident = max(1, min(fitting, 2 if is_light else 1))
+        self._work, steps = self._work_of_tile()
+        parts_bytes = bool(view.reduced) * self.parts * view.part_bytes * len(view.results)
+        traffic: float = problem.bytes + 2 * parts_bytes
+        if problem.bytes > problem.device.l2_bytes:  # the rest comes again from memory
+            missed = 1 - problem.device.l2_bytes / problem.bytes
+            traffic += missed * max(0, self._work.l2_bytes * self.tiles - traffic) / 4
+        waiting = steps * 100 + MEMORY_LATENCY * (1 + (1 << sum(bits)) / THREADS / 4)
+        alone = self._work.cycles(problem.device) + waiting
+        self.estimate: Estimate = estimate_launch(
+            problem.device, self.tiles, self.resident, self._work, alone, traffic, traffic
+        )
+
+    @property
+    def idea(self) -> str:
+        sizes = zip(self.problem.view.indices, self.bits, strict=True)
+        return "fused, " + " x ".join(f"{index}:{1 << bits}" for index, bits in sizes)
+
+    def fits(self) -> bool:
+        most_blocks = 4 if self.problem.size == 16 else 8
+        return (
+            self.shared_bytes <= self.problem.device.block_shared_bytes
+            and self.stage_rows <= 2 * _MOST_ROWS
+            and self.warp_blocks <= most_blocks
+        )
+
+    def promise(self) -> float:
+        """The work in all. Padding hides a first bit's worth, so the rows themselves count too."""
+        rows = sum(
+            1 / (1 << sum(self.bits[at] for at in side))
+            for split in self.problem.splits
+            for side in (split.rows, set(range(len(self.bits))) - split.rows)
+        )
+        parts = sum(self._work.cycles_by_part(self.problem.device).values())
+        return self.tiles * parts * (1 + rows / max(1, len(self.layouts)))
+
+    def _work_of_tile(self) -> tuple[Work, int]:
+        problem, bits = self.problem, self.bits
+        points, size, work, steps = 1 << sum(bits), problem.size, Work(), 0
+        for split, (rows, columns, warp_rows, warp_columns) in zip(
+            problem.splits, self.layouts, strict=True
+        ):
+            work = work.plus(Work(0, 2 * points * size / LINE_BYTES, 5 * rows * columns / WARP))
+            warps = rows * columns // (warp_rows * warp_columns)
+            for number, *factors in split.terms:
+                product = problem.view.products[number]
+                first, *outer = depth_axes(product)
+                times = prod(axis.extent for axis in outer)
+                depth = times * (
+                    ceil_div(first.extent, 8) * 8 if problem.uses_mma else first.extent
+                )
+                own_steps = times * ceil_div(first.extent, TILE_DEPTH)
+                reads = warps * (warp_rows + warp_columns) * depth / WARP
+                if not problem.uses_mma:
+                    reads = warps * (warp_rows / 8 + warp_columns / 4) * depth
+                multiplying = rows * columns * depth / (1024 if problem.uses_mma else WARP)
+                fetched = 0.0
+                for at in (x for x in factors if x is not None):
+                    factor, along = (
+                        product.factors[at],
+                        (abs(first.strides[at]), min(first.extent, TILE_DEPTH)),
+                    )
+                    elements = product.depth_count << sum(bits[x] for x in factor.spans)
+                    fetched += elements * _sector_bytes(factor, bits, [along])
+                copies = own_steps * (rows + columns) * TILE_DEPTH / WARP
+                passes = (reads * problem.uses_mma + copies) * size / 4 + reads * (
+                    not problem.uses_mma
+                )
+                instructions = (
+                    2 * reads + multiplying + 8 * copies + own_steps * 70 * THREADS / WARP
+                )
+                work = work.plus(
+                    Work(rows * columns * depth / problem.rate, passes, instructions, fetched)
+                )
+                steps += own_steps
+        each = 10 + problem.instructions + 4 * len(problem.direct)
+        moved = sum(
+            (1 << sum(bits[at] for at in x.spans)) * _sector_bytes(x, bits) for x in problem.direct
+        )
+        busy = max(points, THREADS)
+        passes = busy / WARP * (len(problem.direct) + len(problem.tiled_sums) * size / 4)
+        return work.plus(
+            Work(
+                points * problem.instructions / 2 / problem.plain_rate,
+                passes,
+                (busy * each + 200 * THREADS) / WARP,
+                moved,
+            )
+        ), steps

@@ -1,0 +1,104 @@
+/* The fused kernel: sums of contractions, and what is made of them. A block takes one tile.
+ *
+ * Once the terms are summed, each thread takes some of the tile's points, a batch at a time. It
+ * adds the terms that have no depth, and writes the results or adds them up. */
+#include "fused_terms.cuh"
+
+constexpr int POINTS = 1 << OwnCodes::BITS, BATCH = POINTS < 4 ? POINTS : 4;
+
+/* Where an absent tensor is read. */
+__device__ const Complex<double> ZEROS = {};
+
+template <class Of> DEVICE Sum element(const Call &call, const Shape &shape, const Index (&point)[RANK]) {
+    if constexpr (Of::AT < 0) return constant(1, 0);
+    else return convert<Sum>(((const typename Of::Type *)call.tensors[Of::AT])[offset_at<Of>(shape, point)]);
+}
+
+template <class Of> DEVICE Sum element_or_zero(const Call &call, const Shape &shape, const Index (&point)[RANK]) {
+    using Type = typename Of::Type;
+    const Type *data = (const Type *)call.tensors[Of::AT];
+    return convert<Sum>(*(data ? data + offset_at<Of>(shape, point) : (const Type *)&ZEROS));
+}
+
+/* Adds up the totals of the threads that differ only in reduced indices, in a fixed order. */
+DEVICE void share_totals(Sum (&totals)[RESULTS], unsigned thread, Sum *shared) {
+    UNROLL for (unsigned bit = 1; bit < THREADS; bit *= 2) {
+        if (!(REDUCED_THREADS & bit)) continue;
+        sync_block();
+        UNROLL for (int r = 0; r < RESULTS; r++) shared[r * THREADS + thread] = totals[r];
+        sync_block();
+        UNROLL for (int r = 0; r < RESULTS; r++) totals[r] = add(totals[r], shared[r * THREADS + (thread ^ bit)]);
+    }
+}
+
+DEVICE void finish_tile(const Call &call, const Shape &shape, const Tile &tile, unsigned thread,
+                        const Sum *tiles, Sum *shared) {
+    const bool has_points = thread < 1 << ThreadCodes::BITS;
+    Sum totals[RESULTS] = {};
+    KEEP_LOOP for (int first = 0; first < POINTS; first += BATCH) {
+        const unsigned corner = ThreadCodes::of(thread) | OwnCodes::of(first);
+        const unsigned place = ThreadPlaces::of(thread) ^ OwnPlaces::of(first);
+        /* A point outside the tile reads what the nearest one inside does. */
+        Index points[BATCH][RANK];
+        Sum sums[BATCH][SUMS + 1], values[BATCH][RESULTS];
+        UNROLL for (int i = 0; i < BATCH; i++) {
+            UNROLL for (int d = 0; d < RANK; d++) {
+                const int own = coordinate(corner, d) + coordinate(OwnCodes::of(i), d);
+                points[i][d] = tile.start[d] + smaller(own, coordinate(tile.last, d));
+            }
+            UNROLL for (int s = 0; s < SUMS; s++) {
+                sums[i][s] = s < TILES ? tiles[s * TILE_POINTS + (place ^ OwnPlaces::of(i))] : Sum{};
+            }
+        }
+        for_each<OUTER_TERMS>([&](auto n) {
+            using Own = Outer<decltype(n)::VALUE>;
+            if (!is_present<typename Own::A>(call) || !is_present<typename Own::B>(call)) return;
+            UNROLL for (int i = 0; i < BATCH; i++) {
+                const Sum a = scale(element<typename Own::A>(call, shape, points[i]), Own::scale());
+                sums[i][Own::SUM] = multiply_add(a, element<typename Own::B>(call, shape, points[i]), sums[i][Own::SUM]);
+            }
+        });
+        UNROLL for (int i = 0; i < BATCH; i++) {
+            Sum reads[READS + 1];
+            for_each<READS>([&](auto n) {
+                reads[decltype(n)::VALUE] = element_or_zero<Read<decltype(n)::VALUE>>(call, shape, points[i]);
+            });
+            evaluate(sums[i], reads, values[i]);
+        }
+
+        UNROLL for (int i = 0; i < BATCH; i++) {
+            const bool exists = has_points && is_inside(corner | OwnCodes::of(i), tile.last);
+            for_each<RESULTS>([&](auto n) {
+                constexpr int R = decltype(n)::VALUE;
+                using Own = Written<R>;
+                if (!exists) return;
+                if constexpr (Own::IS_REDUCED) {
+                    totals[R] = add(totals[R], values[i][R]);
+                } else {
+                    auto *to = (typename Own::Type *)call.tensors[Own::AT] + offset_at<Own>(shape, points[i]);
+                    *to = convert<typename Own::Type>(Own::ACCUMULATES ? add(convert<Sum>(*to), values[i][R]) : values[i][R]);
+                }
+            });
+            if (!REDUCED_INDICES || (first + i + 1) % POINTS_IN_TOTAL) continue;
+            share_totals(totals, thread, shared);
+            const unsigned start = ThreadCodes::of(thread) | OwnCodes::of(first + i + 1 - POINTS_IN_TOTAL);
+            const bool writes = has_points && !(thread & REDUCED_THREADS) && is_inside(start, tile.last);
+            for_each<RESULTS>([&](auto n) {
+                using Own = Written<decltype(n)::VALUE>;
+                Sum *part = (Sum *)call.tensors[Own::AT];
+                if (Own::IS_REDUCED && writes)
+                    part[tile.part * shape.part_stride + offset_at<Own>(shape, points[i])] = totals[decltype(n)::VALUE];
+                totals[decltype(n)::VALUE] = {};
+            });
+        }
+    }
+}
+
+ENTRY void __launch_bounds__(THREADS, BLOCKS_PER_SM)
+    fused(const __grid_constant__ Call call, const __grid_constant__ ShapeArgument given) {
+    const Shape &shape = shape_from(given);
+    const Tile tile = tile_at(block_index(), shape);
+    Sum *tiles = (Sum *)shared_memory(), *stages = tiles + TILES * TILE_POINTS;
+    if constexpr (TERMS > 0) sum_terms(call, shape, tile, thread_index(), tiles, stages);
+    finish_tile(call, shape, tile, thread_index(), tiles, stages);
+}

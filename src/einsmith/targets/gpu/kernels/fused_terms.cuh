@@ -1,0 +1,178 @@
+/* Load and accumulate: the fused kernel's terms, a step of depth at a time.
+ *
+ * While the terms of one split are multiplied, their sums are in registers, as that split's matrix
+ * instructions want them. They are then added to a tile in shared memory, which regroups them. */
+#include "points.cuh"
+
+constexpr int TILE_DEPTH = 16, SLICE_DEPTH = 8;
+
+/* A stage has A's rows and then B's. The swizzle keeps banks apart along rows and along the depth. */
+DEVICE int offset_in_stage(int row, int k) { return row * TILE_DEPTH + (k ^ (row % 4 * 4 + row / 4 % 4)); }
+
+struct Step {
+    int term; /* TERMS after the last */
+    Index first, outer;
+};
+
+/* The first step of the first term from this one on that has its operands. */
+DEVICE Step first_step(const Call &call, int term) {
+    for_each<TERMS>([&](auto n) {
+        using Own = Term<decltype(n)::VALUE>;
+        term += term == decltype(n)::VALUE
+            && !(is_present<typename Own::A>(call) && is_present<typename Own::B>(call));
+    });
+    return {term, 0, 0};
+}
+
+DEVICE Step step_after(Step step, const Call &call, const Shape &shape) {
+    const Depth &depth = shape.depths[step.term];
+    if (step.first + TILE_DEPTH < depth.extents[0]) return {step.term, step.first + TILE_DEPTH, step.outer};
+    Index outer_steps = 1;
+    UNROLL for (int i = 1; i < DEPTH_RANK; i++) outer_steps *= depth.extents[i];
+    return step.outer + 1 < outer_steps ? Step{step.term, 0, step.outer + 1} : first_step(call, step.term + 1);
+}
+
+/* Threads take the operand's elements in its own order. `Codes` and `Slots` say which those are. */
+template <class Of, class Codes, class Slots>
+DEVICE void copy_operand(const Call &call, const Shape &shape, const Tile &tile, const Step &step,
+                         const Depth &depth, int operand, unsigned thread, Sum *stage) {
+    constexpr int COUNT = 1 << Codes::BITS;
+    if (COUNT < THREADS && thread >= COUNT) return;
+    const unsigned mine = Codes::of(thread), my_slot = Slots::of(thread);
+    const unsigned last =
+        tile.last | (unsigned)smaller<Index>(TILE_DEPTH - 1, depth.extents[0] - 1 - step.first) << shift_of(DEPTH);
+    if constexpr (Of::AT < 0) {
+        stage[my_slot] = constant(is_inside(mine, last), 0);
+    } else {
+        const Index(&strides)[DEPTH_RANK] = depth.strides[operand];
+        Index point[RANK], rest = step.outer;
+        UNROLL for (int d = 0; d < RANK; d++) point[d] = tile.start[d] + coordinate(mine, d);
+        Index first = offset_at<Of>(shape, point) + (step.first + coordinate(mine, DEPTH)) * strides[0];
+        UNROLL for (int i = 1; i < DEPTH_RANK; i++) {
+            first += rest % depth.extents[i] * strides[i];
+            rest /= depth.extents[i];
+        }
+        const auto *data = (const typename Of::Type *)call.tensors[Of::AT];
+        UNROLL for (int i = 0; i < COUNT; i += THREADS) {
+            const unsigned code = Codes::of(i);
+            UNROLL for (int d = 0; d < RANK; d++) point[d] = coordinate(code, d);
+            const bool exists = is_inside(mine | code, last);
+            const auto *from =
+                data + (exists ? first + offset_at<Of>(shape, point) + coordinate(code, DEPTH) * strides[0] : 0);
+            Sum *to = stage + (my_slot ^ Slots::of(i));
+            if constexpr (COPIES_ASYNC && is_same<typename Of::Type, Sum>) copy_async<sizeof(Sum)>(to, from, exists * sizeof(Sum));
+            else *to = exists ? convert<Sum>(*from) : Sum{};
+        }
+    }
+}
+
+/* What a step's product needs to know. */
+struct Fetched {
+    int split, depth;
+    Sum scale;
+};
+
+DEVICE Fetched fetch(const Call &call, const Shape &shape, const Tile &tile, const Step &step,
+                     unsigned thread, Sum *stage) {
+    Fetched fetched = {-1, 0, {}};
+    for_each<TERMS>([&](auto n) {
+        using Own = Term<decltype(n)::VALUE>;
+        if (step.term != decltype(n)::VALUE) return;
+        const Depth &depth = shape.depths[decltype(n)::VALUE];
+        copy_operand<typename Own::A, typename Own::CodesOfA, typename Own::SlotsOfA>(
+            call, shape, tile, step, depth, 0, thread, stage);
+        copy_operand<typename Own::B, typename Own::CodesOfB, typename Own::SlotsOfB>(
+            call, shape, tile, step, depth, 1, thread, stage + Split<Own::SPLIT>::ROWS * TILE_DEPTH);
+        fetched = {Own::SPLIT, (int)smaller<Index>(TILE_DEPTH, depth.extents[0] - step.first), Own::scale()};
+    });
+    commit_copies();
+    return fetched;
+}
+
+/* A warp has blocks of 16 rows by 8 columns, laid out as `mma` has them. */
+template <class Own> struct Warp {
+    static constexpr int DOWN = Own::WARP_ROWS / 16, ACROSS = Own::WARP_COLUMNS / 8;
+    static constexpr int WARPS_DOWN = Own::ROWS / Own::WARP_ROWS;
+    int row, column; /* of its corner */
+
+    DEVICE explicit Warp(unsigned thread)
+        : row(thread / 32 % WARPS_DOWN * Own::WARP_ROWS),
+          column(thread / 32 / WARPS_DOWN * Own::WARP_COLUMNS) {}
+    DEVICE bool has_work() const { return column < Own::COLUMNS; }
+};
+
+template <class Own, class T>
+DEVICE void multiply_step(const Sum *stage, const Fetched &step, unsigned thread, T (&sums)[BLOCKS_IN_WARP][4]) {
+    using Shape = Warp<Own>;
+    const Shape warp(thread);
+    if (!warp.has_work()) return;
+    const int g = thread % 32 / 4, t = thread % 4;
+    const Sum *a = stage + warp.row * TILE_DEPTH, *b = stage + Own::ROWS * TILE_DEPTH;
+    if constexpr (INSTRUCTION == Instruction::MMA_FLOAT64) {
+        KEEP_LOOP for (int k = t; k - t < step.depth; k += SLICE_DEPTH) {
+            const auto read = [&](const Sum *at) { return T(sizeof(Sum) == 8 ? read_together(at) : *at); };
+            T columns[Shape::ACROSS][2];
+            UNROLL for (int j = 0; j < 2 * Shape::ACROSS; j++) {
+                const Sum *at = b + offset_in_stage(warp.column + j / 2 * 8 + g, k + j % 2 * 4);
+                columns[j / 2][j % 2] = read(at) * step.scale;
+            }
+            UNROLL for (int i = 0; i < Shape::DOWN; i++) {
+                T rows[4];
+                UNROLL for (int v = 0; v < 4; v++) rows[v] = read(a + offset_in_stage(i * 16 + v % 2 * 8 + g, k + v / 2 * 4));
+                UNROLL for (int j = 0; j < Shape::ACROSS; j++) mma(T{}, sums[i * Shape::ACROSS + j], rows, columns[j]);
+            }
+        }
+    } else {
+        KEEP_LOOP for (int k = 0; k < step.depth; k++) {
+            T rows[2 * Shape::DOWN];
+            UNROLL for (int i = 0; i < 2 * Shape::DOWN; i++) rows[i] = scale(a[offset_in_stage(i * 8 + g, k)], step.scale);
+            UNROLL for (int j = 0; j < 2 * Shape::ACROSS; j++) {
+                const T column = b[offset_in_stage(warp.column + j / 2 * 8 + 2 * t + j % 2, k)];
+                UNROLL for (int i = 0; i < 2 * Shape::DOWN; i++) {
+                    T &sum = sums[i / 2 * Shape::ACROSS + j / 2][i % 2 * 2 + j % 2];
+                    sum = multiply_add(rows[i], column, sum);
+                }
+            }
+        }
+    }
+}
+
+/* Adds a split's sums to their tile, and clears them. Rows and columns that only pad are dropped. */
+template <class Own> DEVICE void regroup(Accumulator (&sums)[BLOCKS_IN_WARP][4], unsigned thread, Sum *tiles) {
+    using Shape = Warp<Own>;
+    using Rows = typename Own::Rows;
+    using Columns = typename Own::Columns;
+    const Shape warp(thread);
+    const unsigned row = warp.row + thread % 32 / 4, column = warp.column + thread % 4 * 2;
+    const unsigned mine = Rows::of(row) ^ Columns::of(column);
+    UNROLL for (int at = 0; at < Shape::DOWN * Shape::ACROSS * 4; at++) {
+        const unsigned down = at / 4 / Shape::ACROSS * 16 + at / 2 % 2 * 8, across = at / 4 % Shape::ACROSS * 8 + at % 2;
+        const bool is_real = (Rows::BITS >= 4 || row + down < 1 << Rows::BITS)
+            && (Columns::BITS >= 3 || column + across < 1 << Columns::BITS);
+        Sum *to = tiles + Own::TILE * TILE_POINTS + (mine ^ Rows::of(down) ^ Columns::of(across));
+        if (warp.has_work() && is_real) *to = add(*to, convert<Sum>(sums[at / 4][at % 4]));
+        sums[at / 4][at % 4] = {};
+    }
+}
+
+/* One stage is filled while the other is multiplied, from one term to the next too. */
+DEVICE void sum_terms(const Call &call, const Shape &shape, const Tile &tile, unsigned thread, Sum *tiles, Sum *stages) {
+    KEEP_LOOP for (int at = thread; at < TILES * TILE_POINTS; at += THREADS) tiles[at] = {};
+    Accumulator sums[BLOCKS_IN_WARP][4] = {};
+    Step step = first_step(call, 0);
+    Fetched now = {-1, 0, {}};
+    KEEP_LOOP for (int stage = 0;; stage = STAGE_ELEMENTS - stage) {
+        wait_for_copies<0>();
+        sync_block();
+        if (now.split < 0 && step.term == TERMS) return;
+        const Fetched next = fetch(call, shape, tile, step, thread, stages + stage);
+        if (step.term < TERMS) step = step_after(step, call, shape);
+        for_each<SPLITS>([&](auto n) {
+            using Own = Split<decltype(n)::VALUE>;
+            if (now.split != decltype(n)::VALUE) return;
+            multiply_step<Own>(stages + (STAGE_ELEMENTS - stage), now, thread, sums);
+            if (next.split != now.split) regroup<Own>(sums, thread, tiles);
+        });
+        now = next;
+    }
+}
