@@ -76,6 +76,8 @@ if __name__ == "__main__":
     solver, integrals = solve("cc-pvdz")
     bracket, energy = correction(solver, integrals)
     reference = solver.ccsd_t(eris=integrals)
-    print(f"E[T] = {bracket:.12f} hartree\nE(T) = {energy:.12f} hartree; PySCF has {reference:.12f}")
+    print(
+        f"E[T] = {bracket:.12f} hartree\nE(T) = {energy:.12f} hartree; PySCF has {reference:.12f}"
+    )
     if abs(energy - reference) > 1e-9:
         sys.exit("the energies differ")

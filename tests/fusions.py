@@ -70,7 +70,9 @@ class RandomFusion:
             sides = rng.choice(["a", "b", "ab", ""], len(self.space), p=[0.45, 0.45, 0.04, 0.06])
             summed = str(rng.choice(["", "", "k", "k", "k", "kl"]))
             factors = [
-                self._tensor([x for x, y in zip(self.space, sides, strict=True) if side in y] + [*summed])
+                self._tensor(
+                    [x for x, y in zip(self.space, sides, strict=True) if side in y] + [*summed]
+                )
                 for side in ("ab" if rng.random() < 0.85 else "a")
             ]
             scale = int(rng.choice([1, 1, -1, 2]))
@@ -89,7 +91,9 @@ class RandomFusion:
 
         def over_space(*factors):
             text = ",".join([self.space, *(indices for _, indices in factors)])
-            return np.einsum(f"{text}->{self.space}", ones, *(arrays[x] for x, _ in factors), optimize=True)
+            return np.einsum(
+                f"{text}->{self.space}", ones, *(arrays[x] for x, _ in factors), optimize=True
+            )
 
         sums = [sum(scale * over_space(*x) for scale, x in terms) for terms in self.terms.values()]
         d, s, x = sums[0], sums[-1], over_space(self.extra)
@@ -116,7 +120,9 @@ def triples_task(rng, sizes):
         sums = {"s": 0, "d": 0}
         for sign, t, v in re.findall(r"([-+]) (?:sum\()?(t\w+)\[.*?] \* (v\w+)", TRIPLES):
             if t not in absent and v not in absent:
-                term = np.einsum(f"{indices[t]},{indices[v]}->abcijk", arrays[t], arrays[v], optimize=True)
+                term = np.einsum(
+                    f"{indices[t]},{indices[v]}->abcijk", arrays[t], arrays[v], optimize=True
+                )
                 sums["s" if t[1] == "s" else "d"] += term if sign == "+" else -term
         a, b, c, i, j, k = np.ix_(*(arrays[f"e{index}"] for index in "abcijk"))
         weight = sums["d"] / (i + j + k - a - b - c)

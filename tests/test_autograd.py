@@ -79,3 +79,12 @@ def test_only_what_needs_a_gradient_gets_one():
     assert torch.equal(a.grad, torch.full_like(a, 20))
     with pytest.raises(ValueError, match="cannot record"):
         es.compile("ij,jk", {"i": 30, "j": 40, "k": 20}, dtype="bfloat16")(a, b)
+
+
+def test_a_tangent_is_refused_rather_than_lost():
+    forward, ones = torch.autograd.forward_ad, torch.ones(1, 1, 5)
+    with forward.dual_level():
+        assert es.einsum("ijk,ijk", ones, ones) == 5
+        for call in (es.conv, lambda x, y: es.einsum("ijk,ijk", x, y)):
+            with pytest.raises(ValueError, match="has a tangent"):
+                call(forward.make_dual(ones, ones), ones)

@@ -1,6 +1,7 @@
 """`conv`, `conv_transpose`, their three passes, and `einsmith.shapes`."""
 
 import csv
+import tracemalloc
 
 import ml_dtypes  # noqa: F401
 import numpy as np
@@ -263,3 +264,24 @@ def test_shapes():
     assert (product.c.leading_dimension(), product.c.size) == (3, 6)
     with pytest.raises(ValueError, match="cannot be split into 11"):
         GemmShape(2, 3, 10, split_k_slices=11)
+
+
+@pytest.mark.parametrize(("channels", "dilation"), [(2048, 18), (2048, 36), (8, 1000), (1, 10**6)])
+def test_a_wide_window_with_a_bias_keeps_the_bound_on_memory(channels, dilation, set_threads):
+    set_threads(1)
+    x, w = np.ones((1, channels, 33, 33), "f"), np.ones((8, channels, 3, 3), "f")
+    es.conv(x[:, :1], w[:, :1], np.ones(8, "f"))
+    tracemalloc.start()
+    y = es.conv(x, w, np.ones(8, "f"), padding=dilation, dilation=dilation)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    taps = np.array([sum(0 <= p + r * dilation < 33 for r in (-1, 0, 1)) for p in range(33)])
+    assert (y == 1 + channels * np.outer(taps, taps)).all()
+    assert peak < 8 << 20
+
+
+def test_a_huge_stride():
+    y = es.conv_transpose(np.ones((1, 2), "f"), np.ones((1, 1, 3), "f"), stride=10**7)
+    assert np.flatnonzero(y).tolist() == [0, 1, 2, 10**7, 10**7 + 1, 10**7 + 2]
+    with pytest.raises(MemoryError, match="the result"):
+        es.conv_transpose(np.ones((1, 2, 2)), np.ones((1, 1, 3, 3)), stride=10**7)

@@ -114,7 +114,11 @@ PRODUCT = "t[i,j] = sum(a[i,k] * b[k,j])\n"
         ("y[i,j] = t[i,j] - t[j,i]", lambda t, a: t - t.T, 2),
         ("n[] = sum(t[i,j])\ny[i,j] = t[i,j] / n[]", lambda t, a: t / t.sum(), 3),
         ("y[i,j] = sum(t[i,k] * a[k,j])", lambda t, a: t @ a, 2),
-        ("u[i,j] = 2 * t[i,j]\nt[i,j] += a[i,j]\ny[i,j] = u[i,j] * t[i,j]", lambda t, a: 2 * t * (t + a), None),
+        (
+            "u[i,j] = 2 * t[i,j]\nt[i,j] += a[i,j]\ny[i,j] = u[i,j] * t[i,j]",
+            lambda t, a: 2 * t * (t + a),
+            None,
+        ),
         ("a[i,j] += 1\ny[i,j] = t[i,j] * a[i,j]", lambda t, a: t * (a + 1), None),
     ],
 )

@@ -177,3 +177,33 @@ def test_bad_calls():
         with pytest.raises((ValueError, TypeError), match=message):
             kernel(**arrays)
     assert math.fsum(x) == 6
+
+
+@pytest.mark.parametrize("size", [5, 100])
+def test_an_index_on_a_window_and_on_another_axis(size):
+    band = np.arange(size * (size + 2.0)).reshape(size, -1)
+    kernel = es.compile("y[i] = sum(b[i,i+r] * w[r])", {"i": size, "r": 3})
+    assert kernel(b=band, w=np.ones(3)).tolist() == [band[i, i : i + 3].sum() for i in range(size)]
+
+
+@pytest.mark.parametrize(
+    ("text", "sizes", "length", "expected"),
+    [
+        ("y[p] = sum(x[2*p+r])", {"r": 2, "p": 4}, 11, [2] * 5),
+        ("y[p] = sum(x[2*p+r-1])", {"p": 9, "r": 3}, 8, [2, 3, 3, 3]),
+        ("h[p] = sum(x[p+r])\ny[q] = sum(h[q+r])", {"p": 6, "q": 4, "r": 3}, 12, [9] * 8),
+    ],
+)
+def test_only_windows_follow_a_dynamic_input(text, sizes, length, expected):
+    assert es.compile(text, sizes, dynamic=True)(x=np.ones(length)).tolist() == expected
+
+
+def test_adding_to_an_empty_array():
+    empty = np.zeros((0, 3))
+    assert es.compile("y[i,j] += x[i,j]", {"i": 0, "j": 3})(x=empty.copy(), y=empty) is empty
+
+
+def test_names_that_python_normalises():
+    micro, mu = "\N{MICRO SIGN}", "\N{GREEK SMALL LETTER MU}"
+    kernel = es.compile(f"y[{micro}] = 2 * {micro}[{micro}]", {mu: 2})
+    assert kernel(**{mu: np.ones(2)}).tolist() == kernel(**{micro: np.ones(2)}).tolist() == [2, 2]

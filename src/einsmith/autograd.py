@@ -31,7 +31,7 @@ _library.define(
 
 
 def _as_tensor(given: Any) -> Any:
-    return given if isinstance(given, torch.Tensor) else torch.as_tensor(np.asarray(given))
+    return given if isinstance(given, torch.Tensor) else torch.as_tensor(np.array(given))
 
 
 def _product(operands: Sequence[Any], labels: Sequence[list[int]], dtype: Any, tf32: bool) -> Any:

@@ -10,7 +10,7 @@ import numpy as np
 
 from einsmith.backends import Planned, PlannedForGpu, gpu_named, plan_for
 from einsmith.explanation.report import Explanation
-from einsmith.frontends.formula import Formula, make_formula
+from einsmith.frontends.formula import Formula, make_formula, spelled_like
 from einsmith.frontends.notation import is_notation
 from einsmith.frontends.problem import Problem, make_problem
 from einsmith.ir.dtypes import DType, as_dtype, can_cast, convert, name_of
@@ -126,6 +126,7 @@ class _Program(Kernel):
     ) -> None:
         self._program, self._returns_tuple = formula.checked(dtype), formula.outputs is not None
         self._dtype, self._key, threads = dtype, object(), get_num_threads()
+        constants = spelled_like(constants, self._program.inputs)
         self._constants = {
             name: constant_arrays.snapshot(self._as_array(x), name) for name, x in constants.items()
         }
@@ -141,7 +142,7 @@ class _Program(Kernel):
             self._check_type(name, array.dtype)
             layouts[name] = constant_arrays.best_layout(workload, layouts, name, threads)
             self._constants[name] = constant_arrays.laid_out(convert(array, dtype), layouts[name])
-        self._names = [name for name in workload.inputs if name not in constants]
+        self._names = {name: None for name in workload.inputs if name not in constants}
         super().__init__(
             formula,
             dtype,
@@ -152,7 +153,9 @@ class _Program(Kernel):
 
     def __call__(self, /, *operands: Any, **named: Any) -> Any:
         """Arrays may have any strides, and narrower types. None stands for zeros."""
-        if operands or len(named) != len(self._names) or not all(x in named for x in self._names):
+        if named.keys() != self._names.keys():
+            named = spelled_like(named, self._names)
+        if operands or named.keys() != self._names.keys():
             given = ", ".join([*named, *["one by position"] * bool(operands)]) or "none"
             raise TypeError(f"the kernel takes, by name: {', '.join(self._names)}; it got: {given}")
         every = {

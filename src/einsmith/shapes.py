@@ -107,6 +107,11 @@ class ConvShape:
             (shape[0], shape[-1], *shape[1:-1]) if self.layout == "channels-last" else shape
             for shape in (self.input_shape, self.filter_shape)
         )
+        if x[1] != w[1] * whole_number("groups", groups, 1):
+            raise ValueError(
+                f"the input {self.input_shape} has {x[1]} channels, but the filters "
+                f"{self.filter_shape} take {w[1]} in each of {groups} group(s)"
+            )
         self._convolution: Convolution = convolution_of(x, w, stride, padding, dilation, groups)
         self.stride, self.dilation = self._convolution.stride, self._convolution.dilation
         self.padding, self.groups = self._convolution.padding, self._convolution.groups

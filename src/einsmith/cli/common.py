@@ -1,6 +1,7 @@
 """Arguments and output that the commands share."""
 
 import json
+import re
 from collections.abc import Sequence
 from os.path import isfile
 from pathlib import Path
@@ -42,7 +43,8 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object and 
 
 
 def is_file(problem: str) -> bool:
-    return isfile(problem) or ("[" not in problem and "/" in problem)
+    """Subscripts have no slash, and no dot but in an ellipsis."""
+    return isfile(problem) or ("[" not in problem and bool(re.search(r"/|\w\.\w", problem)))
 
 
 def problem_from(text: str, sizes: Sequence[str] | None, which: str, layout: str) -> AnyProblem:
@@ -53,6 +55,8 @@ def problem_from(text: str, sizes: Sequence[str] | None, which: str, layout: str
     try:
         if not is_notation(program):
             program = " ".join(line.partition("#")[0] for line in program.splitlines())
+        if not program.strip():
+            raise ValueError("it holds no problem")
         return read_problem(program, extents, which, layout)
     except ValueError as error:
         raise ValueError(f"{text}: {error}") from None

@@ -70,7 +70,7 @@ def _fused_facts(step: FusedStep, threads: int) -> Facts:
         **predicted(chosen),
         "choices": {
             "vectors": f"along {view.indices[chosen.order[0]]}",
-            "threads": f"{chosen.threads}, sharing {chosen.kept_parts * chosen.depth_parts} task(s)",
+            "threads": f"{chosen.threads}, sharing {chosen.kept_parts * chosen.depth_parts} tasks",
         },
         "rejected": [predicted(x) for x in others if x.order[0] != chosen.order[0]],
     }

@@ -1,8 +1,10 @@
 """A program in index notation, with its sizes but no arrays yet."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
+from unicodedata import normalize
 
 from einsmith.frontends.convolution import whole_number
 from einsmith.frontends.equation import Shape
@@ -11,6 +13,8 @@ from einsmith.frontends.problem import check_sizes, extent_of
 from einsmith.frontends.programs import CheckedProgram, check_program
 from einsmith.frontends.workload import Workload
 from einsmith.ir.dtypes import DType
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,13 @@ class Formula:
         return workload
 
 
+def spelled_like(given: Mapping[str, T], names: Iterable[str]) -> dict[str, T]:
+    """Python normalises the names of keyword arguments, and so turns a micro sign into a mu."""
+    own = {name: name for name in names}
+    own = {normalize("NFKC", name): name for name in own} | own
+    return {own.get(name, name): value for name, value in given.items()}
+
+
 def make_formula(
     text: str,
     sizes: Mapping[str, int],
@@ -60,4 +71,10 @@ def make_formula(
             raise TypeError(f"the shape of {name} must be a tuple, not {shape!r:.80}")
         known[name] = tuple(whole_number(f"the shape of {name}", extent, 0) for extent in shape)
     extents = {index: extent_of(index, size) for index, size in sizes.items()}
-    return Formula(text, extents, known, None if outputs is None else tuple(outputs))
+    names = re.findall(r"\w+", text)
+    return Formula(
+        text,
+        spelled_like(extents, names),
+        spelled_like(known, names),
+        None if outputs is None else tuple(outputs),
+    )

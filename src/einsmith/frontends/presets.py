@@ -91,8 +91,16 @@ def _check_names(preset: str, sizes: Mapping[str, int], known: list[str], needed
             raise ValueError(f"{preset} needs the size {name!r}")
 
 
+def _in_lower_case(sizes: Mapping[str, int]) -> dict[str, int]:
+    lowered: dict[str, int] = {}
+    for name, size in sizes.items():
+        if (first := lowered.setdefault(name.lower(), size)) != size:
+            raise ValueError(f"{name.lower()!r} is given two sizes, {first} and {size}")
+    return lowered
+
+
 def _gemm(sizes: Mapping[str, int], which: Pass) -> Problem:
-    sizes = {name.lower(): size for name, size in sizes.items()}
+    sizes = _in_lower_case(sizes)
     _check_names("gemm", sizes, ["m", "n", "k", "batch"], "mnk")
     text = _GEMM_PASSES[which]
     if "batch" in sizes:
@@ -102,7 +110,7 @@ def _gemm(sizes: Mapping[str, int], which: Pass) -> Problem:
 
 def _convolution(preset: str, sizes: Mapping[str, int]) -> Convolution:
     """For `transposed-conv`, either set of names for the image's size means its input's."""
-    sizes = {name.lower(): size for name, size in sizes.items()}
+    sizes = _in_lower_case(sizes)
     settings = [x for x in _SETTINGS if preset != "conv" or x != "output_pad"]
     per_axis = [f"{name}_{axis}" for name in settings for axis in _AXES]
     _check_names(preset, sizes, [*"ncmdhwopqtrs", "groups", *settings, *per_axis], "cm")
@@ -135,7 +143,9 @@ def _convolution(preset: str, sizes: Mapping[str, int]) -> Convolution:
     for at, axis in enumerate(axes):
         if axis not in sizes:
             reach = (window[at] - 1) * dilation[at] + 1
-            image[at] = max(0, (image[at] - 1) * stride[at] + reach - 2 * pad[at])
+            outputs, image[at] = image[at], (image[at] - 1) * stride[at] + reach - 2 * pad[at]
+            if min(outputs, image[at]) < 1:
+                raise ValueError(f"no input gives {_AXES[axis][0]}={outputs} with pad={pad[at]}")
     return convolution_of(
         (n, c, *image), (m, c // groups, *window), stride, pad, dilation, sizes.get("groups", 1)
     )

@@ -67,30 +67,37 @@ class CheckedProgram:
         return Workload(self.notation.text, self.program, sizes, self.inputs, inputs)
 
     def sizes_from(self, shapes: Mapping[str, Shape], usual: Sizes) -> dict[str, int]:
-        """Each index's extent is that of the first input axis that it subscripts plainly."""
-        found: dict[str, int] = {}
-        for element in self.elements:
-            for subscript, extent in zip(
-                element.subscripts, shapes.get(element.tensor, ()), strict=False
-            ):
-                if subscript.index:
-                    found.setdefault(subscript.index, extent)
-        for index in [index for index in usual if index not in found]:
-            found[index] = self._window_count(index, shapes, {**usual, **found}, usual)
-        return {index: found[index] for index in usual}
+        """An index has the extent of the first axis that it subscripts plainly. Else, if it is on
+        the left, it may slide a window. Any other keeps its usual size."""
+        known, found = dict(shapes), _plain_extents(self.elements, shapes)
+        for target, _, value in self.notation.assignments:
+            reads = _elements(value)
+            found = _plain_extents(reads, known) | found
+            for index in _indices(target):
+                if index not in found:
+                    found[index] = _window_count(index, reads, known, {**usual, **found})
+            known.setdefault(target.tensor, _least_shape([target], found))
+        return {index: found.get(index, size) for index, size in usual.items()}
 
-    def _window_count(
-        self, index: str, shapes: Mapping[str, Shape], sizes: Sizes, usual: Sizes
-    ) -> int:
-        """An index that slides a window takes as many steps as fit, padded alike at both ends."""
-        for element in self.elements:
-            for subscript, extent in zip(
-                element.subscripts, shapes.get(element.tensor, ()), strict=False
-            ):
-                if (step := dict(subscript.terms).get(index, 0)) > 0:
-                    low, high = subscript.range({**sizes, index: 1})
-                    return max(0, (extent - 1 + max(0, -low) - high) // step + 1)
-        return usual[index]
+
+def _axes(elements: Sequence[Element], shapes: Mapping[str, Shape]) -> Iterator[tuple[Affine, int]]:
+    for element in elements:
+        yield from zip(element.subscripts, shapes.get(element.tensor, ()), strict=False)
+
+
+def _plain_extents(elements: Sequence[Element], shapes: Mapping[str, Shape]) -> dict[str, int]:
+    return {x.index: extent for x, extent in reversed(list(_axes(elements, shapes))) if x.index}
+
+
+def _window_count(
+    index: str, reads: Sequence[Element], shapes: Mapping[str, Shape], sizes: Sizes
+) -> int:
+    """As many steps as fit, with the padding that the subscript starts in at both ends."""
+    for subscript, extent in _axes(reads, shapes):
+        if (step := dict(subscript.terms).get(index, 0)) > 0:
+            low, high = subscript.range({**sizes, index: 1})
+            return max(0, (extent - 1 + max(0, -low) - high) // step + 1)
+    return sizes[index]
 
 
 def _least_shape(uses: Sequence[Element], sizes: Sizes) -> Shape:

@@ -79,7 +79,7 @@ class _Uses:
             yield statement.output
 
     def joined(self, positions: Collection[int], held: Collection[str]) -> Iterator[list[int]]:
-        """Sets of two or more, each in an order in which a statement is joined to an earlier one."""
+        """Sets of two or more, ordered so that each statement is joined to an earlier one."""
         small = [x for x in positions if len(self.writers[self._output(x)]) <= _MOST_STATEMENTS]
         links = {at: {access.tensor for access in self._links(at, held)} for at in small}
         users = defaultdict(list)

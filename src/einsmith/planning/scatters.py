@@ -5,9 +5,9 @@ x's positions modulo a. For each residue, x's position becomes the kept index, a
 are summed. No product with an inserted zero is formed.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from itertools import groupby, product
+from itertools import groupby, pairwise, product
 from math import gcd, prod
 from typing import NamedTuple
 
@@ -139,20 +139,17 @@ def _residues(
                 Affine(position.terms + _line(residue, b, 0).terms, position.offset), values
             )
     if covers_all:
-        reached = {(b * first + subscript.offset) % a for first in first_taps}
-        yield from _gaps((x for x in range(min(a, extent)) if x not in reached), a, extent, sizes)
+        reached = sorted({(b * first + subscript.offset) % a for first in first_taps})
+        for before, after in pairwise([-1, *reached, a]):
+            yield from _gaps(range(before + 1, min(after, extent)), a, extent, sizes)
 
 
-def _gaps(firsts: Iterable[int], step: int, end: int, sizes: Indices) -> Iterator[Residue]:
-    """Pieces that cover `range(first, end, step)` for each of the ascending firsts."""
-    runs = groupby(enumerate(firsts), lambda x: (x[1] - x[0], len(range(x[1], end, step))))
-    for (_, number), run in runs:
-        (_, first), *others = run
-        along, across = (
-            _line(sizes.like("i", number), step, first),
-            sizes.like("i", 1 + len(others)),
-        )
-        yield Residue(Affine(along.terms + across.terms, first), None)
+def _gaps(firsts: range, step: int, end: int, sizes: Indices) -> Iterator[Residue]:
+    """Pieces that cover `range(first, end, step)` for each first. The later ones may be shorter."""
+    longer = (end - 1 - firsts.start) % step + 1
+    for run in filter(None, (firsts[:longer], firsts[longer:])):
+        along = _line(sizes.like("i", len(range(run.start, end, step))), step, 0)
+        yield Residue(Affine(along.terms + sizes.like("i", len(run)).terms, run.start), None)
 
 
 def _of_one_index(

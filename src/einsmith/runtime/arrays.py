@@ -53,8 +53,15 @@ class NeedsGradient(ValueError):
     """The functions that take part in autograd catch this, so that other calls pay nothing."""
 
 
+def is_in_forward_mode(torch: Any) -> bool:
+    return bool(torch.autograd.forward_ad._current_level >= 0)
+
+
 def refuse_gradient(tensor: Any, name: str) -> None:
-    if tensor.requires_grad and sys.modules["torch"].is_grad_enabled():
+    torch = sys.modules["torch"]
+    if is_in_forward_mode(torch) and torch.autograd.forward_ad.unpack_dual(tensor)[1] is not None:
+        raise ValueError(f"{name} has a tangent, but einsmith has no forward-mode gradients")
+    if tensor.requires_grad and torch.is_grad_enabled():
         raise NeedsGradient(
             f"{name} requires a gradient, which this call cannot record: "
             "detach it, or call under torch.no_grad()"
@@ -79,7 +86,7 @@ def adopt(given: Any, name: str) -> Operand:
 
 def _adopt_tensor(tensor: Any, name: str) -> Operand:
     torch = sys.modules["torch"]
-    if tensor.requires_grad:
+    if tensor.requires_grad or is_in_forward_mode(torch):
         refuse_gradient(tensor, name)
         tensor = tensor.detach()
     if not tensor.is_cpu:

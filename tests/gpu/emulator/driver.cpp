@@ -96,7 +96,9 @@ Status launch(Function *function, int blocks, int, int, int threads, int, int, i
     return SUCCESS;
 }
 
-Status clear(void *memory, int value, size_t bytes, long) { return memset(memory, value, bytes), SUCCESS; }
+Status clear(void *memory, int value, size_t bytes, long) {
+    return memset(memory, value, bytes), SUCCESS;
+}
 
 Status move_map(TiledMap *map, const char *start) {
     return (uintptr_t)start % 16 ? INVALID_VALUE : answer(&map->start, start);

@@ -64,6 +64,7 @@ class Torch:
             array.is_conj(),
             array.is_neg(),
             array.requires_grad and self._torch.is_grad_enabled(),
+            arrays.is_in_forward_mode(self._torch) and object(),  # matches no earlier call
         )
 
     def describe(self, array: Any, name: str) -> Described:

@@ -49,7 +49,7 @@ class Operands(Protocol):
     def build(
         self, workload: Workload, layouts: dict[str, Layout], policy: Policy, names: Sequence[str]
     ) -> tuple[Runner, int]:
-        """What runs it, and the bytes that this holds. `names` are the workload's for the arrays."""
+        """What runs it, and the bytes that this holds. The arrays have these `names`."""
 
     def placing(self, names: Sequence[str]) -> Hashable:
         """All but the layouts that a plan depends on."""
@@ -161,7 +161,7 @@ class _Ready:
             byte_range(layouts[name]) if layouts[name].bytes else (0, 0) for name in self.inputs
         ]
         for name in workload.changed:
-            if overlaps_itself(layouts[name]):
+            if layouts[name].bytes and overlaps_itself(layouts[name]):
                 raise ValueError(f"{name} is added to, but its elements share memory")
         for name, layout in layouts.items():
             layout.check_size(name)

@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from einsmith.ir import Access, Affine, Fused, Sizes, Statement, Term
+from einsmith.ir.dtypes import summed_in
 from einsmith.planning.rewriting import map_accesses
 from einsmith.planning.view import index_strides
 from einsmith.runtime import native
 from einsmith.runtime.layout import Layout, check_fits
 from einsmith.runtime.plans import OnCpu, Scheduler
-from einsmith.runtime.programs.padding import Padded, pad, reading_slabs
+from einsmith.runtime.programs.padding import Padded, adds_up_apart, pad, reading_slabs, slab_blocks
 from einsmith.runtime.programs.plans import Prepared
 from einsmith.runtime.programs.routes import has_windows, route
 from einsmith.runtime.programs.steps import (
@@ -47,7 +48,7 @@ class OnCpuKernels:
     """Raises BuildError if a kernel cannot be built."""
 
     def __init__(self, prepared: Prepared, threads: int) -> None:
-        self._threads, self._layouts, self._sizes = threads, prepared.layouts, prepared.sizes
+        self._threads, self._layouts, self._sizes = threads, dict(prepared.layouts), prepared.sizes
         self.table_bytes = 0
         workload = prepared.workload
         for name in {x.tensor: 0 for statement in prepared.statements for x in statement.outputs}:
@@ -65,7 +66,10 @@ class OnCpuKernels:
             if windowed := route(statement, sizes, layouts, self._threads)[1]:
                 return self._plain(windowed, sizes, layouts)
             if any(factor.bounded for factor in statement.factors):
-                return self._padded(statement)
+                blocks = slab_blocks(statement, sizes, layouts, self._threads)
+                return (self._in_two if adds_up_apart(statement, blocks) else self._padded)(
+                    statement, blocks
+                )
         return self._plain(statement, sizes, layouts)
 
     def _plain(
@@ -85,9 +89,22 @@ class OnCpuKernels:
                 actions.append(launching(step.statement, scheduler.layouts, launch.run_at))
         return in_sequence(actions, scheduler.layouts, layouts, _allocator)
 
-    def _padded(self, statement: Statement) -> Action:
-        padded = pad(statement, self._sizes, self._layouts, self._threads)
-        layouts, blocks = self._layouts | padded.layouts, padded.blocks
+    def _in_two(self, statement: Statement, blocks: dict[str, int]) -> Action:
+        """The whole sum first, and then the epilogue."""
+        output, given = statement.output, list(self._layouts)
+        kept = [index for index in output.indices if index in statement.terms[0].indices]
+        name, dtype = f"total'{len(given)}", summed_in(output.dtype)
+        total = Access(name, tuple(map(Affine.of, kept)), dtype)
+        self._layouts[name] = Layout.contiguous(tuple(self._sizes[x] for x in kept), dtype)
+        actions = [
+            self._padded(Statement(total, statement.terms), blocks),
+            self._plain(replace(statement, terms=(Term((total,)),)), self._sizes, self._layouts),
+        ]
+        return in_sequence(actions, self._layouts, given, _allocator)
+
+    def _padded(self, statement: Statement, blocks: dict[str, int]) -> Action:
+        padded = pad(statement, self._sizes, self._layouts, blocks)
+        layouts = self._layouts | padded.layouts
         summed = [index for index in blocks if index not in statement.output.indices]
         direct = [x for x in (*statement.reads, statement.output) if not x.bounded]
         # One tensor may be read through several subscripts, which move apart from slab to slab.

@@ -19,31 +19,32 @@ from einsmith.targets.cpu.machine import this_machine
 
 _BYTES_PER_THREAD = 3 << 20  # beside the 12 MiB of scratch that a kernel may use
 _LEAST_REUSE = 8
+_MOST_COPIES = 3  # of each element, over all slabs
 
 
 class Padded(NamedTuple):
     statement: Statement  # reads the slabs, with no bounds
     slabs: dict[str, Access]  # what each holds
     layouts: dict[str, Layout]  # of the slabs
-    blocks: dict[str, int]  # how many values of an index go into one slab, if not all
 
 
 def _slab_shape(access: Access, sizes: Sizes) -> Shape:
     return tuple(high - low + 1 for low, high in (x.range(sizes) for x in access.subscripts))
 
 
-def pad(statement: Statement, sizes: Sizes, layouts: Mapping[str, Layout], threads: int) -> Padded:
+def pad(
+    statement: Statement, sizes: Sizes, layouts: Mapping[str, Layout], blocks: dict[str, int]
+) -> Padded:
     slabs = {
         f"{x.tensor}'padded{at or ''}": x for at, x in enumerate(statement.factors) if x.bounded
     }
-    blocks = _blocks(statement, sizes, layouts, threads)
     slab_layouts = {}
     for name, access in slabs.items():
         strides = layouts[access.tensor].strides
         nesting = sorted(range(len(strides)), key=lambda axis: (abs(strides[axis]), -axis))
         shape = _slab_shape(access, {**sizes, **blocks})
         slab_layouts[name] = Layout.nested(shape, access.dtype, nesting)
-    return Padded(reading_slabs(statement, slabs, {**sizes, **blocks}), slabs, slab_layouts, blocks)
+    return Padded(reading_slabs(statement, slabs, {**sizes, **blocks}), slabs, slab_layouts)
 
 
 def reading_slabs(statement: Statement, slabs: Mapping[str, Access], sizes: Sizes) -> Statement:
@@ -59,9 +60,21 @@ def reading_slabs(statement: Statement, slabs: Mapping[str, Access], sizes: Size
     return replace(statement, terms=(Term(tuple(moved.get(x, x) for x in statement.factors)),))
 
 
-def _blocks(
+def adds_up_apart(statement: Statement, blocks: dict[str, int]) -> bool:
+    """Slabs along a summed index add up in the result, but not under an epilogue or rounding."""
+    return not _may_add(statement) and not blocks.keys() <= set(statement.output.indices)
+
+
+def _may_add(statement: Statement) -> bool:
+    return (
+        statement.epilogue == TOTAL and summed_in(statement.output.dtype) == statement.output.dtype
+    )
+
+
+def slab_blocks(
     statement: Statement, sizes: Sizes, layouts: Mapping[str, Layout], threads: int
 ) -> dict[str, int]:
+    """How many values of an index go into one slab, if not all."""
     bounded = [factor for factor in statement.factors if factor.bounded]
     view, output = make_view(statement, sizes, layouts), statement.output
     room = threads * _BYTES_PER_THREAD
@@ -72,21 +85,30 @@ def _blocks(
     def bytes_with(blocks: dict[str, int]) -> int:
         return sum(prod(_slab_shape(x, {**sizes, **blocks})) * x.dtype.itemsize for x in bounded)
 
-    # Slabs along a summed index add up in the result, which must then be plain and small.
-    may_add = statement.epilogue == TOTAL and summed_in(output.dtype) == output.dtype
-    is_small = prod(sizes[index] for index in output.indices) * output.dtype.itemsize <= room
-    spacing = {
-        x: abs(step)
+    def cut(indices: list[str]) -> dict[str, int]:
+        blocks: dict[str, int] = {}
+        for index in indices:
+            whole, least = bytes_with(blocks), bytes_with(blocks | {index: 1})
+            if whole <= room:
+                break
+            most = max(1, 1 + (room - least) * (sizes[index] - 1) // (whole - least))
+            blocks[index] = -(-sizes[index] // -(-sizes[index] // most))
+        return blocks
+
+    def copied(blocks: dict[str, int]) -> int:
+        return bytes_with(blocks) * prod(-(-sizes[x] // block) for x, block in blocks.items())
+
+    spans = {
+        x: abs(step) * sizes[x]
         for a in bounded
         for x, step in index_strides(a, layouts[a.tensor].strides).items()
     }
-    indices = [x for x in spacing if may_add or x in output.indices]
-    indices.sort(key=lambda x: (not is_small and x not in output.indices, -spacing[x] * sizes[x]))
-    blocks: dict[str, int] = {}
-    for index in indices:
-        whole, least = bytes_with(blocks), bytes_with(blocks | {index: 1})
-        if whole <= room:
-            break
-        most = max(1, 1 + (room - least) * (sizes[index] - 1) // (whole - least))
-        blocks[index] = -(-sizes[index] // -(-sizes[index] // most))
-    return blocks
+    widest_first = sorted(spans, key=lambda index: -spans[index])
+    kept = [index for index in widest_first if index in output.indices]
+    is_small = prod(sizes[index] for index in output.indices) * output.dtype.itemsize <= room
+    blocks = cut(widest_first if is_small and _may_add(statement) else kept)
+    if bytes_with(blocks) <= room and copied(blocks) <= _MOST_COPIES * bytes_with({}):
+        return blocks
+    # A wide window's halo is most of such a slab, so the sum is cut instead.
+    summed_first = cut([index for index in widest_first if index not in kept] + kept)
+    return min(cut(widest_first), summed_first, key=copied)

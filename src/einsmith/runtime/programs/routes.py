@@ -11,7 +11,7 @@ from einsmith.ir.dtypes import summed_in
 from einsmith.planning.fused_view import make_fused_view
 from einsmith.planning.view import index_strides, make_view
 from einsmith.runtime.layout import Layout
-from einsmith.runtime.programs.padding import pad
+from einsmith.runtime.programs.padding import pad, slab_blocks
 from einsmith.runtime.programs.plans import Prepared, prepare
 from einsmith.targets.cpu import fused
 from einsmith.targets.cpu.choose import best_cycles
@@ -37,12 +37,19 @@ def route(
 
     others, _ = priced(lambda access: frozenset())
     others += sum(_copying_cycles(layouts[x.tensor]) for x in statement.factors if x.bounded)
-    own, windowed = priced(_sliding) if has_windows(statement) else (inf, statement)
+    own, windowed = priced(_sliding) if _has_plain_windows(statement) else (inf, statement)
     return (own, windowed) if own < others else (others, None)
 
 
 def has_windows(statement: Statement) -> bool:
     return any(map(_sliding, statement.factors))
+
+
+def _has_plain_windows(statement: Statement) -> bool:
+    """The window kernel copies a box, so an index of a window may move along no other axis."""
+    windowed = [x for x in statement.factors if _sliding(x)]
+    uses = [sum(len(y.terms) for y in x.subscripts) for x in windowed]
+    return bool(windowed) and uses == [len(x.indices) for x in windowed]
 
 
 def _sliding(access: Access) -> frozenset[int]:
@@ -117,7 +124,8 @@ def as_launched(prepared: Prepared, threads: int) -> Prepared:
             if windowed := route(statement, sizes, layouts, threads)[1]:
                 statement = windowed
             elif any(factor.bounded for factor in statement.factors):
-                statement, _, slab_layouts, _ = pad(statement, sizes, layouts, threads)
+                blocks = slab_blocks(statement, sizes, layouts, threads)
+                statement, _, slab_layouts = pad(statement, sizes, layouts, blocks)
                 layouts |= slab_layouts
         statements.append(statement)
     return Prepared(prepared.workload, statements, layouts, sizes)

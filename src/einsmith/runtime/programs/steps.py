@@ -55,7 +55,7 @@ def minding_absence(
     inputs: Collection[str],
     zeros: Callable[[int], tuple[Any, int]],
 ) -> Action:
-    """An input at address 0 is absent. A term that only adds is then skipped; else it reads zeros."""
+    """An input at address 0 is absent: a term that only adds is skipped, and others read zeros."""
     reads = [x.tensor for x in statement.reads if x.tensor in inputs and layouts[x.tensor].bytes]
     if isinstance(statement, Fused) or not reads:
         return action

@@ -1,4 +1,4 @@
-"""How the fused kernel runs one view: its plan (see kernels/fused.c), and what it is compiled for."""
+"""How the fused kernel runs one view: its plan (see kernels/fused.c) and its key."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

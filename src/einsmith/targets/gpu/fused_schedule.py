@@ -1,4 +1,4 @@
-"""A fused candidate in full: where each bit of a tile goes, and the shape that it is launched with."""
+"""A fused candidate in full: where each bit of a tile goes, and the shape of its launch."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass

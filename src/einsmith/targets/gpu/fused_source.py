@@ -1,4 +1,4 @@
-"""Prints what is particular to one fused kernel: its constants, and a struct for each of its parts."""
+"""Prints what is particular to one fused kernel: its constants, and a struct for each part."""
 
 from collections.abc import Iterable
 

@@ -102,7 +102,8 @@ EXPORT int64_t table_bytes(const plan *p) {
 
 SETUP side_tables make_side_tables(const tables *t, const term *x, const grid *g, int shape,
                                    int operand, arena *memory) {
-    side_tables side = {.operand = make_slots(g, shape, operand, operand == A ? OVERLAP : 0, memory)};
+    side_tables side = {.operand =
+                            make_slots(g, shape, operand, operand == A ? OVERLAP : 0, memory)};
     if (operand == A) {
         side.sum_rows = make_steps(g, shape, C, 0, memory);
         side.packed_rows = list_packed_rows(&side.operand, side.sum_rows.count, t->a_pitch, memory);
@@ -235,10 +236,12 @@ NOINLINE int64_t pack_piece(const bench *own, const piece_of_depth *x, int64_t d
     const char *at[2];
     if (!locate(own, x, &own->tile, at)) return 0;
     const steps *table = t->terms[x->term].depth_shapes[x->at.shape];
-    const packing a = {at[A], &side_in(own, x->term, A)->operand, &table[A],
-                       own->scratch + t->a_start + depth, t->a_pitch, 1};
-    const packing b = {at[B], &side_in(own, x->term, B)->operand, &table[B],
-                       own->scratch + depth * PARTS, t->b_pitch, 1};
+    const packing a = {at[A],      &side_in(own, x->term, A)->operand,
+                       &table[A],  own->scratch + t->a_start + depth,
+                       t->a_pitch, 1};
+    const packing b = {at[B],      &side_in(own, x->term, B)->operand,
+                       &table[B],  own->scratch + depth * PARTS,
+                       t->b_pitch, 1};
     pack_a(&a);
     pack_b(&b);
     const double *factor = t->plan->terms[x->term].scale;
@@ -283,8 +286,9 @@ INLINE bool sum_tile(bench *own, worker *self) {
         is_started[sum] = true;
         empty_queue(&job->ahead);
         if (p->prefetches) fetch_ahead(own, x);
-        spread_queue(&job->ahead, rows->tiles.tiles * columns->tiles.tiles
-                                      * divide_up(job->depth, STEPS_PER_BURST));
+        spread_queue(&job->ahead,
+                     rows->tiles.tiles * columns->tiles.tiles
+                         * divide_up(job->depth, STEPS_PER_BURST));
         multiply_block(job, &rows->tiles, &columns->tiles, 0, columns->tiles.tiles);
         if (should_stop(self, p->space.tile_bytes / SCALAR_BYTES * job->depth)) return false;
     }
@@ -324,7 +328,8 @@ EXPORT void work(const tables *t, const arrays *data, worker *self) {
                             (const char *)(own.scratch + t->sums_start), totals);
                 for (int r = 0; r < RESULTS; r++) {
                     if (is_reduced(r))
-                        flush_totals(s, &own.tile, &s->results[r], results[r] + part * s->part_bytes,
+                        flush_totals(s, &own.tile, &s->results[r],
+                                     results[r] + part * s->part_bytes,
                                      totals + r * s->totals_bytes, reduced > first);
                 }
             }

@@ -205,7 +205,8 @@ INLINE void sweep_rows(const tables *t, product *job, walk *row_walk, const stag
     job->to.c_columns = &now->columns->c_slots;
     job->to.resumes = now->resumes;
     job->to.finishes = now->finishes;
-    job->to.stores_directly = now->finishes && job->to.finish.is_identity && !job->to.bypasses_cache;
+    job->to.stores_directly =
+        now->finishes && job->to.finish.is_identity && !job->to.bypasses_cache;
     for (bool more = true; more;) {
         const block at = row_walk->at;
         const int64_t position = row_walk->position;
@@ -225,7 +226,7 @@ INLINE void sweep_rows(const tables *t, product *job, walk *row_walk, const stag
         job->to.c_rows = &rows->c_rows;
         for (int e = 0; e < EXTRAS; e++) {
             job->to.finish.extras[e] = make_extra(now->extras[e] + at.origin[TENSORS + e],
-                                               &now->columns->extras[e], &rows->extras[e]);
+                                                  &now->columns->extras[e], &rows->extras[e]);
         }
         job->to.partials = scratch + t->partials_start
             + (now->column_position * row_walk->count + position) * t->partial_block;

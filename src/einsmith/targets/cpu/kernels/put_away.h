@@ -28,8 +28,8 @@ NOINLINE void store_tile(destination *to, int mr, int nv, int64_t row, int64_t f
     }
     for (int v = 0; v < nv; v++) {
         if (HAS_EPILOGUE && mr == MAX_MR) {
-            store_rows(MAX_MR, &to->finish, to->c, to->c_columns, first_slot + v, to->c_rows,
-                       row, to->finished + v * mr);
+            store_rows(MAX_MR, &to->finish, to->c, to->c_columns, first_slot + v, to->c_rows, row,
+                       to->finished + v * mr);
             continue;
         }
         store_slot(&to->finish, to->c, to->c_columns, first_slot + v, row_offsets,

@@ -35,7 +35,8 @@ INLINE int64_t offset_of(const strided *tensor, const box *tile) {
 
 NOINLINE vec read_scattered(element_type type, const char *at, int64_t stride, int width) {
     vec_parts parts = {0};
-    for (int lane = 0; lane < width; lane++) parts.lanes[lane] = read_element(type, at + lane * stride);
+    for (int lane = 0; lane < width; lane++)
+        parts.lanes[lane] = read_element(type, at + lane * stride);
     return parts.whole;
 }
 
@@ -48,7 +49,8 @@ INLINE vec read_lanes(element_type type, const char *at, int64_t stride, int wid
 INLINE void write_lanes(char *at, int64_t stride, int width, vec value) {
     if (stride != bytes_of(C_TYPE)) {
         const vec_parts parts = {value};
-        for (int lane = 0; lane < width; lane++) write_result(at + lane * stride, parts.lanes[lane]);
+        for (int lane = 0; lane < width; lane++)
+            write_result(at + lane * stride, parts.lanes[lane]);
     } else if (width == LANES) {
         store(at, value);
     } else {
@@ -132,7 +134,8 @@ NOINLINE void finish_tile(const space *given, const box *tile, char *const tenso
             }
         }
         UNROLL for (int r = 0; r < RESULTS; r++) {
-            if (is_reduced(r) && s.is_reduced[0]) *(vec *)(rows[TOTALS] + r * s.totals_bytes) += running[r];
+            if (is_reduced(r) && s.is_reduced[0])
+                *(vec *)(rows[TOTALS] + r * s.totals_bytes) += running[r];
         }
         const int d = next_row(tile->size, counts);
         if (d == RANK) return;

@@ -9,12 +9,16 @@ constexpr int POINTS = 1 << OwnCodes::BITS, BATCH = POINTS < 4 ? POINTS : 4;
 /* Where an absent tensor is read. */
 __device__ const Complex<double> ZEROS = {};
 
-template <class Of> DEVICE Sum element(const Call &call, const Shape &shape, const Index (&point)[RANK]) {
+template <class Of>
+DEVICE Sum element(const Call &call, const Shape &shape, const Index (&point)[RANK]) {
     if constexpr (Of::AT < 0) return constant(1, 0);
-    else return convert<Sum>(((const typename Of::Type *)call.tensors[Of::AT])[offset_at<Of>(shape, point)]);
+    else
+        return convert<Sum>(
+            ((const typename Of::Type *)call.tensors[Of::AT])[offset_at<Of>(shape, point)]);
 }
 
-template <class Of> DEVICE Sum element_or_zero(const Call &call, const Shape &shape, const Index (&point)[RANK]) {
+template <class Of>
+DEVICE Sum element_or_zero(const Call &call, const Shape &shape, const Index (&point)[RANK]) {
     using Type = typename Of::Type;
     const Type *data = (const Type *)call.tensors[Of::AT];
     return convert<Sum>(*(data ? data + offset_at<Of>(shape, point) : (const Type *)&ZEROS));
@@ -27,7 +31,8 @@ DEVICE void share_totals(Sum (&totals)[RESULTS], unsigned thread, Sum *shared) {
         sync_block();
         UNROLL for (int r = 0; r < RESULTS; r++) shared[r * THREADS + thread] = totals[r];
         sync_block();
-        UNROLL for (int r = 0; r < RESULTS; r++) totals[r] = add(totals[r], shared[r * THREADS + (thread ^ bit)]);
+        UNROLL for (int r = 0; r < RESULTS; r++) totals[r] =
+            add(totals[r], shared[r * THREADS + (thread ^ bit)]);
     }
 }
 
@@ -47,7 +52,8 @@ DEVICE void finish_tile(const Call &call, const Shape &shape, const Tile &tile, 
                 points[i][d] = tile.start[d] + smaller(own, coordinate(tile.last, d));
             }
             UNROLL for (int s = 0; s < SUMS; s++) {
-                sums[i][s] = s < TILES ? tiles[s * TILE_POINTS + (place ^ OwnPlaces::of(i))] : Sum{};
+                sums[i][s] =
+                    s < TILES ? tiles[s * TILE_POINTS + (place ^ OwnPlaces::of(i))] : Sum{};
             }
         }
         for_each<OUTER_TERMS>([&](auto n) {
@@ -55,13 +61,15 @@ DEVICE void finish_tile(const Call &call, const Shape &shape, const Tile &tile, 
             if (!is_present<typename Own::A>(call) || !is_present<typename Own::B>(call)) return;
             UNROLL for (int i = 0; i < BATCH; i++) {
                 const Sum a = scale(element<typename Own::A>(call, shape, points[i]), Own::scale());
-                sums[i][Own::SUM] = multiply_add(a, element<typename Own::B>(call, shape, points[i]), sums[i][Own::SUM]);
+                sums[i][Own::SUM] = multiply_add(
+                    a, element<typename Own::B>(call, shape, points[i]), sums[i][Own::SUM]);
             }
         });
         UNROLL for (int i = 0; i < BATCH; i++) {
             Sum reads[READS + 1];
             for_each<READS>([&](auto n) {
-                reads[decltype(n)::VALUE] = element_or_zero<Read<decltype(n)::VALUE>>(call, shape, points[i]);
+                reads[decltype(n)::VALUE] =
+                    element_or_zero<Read<decltype(n)::VALUE>>(call, shape, points[i]);
             });
             evaluate(sums[i], reads, values[i]);
         }
@@ -75,19 +83,24 @@ DEVICE void finish_tile(const Call &call, const Shape &shape, const Tile &tile, 
                 if constexpr (Own::IS_REDUCED) {
                     totals[R] = add(totals[R], values[i][R]);
                 } else {
-                    auto *to = (typename Own::Type *)call.tensors[Own::AT] + offset_at<Own>(shape, points[i]);
-                    *to = convert<typename Own::Type>(Own::ACCUMULATES ? add(convert<Sum>(*to), values[i][R]) : values[i][R]);
+                    auto *to = (typename Own::Type *)call.tensors[Own::AT]
+                        + offset_at<Own>(shape, points[i]);
+                    *to = convert<typename Own::Type>(
+                        Own::ACCUMULATES ? add(convert<Sum>(*to), values[i][R]) : values[i][R]);
                 }
             });
             if (!REDUCED_INDICES || (first + i + 1) % POINTS_IN_TOTAL) continue;
             share_totals(totals, thread, shared);
-            const unsigned start = ThreadCodes::of(thread) | OwnCodes::of(first + i + 1 - POINTS_IN_TOTAL);
-            const bool writes = has_points && !(thread & REDUCED_THREADS) && is_inside(start, tile.last);
+            const unsigned start =
+                ThreadCodes::of(thread) | OwnCodes::of(first + i + 1 - POINTS_IN_TOTAL);
+            const bool writes =
+                has_points && !(thread & REDUCED_THREADS) && is_inside(start, tile.last);
             for_each<RESULTS>([&](auto n) {
                 using Own = Written<decltype(n)::VALUE>;
                 Sum *part = (Sum *)call.tensors[Own::AT];
                 if (Own::IS_REDUCED && writes)
-                    part[tile.part * shape.part_stride + offset_at<Own>(shape, points[i])] = totals[decltype(n)::VALUE];
+                    part[tile.part * shape.part_stride + offset_at<Own>(shape, points[i])] =
+                        totals[decltype(n)::VALUE];
                 totals[decltype(n)::VALUE] = {};
             });
         }

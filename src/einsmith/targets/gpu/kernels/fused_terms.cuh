@@ -6,8 +6,11 @@
 
 constexpr int TILE_DEPTH = 16, SLICE_DEPTH = 8;
 
-/* A stage has A's rows and then B's. The swizzle keeps banks apart along rows and along the depth. */
-DEVICE int offset_in_stage(int row, int k) { return row * TILE_DEPTH + (k ^ (row % 4 * 4 + row / 4 % 4)); }
+/* A stage has A's rows and then B's. The swizzle keeps banks apart along rows and along the depth.
+ */
+DEVICE int offset_in_stage(int row, int k) {
+    return row * TILE_DEPTH + (k ^ (row % 4 * 4 + row / 4 % 4));
+}
 
 struct Step {
     int term; /* TERMS after the last */
@@ -26,10 +29,12 @@ DEVICE Step first_step(const Call &call, int term) {
 
 DEVICE Step step_after(Step step, const Call &call, const Shape &shape) {
     const Depth &depth = shape.depths[step.term];
-    if (step.first + TILE_DEPTH < depth.extents[0]) return {step.term, step.first + TILE_DEPTH, step.outer};
+    if (step.first + TILE_DEPTH < depth.extents[0])
+        return {step.term, step.first + TILE_DEPTH, step.outer};
     Index outer_steps = 1;
     UNROLL for (int i = 1; i < DEPTH_RANK; i++) outer_steps *= depth.extents[i];
-    return step.outer + 1 < outer_steps ? Step{step.term, 0, step.outer + 1} : first_step(call, step.term + 1);
+    return step.outer + 1 < outer_steps ? Step{step.term, 0, step.outer + 1}
+                                        : first_step(call, step.term + 1);
 }
 
 /* Threads take the operand's elements in its own order. `Codes` and `Slots` say which those are. */
@@ -39,15 +44,17 @@ DEVICE void copy_operand(const Call &call, const Shape &shape, const Tile &tile,
     constexpr int COUNT = 1 << Codes::BITS;
     if (COUNT < THREADS && thread >= COUNT) return;
     const unsigned mine = Codes::of(thread), my_slot = Slots::of(thread);
-    const unsigned last =
-        tile.last | (unsigned)smaller<Index>(TILE_DEPTH - 1, depth.extents[0] - 1 - step.first) << shift_of(DEPTH);
+    const unsigned last = tile.last
+        | (unsigned)smaller<Index>(TILE_DEPTH - 1, depth.extents[0] - 1 - step.first)
+            << shift_of(DEPTH);
     if constexpr (Of::AT < 0) {
         stage[my_slot] = constant(is_inside(mine, last), 0);
     } else {
         const Index(&strides)[DEPTH_RANK] = depth.strides[operand];
         Index point[RANK], rest = step.outer;
         UNROLL for (int d = 0; d < RANK; d++) point[d] = tile.start[d] + coordinate(mine, d);
-        Index first = offset_at<Of>(shape, point) + (step.first + coordinate(mine, DEPTH)) * strides[0];
+        Index first =
+            offset_at<Of>(shape, point) + (step.first + coordinate(mine, DEPTH)) * strides[0];
         UNROLL for (int i = 1; i < DEPTH_RANK; i++) {
             first += rest % depth.extents[i] * strides[i];
             rest /= depth.extents[i];
@@ -57,10 +64,13 @@ DEVICE void copy_operand(const Call &call, const Shape &shape, const Tile &tile,
             const unsigned code = Codes::of(i);
             UNROLL for (int d = 0; d < RANK; d++) point[d] = coordinate(code, d);
             const bool exists = is_inside(mine | code, last);
-            const auto *from =
-                data + (exists ? first + offset_at<Of>(shape, point) + coordinate(code, DEPTH) * strides[0] : 0);
+            const auto *from = data
+                + (exists
+                       ? first + offset_at<Of>(shape, point) + coordinate(code, DEPTH) * strides[0]
+                       : 0);
             Sum *to = stage + (my_slot ^ Slots::of(i));
-            if constexpr (COPIES_ASYNC && is_same<typename Of::Type, Sum>) copy_async<sizeof(Sum)>(to, from, exists * sizeof(Sum));
+            if constexpr (COPIES_ASYNC && is_same<typename Of::Type, Sum>)
+                copy_async<sizeof(Sum)>(to, from, exists * sizeof(Sum));
             else *to = exists ? convert<Sum>(*from) : Sum{};
         }
     }
@@ -82,8 +92,10 @@ DEVICE Fetched fetch(const Call &call, const Shape &shape, const Tile &tile, con
         copy_operand<typename Own::A, typename Own::CodesOfA, typename Own::SlotsOfA>(
             call, shape, tile, step, depth, 0, thread, stage);
         copy_operand<typename Own::B, typename Own::CodesOfB, typename Own::SlotsOfB>(
-            call, shape, tile, step, depth, 1, thread, stage + Split<Own::SPLIT>::ROWS * TILE_DEPTH);
-        fetched = {Own::SPLIT, (int)smaller<Index>(TILE_DEPTH, depth.extents[0] - step.first), Own::scale()};
+            call, shape, tile, step, depth, 1, thread,
+            stage + Split<Own::SPLIT>::ROWS * TILE_DEPTH);
+        fetched = {Own::SPLIT, (int)smaller<Index>(TILE_DEPTH, depth.extents[0] - step.first),
+                   Own::scale()};
     });
     commit_copies();
     return fetched;
@@ -102,7 +114,8 @@ template <class Own> struct Warp {
 };
 
 template <class Own, class T>
-DEVICE void multiply_step(const Sum *stage, const Fetched &step, unsigned thread, T (&sums)[BLOCKS_IN_WARP][4]) {
+DEVICE void multiply_step(const Sum *stage, const Fetched &step, unsigned thread,
+                          T (&sums)[BLOCKS_IN_WARP][4]) {
     using Shape = Warp<Own>;
     const Shape warp(thread);
     if (!warp.has_work()) return;
@@ -110,7 +123,9 @@ DEVICE void multiply_step(const Sum *stage, const Fetched &step, unsigned thread
     const Sum *a = stage + warp.row * TILE_DEPTH, *b = stage + Own::ROWS * TILE_DEPTH;
     if constexpr (INSTRUCTION == Instruction::MMA_FLOAT64) {
         KEEP_LOOP for (int k = t; k - t < step.depth; k += SLICE_DEPTH) {
-            const auto read = [&](const Sum *at) { return T(sizeof(Sum) == 8 ? read_together(at) : *at); };
+            const auto read = [&](const Sum *at) {
+                return T(sizeof(Sum) == 8 ? read_together(at) : *at);
+            };
             T columns[Shape::ACROSS][2];
             UNROLL for (int j = 0; j < 2 * Shape::ACROSS; j++) {
                 const Sum *at = b + offset_in_stage(warp.column + j / 2 * 8 + g, k + j % 2 * 4);
@@ -118,14 +133,17 @@ DEVICE void multiply_step(const Sum *stage, const Fetched &step, unsigned thread
             }
             UNROLL for (int i = 0; i < Shape::DOWN; i++) {
                 T rows[4];
-                UNROLL for (int v = 0; v < 4; v++) rows[v] = read(a + offset_in_stage(i * 16 + v % 2 * 8 + g, k + v / 2 * 4));
-                UNROLL for (int j = 0; j < Shape::ACROSS; j++) mma(T{}, sums[i * Shape::ACROSS + j], rows, columns[j]);
+                UNROLL for (int v = 0; v < 4; v++) rows[v] =
+                    read(a + offset_in_stage(i * 16 + v % 2 * 8 + g, k + v / 2 * 4));
+                UNROLL for (int j = 0; j < Shape::ACROSS; j++)
+                    mma(T{}, sums[i * Shape::ACROSS + j], rows, columns[j]);
             }
         }
     } else {
         KEEP_LOOP for (int k = 0; k < step.depth; k++) {
             T rows[2 * Shape::DOWN];
-            UNROLL for (int i = 0; i < 2 * Shape::DOWN; i++) rows[i] = scale(a[offset_in_stage(i * 8 + g, k)], step.scale);
+            UNROLL for (int i = 0; i < 2 * Shape::DOWN; i++) rows[i] =
+                scale(a[offset_in_stage(i * 8 + g, k)], step.scale);
             UNROLL for (int j = 0; j < 2 * Shape::ACROSS; j++) {
                 const T column = b[offset_in_stage(warp.column + j / 2 * 8 + 2 * t + j % 2, k)];
                 UNROLL for (int i = 0; i < 2 * Shape::DOWN; i++) {
@@ -137,8 +155,10 @@ DEVICE void multiply_step(const Sum *stage, const Fetched &step, unsigned thread
     }
 }
 
-/* Adds a split's sums to their tile, and clears them. Rows and columns that only pad are dropped. */
-template <class Own> DEVICE void regroup(Accumulator (&sums)[BLOCKS_IN_WARP][4], unsigned thread, Sum *tiles) {
+/* Adds a split's sums to their tile, and clears them. Rows and columns that only pad are dropped.
+ */
+template <class Own>
+DEVICE void regroup(Accumulator (&sums)[BLOCKS_IN_WARP][4], unsigned thread, Sum *tiles) {
     using Shape = Warp<Own>;
     using Rows = typename Own::Rows;
     using Columns = typename Own::Columns;
@@ -146,7 +166,8 @@ template <class Own> DEVICE void regroup(Accumulator (&sums)[BLOCKS_IN_WARP][4],
     const unsigned row = warp.row + thread % 32 / 4, column = warp.column + thread % 4 * 2;
     const unsigned mine = Rows::of(row) ^ Columns::of(column);
     UNROLL for (int at = 0; at < Shape::DOWN * Shape::ACROSS * 4; at++) {
-        const unsigned down = at / 4 / Shape::ACROSS * 16 + at / 2 % 2 * 8, across = at / 4 % Shape::ACROSS * 8 + at % 2;
+        const unsigned down = at / 4 / Shape::ACROSS * 16 + at / 2 % 2 * 8,
+                       across = at / 4 % Shape::ACROSS * 8 + at % 2;
         const bool is_real = (Rows::BITS >= 4 || row + down < 1 << Rows::BITS)
             && (Columns::BITS >= 3 || column + across < 1 << Columns::BITS);
         Sum *to = tiles + Own::TILE * TILE_POINTS + (mine ^ Rows::of(down) ^ Columns::of(across));
@@ -156,7 +177,8 @@ template <class Own> DEVICE void regroup(Accumulator (&sums)[BLOCKS_IN_WARP][4],
 }
 
 /* One stage is filled while the other is multiplied, from one term to the next too. */
-DEVICE void sum_terms(const Call &call, const Shape &shape, const Tile &tile, unsigned thread, Sum *tiles, Sum *stages) {
+DEVICE void sum_terms(const Call &call, const Shape &shape, const Tile &tile, unsigned thread,
+                      Sum *tiles, Sum *stages) {
     KEEP_LOOP for (int at = thread; at < TILES * TILE_POINTS; at += THREADS) tiles[at] = {};
     Accumulator sums[BLOCKS_IN_WARP][4] = {};
     Step step = first_step(call, 0);

@@ -67,7 +67,9 @@ DEVICE int shift_of(int d) {
     return shift;
 }
 
-DEVICE int coordinate(unsigned code, int d) { return code >> shift_of(d) & ((1 << block_bits(d)) - 1); }
+DEVICE int coordinate(unsigned code, int d) {
+    return code >> shift_of(d) & ((1 << block_bits(d)) - 1);
+}
 
 struct Tile {
     Index start[RANK], part;
@@ -80,7 +82,8 @@ DEVICE Tile tile_at(Index number, const Shape &shape) {
     UNROLL for (int d = 0; d < RANK; d++) {
         const Index block = 1 << block_bits(d), count = (shape.extents[d] + block - 1) / block;
         tile.start[d] = number % count * block;
-        tile.last |= (unsigned)(smaller(block, shape.extents[d] - tile.start[d]) - 1) << shift_of(d);
+        tile.last |= (unsigned)(smaller(block, shape.extents[d] - tile.start[d]) - 1)
+            << shift_of(d);
         if (REDUCED_INDICES >> d & 1) tile.part += number % count * parts, parts *= count;
         number /= count;
     }
