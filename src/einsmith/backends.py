@@ -52,7 +52,7 @@ class PlannedForCpu:
     ) -> None:
         self._text, self._threads, self._has_kernels = problem.text, threads, True
         self.plan: Plan[CpuSchedule]
-        if isinstance(problem, Problem):
+        if isinstance(problem, Problem) and not problem.is_column_major:
             self.plan = plan_problem(problem, dtype, policy, OnCpu(threads))
         else:
             prepared = prepare_for_cpu(problem.workload(dtype), layouts or {}, threads)
@@ -85,7 +85,7 @@ class PlannedForGpu:
         self._text, self._fixes_shape = problem.text, policy.fixes_shape
         self.target = OnGpu(device, policy)
         self.plan: Plan[Schedule]
-        if isinstance(problem, Problem):
+        if isinstance(problem, Problem) and not problem.is_column_major:
             self.plan = plan_problem(problem, dtype, policy._replace(tiny=0), self.target)
         else:
             prepared = prepare(problem.workload(dtype), layouts or {}, self.target.seconds)

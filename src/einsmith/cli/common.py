@@ -29,7 +29,11 @@ Which = Annotated[
     str, typer.Option("--pass", help="Of a preset: forward, input-grad or filter-grad.")
 ]
 LayoutName = Annotated[
-    str, typer.Option("--layout", help="Of a convolution: channels-first or channels-last.")
+    str,
+    typer.Option(
+        "--layout",
+        help="row-major or column-major; for a convolution, channels-first or channels-last.",
+    ),
 ]
 DTypeName = Annotated[str, typer.Option("--dtype", help="The element type.")]
 Target = Annotated[str, typer.Option(help="Where it runs: cpu, cuda, or as in cuda:sm_90.")]

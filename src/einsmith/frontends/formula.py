@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 from unicodedata import normalize
 
@@ -23,6 +23,7 @@ class Formula:
     sizes: Mapping[str, int]
     shapes: Mapping[str, Shape]
     outputs: tuple[str, ...] | None = None
+    is_column_major: bool = False
 
     def checked(self, dtype: DType) -> CheckedProgram:
         return check_program(parse_notation(self.text), dtype, self.outputs)
@@ -35,13 +36,18 @@ class Formula:
                     f"{name!r:.80} is not an input; the inputs are: {', '.join(program.inputs)}"
                 )
         workload = program.bind(self.sizes, self.shapes)
-        used = {index for element in program.elements for index in element.places}
+        used = {
+            index: 0
+            for x in program.elements
+            for index in sorted(x.places, key=x.places.__getitem__)
+        }
         for index in self.sizes:
             if index not in used:
                 raise ValueError(
                     f"a size is given for {index!r}, which is not an index of the program"
                 )
-        return workload
+        workload = replace(workload, sizes={x: self.sizes[x] for x in used if x in self.sizes})
+        return workload.in_column_major() if self.is_column_major else workload
 
 
 def spelled_like(given: Mapping[str, T], names: Iterable[str]) -> dict[str, T]:

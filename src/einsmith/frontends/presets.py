@@ -18,7 +18,8 @@ from einsmith.frontends.workload import Workload
 from einsmith.ir.dtypes import DType
 
 PRESETS = ("gemm", "conv", "transposed-conv")
-LAYOUTS = ("channels-first", "channels-last")
+LAYOUTS = ("channels-first", "channels-last")  # of a convolution
+_MAJORS = ("row-major", "column-major")  # of any other problem
 
 # Each axis of the input, with its names in the output and in the window.
 _AXES = {"d": ("o", "t"), "h": ("p", "r"), "w": ("q", "s")}
@@ -69,17 +70,19 @@ def read_problem(
 
 def in_variant(problem: AnyProblem, which: str, layout: str) -> AnyProblem:
     asked, spelled = pass_named(which), layout.lower().replace("_", "-")
-    if spelled not in LAYOUTS:
+    if spelled not in LAYOUTS + _MAJORS:
         raise ValueError(
-            f"there is no layout {layout!r:.80}; the layouts are: {', '.join(LAYOUTS)}"
+            f"there is no layout {layout!r:.80}; the layouts are: {', '.join(_MAJORS + LAYOUTS)}"
         )
     if isinstance(problem, Layer):
+        if spelled == _MAJORS[1]:
+            raise ValueError(f"the layouts of {problem.text} are: {', '.join(LAYOUTS)}")
         return replace(problem, asked=asked, channels_last=spelled == LAYOUTS[1])
-    if spelled != LAYOUTS[0]:
-        raise ValueError("--layout is for the presets conv and transposed-conv")
+    if spelled == LAYOUTS[1]:
+        raise ValueError(f"the layout {spelled} is for the presets conv and transposed-conv")
     if asked is not Pass.FORWARD:
         raise ValueError(f"--pass is for the presets {', '.join(PRESETS)}")
-    return problem
+    return replace(problem, is_column_major=spelled == _MAJORS[1])
 
 
 def _check_names(preset: str, sizes: Mapping[str, int], known: list[str], needed: str) -> None:

@@ -6,8 +6,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from math import prod
 
-from einsmith.frontends.equation import Shape
+from einsmith.frontends.equation import RESULT, Shape, operand_name
 from einsmith.frontends.subscripts import ELLIPSIS, Subscripts, parse
+from einsmith.frontends.workload import Workload
+from einsmith.ir import Access, Affine, Program, Statement, Term
+from einsmith.ir.dtypes import DType
 
 _SIZE = re.compile(r"([^=\s]+)=([0-9]{1,18})")
 
@@ -16,6 +19,7 @@ _SIZE = re.compile(r"([^=\s]+)=([0-9]{1,18})")
 class Problem:
     subscripts: Subscripts
     sizes: Mapping[str, int]
+    is_column_major: bool = False
 
     @property
     def text(self) -> str:
@@ -33,6 +37,19 @@ class Problem:
 
     def shape_of(self, labels: Iterable[str]) -> Shape:
         return tuple(self.sizes[label] for label in labels)
+
+    def workload(self, dtype: DType) -> Workload:
+        names = tuple(map(operand_name, range(len(self.subscripts.inputs))))
+        tensors = zip(
+            (*names, RESULT), (*self.subscripts.inputs, self.subscripts.output), strict=True
+        )
+        *factors, output = (
+            Access(x, tuple(map(Affine.of, labels)), dtype) for x, labels in tensors
+        )
+        program = Program((Statement(output, (Term(tuple(factors)),)),), (RESULT,))
+        shapes = dict(zip(names, self.shapes, strict=True))
+        workload = Workload(self.text, program, self.sizes, names, shapes)
+        return workload.in_column_major() if self.is_column_major else workload
 
 
 def make_problem(text: str, sizes: Mapping[str, int]) -> Problem:

@@ -1,7 +1,7 @@
 """A program with its sizes and its named arrays: what index notation and convolutions become."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from einsmith.frontends.equation import Shape
 from einsmith.ir import Access, Program, Sizes
@@ -26,6 +26,10 @@ class Workload:
             return self.shapes[tensor]
         written = next(x.output for x in self.program.statements if x.output.tensor == tensor)
         return tuple(subscript.range(self.sizes)[1] + 1 for subscript in written.subscripts)
+
+    def in_column_major(self) -> "Workload":
+        nestings = {x.tensor: range(len(x.subscripts)) for x in self.accesses()}
+        return replace(self, nestings=nestings)
 
     @property
     def changed(self) -> list[str]:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from einsmith.ir.expressions import Access, Expression, Total, accesses_in, text_of
+from einsmith.ir.expressions import Access, Apply, Constant, Expression, Total, accesses_in, text_of
 
 Sizes: TypeAlias = Mapping[str, int]
 
@@ -57,6 +57,14 @@ class Statement:
     @property
     def outputs(self) -> tuple[Access, ...]:
         return (self.output,)
+
+    @property
+    def is_product(self) -> bool:
+        """Whether its epilogue does no more than scale."""
+        epilogue = self.epilogue
+        if isinstance(epilogue, Apply) and epilogue.function == "*":
+            return isinstance(epilogue.arguments[0], Constant) and epilogue.arguments[1] == TOTAL
+        return epilogue == TOTAL
 
     def __str__(self) -> str:
         total = " + ".join(map(self._term_text, self.terms)).replace("+ -", "- ") or "0"

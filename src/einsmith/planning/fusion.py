@@ -27,15 +27,17 @@ class _Value(NamedTuple):
 
     terms: tuple[Term, ...] = ()
     rest: Expression | None = None
+    tensor: Access | None = None  # that the terms were written for
 
     def times(self, factor: complex) -> "_Value":
         terms = tuple(Term(term.factors, term.scale * factor) for term in self.terms)
-        return _Value(terms, self.rest and Apply("*", (Constant(factor), self.rest)))
+        return _Value(terms, self.rest and Apply("*", (Constant(factor), self.rest)), self.tensor)
 
     def joined(self, sign: str, other: "_Value") -> "_Value":
         signed = other.times(-1) if sign == "-" else other
         rest = Apply(sign, (self.rest, other.rest)) if self.rest and other.rest else None
-        return _Value(self.terms + signed.terms, rest or self.rest or signed.rest)
+        tensor = self.tensor if self.terms else other.tensor
+        return _Value(self.terms + signed.terms, rest or self.rest or signed.rest, tensor)
 
 
 def _product(factors: Sequence[Expression], scale: complex) -> Expression:
@@ -72,7 +74,7 @@ def _checked(expression: Expression) -> Expression:
 
 
 class Fuser:
-    """`new_tensor` names a tensor that has those indices, and the type of another's sums."""
+    """`new_tensor` makes a tensor that has those indices, after the model of another."""
 
     def __init__(
         self, group: Group, sizes: Indices, new_tensor: Callable[[Sequence[str], Access], Access]
@@ -93,9 +95,8 @@ class Fuser:
             output = member.output
             if not reduces(member, held):
                 value = self._value(member.epilogue, member.terms)
-                self._values[output.tensor] = value = self._values.get(
-                    output.tensor, _Value()
-                ).joined("+", value)
+                value = self._values.get(output.tensor, _Value()).joined("+", value)
+                self._values[output.tensor] = value._replace(tensor=output)
                 _checked(value.rest or TOTAL)
                 if output.tensor not in held:
                     maps.setdefault(output.tensor, member)
@@ -157,7 +158,9 @@ class Fuser:
         parts = [_product(x.factors, x.scale) for x in value.terms if x not in summed]
         if summed:
             self._sums.append(
-                Statement(self._new_tensor(self._group.space, self._like), (*summed,))
+                Statement(
+                    self._new_tensor(self._group.space, value.tensor or self._like), (*summed,)
+                )
             )
             parts.insert(0, self._sums[-1].output)
         parts += [value.rest] if value.rest else []

@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import count
 from typing import NamedTuple
 
 from einsmith.frontends.equation import Shape
@@ -34,7 +35,7 @@ from einsmith.planning.groups import find_groups
 from einsmith.planning.order import AUTOMATIC
 from einsmith.planning.pairwise import is_one_step, split_into_pairs
 from einsmith.planning.rewriting import Indices, map_accesses, map_reads, substituted, with_total
-from einsmith.planning.view import MAX_EXTRAS, Strides, dense_strides
+from einsmith.planning.view import MAX_EXTRAS, Strides, dense_strides, index_strides
 
 _ZERO = Constant(0)
 
@@ -50,6 +51,7 @@ class Choices(NamedTuple):
 
     prefers_fused: Callable[[Lowered, Lowered], bool] | None = None  # given it, and the other way
     unrolls_scatters: bool = False
+    has_fixed_sizes: bool = True  # if not, bounds and scatters are left for run time
 
 
 def lower(
@@ -105,11 +107,12 @@ class _Lowering:
         strides: Mapping[str, Strides],
         choices: Choices,
     ) -> None:
-        self._prefers_fused, self._unrolls_scatters = choices
+        self._prefers_fused, self._unrolls_scatters, self._has_fixed_sizes = choices
         self.statements: list[Statement | Fused] = []
         self.sizes = Indices(sizes)
         self.temporaries: dict[str, tuple[Shape, DType]] = {}
         self._shapes, self._strides = dict(shapes), dict(strides)
+        self._numbers = count(sum("'" in name for name in shapes))  # past the frontend's own
 
     def filling(self, like: Access, value: Expression) -> Statement:
         subscripts = tuple(self.sizes.like("i", extent) for extent in self._shapes[like.tensor])
@@ -120,9 +123,11 @@ class _Lowering:
         output, shape = statement.output, self._shapes[statement.output.tensor]
         statement = self._simplified(self._without_reading_itself(statement))
         is_empty = 0 in shape or any(self.sizes[index] == 0 for index in output.indices)
-        is_gather = scatters.is_gather(statement.output, shape, self.sizes)
-        may_gather = not (is_empty or self._unrolls_scatters) and scatters.can_gather(statement)
-        if may_gather and (first_value or not is_gather):
+        is_gather = not self._has_fixed_sizes or scatters.is_gather(
+            statement.output, shape, self.sizes
+        )
+        may_gather = self._has_fixed_sizes and not (is_empty or self._unrolls_scatters)
+        if may_gather and scatters.can_gather(statement) and (first_value or not is_gather):
             for piece in scatters.gathers(statement, shape, self.sizes, first_value):
                 self._add_gather(self._simplified(piece))
             return
@@ -190,19 +195,27 @@ class _Lowering:
     def _tightened(self, access: Access) -> Access:
         shape = self._shapes[access.tensor]
         left = [x for x in access.bounded if not access.subscripts[x].fits(shape[x], self.sizes)]
-        return replace(access, bounded=frozenset(left))
+        return replace(access, bounded=frozenset(left)) if self._has_fixed_sizes else access
 
     def is_empty(self, access: Access) -> bool:
         return 0 in self._shapes[access.tensor] or any(self.sizes[x] == 0 for x in access.indices)
 
     def _declare(self, subscripts: tuple[Affine, ...], shape: Shape, like: Access) -> Access:
-        access = Access(f"u'{len(self._shapes)}", subscripts, summed_in(like.dtype))
+        stem = like.tensor.partition("'")[0]
+        access = Access(f"{stem}'{next(self._numbers)}", subscripts, summed_in(like.dtype))
         self.temporaries[access.tensor], self._shapes[access.tensor] = (shape, access.dtype), shape
         nesting = list(range(len(shape)))[::-1]
         self._strides[access.tensor] = dense_strides(shape, access.dtype.itemsize, nesting)
         return access
 
     def temporary(self, indices: Sequence[str], like: Access) -> Access:
+        """Named after another tensor, and nested as that is."""
+        steps = index_strides(like, self._strides[like.tensor])
+        if steps.keys() >= set(indices):
+            indices = sorted(indices, key=lambda index: -abs(steps[index]))
+        return self._nested(indices, like)
+
+    def _nested(self, indices: Sequence[str], like: Access) -> Access:
         shape = tuple(self.sizes[index] for index in indices)
         return self._declare(tuple(map(Affine.of, indices)), shape, like)
 
@@ -257,7 +270,7 @@ class _Lowering:
             )
 
         for pair in early:
-            names[pair.output.tensor] = self.temporary(list(pair.output.indices), output).tensor
+            names[pair.output.tensor] = self._nested(pair.output.indices, output).tensor
             self.statements.append(renamed(pair))
         return renamed(last).terms[0].factors
 

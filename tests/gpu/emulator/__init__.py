@@ -16,6 +16,7 @@ from einsmith.runtime import plan_cache
 from einsmith.runtime.gpu import driver
 from einsmith.targets.gpu import source as gpu_source
 from einsmith.targets.gpu.devices import typical_device
+from einsmith.toolchain import nvrtc
 
 HERE = Path(__file__).parent
 SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-fno-sanitize=vptr"]
@@ -65,7 +66,7 @@ class Emulator:
         files = [str(HERE / name) for name in ("block.cpp", "twins.cpp", "driver.cpp")]
         arguments = ["-O2", "-fno-sanitize=undefined", "-Wl,-soname,libcuda.so.1", *files]
         self._library = ctypes.CDLL(build("driver", "", arguments), ctypes.RTLD_GLOBAL)
-        driver.cubin_for = build_kernel
+        driver.cubin_for = nvrtc.cubin_for = build_kernel
         from emulator import cupy
 
         sys.modules["cupy"] = cupy

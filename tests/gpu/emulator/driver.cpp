@@ -1,7 +1,7 @@
 /* Stands in for libcuda.so.1, so that the real bindings and the whole runtime are tested too.
  *
  * It has two small GPUs, and refuses what NVIDIA's documentation forbids. A module's image is the
- * path of a shared library. It has no function that waits, allocates or copies: calling one fails.
+ * path of a shared library. It has no function that waits or allocates: calling one fails.
  */
 #include <dlfcn.h>
 

@@ -96,8 +96,8 @@ class GpuOperands:
             scheduler = Scheduler(prepared.layouts, prepared.sizes, target)
             scheduler.add(statement)
             steps = [_launching(x, scheduler.layouts, gpu, policy, stream) for x in scheduler.steps]
-            action = in_sequence(steps, scheduler.layouts, prepared.layouts, memory)
-            actions.append(minding_absence(statement, action, layouts, workload.inputs, zeros))
+            actions.append(in_sequence(steps, scheduler.layouts, prepared.layouts, memory))
+        actions = minding_absence(prepared, actions, zeros)
         ends = workload.inputs + workload.program.outputs
         sequence = in_sequence(actions, prepared.layouts, ends, memory).run
         context, current_context = int(gpu.context), api().cuCtxGetCurrent

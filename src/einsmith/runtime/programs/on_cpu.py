@@ -9,13 +9,19 @@ from typing import Any
 import numpy as np
 
 from einsmith.ir import Access, Affine, Fused, Sizes, Statement, Term
-from einsmith.ir.dtypes import summed_in
 from einsmith.planning.rewriting import map_accesses
 from einsmith.planning.view import index_strides
 from einsmith.runtime import native
 from einsmith.runtime.layout import Layout, check_fits
 from einsmith.runtime.plans import OnCpu, Scheduler
-from einsmith.runtime.programs.padding import Padded, adds_up_apart, pad, reading_slabs, slab_blocks
+from einsmith.runtime.programs.padding import (
+    Padded,
+    adds_up_apart,
+    apart,
+    pad,
+    reading_slabs,
+    slab_blocks,
+)
 from einsmith.runtime.programs.plans import Prepared
 from einsmith.runtime.programs.routes import has_windows, route
 from einsmith.runtime.programs.steps import (
@@ -53,10 +59,7 @@ class OnCpuKernels:
         workload = prepared.workload
         for name in {x.tensor: 0 for statement in prepared.statements for x in statement.outputs}:
             check_fits(self._layouts[name], "an intermediate result" if "'" in name else name)
-        actions = [
-            minding_absence(x, self._action(x), self._layouts, workload.inputs, _zeros)
-            for x in prepared.statements
-        ]
+        actions = minding_absence(prepared, list(map(self._action, prepared.statements)), _zeros)
         given = (*workload.inputs, *workload.program.outputs)
         self.run = in_sequence(actions, self._layouts, given, _allocator).run
 
@@ -90,15 +93,14 @@ class OnCpuKernels:
         return in_sequence(actions, scheduler.layouts, layouts, _allocator)
 
     def _in_two(self, statement: Statement, blocks: dict[str, int]) -> Action:
-        """The whole sum first, and then the epilogue."""
-        output, given = statement.output, list(self._layouts)
-        kept = [index for index in output.indices if index in statement.terms[0].indices]
-        name, dtype = f"total'{len(given)}", summed_in(output.dtype)
-        total = Access(name, tuple(map(Affine.of, kept)), dtype)
-        self._layouts[name] = Layout.contiguous(tuple(self._sizes[x] for x in kept), dtype)
+        given = list(self._layouts)
+        summing, finishing = apart(statement, f"total'{len(given)}")
+        total = summing.output
+        shape = tuple(self._sizes[index] for index in total.indices)
+        self._layouts[total.tensor] = Layout.contiguous(shape, total.dtype)
         actions = [
-            self._padded(Statement(total, statement.terms), blocks),
-            self._plain(replace(statement, terms=(Term((total,)),)), self._sizes, self._layouts),
+            self._padded(summing, blocks),
+            self._plain(finishing, self._sizes, self._layouts),
         ]
         return in_sequence(actions, self._layouts, given, _allocator)
 

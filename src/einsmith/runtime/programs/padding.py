@@ -65,6 +65,14 @@ def adds_up_apart(statement: Statement, blocks: dict[str, int]) -> bool:
     return not _may_add(statement) and not blocks.keys() <= set(statement.output.indices)
 
 
+def apart(statement: Statement, name: str) -> tuple[Statement, Statement]:
+    """The whole sum, into a tensor of that name; and then the epilogue."""
+    output = statement.output
+    kept = [index for index in output.indices if index in statement.terms[0].indices]
+    total = Access(name, tuple(map(Affine.of, kept)), summed_in(output.dtype))
+    return Statement(total, statement.terms), replace(statement, terms=(Term((total,)),))
+
+
 def _may_add(statement: Statement) -> bool:
     return (
         statement.epilogue == TOTAL and summed_in(statement.output.dtype) == statement.output.dtype

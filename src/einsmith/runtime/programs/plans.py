@@ -1,5 +1,6 @@
 """Plans a workload for given layouts. Nothing here compiles or computes."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
@@ -22,6 +23,13 @@ class Prepared(NamedTuple):
     layouts: dict[str, Layout]  # of every tensor
     sizes: dict[str, int]
 
+    def vanishing(self) -> set[str]:
+        """The intermediates that are one product, and so are absent if a factor is."""
+        writes = Counter(x.tensor for statement in self.statements for x in statement.outputs)
+        kept = {*self.workload.inputs, *self.workload.program.outputs}
+        products = [x for x in self.statements if isinstance(x, Statement) and x.is_product]
+        return {x.output.tensor for x in products if writes[x.output.tensor] == 1} - kept
+
 
 def usual_layouts(workload: Workload) -> dict[str, Layout]:
     """Of the inputs and outputs, where no arrays say otherwise."""
@@ -37,13 +45,15 @@ def prepare(
     given: Mapping[str, Layout],
     cost: Callable[[Prepared], float] | None = None,
     unrolls_scatters: bool = False,
+    has_fixed_sizes: bool = True,
 ) -> Prepared:
     """An operand's type may be narrower than the program's. Without `cost`, no kernel is fused."""
     layouts = usual_layouts(workload) | dict(given)
     for access in workload.accesses():
         if access.tensor not in layouts:
-            layouts[access.tensor] = Layout.contiguous(
-                workload.shape_of(access.tensor), access.dtype
+            shape = workload.shape_of(access.tensor)
+            layouts[access.tensor] = Layout.nested(
+                shape, access.dtype, workload.nestings.get(access.tensor)
             )
     for name, layout in layouts.items():
         layout.check_size(name)
@@ -69,7 +79,7 @@ def prepare(
             {name: layout.shape for name, layout in layouts.items()},
             {name: layout.strides for name, layout in layouts.items()},
             set(workload.inputs),
-            Choices(prefers_fused if cost else None, unrolls_scatters),
+            Choices(prefers_fused if cost else None, unrolls_scatters, has_fixed_sizes),
         )
     )
     ends = {name: layouts[name] for name in (*workload.inputs, *workload.program.outputs)}

@@ -1,12 +1,12 @@
 """A sequence of launches over named tensors, with memory for those that it makes."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from einsmith.ir import Apply, Constant, Fused, Statement
-from einsmith.ir.statements import TOTAL
+from einsmith.ir import Fused, Statement
 from einsmith.planning.view import origin_of
 from einsmith.runtime.layout import Layout
+from einsmith.runtime.programs.plans import Prepared
 from einsmith.runtime.scales import UNSCALED, Scales
 
 Addresses = dict[str, int]
@@ -49,34 +49,35 @@ def launching_fused(
 
 
 def minding_absence(
-    statement: Statement | Fused,
-    action: Action,
-    layouts: dict[str, Layout],
-    inputs: Collection[str],
-    zeros: Callable[[int], tuple[Any, int]],
-) -> Action:
-    """An input at address 0 is absent: a term that only adds is skipped, and others read zeros."""
-    reads = [x.tensor for x in statement.reads if x.tensor in inputs and layouts[x.tensor].bytes]
-    if isinstance(statement, Fused) or not reads:
-        return action
-    skipping = {x.tensor for x in statement.factors if only_adds_its_term(statement)}
+    prepared: Prepared, actions: Sequence[Action], zeros: Callable[[int], tuple[Any, int]]
+) -> list[Action]:
+    """A tensor at address 0 is absent. A term that has it is skipped, and other reads are zero."""
+    layouts, vanishing = prepared.layouts, prepared.vanishing()
+    optional = {name for name in (*prepared.workload.inputs, *vanishing) if layouts[name].bytes}
 
-    def run(addresses: Addresses) -> None:
-        if 0 not in addresses.values() or not (absent := [x for x in reads if not addresses[x]]):
-            action.run(addresses)
-        elif skipping.isdisjoint(absent):
-            _memory, address = zeros(max(layouts[name].bytes for name in absent))
-            action.run(addresses | dict.fromkeys(absent, address))
+    def minding(statement: Statement | Fused, action: Action) -> Action:
+        reads = [x.tensor for x in statement.reads if x.tensor in optional]
+        if isinstance(statement, Fused) or not reads:
+            return action
+        factors, output = {x.tensor for x in statement.factors}, statement.output.tensor
+        partners = factors - {x.tensor for x in statement.extras}
+        adds_nothing = statement.accumulates and statement.is_product
 
-    return Action(run, action.tensors)
+        def run(addresses: Addresses) -> None:
+            if 0 not in addresses.values() or not (
+                absent := {x for x in reads if not addresses[x]}
+            ):
+                action.run(addresses)
+            elif output in vanishing:
+                addresses[output] = 0
+            elif not adds_nothing:
+                absent |= partners if absent & factors else set()  # they may hold NaN
+                _memory, address = zeros(max(layouts[name].bytes for name in absent))
+                action.run(addresses | dict.fromkeys(absent, address))
 
+        return Action(run, action.tensors)
 
-def only_adds_its_term(statement: Statement) -> bool:
-    epilogue = statement.epilogue
-    if isinstance(epilogue, Apply) and epilogue.function == "*":
-        scale, epilogue = epilogue.arguments
-        return statement.accumulates and isinstance(scale, Constant) and epilogue == TOTAL
-    return statement.accumulates and epilogue == TOTAL
+    return list(map(minding, prepared.statements, actions))
 
 
 def in_sequence(

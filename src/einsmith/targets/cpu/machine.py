@@ -23,6 +23,7 @@ class InstructionSet:
     masked_loads: bool = False
     masked_stores: bool = False
     streaming_stores: bool = False  # that bypass the cache
+    macros: tuple[str, ...] = ()  # that a compiler defines when it may use it
 
     def tallest_tile(self, vectors: int) -> int:
         """Each row's address takes an integer register, and x86 has room for eight."""
@@ -32,6 +33,7 @@ class InstructionSet:
 AVX512 = InstructionSet(
     "avx512", 64, 24, 3, ("-march=skylake-avx512", "-mprefer-vector-width=512"), ("AVX512_SKX",),
     masked_loads=True, masked_stores=True, streaming_stores=True,
+    macros=("__AVX512DQ__", "__AVX512VL__"),
 )  # fmt: skip
 AVX2 = InstructionSet(
     "avx2",
@@ -42,8 +44,9 @@ AVX2 = InstructionSet(
     ("AVX2", "FMA3"),
     masked_loads=True,
     streaming_stores=True,
+    macros=("__AVX2__", "__FMA__"),
 )
-NEON = InstructionSet("neon", 16, 24, 3, requires=("ASIMD",))
+NEON = InstructionSet("neon", 16, 24, 3, requires=("ASIMD",), macros=("__aarch64__",))
 PORTABLE = InstructionSet("portable", 16, 12, 2)
 
 INSTRUCTION_SETS = (AVX512, AVX2, NEON, PORTABLE)  # best first

@@ -1,5 +1,6 @@
 """Prints a kernel: a short preamble of constants, then the C files with their includes inlined."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -63,29 +64,34 @@ class KernelKey:
 
 
 def kernel_source(key: KernelKey) -> str:
-    return _preamble(key) + "\n" + read_with_includes(f"{key.family}.c")
-
-
-def read_with_includes(name: str) -> str:
-    return Includer(_KERNELS).read(name).rstrip() + "\n"
-
-
-def _preamble(key: KernelKey) -> str:
-    isa, sum_type = key.isa, sum_type_for(key.dtypes[2])
-    real = np.empty(0, sum_type).real.dtype
     a, b, c = map(name_of, key.dtypes)
+    return (
+        f"/* einsmith's {key.family} kernel for {key.isa.name}: {a} by {b} into {c}. */\n"
+        "#include <stdint.h>\n\n"
+        + type_preamble(key)
+        + "#define AXES /* as many as a plan has */\n"
+        + vector_preamble(key, key.isa)
+        + "\n"
+        + read_with_includes(f"{key.family}.c")
+    )
+
+
+def read_with_includes(name: str, without: Iterable[str] = ()) -> str:
+    return Includer(_KERNELS, dict.fromkeys(without, "")).read(name).rstrip() + "\n"
+
+
+def type_preamble(key: KernelKey) -> str:
+    """What does not depend on the instruction set."""
+    sum_type = sum_type_for(key.dtypes[2])
+    real = np.empty(0, sum_type).real.dtype
     constants: dict[str, object] = {
-        "A_TYPE": a.upper(),
-        "B_TYPE": b.upper(),
-        "C_TYPE": c.upper(),
+        **{f"{x}_TYPE": name_of(y).upper() for x, y in zip("ABC", key.dtypes, strict=True)},
         "EXTRAS": len(key.extra_dtypes),
         "EXTRA_TYPES": ", ".join(name_of(dtype).upper() for dtype in key.extra_dtypes),
         "DIMENSIONS": WINDOW_DIMENSIONS if key.family == "window" else 0,
         "SUM_TYPE": sum_type.name.upper(),
         "REAL_BYTES": real.itemsize,
         "PARTS": sum_type.itemsize // real.itemsize,
-        "VECTOR_BYTES": isa.vector_bytes,
-        **_shuffles(isa.vector_bytes // 4, sum_type.itemsize // 4, real.itemsize // 4),
     }
     if key.epilogue != TOTAL:
         constants["EPILOGUE"] = expression_text(
@@ -94,20 +100,27 @@ def _preamble(key: KernelKey) -> str:
         constants["IS_LIGHT"] = str(_is_light(key.epilogue)).lower()
     if key.fusion:
         constants |= _fusion_constants(key, key.fusion)
+    return f"typedef {_C_TYPES[real.str[1:]]} real;\n" + _definitions(constants)
+
+
+def vector_preamble(key: KernelKey, isa: InstructionSet) -> str:
+    sum_type = sum_type_for(key.dtypes[2])
+    real_bytes = np.empty(0, sum_type).real.itemsize
+    constants: dict[str, object] = {
+        "VECTOR_BYTES": isa.vector_bytes,
+        **_shuffles(isa.vector_bytes // 4, sum_type.itemsize // 4, real_bytes // 4),
+    }
     if key.family in ("packed", "fused"):
         constants["ACCUMULATORS"] = isa.accumulators
         constants["EACH_TILE(X)"] = "".join(
             "\\\n    " + "".join(f"X({mr}, {nv}) " for mr in range(1, isa.tallest_tile(nv) + 1))
             for nv in range(1, isa.widest_tile + 1)
         ).rstrip()
-    lines = [
-        f"/* einsmith's {key.family} kernel for {isa.name}: {a} by {b} into {c}. */",
-        "#include <stdint.h>",
-        "",
-        f"typedef {_C_TYPES[real.str[1:]]} real;",
-        *(f"#define {name} {value}".rstrip() for name, value in constants.items()),
-    ]
-    return "\n".join(lines) + "\n"
+    return _definitions(constants)
+
+
+def _definitions(constants: dict[str, object]) -> str:
+    return "".join(f"#define {name} {value}".rstrip() + "\n" for name, value in constants.items())
 
 
 def _fusion_constants(key: KernelKey, fusion: Fusion) -> dict[str, object]:

@@ -29,7 +29,7 @@ typedef struct {
     int64_t first_read; /* in the call, after the terms' operands */
     space space;
     term terms[TERMS ? TERMS : 1];
-    axis axes[];
+    axis axes[AXES];
 } plan;
 
 /* One side of a term, in a tile of one shape. */

@@ -21,7 +21,7 @@ typedef struct {
     int64_t prefetches[TENSORS];
     int64_t part_bytes; /* if the depth is split among tasks, the distance between their results */
     group batch, rows, columns, depth;
-    axis axes[];
+    axis axes[AXES];
 } plan;
 
 typedef struct {

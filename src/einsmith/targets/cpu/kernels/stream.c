@@ -18,7 +18,7 @@ typedef struct {
     int64_t prefetches[TENSORS];
     int64_t part_bytes; /* if the depth is split among tasks, the distance between their results */
     group outputs, depth;
-    axis axes[];
+    axis axes[AXES];
 } plan;
 
 typedef struct {

@@ -22,7 +22,7 @@ typedef struct {
     int64_t prefetches[TENSORS];
     halo copy;
     group outputs, depth;
-    axis axes[];
+    axis axes[AXES];
 } plan;
 
 typedef struct {
