@@ -28,7 +28,7 @@ def chain():
         "dp",
         "branch-2",
         ("greedy", 10),
-        opt_einsum.RandomGreedy(max_repeats=2),
+        pytest.param(opt_einsum.RandomGreedy(max_repeats=2), id="optimizer"),
         ["einsum_path", (0, 3), (0, 1), (0, 1)],
         ["einsum_path", (0, 1, 2, 3)],
         [(2,), (3, 0, 1), (0, 1)],
