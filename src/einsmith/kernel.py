@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,7 @@ from einsmith.backends import Planned, PlannedForGpu, gpu_named, plan_for
 from einsmith.explanation.report import Explanation
 from einsmith.frontends.formula import Formula, make_formula, spelled_like
 from einsmith.frontends.notation import is_notation
+from einsmith.frontends.presets import in_variant
 from einsmith.frontends.problem import Problem, make_problem
 from einsmith.ir.dtypes import DType, as_dtype, can_cast, convert, name_of
 from einsmith.runtime import dispatch
@@ -48,7 +51,7 @@ class Kernel(ABC):
         policy: Policy,
         planned: Planned,
     ) -> None:
-        self._text, self._sizes = problem.text, problem.sizes
+        self._given, self._text, self._sizes = problem, problem.text, problem.sizes
         self._dtype, self._target, self._policy, self._planned = dtype, target, policy, planned
         planned.build()
 
@@ -71,6 +74,17 @@ class Kernel(ABC):
     def explain(self) -> Explanation:
         """The view, the tiles, the predicted time and traffic, and what was rejected."""
         return self._planned.explain()
+
+    def export(
+        self, folder: str | PathLike[str], name: str = "contraction", *, layout: str = "row-major"
+    ) -> list[Path]:
+        """Writes source that builds without einsmith. Constants become ordinary inputs."""
+        from einsmith.export.files import write_files
+        from einsmith.export.package import export
+
+        problem, device = in_variant(self._given, "forward", layout), gpu_named(self._target)
+        files = export(problem, self._dtype, device, self._policy, get_num_threads(), name)
+        return write_files(files, Path(folder))
 
     def __repr__(self) -> str:
         sizes = " ".join(f"{index}={extent}" for index, extent in self._sizes.items())

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from einsmith.backends import PlannedForGpu, gpu_named
+from einsmith.backends import gpu_named
 from einsmith.cli.common import (
     AsJson,
     DTypeName,
@@ -13,6 +13,7 @@ from einsmith.cli.common import (
     Precision,
     ProblemText,
     Sizes,
+    Threads,
     Which,
     print_json,
     problem_from,
@@ -21,12 +22,13 @@ from einsmith.export.files import write_files
 from einsmith.kernel import kernel_dtype
 from einsmith.runtime.options import allows_tf32
 from einsmith.runtime.plans import Policy
+from einsmith.runtime.threads import get_num_threads
 
 
 def emit(
     problem: ProblemText,
     sizes: Sizes = None,
-    target: Annotated[str, typer.Option(help="As in cuda:sm_90.")] = "cpu",
+    target: Annotated[str, typer.Option(help="cpu, or as in cuda:sm_90.")] = "cpu",
     name: Annotated[str, typer.Option(help="Of the function and its files.")] = "contraction",
     output: Annotated[
         Path, typer.Option("--output", "-o", help="The folder to write to.")
@@ -35,17 +37,19 @@ def emit(
     precision: Precision = None,
     which: Which = "forward",
     layout: LayoutName = "channels-first",
+    dynamic: Annotated[
+        bool, typer.Option("--dynamic", help="Take any extents; the sizes only guide the tiling.")
+    ] = False,
+    threads: Threads = None,
     as_json: AsJson = False,
 ) -> None:
-    """Write a contraction as source that builds without einsmith."""
-    from einsmith.export.cuda import export_cuda
+    """Write a problem as source that builds without einsmith."""
+    from einsmith.export.package import export
 
     parsed, device = problem_from(problem, sizes, which, layout), gpu_named(target)
-    if device is None:
-        raise ValueError("emit writes CUDA only: give a target such as --target cuda:sm_90")
-    policy = Policy(allows_tf32=allows_tf32(precision), fixes_shape=True)
-    plan = PlannedForGpu(parsed, kernel_dtype(dtype), policy, device).plan
-    paths = write_files(export_cuda(parsed.text, plan, device, name), output)
+    policy = Policy(allows_tf32=allows_tf32(precision), fixes_shape=not dynamic)
+    files = export(parsed, kernel_dtype(dtype), device, policy, threads or get_num_threads(), name)
+    paths = write_files(files, output)
     if as_json:
         print_json({"name": name, "files": list(map(str, paths))})
     else:

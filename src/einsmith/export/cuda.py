@@ -1,115 +1,198 @@
-"""A plan for a GPU as `NAME.h` and `NAME.cu`, with its extents compiled in."""
+"""Plans an export for a GPU, and prints it as one CUDA file."""
 
-import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from math import prod
 from typing import Any
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
-
-from einsmith.export.files import check_name, identifiers
-from einsmith.ir import Access
-from einsmith.ir.dtypes import name_of
+from einsmith.export.code import Code, initialiser
+from einsmith.export.driver import Body, Driver, Layouts
+from einsmith.export.files import PARTS, render
+from einsmith.export.interface import Interface
+from einsmith.export.sizes import Size, blocks_along, guided
+from einsmith.ir import Access, Affine, Fused, Sizes, Statement
+from einsmith.ir.dtypes import summed_in
+from einsmith.planning.fused_view import MAX_RANK, FusedView, make_fused_view
+from einsmith.planning.rewriting import with_total
 from einsmith.planning.view import origin_of
+from einsmith.runtime.gpu.plans import OnGpu
 from einsmith.runtime.layout import Layout
-from einsmith.runtime.plans import Plan, Step
-from einsmith.targets.gpu.devices import Device
-from einsmith.targets.gpu.digits import round_up
+from einsmith.runtime.plans import FusedStep, Policy, Scheduler, Step
+from einsmith.runtime.programs.padding import apart
+from einsmith.runtime.programs.plans import prepare
+from einsmith.targets.gpu import fused
+from einsmith.targets.gpu.cost import LEAST_SECONDS
+from einsmith.targets.gpu.fused_schedule import FusedSchedule
 from einsmith.targets.gpu.schedule import Schedule
 from einsmith.targets.gpu.source import common_source, own_source
 
-_WORKSPACE_ALIGNMENT = 256
 
-# As CUDA's own headers name them; the structs are declared, so that C can include the header.
-_STRUCTS = {
-    "float16": "__half",
-    "bfloat16": "__nv_bfloat16",
-    "complex64": "float2",
-    "complex128": "double2",
-}
-_FLOATS = {"float32": "float", "float64": "double"}
-
-
-def export_cuda(problem: str, plan: Plan[Schedule], device: Device, name: str) -> dict[str, str]:
-    """Each file's text, by its name."""
-    check_name(name)
-    if empty := [index for index, extent in plan.own_sizes.items() if extent == 0]:
-        raise ValueError(f"index {empty[0]!r} has size 0, so there is nothing to export")
-    names = identifiers(plan.layouts)
-    arrays = [x for x in plan.inputs if x not in plan.outputs] + list(plan.outputs)
-    written = dict.fromkeys(step.statement.output.tensor for step in plan.steps)
-    offsets, workspace_bytes = {}, 0
-    for tensor in (x for x in written if x not in arrays):
-        offsets[names[tensor]] = workspace_bytes
-        workspace_bytes += round_up(plan.layouts[tensor].bytes, _WORKSPACE_ALIGNMENT)
-    steps = [_step(step, plan, names) for step in plan.steps]
-    dtype = name_of(plan.layouts[plan.outputs[0]].dtype)
-    needs_hopper = any(step["kernel"] == "hopper" for step in steps)
-    values = {
-        "name": name,
-        "problem": _as_comment(problem),
-        "dtype": dtype,
-        "struct": _STRUCTS.get(dtype),
-        "type": f"struct {_STRUCTS[dtype]}"
-        if dtype in _STRUCTS
-        else _FLOATS.get(dtype, f"{dtype}_t"),
-        "sizes": " ".join(f"{index}={extent}" for index, extent in plan.own_sizes.items()),
-        "arrays": {names[x]: _dimensions(plan.layouts[x]) for x in arrays},
-        "written": [names[x] for x in written],
-        "device": device,
-        "common": common_source(needs_hopper).strip(),
-        "needs_hopper": needs_hopper,
-        "steps": steps,
-        "offsets": offsets,
-        "workspace_bytes": workspace_bytes,
-    }
-    templates = Environment(
-        loader=PackageLoader(__package__),
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        keep_trailing_newline=True,
+def cuda_source(interface: Interface, policy: Policy) -> str:
+    assert interface.device
+    target, is_dynamic = OnGpu(interface.device, policy), interface.is_dynamic
+    prepared = prepare(
+        interface.to_lower(),
+        {},
+        lambda x: target.seconds(guided(x)),
+        has_fixed_sizes=not is_dynamic,
     )
-    files = {
-        f"{name}.{x}": templates.get_template(f"cuda.{x}.jinja").render(values) for x in ("h", "cu")
-    }
-    if re.search(rf"^(#define|namespace) {name}\b", files[f"{name}.cu"], re.MULTILINE):
-        raise ValueError(f"{name!r} cannot name the function: the kernels use it")
-    return files
-
-
-def _as_comment(text: str) -> str:
-    """Without its own comments, a program has nothing that could end one of C's."""
-    lines = [line.partition("#")[0].rstrip() for line in text.replace("\r", "\n").split("\n")]
-    return "\n * ".join(filter(None, lines)).replace("*/", "* /").replace("/*", "/ *")
-
-
-def _dimensions(layout: Layout) -> str:
-    """In the order of memory."""
-    axes = sorted(
-        zip(layout.shape, layout.strides, strict=True), key=lambda axis: (-axis[1], -axis[0])
+    driver = Driver(interface, prepared, _Cuda(target, is_dynamic))
+    schedules: list[Any] = [launch.step.schedule for launch in driver.launches]
+    needs_hopper = any(schedule.family == "hopper" for schedule in schedules)
+    return render(
+        "cuda.cu",
+        interface=interface,
+        driver=driver,
+        part=lambda name: (PARTS / name).read_text(encoding="utf-8"),
+        common=common_source(needs_hopper).strip(),
+        needs_hopper=needs_hopper,
+        slab_rank=("es_pad(" in driver.text) * max(len(x.shape) for x in prepared.layouts.values()),
+        kernels=[own_source(schedule, not is_dynamic).strip() for schedule in schedules],
     )
-    return "".join(f"[{extent}]" for extent, _ in axes) or "[1]"
 
 
-def _step(step: Step[Schedule], plan: Plan[Schedule], names: dict[str, str]) -> dict[str, Any]:
-    schedule, statement = step.schedule, step.statement
-    assert schedule
+@dataclass(frozen=True)
+class _AnyExtents(FusedSchedule):
+    """Its counts are expressions in the extents of a call."""
+
+    is_dynamic: bool = True
+
+    @property
+    def blocks(self) -> int:
+        return self._tiles_along(range(len(self.view.extents)))
+
+    @property
+    def depth_parts(self) -> int:
+        return self._tiles_along(sorted(self.view.reduced))
+
+    def _tiles_along(self, indices: Sequence[int]) -> int:
+        blocks = [1 << self.candidate.bits[at] for at in indices]
+        return blocks_along([self.view.extents[at] for at in indices], blocks)
+
+
+class _OnAnyExtents(OnGpu):
+    def fuse(self, view: FusedView) -> FusedSchedule:
+        return _AnyExtents(fused.candidates(view, self.device)[0])
+
+
+class _AllFused(Scheduler[Schedule]):
+    """Only the fused kernel tests every index's bound, and so takes any extents."""
+
+    def __init__(self, layouts: Layouts, sizes: Sizes, target: OnGpu) -> None:
+        super().__init__(layouts, {**sizes, "'": 1}, _OnAnyExtents(target.device, target.policy))
+        self._device = target.device
+
+    def add(self, statement: Statement | Fused, adds_parts: bool = False) -> None:
+        if isinstance(statement, Fused):
+            return super().add(statement)
+        self._lay_out(statement.output)
+        if len(statement.output.indices) > MAX_RANK:
+            raise ValueError(
+                f"{statement.output} has more than {MAX_RANK} indices, "
+                "which a GPU's dynamic export cannot take"
+            )
+        summing, finishing = apart(statement, f"total'{len(self.sizes)}'{len(self.steps)}")
+        by_outputs = self._fused(statement, ())
+        summed = tuple(x for x in statement.terms[0].indices if x not in statement.output.indices)
+        if summed and not adds_parts and len(statement.terms[0].indices) <= MAX_RANK:
+            by_terms = self._fused(summing, summed)
+            if self._seconds(by_terms) + 2 * LEAST_SECONDS < self._seconds(by_outputs):
+                self._lay_out(summing.output)
+                super().add(by_terms)
+                return self.add(finishing)
+        super().add(by_outputs)
+
+    def _fused(self, statement: Statement, reduced: tuple[str, ...]) -> Fused:
+        """Threads share out the `reduced` indices too, which a result with few elements needs."""
+        space = (*statement.output.indices, *reduced) or ("'",)
+        total = Access("total'", tuple(map(Affine.of, space)), summed_in(statement.output.dtype))
+        epilogue = with_total(statement.epilogue, total)
+        result = replace(statement, terms=(), epilogue=epilogue, reduced=reduced)
+        return Fused(space, (Statement(total, statement.terms),), (result,))
+
+    def _seconds(self, statement: Fused) -> float:
+        view = make_fused_view(statement, self.sizes, self.layouts)
+        return fused.candidates(view, self._device)[0].estimate.seconds
+
+
+class _Cuda:
+    call = "einsmith::step{}::launch({{"
+
+    def __init__(self, target: OnGpu, is_dynamic: bool) -> None:
+        self._target, self._is_dynamic = target, is_dynamic
+
+    def route(
+        self, statement: Statement, sizes: Sizes, layouts: Layouts
+    ) -> tuple[Statement, dict[str, int] | None]:
+        is_padded = self._is_dynamic and any(factor.bounded for factor in statement.factors)
+        return statement, {} if is_padded else None
+
+    def scheduler(self, layouts: Layouts, sizes: Sizes) -> Scheduler[Schedule]:
+        return (_AllFused if self._is_dynamic else Scheduler)(layouts, sizes, self._target)
+
+    def body(self, step: Step[Any] | FusedStep, layouts: Layouts, adds: str) -> Body:
+        code, schedule = Code(), step.schedule
+        assert schedule
+        code.add("if (state->is_measuring || state->error) return;")
+        parameters = ["&call", "&shape"]
+        if isinstance(step, FusedStep):
+            accesses = self._fused_call(code, step, layouts)
+        else:
+            accesses = _call(code, step.statement, schedule, layouts)
+            parameters += _tensor_maps(code, schedule)
+        code.add_list("void *parameters[] = {", parameters, "};")
+        grid = [schedule.family, schedule.blocks, "THREADS", schedule.shared_bytes]
+        code.add_list("es_launch(", [*grid, "parameters", "state"], ");")
+        return Body(str(code), accesses)
+
+    def _fused_call(self, code: Code, step: FusedStep, layouts: Layouts) -> list[Access]:
+        accesses, schedule = [*step.statement.reads, *step.statement.outputs], step.schedule
+        code.add_list("Call call = {{", _pointers(accesses, layouts), "}};")
+        for _, product, _, first in schedule.terms:
+            if late := [x.extent for x in product.depth if isinstance(x.extent, Size)]:
+                empty = " || ".join(f"{extent} < 1" for extent in late)
+                code.add(f"if ({empty}) call.tensors[{first}] = nullptr;")
+        shape = initialiser(schedule.shape, column=22) if self._is_dynamic else "{}"
+        code.add(f"ShapeArgument shape = {shape};")
+        return accesses
+
+
+def _pointers(accesses: Sequence[Access], layouts: Layouts, array: str = "tensors") -> list[str]:
+    origins = [origin_of(x, layouts[x.tensor].strides) for x in accesses]
+    return [f"es_moved({array}[{at}], {origin})" for at, origin in enumerate(origins)]
+
+
+def _call(code: Code, statement: Statement, schedule: Schedule, layouts: Layouts) -> list[Access]:
     operands = [statement.factors[0], statement.factors[-1]]
-
-    def pointer(access: Access) -> str:
-        origin = origin_of(access, plan.layouts[access.tensor].strides)
-        name = names[access.tensor]
-        return f"(char *){name} {'-' if origin < 0 else '+'} {abs(origin)}" if origin else name
-
+    accesses = [*operands[:: -1 if schedule.product.swapped else 1], statement.output]
+    accesses += statement.extras
+    most = max(layouts[access.tensor].bytes for access in statement.reads)
+    code.add(f"const es_present present(tensors, {most}, state);")
+    a, b, c, *extras = _pointers(accesses, layouts, "present.at")
     one = "{1, 0}" if schedule.product.sum_type.kind == "c" else "1"
-    accesses = [*(operands[::-1] if schedule.product.swapped else operands), statement.output]
-    return {
-        "statement": str(statement),
-        "kernel": schedule.family,
-        "source": own_source(schedule, fixes_shape=True).strip(),
-        "arguments": [*map(pointer, (*accesses, *statement.extras))],
-        "extras": [f"extra{at}" for at in range(len(statement.extras))],
-        "scale": one if statement.accumulates else "{}",
-        "blocks": schedule.blocks,
-        "shared_bytes": schedule.shared_bytes,
-        "maps": schedule.tensor_maps,
-    }
+    scale = one if statement.accumulates else "{}"
+    members = [
+        f"(const TypeOfA *){a}",
+        f"(const TypeOfB *){b}",
+        f"(TypeOfC *){c}",
+        "{}",
+        scale,
+        scale,
+    ]
+    code.add_list("Call call = {", [*members, "{" + (extras or [""])[0], *extras[1:]], "}};")
+    code.add("ShapeArgument shape = {};")
+    return accesses
+
+
+def _tensor_maps(code: Code, schedule: Schedule) -> list[str]:
+    for operand, layout in zip("ab", schedule.tensor_maps, strict=False):
+        lists = map(initialiser, layout or ())
+        if layout:
+            code.add_list(
+                f"TensorMap {operand}_map = encoded_map(",
+                [f"call.{operand}", *lists, "state"],
+                ");",
+            )
+        else:
+            code.add(f"TensorMap {operand}_map = {{}};")
+    return ["&a_map", "&b_map"] if schedule.tensor_maps else []

@@ -180,12 +180,18 @@ def _inside(step: int, start: int, size: int, extent: int) -> tuple[int, int]:
     return max(0, -(start // step)), min(size - 1, (extent - 1 - start) // step)
 
 
-def unrolled(statement: Statement, shape: Shape, sizes: Indices) -> Iterator[Statement]:
-    """For any other scatter: one piece for each value of all but the longest index of each axis."""
-    fixed: dict[str, None] = {}
-    for subscript in statement.output.subscripts:
+def unrolled_indices(output: Access, sizes: Sizes) -> list[str]:
+    """All but the longest index of each axis."""
+    fixed: list[str] = []
+    for subscript in output.subscripts:
         free = sorted((x for x, _ in subscript.terms if x not in fixed), key=sizes.__getitem__)
-        fixed |= dict.fromkeys(free[:-1])
+        fixed += free[:-1]
+    return fixed
+
+
+def unrolled(statement: Statement, shape: Shape, sizes: Indices) -> Iterator[Statement]:
+    """For any other scatter: one piece for each value of its unrolled indices."""
+    fixed = unrolled_indices(statement.output, sizes)
     _check_count(statement, prod(sizes[index] for index in fixed))
     for numbers in product(*(range(sizes[index]) for index in fixed)):
         piece = substituted(

@@ -22,6 +22,7 @@ from einsmith.targets.cpu.source import can_read, can_write
 
 if TYPE_CHECKING:
     from einsmith.planning.fused_view import FusedView
+    from einsmith.targets.cpu.fused_schedule import FusedSchedule
 
 # Up to this many multiplications NumPy's loop is done before a kernel has started.
 TINY = 256
@@ -79,7 +80,7 @@ class Target(Protocol[S_co]):
 class OnCpu(NamedTuple):
     threads: int
 
-    def fuse(self, view: "FusedView") -> AnyFusedSchedule:
+    def fuse(self, view: "FusedView") -> "FusedSchedule":
         from einsmith.targets.cpu import fused
 
         return fused.candidates(view, this_machine(), self.threads)[0].schedule()

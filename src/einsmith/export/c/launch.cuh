@@ -1,0 +1,43 @@
+/* Launching. After a call's first error, nothing more of it is queued. */
+
+ES_INLINE cudaStream_t es_stream(const es_state *state) { return (cudaStream_t)state->stream; }
+
+ES_INLINE void *es_moved(const void *array, int64_t bytes) {
+    return array ? (void *)((uintptr_t)array + bytes) : nullptr;
+}
+
+template <class Kernel>
+static void es_launch(Kernel kernel, int64_t blocks, int threads, int shared_bytes,
+                      void **parameters, es_state *state) {
+    if (state->error || blocks < 1) return;
+    state->error = blocks > INT32_MAX
+        ? cudaErrorInvalidValue
+        : cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes);
+    if (state->error) return;
+    state->error =
+        cudaLaunchKernel(kernel, (int)blocks, threads, parameters, shared_bytes, es_stream(state));
+}
+
+/* A product's tensors, with zeros for those that are absent. If one factor is, both are zeros,
+ * since the other may hold NaN. */
+template <int COUNT> struct es_present {
+    const void *at[COUNT];
+    void *zeros = nullptr;
+    const cudaStream_t stream;
+
+    es_present(const void *const (&tensors)[COUNT], size_t bytes, es_state *state)
+        : stream(es_stream(state)) {
+        for (int t = 0; t < COUNT; t++) {
+            const bool is_absent = t < 2 ? !tensors[0] || !tensors[1] : !tensors[t];
+            if (is_absent && !zeros && !state->error) {
+                state->error = cudaMallocAsync(&zeros, bytes, stream);
+                if (!state->error) state->error = cudaMemsetAsync(zeros, 0, bytes, stream);
+            }
+            at[t] = is_absent ? zeros : tensors[t];
+        }
+    }
+
+    ~es_present() {
+        if (zeros) cudaFreeAsync(zeros, stream);
+    }
+};

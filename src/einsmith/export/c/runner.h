@@ -1,0 +1,100 @@
+/* What all kernels share: threads, and the address tables that earlier calls built. */
+typedef const void *es_tensors[];
+
+enum { ES_BAD_ARGUMENT = 1, ES_NO_MEMORY = 2 };
+enum { ES_CYCLES_PER_THREAD = 30000 }; /* less work does not repay waking a thread */
+
+/* What a step was planned for. */
+typedef struct {
+    double cycles, multiply_adds;
+    int64_t blocks[4]; /* in each group of axes */
+} es_guide;
+
+ES_INLINE int es_threads_for(double cycles) {
+#ifdef _OPENMP
+    const double useful = cycles / ES_CYCLES_PER_THREAD;
+    return useful < 2 ? 1 : useful < omp_get_max_threads() ? (int)useful : omp_get_max_threads();
+#else
+    return (void)cycles, 1;
+#endif
+}
+
+ES_INLINE int es_thread_number(void) {
+#ifdef _OPENMP
+    return omp_get_thread_num();
+#else
+    return 0;
+#endif
+}
+
+#ifdef _OPENMP
+#define ES_PRAGMA(text) _Pragma(#text)
+#else
+#define ES_PRAGMA(text)
+#endif
+
+/* Each thread starts on a range of the tasks, and then helps with the others' ranges. */
+typedef struct {
+    int64_t next, end;
+    char padding[48];
+} es_range;
+
+typedef struct {
+    worker base;
+    es_range *ranges;
+    int range_count, own, finished;
+} es_worker;
+
+ES_INLINE bool es_claim(worker *base, int64_t *task) {
+    es_worker *self = (es_worker *)base;
+    for (; self->finished < self->range_count; self->finished++) {
+        es_range *range = &self->ranges[(self->own + self->finished) % self->range_count];
+        *task = __atomic_fetch_add(&range->next, 1, __ATOMIC_RELAXED);
+        if (*task < range->end) return true;
+    }
+    return false;
+}
+
+ES_INLINE bool es_never(worker *self) { return (void)self, false; }
+
+/* A step keeps the tables of its first few plans, each behind a copy of that plan. Entries never
+ * change once they are listed, so any number of threads may call at once. */
+enum { ES_KEPT_PLANS = 8, ES_KEPT_BYTES = 8 << 20 };
+
+typedef struct {
+    const char *entries[ES_KEPT_PLANS];
+    int64_t claimed;
+} es_kept;
+
+ES_INLINE const char *es_find(es_kept *kept, const void *wanted, size_t bytes) {
+    for (int i = 0; i < ES_KEPT_PLANS; i++) {
+        const char *entry = __atomic_load_n(&kept->entries[i], __ATOMIC_ACQUIRE);
+        if (entry && !memcmp(entry, wanted, bytes)) return entry;
+    }
+    return NULL;
+}
+
+/* Memory for a new entry, and its place in the list; NULL if there is none left. */
+ES_INLINE char *es_reserve(es_kept *kept, int64_t bytes, int64_t *place) {
+    static char memory[ES_KEPT_BYTES] __attribute__((aligned(64)));
+    static int64_t used;
+    *place = __atomic_fetch_add(&kept->claimed, 1, __ATOMIC_RELAXED);
+    if (*place >= ES_KEPT_PLANS || bytes > ES_KEPT_BYTES) return NULL;
+    const int64_t start = __atomic_fetch_add(&used, bytes, __ATOMIC_RELAXED);
+    return start + bytes <= ES_KEPT_BYTES ? memory + start : NULL;
+}
+
+/* Where an absent tensor is read. */
+static const char es_zeros[256] __attribute__((aligned(64), unused)) = {0};
+
+/* The caller frees it. On small pages a packed block would collide with itself in L2. */
+static void *es_allocate(size_t bytes) {
+    char *memory = malloc(bytes);
+#ifdef MADV_HUGEPAGE
+    const uintptr_t page = 2 << 20, skipped = -(uintptr_t)memory % page;
+    if (memory && bytes >= skipped + page) madvise(memory + skipped, bytes - skipped, MADV_HUGEPAGE);
+#endif
+    return memory;
+}
+
+static void es_release(void *memory) { free(memory); }

@@ -1,0 +1,59 @@
+/* The state of one call, and arithmetic on its extents.
+ *
+ * A call takes all its memory from one workspace. To learn how large that must be, it is first run
+ * in a mode that only measures.
+ */
+typedef struct {
+    uintptr_t next, peak; /* the workspace's first free byte, now and at its highest */
+    bool is_measuring;
+    int error;
+    void *stream; /* on a GPU */
+} es_state;
+
+/* One axis of a slab: a part of an array, with zeros wherever it lies outside. */
+typedef struct {
+    int64_t start, length; /* of the slab, along the array's axis */
+    int64_t extent;
+    int64_t stride, pitch; /* in bytes, in the array and in the slab */
+} es_axis;
+
+#define ES_INLINE static inline __attribute__((unused))
+#define ES_ALIGNMENT ((uintptr_t)256)
+#define ES_SOMEWHERE ((void *)ES_ALIGNMENT) /* stands for every array while measuring */
+
+ES_INLINE int64_t es_smaller(int64_t x, int64_t y) { return x < y ? x : y; }
+ES_INLINE int64_t es_larger(int64_t x, int64_t y) { return x > y ? x : y; }
+ES_INLINE int64_t es_divide_up(int64_t x, int64_t y) { return x > 0 ? (x + y - 1) / y : 0; }
+ES_INLINE bool es_inside(int64_t at, int64_t extent) { return 0 <= at && at < extent; }
+
+/* These two narrow a range of i to where `step * i + start` lies inside an axis. */
+ES_INLINE int64_t es_first(int64_t first, int64_t step, int64_t start, int64_t extent) {
+    if (step < 0) step = -step, start = extent - 1 - start;
+    return es_larger(first, es_divide_up(-start, step));
+}
+
+ES_INLINE int64_t es_end(int64_t end, int64_t step, int64_t start, int64_t extent) {
+    if (step < 0) step = -step, start = extent - 1 - start;
+    return es_smaller(end, es_divide_up(extent - start, step));
+}
+
+ES_INLINE es_state es_start(void *workspace, bool is_measuring, void *stream) {
+    const uintptr_t first = ((uintptr_t)workspace + ES_ALIGNMENT - 1) & ~(ES_ALIGNMENT - 1);
+    const es_state state = {first, first, is_measuring, 0, stream};
+    return state;
+}
+
+ES_INLINE void *es_take(es_state *state, int64_t bytes) {
+    void *taken = (void *)state->next;
+    state->next += es_divide_up(es_larger(bytes, 1), ES_ALIGNMENT) * ES_ALIGNMENT;
+    if (state->next > state->peak) state->peak = state->next;
+    return taken;
+}
+
+/* Frees that, and all that was taken after it. */
+ES_INLINE void es_give_back(es_state *state, void *taken) { state->next = (uintptr_t)taken; }
+
+/* After measuring. It has room for a workspace that does not start on ES_ALIGNMENT. */
+ES_INLINE size_t es_workspace_bytes(const es_state *state) {
+    return state->peak > ES_ALIGNMENT ? state->peak : 0;
+}

@@ -1,0 +1,252 @@
+"""Prints the function that runs an export's steps in order, with memory for what lies between."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import Any, NamedTuple, Protocol
+
+from einsmith.export.code import Code, identifiers_in
+from einsmith.export.interface import Interface
+from einsmith.export.sizes import Size, largest
+from einsmith.ir import Access, Affine, Fused, Sizes, Statement
+from einsmith.planning.rewriting import substituted
+from einsmith.planning.scatters import unrolled_indices
+from einsmith.runtime.layout import Layout
+from einsmith.runtime.plans import FusedStep, Scheduler, Step
+from einsmith.runtime.programs.padding import adds_up_apart, apart, pad, reading_slabs
+from einsmith.runtime.programs.plans import Prepared
+
+Layouts = Mapping[str, Layout]
+
+
+class Body(NamedTuple):
+    """Of the function that runs one step."""
+
+    text: str
+    accesses: Sequence[Access]  # in the order in which it takes their tensors
+
+
+class Launch(NamedTuple):
+    number: int
+    step: Step[Any] | FusedStep
+    body: str
+    tensor_count: int
+    parameters: list[str]  # after the tensors
+
+
+class Backend(Protocol):
+    call: str  # how a call of step number {} starts, up to its first tensor
+
+    def route(
+        self, statement: Statement, sizes: Sizes, layouts: Layouts
+    ) -> tuple[Statement, dict[str, int] | None]:
+        """As the kernels take it; and if it must read padded slabs, the blocks of those."""
+
+    def scheduler(self, layouts: Layouts, sizes: Sizes) -> Scheduler[Any]: ...
+
+    def body(self, step: Step[Any] | FusedStep, layouts: Layouts, adds: str) -> Body:
+        """`adds` says whether a plain step adds to its result."""
+
+
+class Driver:
+    def __init__(self, interface: Interface, prepared: Prepared, backend: Backend) -> None:
+        self.launches: list[Launch] = []
+        self._interface, self._backend = interface, backend
+        self._code, self._names = Code(), interface.names()
+        self._variables = [*interface.extents, *interface.derived]
+        self._pointers = {array.tensor: array.name for array in interface.arrays}
+        self._optional = {x.tensor for x in interface.arrays if not x.is_written}
+
+        for name, value in interface.derived.items():
+            self._code.add(f"const int64_t {name} = {value};")
+        buffers, vanishing = self._buffers(prepared), prepared.vanishing()
+        for statement in prepared.statements:
+            self._code.add("")
+            self._code.comment(statement)
+            with self._minding_absence(statement, buffers, vanishing):
+                self._statement(statement, prepared.sizes, prepared.layouts)
+
+    @property
+    def text(self) -> str:
+        text, interface = str(self._code), self._interface
+        used = set(identifiers_in(text))
+        arguments = [*interface.arguments, "state"]
+        return "".join(f"    (void){x};\n" for x in arguments if x not in used) + text
+
+    def _variable(self, wanted: str, guide: int) -> int:
+        self._variables.append(self._names.fresh(wanted))
+        return Size.named(self._variables[-1], guide)
+
+    def _constant(self, wanted: str, value: str, guide: int) -> int:
+        variable = self._variable(wanted, guide)
+        self._code.add(f"const int64_t {variable} = {value};")
+        return variable
+
+    def _buffers(self, prepared: Prepared) -> dict[str, str]:
+        """Intermediates whose lives do not meet take turns in one buffer."""
+        uses = [[x.tensor for x in (*y.reads, *y.outputs)] for y in prepared.statements]
+        last_use = {tensor: at for at, tensors in enumerate(uses) for tensor in tensors}
+        tenants: list[list[str]] = []
+        placed = set(self._pointers)
+        for at, tensor in ((at, x) for at, tensors in enumerate(uses) for x in tensors):
+            if tensor not in placed:
+                placed.add(tensor)
+                if not (free := [x for x in tenants if last_use[x[-1]] < at]):
+                    tenants.append([])
+                (free or tenants)[-1].append(tensor)
+        buffers = {}
+        for number, tensors in enumerate(tenants, 1):
+            size = largest([prepared.layouts[x].bytes for x in tensors])
+            name = self._names.fresh(f"buffer_{number}")
+            self._code.add(f"void *{name} = es_take(state, {size});")
+            buffers |= dict.fromkeys(tensors, name)
+        return buffers
+
+    @contextmanager
+    def _minding_absence(
+        self, statement: Statement | Fused, buffers: dict[str, str], vanishing: set[str]
+    ) -> Iterator[None]:
+        """A step reads NULL as zeros. A product that has it is skipped where it can be."""
+        needed = {
+            self._pointers[x.tensor]: 0 for x in statement.reads if x.tensor in self._optional
+        }
+        condition = ""
+        for tensor in dict.fromkeys(x.tensor for x in (*statement.outputs, *statement.reads)):
+            if buffer := buffers.pop(tensor, None):
+                name = self._pointers[tensor] = self._names.of("tensor", tensor)
+                if tensor in vanishing and needed:
+                    buffer, condition = f"{' && '.join(needed)} ? {buffer} : NULL", name
+                    self._optional.add(tensor)
+                self._code.add(f"void *{name} = {buffer};")
+        if isinstance(statement, Statement) and statement.accumulates and statement.is_product:
+            condition = " && ".join(needed)
+        with ExitStack() as scope:
+            if condition:
+                scope.enter_context(self._code.block(f"if ({condition})"))
+            yield
+
+    def _statement(self, statement: Statement | Fused, sizes: Sizes, layouts: Layouts) -> None:
+        if isinstance(statement, Fused):
+            self._steps(statement, sizes, layouts)
+        elif self._interface.is_dynamic and not all(x.index for x in statement.output.subscripts):
+            self._scatter(statement, dict(sizes), layouts)
+        else:
+            self._gather(statement, sizes, layouts)
+
+    def _scatter(self, statement: Statement, sizes: dict[str, int], layouts: Layouts) -> None:
+        """One pass for each tap, over the positions at which it lands inside the array."""
+        code, output = self._code, statement.output
+        with ExitStack() as loops:
+            taps = {}
+            for index in unrolled_indices(output, sizes):
+                tap = self._variable(f"tap_{index}", 0)
+                loops.enter_context(
+                    code.block(f"for (int64_t {tap} = 0; {tap} < {sizes[index]}; {tap}++)")
+                )
+                taps[index] = Affine((), tap)
+            piece, moves = substituted(statement, taps), {}
+            axes = zip(piece.output.subscripts, layouts[output.tensor].shape, strict=True)
+            lands = [(x, extent) for x, extent in axes if not x.index or sizes[x.index] != extent]
+            for subscript, extent in lands:
+                if not subscript.terms:
+                    loops.enter_context(code.block(f"if (es_inside({subscript.offset}, {extent}))"))
+            for index in {x.terms[0][0]: 0 for x, _ in lands if x.terms}:
+                first, end = "0", str(sizes[index])
+                for subscript, extent in lands:
+                    if step := dict(subscript.terms).get(index):
+                        line = f"{step}, {subscript.offset}, {extent}"
+                        first, end = f"es_first({first}, {line})", f"es_end({end}, {line})"
+                start = self._constant(f"first_{index}", first, 0)
+                count = f"es_larger(0, {end} - {start})"
+                sizes[index] = self._constant(f"count_{index}", count, sizes[index])
+                moves[index] = Affine(((index, 1),), start)
+            self._gather(substituted(piece, moves), sizes, layouts)
+
+    def _gather(self, statement: Statement, sizes: Sizes, layouts: Layouts) -> None:
+        statement, blocks = self._backend.route(statement, sizes, layouts)
+        if blocks is None:
+            self._steps(statement, sizes, layouts)
+        elif adds_up_apart(statement, blocks):
+            summing, finishing = apart(statement, f"total'{len(self.launches)}")
+            total = summing.output
+            shape = tuple(sizes[index] for index in total.indices)
+            layouts = {**layouts, total.tensor: Layout.contiguous(shape, total.dtype)}
+            with self._holding([total.tensor], layouts):
+                self._slabs(summing, blocks, sizes, layouts)
+                self._steps(finishing, sizes, layouts)
+        else:
+            self._slabs(statement, blocks, sizes, layouts)
+
+    def _slabs(
+        self, statement: Statement, blocks: dict[str, int], sizes: Sizes, layouts: Layouts
+    ) -> None:
+        code, counts, moves, resumed = self._code, dict(sizes), {}, []
+        blocks = {x: max(y, 2) if isinstance(sizes[x], Size) else y for x, y in blocks.items()}
+        padded = pad(statement, sizes, layouts, blocks)
+        layouts = {**layouts, **padded.layouts}
+        with self._holding(list(padded.slabs), layouts), ExitStack() as loops:
+            for index, block in blocks.items():
+                first, extent = self._variable(f"first_{index}", 0), sizes[index]
+                goes_on = f"{first} < {extent}"
+                if index not in statement.output.indices:
+                    resumed.append(f"{first} > 0")
+                    goes_on = f"!{first} || " * isinstance(extent, Size) + goes_on
+                head = f"for (int64_t {first} = 0; {goes_on}; {first} += {block})"
+                loops.enter_context(code.block(head))
+                counts[index], moves[index] = block, Affine(((index, 1),), first)
+                if isinstance(extent, Size) or extent % block:
+                    count = f"es_smaller({block}, {extent - first})"
+                    counts[index] = self._constant(f"count_{index}", count, block)
+            moved = substituted(statement, moves)
+            slabs = dict(zip(padded.slabs, (x for x in moved.factors if x.bounded), strict=True))
+            for slab, access in slabs.items():
+                self._fill(slab, access, counts, layouts)
+            inner = reading_slabs(moved, slabs, counts)
+            adds = "true" if statement.accumulates else " || ".join(resumed)
+            self._steps(replace(inner, accumulates=bool(adds)), counts, layouts, adds)
+
+    def _fill(self, slab: str, access: Access, sizes: Sizes, layouts: Layouts) -> None:
+        source, own = layouts[access.tensor], layouts[slab]
+        axes = []
+        for at in sorted(range(len(own.shape)), key=lambda at: (own.strides[at], -at)):
+            low, high = access.subscripts[at].range(sizes)
+            values = (low, high - low + 1, source.shape[at], source.strides[at], own.strides[at])
+            axes.append("{" + ", ".join(map(str, values)) + "}")
+        table, memory = self._names.fresh(f"{slab}_axes"), self._pointers[slab]
+        with self._code.block(f"es_axis {table}[] =", "};"):
+            for axis in axes:
+                self._code.add(axis + ",")
+        self._pointers[slab] = self._names.fresh(f"{access.tensor}_slab")
+        arguments = [memory, self._pointers[access.tensor], own.dtype.itemsize, table, len(axes)]
+        head = f"const void *{self._pointers[slab]} = es_pad("
+        self._code.add_list(head, ["state", *arguments], ");")
+
+    @contextmanager
+    def _holding(self, tensors: list[str], layouts: Layouts) -> Iterator[None]:
+        names = [self._names.fresh(f"{x}_memory" if "'padded" in x else x) for x in tensors]
+        for tensor, name in zip(tensors, names, strict=True):
+            self._pointers[tensor] = name
+            self._code.add(f"void *{name} = es_take(state, {layouts[tensor].bytes});")
+        yield
+        for name in names[:1]:
+            self._code.add(f"es_give_back(state, {name});")
+
+    def _steps(
+        self, statement: Statement | Fused, sizes: Sizes, layouts: Layouts, adds: str = ""
+    ) -> None:
+        scheduler = self._backend.scheduler(layouts, sizes)
+        scheduler.add(statement)
+        with self._holding([x for x in scheduler.layouts if x not in layouts], scheduler.layouts):
+            for step in scheduler.steps:
+                accumulates = isinstance(step, Step) and step.statement.accumulates
+                condition = (adds or "true") if accumulates else "false"
+                self._launch(step, self._backend.body(step, scheduler.layouts, condition))
+
+    def _launch(self, step: Step[Any] | FusedStep, body: Body) -> None:
+        used, number = set(identifiers_in(body.text)), len(self.launches) + 1
+        variables = [name for name in self._variables if name in used]
+        parameters = [f"int64_t {name}" for name in variables]
+        self.launches.append(Launch(number, step, body.text, len(body.accesses), parameters))
+        tensors = [self._pointers[access.tensor] for access in body.accesses]
+        tensors[-1] += "}"
+        self._code.add_list(self._backend.call.format(number), [*tensors, *variables], ", state);")

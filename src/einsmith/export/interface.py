@@ -1,0 +1,269 @@
+"""An exported function's arguments, and the workload in terms of them."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from einsmith.export.names import Names
+from einsmith.export.sizes import Size, largest
+from einsmith.frontends.formula import Formula
+from einsmith.frontends.presets import AnyProblem, Layer
+from einsmith.frontends.workload import Workload
+from einsmith.ir import Access, Affine, Program, Statement
+from einsmith.ir.dtypes import DType, name_of, summed_in
+from einsmith.planning.rewriting import Indices, map_accesses
+from einsmith.runtime.layout import Layout
+from einsmith.runtime.programs.plans import usual_layouts
+from einsmith.targets.gpu.devices import Device
+
+_LEAST_GUIDE = 2  # the planner drops an index that has one value
+
+_C_TYPES = {
+    "float16": "uint16_t",
+    "bfloat16": "uint16_t",
+    "float32": "float",
+    "float64": "double",
+    "complex64": "es_complex64",
+    "complex128": "es_complex128",
+}
+# As CUDA's own headers name them; the structs are declared, so that C can include the header.
+_CUDA_TYPES = {
+    "float16": "struct __half",
+    "bfloat16": "struct __nv_bfloat16",
+    "complex64": "struct float2",
+    "complex128": "struct double2",
+}
+
+
+class Array(NamedTuple):
+    tensor: str
+    name: str
+    layout: Layout
+    is_read: bool
+    is_written: bool
+    nesting: tuple[int, ...]  # its axes, fastest first
+
+    @property
+    def dimensions(self) -> list[int]:
+        return [self.layout.shape[axis] for axis in self.nesting]
+
+
+@dataclass(frozen=True)
+class Interface:
+    name: str
+    text: str
+    dtype: DType
+    device: Device | None
+    is_dynamic: bool
+    is_column_major: bool
+    guides: dict[str, int]  # the sizes that were given
+    workload: Workload
+    arrays: list[Array]
+    extents: dict[str, int]  # the arguments, with their guides
+    ties: list[tuple[str, str]]  # arguments that must be equal
+    derived: dict[str, str]  # other extents, as C expressions
+
+    @property
+    def dtype_name(self) -> str:
+        return name_of(self.dtype)
+
+    @property
+    def c_type(self) -> str:
+        types = _C_TYPES | (_CUDA_TYPES if self.device else {})
+        return types.get(self.dtype_name, f"{self.dtype_name}_t")
+
+    @property
+    def summary(self) -> str:
+        sizes = " ".join(f"{index}={size}" for index, size in self.guides.items())
+        kind = "for any extents, tiled for" if self.is_dynamic else "with"
+        return f"In {self.dtype_name}" + f", {kind} {sizes}" * bool(sizes) + "."
+
+    @property
+    def arguments(self) -> list[str]:
+        return [*(array.name for array in self.arrays), *self.extents]
+
+    @property
+    def extent_parameters(self) -> list[str]:
+        return [f"int64_t {name}" for name in self.extents]
+
+    def parameters(self, element: str) -> list[str]:
+        arrays = [f"{'const ' * (not x.is_written)}{element} *{x.name}" for x in self.arrays]
+        return arrays + self.extent_parameters
+
+    @property
+    def extent_faults(self) -> list[str]:
+        return [f"{x} < 0" for x in self.extents] + [f"{x} != {y}" for x, y in self.ties]
+
+    @property
+    def array_faults(self) -> list[str]:
+        """An output may be NULL only if it is empty."""
+        faults = []
+        for array in (x for x in self.arrays if x.is_written):
+            late = [str(x) for x in array.layout.shape if isinstance(x, Size)]
+            tests = [f"{self.derived.get(x, x)} > 0" for x in dict.fromkeys(late)]
+            faults.append(f"(!{' && '.join([array.name, *tests])})" if tests else f"!{array.name}")
+        return faults
+
+    def describe(self, array: Array) -> str:
+        if self.is_column_major:
+            shape = f"({', '.join(map(str, array.dimensions))})" * bool(array.nesting)
+        else:
+            shape = "".join(f"[{extent}]" for extent in array.dimensions[::-1])
+        use = "added to" if array.is_read else "written"
+        return f"{array.name}{shape or '[1]'}" + f", {use}" * array.is_written
+
+    @property
+    def own_names(self) -> list[str]:
+        return _own_names(self.name)
+
+    def names(self) -> Names:
+        """For the variables of a function that takes these arguments."""
+        return Names([*self.own_names, *self.arguments, *self.derived])
+
+    def to_lower(self) -> Workload:
+        """A dynamic scatter adds a tap at a time, so it must not do that in 16 bits."""
+        workload, statements = self.workload, []
+        sizes, shapes, nestings = (
+            Indices(workload.sizes),
+            dict(workload.shapes),
+            dict(workload.nestings),
+        )
+        for statement in workload.program.statements:
+            output = statement.output
+            is_wide = output.dtype == summed_in(output.dtype)
+            if is_wide or not self.is_dynamic or all(x.index for x in output.subscripts):
+                statements.append(statement)
+                continue
+            name = f"{output.tensor}'wide{len(statements)}"
+            shapes[name], nestings[name] = (
+                workload.shape_of(output.tensor),
+                nestings.get(output.tensor, ()),
+            )
+            wide = replace(output, tensor=name, dtype=summed_in(output.dtype))
+            every = tuple(sizes.like("i", extent) for extent in shapes[name])
+            total = Access(name, every, wide.dtype)
+            adding = Statement(
+                Access(output.tensor, every, output.dtype), (), total, accumulates=True
+            )
+            statements += [replace(statement, output=wide), adding]
+        program = Program(tuple(statements), workload.program.outputs)
+        return replace(workload, program=program, sizes=sizes, shapes=shapes, nestings=nestings)
+
+
+def _own_names(name: str) -> list[str]:
+    entries = [name, f"{name}_with_workspace", f"{name}_workspace_bytes"]
+    return [*entries, "workspace", "stream", "state"]
+
+
+def make_interface(
+    problem: AnyProblem, dtype: DType, device: Device | None, name: str, is_dynamic: bool
+) -> Interface:
+    workload, names = problem.workload(dtype), Names(_own_names(name))
+    guides, outputs = dict(workload.sizes), workload.program.outputs
+    if not is_dynamic and (empty := [index for index, size in guides.items() if size == 0]):
+        raise ValueError(f"index {empty[0]!r} has size 0, so there is nothing to export")
+    tensors = [*(x for x in workload.inputs if x not in outputs), *dict.fromkeys(outputs)]
+    spelled = {tensor: names.of("tensor", tensor) for tensor in tensors}
+
+    late = _LateSizes(workload, names)
+    if is_dynamic:
+        is_layer = isinstance(problem, Layer)
+        fixed = ["g"] if is_layer and guides["g"] == 1 else []
+        declared = problem.shapes if isinstance(problem, Formula) else workload.shapes
+        workload = late.bind(fixed, declared)
+
+    layouts, written = (
+        usual_layouts(workload),
+        {x.output.tensor for x in workload.program.statements},
+    )
+    arrays = []
+    for tensor in tensors:
+        rank = len(layouts[tensor].shape)
+        nesting = tuple(workload.nestings.get(tensor) or range(rank)[::-1])
+        is_read = tensor in workload.inputs
+        arrays.append(
+            Array(tensor, spelled[tensor], layouts[tensor], is_read, tensor in written, nesting)
+        )
+    return Interface(
+        name,
+        workload.text,
+        dtype,
+        device,
+        is_dynamic,
+        not isinstance(problem, Layer) and problem.is_column_major,
+        guides,
+        workload,
+        arrays,
+        late.extents,
+        late.ties,
+        late.derived,
+    )
+
+
+class _LateSizes:
+    """Puts variables in the place of a workload's extents."""
+
+    def __init__(self, workload: Workload, names: Names) -> None:
+        self._workload, self._names = workload, names
+        self.extents: dict[str, int] = {}
+        self.ties: list[tuple[str, str]] = []
+        self.derived: dict[str, str] = {}
+        self._sizes = dict(workload.sizes)
+        self._subscripts: dict[tuple[str, int], list[Affine]] = {}  # of each tensor's axes
+        for access in workload.accesses():
+            for axis, subscript in enumerate(access.subscripts):
+                self._subscripts.setdefault((access.tensor, axis), []).append(subscript)
+
+    def bind(self, fixed: Collection[str], declared: Collection[str]) -> Workload:
+        """An axis with no plain index is an argument if its tensor's shape was `declared`."""
+        workload, sizes = self._workload, self._sizes
+        for index, size in sizes.items():
+            sizes[index] = size if index in fixed else self._argument(f"extent_{index}", size)
+        for subscripts in self._subscripts.values():
+            plain = [x.index for x in subscripts if x.index]
+            for index in plain[1:]:
+                self._tie(sizes[plain[0]], sizes[index])
+        shapes = {
+            tensor: tuple(
+                self._extent(tensor, axis, extent, tensor in declared)
+                for axis, extent in enumerate(shape)
+            )
+            for tensor, shape in workload.shapes.items()
+        }
+
+        def tightened(access: Access) -> Access:
+            shape = shapes.get(access.tensor)
+            inside = {
+                axis
+                for axis in access.bounded
+                if shape and str(shape[axis]) in self.derived and _rises(access.subscripts[axis])
+            }
+            return replace(access, bounded=access.bounded - inside)
+
+        statements = tuple(map_accesses(x, tightened) for x in workload.program.statements)
+        program = Program(statements, workload.program.outputs)
+        return replace(workload, program=program, sizes=sizes, shapes=shapes)
+
+    def _argument(self, wanted: str, guide: int) -> int:
+        name = self._names.fresh(wanted)
+        self.extents[name] = guide
+        return Size.named(name, max(guide, _LEAST_GUIDE))
+
+    def _tie(self, first: int, second: int) -> None:
+        if first != second:
+            self.ties.append((str(first), str(second)))
+            self._sizes.update({x: first for x, size in self._sizes.items() if size == second})
+
+    def _extent(self, tensor: str, axis: int, guide: int, is_declared: bool) -> int:
+        subscripts = self._subscripts[tensor, axis]
+        if plain := [x.index for x in subscripts if x.index]:
+            return self._sizes[plain[0]]
+        if is_declared:
+            return self._argument(f"{tensor}_extent_{axis}", guide)
+        name = self._names.fresh(f"{tensor}_extent_{axis}")
+        self.derived[name] = largest([0, *(x.range(self._sizes)[1] + 1 for x in subscripts)])
+        return Size.named(name, max(guide, _LEAST_GUIDE))
+
+
+def _rises(subscript: Affine) -> bool:
+    return subscript.offset >= 0 and all(step > 0 for _, step in subscript.terms)

@@ -1,0 +1,63 @@
+"""All the files of one export."""
+
+import re
+from dataclasses import replace
+
+from einsmith.export.files import PROJECT_FILE, render
+from einsmith.export.interface import Interface, make_interface
+from einsmith.export.names import Names, check_name
+from einsmith.export.selftest import self_test
+from einsmith.frontends.presets import AnyProblem
+from einsmith.ir.dtypes import DType
+from einsmith.runtime.plans import Policy
+from einsmith.targets.gpu.devices import Device
+
+_FORTRAN_TYPES = {
+    "float32": "real(c_float)",
+    "float64": "real(c_double)",
+    "complex64": "complex(c_float_complex)",
+    "complex128": "complex(c_double_complex)",
+}
+
+
+def export(
+    problem: AnyProblem,
+    dtype: DType,
+    device: Device | None,
+    policy: Policy,
+    threads: int,
+    name: str,
+) -> dict[str, str]:
+    """Each file's text, by its name. `threads` is how many a CPU's tiles are planned for."""
+    check_name(name)
+    interface = make_interface(problem, dtype, device, name, not policy.fixes_shape)
+    files = {f"{name}.h": render("header.h", interface=interface)}
+    if device:
+        from einsmith.export.cuda import cuda_source
+
+        files[f"{name}.cu"] = cuda_source(interface, policy)
+    else:
+        from einsmith.export.cpu_source import cpu_source
+
+        files[f"{name}.c"] = cpu_source(interface, threads)
+        files[f"{name}_mod.f90"] = _fortran_module(interface)
+    files[f"{name}_test.c"] = self_test(interface, policy.allows_tf32)
+    files[f"{name}_targets.cmake"] = render("targets.cmake", interface=interface)
+    return files | {PROJECT_FILE: render(PROJECT_FILE)}
+
+
+def _fortran_module(interface: Interface) -> str:
+    """Fortran ignores case, and has neither unsigned integers nor 16-bit floats."""
+    names = Names([*interface.own_names, f"{interface.name}_mod"], ignores_case=True)
+
+    def spelled(name: str) -> str:
+        return names.fresh(f"tensor_{name}" if re.match("(?i)c_", name) else name)
+
+    integer = f"integer(c_int{8 * interface.dtype.itemsize}_t)"
+    return render(
+        "module.f90",
+        interface=interface,
+        arrays=[array._replace(name=spelled(array.name)) for array in interface.arrays],
+        extents=list(map(spelled, interface.extents)),
+        type=_FORTRAN_TYPES.get(interface.dtype_name, integer),
+    )

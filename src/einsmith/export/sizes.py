@@ -1,0 +1,131 @@
+"""Sizes that exported code learns at run time, in a form that the planner can work with."""
+
+from dataclasses import fields, is_dataclass, replace
+from functools import reduce
+from math import prod
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+_Polynomial = dict[tuple[str, ...], int]  # the coefficient of each product of variables
+
+
+class Size(int):
+    """A polynomial in C variables. As an int it has the value that guides the tiling.
+
+    So an ordering follows the guide, while equality holds only if it does for all sizes.
+    """
+
+    terms: _Polynomial
+
+    @staticmethod
+    def named(variable: str, guide: int) -> int:
+        return _size({(variable,): 1}, int(guide))
+
+    def __add__(self, other: int) -> int:
+        if not isinstance(other, int):
+            return NotImplemented
+        terms = dict(self.terms)
+        for variables, coefficient in _terms_of(other).items():
+            terms[variables] = terms.get(variables, 0) + coefficient
+        return _size(terms, int(self) + int(other))
+
+    def __mul__(self, other: int) -> int:
+        if not isinstance(other, int):
+            return NotImplemented
+        terms: _Polynomial = {}
+        for first, x in self.terms.items():
+            for second, y in _terms_of(other).items():
+                variables = tuple(sorted(first + second))
+                terms[variables] = terms.get(variables, 0) + x * y
+        return _size(terms, int(self) * int(other))
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __neg__(self) -> int:
+        return self * -1
+
+    def __abs__(self) -> int:
+        return -self if self < 0 else self
+
+    def __sub__(self, other: int) -> int:
+        return self + -other
+
+    def __rsub__(self, other: int) -> int:
+        return -self + other
+
+    def __floordiv__(self, other: int) -> int:
+        """Only an exact quotient stays a polynomial."""
+        if isinstance(other, Size) or any(x % other for x in self.terms.values()):
+            return int(self) // int(other)
+        return _size({key: x // other for key, x in self.terms.items()}, int(self) // other)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Size) and self.terms == other.terms
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self.terms.items()))
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __str__(self) -> str:
+        text = ""
+        for variables, x in sorted(self.terms.items(), key=lambda term: (not term[0], term[1] < 0)):
+            factors = [str(abs(x))] * (abs(x) != 1 or not variables) + list(variables)
+            text += f" {'-' if x < 0 else '+'} {' * '.join(factors)}"
+        return text[3:] if text[1] == "+" else "-" + text[3:]
+
+    __repr__ = __str__
+
+    def __format__(self, specification: str) -> str:
+        text = str(self)
+        if specification == "+":  # as a subscript's offset
+            return ("" if text[0] == "-" else "+") + text.replace(" ", "")
+        return text
+
+
+def _terms_of(value: int) -> _Polynomial:
+    return value.terms if isinstance(value, Size) else {(): value}
+
+
+def _size(terms: _Polynomial, guide: int) -> int:
+    terms = {variables: x for variables, x in terms.items() if x}
+    if not any(terms):
+        return terms.get((), 0)
+    size = Size(guide)
+    size.terms = terms
+    return size
+
+
+def largest(values: list[int]) -> str:
+    late = {str(x): 0 for x in values if isinstance(x, Size)}
+    known = [x for x in values if not isinstance(x, Size)]
+    return reduce("es_larger({}, {})".format, [*late, *map(str, sorted(known)[-1:])])
+
+
+def blocks_along(extents: list[int], blocks: list[int]) -> int:
+    """How many blocks cover a box."""
+    return prod(
+        Size.named(f"es_divide_up({extent}, {block})", max(2, -(-int(extent) // block)))
+        if isinstance(extent, Size) and block > 1
+        else -(-extent // block)
+        for extent, block in zip(extents, blocks, strict=True)
+    )
+
+
+def guided(value: T) -> T:
+    """The same structure, with each size's guide in its place."""
+    given: Any = value
+    plain: Any = given
+    if isinstance(given, Size):
+        plain = int(given)
+    elif isinstance(given, tuple | list):
+        plain = getattr(given, "_make", type(given))(map(guided, given))
+    elif isinstance(given, dict):
+        plain = {key: guided(x) for key, x in given.items()}
+    elif is_dataclass(given) and not isinstance(given, type):
+        plain = replace(given, **{x.name: guided(getattr(given, x.name)) for x in fields(given)})
+    return plain  # type: ignore[no-any-return]
