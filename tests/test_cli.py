@@ -90,7 +90,9 @@ def test_index_notation_from_a_file(tmp_path):
     assert "relu(" in command("explain", *problem).stdout
     assert json.loads(command("bench", *problem, "--quick", "--json").stdout)["cases"][0]["correct"]
     command("emit", *problem, "--target", "cuda:sm_80", "--name", "layer", "-o", tmp_path)
-    assert "const double *b, double *tensor_int," in (tmp_path / "layer.h").read_text()
+    assert "const double *b, double *tensor_int," in " ".join(
+        (tmp_path / "layer.h").read_text().split()
+    )
 
     path.write_text("\ny[i] = x[i] * z[j]")
     assert command("explain", path, "i=2", "j=2", status=2).stderr.endswith(
@@ -120,11 +122,11 @@ def test_bench_of_a_convolution(options):
 def test_emit(tmp_path):
     problem = ["emit", "ik,kj->ij", "i=64", "j=64", "k=64", "--target", "cuda:sm_80"]
     done = command(*problem, "--name", "product", "-o", tmp_path / "new", "--json")
-    header, source = map(Path, json.loads(done.stdout)["files"])
-    assert sorted(header.parent.iterdir()) == [source, header]
+    header, source, *others = map(Path, json.loads(done.stdout)["files"])
+    assert {*header.parent.iterdir()} == {source, header, *others}
     entry = "int product(const double *x0, const double *x1, double *out, cudaStream_t stream)"
     assert all(entry in path.read_text() for path in (header, source))
-    for name in ("int", "../up", "a b", "DEVICE", "einsmith"):
+    for name in ("int", "../up", "a b", "exp", "es_run", "einsmith"):
         assert "cannot name" in command(*problem, "--name", name, "-o", tmp_path, status=2).stderr
     assert "cannot write" in command(*problem, "-o", header, status=2).stderr
     assert list(tmp_path.iterdir()) == [header.parent]
@@ -178,7 +180,7 @@ def test_bench_overheads():
         (["explain", "conv", "c=4", "m=4", "p=1", "r=3", "pad=5"], "no input gives p=1 with pad=5"),
         (["explain", "gemm", "m=2", "M=3", "n=2", "k=2"], "'m' is given two sizes"),
         (["explain", "missing.txt", "i=2"], "cannot read missing.txt"),
-        (["emit", "i", "i=2"], "--target cuda:sm_90"),
+        (["emit", "i", "i=2", "--layout", "channels-last"], "is for the presets"),
         (["emit", "i", "i=0", "--target", "cuda:sm_90"], "'i' has size 0"),
         (["bench", "tccg", "--target", "cuda:sm_90"], "give --target cuda"),
         (["bench", "missing.csv"], "cannot read missing.csv"),

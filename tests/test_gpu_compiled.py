@@ -9,13 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 
 import pytest
+from exports import Export, run
+from fusions import TRIPLES
 from support import run_python
 
 import einsmith as es
 from einsmith.backends import PlannedForGpu, gpu_named
 from einsmith.bench.suites import suite
-from einsmith.export.cuda import export_cuda
-from einsmith.export.files import write_files
 from einsmith.frontends.presets import LAYOUTS, in_variant, read_problem
 from einsmith.frontends.problem import make_problem, parse_sizes
 from einsmith.ir.dtypes import as_dtype
@@ -144,24 +144,27 @@ def test_no_driver_gives_a_clear_error():
 
 
 @pytest.mark.parametrize(
-    ("target", "text", "sizes", "dtype"),
+    ("target", "text", "sizes", "dtype", "dynamic"),
     [
-        ("cuda:sm_90", "mk,kn->mn", "m=512 n=512 k=16384", "bfloat16"),
-        pytest.param(
-            "cuda:sm_80", "ik,jk,jl", "i=99 j=80 k=70 l=3", "complex128", marks=pytest.mark.slow
+        ("sm_90", "mk,kn->mn", "m=512 n=512 k=16384", "bfloat16", False),
+        ("sm_80", "conv", "c=8 m=16 h=9 r=3 pad=1", "float32", True),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [
+                ("sm_80", "ik,jk,jl", "i=99 j=80 k=70 l=3", "complex128", False),
+                ("sm_80", "ik,k->i", "i=2 k=70000", "int16", True),
+                ("sm_90", "transposed-conv", "c=8 m=16 h=9 r=3 stride=2", "float16", True),
+                ("sm_90", TRIPLES, "a=16 b=16 c=16 d=16 i=16 j=16 k=16 l=16", "float64", False),
+                ("sm_90", TRIPLES, "a=16 b=16 c=16 d=16 i=16 j=16 k=16 l=16", "float64", True),
+            ]
         ),
     ],
+    ids=lambda value: str(value)[:16],
 )
-def test_exports_build_cleanly_with_nvcc_for_a_c_program(target, text, sizes, dtype, tmp_path):
-    if not shutil.which("nvcc"):
-        pytest.skip("nvcc is not installed")
-    plan = planned(make_problem(text, parse_sizes(sizes)), dtype, target, fixes_shape=True)
-    write_files(export_cuda(text, plan.plan, plan.target.device, "add"), tmp_path)
-    (tmp_path / "main.c").write_text(
-        '#include "add.h"\nint main(void) { return !add_workspace_bytes(); }\n'
-    )
+def test_exports_build_cleanly_with_nvcc(target, text, sizes, dtype, dynamic, tmp_path):
+    problem = read_problem(text, parse_sizes(sizes))
+    Export(tmp_path, problem, dtype, dynamic, gpu_named(f"cuda:{target}"), "add")
     command = re.search(r"nvcc .*", (tmp_path / "add.cu").read_text())[0].split()
     strict = ["-Werror=all-warnings", "-Xcompiler=-Wall,-Wextra,-Werror"]
-    subprocess.run([*command, *strict], cwd=tmp_path, check=True)
-    subprocess.run(["nvcc", *strict, "main.c", "add.o", "-o", "main"], cwd=tmp_path, check=True)
-    assert subprocess.run([tmp_path / "main"], check=False).returncode == 0
+    assert not run(tmp_path, *command, *strict)
+    assert not run(tmp_path, "nvcc", *strict, "add_test.c", "add.o", "-o", "test")

@@ -1,70 +1,90 @@
 """Exported CUDA, built without einsmith and called through its C interface."""
 
 import ctypes
-import shutil
-import subprocess
 
 import numpy as np
 import pytest
 from arrays import upload, values
+from exports import KINDS, Export, random_problem, run
+from fusions import RandomFusion, fuse
+from support import reference, seeds
 
 import einsmith as es
-from einsmith.backends import PlannedForGpu, gpu_named
-from einsmith.export.cuda import export_cuda
-from einsmith.export.files import write_files
+from einsmith.backends import gpu_named
 from einsmith.frontends.formula import make_formula
 from einsmith.frontends.problem import make_problem, parse_sizes
-from einsmith.ir.dtypes import as_dtype
-from einsmith.runtime.plans import Policy
 
 
-def build_with_nvcc(folder, architecture):
-    if not shutil.which("nvcc"):
-        pytest.skip("nvcc is not installed")
-    target = f"-gencode=arch={architecture.replace('sm', 'compute')},code={architecture}"
-    command = ["nvcc", "-std=c++20", target, "-shared", "-Xcompiler=-fPIC", "f.cu", "-o", "f.so"]
-    subprocess.run(command, cwd=folder, check=True)
-    return folder / "f.so"
+@pytest.fixture
+def built(tmp_path, emulator_if_any):
+    def build(problem, dtype, dynamic=False):
+        device = gpu_named("cuda")
+        export = Export(tmp_path, problem, dtype, dynamic, device)
+        if emulator_if_any:
+            return export, ctypes.CDLL(emulator_if_any.build_export(tmp_path))
+        target = f"-gencode=arch=compute_{device.architecture[3:]},code={device.architecture}"
+        flags = ["-shared", "-Xcompiler=-fPIC", "-Dmain=self_test"]
+        run(tmp_path, "nvcc", "-std=c++20", target, *flags, "f.cu", "f_test.c", "-o", "f.so")
+        return export, ctypes.CDLL(tmp_path / "f.so")
+
+    return build
 
 
 @pytest.mark.parametrize(
-    ("text", "sizes", "dtype"),
+    ("text", "sizes", "dtype", "dynamic"),
     [
-        ("ik,kj->ij", "i=130 j=136 k=200", "bfloat16"),
-        ("aged,cbg->edcba", "a=24 b=5 c=4 d=8 e=3 g=24", "float64"),
-        ("ik,jk,j->i", "i=5 j=6 k=3000", "complex64"),
+        ("ik,kj->ij", "i=130 j=136 k=200", "bfloat16", False),
+        ("aged,cbg->edcba", "a=24 b=5 c=4 d=8 e=3 g=24", "float64", False),
+        ("ik,jk,j->i", "i=5 j=6 k=3000", "complex64", False),
+        ("aged,cbg->edcba", "a=24 b=5 c=4 d=8 e=3 g=24", "float32", True),
+        ("ik,k->i", "i=2 k=30000", "int8", True),
     ],
 )
-def test_exported_code(text, sizes, dtype, tmp_path, emulator_if_any):
-    problem, device = make_problem(text, parse_sizes(sizes)), gpu_named("cuda")
-    plan = PlannedForGpu(problem, as_dtype(dtype), Policy(fixes_shape=True), device).plan
-    write_files(export_cuda(text, plan, device, "f"), tmp_path)
-    build = emulator_if_any.build_export if emulator_if_any else build_with_nvcc
-    function = ctypes.CDLL(build(tmp_path, device.architecture)).f
-
-    rng = np.random.default_rng(0)
-    operands = [values(rng, shape, dtype) for shape in problem.shapes]
-    expected = np.einsum(
-        text, *(x.astype(complex if "complex" in dtype else float) for x in operands)
-    )
-    arrays = [*map(upload, operands), upload(np.zeros(expected.shape, dtype))]
-    pointers = [ctypes.c_void_p(array.data.ptr) for array in arrays]
-    assert function(*pointers, None) == 0
-    assert np.array_equal(arrays[-1].get(), expected.astype(dtype))
-    assert function(ctypes.c_void_p(pointers[0].value + 8), *pointers[1:], None) == 1
+def test_contractions(text, sizes, dtype, dynamic, built):
+    rng, problem = np.random.default_rng(0), make_problem(text, parse_sizes(sizes))
+    export, library = built(problem, dtype, dynamic)
+    others = [{x: int(rng.integers(1, 12)) for x in problem.sizes}]
+    others += [others[0] | {index: 0} for index in problem.sizes]
+    for own in [problem.sizes, *others * dynamic]:
+        operands = [values(rng, shape, dtype) for shape in make_problem(text, own).shapes]
+        expected = reference(text, *operands)
+        given = {f"x{at}": operand for at, operand in enumerate(operands)}
+        (result,) = export.call(library.f, given, own, {"out": expected.shape}, upload)
+        whole = expected.astype(int) if dtype == "int8" else expected
+        assert np.array_equal(result, whole.astype(dtype))
+    if not dynamic:
+        assert library.f(*[ctypes.c_void_p(4104)] * (len(operands) + 1), None) == 1
 
 
-def test_an_exported_program(tmp_path, emulator_if_any):
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_program_with_any_names(dynamic, built):
     text = "α[m,p] += relu(sum(int[c,2*p+r-1] * stream[m,c,r]) + NULL[m])  # */ oops"  # noqa: RUF001
-    sizes, device = {"m": 24, "p": 30, "c": 9, "r": 3}, gpu_named("cuda")
-    formula = make_formula(text, sizes)
-    plan = PlannedForGpu(formula, np.dtype("f"), Policy(fixes_shape=True), device).plan
-    write_files(export_cuda(text, plan, device, "f"), tmp_path)
-    build = emulator_if_any.build_export if emulator_if_any else build_with_nvcc
-    function = ctypes.CDLL(build(tmp_path, device.architecture)).f
+    rng, sizes = np.random.default_rng(0), {"m": 24, "p": 30, "c": 9, "r": 3}
+    export, library = built(make_formula(text, sizes), "float32", dynamic)
+    x, w, b, y = (values(rng, shape, "f") for shape in ((9, 60), (24, 9, 3), 24, (24, 30)))
+    given = dict(zip(["int", "stream", "NULL", text[0]], (x, w, b, y), strict=True))
+    (result,) = export.call(library.f, given, sizes, {}, upload)
+    assert np.array_equal(result, y + np.maximum(es.conv(x, w, b, 2, [(1, 0)]), 0))
+    (result,) = export.call(
+        library.f, given | {"int": None, "stream": w * np.nan}, sizes, {}, upload
+    )
+    assert np.array_equal(result, y + np.maximum(b, 0)[:, None])
 
-    rng = np.random.default_rng(0)
-    x, w, b, y = host = [values(rng, shape, "f") for shape in ((9, 60), (24, 9, 3), 24, (24, 30))]
-    arrays = list(map(upload, host))
-    assert function(*(ctypes.c_void_p(array.data.ptr) for array in arrays), None) == 0
-    assert np.array_equal(arrays[-1].get(), y + np.maximum(es.conv(x, w, b, 2, [(1, 0)]), 0))
+
+@seeds(1, 12)
+def test_fused_sums_skip_what_is_null(seed, built, monkeypatch):
+    fuse(monkeypatch, always=seed % 3 < 2)
+    case = RandomFusion(np.random.default_rng(seed), most_points=1500)
+    problem = make_formula(case.text, case.sizes, outputs=case.outputs)
+    export, library = built(problem, case.dtype, dynamic=seed % 2)
+    for absent in ([], case.some_absent()):
+        expected, given = case.expected(absent), case.arrays | dict.fromkeys(absent)
+        shapes = {name: x.shape for name, x in zip(case.outputs, expected, strict=True)}
+        results = export.call(library.f, given, case.sizes, shapes, upload)
+        assert all(map(np.array_equal, results, expected))
+
+
+@seeds(2, 64)
+def test_self_tests_pass(seed, built):
+    problem, dtype = random_problem(np.random.default_rng(seed), KINDS[(seed + 1) % 4])
+    assert built(problem, dtype, dynamic=seed // 4 % 2 == 0)[1].self_test() == 0

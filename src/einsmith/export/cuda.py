@@ -25,6 +25,7 @@ from einsmith.targets.gpu.cost import LEAST_SECONDS
 from einsmith.targets.gpu.fused_schedule import FusedSchedule
 from einsmith.targets.gpu.schedule import Schedule
 from einsmith.targets.gpu.source import common_source, own_source
+from einsmith.targets.includes import Includer
 
 
 def cuda_source(interface: Interface, policy: Policy) -> str:
@@ -43,7 +44,7 @@ def cuda_source(interface: Interface, policy: Policy) -> str:
         "cuda.cu",
         interface=interface,
         driver=driver,
-        part=lambda name: (PARTS / name).read_text(encoding="utf-8"),
+        part=Includer(PARTS).read,
         common=common_source(needs_hopper).strip(),
         needs_hopper=needs_hopper,
         slab_rank=("es_pad(" in driver.text) * max(len(x.shape) for x in prepared.layouts.values()),

@@ -83,11 +83,13 @@ class Emulator:
         driver.card.cache_clear()
         plan_cache.clear()
 
-    def build_export(self, folder, architecture):
-        text = with_twins((folder / "f.cu").read_text()).replace('"f.h"', f'"{folder}/f.h"')
-        return build(
-            "export", text, ["-O0", f"-I{HERE}/runtime", "-Wno-unknown-pragmas", "-xc++", "-"]
-        )
+    def build_export(self, folder):
+        """The export, and its self-test as the function `self_test`."""
+        test = (folder / "f_test.c").read_text().replace("int main(", 'extern "C" int self_test(')
+        (folder / "test.cpp").write_text(test.replace("exit(1)", "abort()"))
+        options = ["-O0", "-Wl,-Bsymbolic", "-fno-gnu-unique", "-Wno-unknown-pragmas"]
+        files = [f"-I{HERE}/runtime", f"-I{folder}", str(folder / "test.cpp"), "-xc++", "-"]
+        return build("export", with_twins((folder / "f.cu").read_text()), [*options, *files])
 
     def counter(self, name):
         """`launches`, `last_stream`, `last_context` or `bank_conflicts`."""

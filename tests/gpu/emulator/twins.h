@@ -74,6 +74,8 @@ struct Matrix {
 void wgmma(bool is_bfloat16, float *sums, int columns, Matrix a, Matrix b, bool adds);
 
 /* Calls a kernel with parameters as the driver gets them. */
+template <class X> void call(void (*kernel)(X), void **given) { kernel(*(X *)given[0]); }
+
 template <class X, class Y> void call(void (*kernel)(X, Y), void **given) {
     kernel(*(X *)given[0], *(Y *)given[1]);
 }

@@ -105,7 +105,7 @@ class FusedSchedule:
         return [0, 0, 0, 0, none[0], [0, 0], [none, none], [0] * 5, [0.0, 0.0]]
 
     def _ordered(self, values: Sequence[int]) -> list[int]:
-        return [int(values[at]) for at in self.order]
+        return [values[at] for at in self.order]
 
     def _strided(self, tensor: Tensor | None) -> list[list[int]]:
         return [self._ordered(tensor.strides) if tensor else [0] * len(self.order)]

@@ -1,22 +1,33 @@
 /* What exported code uses of the CUDA runtime, on the emulator. */
 #pragma once
 #include <stdlib.h>
+#include <string.h>
 
 #include "twins.h"
 
 typedef void *cudaStream_t;
 enum cudaError_t { cudaSuccess, cudaErrorInvalidValue, cudaErrorNotSupported = 801 };
 enum { cudaFuncAttributeMaxDynamicSharedMemorySize, cudaEnableDefault };
+enum { cudaMemcpyHostToDevice, cudaMemcpyDeviceToHost };
 
 void run_grid(void (*kernel)(void **), void **parameters, int blocks, int threads,
               int shared_bytes);
 extern "C" int cuGetProcAddress_v2(const char *, void **, int, unsigned long, int *);
 
 inline cudaError_t cudaFuncSetAttribute(auto, int, int) { return cudaSuccess; }
+inline cudaError_t cudaDeviceSynchronize() { return cudaSuccess; }
+inline cudaError_t cudaMalloc(void **to, size_t bytes) { return *to = malloc(bytes), cudaSuccess; }
+inline cudaError_t cudaFree(void *memory) { return free(memory), cudaSuccess; }
 inline cudaError_t cudaMallocAsync(void **to, size_t bytes, cudaStream_t) {
-    return *to = malloc(bytes), cudaSuccess;
+    return cudaMalloc(to, bytes);
 }
-inline cudaError_t cudaFreeAsync(void *memory, cudaStream_t) { return free(memory), cudaSuccess; }
+inline cudaError_t cudaFreeAsync(void *memory, cudaStream_t) { return cudaFree(memory); }
+inline cudaError_t cudaMemsetAsync(void *to, int value, size_t bytes, cudaStream_t) {
+    return memset(to, value, bytes), cudaSuccess;
+}
+inline cudaError_t cudaMemcpy(void *to, const void *from, size_t bytes, int) {
+    return memcpy(to, from, bytes), cudaSuccess;
+}
 
 inline cudaError_t cudaGetDriverEntryPointByVersion(const char *name, void **function, int version,
                                                     int) {

@@ -69,7 +69,7 @@ DEVICE void copy_operand(const Call &call, const Shape &shape, const Tile &tile,
                        ? first + offset_at<Of>(shape, point) + coordinate(code, DEPTH) * strides[0]
                        : 0);
             Sum *to = stage + (my_slot ^ Slots::of(i));
-            if constexpr (COPIES_ASYNC && is_same<typename Of::Type, Sum>)
+            if constexpr (COPIES_ASYNC && is_same<typename Of::Type, Sum> && sizeof(Sum) >= 4)
                 copy_async<sizeof(Sum)>(to, from, exists * sizeof(Sum));
             else *to = exists ? convert<Sum>(*from) : Sum{};
         }
