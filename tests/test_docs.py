@@ -25,6 +25,7 @@ LAYERS = [
         "export",
         "explanation",
         "kernel",
+        "tuning",
         "integrations",
         "__init__",
     ],

@@ -1,6 +1,7 @@
 """Exported C and Fortran, built as their users would build them."""
 
 import ctypes
+import itertools
 import os
 import re
 import threading
@@ -67,7 +68,7 @@ def test_null_skips_its_terms(seed, tmp_path, monkeypatch):
     function = export.library().f
     for absent in ([], case.some_absent(), case.some_absent()):
         expected, given = case.expected(absent), case.arrays | dict.fromkeys(absent)
-        for _, factors in sum(case.terms.values(), []):
+        for _, factors in itertools.chain(*case.terms.values()):
             if any(name in absent and "k" in indices for name, indices in factors):
                 given |= {x: given[x] * np.nan for x, _ in factors if given[x] is not None}
         shapes = {name: x.shape for name, x in zip(case.outputs, expected, strict=True)}

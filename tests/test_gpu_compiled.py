@@ -3,8 +3,6 @@
 import io
 import os
 import re
-import shutil
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 
@@ -17,7 +15,7 @@ import einsmith as es
 from einsmith.backends import PlannedForGpu, gpu_named
 from einsmith.bench.suites import suite
 from einsmith.frontends.presets import LAYOUTS, in_variant, read_problem
-from einsmith.frontends.problem import make_problem, parse_sizes
+from einsmith.frontends.problem import parse_sizes
 from einsmith.ir.dtypes import as_dtype
 from einsmith.runtime.plans import Policy
 from einsmith.targets.gpu.source import kernel_source

@@ -7,6 +7,7 @@ from einsmith.explanation.report import Explanation
 from einsmith.frontends.presets import AnyProblem
 from einsmith.frontends.problem import Problem
 from einsmith.ir.dtypes import DType
+from einsmith.runtime import tuned
 from einsmith.runtime.execution import load_kernels
 from einsmith.runtime.layout import Layout
 from einsmith.runtime.plans import OnCpu, Plan, Policy, plan_problem
@@ -39,6 +40,13 @@ def gpu_named(target: str) -> Device | None:
     raise ValueError(f"there is no target {target!r}; the targets are: {', '.join(TARGETS)}")
 
 
+def _with_tuning(plain: Explanation, watch: tuned.Watch) -> Explanation:
+    note = f"\n\nTuning overruled the cost model in {len(watch.tuned)} step(s)."
+    explanation = Explanation(plain + note * bool(watch.tuned))
+    explanation.data = plain.data | {"tuned_steps": len(watch.tuned)}
+    return explanation
+
+
 class PlannedForCpu:
     """`layouts` has those of a program's arrays that are known."""
 
@@ -52,11 +60,12 @@ class PlannedForCpu:
     ) -> None:
         self._text, self._threads, self._has_kernels = problem.text, threads, True
         self.plan: Plan[CpuSchedule]
-        if isinstance(problem, Problem) and not problem.is_column_major:
-            self.plan = plan_problem(problem, dtype, policy, OnCpu(threads))
-        else:
-            prepared = prepare_for_cpu(problem.workload(dtype), layouts or {}, threads)
-            self.plan = plan_program(as_launched(prepared, threads), OnCpu(threads))
+        with tuned.watching() as self._watch:
+            if isinstance(problem, Problem) and not problem.is_column_major:
+                self.plan = plan_problem(problem, dtype, policy, OnCpu(threads))
+            else:
+                prepared = prepare_for_cpu(problem.workload(dtype), layouts or {}, threads)
+                self.plan = plan_program(as_launched(prepared, threads), OnCpu(threads))
 
     def build(self) -> None:
         self._has_kernels = load_kernels(self.plan)
@@ -68,7 +77,9 @@ class PlannedForCpu:
     def explain(self) -> Explanation:
         from einsmith.explanation.cpu import explain
 
-        return explain(self._text, self.plan, self._threads, self._has_kernels)
+        return _with_tuning(
+            explain(self._text, self.plan, self._threads, self._has_kernels), self._watch
+        )
 
 
 class PlannedForGpu:
@@ -85,11 +96,12 @@ class PlannedForGpu:
         self._text, self._fixes_shape = problem.text, policy.fixes_shape
         self.target = OnGpu(device, policy)
         self.plan: Plan[Schedule]
-        if isinstance(problem, Problem) and not problem.is_column_major:
-            self.plan = plan_problem(problem, dtype, policy._replace(tiny=0), self.target)
-        else:
-            prepared = prepare(problem.workload(dtype), layouts or {}, self.target.seconds)
-            self.plan = plan_program(prepared, self.target)
+        with tuned.watching() as self._watch:
+            if isinstance(problem, Problem) and not problem.is_column_major:
+                self.plan = plan_problem(problem, dtype, policy._replace(tiny=0), self.target)
+            else:
+                prepared = prepare(problem.workload(dtype), layouts or {}, self.target.seconds)
+                self.plan = plan_program(prepared, self.target)
 
     def build(self) -> None:
         from einsmith.toolchain.nvrtc import cubin_for
@@ -106,7 +118,7 @@ class PlannedForGpu:
     def explain(self) -> Explanation:
         from einsmith.explanation.gpu import explain
 
-        return explain(self._text, self.plan, self.target)
+        return _with_tuning(explain(self._text, self.plan, self.target), self._watch)
 
 
 Planned = PlannedForCpu | PlannedForGpu

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from einsmith.backends import Planned, PlannedForGpu, gpu_named, plan_for
+from einsmith.backends import PlannedForGpu, gpu_named, plan_for
 from einsmith.explanation.report import Explanation
 from einsmith.frontends.formula import Formula, make_formula, spelled_like
 from einsmith.frontends.notation import is_notation
@@ -28,6 +28,8 @@ from einsmith.runtime.programs.plans import usual_layouts
 from einsmith.runtime.scales import make_scales
 from einsmith.runtime.threads import get_num_threads
 from einsmith.targets.cpu.source import can_write
+
+TUNING_SECONDS = 10
 
 
 def kernel_dtype(given: Any) -> DType:
@@ -49,11 +51,17 @@ class Kernel(ABC):
         dtype: DType,
         target: str,
         policy: Policy,
-        planned: Planned,
+        layouts: Mapping[str, Layout],
     ) -> None:
         self._given, self._text, self._sizes = problem, problem.text, problem.sizes
-        self._dtype, self._target, self._policy, self._planned = dtype, target, policy, planned
-        planned.build()
+        self._dtype, self._target, self._policy, self._layouts = dtype, target, policy, layouts
+        self._plan()
+
+    def _plan(self) -> None:
+        self._planned = plan_for(
+            self._target, self._given, self._dtype, self._policy, get_num_threads(), self._layouts
+        )
+        self._planned.build()
 
     @abstractmethod
     def __call__(self, /, *operands: Any, **named: Any) -> Any: ...
@@ -74,6 +82,14 @@ class Kernel(ABC):
     def explain(self) -> Explanation:
         """The view, the tiles, the predicted time and traffic, and what was rejected."""
         return self._planned.explain()
+
+    def tune(self, seconds: float = TUNING_SECONDS) -> Explanation:
+        """Times the model's best candidates, and stores the winner for later calls."""
+        from einsmith.tuning.tune import tune
+
+        report = tune(self._given, self._dtype, self._target, self._policy, seconds, self._layouts)
+        self._plan()
+        return report
 
     def export(
         self, folder: str | PathLike[str], name: str = "contraction", *, layout: str = "row-major"
@@ -96,13 +112,7 @@ class _Contraction(Kernel):
 
     def __init__(self, problem: Problem, dtype: DType, target: str, policy: Policy) -> None:
         self._problem, self._shapes = problem, problem.shapes if policy.fixes_shape else None
-        super().__init__(
-            problem,
-            dtype,
-            target,
-            policy,
-            plan_for(target, problem, dtype, policy, get_num_threads()),
-        )
+        super().__init__(problem, dtype, target, policy, {})
 
     def __call__(self, *operands: Any, out: Any = None, alpha: Any = 1, beta: Any = 0) -> Any:
         """`alpha * product + beta * out`. Operands may have any strides, and narrower types."""
@@ -157,13 +167,7 @@ class _Program(Kernel):
             layouts[name] = constant_arrays.best_layout(workload, layouts, name, threads)
             self._constants[name] = constant_arrays.laid_out(convert(array, dtype), layouts[name])
         self._names = {name: None for name in workload.inputs if name not in constants}
-        super().__init__(
-            formula,
-            dtype,
-            target,
-            policy,
-            plan_for(target, formula, dtype, policy, threads, layouts),
-        )
+        super().__init__(formula, dtype, target, policy, layouts)
 
     def __call__(self, /, *operands: Any, **named: Any) -> Any:
         """Arrays may have any strides, and narrower types. None stands for zeros."""

@@ -10,6 +10,7 @@ from einsmith.cli.bench import bench
 from einsmith.cli.doctor import doctor
 from einsmith.cli.emit import emit
 from einsmith.cli.explain import explain
+from einsmith.cli.tune import tune
 
 BAD_INPUT = 2
 
@@ -19,7 +20,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (bench, explain, emit, doctor):
+for command in (bench, explain, emit, tune, doctor):
     app.command()(command)
 
 

@@ -19,6 +19,7 @@ from einsmith.runtime.plans import FusedStep, Plan
 from einsmith.targets.cpu import fused
 from einsmith.targets.cpu.choose import all_schedules
 from einsmith.targets.cpu.fused_schedule import FusedSchedule, Side
+from einsmith.targets.cpu.machine import this_machine
 from einsmith.targets.cpu.schedule import Group, Schedule
 
 _NO_KERNELS = "No kernel could be built, so NumPy runs these steps instead; see `einsmith doctor`."
@@ -39,7 +40,7 @@ def _step_facts(plan: Plan[Schedule], threads: int, at: int) -> Facts:
     chosen = step.schedule
     assert chosen
     names = [factor.tensor for factor in step.statement.factors]
-    every = all_schedules(chosen.view, chosen.machine, threads)
+    every = all_schedules(chosen.view, this_machine(), threads)
     return {
         "machine": f"{chosen.machine.name}, {chosen.machine.isa.name}",
         **_schedule_facts(chosen, names),
@@ -49,7 +50,7 @@ def _step_facts(plan: Plan[Schedule], threads: int, at: int) -> Facts:
 
 def _fused_facts(step: FusedStep, threads: int) -> Facts:
     chosen: FusedSchedule = step.schedule
-    view, machine = chosen.view, chosen.machine
+    view, machine = chosen.view, this_machine()
 
     def predicted(schedule: FusedSchedule) -> Facts:
         return {

@@ -9,7 +9,7 @@ from einsmith.export.code import Code, Remarked, initialiser
 from einsmith.export.driver import Body, Driver, Layouts
 from einsmith.export.interface import Interface
 from einsmith.export.sizes import guided
-from einsmith.ir import Sizes, Statement
+from einsmith.ir import Fused, Sizes, Statement
 from einsmith.planning.fused_view import FusedView
 from einsmith.planning.view import Axis, View, origin_of
 from einsmith.runtime.layout import Layout
@@ -74,8 +74,8 @@ class _Cpu:
         groups = [x._replace(axes=tuple(own[y.indices] for y in x.axes)) for x in chosen.groups]
         return replace(chosen, view=view, groups=tuple(groups))
 
-    def fuse(self, view: FusedView) -> FusedSchedule:
-        chosen = OnCpu(self._threads).fuse(guided(view))
+    def fuse(self, statement: Fused, view: FusedView) -> FusedSchedule:
+        chosen = OnCpu(self._threads).fuse(statement, guided(view))
         splits = []
         for split in chosen.splits:
             terms = []

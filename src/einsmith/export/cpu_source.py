@@ -6,11 +6,10 @@ name that is taken, a macro gives that a number.
 
 import re
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 from einsmith.export.cpu import axes_of, drive
-from einsmith.export.driver import Driver, Launch
+from einsmith.export.driver import Launch
 from einsmith.export.files import PARTS, render
 from einsmith.export.interface import Interface
 from einsmith.targets.cpu.machine import INSTRUCTION_SETS, PORTABLE

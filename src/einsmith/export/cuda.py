@@ -1,8 +1,7 @@
 """Plans an export for a GPU, and prints it as one CUDA file."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from math import prod
 from typing import Any
 
 from einsmith.export.code import Code, initialiser
@@ -16,7 +15,6 @@ from einsmith.planning.fused_view import MAX_RANK, FusedView, make_fused_view
 from einsmith.planning.rewriting import with_total
 from einsmith.planning.view import origin_of
 from einsmith.runtime.gpu.plans import OnGpu
-from einsmith.runtime.layout import Layout
 from einsmith.runtime.plans import FusedStep, Policy, Scheduler, Step
 from einsmith.runtime.programs.padding import apart
 from einsmith.runtime.programs.plans import prepare
@@ -72,7 +70,7 @@ class _AnyExtents(FusedSchedule):
 
 
 class _OnAnyExtents(OnGpu):
-    def fuse(self, view: FusedView) -> FusedSchedule:
+    def fuse(self, statement: Fused, view: FusedView) -> FusedSchedule:
         return _AnyExtents(fused.candidates(view, self.device)[0])
 
 

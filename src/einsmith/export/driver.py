@@ -94,7 +94,7 @@ class Driver:
                 if not (free := [x for x in tenants if last_use[x[-1]] < at]):
                     tenants.append([])
                 (free or tenants)[-1].append(tensor)
-        buffers = {}
+        buffers: dict[str, str] = {}
         for number, tensors in enumerate(tenants, 1):
             size = largest([prepared.layouts[x].bytes for x in tensors])
             name = self._names.fresh(f"buffer_{number}")

@@ -1,7 +1,6 @@
 """All the files of one export."""
 
 import re
-from dataclasses import replace
 
 from einsmith.export.files import PROJECT_FILE, render
 from einsmith.export.interface import Interface, make_interface

@@ -14,7 +14,6 @@ from typing import NamedTuple
 from einsmith.export.code import Code, number
 from einsmith.export.files import render
 from einsmith.export.interface import Array, Interface
-from einsmith.export.names import Names
 from einsmith.ir import Access, Affine, Apply, Constant, Expression, Statement, Term, Total
 from einsmith.ir.expressions import OPERATORS, accesses_in
 
@@ -143,7 +142,7 @@ class _Reference:
         if terms:
             code.add("es_number es_total = 0;")
         for term in terms:
-            factors = [*[Constant(term.scale)] * (term.scale != 1), *term.factors]
+            factors: list[Expression] = [*[Constant(term.scale)] * (term.scale != 1), *term.factors]
             with ExitStack() as loops:
                 self._open(loops, code, [x for x in term.indices if x not in output.indices])
                 code.add_list("es_total += ", map(self._value, factors), ";", " *")

@@ -15,6 +15,7 @@ from einsmith.planning.pairwise import split_into_pairs
 from einsmith.planning.view import View, index_strides, make_view
 from einsmith.runtime import numpy_route
 from einsmith.runtime.layout import Layout
+from einsmith.targets.cpu.choices import FusedChoice, ProductChoice
 from einsmith.targets.cpu.choose import choose
 from einsmith.targets.cpu.machine import this_machine
 from einsmith.targets.cpu.schedule import Schedule
@@ -69,7 +70,7 @@ class AnyFusedSchedule(Protocol):
 
 
 class Target(Protocol[S_co]):
-    def fuse(self, view: "FusedView") -> AnyFusedSchedule: ...
+    def fuse(self, statement: Fused, view: "FusedView") -> AnyFusedSchedule: ...
 
     def schedule(
         self, statement: Statement, view: View, layouts: Mapping[str, Layout], adds_parts: bool
@@ -80,17 +81,23 @@ class Target(Protocol[S_co]):
 class OnCpu(NamedTuple):
     threads: int
 
-    def fuse(self, view: "FusedView") -> "FusedSchedule":
-        from einsmith.targets.cpu import fused
+    def fuse(self, statement: Fused, view: "FusedView") -> "FusedSchedule":
+        from einsmith.runtime.tuned import decide
 
-        return fused.candidates(view, this_machine(), self.threads)[0].schedule()
+        return decide(FusedChoice(view, this_machine(), self.threads), statement)
 
     def schedule(
         self, statement: Statement, view: View, layouts: Mapping[str, Layout], adds_parts: bool
     ) -> Schedule | None:
-        if can_write(statement.output.dtype) and all(can_read(x.dtype) for x in statement.reads):
-            return choose(view, this_machine(), 1 if adds_parts else self.threads)
-        return None
+        if not (
+            can_write(statement.output.dtype) and all(can_read(x.dtype) for x in statement.reads)
+        ):
+            return None
+        if adds_parts:
+            return choose(view, this_machine(), 1)
+        from einsmith.runtime.tuned import decide  # its imports would slow a first tiny call
+
+        return decide(ProductChoice(view, this_machine(), self.threads), statement)
 
 
 class Step(NamedTuple, Generic[S]):
@@ -181,7 +188,7 @@ class Scheduler(Generic[S]):
         """A reduced result comes in parts, which a further step adds up."""
         from einsmith.planning.fused_view import make_fused_view
 
-        schedule = self._target.fuse(make_fused_view(fused, self.sizes, self.layouts))
+        schedule = self._target.fuse(fused, make_fused_view(fused, self.sizes, self.layouts))
         part, results = f"part'{len(self.steps)}", []
         totals: list[Statement] = []
         self.sizes[part] = schedule.depth_parts

@@ -79,7 +79,8 @@ class Emulator:
         }
         for name, value in settings.items():
             ctypes.c_int.in_dll(self._library, name).value = value
-        ctypes.c_long.in_dll(self._library, "bank_conflicts").value = 0
+        self.set("bank_conflicts", 0)
+        self.set("may_wait", 0)
         driver.card.cache_clear()
         plan_cache.clear()
 
@@ -91,6 +92,9 @@ class Emulator:
         files = [f"-I{HERE}/runtime", f"-I{folder}", str(folder / "test.cpp"), "-xc++", "-"]
         return build("export", with_twins((folder / "f.cu").read_text()), [*options, *files])
 
+    def set(self, name, value):
+        ctypes.c_long.in_dll(self._library, name).value = value
+
     def counter(self, name):
-        """`launches`, `last_stream`, `last_context` or `bank_conflicts`."""
+        """`launches`, `last_stream`, `last_context`, `allocations` or `bank_conflicts`."""
         return ctypes.c_long.in_dll(self._library, name).value

@@ -1,11 +1,12 @@
 /* Stands in for libcuda.so.1, so that the real bindings and the whole runtime are tested too.
  *
  * It has two small GPUs, and refuses what NVIDIA's documentation forbids. A module's image is the
- * path of a shared library. It has no function that waits or allocates: calling one fails.
+ * path of a shared library. A function that waits or allocates fails, unless `may_wait` is set.
  */
 #include <dlfcn.h>
 
 #include <cstdint>
+#include <cstdlib>
 #include <cstring>
 #include <map>
 #include <mutex>
@@ -17,7 +18,7 @@
 /* Tests set and read these. */
 extern "C" {
 int capability = 90, multiprocessors = 3, block_shared_bytes = 227 << 10;
-long launches, last_stream, last_context;
+long launches, last_stream, last_context, may_wait, allocations;
 }
 
 namespace {
@@ -100,6 +101,18 @@ Status clear(void *memory, int value, size_t bytes, long) {
     return memset(memory, value, bytes), SUCCESS;
 }
 
+Status wait(long) { return may_wait && current_context() ? SUCCESS : INVALID_CONTEXT; }
+
+Status allocate(void **memory, size_t bytes) {
+    return wait(0) ? INVALID_CONTEXT : (allocations++, answer(memory, malloc(bytes)));
+}
+
+Status release(void *memory) {
+    return wait(0) ? INVALID_CONTEXT : (allocations--, free(memory), SUCCESS);
+}
+
+Status copy(void *to, const void *from, size_t bytes) { return memcpy(to, from, bytes), wait(0); }
+
 Status move_map(TiledMap *map, const char *start) {
     return (uintptr_t)start % 16 ? INVALID_VALUE : answer(&map->start, start);
 }
@@ -139,6 +152,11 @@ extern "C" int cuGetProcAddress_v2(const char *name, void **address, int, uint64
         {"cuFuncSetAttribute", (void *)set_attribute},
         {"cuLaunchKernel", (void *)launch},
         {"cuMemsetD8Async", (void *)clear},
+        {"cuStreamSynchronize", (void *)wait},
+        {"cuMemAlloc", (void *)allocate},
+        {"cuMemFree", (void *)release},
+        {"cuMemcpyHtoD", (void *)copy},
+        {"cuMemcpyDtoH", (void *)copy},
         {"cuTensorMapEncodeTiled", (void *)encode_map},
         {"cuTensorMapReplaceAddress", (void *)move_map},
     };

@@ -27,7 +27,8 @@ static void launch(plan *p, const es_guide *guide, const void *const tensors[],
     }
     for (int r = 0; r < RESULTS; r++) {
         if (is_reduced(r))
-            fit_parts(p->reduced_parts, tiles[1], at[p->first_read + READS + r], s->part_bytes, state);
+            fit_parts(p->reduced_parts, tiles[1], at[p->first_read + READS + r], s->part_bytes,
+                      state);
     }
     if (!points) return;
 

@@ -26,7 +26,7 @@ template <int BYTES> ENTRY void fill_slab(const __grid_constant__ Slab slab) {
 }
 
 const void *es_pad(es_state *state, void *memory, const void *array, int64_t bytes, es_axis *axes,
-                int rank) {
+                   int rank) {
     if (state->is_measuring || !array) return array ? memory : nullptr;
     Slab slab = {(char *)memory, (const char *)array, 1, rank, {}};
     for (int d = 0; d < rank; d++) {

@@ -16,7 +16,8 @@ static void es_fill(char *to, const char *from, const es_axis *axes, int d, int6
     const int64_t low = from ? es_smaller(end, es_larger(first, -x.start)) : end,
                   high = es_larger(low, es_smaller(end, x.extent - x.start));
     if (low > first) memset(to + first * x.pitch, 0, (low - first) * x.pitch);
-    if (high > low) memcpy(to + low * x.pitch, from + (x.start + low) * x.pitch, (high - low) * x.pitch);
+    if (high > low)
+        memcpy(to + low * x.pitch, from + (x.start + low) * x.pitch, (high - low) * x.pitch);
     if (end > high) memset(to + high * x.pitch, 0, (end - high) * x.pitch);
 }
 
@@ -34,7 +35,8 @@ static const void *es_pad(es_state *state, void *slab, const void *array, int64_
     while (shared > 0 && axes[shared].length == 1) shared--;
     const char *from = array;
     for (int d = shared + 1; d < rank && from; d++)
-        from = es_inside(axes[d].start, axes[d].extent) ? from + axes[d].start * axes[d].stride : NULL;
+        from =
+            es_inside(axes[d].start, axes[d].extent) ? from + axes[d].start * axes[d].stride : NULL;
     const int64_t length = axes[shared].length;
     ES_PRAGMA(omp parallel for num_threads(threads) if (threads > 1))
     for (int t = 0; t < threads; t++)

@@ -1,4 +1,5 @@
-/* Runs a plan: fits its blocks to the call's extents, finds its tables, and shares out its tasks. */
+/* Runs a plan: fits its blocks to the call's extents, finds its tables, and shares out its tasks.
+ */
 
 SETUP double points_in(const group *g, const axis *all_axes) {
     double points = 1;
@@ -28,7 +29,8 @@ INLINE void collapse(const group *g, axis *all_axes) {
 INLINE int64_t fit_parts(int64_t parts, int64_t blocks, char *results, int64_t part_bytes,
                          const es_state *state) {
     if (blocks >= parts) return parts;
-    if (!state->is_measuring) memset(results + blocks * part_bytes, 0, (parts - blocks) * part_bytes);
+    if (!state->is_measuring)
+        memset(results + blocks * part_bytes, 0, (parts - blocks) * part_bytes);
     return blocks;
 }
 
@@ -69,8 +71,7 @@ static void run_plan(const plan *p, const arrays *data, int threads, es_kept *ke
         ranges[i].next = wanted.tasks * i / threads;
         ranges[i].end = wanted.tasks * (i + 1) / threads;
     }
-    ES_PRAGMA(omp parallel num_threads(threads) if (threads > 1))
-    {
+    ES_PRAGMA(omp parallel num_threads(threads) if (threads > 1)) {
         const int own = es_thread_number();
         es_worker self = {{scratch + own * each, es_claim, es_never, 0}, ranges, threads, own, 0};
         work(t, data, &self.base);

@@ -92,7 +92,8 @@ static void *es_allocate(size_t bytes) {
     char *memory = malloc(bytes);
 #ifdef MADV_HUGEPAGE
     const uintptr_t page = 2 << 20, skipped = -(uintptr_t)memory % page;
-    if (memory && bytes >= skipped + page) madvise(memory + skipped, bytes - skipped, MADV_HUGEPAGE);
+    if (memory && bytes >= skipped + page)
+        madvise(memory + skipped, bytes - skipped, MADV_HUGEPAGE);
 #endif
     return memory;
 }

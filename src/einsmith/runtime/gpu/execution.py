@@ -7,7 +7,7 @@ import numpy as np
 
 from einsmith.frontends.equation import RESULT, operand_name
 from einsmith.runtime.gpu.driver import api, card
-from einsmith.runtime.gpu.frameworks import Framework
+from einsmith.runtime.gpu.frameworks import Memory
 from einsmith.runtime.gpu.launch import Launch
 from einsmith.runtime.layout import Layout
 from einsmith.runtime.plans import EinsumPlan
@@ -19,7 +19,7 @@ class Executable:
     """A plan with its kernels loaded."""
 
     def __init__(
-        self, plan: EinsumPlan[Schedule], framework: Framework, device: int, fixes_shape: bool
+        self, plan: EinsumPlan[Schedule], framework: Memory, device: int, fixes_shape: bool
     ) -> None:
         self.plan, self._framework, self._device = plan, framework, device
         self.allocate_result = framework.allocator(plan.layouts[RESULT], device)

@@ -24,19 +24,23 @@ class Described(NamedTuple):
     negative: bool = False
 
 
-class Framework(Protocol):
+class Memory(Protocol):
+    """All that running a plan needs."""
+
+    def address(self, array: Any) -> int: ...
+
+    def stream(self, device: int) -> int: ...
+
+    def allocator(self, layout: Layout, device: int) -> Callable[[], Any]: ...
+
+
+class Framework(Memory, Protocol):
     name: str
 
     def traits(self, array: Any) -> Traits:
         """All that a plan depends on, got quickly."""
 
-    def address(self, array: Any) -> int: ...
-
     def describe(self, array: Any, name: str) -> Described: ...
-
-    def stream(self, device: int) -> int: ...
-
-    def allocator(self, layout: Layout, device: int) -> Callable[[], Any]: ...
 
     def convert(self, array: Any, dtype: DType) -> Any: ...
 

@@ -2,21 +2,24 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from math import gcd, inf
 
 from einsmith.frontends.equation import RESULT
 from einsmith.ir import Fused, Statement
 from einsmith.planning.fused_view import FusedView, make_fused_view
 from einsmith.planning.view import View, make_view, origin_of
+from einsmith.runtime import tuned
 from einsmith.runtime.layout import Layout
 from einsmith.runtime.plans import Policy
 from einsmith.runtime.programs.plans import Prepared
 from einsmith.targets.gpu import fused
+from einsmith.targets.gpu.choices import FusedChoice, ProductChoice
 from einsmith.targets.gpu.choose import rank
 from einsmith.targets.gpu.cost import LEAST_SECONDS
 from einsmith.targets.gpu.devices import VECTOR_BYTES, Device
 from einsmith.targets.gpu.fused_schedule import FusedSchedule
-from einsmith.targets.gpu.product import Scaling, make_product
+from einsmith.targets.gpu.product import Product, Scaling, make_product
 from einsmith.targets.gpu.schedule import Candidate, Pruned, Schedule
 
 _HOST_SECONDS = 4e-6  # for each launch
@@ -29,8 +32,8 @@ class OnGpu:
     scaling: Scaling = Scaling.NONE  # of the last step
     alignments: Mapping[str, int] = field(default_factory=dict)  # a vector's, where none is given
 
-    def fuse(self, view: FusedView) -> FusedSchedule:
-        return FusedSchedule(fused.candidates(view, self.device)[0])
+    def fuse(self, statement: Fused, view: FusedView) -> FusedSchedule:
+        return tuned.decide(FusedChoice(view, self.device), statement)
 
     def seconds(self, prepared: Prepared) -> float:
         total = 0.0
@@ -49,14 +52,19 @@ class OnGpu:
     def schedule(
         self, statement: Statement, view: View, layouts: Mapping[str, Layout], adds_parts: bool
     ) -> Schedule:
-        candidates, _ = self.rank(statement, view, layouts, adds_parts)
-        if not candidates:
-            raise ValueError(f"{statement} is too large for one launch")
-        return candidates[0].schedule()
+        if adds_parts:
+            return self.rank(statement, view, layouts, adds_parts)[0][0].schedule()
+        as_product = partial(self._product, statement, layouts)
+        choice = ProductChoice(view, as_product, self.device, not self.policy.fixes_shape)
+        return tuned.decide(choice, statement)
 
     def rank(
         self, statement: Statement, view: View, layouts: Mapping[str, Layout], adds_parts: bool
     ) -> tuple[list[Candidate], list[Pruned]]:
+        product = self._product(statement, layouts, view)
+        return rank(product, self.device, not adds_parts, not self.policy.fixes_shape)
+
+    def _product(self, statement: Statement, layouts: Mapping[str, Layout], view: View) -> Product:
         factors = statement.factors
         alignments = [
             gcd(
@@ -66,7 +74,4 @@ class OnGpu:
         ]
         scaling = self.scaling if statement.output.tensor == RESULT else Scaling.NONE
         scaling = Scaling.ADDS if statement.accumulates else scaling
-        product = make_product(view, alignments, scaling, self.policy.allows_tf32)
-        return rank(
-            product, self.device, not adds_parts, shares_kernels=not self.policy.fixes_shape
-        )
+        return make_product(view, alignments, scaling, self.policy.allows_tf32)

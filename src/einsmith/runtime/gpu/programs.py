@@ -10,7 +10,7 @@ import numpy as np
 from einsmith.frontends.workload import Workload
 from einsmith.runtime.gpu.dispatch import contract
 from einsmith.runtime.gpu.driver import Card, api, card, check
-from einsmith.runtime.gpu.frameworks import check_arrays, describe, traits_of
+from einsmith.runtime.gpu.frameworks import Memory, check_arrays, describe, traits_of
 from einsmith.runtime.gpu.launch import LAUNCH_BYTES, FusedLaunch, Launch
 from einsmith.runtime.gpu.plans import OnGpu
 from einsmith.runtime.layout import Layout
@@ -50,6 +50,42 @@ def _launching(
     return launching(step.statement, layouts, launch)
 
 
+def runner_for(
+    workload: Workload, layouts: dict[str, Layout], target: OnGpu, framework: Memory, device: int
+) -> tuple[Runner, int]:
+    """And the bytes that it holds."""
+    gpu, policy, stream = card(device), target.policy, partial(framework.stream, device)
+    prepared = prepare(workload, layouts, target.seconds)
+
+    def memory(size: int) -> Callable[[], tuple[Any, int]]:
+        allocate = framework.allocator(Layout((size,), (1,), np.dtype(np.uint8)), device)
+        return lambda: ((array := allocate()), framework.address(array))
+
+    def zeros(size: int) -> tuple[Any, int]:
+        array, address = memory(size)()
+        check(api().cuMemsetD8Async(address, 0, size, stream()), "clear memory")
+        return array, address
+
+    actions = []
+    for statement in prepared.statements:
+        scheduler = Scheduler(prepared.layouts, prepared.sizes, target)
+        scheduler.add(statement)
+        steps = [_launching(x, scheduler.layouts, gpu, policy, stream) for x in scheduler.steps]
+        actions.append(in_sequence(steps, scheduler.layouts, prepared.layouts, memory))
+    actions = minding_absence(prepared, actions, zeros)
+    ends = workload.inputs + workload.program.outputs
+    sequence = in_sequence(actions, prepared.layouts, ends, memory).run
+    context, current_context = int(gpu.context), api().cuCtxGetCurrent
+
+    def run(addresses: dict[str, int], named: dict[str, Any]) -> None:
+        if int(current_context()[1]) == context:
+            return sequence(addresses)
+        with gpu.made_current():
+            sequence(addresses)
+
+    return run, LAUNCH_BYTES * len(actions)
+
+
 class GpuOperands:
     def __init__(self, named: Mapping[str, Any]) -> None:
         self._named, self.arrays = named, list(named.values())
@@ -75,40 +111,8 @@ class GpuOperands:
     def build(
         self, workload: Workload, layouts: dict[str, Layout], policy: Policy, names: Sequence[str]
     ) -> tuple[Runner, int]:
-        gpu, framework, device = card(self._device), self._framework, self._device
-        target = OnGpu(gpu.device, policy, alignments=self._alignments(names))
-        prepared, stream = (
-            prepare(workload, layouts, target.seconds),
-            partial(framework.stream, device),
-        )
-
-        def memory(size: int) -> Callable[[], tuple[Any, int]]:
-            allocate = framework.allocator(Layout((size,), (1,), np.dtype(np.uint8)), device)
-            return lambda: ((array := allocate()), framework.address(array))
-
-        def zeros(size: int) -> tuple[Any, int]:
-            array, address = memory(size)()
-            check(api().cuMemsetD8Async(address, 0, size, stream()), "clear memory")
-            return array, address
-
-        actions = []
-        for statement in prepared.statements:
-            scheduler = Scheduler(prepared.layouts, prepared.sizes, target)
-            scheduler.add(statement)
-            steps = [_launching(x, scheduler.layouts, gpu, policy, stream) for x in scheduler.steps]
-            actions.append(in_sequence(steps, scheduler.layouts, prepared.layouts, memory))
-        actions = minding_absence(prepared, actions, zeros)
-        ends = workload.inputs + workload.program.outputs
-        sequence = in_sequence(actions, prepared.layouts, ends, memory).run
-        context, current_context = int(gpu.context), api().cuCtxGetCurrent
-
-        def run(addresses: dict[str, int], named: dict[str, Any]) -> None:
-            if int(current_context()[1]) == context:
-                return sequence(addresses)
-            with gpu.made_current():
-                sequence(addresses)
-
-        return run, LAUNCH_BYTES * len(actions)
+        target = OnGpu(card(self._device).device, policy, alignments=self._alignments(names))
+        return runner_for(workload, layouts, target, self._framework, self._device)
 
     def copy(self, at: int) -> Any:
         return contract("...->...", [self.arrays[at]], Options(order="K"))

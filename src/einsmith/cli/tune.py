@@ -1,0 +1,53 @@
+"""`einsmith tune`."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from einsmith.cli.common import (
+    AsJson,
+    DTypeName,
+    LayoutName,
+    Precision,
+    ProblemText,
+    Sizes,
+    Threads,
+    Which,
+    print_json,
+    problem_from,
+)
+from einsmith.kernel import TUNING_SECONDS, kernel_dtype
+from einsmith.runtime.options import allows_tf32
+from einsmith.runtime.plans import Policy
+from einsmith.runtime.threads import set_num_threads
+
+
+def tune(
+    problem: ProblemText,
+    sizes: Sizes = None,
+    seconds: Annotated[float, typer.Option(help="The budget.")] = TUNING_SECONDS,
+    dtype: DTypeName = "float64",
+    target: Annotated[str, typer.Option(help="cpu or cuda.")] = "cpu",
+    precision: Precision = None,
+    threads: Threads = None,
+    which: Which = "forward",
+    layout: LayoutName = "channels-first",
+    as_json: AsJson = False,
+) -> None:
+    """Time the model's best candidates, and remember the winner."""
+    from einsmith.tuning import tune as tuning
+
+    parsed, policy = (
+        problem_from(problem, sizes, which, layout),
+        Policy(allows_tf32=allows_tf32(precision)),
+    )
+    set_num_threads(threads)
+    try:
+        report = tuning.tune(parsed, kernel_dtype(dtype), target, policy, seconds)
+    except RuntimeError as error:
+        sys.exit(f"einsmith: cannot tune: {error}")
+    if as_json:
+        print_json(report.data)
+    else:
+        print(report)

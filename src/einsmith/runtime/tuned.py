@@ -1,0 +1,135 @@
+"""The store of tuned choices, which planning consults before its cost model.
+
+An entry is one JSON file, named by the hash of its `problem`: one step, without its indices' names,
+and the device. Its `recipe` says how to depart from the model's choice. Entries are published by
+rename, so writers need no locks; and one that cannot be used leaves the choice to the model.
+"""
+
+import json
+import os
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any, Protocol, TypeVar
+
+from einsmith.toolchain.cache import cache_folder, key_of
+
+FORMAT = 1
+MAX_ENTRY_BYTES = 1 << 20
+
+Recipe = Mapping[str, Any]  # an empty one is the model's own choice
+S_co = TypeVar("S_co", covariant=True)
+
+
+class Choice(Protocol[S_co]):
+    """The ways in which a target can run one step."""
+
+    def problem(self) -> dict[str, Any]:
+        """All that the best way depends on."""
+
+    def follow(self, recipe: Recipe) -> S_co:
+        """Passes over what it does not know."""
+
+    def seconds(self) -> float:
+        """As the model predicts for its own choice."""
+
+    def neighbours(self, recipe: Recipe) -> list[Recipe]:
+        """What is worth trying next, the most promising first."""
+
+    def fingerprint(self, recipe: Recipe) -> str:
+        """The same for recipes that give the same plan."""
+
+
+@dataclass
+class Watch:
+    recipes: Mapping[str, Recipe] | None = None  # by key, in the place of the store
+    choices: dict[str, tuple[str, Choice[Any]]] = field(default_factory=dict)  # with their steps
+    tuned: set[str] = field(default_factory=set)
+
+
+_watch: ContextVar[Watch | None] = ContextVar("watch", default=None)
+
+
+@contextmanager
+def watching(recipes: Mapping[str, Recipe] | None = None) -> Iterator[Watch]:
+    """Notes the choices that this thread's planning makes."""
+    token = _watch.set(watch := Watch(recipes))
+    try:
+        yield watch
+    finally:
+        _watch.reset(token)
+
+
+def store_folder() -> Path:
+    return cache_folder() / f"tuned-{os.geteuid()}"
+
+
+@cache
+def _keys_in(folder: Path) -> set[str]:
+    """Listed once, so that a program that never tunes pays nothing for each new shape."""
+    with suppress(OSError):
+        return {path.stem for path in folder.glob("*.json")}
+    return set()
+
+
+def decide(choice: Choice[S_co], step: object) -> S_co:
+    watch, folder = _watch.get(), store_folder()
+    if not (watch or _keys_in(folder)):
+        return choice.follow({})
+    key = _key(choice)
+    if watch and watch.recipes is not None:
+        recipe = watch.recipes.get(key, {})
+    else:
+        recipe = _load(folder / f"{key}.json") if key in _keys_in(folder) else {}
+    if watch:
+        watch.choices[key] = str(step), choice
+        watch.tuned.update([key] * bool(recipe))
+    return choice.follow(recipe)
+
+
+def _key(choice: Choice[Any]) -> str:
+    return key_of(json.dumps(choice.problem(), sort_keys=True))
+
+
+def _load(path: Path) -> Recipe:
+    with suppress(OSError, ValueError, TypeError, KeyError, RecursionError):
+        with path.open("rb") as file:
+            entry = json.loads(file.read(MAX_ENTRY_BYTES))
+        if entry["format"] == FORMAT and isinstance(entry["recipe"], dict):
+            return entry["recipe"]
+    return {}
+
+
+@contextmanager
+def _drafting() -> Iterator[Path]:
+    folder = store_folder()
+    try:
+        folder.parent.mkdir(0o700, parents=True, exist_ok=True)
+        folder.mkdir(0o700, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".new-", dir=folder) as drafts:
+            yield Path(drafts)
+    except OSError as error:
+        raise ValueError(
+            f"cannot store tuning in {folder}: {error.strerror}; set EINSMITH_CACHE_DIR"
+        ) from None
+
+
+def check_writable() -> None:
+    with _drafting():
+        pass
+
+
+def save(choice: Choice[Any], recipe: Recipe, speedup: float) -> Path:
+    entry = {"format": FORMAT, "recipe": recipe, "speedup": round(speedup, 3)}
+    members = [*entry.items(), ("problem", choice.problem())]
+    lines = ",\n".join(f'  "{name}": {json.dumps(value)}' for name, value in members)
+    with _drafting() as drafts:
+        draft = drafts / f"{_key(choice)}.json"
+        draft.write_text(f"{{\n{lines}\n}}\n", encoding="utf-8")
+        path = draft.replace(drafts.parent / draft.name)
+    _keys_in(path.parent).add(path.stem)
+    return path

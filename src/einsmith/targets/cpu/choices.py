@@ -1,0 +1,117 @@
+"""What tuning may change in the CPU's choice for one step.
+
+A recipe names a candidate, the share of L2 that its blocks are planned for, and whether to do the
+opposite of what the model says about prefetching.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from einsmith.planning.signatures import fused_signature, signature
+from einsmith.planning.view import View
+from einsmith.targets.cpu.choose import all_schedules, choose
+from einsmith.targets.cpu.machine import Machine
+from einsmith.targets.cpu.schedule import Schedule
+
+if TYPE_CHECKING:
+    from einsmith.planning.fused_view import FusedView
+    from einsmith.targets.cpu.fused_schedule import FusedSchedule
+
+V = TypeVar("V")
+S = TypeVar("S", bound="Schedule | FusedSchedule")
+Recipe = Mapping[str, Any]
+
+_CACHE_SHARES = (0.25, 0.5, 1, 2, 4)
+_MOST_SLOWDOWN = 4  # as predicted; a candidate beyond this is not worth timing
+
+
+class _Choice(ABC, Generic[V, S]):
+    def __init__(self, view: V, machine: Machine, threads: int) -> None:
+        self._view, self._machine, self._threads = view, machine, threads
+
+    @abstractmethod
+    def _signature(self) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def _ranked(self, machine: Machine) -> list[S]: ...
+
+    @abstractmethod
+    def _idea(self, schedule: S) -> str: ...
+
+    @abstractmethod
+    def _with_other_prefetching(self, schedule: S) -> S: ...
+
+    def _best(self) -> S:
+        return self._ranked(self._machine)[0]
+
+    def problem(self) -> dict[str, Any]:
+        device = f"{self._machine.name}, {self._machine.isa.name}"
+        return {"device": device, "threads": self._threads, **self._signature()}
+
+    def follow(self, recipe: Recipe) -> S:
+        if not recipe:
+            return self._best()
+        share = next((x for x in _CACHE_SHARES if x == recipe.get("cache")), 1)
+        machine = self._machine
+        l1_bytes, l2_bytes = int(machine.l1_bytes * share), int(machine.l2_bytes * share)
+        ranked = self._ranked(replace(machine, l1_bytes=l1_bytes, l2_bytes=l2_bytes))
+        named = [x for x in ranked if self._idea(x) == recipe.get("candidate")]
+        schedule = named[0] if named else self._best()
+        return self._with_other_prefetching(schedule) if recipe.get("flips_prefetch") else schedule
+
+    def seconds(self) -> float:
+        return self._best().cycles / self._machine.gigahertz / 1e9
+
+    def neighbours(self, recipe: Recipe) -> list[Recipe]:
+        ranked, own = self._ranked(self._machine), {"candidate": self._idea(self._best()), **recipe}
+        likely = [x for x in ranked if x.cycles <= _MOST_SLOWDOWN * ranked[0].cycles]
+        at = _CACHE_SHARES.index(own.get("cache", 1))
+        return [
+            *({"candidate": self._idea(schedule)} for schedule in likely),
+            *(own | {"cache": share} for share in _CACHE_SHARES[max(0, at - 1) : at + 2]),
+            own | {"flips_prefetch": not own.get("flips_prefetch")},
+        ]
+
+    def fingerprint(self, recipe: Recipe) -> str:
+        return repr(self.follow(recipe).fields())
+
+
+class ProductChoice(_Choice[View, Schedule]):
+    def _signature(self) -> dict[str, Any]:
+        return signature(self._view)
+
+    def _best(self) -> Schedule:
+        return choose(self._view, self._machine, self._threads)
+
+    def _ranked(self, machine: Machine) -> list[Schedule]:
+        return all_schedules(self._view, machine, self._threads)
+
+    def _idea(self, schedule: Schedule) -> str:
+        names = [axis.indices for axis in self._view.axes]
+        lanes = schedule.groups[schedule.vector_group].axes
+        along = f", vectors along axis {names.index(lanes[0].indices)}" if lanes else ""
+        return schedule.family + ", swapped" * schedule.swapped + along
+
+    def _with_other_prefetching(self, schedule: Schedule) -> Schedule:
+        on = not any(schedule.prefetches)
+        return replace(schedule, prefetches=(on, on, on and schedule.family == "packed"))
+
+
+class FusedChoice(_Choice["FusedView", "FusedSchedule"]):
+    _view: "FusedView"
+
+    def _signature(self) -> dict[str, Any]:
+        return fused_signature(self._view)
+
+    def _ranked(self, machine: Machine) -> list["FusedSchedule"]:
+        from einsmith.targets.cpu import fused
+
+        return [x.schedule() for x in fused.candidates(self._view, machine, self._threads)]
+
+    def _idea(self, schedule: "FusedSchedule") -> str:
+        return f"fused, vectors along axis {schedule.order[0]}"
+
+    def _with_other_prefetching(self, schedule: "FusedSchedule") -> "FusedSchedule":
+        return replace(schedule, prefetches=not schedule.prefetches)

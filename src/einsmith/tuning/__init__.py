@@ -1,0 +1,1 @@
+"""Times a problem's best candidates, and remembers the winners."""

@@ -1,0 +1,129 @@
+"""A problem with arrays of its own, planned and run as a real call would be."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from math import prod
+from time import perf_counter
+
+import numpy as np
+
+from einsmith.frontends.equation import RESULT, Equation, bind
+from einsmith.frontends.presets import AnyProblem
+from einsmith.frontends.problem import Problem
+from einsmith.ir.dtypes import Array, DType, convert, name_of, summed_in
+from einsmith.runtime import dispatch, native
+from einsmith.runtime.layout import Layout, check_fits
+from einsmith.runtime.plans import Policy
+from einsmith.runtime.programs.on_cpu import OnCpuKernels
+from einsmith.runtime.programs.plans import usual_layouts
+from einsmith.runtime.programs.routes import prepare_for_cpu
+from einsmith.runtime.scales import UNSCALED
+from einsmith.runtime.threads import get_num_threads
+
+Call = Callable[[], None]
+
+_CHUNK = 1 << 20  # elements that are drawn or compared at once
+# Of the largest result. Candidates differ only in the order in which they add.
+_TOLERANCES = {"float16": 1e-2, "bfloat16": 4e-2, "float32": 1e-3, "complex64": 1e-3}
+_TF32_TOLERANCE, _DOUBLE_TOLERANCE = 1e-2, 1e-9
+
+
+class Rig(ABC):
+    """`layouts` has those of a program's arrays that are not the usual ones."""
+
+    def __init__(
+        self, problem: AnyProblem, dtype: DType, policy: Policy, layouts: Mapping[str, Layout]
+    ) -> None:
+        self._workload, self._policy = problem.workload(dtype), policy
+        self._layouts = usual_layouts(self._workload) | dict(layouts)
+        self._outputs = list({*self._workload.program.outputs, *self._workload.changed})
+        self._equation: Equation | None = None
+        if isinstance(problem, Problem) and not problem.is_column_major:
+            self._equation = bind(problem.subscripts, problem.shapes)
+        names = [*self._layouts, *self._outputs]
+        count = sum(prod(self._layouts[name].shape) for name in names)
+        check_fits(Layout((count,), (), dtype), "the data to tune with")
+        self._host = {name: _flat(layout) for name, layout in self._layouts.items()}
+        self._expected: dict[str, Array] = {}
+        tolerance = _TOLERANCES.get(name_of(dtype), _DOUBLE_TOLERANCE)
+        self._tolerance = max(tolerance, _TF32_TOLERANCE * policy.allows_tf32)
+        for name in self._layouts.keys() - set(self._outputs):
+            self._fill(name)
+
+    @abstractmethod
+    def build(self) -> Call:
+        """Plans the problem anew."""
+
+    def _send(self, name: str) -> None:  # noqa: B027
+        """Where the device has memory of its own."""
+
+    def _fetch(self, name: str) -> None:  # noqa: B027
+        pass
+
+    def _wait(self) -> None:  # noqa: B027
+        pass
+
+    def seconds(self, call: Call, repeats: int) -> float:
+        start = perf_counter()
+        for _ in range(repeats):
+            call()
+        self._wait()
+        return (perf_counter() - start) / repeats
+
+    def agrees(self, call: Call) -> bool:
+        """With the first call that it was given, in every element."""
+        for name in self._outputs:
+            self._fill(name)
+        call()
+        for name in self._outputs:
+            self._fetch(name)
+        self._expected = self._expected or {name: self._host[name].copy() for name in self._outputs}
+        return all(
+            _is_close(self._host[x], self._expected[x], self._tolerance) for x in self._outputs
+        )
+
+    def _fill(self, name: str) -> None:
+        """What is only written starts with all its bits set, so that a missed element shows."""
+        array, rng = self._host[name], np.random.default_rng(list(self._layouts).index(name))
+        if name not in self._workload.inputs:
+            array.view(np.uint8)[:] = 0xFF
+        for start in range(0, len(array), _CHUNK) if name in self._workload.inputs else ():
+            real, imaginary = rng.random((2, min(_CHUNK, len(array) - start)), np.float32) - 0.5
+            kind = summed_in(array.dtype).kind
+            values = {"f": real, "c": real + 1j * imaginary}.get(kind, (real * 9).astype(int))
+            array[start : start + _CHUNK] = convert(values, array.dtype)
+        self._send(name)
+
+
+def _flat(layout: Layout) -> Array:
+    memory, offset = native.aligned_memory(layout.bytes)
+    return memory[offset : offset + layout.bytes].view(layout.dtype)
+
+
+def _is_close(got: Array, expected: Array, tolerance: float) -> bool:
+    wide = summed_in(got.dtype)
+    for start in range(0, len(got), _CHUNK):
+        x, y = (convert(array[start : start + _CHUNK], wide) for array in (got, expected))
+        slack = tolerance * np.abs(y).max(where=np.isfinite(y), initial=0) * (wide.kind in "fc")
+        if not (np.array_equal(x, y) or (slack and np.allclose(x, y, 0, slack, equal_nan=True))):
+            return False
+    return True
+
+
+class CpuRig(Rig):
+    def build(self) -> Call:
+        if not self._equation:
+            threads = get_num_threads()
+            run = OnCpuKernels(prepare_for_cpu(self._workload, self._layouts, threads), threads).run
+            addresses = {name: native.address_of_data(x) for name, x in self._host.items()}
+            return lambda: run(addresses)
+        inputs, layouts = self._workload.inputs, self._layouts
+        *operands, out = (self._host[x].reshape(layouts[x].shape) for x in (*inputs, RESULT))
+        executable = dispatch.prepare(
+            self._equation,
+            [layouts[x] for x in inputs],
+            [False] * len(inputs),
+            layouts[RESULT],
+            self._policy,
+        )
+        return lambda: executable.run(operands, out, UNSCALED)

@@ -1,0 +1,120 @@
+"""Tunes one problem within a budget, shows its progress, and reports."""
+
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from math import isfinite
+from numbers import Real
+from time import perf_counter
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from einsmith.backends import gpu_named
+from einsmith.explanation.report import Explanation
+from einsmith.frontends.presets import AnyProblem
+from einsmith.ir.dtypes import DType
+from einsmith.runtime import native, plan_cache, tuned
+from einsmith.runtime.layout import Layout
+from einsmith.runtime.plans import Policy
+from einsmith.tuning.rigs import CpuRig, Rig
+from einsmith.tuning.search import Search, describe
+from einsmith.units import format_seconds
+
+_REFRESH_SECONDS = 0.2
+
+
+def tune(
+    problem: AnyProblem,
+    dtype: DType,
+    target: str,
+    policy: Policy,
+    seconds: float,
+    layouts: Mapping[str, Layout] = {},
+) -> Explanation:
+    if not (isinstance(seconds, Real) and isfinite(seconds) and seconds > 0):
+        raise ValueError(f"the budget must be a positive number of seconds, not {seconds!r:.80}")
+    if empty := [index for index, size in problem.workload(dtype).sizes.items() if size == 0]:
+        raise ValueError(f"index {empty[0]!r} has size 0, so there is nothing to tune")
+    start = perf_counter()
+    kind: type[Rig] = CpuRig
+    with ExitStack() as stack:
+        if gpu_named(target):
+            from einsmith.runtime.gpu.driver import card
+            from einsmith.tuning.gpu_rig import GpuRig
+
+            gpu_named("cuda")  # says so if there is none
+            stack.enter_context(card(0).made_current())
+            kind, policy = GpuRig, policy._replace(tiny=0)
+        else:
+            native.load_kernels([])  # without a compiler there would be nothing to time
+        tuned.check_writable()
+        stack.callback(plan_cache.clear)
+        show = stack.enter_context(_progress(start, seconds))
+        search = Search(kind(problem, dtype, policy, layouts), show)
+        search.run(start + seconds)
+    return _report(search)
+
+
+@contextmanager
+def _progress(start: float, seconds: float) -> Iterator[Callable[[str], None]]:
+    """It is drawn between timings, never during one."""
+    console, drawn = Console(stderr=True), 0.0
+    columns = (
+        BarColumn(),
+        TextColumn("{task.completed:.0f}/{task.total:g} s {task.description}", markup=False),
+    )
+    is_seen = console.is_jupyter or sys.stderr.isatty()
+    with Progress(
+        *columns, console=console, transient=True, auto_refresh=False, disable=not is_seen
+    ) as bar:
+        task = bar.add_task("the model's choice", total=seconds)
+
+        def show(doing: str) -> None:
+            nonlocal drawn
+            now = perf_counter()
+            bar.update(task, description=doing or None, completed=now - start)
+            if now > drawn + _REFRESH_SECONDS:
+                drawn = now
+                bar.refresh()
+
+        yield show
+
+
+def _report(search: Search) -> Explanation:
+    untuned, best = search.times()
+    lines = []
+    for outcome in search.outcomes:
+        lines.append(outcome.step.splitlines()[-1])
+        for recipe, speedup in outcome.trials:
+            verdict = f"{speedup:5.2f}x" if speedup else " WRONG"
+            lines.append(f"  {verdict}  {describe(recipe)}")
+        lines.append(f"  winner  {describe(outcome.recipe)}")
+        lines += ["  The budget ended before every candidate was tried."] * (
+            not outcome.is_finished
+        )
+    lines += ["No step has a kernel to choose."] * (not search.outcomes)
+    lines.append(
+        f"{format_seconds(untuned)} untuned, {format_seconds(best)} tuned: {untuned / best:.2f}x"
+    )
+    report = Explanation("\n".join(lines))
+    report.data = {
+        "untuned_seconds": untuned,
+        "tuned_seconds": best,
+        "speedup": untuned / best,
+        "store": str(tuned.store_folder()),
+        "steps": [
+            {
+                "statement": outcome.step,
+                "winner": describe(outcome.recipe),
+                "speedup": outcome.speedup,
+                "finished": outcome.is_finished,
+                "trials": [
+                    {"candidate": describe(recipe), "correct": bool(speedup), "speedup": speedup}
+                    for recipe, speedup in outcome.trials
+                ],
+            }
+            for outcome in search.outcomes
+        ],
+    }
+    return report
