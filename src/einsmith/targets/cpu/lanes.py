@@ -7,6 +7,8 @@ from einsmith.planning.view import C
 from einsmith.targets.cpu.geometry import Blocks, Geometry, Ids, ceil_div, product_of
 from einsmith.targets.cpu.machine import PIECE_BYTES
 
+_STALLS = 1.7
+
 
 class Lanes(NamedTuple):
     """`slots` in tables.h."""
@@ -45,6 +47,11 @@ def lane_options(g: Geometry, by_lead: Ids, lead: int, then: int, blocks: Blocks
         if least_waste < 1.03:
             break
     return [lay_lanes(g, order, blocks, rank) for rank in ranks[-3:] or [len(order)]]
+
+
+def with_stalls(moving: float, arithmetic: float) -> float:
+    """Moves are counted as if they all hit L1. They wait, unless arithmetic fills the time."""
+    return moving * (1 + _STALLS * moving / (moving + arithmetic + 1))
 
 
 def load_cycles(g: Geometry, tensor: int, lanes: Lanes, steps: Ids, blocks: Blocks) -> float:

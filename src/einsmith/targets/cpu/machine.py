@@ -59,7 +59,7 @@ class Level(NamedTuple):
     restart_bytes: int  # starting a new run costs as much as reading this many bytes more
 
 
-L2, L3, DRAM = Level(32, 48), Level(12, 160), Level(3.6, 400)
+L2, L3, DRAM = Level(32, 48), Level(16, 130), Level(5, 200)
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,13 +7,21 @@ from typing import NamedTuple
 from einsmith.planning.view import A, B, C
 from einsmith.targets.cpu import packed_blocks, tasks
 from einsmith.targets.cpu.geometry import TENSORS, Geometry, ceil_div, product_of
-from einsmith.targets.cpu.lanes import Lanes, lane_options, lay_lanes, load_cycles, store_cycles
+from einsmith.targets.cpu.lanes import (
+    Lanes,
+    lane_options,
+    lay_lanes,
+    load_cycles,
+    store_cycles,
+    with_stalls,
+)
 from einsmith.targets.cpu.machine import LINE_BYTES, InstructionSet
 from einsmith.targets.cpu.packed_blocks import Roles, is_distant
 from einsmith.targets.cpu.schedule import EXPOSED_SHARE, Access, Estimate, Schedule
 
 _CYCLES_PER_TILE = 22
 _CYCLES_PER_BLOCK = 70
+_CYCLES_PER_SCRAP = 2
 _GROUP_NAMES = ("batch", "rows", "columns", "depth")
 
 
@@ -36,7 +44,8 @@ def candidates(g: Geometry, threads: int) -> Iterator[tuple[float, Callable[[], 
             packing = k * g.parts * (2 if axis == g.fastest[b] else 3)
             storing = m * (2 if axis == g.fastest[C] else 8)
             roles = Roles(a, b, rows, g.ordered_by(lead, columns))
-            at_best = Estimate(arithmetic, slots * (packing + storing), memory, 0)
+            moving = with_stalls(slots * (packing + storing), arithmetic)
+            at_best = Estimate(arithmetic, moving, memory, 0)
             yield at_best.cycles, partial(Candidate, g, roles, lead, threads)
 
 
@@ -97,9 +106,8 @@ class Candidate:
         packing = g.batches * lanes.total_slots * self._k * g.parts * load
         between_blocks = depth_blocks * _CYCLES_PER_TILE * tiles + 2.5 * (depth_blocks - 1)
         finishing = vectors * (store_cycles(g, lanes, self._rows.order, blocks) + between_blocks)
-        return _Columns(
-            arithmetic + packing + finishing, arithmetic, packing, finishing, tile, lanes
-        )
+        cycles = arithmetic + packing + finishing
+        return _Columns(cycles, arithmetic, packing, finishing, tile, lanes)
 
     def _cycles_in_place(self) -> float:
         """What it costs, for each element of A, to leave A unpacked."""
@@ -142,12 +150,16 @@ class Candidate:
         a_again, b_again = (g.pass_cycles(t, runs[t], g.own_level[t]) for t in (a, b))
 
         b_passes = row_parts if stages > 1 else 1  # a thread keeps the last block that it packed
-        estimate = Estimate(
-            arithmetic=columns.arithmetic,
-            rearranging=columns.packing_b * b_passes
+        moving = (
+            columns.packing_b * b_passes
             + (self._packing_a * column_parts if self._packs_a else self._reading_a)
             + columns.finishing
-            + _CYCLES_PER_BLOCK * stages * (row_blocks + row_parts),
+            + _CYCLES_PER_BLOCK * stages * (row_blocks + row_parts)
+        )
+        estimate = Estimate(
+            arithmetic=columns.arithmetic,
+            rearranging=with_stalls(moving, columns.arithmetic)
+            + _CYCLES_PER_SCRAP * self._scraps(),
             memory=sum(first) + b_again * (b_passes - 1) + a_again * (column_parts - 1),
             traffic_bytes=g.bytes[a] * column_parts + g.bytes[b] * b_passes + g.bytes[C],
         )
@@ -155,6 +167,11 @@ class Candidate:
             (stages > 1) * (columns.packing_b + EXPOSED_SHARE * b_again),
             self._packs_a * self._packing_a + EXPOSED_SHARE * a_again,
         )
+
+    def _scraps(self) -> float:
+        """Runs shorter than a line. Each brings a whole line to L1, however near its neighbours."""
+        runs = [self._g.run_bytes(tensor, self._blocks) for tensor in TENSORS]
+        return sum(x / run for x, run in zip(self._g.bytes, runs, strict=True) if run < LINE_BYTES)
 
     def schedule(self, threads: int) -> Schedule:
         g, columns = self._g, self._columns.lanes

@@ -8,12 +8,14 @@ from einsmith.planning.view import A, B, C
 from einsmith.targets.cpu import tasks
 from einsmith.targets.cpu.digits import Room, cut
 from einsmith.targets.cpu.geometry import TENSORS, Geometry, Ids, ceil_div, product_of
-from einsmith.targets.cpu.lanes import Lanes, lane_options, load_cycles, store_cycles
+from einsmith.targets.cpu.lanes import Lanes, lane_options, load_cycles, store_cycles, with_stalls
 from einsmith.targets.cpu.machine import DRAM, L2
 from einsmith.targets.cpu.schedule import Access, Estimate, Schedule
 
-_CYCLES_PER_BLOCK = 120
-_SHORT_RUN_BYTES = 2048  # the hardware's prefetcher has hardly started on a run shorter than this
+_CYCLES_PER_BLOCK = 280
+_AGAIN = 0.6  # of a further pass; the rest is still near, or another thread has just fetched it
+# The hardware's prefetcher falls behind on shorter runs of A, B and C than these.
+_SHORT_RUN_BYTES = (12 << 10, 12 << 10, 2 << 10)
 
 
 def candidates(g: Geometry, threads: int) -> Iterator[tuple[float, Callable[[], "Candidate"]]]:
@@ -28,7 +30,7 @@ def candidates(g: Geometry, threads: int) -> Iterator[tuple[float, Callable[[], 
     memory = sum(g.bytes) / g.first_level.bytes_per_cycle
     for axis, lead in by_axis.items() or [(-1, A)]:
         crossing = sum(g.bytes[t] // g.itemsize[t] for t in large if g.fastest[t] != axis)
-        at_best = Estimate(arithmetic, crossing * 2 / g.lanes, memory, 0)
+        at_best = Estimate(arithmetic, with_stalls(crossing * 2 / g.lanes, arithmetic), memory, 0)
         yield at_best.cycles, partial(Candidate, g, lead, large, threads)
 
 
@@ -89,13 +91,15 @@ class Candidate:
         )
         if self._along_depth:
             masked = (lanes.run % g.lanes != 0) / ceil_div(lanes.run, g.lanes)
-            rearranging += step_count * (2 + 3 * self._lane_blocks) + vectors * g.lanes / lanes.run
+            runs = vectors * g.lanes / lanes.run
+            rearranging += 0.6 * (step_count * (2 + 3 * self._lane_blocks) + runs)
         else:
             masked = lanes.run < g.lanes
             store = store_cycles(g, lanes, [], blocks)
             rearranging += lanes.total_slots * (store + 3 * self._step_blocks)
         each = 1.3 if g.view.has_b and lanes.run < 8 * g.lanes else 1
         each = each * (1, 3)[g.parts - 1] + masked * (0.5 if g.machine.isa.masked_loads else 10)
+        rearranging = with_stalls(rearranging, vectors * each)
         return _Option(vectors * each + rearranging, vectors * each, rearranging, (a, b), lanes)
 
     def _access(self, tensor: int, lanes: Lanes, may_broadcast: bool) -> Access:
@@ -123,7 +127,7 @@ class Candidate:
         for tensor in (A, B):  # one that lacks an axis is read again for each block of that axis
             if g.bytes[tensor] > g.machine.l1_bytes:
                 again, level = block_count // self._own_blocks[tensor] - 1, g.own_level[tensor]
-                memory += again * g.pass_cycles(tensor, self._runs[tensor], level)
+                memory += _AGAIN * again * g.pass_cycles(tensor, self._runs[tensor], level)
                 traffic += again * g.bytes[tensor] * (level is not L2)
         rearranging = self._option.rearranging + block_count * _CYCLES_PER_BLOCK
         return Estimate(self._option.arithmetic, rearranging, memory, traffic)
@@ -145,8 +149,8 @@ class Candidate:
         if self._along_depth and g.view.has_b and outputs:
             swapped = not g.strides[A][outputs[0]]
         fetch_a, fetch_b, fetch_c = (
-            g.first_level is DRAM and size * 8 > max(g.bytes) and run < _SHORT_RUN_BYTES
-            for size, run in zip(g.bytes, self._runs, strict=True)
+            g.first_level is DRAM and size * 8 > max(g.bytes) and run < short
+            for size, run, short in zip(g.bytes, self._runs, _SHORT_RUN_BYTES, strict=True)
         )
         return Schedule(
             "stream",

@@ -36,7 +36,7 @@ def split_depth(g: Geometry, blocks: int, threads: int) -> Divisible:
     result_bytes = g.bytes[C] // g.itemsize[C] * g.scalar_bytes
     affordable = min(threads << 21, (g.bytes[A] + g.bytes[B]) // 4) // result_bytes
     return Divisible(
-        max(1, min(blocks, affordable)), threads * result_bytes / 4, cycles_once=threads * 15_000
+        max(1, min(blocks, affordable)), threads * result_bytes / 2, cycles_once=threads * 20_000
     )
 
 
