@@ -13,6 +13,7 @@ from einsmith.targets.cpu.machine import LINE_BYTES
 
 MAX_RAGGED_AXES = 3  # as in blocks.h
 _SLACK = 1.25  # a block may pass its room by this much to take an axis whole
+_REUSE = 8  # more uses of what a block reads gain little
 _urgency = attrgetter("urgency")
 
 
@@ -21,6 +22,7 @@ class Room(NamedTuple):
     positions: int  # about how many a block may have
     unit: int  # multiples of this work best
     holds_vectors: bool = False  # along its axes in their order; it gets two vectors at least
+    reused: Sequence[int] = ()  # axes that a block takes some of, whatever that does to its runs
 
 
 def cut(g: Geometry, rooms: Sequence[Room]) -> Blocks:
@@ -83,6 +85,10 @@ class _Filling:
             if self.positions >= 2 * g.lanes:
                 break
             self.widen(at, ceil_div(2 * g.lanes, self.positions))
+        uses = 1
+        for at in room.reused:
+            self.widen(at, ceil_div(_REUSE, uses))
+            uses *= blocks[at]
 
     def widen(self, at: int, wanted: int) -> bool:
         others = self.positions // self.blocks[at]

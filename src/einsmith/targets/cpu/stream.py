@@ -1,6 +1,6 @@
 """Candidate schedules for the streaming kernel (kernels/stream.c), and their cost."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -31,7 +31,17 @@ def candidates(g: Geometry, threads: int) -> Iterator[tuple[float, Callable[[], 
     for axis, lead in by_axis.items() or [(-1, A)]:
         crossing = sum(g.bytes[t] // g.itemsize[t] for t in large if g.fastest[t] != axis)
         at_best = Estimate(arithmetic, with_stalls(crossing * 2 / g.lanes, arithmetic), memory, 0)
-        yield at_best.cycles, partial(Candidate, g, lead, large, threads)
+        yield at_best.cycles, partial(_better_blocked, g, lead, large, threads)
+
+
+def _better_blocked(g: Geometry, lead: int, large: list[int], threads: int) -> "Candidate":
+    """Blocks follow long runs, unless that reads an operand over and over."""
+    plain = Candidate(g, lead, large, threads)
+    wasted, tensor = max(zip(plain.reread_bytes, (A, B), strict=True))
+    if wasted < sum(g.bytes) / 2:
+        return plain
+    lacking = [at for at in g.fastest_first[C] if not g.strides[tensor][at]]
+    return min(plain, Candidate(g, lead, large, threads, lacking), key=lambda x: x.estimate.cycles)
 
 
 class _Option(NamedTuple):
@@ -45,19 +55,29 @@ class _Option(NamedTuple):
 
 
 class Candidate:
-    def __init__(self, g: Geometry, lead: int, large: list[int], threads: int) -> None:
+    def __init__(
+        self, g: Geometry, lead: int, large: list[int], threads: int, reused: Sequence[int] = ()
+    ) -> None:
         self._g = g
         outputs = g.batch + g.m + g.n
         self._along_depth = g.fastest[lead] not in outputs
         lane_ids, step_ids = (g.k, outputs) if self._along_depth else (outputs, g.k)
         by_lead = g.ordered_by(lead, lane_ids, g.heaviest)
-        self._blocks = cut(g, self._rooms(by_lead, step_ids, large, threads))
+        rooms = list(self._rooms(by_lead, step_ids, large, threads))
+        if reused:
+            rooms[self._along_depth] = rooms[self._along_depth]._replace(reused=reused)
+        self._blocks = cut(g, rooms)
         crossing = [t for t in (A, B) if g.fastest[t] in step_ids] or [g.heaviest]
         self._steps = g.ordered_by(max(crossing, key=g.weights.__getitem__), step_ids, g.heaviest)
         self._runs = [g.run_bytes(tensor, self._blocks) for tensor in TENSORS]
         self._own_blocks = [g.block_count(g.fastest_first[t], self._blocks) for t in (A, B)]
         self._lane_blocks = g.block_count(lane_ids, self._blocks)
         self._step_blocks = g.block_count(step_ids, self._blocks)
+        # An operand that lacks an axis is read again for each block of that axis.
+        self.reread_bytes = [
+            size * (self._lane_blocks * self._step_blocks // own - 1) * (size > g.machine.l1_bytes)
+            for size, own in zip(g.bytes, self._own_blocks, strict=False)
+        ]
 
         then = max({*TENSORS} - {lead}, key=g.weights.__getitem__)
         self._option = min(map(self._price, lane_options(g, by_lead, lead, then, self._blocks)))
@@ -124,11 +144,11 @@ class Candidate:
         g, block_count = self._g, self._lane_blocks * self._step_blocks
         first = [g.pass_cycles(tensor, self._runs[tensor], g.first_level) for tensor in TENSORS]
         memory, traffic = sum(first) + 0.3 * first[C], sum(g.bytes)
-        for tensor in (A, B):  # one that lacks an axis is read again for each block of that axis
-            if g.bytes[tensor] > g.machine.l1_bytes:
-                again, level = block_count // self._own_blocks[tensor] - 1, g.own_level[tensor]
-                memory += _AGAIN * again * g.pass_cycles(tensor, self._runs[tensor], level)
-                traffic += again * g.bytes[tensor] * (level is not L2)
+        for tensor, again in enumerate(self.reread_bytes):
+            if again:
+                level, passes = g.own_level[tensor], again / g.bytes[tensor]
+                memory += _AGAIN * passes * g.pass_cycles(tensor, self._runs[tensor], level)
+                traffic += again * (level is not L2)
         rearranging = self._option.rearranging + block_count * _CYCLES_PER_BLOCK
         return Estimate(self._option.arithmetic, rearranging, memory, traffic)
 
