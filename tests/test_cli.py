@@ -132,6 +132,21 @@ def test_emit(tmp_path):
     assert list(tmp_path.iterdir()) == [header.parent]
 
 
+def test_a_program_of_many_terms_on_the_command_line(tmp_path):
+    text = "d[i,j] = sum(a[i,k] * b[k,j]) - 2 * c[j,i]\ne[] = sum(max(d[i,j], 0.5))\nf[i] = x[2*i]"
+    command(
+        "emit", text, "i=9", "j=8", "k=7", "--results", "e,f", "--shape", "x=30", "-o", tmp_path
+    )
+    header = " ".join((tmp_path / "contraction.h").read_text().split())
+    assert "x[30]" in header
+    assert "double *e, double *f);" in header
+
+    pytest.importorskip("torch")
+    problem = [text.rpartition("\n")[0], "i=90", "j=80", "k=7", "--quick", "--json"]
+    (case,) = json.loads(command("bench", *problem).stdout)["cases"]
+    assert (case["correct"], case["skipped"], set(case["peers"])) == (True, {}, {"numpy", "torch"})
+
+
 def test_bench_of_a_file(tmp_path):
     path = tmp_path / "problems.csv"
     path.write_text(CLEAN)
@@ -182,6 +197,10 @@ def test_bench_overheads():
         (["explain", "missing.txt", "i=2"], "cannot read missing.txt"),
         (["emit", "i", "i=2", "--layout", "channels-last"], "is for the presets"),
         (["emit", "i", "i=0", "--target", "cuda:sm_90"], "'i' has size 0"),
+        (["emit", "i", "i=2", "--results", "u"], "need index notation"),
+        (["emit", "y[i] = x[i+1]", "i=2", "--shape", "x=big"], "cannot read the shape 'x=big'"),
+        (["tune", "i", "i=2", "--seconds", "0"], "positive number of seconds"),
+        (["bench", "ij", "i=2", "j=2", "--layout", "column-major"], "takes row-major arrays"),
         (["bench", "tccg", "--target", "cuda:sm_90"], "give --target cuda"),
         (["bench", "missing.csv"], "cannot read missing.csv"),
         (["bench", "tcgg"], "one of: tccg"),

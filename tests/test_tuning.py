@@ -88,7 +88,8 @@ def test_every_candidate_is_right(seed, monkeypatch):
 
 FORMAT_1 = """{
   "format": 1,
-  "recipe": {"candidate": "stream, swapped, vectors along axis 2", "cache": 2, "flips_prefetch": true},
+  "recipe": {"candidate": "stream, swapped, vectors along axis 2",
+    "cache": 2, "flips_prefetch": true},
   "speedup": 1.5,
   "problem": {"device": "DEVICE", "threads": 1, "batch": [], "m": [[60, 640, 0, 560]],
     "n": [[70, 0, 640, 8]], "k": [[80, 8, 8, 0]], "types": ["float64", "float64", "float64"],

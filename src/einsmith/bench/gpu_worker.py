@@ -15,7 +15,7 @@ from einsmith.backends import PlannedForGpu, gpu_named
 from einsmith.bench import layers
 from einsmith.bench.problems import elements_of, has_channels_last, stored_shapes
 from einsmith.bench.setting import OURS, Setting
-from einsmith.frontends.presets import AnyProblem, Layer, read_problem
+from einsmith.frontends.presets import AnyProblem, read_problem
 from einsmith.frontends.problem import Problem
 from einsmith.ir.dtypes import as_dtype
 from einsmith.runtime.plans import Policy
@@ -116,10 +116,10 @@ class GpuWorker:
         self._calls = [self._call_on(operands) for operands in self._sets]
 
     def _call_on(self, operands: list[Any]) -> Call:
-        if isinstance(self._problem, Layer) and self._peer == "torch":
-            return layers.torch_call(self._problem, operands)
         if not isinstance(self._problem, Problem):
             dtype, precision = self._setting.dtype_name, self._setting.precision
+            if self._peer == "torch":
+                return layers.torch_call(self._problem, operands, dtype)
             return layers.our_call(self._problem, operands, dtype, False, "cuda", precision)
         if self._peer == "torch":
             return partial(torch.einsum, self._text, *operands)

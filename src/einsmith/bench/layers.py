@@ -69,7 +69,15 @@ def numpy_call(problem: Layer | Formula, operands: Sequence[Array]) -> Call:
     return call
 
 
-def torch_call(layer: Layer, tensors: Sequence[Any]) -> Call:
+def torch_call(problem: Layer | Formula, tensors: Sequence[Any], dtype: str) -> Call:
+    if isinstance(problem, Layer):
+        return _torch_convolution(problem, tensors)
+    from einsmith.bench.on_torch import program_call
+
+    return program_call(problem.workload(as_dtype(dtype)), tensors)
+
+
+def _torch_convolution(layer: Layer, tensors: Sequence[Any]) -> Call:
     import torch
 
     convolution, (first, second) = layer.convolution, tensors

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from einsmith.bench.setting import OURS, Setting
+from einsmith.frontends.formula import Formula
 from einsmith.frontends.presets import AnyProblem, Layer
 from einsmith.frontends.problem import Problem
 from einsmith.ir.dtypes import Array
@@ -75,7 +76,10 @@ def _suits_numpy(problem: AnyProblem, setting: Setting) -> bool:
 
 
 def _suits_torch(problem: AnyProblem, setting: Setting) -> bool:
-    return isinstance(problem, Problem | Layer)
+    if not isinstance(problem, Formula):
+        return True
+    accesses = problem.workload(setting.dtype).accesses()
+    return all(x.index for access in accesses for x in access.subscripts)
 
 
 def _suits_onnxruntime(problem: AnyProblem, setting: Setting) -> bool:

@@ -106,12 +106,12 @@ class Worker:
             )
         if self._name == "numpy":
             return layers.numpy_call(problem, self._operands)
-        assert isinstance(problem, Layer)
         if self._name == "onnxruntime":
+            assert isinstance(problem, Layer)
             return layers.onnxruntime_call(problem, self._operands, self._setting.threads)
         import torch
 
-        return layers.torch_call(problem, list(map(torch.from_numpy, self._operands)))
+        return layers.torch_call(problem, list(map(torch.from_numpy, self._operands)), self._dtype)
 
     def unload(self) -> None:
         self._operands = []

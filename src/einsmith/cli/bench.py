@@ -11,7 +11,7 @@ import typer
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from einsmith.backends import gpu_named
-from einsmith.bench.cases import Case, read_cases
+from einsmith.bench.cases import MAX_FILE_CHARACTERS, Case, read_cases
 from einsmith.bench.harness import QUICK_SECONDS, run_benchmark
 from einsmith.bench.overheads import measure_overheads
 from einsmith.bench.peers import is_installed, peers_for
@@ -36,6 +36,8 @@ from einsmith.cli.common import (
     problem_from,
 )
 from einsmith.frontends.convolution import Pass
+from einsmith.frontends.files import read_text
+from einsmith.frontends.notation import is_notation
 from einsmith.frontends.presets import PRESETS, Layer, in_variant
 from einsmith.ir.dtypes import BFLOAT16, name_of
 from einsmith.kernel import kernel_dtype
@@ -93,6 +95,8 @@ def bench(
             and case.problem.asked is Pass.FORWARD
             and not case.problem.channels_last
         )
+        if not isinstance(case.problem, Layer) and case.problem.is_column_major:
+            raise ValueError("bench takes row-major arrays; reverse each tensor's subscripts")
         if constant_weights and (setting.on_gpu or not is_plain_layer):
             raise ValueError(
                 "--constant-weights is for a convolution's forward pass, channels first, on a CPU"
@@ -128,7 +132,7 @@ def _setting(dtype: str, target: str, precision: str | None, threads: int) -> Se
 def _cases(
     problem: str, sizes: Sequence[str] | None, seed: int, which: str, layout: str
 ) -> list[Case]:
-    if problem.lower().endswith((".csv", ".tsv")) or (is_file(problem) and not sizes):
+    if problem.lower().endswith((".csv", ".tsv")) or (not sizes and _is_table(problem)):
         if sizes:
             raise ValueError(f"{problem} gives its own sizes, so {sizes[0]!r} has no place")
         cases = read_cases(Path(problem))
@@ -139,6 +143,14 @@ def _cases(
     else:
         return [Case(" ".join(problem.split())[:60], problem_from(problem, sizes, which, layout))]
     return [Case(name, in_variant(each, which, layout)) for name, each in cases]
+
+
+def _is_table(problem: str) -> bool:
+    """A file of index notation that lacks its sizes should be told so."""
+    if not is_file(problem):
+        return False
+    text = read_text(Path(problem), MAX_FILE_CHARACTERS)
+    return "subscripts" in text.lower() or not is_notation(text)
 
 
 def _select(cases: list[Case], only: str) -> list[Case]:

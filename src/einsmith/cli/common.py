@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from os.path import isfile
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,6 +12,7 @@ import typer
 from rich.console import Console
 
 from einsmith.frontends.files import read_text
+from einsmith.frontends.formula import Formula, make_formula
 from einsmith.frontends.notation import MAX_CHARACTERS, is_notation
 from einsmith.frontends.presets import PRESETS, AnyProblem, read_problem
 from einsmith.frontends.problem import parse_sizes
@@ -43,6 +45,17 @@ Precision = Annotated[
 Threads = Annotated[
     int | None, typer.Option(min=1, max=256, help="By default, as many as the library would use.")
 ]
+Results = Annotated[
+    str | None,
+    typer.Option(help="The tensors of a program to return, as in 'u,v'. By default, the last."),
+]
+Shapes = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--shape",
+        help="Of a program's input, as in x=8,32,100. By default, its largest subscripts.",
+    ),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 
 
@@ -64,6 +77,22 @@ def problem_from(text: str, sizes: Sequence[str] | None, which: str, layout: str
         return read_problem(program, extents, which, layout)
     except ValueError as error:
         raise ValueError(f"{text}: {error}") from None
+
+
+def with_tensors(problem: AnyProblem, results: str | None, shapes: list[str] | None) -> AnyProblem:
+    if results is None and not shapes:
+        return problem
+    if not isinstance(problem, Formula):
+        raise ValueError("--results and --shape name tensors, so they need index notation")
+    known = {}
+    for text in shapes or ():
+        name, _, extents = text.partition("=")
+        if not re.fullmatch(r"[(\[]?\d{1,18}( ?[,x] ?\d{1,18})*,?[)\]]?", extents.strip()):
+            raise ValueError(f"cannot read the shape {text!r:.80}; write it as in x=8,32,100")
+        known[name.strip()] = tuple(map(int, re.findall(r"\d+", extents)))
+    names = None if results is None else results.replace(",", " ").split()
+    named = make_formula(problem.text, problem.sizes, known, names)
+    return replace(named, is_column_major=problem.is_column_major)
 
 
 def plain_console(stderr: bool = False) -> Console:

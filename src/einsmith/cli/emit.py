@@ -12,11 +12,14 @@ from einsmith.cli.common import (
     LayoutName,
     Precision,
     ProblemText,
+    Results,
+    Shapes,
     Sizes,
     Threads,
     Which,
     print_json,
     problem_from,
+    with_tensors,
 )
 from einsmith.export.files import write_files
 from einsmith.kernel import kernel_dtype
@@ -37,6 +40,8 @@ def emit(
     precision: Precision = None,
     which: Which = "forward",
     layout: LayoutName = "channels-first",
+    results: Results = None,
+    shapes: Shapes = None,
     dynamic: Annotated[
         bool, typer.Option("--dynamic", help="Take any extents; the sizes only guide the tiling.")
     ] = False,
@@ -46,7 +51,8 @@ def emit(
     """Write a problem as source that builds without einsmith."""
     from einsmith.export.package import export
 
-    parsed, device = problem_from(problem, sizes, which, layout), gpu_named(target)
+    parsed = with_tensors(problem_from(problem, sizes, which, layout), results, shapes)
+    device = gpu_named(target)
     policy = Policy(allows_tf32=allows_tf32(precision), fixes_shape=not dynamic)
     files = export(parsed, kernel_dtype(dtype), device, policy, threads or get_num_threads(), name)
     paths = write_files(files, output)

@@ -7,12 +7,15 @@ from einsmith.cli.common import (
     LayoutName,
     Precision,
     ProblemText,
+    Results,
+    Shapes,
     Sizes,
     Target,
     Threads,
     Which,
     print_json,
     problem_from,
+    with_tensors,
 )
 from einsmith.kernel import kernel_dtype
 from einsmith.runtime.options import allows_tf32
@@ -29,13 +32,13 @@ def explain(
     threads: Threads = None,
     which: Which = "forward",
     layout: LayoutName = "channels-first",
+    results: Results = None,
+    shapes: Shapes = None,
     as_json: AsJson = False,
 ) -> None:
     """Show how a contraction would run, and what was rejected."""
-    parsed, policy = (
-        problem_from(problem, sizes, which, layout),
-        Policy(allows_tf32=allows_tf32(precision)),
-    )
+    parsed = with_tensors(problem_from(problem, sizes, which, layout), results, shapes)
+    policy = Policy(allows_tf32=allows_tf32(precision))
     planned = plan_for(target, parsed, kernel_dtype(dtype), policy, threads or get_num_threads())
     explained = planned.explain()
     if as_json:

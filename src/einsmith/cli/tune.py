@@ -11,11 +11,14 @@ from einsmith.cli.common import (
     LayoutName,
     Precision,
     ProblemText,
+    Results,
+    Shapes,
     Sizes,
     Threads,
     Which,
     print_json,
     problem_from,
+    with_tensors,
 )
 from einsmith.kernel import TUNING_SECONDS, kernel_dtype
 from einsmith.runtime.options import allows_tf32
@@ -33,15 +36,15 @@ def tune(
     threads: Threads = None,
     which: Which = "forward",
     layout: LayoutName = "channels-first",
+    results: Results = None,
+    shapes: Shapes = None,
     as_json: AsJson = False,
 ) -> None:
     """Time the model's best candidates, and remember the winner."""
     from einsmith.tuning import tune as tuning
 
-    parsed, policy = (
-        problem_from(problem, sizes, which, layout),
-        Policy(allows_tf32=allows_tf32(precision)),
-    )
+    parsed = with_tensors(problem_from(problem, sizes, which, layout), results, shapes)
+    policy = Policy(allows_tf32=allows_tf32(precision))
     set_num_threads(threads)
     try:
         report = tuning.tune(parsed, kernel_dtype(dtype), target, policy, seconds)

@@ -19,12 +19,14 @@ _NEGATED = Apply("*", (Constant(-1), TOTAL))
 def run_on_numpy(prepared: Prepared, given: Mapping[str, Array]) -> None:
     """`given` has the inputs and the outputs. No statement may be fused."""
     tensors = dict(given)
-    for statement in prepared.statements:
+    for statement, spent in zip(prepared.statements, prepared.spent(), strict=True):
         assert isinstance(statement, Statement)
         if (name := statement.output.tensor) not in tensors:
             tensors[name] = np.zeros(prepared.layouts[name].shape, prepared.layouts[name].dtype)
         with np.errstate(all="ignore"):
             _run(statement, prepared.sizes, tensors)
+        for name in spent:
+            del tensors[name]
 
 
 def _windows(access: Access, array: Array, indices: tuple[str, ...], sizes: Sizes) -> Array:

@@ -23,6 +23,17 @@ class Prepared(NamedTuple):
     layouts: dict[str, Layout]  # of every tensor
     sizes: dict[str, int]
 
+    def spent(self) -> list[list[str]]:
+        """For each statement, the intermediates that no later one needs."""
+        kept = {*self.workload.inputs, *self.workload.program.outputs}
+        last = {
+            x.tensor: at for at, y in enumerate(self.statements) for x in (*y.reads, *y.outputs)
+        }
+        spent: list[list[str]] = [[] for _ in self.statements]
+        for name in last.keys() - kept:
+            spent[last[name]].append(name)
+        return spent
+
     def vanishing(self) -> set[str]:
         """The intermediates that are one product, and so are absent if a factor is."""
         writes = Counter(x.tensor for statement in self.statements for x in statement.outputs)

@@ -1,0 +1,74 @@
+"""A program with plain subscripts as a user of PyTorch would write it: an einsum for each term."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from einsmith.frontends.workload import Workload
+from einsmith.ir import Access, Apply, Constant, Expression, Sizes, Statement
+from einsmith.ir.statements import TOTAL
+from einsmith.runtime.programs.plans import prepare
+
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "+": torch.add,
+    "-": torch.sub,
+    "*": torch.mul,
+    "/": torch.div,
+    "min": torch.minimum,
+    "max": torch.maximum,
+    "relu": torch.relu,
+    "gelu": torch.nn.functional.gelu,
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
+    "exp": torch.exp,
+}
+
+
+def program_call(workload: Workload, inputs: Sequence[Any]) -> Callable[[], Any]:
+    prepared, (output,) = prepare(workload, {}), workload.program.outputs
+    steps = list(zip(prepared.statements, prepared.spent(), strict=True))
+
+    def call() -> Any:
+        tensors = dict(zip(workload.inputs, inputs, strict=True))
+        for statement, spent in steps:
+            assert isinstance(statement, Statement)
+            if (name := statement.output.tensor) not in tensors:
+                tensors[name] = inputs[0].new_empty(prepared.layouts[name].shape)
+            _run(statement, prepared.sizes, tensors)
+            for name in spent:
+                del tensors[name]
+        return tensors[output]
+
+    return call
+
+
+def _run(statement: Statement, sizes: Sizes, tensors: dict[str, Any]) -> None:
+    kept, out = statement.output.indices, tensors[statement.output.tensor]
+    numbers = {x: at for at, x in enumerate(dict.fromkeys(kept + statement.terms[0].indices))}
+
+    def product(factors: Sequence[Access]) -> Any:
+        """With an axis for each kept index."""
+        own = [x for x in kept if any(x in factor.indices for factor in factors)]
+        operands = [
+            each
+            for factor in factors
+            for each in (tensors[factor.tensor], [numbers[str(x)] for x in factor.subscripts])
+        ]
+        total = torch.einsum(*operands, [numbers[x] for x in own])
+        return total.reshape([sizes[x] if x in own else 1 for x in kept])
+
+    def value_of(expression: Expression) -> Any:
+        if isinstance(expression, Apply):
+            return _FUNCTIONS[expression.function](*map(value_of, expression.arguments))
+        if isinstance(expression, Constant):
+            return torch.tensor(expression.value, dtype=out.dtype)
+        return product([expression] if isinstance(expression, Access) else statement.factors)
+
+    epilogue = statement.epilogue
+    if not statement.accumulates:
+        out.copy_(value_of(epilogue))
+    elif statement.is_product and isinstance(epilogue, Apply):
+        out.add_(value_of(TOTAL), alpha=value_of(epilogue.arguments[0]).item())
+    else:
+        out.add_(value_of(epilogue))
