@@ -81,6 +81,10 @@ def test_self_tests_pass_under_a_sanitizer(seed, tmp_path):
     Export(tmp_path, problem, dtype, dynamic=seed // 4 % 2 == 0).self_test()
 
 
+def test_the_self_test_of_an_empty_result(tmp_path):
+    Export(tmp_path, make_formula("y[2*i,-1] += x[i]", {"i": 5})).self_test(QUICK)
+
+
 @pytest.mark.parametrize(
     ("right", "wrong"),
     [("{{1}}, {{adds}}", "{{1.001}}, {{adds}}"), ("if (!outputs) return;", "if (outputs) return;")],

@@ -41,18 +41,13 @@
 static void es_step_1(const es_tensors tensors, int64_t extent_a, int64_t extent_b,
                       int64_t extent_c, int64_t extent_d, int64_t extent_i, int64_t extent_j,
                       es_state *state);
-static void es_step_2(const es_tensors tensors, int64_t extent_a, int64_t extent_b,
-                      int64_t extent_i, int64_t extent_j, es_state *state);
 
 static void es_run(const void *x0, const void *x1, void *out, int64_t extent_a, int64_t extent_b,
                    int64_t extent_c, int64_t extent_d, int64_t extent_i, int64_t extent_j,
                    es_state *state) {
     /* out[i,j,a,b] = sum(x0[a,b,c,d] * x1[i,j,c,d]) */
-    void *parts_0 = es_take(state, 8 * extent_a * extent_b * extent_i * extent_j);
-    es_step_1((es_tensors){x0, x1, parts_0}, extent_a, extent_b, extent_c, extent_d, extent_i,
+    es_step_1((es_tensors){x0, x1, out}, extent_a, extent_b, extent_c, extent_d, extent_i,
                            extent_j, state);
-    es_step_2((es_tensors){parts_0, parts_0, out}, extent_a, extent_b, extent_i, extent_j, state);
-    es_give_back(state, parts_0);
 }
 
 size_t ladder_workspace_bytes(int64_t extent_a, int64_t extent_b, int64_t extent_c,
@@ -72,7 +67,7 @@ int ladder_with_workspace(const float *x0, const float *x1, float *out, int64_t 
     if (extent_a < 0 || extent_b < 0 || extent_c < 0 || extent_d < 0 || extent_i < 0 ||
         extent_j < 0)
         return ES_BAD_ARGUMENT;
-    if ((!out && extent_i > 0 && extent_j > 0 && extent_a > 0 && extent_b > 0)) return ES_BAD_ARGUMENT;
+    if (!out && extent_i > 0 && extent_j > 0 && extent_a > 0 && extent_b > 0) return ES_BAD_ARGUMENT;
     if (!workspace && ladder_workspace_bytes(extent_a, extent_b, extent_c, extent_d, extent_i,
                                              extent_j)) return ES_BAD_ARGUMENT;
     es_state state = es_start(workspace, false, NULL);
@@ -91,7 +86,7 @@ int ladder(const float *x0, const float *x1, float *out, int64_t extent_a, int64
     return es_status;
 }
 
-/* Kernel 1 of 2, for step 1: the packed kernel. */
+/* Kernel 1 of 1, for step 1: the packed kernel. */
 
 typedef float real;
 #define A_TYPE FLOAT32
@@ -166,13 +161,13 @@ typedef float real;
 
 /* ... packed.h ... */
 
-/* parts'0[part'0,i,j,a,b] = sum(x0[a,b,c,d] * x1[i,j,c,d]) */
+/* out[i,j,a,b] = sum(x0[a,b,c,d] * x1[i,j,c,d]) */
 static void es_step_1(const es_tensors tensors, int64_t extent_a, int64_t extent_b,
                       int64_t extent_c, int64_t extent_d, int64_t extent_i, int64_t extent_j,
                       es_state *state) {
     static es_kept kept;
     static const es_guide guide = {
-        .cycles = 28000000.0,
+        .cycles = 27000000.0,
         .multiply_adds = 340000000.0,
         .blocks = {1, 96, 1, 6},
     };
@@ -185,17 +180,17 @@ static void es_step_1(const es_tensors tensors, int64_t extent_a, int64_t extent
         .bypasses_cache = 0,
         .conjugates = {0, 0},
         .prefetches = {1, 0, 0},
-        .part_bytes = 4 * extent_a * extent_b * extent_i * extent_j,
+        .part_bytes = 0,
         .batch = {.first_axis = 0, .rank = 0, .run_rank = 0, .parts = 1, .task_stride = 1},
-        .rows = {.first_axis = 0, .rank = 1, .run_rank = 1, .parts = 8, .task_stride = 2},
+        .rows = {.first_axis = 0, .rank = 1, .run_rank = 1, .parts = 8, .task_stride = 1},
         .columns = {
             .first_axis = 1,
             .rank = 1,
             .run_rank = 1,
             .parts = 1,
-            .task_stride = 16,
+            .task_stride = 8,
         },
-        .depth = {.first_axis = 2, .rank = 1, .run_rank = 0, .parts = 2, .task_stride = 1},
+        .depth = {.first_axis = 2, .rank = 1, .run_rank = 0, .parts = 1, .task_stride = 1},
         .axes = {
             {extent_a * extent_b, 24, {4 * extent_c * extent_d, 0, 4}}, /* ab */
             {
@@ -204,113 +199,6 @@ static void es_step_1(const es_tensors tensors, int64_t extent_a, int64_t extent
                 {0, 4 * extent_c * extent_d, 4 * extent_a * extent_b},
             }, /* ij */
             {extent_c * extent_d, 384, {4, 4, 0}}, /* cd */
-        },
-    };
-    launch(&p, &guide, tensors, origins, false, &kept, state);
-}
-
-#undef A_TYPE
-#undef B_TYPE
-#undef C_TYPE
-#undef EXTRAS
-#undef EXTRA_TYPES
-#undef DIMENSIONS
-#undef SUM_TYPE
-#undef REAL_BYTES
-#undef PARTS
-#undef AXES
-#undef VECTOR_BYTES
-#undef ALTERNATE
-#undef ZIP_LOW
-#undef ZIP_HIGH
-#undef ACCUMULATORS
-#undef EACH_TILE
-
-/* Kernel 2 of 2, for step 2: the stream kernel. */
-#define real es2_real
-
-typedef float real;
-#define A_TYPE FLOAT32
-#define B_TYPE FLOAT32
-#define C_TYPE FLOAT32
-#define EXTRAS 0
-#define EXTRA_TYPES
-#define DIMENSIONS 0
-#define SUM_TYPE FLOAT32
-#define REAL_BYTES 4
-#define PARTS 1
-#define AXES 2
-
-#if defined(__AVX2__) && defined(__FMA__)
-#define VECTOR_BYTES 32
-#define ALTERNATE 0, 2, 4, 6, 9, 11, 13, 15
-#define ZIP_LOW 0, 8, 1, 9, 4, 12, 5, 13
-#define ZIP_HIGH 2, 10, 3, 11, 6, 14, 7, 15
-#elif defined(__aarch64__)
-#define VECTOR_BYTES 16
-#define ALTERNATE 0, 2, 5, 7
-#define ZIP_LOW 0, 4, 1, 5
-#define ZIP_HIGH 2, 6, 3, 7
-#else
-#define VECTOR_BYTES 16
-#define ALTERNATE 0, 2, 5, 7
-#define ZIP_LOW 0, 4, 1, 5
-#define ZIP_HIGH 2, 6, 3, 7
-#endif
-
-/* ... elements.h ... */
-
-/* ... blocks.h ... */
-
-/* ... vectors.h ... */
-
-/* ... tables.h ... */
-
-/* ... pack.h ... */
-
-/* ... prefetch.h ... */
-
-/* ... functions.h ... */
-
-/* ... store.h ... */
-
-/* ... sums.h ... */
-
-/* ... stream.c ... */
-
-/* ... run.h ... */
-
-/* ... launch_product.h ... */
-
-/* ... stream.h ... */
-
-/* out[i,j,a,b] = sum(parts'0[part'0,i,j,a,b]) */
-static void es_step_2(const es_tensors tensors, int64_t extent_a, int64_t extent_b,
-                      int64_t extent_i, int64_t extent_j, es_state *state) {
-    static es_kept kept;
-    static const es_guide guide = {
-        .cycles = 210000.0,
-        .multiply_adds = 290000.0,
-        .blocks = {18, 1},
-    };
-    const int64_t origins[] = {0, 0, 0};
-    plan p = {
-        .along_depth = 0,
-        .access = {0, 3},
-        .conjugates = {0, 0},
-        .prefetches = {0, 0, 0},
-        .part_bytes = 0,
-        .outputs = {
-            .first_axis = 0,
-            .rank = 1,
-            .run_rank = 1,
-            .parts = 1,
-            .task_stride = 1,
-        },
-        .depth = {.first_axis = 1, .rank = 1, .run_rank = 0, .parts = 1, .task_stride = 1},
-        .axes = {
-            {extent_a * extent_b * extent_i * extent_j, 8192, {4, 0, 4}}, /* ijab */
-            {2, 2, {4 * extent_a * extent_b * extent_i * extent_j, 0, 0}}, /* part'0 */
         },
     };
     launch(&p, &guide, tensors, origins, false, &kept, state);

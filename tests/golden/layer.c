@@ -158,7 +158,7 @@ typedef float real;
 static void es_step_1(const es_tensors tensors, es_state *state) {
     static es_kept kept;
     static const es_guide guide = {
-        .cycles = 54000.0,
+        .cycles = 57000.0,
         .multiply_adds = 610000.0,
         .blocks = {1, 3, 1, 1},
     };

@@ -222,9 +222,8 @@ template <class T> DEVICE void apply_epilogue(T &, const Call &, const Index *, 
 void launch(const void *const (&tensors)[3], es_state *state) {
     if (state->is_measuring || state->error) return;
     const es_present present(tensors, 4194304, state);
-    Call call = {(const TypeOfA *)es_moved(present.at[0], 0),
-                 (const TypeOfB *)es_moved(present.at[1], 0), (TypeOfC *)es_moved(present.at[2], 0),
-                 {}, {}, {}, {}};
+    Call call = {(const TypeOfA *)present.at[0], (const TypeOfB *)present.at[1],
+                 (TypeOfC *)present.at[2], {}, {}, {}, {}};
     ShapeArgument shape = {};
     void *parameters[] = {&call, &shape};
     es_launch(tiled, 512, THREADS, 45568, parameters, state);

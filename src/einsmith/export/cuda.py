@@ -146,7 +146,8 @@ class _Cuda:
 
     def _fused_call(self, code: Code, step: FusedStep, layouts: Layouts) -> list[Access]:
         accesses, schedule = [*step.statement.reads, *step.statement.outputs], step.schedule
-        code.add_list("Call call = {{", _pointers(accesses, layouts), "}};")
+        pointers = _pointers(accesses, layouts, "tensors")
+        code.add_list("Call call = {{", [f"(void *){x}" for x in pointers], "}};")
         for _, product, _, first in schedule.terms:
             if late := [x.extent for x in product.depth if isinstance(x.extent, Size)]:
                 empty = " || ".join(f"{extent} < 1" for extent in late)
@@ -156,9 +157,12 @@ class _Cuda:
         return accesses
 
 
-def _pointers(accesses: Sequence[Access], layouts: Layouts, array: str = "tensors") -> list[str]:
+def _pointers(accesses: Sequence[Access], layouts: Layouts, array: str) -> list[str]:
     origins = [origin_of(x, layouts[x.tensor].strides) for x in accesses]
-    return [f"es_moved({array}[{at}], {origin})" for at, origin in enumerate(origins)]
+    return [
+        f"es_moved({array}[{at}], {origin})" if origin else f"{array}[{at}]"
+        for at, origin in enumerate(origins)
+    ]
 
 
 def _call(code: Code, statement: Statement, schedule: Schedule, layouts: Layouts) -> list[Access]:

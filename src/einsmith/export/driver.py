@@ -148,7 +148,8 @@ class Driver:
             axes = zip(piece.output.subscripts, layouts[output.tensor].shape, strict=True)
             lands = [(x, extent) for x, extent in axes if not x.index or sizes[x.index] != extent]
             for subscript, extent in lands:
-                if not subscript.terms:
+                is_late = isinstance(subscript.offset, Size) or isinstance(extent, Size)
+                if not subscript.terms and (is_late or not 0 <= subscript.offset < extent):
                     loops.enter_context(code.block(f"if (es_inside({subscript.offset}, {extent}))"))
             for index in {x.terms[0][0]: 0 for x, _ in lands if x.terms}:
                 first, end = "0", str(sizes[index])
@@ -183,7 +184,7 @@ class Driver:
         code, counts, moves, resumed = self._code, dict(sizes), {}, []
         blocks = {x: max(y, 2) if isinstance(sizes[x], Size) else y for x, y in blocks.items()}
         padded = pad(statement, sizes, layouts, blocks)
-        layouts = {**layouts, **padded.layouts}
+        layouts = {**layouts, **{x: self._named(x, own) for x, own in padded.layouts.items()}}
         with self._holding(list(padded.slabs), layouts), ExitStack() as loops:
             for index, block in blocks.items():
                 first, extent = self._variable(f"first_{index}", 0), sizes[index]
@@ -204,6 +205,17 @@ class Driver:
             inner = reading_slabs(moved, slabs, counts)
             adds = "true" if statement.accumulates else " || ".join(resumed)
             self._steps(replace(inner, accumulates=bool(adds)), counts, layouts, adds)
+
+    def _named(self, slab: str, layout: Layout) -> Layout:
+        """An extent that is a sum gets a name, which keeps the strides short."""
+        shape = tuple(
+            self._constant(f"{slab}_extent_{at}", str(x), x)
+            if isinstance(x, Size) and len(x.terms) > 1
+            else x
+            for at, x in enumerate(layout.shape)
+        )
+        nesting = sorted(range(len(shape)), key=lambda at: (layout.strides[at], -at))
+        return Layout.nested(shape, layout.dtype, nesting)
 
     def _fill(self, slab: str, access: Access, sizes: Sizes, layouts: Layouts) -> None:
         source, own = layouts[access.tensor], layouts[slab]

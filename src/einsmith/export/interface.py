@@ -97,11 +97,12 @@ class Interface:
     @property
     def array_faults(self) -> list[str]:
         """An output may be NULL only if it is empty."""
-        faults = []
-        for array in (x for x in self.arrays if x.is_written):
+        faults, written = [], [x for x in self.arrays if x.is_written]
+        for array in written:
             late = [str(x) for x in array.layout.shape if isinstance(x, Size)]
             tests = [f"{self.derived.get(x, x)} > 0" for x in dict.fromkeys(late)]
-            faults.append(f"(!{' && '.join([array.name, *tests])})" if tests else f"!{array.name}")
+            fault = " && ".join([f"!{array.name}", *tests])
+            faults.append(f"({fault})" if tests and len(written) > 1 else fault)
         return faults
 
     def describe(self, array: Array) -> str:

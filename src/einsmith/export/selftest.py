@@ -73,6 +73,8 @@ class _Reference:
     def position(self, array: Array) -> list[str]:
         """The subscripts of the element at `es_at` in memory."""
         layout = array.layout
+        if 0 in layout.shape:  # there is no such element, and compilers refuse to divide by zero
+            return ["es_at"] * len(layout.shape)
         steps = [stride // layout.dtype.itemsize for stride in layout.strides]
         return [
             "es_at" + f" / {_factor(step)}" * (step != 1) + f" % {_factor(extent)}"
