@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import einsmith
+from einsmith.runtime import tuned
 
 ROOT = Path(__file__).parents[1]
 LAYERS = [
@@ -34,10 +35,13 @@ LAYERS = [
 ]
 
 
-@pytest.mark.parametrize(
-    "page", ["README.md", "docs/python.md", "docs/convolutions.md", "docs/notation.md"]
-)
-def test_python_examples(page):
+PAGES = ["python", "convolutions", "notation", "export", "tuning"]
+
+
+@pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in PAGES)])
+def test_python_examples(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(tuned, "store_folder", lambda: tmp_path)
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert examples
     if "import torch" in "".join(examples):

@@ -111,11 +111,14 @@ def _is_close(got: Array, expected: Array, tolerance: float) -> bool:
 
 
 class CpuRig(Rig):
+    def address_of(self, name: str) -> int:
+        return int(native.address_of_data(self._host[name]))
+
     def build(self) -> Call:
         if not self._equation:
             threads = get_num_threads()
             run = OnCpuKernels(prepare_for_cpu(self._workload, self._layouts, threads), threads).run
-            addresses = {name: native.address_of_data(x) for name, x in self._host.items()}
+            addresses = {name: self.address_of(name) for name in self._host}
             return lambda: run(addresses)
         inputs, layouts = self._workload.inputs, self._layouts
         *operands, out = (self._host[x].reshape(layouts[x].shape) for x in (*inputs, RESULT))

@@ -1,0 +1,73 @@
+"""Times exported C beside the same problems in Python, on the same arrays and in turns.
+
+python benchmarks/export_speed.py --compiler gcc --dynamic
+"""
+
+import ctypes
+import subprocess
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+from statistics import geometric_mean, median
+
+import typer
+
+from einsmith.bench.suites import suite
+from einsmith.export.files import write_files
+from einsmith.export.interface import make_interface
+from einsmith.export.package import export
+from einsmith.frontends.presets import AnyProblem, read_problem
+from einsmith.frontends.problem import parse_sizes
+from einsmith.kernel import kernel_dtype
+from einsmith.runtime.plans import ALWAYS_KERNELS
+from einsmith.runtime.threads import get_num_threads
+from einsmith.tuning.rigs import Call, CpuRig
+
+TRIPLES = (Path(__file__).parents[1] / "examples" / "triples.txt").read_text()
+DEPTHWISE = "n=8 c=96 m=96 groups=96 h=56 w=56 r=3 s=3 pad=1"
+CASES = [
+    *((*case, "float64") for case in suite("shuffled", 0)[::6] + suite("random", 0)[::10]),
+    ("triples", read_problem(TRIPLES, dict.fromkeys("abcdijkl", 16)), "float64"),
+    *((*case, "float32") for case in suite("resnet18", 0)[:8:2]),
+    ("depthwise", read_problem("conv", parse_sizes(DEPTHWISE)), "float32"),
+]
+
+
+def time_ratio(problem: AnyProblem, dtype_name: str, compiler: str, dynamic: bool) -> float:
+    dtype, policy = kernel_dtype(dtype_name), ALWAYS_KERNELS._replace(fixes_shape=not dynamic)
+    with tempfile.TemporaryDirectory() as folder:
+        write_files(export(problem, dtype, None, policy, get_num_threads(), "f"), Path(folder))
+        flags = ["-O2", "-march=native", "-fopenmp", "-shared", "-fPIC"]
+        subprocess.run([compiler, *flags, "f.c", "-o", "f.so", "-lm"], cwd=folder, check=True)
+        function = ctypes.CDLL(f"{folder}/f.so").f
+
+    workload, rig = problem.workload(dtype), CpuRig(problem, dtype, policy, {})
+    extents = {f"extent_{index}": size for index, size in workload.sizes.items()}
+    for name in workload.inputs:
+        extents |= {f"{name}_extent_{at}": x for at, x in enumerate(workload.shape_of(name))}
+    interface = make_interface(problem, dtype, None, "f", dynamic)
+    arguments = [ctypes.c_void_p(rig.address_of(x.tensor)) for x in interface.arrays]
+    arguments += [ctypes.c_int64(extents[name]) for name in interface.extents]
+    ours, exported = rig.build(), partial(function, *arguments)
+    if not (rig.agrees(ours) and rig.agrees(exported)):
+        raise AssertionError("the export gives another result")
+    repeats = max(1, int(0.01 / rig.seconds(ours, 2)))
+
+    def seconds(call: Call) -> float:
+        time.sleep(0.012)  # until the other side's threads stop spinning
+        return min(rig.seconds(call, repeats) for _ in range(2))
+
+    return median(seconds(exported) / seconds(ours) for _ in range(9))
+
+
+def main(compiler: str = "gcc", dynamic: bool = False) -> None:
+    ratios = []
+    for name, problem, dtype in CASES:
+        ratios.append(time_ratio(problem, dtype, compiler, dynamic))
+        print(f"{ratios[-1]:5.2f}x {name}")
+    print(f"Over Python's time: {geometric_mean(ratios):.2f}x, at worst {max(ratios):.2f}x")
+
+
+if __name__ == "__main__":
+    typer.run(main)
