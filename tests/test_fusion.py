@@ -1,7 +1,9 @@
 """Sums of contractions in one kernel, and tensors that never reach memory."""
 
+import itertools
 import runpy
 import tracemalloc
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +14,8 @@ from support import seeds, with_random_strides
 
 import einsmith as es
 from einsmith.runtime import native
+from einsmith.runtime.programs import routes as program_routes
+from einsmith.targets.cpu.machine import this_machine
 
 rng = np.random.default_rng(0)
 
@@ -38,6 +42,23 @@ def test_random_sums(seed, dtype, monkeypatch):
     assert fused
 
 
+@seeds(2, 40)
+def test_many_tiles_with_any_room_for_their_panels(seed, monkeypatch):
+    rng = np.random.default_rng([seed, 1])
+    dtype = ["float64", "complex64"][seed % 2]
+    program = RandomFusion(rng, dtype)
+    for l2_bytes, l3_bytes in itertools.product((1 << 9, 1 << 13), (0, 1 << 16, 1 << 24)):
+        fuse(monkeypatch, always=True)
+        machine = replace(this_machine(), l2_bytes=l2_bytes, l3_bytes=l3_bytes)
+        monkeypatch.setattr(program_routes, "this_machine", lambda machine=machine: machine)
+        kernel = es.compile(program.text, program.sizes, dtype=dtype, outputs=program.outputs)
+        for absent in ((), program.some_absent()):
+            arrays = {name: with_random_strides(rng, x) for name, x in program.arrays.items()}
+            results = kernel(**arrays | dict.fromkeys(absent))
+            for got, wanted in zip(results, program.expected(absent), strict=True):
+                assert_array_equal(got, wanted, err_msg=f"{program.text}\n{program.sizes}")
+
+
 @seeds(1, 10)
 def test_random_sums_a_term_at_a_time(seed, monkeypatch):
     rng = np.random.default_rng(seed)
@@ -46,10 +67,17 @@ def test_random_sums_a_term_at_a_time(seed, monkeypatch):
         program = RandomFusion(rng)
         kernel = es.compile(program.text, program.sizes, outputs=program.outputs)
         absent = program.some_absent()
-        arrays = {name: None if name in absent else x.copy() for name, x in program.arrays.items()}
+        arrays = {name: with_random_strides(rng, x) for name, x in program.arrays.items()}
+        arrays |= dict.fromkeys(absent)
         assert "fused" not in routes(kernel)
         for got, wanted in zip(kernel(**arrays), program.expected(absent), strict=True):
             assert_array_equal(got, wanted, err_msg=program.text)
+
+
+@pytest.mark.parametrize("step", [4000, -4000])
+def test_the_partner_of_an_absent_factor_may_be_spread_out(step):
+    kernel = es.compile("y[i] = sum(a[i,k] * x[k]) + 1", {"i": 9, "k": 500})
+    assert kernel(a=np.empty((9, 2_000_000))[:, ::step], x=None).tolist() == [1] * 9
 
 
 @pytest.mark.parametrize("extents", [(8,) * 8, (11, 9, 6, 5, 7, 10, 5, 19)])

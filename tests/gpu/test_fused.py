@@ -22,7 +22,7 @@ def test_random_sums(seed, dtype, capability, become, monkeypatch, emulator_if_a
     become(capability)
     rng = np.random.default_rng([seed, capability, *dtype.encode()])
 
-    def any_large_tile(target, view):
+    def any_large_tile(target, _, view):
         options = sorted(fused.candidates(view, target.device), key=lambda x: x.tiles)[:4]
         return FusedSchedule(options[seed % len(options)])
 
@@ -34,8 +34,7 @@ def test_random_sums(seed, dtype, capability, become, monkeypatch, emulator_if_a
     options = {"outputs": program.outputs, "dtype": dtype, "dynamic": seed % 2 == 0}
     kernel = es.compile(program.text, program.sizes, target="cuda", **options)
     for absent in ((), program.some_absent()):
-        arrange = np.copy if absent else lambda x: with_random_strides(rng, x)
-        arrays = {name: upload(arrange(x)) for name, x in program.arrays.items()}
+        arrays = {name: upload(with_random_strides(rng, x)) for name, x in program.arrays.items()}
         with np.errstate(over="ignore"):
             expected = program.expected(absent)
         for got, wanted in zip(kernel(**arrays | dict.fromkeys(absent)), expected, strict=True):

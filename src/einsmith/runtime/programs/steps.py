@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from einsmith.ir import Fused, Statement
 from einsmith.planning.view import origin_of
 from einsmith.runtime.layout import Layout
+from einsmith.runtime.orders import byte_range
 from einsmith.runtime.programs.plans import Prepared
 from einsmith.runtime.scales import UNSCALED, Scales
 
@@ -13,6 +14,7 @@ Addresses = dict[str, int]
 Allocator = Callable[[int], Callable[[], tuple[Any, int]]]  # from a size to memory and its address
 
 _ADDING = Scales(1, 1)
+_ALIGNMENT = 256  # of zeros that stand in for an array, whose kernel may count on its own
 
 
 class Action(NamedTuple):
@@ -72,8 +74,10 @@ def minding_absence(
                 addresses[output] = 0
             elif not adds_nothing:
                 absent |= partners if absent & factors else set()  # they may hold NaN
-                _memory, address = zeros(max(layouts[name].bytes for name in absent))
-                action.run(addresses | dict.fromkeys(absent, address))
+                starts, ends = zip(*(byte_range(layouts[name]) for name in absent), strict=True)
+                before = -(min(starts) // _ALIGNMENT) * _ALIGNMENT
+                _memory, address = zeros(before + max(ends))
+                action.run(addresses | dict.fromkeys(absent, address + before))
 
         return Action(run, action.tensors)
 

@@ -20,6 +20,7 @@ _CYCLES_PER_TILE = 400
 _CYCLES_PER_ROW = 8
 _CYCLES_OF = {"/": 6, "exp": 14, "sigmoid": 20, "tanh": 24, "gelu": 32}
 _MOST_RAGGED = 6
+_MOST_PANEL_BYTES = 12 << 20
 _LANE_CHOICES = 3
 
 
@@ -242,6 +243,7 @@ class Candidate:
             tasks.Divisible(min(reduced, most_parts), view.part_bytes / 4),
         ]
         dealt = tasks.deal(ways, self.estimate.cycles, self._threads)
+        l3_share = self._machine.l3_bytes * 3 // 4 // dealt.threads
         largest = max(self._direct, key=view.bytes_of, default=None)
         order = sorted(
             range(len(blocks)),
@@ -259,6 +261,7 @@ class Candidate:
             tuple(splits),
             pass_depth,
             prefetches=self._bytes > self._machine.l2_bytes,
+            panel_bytes=min(_MOST_PANEL_BYTES, max(2 * self._machine.l2_bytes, l3_share)),
             kept_parts=dealt.parts[0],
             depth_parts=dealt.parts[1],
             threads=dealt.threads,

@@ -37,6 +37,7 @@ class FusedSchedule:
     splits: tuple[Split, ...]
     pass_depth: int
     prefetches: bool
+    panel_bytes: int  # for each thread to keep packed operands in
     kept_parts: int
     depth_parts: int  # of the reduced results
     threads: int
@@ -93,6 +94,7 @@ class FusedSchedule:
             "reduced_parts": self.depth_parts,
             "pass_depth": self.pass_depth,
             "prefetches": int(self.prefetches),
+            "panel_bytes": self.panel_bytes,
             "first_read": firsts[-1],
             "space": self._space(),
             "terms": terms or [self._no_term()],

@@ -1,187 +1,19 @@
 /* The fused kernel: sums of contractions, and what is made of them, a tile at a time.
  *
- * A tile is a box of the space that all the sums share. Each term splits the box's indices into the
- * rows of its A and the columns of its B. Terms that split them alike are packed end to end and
- * multiplied as one, in a pass. A term is skipped if one of its operands is NULL.
+ * A tile is a box of the space that all the sums share. A term is skipped if one of its operands is
+ * NULL.
  */
-#include "call.h"
-#include "pack.h"
+#include "passes.h"
 #include "regroup.h"
-#include "results.h"
 #include "tile.h"
-
-typedef enum { UNSPLIT, ROW, COLUMN } side; /* an index of both operands has a block of 1 */
-
-typedef struct {
-    int64_t sum;
-    int64_t is_like_last; /* it has the sum and the sides of the term before */
-    int64_t mr, nv;
-    int64_t sides[RANK];
-    int64_t tensors[2]; /* A and B, by their number in the call; -1 stands for the number 1 */
-    strided operands[2];
-    group depth;
-    double scale[2];
-} term;
-
-typedef struct {
-    int64_t kept_parts, reduced_parts; /* a task has one range of tiles along each kind of index */
-    int64_t pass_depth, prefetches;
-    int64_t first_read; /* in the call, after the terms' operands */
-    space space;
-    term terms[TERMS ? TERMS : 1];
-    axis axes[AXES];
-} plan;
-
-/* One side of a term, in a tile of one shape. */
-typedef struct {
-    slots operand;
-    int64_t *packed_rows;
-    steps sum_rows;
-    slots sum_columns;
-    tiling tiles;
-} side_tables;
-
-typedef struct {
-    grid sides[2], depth;
-    side_tables *shapes[2];
-    steps depth_shapes[MAX_SHAPES][2];
-    footprint footprints[2];
-} term_tables;
-
-/* One block of one term's depth. */
-typedef struct {
-    int64_t term;
-    block at;
-    bool starts_pass;
-} piece_of_depth;
-
-typedef struct {
-    needs needs;
-    const plan *plan;
-    term_tables terms[TERMS + 1];
-    piece_of_depth *pieces, *end;
-    int64_t *packed_a_depth;
-    int64_t tiles[2]; /* along the kept indices, and along the reduced ones */
-    int64_t a_pitch, b_pitch, a_start, sums_start, totals_start, queue_start; /* in vectors */
-} tables;
-
-/* The axes of an operand's side. Its strides are in its own place, and the tile's in C's. */
-SETUP group side_of(const plan *p, const term *x, int operand, axis axes[RANK]) {
-    int64_t rank = 0;
-    for (int d = 0; d < RANK; d++) {
-        if (x->sides[d] != (operand == A ? ROW : COLUMN)) continue;
-        axes[rank] = (axis){p->space.extent[d], p->space.block[d], {0}};
-        axes[rank].stride[operand] = x->operands[operand].stride[d];
-        axes[rank++].stride[C] = p->space.tile.stride[d];
-    }
-    return (group){0, rank, operand == A ? rank : 1, 1, 1};
-}
-
-SETUP int64_t blocks_in(group layout, const axis *axes) {
-    int64_t count = 1;
-    for (const axis *x = axes + layout.first_axis; layout.rank--; x++)
-        count *= divide_up(x->extent, x->block);
-    return count;
-}
-
-EXPORT int64_t table_bytes(const plan *p) {
-    int64_t bytes = whole_lines(sizeof(tables)) + whole_lines(p->pass_depth * 8);
-    for (const term *x = p->terms; x < p->terms + TERMS; x++) {
-        bytes += grid_bytes(x->depth) + 2 * steps_room(x->depth, p->axes)
-            + whole_lines(blocks_in(x->depth, p->axes) * sizeof(piece_of_depth));
-        for (int operand = A; operand <= B; operand++) {
-            axis axes[RANK];
-            const group layout = side_of(p, x, operand, axes);
-            bytes += whole_lines(sizeof axes) + grid_bytes(layout) + footprint_room(p->prefetches)
-                + whole_lines(count_shapes(layout, axes) * sizeof(side_tables))
-                + 2 * slots_room(layout, axes) + (operand == A) * 2 * steps_room(layout, axes);
-        }
-    }
-    return bytes;
-}
-
-SETUP side_tables make_side_tables(const tables *t, const term *x, const grid *g, int shape,
-                                   int operand, arena *memory) {
-    side_tables side = {.operand =
-                            make_slots(g, shape, operand, operand == A ? OVERLAP : 0, memory)};
-    if (operand == A) {
-        side.sum_rows = make_steps(g, shape, C, 0, memory);
-        side.packed_rows = list_packed_rows(&side.operand, side.sum_rows.count, t->a_pitch, memory);
-        side.tiles = make_tiling(side.sum_rows.count, x->mr);
-    } else {
-        side.sum_columns = make_slots(g, shape, C, 0, memory);
-        side.tiles = make_tiling(side.operand.count, x->nv);
-    }
-    return side;
-}
-
-SETUP void make_term_tables(const tables *t, const term *x, term_tables *own, arena *memory) {
-    own->depth = make_grid(x->depth, t->plan->axes, memory);
-    for (int operand = A; operand <= B; operand++) {
-        axis *axes = take(memory, RANK * sizeof(axis));
-        const grid *g = &own->sides[operand];
-        own->sides[operand] = make_grid(side_of(t->plan, x, operand, axes), axes, memory);
-        own->shapes[operand] = take(memory, g->shapes * sizeof(side_tables));
-        for (int shape = 0; shape < g->shapes; shape++)
-            own->shapes[operand][shape] = make_side_tables(t, x, g, shape, operand, memory);
-        for (int shape = 0; shape < own->depth.shapes; shape++)
-            own->depth_shapes[shape][operand] = make_steps(&own->depth, shape, operand, 0, memory);
-        if (t->plan->prefetches)
-            own->footprints[operand] = make_footprint(g, &own->depth, operand, memory);
-    }
-}
-
-SETUP void list_pieces(tables *t, arena *memory) {
-    int64_t count = 0, filled = 0;
-    for (int n = 0; n < TERMS; n++) count += t->terms[n].depth.blocks;
-    t->pieces = t->end = take(memory, count * sizeof(piece_of_depth));
-    for (int n = 0; n < TERMS; n++) {
-        walk depth;
-        start_walk(&depth, &t->terms[n].depth, 0);
-        do {
-            const int64_t more = t->terms[n].depth_shapes[depth.at.shape][A].count;
-            const bool joins = (depth.position || t->plan->terms[n].is_like_last)
-                && filled + more <= t->plan->pass_depth;
-            filled = joins ? filled + more : more;
-            *t->end++ = (piece_of_depth){n, depth.at, !joins};
-        } while (advance(&depth));
-    }
-}
-
-EXPORT void prepare(const plan *p, char *memory_for_tables) {
-    arena memory = {memory_for_tables};
-    tables *t = take(&memory, sizeof *t);
-    t->plan = p;
-    t->needs.tasks = p->kept_parts * p->reduced_parts;
-    t->tiles[0] = t->tiles[1] = 1;
-    for (int d = 0; d < RANK; d++)
-        t->tiles[p->space.is_reduced[d]] *= divide_up(p->space.extent[d], p->space.block[d]);
-    t->a_pitch = pitch_for(p->pass_depth);
-    t->b_pitch = pitch_for(p->pass_depth * PARTS);
-    t->packed_a_depth = list_packed_depth(p->pass_depth, &memory);
-
-    int64_t most_slots[2] = {0, 0};
-    for (int n = 0; n < TERMS; n++) {
-        make_term_tables(t, &p->terms[n], &t->terms[n], &memory);
-        for (int operand = A; operand <= B; operand++) {
-            const int64_t count = t->terms[n].shapes[operand]->operand.count;
-            if (count > most_slots[operand]) most_slots[operand] = count;
-        }
-    }
-    list_pieces(t, &memory);
-    t->a_start = most_slots[B] * t->b_pitch;
-    t->sums_start = t->a_start + most_slots[A] * t->a_pitch;
-    t->totals_start = t->sums_start + SUMS * p->space.tile_bytes / VECTOR_BYTES;
-    t->queue_start = t->totals_start + RESULTS * p->space.totals_bytes / VECTOR_BYTES;
-    t->needs.scratch_bytes = t->queue_start * VECTOR_BYTES + QUEUE_BYTES;
-}
 
 INLINE box tile_at(const space *s, int64_t kept, int64_t reduced) {
     box tile;
     int64_t rest[2] = {kept, reduced};
     for (int d = 0; d < RANK; d++) {
         const int64_t count = divide_up(s->extent[d], s->block[d]);
-        tile.start[d] = rest[s->is_reduced[d]] % count * s->block[d];
+        tile.number[d] = rest[s->is_reduced[d]] % count;
+        tile.start[d] = tile.number[d] * s->block[d];
         tile.size[d] = smaller(s->block[d], s->extent[d] - tile.start[d]);
         rest[s->is_reduced[d]] /= count;
     }
@@ -230,38 +62,70 @@ INLINE void scale_packed(const packing *packed, const double factor[2]) {
     }
 }
 
-/* Packs a piece behind the `depth` steps that are there, and returns how many it has. */
-NOINLINE int64_t pack_piece(const bench *own, const piece_of_depth *x, int64_t depth) {
+/* Where a pass has a panel of a tile, and whether it is there now. */
+typedef struct {
+    vec *vectors;
+    int64_t *label, number;
+    bool is_packed;
+} panel;
+
+INLINE panel find_panel(const bench *own, const pass *x, const box *tile, int operand) {
     const tables *t = own->tables;
+    const term_tables *term = &t->terms[x->first->term];
+    panel found = {own->scratch + x->panels[operand], NULL, 0, false};
+    if (!term->copies[operand]) return found;
+    int64_t copy = 0;
+    UNROLL for (int d = 0; d < RANK; d++) {
+        copy += tile->number[d] * term->copy_of[operand].stride[d];
+        found.number += tile->number[d] * term->label_of[operand].stride[d];
+    }
+    found.vectors += copy * panel_vectors(term, operand);
+    found.label = (int64_t *)(own->scratch + t->labels_start) + x->labels[operand] + copy;
+    found.is_packed = *found.label == found.number;
+    return found;
+}
+
+/* Packs a piece behind the `depth` steps that are there, and returns how many it has. */
+NOINLINE int64_t pack_piece(const bench *own, const piece_of_depth *x, const panel panels[2],
+                            int64_t depth) {
+    const term_tables *t = &own->tables->terms[x->term];
     const char *at[2];
     if (!locate(own, x, &own->tile, at)) return 0;
-    const steps *table = t->terms[x->term].depth_shapes[x->at.shape];
-    const packing a = {at[A],      &side_in(own, x->term, A)->operand,
-                       &table[A],  own->scratch + t->a_start + depth,
-                       t->a_pitch, 1};
-    const packing b = {at[B],      &side_in(own, x->term, B)->operand,
-                       &table[B],  own->scratch + depth * PARTS,
-                       t->b_pitch, 1};
-    pack_a(&a);
-    pack_b(&b);
-    const double *factor = t->plan->terms[x->term].scale;
-    if (factor[0] != 1 || factor[1] != 0)
-        scale_packed(a.lanes->count < b.lanes->count ? &a : &b, factor);
-    pair_up(&b, false, false);
+    const steps *table = t->depth_shapes[x->at.shape];
+    const double *factor = own->tables->plan->terms[x->term].scale;
+    const int scaled = t->shapes[A]->operand.count < t->shapes[B]->operand.count ? A : B;
+    for (int operand = A; operand <= B; operand++) {
+        if (panels[operand].is_packed) continue;
+        vec *to = panels[operand].vectors + depth * (operand == A ? 1 : PARTS);
+        const packing job = {at[operand],         &side_in(own, x->term, operand)->operand,
+                             &table[operand],     to,
+                             t->pitches[operand], 1};
+        (operand == A ? pack_a : pack_b)(&job);
+        if (operand == scaled && (factor[0] != 1 || factor[1] != 0)) scale_packed(&job, factor);
+        if (operand == B) pair_up(&job, false, false);
+    }
     return table->count;
 }
 
-/* Queues the operands of the pass that starts at `first`, which may be the next tile's. */
-NOINLINE void fetch_ahead(bench *own, const piece_of_depth *first) {
+/* Queues what a pass will read. After the last comes the next tile's first. */
+NOINLINE void fetch_ahead(bench *own, const pass *x) {
     const tables *t = own->tables;
-    const box *tile = first == t->end ? &own->next_tile : &own->tile;
-    const piece_of_depth *x = first == t->end ? t->pieces : first;
-    do {
-        const char *at[2];
-        if (!locate(own, x, tile, at)) continue;
-        for (int operand = A; operand <= B; operand++)
-            enqueue(&own->job.ahead, &t->terms[x->term].footprints[operand], at[operand], 0, 1);
-    } while (++x < t->end && !x->starts_pass);
+    const box *tile = x == t->end ? &own->next_tile : &own->tile;
+    if (x == t->end) x = t->passes;
+    for (int operand = A; operand <= B; operand++) {
+        const panel kept = find_panel(own, x, tile, operand);
+        if (kept.is_packed) {
+            const int64_t bytes = panel_vectors(&t->terms[x->first->term], operand) * VECTOR_BYTES;
+            enqueue_run(&own->job.ahead, kept.vectors, bytes);
+            continue;
+        }
+        for (const piece_of_depth *piece = x->first; piece < x->end; piece++) {
+            const char *at[2];
+            if (locate(own, piece, tile, at))
+                enqueue(&own->job.ahead, &t->terms[piece->term].footprints[operand], at[operand], 0,
+                        1);
+        }
+    }
 }
 
 /* Returns false if it was told to stop. */
@@ -271,21 +135,27 @@ INLINE bool sum_tile(bench *own, worker *self) {
     product *job = &own->job;
     char *sums = (char *)(own->scratch + t->sums_start);
     bool is_started[SUMS + 1] = {false};
-    for (const piece_of_depth *x = t->pieces; x < t->end;) {
-        const int64_t n = x->term, sum = p->terms[n].sum;
+    for (const pass *x = t->passes; x < t->end; x++) {
+        const int64_t n = x->first->term, sum = p->terms[n].sum;
+        const panel panels[2] = {find_panel(own, x, &own->tile, A),
+                                 find_panel(own, x, &own->tile, B)};
         job->depth = 0;
-        do job->depth += pack_piece(own, x, job->depth);
-        while (++x < t->end && !x->starts_pass);
+        for (const piece_of_depth *piece = x->first; piece < x->end; piece++)
+            job->depth += pack_piece(own, piece, panels, job->depth);
+        for (int operand = A; operand <= B; operand++) {
+            if (panels[operand].label) *panels[operand].label = panels[operand].number;
+        }
         if (!job->depth) continue;
 
         const side_tables *rows = side_in(own, n, A), *columns = side_in(own, n, B);
         job->unrolled_depth = job->depth & ~3;
-        job->a_rows = rows->packed_rows;
+        job->a = (const char *)panels[A].vectors, job->a_rows = rows->packed_rows;
+        job->b = panels[B].vectors, job->b_pitch = t->terms[n].pitches[B];
         job->to = (destination){sums + sum * p->space.tile_bytes, rows->sum_rows.offsets,
                                 columns->sum_columns.at, is_started[sum]};
         is_started[sum] = true;
         empty_queue(&job->ahead);
-        if (p->prefetches) fetch_ahead(own, x);
+        if (p->prefetches) fetch_ahead(own, x + 1);
         spread_queue(&job->ahead,
                      rows->tiles.tiles * columns->tiles.tiles
                          * divide_up(job->depth, STEPS_PER_BURST));
@@ -304,10 +174,8 @@ EXPORT void work(const tables *t, const arrays *data, worker *self) {
     const plan *p = t->plan;
     const space *s = &p->space;
     bench own = {.tables = t, .tensors = (char *const *)data->a, .scratch = (vec *)self->scratch};
-    own.job.a = (const char *)(own.scratch + t->a_start);
     own.job.a_depth = t->packed_a_depth;
-    own.job.b = own.scratch;
-    own.job.b_pitch = t->b_pitch;
+    __builtin_memset(own.scratch + t->labels_start, -1, t->labels * 8);
     own.job.ahead.segments = (segment *)(own.scratch + t->queue_start);
     char *const *results = own.tensors + p->first_read + READS;
     char *totals = (char *)(own.scratch + t->totals_start);

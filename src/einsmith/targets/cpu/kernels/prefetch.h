@@ -82,6 +82,14 @@ NOINLINE void enqueue(prefetcher *queue, const footprint *area, const char *orig
     }
 }
 
+INLINE void enqueue_run(prefetcher *queue, const void *start, int64_t bytes) {
+    segment *next = queue->end;
+    segment *end = queue->end +=
+        smaller(divide_up(bytes, 4 * LINE_BYTES), queue->segments + QUEUE_SEGMENTS - next);
+    for (uintptr_t at = (uintptr_t)start; next < end; at += 4 * LINE_BYTES)
+        *next++ = (segment){at, LINE_BYTES};
+}
+
 /* Spreads what is queued over this many calls of prefetch_some. */
 INLINE void spread_queue(prefetcher *queue, int64_t bursts) {
     const uint32_t count = (uint32_t)(queue->end - queue->segments);

@@ -20,9 +20,9 @@ typedef struct {
     int64_t accumulates[RESULTS];
 } space;
 
-/* Where a tile starts along each index, and how many values it has there. */
+/* Which tile this is along each index, where it starts, and how many values it has there. */
 typedef struct {
-    int64_t start[RANK], size[RANK];
+    int64_t number[RANK], start[RANK], size[RANK];
 } box;
 
 INLINE bool is_reduced(int result) { return (bool[]){IS_REDUCED}[result]; }
