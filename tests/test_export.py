@@ -209,6 +209,21 @@ def test_a_workspace_and_callers_on_many_threads(tmp_path):
     assert faults == [0] * 72
 
 
+def test_an_export_never_takes_the_file_of_another(tmp_path):
+    kernel = es.compile("i,i", {"i": 9})
+    for first, second in itertools.permutations(["dot", "dot_test"]):
+        kernel.export(tmp_path / first, first), kernel.export(tmp_path / first, first)
+        with pytest.raises(ValueError, match=f"dot_test.c: it belongs to the export '{first}'"):
+            kernel.export(tmp_path / first, second)
+        assert not (tmp_path / first / f"{second}.h").exists()
+
+
+def test_a_function_may_have_the_name_of_a_fortran_intrinsic(tmp_path):
+    es.compile("ik,kj", dict.fromkeys("ijk", 9)).export(tmp_path, "matmul")
+    run(tmp_path, "gfortran", "-Wall", "-Wextra", "-Werror", "-c", "matmul_mod.f90")
+    assert (tmp_path / "matmul_mod.mod").exists()
+
+
 def test_a_project_file_that_is_there_stays(tmp_path):
     (tmp_path / "CMakeLists.txt").write_text("mine")
     paths = es.compile("i,i", {"i": 9}).export(str(tmp_path))

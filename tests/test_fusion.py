@@ -74,6 +74,16 @@ def test_random_sums_a_term_at_a_time(seed, monkeypatch):
             assert_array_equal(got, wanted, err_msg=program.text)
 
 
+@pytest.mark.parametrize("always", [True, False])
+def test_an_absent_factor_skips_a_reduction(always, monkeypatch):
+    fuse(monkeypatch, always)
+    text = PRODUCT + "e[i] = sum(t[i,j] * c[i,j])\nf[i] = sum(t[i,j] * t[i,j])"
+    kernel, ones = es.compile(text, dict.fromkeys("ijk", 20), outputs=["e", "f"]), np.ones((20, 20))
+    e, f = kernel(a=ones * np.nan, b=ones, c=None)
+    assert (e.tolist(), np.isnan(f).all()) == ([0] * 20, True)
+    assert ("fused" in routes(kernel)) == always
+
+
 @pytest.mark.parametrize("step", [4000, -4000])
 def test_the_partner_of_an_absent_factor_may_be_spread_out(step):
     kernel = es.compile("y[i] = sum(a[i,k] * x[k]) + 1", {"i": 9, "k": 500})

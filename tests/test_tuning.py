@@ -72,7 +72,7 @@ def test_a_wrong_candidate_never_wins(second_wins, monkeypatch):
     monkeypatch.setattr(rigs.CpuRig, "build", faulty)
     report = es.compile(TEXT, SIZES).tune(60)
     assert [x["correct"] for x in report.data["steps"][0]["trials"]][:2] == [False, True]
-    assert "WRONG" in report
+    assert "its result differs" in report
 
 
 @seeds(4, 80)
@@ -116,7 +116,15 @@ def test_a_stored_entry_opens_or_is_passed_over(old, new, kernel, store, set_thr
     store.mkdir()
     (store / f"{key.hexdigest()[:40]}.json").write_text(text.replace(old, new))
     tuned._keys_in.cache_clear()
-    assert plan_of(TEXT, SIZES)[1] == kernel
+    assert plan_of(TEXT, SIZES)[:2] == (kernel == "stream", kernel)
+    trials = es.compile(TEXT, SIZES).tune(60).data["steps"][0]["trials"]
+    assert kernel == "packed" or trials[0]["candidate"].startswith("stream, swapped")
+
+
+def test_a_quotient_of_sums_is_the_same_for_every_candidate(store):
+    text = "y[i,j] = sum(a[i,k] * b[k,j]) / sum(c[i,k] * d[k,j])"
+    report = es.compile(text, {"i": 100, "j": 100, "k": 64}, dtype="float32").tune(60).data
+    assert {trial["correct"] for step in report["steps"] for trial in step["trials"]} == {True}
 
 
 def test_readers_never_see_half_an_entry(store):

@@ -121,6 +121,8 @@ class _Contraction(Kernel):
             raise TypeError(f"{self._text!r} takes {count} operand(s), not {len(operands)}")
         for at, expected in enumerate(self._shapes or ()):
             if (shape := shape_of(operands[at], at)) != expected:
+                if operands[at] is None:
+                    raise TypeError(f"operand {at} is None, which only index notation takes")
                 raise ValueError(self._wrong_shape(at, shape, expected))
         self._check_place("operand 0", operands[0])
         options = Options(out, self._dtype, policy=self._policy, scales=make_scales(alpha, beta))

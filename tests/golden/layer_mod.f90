@@ -16,27 +16,24 @@ module layer_mod
     private
     public :: layer, layer_workspace_bytes, layer_with_workspace
 
-    interface
-        function layer(x, w, b, y) &
-                bind(C, name="layer")
+    abstract interface
+        function es_plain(x, w, b, y) bind(C)
             import
-            integer(c_int) :: layer
+            integer(c_int) :: es_plain
             real(c_float), intent(in), optional :: x(*)
             real(c_float), intent(in), optional :: w(*)
             real(c_float), intent(in), optional :: b(*)
             real(c_float), intent(out) :: y(*)
         end function
 
-        function layer_workspace_bytes() &
-                bind(C, name="layer_workspace_bytes")
+        function es_workspace_bytes() bind(C)
             import
-            integer(c_size_t) :: layer_workspace_bytes
+            integer(c_size_t) :: es_workspace_bytes
         end function
 
-        function layer_with_workspace(x, w, b, y, workspace) &
-                bind(C, name="layer_with_workspace")
+        function es_with_workspace(x, w, b, y, workspace) bind(C)
             import
-            integer(c_int) :: layer_with_workspace
+            integer(c_int) :: es_with_workspace
             real(c_float), intent(in), optional :: x(*)
             real(c_float), intent(in), optional :: w(*)
             real(c_float), intent(in), optional :: b(*)
@@ -44,4 +41,8 @@ module layer_mod
             integer(c_int8_t) :: workspace(*)
         end function
     end interface
+
+    procedure(es_plain), bind(C, name="layer") :: layer
+    procedure(es_workspace_bytes), bind(C, name="layer_workspace_bytes") :: layer_workspace_bytes
+    procedure(es_with_workspace), bind(C, name="layer_with_workspace") :: layer_with_workspace
 end module

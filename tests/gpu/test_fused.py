@@ -42,6 +42,16 @@ def test_random_sums(seed, dtype, capability, become, monkeypatch, emulator_if_a
     assert not emulator_if_any or emulator_if_any.counter("bank_conflicts") == 0
 
 
+def test_an_absent_factor_skips_a_reduction(monkeypatch):
+    fuse(monkeypatch, always=True)
+    text = "t[i,j] = sum(a[i,k] * b[k,j])\ne[i] = sum(t[i,j] * c[i,j])"
+    kernel, nans = (
+        es.compile(text, dict.fromkeys("ijk", 20), target="cuda"),
+        np.full((20, 20), np.nan),
+    )
+    assert kernel(a=upload(nans), b=upload(nans), c=None).get().tolist() == [0] * 20
+
+
 def test_the_triples():
     sizes = dict(zip("abcijkld", (9, 4, 6, 4, 5, 4, 5, 19), strict=True))
     host, energies = triples_task(np.random.default_rng(0), sizes)

@@ -41,7 +41,7 @@ from einsmith.frontends.notation import is_notation
 from einsmith.frontends.presets import PRESETS, Layer, in_variant
 from einsmith.ir.dtypes import BFLOAT16, name_of
 from einsmith.kernel import kernel_dtype
-from einsmith.runtime.layout import Layout, check_fits
+from einsmith.runtime.layout import check_memory
 from einsmith.runtime.options import allows_tf32
 from einsmith.runtime.threads import get_num_threads
 
@@ -101,10 +101,8 @@ def bench(
             raise ValueError(
                 "--constant-weights is for a convolution's forward pass, channels first, on a CPU"
             )
-        check_fits(
-            Layout((elements_of(case.problem, setting.dtype),), (), setting.dtype),
-            f"the data of {case.name}",
-        )
+        size = elements_of(case.problem, setting.dtype) * setting.dtype.itemsize
+        check_memory(size, f"the data of {case.name}")
     try:
         report = run_benchmark(
             cases, setting, _peers(peers, setting), quick * seconds, _with_progress

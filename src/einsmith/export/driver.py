@@ -98,7 +98,7 @@ class Driver:
         for number, tensors in enumerate(tenants, 1):
             size = largest([prepared.layouts[x].bytes for x in tensors])
             name = self._names.fresh(f"buffer_{number}")
-            self._code.add(f"void *{name} = es_take(state, {size});")
+            self._code.add_list(f"void *{name} = es_take(", ["state", size], ");")
             buffers |= dict.fromkeys(tensors, name)
         return buffers
 
@@ -223,11 +223,11 @@ class Driver:
         for at in sorted(range(len(own.shape)), key=lambda at: (own.strides[at], -at)):
             low, high = access.subscripts[at].range(sizes)
             values = (low, high - low + 1, source.shape[at], source.strides[at], own.strides[at])
-            axes.append("{" + ", ".join(map(str, values)) + "}")
+            axes.append(values)
         table, memory = self._names.fresh(f"{slab}_axes"), self._pointers[slab]
         with self._code.block(f"es_axis {table}[] =", "};"):
             for axis in axes:
-                self._code.add(axis + ",")
+                self._code.add_list("{", axis, "},")
         self._pointers[slab] = self._names.fresh(f"{access.tensor}_slab")
         arguments = [memory, self._pointers[access.tensor], own.dtype.itemsize, table, len(axes)]
         head = f"const void *{self._pointers[slab]} = es_pad("
@@ -238,7 +238,7 @@ class Driver:
         names = [self._names.fresh(f"{x}_memory" if "'padded" in x else x) for x in tensors]
         for tensor, name in zip(tensors, names, strict=True):
             self._pointers[tensor] = name
-            self._code.add(f"void *{name} = es_take(state, {layouts[tensor].bytes});")
+            self._code.add_list(f"void *{name} = es_take(", ["state", layouts[tensor].bytes], ");")
         yield
         for name in names[:1]:
             self._code.add(f"es_give_back(state, {name});")

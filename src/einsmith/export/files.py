@@ -32,16 +32,27 @@ def render(template: str, **values: Any) -> str:
     return _templates().get_template(f"{template}.jinja").render(values)
 
 
+def _check_owner(name: str, files: Mapping[str, str], folder: Path) -> None:
+    """x_test.c is the self-test of the export x, and the source of the export x_test."""
+    for owner in (name.removesuffix("_test.c"), name.removesuffix(".c")):
+        is_rival = name.endswith("_test.c") and f"{owner}.h" not in files
+        if is_rival and (folder / f"{owner}_targets.cmake").exists():
+            raise ValueError(f"cannot write {folder / name}: it belongs to the export {owner!r}")
+
+
 def write_files(files: Mapping[str, str], folder: Path) -> list[Path]:
     """Nothing in the folder changes until every file has been written beside it.
 
     A project file that is there already may be the user's own, and serves every export: it stays.
     """
     try:
+        if folder.is_file():
+            raise ValueError(f"cannot write to {folder}: it is a file, not a folder")
         folder.mkdir(parents=True, exist_ok=True)
         for name in files:
             if (folder / name).is_dir():
                 raise ValueError(f"cannot write {folder / name}: it is a folder")
+            _check_owner(name, files, folder)
         names = [x for x in files if x != PROJECT_FILE or not (folder / x).exists()]
         with tempfile.TemporaryDirectory(prefix=".einsmith-", dir=folder) as drafts:
             for name in names:

@@ -91,6 +91,10 @@ class Interface:
         return arrays + self.extent_parameters
 
     @property
+    def takes_windowed_extents(self) -> bool:
+        return any(not name.startswith("extent_") for name in self.extents)
+
+    @property
     def extent_faults(self) -> list[str]:
         return [f"{x} < 0" for x in self.extents] + [f"{x} != {y}" for x, y in self.ties]
 

@@ -24,21 +24,25 @@ abort abs acos acosh asin asinh atan atan2 atanh cbrt ceil clock conj cos cosh d
 exp exp2 fabs floor fma fmax fmin fmod free frexp gamma hypot index j0 j1 jn ldexp log log10 log2
 malloc max memcmp memcpy memset min modf nan norm pow print puts rand random remainder remove rint
 rnorm round rsqrt saturate scan select sin sinh sqrt system tan tanh time trunc y0 y1 yn
+alloca atof atoi bcmp bcopy bzero calloc ffs getenv memchr memmove qsort realloc rename rewind
+rindex srand strcat strchr strcmp strcpy strdup strlen strsep strstr strtok
 """.split()  # noqa: SIM905
 _KERNEL_CONTRACT = ("arrays", "needs", "should_stop", "worker")  # in kernels/call.h
 
-_MACRO_OR_TYPE = re.compile(r"I|[A-Z][A-Z_].*|.*_t|(es|c|omp)_.*|cuda.*|[0-9_].*")
+_TYPE = re.compile(r".*_t|NULL|FILE|(float|double)2|(?i:c_(int|float|double)(_complex)?)")
+_MACRO_OR_TYPE = re.compile(rf"I|[A-Z][A-Z_].*|(es|c|omp)_.*|cuda.*|[0-9_].*|{_TYPE.pattern}")
 
 
 def check_name(name: str) -> None:
-    if not re.fullmatch(rf"[A-Za-z][A-Za-z0-9_]{{0,{MAX_NAME_LENGTH - 1}}}", str(name)):
+    form = rf"[A-Za-z][A-Za-z0-9_]{{0,{MAX_NAME_LENGTH - 1}}}"
+    if not (isinstance(name, str) and re.fullmatch(form, name)):
         raise ValueError(
             f"{name!r:.120} cannot name a function: use a letter, and then up to "
             f"{MAX_NAME_LENGTH - 1} letters, digits and underscores"
         )
     functions = [function + suffix for function in _LIBRARY_FUNCTIONS for suffix in ("", "f", "l")]
-    if name in (*_KEYWORDS, *functions):
-        raise ValueError(f"{name!r} cannot name a function: C or C++ reserves it")
+    if name in (*_KEYWORDS, *functions) or _TYPE.fullmatch(name):
+        raise ValueError(f"{name!r} cannot name a function: C, C++ or Fortran reserves it")
     if name in _KERNEL_CONTRACT or name.lower().startswith("es_"):
         raise ValueError(f"{name!r} cannot name a function: the exported code uses it")
 

@@ -69,11 +69,10 @@ def read_problem(
 
 
 def in_variant(problem: AnyProblem, which: str, layout: str) -> AnyProblem:
-    asked, spelled = pass_named(which), layout.lower().replace("_", "-")
+    asked, spelled = pass_named(which), str(layout).lower().replace("_", "-")
     if spelled not in LAYOUTS + _MAJORS:
-        raise ValueError(
-            f"there is no layout {layout!r:.80}; the layouts are: {', '.join(_MAJORS + LAYOUTS)}"
-        )
+        known = ", ".join(LAYOUTS if isinstance(problem, Layer) else _MAJORS)
+        raise ValueError(f"there is no layout {layout!r:.80}; the layouts are: {known}")
     if isinstance(problem, Layer):
         if spelled == _MAJORS[1]:
             raise ValueError(f"the layouts of {problem.text} are: {', '.join(LAYOUTS)}")

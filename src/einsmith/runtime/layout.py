@@ -57,9 +57,14 @@ def _physical_memory() -> int:
 
 
 def check_fits(layout: Layout, what: str) -> None:
-    """Allocation alone may succeed, and the process be killed once the pages are touched."""
     if layout.bytes > _physical_memory():
+        kind = name_of(layout.dtype)
+        check_memory(layout.bytes, f"{what}, of shape {layout.shape} and type {kind},")
+
+
+def check_memory(size: int, what: str) -> None:
+    """Allocation alone may succeed, and the process be killed once the pages are touched."""
+    if size > (room := _physical_memory()):
         raise MemoryError(
-            f"{what}, of shape {layout.shape} and type {name_of(layout.dtype)}, needs "
-            f"{layout.bytes >> 30:,} GiB; this machine has {_physical_memory() / 2**30:.1f} GiB"
+            f"{what} needs {size >> 30:,} GiB; this machine has {room / 2**30:.1f} GiB"
         )

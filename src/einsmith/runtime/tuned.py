@@ -84,10 +84,11 @@ def decide(choice: Choice[S_co], step: object) -> S_co:
     if watch and watch.recipes is not None:
         recipe = watch.recipes.get(key, {})
     else:
-        recipe = _load(folder / f"{key}.json") if key in _keys_in(folder) else {}
+        recipe = stored(key)
     if watch:
         watch.choices[key] = str(step), choice
-        watch.tuned.update([key] * bool(recipe))
+        if recipe and choice.fingerprint(recipe) != choice.fingerprint({}):
+            watch.tuned.add(key)
     return choice.follow(recipe)
 
 
@@ -95,9 +96,11 @@ def _key(choice: Choice[Any]) -> str:
     return key_of(json.dumps(choice.problem(), sort_keys=True))
 
 
-def _load(path: Path) -> Recipe:
+def stored(key: str) -> Recipe:
+    if key not in _keys_in(store_folder()):
+        return {}
     with suppress(OSError, ValueError, TypeError, KeyError, RecursionError):
-        with path.open("rb") as file:
+        with (store_folder() / f"{key}.json").open("rb") as file:
             entry = json.loads(file.read(MAX_ENTRY_BYTES))
         if entry["format"] == FORMAT and isinstance(entry["recipe"], dict):
             return entry["recipe"]

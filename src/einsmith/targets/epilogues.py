@@ -1,5 +1,6 @@
 """Prints an epilogue as a C or CUDA expression. No name of the user's reaches it."""
 
+import re
 from collections.abc import Callable, Iterable
 from math import isinf
 
@@ -46,6 +47,14 @@ def expression_text(
         return f"{name}({', '.join(map(text, arguments))})"
 
     return text(expression)
+
+
+def reads_among_factors(expression: Expression) -> list[int]:
+    """Of a fused result, by number. A reduction is skipped where one of them is absent."""
+    if isinstance(expression, Apply) and expression.function == "*":
+        return sorted({at for x in expression.arguments for at in reads_among_factors(x)})
+    found = isinstance(expression, Access) and re.fullmatch(r"reads\[(\d+)]", expression.tensor)
+    return [int(found[1])] if found else []
 
 
 def operations_in(expressions: Iterable[Expression]) -> list[str]:

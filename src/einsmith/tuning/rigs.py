@@ -12,7 +12,7 @@ from einsmith.frontends.presets import AnyProblem
 from einsmith.frontends.problem import Problem
 from einsmith.ir.dtypes import Array, DType, convert, name_of, summed_in
 from einsmith.runtime import dispatch, native
-from einsmith.runtime.layout import Layout, check_fits
+from einsmith.runtime.layout import Layout, check_memory
 from einsmith.runtime.plans import Policy
 from einsmith.runtime.programs.on_cpu import OnCpuKernels
 from einsmith.runtime.programs.plans import usual_layouts
@@ -23,6 +23,8 @@ from einsmith.runtime.threads import get_num_threads
 Call = Callable[[], None]
 
 _CHUNK = 1 << 20  # elements that are drawn or compared at once
+# Sums of their products are exact in any order, so even a quotient of two is the same.
+_VALUES = np.array([-4, -3, -2, -1, 1, 2, 3, 4], np.float32) / 8
 # Of the largest result. Candidates differ only in the order in which they add.
 _TOLERANCES = {"float16": 1e-2, "bfloat16": 4e-2, "float32": 1e-3, "complex64": 1e-3}
 _TF32_TOLERANCE, _DOUBLE_TOLERANCE = 1e-2, 1e-9
@@ -42,7 +44,7 @@ class Rig(ABC):
             self._equation = bind(problem.subscripts, problem.shapes)
         names = [*self._layouts, *self._outputs]
         count = sum(prod(self._layouts[name].shape) for name in names)
-        check_fits(Layout((count,), (), dtype), "the data to tune with")
+        check_memory(count * dtype.itemsize, "the data to tune with")
         self._host = {name: _flat(layout) for name, layout in self._layouts.items()}
         self._expected: dict[str, Array] = {}
         tolerance = _TOLERANCES.get(name_of(dtype), _DOUBLE_TOLERANCE)
@@ -88,9 +90,9 @@ class Rig(ABC):
         if name not in self._workload.inputs:
             array.view(np.uint8)[:] = 0xFF
         for start in range(0, len(array), _CHUNK) if name in self._workload.inputs else ():
-            real, imaginary = rng.random((2, min(_CHUNK, len(array) - start)), np.float32) - 0.5
+            real, imaginary = rng.choice(_VALUES, (2, min(_CHUNK, len(array) - start)))
             kind = summed_in(array.dtype).kind
-            values = {"f": real, "c": real + 1j * imaginary}.get(kind, (real * 9).astype(int))
+            values = {"f": real, "c": real + 1j * imaginary}.get(kind, (real * 8).astype(int))
             array[start : start + _CHUNK] = convert(values, array.dtype)
         self._send(name)
 

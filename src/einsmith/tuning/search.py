@@ -64,7 +64,7 @@ class Search:
         start, first, outcome = perf_counter(), self._leader, Outcome(step)
         self.outcomes.append(outcome)
         deadline, seen = start + budget * (1 - _CONFIRMING_SHARE), {choice.fingerprint({})}
-        waiting = choice.neighbours({})
+        waiting = [tuned.stored(key), *choice.neighbours({})]  # an earlier winner defends its place
         while waiting and perf_counter() + 3 * self._seconds < deadline:
             recipe = waiting.pop(0)
             if (fingerprint := choice.fingerprint(recipe)) in seen:
@@ -110,6 +110,6 @@ class Search:
 
 
 def describe(recipe: Mapping[str, Any]) -> str:
-    parts = [recipe.get("candidate", "the model's choice")]
+    parts = [str(recipe.get("candidate", "the model's choice"))]
     parts += [f"blocks for {recipe['cache']}x the caches"] if recipe.get("cache", 1) != 1 else []
     return ", ".join(parts + ["prefetching flipped"] * bool(recipe.get("flips_prefetch")))

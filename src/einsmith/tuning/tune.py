@@ -30,7 +30,7 @@ def tune(
     target: str,
     policy: Policy,
     seconds: float,
-    layouts: Mapping[str, Layout] = {},
+    layouts: Mapping[str, Layout] | None = None,
 ) -> Explanation:
     if not (isinstance(seconds, Real) and isfinite(seconds) and seconds > 0):
         raise ValueError(f"the budget must be a positive number of seconds, not {seconds!r:.80}")
@@ -39,19 +39,21 @@ def tune(
     start = perf_counter()
     kind: type[Rig] = CpuRig
     with ExitStack() as stack:
-        if gpu_named(target):
+        if str(target).lower() == "cuda" or gpu_named(target):
             from einsmith.runtime.gpu.driver import card
             from einsmith.tuning.gpu_rig import GpuRig
 
-            gpu_named("cuda")  # says so if there is none
-            stack.enter_context(card(0).made_current())
+            try:
+                stack.enter_context(card(0).made_current())
+            except RuntimeError as error:
+                raise ValueError(f"tuning needs the GPU itself, but {error}") from None
             kind, policy = GpuRig, policy._replace(tiny=0)
         else:
             native.load_kernels([])  # without a compiler there would be nothing to time
         tuned.check_writable()
         stack.callback(plan_cache.clear)
         show = stack.enter_context(_progress(start, seconds))
-        search = Search(kind(problem, dtype, policy, layouts), show)
+        search = Search(kind(problem, dtype, policy, layouts or {}), show)
         search.run(start + seconds)
     return _report(search)
 
@@ -87,8 +89,9 @@ def _report(search: Search) -> Explanation:
     for outcome in search.outcomes:
         lines.append(outcome.step.splitlines()[-1])
         for recipe, speedup in outcome.trials:
-            verdict = f"{speedup:5.2f}x" if speedup else " WRONG"
-            lines.append(f"  {verdict}  {describe(recipe)}")
+            verdict = f"{speedup:5.2f}x" if speedup else "     -"
+            fault = "" if speedup else ": dropped, since its result differs"
+            lines.append(f"  {verdict}  {describe(recipe)}{fault}")
         lines.append(f"  winner  {describe(outcome.recipe)}")
         lines += ["  The budget ended before every candidate was tried."] * (
             not outcome.is_finished

@@ -1,5 +1,4 @@
-/* Runs a plan: fits its blocks to the call's extents, finds its tables, and shares out its tasks.
- */
+/* Runs a plan: fits its blocks to the extents, finds its tables, and shares out its tasks. */
 
 SETUP double points_in(const group *g, const axis *all_axes) {
     double points = 1;
@@ -52,7 +51,8 @@ static const tables *tables_for(const plan *p, es_kept *kept, es_state *state, v
 
 static void run_plan(const plan *p, const arrays *data, int threads, es_kept *kept,
                      es_state *state) {
-    /* A sum that turns out to have no terms may pack what was measured in place. */
+    /* Where an operand is NULL, the streaming kernel packs zeros for both, though it may have been
+     * measured reading in place. That is one run of each, and a run has at most 8,192 elements. */
     enum { PAGE = 4096, SCRATCH_FOR_ZEROS = 512 << 10 };
     es_range *ranges = es_take(state, threads * sizeof(es_range));
     void *spare = NULL;

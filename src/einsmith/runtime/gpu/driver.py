@@ -27,7 +27,7 @@ def api() -> Any:
     try:
         check(driver.cuInit(0), "start")
     except RuntimeError as error:
-        cause = str(error).partition("\n")[0]
+        cause = str(error).partition("\n")[0].rstrip(".")
         raise DriverError(f"there is no working NVIDIA driver and GPU: {cause}") from None
     return driver
 

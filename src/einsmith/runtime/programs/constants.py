@@ -15,6 +15,8 @@ from einsmith.runtime.programs.routes import cycles_of, prepare_for_cpu
 
 def snapshot(given: Any, name: str) -> Any:
     """A copy, so that later changes to the caller's array do not reach the kernel."""
+    if given is None:
+        raise TypeError(f"the constant {name} is None; pass None for it in each call instead")
     if arrays.is_on_gpu(given):
         return dispatch.contract("...->...", [given], Options(order="K"))
     return arrays.adopt(arrays.resolved(given), name).array.copy(order="K")

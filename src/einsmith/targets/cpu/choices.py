@@ -27,6 +27,10 @@ _CACHE_SHARES = (0.25, 0.5, 1, 2, 4)
 _MOST_SLOWDOWN = 4  # as predicted; a candidate beyond this is not worth timing
 
 
+def _cache_share(recipe: Recipe) -> float:
+    return next((x for x in _CACHE_SHARES if x == recipe.get("cache")), 1)
+
+
 class _Choice(ABC, Generic[V, S]):
     def __init__(self, view: V, machine: Machine, threads: int) -> None:
         self._view, self._machine, self._threads = view, machine, threads
@@ -53,8 +57,7 @@ class _Choice(ABC, Generic[V, S]):
     def follow(self, recipe: Recipe) -> S:
         if not recipe:
             return self._best()
-        share = next((x for x in _CACHE_SHARES if x == recipe.get("cache")), 1)
-        machine = self._machine
+        share, machine = _cache_share(recipe), self._machine
         l1_bytes, l2_bytes = int(machine.l1_bytes * share), int(machine.l2_bytes * share)
         ranked = self._ranked(replace(machine, l1_bytes=l1_bytes, l2_bytes=l2_bytes))
         named = [x for x in ranked if self._idea(x) == recipe.get("candidate")]
@@ -67,7 +70,7 @@ class _Choice(ABC, Generic[V, S]):
     def neighbours(self, recipe: Recipe) -> list[Recipe]:
         ranked, own = self._ranked(self._machine), {"candidate": self._idea(self._best()), **recipe}
         likely = [x for x in ranked if x.cycles <= _MOST_SLOWDOWN * ranked[0].cycles]
-        at = _CACHE_SHARES.index(own.get("cache", 1))
+        at = _CACHE_SHARES.index(_cache_share(own))
         return [
             *({"candidate": self._idea(schedule)} for schedule in likely),
             *(own | {"cache": share} for share in _CACHE_SHARES[max(0, at - 1) : at + 2]),

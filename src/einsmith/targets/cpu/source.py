@@ -13,7 +13,7 @@ from einsmith.ir.dtypes import BFLOAT16, DType, convert, name_of, summed_in
 from einsmith.ir.expressions import OPERATORS
 from einsmith.ir.statements import TOTAL
 from einsmith.targets.cpu.machine import PIECE_BYTES, InstructionSet
-from einsmith.targets.epilogues import expression_text
+from einsmith.targets.epilogues import expression_text, reads_among_factors
 from einsmith.targets.includes import Includer
 
 WINDOW_DIMENSIONS = 6  # of the copy that the window kernel makes
@@ -124,7 +124,11 @@ def _definitions(constants: dict[str, object]) -> str:
 
 
 def _fusion_constants(key: KernelKey, fusion: Fusion) -> dict[str, object]:
-    values = [expression_text(x, "", str, "__builtin_inf()") for x, _ in fusion.results]
+    values = []
+    for value, is_reduced in fusion.results:
+        text = expression_text(value, "", str, "__builtin_inf()")
+        needed = " && ".join(f"tensors[{at}]" for at in reads_among_factors(value))
+        values.append(f"{needed} ? {text} : zeros" if is_reduced and needed else text)
     one = convert(np.ones(()), key.dtypes[0]).tobytes()
     return {
         "EXTRAS": 0,

@@ -6,7 +6,7 @@ import numpy as np
 
 from einsmith.ir import Constant
 from einsmith.planning.fused_view import Product
-from einsmith.targets.epilogues import expression_text
+from einsmith.targets.epilogues import expression_text, reads_among_factors
 from einsmith.targets.gpu.fused import DEPTH_BITS, THREADS, TILE_DEPTH
 from einsmith.targets.gpu.fused_schedule import FusedSchedule
 from einsmith.targets.gpu.schedule import Fields, Named
@@ -65,10 +65,13 @@ def structure_of(schedule: FusedSchedule) -> str:
     lines += [
         "",
         "DEVICE void evaluate([[maybe_unused]] const Sum *sums, [[maybe_unused]] const Sum *reads,",
-        "                     Sum *values) {",
+        "                     [[maybe_unused]] const bool *is_given, Sum *values) {",
     ]
     for at, result in enumerate(view.results):
         value = expression_text(result.value, "", lambda x: renumbered.get(x, x), INFINITY)
+        needed = " && ".join(f"is_given[{read}]" for read in reads_among_factors(result.value))
+        if result.is_reduced and needed:
+            value = f"{needed} ? {value} : Sum{{}}"
         lines.append(f"    values[{at}] = {value};")
     return "\n".join([*lines, "}", ""])
 

@@ -1,8 +1,9 @@
 /* Store: the fused kernel's results, from the sums of one tile.
  *
  * The preamble lists the types of what they read and write, which of them are reduced, and their
- * VALUES in terms of `sums` and `reads`. A result is either written for each point of the tile, or
- * added up in scratch memory, from where its totals go to the task's own part of the result.
+ * VALUES in terms of the variables of finish_tile. A result is either written for each point of the
+ * tile, or added up in scratch memory, from where its totals go to the task's own part of the
+ * result.
  */
 #include "functions.h"
 

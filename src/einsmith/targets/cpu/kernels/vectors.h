@@ -117,6 +117,10 @@ INLINE vec load_first_alternate(const char *at, int count) {
     return SHUFFLE(load_first(SUM_TYPE, at, span < LANES ? span : LANES), high, ALTERNATE);
 }
 
+#pragma GCC diagnostic push
+#ifndef __clang__ /* at -O1, GCC takes `value` for uninitialised */
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
 INLINE vec gather(element_type type, const char *at, const int64_t offsets[LANES]) {
     vec value = {0};
     UNROLL for (int lane = 0; lane < LANES; lane++) {
@@ -127,6 +131,7 @@ INLINE vec gather(element_type type, const char *at, const int64_t offsets[LANES
     }
     return value;
 }
+#pragma GCC diagnostic pop
 
 INLINE piece load_piece(element_type type, const char *at) {
     if (is_native(type)) return READ_AS(piece, at);
