@@ -81,10 +81,7 @@ def decide(choice: Choice[S_co], step: object) -> S_co:
     if not (watch or _keys_in(folder)):
         return choice.follow({})
     key = _key(choice)
-    if watch and watch.recipes is not None:
-        recipe = watch.recipes.get(key, {})
-    else:
-        recipe = stored(key)
+    recipe = watch.recipes.get(key, {}) if watch and watch.recipes is not None else stored(key)
     if watch:
         watch.choices[key] = str(step), choice
         if recipe and choice.fingerprint(recipe) != choice.fingerprint({}):
