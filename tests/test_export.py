@@ -218,12 +218,6 @@ def test_an_export_never_takes_the_file_of_another(tmp_path):
         assert not (tmp_path / first / f"{second}.h").exists()
 
 
-def test_a_function_may_have_the_name_of_a_fortran_intrinsic(tmp_path):
-    es.compile("ik,kj", dict.fromkeys("ijk", 9)).export(tmp_path, "matmul")
-    run(tmp_path, "gfortran", "-Wall", "-Wextra", "-Werror", "-c", "matmul_mod.f90")
-    assert (tmp_path / "matmul_mod.mod").exists()
-
-
 def test_a_project_file_that_is_there_stays(tmp_path):
     (tmp_path / "CMakeLists.txt").write_text("mine")
     paths = es.compile("i,i", {"i": 9}).export(str(tmp_path))

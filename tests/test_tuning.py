@@ -105,6 +105,7 @@ FORMAT_1 = """{
         ('"format": 1', '"format": 2', "packed"),
         ("stream, swa", "quantum, swa", "packed"),
         ('"speedup"', '"recipe": 3, "speedup"', "packed"),
+        ('"recipe"', '"recipe": {"candidate": "quantum"}, "other"', "packed"),
         ("\n}", "", "packed"),
     ],
 )
@@ -116,7 +117,8 @@ def test_a_stored_entry_opens_or_is_passed_over(old, new, kernel, store, set_thr
     store.mkdir()
     (store / f"{key.hexdigest()[:40]}.json").write_text(text.replace(old, new))
     tuned._keys_in.cache_clear()
-    assert plan_of(TEXT, SIZES)[:2] == (kernel == "stream", kernel)
+    count, family, _ = plan_of(TEXT, SIZES)
+    assert (family, count) == (kernel, kernel == "stream" or new == "quantum, swa")
     trials = es.compile(TEXT, SIZES).tune(60).data["steps"][0]["trials"]
     assert kernel == "packed" or trials[0]["candidate"].startswith("stream, swapped")
 

@@ -15,11 +15,11 @@ module ladder_mod
     private
     public :: ladder, ladder_workspace_bytes, ladder_with_workspace
 
-    abstract interface
-        function es_plain(x0, x1, out, extent_a, extent_b, extent_c, extent_d, extent_i, &
-                          extent_j) bind(C)
+    interface
+        function ladder(x0, x1, out, extent_a, extent_b, extent_c, extent_d, extent_i, extent_j) &
+                bind(C, name="ladder")
             import
-            integer(c_int) :: es_plain
+            integer(c_int) :: ladder
             real(c_float), intent(in), optional :: x0(*)
             real(c_float), intent(in), optional :: x1(*)
             real(c_float), intent(out) :: out(*)
@@ -31,10 +31,11 @@ module ladder_mod
             integer(c_int64_t), value :: extent_j
         end function
 
-        function es_workspace_bytes(extent_a, extent_b, extent_c, extent_d, extent_i, &
-                                    extent_j) bind(C)
+        function ladder_workspace_bytes(extent_a, extent_b, extent_c, extent_d, extent_i, &
+                                        extent_j) &
+                bind(C, name="ladder_workspace_bytes")
             import
-            integer(c_size_t) :: es_workspace_bytes
+            integer(c_size_t) :: ladder_workspace_bytes
             integer(c_int64_t), value :: extent_a
             integer(c_int64_t), value :: extent_b
             integer(c_int64_t), value :: extent_c
@@ -43,10 +44,11 @@ module ladder_mod
             integer(c_int64_t), value :: extent_j
         end function
 
-        function es_with_workspace(x0, x1, out, extent_a, extent_b, extent_c, extent_d, extent_i, &
-                                   extent_j, workspace) bind(C)
+        function ladder_with_workspace(x0, x1, out, extent_a, extent_b, extent_c, extent_d, &
+                                       extent_i, extent_j, workspace) &
+                bind(C, name="ladder_with_workspace")
             import
-            integer(c_int) :: es_with_workspace
+            integer(c_int) :: ladder_with_workspace
             real(c_float), intent(in), optional :: x0(*)
             real(c_float), intent(in), optional :: x1(*)
             real(c_float), intent(out) :: out(*)
@@ -59,9 +61,4 @@ module ladder_mod
             integer(c_int8_t) :: workspace(*)
         end function
     end interface
-
-    procedure(es_plain), bind(C, name="ladder") :: ladder
-    procedure(es_workspace_bytes), bind(C, name="ladder_workspace_bytes") :: &
-                                   ladder_workspace_bytes
-    procedure(es_with_workspace), bind(C, name="ladder_with_workspace") :: ladder_with_workspace
 end module

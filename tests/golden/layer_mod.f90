@@ -16,24 +16,27 @@ module layer_mod
     private
     public :: layer, layer_workspace_bytes, layer_with_workspace
 
-    abstract interface
-        function es_plain(x, w, b, y) bind(C)
+    interface
+        function layer(x, w, b, y) &
+                bind(C, name="layer")
             import
-            integer(c_int) :: es_plain
+            integer(c_int) :: layer
             real(c_float), intent(in), optional :: x(*)
             real(c_float), intent(in), optional :: w(*)
             real(c_float), intent(in), optional :: b(*)
             real(c_float), intent(out) :: y(*)
         end function
 
-        function es_workspace_bytes() bind(C)
+        function layer_workspace_bytes() &
+                bind(C, name="layer_workspace_bytes")
             import
-            integer(c_size_t) :: es_workspace_bytes
+            integer(c_size_t) :: layer_workspace_bytes
         end function
 
-        function es_with_workspace(x, w, b, y, workspace) bind(C)
+        function layer_with_workspace(x, w, b, y, workspace) &
+                bind(C, name="layer_with_workspace")
             import
-            integer(c_int) :: es_with_workspace
+            integer(c_int) :: layer_with_workspace
             real(c_float), intent(in), optional :: x(*)
             real(c_float), intent(in), optional :: w(*)
             real(c_float), intent(in), optional :: b(*)
@@ -41,8 +44,4 @@ module layer_mod
             integer(c_int8_t) :: workspace(*)
         end function
     end interface
-
-    procedure(es_plain), bind(C, name="layer") :: layer
-    procedure(es_workspace_bytes), bind(C, name="layer_workspace_bytes") :: layer_workspace_bytes
-    procedure(es_with_workspace), bind(C, name="layer_with_workspace") :: layer_with_workspace
 end module
