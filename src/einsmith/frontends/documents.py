@@ -1,0 +1,96 @@
+"""Reads a user's YAML, or JSON, into plain lists and dictionaries."""
+
+import re
+from collections.abc import Iterable
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from einsmith.frontends.files import read_text
+
+MAX_CHARACTERS = 1 << 20
+MAX_DEPTH = 64
+MAX_VALUES = 200_000
+
+TAG = "!"  # the key under which a mapping keeps its tag, such as Timeloop's "Component"
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        seen = set()
+        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
+            if key.value in seen and key.value != "<<":
+                raise yaml.MarkedYAMLError(
+                    problem=f"{key.value!r:.80} is given twice", problem_mark=key.start_mark
+                )
+            seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def _tagged(loader: _Loader, tag: str, node: yaml.Node) -> Any:
+    if isinstance(node, yaml.MappingNode):
+        return {TAG: tag, **loader.construct_mapping(node, deep=True)}
+    if isinstance(node, yaml.SequenceNode):
+        return loader.construct_sequence(node, deep=True)
+    return node.value or {TAG: tag}
+
+
+_Loader.add_multi_constructor("!", _tagged)  # type: ignore[no-untyped-call]
+# YAML 1.1 reads 1e9 as text.
+_Loader.add_implicit_resolver(  # type: ignore[no-untyped-call]
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789")
+)
+
+
+def _check_size(text: str) -> None:
+    """An alias counts as all that it stands for, since a few of them can stand for billions."""
+    sizes: dict[str | None, int] = {}
+    opened: list[tuple[str | None, int]] = []
+    values = 0
+    for event in yaml.parse(text, _Loader):
+        if isinstance(event, yaml.AliasEvent):
+            is_within_itself = any(anchor == event.anchor for anchor, _ in opened)
+            values += MAX_VALUES if is_within_itself else sizes.get(event.anchor, 1)
+        elif isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, values))
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = opened.pop()
+            sizes[anchor] = values - before
+        values += isinstance(event, yaml.NodeEvent)
+        if len(opened) > MAX_DEPTH:
+            raise ValueError(f"it nests over {MAX_DEPTH} deep, which is the limit")
+        if values > MAX_VALUES:
+            raise ValueError(f"it has over {MAX_VALUES:,} values, which is the limit")
+
+
+def parse_document(text: str) -> Any:
+    try:
+        _check_size(text)
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
+        raise ValueError(f"{line}{error.problem}") from None
+    except yaml.YAMLError as error:
+        raise ValueError(str(error).partition("\n")[0]) from None
+
+
+def read_document(path: Path) -> Any:
+    text = read_text(path, MAX_CHARACTERS)
+    try:
+        document = parse_document(text)
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+    if document is None:
+        raise ValueError(f"{path} is empty")
+    return document
+
+
+def unknown(kind: str, given: object, known: Iterable[str]) -> str:
+    """Says that a name is not among those known, and which was probably meant."""
+    names = {name.lower(): name for name in known}
+    nearest = get_close_matches(str(given)[:80].lower(), names, 1)
+    listed = ", ".join(names.values())
+    advice = f"did you mean {names[nearest[0]]!r}?" if nearest else f"choose from: {listed}"
+    return f"there is no {kind} {given!r:.80}; {advice}"

@@ -1,0 +1,1 @@
+"""Accelerators that exist on paper: their cost model, and the search for the best mapping."""

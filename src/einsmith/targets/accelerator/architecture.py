@@ -1,0 +1,88 @@
+"""An accelerator as data: memories and fanouts from the outermost in, ending in the multipliers."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from math import inf
+from typing import TypeAlias
+
+OPERANDS = ("in", "w", "out")
+MAX_LEVELS = 24
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Sizes are in values, bandwidths in values a cycle, and leakage in pJ a cycle, per instance."""
+
+    name: str
+    read_pj: float
+    write_pj: float
+    size: int | None = None
+    keeps: tuple[str, ...] = OPERANDS
+    read_bw: float = inf
+    write_bw: float = inf
+    buffering: int = 1
+    leak_pj: float = 0
+    order: tuple[str, ...] = ()  # outer to inner; dimensions that it lacks go anywhere
+    fixed: Mapping[str, int] = field(default_factory=dict)
+
+    @property
+    def capacity(self) -> float:
+        return inf if self.size is None else self.size // self.buffering
+
+
+@dataclass(frozen=True)
+class Fanout:
+    name: str
+    mesh: int
+    dims: tuple[str, ...] | None = None  # None takes any dimension but those fixed at 1
+    fixed: Mapping[str, int] = field(default_factory=dict)
+    multicast: bool = True
+    reduction: bool = True
+    power_gating: bool = False
+
+
+@dataclass(frozen=True)
+class Compute:
+    name: str
+    mac_pj: float
+    cycles: float = 1
+    leak_pj: float = 0
+
+
+Level: TypeAlias = Memory | Fanout
+
+
+@dataclass(frozen=True)
+class Architecture:
+    name: str
+    levels: tuple[Level, ...]
+    compute: Compute
+    notes: tuple[str, ...] = ()  # what its reader had to assume
+
+    def __post_init__(self) -> None:
+        names = [level.name for level in (*self.levels, self.compute)]
+        if len(names) > MAX_LEVELS:
+            raise ValueError(f"there are {len(names)} levels, and the limit is {MAX_LEVELS}")
+        for name in names:
+            if names.count(name) > 1:
+                raise ValueError(f"two levels are named {name!r}")
+        if not self.levels or not isinstance(self.levels[0], Memory):
+            raise ValueError(f"the first level must be a memory, and {names[0]} is not")
+        for operand in OPERANDS:
+            if not any(operand in memory.keeps for memory in self.memories.values()):
+                raise ValueError(f"no memory keeps the operand {operand!r}")
+
+    @property
+    def memories(self) -> dict[int, Memory]:
+        """By their places in `levels`."""
+        return {at: x for at, x in enumerate(self.levels) if isinstance(x, Memory)}
+
+    @property
+    def fanouts(self) -> dict[int, Fanout]:
+        return {at: x for at, x in enumerate(self.levels) if isinstance(x, Fanout)}
+
+    @property
+    def dimension_names(self) -> frozenset[str]:
+        """Those that its constraints mention."""
+        listed = (x.order if isinstance(x, Memory) else x.dims or () for x in self.levels)
+        return frozenset().union(*listed, *(x.fixed for x in self.levels))
