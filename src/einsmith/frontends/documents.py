@@ -37,9 +37,9 @@ def _tagged(loader: _Loader, tag: str, node: yaml.Node) -> Any:
     return node.value or {TAG: tag}
 
 
-_Loader.add_multi_constructor("!", _tagged)  # type: ignore[no-untyped-call]
+_Loader.add_multi_constructor("!", _tagged)
 # YAML 1.1 reads 1e9 as text.
-_Loader.add_implicit_resolver(  # type: ignore[no-untyped-call]
+_Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789")
 )
 

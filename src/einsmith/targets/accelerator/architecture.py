@@ -11,7 +11,7 @@ MAX_LEVELS = 24
 
 @dataclass(frozen=True)
 class Memory:
-    """Sizes are in values, bandwidths in values a cycle, and leakage in pJ a cycle, per instance."""
+    """For one instance: sizes in values, bandwidths in values a cycle, leakage in pJ a cycle."""
 
     name: str
     read_pj: float
