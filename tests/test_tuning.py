@@ -14,6 +14,7 @@ from exports import KINDS, random_problem
 from support import reference, run_python, seeds, small_integers
 
 import einsmith as es
+from einsmith.frontends.presets import read_problem
 from einsmith.ir.dtypes import as_dtype
 from einsmith.runtime import plan_cache, tuned
 from einsmith.runtime.plans import ALWAYS_KERNELS
@@ -75,15 +76,25 @@ def test_a_wrong_candidate_never_wins(second_wins, monkeypatch):
     assert "its result differs" in report
 
 
-@seeds(4, 80)
-def test_every_candidate_is_right(seed, monkeypatch):
+def check_every_candidate(problem, dtype, monkeypatch):
     monkeypatch.setattr(rigs.Rig, "seconds", lambda self, call, repeats: 1 / next(faster))
     faster = iter(range(1, 1 << 30))
-    problem, dtype = random_problem(np.random.default_rng(seed), KINDS[seed % 4])
     search = Search(rigs.CpuRig(problem, as_dtype(dtype), ALWAYS_KERNELS, {}), lambda text: None)
     search.run(float("inf"))
     assert all(speedup for x in search.outcomes for _, speedup in x.trials)
     assert all(x.is_finished for x in search.outcomes)
+
+
+@seeds(4, 80)
+def test_every_candidate_is_right(seed, monkeypatch):
+    problem, dtype = random_problem(np.random.default_rng(seed), KINDS[seed % 4])
+    check_every_candidate(problem, dtype, monkeypatch)
+
+
+def test_the_window_kernel_is_right_with_prefetching_flipped(monkeypatch):
+    sizes = {"c": 80, "m": 5, "groups": 5, "h": 40, "w": 7, "stride_w": 2, "pad_w": 1}
+    problem = read_problem("conv", sizes, "filter-grad", "channels-last")
+    check_every_candidate(problem, "float64", monkeypatch)
 
 
 FORMAT_1 = """{

@@ -99,6 +99,9 @@ class ProductChoice(_Choice[View, Schedule]):
 
     def _with_other_prefetching(self, schedule: Schedule) -> Schedule:
         on = not any(schedule.prefetches)
+        if schedule.family == "window":  # it has no footprint of the weights
+            swapped = schedule.swapped
+            return replace(schedule, prefetches=(on and not swapped, on and swapped, on))
         return replace(schedule, prefetches=(on, on, on and schedule.family == "packed"))
 
 
