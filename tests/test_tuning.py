@@ -16,7 +16,7 @@ from support import reference, run_python, seeds, small_integers
 import einsmith as es
 from einsmith.frontends.presets import read_problem
 from einsmith.ir.dtypes import as_dtype
-from einsmith.runtime import plan_cache, tuned
+from einsmith.runtime import native, plan_cache, tuned
 from einsmith.runtime.plans import ALWAYS_KERNELS
 from einsmith.tuning import rigs
 from einsmith.tuning.search import Search
@@ -91,10 +91,19 @@ def test_every_candidate_is_right(seed, monkeypatch):
     check_every_candidate(problem, dtype, monkeypatch)
 
 
-def test_the_window_kernel_is_right_with_prefetching_flipped(monkeypatch):
+def test_flipped_prefetching_leaves_the_window_kernels_weights_alone(monkeypatch):
+    prepare, flags = native.Launch.__init__, set()
+
+    def recording(self, schedule):
+        if schedule.family == "window":
+            flags.add(tuple(map(bool, schedule.fields()["prefetches"])))
+        prepare(self, schedule)
+
+    monkeypatch.setattr(native.Launch, "__init__", recording)
     sizes = {"c": 80, "m": 5, "groups": 5, "h": 40, "w": 7, "stride_w": 2, "pad_w": 1}
     problem = read_problem("conv", sizes, "filter-grad", "channels-last")
     check_every_candidate(problem, "float64", monkeypatch)
+    assert flags <= {(False, False, False), (True, False, True)}
 
 
 FORMAT_1 = """{
