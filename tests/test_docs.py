@@ -12,6 +12,7 @@ from einsmith.runtime import tuned
 ROOT = Path(__file__).parents[1]
 LAYERS = [
     ["units", "ir"],
+    ["graph"],
     ["frontends"],
     ["planning"],
     ["toolchain"],
