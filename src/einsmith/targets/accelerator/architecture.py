@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from math import inf
 from typing import TypeAlias
 
 OPERANDS = ("in", "w", "out")
-MAX_LEVELS = 24
+MAX_LEVELS, MAX_MEMORIES = 24, 12
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,8 @@ class Architecture:
         names = [level.name for level in (*self.levels, self.compute)]
         if len(names) > MAX_LEVELS:
             raise ValueError(f"there are {len(names)} levels, and the limit is {MAX_LEVELS}")
+        if (count := len(self.memories)) > MAX_MEMORIES:
+            raise ValueError(f"there are {count} memories, and the limit is {MAX_MEMORIES}")
         for name in names:
             if names.count(name) > 1:
                 raise ValueError(f"two levels are named {name!r}")
@@ -72,12 +75,12 @@ class Architecture:
             if not any(operand in memory.keeps for memory in self.memories.values()):
                 raise ValueError(f"no memory keeps the operand {operand!r}")
 
-    @property
+    @cached_property
     def memories(self) -> dict[int, Memory]:
         """By their places in `levels`."""
         return {at: x for at, x in enumerate(self.levels) if isinstance(x, Memory)}
 
-    @property
+    @cached_property
     def fanouts(self) -> dict[int, Fanout]:
         return {at: x for at, x in enumerate(self.levels) if isinstance(x, Fanout)}
 

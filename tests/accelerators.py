@@ -1,0 +1,148 @@
+"""Tasks for the mapper: FactorFlow's, random ones, and every legal mapping of a small one."""
+
+import itertools
+import math
+
+from einsmith.targets.accelerator.architecture import Architecture, Compute, Fanout, Memory
+from einsmith.targets.accelerator.nest import Dimension, Nest, Operand, Window
+
+
+def nest_of(kind, shape, bias=False):
+    """One of FactorFlow's four kinds, built without the product's own binding."""
+    sizes = {x: n for x, n in shape.items() if len(x) == 1 and n > 1}
+
+    def operand(plain, slides=False):
+        plain, windows = list(plain), []
+        for place, tap in ("PR", "QS") if slides else ():
+            if place in sizes and tap in sizes:
+                steps = shape.get(f"{place}stride", 1), shape.get(f"{tap}dilation", 1)
+                windows.append(Window.of((place, steps[0]), (tap, steps[1])))
+            else:
+                plain += [place, tap]
+        return Operand(tuple(x for x in plain if x in sizes), tuple(windows))
+
+    operands = (operand("NC", True), operand("MCRS"), operand("NMPQ"))
+    if kind == "gemm":
+        operands = (operand("KN"), operand("MK"), operand("MN"))
+    if kind == "tconv":
+        operands = (operand("NCPQ"), operand("MCRS"), operand("NM", True))
+    return Nest(tuple(Dimension(x, n, x) for x, n in sizes.items()), operands, bias)
+
+
+def pick(rng, options):
+    return options[rng.integers(len(options))]
+
+
+def some(rng, options, chance=0.5):
+    return tuple(x for x in options if rng.random() < chance)
+
+
+def random_nest(rng, most_macs, kinds=("gemm", "conv", "conv", "tconv", "odd")):
+    kind = pick(rng, kinds)
+    while True:
+        names = "MKN" if kind == "gemm" else "NCMPQRS"
+        extents = [1, 2, 3, 4, 6, 8, 12] if kind == "gemm" else [1, 1, 1, 2, 2, 3, 4, 6]
+        shape = {x: pick(rng, extents) for x in names}
+        if most_macs / 6 <= math.prod(shape.values()) <= most_macs:
+            break
+    for setting in ("Pstride", "Qstride", "Rdilation", "Sdilation"):
+        shape[setting] = pick(rng, [1, 1, 2, 3])
+    nest = nest_of(kind, shape, rng.random() < 0.2)
+    if kind != "odd":
+        return nest
+
+    # Any dimension in any operands, windows in all of them, and shared names in the constraints.
+    def operand():
+        names = [str(x) for x in rng.permutation(some(rng, nest.sizes, 0.7))]
+        if len(names) < 2 or rng.random() < 0.5:
+            return Operand(tuple(names))
+        return Operand(
+            tuple(names[2:]), (Window.of(*((x, pick(rng, [1, 2, 3])) for x in names[:2])),)
+        )
+
+    dimensions = tuple(Dimension(x, n, pick(rng, "MKN")) for x, n in nest.sizes.items())
+    return Nest(
+        dimensions, (operand(), operand() if rng.random() < 0.8 else None, operand()), nest.bias
+    )
+
+
+def random_architecture(rng, nest, most_memories=4):
+    """With tiny buffers and bandwidths, so that they bind."""
+    names = sorted({x.alias for x in nest.dimensions})
+    leaks = rng.random() < 0.3
+
+    def fixed():
+        return {x: pick(rng, [1, 1, 1, 2, 4]) for x in some(rng, names, pick(rng, [0, 0, 0.3]))}
+
+    count, levels = rng.integers(1, most_memories + 1), []
+    keeps = [set(some(rng, ("in", "w", "out"), 0.6 if at else 0.9)) for at in range(count)]
+    keeps[0] |= {"in", "w", "out"}.difference(*keeps)
+    for at in range(count):
+        levels.append(
+            Memory(
+                f"Memory{at}",
+                *(rng.uniform(0.2, 2, 2) * 3.0 ** (count - at)).tolist(),
+                size=pick(rng, [3, 4, 6, 10, 16, 40]) if at else None,
+                keeps=tuple(sorted(keeps[at])),
+                read_bw=pick(rng, [0.25, 0.5, 1, 2, 4, math.inf]),
+                write_bw=pick(rng, [0.25, 0.5, 1, 2, 4, math.inf]),
+                leak_pj=leaks * pick(rng, [0, 1, 10]),
+                order=tuple(map(str, rng.permutation(some(rng, names, pick(rng, [0, 0, 0.7]))))),
+                fixed=fixed() if at or rng.random() < 0.3 else {},
+            )
+        )
+        for number in range(pick(rng, [0, 0, 1, 1, 2]) if len(levels) < 5 else 0):
+            dims = some(rng, names)
+            flags = [bool(x) for x in rng.random(3) < (0.8, 0.8, 0.2)]
+            demands = {x: n for x, n in fixed().items() if x in dims}
+            levels.append(
+                Fanout(f"Fanout{at}{number}", pick(rng, [2, 3, 4, 6]), dims, demands, *flags)
+            )
+    return Architecture(
+        "random", tuple(levels), Compute("Compute", 0.5, pick(rng, [1, 2]), leaks * 0.5)
+    )
+
+
+def _splits(size, count):
+    if count == 1:
+        return [(size,)]
+    factors = [x for x in range(1, size + 1) if size % x == 0]
+    return [(x, *rest) for x in factors for rest in _splits(size // x, count - 1)]
+
+
+def _factorisations(task, name):
+    levels = range(len(task.architecture.levels))
+    splits = _splits(task.nest.sizes[name], len(levels))
+    return [x for x in splits if all(x[at] == 1 or name in task.allowed(at) for at in levels)]
+
+
+def _loops(task, splits):
+    rows = zip(*splits, strict=True)
+    return tuple(
+        tuple((x, n) for x, n in zip(task.nest.sizes, row, strict=True) if n > 1) for row in rows
+    )
+
+
+def count_factorisations(task):
+    return math.prod(len(_factorisations(task, name)) for name in task.nest.sizes)
+
+
+def every_mapping(task):
+    memories = task.architecture.memories
+    for splits in itertools.product(*(_factorisations(task, name) for name in task.nest.sizes)):
+        loops = _loops(task, splits)
+        if not any(task.faults(loops)):
+            orders = (
+                itertools.permutations(x) if at in memories else [x] for at, x in enumerate(loops)
+            )
+            yield from (x for x in itertools.product(*orders) if not any(task.disorders(x)))
+
+
+def random_mapping(rng, task, tries=200):
+    """A legal one but for its order, or None."""
+    options = [_factorisations(task, name) for name in task.nest.sizes]
+    for _ in range(tries if all(options) else 0):
+        loops = _loops(task, [pick(rng, splits) for splits in options])
+        if not any(task.faults(loops)):
+            return tuple(tuple(x[at] for at in rng.permutation(len(x))) for x in loops)
+    return None
