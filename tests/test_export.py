@@ -81,6 +81,12 @@ def test_self_tests_pass_under_a_sanitizer(seed, tmp_path):
     Export(tmp_path, problem, dtype, dynamic=seed // 4 % 2 == 0).self_test()
 
 
+@pytest.mark.parametrize("across", ["4-s", pytest.param("9-2*s", marks=pytest.mark.slow)])
+def test_a_stride_is_not_taken_for_what_it_is_at_the_given_sizes(across, tmp_path):
+    problem = make_formula(f"y[s] = x[s,{across}] * z[s]", {"s": 2}, {"x": (2, 19)})
+    Export(tmp_path, problem, "float32", dynamic=True).self_test(QUICK)
+
+
 def test_the_self_test_of_an_empty_result(tmp_path):
     Export(tmp_path, make_formula("y[2*i,-1] += x[i]", {"i": 5})).self_test(QUICK)
 

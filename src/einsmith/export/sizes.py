@@ -2,7 +2,7 @@
 
 from dataclasses import fields, is_dataclass, replace
 from functools import reduce
-from math import prod
+from math import gcd, prod
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -116,14 +116,23 @@ def blocks_along(extents: list[int], blocks: list[int]) -> int:
     )
 
 
+def _strides(strides: tuple[int, ...]) -> tuple[int, ...]:
+    """Terms may cancel at the guides, but a stride that can change must not pass for 0 or 1."""
+    least = [2 * gcd(*x.terms.values()) if isinstance(x, Size) else 0 for x in strides]
+    return tuple(int(x) if abs(x) >= y else y for x, y in zip(strides, least, strict=True))
+
+
 def guided(value: T) -> T:
     """The same structure, with each size's guide in its place."""
     given: Any = value
     plain: Any = given
     if isinstance(given, Size):
         plain = int(given)
+    elif isinstance(given, tuple) and hasattr(given, "_fields"):
+        named = zip(given._fields, given, strict=True)
+        plain = type(given)(*(_strides(x) if "strides" in name else guided(x) for name, x in named))
     elif isinstance(given, tuple | list):
-        plain = getattr(given, "_make", type(given))(map(guided, given))
+        plain = type(given)(map(guided, given))
     elif isinstance(given, dict):
         plain = {key: guided(x) for key, x in given.items()}
     elif is_dataclass(given) and not isinstance(given, type):

@@ -89,7 +89,7 @@ static const char es_zeros[256] __attribute__((aligned(64), unused)) = {0};
 
 /* The caller frees it. On small pages a packed block would collide with itself in L2. */
 static void *es_allocate(size_t bytes) {
-    char *memory = malloc(bytes);
+    char *memory = bytes <= PTRDIFF_MAX ? malloc(bytes) : NULL;
 #ifdef MADV_HUGEPAGE
     const uintptr_t page = 2 << 20, skipped = -(uintptr_t)memory % page;
     if (memory && bytes >= skipped + page)
