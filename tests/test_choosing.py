@@ -6,9 +6,9 @@ from support import shared_file
 
 import einsmith as es
 from einsmith.backends import PlannedForCpu
-from einsmith.bench.cases import read_cases
 from einsmith.bench.suites import SUITES, suite
 from einsmith.bench.worker import make_operands
+from einsmith.frontends.cases import read_cases
 from einsmith.frontends.problem import make_problem
 from einsmith.runtime import native, plans
 from einsmith.targets.cpu.machine import this_machine

@@ -10,8 +10,8 @@ import pytest
 from support import shared_file
 
 import einsmith
-from einsmith.bench.cases import read_cases
 from einsmith.bench.suites import suite
+from einsmith.frontends.cases import read_cases
 
 CLEAN = 'name,subscripts,sizes\nfirst,"ik,kj->ij",i=30 j=40 k=50\nsecond,"ab,ab->b",a=300 b=20\n'
 

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from einsmith.contractions import contract, einsum, einsum_path, tensordot, transpose
     from einsmith.convolutions import conv, conv_transpose
     from einsmith.kernel import Kernel, compile
+    from einsmith.mapper.api import map
     from einsmith.runtime.threads import get_num_threads, set_num_threads
 
 __version__ = "0.1.0"
@@ -24,6 +25,7 @@ __all__ = [
     "einsum",
     "einsum_path",
     "get_num_threads",
+    "map",
     "set_num_threads",
     "tensordot",
     "transpose",
@@ -33,6 +35,7 @@ _HOMES = {
     "contractions": ("contract", "einsum", "einsum_path", "tensordot", "transpose"),
     "convolutions": ("conv", "conv_transpose"),
     "kernel": ("Kernel", "compile"),
+    "mapper.api": ("map",),
     "runtime.threads": ("get_num_threads", "set_num_threads"),
 }
 

@@ -13,3 +13,17 @@ def format_bytes(count: float) -> str:
         if count >= size:
             return f"{count / size:.4g} {unit}"
     return f"{count:.0f} B"
+
+
+def _with_prefix(value: float, prefixes: tuple[str, ...]) -> str:
+    """The prefixes rise by thousands."""
+    at = sum(value >= 0.9995 * 1000**power for power in range(1, len(prefixes)))
+    return f"{value / 1000**at:.3g}{prefixes[at]}"
+
+
+def format_count(count: float) -> str:
+    return _with_prefix(count, ("", "k", "M", "G", "T", "P", "E"))
+
+
+def format_picojoules(energy: float) -> str:
+    return _with_prefix(energy, (" pJ", " nJ", " uJ", " mJ", " J", " kJ"))

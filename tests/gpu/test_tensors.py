@@ -6,9 +6,9 @@ import pytest
 
 import einsmith as es
 from einsmith.bench import harness
-from einsmith.bench.cases import Case
 from einsmith.bench.setting import Setting
 from einsmith.cli.bench_report import print_report
+from einsmith.frontends.cases import Case
 from einsmith.frontends.presets import read_problem
 from einsmith.frontends.problem import make_problem
 

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from einsmith.bench import recorded
-from einsmith.bench.cases import Case
 from einsmith.bench.peers import peers_for
 from einsmith.bench.problems import elements_of, encoded, useful_flops
 from einsmith.bench.processes import PeerFailure, PeerProcess
 from einsmith.bench.setting import OURS, Setting
 from einsmith.bench.summary import Facts, summarise
+from einsmith.frontends.cases import Case
 from einsmith.frontends.formula import Formula
 from einsmith.frontends.presets import AnyProblem
 from einsmith.frontends.problem import Problem, make_problem

@@ -4,9 +4,9 @@ import csv
 from functools import cache
 from pathlib import Path
 
-from einsmith.bench.cases import Case
 from einsmith.bench.setting import Setting
 from einsmith.bench.suites import suite
+from einsmith.frontends.cases import Case
 
 NAME = "cutensor-recorded"
 DESCRIPTION = "cuTENSOR 2.9.0 on an H200; recorded, not run here"

@@ -4,9 +4,8 @@ import random
 import string
 from collections.abc import Callable
 from math import prod
-from pathlib import Path
 
-from einsmith.bench.cases import Case, read_cases
+from einsmith.frontends.cases import Case, published
 from einsmith.frontends.problem import Problem, make_problem
 
 _PUBLISHED = ("tccg", "tccg-all", "irregular", "gemms", "convs", "vgg16", "resnet18")
@@ -15,7 +14,7 @@ _PUBLISHED = ("tccg", "tccg-all", "irregular", "gemms", "convs", "vgg16", "resne
 def _published(name: str) -> list[Case]:
     if name == "tccg-all":
         return sorted(_published("tccg") + _published("tccg_rest"), key=lambda case: case.name)
-    return read_cases(Path(__file__).with_name("published") / f"{name}.csv")
+    return published(name)
 
 
 def _problem(tensors: list[list[str]], sizes: dict[str, int], draw: random.Random) -> Problem:

@@ -11,7 +11,6 @@ import typer
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from einsmith.backends import gpu_named
-from einsmith.bench.cases import MAX_FILE_CHARACTERS, Case, read_cases
 from einsmith.bench.harness import QUICK_SECONDS, run_benchmark
 from einsmith.bench.overheads import measure_overheads
 from einsmith.bench.peers import is_installed, peers_for
@@ -30,15 +29,15 @@ from einsmith.cli.common import (
     Target,
     Threads,
     Which,
-    is_file,
     plain_console,
     print_json,
     problem_from,
 )
+from einsmith.frontends.cases import MAX_FILE_CHARACTERS, Case, read_cases
 from einsmith.frontends.convolution import Pass
 from einsmith.frontends.files import read_text
 from einsmith.frontends.notation import is_notation
-from einsmith.frontends.presets import PRESETS, Layer, in_variant
+from einsmith.frontends.presets import PRESETS, Layer, in_variant, is_file
 from einsmith.ir.dtypes import BFLOAT16, name_of
 from einsmith.kernel import kernel_dtype
 from einsmith.runtime.layout import check_memory

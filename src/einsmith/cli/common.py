@@ -4,17 +4,13 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from os.path import isfile
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from rich.console import Console
 
-from einsmith.frontends.files import read_text
 from einsmith.frontends.formula import Formula, make_formula
-from einsmith.frontends.notation import MAX_CHARACTERS, is_notation
-from einsmith.frontends.presets import PRESETS, AnyProblem, read_problem
+from einsmith.frontends.presets import PRESETS, AnyProblem, problem_in
 from einsmith.frontends.problem import parse_sizes
 
 Sizes = Annotated[
@@ -59,24 +55,8 @@ Shapes = Annotated[
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 
 
-def is_file(problem: str) -> bool:
-    """Subscripts have no slash, and no dot but in an ellipsis."""
-    return isfile(problem) or ("[" not in problem and bool(re.search(r"/|\w\.\w", problem)))
-
-
 def problem_from(text: str, sizes: Sequence[str] | None, which: str, layout: str) -> AnyProblem:
-    extents = parse_sizes(" ".join(sizes or ()))
-    if not is_file(text) or text.lower() in PRESETS:
-        return read_problem(text, extents, which, layout)
-    program = read_text(Path(text), MAX_CHARACTERS)
-    try:
-        if not is_notation(program):
-            program = " ".join(line.partition("#")[0] for line in program.splitlines())
-        if not program.strip():
-            raise ValueError("it holds no problem")
-        return read_problem(program, extents, which, layout)
-    except ValueError as error:
-        raise ValueError(f"{text}: {error}") from None
+    return problem_in(text, parse_sizes(" ".join(sizes or ())), which, layout)
 
 
 def with_tensors(problem: AnyProblem, results: str | None, shapes: list[str] | None) -> AnyProblem:

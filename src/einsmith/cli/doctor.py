@@ -23,6 +23,8 @@ _OPTIONAL = {
     "pytblis": "a peer in `bench`",
     "pyscf": "einsmith.integrations.pyscf",
     "ml_dtypes": "bfloat16 NumPy arrays",
+    "onnx": "ONNX models",
+    "matplotlib": "--plot",
     "threadpoolctl": "the name of NumPy's BLAS kernels in `bench`",
 }
 

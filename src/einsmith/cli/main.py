@@ -10,6 +10,7 @@ from einsmith.cli.bench import bench
 from einsmith.cli.doctor import doctor
 from einsmith.cli.emit import emit
 from einsmith.cli.explain import explain
+from einsmith.cli.map import map_command
 from einsmith.cli.tune import tune
 
 BAD_INPUT = 2
@@ -20,8 +21,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (bench, explain, emit, tune, doctor):
-    app.command()(command)
+for command in (bench, explain, emit, tune, map_command, doctor):
+    app.command(command.__name__.removesuffix("_command"))(command)
 
 
 def _print_version(wanted: bool) -> None:

@@ -1,7 +1,10 @@
 """Any problem that a command takes: subscripts, index notation, or a preset, with its sizes."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from os.path import isfile
+from pathlib import Path
 from typing import TypeAlias
 
 from einsmith.frontends.convolution import (
@@ -11,8 +14,9 @@ from einsmith.frontends.convolution import (
     pass_named,
     transposed_convolution_of,
 )
+from einsmith.frontends.files import read_text
 from einsmith.frontends.formula import Formula, make_formula
-from einsmith.frontends.notation import is_notation
+from einsmith.frontends.notation import MAX_CHARACTERS, is_notation
 from einsmith.frontends.problem import Problem, make_problem
 from einsmith.frontends.workload import Workload
 from einsmith.ir.dtypes import DType
@@ -24,6 +28,12 @@ _MAJORS = ("row-major", "column-major")  # of any other problem
 # Each axis of the input, with its names in the output and in the window.
 _AXES = {"d": ("o", "t"), "h": ("p", "r"), "w": ("q", "s")}
 _SETTINGS = {"stride": 1, "pad": 0, "dilation": 1, "output_pad": 0}
+_FACTORFLOW_NAMES = {
+    "pstride": "stride_h",
+    "qstride": "stride_w",
+    "rdilation": "dilation_h",
+    "sdilation": "dilation_w",
+}
 _GEMM_PASSES = {
     Pass.FORWARD: "mk,kn->mn",
     Pass.INPUT_GRAD: "mn,kn->mk",
@@ -48,6 +58,14 @@ class Layer:
             return self.asked
         return Pass.INPUT_GRAD if self.asked is Pass.FORWARD else Pass.FORWARD
 
+    @property
+    def index_names(self) -> dict[str, str]:
+        """For indices of the workload, the names that their sizes have in the preset."""
+        axes = _axes_in(_in_lower_case(self.sizes))
+        own = [name for axis in list(_AXES)[3 - len(axes) :] for name in _AXES[axis]]
+        names = dict(zip(own, (name for axis in axes for name in _AXES[axis]), strict=True))
+        return names if self.text == "conv" else names | {"m": "c", "c": "m"}
+
     def workload(self, dtype: DType) -> Workload:
         return self.convolution.workload(self.which, dtype, channels_last=self.channels_last)
 
@@ -66,6 +84,28 @@ def read_problem(
     return in_variant(
         (make_formula if is_notation(text) else make_problem)(text, sizes), which, layout
     )
+
+
+def is_file(problem: str) -> bool:
+    """Subscripts have no slash, and no dot but in an ellipsis."""
+    return isfile(problem) or ("[" not in problem and bool(re.search(r"/|\w\.\w", problem)))
+
+
+def problem_in(
+    text: str, sizes: Mapping[str, int], which: str = "forward", layout: str = LAYOUTS[0]
+) -> AnyProblem:
+    """The text itself, or the file that it names."""
+    if not is_file(text) or text.lower() in PRESETS:
+        return read_problem(text, sizes, which, layout)
+    program = read_text(Path(text), MAX_CHARACTERS)
+    try:
+        if not is_notation(program):
+            program = " ".join(line.partition("#")[0] for line in program.splitlines())
+        if not program.strip():
+            raise ValueError("it holds no problem")
+        return read_problem(program, sizes, which, layout)
+    except ValueError as error:
+        raise ValueError(f"{text}: {error}") from None
 
 
 def in_variant(problem: AnyProblem, which: str, layout: str) -> AnyProblem:
@@ -96,9 +136,14 @@ def _check_names(preset: str, sizes: Mapping[str, int], known: list[str], needed
 def _in_lower_case(sizes: Mapping[str, int]) -> dict[str, int]:
     lowered: dict[str, int] = {}
     for name, size in sizes.items():
-        if (first := lowered.setdefault(name.lower(), size)) != size:
-            raise ValueError(f"{name.lower()!r} is given two sizes, {first} and {size}")
+        name = _FACTORFLOW_NAMES.get(name.lower(), name.lower())
+        if (first := lowered.setdefault(name, size)) != size:
+            raise ValueError(f"{name!r} is given two sizes, {first} and {size}")
     return lowered
+
+
+def _axes_in(sizes: Mapping[str, int]) -> list[str]:
+    return [axis for axis, (place, _) in _AXES.items() if axis in sizes or place in sizes]
 
 
 def _gemm(sizes: Mapping[str, int], which: Pass) -> Problem:
@@ -116,7 +161,7 @@ def _convolution(preset: str, sizes: Mapping[str, int]) -> Convolution:
     settings = [x for x in _SETTINGS if preset != "conv" or x != "output_pad"]
     per_axis = [f"{name}_{axis}" for name in settings for axis in _AXES]
     _check_names(preset, sizes, [*"ncmdhwopqtrs", "groups", *settings, *per_axis], "cm")
-    axes = [axis for axis, (place, _) in _AXES.items() if axis in sizes or place in sizes]
+    axes = _axes_in(sizes)
     if not axes:
         raise ValueError(f"{preset} needs the size of its input (h, w) or of its output (p, q)")
     for axis, (place, tap) in _AXES.items():

@@ -13,9 +13,17 @@ from einsmith.targets.accelerator.nest import Dimension, Nest, Operand, Window
 
 MATRIX_NAMES, CONVOLUTION_NAMES = "GMKN", "NGMCOPQTRS"
 
-# Each usual name's role in the matrix product. G, the groups or the batch, is in all three operands.
+# Each usual name's role in the matrix product. G, the groups, is in all three operands.
 _ROLES = dict(zip("MNOPQKCTRSG", "MNNNNKKKKKG", strict=True))
 _WINDOWS = ("OT", "PR", "QS")  # the names of a place and its tap
+
+
+def is_convolution(statement: Statement, sizes: Sizes) -> bool:
+    """Whether it has a window, or is written as a convolution whose window is one element."""
+    accesses = (*statement.factors, statement.output)
+    names = {index.upper() for access in accesses for index in access.indices}
+    is_so_named = "C" in names and not names.isdisjoint("PQ") and names <= {*CONVOLUTION_NAMES, "K"}
+    return is_so_named or any(operand_of(access, sizes).windows for access in accesses)
 
 
 def operand_of(access: Access, sizes: Sizes) -> Operand:
@@ -120,7 +128,9 @@ def bind(
         named = [x for x in named if x[1] == weights] or named
         casts = [_Cast(factors[1 - at], factors[at], output, name) for at, name in named]
     known = _Vocabulary(architecture, any(cast.windows for cast in casts))
-    is_literal = all(x in (known.own or ascii_uppercase) for x in indices)
+    is_literal = known.own >= set(indices) or (
+        known.own <= sizes.keys() and all(x.isupper() for x in indices)
+    )
     pinned = {x: x.upper() for x in indices if x.upper() in known.own.difference(_ROLES)}
     pinned |= {index: name for index, name in chosen.items() if index in indices}
     free = [index for index in indices if index not in pinned]
@@ -143,7 +153,7 @@ def bind(
     cast = max(casts, key=preference)
     is_as_named = is_literal or are_names_apt(cast)
     aliases = {x: x.upper() for x in free} if is_as_named else known.by_role(cast, free)
-    if "G" not in known.own and known.filters not in (aliases | pinned).values():
+    if not is_literal and "G" not in known.own and known.filters not in (aliases | pinned).values():
         # With one filter to a group, as in a depthwise layer, the groups are the filters.
         aliases = {x: known.filters if y == "G" and known.own else y for x, y in aliases.items()}
     return _nest(cast, {x: (aliases | pinned)[x] for x in indices}, sizes, bias)

@@ -162,9 +162,12 @@ def shipped() -> dict[str, Architecture]:
     return {name: from_levels(name, entries) for name, entries in document.items()}
 
 
-def from_document(name: str, document: Any, stats: str | None = None) -> Architecture:
+def from_document(
+    name: str, document: Any, context: Mapping[str, Any], stats: str | None = None
+) -> Architecture:
+    """`context` is the problem's own document, if that is Timeloop's."""
     if is_timeloop(document):
-        return read_timeloop_architecture(document, name, stats)
+        return read_timeloop_architecture({**context, **document}, name, stats)
     if isinstance(document, Mapping) and len(document) == 1:
         ((name, document),) = document.items()
     elif isinstance(document, Mapping) and all(isinstance(x, list) for x in document.values()):
@@ -175,7 +178,7 @@ def from_document(name: str, document: Any, stats: str | None = None) -> Archite
     return from_levels(str(name), document)
 
 
-def from_files(sources: Sequence[str]) -> Architecture:
+def from_files(sources: Sequence[str], context: Mapping[str, Any]) -> Architecture:
     """Several are Timeloop's, which splits a design among files. `FILE:NAME` takes one entry."""
     documents, stats = [], None
     for source in sources:
@@ -193,7 +196,7 @@ def from_files(sources: Sequence[str]) -> Architecture:
         documents.append(document)
     try:
         document = documents[0] if len(sources) == len(documents) == 1 else _merged(documents)
-        return from_document(Path(sources[0]).stem, document, stats)
+        return from_document(Path(sources[0]).stem, document, context, stats)
     except ValueError as error:
         raise ValueError(f"{', '.join(sources)}: {error}") from None
 

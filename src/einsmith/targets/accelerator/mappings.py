@@ -1,4 +1,4 @@
-"""Mappings as people write them: `{DRAM: "M4 K2", ...}`, with each level's loops from the outer in."""
+"""Mappings as people write them: `{DRAM: "M4 K2", ...}`, each level's loops from the outer in."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -35,7 +35,7 @@ def parse_mapping(document: Any) -> dict[str, list[Loop]]:
         document = document["mapping"]
     if not isinstance(document, Mapping):
         raise ValueError(
-            f'a mapping gives each level its loops, as in {{DRAM: "M4 K2"}}, unlike {document!r:.80}'
+            f'a mapping gives levels their loops, as in {{DRAM: "M4 K2"}}, unlike {document!r:.80}'
         )
     levels = {}
     for name, given in document.items():

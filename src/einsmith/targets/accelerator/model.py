@@ -105,7 +105,7 @@ def _sweep(task: Task, window: Window, tile: Mapping[str, int], name: str, steps
 
 
 def _traffic(task: Task, loops: Loops, spread: Spread, stream: Stream) -> Traffic:
-    """The child's tile stays until a relevant loop moves it, and each loop from there refetches it."""
+    """The child's tile stays until a relevant loop moves it; each loop from there refetches it."""
     operand, memories = stream.operand, list(task.architecture.memories)
     temporal = [(at, *loop) for at in memories if at < stream.child for loop in loops[at]]
     first_moving = max(
@@ -184,8 +184,9 @@ def compute_cycles(spread: Spread) -> Count:
 def leakages(spread: Spread) -> dict[int, Count]:
     """In pJ a cycle, of each memory and, last, of the multipliers."""
     architecture = spread.task.architecture
-    parts = {**architecture.memories, len(architecture.levels): architecture.compute}
-    return {at: part.leak_pj * spread.powered(at) for at, part in parts.items()}
+    leaks = {at: memory.leak_pj for at, memory in architecture.memories.items()}
+    leaks[len(architecture.levels)] = architecture.compute.leak_pj
+    return {at: leak * spread.powered(at) for at, leak in leaks.items()}
 
 
 @dataclass(frozen=True)

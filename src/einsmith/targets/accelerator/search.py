@@ -9,7 +9,7 @@ from math import gcd, inf
 from pathlib import Path
 from threading import Lock
 from types import SimpleNamespace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -58,7 +58,7 @@ def _library() -> SimpleNamespace:
     except BuildError as error:
         raise BuildError(f"the search needs a C compiler, but {error}: {C_REMEDY}") from None
     address, number = ctypes.c_void_p, ctypes.c_int64
-    signatures: dict[str, tuple[type | None, ...]] = {
+    signatures: dict[str, tuple[Any, ...]] = {
         "create": (address, number, number),
         "destroy": (None, address),
         "begin": (None, address, address, address, address, number),
@@ -176,7 +176,7 @@ class Search:
 
 
 def _obstacle(task: Task, choices: Array) -> str:
-    """What is wrong with the mapping that asks least: only fixed factors, and the rest outermost."""
+    """What is wrong with the mapping that asks least: fixed factors, and the rest outermost."""
     levels, left = task.architecture.levels, task.nest.sizes
     loops: list[dict[str, int]] = [{} for _ in levels]
     for at, demands in enumerate(task.fixed):

@@ -113,7 +113,7 @@ class Task:
             own = self.extents([loops[at]])
             for alias, names, factor in self.fixed[at]:
                 if (product := prod(own[name] for name in names)) != factor:
-                    yield f"{level.name}: `fixed` demands a loop of {factor} over {alias}, not {product}"
+                    yield f"{level.name}: `fixed` demands {alias}{factor}, not {alias}{product}"
             if isinstance(level, Memory):
                 if (needed := self.footprint(level, self.extents(loops[at:]))) > level.capacity:
                     shared = f" with `buffering` {level.buffering}" * (level.buffering > 1)

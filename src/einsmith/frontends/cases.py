@@ -1,4 +1,4 @@
-"""Problems to time, read from a CSV file with the columns `name`, `subscripts` and `sizes`."""
+"""Named problems, read from a CSV file with the columns `name`, `subscripts` and `sizes`."""
 
 import csv
 from collections.abc import Iterator
@@ -18,6 +18,11 @@ _REQUIRED = ("subscripts", "sizes")
 class Case(NamedTuple):
     name: str
     problem: AnyProblem
+
+
+def published(name: str) -> list[Case]:
+    """One of the lists that einsmith ships."""
+    return read_cases(Path(__file__).with_name("published") / f"{name}.csv")
 
 
 def read_cases(path: Path) -> list[Case]:

@@ -1,0 +1,129 @@
+"""`einsmith map`."""
+
+import re
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from einsmith.cli.common import PROBLEM_HELP, AsJson, Sizes, Threads, Which, print_json
+from einsmith.frontends.problem import parse_sizes
+from einsmith.runtime.threads import set_num_threads
+from einsmith.toolchain.errors import BuildError
+
+
+def _flag(name: str, meaning: str) -> Any:
+    return typer.Option(name, help=meaning)
+
+
+def map_command(
+    problem: Annotated[
+        str,
+        typer.Argument(
+            metavar="PROBLEM",
+            help=f"{PROBLEM_HELP}; a shipped workload, such as bert or resnet18; "
+            "or an ONNX, Timeloop or CSV file.",
+        ),
+    ],
+    sizes: Sizes = None,
+    arch: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="eyeriss (the default), gemmini, simba, tpu, or a YAML file. "
+            "Repeat it for each of Timeloop's files."
+        ),
+    ] = None,
+    objective: Annotated[str, typer.Option(help="edp, energy or latency.")] = "edp",
+    model: Annotated[str, typer.Option(help="default, or factorflow for its rules.")] = "default",
+    mapping: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Evaluate this mapping, with no search.")
+    ] = None,
+    bind: Annotated[
+        list[str] | None, typer.Option(help="Give indices their dimensions, as in a=M,b=N.")
+    ] = None,
+    bias: Annotated[bool, _flag("--bias", "Outputs start from stored values.")] = False,
+    free_drains: Annotated[
+        bool, _flag("--free-drains", "Charge no read when an output leaves, as Timeloop does.")
+    ] = False,
+    pad: Annotated[bool, _flag("--pad", "Also try padded extents.")] = False,
+    pareto: Annotated[bool, _flag("--pareto", "Find the front of energy against latency.")] = False,
+    time_limit: Annotated[
+        float | None, typer.Option(help="Give the best so far after so many seconds.")
+    ] = None,
+    sweep: Annotated[
+        list[str] | None,
+        typer.Option(help="Compare designs, as in GlobalBuffer.size=32768,65536. Repeatable."),
+    ] = None,
+    csv: Annotated[Path | None, typer.Option(metavar="FILE", help="Also save the table.")] = None,
+    plot: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also save a plot: PNG, SVG or PDF.")
+    ] = None,
+    which: Which = "forward",
+    threads: Threads = None,
+    as_json: AsJson = False,
+) -> None:
+    """Find the best mapping onto an accelerator, with its energy and latency."""
+    from einsmith.mapper import api, saving
+
+    for path, is_plot in ((csv, False), (plot, True)):
+        if path:
+            saving.check_target(path, is_plot)
+    set_num_threads(threads)
+    try:
+        result = api.map(
+            problem,
+            parse_sizes(" ".join(sizes or ())),
+            arch or "eyeriss",
+            objective=objective,
+            model=model,
+            mapping=mapping,
+            bind=_bindings(bind or []),
+            bias=bias,
+            free_drains=free_drains,
+            pad=pad,
+            pareto=pareto,
+            time_limit=time_limit,
+            sweep=_sweeps(sweep) if sweep else None,
+            which=which,
+        )
+    except BuildError as error:
+        sys.exit(f"einsmith: {error}")
+    if as_json:
+        print_json(result.to_dict())
+    else:
+        print(result)
+    for path, save in ((csv, saving.save_csv), (plot, saving.save_plot)):
+        if path:
+            save(result.to_dict(), path)
+
+
+def _bindings(given: list[str]) -> dict[str, str]:
+    names: dict[str, str] = {}
+    for entry in re.sub(
+        r"[,;]", " ", "=".join(x.strip() for x in " ".join(given).split("="))
+    ).split():
+        index, _, name = entry.partition("=")
+        if not index or not name:
+            raise ValueError(f"cannot read --bind {entry!r:.80}; write it as in a=M,b=N")
+        if names.setdefault(index, name) != name:
+            raise ValueError(f"{index} is bound to both {names[index]} and {name}")
+    return names
+
+
+def _sweeps(given: list[str]) -> dict[str, list[Any]]:
+    from einsmith.frontends.documents import parse_document
+
+    sweeps: dict[str, list[Any]] = {}
+    for text in given:
+        path, _, values = text.rpartition("=")
+        try:
+            listed = parse_document(f"[{values.replace(';', ',')}]")
+        except ValueError:
+            listed = None
+        if not path.strip() or not isinstance(listed, list):
+            raise ValueError(
+                f"cannot read --sweep {text!r:.80}; write it as in GlobalBuffer.size=32768,65536"
+            )
+        sweeps.setdefault(path.strip(), []).extend(listed)
+    return sweeps

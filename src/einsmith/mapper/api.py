@@ -1,0 +1,167 @@
+"""`einsmith.map`."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from math import inf
+from numbers import Real
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+from einsmith.frontends.documents import unknown
+from einsmith.mapper.designs import Design, read_design, read_mapping, swept
+from einsmith.mapper.results import (
+    DesignResult,
+    LayerResult,
+    NetworkResult,
+    SweepResult,
+    layer_result,
+    network_result,
+)
+from einsmith.mapper.solving import Goal, Outcome, solve
+from einsmith.mapper.workloads import Layer, Network, read_network
+from einsmith.targets.accelerator import binding
+from einsmith.targets.accelerator.search import Objective
+from einsmith.targets.accelerator.task import Task
+
+MODELS = ("default", "factorflow")
+
+
+def map(
+    problem: str | os.PathLike[str],
+    sizes: Mapping[str, int] | None = None,
+    arch: Any = "eyeriss",
+    *,
+    objective: str = "edp",
+    model: str = "default",
+    mapping: Any = None,
+    bind: Mapping[str, str] | None = None,
+    bias: bool = False,
+    free_drains: bool = False,
+    pad: bool = False,
+    pareto: bool = False,
+    time_limit: float | None = None,
+    sweep: Mapping[str, Iterable[Any]] | None = None,
+    which: str = "forward",
+) -> Any:
+    """Finds the best mapping of a problem onto an accelerator, and proves that it is.
+
+    The problem is subscripts, index notation, a preset, a shipped workload's name, or a file: of
+    those, of ONNX or of Timeloop's. The result's fields are the keys of `einsmith map --json`, and
+    it prints as the command does. Ctrl-C ends the search, and returns the best so far.
+    """
+    start = perf_counter()
+    goal = Goal(Objective[_one_of("objective", objective, ("edp", "energy", "latency")).upper()])
+    goal = replace(goal, pad=bool(pad), pareto=bool(pareto), time_limit=_seconds(time_limit))
+    is_factorflow = _one_of("model", model, MODELS) == "factorflow"
+    source = Path(problem) if isinstance(problem, os.PathLike) else problem
+    network = read_network(source, {} if sizes is None else sizes, which)
+    design = read_design(arch, network.context)
+    is_listed = network.is_list and not pareto and mapping is None
+    is_single = len(network.layers) == 1 and not is_listed
+    for option, is_given in (("a mapping", mapping is not None), ("a Pareto front", pareto)):
+        if is_given and len(network.layers) > 1:
+            raise ValueError(
+                f"{option} is for one layer, and this problem has {len(network.layers)}"
+            )
+    if pareto and (sweep is not None or mapping is not None):
+        raise ValueError("a Pareto front takes a search of one design: no sweep, and no mapping")
+    if mapping is not None:
+        design, loops = read_mapping(mapping, design, network.context)
+        goal = replace(goal, mapping=loops)
+    designs = [design] if sweep is None else swept(design, sweep)
+
+    chosen = _chosen_names({} if bind is None else bind, network, design)
+    rules = {"is_factorflow": is_factorflow, "free_drains": bool(free_drains)}
+    tasks = [
+        [_task(layer, x, chosen, bool(bias), rules) for layer in network.layers] for x in designs
+    ]
+    distinct = {_key(task): task for own in tasks for task in own}
+    outcomes = dict(zip(distinct, solve(list(distinct.values()), goal), strict=True))
+    notes = [*network.notes, *design.usual.notes]
+    results = [
+        _design_result(network, x, own, [outcomes[_key(task)] for task in own], goal, is_single)
+        for x, own in zip(designs, tasks, strict=True)
+    ]
+    if not (first := next((x.result for x in results if x.result), None)):
+        raise ValueError(results[0].error)
+    if sweep is None:
+        return replace(first, seconds=perf_counter() - start, notes=notes + first.notes)
+    if any(str(path).lower().endswith(".size") for path in sweep):
+        notes.append("A memory's energy for an access stays as given, whatever its size.")
+    heading = {x: getattr(first, x) for x in ("problem", "architecture", "model", "objective")}
+    return SweepResult(**heading, seconds=perf_counter() - start, notes=notes, designs=results)
+
+
+def _one_of(kind: str, given: Any, known: Sequence[str]) -> str:
+    if (name := str(given).strip().lower()) not in known:
+        raise ValueError(unknown(kind, given, known))
+    return name
+
+
+def _seconds(given: Any) -> float:
+    if given is not None and not (isinstance(given, Real) and float(given) >= 0):
+        raise ValueError(f"the time limit must be 0 or more seconds, not {given!r:.80}")
+    return inf if given is None else float(given)
+
+
+def _chosen_names(bind: Any, network: Network, design: Design) -> dict[str, str]:
+    if not isinstance(bind, Mapping):
+        raise TypeError(f"bind must give indices their names, as in {{'a': 'M'}}, not {bind!r:.80}")
+    indices = {index: index for layer in network.layers for index in layer.sizes}
+    indices = {index.lower(): index for index in indices} | indices
+    own = design.usual.dimension_names | design.for_convolutions.dimension_names
+    names = sorted(own.union(binding.MATRIX_NAMES, binding.CONVOLUTION_NAMES))
+    chosen = {}
+    for given, name in bind.items():
+        if not (index := indices.get(given, indices.get(str(given).lower()))):
+            raise ValueError(f"cannot bind: {unknown('index', given, indices.values())}")
+        if str(name).upper() not in names:
+            raise ValueError(f"cannot bind {index}: {unknown('dimension', name, names)}")
+        chosen[index] = str(name).upper()
+    return chosen
+
+
+def _task(
+    layer: Layer, design: Design, chosen: Mapping[str, str], bias: bool, rules: Mapping[str, bool]
+) -> Task:
+    statement, sizes = layer.statement, layer.sizes
+    architecture = (
+        design.for_convolutions if binding.is_convolution(statement, sizes) else design.usual
+    )
+    try:
+        nest = binding.bind(
+            statement, sizes, architecture, chosen, bias or layer.bias, layer.weights
+        )
+    except ValueError as error:
+        raise ValueError(f"{layer.name}: {error}") from None
+    return Task(architecture, nest, **rules)
+
+
+def _key(task: Task) -> object:
+    """Equal layers on one architecture are searched once."""
+    return id(task.architecture), task.nest
+
+
+def _design_result(
+    network: Network,
+    design: Design,
+    tasks: Sequence[Task],
+    outcomes: Sequence[Outcome | ValueError],
+    goal: Goal,
+    is_single: bool,
+) -> DesignResult:
+    layers = []
+    for layer, task, outcome in zip(network.layers, tasks, outcomes, strict=True):
+        if isinstance(outcome, ValueError):
+            place = "" if is_single else f"layer {layer.name}: "
+            return DesignResult(dict(design.settings), None, f"{place}{outcome}")
+        layers.append(layer_result(layer, task, outcome, goal.objective, goal.pareto))
+    result: LayerResult | NetworkResult = replace(layers[0], problem=network.name)
+    if not is_single:
+        result = network_result(network, layers, len({_key(task) for task in tasks}))
+        result = replace(
+            result, seconds=sum({id(x): getattr(x, "seconds", 0) for x in outcomes}.values())
+        )
+    return DesignResult(dict(design.settings), result)

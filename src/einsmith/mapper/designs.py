@@ -1,0 +1,95 @@
+"""What `arch=`, `sweep=` and `mapping=` mean."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from itertools import product
+from math import prod
+from os.path import exists
+from pathlib import Path
+from typing import Any
+
+from einsmith.frontends.documents import parse_document, read_document, unknown
+from einsmith.targets.accelerator import descriptions
+from einsmith.targets.accelerator.architecture import Architecture
+from einsmith.targets.accelerator.mappings import parse_mapping
+from einsmith.targets.accelerator.task import Loop
+from einsmith.targets.accelerator.timeloop import is_timeloop, read_timeloop_mapping
+
+MAX_DESIGNS = 10_000
+
+
+@dataclass(frozen=True)
+class Design:
+    """A shipped architecture has other constraints for convolutions."""
+
+    usual: Architecture
+    for_convolutions: Architecture
+    settings: Mapping[str, Any] = field(default_factory=dict)
+
+
+def read_design(arch: Any, context: Mapping[str, Any]) -> Design:
+    sources = [arch] if isinstance(arch, str | Path) else arch
+    if (
+        isinstance(sources, list | tuple)
+        and sources
+        and all(isinstance(x, str | Path) for x in sources)
+    ):
+        shipped, first = descriptions.shipped(), str(sources[0])
+        name = first.strip().lower().replace("-", "_")
+        if len(sources) == 1 and name in shipped:
+            return Design(
+                shipped[name], shipped.get(name + descriptions.CONVOLUTION_SUFFIX, shipped[name])
+            )
+        if not exists(first) and not {".", "/", ":"} & set(first):
+            raise ValueError(unknown("architecture or file", first, shipped))
+        architecture = descriptions.from_files(list(map(str, sources)), context)
+    else:
+        architecture = descriptions.from_document("custom", arch, context)
+    return Design(architecture, architecture)
+
+
+def swept(design: Design, sweep: Any) -> list[Design]:
+    """One for each combination of the values."""
+    if not isinstance(sweep, Mapping) or not sweep:
+        raise TypeError(
+            f"sweep must give values, as in {{'DRAM.read_bw': [4, 8]}}, not {sweep!r:.80}"
+        )
+    values = {}
+    for path, given in sweep.items():
+        is_list = isinstance(given, Iterable) and not isinstance(given, str | Mapping)
+        values[str(path)] = [
+            getattr(x, "tolist", lambda x=x: x)() for x in (given if is_list else [given])
+        ]
+        if not values[str(path)]:
+            raise ValueError(f"the sweep of {path} has no values")
+    if (count := prod(map(len, values.values()))) > MAX_DESIGNS:
+        raise ValueError(f"the sweep has {count:,} designs, and the limit is {MAX_DESIGNS:,}")
+    designs = []
+    for combination in product(*values.values()):
+        settings = dict(zip(values, combination, strict=True))
+        variants = [design.usual, design.for_convolutions]
+        for path, value in settings.items():
+            variants = [descriptions.with_setting(x, path, value) for x in variants]
+        designs.append(Design(variants[0], variants[1], settings))
+    return designs
+
+
+def read_mapping(
+    given: Any, design: Design, context: Mapping[str, Any]
+) -> tuple[Design, dict[str, list[Loop]]]:
+    """Timeloop's mappings also say what each memory keeps, and so change the design."""
+    is_file = isinstance(given, str | Path) and not str(given).lstrip().startswith("{")
+    document = read_document(Path(given)) if is_file else given
+    try:
+        document = (
+            parse_document(document) if isinstance(document, str) and not is_file else document
+        )
+        if not is_timeloop(document):
+            return design, parse_mapping(document)
+        (usual, loops), (other, _) = (
+            read_timeloop_mapping({**context, **document}, x)
+            for x in (design.usual, design.for_convolutions)
+        )
+    except ValueError as error:
+        raise ValueError(f"{given if is_file else 'the mapping'}: {error}") from None
+    return Design(usual, other), loops

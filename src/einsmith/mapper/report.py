@@ -1,0 +1,186 @@
+"""Results in words and tables. Each function takes what `to_dict` gives."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from math import prod
+from textwrap import fill
+from typing import Any
+
+from einsmith.targets.accelerator.architecture import OPERANDS
+from einsmith.units import format_count, format_picojoules, format_seconds
+
+Facts = Mapping[str, Any]
+
+VALUES = {"edp": "edp", "energy": "energy_pj", "latency": "latency_cycles"}
+
+_COSTS = ("energy", "cycles", "EDP", "used")
+
+
+def _columns(rows: Sequence[Sequence[str]], left: Iterable[int] = (0,)) -> str:
+    widths, lefts = [max(map(len, column)) for column in zip(*rows, strict=True)], set(left)
+    lines = (
+        "  ".join((x.ljust if at in lefts else x.rjust)(widths[at]) for at, x in enumerate(row))
+        for row in rows
+    )
+    return "\n".join(line.rstrip() for line in lines)
+
+
+def _printable(text: str) -> str:
+    """Names come from users' files, and must not drive the terminal."""
+    return "".join(x if x.isprintable() or x == "\n" else "?" for x in text)
+
+
+def sizes_text(sizes: Mapping[str, int]) -> str:
+    return " ".join(f"{name}={size}" for name, size in sizes.items())
+
+
+def mapping_line(mapping: Mapping[str, str]) -> str:
+    return "; ".join(f"{level}: {loops}" for level, loops in mapping.items())
+
+
+def _costs(facts: Facts) -> list[str]:
+    energy, cycles = format_picojoules(facts["energy_pj"]), format_count(facts["latency_cycles"])
+    return [energy, cycles, f"{facts['edp']:.4g}", f"{facts['utilisation']:.0%}"]
+
+
+def _heading(facts: Facts) -> str:
+    model = ", under FactorFlow's model" * (facts["model"] == "factorflow")
+    return f"{facts['problem']} on {facts['architecture']}{model}"
+
+
+def _nest(facts: Facts) -> str:
+    rows, depth = [], 0
+    for level in facts["levels"][:-1]:
+        word, own = "for", f"keeps {level.get('footprint', 0):,}"
+        if level["type"] == "fanout":
+            word, own = "parallel for", f"uses {prod(n for _, n in level['loops'])}"
+        limit = level.get("mesh", level.get("capacity"))
+        label = [level["name"], own + (f" of {limit:,}" if limit else "")]
+        for name, size in level["loops"]:
+            rows.append([*label, f"{'  ' * depth}{word} {name} in range({size}):"])
+            label, depth = ["", ""], depth + 1
+        rows += [[*label, ""]] * (not level["loops"])
+    rows.append([facts["levels"][-1]["name"], "", "  " * depth + "out += w * in"])
+    return _columns(rows, range(3))
+
+
+def _traffic(facts: Facts) -> str:
+    def busy(cycles: float) -> str:
+        share = cycles / facts["latency_cycles"]
+        return f"{share:.0%}" + (" *" if share > 1 - 1e-9 else "  ")
+
+    accesses = [f"{x} {kind}" for kind in ("reads", "writes") for x in OPERANDS]
+    rows = [["", *accesses, "energy", "share", "reading  ", "writing  "]]
+    for level in (x for x in facts["levels"] if x["type"] != "fanout"):
+        counts = [format_count(x) if x else "-" for x in facts["counts"].get(level["name"], ())]
+        cycles = [busy(level[x]) for x in ("read_cycles", "write_cycles", "cycles") if x in level]
+        energy = level["energy_pj"]
+        cost = [format_picojoules(energy), f"{energy / (facts['energy_pj'] or 1):.0%}"]
+        rows.append([level["name"], *(counts or [""] * 6), *cost, *[*cycles, ""][:2]])
+    return _columns(rows)
+
+
+def _verdict(facts: Facts) -> str:
+    bound, took = facts["lower_bound"], format_seconds(facts["seconds"])
+    objective = facts["objective"].replace("edp", "EDP")
+    if bound is None:
+        return "The mapping was given, so nothing was searched."
+    if facts["optimal"]:
+        layers = facts.get("layers", [facts])
+        scope = " for its layer" * ("layers" in facts) + " at the extents tried" * bool(
+            layers[0]["tried"]
+        )
+        return f"Proved in {took}: no mapping has a lower {objective}{scope}."
+    gap = 1 - bound / (facts[VALUES[facts["objective"]]] or 1)
+    return f"Not proved: stopped after {took}. The best {objective} is at most {gap:.2%} lower."
+
+
+def _summary(facts: Facts) -> str:
+    cause = f", bound by {facts['bound_by']}" if "bound_by" in facts else ""
+    energy = facts["energy_pj"]
+    rows = [
+        ["energy", f"{format_picojoules(energy)}, {energy / facts['macs']:.3g} pJ a multiply-add"],
+        ["latency", f"{facts['latency_cycles']:,.0f} cycles{cause}"],
+        ["EDP", f"{facts['edp']:.6g} J*cycles"],
+        ["utilisation", f"{facts['utilisation']:.1%}"],
+    ]
+    return _columns(rows, range(2)) + "\n" + _verdict(facts)
+
+
+def _padding(facts: Facts) -> str:
+    lines = []
+    if facts["padded"]:
+        work = prod((facts["dimensions"] | facts["padded"]).values()) / facts["macs"]
+        lines.append(
+            f"Padded to {sizes_text(facts['padded'])}, which adds {work - 1:.1%} to the work."
+        )
+    if tried := facts["tried"]:
+        lines.append(
+            f"Tried {len(tried)} combinations of these extents"
+            + ("; none gains:", ":")[bool(lines)]
+        )
+        lines += [f"  {x}: {', '.join(map(str, sorted({y[x] for y in tried})))}" for x in tried[0]]
+    return "\n".join(lines)
+
+
+def _front(facts: Facts) -> str:
+    rows = [
+        [
+            *_costs(x),
+            mapping_line(x["mapping"])
+            + f" (padded: {sizes_text(x['padded'])})" * bool(x["padded"]),
+        ]
+        for x in facts["front"]
+    ]
+    title = "The front of energy against latency" + " so far" * (not facts["optimal"])
+    return f"{title}:\n" + _columns([[*_COSTS, "mapping"], *rows], [4]) if rows else ""
+
+
+def _joined(facts: Facts, *parts: str) -> str:
+    notes = "\n".join(fill(note, 100, subsequent_indent="  ") for note in facts["notes"])
+    return _printable("\n\n".join(part for part in (*parts, notes) if part))
+
+
+def of_layer(facts: Facts) -> str:
+    dimensions = [
+        f"{name}={size}" + f" ({'*'.join(indices)})" * ([x.upper() for x in indices] != [name])
+        for (name, size), indices in zip(
+            facts["dimensions"].items(), facts["binding"].values(), strict=True
+        )
+    ]
+    heading = _heading(facts) + "\n" + " ".join(dimensions)
+    parts = (_nest(facts), _traffic(facts), _summary(facts), _padding(facts), _front(facts))
+    return _joined(facts, heading, *parts)
+
+
+def of_network(facts: Facts) -> str:
+    rows = [["layer", "runs", "dimensions", *_COSTS, "bound by"]]
+    for x in facts["layers"]:
+        sizes = sizes_text(x["dimensions"] | x["padded"]) + " (padded)" * bool(x["padded"])
+        cause = x["bound_by"] + " (not proved)" * (not x["optimal"])
+        rows.append([x["name"], str(x["count"]), sizes, *_costs(x), cause])
+    heading = f"{_heading(facts)}\n{len(rows) - 1} layers, {facts['searches']} distinct"
+    kinds = Counter(x["operator"] for x in facts["skipped"] if not x["reason"])
+    skipped = [fill(", ".join(f"{n} {kind}" for kind, n in kinds.most_common()), 98)] * bool(kinds)
+    skipped += [
+        f"{x['name']} ({x['operator']}): {x['reason']}" for x in facts["skipped"] if x["reason"]
+    ]
+    listed = "Skipped:\n  " + "\n".join(skipped).replace("\n", "\n  ") if skipped else ""
+    return _joined(
+        facts, heading, _columns(rows, (0, 2, 7)), _traffic(facts), _summary(facts), listed
+    )
+
+
+def of_sweep(facts: Facts) -> str:
+    designs, key = facts["designs"], VALUES[facts["objective"]]
+    best = min(x["result"][key] for x in designs if x["result"])
+    rows = [[*designs[0]["settings"], *_COSTS, "over best", ""]]
+    for design in designs:
+        cells = ["-"] * 5 + [design["error"]]
+        if x := design["result"]:
+            remark = f"bound by {x['bound_by']}" if "bound_by" in x else ""
+            remark += " (not proved)" * (not x["optimal"] and x["lower_bound"] is not None)
+            cells = [*_costs(x), f"{x[key] / best:.3f}" if best else "-", remark]
+        rows.append([*map(str, design["settings"].values()), *cells])
+    took = f"{len(designs)} designs took {format_seconds(facts['seconds'])}."
+    return _joined(facts, _heading(facts), _columns(rows, [len(rows[0]) - 1]), took)

@@ -1,0 +1,217 @@
+"""What `map` returns. The fields are the keys of `--json`, which docs/accelerators.md lists."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from math import sqrt
+from typing import Any
+
+from einsmith.mapper import report
+from einsmith.mapper.solving import Outcome
+from einsmith.mapper.workloads import Layer, Network
+from einsmith.targets.accelerator.mappings import mapping_text
+from einsmith.targets.accelerator.search import Found, Objective
+from einsmith.targets.accelerator.task import Task
+
+_JOULES = 1e-12  # in a picojoule
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Result:
+    problem: str
+    architecture: str
+    model: str
+    objective: str
+    seconds: float
+    notes: list[str]
+
+    def to_dict(self) -> Row:
+        return asdict(self)
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Costed(Result):
+    counts: dict[str, list[int]]
+    macs: int
+    energy_pj: float
+    latency_cycles: float
+    edp: float
+    utilisation: float
+    lower_bound: float | None
+    optimal: bool
+    levels: list[Row]
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class LayerResult(Costed):
+    name: str
+    count: int
+    statement: str
+    dimensions: dict[str, int]
+    binding: dict[str, list[str]]
+    mapping: dict[str, str]
+    bound_by: str
+    padded: dict[str, int]
+    tried: list[dict[str, int]]
+    front: list[Row]
+
+    def __str__(self) -> str:
+        return report.of_layer(self.to_dict())
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class NetworkResult(Costed):
+    layers: list[LayerResult]
+    searches: int
+    skipped: list[dict[str, str]]
+
+    def __str__(self) -> str:
+        return report.of_network(self.to_dict())
+
+
+@dataclass(frozen=True)
+class DesignResult:
+    settings: Row
+    result: LayerResult | NetworkResult | None
+    error: str | None = None
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class SweepResult(Result):
+    designs: list[DesignResult]
+
+    def __str__(self) -> str:
+        return report.of_sweep(self.to_dict())
+
+
+def _point(found: Found) -> Row:
+    cost = found.cost
+    return {
+        "mapping": mapping_text(found.task, found.loops),
+        "energy_pj": float(cost.energy),
+        "latency_cycles": float(cost.latency),
+        "edp": cost.energy * _JOULES * cost.latency,
+        "utilisation": cost.utilisation,
+    }
+
+
+def _padded(task: Task, found: Found) -> dict[str, int]:
+    return {x: n for x, n in found.task.nest.sizes.items() if n != task.nest.sizes[x]}
+
+
+def _levels(found: Found) -> list[Row]:
+    task, loops, cost = found
+    architecture, rows = task.architecture, []
+    for at, level in enumerate(architecture.levels):
+        row: Row = {"name": level.name, "type": type(level).__name__.lower()}
+        row["loops"] = [list(loop) for loop in loops[at]]
+        if memory := architecture.memories.get(at):
+            row["energy_pj"] = float(cost.energies[at])
+            row["read_cycles"], row["write_cycles"] = cost.ports[at]
+            row["footprint"] = task.footprint(memory, task.extents(loops[at:]))
+            row["capacity"] = memory.size and memory.capacity
+        else:
+            row["mesh"] = architecture.fanouts[at].mesh
+        rows.append(row)
+    energy, cycles = float(cost.energies[len(rows)]), float(cost.compute_cycles)
+    compute = {"name": architecture.compute.name, "type": "compute", "energy_pj": energy}
+    return [*rows, compute | {"cycles": cycles}]
+
+
+def _bound_by(levels: Sequence[Row], latency: float) -> str:
+    parts = [("compute", levels[-1]["cycles"])]
+    for level in levels:
+        parts += [(f"{level['name']} {x}s", level.get(f"{x}_cycles", 0)) for x in ("read", "write")]
+    return " and ".join(name for name, cycles in parts if cycles >= latency * (1 - 1e-9))
+
+
+def _relaxations(task: Task) -> list[str]:
+    return [
+        f"{level.name}: `fixed` {alias} is lowered from {level.fixed[alias]} to {factor}, "
+        f"to divide what is left of {alias}."
+        for level, demands in zip(task.architecture.levels, task.fixed, strict=True)
+        for alias, _, factor in demands
+        if factor != level.fixed[alias] < 1 << 62  # which stands for the whole dimension
+    ]
+
+
+def layer_result(
+    layer: Layer, task: Task, outcome: Outcome, objective: Objective, has_front: bool
+) -> LayerResult:
+    best, nest = outcome.found[0], task.nest
+    levels, unit = _levels(best), _JOULES if objective is Objective.EDP else 1
+    point = _point(best)
+    reached = (point["edp"], point["energy_pj"], point["latency_cycles"])[objective]
+    front = sorted(outcome.found, key=lambda found: found.cost.latency) if has_front else []
+    return LayerResult(
+        problem=layer.name,
+        architecture=task.architecture.name,
+        model="factorflow" if task.is_factorflow else "default",
+        objective=objective.name.lower(),
+        seconds=outcome.seconds,
+        notes=[*_relaxations(best.task), *outcome.notes],
+        counts={levels[at]["name"]: counts for at, counts in best.cost.counts.items()},
+        macs=nest.macs,
+        lower_bound=reached
+        if outcome.is_optimal
+        else outcome.bound and float(outcome.bound * unit),
+        optimal=outcome.is_optimal,
+        levels=levels,
+        name=layer.name,
+        count=layer.count,
+        statement=str(layer.statement),
+        dimensions=nest.sizes,
+        binding={dimension.name: list(dimension.indices) for dimension in nest.dimensions},
+        bound_by=_bound_by(levels, best.cost.latency),
+        padded=_padded(task, best),
+        tried=list(outcome.tried),
+        front=[_point(found) | {"padded": _padded(task, found)} for found in front],
+        **point,
+    )
+
+
+def network_result(network: Network, layers: list[LayerResult], searches: int) -> NetworkResult:
+    """Layers run one after another, and each starts and ends in the outermost memory."""
+    first = layers[0]
+    energy = sum(x.count * x.energy_pj for x in layers)
+    latency = sum(x.count * x.latency_cycles for x in layers)
+    # A product of sums is no less than this, by the Cauchy-Schwarz inequality.
+    edp_bound = sum(x.count * sqrt(x.lower_bound or 0) for x in layers) ** 2
+    levels = [
+        {key: level[key] for key in ("name", "type")}
+        | {
+            key: sum(x.count * x.levels[at][key] for x in layers)
+            for key in ("energy_pj", "read_cycles", "write_cycles", "cycles")
+            if key in level
+        }
+        for at, level in enumerate(first.levels)
+    ]
+    return NetworkResult(
+        problem=network.name,
+        architecture=" and ".join(sorted({x.architecture for x in layers})),
+        model=first.model,
+        objective=first.objective,
+        seconds=0,
+        notes=[],
+        counts={
+            name: [sum(x.count * x.counts[name][at] for x in layers) for at in range(6)]
+            for name in first.counts
+        },
+        macs=sum(x.count * x.macs for x in layers),
+        energy_pj=energy,
+        latency_cycles=latency,
+        edp=energy * _JOULES * latency,
+        utilisation=sum(x.count * x.utilisation * x.latency_cycles for x in layers) / latency,
+        lower_bound=edp_bound
+        if first.objective == "edp"
+        else sum(x.count * (x.lower_bound or 0) for x in layers),
+        optimal=all(x.optimal for x in layers),
+        levels=levels,
+        layers=layers,
+        searches=searches,
+        skipped=network.skipped,
+    )

@@ -1,0 +1,145 @@
+"""A result's table as a CSV file, or as a plot."""
+
+import csv
+import io
+import tempfile
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from einsmith.mapper.report import VALUES, Facts, mapping_line, sizes_text
+from einsmith.targets.accelerator.architecture import OPERANDS
+
+_COSTS = ("energy_pj", "latency_cycles", "edp", "utilisation", "lower_bound", "optimal", "bound_by")
+_LABELS = {"edp": "EDP (J·cycles)", "energy": "energy (pJ)", "latency": "latency (cycles)"}
+_PLOT_FORMATS = (".png", ".svg", ".pdf")
+
+
+def check_target(path: Path, is_plot: bool = False) -> None:
+    """Before the search, whose time would otherwise be lost."""
+    if is_plot and not find_spec("matplotlib"):
+        raise ValueError("--plot needs matplotlib: install einsmith's `plots` extra")
+    if is_plot and path.suffix.lower() not in _PLOT_FORMATS:
+        raise ValueError(f"cannot write {path}: a plot's name ends in {', '.join(_PLOT_FORMATS)}")
+    if path.is_dir() or not path.parent.is_dir():
+        cause = "it is a folder" if path.is_dir() else f"there is no folder {path.parent}"
+        raise ValueError(f"cannot write {path}: {cause}")
+
+
+def _write(path: Path, content: bytes) -> None:
+    try:
+        with tempfile.TemporaryDirectory(prefix=".einsmith-", dir=path.parent) as drafts:
+            Path(drafts, "draft").write_bytes(content)
+            Path(drafts, "draft").replace(path)
+    except OSError as error:
+        raise ValueError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _row(facts: Facts) -> dict[str, Any]:
+    row = {key: facts[key] for key in _COSTS if key in facts}
+    if "mapping" in facts:
+        row |= {"padded": sizes_text(facts["padded"]), "mapping": mapping_line(facts["mapping"])}
+    return row
+
+
+def _rows(facts: Facts) -> list[dict[str, Any]]:
+    """One for each design, layer, point of the front, or else level."""
+    if "designs" in facts:
+        return [
+            x["settings"] | _row(x["result"] or {}) | {"error": x["error"]}
+            for x in facts["designs"]
+        ]
+    if "layers" in facts:
+        return [
+            {"layer": x["name"], "count": x["count"], "dimensions": sizes_text(x["dimensions"])}
+            | _row(x)
+            for x in facts["layers"]
+        ]
+    if facts["front"]:
+        return list(map(_row, facts["front"]))
+    accesses = [f"{x}_{kind}" for kind in ("reads", "writes") for x in OPERANDS]
+    return [
+        level
+        | {"loops": facts["mapping"].get(level["name"])}
+        | dict(zip(accesses, facts["counts"].get(level["name"], ()), strict=False))
+        for level in facts["levels"]
+    ]
+
+
+def _as_text(cell: Any) -> Any:
+    """A spreadsheet would run a name that starts like a formula."""
+    is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{cell}" if is_formula else cell
+
+
+def save_csv(facts: Facts, path: Path) -> None:
+    rows, text = _rows(facts), io.StringIO()
+    keys = list(dict.fromkeys(key for row in sorted(rows, key=len, reverse=True) for key in row))
+    table: list[list[Any]] = [keys, *([row.get(key) for key in keys] for row in rows)]
+    csv.writer(text).writerows([_as_text(cell) for cell in row] for row in table)
+    _write(path, text.getvalue().encode())
+
+
+def save_plot(facts: Facts, path: Path) -> None:
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    with rc_context(
+        {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
+    ):
+        figure, content = Figure(figsize=(8, 4.5), layout="constrained"), io.BytesIO()
+        figure.suptitle(f"{facts['problem']:.70} on {facts['architecture']}")
+        draw = (
+            _draw_sweep
+            if "designs" in facts
+            else _draw_front
+            if facts.get("front")
+            else _draw_energy
+        )
+        draw(figure.subplots(), facts)
+        figure.savefig(content, format=path.suffix[1:].lower(), dpi=150)
+    _write(path, content.getvalue())
+
+
+def _draw_sweep(axes: Any, facts: Facts) -> None:
+    """The first setting runs along the axis, and each combination of the others has a line."""
+    along, *others = facts["designs"][0]["settings"]
+    lines: dict[str, dict[str, float]] = {}
+    for design in facts["designs"]:
+        label = ", ".join(f"{key}={design['settings'][key]}" for key in others)
+        value = design["result"][VALUES[facts["objective"]]] if design["result"] else float("nan")
+        lines.setdefault(label, {})[str(design["settings"][along])] = value
+    for label, points in lines.items():
+        axes.plot(list(points), list(points.values()), "o-", label=label)
+    axes.set(xlabel=along, ylabel=_LABELS[facts["objective"]])
+    if others:
+        axes.legend(frameon=False)
+
+
+def _draw_front(axes: Any, facts: Facts) -> None:
+    latencies, energies = (
+        [x[key] for x in facts["front"]] for key in ("latency_cycles", "energy_pj")
+    )
+    axes.step(latencies, energies, "o-", where="post")
+    best = f"least {_LABELS[facts['objective']].split()[0]}"
+    axes.plot(facts["latency_cycles"], facts["energy_pj"], "*", markersize=16, label=best)
+    axes.set(xlabel=_LABELS["latency"], ylabel=_LABELS["energy"])
+    axes.legend(frameon=False)
+
+
+def _draw_energy(axes: Any, facts: Facts) -> None:
+    """A bar for each layer, stacked by level; or for one layer, a bar for each level."""
+    levels = {at: x for at, x in enumerate(facts["levels"]) if "energy_pj" in x}
+    axes.set(ylabel=_LABELS["energy"])
+    if "layers" not in facts:
+        axes.bar(*([x[key] for x in levels.values()] for key in ("name", "energy_pj")))
+        return
+    layers = facts["layers"]
+    places, tops = range(len(layers)), [0.0] * len(layers)
+    for at, level in levels.items():
+        heights = [x["count"] * x["levels"][at]["energy_pj"] for x in layers]
+        axes.bar(places, heights, bottom=tops, label=level["name"])
+        tops = [x + y for x, y in zip(tops, heights, strict=True)]
+    named = places[:: len(layers) // 60 + 1]
+    axes.set_xticks(named, [layers[at]["name"][-24:] for at in named], rotation=90, fontsize=7)
+    axes.figure.legend(loc="outside right center", frameon=False)

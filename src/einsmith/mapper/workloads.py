@@ -1,0 +1,262 @@
+"""Whatever `map` takes as a problem, as a list of layers that each multiply two tensors."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cache
+from os.path import isfile
+from pathlib import Path
+from typing import Any
+
+from einsmith.frontends import presets
+from einsmith.frontends.cases import Case, published, read_cases
+from einsmith.frontends.convolution import whole_number
+from einsmith.frontends.documents import read_document, unknown
+from einsmith.frontends.formula import Formula
+from einsmith.frontends.problem import check_sizes, make_problem
+from einsmith.frontends.timeloop import read_timeloop_problem
+from einsmith.graph import Contraction, Graph, Opaque, walk
+from einsmith.ir import Affine, Sizes, Statement, Term
+from einsmith.ir.dtypes import FLOAT32
+from einsmith.planning.order import AUTOMATIC
+from einsmith.planning.pairwise import split_into_pairs
+from einsmith.planning.rewriting import substituted
+
+_BERT_SIZES = ("embedding", "sequence", "heads", "feed_forward")
+_BERTS = {"bert_base": (768, 1024, 12, 3072), "bert_large": (1024, 4096, 16, 4096)}
+_NETWORKS = ("vgg16", "resnet18")
+_KINDS = {"gemm": "gemm", "conv": "conv", "bconv": "conv", "tconv": "transposed-conv"}
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    statement: Statement  # one term, of one or two factors
+    sizes: Sizes
+    count: int = 1
+    bias: bool = False
+    weights: str | None = None  # the factor that is the operand w, where that is known
+
+
+@dataclass
+class Network:
+    name: str
+    layers: list[Layer] = field(default_factory=list)
+    skipped: list[dict[str, str]] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    is_list: bool = True  # and is reported as one, even if it has a single layer
+    context: dict[str, Any] = field(default_factory=dict)  # Timeloop's problem, for its other files
+
+    def note(self, text: str) -> None:
+        self.notes += [text] * (text not in self.notes)
+
+    def add(self, whole: Layer) -> None:
+        """Takes any statement: each term, and each pair of its factors, is a layer."""
+        statement, sizes = whole.statement, whole.sizes
+        terms = [
+            x for x in statement.terms if len(x.factors) > 1 or set(x.indices) - set(statement.kept)
+        ]
+        if terms and (len(terms) < len(statement.terms) or not statement.is_product):
+            self.note("Element-wise work on the results, such as a bias or a relu, is not counted.")
+        if not terms and statement.reads:
+            terms = [Term(tuple(dict.fromkeys(statement.reads)))]
+        steps: list[Layer] = []
+        for number, term in enumerate(terms):
+            pairs: tuple[Statement, ...] = (Statement(statement.output, (Term(term.factors),)),)
+            if len(term.factors) > 2:
+                accesses = (*term.factors, statement.output)
+                strides = {x.tensor: (1,) * len(x.subscripts) for x in accesses}
+                pairs = split_into_pairs(
+                    pairs[0], sizes, strides, AUTOMATIC, FLOAT32, "t'"
+                ).statements
+            for pair in pairs:
+                bias = pair is pairs[-1] and (whole.bias or number > 0)
+                steps.append(replace(whole, statement=pair, bias=bias))
+        for number, step in enumerate(steps, 1):
+            for index in (*step.statement.terms[0].indices, *step.statement.output.indices):
+                if not sizes[index]:
+                    raise ValueError(f"index {index!r} of {whole.name} has size 0: nothing to map")
+            self.layers.append(replace(step, name=f"{step.name}.{number}") if steps[1:] else step)
+
+    def add_problem(self, name: str, problem: presets.AnyProblem) -> None:
+        workload = problem.workload(FLOAT32)
+        statements, sizes = workload.program.statements, workload.sizes
+        if isinstance(problem, presets.Layer):
+            names = problem.index_names
+            renamed = substituted(statements[0], {x: Affine.of(y) for x, y in names.items()})
+            self.add(Layer(name, renamed, {names.get(x, x): n for x, n in sizes.items()}))
+            return
+        has_products = any(statement.terms for statement in statements)
+        for statement in statements:
+            output = statement.output
+            label = f"{name}.{output.tensor}".lstrip(".") if statements[1:] else name
+            if has_products and not statement.terms:
+                self.skipped.append({"name": label, "operator": "element-wise", "reason": ""})
+                continue
+            # A scatter can only be written with +=, which then says nothing of stored values.
+            adds = statement.accumulates and all(x.index for x in output.subscripts)
+            self.add(Layer(label or output.tensor, statement, sizes, bias=adds))
+
+    def add_cases(self, cases: Iterable[Case]) -> "Network":
+        for name, problem in cases:
+            self.add_problem(name, problem)
+        return self
+
+
+def read_network(problem: Any, sizes: Any, which: str = "forward") -> Network:
+    if not isinstance(problem, str | Path):
+        raise TypeError(f"the problem must be text or a path, not {type(problem).__name__}")
+    check_sizes(sizes)
+    text, suffix = str(problem), Path(problem).suffix.lower()
+    key = "" if isfile(text) else _plain(text)
+    if suffix == ".onnx":
+        network = _from_onnx(Path(text), sizes)
+    elif suffix in (".yaml", ".yml", ".json"):
+        network = _from_document(Path(text), sizes)
+    elif key in ("bert", *_BERTS):
+        network = _bert(key, sizes)
+    elif suffix in (".csv", ".tsv") or key in _NETWORKS or key in _named():
+        if sizes:
+            raise ValueError(f"{text} has sizes of its own, so it takes none")
+        network = _from_list(text, key)
+    else:
+        if not sizes and not presets.is_file(text) and "[" not in text and key not in _KINDS:
+            _check_is_not_a_mistyped_name(text)
+        parsed = presets.problem_in(text, sizes, which)
+        network = Network(
+            parsed.text.strip() if isinstance(parsed, Formula) else text, is_list=False
+        )
+        network.add_problem("", parsed)
+        which = "forward"
+    if which != "forward":
+        raise ValueError(f"--pass is for the presets {', '.join(presets.PRESETS)}")
+    if not network.layers:
+        kinds = ", ".join(dict.fromkeys(x["operator"] for x in network.skipped))
+        raise ValueError(
+            f"{text:.200} has no product to map" + f", only: {kinds:.400}" * bool(kinds)
+        )
+    return network
+
+
+def _plain(name: str) -> str:
+    return name.strip().lower().translate(str.maketrans("-:/", "___"))
+
+
+@cache
+def _named() -> dict[str, Case]:
+    cases = [*published("gemms"), *published("convs")]
+    cases += [Case(f"{name}:{x.name}", x.problem) for name in _NETWORKS for x in published(name)]
+    named = {_plain(case.name): case for case in cases}
+    return named | {x.replace("bert_large", "bert"): case for x, case in named.items()}
+
+
+def _check_is_not_a_mistyped_name(text: str) -> None:
+    if "," not in text and "->" not in text and _plain(text) != "transposed_conv":
+        names = (
+            *presets.PRESETS,
+            "bert",
+            *_BERTS,
+            *_NETWORKS,
+            *(x.name for x in _named().values()),
+        )
+        raise ValueError(unknown("workload", text, names))
+
+
+def _from_list(text: str, key: str) -> Network:
+    if key in _named():
+        return Network(_named()[key].name, is_list=False).add_cases([_named()[key]])
+    if key not in _NETWORKS:
+        return Network(text).add_cases(read_cases(Path(text)))
+    network = Network(key).add_cases(published(key))
+    network.note("These are the network's distinct layers, once each; those with a + are variants.")
+    return network
+
+
+def _bert(name: str, given: Mapping[str, int]) -> Network:
+    sizes = dict(zip(_BERT_SIZES, _BERTS.get(name, _BERTS["bert_base"]), strict=True))
+    spelled = {_plain(key).replace("feedforward", "feed_forward"): n for key, n in given.items()}
+    for key, size in spelled.items():
+        if key not in sizes:
+            raise ValueError(unknown(f"size of {name} named", key, sizes))
+        sizes[key] = whole_number(key, size, 1)
+    embedding, sequence, heads, hidden = sizes.values()
+    if "embedding" in spelled and "feed_forward" not in spelled:
+        hidden = sizes["feed_forward"] = 4 * embedding
+    if embedding % heads:
+        raise ValueError(f"heads={heads} does not divide embedding={embedding}")
+    network = Network(" ".join([name, *(f"{key}={size}" for key, size in sizes.items())]))
+    for layer, m, k, count in (
+        ("KQV", 3 * embedding, embedding, 1),
+        ("KTQ", sequence, embedding // heads, heads),
+        ("VScores", embedding // heads, sequence, heads),
+        ("Out", embedding, embedding, 1),
+        ("FF1", hidden, embedding, 1),
+        ("FF2", embedding, hidden, 1),
+    ):
+        workload = make_problem("mk,kn->mn", {"m": m, "k": k, "n": sequence}).workload(FLOAT32)
+        network.add(Layer(layer, workload.program.statements[0], workload.sizes, count))
+    network.note("This is one encoder block.")
+    return network
+
+
+def _from_onnx(path: Path, sizes: Mapping[str, int]) -> Network:
+    from einsmith.frontends.onnx import read_onnx
+
+    return _from_graph(str(path), read_onnx(path, sizes))
+
+
+def _from_graph(name: str, graph: Graph) -> Network:
+    network = Network(name)
+    for node, count in walk(graph):
+        operator = node.operator
+        if isinstance(operator, Contraction) and operator.multiply_adds and count:
+            network.add(Layer(node.name, operator.statement, operator.sizes, count))
+        elif not node.bodies:
+            known = operator if isinstance(operator, Opaque) else Opaque(type(operator).__name__)
+            network.skipped.append(
+                {"name": node.name, "operator": known.kind, "reason": known.reason}
+            )
+    return network
+
+
+def _from_document(path: Path, sizes: Mapping[str, int]) -> Network:
+    """Timeloop's problem; or `{kind: conv, shape: {...}}`, or several of those by name."""
+    document = read_document(path)
+    try:
+        if not isinstance(document, dict):
+            raise ValueError("it must have Timeloop's `problem`, or a `kind` and a `shape`")
+        if any(str(key).lower() == "problem" for key in document):
+            return _from_timeloop(str(path), document, sizes)
+        entries = {path.stem: document} if "kind" in document else document
+        network = Network(str(path), is_list=len(entries) > 1)
+        return network.add_cases(_case(str(name), entry, sizes) for name, entry in entries.items())
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+def _case(name: str, entry: Any, sizes: Mapping[str, int]) -> Case:
+    if not isinstance(entry, dict) or entry.keys() != {"kind", "shape"}:
+        raise ValueError(
+            f"{name:.80} is neither Timeloop's `problem` nor has just a `kind` and a `shape`"
+        )
+    if (kind := str(entry["kind"]).lower()) not in (*_KINDS, *presets.PRESETS):
+        raise ValueError(f"{name}: {unknown('kind', kind, _KINDS)}")
+    check_sizes(entry["shape"])
+    given = (*entry["shape"].items(), *sizes.items())
+    shape = {str(key).lower(): whole_number(f"{name}: {key}", size, 0) for key, size in given}
+    return Case(name, presets.read_problem(_KINDS.get(kind, kind), shape))
+
+
+def _from_timeloop(name: str, document: dict[str, Any], given: Mapping[str, int]) -> Network:
+    workload = read_timeloop_problem(document)
+    sizes, spellings = dict(workload.sizes), {index.lower(): index for index in workload.sizes}
+    for index, size in given.items():
+        if index.lower() not in spellings:
+            raise ValueError(unknown("dimension", index, sizes))
+        sizes[spellings[index.lower()]] = whole_number(index, size, 1)
+    context = {x: y for x, y in document.items() if str(x).lower() in ("problem", "variables")}
+    network, statement = (
+        Network(name, is_list=False, context=context),
+        workload.program.statements[0],
+    )
+    network.add(Layer(Path(name).stem, statement, sizes, weights=statement.factors[1].tensor))
+    return network

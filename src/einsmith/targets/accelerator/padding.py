@@ -1,0 +1,64 @@
+"""Padded extents. A prime size cannot be tiled, so a little wasted work can pay many times over."""
+
+from contextlib import suppress
+from dataclasses import replace
+from math import prod
+
+from einsmith.targets.accelerator.nest import divisors
+from einsmith.targets.accelerator.search import Search
+from einsmith.targets.accelerator.task import Task
+
+_WASTE = 1 / 8  # the most that is added for the sake of divisors alone
+_QUANTA = (2, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
+
+
+def padded_sizes(task: Task, name: str) -> list[int]:
+    """Round numbers that have more divisors than any smaller one, and those that fill fanouts."""
+    size, sizes = task.nest.sizes[name], [task.nest.sizes[name]]
+
+    def rounded(quantum: int) -> int:
+        return -(-size // quantum) * quantum
+
+    for padded in sorted({rounded(quantum) for quantum in _QUANTA}):
+        if padded <= size * (1 + _WASTE) + 1 and len(divisors(padded)) > len(divisors(sizes[-1])):
+            sizes.append(padded)
+    fanouts = task.architecture.fanouts
+    meshes = [fanout.mesh for at, fanout in fanouts.items() if name in task.allowed(at)]
+    for mesh in {*meshes, prod(meshes)}:
+        rounds = -(-size // mesh)  # the fewest that the fanout allows
+        filling = (rounded(rounds), rounded(mesh), rounded(4 * mesh), rounded(16 * mesh))
+        sizes += [x for at, x in enumerate(filling) if x < size * (2 if at < 2 else 1 + _WASTE)]
+    return sorted(set(sizes))
+
+
+def search_padded(search: Search, task: Task) -> list[dict[str, int]]:
+    """Changes one extent at a time for as long as that gains. Returns the extents that it tried."""
+    options = {name: padded_sizes(task, name) for name in task.nest.sizes}
+    tried: list[dict[str, int]] = []
+
+    def attempt(sizes: dict[str, int]) -> None:
+        if sizes in tried:
+            return
+        if tried and search.is_stopped:
+            search.is_complete = False
+            return
+        with suppress(ValueError):  # those extents have no legal mapping, or are past a limit
+            search.add(replace(task, nest=task.nest.resized(sizes)))
+        tried.append(sizes)
+
+    def roundest(name: str) -> int:
+        cheap = [x for x in options[name] if x <= options[name][0] * (1 + _WASTE / 2)]
+        return max(cheap, key=lambda size: len(divisors(size)))
+
+    def best() -> dict[str, int]:
+        return (search.results()[0].task if search.results() else task).nest.sizes
+
+    attempt(task.nest.sizes)
+    attempt({name: roundest(name) for name in options})
+    count = 0
+    while count < (count := len(tried)):
+        for name, size in ((name, size) for name, sizes in options.items() for size in sizes):
+            attempt(best() | {name: size})
+    if not search.results():
+        search.add(task)  # to say why
+    return tried
