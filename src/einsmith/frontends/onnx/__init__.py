@@ -1,0 +1,29 @@
+"""The ONNX reader. Only a call imports `onnx`, which is optional."""
+
+from collections.abc import Mapping
+from importlib.util import find_spec
+from pathlib import Path
+
+from einsmith.graph import Graph
+
+__all__ = ["read_onnx"]
+
+
+def read_onnx(path: Path, sizes: Mapping[str, int] = {}) -> Graph:
+    """The model's graph, with its inputs' open dimensions bound by `sizes`.
+
+    An extent that cannot be worked out is -1, and a shape of unknown rank is (-1,). No product has
+    one. Only small constants have their values.
+    """
+    if find_spec("onnx") is None:
+        raise ValueError(
+            f"reading {path} needs einsmith's onnx extra: pip install 'einsmith[onnx]'"
+        )
+    from einsmith.frontends.onnx.loading import load_model
+    from einsmith.frontends.onnx.reader import Reader
+
+    model = load_model(path)
+    try:
+        return Reader(model, path.parent, sizes).read()
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None

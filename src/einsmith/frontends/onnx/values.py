@@ -1,0 +1,89 @@
+"""What is known of each of a file's tensors before the model runs."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+
+from einsmith.frontends.equation import Shape
+from einsmith.graph import Tensor
+from einsmith.ir.dtypes import FLOAT32, Array, DType, as_dtype
+
+MAX_LOADED_ELEMENTS = 1 << 12
+UNKNOWN = -1
+
+
+@dataclass(frozen=True)
+class Value:
+    tensor: Tensor
+    type: onnx.TypeProto  # which can also describe a sequence, or a shape known in part
+    is_constant: bool = False
+    trouble: str = ""  # why its shape is not known
+
+    @property
+    def shape(self) -> Shape:
+        return self.tensor.shape
+
+    @property
+    def is_resolved(self) -> bool:
+        return UNKNOWN not in self.shape
+
+
+def shape_in(type_: onnx.TypeProto) -> Shape:
+    if not type_.tensor_type.HasField("shape"):
+        return (UNKNOWN,)
+    dims = type_.tensor_type.shape.dim
+    return tuple(max(x.dim_value, UNKNOWN) if x.HasField("dim_value") else UNKNOWN for x in dims)
+
+
+def dtype_of(element_type: int) -> DType:
+    try:
+        return as_dtype(onnx.helper.tensor_dtype_to_np_dtype(element_type))
+    except KeyError:
+        raise ValueError(f"element type {element_type} is not known; upgrade onnx") from None
+
+
+def typed(name: str, type_: onnx.TypeProto, is_constant: bool = False, trouble: str = "") -> Value:
+    element_type = type_.tensor_type.elem_type
+    tensor = Tensor(name, shape_in(type_), dtype_of(element_type) if element_type else FLOAT32)
+    return Value(tensor, type_, is_constant, trouble if UNKNOWN in tensor.shape else "")
+
+
+def tensor_type(dtype: DType, shape: Sequence[int]) -> onnx.TypeProto:
+    is_bfloat16 = dtype.names is not None
+    code = onnx.TensorProto.BFLOAT16 if is_bfloat16 else onnx.helper.np_dtype_to_tensor_dtype(dtype)
+    return onnx.helper.make_tensor_type_proto(code, shape)
+
+
+def constant(name: str, array: Array) -> Value:
+    tensor = Tensor(name, array.shape, as_dtype(array.dtype), array)
+    return Value(tensor, tensor_type(array.dtype, array.shape), is_constant=True)
+
+
+def stored(name: str, proto: onnx.TensorProto, folder: Path) -> Value:
+    """A small tensor may give a shape, so it is read if its elements are there."""
+    if any(extent < 0 for extent in proto.dims):
+        raise ValueError(f"tensor {name!r} has the shape {tuple(proto.dims)}")
+    count, dtype = math.prod(proto.dims), dtype_of(proto.data_type)
+    if count <= MAX_LOADED_ELEMENTS and dtype.kind in "biuf":
+        try:
+            if proto.data_location == onnx.TensorProto.EXTERNAL:
+                data = _external_bytes(proto, folder, count * dtype.itemsize)
+                proto = onnx.TensorProto(dims=proto.dims, data_type=proto.data_type, raw_data=data)
+            return constant(name, onnx.numpy_helper.to_array(proto))
+        except (OSError, ValueError):
+            pass  # A node whose shape needs the elements will say that they are missing.
+    type_ = onnx.helper.make_tensor_type_proto(proto.data_type, proto.dims)
+    return typed(name, type_, is_constant=True)
+
+
+def _external_bytes(proto: onnx.TensorProto, folder: Path, length: int) -> bytes:
+    entries = {entry.key: entry.value for entry in proto.external_data}
+    path = (folder / str(entries.get("location", ""))).resolve()
+    if not (path.is_relative_to(folder.resolve()) and path.is_file()):
+        raise FileNotFoundError(path)
+    with path.open("rb") as file:
+        file.seek(int(entries.get("offset", 0)))
+        return bytes(file.read(length))
