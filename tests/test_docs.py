@@ -27,6 +27,7 @@ LAYERS = [
         "export",
         "explanation",
         "kernel",
+        "mapper",
         "tuning",
         "integrations",
         "__init__",
@@ -36,7 +37,7 @@ LAYERS = [
 ]
 
 
-PAGES = ["python", "convolutions", "notation", "export", "tuning"]
+PAGES = ["python", "convolutions", "notation", "export", "tuning", "accelerators"]
 
 
 @pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in PAGES)])
@@ -51,7 +52,7 @@ def test_python_examples(page, tmp_path, monkeypatch):
 
 
 def test_every_public_name_is_documented():
-    pages = "".join((ROOT / f"docs/{name}.md").read_text() for name in ("python", "convolutions"))
+    pages = "".join((ROOT / f"docs/{name}.md").read_text() for name in PAGES)
     headings = "".join(re.findall(r"^## .*", pages, re.MULTILINE))
     assert [
         x for x in einsmith.__all__ if f"`{x}`" not in headings or not getattr(einsmith, x)

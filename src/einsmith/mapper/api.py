@@ -79,7 +79,7 @@ def map(
     ]
     distinct = {_key(task): task for own in tasks for task in own}
     outcomes = dict(zip(distinct, solve(list(distinct.values()), goal), strict=True))
-    notes = [*network.notes, *design.usual.notes]
+    notes = [*network.notes, *design.usual.notes, *_stray_names(network, design, chosen)]
     results = [
         _design_result(network, x, own, [outcomes[_key(task)] for task in own], goal, is_single)
         for x, own in zip(designs, tasks, strict=True)
@@ -121,6 +121,16 @@ def _chosen_names(bind: Any, network: Network, design: Design) -> dict[str, str]
             raise ValueError(f"cannot bind {index}: {unknown('dimension', name, names)}")
         chosen[index] = str(name).upper()
     return chosen
+
+
+def _stray_names(network: Network, design: Design, chosen: Mapping[str, str]) -> list[str]:
+    """A constraint on a dimension that the problem lacks is ignored, and may be mistyped."""
+    indices = {index.upper() for layer in network.layers for index in layer.sizes}
+    known = indices.union(chosen.values(), binding.MATRIX_NAMES, binding.CONVOLUTION_NAMES)
+    return [
+        f"The architecture constrains {name}, which is no dimension of this problem."
+        for name in sorted(design.usual.dimension_names - known)
+    ]
 
 
 def _task(

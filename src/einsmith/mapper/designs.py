@@ -84,7 +84,8 @@ def read_mapping(
         document = (
             parse_document(document) if isinstance(document, str) and not is_file else document
         )
-        if not is_timeloop(document):
+        is_result = isinstance(document, Mapping) and isinstance(document.get("mapping"), Mapping)
+        if is_result or not is_timeloop(document):
             return design, parse_mapping(document)
         (usual, loops), (other, _) = (
             read_timeloop_mapping({**context, **document}, x)

@@ -94,6 +94,8 @@ class Network:
                 continue
             # A scatter can only be written with +=, which then says nothing of stored values.
             adds = statement.accumulates and all(x.index for x in output.subscripts)
+            # An earlier sum that this one is added to is where its outputs start.
+            adds |= has_products and any(x.tensor not in workload.inputs for x in statement.extras)
             self.add(Layer(label or output.tensor, statement, sizes, bias=adds))
 
     def add_cases(self, cases: Iterable[Case]) -> "Network":

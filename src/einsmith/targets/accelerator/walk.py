@@ -80,6 +80,7 @@ class _OperandWalk:
             if at in into.peaks:
                 into.peaks[at] += len(self._shapes[at])
         self._held: dict[int, _Tiles] = defaultdict(dict)
+        self._starts: dict[int, _Element] = {}
         self._summed: set[tuple[int, _Instance, _Element]] = set()  # where partial sums are
         self._loaded: set[tuple[_Instance, _Element]] = set()  # outputs that have their bias
 
@@ -90,6 +91,9 @@ class _OperandWalk:
 
     def _tiles(self, at: int, time: Sequence[int]) -> _Tiles:
         start = _moved(self._origin, [x for x in self._temporal if x.level < at], time)
+        if self._starts.get(at) == start:
+            return self._held[at]
+        self._starts[at] = start
         spatial = [loop for loop in self._spatial if loop.level < at]
         corners = {instance: _moved(start, spatial, instance) for instance in _counters(spatial)}
         return {
@@ -110,6 +114,8 @@ class _OperandWalk:
         self, stream: Stream, these: _Tiles, but: _Tiles
     ) -> list[tuple[_Instance, _Element]]:
         kept = but if stream.child in self._counts else {}  # a multiplier holds nothing
+        if these is kept:
+            return []
         return [(at, x) for at, tile in these.items() for x in tile.difference(kept.get(at, ()))]
 
     def _port(self, stream: Stream, instance: _Instance, sharing: str = "") -> _Instance:
