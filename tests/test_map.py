@@ -71,6 +71,7 @@ def test_a_contraction_maps_as_its_matrix_product(arch):
         ("mn,nk->mk", "mnk", "eyeriss", "M=m K=n N=k"),
         ("y[i,j] = sum(x[i,l] * w[l,j])", "ijl", "eyeriss", "M=j K=l N=i"),
         ("k,kj->j", "kj", "eyeriss", "M=j K=k"),
+        ("cp,ck->pk", "cpk", "gemmini", "M=p K=c N=k"),
         ("ij->i", "ij", "eyeriss", "M=i K=j"),
         ("bik,bkj->bij", "bikj", "eyeriss", "G=b M=i K=k N=j"),
         ("ik,kj->ij", "ikj", "eyeriss_conv", "M=i C=k Q=j"),
@@ -218,6 +219,7 @@ def test_every_result_saves(options, tmp_path):
         "\ufeff# A title\r\n\r\n" + TINY.replace("\n", "\r\n"),
         TINY.replace("read_pj", "Read-PJ").replace("[M, K]", "m k").replace("memory", "Memory"),
         TINY.replace("size: 64", "size: 6.4e1, keeps: [IN, W, Out]"),
+        TINY.replace("size: 64", "size: 064, read_bw: inf"),
         json.dumps(yaml.safe_load(TINY), indent=2),
     ],
 )
@@ -291,6 +293,8 @@ def test_timeloops_files():
         ({"bind": {"m": "Z"}}, "there is no dimension 'Z'"),
         ({"sweep": {"GlobalBufer.size": [1]}}, "did you mean 'GlobalBuffer'"),
         ({"sweep": {"DRAM.mesh": [1]}}, "there is no memory key 'mesh'"),
+        ({"sweep": {"SARows.fixed.Z": [1]}}, "cannot sweep SARows.fixed.Z"),
+        ({"sweep": {"DRAM.read_bw": [1], "dram.read-bw": [2]}}, "swept twice"),
         ({"time_limit": -1}, "0 or more seconds"),
         ({"sizes": {"m": 0, "n": 1, "k": 1}}, "'m' .* has size 0"),
         ({"sizes": dict.fromkeys("mnk", 1 << 30)}, "the limit is 2\\^62"),
@@ -302,6 +306,35 @@ def test_timeloops_files():
 def test_bad_input_names_its_cause(options, message):
     with pytest.raises(ValueError, match=message):
         es.map(**{"problem": GEMM[0], "sizes": GEMM[1]} | options)
+
+
+def test_an_onnx_model_at_sizes_that_it_cannot_take(tmp_path):
+    onnx = pytest.importorskip("onnx")
+    make = onnx.helper
+    output = make.make_tensor_value_info("y", 1, None)
+
+    def mapped(node, shapes, sizes):
+        inputs = [
+            make.make_tensor_value_info(x, 1, shape) for x, shape in zip("xw", shapes, strict=True)
+        ]
+        graph = make.make_graph([make.make_node(node, ["x", "w"], ["y"])], "g", inputs, [output])
+        onnx.save(make.make_model(graph), tmp_path / "net.onnx")
+        return es.map(tmp_path / "net.onnx", sizes)
+
+    with pytest.raises(ValueError, match="cannot run at these sizes"):
+        mapped("Conv", [(1, 3, "h"), (4, 3, 5)], {"h": 2})
+    with pytest.raises(ValueError, match="no size is given for 'sequence_length'"):
+        mapped("MatMul", [("sequence_length", 8), (8, 4)], {})
+    assert "x[1, 8]" in mapped("MatMul", [("s0", 8), (8, 4)], {}).notes[0]
+
+
+def test_an_input_is_not_overwritten_and_a_range_is_no_number(tmp_path):
+    path = tmp_path / "arch.yaml"
+    path.write_text(TINY)
+    assert "one of the inputs" in command("MB6", "--arch", path, "--csv", path, status=2).stderr
+    path.write_text(TINY.replace("mesh: 8", "mesh: 4:16"))
+    with pytest.raises(ValueError, match="`mesh` must be a whole number, 1 or more, not '4:16'"):
+        es.map("MB6", arch=path)
 
 
 def test_bad_input_exits_2_with_one_line(tmp_path):

@@ -20,7 +20,9 @@ from accelerators import (
 from support import run_python, seeds, shared_file
 
 import einsmith as es
+from einsmith.mapper import solving
 from einsmith.targets.accelerator import search as searching
+from einsmith.targets.accelerator import spatial
 from einsmith.targets.accelerator.descriptions import shipped
 from einsmith.targets.accelerator.model import evaluate
 from einsmith.targets.accelerator.search import Objective, Search
@@ -133,9 +135,10 @@ def test_ctrl_c_gives_the_best_so_far(monkeypatch):
         return run(self, *arguments)
 
     monkeypatch.setattr(Search, "_run", interrupted)
-    result = es.map(*HUGE, LOOSE, sweep={"L2.size": [32768, 65536, 131072]})
-    assert [x.result.optimal for x in result.designs] == [False] * 3
-    assert all(0 < x.result.lower_bound < x.result.edp for x in result.designs)
+    result = es.map(*HUGE, LOOSE, sweep={"L2.size": range(32768, 32800)})
+    assert not result.designs[0].result.optimal
+    assert 0 < result.designs[0].result.lower_bound < result.designs[0].result.edp
+    assert "not searched" in result.designs[-1].error
 
 
 def test_running_out_of_memory_leaves_a_valid_bound():
@@ -174,3 +177,34 @@ def test_the_search_under_sanitizers(tmp_path):
     compiler = "gcc -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
     settings = {"LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0", "EINSMITH_CC": compiler}
     assert run_python(script, 600, EINSMITH_CACHE_DIR=tmp_path, **settings).stdout == "True\n"
+
+
+def test_a_stopped_sweep_leaves_the_later_designs_out():
+    designs = es.map("resnet18", sweep={"DRAM.read_bw": range(1, 200)}, time_limit=0).designs
+    assert len(designs[0].result.layers) == 14
+    assert {x.error for x in designs[1:]} == {"layer L0: not searched: time ran out"}
+
+
+def test_time_that_is_left_goes_to_the_unproved(monkeypatch, set_threads):
+    """On this clock a search's every look takes a second, and the first layer needs the most."""
+    set_threads(1)
+    looks = itertools.count()
+    monkeypatch.setattr(solving, "perf_counter", lambda: next(looks))
+    monkeypatch.setattr(searching, "_SLICE", 300)
+    sizes = {"i": 360, "j": 240, "k": 720} | {x: at + 2 for at, x in enumerate("abcdefgh")}
+    text = "\n".join(
+        [
+            "t[i,j] = sum(u[i,k] * v[k,j])",
+            *(f"y{x}[{x}] = p{x}[{x}] * q{x}[{x}]" for x in "abcdefgh"),
+        ]
+    )
+    assert es.map(text + "\nz[] = sum(t[i,j])", sizes, "simba", time_limit=10**9).optimal
+    needed = next(looks)
+    assert es.map(text + "\nz[] = sum(t[i,j])", sizes, "simba", time_limit=2 * needed).optimal
+
+
+def test_paddings_past_a_limit_are_not_called_tried(monkeypatch):
+    monkeypatch.setattr(spatial, "MAX_CHOICES", 12)
+    result = es.map("gemm", {"m": 167, "k": 61, "n": 31}, pad=True)
+    assert "past a limit" in result.notes[-1]
+    assert all(es.map("gemm", sizes).edp >= result.edp for sizes in result.tried)

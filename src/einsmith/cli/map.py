@@ -68,7 +68,7 @@ def map_command(
 
     for path, is_plot in ((csv, False), (plot, True)):
         if path:
-            saving.check_target(path, is_plot)
+            saving.check_target(path, [problem, *(arch or ()), mapping or ""], is_plot)
     set_num_threads(threads)
     try:
         result = api.map(

@@ -38,10 +38,17 @@ def _tagged(loader: _Loader, tag: str, node: yaml.Node) -> Any:
 
 
 _Loader.add_multi_constructor("!", _tagged)
-# YAML 1.1 reads 1e9 as text.
+# Numbers are as in YAML 1.2. Version 1.1 would read 064 as octal, 4:16 as 256, and 1e9 as text.
+_INT, _FLOAT = "tag:yaml.org,2002:int", "tag:yaml.org,2002:float"
+_Loader.yaml_implicit_resolvers = {
+    first: [(tag, form) for tag, form in resolvers if tag not in (_INT, _FLOAT)]
+    for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+}
+_Loader.add_implicit_resolver(_INT, re.compile(r"[-+]?\d+(_\d+)*$|0x[\da-fA-F]+$"), None)
 _Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789")
+    _FLOAT, re.compile(r"(?i)[-+]?((\d+(_\d+)*\.?\d*|\.\d+)(e[-+]?\d+)?|\.?inf)$|\.nan$"), None
 )
+_Loader.add_constructor(_INT, lambda _, node: int(node.value, 16 if "x" in node.value else 10))
 
 
 def _check_size(text: str) -> None:

@@ -22,6 +22,7 @@ from einsmith.mapper.results import (
 from einsmith.mapper.solving import Goal, Outcome, solve
 from einsmith.mapper.workloads import Layer, Network, read_network
 from einsmith.targets.accelerator import binding
+from einsmith.targets.accelerator.nest import prime_powers
 from einsmith.targets.accelerator.search import Objective
 from einsmith.targets.accelerator.task import Task
 
@@ -44,7 +45,7 @@ def map(
     time_limit: float | None = None,
     sweep: Mapping[str, Iterable[Any]] | None = None,
     which: str = "forward",
-) -> Any:
+) -> LayerResult | NetworkResult | SweepResult:
     """Finds the best mapping of a problem onto an accelerator, and proves that it is.
 
     The problem is subscripts, index notation, a preset, a shipped workload's name, or a file: of
@@ -77,8 +78,10 @@ def map(
     tasks = [
         [_task(layer, x, chosen, bool(bias), rules) for layer in network.layers] for x in designs
     ]
+    _check_swept_dimensions(designs[0], tasks[0])
     distinct = {_key(task): task for own in tasks for task in own}
-    outcomes = dict(zip(distinct, solve(list(distinct.values()), goal), strict=True))
+    solved = solve(list(distinct.values()), goal, needed=len({_key(x) for x in tasks[0]}))
+    outcomes = dict(zip(distinct, solved, strict=True))
     notes = [*network.notes, *design.usual.notes, *_stray_names(network, design, chosen)]
     results = [
         _design_result(network, x, own, [outcomes[_key(task)] for task in own], goal, is_single)
@@ -87,6 +90,8 @@ def map(
     if not (first := next((x.result for x in results if x.result), None)):
         raise ValueError(results[0].error)
     if sweep is None:
+        if not pad and mapping is None and _padding_may_pay(first, tasks[0]):
+            notes.append("Some sizes do not divide among the fanouts; --pad may do better.")
         return replace(first, seconds=perf_counter() - start, notes=notes + first.notes)
     if any(str(path).lower().endswith(".size") for path in sweep):
         notes.append("A memory's energy for an access stays as given, whatever its size.")
@@ -131,6 +136,26 @@ def _stray_names(network: Network, design: Design, chosen: Mapping[str, str]) ->
         f"The architecture constrains {name}, which is no dimension of this problem."
         for name in sorted(design.usual.dimension_names - known)
     ]
+
+
+def _padding_may_pay(result: LayerResult | NetworkResult, tasks: Sequence[Task]) -> bool:
+    """Whether most multipliers idle, and a size that they could share has a large prime."""
+    return result.utilisation < 0.5 and any(
+        max(prime_powers(task.nest.sizes[name])) > fanout.mesh
+        for task in tasks
+        for at, fanout in task.architecture.fanouts.items()
+        for name in task.allowed(at)
+    )
+
+
+def _check_swept_dimensions(design: Design, tasks: Sequence[Task]) -> None:
+    aliases = sorted({x.alias for task in tasks for x in task.nest.dimensions})
+    for path in design.settings:
+        _, is_fixed, name = path.upper().rpartition(".FIXED.")
+        if is_fixed and name not in aliases:
+            raise ValueError(
+                f"cannot sweep {path}: {unknown('dimension to loop over named', name, aliases)}"
+            )
 
 
 def _task(

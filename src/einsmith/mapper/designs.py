@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import product
-from math import prod
+from math import inf, prod
 from os.path import exists
 from pathlib import Path
 from typing import Any
@@ -40,12 +40,18 @@ def read_design(arch: Any, context: Mapping[str, Any]) -> Design:
             return Design(
                 shipped[name], shipped.get(name + descriptions.CONVOLUTION_SUFFIX, shipped[name])
             )
+        if name in shipped and not exists(first):
+            raise ValueError(f"{name} is whole as it is shipped, and takes no other file")
         if not exists(first) and not {".", "/", ":"} & set(first):
             raise ValueError(unknown("architecture or file", first, shipped))
         architecture = descriptions.from_files(list(map(str, sources)), context)
     else:
         architecture = descriptions.from_document("custom", arch, context)
     return Design(architecture, architecture)
+
+
+def _plain(path: str) -> str:
+    return path.lower().replace("-", "_")
 
 
 def swept(design: Design, sweep: Any) -> list[Design]:
@@ -60,6 +66,8 @@ def swept(design: Design, sweep: Any) -> list[Design]:
         values[str(path)] = [
             getattr(x, "tolist", lambda x=x: x)() for x in (given if is_list else [given])
         ]
+        if [_plain(x) for x in values].count(_plain(str(path))) > 1:
+            raise ValueError(f"{path} is swept twice")
         if not values[str(path)]:
             raise ValueError(f"the sweep of {path} has no values")
     if (count := prod(map(len, values.values()))) > MAX_DESIGNS:
@@ -70,7 +78,8 @@ def swept(design: Design, sweep: Any) -> list[Design]:
         variants = [design.usual, design.for_convolutions]
         for path, value in settings.items():
             variants = [descriptions.with_setting(x, path, value) for x in variants]
-        designs.append(Design(variants[0], variants[1], settings))
+        shown = {path: None if x == inf else x for path, x in settings.items()}  # JSON has no inf
+        designs.append(Design(variants[0], variants[1], shown))
     return designs
 
 
@@ -78,12 +87,13 @@ def read_mapping(
     given: Any, design: Design, context: Mapping[str, Any]
 ) -> tuple[Design, dict[str, list[Loop]]]:
     """Timeloop's mappings also say what each memory keeps, and so change the design."""
-    is_file = isinstance(given, str | Path) and not str(given).lstrip().startswith("{")
+    is_text = isinstance(given, str) and not exists(given) and (": " in given or "{" in given)
+    is_file = isinstance(given, str | Path) and not is_text
+    if is_file and str(given).endswith(".map.txt"):
+        raise ValueError(f"{given} is for reading; give the .map.yaml that Timeloop wrote with it")
     document = read_document(Path(given)) if is_file else given
     try:
-        document = (
-            parse_document(document) if isinstance(document, str) and not is_file else document
-        )
+        document = parse_document(document) if is_text else document
         is_result = isinstance(document, Mapping) and isinstance(document.get("mapping"), Mapping)
         if is_result or not is_timeloop(document):
             return design, parse_mapping(document)

@@ -34,6 +34,16 @@ def sizes_text(sizes: Mapping[str, int]) -> str:
     return " ".join(f"{name}={size}" for name, size in sizes.items())
 
 
+def setting_text(value: Any) -> str:
+    return (
+        " ".join(map(str, value))
+        if isinstance(value, list)
+        else "unbounded"
+        if value is None
+        else str(value)
+    )
+
+
 def mapping_line(mapping: Mapping[str, str]) -> str:
     return "; ".join(f"{level}: {loops}" for level, loops in mapping.items())
 
@@ -149,6 +159,7 @@ def of_layer(facts: Facts) -> str:
         )
     ]
     heading = _heading(facts) + "\n" + " ".join(dimensions)
+    heading += "".join(f"; {name} is bound to {alias}" for name, alias in facts["aliases"].items())
     parts = (_nest(facts), _traffic(facts), _summary(facts), _padding(facts), _front(facts))
     return _joined(facts, heading, *parts)
 
@@ -159,7 +170,7 @@ def of_network(facts: Facts) -> str:
         sizes = sizes_text(x["dimensions"] | x["padded"]) + " (padded)" * bool(x["padded"])
         cause = x["bound_by"] + " (not proved)" * (not x["optimal"])
         rows.append([x["name"], str(x["count"]), sizes, *_costs(x), cause])
-    heading = f"{_heading(facts)}\n{len(rows) - 1} layers, {facts['searches']} distinct"
+    heading = f"{_heading(facts)}\n{len(rows) - 1} layer(s), {facts['searches']} distinct"
     kinds = Counter(x["operator"] for x in facts["skipped"] if not x["reason"])
     skipped = [fill(", ".join(f"{n} {kind}" for kind, n in kinds.most_common()), 98)] * bool(kinds)
     skipped += [
@@ -181,6 +192,6 @@ def of_sweep(facts: Facts) -> str:
             remark = f"bound by {x['bound_by']}" if "bound_by" in x else ""
             remark += " (not proved)" * (not x["optimal"] and x["lower_bound"] is not None)
             cells = [*_costs(x), f"{x[key] / best:.3f}" if best else "-", remark]
-        rows.append([*map(str, design["settings"].values()), *cells])
-    took = f"{len(designs)} designs took {format_seconds(facts['seconds'])}."
+        rows.append([*map(setting_text, design["settings"].values()), *cells])
+    took = f"{len(designs)} design(s) took {format_seconds(facts['seconds'])}."
     return _joined(facts, _heading(facts), _columns(rows, [len(rows[0]) - 1]), took)

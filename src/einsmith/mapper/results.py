@@ -53,6 +53,7 @@ class LayerResult(Costed):
     statement: str
     dimensions: dict[str, int]
     binding: dict[str, list[str]]
+    aliases: dict[str, str]
     mapping: dict[str, str]
     bound_by: str
     padded: dict[str, int]
@@ -166,6 +167,7 @@ def layer_result(
         statement=str(layer.statement),
         dimensions=nest.sizes,
         binding={dimension.name: list(dimension.indices) for dimension in nest.dimensions},
+        aliases={x.name: x.alias for x in nest.dimensions if x.alias != x.name},
         bound_by=_bound_by(levels, best.cost.latency),
         padded=_padded(task, best),
         tried=list(outcome.tried),

@@ -3,11 +3,13 @@
 import csv
 import io
 import tempfile
+from collections.abc import Iterable
 from importlib.util import find_spec
+from os.path import isfile
 from pathlib import Path
 from typing import Any
 
-from einsmith.mapper.report import VALUES, Facts, mapping_line, sizes_text
+from einsmith.mapper.report import VALUES, Facts, mapping_line, setting_text, sizes_text
 from einsmith.targets.accelerator.architecture import OPERANDS
 
 _COSTS = ("energy_pj", "latency_cycles", "edp", "utilisation", "lower_bound", "optimal", "bound_by")
@@ -15,12 +17,15 @@ _LABELS = {"edp": "EDP (J·cycles)", "energy": "energy (pJ)", "latency": "latenc
 _PLOT_FORMATS = (".png", ".svg", ".pdf")
 
 
-def check_target(path: Path, is_plot: bool = False) -> None:
+def check_target(path: Path, inputs: Iterable[str], is_plot: bool) -> None:
     """Before the search, whose time would otherwise be lost."""
     if is_plot and not find_spec("matplotlib"):
         raise ValueError("--plot needs matplotlib: install einsmith's `plots` extra")
     if is_plot and path.suffix.lower() not in _PLOT_FORMATS:
         raise ValueError(f"cannot write {path}: a plot's name ends in {', '.join(_PLOT_FORMATS)}")
+    for given in (name for x in inputs for name in (x, x.rpartition(":")[0])):
+        if isfile(given) and path.exists() and path.samefile(given):
+            raise ValueError(f"cannot write {path}: it is one of the inputs")
     if path.is_dir() or not path.parent.is_dir():
         cause = "it is a folder" if path.is_dir() else f"there is no folder {path.parent}"
         raise ValueError(f"cannot write {path}: {cause}")
@@ -46,7 +51,9 @@ def _rows(facts: Facts) -> list[dict[str, Any]]:
     """One for each design, layer, point of the front, or else level."""
     if "designs" in facts:
         return [
-            x["settings"] | _row(x["result"] or {}) | {"error": x["error"]}
+            {key: setting_text(value) for key, value in x["settings"].items()}
+            | _row(x["result"] or {})
+            | {"error": x["error"]}
             for x in facts["designs"]
         ]
     if "layers" in facts:
@@ -106,9 +113,9 @@ def _draw_sweep(axes: Any, facts: Facts) -> None:
     along, *others = facts["designs"][0]["settings"]
     lines: dict[str, dict[str, float]] = {}
     for design in facts["designs"]:
-        label = ", ".join(f"{key}={design['settings'][key]}" for key in others)
+        label = ", ".join(f"{key}={setting_text(design['settings'][key])}" for key in others)
         value = design["result"][VALUES[facts["objective"]]] if design["result"] else float("nan")
-        lines.setdefault(label, {})[str(design["settings"][along])] = value
+        lines.setdefault(label, {})[setting_text(design["settings"][along])] = value
     for label, points in lines.items():
         axes.plot(list(points), list(points.values()), "o-", label=label)
     axes.set(xlabel=along, ylabel=_LABELS[facts["objective"]])

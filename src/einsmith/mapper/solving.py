@@ -1,8 +1,9 @@
 """Searches many tasks on threads, within a time limit, and survives Ctrl-C."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
+from functools import partial
 from math import inf
 from threading import Event
 from time import perf_counter
@@ -10,11 +11,11 @@ from time import perf_counter
 from einsmith.runtime.threads import get_num_threads
 from einsmith.targets.accelerator.mappings import loops_of
 from einsmith.targets.accelerator.model import evaluate
-from einsmith.targets.accelerator.padding import search_padded
+from einsmith.targets.accelerator.padding import Attempts, search_padded
 from einsmith.targets.accelerator.search import MAX_BYTES, Found, Objective, Search
 from einsmith.targets.accelerator.task import Loop, Task
 
-_MOST_SHARES = 4  # of the memory limit, so that a search on many cores is not starved
+_MOST_WORKERS = 8  # they share the memory limit
 
 
 @dataclass(frozen=True)
@@ -35,51 +36,90 @@ class Outcome:
     notes: Sequence[str] = ()
     seconds: float = 0
 
+    @property
+    def is_open(self) -> bool:
+        return self.bound is not None and not self.is_optimal
 
-def solve(tasks: Sequence[Task], goal: Goal) -> list[Outcome | ValueError]:
-    """A task that has no legal mapping gets the error that says why."""
-    workers, interrupted = min(get_num_threads(), len(tasks)), Event()
-    end = perf_counter() + goal.time_limit
+    def value(self, objective: Objective) -> float:
+        return objective.of(self.found[0].cost.energy, self.found[0].cost.latency)
 
-    def one(at: int) -> Outcome | ValueError:
-        start = perf_counter()
-        deadline = start + (end - start) * min(1, workers / (len(tasks) - at))
+
+def solve(tasks: Sequence[Task], goal: Goal, needed: int) -> list[Outcome | ValueError]:
+    """A task that has no legal mapping gets the error that says why.
+
+    However little time there is, the first `needed` tasks each get a mapping.
+    """
+    interrupted, end = Event(), perf_counter() + goal.time_limit
+    outcomes: list[Outcome | ValueError] = [ValueError("not searched: time ran out")] * len(tasks)
+
+    def work(waiting: Sequence[int], turn: int, workers: int) -> None:
+        at, start, before = waiting[turn], perf_counter(), outcomes[waiting[turn]]
+        share = (end - start) * min(1, workers / (len(waiting) - turn))
+        is_late = interrupted.is_set() or share <= (
+            before.seconds if isinstance(before, Outcome) else 0
+        )
+        if is_late and (at >= needed or isinstance(before, Outcome)):
+            return
         try:
-            if goal.mapping is not None:
-                return replace(
-                    _price(tasks[at], goal.mapping, goal.pad), seconds=perf_counter() - start
-                )
-            with Search(
-                goal.objective,
-                goal.pareto,
-                lambda: interrupted.is_set() or perf_counter() > deadline,
-                MAX_BYTES // min(workers, _MOST_SHARES),
-            ) as search:
-                return replace(_search(search, tasks[at], goal.pad), seconds=perf_counter() - start)
+            outcome = _attempt(
+                tasks[at],
+                goal,
+                lambda: interrupted.is_set() or perf_counter() > start + share,
+                MAX_BYTES // workers,
+            )
         except ValueError as error:
-            return error
+            outcomes[at] = error
+            return
+        if isinstance(before, Outcome) and not outcome.is_optimal:
+            outcome = min(outcome, before, key=lambda x: x.value(goal.objective))
+        outcomes[at] = replace(outcome, seconds=perf_counter() - start)
 
-    pool = ThreadPoolExecutor(workers, "einsmith-map")
+    # Each task first has its share of the time and memory. The unproved then share what is left.
+    waiting = list(range(len(tasks)))
+    while waiting:
+        workers = min(get_num_threads(), len(waiting), _MOST_WORKERS)
+        _on_threads(
+            [partial(work, waiting, x, workers) for x in range(len(waiting))], workers, interrupted
+        )
+        unproved = [at for at in waiting if isinstance(x := outcomes[at], Outcome) and x.is_open]
+        waiting = unproved if len(unproved) < len(waiting) else []
+    return outcomes
+
+
+def _on_threads(jobs: Sequence[Callable[[], None]], workers: int, interrupted: Event) -> None:
+    """The first Ctrl-C only sets `interrupted`."""
+    pool, futures = ThreadPoolExecutor(workers, "einsmith-map"), []
     try:
-        futures = [pool.submit(one, at) for at in range(len(tasks))]
         try:
+            for job in jobs:
+                futures.append(pool.submit(job))
             wait(futures)
         except KeyboardInterrupt:
-            interrupted.set()  # each search now ends with the first mapping that it has
-        return [future.result() for future in futures]
-    finally:
+            interrupted.set()
+            futures += map(pool.submit, jobs[len(futures) :])
+        for future in futures:
+            future.result()
+    except BaseException:
         interrupted.set()
+        raise
+    finally:
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _search(search: Search, task: Task, pad: bool) -> Outcome:
-    tried = []
-    if pad:
-        tried = search_padded(search, task)
-    else:
-        search.add(task)
-    notes = ["A search reached its memory limit."] * (search.ran_out_of_memory > search.is_complete)
-    return Outcome(search.results(), search.bound(), search.is_complete, tried, notes)
+def _attempt(task: Task, goal: Goal, should_stop: Callable[[], bool], most_bytes: int) -> Outcome:
+    if goal.mapping is not None:
+        return _price(task, goal.mapping, goal.pad)
+    with Search(goal.objective, goal.pareto, should_stop, most_bytes) as search:
+        attempts, notes = Attempts([], []), []
+        if goal.pad:
+            attempts = search_padded(search, task)
+        else:
+            search.add(task)
+        if attempts.refused:
+            notes.append(f"{len(attempts.refused)} paddings were past a limit, and not tried.")
+        if search.ran_out_of_memory and not search.is_complete:
+            notes.append("A search reached its memory limit.")
+        return Outcome(search.results(), search.bound(), search.is_complete, attempts.tried, notes)
 
 
 def _price(task: Task, mapping: Mapping[str, Sequence[Loop]], pad: bool) -> Outcome:

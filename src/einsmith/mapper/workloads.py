@@ -24,6 +24,7 @@ from einsmith.planning.rewriting import substituted
 _BERT_SIZES = ("embedding", "sequence", "heads", "feed_forward")
 _BERTS = {"bert_base": (768, 1024, 12, 3072), "bert_large": (1024, 4096, 16, 4096)}
 _NETWORKS = ("vgg16", "resnet18")
+_INPUTS_SHOWN = 4
 _KINDS = {"gemm": "gemm", "conv": "conv", "bconv": "conv", "tconv": "transposed-conv"}
 
 
@@ -58,6 +59,7 @@ class Network:
         if terms and (len(terms) < len(statement.terms) or not statement.is_product):
             self.note("Element-wise work on the results, such as a bias or a relu, is not counted.")
         if not terms and statement.reads:
+            self.note("Element-wise work counts as a multiply-add for each pair of its tensors.")
             terms = [Term(tuple(dict.fromkeys(statement.reads)))]
         steps: list[Layer] = []
         for number, term in enumerate(terms):
@@ -110,6 +112,8 @@ def read_network(problem: Any, sizes: Any, which: str = "forward") -> Network:
     check_sizes(sizes)
     text, suffix = str(problem), Path(problem).suffix.lower()
     key = "" if isfile(text) else _plain(text)
+    if suffix in (".tflite", ".pt", ".pth", ".pb", ".h5", ".keras", ".safetensors"):
+        raise ValueError(f"{text}: `map` reads a model as ONNX; export it so")
     if suffix == ".onnx":
         network = _from_onnx(Path(text), sizes)
     elif suffix in (".yaml", ".yml", ".json"):
@@ -208,6 +212,10 @@ def _from_onnx(path: Path, sizes: Mapping[str, int]) -> Network:
 
 def _from_graph(name: str, graph: Graph) -> Network:
     network = Network(name)
+    shapes = [f"{x.name}{list(x.shape)}" for x in graph.inputs[:_INPUTS_SHOWN]]
+    network.note(
+        f"The model takes {', '.join(shapes)}{', and more' * bool(graph.inputs[_INPUTS_SHOWN:])}."
+    )
     for node, count in walk(graph):
         operator = node.operator
         if isinstance(operator, Contraction) and operator.multiply_adds and count:

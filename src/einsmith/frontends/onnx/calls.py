@@ -15,6 +15,10 @@ from einsmith.graph.graphs import Operator
 from einsmith.ir.dtypes import DType
 
 
+class CannotRun(ValueError):
+    """The model itself fails at a node, as against one that is merely not understood."""
+
+
 @dataclass(frozen=True)
 class Call:
     proto: onnx.NodeProto

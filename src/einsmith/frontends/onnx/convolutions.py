@@ -10,7 +10,7 @@ from einsmith.frontends.convolution import (
     per_axis,
     transposed_convolution_of,
 )
-from einsmith.frontends.onnx.calls import Call
+from einsmith.frontends.onnx.calls import Call, CannotRun
 from einsmith.frontends.onnx.products import Positions, finish, sum_type
 from einsmith.graph import Contraction, Node, Tensor
 from einsmith.ir import Term
@@ -24,9 +24,12 @@ def convolution(call: Call, at: Positions) -> list[Node]:
     is_same = _mode(call).startswith("SAME")
     strides, dilations = call.attribute("strides", 1), call.attribute("dilations", 1)
     padding = "same" if is_same else _explicit_padding(call, len(w.shape) - 2)
-    found = convolution_of(
-        x.shape, w.shape, strides, padding, dilations, call.attribute("group", 1)
-    )
+    try:
+        found = convolution_of(
+            x.shape, w.shape, strides, padding, dilations, call.attribute("group", 1)
+        )
+    except ValueError as error:
+        raise CannotRun(f"{call.place} cannot run at these sizes: {error}") from None
     if _mode(call) == "SAME_LOWER":
         found = replace(found, padding=tuple((after, before) for before, after in found.padding))
     bias = call.optional(at.bias)

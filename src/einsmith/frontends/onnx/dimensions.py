@@ -11,6 +11,7 @@ from einsmith.frontends.documents import unknown
 from einsmith.frontends.problem import check_sizes
 
 BATCH_NAMES = ("batch", "n")
+_LENGTH_WORDS = ("seq", "length", "time", "steps", "tokens")  # a leading axis so named is no batch
 
 Axes = list[int | str]  # an extent, or the name of one
 
@@ -99,7 +100,10 @@ def _batch_axes(shapes: Sequence[Axes]) -> list[str]:
     for axes in shapes:
         called = [x for axis in axes for x in _parts_of(str(axis)) if "batch" in x]
         is_open = isinstance(axes[0], str) and _parts_of(axes[0]) == [axes[0]]
-        found += called or [str(axes[0])] * (is_open and axes[0] not in inner)
+        is_length = not str(axes[0]).endswith("_0") and any(
+            x in str(axes[0]) for x in _LENGTH_WORDS
+        )
+        found += called or [str(axes[0])] * (is_open and not is_length and axes[0] not in inner)
     return list(dict.fromkeys(found))
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import onnx
 
-from einsmith.frontends.onnx.calls import Call
+from einsmith.frontends.onnx.calls import Call, CannotRun
 from einsmith.frontends.onnx.converters import CONVERTERS, multiplies
 from einsmith.frontends.onnx.dimensions import axes_of, bind_dimensions, extent_of
 from einsmith.frontends.onnx.inference import fold, infer_types
@@ -93,6 +93,8 @@ class Reader:
         if call.kind in CONVERTERS:
             try:
                 return self._convert(call, is_constant)
+            except CannotRun:
+                raise
             except (ValueError, TypeError) as error:  # an attribute may have any type
                 reason = inherited or str(error)
 

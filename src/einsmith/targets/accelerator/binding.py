@@ -22,7 +22,8 @@ def is_convolution(statement: Statement, sizes: Sizes) -> bool:
     """Whether it has a window, or is written as a convolution whose window is one element."""
     accesses = (*statement.factors, statement.output)
     names = {index.upper() for access in accesses for index in access.indices}
-    is_so_named = "C" in names and not names.isdisjoint("PQ") and names <= {*CONVOLUTION_NAMES, "K"}
+    is_so_named = names >= set("CPQ") or any(names >= {"C", *window} for window in _WINDOWS)
+    is_so_named &= names <= {*CONVOLUTION_NAMES, "K"}
     return is_so_named or any(operand_of(access, sizes).windows for access in accesses)
 
 

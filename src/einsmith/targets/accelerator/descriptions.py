@@ -170,7 +170,11 @@ def from_document(
         return read_timeloop_architecture({**context, **document}, name, stats)
     if isinstance(document, Mapping) and len(document) == 1:
         ((name, document),) = document.items()
-    elif isinstance(document, Mapping) and all(isinstance(x, list) for x in document.values()):
+    elif (
+        document
+        and isinstance(document, Mapping)
+        and all(isinstance(x, list) for x in document.values())
+    ):
         listed = ", ".join(map(str, document))
         raise ValueError(
             f"it has several architectures; name one, as in FILE:NAME, of: {listed:.400}"
@@ -188,6 +192,8 @@ def from_files(sources: Sequence[str], context: Mapping[str, Any]) -> Architectu
             stats = read_text(path, _STATS_CHARACTERS)
             continue
         document = read_document(path)
+        if is_timeloop(document) and {str(key).lower() for key in document} == {"mapping"}:
+            raise ValueError(f"{path} is a mapping, so give it with --mapping")
         if file and entry:
             if not isinstance(document, Mapping) or entry not in document:
                 known = map(str, document) if isinstance(document, Mapping) else ()
@@ -228,7 +234,7 @@ def with_setting(architecture: Architecture, path: str, value: Any) -> Architect
             )
         raise ValueError(unknown("level", name, [x.name for x in levels]))
     level = max(matches, key=lambda x: len(x.name))
-    key, _, dimension = path[len(level.name) + 1 :].lower().partition(".")
+    key, _, dimension = path[len(level.name) + 1 :].lower().replace("-", "_").partition(".")
     if key == "fixed" and dimension and hasattr(level, key):
         value, dimension = {**level.fixed, dimension.upper(): value}, ""
     try:

@@ -3,9 +3,10 @@
 from contextlib import suppress
 from dataclasses import replace
 from math import prod
+from typing import NamedTuple
 
 from einsmith.targets.accelerator.nest import divisors
-from einsmith.targets.accelerator.search import Search
+from einsmith.targets.accelerator.search import NoMapping, Search
 from einsmith.targets.accelerator.task import Task
 
 _WASTE = 1 / 8  # the most that is added for the sake of divisors alone
@@ -31,20 +32,28 @@ def padded_sizes(task: Task, name: str) -> list[int]:
     return sorted(set(sizes))
 
 
-def search_padded(search: Search, task: Task) -> list[dict[str, int]]:
-    """Changes one extent at a time for as long as that gains. Returns the extents that it tried."""
+class Attempts(NamedTuple):
+    tried: list[dict[str, int]]
+    refused: list[dict[str, int]]  # past a limit, and so not searched
+
+
+def search_padded(search: Search, task: Task) -> Attempts:
+    """Changes one extent at a time for as long as that gains."""
     options = {name: padded_sizes(task, name) for name in task.nest.sizes}
-    tried: list[dict[str, int]] = []
+    tried, refused = attempts = Attempts([], [])
 
     def attempt(sizes: dict[str, int]) -> None:
-        if sizes in tried:
+        if sizes in tried or sizes in refused:
             return
-        if tried and search.is_stopped:
+        if search.is_stopped:
             search.is_complete = False
             return
-        with suppress(ValueError):  # those extents have no legal mapping, or are past a limit
-            search.add(replace(task, nest=task.nest.resized(sizes)))
-        tried.append(sizes)
+        try:
+            with suppress(NoMapping):
+                search.add(replace(task, nest=task.nest.resized(sizes)))
+            tried.append(sizes)
+        except ValueError:
+            refused.append(sizes)
 
     def roundest(name: str) -> int:
         cheap = [x for x in options[name] if x <= options[name][0] * (1 + _WASTE / 2)]
@@ -55,10 +64,11 @@ def search_padded(search: Search, task: Task) -> list[dict[str, int]]:
 
     attempt(task.nest.sizes)
     attempt({name: roundest(name) for name in options})
-    count = 0
-    while count < (count := len(tried)):
+    start = None
+    while start != best():
+        start = best()
         for name, size in ((name, size) for name, sizes in options.items() for size in sizes):
             attempt(best() | {name: size})
-    if not search.results():
+    if not search.results() or task.nest.sizes in refused:
         search.add(task)  # to say why
-    return tried
+    return attempts

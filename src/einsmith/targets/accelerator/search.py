@@ -40,6 +40,10 @@ class Objective(IntEnum):
         return (energy * latency, energy, latency)[self]
 
 
+class NoMapping(ValueError):
+    """As against a task that is past a limit."""
+
+
 class Found(NamedTuple):
     task: Task
     loops: Loops
@@ -116,7 +120,7 @@ class Search:
         return min(self._open_bound, self._objective.of(best.energy, best.latency))
 
     def add(self, task: Task) -> None:
-        """Raises a ValueError if this is the first task, and no mapping of it is legal."""
+        """Raises NoMapping if neither this task nor an earlier one has a legal mapping."""
         tables, choices = Tables(task), spatial_choices(task)
         bounds = lower_bounds(task, choices)
         values = np.asarray(self._objective.of(*bounds.T))
@@ -140,7 +144,7 @@ class Search:
         if not self._winners and self.ran_out_of_memory:
             raise MemoryError("the search ran out of memory before it found a legal mapping")
         if not self._winners:
-            raise ValueError(f"no mapping is legal. {_obstacle(task, choices)}")
+            raise NoMapping(f"no mapping is legal. {_obstacle(task, choices)}")
 
     def _has_hope(self, bounds: Array) -> Array:
         has_hope = np.empty(len(bounds), bool)
