@@ -15,12 +15,17 @@ from einsmith.runtime.programs.plans import plan_program, prepare
 from einsmith.runtime.programs.routes import as_launched, prepare_for_cpu
 from einsmith.targets.cpu.schedule import Schedule as CpuSchedule
 from einsmith.targets.cpu.source import kernel_source
-from einsmith.targets.gpu.devices import CAPABILITIES, Device, device_named
+from einsmith.targets.gpu.devices import AMD_DEVICES, CAPABILITIES, Device, device_named
 
 if TYPE_CHECKING:
     from einsmith.targets.gpu.schedule import Schedule
 
-TARGETS = ("cpu", "cuda", *(f"cuda:sm_{capability}" for capability in CAPABILITIES))
+TARGETS = (
+    "cpu",
+    "cuda",
+    *(f"cuda:sm_{capability}" for capability in CAPABILITIES),
+    *(device.target for device in AMD_DEVICES.values()),
+)
 
 
 def gpu_named(target: str) -> Device | None:
@@ -37,6 +42,8 @@ def gpu_named(target: str) -> Device | None:
             raise ValueError(f"{error}. Without one, name a target such as 'cuda:sm_90'") from None
     if kind == "cuda" and (device := device_named(architecture)):
         return device
+    if kind == "hip" and architecture in AMD_DEVICES:
+        return AMD_DEVICES[architecture]
     raise ValueError(f"there is no target {target!r}; the targets are: {', '.join(TARGETS)}")
 
 
@@ -106,7 +113,7 @@ class PlannedForGpu:
     def build(self) -> None:
         from einsmith.toolchain.nvrtc import cubin_for
 
-        for source in self.sources():
+        for source in () if self.target.device.gfx else self.sources():  # AMD's are only exported
             cubin_for(source, self.target.device.architecture)
 
     def sources(self) -> list[str]:

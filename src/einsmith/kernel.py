@@ -67,6 +67,8 @@ class Kernel(ABC):
     def __call__(self, /, *operands: Any, **named: Any) -> Any: ...
 
     def _check_place(self, name: str, array: Any) -> None:
+        if isinstance(self._planned, PlannedForGpu) and self._planned.target.device.gfx:
+            raise TypeError(f"a kernel for {self._target} cannot be called from Python: export it")
         if is_on_gpu(array) != isinstance(self._planned, PlannedForGpu):
             raise TypeError(
                 f"{name} is on {place_of(array)}, but the kernel's target is {self._target}"
@@ -240,8 +242,9 @@ def compile(
     """Plans and builds `problem`, which is einsum subscripts or a program in index notation.
 
     `sizes` gives each index's extent. With `dynamic=True` each call takes its extents from its
-    arrays instead. `target` is "cpu", "cuda", or an architecture such as "cuda:sm_90". The last
-    three are for index notation: arrays that never change, what to return, and the inputs' shapes.
+    arrays instead. `target` is "cpu", "cuda", or an architecture: "cuda:sm_90", or, to export only,
+    "hip:gfx942". The last three are for index notation: arrays that never change, what to return,
+    and the inputs' shapes.
     """
     policy = ALWAYS_KERNELS._replace(allows_tf32=allows_tf32(precision), fixes_shape=not dynamic)
     if is_notation(problem):

@@ -34,7 +34,9 @@ LayoutName = Annotated[
     ),
 ]
 DTypeName = Annotated[str, typer.Option("--dtype", help="The element type.")]
-Target = Annotated[str, typer.Option(help="Where it runs: cpu, cuda, or as in cuda:sm_90.")]
+Target = Annotated[
+    str, typer.Option(help="Where it runs: cpu, cuda, or as in cuda:sm_90 or hip:gfx942.")
+]
 Precision = Annotated[
     str | None, typer.Option(help="tf32 lets a GPU round single-precision operands.")
 ]

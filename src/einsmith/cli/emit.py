@@ -31,7 +31,7 @@ from einsmith.runtime.threads import get_num_threads
 def emit(
     problem: ProblemText,
     sizes: Sizes = None,
-    target: Annotated[str, typer.Option(help="cpu, or as in cuda:sm_90.")] = "cpu",
+    target: Annotated[str, typer.Option(help="cpu, or as in cuda:sm_90 or hip:gfx942.")] = "cpu",
     name: Annotated[str, typer.Option(help="Of the function and its files.")] = "contraction",
     output: Annotated[
         Path, typer.Option("--output", "-o", help="The folder to write to.")

@@ -16,6 +16,7 @@ from einsmith.runtime.gpu.plans import OnGpu
 from einsmith.runtime.plans import FusedStep, Plan
 from einsmith.targets.gpu import fused
 from einsmith.targets.gpu.cost import Estimate
+from einsmith.targets.gpu.devices import Device
 from einsmith.targets.gpu.evidence import NOT_RUN, evidence_for
 from einsmith.targets.gpu.fused_schedule import FusedSchedule
 from einsmith.targets.gpu.schedule import Candidate, Schedule
@@ -26,8 +27,13 @@ _PRUNED = 2
 
 
 def explain(problem: str, plan: Plan[Schedule], target: OnGpu) -> Explanation:
-    heading = {"target": f"cuda:sm_{target.device.capability}"}
+    heading = {"target": target.device.target}
     return report(problem, plan, heading, partial(_step_facts, plan, target), _step_lines)
+
+
+def _machine(device: Device) -> str:
+    units = "CUs" if device.gfx else "SMs"
+    return f"{device.name}, {device.architecture}, {device.multiprocessors} {units}"
 
 
 def _step_facts(plan: Plan[Schedule], target: OnGpu, at: int) -> Facts:
@@ -46,7 +52,7 @@ def _step_facts(plan: Plan[Schedule], target: OnGpu, at: int) -> Facts:
     reasons = list({x.reason.split()[-1]: x for x in pruned}.values())
     return {
         "kernel": chosen.family,
-        "machine": f"{device.name}, {device.architecture}, {device.multiprocessors} SMs",
+        "machine": _machine(device),
         "choices": {labels.get(name, name): text for name, text in chosen.facts.items()},
         "blocks": chosen.blocks,
         "threads": chosen.threads,
@@ -71,7 +77,7 @@ def _fused_facts(step: FusedStep) -> Facts:
     memory, outer = format_bytes(chosen.shared_bytes), len(candidate.problem.outer)
     instruction = "float64 mma.sync" if candidate.problem.uses_mma else "multiply-adds"
     return {
-        "machine": f"{device.name}, {device.architecture}, {device.multiprocessors} SMs",
+        "machine": _machine(device),
         **fused_facts(step.statement, chosen.view, [1 << x for x in candidate.bits], groups),
         **_estimate_facts(chosen.estimate, 0),
         "choices": {

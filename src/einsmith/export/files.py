@@ -34,9 +34,9 @@ def render(template: str, **values: Any) -> str:
 
 def _check_owner(name: str, files: Mapping[str, str], folder: Path) -> None:
     """x_test.c is the self-test of the export x, and the source of the export x_test."""
-    for owner in (name.removesuffix("_test.c"), name.removesuffix(".c")):
-        is_rival = name.endswith("_test.c") and f"{owner}.h" not in files
-        if is_rival and (folder / f"{owner}_targets.cmake").exists():
+    ending = next((x for x in ("_test.c", "_launch.hip") if name.endswith(x)), None)
+    for owner in (name.removesuffix(ending), Path(name).stem) if ending else ():
+        if f"{owner}.h" not in files and (folder / f"{owner}_targets.cmake").exists():
             raise ValueError(f"cannot write {folder / name}: it belongs to the export {owner!r}")
 
 

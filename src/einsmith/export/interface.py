@@ -68,8 +68,13 @@ class Interface:
         return name_of(self.dtype)
 
     @property
+    def runtime(self) -> str:
+        """What the names in a GPU's runtime start with."""
+        return "" if not self.device else "hip" if self.device.gfx else "cuda"
+
+    @property
     def c_type(self) -> str:
-        types = _C_TYPES | (_CUDA_TYPES if self.device else {})
+        types = _C_TYPES | (_CUDA_TYPES if self.runtime == "cuda" else {})
         return types.get(self.dtype_name, f"{self.dtype_name}_t")
 
     @property

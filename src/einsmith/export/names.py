@@ -30,7 +30,9 @@ rindex srand strcat strchr strcmp strcpy strdup strlen strsep strstr strtok
 _KERNEL_CONTRACT = ("arrays", "needs", "should_stop", "worker")  # in kernels/call.h
 
 _TYPE = re.compile(r".*_t|NULL|FILE|(float|double)2|(?i:c_(int|float|double)(_complex)?)")
-_MACRO_OR_TYPE = re.compile(rf"I|[A-Z][A-Z_].*|(es|c|omp)_.*|cuda.*|[0-9_].*|{_TYPE.pattern}")
+_MACRO_OR_TYPE = re.compile(
+    rf"I|[A-Z][A-Z_].*|(es|c|omp)_.*|cuda.*|hip[A-Z_].*|[0-9_].*|{_TYPE.pattern}"
+)
 
 
 def check_name(name: str) -> None:

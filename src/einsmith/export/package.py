@@ -32,9 +32,9 @@ def export(
     interface = make_interface(problem, dtype, device, name, not policy.fixes_shape)
     files = {f"{name}.h": render("header.h", interface=interface)}
     if device:
-        from einsmith.export.cuda import cuda_source
+        from einsmith.export.gpu import gpu_sources
 
-        files[f"{name}.cu"] = cuda_source(interface, policy)
+        files |= {name + ending: text for ending, text in gpu_sources(interface, policy).items()}
     else:
         from einsmith.export.cpu_source import cpu_source
 

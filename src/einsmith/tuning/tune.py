@@ -39,7 +39,10 @@ def tune(
     start = perf_counter()
     kind: type[Rig] = CpuRig
     with ExitStack() as stack:
-        if str(target).lower() == "cuda" or gpu_named(target):
+        device = None if str(target).lower() == "cuda" else gpu_named(target)
+        if device and device.gfx:
+            raise ValueError(f"kernels for {device.target} are only exported, so cannot be tuned")
+        if str(target).lower() == "cuda" or device:
             from einsmith.runtime.gpu.driver import card
             from einsmith.tuning.gpu_rig import GpuRig
 

@@ -7,7 +7,7 @@
 #define __device__
 #define __global__
 #define __grid_constant__
-#define __launch_bounds__(...)
+#define LAUNCH_BOUNDS(...)
 #define DEVICE inline
 #define UNROLL
 #define UNROLL_BY(count)

@@ -6,18 +6,6 @@ ES_INLINE void *es_moved(const void *array, int64_t bytes) {
     return array ? (void *)((uintptr_t)array + bytes) : nullptr;
 }
 
-template <class Kernel>
-static void es_launch(Kernel kernel, int64_t blocks, int threads, int shared_bytes,
-                      void **parameters, es_state *state) {
-    if (state->error || blocks < 1) return;
-    state->error = blocks > INT32_MAX
-        ? cudaErrorInvalidValue
-        : cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes);
-    if (state->error) return;
-    state->error =
-        cudaLaunchKernel(kernel, (int)blocks, threads, parameters, shared_bytes, es_stream(state));
-}
-
 /* A product's tensors, with zeros for those that are absent. If one factor is, both are zeros,
  * since the other may hold NaN. */
 template <int COUNT> struct es_present {
@@ -38,6 +26,6 @@ template <int COUNT> struct es_present {
     }
 
     ~es_present() {
-        if (zeros) cudaFreeAsync(zeros, stream);
+        if (zeros) (void)cudaFreeAsync(zeros, stream);
     }
 };

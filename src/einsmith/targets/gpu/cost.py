@@ -24,7 +24,7 @@ class Work(NamedTuple):
 
     arithmetic: float = 0  # cycles
     shared_memory: float = 0  # cycles of the pipe that L1 and shared memory have in common
-    instructions: float = 0  # of a warp
+    instructions: float = 0  # of 32 lanes
     l2_bytes: float = 0
 
     def plus(self, other: "Work", times: float = 1) -> "Work":
@@ -39,7 +39,7 @@ class Work(NamedTuple):
         return {
             "arithmetic": self.arithmetic,
             "shared memory": self.shared_memory,
-            "instruction issue": self.instructions / SCHEDULERS,
+            "instruction issue": self.instructions / device.issue_rate,
             "L2": self.l2_bytes / device.l2_bytes_per_cycle,
         }
 

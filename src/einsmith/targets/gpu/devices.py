@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-WARP = 32
+WARP, WAVE = 32, 64
 SECTOR_BYTES = 32
 LINE_BYTES = 128  # also one pass over the banks of shared memory
 VECTOR_BYTES = 16  # the widest access of one thread
@@ -42,7 +42,7 @@ class Device:
     @property
     def lanes(self) -> int:
         """Of a warp, which AMD calls a wave."""
-        return 64 if self.gfx else WARP
+        return WAVE if self.gfx else WARP
 
     @property
     def registers(self) -> int:
@@ -51,12 +51,21 @@ class Device:
 
     @property
     def thread_registers(self) -> int:
-        """At most 256 of AMD's serve for anything but the sums of matrix instructions."""
+        """Of AMD's, at most 256 serve for anything but the sums of matrix instructions."""
         return 512 if self.gfx else MAX_THREAD_REGISTERS
 
     @property
+    def issue_rate(self) -> int:
+        """Of instructions for 32 lanes, in a cycle on a multiprocessor."""
+        return 2 if self.gfx else 4
+
+    @property
+    def target(self) -> str:
+        return f"hip:{self.gfx}" if self.gfx else f"cuda:sm_{self.capability}"
+
+    @property
     def splits_registers(self) -> bool:
-        """Whether half of them serve only for those sums."""
+        """Whether half of them serve only for the sums of matrix instructions."""
         return self.gfx == "gfx908"
 
     @property

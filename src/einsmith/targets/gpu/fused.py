@@ -12,7 +12,6 @@ from einsmith.targets.gpu.cost import MEMORY_LATENCY, Estimate, Work, estimate_l
 from einsmith.targets.gpu.devices import (
     LINE_BYTES,
     MAX_BLOCKS,
-    RESERVED_SHARED_BYTES,
     SECTOR_BYTES,
     WARP,
     Device,
@@ -153,7 +152,8 @@ class Candidate:
             2 * self.stage_rows * TILE_DEPTH, bool(view.reduced) * len(view.results) * THREADS
         )
         self.shared_bytes = ((len(problem.tiled_sums) << sum(bits)) + workspace) * size
-        fitting = problem.device.shared_bytes // (self.shared_bytes + RESERVED_SHARED_BYTES)
+        taken = self.shared_bytes + problem.device.reserved_shared_bytes
+        fitting = problem.device.shared_bytes // taken
         is_light = size <= 8 and len(view.reads) + len(view.results) + view.sum_count <= 12
         self.resident = max(1, min(fitting, 2 if is_light else 1))
         self._work, steps = self._work_of_tile()

@@ -66,6 +66,7 @@ class Candidate:
             "WARP_ROWS": 16,
             "WARP_COLUMNS": grid.columns.size,
             "ADJACENT_ROWS": 1,
+            "ADJACENT_COLUMNS": grid.instruction.lanes.adjacent_columns,
             "STAGED_COLUMNS": STAGED_COLUMNS,
         }
         for name, load in zip(("OperandA", "OperandB"), grid.loads, strict=True):
@@ -114,7 +115,9 @@ def _copies_at_once(grid: Grid, load: Load) -> int:
 
 def _staging_pitch(grid: Grid) -> int:
     staged, row_step = grid.columns._replace(size=STAGED_COLUMNS), size_of(grid.rows.order.high)
-    return stores.staging_pitch(grid.product, staged, grid.staging, grid.store, row_step)
+    return stores.staging_pitch(
+        grid.product, staged, grid.staging, grid.store, row_step, grid.instruction.lanes
+    )
 
 
 def _shared_bytes(grid: Grid, stages: int, is_wide: bool, pitch: int) -> int:
@@ -153,7 +156,9 @@ def candidates(sides: Sides, splits: bool) -> Iterator[Candidate | Pruned]:
             a, b = sides.load(A, rows, depth), sides.load(B, columns, depth)
             if a and b and min(a.vector, b.vector) >= 4:
                 store = sides.store(rows._replace(size=BOX), columns._replace(size=STAGED_COLUMNS))
-                staging = stores.plan_staging(product, columns, STAGED_COLUMNS)
+                staging = stores.plan_staging(
+                    product, columns, STAGED_COLUMNS, sides.instruction.lanes
+                )
                 parts = (rows, columns, depth, (a, b), store, staging)
                 yield from _priced(Grid(product, sides.device, sides.instruction, *parts), splits)
 

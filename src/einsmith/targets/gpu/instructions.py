@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from einsmith.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType, name_of
-from einsmith.targets.gpu.devices import AMD_DEVICES, VECTOR_BYTES, Device
+from einsmith.targets.gpu.devices import AMD_DEVICES, VECTOR_BYTES, WAVE, Device
 from einsmith.targets.gpu.product import Product
 
 _WORD = np.dtype(np.uint32)
@@ -45,6 +45,22 @@ MFMAS = (
 )
 
 
+class Lanes(NamedTuple):
+    """How a warp's lanes stand over its sums (kernels/store.cuh). NVIDIA's are the usual way."""
+
+    down: int = 8
+    across: int = 4
+    adjacent_columns: int = 2
+    go_down: bool = False  # neighbours differ in their row
+
+    @property
+    def number(self) -> int:
+        return self.down * self.across
+
+    def place(self, lane: int) -> tuple[int, int]:
+        return (lane % self.down, lane // self.down) if self.go_down else divmod(lane, self.across)
+
+
 class Instruction(NamedTuple):
     kind: str  # a member of `Instruction` in kernels/elements.cuh
     element: DType  # in shared memory
@@ -52,9 +68,23 @@ class Instruction(NamedTuple):
     accumulator: DType
     depth: int  # of a slice
     rate: float  # of the problem's own multiply-adds, in a cycle on a multiprocessor
+    mfma: Mfma | None = None
+
+    @property
+    def lanes(self) -> Lanes:
+        """Plain multiply-adds pass nothing between lanes, so half of a wave can act as a warp."""
+        mfma = self.mfma
+        return Lanes(mfma.side, WAVE // mfma.side, mfma.rows_together, True) if mfma else Lanes()
+
+    @property
+    def block(self) -> tuple[int, int]:
+        """A warp's tile is made of these."""
+        return (self.mfma.side, self.mfma.side) if self.mfma else (16, 8)
 
     @property
     def name(self) -> str:
+        if mfma := self.mfma:
+            return f"{name_of(self.element)} MFMA {mfma.side}x{mfma.side}x{mfma.depth}"
         return {
             "FMA": f"{name_of(self.element)} multiply-adds",
             "MMA_FLOAT64": "float64 mma.sync",
@@ -68,15 +98,29 @@ class Instruction(NamedTuple):
         return 4 if self.element.kind == "c" else 1
 
 
+def _mfmas(element: DType, sums: DType, device: Device) -> list[Instruction]:
+    """The fastest of each size. A slice gives every lane one vector."""
+    usable = [x for x in MFMAS if x.element == element and x.rate(device)]
+    fastest = {x.side: x for x in sorted(usable, key=lambda x: x.rate(device))}
+    own_depth = VECTOR_BYTES // element.itemsize
+    return [
+        Instruction("MFMA", element, element, sums, WAVE // side * own_depth, x.rate(device), x)
+        for side, x in fastest.items()
+    ]
+
+
 def instructions_for(product: Product, device: Device) -> list[Instruction]:
     """Those worth weighing. None loses precision, unless TF32 is allowed."""
     rates, sums = device.rates, product.sum_type
     a, b, _ = product.dtypes
-    if a == b and a in (FLOAT16, BFLOAT16) and sums == np.float32 and rates.mma16:
+    is_16_bit = a == b and a in (FLOAT16, BFLOAT16) and sums == np.float32
+    if is_16_bit and rates.mma16:
         kinds = {"MMA_16_BIT": rates.mma16, "WGMMA": rates.wgmma}
         return [Instruction(kind, a, _WORD, sums, 16, rate) for kind, rate in kinds.items() if rate]
     if sums.kind == "b":
         return []
+    if on_matrix_cores := _mfmas(a if is_16_bit else sums, sums, device):
+        return on_matrix_cores
 
     parts = 2 if sums.kind == "c" else 1
     is_single = sums.itemsize == 4 * parts

@@ -60,7 +60,7 @@ class Load(NamedTuple):
         size = instruction.element.itemsize
         if instruction.kind == "WGMMA":
             return self.line_length
-        if instruction.kind in ("FMA", "MMA_16_BIT"):
+        if instruction.kind in ("FMA", "MMA_16_BIT", "MFMA"):
             unit = VECTOR_BYTES // size  # eight lanes read 16 bytes from eight lines
         else:
             unit = 4 if self.k_major else 32 // size  # lanes stand 4 along the depth

@@ -51,6 +51,7 @@ class Schedule:
     facts: dict[str, str]  # for `explain`
     extra_spacings: tuple[str, ...]  # along a vector of results
     tensor_maps: tuple[TensorMap | None, ...] = ()
+    builtin: str = ""  # of its MFMA instruction
 
     @property
     def threads(self) -> int:

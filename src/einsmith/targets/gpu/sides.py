@@ -103,7 +103,9 @@ class Sides:
         def cycles(option: Tiling) -> float:
             rows, columns = (option, other) if operand == A else (other, option)
             store = self.store(rows, columns)
-            staging = plan_staging(self.product, columns, ceil_div(columns.size, 64) * 64)
+            staging = plan_staging(
+                self.product, columns, ceil_div(columns.size, 64) * 64, self.instruction.lanes
+            )
             work = store.work.plus(staging_work(staging, rows.size * columns.size))
             tiles = count(self.product.batch) * rows.tiles * columns.tiles
             storing = self._cycles(C, work, tiles, store.memory_penalty)

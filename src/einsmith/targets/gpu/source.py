@@ -10,6 +10,7 @@ from einsmith.ir.dtypes import name_of
 from einsmith.ir.statements import TOTAL
 from einsmith.planning.view import A, B
 from einsmith.targets.epilogues import expression_text
+from einsmith.targets.gpu.devices import Device
 from einsmith.targets.gpu.fused_schedule import FusedSchedule
 from einsmith.targets.gpu.fused_source import constants_of, structure_of
 from einsmith.targets.gpu.product import Scaling
@@ -19,6 +20,11 @@ from einsmith.targets.includes import Includer
 
 _KERNELS = Path(__file__).with_name("kernels")
 _LINE_LENGTH = 100
+_ON_AMD = {
+    "hardware.cuh": "amd_hardware.cuh",
+    "math.cuh": "amd_math.cuh",
+    "multiply.cuh": "mfma.cuh",
+}
 
 
 def kernel_source(schedule: Schedule | FusedSchedule, fixes_shape: bool) -> str:
@@ -30,17 +36,21 @@ def kernel_source(schedule: Schedule | FusedSchedule, fixes_shape: bool) -> str:
     return (
         f"/* einsmith's {schedule.family} kernel: {types}. */\n"
         '#define ENTRY extern "C" __global__\n\n'
-        + common_source(needs_hopper=schedule.family == "hopper")
+        + common_source(schedule.device, needs_hopper=schedule.family == "hopper")
         + own_source(schedule, fixes_shape)
     )
 
 
-def common_source(needs_hopper: bool) -> str:
+def common_source(device: Device, needs_hopper: bool) -> str:
     """What does not depend on a kernel's constants."""
-    files = Includer(_KERNELS)
+    files = Includer(_KERNELS, _for_amd("hardware.cuh") if device.gfx else {})
     return files.read("hopper_hardware.cuh" if needs_hopper else "hardware.cuh") + files.read(
         "elements.cuh"
     )
+
+
+def _for_amd(*names: str) -> dict[str, str]:
+    return {name: (_KERNELS / _ON_AMD[name]).read_text(encoding="utf-8") for name in names}
 
 
 def own_source(schedule: Schedule | FusedSchedule, fixes_shape: bool) -> str:
@@ -55,6 +65,12 @@ def own_source(schedule: Schedule | FusedSchedule, fixes_shape: bool) -> str:
     generated["constants.cuh"] = "/* This kernel's constants. */\n" + _declarations(
         constants, "constexpr"
     )
+    if schedule.device.gfx:
+        generated |= _for_amd("math.cuh")
+        generated["constants.cuh"] += _FIXED_SHARED_MEMORY.format(schedule.shared_bytes)
+    if isinstance(schedule, Schedule) and schedule.builtin:
+        generated |= _for_amd("multiply.cuh")
+        generated["instruction.cuh"] = _MFMA.format(schedule.builtin)
     generated["shape.cuh"] = _fixed_shape(schedule.shape) if fixes_shape else _GIVEN_SHAPE
     return Includer(_KERNELS, generated).read(f"{schedule.family}.cu").strip() + "\n"
 
@@ -131,6 +147,17 @@ DEVICE void apply_epilogue(Vector<Sum, COUNT> &sums, [[maybe_unused]] const Call
 _NO_EPILOGUE = """\
 /* The sums are the results. */
 template <class T> DEVICE void apply_epilogue(T &, const Call &, const Index *, const Index *) {}
+"""
+
+_FIXED_SHARED_MEMORY = """
+DEVICE char *shared_memory() {{ return fixed_shared_memory<{}>(); }}
+"""
+
+_MFMA = """\
+/* This kernel's instruction. */
+DEVICE Block mfma(MfmaOperand x, MfmaOperand y, Block sums) {{
+    return __builtin_amdgcn_mfma_{}(x, y, sums, 0, 0, 0);
+}}
 """
 
 _GIVEN_SHAPE = """\

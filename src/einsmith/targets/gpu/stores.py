@@ -12,6 +12,7 @@ from einsmith.planning.view import C
 from einsmith.targets.gpu.cost import STORE_COST, Work, memory_penalty
 from einsmith.targets.gpu.devices import LINE_BYTES, VECTOR_BYTES, WARP
 from einsmith.targets.gpu.digits import footprint, leading, round_up, size_of
+from einsmith.targets.gpu.instructions import Lanes
 from einsmith.targets.gpu.loads import Tiling
 from einsmith.targets.gpu.product import Product
 
@@ -78,16 +79,16 @@ class Staging(NamedTuple):
     passes: float  # over the banks, for each such store
 
 
-def plan_staging(product: Product, columns: Tiling, warp_columns: int) -> Staging:
+def plan_staging(product: Product, columns: Tiling, warp_columns: int, lanes: Lanes) -> Staging:
     size, order = staged_type(product).itemsize, columns.order
     if not order.high:
-        together = 2 if size < VECTOR_BYTES else 1
+        together = min(lanes.adjacent_columns, max(1, VECTOR_BYTES // size))
         return Staging(together, 1, max(1, WARP * together * size / LINE_BYTES))
     low, together = size_of(order.low), 1
-    if low % 8 == 0 and warp_columns % low == 0:
+    if low % (lanes.adjacent_columns * lanes.across) == 0 and warp_columns % low == 0:
         together = gcd(warp_columns // low, size_of(order.high), VECTOR_BYTES // size)
     # Each lane's store falls at the same place in a vector, so eight lanes go at once.
-    return Staging(together, low // 4 if together > 1 else 1, 4)
+    return Staging(together, low // lanes.across if together > 1 else 1, 4)
 
 
 def staging_work(staging: Staging, elements: int) -> Work:
@@ -100,18 +101,19 @@ def least_pitch(product: Product, columns: int) -> int:
 
 
 def staging_pitch(
-    product: Product, columns: Tiling, staging: Staging, store: Store, row_step: int
+    product: Product, columns: Tiling, staging: Staging, store: Store, row_step: int, lanes: Lanes
 ) -> int:
     """The row pitch, in elements, with the fewest bank conflicts in writing and reading.
 
     Neighbouring lanes write rows `row_step` apart.
     """
     size = staged_type(product).itemsize
-    column_step = 2 * size_of(columns.order.high)
+    column_step = lanes.adjacent_columns * size_of(columns.order.high)
     least, unit = least_pitch(product, columns.size), max(1, VECTOR_BYTES // size)
 
     def passes(pitch: int) -> float:
-        writes = [lane // 4 * row_step * pitch + lane % 4 * column_step for lane in range(WARP)]
+        standing = map(lanes.place, range(WARP))
+        writes = [down * row_step * pitch + across * column_step for down, across in standing]
         places = [divmod(lane * store.vector, store.run) for lane in range(WARP)]
         reads = [row * pitch + column for row, column in places]
         return (

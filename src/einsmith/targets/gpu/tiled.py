@@ -2,10 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
 from itertools import product as combinations
-from math import gcd
-from typing import NamedTuple
 
 from einsmith.ir.statements import TOTAL
 from einsmith.planning.view import A, B, C
@@ -19,60 +16,30 @@ from einsmith.targets.gpu.cost import (
     estimate_launch,
     with_sum_of_parts,
 )
-from einsmith.targets.gpu.devices import (
-    LINE_BYTES,
-    MAX_BLOCKS,
-    MAX_THREAD_REGISTERS,
-    REGISTERS,
-    RESERVED_SHARED_BYTES,
-    VECTOR_BYTES,
-    WARP,
-)
+from einsmith.targets.gpu.devices import LINE_BYTES, MAX_BLOCKS, VECTOR_BYTES, WARP, Device
 from einsmith.targets.gpu.digits import ceil_div, round_up, size_of
 from einsmith.targets.gpu.instructions import Instruction
+from einsmith.targets.gpu.loads import Tiling
 from einsmith.targets.gpu.product import NARROW_LIMIT, TENSORS, Product, count
 from einsmith.targets.gpu.schedule import Pruned, Schedule
 from einsmith.targets.gpu.sides import Sides
 from einsmith.targets.gpu.tiles import Grid
+from einsmith.targets.gpu.warps import (
+    Warps,
+    adjacent_rows,
+    blocks_by_registers,
+    lanes_over,
+    warp_options,
+)
 
 ROW_SIZES = (16, 32, 48, 64, 80, 96, 128, 256)
 COLUMN_SIZES = (8, 16, 24, 32, 48, 64, 72, 96, 128, 192, 256)
 
 _GENERIC_TILE, _GENERIC_DEPTH = (32, 32), 16
 _PLENTY_OF_TILES = 2000
-_MOST_RESIDENT = 16
+_MOST_STAGED_BYTES = 32 << 10
 _MOST_STAGES = 4
 _BARRIER_CYCLES = 60
-
-
-class Warps(NamedTuple):
-    rows: int  # of each warp's tile
-    columns: int
-    number: int
-    registers: int  # for a thread's sums and two slices of operands
-
-
-@cache
-def warp_options(instruction: Instruction, rows: int, columns: int) -> tuple[Warps, ...]:
-    """For each number of warps, the squarest warp tile that fits the registers."""
-    # Operands that are converted, or parted into real and imaginary, are held in both forms.
-    copies = 1.5 if instruction.kind in ("MMA_16_BIT", "MMA_FLOAT64") else 2.0
-    copies += instruction.kind != "FMA" and instruction.element.kind == "c"
-    best: dict[int, Warps] = {}
-    for down in (x for x in (1, 2, 3, 4, 8) if rows % (16 * x) == 0):
-        for across in (x for x in (1, 2, 3, 4, 8) if columns % (8 * x) == 0):
-            warp_rows, warp_columns, number = rows // down, columns // across, down * across
-            sums = warp_rows * warp_columns // WARP * instruction.accumulator.itemsize // 4
-            if instruction.kind == "FMA":
-                operands = (warp_rows // 8 + warp_columns // 4) * VECTOR_BYTES // 4
-            else:
-                operands = (warp_rows + warp_columns) // 4 * instruction.register.itemsize // 4
-            if number > 8 or sums > 128 or (number > 1 and sums < 16):
-                continue
-            option = Warps(warp_rows, warp_columns, number, sums + round(operands * copies))
-            if number not in best or option.registers < best[number].registers:
-                best[number] = option
-    return tuple(best[x] for x in best if x in (4, 8) or (x == max(best) and 4 not in best))
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,7 +48,7 @@ class Candidate:
     warps: Warps
     stages: int
     part_steps: int
-    registers: int
+    by_registers: int  # how many blocks they let a multiprocessor hold
     resident: int
     estimate: Estimate
 
@@ -95,23 +62,28 @@ class Candidate:
         return self.grid.instruction.kind
 
     def schedule(self) -> Schedule:
-        grid, threads = self.grid, self.warps.number * WARP
-        adjacent_rows = 1
-        if grid.instruction.kind == "FMA" and not grid.loads[A].k_major:
-            adjacent_rows = gcd(self.warps.rows // 8, grid.instruction.depth)
-        row_step = adjacent_rows * size_of(grid.rows.order.high)
-        pitch = stores.staging_pitch(grid.product, grid.columns, grid.staging, grid.store, row_step)
+        grid, threads, mfma = self.grid, self.warps.threads, self.grid.instruction.mfma
+        adjacent = adjacent_rows(grid.instruction, grid.loads[A], self.warps.rows)
+        lanes = lanes_over(grid.instruction, grid.loads[B], self.warps.columns)
+        row_step, staged = adjacent * size_of(grid.rows.order.high), _staged(grid)
+        pitch = stores.staging_pitch(
+            grid.product, staged, grid.staging, grid.store, row_step, lanes
+        )
         shape, is_wide = grid.shape(self.resident, self.part_steps, pitch)
         constants = grid.constants(self.stages, _half_ring(self.stages), threads) | {
             "Register": grid.instruction.register,
             "THREADS": threads,
-            "BLOCKS_PER_SM": _blocks_by_registers(self.registers, threads),
+            "BLOCKS_PER_SM": self.by_registers,
             "WARP_ROWS": self.warps.rows,
             "WARP_COLUMNS": self.warps.columns,
-            "ADJACENT_ROWS": adjacent_rows,
+            "ADJACENT_ROWS": adjacent,
+            "ADJACENT_COLUMNS": lanes.adjacent_columns,
+            "STAGED_COLUMNS": staged.size,
         }
+        if mfma:
+            constants |= {"MFMA_DEPTH": mfma.depth, "MFMA_TOGETHER": mfma.rows_together}
         tile = (
-            f"{grid.name} in {self.stages} stage(s); {self.warps.number} warp(s) of "
+            f"{grid.name} in {self.stages} stage(s); {_number_of(grid, self.warps)} of "
             f"{self.warps.rows} x {self.warps.columns}, on {grid.instruction.name}"
         )
         return Schedule(
@@ -127,25 +99,37 @@ class Candidate:
             estimate=self.estimate,
             facts={"tile": tile} | grid.facts(),
             extra_spacings=grid.extra_spacings,
+            builtin=mfma.builtin if mfma else "",
         )
 
 
+def _number_of(grid: Grid, warps: Warps) -> str:
+    kind = "wave" if grid.instruction.mfma else "half-wave" if grid.device.gfx else "warp"
+    return f"{warps.number} {kind}(s)"
+
+
 def _idea(grid: Grid, warps: Warps) -> str:
-    return f"tiled {grid.name}, {warps.number} warp(s), {grid.instruction.name}"
+    return f"tiled {grid.name}, {_number_of(grid, warps)}, {grid.instruction.name}"
 
 
 def candidates(sides: Sides, splits: bool) -> Iterator[Candidate | Pruned]:
     product, instruction = sides.product, sides.instruction
     depths = [_GENERIC_DEPTH] if product.is_generic else _depths(instruction, count(product.k))
+    depths = [depth for depth in depths if depth % instruction.depth == 0]
     for rows_size, columns_size in _tiles(product, instruction):
-        rows, columns = sides.side(A, rows_size), sides.side(B, columns_size)
-        store = sides.store(rows, columns)
+        staged = _staged_columns(product, sides.device, rows_size, columns_size)
+        if not (options := warp_options(instruction, rows_size, columns_size, staged)):
+            continue
+        rows = sides.side(A, rows_size)
+        columns = sides.side(B, columns_size, staged if staged < columns_size else None)
+        store = sides.store(rows, columns._replace(size=staged))
         for depth in map(sides.depth, depths):
             a, b = sides.load(A, rows, depth), sides.load(B, columns, depth)
             if a is None or b is None:
                 continue
-            for warps in warp_options(instruction, rows_size, columns_size):
-                staging = stores.plan_staging(product, columns, warps.columns)
+            for warps in options:
+                lanes = lanes_over(instruction, b, warps.columns)
+                staging = stores.plan_staging(product, columns, warps.columns, lanes)
                 parts = (rows, columns, depth, (a, b), store, staging)
                 yield from _priced(Grid(product, sides.device, instruction, *parts), warps, splits)
 
@@ -157,12 +141,14 @@ def _tiles(product: Product, instruction: Instruction) -> list[tuple[int, int]]:
     # A small tile of a large matrix reads its operands too often, unless tiles are scarce.
     scarce = count(product.batch) * m * n // _PLENTY_OF_TILES
     least = min(max(1024, min(scarce, 2048)), min(m, 64) * min(n, 64) // 2)
-    tiles = combinations(_sizes(ROW_SIZES, m), _sizes(COLUMN_SIZES, n))
-    return [x for x in tiles if x[0] * x[1] >= least and warp_options(instruction, *x)]
+    down, across = instruction.block
+    tiles = combinations(_sizes(ROW_SIZES, down, m), _sizes(COLUMN_SIZES, across, n))
+    return [x for x in tiles if x[0] * x[1] >= least]
 
 
-def _sizes(sizes: tuple[int, ...], extent: int) -> list[int]:
+def _sizes(options: tuple[int, ...], unit: int, extent: int) -> list[int]:
     """Those that pad little. One that is no power of two must pad less than the next that is."""
+    sizes = [size for size in options if size % unit == 0]
     least = min(round_up(extent, size) for size in sizes)
     return [
         size
@@ -189,10 +175,17 @@ def _depths(instruction: Instruction, extent: int) -> list[int]:
     ]
 
 
-def _blocks_by_registers(registers: int, threads: int) -> int:
-    """Each scheduler has a quarter of the registers."""
-    warps = REGISTERS // SCHEDULERS // (round_up(registers, 8) * WARP) * SCHEDULERS
-    return min(warps // (threads // WARP), 1024 // threads, _MOST_RESIDENT)
+def _staged_columns(product: Product, device: Device, rows: int, columns: int) -> int:
+    """A tile leaves a part at a time, if it would take much of AMD's small LDS."""
+    row_bytes = rows * stores.staged_type(product).itemsize
+    while device.gfx and columns * row_bytes > _MOST_STAGED_BYTES and columns % 32 == 0:
+        columns //= 2
+    return columns
+
+
+def _staged(grid: Grid) -> Tiling:
+    size = _staged_columns(grid.product, grid.device, grid.rows.size, grid.columns.size)
+    return grid.columns._replace(size=size)
 
 
 def _half_ring(stages: int) -> int:
@@ -207,7 +200,7 @@ def _shared_bytes(grid: Grid, stages: int, steps: int, is_wide: bool, pitch: int
 
 
 def _priced(grid: Grid, warps: Warps, splits: bool) -> Iterator[Candidate | Pruned]:
-    product, device, threads = grid.product, grid.device, warps.number * WARP
+    product, device, threads = grid.product, grid.device, warps.threads
     may_be_wide = max(map(product.span, TENSORS)) >= NARROW_LIMIT // 8
     held = sum(load.copies(threads) * load.registers_per_copy(product) for load in grid.loads)
     is_one_step = grid.depth.tiles == 1 and not product.is_generic
@@ -219,11 +212,9 @@ def _priced(grid: Grid, warps: Warps, splits: bool) -> Iterator[Candidate | Prun
     registers += 4 * len(product.bounds) + (16 + 4 * len(product.extras)) * (
         product.epilogue != TOTAL
     )
-    if registers > MAX_THREAD_REGISTERS + 5:
+    if not (by_registers := blocks_by_registers(device, grid.instruction, warps, registers)):
         yield Pruned(_idea(grid, warps), f"needs about {registers} registers a thread")
         return
-    registers = min(registers, MAX_THREAD_REGISTERS)
-    by_registers = _blocks_by_registers(registers, threads)
 
     # A ring's stages depend on the tile alone, so that other extents need no other kernel.
     stage_bytes = sum(load.tile_bytes(grid.instruction) for load in grid.loads)
@@ -232,20 +223,21 @@ def _priced(grid: Grid, warps: Warps, splits: bool) -> Iterator[Candidate | Prun
         1 if is_one_step else 2 if held else max(3, min(_MOST_STAGES, (room - 8192) // stage_bytes))
     )
     size = stores.staged_type(product).itemsize
-    pitch = stores.least_pitch(product, grid.columns.size) + stores.MOST_PADDING * 16 // size
+    pitch = stores.least_pitch(product, _staged(grid).size) + stores.MOST_PADDING * 16 // size
     if (
         needed := _shared_bytes(grid, stages, grid.depth.tiles, True, pitch)
     ) > device.block_shared_bytes:
         yield Pruned(_idea(grid, warps), f"needs {needed >> 10} KiB of shared memory")
         return
     shared = (
-        _shared_bytes(grid, stages, grid.depth.tiles, may_be_wide, pitch) + RESERVED_SHARED_BYTES
+        _shared_bytes(grid, stages, grid.depth.tiles, may_be_wide, pitch)
+        + device.reserved_shared_bytes
     )
     resident = min(by_registers, device.shared_bytes // shared, device.resident_threads // threads)
 
     step, ends = _step_work(grid, warps), _end_work(grid, warps)
     # Few warps cannot fill every scheduler, and one warp cannot fill its own.
-    share = min(warps.number / SCHEDULERS * 0.8, 0.92)
+    share = min(threads / device.lanes / SCHEDULERS * 0.8, 0.92)
     step_alone = max(
         step.cycles(device) / share + _BARRIER_CYCLES, MEMORY_LATENCY / max(stages - 1, 1)
     )
@@ -262,7 +254,7 @@ def _priced(grid: Grid, warps: Warps, splits: bool) -> Iterator[Candidate | Prun
                 *grid.traffic(resident, parts),
             )
             estimate = with_sum_of_parts(estimate, device, parts, product.bytes[C])
-            yield Candidate(grid, warps, stages, steps, registers, resident, estimate)
+            yield Candidate(grid, warps, stages, steps, by_registers, resident, estimate)
 
 
 def _step_work(grid: Grid, warps: Warps) -> Work:
@@ -275,6 +267,15 @@ def _step_work(grid: Grid, warps: Warps) -> Work:
         # Lanes share what they read, but a wide read takes two passes however little is distinct.
         instructions = products * instruction.real_products / WARP + 2 * passes
         passes *= 2.5
+    elif instruction.mfma:
+        # A read of under four bytes a lane takes as long as one of four, and must then be packed.
+        instructions = passes = 0
+        for load, rows in zip(grid.loads, (warps.rows, warps.columns), strict=True):
+            width = VECTOR_BYTES if load.k_major else adjacent_rows(instruction, load, rows) * size
+            own = warps.number * rows * depth * size / LINE_BYTES
+            passes += own * max(1, 4 / width)
+            instructions += own * (4 / width + (size == 2 and not load.k_major))
+        instructions += 2 * products / (instruction.mfma.side**2 * instruction.mfma.depth)
     else:
         instructions = products * instruction.real_products / (16 * 8 * instruction.depth)
         instructions += passes / 4 if size == 2 else read / WARP * (1 + (size == 4))
@@ -282,7 +283,7 @@ def _step_work(grid: Grid, warps: Warps) -> Work:
     if instruction.accumulator.itemsize > size >= 4:
         arithmetic = max(arithmetic, read * size / 4 / 16) + read / 64  # 16 conversions a cycle
     tabulating = ceil_div(4 * depth, WARP) / 4 * (20 + 12 * len(grid.depth.order.digits))
-    work = Work(arithmetic, passes, instructions + 30 * warps.number + tabulating, 0)
+    work = Work(arithmetic, passes, instructions + 30 * warps.threads / WARP + tabulating, 0)
     return work.plus(grid.loads[A].work).plus(grid.loads[B].work)
 
 
@@ -292,7 +293,11 @@ def _end_work(grid: Grid, warps: Warps) -> Work:
         ceil_div(side.size, WARP) * (40 + 12 * len(side.order.digits))
         for side in (grid.rows, grid.columns)
     )
-    sums = warps.rows * warps.columns // WARP
-    starting = warps.number * (200 + sums + 1.5 * warps.rows + 12 * len(grid.product.batch))
+    sums = warps.rows * warps.columns // grid.instruction.lanes.number
+    starting = warps.threads / WARP * (200 + sums + 1.5 * warps.rows + 12 * len(grid.product.batch))
     staging = stores.staging_work(grid.staging, grid.rows.size * grid.columns.size)
-    return Work(0, 0, tabulating + starting, 0).plus(staging).plus(grid.store.work)
+    return (
+        Work(0, 0, tabulating + starting, 0)
+        .plus(staging)
+        .plus(grid.store.work, grid.columns.size // _staged(grid).size)
+    )

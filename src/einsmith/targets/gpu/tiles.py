@@ -82,6 +82,8 @@ class Grid:
             "TILE_COLUMNS": self.columns.size,
             "TILE_DEPTH": self.depth.size,
             "SLICE_DEPTH": self.instruction.depth,
+            "LANES_DOWN": self.instruction.lanes.down,
+            "LANES_ACROSS": self.instruction.lanes.across,
             "STAGES": stages,
             "HALF_RING": half_ring,
             "OperandA": a,

@@ -3,7 +3,7 @@
 
 enum { A, B, C }; /* the tensors of C = alpha * A B + beta * C */
 
-enum class Instruction { FMA, MMA_FLOAT64, MMA_TF32, MMA_16_BIT, WGMMA };
+enum class Instruction { FMA, MMA_FLOAT64, MMA_TF32, MMA_16_BIT, WGMMA, MFMA };
 
 /* How a tile reaches shared memory. */
 enum class Copy {

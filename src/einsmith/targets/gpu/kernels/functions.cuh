@@ -1,5 +1,5 @@
 /* What an epilogue can do to a sum. Only the four operators take complex numbers. */
-#include "constants.cuh"
+#include "math.cuh"
 
 template <class T = Sum> DEVICE T constant(double re, double im) {
     if constexpr (is_complex<T>) return convert<T>(Complex<double>{re, im});
@@ -17,7 +17,7 @@ template <class T> DEVICE T multiply(T x, T y) {
 /* Complex numbers are first divided by the size of y, so that its square cannot overflow. */
 template <class T> DEVICE T quotient(T x, T y) {
     if constexpr (is_complex<T>) {
-        const auto size = fabs(y.re) + fabs(y.im);
+        const auto size = magnitude(y.re) + magnitude(y.im);
         const T unit = {y.re / size, -y.im / size},
                 product = multiply(T{x.re / size, x.im / size}, unit);
         const auto square = unit.re * unit.re + unit.im * unit.im;
@@ -32,7 +32,8 @@ template <class T> DEVICE T minimum(T x, T y) { return x < y || x != x ? x : y; 
 template <class T> DEVICE T maximum(T x, T y) { return x > y || x != x ? x : y; }
 template <class T> DEVICE T relu(T x) { return x < 0 ? 0 : x; }
 
-template <class T> DEVICE T exponential(T x) { return exp(x); }
-template <class T> DEVICE T hyperbolic_tangent(T x) { return tanh(x); }
-template <class T> DEVICE T sigmoid(T x) { return 1 / (1 + exp(-x)); }
-template <class T> DEVICE T gelu(T x) { return x * T(0.5) * erfc(x * T(-0.7071067811865476)); }
+template <class T> DEVICE T sigmoid(T x) { return 1 / (1 + exponential(-x)); }
+
+template <class T> DEVICE T gelu(T x) {
+    return x * T(0.5) * error_complement(x * T(-0.7071067811865476));
+}

@@ -109,7 +109,7 @@ DEVICE void finish_tile(const Call &call, const Shape &shape, const Tile &tile, 
     }
 }
 
-ENTRY void __launch_bounds__(THREADS, BLOCKS_PER_SM)
+ENTRY void LAUNCH_BOUNDS(THREADS, BLOCKS_PER_SM)
     fused(const __grid_constant__ Call call, const __grid_constant__ ShapeArgument given) {
     const Shape &shape = shape_from(given);
     const Tile tile = tile_at(block_index(), shape);

@@ -5,6 +5,7 @@
 #define PRAGMA(text) _Pragma(#text)
 #define UNROLL_BY(count) PRAGMA(unroll(count))
 #define KEEP_LOOP UNROLL_BY(1)
+#define LAUNCH_BOUNDS(threads, blocks) __launch_bounds__(threads, blocks)
 
 struct Half {
     unsigned short bits;

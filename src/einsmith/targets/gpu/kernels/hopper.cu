@@ -198,7 +198,7 @@ DEVICE void consume(const Shape &shape, const Call &call, int consumer, unsigned
     }
 }
 
-ENTRY void __launch_bounds__(THREADS, 1)
+ENTRY void LAUNCH_BOUNDS(THREADS, 1)
     hopper(const Call call, const __grid_constant__ ShapeArgument given,
            const __grid_constant__ TensorMap a_map, const __grid_constant__ TensorMap b_map) {
     const Shape &shape = shape_from(given);

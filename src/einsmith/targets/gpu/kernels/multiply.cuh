@@ -8,6 +8,8 @@ template <int COUNT, int PARTS> struct Fragments {
     Register at[COUNT][PARTS];
 };
 
+using Sums = Accumulator[THREAD_ROWS][THREAD_COLUMNS];
+
 constexpr bool USES_MMA = INSTRUCTION != Instruction::FMA;
 using FragmentsOfA = Fragments<THREAD_ROWS, USES_MMA ? 2 : SLICE_DEPTH>;
 using FragmentsOfB =

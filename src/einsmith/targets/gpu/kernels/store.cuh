@@ -4,22 +4,32 @@
 
 #include "epilogue.cuh"
 
-/* A warp's lanes stand 8 down by 4 across. Each holds ADJACENT_ROWS rows at a time, and pairs of
- * columns, as the matrix instructions do. */
-constexpr int THREAD_ROWS = WARP_ROWS / 8, THREAD_COLUMNS = WARP_COLUMNS / 4;
+/* A warp's lanes stand in a grid, as its matrix instruction has them. Each holds ADJACENT_ROWS rows
+ * and ADJACENT_COLUMNS columns at a time. */
+constexpr int THREAD_ROWS = WARP_ROWS / LANES_DOWN, THREAD_COLUMNS = WARP_COLUMNS / LANES_ACROSS;
+constexpr bool LANES_GO_DOWN = INSTRUCTION == Instruction::MFMA;
+
+DEVICE int lane_down(int lane) { return LANES_GO_DOWN ? lane % LANES_DOWN : lane / LANES_ACROSS; }
+DEVICE int lane_across(int lane) { return LANES_GO_DOWN ? lane / LANES_DOWN : lane % LANES_ACROSS; }
 
 DEVICE int row_of_sum(int i, int lane) {
-    return (i / ADJACENT_ROWS * 8 + lane / 4) * ADJACENT_ROWS + i % ADJACENT_ROWS;
+    return (i / ADJACENT_ROWS * LANES_DOWN + lane_down(lane)) * ADJACENT_ROWS + i % ADJACENT_ROWS;
 }
 
-DEVICE int column_of_sum(int j, int lane) { return j / 2 * 8 + lane % 4 * 2 + j % 2; }
+DEVICE int column_of_sum(int j, int lane) {
+    return (j / ADJACENT_COLUMNS * LANES_ACROSS + lane_across(lane)) * ADJACENT_COLUMNS
+        + j % ADJACENT_COLUMNS;
+}
+
+DEVICE Accumulator sum_at(const Accumulator (&sums)[THREAD_ROWS][THREAD_COLUMNS], int i, int j) {
+    return sums[i][j];
+}
 
 /* Stages the COUNT of a thread's columns from `first` on. STAGED_TOGETHER of them, STAGED_APART
- * from one another in its registers, are adjacent in the result: its pairs, or if the columns'
- * digits are exchanged, sums of several instructions. Transposing those costs nothing. */
-template <int COUNT>
-DEVICE void stage_sums(const Shape &shape, const Call &call,
-                       const Accumulator (&sums)[THREAD_ROWS][THREAD_COLUMNS], int first,
+ * from one another in its registers, are adjacent in the result: its own neighbours, or if the
+ * columns' digits are exchanged, sums of several instructions. Transposing those costs nothing. */
+template <int COUNT, class Sums>
+DEVICE void stage_sums(const Shape &shape, const Call &call, const Sums &sums, int first,
                        int warp_row, int warp_column, int lane, Staged *staging) {
     const int own_column = warp_column + column_of_sum(0, lane);
     Staged *rows[THREAD_ROWS];
@@ -37,7 +47,7 @@ DEVICE void stage_sums(const Shape &shape, const Call &call,
         UNROLL for (int i = 0; i < THREAD_ROWS; i++) {
             Vector<Sum, STAGED_TOGETHER> values;
             UNROLL for (int v = 0; v < STAGED_TOGETHER; v++) {
-                values.at[v] = convert<Sum>(sums[i][first + j + v * STAGED_APART]);
+                values.at[v] = convert<Sum>(sum_at(sums, i, first + j + v * STAGED_APART));
                 if constexpr (IS_SCALED) values.at[v] = scale(values.at[v], call.alpha);
             }
             store(rows[i] + column, convert_each<Staged>(values));

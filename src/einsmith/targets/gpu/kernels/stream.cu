@@ -126,7 +126,7 @@ DEVICE void write_sums(const Shape &shape, const Call &call, Sums sums, const Lo
     }
 }
 
-ENTRY void __launch_bounds__(THREADS, BLOCKS_PER_SM)
+ENTRY void LAUNCH_BOUNDS(THREADS, BLOCKS_PER_SM)
     stream(const Call call, const __grid_constant__ ShapeArgument given) {
     const Shape &shape = shape_from(given);
     Shared &shared = *(Shared *)shared_memory();

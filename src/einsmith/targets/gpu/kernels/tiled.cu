@@ -10,6 +10,7 @@ struct alignas(16) Tables {
     PlaceInC c_rows[TILE_ROWS], c_columns[TILE_COLUMNS];
 };
 
+constexpr int WARP_LANES = LANES_DOWN * LANES_ACROSS;
 constexpr int STEPS_AHEAD = STAGES > 1 ? STAGES - 1 : 1;
 static_assert(HALF_RING >= STAGES, "a barrier must come between filling a half and using it");
 
@@ -29,12 +30,12 @@ DEVICE void tabulate_task(const Shape &shape, const Task &task, int thread, Tabl
     tabulate_depth<THREADS>(shape, task, 0, THREADS - 1 - thread, tables.operands);
 }
 
-ENTRY void __launch_bounds__(THREADS, BLOCKS_PER_SM)
+ENTRY void LAUNCH_BOUNDS(THREADS, BLOCKS_PER_SM)
     tiled(const Call call, const __grid_constant__ ShapeArgument given) {
     const Shape &shape = shape_from(given);
     const Task task = task_at(block_index(), shape, call);
     const unsigned thread = thread_index();
-    const int lane = thread % 32, warp = thread / 32;
+    const int lane = thread % WARP_LANES, warp = thread / WARP_LANES;
     const int warp_row = warp % (TILE_ROWS / WARP_ROWS) * WARP_ROWS;
     const int warp_column = warp / (TILE_ROWS / WARP_ROWS) * WARP_COLUMNS;
 
@@ -86,7 +87,7 @@ ENTRY void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     wait_for_copies<STEPS_AHEAD - 1>();
     sync_block();
 
-    Accumulator sums[THREAD_ROWS][THREAD_COLUMNS] = {};
+    Sums sums = {};
     FragmentsOfA a, next_a;
     FragmentsOfB b, next_b;
     const auto read_and_multiply = [&](int stage, int slice) {
@@ -112,11 +113,16 @@ ENTRY void __launch_bounds__(THREADS, BLOCKS_PER_SM)
         read_and_multiply(stage, 0);
         if (++step == steps) break;
     }
-    sync_block();
 
+    /* Where shared memory cannot hold the whole tile, the warps take turns by their columns. */
     Staged *staging = (Staged *)workspace;
-    stage_sums<THREAD_COLUMNS>(shape, call, sums, 0, warp_row, warp_column, lane, staging);
-    sync_block();
-    write_results<TILE_ROWS, TILE_COLUMNS, THREADS>(shape, call, task, staging, tables.c_rows,
-                                                    tables.c_columns, thread);
+    KEEP_LOOP for (int first = 0; first < TILE_COLUMNS; first += STAGED_COLUMNS) {
+        const unsigned column = warp_column - first;
+        sync_block();
+        if (STAGED_COLUMNS == TILE_COLUMNS || column < STAGED_COLUMNS)
+            stage_sums<THREAD_COLUMNS>(shape, call, sums, 0, warp_row, column, lane, staging);
+        sync_block();
+        write_results<TILE_ROWS, STAGED_COLUMNS, THREADS>(shape, call, task, staging, tables.c_rows,
+                                                          tables.c_columns + first, thread);
+    }
 }

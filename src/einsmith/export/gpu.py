@@ -1,4 +1,4 @@
-"""Plans an export for a GPU, and prints it as one CUDA file."""
+"""Plans an export for a GPU, and prints it as CUDA or HIP."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -26,7 +26,8 @@ from einsmith.targets.gpu.source import common_source, own_source
 from einsmith.targets.includes import Includer
 
 
-def cuda_source(interface: Interface, policy: Policy) -> str:
+def gpu_sources(interface: Interface, policy: Policy) -> dict[str, str]:
+    """Each file's text, by the end of its name."""
     assert interface.device
     target, is_dynamic = OnGpu(interface.device, policy), interface.is_dynamic
     prepared = prepare(
@@ -35,19 +36,26 @@ def cuda_source(interface: Interface, policy: Policy) -> str:
         lambda x: target.seconds(guided(x)),
         has_fixed_sizes=not is_dynamic,
     )
-    driver = Driver(interface, prepared, _Cuda(target, is_dynamic))
+    driver = Driver(interface, prepared, _Gpu(target, is_dynamic))
     schedules: list[Any] = [launch.step.schedule for launch in driver.launches]
     needs_hopper = any(schedule.family == "hopper" for schedule in schedules)
-    return render(
-        "cuda.cu",
-        interface=interface,
-        driver=driver,
-        part=Includer(PARTS).read,
-        common=common_source(needs_hopper).strip(),
-        needs_hopper=needs_hopper,
-        slab_rank=("es_pad(" in driver.text) * max(len(x.shape) for x in prepared.layouts.values()),
-        kernels=[own_source(schedule, not is_dynamic).strip() for schedule in schedules],
+    parts, runtime = Includer(PARTS), interface.runtime
+    values = {
+        "interface": interface,
+        "driver": driver,
+        "part": lambda name: parts.read(name).replace("cuda", runtime),  # HIP mirrors CUDA's names
+        "common": common_source(interface.device, needs_hopper).strip(),
+        "needs_hopper": needs_hopper,
+        "slab_rank": ("es_pad(" in driver.text)
+        * max(len(x.shape) for x in prepared.layouts.values()),
+        "kernels": [own_source(schedule, not is_dynamic).strip() for schedule in schedules],
+    }
+    templates = (
+        {".hip": "kernels.hip", "_launch.hip": "launch.hip"}
+        if runtime == "hip"
+        else {".cu": "cuda.cu"}
     )
+    return {ending: render(template, **values) for ending, template in templates.items()}
 
 
 @dataclass(frozen=True)
@@ -114,7 +122,7 @@ class _AllFused(Scheduler[Schedule]):
         return fused.candidates(view, self._device)[0].estimate.seconds
 
 
-class _Cuda:
+class _Gpu:
     call = "einsmith::step{}::launch({{"
 
     def __init__(self, target: OnGpu, is_dynamic: bool) -> None:
@@ -140,7 +148,12 @@ class _Cuda:
             accesses = _call(code, step.statement, schedule, layouts)
             parameters += _tensor_maps(code, schedule)
         code.add_list("void *parameters[] = {", parameters, "};")
-        grid = [schedule.family, schedule.blocks, "THREADS", schedule.shared_bytes]
+        grid = [
+            schedule.family,
+            schedule.blocks,
+            "THREADS",
+            0 if schedule.device.gfx else schedule.shared_bytes,
+        ]
         code.add_list("es_launch(", [*grid, "parameters", "state"], ");")
         return Body(str(code), accesses)
 

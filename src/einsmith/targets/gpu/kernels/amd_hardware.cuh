@@ -1,0 +1,85 @@
+/* The hardware's primitives, on AMD's CDNA chips. They are Clang's builtins, so they need none of
+ * ROCm's headers. No other file names a builtin of the chip, so the kernels also run on a CPU,
+ * against twins of these functions. */
+#ifndef __device__
+#define __device__ __attribute__((device))
+#define __global__ __attribute__((global))
+#endif
+#ifndef __grid_constant__
+#define __grid_constant__
+#endif
+#define DEVICE __device__ inline __attribute__((always_inline))
+#define PRAGMA(text) _Pragma(#text)
+#define UNROLL PRAGMA(unroll)
+#define UNROLL_BY(count) PRAGMA(unroll count)
+#define KEEP_LOOP PRAGMA(nounroll)
+
+/* Asking for a number of resident blocks would only make the compiler spill. */
+#define LAUNCH_BOUNDS(threads, blocks) __attribute__((amdgpu_flat_work_group_size(threads, threads)))
+
+struct Half {
+    unsigned short bits;
+};
+struct BFloat16 {
+    unsigned short bits;
+};
+
+DEVICE int thread_index() { return __builtin_amdgcn_workitem_id_x(); }
+DEVICE int block_index() { return __builtin_amdgcn_workgroup_id_x(); }
+
+DEVICE void sync_block() {
+    __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
+    __builtin_amdgcn_s_barrier();
+    __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
+}
+
+/* LDS. Its size is in the code object, where the compiler checks it and plans registers by it. */
+template <int BYTES> DEVICE char *fixed_shared_memory() {
+    static __attribute__((shared, aligned(16))) char memory[BYTES];
+    return memory;
+}
+
+DEVICE void memcpy(void *to, const void *from, unsigned long bytes) {
+    __builtin_memcpy(to, from, bytes);
+}
+
+DEVICE unsigned multiply_high(unsigned x, unsigned y) { return (unsigned long long)x * y >> 32; }
+
+/* The low word of `high:low >> bits`, for fewer than 32 bits. */
+DEVICE unsigned shift_pair(unsigned low, unsigned high, int bits) {
+    return ((unsigned long long)high << 32 | low) >> (bits & 31);
+}
+
+/* The aligned 16 bytes that hold `at`. Some may lie outside its array, but not outside its page. */
+DEVICE void read_around(const void *at, unsigned (&words)[4]) {
+    using Words = unsigned __attribute__((vector_size(16)));
+    using InGlobal = const __attribute__((address_space(1))) Words *;
+    const Words around = *(InGlobal)((unsigned long long)at & ~15ull);
+    UNROLL for (int i = 0; i < 4; i++) words[i] = around[i];
+}
+
+DEVICE float widen(Half x) { return __builtin_bit_cast(_Float16, x); }
+DEVICE float widen(BFloat16 x) { return __builtin_bit_cast(float, (unsigned)x.bits << 16); }
+
+/* Two floats, each rounded to the nearest value of the first argument's type, in one word. */
+DEVICE unsigned round_pair(Half, float low, float high) {
+    using Pair = _Float16 __attribute__((vector_size(4)));
+    return __builtin_bit_cast(unsigned, Pair{(_Float16)low, (_Float16)high});
+}
+
+DEVICE unsigned round_pair(BFloat16, float low, float high) {
+    const auto rounded = [](float x) {
+        const unsigned bits = __builtin_bit_cast(unsigned, x);
+        return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    };
+    return rounded(low) | rounded(high) << 16;
+}
+
+/* What helps NVIDIA's compiler or its asynchronous copies has nothing to do here. */
+DEVICE void keep_branch() {}
+DEVICE void commit_copies() {}
+template <int PENDING> DEVICE void wait_for_copies() {}
+template <class T> DEVICE T *as_base(T *global) { return global; }
+template <class T> DEVICE T read_together(const T *at) { return *at; }
+template <int BYTES> __device__ void copy_async(void *to, const void *from, int wanted);
+template <bool TRANSPOSES, class To> __device__ void load_matrices(const void *row, To &to);
