@@ -15,8 +15,9 @@ from pathlib import Path
 from einsmith.runtime import plan_cache
 from einsmith.runtime.gpu import driver
 from einsmith.targets.gpu import source as gpu_source
-from einsmith.targets.gpu.devices import typical_device
+from einsmith.targets.gpu.devices import AMD_DEVICES, typical_device
 from einsmith.toolchain import nvrtc
+from emulator import mfma
 
 HERE = Path(__file__).parent
 SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-fno-sanitize=vptr"]
@@ -46,7 +47,9 @@ def build(name, text, arguments):
 def with_twins(source):
     """The same kernels, with the two headers of primitives replaced."""
     start, end = source.index("/* The hardware's primitives"), source.index("/* Elements and short")
-    assert source[start:end].strip() in gpu_source.common_source(needs_hopper=True)
+    devices = typical_device(90), AMD_DEVICES["gfx942"]
+    headers = (gpu_source.common_source(x, needs_hopper=not x.gfx) for x in devices)
+    assert any(source[start:end].strip() in text for text in headers)
     return f'{source[:start]}#include "twins.h"\n{source[end:]}'
 
 
@@ -88,9 +91,15 @@ class Emulator:
         """The export, and its self-test as the function `self_test`."""
         test = (folder / "f_test.c").read_text().replace("int main(", 'extern "C" int self_test(')
         (folder / "test.cpp").write_text(test.replace("exit(1)", "abort()"))
-        options = ["-O0", "-Wl,-Bsymbolic", "-fno-gnu-unique", "-Wno-unknown-pragmas"]
+        options = ["-O0", "-Wl,-Bsymbolic", "-fno-gnu-unique", "-Wno-unknown-pragmas", "-Wno-psabi"]
         files = [f"-I{HERE}/runtime", f"-I{folder}", str(folder / "test.cpp"), "-xc++", "-"]
-        return build("export", with_twins((folder / "f.cu").read_text()), [*options, *files])
+        if (folder / "f.cu").exists():
+            source = (folder / "f.cu").read_text()
+        else:
+            (folder / "amd_builtins.h").write_text(mfma.header())
+            kernels = (folder / "f.hip").read_text()
+            source = (folder / "f_launch.hip").read_text().replace('#include "f.hip"', kernels)
+        return build("export", with_twins(source), [*options, *files])
 
     def set(self, name, value):
         ctypes.c_long.in_dll(self._library, name).value = value

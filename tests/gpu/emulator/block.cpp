@@ -20,7 +20,7 @@ long bank_conflicts;
 
 namespace {
 
-constexpr int WARP = 32, MAX_THREADS = 1024, STACK_BYTES = 256 << 10;
+constexpr int WARP = 32, WAVE = 64, MAX_THREADS = 1024, STACK_BYTES = 256 << 10;
 
 struct Fiber {
     void *place[5];
@@ -30,7 +30,7 @@ struct Fiber {
 };
 
 struct Warp {
-    Offer offers[2][WARP];
+    Offer offers[2][WAVE];
     long arrivals;
 };
 
@@ -128,6 +128,7 @@ void fail(const char *what) {
 
 Thread &this_thread() { return running->thread; }
 char *shared_start() { return block.shared.data(); }
+void reserve_shared(int bytes) { block.shared.resize(bytes, -1); }
 int block_index() { return block.index; }
 int block_count() { return block.count; }
 void sync_block() { sync_threads(0, block.fibers.size()); }
@@ -143,13 +144,13 @@ void sync_threads(int barrier, int count) {
     wait_until([&] { return arrivals >= enough; });
 }
 
-const Offer *exchange_in_warp(const void *bytes, int count) {
+const Offer *exchange_in_warp(const void *bytes, int count, int lanes) {
     Thread &thread = this_thread();
-    Warp &warp = block.warps[thread.index / WARP];
+    Warp &warp = block.warps[thread.index / lanes];
     Offer *offers = warp.offers[thread.exchanges++ % 2];
-    std::memcpy(offers[thread.index % WARP].bytes, bytes, count);
+    std::memcpy(offers[thread.index % lanes].bytes, bytes, count);
     warp.arrivals++;
-    wait_until([&] { return warp.arrivals >= thread.exchanges * WARP; });
+    wait_until([&] { return warp.arrivals >= thread.exchanges * lanes; });
     return offers;
 }
 

@@ -16,17 +16,18 @@ struct Thread {
 
 Thread &this_thread();
 char *shared_start();
+void reserve_shared(int bytes); /* for a kernel that declares its own */
 constexpr unsigned FIRST_SHARED_ADDRESS = 16; /* the least alignment that a kernel may count on */
 
 /* Lets other threads run until the condition holds. */
 void wait_until(const std::function<bool()> &condition);
 void sync_threads(int barrier, int count);
 
-/* Each lane of a warp gives up to 64 bytes, and gets everyone's. */
+/* Each lane of a warp, or of one of AMD's waves, gives up to 64 bytes, and gets everyone's. */
 struct Offer {
     alignas(16) char bytes[64];
 };
-const Offer *exchange_in_warp(const void *bytes, int count);
+const Offer *exchange_in_warp(const void *bytes, int count, int lanes = 32);
 
 /* Counts the passes over the banks beyond the least, for a warp's accesses of this width. */
 void note_bank_conflicts(const unsigned *addresses, int count, unsigned width);

@@ -26,6 +26,16 @@ struct Barrier {
     unsigned long long state;
 };
 
+template <int BYTES> struct alignas(BYTES < 16 ? BYTES : 16) Bits {
+    unsigned words[BYTES / 4];
+};
+template <> struct Bits<2> {
+    unsigned short word;
+};
+template <> struct Bits<1> {
+    unsigned char word;
+};
+
 int thread_index();
 int block_index();
 int block_count();
@@ -86,6 +96,10 @@ template <class X, class Y, class Map> void call(void (*kernel)(X, Y, Map, Map),
 } // namespace twin
 
 template <class T> T *as_base(T *global) { return global; }
+
+template <class T> T load_or_zero(bool exists, const T *global) {
+    return exists ? T(*global) : T{};
+}
 
 template <class T> T read_together(const T *at) {
     twin::note_read(at, sizeof(T));

@@ -161,6 +161,11 @@ def plan_load(
     major, minor_digits = (depth, row_digits) if k_major else (rows, depth_digits)
     first = major.order.vector_digit(turned)
     copy, vector = _copy_for(product, device, instruction, tensor, first, major.span, turned)
+    whole = 1 if turned else gcd(_width_across(product, tensor, major.order.digits), major.span)
+    whole = gcd(whole, VECTOR_BYTES // element_size)
+    if whole >= (4 if copy == "SHIFTED" else 2 * vector):
+        is_async = _copies_async(product, device, instruction, tensor)
+        copy, vector, first = "ASYNC" if is_async else "REGISTERS", whole, None
     in_line = BOX if instruction.kind == "WGMMA" else min(major.size, WARP * vector)
     request = footprint(
         leading(depth_digits if k_major else row_digits, in_line)
@@ -199,6 +204,23 @@ def _bounds_moved(product: Product, tensor: int, digit: Digit | None) -> dict[in
     return {at: move for at, move in enumerate(moves) if move}
 
 
+def _width_across(product: Product, tensor: int, digits: Digits) -> int:
+    """The widest vectors that several whole indices allow together, such as a filter's taps."""
+    run, inside = 1, []
+    for digit in digits:
+        is_whole = digit.radix == digit.axis.extent and digit.stride(tensor) == run
+        if not is_whole or _bounds_moved(product, tensor, digit):
+            break
+        run, inside = run * digit.radix, [*inside, digit.axis]
+    others = [axis.strides[tensor] for axis in product.axes if axis not in inside]
+    aligned = gcd(VECTOR_BYTES, product.alignments[tensor]) // product.itemsizes[tensor]
+    return gcd(run, min(aligned, 8), *others) if len(inside) > 1 else 1
+
+
+def _copies_async(product: Product, device: Device, instruction: Instruction, tensor: int) -> bool:
+    return product.dtypes[tensor] == instruction.element and device.copies_async
+
+
 def _copy_for(
     product: Product,
     device: Device,
@@ -209,7 +231,7 @@ def _copy_for(
     turned: bool,
 ) -> tuple[str, int]:
     size = instruction.element.itemsize
-    is_plain = product.dtypes[tensor] == instruction.element and device.copies_async
+    is_plain = _copies_async(product, device, instruction, tensor)
     if not first or first.axis != product.unit_axes[tensor] or (turned and is_plain and size >= 4):
         return "ASYNC" if is_plain and size >= 4 else "REGISTERS", 1
     vector = gcd(product.widths[tensor], first.radix, span, VECTOR_BYTES // size)

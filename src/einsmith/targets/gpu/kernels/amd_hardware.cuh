@@ -24,6 +24,24 @@ struct BFloat16 {
     unsigned short bits;
 };
 
+/* Vectors move as aligned words. Clang would copy a struct of them by way of memory. */
+template <int BYTES> struct BitsOf {
+    struct Type {
+        unsigned __attribute__((vector_size(16))) parts[BYTES / 16];
+    };
+};
+#define BITS_OF(bytes, ...)                                                                        \
+    template <> struct BitsOf<bytes> {                                                             \
+        using Type = __VA_ARGS__;                                                                  \
+    }
+BITS_OF(1, unsigned char);
+BITS_OF(2, unsigned short);
+BITS_OF(4, unsigned);
+BITS_OF(8, unsigned __attribute__((vector_size(8))));
+BITS_OF(16, unsigned __attribute__((vector_size(16))));
+#undef BITS_OF
+template <int BYTES> using Bits = typename BitsOf<BYTES>::Type;
+
 DEVICE int thread_index() { return __builtin_amdgcn_workitem_id_x(); }
 DEVICE int block_index() { return __builtin_amdgcn_workgroup_id_x(); }
 
@@ -50,11 +68,18 @@ DEVICE unsigned shift_pair(unsigned low, unsigned high, int bits) {
     return ((unsigned long long)high << 32 | low) >> (bits & 31);
 }
 
+/* A branch around a load would make it wait for the loads before. */
+__device__ Bits<16> sixteen_zeros = {};
+
+template <class T> DEVICE T load_or_zero(bool exists, const T *global) {
+    using InGlobal = const __attribute__((address_space(1))) T *;
+    return *(InGlobal)(exists ? global : (const T *)&sixteen_zeros);
+}
+
 /* The aligned 16 bytes that hold `at`. Some may lie outside its array, but not outside its page. */
 DEVICE void read_around(const void *at, unsigned (&words)[4]) {
-    using Words = unsigned __attribute__((vector_size(16)));
-    using InGlobal = const __attribute__((address_space(1))) Words *;
-    const Words around = *(InGlobal)((unsigned long long)at & ~15ull);
+    using InGlobal = const __attribute__((address_space(1))) Bits<16> *;
+    const Bits<16> around = *(InGlobal)((unsigned long long)at & ~15ull);
     UNROLL for (int i = 0; i < 4; i++) words[i] = around[i];
 }
 

@@ -16,8 +16,14 @@ template <class T> DEVICE T reduced_exponential(T x, int &n) {
     return series * rest;
 }
 
-DEVICE float times_power_of_two(float x, int n) { return __builtin_ldexpf(x, n); }
-DEVICE double times_power_of_two(double x, int n) { return __builtin_ldexp(x, n); }
+/* Two factors let the result be subnormal or infinite. */
+template <class T> DEVICE T times_power_of_two(T x, int n) {
+    const auto power = [](int n) {
+        if constexpr (sizeof(T) == 4) return reinterpret<T>((n + 127u) << 23);
+        else return reinterpret<T>((n + 1023ull) << 52);
+    };
+    return x * power(n / 2) * power(n - n / 2);
+}
 
 template <class T> DEVICE T exponential(T x) {
     int n;

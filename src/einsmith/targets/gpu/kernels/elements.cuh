@@ -41,6 +41,11 @@ using Either = typename Choice<IS_FIRST, First, Second>::Type;
 
 template <class T> DEVICE T smaller(T x, T y) { return x < y ? x : y; }
 
+/* Chooses between values. `?:` on two elements would choose an address, and force them to memory. */
+template <class T> DEVICE T either(bool is_first, T first, T second) {
+    return is_first ? first : second;
+}
+
 template <class To, class From> DEVICE To reinterpret(const From &from) {
     static_assert(sizeof(To) == sizeof(From));
     To to;
@@ -71,17 +76,6 @@ DEVICE Vector<To, COUNT> convert_each(const Vector<From, COUNT> &from) {
         return to;
     }
 }
-
-/* Vectors move as aligned words, which the compiler does not split into elements. */
-template <int BYTES> struct alignas(BYTES < 16 ? BYTES : 16) Bits {
-    unsigned words[BYTES / 4];
-};
-template <> struct Bits<2> {
-    unsigned short word;
-};
-template <> struct Bits<1> {
-    unsigned char word;
-};
 
 template <int COUNT, class T> DEVICE Vector<T, COUNT> load(const T *from) {
     if constexpr (COUNT == 1) return {{*from}};

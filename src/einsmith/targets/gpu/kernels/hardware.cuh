@@ -14,6 +14,17 @@ struct BFloat16 {
     unsigned short bits;
 };
 
+/* Vectors move as aligned words, which the compiler does not split into elements. */
+template <int BYTES> struct alignas(BYTES < 16 ? BYTES : 16) Bits {
+    unsigned words[BYTES / 4];
+};
+template <> struct Bits<2> {
+    unsigned short word;
+};
+template <> struct Bits<1> {
+    unsigned char word;
+};
+
 DEVICE int thread_index() { return threadIdx.x; }
 DEVICE int block_index() { return blockIdx.x; }
 DEVICE int block_count() { return gridDim.x; }
@@ -46,6 +57,10 @@ template <class T> DEVICE T *as_base(T *global) {
 
 /* A read of shared memory that a whole warp makes together, and that must be free of conflicts. */
 template <class T> DEVICE T read_together(const T *at) { return *at; }
+
+template <class T> DEVICE T load_or_zero(bool exists, const T *global) {
+    return exists ? T(*global) : T{};
+}
 
 /* The aligned 16 bytes that hold `at`. Some may lie outside its array, but none outside its page.
  */

@@ -30,9 +30,11 @@ template <class Operand, int TEAM> struct Loader {
     static constexpr int LINES_AT_ONCE = TEAM / LANES, PER_LINE = LINE_LENGTH / VECTOR / LANES;
     static constexpr int COPIES = (LINES + LINES_AT_ONCE - 1) / LINES_AT_ONCE * PER_LINE;
 
-    /* What a thread holds between the start of a copy and its finish. */
+    /* What a thread holds between the start of a copy and its finish. To part those words into
+     * elements would be to wait for them. */
+    using Words = Bits<VECTOR * sizeof(Stored)>;
     struct Held {
-        Vector<Stored, VECTOR> values;
+        Words words;
         unsigned low[4], high[4];
         int marks; /* four bits each for the shift, and a Source's `end` and `first` */
     };
@@ -115,7 +117,7 @@ template <class Operand, int TEAM> struct Loader {
             copy_async<VECTOR * sizeof(Stored)>(destination(tile, copy), from,
                                                 source.end * sizeof(Stored));
         } else if constexpr (COPY == Copy::REGISTERS) {
-            held.values = source.end ? load<VECTOR>(from) : Vector<Stored, VECTOR>{};
+            held.words = load_or_zero(source.end, (const Words *)from);
         } else {
             held.marks =
                 (source.first * 16 + source.end) * 16 + (int)((unsigned long long)from % 16);
@@ -150,8 +152,12 @@ template <class Operand, int TEAM> struct Loader {
 
     DEVICE void finish_one(int copy, Element *tile, const Held &held) const {
         Vector<Element, VECTOR> values;
+        if constexpr (COPY == Copy::REGISTERS && is_same<Stored, Element> && !Operand::TURNED) {
+            *(Words *)destination(tile, copy) = held.words;
+            return;
+        }
         if constexpr (COPY == Copy::SHIFTED) values = cut_out(held);
-        else values = convert_each<Element>(held.values);
+        else values = convert_each<Element>(reinterpret<Vector<Stored, VECTOR>>(held.words));
         if constexpr (Operand::TURNED) {
             UNROLL for (int i = 0; i < VECTOR; i++) * destination(tile, copy, i) = values.at[i];
         } else {
@@ -164,8 +170,8 @@ template <class Operand, int TEAM> struct Loader {
         const int first = held.marks >> 8, end = held.marks >> 4 & 15, shift = held.marks;
         unsigned words[8];
         UNROLL for (int i = 0; i < 4; i++) words[i] = held.low[i], words[i + 4] = held.high[i];
-        UNROLL for (int i = 0; i < 6; i++) words[i] = shift & 8 ? words[i + 2] : words[i];
-        UNROLL for (int i = 0; i < 5; i++) words[i] = shift & 4 ? words[i + 1] : words[i];
+        UNROLL for (int i = 0; i < 6; i++) words[i] = either(shift & 8, words[i + 2], words[i]);
+        UNROLL for (int i = 0; i < 5; i++) words[i] = either(shift & 4, words[i + 1], words[i]);
         Vector<unsigned, 4> pairs;
         UNROLL for (int i = 0; i < 4; i++) {
             pairs.at[i] = shift_pair(words[i], words[i + 1], (shift & 2) * 8);

@@ -12,6 +12,9 @@ struct alignas(16) Tables {
 
 constexpr int WARP_LANES = LANES_DOWN * LANES_ACROSS;
 constexpr int STEPS_AHEAD = STAGES > 1 ? STAGES - 1 : 1;
+
+/* AMD's copies all pass through registers, so they start a slice sooner, to have a whole step. */
+constexpr bool STARTS_EARLY = STAGES > 1 && INSTRUCTION == Instruction::MFMA;
 static_assert(HALF_RING >= STAGES, "a barrier must come between filling a half and using it");
 
 using LoaderOfA = Loader<OperandA, THREADS>;
@@ -95,10 +98,11 @@ ENTRY void LAUNCH_BOUNDS(THREADS, BLOCKS_PER_SM)
         multiply_slice(a, b, sums);
         a = next_a, b = next_b;
     };
+    if constexpr (STARTS_EARLY) start_copies(STEPS_AHEAD, STEPS_AHEAD);
     read(0, 0, a, b);
     const int steps = STAGES > 1 ? task.steps : 1;
     KEEP_LOOP for (int step = 0, stage = 0, free_stage = STEPS_AHEAD;;) {
-        if constexpr (STAGES > 1) start_copies(step + STEPS_AHEAD, free_stage);
+        if constexpr (STAGES > 1 && !STARTS_EARLY) start_copies(step + STEPS_AHEAD, free_stage);
         UNROLL for (int slice = 1; slice < TILE_DEPTH / SLICE_DEPTH; slice++) {
             read_and_multiply(stage, slice);
         }
@@ -107,6 +111,7 @@ ENTRY void LAUNCH_BOUNDS(THREADS, BLOCKS_PER_SM)
             wait_for_copies<STEPS_AHEAD - 1>();
             sync_block();
         }
+        if constexpr (STARTS_EARLY) start_copies(step + 1 + STEPS_AHEAD, stage);
         /* The last step reads its own stage again, since a branch here would cost registers. */
         free_stage = stage;
         if (step + 1 < steps) stage = stage + 1 == STAGES ? 0 : stage + 1;

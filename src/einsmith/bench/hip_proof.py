@@ -1,0 +1,56 @@
+"""With no AMD card to time them on, HIP kernels are judged by their compiled code."""
+
+from typing import NamedTuple
+
+from einsmith.backends import PlannedForGpu
+from einsmith.export.package import export
+from einsmith.frontends.presets import AnyProblem
+from einsmith.ir.dtypes import DType
+from einsmith.runtime.plans import Policy
+from einsmith.targets.gpu.devices import VECTOR_BYTES, Device
+from einsmith.targets.gpu.instructions import instructions_for
+from einsmith.targets.gpu.product import Product
+from einsmith.targets.gpu.schedule import Schedule
+from einsmith.toolchain.amdgpu import CompiledKernel, compile_code_object
+
+
+class Proof(NamedTuple):
+    kernels: list[CompiledKernel]
+    is_tiled: bool  # a product with too little reuse streams instead
+    faults: list[str]
+
+    def count(self, mnemonic: str) -> int:
+        return sum(kernel.count(mnemonic) for kernel in self.kernels)
+
+
+def _allows_wide_loads(product: Product) -> bool:
+    """Whether an operand's memory is whole, aligned vectors that no window slides along."""
+    return any(
+        axis
+        and product.widths[tensor] * product.itemsizes[tensor] == VECTOR_BYTES
+        and axis.extent % product.widths[tensor] == 0
+        and not any(axis.moves[at] for at in product.bounds_of(tensor))
+        for tensor, axis in zip(product.operands, product.unit_axes, strict=False)
+    )
+
+
+def prove(problem: AnyProblem, dtype: DType, device: Device) -> Proof:
+    policy = Policy(fixes_shape=True)
+    source = export(problem, dtype, device, policy, 1, "f")["f.hip"]
+    steps = PlannedForGpu(problem, dtype, policy, device).plan.steps
+    tiled = [
+        x.schedule.product
+        for x in steps
+        if isinstance(x.schedule, Schedule) and x.schedule.family == "tiled"
+    ]
+    proof = Proof(compile_code_object(source, device.gfx).kernels, bool(tiled), [])
+    has_matrix_cores = any(x.mfma for product in tiled for x in instructions_for(product, device))
+    checks = {
+        "no MFMA": has_matrix_cores and not proof.count("v_mfma"),
+        "no 16-byte load": any(map(_allows_wide_loads, tiled))
+        and not proof.count("global_load_dwordx4"),
+        "spills": any(kernel.spills for kernel in proof.kernels),
+        "scratch": any(kernel.scratch_bytes for kernel in proof.kernels),
+        "too much LDS": any(kernel.lds_bytes > device.shared_bytes for kernel in proof.kernels),
+    }
+    return proof._replace(faults=[fault for fault, is_found in checks.items() if is_found])
