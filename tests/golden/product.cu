@@ -18,6 +18,8 @@
 
 /* ... launch.cuh ... */
 
+/* ... launch_nvidia.cuh ... */
+
 /* The program. */
 namespace {
 namespace einsmith::step1 {
@@ -95,6 +97,8 @@ constexpr int TILE_ROWS = 32;
 constexpr int TILE_COLUMNS = 64;
 constexpr int TILE_DEPTH = 32;
 constexpr int SLICE_DEPTH = 4;
+constexpr int LANES_DOWN = 8;
+constexpr int LANES_ACROSS = 4;
 constexpr int STAGES = 3;
 constexpr int HALF_RING = 4;
 constexpr bool EXCHANGES_COLUMNS = false;
@@ -107,6 +111,8 @@ constexpr int BLOCKS_PER_SM = 4;
 constexpr int WARP_ROWS = 32;
 constexpr int WARP_COLUMNS = 16;
 constexpr int ADJACENT_ROWS = 1;
+constexpr int ADJACENT_COLUMNS = 2;
+constexpr int STAGED_COLUMNS = 64;
 
 struct OperandA {
     using Type = float;

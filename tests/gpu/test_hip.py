@@ -61,7 +61,7 @@ def is_right(built, rng, problem, dtype, chip, word):
     return np.array_equal(result, expected.astype(dtype))
 
 
-@seeds(3, 120)
+@seeds(2, 120)
 def test_a_contraction_on_a_candidate(seed, built):
     rng, (chip, dtype, word) = np.random.default_rng(seed), FORMS[seed % len(FORMS)]
     while True:

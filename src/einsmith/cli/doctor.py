@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import platform
+import shutil
 import warnings
 from typing import Any
 
@@ -12,6 +13,7 @@ from einsmith.cli.common import AsJson, print_json
 from einsmith.frontends.problem import make_problem
 from einsmith.runtime.plans import DEFAULT
 from einsmith.targets.cpu.machine import this_machine
+from einsmith.targets.gpu.devices import AMD_DEVICES
 from einsmith.toolchain.cache import Cache, cache_folder
 from einsmith.toolchain.compilers import find_compilers
 from einsmith.toolchain.errors import C_REMEDY, BuildError
@@ -35,7 +37,7 @@ def doctor(as_json: AsJson = False) -> None:
         "version": einsmith.__version__,
         "python": platform.python_version(),
         "numpy": np.__version__,
-        "targets": {"cpu": _cpu_facts(), "cuda": _cuda_facts()},
+        "targets": {"cpu": _cpu_facts(), "cuda": _cuda_facts(), "hip": _hip_facts()},
         "cache": _cache_facts(),
         "optional": {name: _version_of(name) for name in _OPTIONAL},
     }
@@ -80,6 +82,11 @@ def _cuda_facts() -> dict[str, Any]:
     return facts | {"works": True}
 
 
+def _hip_facts() -> dict[str, Any]:
+    """Exporting needs nothing. Building an export for a card needs ROCm's compiler."""
+    return {"works": True, "architectures": list(AMD_DEVICES), "hipcc": shutil.which("hipcc")}
+
+
 def _try_a_kernel() -> str | None:
     """Builds and runs one, and says what went wrong."""
     a = np.arange(40.0 * 40).reshape(40, 40)
@@ -122,6 +129,7 @@ def _version_of(package: str) -> str | None:
 
 def _lines(facts: dict[str, Any]) -> list[tuple[str, str]]:
     cpu, cuda, cache = facts["targets"]["cpu"], facts["targets"]["cuda"], facts["cache"]
+    hip = facts["targets"]["hip"]
     caches = ", ".join(f"L{n} {format_bytes(size)}" for n, size in enumerate(cpu["cache_bytes"], 1))
     contents = f"{cache['kernels']} kernels, {format_bytes(cache['bytes'])}"
     unusable = "not writable by you alone, so every process compiles anew; set EINSMITH_CACHE_DIR"
@@ -134,6 +142,8 @@ def _lines(facts: dict[str, Any]) -> list[tuple[str, str]]:
         ("target cuda", cuda["problem"] or "kernels build and load"),
         *[("  compiler", f"NVRTC {version}") for version in [cuda["nvrtc"]] if version],
         *[("  GPU", device) for device in cuda["devices"]],
+        ("target hip", f"`explain` and `emit` work, for {', '.join(hip['architectures'])}"),
+        ("  compiler", hip["hipcc"] or "absent; install ROCm's hipcc to build an export"),
         ("kernel cache", f"{cache['folder']}: {contents if cache['usable'] else unusable}"),
         *[
             (name, version or f"absent; `pip install {name}` for {_OPTIONAL[name]}")

@@ -76,6 +76,8 @@ def blocks_by_registers(
 ) -> int:
     """Each scheduler has a quarter of the registers. 0 if a thread would need too many."""
     plain = registers - warps.sums * bool(instruction.mfma)  # MFMA has a file of its own for sums
+    if device.gfx and not instruction.mfma:
+        plain += warps.registers  # Clang reads further ahead of the multiply-adds than NVCC does
     if plain > MAX_THREAD_REGISTERS + 5:
         return 0
     plain = min(plain, MAX_THREAD_REGISTERS)
