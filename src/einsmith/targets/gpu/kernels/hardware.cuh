@@ -5,12 +5,24 @@
 #define PRAGMA(text) _Pragma(#text)
 #define UNROLL_BY(count) PRAGMA(unroll(count))
 #define KEEP_LOOP UNROLL_BY(1)
+#define LAUNCH_BOUNDS(threads, blocks) __launch_bounds__(threads, blocks)
 
 struct Half {
     unsigned short bits;
 };
 struct BFloat16 {
     unsigned short bits;
+};
+
+/* Vectors move as aligned words, which the compiler does not split into elements. */
+template <int BYTES> struct alignas(BYTES < 16 ? BYTES : 16) Bits {
+    unsigned words[BYTES / 4];
+};
+template <> struct Bits<2> {
+    unsigned short word;
+};
+template <> struct Bits<1> {
+    unsigned char word;
 };
 
 DEVICE int thread_index() { return threadIdx.x; }
@@ -45,6 +57,10 @@ template <class T> DEVICE T *as_base(T *global) {
 
 /* A read of shared memory that a whole warp makes together, and that must be free of conflicts. */
 template <class T> DEVICE T read_together(const T *at) { return *at; }
+
+template <class T> DEVICE T load_or_zero(bool exists, const T *global) {
+    return exists ? T(*global) : T{};
+}
 
 /* The aligned 16 bytes that hold `at`. Some may lie outside its array, but none outside its page.
  */

@@ -10,7 +10,11 @@ struct alignas(16) Tables {
     PlaceInC c_rows[TILE_ROWS], c_columns[TILE_COLUMNS];
 };
 
+constexpr int WARP_LANES = LANES_DOWN * LANES_ACROSS;
 constexpr int STEPS_AHEAD = STAGES > 1 ? STAGES - 1 : 1;
+
+/* AMD's copies all pass through registers, so they start a slice sooner, to have a whole step. */
+constexpr bool STARTS_EARLY = STAGES > 1 && INSTRUCTION == Instruction::MFMA;
 static_assert(HALF_RING >= STAGES, "a barrier must come between filling a half and using it");
 
 using LoaderOfA = Loader<OperandA, THREADS>;
@@ -29,12 +33,12 @@ DEVICE void tabulate_task(const Shape &shape, const Task &task, int thread, Tabl
     tabulate_depth<THREADS>(shape, task, 0, THREADS - 1 - thread, tables.operands);
 }
 
-ENTRY void __launch_bounds__(THREADS, BLOCKS_PER_SM)
+ENTRY void LAUNCH_BOUNDS(THREADS, BLOCKS_PER_SM)
     tiled(const Call call, const __grid_constant__ ShapeArgument given) {
     const Shape &shape = shape_from(given);
     const Task task = task_at(block_index(), shape, call);
     const unsigned thread = thread_index();
-    const int lane = thread % 32, warp = thread / 32;
+    const int lane = thread % WARP_LANES, warp = thread / WARP_LANES;
     const int warp_row = warp % (TILE_ROWS / WARP_ROWS) * WARP_ROWS;
     const int warp_column = warp / (TILE_ROWS / WARP_ROWS) * WARP_COLUMNS;
 
@@ -86,7 +90,7 @@ ENTRY void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     wait_for_copies<STEPS_AHEAD - 1>();
     sync_block();
 
-    Accumulator sums[THREAD_ROWS][THREAD_COLUMNS] = {};
+    Sums sums = {};
     FragmentsOfA a, next_a;
     FragmentsOfB b, next_b;
     const auto read_and_multiply = [&](int stage, int slice) {
@@ -94,10 +98,11 @@ ENTRY void __launch_bounds__(THREADS, BLOCKS_PER_SM)
         multiply_slice(a, b, sums);
         a = next_a, b = next_b;
     };
+    if constexpr (STARTS_EARLY) start_copies(STEPS_AHEAD, STEPS_AHEAD);
     read(0, 0, a, b);
     const int steps = STAGES > 1 ? task.steps : 1;
     KEEP_LOOP for (int step = 0, stage = 0, free_stage = STEPS_AHEAD;;) {
-        if constexpr (STAGES > 1) start_copies(step + STEPS_AHEAD, free_stage);
+        if constexpr (STAGES > 1 && !STARTS_EARLY) start_copies(step + STEPS_AHEAD, free_stage);
         UNROLL for (int slice = 1; slice < TILE_DEPTH / SLICE_DEPTH; slice++) {
             read_and_multiply(stage, slice);
         }
@@ -106,17 +111,23 @@ ENTRY void __launch_bounds__(THREADS, BLOCKS_PER_SM)
             wait_for_copies<STEPS_AHEAD - 1>();
             sync_block();
         }
+        if constexpr (STARTS_EARLY) start_copies(step + 1 + STEPS_AHEAD, stage);
         /* The last step reads its own stage again, since a branch here would cost registers. */
         free_stage = stage;
         if (step + 1 < steps) stage = stage + 1 == STAGES ? 0 : stage + 1;
         read_and_multiply(stage, 0);
         if (++step == steps) break;
     }
-    sync_block();
 
+    /* Where shared memory cannot hold the whole tile, the warps take turns by their columns. */
     Staged *staging = (Staged *)workspace;
-    stage_sums<THREAD_COLUMNS>(shape, call, sums, 0, warp_row, warp_column, lane, staging);
-    sync_block();
-    write_results<TILE_ROWS, TILE_COLUMNS, THREADS>(shape, call, task, staging, tables.c_rows,
-                                                    tables.c_columns, thread);
+    KEEP_LOOP for (int first = 0; first < TILE_COLUMNS; first += STAGED_COLUMNS) {
+        const unsigned column = warp_column - first;
+        sync_block();
+        if (STAGED_COLUMNS == TILE_COLUMNS || column < STAGED_COLUMNS)
+            stage_sums<THREAD_COLUMNS>(shape, call, sums, 0, warp_row, column, lane, staging);
+        sync_block();
+        write_results<TILE_ROWS, STAGED_COLUMNS, THREADS>(shape, call, task, staging, tables.c_rows,
+                                                          tables.c_columns + first, thread);
+    }
 }
