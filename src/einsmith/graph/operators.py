@@ -19,7 +19,6 @@ class Contraction:
     statement: Statement
     sizes: Sizes
     shapes: Mapping[str, tuple[int, ...]]
-    is_sparse: bool = False  # the author expects many of the weights to be zero
 
     @property
     def operands(self) -> tuple[str, ...]:

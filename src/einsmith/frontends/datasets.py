@@ -1,0 +1,52 @@
+"""Rows of data for a model: its inputs, perhaps after the answers that are expected."""
+
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from einsmith.frontends.tables import Table, as_numbers, read_table
+from einsmith.ir.dtypes import Array
+
+_LABEL_NAMES = ("label", "labels", "class", "target", "y")
+
+
+class Dataset(NamedTuple):
+    source: str
+    inputs: Array  # (rows, features)
+    answers: "Array | None"  # (rows, 1) for labels, or (rows, outputs)
+
+
+def read_dataset(given: Any, role: str, features: int, outputs: int) -> Dataset:
+    """From a file, an array, or a pair of inputs and answers."""
+    source = str(given) if isinstance(given, str | os.PathLike) else role
+    if isinstance(given, str | os.PathLike):
+        table = read_table(Path(given))
+    elif isinstance(given, tuple) and len(given) == 2:
+        inputs, answers = (as_numbers(x, role) for x in given)
+        inputs = _as_rows(inputs, role)
+        if inputs.shape[1] != features or answers.shape[:1] != inputs.shape[:1]:
+            shapes = f"{inputs.shape} and {answers.shape}"
+            raise ValueError(f"{role} must pair rows of {features} inputs with labels, not {shapes}")
+        table = Table(np.hstack([answers.reshape(len(inputs), -1), inputs]))
+    else:
+        table = Table(_as_rows(as_numbers(given, role), role))
+    values, names = table.values, [name.lower() for name in table.header]
+    leading = values.shape[1] - features
+    if leading not in (0, 1, outputs):
+        wanted = f"{features} inputs, or a label and then those"
+        raise ValueError(f"{source} has {values.shape[1]} columns, but the model takes {wanted}")
+    named = [at for at, name in enumerate(names) if name in _LABEL_NAMES]
+    if leading == 1 and len(named) == 1:
+        return Dataset(source, np.delete(values, named, axis=1), values[:, named])
+    if not leading and any(names[at] != "y" for at in named):
+        raise ValueError(f"{source} has a label and {features - 1} inputs, not {features}")
+    return Dataset(source, values[:, leading:], values[:, :leading] if leading else None)
+
+
+def _as_rows(values: Array, role: str) -> Array:
+    if not values.size:
+        raise ValueError(f"{role} holds no rows")
+    values = np.atleast_2d(values)
+    return values.reshape(len(values), -1)

@@ -1,0 +1,142 @@
+"""Reads tables of numbers: `.npy` files, and text as people and spreadsheets save it."""
+
+import csv
+import re
+from itertools import dropwhile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from einsmith.frontends.files import read_text
+from einsmith.ir.dtypes import Array
+
+MAX_NUMBERS = 1 << 27
+MAX_CHARACTERS = 1 << 29
+MAX_MAGNITUDE = 1e30
+
+_NUMBER = re.compile(r"[-+]?(?:\d+[.,]?\d*|[.,]\d+)(?:e[-+]?\d+)?|[-+]?(?:nan|inf)", re.IGNORECASE)
+_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+
+
+class Table(NamedTuple):
+    values: Array  # of rank 2
+    header: tuple[str, ...] = ()
+
+
+class _Row(NamedTuple):
+    line: int
+    cells: list[str]
+
+    @property
+    def is_mostly_numbers(self) -> bool:
+        return 2 * sum(bool(_NUMBER.fullmatch(x)) for x in self.cells) >= sum(map(bool, self.cells))
+
+
+def as_numbers(given: Any, source: object) -> Array:
+    try:
+        array = np.asarray(given)
+    except ValueError:
+        raise ValueError(f"{source} has rows of different lengths") from None
+    if array.dtype.kind not in "biuf":
+        raise ValueError(f"{source} holds {array.dtype.name}, not real numbers")
+    if array.size > MAX_NUMBERS:
+        raise ValueError(f"{source} has over {MAX_NUMBERS:,} numbers, which is the limit")
+    values = np.array(array, np.float64)
+    if not (is_usable := abs(values) <= MAX_MAGNITUDE).all():
+        at = tuple(map(int, np.argwhere(~is_usable)[0]))
+        limit = f"numbers must lie within {MAX_MAGNITUDE:g} of zero"
+        raise ValueError(f"{source} holds {values[at]} at {list(at)}; {limit}")
+    return values
+
+
+def read_array(path: Path) -> Array:
+    try:
+        mapped = np.lib.format.open_memmap(path, mode="r")
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {error.strerror}") from None
+    except Exception as error:  # a damaged header fails in many ways
+        raise ValueError(f"{path} is not a whole .npy file of numbers ({error})") from None
+    return as_numbers(mapped, path)
+
+
+def read_table(path: Path) -> Table:
+    if path.suffix.lower() != ".npy":
+        return _parsed(path, read_text(path, MAX_CHARACTERS))
+    values = np.atleast_2d(read_array(path))
+    if not values.size:
+        raise ValueError(f"{path} holds no numbers")
+    return Table(values.reshape(len(values), -1))
+
+
+def _rows(path: Path, text: str) -> list[_Row]:
+    """Those that hold anything."""
+    lines = [x.strip(" \xa0") for x in text.replace("\u2212", "-").split("\n")]
+    lines = ["" if x.startswith("#") and not re.search("[\t;,|]", x) else x for x in lines]
+    sample = [x for x in lines if re.search(r"\d", x)][-20:]
+    marks = [mark for mark in "\t;|," if 2 * sum(mark in x for x in sample) > len(sample)]
+    separator = marks[0] if marks else " "
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    try:
+        rows = [_Row(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
+    except csv.Error as error:
+        raise ValueError(f"{path}, line {reader.line_num}: {error}") from None
+    for row in rows:
+        while row.cells and not row.cells[-1]:
+            row.cells.pop()
+    return [row for row in rows if row.cells]
+
+
+def _parsed(path: Path, text: str) -> Table:
+    rows = _rows(path, text)
+    body = list(dropwhile(lambda row: not row.is_mostly_numbers, rows))
+    if not body:
+        raise ValueError(f"{path} holds no rows of numbers")
+    # Above the numbers there may be titles, and then a header, whose names may be numbers too.
+    width = len(body[len(body) // 2].cells)
+    while len(body[0].cells) < width and not all(map(_NUMBER.fullmatch, body[0].cells)):
+        body = body[1:]
+    if body[1:] and _counts_up(body[0].cells):
+        body = body[1:]
+    above = rows[: len(rows) - len(body)]
+    header = above[-1].cells if above and len(above[-1].cells) == width else []
+    body = [row for row in body if row.cells != header]
+    margin = min(next(at for at, cell in enumerate(row.cells) if cell) for row in body)
+    if header[margin:] and not header[margin]:
+        margin += 1  # an unnamed first column numbers the rows
+    for row in body:
+        if len(row.cells) != width:
+            counts = f"{len(row.cells)} columns, where other rows have {width}"
+            raise ValueError(f"{path}, line {row.line}: {counts}")
+    return Table(_numbers(path, body, margin), tuple(header[margin:]))
+
+
+def _counts_up(cells: list[str]) -> bool:
+    """As in `label,1,2,3`, or the `0,1,2,3` that pandas writes for columns with no names."""
+    is_named = not _NUMBER.fullmatch(cells[0])
+    numbered = cells[is_named:]
+    counts = ([str(x + first) for x in range(len(numbered))] for first in range(1 + is_named))
+    return len(numbered) > (1 if is_named else 3) and numbered in counts
+
+
+def _numbers(path: Path, rows: list[_Row], margin: int) -> Array:
+    cells = [cell for row in rows for cell in row.cells[margin:]]
+    width = len(cells) // len(rows)
+
+    def refusal(at: int, cause: str) -> ValueError:
+        place = f"line {rows[at // width].line}, column {at % width + margin + 1}"
+        return ValueError(f"{path}, {place}: {cells[at]!r:.40} {cause}")
+
+    if commas := [at for at, cell in enumerate(cells) if "," in cell]:
+        has_points = any("." in cell for cell in cells)
+        if has_points or all(_THOUSANDS.fullmatch(cells[at]) for at in commas):
+            raise refusal(commas[0], "is ambiguous; write decimals with a point, and no other mark")
+        cells = [cell.replace(",", ".") for cell in cells]
+    try:
+        values = np.array(cells, np.float64)
+    except ValueError:
+        at = next(at for at, cell in enumerate(cells) if not _NUMBER.fullmatch(cell))
+        raise refusal(at, "is not a number") from None
+    if not (is_usable := abs(values) <= MAX_MAGNITUDE).all():
+        raise refusal(int(is_usable.argmin()), f"is not a number within {MAX_MAGNITUDE:g} of zero")
+    return values.reshape(len(rows), width)

@@ -1,0 +1,1 @@
+"""Microcontrollers: from a graph to loops over real numbers, and from those to integers."""

@@ -1,0 +1,107 @@
+"""Runs the float model on the calibration rows, and records how large each value gets."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from einsmith.ir.dtypes import Array
+from einsmith.targets.micro.evaluate import Functions, Machine, run
+from einsmith.targets.micro.steps import Assign, External, Program, Store, leaves
+from einsmith.targets.micro.values import Apply, Buffer, Expression, Load, Reduction
+
+_MARGIN_IF_UNREACHED = 4.0
+
+
+@dataclass
+class _Seen:
+    low: float = 0.0
+    high: float = 0.0
+    rows: int = 0
+
+    def include(self, values: Array) -> None:
+        self.low, self.high = min(self.low, values.min()), max(self.high, values.max())
+
+
+class Ranges:
+    """What was seen, with a margin that is wider the fewer rows saw it. Each includes zero.
+
+    In a branch that no row takes, it is what the rows would have given there.
+    """
+
+    def __init__(self, seen: dict[object, _Seen], unreached: dict[object, _Seen]) -> None:
+        self._ranges = {}
+        for key, each in (unreached | seen).items():
+            margin = 1 + 2 / math.sqrt(each.rows) if key in seen else _MARGIN_IF_UNREACHED
+            self._ranges[key] = float(each.low * margin), float(each.high * margin)
+
+    def of(self, what: Expression | Buffer) -> tuple[float, float]:
+        key = what.buffer if isinstance(what, Load) else what
+        return self._ranges.get(key.head if isinstance(key, Buffer) else key, (0.0, 0.0))
+
+    def peak(self, what: Expression | Buffer) -> float:
+        """Zero if nothing is known."""
+        return max(map(abs, self.of(what)))
+
+
+class _Recorder(Machine):
+    def __init__(self, functions: Functions) -> None:
+        super().__init__(np.float64, functions=functions)
+        self.seen: dict[object, _Seen] = {}
+        self.unreached: dict[object, _Seen] = {}
+        self.place = ""
+        self._counted: dict[object, int] = {}  # rows of this batch; a loop sees each many times
+
+    def record(self, key: object, values: Array) -> None:
+        if not (count := int(self.active.sum())):
+            self.unreached.setdefault(key, _Seen()).include(np.nan_to_num(values, posinf=0, neginf=0))
+            return
+        if count < self.rows and values.shape[-1] > 1:
+            values = values[..., self.active]
+        seen = self.seen.setdefault(key, _Seen())
+        if not abs(values).max() < 1e60:
+            name = getattr(key, "name", "a value")
+            raise ValueError(f"{self.place}: on the calibration rows, {name} overflows in floating point")
+        seen.include(values)
+        seen.rows += max(0, count - self._counted.get(key, 0))
+        self._counted[key] = max(count, self._counted.get(key, 0))
+
+    def run(self, program: Program, inputs: Array) -> Array:
+        self._counted = {}
+        outputs = super().run(program, inputs)
+        self.record(program.input, inputs.T)
+        return outputs
+
+    def computed(self, expression: Expression, values: Array) -> None:
+        if isinstance(expression, Apply | Reduction):
+            self.record(expression, values)
+
+    def store(self, step: Store) -> None:
+        self.place = step.place
+        super().store(step)
+        written = self.memory[step.buffer][self.locate(step.address, step.over)]
+        self.record(step.buffer.head, written)
+
+    def call(self, step: External) -> None:
+        super().call(step)
+        self.record(step.result, self.memory[step.result])
+
+    def assign(self, step: Assign) -> None:
+        self.place = step.place
+        super().assign(step)
+        if step.checked:
+            wanted = np.broadcast_to(self.tabulate(step.checked, ()), self.rows)
+            if (outside := wanted[self.active & (wanted != self.scalars[step.variable])]).size:
+                tensor = step.variable.name.removesuffix("_at")
+                raise ValueError(f"{step.place}: the index {outside[0]} reaches outside {tensor}")
+
+
+def calibrate(program: Program, inputs: Array, functions: Functions) -> tuple[Ranges, Array]:
+    """Also gives the float model's outputs."""
+    recorder = _Recorder(functions)
+    outputs = run(recorder, program, inputs)
+    for step in leaves(program.steps):
+        for part in () if isinstance(step, External) else step.value.parts():
+            if isinstance(part, Load) and part.buffer.values is not None:
+                recorder.seen.setdefault(part.buffer, _Seen(rows=1 << 30)).include(part.buffer.values)
+    return Ranges(recorder.seen, recorder.unreached), outputs

@@ -1,0 +1,157 @@
+"""Turns a real loop program into an integer one, given each tensor's width."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from einsmith.ir.dtypes import Array
+from einsmith.targets.micro.arithmetic import ROOM, Fixed, Precision, at_least, clamp
+from einsmith.targets.micro.calibration import Ranges
+from einsmith.targets.micro.constants import Constants
+from einsmith.targets.micro.scaling import Scaler
+from einsmith.targets.micro.steps import (
+    Assign,
+    Choose,
+    Program,
+    Repeat,
+    Step,
+    Store,
+    leaves,
+)
+from einsmith.targets.micro.values import (
+    Apply,
+    Buffer,
+    Expression,
+    Greatest,
+    Load,
+    Number,
+    bits_for,
+    signed_range,
+)
+
+_PRECISION = {8: Precision(bits=10, headroom=1.5), 16: Precision(bits=13, headroom=1.5)}
+
+
+def to_integers(values: Array, buffer: Buffer) -> Array:
+    levels = np.rint(np.nan_to_num(values) / buffer.scale) + buffer.zero_point
+    return np.asarray(np.clip(levels, *buffer.bounds), np.int64)
+
+
+def to_reals(integers: Array, buffer: Buffer) -> Array:
+    return np.asarray((integers.astype(np.int64) - buffer.zero_point) * buffer.scale)
+
+
+def adjustable(program: Program) -> list[Buffer]:
+    """The real tensors whose width can be chosen. A lone number always has 16 bits, as has all that
+    the user's C sees, and the total of a sum has 32."""
+    stores = [x for x in leaves(program.steps) if isinstance(x, Store)]
+    settled = {x.result for x in program.calls} | {x.buffer for x in stores if x.terms}
+    heads = dict.fromkeys(buffer.head for buffer in program.buffers)
+    return [x for x in heads if x not in settled and not x.is_whole and (x.size > 1 or x.role != "arena")]
+
+
+def _set_format(buffer: Buffer, low: float, high: float) -> None:
+    """16 bits are centred on zero, at a power of two. 8 bits spend every level on the range."""
+    buffer.bounds = least, most = signed_range(buffer.bits)
+    if low == high:
+        low, high = -1.0, 1.0
+    if buffer.bits > 8:
+        buffer.scale = at_least(max(-low, high) / most, 1.0)
+    else:
+        buffer.scale = (high - low) / (most - least)
+        buffer.zero_point = least - round(low / buffer.scale)
+
+
+class Fixing:
+    """`program` is the result; `twins` and `stores` lead to its parts from the real ones."""
+
+    def __init__(
+        self, real: Program, ranges: Ranges, widths: Mapping[Buffer, int], declared: tuple[float, float] | None
+    ) -> None:
+        self.ranges, self.widths = ranges, widths
+        self.precision = _PRECISION[max(widths.values())]
+        self.constants = Constants()
+        self.twins: dict[Buffer, Buffer] = {}
+        self.stores: dict[Store, Store] = {}
+        stores = [x for x in leaves(real.steps) if isinstance(x, Store)]
+        self._writes = Counter([x.buffer.head for x in stores] + [x.result for x in real.calls])
+        self._totals = {x.buffer for x in stores if x.terms}
+        for buffer in real.buffers:
+            if buffer.role != "constant":
+                self.twins[buffer] = twin = replace(buffer, bits=widths.get(buffer.head, 16), kin=None)
+                if buffer.head.is_whole:
+                    twin.bounds = signed_range(16)
+                else:
+                    _set_format(twin, *self._range(buffer, declared if buffer is real.input else None))
+        self.program = Program(self.twins[real.input], self.twins[real.output], self._steps(real.steps))
+
+    def _range(self, buffer: Buffer, possible: tuple[float, float] | None) -> tuple[float, float]:
+        """What calibration saw, with headroom if there are bits for it, within what is possible."""
+        headroom = self.precision.headroom if self.twins[buffer].bits > 8 else 1
+        low, high = (end * headroom for end in self.ranges.of(buffer))
+        if not possible:
+            return low, high
+        least, most = min(possible[0], 0), max(possible[1], 0)
+        return (least, most) if low == high else (max(low, least), min(high, most))
+
+    def _steps(self, steps: Sequence[Step]) -> list[Step]:
+        return [self._step(step) for step in steps]
+
+    def _step(self, step: Step) -> Step:
+        if isinstance(step, Repeat):
+            return Repeat(step.counter, self._steps(step.steps))
+        if isinstance(step, Choose):
+            return Choose(step.condition, self._steps(step.then), self._steps(step.otherwise))
+        if isinstance(step, Assign):
+            return replace(step, value=self._whole(step.value), checked=None)
+        if isinstance(step, Store):
+            self.stores[step] = replace(step, buffer=self.twins[step.buffer], value=self._stored(step))
+            return self.stores[step]
+        arguments = tuple(self.twins[x] for x in step.arguments)
+        return replace(step, arguments=arguments, result=self.twins[step.result])
+
+    def _scaled(self, value: Expression, step: Store | None, unit: float | None) -> Fixed:
+        order = step.over if step else ()
+        scaler = Scaler(self.ranges, self.precision, self.widths, self.constants, self.twins, order)
+        return scaler.fixed(value, unit)
+
+    def _whole(self, value: Expression) -> Expression:
+        """Arithmetic on ints is already exact."""
+        is_sign = isinstance(value, Apply) and value.function == "positive"
+        needs_scaling = is_sign or isinstance(value, Greatest | Load)
+        return self._scaled(value, None, None).integer if needs_scaling else value
+
+    def _stored(self, step: Store) -> Expression:
+        buffer, twin = step.buffer, self.twins[step.buffer]
+        if buffer.role == "output" and buffer.is_whole:
+            twin.bits, twin.bounds = max(16, bits_for(step.value.bounds)), step.value.bounds
+        if buffer.head.is_whole:
+            return clamp(step.value, twin.bounds)
+        if buffer in self._totals:
+            return self._term(step) if step.terms else Number(0)
+        is_only_write = self._writes[buffer.head] == 1
+        if is_only_write and twin.bits > 8:
+            x = self.precision.narrowed(self._scaled(step.value, step, 1.0), twin.bits)
+            twin.scale, twin.bounds = x.scale, x.integer.bounds
+            return x.integer
+        if is_only_write:
+            x = self._scaled(step.value, step, None)
+            low, high = (end * x.scale for end in x.integer.bounds)
+            _set_format(twin, *self._range(buffer, (low, high)))
+        x = self._scaled(step.value, step, twin.scale)
+        value = clamp(self.precision.rescaled(x, twin.scale, twin.bounds, twin.zero_point), twin.bounds)
+        if is_only_write:
+            twin.bounds = value.bounds
+        return value
+
+    def _term(self, step: Store) -> Expression:
+        """Narrow enough that all the terms of its sum fit in 32 bits."""
+        bits = (ROOM // step.terms).bit_length()
+        precision = self.precision._replace(bits=self.precision.bits + 6)
+        x = precision.narrowed(self._scaled(step.value, step, 1.0), bits)
+        twin, (low, high) = self.twins[step.buffer], x.integer.bounds
+        twin.bits, twin.scale, twin.zero_point = 32, x.scale, 0
+        twin.bounds = step.terms * min(low, 0), step.terms * max(high, 0)
+        return x.integer

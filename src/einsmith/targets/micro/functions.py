@@ -1,0 +1,79 @@
+"""Non-linear functions on integers: small tables, read with linear interpolation."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from einsmith.ir.dtypes import Array
+from einsmith.targets.micro.arithmetic import (
+    ROOM,
+    Fixed,
+    Precision,
+    at_least,
+    clamp,
+    multiply,
+    plus,
+)
+from einsmith.targets.micro.constants import Constants
+from einsmith.targets.micro.values import Apply, Lookup, Number
+
+_BETWEEN_ENTRIES = 256
+_STEP = 1 / 16  # between entries, which puts the error of a chord near 0.04%
+_TANH_REACH = 5.0  # beyond it, tanh is within 0.01% of its limit
+_TANH_ONE = 1 << 14
+
+
+class Tables:
+    def __init__(self, precision: Precision, constants: Constants) -> None:
+        self.precision, self.constants = precision, constants
+
+    def _look_up(
+        self, name: str, function: Callable[[Array], Array], x: Fixed, step: float, entries: range
+    ) -> Lookup:
+        """Entry `n` is the function at `n * step`. Beyond the entries, it is flat."""
+        low, high = entries[0] * _BETWEEN_ENTRIES, entries[-1] * _BETWEEN_ENTRIES - 1
+        middle = 0 if max(-low, high) < 2**15 else entries[len(entries) // 2]
+        offset = -middle * _BETWEEN_ENTRIES
+        bounds = (low + offset, high + offset)
+        position = self.precision.rescaled(x, step / _BETWEEN_ENTRIES, bounds, offset)
+        table = self.constants.table(f"{name}_table", function(np.array(entries) * step), bits=16)
+        return Lookup(table, middle - entries[0], clamp(position, bounds))
+
+    def tanh(self, x: Fixed) -> Fixed:
+        """Small arguments get a table of their own, so that they keep their relative precision."""
+        reach = x.peak * 2 * self.precision.headroom
+        zoom = min(1.0, at_least(reach, 1.0)) if reach < 0.25 else 1.0
+        step, scale = _STEP * zoom, zoom / _TANH_ONE
+        last = round((_TANH_REACH if zoom == 1 else zoom) / step)
+        entries = range(-last, last + 1)
+        value = self._look_up("tanh", lambda at: np.tanh(at) / scale, x, step, entries)
+        return Fixed(value, scale, math.tanh(x.peak))
+
+    def sigmoid(self, x: Fixed) -> Fixed:
+        """It is (1 + tanh(x / 2)) / 2, so the two share their table."""
+        tanh = self.tanh(Fixed(x.integer, x.scale / 2, max(x.peak, 1)))
+        return Fixed(plus(tanh.integer, _TANH_ONE), tanh.scale / 2, 1.0)
+
+    def exp(self, x: Fixed, peak: float) -> Fixed:
+        """From the greatest result that is expected, down to where results round to zero."""
+        top = x.integer.bounds[1] * x.scale
+        top = min(top, math.log(peak * self.precision.headroom) if peak else 0.0)
+        last = math.ceil(max(top, -200) / _STEP)
+        scale = math.exp(last * _STEP) / (2**15 - 1)
+        first = math.floor(math.log(scale / 2) / _STEP)
+        first = min(last - 1, max(first, math.floor(x.integer.bounds[0] * x.scale / _STEP)))
+        value = self._look_up("exp", lambda at: np.exp(at) / scale, x, _STEP, range(first, last + 1))
+        return Fixed(value, scale, peak)
+
+
+def normalised(x: Fixed, squares: Fixed) -> Fixed:
+    """The squares are scaled up first, so that their root keeps its bits."""
+    spare = max(0, (ROOM // max(1, squares.integer.magnitude)).bit_length() - 1) // 2
+    length = clamp(Apply("root", (multiply(squares.integer, 4**spare),)), (1, 2**62))
+    gain = 1 << (ROOM // max(1, x.integer.magnitude)).bit_length() - 1
+    scale = x.scale / math.sqrt(squares.scale) * 2**spare / gain
+    if x.integer.magnitude == 0:
+        return Fixed(Number(0), scale, 1.0)
+    one = math.ceil(1 / scale)
+    return Fixed(clamp(Apply("/", (multiply(x.integer, gain), length)), (-one, one)), scale, 1.0)

@@ -1,0 +1,103 @@
+"""Sums of products on integers, with scales at which no input can overflow them."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from einsmith.ir.dtypes import Array
+from einsmith.targets.micro.arithmetic import ROOM, Fixed, Precision, at_least, multiply, split
+from einsmith.targets.micro.constants import Constants, Known
+from einsmith.targets.micro.values import Dot, Load, Variable, bits_for, points_in, position_in
+
+_WIDE_ROOM = 2**54
+_MAX_FACTOR = 127
+# A 32-bit sum serves while the typical weight keeps this many levels.
+_LEAST_LEVELS = {8: 8, 16: 96}
+# Scales for each channel pay when one scale would multiply the mean squared error by this.
+_PER_CHANNEL_GAIN = {8: 1.5, 16: 64.0}
+
+
+class _Scales(NamedTuple):
+    """A channel's weights have the scale `base * factor`; its sum is multiplied by the factor."""
+
+    base: float
+    factors: Array
+
+
+def _choose_scales(
+    weights: Array, starts: Array, reach: int, bits: int, unit: float | None, room: int
+) -> _Scales:
+    """For weights of (channels, terms), which multiply integers up to `reach`."""
+    worst = abs(weights).sum(axis=1) * reach + abs(starts)
+    rounding = min(weights.shape[1] * reach / 2, room / 2)
+    finest = np.maximum(abs(weights).max(axis=1) / (2 ** (bits - 1) - 1), worst / (room - rounding))
+    coarsest = float(finest.max()) or 1.0
+    used = finest[finest > 0]
+    is_per_channel = used.size and np.mean((coarsest / used) ** 2) > _PER_CHANNEL_GAIN[bits]
+    spare = min(_MAX_FACTOR, int((room - rounding) * coarsest / (worst.max() or coarsest)))
+    if not is_per_channel and (bits > 8 or not unit or at_least(coarsest, unit) < 1.1 * coarsest):
+        spare = 1
+    base = at_least(coarsest / max(1, spare), unit)
+    wanted = np.maximum(finest, base) if is_per_channel else np.full(len(finest), coarsest)
+    return _Scales(base, np.ceil(wanted / base - 1e-9))
+
+
+def _typical_level(weights: Array, scales: _Scales) -> float:
+    """The least among the channels that have weights, of their root-mean-square integer."""
+    counts = np.count_nonzero(weights, axis=1)
+    levels = np.sqrt((weights**2).sum(axis=1) / np.maximum(counts, 1)) / scales.base / scales.factors
+    return float(levels[counts > 0].min(initial=math.inf))
+
+
+class Weighted(NamedTuple):
+    """A sum of products with constant weights."""
+
+    dot: Dot
+    weights: Known
+    bias: "Array | float"  # with an axis for each of the channels
+    bits: int
+
+    @property
+    def channels(self) -> tuple[Variable, ...]:
+        return tuple([x for x in self.weights.variables or () if x not in self.dot.over])
+
+    def times(self, x: Fixed, peak: float, unit: float | None, constants: Constants) -> Fixed:
+        """`x` has 16 bits at most."""
+        dot, name = self.dot, self.weights.source.name
+        # With no padding, a zero point only changes the bias.
+        operand, offset = (x.integer, 0) if dot.guards else split(x.integer)
+        if bits_for(operand.bounds) > 16:
+            operand, offset = x.integer, 0
+        weights = self.weights.values.reshape(points_in(self.channels), -1)
+        starts = np.broadcast_to(self.bias, [x.count for x in self.channels]).ravel() / x.scale
+        reach = max(1, operand.magnitude + abs(offset))
+        scales, wide = (
+            _choose_scales(weights, starts, reach, self.bits, unit and unit / x.scale, room)
+            for room in (ROOM, _WIDE_ROOM)
+        )
+        wanted = min(_LEAST_LEVELS[self.bits], _typical_level(weights, wide) / 4)
+        scales = scales if _typical_level(weights, scales) >= wanted else wide
+        steps = scales.base * scales.factors
+        integers = np.rint(weights / steps[:, None]).astype(np.int64)
+        starts = np.rint(starts / steps).astype(np.int64) + offset * integers.sum(axis=1)
+        ends = [integers * end for end in (0, *operand.bounds)]
+        lows = starts + np.minimum.reduce(ends).sum(axis=1)
+        highs = starts + np.maximum.reduce(ends).sum(axis=1)
+        table = Load(constants.table(name, integers, self.bits), self.weights.address)
+        channel = position_in(self.channels)
+        start = constants.load(f"{name}_bias", starts, channel)
+        total = Dot(dot.over, operand, table, dot.guards, start, (int(lows.min()), int(highs.max())))
+        value = multiply(total, constants.load(f"{name}_factor", scales.factors, channel))
+        return Fixed(value, x.scale * scales.base, peak)
+
+
+def sum_of_products(dot: Dot, a: Fixed, b: Fixed, peak: float, precision: Precision) -> Fixed:
+    """Where neither side is a weight, both give up bits for a 32-bit sum, if they can spare them."""
+    spare = (ROOM // points_in(dot.over)).bit_length() - 1
+    bits = min(16, spare // 2 + 1)
+    bits = bits if bits >= precision.bits else 16
+    left = precision.narrowed(a, bits)
+    right = left if b.integer is a.integer else precision.narrowed(b, bits)
+    scale = left.scale * b.scale * (left.scale / a.scale if right is left else right.scale / b.scale)
+    return Fixed(Dot(dot.over, left.integer, right.integer, dot.guards), scale, peak)

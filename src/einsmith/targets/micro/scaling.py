@@ -1,0 +1,200 @@
+"""Turns one real expression into an integer one.
+
+A `unit` is a wish that travels down the expression: a scale that only a shift separates from it
+needs no multiplier. Weights and other constants can have any scale, so they grant it.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from einsmith.targets.micro.arithmetic import (
+    ROOM,
+    Fixed,
+    Precision,
+    at_least,
+    clamp,
+    multiply,
+    negate,
+    plus,
+)
+from einsmith.targets.micro.calibration import Ranges
+from einsmith.targets.micro.constants import Constants, Known, known
+from einsmith.targets.micro.evaluate import table_of
+from einsmith.targets.micro.functions import Tables, normalised
+from einsmith.targets.micro.products import Weighted, sum_of_products
+from einsmith.targets.micro.steps import read_by
+from einsmith.targets.micro.values import (
+    Apply,
+    Buffer,
+    Dot,
+    Expression,
+    Greatest,
+    Linear,
+    Load,
+    Number,
+    Variable,
+)
+
+_PASSES_THE_UNIT_ON = ("+", "-", "*", "negate", "min", "max")
+
+
+def _is_adaptable(expression: Expression) -> bool:
+    """Whether weights in it could give it any scale."""
+    parts = expression.parts(
+        lambda x: isinstance(x, Greatest) or (isinstance(x, Apply) and x.function in _PASSES_THE_UNIT_ON)
+    )
+    return any(isinstance(x, Dot) and (x.left.is_constant or x.right.is_constant) for x in parts)
+
+
+def _rigid_first(operands: tuple[Expression, ...]) -> list[int]:
+    return sorted(range(2), key=lambda at: (operands[at].is_constant, _is_adaptable(operands[at])))
+
+
+@dataclass
+class Scaler:
+    ranges: Ranges
+    precision: Precision
+    widths: Mapping[Buffer, int]
+    constants: Constants
+    buffers: Mapping[Buffer, Buffer]  # the integer twin of each real one
+    order: tuple[Variable, ...]  # of the loops that are open
+    _done: dict[Expression, Fixed] = field(default_factory=dict)
+    _narrow: dict[Expression, Fixed] = field(default_factory=dict)
+
+    def fixed(self, expression: Expression, unit: float | None) -> Fixed:
+        if expression not in self._done:
+            integer, scale, peak = self._converted(expression, unit)
+            integer.name = integer.name or expression.name
+            possible = max(1, integer.magnitude) * scale  # all that is known of what was only zero
+            self._done[expression] = Fixed(integer, scale, min(peak or possible, possible))
+        return self._done[expression]
+
+    def factor(self, expression: Expression, unit: float | None = None) -> Fixed:
+        """In 16 bits, ready to be multiplied."""
+        if expression not in self._narrow:
+            self._narrow[expression] = x = self.precision.narrowed(self.fixed(expression, unit), 16)
+            x.integer.name = x.integer.name or expression.name
+        return self._narrow[expression]
+
+    def _converted(self, expression: Expression, unit: float | None) -> Fixed:
+        peak = self.ranges.peak(expression)
+        if isinstance(expression, Number):
+            scale = at_least(abs(expression.value) / 2**14, unit) if expression.value else unit or 1.0
+            return Fixed(Number(round(expression.value / scale)), scale, abs(expression.value))
+        if values := known(expression, self.order):
+            return self._table(values, unit, 0.0)
+        match expression:
+            case Linear():
+                return Fixed(expression, 1.0, 0.0)
+            case Load(buffer, address):
+                twin = self.buffers[buffer]
+                return Fixed(plus(Load(twin, address), -twin.zero_point), twin.scale, peak)
+            case Greatest(over, body):
+                outer, self.order = self.order, self.order + over
+                x, self.order = self.fixed(body, unit), outer
+                greatest = Greatest(over, x.integer, expression.locates)
+                return Fixed(greatest, 1.0, 0.0) if expression.locates else Fixed(greatest, x.scale, peak)
+            case Dot():
+                return self._dot(expression, Number(0), 1, peak, unit) or self._plain_dot(expression, peak)
+        assert isinstance(expression, Apply)
+        return self._function(expression.function, expression.operands, peak, unit)
+
+    def _function(self, name: str, operands: tuple[Expression, ...], peak: float, unit: float | None) -> Fixed:
+        tables = Tables(self.precision, self.constants)
+        match name, operands:
+            case "+" | "-", _:
+                return self._sum(operands, -1 if name == "-" else 1, peak, unit)
+            case ("*", (Number(value), other)) | ("*", (other, Number(value))):
+                x = self.fixed(other, unit / abs(value) if unit and value else None)
+                integer = x.integer if value > 0 else negate(x.integer) if value else Number(0)
+                return Fixed(integer, x.scale * (abs(value) or 1), peak)
+            case "*", _:
+                first, second = (operands[at] for at in _rigid_first(operands))
+                a = self.factor(first, unit and 1.0)
+                b = self.factor(second, unit and unit / a.scale)
+                return Fixed(multiply(a.integer, b.integer), a.scale * b.scale, peak)
+            case "negate", (operand,):
+                x = self.fixed(operand, unit)
+                return Fixed(negate(x.integer), x.scale, peak)
+            case "min" | "max", (operand, Number(value)):
+                return self._clip(name, self.fixed(operand, unit), value, peak, unit)
+            case "positive", (operand,):
+                return Fixed(Apply(name, (self.fixed(operand, None).integer,)), 1.0, 0.0)
+            case "exp", (operand,):
+                return tables.exp(self.fixed(operand, 1.0), peak)
+            case "tanh", (operand,):
+                return tables.tanh(self.fixed(operand, 1.0))
+            case "sigmoid", (operand,):
+                return tables.sigmoid(self.fixed(operand, 1.0))
+            case "normalise", (operand, Dot(over, element) as squares):
+                outer, self.order = self.order, self.order + over
+                each, self.order = self.factor(element), outer
+                total = Dot(over, each.integer, each.integer)
+                total.name = squares.name
+                return normalised(self.factor(operand), Fixed(total, each.scale**2, 0.0))
+        raise ValueError(f"{name} cannot be quantised")
+
+    def _clip(self, name: str, x: Fixed, limit: float, peak: float, unit: float | None) -> Fixed:
+        low, high = (end * x.scale for end in x.integer.bounds)
+        if limit >= high if name == "max" else limit <= low:
+            return self.fixed(Number(limit), unit)
+        level = round(max(-(2.0**62), min(limit / x.scale, 2.0**62)))
+        bounds = (level, 2**62) if name == "max" else (-(2**62), level)
+        return Fixed(clamp(x.integer, bounds), x.scale, peak)
+
+    def _width(self, values: Known) -> int:
+        """Biases and factors for each channel are few, and keep 16 bits."""
+        is_vector = values.variables is not None and len(values.variables) < 2
+        return 16 if is_vector else self.widths[values.source]
+
+    def _table(self, values: Known, unit: float | None, finest: float) -> Fixed:
+        peak = float(abs(values.values).max())
+        scale = at_least(max(finest, peak / (2 ** (self._width(values) - 1) - 1)) or 1.0, unit)
+        table = self.constants.load(values.source.name, values.values / scale, values.address)
+        return Fixed(table, scale, peak)
+
+    def _sum(self, operands: tuple[Expression, ...], sign: int, peak: float, unit: float | None) -> Fixed:
+        order = _rigid_first(operands)
+        first, second = (operands[at] for at in order)
+        is_biased = isinstance(first, Dot) and first not in self._done and (sign > 0 or order == [0, 1])
+        if is_biased and isinstance(first, Dot) and (x := self._dot(first, second, sign, peak, unit)):
+            return x
+        a = self.fixed(first, unit)
+        # A constant needs no finer scale than what it is added to, unless that is coarse.
+        finest = min(a.scale, at_least(max(a.peak, peak) / 2 ** (self.precision.bits + 1), a.scale))
+        if isinstance(second, Number):
+            scale = max(finest, at_least(abs(second.value) / (ROOM // 2) or finest, finest))
+            b = Fixed(Number(round(second.value / scale)), scale, abs(second.value))
+        elif values := known(second, self.order):
+            b = self._table(values, a.scale, finest if self._width(values) > 8 else a.scale)
+        else:
+            b = self.fixed(second, a.scale)
+        if sign < 0 and order == [0, 1]:
+            b = b._replace(integer=negate(b.integer))
+        elif sign < 0:
+            a = a._replace(integer=negate(a.integer))
+        return self.precision.added(a, b, peak or a.peak + b.peak, unit)
+
+    def _dot(self, dot: Dot, bias: Expression, sign: int, peak: float, unit: float | None) -> Fixed | None:
+        """None unless one side is weights, and the bias is a constant for each of their channels."""
+        data, side = (dot.left, dot.right) if dot.right.is_constant else (dot.right, dot.left)
+        weights = known(side, self.order + dot.over)
+        if not (weights and weights.variables and set(dot.over) <= set(weights.variables)):
+            return None
+        layer = Weighted(dot, weights, 0.0, self.widths[weights.source])
+        is_number = isinstance(bias, Number) or bool(read_by(bias))
+        if not (bias.is_constant and is_number and set(bias.variables) <= set(layer.channels)):
+            return None
+        if not np.isfinite(values := table_of(bias, layer.channels)).all():
+            return None
+        outer, self.order = self.order, self.order + dot.over
+        x, self.order = self.factor(data), outer
+        return layer._replace(bias=sign * values).times(x, peak, unit, self.constants)
+
+    def _plain_dot(self, dot: Dot, peak: float) -> Fixed:
+        outer, self.order = self.order, self.order + dot.over
+        a, b = self.fixed(dot.left, None), self.fixed(dot.right, None)
+        self.order = outer
+        return sum_of_products(dot, a, b, peak, self.precision)

@@ -1,0 +1,276 @@
+"""The scalar expressions of a loop program, over real numbers or over integers.
+
+Expressions equal only themselves, so one that is used twice is computed once. An integer one knows
+its `bounds`, for any input at all: they choose its C type, which is why nothing can overflow.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal, TypeAlias
+
+from einsmith.ir.dtypes import Array
+
+Bounds: TypeAlias = tuple[int, int]
+
+
+def signed_range(bits: int) -> Bounds:
+    return -(1 << bits - 1), (1 << bits - 1) - 1
+
+
+def bits_for(bounds: Bounds) -> int:
+    """The narrowest of C's signed types that holds them."""
+    needed = 1 + max((~x if x < 0 else x).bit_length() for x in bounds)
+    return next(bits for bits in (8, 16, 32, 64) if needed <= bits)
+
+
+@dataclass(eq=False)
+class Variable:
+    """A loop's index, or an integer that the program works out."""
+
+    name: str
+    low: int
+    high: int
+
+    @property
+    def count(self) -> int:
+        return self.high - self.low + 1
+
+
+@dataclass(eq=False)
+class Buffer:
+    """A flat array. Where it holds integers, each stands for `(q - zero_point) * scale`."""
+
+    name: str
+    size: int
+    role: Literal["input", "output", "arena", "constant"] = "arena"
+    values: "Array | None" = field(default=None, repr=False)
+    is_whole: bool = False  # it holds classes or indices, which have no scale
+    kin: "Buffer | None" = None  # the buffer whose number format it shares
+    bits: int = 0
+    bounds: Bounds = (0, 0)
+    scale: float = 1.0
+    zero_point: int = 0
+
+    @property
+    def head(self) -> "Buffer":
+        return self.kin.head if self.kin else self
+
+    @property
+    def bytes(self) -> int:
+        return self.size * self.bits // 8
+
+
+class Expression:
+    name = ""  # the author's, if there is one
+    operands: tuple["Expression", ...] = ()
+
+    @cached_property
+    def bounds(self) -> Bounds:
+        raise NotImplementedError
+
+    @cached_property
+    def variables(self) -> tuple[Variable, ...]:
+        """Those that it depends on, in order of first appearance."""
+        return tuple({x: 0 for operand in self.operands for x in operand.variables})
+
+    @cached_property
+    def is_constant(self) -> bool:
+        """Whether it reads only constants. It may still depend on variables."""
+        return all(operand.is_constant for operand in self.operands)
+
+    @property
+    def magnitude(self) -> int:
+        return max(map(abs, self.bounds))
+
+    def parts(self, descends: Callable[["Expression"], bool] | None = None) -> Iterator["Expression"]:
+        """Itself and all that is in it, each once."""
+        seen, pending = {self}, [self]
+        while pending:
+            yield (part := pending.pop())
+            if descends is None or descends(part):
+                fresh = [x for x in dict.fromkeys(reversed(part.operands)) if x not in seen]
+                seen.update(fresh)
+                pending += fresh
+
+
+@dataclass(eq=False)
+class Number(Expression):
+    value: float
+
+    @cached_property
+    def bounds(self) -> Bounds:
+        return int(self.value), int(self.value)
+
+
+@dataclass(eq=False)
+class Linear(Expression):
+    """An address or an index: whole multiples of variables, plus a constant."""
+
+    terms: dict[Variable, int] = field(default_factory=dict)
+    offset: int = 0
+
+    @staticmethod
+    def of(variable: Variable) -> "Linear":
+        return Linear({variable: 1}) if variable.count > 1 else Linear({}, variable.low)
+
+    def __add__(self, other: "Linear | int") -> "Linear":
+        if isinstance(other, int):
+            return Linear(self.terms, self.offset + other)
+        terms = {x: self.step(x) + other.step(x) for x in (*self.terms, *other.terms)}
+        return Linear({x: step for x, step in terms.items() if step}, self.offset + other.offset)
+
+    def __mul__(self, factor: int) -> "Linear":
+        terms = {x: step * factor for x, step in self.terms.items() if factor}
+        return Linear(terms, self.offset * factor)
+
+    def step(self, variable: Variable) -> int:
+        return self.terms.get(variable, 0)
+
+    def without(self, *variables: Variable) -> "Linear":
+        return Linear({x: y for x, y in self.terms.items() if x not in variables}, self.offset)
+
+    @property
+    def key(self) -> object:
+        return frozenset(self.terms.items()), self.offset
+
+    @cached_property
+    def bounds(self) -> Bounds:
+        ends = [sorted((step * x.low, step * x.high)) for x, step in self.terms.items()]
+        return self.offset + sum(x[0] for x in ends), self.offset + sum(x[1] for x in ends)
+
+    @cached_property
+    def variables(self) -> tuple[Variable, ...]:
+        return tuple(self.terms)
+
+
+def position_in(variables: tuple[Variable, ...]) -> Linear:
+    """Row-major, among all combinations of their values."""
+    position = Linear()
+    for variable in variables:
+        position = position * variable.count + Linear.of(variable) + -variable.low
+    return position
+
+
+def points_in(variables: tuple[Variable, ...]) -> int:
+    return math.prod(variable.count for variable in variables)
+
+
+@dataclass(eq=False)
+class Load(Expression):
+    buffer: Buffer
+    address: Linear
+
+    def __post_init__(self) -> None:
+        self.operands = (self.address,)
+
+    @cached_property
+    def bounds(self) -> Bounds:
+        return self.buffer.bounds
+
+    @cached_property
+    def is_constant(self) -> bool:
+        return self.buffer.role == "constant"
+
+
+@dataclass(eq=False)
+class Apply(Expression):
+    """Both kinds of program have `+ - * negate min max positive`. Real ones also have `exp tanh
+    sigmoid normalise`, and integer ones `>> / root`; `/` cuts toward zero and `root` rounds down.
+    """
+
+    function: str
+    operands: tuple[Expression, ...] = ()
+
+    @cached_property
+    def bounds(self) -> Bounds:
+        if self.function == "positive":
+            return 0, 1
+        low, high = self.operands[0].bounds
+        least, most = self.operands[-1].bounds
+        match self.function:
+            case "+":
+                return low + least, high + most
+            case "-":
+                return low - most, high - least
+            case "negate":
+                return -high, -low
+            case "*" if self.operands[0] is self.operands[1]:
+                return max(low, -high, 0) ** 2, max(-low, high) ** 2
+            case "*":
+                corners = [x * y for x in (low, high) for y in (least, most)]
+                return min(corners), max(corners)
+            case "min":
+                return min(low, least), min(high, most)
+            case "max":
+                return max(low, least), max(high, most)
+            case ">>":
+                return low >> least, high >> least
+            case "/":
+                return min(low, 0), max(high, 0)
+        return math.isqrt(low), math.isqrt(high)
+
+
+@dataclass(eq=False)
+class Lookup(Expression):
+    """A table's entries lie 256 positions apart, and it is linear between them."""
+
+    table: Buffer
+    origin: int  # the entry at position zero
+    position: Expression
+
+    def __post_init__(self) -> None:
+        self.operands = (self.position,)
+
+    @cached_property
+    def bounds(self) -> Bounds:
+        return self.table.bounds
+
+
+class Reduction(Expression):
+    over: tuple[Variable, ...]
+
+    @cached_property
+    def variables(self) -> tuple[Variable, ...]:
+        inner = {x: 0 for operand in self.operands for x in operand.variables}
+        return tuple([x for x in inner if x not in self.over])
+
+
+@dataclass(eq=False)
+class Dot(Reduction):
+    """`start` plus the sum of `left * right`, where each guard's subscript is within its extent."""
+
+    over: tuple[Variable, ...]
+    left: Expression
+    right: Expression
+    guards: tuple[tuple[Linear, int], ...] = ()
+    start: Expression = field(default_factory=lambda: Number(0))
+    proven: Bounds | None = None  # of every partial sum, from the weights themselves
+
+    def __post_init__(self) -> None:
+        self.operands = (self.left, self.right, self.start, *(x for x, _ in self.guards))
+
+    @cached_property
+    def bounds(self) -> Bounds:
+        if self.proven:
+            return self.proven
+        low, high = Apply("*", (self.left, self.right)).bounds
+        count, (least, most) = points_in(self.over), self.start.bounds
+        return least + count * min(low, 0), most + count * max(high, 0)
+
+
+@dataclass(eq=False)
+class Greatest(Reduction):
+    """The greatest value of the body or, if it `locates`, the first position that has it."""
+
+    over: tuple[Variable, ...]
+    body: Expression
+    locates: bool = False
+
+    def __post_init__(self) -> None:
+        self.operands = (self.body,)
+
+    @cached_property
+    def bounds(self) -> Bounds:
+        return (0, points_in(self.over) - 1) if self.locates else self.body.bounds
