@@ -60,6 +60,12 @@ class Code:
     @contextmanager
     def block(self, head: str, end: str = "}") -> Iterator[None]:
         self.add(f"{head} {{".lstrip())
+        with self.continued(end):
+            yield
+
+    @contextmanager
+    def continued(self, end: str = "}") -> Iterator[None]:
+        """A block whose opening line is written already, as by `} else {`."""
         self._margin += INDENT
         yield
         self._margin = self._margin.removesuffix(INDENT)

@@ -39,7 +39,7 @@ class Compiler:
         return f"{self.command} {self.program} {status.st_size} {status.st_mtime_ns}"
 
     def version(self) -> str:
-        return self._run(["--version"]).partition("\n")[0]
+        return self.run(["--version"]).partition("\n")[0]
 
     def flags(self, extra: Sequence[str]) -> list[str]:
         flags = [*OPTIMISATION, *_LIBRARY_FLAGS, *extra]
@@ -52,9 +52,9 @@ class Compiler:
         """Writes `library`, and the source beside it."""
         source_file = library.with_suffix(".c")
         source_file.write_text(source, encoding="utf-8")
-        self._run([*self.flags(extra_flags), str(source_file), "-o", str(library)])
+        self.run([*self.flags(extra_flags), str(source_file), "-o", str(library)])
 
-    def _run(self, arguments: Sequence[str]) -> str:
+    def run(self, arguments: Sequence[str]) -> str:
         name = shlex.join(self.command)
         try:
             done = subprocess.run(

@@ -2,11 +2,12 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from einsmith.ir.dtypes import Array
-from einsmith.targets.micro.evaluate import Functions, Machine, run
+from einsmith.targets.micro.evaluate import Functions, Machine, Scope, run
 from einsmith.targets.micro.steps import Assign, External, Program, Store, leaves
 from einsmith.targets.micro.values import Apply, Buffer, Expression, Load, Reduction
 
@@ -66,15 +67,16 @@ class _Recorder(Machine):
         seen.rows += max(0, count - self._counted.get(key, 0))
         self._counted[key] = max(count, self._counted.get(key, 0))
 
-    def run(self, program: Program, inputs: Array) -> Array:
+    def start(self, program: Program, inputs: Array) -> None:
+        super().start(program, inputs)
         self._counted = {}
-        outputs = super().run(program, inputs)
         self.record(program.input, inputs.T)
-        return outputs
 
-    def computed(self, expression: Expression, values: Array) -> None:
+    def compute(self, expression: Expression, scope: Scope) -> Any:
+        values = super().compute(expression, scope)
         if isinstance(expression, Apply | Reduction):
             self.record(expression, values)
+        return values
 
     def store(self, step: Store) -> None:
         self.place = step.place

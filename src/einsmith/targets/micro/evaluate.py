@@ -68,19 +68,21 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 
 class Machine:
+    """Subclasses watch or change what it does by overriding its public methods."""
+
     def __init__(self, dtype: type, rows: int = 1, functions: Functions | None = None) -> None:
         self.dtype, self.rows, self.functions = dtype, rows, functions or {}
         self.memory: dict[Buffer, Array] = {}  # each of (size, rows)
         self.scalars: dict[Variable, Any] = {}
         self.active: Array = np.ones(rows, bool)  # the rows that take the current branch
-        self._known: dict[Expression, Array] = {}
+        self.known: dict[Expression, Array] = {}
 
-    def computed(self, expression: Expression, values: Array) -> None:
-        """For subclasses that watch."""
-
-    def run(self, program: Program, inputs: Array) -> Array:
+    def start(self, program: Program, inputs: Array) -> None:
         self.memory = {program.input: np.ascontiguousarray(inputs.T, self.dtype)}
         self.rows, self.active = len(inputs), np.ones(len(inputs), bool)
+
+    def run(self, program: Program, inputs: Array) -> Array:
+        self.start(program, inputs)
         with np.errstate(all="ignore"):
             self._run(program.steps)
         return self.memory[program.output].T
@@ -149,16 +151,15 @@ class Machine:
 
     def tabulate(self, expression: Expression, scope: Scope) -> Array:
         """With an axis for each variable, the last first, and one for the rows. Any may be 1."""
-        self._known = {}
+        self.known = {}
         return self._value(expression, scope)
 
     def _value(self, expression: Expression, scope: Scope) -> Array:
-        if expression not in self._known:
-            self._known[expression] = values = np.atleast_1d(self._compute(expression, scope))
-            self.computed(expression, values)
-        return self._known[expression]
+        if expression not in self.known:
+            self.known[expression] = np.atleast_1d(self.compute(expression, scope))
+        return self.known[expression]
 
-    def _compute(self, expression: Expression, scope: Scope) -> Any:
+    def compute(self, expression: Expression, scope: Scope) -> Any:
         match expression:
             case Number(value):
                 return self.dtype(value)

@@ -19,6 +19,7 @@ from einsmith.targets.micro.steps import (
     Step,
     Store,
     leaves,
+    without_dead_steps,
 )
 from einsmith.targets.micro.values import (
     Apply,
@@ -85,7 +86,8 @@ class Fixing:
                     twin.bounds = signed_range(16)
                 else:
                     _set_format(twin, *self._range(buffer, declared if buffer is real.input else None))
-        self.program = Program(self.twins[real.input], self.twins[real.output], self._steps(real.steps))
+        steps = without_dead_steps(self._steps(real.steps))
+        self.program = Program(self.twins[real.input], self.twins[real.output], steps)
 
     def _range(self, buffer: Buffer, possible: tuple[float, float] | None) -> tuple[float, float]:
         """What calibration saw, with headroom if there are bits for it, within what is possible."""

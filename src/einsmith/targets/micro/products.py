@@ -84,7 +84,7 @@ class Weighted(NamedTuple):
         ends = [integers * end for end in (0, *operand.bounds)]
         lows = starts + np.minimum.reduce(ends).sum(axis=1)
         highs = starts + np.maximum.reduce(ends).sum(axis=1)
-        table = Load(constants.table(name, integers, self.bits), self.weights.address)
+        table = Load(constants.table(f"{name}_weights", integers, self.bits), self.weights.address)
         channel = position_in(self.channels)
         start = constants.load(f"{name}_bias", starts, channel)
         total = Dot(dot.over, operand, table, dot.guards, start, (int(lows.min()), int(highs.max())))

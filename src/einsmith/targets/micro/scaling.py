@@ -152,7 +152,7 @@ class Scaler:
     def _table(self, values: Known, unit: float | None, finest: float) -> Fixed:
         peak = float(abs(values.values).max())
         scale = at_least(max(finest, peak / (2 ** (self._width(values) - 1) - 1)) or 1.0, unit)
-        table = self.constants.load(values.source.name, values.values / scale, values.address)
+        table = self.constants.load(f"{values.source.name}_values", values.values / scale, values.address)
         return Fixed(table, scale, peak)
 
     def _sum(self, operands: tuple[Expression, ...], sign: int, peak: float, unit: float | None) -> Fixed:

@@ -92,3 +92,36 @@ def buffers_of(step: Leaf) -> list[Buffer]:
     if isinstance(step, External):
         return [*step.arguments, step.result]
     return read_by(step.value) + ([step.buffer] if isinstance(step, Store) else [])
+
+
+def without_dead_steps(steps: Sequence[Step]) -> list[Step]:
+    """Rounding can make a term vanish, and with it the only use of a tensor."""
+    needed: set[Buffer | Variable] = set()
+
+    def kept(steps: Sequence[Step]) -> list[Step]:
+        live: list[Step] = []
+        for step in reversed(steps):
+            if isinstance(step, Repeat):
+                if inner := kept(step.steps):
+                    live.append(Repeat(step.counter, inner))
+            elif isinstance(step, Choose):
+                choice = Choose(step.condition, kept(step.then), kept(step.otherwise))
+                if choice.then or choice.otherwise:
+                    live.append(choice)
+                    needed.add(step.condition)
+            elif isinstance(step, External):
+                live.append(step)
+                needed.update(step.arguments)
+            elif isinstance(step, Assign):
+                if step.variable in needed:
+                    live.append(step)
+                    needed.update(read_by(step.value), step.value.variables)
+            elif step.buffer in needed or step.buffer.role == "output":
+                live.append(step)
+                needed.update(read_by(step.value), step.value.variables, step.address.variables)
+        return live[::-1]
+
+    while True:
+        count, live = len(needed), kept(steps)
+        if len(needed) == count:
+            return live

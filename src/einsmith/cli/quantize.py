@@ -1,0 +1,74 @@
+"""`einsmith quantize`."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from einsmith.cli.common import AsJson, print_json
+
+_DATA = "A .npy, .csv or .tsv file: a row for each example, perhaps with its label first."
+
+
+def _bytes(option: str, text: str | None) -> int | None:
+    if text is None:
+        return None
+    if not (match := re.fullmatch(r"(\d{1,12}(?:\.\d+(?= ?[km]))?) ?(?:([km])i?)?b?", text.strip().lower())):
+        raise ValueError(f"{option} takes bytes, as in 1500, 2K or 1M, not {text!r:.80}")
+    return int(float(match[1]) * {None: 1, "k": 1 << 10, "m": 1 << 20}[match[2]])
+
+
+def quantize(
+    model: Annotated[
+        Path,
+        typer.Argument(help="A SeeDot program, its folder, or a ProtoNN or Bonsai trainer's folder."),
+    ],
+    calibrate: Annotated[Path, typer.Option(help=f"{_DATA} It sets the scales.")],
+    test: Annotated[Path | None, typer.Option(help="Rows to score, in the same form.")] = None,
+    bits: Annotated[str, typer.Option(help="8, 16, or mixed to choose for each tensor.")] = "16",
+    target: Annotated[str, typer.Option(help="generic, avr, cortex-m0 or cortex-m4.")] = "generic",
+    name: Annotated[str, typer.Option(help="Of the files, the function and the macros.")] = "model",
+    output: Annotated[
+        Path, typer.Option("--output", "-o", help="The folder to write to.")
+    ] = Path(),
+    scores: Annotated[
+        bool, typer.Option("--scores", help="Give the scores instead of the label.")
+    ] = False,
+    clip_tanh: Annotated[
+        bool, typer.Option("--clip-tanh", help="tanh clips to [-1, 1], as in the SeeDot of 2019.")
+    ] = False,
+    max_loss: Annotated[
+        float | None,
+        typer.Option(min=0, help="The most points of accuracy to lose; for mixed, 0.5 by default."),
+    ] = None,
+    ram: Annotated[str | None, typer.Option(help="The most static data, as in 1500 or 2K.")] = None,
+    flash: Annotated[str | None, typer.Option(help="The most code and constants.")] = None,
+    link: Annotated[
+        list[Path] | None, typer.Option(help="A C file with functions that the program calls.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Compile a model to integer C for a microcontroller."""
+    from einsmith.quantization import model as library
+
+    width: Any = {"8": 8, "16": 16}.get(bits, bits.lower())
+    quantized = library.quantize(
+        model,
+        calibrate=calibrate,
+        test=test,
+        bits=width,
+        target=target,
+        name=name,
+        scores=scores,
+        clip_tanh=clip_tanh,
+        max_loss=max_loss,
+        ram=_bytes("--ram", ram),
+        flash=_bytes("--flash", flash),
+        link=link or (),
+    )
+    paths = list(map(str, quantized.export(output)))
+    if as_json:
+        print_json(quantized.report | {"files": paths})
+    else:
+        print(f"{quantized}\n{'wrote':<11} {', '.join(paths)}")

@@ -1,0 +1,1 @@
+"""Writes an integer loop program as C for a microcontroller."""

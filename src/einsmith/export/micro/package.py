@@ -1,0 +1,50 @@
+"""The files of a quantised model."""
+
+import re
+
+import numpy as np
+
+import einsmith
+from einsmith.export.files import render
+from einsmith.export.micro.source import rows_of
+from einsmith.export.micro.unit import Unit
+from einsmith.ir.dtypes import Array
+
+
+def _scale_literal(scale: float) -> str:
+    """A float, unless that would lose it."""
+    return f"{scale!r}f" if np.finfo(np.float32).tiny < scale < 1e38 else repr(scale)
+
+
+def _facts(unit: Unit) -> dict[str, object]:
+    program = unit.program
+    return {"name": unit.name, "chip": unit.chip, "input": program.input, "output": program.output}
+
+
+def model_header(unit: Unit) -> str:
+    extras = {"version": einsmith.__version__, "scale_literal": _scale_literal}
+    return render("micro/model.h", ram_bytes=unit.arena.bytes, **_facts(unit), **extras)
+
+
+def self_test(unit: Unit, given: Array, expected: Array) -> str:
+    known = {"known_input": rows_of(given.tolist()), "known_output": rows_of(expected.tolist())}
+    return render("micro/test.c", **_facts(unit), **known)
+
+
+def sketch(unit: Unit, folder_name: str, has_self_test: bool) -> tuple[str, str]:
+    """Its file's name and its text. Arduino's tools want a sketch named after its folder."""
+    stem = folder_name if re.fullmatch(r"\w[\w.-]{0,62}", folder_name, re.ASCII) else unit.name
+    return f"{stem}.ino", render("micro/sketch.ino", has_self_test=has_self_test, **_facts(unit))
+
+
+def check_fits(unit: Unit) -> None:
+    """Within what the chip's compiler and pointers can address."""
+    chip, program = unit.chip, unit.program
+    arrays = {x.name: unit.table_bytes(x) for x in (*unit.tables, program.input, program.output)}
+    for name, size in (arrays | {"the arena": unit.arena.bytes}).items():
+        if size > chip.most_array_bytes:
+            limit = f"an array on {chip.description} holds {chip.most_array_bytes:,} at most"
+            raise ValueError(f"{name} takes {size:,} bytes, but {limit}")
+    if unit.constant_bytes > chip.most_constant_bytes:
+        limit = f"{chip.description} can address {chip.most_constant_bytes:,}"
+        raise ValueError(f"the constants take {unit.constant_bytes:,} bytes, but {limit}")

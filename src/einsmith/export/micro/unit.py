@@ -1,0 +1,74 @@
+"""What the functions of one `model.c` share: names, storage, and the helpers that they call."""
+
+import re
+from typing import NamedTuple
+
+from einsmith.export.names import Names
+from einsmith.targets.micro.arena import plan_arena
+from einsmith.targets.micro.chips import Chip
+from einsmith.targets.micro.runs import sparse_tables
+from einsmith.targets.micro.steps import Program
+from einsmith.targets.micro.values import Buffer, Variable
+
+_HELPERS = re.compile(r"(min|max|clamp|read|next|shift|root|mul|mac|dot|sparse)\d.*")
+_RESERVED = ("input", "output", "arena", "interpolate", "doubled", "halved", "memcpy", "memset")
+
+
+class Kernel(NamedTuple):
+    """A helper that sums a run of products."""
+
+    kind: str  # dot or sparse
+    data_bits: int
+    weight_bits: int
+    has_offset: bool
+
+    @property
+    def name(self) -> str:
+        return f"{self.kind}{self.data_bits}x{self.weight_bits}{'_offset' * self.has_offset}"
+
+
+def spelled(name: str) -> str:
+    """The author's name, unless it could be taken for a keyword, a helper or a chip's register."""
+    plain = Names(()).of("v", name)
+    is_risky = _HELPERS.fullmatch(plain) or (plain.isupper() and len(plain) > 2)
+    return f"v_{plain}" if is_risky else plain
+
+
+def int_type(bits: int) -> str:
+    return f"int{bits}_t"
+
+
+class Unit:
+    def __init__(self, program: Program, chip: Chip, name: str) -> None:
+        self.program, self.chip, self.name = program, chip, name
+        self.arena = plan_arena(program)
+        self.sparse = sparse_tables(program)
+        self.tables = [x for x in program.buffers if x.role == "constant"]
+        self.helpers: set[str] = set()
+        self.kernels: set[Kernel] = set()
+        self.longest_run = 0
+        self.reserved = (*_RESERVED, f"{name}_run", *(x.function for x in program.calls))
+        self.names = Names(self.reserved)
+        self._given: dict[object, str] = {program.input: "input", program.output: "output"}
+
+    def name_of(self, what: Buffer | Variable, suffix: str = "") -> str:
+        key = (what, suffix) if suffix else what
+        if key not in self._given:
+            is_table = isinstance(what, Buffer) and what.role == "constant"
+            # A table's name has a lower-case suffix, which keeps it apart from macros.
+            wanted = re.sub(r"^(?=[\W\d_])", "v", what.name) if is_table else spelled(what.name)
+            self._given[key] = self.names.fresh(wanted + suffix)
+        return self._given[key]
+
+    def index_type(self, variable: Variable) -> str:
+        """One past its greatest value fits too."""
+        if self.chip.is_avr and variable.low >= 0 and variable.high < 255:
+            return "uint8_t"
+        return "int" if max(-variable.low, variable.high) < 2**15 - 1 else "int32_t"
+
+    def table_bytes(self, table: Buffer) -> int:
+        return self.sparse[table].bytes(table.bits) if table in self.sparse else table.bytes
+
+    @property
+    def constant_bytes(self) -> int:
+        return sum(map(self.table_bytes, self.tables))

@@ -1,0 +1,83 @@
+"""A model that has been calibrated, and its build at one choice of widths."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from einsmith.export.micro.package import model_header
+from einsmith.export.micro.source import model_source
+from einsmith.export.micro.unit import Unit
+from einsmith.graph import Graph
+from einsmith.graph import operators as op
+from einsmith.ir.dtypes import Array
+from einsmith.targets.micro.calibration import calibrate
+from einsmith.targets.micro.chips import Chip
+from einsmith.targets.micro.evaluate import Functions, Machine, run
+from einsmith.targets.micro.fixing import Fixing, to_integers, to_reals
+from einsmith.targets.micro.steps import Program
+from einsmith.targets.micro.values import Buffer
+from einsmith.toolchain.cross import cross_compilers, flash_bytes
+from einsmith.toolchain.errors import BuildError
+
+
+def with_scores(graph: Graph) -> Graph:
+    """Ending in the tensor that its label is taken from."""
+    (result,) = graph.outputs
+    if not result.is_integer:
+        return graph
+    for node in graph.nodes:
+        if result in node.outputs and node.operator in (op.ArgMax(), op.Elementwise("positive")):
+            return replace(graph, outputs=node.inputs)
+    raise ValueError("the model has no scores to give: its label is not that of an argmax or a sgn")
+
+
+class Calibrated:
+    def __init__(self, graph: Graph, program: Program, rows: Array, functions: Functions) -> None:
+        self.program, self.rows, self.functions = program, rows, functions
+        self.ranges, self.outputs = calibrate(program, rows, functions)
+        self.declared = graph.inputs[0].bounds
+        self.exceeds_declared = False
+        if self.declared:
+            low, high = self.declared
+            slack = 1e-3 * (high - low)  # declarations are rounded
+            self.exceeds_declared = bool(rows.min() < low - slack or rows.max() > high + slack)
+
+    def in_floats(self, rows: Array) -> Array:
+        return run(Machine(np.float64, functions=self.functions), self.program, rows)
+
+
+class Build:
+    def __init__(self, model: Calibrated, widths: Mapping[Buffer, int], chip: Chip, name: str) -> None:
+        self.model, self.widths, self.chip, self.name = model, widths, chip, name
+        declared = None if model.exceeds_declared else model.declared
+        self.fixing = Fixing(model.program, model.ranges, widths, declared)
+        self.program = self.fixing.program
+
+    def on_integers(self, inputs: Array) -> Array:
+        """The Python twin of the C."""
+        return run(Machine(np.int64, functions=self.model.functions), self.program, inputs)
+
+    def on_reals(self, rows: Array) -> Array:
+        return to_reals(self.on_integers(to_integers(rows, self.program.input)), self.program.output)
+
+    @cached_property
+    def unit(self) -> Unit:
+        return Unit(self.program, self.chip, self.name)
+
+    @cached_property
+    def files(self) -> dict[str, str]:
+        return {f"{self.name}.h": model_header(self.unit), f"{self.name}.c": model_source(self.unit)}
+
+    @cached_property
+    def flash(self) -> tuple[int, str | None]:
+        """Its bytes, and the compiler that measured them. With none, they are the constants' alone."""
+        for compiler in cross_compilers(self.chip.gcc, self.chip.zig):
+            try:
+                size = flash_bytes(compiler, self.files, self.chip.optimisation)
+            except BuildError:
+                continue
+            program = "zig cc" if compiler.is_zig else (self.chip.gcc or ("cc",))[0]
+            return size, f"{program} {self.chip.optimisation}"
+        return self.unit.constant_bytes, None

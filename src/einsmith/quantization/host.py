@@ -1,0 +1,72 @@
+"""Builds a model's C, and the user's own functions, for this machine, and runs them."""
+
+import ctypes
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from einsmith.export.files import render
+from einsmith.ir.dtypes import Array
+from einsmith.targets.micro.evaluate import Functions
+from einsmith.targets.micro.steps import Program
+from einsmith.toolchain.compilers import require_compilers
+from einsmith.toolchain.cross import write_sources
+from einsmith.toolchain.errors import BuildError
+
+
+def _library(files: Mapping[str, str], linked: Sequence[Path]) -> ctypes.CDLL:
+    compiler = require_compilers()[0]
+    with tempfile.TemporaryDirectory(prefix="einsmith-", ignore_cleanup_errors=True) as folder:
+        built = str(Path(folder, "model.so"))
+        sources = [*write_sources(files, folder), *(str(path.absolute()) for path in linked)]
+        compiler.run([*compiler.flags(["-fvisibility=default"]), *sources, "-o", built])
+        try:
+            return ctypes.CDLL(built)
+        except OSError as error:
+            raise BuildError(str(error).removeprefix(f"{built}: ")) from None
+
+
+def _pointer(array: Array) -> ctypes.c_void_p:
+    return ctypes.c_void_p(array.ctypes.data)
+
+
+def _call(function: Callable[..., Any], arguments: Sequence[Array], shape: tuple[int, ...]) -> Array:
+    arrays = [np.ascontiguousarray(x) for x in arguments]
+    result = np.zeros_like(arrays[0])
+    for rows in zip(*arrays, result, strict=True):
+        function(*map(_pointer, rows), *shape)
+    return result
+
+
+def linked_functions(program: Program, linked: Sequence[Path]) -> Functions:
+    """The functions that it calls: all of them, or with no files, none."""
+    if not linked:
+        return {}
+    for path in linked:
+        if not path.is_file() or path.suffix != ".c":
+            raise ValueError(f"cannot link {path}: it is not a .c file")
+    try:
+        library = _library({}, linked)
+    except BuildError as error:
+        raise ValueError(f"cannot link {', '.join(map(str, linked))}: {error}") from None
+    for call in program.calls:
+        if not hasattr(library, call.function):
+            raise ValueError(f"{call.place}: no linked file defines {call.function}")
+    return {x.function: partial(_call, library[x.function]) for x in program.calls}
+
+
+class Compiled:
+    def __init__(self, name: str, files: Mapping[str, str], program: Program, linked: Sequence[Path]) -> None:
+        driver = {f"{name}_rows.c": render("micro/rows.c", name=name)}
+        self._run = _library({**files, **driver}, linked)[f"{name}_run_rows"]
+        self._input, self._output = program.input, program.output
+
+    def __call__(self, inputs: Array) -> Array:
+        given = np.ascontiguousarray(inputs, f"int{self._input.bits}")
+        outputs = np.zeros((len(given), self._output.size), f"int{self._output.bits}")
+        self._run(_pointer(given), _pointer(outputs), ctypes.c_long(len(given)))
+        return outputs

@@ -1,0 +1,159 @@
+"""`quantize`, and the model that it returns."""
+
+import copy
+import math
+import numbers
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from einsmith.export.files import write_files
+from einsmith.export.micro.package import check_fits, self_test, sketch
+from einsmith.export.names import check_name
+from einsmith.frontends.datasets import Dataset, read_dataset
+from einsmith.frontends.seedot.files import read_seedot
+from einsmith.frontends.tables import as_numbers
+from einsmith.ir.dtypes import Array
+from einsmith.quantization.builds import Build, Calibrated, with_scores
+from einsmith.quantization.host import Compiled, linked_functions
+from einsmith.quantization.report import accuracy_of, report_on, report_text
+from einsmith.quantization.widths import Limits, choose_widths
+from einsmith.targets.micro.chips import chip_named
+from einsmith.targets.micro.fixing import to_integers
+from einsmith.targets.micro.lowering import lower
+from einsmith.toolchain.compilers import find_compilers
+from einsmith.toolchain.errors import C_REMEDY, BuildError
+
+PathName: TypeAlias = "str | os.PathLike[str]"
+
+
+class QuantizedModel:
+    """A model in integer arithmetic. `quantize` makes one; printing it gives its report."""
+
+    def __init__(self, build: Build, report: dict[str, Any], missing: list[str]) -> None:
+        self._build, self._report, self._missing = build, report, missing
+
+    @property
+    def source(self) -> str:
+        """The text of `NAME.c`."""
+        return self._build.files[f"{self._build.name}.c"]
+
+    @property
+    def report(self) -> dict[str, Any]:
+        """What `einsmith quantize --json` prints, but for the list of files."""
+        return copy.deepcopy(self._report)
+
+    def __str__(self) -> str:
+        return report_text(self._report)
+
+    def __call__(self, rows: Any) -> Array:
+        """Rounds real inputs, and runs the integer program. Gives labels, or rows of reals."""
+        outputs = self._build.on_reals(self._rows(rows))
+        return outputs[:, 0].astype(np.int64) if self._build.program.output.is_whole else outputs
+
+    def run(self, rows: Any) -> Array:
+        """Gives for each row of integers exactly what `NAME_run` does."""
+        given, output = self._build.program.input, self._build.program.output
+        inputs = self._rows(rows)
+        if (inputs != np.clip(np.rint(inputs), *given.bounds)).any():
+            raise ValueError(f"run takes integers that fit an int{given.bits}_t; for reals, call the model")
+        return self._build.on_integers(inputs).astype(f"int{output.bits}")
+
+    def _rows(self, rows: Any) -> Array:
+        if self._missing:
+            raise ValueError(f"the model calls {self._missing[0]}, so pass its C file in link=")
+        values, size = as_numbers(rows, "the input"), self._build.program.input.size
+        if values.size != size and (not values.size or math.prod(values.shape[1:]) != size):
+            raise ValueError(f"the model takes rows of {size} inputs, not the shape {values.shape}")
+        return values.reshape(-1, size)
+
+    def export(self, folder: PathName) -> list[Path]:
+        """Writes the source, its header, a self-test and, for AVR, an Arduino sketch."""
+        build, files = self._build, dict(self._build.files)
+        if not self._missing:
+            given = to_integers(build.model.rows[:1], build.program.input)
+            files[f"{build.name}_test.c"] = self_test(build.unit, given[0], build.on_integers(given)[0])
+        if build.chip.is_avr:
+            name, text = sketch(build.unit, Path(folder).resolve().name, not self._missing)
+            files[name] = text
+        return write_files(files, Path(folder))
+
+
+def _limit(name: str, value: Any, kind: type) -> Any:
+    if value is not None and (isinstance(value, bool) or not isinstance(value, kind) or not value >= 0):
+        wanted = "a whole number of bytes" if kind is numbers.Integral else "a number from 0 up"
+        raise ValueError(f"{name} must be {wanted}, not {value!r:.80}")
+    return value
+
+
+def quantize(
+    model: PathName,
+    *,
+    calibrate: Any,
+    test: Any = None,
+    bits: int | Literal["mixed"] = 16,
+    target: str = "generic",
+    name: str = "model",
+    scores: bool = False,
+    clip_tanh: bool = False,
+    max_loss: float | None = None,
+    ram: int | None = None,
+    flash: int | None = None,
+    link: "PathName | Iterable[PathName]" = (),
+) -> QuantizedModel:
+    """Compiles a SeeDot program, or a ProtoNN or Bonsai trainer's folder, to integer C.
+
+    `calibrate` sets the scales, and `test` is only scored. Each is a file, an array whose rows may
+    start with a label, or a pair of inputs and labels.
+    """
+    if bits not in (8, 16, "mixed"):
+        raise ValueError(f"bits must be 8, 16 or 'mixed', not {bits!r:.80}")
+    if not isinstance(model, str | os.PathLike):
+        raise TypeError(f"the model is the path of a file or a folder, not a {type(model).__name__}")
+    check_name(name)
+    chip = chip_named(target)
+    limits = Limits(
+        _limit("max_loss", max_loss, numbers.Real),
+        _limit("ram", ram, numbers.Integral),
+        _limit("flash", flash, numbers.Integral),
+    )
+    linked = [Path(x) for x in ([link] if isinstance(link, str | os.PathLike) else link)]
+
+    graph = read_seedot(Path(model), clip_tanh)
+    gives_scores = scores and graph.outputs[0].is_integer
+    graph = with_scores(graph) if scores else graph
+    sizes = graph.inputs[0].size, graph.outputs[0].size
+    datasets = [read_dataset(calibrate, "calibrate", *sizes)]
+    datasets += [] if test is None else [read_dataset(test, "test", *sizes)]
+    program = lower(graph)
+    functions = linked_functions(program, linked)
+    calibrated = Calibrated(graph, program, datasets[0].inputs, functions)
+    width = None if bits == "mixed" else int(bits)
+    build = choose_widths(calibrated, width, limits, lambda x: Build(calibrated, x, chip, name))
+    check_fits(build.unit)
+
+    missing = sorted({call.function for call in program.calls} - set(functions))
+    notes = [
+        f"{x} is not linked, so calibration took it to return its first argument; give its C with --link"
+        for x in missing
+    ]
+    accuracy = None if missing else _accuracy(build, linked, datasets, gives_scores, notes)
+    return QuantizedModel(build, report_on(build, width or bits, accuracy, notes), missing)
+
+
+def _accuracy(
+    build: Build, linked: list[Path], datasets: list[Dataset], gives_scores: bool, notes: list[str]
+) -> dict[str, Any]:
+    run: Callable[[Array], Array] = build.on_integers
+    if has_compiler := bool(find_compilers()):
+        try:
+            run = Compiled(build.name, build.files, build.program, linked)
+        except BuildError as error:
+            raise ValueError(f"cannot build the model for this machine: {error}") from None
+    else:
+        notes.append(f"there is no C compiler, so the C's Python twin was scored; {C_REMEDY}")
+    facts = accuracy_of(build, run, datasets, gives_scores, notes)
+    return facts | {"measured_on": "compiled C" if has_compiler else "Python twin"}

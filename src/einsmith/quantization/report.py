@@ -1,0 +1,156 @@
+"""What a build scores and what it occupies: as plain data, and as text."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from einsmith.frontends.datasets import Dataset
+from einsmith.ir.dtypes import Array
+from einsmith.quantization.builds import Build
+from einsmith.quantization.losses import losses_of
+from einsmith.quantization.widths import loss_between
+from einsmith.targets.micro.fixing import to_integers, to_reals
+from einsmith.targets.micro.values import Bounds, Buffer
+
+FORMAT = 1
+_LAYERS_SHOWN = 5
+_UNO_FLASH, _UNO_RAM = 32_256, 2048
+
+
+def as_classes(scored: Dataset, others: Sequence[Dataset], classes: Bounds, notes: list[str]) -> Array:
+    """Labels that do not count from zero, such as 1 to 10 or -1 and 1, are matched to the classes."""
+    assert scored.answers is not None
+    labels = scored.answers[:, 0]
+    if not (is_whole := labels == np.rint(labels)).all():
+        row = int(is_whole.argmin())
+        raise ValueError(f"{scored.source}: row {row + 1} has the label {labels[row]:g}, which is not whole")
+    given = [x.answers[:, 0] for x in others if x.answers is not None]
+    distinct, (low, high) = np.unique(np.concatenate([labels, *given])), classes
+    span = f"the labels run from {distinct[0]:g} to {distinct[-1]:g}"
+    if low <= distinct[0] and distinct[-1] <= high:
+        return labels
+    if len(distinct) == high - low + 1:
+        notes.append(f"{span}, so they are scored in order as the classes {low} to {high}")
+        return np.asarray(low + np.searchsorted(distinct, labels))
+    if distinct[-1] - distinct[0] <= high - low:
+        notes.append(f"{span}, so the least of them is scored as the class {low}")
+        return np.asarray(labels - distinct[0] + low)
+    raise ValueError(f"{scored.source}: {span}, but the model's classes run from {low} to {high}")
+
+
+def _labels_of(outputs: Array, output: Buffer) -> Array:
+    if output.is_whole:
+        return outputs[:, 0]
+    return np.asarray(outputs.argmax(axis=1) if output.size > 1 else outputs[:, 0] > 0)
+
+
+def accuracy_of(
+    build: Build,
+    run: Callable[[Array], Array],
+    datasets: Sequence[Dataset],
+    gives_scores: bool,
+    notes: list[str],
+) -> dict[str, Any]:
+    """On the last of the datasets."""
+    *others, scored = datasets
+    output = build.program.output
+    expected = build.model.in_floats(scored.inputs) if others else build.model.outputs
+    found = to_reals(run(to_integers(scored.inputs, build.program.input)), output)
+    facts: dict[str, Any] = {"data": "test" if others else "calibration", "rows": len(found)}
+    facts |= dict.fromkeys(("float", "quantized", "agreement", "error", "float_rmse", "quantized_rmse"))
+    if not output.is_whole:
+        facts["error"] = loss_between(expected, found, is_label=False)
+    answers = scored.answers
+    are_labels = answers is not None and answers.shape[1] == 1 and output.size > 1
+    if output.is_whole or gives_scores or are_labels:
+        labels = {"float": _labels_of(expected, output), "quantized": _labels_of(found, output)}
+        facts["agreement"] = 100 * float(np.mean(labels["float"] == labels["quantized"]))
+        if answers is not None and answers.shape[1] == 1:
+            classes = output.bounds if output.is_whole else (0, max(1, output.size - 1))
+            right = as_classes(scored, others, classes, notes)
+            facts |= {key: 100 * float(np.mean(x == right)) for key, x in labels.items()}
+    elif answers is not None:
+        for key, outputs in (("float_rmse", expected), ("quantized_rmse", found)):
+            facts[key] = float(np.sqrt(np.mean((outputs - answers) ** 2)))
+    return facts
+
+
+def _port(buffer: Buffer) -> dict[str, Any]:
+    numbers = {"scale": buffer.scale, "zero_point": buffer.zero_point, "is_label": buffer.is_whole}
+    return {"size": buffer.size, "type": f"int{buffer.bits}_t", "bytes": buffer.bytes, **numbers}
+
+
+def report_on(build: Build, bits: int | str, accuracy: dict[str, Any] | None, notes: list[str]) -> dict[str, Any]:
+    program, (flash, compiler) = build.program, build.flash
+    ram = build.unit.arena.bytes
+    if not compiler:
+        notes.append(f"flash counts no code; install {(build.chip.gcc or ['gcc'])[0]} to measure it")
+    if build.model.exceeds_declared:
+        notes.append("the calibration rows leave the input's declared range, so its scale follows the rows")
+    if build.chip.is_avr and (flash > _UNO_FLASH or ram + program.input.bytes > _UNO_RAM):
+        notes.append("the model and its input do not fit an Arduino Uno")
+    layers = [
+        {"name": x.name, "place": x.place, "bits": x.bits, "error": 100 * x.error}
+        for x in losses_of(build)
+    ]
+    return {
+        "format": FORMAT,
+        "name": build.name,
+        "target": build.chip.name,
+        "bits": bits,
+        "input": _port(program.input),
+        "output": _port(program.output),
+        "accuracy": accuracy,
+        "flash_bytes": flash,
+        "flash_measured_by": compiler,
+        "constant_bytes": build.unit.constant_bytes,
+        "ram_bytes": ram,
+        "tensors": [{"name": x.name, "size": x.size, "bits": y} for x, y in build.widths.items()],
+        "layers": layers,
+        "notes": notes,
+    }
+
+
+def _accuracy_lines(facts: dict[str, Any] | None) -> list[tuple[str, str]]:
+    if not facts:
+        return [("accuracy", "not measured")]
+    ours = facts["measured_on"]
+    lines = [("scored on", f"{facts['rows']:,} {facts['data']} row{'s' * (facts['rows'] > 1)}")]
+    for key, label, text in (
+        ("float", "accuracy", "{quantized:.2f}% in {ours}, {float:.2f}% in floating point"),
+        ("float_rmse", "RMS error", "{quantized_rmse:.4g} in {ours}, {float_rmse:.4g} in floating point"),
+        ("agreement", "agreement", "{agreement:.2f}% of classes equal the float model's"),
+        ("error", "outputs", "{error:.3g}% from the float model's (root mean square)"),
+    ):
+        if facts[key] is not None:
+            lines.append((label, text.format(ours=f"the {ours}", **facts)))
+    return lines
+
+
+def report_text(report: dict[str, Any]) -> str:
+    def port(facts: dict[str, Any]) -> str:
+        meaning = f"scale {facts['scale']:.6g}, zero point {facts['zero_point']}"
+        return f"{facts['size']} x {facts['type']}, {'a label' if facts['is_label'] else meaning}"
+
+    bits, compiler = report["bits"], report["flash_measured_by"]
+    widths = f"{bits} bits"
+    if bits == "mixed":
+        wide = [x["name"] for x in report["tensors"] if x["bits"] > 8]
+        widths = f"16 bits for {', '.join(wide)}, and 8 for the rest" if wide else "8 bits suffice"
+    flash = f"{report['constant_bytes']:,} bytes of constants"
+    if compiler:
+        flash = f"{report['flash_bytes']:,} bytes with {compiler}, including {flash}"
+    lines = [
+        (report["name"], f"for {report['target']}, {widths}"),
+        ("input", port(report["input"])),
+        ("output", port(report["output"])),
+        *_accuracy_lines(report["accuracy"]),
+        ("flash", flash),
+        ("RAM", f"{report['ram_bytes']:,} bytes, beside the stack and {report['input']['bytes']:,} of input"),
+    ]
+    for at, layer in enumerate(x for x in report["layers"][:_LAYERS_SHOWN] if x["error"]):
+        where = ", ".join(filter(None, (layer["place"], f"{layer['bits']} bits")))
+        lines.append(("" if at else "loses most", f"{layer['error']:.2g}% in {layer['name']} ({where})"))
+    lines += [("note", note) for note in report["notes"]]
+    return "\n".join(f"{label:<11} {text}" for label, text in lines)

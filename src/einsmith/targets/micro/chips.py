@@ -1,0 +1,49 @@
+"""The targets of `quantize`, as data. They change how the C is written, never what it computes."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Chip:
+    name: str
+    description: str
+    gcc: tuple[str, ...] = ()  # its own compiler, and the flags that select it
+    zig: tuple[str, ...] = ()  # the same flags for Zig
+    optimisation: str = "-O2"
+    may_be_avr: bool = False  # whose flash needs instructions of its own
+    is_avr: bool = False
+    most_constant_bytes: int = 1 << 31
+    most_array_bytes: int = 1 << 31
+
+
+def _cortex(core: str) -> Chip:
+    gcc = ("arm-none-eabi-gcc", f"-mcpu=cortex-{core}", "-mthumb")
+    zig = ("-target", "thumb-freestanding-eabi", f"-mcpu=cortex_{core}")
+    return Chip(f"cortex-{core}", f"an Arm Cortex-{core.upper()}", gcc, zig)
+
+
+CHIPS = {
+    chip.name: chip
+    for chip in (
+        Chip("generic", "any processor", may_be_avr=True),
+        Chip(
+            "avr",
+            "an 8-bit AVR",
+            gcc=("avr-gcc", "-mmcu=atmega328p"),
+            zig=("-target", "avr-freestanding", "-mcpu=atmega328p"),
+            optimisation="-Os",
+            may_be_avr=True,
+            is_avr=True,
+            most_constant_bytes=63 << 10,  # 16-bit pointers reach them, after the vectors
+            most_array_bytes=(1 << 15) - 1,
+        ),
+        _cortex("m0"),
+        _cortex("m4"),
+    )
+}
+
+
+def chip_named(name: object) -> Chip:
+    if not isinstance(name, str) or name.lower() not in CHIPS:
+        raise ValueError(f"the target is one of {', '.join(CHIPS)}, not {name!r:.80}")
+    return CHIPS[name.lower()]
