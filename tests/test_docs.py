@@ -29,6 +29,7 @@ LAYERS = [
         "kernel",
         "mapper",
         "tuning",
+        "quantization",
         "integrations",
         "__init__",
     ],

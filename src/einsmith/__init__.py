@@ -12,12 +12,14 @@ if TYPE_CHECKING:
     from einsmith.convolutions import conv, conv_transpose
     from einsmith.kernel import Kernel, compile
     from einsmith.mapper.api import map
+    from einsmith.quantization.model import QuantizedModel, quantize
     from einsmith.runtime.threads import get_num_threads, set_num_threads
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Kernel",
+    "QuantizedModel",
     "compile",
     "contract",
     "conv",
@@ -26,6 +28,7 @@ __all__ = [
     "einsum_path",
     "get_num_threads",
     "map",
+    "quantize",
     "set_num_threads",
     "tensordot",
     "transpose",
@@ -36,6 +39,7 @@ _HOMES = {
     "convolutions": ("conv", "conv_transpose"),
     "kernel": ("Kernel", "compile"),
     "mapper.api": ("map",),
+    "quantization.model": ("QuantizedModel", "quantize"),
     "runtime.threads": ("get_num_threads", "set_num_threads"),
 }
 

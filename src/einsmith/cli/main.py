@@ -11,6 +11,7 @@ from einsmith.cli.doctor import doctor
 from einsmith.cli.emit import emit
 from einsmith.cli.explain import explain
 from einsmith.cli.map import map_command
+from einsmith.cli.quantize import quantize
 from einsmith.cli.tune import tune
 
 BAD_INPUT = 2
@@ -21,7 +22,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (bench, explain, emit, tune, map_command, doctor):
+for command in (bench, explain, emit, tune, map_command, quantize, doctor):
     app.command(command.__name__.removesuffix("_command"))(command)
 
 

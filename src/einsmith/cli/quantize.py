@@ -14,7 +14,11 @@ _DATA = "A .npy, .csv or .tsv file: a row for each example, perhaps with its lab
 def _bytes(option: str, text: str | None) -> int | None:
     if text is None:
         return None
-    if not (match := re.fullmatch(r"(\d{1,12}(?:\.\d+(?= ?[km]))?) ?(?:([km])i?)?b?", text.strip().lower())):
+    if not (
+        match := re.fullmatch(
+            r"(\d{1,12}(?:\.\d+(?= ?[km]))?) ?(?:([km])i?)?b?", text.strip().lower()
+        )
+    ):
         raise ValueError(f"{option} takes bytes, as in 1500, 2K or 1M, not {text!r:.80}")
     return int(float(match[1]) * {None: 1, "k": 1 << 10, "m": 1 << 20}[match[2]])
 
@@ -22,7 +26,9 @@ def _bytes(option: str, text: str | None) -> int | None:
 def quantize(
     model: Annotated[
         Path,
-        typer.Argument(help="A SeeDot program, its folder, or a ProtoNN or Bonsai trainer's folder."),
+        typer.Argument(
+            help="A SeeDot program, its folder, or a ProtoNN or Bonsai trainer's folder."
+        ),
     ],
     calibrate: Annotated[Path, typer.Option(help=f"{_DATA} It sets the scales.")],
     test: Annotated[Path | None, typer.Option(help="Rows to score, in the same form.")] = None,

@@ -28,7 +28,9 @@ def read_dataset(given: Any, role: str, features: int, outputs: int) -> Dataset:
         inputs = _as_rows(inputs, role)
         if inputs.shape[1] != features or answers.shape[:1] != inputs.shape[:1]:
             shapes = f"{inputs.shape} and {answers.shape}"
-            raise ValueError(f"{role} must pair rows of {features} inputs with labels, not {shapes}")
+            raise ValueError(
+                f"{role} must pair rows of {features} inputs with labels, not {shapes}"
+            )
         table = Table(np.hstack([answers.reshape(len(inputs), -1), inputs]))
     else:
         table = Table(_as_rows(as_numbers(given, role), role))

@@ -49,7 +49,9 @@ class Calibrated:
 
 
 class Build:
-    def __init__(self, model: Calibrated, widths: Mapping[Buffer, int], chip: Chip, name: str) -> None:
+    def __init__(
+        self, model: Calibrated, widths: Mapping[Buffer, int], chip: Chip, name: str
+    ) -> None:
         self.model, self.widths, self.chip, self.name = model, widths, chip, name
         declared = None if model.exceeds_declared else model.declared
         self.fixing = Fixing(model.program, model.ranges, widths, declared)
@@ -60,7 +62,9 @@ class Build:
         return run(Machine(np.int64, functions=self.model.functions), self.program, inputs)
 
     def on_reals(self, rows: Array) -> Array:
-        return to_reals(self.on_integers(to_integers(rows, self.program.input)), self.program.output)
+        return to_reals(
+            self.on_integers(to_integers(rows, self.program.input)), self.program.output
+        )
 
     @cached_property
     def unit(self) -> Unit:
@@ -68,7 +72,10 @@ class Build:
 
     @cached_property
     def files(self) -> dict[str, str]:
-        return {f"{self.name}.h": model_header(self.unit), f"{self.name}.c": model_source(self.unit)}
+        return {
+            f"{self.name}.h": model_header(self.unit),
+            f"{self.name}.c": model_source(self.unit),
+        }
 
     @cached_property
     def flash(self) -> tuple[int, str | None]:

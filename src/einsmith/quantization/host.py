@@ -34,7 +34,9 @@ def _pointer(array: Array) -> ctypes.c_void_p:
     return ctypes.c_void_p(array.ctypes.data)
 
 
-def _call(function: Callable[..., Any], arguments: Sequence[Array], shape: tuple[int, ...]) -> Array:
+def _call(
+    function: Callable[..., Any], arguments: Sequence[Array], shape: tuple[int, ...]
+) -> Array:
     arrays = [np.ascontiguousarray(x) for x in arguments]
     result = np.zeros_like(arrays[0])
     for rows in zip(*arrays, result, strict=True):
@@ -60,7 +62,9 @@ def linked_functions(program: Program, linked: Sequence[Path]) -> Functions:
 
 
 class Compiled:
-    def __init__(self, name: str, files: Mapping[str, str], program: Program, linked: Sequence[Path]) -> None:
+    def __init__(
+        self, name: str, files: Mapping[str, str], program: Program, linked: Sequence[Path]
+    ) -> None:
         driver = {f"{name}_rows.c": render("micro/rows.c", name=name)}
         self._run = _library({**files, **driver}, linked)[f"{name}_run_rows"]
         self._input, self._output = program.input, program.output

@@ -41,7 +41,9 @@ class _Comparer(Machine):
             found = to_reals(twin.tabulate(stored.value, step.over), stored.buffer)
             expected = self.tabulate(step.value, step.over)
             found, expected, _ = np.broadcast_arrays(found, expected, self.active)
-            self.energies[step] += [(x[..., self.active] ** 2).sum() for x in (found - expected, expected)]
+            self.energies[step] += [
+                (x[..., self.active] ** 2).sum() for x in (found - expected, expected)
+            ]
         super().store(step)
 
 
@@ -87,7 +89,11 @@ class _Rounder(Machine):
 
     def compute(self, expression: Expression, scope: Scope) -> Any:
         values = super().compute(expression, scope)
-        if isinstance(expression, Load) and expression.buffer is self.rounded and expression.is_constant:
+        if (
+            isinstance(expression, Load)
+            and expression.buffer is self.rounded
+            and expression.is_constant
+        ):
             step = abs(np.asarray(expression.buffer.values)).max() / 127
             return np.rint(values / step) * step
         is_sign = isinstance(expression, Apply) and expression.function == "positive"

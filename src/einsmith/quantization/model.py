@@ -59,7 +59,9 @@ class QuantizedModel:
         given, output = self._build.program.input, self._build.program.output
         inputs = self._rows(rows)
         if (inputs != np.clip(np.rint(inputs), *given.bounds)).any():
-            raise ValueError(f"run takes integers that fit an int{given.bits}_t; for reals, call the model")
+            raise ValueError(
+                f"run takes integers that fit an int{given.bits}_t; for reals, call the model"
+            )
         return self._build.on_integers(inputs).astype(f"int{output.bits}")
 
     def _rows(self, rows: Any) -> Array:
@@ -75,7 +77,9 @@ class QuantizedModel:
         build, files = self._build, dict(self._build.files)
         if not self._missing:
             given = to_integers(build.model.rows[:1], build.program.input)
-            files[f"{build.name}_test.c"] = self_test(build.unit, given[0], build.on_integers(given)[0])
+            files[f"{build.name}_test.c"] = self_test(
+                build.unit, given[0], build.on_integers(given)[0]
+            )
         if build.chip.is_avr:
             name, text = sketch(build.unit, Path(folder).resolve().name, not self._missing)
             files[name] = text
@@ -83,7 +87,9 @@ class QuantizedModel:
 
 
 def _limit(name: str, value: Any, kind: type) -> Any:
-    if value is not None and (isinstance(value, bool) or not isinstance(value, kind) or not value >= 0):
+    if value is not None and (
+        isinstance(value, bool) or not isinstance(value, kind) or not value >= 0
+    ):
         wanted = "a whole number of bytes" if kind is numbers.Integral else "a number from 0 up"
         raise ValueError(f"{name} must be {wanted}, not {value!r:.80}")
     return value
@@ -112,7 +118,9 @@ def quantize(
     if bits not in (8, 16, "mixed"):
         raise ValueError(f"bits must be 8, 16 or 'mixed', not {bits!r:.80}")
     if not isinstance(model, str | os.PathLike):
-        raise TypeError(f"the model is the path of a file or a folder, not a {type(model).__name__}")
+        raise TypeError(
+            f"the model is the path of a file or a folder, not a {type(model).__name__}"
+        )
     check_name(name)
     chip = chip_named(target)
     limits = Limits(

@@ -18,13 +18,17 @@ _LAYERS_SHOWN = 5
 _UNO_FLASH, _UNO_RAM = 32_256, 2048
 
 
-def as_classes(scored: Dataset, others: Sequence[Dataset], classes: Bounds, notes: list[str]) -> Array:
+def as_classes(
+    scored: Dataset, others: Sequence[Dataset], classes: Bounds, notes: list[str]
+) -> Array:
     """Labels that do not count from zero, such as 1 to 10 or -1 and 1, are matched to the classes."""
     assert scored.answers is not None
     labels = scored.answers[:, 0]
     if not (is_whole := labels == np.rint(labels)).all():
         row = int(is_whole.argmin())
-        raise ValueError(f"{scored.source}: row {row + 1} has the label {labels[row]:g}, which is not whole")
+        raise ValueError(
+            f"{scored.source}: row {row + 1} has the label {labels[row]:g}, which is not whole"
+        )
     given = [x.answers[:, 0] for x in others if x.answers is not None]
     distinct, (low, high) = np.unique(np.concatenate([labels, *given])), classes
     span = f"the labels run from {distinct[0]:g} to {distinct[-1]:g}"
@@ -58,7 +62,9 @@ def accuracy_of(
     expected = build.model.in_floats(scored.inputs) if others else build.model.outputs
     found = to_reals(run(to_integers(scored.inputs, build.program.input)), output)
     facts: dict[str, Any] = {"data": "test" if others else "calibration", "rows": len(found)}
-    facts |= dict.fromkeys(("float", "quantized", "agreement", "error", "float_rmse", "quantized_rmse"))
+    facts |= dict.fromkeys(
+        ("float", "quantized", "agreement", "error", "float_rmse", "quantized_rmse")
+    )
     if not output.is_whole:
         facts["error"] = loss_between(expected, found, is_label=False)
     answers = scored.answers
@@ -81,13 +87,19 @@ def _port(buffer: Buffer) -> dict[str, Any]:
     return {"size": buffer.size, "type": f"int{buffer.bits}_t", "bytes": buffer.bytes, **numbers}
 
 
-def report_on(build: Build, bits: int | str, accuracy: dict[str, Any] | None, notes: list[str]) -> dict[str, Any]:
+def report_on(
+    build: Build, bits: int | str, accuracy: dict[str, Any] | None, notes: list[str]
+) -> dict[str, Any]:
     program, (flash, compiler) = build.program, build.flash
     ram = build.unit.arena.bytes
     if not compiler:
-        notes.append(f"flash counts no code; install {(build.chip.gcc or ['gcc'])[0]} to measure it")
+        notes.append(
+            f"flash counts no code; install {(build.chip.gcc or ['gcc'])[0]} to measure it"
+        )
     if build.model.exceeds_declared:
-        notes.append("the calibration rows leave the input's declared range, so its scale follows the rows")
+        notes.append(
+            "the calibration rows leave the input's declared range, so its scale follows the rows"
+        )
     if build.chip.is_avr and (flash > _UNO_FLASH or ram + program.input.bytes > _UNO_RAM):
         notes.append("the model and its input do not fit an Arduino Uno")
     layers = [
@@ -119,7 +131,11 @@ def _accuracy_lines(facts: dict[str, Any] | None) -> list[tuple[str, str]]:
     lines = [("scored on", f"{facts['rows']:,} {facts['data']} row{'s' * (facts['rows'] > 1)}")]
     for key, label, text in (
         ("float", "accuracy", "{quantized:.2f}% in {ours}, {float:.2f}% in floating point"),
-        ("float_rmse", "RMS error", "{quantized_rmse:.4g} in {ours}, {float_rmse:.4g} in floating point"),
+        (
+            "float_rmse",
+            "RMS error",
+            "{quantized_rmse:.4g} in {ours}, {float_rmse:.4g} in floating point",
+        ),
         ("agreement", "agreement", "{agreement:.2f}% of classes equal the float model's"),
         ("error", "outputs", "{error:.3g}% from the float model's (root mean square)"),
     ):
@@ -147,10 +163,15 @@ def report_text(report: dict[str, Any]) -> str:
         ("output", port(report["output"])),
         *_accuracy_lines(report["accuracy"]),
         ("flash", flash),
-        ("RAM", f"{report['ram_bytes']:,} bytes, beside the stack and {report['input']['bytes']:,} of input"),
+        (
+            "RAM",
+            f"{report['ram_bytes']:,} bytes, beside the stack and {report['input']['bytes']:,} of input",
+        ),
     ]
     for at, layer in enumerate(x for x in report["layers"][:_LAYERS_SHOWN] if x["error"]):
         where = ", ".join(filter(None, (layer["place"], f"{layer['bits']} bits")))
-        lines.append(("" if at else "loses most", f"{layer['error']:.2g}% in {layer['name']} ({where})"))
+        lines.append(
+            ("" if at else "loses most", f"{layer['error']:.2g}% in {layer['name']} ({where})")
+        )
     lines += [("note", note) for note in report["notes"]]
     return "\n".join(f"{label:<11} {text}" for label, text in lines)

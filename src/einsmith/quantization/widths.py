@@ -30,7 +30,9 @@ class Limits(NamedTuple):
                 remedy = f"install {(build.chip.gcc or ['gcc'])[0]}"
                 raise ValueError(f"--flash needs a compiler that can measure the code; {remedy}")
             if size > self.flash:
-                return f"--flash {self.flash} cannot be met: the model needs {size:,} bytes of flash"
+                return (
+                    f"--flash {self.flash} cannot be met: the model needs {size:,} bytes of flash"
+                )
         return None
 
 
@@ -49,7 +51,10 @@ def _loss(build: Build) -> float:
 
 
 def choose_widths(
-    model: Calibrated, bits: int | None, limits: Limits, build: Callable[[Mapping[Buffer, int]], Build]
+    model: Calibrated,
+    bits: int | None,
+    limits: Limits,
+    build: Callable[[Mapping[Buffer, int]], Build],
 ) -> Build:
     """With no `bits`, the narrowest mixture that loses little enough."""
     tensors = adjustable(model.program)
@@ -79,7 +84,9 @@ def choose_widths(
     else:
         within = f" within {obstacle}" if obstacle else ", even at 16 bits"
         raise ValueError(f"{unmet}{within}: the least loss is {least:.3g}")
-    for tensor in sorted(widened[:-1], key=lambda x: -x.size):  # later ones may have made it needless
+    for tensor in sorted(
+        widened[:-1], key=lambda x: -x.size
+    ):  # later ones may have made it needless
         candidate = build(widths | {tensor: 8})
         if _loss(candidate) <= most and not limits.broken_by(candidate):
             chosen, widths[tensor] = candidate, 8

@@ -27,7 +27,10 @@ from einsmith.targets.micro.values import (
 )
 
 COMPARISON, SUM, PRODUCT, ATOM = range(4)
-_LONGEST_OPERAND = 64  # characters; a longer one gets a variable
+_LONGEST_OPERAND = 40  # characters; a longer one gets a variable
+
+
+_NAMES_OF_PARTS = {"*": "product", "min": "clamped", "max": "clamped", ">>": "rounded"}
 
 
 class Text(NamedTuple):
@@ -39,7 +42,11 @@ class Text(NamedTuple):
         return self.code if self.binding >= binding else f"({self.code})"
 
     def cast(self, bits: int) -> "Text":
-        return self if bits == self.bits else Text(f"({int_type(bits)}){self.within(ATOM)}", ATOM, bits)
+        return (
+            self
+            if bits == self.bits
+            else Text(f"({int_type(bits)}){self.within(ATOM)}", ATOM, bits)
+        )
 
 
 def width(bounds: Bounds) -> int:
@@ -49,7 +56,9 @@ def width(bounds: Bounds) -> int:
 class Printer:
     """Of one expression. Statements that it needs first are added to `code`."""
 
-    def __init__(self, unit: Unit, value: Expression, outer: list[Buffer | Variable], own_name: str) -> None:
+    def __init__(
+        self, unit: Unit, value: Expression, outer: list[Buffer | Variable], own_name: str
+    ) -> None:
         self.unit, self.code = unit, Code()
         self.labels = {x: unit.name_of(x) for x in [*outer, *read_by(value)]}
         starts = [unit.name_of(x, "_starts") for x in read_by(value) if x in unit.sparse]
@@ -83,22 +92,27 @@ class Printer:
         self.code.add_wrapped(f"{'const ' * is_const}{int_type(bits)} {name} = {text.code};")
         return Text(name, ATOM, max(16, bits))
 
-    def hold(self, value: Expression, text: Text) -> Text:
+    def hold(self, value: Expression, text: Text, name: str = "") -> Text:
         if not text.code.isidentifier():
-            text = self.declare(value.name if value.name not in self._named else "part", text, width(value.bounds))
-            self._named.add(value.name)
+            if isinstance(value, Lookup):
+                name = name or value.table.name.replace("_table", "_value")
+            elif isinstance(value, Apply):
+                name = name or _NAMES_OF_PARTS.get(value.function, "")
+            text = self.declare(name or "value", text, width(value.bounds))
         self.held[value] = text
         return text
 
     def text(self, value: Expression) -> Text:
         if value in self.held:
             return self.held[value]
-        text = self._printed(value)
         if isinstance(value, Number | Linear):
-            return text
-        is_named = value.name not in self._named and not isinstance(value, Load)
-        if self._uses[value] > 1 or (self._uses[value] and (is_named or len(text.code) > _LONGEST_OPERAND)):
-            return self.hold(value, text)
+            return self._printed(value)
+        # All the parts of a line have its name, which goes to the outermost.
+        name = "" if value.name in self._named or isinstance(value, Load) else value.name
+        self._named.add(name)
+        text, uses = self._printed(value), self._uses[value]
+        if uses > 1 or (uses and (name or len(text.code) > _LONGEST_OPERAND)):
+            return self.hold(value, text, name)
         return text
 
     def reduction(self, value: Reduction) -> Text:
@@ -114,7 +128,9 @@ class Printer:
             case Load(buffer, address):
                 return self.element(buffer, address)
             case Lookup(table, origin, position):
-                return self.call("interpolate", self.pointer(table, Linear({}, origin)), self.text(position))
+                return self.call(
+                    "interpolate", self.pointer(table, Linear({}, origin)), self.text(position)
+                )
             case Reduction():
                 self.held[value] = text = self.reduction(value)
                 return text
@@ -131,7 +147,11 @@ class Printer:
         if linear.offset or not parts:
             at = 0 if parts and parts[0][0] else len(parts)
             parts.insert(at, (linear.offset < 0, str(abs(linear.offset))))
-        code = "-" * parts[0][0] + parts[0][1] + "".join(f" {'+-'[minus]} {x}" for minus, x in parts[1:])
+        code = (
+            "-" * parts[0][0]
+            + parts[0][1]
+            + "".join(f" {'+-'[minus]} {x}" for minus, x in parts[1:])
+        )
         return Text(code, ATOM if code.isidentifier() or code.isdigit() else SUM, bits)
 
     def pointer(self, buffer: Buffer, address: Linear) -> str:
@@ -139,10 +159,15 @@ class Printer:
         return f"&{name}[{self.text(address).code}]" if address.terms or address.offset else name
 
     def element(self, buffer: Buffer, address: Linear) -> Text:
-        code, bits = f"{self.labels[buffer]}[{self.text(address).code}]", max(16, buffer.bits)
-        if buffer.role == "constant" and self.unit.chip.may_be_avr:
-            return self.call(f"read{buffer.bits}", f"&{code}", bits=bits)
-        return Text(code, ATOM, bits)
+        code = f"{self.labels[buffer]}[{self.text(address).code}]"
+        if buffer.role == "constant":
+            return self.constant(code, buffer.bits)
+        return Text(code, ATOM, max(16, buffer.bits))
+
+    def constant(self, code: str, bits: int) -> Text:
+        if self.unit.chip.may_be_avr:
+            return self.call(f"read{bits}", f"&{code}", bits=max(16, bits))
+        return Text(code, ATOM, max(16, bits))
 
     def narrow(self, value: Expression) -> Text:
         """In the narrowest type that holds it."""

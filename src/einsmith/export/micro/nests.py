@@ -12,6 +12,7 @@ from einsmith.targets.micro.values import (
     Expression,
     Greatest,
     Linear,
+    Load,
     Number,
     Reduction,
     Variable,
@@ -47,7 +48,11 @@ class Nest(Printer):
         assert isinstance(value, Greatest)
         bits, least = width(value.body.bounds), self.text(Number(value.body.bounds[0]))
         best = self.declare("best", least, bits, is_const=False)
-        place = self.declare("best_at", Text("0"), width(value.bounds), False) if value.locates else None
+        place = (
+            self.declare("best_at", Text("0"), width(value.bounds), False)
+            if value.locates
+            else None
+        )
         with ExitStack() as loops:
             for index in value.over:
                 loops.enter_context(self.loop(index))
@@ -62,7 +67,9 @@ class Nest(Printer):
 
     def _sum(self, dot: Dot) -> Text:
         run, bits = run_of(dot), max(32, bits_for(dot.bounds))
-        total = self.declare("sum", self.text(dot.start), bits, is_const=False)
+        weights = self.labels[dot.right.buffer] if isinstance(dot.right, Load) else ""
+        name = weights.replace("_weights", "_sum") if "_weights" in weights else "sum"
+        total = self.declare(name, self.text(dot.start), bits, is_const=False)
         with ExitStack() as blocks:
             if tests := self._tests(guards_of(dot, None)):
                 blocks.enter_context(self.block(f"if (!({tests}))"))
@@ -107,16 +114,18 @@ class Nest(Printer):
             end = Variable(f"{index.name}_{label}", *value.bounds)
             if end.count > 1:
                 self.labels[end] = name = self.names.fresh(end.name)
-                self.code.add(f"const {self.unit.index_type(end)} {name} = {self.text(value).code};")
+                self.code.add(
+                    f"const {self.unit.index_type(end)} {name} = {self.text(value).code};"
+                )
             ends.append(Linear.of(end))
         return ends
 
     def _kernel_call(self, dot: Dot, run: Run, total: Text) -> tuple[str, list[str]]:
         table, length = run.weights.buffer, points_in(run.over)
         kind = "sparse" if table in self.unit.sparse else "dot"
-        kernel = Kernel(kind, run.data.buffer.bits, table.bits, bool(run.offset))
-        self.unit.kernels.add(kernel)
-        self.unit.longest_run = max(self.unit.longest_run, length)
+        kernel = Kernel(kind, run.data.buffer.bits, table.bits, bool(run.zero_point))
+        most = self.unit.sparse[table].longest if kind == "sparse" else length
+        self.unit.kernels[kernel] = max(self.unit.kernels.get(kernel, 0), most)
         first, count = Linear(), Linear({}, length)
         if window := window_of(dot, run.over[0]):
             first, end = (x * points_in(run.over[1:]) for x in self._ends(run.over[0], window))
@@ -124,8 +133,16 @@ class Nest(Printer):
         weights, data = (x.address.without(*run.over) + first for x in (run.weights, run.data))
         arguments = [self.pointer(table, weights), self.text(count).code]
         if kind == "sparse":
-            row = Linear({x: y // length for x, y in weights.terms.items()}, weights.offset // length)
+            row = Linear(
+                {x: y // length for x, y in weights.terms.items()}, weights.offset // length
+            )
             starts = self.unit.name_of(table, "_starts")
-            arguments = [self.labels[table], f"&{starts}[{self.text(row).code}]"]
+            start, stop = (
+                self.declare(name, self.constant(f"{starts}[{self.text(at).code}]", 16), 16).code
+                for name, at in (("start", row), ("stop", row + 1))
+            )
+            arguments = [f"&{self.labels[table]}[{start}]", f"{stop} - {start}"]
         arguments = [total.code, self.pointer(run.data.buffer, data), *arguments]
-        return f"{total.code} = {kernel.name}(", arguments + [str(run.offset)] * kernel.has_offset
+        return f"{total.code} = {kernel.name}(", arguments + [
+            str(run.zero_point)
+        ] * kernel.has_zero_point

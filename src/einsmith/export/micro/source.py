@@ -18,7 +18,7 @@ from einsmith.targets.micro.steps import (
     buffers_of,
     leaves,
 )
-from einsmith.targets.micro.values import Buffer, Variable
+from einsmith.targets.micro.values import Buffer, Linear, Variable
 
 
 class _Function(NamedTuple):
@@ -40,7 +40,9 @@ def rows_of(elements: Iterable[object]) -> str:
 def _meaning(buffer: Buffer) -> str:
     if buffer.is_whole:
         return "whole numbers"
-    shifted = f"(q {'-+'[buffer.zero_point < 0]} {abs(buffer.zero_point)})" if buffer.zero_point else "q"
+    shifted = (
+        f"(q {'-+'[buffer.zero_point < 0]} {abs(buffer.zero_point)})" if buffer.zero_point else "q"
+    )
     return f"real = {shifted} * {buffer.scale:.6g}"
 
 
@@ -54,7 +56,10 @@ class _Writer:
         return f"&arena.q{buffer.bits}[{self.unit.arena.offsets[buffer] * 8 // buffer.bits}]"
 
     def steps(self, steps: Sequence[Step]) -> None:
-        name_of, conditions = self.unit.name_of, {x.condition for x in steps if isinstance(x, Choose)}
+        name_of, conditions = (
+            self.unit.name_of,
+            {x.condition for x in steps if isinstance(x, Choose)},
+        )
         tests = {}
         for step in steps:
             if isinstance(step, Repeat):
@@ -77,7 +82,9 @@ class _Writer:
                 self.run.add_wrapped(f"{name_of(step.variable)} = {self.outlined(step)};")
 
     def external(self, step: External) -> None:
-        parameters = ["const int16_t *"] * len(step.arguments) + ["int16_t *"] + ["int"] * len(step.shape)
+        parameters = (
+            ["const int16_t *"] * len(step.arguments) + ["int16_t *"] + ["int"] * len(step.shape)
+        )
         prototype = listed(f"void {step.function}(", parameters, ");")
         try:
             check_name(step.function)
@@ -86,6 +93,8 @@ class _Writer:
         except ValueError as error:
             raise ValueError(f"{step.place}: {error}") from None
         arguments = [*map(self.address, buffers_of(step)), *step.shape]
+        if self.unit.widths[1:]:
+            self.run.add("TAKE_TURN();")
         self.run.add_list(f"{step.function}(", arguments, ");")
 
     def outlined(self, step: Store | Assign) -> str:
@@ -96,10 +105,16 @@ class _Writer:
         made = step.buffer if isinstance(step, Store) else step.variable
         nest = Nest(unit, step.value, [*outer, *buffers], made.name)
         for buffer in dict.fromkeys(x for x in buffers if x.role == "arena"):
-            declared = f"{'const ' * (buffer is not made)}q{buffer.bits}_t *{nest.labels[buffer]}"
+            declared = (
+                f"{'const ' * (buffer is not made)}{int_type(buffer.bits)} *{nest.labels[buffer]}"
+            )
             nest.code.add(f"{declared} = {self.address(buffer)};")
         if isinstance(step, Store):
+            if step.buffer.role == "arena" and unit.widths[1:]:
+                nest.code.add("TAKE_TURN();")
             nest.store(step)
+            if step.buffer.role == "output" and isinstance(step.value, Linear):
+                return str(nest.code).strip(" ;")
             verb, kind = "add_to" if step.terms else "compute", "void"
             comment = f"{step.buffer.size} x int{step.buffer.bits}, {_meaning(step.buffer)}"
         else:
@@ -118,7 +133,9 @@ class _Writer:
         declared = [kind + name for name, kind in parameters.items()] or ["void"]
         signature = listed(f"static {kind} {name}(", declared, ")")
         place = f" ({step.place})" if step.place else ""
-        self.functions.append(_Function(f"{made.name}{place}: {comment}", signature, str(nest.code)))
+        self.functions.append(
+            _Function(f"{made.name}{place}: {comment}", signature, str(nest.code))
+        )
         return f"{name}({', '.join(parameters)})"
 
     def tables(self) -> list[_Table]:
@@ -130,10 +147,14 @@ class _Writer:
                 declaration = f"{int_type(table.bits)} {name}[{table.size}]"
                 tables.append(_Table("", declaration, rows_of(table.values.tolist())))
                 continue
-            pairs = (f"{{{gap}, {x}}}" for gap, x in zip(sparse.gaps, sparse.weights, strict=True))
+            pairs = (
+                f"{{{skip}, {x}}}" for skip, x in zip(sparse.skips, sparse.weights, strict=True)
+            )
             shape = f"{len(sparse.starts) - 1} rows of {sparse.length}, without their zeros"
             starts = f"int16_t {unit.name_of(table, '_starts')}[{len(sparse.starts)}]"
-            tables.append(_Table(shape, f"entry{table.bits}_t {name}[{len(sparse.gaps)}]", rows_of(pairs)))
+            tables.append(
+                _Table(shape, f"entry{table.bits}_t {name}[{len(sparse.skips)}]", rows_of(pairs))
+            )
             tables.append(_Table("", starts, rows_of(sparse.starts)))
         return tables
 
@@ -158,16 +179,18 @@ def model_source(unit: Unit) -> str:
     writer.steps(steps)
     if "input" not in identifiers_in(str(writer.run)):
         writer.run.add("(void)input;")
+    helpers = _with_their_needs(unit)
     return render(
         "micro/model.c",
         unit=unit,
         name=unit.name,
         chip=unit.chip,
-        helpers=_with_their_needs(unit),
+        helpers=helpers,
+        macs=[x for x in ((8, 8), (16, 8), (16, 16)) if "mac{}x{}".format(*x) in helpers],
+        signature=unit.signature,
         kernels=sorted(unit.kernels),
         tables=writer.tables(),
-        widths=sorted({x.bits for x in unit.arena.offsets}),
-        data_widths=sorted({x.bits for x in unit.arena.offsets} | {x.data_bits for x in unit.kernels}),
+        widths=unit.widths,
         prototypes=writer.prototypes.values(),
         functions=writer.functions,
         run=str(writer.run),
@@ -175,15 +198,7 @@ def model_source(unit: Unit) -> str:
 
 
 def _with_their_needs(unit: Unit) -> set[str]:
-    helpers = set(unit.helpers)
-    for kernel in unit.kernels:
-        narrow, wide = sorted((16 if kernel.has_offset else kernel.data_bits, kernel.weight_bits))
-        if unit.chip.is_avr:
-            helpers |= {f"mac{wide}x{narrow}", f"next{kernel.weight_bits}"}
-        if kernel.kind == "sparse":
-            helpers |= {"next8", "read16"}
-        elif not unit.chip.is_avr:
-            helpers.add(f"read{kernel.weight_bits}")
-    for helper, needs in (("interpolate", {"read16", "mac16x16"}), ("mul16x16", {"mac16x16"})):
-        helpers |= needs if helper in helpers else set()
-    return helpers
+    helpers = unit.helpers | {f"read{x.weight_bits}" for x in unit.kernels if x.kind == "dot"}
+    if "interpolate" in helpers:
+        helpers |= {"read16", "mac16x16"}
+    return helpers | {"mac16x16"} if "mul16x16" in helpers else helpers

@@ -3,6 +3,7 @@
 import re
 from typing import NamedTuple
 
+from einsmith.export.code import listed
 from einsmith.export.names import Names
 from einsmith.targets.micro.arena import plan_arena
 from einsmith.targets.micro.chips import Chip
@@ -10,7 +11,7 @@ from einsmith.targets.micro.runs import sparse_tables
 from einsmith.targets.micro.steps import Program
 from einsmith.targets.micro.values import Buffer, Variable
 
-_HELPERS = re.compile(r"(min|max|clamp|read|next|shift|root|mul|mac|dot|sparse)\d.*")
+_HELPERS = re.compile(r"(min|max|clamp|read|shift|root|mul|mac|dot|sparse)\d.*")
 _RESERVED = ("input", "output", "arena", "interpolate", "doubled", "halved", "memcpy", "memset")
 
 
@@ -20,16 +21,18 @@ class Kernel(NamedTuple):
     kind: str  # dot or sparse
     data_bits: int
     weight_bits: int
-    has_offset: bool
+    has_zero_point: bool
 
     @property
     def name(self) -> str:
-        return f"{self.kind}{self.data_bits}x{self.weight_bits}{'_offset' * self.has_offset}"
+        return f"{self.kind}{self.data_bits}x{self.weight_bits}{'_centred' * self.has_zero_point}"
 
 
 def spelled(name: str) -> str:
     """The author's name, unless it could be taken for a keyword, a helper or a chip's register."""
     plain = Names(()).of("v", name)
+    if re.fullmatch(r"[A-Z]_[a-z]\w*", name, re.ASCII):
+        return name
     is_risky = _HELPERS.fullmatch(plain) or (plain.isupper() and len(plain) > 2)
     return f"v_{plain}" if is_risky else plain
 
@@ -45,8 +48,8 @@ class Unit:
         self.sparse = sparse_tables(program)
         self.tables = [x for x in program.buffers if x.role == "constant"]
         self.helpers: set[str] = set()
-        self.kernels: set[Kernel] = set()
-        self.longest_run = 0
+        self.kernels: dict[Kernel, int] = {}  # and the most products in one call
+        self.widths = sorted({x.bits for x in self.arena.offsets})
         self.reserved = (*_RESERVED, f"{name}_run", *(x.function for x in program.calls))
         self.names = Names(self.reserved)
         self._given: dict[object, str] = {program.input: "input", program.output: "output"}
@@ -65,6 +68,21 @@ class Unit:
         if self.chip.is_avr and variable.low >= 0 and variable.high < 255:
             return "uint8_t"
         return "int" if max(-variable.low, variable.high) < 2**15 - 1 else "int32_t"
+
+    def count_type(self, kernel: Kernel) -> str:
+        return self.index_type(Variable("count", 0, self.kernels[kernel]))
+
+    def signature(self, kernel: Kernel) -> str:
+        weight = f"{'entry' if kernel.kind == 'sparse' else 'int'}{kernel.weight_bits}_t"
+        parameters = [
+            "int32_t sum",
+            f"const int{kernel.data_bits}_t *x",
+            f"const {weight} *weights",
+        ]
+        parameters += [f"{self.count_type(kernel)} count"] + [
+            "int8_t zero_point"
+        ] * kernel.has_zero_point
+        return listed(f"INLINE int32_t {kernel.name}(", parameters, ") {")
 
     def table_bytes(self, table: Buffer) -> int:
         return self.sparse[table].bytes(table.bits) if table in self.sparse else table.bytes

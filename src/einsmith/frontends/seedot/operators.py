@@ -41,7 +41,9 @@ def require(condition: object, wanted: str, *given: Tensor) -> None:
 def check_shape(shape: Shape) -> None:
     require(len(shape) <= MAX_RANK, f"a tensor may have {MAX_RANK} axes at most")
     require(all(x > 0 for x in shape), f"the shape {shape} holds no elements")
-    require(math.prod(shape) <= MAX_ELEMENTS, f"a tensor may have {MAX_ELEMENTS:,} elements at most")
+    require(
+        math.prod(shape) <= MAX_ELEMENTS, f"a tensor may have {MAX_ELEMENTS:,} elements at most"
+    )
 
 
 def whole(value: int) -> Tensor:
@@ -67,7 +69,9 @@ class Builder:
     name: str = "result"
     place: str = ""
 
-    def add(self, what: Operator, inputs: tuple[Tensor, ...], shape: Shape, dtype: DType = FLOAT32) -> Tensor:
+    def add(
+        self, what: Operator, inputs: tuple[Tensor, ...], shape: Shape, dtype: DType = FLOAT32
+    ) -> Tensor:
         check_shape(shape)
         output = Tensor(self.name, shape, dtype)
         self.nodes.append(Node(self.name, what, inputs, (output,), self.place))
@@ -114,9 +118,17 @@ class Builder:
         return self.conv2d(a, grouped, (1, 1), padding, (1, 1), (1,))
 
     def conv2d(
-        self, a: Tensor, filters: Tensor, stride: Shape, padding: Shape, dilation: Shape, groups: Shape
+        self,
+        a: Tensor,
+        filters: Tensor,
+        stride: Shape,
+        padding: Shape,
+        dilation: Shape,
+        groups: Shape,
     ) -> Tensor:
-        wanted = f"a convolution in G = {groups[0]} groups takes (n, h, w, G*ci) and (G, kh, kw, ci, co)"
+        wanted = (
+            f"a convolution in G = {groups[0]} groups takes (n, h, w, G*ci) and (G, kh, kw, ci, co)"
+        )
         require(len(a.shape) == 4 and len(filters.shape) == 5, wanted, a, filters)
         (n, h, w, channels), (g, r, s, c, m) = a.shape, filters.shape
         require(groups == (g,) and channels == g * c, wanted, a, filters)
@@ -207,7 +219,9 @@ class Builder:
         _check_block(a, starts, lengths)
         return self.add(op.Slice(), (a, *starts), lengths)
 
-    def update(self, a: Tensor, block: Tensor, starts: tuple[Tensor, ...], lengths: Shape) -> Tensor:
+    def update(
+        self, a: Tensor, block: Tensor, starts: tuple[Tensor, ...], lengths: Shape
+    ) -> Tensor:
         _check_block(a, starts, lengths)
         require(block.shape == lengths, f"this slice takes the shape {lengths}", block)
         return self.add(op.Update(), (a, block, *starts), a.shape)

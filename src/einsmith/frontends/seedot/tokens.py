@@ -70,7 +70,9 @@ class Tokens:
         at, kind, text = self.peek()
         found = "the end of the program" if kind == "end" else f"{text!r:.40}"
         if kind == "real" and text[0] in "+-":
-            found += f"; a sign sticks to its number, so an operator is written '{text[0]} {text[1:40]}'"
+            found += (
+                f"; a sign sticks to its number, so an operator is written '{text[0]} {text[1:40]}'"
+            )
         self.fail(at, f"expected {wanted}, but found {found}")
 
     def integer(self) -> int:

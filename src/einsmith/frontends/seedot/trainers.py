@@ -22,7 +22,9 @@ class _Folder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._files = sorted(x for x in path.iterdir() if x.suffix.lower() in _SUFFIXES and x.is_file())
+        self._files = sorted(
+            x for x in path.iterdir() if x.suffix.lower() in _SUFFIXES and x.is_file()
+        )
 
     def find(self, *names: str) -> Path | None:
         found = [x for x in self._files if x.stem.lower() in map(str.lower, names)]
@@ -116,7 +118,10 @@ def _bonsai(folder: _Folder) -> Written:
         node = f"node{level}"
         lines.append(f"let node{level + 1} = T[{node}] * h >= 0 ? 2*{node} + 1 : 2*{node} + 2 in")
     parts = (f"((W[node{x}] * h) <*> tanh(V[node{x}] * h))" for x in range(depth + 1))
-    lines += [f"let scores = {' + '.join(parts)} in", f"{'argmax' if classes > 1 else 'sgn'}(scores)"]
+    lines += [
+        f"let scores = {' + '.join(parts)} in",
+        f"{'argmax' if classes > 1 else 'sgn'}(scores)",
+    ]
     return _declared(features, parameters, lines)
 
 

@@ -60,7 +60,10 @@ class _Translator:
 
     @contextmanager
     def at(self, form: Form) -> Iterator[None]:
-        outer, self.build.place = self.build.place, f"line {bisect_right(self.line_ends, form.at) + 1}"
+        outer, self.build.place = (
+            self.build.place,
+            f"line {bisect_right(self.line_ends, form.at) + 1}",
+        )
         try:
             yield
         except Misuse as misuse:
@@ -167,7 +170,9 @@ class _Translator:
         except ValueError as error:
             raise Misuse(str(error)) from None
         counts = f"{tensor.size} elements, but {values.size} are given"
-        require(values.size == tensor.size, f"{name} is declared {described(tensor)}, with {counts}")
+        require(
+            values.size == tensor.size, f"{name} is declared {described(tensor)}, with {counts}"
+        )
         return Tensor(name, shape, values=values.reshape(shape), bounds=bounds)
 
     def changed_by(self, form: Form) -> list[_Cell]:
@@ -191,8 +196,12 @@ class _Translator:
         self, what: Operator, inputs: Sequence[Tensor], like: Sequence[Tensor], cells: list[_Cell]
     ) -> tuple[Tensor, ...]:
         names = [cell.tensor.name for cell in cells] + [self.build.name]
-        outputs = tuple(Tensor(name, x.shape, x.dtype) for name, x in zip(names, like, strict=False))
-        self.build.nodes.append(Node(self.build.name, what, tuple(inputs), outputs, self.build.place))
+        outputs = tuple(
+            Tensor(name, x.shape, x.dtype) for name, x in zip(names, like, strict=False)
+        )
+        self.build.nodes.append(
+            Node(self.build.name, what, tuple(inputs), outputs, self.build.place)
+        )
         for cell, output in zip(cells, outputs, strict=False):
             cell.tensor = output
         return outputs
@@ -240,6 +249,9 @@ class _Translator:
     def with_running_total(self, body: Graph) -> Graph:
         """A sum that also changes variables is a loop, with its total as more state."""
         *following, term = body.outputs
-        total, build = Tensor(self.build.name, term.shape), Builder([], self.build.name, self.build.place)
+        total, build = (
+            Tensor(self.build.name, term.shape),
+            Builder([], self.build.name, self.build.place),
+        )
         increased = build.entrywise("+", total, term)
         return Graph((*body.inputs, total), (*body.nodes, *build.nodes), (*following, increased))

@@ -26,7 +26,9 @@ class _Block:
         return self.buffers[0].bytes
 
 
-def _lifetimes(steps: Sequence[Step], order: list[Leaf | None], blocks: dict[Buffer, _Block]) -> None:
+def _lifetimes(
+    steps: Sequence[Step], order: list[Leaf | None], blocks: dict[Buffer, _Block]
+) -> None:
     for step in steps:
         if isinstance(step, Choose):
             _lifetimes(step.then + step.otherwise, order, blocks)
@@ -34,7 +36,9 @@ def _lifetimes(steps: Sequence[Step], order: list[Leaf | None], blocks: dict[Buf
             start = len(order)
             _lifetimes(step.steps, order, blocks)
             # What a loop takes from before it, its next round needs again.
-            for buffer in {x for inner in order[start:] if inner for x in buffers_of(inner)} & blocks.keys():
+            for buffer in {
+                x for inner in order[start:] if inner for x in buffers_of(inner)
+            } & blocks.keys():
                 if blocks[buffer].first < start:
                     blocks[buffer].last = len(order)
             order.append(None)
@@ -60,7 +64,12 @@ def _blocks(program: Program) -> list[_Block]:
         if isinstance(step, Store) and (written := blocks.get(step.buffer)) and written.first == at:
             for source in buffers_of(step):
                 read = blocks.get(source)
-                if read and read is not written and read.last == at and _may_overwrite(step, source):
+                if (
+                    read
+                    and read is not written
+                    and read.last == at
+                    and _may_overwrite(step, source)
+                ):
                     read.buffers.append(step.buffer)
                     read.last, blocks[step.buffer] = written.last, read
                     break

@@ -55,14 +55,18 @@ class _Recorder(Machine):
 
     def record(self, key: object, values: Array) -> None:
         if not (count := int(self.active.sum())):
-            self.unreached.setdefault(key, _Seen()).include(np.nan_to_num(values, posinf=0, neginf=0))
+            self.unreached.setdefault(key, _Seen()).include(
+                np.nan_to_num(values, posinf=0, neginf=0)
+            )
             return
         if count < self.rows and values.shape[-1] > 1:
             values = values[..., self.active]
         seen = self.seen.setdefault(key, _Seen())
         if not abs(values).max() < 1e60:
             name = getattr(key, "name", "a value")
-            raise ValueError(f"{self.place}: on the calibration rows, {name} overflows in floating point")
+            raise ValueError(
+                f"{self.place}: on the calibration rows, {name} overflows in floating point"
+            )
         seen.include(values)
         seen.rows += max(0, count - self._counted.get(key, 0))
         self._counted[key] = max(count, self._counted.get(key, 0))
@@ -105,5 +109,7 @@ def calibrate(program: Program, inputs: Array, functions: Functions) -> tuple[Ra
     for step in leaves(program.steps):
         for part in () if isinstance(step, External) else step.value.parts():
             if isinstance(part, Load) and part.buffer.values is not None:
-                recorder.seen.setdefault(part.buffer, _Seen(rows=1 << 30)).include(part.buffer.values)
+                recorder.seen.setdefault(part.buffer, _Seen(rows=1 << 30)).include(
+                    part.buffer.values
+                )
     return Ranges(recorder.seen, recorder.unreached), outputs

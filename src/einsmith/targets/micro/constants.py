@@ -39,7 +39,11 @@ def known(expression: Expression, order: tuple[Variable, ...]) -> Known | None:
     variables = (*(x for x in used if x not in order), *(x for x in order if x in used))
     if points_in(variables) <= source.size:
         values = table_of(expression, variables)
-        return Known(source, values, variables, position_in(variables)) if np.isfinite(values).all() else None
+        return (
+            Known(source, values, variables, position_in(variables))
+            if np.isfinite(values).all()
+            else None
+        )
     if isinstance(expression, Load) and source.values is not None:
         return Known(source, source.values, None, expression.address)
     return None
@@ -60,4 +64,6 @@ class Constants:
 
     def load(self, name: str, values: Array, address: Linear, bits: int = 0) -> Expression:
         table = self.table(name, values, bits)
-        return Number(table.bounds[0]) if table.bounds[0] == table.bounds[1] else Load(table, address)
+        return (
+            Number(table.bounds[0]) if table.bounds[0] == table.bounds[1] else Load(table, address)
+        )

@@ -95,7 +95,10 @@ class Machine:
                     self._run(step.steps)
             elif isinstance(step, Choose):
                 active, holds = self.active, self.scalars[step.condition] > 0
-                for self.active, arm in ((active & holds, step.then), (active & ~holds, step.otherwise)):
+                for self.active, arm in (
+                    (active & holds, step.then),
+                    (active & ~holds, step.otherwise),
+                ):
                     self._run(arm)
                 self.active = active
             elif isinstance(step, Assign):
@@ -178,7 +181,9 @@ class Machine:
                 return below + ((above - below) * (at & 255) + 128 >> 8)
             case Greatest(over, body, locates):
                 values = self._inner(body, scope, over)
-                values = np.broadcast_to(values, (*(x.count for x in over), *values.shape[len(over) :]))
+                values = np.broadcast_to(
+                    values, (*(x.count for x in over), *values.shape[len(over) :])
+                )
                 values = values.reshape(-1, *values.shape[len(over) :])
                 return values.argmax(axis=0) if locates else values.max(axis=0)
             case Dot():
@@ -200,7 +205,10 @@ class Machine:
         arguments: list[Any] = []
         for operand in (left, right):
             axes = [axis for axis, extent in enumerate(operand.shape) if extent > 1]
-            arguments += [operand.squeeze().astype(float if is_fast else np.int64, copy=False), axes]
+            arguments += [
+                operand.squeeze().astype(float if is_fast else np.int64, copy=False),
+                axes,
+            ]
         kept = [axis for axis in range(len(dot.over), len(shape)) if shape[axis] > 1]
         total = np.einsum(*arguments, kept, optimize=math.prod(shape) > 1 << 16)
         return np.asarray(total, self.dtype).reshape(shape[len(dot.over) :]) * repeats

@@ -50,7 +50,11 @@ def adjustable(program: Program) -> list[Buffer]:
     stores = [x for x in leaves(program.steps) if isinstance(x, Store)]
     settled = {x.result for x in program.calls} | {x.buffer for x in stores if x.terms}
     heads = dict.fromkeys(buffer.head for buffer in program.buffers)
-    return [x for x in heads if x not in settled and not x.is_whole and (x.size > 1 or x.role != "arena")]
+    return [
+        x
+        for x in heads
+        if x not in settled and not x.is_whole and (x.size > 1 or x.role != "arena")
+    ]
 
 
 def _set_format(buffer: Buffer, low: float, high: float) -> None:
@@ -69,7 +73,11 @@ class Fixing:
     """`program` is the result; `twins` and `stores` lead to its parts from the real ones."""
 
     def __init__(
-        self, real: Program, ranges: Ranges, widths: Mapping[Buffer, int], declared: tuple[float, float] | None
+        self,
+        real: Program,
+        ranges: Ranges,
+        widths: Mapping[Buffer, int],
+        declared: tuple[float, float] | None,
     ) -> None:
         self.ranges, self.widths = ranges, widths
         self.precision = _PRECISION[max(widths.values())]
@@ -81,11 +89,15 @@ class Fixing:
         self._totals = {x.buffer for x in stores if x.terms}
         for buffer in real.buffers:
             if buffer.role != "constant":
-                self.twins[buffer] = twin = replace(buffer, bits=widths.get(buffer.head, 16), kin=None)
+                self.twins[buffer] = twin = replace(
+                    buffer, bits=widths.get(buffer.head, 16), kin=None
+                )
                 if buffer.head.is_whole:
                     twin.bounds = signed_range(16)
                 else:
-                    _set_format(twin, *self._range(buffer, declared if buffer is real.input else None))
+                    _set_format(
+                        twin, *self._range(buffer, declared if buffer is real.input else None)
+                    )
         steps = without_dead_steps(self._steps(real.steps))
         self.program = Program(self.twins[real.input], self.twins[real.output], steps)
 
@@ -109,15 +121,19 @@ class Fixing:
         if isinstance(step, Assign):
             return replace(step, value=self._whole(step.value), checked=None)
         if isinstance(step, Store):
-            self.stores[step] = replace(step, buffer=self.twins[step.buffer], value=self._stored(step))
+            self.stores[step] = replace(
+                step, buffer=self.twins[step.buffer], value=self._stored(step)
+            )
             return self.stores[step]
         arguments = tuple(self.twins[x] for x in step.arguments)
         return replace(step, arguments=arguments, result=self.twins[step.result])
 
     def _scaled(self, value: Expression, step: Store | None, unit: float | None) -> Fixed:
         order = step.over if step else ()
-        scaler = Scaler(self.ranges, self.precision, self.widths, self.constants, self.twins, order)
-        return scaler.fixed(value, unit)
+        uses = Counter(x for part in value.parts() for x in part.operands)
+        shared = {x for x, count in uses.items() if count > 1}
+        facts = (self.ranges, self.precision, self.widths, self.constants, self.twins)
+        return Scaler(*facts, order, shared).fixed(value, unit)
 
     def _whole(self, value: Expression) -> Expression:
         """Arithmetic on ints is already exact."""
@@ -143,7 +159,9 @@ class Fixing:
             low, high = (end * x.scale for end in x.integer.bounds)
             _set_format(twin, *self._range(buffer, (low, high)))
         x = self._scaled(step.value, step, twin.scale)
-        value = clamp(self.precision.rescaled(x, twin.scale, twin.bounds, twin.zero_point), twin.bounds)
+        value = clamp(
+            self.precision.rescaled(x, twin.scale, twin.bounds, twin.zero_point), twin.bounds
+        )
         if is_only_write:
             twin.bounds = value.bounds
         return value

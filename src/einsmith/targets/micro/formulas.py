@@ -44,7 +44,9 @@ class Formula:
         return self._built[key]
 
 
-def indices_for(shape: Shape, names: Sequence[str] = _INDEX_NAMES) -> tuple[tuple[Variable, ...], list[Linear]]:
+def indices_for(
+    shape: Shape, names: Sequence[str] = _INDEX_NAMES
+) -> tuple[tuple[Variable, ...], list[Linear]]:
     """Loops over a shape, which skip its axes of one element, and the subscripts that they make."""
     unused = iter(names)
     axes = [Variable(next(unused) if extent > 1 else "", 0, extent - 1) for extent in shape]
@@ -97,7 +99,9 @@ def transposed(source: Formula, axes: Shape) -> Formula:
 
 def mirrored(source: Formula, axis: int) -> Formula:
     last = source.shape[axis] - 1
-    return _moved(source, source.shape, lambda at: [*at[:axis], at[axis] * -1 + last, *at[axis + 1 :]])
+    return _moved(
+        source, source.shape, lambda at: [*at[:axis], at[axis] * -1 + last, *at[axis + 1 :]]
+    )
 
 
 def sliced(source: Formula, starts: Subscripts, shape: Shape) -> Formula:
@@ -122,7 +126,9 @@ def clipped(source: Formula, clip: op.Clip) -> Formula:
 def pooled(source: Formula, pool: op.MaxPool, shape: Shape) -> Formula:
     def build(at: Subscripts) -> Expression:
         over, taps = indices_for(pool.window, [f"d{x}" for x in _INDEX_NAMES])
-        element = source.at([x * step + tap for x, step, tap in zip(at, pool.stride, taps, strict=True)])
+        element = source.at(
+            [x * step + tap for x, step, tap in zip(at, pool.stride, taps, strict=True)]
+        )
         return Greatest(over, element) if over else element
 
     return Formula(shape, build)
@@ -153,7 +159,9 @@ def contracted(product: op.Contraction, operands: dict[str, Formula]) -> Formula
         long_names = [x for x in names if product.sizes[x] > 1]
         over, inner = indices_for(tuple(product.sizes[x] for x in names), long_names)
         places = [subscripts(x, kept | dict(zip(names, inner, strict=True))) for x in term.factors]
-        left, right = (operands[x.tensor].at(at) for x, at in zip(term.factors, places, strict=True))
+        left, right = (
+            operands[x.tensor].at(at) for x, at in zip(term.factors, places, strict=True)
+        )
         guards = tuple(
             (subscript, extent)
             for access, at in zip(term.factors, places, strict=True)
@@ -174,4 +182,6 @@ def is_plain_product(statement: ir.Statement) -> bool:
     """What `contracted` takes: unscaled products of two tensors, each output written once."""
     are_pairs = all(len(term.factors) == 2 and term.scale == 1 for term in statement.terms)
     is_gather = tuple(x.index for x in statement.output.subscripts) == statement.kept
-    return are_pairs and is_gather and not statement.accumulates and statement.epilogue == ir.Total()
+    return (
+        are_pairs and is_gather and not statement.accumulates and statement.epilogue == ir.Total()
+    )

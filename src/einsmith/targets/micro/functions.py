@@ -63,7 +63,9 @@ class Tables:
         scale = math.exp(last * _STEP) / (2**15 - 1)
         first = math.floor(math.log(scale / 2) / _STEP)
         first = min(last - 1, max(first, math.floor(x.integer.bounds[0] * x.scale / _STEP)))
-        value = self._look_up("exp", lambda at: np.exp(at) / scale, x, _STEP, range(first, last + 1))
+        value = self._look_up(
+            "exp", lambda at: np.exp(at) / scale, x, _STEP, range(first, last + 1)
+        )
         return Fixed(value, scale, peak)
 
 

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 
-from einsmith.graph import Graph, Node, Tensor
+from einsmith.graph import Branch, Graph, Node, Tensor
 from einsmith.graph import operators as op
 
 MAX_DEPTH = 24  # of operators in one loop nest
@@ -36,12 +36,18 @@ def _reads_once(node: Node, tensor: Tensor) -> bool:
         case op.Reshape():
             return long_axes(tensor.shape) == long_axes(node.output.shape)
         case op.Contraction() as product:
-            shapes = [product.shapes[x] for x, y in zip(product.operands, node.inputs, strict=True) if y is tensor]
+            shapes = [
+                product.shapes[x]
+                for x, y in zip(product.operands, node.inputs, strict=True)
+                if y is tensor
+            ]
             is_seen_as_it_is = all(long_axes(x) == long_axes(tensor.shape) for x in shapes)
             return is_seen_as_it_is and math.prod(product.sizes.values()) == tensor.size
         case op.MaxPool(window, stride):
             return all(width <= step for width, step in zip(window, stride, strict=True))
-    return isinstance(node.operator, op.Transpose | op.Reverse | op.Slice | op.ArgMax | op.Update)
+    return isinstance(
+        node.operator, op.Transpose | op.Reverse | op.Slice | op.ArgMax | op.Update | Branch
+    )
 
 
 class Uses:

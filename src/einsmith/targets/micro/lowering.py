@@ -94,7 +94,9 @@ class _Lowering:
 
     def store(self, buffer: Buffer, source: Formula, terms: int = 0) -> None:
         over, at = indices_for(source.shape)
-        self.steps.append(Store(buffer, over, flat(source.shape, at), source.at(at), terms, self.place))
+        self.steps.append(
+            Store(buffer, over, flat(source.shape, at), source.at(at), terms, self.place)
+        )
 
     def copy(self, name: str, source: Formula, kin: Buffer | None = None) -> Buffer:
         buffer = Buffer(name, math.prod(source.shape), kin=kin)
@@ -105,7 +107,11 @@ class _Lowering:
         self.owned[tensor], self.reals[tensor] = buffer, stored_in(buffer, tensor.shape)
 
     def reshaped(self, name: str, source: Formula, shape: tuple[int, ...]) -> Formula:
-        return formulas.reshaped(source, shape) or self.folded(name, source, shape) or stored_in(self.copy(name, source), shape)
+        return (
+            formulas.reshaped(source, shape)
+            or self.folded(name, source, shape)
+            or stored_in(self.copy(name, source), shape)
+        )
 
     def folded(self, name: str, source: Formula, shape: tuple[int, ...]) -> Formula | None:
         """Its values, if they are known before the program runs."""
@@ -244,12 +250,16 @@ class _Lowering:
 
     def loop(self, node: Node, loop: Loop) -> None:
         counter, *state = loop.body.inputs
-        buffers = [self.copy(x.name, self.formula(y)) for x, y in zip(state, node.inputs, strict=True)]
+        buffers = [
+            self.copy(x.name, self.formula(y)) for x, y in zip(state, node.inputs, strict=True)
+        ]
         for tensor, buffer in zip(state, buffers, strict=True):
             self.own(tensor, buffer)
         with self.collecting(self.repeat(loop.rounds, counter)):
             self.body(loop.body)
-            for output, given in list(zip(node.outputs, loop.body.outputs, strict=True))[len(state) :]:
+            for output, given in list(zip(node.outputs, loop.body.outputs, strict=True))[
+                len(state) :
+            ]:
                 self.deliver(output, given)
             following = list(zip(buffers, loop.body.outputs, strict=False))
             self.advance([(x, self.formula(y)) for x, y in following if self.owned.get(y) is not x])
@@ -261,8 +271,12 @@ class _Lowering:
         waiting, changing = [], {buffer for buffer, _ in changes}
         for buffer, source in changes:
             _, at = indices_for(source.shape)
-            loads = [x for x in source.at(at).parts() if isinstance(x, Load) and x.buffer in changing]
-            if any(x.buffer is not buffer or x.address.key != flat(source.shape, at).key for x in loads):
+            loads = [
+                x for x in source.at(at).parts() if isinstance(x, Load) and x.buffer in changing
+            ]
+            if any(
+                x.buffer is not buffer or x.address.key != flat(source.shape, at).key for x in loads
+            ):
                 source = stored_in(self.copy(f"next_{buffer.name}", source, buffer), source.shape)
             waiting.append((buffer, source))
         for buffer, source in waiting:
@@ -276,7 +290,10 @@ class _Lowering:
             self.store(self.owned[output], self.formula(given))
         elif output in self.ints:
             (variable,), value = self.ints[output].terms, self.whole(given)
-            variable.low, variable.high = min(variable.low, value.bounds[0]), max(variable.high, value.bounds[1])
+            variable.low, variable.high = (
+                min(variable.low, value.bounds[0]),
+                max(variable.high, value.bounds[1]),
+            )
             self.steps.append(Assign(variable, value, self.place))
         else:
             self.ints[output] = Linear({self.assign(output.name, self.whole(given)): 1})

@@ -1,14 +1,25 @@
 """Sums of products on integers, with scales at which no input can overflow them."""
 
 import math
+from collections.abc import Set
 from typing import NamedTuple
 
 import numpy as np
 
 from einsmith.ir.dtypes import Array
 from einsmith.targets.micro.arithmetic import ROOM, Fixed, Precision, at_least, multiply, split
-from einsmith.targets.micro.constants import Constants, Known
-from einsmith.targets.micro.values import Dot, Load, Variable, bits_for, points_in, position_in
+from einsmith.targets.micro.constants import Constants, Known, known
+from einsmith.targets.micro.evaluate import table_of
+from einsmith.targets.micro.values import (
+    Apply,
+    Dot,
+    Expression,
+    Load,
+    Variable,
+    bits_for,
+    points_in,
+    position_in,
+)
 
 _WIDE_ROOM = 2**54
 _MAX_FACTOR = 127
@@ -44,39 +55,41 @@ def _choose_scales(
 
 
 def _typical_level(weights: Array, scales: _Scales) -> float:
-    """The least among the channels that have weights, of their root-mean-square integer."""
+    """The root-mean-square integer of the median channel, among those that have weights."""
     counts = np.count_nonzero(weights, axis=1)
-    levels = np.sqrt((weights**2).sum(axis=1) / np.maximum(counts, 1)) / scales.base / scales.factors
-    return float(levels[counts > 0].min(initial=math.inf))
+    levels = (
+        np.sqrt((weights**2).sum(axis=1) / np.maximum(counts, 1)) / scales.base / scales.factors
+    )
+    return float(np.median(levels[counts > 0])) if counts.any() else math.inf
 
 
-class Weighted(NamedTuple):
-    """A sum of products with constant weights."""
+class Layer(NamedTuple):
+    """`gain * sum(data * weights) + bias`, where each channel has its own gain and bias."""
 
     dot: Dot
+    data: Expression
     weights: Known
-    bias: "Array | float"  # with an axis for each of the channels
-    bits: int
+    channels: tuple[Variable, ...]
+    gain: Array
+    bias: Array
 
-    @property
-    def channels(self) -> tuple[Variable, ...]:
-        return tuple([x for x in self.weights.variables or () if x not in self.dot.over])
-
-    def times(self, x: Fixed, peak: float, unit: float | None, constants: Constants) -> Fixed:
-        """`x` has 16 bits at most."""
+    def on(
+        self, x: Fixed, bits: int, peak: float, unit: float | None, constants: Constants
+    ) -> Fixed:
+        """`x` is the data, in 16 bits at most."""
         dot, name = self.dot, self.weights.source.name
         # With no padding, a zero point only changes the bias.
         operand, offset = (x.integer, 0) if dot.guards else split(x.integer)
         if bits_for(operand.bounds) > 16:
             operand, offset = x.integer, 0
-        weights = self.weights.values.reshape(points_in(self.channels), -1)
-        starts = np.broadcast_to(self.bias, [x.count for x in self.channels]).ravel() / x.scale
+        weights = self.weights.values.reshape(len(self.gain), -1) * self.gain[:, None]
+        starts = self.bias / x.scale
         reach = max(1, operand.magnitude + abs(offset))
         scales, wide = (
-            _choose_scales(weights, starts, reach, self.bits, unit and unit / x.scale, room)
+            _choose_scales(weights, starts, reach, bits, unit and unit / x.scale, room)
             for room in (ROOM, _WIDE_ROOM)
         )
-        wanted = min(_LEAST_LEVELS[self.bits], _typical_level(weights, wide) / 4)
+        wanted = min(_LEAST_LEVELS[bits], _typical_level(weights, wide) / 4)
         scales = scales if _typical_level(weights, scales) >= wanted else wide
         steps = scales.base * scales.factors
         integers = np.rint(weights / steps[:, None]).astype(np.int64)
@@ -84,12 +97,43 @@ class Weighted(NamedTuple):
         ends = [integers * end for end in (0, *operand.bounds)]
         lows = starts + np.minimum.reduce(ends).sum(axis=1)
         highs = starts + np.maximum.reduce(ends).sum(axis=1)
-        table = Load(constants.table(f"{name}_weights", integers, self.bits), self.weights.address)
+        table = Load(constants.table(f"{name}_weights", integers, bits), self.weights.address)
         channel = position_in(self.channels)
         start = constants.load(f"{name}_bias", starts, channel)
-        total = Dot(dot.over, operand, table, dot.guards, start, (int(lows.min()), int(highs.max())))
+        total = Dot(
+            dot.over, operand, table, dot.guards, start, (int(lows.min()), int(highs.max()))
+        )
         value = multiply(total, constants.load(f"{name}_factor", scales.factors, channel))
         return Fixed(value, x.scale * scales.base, peak)
+
+
+def layer_in(
+    expression: Expression, order: tuple[Variable, ...], shared: Set[Expression]
+) -> Layer | None:
+    """Folds the constants that follow a sum with weights, such as a batch norm's, into it."""
+    match expression:
+        case Dot(over, left, right):
+            data, side = (left, right) if right.is_constant else (right, left)
+            weights = known(side, order + over)
+            if weights and weights.variables and set(over) <= set(weights.variables):
+                channels = tuple([x for x in weights.variables if x not in over])
+                ones = np.ones(points_in(channels))
+                return Layer(expression, data, weights, channels, ones, 0 * ones)
+        case Apply("+" | "-" | "*" as function, (a, b)) if a.is_constant != b.is_constant:
+            inner, constant = (b, a) if a.is_constant else (a, b)
+            layer = None if inner in shared else layer_in(inner, order, shared)
+            if not (layer and set(constant.variables) <= set(layer.channels)):
+                return None
+            values = table_of(constant, layer.channels).ravel()
+            gain, bias = layer.gain, layer.bias
+            if function == "*":
+                gain, bias = gain * values, bias * values
+            elif function == "-" and constant is a:
+                gain, bias = -gain, values - bias
+            else:
+                bias = bias + values if function == "+" else bias - values
+            return layer._replace(gain=gain, bias=bias) if np.isfinite(values).all() else None
+    return None
 
 
 def sum_of_products(dot: Dot, a: Fixed, b: Fixed, peak: float, precision: Precision) -> Fixed:
@@ -99,5 +143,7 @@ def sum_of_products(dot: Dot, a: Fixed, b: Fixed, peak: float, precision: Precis
     bits = bits if bits >= precision.bits else 16
     left = precision.narrowed(a, bits)
     right = left if b.integer is a.integer else precision.narrowed(b, bits)
-    scale = left.scale * b.scale * (left.scale / a.scale if right is left else right.scale / b.scale)
+    scale = (
+        left.scale * b.scale * (left.scale / a.scale if right is left else right.scale / b.scale)
+    )
     return Fixed(Dot(dot.over, left.integer, right.integer, dot.guards), scale, peak)

@@ -20,7 +20,7 @@ from einsmith.targets.micro.values import (
 )
 
 _SHORTEST_RUN = 3
-_LONGEST_GAP = 255
+_LONGEST_SKIP = 255
 _WORTH_COMPRESSING = 0.8  # of the dense size; nearer than that, dense weights are as fast
 
 
@@ -55,14 +55,15 @@ class Run(NamedTuple):
     over: tuple[Variable, ...]
     weights: Load
     data: Load
-    offset: int  # to add to the data
+    zero_point: int  # to take from the data
 
 
 def run_of(dot: Dot) -> Run | None:
     (data, offset), weights = split(dot.left), dot.right
     if not (isinstance(data, Load) and isinstance(weights, Load)):
         return None
-    is_narrow = max(data.buffer.bits, weights.buffer.bits, bits_for(dot.left.bounds)) <= 16
+    widest = max(data.buffer.bits, weights.buffer.bits, bits_for((-offset, -offset)))
+    is_narrow = widest <= (8 if offset else 16)
     if data.is_constant or not weights.is_constant or not is_narrow or bits_for(dot.bounds) > 32:
         return None
     over: tuple[Variable, ...] = ()
@@ -73,32 +74,38 @@ def run_of(dot: Dot) -> Run | None:
         over = (index, *over)
         if guards_of(dot, index):
             break
-    return Run(over, weights, data, offset) if points_in(over) >= _SHORTEST_RUN else None
+    return Run(over, weights, data, -offset) if points_in(over) >= _SHORTEST_RUN else None
 
 
 class Sparse(NamedTuple):
-    """The weights that are not zero, row by row. Each has its distance from the one before."""
+    """The weights that are not zero, row by row. Each has the count of zeros before it."""
 
     length: int  # of a row
-    gaps: Array
+    skips: Array
     weights: Array
     starts: Array  # of each row, and then the end
 
+    @property
+    def longest(self) -> int:
+        return int(np.diff(self.starts).max())
+
     def bytes(self, bits: int) -> int:
-        return len(self.gaps) * (1 + bits // 8) + 2 * len(self.starts)
+        return len(self.skips) * (1 + bits // 8) + 2 * len(self.starts)
 
 
 def compressed(values: Array, length: int) -> Sparse:
     rows = values.reshape(-1, length)
     kept = rows != 0
     columns = np.arange(length)
-    since = columns - np.maximum.accumulate(np.where(kept, columns, 0), axis=1)
+    since = columns - np.maximum.accumulate(np.where(kept, columns, -1), axis=1)
     is_followed = np.logical_or.accumulate(kept[:, ::-1], axis=1)[:, ::-1]
-    kept |= (since > 0) & (since % _LONGEST_GAP == 0) & is_followed  # zeros bridge long gaps
+    kept |= (
+        (since > 0) & (since % (_LONGEST_SKIP + 1) == 0) & is_followed
+    )  # a zero ends a long skip
     row, column = np.nonzero(kept)
     is_first = np.diff(row, prepend=-1) > 0
-    gaps = np.where(is_first, column, np.diff(column, prepend=0))
-    return Sparse(length, gaps, rows[kept], np.cumsum([0, *kept.sum(axis=1)]))
+    skips = np.where(is_first, column, np.diff(column, prepend=0) - 1)
+    return Sparse(length, skips, rows[kept], np.cumsum([0, *kept.sum(axis=1)]))
 
 
 def sparse_tables(program: Program) -> dict[Buffer, Sparse]:
@@ -109,7 +116,10 @@ def sparse_tables(program: Program) -> dict[Buffer, Sparse]:
         whole_rows = {
             run.weights: points_in(run.over)
             for dot in parts
-            if isinstance(dot, Dot) and not dot.guards and (run := run_of(dot)) and not run.offset
+            if isinstance(dot, Dot)
+            and not dot.guards
+            and (run := run_of(dot))
+            and not run.zero_point
         }
         for part in parts:
             if isinstance(part, Load | Lookup):
@@ -120,6 +130,6 @@ def sparse_tables(program: Program) -> dict[Buffer, Sparse]:
         if length and not others and table.values is not None:
             sparse = compressed(table.values, length)
             is_smaller = sparse.bytes(table.bits) < _WORTH_COMPRESSING * table.bytes
-            if is_smaller and 0 < len(sparse.gaps) < 2**15:
+            if is_smaller and 0 < len(sparse.skips) < 2**15:
                 found[table] = sparse
     return found

@@ -4,10 +4,8 @@ A `unit` is a wish that travels down the expression: a scale that only a shift s
 needs no multiplier. Weights and other constants can have any scale, so they grant it.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
-
-import numpy as np
 
 from einsmith.targets.micro.arithmetic import (
     ROOM,
@@ -21,10 +19,8 @@ from einsmith.targets.micro.arithmetic import (
 )
 from einsmith.targets.micro.calibration import Ranges
 from einsmith.targets.micro.constants import Constants, Known, known
-from einsmith.targets.micro.evaluate import table_of
 from einsmith.targets.micro.functions import Tables, normalised
-from einsmith.targets.micro.products import Weighted, sum_of_products
-from einsmith.targets.micro.steps import read_by
+from einsmith.targets.micro.products import Layer, layer_in, sum_of_products
 from einsmith.targets.micro.values import (
     Apply,
     Buffer,
@@ -43,7 +39,9 @@ _PASSES_THE_UNIT_ON = ("+", "-", "*", "negate", "min", "max")
 def _is_adaptable(expression: Expression) -> bool:
     """Whether weights in it could give it any scale."""
     parts = expression.parts(
-        lambda x: isinstance(x, Greatest) or (isinstance(x, Apply) and x.function in _PASSES_THE_UNIT_ON)
+        lambda x: (
+            isinstance(x, Greatest) or (isinstance(x, Apply) and x.function in _PASSES_THE_UNIT_ON)
+        )
     )
     return any(isinstance(x, Dot) and (x.left.is_constant or x.right.is_constant) for x in parts)
 
@@ -60,6 +58,7 @@ class Scaler:
     constants: Constants
     buffers: Mapping[Buffer, Buffer]  # the integer twin of each real one
     order: tuple[Variable, ...]  # of the loops that are open
+    shared: Set[Expression]  # the parts that are used more than once
     _done: dict[Expression, Fixed] = field(default_factory=dict)
     _narrow: dict[Expression, Fixed] = field(default_factory=dict)
 
@@ -81,10 +80,14 @@ class Scaler:
     def _converted(self, expression: Expression, unit: float | None) -> Fixed:
         peak = self.ranges.peak(expression)
         if isinstance(expression, Number):
-            scale = at_least(abs(expression.value) / 2**14, unit) if expression.value else unit or 1.0
+            scale = (
+                at_least(abs(expression.value) / 2**14, unit) if expression.value else unit or 1.0
+            )
             return Fixed(Number(round(expression.value / scale)), scale, abs(expression.value))
         if values := known(expression, self.order):
             return self._table(values, unit, 0.0)
+        if layer := layer_in(expression, self.order, self.shared):
+            return self._layer(layer, peak, unit)
         match expression:
             case Linear():
                 return Fixed(expression, 1.0, 0.0)
@@ -95,13 +98,19 @@ class Scaler:
                 outer, self.order = self.order, self.order + over
                 x, self.order = self.fixed(body, unit), outer
                 greatest = Greatest(over, x.integer, expression.locates)
-                return Fixed(greatest, 1.0, 0.0) if expression.locates else Fixed(greatest, x.scale, peak)
+                return (
+                    Fixed(greatest, 1.0, 0.0)
+                    if expression.locates
+                    else Fixed(greatest, x.scale, peak)
+                )
             case Dot():
-                return self._dot(expression, Number(0), 1, peak, unit) or self._plain_dot(expression, peak)
+                return self._plain_dot(expression, peak)
         assert isinstance(expression, Apply)
         return self._function(expression.function, expression.operands, peak, unit)
 
-    def _function(self, name: str, operands: tuple[Expression, ...], peak: float, unit: float | None) -> Fixed:
+    def _function(
+        self, name: str, operands: tuple[Expression, ...], peak: float, unit: float | None
+    ) -> Fixed:
         tables = Tables(self.precision, self.constants)
         match name, operands:
             case "+" | "-", _:
@@ -152,15 +161,16 @@ class Scaler:
     def _table(self, values: Known, unit: float | None, finest: float) -> Fixed:
         peak = float(abs(values.values).max())
         scale = at_least(max(finest, peak / (2 ** (self._width(values) - 1) - 1)) or 1.0, unit)
-        table = self.constants.load(f"{values.source.name}_values", values.values / scale, values.address)
+        table = self.constants.load(
+            f"{values.source.name}_values", values.values / scale, values.address
+        )
         return Fixed(table, scale, peak)
 
-    def _sum(self, operands: tuple[Expression, ...], sign: int, peak: float, unit: float | None) -> Fixed:
+    def _sum(
+        self, operands: tuple[Expression, ...], sign: int, peak: float, unit: float | None
+    ) -> Fixed:
         order = _rigid_first(operands)
         first, second = (operands[at] for at in order)
-        is_biased = isinstance(first, Dot) and first not in self._done and (sign > 0 or order == [0, 1])
-        if is_biased and isinstance(first, Dot) and (x := self._dot(first, second, sign, peak, unit)):
-            return x
         a = self.fixed(first, unit)
         # A constant needs no finer scale than what it is added to, unless that is coarse.
         finest = min(a.scale, at_least(max(a.peak, peak) / 2 ** (self.precision.bits + 1), a.scale))
@@ -177,21 +187,10 @@ class Scaler:
             a = a._replace(integer=negate(a.integer))
         return self.precision.added(a, b, peak or a.peak + b.peak, unit)
 
-    def _dot(self, dot: Dot, bias: Expression, sign: int, peak: float, unit: float | None) -> Fixed | None:
-        """None unless one side is weights, and the bias is a constant for each of their channels."""
-        data, side = (dot.left, dot.right) if dot.right.is_constant else (dot.right, dot.left)
-        weights = known(side, self.order + dot.over)
-        if not (weights and weights.variables and set(dot.over) <= set(weights.variables)):
-            return None
-        layer = Weighted(dot, weights, 0.0, self.widths[weights.source])
-        is_number = isinstance(bias, Number) or bool(read_by(bias))
-        if not (bias.is_constant and is_number and set(bias.variables) <= set(layer.channels)):
-            return None
-        if not np.isfinite(values := table_of(bias, layer.channels)).all():
-            return None
-        outer, self.order = self.order, self.order + dot.over
-        x, self.order = self.factor(data), outer
-        return layer._replace(bias=sign * values).times(x, peak, unit, self.constants)
+    def _layer(self, layer: Layer, peak: float, unit: float | None) -> Fixed:
+        outer, self.order = self.order, self.order + layer.dot.over
+        x, self.order = self.factor(layer.data), outer
+        return layer.on(x, self.widths[layer.weights.source], peak, unit, self.constants)
 
     def _plain_dot(self, dot: Dot, peak: float) -> Fixed:
         outer, self.order = self.order, self.order + dot.over

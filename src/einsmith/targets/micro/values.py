@@ -84,7 +84,9 @@ class Expression:
     def magnitude(self) -> int:
         return max(map(abs, self.bounds))
 
-    def parts(self, descends: Callable[["Expression"], bool] | None = None) -> Iterator["Expression"]:
+    def parts(
+        self, descends: Callable[["Expression"], bool] | None = None
+    ) -> Iterator["Expression"]:
         """Itself and all that is in it, each once."""
         seen, pending = {self}, [self]
         while pending:

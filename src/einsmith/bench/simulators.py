@@ -1,0 +1,126 @@
+"""Runs an exported `model.c` on simulated chips: an ATmega328P in avr8js, a Cortex-M in Unicorn."""
+
+import importlib.util
+import json
+import os
+import shutil
+import struct
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from einsmith.ir.dtypes import Array, DType
+from einsmith.targets.micro.chips import CHIPS
+from einsmith.toolchain.compilers import Compiler
+from einsmith.toolchain.cross import cross_compilers, sections_of
+
+FIRMWARE = Path(__file__).with_name("firmware")
+_STRICT = ("-std=c99", "-Wall", "-Wextra", "-Werror")
+_LEAN = ("-ffunction-sections", "-fdata-sections", "-Wl,--gc-sections")
+_RAM, _REGION = 0x2000_0000, 1 << 23
+
+
+class Simulated(NamedTuple):
+    outputs: Array
+    counts: list[int]  # cycles on an AVR, and instructions on a Cortex-M
+    flash_bytes: int
+    static_bytes: int  # the model's own
+    stack_bytes: int
+
+
+def _node(*arguments: str, text: str = "") -> subprocess.CompletedProcess[str]:
+    """avr8js is looked for in the virtual environment, too."""
+    paths = [os.environ.get("NODE_PATH", ""), str(Path(sys.prefix, "node_modules"))]
+    environment = os.environ | {"NODE_PATH": os.pathsep.join(filter(None, paths))}
+    command = ["node", *arguments]
+    return subprocess.run(command, input=text, env=environment, capture_output=True, text=True)
+
+
+@cache
+def lacking(target: str) -> str | None:
+    """What to install, if that target cannot be simulated here."""
+    if target != "avr":
+        has_compiler = cross_compilers(CHIPS[target].gcc, CHIPS[target].zig)
+        is_ready = has_compiler and importlib.util.find_spec("unicorn")
+        return None if is_ready else "pip install ziglang unicorn"
+    if not (shutil.which("avr-gcc") and shutil.which("node")):
+        return "apt install gcc-avr avr-libc npm"
+    has_simulator = not _node("--eval", "require('avr8js')").returncode
+    return None if has_simulator else f"npm install --prefix {sys.prefix} avr8js"
+
+
+def _linked(compiler: Compiler, arguments: Sequence[object]) -> bytes:
+    with tempfile.TemporaryDirectory(prefix="einsmith-") as folder:
+        built = Path(folder, "firmware.elf")
+        compiler.run([*_STRICT, *_LEAN, *map(str, arguments), "-o", str(built)])
+        return built.read_bytes()
+
+
+def on_avr(folder: Path, inputs: Array, output_type: DType, optimisation: str = "-Os") -> Simulated:
+    compiler = cross_compilers(CHIPS["avr"].gcc, CHIPS["avr"].zig)[0]
+    sources = (FIRMWARE / "avr.c", folder / "model.c")
+    sections = sections_of(_linked(compiler, [optimisation, "-flto", "-I", folder, *sources]))
+    flash = b"".join(x.content for x in sorted(sections, key=lambda section: section.address))
+    job = json.dumps({"flash": flash.hex(), "input": inputs.tobytes().hex()})
+    done = _node(str(FIRMWARE / "avr.js"), text=job)
+    done.check_returncode()
+    result = json.loads(done.stdout)
+    outputs = np.frombuffer(bytes.fromhex(result["output"]), output_type).reshape(len(inputs), -1)
+    static = sum(x.size for x in sections if x.is_writable) - inputs[0].nbytes - outputs[0].nbytes
+    return Simulated(outputs, result["cycles"], len(flash), static, result["stack"])
+
+
+def on_cortex(
+    folder: Path,
+    inputs: Array,
+    like_output: Array,
+    compiler: Compiler,
+    counts_instructions: bool = True,
+) -> Simulated:
+    import unicorn
+    from unicorn import arm_const as arm
+
+    flags = ["-O2", "-ffreestanding", f"-Wl,-T,{FIRMWARE / 'cortex.ld'}", folder / "model.c"]
+    runtime = [] if compiler.is_zig else [FIRMWARE / "memory.c", "-nostdlib", "-lgcc"]
+    elf = _linked(compiler, [*flags, "-Wl,--entry=model_run", *runtime])
+    sections, (entry,) = sections_of(elf), struct.unpack_from("<I", elf, 24)
+    cpu = unicorn.Uc(unicorn.UC_ARCH_ARM, unicorn.UC_MODE_THUMB | unicorn.UC_MODE_MCLASS)
+    for start in (0, _RAM):
+        cpu.mem_map(start, _REGION)
+    for section in sections:
+        cpu.mem_write(section.address, section.content)
+    given, taken, stack, stop = (
+        _RAM + _REGION // 2,
+        _RAM + _REGION * 3 // 4,
+        _RAM + _REGION,
+        _REGION - 4,
+    )
+    counts: list[int] = []
+
+    def count(*_: Any) -> None:
+        counts[-1] += 1
+
+    if counts_instructions:
+        cpu.hook_add(unicorn.UC_HOOK_CODE, count)
+    paint = b"\xa5" * 4096  # what the model leaves of it shows how deep its stack went
+    cpu.mem_write(stack - len(paint), paint)
+    outputs = []
+    for row in inputs:
+        counts.append(0)
+        cpu.mem_write(given, row.tobytes())
+        for register, value in (("R0", given), ("R1", taken), ("SP", stack), ("LR", stop | 1)):
+            cpu.reg_write(getattr(arm, f"UC_ARM_REG_{register}"), value)
+        cpu.emu_start(entry, stop)
+        outputs.append(np.frombuffer(cpu.mem_read(taken, like_output.nbytes), like_output.dtype))
+    depth = len(cpu.mem_read(stack - len(paint), len(paint)).lstrip(paint[:1]))
+    flash, static = (
+        sum(len(x.content) for x in sections),
+        sum(x.size for x in sections if x.is_writable),
+    )
+    return Simulated(np.array(outputs), counts, flash, static, depth)
