@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -31,6 +32,12 @@ def with_scores(graph: Graph) -> Graph:
         if result in node.outputs and node.operator in (op.ArgMax(), op.Elementwise("positive")):
             return replace(graph, outputs=node.inputs)
     raise ValueError("the model has no scores to give: its label is not that of an argmax or a sgn")
+
+
+class Flash(NamedTuple):
+    bytes: int
+    compiler: str | None  # that measured them; with none, they are the constants' alone
+    problem: str = ""
 
 
 class Calibrated:
@@ -78,13 +85,15 @@ class Build:
         }
 
     @cached_property
-    def flash(self) -> tuple[int, str | None]:
-        """Its bytes, and the compiler that measured them. With none, they are the constants' alone."""
-        for compiler in cross_compilers(self.chip.gcc, self.chip.zig):
+    def flash(self) -> Flash:
+        chip = self.chip
+        name = chip.gcc[0] if chip.gcc else "cc"
+        problem = f"{name} is not installed"
+        for compiler in cross_compilers(chip.gcc, chip.zig):
             try:
-                size = flash_bytes(compiler, self.files, self.chip.optimisation)
-            except BuildError:
-                continue
-            program = "zig cc" if compiler.is_zig else (self.chip.gcc or ("cc",))[0]
-            return size, f"{program} {self.chip.optimisation}"
-        return self.unit.constant_bytes, None
+                size = flash_bytes(compiler, self.files, chip.optimisation)
+            except BuildError as error:
+                problem = str(error)
+            else:
+                return Flash(size, f"{'zig cc' if compiler.is_zig else name} {chip.optimisation}")
+        return Flash(self.unit.constant_bytes, None, problem)

@@ -65,7 +65,7 @@ def losses_of(build: Build) -> list[Loss]:
 
 
 class _Rounder(Machine):
-    """The float model, with one tensor rounded to 256 levels. It keeps what the model decides by."""
+    """The float model with one tensor rounded to 256 levels. It keeps what decisions rest on."""
 
     def __init__(self, build: Build, rounded: Buffer | None) -> None:
         super().__init__(np.float64, functions=build.model.functions)
@@ -98,8 +98,7 @@ class _Rounder(Machine):
             return np.rint(values / step) * step
         is_sign = isinstance(expression, Apply) and expression.function == "positive"
         if is_sign or (isinstance(expression, Greatest) and expression.locates):
-            if not expression.operands[0].is_constant:
-                self.evidence.append(self.known[expression.operands[0]].ravel())
+            self.evidence.append(self.known[expression.operands[0]].ravel())
         return values
 
 

@@ -145,7 +145,7 @@ def quantize(
 
     missing = sorted({call.function for call in program.calls} - set(functions))
     notes = [
-        f"{x} is not linked, so calibration took it to return its first argument; give its C with --link"
+        f"{x} was taken to return its first argument; give its C with --link for true scales"
         for x in missing
     ]
     accuracy = None if missing else _accuracy(build, linked, datasets, gives_scores, notes)

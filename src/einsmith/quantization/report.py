@@ -21,7 +21,7 @@ _UNO_FLASH, _UNO_RAM = 32_256, 2048
 def as_classes(
     scored: Dataset, others: Sequence[Dataset], classes: Bounds, notes: list[str]
 ) -> Array:
-    """Labels that do not count from zero, such as 1 to 10 or -1 and 1, are matched to the classes."""
+    """Labels such as 1 to 10, or -1 and 1, are matched to classes that count from zero."""
     assert scored.answers is not None
     labels = scored.answers[:, 0]
     if not (is_whole := labels == np.rint(labels)).all():
@@ -90,12 +90,10 @@ def _port(buffer: Buffer) -> dict[str, Any]:
 def report_on(
     build: Build, bits: int | str, accuracy: dict[str, Any] | None, notes: list[str]
 ) -> dict[str, Any]:
-    program, (flash, compiler) = build.program, build.flash
+    program, (flash, compiler, problem) = build.program, build.flash
     ram = build.unit.arena.bytes
     if not compiler:
-        notes.append(
-            f"flash counts no code; install {(build.chip.gcc or ['gcc'])[0]} to measure it"
-        )
+        notes.append(f"flash counts no code, since {problem}")
     if build.model.exceeds_declared:
         notes.append(
             "the calibration rows leave the input's declared range, so its scale follows the rows"
@@ -150,7 +148,7 @@ def report_text(report: dict[str, Any]) -> str:
         return f"{facts['size']} x {facts['type']}, {'a label' if facts['is_label'] else meaning}"
 
     bits, compiler = report["bits"], report["flash_measured_by"]
-    widths = f"{bits} bits"
+    widths, given = f"{bits} bits", report["input"]["bytes"]
     if bits == "mixed":
         wide = [x["name"] for x in report["tensors"] if x["bits"] > 8]
         widths = f"16 bits for {', '.join(wide)}, and 8 for the rest" if wide else "8 bits suffice"
@@ -163,10 +161,7 @@ def report_text(report: dict[str, Any]) -> str:
         ("output", port(report["output"])),
         *_accuracy_lines(report["accuracy"]),
         ("flash", flash),
-        (
-            "RAM",
-            f"{report['ram_bytes']:,} bytes, beside the stack and {report['input']['bytes']:,} of input",
-        ),
+        ("RAM", f"{report['ram_bytes']:,} bytes, beside the stack and the input's {given:,}"),
     ]
     for at, layer in enumerate(x for x in report["layers"][:_LAYERS_SHOWN] if x["error"]):
         where = ", ".join(filter(None, (layer["place"], f"{layer['bits']} bits")))

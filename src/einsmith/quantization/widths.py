@@ -25,10 +25,9 @@ class Limits(NamedTuple):
         if self.ram is not None and (size := build.unit.arena.bytes) > self.ram:
             return f"--ram {self.ram} cannot be met: the model needs {size:,} bytes of RAM"
         if self.flash is not None:
-            size, compiler = build.flash
+            size, compiler, problem = build.flash
             if not compiler:
-                remedy = f"install {(build.chip.gcc or ['gcc'])[0]}"
-                raise ValueError(f"--flash needs a compiler that can measure the code; {remedy}")
+                raise ValueError(f"--flash needs a compiler to measure the code, but {problem}")
             if size > self.flash:
                 return (
                     f"--flash {self.flash} cannot be met: the model needs {size:,} bytes of flash"

@@ -48,7 +48,7 @@ def cross_compilers(gcc: Sequence[str], zig: Sequence[str]) -> list[Compiler]:
     found = []
     if path := shutil.which(gcc[0]):
         found.append(Compiler((path, *gcc[1:]), Path(path)))
-    if (spec := importlib.util.find_spec("ziglang")) and spec.origin:
+    if zig and (spec := importlib.util.find_spec("ziglang")) and spec.origin:
         command = (sys.executable, "-m", "ziglang", "cc", *zig, "-fno-sanitize=all", "-g0")
         found.append(Compiler(command, Path(spec.origin)))
     return found
@@ -62,7 +62,7 @@ def write_sources(files: Mapping[str, str], folder: str) -> list[str]:
 
 
 def flash_bytes(compiler: Compiler, files: Mapping[str, str], optimisation: str) -> int:
-    """Of code and constants. With a chip's GCC, that includes the library routines that it calls."""
+    """Of code and constants and, with a chip's own GCC, the library routines that it calls."""
     is_cross_gcc = compiler.program.name.endswith("-gcc") and len(compiler.command) > 1
     with tempfile.TemporaryDirectory(prefix="einsmith-") as folder:
         built = Path(folder, "model.o")

@@ -72,7 +72,7 @@ class Unit:
     def count_type(self, kernel: Kernel) -> str:
         return self.index_type(Variable("count", 0, self.kernels[kernel]))
 
-    def signature(self, kernel: Kernel) -> str:
+    def signature(self, kernel: Kernel, storage: str = "INLINE") -> str:
         weight = f"{'entry' if kernel.kind == 'sparse' else 'int'}{kernel.weight_bits}_t"
         parameters = [
             "int32_t sum",
@@ -82,7 +82,7 @@ class Unit:
         parameters += [f"{self.count_type(kernel)} count"] + [
             "int8_t zero_point"
         ] * kernel.has_zero_point
-        return listed(f"INLINE int32_t {kernel.name}(", parameters, ") {")
+        return listed(f"{storage} int32_t {kernel.name}(", parameters, ") {")
 
     def table_bytes(self, table: Buffer) -> int:
         return self.sparse[table].bytes(table.bits) if table in self.sparse else table.bytes

@@ -8,7 +8,7 @@ class Chip:
     name: str
     description: str
     gcc: tuple[str, ...] = ()  # its own compiler, and the flags that select it
-    zig: tuple[str, ...] = ()  # the same flags for Zig
+    zig: tuple[str, ...] = ()  # the same for Zig, if Zig can build for it
     optimisation: str = "-O2"
     may_be_avr: bool = False  # whose flash needs instructions of its own
     is_avr: bool = False
@@ -30,7 +30,6 @@ CHIPS = {
             "avr",
             "an 8-bit AVR",
             gcc=("avr-gcc", "-mmcu=atmega328p"),
-            zig=("-target", "avr-freestanding", "-mcpu=atmega328p"),
             optimisation="-Os",
             may_be_avr=True,
             is_avr=True,

@@ -159,7 +159,10 @@ class Machine:
 
     def _value(self, expression: Expression, scope: Scope) -> Array:
         if expression not in self.known:
-            self.known[expression] = np.atleast_1d(self.compute(expression, scope))
+            values = np.atleast_1d(self.compute(expression, scope))
+            while values.ndim > 1 and len(values) == 1:  # so that outer loops can use it too
+                values = values[0]
+            self.known[expression] = values
         return self.known[expression]
 
     def compute(self, expression: Expression, scope: Scope) -> Any:

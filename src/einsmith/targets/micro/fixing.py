@@ -9,7 +9,7 @@ import numpy as np
 from einsmith.ir.dtypes import Array
 from einsmith.targets.micro.arithmetic import ROOM, Fixed, Precision, at_least, clamp
 from einsmith.targets.micro.calibration import Ranges
-from einsmith.targets.micro.constants import Constants
+from einsmith.targets.micro.constants import Constants, known
 from einsmith.targets.micro.scaling import Scaler
 from einsmith.targets.micro.steps import (
     Assign,
@@ -137,6 +137,10 @@ class Fixing:
 
     def _whole(self, value: Expression) -> Expression:
         """Arithmetic on ints is already exact."""
+        if values := known(value, ()):
+            return self.constants.load(
+                f"{values.source.name}_choices", values.values, values.address
+            )
         is_sign = isinstance(value, Apply) and value.function == "positive"
         needs_scaling = is_sign or isinstance(value, Greatest | Load)
         return self._scaled(value, None, None).integer if needs_scaling else value

@@ -33,7 +33,7 @@ class Tables:
     ) -> Lookup:
         """Entry `n` is the function at `n * step`. Beyond the entries, it is flat."""
         low, high = entries[0] * _BETWEEN_ENTRIES, entries[-1] * _BETWEEN_ENTRIES - 1
-        middle = 0 if max(-low, high) < 2**15 else entries[len(entries) // 2]
+        middle = 0 if 0 in entries and max(-low, high) < 2**15 else entries[len(entries) // 2]
         offset = -middle * _BETWEEN_ENTRIES
         bounds = (low + offset, high + offset)
         position = self.precision.rescaled(x, step / _BETWEEN_ENTRIES, bounds, offset)

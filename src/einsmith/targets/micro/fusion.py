@@ -77,7 +77,7 @@ class Uses:
         self.nodes.reverse()
 
     def _try_fusing(self, node: Node, homes: dict[Node, Node], depths: dict[Node, int]) -> None:
-        """A tensor is fused if all its uses meet in one loop nest, which needs each element once."""
+        """It is fused if all its uses meet in one loop nest, which needs each element once."""
         tensor, readers = node.output, self._readers[node.output]
         if readers == [None]:
             self.fused.add(tensor)

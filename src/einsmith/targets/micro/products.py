@@ -137,7 +137,7 @@ def layer_in(
 
 
 def sum_of_products(dot: Dot, a: Fixed, b: Fixed, peak: float, precision: Precision) -> Fixed:
-    """Where neither side is a weight, both give up bits for a 32-bit sum, if they can spare them."""
+    """With no weights, both sides give up bits for a 32-bit sum, if they can spare them."""
     spare = (ROOM // points_in(dot.over)).bit_length() - 1
     bits = min(16, spare // 2 + 1)
     bits = bits if bits >= precision.bits else 16

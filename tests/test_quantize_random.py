@@ -1,0 +1,89 @@
+"""Random programs: the float model means what NumPy means, and every build gives the same bits."""
+
+import itertools
+
+import numpy as np
+import pytest
+from firmware import hostile_inputs, levels_of, on_chip, on_host
+from seedot import RandomProgram, save
+from support import seeds
+
+import einsmith as es
+from einsmith.frontends.seedot.files import read_seedot
+from einsmith.quantization.builds import Build, Calibrated
+from einsmith.quantization.losses import losses_of
+from einsmith.targets.micro.chips import CHIPS
+from einsmith.targets.micro.evaluate import Machine, run
+from einsmith.targets.micro.fixing import adjustable
+from einsmith.targets.micro.lowering import lower
+from einsmith.targets.micro.values import Linear
+
+
+class Auditor(Machine):
+    """Fails if a value leaves the bounds from which its C type was chosen."""
+
+    def compute(self, expression, scope):
+        values = super().compute(expression, scope)
+        if self.active.all() and not isinstance(expression, Linear):
+            low, high = expression.bounds
+            assert low <= np.min(values) <= np.max(values) <= high
+        return values
+
+
+def calibrated(program, folder, rows):
+    graph = read_seedot(save(folder, program.text, **program.parameters))
+    return Calibrated(graph, lower(graph), rows, {})
+
+
+def typical_error(found, expected):
+    """The median row's, since a row near a branch's edge may take the other arm."""
+    errors = np.linalg.norm(found - expected, axis=1)
+    return np.median(errors) / (np.sqrt(np.mean(expected**2) * expected.shape[1]) or 1)
+
+
+@seeds(4, 60)
+def test_floats_and_integers_follow_numpy(seed, tmp_path):
+    errors = {8: [], 16: []}
+    for program in map(RandomProgram, range(20 * seed, 20 * seed + 20)):
+        rows = program.rows(30)
+        model, expected = calibrated(program, tmp_path, rows), program(rows)
+        np.testing.assert_allclose(model.outputs, expected, 1e-9, 1e-11, err_msg=program.text)
+        for bits in errors:
+            widths = dict.fromkeys(adjustable(model.program), bits)
+            build = Build(model, widths, CHIPS["generic"], "model")
+            errors[bits].append(typical_error(build.on_reals(rows), expected))
+            ends = program.rng.choice(build.program.input.bounds, rows.shape)
+            run(Auditor(np.int64), build.program, ends)
+        # A few programs are ill-conditioned, and then some layer must own up to it.
+        assert errors[16][-1] < 0.01 or errors[16][-1] < 10 * losses_of(build)[0].error, (
+            program.text
+        )
+    assert np.percentile(errors[16], 80) < 0.002
+    assert np.percentile(errors[8], 80) < 0.05
+
+
+def exported(seed, folder, target):
+    """A model, inputs both usual and hostile, and what its Python twin makes of them."""
+    programs = map(RandomProgram, itertools.count(10_000 + 10 * seed))
+    program = next(x for x in programs if sum(y.size for y in x.parameters.values()) < 8000)
+    rows = program.rows(20)
+    path = save(folder / "program", program.text, **program.parameters)
+    model = es.quantize(path, calibrate=rows, bits=(8, 16)[seed % 2], target=target)
+    model.export(folder)
+    inputs = np.vstack([levels_of(model, rows[:3]), hostile_inputs(model, program.rng, 3)])
+    return model, inputs, model.run(inputs)
+
+
+@seeds(6, 300)
+def test_c_equals_its_twin_and_nothing_overflows(seed, tmp_path):
+    model, inputs, expected = exported(seed, tmp_path, ("generic", "cortex-m0", "avr")[seed % 3])
+    np.testing.assert_array_equal(on_host(model, tmp_path, inputs), expected)
+
+
+@pytest.mark.parametrize("target", ["avr", "cortex-m0", "cortex-m4"])
+@seeds(2, 60)
+def test_chips_equal_the_twin(seed, target, tmp_path):
+    model, inputs, expected = exported(1000 + seed, tmp_path, target)
+    result = on_chip(model, tmp_path, inputs, target)
+    np.testing.assert_array_equal(result.outputs, expected)
+    assert result.static_bytes <= model.report["ram_bytes"]
