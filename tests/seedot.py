@@ -22,7 +22,7 @@ def save(folder, text, **parameters):
 
 
 def convolve(x, filters, stride=(1, 1), padding=(0, 0, 0, 0), dilation=(1, 1)):
-    groups, kh, kw, ci, co = filters.shape
+    groups, kh, kw, ci, _ = filters.shape
     x = np.pad(x, [(0, 0), padding[:2], padding[2:], (0, 0)])
     spans = [d * (k - 1) + 1 for d, k in zip(dilation, (kh, kw), strict=True)]
     windows = np.lib.stride_tricks.sliding_window_view(x, spans, axis=(1, 2))
@@ -59,7 +59,7 @@ UNARY = {
 
 
 class RandomProgram:
-    """Built from the result backwards: each method gives some term of the shape that is asked for."""
+    """Built from the result backwards: each method gives a term of the shape asked for."""
 
     def __init__(self, seed, depth=4):
         self.rng = np.random.default_rng(seed)

@@ -40,6 +40,8 @@ def read_dataset(given: Any, role: str, features: int, outputs: int) -> Dataset:
         wanted = f"{features} inputs, or a label and then those"
         raise ValueError(f"{source} has {values.shape[1]} columns, but the model takes {wanted}")
     named = [at for at, name in enumerate(names) if name in _LABEL_NAMES]
+    if named and len(names) > values.shape[1]:
+        raise ValueError(f"{source} has no numbers in its column {table.header[-1]!r:.80}")
     if leading == 1 and len(named) == 1:
         return Dataset(source, np.delete(values, named, axis=1), values[:, named])
     if not leading and any(names[at] != "y" for at in named):

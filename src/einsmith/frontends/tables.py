@@ -32,6 +32,10 @@ class _Row(NamedTuple):
     def is_mostly_numbers(self) -> bool:
         return 2 * sum(bool(_NUMBER.fullmatch(x)) for x in self.cells) >= sum(map(bool, self.cells))
 
+    def is_heading(self, width: int) -> bool:
+        is_title = len(self.cells) < width and not all(map(_NUMBER.fullmatch, self.cells))
+        return is_title or not self.is_mostly_numbers
+
 
 def as_numbers(given: Any, source: object) -> Array:
     try:
@@ -89,24 +93,22 @@ def _rows(path: Path, text: str) -> list[_Row]:
 
 def _parsed(path: Path, text: str) -> Table:
     rows = _rows(path, text)
-    body = list(dropwhile(lambda row: not row.is_mostly_numbers, rows))
-    if not body:
+    if not (widths := [len(row.cells) for row in rows[-20:] if row.is_mostly_numbers]):
         raise ValueError(f"{path} holds no rows of numbers")
     # Above the numbers there may be titles, and then a header, whose names may be numbers too.
-    width = len(body[len(body) // 2].cells)
-    while len(body[0].cells) < width and not all(map(_NUMBER.fullmatch, body[0].cells)):
-        body = body[1:]
+    width = max(widths, key=lambda x: (widths.count(x), x))
+    body = list(dropwhile(lambda row: row.is_heading(width), rows))
     if body[1:] and _counts_up(body[0].cells):
         body = body[1:]
     above = rows[: len(rows) - len(body)]
-    header = above[-1].cells if above and len(above[-1].cells) == width else []
+    header = above[-1].cells if above and len(above[-1].cells) >= width else []
     body = [row for row in body if row.cells != header]
     margin = min(next(at for at, cell in enumerate(row.cells) if cell) for row in body)
     if header[margin:] and not header[margin]:
         margin += 1  # an unnamed first column numbers the rows
     for row in body:
         if len(row.cells) != width:
-            counts = f"{len(row.cells)} columns, where other rows have {width}"
+            counts = f"{len(row.cells)} column(s), where other rows have {width}"
             raise ValueError(f"{path}, line {row.line}: {counts}")
     return Table(_numbers(path, body, margin), tuple(header[margin:]))
 

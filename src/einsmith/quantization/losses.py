@@ -102,7 +102,7 @@ class _Rounder(Machine):
         return values
 
 
-def rounding_noise(narrow: Build, tensors: list[Buffer]) -> dict[Buffer, float]:
+def rounding_noise(narrow: Build) -> dict[Buffer, float]:
     """How far each tensor, alone at 8 bits, moves the scores and the tests of the branches."""
 
     def evidence(rounded: Buffer | None) -> list[Array]:
@@ -113,7 +113,7 @@ def rounding_noise(narrow: Build, tensors: list[Buffer]) -> dict[Buffer, float]:
     exact = evidence(None)
     return {
         tensor: sum(_relative(x - y, y) ** 2 for x, y in zip(evidence(tensor), exact, strict=True))
-        for tensor in tensors
+        for tensor in narrow.fixing.sized
     }
 
 

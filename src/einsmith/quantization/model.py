@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from einsmith.export.files import write_files
 from einsmith.export.micro.package import check_fits, self_test, sketch
@@ -86,7 +87,7 @@ class QuantizedModel:
         return write_files(files, Path(folder))
 
 
-def _limit(name: str, value: Any, kind: type) -> Any:
+def _limit(name: str, value: Any, kind: Any) -> Any:
     if value is not None and (
         isinstance(value, bool) or not isinstance(value, kind) or not value >= 0
     ):
@@ -133,23 +134,21 @@ def quantize(
     graph = read_seedot(Path(model), clip_tanh)
     gives_scores = scores and graph.outputs[0].is_integer
     graph = with_scores(graph) if scores else graph
-    sizes = graph.inputs[0].size, graph.outputs[0].size
+    program = lower(graph)
+    sizes = program.input.size, program.output.size
     datasets = [read_dataset(calibrate, "calibrate", *sizes)]
     datasets += [] if test is None else [read_dataset(test, "test", *sizes)]
-    program = lower(graph)
     functions = linked_functions(program, linked)
-    calibrated = Calibrated(graph, program, datasets[0].inputs, functions)
-    width = None if bits == "mixed" else int(bits)
-    build = choose_widths(calibrated, width, limits, lambda x: Build(calibrated, x, chip, name))
-    check_fits(build.unit)
-
     missing = sorted({call.function for call in program.calls} - set(functions))
-    notes = [
-        f"{x} was taken to return its first argument; give its C with --link for true scales"
-        for x in missing
-    ]
-    accuracy = None if missing else _accuracy(build, linked, datasets, gives_scores, notes)
-    return QuantizedModel(build, report_on(build, width or bits, accuracy, notes), missing)
+    notes = [f"{x} was taken to return its first argument; give its C with --link" for x in missing]
+    width = None if bits == "mixed" else int(bits)
+    # The products are small, and on a busy machine BLAS's threads make them three times slower.
+    with threadpool_limits(1, "blas"):
+        calibrated = Calibrated(graph, program, datasets[0].inputs, functions)
+        build = choose_widths(calibrated, width, limits, lambda x: Build(calibrated, x, chip, name))
+        check_fits(build.unit)
+        accuracy = None if missing else _accuracy(build, linked, datasets, gives_scores, notes)
+        return QuantizedModel(build, report_on(build, width or bits, accuracy, notes), missing)
 
 
 def _accuracy(

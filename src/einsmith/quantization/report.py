@@ -15,6 +15,7 @@ from einsmith.targets.micro.values import Bounds, Buffer
 
 FORMAT = 1
 _LAYERS_SHOWN = 5
+_NEGLIGIBLE = 0.001  # per cent
 _UNO_FLASH, _UNO_RAM = 32_256, 2048
 
 
@@ -40,7 +41,8 @@ def as_classes(
     if distinct[-1] - distinct[0] <= high - low:
         notes.append(f"{span}, so the least of them is scored as the class {low}")
         return np.asarray(labels - distinct[0] + low)
-    raise ValueError(f"{scored.source}: {span}, but the model's classes run from {low} to {high}")
+    notes.append(f"{span}, but the model's classes run from {low} to {high}")
+    return labels
 
 
 def _labels_of(outputs: Array, output: Buffer) -> Array:
@@ -116,7 +118,9 @@ def report_on(
         "flash_measured_by": compiler,
         "constant_bytes": build.unit.constant_bytes,
         "ram_bytes": ram,
-        "tensors": [{"name": x.name, "size": x.size, "bits": y} for x, y in build.widths.items()],
+        "tensors": [
+            {"name": x.name, "size": x.size, "bits": build.widths[x]} for x in build.fixing.sized
+        ],
         "layers": layers,
         "notes": notes,
     }
@@ -163,7 +167,9 @@ def report_text(report: dict[str, Any]) -> str:
         ("flash", flash),
         ("RAM", f"{report['ram_bytes']:,} bytes, beside the stack and the input's {given:,}"),
     ]
-    for at, layer in enumerate(x for x in report["layers"][:_LAYERS_SHOWN] if x["error"]):
+    for at, layer in enumerate(
+        x for x in report["layers"][:_LAYERS_SHOWN] if x["error"] > _NEGLIGIBLE
+    ):
         where = ", ".join(filter(None, (layer["place"], f"{layer['bits']} bits")))
         lines.append(
             ("" if at else "loses most", f"{layer['error']:.2g}% in {layer['name']} ({where})")

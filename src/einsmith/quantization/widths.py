@@ -56,8 +56,7 @@ def choose_widths(
     build: Callable[[Mapping[Buffer, int]], Build],
 ) -> Build:
     """With no `bits`, the narrowest mixture that loses little enough."""
-    tensors = adjustable(model.program)
-    chosen = build(dict.fromkeys(tensors, bits or 8))
+    chosen = build(dict.fromkeys(adjustable(model.program), bits or 8))
     setting = f"at {bits} bits" if bits else "with every tensor at 8 bits"
     if broken := limits.broken_by(chosen):
         raise ValueError(f"{broken} {setting}")
@@ -70,7 +69,7 @@ def choose_widths(
 
     widths, obstacle = dict(chosen.widths), None
     least, widened = loss, []
-    for tensor in _worst_first(chosen, tensors):
+    for tensor in _worst_first(chosen):
         candidate = build(widths | {tensor: 16})
         if broken := limits.broken_by(candidate):
             obstacle = obstacle or broken.partition(" cannot")[0]
@@ -92,7 +91,7 @@ def choose_widths(
     return chosen
 
 
-def _worst_first(narrow: Build, tensors: list[Buffer]) -> list[Buffer]:
-    """By the noise that each makes at 8 bits, for each byte that it would grow by."""
-    noise = rounding_noise(narrow, tensors)
-    return sorted(tensors, key=lambda tensor: -noise[tensor] / tensor.size**0.5)
+def _worst_first(narrow: Build) -> list[Buffer]:
+    """By the noise that each makes at 8 bits; of two as noisy, the smaller comes first."""
+    noise = rounding_noise(narrow)
+    return sorted(noise, key=lambda tensor: -noise[tensor] / tensor.size**0.5)

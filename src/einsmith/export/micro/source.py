@@ -60,7 +60,7 @@ class _Writer:
             self.unit.name_of,
             {x.condition for x in steps if isinstance(x, Choose)},
         )
-        tests = {}
+        tests: dict[Variable, str] = {}
         for step in steps:
             if isinstance(step, Repeat):
                 counter, name = step.counter, name_of(step.counter)
@@ -130,8 +130,8 @@ class _Writer:
             if x.role in ("input", "output")
         } | {nest.labels[x]: f"{unit.index_type(x)} " for x in outer}
         name = unit.names.fresh(f"{verb}_{made.name}")
-        declared = [kind + name for name, kind in parameters.items()] or ["void"]
-        signature = listed(f"static {kind} {name}(", declared, ")")
+        typed = [c_type + label for label, c_type in parameters.items()] or ["void"]
+        signature = listed(f"static {kind} {name}(", typed, ")")
         place = f" ({step.place})" if step.place else ""
         self.functions.append(
             _Function(f"{made.name}{place}: {comment}", signature, str(nest.code))

@@ -8,8 +8,9 @@ import numpy as np
 
 from einsmith.ir.dtypes import Array
 from einsmith.targets.micro.evaluate import Functions, Machine, Scope, run
+from einsmith.targets.micro.rounding import Moments
 from einsmith.targets.micro.steps import Assign, External, Program, Store, leaves
-from einsmith.targets.micro.values import Apply, Buffer, Expression, Load, Reduction
+from einsmith.targets.micro.values import Apply, Buffer, Dot, Expression, Load, Reduction
 
 _MARGIN_IF_UNREACHED = 4.0
 
@@ -30,7 +31,10 @@ class Ranges:
     In a branch that no row takes, it is what the rows would have given there.
     """
 
-    def __init__(self, seen: dict[object, _Seen], unreached: dict[object, _Seen]) -> None:
+    def __init__(
+        self, seen: dict[object, _Seen], unreached: dict[object, _Seen], moments: dict[Dot, Moments]
+    ) -> None:
+        self.moments = moments  # of the data that weights multiply
         self._ranges = {}
         for key, each in (unreached | seen).items():
             margin = 1 + 2 / math.sqrt(each.rows) if key in seen else _MARGIN_IF_UNREACHED
@@ -50,6 +54,7 @@ class _Recorder(Machine):
         super().__init__(np.float64, functions=functions)
         self.seen: dict[object, _Seen] = {}
         self.unreached: dict[object, _Seen] = {}
+        self.moments: dict[Dot, Moments] = {}
         self.place = ""
         self._counted: dict[object, int] = {}  # rows of this batch; a loop sees each many times
 
@@ -82,6 +87,16 @@ class _Recorder(Machine):
             self.record(expression, values)
         return values
 
+    def contract(self, dot: Dot, left: Array, right: Array) -> Array:
+        terms = tuple(x.count for x in dot.over)
+        if dot.sides[1].is_constant and left.shape[: len(terms)] == terms and self.active.any():
+            is_partial = left.shape[-1] > 1 and not self.active.all()
+            samples = (left[..., self.active] if is_partial else left).reshape(math.prod(terms), -1)
+            if dot not in self.moments:
+                self.moments[dot] = Moments(len(samples))
+            self.moments[dot].include(samples)
+        return super().contract(dot, left, right)
+
     def store(self, step: Store) -> None:
         self.place = step.place
         super().store(step)
@@ -112,4 +127,4 @@ def calibrate(program: Program, inputs: Array, functions: Functions) -> tuple[Ra
                 recorder.seen.setdefault(part.buffer, _Seen(rows=1 << 30)).include(
                     part.buffer.values
                 )
-    return Ranges(recorder.seen, recorder.unreached), outputs
+    return Ranges(recorder.seen, recorder.unreached, recorder.moments), outputs

@@ -1,5 +1,6 @@
 """A program's constants: their real values in the order of use, and their integer tables."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -52,8 +53,14 @@ def known(expression: Expression, order: tuple[Variable, ...]) -> Known | None:
 class Constants:
     """Equal tables are stored once."""
 
-    def __init__(self) -> None:
+    def __init__(self, widths: Mapping[Buffer, int]) -> None:
+        self._widths = widths
+        self.sized: set[Buffer] = set()  # the parameters whose width has mattered
         self._tables: dict[tuple[int, bytes], Buffer] = {}
+
+    def width_of(self, parameter: Buffer) -> int:
+        self.sized.add(parameter)
+        return self._widths[parameter]
 
     def table(self, name: str, values: Array, bits: int = 0) -> Buffer:
         integers = np.rint(values).astype(np.int64).ravel()

@@ -40,7 +40,8 @@ Scope: TypeAlias = tuple[Variable, ...]
 # Each takes int16 arrays of (rows, size), and the shape of one row.
 Functions: TypeAlias = Mapping[str, Callable[[Sequence[Array], tuple[int, ...]], Array]]
 
-_ELEMENTS_AT_ONCE = 1 << 20
+MAX_ELEMENTS = 1 << 25
+_ELEMENTS_AT_ONCE = 1 << 18
 _EXACT_IN_FLOAT64 = 1 << 53
 
 
@@ -79,7 +80,7 @@ class Machine:
 
     def start(self, program: Program, inputs: Array) -> None:
         self.memory = {program.input: np.ascontiguousarray(inputs.T, self.dtype)}
-        self.rows, self.active = len(inputs), np.ones(len(inputs), bool)
+        self.rows, self.active, self.scalars = len(inputs), np.ones(len(inputs), bool), {}
 
     def run(self, program: Program, inputs: Array) -> Array:
         self.start(program, inputs)
@@ -110,9 +111,8 @@ class Machine:
 
     def assign(self, step: Assign) -> None:
         values = np.broadcast_to(self.tabulate(step.value, ()), self.rows).astype(np.int64)
-        before = self.scalars.get(step.variable)
-        is_fresh = before is None or len(before) != self.rows
-        self.scalars[step.variable] = values if is_fresh else np.where(self.active, values, before)
+        before = self.scalars.get(step.variable, values)
+        self.scalars[step.variable] = np.where(self.active, values, before)
 
     def call(self, step: External) -> None:
         """A function that is not supplied stands for its first argument."""
@@ -198,10 +198,13 @@ class Machine:
         return values.reshape((1,) * (len(scope + over) + 1 - values.ndim) + values.shape)
 
     def _sum(self, dot: Dot, scope: Scope) -> Array:
-        left, right = (self._inner(x, scope, dot.over) for x in (dot.left, dot.right))
-        for subscript, extent in dot.guards:
-            at = self._inner(subscript, scope, dot.over)
-            left = np.where((at >= 0) & (at < extent), left, 0)
+        left, right = (self._inner(x, scope, dot.over) for x in dot.sides)
+        if dot.guards:
+            places = [(self._inner(x, scope, dot.over), extent) for x, extent in dot.guards]
+            left = left * math.prod((at >= 0) & (at < extent) for at, extent in places)
+        return self.contract(dot, left, right)
+
+    def contract(self, dot: Dot, left: Array, right: Array) -> Array:
         shape = np.broadcast_shapes(left.shape, right.shape)
         repeats = points_in(dot.over) // math.prod(shape[: len(dot.over)])
         is_fast = self.dtype is np.float64 or dot.magnitude < _EXACT_IN_FLOAT64 // 2
@@ -235,6 +238,10 @@ def batches(program: Program, inputs: Array) -> Iterator[Array]:
             for part in parts:
                 if not (part.is_constant and looped.issuperset(part.variables)):
                     sizes.append(math.prod(x.count for x in part.variables if x in looped))
+    if max(sizes) > MAX_ELEMENTS:
+        raise ValueError(
+            f"a step of the model reads over {MAX_ELEMENTS:,} elements, which is the limit"
+        )
     count = max(1, _ELEMENTS_AT_ONCE // max(1, *sizes))
     return (inputs[first : first + count] for first in range(0, len(inputs), count))
 

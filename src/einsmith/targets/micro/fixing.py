@@ -79,9 +79,9 @@ class Fixing:
         widths: Mapping[Buffer, int],
         declared: tuple[float, float] | None,
     ) -> None:
-        self.ranges, self.widths = ranges, widths
+        self.ranges = ranges
         self.precision = _PRECISION[max(widths.values())]
-        self.constants = Constants()
+        self.constants = Constants(widths)
         self.twins: dict[Buffer, Buffer] = {}
         self.stores: dict[Store, Store] = {}
         stores = [x for x in leaves(real.steps) if isinstance(x, Store)]
@@ -100,6 +100,8 @@ class Fixing:
                     )
         steps = without_dead_steps(self._steps(real.steps))
         self.program = Program(self.twins[real.input], self.twins[real.output], steps)
+        # Biases take whatever width they need, so their own is no choice.
+        self.sized = [x for x in widths if x.role != "constant" or x in self.constants.sized]
 
     def _range(self, buffer: Buffer, possible: tuple[float, float] | None) -> tuple[float, float]:
         """What calibration saw, with headroom if there are bits for it, within what is possible."""
@@ -132,8 +134,8 @@ class Fixing:
         order = step.over if step else ()
         uses = Counter(x for part in value.parts() for x in part.operands)
         shared = {x for x, count in uses.items() if count > 1}
-        facts = (self.ranges, self.precision, self.widths, self.constants, self.twins)
-        return Scaler(*facts, order, shared).fixed(value, unit)
+        scaler = Scaler(self.ranges, self.precision, self.constants, self.twins, order, shared)
+        return scaler.fixed(value, unit)
 
     def _whole(self, value: Expression) -> Expression:
         """Arithmetic on ints is already exact."""

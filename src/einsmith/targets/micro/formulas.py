@@ -72,6 +72,22 @@ def _moved(source: Formula, shape: Shape, to: Callable[[Subscripts], Subscripts]
     return Formula(shape, lambda at: source.at(to(at)), "", source.is_in_memory)
 
 
+def strided(view: Formula) -> Formula:
+    """A view of a view of memory, as one view."""
+    _, axes = indices_for(view.shape)
+    element = view.at(axes)
+    if isinstance(element, Number):
+        return number(element.value, view.shape)
+    assert isinstance(element, Load)
+    strides = [sum(map(element.address.step, axis.terms)) for axis in axes]
+    start = element.address.without(*(x for axis in axes for x in axis.terms))
+
+    def build(at: Subscripts) -> Load:
+        return Load(element.buffer, sum((x * y for x, y in zip(at, strides, strict=True)), start))
+
+    return Formula(view.shape, build, "", True)
+
+
 def reshaped(source: Formula, shape: Shape) -> Formula | None:
     """None if its elements must first be copied into order."""
     if long_axes(shape) == long_axes(source.shape):

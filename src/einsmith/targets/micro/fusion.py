@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from einsmith.graph import Branch, Graph, Node, Tensor
 from einsmith.graph import operators as op
 
-MAX_DEPTH = 24  # of operators in one loop nest
+MAX_DEPTH = 20  # of operators in one loop nest
 
 
 def long_axes(shape: tuple[int, ...]) -> list[int]:

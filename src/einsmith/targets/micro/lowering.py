@@ -162,7 +162,7 @@ class _Lowering:
     def define(self, tensor: Tensor, source: Formula, is_fused: bool) -> None:
         source.name = tensor.name
         if source.is_in_memory:
-            self.reals[tensor] = source
+            self.reals[tensor] = formulas.strided(source)
         elif kept := self.folded(tensor.name, source, tensor.shape) or (is_fused and source):
             self.reals[tensor] = kept
         else:
@@ -219,7 +219,7 @@ class _Lowering:
         starts = self.starts(node.inputs[2:], base, block)
         buffer = self.owned.get(base)
         if not (buffer and uses.is_only_use(base)):
-            buffer = self.copy(node.name, self.formula(base), buffer and buffer.kin and buffer)
+            buffer = self.copy(node.name, self.formula(base), buffer and buffer.head)
         over, at = indices_for(block.shape)
         address = flat(base.shape, [x + y for x, y in zip(starts, at, strict=True)])
         self.steps.append(Store(buffer, over, address, self.formula(block).at(at), 0, node.place))

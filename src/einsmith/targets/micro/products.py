@@ -8,12 +8,15 @@ import numpy as np
 
 from einsmith.ir.dtypes import Array
 from einsmith.targets.micro.arithmetic import ROOM, Fixed, Precision, at_least, multiply, split
-from einsmith.targets.micro.constants import Constants, Known, known
+from einsmith.targets.micro.constants import Constants, known
 from einsmith.targets.micro.evaluate import table_of
+from einsmith.targets.micro.rounding import Moments
 from einsmith.targets.micro.values import (
     Apply,
+    Buffer,
     Dot,
     Expression,
+    Linear,
     Load,
     Variable,
     bits_for,
@@ -27,6 +30,9 @@ _MAX_FACTOR = 127
 _LEAST_LEVELS = {8: 8, 16: 96}
 # Scales for each channel pay when one scale would multiply the mean squared error by this.
 _PER_CHANNEL_GAIN = {8: 1.5, 16: 64.0}
+# What the largest weight of a channel comes to, and the error at which outliers are looked for.
+_USUAL_LEVELS = {8: 127, 16: 2000}
+_TOLERATED_ERROR = {8: 0.02, 16: 0.002}
 
 
 class _Scales(NamedTuple):
@@ -64,27 +70,38 @@ def _typical_level(weights: Array, scales: _Scales) -> float:
 
 
 class Layer(NamedTuple):
-    """`gain * sum(data * weights) + bias`, where each channel has its own gain and bias."""
+    """`sum(data * weights) + bias`, where each channel has its own weights and bias."""
 
     dot: Dot
     data: Expression
-    weights: Known
+    source: Buffer
+    address: Linear  # of a weight
     channels: tuple[Variable, ...]
-    gain: Array
+    weights: Array  # (channels, terms)
     bias: Array
 
+    def parts(self, bits: int, moments: Moments | None) -> list["Layer"]:
+        """Itself; or, if a few terms have far larger weights, those and the rest apart."""
+        if not moments or self.dot.over[1:] or self.dot.guards:
+            return [self]
+        outlying = moments.outlying(self.weights, _USUAL_LEVELS[bits], _TOLERATED_ERROR[bits])
+        if outlying is None:
+            return [self]
+        large = self.weights * outlying
+        centring = -large @ moments.mean
+        rest = self._replace(weights=self.weights - large, bias=self.bias - centring)
+        return [rest, self._replace(weights=large, bias=centring)]
+
     def on(
-        self, x: Fixed, bits: int, peak: float, unit: float | None, constants: Constants
-    ) -> Fixed:
-        """`x` is the data, in 16 bits at most."""
-        dot, name = self.dot, self.weights.source.name
+        self, x: Fixed, bits: int, moments: Moments | None, unit: float | None, constants: Constants
+    ) -> tuple[Expression, float]:
+        """Its integer and its scale. `x` is the data, in 16 bits at most."""
+        dot, name, weights = self.dot, self.source.name, self.weights
         # With no padding, a zero point only changes the bias.
         operand, offset = (x.integer, 0) if dot.guards else split(x.integer)
         if bits_for(operand.bounds) > 16:
             operand, offset = x.integer, 0
-        weights = self.weights.values.reshape(len(self.gain), -1) * self.gain[:, None]
-        starts = self.bias / x.scale
-        reach = max(1, operand.magnitude + abs(offset))
+        reach, starts = max(1, operand.magnitude + abs(offset)), self.bias / x.scale
         scales, wide = (
             _choose_scales(weights, starts, reach, bits, unit and unit / x.scale, room)
             for room in (ROOM, _WIDE_ROOM)
@@ -92,19 +109,23 @@ class Layer(NamedTuple):
         wanted = min(_LEAST_LEVELS[bits], _typical_level(weights, wide) / 4)
         scales = scales if _typical_level(weights, scales) >= wanted else wide
         steps = scales.base * scales.factors
-        integers = np.rint(weights / steps[:, None]).astype(np.int64)
-        starts = np.rint(starts / steps).astype(np.int64) + offset * integers.sum(axis=1)
+        levels, starts = weights / steps[:, None], starts / steps
+        rounded, has_start = np.rint(levels), bool(offset or starts.any())
+        if moments:
+            rounded = moments.rounded(levels, 2 ** (bits - 1) - 1, has_start)
+            starts += has_start * (levels - rounded) @ moments.mean / x.scale
+        integers = rounded.astype(np.int64)
+        starts = np.rint(starts).astype(np.int64) + offset * integers.sum(axis=1)
+
         ends = [integers * end for end in (0, *operand.bounds)]
-        lows = starts + np.minimum.reduce(ends).sum(axis=1)
-        highs = starts + np.maximum.reduce(ends).sum(axis=1)
-        table = Load(constants.table(f"{name}_weights", integers, bits), self.weights.address)
+        low = int((starts + np.minimum.reduce(ends).sum(axis=1)).min())
+        high = int((starts + np.maximum.reduce(ends).sum(axis=1)).max())
+        table = Load(constants.table(f"{name}_weights", integers, bits), self.address)
         channel = position_in(self.channels)
         start = constants.load(f"{name}_bias", starts, channel)
-        total = Dot(
-            dot.over, operand, table, dot.guards, start, (int(lows.min()), int(highs.max()))
-        )
-        value = multiply(total, constants.load(f"{name}_factor", scales.factors, channel))
-        return Fixed(value, x.scale * scales.base, peak)
+        total = Dot(dot.over, operand, table, dot.guards, start, (low, high))
+        factor = constants.load(f"{name}_factor", scales.factors, channel)
+        return multiply(total, factor), x.scale * scales.base
 
 
 def layer_in(
@@ -112,27 +133,29 @@ def layer_in(
 ) -> Layer | None:
     """Folds the constants that follow a sum with weights, such as a batch norm's, into it."""
     match expression:
-        case Dot(over, left, right):
-            data, side = (left, right) if right.is_constant else (right, left)
+        case Dot(over):
+            data, side = expression.sides
             weights = known(side, order + over)
             if weights and weights.variables and set(over) <= set(weights.variables):
                 channels = tuple([x for x in weights.variables if x not in over])
-                ones = np.ones(points_in(channels))
-                return Layer(expression, data, weights, channels, ones, 0 * ones)
+                values = weights.values.reshape(points_in(channels), -1)
+                place = (weights.source, weights.address, channels)
+                return Layer(expression, data, *place, values, np.zeros(len(values)))
         case Apply("+" | "-" | "*" as function, (a, b)) if a.is_constant != b.is_constant:
             inner, constant = (b, a) if a.is_constant else (a, b)
             layer = None if inner in shared else layer_in(inner, order, shared)
             if not (layer and set(constant.variables) <= set(layer.channels)):
                 return None
             values = table_of(constant, layer.channels).ravel()
-            gain, bias = layer.gain, layer.bias
+            if not np.isfinite(values).all():
+                return None
             if function == "*":
-                gain, bias = gain * values, bias * values
-            elif function == "-" and constant is a:
-                gain, bias = -gain, values - bias
-            else:
-                bias = bias + values if function == "+" else bias - values
-            return layer._replace(gain=gain, bias=bias) if np.isfinite(values).all() else None
+                return layer._replace(
+                    weights=layer.weights * values[:, None], bias=layer.bias * values
+                )
+            if function == "-" and constant is a:
+                return layer._replace(weights=-layer.weights, bias=values - layer.bias)
+            return layer._replace(bias=layer.bias + (values if function == "+" else -values))
     return None
 
 

@@ -54,7 +54,6 @@ def _rigid_first(operands: tuple[Expression, ...]) -> list[int]:
 class Scaler:
     ranges: Ranges
     precision: Precision
-    widths: Mapping[Buffer, int]
     constants: Constants
     buffers: Mapping[Buffer, Buffer]  # the integer twin of each real one
     order: tuple[Variable, ...]  # of the loops that are open
@@ -156,7 +155,7 @@ class Scaler:
     def _width(self, values: Known) -> int:
         """Biases and factors for each channel are few, and keep 16 bits."""
         is_vector = values.variables is not None and len(values.variables) < 2
-        return 16 if is_vector else self.widths[values.source]
+        return 16 if is_vector else self.constants.width_of(values.source)
 
     def _table(self, values: Known, unit: float | None, finest: float) -> Fixed:
         peak = float(abs(values.values).max())
@@ -190,7 +189,15 @@ class Scaler:
     def _layer(self, layer: Layer, peak: float, unit: float | None) -> Fixed:
         outer, self.order = self.order, self.order + layer.dot.over
         x, self.order = self.factor(layer.data), outer
-        return layer.on(x, self.widths[layer.weights.source], peak, unit, self.constants)
+        bits, moments = self.constants.width_of(layer.source), self.ranges.moments.get(layer.dot)
+        rest, *outliers = layer.parts(bits, moments)
+        total = Fixed(*rest.on(x, bits, moments, unit, self.constants), peak)
+        for part in outliers:
+            integer, scale = part.on(x, bits, moments, total.scale, self.constants)
+            more = Fixed(integer, scale, integer.magnitude * scale)
+            whole = total._replace(peak=total.integer.magnitude * total.scale)
+            total = self.precision.added(whole, more, peak or whole.peak, unit)
+        return total
 
     def _plain_dot(self, dot: Dot, peak: float) -> Fixed:
         outer, self.order = self.order, self.order + dot.over

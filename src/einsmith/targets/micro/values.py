@@ -253,6 +253,11 @@ class Dot(Reduction):
     def __post_init__(self) -> None:
         self.operands = (self.left, self.right, self.start, *(x for x, _ in self.guards))
 
+    @property
+    def sides(self) -> tuple[Expression, Expression]:
+        """The data, and then the weights if there are any."""
+        return (self.left, self.right) if self.right.is_constant else (self.right, self.left)
+
     @cached_property
     def bounds(self) -> Bounds:
         if self.proven:

@@ -1,0 +1,78 @@
+"""Data as people really save it."""
+
+import numpy as np
+import pytest
+
+from einsmith.frontends.datasets import read_dataset
+
+INPUTS, LABELS = [[0.5, -1.25, 3], [2, 0.125, -4], [1, 1, 1]], [[1], [0], [2]]
+CLEAN = "1,0.5,-1.25,3\n0,2,0.125,-4\n2,1,1,1\n"
+HEADED = "label,a,b,c\n" + CLEAN
+
+
+def read(folder, text):
+    (folder / "rows.csv").write_bytes(text.encode() if isinstance(text, str) else text)
+    return read_dataset(folder / "rows.csv", "calibrate", 3, 1)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CLEAN,
+        HEADED,
+        HEADED.replace(",", "\t"),
+        HEADED.replace(",", "  "),
+        HEADED.replace(",", " , "),
+        HEADED.replace(",", ";").replace(".", ","),
+        HEADED.replace("\n", ",,\r\n"),
+        HEADED.replace("\n", "\n,,,\n\n"),
+        "\ufeff" + CLEAN.replace("-", "\u2212").rstrip(),
+        "Readings of 2024\nExported,2024\n\n" + HEADED,
+        "# label,a,b,c\n" + CLEAN,
+        "label,1,2,3\n" + CLEAN,
+        '"Label","a, b",b,c\n"1","0.5","-1.25","3"\n0,2e0,.125,-4.\n+2,1,1,1\n',
+        ",label,a,b,c\n0,1,0.5,-1.25,3\n1,0,2,0.125,-4\n2,2,1,1,1\n",
+        "a,b,c,CLASS\n0.5,-1.25,3,1\n2,0.125,-4,0\n1,1,1,2\n",
+        HEADED.replace("\n2", "\nlabel,a,b,c\n2"),
+    ],
+)
+def test_spellings(text, tmp_path):
+    data = read(tmp_path, text)
+    assert (data.inputs.tolist(), data.answers.tolist()) == (INPUTS, LABELS)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "no rows of numbers"),
+        ("label,a,b,c\n", "no rows of numbers"),
+        (HEADED + "1,2,3\n", r"line 5: 3 column\(s\), where other rows have 4"),
+        (HEADED + "1,2,,3\n", "line 5, column 3: '' is not a number"),
+        (HEADED + "cat,2,2,3\n", "line 5, column 1: 'cat' is not a number"),
+        (HEADED + "1,2,nan,3\n", "line 5, column 3: 'nan' is not a number within"),
+        ("1;2;1,234;3\n", "'1,234' is ambiguous"),
+        ("1,2\n3,4\n", "has 2 columns, but the model takes 3 inputs"),
+        ("label,a,b\n1,2,3\n", "has a label and 2 inputs, not 3"),
+        ("label,a,b,c\n1,2,3,\n", "no numbers in its column 'c'"),
+        (CLEAN.encode("utf-16"), "not UTF-8"),
+    ],
+)
+def test_refusals(text, message, tmp_path):
+    with pytest.raises(ValueError, match=f"rows.csv.*{message}"):
+        read(tmp_path, text)
+
+
+def test_arrays(tmp_path):
+    np.save(tmp_path / "rows.npy", np.hstack([LABELS, INPUTS]).astype(">f2"))
+    for given in (tmp_path / "rows.npy", np.hstack([LABELS, INPUTS]), (INPUTS, [1, 0, 2])):
+        data = read_dataset(given, "test", 3, 1)
+        assert (data.inputs.tolist(), data.answers.tolist()) == (INPUTS, LABELS)
+    assert read_dataset(np.reshape(INPUTS, (3, 3, 1)), "test", 3, 1).answers is None
+    assert read_dataset(np.ones((5, 7)), "test", 3, 4).answers.shape == (5, 4)
+
+
+def test_a_truncated_array(tmp_path):
+    np.save(tmp_path / "rows.npy", np.ones((100, 3)))
+    (tmp_path / "rows.npy").write_bytes((tmp_path / "rows.npy").read_bytes()[:-8])
+    with pytest.raises(ValueError, match=r"not a whole \.npy file"):
+        read_dataset(tmp_path / "rows.npy", "test", 3, 1)
