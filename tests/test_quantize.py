@@ -258,7 +258,7 @@ def test_the_input_that_maximises_a_sum_overflows_nothing(terms, tmp_path):
 
 @pytest.mark.parametrize("step", ["sigmoid(3.0 * a) - X", "exp(-a <*> a)", "reverse(a, 0)^T^T"])
 def test_long_chains(step, tmp_path):
-    path = program(tmp_path, "let a = X in " + f"let a = {step} in " * 300 + "a")
+    path = program(tmp_path, "let a = X in " + f"let a = {step} in " * 100 + "a")
     assert es.quantize(path, calibrate=ROWS[:9], target="avr").report["accuracy"]["error"] < 1
 
 

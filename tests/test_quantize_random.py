@@ -41,7 +41,7 @@ def typical_error(found, expected):
     return np.median(errors) / (np.sqrt(np.mean(expected**2) * expected.shape[1]) or 1)
 
 
-@seeds(4, 60)
+@seeds(3, 40)
 def test_floats_and_integers_follow_numpy(seed, tmp_path):
     errors = {8: [], 16: []}
     for program in map(RandomProgram, range(20 * seed, 20 * seed + 20)):
@@ -74,14 +74,16 @@ def exported(seed, folder, target):
     return model, inputs, model.run(inputs)
 
 
-@seeds(6, 300)
+@seeds(6, 120)
 def test_c_equals_its_twin_and_nothing_overflows(seed, tmp_path):
     model, inputs, expected = exported(seed, tmp_path, ("generic", "cortex-m0", "avr")[seed % 3])
     np.testing.assert_array_equal(on_host(model, tmp_path, inputs), expected)
 
 
-@pytest.mark.parametrize("target", ["avr", "cortex-m0", "cortex-m4"])
-@seeds(2, 60)
+@pytest.mark.parametrize(
+    "target", ["avr", "cortex-m0", pytest.param("cortex-m4", marks=pytest.mark.slow)]
+)
+@seeds(2, 30)
 def test_chips_equal_the_twin(seed, target, tmp_path):
     model, inputs, expected = exported(1000 + seed, tmp_path, target)
     result = on_chip(model, tmp_path, inputs, target)

@@ -12,8 +12,10 @@ from einsmith.cli.common import AsJson, print_json
 from einsmith.frontends.problem import make_problem
 from einsmith.runtime.plans import DEFAULT
 from einsmith.targets.cpu.machine import this_machine
+from einsmith.targets.micro.chips import CHIPS
 from einsmith.toolchain.cache import Cache, cache_folder
 from einsmith.toolchain.compilers import find_compilers
+from einsmith.toolchain.cross import cross_compilers
 from einsmith.toolchain.errors import C_REMEDY, BuildError
 from einsmith.toolchain.nvrtc import nvrtc_version
 from einsmith.units import format_bytes
@@ -35,7 +37,7 @@ def doctor(as_json: AsJson = False) -> None:
         "version": einsmith.__version__,
         "python": platform.python_version(),
         "numpy": np.__version__,
-        "targets": {"cpu": _cpu_facts(), "cuda": _cuda_facts()},
+        "targets": {"cpu": _cpu_facts(), "cuda": _cuda_facts(), **_chip_facts()},
         "cache": _cache_facts(),
         "optional": {name: _version_of(name) for name in _OPTIONAL},
     }
@@ -78,6 +80,18 @@ def _cuda_facts() -> dict[str, Any]:
     except (RuntimeError, ValueError) as error:
         return facts | {"problem": f"{error}. `explain` and `emit` need neither a GPU nor NVRTC."}
     return facts | {"works": True}
+
+
+def _chip_facts() -> dict[str, Any]:
+    """`quantize` needs a chip's compiler only to measure the code."""
+    facts = {}
+    for chip in CHIPS.values():
+        if chip.gcc:
+            found = cross_compilers(chip.gcc, chip.zig)
+            name = found and ("ziglang" if found[0].is_zig else chip.gcc[0])
+            remedy = None if found else f"install {chip.gcc[0]}{' or ziglang' * bool(chip.zig)}"
+            facts[chip.name] = {"works": True, "compiler": name or None, "remedy": remedy}
+    return facts
 
 
 def _try_a_kernel() -> str | None:
@@ -134,6 +148,11 @@ def _lines(facts: dict[str, Any]) -> list[tuple[str, str]]:
         ("target cuda", cuda["problem"] or "kernels build and load"),
         *[("  compiler", f"NVRTC {version}") for version in [cuda["nvrtc"]] if version],
         *[("  GPU", device) for device in cuda["devices"]],
+        *[
+            (name, f"works; {x['remedy'] or 'using ' + x['compiler']} to measure flash")
+            for name, x in facts["targets"].items()
+            if name in CHIPS
+        ],
         ("kernel cache", f"{cache['folder']}: {contents if cache['usable'] else unusable}"),
         *[
             (name, version or f"absent; `pip install {name}` for {_OPTIONAL[name]}")

@@ -10,8 +10,8 @@ from einsmith.ir.dtypes import Array
 from einsmith.quantization.builds import Build
 from einsmith.targets.micro.evaluate import Machine, Scope, run
 from einsmith.targets.micro.fixing import to_integers, to_reals
-from einsmith.targets.micro.steps import Program, Store, read_by
-from einsmith.targets.micro.values import Apply, Buffer, Expression, Greatest, Load
+from einsmith.targets.micro.steps import Assign, Program, Store, read_by
+from einsmith.targets.micro.values import Buffer, Expression, Load, is_decision
 
 _ROWS = 128
 
@@ -27,40 +27,49 @@ class _Comparer(Machine):
     def __init__(self, build: Build) -> None:
         super().__init__(np.float64, functions=build.model.functions)
         self.fixing = build.fixing
-        self.energies: dict[Store, Array] = defaultdict(lambda: np.zeros(2))  # error, signal
+        self.energies: dict[Store | Assign, Array] = defaultdict(lambda: np.zeros(2))
 
     def store(self, step: Store) -> None:
-        if self.active.any() and not step.buffer.head.is_whole:
-            twin = Machine(np.int64, self.rows)
-            twin.scalars = self.scalars
-            for buffer in read_by(step.value):
-                if buffer.role != "constant":
-                    fixed = self.fixing.twins[buffer]
-                    twin.memory[fixed] = to_integers(self.memory[buffer], fixed)
-            stored = self.fixing.stores[step]
-            found = to_reals(twin.tabulate(stored.value, step.over), stored.buffer)
-            expected = self.tabulate(step.value, step.over)
-            found, expected, _ = np.broadcast_arrays(found, expected, self.active)
-            self.energies[step] += [
-                (x[..., self.active] ** 2).sum() for x in (found - expected, expected)
-            ]
+        self._compare(step)
         super().store(step)
 
+    def assign(self, step: Assign) -> None:
+        self._compare(step)
+        super().assign(step)
 
-def sample_of(rows: Array) -> Array:
+    def _compare(self, step: Store | Assign) -> None:
+        """Adds to the energy of its error, and of its values."""
+        if not ((probe := self.fixing.probes.get(step)) and self.active.any()):
+            return
+        twin = Machine(np.int64, self.rows)
+        twin.scalars = self.scalars
+        for buffer in read_by(probe.real):
+            if buffer.role != "constant":
+                fixed = self.fixing.twins[buffer]
+                twin.memory[fixed] = to_integers(self.memory[buffer], fixed)
+        found = to_reals(twin.tabulate(probe.integer, probe.over), probe.kept_in)
+        found, expected, _ = np.broadcast_arrays(
+            found, self.tabulate(probe.real, probe.over), self.active
+        )
+        self.energies[step] += [
+            (x[..., self.active] ** 2).sum() for x in (found - expected, expected)
+        ]
+
+
+def _sample_of(rows: Array) -> Array:
     return rows[:: -(-len(rows) // _ROWS)]
 
 
 def losses_of(build: Build) -> list[Loss]:
     """The worst first."""
-    comparer, rows, given = _Comparer(build), sample_of(build.model.rows), build.program.input
+    comparer, rows, given = _Comparer(build), _sample_of(build.model.rows), build.program.input
     run(comparer, build.model.program, rows)
     rounded = to_reals(to_integers(rows, given), given)
     losses = [Loss("input", "", given.bits, _relative(rounded - rows, rows))]
     for step, (error, signal) in comparer.energies.items():
         if signal:
-            bits = build.fixing.twins[step.buffer].bits
-            losses.append(Loss(step.buffer.name, step.place, bits, math.sqrt(error / signal)))
+            buffer = build.fixing.probes[step].kept_in
+            losses.append(Loss(buffer.name, step.place, buffer.bits, math.sqrt(error / signal)))
     return sorted(losses, key=lambda loss: -loss.error)
 
 
@@ -96,8 +105,7 @@ class _Rounder(Machine):
         ):
             step = abs(np.asarray(expression.buffer.values)).max() / 127
             return np.rint(values / step) * step
-        is_sign = isinstance(expression, Apply) and expression.function == "positive"
-        if is_sign or (isinstance(expression, Greatest) and expression.locates):
+        if is_decision(expression):
             self.evidence.append(self.known[expression.operands[0]].ravel())
         return values
 
@@ -107,7 +115,7 @@ def rounding_noise(narrow: Build) -> dict[Buffer, float]:
 
     def evidence(rounded: Buffer | None) -> list[Array]:
         rounder = _Rounder(narrow, rounded)
-        run(rounder, narrow.model.program, sample_of(narrow.model.rows))
+        run(rounder, narrow.model.program, _sample_of(narrow.model.rows))
         return [np.nan_to_num(x) for x in rounder.evidence]
 
     exact = evidence(None)

@@ -20,7 +20,7 @@ from einsmith.frontends.tables import as_numbers
 from einsmith.ir.dtypes import Array
 from einsmith.quantization.builds import Build, Calibrated, with_scores
 from einsmith.quantization.host import Compiled, linked_functions
-from einsmith.quantization.report import accuracy_of, report_on, report_text
+from einsmith.quantization.report import accuracy_lost, accuracy_of, report_on, report_text
 from einsmith.quantization.widths import Limits, choose_widths
 from einsmith.targets.micro.chips import chip_named
 from einsmith.targets.micro.fixing import to_integers
@@ -148,6 +148,10 @@ def quantize(
         build = choose_widths(calibrated, width, limits, lambda x: Build(calibrated, x, chip, name))
         check_fits(build.unit)
         accuracy = None if missing else _accuracy(build, linked, datasets, gives_scores, notes)
+        if accuracy and max_loss is not None and (lost := accuracy_lost(accuracy)) > max_loss:
+            notes.append(
+                f"--max-loss holds on the calibration rows, but the test rows lose {lost:.3g}"
+            )
         return QuantizedModel(build, report_on(build, width or bits, accuracy, notes), missing)
 
 

@@ -84,6 +84,15 @@ def accuracy_of(
     return facts
 
 
+def accuracy_lost(facts: dict[str, Any]) -> float:
+    """In points, or for outputs that are not labels, in per cent."""
+    if facts["error"] is not None:
+        return float(facts["error"])
+    return float(
+        100 - facts["agreement"] if facts["float"] is None else facts["float"] - facts["quantized"]
+    )
+
+
 def _port(buffer: Buffer) -> dict[str, Any]:
     numbers = {"scale": buffer.scale, "zero_point": buffer.zero_point, "is_label": buffer.is_whole}
     return {"size": buffer.size, "type": f"int{buffer.bits}_t", "bytes": buffer.bytes, **numbers}
@@ -154,7 +163,7 @@ def report_text(report: dict[str, Any]) -> str:
     bits, compiler = report["bits"], report["flash_measured_by"]
     widths, given = f"{bits} bits", report["input"]["bytes"]
     if bits == "mixed":
-        wide = [x["name"] for x in report["tensors"] if x["bits"] > 8]
+        wide = dict.fromkeys(x["name"] for x in report["tensors"] if x["bits"] > 8)
         widths = f"16 bits for {', '.join(wide)}, and 8 for the rest" if wide else "8 bits suffice"
     flash = f"{report['constant_bytes']:,} bytes of constants"
     if compiler:

@@ -170,9 +170,9 @@ class Printer:
         return Text(code, ATOM, max(16, bits))
 
     def narrow(self, value: Expression) -> Text:
-        """In the narrowest type that holds it."""
-        text = self.text(value)
-        return text.cast(min(text.bits, width(value.bounds)))
+        """In the narrowest type that holds it, where a narrower one is faster."""
+        text, least = self.text(value), 16 if self.unit.chip.may_be_avr else 32
+        return text.cast(min(text.bits, max(least, width(value.bounds))))
 
     def _applied(self, value: Apply) -> Text:
         function, (first, *others), bits = value.function, value.operands, width(value.bounds)

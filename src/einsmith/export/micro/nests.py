@@ -3,7 +3,7 @@
 from contextlib import ExitStack
 
 from einsmith.export.micro.expressions import Printer, Text, width
-from einsmith.export.micro.unit import Kernel
+from einsmith.export.micro.unit import Kernel, spelled
 from einsmith.targets.micro.runs import Run, Window, guards_of, run_of, window_of
 from einsmith.targets.micro.steps import Store
 from einsmith.targets.micro.values import (
@@ -69,6 +69,10 @@ class Nest(Printer):
         run, bits = run_of(dot), max(32, bits_for(dot.bounds))
         weights = self.labels[dot.right.buffer] if isinstance(dot.right, Load) else ""
         name = weights.replace("_weights", "_sum") if "_weights" in weights else "sum"
+        if run and run.over == dot.over and not guards_of(dot, None):
+            name = self.names.fresh(spelled(name))
+            self._call_kernel(f"const int32_t {name}", self.text(dot.start), dot, run)
+            return Text(name, bits=32)
         total = self.declare(name, self.text(dot.start), bits, is_const=False)
         with ExitStack() as blocks:
             if tests := self._tests(guards_of(dot, None)):
@@ -80,7 +84,7 @@ class Nest(Printer):
                 if not window and (tests := self._tests(guards_of(dot, index))):
                     self.code.add_wrapped(f"if ({tests}) continue;")
             if run:
-                self.code.add_list(*self._kernel_call(dot, run, total), ");")
+                self._call_kernel(total.code, total, dot, run)
             else:
                 self._add_product(dot, total)
         return total
@@ -120,7 +124,7 @@ class Nest(Printer):
             ends.append(Linear.of(end))
         return ends
 
-    def _kernel_call(self, dot: Dot, run: Run, total: Text) -> tuple[str, list[str]]:
+    def _call_kernel(self, target: str, total: Text, dot: Dot, run: Run) -> None:
         table, length = run.weights.buffer, points_in(run.over)
         kind = "sparse" if table in self.unit.sparse else "dot"
         kernel = Kernel(kind, run.data.buffer.bits, table.bits, bool(run.zero_point))
@@ -143,6 +147,5 @@ class Nest(Printer):
             )
             arguments = [f"&{self.labels[table]}[{start}]", f"{stop} - {start}"]
         arguments = [total.code, self.pointer(run.data.buffer, data), *arguments]
-        return f"{total.code} = {kernel.name}(", arguments + [
-            str(run.zero_point)
-        ] * kernel.has_zero_point
+        arguments += [str(run.zero_point)] * kernel.has_zero_point
+        self.code.add_list(f"{target} = {kernel.name}(", arguments, ");")

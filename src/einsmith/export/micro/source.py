@@ -18,7 +18,9 @@ from einsmith.targets.micro.steps import (
     buffers_of,
     leaves,
 )
-from einsmith.targets.micro.values import Buffer, Linear, Variable
+from einsmith.targets.micro.values import Buffer, Linear, Load, Number, Variable
+
+_VERBS: dict[type, str] = {Number: "fill", Load: "copy_to"}
 
 
 class _Function(NamedTuple):
@@ -115,7 +117,7 @@ class _Writer:
             nest.store(step)
             if step.buffer.role == "output" and isinstance(step.value, Linear):
                 return str(nest.code).strip(" ;")
-            verb, kind = "add_to" if step.terms else "compute", "void"
+            verb, kind = "add_to" if step.terms else _VERBS.get(type(step.value), "compute"), "void"
             comment = f"{step.buffer.size} x int{step.buffer.bits}, {_meaning(step.buffer)}"
         else:
             result = nest.text(step.value).code

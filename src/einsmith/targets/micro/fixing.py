@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -28,9 +29,13 @@ from einsmith.targets.micro.values import (
     Greatest,
     Load,
     Number,
+    Variable,
     bits_for,
+    is_decision,
     signed_range,
 )
+
+_Range: TypeAlias = tuple[float, float]
 
 _PRECISION = {8: Precision(bits=10, headroom=1.5), 16: Precision(bits=13, headroom=1.5)}
 
@@ -69,41 +74,41 @@ def _set_format(buffer: Buffer, low: float, high: float) -> None:
         buffer.zero_point = least - round(low / buffer.scale)
 
 
+class Probe(NamedTuple):
+    """A step's real values, and the integers that stand for them."""
+
+    real: Expression
+    integer: Expression
+    over: tuple[Variable, ...]
+    kept_in: Buffer  # gives their format
+
+
 class Fixing:
-    """`program` is the result; `twins` and `stores` lead to its parts from the real ones."""
+    """`program` is the result; `twins` and `probes` lead to its parts from the real ones."""
 
     def __init__(
-        self,
-        real: Program,
-        ranges: Ranges,
-        widths: Mapping[Buffer, int],
-        declared: tuple[float, float] | None,
+        self, real: Program, ranges: Ranges, widths: Mapping[Buffer, int], declared: _Range | None
     ) -> None:
-        self.ranges = ranges
+        self.ranges, self.constants = ranges, Constants(widths)
         self.precision = _PRECISION[max(widths.values())]
-        self.constants = Constants(widths)
-        self.twins: dict[Buffer, Buffer] = {}
-        self.stores: dict[Store, Store] = {}
+        self.probes: dict[Store | Assign, Probe] = {}
         stores = [x for x in leaves(real.steps) if isinstance(x, Store)]
         self._writes = Counter([x.buffer.head for x in stores] + [x.result for x in real.calls])
         self._totals = {x.buffer for x in stores if x.terms}
-        for buffer in real.buffers:
-            if buffer.role != "constant":
-                self.twins[buffer] = twin = replace(
-                    buffer, bits=widths.get(buffer.head, 16), kin=None
-                )
-                if buffer.head.is_whole:
-                    twin.bounds = signed_range(16)
-                else:
-                    _set_format(
-                        twin, *self._range(buffer, declared if buffer is real.input else None)
-                    )
+        self.twins = {
+            x: replace(x, bits=widths.get(x.head, 16), bounds=signed_range(16), kin=None)
+            for x in real.buffers
+            if x.role != "constant"
+        }
+        for buffer, twin in self.twins.items():
+            if not buffer.head.is_whole:
+                _set_format(twin, *self._range(buffer, declared if buffer is real.input else None))
         steps = without_dead_steps(self._steps(real.steps))
         self.program = Program(self.twins[real.input], self.twins[real.output], steps)
         # Biases take whatever width they need, so their own is no choice.
         self.sized = [x for x in widths if x.role != "constant" or x in self.constants.sized]
 
-    def _range(self, buffer: Buffer, possible: tuple[float, float] | None) -> tuple[float, float]:
+    def _range(self, buffer: Buffer, possible: _Range | None) -> _Range:
         """What calibration saw, with headroom if there are bits for it, within what is possible."""
         headroom = self.precision.headroom if self.twins[buffer].bits > 8 else 1
         low, high = (end * headroom for end in self.ranges.of(buffer))
@@ -121,31 +126,35 @@ class Fixing:
         if isinstance(step, Choose):
             return Choose(step.condition, self._steps(step.then), self._steps(step.otherwise))
         if isinstance(step, Assign):
-            return replace(step, value=self._whole(step.value), checked=None)
+            return replace(step, value=self._whole(step), checked=None)
         if isinstance(step, Store):
-            self.stores[step] = replace(
-                step, buffer=self.twins[step.buffer], value=self._stored(step)
-            )
-            return self.stores[step]
+            twin, value = self.twins[step.buffer], self._stored(step)
+            if not step.buffer.head.is_whole:
+                self.probes[step] = Probe(step.value, value, step.over, twin)
+            return replace(step, buffer=twin, value=value)
         arguments = tuple(self.twins[x] for x in step.arguments)
         return replace(step, arguments=arguments, result=self.twins[step.result])
 
-    def _scaled(self, value: Expression, step: Store | None, unit: float | None) -> Fixed:
-        order = step.over if step else ()
+    def _scaled(self, value: Expression, over: tuple[Variable, ...], unit: float | None) -> Fixed:
         uses = Counter(x for part in value.parts() for x in part.operands)
         shared = {x for x, count in uses.items() if count > 1}
-        scaler = Scaler(self.ranges, self.precision, self.constants, self.twins, order, shared)
+        scaler = Scaler(self.ranges, self.precision, self.constants, self.twins, over, shared)
         return scaler.fixed(value, unit)
 
-    def _whole(self, value: Expression) -> Expression:
-        """Arithmetic on ints is already exact."""
-        if values := known(value, ()):
-            return self.constants.load(
-                f"{values.source.name}_choices", values.values, values.address
-            )
-        is_sign = isinstance(value, Apply) and value.function == "positive"
-        needs_scaling = is_sign or isinstance(value, Greatest | Load)
-        return self._scaled(value, None, None).integer if needs_scaling else value
+    def _whole(self, step: Assign) -> Expression:
+        value = step.value
+        if table := known(value, ()):
+            return self.constants.load(f"{table.source.name}_choices", table.values, table.address)
+        if isinstance(value, Load):
+            return Load(self.twins[value.buffer], value.address)
+        if not is_decision(value):
+            return value  # arithmetic on ints is already exact
+        (real,), over = value.operands, value.over if isinstance(value, Greatest) else ()
+        x = self._scaled(real, over, None)
+        bits = bits_for(x.integer.bounds)
+        held = Buffer(real.name or step.variable.name, 1, bits=bits, scale=x.scale)
+        self.probes[step] = Probe(real, x.integer, over, held)
+        return Greatest(over, x.integer, locates=True) if over else Apply("positive", (x.integer,))
 
     def _stored(self, step: Store) -> Expression:
         buffer, twin = step.buffer, self.twins[step.buffer]
@@ -157,14 +166,14 @@ class Fixing:
             return self._term(step) if step.terms else Number(0)
         is_only_write = self._writes[buffer.head] == 1
         if is_only_write and twin.bits > 8:
-            x = self.precision.narrowed(self._scaled(step.value, step, 1.0), twin.bits)
+            x = self.precision.narrowed(self._scaled(step.value, step.over, 1.0), twin.bits)
             twin.scale, twin.bounds = x.scale, x.integer.bounds
             return x.integer
         if is_only_write:
-            x = self._scaled(step.value, step, None)
+            x = self._scaled(step.value, step.over, None)
             low, high = (end * x.scale for end in x.integer.bounds)
             _set_format(twin, *self._range(buffer, (low, high)))
-        x = self._scaled(step.value, step, twin.scale)
+        x = self._scaled(step.value, step.over, twin.scale)
         value = clamp(
             self.precision.rescaled(x, twin.scale, twin.bounds, twin.zero_point), twin.bounds
         )
@@ -176,7 +185,7 @@ class Fixing:
         """Narrow enough that all the terms of its sum fit in 32 bits."""
         bits = (ROOM // step.terms).bit_length()
         precision = self.precision._replace(bits=self.precision.bits + 6)
-        x = precision.narrowed(self._scaled(step.value, step, 1.0), bits)
+        x = precision.narrowed(self._scaled(step.value, step.over, 1.0), bits)
         twin, (low, high) = self.twins[step.buffer], x.integer.bounds
         twin.bits, twin.scale, twin.zero_point = 32, x.scale, 0
         twin.bounds = step.terms * min(low, 0), step.terms * max(high, 0)

@@ -138,9 +138,9 @@ def layer_in(
             weights = known(side, order + over)
             if weights and weights.variables and set(over) <= set(weights.variables):
                 channels = tuple([x for x in weights.variables if x not in over])
-                values = weights.values.reshape(points_in(channels), -1)
+                rows = weights.values.reshape(points_in(channels), -1)
                 place = (weights.source, weights.address, channels)
-                return Layer(expression, data, *place, values, np.zeros(len(values)))
+                return Layer(expression, data, *place, rows, np.zeros(len(rows)))
         case Apply("+" | "-" | "*" as function, (a, b)) if a.is_constant != b.is_constant:
             inner, constant = (b, a) if a.is_constant else (a, b)
             layer = None if inner in shared else layer_in(inner, order, shared)

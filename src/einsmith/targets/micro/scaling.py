@@ -27,7 +27,6 @@ from einsmith.targets.micro.values import (
     Dot,
     Expression,
     Greatest,
-    Linear,
     Load,
     Number,
     Variable,
@@ -88,20 +87,13 @@ class Scaler:
         if layer := layer_in(expression, self.order, self.shared):
             return self._layer(layer, peak, unit)
         match expression:
-            case Linear():
-                return Fixed(expression, 1.0, 0.0)
             case Load(buffer, address):
                 twin = self.buffers[buffer]
                 return Fixed(plus(Load(twin, address), -twin.zero_point), twin.scale, peak)
             case Greatest(over, body):
                 outer, self.order = self.order, self.order + over
                 x, self.order = self.fixed(body, unit), outer
-                greatest = Greatest(over, x.integer, expression.locates)
-                return (
-                    Fixed(greatest, 1.0, 0.0)
-                    if expression.locates
-                    else Fixed(greatest, x.scale, peak)
-                )
+                return Fixed(Greatest(over, x.integer), x.scale, peak)
             case Dot():
                 return self._plain_dot(expression, peak)
         assert isinstance(expression, Apply)
@@ -128,8 +120,6 @@ class Scaler:
                 return Fixed(negate(x.integer), x.scale, peak)
             case "min" | "max", (operand, Number(value)):
                 return self._clip(name, self.fixed(operand, unit), value, peak, unit)
-            case "positive", (operand,):
-                return Fixed(Apply(name, (self.fixed(operand, None).integer,)), 1.0, 0.0)
             case "exp", (operand,):
                 return tables.exp(self.fixed(operand, 1.0), peak)
             case "tanh", (operand,):

@@ -281,3 +281,9 @@ class Greatest(Reduction):
     @cached_property
     def bounds(self) -> Bounds:
         return (0, points_in(self.over) - 1) if self.locates else self.body.bounds
+
+
+def is_decision(value: Expression) -> bool:
+    """Whether it turns its one operand into a class or a truth."""
+    is_sign = isinstance(value, Apply) and value.function == "positive"
+    return is_sign or (isinstance(value, Greatest) and value.locates)
