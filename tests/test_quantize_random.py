@@ -7,6 +7,7 @@ import pytest
 from firmware import hostile_inputs, levels_of, on_chip, on_host
 from seedot import RandomProgram, save
 from support import seeds
+from threadpoolctl import threadpool_limits
 
 import einsmith as es
 from einsmith.frontends.seedot.files import read_seedot
@@ -42,6 +43,7 @@ def typical_error(found, expected):
 
 
 @seeds(3, 40)
+@threadpool_limits.wrap(1, "blas")
 def test_floats_and_integers_follow_numpy(seed, tmp_path):
     errors = {8: [], 16: []}
     for program in map(RandomProgram, range(20 * seed, 20 * seed + 20)):

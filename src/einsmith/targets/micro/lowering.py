@@ -6,12 +6,13 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from einsmith.graph import Branch, Graph, Loop, Node, Sum, Tensor, walk
+from einsmith.graph import Branch, Graph, Loop, Node, Sum, Tensor
 from einsmith.graph import operators as op
 from einsmith.targets.micro import formulas
 from einsmith.targets.micro.evaluate import table_of
 from einsmith.targets.micro.formulas import Formula, flat, indices_for, stored_in
 from einsmith.targets.micro.fusion import Uses
+from einsmith.targets.micro.limits import check_graph
 from einsmith.targets.micro.steps import Assign, Choose, External, Program, Repeat, Step, Store
 from einsmith.targets.micro.values import (
     Apply,
@@ -25,12 +26,9 @@ from einsmith.targets.micro.values import (
     signed_range,
 )
 
-MAX_NODE_RUNS = 1_000_000
-MAX_OPERATIONS = 2_000_000_000
-
 
 def lower(graph: Graph) -> Program:
-    _check(graph)
+    check_graph(graph)
     (given,), (result,) = graph.inputs, graph.outputs
     output = Buffer("output", result.size, "output", is_whole=result.is_integer)
     program = Program(Buffer("input", given.size, "input"), output)
@@ -39,25 +37,6 @@ def lower(graph: Graph) -> Program:
     lowering.body(graph)
     lowering.store(output, lowering.formula(result))
     return program
-
-
-def _check(graph: Graph) -> None:
-    runs = operations = 0
-    for node, repeats in walk(graph):
-        what, work = node.operator, sum(x.size for x in node.outputs)
-        if isinstance(what, op.Opaque):
-            raise ValueError(f"{node.name}: {what.kind} cannot be quantised")
-        if isinstance(what, op.Contraction):
-            if not formulas.is_plain_product(what.statement):
-                raise ValueError(f"{node.name}: {what.statement} cannot be quantised")
-            work = what.multiply_adds
-        elif isinstance(what, op.MaxPool):
-            work *= math.prod(what.window)
-        rounds = len(what.rounds) if isinstance(what, Loop | Sum) else 1
-        runs, operations = runs + repeats * rounds, operations + repeats * work
-        if runs > MAX_NODE_RUNS or operations > MAX_OPERATIONS:
-            limits = f"{MAX_NODE_RUNS:,} operators or {MAX_OPERATIONS:,} operations"
-            raise ValueError(f"{node.place}: one inference runs over {limits}, which is the limit")
 
 
 class _Lowering:

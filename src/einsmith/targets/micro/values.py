@@ -284,6 +284,7 @@ class Greatest(Reduction):
 
 
 def is_decision(value: Expression) -> bool:
-    """Whether it turns its one operand into a class or a truth."""
-    is_sign = isinstance(value, Apply) and value.function == "positive"
-    return is_sign or (isinstance(value, Greatest) and value.locates)
+    """Whether it turns real values into a class or a truth."""
+    if isinstance(value, Apply):
+        return value.function == "positive" and not isinstance(value.operands[0], Linear)
+    return isinstance(value, Greatest) and value.locates
