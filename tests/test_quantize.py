@@ -206,6 +206,14 @@ def test_tables(text, function, tolerance, tmp_path):
     assert model.report["constant_bytes"] < 400
 
 
+@pytest.mark.parametrize("bits", [8, 16])
+def test_a_clip_finer_than_its_inputs_levels(bits, tmp_path):
+    rows = np.resize([-1, 0, 1], (3, 10))
+    path = program(tmp_path, "relu6(1e6 * X) + tanh(90.0 * X) + (0.0 * X + 1e-200 * (1e-200 * X))")
+    found = es.quantize(path, calibrate=rows, bits=bits, clip_tanh=True)(rows)
+    np.testing.assert_allclose(found, np.where(rows > 0, 7, rows), atol=0.03)
+
+
 def test_channels_of_very_different_sizes_each_keep_their_bits(tmp_path):
     sizes = np.geomspace(1, 0.02, 24)[:, None]
     path = program(tmp_path, "tanh(W * X) <*> boost", W=W1 * sizes / 9, boost=1 / sizes)

@@ -2,8 +2,6 @@
 
 import re
 
-import numpy as np
-
 import einsmith
 from einsmith.export.files import render
 from einsmith.export.micro.source import rows_of
@@ -13,7 +11,7 @@ from einsmith.ir.dtypes import Array
 
 def _scale_literal(scale: float) -> str:
     """A float, unless that would lose it."""
-    return f"{scale!r}f" if np.finfo(np.float32).tiny < scale < 1e38 else repr(scale)
+    return f"{scale!r}f" if 1e-37 < scale < 1e38 else repr(scale)
 
 
 def _facts(unit: Unit) -> dict[str, object]:

@@ -12,7 +12,7 @@ from einsmith.targets.micro.steps import Program
 from einsmith.targets.micro.values import Buffer, Variable
 
 _HELPERS = re.compile(r"(min|max|clamp|read|shift|root|mul|mac|dot|sparse)\d.*")
-_RESERVED = ("input", "output", "arena", "interpolate", "doubled", "halved", "memcpy", "memset")
+_RESERVED = ("input", "output", "arena", "interpolate", "left_one", "right_one", "memcpy", "memset")
 
 
 class Kernel(NamedTuple):

@@ -80,7 +80,7 @@ def is_power_of_two(ratio: float) -> bool:
 
 def at_least(scale: float, unit: float | None) -> float:
     """The least scale from there that only a shift separates from the unit."""
-    return unit * 2.0 ** doublings(scale / unit) if unit else scale
+    return unit * 2.0 ** doublings(scale / unit) if unit and scale else scale
 
 
 class Fixed(NamedTuple):

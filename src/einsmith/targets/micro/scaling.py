@@ -4,6 +4,7 @@ A `unit` is a wish that travels down the expression: a scale that only a shift s
 needs no multiplier. Weights and other constants can have any scale, so they grant it.
 """
 
+import math
 from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
 
@@ -13,6 +14,7 @@ from einsmith.targets.micro.arithmetic import (
     Precision,
     at_least,
     clamp,
+    doublings,
     multiply,
     negate,
     plus,
@@ -32,6 +34,7 @@ from einsmith.targets.micro.values import (
     Variable,
 )
 
+_LEAST_SCALE = 1e-120  # a value with a finer one is zero, so that no product of scales underflows
 _PASSES_THE_UNIT_ON = ("+", "-", "*", "negate", "min", "max")
 
 
@@ -63,6 +66,8 @@ class Scaler:
     def fixed(self, expression: Expression, unit: float | None) -> Fixed:
         if expression not in self._done:
             integer, scale, peak = self._converted(expression, unit)
+            if scale < _LEAST_SCALE:
+                integer, scale, peak = Number(0), 1.0, 0.0
             integer.name = integer.name or expression.name
             possible = max(1, integer.magnitude) * scale  # all that is known of what was only zero
             self._done[expression] = Fixed(integer, scale, min(peak or possible, possible))
@@ -107,7 +112,9 @@ class Scaler:
             case "+" | "-", _:
                 return self._sum(operands, -1 if name == "-" else 1, peak, unit)
             case ("*", (Number(value), other)) | ("*", (other, Number(value))):
-                x = self.fixed(other, unit / abs(value) if unit and value else None)
+                x = self.fixed(
+                    other, unit / abs(value) if unit and abs(value) > _LEAST_SCALE else None
+                )
                 integer = x.integer if value > 0 else negate(x.integer) if value else Number(0)
                 return Fixed(integer, x.scale * (abs(value) or 1), peak)
             case "*", _:
@@ -138,9 +145,22 @@ class Scaler:
         low, high = (end * x.scale for end in x.integer.bounds)
         if limit >= high if name == "max" else limit <= low:
             return self.fixed(Number(limit), unit)
-        level = round(max(-(2.0**62), min(limit / x.scale, 2.0**62)))
-        bounds = (level, 2**62) if name == "max" else (-(2**62), level)
-        return Fixed(clamp(x.integer, bounds), x.scale, peak)
+        if limit <= low if name == "max" else limit >= high:
+            return x._replace(peak=peak)
+
+        def cut(integer: Expression, level: int) -> Expression:
+            return clamp(integer, (level, 2**62) if name == "max" else (-(2**62), level))
+
+        level, finer = limit / x.scale, 1
+        integer = cut(x.integer, math.floor(level) if name == "max" else math.ceil(level))
+        if level != round(level) and abs(level) < 2**self.precision.bits:
+            # The limit falls between two coarse levels, so each level is divided.
+            wanted = doublings(2**self.precision.bits / abs(level))
+            finer <<= max(0, min(wanted, (ROOM // max(1, integer.magnitude)).bit_length() - 1))
+            integer = multiply(integer, finer)
+        else:
+            integer = x.integer
+        return Fixed(cut(integer, round(level * finer)), x.scale / finer, peak)
 
     def _width(self, values: Known) -> int:
         """Biases and factors for each channel are few, and keep 16 bits."""
