@@ -6,10 +6,10 @@ MODELS holds a folder for each model, and DATA holds train.npy and test.npy.
 """
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
@@ -21,17 +21,21 @@ from einsmith.toolchain.cross import cross_compilers
 AVR_ROWS, CORTEX_ROWS = 10, 3
 COLUMNS = (
     "Model | Bits | Float | Compiled C | Same class | Uno cycles | Flash | RAM | M0 instructions "
-    "| Seconds"
+    "| CPU seconds"
 )
 
 
+def child_seconds():
+    return os.times().children_user + os.times().children_system
+
+
 def quantise(model, data, bits, target, folder):
-    """Runs the whole command. Gives its report, the test rows as integers, and the time taken."""
+    """Runs the whole command. Gives its report, the test rows as integers, and its CPU time."""
     command = [sys.executable, "-m", "einsmith", "quantize", model, "--json", "-o", folder]
     command += ["--calibrate", data / "train.npy", "--test", data / "test.npy"]
-    start = time.perf_counter()
+    start = child_seconds()
     done = subprocess.run([*command, "--bits", bits, "--target", target], stdout=subprocess.PIPE)
-    seconds = time.perf_counter() - start
+    seconds = child_seconds() - start
     done.check_returncode()
     report = json.loads(done.stdout)
     given, rows = report["input"], np.load(data / "test.npy").astype(float)

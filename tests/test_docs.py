@@ -38,7 +38,15 @@ LAYERS = [
 ]
 
 
-PAGES = ["python", "convolutions", "notation", "export", "tuning", "accelerators", "microcontrollers"]
+PAGES = [
+    "python",
+    "convolutions",
+    "notation",
+    "export",
+    "tuning",
+    "accelerators",
+    "microcontrollers",
+]
 
 
 @pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in PAGES)])
