@@ -29,6 +29,7 @@ LAYERS = [
         "kernel",
         "mapper",
         "tuning",
+        "quantization",
         "integrations",
         "__init__",
     ],
@@ -37,7 +38,15 @@ LAYERS = [
 ]
 
 
-PAGES = ["python", "convolutions", "notation", "export", "tuning", "accelerators"]
+PAGES = [
+    "python",
+    "convolutions",
+    "notation",
+    "export",
+    "tuning",
+    "accelerators",
+    "microcontrollers",
+]
 
 
 @pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in PAGES)])

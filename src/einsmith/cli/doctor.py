@@ -14,8 +14,10 @@ from einsmith.frontends.problem import make_problem
 from einsmith.runtime.plans import DEFAULT
 from einsmith.targets.cpu.machine import this_machine
 from einsmith.targets.gpu.devices import AMD_DEVICES
+from einsmith.targets.micro.chips import CHIPS
 from einsmith.toolchain.cache import Cache, cache_folder
 from einsmith.toolchain.compilers import find_compilers
+from einsmith.toolchain.cross import cross_compilers
 from einsmith.toolchain.errors import C_REMEDY, BuildError
 from einsmith.toolchain.nvrtc import nvrtc_version
 from einsmith.units import format_bytes
@@ -37,7 +39,12 @@ def doctor(as_json: AsJson = False) -> None:
         "version": einsmith.__version__,
         "python": platform.python_version(),
         "numpy": np.__version__,
-        "targets": {"cpu": _cpu_facts(), "cuda": _cuda_facts(), "hip": _hip_facts()},
+        "targets": {
+            "cpu": _cpu_facts(),
+            "cuda": _cuda_facts(),
+            "hip": _hip_facts(),
+            **_chip_facts(),
+        },
         "cache": _cache_facts(),
         "optional": {name: _version_of(name) for name in _OPTIONAL},
     }
@@ -85,6 +92,18 @@ def _cuda_facts() -> dict[str, Any]:
 def _hip_facts() -> dict[str, Any]:
     """Exporting needs nothing. Building an export for a card needs ROCm's compiler."""
     return {"works": True, "architectures": list(AMD_DEVICES), "hipcc": shutil.which("hipcc")}
+
+
+def _chip_facts() -> dict[str, Any]:
+    """`quantize` needs a chip's compiler only to measure the code."""
+    facts = {}
+    for chip in CHIPS.values():
+        if chip.gcc:
+            found = cross_compilers(chip.gcc, chip.zig)
+            name = found and ("ziglang" if found[0].is_zig else chip.gcc[0])
+            remedy = None if found else f"install {chip.gcc[0]}{' or ziglang' * bool(chip.zig)}"
+            facts[chip.name] = {"works": True, "compiler": name or None, "remedy": remedy}
+    return facts
 
 
 def _try_a_kernel() -> str | None:
@@ -144,6 +163,11 @@ def _lines(facts: dict[str, Any]) -> list[tuple[str, str]]:
         *[("  GPU", device) for device in cuda["devices"]],
         ("target hip", f"`explain` and `emit` work, for {', '.join(hip['architectures'])}"),
         ("  compiler", hip["hipcc"] or "absent; install ROCm's hipcc to build an export"),
+        *[
+            (name, f"works; {x['remedy'] or 'using ' + x['compiler']} to measure flash")
+            for name, x in facts["targets"].items()
+            if name in CHIPS
+        ],
         ("kernel cache", f"{cache['folder']}: {contents if cache['usable'] else unusable}"),
         *[
             (name, version or f"absent; `pip install {name}` for {_OPTIONAL[name]}")
