@@ -4,7 +4,7 @@ from functools import cache
 from math import gcd
 from typing import NamedTuple
 
-from einsmith.planning.view import A, B
+from einsmith.planning.view import A, Axis, B
 from einsmith.targets.gpu.cost import Work, memory_penalty
 from einsmith.targets.gpu.devices import LINE_BYTES, VECTOR_BYTES, WARP, Device
 from einsmith.targets.gpu.digits import Digit, Digits, Order, ceil_div, footprint, leading, size_of
@@ -206,7 +206,8 @@ def _bounds_moved(product: Product, tensor: int, digit: Digit | None) -> dict[in
 
 def _width_across(product: Product, tensor: int, digits: Digits) -> int:
     """The widest vectors that several whole indices allow together, such as a filter's taps."""
-    run, inside = 1, []
+    run = 1
+    inside: list[Axis] = []
     for digit in digits:
         is_whole = digit.radix == digit.axis.extent and digit.stride(tensor) == run
         if not is_whole or _bounds_moved(product, tensor, digit):
