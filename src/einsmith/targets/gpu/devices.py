@@ -1,4 +1,4 @@
-"""The hardware as data: one typical card of each architecture, from NVIDIA's whitepapers."""
+"""The hardware as data: one typical card of each architecture, from its maker's whitepapers."""
 
 import re
 from dataclasses import dataclass, replace
@@ -28,7 +28,7 @@ class Rates(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class Device:
     name: str
-    capability: int  # 80 for sm_80
+    capability: int  # 80 for sm_80; 0 on AMD's chips
     multiprocessors: int
     gigahertz: float
     gigabytes_per_second: float  # of a copy, counting reads and writes
@@ -37,11 +37,32 @@ class Device:
     resident_threads: int
     rates: Rates
     l2_bytes_per_cycle: int = 36  # for each multiprocessor
+    gfx: str = ""  # AMD's name for the architecture
+
+    @property
+    def lanes(self) -> int:
+        """Of a warp, which AMD calls a wave."""
+        return 64 if self.gfx else WARP
+
+    @property
+    def registers(self) -> int:
+        """On a multiprocessor, which AMD calls a compute unit."""
+        return 2 * REGISTERS if self.gfx else REGISTERS
+
+    @property
+    def thread_registers(self) -> int:
+        """At most 256 of AMD's serve for anything but the sums of matrix instructions."""
+        return 512 if self.gfx else MAX_THREAD_REGISTERS
+
+    @property
+    def splits_registers(self) -> bool:
+        """Whether half of them serve only for those sums."""
+        return self.gfx == "gfx908"
 
     @property
     def architecture(self) -> str:
         """As the compiler names it. Only `sm_90a` has wgmma."""
-        return f"sm_{self.capability}{'a' if self.rates.wgmma else ''}"
+        return self.gfx or f"sm_{self.capability}{'a' if self.rates.wgmma else ''}"
 
     @property
     def copies_async(self) -> bool:
@@ -49,7 +70,11 @@ class Device:
 
     @property
     def block_shared_bytes(self) -> int:
-        return self.shared_bytes - RESERVED_SHARED_BYTES
+        return self.shared_bytes - self.reserved_shared_bytes
+
+    @property
+    def reserved_shared_bytes(self) -> int:
+        return 0 if self.gfx else RESERVED_SHARED_BYTES
 
     @property
     def memory_bytes_per_cycle(self) -> float:
@@ -71,6 +96,13 @@ _TYPICAL = (
            Rates(128, 64, 64, 640, 1280), l2_bytes_per_cycle=52),
     Device("RTX 5090", 120, 170, 2.4, 1550, 96 * MIB, 100 * KIB, 1536, Rates(128, 2, 0, 128, 256)),
 )  # fmt: skip
+
+# An MI250X is two such devices. An MI300X's L2 is in eight parts, with a larger cache behind them.
+AMD_DEVICES = {device.gfx: device for device in (
+    Device("MI100", 0, 120, 1.5, 1000, 8 * MIB, 64 * KIB, 2560, Rates(64, 32), 34, "gfx908"),
+    Device("MI250X", 0, 110, 1.7, 1350, 8 * MIB, 64 * KIB, 2048, Rates(64, 64), 37, "gfx90a"),
+    Device("MI300X", 0, 304, 2.1, 4200, 32 * MIB, 64 * KIB, 2048, Rates(64, 64), 54, "gfx942"),
+)}  # fmt: skip
 
 CAPABILITIES = tuple(device.capability for device in _TYPICAL)
 

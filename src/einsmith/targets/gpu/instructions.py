@@ -1,14 +1,48 @@
-"""The ways to multiply, as data. Their lane layouts are in kernels/hardware.cuh."""
+"""The ways to multiply, as data. NVIDIA's lane layouts are in kernels/hardware.cuh."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from einsmith.ir.dtypes import BFLOAT16, FLOAT16, DType, name_of
-from einsmith.targets.gpu.devices import VECTOR_BYTES, Device
+from einsmith.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType, name_of
+from einsmith.targets.gpu.devices import AMD_DEVICES, VECTOR_BYTES, Device
 from einsmith.targets.gpu.product import Product
 
 _WORD = np.dtype(np.uint32)
+
+
+class Mfma(NamedTuple):
+    """Adds a `side` x `depth` by `depth` x `side` product to sums that a wave of 64 lanes holds.
+
+    Lane l is in group l / side. Of each operand it gives row (or column) l % side, at as many
+    adjacent depths as the groups leave it. Of the sums it has column l % side, and the groups take
+    `rows_together` rows each in turn. The figures are from AMD's Matrix Instruction Calculator.
+    """
+
+    element: DType
+    side: int
+    depth: int
+    builtin: str
+    cycles: tuple[int, int, int]  # on gfx908, gfx90a and gfx942; 0 where it is missing
+    rows_together: int = 4
+
+    def rate(self, device: Device) -> float:
+        """Multiply-adds in a cycle, on the four matrix cores of a compute unit."""
+        cycles = dict(zip(AMD_DEVICES, self.cycles, strict=True)).get(device.gfx)
+        return 4 * self.side**2 * self.depth / cycles if cycles else 0
+
+
+MFMAS = (
+    Mfma(FLOAT32, 32, 2, "f32_32x32x2f32", (64, 64, 64)),
+    Mfma(FLOAT32, 16, 4, "f32_16x16x4f32", (32, 32, 32)),
+    Mfma(FLOAT16, 32, 8, "f32_32x32x8f16", (64, 64, 32)),
+    Mfma(FLOAT16, 16, 16, "f32_16x16x16f16", (32, 32, 16)),
+    Mfma(BFLOAT16, 32, 8, "f32_32x32x8bf16_1k", (0, 64, 32)),
+    Mfma(BFLOAT16, 16, 16, "f32_16x16x16bf16_1k", (0, 32, 16)),
+    Mfma(BFLOAT16, 32, 4, "f32_32x32x4bf16", (64, 64, 0)),
+    Mfma(BFLOAT16, 16, 8, "f32_16x16x8bf16", (32, 32, 0)),
+    Mfma(np.dtype(np.float64), 16, 4, "f64_16x16x4f64", (0, 32, 32), rows_together=1),
+)
 
 
 class Instruction(NamedTuple):
