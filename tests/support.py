@@ -1,12 +1,15 @@
 """Random contractions, and a reference for them that shares no code with einsmith."""
 
+import io
 import math
 import os
 import string
 import subprocess
 import sys
 import textwrap
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -85,3 +88,20 @@ def shared_file(name):
     if not path.exists():
         pytest.skip(f"the reference material {name} is not beside this checkout")
     return path
+
+
+def invoke(*arguments, status=0):
+    """Runs the command in this process, which spares its start."""
+    from einsmith.cli.main import main
+
+    out, errors = (io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True) for _ in range(2))
+    with (
+        mock.patch.object(sys, "argv", ["einsmith", *map(str, arguments)]),
+        redirect_stdout(out),
+        redirect_stderr(errors),
+        pytest.raises(SystemExit) as ending,
+    ):
+        main()
+    stdout, stderr = (stream.buffer.getvalue().decode() for stream in (out, errors))
+    assert ending.value.code == status, stderr
+    return subprocess.CompletedProcess(arguments, status, stdout, stderr)

@@ -87,9 +87,11 @@ def run_pass(
     second: Any,
     bias: Any = None,
     lowers: bool = False,
+    channels_last: bool | None = None,
 ) -> Any:
-    """The operands are those of `which.tensors`."""
-    return _run(which, convolution, lambda *shapes: convolution, first, second, bias, lowers)
+    """The operands are those of `which.tensors`. `channels_last` is of the result, if given."""
+    key = convolution, channels_last
+    return _run(which, key, lambda *shapes: convolution, first, second, bias, lowers, channels_last)
 
 
 def _run(
@@ -100,12 +102,19 @@ def _run(
     w: Any,
     bias: Any,
     lowers: bool,
+    channels_last: bool | None = None,
 ) -> Any:
     named = {"x": x, "w": w} if bias is None else {"x": x, "w": w, "bias": bias}
-    return call((which, key), named, partial(_request, which, describe), _POLICIES[lowers])[0]
+    request = partial(_request, which, describe, channels_last)
+    return call((which, key), named, request, _POLICIES[lowers])[0]
 
 
-def _request(which: Pass, describe: Callable[..., Convolution], layouts: list[Layout]) -> Request:
+def _request(
+    which: Pass,
+    describe: Callable[..., Convolution],
+    channels_last: bool | None,
+    layouts: list[Layout],
+) -> Request:
     first, second, *bias = layouts
     convolution, dtype = describe(first.shape, second.shape), first.dtype
     for name, layout in zip(("w", "bias"), layouts[1:], strict=False):
@@ -120,10 +129,10 @@ def _request(which: Pass, describe: Callable[..., Convolution], layouts: list[La
     if bias and bias[0].shape != shape[1:2]:
         raise ValueError(f"bias has shape {bias[0].shape}, but the result has {shape[1]} channels")
 
-    format_of = second if which is Pass.FILTER_GRAD else first
-    workload = convolution.workload(
-        which, dtype, bool(bias), _has_channels_last(format_of, len(convolution.image))
-    )
+    if channels_last is None:
+        format_of = second if which is Pass.FILTER_GRAD else first
+        channels_last = _has_channels_last(format_of, len(convolution.image))
+    workload = convolution.workload(which, dtype, bool(bias), "xwy" if channels_last else "")
     seen = {
         name: x.reshaped(workload.shapes[name])
         for name, x in zip(workload.inputs, layouts, strict=True)

@@ -13,7 +13,7 @@ import torch
 import einsmith
 from einsmith.backends import PlannedForGpu, gpu_named
 from einsmith.bench import layers
-from einsmith.bench.problems import elements_of, has_channels_last, stored_shapes
+from einsmith.bench.problems import Stored, elements_of, stored_operands
 from einsmith.bench.setting import OURS, Setting
 from einsmith.frontends.presets import AnyProblem, read_problem
 from einsmith.frontends.problem import Problem
@@ -104,15 +104,15 @@ class GpuWorker:
         size = 1 + elements_of(problem, as_dtype(dtype)) * element.itemsize
         torch.manual_seed(0)
 
-        def operand(shape: tuple[int, ...]) -> Any:
-            tensor = torch.randn(shape, dtype=element, device=DEVICE)
-            return tensor.movedim(-1, 1) if has_channels_last(problem) else tensor
+        def operand(stored: Stored) -> Any:
+            tensor = torch.randn(stored.shape, dtype=element, device=DEVICE)
+            return tensor.movedim(-1, 1) if stored.has_channels_last else tensor
 
-        shapes, sets = (
-            stored_shapes(problem, as_dtype(dtype)),
+        operands, sets = (
+            stored_operands(problem, as_dtype(dtype)),
             min(_MOST_SETS, ceil(_ROTATED_BYTES / size)),
         )
-        self._sets = [list(map(operand, shapes)) for _ in range(sets)]
+        self._sets = [list(map(operand, operands)) for _ in range(sets)]
         self._calls = [self._call_on(operands) for operands in self._sets]
 
     def _call_on(self, operands: list[Any]) -> Call:

@@ -27,9 +27,10 @@ def our_call(
     precision: str | None = None,
 ) -> Call:
     if isinstance(problem, Layer) and not constant_weights:
-        first, second = operands
+        (first, second), bias = operands[:2], operands[2] if problem.has_bias else None
+        is_last = problem.has_channels_last(problem.which.tensors[-1])
         return lambda: run_pass(
-            problem.which, problem.convolution, first, second, None, bool(precision)
+            problem.which, problem.convolution, first, second, bias, bool(precision), is_last
         )
     options: dict[str, Any] = {"dtype": dtype, "target": target, "precision": precision}
     if isinstance(problem, Formula):
@@ -71,27 +72,36 @@ def numpy_call(problem: Layer | Formula, operands: Sequence[Array]) -> Call:
 
 def torch_call(problem: Layer | Formula, tensors: Sequence[Any], dtype: str) -> Call:
     if isinstance(problem, Layer):
-        return _torch_convolution(problem, tensors)
+        call = _torch_convolution(problem, tensors)
+        # PyTorch chooses the layout of its result, which is not always the one asked for.
+        is_last = problem.has_channels_last(problem.which.tensors[-1])
+        return (lambda: _laid_out(call(), is_last)) if problem.other_layout else call
     from einsmith.bench.on_torch import program_call
 
     return program_call(problem.workload(as_dtype(dtype)), tensors)
 
 
+def _laid_out(tensor: Any, channels_last: bool) -> Any:
+    return (
+        tensor.movedim(1, -1).contiguous().movedim(-1, 1) if channels_last else tensor.contiguous()
+    )
+
+
 def _torch_convolution(layer: Layer, tensors: Sequence[Any]) -> Call:
     import torch
 
-    convolution, (first, second) = layer.convolution, tensors
+    convolution, (first, second) = layer.convolution, tensors[:2]
+    bias = tensors[2] if layer.has_bias else None
     before = [pads[0] for pads in convolution.padding]
     common = (convolution.stride, before, convolution.dilation)
     zeros, groups = [0] * len(before), convolution.groups
     if layer.which is Pass.FORWARD:
-        return lambda: torch.convolution(first, second, None, *common, False, zeros, groups)
+        return lambda: torch.convolution(first, second, bias, *common, False, zeros, groups)
     if layer.text != "conv" and layer.which is Pass.INPUT_GRAD:
         more = [low - high for low, high in convolution.padding]
-        return lambda: torch.convolution(first, second, None, *common, True, more, groups)
+        return lambda: torch.convolution(first, second, bias, *common, True, more, groups)
     written = layer.which.tensors[-1]
-    like = first.new_empty(convolution.shape(written))
-    like = like.movedim(1, -1).contiguous().movedim(-1, 1) if layer.channels_last else like
+    like = _laid_out(first.new_empty(convolution.shape(written)), layer.has_channels_last(written))
     x, w = (like, second) if written == "x" else (second, like)
     wanted = [written == "x", written == "w", False]
     backward = torch.ops.aten.convolution_backward

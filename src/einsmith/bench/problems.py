@@ -1,7 +1,7 @@
 """What the benchmark asks of a problem of any kind."""
 
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 from einsmith.backends import PlannedForCpu
 from einsmith.frontends.equation import Shape
@@ -13,25 +13,34 @@ from einsmith.runtime.plans import ALWAYS_KERNELS
 
 def encoded(problem: AnyProblem) -> list[Any]:
     """The arguments of `read_problem`."""
+    if isinstance(problem, Layer) and problem.command:
+        layout = None if problem.other_layout else LAYOUTS[problem.channels_last]
+        return [problem.command.text, {}, problem.asked.value, layout]
     variant = (
         [problem.asked.value, LAYOUTS[problem.channels_last]] if isinstance(problem, Layer) else []
     )
     return [problem.text, dict(problem.sizes), *variant]
 
 
-def stored_shapes(problem: AnyProblem, dtype: DType) -> list[Shape]:
-    """Of the operands as they lie in memory: with channels last, if they are."""
+class Stored(NamedTuple):
+    """An operand as it lies in memory."""
+
+    shape: Shape
+    has_channels_last: bool = False
+
+
+def stored_operands(problem: AnyProblem, dtype: DType) -> list[Stored]:
     if isinstance(problem, Problem):
-        return list(problem.shapes)
-    if isinstance(problem, Layer):
-        shapes = map(problem.convolution.shape, problem.which.tensors[:2])
-        return [(x[0], *x[2:], x[1]) if problem.channels_last else x for x in shapes]
-    workload = problem.workload(dtype)
-    return [workload.shapes[name] for name in workload.inputs]
-
-
-def has_channels_last(problem: AnyProblem) -> bool:
-    return isinstance(problem, Layer) and problem.channels_last
+        return list(map(Stored, problem.shapes))
+    if not isinstance(problem, Layer):
+        workload = problem.workload(dtype)
+        return [Stored(workload.shapes[name]) for name in workload.inputs]
+    *read, written = problem.which.tensors
+    operands = []
+    for name in read:
+        x, is_last = problem.convolution.shape(name), problem.has_channels_last(name)
+        operands.append(Stored((x[0], *x[2:], x[1]) if is_last else x, is_last))
+    return operands + [Stored(problem.convolution.shape(written)[1:2])] * problem.has_bias
 
 
 def elements_of(problem: AnyProblem, dtype: DType) -> int:

@@ -18,7 +18,7 @@ import einsmith
 from einsmith.backends import PlannedForCpu
 from einsmith.bench import layers
 from einsmith.bench.peers import PEERS, Contender
-from einsmith.bench.problems import has_channels_last, stored_shapes
+from einsmith.bench.problems import stored_operands
 from einsmith.bench.setting import OURS, Setting
 from einsmith.frontends.formula import Formula
 from einsmith.frontends.presets import AnyProblem, Layer, read_problem
@@ -43,12 +43,16 @@ def _random_values(dtype: str) -> Array:
 
 def make_operands(problem: AnyProblem, dtype: str) -> list[Array]:
     values = _random_values(dtype)
-    operands = [np.empty(shape, dtype) for shape in stored_shapes(problem, np.dtype(dtype))]
+    stored = stored_operands(problem, np.dtype(dtype))
+    operands = [np.empty(x.shape, dtype) for x in stored]
     for at, operand in enumerate(operands):
         source, flat = values[at * 1009 % len(values) :], operand.reshape(-1)
         for start in range(0, flat.size, len(source)):
             flat[start : start + len(source)] = source[: flat.size - start]
-    return [np.moveaxis(x, -1, 1) for x in operands] if has_channels_last(problem) else operands
+    return [
+        np.moveaxis(x, -1, 1) if own.has_channels_last else x
+        for x, own in zip(operands, stored, strict=True)
+    ]
 
 
 def _best_times(contender: Contender, seconds: float) -> tuple[list[float], Any]:

@@ -29,11 +29,18 @@ from einsmith.cli.common import (
     Target,
     Threads,
     Which,
+    dtype_name_of,
     plain_console,
     print_json,
     problem_from,
 )
-from einsmith.frontends.cases import MAX_FILE_CHARACTERS, Case, read_cases
+from einsmith.frontends.cases import (
+    MAX_FILE_CHARACTERS,
+    Case,
+    driver_cases,
+    read_cases,
+    with_each_pass,
+)
 from einsmith.frontends.convolution import Pass
 from einsmith.frontends.files import read_text
 from einsmith.frontends.notation import is_notation
@@ -53,7 +60,7 @@ def bench(
         str, typer.Argument(help=f"{PROBLEM_HELP}; a CSV file; or one of: {_NAMES}.")
     ] = "tccg",
     sizes: Sizes = None,
-    dtype: DTypeName = "float64",
+    dtype: DTypeName = None,
     target: Target = "cpu",
     precision: Precision = None,
     threads: Threads = None,
@@ -65,8 +72,8 @@ def bench(
         str | None, typer.Option(help="As in 'torch,tblis'. By default, all that are installed.")
     ] = None,
     seed: Annotated[int, typer.Option(help="For the generated suites.")] = 0,
-    which: Which = "forward",
-    layout: LayoutName = "channels-first",
+    which: Which = None,
+    layout: LayoutName = None,
     constant_weights: Annotated[
         bool, typer.Option("--constant-weights", help="Compile a convolution's weights in.")
     ] = False,
@@ -76,8 +83,9 @@ def bench(
     as_json: AsJson = False,
 ) -> None:
     """Run, check and time contractions beside the peers and the floor."""
-    setting = _setting(dtype, target, precision, threads or get_num_threads())
+    threads = threads or get_num_threads()
     if problem == OVERHEADS and not sizes:
+        setting = _setting(dtype or "float64", target, precision, threads)
         if setting.on_gpu:
             raise ValueError(
                 "overheads is for the CPU; on a GPU every suite reports the host's time"
@@ -86,31 +94,48 @@ def bench(
         (print_json if as_json else bench_report.print_overheads)(figures)
         return
 
-    cases = _select(_cases(problem, sizes, seed, which, layout), only)
-    setting = setting._replace(constant_weights=constant_weights)
+    # MIOpenDriver lines bring their own types, and a run has one.
+    runs: dict[Setting, list[Case]] = {}
+    for case in _select(_cases(problem, sizes, seed, which, layout), only):
+        setting = _setting(dtype_name_of(case.problem, dtype), target, precision, threads)
+        runs.setdefault(setting._replace(constant_weights=constant_weights), []).append(case)
+    for setting, cases in runs.items():
+        _check(cases, setting)
+    try:
+        reports = [
+            run_benchmark(
+                cases, setting, _peers(peers, setting), quick * seconds / len(runs), _with_progress
+            )
+            for setting, cases in runs.items()
+        ]
+    except PeerFailure as failure:
+        sys.exit(f"einsmith: cannot run the benchmark: {failure}")
+    if as_json:
+        print_json({"runs": reports} if reports[1:] else reports[0])
+    else:
+        for report in reports:
+            bench_report.print_report(report)
+    if any("error" in row or row["correct"] is False for x in reports for row in x["cases"]):
+        raise typer.Exit(1)
+
+
+def _check(cases: Sequence[Case], setting: Setting) -> None:
     for case in cases:
         is_plain_layer = (
             isinstance(case.problem, Layer)
             and case.problem.asked is Pass.FORWARD
-            and not case.problem.channels_last
+            and not any(map(case.problem.has_channels_last, "xwy"))
+            and not case.problem.has_bias
         )
         if not isinstance(case.problem, Layer) and case.problem.is_column_major:
             raise ValueError("bench takes row-major arrays; reverse each tensor's subscripts")
-        if constant_weights and (setting.on_gpu or not is_plain_layer):
+        if setting.constant_weights and (setting.on_gpu or not is_plain_layer):
             raise ValueError(
-                "--constant-weights is for a convolution's forward pass, channels first, on a CPU"
+                "--constant-weights is for a convolution's forward pass, channels first, on a CPU, "
+                "with no bias"
             )
         size = elements_of(case.problem, setting.dtype) * setting.dtype.itemsize
         check_memory(size, f"the data of {case.name}")
-    try:
-        report = run_benchmark(
-            cases, setting, _peers(peers, setting), quick * seconds, _with_progress
-        )
-    except PeerFailure as failure:
-        sys.exit(f"einsmith: cannot run the benchmark: {failure}")
-    (print_json if as_json else bench_report.print_report)(report)
-    if any("error" in row or row["correct"] is False for row in report["cases"]):
-        raise typer.Exit(1)
 
 
 def _setting(dtype: str, target: str, precision: str | None, threads: int) -> Setting:
@@ -120,16 +145,20 @@ def _setting(dtype: str, target: str, precision: str | None, threads: int) -> Se
     if on_gpu and element_type.kind in "iu":
         raise TypeError("bench checks results against PyTorch, whose GPU einsum takes no integers")
     if not on_gpu and element_type == BFLOAT16:
-        raise TypeError("bench checks results against NumPy, which has no bfloat16; try float16")
+        raise TypeError(
+            "bench checks results against NumPy, which has no bfloat16; try --dtype float16"
+        )
     is_single = name_of(element_type) in ("float32", "complex64")
     lowers = allows_tf32(precision) and on_gpu and is_single
     return Setting(name_of(element_type), threads, on_gpu, "tf32" if lowers else None)
 
 
 def _cases(
-    problem: str, sizes: Sequence[str] | None, seed: int, which: str, layout: str
+    problem: str, sizes: Sequence[str] | None, seed: int, which: str | None, layout: str | None
 ) -> list[Case]:
-    if problem.lower().endswith((".csv", ".tsv")) or (not sizes and _is_table(problem)):
+    if not sizes and (logged := driver_cases(problem)):
+        cases = logged
+    elif problem.lower().endswith((".csv", ".tsv")) or (not sizes and _is_table(problem)):
         if sizes:
             raise ValueError(f"{problem} gives its own sizes, so {sizes[0]!r} has no place")
         cases = read_cases(Path(problem))
@@ -139,7 +168,7 @@ def _cases(
         raise ValueError(f"{problem!r} is not a file, subscripts with sizes, or one of: {_NAMES}")
     else:
         return [Case(" ".join(problem.split())[:60], problem_from(problem, sizes, which, layout))]
-    return [Case(name, in_variant(each, which, layout)) for name, each in cases]
+    return [Case(name, in_variant(x, which, layout)) for name, x in with_each_pass(cases, which)]
 
 
 def _is_table(problem: str) -> bool:

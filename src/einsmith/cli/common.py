@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, Any
@@ -10,8 +11,10 @@ import typer
 from rich.console import Console
 
 from einsmith.frontends.formula import Formula, make_formula
-from einsmith.frontends.presets import PRESETS, AnyProblem, problem_in
+from einsmith.frontends.presets import PRESETS, AnyProblem, command_of, problem_in
 from einsmith.frontends.problem import parse_sizes
+from einsmith.ir.dtypes import DType
+from einsmith.kernel import kernel_dtype
 
 Sizes = Annotated[
     list[str] | None,
@@ -20,20 +23,29 @@ Sizes = Annotated[
     ),
 ]
 PROBLEM_HELP = (
-    f"Subscripts or index notation in quotes, a file of it, or one of: {', '.join(PRESETS)}"
+    "Subscripts, index notation or an MIOpenDriver line in quotes, a file of it, "
+    f"or one of: {', '.join(PRESETS)}"
 )
 ProblemText = Annotated[str, typer.Argument(metavar="PROBLEM", help=f"{PROBLEM_HELP}.")]
 Which = Annotated[
-    str, typer.Option("--pass", help="Of a preset: forward, input-grad or filter-grad.")
+    str | None,
+    typer.Option(
+        "--pass", help="Of a preset or an MIOpenDriver line: forward, input-grad or filter-grad."
+    ),
 ]
 LayoutName = Annotated[
-    str,
+    str | None,
     typer.Option(
         "--layout",
         help="row-major or column-major; for a convolution, channels-first or channels-last.",
     ),
 ]
-DTypeName = Annotated[str, typer.Option("--dtype", help="The element type.")]
+DTypeName = Annotated[
+    str | None,
+    typer.Option(
+        "--dtype", help="The element type. By default float64, or an MIOpenDriver line's."
+    ),
+]
 Target = Annotated[str, typer.Option(help="Where it runs: cpu, cuda, or as in cuda:sm_90.")]
 Precision = Annotated[
     str | None, typer.Option(help="tf32 lets a GPU round single-precision operands.")
@@ -55,8 +67,32 @@ Shapes = Annotated[
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 
 
-def problem_from(text: str, sizes: Sequence[str] | None, which: str, layout: str) -> AnyProblem:
-    return problem_in(text, parse_sizes(" ".join(sizes or ())), which, layout)
+def problem_from(
+    text: str, sizes: Sequence[str] | None, which: str | None, layout: str | None
+) -> AnyProblem:
+    problem = problem_in(text, parse_sizes(" ".join(sizes or ())), which, layout)
+    if which is None and (command := command_of(problem)) and command.passes[1:]:
+        first, *others = command.passes
+        note(f"this is the {first} pass; the line also asks for {' and '.join(others)}: see --pass")
+    return problem
+
+
+def dtype_name_of(problem: AnyProblem, given: str | None) -> str:
+    if given is not None:
+        return given
+    command = command_of(problem)
+    return command.dtype if command else "float64"
+
+
+def dtype_of(problem: AnyProblem, given: str | None) -> DType:
+    name = dtype_name_of(problem, given)
+    if given is None and name == "int8":
+        note("the result is int8 too and wraps around, where MIOpen's is wider: see --dtype")
+    return kernel_dtype(name)
+
+
+def note(text: str) -> None:
+    print(f"einsmith: note: {text}", file=sys.stderr)
 
 
 def with_tensors(problem: AnyProblem, results: str | None, shapes: list[str] | None) -> AnyProblem:

@@ -17,12 +17,12 @@ from einsmith.cli.common import (
     Sizes,
     Threads,
     Which,
+    dtype_of,
     print_json,
     problem_from,
     with_tensors,
 )
 from einsmith.export.files import write_files
-from einsmith.kernel import kernel_dtype
 from einsmith.runtime.options import allows_tf32
 from einsmith.runtime.plans import Policy
 from einsmith.runtime.threads import get_num_threads
@@ -36,10 +36,10 @@ def emit(
     output: Annotated[
         Path, typer.Option("--output", "-o", help="The folder to write to.")
     ] = Path(),
-    dtype: DTypeName = "float64",
+    dtype: DTypeName = None,
     precision: Precision = None,
-    which: Which = "forward",
-    layout: LayoutName = "channels-first",
+    which: Which = None,
+    layout: LayoutName = None,
     results: Results = None,
     shapes: Shapes = None,
     dynamic: Annotated[
@@ -54,7 +54,9 @@ def emit(
     parsed = with_tensors(problem_from(problem, sizes, which, layout), results, shapes)
     device = gpu_named(target)
     policy = Policy(allows_tf32=allows_tf32(precision), fixes_shape=not dynamic)
-    files = export(parsed, kernel_dtype(dtype), device, policy, threads or get_num_threads(), name)
+    files = export(
+        parsed, dtype_of(parsed, dtype), device, policy, threads or get_num_threads(), name
+    )
     paths = write_files(files, output)
     if as_json:
         print_json({"name": name, "files": list(map(str, paths))})

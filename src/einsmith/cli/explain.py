@@ -13,11 +13,11 @@ from einsmith.cli.common import (
     Target,
     Threads,
     Which,
+    dtype_of,
     print_json,
     problem_from,
     with_tensors,
 )
-from einsmith.kernel import kernel_dtype
 from einsmith.runtime.options import allows_tf32
 from einsmith.runtime.plans import Policy
 from einsmith.runtime.threads import get_num_threads
@@ -26,12 +26,12 @@ from einsmith.runtime.threads import get_num_threads
 def explain(
     problem: ProblemText,
     sizes: Sizes = None,
-    dtype: DTypeName = "float64",
+    dtype: DTypeName = None,
     target: Target = "cpu",
     precision: Precision = None,
     threads: Threads = None,
-    which: Which = "forward",
-    layout: LayoutName = "channels-first",
+    which: Which = None,
+    layout: LayoutName = None,
     results: Results = None,
     shapes: Shapes = None,
     as_json: AsJson = False,
@@ -39,7 +39,9 @@ def explain(
     """Show how a contraction would run, and what was rejected."""
     parsed = with_tensors(problem_from(problem, sizes, which, layout), results, shapes)
     policy = Policy(allows_tf32=allows_tf32(precision))
-    planned = plan_for(target, parsed, kernel_dtype(dtype), policy, threads or get_num_threads())
+    planned = plan_for(
+        target, parsed, dtype_of(parsed, dtype), policy, threads or get_num_threads()
+    )
     explained = planned.explain()
     if as_json:
         print_json(explained.data)

@@ -59,7 +59,7 @@ def map_command(
     plot: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Also save a plot: PNG, SVG or PDF.")
     ] = None,
-    which: Which = "forward",
+    which: Which = None,
     threads: Threads = None,
     as_json: AsJson = False,
 ) -> None:

@@ -16,11 +16,12 @@ from einsmith.cli.common import (
     Sizes,
     Threads,
     Which,
+    dtype_of,
     print_json,
     problem_from,
     with_tensors,
 )
-from einsmith.kernel import TUNING_SECONDS, kernel_dtype
+from einsmith.kernel import TUNING_SECONDS
 from einsmith.runtime.options import allows_tf32
 from einsmith.runtime.plans import Policy
 from einsmith.runtime.threads import set_num_threads
@@ -30,12 +31,12 @@ def tune(
     problem: ProblemText,
     sizes: Sizes = None,
     seconds: Annotated[float, typer.Option(help="The budget.")] = TUNING_SECONDS,
-    dtype: DTypeName = "float64",
+    dtype: DTypeName = None,
     target: Annotated[str, typer.Option(help="cpu or cuda.")] = "cpu",
     precision: Precision = None,
     threads: Threads = None,
-    which: Which = "forward",
-    layout: LayoutName = "channels-first",
+    which: Which = None,
+    layout: LayoutName = None,
     results: Results = None,
     shapes: Shapes = None,
     as_json: AsJson = False,
@@ -47,7 +48,7 @@ def tune(
     policy = Policy(allows_tf32=allows_tf32(precision))
     set_num_threads(threads)
     try:
-        report = tuning.tune(parsed, kernel_dtype(dtype), target, policy, seconds)
+        report = tuning.tune(parsed, dtype_of(parsed, dtype), target, policy, seconds)
     except RuntimeError as error:
         sys.exit(f"einsmith: cannot tune: {error}")
     if as_json:

@@ -1,12 +1,19 @@
-"""Named problems, read from a CSV file with the columns `name`, `subscripts` and `sizes`."""
+"""Named problems, from a CSV file (`name`, `subscripts`, `sizes`) or from MIOpen's log."""
 
 import csv
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from einsmith.frontends.files import read_text
-from einsmith.frontends.presets import AnyProblem, read_problem
+from einsmith.frontends import miopen
+from einsmith.frontends.files import check_length, read_text
+from einsmith.frontends.presets import (
+    AnyProblem,
+    Layer,
+    is_file,
+    logged_layers,
+    read_problem,
+)
 from einsmith.frontends.problem import parse_sizes
 
 MAX_FILE_CHARACTERS = 16 << 20
@@ -26,9 +33,18 @@ def published(name: str) -> list[Case]:
 
 
 def read_cases(path: Path) -> list[Case]:
+    return _cases_in(read_text(path, miopen.MAX_LOG_CHARACTERS), path)
+
+
+def _cases_in(text: str, path: Path) -> list[Case]:
     """Rows above the header, empty rows, `#` comments and other columns are passed over."""
-    lines = read_text(path, MAX_FILE_CHARACTERS).split("\n")
-    start, separator, header = _find_header(path, lines)
+    lines = text.split("\n")
+    if not (found := _find_header(path, lines)):
+        if miopen.has_command(text):
+            return _logged(text, f"{path}, ")
+        raise ValueError(f"{path} has no header row with the columns 'subscripts' and 'sizes'")
+    check_length(path, text, MAX_FILE_CHARACTERS)
+    start, separator, header = found
     cases: list[Case] = []
     for number, cells in _rows(path, lines, start, separator):
         if [cell.lower() for cell in cells] != header:
@@ -41,9 +57,37 @@ def read_cases(path: Path) -> list[Case]:
     return cases
 
 
-def _find_header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
+def driver_cases(problem: str) -> list[Case]:
+    """Of MIOpenDriver lines, in the text itself or in the file that it names. There may be none."""
+    if not is_file(problem):
+        return _logged(problem, "")
+    text = read_text(Path(problem), miopen.MAX_LOG_CHARACTERS)
+    return _cases_in(text, Path(problem)) if miopen.has_command(text) else []
+
+
+def _logged(text: str, place: str) -> list[Case]:
+    try:
+        return [Case(f"line{number}", layer) for number, layer in logged_layers(text)]
+    except ValueError as error:
+        raise ValueError(f"{place}{error}") from None
+
+
+def with_each_pass(cases: list[Case], which: str | None) -> list[Case]:
+    """A case for each pass that an MIOpenDriver line asks for, or for the one given."""
+    found = []
+    for name, problem in cases:
+        if isinstance(problem, Layer):
+            layers = problem.each_pass(which)
+            found += [Case(f"{name}:{x.asked}" if layers[1:] else name, x) for x in layers]
+        else:
+            found.append(Case(name, problem))
+    return found
+
+
+def _find_header(path: Path, lines: list[str]) -> tuple[int, str, list[str]] | None:
     for number, line in enumerate(lines, 1):
-        for separator in _SEPARATORS if len(line) < csv.field_size_limit() else "":
+        may_be_header = len(line) < csv.field_size_limit() and _REQUIRED[0] in line.lower()
+        for separator in _SEPARATORS if may_be_header else "":
             cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
             header = [cell.strip().lower() for cell in cells]
             if all(name in header for name in _REQUIRED):
@@ -51,7 +95,7 @@ def _find_header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
                     if header.count(name) > 1:
                         raise ValueError(f"{path}, line {number}: two columns are called {name!r}")
                 return number, separator, header
-    raise ValueError(f"{path} has no header row with the columns 'subscripts' and 'sizes'")
+    return None
 
 
 def _rows(

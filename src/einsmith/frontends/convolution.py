@@ -5,7 +5,7 @@ axis of their own. A transposed convolution is the input-gradient pass of an ord
 """
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from math import prod
@@ -99,8 +99,9 @@ class Convolution:
         return prod(self.shape("y")) * prod(self.shape("w")[1:])
 
     def workload(
-        self, which: Pass, dtype: DType, has_bias: bool = False, channels_last: bool = False
+        self, which: Pass, dtype: DType, has_bias: bool = False, channels_last: Collection[str] = ()
     ) -> Workload:
+        """`channels_last` names the tensors whose channels are innermost."""
         rank = len(self.image)
         places, taps = _index_names("opq", rank), _index_names("trs", rank)
         sizes = {"n": self.batch, "g": self.groups}
@@ -138,9 +139,8 @@ class Convolution:
         inputs = (first.tensor, second.tensor, *"b" * has_bias)
         nestings = dict.fromkeys("xy", (2, 1, *range(rank + 2, 2, -1), 0))
         nestings["w"] = (2, *range(rank + 2, 2, -1), 1, 0)
-        return Workload(
-            str(program), program, sizes, inputs, shapes, nestings if channels_last else {}
-        )
+        nestings = {name: nestings[name] for name in channels_last}
+        return Workload(str(program), program, sizes, inputs, shapes, nestings)
 
 
 def _index_names(letters: str, rank: int) -> list[str]:

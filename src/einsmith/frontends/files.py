@@ -1,5 +1,6 @@
-"""Reads a user's text file."""
+"""Reads and writes a user's files."""
 
+import tempfile
 from pathlib import Path
 
 
@@ -11,6 +12,20 @@ def read_text(path: Path, most_characters: int) -> str:
         raise ValueError(f"{path} is not UTF-8 text; save it as UTF-8") from None
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from None
+    check_length(path, text, most_characters)
+    return text
+
+
+def check_length(path: Path, text: str, most_characters: int) -> None:
     if len(text) > most_characters:
         raise ValueError(f"{path} has over {most_characters:,} characters, which is the limit")
-    return text
+
+
+def write_file(path: Path, content: bytes) -> None:
+    """All of it or nothing."""
+    try:
+        with tempfile.TemporaryDirectory(prefix=".einsmith-", dir=path.parent) as drafts:
+            Path(drafts, "draft").write_bytes(content)
+            Path(drafts, "draft").replace(path)
+    except OSError as error:
+        raise ValueError(f"cannot write {path}: {error.strerror}") from None

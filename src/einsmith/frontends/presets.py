@@ -1,4 +1,4 @@
-"""Any problem that a command takes: subscripts, index notation, or a preset, with its sizes."""
+"""Any problem that a command takes: subscripts, index notation, a preset or a line of MIOpen."""
 
 import re
 from collections.abc import Mapping
@@ -7,6 +7,7 @@ from os.path import isfile
 from pathlib import Path
 from typing import TypeAlias
 
+from einsmith.frontends import miopen
 from einsmith.frontends.convolution import (
     Convolution,
     Pass,
@@ -14,7 +15,7 @@ from einsmith.frontends.convolution import (
     pass_named,
     transposed_convolution_of,
 )
-from einsmith.frontends.files import read_text
+from einsmith.frontends.files import check_length, read_text
 from einsmith.frontends.formula import Formula, make_formula
 from einsmith.frontends.notation import MAX_CHARACTERS, is_notation
 from einsmith.frontends.problem import Problem, make_problem
@@ -50,6 +51,15 @@ class Layer:
     convolution: Convolution
     asked: Pass = Pass.FORWARD
     channels_last: bool = False
+    other_layout: str = ""  # the tensors of `convolution` for which `channels_last` is reversed
+    command: miopen.Command | None = None  # that it was read from
+
+    @property
+    def has_bias(self) -> bool:
+        return bool(self.command and self.command.has_bias) and self.asked is Pass.FORWARD
+
+    def has_channels_last(self, tensor: str) -> bool:
+        return self.channels_last != (tensor in self.other_layout)
 
     @property
     def which(self) -> Pass:
@@ -66,19 +76,33 @@ class Layer:
         names = dict(zip(own, (name for axis in axes for name in _AXES[axis]), strict=True))
         return names if self.text == "conv" else names | {"m": "c", "c": "m"}
 
+    def each_pass(self, which: str | None) -> list["Layer"]:
+        """An MIOpenDriver line may ask for several, unless one is given."""
+        if not self.command:
+            return [self]
+        passes = self.command.passes if which is None else [pass_named(which)]
+        return [replace(self, asked=asked) for asked in passes]
+
     def workload(self, dtype: DType) -> Workload:
-        return self.convolution.workload(self.which, dtype, channels_last=self.channels_last)
+        channels_last = list(filter(self.has_channels_last, "xwy"))
+        return self.convolution.workload(self.which, dtype, self.has_bias, channels_last)
 
 
 AnyProblem: TypeAlias = Problem | Formula | Layer
 
 
 def read_problem(
-    text: str, sizes: Mapping[str, int], which: str = "forward", layout: str = LAYOUTS[0]
+    text: str, sizes: Mapping[str, int], which: str | None = None, layout: str | None = None
 ) -> AnyProblem:
-    preset, asked = text.strip().lower().replace("_", "-"), pass_named(which)
+    """With no pass or layout given, a problem has its own: an MIOpenDriver line's, or the first."""
+    preset = text.strip().lower().replace("_", "-")
+    if miopen.has_command(text):
+        return in_variant(_only_layer(text, sizes), which, layout)
+    if miopen.names_the_driver(text):
+        raise ValueError("this is no convolution of MIOpenDriver's, such as 'convfp16 -n 8 -c 64'")
     if preset == "gemm":
-        return in_variant(_gemm(sizes, asked), "forward", layout)
+        asked = Pass.FORWARD if which is None else pass_named(which)
+        return in_variant(_gemm(sizes, asked), None, layout)
     if preset in PRESETS:
         return in_variant(Layer(preset, sizes, _convolution(preset, sizes)), which, layout)
     return in_variant(
@@ -88,18 +112,25 @@ def read_problem(
 
 def is_file(problem: str) -> bool:
     """Subscripts have no slash, and no dot but in an ellipsis."""
-    return isfile(problem) or ("[" not in problem and bool(re.search(r"/|\w\.\w", problem)))
+    is_like_path = "[" not in problem and bool(re.search(r"/|\w\.\w", problem))
+    return isfile(problem) or (is_like_path and not is_driver_line(problem))
+
+
+def is_driver_line(problem: str) -> bool:
+    return not isfile(problem) and (miopen.has_command(problem) or miopen.names_the_driver(problem))
 
 
 def problem_in(
-    text: str, sizes: Mapping[str, int], which: str = "forward", layout: str = LAYOUTS[0]
+    text: str, sizes: Mapping[str, int], which: str | None = None, layout: str | None = None
 ) -> AnyProblem:
     """The text itself, or the file that it names."""
     if not is_file(text) or text.lower() in PRESETS:
         return read_problem(text, sizes, which, layout)
-    program = read_text(Path(text), MAX_CHARACTERS)
+    program = read_text(Path(text), miopen.MAX_LOG_CHARACTERS)
+    if not (is_log := miopen.has_command(program)):
+        check_length(Path(text), program, MAX_CHARACTERS)
     try:
-        if not is_notation(program):
+        if not is_log and not is_notation(program):
             program = " ".join(line.partition("#")[0] for line in program.splitlines())
         if not program.strip():
             raise ValueError("it holds no problem")
@@ -108,19 +139,64 @@ def problem_in(
         raise ValueError(f"{text}: {error}") from None
 
 
-def in_variant(problem: AnyProblem, which: str, layout: str) -> AnyProblem:
-    asked, spelled = pass_named(which), str(layout).lower().replace("_", "-")
+def logged_layers(text: str) -> list[tuple[int, Layer]]:
+    """The distinct convolutions of some MIOpenDriver lines, each with its first line's number."""
+    first_lines: dict[str, int] = {}
+    for number, words in miopen.commands_in(text):
+        first_lines.setdefault(words, number)
+    layers: dict[miopen.Command, tuple[int, Layer]] = {}
+    for words, number in first_lines.items():
+        try:
+            command = miopen.parse_command(words)
+            layers.setdefault(command, (number, _layer_of(command)))
+        except ValueError as error:
+            place = f"line {number}: " * ("\n" in text)
+            raise ValueError(f"{place}{error}") from None
+    return list(layers.values())
+
+
+def _only_layer(text: str, sizes: Mapping[str, int]) -> Layer:
+    if sizes:
+        raise ValueError("an MIOpenDriver line has sizes of its own, so it takes none")
+    layers = logged_layers(text)
+    if len(layers) > 1:
+        raise ValueError(
+            f"it has {len(layers)} convolutions, the second on line {layers[1][0]}; "
+            "only bench and map take several"
+        )
+    return layers[0][1]
+
+
+def _layer_of(command: miopen.Command) -> Layer:
+    preset, tensors = ("transposed-conv", "ywx") if command.is_transposed else ("conv", "xwy")
+    sizes, is_last = dict(command.sizes), command.channels_last[0]
+    others = (x for x, own in zip(tensors, command.channels_last, strict=True) if own != is_last)
+    convolution = _convolution(preset, sizes)
+    return Layer(preset, sizes, convolution, command.passes[0], is_last, "".join(others), command)
+
+
+def command_of(problem: AnyProblem) -> miopen.Command | None:
+    return problem.command if isinstance(problem, Layer) else None
+
+
+def in_variant(problem: AnyProblem, which: str | None, layout: str | None) -> AnyProblem:
+    """What is None stays as it is."""
+    if which is not None and isinstance(problem, Layer):
+        problem = replace(problem, asked=pass_named(which))
+    elif which is not None and pass_named(which) is not Pass.FORWARD:
+        raise ValueError(f"--pass is for the presets {', '.join(PRESETS)}")
+    if layout is None:
+        return problem
+    spelled = str(layout).lower().replace("_", "-")
     if spelled not in LAYOUTS + _MAJORS:
         known = ", ".join(LAYOUTS if isinstance(problem, Layer) else _MAJORS)
         raise ValueError(f"there is no layout {layout!r:.80}; the layouts are: {known}")
     if isinstance(problem, Layer):
         if spelled == _MAJORS[1]:
             raise ValueError(f"the layouts of {problem.text} are: {', '.join(LAYOUTS)}")
-        return replace(problem, asked=asked, channels_last=spelled == LAYOUTS[1])
+        return replace(problem, channels_last=spelled == LAYOUTS[1], other_layout="")
     if spelled == LAYOUTS[1]:
         raise ValueError(f"the layout {spelled} is for the presets conv and transposed-conv")
-    if asked is not Pass.FORWARD:
-        raise ValueError(f"--pass is for the presets {', '.join(PRESETS)}")
     return replace(problem, is_column_major=spelled == _MAJORS[1])
 
 

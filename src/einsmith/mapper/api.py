@@ -43,13 +43,14 @@ def map(
     pareto: bool = False,
     time_limit: float | None = None,
     sweep: Mapping[str, Iterable[Any]] | None = None,
-    which: str = "forward",
+    which: str | None = None,
 ) -> Any:
     """Finds the best mapping of a problem onto an accelerator, and proves that it is.
 
-    The problem is subscripts, index notation, a preset, a shipped workload's name, or a file: of
-    those, of ONNX or of Timeloop's. The result's fields are the keys of `einsmith map --json`, and
-    it prints as the command does. Ctrl-C ends the search, and returns the best so far.
+    The problem is subscripts, index notation, a preset, an MIOpenDriver line, a shipped workload's
+    name, or a file: of those, of ONNX or of Timeloop's. The result's fields are the keys of
+    `einsmith map --json`, and it prints as the command does. Ctrl-C ends the search, and returns
+    the best so far.
     """
     start = perf_counter()
     goal = Goal(Objective[_one_of("objective", objective, ("edp", "energy", "latency")).upper()])

@@ -2,11 +2,11 @@
 
 import csv
 import io
-import tempfile
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from einsmith.frontends.files import write_file
 from einsmith.mapper.report import VALUES, Facts, mapping_line, sizes_text
 from einsmith.targets.accelerator.architecture import OPERANDS
 
@@ -24,15 +24,6 @@ def check_target(path: Path, is_plot: bool = False) -> None:
     if path.is_dir() or not path.parent.is_dir():
         cause = "it is a folder" if path.is_dir() else f"there is no folder {path.parent}"
         raise ValueError(f"cannot write {path}: {cause}")
-
-
-def _write(path: Path, content: bytes) -> None:
-    try:
-        with tempfile.TemporaryDirectory(prefix=".einsmith-", dir=path.parent) as drafts:
-            Path(drafts, "draft").write_bytes(content)
-            Path(drafts, "draft").replace(path)
-    except OSError as error:
-        raise ValueError(f"cannot write {path}: {error.strerror}") from None
 
 
 def _row(facts: Facts) -> dict[str, Any]:
@@ -77,7 +68,7 @@ def save_csv(facts: Facts, path: Path) -> None:
     keys = list(dict.fromkeys(key for row in sorted(rows, key=len, reverse=True) for key in row))
     table: list[list[Any]] = [keys, *([row.get(key) for key in keys] for row in rows)]
     csv.writer(text).writerows([_as_text(cell) for cell in row] for row in table)
-    _write(path, text.getvalue().encode())
+    write_file(path, text.getvalue().encode())
 
 
 def save_plot(facts: Facts, path: Path) -> None:
@@ -98,7 +89,7 @@ def save_plot(facts: Facts, path: Path) -> None:
         )
         draw(figure.subplots(), facts)
         figure.savefig(content, format=path.suffix[1:].lower(), dpi=150)
-    _write(path, content.getvalue())
+    write_file(path, content.getvalue())
 
 
 def _draw_sweep(axes: Any, facts: Facts) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from einsmith.frontends import presets
-from einsmith.frontends.cases import Case, published, read_cases
+from einsmith.frontends.cases import Case, driver_cases, published, read_cases, with_each_pass
 from einsmith.frontends.convolution import whole_number
 from einsmith.frontends.documents import read_document, unknown
 from einsmith.frontends.formula import Formula
@@ -78,13 +78,16 @@ class Network:
             self.layers.append(replace(step, name=f"{step.name}.{number}") if steps[1:] else step)
 
     def add_problem(self, name: str, problem: presets.AnyProblem) -> None:
+        sizes: Sizes
+        if isinstance(problem, presets.Layer):
+            plain = problem.convolution.workload(problem.which, FLOAT32)
+            names, (product,) = problem.index_names, plain.program.statements
+            renamed = substituted(product, {x: Affine.of(y) for x, y in names.items()})
+            sizes = {names.get(x, x): n for x, n in plain.sizes.items()}
+            self.add(Layer(name, renamed, sizes, bias=problem.has_bias))
+            return
         workload = problem.workload(FLOAT32)
         statements, sizes = workload.program.statements, workload.sizes
-        if isinstance(problem, presets.Layer):
-            names = problem.index_names
-            renamed = substituted(statements[0], {x: Affine.of(y) for x, y in names.items()})
-            self.add(Layer(name, renamed, {names.get(x, x): n for x, n in sizes.items()}))
-            return
         has_products = any(statement.terms for statement in statements)
         for statement in statements:
             output = statement.output
@@ -104,7 +107,7 @@ class Network:
         return self
 
 
-def read_network(problem: Any, sizes: Any, which: str = "forward") -> Network:
+def read_network(problem: Any, sizes: Any, which: str | None = None) -> Network:
     if not isinstance(problem, str | Path):
         raise TypeError(f"the problem must be text or a path, not {type(problem).__name__}")
     check_sizes(sizes)
@@ -116,20 +119,25 @@ def read_network(problem: Any, sizes: Any, which: str = "forward") -> Network:
         network = _from_document(Path(text), sizes)
     elif key in ("bert", *_BERTS):
         network = _bert(key, sizes)
+    elif not sizes and key not in _named() and (logged := driver_cases(text)):
+        cases = with_each_pass(logged, which)
+        network = Network(" ".join(text.split()), is_list=len(cases) > 1).add_cases(cases)
+        which = None if all(presets.command_of(x.problem) for x in cases) else which
     elif suffix in (".csv", ".tsv") or key in _NETWORKS or key in _named():
         if sizes:
             raise ValueError(f"{text} has sizes of its own, so it takes none")
         network = _from_list(text, key)
     else:
-        if not sizes and not presets.is_file(text) and "[" not in text and key not in _KINDS:
+        is_name = not presets.is_file(text) and not presets.is_driver_line(text) and "[" not in text
+        if not sizes and is_name and key not in _KINDS:
             _check_is_not_a_mistyped_name(text)
         parsed = presets.problem_in(text, sizes, which)
         network = Network(
             parsed.text.strip() if isinstance(parsed, Formula) else text, is_list=False
         )
         network.add_problem("", parsed)
-        which = "forward"
-    if which != "forward":
+        which = None
+    if which not in (None, "forward"):
         raise ValueError(f"--pass is for the presets {', '.join(presets.PRESETS)}")
     if not network.layers:
         kinds = ", ".join(dict.fromkeys(x["operator"] for x in network.skipped))
