@@ -10,8 +10,10 @@ from einsmith.cli.bench import bench
 from einsmith.cli.doctor import doctor
 from einsmith.cli.emit import emit
 from einsmith.cli.explain import explain
+from einsmith.cli.igemm import igemm
 from einsmith.cli.map import map_command
 from einsmith.cli.tune import tune
+from einsmith.frontends.miopen import with_command_quoted
 
 BAD_INPUT = 2
 
@@ -23,6 +25,7 @@ app = typer.Typer(
 )
 for command in (bench, explain, emit, tune, map_command, doctor):
     app.command(command.__name__.removesuffix("_command"))(command)
+app.add_typer(igemm, name="igemm")
 
 
 def _print_version(wanted: bool) -> None:
@@ -46,7 +49,7 @@ def options(
 def main() -> None:
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
-        app(prog_name="einsmith")
+        app(with_command_quoted(sys.argv[1:]), prog_name="einsmith")
     except (ValueError, TypeError, MemoryError) as error:
         print(f"einsmith: {error}", file=sys.stderr)
         sys.exit(BAD_INPUT)

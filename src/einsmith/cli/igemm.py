@@ -1,0 +1,167 @@
+"""`einsmith igemm`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from einsmith.cli import igemm_report
+from einsmith.cli.common import AsJson, LayoutName, Sizes, Which, note, print_json
+from einsmith.frontends.convolution import Pass
+from einsmith.frontends.documents import unknown
+from einsmith.frontends.files import write_file
+from einsmith.frontends.presets import Layer, problem_in
+from einsmith.frontends.problem import parse_sizes
+from einsmith.targets.gpu.devices import AMD_DEVICES
+
+igemm = typer.Typer(
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    help="Tunables for MISA, AMD's generator of convolutions in assembly.",
+)
+
+_PRECISIONS = {"fp32": "fp32", "fp16": "fp16", "float32": "fp32", "float16": "fp16"}
+
+Architecture = Annotated[
+    str | None,
+    typer.Option(
+        help=f"One of {', '.join(AMD_DEVICES)}. By default, the file's or else the first."
+    ),
+]
+Original = Annotated[
+    bool, typer.Option("--original", help="Do as AMD's enumerator does, faults included.")
+]
+
+
+@igemm.command()
+def configs(
+    precision: Annotated[str, typer.Option(help="fp32 or fp16.")] = "fp32",
+    is_sorted: Annotated[
+        bool, typer.Option("--sorted", help="List them in order of preference.")
+    ] = False,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="By default, print it.")
+    ] = None,
+    arch: Architecture = None,
+    all_mappings: Annotated[
+        bool, typer.Option("--all-mappings", help="Also use the mappings that are off by default.")
+    ] = False,
+    original: Original = False,
+    as_json: AsJson = False,
+) -> None:
+    """Enumerate the forward NCHW tunables as a .config file."""
+    from einsmith.targets.igemm import enumeration
+    from einsmith.targets.igemm.checking import device_for
+    from einsmith.targets.igemm.config import config_text
+
+    if precision.lower() not in _PRECISIONS:
+        raise ValueError(unknown("precision", precision, _PRECISIONS.values()))
+    precision, device = _PRECISIONS[precision.lower()], device_for(arch)
+    tunables = (
+        enumeration.original_tunables(precision, all_mappings)
+        if original
+        else enumeration.repaired_tunables(precision, device, all_mappings)
+    )
+    if is_sorted:
+        tunables = enumeration.in_order_of_preference(tunables, original)
+    text = config_text(tunables, device.gfx)
+    if output:
+        write_file(output, text.encode())
+    if as_json:
+        facts = {"file": output and str(output), "precision": precision, "arch": device.gfx}
+        print_json(facts | {"count": len(tunables), "tunables": [x.to_dict() for x in tunables]})
+    elif output:
+        print(f"{output}: {len(tunables)} {precision} tunables for {device.gfx}")
+    else:
+        print(text, end="")
+
+
+@igemm.command()
+def select(
+    problem: Annotated[
+        str, typer.Argument(help="An MIOpenDriver line, a file of one, or the preset conv.")
+    ],
+    sizes: Sizes = None,
+    path: Annotated[
+        Path | None,
+        typer.Option(
+            "--configs", metavar="FILE", help="By default, what `configs --sorted` lists."
+        ),
+    ] = None,
+    arch: Architecture = None,
+    dtype: Annotated[
+        str | None, typer.Option(help="float32 or float16. By default, the line's or the first.")
+    ] = None,
+    which: Which = None,
+    layout: LayoutName = None,
+    original: Original = False,
+    every: Annotated[bool, typer.Option("--all", help="Give a line to every tunable.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Say which tunables are valid for a convolution, and which to use."""
+    from einsmith.targets.igemm import checking, selection
+    from einsmith.targets.igemm.validity import Gemm
+
+    layer = _forward_layer(problem, sizes, which, layout)
+    dtype = dtype or (layer.command.dtype if layer.command else "float32")
+    if dtype.lower() not in _PRECISIONS:
+        raise ValueError(f"the tunables are for float32 and float16, not {dtype:.80}; see --dtype")
+    gemm = Gemm(layer.convolution, _PRECISIONS[dtype.lower()])
+    if path:
+        config = checking.read_config(path, arch)
+        if config.errors:
+            line, message = config.errors[0]
+            raise ValueError(f"{path}, line {line}: {message}; `igemm check` lists every error")
+        if unchecked := config.sections - len(config.tunables):
+            raise ValueError(f"{path} has {unchecked} section(s) of a kind that cannot be judged")
+        device, tunables, lines = config.device, [*config.tunables.values()], [*config.tunables]
+    else:
+        device, lines = checking.device_for(arch), []
+        tunables = selection.usual_tunables(gemm.precision, device, original)
+    if layer.has_bias:
+        note("MISA's kernels add no bias, so this is for the convolution alone")
+    found = selection.select(tunables, gemm, device, original)
+    facts = igemm_report.selection_facts(found, tunables, lines, gemm, device, original)
+    if as_json:
+        print_json(facts)
+    else:
+        igemm_report.print_selection(facts, found, every)
+
+
+def _forward_layer(
+    text: str, sizes: list[str] | None, which: str | None, layout: str | None
+) -> Layer:
+    """The input gradient of a transposed convolution is a forward pass too."""
+    problem = problem_in(text, parse_sizes(" ".join(sizes or ())), which, layout)
+    if not isinstance(problem, Layer):
+        raise ValueError("the tunables are for convolutions: give an MIOpenDriver line")
+    if not (layer := next((x for x in problem.each_pass(which) if x.which is Pass.FORWARD), None)):
+        fitting = "forward" if problem.text == "conv" else "input-grad"
+        raise ValueError(
+            "the rules of validity are known only for a convolution's forward pass; "
+            f"see --pass {fitting}"
+        )
+    if any(map(layer.has_channels_last, "xwy")):
+        raise ValueError(
+            "the rules of validity are known only for NCHW; see --layout channels-first"
+        )
+    if (rank := len(layer.convolution.image)) > 2:
+        raise ValueError(f"MISA's convolutions have two spatial axes, and this has {rank}")
+    if not layer.convolution.multiply_adds:
+        raise ValueError("a size is 0, so there is nothing to compute")
+    return layer
+
+
+@igemm.command()
+def check(
+    path: Annotated[Path, typer.Argument(metavar="FILE", help="A .config file.")],
+    arch: Architecture = None,
+    as_json: AsJson = False,
+) -> None:
+    """Report a .config file's malformed tunables by line."""
+    from einsmith.targets.igemm.checking import read_config
+
+    facts = igemm_report.check_facts(path, read_config(path, arch))
+    (print_json if as_json else igemm_report.print_check)(facts)
+    if facts["errors"]:
+        raise typer.Exit(1)

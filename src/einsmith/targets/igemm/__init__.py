@@ -1,0 +1,1 @@
+"""Tunables for MISA, AMD's generator of implicit-GEMM convolutions in assembly."""
