@@ -139,6 +139,11 @@ def test_several_passes():
     assert names == ["line1:forward", "line1:filter-grad"]
 
 
+def test_int8_is_not_passed_off_as_miopens():
+    assert "wraps around" in invoke("explain", f"convint8 {FLAGS}").stderr
+    assert "see --dtype" in invoke("bench", f"convint8 {FLAGS}", status=2).stderr
+
+
 def test_map():
     sizes = parse_sizes(SIZES)
     assert es.map(LOGGED).edp == es.map("conv", sizes).edp

@@ -134,6 +134,8 @@ def _check(cases: Sequence[Case], setting: Setting) -> None:
                 "--constant-weights is for a convolution's forward pass, channels first, on a CPU, "
                 "with no bias"
             )
+        if isinstance(case.problem, Layer) and setting.dtype.kind in "biu":
+            raise TypeError(f"bench times convolutions of floats, not {setting.dtype}; see --dtype")
         size = elements_of(case.problem, setting.dtype) * setting.dtype.itemsize
         check_memory(size, f"the data of {case.name}")
 
