@@ -81,8 +81,9 @@ def test_notation_that_mentions_the_driver_is_notation():
     assert isinstance(read_problem(text, {"conv": 2, "n": 2}), Formula)
 
 
-@pytest.mark.parametrize("mode", [pytest.param("conv", marks=pytest.mark.slow), "trans"])
-@pytest.mark.parametrize("mask", ["1", *(pytest.param(x, marks=pytest.mark.slow) for x in "24")])
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["conv", "trans"])
+@pytest.mark.parametrize("mask", ["1", "2", "4"])
 def test_what_bench_runs_is_what_pytorch_computes(mode, mask):
     torch = pytest.importorskip("torch")
     line = f"conv {FLAGS} -m {mode} -F {mask} -b 1 -Y 1 -f NHWC -O NHWC"
