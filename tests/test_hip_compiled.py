@@ -38,6 +38,25 @@ def test_a_contraction_of_tccg(at):
     assert check(suite("tccg-all", 0)[at].problem, at).count("global_load_dwordx4")
 
 
+@pytest.mark.parametrize(
+    ("at", "line"),
+    list(
+        enumerate(
+            [
+                "conv -n 256 -c 192 -H 28 -W 28 -k 192 -I NHWC -O NHWC -f NHWC -F 1",
+                "convfp16 -n 120 -c 128 -H 38 -W 38 -k 128 -p 1 -q 1 -F 2",
+                "convbfp16 -n 400 -c 256 -H 7 -W 7 -k 1024 -y 7 -x 7 -F 4",
+                "convfp16 -n 128 -c 3 -H 227 -W 227 -k 64 -y 11 -x 11 -u 4 -v 4 -F 1 -b 1",
+            ]
+        )
+    ),
+)
+def test_a_convolution_of_miopen(at, line):
+    layer, device = read_problem(f"MIOpenDriver {line}", {}), [*AMD_DEVICES.values()][at % 3]
+    proof = prove(layer, as_dtype(layer.command.dtype), device)
+    assert (proof.faults, bool(proof.count("v_mfma"))) == ([], True)
+
+
 def test_a_filter_is_loaded_in_vectors_across_its_taps():
     sizes = {"n": 32, "c": 64, "m": 128, "h": 56, "w": 56, "r": 3, "s": 3, "pad": 1}
     assert check(read_problem("conv", sizes), 0).count("global_load_dwordx4")
