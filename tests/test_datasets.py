@@ -33,6 +33,10 @@ def read(folder, text):
         '"Label","a, b",b,c\n"1","0.5","-1.25","3"\n0,2e0,.125,-4.\n+2,1,1,1\n',
         ",label,a,b,c\n0,1,0.5,-1.25,3\n1,0,2,0.125,-4\n2,2,1,1,1\n",
         "a,b,c,CLASS\n0.5,-1.25,3,1\n2,0.125,-4,0\n1,1,1,2\n",
+        "x,y,z,label\n0.5,-1.25,3,1\n2,0.125,-4,0\n1,1,1,2\n",
+        "activity,x,y,z\n" + CLEAN,
+        "a,b,c,y\n0.5,-1.25,3,1\n2,0.125,-4,0\n1,1,1,2\n",
+        "0,1,2,label\n0.5,-1.25,3,1\n2,0.125,-4,0\n1,1,1,2\n",
         HEADED.replace("\n2", "\nlabel,a,b,c\n2"),
     ],
 )
@@ -54,6 +58,9 @@ def test_spellings(text, tmp_path):
         ("1,2\n3,4\n", "has 2 columns, but the model takes 3 inputs"),
         ("label,a,b\n1,2,3\n", "has a label and 2 inputs, not 3"),
         ("label,a,b,c\n1,2,3,\n", "no numbers in its column 'c'"),
+        ("label,1,2,3\n" * 2, "no rows of numbers"),
+        ("1,NA,NA,NA\n" + CLEAN, "line 1, column 2: 'NA' is not a number"),
+        ("a,class,b,target\n" + CLEAN, "the columns class and target"),
         (CLEAN.encode("utf-16"), "not UTF-8"),
     ],
 )
@@ -69,6 +76,12 @@ def test_arrays(tmp_path):
         assert (data.inputs.tolist(), data.answers.tolist()) == (INPUTS, LABELS)
     assert read_dataset(np.reshape(INPUTS, (3, 3, 1)), "test", 3, 1).answers is None
     assert read_dataset(np.ones((5, 7)), "test", 3, 4).answers.shape == (5, 4)
+
+
+def test_an_archive_is_not_called_bad_text(tmp_path):
+    np.savez(tmp_path / "rows.npz", INPUTS)
+    with pytest.raises(ValueError, match=r"save its rows as \.npy"):
+        read_dataset(tmp_path / "rows.npz", "test", 3, 1)
 
 
 def test_a_truncated_array(tmp_path):

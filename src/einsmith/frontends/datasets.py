@@ -39,14 +39,24 @@ def read_dataset(given: Any, role: str, features: int, outputs: int) -> Dataset:
     if leading not in (0, 1, outputs):
         wanted = f"{features} inputs, or a label and then those"
         raise ValueError(f"{source} has {values.shape[1]} columns, but the model takes {wanted}")
-    named = [at for at, name in enumerate(names) if name in _LABEL_NAMES]
+    named = _label_columns(names, features)
     if named and len(names) > values.shape[1]:
         raise ValueError(f"{source} has no numbers in its column {table.header[-1]!r:.80}")
     if leading == 1 and len(named) == 1:
         return Dataset(source, np.delete(values, named, axis=1), values[:, named])
+    if leading == 1 and named:
+        both = " and ".join(table.header[at] for at in named[:2])
+        raise ValueError(f"{source} has the columns {both}; rename the one that is not the label")
     if not leading and any(names[at] != "y" for at in named):
         raise ValueError(f"{source} has a label and {features - 1} inputs, not {features}")
     return Dataset(source, values[:, leading:], values[:, :leading] if leading else None)
+
+
+def _label_columns(names: list[str], features: int) -> list[int]:
+    """A `y` is an axis if the label has another name, or if `x` is one of several inputs."""
+    named = [at for at, name in enumerate(names) if name in _LABEL_NAMES]
+    certain = [at for at in named if names[at] != "y"]
+    return certain if certain or (features > 1 and "x" in names) else named
 
 
 def _as_rows(values: Array, role: str) -> Array:

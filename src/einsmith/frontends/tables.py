@@ -16,6 +16,8 @@ MAX_CHARACTERS = 1 << 29
 MAX_MAGNITUDE = 1e30
 
 _NUMBER = re.compile(r"[-+]?(?:\d+[.,]?\d*|[.,]\d+)(?:e[-+]?\d+)?|[-+]?(?:nan|inf)", re.IGNORECASE)
+_OTHER_FORMATS = (".npz", ".xlsx", ".xls", ".ods", ".mat", ".h5", ".pkl", ".parquet", ".gz", ".zip")
+_MISSING = ("NA", "N/A", "n/a", "#N/A", "?", "-", "null", "NULL", "None")
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 
 
@@ -30,7 +32,8 @@ class _Row(NamedTuple):
 
     @property
     def is_mostly_numbers(self) -> bool:
-        return 2 * sum(bool(_NUMBER.fullmatch(x)) for x in self.cells) >= sum(map(bool, self.cells))
+        numbers = sum(bool(_NUMBER.fullmatch(x)) or x in _MISSING for x in self.cells)
+        return 2 * numbers >= sum(map(bool, self.cells))
 
     def is_heading(self, width: int) -> bool:
         is_title = len(self.cells) < width and not all(map(_NUMBER.fullmatch, self.cells))
@@ -65,6 +68,8 @@ def read_array(path: Path) -> Array:
 
 
 def read_table(path: Path) -> Table:
+    if path.suffix.lower() in _OTHER_FORMATS:
+        raise ValueError(f"cannot read {path}: save its rows as .npy, .csv or .tsv")
     if path.suffix.lower() != ".npy":
         return _parsed(path, read_text(path, MAX_CHARACTERS))
     values = np.atleast_2d(read_array(path))
@@ -102,7 +107,8 @@ def _parsed(path: Path, text: str) -> Table:
         body = body[1:]
     above = rows[: len(rows) - len(body)]
     header = above[-1].cells if above and len(above[-1].cells) >= width else []
-    body = [row for row in body if row.cells != header]
+    if not (body := [row for row in body if row.cells != header]):
+        raise ValueError(f"{path} holds no rows of numbers")
     margin = min(next(at for at, cell in enumerate(row.cells) if cell) for row in body)
     if header[margin:] and not header[margin]:
         margin += 1  # an unnamed first column numbers the rows
@@ -115,8 +121,8 @@ def _parsed(path: Path, text: str) -> Table:
 
 def _counts_up(cells: list[str]) -> bool:
     """As in `label,1,2,3`, or the `0,1,2,3` that pandas writes for columns with no names."""
-    is_named = not _NUMBER.fullmatch(cells[0])
-    numbered = cells[is_named:]
+    numbered = [cell for cell in cells if _NUMBER.fullmatch(cell) or cell in _MISSING]
+    is_named = len(numbered) < len(cells)
     counts = ([str(x + first) for x in range(len(numbered))] for first in range(1 + is_named))
     return len(numbered) > (1 if is_named else 3) and numbered in counts
 
