@@ -327,6 +327,20 @@ def test_the_sketch_builds_against_arduinos_headers(perceptron, tmp_path):
     assert b" T main" not in output_of("avr-nm", "model_test.o", cwd=paths[0].parent)
 
 
+def test_the_users_own_files_are_not_overwritten(perceptron, tmp_path):
+    model = es.quantize(perceptron, calibrate=ROWS, target="avr")
+    sketch = model.export(tmp_path / "Blink")[-1]
+    assert sketch in model.export(sketch.parent)
+    sketch.write_text(edited := sketch.read_text().partition("\n")[2])
+    assert sketch not in model.export(sketch.parent)
+    assert sketch.read_text() == edited
+
+    (mine := tmp_path / "model.c").write_text("int mine;")
+    with pytest.raises(ValueError, match="your linked file"):
+        es.quantize(perceptron, calibrate=ROWS, link=mine).export(tmp_path)
+    assert mine.read_text() == "int mine;"
+
+
 SLOW = pytest.mark.slow
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from einsmith.export.files import write_files
-from einsmith.export.micro.package import check_fits, self_test, sketch
+from einsmith.export.micro.package import check_fits, is_users_own, self_test, sketch
 from einsmith.export.names import check_name
 from einsmith.frontends.datasets import Dataset, read_dataset
 from einsmith.frontends.seedot.files import read_seedot
@@ -34,8 +34,11 @@ PathName: TypeAlias = "str | os.PathLike[str]"
 class QuantizedModel:
     """A model in integer arithmetic. `quantize` makes one; printing it gives its report."""
 
-    def __init__(self, build: Build, report: dict[str, Any], missing: list[str]) -> None:
+    def __init__(
+        self, build: Build, report: dict[str, Any], missing: list[str], linked: Iterable[Path] = ()
+    ) -> None:
         self._build, self._report, self._missing = build, report, missing
+        self._linked = set(map(os.path.realpath, linked))
 
     @property
     def source(self) -> str:
@@ -83,7 +86,11 @@ class QuantizedModel:
             )
         if build.chip.is_avr:
             name, text = sketch(build.unit, Path(folder).resolve().name, not self._missing)
-            files[name] = text
+            if not is_users_own(Path(folder, name), text):
+                files[name] = text
+        for path in (Path(folder, name) for name in files):
+            if os.path.realpath(path) in self._linked:
+                raise ValueError(f"cannot write {path}: it is your linked file; use another name")
         return write_files(files, Path(folder))
 
 
@@ -152,7 +159,9 @@ def quantize(
             notes.append(
                 f"--max-loss holds on the calibration rows, but the test rows lose {lost:.3g}"
             )
-        return QuantizedModel(build, report_on(build, width or bits, accuracy, notes), missing)
+        return QuantizedModel(
+            build, report_on(build, width or bits, accuracy, notes), missing, linked
+        )
 
 
 def _accuracy(
