@@ -327,6 +327,32 @@ def test_the_sketch_builds_against_arduinos_headers(perceptron, tmp_path):
     assert b" T main" not in output_of("avr-nm", "model_test.o", cwd=paths[0].parent)
 
 
+def test_the_sketch_reads_numbers_as_numpy_prints_them(perceptron, tmp_path):
+    model = es.quantize(perceptron, calibrate=ROWS, target="avr")
+    out = model.export(tmp_path / "Blink")[0].parent
+    (out / "board.cpp").write_text("""
+        #include <cmath>
+        #include <cstring>
+        #include <iostream>
+        #define F(text) text
+        #define constrain(x, low, high) fmin(fmax(x, low), high)
+        long micros() { return 0; }
+        struct {
+            void begin(long) {}
+            int readBytes(char *to, int count) { return std::cin.read(to, count).gcount(); }
+            void print(auto x) { std::cout << x; }
+            void println(auto x) { std::cout << x << std::endl; }
+        } Serial;
+        #include "Blink.ino"
+        int main() { for (setup(); std::cin;) loop(); }""")
+    output_of("gcc", "-DARDUINO", "-c", "model.c", "model_test.c", cwd=out)
+    output_of("g++", "-std=c++20", "board.cpp", "model.o", "model_test.o", "-o", "board", cwd=out)
+    np.savetxt(out / "sent", ROWS[:20], delimiter=", ", newline="\r\n")
+    printed = subprocess.check_output(out / "board", input=(out / "sent").read_bytes().strip())
+    answers = [f"{label} in 0 us" for label in SCORES[:20].argmax(axis=1)]
+    assert printed.decode().splitlines() == ["self-test passed", *answers]
+
+
 def test_the_users_own_files_are_not_overwritten(perceptron, tmp_path):
     model = es.quantize(perceptron, calibrate=ROWS, target="avr")
     sketch = model.export(tmp_path / "Blink")[-1]
