@@ -133,6 +133,13 @@ def test_scores(perceptron):
         model(LABELLED[:10])
 
 
+@pytest.mark.parametrize("function", ["sigmoid", "tanh", "exp"])
+def test_the_greatest_of_saturated_scores(function, tmp_path):
+    path = program(tmp_path, f"argmax({function}(W * X))", W=2 * W1)
+    labels = es.quantize(path, calibrate=ROWS)(ROWS)
+    assert np.mean(labels == (ROWS @ W1.T).argmax(axis=1)) >= 0.995
+
+
 def test_labels_that_count_from_one(perceptron):
     model = es.quantize(perceptron, calibrate=(ROWS, LABELLED[:, 0] + 1))
     assert model.report["accuracy"]["float"] == 100

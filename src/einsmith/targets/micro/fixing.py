@@ -150,6 +150,9 @@ class Fixing:
         if not is_decision(value):
             return value  # arithmetic on ints is already exact
         (real,), over = value.operands, value.over if isinstance(value, Greatest) else ()
+        # These keep the order of their arguments, but their tables flatten into ties.
+        while over and isinstance(real, Apply) and real.function in ("exp", "sigmoid", "tanh"):
+            (real,) = real.operands
         x = self._scaled(real, over, None)
         bits = bits_for(x.integer.bounds)
         held = Buffer(real.name or step.variable.name, 1, bits=bits, scale=x.scale)
