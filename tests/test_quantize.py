@@ -140,6 +140,16 @@ def test_the_greatest_of_saturated_scores(function, tmp_path):
     assert np.mean(labels == (ROWS @ W1.T).argmax(axis=1)) >= 0.995
 
 
+def test_the_report_says_when_the_input_is_what_loses(perceptron, tmp_path):
+    assert es.quantize(perceptron, calibrate=ROWS).report["notes"] == []
+    (note,) = es.quantize(perceptron, calibrate=ROWS, test=255 * ROWS).report["notes"]
+    assert "100% of the rows leave the calibrated range" in note
+    units = np.geomspace(1e-3, 1e3, 10)
+    path = program(tmp_path / "units", "argmax(W * X)", W=W1 / units)
+    (note,) = es.quantize(path, calibrate=ROWS * units).report["notes"]
+    assert "share one scale" in note
+
+
 def test_labels_that_count_from_one(perceptron):
     model = es.quantize(perceptron, calibrate=(ROWS, LABELLED[:, 0] + 1))
     assert model.report["accuracy"]["float"] == 100

@@ -16,6 +16,7 @@ from einsmith.targets.micro.values import Bounds, Buffer
 FORMAT = 1
 _LAYERS_SHOWN = 5
 _NEGLIGIBLE = 0.001  # per cent
+_NOTABLE = 2  # per cent
 _UNO_FLASH, _UNO_RAM = 32_256, 2048
 
 
@@ -51,6 +52,19 @@ def _labels_of(outputs: Array, output: Buffer) -> Array:
     return np.asarray(outputs.argmax(axis=1) if output.size > 1 else outputs[:, 0] > 0)
 
 
+def _input_notes(build: Build, scored: Dataset, expected: Array, loss: float) -> list[str]:
+    """Says so if most of the loss comes before the model's first step."""
+    given, output = build.program.input, build.program.output
+    rounded = to_reals(to_integers(scored.inputs, given), given)
+    alone = loss_between(expected, build.model.in_floats(rounded), output.is_whole)
+    if not alone > loss / 2:
+        return []
+    cause = f"its elements share one scale, in steps of {given.scale:.3g}"
+    if (saturated := np.mean((abs(rounded - scored.inputs) > given.scale).any(axis=1))) > 0.1:
+        cause = f"{saturated:.0%} of the rows leave the calibrated range, and saturate"
+    return [f"converting the input alone loses {alone:.3g}%: {cause}"]
+
+
 def accuracy_of(
     build: Build,
     run: Callable[[Array], Array],
@@ -63,6 +77,8 @@ def accuracy_of(
     output = build.program.output
     expected = build.model.in_floats(scored.inputs) if others else build.model.outputs
     found = to_reals(run(to_integers(scored.inputs, build.program.input)), output)
+    if (loss := loss_between(expected, found, output.is_whole)) > _NOTABLE:
+        notes += _input_notes(build, scored, expected, loss)
     facts: dict[str, Any] = {"data": "test" if others else "calibration", "rows": len(found)}
     facts |= dict.fromkeys(
         ("float", "quantized", "agreement", "error", "float_rmse", "quantized_rmse")
