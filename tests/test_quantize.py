@@ -206,6 +206,12 @@ def test_calls_to_the_users_c(tmp_path):
     assert [x.name for x in unlinked.export(tmp_path / "out")] == ["model.h", "model.c"]
 
 
+@pytest.mark.parametrize("name", ["interpolate", "max32", "dot16x16", "input", "model_run"])
+def test_a_call_cannot_take_a_name_that_the_c_uses(name, tmp_path):
+    with pytest.raises(ValueError, match=f"line 2: '{name}' cannot name a function"):
+        es.quantize(program(tmp_path, f"{name}(tanh(X))"), calibrate=ROWS)
+
+
 @pytest.mark.parametrize(
     ("text", "function", "tolerance"),
     [

@@ -7,7 +7,6 @@ from einsmith.export.code import INDENT, Code, identifiers_in, listed
 from einsmith.export.files import render
 from einsmith.export.micro.nests import Nest
 from einsmith.export.micro.unit import Unit, int_type
-from einsmith.export.names import check_name
 from einsmith.targets.micro.steps import (
     Assign,
     Choose,
@@ -89,7 +88,7 @@ class _Writer:
         )
         prototype = listed(f"void {step.function}(", parameters, ");")
         try:
-            check_name(step.function)
+            self.unit.check_function(step.function)
             if self.prototypes.setdefault(step.function, prototype) != prototype:
                 raise ValueError(f"{step.function} was called before with other arguments or ranks")
         except ValueError as error:

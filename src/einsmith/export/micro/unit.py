@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 from einsmith.export.code import listed
-from einsmith.export.names import Names
+from einsmith.export.names import Names, check_name
 from einsmith.targets.micro.arena import plan_arena
 from einsmith.targets.micro.chips import Chip
 from einsmith.targets.micro.runs import sparse_tables
@@ -12,6 +12,7 @@ from einsmith.targets.micro.steps import Program
 from einsmith.targets.micro.values import Buffer, Variable
 
 _HELPERS = re.compile(r"(min|max|clamp|read|shift|root|mul|mac|dot|sparse)\d.*")
+_MACROS = ("FLASH", "INLINE", "PACKED", "TAKE_TURN")
 _RESERVED = ("input", "output", "arena", "interpolate", "left_one", "right_one", "memcpy", "memset")
 
 
@@ -62,6 +63,13 @@ class Unit:
             wanted = re.sub(r"^(?=[\W\d_])", "v", what.name) if is_table else spelled(what.name)
             self._given[key] = self.names.fresh(wanted + suffix)
         return self._given[key]
+
+    def check_function(self, name: str) -> None:
+        """That the user's function can keep its name."""
+        check_name(name)
+        is_helper = _HELPERS.fullmatch(name) and re.search(r"(8|16|32|64)(_centred)?$", name)
+        if name in (*_RESERVED, *_MACROS, f"{self.name}_run") or is_helper:
+            raise ValueError(f"{name!r} cannot name a function: {self.name}.c uses it")
 
     def index_type(self, variable: Variable) -> str:
         """One past its greatest value fits too."""
