@@ -60,6 +60,7 @@ def test_spellings(text, tmp_path):
         ("label,a,b,c\n1,2,3,\n", "no numbers in its column 'c'"),
         ("label,1,2,3\n" * 2, "no rows of numbers"),
         ("1,NA,NA,NA\n" + CLEAN, "line 1, column 2: 'NA' is not a number"),
+        ("1,,2,3\n" + CLEAN, "line 1, column 2: '' is not a number"),
         ("a,class,b,target\n" + CLEAN, "the columns class and target"),
         (CLEAN.encode("utf-16"), "not UTF-8"),
     ],

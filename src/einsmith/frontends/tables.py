@@ -121,8 +121,10 @@ def _parsed(path: Path, text: str) -> Table:
 
 def _counts_up(cells: list[str]) -> bool:
     """As in `label,1,2,3`, or the `0,1,2,3` that pandas writes for columns with no names."""
-    numbered = [cell for cell in cells if _NUMBER.fullmatch(cell) or cell in _MISSING]
-    is_named = len(numbered) < len(cells)
+    if cells[-1][0].isalpha() and cells[-1] not in _MISSING and cells[0] == "0":
+        cells = [cells[-1], *cells[:-1]]  # a label that was added as the last column
+    is_named = not _NUMBER.fullmatch(cells[0])
+    numbered = cells[is_named:]
     counts = ([str(x + first) for x in range(len(numbered))] for first in range(1 + is_named))
     return len(numbered) > (1 if is_named else 3) and numbered in counts
 
