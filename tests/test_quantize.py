@@ -150,6 +150,11 @@ def test_the_report_says_when_the_input_is_what_loses(perceptron, tmp_path):
     assert "share one scale" in note
 
 
+def test_a_test_row_that_overflows_the_float_model(tmp_path):
+    with pytest.raises(ValueError, match="test: on row 2, the model overflows"):
+        es.quantize(program(tmp_path, "exp(X)"), calibrate=ROWS, test=[[0] * 10, [900] * 10])
+
+
 def test_labels_that_count_from_one(perceptron):
     model = es.quantize(perceptron, calibrate=(ROWS, LABELLED[:, 0] + 1))
     assert model.report["accuracy"]["float"] == 100

@@ -76,6 +76,9 @@ def accuracy_of(
     *others, scored = datasets
     output = build.program.output
     expected = build.model.in_floats(scored.inputs) if others else build.model.outputs
+    if not (is_usable := (abs(expected) < 1e60).all(axis=1)).all():
+        row = int(is_usable.argmin()) + 1
+        raise ValueError(f"{scored.source}: on row {row}, the model overflows in floating point")
     found = to_reals(run(to_integers(scored.inputs, build.program.input)), output)
     if (loss := loss_between(expected, found, output.is_whole)) > _NOTABLE:
         notes += _input_notes(build, scored, expected, loss)
