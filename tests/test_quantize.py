@@ -133,6 +133,28 @@ def test_scores(perceptron):
         model(LABELLED[:10])
 
 
+@pytest.mark.parametrize("function", ["sigmoid", "tanh", "exp"])
+def test_the_greatest_of_saturated_scores(function, tmp_path):
+    path = program(tmp_path, f"argmax({function}(W * X))", W=2 * W1)
+    labels = es.quantize(path, calibrate=ROWS)(ROWS)
+    assert np.mean(labels == (ROWS @ W1.T).argmax(axis=1)) >= 0.995
+
+
+def test_the_report_says_when_the_input_is_what_loses(perceptron, tmp_path):
+    assert es.quantize(perceptron, calibrate=ROWS).report["notes"] == []
+    (note,) = es.quantize(perceptron, calibrate=ROWS, test=255 * ROWS).report["notes"]
+    assert "100% of the rows leave the calibrated range" in note
+    units = np.geomspace(1e-3, 1e3, 10)
+    path = program(tmp_path / "units", "argmax(W * X)", W=W1 / units)
+    (note,) = es.quantize(path, calibrate=ROWS * units).report["notes"]
+    assert "share one scale" in note
+
+
+def test_a_test_row_that_overflows_the_float_model(tmp_path):
+    with pytest.raises(ValueError, match="test: on row 2, the model overflows"):
+        es.quantize(program(tmp_path, "exp(X)"), calibrate=ROWS, test=[[0] * 10, [900] * 10])
+
+
 def test_labels_that_count_from_one(perceptron):
     model = es.quantize(perceptron, calibrate=(ROWS, LABELLED[:, 0] + 1))
     assert model.report["accuracy"]["float"] == 100
@@ -187,6 +209,12 @@ def test_calls_to_the_users_c(tmp_path):
     assert unlinked.report["accuracy"] is None
     assert "--link" in str(unlinked)
     assert [x.name for x in unlinked.export(tmp_path / "out")] == ["model.h", "model.c"]
+
+
+@pytest.mark.parametrize("name", ["interpolate", "max32", "dot16x16", "input", "model_run"])
+def test_a_call_cannot_take_a_name_that_the_c_uses(name, tmp_path):
+    with pytest.raises(ValueError, match=f"line 2: '{name}' cannot name a function"):
+        es.quantize(program(tmp_path, f"{name}(tanh(X))"), calibrate=ROWS)
 
 
 @pytest.mark.parametrize(
@@ -325,6 +353,46 @@ def test_the_sketch_builds_against_arduinos_headers(perceptron, tmp_path):
     sketch = ["-x", "c++", "-include", "Arduino.h", "Blink.ino"]
     output_of("avr-gcc", *flags, *headers, "model_test.c", *sketch, cwd=paths[0].parent)
     assert b" T main" not in output_of("avr-nm", "model_test.o", cwd=paths[0].parent)
+
+
+def test_the_sketch_reads_numbers_as_numpy_prints_them(perceptron, tmp_path):
+    model = es.quantize(perceptron, calibrate=ROWS, target="avr")
+    out = model.export(tmp_path / "Blink")[0].parent
+    (out / "board.cpp").write_text("""
+        #include <cmath>
+        #include <cstring>
+        #include <iostream>
+        #define F(text) text
+        #define constrain(x, low, high) fmin(fmax(x, low), high)
+        long micros() { return 0; }
+        struct {
+            void begin(long) {}
+            int readBytes(char *to, int count) { return std::cin.read(to, count).gcount(); }
+            void print(auto x) { std::cout << x; }
+            void println(auto x) { std::cout << x << std::endl; }
+        } Serial;
+        #include "Blink.ino"
+        int main() { for (setup(); std::cin;) loop(); }""")
+    output_of("gcc", "-DARDUINO", "-c", "model.c", "model_test.c", cwd=out)
+    output_of("g++", "-std=c++20", "board.cpp", "model.o", "model_test.o", "-o", "board", cwd=out)
+    np.savetxt(out / "sent", ROWS[:20], delimiter=", ", newline="\r\n")
+    printed = subprocess.check_output(out / "board", input=(out / "sent").read_bytes().strip())
+    answers = [f"{label} in 0 us" for label in SCORES[:20].argmax(axis=1)]
+    assert printed.decode().splitlines() == ["self-test passed", *answers]
+
+
+def test_the_users_own_files_are_not_overwritten(perceptron, tmp_path):
+    model = es.quantize(perceptron, calibrate=ROWS, target="avr")
+    sketch = model.export(tmp_path / "Blink")[-1]
+    assert sketch in model.export(sketch.parent)
+    sketch.write_text(edited := sketch.read_text().partition("\n")[2])
+    assert sketch not in model.export(sketch.parent)
+    assert sketch.read_text() == edited
+
+    (mine := tmp_path / "model.c").write_text("int mine;")
+    with pytest.raises(ValueError, match="your linked file"):
+        es.quantize(perceptron, calibrate=ROWS, link=mine).export(tmp_path)
+    assert mine.read_text() == "int mine;"
 
 
 SLOW = pytest.mark.slow
