@@ -90,3 +90,9 @@ def test_a_truncated_array(tmp_path):
     (tmp_path / "rows.npy").write_bytes((tmp_path / "rows.npy").read_bytes()[:-8])
     with pytest.raises(ValueError, match=r"not a whole \.npy file"):
         read_dataset(tmp_path / "rows.npy", "test", 3, 1)
+
+
+def test_a_column_of_ids_is_no_label(tmp_path):
+    (tmp_path / "rows.csv").write_text("ID,a,b\n7,0.5,1\n8,2,3\n")
+    dataset = read_dataset(tmp_path / "rows.csv", "calibrate", 2, 1)
+    assert (dataset.inputs.tolist(), dataset.answers) == ([[0.5, 1], [2, 3]], None)

@@ -213,7 +213,7 @@ def test_calls_to_the_users_c(tmp_path):
 
 @pytest.mark.parametrize("name", ["interpolate", "max32", "dot16x16", "input", "model_run"])
 def test_a_call_cannot_take_a_name_that_the_c_uses(name, tmp_path):
-    with pytest.raises(ValueError, match=f"line 2: '{name}' cannot name a function"):
+    with pytest.raises(ValueError, match=f"line 2, .*: '{name}' cannot name a function"):
         es.quantize(program(tmp_path, f"{name}(tanh(X))"), calibrate=ROWS)
 
 
@@ -432,3 +432,21 @@ def test_avr_assembly_at_every_optimisation_level(bits, optimisation, perceptron
     inputs = hostile_inputs(model, RNG, 5)
     found = on_chip(model, tmp_path, inputs, "avr", optimisation=optimisation).outputs
     np.testing.assert_array_equal(found, model.run(inputs))
+
+
+@pytest.mark.parametrize(("width", "has_two_passes"), [(0.05, False), (4.0, True), (10.0, True)])
+def test_narrow_kernels_keep_their_labels(width, has_two_passes, tmp_path):
+    rng = np.random.default_rng(0)
+    centres, votes = rng.uniform(-1, 1, (12, 6)), rng.uniform(0, 1, (12, 4))
+    rows = rng.uniform(-1, 1, (1000, 6))
+    np.save(tmp_path / "B.npy", centres)
+    np.save(tmp_path / "Z.npy", votes)
+    (tmp_path / "input.sd").write_text(f"""
+        let X = (6, 1) in [-1.0, 1.0] in
+        let B = (12, 6, 1) in [-1.0, 1.0] in
+        let Z = (12, 4, 1) in [0.0, 1.0] in
+        argmax($(k = [0:12]) (let d = X - B[k] in Z[k] * exp(-{width} * (d^T * d))))""")
+    model = es.quantize(tmp_path, calibrate=rows[:500], test=rows[500:])
+    labels = (np.exp(-width * ((rows[:, None] - centres) ** 2).sum(axis=2)) @ votes).argmax(axis=1)
+    assert np.mean(model(rows) == labels) >= 0.995
+    assert ("peak" in model.source) == has_two_passes

@@ -151,10 +151,10 @@ def test_errors_point_at_the_place(marked, message):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("$(i = [0:4]) X[i]", "line 3: the index 3 reaches outside X"),
-        ("X[argmax(X) + 1]", "line 3: the index 3 reaches outside X"),
-        ("$(i = [0:99999]) $(j = [0:99999]) X", "line 3: one inference runs over"),
-        ("exp(999.0 * X)", "line 3: .* overflows"),
+        ("$(i = [0:4]) X[i]", r"line 3, column \d+: the index 3 reaches outside X\n.*\n +\^"),
+        ("X[argmax(X) + 1]", r"line 3, column \d+: the index 3 reaches outside X\n.*\n +\^"),
+        ("$(i = [0:99999]) $(j = [0:99999]) X", "line 3, .*: one inference runs over"),
+        ("exp(999.0 * X)", "line 3, .* overflows"),
         ("argmax(X) * 2000000000", "over 32 bits"),
     ],
 )

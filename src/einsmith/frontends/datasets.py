@@ -10,6 +10,7 @@ from einsmith.frontends.tables import Table, as_numbers, read_table
 from einsmith.ir.dtypes import Array
 
 _LABEL_NAMES = ("label", "labels", "class", "target", "y")
+_NUMBERING_NAMES = ("id", "index", "row", "sample")
 
 
 class Dataset(NamedTuple):
@@ -47,6 +48,8 @@ def read_dataset(given: Any, role: str, features: int, outputs: int) -> Dataset:
     if leading == 1 and named:
         both = " and ".join(table.header[at] for at in named[:2])
         raise ValueError(f"{source} has the columns {both}; rename the one that is not the label")
+    if leading == 1 and names and names[0] in _NUMBERING_NAMES:
+        return Dataset(source, values[:, 1:], None)
     if not leading and any(names[at] != "y" for at in named):
         raise ValueError(f"{source} has a label and {features - 1} inputs, not {features}")
     return Dataset(source, values[:, leading:], values[:, :leading] if leading else None)

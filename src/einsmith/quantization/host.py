@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from einsmith.export.files import render
+from einsmith.graph.places import error_in
 from einsmith.ir.dtypes import Array
 from einsmith.targets.micro.evaluate import Functions
 from einsmith.targets.micro.steps import Program
@@ -57,7 +58,7 @@ def linked_functions(program: Program, linked: Sequence[Path]) -> Functions:
         raise ValueError(f"cannot link {', '.join(map(str, linked))}: {error}") from None
     for call in program.calls:
         if not hasattr(library, call.function):
-            raise ValueError(f"{call.place}: no linked file defines {call.function}")
+            raise error_in(call.place, f"no linked file defines {call.function}")
     return {x.function: partial(_call, library[x.function]) for x in program.calls}
 
 

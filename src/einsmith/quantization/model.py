@@ -20,6 +20,7 @@ from einsmith.frontends.tables import as_numbers
 from einsmith.ir.dtypes import Array
 from einsmith.quantization.builds import Build, Calibrated, with_scores
 from einsmith.quantization.host import Compiled, linked_functions
+from einsmith.quantization.peaks import from_the_peak
 from einsmith.quantization.report import accuracy_lost, accuracy_of, report_on, report_text
 from einsmith.quantization.widths import Limits, choose_widths
 from einsmith.targets.micro.chips import chip_named
@@ -145,6 +146,8 @@ def quantize(
     sizes = program.input.size, program.output.size
     datasets = [read_dataset(calibrate, "calibrate", *sizes)]
     datasets += [] if test is None else [read_dataset(test, "test", *sizes)]
+    if not program.calls and (lifted := from_the_peak(graph, datasets[0].inputs)):
+        graph, program = lifted, lower(lifted)
     functions = linked_functions(program, linked)
     missing = sorted({call.function for call in program.calls} - set(functions))
     notes = [f"{x} was taken to return its first argument; give its C with --link" for x in missing]

@@ -131,7 +131,7 @@ def report_on(
     if build.chip.is_avr and (flash > _UNO_FLASH or ram + program.input.bytes > _UNO_RAM):
         notes.append("the model and its input do not fit an Arduino Uno")
     layers = [
-        {"name": x.name, "place": x.place, "bits": x.bits, "error": 100 * x.error}
+        {"name": x.name, "place": str(x.place), "bits": x.bits, "error": 100 * x.error}
         for x in losses_of(build)
     ]
     return {

@@ -7,6 +7,7 @@ from einsmith.export.code import INDENT, Code, identifiers_in, listed
 from einsmith.export.files import render
 from einsmith.export.micro.nests import Nest
 from einsmith.export.micro.unit import Unit, int_type
+from einsmith.graph.places import error_in
 from einsmith.targets.micro.steps import (
     Assign,
     Choose,
@@ -92,7 +93,7 @@ class _Writer:
             if self.prototypes.setdefault(step.function, prototype) != prototype:
                 raise ValueError(f"{step.function} was called before with other arguments or ranks")
         except ValueError as error:
-            raise ValueError(f"{step.place}: {error}") from None
+            raise error_in(step.place, str(error)) from None
         arguments = [*map(self.address, buffers_of(step)), *step.shape]
         if self.unit.widths[1:]:
             self.run.add("TAKE_TURN();")

@@ -24,7 +24,9 @@ def read_seedot(path: Path, clips_tanh: bool = False) -> Graph:
         raise ValueError(f"{path} is no model: give a .sd file, its folder, or a trainer's folder")
     text = read_text(path, MAX_CHARACTERS)
     try:
-        return translate(text, lambda name: read_array(path.with_name(f"{name}.npy")), clips_tanh)
+        return translate(
+            text, lambda name: read_array(path.with_name(f"{name}.npy")), clips_tanh, str(path)
+        )
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
 

@@ -28,6 +28,7 @@ from einsmith.frontends.seedot.syntax import Form, parse
 from einsmith.graph import Branch, Graph, Loop, Node, Sum, Tensor
 from einsmith.graph import operators as op
 from einsmith.graph.graphs import Operator
+from einsmith.graph.places import Place
 from einsmith.ir.dtypes import Array
 
 INPUT = "X"
@@ -41,9 +42,10 @@ class _Cell:
     is_state: bool = False  # of a loop that is being read, so that `let` updates it
 
 
-def translate(text: str, parameters: Parameters, clips_tanh: bool = False) -> Graph:
+def translate(text: str, parameters: Parameters, clips_tanh: bool = False, file: str = "") -> Graph:
+    """`file` starts the messages of errors that are found later, by running the graph."""
     text = re.sub(r"\r\n?", "\n", text)
-    translator = _Translator(text, parameters, clips_tanh)
+    translator = _Translator(text, parameters, clips_tanh, file)
     result = translator.value(parse(text))
     if not translator.input:
         raise ValueError(f"the program declares no input; write `let {INPUT} = (n, 1) in [...] in`")
@@ -51,7 +53,8 @@ def translate(text: str, parameters: Parameters, clips_tanh: bool = False) -> Gr
 
 
 class _Translator:
-    def __init__(self, text: str, parameters: Parameters, clips_tanh: bool) -> None:
+    def __init__(self, text: str, parameters: Parameters, clips_tanh: bool, file: str) -> None:
+        self.prefix = f"{file}: " if file else ""
         self.text, self.parameters, self.clips_tanh = text, parameters, clips_tanh
         self.line_ends = [match.start() for match in re.finditer("\n", text)]
         self.build = Builder()
@@ -60,10 +63,10 @@ class _Translator:
 
     @contextmanager
     def at(self, form: Form) -> Iterator[None]:
-        outer, self.build.place = (
-            self.build.place,
-            f"line {bisect_right(self.line_ends, form.at) + 1}",
-        )
+        text, prefix = self.text, self.prefix
+        place = Place(f"line {bisect_right(self.line_ends, form.at) + 1}")
+        place.error = lambda message: ValueError(f"{prefix}{error_at(text, form.at, message)}")
+        outer, self.build.place = self.build.place, place
         try:
             yield
         except Misuse as misuse:

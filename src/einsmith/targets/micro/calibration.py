@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from einsmith.graph.places import error_in
 from einsmith.ir.dtypes import Array
 from einsmith.targets.micro.evaluate import Functions, Machine, Scope, run
 from einsmith.targets.micro.rounding import Moments
@@ -69,8 +70,8 @@ class _Recorder(Machine):
         seen = self.seen.setdefault(key, _Seen())
         if not abs(values).max() < 1e60:
             name = getattr(key, "name", "a value")
-            raise ValueError(
-                f"{self.place}: on the calibration rows, {name} overflows in floating point"
+            raise error_in(
+                self.place, f"on the calibration rows, {name} overflows in floating point"
             )
         seen.include(values)
         seen.rows += max(0, count - self._counted.get(key, 0))
@@ -114,7 +115,7 @@ class _Recorder(Machine):
             wanted = np.broadcast_to(self.tabulate(step.checked, ()), self.rows)
             if (outside := wanted[self.active & (wanted != self.scalars[step.variable])]).size:
                 tensor = step.variable.name.removesuffix("_at")
-                raise ValueError(f"{step.place}: the index {outside[0]} reaches outside {tensor}")
+                raise error_in(step.place, f"the index {outside[0]} reaches outside {tensor}")
 
 
 def calibrate(program: Program, inputs: Array, functions: Functions) -> tuple[Ranges, Array]:

@@ -4,6 +4,7 @@ import math
 
 from einsmith.graph import Graph, Loop, Sum, walk
 from einsmith.graph import operators as op
+from einsmith.graph.places import error_in
 from einsmith.targets.micro.formulas import is_plain_product
 
 MAX_NODE_RUNS = 1_000_000
@@ -26,4 +27,4 @@ def check_graph(graph: Graph) -> None:
         runs, operations = runs + repeats * rounds, operations + repeats * work
         if runs > MAX_NODE_RUNS or operations > MAX_OPERATIONS:
             limits = f"{MAX_NODE_RUNS:,} operators or {MAX_OPERATIONS:,} operations"
-            raise ValueError(f"{node.place}: one inference runs over {limits}, which is the limit")
+            raise error_in(node.place, f"one inference runs over {limits}, which is the limit")

@@ -8,6 +8,7 @@ import numpy as np
 
 from einsmith.graph import Branch, Graph, Loop, Node, Sum, Tensor
 from einsmith.graph import operators as op
+from einsmith.graph.places import error_in
 from einsmith.targets.micro import formulas
 from einsmith.targets.micro.evaluate import table_of
 from einsmith.targets.micro.formulas import Formula, flat, indices_for, stored_in
@@ -66,7 +67,7 @@ class _Lowering:
 
     def constant(self, name: str, values: np.ndarray) -> Formula:
         if not np.isfinite(values).all():
-            raise ValueError(f"{self.place}: the constant {name} is not finite")
+            raise error_in(self.place, f"the constant {name} is not finite")
         if values.min() == values.max():
             return formulas.number(values.item(0), values.shape)
         return stored_in(Buffer(name, values.size, "constant", values.ravel()), values.shape)
@@ -102,7 +103,7 @@ class _Lowering:
 
     def assign(self, name: str, value: Expression, checked: Linear | None = None) -> Variable:
         if value.magnitude >= 2**31:
-            raise ValueError(f"{self.place}: the int {name} may need over 32 bits")
+            raise error_in(self.place, f"the int {name} may need over 32 bits")
         variable = Variable(name, *value.bounds)
         self.steps.append(Assign(variable, value, self.place, checked))
         return variable
