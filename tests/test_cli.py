@@ -126,7 +126,7 @@ def test_emit(tmp_path):
     assert {*header.parent.iterdir()} == {source, header, *others}
     entry = "int product(const double *x0, const double *x1, double *out, cudaStream_t stream)"
     assert all(entry in path.read_text() for path in (header, source))
-    for name in ("int", "../up", "a b", "exp", "size_t", "c_int", "es_run", "einsmith"):
+    for name in ("int", "../up", "a b", "exp", "size_t", "c_int", "es_run", "einsmith", "int4"):
         assert "cannot name" in command(*problem, "--name", name, "-o", tmp_path, status=2).stderr
     assert "cannot write" in command(*problem, "-o", header, status=2).stderr
     assert list(tmp_path.iterdir()) == [header.parent]

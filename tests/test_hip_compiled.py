@@ -78,6 +78,7 @@ def test_rocm_builds_the_launcher(dynamic, tmp_path, monkeypatch):
     Export(tmp_path, make_formula(*LAYER), "float16", dynamic, AMD_DEVICES["gfx90a"])
     flags = ["-std=c++17", "-O3", "--offload-arch=gfx90a", "-Wall", "-Werror", "-x", "hip"]
     run(tmp_path, "hipcc", *flags, "f_launch.hip", "f_test.c", "-o", "f_test")
+    assert b"hipGetErrorString" in (tmp_path / "f_test").read_bytes()
     run(tmp_path, "cmake", "-S", ".", "-B", "build")
     run(tmp_path, "cmake", "--build", "build")
     assert (tmp_path / "build/f_test").exists()
@@ -94,6 +95,9 @@ def test_python_explains_and_exports_but_does_not_call(tmp_path):
     }
     with pytest.raises(ValueError, match="belongs to the export 'f'"):
         kernel.export(tmp_path, "f_launch")
+    for name in ("int4", "dim3", "DEVICE"):
+        with pytest.raises(ValueError, match="code for a GPU already has"):
+            kernel.export(tmp_path, name)
     with pytest.raises(TypeError, match="export it"):
         kernel(x=np.ones((32, 600)), w=np.ones((64, 32, 3)), b=np.ones(64))
     with pytest.raises(ValueError, match="cannot be tuned"):

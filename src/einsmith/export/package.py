@@ -28,7 +28,7 @@ def export(
     name: str,
 ) -> dict[str, str]:
     """Each file's text, by its name. `threads` is how many a CPU's tiles are planned for."""
-    check_name(name)
+    check_name(name, is_for_gpu=device is not None)
     interface = make_interface(problem, dtype, device, name, not policy.fixes_shape)
     files = {f"{name}.h": render("header.h", interface=interface)}
     if device:

@@ -14,6 +14,7 @@ void run_grid(void (*kernel)(void **), void **parameters, int blocks, int thread
               int shared_bytes);
 extern "C" int cuGetProcAddress_v2(const char *, void **, int, unsigned long, int *);
 
+inline const char *cudaGetErrorString(cudaError_t) { return "on the emulator"; }
 inline cudaError_t cudaFuncSetAttribute(auto, int, int) { return cudaSuccess; }
 inline cudaError_t cudaDeviceSynchronize() { return cudaSuccess; }
 inline cudaError_t cudaMalloc(void **to, size_t bytes) { return *to = malloc(bytes), cudaSuccess; }

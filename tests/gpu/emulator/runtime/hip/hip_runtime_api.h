@@ -5,6 +5,8 @@
 
 using dim3 = int;
 #define hipStream_t cudaStream_t
+#define hipError_t cudaError_t
+#define hipGetErrorString cudaGetErrorString
 #define hipErrorInvalidValue cudaErrorInvalidValue
 #define hipMalloc cudaMalloc
 #define hipMallocAsync cudaMallocAsync
