@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 import random
 from math import ceil, prod
 
@@ -9,6 +10,7 @@ import pytest
 from support import invoke, seeds, shared_file
 
 from einsmith.frontends.convolution import convolution_of
+from einsmith.frontends.files import write_file
 from einsmith.targets.gpu.devices import AMD_DEVICES
 from einsmith.targets.igemm import resources
 from einsmith.targets.igemm.checking import read_config
@@ -256,6 +258,30 @@ def test_check_names_the_line(old, new, line, message, tmp_path):
     assert any(x["line"] == line and message in x["message"] for x in errors), errors
 
 
+def test_a_chip_as_rocm_names_it(tmp_path):
+    for name in ("gfx90a:sramecc+:xnack-", "hip:gfx90a", "GFX90A"):
+        assert facts_of("check", saved(tmp_path, CLEAN), "--arch", name)["arch"] == "gfx90a"
+    facts = facts_of("check", saved(tmp_path, CLEAN.replace("gfx908", "gfx942:xnack-")))
+    assert (facts["arch"], facts["warnings"]) == ("gfx942", [])
+
+
+def test_a_dash_for_the_file_prints_the_list(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert invoke("igemm", "configs", "--original", "-o", "-").stdout.startswith(CLEAN)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_link_and_a_pipe_are_written_through(tmp_path):
+    link, pipe, file = tmp_path / "link", tmp_path / "pipe", saved(tmp_path, "")
+    link.symlink_to(file)
+    write_file(link, b"new")
+    assert (link.is_symlink(), file.read_bytes()) == (True, b"new")
+    os.mkfifo(pipe)
+    with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
+        write_file(pipe, b"new")
+        assert (pipe.is_fifo(), reader.read()) == (True, b"new")
+
+
 def test_check_goes_on_after_an_error(tmp_path):
     deep = FIRST._replace(
         gemm_k_per_block=64,
@@ -277,7 +303,7 @@ def test_check_goes_on_after_an_error(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["configs", "--precision", "bf16"], "no precision 'bf16'"),
+        (["configs", "--precision", "bf16"], "no precision 'bf16'; choose from: fp32, fp16"),
         (["configs", "--arch", "gfx1100"], "gfx908, gfx90a, gfx942"),
         (["configs", "-o", "no/such/folder"], "cannot write no/such/folder"),
         (["check", "missing.config"], "cannot read missing.config"),

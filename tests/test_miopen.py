@@ -133,6 +133,15 @@ def test_a_line_with_no_quotes(tmp_path):
         assert array in header
 
 
+@pytest.mark.parametrize(("short", "name"), [("fp16", "float16"), ("BF16", "bfloat16")])
+def test_a_type_and_a_chip_as_rocm_spells_them(short, name):
+    line, target = "MIOpenDriver conv -n 1 -F 1", "hip:gfx90a:sramecc+:xnack-"
+    facts = json.loads(
+        invoke("explain", line, "--dtype", short, "--target", target, "--json").stdout
+    )
+    assert (facts["dtype"], facts["target"]) == (name, "hip:gfx90a")
+
+
 def test_several_passes():
     assert "also asks for filter-grad" in invoke("explain", f"{LINE} -F 6").stderr
     assert invoke("explain", f"{LINE} -F 6", "--pass", "forward").stderr == ""

@@ -15,7 +15,13 @@ from einsmith.runtime.programs.plans import plan_program, prepare
 from einsmith.runtime.programs.routes import as_launched, prepare_for_cpu
 from einsmith.targets.cpu.schedule import Schedule as CpuSchedule
 from einsmith.targets.cpu.source import kernel_source
-from einsmith.targets.gpu.devices import AMD_DEVICES, CAPABILITIES, Device, device_named
+from einsmith.targets.gpu.devices import (
+    AMD_DEVICES,
+    CAPABILITIES,
+    Device,
+    amd_device_named,
+    device_named,
+)
 
 if TYPE_CHECKING:
     from einsmith.targets.gpu.schedule import Schedule
@@ -42,8 +48,8 @@ def gpu_named(target: str) -> Device | None:
             raise ValueError(f"{error}. Without one, name a target such as 'cuda:sm_90'") from None
     if kind == "cuda" and (device := device_named(architecture)):
         return device
-    if kind == "hip" and architecture in AMD_DEVICES:
-        return AMD_DEVICES[architecture]
+    if kind == "hip" and (device := amd_device_named(architecture)):
+        return device
     raise ValueError(f"there is no target {target!r}; the targets are: {', '.join(TARGETS)}")
 
 

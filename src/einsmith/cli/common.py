@@ -16,6 +16,8 @@ from einsmith.frontends.problem import parse_sizes
 from einsmith.ir.dtypes import DType
 from einsmith.kernel import kernel_dtype
 
+_SHORT_DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
+
 Sizes = Annotated[
     list[str] | None,
     typer.Argument(
@@ -81,7 +83,7 @@ def problem_from(
 
 def dtype_name_of(problem: AnyProblem, given: str | None) -> str:
     if given is not None:
-        return given
+        return _SHORT_DTYPES.get(given.lower(), given)
     command = command_of(problem)
     return command.dtype if command else "float64"
 

@@ -8,7 +8,6 @@ import typer
 from einsmith.cli import igemm_report
 from einsmith.cli.common import AsJson, LayoutName, Sizes, Which, note, print_json
 from einsmith.frontends.convolution import Pass
-from einsmith.frontends.documents import unknown
 from einsmith.frontends.files import write_file
 from einsmith.frontends.presets import Layer, problem_in
 from einsmith.frontends.problem import parse_sizes
@@ -55,7 +54,7 @@ def configs(
     from einsmith.targets.igemm.config import config_text
 
     if precision.lower() not in _PRECISIONS:
-        raise ValueError(unknown("precision", precision, _PRECISIONS.values()))
+        raise ValueError(f"there is no precision {precision!r:.80}; choose from: fp32, fp16")
     precision, device = _PRECISIONS[precision.lower()], device_for(arch)
     tunables = (
         enumeration.original_tunables(precision, all_mappings)
@@ -65,6 +64,8 @@ def configs(
     if is_sorted:
         tunables = enumeration.in_order_of_preference(tunables, original)
     text = config_text(tunables, device.gfx)
+    if output == Path("-"):
+        output = None
     if output:
         write_file(output, text.encode())
     if as_json:

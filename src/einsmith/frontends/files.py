@@ -1,5 +1,6 @@
 """Reads and writes a user's files."""
 
+import os
 import tempfile
 from pathlib import Path
 
@@ -22,10 +23,14 @@ def check_length(path: Path, text: str, most_characters: int) -> None:
 
 
 def write_file(path: Path, content: bytes) -> None:
-    """All of it or nothing."""
+    """All of it or nothing. A link, a pipe or a device is written through, and stays what it is."""
     try:
-        with tempfile.TemporaryDirectory(prefix=".einsmith-", dir=path.parent) as drafts:
+        if path.exists() and not path.is_file():
+            path.write_bytes(content)
+            return
+        target = Path(os.path.realpath(path))
+        with tempfile.TemporaryDirectory(prefix=".einsmith-", dir=target.parent) as drafts:
             Path(drafts, "draft").write_bytes(content)
-            Path(drafts, "draft").replace(path)
+            Path(drafts, "draft").replace(target)
     except OSError as error:
         raise ValueError(f"cannot write {path}: {error.strerror}") from None

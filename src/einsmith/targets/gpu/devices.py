@@ -129,3 +129,9 @@ def typical_device(capability: int) -> Device:
 def device_named(architecture: str) -> Device | None:
     match = re.fullmatch(r"sm_?([0-9]{2,3})a?", architecture)
     return typical_device(int(match[1])) if match and int(match[1]) in CAPABILITIES else None
+
+
+def amd_device_named(architecture: str) -> Device | None:
+    """ROCm's tools add a card's modes, as in `gfx90a:sramecc+:xnack-`. Our code runs in all."""
+    match = re.fullmatch(r"(?:hip:)?(\w+)(?::(?:sramecc|xnack)[-+])*", architecture.strip().lower())
+    return AMD_DEVICES.get(match[1]) if match else None

@@ -9,7 +9,7 @@ from typing import Any
 
 from einsmith.frontends.documents import unknown
 from einsmith.frontends.files import read_text
-from einsmith.targets.gpu.devices import AMD_DEVICES, Device
+from einsmith.targets.gpu.devices import AMD_DEVICES, Device, amd_device_named
 from einsmith.targets.igemm.config import MAX_CHARACTERS, Entry, Finding, Section, parse_sections
 from einsmith.targets.igemm.mappings import PRECISIONS, has_known_mapping
 from einsmith.targets.igemm.resources import certain_excesses, likely_excesses
@@ -42,12 +42,11 @@ class Config:
 
 
 def device_for(architecture: str | None) -> Device:
-    name = (architecture or USUAL_ARCHITECTURE).strip().lower()
-    if name not in AMD_DEVICES:
+    if not (device := amd_device_named(architecture or USUAL_ARCHITECTURE)):
         raise ValueError(
             f"there is no chip {architecture!r:.80}; choose from: {', '.join(AMD_DEVICES)}"
         )
-    return AMD_DEVICES[name]
+    return device
 
 
 def read_config(path: Path, architecture: str | None = None) -> Config:
@@ -62,8 +61,8 @@ def read_config(path: Path, architecture: str | None = None) -> Config:
     codegen = next((x.entries for x in sections if x.name == "codegen"), {})
     if not (named := codegen.get("arch")):
         config.warnings.append(Finding(1, "MISA needs a [codegen] section that names the arch"))
-    elif not architecture and named.word in AMD_DEVICES:
-        config.device = AMD_DEVICES[named.word]
+    elif not architecture and (device := amd_device_named(named.word)):
+        config.device = device
     elif not architecture:
         message = f"the limits of {named.word:.80} are not known; {config.device.gfx}'s are used"
         config.warnings.append(Finding(named.line, message))
