@@ -47,6 +47,8 @@ def test_a_contraction_of_tccg(at):
                 "convfp16 -n 120 -c 128 -H 38 -W 38 -k 128 -p 1 -q 1 -F 2",
                 "convbfp16 -n 400 -c 256 -H 7 -W 7 -k 1024 -y 7 -x 7 -F 4",
                 "convfp16 -n 128 -c 3 -H 227 -W 227 -k 64 -y 11 -x 11 -u 4 -v 4 -F 1 -b 1",
+                "convbfp16 -n 64 -c 256 -k 256 -g 32 -H 56 -W 56 -p 1 -q 1 -u 2 -v 2 -F 1",
+                "convfp16 -n 64 -c 3 -k 64 -H 224 -W 224 -y 5 -x 5 -p 2 -q 2 -u 2 -v 2 -F 1",
             ]
         )
     ),

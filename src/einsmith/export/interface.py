@@ -35,6 +35,11 @@ _CUDA_TYPES = {
 }
 
 
+def runtime_of(device: Device | None) -> str:
+    """What the names in a GPU's runtime start with."""
+    return "" if not device else "hip" if device.gfx else "cuda"
+
+
 class Array(NamedTuple):
     tensor: str
     name: str
@@ -69,8 +74,7 @@ class Interface:
 
     @property
     def runtime(self) -> str:
-        """What the names in a GPU's runtime start with."""
-        return "" if not self.device else "hip" if self.device.gfx else "cuda"
+        return runtime_of(self.device)
 
     @property
     def c_type(self) -> str:

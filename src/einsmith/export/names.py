@@ -36,13 +36,14 @@ _MACRO_OR_TYPE = re.compile(
 
 # What CUDA's and HIP's headers declare, and the macros of the GPU kernels.
 _ON_GPU = re.compile(
-    r"(u?(char|short|int|long|longlong)|float|double)[1-4]|u(char|short|int|long)|dim3|texture"
-    r"|(block|grid)Dim|(block|thread)Idx|warpSize|clone"
+    r"(u?(char|short|int|long|longlong)|float|double)[1-4]|u(short|int|long)|dim3"
+    r"|(block|grid)Dim|(block|thread)Idx|warpSize"
     r"|DEVICE|ENTRY|KEEP_LOOP|LAUNCH_BOUNDS|PRAGMA|UNROLL(_BY)?"
 )
+_IN_HIP = ("clone", "texture", "uchar")
 
 
-def check_name(name: str, is_for_gpu: bool = False) -> None:
+def check_name(name: str, runtime: str = "") -> None:
     form = rf"[A-Za-z][A-Za-z0-9_]{{0,{MAX_NAME_LENGTH - 1}}}"
     if not (isinstance(name, str) and re.fullmatch(form, name)):
         raise ValueError(
@@ -54,7 +55,7 @@ def check_name(name: str, is_for_gpu: bool = False) -> None:
         raise ValueError(f"{name!r} cannot name a function: C, C++ or Fortran reserves it")
     if name in _KERNEL_CONTRACT or name.lower().startswith("es_"):
         raise ValueError(f"{name!r} cannot name a function: the exported code uses it")
-    if is_for_gpu and _ON_GPU.fullmatch(name):
+    if (runtime and _ON_GPU.fullmatch(name)) or (runtime == "hip" and name in _IN_HIP):
         raise ValueError(f"{name!r} cannot name a function: code for a GPU already has that name")
 
 

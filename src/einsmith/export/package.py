@@ -3,7 +3,7 @@
 import re
 
 from einsmith.export.files import PROJECT_FILE, render
-from einsmith.export.interface import Interface, make_interface
+from einsmith.export.interface import Interface, make_interface, runtime_of
 from einsmith.export.names import Names, check_name
 from einsmith.export.selftest import self_test
 from einsmith.frontends.presets import AnyProblem
@@ -28,7 +28,7 @@ def export(
     name: str,
 ) -> dict[str, str]:
     """Each file's text, by its name. `threads` is how many a CPU's tiles are planned for."""
-    check_name(name, is_for_gpu=device is not None)
+    check_name(name, runtime_of(device))
     interface = make_interface(problem, dtype, device, name, not policy.fixes_shape)
     files = {f"{name}.h": render("header.h", interface=interface)}
     if device:

@@ -38,6 +38,7 @@ COLUMN_SIZES = (8, 16, 24, 32, 48, 64, 72, 96, 128, 192, 256)
 _GENERIC_TILE, _GENERIC_DEPTH = (32, 32), 16
 _PLENTY_OF_TILES = 2000
 _MOST_STAGED_BYTES = 32 << 10
+_MOST_COPIES_ON_AMD = 24  # their masks take two scalar registers each, of about a hundred
 _MOST_STAGES = 4
 _BARRIER_CYCLES = 60
 
@@ -114,7 +115,7 @@ def _idea(grid: Grid, warps: Warps) -> str:
 
 def candidates(sides: Sides, splits: bool) -> Iterator[Candidate | Pruned]:
     product, instruction = sides.product, sides.instruction
-    depths = [_GENERIC_DEPTH] if product.is_generic else _depths(instruction, count(product.k))
+    depths = [_GENERIC_DEPTH] if product.is_generic else _depths(sides, count(product.k))
     depths = [depth for depth in depths if depth % instruction.depth == 0]
     for rows_size, columns_size in _tiles(product, instruction):
         staged = _staged_columns(product, sides.device, rows_size, columns_size)
@@ -163,12 +164,14 @@ def _sizes(options: tuple[int, ...], unit: int, extent: int) -> list[int]:
     ]
 
 
-def _depths(instruction: Instruction, extent: int) -> list[int]:
+def _depths(sides: Sides, extent: int) -> list[int]:
     """A short depth is one step. A long one takes 64 or 128 bytes a step, unless that pads much."""
+    instruction = sides.instruction
     unit, size = max(instruction.depth, 4), instruction.element.itemsize
-    if extent <= max(192 // size, unit) and extent <= 6 * unit:
-        return [round_up(extent, unit)]
     depths = sorted({max(unit, 64 // size), max(unit, 128 // size)})
+    if extent <= max(192 // size, unit) and extent <= 6 * unit:
+        in_steps = [x for x in depths if x < extent and sides.device.gfx]  # with fewer copies each
+        return [round_up(extent, unit), *in_steps]
     padded = round_up(extent, depths[-1])
     return depths + [
         x for x in (3 * unit,) if x * size <= 192 and round_up(extent, x) * 1.05 < padded
@@ -205,6 +208,9 @@ def _priced(grid: Grid, warps: Warps, splits: bool) -> Iterator[Candidate | Prun
     held = sum(load.copies(threads) * load.registers_per_copy(product) for load in grid.loads)
     is_one_step = grid.depth.tiles == 1 and not product.is_generic
     copies = max(load.copies(threads) for load in grid.loads)
+    if device.gfx and copies > _MOST_COPIES_ON_AMD:
+        yield Pruned(_idea(grid, warps), f"needs {copies} copies a thread, each with its mask")
+        return
     if is_one_step:
         registers = max(warps.registers, held + 2 * copies) + 24
     else:
