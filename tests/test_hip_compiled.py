@@ -68,7 +68,7 @@ def test_a_filter_is_loaded_in_vectors_across_its_taps():
 def test_any_export_compiles(seed, tmp_path):
     problem, dtype = random_problem(np.random.default_rng(seed), KINDS[(seed + 2) % 4])
     chip = list(AMD_DEVICES)[seed % 3]
-    Export(tmp_path, problem, dtype, seed // 4 % 2 == 1, AMD_DEVICES[chip])
+    Export(tmp_path, problem, dtype, seed // 4 % 2 == 0, AMD_DEVICES[chip])
     if "ENTRY void" in (source := (tmp_path / "f.hip").read_text()):
         assert compile_code_object(source, chip).binary.startswith(b"\x7fELF")
 

@@ -153,7 +153,7 @@ class Candidate:
         )
         self.shared_bytes = ((len(problem.tiled_sums) << sum(bits)) + workspace) * size
         taken = self.shared_bytes + problem.device.reserved_shared_bytes
-        fitting = problem.device.shared_bytes // taken
+        fitting = problem.device.shared_bytes // max(taken, 1)
         is_light = size <= 8 and len(view.reads) + len(view.results) + view.sum_count <= 12
         self.resident = max(1, min(fitting, 2 if is_light else 1))
         self._work, steps = self._work_of_tile()

@@ -67,7 +67,7 @@ def own_source(schedule: Schedule | FusedSchedule, fixes_shape: bool) -> str:
     )
     if schedule.device.gfx:
         generated |= _for_amd("math.cuh")
-        generated["constants.cuh"] += _FIXED_SHARED_MEMORY.format(schedule.shared_bytes)
+        generated["constants.cuh"] += _FIXED_SHARED_MEMORY.format(max(schedule.shared_bytes, 16))
     if isinstance(schedule, Schedule) and schedule.builtin:
         generated |= _for_amd("multiply.cuh")
         generated["instruction.cuh"] = _MFMA.format(schedule.builtin)
