@@ -82,11 +82,12 @@ def on_cortex(
     like_output: Array,
     compiler: Compiler,
     counts_instructions: bool = True,
+    optimisation: str = "-O2",
 ) -> Simulated:
     import unicorn
     from unicorn import arm_const as arm
 
-    flags = ["-O2", "-ffreestanding", f"-Wl,-T,{FIRMWARE / 'cortex.ld'}", folder / "model.c"]
+    flags = [optimisation, "-ffreestanding", f"-Wl,-T,{FIRMWARE / 'cortex.ld'}", folder / "model.c"]
     runtime = [] if compiler.is_zig else [FIRMWARE / "memory.c", "-nostdlib", "-lgcc"]
     elf = _linked(compiler, [*flags, "-Wl,--entry=model_run", *runtime])
     sections, (entry,) = sections_of(elf), struct.unpack_from("<I", elf, 24)
@@ -103,11 +104,21 @@ def on_cortex(
     )
     counts: list[int] = []
 
-    def count(*_: Any) -> None:
-        counts[-1] += 1
+    @cache
+    def instructions_in(address: int, size: int) -> int:
+        """A Thumb instruction has two halves if the first starts with 11101 or more."""
+        halves, found = iter(struct.unpack(f"<{size // 2}H", cpu.mem_read(address, size))), 0
+        for half in halves:
+            found += 1
+            if half >= 0xE800:
+                next(halves)
+        return found
+
+    def count(_: Any, address: int, size: int, __: Any) -> None:
+        counts[-1] += instructions_in(address, size)
 
     if counts_instructions:
-        cpu.hook_add(unicorn.UC_HOOK_CODE, count)
+        cpu.hook_add(unicorn.UC_HOOK_BLOCK, count)
     paint = b"\xa5" * 4096  # what the model leaves of it shows how deep its stack went
     cpu.mem_write(stack - len(paint), paint)
     outputs = []

@@ -27,12 +27,17 @@ def quantize(
     model: Annotated[
         Path,
         typer.Argument(
-            help="A SeeDot program, its folder, or a ProtoNN or Bonsai trainer's folder."
+            help="A SeeDot program, its folder, a ProtoNN or Bonsai trainer's folder, "
+            "or an int8 .tflite file."
         ),
     ],
-    calibrate: Annotated[Path, typer.Option(help=f"{_DATA} It sets the scales.")],
+    calibrate: Annotated[
+        Path | None, typer.Option(help=f"{_DATA} It sets the scales. A .tflite file needs none.")
+    ] = None,
     test: Annotated[Path | None, typer.Option(help="Rows to score, in the same form.")] = None,
-    bits: Annotated[str, typer.Option(help="8, 16, or mixed to choose for each tensor.")] = "16",
+    bits: Annotated[
+        str | None, typer.Option(help="8, 16 (the default), or mixed to choose for each tensor.")
+    ] = None,
     target: Annotated[str, typer.Option(help="generic, avr, cortex-m0 or cortex-m4.")] = "generic",
     name: Annotated[str, typer.Option(help="Of the files, the function and the macros.")] = "model",
     output: Annotated[
@@ -58,7 +63,7 @@ def quantize(
     """Compile a model to integer C for a microcontroller."""
     from einsmith.quantization import model as library
 
-    width: Any = {"8": 8, "16": 16}.get(bits, bits.lower())
+    width: Any = None if bits is None else {"8": 8, "16": 16}.get(bits, bits.lower())
     quantized = library.quantize(
         model,
         calibrate=calibrate,

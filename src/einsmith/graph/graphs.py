@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
+from einsmith.graph import integer
 from einsmith.graph import operators as op
 from einsmith.ir.dtypes import FLOAT32, Array, DType
 
@@ -21,6 +22,8 @@ class Tensor:
     dtype: DType = FLOAT32
     values: "Array | None" = field(default=None, repr=False)
     bounds: tuple[float, float] | None = None  # of its elements, as the author declares them
+    scale: float = 1.0  # where it arrives quantised, an element stands for (q - zero_point) * scale
+    zero_point: int = 0
 
     @property
     def size(self) -> int:
@@ -106,6 +109,7 @@ Operator: TypeAlias = (
     | op.NormaliseL2
     | op.Call
     | op.Opaque
+    | integer.Operator
     | Loop
     | Sum
     | Branch

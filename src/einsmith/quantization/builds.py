@@ -56,6 +56,8 @@ class Calibrated:
 
 
 class Build:
+    is_calibrated = True  # else the model arrived quantised, and has no float version
+
     def __init__(
         self, model: Calibrated, widths: Mapping[Buffer, int], chip: Chip, name: str
     ) -> None:
@@ -72,6 +74,11 @@ class Build:
         return to_reals(
             self.on_integers(to_integers(rows, self.program.input)), self.program.output
         )
+
+    @property
+    def known_input(self) -> Array:
+        """One row, for the self-test."""
+        return to_integers(self.model.rows[:1], self.program.input)
 
     @cached_property
     def unit(self) -> Unit:

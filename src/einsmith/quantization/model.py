@@ -17,13 +17,14 @@ from einsmith.export.names import check_name
 from einsmith.frontends.datasets import Dataset, read_dataset
 from einsmith.frontends.seedot.files import read_seedot
 from einsmith.frontends.tables import as_numbers
+from einsmith.frontends.tflite.reader import is_tflite
 from einsmith.ir.dtypes import Array
 from einsmith.quantization.builds import Build, Calibrated, with_scores
 from einsmith.quantization.host import Compiled, linked_functions
+from einsmith.quantization.prequantized import compile_tflite
 from einsmith.quantization.report import accuracy_lost, accuracy_of, report_on, report_text
 from einsmith.quantization.widths import Limits, choose_widths
 from einsmith.targets.micro.chips import chip_named
-from einsmith.targets.micro.fixing import to_integers
 from einsmith.targets.micro.lowering import lower
 from einsmith.toolchain.compilers import find_compilers
 from einsmith.toolchain.errors import C_REMEDY, BuildError
@@ -77,7 +78,7 @@ class QuantizedModel:
         """Writes the source, its header, a self-test and, for AVR, an Arduino sketch."""
         build, files = self._build, dict(self._build.files)
         if not self._missing:
-            given = to_integers(build.model.rows[:1], build.program.input)
+            given = build.known_input
             files[f"{build.name}_test.c"] = self_test(
                 build.unit, given[0], build.on_integers(given)[0]
             )
@@ -99,9 +100,9 @@ def _limit(name: str, value: Any, kind: Any) -> Any:
 def quantize(
     model: PathName,
     *,
-    calibrate: Any,
+    calibrate: Any = None,
     test: Any = None,
-    bits: int | Literal["mixed"] = 16,
+    bits: int | Literal["mixed"] | None = None,
     target: str = "generic",
     name: str = "model",
     scores: bool = False,
@@ -114,9 +115,11 @@ def quantize(
     """Compiles a SeeDot program, or a ProtoNN or Bonsai trainer's folder, to integer C.
 
     `calibrate` sets the scales, and `test` is only scored. Each is a file, an array whose rows may
-    start with a label, or a pair of inputs and labels.
+    start with a label, or a pair of inputs and labels. `bits` is 16 unless it is given.
+
+    An int8 `.tflite` file has its own scales and widths, so it takes neither `calibrate` nor `bits`.
     """
-    if bits not in (8, 16, "mixed"):
+    if bits not in (8, 16, "mixed", None):
         raise ValueError(f"bits must be 8, 16 or 'mixed', not {bits!r:.80}")
     if not isinstance(model, str | os.PathLike):
         raise TypeError(
@@ -131,6 +134,13 @@ def quantize(
     )
     linked = [Path(x) for x in ([link] if isinstance(link, str | os.PathLike) else link)]
 
+    if is_tflite(Path(model)):
+        needless = {"calibrate": calibrate is not None, f"bits={bits}": bits not in (8, None)}
+        needless |= {"clip_tanh": clip_tanh, "link": bool(linked)}
+        return QuantizedModel(*compile_tflite(Path(model), chip, name, test, limits, needless), [])
+    if calibrate is None:
+        raise ValueError(f"{model} needs rows of data to set its scales: pass --calibrate")
+    bits = bits or 16
     graph = read_seedot(Path(model), clip_tanh)
     gives_scores = scores and graph.outputs[0].is_integer
     graph = with_scores(graph) if scores else graph

@@ -105,7 +105,7 @@ def report_on(
     ram = build.unit.arena.bytes
     if not compiler:
         notes.append(f"flash counts no code, since {problem}")
-    if build.model.exceeds_declared:
+    if build.is_calibrated and build.model.exceeds_declared:
         notes.append(
             "the calibration rows leave the input's declared range, so its scale follows the rows"
         )
@@ -113,8 +113,9 @@ def report_on(
         notes.append("the model and its input do not fit an Arduino Uno")
     layers = [
         {"name": x.name, "place": x.place, "bits": x.bits, "error": 100 * x.error}
-        for x in losses_of(build)
+        for x in (losses_of(build) if build.is_calibrated else ())
     ]
+    sized = build.fixing.sized if build.is_calibrated else ()
     return {
         "format": FORMAT,
         "name": build.name,
@@ -127,9 +128,7 @@ def report_on(
         "flash_measured_by": compiler,
         "constant_bytes": build.unit.constant_bytes,
         "ram_bytes": ram,
-        "tensors": [
-            {"name": x.name, "size": x.size, "bits": build.widths[x]} for x in build.fixing.sized
-        ],
+        "tensors": [{"name": x.name, "size": x.size, "bits": build.widths[x]} for x in sized],
         "layers": layers,
         "notes": notes,
     }
@@ -152,6 +151,10 @@ def _accuracy_lines(facts: dict[str, Any] | None) -> list[tuple[str, str]]:
     ):
         if facts[key] is not None:
             lines.append((label, text.format(ours=f"the {ours}", **facts)))
+    if facts["float"] is None and facts["quantized"] is not None:
+        lines.append(("accuracy", f"{facts['quantized']:.2f}% in the {ours}"))
+    if facts["float_rmse"] is None and facts["quantized_rmse"] is not None:
+        lines.append(("RMS error", f"{facts['quantized_rmse']:.4g} in the {ours}"))
     return lines
 
 

@@ -12,14 +12,15 @@ class Chip:
     optimisation: str = "-O2"
     may_be_avr: bool = False  # whose flash needs instructions of its own
     is_avr: bool = False
+    has_dsp: bool = False  # Arm's instructions on pairs of 16-bit numbers
     most_constant_bytes: int = 1 << 31
     most_array_bytes: int = 1 << 31
 
 
-def _cortex(core: str) -> Chip:
+def _cortex(core: str, has_dsp: bool = False) -> Chip:
     gcc = ("arm-none-eabi-gcc", f"-mcpu=cortex-{core}", "-mthumb")
     zig = ("-target", "thumb-freestanding-eabi", f"-mcpu=cortex_{core}")
-    return Chip(f"cortex-{core}", f"an Arm Cortex-{core.upper()}", gcc, zig)
+    return Chip(f"cortex-{core}", f"an Arm Cortex-{core.upper()}", gcc, zig, has_dsp=has_dsp)
 
 
 CHIPS = {
@@ -37,7 +38,7 @@ CHIPS = {
             most_array_bytes=(1 << 15) - 1,
         ),
         _cortex("m0"),
-        _cortex("m4"),
+        _cortex("m4", has_dsp=True),
     )
 }
 

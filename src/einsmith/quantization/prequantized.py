@@ -1,0 +1,102 @@
+"""Builds a model that arrives quantised, and reports on it."""
+
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from einsmith.export.micro.layers import LayerUnit, layers_source
+from einsmith.export.micro.package import check_fits, model_header
+from einsmith.frontends.datasets import Dataset, read_dataset
+from einsmith.frontends.tflite.functions import nearest
+from einsmith.frontends.tflite.reader import read_tflite
+from einsmith.graph import Graph
+from einsmith.ir.dtypes import Array
+from einsmith.quantization.builds import Build
+from einsmith.quantization.host import Compiled
+from einsmith.quantization.report import as_classes, report_on
+from einsmith.quantization.widths import Limits
+from einsmith.targets.micro.chips import Chip
+from einsmith.targets.micro.fixing import to_reals
+from einsmith.targets.micro.layers.schedule import schedule
+from einsmith.targets.micro.layers.twin import run_layers
+from einsmith.toolchain.compilers import find_compilers
+from einsmith.toolchain.errors import C_REMEDY, BuildError
+
+
+class LayerBuild(Build):
+    is_calibrated = False
+    unit: LayerUnit
+
+    def __init__(self, graph: Graph, chip: Chip, name: str, notes: list[str]) -> None:
+        self.graph, self.chip, self.name = graph, chip, name
+        self.unit = LayerUnit(schedule(graph, chip, notes), chip, name)
+        self.program = self.unit.program
+
+    def levels_of(self, rows: Array) -> Array:
+        """As TFLite's QUANTIZE rounds them."""
+        given = self.program.input
+        with np.errstate(over="ignore"):
+            levels = nearest(rows.astype(np.float32) / np.float32(given.scale))
+        return np.clip(levels + given.zero_point, *given.bounds)
+
+    def on_integers(self, inputs: Array) -> Array:
+        return run_layers(self.graph, inputs)
+
+    def on_reals(self, rows: Array) -> Array:
+        return to_reals(self.on_integers(self.levels_of(rows)), self.program.output)
+
+    @property
+    def known_input(self) -> Array:
+        """There may be no data, so it is a fixed scramble of all the levels."""
+        return (np.arange(1, 1 + self.program.input.size) * 40_503 >> 8)[None] % 256 - 128
+
+    @cached_property
+    def files(self) -> dict[str, str]:
+        header, source = model_header(self.unit), layers_source(self.unit)
+        return {f"{self.name}.h": header, f"{self.name}.c": source}
+
+
+def _accuracy(build: LayerBuild, scored: Dataset, notes: list[str]) -> dict[str, Any] | None:
+    if scored.answers is None:
+        notes.append(f"{scored.source} has no labels, and there is no float model to compare with")
+        return None
+    run: Callable[[Array], Array] = build.on_integers
+    if has_compiler := bool(find_compilers()):
+        try:
+            run = Compiled(build.name, build.files, build.program, [])
+        except BuildError as error:
+            raise ValueError(f"cannot build the model for this machine: {error}") from None
+    else:
+        notes.append(f"there is no C compiler, so the C's Python twin was scored; {C_REMEDY}")
+    found = to_reals(run(build.levels_of(scored.inputs)), build.program.output)
+    facts: dict[str, Any] = {"data": "test", "rows": len(found)}
+    facts |= dict.fromkeys(
+        ("float", "quantized", "agreement", "error", "float_rmse", "quantized_rmse")
+    )
+    if scored.answers.shape == found.shape:
+        facts["quantized_rmse"] = float(np.sqrt(np.mean((found - scored.answers) ** 2)))
+    else:
+        right = as_classes(scored, [], (0, found.shape[1] - 1), notes)
+        facts["quantized"] = 100 * float(np.mean(found.argmax(axis=1) == right))
+    return facts | {"measured_on": "compiled C" if has_compiler else "Python twin"}
+
+
+def compile_tflite(
+    path: Path, chip: Chip, name: str, test: Any, limits: Limits, needless: Mapping[str, bool]
+) -> tuple[Build, dict[str, Any]]:
+    """`needless` tells which of the options for a float model were given."""
+    given = [x for x, is_given in needless.items() if is_given]
+    if given := given + ["max_loss"] * (limits.loss is not None):
+        options = " or ".join(f"--{x.replace('_', '-').replace('=', ' ')}" for x in given)
+        raise ValueError(f"{path} has its own 8-bit scales, so it takes no {options}")
+    notes: list[str] = []
+    build = LayerBuild(read_tflite(path, notes), chip, name, notes)
+    check_fits(build.unit)
+    sizes = build.program.input.size, build.program.output.size
+    scored = None if test is None else read_dataset(test, "test", *sizes)
+    if problem := limits.broken_by(build):
+        raise ValueError(problem)
+    return build, report_on(build, 8, scored and _accuracy(build, scored, notes), notes)
