@@ -69,10 +69,11 @@ def main(folder: str, *names: str) -> None:
                     if not np.array_equal(run.outputs[0], expected):
                         sys.exit(f"{name} with {build} differs from TFLite Micro")
                     gains[build].append(theirs.instructions / run.counts[0])
+                    share = run.flash_bytes / theirs.flash_bytes
                     print(
                         f"  {build:<9} {run.counts[0]:>10,} instructions, {gains[build][-1]:.2f}x "
-                        f"fewer; flash {run.flash_bytes:,}, {run.flash_bytes / theirs.flash_bytes:.1%}"
-                        f" of theirs; stack {run.stack_bytes}"
+                        f"fewer; flash {run.flash_bytes:,}, {share:.1%} of theirs; "
+                        f"stack {run.stack_bytes}"
                     )
     for build, ratios in gains.items():
         print(f"{build}: {statistics.geometric_mean(ratios):.2f}x fewer as a geometric mean")

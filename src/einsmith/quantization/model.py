@@ -117,7 +117,7 @@ def quantize(
     `calibrate` sets the scales, and `test` is only scored. Each is a file, an array whose rows may
     start with a label, or a pair of inputs and labels. `bits` is 16 unless it is given.
 
-    An int8 `.tflite` file has its own scales and widths, so it takes neither `calibrate` nor `bits`.
+    An int8 `.tflite` file has its own scales, so it takes neither `calibrate` nor `bits`.
     """
     if bits not in (8, 16, "mixed", None):
         raise ValueError(f"bits must be 8, 16 or 'mixed', not {bits!r:.80}")

@@ -40,7 +40,7 @@ class LayerBuild(Build):
         given = self.program.input
         with np.errstate(over="ignore"):
             levels = nearest(rows.astype(np.float32) / np.float32(given.scale))
-        return np.clip(levels + given.zero_point, *given.bounds)
+        return np.asarray(np.clip(levels + given.zero_point, *given.bounds))
 
     def on_integers(self, inputs: Array) -> Array:
         return run_layers(self.graph, inputs)

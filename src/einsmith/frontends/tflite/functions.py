@@ -94,7 +94,7 @@ def hard_swish_levels(centred: Array, scale: Any, to_scale: Any, zero_point: int
         return np.asarray(x * min(factor.multiplier + (1 << 15) >> 16, 32767) + (1 << 14) >> 15)
 
     def doubled(x: Array, count: int) -> Array:
-        return np.clip(x << count, -32768, 32767)
+        return np.asarray(np.clip(x << count, -32768, 32767))
 
     fine, fine_scale = centred << 7, scale / np.float32(128)
     to_gate, to_output = (factor_of(fine_scale / x) for x in (np.float32(3 / 32768), to_scale))

@@ -40,7 +40,7 @@ def _convolution(use: Use) -> Operator:
     require(not stored.zero_points.any(), "its weights have a zero point")
     # A dense layer with one scale multiplies in single precision.
     precision = np.float32 if is_dense and len(scales) == 1 else np.float64
-    products = (precision(source.scale) * scales.astype(precision)).astype(float)
+    products = np.multiply(source.scale, scales, dtype=precision).astype(float)
     requantize = use.requantize(np.broadcast_to(products / use.output.scale, len(weights)))
     return integer.Convolution(y, x, groups, weights, bias, source.zero_point, requantize)
 

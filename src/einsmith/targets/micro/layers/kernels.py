@@ -21,7 +21,7 @@ class Kernel:
 
 
 class Loop(NamedTuple):
-    count: int
+    extent: int
     steps: tuple[int, ...]  # in each array
 
 
@@ -30,7 +30,7 @@ def loops_over(shape: tuple[int, ...], *steps: tuple[int, ...]) -> list[Loop]:
     loops: list[Loop] = []
     for count, *inner in zip(shape, *steps, strict=True):
         if loops and loops[-1].steps == tuple(count * x for x in inner):
-            count *= loops.pop().count
+            count *= loops.pop().extent
         if count > 1:
             loops.append(Loop(count, tuple(inner)))
     return loops
@@ -48,7 +48,8 @@ def lead_of(y: Axis, x: Axis, channels: int, filters: int, gathered: int = 0) ->
 
 def _convolution(layer: integer.Convolution) -> Kernel:
     factor = layer.requantize.factor
-    tables = {"weights": layer.weights.astype(np.int8), "biases": layer.bias.astype(np.int32)}
+    tables: dict[str, Array] = {"weights": layer.weights.astype(np.int8)}
+    tables["biases"] = layer.bias.astype(np.int32)
     is_uniform = not (np.ptp(factor.multiplier) or np.ptp(factor.exponent))
     if not is_uniform:
         tables["multipliers"] = factor.multiplier.astype(np.int32)

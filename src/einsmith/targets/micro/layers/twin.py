@@ -40,7 +40,8 @@ def _pool(layer: integer.Pool, images: Array) -> Array:
         for tap in _taps(images, layer.y, layer.x, -128):
             levels = np.maximum(levels, tap)
     else:
-        sums, counts = (sum(_taps(x, layer.y, layer.x, 0)) for x in (images, np.ones_like(images)))
+        both = images, np.ones_like(images)
+        sums, counts = (np.asarray(sum(_taps(x, layer.y, layer.x, 0))) for x in both)
         levels = np.sign(sums) * ((abs(sums) + counts // 2) // counts)
     return levels.clip(layer.low, layer.high)
 

@@ -1,0 +1,229 @@
+"""Writes `.tflite` files, seeded random ones too, and runs them in TFLite Micro itself."""
+
+import math
+
+import numpy as np
+import pytest
+
+flatbuffers = pytest.importorskip("flatbuffers")
+runtime = pytest.importorskip("tflite_micro").runtime
+schema = pytest.importorskip("tflite_micro.tensorflow.lite.micro.python.schema_py_generated")
+pytest.importorskip("tflite")
+
+
+def reference(path, rows):
+    interpreter = runtime.Interpreter.from_file(str(path), arena_size=1 << 22)
+    shape, outputs = interpreter.get_input_details(0)["shape"], []
+    for row in rows:
+        interpreter.set_input(np.ascontiguousarray(row.reshape(shape)), 0)
+        interpreter.invoke()
+        outputs.append(interpreter.get_output(0).ravel())
+    return np.array(outputs)
+
+
+class Model:
+    """Its methods take and give the indices of tensors. What they are not told, they draw."""
+
+    def __init__(self, seed=0):
+        self.rng = np.random.default_rng(seed)
+        self.tensors, self.operators, self.codes, self.buffers = [], [], [], [schema.BufferT()]
+
+    def pick(self, *choices):
+        return choices[self.rng.integers(len(choices))]
+
+    def shape(self, x):
+        return list(self.tensors[x].shape)
+
+    def numbers(self, x):
+        found = self.tensors[x].quantization
+        return found.scale[0], found.zeroPoint[0]
+
+    def tensor(self, shape, scale=None, zero_point=0, kind="INT8", values=None, axis=0):
+        tensor = schema.TensorT()
+        tensor.name, tensor.shape = f"t{len(self.tensors)} */", [int(x) for x in shape]
+        tensor.type = getattr(schema.TensorType, kind)
+        if scale is not None:
+            numbers = tensor.quantization = schema.QuantizationParametersT()
+            numbers.scale, numbers.quantizedDimension = np.ravel(scale).tolist(), axis
+            numbers.zeroPoint = [int(zero_point)] * len(numbers.scale)
+        if values is not None:
+            tensor.buffer = len(self.buffers)
+            self.buffers.append(schema.BufferT())
+            self.buffers[-1].data = np.frombuffer(np.array(values, kind.lower()).tobytes(), "u1")
+        self.tensors.append(tensor)
+        return len(self.tensors) - 1
+
+    def levels(self, shape, scale=0.05, **options):
+        zero_point = self.pick(-128, 0, *self.rng.integers(-90, 90, 3))
+        return self.tensor(shape, scale * self.rng.uniform(0.6, 1.6), zero_point, **options)
+
+    def like(self, x, shape):
+        return self.tensor(shape, *self.numbers(x))
+
+    def indices(self, values):
+        return self.tensor(np.shape(values), kind="INT32", values=values)
+
+    def node(self, kind, inputs, output, table=None, **options):
+        code, operator = schema.OperatorCodeT(), schema.OperatorT()
+        code.builtinCode = getattr(schema.BuiltinOperator, kind)
+        code.deprecatedBuiltinCode = min(code.builtinCode, 127)
+        operator.opcodeIndex, operator.inputs, operator.outputs = len(self.codes), inputs, [output]
+        if table:
+            operator.builtinOptionsType = getattr(schema.BuiltinOptions, f"{table}Options")
+            operator.builtinOptions = getattr(schema, f"{table}OptionsT")()
+            vars(operator.builtinOptions).update(options)
+        self.codes.append(code)
+        self.operators.append(operator)
+        return output
+
+    def save(self, path, first, last):
+        model, graph, builder = schema.ModelT(), schema.SubGraphT(), flatbuffers.Builder()
+        graph.tensors, graph.operators = self.tensors, self.operators
+        graph.inputs, graph.outputs = [first], [last]
+        model.version, model.subgraphs = 3, [graph]
+        model.operatorCodes, model.buffers = self.codes, self.buffers
+        builder.Finish(model.Pack(builder), b"TFL3")
+        path.write_bytes(builder.Output())
+        return path
+
+    def activation(self):
+        return {"fusedActivationFunction": self.pick(0, 0, 1, 1, 2, 3)}
+
+    def window(self, x, dilates):
+        taps, strides = self.rng.choice([1, 2, 3, 3, 5], 2), self.rng.choice([1, 1, 1, 2, 3], 2)
+        gaps = self.rng.choice([1, 1, 1, 2], 2) if dilates else np.ones(2, int)
+        extents, spans = np.array(self.shape(x)[1:3]), (taps - 1) * gaps + 1
+        is_valid = int((spans <= extents).all() and self.pick(0, 0, 1))
+        outputs = -(-(extents - is_valid * (spans - 1)) // strides)
+        options = {"padding": is_valid, "strideH": strides[0], "strideW": strides[1]}
+        options |= {"dilationHFactor": gaps[0], "dilationWFactor": gaps[1]}
+        return taps, outputs, options | self.activation()
+
+    def parameters(self, x, shape, axis, per_channel=True, gain=1):
+        """Weights, a bias, and a scale that suits their sums."""
+        filters, scale = shape[axis], self.numbers(x)[0]
+        length = math.prod(shape) // filters
+        scales = self.rng.uniform(0.3, 1.5, filters if per_channel else 1) / 100 / length**0.5
+        weights, bias = self.rng.integers(-127, 128, shape), self.rng.integers(-4000, 4000, filters)
+        if per_channel and self.pick(0, 0, 1):  # a dead channel, as training leaves them
+            scales[0], bias[0] = 1e-9, self.pick(-1, 1) << 30
+        stored = self.tensor(shape, scales, values=weights, axis=axis)
+        return [x, stored, self.tensor([filters], scales * scale, 0, "INT32", bias)], scale / gain
+
+    def convolution(self, x, filters=None, groups=1, gain=1):
+        taps, outputs, options = self.window(x, dilates=True)
+        filters = filters or self.pick(1, 3, 4, 6, 8, 12, 16)
+        shape = [filters, *taps, self.shape(x)[3] // groups]
+        inputs, scale = self.parameters(x, shape, 0, gain=gain)
+        output = self.levels([1, *outputs, filters], scale)
+        return self.node("CONV_2D", inputs, output, "Conv2D", **options)
+
+    def depthwise(self, x):
+        taps, outputs, options = self.window(x, dilates=True)
+        repeats = self.pick(1, 1, 1, 2, 3) if self.shape(x)[3] < 20 else 1
+        filters, options["depthMultiplier"] = repeats * self.shape(x)[3], repeats
+        inputs, scale = self.parameters(x, [1, *taps, filters], 3)
+        output = self.levels([1, *outputs, filters], scale)
+        return self.node("DEPTHWISE_CONV_2D", inputs, output, "DepthwiseConv2D", **options)
+
+    def dense(self, x, filters=None):
+        shape, filters = self.shape(x), filters or self.pick(5, 7, 10, 16, 37)
+        length = self.pick(math.prod(shape), shape[3])
+        inputs, scale = self.parameters(x, [filters, length], 0, per_channel=self.pick(0, 1))
+        inputs[2] = self.pick(-1, inputs[2], inputs[2])
+        rows = math.prod(shape) // length
+        output = self.levels([rows, filters], scale)
+        self.node("FULLY_CONNECTED", inputs, output, "FullyConnected", **self.activation())
+        return self.reshape(output, [1, rows, 1, filters])
+
+    def reshape(self, x, shape):
+        return self.node("RESHAPE", [x, self.indices(shape)], self.like(x, shape))
+
+    def pool(self, x):
+        (height, width), outputs, options = self.window(x, dilates=False)
+        kind = self.pick("MAX_POOL_2D", "AVERAGE_POOL_2D")
+        output = self.like(x, [1, *outputs, self.shape(x)[3]])
+        options |= {"filterHeight": height, "filterWidth": width}
+        return self.node(kind, [x], output, "Pool2D", **options)
+
+    def reduce(self, x):
+        axes, kind = self.pick([1, 2], [1], [-1], [2]), self.pick("MEAN", "SUM", "REDUCE_MAX")
+        shape = np.zeros(self.shape(x)).sum(tuple(axes), keepdims=True).shape
+        scale = self.numbers(x)[0] * (8 if kind == "SUM" else 1)
+        is_alike = kind == "REDUCE_MAX" or (kind == "MEAN" and self.pick(0, 1))
+        output = self.like(x, shape) if is_alike else self.levels(shape, scale)
+        return self.node(kind, [x, self.indices(axes)], output, "Reducer", keepDims=True)
+
+    def arithmetic(self, x):
+        shape, kind = self.shape(x), self.pick("ADD", "SUB", "MUL")
+        constant = self.pick([1], shape[3:], shape)
+        other = self.pick(
+            lambda: self.levels(constant, values=self.rng.integers(-128, 128, constant)),
+            lambda: self.function(x),
+            lambda: self.reduce(x),
+            lambda: x,
+        )()
+        a, b = self.numbers(x)[0], self.numbers(other)[0]
+        output = self.levels(shape, 100 * a * b if kind == "MUL" else a + b)
+        inputs = self.pick([x, other], [other, x])
+        return self.node(kind, inputs, output, kind.title(), **self.activation())
+
+    def function(self, x, kind=None):
+        kind = kind or self.pick(*FUNCTIONS)
+        shape, table = self.shape(x), {"LEAKY_RELU": "LeakyRelu", "SOFTMAX": "Softmax"}.get(kind)
+        fixed = {"LOGISTIC": (1 / 256, -128), "SOFTMAX": (1 / 256, -128), "TANH": (1 / 128, 0)}
+        fixed["RELU6"] = self.numbers(x)
+        scale = self.numbers(x)[0]
+        output = self.tensor(shape, *fixed[kind]) if kind in fixed else self.levels(shape, scale)
+        return self.node(kind, [x], output, table, alpha=0.2, beta=self.pick(1.0, 0.7))
+
+    def pad(self, x):
+        widths = np.vstack([[0, 0], self.rng.integers(0, 3, (3, 2))])
+        kind, inputs = self.pick("PAD", "PADV2"), [x, self.indices(widths)]
+        inputs += [self.tensor([1], *self.numbers(x), values=[17])] * (kind == "PADV2")
+        return self.node(kind, inputs, self.like(x, widths.sum(axis=1) + self.shape(x)))
+
+    def concatenation(self, x):
+        axis, shape = self.pick(1, 2, -1), self.shape(x)
+        inputs = [x, self.slice(x, axis % 4), x][: self.pick(2, 3)]
+        shape[axis] = sum(self.shape(part)[axis] for part in inputs)
+        return self.node("CONCATENATION", inputs, self.like(x, shape), "Concatenation", axis=axis)
+
+    def slice(self, x, axis=None):
+        axis, shape, step = axis or self.pick(1, 2, 3), self.shape(x), self.pick(0, 1, 2, -1)
+        starts, ends, steps = [0] * 4, list(shape), [1] * 4
+        starts[axis], steps[axis] = shape[axis] // 3, step or 1
+        shape[axis] = len(range(shape[axis])[starts[axis] :: step or 1])
+        if not step:
+            inputs = [x, self.indices(starts), self.indices(shape)]
+            return self.node("SLICE", inputs, self.like(x, shape))
+        inputs = [x, *map(self.indices, (starts, ends, steps))]
+        output = self.like(x, shape)
+        return self.node("STRIDED_SLICE", inputs, output, "StridedSlice", endMask=1 << axis)
+
+    def transpose(self, x):
+        order = [0, *self.rng.permutation([1, 2, 3])]
+        output = self.like(x, [self.shape(x)[axis] for axis in order])
+        return self.node("TRANSPOSE", [x, self.indices(order)], output)
+
+
+FUNCTIONS = ["LOGISTIC", "TANH", "RELU", "RELU6", "LEAKY_RELU", "HARD_SWISH", "QUANTIZE", "SOFTMAX"]
+PRODUCTS = ["convolution", "depthwise", "dense"]
+OTHERS = ["pool", "reduce", "arithmetic", "function", "pad", "concatenation", "slice", "transpose"]
+
+
+def random_model(path, seed):
+    """Short branches from one input. Their ends are joined, so no later layer hides an error."""
+    model = Model(seed)
+    extents = model.rng.integers(1, model.pick(8, 14, 40)), model.rng.integers(1, 14)
+    first, ends = model.levels([1, *extents, model.pick(1, 3, 4, 8, 10, 16)]), []
+    for branch in range(model.pick(1, 4)):
+        x = getattr(model, PRODUCTS[(seed + branch) % 3])(first)
+        for kind in model.pick(*PRODUCTS), OTHERS[(seed * 3 + branch) % 8], model.pick(*PRODUCTS):
+            x = getattr(model, kind)(x) if model.pick(0, 1, 1) or kind in OTHERS else x
+        ends.append(model.reshape(x, [math.prod(model.shape(x))]))
+    if len(ends) == 1:
+        return model.save(path, first, ends[0])
+    ends = [model.node("QUANTIZE", [x], model.tensor(model.shape(x), 0.03, 5)) for x in ends]
+    last = model.like(ends[0], [sum(model.shape(x)[0] for x in ends)])
+    return model.save(path, first, model.node("CONCATENATION", ends, last, "Concatenation"))
