@@ -28,6 +28,7 @@ _OPTIONAL = {
     "pyscf": "einsmith.integrations.pyscf",
     "ml_dtypes": "bfloat16 NumPy arrays",
     "onnx": "ONNX models",
+    "tflite": "TFLite models",
     "matplotlib": "--plot",
     "threadpoolctl": "the name of NumPy's BLAS kernels in `bench`",
 }

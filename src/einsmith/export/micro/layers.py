@@ -82,6 +82,7 @@ class _Writer:
         def function(name: str) -> str:
             facts = {"node": node, "layer": node.operator, "sources": sources, **kernel.facts}
             facts |= {"signature": listed(f"LAYER void {name}(", given, ") {")}
+            facts |= {"has_dsp": self.unit.chip.has_dsp}
             template = f"micro/layers/{kernel.template}.c"
             return render(template, routine=self.routine, read=self.read, **facts)
 
