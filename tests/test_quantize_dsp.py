@@ -30,7 +30,9 @@ reshape(A, (1, 175), (1, 2, 3, 4)) * W
 def test_the_chip_equals_the_twin(options, tmp_path):
     rng = np.random.default_rng(0)
     path = save(tmp_path / "p", PADDED, K=rng.normal(size=189), W=rng.normal(size=(175, 3)))
-    model = es.quantize(path, calibrate=rng.uniform(-1, 3, (200, 75)), target="cortex-m4", **options)
+    model = es.quantize(
+        path, calibrate=rng.uniform(-1, 3, (200, 75)), target="cortex-m4", **options
+    )
     model.export(tmp_path)
     assert re.search(r"sum = mac[24]x", model.source)
     inputs = hostile_inputs(model, rng, 3)

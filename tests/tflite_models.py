@@ -105,8 +105,9 @@ class Model:
         length = math.prod(shape) // filters
         scales = self.rng.uniform(0.3, 1.5, filters if per_channel else 1) / 100 / length**0.5
         weights, bias = self.rng.integers(-127, 128, shape), self.rng.integers(-4000, 4000, filters)
-        if per_channel and self.pick(0, 0, 1):  # a dead channel, as training leaves them
-            scales[0], bias[0] = 1e-9, self.pick(-1, 1) << 30
+        if per_channel and self.pick(0, 0, 1):  # dead channels, as training leaves them
+            dead = self.rng.integers(filters, size=filters // 2 + 1)
+            scales[dead], bias[dead] = 1e-9, self.rng.choice([-1, 1], len(dead)) << 30
         stored = self.tensor(shape, scales, values=weights, axis=axis)
         return [x, stored, self.tensor([filters], scales * scale, 0, "INT32", bias)], scale / gain
 

@@ -26,7 +26,8 @@ def require(holds: Any, otherwise: str) -> None:
 
 def as_levels(stored: Stored, allows_unsigned: bool = False) -> Tensor:
     """A uint8 tensor is held as int8, 128 levels lower."""
-    name, is_unsigned = f"{stored.name!r:.60}", allows_unsigned and stored.type == "UINT8"
+    name = f"{stored.name!r:.60}"
+    is_unsigned = allows_unsigned and stored.type == "UINT8" and stored.values is None
     require(stored.type == "INT8" or is_unsigned, f"{name} is {stored.type.lower()}, not int8")
     require(stored.is_plain, f"{name} is sparse or a variable")
     require(min(stored.shape, default=1) > 0, f"{name} has the shape {stored.shape}")

@@ -17,6 +17,7 @@ LANES = 4  # the bytes in a word, and the sums that fit in registers beside thei
 _LONGEST_SHIFT = 22  # beyond it, the shifted zero point leaves 32 bits
 _FARTHEST_OFFSET = 4095  # of a load or a store
 _LAST = 1 << 31  # marks the shift of the channel that ends a stream
+_CONSTANT = 1 << 8  # marks the level of a filter that has no weights
 _MOST_TAPS = 64  # of a depthwise window, whose code is unrolled
 _PLANE_WORDS = 384
 
@@ -128,9 +129,14 @@ def _dense(layer: Convolution) -> Kernel:
 def _tiled(layer: Convolution) -> Kernel:
     """Four pixels share each word of weights. Their windows are first widened to 16 bits."""
     weights = _weight_words(layer)
-    stream = np.hstack([weights, _channel_words(layer, layer.filters - 1)])
+    channels = _channel_words(layer, layer.filters - 1)
+    stream, is_constant = np.hstack([weights, channels]), ~weights.any(axis=1)
+    if skips := bool(is_constant.mean() * stream.shape[1] > 1):  # a word for each filter pays
+        levels = layer.requantize(layer.bias) & 0xFF | _CONSTANT | channels[:, 2] & _LAST
+        stream = np.column_stack([levels * is_constant, stream])
+        stream = stream[~is_constant[:, None] | (np.arange(stream.shape[1]) == 0)]
     words, is_ragged = weights.shape[1], layer.channels % LANES > 0
-    facts = {"finish": _finish(layer), "words": words, "is_ragged": is_ragged}
+    facts = {"finish": _finish(layer), "words": words, "is_ragged": is_ragged, "skips": skips}
     facts |= {"unrolled": _unrolled(words, 16), "tail_unrolled": _unrolled(words, 4)}
     lead = lead_of(layer.y, layer.x, layer.channels, layer.filters, gathered=LANES)
     scratch = words * (2 * LANES + is_ragged)
