@@ -7,13 +7,16 @@ import sys
 
 import numpy as np
 import pytest
-from firmware import hostile_inputs, on_chip, on_host
+from firmware import hostile_inputs, needs_simulator, on_chip, on_host
 from support import seeds, shared_file
 from tflite_models import FUNCTIONS, OTHERS, PRODUCTS, Model, random_model, reference
 
 import einsmith as es
+from einsmith.bench.simulators import on_cortex
 from einsmith.frontends.tflite.reader import read_tflite
+from einsmith.targets.micro.chips import CHIPS
 from einsmith.targets.micro.layers.twin import run_layers
+from einsmith.toolchain.cross import cross_compilers
 
 EVERY_LEVEL = np.arange(-128, 128, dtype=np.int8)[None]
 
@@ -71,6 +74,41 @@ def test_functions_on_every_level(kind, tmp_path):
         path = model.save(tmp_path / "m.tflite", first, model.function(first, kind))
         rows = np.vstack([EVERY_LEVEL, model.rng.permuted(EVERY_LEVEL, axis=1)])
         np.testing.assert_array_equal(twin(path, rows), reference(path, rows))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "shape", "options"),
+    [
+        ("convolution", [5, 3, 300], {"filters": 5}),
+        ("convolution", [3, 3, 7], {"filters": 1365}),
+        ("depthwise", [6, 9, 1030], {}),
+        ("depthwise", [70, 90, 8], {}),
+        ("depthwise", [1, 2100, 4], {}),
+        ("dense", [1, 1, 5003], {"filters": 6}),
+        ("pool", [9, 9, 14], {}),
+    ],
+)
+@seeds(0, 2)
+def test_layers_beyond_an_instruction_s_reach(kind, shape, options, seed, tmp_path):
+    model = Model(seed)
+    first = model.levels([1, *shape])
+    last = getattr(model, kind)(model.function(first, "QUANTIZE"), **options)
+    check(
+        model.save(tmp_path / "m.tflite", first, model.function(last, "TANH")), "cortex-m4", "chip"
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("optimisation", ["-O0", "-Os", "-O3"])
+def test_the_assembly_holds_at_any_optimisation(optimisation, tmp_path):
+    path, chip = random_model(tmp_path / "m.tflite", 0), CHIPS["cortex-m4"]
+    needs_simulator(chip.name)
+    inputs = hostile_inputs(check(path, chip.name), np.random.default_rng(1), 1)
+    expected = reference(path, inputs)
+    for compiler in cross_compilers(chip.gcc, chip.zig):
+        run = on_cortex(tmp_path / chip.name, inputs, expected[0], compiler, False, optimisation)
+        np.testing.assert_array_equal(run.outputs, expected)
 
 
 @pytest.mark.parametrize("target", ["avr", pytest.param("cortex-m0", marks=pytest.mark.slow)])

@@ -130,7 +130,7 @@ def _tiled(layer: Convolution) -> Kernel:
     """Four pixels share each word of weights. Their windows are first widened to 16 bits."""
     weights = _weight_words(layer)
     channels = _channel_words(layer, layer.filters - 1)
-    stream, is_constant = np.hstack([weights, channels]), ~weights.any(axis=1)
+    stream, is_constant = np.hstack([weights, channels]), np.asarray(~weights.any(axis=1))
     if skips := bool(is_constant.mean() * stream.shape[1] > 1):  # a word for each filter pays
         levels = layer.requantize(layer.bias) & 0xFF | _CONSTANT | channels[:, 2] & _LAST
         stream = np.column_stack([levels * is_constant, stream])
