@@ -45,7 +45,7 @@ def small_classifier(path):
     return model.save(path, first, model.function(model.dense(x, 5), "SOFTMAX"))
 
 
-@seeds(2, 150)
+@seeds(3, 150)  # with the third, GCC 12 drops a call unless the layers are noipa
 def test_random_models_on_the_dsp_kernels(seed, tmp_path):
     check(random_model(tmp_path / "m.tflite", seed), "cortex-m4", "host", "chip")
 
