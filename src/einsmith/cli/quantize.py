@@ -27,7 +27,7 @@ def quantize(
     model: Annotated[
         Path,
         typer.Argument(
-            help="A SeeDot program, its folder, or a ProtoNN or Bonsai trainer's folder."
+            help="An ONNX model, a SeeDot program or its folder, or a ProtoNN or Bonsai folder."
         ),
     ],
     calibrate: Annotated[Path, typer.Option(help=f"{_DATA} It sets the scales.")],

@@ -103,6 +103,7 @@ Operator: TypeAlias = (
     | op.Update
     | op.MaxPool
     | op.ArgMax
+    | op.Relabel
     | op.NormaliseL2
     | op.Call
     | op.Opaque

@@ -33,9 +33,15 @@ class Contraction:
 
 @dataclass(frozen=True)
 class Elementwise:
-    """With NumPy's broadcasting. `positive` gives the integer 1 where x > 0, and else 0."""
+    """With NumPy's broadcasting. `positive` gives the integer 1 where x > 0, and else 0.
 
-    function: Literal["+", "-", "*", "negate", "exp", "tanh", "sigmoid", "positive"]
+    `log` takes values from 1 up. `share` divides a value by a total that is no smaller than its
+    magnitude, and gives 0 for 0.
+    """
+
+    function: Literal[
+        "+", "-", "*", "negate", "exp", "tanh", "sigmoid", "positive", "erf", "log", "share"
+    ]
 
 
 @dataclass(frozen=True)
@@ -73,15 +79,24 @@ class Update:
 
 @dataclass(frozen=True)
 class MaxPool:
-    """Each tuple has an entry for every axis. There is no padding."""
+    """Each tuple has an entry for every axis, or is left out. The padding is never the maximum."""
 
     window: tuple[int, ...]
     stride: tuple[int, ...]
+    dilation: tuple[int, ...] = ()
+    padding: tuple[tuple[int, int], ...] = ()
 
 
 @dataclass(frozen=True)
 class ArgMax:
     """The flat position of the first maximum."""
+
+
+@dataclass(frozen=True)
+class Relabel:
+    """The label at the position that its input gives."""
+
+    labels: tuple[int, ...]
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from einsmith.export.files import write_files
 from einsmith.export.micro.package import check_fits, self_test, sketch
 from einsmith.export.names import check_name
 from einsmith.frontends.datasets import Dataset, read_dataset
+from einsmith.frontends.onnx import read_runnable_onnx
 from einsmith.frontends.seedot.files import read_seedot
 from einsmith.frontends.tables import as_numbers
 from einsmith.ir.dtypes import Array
@@ -111,7 +112,7 @@ def quantize(
     flash: int | None = None,
     link: "PathName | Iterable[PathName]" = (),
 ) -> QuantizedModel:
-    """Compiles a SeeDot program, or a ProtoNN or Bonsai trainer's folder, to integer C.
+    """Compiles an ONNX model, a SeeDot program, or a ProtoNN or Bonsai folder, to integer C.
 
     `calibrate` sets the scales, and `test` is only scored. Each is a file, an array whose rows may
     start with a label, or a pair of inputs and labels.
@@ -131,7 +132,13 @@ def quantize(
     )
     linked = [Path(x) for x in ([link] if isinstance(link, str | os.PathLike) else link)]
 
-    graph = read_seedot(Path(model), clip_tanh)
+    notes: list[str] = []
+    if Path(model).suffix.lower() != ".onnx":
+        graph = read_seedot(Path(model), clip_tanh)
+    elif clip_tanh:
+        raise ValueError("--clip-tanh is for SeeDot programs")
+    else:
+        graph = read_runnable_onnx(Path(model), scores, notes)
     gives_scores = scores and graph.outputs[0].is_integer
     graph = with_scores(graph) if scores else graph
     program = lower(graph)
@@ -140,7 +147,9 @@ def quantize(
     datasets += [] if test is None else [read_dataset(test, "test", *sizes)]
     functions = linked_functions(program, linked)
     missing = sorted({call.function for call in program.calls} - set(functions))
-    notes = [f"{x} was taken to return its first argument; give its C with --link" for x in missing]
+    notes += [
+        f"{x} was taken to return its first argument; give its C with --link" for x in missing
+    ]
     width = None if bits == "mixed" else int(bits)
     # The products are small, and on a busy machine BLAS's threads make them three times slower.
     with threadpool_limits(1, "blas"):

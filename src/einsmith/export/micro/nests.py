@@ -56,6 +56,8 @@ class Nest(Printer):
         with ExitStack() as loops:
             for index in value.over:
                 loops.enter_context(self.loop(index))
+            if tests := self._tests(list(value.guards)):
+                self.code.add_wrapped(f"if ({tests}) continue;")
             candidate = self.text(value.body)
             if not candidate.code.isidentifier():
                 candidate = self.declare("candidate", candidate, bits)
@@ -91,7 +93,9 @@ class Nest(Printer):
 
     def _add_product(self, dot: Dot, total: Text) -> None:
         sides = sorted((dot.left, dot.right), key=lambda x: -bits_for(x.bounds))
-        if self.unit.chip.is_avr and total.bits == 32 and width(sides[0].bounds) == 16:
+        if isinstance(dot.right, Number) and dot.right.value == 1:
+            line = f"+= {self.text(dot.left).code}"
+        elif self.unit.chip.is_avr and total.bits == 32 and width(sides[0].bounds) == 16:
             helper = "mac" + "x".join(str(bits_for(x.bounds)) for x in sides)
             line = f"= {self.call(helper, total, *map(self.text, sides)).code}"
         else:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from einsmith.graph import Graph
 
-__all__ = ["read_onnx"]
+__all__ = ["read_onnx", "read_runnable_onnx"]
 
 
 def read_onnx(path: Path, sizes: Mapping[str, int] = {}) -> Graph:
@@ -15,10 +15,7 @@ def read_onnx(path: Path, sizes: Mapping[str, int] = {}) -> Graph:
     An extent that cannot be worked out is -1, and a shape of unknown rank is (-1,). No product has
     one. Only small constants have their values.
     """
-    if find_spec("onnx") is None:
-        raise ValueError(
-            f"reading {path} needs einsmith's onnx extra: pip install 'einsmith[onnx]'"
-        )
+    _require_onnx(path)
     from einsmith.frontends.onnx.loading import load_model
     from einsmith.frontends.onnx.reader import Reader
 
@@ -27,3 +24,26 @@ def read_onnx(path: Path, sizes: Mapping[str, int] = {}) -> Graph:
         return Reader(model, path.parent, sizes).read()
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
+
+
+def read_runnable_onnx(path: Path, wants_scores: bool, notes: list[str]) -> Graph:
+    """The graph for one example, with its weights, one input, one output and no opaque node.
+
+    If it `wants_scores`, a label is the plain argmax of the model's own scores.
+    """
+    _require_onnx(path)
+    from einsmith.frontends.onnx.loading import load_model
+    from einsmith.frontends.onnx.runnable import RunnableReader
+
+    model = load_model(path, with_weights=True)
+    try:
+        return RunnableReader(model, path.parent).read_runnable(wants_scores, notes)
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+def _require_onnx(path: Path) -> None:
+    if find_spec("onnx") is None:
+        raise ValueError(
+            f"reading {path} needs einsmith's onnx extra: pip install 'einsmith[onnx]'"
+        )

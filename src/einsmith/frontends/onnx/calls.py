@@ -26,6 +26,7 @@ class Call:
     place: str
     inputs: Sequence[Value | None]  # None where an optional one is left out
     captured: Mapping[str, Value]  # what its bodies read from outside
+    shapes: Sequence[Shape] = ()  # of its outputs, once they have been inferred
 
     @cached_property
     def kind(self) -> str:

@@ -10,28 +10,33 @@ from einsmith.frontends.convolution import (
     per_axis,
     transposed_convolution_of,
 )
+from einsmith.frontends.equation import Shape
 from einsmith.frontends.onnx.calls import Call, CannotRun
 from einsmith.frontends.onnx.products import Positions, finish, sum_type
 from einsmith.graph import Contraction, Node, Tensor
 from einsmith.ir import Term
 
 
-def convolution(call: Call, at: Positions) -> list[Node]:
-    w = call.input(at.second).tensor
-    x = call.input(at.first, rank=len(w.shape)).tensor
+def sliding(call: Call, x: Shape, w: Shape, groups: int) -> Convolution:
+    """How a convolution's or a pool's windows move."""
     if call.attribute("channels_last"):
         raise ValueError("its channels come last")
     is_same = _mode(call).startswith("SAME")
     strides, dilations = call.attribute("strides", 1), call.attribute("dilations", 1)
-    padding = "same" if is_same else _explicit_padding(call, len(w.shape) - 2)
+    padding = "same" if is_same else _explicit_padding(call, len(w) - 2)
     try:
-        found = convolution_of(
-            x.shape, w.shape, strides, padding, dilations, call.attribute("group", 1)
-        )
+        found = convolution_of(x, w, strides, padding, dilations, groups)
     except ValueError as error:
         raise CannotRun(f"{call.place} cannot run at these sizes: {error}") from None
     if _mode(call) == "SAME_LOWER":
         found = replace(found, padding=tuple((after, before) for before, after in found.padding))
+    return found
+
+
+def convolution(call: Call, at: Positions) -> list[Node]:
+    w = call.input(at.second).tensor
+    x = call.input(at.first, rank=len(w.shape)).tensor
+    found = sliding(call, x.shape, w.shape, call.attribute("group", 1))
     bias = call.optional(at.bias)
     if bias and bias.tensor.size != found.filters:
         raise ValueError(f"its bias has shape {bias.shape}, for {found.filters} filters")

@@ -16,6 +16,15 @@ _LENGTH_WORDS = ("seq", "length", "time", "steps", "tokens")  # a leading axis s
 Axes = list[int | str]  # an extent, or the name of one
 
 
+class OpenDimensions(ValueError):
+    def __init__(self, missing: Mapping[str, str]) -> None:
+        self.listed = ", ".join(missing.values())
+        super().__init__(
+            f"no size is given for {self.listed}; after the file's name, write "
+            f"for example {' '.join(f'{name}=128' for name in missing)}"
+        )
+
+
 def axes_of(info: onnx.ValueInfoProto) -> Axes:
     """An axis with no name is called after its tensor, as in `image_2`."""
     return [
@@ -77,10 +86,7 @@ def bind_dimensions(
                 for name in (x for x in _parts_of(str(axis)) if x not in bound):
                     missing.setdefault(name, f"{name!r} (axis {at} of input {tensor!r})")
     if missing:
-        raise ValueError(
-            f"no size is given for {', '.join(missing.values())}; after the file's name, write "
-            f"for example {' '.join(f'{name}=128' for name in missing)}"
-        )
+        raise OpenDimensions(missing)
     return bound
 
 

@@ -119,7 +119,10 @@ def _forget_declared_shapes(node: onnx.NodeProto) -> None:
 
 
 def fold(
-    call: Call, types: Sequence[onnx.TypeProto], opsets: Mapping[str, int]
+    call: Call,
+    types: Sequence[onnx.TypeProto],
+    opsets: Mapping[str, int],
+    most_elements: int = MAX_FOLDED_ELEMENTS,
 ) -> list[Array] | None:
     """The outputs' values, if they are known before the model runs, and small."""
     if call.kind not in _ARITHMETIC:
@@ -131,7 +134,7 @@ def fold(
             if feeds[name] is None:
                 return None
     for shape in map(shape_in, () if call.kind in _SELECTIONS else types):
-        if UNKNOWN in shape or math.prod(shape) > MAX_FOLDED_ELEMENTS:
+        if UNKNOWN in shape or math.prod(shape) > most_elements:
             return None
     outputs = [onnx.ValueInfoProto(name=name) for name in call.proto.output]
     graph = onnx.GraphProto(node=[call.proto], output=outputs)

@@ -1,4 +1,4 @@
-"""A file to a model that has no large weights and no calls of its own functions."""
+"""A file to a model that has no calls of its own functions and, unless asked, no large weights."""
 
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
@@ -11,19 +11,25 @@ from einsmith.frontends.onnx.structure import nested_nodes
 from einsmith.frontends.onnx.wire import without_weights
 
 MAX_NODES = 1_000_000
+MAX_BYTES_WITH_WEIGHTS = 1 << 28
 
 
-def load_model(path: Path) -> onnx.ModelProto:
+def load_model(path: Path, with_weights: bool = False) -> onnx.ModelProto:
     try:
         length = path.stat().st_size
+        is_too_long = with_weights and length > MAX_BYTES_WITH_WEIGHTS
         with path.open("rb") as file:
-            model = onnx.ModelProto.FromString(bytes(without_weights(file, length)))
+            is_whole = with_weights and not is_too_long
+            kept = file.read(length) if is_whole else bytes(without_weights(file, length))
+            model = onnx.ModelProto.FromString(kept)
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from None
     except (DecodeError, ValueError):
         model = onnx.ModelProto()
     if not length:
         raise ValueError(f"{path} is empty")
+    if is_too_long:
+        raise ValueError(f"{path} has over {MAX_BYTES_WITH_WEIGHTS:,} bytes, which is the limit")
     if not (model.graph.output and model.opset_import):
         raise ValueError(f"{path} is not an ONNX model, or is cut short")
     try:

@@ -48,13 +48,19 @@ class Reader:
         self._count = 0
 
     def read(self) -> Graph:
-        inputs = {x.name: typed(x.name, self._bound_type(x)) for x in self._inputs}
+        inputs = {x.name: self._input(x) for x in self._inputs}
         outputs = self._read_graph(self._graph, ChainMap(inputs))
         return Graph(
             tuple(x.tensor for x in inputs.values()),
             tuple(self._nodes),
             tuple(x.tensor for x in outputs),
         )
+
+    def _input(self, info: onnx.ValueInfoProto) -> Value:
+        return typed(info.name, self._bound_type(info))
+
+    def _stored(self, name: str, proto: onnx.TensorProto) -> Value:
+        return stored(name, proto, self._folder)
 
     def _bound_type(self, info: onnx.ValueInfoProto) -> onnx.TypeProto:
         if not info.type.tensor_type.HasField("shape"):
@@ -65,7 +71,7 @@ class Reader:
     def _read_graph(self, graph: onnx.GraphProto, outer: Scope) -> list[Value]:
         scope = outer.new_child()
         for proto in graph.initializer:
-            scope[proto.name] = stored(proto.name, proto, self._folder)
+            scope[proto.name] = self._stored(proto.name, proto)
         for sparse in graph.sparse_initializer:
             type_ = onnx.helper.make_tensor_type_proto(sparse.values.data_type, sparse.dims)
             scope[sparse.values.name] = typed(sparse.values.name, type_, is_constant=True)
@@ -84,9 +90,12 @@ class Reader:
 
     def _read_node(self, call: Call, scope: Scope) -> list[Value]:
         if call.kind == "Constant" and isinstance(x := call.attribute("value"), onnx.TensorProto):
-            return [stored(name, x, self._folder) for name in call.proto.output]
+            return [self._stored(name, x) for name in call.proto.output]
         if branch := _branch_taken(call):
             return self._read_graph(branch, scope)
+        return self._interpret(call)
+
+    def _interpret(self, call: Call) -> list[Value]:
         is_constant = all(x.is_constant for x in call.reads) and not call.kind.startswith(_RANDOM)
         inherited = next((x.trouble for x in call.reads if x.trouble), "")
         reason = self._hidden_products(call)
@@ -114,7 +123,7 @@ class Reader:
         is_constant &= not reason and all(UNKNOWN not in shape_in(x) for x in types)
         named = zip(call.proto.output, types, strict=True)
         outputs = [typed(name, type_, is_constant, trouble) for name, type_ in named]
-        _check_reshape(call, outputs)
+        check_reshape(call, outputs)
         if not is_constant:
             writes = [x.tensor for x in outputs if x.tensor.name]
             opaque = Opaque(str(call.proto.op_type), reason)
@@ -184,7 +193,7 @@ def _why_unresolved(call: Call) -> str:
     return "it depends on the data"
 
 
-def _check_reshape(call: Call, outputs: list[Value]) -> None:
+def check_reshape(call: Call, outputs: list[Value]) -> None:
     """Inference believes a constant shape, which would silently undo the batch."""
     if call.kind == "Reshape" and call.reads and outputs:
         before, after = call.reads[0], outputs[0]

@@ -1,6 +1,7 @@
 """What is known of each of a file's tensors before the model runs."""
 
 import math
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -70,20 +71,47 @@ def stored(name: str, proto: onnx.TensorProto, folder: Path) -> Value:
     if count <= MAX_LOADED_ELEMENTS and dtype.kind in "biuf":
         try:
             if proto.data_location == onnx.TensorProto.EXTERNAL:
-                data = _external_bytes(proto, folder, count * dtype.itemsize)
+                data = external_bytes(proto, folder, count * dtype.itemsize)
                 proto = onnx.TensorProto(dims=proto.dims, data_type=proto.data_type, raw_data=data)
             return constant(name, onnx.numpy_helper.to_array(proto))
-        except (OSError, ValueError):
+        except ValueError:
             pass  # A node whose shape needs the elements will say that they are missing.
     type_ = onnx.helper.make_tensor_type_proto(proto.data_type, proto.dims)
     return typed(name, type_, is_constant=True)
 
 
-def _external_bytes(proto: onnx.TensorProto, folder: Path, length: int) -> bytes:
-    entries = {entry.key: entry.value for entry in proto.external_data}
-    path = (folder / str(entries.get("location", ""))).resolve()
-    if not (path.is_relative_to(folder.resolve()) and path.is_file()):
-        raise FileNotFoundError(path)
-    with path.open("rb") as file:
-        file.seek(int(entries.get("offset", 0)))
-        return bytes(file.read(length))
+def loaded(name: str, proto: onnx.TensorProto, folder: Path) -> Value:
+    """With its elements, or else an error that says why not."""
+    if any(extent < 0 for extent in proto.dims):
+        raise ValueError(f"tensor {name!r} has the shape {tuple(proto.dims)}")
+    type_ = onnx.helper.make_tensor_type_proto(proto.data_type, proto.dims)
+    try:
+        if proto.data_location == onnx.TensorProto.EXTERNAL:
+            length = math.prod(proto.dims) * dtype_of(proto.data_type).itemsize
+            data = external_bytes(proto, folder, length)
+            proto = onnx.TensorProto(dims=proto.dims, data_type=proto.data_type, raw_data=data)
+        array = onnx.numpy_helper.to_array(proto)
+    except (ValueError, TypeError, KeyError) as error:
+        raise ValueError(f"tensor {name!r:.200} cannot be read: {error}") from None
+    return Value(Tensor(name, array.shape, array.dtype, array), type_, is_constant=True)
+
+
+def external_bytes(proto: onnx.TensorProto, folder: Path, length: int) -> bytes:
+    entries = {str(entry.key): str(entry.value) for entry in proto.external_data}
+    location, offset = entries.get("location", ""), entries.get("offset", "0")
+    where = f"its external data {location!r:.200}"
+    if not (offset.isdecimal() and entries.get("length", str(length)) == str(length)):
+        raise ValueError(f"{where} has an offset or a length that does not fit its shape")
+    try:
+        path = Path(os.path.realpath(folder / location))
+        if not path.is_relative_to(folder.resolve()):
+            raise ValueError(f"{where} lies outside the model's folder")
+        if not path.is_file():
+            raise ValueError(f"{where} is missing; keep that file beside the model")
+        if (size := path.stat().st_size) < (end := int(offset) + length):
+            raise ValueError(f"{where} is cut short: it has {size:,} bytes, and needs {end:,}")
+        with path.open("rb") as file:
+            file.seek(int(offset))
+            return bytes(file.read(length))
+    except OSError as error:
+        raise ValueError(f"{where} cannot be read: {error.strerror}") from None

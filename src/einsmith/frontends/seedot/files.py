@@ -21,7 +21,8 @@ def read_seedot(path: Path, clips_tanh: bool = False) -> Graph:
     except OSError as error:
         raise ValueError(f"cannot read {error.filename}: {error.strerror}") from None
     if path.exists() and path.suffix.lower() != ".sd":
-        raise ValueError(f"{path} is no model: give a .sd file, its folder, or a trainer's folder")
+        kinds = "an .onnx file, a .sd file, its folder, or a trainer's folder"
+        raise ValueError(f"{path} is no model: give {kinds}")
     text = read_text(path, MAX_CHARACTERS)
     try:
         return translate(text, lambda name: read_array(path.with_name(f"{name}.npy")), clips_tanh)

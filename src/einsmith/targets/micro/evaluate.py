@@ -62,6 +62,9 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "tanh": np.tanh,
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "normalise": lambda x, squares: x / np.sqrt(np.where(squares > 0, squares, 1)),
+    "erf": np.vectorize(math.erf, otypes=[float]),
+    "log": np.log,
+    "share": lambda x, total: x / np.where(total > 0, total, 1),
     ">>": np.right_shift,
     "/": lambda x, y: np.sign(x) * (abs(x) // y),
     "root": _root,
@@ -184,6 +187,9 @@ class Machine:
                 return below + ((above - below) * (at & 255) + 128 >> 8)
             case Greatest(over, body, locates):
                 values = self._inner(body, scope, over)
+                for subscript, extent in expression.guards:
+                    at = self._inner(subscript, scope, over)
+                    values = np.where((at >= 0) & (at < extent), values, values.min())
                 values = np.broadcast_to(
                     values, (*(x.count for x in over), *values.shape[len(over) :])
                 )

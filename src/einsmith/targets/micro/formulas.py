@@ -4,7 +4,10 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
+from itertools import pairwise
 from typing import TypeAlias
+
+import numpy as np
 
 from einsmith import ir
 from einsmith.graph import operators as op
@@ -142,12 +145,28 @@ def clipped(source: Formula, clip: op.Clip) -> Formula:
 def pooled(source: Formula, pool: op.MaxPool, shape: Shape) -> Formula:
     def build(at: Subscripts) -> Expression:
         over, taps = indices_for(pool.window, [f"d{x}" for x in _INDEX_NAMES])
-        element = source.at(
-            [x * step + tap for x, step, tap in zip(at, pool.stride, taps, strict=True)]
+        gaps, pads = pool.dilation or [1] * len(at), pool.padding or [(0, 0)] * len(at)
+        axes = zip(at, pool.stride, taps, gaps, pads, strict=True)
+        places = [x * step + tap * gap + -before for x, step, tap, gap, (before, _) in axes]
+        guards = tuple(
+            (x, extent)
+            for x, extent in zip(places, source.shape, strict=True)
+            if x.bounds[0] < 0 or x.bounds[1] >= extent
         )
-        return Greatest(over, element) if over else element
+        element = source.at(places)
+        return Greatest(over, element, guards=guards) if over else element
 
     return Formula(shape, build)
+
+
+def relabelled(position: Linear, labels: tuple[int, ...]) -> Expression:
+    """Evenly spaced labels need no table."""
+    steps = {y - x for x, y in pairwise(labels)}
+    if len(steps) < 2:
+        return position * sum(steps) + labels[0]
+    table = Buffer("label", len(labels), "constant", np.array(labels), is_whole=True)
+    table.bounds = min(labels), max(labels)
+    return Load(table, position)
 
 
 def normalised(source: Formula) -> Formula:

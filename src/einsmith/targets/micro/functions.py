@@ -22,6 +22,8 @@ _BETWEEN_ENTRIES = 256
 _STEP = 1 / 16  # between entries, which puts the error of a chord near 0.04%
 _TANH_REACH = 5.0  # beyond it, tanh is within 0.01% of its limit
 _TANH_ONE = 1 << 14
+_ERF_REACH = 3.0  # beyond it, erf is within 0.003% of its limit
+_LOG_REACH = 12.0  # a larger argument has its square root taken first
 
 
 class Tables:
@@ -55,6 +57,24 @@ class Tables:
         tanh = self.tanh(Fixed(x.integer, x.scale / 2, max(x.peak, 1)))
         return Fixed(plus(tanh.integer, _TANH_ONE), tanh.scale / 2, 1.0)
 
+    def erf(self, x: Fixed) -> Fixed:
+        last, scale = round(_ERF_REACH / _STEP), 1 / _TANH_ONE
+        function = np.vectorize(lambda at: math.erf(at) / scale)
+        value = self._look_up("erf", function, x, _STEP, range(-last, last + 1))
+        return Fixed(value, scale, math.erf(x.peak))
+
+    def log(self, x: Fixed) -> Fixed:
+        """Of a value from 1 up."""
+        power, peak = 1, math.log(max(x.peak, 2))
+        while (top := x.integer.magnitude * x.scale) > _LOG_REACH:
+            spare = max(0, (ROOM // x.integer.magnitude).bit_length() - 1) // 2
+            root = Apply("root", (multiply(clamp(x.integer, (0, 2**62)), 4**spare),))
+            x, power = Fixed(root, math.sqrt(x.scale) / 2**spare, math.sqrt(x.peak)), 2 * power
+        entries = range(round(1 / _STEP), math.ceil(max(top, 2) / _STEP) + 1)
+        scale = math.log(_LOG_REACH) / (2**15 - 1)
+        value = self._look_up("log", lambda at: np.log(at) / scale, x, _STEP, entries)
+        return Fixed(value, scale * power, peak)
+
     def exp(self, x: Fixed, peak: float) -> Fixed:
         """From the greatest result that is expected, down to where results round to zero."""
         top = x.integer.bounds[1] * x.scale
@@ -67,6 +87,17 @@ class Tables:
             "exp", lambda at: np.exp(at) / scale, x, _STEP, range(first, last + 1)
         )
         return Fixed(value, scale, peak)
+
+
+def share(x: Fixed, total: Fixed, peak: float) -> Fixed:
+    """The value is scaled up first, so that the quotient keeps its bits."""
+    gain = 1 << (ROOM // max(1, x.integer.magnitude)).bit_length() - 1
+    scale = x.scale / total.scale / gain
+    if x.integer.magnitude == 0:
+        return Fixed(Number(0), scale, peak)
+    quotient = Apply("/", (multiply(x.integer, gain), clamp(total.integer, (1, 2**62))))
+    one = math.ceil(1 / scale)
+    return Fixed(clamp(quotient, (-one, one)), scale, peak)
 
 
 def normalised(x: Fixed, squares: Fixed) -> Fixed:

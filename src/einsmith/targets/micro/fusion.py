@@ -43,8 +43,9 @@ def _reads_once(node: Node, tensor: Tensor) -> bool:
             ]
             is_seen_as_it_is = all(long_axes(x) == long_axes(tensor.shape) for x in shapes)
             return is_seen_as_it_is and math.prod(product.sizes.values()) == tensor.size
-        case op.MaxPool(window, stride):
-            return all(width <= step for width, step in zip(window, stride, strict=True))
+        case op.MaxPool(window, stride, dilation, padding):
+            is_plain = not (dilation or padding)
+            return is_plain and all(x <= step for x, step in zip(window, stride, strict=True))
     return isinstance(
         node.operator, op.Transpose | op.Reverse | op.Slice | op.ArgMax | op.Update | Branch
     )

@@ -176,6 +176,8 @@ class _Lowering:
         if isinstance(node.operator, op.ArgMax):
             over, at = indices_for(first.shape)
             value = Greatest(over, self.formula(first).at(at), locates=True) if over else Linear()
+        elif isinstance(node.operator, op.Relabel):
+            value = formulas.relabelled(self.whole(first), node.operator.labels)
         elif node.operator == op.Elementwise("positive"):
             value = self.sign(first)
         else:

@@ -21,7 +21,7 @@ from einsmith.targets.micro.arithmetic import (
 )
 from einsmith.targets.micro.calibration import Ranges
 from einsmith.targets.micro.constants import Constants, Known, known
-from einsmith.targets.micro.functions import Tables, normalised
+from einsmith.targets.micro.functions import Tables, normalised, share
 from einsmith.targets.micro.products import Layer, layer_in, sum_of_products
 from einsmith.targets.micro.values import (
     Apply,
@@ -98,7 +98,7 @@ class Scaler:
             case Greatest(over, body):
                 outer, self.order = self.order, self.order + over
                 x, self.order = self.fixed(body, unit), outer
-                return Fixed(Greatest(over, x.integer), x.scale, peak)
+                return Fixed(Greatest(over, x.integer, guards=expression.guards), x.scale, peak)
             case Dot():
                 return self._plain_dot(expression, peak)
         assert isinstance(expression, Apply)
@@ -133,6 +133,12 @@ class Scaler:
                 return tables.tanh(self.fixed(operand, 1.0))
             case "sigmoid", (operand,):
                 return tables.sigmoid(self.fixed(operand, 1.0))
+            case "erf", (operand,):
+                return tables.erf(self.fixed(operand, 1.0))
+            case "log", (operand,):
+                return tables.log(self.factor(operand))
+            case "share", (operand, whole):
+                return share(self.factor(operand), self.factor(whole), peak)
             case "normalise", (operand, Dot(over, element) as squares):
                 outer, self.order = self.order, self.order + over
                 each, self.order = self.factor(element), outer
@@ -211,6 +217,10 @@ class Scaler:
 
     def _plain_dot(self, dot: Dot, peak: float) -> Fixed:
         outer, self.order = self.order, self.order + dot.over
+        if isinstance(dot.right, Number) and dot.right.value > 0:  # as in a mean
+            x, self.order = self.factor(dot.left), outer
+            total = Dot(dot.over, x.integer, Number(1), dot.guards)
+            return Fixed(total, x.scale * dot.right.value, peak)
         a, b = self.fixed(dot.left, None), self.fixed(dot.right, None)
         self.order = outer
         return sum_of_products(dot, a, b, peak, self.precision)

@@ -179,7 +179,8 @@ class Load(Expression):
 @dataclass(eq=False)
 class Apply(Expression):
     """Both kinds of program have `+ - * negate min max positive`. Real ones also have `exp tanh
-    sigmoid normalise`, and integer ones `>> / root`; `/` cuts toward zero and `root` rounds down.
+    sigmoid normalise erf log share`, and integer ones `>> / root`; `/` cuts toward zero and `root`
+    rounds down.
     """
 
     function: str
@@ -274,9 +275,10 @@ class Greatest(Reduction):
     over: tuple[Variable, ...]
     body: Expression
     locates: bool = False
+    guards: tuple[tuple[Linear, int], ...] = ()  # as a sum's
 
     def __post_init__(self) -> None:
-        self.operands = (self.body,)
+        self.operands = (self.body, *(x for x, _ in self.guards))
 
     @cached_property
     def bounds(self) -> Bounds:

@@ -1,0 +1,162 @@
+"""Element-wise operators: activations, sums and products, and the scalings of each channel."""
+
+import math
+from collections.abc import Callable
+from functools import reduce
+
+import numpy as np
+
+from einsmith.frontends.onnx.calls import Call
+from einsmith.frontends.onnx.meanings.builder import Builder, known
+from einsmith.graph import Tensor
+
+_GREATEST_POWER = 4
+_UNBOUNDED = 1e38  # exporters write float32's extremes for a bound that is absent
+
+
+def magnitude(build: Builder, x: Tensor) -> Tensor:
+    return build.apply("-", build.clipped(x, low=0), build.clipped(x, high=0))
+
+
+def _leaky(build: Builder, x: Tensor, slope: Tensor | float) -> Tensor:
+    return build.apply(
+        "+", build.clipped(x, low=0), build.apply("*", build.clipped(x, high=0), slope)
+    )
+
+
+def _hard_sigmoid(build: Builder, x: Tensor, alpha: float, beta: float) -> Tensor:
+    return build.clipped(build.affine(x, alpha, beta), 0, 1)
+
+
+def _elu(build: Builder, x: Tensor, alpha: float, rate: float = 1) -> Tensor:
+    decay = build.apply("exp", build.affine(build.clipped(x, high=0), rate))
+    return build.apply("+", build.clipped(x, low=0), build.affine(decay, alpha, -alpha))
+
+
+def _celu(call: Call, build: Builder, x: Tensor) -> Tensor:
+    if (alpha := call.attribute("alpha", 1.0)) <= 0:
+        raise ValueError("its alpha is not positive")
+    return _elu(build, x, alpha, 1 / alpha)
+
+
+def _selu(call: Call, build: Builder, x: Tensor) -> Tensor:
+    unscaled = _elu(build, x, call.attribute("alpha", 1.6732632))
+    return build.affine(unscaled, call.attribute("gamma", 1.0507010))
+
+
+def _softplus(build: Builder, x: Tensor) -> Tensor:
+    """In the form whose exponential stays within 1."""
+    small = build.apply("exp", build.apply("negate", magnitude(build, x)))
+    return build.apply("+", build.clipped(x, low=0), build.apply("log", build.affine(small, 1, 1)))
+
+
+def _gelu(call: Call, build: Builder, x: Tensor) -> Tensor:
+    if call.attribute("approximate", "none") == "tanh":
+        gain, near = math.sqrt(2 / math.pi), build.clipped(x, -4, 4)  # beyond, tanh is flat
+        factor = build.affine(build.apply("*", near, near), 0.044715 * gain, gain)
+        step = build.apply("tanh", build.apply("*", near, factor))
+    else:
+        step = build.apply("erf", build.affine(x, math.sqrt(0.5)))
+    return build.apply("*", x, build.affine(step, 0.5, 0.5))
+
+
+ACTIVATIONS: dict[str, Callable[[Call, Builder, Tensor], Tensor]] = {
+    "Abs": lambda call, build, x: magnitude(build, x),
+    "Celu": _celu,
+    "Elu": lambda call, build, x: _elu(build, x, call.attribute("alpha", 1.0)),
+    "Erf": lambda call, build, x: build.apply("erf", x),
+    "Exp": lambda call, build, x: build.apply("exp", x),
+    "Gelu": _gelu,
+    "HardSigmoid": lambda call, build, x: _hard_sigmoid(
+        build, x, call.attribute("alpha", 0.2), call.attribute("beta", 0.5)
+    ),
+    "HardSwish": lambda call, build, x: build.apply("*", x, _hard_sigmoid(build, x, 1 / 6, 0.5)),
+    "LeakyRelu": lambda call, build, x: _leaky(build, x, call.attribute("alpha", 0.01)),
+    "Mish": lambda call, build, x: build.apply("*", x, build.apply("tanh", _softplus(build, x))),
+    "Neg": lambda call, build, x: build.apply("negate", x),
+    "PRelu": lambda call, build, x: _leaky(build, x, build.real(call, 1)),
+    "Relu": lambda call, build, x: build.clipped(x, low=0),
+    "Selu": _selu,
+    "Sigmoid": lambda call, build, x: build.apply("sigmoid", x),
+    "Softplus": lambda call, build, x: _softplus(build, x),
+    "Softsign": lambda call, build, x: build.apply(
+        "share", x, build.affine(magnitude(build, x), 1, 1)
+    ),
+    "Swish": lambda call, build, x: build.apply(
+        "*", x, build.apply("sigmoid", build.affine(x, call.attribute("alpha", 1.0)))
+    ),
+    "Tanh": lambda call, build, x: build.apply("tanh", x),
+}
+
+
+def activation(call: Call, build: Builder) -> Tensor:
+    return ACTIVATIONS[call.kind](call, build, build.real(call))
+
+
+def _extreme(build: Builder, a: Tensor, b: Tensor, side: str) -> Tensor:
+    """The greater, if the side that is clipped is the `low` one."""
+    a, b = sorted((a, b), key=lambda x: x.values is not None)
+    if b.values is not None and b.size == 1 and len(b.shape) <= len(a.shape):
+        return build.clipped(a, **{side: b.values.item()})
+    return build.apply("+", b, build.clipped(build.apply("-", a, b), **{side: 0}))
+
+
+COMBINATIONS: dict[str, Callable[[Builder, Tensor, Tensor], Tensor]] = {
+    "Add": lambda build, a, b: build.apply("+", a, b),
+    "Max": lambda build, a, b: _extreme(build, a, b, "low"),
+    "Min": lambda build, a, b: _extreme(build, a, b, "high"),
+    "Mul": lambda build, a, b: build.apply("*", a, b),
+    "Sub": lambda build, a, b: build.apply("-", a, b),
+    "Sum": lambda build, a, b: build.apply("+", a, b),
+}
+
+
+def combination(call: Call, build: Builder, kind: str = "") -> Tensor:
+    if call.attribute("axis") is not None:
+        raise ValueError("it broadcasts along an axis, as opsets before 7 did")
+    operands = [build.real(call, at) for at in range(len(call.inputs))]
+    return reduce(lambda a, b: COMBINATIONS[kind or call.kind](build, a, b), operands)
+
+
+def mean(call: Call, build: Builder) -> Tensor:
+    return build.affine(combination(call, build, "Sum"), 1 / len(call.inputs))
+
+
+def divide(call: Call, build: Builder) -> Tensor:
+    if not (divisor := known(call, 1)).all():
+        raise ValueError("it divides by zero")
+    return build.apply("*", build.real(call), 1 / divisor.astype(float))
+
+
+def power(call: Call, build: Builder) -> Tensor:
+    x, exponent = build.real(call), known(call, 1)
+    if exponent.size > 1 or exponent.item() not in range(1, _GREATEST_POWER + 1):
+        raise ValueError(f"its exponent is not a whole number from 1 to {_GREATEST_POWER}")
+    return reduce(lambda a, b: build.apply("*", a, b), [x] * int(exponent.item()))
+
+
+def clip(call: Call, build: Builder) -> Tensor:
+    low, high = (
+        float(np.asarray(known(call, at, name, sign * math.inf)).item())
+        for at, name, sign in ((1, "min", -1), (2, "max", 1))
+    )
+    low, high = (x if abs(x) < _UNBOUNDED else math.copysign(math.inf, x) for x in (low, high))
+    return build.clipped(build.real(call), low, high)
+
+
+def batch_norm(call: Call, build: Builder) -> Tensor:
+    if call.attribute("training_mode") or any(call.proto.output[1:]):
+        raise ValueError("it is in training mode; call eval() before exporting")
+    x = build.real(call)
+    along_channels = (-1,) + (1,) * (len(x.shape) - 2)
+    gain, bias, average, variance = (
+        known(call, at).astype(float).reshape(along_channels) for at in range(1, 5)
+    )
+    with np.errstate(all="ignore"):
+        factor = gain / np.sqrt(variance + call.attribute("epsilon", 1e-5))
+    return build.affine(x, factor, bias - average * factor)
+
+
+def scaler(call: Call, build: Builder) -> Tensor:
+    offset, scale = np.array(call.attribute("offset", [0])), np.array(call.attribute("scale", [1]))
+    return build.affine(build.affine(build.real(call), 1, -offset), scale)

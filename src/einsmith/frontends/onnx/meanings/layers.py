@@ -1,0 +1,104 @@
+"""Matrix products, convolutions and pools."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from einsmith.frontends.convolution import Convolution, per_axis
+from einsmith.frontends.onnx.calls import Call
+from einsmith.frontends.onnx.convolutions import sliding
+from einsmith.frontends.onnx.meanings.builder import Builder, inverse, permuted
+from einsmith.frontends.onnx.meanings.windows import Window, access, window_maxima, window_sums
+from einsmith.frontends.onnx.products import Operand, Positions, contract, einsum, matrix_product
+from einsmith.graph import Tensor
+from einsmith.graph import operators as op
+from einsmith.ir import Statement, Term
+
+_MOST_SPATIAL_AXES = 3
+
+
+def dense(build: Builder, x: Tensor, weights: Tensor) -> Tensor:
+    """Of (rows, inputs) and (outputs, inputs)."""
+    what = contract([Operand(x, "nk"), Operand(weights, "mk")], "nm", x.dtype)
+    return build.add(what, [x, weights], what.shapes["y"])
+
+
+def product(call: Call, build: Builder) -> Tensor:
+    """The converters find the product. Its scale and its bias become operators of their own."""
+    if call.kind == "Einsum" and len(call.inputs) != 2:
+        raise ValueError("it does not have two operands")
+    factors = [replace(call.input(at), tensor=build.real(call, at)) for at in range(2)]
+    bare = replace(call, inputs=factors)
+    (node,) = einsum(bare) if call.kind == "Einsum" else matrix_product(bare, Positions())
+    found = node.operator
+    assert isinstance(found, op.Contraction)
+    (term,) = found.statement.terms
+    unscaled = replace(found, statement=replace(found.statement, terms=(Term(term.factors),)))
+    result = build.affine(build.add(unscaled, node.inputs, node.output.shape), term.scale.real)
+    if not call.optional(2):
+        return result
+    return build.apply("+", result, build.affine(build.real(call, 2), call.attribute("beta", 1)))
+
+
+def _windows(found: Convolution) -> list[Window]:
+    if len(found.image) > _MOST_SPATIAL_AXES:
+        raise ValueError(f"it has over {_MOST_SPATIAL_AXES} spatial axes")
+    starts = (before for before, _ in found.padding)
+    return list(map(Window, found.output, found.window, found.stride, found.dilation, starts))
+
+
+def convolution(call: Call, build: Builder) -> Tensor:
+    """Its result has its channels last, behind a transpose."""
+    x, w = build.real(call), build.real(call, 1)
+    found = sliding(call, x.shape, w.shape, call.attribute("group", 1))
+    if x in build.unpadded and not build.unpadded[x][1][:2].any():
+        x, pads = build.unpadded[x]
+        padding = tuple(map(tuple, (pads[2:] + found.padding).tolist()))
+        found = replace(found, image=x.shape[2:], padding=padding)
+    windows, rank = _windows(found), len(found.image)
+    places, taps = "opq"[-rank:], "trs"[-rank:]
+    sizes = dict(zip("gmc" + taps, found.grouped_shape("w"), strict=True))
+    sizes |= zip("n" + places, (found.batch, *found.output), strict=True)
+    pixels = list(map(Window.subscript, windows, places, taps))
+    to_last, channels = (0, *range(2, rank + 2), 1), (sizes["g"], sizes["c"])
+    if build.before_reshape(x) not in build.makers:  # the caller's own order, which stays
+        read, seen = access("x", ["n", "g", "c", *pixels]), found.grouped_shape("x")
+    else:
+        read, seen = access("x", ["n", *pixels, "g", "c"]), (found.batch, *found.image, *channels)
+        x = build.transposed(x, to_last)
+    term = Term((read, access("w", "gmc" + taps)))
+    shape = tuple(sizes[index] for index in f"n{places}gm")
+    shapes = {"x": seen, "w": found.grouped_shape("w"), "y": shape}
+    what = op.Contraction(Statement(access("y", f"n{places}gm"), (term,)), sizes, shapes)
+    y = build.add(what, [x, w], shape)
+    if call.optional(2):
+        y = build.apply("+", y, build.reshaped(build.real(call, 2), shape[-2:]))
+    y = build.reshaped(y, permuted(found.shape("y"), to_last))
+    return build.transposed(y, inverse(to_last))
+
+
+def pool(call: Call, build: Builder) -> Tensor:
+    x = build.real(call)
+    channels, rank = x.shape[1], len(x.shape) - 2
+    kernel = per_axis("kernel_shape", call.attribute("kernel_shape"), rank)
+    found = sliding(call, x.shape, (channels, 1, *kernel), channels)
+    # The inferred shape has the windows that `ceil_mode` adds.
+    windows = [
+        a._replace(places=n) for a, n in zip(_windows(found), call.shapes[0][2:], strict=True)
+    ]
+    counts = []
+    for window, extent, (before, after) in zip(windows, found.image, found.padding, strict=True):
+        is_counted = call.attribute("count_include_pad")
+        counts.append(
+            window.taps_within(*((-before, extent + after) if is_counted else (0, extent)))
+        )
+        if not counts[-1].all():
+            raise ValueError("one of its windows holds only padding")
+    windows[:0] = map(Window, x.shape[:2])
+    if call.kind == "MaxPool":
+        return window_maxima(build, x, windows)
+    shares = 1 / np.asarray(math.prod(np.ix_(*counts)))
+    if shares.min() == shares.max():
+        return window_sums(build, x, windows, shares.item(0))
+    return build.affine(window_sums(build, x, windows), shares)

@@ -1,0 +1,96 @@
+"""Operators that read whole axes: sums and maxima, softmax, and normalisations."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+
+from einsmith.frontends.onnx.calls import Call
+from einsmith.frontends.onnx.meanings.arithmetic import magnitude
+from einsmith.frontends.onnx.meanings.builder import Builder, known
+from einsmith.frontends.onnx.meanings.windows import whole_axes, window_maxima, window_sums
+from einsmith.graph import Tensor
+from einsmith.graph import operators as op
+
+
+def _sum(build: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
+    return window_sums(build, x, whole_axes(x, axes))
+
+
+def _mean(build: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
+    return window_sums(build, x, whole_axes(x, axes), 1 / math.prod(x.shape[at] for at in axes))
+
+
+def _greatest(build: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
+    return window_maxima(build, x, whole_axes(x, axes))
+
+
+def _least(build: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
+    return build.apply("negate", _greatest(build, build.apply("negate", x), axes))
+
+
+REDUCTIONS: dict[str, Callable[[Builder, Tensor, Sequence[int]], Tensor]] = {
+    "GlobalAveragePool": _mean,
+    "GlobalMaxPool": _greatest,
+    "ReduceL1": lambda build, x, axes: _sum(build, magnitude(build, x), axes),
+    "ReduceMax": _greatest,
+    "ReduceMean": _mean,
+    "ReduceMin": _least,
+    "ReduceSum": _sum,
+    "ReduceSumSquare": lambda build, x, axes: _sum(build, build.apply("*", x, x), axes),
+}
+
+
+def reduction(call: Call, build: Builder) -> Tensor:
+    x = build.real(call)
+    rank = len(x.shape)
+    axes = list(range(2, rank) if "Global" in call.kind else known(call, 1, "axes", []))
+    if not (axes or "Global" in call.kind or call.attribute("noop_with_empty_axes")):
+        axes = list(range(rank))
+    padded = build.reshaped(x, x.shape or (1,))
+    result = REDUCTIONS[call.kind](build, padded, normalize_axis_tuple(axes, rank))
+    return build.reshaped(result, call.shapes[0])
+
+
+def probabilities(build: Builder, x: Tensor, axes: Sequence[int], as_logs: bool = False) -> Tensor:
+    shifted = build.apply("-", x, _greatest(build, x, axes))
+    powers = build.apply("exp", shifted)
+    total = _sum(build, powers, axes)
+    if as_logs:
+        result = build.apply("-", shifted, build.apply("log", total))
+    else:
+        result = build.apply("share", powers, total)
+    if total.size == 1:
+        build.logits[result] = x
+    return result
+
+
+def softmax(call: Call, build: Builder) -> Tensor:
+    """Before opset 13, it takes all the axes from its own on."""
+    x, is_old = build.real(call), build.opset < 13
+    axis = normalize_axis_index(call.attribute("axis", 1 if is_old else -1), len(x.shape))
+    axes = range(axis, len(x.shape) if is_old else axis + 1)
+    return probabilities(build, x, axes, call.kind == "LogSoftmax")
+
+
+def layer_norm(call: Call, build: Builder) -> Tensor:
+    """Epsilon joins each vector as one more element, which adds it to the sum of squares."""
+    x = build.real(call)
+    length = math.prod(x.shape[call.attribute("axis", -1) :])
+    rows = build.reshaped(x, (x.size // length, length))
+    centred = build.apply("-", rows, _mean(build, rows, [1]))
+    floor = math.sqrt(length * call.attribute("epsilon", 1e-5))
+    longer = build.placed([(centred, (0, 0))], (rows.shape[0], length + 1), floor)
+    units = build.part(build.add(op.NormaliseL2(), [longer], longer.shape), 1, 0, length)
+    result = build.reshaped(build.affine(units, math.sqrt(length)), x.shape)
+    result = build.apply("*", result, build.real(call, 1))
+    return build.apply("+", result, build.real(call, 2)) if call.optional(2) else result
+
+
+def normalizer(call: Call, build: Builder) -> Tensor:
+    x, norm = build.real(call), call.attribute("norm", "MAX")
+    if norm == "L2":
+        return build.add(op.NormaliseL2(), [x], x.shape)
+    if norm != "L1":
+        raise ValueError(f"its norm is {norm!r:.80}, not L1 or L2")
+    return build.apply("share", x, _sum(build, magnitude(build, x), [len(x.shape) - 1]))

@@ -1,0 +1,160 @@
+"""The reader, when a model is to run: it loads the weights, and spells out every operator."""
+
+import math
+from dataclasses import replace
+from pathlib import Path
+
+import onnx
+
+from einsmith.frontends.onnx.calls import Call, CannotRun
+from einsmith.frontends.onnx.dimensions import OpenDimensions
+from einsmith.frontends.onnx.inference import fold, infer_types
+from einsmith.frontends.onnx.meanings import MEANINGS, ON_WHOLE_NUMBERS
+from einsmith.frontends.onnx.meanings.builder import MAX_ELEMENTS, Builder, check_shape
+from einsmith.frontends.onnx.meanings.classifiers import chosen
+from einsmith.frontends.onnx.reader import Reader, check_reshape
+from einsmith.frontends.onnx.values import (
+    UNKNOWN,
+    Value,
+    constant,
+    dtype_of,
+    loaded,
+    shape_in,
+    typed,
+)
+from einsmith.graph import Graph, Node, Opaque, Tensor
+
+MAX_CONSTANT_ELEMENTS = 1 << 26  # in all
+
+_NAMES_SHOWN = 40
+
+
+class RunnableReader(Reader):
+    def __init__(self, model: onnx.ModelProto, folder: Path) -> None:
+        try:
+            super().__init__(model, folder, {})
+        except OpenDimensions as error:
+            raise ValueError(
+                f"only the batch may be left open; export the model with a size for {error.listed}"
+            ) from None
+        self._build = Builder(self._nodes)
+        self._constant_elements = 0
+
+    def read_runnable(self, wants_scores: bool, notes: list[str]) -> Graph:
+        whole = self.read()
+        result = self._result(whole, notes)
+        if label := self._build.labels.get(result):
+            if wants_scores:
+                result = chosen(self._build, label.scores, label.scores)
+            elif label.names:
+                shown = (f"{at} for {x!r:.80}" for at, x in enumerate(label.names[:_NAMES_SHOWN]))
+                more = ", and so on" * (len(label.names) > _NAMES_SHOWN)
+                notes.append(f"the labels are text, so the output is {', '.join(shown)}{more}")
+        nodes, needed = _needed_for(result, self._nodes)
+        _refuse_opaque(nodes)
+        inputs = tuple(x for x in whole.inputs if x in needed)
+        if not inputs:
+            raise ValueError("its output does not depend on any input")
+        if inputs[1:]:
+            names = ", ".join(f"{x.name!r:.80}" for x in inputs)
+            raise ValueError(f"a model must have one input, but this has {len(inputs)}: {names}")
+        return Graph(inputs, nodes, (result,))
+
+    def _result(self, whole: Graph, notes: list[str]) -> Tensor:
+        """A classifier's label, whose other outputs only explain it; or else the first."""
+        labels = [x for x in whole.outputs if x.is_integer and x.values is None]
+        if not labels and whole.outputs[1:]:
+            first, *others = (f"{x.name!r:.80}" for x in self._graph.output)
+            notes.append(f"the C gives the output {first}, and not {', '.join(others)}")
+        return (labels or whole.outputs)[0]
+
+    def _input(self, info: onnx.ValueInfoProto) -> Value:
+        """Whole numbers, such as pixels, are reals like any other."""
+        value = super()._input(info)
+        try:
+            if not value.is_resolved or value.tensor.dtype.kind == "O":
+                raise ValueError("it is not a tensor of numbers")
+            check_shape(value.shape)
+        except ValueError as error:
+            raise ValueError(f"input {info.name!r:.80} cannot be quantised: {error}") from None
+        return replace(value, tensor=Tensor(info.name, value.shape))
+
+    def _stored(self, name: str, proto: onnx.TensorProto) -> Value:
+        self._count_constant(math.prod(proto.dims))
+        return loaded(name, proto, self._folder)
+
+    def _count_constant(self, elements: int) -> None:
+        self._constant_elements += abs(elements)
+        if self._constant_elements > MAX_CONSTANT_ELEMENTS:
+            raise CannotRun(
+                f"its constants have over {MAX_CONSTANT_ELEMENTS:,} elements, which is the limit"
+            )
+
+    def _interpret(self, call: Call) -> list[Value]:
+        """A node that fails stays as an opaque one, since the output may not need it."""
+        names = list(call.proto.output)
+        types = [onnx.TypeProto() for _ in names]
+        reason = "einsmith does not have this operator"
+        try:
+            inferred = infer_types(call, self._opsets)
+            types = [inferred.get(name, onnx.TypeProto()) for name in names]
+            if (arrays := fold(call, types, self._opsets, MAX_ELEMENTS)) is not None:
+                self._count_constant(sum(x.size for x in arrays))
+                return list(map(constant, names, arrays))
+            check_reshape(call, list(map(typed, names, types)))
+            if call.kind in MEANINGS and all(x.is_resolved for x in call.reads):
+                return self._spelled_out(call, types)
+        except CannotRun:
+            raise
+        except (ValueError, TypeError, IndexError) as error:  # an attribute may be anything
+            reason = str(error) if call.kind in MEANINGS else reason
+        if call.kind in MEANINGS and not all(x.is_resolved for x in call.reads):
+            reason = ""  # the node that lost the shape is the one to blame
+        outputs = list(map(typed, names, map(self._completed, names, types)))
+        opaque = Opaque(str(call.proto.op_type), reason)
+        reads, writes = ([x.tensor for x in values] for values in (call.reads, outputs))
+        self._nodes.append(call.node(opaque, reads, writes))
+        return outputs
+
+    def _spelled_out(self, call: Call, types: list[onnx.TypeProto]) -> list[Value]:
+        element_type = types[0].tensor_type.elem_type
+        is_whole = element_type and dtype_of(element_type).kind in "biu"
+        if is_whole and call.kind not in ON_WHOLE_NUMBERS:
+            raise ValueError("it computes with whole numbers")
+        self._build.start(call, self._opsets.get("", 1))
+        results = MEANINGS[call.kind](replace(call, shapes=list(map(shape_in, types))), self._build)
+        tensors = [results] if isinstance(results, Tensor) else results
+        if any(call.proto.output[len(tensors) :]):
+            raise ValueError("only its first output can be given")
+        values = []
+        for tensor, type_ in zip(tensors, types, strict=False):
+            shape = (1,) if tensor.is_integer else tensor.shape
+            if UNKNOWN in shape_in(type_):
+                element_type = type_.tensor_type.elem_type or onnx.TensorProto.FLOAT
+                type_ = onnx.helper.make_tensor_type_proto(element_type, shape)
+            elif shape_in(type_) != shape and not tensor.is_integer:
+                raise ValueError(f"it gives the shape {shape}, where ONNX has {shape_in(type_)}")
+            values.append(Value(tensor, type_, tensor.values is not None))
+        return values
+
+
+def _needed_for(result: Tensor, nodes: list[Node]) -> tuple[tuple[Node, ...], set[Tensor]]:
+    needed, kept = {result}, []
+    for node in reversed(nodes):
+        if not needed.isdisjoint(node.outputs):
+            kept.append(node)
+            needed.update(node.inputs)
+            needed.update(x for body in node.bodies for inner in body.nodes for x in inner.inputs)
+    return tuple(reversed(kept)), needed
+
+
+def _refuse_opaque(nodes: tuple[Node, ...]) -> None:
+    opaque = [(x.place, x.operator) for x in nodes if isinstance(x.operator, Opaque)]
+    blamed = [(place, what) for place, what in opaque if what.reason] or opaque
+    if blamed:
+        lines = (
+            f"\n  {place:.200} ({what.kind:.80}): {what.reason or 'its shapes are not known'}"
+            for place, what in blamed
+        )
+        count = f"{len(blamed)} node{'s' * (len(blamed) > 1)}"
+        raise ValueError(f"{count} cannot be quantised:{''.join(lines)}")
