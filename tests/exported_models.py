@@ -3,7 +3,6 @@
 import warnings
 
 import numpy as np
-import onnxruntime
 import torch
 from skl2onnx import to_onnx
 from sklearn import datasets
@@ -22,19 +21,6 @@ def halves(name="digits"):
     x, y = getattr(datasets, f"load_{name}")(return_X_y=True)
     x = x.astype(np.float32)
     return (x[::2], y[::2]), (x[1::2], y[1::2])
-
-
-def in_runtime(path, rows, output=0):
-    """ONNX Runtime's answers, for one row at a time."""
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 3
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    session = onnxruntime.InferenceSession(str(path), options)
-    (given,), name = session.get_inputs(), session.get_outputs()[output].name
-    shape = [x if isinstance(x, int) else 1 for x in given.shape]
-    dtype = {"float": "float32"}.get(given.type[7:-1], given.type[7:-1])
-    feeds = ({given.name: row.reshape(shape).astype(dtype)} for row in rows)
-    return np.array([np.ravel(session.run([name], x)[0]) for x in feeds])
 
 
 class Net(nn.Module):
@@ -155,7 +141,7 @@ PIPELINES = {
     "binary mlp": ("digits", lambda: [MinMaxScaler(), _perceptron()], lambda y: y % 2 * 2 - 1),
     "pca logistic": ("digits", lambda: [PCA(20), LogisticRegression()], lambda y: y + 1),
     "binary logistic": ("digits", lambda: [LogisticRegression()], lambda y: (y > 4) * 5),
-    "linear svm": ("digits", lambda: [MinMaxScaler(), LinearSVC()], _ODD_LABELS.take),
+    "linear svm": ("digits", lambda: [LinearSVC()], _ODD_LABELS.take),
     "wine mlp": ("wine", lambda: [StandardScaler(), _perceptron()], lambda y: y),
     "cancer logistic": ("breast_cancer", lambda: [StandardScaler(), LogisticRegression()], abs),
 }
@@ -163,6 +149,6 @@ PIPELINES = {
 
 def export_pipeline(steps, x, y, path):
     with warnings.catch_warnings(action="ignore"):
-        fitted = make_pipeline(*steps).fit(x, y)
+        fitted = (make_pipeline(*steps) if steps[1:] else steps[0]).fit(x, y)
         path.write_bytes(to_onnx(fitted, x[:1]).SerializeToString())
     return fitted

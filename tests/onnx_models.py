@@ -28,6 +28,21 @@ def make_model(nodes, inputs, constants=None, outputs=None, opset=20, **more):
     return helper.make_model(graph, opset_imports=imports, ir_version=10, **more)
 
 
+def in_runtime(path, rows, output=0):
+    """ONNX Runtime's answers, for one row at a time."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = onnxruntime.InferenceSession(str(path), options)
+    (given,), name = session.get_inputs(), session.get_outputs()[output].name
+    shape = [x if isinstance(x, int) else 1 for x in given.shape]
+    dtype = {"float": "float32"}.get(given.type[7:-1], given.type[7:-1])
+    feeds = ({given.name: row.reshape(shape).astype(dtype)} for row in rows)
+    return np.array([np.ravel(session.run([name], x)[0]) for x in feeds])
+
+
 def external(name, shape, location="absent.data", data_type=TensorProto.FLOAT):
     tensor = TensorProto(name=name, dims=shape, data_type=data_type)
     tensor.data_location = TensorProto.EXTERNAL

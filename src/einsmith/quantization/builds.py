@@ -17,6 +17,7 @@ from einsmith.targets.micro.calibration import calibrate
 from einsmith.targets.micro.chips import Chip
 from einsmith.targets.micro.evaluate import Functions, Machine, run
 from einsmith.targets.micro.fixing import Fixing, to_integers, to_reals
+from einsmith.targets.micro.standardising import input_bits
 from einsmith.targets.micro.steps import Program
 from einsmith.targets.micro.values import Buffer
 from einsmith.toolchain.cross import cross_compilers, flash_bytes
@@ -59,6 +60,8 @@ class Build:
     def __init__(
         self, model: Calibrated, widths: Mapping[Buffer, int], chip: Chip, name: str
     ) -> None:
+        given, least = model.program.input, min(widths.values())
+        widths = {**widths, given: max(widths[given], input_bits(model.program, model.rows, least))}
         self.model, self.widths, self.chip, self.name = model, widths, chip, name
         declared = None if model.exceeds_declared else model.declared
         self.fixing = Fixing(model.program, model.ranges, widths, declared)

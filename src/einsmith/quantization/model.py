@@ -156,6 +156,8 @@ def quantize(
         calibrated = Calibrated(graph, program, datasets[0].inputs, functions)
         build = choose_widths(calibrated, width, limits, lambda x: Build(calibrated, x, chip, name))
         check_fits(build.unit)
+        if (given := build.program.input.bits) > (width or 16):
+            notes.append(f"the input has {given} bits, since its features differ so much in size")
         accuracy = None if missing else _accuracy(build, linked, datasets, gives_scores, notes)
         if accuracy and max_loss is not None and (lost := accuracy_lost(accuracy)) > max_loss:
             notes.append(

@@ -90,7 +90,7 @@ class Fixing:
         self, real: Program, ranges: Ranges, widths: Mapping[Buffer, int], declared: _Range | None
     ) -> None:
         self.ranges, self.constants = ranges, Constants(widths)
-        self.precision = _PRECISION[max(widths.values())]
+        self.precision = _PRECISION[min(16, max(widths.values()))]
         self.probes: dict[Store | Assign, Probe] = {}
         stores = [x for x in leaves(real.steps) if isinstance(x, Store)]
         self._writes = Counter([x.buffer.head for x in stores] + [x.result for x in real.calls])

@@ -23,6 +23,7 @@ from einsmith.targets.micro.calibration import Ranges
 from einsmith.targets.micro.constants import Constants, Known, known
 from einsmith.targets.micro.functions import Tables, normalised, share
 from einsmith.targets.micro.products import Layer, layer_in, sum_of_products
+from einsmith.targets.micro.standardising import standardiser_in
 from einsmith.targets.micro.values import (
     Apply,
     Buffer,
@@ -89,6 +90,9 @@ class Scaler:
             return Fixed(Number(round(expression.value / scale)), scale, abs(expression.value))
         if values := known(expression, self.order):
             return self._table(values, unit, 0.0)
+        found = standardiser_in(expression)
+        if found and found.needs_care(given := self.buffers[found.load.buffer]):
+            return found.on(given, self.precision.bits, peak, unit, self.constants)
         if layer := layer_in(expression, self.order, self.shared):
             return self._layer(layer, peak, unit)
         match expression:
