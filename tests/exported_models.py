@@ -125,7 +125,7 @@ def export_net(net, path, dynamo, open_batch=True):
         options = {"dynamic_shapes": ({0: "batch"},)}
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(
-            net, example, path, input_names=["x"], dynamo=dynamo, verbose=False, **options
+            net, example, path, input_names=["x"], dynamo=bool(dynamo), verbose=False, **options
         )
     return path
 

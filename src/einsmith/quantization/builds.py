@@ -61,7 +61,8 @@ class Build:
         self, model: Calibrated, widths: Mapping[Buffer, int], chip: Chip, name: str
     ) -> None:
         given, least = model.program.input, min(widths.values())
-        widths = {**widths, given: max(widths[given], input_bits(model.program, model.rows, least))}
+        needed = input_bits(model.program, model.rows, least, bool(model.ranges.grid))
+        widths = {**widths, given: max(widths[given], needed)}
         self.model, self.widths, self.chip, self.name = model, widths, chip, name
         declared = None if model.exceeds_declared else model.declared
         self.fixing = Fixing(model.program, model.ranges, widths, declared)

@@ -8,6 +8,7 @@ import numpy as np
 
 from einsmith.ir.dtypes import Array
 from einsmith.targets.micro.evaluate import Functions, Machine, Scope, run
+from einsmith.targets.micro.grids import Grid, grid_of
 from einsmith.targets.micro.rounding import Moments
 from einsmith.targets.micro.steps import Assign, External, Program, Store, leaves
 from einsmith.targets.micro.values import Apply, Buffer, Dot, Expression, Load, Reduction
@@ -35,6 +36,7 @@ class Ranges:
         self, seen: dict[object, _Seen], unreached: dict[object, _Seen], moments: dict[Dot, Moments]
     ) -> None:
         self.moments = moments  # of the data that weights multiply
+        self.grid: Grid | None = None  # of the input
         self._ranges = {}
         for key, each in (unreached | seen).items():
             margin = 1 + 2 / math.sqrt(each.rows) if key in seen else _MARGIN_IF_UNREACHED
@@ -127,4 +129,6 @@ def calibrate(program: Program, inputs: Array, functions: Functions) -> tuple[Ra
                 recorder.seen.setdefault(part.buffer, _Seen(rows=1 << 30)).include(
                     part.buffer.values
                 )
-    return Ranges(recorder.seen, recorder.unreached, recorder.moments), outputs
+    ranges = Ranges(recorder.seen, recorder.unreached, recorder.moments)
+    ranges.grid = grid_of(inputs)
+    return ranges, outputs

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from einsmith.ir.dtypes import Array
 from einsmith.targets.micro.steps import (
@@ -69,6 +70,21 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "/": lambda x, y: np.sign(x) * (abs(x) // y),
     "root": _root,
 }
+
+
+def _windowed(memory: Array, address: Linear, scope: Scope) -> Array:
+    """What `locate` would pick, by strides, which are far faster than an array of positions."""
+    low, high = address.bounds
+    before, after = max(0, -low), max(0, high + 1 - len(memory))
+    if before or after:
+        memory = np.concatenate(
+            [memory[:1].repeat(before, 0), memory, memory[-1:].repeat(after, 0)]
+        )
+    first = before + address.offset + sum(step * x.low for x, step in address.terms.items())
+    shape = [x.count if address.step(x) else 1 for x in scope[::-1]]
+    strides = [address.step(x) * memory.strides[0] for x in scope[::-1]]
+    view = as_strided(memory[first:], (*shape, memory.shape[1]), (*strides, memory.strides[1]))
+    return view.copy(order="K")
 
 
 class Machine:
@@ -176,6 +192,8 @@ class Machine:
                 return self._linear(expression, scope)
             case Load(buffer, address) if buffer.values is not None:
                 return buffer.values.take(self._linear(address, scope), mode="clip")
+            case Load(buffer, address) if all(x in scope for x in address.terms):
+                return _windowed(self.memory[buffer], address, scope)
             case Load(buffer, address):
                 return self.memory[buffer][self.locate(address, scope, buffer.size)]
             case Apply(function, operands):

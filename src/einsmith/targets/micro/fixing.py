@@ -103,6 +103,8 @@ class Fixing:
         for buffer, twin in self.twins.items():
             if not buffer.head.is_whole:
                 _set_format(twin, *self._range(buffer, declared if buffer is real.input else None))
+        if ranges.grid and not declared and self.twins[real.input].bits == 8:
+            ranges.grid.align(self.twins[real.input])
         steps = without_dead_steps(self._steps(real.steps))
         self.program = Program(self.twins[real.input], self.twins[real.output], steps)
         # Biases take whatever width they need, so their own is no choice.

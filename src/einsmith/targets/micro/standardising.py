@@ -108,7 +108,7 @@ def _standardisers(program: Program) -> Iterator[Standardiser]:
         yield from filter(None, map(standardiser_in, parts))
 
 
-def input_bits(program: Program, rows: Array, bits: int) -> int:
+def input_bits(program: Program, rows: Array, bits: int, is_on_grid: bool) -> int:
     """The narrowest type, from `bits` up, that keeps the features which are then magnified."""
     gains = np.zeros(program.input.size)
     for found in _standardisers(program):
@@ -117,7 +117,7 @@ def input_bits(program: Program, rows: Array, bits: int) -> int:
         if found.gains.size > 1 and points_in(variables) <= len(gains):
             gains[table_of(address, variables).clip(0, len(gains) - 1)] = found.gains
     spread = np.linalg.norm((rows - rows.mean(axis=0)) * gains) if gains.any() else 0
-    if not spread:
+    if not spread or (is_on_grid and bits == 8):
         return bits
     for width in (8, 16):
         # Its range gets a margin, and at 16 bits a sign and a scale that is a power of two.

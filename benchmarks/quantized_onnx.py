@@ -1,0 +1,71 @@
+"""Quantises ONNX models with the whole command, and scores their compiled C.
+
+    python benchmarks/quantized_onnx.py [MLPERF]
+
+It trains and exports the tests' models. MLPERF holds the MLPerf Tiny models and their samples.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+
+import exported_models as exported
+from mlperf_tiny import TFLITE_MICRO_ACTIVATIONS, samples
+
+TRAINING_STEPS = 150
+COLUMNS = (
+    "Model | Bits | Float | Compiled C | Same class | Output error | Flash | RAM | CPU seconds"
+)
+
+
+def models(folder, mlperf):
+    """Each one's name and file, rows to calibrate on, rows to score, and their labels."""
+    for name in exported.NETS:
+        (x, _), (rows, labels) = exported.halves()
+        net = exported.trained(name, TRAINING_STEPS)
+        yield name, exported.export_net(net, folder / "net.onnx", dynamo=True), x, rows, labels
+    for name, (data, steps, relabelled) in exported.PIPELINES.items():
+        (x, y), (rows, labels) = exported.halves(data)
+        exported.export_pipeline(steps(), x, relabelled(y), folder / "pipeline.onnx")
+        yield name, folder / "pipeline.onnx", x, rows, relabelled(labels)
+    for name in TFLITE_MICRO_ACTIVATIONS if mlperf else ():
+        yield name, mlperf / f"{name}.onnx", *samples(mlperf, name)
+
+
+def child_seconds():
+    return os.times().children_user + os.times().children_system
+
+
+def measure(path, bits, folder):
+    command = [sys.executable, "-m", "einsmith", "quantize", path, "--json", "-o", folder]
+    command += ["--calibrate", folder / "calibrate.npy", "--test", folder / "test.npy"]
+    start = child_seconds()
+    text = subprocess.check_output([*command, "--bits", bits, "--target", "cortex-m4"])
+    seconds, report = child_seconds() - start, json.loads(text)
+    shares = (report["accuracy"][x] for x in ("float", "quantized", "agreement", "error"))
+    sizes = (f"{report[x]:,}" for x in ("flash_bytes", "ram_bytes"))
+    return [*("" if x is None else f"{x:.2f}%" for x in shares), *sizes, f"{seconds:.1f}"]
+
+
+def main(folder, mlperf=None):
+    print(f"| {COLUMNS} |\n{'|---' * (COLUMNS.count('|') + 1)}|")
+    for name, path, calibration, rows, labels in models(folder, mlperf):
+        rows = rows.reshape(len(rows), -1)
+        np.save(folder / "calibrate.npy", calibration.reshape(len(calibration), -1))
+        np.save(folder / "test.npy", rows if labels is None else np.c_[labels, rows])
+        for bits in ("16", "8"):
+            print(f"| {' | '.join([name, bits, *measure(path, bits, folder)])} |", flush=True)
+
+
+if __name__ == "__main__":
+    if sys.argv[2:]:
+        sys.exit(__doc__)
+    with tempfile.TemporaryDirectory() as scratch:
+        main(Path(scratch), *map(Path, sys.argv[1:]))
