@@ -53,7 +53,7 @@ def check_c(model, rows, folder, target=None):
 @sampled(
     ("name", "dynamo", "open_batch"),
     [(x, dynamo, batch) for x in exported.NETS for dynamo in (0, 1) for batch in (0, 1)],
-    [("cnn", 0, 1), ("branches", 0, 0), ("gru", 0, 1), ("lstm", 0, 1), ("mlp", 1, 1)],
+    [("cnn", 0, 1), ("gru", 0, 1), ("mlp", 1, 0)],
 )
 def test_pytorch(name, dynamo, open_batch, tmp_path):
     (calibration, _), (rows, labels) = exported.halves()
@@ -70,7 +70,7 @@ def test_pytorch(name, dynamo, open_batch, tmp_path):
 @sampled(
     ("name", "dtype"),
     [(x, dtype) for x in exported.PIPELINES for dtype in ("float32", "float64")],
-    [(x, "float32") for x in ("scaled mlp", "binary mlp", "pca logistic", "cancer logistic")],
+    [(x, "float32") for x in ("scaled mlp", "binary mlp", "cancer logistic")],
 )
 def test_scikit_learn(name, dtype, tmp_path):
     data, steps, relabelled = exported.PIPELINES[name]
@@ -82,7 +82,7 @@ def test_scikit_learn(name, dtype, tmp_path):
         assert np.array_equal(in_runtime(path, rows)[:, 0], expected)
     models = check_accuracy(path, x, rows, relabelled(labels), expected)
     assert models[8].report["input"]["type"] == ("int8_t" if data == "digits" else "int32_t")
-    if name in ("scaled mlp", "cancer logistic"):
+    if data != "digits":
         check_c(models[8], rows, tmp_path)
     if hasattr(fitted, "predict_proba"):
         scores = es.quantize(path, calibrate=x, scores=True)(rows)

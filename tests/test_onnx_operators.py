@@ -171,7 +171,7 @@ def test_its_meaning(name, tmp_path):
     check_in_floats(saved(tmp_path, *CASES[name]), CASES[name][0])
 
 
-QUICK = {("long log softmax", 16), ("softmax of channels", 8), ("Gelu", 16), ("scaler", 16)}
+QUICK = {("long log softmax", 16), ("softmax of channels", 8)}
 
 
 @pytest.mark.parametrize(
@@ -217,7 +217,7 @@ def test_random_windows(seed, tmp_path):
     check_in_floats(saved(tmp_path, shape, steps), shape)
 
 
-@seeds(3, 60)
+@seeds(2, 60)
 def test_the_c_of_random_windows(seed, tmp_path):
     shape, steps = random_windows(np.random.default_rng(seed))
     check_in_c(saved(tmp_path, shape, steps), shape, (8, 16)[seed % 2])

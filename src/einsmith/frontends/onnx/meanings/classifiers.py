@@ -24,7 +24,8 @@ def chosen(build: Builder, scores: Tensor, ranked: Tensor) -> Tensor:
 
 def relabelled(build: Builder, earlier: Tensor, classes: Array) -> Tensor:
     """The class at the position that an earlier label gives. Text keeps that position."""
-    label, names = build.labels[earlier], ()
+    label = build.labels[earlier]
+    names: tuple[str, ...] = ()
     if classes.ndim != 1 or not 0 <= min(label.values) <= max(label.values) < len(classes):
         raise ValueError(
             f"its table of shape {classes.shape} does not hold one label for each class"

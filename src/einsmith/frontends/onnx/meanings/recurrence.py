@@ -102,7 +102,8 @@ class _Cell:
     def step(self, direction: int, x: Tensor, state: list[Tensor]) -> list[Tensor]:
         if self.call.kind == "LSTM":
             given = known(self.call, 7)
-            return self.lstm(x, *state, None if given is None else given[direction].reshape(3, -1))
+            peepholes = None if given is None else given[direction].reshape(3, -1)
+            return self.lstm(x, state[0], state[1], peepholes)
         return self.gru(x, *state) if self.call.kind == "GRU" else [self.gate(0, 0, x, *state)]
 
 
