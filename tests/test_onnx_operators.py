@@ -245,3 +245,15 @@ def test_labels(name, tmp_path):
     model = es.quantize(path, calibrate=rows)
     assert model(rows).tolist() == expected[:, 0].tolist()
     assert model.report["accuracy"]["agreement"] == 100
+
+
+@pytest.mark.parametrize("take", [0, 1])
+def test_a_batch_that_comes_first(take, tmp_path):
+    """ONNX Runtime refuses this layout, so it runs the other one between transposes."""
+    kind, inputs, outputs, _, options = recurrent("GRU", 2, direction="bidirectional")
+    back = step("Transpose", perm=[1, 0, 2] if take else [2, 0, 1, 3])
+    steps = [step("Transpose", perm=[1, 0, 2]), (kind, inputs, outputs, take, options), back]
+    rows, expected = rows_and_answers(saved(tmp_path, STEPS, steps), STEPS)
+    path = saved(tmp_path, STEPS, [(kind, inputs, outputs, take, options | {"layout": 1})])
+    found = run(Machine(np.float64), lower(read_runnable_onnx(path, False, [])), rows)
+    np.testing.assert_allclose(found, expected, atol=1e-4)
