@@ -53,7 +53,7 @@ def check_c(model, rows, folder, target=None):
 @sampled(
     ("name", "dynamo", "open_batch"),
     [(x, dynamo, batch) for x in exported.NETS for dynamo in (0, 1) for batch in (0, 1)],
-    [("cnn", 0, 1), ("gru", 0, 1), ("mlp", 1, 0)],
+    [("gru", 0, 1), ("cnn", 1, 0)],
 )
 def test_pytorch(name, dynamo, open_batch, tmp_path):
     (calibration, _), (rows, labels) = exported.halves()
@@ -70,7 +70,7 @@ def test_pytorch(name, dynamo, open_batch, tmp_path):
 @sampled(
     ("name", "dtype"),
     [(x, dtype) for x in exported.PIPELINES for dtype in ("float32", "float64")],
-    [(x, "float32") for x in ("scaled mlp", "binary mlp", "cancer logistic")],
+    [(x, "float32") for x in ("binary mlp", "cancer logistic")],
 )
 def test_scikit_learn(name, dtype, tmp_path):
     data, steps, relabelled = exported.PIPELINES[name]

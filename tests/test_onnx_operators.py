@@ -211,13 +211,13 @@ def random_windows(rng):
     return shape, steps
 
 
-@seeds(30, 300)
+@seeds(15, 300)
 def test_random_windows(seed, tmp_path):
     shape, steps = random_windows(np.random.default_rng(seed))
     check_in_floats(saved(tmp_path, shape, steps), shape)
 
 
-@seeds(2, 60)
+@seeds(1, 60)
 def test_the_c_of_random_windows(seed, tmp_path):
     shape, steps = random_windows(np.random.default_rng(seed))
     check_in_c(saved(tmp_path, shape, steps), shape, (8, 16)[seed % 2])

@@ -9,7 +9,8 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -44,7 +45,7 @@ def check_shape(shape: Shape) -> None:
 
 def plain_name(name: str) -> str:
     """Exporters write paths such as `/features/0/Conv`, whose ends say the most."""
-    words = re.findall(r"[A-Za-z0-9]+", name.removeprefix("onnx::").removeprefix("node_"))
+    words = re.findall(r"[A-Za-z0-9]+", re.sub(r"^onnx::|^node_|[._]weight$", "", name))
     return "_".join(words).lower()[-_LONGEST_NAME:].lstrip("_") or "tensor"
 
 
@@ -88,6 +89,14 @@ class Builder:
 
     def start(self, call: Call, opset: int) -> None:
         self.name, self.place, self.opset = plain_name(call.name), call.place[:200], opset
+
+    @contextmanager
+    def named(self, name: str) -> Iterator[None]:
+        outer, self.name = self.name, name
+        try:
+            yield
+        finally:
+            self.name = outer
 
     def add(
         self, what: Operator, inputs: Sequence[Tensor], shape: Shape, dtype: DType = FLOAT32

@@ -7,8 +7,6 @@ which lets each unit's gates be worked out together without reaching memory.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -34,15 +32,6 @@ _DEFAULT_ACTIVATIONS = {
 _ARE_BACKWARD = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
 
 
-@contextmanager
-def _named(build: Builder, name: str) -> Iterator[None]:
-    outer, build.name = build.name, name
-    try:
-        yield
-    finally:
-        build.name = outer
-
-
 @dataclass
 class _Cell:
     """One direction's step. Its arrays have an entry for each gate."""
@@ -66,7 +55,7 @@ class _Cell:
     def gate(self, at: int, which: int, x: Tensor, h: Tensor, more: Tensor | None = None) -> Tensor:
         """`more` is a GRU's reset gate, or what an LSTM's peephole sees."""
         build, (own, others) = self.build, self.biases[:, at]
-        with _named(build, _GATES[self.call.kind][at] + "_gate"):
+        with build.named(_GATES[self.call.kind][at] + "_gate"):
             if more and self.call.kind == "GRU":
                 past = build.apply("*", more, self.product(h, self.recurrent[at], "h", others))
             else:
@@ -94,7 +83,7 @@ class _Cell:
 
         admitted = gate(0, c)
         kept = build.affine(admitted, -1, 1) if self.call.attribute("input_forget") else gate(2, c)
-        with _named(build, f"{self.name}_next_cell"):
+        with build.named(f"{self.name}_next_cell"):
             fresh = build.apply("*", admitted, self.gate(3, 1, x, h))
             c = build.apply("+", build.apply("*", kept, c), fresh)
         return [build.apply("*", gate(1, c), self.activated(2, c)), c]
@@ -143,7 +132,7 @@ def _loop(
     time = build.add(op.Elementwise("-"), [whole(steps - 1), counter], (), INT)
     at = [time if is_backward else counter, whole(0), whole(0)]
     given = build.reshaped(build.add(op.Slice(), [x, *at], (1, batch, features)), (batch, features))
-    with _named(build, f"{cell.name}_next"):
+    with build.named(f"{cell.name}_next"):
         following = cell.step(direction, given, state)
     block = build.reshaped(following[0], (1, *row))
     longer = build.add(op.Update(), [every, block, *at], every.shape)

@@ -53,13 +53,15 @@ def reduction(call: Call, build: Builder) -> Tensor:
 
 
 def probabilities(build: Builder, x: Tensor, axes: Sequence[int], as_logs: bool = False) -> Tensor:
-    shifted = build.apply("-", x, _greatest(build, x, axes))
-    powers = build.apply("exp", shifted)
-    total = _sum(build, powers, axes)
-    if as_logs:
-        result = build.apply("-", shifted, build.apply("log", total))
-    else:
-        result = build.apply("share", powers, total)
+    with build.named(f"{build.name}_greatest"):
+        greatest = _greatest(build, x, axes)
+    with build.named(f"{build.name}_terms"):
+        shifted = build.apply("-", x, greatest)
+        powers = build.apply("exp", shifted)
+    with build.named(f"{build.name}_total"):
+        total = _sum(build, powers, axes)
+        total = build.apply("log", total) if as_logs else total
+    result = build.apply("-", shifted, total) if as_logs else build.apply("share", powers, total)
     if total.size == 1:
         build.logits[result] = x
     return result
