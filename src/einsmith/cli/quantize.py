@@ -27,8 +27,8 @@ def quantize(
     model: Annotated[
         Path,
         typer.Argument(
-            help="A SeeDot program, its folder, a ProtoNN or Bonsai trainer's folder, "
-            "or an int8 .tflite file."
+            help="An ONNX model, an int8 .tflite file, a SeeDot program or its folder, "
+            "or a ProtoNN or Bonsai trainer's folder."
         ),
     ],
     calibrate: Annotated[

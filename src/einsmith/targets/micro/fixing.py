@@ -90,7 +90,7 @@ class Fixing:
         self, real: Program, ranges: Ranges, widths: Mapping[Buffer, int], declared: _Range | None
     ) -> None:
         self.ranges, self.constants = ranges, Constants(widths)
-        self.precision = _PRECISION[max(widths.values())]
+        self.precision = _PRECISION[min(16, max(widths.values()))]
         self.probes: dict[Store | Assign, Probe] = {}
         stores = [x for x in leaves(real.steps) if isinstance(x, Store)]
         self._writes = Counter([x.buffer.head for x in stores] + [x.result for x in real.calls])
@@ -103,6 +103,8 @@ class Fixing:
         for buffer, twin in self.twins.items():
             if not buffer.head.is_whole:
                 _set_format(twin, *self._range(buffer, declared if buffer is real.input else None))
+        if ranges.grid and not declared and self.twins[real.input].bits == 8:
+            ranges.grid.align(self.twins[real.input])
         steps = without_dead_steps(self._steps(real.steps))
         self.program = Program(self.twins[real.input], self.twins[real.output], steps)
         # Biases take whatever width they need, so their own is no choice.
