@@ -43,7 +43,7 @@ def check_accuracy(path, calibration, rows, labels, expected):
 
 def check_c(model, rows, folder, target=None):
     model.export(folder)
-    inputs = np.vstack([levels_of(model, rows[:3]), hostile_inputs(model, RNG, 1)])
+    inputs = np.vstack([levels_of(model, rows[:3].reshape(3, -1)), hostile_inputs(model, RNG, 1)])
     found = (
         on_chip(model, folder, inputs, target).outputs if target else on_host(model, folder, inputs)
     )
