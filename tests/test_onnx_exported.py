@@ -69,7 +69,8 @@ def test_pytorch(name, dynamo, open_batch, tmp_path):
 
 @sampled(
     ("name", "dtype"),
-    [(x, dtype) for x in exported.PIPELINES for dtype in ("float32", "float64")],
+    [(x, "float32") for x in exported.PIPELINES]
+    + [(x, "float64") for x in exported.PIPELINES if "svm" not in x],  # which skl2onnx refuses
     [(x, "float32") for x in ("binary mlp", "cancer logistic")],
 )
 def test_scikit_learn(name, dtype, tmp_path):
@@ -84,7 +85,8 @@ def test_scikit_learn(name, dtype, tmp_path):
     assert models[8].report["input"]["type"] == ("int8_t" if data == "digits" else "int32_t")
     if data != "digits":
         check_c(models[8], rows, tmp_path)
-    if hasattr(fitted, "predict_proba"):
+    # In float64, a linear model's ArgMax reads its sums, which are then the scores.
+    if "mlp" in name or ("logistic" in name and dtype == "float32"):
         scores = es.quantize(path, calibrate=x, scores=True)(rows)
         assert abs(scores - fitted.predict_proba(rows)).mean() < 0.001
 
