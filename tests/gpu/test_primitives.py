@@ -8,6 +8,7 @@ from arrays import upload, values
 from numpy.testing import assert_array_equal
 
 from einsmith.runtime.gpu import driver
+from einsmith.targets.gpu.devices import typical_device
 from einsmith.targets.gpu.source import common_source
 
 rng = np.random.default_rng(0)
@@ -20,8 +21,9 @@ def run_warp(body, given, result_shape, result_type, needs=80):
     card = driver.card(0)
     if card.device.capability < needs:
         pytest.skip(f"it needs sm_{needs}")
+    common = common_source(typical_device(90), needs_hopper=False)
     source = (
-        f'#define ENTRY extern "C" __global__\n{common_source(needs_hopper=False)}'
+        f'#define ENTRY extern "C" __global__\n{common}'
         f"ENTRY void probe(const char *in, char *out) {{ const int lane = thread_index(); {body} }}"
     )
     arrays = [upload(given.copy()), upload(np.zeros(result_shape, result_type))]
