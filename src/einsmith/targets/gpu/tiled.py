@@ -214,8 +214,9 @@ def _priced(grid: Grid, warps: Warps, splits: bool) -> Iterator[Candidate | Prun
     if is_one_step:
         registers = max(warps.registers, held + 2 * copies) + 24
     else:
-        # The compiler interleaves look-ups with their copies, but less so where they test bounds.
-        looked_up = 4 * copies if product.bounds and copies > 24 else min(2 * copies, 24)
+        # The compiler interleaves a few look-ups with their copies, but keeps many in registers.
+        are_many = copies > (24 if product.bounds else 32)
+        looked_up = 4 * copies if are_many else min(2 * copies, 24)
         registers = warps.registers + held + 40 + looked_up
     registers += 4 * len(product.bounds) + (16 + 4 * len(product.extras)) * (
         product.epilogue != TOTAL
