@@ -87,6 +87,7 @@ CASES = {
         [MIX, step("BatchNormalization", "x", *normal(3, 4), 1 + abs(normal(4)), epsilon=0.1)],
     ),
     "layer norm": (STEPS, [step("LayerNormalization", "x", *normal(2, 2, 3), axis=1, epsilon=0.5)]),
+    "instance norm": (IMAGE, [MIX, step("InstanceNormalization", "x", *normal(2, 4))]),
     "softmax of channels": (IMAGE, [MIX, step("Softmax", axis=1)]),
     "long softmax": ((1, 300), [step("Softmax")]),
     "long log softmax": ((1, 300), [step("LogSoftmax")]),
@@ -152,7 +153,7 @@ def rows_and_answers(path, shape):
 
 def check_in_floats(path, shape):
     rows, expected = rows_and_answers(path, shape)
-    found = run(Machine(np.float64), lower(read_runnable_onnx(path, False, [])), rows)
+    found = run(Machine(np.float64), lower(read_runnable_onnx(path, False, [])[0]), rows)
     np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-4)
 
 
@@ -233,6 +234,10 @@ LABELS = {
     ],
     "a table": [step("Softmax"), step("ArgMax", axis=-1), step("Gather", np.arange(7) ** 3, "x")],
     "a threshold": [step("MatMul", "x", normal(7, 1)), step("Sigmoid"), step("Less", "x", 0.4)],
+    **{
+        x: [step("MatMul", "x", normal(7, 1)), step("Relu"), step(x, *operands)]
+        for x, operands in (("GreaterOrEqual", (0.0, "x")), ("LessOrEqual", ("x", 0.0)))
+    },
     "three classes": [step("ml.LinearClassifier", outputs=2, post_transform="SOFTMAX", **LINEAR)],
     "one row for two classes": [step("ml.LinearClassifier", outputs=2, **LONE)],
 }
@@ -255,5 +260,5 @@ def test_a_batch_that_comes_first(take, tmp_path):
     steps = [step("Transpose", perm=[1, 0, 2]), (kind, inputs, outputs, take, options), back]
     rows, expected = rows_and_answers(saved(tmp_path, STEPS, steps), STEPS)
     path = saved(tmp_path, STEPS, [(kind, inputs, outputs, take, options | {"layout": 1})])
-    found = run(Machine(np.float64), lower(read_runnable_onnx(path, False, [])), rows)
+    found = run(Machine(np.float64), lower(read_runnable_onnx(path, False, [])[0]), rows)
     np.testing.assert_allclose(found, expected, atol=1e-4)

@@ -136,3 +136,49 @@ def test_an_input_of_bytes_and_names_that_look_like_c(saved, tmp_path):
     model.export(tmp_path)
     inputs = levels_of(model, rows)
     assert np.array_equal(on_host(model, tmp_path, inputs, flags=[]), model.run(inputs))
+
+
+@pytest.mark.parametrize("scores", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "last", "classes"),
+    [("ArgMin", 0, [0, 1, 2]), ("ArgMax", 0, [2, 0, 1]), ("ArgMax", 1, [5, 15, 25])],
+)
+def test_accuracy_follows_the_models_own_choice(kind, last, classes, scores, saved):
+    choice = make_node(kind, ["y"], ["at"], axis=1, select_last_index=last)
+    path = saved([PRODUCT, choice, make_node("Gather", ["c", "at"], ["z"])], c=np.array(classes))
+    labels = np.take(classes, getattr(np, kind.lower())(ROWS @ W, axis=1))
+    kept = labels != min(classes)
+    model = es.quantize(path, calibrate=ROWS, test=(ROWS[kept], labels[kept]), scores=scores)
+    assert model.report["accuracy"]["float"] == model.report["accuracy"]["quantized"] == 100
+
+
+@pytest.mark.parametrize("column", [0, 6])
+def test_data_may_name_the_classes(column, saved, tmp_path):
+    names = ["walk", "run", "sit down"]
+    attributes = {"coefficients": W.T.ravel().tolist(), "classlabels_strings": names}
+    attributes["intercepts"] = [0.0] * 3
+    node = make_node("LinearClassifier", ["x"], ["y", "z"], domain="ai.onnx.ml", **attributes)
+    path, data = saved([node], outputs=["y"]), tmp_path / "rows.csv"
+    labels = np.take(names, (ROWS @ W).argmax(axis=1))
+    np.savetxt(data, np.insert(ROWS.astype(str), column, labels, axis=1), "%s", ",")
+    for given in (data, (ROWS, labels)):
+        assert es.quantize(path, calibrate=given).report["accuracy"]["quantized"] == 100
+    data.write_text(data.read_text().replace("run", "swim"))
+    for given in (data, (ROWS, np.char.replace(labels, "run", "swim"))):
+        with pytest.raises(ValueError, match="'swim' is not one of the model's classes"):
+            es.quantize(path, calibrate=given)
+
+
+def test_what_is_wrong_with_the_model_is_said_before_data_is_asked_for(saved, tmp_path):
+    with pytest.raises(ValueError, match="1 node cannot be quantised"):
+        es.quantize(saved([make_node("Sin", ["x"], ["y"])]))
+    with pytest.raises(ValueError, match=r"is no model: give an \.onnx or \.tflite file"):
+        es.quantize(saved().rename(tmp_path / "net.pt"))
+    with pytest.raises(ValueError, match="--link is for SeeDot programs"):
+        es.quantize(saved(), calibrate=ROWS, link="own.c")
+
+
+def test_weights_beyond_an_avr_array(saved):
+    path = saved(w=np.random.default_rng(1).normal(size=(6, 3000)).astype("f"))
+    with pytest.raises(ValueError, match="would take 36,000 bytes, but an array on an 8-bit AVR"):
+        es.quantize(path, calibrate=ROWS, target="avr")

@@ -51,7 +51,11 @@ def quantize(
     ] = False,
     max_loss: Annotated[
         float | None,
-        typer.Option(min=0, help="The most points of accuracy to lose; for mixed, 0.5 by default."),
+        typer.Option(
+            min=0,
+            help="The most per cent of labels to change, or of error in real outputs; "
+            "for mixed, 0.5 by default.",
+        ),
     ] = None,
     ram: Annotated[str | None, typer.Option(help="The most static data, as in 1500 or 2K.")] = None,
     flash: Annotated[str | None, typer.Option(help="The most code and constants.")] = None,

@@ -1,6 +1,7 @@
 """Rows of data for a model: its inputs, perhaps after the answers that are expected."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,13 +20,28 @@ class Dataset(NamedTuple):
     answers: "Array | None"  # (rows, 1) for labels, or (rows, outputs)
 
 
-def read_dataset(given: Any, role: str, features: int, outputs: int) -> Dataset:
-    """From a file, an array, or a pair of inputs and answers."""
+class Classes(NamedTuple):
+    """How a classifier gets from its scores to its label."""
+
+    labels: tuple[int, ...]  # one for each score, or two for a lone score
+    sign: int = 1  # -1 if the least score wins
+    names: tuple[str, ...] = ()  # of the labels 0, 1 and so on, where the model's own are text
+
+    def chosen(self, scores: Array) -> Array:
+        ranked = self.sign * scores
+        positions = ranked.argmax(axis=1) if ranked.shape[1] > 1 else (ranked[:, 0] > 0).astype(int)
+        return np.asarray(np.take(self.labels, positions))
+
+
+def read_dataset(
+    given: Any, role: str, features: int, outputs: int, classes: Sequence[str] = ()
+) -> Dataset:
+    """From a file, an array, or a pair of inputs and answers, which may name `classes`."""
     source = str(given) if isinstance(given, str | os.PathLike) else role
     if isinstance(given, str | os.PathLike):
-        table = read_table(Path(given))
+        table = read_table(Path(given), classes)
     elif isinstance(given, tuple) and len(given) == 2:
-        inputs, answers = (as_numbers(x, role) for x in given)
+        inputs, answers = as_numbers(given[0], role), _answers(given[1], role, classes)
         inputs = _as_rows(inputs, role)
         if inputs.shape[1] != features or answers.shape[:1] != inputs.shape[:1]:
             shapes = f"{inputs.shape} and {answers.shape}"
@@ -40,6 +56,12 @@ def read_dataset(given: Any, role: str, features: int, outputs: int) -> Dataset:
     if leading not in (0, 1, outputs):
         wanted = f"{features} inputs, or a label and then those"
         raise ValueError(f"{source} has {values.shape[1]} columns, but the model takes {wanted}")
+    if (column := table.class_column) is not None:
+        if leading != 1:
+            raise ValueError(
+                f"{source} has a label and {values.shape[1] - 1} inputs, not {features}"
+            )
+        return Dataset(source, np.delete(values, column, axis=1), values[:, [column]])
     named = _label_columns(names, features)
     if named and len(names) > values.shape[1]:
         raise ValueError(f"{source} has no numbers in its column {table.header[-1]!r:.80}")
@@ -53,6 +75,16 @@ def read_dataset(given: Any, role: str, features: int, outputs: int) -> Dataset:
     if not leading and any(names[at] != "y" for at in named):
         raise ValueError(f"{source} has a label and {features - 1} inputs, not {features}")
     return Dataset(source, values[:, leading:], values[:, :leading] if leading else None)
+
+
+def _answers(given: Any, role: str, classes: Sequence[str]) -> Array:
+    if not classes or np.asarray(given).dtype.kind not in "OU":
+        return as_numbers(given, role)
+    positions = {name: position for position, name in enumerate(classes)}
+    try:
+        return np.array([positions[str(x)] for x in np.ravel(given)], float)
+    except KeyError as error:
+        raise ValueError(f"{role}: {error!s:.40} is not one of the model's classes") from None
 
 
 def _label_columns(names: list[str], features: int) -> list[int]:

@@ -2,6 +2,7 @@
 
 import csv
 import re
+from collections.abc import Sequence
 from itertools import dropwhile
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,6 +25,7 @@ _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 class Table(NamedTuple):
     values: Array  # of rank 2
     header: tuple[str, ...] = ()
+    class_column: int | None = None  # one that held the names of classes
 
 
 class _Row(NamedTuple):
@@ -67,11 +69,12 @@ def read_array(path: Path) -> Array:
     return as_numbers(mapped, path)
 
 
-def read_table(path: Path) -> Table:
+def read_table(path: Path, classes: Sequence[str] = ()) -> Table:
+    """A column of the names of `classes` is read as their positions."""
     if path.suffix.lower() in _OTHER_FORMATS:
         raise ValueError(f"cannot read {path}: save its rows as .npy, .csv or .tsv")
     if path.suffix.lower() != ".npy":
-        return _parsed(path, read_text(path, MAX_CHARACTERS))
+        return _parsed(path, read_text(path, MAX_CHARACTERS), classes)
     values = np.atleast_2d(read_array(path))
     if not values.size:
         raise ValueError(f"{path} holds no numbers")
@@ -96,7 +99,7 @@ def _rows(path: Path, text: str) -> list[_Row]:
     return [row for row in rows if row.cells]
 
 
-def _parsed(path: Path, text: str) -> Table:
+def _parsed(path: Path, text: str, classes: Sequence[str]) -> Table:
     rows = _rows(path, text)
     if not (widths := [len(row.cells) for row in rows[-20:] if row.is_mostly_numbers]):
         raise ValueError(f"{path} holds no rows of numbers")
@@ -116,7 +119,26 @@ def _parsed(path: Path, text: str) -> Table:
         if len(row.cells) != width:
             counts = f"{len(row.cells)} column(s), where other rows have {width}"
             raise ValueError(f"{path}, line {row.line}: {counts}")
-    return Table(_numbers(path, body, margin), tuple(header[margin:]))
+    column = _number_classes(path, body, margin, classes)
+    return Table(_numbers(path, body, margin), tuple(header[margin:]), column)
+
+
+def _number_classes(
+    path: Path, rows: list[_Row], margin: int, classes: Sequence[str]
+) -> int | None:
+    """Replaces each class's name with its position, and gives their column."""
+    if not (words := {x for x in classes if not _NUMBER.fullmatch(x)}):
+        return None
+    found = (at for row in rows for at, cell in enumerate(row.cells[margin:]) if cell in words)
+    if (column := next(found, None)) is None:
+        return None
+    positions, at = {name: str(position) for position, name in enumerate(classes)}, margin + column
+    for row in rows:
+        if row.cells[at] not in positions:
+            place = f"{path}, line {row.line}, column {at + 1}"
+            raise ValueError(f"{place}: {row.cells[at]!r:.40} is not one of the model's classes")
+        row.cells[at] = positions[row.cells[at]]
+    return column
 
 
 def _counts_up(cells: list[str]) -> bool:

@@ -4,7 +4,7 @@ import copy
 import math
 import numbers
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
@@ -14,22 +14,20 @@ from threadpoolctl import threadpool_limits
 from einsmith.export.files import write_files
 from einsmith.export.micro.package import check_fits, is_users_own, self_test, sketch
 from einsmith.export.names import check_name
-from einsmith.frontends.datasets import Dataset, read_dataset
+from einsmith.frontends.datasets import read_dataset
 from einsmith.frontends.onnx import read_runnable_onnx
 from einsmith.frontends.seedot.files import read_seedot
 from einsmith.frontends.tables import as_numbers
 from einsmith.frontends.tflite.reader import is_tflite
 from einsmith.ir.dtypes import Array
 from einsmith.quantization.builds import Build, Calibrated, with_scores
-from einsmith.quantization.host import Compiled, linked_functions
+from einsmith.quantization.host import linked_functions
 from einsmith.quantization.peaks import from_the_peak
 from einsmith.quantization.prequantized import compile_tflite
 from einsmith.quantization.report import accuracy_lost, accuracy_of, report_on, report_text
 from einsmith.quantization.widths import Limits, choose_widths
 from einsmith.targets.micro.chips import chip_named
 from einsmith.targets.micro.lowering import lower
-from einsmith.toolchain.compilers import find_compilers
-from einsmith.toolchain.errors import C_REMEDY, BuildError
 
 PathName: TypeAlias = "str | os.PathLike[str]"
 
@@ -147,22 +145,23 @@ def quantize(
         needless = {"calibrate": calibrate is not None, f"bits={bits}": bits not in (8, None)}
         needless |= {"clip_tanh": clip_tanh, "link": bool(linked)}
         return QuantizedModel(*compile_tflite(Path(model), chip, name, test, limits, needless), [])
+    notes: list[str] = []
+    if Path(model).suffix.lower() != ".onnx":
+        graph, classes = read_seedot(Path(model), clip_tanh), None
+    elif clip_tanh or linked:
+        raise ValueError(f"{'--clip-tanh' if clip_tanh else '--link'} is for SeeDot programs")
+    else:
+        graph, classes = read_runnable_onnx(Path(model), scores, notes)
     if calibrate is None:
         raise ValueError(f"{model} needs rows of data to set its scales: pass --calibrate")
     bits = bits or 16
-    notes: list[str] = []
-    if Path(model).suffix.lower() != ".onnx":
-        graph = read_seedot(Path(model), clip_tanh)
-    elif clip_tanh:
-        raise ValueError("--clip-tanh is for SeeDot programs")
-    else:
-        graph = read_runnable_onnx(Path(model), scores, notes)
     gives_scores = scores and graph.outputs[0].is_integer
     graph = with_scores(graph) if scores else graph
     program = lower(graph)
     sizes = program.input.size, program.output.size
-    datasets = [read_dataset(calibrate, "calibrate", *sizes)]
-    datasets += [] if test is None else [read_dataset(test, "test", *sizes)]
+    names = classes.names if classes else ()
+    datasets = [read_dataset(calibrate, "calibrate", *sizes, names)]
+    datasets += [] if test is None else [read_dataset(test, "test", *sizes, names)]
     if not program.calls and (lifted := from_the_peak(graph, datasets[0].inputs)):
         graph, program = lifted, lower(lifted)
     functions = linked_functions(program, linked)
@@ -178,7 +177,9 @@ def quantize(
         check_fits(build.unit)
         if (given := build.program.input.bits) > (width or 16):
             notes.append(f"the input has {given} bits, since its features differ so much in size")
-        accuracy = None if missing else _accuracy(build, linked, datasets, gives_scores, notes)
+        accuracy = (
+            None if missing else accuracy_of(build, linked, datasets, gives_scores, classes, notes)
+        )
         if accuracy and max_loss is not None and (lost := accuracy_lost(accuracy)) > max_loss:
             notes.append(
                 f"--max-loss holds on the calibration rows, but the test rows lose {lost:.3g}"
@@ -186,18 +187,3 @@ def quantize(
         return QuantizedModel(
             build, report_on(build, width or bits, accuracy, notes), missing, linked
         )
-
-
-def _accuracy(
-    build: Build, linked: list[Path], datasets: list[Dataset], gives_scores: bool, notes: list[str]
-) -> dict[str, Any]:
-    run: Callable[[Array], Array] = build.on_integers
-    if has_compiler := bool(find_compilers()):
-        try:
-            run = Compiled(build.name, build.files, build.program, linked)
-        except BuildError as error:
-            raise ValueError(f"cannot build the model for this machine: {error}") from None
-    else:
-        notes.append(f"there is no C compiler, so the C's Python twin was scored; {C_REMEDY}")
-    facts = accuracy_of(build, run, datasets, gives_scores, notes)
-    return facts | {"measured_on": "compiled C" if has_compiler else "Python twin"}

@@ -1,6 +1,6 @@
 """Builds a model that arrives quantised, and reports on it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,15 +15,12 @@ from einsmith.frontends.tflite.reader import read_tflite
 from einsmith.graph import Graph
 from einsmith.ir.dtypes import Array
 from einsmith.quantization.builds import Build
-from einsmith.quantization.host import Compiled
-from einsmith.quantization.report import as_classes, report_on
+from einsmith.quantization.report import as_classes, report_on, runner_of
 from einsmith.quantization.widths import Limits
 from einsmith.targets.micro.chips import Chip
 from einsmith.targets.micro.fixing import to_reals
 from einsmith.targets.micro.layers.schedule import schedule
 from einsmith.targets.micro.layers.twin import run_layers
-from einsmith.toolchain.compilers import find_compilers
-from einsmith.toolchain.errors import C_REMEDY, BuildError
 
 
 class LayerBuild(Build):
@@ -63,14 +60,7 @@ def _accuracy(build: LayerBuild, scored: Dataset, notes: list[str]) -> dict[str,
     if scored.answers is None:
         notes.append(f"{scored.source} has no labels, and there is no float model to compare with")
         return None
-    run: Callable[[Array], Array] = build.on_integers
-    if has_compiler := bool(find_compilers()):
-        try:
-            run = Compiled(build.name, build.files, build.program, [])
-        except BuildError as error:
-            raise ValueError(f"cannot build the model for this machine: {error}") from None
-    else:
-        notes.append(f"there is no C compiler, so the C's Python twin was scored; {C_REMEDY}")
+    run, measured_on = runner_of(build, [], notes)
     found = to_reals(run(build.levels_of(scored.inputs)), build.program.output)
     facts: dict[str, Any] = {"data": "test", "rows": len(found)}
     facts |= dict.fromkeys(
@@ -81,7 +71,7 @@ def _accuracy(build: LayerBuild, scored: Dataset, notes: list[str]) -> dict[str,
     else:
         right = as_classes(scored, [], (0, found.shape[1] - 1), notes)
         facts["quantized"] = 100 * float(np.mean(found.argmax(axis=1) == right))
-    return facts | {"measured_on": "compiled C" if has_compiler else "Python twin"}
+    return facts | {"measured_on": measured_on}
 
 
 def compile_tflite(

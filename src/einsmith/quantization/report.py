@@ -1,17 +1,21 @@
 """What a build scores and what it occupies: as plain data, and as text."""
 
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from einsmith.frontends.datasets import Dataset
+from einsmith.frontends.datasets import Classes, Dataset
 from einsmith.ir.dtypes import Array
 from einsmith.quantization.builds import Build
+from einsmith.quantization.host import Compiled
 from einsmith.quantization.losses import losses_of
 from einsmith.quantization.widths import loss_between
 from einsmith.targets.micro.fixing import to_integers, to_reals
 from einsmith.targets.micro.values import Bounds, Buffer
+from einsmith.toolchain.compilers import find_compilers
+from einsmith.toolchain.errors import C_REMEDY, BuildError
 
 FORMAT = 1
 _LAYERS_SHOWN = 5
@@ -46,10 +50,17 @@ def as_classes(
     return labels
 
 
-def _labels_of(outputs: Array, output: Buffer) -> Array:
-    if output.is_whole:
-        return outputs[:, 0]
-    return np.asarray(outputs.argmax(axis=1) if output.size > 1 else outputs[:, 0] > 0)
+def runner_of(
+    build: Build, linked: Sequence[Path], notes: list[str]
+) -> tuple[Callable[[Array], Array], str]:
+    """What runs the build on this machine, and the report's name for that."""
+    if not find_compilers():
+        notes.append(f"there is no C compiler, so the C's Python twin was scored; {C_REMEDY}")
+        return build.on_integers, "Python twin"
+    try:
+        return Compiled(build.name, build.files, build.program, linked), "compiled C"
+    except BuildError as error:
+        raise ValueError(f"cannot build the model for this machine: {error}") from None
 
 
 def _input_notes(build: Build, scored: Dataset, expected: Array, loss: float) -> list[str]:
@@ -67,12 +78,14 @@ def _input_notes(build: Build, scored: Dataset, expected: Array, loss: float) ->
 
 def accuracy_of(
     build: Build,
-    run: Callable[[Array], Array],
+    linked: Sequence[Path],
     datasets: Sequence[Dataset],
     gives_scores: bool,
+    classes: Classes | None,
     notes: list[str],
 ) -> dict[str, Any]:
     """On the last of the datasets."""
+    run, measured_on = runner_of(build, linked, notes)
     *others, scored = datasets
     output = build.program.output
     expected = build.model.in_floats(scored.inputs) if others else build.model.outputs
@@ -91,16 +104,20 @@ def accuracy_of(
     answers = scored.answers
     are_labels = answers is not None and answers.shape[1] == 1 and output.size > 1
     if output.is_whole or gives_scores or are_labels:
-        labels = {"float": _labels_of(expected, output), "quantized": _labels_of(found, output)}
+        classes = classes or Classes(tuple(range(max(2, output.size))))
+        labels = {
+            key: outputs[:, 0] if output.is_whole else classes.chosen(outputs)
+            for key, outputs in (("float", expected), ("quantized", found))
+        }
         facts["agreement"] = 100 * float(np.mean(labels["float"] == labels["quantized"]))
         if answers is not None and answers.shape[1] == 1:
-            classes = output.bounds if output.is_whole else (0, max(1, output.size - 1))
-            right = as_classes(scored, others, classes, notes)
+            span = output.bounds if output.is_whole else (min(classes.labels), max(classes.labels))
+            right = as_classes(scored, others, span, notes)
             facts |= {key: 100 * float(np.mean(x == right)) for key, x in labels.items()}
     elif answers is not None:
         for key, outputs in (("float_rmse", expected), ("quantized_rmse", found)):
             facts[key] = float(np.sqrt(np.mean((outputs - answers) ** 2)))
-    return facts
+    return facts | {"measured_on": measured_on}
 
 
 def accuracy_lost(facts: dict[str, Any]) -> float:

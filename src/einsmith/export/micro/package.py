@@ -53,7 +53,7 @@ def check_fits(unit: Unit) -> None:
     for name, size in (arrays | {"the arena": unit.arena.bytes}).items():
         if size > chip.most_array_bytes:
             limit = f"an array on {chip.description} holds {chip.most_array_bytes:,} at most"
-            raise ValueError(f"{name} takes {size:,} bytes, but {limit}")
+            raise ValueError(f"{name} would take {size:,} bytes, but {limit}")
     if unit.constant_bytes > chip.most_constant_bytes:
         limit = f"{chip.description} can address {chip.most_constant_bytes:,}"
         raise ValueError(f"the constants take {unit.constant_bytes:,} bytes, but {limit}")

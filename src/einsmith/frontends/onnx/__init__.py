@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
 
+from einsmith.frontends.datasets import Classes
 from einsmith.graph import Graph
 
 __all__ = ["read_onnx", "read_runnable_onnx"]
@@ -26,10 +27,13 @@ def read_onnx(path: Path, sizes: Mapping[str, int] = {}) -> Graph:
         raise ValueError(f"{path}: {error}") from None
 
 
-def read_runnable_onnx(path: Path, wants_scores: bool, notes: list[str]) -> Graph:
+def read_runnable_onnx(
+    path: Path, wants_scores: bool, notes: list[str]
+) -> tuple[Graph, Classes | None]:
     """The graph for one example, with its weights, one input, one output and no opaque node.
 
-    If it `wants_scores`, a label is the plain argmax of the model's own scores.
+    If it `wants_scores`, a label is the plain argmax of the model's own scores, and the
+    classes say how the model itself chooses.
     """
     _require_onnx(path)
     from einsmith.frontends.onnx.loading import load_model

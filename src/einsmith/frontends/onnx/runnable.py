@@ -6,6 +6,7 @@ from pathlib import Path
 
 import onnx
 
+from einsmith.frontends.datasets import Classes
 from einsmith.frontends.onnx.calls import Call, CannotRun
 from einsmith.frontends.onnx.dimensions import OpenDimensions
 from einsmith.frontends.onnx.inference import fold, infer_types
@@ -40,10 +41,12 @@ class RunnableReader(Reader):
         self._build = Builder(self._nodes)
         self._constant_elements = 0
 
-    def read_runnable(self, wants_scores: bool, notes: list[str]) -> Graph:
+    def read_runnable(self, wants_scores: bool, notes: list[str]) -> tuple[Graph, Classes | None]:
         whole = self.read()
-        result = self._result(whole, notes)
+        result, classes = self._result(whole, notes), None
         if label := self._build.labels.get(result):
+            values = label.values[::-1] if label.is_mirrored else label.values
+            classes = Classes(values, label.sign, label.names)
             if wants_scores:
                 result = chosen(self._build, label.scores, label.scores)
             elif label.names:
@@ -58,7 +61,7 @@ class RunnableReader(Reader):
         if inputs[1:]:
             names = ", ".join(f"{x.name!r:.80}" for x in inputs)
             raise ValueError(f"a model must have one input, but this has {len(inputs)}: {names}")
-        return Graph(inputs, nodes, (result,))
+        return Graph(inputs, nodes, (result,)), classes
 
     def _result(self, whole: Graph, notes: list[str]) -> Tensor:
         """A classifier's label, whose other outputs only explain it; or else the first."""

@@ -21,7 +21,7 @@ def read_seedot(path: Path, clips_tanh: bool = False) -> Graph:
     except OSError as error:
         raise ValueError(f"cannot read {error.filename}: {error.strerror}") from None
     if path.exists() and path.suffix.lower() != ".sd":
-        kinds = "an .onnx file, a .sd file, its folder, or a trainer's folder"
+        kinds = "an .onnx or .tflite file, a .sd file, its folder, or a trainer's folder"
         raise ValueError(f"{path} is no model: give {kinds}")
     text = read_text(path, MAX_CHARACTERS)
     try:

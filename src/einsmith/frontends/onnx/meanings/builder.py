@@ -35,6 +35,8 @@ class Label(NamedTuple):
     position: Tensor  # of the greatest
     values: tuple[int, ...]  # for each position
     names: tuple[str, ...] = ()  # of the values, where the model's own labels are text
+    sign: int = 1  # -1 if the position is that of the least score
+    is_mirrored: bool = False  # whether the position counts from the last score
 
 
 def check_shape(shape: Shape) -> None:

@@ -11,14 +11,17 @@ from einsmith.graph import operators as op
 from einsmith.ir.dtypes import Array
 
 
-def chosen(build: Builder, scores: Tensor, ranked: Tensor) -> Tensor:
-    """The position of the greatest of `ranked`, which is in the same order as the scores.
+def chosen(
+    build: Builder, scores: Tensor, ranked: Tensor, sign: int = 1, is_mirrored: bool = False
+) -> Tensor:
+    """The position of the greatest of `ranked`, which ranks as the scores times `sign` do.
 
     A lone score decides between two classes, by its sign.
     """
     what = op.ArgMax() if ranked.size > 1 else op.Elementwise("positive")
     position = build.add(what, [ranked], (), INT)
-    build.labels[position] = Label(scores, position, tuple(range(max(2, ranked.size))))
+    values = tuple(range(max(2, ranked.size)))
+    build.labels[position] = Label(scores, position, values, sign=sign, is_mirrored=is_mirrored)
     return position
 
 
@@ -53,16 +56,20 @@ def arg_max(call: Call, build: Builder, sign: int = 1) -> Tensor:
         raise ValueError("it chooses from a single score")
     ranked = build.affine(build.logits.get(x, x), sign)
     if not call.attribute("select_last_index"):
-        return chosen(build, x, ranked)
+        return chosen(build, x, ranked, sign)
     mirrored = build.add(op.Reverse(0), [build.reshaped(ranked, (extent,))], (extent,))
-    return relabelled(build, chosen(build, x, mirrored), np.arange(extent)[::-1])
+    position = chosen(build, x, mirrored, sign, is_mirrored=True)
+    return relabelled(build, position, np.arange(extent)[::-1])
 
 
-def comparison(call: Call, build: Builder, sign: int = 1) -> Tensor:
+def comparison(call: Call, build: Builder, sign: int = 1, or_equal: bool = False) -> Tensor:
     a, b = (build.real(call, at) for at in range(2)[::sign])
     if (margin := build.apply("-", a, b)).size > 1:
         raise ValueError(f"it gives {margin.size} labels, where a model may end in one")
-    return chosen(build, margin, margin)
+    if not or_equal:
+        return chosen(build, margin, margin)
+    falls_short = chosen(build, margin, build.affine(margin, -1), sign=-1)
+    return relabelled(build, falls_short, np.array([1, 0]))
 
 
 def _linear(call: Call, build: Builder) -> Tensor:

@@ -75,18 +75,30 @@ def softmax(call: Call, build: Builder) -> Tensor:
     return probabilities(build, x, axes, call.kind == "LogSoftmax")
 
 
-def layer_norm(call: Call, build: Builder) -> Tensor:
+def _standardised(call: Call, build: Builder, first_axis: int) -> Tensor:
     """Epsilon joins each vector as one more element, which adds it to the sum of squares."""
     x = build.real(call)
-    length = math.prod(x.shape[call.attribute("axis", -1) :])
+    length = math.prod(x.shape[first_axis:])
     rows = build.reshaped(x, (x.size // length, length))
     centred = build.apply("-", rows, _mean(build, rows, [1]))
     floor = math.sqrt(length * call.attribute("epsilon", 1e-5))
     longer = build.placed([(centred, (0, 0))], (rows.shape[0], length + 1), floor)
     units = build.part(build.add(op.NormaliseL2(), [longer], longer.shape), 1, 0, length)
-    result = build.reshaped(build.affine(units, math.sqrt(length)), x.shape)
+    return build.reshaped(build.affine(units, math.sqrt(length)), x.shape)
+
+
+def layer_norm(call: Call, build: Builder) -> Tensor:
+    result = _standardised(call, build, call.attribute("axis", -1))
     result = build.apply("*", result, build.real(call, 1))
     return build.apply("+", result, build.real(call, 2)) if call.optional(2) else result
+
+
+def instance_norm(call: Call, build: Builder) -> Tensor:
+    """PyTorch writes a group norm as this, between two reshapes."""
+    result = _standardised(call, build, 2)
+    along_channels = (-1,) + (1,) * (len(result.shape) - 2)
+    gain, bias = (known(call, at).reshape(along_channels) for at in (1, 2))
+    return build.affine(result, gain, bias)
 
 
 def normalizer(call: Call, build: Builder) -> Tensor:
