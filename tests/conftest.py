@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 
@@ -9,6 +10,12 @@ import einsmith as es
 def kernel_cache(tmp_path_factory):
     """The suite builds its own kernels, unless it is told where to keep them."""
     os.environ.setdefault("EINSMITH_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def ctrl_c_arrives():
+    """A suite started in the background inherits an ignored SIGINT, and would pass that on."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture
