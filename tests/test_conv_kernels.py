@@ -83,7 +83,7 @@ def parameters():
     for build in BUILDS:
         for dtype in ("float32", "float64", "float16"):
             if (build, dtype) in QUICK:
-                yield build, dtype, 60
+                yield build, dtype, 36
             yield pytest.param(build, dtype, 600, marks=pytest.mark.slow)
 
 

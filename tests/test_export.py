@@ -75,7 +75,7 @@ def test_null_skips_its_terms(seed, tmp_path, monkeypatch):
         assert all(map(np.array_equal, export.call(function, given, case.sizes, shapes), expected))
 
 
-@seeds(2, 96)
+@seeds(1, 96)
 def test_self_tests_pass_under_a_sanitizer(seed, tmp_path):
     problem, dtype = random_problem(np.random.default_rng(seed + 4), KINDS[seed % 4])
     Export(tmp_path, problem, dtype, dynamic=seed // 4 % 2 == 0).self_test()

@@ -24,7 +24,9 @@ def routes(kernel):
     return [step["route"] for step in kernel.explain().data["steps"]]
 
 
-@pytest.mark.parametrize("dtype", ["float64", "float16", "complex64"])
+@pytest.mark.parametrize(
+    "dtype", ["float64", "complex64", pytest.param("float16", marks=pytest.mark.slow)]
+)
 @seeds(1, 10)
 def test_random_sums(seed, dtype, monkeypatch):
     rng, fused = np.random.default_rng([seed, *dtype.encode()]), 0

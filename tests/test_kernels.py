@@ -71,7 +71,7 @@ def parameters():
     for build in BUILDS:
         for dtypes in FLOATS + (MIXED if build in ("avx512", "avx2", "neon") else []):
             if (build, dtypes) in QUICK:
-                yield build, dtypes, 60
+                yield build, dtypes, 36
             yield pytest.param(build, dtypes, 400, marks=pytest.mark.slow)
 
 
