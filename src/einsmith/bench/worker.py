@@ -1,7 +1,6 @@
 """One peer's process: `python -m einsmith.bench.worker PEER SETTING` answers JSON with JSON."""
 
 import importlib
-import importlib.util
 import json
 import os
 import sys
@@ -81,7 +80,7 @@ class Worker:
 
     def describe(self) -> str:
         text = f"{self._peer.module} {self._version}"
-        if self._peer.module == "numpy" and importlib.util.find_spec("threadpoolctl"):
+        if self._peer.module == "numpy":
             from threadpoolctl import threadpool_info
 
             for library in threadpool_info():

@@ -11,7 +11,7 @@ import numpy as np
 
 from einsmith import ir
 from einsmith.graph import operators as op
-from einsmith.targets.micro.fusion import long_axes
+from einsmith.targets.micro.fusion import long_extents
 from einsmith.targets.micro.values import (
     Apply,
     Buffer,
@@ -93,7 +93,7 @@ def strided(view: Formula) -> Formula:
 
 def reshaped(source: Formula, shape: Shape) -> Formula | None:
     """None if its elements must first be copied into order."""
-    if long_axes(shape) == long_axes(source.shape):
+    if long_extents(shape) == long_extents(source.shape):
 
         def without_unit_axes(at: Subscripts) -> Subscripts:
             kept = (x for x, extent in zip(at, shape, strict=True) if extent > 1)

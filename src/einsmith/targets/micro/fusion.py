@@ -10,7 +10,7 @@ from einsmith.graph import operators as op
 MAX_DEPTH = 20  # of operators in one loop nest
 
 
-def long_axes(shape: tuple[int, ...]) -> list[int]:
+def long_extents(shape: tuple[int, ...]) -> list[int]:
     return [extent for extent in shape if extent > 1]
 
 
@@ -34,14 +34,14 @@ def _reads_once(node: Node, tensor: Tensor) -> bool:
         case op.Elementwise() | op.Clip():
             return tensor.size == node.output.size
         case op.Reshape():
-            return long_axes(tensor.shape) == long_axes(node.output.shape)
+            return long_extents(tensor.shape) == long_extents(node.output.shape)
         case op.Contraction() as product:
             shapes = [
                 product.shapes[x]
                 for x, y in zip(product.operands, node.inputs, strict=True)
                 if y is tensor
             ]
-            is_seen_as_it_is = all(long_axes(x) == long_axes(tensor.shape) for x in shapes)
+            is_seen_as_it_is = all(long_extents(x) == long_extents(tensor.shape) for x in shapes)
             return is_seen_as_it_is and math.prod(product.sizes.values()) == tensor.size
         case op.MaxPool(window, stride, dilation, padding):
             is_plain = not (dilation or padding)
