@@ -70,8 +70,13 @@ def load_cycles(g: Geometry, tensor: int, lanes: Lanes, steps: Ids, blocks: Bloc
     )
 
 
-def store_cycles(g: Geometry, lanes: Lanes, steps: Ids, blocks: Blocks) -> float:
+def store_cycles(
+    g: Geometry, lanes: Lanes, steps: Ids, blocks: Blocks, has_chains: bool = True
+) -> float:
+    """A register tile has too few slots for chains."""
     isa = g.machine.isa
+    if not has_chains:
+        lanes = lanes._replace(order=lanes.order[: lanes.run_rank])
     whole, partial, transposed, scattered = _shares(g, C, lanes, steps, blocks)
     if not g.native[C]:
         return whole * 12 + (1 - whole) * 6 * g.lanes
@@ -81,6 +86,20 @@ def store_cycles(g: Geometry, lanes: Lanes, steps: Ids, blocks: Blocks) -> float
         + transposed * (5 + 1.2 * isa.vector_bytes / PIECE_BYTES)
         + scattered * (5 + 1.3 * g.lanes)
     )
+
+
+def staged_store_cycles(g: Geometry, lanes: Lanes, blocks: Blocks) -> float:
+    """For each vector of sums, by way of scratch memory; `take_run` in staging.h."""
+    isa, run, transposes = g.machine.isa, 1, blocks[lanes.order[0]] >= g.piece_lanes
+    for at in g.fastest_first[C]:
+        is_staged_first = at == lanes.order[0]
+        if g.strides[C][at] != run * g.itemsize[C] or (is_staged_first and 2 * run >= g.lanes):
+            break
+        run, transposes = run * blocks[at], transposes and not is_staged_first
+    load = 2 + 0.8 * isa.vector_bytes / PIECE_BYTES if transposes else 5 + 1.3 * g.lanes
+    store = 1.2 if run >= g.lanes or isa.masked_stores else 12
+    filled = lanes.run / ceil_div(lanes.run, g.lanes)
+    return 1.5 + (load + store) * ceil_div(run, g.lanes) / run * filled
 
 
 def _shares(

@@ -6,21 +6,24 @@ from typing import NamedTuple
 
 from einsmith.planning.view import A, B, C
 from einsmith.targets.cpu import packed_blocks, tasks
-from einsmith.targets.cpu.geometry import TENSORS, Geometry, ceil_div, product_of
+from einsmith.targets.cpu.geometry import TENSORS, Blocks, Geometry, ceil_div, product_of
 from einsmith.targets.cpu.lanes import (
     Lanes,
     lane_options,
     lay_lanes,
     load_cycles,
+    staged_store_cycles,
     store_cycles,
     with_stalls,
 )
 from einsmith.targets.cpu.machine import LINE_BYTES, InstructionSet
+from einsmith.targets.cpu.members import interleaved_members
 from einsmith.targets.cpu.packed_blocks import Roles, is_distant
 from einsmith.targets.cpu.schedule import EXPOSED_SHARE, Access, Estimate, Schedule
 
 _CYCLES_PER_TILE = 22
 _CYCLES_PER_BLOCK = 70
+_CYCLES_PER_MEMBER = 30
 _CYCLES_PER_SCRAP = 2
 _GROUP_NAMES = ("batch", "rows", "columns", "depth")
 
@@ -33,6 +36,7 @@ def candidates(g: Geometry, threads: int) -> Iterator[tuple[float, Callable[[], 
     if not g.m or not g.n:
         return
     memory = sum(g.bytes) / g.first_level.bytes_per_cycle
+    members = interleaved_members(g)
     for a, b, rows, columns in ((A, B, g.m, g.n), (B, A, g.n, g.m)):
         m, n, k = g.count(rows), g.count(columns), g.count(g.k)
         if n * 2 < min(g.lanes, m):
@@ -42,11 +46,22 @@ def candidates(g: Geometry, threads: int) -> Iterator[tuple[float, Callable[[], 
         by_axis = {g.fastest[t]: t for t in (b, C) if g.fastest[t] in columns}
         for axis, lead in by_axis.items() or [(-1, C)]:
             packing = k * g.parts * (2 if axis == g.fastest[b] else 3)
-            storing = m * (2 if axis == g.fastest[C] else 8)
+            storing = m * (2 if axis == g.fastest[C] else 6)
             roles = Roles(a, b, rows, g.ordered_by(lead, columns))
             moving = with_stalls(slots * (packing + storing), arithmetic)
             at_best = Estimate(arithmetic, moving, memory, 0)
-            yield at_best.cycles, partial(Candidate, g, roles, lead, threads)
+            yield at_best.cycles, partial(_better_batched, g, roles, lead, members, threads)
+
+
+def _better_batched(
+    g: Geometry, roles: Roles, lead: int, members: Blocks, threads: int
+) -> "Candidate":
+    """Interleaved matrices share a block, unless their smaller blocks then cost more."""
+    together = Candidate(g, roles, lead, members, threads)
+    if max(members) == 1 or together.estimate.bound != "arithmetic":
+        return together
+    alone = Candidate(g, roles, lead, [1] * len(members), threads)
+    return min(together, alone, key=lambda x: x.estimate.cycles)
 
 
 class _Columns(NamedTuple):
@@ -57,14 +72,17 @@ class _Columns(NamedTuple):
     packing_b: float
     finishing: float
     tile: tuple[int, int]
+    stages_c: bool
     lanes: Lanes
 
 
 class Candidate:
-    def __init__(self, g: Geometry, roles: Roles, lead: int, threads: int) -> None:
+    def __init__(self, g: Geometry, roles: Roles, lead: int, members: Blocks, threads: int) -> None:
         self._g, self._a, self._b = g, roles.a, roles.b
         a, b = roles.a, roles.b
-        self._blocks = blocks = packed_blocks.choose_blocks(g, roles, threads)
+        self._blocks = blocks = packed_blocks.choose_blocks(g, roles, members, threads)
+        self._batch = g.ordered_by(_most_interleaved(g), g.batch, g.heaviest)
+        self._members = product_of(blocks, g.batch)
         follows_a = g.fastest[C] not in roles.rows and g.fastest[a] in roles.rows
         rows = g.ordered_by(a if follows_a or g.weights[a] > g.weights[C] else C, roles.rows)
         self._depth = g.ordered_by(b, g.k, a) if g.fastest[b] in g.k else g.ordered_by(a, g.k, b)
@@ -81,19 +99,36 @@ class Candidate:
         then = b if g.weights[b] * 4 > g.weights[C] else C
         self._columns = min(map(self._price, lane_options(g, roles.columns, lead, then, blocks)))
 
-        packing = load_cycles(g, a, self._rows, self._depth, blocks) + 0.7
+        packing = self._load_cycles(a, self._rows) + 0.7
         self._packing_a = g.batches * self._k * self._rows.total_slots * packing
         self._reading_a = g.batches * self._k * self._m * self._cycles_in_place()
         self._packs_a = not g.native[a] or self._packing_a < self._reading_a
-        vector_bytes = g.machine.isa.vector_bytes
+        slot_bytes = self._members * g.machine.isa.vector_bytes
         self._least_parts = packed_blocks.least_parts(
             g,
             self._counts,
             self._mc,
-            row_bytes=self._columns.lanes.slots * vector_bytes,
-            packed_a_bytes=self._packs_a * self._rows.slots * (self._kc + 8) * vector_bytes,
+            row_bytes=self._columns.lanes.slots * slot_bytes,
+            packed_a_bytes=self._packs_a * self._rows.slots * (self._kc + 8) * slot_bytes,
         )
         self.estimate, self._cycles_per_part = self._estimate()
+
+    def _load_cycles(self, tensor: int, lanes: Lanes) -> float:
+        """A block's members are packed as further slots."""
+        if self._members > 1:
+            lanes = lanes._replace(order=lanes.order + self._batch)
+        return load_cycles(self._g, tensor, lanes, self._depth, self._blocks)
+
+    def _store_cycles(self, lanes: Lanes) -> tuple[float, bool]:
+        """And whether those are for a staged block."""
+        g, blocks = self._g, self._blocks
+        direct = store_cycles(g, lanes, self._rows.order, blocks, has_chains=False)
+        if direct > g.lanes:  # each lane may then wait for a line of its own
+            direct += 0.7 * g.lanes * min(1, g.spacing[C][lanes.order[0]] / LINE_BYTES) ** 2
+        staged_bytes = self._members * self._mc * lanes.slots * g.machine.isa.vector_bytes
+        if direct < 4 or not g.native[C] or staged_bytes > min(g.machine.l2_bytes, 2 << 20):
+            return direct, False
+        return min((direct, False), (staged_store_cycles(g, lanes, blocks), True))
 
     def _price(self, lanes: Lanes) -> _Columns:
         g, blocks = self._g, self._blocks
@@ -102,12 +137,13 @@ class Candidate:
         tile, step_cycles, tiles = best_tile(g.machine.isa, mc, lanes.slots, self._bypasses_cache)
         vectors = g.batches * self._m * lanes.total_slots
         arithmetic = vectors * self._k * g.parts * step_cycles
-        load = load_cycles(g, self._b, lanes, self._depth, blocks) + 6 / min(self._kc, 8)
+        load = self._load_cycles(self._b, lanes) + 6 / min(self._kc, 8)
         packing = g.batches * lanes.total_slots * self._k * g.parts * load
         between_blocks = depth_blocks * _CYCLES_PER_TILE * tiles + 2.5 * (depth_blocks - 1)
-        finishing = vectors * (store_cycles(g, lanes, self._rows.order, blocks) + between_blocks)
+        store, stages_c = self._store_cycles(lanes)
+        finishing = vectors * (store + between_blocks)
         cycles = arithmetic + packing + finishing
-        return _Columns(cycles, arithmetic, packing, finishing, tile, lanes)
+        return _Columns(cycles, arithmetic, packing, finishing, tile, stages_c, lanes)
 
     def _cycles_in_place(self) -> float:
         """What it costs, for each element of A, to leave A unpacked."""
@@ -142,7 +178,7 @@ class Candidate:
         g, a, b, columns = self._g, self._a, self._b, self._columns
         row_blocks, column_blocks, depth_blocks = self._counts
         row_parts, column_parts = self._least_parts
-        stages = g.batches * depth_blocks * column_blocks
+        stages = g.block_count(g.batch, self._blocks) * depth_blocks * column_blocks
         reach = packed_blocks.with_nearby_batches(g, self._blocks)
         runs = [g.run_bytes(tensor, reach) for tensor in TENSORS]
         first = [g.pass_cycles(tensor, runs[tensor], g.first_level) for tensor in TENSORS]
@@ -155,6 +191,7 @@ class Candidate:
             + (self._packing_a * column_parts if self._packs_a else self._reading_a)
             + columns.finishing
             + _CYCLES_PER_BLOCK * stages * (row_blocks + row_parts)
+            + _CYCLES_PER_MEMBER * stages * row_blocks * (self._members - 1)
         )
         estimate = Estimate(
             arithmetic=columns.arithmetic,
@@ -177,16 +214,17 @@ class Candidate:
         g, columns = self._g, self._columns.lanes
         row_blocks, column_blocks, depth_blocks = self._counts
         ways = [
-            tasks.Divisible(g.batches, 0),
+            tasks.Divisible(g.block_count(g.batch, self._blocks), 0),
             tasks.Divisible(row_blocks, self._cycles_per_part[0], self._least_parts[0]),
             tasks.Divisible(column_blocks, self._cycles_per_part[1], self._least_parts[1]),
             tasks.split_depth(g, depth_blocks, threads),
         ]
         dealt = tasks.deal(ways, self.estimate.cycles, threads)
-        orders = (g.ordered_by(g.heaviest, g.batch), self._rows.order, columns.order, self._depth)
+        orders = (self._batch, self._rows.order, columns.order, self._depth)
         distances = [max([g.spacing[C][at] for at in ids], default=0) for ids in orders]
         run_ranks = (0, self._rows.run_rank, columns.run_rank, 0)
         strides = tasks.task_strides(dealt.parts, distances)
+        stages_c = self._columns.stages_c
         return Schedule(
             "packed",
             g.view,
@@ -204,16 +242,23 @@ class Candidate:
             cycles=dealt.cycles,
             tile=self._columns.tile,
             chunk_tiles=self._chunk_tiles(),
-            bypasses_cache=self._bypasses_cache and dealt.parts[-1] == 1,
+            stages_c=stages_c,
+            bypasses_cache=self._bypasses_cache and dealt.parts[-1] == 1 and not stages_c,
         )
 
     def _chunk_tiles(self) -> int:
         """A block of B that meets few rows, or outgrows L2, is multiplied a chunk at a time."""
         g, l2 = self._g, self._g.machine.l2_bytes
-        slot_bytes = self._kc * g.parts * g.machine.isa.vector_bytes
+        slot_bytes = self._members * self._kc * g.parts * g.machine.isa.vector_bytes
         if self._counts[0] > 1 and slot_bytes * self._columns.lanes.slots <= l2 * 3 // 5:
             return self._columns.lanes.slots
         return max(1, l2 // 8 // (slot_bytes * self._columns.tile[1]))
+
+
+def _most_interleaved(g: Geometry) -> int:
+    """Transposes follow the order of the batch in an operand whose fastest axis is of the batch."""
+    crossing = [tensor for tensor in (A, B) if g.fastest[tensor] in g.batch]
+    return max(crossing, key=g.weights.__getitem__, default=g.heaviest)
 
 
 @lru_cache(maxsize=4096)

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from einsmith.planning.view import A, B, C
 from einsmith.targets.cpu.digits import Room, cut
-from einsmith.targets.cpu.geometry import Blocks, Geometry, Ids, ceil_div
+from einsmith.targets.cpu.geometry import Blocks, Geometry, Ids, ceil_div, product_of
 from einsmith.targets.cpu.machine import DRAM, LINE_BYTES
+from einsmith.targets.cpu.members import with_more_members
 from einsmith.targets.cpu.tasks import CYCLES_PER_THREAD
 
 # With a block of B, these keep a thread's scratch memory within 10 MiB.
@@ -31,8 +32,11 @@ def is_distant(g: Geometry, tensor: int) -> bool:
     return g.bytes[tensor] > max(2 * g.machine.l2_bytes, 2048 * g.batches)
 
 
-def choose_blocks(g: Geometry, roles: Roles, threads: int) -> Blocks:
-    """MC, NC and KC: B's block stays in L2, beside the blocks of A and C that pass through."""
+def choose_blocks(g: Geometry, roles: Roles, members: Blocks, threads: int) -> Blocks:
+    """MC, NC and KC: B's block stays in L2, beside the blocks of A and C that pass through.
+
+    `members` has the least blocks of the batch.
+    """
     m, n, k = g.count(roles.rows), g.count(roles.columns), g.count(g.k)
     l2, size = g.machine.l2_bytes, g.scalar_bytes
     kc, nc = _block_of_b(g, roles, m, n, k)
@@ -49,8 +53,12 @@ def choose_blocks(g: Geometry, roles: Roles, threads: int) -> Blocks:
     elif m <= _FEW_ROWS:
         mc = m
 
+    if (count := product_of(members, g.batch)) > 1:
+        mc, nc, kc = _shared_out(g, count, min(mc, m), min(nc, n), kc)
+
     unit = g.lanes * (6 if g.machine.isa.vector_bytes < LINE_BYTES else 3)  # whole tiles and lines
-    if g.batches < 4 * threads and m * n * k * size > 64 * CYCLES_PER_THREAD:
+    is_long = count * m * n * k * size > 64 * CYCLES_PER_THREAD
+    if is_long and g.block_count(g.batch, members) < 4 * threads:
         # Leave enough blocks to share out evenly.
         if min(m, nc) < n < 4 * threads * nc and n >= 8 * g.lanes * threads:
             nc = ceil_div(n, ceil_div(n, nc * threads) * threads)
@@ -60,7 +68,30 @@ def choose_blocks(g: Geometry, roles: Roles, threads: int) -> Blocks:
             mc = min(mc, max(_ROW_UNIT, m // (4 * threads)))
 
     columns = Room(roles.columns, max(nc, 3 * g.lanes), unit, holds_vectors=True)
-    return cut(g, (Room(roles.rows, mc, _ROW_UNIT), columns, Room(g.k, kc, 8)))
+    blocks = cut(g, (Room(roles.rows, mc, _ROW_UNIT), columns, Room(g.k, kc, 8)))
+    blocks = list(map(max, blocks, members))
+    most = g.machine.l1_bytes // 2 // member_bytes(g, m, n, k)
+    return with_more_members(g, blocks, min(most, g.batches // (8 * threads))) if most > 1 else blocks
+
+
+def member_bytes(g: Geometry, m: int, n: int, k: int) -> int:
+    """Of one product's packed operands and its result."""
+    m, n = (ceil_div(x, g.lanes) * g.lanes for x in (m, n))
+    return (k * (m + n * g.parts) + m * n) * g.scalar_bytes
+
+
+def _shared_out(g: Geometry, members: int, mc: int, nc: int, kc: int) -> tuple[int, int, int]:
+    """Shrinks the longest side until L2 has room for every member's blocks."""
+    sides, least = [mc, nc, kc], (g.lanes, 3 * g.lanes, 16)
+    while members * member_bytes(g, *sides) > min(g.machine.l2_bytes * 3 // 5, 2 << 20):
+        # Rows are the cheapest to shorten: B is packed once however many blocks they take.
+        worth = [side * weight for side, weight in zip(sides, (2, 1, 1), strict=True)]
+        if not (longer := [at for at in range(3) if sides[at] > least[at]]):
+            break
+        at = max(longer, key=worth.__getitem__)
+        sides[at] = max(least[at], sides[at] * 2 // 3)
+    mc, nc, kc = sides
+    return mc, nc, kc
 
 
 def _equal_block(g: Geometry, n: int, nc: int, threads: int) -> int:
@@ -109,7 +140,8 @@ def least_parts(
     """Into how many ranges the blocks of rows and of columns must go, whatever the threads.
 
     A task should reuse what it packs, yet its sums and its packed blocks of A must fit in scratch
-    memory. `counts` is of blocks of rows, columns and depth; `row_bytes` is of one block's sums.
+    memory. `counts` is of blocks of rows, columns and depth; `row_bytes` is of one block's sums,
+    for all its members.
     """
     row_blocks, column_blocks, depth_blocks = counts
     rows, columns = row_blocks, column_blocks

@@ -91,6 +91,7 @@ class Schedule:
     halo: Halo | None = None
     # The rest are the packed kernel's alone; see `plan` in packed.c.
     chunk_tiles: int = 0
+    stages_c: bool = False
     bypasses_cache: bool = False
 
     @property
@@ -187,7 +188,8 @@ class Schedule:
         own: dict[str, Any] = {"along_depth": self.vector_group == 1, "access": list(self.access)}
         if self.family == "packed":
             own = {"mr": self.tile[0], "nv": self.tile[1], "chunk_tiles": self.chunk_tiles}
-            own |= {"packs_a": packs_a, "bypasses_cache": self.bypasses_cache}
+            own |= {"packs_a": packs_a, "stages_c": self.stages_c}
+            own |= {"bypasses_cache": self.bypasses_cache}
         conjugates = [self.view.conjugates[a], self.view.conjugates[b]]
         return own | {
             "conjugates": conjugates,

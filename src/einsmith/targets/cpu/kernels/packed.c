@@ -7,137 +7,15 @@
  * its rows of A past that. Sums wait in scratch memory between blocks of depth, so that C is
  * written once, and a narrow C is rounded once.
  */
-#include "call.h"
-#include "pack.h"
+#include "packed_tables.h"
 #include "put_away.h"
 #include "tile.h"
-
-typedef struct {
-    int64_t mr, nv;
-    int64_t chunk_tiles; /* a block of B too large for L2 is multiplied this many tiles at a time */
-    int64_t packs_a;
-    int64_t bypasses_cache; /* every vector of C is part of a whole line, if C starts on one */
-    int64_t conjugates[2];
-    int64_t prefetches[TENSORS];
-    int64_t part_bytes; /* if the depth is split among tasks, the distance between their results */
-    group batch, rows, columns, depth;
-    axis axes[AXES];
-} plan;
-
-typedef struct {
-    slots a_slots;   /* for packing A */
-    int64_t *a_rows; /* in the packed copy, or in A itself */
-    steps c_rows, extras[EXTRAS + 1];
-    tiling tiles;
-} row_tables;
-
-typedef struct {
-    slots b_slots, c_slots, extras[EXTRAS + 1];
-    tiling tiles;
-} column_tables;
-
-typedef struct {
-    steps a_steps, b_steps;
-} depth_tables;
-
-typedef struct {
-    needs needs;
-    const plan *plan;
-    grid batch, rows, columns, depth;
-    row_tables row_shapes[MAX_SHAPES];
-    column_tables column_shapes[MAX_SHAPES];
-    depth_tables depth_shapes[MAX_SHAPES];
-    int64_t *packed_a_depth;
-    footprint footprints[TENSORS];
-
-    /* Scratch memory, in vectors: one block of B, then a task's blocks of A, then its sums. */
-    int64_t a_pitch, b_pitch, a_block, partial_block, a_start, partials_start, queue_start;
-    bool keeps_a; /* a packed block of A serves several blocks of columns */
-} tables;
-
-EXPORT int64_t table_bytes(const plan *p) {
-    int64_t bytes = whole_lines(sizeof(tables));
-    bytes +=
-        grid_bytes(p->batch) + grid_bytes(p->rows) + grid_bytes(p->columns) + grid_bytes(p->depth);
-    bytes += slots_room(p->rows, p->axes) + (2 + EXTRAS) * steps_room(p->rows, p->axes);
-    bytes += (2 + EXTRAS) * slots_room(p->columns, p->axes) + 3 * steps_room(p->depth, p->axes);
-    for (int tensor = 0; tensor < TENSORS; tensor++) bytes += footprint_room(p->prefetches[tensor]);
-    return bytes;
-}
-
-SETUP row_tables make_row_tables(const tables *t, int shape, arena *memory) {
-    row_tables rows = {.c_rows = make_steps(&t->rows, shape, C, 0, memory)};
-    for (int e = 0; e < EXTRAS; e++)
-        rows.extras[e] = make_steps(&t->rows, shape, TENSORS + e, 0, memory);
-    rows.tiles = make_tiling(rows.c_rows.count, t->plan->mr);
-    if (!t->plan->packs_a) {
-        rows.a_rows = make_steps(&t->rows, shape, A, 0, memory).offsets;
-        return rows;
-    }
-    rows.a_slots = make_slots(&t->rows, shape, A, OVERLAP, memory);
-    rows.a_rows = list_packed_rows(&rows.a_slots, rows.c_rows.count, t->a_pitch, memory);
-    return rows;
-}
-
-SETUP void lay_out_scratch(tables *t) {
-    const row_tables *rows = &t->row_shapes[0];
-    const int64_t column_slots = t->column_shapes[0].b_slots.count;
-    const int64_t row_blocks = blocks_per_task(&t->rows),
-                  column_blocks = blocks_per_task(&t->columns);
-    t->keeps_a = column_blocks > 1;
-    t->a_block = rows->a_slots.count * t->a_pitch;
-    t->partial_block = blocks_per_task(&t->depth) > 1 ? rows->c_rows.count * column_slots : 0;
-    t->a_start = column_slots * t->b_pitch;
-    t->partials_start = t->a_start + t->a_block * (t->keeps_a ? row_blocks : 1);
-    t->queue_start = t->partials_start + t->partial_block * row_blocks * column_blocks;
-    t->needs.scratch_bytes = t->queue_start * VECTOR_BYTES + QUEUE_BYTES;
-}
-
-EXPORT void prepare(const plan *p, char *memory_for_tables) {
-    arena memory = {memory_for_tables};
-    tables *t = take(&memory, sizeof *t);
-    t->plan = p;
-    t->needs.tasks = p->batch.parts * p->rows.parts * p->columns.parts * p->depth.parts;
-    t->batch = make_grid(p->batch, p->axes, &memory);
-    t->rows = make_grid(p->rows, p->axes, &memory);
-    t->columns = make_grid(p->columns, p->axes, &memory);
-    t->depth = make_grid(p->depth, p->axes, &memory);
-
-    for (int shape = 0; shape < t->depth.shapes; shape++) {
-        t->depth_shapes[shape].a_steps = make_steps(&t->depth, shape, A, 0, &memory);
-        t->depth_shapes[shape].b_steps = make_steps(&t->depth, shape, B, 0, &memory);
-    }
-    const int64_t kc = t->depth_shapes[0].a_steps.count;
-    t->a_pitch = pitch_for(kc);
-    t->b_pitch = pitch_for(kc * PARTS);
-    t->packed_a_depth = list_packed_depth(kc, &memory);
-
-    for (int shape = 0; shape < t->rows.shapes; shape++)
-        t->row_shapes[shape] = make_row_tables(t, shape, &memory);
-    for (int shape = 0; shape < t->columns.shapes; shape++) {
-        column_tables *columns = &t->column_shapes[shape];
-        columns->b_slots = make_slots(&t->columns, shape, B, OVERLAP, &memory);
-        columns->c_slots = make_slots(&t->columns, shape, C, OVERLAP, &memory);
-        for (int e = 0; e < EXTRAS; e++)
-            columns->extras[e] = make_slots(&t->columns, shape, TENSORS + e, OVERLAP, &memory);
-        columns->tiles = make_tiling(columns->b_slots.count, p->nv);
-    }
-
-    const grid *spans[TENSORS][2] = {
-        {&t->rows, &t->depth}, {&t->columns, &t->depth}, {&t->rows, &t->columns}};
-    for (int tensor = 0; tensor < TENSORS; tensor++) {
-        t->footprints[tensor] = p->prefetches[tensor]
-            ? make_footprint(spans[tensor][0], spans[tensor][1], tensor, &memory)
-            : (footprint){0};
-    }
-    lay_out_scratch(t);
-}
 
 /* One block of B, and where the rows that meet it begin. */
 typedef struct {
     const char *a, *b;
     char *c;
-    const column_tables *columns;
+    int batch_shape, column_shape;
     const depth_tables *depth;
     int64_t column_position;
     bool resumes, finishes;
@@ -155,7 +33,8 @@ INLINE stage stage_at(const tables *t, const task_walks *w) {
         w->data.a + batch->origin[A] + depth->origin[A],
         w->data.b + batch->origin[B] + depth->origin[B] + columns->origin[B],
         w->data.c + batch->origin[C] + columns->origin[C],
-        &t->column_shapes[columns->shape],
+        batch->shape,
+        columns->shape,
         &t->depth_shapes[depth->shape],
         w->columns.position,
         w->depth.position > 0,
@@ -168,15 +47,40 @@ INLINE stage stage_at(const tables *t, const task_walks *w) {
     return now;
 }
 
+/* One block of rows in a stage, with where its first member is, packed or staged or in place. */
+typedef struct {
+    const steps *members;
+    const row_tables *rows;
+    const column_tables *columns;
+    const char *a, *extras[EXTRAS + 1];
+    const vec *b;
+    char *c;
+} row_block;
+
 /* What is wanted after the block of rows at hand. */
 typedef struct {
     const char *origins[TENSORS]; /* NULL where nothing new is */
     int64_t row_position, row_blocks;
 } upcoming;
 
+INLINE void aim_at_member(const tables *t, product *job, const row_block *at, int64_t member) {
+    job->a = at->a
+        + (t->plan->packs_a ? member * at->rows->a_member * VECTOR_BYTES
+                            : at->members[A].offsets[member]);
+    job->b = at->b + member * at->columns->c_slots.count * t->b_pitch;
+    job->to.c = at->c + at->members[C].offsets[member];
+    for (int e = 0; e < EXTRAS; e++) {
+        job->to.finish.extras[e] =
+            make_extra(at->extras[e] + at->members[TENSORS + e].offsets[member],
+                       &at->columns->extras[e], &at->rows->extras[e]);
+    }
+}
+
 /* Multiplies one block of rows by the packed B, and meanwhile fetches what comes next. */
-INLINE void multiply_rows(const tables *t, product *job, const tiling *rows, const tiling *columns,
+INLINE void multiply_rows(const tables *t, product *job, const row_block *at,
                           const upcoming *next) {
+    const tiling *rows = &at->rows->tiles, *columns = &at->columns->tiles;
+    const int64_t members = at->members[C].count;
     const int64_t chunks =
         columns->tiles > t->plan->chunk_tiles ? divide_up(columns->tiles, t->plan->chunk_tiles) : 1;
     for (int64_t chunk = 0, first = 0, end; chunk < chunks; chunk++, first = end) {
@@ -190,44 +94,48 @@ INLINE void multiply_rows(const tables *t, product *job, const tiling *rows, con
             enqueue(&job->ahead, &t->footprints[B], next->origins[B],
                     next->row_position * chunks + chunk, next->row_blocks * chunks);
         }
-        spread_queue(&job->ahead,
-                     rows->tiles * (end - first) * divide_up(job->depth, STEPS_PER_BURST));
-        multiply_block(job, rows, columns, first, end);
+        const int64_t tiles = members * rows->tiles * (end - first);
+        spread_queue(&job->ahead, tiles * divide_up(job->depth, STEPS_PER_BURST));
+        for (int64_t member = 0; member < members; member++) {
+            aim_at_member(t, job, at, member);
+            multiply_block(job, rows, columns, first, end);
+        }
     }
 }
 
 INLINE void sweep_rows(const tables *t, product *job, walk *row_walk, const stage *now,
                        const stage *next, vec *scratch) {
     const plan *p = t->plan;
+    row_block own = {.members = t->batch_shapes[now->batch_shape].members,
+                     .columns = &t->column_shapes[now->column_shape],
+                     .b = scratch};
     job->depth = now->depth->a_steps.count;
     job->unrolled_depth = p->packs_a ? job->depth & ~3 : 0;
     job->a_depth = p->packs_a ? t->packed_a_depth : now->depth->a_steps.offsets;
-    job->to.c_columns = &now->columns->c_slots;
+    job->to.c_columns = &own.columns->c_slots;
     job->to.resumes = now->resumes;
     job->to.finishes = now->finishes;
     job->to.stores_directly =
-        now->finishes && job->to.finish.is_identity && !job->to.bypasses_cache;
+        now->finishes && (p->stages_c || (job->to.finish.is_identity && !job->to.bypasses_cache));
     for (bool more = true; more;) {
         const block at = row_walk->at;
         const int64_t position = row_walk->position;
-        const row_tables *rows = &t->row_shapes[at.shape];
+        char *c = now->c + at.origin[C];
         more = advance(row_walk);
 
-        job->a = now->a + at.origin[A];
+        own.rows = &t->row_shapes[at.shape];
+        own.a = now->a + at.origin[A];
         if (p->packs_a) {
             vec *packed = scratch + t->a_start + (t->keeps_a ? position * t->a_block : 0);
             if (now->column_position == 0)
-                pack_a(&(packing){job->a, &rows->a_slots, &now->depth->a_steps, packed, t->a_pitch,
-                                  1});
-            job->a = (const char *)packed;
+                pack_a(&(packing){own.a, &own.rows->a_slots[now->batch_shape], &now->depth->a_steps,
+                                  packed, t->a_pitch, 1});
+            own.a = (const char *)packed;
         }
-        job->a_rows = rows->a_rows;
-        job->to.c = now->c + at.origin[C];
-        job->to.c_rows = &rows->c_rows;
-        for (int e = 0; e < EXTRAS; e++) {
-            job->to.finish.extras[e] = make_extra(now->extras[e] + at.origin[TENSORS + e],
-                                                  &now->columns->extras[e], &rows->extras[e]);
-        }
+        own.c = p->stages_c ? (char *)(scratch + t->staged_start) : c;
+        for (int e = 0; e < EXTRAS; e++) own.extras[e] = now->extras[e] + at.origin[TENSORS + e];
+        job->a_rows = own.rows->a_rows;
+        job->to.c_rows = &own.rows->c_rows;
         job->to.partials = scratch + t->partials_start
             + (now->column_position * row_walk->count + position) * t->partial_block;
 
@@ -238,7 +146,16 @@ INLINE void sweep_rows(const tables *t, product *job, walk *row_walk, const stag
         if (p->prefetches[B] && next) wanted.origins[B] = next->b;
         if (p->prefetches[C] && then && then->finishes && !job->to.bypasses_cache)
             wanted.origins[C] = then->c + row_walk->at.origin[C];
-        multiply_rows(t, job, &rows->tiles, &now->columns->tiles, &wanted);
+        multiply_rows(t, job, &own, &wanted);
+
+        if (!p->stages_c || !now->finishes) continue;
+        const staging *staged =
+            &t->stagings[staging_number(t, now->batch_shape, at.shape, now->column_shape)];
+        for (int e = 0; e < EXTRAS; e++) {
+            job->to.finish.extras[e] =
+                make_extra(own.extras[e], &staged->extra_slots[e], &staged->extra_steps[e]);
+        }
+        unstage(staged, &job->to.finish, own.c, c);
     }
 }
 
@@ -247,7 +164,6 @@ EXPORT void work(const tables *t, const arrays *data, worker *self) {
     vec *scratch = (vec *)self->scratch;
     product job;
     job.ahead.segments = (segment *)(scratch + t->queue_start);
-    job.b = scratch;
     job.b_pitch = t->b_pitch;
     job.to.finish = make_epilogue(data->alpha_beta);
     job.to.bypasses_cache =
@@ -269,17 +185,18 @@ EXPORT void work(const tables *t, const arrays *data, worker *self) {
             more = advance(&w.columns) || advance(&w.depth) || advance(&w.batch);
             next = stage_at(t, &w);
 
-            if (packed_b.source != now.b || packed_b.lanes != &now.columns->b_slots
+            const slots *b_slots = &t->column_shapes[now.column_shape].b_slots[now.batch_shape];
+            if (packed_b.source != now.b || packed_b.lanes != b_slots
                 || packed_b.steps != &now.depth->b_steps) {
                 packed_b.source = now.b;
-                packed_b.lanes = &now.columns->b_slots;
+                packed_b.lanes = b_slots;
                 packed_b.steps = &now.depth->b_steps;
                 pack_b(&packed_b);
                 pair_up(&packed_b, p->conjugates[A], p->conjugates[B]);
             }
             sweep_rows(t, &job, &w.rows, &now, more ? &next : NULL, scratch);
 
-            int64_t outputs = w.rows.count * job.to.c_rows->count * job.to.c_columns->count * LANES;
+            int64_t outputs = w.rows.count * job.to.c_rows->count * b_slots->count * LANES;
             if (should_stop(self, outputs * job.depth)) break;
         }
         if (job.to.bypasses_cache) publish_stores();
