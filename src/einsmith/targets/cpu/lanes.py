@@ -59,12 +59,13 @@ def load_cycles(g: Geometry, tensor: int, lanes: Lanes, steps: Ids, blocks: Bloc
     is_one_run = lanes.run_rank == 1 and lanes.run >= g.lanes and g.native[tensor]
     if is_one_run and g.strides[tensor][lanes.order[0]] == 2 * g.itemsize[tensor]:
         return 3  # `alternates` in tables.h
-    whole, partial, transposed, scattered = _shares(g, tensor, lanes, steps, blocks)
+    whole, partial, seamed, transposed, scattered = _shares(g, tensor, lanes, steps, blocks)
     converting = 0 if g.native[tensor] else 3
     one_by_one = (1 + 0.9 * g.lanes) * (1 + converting / 3)
     return (
         whole * (1.3 + converting)
         + partial * (2 if isa.masked_loads and not converting else 10 + one_by_one)
+        + seamed * 3
         + transposed * (1.2 + (0.6 + converting) * isa.vector_bytes / PIECE_BYTES)
         + scattered * one_by_one
     )
@@ -77,12 +78,13 @@ def store_cycles(
     isa = g.machine.isa
     if not has_chains:
         lanes = lanes._replace(order=lanes.order[: lanes.run_rank])
-    whole, partial, transposed, scattered = _shares(g, C, lanes, steps, blocks)
+    whole, partial, seamed, transposed, scattered = _shares(g, C, lanes, steps, blocks)
     if not g.native[C]:
         return whole * 12 + (1 - whole) * 6 * g.lanes
     return (
         whole * 1.2
         + partial * (1.5 if isa.masked_stores else 8)
+        + seamed * 3.5
         + transposed * (5 + 1.2 * isa.vector_bytes / PIECE_BYTES)
         + scattered * (5 + 1.3 * g.lanes)
     )
@@ -104,16 +106,19 @@ def staged_store_cycles(g: Geometry, lanes: Lanes, blocks: Blocks) -> float:
 
 def _shares(
     g: Geometry, tensor: int, lanes: Lanes, steps: Ids, blocks: Blocks
-) -> tuple[float, float, float, float]:
-    """Of a tensor's vectors, those that move whole, in part, by transposes, and lane by lane."""
+) -> tuple[float, float, float, float, float]:
+    """The vectors that move whole, in part, as two runs, by transposes, and lane by lane."""
     _, adjacent = g.adjacent(tensor, lanes.order[: lanes.run_rank], blocks)
     if adjacent == lanes.run:
-        return (1, 0, 0, 0) if adjacent >= g.lanes else (0, 1, 0, 0)
-    whole = max(0, adjacent - g.lanes + gcd(adjacent, g.lanes)) / adjacent
+        return (1, 0, 0, 0, 0) if adjacent >= g.lanes else (0, 1, 0, 0, 0)
+    spare = adjacent - g.lanes + gcd(adjacent, g.lanes)
+    whole = max(0, spare) / adjacent
+    if spare >= 0 and lanes.run >= g.lanes and g.machine.isa.masked_stores and g.native[tensor]:
+        return whole, 0, 1 - whole, 0, 0
     if g.fastest[tensor] in (beyond_run := lanes.order[lanes.run_rank :]):
         chain = beyond_run[beyond_run.index(g.fastest[tensor]) :]
         in_pieces = float(g.adjacent(tensor, chain, blocks)[1] >= g.piece_lanes)
     else:
         _, across = g.adjacent(tensor, steps, blocks)
         in_pieces = (across - across % g.piece_lanes) / across
-    return whole, 0, (1 - whole) * in_pieces, (1 - whole) * (1 - in_pieces)
+    return whole, 0, 0, (1 - whole) * in_pieces, (1 - whole) * (1 - in_pieces)

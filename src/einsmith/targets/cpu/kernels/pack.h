@@ -64,10 +64,8 @@ INLINE void pack_step(element_type type, const char *source, const slots *lanes,
                       int64_t pitch) {
     for (int64_t s = 0; s < lanes->count; s++, out += pitch) {
         const slot at = lanes->at[s];
-        if (at.kind == SCATTERED)
-            *out = gather(type, source + at.start, lanes->patterns[at.pattern]);
-        else if (at.kind == WHOLE) *out = load(type, source + at.start);
-        else if (at.kind == PARTIAL) *out = load_first(type, source + at.start, at.width);
+        if (at.kind != CHAINED)
+            *out = load_slot(type, source + at.start, at, lanes->patterns[at.pattern]);
     }
 }
 
@@ -114,6 +112,10 @@ INLINE void pack_as(element_type type, const packing *job) {
                 for (int64_t k = first; k < end; k++)
                     out[k * step_pitch] =
                         load_first(type, source + at.start + table.offsets[k], at.width);
+            } else if (PARTIAL_IS_PLAIN && at.kind == SCATTERED && at.seam) {
+                const int64_t gap = gap_at_seam(lanes.patterns[at.pattern], at.seam);
+                for (int64_t k = first; k < end; k++)
+                    out[k * step_pitch] = load_seamed(source + at.start + table.offsets[k], at.seam, gap);
             } else if (at.kind == SCATTERED) {
                 pack_scattered(type, source + at.start, lanes.patterns[at.pattern], &table, first,
                                end, out, step_pitch);

@@ -46,18 +46,27 @@ INLINE void put_away(const int mr, const int nv, destination *to, int64_t row, i
         UNROLL for (int at = 0; at < mr * nv; at++) sums[at] += partials[at];
     }
     const slot *columns = to->c_columns->at + first_slot;
-    if (is_native(C_TYPE) && to->stores_directly && columns->plain >= nv) {
+    if (is_native(C_TYPE) && to->stores_directly && columns->direct >= nv) {
         const int64_t *row_offsets = to->c_rows->offsets + row;
         char *c[MAX_NV];
         int widths[MAX_NV];
         UNROLL for (int v = 0; v < nv; v++) {
             c[v] = to->c + columns[v].start;
-            widths[v] = columns[v].width;
+            widths[v] = PARTIAL_IS_PLAIN && columns[v].seam ? columns[v].seam : columns[v].width;
         }
         UNROLL for (int r = 0; r < mr; r++) {
             const int64_t offset = row_offsets[r];
             UNROLL for (int v = 0; v < nv; v++) {
                 store_plain(c[v] + offset, sums[v * mr + r], widths[v]);
+            }
+        }
+        if (!PARTIAL_IS_PLAIN || columns->plain >= nv) return;
+        UNROLL for (int v = 0; v < nv; v++) {
+            const int seam = columns[v].seam;
+            if (!seam) continue;
+            const int64_t gap = gap_at_seam(to->c_columns->patterns[columns[v].pattern], seam);
+            UNROLL for (int r = 0; r < mr; r++) {
+                store_past_seam(c[v] + row_offsets[r], sums[v * mr + r], seam, gap);
             }
         }
         return;

@@ -19,7 +19,7 @@ typedef struct {
 SETUP void stage_slots(slots *table) {
     for (int64_t s = 0, start = 0; s < table->count; s++, start += VECTOR_BYTES) {
         start -= table->at[s].repeated * SCALAR_BYTES;
-        table->at[s] = (slot){start, 0, WHOLE, LANES, 0, MAX_NV};
+        table->at[s] = (slot){.start = start, .kind = WHOLE, .width = LANES, .plain = MAX_NV, .direct = MAX_NV};
     }
 }
 

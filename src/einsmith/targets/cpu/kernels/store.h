@@ -55,9 +55,7 @@ typedef struct {
 INLINE vec load_extra(element_type type, const extra_slot *x, int step) {
     const char *start = x->start + x->steps[step];
     if (x->is_uniform) return splat(read_element(type, start));
-    if (x->at.kind == WHOLE) return load(type, start);
-    if (x->at.kind == PARTIAL) return load_first(type, start, x->at.width);
-    return gather(type, start, x->pattern);
+    return load_slot(type, start, x->at, x->pattern);
 }
 
 /* The epilogue of slot `s`, at `count` steps from `first` on. */
@@ -81,6 +79,11 @@ INLINE void finish_slot(const epilogue *finish, int64_t s, int64_t first, int co
     }
 }
 
+INLINE void store_seamed(char *start, vec value, int seam, const int64_t offsets[LANES]) {
+    store_first(start, value, seam);
+    store_past_seam(start, value, seam, gap_at_seam(offsets, seam));
+}
+
 /* Writes slot `s` at `count` steps from `first` on. `starts_piece` says which are adjacent. */
 NOINLINE void store_slot(const epilogue *finish, char *result, const slots *lanes, int64_t s,
                          const int64_t *step_offsets, const bool *starts_piece, int64_t first,
@@ -102,10 +105,7 @@ NOINLINE void store_slot(const epilogue *finish, char *result, const slots *lane
         for (int i = 0; i < count; i++) {
             sums[i] = scale(sums[i], finish->alpha);
             if (!finish->reads_result) continue;
-            const char *row = result + step_offsets[i];
-            vec old = at.kind == WHOLE ? load(C_TYPE, row)
-                : at.kind == PARTIAL   ? load_first(C_TYPE, row, at.width)
-                                       : gather(C_TYPE, row, offsets);
+            const vec old = load_slot(C_TYPE, result + step_offsets[i], at, offsets);
             sums[i] += scale(old, finish->beta);
             /* Lanes that the slot before has too must be added to only once. */
             for (int part = 0; part < at.repeated * PARTS; part++) sums[i][part] = old[part];
@@ -115,6 +115,9 @@ NOINLINE void store_slot(const epilogue *finish, char *result, const slots *lane
         for (int i = 0; i < count; i++) store(result + step_offsets[i], sums[i]);
     } else if (at.kind == PARTIAL) {
         for (int i = 0; i < count; i++) store_first(result + step_offsets[i], sums[i], at.width);
+    } else if (PARTIAL_IS_PLAIN && at.seam) {
+        for (int i = 0; i < count; i++)
+            store_seamed(result + step_offsets[i], sums[i], at.seam, offsets);
     } else {
         const bool transposes = is_native(C_TYPE) && at.width == LANES;
         for (int i = 0; i < count;) {

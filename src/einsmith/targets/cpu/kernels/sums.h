@@ -172,6 +172,8 @@ NOINLINE void store_block(const pass *job) {
         const slot at = table.at[s];
         if (at.kind == WHOLE) store(c + at.start, sums[s]);
         else if (at.kind == PARTIAL) store_first(c + at.start, sums[s], at.width);
+        else if (PARTIAL_IS_PLAIN && at.seam)
+            store_seamed(c + at.start, sums[s], at.seam, table.patterns[at.pattern]);
         else if (at.kind == SCATTERED || !transposes)
             scatter(c + at.start, table.patterns[at.pattern], sums[s]);
     }

@@ -25,12 +25,14 @@ typedef enum {
 } slot_kind;
 
 typedef struct {
-    int64_t start;   /* offset of the first lane */
-    int32_t pattern; /* which list of the lanes' offsets from there */
+    int64_t start;        /* offset of the first lane */
+    int32_t pattern : 24; /* which list of the lanes' offsets from there */
+    int32_t seam : 8;     /* if scattered lanes are just two runs, where the second starts; or 0 */
     int8_t kind;
     int8_t width;    /* lanes in use */
     int8_t repeated; /* leading lanes that the slot before has too */
-    int8_t plain;    /* slots in a row from this one, up to 100, that store_plain can write */
+    uint8_t plain : 4;  /* slots in a row from this one, up to MAX_NV, that store_plain can write */
+    uint8_t direct : 4; /* the same, counting those that have a seam too */
 } slot;
 
 /* Scattered slots, evenly spaced in their table, along which every lane walks through adjacent
@@ -52,6 +54,18 @@ typedef struct {
     chain *chains;
     int64_t chain_count, chained_slots, chain_gap;
 } slots;
+
+INLINE int64_t gap_at_seam(const int64_t offsets[LANES], int seam) {
+    return offsets[seam] - seam * SCALAR_BYTES;
+}
+
+/* Any slot of a tensor, with the offsets of its lanes. */
+INLINE vec load_slot(element_type type, const char *start, slot at, const int64_t offsets[LANES]) {
+    if (at.kind == WHOLE) return load(type, start);
+    if (at.kind == PARTIAL) return load_first(type, start, at.width);
+    if (PARTIAL_IS_PLAIN && at.seam) return load_seamed(start, at.seam, gap_at_seam(offsets, at.seam));
+    return gather(type, start, offsets);
+}
 
 SETUP int64_t positions_in(const axis *axes, int64_t rank) {
     int64_t count = 1;
@@ -129,6 +143,15 @@ SETUP void find_chains(slots *table, int64_t element_bytes) {
     }
 }
 
+/* Two masked moves can take the place of one for each lane. */
+SETUP int find_seam(const int64_t offsets[LANES]) {
+    int seam = 0, seams = 0;
+    for (int lane = 1; lane < LANES; lane++) {
+        if (offsets[lane] - offsets[lane - 1] != SCALAR_BYTES) seam = lane, seams++;
+    }
+    return PARTIAL_IS_PLAIN && seams == 1 ? seam : 0;
+}
+
 /* Fills in the slots of the first run. */
 SETUP void lay_run(slots *table, const grid *g, const int64_t sizes[], int64_t run, int tensor,
                    bool overlaps, arena *memory) {
@@ -154,7 +177,7 @@ SETUP void lay_run(slots *table, const grid *g, const int64_t sizes[], int64_t r
         offsets[at] = offsets[smaller(at - repeated, run - 1)];
 
     for (int32_t s = 0; s < listed; s++, offsets += LANES) {
-        slot at = {offsets[0], s, WHOLE, LANES, 0, 0};
+        slot at = {.start = offsets[0], .pattern = s, .kind = WHOLE, .width = LANES};
         if (s == listed - 1)
             at.width = (int8_t)(run + repeated - s * LANES), at.repeated = (int8_t)repeated;
         if (at.width < LANES) at.kind = PARTIAL;
@@ -162,6 +185,8 @@ SETUP void lay_run(slots *table, const grid *g, const int64_t sizes[], int64_t r
             offsets[lane] -= at.start;
             if (lane < at.width && offsets[lane] != lane * element_bytes) at.kind = SCATTERED;
         }
+        if (at.kind == SCATTERED && at.width == LANES && is_native(type_of(tensor)))
+            at.seam = find_seam(offsets);
         table->at[s] = at;
     }
     for (int64_t s = table->per_run - 1; unlisted && s > 0; s--) {
@@ -196,10 +221,11 @@ SETUP slots make_slots(const grid *g, int shape, int tensor, int options, arena 
             table.at[table.count].start += stride;
         }
     }
-    for (int64_t s = table.count - 1, plain = 0; s >= 0; s--) {
-        plain =
-            table.at[s].kind <= (PARTIAL_IS_PLAIN ? PARTIAL : WHOLE) ? smaller(plain + 1, 100) : 0;
-        table.at[s].plain = (int8_t)plain;
+    for (int64_t s = table.count - 1, plain = 0, direct = 0; s >= 0; s--) {
+        slot *at = &table.at[s];
+        plain = at->kind <= (PARTIAL_IS_PLAIN ? PARTIAL : WHOLE) ? smaller(plain + 1, MAX_NV) : 0;
+        direct = plain || at->seam ? smaller(direct + 1, MAX_NV) : 0;
+        at->plain = (uint8_t)plain, at->direct = (uint8_t)direct;
         table.all_plain &= plain > 0;
     }
     if (PIECE_LANES > 1 && table.chain_gap && !table.alternates) find_chains(&table, element_bytes);

@@ -276,6 +276,31 @@ INLINE vec load_plain(element_type type, const char *at, int count) {
     return PARTIAL_IS_PLAIN ? load_first(type, at, count) : load(type, at);
 }
 
+/* A vector whose lanes from `seam` on lie elsewhere: `gap` bytes from where they would. Only
+ * AVX-512 moves it faster than a lane at a time. */
+INLINE vec load_seamed(const char *at, int seam, int64_t gap) {
+    vec_parts parts = {load_first(SUM_TYPE, at, seam)};
+#if HAS_AVX512
+    const uint16_t mask = (uint16_t)(~0u << seam * (SCALAR_BYTES / 4));
+    const float *rest = (const float *)((uintptr_t)at + gap);
+    parts.whole = (vec)__builtin_ia32_loadups512_mask(rest, (floats)parts.whole, mask);
+#else
+    for (int lane = seam; lane < LANES; lane++)
+        parts.lanes[lane] = READ_AS(scalar, at + (gap + lane * SCALAR_BYTES));
+#endif
+    return parts.whole;
+}
+
+INLINE void store_past_seam(char *at, vec value, int seam, int64_t gap) {
+#if HAS_AVX512
+    const uint16_t mask = (uint16_t)(~0u << seam * (SCALAR_BYTES / 4));
+    __builtin_ia32_storeups512_mask((float *)((uintptr_t)at + gap), (floats)value, mask);
+#else
+    __builtin_memcpy(at + (gap + seam * SCALAR_BYTES), (const scalar *)&value + seam,
+                     (LANES - seam) * SCALAR_BYTES);
+#endif
+}
+
 /* Lanes past the last real one repeat its offset; storing backwards leaves the real value there. */
 INLINE void scatter(char *at, const int64_t offsets[LANES], vec value) {
     UNROLL for (int lane = LANES - 1; lane >= 0; lane--) {
