@@ -25,12 +25,16 @@ from einsmith.toolchain.compilers import OPTIMISATION
 QUICK = {("avx512", "float32"), ("avx2", "float64"), ("wide", "float32"), ("neon", "complex64")}
 MIXED = ["float16", "float32,complex128,complex128", "int8,uint16,int32"]
 
-# Shapes that reach what random ones rarely do: whole lines past the cache, and several ragged axes.
+# Shapes that reach what random ones rarely do: whole lines past the cache, several ragged axes,
+# interleaved matrices, and vectors that span two runs.
 CHOSEN = [
     ("akc,dk->cda", [(96, 9, 80), (5, 9)]),
     ("ki,jk->ij", [(70, 90), (130, 70)]),
     ("abc,cba->bca", [(37, 41, 43), (43, 41, 37)]),
     ("ikl,lkj->ij", [(29, 45, 47), (47, 45, 53)]),
+    ("ikb,kjb->ijb", [(19, 23, 37), (23, 21, 37)]),
+    ("bikc,jckb->cjib", [(11, 17, 9, 6), (18, 6, 9, 11)]),
+    ("kac,bdk->dabc", [(13, 10, 11), (3, 9, 13)]),
 ]
 
 
@@ -86,6 +90,10 @@ def test_the_cases_reach_every_feature():
     seen = {(x.family, x.vector_group, *(access.name for access in x.access)) for x in schedules}
     assert len(seen) >= 13, seen
     assert any(x.bypasses_cache for x in schedules)
+    assert any(x.prefetches_scratch for x in schedules)
+    staged = [x for x in schedules if x.stages_c]
+    assert {max(x.groups[0].blocks, default=1) > 1 for x in staged} == {False, True}
+    assert any(x.depth_parts > 1 for x in staged)
     assert any(x.family == "stream" and all(x.prefetches) for x in schedules)
     assert any(x.family == "packed" and all(x.prefetches) for x in schedules)
 

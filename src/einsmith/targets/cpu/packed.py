@@ -104,12 +104,10 @@ class Candidate:
         self._reading_a = g.batches * self._k * self._m * self._cycles_in_place()
         self._packs_a = not g.native[a] or self._packing_a < self._reading_a
         slot_bytes = self._members * g.machine.isa.vector_bytes
+        self._row_bytes = self._columns.lanes.slots * slot_bytes
+        self._packed_a_bytes = self._packs_a * self._rows.slots * (self._kc + 8) * slot_bytes
         self._least_parts = packed_blocks.least_parts(
-            g,
-            self._counts,
-            self._mc,
-            row_bytes=self._columns.lanes.slots * slot_bytes,
-            packed_a_bytes=self._packs_a * self._rows.slots * (self._kc + 8) * slot_bytes,
+            g, self._counts, self._mc, self._row_bytes, self._packed_a_bytes
         )
         self.estimate, self._cycles_per_part = self._estimate()
 
@@ -131,7 +129,7 @@ class Candidate:
         return min((direct, False), (staged_store_cycles(g, lanes, blocks), True))
 
     def _price(self, lanes: Lanes) -> _Columns:
-        g, blocks = self._g, self._blocks
+        g = self._g
         row_blocks, _, depth_blocks = self._counts
         mc = ceil_div(self._m, row_blocks) if row_blocks < 4 else self._mc
         tile, step_cycles, tiles = best_tile(g.machine.isa, mc, lanes.slots, self._bypasses_cache)
@@ -243,8 +241,15 @@ class Candidate:
             tile=self._columns.tile,
             chunk_tiles=self._chunk_tiles(),
             stages_c=stages_c,
+            prefetches_scratch=self._kept_bytes(dealt.parts) > g.machine.l2_bytes // 2,
             bypasses_cache=self._bypasses_cache and dealt.parts[-1] == 1 and not stages_c,
         )
+
+    def _kept_bytes(self, parts: list[int]) -> int:
+        """Of the packed rows and the partial sums that a task comes back to."""
+        rows, columns, depth = map(ceil_div, self._counts, parts[1:])
+        sums = (depth > 1) * columns * self._mc * self._row_bytes
+        return rows * ((columns > 1) * self._packed_a_bytes + sums)
 
     def _chunk_tiles(self) -> int:
         """A block of B that meets few rows, or outgrows L2, is multiplied a chunk at a time."""

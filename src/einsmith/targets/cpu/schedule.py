@@ -92,6 +92,7 @@ class Schedule:
     # The rest are the packed kernel's alone; see `plan` in packed.c.
     chunk_tiles: int = 0
     stages_c: bool = False
+    prefetches_scratch: bool = False
     bypasses_cache: bool = False
 
     @property
@@ -189,6 +190,7 @@ class Schedule:
         if self.family == "packed":
             own = {"mr": self.tile[0], "nv": self.tile[1], "chunk_tiles": self.chunk_tiles}
             own |= {"packs_a": packs_a, "stages_c": self.stages_c}
+            own |= {"prefetches_scratch": self.prefetches_scratch}
             own |= {"bypasses_cache": self.bypasses_cache}
         conjugates = [self.view.conjugates[a], self.view.conjugates[b]]
         return own | {

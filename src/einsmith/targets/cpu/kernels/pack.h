@@ -115,7 +115,8 @@ INLINE void pack_as(element_type type, const packing *job) {
             } else if (PARTIAL_IS_PLAIN && at.kind == SCATTERED && at.seam) {
                 const int64_t gap = gap_at_seam(lanes.patterns[at.pattern], at.seam);
                 for (int64_t k = first; k < end; k++)
-                    out[k * step_pitch] = load_seamed(source + at.start + table.offsets[k], at.seam, gap);
+                    out[k * step_pitch] =
+                        load_seamed(source + at.start + table.offsets[k], at.seam, gap);
             } else if (at.kind == SCATTERED) {
                 pack_scattered(type, source + at.start, lanes.patterns[at.pattern], &table, first,
                                end, out, step_pitch);

@@ -61,7 +61,26 @@ typedef struct {
 typedef struct {
     const char *origins[TENSORS]; /* NULL where nothing new is */
     int64_t row_position, row_blocks;
+    const vec *packed_a, *partials; /* likewise */
 } upcoming;
+
+INLINE int64_t partials_at(const tables *t, const stage *now, int64_t row_blocks,
+                           int64_t position) {
+    return t->partials_start + (now->column_position * row_blocks + position) * t->partial_block;
+}
+
+/* Asks for what the walk's next block of rows will read and write in stage `then`. */
+INLINE void want_rows(const tables *t, upcoming *wanted, const stage *then, const walk *rows,
+                      const vec *scratch) {
+    const plan *p = t->plan;
+    const bool is_packed = p->packs_a && then->column_position > 0;
+    if (p->prefetches[A] && !is_packed) wanted->origins[A] = then->a + rows->at.origin[A];
+    if (p->prefetches[C] && then->finishes) wanted->origins[C] = then->c + rows->at.origin[C];
+    if (!p->prefetches_scratch) return;
+    if (is_packed) wanted->packed_a = scratch + t->a_start + rows->position * t->a_block;
+    if (t->partial_block)
+        wanted->partials = scratch + partials_at(t, then, rows->count, rows->position);
+}
 
 INLINE void aim_at_member(const tables *t, product *job, const row_block *at, int64_t member) {
     job->a = at->a
@@ -94,6 +113,10 @@ INLINE void multiply_rows(const tables *t, product *job, const row_block *at,
             enqueue(&job->ahead, &t->footprints[B], next->origins[B],
                     next->row_position * chunks + chunk, next->row_blocks * chunks);
         }
+        if (next->packed_a && !chunk)
+            enqueue_run(&job->ahead, next->packed_a, t->a_block * VECTOR_BYTES);
+        if (next->partials && !chunk)
+            enqueue_run(&job->ahead, next->partials, t->partial_block * VECTOR_BYTES);
         const int64_t tiles = members * rows->tiles * (end - first);
         spread_queue(&job->ahead, tiles * divide_up(job->depth, STEPS_PER_BURST));
         for (int64_t member = 0; member < members; member++) {
@@ -136,16 +159,12 @@ INLINE void sweep_rows(const tables *t, product *job, walk *row_walk, const stag
         for (int e = 0; e < EXTRAS; e++) own.extras[e] = now->extras[e] + at.origin[TENSORS + e];
         job->a_rows = own.rows->a_rows;
         job->to.c_rows = &own.rows->c_rows;
-        job->to.partials = scratch + t->partials_start
-            + (now->column_position * row_walk->count + position) * t->partial_block;
+        job->to.partials = scratch + partials_at(t, now, row_walk->count, position);
 
-        upcoming wanted = {{NULL}, position, row_walk->count};
-        const stage *then = more ? now : next;
-        if (p->prefetches[A] && then && (!p->packs_a || then->column_position == 0))
-            wanted.origins[A] = then->a + row_walk->at.origin[A];
+        upcoming wanted = {.row_position = position, .row_blocks = row_walk->count};
         if (p->prefetches[B] && next) wanted.origins[B] = next->b;
-        if (p->prefetches[C] && then && then->finishes && !job->to.bypasses_cache)
-            wanted.origins[C] = then->c + row_walk->at.origin[C];
+        if (more || next) want_rows(t, &wanted, more ? now : next, row_walk, scratch);
+        if (job->to.bypasses_cache) wanted.origins[C] = NULL;
         multiply_rows(t, job, &own, &wanted);
 
         if (!p->stages_c || !now->finishes) continue;

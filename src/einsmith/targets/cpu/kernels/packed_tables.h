@@ -12,7 +12,8 @@ typedef struct {
     int64_t mr, nv;
     int64_t chunk_tiles; /* a block of B too large for L2 is multiplied this many tiles at a time */
     int64_t packs_a, stages_c;
-    int64_t bypasses_cache; /* every vector of C is part of a whole line, if C starts on one */
+    int64_t prefetches_scratch; /* which has outgrown L2 */
+    int64_t bypasses_cache;     /* every vector of C is part of a whole line, if C starts on one */
     int64_t conjugates[2];
     int64_t prefetches[TENSORS];
     int64_t part_bytes; /* if the depth is split among tasks, the distance between their results */
@@ -53,7 +54,8 @@ typedef struct {
     int64_t *packed_a_depth;
     footprint footprints[TENSORS];
 
-    /* Scratch memory, in vectors: one block of B, a task's blocks of A, its sums, one block of C. */
+    /* Scratch memory, in vectors: one block of B, a task's blocks of A, its sums, one block of C.
+     */
     int64_t a_pitch, b_pitch, a_block, partial_block;
     int64_t a_start, partials_start, staged_start, queue_start;
     bool keeps_a; /* a packed block of A serves several blocks of columns */
@@ -74,7 +76,8 @@ INLINE int64_t staged_row_pitch(const plan *p) {
 }
 
 INLINE int64_t staged_member_pitch(const plan *p) {
-    return pitch_for(staged_row_pitch(p) * positions_in(p->axes + p->rows.first_axis, p->rows.rank));
+    return pitch_for(staged_row_pitch(p)
+                     * positions_in(p->axes + p->rows.first_axis, p->rows.rank));
 }
 
 SETUP box *staged_box(box *room, const plan *p, int number) {

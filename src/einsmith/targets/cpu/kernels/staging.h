@@ -19,7 +19,8 @@ typedef struct {
 SETUP void stage_slots(slots *table) {
     for (int64_t s = 0, start = 0; s < table->count; s++, start += VECTOR_BYTES) {
         start -= table->at[s].repeated * SCALAR_BYTES;
-        table->at[s] = (slot){.start = start, .kind = WHOLE, .width = LANES, .plain = MAX_NV, .direct = MAX_NV};
+        table->at[s] = (slot){
+            .start = start, .kind = WHOLE, .width = LANES, .plain = MAX_NV, .direct = MAX_NV};
     }
 }
 
@@ -74,7 +75,8 @@ SETUP staging make_staging(box *whole, arena *memory) {
     }
     /* The sums have C's type, whatever A's is. */
     for (axis *x = run.axes; x < run.axes + run.rank; x++) x->stride[C] = x->stride[STAGED];
-    for (axis *x = whole->axes; x < whole->axes + whole->rank; x++) x->stride[C] = x->stride[STAGED];
+    for (axis *x = whole->axes; x < whole->axes + whole->rank; x++)
+        x->stride[C] = x->stride[STAGED];
     made.from = make_slots(&lanes, 0, C, OVERLAP, memory);
     made.from_steps = make_steps(&others, 0, C, 0, memory);
     return made;

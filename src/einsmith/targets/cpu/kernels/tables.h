@@ -29,8 +29,8 @@ typedef struct {
     int32_t pattern : 24; /* which list of the lanes' offsets from there */
     int32_t seam : 8;     /* if scattered lanes are just two runs, where the second starts; or 0 */
     int8_t kind;
-    int8_t width;    /* lanes in use */
-    int8_t repeated; /* leading lanes that the slot before has too */
+    int8_t width;       /* lanes in use */
+    int8_t repeated;    /* leading lanes that the slot before has too */
     uint8_t plain : 4;  /* slots in a row from this one, up to MAX_NV, that store_plain can write */
     uint8_t direct : 4; /* the same, counting those that have a seam too */
 } slot;
@@ -63,7 +63,8 @@ INLINE int64_t gap_at_seam(const int64_t offsets[LANES], int seam) {
 INLINE vec load_slot(element_type type, const char *start, slot at, const int64_t offsets[LANES]) {
     if (at.kind == WHOLE) return load(type, start);
     if (at.kind == PARTIAL) return load_first(type, start, at.width);
-    if (PARTIAL_IS_PLAIN && at.seam) return load_seamed(start, at.seam, gap_at_seam(offsets, at.seam));
+    if (PARTIAL_IS_PLAIN && at.seam)
+        return load_seamed(start, at.seam, gap_at_seam(offsets, at.seam));
     return gather(type, start, offsets);
 }
 
