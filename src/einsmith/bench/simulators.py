@@ -62,6 +62,11 @@ def _linked(compiler: Compiler, arguments: Sequence[object]) -> bytes:
         return built.read_bytes()
 
 
+def _is_in_place(folder: Path) -> bool:
+    """Such a model is run through its own entry, with no arrays beside it."""
+    return "#define MODEL_IN_PLACE" in (folder / "model.h").read_text(encoding="utf-8")
+
+
 def on_avr(folder: Path, inputs: Array, output_type: DType, optimisation: str = "-Os") -> Simulated:
     compiler = cross_compilers(CHIPS["avr"].gcc, CHIPS["avr"].zig)[0]
     sources = (FIRMWARE / "avr.c", folder / "model.c")
@@ -72,7 +77,8 @@ def on_avr(folder: Path, inputs: Array, output_type: DType, optimisation: str = 
     done.check_returncode()
     result = json.loads(done.stdout)
     outputs = np.frombuffer(bytes.fromhex(result["output"]), output_type).reshape(len(inputs), -1)
-    static = sum(x.size for x in sections if x.is_writable) - inputs[0].nbytes - outputs[0].nbytes
+    ports = 0 if _is_in_place(folder) else inputs[0].nbytes + outputs[0].nbytes
+    static = sum(x.size for x in sections if x.is_writable) - ports
     return Simulated(outputs, result["cycles"], len(flash), static, result["stack"])
 
 
@@ -89,7 +95,10 @@ def on_cortex(
 
     flags = [optimisation, "-ffreestanding", f"-Wl,-T,{FIRMWARE / 'cortex.ld'}", folder / "model.c"]
     runtime = [] if compiler.is_zig else [FIRMWARE / "memory.c", "-nostdlib", "-lgcc"]
-    elf = _linked(compiler, [*flags, "-Wl,--entry=model_run", *runtime])
+    if in_place := _is_in_place(folder):
+        flags += ["-I", folder, FIRMWARE / "in_place.c"]
+    flags += [f"-Wl,--entry={'locate' if in_place else 'model_run'}"]
+    elf = _linked(compiler, [*flags, *runtime])
     sections, (entry,) = sections_of(elf), struct.unpack_from("<I", elf, 24)
     cpu = unicorn.Uc(unicorn.UC_ARCH_ARM, unicorn.UC_MODE_THUMB | unicorn.UC_MODE_MCLASS)
     for start in (0, _RAM):
@@ -104,6 +113,11 @@ def on_cortex(
     )
     counts: list[int] = []
 
+    def call(function: int, first: int, second: int) -> None:
+        for register, value in (("R0", first), ("R1", second), ("SP", stack), ("LR", stop | 1)):
+            cpu.reg_write(getattr(arm, f"UC_ARM_REG_{register}"), value)
+        cpu.emu_start(function, stop)
+
     @cache
     def instructions_in(address: int, size: int) -> int:
         """A Thumb instruction has two halves if the first starts with 11101 or more."""
@@ -117,6 +131,9 @@ def on_cortex(
     def count(_: Any, address: int, size: int, __: Any) -> None:
         counts[-1] += instructions_in(address, size)
 
+    if in_place:
+        call(entry, given, 0)
+        entry, given, taken = struct.unpack("<3I", cpu.mem_read(given, 12))
     if counts_instructions:
         cpu.hook_add(unicorn.UC_HOOK_BLOCK, count)
     paint = b"\xa5" * 4096  # what the model leaves of it shows how deep its stack went
@@ -125,9 +142,7 @@ def on_cortex(
     for row in inputs:
         counts.append(0)
         cpu.mem_write(given, row.tobytes())
-        for register, value in (("R0", given), ("R1", taken), ("SP", stack), ("LR", stop | 1)):
-            cpu.reg_write(getattr(arm, f"UC_ARM_REG_{register}"), value)
-        cpu.emu_start(entry, stop)
+        call(entry, given, taken)
         outputs.append(np.frombuffer(cpu.mem_read(taken, like_output.nbytes), like_output.dtype))
     depth = len(cpu.mem_read(stack - len(paint), len(paint)).lstrip(paint[:1]))
     flash, static = (

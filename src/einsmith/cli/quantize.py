@@ -62,6 +62,12 @@ def quantize(
     link: Annotated[
         list[Path] | None, typer.Option(help="A C file with functions that the program calls.")
     ] = None,
+    in_place: Annotated[
+        bool,
+        typer.Option(
+            "--in-place", help="Save RAM: keep the input and the output in the model's own memory."
+        ),
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Compile a model to integer C for a microcontroller."""
@@ -81,6 +87,7 @@ def quantize(
         ram=_bytes("--ram", ram),
         flash=_bytes("--flash", flash),
         link=link or (),
+        in_place=in_place,
     )
     paths = list(map(str, quantized.export(output)))
     if as_json:

@@ -60,12 +60,18 @@ class Build:
     is_calibrated = True  # else the model arrived quantised, and has no float version
 
     def __init__(
-        self, model: Calibrated, widths: Mapping[Buffer, int], chip: Chip, name: str
+        self,
+        model: Calibrated,
+        widths: Mapping[Buffer, int],
+        chip: Chip,
+        name: str,
+        in_place: bool = False,
     ) -> None:
         given, least = model.program.input, min(widths.values())
         needed = input_bits(model.program, model.rows, least, bool(model.ranges.grid))
         widths = {**widths, given: max(widths[given], needed)}
         self.model, self.widths, self.chip, self.name = model, widths, chip, name
+        self.in_place = in_place
         declared = None if model.exceeds_declared else model.declared
         self.fixing = Fixing(model.program, model.ranges, widths, declared)
         self.program = self.fixing.program
@@ -86,7 +92,7 @@ class Build:
 
     @cached_property
     def unit(self) -> Unit:
-        return Unit(self.program, self.chip, self.name)
+        return Unit(self.program, self.chip, self.name, self.in_place)
 
     @cached_property
     def files(self) -> dict[str, str]:

@@ -118,6 +118,7 @@ def quantize(
     ram: int | None = None,
     flash: int | None = None,
     link: "PathName | Iterable[PathName]" = (),
+    in_place: bool = False,
 ) -> QuantizedModel:
     """Compiles an ONNX model, a SeeDot program, or a ProtoNN or Bonsai folder, to integer C.
 
@@ -125,6 +126,9 @@ def quantize(
     start with a label, or a pair of inputs and labels. `bits` is 16 unless it is given.
 
     An int8 `.tflite` file has its own scales, so it takes neither `calibrate` nor `bits`.
+
+    `in_place` puts the input and the output in the model's own memory, where later layers reuse
+    their bytes.
     """
     if bits not in (8, 16, "mixed", None):
         raise ValueError(f"bits must be 8, 16 or 'mixed', not {bits!r:.80}")
@@ -133,7 +137,7 @@ def quantize(
             f"the model is the path of a file or a folder, not a {type(model).__name__}"
         )
     check_name(name)
-    chip = chip_named(target)
+    chip, in_place = chip_named(target), bool(in_place)
     limits = Limits(
         _limit("max_loss", max_loss, numbers.Real),
         _limit("ram", ram, numbers.Integral),
@@ -144,7 +148,8 @@ def quantize(
     if is_tflite(Path(model)):
         needless = {"calibrate": calibrate is not None, f"bits={bits}": bits not in (8, None)}
         needless |= {"clip_tanh": clip_tanh, "link": bool(linked)}
-        return QuantizedModel(*compile_tflite(Path(model), chip, name, test, limits, needless), [])
+        compiled = compile_tflite(Path(model), chip, name, in_place, test, limits, needless)
+        return QuantizedModel(*compiled, [])
     notes: list[str] = []
     if Path(model).suffix.lower() != ".onnx":
         graph, classes = read_seedot(Path(model), clip_tanh), None
@@ -173,7 +178,9 @@ def quantize(
     # The products are small, and on a busy machine BLAS's threads make them three times slower.
     with threadpool_limits(1, "blas"):
         calibrated = Calibrated(graph, program, datasets[0].inputs, functions)
-        build = choose_widths(calibrated, width, limits, lambda x: Build(calibrated, x, chip, name))
+        build = choose_widths(
+            calibrated, width, limits, lambda x: Build(calibrated, x, chip, name, in_place)
+        )
         check_fits(build.unit)
         if (given := build.program.input.bits) > (width or 16):
             notes.append(f"the input has {given} bits, since its features differ so much in size")

@@ -27,9 +27,11 @@ class LayerBuild(Build):
     is_calibrated = False
     unit: LayerUnit
 
-    def __init__(self, graph: Graph, chip: Chip, name: str, notes: list[str]) -> None:
-        self.graph, self.chip, self.name = graph, chip, name
-        self.unit = LayerUnit(schedule(graph, chip, notes), chip, name)
+    def __init__(
+        self, graph: Graph, chip: Chip, name: str, in_place: bool, notes: list[str]
+    ) -> None:
+        self.graph, self.chip, self.name, self.in_place = graph, chip, name, in_place
+        self.unit = LayerUnit(schedule(graph, chip, notes), chip, name, in_place)
         self.program = self.unit.program
 
     def levels_of(self, rows: Array) -> Array:
@@ -75,7 +77,13 @@ def _accuracy(build: LayerBuild, scored: Dataset, notes: list[str]) -> dict[str,
 
 
 def compile_tflite(
-    path: Path, chip: Chip, name: str, test: Any, limits: Limits, needless: Mapping[str, bool]
+    path: Path,
+    chip: Chip,
+    name: str,
+    in_place: bool,
+    test: Any,
+    limits: Limits,
+    needless: Mapping[str, bool],
 ) -> tuple[Build, dict[str, Any]]:
     """`needless` tells which of the options for a float model were given."""
     given = [x for x, is_given in needless.items() if is_given]
@@ -83,7 +91,7 @@ def compile_tflite(
         options = " or ".join(f"--{x.replace('_', '-').replace('=', ' ')}" for x in given)
         raise ValueError(f"{path} has its own 8-bit scales, so it takes no {options}")
     notes: list[str] = []
-    build = LayerBuild(read_tflite(path, notes), chip, name, notes)
+    build = LayerBuild(read_tflite(path, notes), chip, name, in_place, notes)
     check_fits(build.unit)
     sizes = build.program.input.size, build.program.output.size
     scored = None if test is None else read_dataset(test, "test", *sizes)

@@ -139,13 +139,14 @@ def report_on(
 ) -> dict[str, Any]:
     program, (flash, compiler, problem) = build.program, build.flash
     ram = build.unit.arena.bytes
+    total = ram if build.in_place else ram + program.input.bytes + program.output.bytes
     if not compiler:
         notes.append(f"flash counts no code, since {problem}")
     if build.is_calibrated and build.model.exceeds_declared:
         notes.append(
             "the calibration rows leave the input's declared range, so its scale follows the rows"
         )
-    if build.chip.is_avr and (flash > _UNO_FLASH or ram + program.input.bytes > _UNO_RAM):
+    if build.chip.is_avr and (flash > _UNO_FLASH or total > _UNO_RAM):
         notes.append("the model and its input do not fit an Arduino Uno")
     layers = [
         {"name": x.name, "place": str(x.place), "bits": x.bits, "error": 100 * x.error}
@@ -164,6 +165,9 @@ def report_on(
         "flash_measured_by": compiler,
         "constant_bytes": build.unit.constant_bytes,
         "ram_bytes": ram,
+        "in_place": build.in_place,
+        "total_ram_bytes": total,
+        "in_place_ram_bytes": ram if build.in_place else build.unit.planned(in_place=True).bytes,
         "tensors": [{"name": x.name, "size": x.size, "bits": build.widths[x]} for x in sized],
         "layers": layers,
         "notes": notes,
@@ -194,13 +198,24 @@ def _accuracy_lines(facts: dict[str, Any] | None) -> list[tuple[str, str]]:
     return lines
 
 
+def _ram_lines(report: dict[str, Any]) -> list[tuple[str, str]]:
+    own, total, least = (report[f"{x}ram_bytes"] for x in ("", "total_", "in_place_"))
+    if report["in_place"]:
+        return [("RAM", f"{own:,} bytes with the input and the output, beside the stack")]
+    saving = f"; --in-place would make that {least:,}" * (least < total)
+    return [
+        ("RAM", f"{own:,} bytes, beside the stack and the input's {report['input']['bytes']:,}"),
+        ("", f"{total:,} with the input and the output{saving}"),
+    ]
+
+
 def report_text(report: dict[str, Any]) -> str:
     def port(facts: dict[str, Any]) -> str:
         meaning = f"scale {facts['scale']:.6g}, zero point {facts['zero_point']}"
         return f"{facts['size']} x {facts['type']}, {'a label' if facts['is_label'] else meaning}"
 
     bits, compiler = report["bits"], report["flash_measured_by"]
-    widths, given = f"{bits} bits", report["input"]["bytes"]
+    widths = f"{bits} bits"
     if bits == "mixed":
         wide = dict.fromkeys(x["name"] for x in report["tensors"] if x["bits"] > 8)
         widths = f"16 bits for {', '.join(wide)}, and 8 for the rest" if wide else "8 bits suffice"
@@ -213,7 +228,7 @@ def report_text(report: dict[str, Any]) -> str:
         ("output", port(report["output"])),
         *_accuracy_lines(report["accuracy"]),
         ("flash", flash),
-        ("RAM", f"{report['ram_bytes']:,} bytes, beside the stack and the input's {given:,}"),
+        *_ram_lines(report),
     ]
     for at, layer in enumerate(
         x for x in report["layers"][:_LAYERS_SHOWN] if x["error"] > _NEGLIGIBLE

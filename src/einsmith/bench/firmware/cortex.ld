@@ -1,4 +1,4 @@
-/* The model alone: the simulator calls model_run itself. */
+/* The model alone: the simulator calls its entry itself. */
 SECTIONS {
     .text 0 : { *(.text .text.*) *(.rodata .rodata.*) }
     .bss 0x20000000 : { *(.bss .bss.* COMMON) }

@@ -9,20 +9,28 @@ from einsmith.export.micro.source import rows_of
 from einsmith.export.micro.unit import Unit
 from einsmith.ir.dtypes import Array
 from einsmith.targets.micro.chips import Chip
-from einsmith.targets.micro.layers.schedule import Call, Schedule
+from einsmith.targets.micro.layers.schedule import Call, Schedule, plan_layers
+from einsmith.targets.micro.placement import Arena
 from einsmith.targets.micro.steps import Program
 from einsmith.targets.micro.values import Buffer
 
 
 class LayerUnit(Unit):
-    def __init__(self, schedule: Schedule, chip: Chip, name: str) -> None:
-        super().__init__(Program(schedule.input, schedule.output), chip, name)
-        self.arena, self.calls = schedule.arena, schedule.calls
+    def __init__(self, schedule: Schedule, chip: Chip, name: str, in_place: bool) -> None:
+        self._schedule, self.calls = schedule, schedule.calls
+        super().__init__(Program(schedule.input, schedule.output), chip, name, in_place)
         self.tables = [
             Buffer(f"{call.node.place}'s {role}", values.size, "constant", bits=8 * values.itemsize)
             for call in self.calls
             for role, values in call.kernel.tables.items()
         ]
+
+    def planned(self, in_place: bool) -> Arena:
+        return plan_layers(self._schedule, in_place)
+
+    def address(self, buffer: Buffer) -> str:
+        offset = self.arena.offsets[buffer]
+        return f"&arena.words[{offset // 4}]" if buffer.bits == 32 else f"&arena.bytes[{offset}]"
 
 
 def _shape(shape: tuple[int, ...]) -> str:
@@ -60,10 +68,7 @@ class _Writer:
         return f"read{bits}(&{element})" if self.unit.chip.may_be_avr else element
 
     def address(self, buffer: Buffer) -> str:
-        if buffer.role != "arena":
-            return buffer.role
-        offset = self.unit.arena.offsets[buffer]
-        return f"&arena.words[{offset // 4}]" if buffer.bits == 32 else f"&arena.bytes[{offset}]"
+        return self.unit.address(buffer) if buffer.role == "arena" else buffer.role
 
     def call(self, at: int, call: Call) -> None:
         node, kernel, stem = call.node, call.kernel, call.node.name.lower()
@@ -102,6 +107,7 @@ def layers_source(unit: LayerUnit) -> str:
         writer.run.add("(void)input;")
     return render(
         "micro/layers/model.c",
+        unit=unit,
         name=unit.name,
         chip=unit.chip,
         arena_bytes=unit.arena.bytes,

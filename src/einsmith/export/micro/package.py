@@ -17,8 +17,8 @@ def _scale_literal(scale: float) -> str:
 
 
 def _facts(unit: Unit) -> dict[str, object]:
-    program = unit.program
-    return {"name": unit.name, "chip": unit.chip, "input": program.input, "output": program.output}
+    ports = {"input": unit.program.input, "output": unit.program.output}
+    return {"name": unit.name, "chip": unit.chip, "in_place": unit.in_place, **ports}
 
 
 def model_header(unit: Unit) -> str:

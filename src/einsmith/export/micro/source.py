@@ -54,9 +54,6 @@ class _Writer:
         self.functions: list[_Function] = []
         self.prototypes: dict[str, str] = {}
 
-    def address(self, buffer: Buffer) -> str:
-        return f"&arena.q{buffer.bits}[{self.unit.arena.offsets[buffer] * 8 // buffer.bits}]"
-
     def steps(self, steps: Sequence[Step]) -> None:
         name_of, conditions = (
             self.unit.name_of,
@@ -94,7 +91,7 @@ class _Writer:
                 raise ValueError(f"{step.function} was called before with other arguments or ranks")
         except ValueError as error:
             raise error_in(step.place, str(error)) from None
-        arguments = [*map(self.address, buffers_of(step)), *step.shape]
+        arguments = [*map(self.unit.address, buffers_of(step)), *step.shape]
         if self.unit.widths[1:]:
             self.run.add("TAKE_TURN();")
         self.run.add_list(f"{step.function}(", arguments, ");")
@@ -110,12 +107,13 @@ class _Writer:
             declared = (
                 f"{'const ' * (buffer is not made)}{int_type(buffer.bits)} *{nest.labels[buffer]}"
             )
-            nest.code.add(f"{declared} = {self.address(buffer)};")
+            nest.code.add(f"{declared} = {unit.address(buffer)};")
         if isinstance(step, Store):
-            if step.buffer.role == "arena" and unit.widths[1:]:
-                nest.code.add("TAKE_TURN();")
+            is_inline = step.buffer.role == "output" and isinstance(step.value, Linear)
+            if step.buffer in unit.arena.offsets and unit.widths[1:]:
+                (self.run if is_inline else nest.code).add("TAKE_TURN();")
             nest.store(step)
-            if step.buffer.role == "output" and isinstance(step.value, Linear):
+            if is_inline:
                 return str(nest.code).strip(" ;")
             verb, kind = "add_to" if step.terms else _VERBS.get(type(step.value), "compute"), "void"
             comment = f"{step.buffer.size} x int{step.buffer.bits}, {_meaning(step.buffer)}"
@@ -179,6 +177,8 @@ def model_source(unit: Unit) -> str:
         if variable not in conditions:
             writer.run.add(f"{unit.index_type(variable)} {unit.name_of(variable)} = 0;")
     writer.steps(steps)
+    if unit.in_place and unit.widths[1:]:
+        writer.run.add("TAKE_TURN();")  # with the caller, who writes the next input
     if "input" not in identifiers_in(str(writer.run)):
         writer.run.add("(void)input;")
     helpers = _with_their_needs(unit)

@@ -7,12 +7,14 @@ from einsmith.export.code import listed
 from einsmith.export.names import Names, check_name
 from einsmith.targets.micro.arena import plan_arena
 from einsmith.targets.micro.chips import Chip
+from einsmith.targets.micro.placement import Arena
 from einsmith.targets.micro.runs import sparse_tables
 from einsmith.targets.micro.steps import Program
 from einsmith.targets.micro.values import Buffer, Variable
 
 _HELPERS = re.compile(r"(min|max|clamp|read|shift|root|mul|mac|dot|sparse)\d.*")
 _MACROS = ("FLASH", "INLINE", "PACKED", "TAKE_TURN")
+_IN_PLACE = ("run_in_place", "input", "output")
 _RESERVED = ("input", "output", "arena", "interpolate", "left_one", "right_one", "memcpy", "memset")
 
 
@@ -43,17 +45,24 @@ def int_type(bits: int) -> str:
 
 
 class Unit:
-    def __init__(self, program: Program, chip: Chip, name: str) -> None:
-        self.program, self.chip, self.name = program, chip, name
-        self.arena = plan_arena(program)
+    def __init__(self, program: Program, chip: Chip, name: str, in_place: bool) -> None:
+        self.program, self.chip, self.name, self.in_place = program, chip, name, in_place
+        self.arena = self.planned(in_place)
         self.sparse = sparse_tables(program)
         self.tables = [x for x in program.buffers if x.role == "constant"]
         self.helpers: set[str] = set()
         self.kernels: dict[Kernel, int] = {}  # and the most products in one call
         self.widths = sorted({x.bits for x in self.arena.offsets})
-        self.reserved = (*_RESERVED, f"{name}_run", *(x.function for x in program.calls))
+        self.entries = [f"{name}_{x}" for x in ("run", *_IN_PLACE * in_place)]
+        self.reserved = (*_RESERVED, *self.entries, *(x.function for x in program.calls))
         self.names = Names(self.reserved)
         self._given: dict[object, str] = {program.input: "input", program.output: "output"}
+
+    def planned(self, in_place: bool) -> Arena:
+        return plan_arena(self.program, in_place)
+
+    def address(self, buffer: Buffer) -> str:
+        return f"&arena.q{buffer.bits}[{self.arena.offsets[buffer] * 8 // buffer.bits}]"
 
     def name_of(self, what: Buffer | Variable, suffix: str = "") -> str:
         key = (what, suffix) if suffix else what
@@ -68,7 +77,7 @@ class Unit:
         """That the user's function can keep its name."""
         check_name(name)
         is_helper = _HELPERS.fullmatch(name) and re.search(r"(8|16|32|64)(_centred)?$", name)
-        if name in (*_RESERVED, *_MACROS, f"{self.name}_run") or is_helper:
+        if name in (*_RESERVED, *_MACROS, *self.entries) or is_helper:
             raise ValueError(f"{name!r} cannot name a function: {self.name}.c uses it")
 
     def index_type(self, variable: Variable) -> str:

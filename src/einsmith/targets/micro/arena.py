@@ -1,33 +1,18 @@
-"""Places every intermediate tensor in one block of RAM, from when each is alive."""
+"""Plans a loop program's arena: when each tensor is alive, and which a step may write over."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
 
+from einsmith.targets.micro.placement import WORD, Arena, Block, packed
 from einsmith.targets.micro.steps import Choose, Leaf, Program, Repeat, Step, Store, buffers_of
-from einsmith.targets.micro.values import Buffer, Load, points_in
+from einsmith.targets.micro.values import Buffer, Linear, Load, Variable, points_in
 
 
-class Arena(NamedTuple):
-    offsets: dict[Buffer, int]  # in bytes
-    bytes: int
-
-
-@dataclass
-class _Block:
-    """Buffers that share an address, and the steps from the first use of any to the last."""
-
-    buffers: list[Buffer]
-    first: int
-    last: int
-
-    @property
-    def bytes(self) -> int:
-        return self.buffers[0].bytes
+def _block(buffer: Buffer, at: int) -> Block:
+    return Block([buffer], at, at, buffer.bits // 8)
 
 
 def _lifetimes(
-    steps: Sequence[Step], order: list[Leaf | None], blocks: dict[Buffer, _Block]
+    steps: Sequence[Step], order: list[Leaf | None], blocks: dict[Buffer, Block]
 ) -> None:
     for step in steps:
         if isinstance(step, Choose):
@@ -44,62 +29,71 @@ def _lifetimes(
             order.append(None)
         else:
             for buffer in buffers_of(step):
-                if buffer.role == "arena":
-                    blocks.setdefault(buffer, _Block([buffer], len(order), 0)).last = len(order)
+                if buffer.role == "arena" or buffer in blocks:
+                    blocks.setdefault(buffer, _block(buffer, len(order))).last = len(order)
             order.append(step)
+
+
+def _addresses(step: Store, source: Buffer) -> list[Linear]:
+    return [x.address for x in step.value.parts() if isinstance(x, Load) and x.buffer is source]
 
 
 def _may_overwrite(step: Store, source: Buffer) -> bool:
     """Whether it reads each element only to write the same one."""
-    loads = (x for x in step.value.parts() if isinstance(x, Load) and x.buffer is source)
-    is_alike = (source.size, source.bits) == (points_in(step.over), step.buffer.bits)
-    return is_alike and all(load.address.key == step.address.key for load in loads)
+    is_whole = source.size == points_in(step.over)
+    return is_whole and all(x.key == step.address.key for x in _addresses(step, source))
 
 
-def _blocks(program: Program) -> list[_Block]:
+def _overshoots(over: tuple[Variable, ...], write: Linear, read: Linear) -> Iterator[int]:
+    """For each loop: the most by which an address written passes one that a later round reads."""
+    for at, index in enumerate(over):
+        later = {x: Variable(x.name, x.low, x.high) for x in over[at:]}
+        ahead = write + Linear({later.get(x, x): -y for x, y in read.terms.items()}, -read.offset)
+        rest = ahead.without(index, later[index]).bounds[1]
+        low, high = index.low, index.high
+        # It is linear in the two rounds, so it is greatest at a corner of their triangle.
+        for now, then in [(low, low + 1), (low, high), (high - 1, high)] * (low < high):
+            yield rest + write.step(index) * now - read.step(index) * then
+
+
+def lead_over(step: Store, source: Buffer) -> int:
+    """How many elements before a source the result must start, to spare all that is still read."""
+    reads = _addresses(step, source)
+    overshoots = (x for read in reads for x in _overshoots(step.over, step.address, read))
+    return max(0, 1 + max(overshoots, default=-1))
+
+
+def _spent(step: Store, at: int, blocks: dict[Buffer, Block]) -> list[Buffer]:
+    """The sources that die as its result is born. C lets only those of its type overlap it."""
+    if step.buffer not in blocks or blocks[step.buffer].first != at:
+        return []
+    sources = (x for x in buffers_of(step) if x in blocks and x is not step.buffer)
+    return [x for x in sources if blocks[x].last == at and x.bits == step.buffer.bits]
+
+
+def plan_arena(program: Program, in_place: bool) -> Arena:
+    """In place, it holds the input and the output too."""
+    given, result = program.input, program.output
     order: list[Leaf | None] = []
-    blocks: dict[Buffer, _Block] = {}
+    blocks = {x: _block(x, -1) for x in (given, result) if in_place}
     _lifetimes(program.steps, order, blocks)
-    for at, step in enumerate(order):
-        if isinstance(step, Store) and (written := blocks.get(step.buffer)) and written.first == at:
-            for source in buffers_of(step):
-                read = blocks.get(source)
-                if (
-                    read
-                    and read is not written
-                    and read.last == at
-                    and _may_overwrite(step, source)
-                ):
-                    read.buffers.append(step.buffer)
-                    read.last, blocks[step.buffer] = written.last, read
-                    break
-    return list({id(block): block for block in blocks.values()}.values())
+    stores = [(at, step) for at, step in enumerate(order) if isinstance(step, Store)]
+    if in_place:
+        blocks[result].last = len(order)
+        # The caller's compiler may swap reading an int16_t with writing an int32_t.
+        if {given.bits, result.bits} != {16, 32}:
+            blocks[result].first = next(at for at, step in stores if step.buffer is result)
 
-
-def _placed(blocks: list[_Block]) -> Arena:
-    """Each goes to the lowest address that is free for all its life."""
-    offsets: dict[Buffer, int] = {}
-    alive: dict[int, list[tuple[int, int]]] = {}
-    for block in blocks:
-        life, alignment, offset = range(block.first, block.last + 1), block.buffers[0].bits // 8, 0
-        for start, end in sorted({span for at in life for span in alive.get(at, ())}):
-            if offset + block.bytes > start:
-                offset = max(offset, end + -end % alignment)
-        for at in life:
-            alive.setdefault(at, []).append((offset, offset + block.bytes))
-        offsets |= dict.fromkeys(block.buffers, offset)
-    end = max((offset + buffer.bytes for buffer, offset in offsets.items()), default=0)
-    return Arena(offsets, end + -end % max((x.bits // 8 for x in offsets), default=1))
-
-
-_ORDERS: tuple[Callable[[_Block], int], ...] = (
-    lambda block: -block.bytes,
-    lambda block: block.first,
-    lambda block: -block.last,
-    lambda block: -block.bytes * (block.last - block.first + 1),
-)
-
-
-def plan_arena(program: Program) -> Arena:
-    blocks = _blocks(program)
-    return min((_placed(sorted(blocks, key=order)) for order in _ORDERS), key=lambda x: x.bytes)
+    for at, step in stores:
+        if source := next((x for x in _spent(step, at, blocks) if _may_overwrite(step, x)), None):
+            shared = blocks[source]
+            shared.buffers.append(step.buffer)
+            shared.last, blocks[step.buffer] = blocks[step.buffer].last, shared
+    leads = {}
+    for at, step in stores:
+        for source in _spent(step, at, blocks):
+            lead = lead_over(step, source) * source.bits // 8
+            lead += -lead % WORD  # a Cortex-M4 loads aligned words faster
+            if lead < step.buffer.bytes:
+                leads[blocks[step.buffer], blocks[source]] = range(lead, step.buffer.bytes)
+    return packed(list(dict.fromkeys(blocks.values())), leads)

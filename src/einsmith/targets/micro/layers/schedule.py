@@ -1,20 +1,16 @@
 """The calls that run a graph of integer operators, and where their tensors lie in the arena."""
 
 import math
-from collections import defaultdict
-from collections.abc import Callable
 from typing import NamedTuple
 
 from einsmith.graph import Graph, Node, Tensor, integer
 from einsmith.graph import operators as op
-from einsmith.targets.micro.arena import Arena
 from einsmith.targets.micro.chips import Chip
 from einsmith.targets.micro.layers.dsp import dsp_kernel
 from einsmith.targets.micro.layers.kernels import Kernel, plain_kernel
 from einsmith.targets.micro.limits import MAX_OPERATIONS
+from einsmith.targets.micro.placement import WORD, Arena, Block, packed
 from einsmith.targets.micro.values import Buffer
-
-_WORD = 4
 
 
 class Call(NamedTuple):
@@ -29,7 +25,6 @@ class Schedule(NamedTuple):
     input: Buffer
     output: Buffer
     calls: list[Call]
-    arena: Arena
 
 
 def _buffer(tensor: Tensor) -> Buffer:
@@ -55,61 +50,26 @@ def _kernel(node: Node, chip: Chip, notes: list[str]) -> Kernel:
     return plain_kernel(node)
 
 
-def _arena(calls: list[Call]) -> Arena:
-    """Each buffer goes to the lowest address that is free, or that its kernel lets it share."""
-    lives: dict[Buffer, range] = {}
-    for at, call in enumerate(calls):
+def plan_layers(schedule: Schedule, in_place: bool) -> Arena:
+    """In place, the arena holds the input and the output too."""
+    blocks = {schedule.input: Block([schedule.input], -1, -1, WORD)} if in_place else {}
+    for at, call in enumerate(schedule.calls):
         for buffer in (*call.inputs, call.output, call.scratch):
-            if buffer and buffer.role == "arena":
-                lives[buffer] = range(lives[buffer].start if buffer in lives else at, at + 1)
-    distances: dict[tuple[Buffer, Buffer], int] = {}  # from the second to the first
-    for at, (node, kernel, inputs, output, _) in enumerate(calls):
+            if buffer and (in_place or buffer.role == "arena"):
+                born = Block([buffer], at, at, WORD, is_scratch=buffer is call.scratch)
+                blocks.setdefault(buffer, born).last = at
+    if in_place:
+        blocks[schedule.output].last = len(schedule.calls)
+    leads = {}
+    for at, (node, kernel, inputs, output, _) in enumerate(schedule.calls):
         for source in inputs:
             is_broadcast = (
                 isinstance(node.operator, integer.Arithmetic) and source.size < output.size
             )
-            is_spent = source in lives and lives[source][-1] == at
-            if kernel.lead is not None and is_spent and not is_broadcast:
-                distances[source, output], distances[output, source] = kernel.lead, -kernel.lead
-
-    def placed(order: Callable[[Buffer], tuple[int, ...]]) -> Arena:
-        offsets: dict[Buffer, int] = {}
-        alive: dict[int, list[Buffer]] = defaultdict(list)
-        for buffer in sorted(lives, key=order):
-            rivals = sorted(
-                {x: 0 for at in lives[buffer] for x in alive[at]}, key=offsets.__getitem__
-            )
-            shared = {
-                x: offsets[x] + distances[buffer, x] for x in rivals if (buffer, x) in distances
-            }
-            options = []
-            for wanted in (0, *(x for x in shared.values() if x > 0)):
-                offset = wanted
-                for rival in rivals:
-                    end = offsets[rival] + rival.bytes
-                    if offset != shared.get(rival) and offsets[rival] < offset + buffer.bytes:
-                        offset = max(offset, end + -end % _WORD)
-                is_clear = all(
-                    offset == shared.get(x) or not -buffer.bytes < offset - offsets[x] < x.bytes
-                    for x in rivals
-                )
-                options += [offset] * is_clear
-            top = max((offsets[x] + x.bytes for x in rivals), default=0)
-            offsets[buffer] = min([*options, top + -top % _WORD])
-            for at in lives[buffer]:
-                alive[at].append(buffer)
-        end = max((offset + x.bytes for x, offset in offsets.items()), default=0)
-        return Arena(offsets, end + -end % _WORD)
-
-    scratch = {x.scratch for x in calls}
-    orders: list[Callable[[Buffer], tuple[int, ...]]] = [
-        lambda x: (x in scratch, -lives[x].start),
-        lambda x: (x in scratch, lives[x].start),
-        lambda x: (-x.bytes, -lives[x].start),
-        lambda x: (-x.bytes, lives[x].start),
-        lambda x: (-x.bytes * len(lives[x]),),
-    ]
-    return min(map(placed, orders), key=lambda x: x.bytes)
+            is_spent = source in blocks and blocks[source].last == at
+            if kernel.lead is not None and output in blocks and is_spent and not is_broadcast:
+                leads[blocks[output], blocks[source]] = range(kernel.lead, kernel.lead + 1)
+    return packed(list(blocks.values()), leads)
 
 
 def schedule(graph: Graph, chip: Chip, notes: list[str]) -> Schedule:
@@ -139,4 +99,4 @@ def schedule(graph: Graph, chip: Chip, notes: list[str]) -> Schedule:
         node, output = Node("RESHAPE", op.Reshape(), (first,), (last,), "the model"), _buffer(last)
         calls.append(Call(node, plain_kernel(node), (buffers[first],), output))
     output.role, output.scale, output.zero_point = "output", last.scale, last.zero_point
-    return Schedule(buffers[first], output, calls, _arena(calls))
+    return Schedule(buffers[first], output, calls)
