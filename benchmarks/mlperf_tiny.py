@@ -3,6 +3,7 @@
     python benchmarks/mlperf_tiny.py FOLDER [NAME...]
 
 FOLDER holds kws_int8.tflite, resnet8_int8.tflite, anomaly_int8.tflite and vww_int8.tflite.
+They are built in place, so that RAM holds the input and the output, as TFLite Micro's does.
 It needs: pip install tflite tflite-micro unicorn ziglang
 """
 
@@ -28,7 +29,7 @@ class Recorded(NamedTuple):
 
     instructions: int  # of tuned CMSIS-NN
     flash_bytes: int  # its code and constants
-    activation_bytes: int  # of TFLite Micro
+    activation_bytes: int  # of TFLite Micro, with the input and the output
 
 
 THEIRS = {
@@ -52,13 +53,14 @@ def main(folder: str, *names: str) -> None:
         path, theirs = Path(folder, f"{name}_int8.tflite"), THEIRS[name]
         with tempfile.TemporaryDirectory() as exported:
             start = time.perf_counter()
-            model = es.quantize(path, target=chip.name)
+            model = es.quantize(path, target=chip.name, in_place=True)
             model.export(exported)
             seconds, report = time.perf_counter() - start, model.report
-            ports = report["input"]["bytes"] + report["output"]["bytes"]
+            usual = es.quantize(path, target=chip.name).report
             print(
-                f"{name}: quantised in {seconds:.1f} s; arena {report['ram_bytes']:,} bytes, input "
-                f"and output {ports:,}; TFLite Micro's activations {theirs.activation_bytes:,}"
+                f"{name}: quantised in {seconds:.1f} s; RAM with the input and the output "
+                f"{report['total_ram_bytes']:,} bytes, TFLite Micro's {theirs.activation_bytes:,}; "
+                f"not in place {usual['total_ram_bytes']:,}, of which arena {usual['ram_bytes']:,}"
             )
             rows = np.random.default_rng(0).integers(-128, 128, (1, report["input"]["size"]), "i1")
             expected = reference(path, rows[0])
@@ -73,7 +75,7 @@ def main(folder: str, *names: str) -> None:
                     print(
                         f"  {build:<9} {run.counts[0]:>10,} instructions, {gains[build][-1]:.2f}x "
                         f"fewer; flash {run.flash_bytes:,}, {share:.1%} of theirs; "
-                        f"stack {run.stack_bytes}"
+                        f"static data {run.static_bytes:,}; stack {run.stack_bytes}"
                     )
     for build, ratios in gains.items():
         print(f"{build}: {statistics.geometric_mean(ratios):.2f}x fewer as a geometric mean")

@@ -21,7 +21,8 @@ from mlperf_tiny import TFLITE_MICRO_ACTIVATIONS, samples
 
 TRAINING_STEPS = 150
 COLUMNS = (
-    "Model | Bits | Float | Compiled C | Same class | Output error | Flash | RAM | CPU seconds"
+    "Model | Bits | Float | Compiled C | Same class | Output error | Flash | Arena "
+    "| With input and output | In place | TFLite Micro's | CPU seconds"
 )
 
 
@@ -43,14 +44,15 @@ def child_seconds():
     return os.times().children_user + os.times().children_system
 
 
-def measure(path, bits, folder):
+def measure(path, bits, theirs, folder):
     command = [sys.executable, "-m", "einsmith", "quantize", path, "--json", "-o", folder]
     command += ["--calibrate", folder / "calibrate.npy", "--test", folder / "test.npy"]
     start = child_seconds()
     text = subprocess.check_output([*command, "--bits", bits, "--target", "cortex-m4"])
     seconds, report = child_seconds() - start, json.loads(text)
     shares = (report["accuracy"][x] for x in ("float", "quantized", "agreement", "error"))
-    sizes = (f"{report[x]:,}" for x in ("flash_bytes", "ram_bytes"))
+    sizes = [f"{report[f'{x}_bytes']:,}" for x in ("flash", "ram", "total_ram", "in_place_ram")]
+    sizes.append(f"{theirs:,}" if theirs and bits == "8" else "")
     return [*("" if x is None else f"{x:.2f}%" for x in shares), *sizes, f"{seconds:.1f}"]
 
 
@@ -61,7 +63,8 @@ def main(folder, mlperf=None):
         np.save(folder / "calibrate.npy", calibration.reshape(len(calibration), -1))
         np.save(folder / "test.npy", rows if labels is None else np.c_[labels, rows])
         for bits in ("16", "8"):
-            print(f"| {' | '.join([name, bits, *measure(path, bits, folder)])} |", flush=True)
+            cells = measure(path, bits, TFLITE_MICRO_ACTIVATIONS.get(name), folder)
+            print(f"| {' | '.join([name, bits, *cells])} |", flush=True)
 
 
 if __name__ == "__main__":

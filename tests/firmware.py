@@ -13,6 +13,7 @@ STRICT = ["-std=c99", "-pedantic", "-Wall", "-Wextra", "-Wshadow", "-Werror"]
 SANITISED = ["-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 DRIVER = """
 #include <stdio.h>
+#include <string.h>
 #include "model.h"
 
 int main(void) {
@@ -20,6 +21,11 @@ int main(void) {
     model_output_t output[MODEL_OUTPUT_SIZE];
     while (fread(input, sizeof input, 1, stdin)) {
         model_run(input, output);
+#ifdef MODEL_IN_PLACE /* the other entry must agree, from what this one left of the input */
+        memcpy(model_input(), input, sizeof input);
+        model_run_in_place();
+        if (memcmp(model_output(), output, sizeof output)) return 1;
+#endif
         fwrite(output, sizeof output, 1, stdout);
     }
     return 0;

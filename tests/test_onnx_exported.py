@@ -136,9 +136,9 @@ def test_mlperf_tiny(name, tmp_path):
     rows = rows[:40]
     expected = in_runtime(path, rows)
     for bits, most in ((16, 0.003), (8, 0.08)):
-        model = es.quantize(path, calibrate=calibration[:50], bits=bits)
+        model = es.quantize(path, calibrate=calibration[:50], bits=bits, in_place=True)
         assert np.linalg.norm(model(rows) - expected) < most * np.linalg.norm(expected)
-    assert model.report["ram_bytes"] <= TFLITE_MICRO_ACTIVATIONS[name]
+    assert model.report["total_ram_bytes"] <= TFLITE_MICRO_ACTIVATIONS[name]
     check_c(model, rows, tmp_path)
 
 

@@ -23,6 +23,7 @@ SCORES = (W2 @ np.maximum(W1 @ ROWS.T + B1, 0)).T
 LABELLED = np.c_[SCORES.argmax(axis=1), ROWS]
 PERCEPTRON = "let hidden = relu(W1 * X + B1) in argmax(W2 * hidden)"
 ARDUINO = Path("/usr/share/arduino/hardware/arduino/avr")
+SLOW = pytest.mark.slow
 
 
 def program(folder, text, features=10, **parameters):
@@ -103,6 +104,8 @@ def test_bad_input_exits_with_one_message_and_writes_nothing(perceptron, tmp_pat
         ({"bits": 4}, "8, 16 or 'mixed'"),
         ({"target": "z80"}, "one of generic, avr"),
         ({"name": "a b"}, "cannot name a function"),
+        ({"name": "stdint"}, "stdint.h would hide a header"),
+        ({"name": "StdIO"}, "StdIO.h would hide a header"),
         ({"ram": -1}, "whole number of bytes"),
         ({"max_loss": np.nan}, "a number from 0 up"),
         ({"test": ROWS[:, :5]}, "test has 5 columns"),
@@ -118,6 +121,11 @@ def test_bad_input_exits_with_one_message_and_writes_nothing(perceptron, tmp_pat
 def test_refusals(options, message, perceptron):
     with pytest.raises(ValueError, match=message):
         es.quantize(perceptron, calibrate=LABELLED, **options)
+
+
+def test_a_name_that_could_hide_a_header_of_the_users_is_noted(perceptron):
+    (note,) = es.quantize(perceptron, calibrate=ROWS, name="signal").report["notes"]
+    assert note.startswith("signal.h is also a system header")
 
 
 def test_scores(perceptron):
@@ -262,7 +270,7 @@ def test_a_standardiser_folded_into_8_bit_weights(tmp_path):
     assert relative_error(model(rows), rounded @ weights.T) < 0.025
 
 
-@pytest.mark.parametrize("target", ["generic", "avr"])
+@pytest.mark.parametrize("target", [pytest.param("generic", marks=SLOW), "avr"])
 @pytest.mark.parametrize("bits", [8, 16])
 def test_sparse_weights_with_empty_rows_and_long_gaps(bits, target, tmp_path):
     weights = np.zeros((6, 600))
@@ -292,7 +300,9 @@ def test_the_input_that_maximises_a_sum_overflows_nothing(terms, tmp_path):
     assert np.sign([*found[:2].diagonal(), *found[2:].diagonal()]).tolist() == [1, 1, -1, -1]
 
 
-@pytest.mark.parametrize("step", ["sigmoid(3.0 * a) - X", "exp(-a <*> a)", "reverse(a, 0)^T^T"])
+@pytest.mark.parametrize(
+    "step", ["sigmoid(3.0 * a) - X", pytest.param("exp(-a <*> a)", marks=SLOW), "reverse(a, 0)^T^T"]
+)
 def test_long_chains(step, tmp_path):
     path = program(tmp_path, "let a = X in " + f"let a = {step} in " * 100 + "a")
     assert es.quantize(path, calibrate=ROWS[:9], target="avr").report["accuracy"]["error"] < 1
@@ -355,8 +365,9 @@ def test_the_sketch_builds_against_arduinos_headers(perceptron, tmp_path):
     assert b" T main" not in output_of("avr-nm", "model_test.o", cwd=paths[0].parent)
 
 
-def test_the_sketch_reads_numbers_as_numpy_prints_them(perceptron, tmp_path):
-    model = es.quantize(perceptron, calibrate=ROWS, target="avr")
+@pytest.mark.parametrize("in_place", [False, pytest.param(True, marks=SLOW)])
+def test_the_sketch_reads_numbers_as_numpy_prints_them(in_place, perceptron, tmp_path):
+    model = es.quantize(perceptron, calibrate=ROWS, target="avr", in_place=in_place)
     out = model.export(tmp_path / "Blink")[0].parent
     (out / "board.cpp").write_text("""
         #include <cmath>
@@ -395,14 +406,11 @@ def test_the_users_own_files_are_not_overwritten(perceptron, tmp_path):
     assert mine.read_text() == "int mine;"
 
 
-SLOW = pytest.mark.slow
-
-
 @pytest.mark.parametrize(
     "name",
     ["bonsai", *(pytest.param(x, marks=SLOW) for x in ("protonn", "fastgrnn", "cnn", "cnn_core"))],
 )
-@pytest.mark.parametrize("bits", [8, 16])
+@pytest.mark.parametrize("bits", [8, pytest.param(16, marks=SLOW)])
 def test_trained_models_keep_their_accuracy_on_every_chip(name, bits, tmp_path):
     train, test = (shared_file(f"fixedpoint/datasets/mnist16/{x}.npy") for x in ("train", "test"))
     path = shared_file(f"fixedpoint/models/{name}")

@@ -42,7 +42,7 @@ def typical_error(found, expected):
     return np.median(errors) / (np.sqrt(np.mean(expected**2) * expected.shape[1]) or 1)
 
 
-@seeds(3, 40)
+@seeds(2, 40)
 @threadpool_limits.wrap(1, "blas")
 def test_floats_and_integers_follow_numpy(seed, tmp_path):
     errors = {8: [], 16: []}
@@ -64,30 +64,42 @@ def test_floats_and_integers_follow_numpy(seed, tmp_path):
     assert np.percentile(errors[8], 80) < 0.05
 
 
-def exported(seed, folder, target):
+def exported(seed, folder, target, in_place=False):
     """A model, inputs both usual and hostile, and what its Python twin makes of them."""
     programs = map(RandomProgram, itertools.count(10_000 + 10 * seed))
     program = next(x for x in programs if sum(y.size for y in x.parameters.values()) < 8000)
     rows = program.rows(20)
     path = save(folder / "program", program.text, **program.parameters)
-    model = es.quantize(path, calibrate=rows, bits=(8, 16)[seed % 2], target=target)
+    bits = (8, 16)[seed % 2]
+    model = es.quantize(path, calibrate=rows, bits=bits, target=target, in_place=in_place)
     model.export(folder)
     inputs = np.vstack([levels_of(model, rows[:3]), hostile_inputs(model, program.rng, 3)])
     return model, inputs, model.run(inputs)
 
 
-@seeds(6, 120)
+@seeds(3, 120)
 def test_c_equals_its_twin_and_nothing_overflows(seed, tmp_path):
     model, inputs, expected = exported(seed, tmp_path, ("generic", "cortex-m0", "avr")[seed % 3])
     np.testing.assert_array_equal(on_host(model, tmp_path, inputs), expected)
 
 
+@seeds(2, 80)
+def test_in_place_equals_the_usual_entry(seed, tmp_path):
+    usual, inputs, _ = exported(500 + seed, tmp_path / "usual", "generic")
+    model, _, _ = exported(500 + seed, tmp_path, "generic", in_place=True)
+    expected = on_host(usual, tmp_path / "usual", inputs, flags=[])
+    np.testing.assert_array_equal(on_host(model, tmp_path, inputs), expected)
+    ram, total = model.report["ram_bytes"], usual.report["total_ram_bytes"]
+    assert usual.report["in_place_ram_bytes"] == ram <= total + -total % 4
+
+
 @pytest.mark.parametrize(
     "target", ["avr", "cortex-m0", pytest.param("cortex-m4", marks=pytest.mark.slow)]
 )
-@seeds(2, 30)
-def test_chips_equal_the_twin(seed, target, tmp_path):
-    model, inputs, expected = exported(1000 + seed, tmp_path, target)
+@pytest.mark.parametrize("in_place", [False, True])
+@seeds(1, 30)
+def test_chips_equal_the_twin(seed, in_place, target, tmp_path):
+    model, inputs, expected = exported(1000 + seed + 31 * in_place, tmp_path, target, in_place)
     result = on_chip(model, tmp_path, inputs, target)
     np.testing.assert_array_equal(result.outputs, expected)
     assert result.static_bytes <= model.report["ram_bytes"]

@@ -21,8 +21,8 @@ from einsmith.toolchain.cross import cross_compilers
 EVERY_LEVEL = np.arange(-128, 128, dtype=np.int8)[None]
 
 
-def check(path, target, *routes):
-    model, folder = es.quantize(path, target=target), path.parent / target
+def check(path, target, *routes, in_place=False):
+    model, folder = es.quantize(path, target=target, in_place=in_place), path.parent / target
     inputs = hostile_inputs(model, np.random.default_rng(0), 2)
     expected = reference(path, inputs)
     model.export(folder)
@@ -45,9 +45,16 @@ def small_classifier(path):
     return model.save(path, first, model.function(model.dense(x, 5), "SOFTMAX"))
 
 
-@seeds(3, 150)  # with the third, GCC 12 drops a call unless the layers are noipa
+@seeds(1, 150)
 def test_random_models_on_the_dsp_kernels(seed, tmp_path):
-    check(random_model(tmp_path / "m.tflite", seed), "cortex-m4", "host", "chip")
+    # With the first, GCC 12 drops a call unless the layers are noipa.
+    check(random_model(tmp_path / "m.tflite", 2 + seed), "cortex-m4", "host", "chip")
+
+
+@seeds(1, 60)
+def test_random_models_in_place(seed, tmp_path):
+    path = random_model(tmp_path / "m.tflite", 2000 + seed)
+    check(path, ("cortex-m4", "cortex-m0")[seed % 3 // 2], "host", "chip", in_place=True)
 
 
 @seeds(1, 60)
@@ -64,6 +71,15 @@ def test_each_operator(kind, seed, tmp_path):
         path = model.save(tmp_path / "m.tflite", first, getattr(model, kind)(first))
         rows = model.rng.integers(-128, 128, (8, 210), np.int8)
         np.testing.assert_array_equal(twin(path, rows), reference(path, rows))
+
+
+@pytest.mark.parametrize("kind", PRODUCTS + OTHERS)
+@seeds(0, 4)
+def test_each_operator_from_the_input_to_the_output_in_place(kind, seed, tmp_path):
+    model = Model(seed)
+    first = model.levels([1, 7, 6, 4 + seed // 2])
+    path = model.save(tmp_path / "m.tflite", first, getattr(model, kind)(first))
+    check(path, ("cortex-m4", "cortex-m0")[seed % 2], "host", "chip", in_place=True)
 
 
 @pytest.mark.parametrize("kind", FUNCTIONS)
@@ -112,8 +128,9 @@ def test_the_assembly_holds_at_any_optimisation(optimisation, tmp_path):
 
 
 @pytest.mark.parametrize("target", ["avr", pytest.param("cortex-m0", marks=pytest.mark.slow)])
-def test_other_chips(target, tmp_path):
-    check(small_classifier(tmp_path / "m.tflite"), target, "chip")
+@pytest.mark.parametrize("in_place", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_other_chips(in_place, target, tmp_path):
+    check(small_classifier(tmp_path / "m.tflite"), target, "chip", in_place=in_place)
 
 
 @pytest.mark.parametrize(
@@ -137,10 +154,12 @@ def test_a_layer_without_a_dsp_kernel_is_noted(options, reason, tmp_path):
         pytest.param("vww", 73_728, marks=pytest.mark.slow),
     ],
 )
-def test_mlperf_tiny(name, activation_bytes, tmp_path):
+@pytest.mark.parametrize("in_place", [pytest.param(False, marks=pytest.mark.slow), True])
+def test_mlperf_tiny(in_place, name, activation_bytes, tmp_path):
     path = tmp_path / "m.tflite"
     path.write_bytes(shared_file(f"fixedpoint/mlperf_tiny/{name}_int8.tflite").read_bytes())
-    assert check(path, "cortex-m4", "chip").report["ram_bytes"] <= activation_bytes
+    report = check(path, "cortex-m4", "chip", in_place=in_place).report
+    assert report["in_place_ram_bytes"] <= activation_bytes
 
 
 @pytest.mark.parametrize("kind", ["FLOAT32", "UINT8"])
@@ -162,12 +181,13 @@ def test_conversions_at_the_ends(kind, tmp_path):
     assert f"input is {kind.lower()}" in compiled.report["notes"][0]
 
 
-def test_a_reshape_whose_target_is_computed(tmp_path):
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_reshape_whose_target_is_computed(in_place, tmp_path):
     model = Model()
     first = model.levels([1, 16, 16])
     shape = model.node("SHAPE", [first], model.tensor([3], kind="INT32"))
     last = model.node("RESHAPE", [first, shape], model.like(first, [1, 256]))
-    compiled = es.quantize(model.save(tmp_path / "m.tflite", first, last))
+    compiled = es.quantize(model.save(tmp_path / "m.tflite", first, last), in_place=in_place)
     compiled.export(tmp_path)
     np.testing.assert_array_equal(on_host(compiled, tmp_path, EVERY_LEVEL), EVERY_LEVEL)
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from einsmith.export.micro.package import header_notes
 from einsmith.frontends.datasets import Classes, Dataset
 from einsmith.ir.dtypes import Array
 from einsmith.quantization.builds import Build
@@ -140,6 +141,7 @@ def report_on(
     program, (flash, compiler, problem) = build.program, build.flash
     ram = build.unit.arena.bytes
     total = ram if build.in_place else ram + program.input.bytes + program.output.bytes
+    notes += header_notes(build.name)
     if not compiler:
         notes.append(f"flash counts no code, since {problem}")
     if build.is_calibrated and build.model.exceeds_declared:
