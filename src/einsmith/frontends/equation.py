@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import isnan
 
 from einsmith.frontends.subscripts import ELLIPSIS, MAX_RANK, Labels, Subscripts, spell
 from einsmith.ir import Access, Affine, Sizes, Statement, Term
@@ -68,6 +69,7 @@ def bind(subscripts: Subscripts, shapes: Sequence[Shape]) -> Equation:
         own: dict[str, int] = {}
         for label, extent in zip(labels, shape, strict=True):
             if own.setdefault(label, extent) != extent:
+                check_extents_known(at, shape)
                 raise ValueError(
                     f"{_describe(label)} repeats on operand {at}, of shape {shape}, "
                     f"with extents {own[label]} and {extent}; a diagonal needs them equal"
@@ -87,6 +89,15 @@ def bind(subscripts: Subscripts, shapes: Sequence[Shape]) -> Equation:
     if len(output) > MAX_RANK:
         raise ValueError(f"the output has more than {MAX_RANK} indices, which is the limit")
     return Equation(inputs, output, tuple(shapes), sizes)
+
+
+def check_extents_known(at: int, shape: Shape) -> None:
+    """Dask gives an unknown extent as NaN, which equals no extent, itself included."""
+    if any(map(isnan, shape)):
+        raise ValueError(
+            f"operand {at} has shape {shape}, since its chunks' sizes are unknown: "
+            "call its compute_chunk_sizes() first"
+        )
 
 
 def _fit(at: int, labels: Labels, shape: Shape) -> Labels:

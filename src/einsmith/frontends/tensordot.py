@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from einsmith.frontends.equation import Shape
+from einsmith.frontends.equation import Shape, check_extents_known
 from einsmith.frontends.subscripts import Subscripts, from_sublists
 
 
@@ -34,6 +34,8 @@ def _as_axes(given: Any) -> tuple[int, ...]:
 def _pair_axes(
     a_shape: Shape, b_shape: Shape, a_axes: tuple[int, ...], b_axes: tuple[int, ...]
 ) -> Subscripts:
+    check_extents_known(0, a_shape)
+    check_extents_known(1, b_shape)
     if len(a_axes) != len(b_axes):
         raise ValueError(f"cannot pair axes {a_axes} of operand 0 with {b_axes} of operand 1")
     a_axes, b_axes = _normalise(0, a_shape, a_axes), _normalise(1, b_shape, b_axes)

@@ -2,12 +2,16 @@
 
 import operator
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 from einsmith.runtime import plan_cache
 
 MAX_THREADS = 256  # as in pool.c
 
 _chosen: int | None = None
+_is_alone = ContextVar("is_alone", default=False)
 
 
 def set_num_threads(count: int | None) -> None:
@@ -27,7 +31,17 @@ def get_num_threads() -> int:
     That is the number given to `set_num_threads`, else `EINSMITH_NUM_THREADS`, else the cores that
     this process may run on, or `OMP_NUM_THREADS` if that is fewer.
     """
-    return min(_chosen or _from_environment(), MAX_THREADS)
+    return 1 if _is_alone.get() else min(_chosen or _from_environment(), MAX_THREADS)
+
+
+@contextmanager
+def planning_for_one_thread() -> Iterator[None]:
+    """Other threads are not affected. What is planned here needs a cache key of its own."""
+    token = _is_alone.set(True)
+    try:
+        yield
+    finally:
+        _is_alone.reset(token)
 
 
 def _from_environment() -> int:

@@ -1,0 +1,47 @@
+"""How the products that add up to one chunk of a result are shared among tasks.
+
+A *link* is a task. It copies the total so far, and adds some products to the copy. A *chain* of
+links therefore holds two totals at most, but runs in sequence. Chains run side by side, and a tree
+adds their totals.
+
+Only sizes decide all this, never the workers, so that any scheduler adds in the same order.
+"""
+
+from typing import NamedTuple
+
+from einsmith.runtime.chunked.grids import even_parts
+
+_ENOUGH_CHAINS = 32
+_SMALL_TASK_BYTES = 4 << 20  # reading less takes no longer than scheduling the task
+_LARGE_TASK_BYTES = 64 << 20
+_CALL_BYTES = 32 << 10  # what a core reads in the time that it takes to start a product
+_ARITHMETIC_PER_READ = 20  # a core multiplies this many elements while it reads one from memory
+_MOST_ADDED = 32
+
+# In multiples of a total's size:
+_LINK_READS = 4  # repays the link's copy of the total
+_CHAIN_READS = 16  # bounds the operands that pile up in front of a chain
+_LEAST_CHAIN_WORK = 8  # repays adding the chain's total to the others
+
+
+class Sharing(NamedTuple):
+    chains: list[list[int]]  # how many products each link has
+    added_at_once: int
+
+
+def share_out(
+    products: int, results: int, read_bytes: int, total_bytes: int, multiplied_bytes: int
+) -> Sharing:
+    """Each of `results` chunks has `products`. The sizes are those of one product."""
+    read_bytes += _CALL_BYTES
+    link_bytes = min(max(_LINK_READS * total_bytes, _SMALL_TASK_BYTES), _LARGE_TASK_BYTES)
+    link = max(1, link_bytes // read_bytes)
+
+    longest = max(link, _CHAIN_READS * total_bytes // read_bytes)
+    work = read_bytes + multiplied_bytes // _ARITHMETIC_PER_READ
+    shortest = -(-_LEAST_CHAIN_WORK * total_bytes // work)
+    chain = min(longest, max(shortest, products * results // _ENOUGH_CHAINS))
+    return Sharing(
+        [even_parts(length, link) for length in even_parts(products, chain)],
+        min(max(2, _SMALL_TASK_BYTES // total_bytes), _MOST_ADDED),
+    )

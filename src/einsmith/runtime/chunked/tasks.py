@@ -1,0 +1,140 @@
+"""What workers run. A task writes only to memory that it allocated, so it can be run again."""
+
+import os
+import threading
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from einsmith.frontends.subscripts import Subscripts
+from einsmith.ir.dtypes import Array, DType, as_dtype, can_cast, common_type, convert, summed_in
+from einsmith.runtime import dispatch, plan_cache
+from einsmith.runtime.arrays import adopt
+from einsmith.runtime.execution import Executable
+from einsmith.runtime.layout import Layout
+from einsmith.runtime.numpy_route import store_scaled
+from einsmith.runtime.plans import DEFAULT
+from einsmith.runtime.scales import UNSCALED, Scales
+from einsmith.runtime.slicing import Sliced
+from einsmith.runtime.threads import planning_for_one_thread
+
+Cut = tuple[Any, ...]  # takes a block out of its chunk, without the axes that broadcast
+
+_planning = threading.Lock()  # or every thread would start a compiler for the same kernel
+
+
+def _renew_lock() -> None:
+    global _planning
+    _planning = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
+
+
+class Reading(NamedTuple):
+    declared: DType
+    converted: DType
+    conjugate: bool
+
+
+class Product(NamedTuple):
+    """What is done to each block of one factor, or each pair of blocks of two."""
+
+    subscripts: Subscripts
+    readings: tuple[Reading, ...]
+    sum_type: DType
+    alpha: Any
+
+
+class Ending(NamedTuple):
+    """What makes a chunk of the result out of a complete total."""
+
+    dtype: DType
+    unit_axes: tuple[int, ...]
+
+
+def add_products(
+    product: Product, cuts: Sequence[Cut], ending: Ending | None, earlier: Any, *chunks: Any
+) -> Any:
+    """`chunks` and `cuts` hold the factors of each product in turn."""
+    total = None if earlier is None else np.array(earlier, order="C")
+    first, later = Scales(product.alpha, 0), Scales(product.alpha, 1)
+    count = len(product.readings)
+    for start in range(0, len(chunks), count):
+        blocks = [
+            _read(chunks[at], reading)[cuts[at]]
+            for at, reading in enumerate(product.readings, start)
+        ]
+        executable = _executable_for(product, blocks)
+        if total is None:
+            total = executable.allocate_result()
+            executable.run(blocks, total, UNSCALED if first == UNSCALED else first)
+        elif total.shape == executable.result.shape:
+            executable.run(blocks, total, later)
+        else:
+            shapes = " and ".join(str(x.shape) for x in blocks)
+            raise ValueError(f"chunks of shape {shapes} are not as their Dask arrays declare")
+    assert total is not None
+    return _end(total, ending)
+
+
+def add_totals(ending: Ending | None, first: Array, second: Array, *others: Array) -> Any:
+    with np.errstate(all="ignore"):  # as in the kernels
+        total = np.add(first, second, out=np.empty(first.shape, first.dtype))
+        for other in others:
+            total += other
+    return _end(total, ending)
+
+
+def add_to_out(product: Any, old: Any, beta: Any, dtype: DType) -> Any:
+    """`product + beta * old`, rounded once."""
+    product, old = adopt(product, "the product").array, adopt(old, "out").array
+    sum_type = summed_in(common_type((product.dtype, old.dtype)))
+    total = np.array(convert(old, sum_type))
+    store_scaled(np.array(convert(product, sum_type)), total, Scales(1, beta))
+    return converted(total, dtype)
+
+
+def converted(chunk: Any, dtype: DType) -> Any:
+    """As Dask holds it: bfloat16 in its public type, and rank 0 as a scalar."""
+    with np.errstate(all="ignore"):
+        array = convert(adopt(chunk, "a chunk").array, as_dtype(dtype))
+    array = array if array.dtype == dtype else array.view(dtype)
+    return array if array.ndim or dtype.hasobject else array[()]
+
+
+def _end(total: Array, ending: Ending | None) -> Any:
+    if ending is None:
+        return total
+    return converted(np.expand_dims(total, ending.unit_axes), ending.dtype)
+
+
+def _read(chunk: Any, reading: Reading) -> Array:
+    """Strides decide the order of a sum, and only C's and Fortran's survive a move or a spill."""
+    array = adopt(chunk, "a chunk").array
+    if array.dtype != reading.declared and not can_cast(array.dtype, reading.declared, "same_kind"):
+        raise TypeError(
+            f"a chunk has dtype {array.dtype}, but its Dask array declares {reading.declared}"
+        )
+    if not (array.flags.forc and array.flags.aligned):
+        array = array.copy("A")
+    return convert(array, reading.converted)
+
+
+def _executable_for(product: Product, blocks: Sequence[Array]) -> Executable | Sliced:
+    """For one thread, since the scheduler already runs a task on each core."""
+    conjugates = tuple([reading.conjugate for reading in product.readings])
+    layouts = [Layout(x.shape, x.strides, x.dtype) for x in blocks]
+    key = (__name__, product.subscripts, conjugates, product.sum_type, *layouts)
+    executable: Executable | Sliced | None = plan_cache.entries.get(key)
+    if executable is not None:
+        return executable
+    with _planning, planning_for_one_thread():
+        executable = plan_cache.entries.get(key)
+        if executable is None:
+            equation = dispatch.bind_arrays(product.subscripts, blocks)
+            result = Layout.contiguous(equation.output_shape, product.sum_type)
+            executable = dispatch.prepare(equation, layouts, conjugates, result, DEFAULT)
+            plan_cache.remember(key, executable, executable.table_bytes)
+    return executable
