@@ -11,12 +11,14 @@ import ctypes
 import gc
 import random
 import re
+import signal
 import string
 import time
+import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
-from math import prod
+from math import inf, prod
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any, NamedTuple
@@ -24,6 +26,7 @@ from typing import Any, NamedTuple
 import dask
 import dask.array as da
 import numpy as np
+import opt_einsum
 import typer
 from threadpoolctl import threadpool_limits
 
@@ -38,6 +41,7 @@ SUITES = ("shuffled", "irregular", "gemms", "random")
 ELEMENTS = (2e6, 6e7)  # of the operands and the result: enough to need chunks, and quick to time
 MOST_FLOPS = 2e10
 CHUNK_BYTES = (2 << 20, 8 << 20, 32 << 20)
+MOST_SPEEDUP = 8  # Dask is stopped there, since on some problems it takes minutes
 MOST_FOR_PLAIN_LOOPS = 1e8  # multiplications, past which `optimize=False` is hopeless
 
 
@@ -129,34 +133,51 @@ class Cluster:
         return sum(self._client.run(function).values())
 
 
-def measure(call: Callable[[], da.Array], on: Any, runs: int) -> tuple[Measurement, Any]:
-    """The best time, the least peak, and some of the result. The first run only warms up."""
-    result = on.persist(call())
-    sample = result[tuple(slice(None, None, n // 5 + 1) for n in result.shape)].compute()
+def give_up(*_: Any) -> None:
+    raise TimeoutError
+
+
+def measure(call: Callable[[], da.Array], on: Any, runs: int, limit: float = 0) -> Measurement:
+    """The best time and the least peak. A run is stopped at `limit`, and counts as it stands."""
+    signal.signal(signal.SIGALRM, give_up)
     times, peaks = [], []
-    for _ in range(runs):
-        del result
-        time.sleep(0.1 * isinstance(on, Cluster))  # workers release it in the background
+    while len(times) < runs and not (times and 0 < limit <= times[0]):
+        time.sleep(0.2 * isinstance(on, Cluster))  # workers drop the last result in the background
         before = on.total(reset_peak)
         start = time.perf_counter()
-        result = on.persist(call())
+        with suppress(TimeoutError):
+            signal.setitimer(signal.ITIMER_REAL, limit)
+            on.persist(call())
+            signal.setitimer(signal.ITIMER_REAL, 0)
         times.append(time.perf_counter() - start)
         peaks.append(on.total(partial(resident_bytes, "VmHWM")) - before)
-    return Measurement(min(times), min(peaks)), sample
+    return Measurement(min(min(times), limit or inf), min(peaks))
+
+
+def check(problem: Problem, operands: list[da.Array], result: da.Array) -> None:
+    """Compares a few values along each of the result's indices with NumPy's."""
+    steps = {x: problem.sizes[x] // 3 + 1 for x in problem.subscripts.output}
+    tensors = zip((*problem.subscripts.inputs, steps), (*operands, result), strict=True)
+    *given, ours = dask.compute(
+        *(array[tuple(slice(None, None, steps.get(x)) for x in own)] for own, array in tensors)
+    )
+    expected = opt_einsum.contract(problem.text, *given)
+    np.testing.assert_allclose(ours, expected, rtol=Setting(ours.dtype.name, 1).tolerance)
 
 
 def compare(
     problem: Problem, operands: list[da.Array], on: Any, runs: int
 ) -> tuple[Measurement, Measurement]:
     """Ours, and Dask's with the faster setting of `optimize`."""
-    ours, result = measure(partial(es.einsum, problem.text, *operands), on, runs)
-    theirs = []
-    for optimize in [True] + [False] * (prod(problem.sizes.values()) < MOST_FOR_PLAIN_LOOPS):
-        call = partial(da.einsum, problem.text, *operands, optimize=optimize)
-        measurement, expected = measure(call, on, runs)
-        np.testing.assert_allclose(result, expected, rtol=Setting(result.dtype.name, 1).tolerance)
-        theirs.append(measurement)
-    return ours, min(theirs)
+    call = partial(es.einsum, problem.text, *operands)
+    check(problem, operands, on.persist(call()))  # which also builds the kernels
+    ours = measure(call, on, runs)
+    call = partial(da.einsum, problem.text, *operands)
+    theirs = measure(partial(call, optimize=True), on, runs, MOST_SPEEDUP * ours.seconds)
+    if prod(problem.sizes.values()) < MOST_FOR_PLAIN_LOOPS:
+        plain = measure(partial(call, optimize=False), on, runs, MOST_SPEEDUP * ours.seconds)
+        theirs = min(theirs, plain)
+    return ours, theirs
 
 
 def main(
@@ -168,6 +189,7 @@ def main(
     lazy_operands: bool = False,
 ) -> None:
     """Draws `each` problems from each of five sets. Lazy operands are generated within the time."""
+    warnings.simplefilter("ignore", da.PerformanceWarning)
     draw = random.Random(seed)
     speedups, savings = [], []
     with ExitStack() as stack:

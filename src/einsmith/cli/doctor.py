@@ -24,13 +24,13 @@ from einsmith.units import format_bytes
 
 _OPTIONAL = {
     "torch": "tensors as operands, and a peer in `bench`",
+    "dask": "arrays larger than memory, and clusters",
     "pytblis": "a peer in `bench`",
     "pyscf": "einsmith.integrations.pyscf",
     "ml_dtypes": "bfloat16 NumPy arrays",
     "onnx": "ONNX models",
     "tflite": "TFLite models",
     "matplotlib": "--plot",
-    "threadpoolctl": "the name of NumPy's BLAS kernels in `bench`",
 }
 
 

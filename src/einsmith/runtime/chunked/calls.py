@@ -11,7 +11,7 @@ from dask.array.core import handle_out
 from einsmith.frontends.equation import RESULT, Equation, bind, operand_name
 from einsmith.frontends.subscripts import Labels, Subscripts, parse
 from einsmith.ir import Statement
-from einsmith.ir.dtypes import DType, as_dtype, is_numeric, summed_in
+from einsmith.ir.dtypes import BFLOAT16, DType, as_dtype, is_numeric, summed_in
 from einsmith.planning.pairwise import split_into_pairs
 from einsmith.runtime import arrays
 from einsmith.runtime.chunked import tasks
@@ -54,7 +54,7 @@ def _adopt(given: Any, name: str) -> Any:
     """A Dask array or a NumPy one."""
     if not isinstance(given, da.Array):
         array = arrays.adopt(given, name).array
-        return array.view(_public(array.dtype)) if array.dtype.kind == "V" else array
+        return array.view(_public(array.dtype)) if array.dtype == BFLOAT16 else array
     if not isinstance(given._meta, np.ndarray | np.generic):
         kind = type(given._meta)
         raise TypeError(
@@ -68,8 +68,10 @@ def _adopt(given: Any, name: str) -> Any:
 
 def _public(dtype: DType) -> DType:
     """The type that the caller knows, which differs for bfloat16."""
-    public: DType = arrays.like_inputs(np.empty(1, dtype), ()).dtype
-    return public
+    try:
+        return np.dtype("bfloat16") if dtype == BFLOAT16 else dtype
+    except TypeError:
+        raise TypeError("Dask can hold bfloat16 only once ml_dtypes is imported") from None
 
 
 def _check_out(out: Any, equation: Equation) -> None:
