@@ -120,7 +120,10 @@ class Cluster:
         self._wait = distributed.wait
         self._client = stack.enter_context(
             distributed.Client(
-                n_workers=es.get_num_threads(), threads_per_worker=1, dashboard_address=None
+                n_workers=es.get_num_threads(),
+                threads_per_worker=1,
+                host="127.0.0.1",
+                dashboard_address=None,
             )
         )
 

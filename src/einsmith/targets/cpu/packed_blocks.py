@@ -71,7 +71,9 @@ def choose_blocks(g: Geometry, roles: Roles, members: Blocks, threads: int) -> B
     blocks = cut(g, (Room(roles.rows, mc, _ROW_UNIT), columns, Room(g.k, kc, 8)))
     blocks = list(map(max, blocks, members))
     most = g.machine.l1_bytes // 2 // member_bytes(g, m, n, k)
-    return with_more_members(g, blocks, min(most, g.batches // (8 * threads))) if most > 1 else blocks
+    return (
+        with_more_members(g, blocks, min(most, g.batches // (8 * threads))) if most > 1 else blocks
+    )
 
 
 def member_bytes(g: Geometry, m: int, n: int, k: int) -> int:
@@ -110,7 +112,11 @@ def _block_of_b(g: Geometry, roles: Roles, m: int, n: int, k: int) -> tuple[int,
         kc = kc * 2 if min(m, n) < 1024 else kc * 3 // 2
     if m <= _FEW_ROWS and is_distant(g, roles.b):
         # B is used so few times that fetching it is what counts, and that wants long runs.
-        room = max(room, 448 << 10) if _compete(g, roles.b, C, roles.columns) else min(room * 2 // 3, 160 << 10)
+        room = (
+            max(room, 448 << 10)
+            if _compete(g, roles.b, C, roles.columns)
+            else min(room * 2 // 3, 160 << 10)
+        )
         if g.fastest[roles.b] not in g.k:
             kc = max(min(kc // 4, 3 * m), room // (n * element_bytes), 32)
     kc = min(ceil_div(k, ceil_div(k, kc)) if k > kc * 1.25 else k, 1024)
