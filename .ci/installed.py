@@ -41,7 +41,7 @@ class Environment:
 
     def __init__(self, folder: Path, python: str) -> None:
         self.folder = folder
-        self._variables = {k: v for k, v in os.environ.items() if k != "PYTHONPATH"} | {
+        self._variables = {k: v for k, v in os.environ.items() if not k.startswith("PYTHON")} | {
             "PATH": f"{folder / 'venv/bin'}{os.pathsep}{os.environ['PATH']}",
             "EINSMITH_CACHE_DIR": str(folder / "cache"),
             "PIP_DISABLE_PIP_VERSION_CHECK": "1",

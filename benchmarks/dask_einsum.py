@@ -13,9 +13,11 @@ import random
 import re
 import signal
 import string
+import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from functools import partial
 from math import inf, prod
@@ -42,12 +44,14 @@ ELEMENTS = (2e6, 6e7)  # of the operands and the result: enough to need chunks, 
 MOST_FLOPS = 2e10
 CHUNK_BYTES = (2 << 20, 8 << 20, 32 << 20)
 MOST_SPEEDUP = 8  # Dask is stopped there, since on some problems it takes minutes
+NOISE_BYTES = 1 << 20  # a smaller peak is the allocator's doing
 MOST_FOR_PLAIN_LOOPS = 1e8  # multiplications, past which `optimize=False` is hopeless
 
 
 class Measurement(NamedTuple):
     seconds: float
     peak_bytes: int
+    was_stopped: bool
 
 
 def fits(problem: Problem) -> bool:
@@ -104,8 +108,16 @@ def reset_peak() -> int:
 
 
 class Threads:
+    def __init__(self, stack: ExitStack) -> None:
+        self._count = es.get_num_threads()
+        self._pool = stack.enter_context(ThreadPoolExecutor(self._count))
+
     def persist(self, array: da.Array) -> da.Array:
-        return array.persist(scheduler="threads")
+        return array.persist(scheduler="threads", pool=self._pool)
+
+    def wait_until_idle(self) -> None:
+        all_free = threading.Barrier(self._count)
+        list(self._pool.map(lambda _: all_free.wait(), range(self._count)))
 
     def total(self, function: Callable[[], int]) -> int:
         return function()
@@ -132,7 +144,12 @@ class Cluster:
         self._wait(array)
         return array
 
-    def total(self, function: Callable[[], int]) -> int:
+    def wait_until_idle(self) -> None:
+        time.sleep(0.2)  # workers drop the last result in the background
+        while self.total(lambda dask_worker: dask_worker.state.executing_count):
+            time.sleep(0.1)
+
+    def total(self, function: Callable[..., int]) -> int:
         return sum(self._client.run(function).values())
 
 
@@ -145,7 +162,7 @@ def measure(call: Callable[[], da.Array], on: Any, runs: int, limit: float = 0) 
     signal.signal(signal.SIGALRM, give_up)
     times, peaks = [], []
     while len(times) < runs and not (times and 0 < limit <= times[0]):
-        time.sleep(0.2 * isinstance(on, Cluster))  # workers drop the last result in the background
+        on.wait_until_idle()  # a run that was stopped leaves tasks running
         before = on.total(reset_peak)
         start = time.perf_counter()
         with suppress(TimeoutError):
@@ -154,7 +171,7 @@ def measure(call: Callable[[], da.Array], on: Any, runs: int, limit: float = 0) 
             signal.setitimer(signal.ITIMER_REAL, 0)
         times.append(time.perf_counter() - start)
         peaks.append(on.total(partial(resident_bytes, "VmHWM")) - before)
-    return Measurement(min(min(times), limit or inf), min(peaks))
+    return Measurement(min(min(times), limit or inf), min(peaks), 0 < limit <= min(times))
 
 
 def check(problem: Problem, operands: list[da.Array], result: da.Array) -> None:
@@ -197,15 +214,17 @@ def main(
     speedups, savings = [], []
     with ExitStack() as stack:
         stack.enter_context(threadpool_limits(1, "blas"))  # as Dask's manual advises
-        on = Cluster(stack) if cluster else Threads()
+        on = Cluster(stack) if cluster else Threads(stack)
         print(f"Dask {dask.__version__}, {dtype}; ours first, then Dask's")
         for name, problem in cases(each, draw):
             operands = make_operands(problem, dtype, draw)
             operands = operands if lazy_operands else list(map(on.persist, operands))
             ours, theirs = compare(problem, operands, on, runs)
             speedups.append(theirs.seconds / ours.seconds)
-            # Below a MiB, a peak is the allocator's noise.
-            savings.append(max(theirs.peak_bytes, 1 << 20) / max(ours.peak_bytes, 1 << 20))
+            if not theirs.was_stopped:  # short of its peak
+                savings.append(
+                    max(theirs.peak_bytes, NOISE_BYTES) / max(ours.peak_bytes, NOISE_BYTES)
+                )
             print(
                 f"{speedups[-1]:6.2f}x {ours.seconds * 1e3:6.0f} {theirs.seconds * 1e3:6.0f} ms "
                 f"{ours.peak_bytes >> 20:5} {theirs.peak_bytes >> 20:5} MiB  {name} "

@@ -46,6 +46,7 @@ PAGES = [
     "tuning",
     "accelerators",
     "microcontrollers",
+    "dask",
 ]
 
 
@@ -55,8 +56,9 @@ def test_python_examples(page, tmp_path, monkeypatch):
     monkeypatch.setattr(tuned, "store_folder", lambda: tmp_path)
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert examples
-    if "import torch" in "".join(examples):
-        pytest.importorskip("torch")
+    for package in ("torch", "dask"):
+        if f"import {package}" in "".join(examples):
+            pytest.importorskip(package)
     exec("\n".join(examples), {})
 
 
