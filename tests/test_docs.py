@@ -28,6 +28,7 @@ LAYERS = [
         "explanation",
         "kernel",
         "mapper",
+        "profiling",
         "tuning",
         "quantization",
         "integrations",
@@ -44,6 +45,7 @@ PAGES = [
     "notation",
     "export",
     "tuning",
+    "profiling",
     "accelerators",
     "microcontrollers",
 ]

@@ -4,6 +4,7 @@ The names in `__all__`, `einsmith.shapes` and `einsmith.integrations.pyscf` are 
 else is private.
 """
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
     from einsmith.convolutions import conv, conv_transpose
     from einsmith.kernel import Kernel, compile
     from einsmith.mapper.api import map
+    from einsmith.profiling.report import profile
     from einsmith.quantization.model import QuantizedModel, quantize
     from einsmith.runtime.threads import get_num_threads, set_num_threads
 
@@ -28,6 +30,7 @@ __all__ = [
     "einsum_path",
     "get_num_threads",
     "map",
+    "profile",
     "quantize",
     "set_num_threads",
     "tensordot",
@@ -39,15 +42,19 @@ _HOMES = {
     "convolutions": ("conv", "conv_transpose"),
     "kernel": ("Kernel", "compile"),
     "mapper.api": ("map",),
+    "profiling.report": ("profile",),
     "quantization.model": ("QuantizedModel", "quantize"),
     "runtime.threads": ("get_num_threads", "set_num_threads"),
 }
+_FOR_AUTORAY = ("abs", "array", "log10", "max", "stack")
 
 
 def __getattr__(name: str) -> Any:
     """Imports each part on first use, so that a program pays only for the parts that it uses."""
     if name in ("integrations", "shapes"):
         return import_module(f"{__name__}.{name}")
+    if name in _FOR_AUTORAY and "autoray" in sys.modules:
+        return getattr(import_module(f"{__name__}.integrations.autoray"), name)
     for module, names in _HOMES.items():
         if name in names:
             globals()[name] = getattr(import_module(f"{__name__}.{module}"), name)

@@ -1,7 +1,7 @@
 """A problem planned for a named target, as `compile`, `explain` and `emit` need it."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from einsmith.explanation.report import Explanation
 from einsmith.frontends.presets import AnyProblem
@@ -10,9 +10,10 @@ from einsmith.ir.dtypes import DType
 from einsmith.runtime import tuned
 from einsmith.runtime.execution import load_kernels
 from einsmith.runtime.layout import Layout
-from einsmith.runtime.plans import OnCpu, Plan, Policy, plan_problem
-from einsmith.runtime.programs.plans import plan_program, prepare
+from einsmith.runtime.plans import EinsumPlan, OnCpu, Plan, Policy, plan_problem
+from einsmith.runtime.programs.plans import Prepared, plan_program, prepare
 from einsmith.runtime.programs.routes import as_launched, prepare_for_cpu
+from einsmith.runtime.work import Place, Work, einsum_work, program_work
 from einsmith.targets.cpu.schedule import Schedule as CpuSchedule
 from einsmith.targets.cpu.source import kernel_source
 from einsmith.targets.gpu.devices import (
@@ -60,6 +61,13 @@ def _with_tuning(plain: Explanation, watch: tuned.Watch) -> Explanation:
     return explanation
 
 
+def _work(plan: Plan[Any], prepared: Prepared | None, route: str, place: Place) -> Work:
+    if prepared:
+        return program_work(prepared, route, place)
+    assert isinstance(plan, EinsumPlan)
+    return einsum_work(plan, route, place)
+
+
 class PlannedForCpu:
     """`layouts` has those of a program's arrays that are known."""
 
@@ -73,15 +81,20 @@ class PlannedForCpu:
     ) -> None:
         self._text, self._threads, self._has_kernels = problem.text, threads, True
         self.plan: Plan[CpuSchedule]
+        self._prepared: Prepared | None = None
         with tuned.watching() as self._watch:
             if isinstance(problem, Problem) and not problem.is_column_major:
                 self.plan = plan_problem(problem, dtype, policy, OnCpu(threads))
             else:
-                prepared = prepare_for_cpu(problem.workload(dtype), layouts or {}, threads)
-                self.plan = plan_program(as_launched(prepared, threads), OnCpu(threads))
+                self._prepared = prepare_for_cpu(problem.workload(dtype), layouts or {}, threads)
+                self.plan = plan_program(as_launched(self._prepared, threads), OnCpu(threads))
 
     def build(self) -> None:
         self._has_kernels = load_kernels(self.plan)
+
+    def work(self) -> Work:
+        route = self.plan.route if self._has_kernels else "numpy"
+        return _work(self.plan, self._prepared, route, Place(self._threads))
 
     def sources(self) -> list[str]:
         keys = {step.schedule.key: 0 for step in self.plan.steps if step.schedule}
@@ -109,18 +122,24 @@ class PlannedForGpu:
         self._text, self._fixes_shape = problem.text, policy.fixes_shape
         self.target = OnGpu(device, policy)
         self.plan: Plan[Schedule]
+        self._prepared: Prepared | None = None
         with tuned.watching() as self._watch:
             if isinstance(problem, Problem) and not problem.is_column_major:
                 self.plan = plan_problem(problem, dtype, policy._replace(tiny=0), self.target)
             else:
-                prepared = prepare(problem.workload(dtype), layouts or {}, self.target.seconds)
-                self.plan = plan_program(prepared, self.target)
+                workload = problem.workload(dtype)
+                self._prepared = prepare(workload, layouts or {}, self.target.seconds)
+                self.plan = plan_program(self._prepared, self.target)
 
     def build(self) -> None:
         from einsmith.toolchain.nvrtc import cubin_for
 
         for source in () if self.target.device.gfx else self.sources():  # AMD's are only exported
             cubin_for(source, self.target.device.architecture)
+
+    def work(self) -> Work:
+        place = Place(gpu=0, allows_tf32=self.target.policy.allows_tf32)
+        return _work(self.plan, self._prepared, self.plan.route, place)
 
     def sources(self) -> list[str]:
         from einsmith.targets.gpu.source import kernel_source

@@ -17,7 +17,7 @@ from einsmith.frontends.notation import is_notation
 from einsmith.frontends.presets import in_variant
 from einsmith.frontends.problem import Problem, make_problem
 from einsmith.ir.dtypes import DType, as_dtype, can_cast, convert, name_of
-from einsmith.runtime import dispatch
+from einsmith.runtime import dispatch, recording
 from einsmith.runtime.arrays import is_on_gpu, place_of, shape_of
 from einsmith.runtime.layout import Layout
 from einsmith.runtime.options import Options, allows_tf32
@@ -57,11 +57,15 @@ class Kernel(ABC):
         self._dtype, self._target, self._policy, self._layouts = dtype, target, policy, layouts
         self._plan()
 
+    @recording.recorded
     def _plan(self) -> None:
+        recording.planning_starts()
         self._planned = plan_for(
             self._target, self._given, self._dtype, self._policy, get_num_threads(), self._layouts
         )
         self._planned.build()
+        recording.planning_ends()
+        recording.running(self._planned.work, runs=0)
 
     @abstractmethod
     def __call__(self, /, *operands: Any, **named: Any) -> Any: ...

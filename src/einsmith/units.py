@@ -2,6 +2,8 @@
 
 
 def format_seconds(seconds: float) -> str:
+    if seconds >= 999.5:
+        return f"{seconds:,.0f} s"
     for unit, size in (("s", 1), ("ms", 1e-3)):
         if seconds >= 0.9995 * size:
             return f"{seconds / size:.3g} {unit}"
@@ -23,6 +25,11 @@ def _with_prefix(value: float, prefixes: tuple[str, ...]) -> str:
 
 def format_count(count: float) -> str:
     return _with_prefix(count, ("", "k", "M", "G", "T", "P", "E"))
+
+
+def format_flops(per_second: float) -> str:
+    rate = per_second / 1e9
+    return _with_prefix(rate, (" G", " T", " P")) + "FLOP/s"
 
 
 def format_picojoules(energy: float) -> str:

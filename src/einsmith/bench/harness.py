@@ -10,7 +10,7 @@ import numpy as np
 
 from einsmith.bench import recorded
 from einsmith.bench.peers import peers_for
-from einsmith.bench.problems import elements_of, encoded, useful_flops
+from einsmith.bench.problems import demands_of, encoded
 from einsmith.bench.processes import PeerFailure, PeerProcess
 from einsmith.bench.setting import OURS, Setting
 from einsmith.bench.summary import Facts, summarise
@@ -18,10 +18,12 @@ from einsmith.frontends.cases import Case
 from einsmith.frontends.formula import Formula
 from einsmith.frontends.presets import AnyProblem
 from einsmith.frontends.problem import Problem, make_problem
-from einsmith.ir.dtypes import DType, name_of, summed_in
+from einsmith.ir.dtypes import DType, name_of
+from einsmith.runtime.floor import PRODUCT, PRODUCT_SIDE, Floor, product_type
+from einsmith.runtime.work import flops_of
 
 _HOPELESS = 10  # times the best other peer
-_CALIBRATION_SIDE = {False: 1536, True: 6144}  # on a CPU, and on a GPU
+_CALIBRATION_SIDE = {False: PRODUCT_SIDE, True: 6144}  # on a CPU, and on a GPU
 _UNCALIBRATED = ("numpy-plain", "onnxruntime")
 QUICK_SECONDS = 160
 _PLAIN_LOOP_SECONDS = 7e-10  # about what an iteration of NumPy's plain loop takes at best
@@ -33,16 +35,6 @@ class Effort(NamedTuple):
 
 
 THOROUGH, QUICK = Effort(3, 0.08), Effort(2, 0.03)
-
-
-class Floor(NamedTuple):
-    flops_per_second: float
-    bytes_per_second: float
-
-    def seconds(self, problem: AnyProblem, dtype: DType) -> float:
-        """No program beats its arithmetic at the peak rate, or one pass over its tensors."""
-        flops, traffic = useful_flops(problem, dtype), elements_of(problem, dtype) * dtype.itemsize
-        return max(flops / self.flops_per_second, traffic / self.bytes_per_second)
 
 
 class Harness:
@@ -64,11 +56,9 @@ class Harness:
     def calibrate(self) -> tuple[Floor, Facts]:
         """A peer far below the best on a plain matrix product is probably set up badly."""
         threads, on_gpu = self._setting.threads, self._setting.on_gpu
-        dtype = self._dtype
-        if not on_gpu:
-            dtype = summed_in(dtype) if dtype.kind in "fc" else np.dtype(float)
-        product = make_problem("mk,kn->mn", dict.fromkeys("mnk", _CALIBRATION_SIDE[on_gpu]))
-        flops = prod(product.sizes.values()) * (8 if dtype.kind == "c" else 2)
+        dtype = self._dtype if on_gpu else product_type(self._dtype)
+        product = make_problem(PRODUCT, dict.fromkeys("mnk", _CALIBRATION_SIDE[on_gpu]))
+        flops = flops_of(prod(product.sizes.values()), dtype)
         peers: Facts = {}
         for name in list(self._processes):
             try:
@@ -208,7 +198,8 @@ def run_benchmark(
         harness = Harness(processes, setting, quick)
         floor, libraries = harness.calibrate()
         machine = harness.machine()
-        floors = {id(case): floor.seconds(case.problem, setting.dtype) for case in cases}
+        demands = {id(case): demands_of(case.problem, setting.dtype) for case in cases}
+        floors = {key: floor.seconds(x["flops"], x["bytes"]) for key, x in demands.items()}
         chosen = _affordable(cases, floors, harness.deadline - monotonic()) if quick else cases
         if setting.on_gpu:
             harness.build(chosen)
@@ -222,6 +213,7 @@ def run_benchmark(
                     measured[id(case)] = {"error": str(failure)}
     rows = [
         {"name": case.name, "subscripts": case.problem.text, "sizes": case.problem.sizes}
+        | demands[id(case)]
         | measured[id(case)]
         for case in cases
         if id(case) in measured
@@ -231,7 +223,7 @@ def run_benchmark(
         "threads": setting.threads,
         "dtype": setting.dtype_name,
         **({"target": "cuda", "precision": setting.precision} if setting.on_gpu else {}),
-        "floor": {"gflops": floor[0] / 1e9, "gigabytes_per_second": floor[1] / 1e9},
+        "floor": floor.facts(),
         "libraries": libraries,
         "cases": rows,
         "left_out": [case.name for case in cases if id(case) not in measured],

@@ -51,8 +51,7 @@ def elements_of(problem: AnyProblem, dtype: DType) -> int:
     return sum(prod(workload.shape_of(x)) for x in {*workload.inputs, *workload.program.outputs})
 
 
-def useful_flops(problem: AnyProblem, dtype: DType) -> int:
-    if isinstance(problem, Layer):
-        return problem.convolution.multiply_adds * (8 if dtype.kind == "c" else 2)
-    planned = PlannedForCpu(problem, dtype, ALWAYS_KERNELS, threads=1)
-    return sum(step.get("flops", 0) for step in planned.explain().data["steps"])
+def demands_of(problem: AnyProblem, dtype: DType) -> dict[str, int]:
+    """What its floor is made of: the useful arithmetic, and one pass over the tensors."""
+    work = PlannedForCpu(problem, dtype, ALWAYS_KERNELS, threads=1).work()
+    return {"flops": work.flops, "bytes": work.bytes}

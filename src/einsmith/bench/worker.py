@@ -6,7 +6,6 @@ import os
 import sys
 import warnings
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from time import perf_counter
 from typing import Any
@@ -24,6 +23,7 @@ from einsmith.frontends.presets import AnyProblem, Layer, read_problem
 from einsmith.frontends.problem import Problem
 from einsmith.ir.dtypes import Array
 from einsmith.runtime import dispatch
+from einsmith.runtime.floor import copy_rate
 from einsmith.runtime.plans import ALWAYS_KERNELS
 from einsmith.targets.cpu.machine import this_machine
 
@@ -147,11 +147,7 @@ class Worker:
         return _best_times(contender, seconds)[0][1]
 
     def copy_bandwidth(self, threads: int) -> float:
-        """Bytes read plus bytes written, per second."""
-        source, target = np.ones((2, threads, _COPY_BYTES // 8 // threads))
-        with ThreadPoolExecutor(threads) as pool:
-            copy = Contender(lambda: list(pool.map(np.copyto, target, source)))
-            return float(2 * source.nbytes / _best_times(copy, 0.4)[0][1])
+        return copy_rate(threads, _COPY_BYTES, 0.4)
 
 
 @cache

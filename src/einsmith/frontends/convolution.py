@@ -140,7 +140,26 @@ class Convolution:
         nestings = dict.fromkeys("xy", (2, 1, *range(rank + 2, 2, -1), 0))
         nestings["w"] = (2, *range(rank + 2, 2, -1), 1, 0)
         nestings = {name: nestings[name] for name in channels_last}
-        return Workload(str(program), program, sizes, inputs, shapes, nestings)
+        caption = self._caption(which, has_bias)
+        return Workload(str(program), program, sizes, inputs, shapes, nestings, caption)
+
+    def _caption(self, which: Pass, has_bias: bool) -> tuple[str, tuple[Shape, ...]]:
+        """The pass with its settings that are not the defaults, and the shapes of what it reads."""
+        pads = [before if before == after else (before, after) for before, after in self.padding]
+        settings = {
+            "stride": (self.stride, 1),
+            "padding": (pads, 0),
+            "dilation": (self.dilation, 1),
+            "groups": ([self.groups], 1),
+            "flip": ([self.flip], False),
+        }
+        words = [
+            f"{name}={values[0] if len(set(values)) == 1 else tuple(values)}".replace(" ", "")
+            for name, (values, default) in settings.items()
+            if set(values) != {default}
+        ]
+        first, second, written = map(self.shape, which.tensors)
+        return " ".join(["conv", which, *words]), (first, second, *[written[1:2]] * has_bias)
 
 
 def _index_names(letters: str, rank: int) -> list[str]:

@@ -15,6 +15,7 @@ class Workload:
     inputs: tuple[str, ...]  # in order of first appearance; an array that `+=` changes is one
     shapes: Mapping[str, Shape]  # of the inputs, and of whatever is only ever added to
     nestings: Mapping[str, Sequence[int]] = field(default_factory=dict)  # axes, fastest first
+    caption: tuple[str, tuple[Shape, ...]] | None = None  # its caller's name for it, and shapes
 
     def accesses(self) -> list[Access]:
         return [

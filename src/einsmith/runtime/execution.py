@@ -3,20 +3,24 @@
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from einsmith.frontends.equation import RESULT, operand_name
 from einsmith.ir import Statement
 from einsmith.ir.dtypes import Array, summed_in
-from einsmith.runtime import native
+from einsmith.runtime import native, recording
 from einsmith.runtime.layout import Layout, check_fits
 from einsmith.runtime.numpy_route import NumpyStep, store_scaled
 from einsmith.runtime.plans import EinsumPlan, Plan, Route, Step
 from einsmith.runtime.scales import UNSCALED, Scales
+from einsmith.runtime.threads import get_num_threads
 from einsmith.targets.cpu.schedule import Schedule
 from einsmith.toolchain.errors import C_REMEDY, BuildError
+
+if TYPE_CHECKING:
+    from einsmith.runtime.work import Work
 
 Action = Callable[[Sequence[Array], Array, Scales], None]
 
@@ -35,7 +39,22 @@ def allocator(layout: Layout) -> Callable[[], Array]:
     return lambda: _new_array(shape, dtype, *native.aligned_memory(size), strides)
 
 
-class Executable:
+class Profiled:
+    """A plan for the CPU, as a profile sees it."""
+
+    plan: EinsumPlan[Schedule]
+    route: str
+    _work: "Work | None" = None
+
+    def work(self) -> "Work":
+        if not self._work:
+            from einsmith.runtime.work import Place, einsum_work
+
+            self._work = einsum_work(self.plan, self.route, Place(get_num_threads()))
+        return self._work
+
+
+class Executable(Profiled):
     """A plan with its kernels loaded."""
 
     def __init__(self, plan: EinsumPlan[Schedule]) -> None:
@@ -69,6 +88,8 @@ class Executable:
         return lambda operands, out, scales: run(operands[0], operands[-1], out, scales)
 
     def run(self, operands: Sequence[Array], out: Array, scales: Scales) -> None:
+        if recording.listeners:
+            recording.running(self.work)
         tensors: list[Any] = list(operands)
         for action, reads, allocate in self._steps[:-1]:
             tensors.append(allocate())

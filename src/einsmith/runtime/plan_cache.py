@@ -6,10 +6,13 @@ from collections.abc import Hashable
 from contextlib import suppress
 from typing import Any
 
+from einsmith.runtime import recording
+
 MAX_BYTES = 128 << 20
 ENTRY_BYTES = 4 << 10  # about what an entry's Python objects take
 
 entries: dict[Hashable, Any] = {}
+shortcuts: dict[Hashable, Any] = {}  # the bare calls of some entries, which no profile would see
 
 _oldest_first: deque[tuple[Hashable, int]] = deque()
 _total_bytes = 0
@@ -24,12 +27,15 @@ def remember(key: Hashable, value: Any, table_bytes: int) -> None:
         while _total_bytes > MAX_BYTES and len(_oldest_first) > 2:
             oldest, size = _oldest_first.popleft()
             entries.pop(oldest, None)
+            shortcuts.pop(oldest, None)
             _total_bytes -= size
+    recording.planning_ends()
 
 
 def clear() -> None:
     global _total_bytes
     entries.clear()
+    shortcuts.clear()
     _oldest_first.clear()
     _total_bytes = 0
 

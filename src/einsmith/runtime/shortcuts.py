@@ -1,13 +1,14 @@
 """Repeated calls on plain NumPy arrays, with every check that shapes and types settle left out."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from numpy import may_share_memory, ndarray
 
 from einsmith.frontends.subscripts import Subscripts, split_arguments
 from einsmith.ir.dtypes import Array, summed_in
-from einsmith.runtime import dispatch, numpy_route, plan_cache
+from einsmith.runtime import dispatch, numpy_route, plan_cache, recording
 from einsmith.runtime.execution import Executable
 from einsmith.runtime.layout import Layout
 from einsmith.runtime.options import Options
@@ -22,7 +23,12 @@ Call = Callable[..., Any]
 NOT_PLAIN = object()
 _MOST_ARGUMENTS = 64
 
-remembered = plan_cache.entries.get
+remembered = plan_cache.shortcuts.get
+
+
+class _Shortcut(NamedTuple):
+    call: Call
+    executable: Executable | Sliced | None = None  # whose work it does, unless it passes it on
 
 
 def run_if_plain(arguments: tuple[Any, ...], out: Any) -> Any:
@@ -58,27 +64,48 @@ def run_if_plain(arguments: tuple[Any, ...], out: Any) -> Any:
 
 def remember(key: tuple[Any, ...], arguments: Sequence[Any], out: Any) -> Call:
     """Makes the quickest call for arguments like these. Bad ones raise their usual error."""
+    if recording.listeners:
+        return partial(_profiled_call, key, arguments)
+    call = plan_cache.shortcuts[key] = (plan_cache.entries.get(key) or _new(key, arguments, out))[0]
+    if recording.listeners or key not in plan_cache.entries:  # another thread came between
+        plan_cache.shortcuts.pop(key, None)
+    return call
+
+
+@recording.recorded
+def _profiled_call(
+    key: tuple[Any, ...], arguments: Sequence[Any], *operands: Array, **out: Array
+) -> Any:
+    call, executable = plan_cache.entries.get(key) or _new(key, arguments, out.get("out"))
+    if executable:
+        recording.running(executable.work)
+    return call(*operands, **out)
+
+
+def _new(key: tuple[Any, ...], arguments: Sequence[Any], out: Any) -> _Shortcut:
+    recording.planning_starts()
     subscripts, operands = split_arguments(arguments)
     arrays = [*operands] if out is None else [*operands, out]
-    call = None
+    direct = None
     if all(x.dtype.kind in "fciub" and x.dtype.isnative for x in arrays):
-        call = _direct_call(subscripts, operands, out)
+        direct = _direct(subscripts, operands, out)
 
     def checked_call(*given: Array, out: Any = None) -> Any:
         return dispatch.contract(subscripts, given, Options(out))
 
+    shortcut = direct or _Shortcut(checked_call)
     # Its tables are counted under its executable, which is older and so leaves the cache first.
-    plan_cache.remember(key, call or checked_call, 0)
-    return call or checked_call
+    plan_cache.remember(key, shortcut, 0)
+    return shortcut
 
 
-def _direct_call(subscripts: str | Subscripts, operands: Sequence[Array], out: Any) -> Call | None:
+def _direct(subscripts: str | Subscripts, operands: Sequence[Array], out: Any) -> _Shortcut | None:
     dtypes = tuple([x.dtype for x in operands])
     if len(operands) == 1 and out is None:
         equation = dispatch.bind_arrays(subscripts, operands)
         if equation.only_rearranges:
             fits = equation.output and len(equation.sizes) <= numpy_route.MAX_LABELS
-            return numpy_route.plain_call(equation, dtypes, dtypes[0]) if fits else None
+            return _Shortcut(numpy_route.plain_call(equation, dtypes, dtypes[0])) if fits else None
 
     dtype = resolve_types(dtypes, (), () if out is None else (out.dtype,), "safe", ()).common
     where = "C" if out is None else Layout(out.shape, out.strides, dtype)
@@ -91,8 +118,8 @@ def _direct_call(subscripts: str | Subscripts, operands: Sequence[Array], out: A
     plan = executable.plan
     is_tiny = len(plan.steps) == 1 and plan.steps[0].route is Route.TINY
     if is_tiny and summed_in(dtype) == dtype and len(plan.sizes) <= numpy_route.MAX_LABELS:
-        return numpy_route.plain_call(plan.equation, dtypes, dtype)
-    return _call_of(executable)
+        return _Shortcut(numpy_route.plain_call(plan.equation, dtypes, dtype), executable)
+    return _Shortcut(_call_of(executable), executable)
 
 
 def _call_of(executable: Executable | Sliced) -> Call:

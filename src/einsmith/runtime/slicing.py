@@ -6,7 +6,8 @@ from typing import Any
 from einsmith.frontends.equation import RESULT, Equation
 from einsmith.frontends.subscripts import Labels
 from einsmith.ir.dtypes import Array, summed_in
-from einsmith.runtime.execution import Executable, allocator
+from einsmith.runtime import recording
+from einsmith.runtime.execution import Executable, Profiled, allocator
 from einsmith.runtime.layout import Layout
 from einsmith.runtime.numpy_route import store_scaled
 from einsmith.runtime.plans import EinsumPlan
@@ -32,7 +33,7 @@ def index_to_slice(plan: EinsumPlan[Schedule]) -> tuple[str, int] | None:
     return None
 
 
-class Sliced:
+class Sliced(Profiled):
     """Runs a smaller plan on each slice of one index."""
 
     def __init__(
@@ -60,10 +61,11 @@ class Sliced:
                 equation.inputs, equation.output, shapes, {**equation.sizes, index: length}
             )
             self._parts[length] = prepare(part, self._sums._replace(shape=part.output_shape))
-        self.route: str = self._parts[size].route
+        self.route = self._parts[size].route
         self.table_bytes: int = sum(part.table_bytes for part in self._parts.values())
 
     def run(self, operands: Sequence[Array], out: Array, scales: Scales) -> None:
+        recording.running(self.work)
         if self._sums is self.result:
             self._run_slices(operands, out, scales)
         else:

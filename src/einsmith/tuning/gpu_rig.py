@@ -64,7 +64,7 @@ class GpuRig(Rig):
             return lambda: run(addresses, {})
         given, conjugates = [layouts[name] for name in inputs], [False] * len(inputs)
         plan = make_plan(self._equation, given, conjugates, layouts[RESULT], policy, target)
-        executable = Executable(plan, _Memory(), 0, policy.fixes_shape)
+        executable = Executable(plan, _Memory(), 0, policy)
         operands = [addresses[name] for name in inputs]
         return lambda: executable.run(operands, addresses[RESULT], UNSCALED)
 

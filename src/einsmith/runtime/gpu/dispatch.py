@@ -7,7 +7,7 @@ from typing import Any
 from einsmith.frontends.equation import RESULT, bind, operand_name
 from einsmith.frontends.subscripts import Subscripts, parse
 from einsmith.ir.dtypes import DType, as_dtype, common_type, name_of, summed_in
-from einsmith.runtime import arrays, orders, outputs, plan_cache
+from einsmith.runtime import arrays, orders, outputs, plan_cache, recording
 from einsmith.runtime.gpu.driver import card
 from einsmith.runtime.gpu.execution import Executable
 from einsmith.runtime.gpu.frameworks import Described, Framework, check_arrays, describe, traits_of
@@ -26,6 +26,7 @@ from einsmith.targets.gpu.types import has_type
 Call = Callable[[Sequence[Any], list[int], Options], Any]
 
 
+@recording.recorded
 def contract(subscripts: str | Subscripts, given: Sequence[Any], options: Options) -> Any:
     every = given if options.out is None else (*given, options.out)
     key, addresses = traits_of(every, lambda: _named(given, options.out))
@@ -35,6 +36,7 @@ def contract(subscripts: str | Subscripts, given: Sequence[Any], options: Option
         key.append(_settled_by(options))
     call = plan_cache.entries.get(tuple(key))
     if call is None:
+        recording.planning_starts()
         call = _prepare(subscripts, given, addresses, options)
         plan_cache.remember(tuple(key), call, LAUNCH_BYTES * len(given))
     return call(given, addresses, options)
@@ -104,7 +106,7 @@ def _prepare(
     negates = sum(operand.negative for operand in described) % 2 == 1
     on_gpu = _target(device, addresses, options, negates)
     plan = make_plan(equation, operands, flags, result, options.policy._replace(tiny=0), on_gpu)
-    executable = Executable(plan, framework, device, options.policy.fixes_shape)
+    executable = Executable(plan, framework, device, options.policy)
     if target is None:
         return _into_new_array(executable, framework, negates)
     return _into_out(executable, [*operands, result], indirect, negates)

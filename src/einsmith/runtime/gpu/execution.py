@@ -1,17 +1,21 @@
 """Runs a plan on a GPU: on the caller's stream, with the caller's allocator, without waiting."""
 
 from collections.abc import Sequence
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
 from einsmith.frontends.equation import RESULT, operand_name
+from einsmith.runtime import recording
 from einsmith.runtime.gpu.driver import api, card
 from einsmith.runtime.gpu.frameworks import Memory
 from einsmith.runtime.gpu.launch import Launch
+from einsmith.runtime.gpu.timing import profiled
 from einsmith.runtime.layout import Layout
-from einsmith.runtime.plans import EinsumPlan
+from einsmith.runtime.plans import EinsumPlan, Policy
 from einsmith.runtime.scales import UNSCALED, Scales
+from einsmith.runtime.work import Place, einsum_work
 from einsmith.targets.gpu.schedule import Schedule
 
 
@@ -19,7 +23,7 @@ class Executable:
     """A plan with its kernels loaded."""
 
     def __init__(
-        self, plan: EinsumPlan[Schedule], framework: Memory, device: int, fixes_shape: bool
+        self, plan: EinsumPlan[Schedule], framework: Memory, device: int, policy: Policy
     ) -> None:
         self.plan, self._framework, self._device = plan, framework, device
         self.allocate_result = framework.allocator(plan.layouts[RESULT], device)
@@ -34,8 +38,12 @@ class Executable:
             numbers[statement.output.tensor] = len(numbers)
             size = plan.layouts[statement.output.tensor].bytes
             allocate = framework.allocator(Layout((size,), (1,), np.dtype(np.uint8)), device)
-            steps.append((Launch(schedule, self._card, fixes_shape).run, first, last, allocate))
+            steps.append(
+                (Launch(schedule, self._card, policy.fixes_shape).run, first, last, allocate)
+            )
         *self._early_steps, self._last_step = steps
+        place = Place(gpu=device, allows_tf32=policy.allows_tf32)
+        self._work = cache(partial(einsum_work, plan, plan.route, place))
 
     def run(self, operands: list[int], out: int, scales: Scales) -> None:
         """Takes addresses."""
@@ -43,6 +51,12 @@ class Executable:
             with self._card.made_current():
                 return self.run(operands, out, scales)
         stream = self._framework.stream(self._device)
+        if not recording.listeners:
+            return self._launch(operands, out, scales, stream)
+        with profiled(self._work, self._card, stream):
+            self._launch(operands, out, scales, stream)
+
+    def _launch(self, operands: list[int], out: int, scales: Scales, stream: int) -> None:
         addresses, buffers = (
             self._run_early_steps(operands, stream) if self._early_steps else (operands, ())
         )

@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 
 from einsmith.frontends.workload import Workload
+from einsmith.runtime import recording
 from einsmith.runtime.gpu.dispatch import contract
 from einsmith.runtime.gpu.driver import Card, api, card, check
 from einsmith.runtime.gpu.frameworks import Memory, check_arrays, describe, traits_of
 from einsmith.runtime.gpu.launch import LAUNCH_BYTES, FusedLaunch, Launch
 from einsmith.runtime.gpu.plans import OnGpu
+from einsmith.runtime.gpu.timing import profiled
 from einsmith.runtime.layout import Layout
 from einsmith.runtime.options import Options
 from einsmith.runtime.plans import FusedStep, Policy, Scheduler, Step
@@ -26,6 +28,7 @@ from einsmith.runtime.programs.steps import (
     minding_absence,
 )
 from einsmith.runtime.scales import Scales
+from einsmith.runtime.work import Place, ProgramRuns
 from einsmith.targets.gpu.devices import VECTOR_BYTES
 from einsmith.targets.gpu.schedule import Schedule
 
@@ -66,21 +69,27 @@ def runner_for(
         check(api().cuMemsetD8Async(address, 0, size, stream()), "clear memory")
         return array, address
 
-    actions = []
+    actions, routes = [], {}
     for statement in prepared.statements:
         scheduler = Scheduler(prepared.layouts, prepared.sizes, target)
         scheduler.add(statement)
+        routes |= {step.route_name: None for step in scheduler.steps}
         steps = [_launching(x, scheduler.layouts, gpu, policy, stream) for x in scheduler.steps]
         actions.append(in_sequence(steps, scheduler.layouts, prepared.layouts, memory))
     actions = minding_absence(prepared, actions, zeros)
     ends = workload.inputs + workload.program.outputs
     sequence = in_sequence(actions, prepared.layouts, ends, memory).run
     context, current_context = int(gpu.context), api().cuCtxGetCurrent
+    place = Place(gpu=device, allows_tf32=policy.allows_tf32)
+    runs = ProgramRuns(prepared, "+".join(routes), place)
 
     def run(addresses: dict[str, int], named: dict[str, Any]) -> None:
-        if int(current_context()[1]) == context:
+        if int(current_context()[1]) != context:
+            with gpu.made_current():
+                return run(addresses, named)
+        if not recording.listeners:
             return sequence(addresses)
-        with gpu.made_current():
+        with profiled(runs.given(addresses), gpu, stream()):
             sequence(addresses)
 
     return run, LAUNCH_BYTES * len(actions)

@@ -11,7 +11,7 @@ import numpy as np
 from einsmith.ir import Access, Affine, Fused, Sizes, Statement, Term
 from einsmith.planning.rewriting import map_accesses
 from einsmith.planning.view import index_strides
-from einsmith.runtime import native
+from einsmith.runtime import native, recording
 from einsmith.runtime.layout import Layout, check_fits
 from einsmith.runtime.plans import OnCpu, Scheduler
 from einsmith.runtime.programs.padding import (
@@ -32,6 +32,7 @@ from einsmith.runtime.programs.steps import (
     launching_fused,
     minding_absence,
 )
+from einsmith.runtime.work import Place, ProgramRuns
 
 # On each axis of a slab: where the operand starts, and its length.
 _Box = tuple[tuple[int, int], ...]
@@ -56,12 +57,19 @@ class OnCpuKernels:
     def __init__(self, prepared: Prepared, threads: int) -> None:
         self._threads, self._layouts, self._sizes = threads, dict(prepared.layouts), prepared.sizes
         self.table_bytes = 0
+        self._routes: dict[str, None] = {}
         workload = prepared.workload
         for name in {x.tensor: 0 for statement in prepared.statements for x in statement.outputs}:
             check_fits(self._layouts[name], "an intermediate result" if "'" in name else name)
         actions = minding_absence(prepared, list(map(self._action, prepared.statements)), _zeros)
         given = (*workload.inputs, *workload.program.outputs)
-        self.run = in_sequence(actions, self._layouts, given, _allocator).run
+        self._run = in_sequence(actions, self._layouts, given, _allocator).run
+        self._runs = ProgramRuns(prepared, "+".join(self._routes), Place(threads))
+
+    def run(self, addresses: Addresses) -> None:
+        if recording.listeners:
+            recording.running(self._runs.given(addresses))
+        self._run(addresses)
 
     def _action(self, statement: Statement | Fused) -> Action:
         sizes, layouts = self._sizes, self._layouts
@@ -76,7 +84,11 @@ class OnCpuKernels:
         return self._plain(statement, sizes, layouts)
 
     def _plain(
-        self, statement: Statement | Fused, sizes: Sizes, layouts: Mapping[str, Layout]
+        self,
+        statement: Statement | Fused,
+        sizes: Sizes,
+        layouts: Mapping[str, Layout],
+        pads: bool = False,
     ) -> Action:
         scheduler = Scheduler(layouts, sizes, OnCpu(self._threads))
         scheduler.add(statement)
@@ -86,6 +98,8 @@ class OnCpuKernels:
         for step, schedule in zip(scheduler.steps, schedules, strict=True):
             launch = native.Launch(schedule)
             self.table_bytes += launch.table_bytes
+            if not pads:
+                self._routes[step.route_name] = None
             if isinstance(step.statement, Fused):
                 actions.append(launching_fused(step.statement, scheduler.layouts, launch.run_fused))
             else:
@@ -187,7 +201,9 @@ class OnCpuKernels:
                 for name in ("to", "from")
             )
             copy = Statement(to, (Term((of,)),))
-            copies[slab, shape] = self._plain(copy, indices, {"to": layout, "from": source})
+            copies[slab, shape] = self._plain(
+                copy, indices, {"to": layout, "from": source}, pads=True
+            )
         action = copies.get((slab, shape))
 
         def fill(addresses: Addresses) -> None:

@@ -11,13 +11,17 @@ from einsmith.ir.dtypes import Array, convert, summed_in
 from einsmith.ir.evaluate import value_of
 from einsmith.ir.statements import TOTAL
 from einsmith.planning.view import index_strides
+from einsmith.runtime import recording
 from einsmith.runtime.programs.plans import Prepared
+from einsmith.runtime.threads import get_num_threads
+from einsmith.runtime.work import Place, program_work
 
 _NEGATED = Apply("*", (Constant(-1), TOTAL))
 
 
 def run_on_numpy(prepared: Prepared, given: Mapping[str, Array]) -> None:
     """`given` has the inputs and the outputs. No statement may be fused."""
+    recording.running(lambda: program_work(prepared, "numpy", Place(get_num_threads())))
     tensors = dict(given)
     for statement, spent in zip(prepared.statements, prepared.spent(), strict=True):
         assert isinstance(statement, Statement)

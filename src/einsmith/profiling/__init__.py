@@ -1,0 +1,1 @@
+"""`profile`: where a program's contractions spend their time."""

@@ -1,0 +1,112 @@
+"""The floor: no program beats its arithmetic at the peak rate, or one pass over its tensors.
+
+`einsmith bench` measures the two rates on every peer, at length. A profile takes a quick look.
+"""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
+from math import inf
+from time import perf_counter
+from typing import NamedTuple
+
+import numpy as np
+
+from einsmith.frontends.problem import make_problem
+from einsmith.ir.dtypes import BFLOAT16, FLOAT16, DType, summed_in
+from einsmith.runtime.execution import Executable
+from einsmith.runtime.plans import DEFAULT, OnCpu, plan_problem
+from einsmith.runtime.scales import UNSCALED
+from einsmith.runtime.work import Place, flops_of
+from einsmith.targets.gpu.devices import Device
+from einsmith.targets.gpu.instructions import MFMAS
+
+PRODUCT = "mk,kn->mn"
+PRODUCT_SIDE = 1536  # on a CPU
+
+_QUICK_SECONDS = 0.05  # for each measurement, beyond its first call
+_QUICK_FLOPS_PER_THREAD = 1e9
+_QUICK_COPY_BYTES = 128 << 20
+
+
+class Floor(NamedTuple):
+    flops_per_second: float
+    bytes_per_second: float
+
+    def seconds(self, flops: float, size: float) -> float:
+        return max(flops / self.flops_per_second, size / self.bytes_per_second)
+
+    def bound(self, flops: float, size: float) -> str:
+        is_memory = size / self.bytes_per_second >= flops / self.flops_per_second
+        return "memory" if is_memory else "arithmetic"
+
+    def facts(self) -> dict[str, float]:
+        return {"gflops": self[0] / 1e9, "gigabytes_per_second": self[1] / 1e9}
+
+
+def product_type(dtype: DType) -> DType:
+    """The type of the plain matrix product whose rate is a CPU's peak for `dtype`."""
+    summed = summed_in(dtype)
+    return summed if summed.char in "fdFD" else np.dtype(float)
+
+
+def _least_seconds(call: Callable[[], object], seconds: float) -> float:
+    call()
+    best, deadline = inf, perf_counter() + seconds
+    while (start := perf_counter()) < deadline or best == inf:
+        call()
+        best = min(best, perf_counter() - start)
+    return best
+
+
+def copy_rate(threads: int, size: int, seconds: float) -> float:
+    """Bytes read plus bytes written, per second."""
+    source, target = np.ones((2, threads, size // 8 // threads))
+    with ThreadPoolExecutor(threads) as pool:
+        least = _least_seconds(lambda: list(pool.map(np.copyto, target, source)), seconds)
+    return float(2 * source.nbytes / least)
+
+
+@cache
+def _quick_copy_rate(threads: int) -> float:
+    return copy_rate(threads, _QUICK_COPY_BYTES, _QUICK_SECONDS)
+
+
+@cache
+def _quick_peak_rate(dtype: DType, threads: int) -> float:
+    """The better of ours and NumPy's. Ours goes first, since BLAS leaves its threads spinning."""
+    from threadpoolctl import threadpool_limits
+
+    side = round((threads * _QUICK_FLOPS_PER_THREAD / flops_of(1, dtype)) ** (1 / 3) / 96) * 96
+    side = min(side, PRODUCT_SIDE)
+    a, b, out = np.ones((3, side, side), dtype)
+    problem = make_problem(PRODUCT, dict.fromkeys("mnk", side))
+    ours = Executable(plan_problem(problem, dtype, DEFAULT, OnCpu(threads)))
+    least = _least_seconds(partial(ours.run, (a, b), out, UNSCALED), _QUICK_SECONDS)
+    with threadpool_limits(threads, "blas"):
+        least = min(least, _least_seconds(partial(np.matmul, a, b, out), _QUICK_SECONDS))
+    return flops_of(side**3, dtype) / least
+
+
+def nominal_floor(device: Device, dtype: DType, allows_tf32: bool) -> Floor:
+    """From the card's figures: its fastest instruction for the type, at its usual clock."""
+    rates, summed = device.rates, summed_in(dtype)
+    real = np.finfo(summed).dtype if summed.kind in "fc" else None
+    options: list[float] = [rates.mma64, rates.fma64] if real is not None else [rates.fma32 / 2]
+    options += [x.rate(device) for x in MFMAS if x.element in {dtype, real}]
+    if real is not None and real == np.float32:
+        options += [rates.fma32, rates.tf32 * allows_tf32]
+    if dtype in (FLOAT16, BFLOAT16):
+        options += [rates.mma16, rates.wgmma]
+    cycles_per_second = device.multiprocessors * device.gigahertz * 1e9
+    return Floor(2 * max(options) * cycles_per_second, device.gigabytes_per_second * 1e9)
+
+
+def floor_at(place: Place, dtype: DType) -> Floor:
+    """A CPU's rates are measured once in a process."""
+    if place.gpu is None:
+        peak = _quick_peak_rate(product_type(dtype), place.threads)
+        return Floor(peak, _quick_copy_rate(place.threads))
+    from einsmith.runtime.gpu.driver import card
+
+    return nominal_floor(card(place.gpu).device, dtype, place.allows_tf32)
