@@ -9,7 +9,7 @@ import numpy as np
 from einsmith.frontends.equation import Equation, bind
 from einsmith.frontends.subscripts import Subscripts, parse
 from einsmith.ir.dtypes import Array, DType, as_dtype, convert
-from einsmith.runtime import arrays, orders, outputs, plan_cache
+from einsmith.runtime import arrays, orders, outputs, plan_cache, recording
 from einsmith.runtime.execution import Executable
 from einsmith.runtime.layout import Layout, check_fits
 from einsmith.runtime.options import Options
@@ -20,6 +20,7 @@ from einsmith.runtime.slicing import Sliced, index_to_slice
 from einsmith.runtime.threads import get_num_threads
 
 
+@recording.recorded
 def contract(subscripts: str | Subscripts, given: Sequence[Any], options: Options) -> Any:
     out, dtype, order, casting, policy, scales, conjugates = options
     if any(map(arrays.is_on_gpu, (*given, out))):
@@ -108,6 +109,7 @@ def executable_for(
     key = (subscripts, conjugates, dtype, where, policy is DEFAULT or policy, *described)
     executable: Executable | Sliced | None = plan_cache.entries.get(key)
     if executable is None:
+        recording.planning_starts()
         equation = bind_arrays(subscripts, operands)
         inputs = [Layout(*x) for x in described]
         if isinstance(where, Layout) and where.shape != equation.output_shape:

@@ -8,7 +8,7 @@ import numpy as np
 from einsmith.frontends.equation import Shape
 from einsmith.frontends.workload import Workload
 from einsmith.ir.dtypes import Array
-from einsmith.runtime import arrays, native, plan_cache
+from einsmith.runtime import arrays, native, plan_cache, recording
 from einsmith.runtime.execution import allocator, warn_of_numpy
 from einsmith.runtime.layout import Layout, check_fits
 from einsmith.runtime.orders import byte_range, overlaps_itself
@@ -118,6 +118,7 @@ def operands_of(named: Mapping[str, Any]) -> Operands:
     return HostOperands([arrays.adopt(x, name).array for name, x in named.items()], given)
 
 
+@recording.recorded
 def call(
     key: Hashable,
     named: Mapping[str, Any],
@@ -128,6 +129,7 @@ def call(
     operands = operands_of(named)
     ready = plan_cache.entries.get(full_key := (key, policy, operands.traits))
     if ready is None:
+        recording.planning_starts()
         ready = _Ready(request(operands.layouts()), operands, policy)
         plan_cache.remember(full_key, ready, ready.bytes)
     for at in ready.changed:
