@@ -55,10 +55,9 @@ def gpu_named(target: str) -> Device | None:
 
 
 def _with_tuning(plain: Explanation, watch: tuned.Watch) -> Explanation:
-    note = f"\n\nTuning overruled the cost model in {len(watch.tuned)} step(s)."
-    explanation = Explanation(plain + note * bool(watch.tuned))
-    explanation.data = plain.data | {"tuned_steps": len(watch.tuned)}
-    return explanation
+    note = f"Tuning overruled the cost model in {len(watch.tuned)} step(s)."
+    sections = [*plain.sections, (note, ())] if watch.tuned else plain.sections
+    return Explanation.of(sections, plain.data | {"tuned_steps": len(watch.tuned)})
 
 
 def _work(plan: Plan[Any], prepared: Prepared | None, route: str, place: Place) -> Work:

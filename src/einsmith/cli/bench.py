@@ -14,6 +14,7 @@ from einsmith.backends import gpu_named
 from einsmith.bench.harness import QUICK_SECONDS, run_benchmark
 from einsmith.bench.overheads import measure_overheads
 from einsmith.bench.peers import is_installed, peers_for
+from einsmith.bench.plot import save_plot
 from einsmith.bench.problems import elements_of
 from einsmith.bench.processes import PeerFailure
 from einsmith.bench.setting import Setting
@@ -24,6 +25,7 @@ from einsmith.cli.common import (
     AsJson,
     DTypeName,
     LayoutName,
+    Plot,
     Precision,
     Sizes,
     Target,
@@ -34,6 +36,7 @@ from einsmith.cli.common import (
     print_json,
     problem_from,
 )
+from einsmith.explanation.figures import check_plot
 from einsmith.frontends.cases import (
     MAX_FILE_CHARACTERS,
     Case,
@@ -80,11 +83,16 @@ def bench(
     seconds: Annotated[
         float, typer.Option(min=1, help="The time that --quick may take.")
     ] = QUICK_SECONDS,
+    plot: Plot = None,
     as_json: AsJson = False,
 ) -> None:
     """Run, check and time contractions beside the peers and the floor."""
     threads = threads or get_num_threads()
+    if plot:
+        check_plot(plot, [problem])
     if problem == OVERHEADS and not sizes:
+        if plot:
+            raise ValueError("--plot draws the speed of cases, and overheads has none")
         setting = _setting(dtype or "float64", target, precision, threads)
         if setting.on_gpu:
             raise ValueError(
@@ -110,11 +118,14 @@ def bench(
         ]
     except PeerFailure as failure:
         sys.exit(f"einsmith: cannot run the benchmark: {failure}")
+    result = {"runs": reports} if reports[1:] else reports[0]
     if as_json:
-        print_json({"runs": reports} if reports[1:] else reports[0])
+        print_json(result)
     else:
         for report in reports:
             bench_report.print_report(report)
+    if plot:
+        save_plot(result, plot)
     if any("error" in row or row["correct"] is False for x in reports for row in x["cases"]):
         raise typer.Exit(1)
 

@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -67,6 +68,9 @@ Shapes = Annotated[
         "--shape",
         help="Of a program's input, as in x=8,32,100. By default, its largest subscripts.",
     ),
+]
+Plot = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Also save a plot: PNG, SVG or PDF.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 

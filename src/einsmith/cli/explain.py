@@ -1,10 +1,13 @@
 """`einsmith explain`."""
 
+from functools import partial
+
 from einsmith.backends import plan_for
 from einsmith.cli.common import (
     AsJson,
     DTypeName,
     LayoutName,
+    Plot,
     Precision,
     ProblemText,
     Results,
@@ -18,6 +21,8 @@ from einsmith.cli.common import (
     problem_from,
     with_tensors,
 )
+from einsmith.explanation import roofline
+from einsmith.explanation.figures import check_plot, save_picture
 from einsmith.runtime.options import allows_tf32
 from einsmith.runtime.plans import Policy
 from einsmith.runtime.threads import get_num_threads
@@ -34,9 +39,12 @@ def explain(
     layout: LayoutName = None,
     results: Results = None,
     shapes: Shapes = None,
+    plot: Plot = None,
     as_json: AsJson = False,
 ) -> None:
     """Show how a contraction would run, and what was rejected."""
+    if plot:
+        check_plot(plot, [problem])
     parsed = with_tensors(problem_from(problem, sizes, which, layout), results, shapes)
     policy = Policy(allows_tf32=allows_tf32(precision))
     planned = plan_for(
@@ -47,3 +55,5 @@ def explain(
         print_json(explained.data)
     else:
         print(explained)
+    if plot:
+        save_picture(partial(roofline.paint, explained.data), plot)

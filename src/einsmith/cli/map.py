@@ -7,7 +7,9 @@ from typing import Annotated, Any
 
 import typer
 
-from einsmith.cli.common import PROBLEM_HELP, AsJson, Sizes, Threads, Which, print_json
+from einsmith.cli.common import PROBLEM_HELP, AsJson, Plot, Sizes, Threads, Which, print_json
+from einsmith.explanation.figures import check_plot
+from einsmith.frontends.files import check_writable
 from einsmith.frontends.problem import parse_sizes
 from einsmith.runtime.threads import set_num_threads
 from einsmith.toolchain.errors import BuildError
@@ -56,9 +58,7 @@ def map_command(
         typer.Option(help="Compare designs, as in GlobalBuffer.size=32768,65536. Repeatable."),
     ] = None,
     csv: Annotated[Path | None, typer.Option(metavar="FILE", help="Also save the table.")] = None,
-    plot: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Also save a plot: PNG, SVG or PDF.")
-    ] = None,
+    plot: Plot = None,
     which: Which = None,
     threads: Threads = None,
     as_json: AsJson = False,
@@ -66,9 +66,9 @@ def map_command(
     """Find the best mapping onto an accelerator, with its energy and latency."""
     from einsmith.mapper import api, saving
 
-    for path, is_plot in ((csv, False), (plot, True)):
+    for path, check in ((csv, check_writable), (plot, check_plot)):
         if path:
-            saving.check_target(path, [problem, *(arch or ()), mapping or ""], is_plot)
+            check(path, [problem, *(arch or ()), mapping or ""])
     set_num_threads(threads)
     try:
         result = api.map(

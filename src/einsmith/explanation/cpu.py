@@ -14,23 +14,37 @@ from einsmith.explanation.report import (
     verdict,
     view_text,
 )
+from einsmith.ir.dtypes import summed_in
 from einsmith.planning.view import A, B
 from einsmith.runtime.plans import FusedStep, Plan
 from einsmith.targets.cpu import fused
 from einsmith.targets.cpu.choose import all_schedules
 from einsmith.targets.cpu.fused_schedule import FusedSchedule, Side
-from einsmith.targets.cpu.machine import this_machine
+from einsmith.targets.cpu.machine import DRAM, L2, L3, this_machine
 from einsmith.targets.cpu.schedule import Group, Schedule
 
 _NO_KERNELS = "No kernel could be built, so NumPy runs these steps instead; see `einsmith doctor`."
+_MULTIPLY_ADDS_PER_CYCLE = 2  # of whole vectors, as the cost model has it
 
 
 def explain(
     problem: str, plan: Plan[Schedule], threads: int, has_kernels: bool = True
 ) -> Explanation:
-    heading = {"target": "cpu", "has_kernels": has_kernels}
+    heading = {"target": "cpu", "has_kernels": has_kernels, "roofline": _roofline(plan, threads)}
     facts = partial(_step_facts, plan, threads)
     return report(problem, plan, heading, facts, _step_lines, [] if has_kernels else [_NO_KERNELS])
+
+
+def _roofline(plan: Plan[Schedule], threads: int) -> Facts:
+    """The rates that the cost model assumes."""
+    machine, dtype = this_machine(), summed_in(plan.layouts[plan.outputs[0]].dtype)
+    lanes = machine.isa.vector_bytes / dtype.itemsize * (2 if dtype.kind == "c" else 1)
+    gigacycles, levels = machine.gigahertz * threads, {"memory": DRAM, "L3": L3, "L2": L2}
+    return {
+        "machine": f"{machine.name}, {threads} thread(s)",
+        "gflops": 2 * _MULTIPLY_ADDS_PER_CYCLE * lanes * gigacycles,
+        "gigabytes_per_second": {x: y.bytes_per_cycle * gigacycles for x, y in levels.items()},
+    }
 
 
 def _step_facts(plan: Plan[Schedule], threads: int, at: int) -> Facts:

@@ -12,6 +12,7 @@ from einsmith.explanation.report import (
     verdict,
     view_text,
 )
+from einsmith.runtime.floor import nominal_floor
 from einsmith.runtime.gpu.plans import OnGpu
 from einsmith.runtime.plans import FusedStep, Plan
 from einsmith.targets.gpu import fused
@@ -27,13 +28,23 @@ _PRUNED = 2
 
 
 def explain(problem: str, plan: Plan[Schedule], target: OnGpu) -> Explanation:
-    heading = {"target": target.device.target}
+    heading = {"target": target.device.target, "roofline": _roofline(plan, target)}
     return report(problem, plan, heading, partial(_step_facts, plan, target), _step_lines)
 
 
 def _machine(device: Device) -> str:
     units = "CUs" if device.gfx else "SMs"
     return f"{device.name}, {device.architecture}, {device.multiprocessors} {units}"
+
+
+def _roofline(plan: Plan[Schedule], target: OnGpu) -> Facts:
+    device, dtype = target.device, plan.layouts[plan.outputs[0]].dtype
+    floor = nominal_floor(device, dtype, target.policy.allows_tf32)
+    return {
+        "machine": _machine(device),
+        "gflops": floor.flops_per_second / 1e9,
+        "gigabytes_per_second": {"memory": floor.bytes_per_second / 1e9},
+    }
 
 
 def _step_facts(plan: Plan[Schedule], target: OnGpu, at: int) -> Facts:

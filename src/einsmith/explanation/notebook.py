@@ -36,4 +36,5 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[str]], numbers: int =
         return "<tr>" + "".join(f'<{tag} style="{x}">{text}</{tag}>' for x, text in pairs) + "</tr>"
 
     body = "".join(row_of("td", row, _CODE) for row in rows)
-    return f"<table><thead>{row_of('th', headings)}</thead><tbody>{body}</tbody></table>"
+    head = f"<thead>{row_of('th', headings)}</thead>" if headings else ""
+    return f'<table style="margin-left:0">{head}<tbody>{body}</tbody></table>' if body else ""

@@ -1,17 +1,21 @@
 """The parts of an explanation that every target has."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from math import prod
 from typing import Any
 
 from einsmith.ir.dtypes import name_of
 from einsmith.planning.view import C, View
 from einsmith.runtime.plans import FusedStep, Plan, S
-from einsmith.units import format_bytes, format_seconds
+from einsmith.runtime.work import flops_of
+from einsmith.units import format_bytes, format_flops, format_seconds
 
 Facts = dict[str, Any]
 Lines = Iterator[tuple[str, str]]
+Section = tuple[str, Sequence[tuple[str, str]]]  # a title, and rows of a name and a text
 
+_PICTURE_PIXELS = 640
 _VIEW_GROUPS = ("batch", "m", "n", "k")
 
 
@@ -19,9 +23,35 @@ class Explanation(str):
     """A plan in words; `data` has the same facts for programs. Neither is a stable interface."""
 
     data: Facts
+    sections: Sequence[Section] = ()
+
+    @staticmethod
+    def of(sections: Sequence[Section], data: Facts) -> "Explanation":
+        explanation = Explanation(
+            "\n\n".join(
+                "\n".join([title, *(f"  {name:<10} {text}" for name, text in rows)])
+                for title, rows in sections
+            )
+        )
+        explanation.sections, explanation.data = sections, data
+        return explanation
 
     def __repr__(self) -> str:
         return str(self)
+
+    def _repr_html_(self) -> str | None:
+        """A notebook shows the text of one that has no sections."""
+        from einsmith.explanation import figures, notebook, roofline
+
+        if not self.sections:
+            return None
+        parts = [notebook.code(title) + notebook.table((), rows) for title, rows in self.sections]
+        if roofline.placed_steps(self.data) and figures.can_draw():
+            png = figures.picture(partial(roofline.paint, self.data))
+            parts.insert(1, notebook.picture(png, "The steps under the roofline", _PICTURE_PIXELS))
+        elif roofline.placed_steps(self.data):
+            parts.append(notebook.paragraph("For a roofline, install einsmith's `plots` extra."))
+        return notebook.page(*parts)
 
 
 def report(
@@ -35,7 +65,8 @@ def report(
     steps: list[Facts] = []
     sizes = " ".join(f"{index}={extent}" for index, extent in plan.own_sizes.items())
     dtype = name_of(plan.layouts[plan.outputs[0]].dtype)
-    lines = [problem.strip() + ("\n" if "[" in problem else "  ") + f"{sizes}  {dtype}", *notes]
+    title = problem.strip() + ("\n" if "[" in problem else "  ") + f"{sizes}  {dtype}"
+    sections: list[Section] = [("\n".join([title, *notes]), [])]
     for at, step in enumerate(plan.steps):
         facts: Facts = {"statement": str(step.statement), "route": step.route_name}
         if isinstance(step, FusedStep):
@@ -48,13 +79,8 @@ def report(
             facts |= _view_facts(plan.as_planned(at)[1]) | kernel_facts(at)
             rows = list(kernel_lines(facts))
         steps.append(facts)
-        lines += [
-            "",
-            f"Step {at + 1}: " + _wrapped(step.statement),
-            *(f"  {x:<10} {text}" for x, text in rows),
-        ]
-    explanation = Explanation("\n".join(lines))
-    explanation.data = {
+        sections.append((f"Step {at + 1}: {_wrapped(step.statement)}", rows))
+    data = {
         "problem": problem,
         "sizes": dict(plan.own_sizes),
         "dtype": dtype,
@@ -62,7 +88,7 @@ def report(
         "predicted_seconds": sum(step.get("predicted_seconds", 0) for step in steps),
         "steps": steps,
     }
-    return explanation
+    return Explanation.of(sections, data)
 
 
 def _wrapped(statement: object) -> str:
@@ -79,12 +105,7 @@ def _view_facts(view: View) -> Facts:
         name: {axis.name: axis.extent for axis in reversed(getattr(view, name))}
         for name in _VIEW_GROUPS
     }
-    return {"view": groups, "flops": flops_of(view)}
-
-
-def flops_of(view: View) -> int:
-    is_complex = view.dtypes[C].kind == "c"
-    return view.multiply_adds * ((8 if is_complex else 2) if view.has_b else 1 + is_complex)
+    return {"view": groups, "flops": flops_of(view.multiply_adds, view.dtypes[C], view.has_b)}
 
 
 def view_text(step: Facts) -> str:
@@ -98,8 +119,7 @@ def view_text(step: Facts) -> str:
 
 def prediction_lines(step: Facts) -> Lines:
     seconds = step["predicted_seconds"]
-    rate, traffic = step["flops"] / seconds / 1e9, format_bytes(step["traffic_bytes"])
-    speed = f"{rate:.3g} GFLOP/s" if rate < 1000 else f"{rate / 1000:.3g} TFLOP/s"
+    speed, traffic = format_flops(step["flops"] / seconds), format_bytes(step["traffic_bytes"])
     yield "predicted", f"{format_seconds(seconds)}, {speed}, {traffic} of traffic"
     yield "bound by", step["bound"]
 

@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 
 
@@ -22,6 +23,25 @@ def check_length(path: Path, text: str, most_characters: int) -> None:
         raise ValueError(f"{path} has over {most_characters:,} characters, which is the limit")
 
 
+def check_writable(path: Path, inputs: Iterable[str]) -> None:
+    """Whether `write_file` would succeed. An input may end in `:NAME`, or be no file at all."""
+    try:
+        for given in (name for x in inputs for name in (x, x.rpartition(":")[0])):
+            if os.path.isfile(given) and path.exists() and path.samefile(given):
+                raise ValueError(f"cannot write {path}: it is one of the inputs")
+        if path.is_dir() or not path.parent.is_dir():
+            cause = "it is a folder" if path.is_dir() else f"there is no folder {path.parent}"
+            raise ValueError(f"cannot write {path}: {cause}")
+        if path.is_file() or not path.exists():
+            _drafts_beside(Path(os.path.realpath(path))).cleanup()
+    except OSError as error:
+        raise ValueError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _drafts_beside(target: Path) -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix=".einsmith-", dir=target.parent)
+
+
 def write_file(path: Path, content: bytes) -> None:
     """All of it or nothing. A link, a pipe or a device is written through, and stays what it is."""
     try:
@@ -29,7 +49,7 @@ def write_file(path: Path, content: bytes) -> None:
             path.write_bytes(content)
             return
         target = Path(os.path.realpath(path))
-        with tempfile.TemporaryDirectory(prefix=".einsmith-", dir=target.parent) as drafts:
+        with _drafts_beside(target) as drafts:
             Path(drafts, "draft").write_bytes(content)
             Path(drafts, "draft").replace(target)
     except OSError as error:

@@ -2,33 +2,16 @@
 
 import csv
 import io
-from collections.abc import Iterable
-from importlib.util import find_spec
-from os.path import isfile
 from pathlib import Path
 from typing import Any
 
+from einsmith.explanation.figures import save_picture
 from einsmith.frontends.files import write_file
 from einsmith.mapper.report import VALUES, Facts, mapping_line, setting_text, sizes_text
 from einsmith.targets.accelerator.architecture import OPERANDS
 
 _COSTS = ("energy_pj", "latency_cycles", "edp", "utilisation", "lower_bound", "optimal", "bound_by")
 _LABELS = {"edp": "EDP (J·cycles)", "energy": "energy (pJ)", "latency": "latency (cycles)"}
-_PLOT_FORMATS = (".png", ".svg", ".pdf")
-
-
-def check_target(path: Path, inputs: Iterable[str], is_plot: bool) -> None:
-    """Before the search, whose time would otherwise be lost."""
-    if is_plot and not find_spec("matplotlib"):
-        raise ValueError("--plot needs matplotlib: install einsmith's `plots` extra")
-    if is_plot and path.suffix.lower() not in _PLOT_FORMATS:
-        raise ValueError(f"cannot write {path}: a plot's name ends in {', '.join(_PLOT_FORMATS)}")
-    for given in (name for x in inputs for name in (x, x.rpartition(":")[0])):
-        if isfile(given) and path.exists() and path.samefile(given):
-            raise ValueError(f"cannot write {path}: it is one of the inputs")
-    if path.is_dir() or not path.parent.is_dir():
-        cause = "it is a folder" if path.is_dir() else f"there is no folder {path.parent}"
-        raise ValueError(f"cannot write {path}: {cause}")
 
 
 def _row(facts: Facts) -> dict[str, Any]:
@@ -79,13 +62,7 @@ def save_csv(facts: Facts, path: Path) -> None:
 
 
 def save_plot(facts: Facts, path: Path) -> None:
-    from matplotlib import rc_context
-    from matplotlib.figure import Figure
-
-    with rc_context(
-        {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
-    ):
-        figure, content = Figure(figsize=(8, 4.5), layout="constrained"), io.BytesIO()
+    def paint(figure: Any) -> None:
         figure.suptitle(f"{facts['problem']:.70} on {facts['architecture']}")
         draw = (
             _draw_sweep
@@ -95,8 +72,8 @@ def save_plot(facts: Facts, path: Path) -> None:
             else _draw_energy
         )
         draw(figure.subplots(), facts)
-        figure.savefig(content, format=path.suffix[1:].lower(), dpi=150)
-    write_file(path, content.getvalue())
+
+    save_picture(paint, path)
 
 
 def _draw_sweep(axes: Any, facts: Facts) -> None:
@@ -111,7 +88,7 @@ def _draw_sweep(axes: Any, facts: Facts) -> None:
         axes.plot(list(points), list(points.values()), "o-", label=label)
     axes.set(xlabel=along, ylabel=_LABELS[facts["objective"]])
     if others:
-        axes.legend(frameon=False)
+        axes.legend()
 
 
 def _draw_front(axes: Any, facts: Facts) -> None:
@@ -122,7 +99,7 @@ def _draw_front(axes: Any, facts: Facts) -> None:
     best = f"least {_LABELS[facts['objective']].split()[0]}"
     axes.plot(facts["latency_cycles"], facts["energy_pj"], "*", markersize=16, label=best)
     axes.set(xlabel=_LABELS["latency"], ylabel=_LABELS["energy"])
-    axes.legend(frameon=False)
+    axes.legend()
 
 
 def _draw_energy(axes: Any, facts: Facts) -> None:
@@ -140,4 +117,4 @@ def _draw_energy(axes: Any, facts: Facts) -> None:
         tops = [x + y for x, y in zip(tops, heights, strict=True)]
     named = places[:: len(layers) // 60 + 1]
     axes.set_xticks(named, [layers[at]["name"][-24:] for at in named], rotation=90, fontsize=7)
-    axes.figure.legend(loc="outside right center", frameon=False)
+    axes.figure.legend(loc="outside right center")

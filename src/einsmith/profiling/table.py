@@ -32,8 +32,7 @@ def as_text(data: Facts) -> str:
 
 
 def as_html(data: Facts) -> str:
-    rows = _rows(data)
-    body = notebook.table(_HEADINGS, rows, len(_NUMBERS)) if rows else ""
+    body = notebook.table(_HEADINGS, _rows(data), len(_NUMBERS))
     return notebook.page(
         notebook.paragraph(_summary(data)), body, *map(notebook.paragraph, _floors(data))
     )
