@@ -11,7 +11,7 @@ from einsmith.frontends.equation import bind
 from einsmith.frontends.subscripts import Subscripts, parse, split_arguments
 from einsmith.frontends.tensordot import tensordot_subscripts
 from einsmith.planning.order import strategy_from
-from einsmith.runtime import dispatch
+from einsmith.runtime import dispatch, placeholders
 from einsmith.runtime.arrays import NeedsGradient, is_on_gpu, is_tensor, shape_of
 from einsmith.runtime.options import PLAIN, Options, allows_tf32
 from einsmith.runtime.plans import DEFAULT, Policy
@@ -111,6 +111,8 @@ def _contract(
     options: Options,
     run: Callable[..., Any] = dispatch.contract,
 ) -> Any:
+    if placeholders.among(given):
+        return placeholders.deferred(_contract, subscripts, given, options)
     try:
         return run(subscripts, given, options)
     except NeedsGradient:
