@@ -16,7 +16,13 @@ from einsmith.runtime.arrays import NeedsGradient, is_on_gpu, is_tensor, shape_o
 from einsmith.runtime.options import PLAIN, Options, allows_tf32
 from einsmith.runtime.plans import DEFAULT, Policy
 from einsmith.runtime.scales import make_scales
-from einsmith.runtime.shortcuts import NOT_PLAIN, remember, remembered, run_if_plain
+from einsmith.runtime.shortcuts import (
+    NOT_PLAIN,
+    plain_tensordot,
+    remember,
+    remembered,
+    run_if_plain,
+)
 
 
 def einsum(
@@ -91,6 +97,8 @@ def einsum_path(*operands: Any, optimize: Any = True) -> tuple[list[Any], str]:
 
 def tensordot(a: Any, b: Any, axes: Any = 2, *, precision: str | None = None) -> Any:
     """Sums the products of `a` and `b` over pairs of axes, as `numpy.tensordot` does."""
+    if type(a) is type(b) is ndarray and precision is None and type(axes) in (int, tuple, list):
+        return plain_tensordot(a, b, axes)
     subscripts = tensordot_subscripts(shape_of(a, 0), shape_of(b, 1), axes)
     return _contract(subscripts, (a, b), Options(policy=_policy(True, precision)))
 

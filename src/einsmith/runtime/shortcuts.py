@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from numpy import may_share_memory, ndarray
 
 from einsmith.frontends.subscripts import Subscripts, split_arguments
+from einsmith.frontends.tensordot import tensordot_subscripts
 from einsmith.ir.dtypes import Array, summed_in
 from einsmith.runtime import dispatch, numpy_route, plan_cache, recording
 from einsmith.runtime.execution import Executable
@@ -60,6 +61,21 @@ def run_if_plain(arguments: tuple[Any, ...], out: Any) -> Any:
         return NOT_PLAIN
     call = call or remember(key, arguments, out)
     return call(*operands) if out is None else call(*operands, out=out)
+
+
+def plain_tensordot(a: Array, b: Array, axes: Any) -> Any:
+    """The libraries for tensor networks send most steps here, and most of those are tiny."""
+    key = (tensordot_subscripts, axes, a.shape, a.strides, a.dtype, b.shape, b.strides, b.dtype)
+    try:
+        call = remembered(key)
+    except TypeError:  # the axes are in lists
+        key = (tensordot_subscripts(a.shape, b.shape, axes), *key[2:])
+        call = remembered(key)
+    if call is None:
+        subscripts = tensordot_subscripts(a.shape, b.shape, axes)
+        left, right, output = ([*map(int, x)] for x in (*subscripts.inputs, subscripts.output))
+        call = remember(key, (a, left, b, right, output), None)
+    return call(a, b)
 
 
 def remember(key: tuple[Any, ...], arguments: Sequence[Any], out: Any) -> Call:
