@@ -8,6 +8,7 @@ import subprocess
 import sys
 import textwrap
 from contextlib import redirect_stderr, redirect_stdout
+from html.parser import HTMLParser
 from pathlib import Path
 from unittest import mock
 
@@ -105,3 +106,11 @@ def invoke(*arguments, status=0):
     stdout, stderr = (stream.buffer.getvalue().decode() for stream in (out, errors))
     assert ending.value.code == status, stderr
     return subprocess.CompletedProcess(arguments, status, stdout, stderr)
+
+
+def page_text(page):
+    """The tags of an HTML page, and its text as a reader sees it."""
+    parser, tags, texts = HTMLParser(), set(), []
+    parser.handle_starttag, parser.handle_data = lambda tag, _: tags.add(tag), texts.append
+    parser.feed(page)
+    return tags, "\n".join(texts)

@@ -62,6 +62,12 @@ def test_python_examples(page, tmp_path, monkeypatch):
     exec("\n".join(examples), {})
 
 
+@pytest.mark.slow
+def test_tensor_network_recipes(tmp_path, monkeypatch):
+    pytest.importorskip("quimb.tensor")  # which compiles for many seconds on its first import
+    test_python_examples("docs/tensor-networks.md", tmp_path, monkeypatch)
+
+
 def test_every_public_name_is_documented():
     pages = "".join((ROOT / f"docs/{name}.md").read_text() for name in PAGES)
     headings = "".join(re.findall(r"^## .*", pages, re.MULTILINE))

@@ -42,15 +42,17 @@ def allocator(layout: Layout) -> Callable[[], Array]:
 class Profiled:
     """A plan for the CPU, as a profile sees it."""
 
-    plan: EinsumPlan[Schedule]
     route: str
-    _work: "Work | None" = None
+
+    def __init__(self, plan: EinsumPlan[Schedule]) -> None:
+        self.plan, self._threads = plan, get_num_threads()
+        self._work: Work | None = None
 
     def work(self) -> "Work":
         if not self._work:
             from einsmith.runtime.work import Place, einsum_work
 
-            self._work = einsum_work(self.plan, self.route, Place(get_num_threads()))
+            self._work = einsum_work(self.plan, self.route, Place(self._threads))
         return self._work
 
 
@@ -58,7 +60,7 @@ class Executable(Profiled):
     """A plan with its kernels loaded."""
 
     def __init__(self, plan: EinsumPlan[Schedule]) -> None:
-        self.plan = plan
+        super().__init__(plan)
         self.launches: list[native.Launch] = []
         for step in plan.steps[:-1]:
             check_fits(plan.layouts[step.statement.output.tensor], "an intermediate result")

@@ -1,7 +1,8 @@
 """How calls report to open profiles. While there is none, a call only finds `listeners` empty.
 
-A `recorded` function starts a stopwatch. Below it, a miss in the plan cache starts the planning, the
-new entry ends it, and whatever runs says what it is. A call that runs nothing, or raises, is not reported.
+A `recorded` function starts a stopwatch. Below it, a miss in the plan cache starts the planning,
+the new entry ends that, and whatever runs says what it is. A call that runs nothing, or raises, is
+not reported.
 """
 
 import os

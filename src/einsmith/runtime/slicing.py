@@ -43,7 +43,8 @@ class Sliced(Profiled):
         size: int,
         prepare: Callable[[Equation, Layout], "Executable | Sliced"],
     ) -> None:
-        self.plan, self.result = plan, plan.layouts[RESULT]
+        super().__init__(plan)
+        self.result = plan.layouts[RESULT]
         self.allocate_result = allocator(self.result)
         self._index, self._size = index, size
         equation = plan.equation

@@ -121,7 +121,7 @@ def program_work(
     text, shapes = workload.caption or (workload.text.strip(), shapes)
     return Work(
         text,
-        tuple(workload.sizes.items()),
+        tuple(sorted(workload.sizes.items())),
         shapes,
         layouts[workload.program.outputs[0]].dtype,
         route,

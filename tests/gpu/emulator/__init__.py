@@ -82,8 +82,8 @@ class Emulator:
         }
         for name, value in settings.items():
             ctypes.c_int.in_dll(self._library, name).value = value
-        self.set("bank_conflicts", 0)
-        self.set("may_wait", 0)
+        for name in ("bank_conflicts", "may_wait", "lags", "captures"):
+            self.set(name, 0)
         driver.card.cache_clear()
         plan_cache.clear()
 
@@ -105,5 +105,5 @@ class Emulator:
         ctypes.c_long.in_dll(self._library, name).value = value
 
     def counter(self, name):
-        """`launches`, `last_stream`, `last_context`, `allocations` or `bank_conflicts`."""
+        """`launches`, `last_stream`, `last_context`, `allocations`, `events`, `bank_conflicts`."""
         return ctypes.c_long.in_dll(self._library, name).value

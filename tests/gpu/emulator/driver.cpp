@@ -5,6 +5,7 @@
  */
 #include <dlfcn.h>
 
+#include <chrono>
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
@@ -19,6 +20,7 @@
 extern "C" {
 int capability = 90, multiprocessors = 3, block_shared_bytes = 227 << 10;
 long launches, last_stream, last_context, may_wait, allocations;
+long events, lags, captures; /* while it `lags`, an event is reached only by waiting for it */
 }
 
 namespace {
@@ -29,7 +31,9 @@ enum Status {
     INVALID_DEVICE = 101,
     INVALID_IMAGE = 200,
     INVALID_CONTEXT = 201,
-    NOT_FOUND = 500
+    INVALID_HANDLE = 400,
+    NOT_FOUND = 500,
+    NOT_READY = 600
 };
 constexpr int DEVICES = 2, MAX_DYNAMIC_SHARED_SIZE = 8;
 
@@ -37,6 +41,12 @@ struct Function {
     void (*kernel)(void **);
     long context;
     int shared_bytes = 48 << 10;
+};
+
+struct Event {
+    long context;
+    bool is_reached = false;
+    std::chrono::steady_clock::time_point time = {};
 };
 
 thread_local std::vector<long> contexts; /* a device's is its number plus one */
@@ -113,6 +123,31 @@ Status release(void *memory) {
 
 Status copy(void *to, const void *from, size_t bytes) { return memcpy(to, from, bytes), wait(0); }
 
+Status create_event(Event **event, unsigned) {
+    if (!current_context()) return INVALID_CONTEXT;
+    return events++, answer(event, new Event{current_context()});
+}
+
+Status record_event(Event *event, long) {
+    if (event->context != current_context() || captures) return INVALID_HANDLE;
+    event->time = std::chrono::steady_clock::now();
+    return answer(&event->is_reached, !lags);
+}
+
+Status query_event(Event *event) { return event->is_reached || !lags ? SUCCESS : NOT_READY; }
+Status destroy_event(Event *event) { return events--, delete event, SUCCESS; }
+
+Status wait_for_event(Event *event) {
+    return wait(0) ? INVALID_CONTEXT : answer(&event->is_reached, true);
+}
+
+Status time_between(float *milliseconds, Event *start, Event *end) {
+    const std::chrono::duration<float, std::milli> elapsed = end->time - start->time;
+    return query_event(end) ? NOT_READY : answer(milliseconds, elapsed.count());
+}
+
+Status is_capturing(long, int *status) { return answer(status, int(captures)); }
+
 Status move_map(TiledMap *map, const char *start) {
     return (uintptr_t)start % 16 ? INVALID_VALUE : answer(&map->start, start);
 }
@@ -153,6 +188,13 @@ extern "C" int cuGetProcAddress_v2(const char *name, void **address, int, uint64
         {"cuLaunchKernel", (void *)launch},
         {"cuMemsetD8Async", (void *)clear},
         {"cuStreamSynchronize", (void *)wait},
+        {"cuStreamIsCapturing", (void *)is_capturing},
+        {"cuEventCreate", (void *)create_event},
+        {"cuEventRecord", (void *)record_event},
+        {"cuEventQuery", (void *)query_event},
+        {"cuEventSynchronize", (void *)wait_for_event},
+        {"cuEventElapsedTime", (void *)time_between},
+        {"cuEventDestroy", (void *)destroy_event},
         {"cuMemAlloc", (void *)allocate},
         {"cuMemFree", (void *)release},
         {"cuMemcpyHtoD", (void *)copy},
