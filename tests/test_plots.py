@@ -11,6 +11,7 @@ import pytest
 from support import invoke, page_text
 
 import einsmith as es
+from einsmith.bench.peers import GPU_PEERS, PEERS
 from einsmith.bench.plot import save_plot
 from einsmith.cli import bench
 from einsmith.explanation import roofline
@@ -100,12 +101,20 @@ def result(*cases):
 def test_a_saved_result_is_drawn_without_its_bad_cases(tmp_path, texts_in):
     good = case("$a^$ <b>", 1e-3), case("second", 0.25e-3, flops=10**9, bytes=10**6)
     bad = case("wrong", 1e-9, correct=False), {"name": "failed", "error": "crashed"}
-    save_plot(result(*good, *bad, case("empty", 1e-6, flops=0, bytes=0)), tmp_path / "out.svg")
+    run = result(*good, *bad, case("empty", 1e-6, flops=0, bytes=0))
+    save_plot(run | {"left_out": ["late"]}, tmp_path / "out.svg")
     texts = texts_in(tmp_path / "out.svg")
     assert {"$a^$ <b>", "second", "NumPy", "PyTorch", "108 GFLOP/s", "memory, 20 GB/s"} <= {*texts}
     assert not {"wrong", "failed", "empty", "TBLIS"} & {*texts}
     assert "einsmith runs at 4.00x the speed of the best peer (geometric mean of 2 cases)" in texts
-    assert any("not shown: 3 " in text for text in texts)
+    assert any("not shown: 3 " in text and "1 case(s) left out" in text for text in texts)
+
+
+@pytest.mark.slow
+def test_every_peer_has_a_look(tmp_path, texts_in):
+    peers = {name: {"seconds": 1e-2} for name in (PEERS | GPU_PEERS) if name != "einsmith"}
+    save_plot(result(case("all", 1e-3, peers=peers)), tmp_path / "out.svg")
+    assert texts_in(tmp_path / "out.svg").count("10 ms") == len(peers)
 
 
 @pytest.mark.slow

@@ -1,6 +1,5 @@
 """Draws a benchmark's JSON: each case beside the peers, and under the measured roofline."""
 
-from itertools import cycle
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any, NamedTuple
@@ -14,26 +13,27 @@ from einsmith.frontends.presets import read_problem
 from einsmith.ir.dtypes import as_dtype
 from einsmith.units import format_seconds
 
-_NAMES = {
-    "numpy": "NumPy",
-    "numpy-plain": "NumPy, plain",
-    "blas": "BLAS",
-    "torch": "PyTorch",
-    "tblis": "TBLIS",
-    "onnxruntime": "ONNX Runtime",
-    "cutensor": "cuTENSOR",
-}
-# Okabe and Ito's colours, which the colour-blind can tell apart; the shapes differ too.
-_PEER_STYLES = [
-    {"color": "#e69f00", "marker": "s"},
-    {"color": "#009e73", "marker": "^"},
-    {"color": "#cc79a7", "marker": "D"},
-    {"color": "#d55e00", "marker": "v"},
-    {"color": "#56b4e9", "marker": "P"},
-    {"color": "#777777", "marker": "X"},
-]
 _MOST_NAMES = 60
 _WIDEST_LINEAR_RANGE = 30  # of our speeds
+
+
+class _Look(NamedTuple):
+    label: str
+    color: str
+    marker: str
+
+
+# Okabe and Ito's colours, which the colour-blind can tell apart; the shapes differ too.
+_LOOKS = {
+    OURS: _Look(OURS, OUR_COLOUR, "o"),
+    "numpy": _Look("NumPy", "#e69f00", "s"),
+    "torch": _Look("PyTorch", "#009e73", "^"),
+    "tblis": _Look("TBLIS", "#cc79a7", "D"),
+    "cutensor": _Look("cuTENSOR", "#cc79a7", "D"),
+    "blas": _Look("BLAS", "#56b4e9", "P"),
+    "onnxruntime": _Look("ONNX Runtime", "#d55e00", "v"),
+    "numpy-plain": _Look("NumPy, plain", "#777777", "X"),
+}
 
 
 class _Case(NamedTuple):
@@ -90,12 +90,10 @@ def _paint_run(run: Facts, figure: Any) -> None:
     speeds, roofline = figure.subplots(1, 2, width_ratios=(7, 4))
     figure.suptitle(_headline(run, cases), x=0.006, ha="left", fontsize=12, fontweight="bold")
     figure.supxlabel(_setting(run, cases), x=0.006, ha="left", fontsize=8, color="#666666")
-    peers = [x for x in run["libraries"] if x != OURS and any(x in y.seconds for y in cases)]
-    styles = dict(zip(sorted(peers, key="numpy-plain".__eq__), cycle(_PEER_STYLES), strict=False))
     if len(cases) == 1:
-        _draw_one(speeds, cases[0], styles)
+        _draw_one(speeds, cases[0])
     elif cases:
-        _draw_many(speeds, cases, styles)
+        _draw_many(speeds, cases)
     else:
         speeds.set_axis_off()
     _draw_roofline(roofline, run["floor"], cases)
@@ -120,16 +118,18 @@ def _setting(run: Facts, cases: list[_Case]) -> str:
         parts.insert(0, figures.shortened(sizes, 70))
     if missing := len(run["cases"]) - len(cases):
         parts.append(f"not shown: {missing} failed, wrong or empty case(s)")
+    if left_out := run.get("left_out"):
+        parts.append(f"{len(left_out)} case(s) left out by --quick")
     return "; ".join(filter(None, parts))
 
 
-def _draw_one(axes: Any, case: _Case, styles: dict[str, Facts]) -> None:
+def _draw_one(axes: Any, case: _Case) -> None:
     libraries = sorted(case.seconds, key=case.speed)
     bars = axes.barh(
-        [_NAMES.get(x, x) for x in libraries],
+        [_LOOKS[x].label for x in libraries],
         list(map(case.speed, libraries)),
         height=0.6,
-        color=[styles[x]["color"] if x in styles else OUR_COLOUR for x in libraries],
+        color=[_LOOKS[x].color for x in libraries],
     )
     backing = {"facecolor": "white", "edgecolor": "none", "pad": 1}
     times = [format_seconds(case.seconds[x]) for x in libraries]
@@ -150,16 +150,15 @@ def _draw_one(axes: Any, case: _Case, styles: dict[str, Facts]) -> None:
     axes.grid(True, axis="x")
 
 
-def _draw_many(axes: Any, cases: list[_Case], styles: dict[str, Facts]) -> None:
+def _draw_many(axes: Any, cases: list[_Case]) -> None:
     places, ours = range(len(cases)), [x.speed(OURS) for x in cases]
     area = min(60, max(6, 1200 / len(cases)))
-    axes.scatter(places, ours, 1.4 * area, OUR_COLOUR, linewidths=0, label=OURS, zorder=4)
-    for peer, style in styles.items():
-        ran = [(at, x.speed(peer)) for at, x in enumerate(cases) if peer in x.seconds]
-        label = _NAMES.get(peer, peer)
-        axes.scatter(
-            *zip(*ran, strict=True), 0.7 * area, linewidths=0, label=label, zorder=3, **style
-        )
+    for library, look in _LOOKS.items():
+        ran = [(at, x.speed(library)) for at, x in enumerate(cases) if library in x.seconds]
+        size, layer = (1.4 * area, 4) if library == OURS else (0.7 * area, 3)
+        if ran:
+            points = zip(*ran, strict=True)
+            axes.scatter(*points, size, linewidths=0, zorder=layer, **look._asdict())
     theirs = [x.best_peer_speed or own for x, own in zip(cases, ours, strict=True)]
     colours = [OUR_COLOUR if x >= y else FAINT_COLOUR for x, y in zip(ours, theirs, strict=True)]
     axes.vlines(places, theirs, ours, colours, alpha=0.25, linewidth=area**0.5 * 0.7)

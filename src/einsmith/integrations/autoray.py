@@ -5,25 +5,26 @@ einsmith has no arrays of its own, so each goes back to the library that the arr
 """
 
 from collections.abc import Sequence
+from importlib import import_module
 from typing import Any
 
-import autoray
+_do = import_module("autoray").do
 
 
 def abs(values: Any) -> Any:
-    return autoray.do("abs", values)
+    return _do("abs", values)
 
 
 def max(values: Any) -> Any:
-    return autoray.do("max", values)
+    return _do("max", values)
 
 
 def log10(values: Any) -> Any:
-    return autoray.do("log10", values)
+    return _do("log10", values)
 
 
 def stack(arrays: Sequence[Any], axis: int = 0) -> Any:
-    return autoray.do("stack", arrays, axis, like=arrays[0])
+    return _do("stack", arrays, axis, like=arrays[0])
 
 
 def array(values: Any) -> Any:

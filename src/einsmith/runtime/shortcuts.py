@@ -65,7 +65,8 @@ def run_if_plain(arguments: tuple[Any, ...], out: Any) -> Any:
 
 def plain_tensordot(a: Array, b: Array, axes: Any) -> Any:
     """The libraries for tensor networks send most steps here, and most of those are tiny."""
-    key = (tensordot_subscripts, axes, a.shape, a.strides, a.dtype, b.shape, b.strides, b.dtype)
+    key: tuple[Any, ...]
+    key = (plain_tensordot, axes, a.shape, a.strides, a.dtype, b.shape, b.strides, b.dtype)
     try:
         call = remembered(key)
     except TypeError:  # the axes are in lists

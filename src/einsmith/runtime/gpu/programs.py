@@ -69,7 +69,8 @@ def runner_for(
         check(api().cuMemsetD8Async(address, 0, size, stream()), "clear memory")
         return array, address
 
-    actions, routes = [], {}
+    actions = []
+    routes: dict[str, None] = {}
     for statement in prepared.statements:
         scheduler = Scheduler(prepared.layouts, prepared.sizes, target)
         scheduler.add(statement)
