@@ -28,6 +28,7 @@ LAYERS = [
         "explanation",
         "kernel",
         "mapper",
+        "profiling",
         "tuning",
         "quantization",
         "integrations",
@@ -44,6 +45,7 @@ PAGES = [
     "notation",
     "export",
     "tuning",
+    "profiling",
     "accelerators",
     "microcontrollers",
     "dask",
@@ -60,6 +62,12 @@ def test_python_examples(page, tmp_path, monkeypatch):
         if f"import {package}" in "".join(examples):
             pytest.importorskip(package)
     exec("\n".join(examples), {})
+
+
+@pytest.mark.slow
+def test_tensor_network_recipes(tmp_path, monkeypatch):
+    pytest.importorskip("quimb.tensor")  # which compiles for many seconds on its first import
+    test_python_examples("docs/tensor-networks.md", tmp_path, monkeypatch)
 
 
 def test_every_public_name_is_documented():
