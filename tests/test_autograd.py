@@ -1,5 +1,6 @@
 """Gradients, and gradients of those, against finite differences and PyTorch's own."""
 
+import numpy as np
 import pytest
 
 import einsmith as es
@@ -15,8 +16,8 @@ def leaves(*shapes, dtype=torch.float64):
 
 
 def check(function, inputs):
-    assert torch.autograd.gradcheck(function, inputs, fast_mode=True)
-    assert torch.autograd.gradgradcheck(function, inputs, fast_mode=True)
+    assert torch.autograd.gradcheck(function, inputs, fast_mode=True, check_forward_ad=True)
+    assert torch.autograd.gradgradcheck(function, inputs, fast_mode=True, check_fwd_over_rev=True)
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
@@ -41,7 +42,7 @@ def test_einsum(text, shapes, dtype):
 def test_contract_and_tensordot():
     (z,), (x,) = leaves((3, 4), dtype=torch.complex128), leaves((4, 5))
     check(lambda z, x: es.contract("ik,kj", z, x, alpha=2j, conj=(True, False), order="F"), (z, x))
-    check(lambda x: es.tensordot(x.detach().numpy() * 0 + 2, x, ([0], [0])), (x,))
+    check(lambda x: es.tensordot(np.full((4, 5), 2.0), x, ([0], [0])), (x,))
     with pytest.raises(ValueError, match="out= cannot record"):
         es.einsum("ij->j", x, out=torch.zeros(5, dtype=torch.float64))
 
@@ -81,10 +82,33 @@ def test_only_what_needs_a_gradient_gets_one():
         es.compile("ij,jk", {"i": 30, "j": 40, "k": 20}, dtype="bfloat16")(a, b)
 
 
-def test_a_tangent_is_refused_rather_than_lost():
-    forward, ones = torch.autograd.forward_ad, torch.ones(1, 1, 5)
+def test_a_compiled_kernel_refuses_a_tangent_rather_than_lose_it():
+    forward, ones = torch.autograd.forward_ad, torch.ones(5)
+    kernel = es.compile("i,i", {"i": 5}, dtype="float32")
     with forward.dual_level():
-        assert es.einsum("ijk,ijk", ones, ones) == 5
-        for call in (es.conv, lambda x, y: es.einsum("ijk,ijk", x, y)):
-            with pytest.raises(ValueError, match="has a tangent"):
-                call(forward.make_dual(ones, ones), ones)
+        assert kernel(ones, ones) == 5
+        with pytest.raises(ValueError, match="has a tangent"):
+            kernel(forward.make_dual(ones, ones), ones)
+
+
+@pytest.mark.parametrize("order", ["C", "F", "A", "K"])
+def test_a_gradient_changes_no_layout(order):
+    a, b = (x.permute(2, 1, 0) for x in leaves((2, 3, 4), (5, 2, 3)))
+    recorded = es.einsum("abc,bcd->acd", a, b, order=order)
+    plain = es.einsum("abc,bcd->acd", a.detach(), b.detach(), order=order)
+    assert recorded.stride() == plain.stride()
+    assert torch.allclose(recorded, plain)
+
+
+def test_gradients_keep_channels_last():
+    x, w = leaves((2, 3, 6, 6), (4, 3, 3, 3))
+    x = x.contiguous(memory_format=torch.channels_last)
+    (gradient,) = torch.autograd.grad(es.conv(x, w).sum(), x)
+    assert gradient.stride() == x.stride()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_result_may_be_changed_in_place(dtype):
+    (x,) = leaves((1, 2, 5), dtype=dtype)
+    for result in es.conv(x, x), es.einsum("nci,ndi->cd", x, x):
+        assert torch.autograd.grad(result.mul_(0).sum(), x)[0].count_nonzero() == 0

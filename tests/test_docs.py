@@ -19,7 +19,7 @@ LAYERS = [
     ["targets"],
     ["runtime"],
     [
-        "autograd",
+        "pytorch",
         "convolutions",
         "shapes",
         "backends",

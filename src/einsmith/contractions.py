@@ -11,7 +11,8 @@ from einsmith.frontends.equation import bind
 from einsmith.frontends.subscripts import Subscripts, parse, split_arguments
 from einsmith.frontends.tensordot import tensordot_subscripts
 from einsmith.planning.order import strategy_from
-from einsmith.runtime import dispatch
+from einsmith.pytorch import is_compiling, is_intercepted, traced
+from einsmith.runtime import dispatch, dlpack
 from einsmith.runtime.arrays import NeedsGradient, is_on_gpu, is_tensor, shape_of
 from einsmith.runtime.options import PLAIN, Options, allows_tf32
 from einsmith.runtime.plans import DEFAULT, Policy
@@ -30,22 +31,35 @@ def einsum(
 ) -> Any:
     """`einsum(subscripts, *operands)`, with the signature and meaning of `numpy.einsum`.
 
-    Operands are NumPy arrays, PyTorch tensors, CuPy arrays or anything that `numpy.asarray` takes.
+    Operands are arrays of NumPy, PyTorch, CuPy or JAX, or whatever DLPack or `numpy.asarray` takes.
     The result is C-contiguous unless `order` or `out` says otherwise. With three operands or more
     the order of multiplication is always planned; `optimize` may name the search or give the path.
     `precision="tf32"` lets a GPU round single-precision operands to TF32.
     """
-    if dtype is order is precision is None and casting == "safe" and type(optimize) is bool:
-        # The commonest call must cost about a microsecond, so its look-up is written out here.
-        if len(operands) == 3 and out is None:
-            text, a, b = operands
-            if type(a) is type(b) is ndarray and type(text) is str:
-                key = (text, a.shape, a.strides, a.dtype, b.shape, b.strides, b.dtype)
-                return (remembered(key) or remember(key, operands, None))(a, b)
-            if type(text) is str and is_on_gpu(a):
-                return _contract(text, (a, b), PLAIN, dispatch.on_gpu())
-        if (result := run_if_plain(operands, out)) is not NOT_PLAIN:
-            return result
+    is_plain = dtype is order is precision is None and casting == "safe" and type(optimize) is bool
+    # The commonest call must cost about a microsecond, so its look-up is written out here.
+    if is_plain and len(operands) == 3 and out is None:
+        text, a, b = operands
+        if type(a) is type(b) is ndarray and type(text) is str:
+            key = (text, a.shape, a.strides, a.dtype, b.shape, b.strides, b.dtype)
+            return (remembered(key) or remember(key, operands, None))(a, b)
+        if type(text) is str and not is_compiling():
+            return _contract(
+                text, (a, b), PLAIN, dispatch.on_gpu() if is_on_gpu(a) else dispatch.contract
+            )
+    if is_compiling():
+        return traced(
+            "einsum",
+            *operands,
+            out=out,
+            dtype=dtype,
+            order=order,
+            casting=casting,
+            optimize=optimize,
+            precision=precision,
+        )
+    if is_plain and (result := run_if_plain(operands, out)) is not NOT_PLAIN:
+        return result
     options = Options(out, dtype, order, casting, _policy(optimize, precision))
     return _contract(*split_arguments(operands), options)
 
@@ -67,6 +81,18 @@ def contract(
     `conj` has a flag for each operand, saying whether to conjugate it. With `beta=0`, `out` is
     never read. The other arguments are `einsum`'s.
     """
+    if is_compiling():
+        scaling = {"alpha": alpha, "beta": beta, "out": out, "conj": conj}
+        return traced(
+            "contract",
+            *operands,
+            **scaling,
+            dtype=dtype,
+            order=order,
+            casting=casting,
+            optimize=optimize,
+            precision=precision,
+        )
     subscripts, given = split_arguments(operands)
     if conj is not None and np.shape(conj) != (len(given),):
         raise ValueError(
@@ -91,18 +117,23 @@ def einsum_path(*operands: Any, optimize: Any = True) -> tuple[list[Any], str]:
 
 def tensordot(a: Any, b: Any, axes: Any = 2, *, precision: str | None = None) -> Any:
     """Sums the products of `a` and `b` over pairs of axes, as `numpy.tensordot` does."""
+    if is_compiling():
+        return traced("tensordot", a, b, axes, precision=precision)
     subscripts = tensordot_subscripts(shape_of(a, 0), shape_of(b, 1), axes)
     return _contract(subscripts, (a, b), Options(policy=_policy(True, precision)))
 
 
 def transpose(a: Any, axes: Sequence[int] | None = None) -> Any:
     """A view of `a` with its axes permuted, as `numpy.transpose` gives."""
-    if not is_tensor(a):
+    if is_compiling():
+        return traced("transpose", a, axes)
+    if not is_tensor(a) and (dlpack.is_jax_array(a) or not dlpack.is_readable(a)):
         return np.transpose(a, axes)
-    order = normalize_axis_tuple(tuple(range(a.ndim))[::-1] if axes is None else axes, a.ndim)
-    if len(order) != a.ndim:
-        raise ValueError(f"axes {axes!r} do not name each of the tensor's {a.ndim} axes")
-    return a.permute(order)
+    rank = len(shape_of(a, 0))
+    order = normalize_axis_tuple(tuple(range(rank))[::-1] if axes is None else axes, rank)
+    if len(order) != rank:
+        raise ValueError(f"axes {axes!r} do not name each of the tensor's {rank} axes")
+    return a.permute(order) if is_tensor(a) else einsum(a, range(rank), order)
 
 
 def _contract(
@@ -111,13 +142,14 @@ def _contract(
     options: Options,
     run: Callable[..., Any] = dispatch.contract,
 ) -> Any:
-    try:
-        return run(subscripts, given, options)
-    except NeedsGradient:
-        pass
-    from einsmith import autograd
+    if not is_intercepted(given, options.out):
+        try:
+            return run(subscripts, given, options)
+        except NeedsGradient:
+            pass
+    from einsmith.pytorch import contractions
 
-    return autograd.contract(subscripts, given, options)
+    return contractions.run(subscripts, given, options)
 
 
 def _policy(optimize: Any, precision: Any) -> Policy:

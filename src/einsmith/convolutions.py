@@ -1,6 +1,6 @@
 """`conv` and `conv_transpose`, and the three passes that they and their gradients are made of."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,8 +10,10 @@ from einsmith.frontends.convolution import (
     convolution_of,
     transposed_convolution_of,
 )
-from einsmith.ir.dtypes import name_of, summed_in
-from einsmith.runtime.arrays import NeedsGradient, shape_of
+from einsmith.frontends.equation import Shape
+from einsmith.ir.dtypes import DType, name_of, summed_in
+from einsmith.pytorch import is_compiling, is_intercepted, traced
+from einsmith.runtime.arrays import NeedsGradient
 from einsmith.runtime.layout import Layout
 from einsmith.runtime.options import allows_tf32
 from einsmith.runtime.plans import Policy
@@ -39,6 +41,8 @@ def conv(
     `flip=True` the window is reversed, as in a true convolution.
     """
     options = (stride, padding, dilation, groups, flip)
+    if is_compiling():
+        return traced("conv", x, w, bias, *options[:-1], flip=flip, precision=precision)
     return _convolve(Pass.FORWARD, convolution_of, options, x, w, bias, precision)
 
 
@@ -57,6 +61,8 @@ def conv_transpose(
 ) -> Any:
     """PyTorch's `conv_transpose2d`, for any number of spatial axes and any kind of array."""
     options = (stride, padding, output_padding, groups, dilation, flip)
+    if is_compiling():
+        return traced("conv_transpose", x, w, bias, *options[:-1], flip=flip, precision=precision)
     return _convolve(Pass.INPUT_GRAD, transposed_convolution_of, options, x, w, bias, precision)
 
 
@@ -70,14 +76,24 @@ def _convolve(
     precision: Any,
 ) -> Any:
     lowers = allows_tf32(precision)
-    try:
-        # The text tells 1 from 1.0, and serves for lists too.
-        return _run(which, repr(options), lambda x, w: describe(x, w, *options), x, w, bias, lowers)
-    except NeedsGradient:
-        from einsmith import autograd
+    named = _named(x, w, bias)
 
-        convolution = describe(shape_of(x, 0), shape_of(w, 1), *options)
-        return autograd.convolve(which, convolution, x, w, bias, lowers)
+    def described(x: Shape, w: Shape) -> Convolution:
+        return describe(x, w, *options)
+
+    if not is_intercepted(named.values()):
+        try:
+            # The text tells 1 from 1.0, and serves for lists too.
+            return _run(which, repr(options), described, named, lowers)
+        except NeedsGradient:
+            pass
+    from einsmith.pytorch import convolutions
+
+    return convolutions.run(which, described, named, lowers)
+
+
+def _named(x: Any, w: Any, bias: Any) -> dict[str, Any]:
+    return {"x": x, "w": w} if bias is None else {"x": x, "w": w, "bias": bias}
 
 
 def run_pass(
@@ -90,21 +106,18 @@ def run_pass(
     channels_last: bool | None = None,
 ) -> Any:
     """The operands are those of `which.tensors`. `channels_last` is of the result, if given."""
-    key = convolution, channels_last
-    return _run(which, key, lambda *shapes: convolution, first, second, bias, lowers, channels_last)
+    key, named = (convolution, channels_last), _named(first, second, bias)
+    return _run(which, key, lambda *shapes: convolution, named, lowers, channels_last)
 
 
 def _run(
     which: Pass,
     key: Hashable,
     describe: Callable[..., Convolution],
-    x: Any,
-    w: Any,
-    bias: Any,
+    named: dict[str, Any],
     lowers: bool,
     channels_last: bool | None = None,
 ) -> Any:
-    named = {"x": x, "w": w} if bias is None else {"x": x, "w": w, "bias": bias}
     request = partial(_request, which, describe, channels_last)
     return call((which, key), named, request, _POLICIES[lowers])[0]
 
@@ -117,21 +130,13 @@ def _request(
 ) -> Request:
     first, second, *bias = layouts
     convolution, dtype = describe(first.shape, second.shape), first.dtype
-    for name, layout in zip(("w", "bias"), layouts[1:], strict=False):
-        if layout.dtype != dtype:
-            raise TypeError(f"x has dtype {name_of(dtype)}, but {name} has {name_of(layout.dtype)}")
-    if summed_in(dtype).kind not in "fc" or not can_write(dtype):
-        raise TypeError(
-            f"a convolution takes floats of up to 64 bits, real or complex, not {name_of(dtype)}"
-        )
     output = which.tensors[-1]
     shape, is_batched = convolution.shape(output), len(first.shape) == len(second.shape)
-    if bias and bias[0].shape != shape[1:2]:
-        raise ValueError(f"bias has shape {bias[0].shape}, but the result has {shape[1]} channels")
+    check_operands([x.dtype for x in layouts], bias[0].shape if bias else None, shape[1])
 
     if channels_last is None:
         format_of = second if which is Pass.FILTER_GRAD else first
-        channels_last = _has_channels_last(format_of, len(convolution.image))
+        channels_last = has_channels_last(format_of, len(convolution.image))
     workload = convolution.workload(which, dtype, bool(bias), "xwy" if channels_last else "")
     seen = {
         name: x.reshaped(workload.shapes[name])
@@ -140,7 +145,21 @@ def _request(
     return Request(workload, seen, {output: shape if is_batched else shape[1:]})
 
 
-def _has_channels_last(layout: Layout, spatial_rank: int) -> bool:
+def check_operands(dtypes: Sequence[DType], bias_shape: Shape | None, channels: int) -> None:
+    """`dtypes` are those of `x`, `w` and any bias."""
+    dtype = dtypes[0]
+    for name, other in zip(("w", "bias"), dtypes[1:], strict=False):
+        if other != dtype:
+            raise TypeError(f"x has dtype {name_of(dtype)}, but {name} has {name_of(other)}")
+    if summed_in(dtype).kind not in "fc" or not can_write(dtype):
+        raise TypeError(
+            f"a convolution takes floats of up to 64 bits, real or complex, not {name_of(dtype)}"
+        )
+    if bias_shape is not None and bias_shape != (channels,):
+        raise ValueError(f"bias has shape {bias_shape}, but the result has {channels} channels")
+
+
+def has_channels_last(layout: Layout, spatial_rank: int) -> bool:
     axes = list(zip(layout.shape, map(abs, layout.strides), strict=True))
     (channels, step), *image = axes[-spatial_rank - 1 :]
     steps = [stride for extent, stride in image if extent > 1]

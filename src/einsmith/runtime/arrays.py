@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from einsmith.ir.dtypes import BFLOAT16, Array, as_dtype, is_numeric, name_of
+from einsmith.runtime import dlpack
 
 
 class Operand(NamedTuple):
@@ -60,7 +61,7 @@ def is_in_forward_mode(torch: Any) -> bool:
 def refuse_gradient(tensor: Any, name: str) -> None:
     torch = sys.modules["torch"]
     if is_in_forward_mode(torch) and torch.autograd.forward_ad.unpack_dual(tensor)[1] is not None:
-        raise ValueError(f"{name} has a tangent, but einsmith has no forward-mode gradients")
+        raise NeedsGradient(f"{name} has a tangent, which this call cannot carry forward")
     if tensor.requires_grad and torch.is_grad_enabled():
         raise NeedsGradient(
             f"{name} requires a gradient, which this call cannot record: "
@@ -74,7 +75,7 @@ def adopt(given: Any, name: str) -> Operand:
     if hasattr(given, "__cuda_array_interface__"):
         raise TypeError(f"{name} is on a GPU, where einsmith takes PyTorch and CuPy arrays only")
     try:
-        array = np.asarray(given)
+        array = dlpack.read(given, name) if dlpack.is_offered(given) else np.asarray(given)
     except ValueError as error:
         raise ValueError(f"{name} is not an array: {error}") from None
     if not is_numeric(array.dtype):
@@ -110,9 +111,22 @@ def shape_of(given: Any, position: int) -> tuple[int, ...]:
     return tuple(adopt(given, f"operand {position}").array.shape if shape is None else shape)
 
 
+def check_writable(given: Any, name: str) -> None:
+    """Refuses the kinds that never are. Whether one array is read-only shows once it is adopted."""
+    if dlpack.is_jax_array(given):
+        raise TypeError(f"{name} would be written to, but JAX's arrays are immutable")
+    if not (
+        isinstance(given, np.ndarray)
+        or is_tensor(given)
+        or is_on_gpu(given)
+        or dlpack.is_readable(given)
+    ):
+        raise TypeError(f"{name} must be an array, to be written to, not {type(given).__name__}")
+
+
 def adopt_out(given: Any) -> Operand:
-    if not isinstance(given, np.ndarray) and not is_tensor(given):
-        raise TypeError(f"out must be a NumPy array or a tensor, not {type(given).__name__}")
+    if not isinstance(given, np.ndarray):
+        check_writable(given, "out")
     out = adopt(given, "out")
     if not out.array.flags.writeable:
         raise ValueError("out is read-only")
@@ -125,18 +139,37 @@ def mark_written(out: Any) -> None:
         sys.modules["torch"].autograd.graph.increment_version(out)
 
 
-def like_inputs(result: Array, inputs: Sequence[Any]) -> Any:
-    """A tensor if any input was one; else a NumPy array, or a scalar for rank 0."""
-    if any(map(is_tensor, inputs)):
-        torch = sys.modules["torch"]
-        if result.dtype == BFLOAT16:
-            return torch.from_numpy(result.view(np.int16)).view(torch.bfloat16)
-        try:
-            return torch.from_numpy(result)
-        except TypeError:
-            raise TypeError(
-                f"no tensor can hold a result of dtype {name_of(result.dtype)}"
-            ) from None
+def model_of(inputs: Sequence[Any]) -> Any:
+    """The input whose kind a result takes: a tensor, else another library's array, else None."""
+    model = None
+    for given in inputs:
+        if type(given) is not np.ndarray:
+            if is_tensor(given):
+                return given
+            if model is None and dlpack.library_of(given):
+                model = given
+    return model
+
+
+def is_foreign(model: Any) -> bool:
+    """Whether results go back through DLPack, whose takers copy what is not aligned."""
+    return model is not None and not is_tensor(model)
+
+
+def as_tensor(array: Array) -> Any:
+    torch = sys.modules["torch"]
+    if array.dtype == BFLOAT16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    try:
+        return torch.from_numpy(array)
+    except TypeError:
+        raise TypeError(f"no tensor can hold a result of dtype {name_of(array.dtype)}") from None
+
+
+def like(model: Any, result: Array) -> Any:
+    """With no model it is a NumPy array, or a scalar for rank 0."""
+    if model is not None:
+        return as_tensor(result) if is_tensor(model) else dlpack.hand_over(result, model)
     if result.dtype == BFLOAT16:
         try:
             result = result.view("bfloat16")

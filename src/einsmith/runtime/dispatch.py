@@ -9,7 +9,7 @@ import numpy as np
 from einsmith.frontends.equation import Equation, bind
 from einsmith.frontends.subscripts import Subscripts, parse
 from einsmith.ir.dtypes import Array, DType, as_dtype, convert
-from einsmith.runtime import arrays, orders, outputs, plan_cache
+from einsmith.runtime import arrays, native, orders, outputs, plan_cache
 from einsmith.runtime.execution import Executable
 from einsmith.runtime.layout import Layout, check_fits
 from einsmith.runtime.options import Options
@@ -26,10 +26,12 @@ def contract(subscripts: str | Subscripts, given: Sequence[Any], options: Option
         return on_gpu()(subscripts, given, options)
     check_casting(casting)
     operands, conjugates, negative = _adopt_all(given, conjugates)
-    if len(given) == 1 and options.allows_view:
+    model = arrays.model_of(given)
+    is_foreign = arrays.is_foreign(model)
+    if len(given) == 1 and options.allows_view and not is_foreign:
         equation = bind_arrays(subscripts, operands)
         if equation.only_rearranges and equation.output:
-            return orders.rearranged_view(equation, given[0])
+            return orders.rearranged_view(equation, given[0], operands[0])
 
     target = None if out is None else arrays.adopt_out(out)
     options.check_beta()
@@ -48,9 +50,9 @@ def contract(subscripts: str | Subscripts, given: Sequence[Any], options: Option
 
     if target is None:
         executable = executable_for(subscripts, operands, conjugates, types.common, order, policy)
-        result = executable.allocate_result()
+        result = aligned_array(executable.result) if is_foreign else executable.allocate_result()
         executable.run(operands, result, scales)
-        return arrays.like_inputs(result, given)
+        return arrays.like(model, result)
 
     where = outputs.direct_layout(target, operands, types.common) or "C"
     executable = executable_for(subscripts, operands, conjugates, types.common, where, policy)
@@ -68,6 +70,14 @@ def on_gpu() -> Callable[[str | Subscripts, Sequence[Any], Options], Any]:
     from einsmith.runtime.gpu import dispatch
 
     return dispatch.contract
+
+
+def aligned_array(layout: Layout) -> Array:
+    """It starts on a cache line, however small it is."""
+    shape, strides, dtype = layout
+    if dtype.hasobject:
+        return np.ndarray(shape, dtype, strides=strides)
+    return np.ndarray(shape, dtype, *native.aligned_memory(layout.bytes), strides)
 
 
 def _adopt_all(

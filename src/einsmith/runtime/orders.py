@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from einsmith.frontends.equation import Equation
-from einsmith.ir.dtypes import DType
+from einsmith.ir.dtypes import Array, DType
 from einsmith.planning.view import dense_strides
-from einsmith.runtime.arrays import is_tensor
+from einsmith.runtime.arrays import is_tensor, like
 from einsmith.runtime.layout import Layout
 
 
@@ -91,12 +91,13 @@ def _rearranged(equation: Equation, strides: Sequence[int]) -> tuple[int, ...]:
     return tuple(sum(stride for x, stride in axes if x == label) for label in equation.output)
 
 
-def rearranged_view(equation: Equation, given: Any) -> Any:
+def rearranged_view(equation: Equation, given: Any, array: Array) -> Any:
     """The one operand, permuted or along a diagonal, in its own memory."""
     labels, shape = equation.inputs[0], equation.output_shape
     if is_tensor(given):
         return given.as_strided(shape, _rearranged(equation, given.stride()))
-    given = np.asarray(given)
     if len(labels) == len(equation.output):
-        return given.transpose([labels.index(label) for label in equation.output])
-    return np.lib.stride_tricks.as_strided(given, shape, _rearranged(equation, given.strides))
+        view = array.transpose([labels.index(label) for label in equation.output])
+    else:
+        view = np.lib.stride_tricks.as_strided(array, shape, _rearranged(equation, array.strides))
+    return like(None, view)

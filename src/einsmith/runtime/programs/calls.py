@@ -1,6 +1,7 @@
 """One call of a workload, from the caller's arrays to results of the caller's kind."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -9,6 +10,7 @@ from einsmith.frontends.equation import Shape
 from einsmith.frontends.workload import Workload
 from einsmith.ir.dtypes import Array
 from einsmith.runtime import arrays, native, plan_cache
+from einsmith.runtime.dispatch import aligned_array
 from einsmith.runtime.execution import allocator, warn_of_numpy
 from einsmith.runtime.layout import Layout, check_fits
 from einsmith.runtime.orders import byte_range, overlaps_itself
@@ -60,17 +62,17 @@ class Operands(Protocol):
 
 
 class HostOperands:
-    def __init__(self, arrays: list[Array], tensors: Sequence[Any] = ()) -> None:
-        self.arrays, self._tensors = arrays, tensors
+    def __init__(self, arrays: list[Array], model: Any = None, is_foreign: bool = False) -> None:
+        self.arrays, self._model, self._is_foreign = arrays, model, is_foreign
         self.addresses = list(map(native.address_of_data, self.arrays))
-        self.traits: Hashable = tuple([(x.shape, x.strides, x.dtype) for x in self.arrays])
+        self.traits: Hashable = (is_foreign, *[(x.shape, x.strides, x.dtype) for x in arrays])
 
     def layouts(self) -> list[Layout]:
         return [Layout(x.shape, x.strides, x.dtype) for x in self.arrays]
 
     def allocator(self, layout: Layout) -> Callable[[], tuple[Any, int]]:
         check_fits(layout, "the result")
-        allocate = allocator(layout)
+        allocate = partial(aligned_array, layout) if self._is_foreign else allocator(layout)
         return lambda: ((array := allocate()), native.address_of_data(array))
 
     def build(
@@ -92,7 +94,7 @@ class HostOperands:
         return self.arrays[at].copy()
 
     def finished(self, result: Any) -> Any:
-        return arrays.like_inputs(result, self._tensors)
+        return arrays.like(self._model, result)
 
 
 def _as_seen(named: Mapping[str, Array], prepared: Prepared) -> dict[str, Array]:
@@ -115,7 +117,11 @@ def operands_of(named: Mapping[str, Any]) -> Operands:
         from einsmith.runtime.gpu.programs import GpuOperands
 
         return GpuOperands(named)
-    return HostOperands([arrays.adopt(x, name).array for name, x in named.items()], given)
+    adopted, model = (
+        [arrays.adopt(x, name).array for name, x in named.items()],
+        arrays.model_of(given),
+    )
+    return HostOperands(adopted, model, arrays.is_foreign(model))
 
 
 def call(
@@ -140,8 +146,7 @@ def call(
 
 
 def _check_changeable(name: str, given: Any, array: Any) -> None:
-    if not (isinstance(given, np.ndarray) or arrays.is_tensor(given) or arrays.is_on_gpu(given)):
-        raise TypeError(f"{name} is added to, so it must be an array, not {type(given).__name__}")
+    arrays.check_writable(given, name)
     if arrays.resolved(given) is not given:
         raise ValueError(
             f"{name} is added to, so it cannot be a converted or lazily conjugated view"

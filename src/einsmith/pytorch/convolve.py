@@ -1,0 +1,159 @@
+"""The operator `einsmith::convolve`: one of a convolution's three passes, with a batch axis."""
+
+from collections.abc import Sequence
+from functools import lru_cache, reduce
+from typing import Any, NamedTuple
+
+import torch
+
+from einsmith.convolutions import run_pass
+from einsmith.frontends.convolution import Convolution, Pass
+from einsmith.frontends.equation import Shape
+from einsmith.pytorch.product import product, spelled
+from einsmith.pytorch.registration import register, save_factors, saved_primals
+
+# Each tensor's first two axes, with the groups split off: batch, groups, filters and channels.
+_INDICES = {"x": ("n", "gc"), "w": ("gm", "c"), "y": ("n", "gm")}
+_WRITER_OF = {which.tensors[-1]: which.value for which in Pass}
+
+
+class Settings(NamedTuple):
+    """The operator's arguments after its tensors. They state the result's shape and strides."""
+
+    which: str
+    shape: Sequence[int]
+    stride: Sequence[int]
+    dilation: Sequence[int]
+    before: Sequence[int]
+    after: Sequence[int]
+    groups: int
+    flip: bool
+    channels_last: bool
+    tf32: bool
+
+
+@lru_cache(maxsize=1024)
+def _convolution(first: Shape, second: Shape, settings: Settings) -> Convolution:
+    shapes = dict(zip(Pass(settings.which).tensors, (first, second, settings.shape), strict=True))
+    (batch, channels, *image), (filters, _, *window) = shapes["x"], shapes["w"]
+    padding = tuple(zip(settings.before, settings.after, strict=True))
+    image_and_steps = map(tuple, (image, window, settings.stride, settings.dilation))
+    sizes: Any = (batch, channels, filters, *image_and_steps, padding)
+    return Convolution(*sizes, settings.groups, settings.flip)
+
+
+class _Rules:
+    @staticmethod
+    def run(first: Any, second: Any, bias: Any, *rest: Any) -> Any:
+        hashable: Any = [tuple(x) if isinstance(x, list) else x for x in rest]
+        settings = Settings(*hashable)
+        which, convolution = Pass(settings.which), _convolution(first.shape, second.shape, settings)
+        return run_pass(
+            which, convolution, first, second, bias, settings.tf32, settings.channels_last
+        )
+
+    @staticmethod
+    def fake(first: Any, second: Any, bias: Any, *rest: Any) -> Any:
+        settings = Settings(*rest)
+        axes = list(range(len(settings.shape)))
+        if settings.channels_last:
+            axes.append(axes.pop(1))
+        return torch.empty_permuted(settings.shape, axes, dtype=first.dtype, device=first.device)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        first, second, _, *rest = inputs
+        ctx.settings, ctx.shapes = Settings(*rest), (first.shape, second.shape)
+        save_factors(ctx, first, second)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Any) -> tuple[Any, ...]:
+        """Each tensor's gradient is the pass that writes that tensor."""
+        gradients: list[Any] = [None] * (3 + len(Settings._fields))
+        if gradient is None:
+            return tuple(gradients)
+        *reads, written = Pass(ctx.settings.which).tensors
+        saved = zip(reads, ctx.saved_tensors, strict=True)
+        tensors = {name: x.conj() for name, x in saved if x is not None} | {written: gradient}
+        for at, name in enumerate(reads):
+            if ctx.needs_input_grad[at]:
+                settings = ctx.settings._replace(which=_WRITER_OF[name], shape=ctx.shapes[at])
+                first, second = (tensors[x] for x in Pass(settings.which).tensors[:2])
+                gradients[at] = convolve(first, second, None, *settings)
+        if ctx.needs_input_grad[2]:
+            per_channel = spelled([range(gradient.ndim)], [1])
+            gradients[2] = product(gradient, None, per_channel, gradient.dtype, False)
+        return tuple(gradients)
+
+    @staticmethod
+    def jvp(ctx: Any, first_tangent: Any, second_tangent: Any, bias_tangent: Any, *_: None) -> Any:
+        with saved_primals(ctx) as (first, second):
+            pairs = [(first_tangent, second)] * (first_tangent is not None)
+            pairs += [(first, second_tangent)] * (second_tangent is not None)
+            terms = [convolve(*pair, None, *ctx.settings) for pair in pairs]
+            if bias_tangent is not None:
+                shape = ctx.settings.shape
+                terms.append(_along_channels(bias_tangent, len(shape)).expand(shape))
+            return reduce(torch.add, terms)
+
+    @staticmethod
+    def vmap(
+        info: Any, axes: Sequence[Any], first: Any, second: Any, bias: Any, *rest: Any
+    ) -> tuple[Any, int]:
+        settings, (*factor_axes, bias_axis) = Settings(*rest), axes[:3]
+        result = _mapped(first, second, factor_axes, info.batch_size, settings)
+        if bias is not None:
+            bias = bias[None] if bias_axis is None else bias.movedim(bias_axis, 0)
+            result = result + _along_channels(bias, len(settings.shape))[:, None]
+        return result, 0
+
+
+def _along_channels(bias: Any, rank: int) -> Any:
+    return bias[(..., *[None] * (rank - 2))]
+
+
+def _mapped(first: Any, second: Any, axes: Sequence[Any], count: int, settings: Settings) -> Any:
+    """`count` convolutions as one: the mapped axis joins the index that the same tensors have."""
+    *reads, written = Pass(settings.which).tensors
+    owners = {name for name, axis in zip(reads, axes, strict=True) if axis is not None}
+    if not owners:
+        return convolve(first, second, None, *settings)[None]
+    if count == 0:
+        return first.new_zeros((0, *settings.shape))
+    index = {"xy": "n", "wy": "m", "wx": "c", "wxy": "g"}["".join(sorted({*owners, written}))]
+    first, second = (
+        x if axis is None else _Folding(name, index, settings.groups).fold(x.movedim(axis, 0))
+        for name, x, axis in zip(reads, (first, second), axes, strict=True)
+    )
+    folding, shape = _Folding(written, index, settings.groups), list(settings.shape)
+    shape[folding.axis] *= count
+    groups = settings.groups * count if index == "g" else settings.groups
+    result = convolve(first, second, None, *settings._replace(shape=shape, groups=groups))
+    return folding.unfold(result, count)
+
+
+class _Folding:
+    """Puts a tensor's mapped axis, which is its first, just outside one of its indices."""
+
+    def __init__(self, tensor: str, index: str, groups: int) -> None:
+        self.axis = int(index in _INDICES[tensor][1])
+        self._groups = groups if _INDICES[tensor][self.axis] == "g" + index else 1
+
+    def fold(self, tensor: Any) -> Any:
+        at, groups = self.axis, self._groups
+        grouped = tensor.unflatten(at + 1, (groups, tensor.shape[at + 1] // groups))
+        return grouped.movedim(0, at + 1).flatten(at, at + 2)
+
+    def unfold(self, tensor: Any, count: int) -> Any:
+        at, groups = self.axis, self._groups
+        grouped = tensor.unflatten(at, (groups, count, tensor.shape[at] // (groups * count)))
+        return grouped.movedim(at + 1, 0).flatten(at + 1, at + 2)
+
+
+convolve = register(
+    "convolve",
+    "(Tensor first, Tensor second, Tensor? bias, str which, SymInt[] shape, int[] stride, "
+    "int[] dilation, SymInt[] before, SymInt[] after, SymInt groups, bool flip, "
+    "bool channels_last, bool tf32) -> Tensor",
+    _Rules,
+)

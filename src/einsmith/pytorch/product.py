@@ -1,0 +1,114 @@
+"""The operator `einsmith::product`: an einsum of one or two tensors, with a contiguous result.
+
+No tensor has an index twice, and nothing is broadcast.
+"""
+
+from collections.abc import Hashable, Sequence
+from functools import cache, reduce
+from typing import Any
+
+import torch
+from opt_einsum import get_symbol
+
+from einsmith.ir.dtypes import as_dtype, common_type
+from einsmith.pytorch.registration import register, save_factors, saved_primals
+from einsmith.runtime import dispatch
+from einsmith.runtime.options import Options
+from einsmith.runtime.plans import DEFAULT, Policy
+
+
+def spelled(inputs: Sequence[Sequence[Hashable]], output: Sequence[Hashable]) -> str:
+    """Subscripts for labels of any kind, as letters in order of appearance."""
+    labels = dict.fromkeys(label for each in inputs for label in each)
+    letters = {label: get_symbol(at) for at, label in enumerate(labels)}
+    *operands, result = ("".join(letters[x] for x in each) for each in (*inputs, output))
+    return f"{','.join(operands)}->{result}"
+
+
+def _split(subscripts: str) -> tuple[list[str], str]:
+    inputs, output = subscripts.split("->")
+    return inputs.split(","), output
+
+
+@cache
+def _options(tf32: bool, *dtypes: Any) -> Options:
+    policy = Policy(allows_tf32=True) if tf32 else DEFAULT
+    return Options(dtype=common_type(map(as_dtype, dtypes)), policy=policy)
+
+
+class _Rules:
+    @staticmethod
+    def run(first: Any, second: Any, subscripts: str, dtype: Any, tf32: bool) -> Any:
+        operands = (first,) if second is None else (first, second)
+        options = _options(tf32, dtype, *[x.dtype for x in operands])
+        return dispatch.contract(subscripts, operands, options).to(dtype)
+
+    @staticmethod
+    def fake(first: Any, second: Any, subscripts: str, dtype: Any, tf32: bool) -> Any:
+        inputs, output = _split(subscripts)
+        sizes: dict[str, Any] = {}
+        for labels, tensor in zip(inputs, (first, second), strict=False):
+            for label, extent in zip(labels, tensor.shape, strict=True):
+                torch._check(sizes.setdefault(label, extent) == extent)
+        return first.new_empty([sizes[label] for label in output], dtype=dtype)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        first, second, ctx.subscripts, ctx.dtype, ctx.tf32 = inputs
+        ctx.likes = [(x.shape, x.dtype) for x in (first, second) if x is not None]
+        save_factors(ctx, first, second)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Any) -> tuple[Any, ...]:
+        gradients: list[Any] = [None] * 5
+        for at in range(len(ctx.likes)):
+            if gradient is not None and ctx.needs_input_grad[at]:
+                gradients[at] = _gradient_of(at, ctx, gradient)
+        return tuple(gradients)
+
+    @staticmethod
+    def jvp(ctx: Any, first_tangent: Any, second_tangent: Any, *_: None) -> Any:
+        with saved_primals(ctx) as (first, second):
+            pairs = [(first_tangent, second)] * (first_tangent is not None)
+            pairs += [(first, second_tangent)] * (second_tangent is not None)
+            terms = [product(*pair, ctx.subscripts, ctx.dtype, ctx.tf32) for pair in pairs]
+            return reduce(torch.add, terms)
+
+    @staticmethod
+    def vmap(
+        info: Any, axes: Sequence[Any], first: Any, second: Any, subscripts: str, *rest: Any
+    ) -> tuple[Any, int]:
+        """The mapped axis is one more index, wherever it lies."""
+        inputs, output = _split(subscripts)
+        mapped = [
+            labels if axis is None else [*labels[:axis], "mapped", *labels[axis:]]
+            for labels, axis in zip(inputs, axes, strict=False)
+        ]
+        return product(first, second, spelled(mapped, ["mapped", *output]), *rest), 0
+
+
+def _gradient_of(at: int, ctx: Any, gradient: Any) -> Any:
+    inputs, output = _split(ctx.subscripts)
+    own, (shape, dtype), partner = inputs.pop(at), ctx.likes[at], ctx.saved_tensors[1 - at]
+    shared = "".join([label for label in own if label in "".join([output, *inputs])])
+    takes_real_part = gradient.is_complex() and not dtype.is_complex
+    result = product(
+        gradient,
+        None if partner is None else partner.conj(),
+        f"{','.join([output, *inputs])}->{shared}",
+        gradient.dtype if takes_real_part else dtype,
+        ctx.tf32,
+    )
+    if takes_real_part:
+        result = result.real.to(dtype)
+    if shared == own:
+        return result
+    lengths = [n if label in shared else 1 for label, n in zip(own, shape, strict=True)]
+    return result.reshape(lengths).expand(shape)
+
+
+product = register(
+    "product",
+    "(Tensor first, Tensor? second, str subscripts, ScalarType dtype, bool tf32) -> Tensor",
+    _Rules,
+)

@@ -1,0 +1,32 @@
+"""Tensors for the tests of the PyTorch adapter."""
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+
+def integers(*shapes, dtype=torch.float64):
+    """Sums of their products are exact, so results can be compared exactly."""
+    generator = torch.Generator().manual_seed(0)
+    parts = [torch.randint(-2, 3, (2, *shape), generator=generator) for shape in shapes]
+    return [(re + 1j * im if dtype.is_complex else re).to(dtype).clone() for re, im in parts]
+
+
+def assert_same(ours, theirs):
+    """In shape, type and every value; of tensors, or of collections of them."""
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+
+
+def with_gradients(function, inputs):
+    """The result, and the gradients of its squared norm."""
+    leaves = [x.detach().requires_grad_() for x in inputs]
+    result = function(*leaves)
+    return result, torch.autograd.grad(result, leaves, result.detach())
+
+
+def operators_run(function):
+    """The names of the operators that had real work, outermost ones only."""
+    with torch.profiler.profile() as profile:
+        function()
+    events = [x for x in profile.events() if x.name.startswith("einsmith::")]
+    return [x.name for x in events if not any(y.name == x.name for y in x.cpu_children)]
