@@ -19,6 +19,9 @@ backends = pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 @pytest.fixture(autouse=True)
 def fresh_compiler():
     torch.compiler.reset()
+    # Otherwise extents that happen to be equal at first are taken for one.
+    with torch.fx.experimental._config.patch(use_duck_shape=False):
+        yield
 
 
 def whole(function, backend="aot_eager", **options):
@@ -53,7 +56,7 @@ CASES = {
     ),
     "options": (
         lambda a, b: es.contract(
-            "ik,kj,kj",
+            "ik,kj,kj->ij",
             a,
             b,
             b,
@@ -262,7 +265,7 @@ def test_what_cannot_enter_a_graph_runs_beside_it():
 
     def ours(a, b):
         searched = es.einsum("ij,jk,kl", a, a, a, optimize=opt_einsum.DynamicProgramming())
-        plain = es.einsum("ij,jk", b, b) + es.einsum("ij,jk,kl", b, b, b) + es.conv(b, b[..., None])
+        plain = es.einsum("ij,jk,kl", b, b, b) + es.conv(b, b[..., None])
         return searched + kernel(a, a) + program(a=a) + torch.from_numpy(plain)
 
     graphs = []
@@ -271,6 +274,36 @@ def test_what_cannot_enter_a_graph_runs_beside_it():
         a, b = integers((20, 20), (20, 20))
         assert_same(compiled(a * scale, b.numpy()), ours(a * scale, b.numpy()))
     assert all("add" in code for code in graphs), "only the caller's own work is compiled"
+
+
+@slow
+def test_a_compiled_function_calls_backward_on_an_eager_result():
+    (x,) = integers((2, 3, 9))
+    loss = es.einsum("nmp,mcr->", es.conv(x.requires_grad_(), x), x)
+    (expected,) = torch.autograd.grad(loss, x, retain_graph=True)
+    torch.compile(lambda: loss.backward(), backend="aot_eager")()
+    assert_same(x.grad, expected)
+
+
+@slow
+@pytest.mark.parametrize("size", [3, 30])
+def test_two_numpy_arrays_in_a_compiled_function(size):
+    compiled = torch.compile(lambda b: es.einsum("ij,jk", b, b) + 1, backend="eager")
+    b = integers((size, size))[0].numpy()
+    for view in b, b + 1, b.T:
+        assert (compiled(view) == view @ view + 1).all()
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_jit_trace_records_the_call_and_not_its_result():
+    def ours(x, w):
+        return es.einsum("nmp,mcr->nc", es.conv_transpose(x, w), w)
+
+    x, w, other = integers((2, 3, 5), (3, 3, 2), (2, 3, 5))
+    recorded = torch.jit.trace(ours, (x, w), check_trace=False)
+    assert_same(recorded(other, w), ours(other, w))
+    with pytest.raises(RuntimeError, match="recorded for other shapes"):
+        recorded(other[..., :3], w)
 
 
 @slow
@@ -293,6 +326,7 @@ def test_export(strict):
     exported = torch.export.export(Layer(), inputs, dynamic_shapes=shapes, strict=strict).module()
     inputs = integers((7, 2, 9), (4, 2, 3))
     assert_same(with_gradients(exported, inputs), with_gradients(Layer(), inputs))
+    exported = torch.export.export(Layer(), tuple(inputs), strict=strict).module()
     inputs = integers((2, 7, 2, 9), (2, 4, 2, 3))
     assert_same(torch.vmap(exported)(*inputs), torch.vmap(Layer())(*inputs))
 

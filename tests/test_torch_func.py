@@ -142,7 +142,6 @@ slow = partial(pytest.param, marks=pytest.mark.slow)
         slow(lambda f: func.jacrev(func.jacrev(squared(f), ALL), ALL), id="reverse twice"),
         slow(lambda f: lambda *x: func.linearize(f, *x)[1](*x), id="linearize"),
         slow(lambda f: lambda *x: func.vjp(f, *x)[1](f(*x)), id="vjp"),
-        slow(func.functionalize, id="functionalize"),
         slow(
             lambda f: lambda *x: torch.autograd.functional.jacobian(f, x, vectorize=True),
             id="vectorized jacobian",

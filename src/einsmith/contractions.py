@@ -11,7 +11,7 @@ from einsmith.frontends.equation import bind
 from einsmith.frontends.subscripts import Subscripts, parse, split_arguments
 from einsmith.frontends.tensordot import tensordot_subscripts
 from einsmith.planning.order import strategy_from
-from einsmith.pytorch import is_compiling, is_intercepted, traced
+from einsmith.pytorch import is_compiling, is_intercepted, traced, untraced
 from einsmith.runtime import dispatch, dlpack
 from einsmith.runtime.arrays import NeedsGradient, is_on_gpu, is_tensor, shape_of
 from einsmith.runtime.options import PLAIN, Options, allows_tf32
@@ -42,7 +42,7 @@ def einsum(
         text, a, b = operands
         if type(a) is type(b) is ndarray and type(text) is str:
             key = (text, a.shape, a.strides, a.dtype, b.shape, b.strides, b.dtype)
-            return (remembered(key) or remember(key, operands, None))(a, b)
+            return (remembered(key) or _remember(key, operands))(a, b)
         if type(text) is str and not is_compiling():
             return _contract(
                 text, (a, b), PLAIN, dispatch.on_gpu() if is_on_gpu(a) else dispatch.contract
@@ -99,7 +99,12 @@ def contract(
             f"conj must hold a flag for each of the {len(given)} operands, not {conj!r}"
         )
     conjugates = () if conj is None else tuple(map(bool, conj))
-    scales = make_scales(alpha, beta)
+    if is_intercepted(given, out):
+        from einsmith.pytorch.scales import traced_scales
+
+        scales = traced_scales(alpha, beta)
+    else:
+        scales = make_scales(alpha, beta)
     options = Options(out, dtype, order, casting, _policy(optimize, precision), scales, conjugates)
     return _contract(subscripts, given, options)
 
@@ -119,7 +124,12 @@ def tensordot(a: Any, b: Any, axes: Any = 2, *, precision: str | None = None) ->
     """Sums the products of `a` and `b` over pairs of axes, as `numpy.tensordot` does."""
     if is_compiling():
         return traced("tensordot", a, b, axes, precision=precision)
-    subscripts = tensordot_subscripts(shape_of(a, 0), shape_of(b, 1), axes)
+    a_shape, b_shape = shape_of(a, 0), shape_of(b, 1)
+    if is_intercepted((a, b)):
+        from einsmith.pytorch.tensors import example_of
+
+        a_shape, b_shape = example_of(a_shape), example_of(b_shape)
+    subscripts = tensordot_subscripts(a_shape, b_shape, axes)
     return _contract(subscripts, (a, b), Options(policy=_policy(True, precision)))
 
 
@@ -134,6 +144,12 @@ def transpose(a: Any, axes: Sequence[int] | None = None) -> Any:
     if len(order) != rank:
         raise ValueError(f"axes {axes!r} do not name each of the tensor's {rank} axes")
     return a.permute(order) if is_tensor(a) else einsum(a, range(rank), order)
+
+
+def _remember(key: tuple[Any, ...], operands: tuple[Any, ...]) -> Any:
+    if is_compiling():
+        return untraced(remember, key, operands, None)
+    return remember(key, operands, None)
 
 
 def _contract(

@@ -62,6 +62,42 @@ def test_gradients(torch):
     assert all(map(torch.allclose, *(torch.autograd.grad(y, (x, w)) for y in (ours, theirs))))
 
 
+def test_vmap_and_per_sample_gradients(torch):
+    x, w = (integers(torch, *shape, dtype=torch.float64) for shape in ((2, 3, 7), (4, 3, 3)))
+
+    def per_sample(conv, einsum):
+        def loss(w, x):
+            return einsum("mp,mcr->", conv(x, w, stride=2, padding=1), w)
+
+        return torch.vmap(torch.func.grad(loss), (None, 0))(w, x)
+
+    assert torch.equal(per_sample(es.conv, es.einsum), per_sample(torch.conv1d, torch.einsum))
+
+
+def test_autocast(torch, monkeypatch):
+    """Unlike on a CPU, every einsum is lowered."""
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda *_, **__: True)
+    a = integers(torch, 24, 16, dtype=torch.float32)
+    expected = (a * a).bfloat16()
+    with torch.autocast("cuda", torch.bfloat16):
+        result = es.einsum("ij,ij->ij", a, a)
+    assert result.dtype == expected.dtype
+    assert torch.equal(result, expected)
+
+
+@pytest.mark.slow
+def test_compiled(torch, real_gpu):
+    def layer(conv, einsum, x, w):
+        return einsum("nmpq,mcrs->nc", conv(x, w, stride=2).relu(), w)
+
+    x, w = (integers(torch, *x, dtype=torch.float64) for x in ((2, 3, 7, 6), (4, 3, 3, 2)))
+    inputs = x.contiguous(memory_format=torch.channels_last).requires_grad_(), w.requires_grad_()
+    ours = torch.compile(layer, fullgraph=True)(es.conv, es.einsum, *inputs)
+    theirs = layer(torch.conv2d, torch.einsum, *inputs)
+    assert torch.equal(ours, theirs)
+    assert all(map(torch.equal, *(torch.autograd.grad(y.sum(), inputs) for y in (ours, theirs))))
+
+
 def test_a_tensor_with_no_memory_is_refused(torch):
     x = integers(torch, 3, 3, dtype=torch.float32)
     es.einsum("ij,jk", x, x)

@@ -6,7 +6,7 @@ and imports nothing of PyTorch's. The others are imported on first use, which re
 """
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from einsmith.runtime.arrays import is_tensor
@@ -23,6 +23,7 @@ def is_intercepted(given: Iterable[Any], out: Any = None) -> bool:
     if state is None or not (
         state._are_functorch_transforms_active()
         or state._len_torch_dispatch_stack()
+        or state._is_tracing()
         or (state._is_any_autocast_enabled() and out is None)
     ):
         return False
@@ -34,3 +35,10 @@ def traced(name: str, *arguments: Any, **options: Any) -> Any:
     from einsmith.pytorch import compiling
 
     return compiling.call(name, *arguments, **options)
+
+
+def untraced(function: Callable[..., Any], /, *arguments: Any, **named: Any) -> Any:
+    """While `is_compiling`: ends the graph, and has Python run the whole of this call."""
+    from einsmith.pytorch import compiling
+
+    return compiling.outside_graph(function, arguments, named)

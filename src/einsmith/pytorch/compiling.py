@@ -15,8 +15,8 @@ def _by_name(name: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> 
     return getattr(einsmith, name)(*arguments, **options)
 
 
-def _run(function: Callable[..., Any], *arguments: Any) -> Any:
-    return function(*arguments)
+def _run(function: Callable[..., Any], arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
+    return function(*arguments, **named)
 
 
 torch.compiler.allow_in_graph(_by_name)
@@ -32,4 +32,4 @@ def call(name: str, *arguments: Any, **options: Any) -> Any:
     writes_tensor = options.get("out") is None or isinstance(options["out"], torch.Tensor)
     if has_tensor and writes_tensor and not callable(options.get("optimize")):
         return _by_name(name, arguments, options)
-    return outside_graph(_by_name, name, arguments, options)
+    return outside_graph(_by_name, (name, arguments, options), {})

@@ -13,7 +13,8 @@ from einsmith.ir.dtypes import FLOAT32, DType, as_dtype, common_type, summed_in
 from einsmith.planning.order import Strategy
 from einsmith.planning.pairwise import plan_path
 from einsmith.pytorch.product import product, spelled
-from einsmith.pytorch.tensors import as_tensor, autocast, example_layout, example_shape, torch_dtype
+from einsmith.pytorch.scales import is_known_as, times_beta
+from einsmith.pytorch.tensors import as_tensor, autocast, example_layout, example_of, torch_dtype
 from einsmith.runtime import orders, outputs
 from einsmith.runtime.options import Options
 from einsmith.runtime.promotion import check_casting, resolve_types
@@ -31,7 +32,7 @@ def run(subscripts: str | Subscripts, given: Sequence[Any], options: Options) ->
     out, (alpha, beta) = options.out, options.scales
     if out is not None:
         _check_unrecorded(out, tensors)
-    equation = _bound(subscripts, tuple(map(example_shape, tensors)))
+    equation = _bound(subscripts, tuple([example_of(x.shape) for x in tensors]))
     if out is None and options.dtype is None and torch._C._is_any_autocast_enabled():
         tensors = _autocast(equation, tensors)
     if options.allows_view and equation.only_rearranges and equation.output:
@@ -53,18 +54,21 @@ def run(subscripts: str | Subscripts, given: Sequence[Any], options: Options) ->
 
     nodes = [_distinct(*x)[0] for x in zip(tensors, equation.inputs, equation.shapes, strict=True)]
     *early, last = _steps(subscripts, equation.shapes, labels, options.policy.strategy)
-    tf32, is_scaled = options.policy.allows_tf32, alpha != 1 or beta != 0
+    tf32, is_scaled = (
+        options.policy.allows_tf32,
+        not is_known_as(alpha, 1) or not is_known_as(beta, 0),
+    )
     for step in early:
         nodes.append(_multiply(step, nodes, wide, tf32))
     result = _arranged(_multiply(last, nodes, wide if is_scaled else dtype, tf32), labels, equation)
-    if alpha != 1:
+    if not is_known_as(alpha, 1):
         result = result * alpha
     if out is None:
         return result.to(dtype)
-    outputs.check_out_shape(equation, example_shape(out))
-    if beta != 0:
+    outputs.check_out_shape(equation, example_of(out.shape))
+    if not is_known_as(beta, 0):
         wide = torch_dtype(summed_in(common_type((types.common, as_dtype(out.dtype)))))
-        result = result + beta * out.to(wide)
+        result = result + times_beta(out.to(wide), beta)
     return out.copy_(result)
 
 

@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from einsmith.convolutions import check_operands, has_channels_last
 from einsmith.frontends.convolution import Convolution, Pass
 from einsmith.pytorch.convolve import Settings, convolve
-from einsmith.pytorch.tensors import as_tensor, autocast, example_layout
+from einsmith.pytorch.tensors import as_tensor, autocast, example_layout, example_of
 
 
 def run(
@@ -14,9 +16,9 @@ def run(
 ) -> Any:
     """`describe` takes the shapes of `x` and `w`."""
     x, w, *bias = tensors = [autocast(as_tensor(given, name)) for name, given in named.items()]
-    convolution = describe(tuple(x.shape), tuple(w.shape))
+    convolution = describe(_shape(x), _shape(w))
     shape, layouts = convolution.shape(which.tensors[-1]), list(map(example_layout, tensors))
-    check_operands([x.dtype for x in layouts], tuple(bias[0].shape) if bias else None, shape[1])
+    check_operands([x.dtype for x in layouts], _shape(bias[0]) if bias else None, shape[1])
     before, after = zip(*convolution.padding, strict=True)
     settings = Settings(
         which.value,
@@ -33,3 +35,7 @@ def run(
     is_batched = x.ndim == w.ndim
     result = convolve(x if is_batched else x[None], w, bias[0] if bias else None, *settings)
     return result if is_batched else result[0]
+
+
+def _shape(tensor: Any) -> tuple[Any, ...]:
+    return example_of(tensor.shape) if torch.jit.is_tracing() else tuple(tensor.shape)

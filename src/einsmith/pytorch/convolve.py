@@ -39,7 +39,12 @@ def _convolution(first: Shape, second: Shape, settings: Settings) -> Convolution
     padding = tuple(zip(settings.before, settings.after, strict=True))
     image_and_steps = map(tuple, (image, window, settings.stride, settings.dilation))
     sizes: Any = (batch, channels, filters, *image_and_steps, padding)
-    return Convolution(*sizes, settings.groups, settings.flip)
+    convolution = Convolution(*sizes, settings.groups, settings.flip)
+    if any(shape != convolution.shape(name) for name, shape in shapes.items()):
+        raise ValueError(
+            f"this convolution was recorded for other shapes than {first} and {second}"
+        )
+    return convolution
 
 
 class _Rules:
@@ -97,11 +102,11 @@ class _Rules:
             return reduce(torch.add, terms)
 
     @staticmethod
-    def vmap(
-        info: Any, axes: Sequence[Any], first: Any, second: Any, bias: Any, *rest: Any
+    def mapped(
+        call: Any, info: Any, axes: Sequence[Any], first: Any, second: Any, bias: Any, *rest: Any
     ) -> tuple[Any, int]:
         settings, (*factor_axes, bias_axis) = Settings(*rest), axes[:3]
-        result = _mapped(first, second, factor_axes, info.batch_size, settings)
+        result = _as_one(call, first, second, factor_axes, info.batch_size, settings)
         if bias is not None:
             bias = bias[None] if bias_axis is None else bias.movedim(bias_axis, 0)
             result = result + _along_channels(bias, len(settings.shape))[:, None]
@@ -112,12 +117,14 @@ def _along_channels(bias: Any, rank: int) -> Any:
     return bias[(..., *[None] * (rank - 2))]
 
 
-def _mapped(first: Any, second: Any, axes: Sequence[Any], count: int, settings: Settings) -> Any:
+def _as_one(
+    call: Any, first: Any, second: Any, axes: Sequence[Any], count: int, settings: Settings
+) -> Any:
     """`count` convolutions as one: the mapped axis joins the index that the same tensors have."""
     *reads, written = Pass(settings.which).tensors
     owners = {name for name, axis in zip(reads, axes, strict=True) if axis is not None}
     if not owners:
-        return convolve(first, second, None, *settings)[None]
+        return call(first, second, None, *settings)[None]
     if count == 0:
         return first.new_zeros((0, *settings.shape))
     index = {"xy": "n", "wy": "m", "wx": "c", "wxy": "g"}["".join(sorted({*owners, written}))]
@@ -128,7 +135,7 @@ def _mapped(first: Any, second: Any, axes: Sequence[Any], count: int, settings: 
     folding, shape = _Folding(written, index, settings.groups), list(settings.shape)
     shape[folding.axis] *= count
     groups = settings.groups * count if index == "g" else settings.groups
-    result = convolve(first, second, None, *settings._replace(shape=shape, groups=groups))
+    result = call(first, second, None, *settings._replace(shape=shape, groups=groups))
     return folding.unfold(result, count)
 
 

@@ -75,16 +75,22 @@ class _Rules:
             return reduce(torch.add, terms)
 
     @staticmethod
-    def vmap(
-        info: Any, axes: Sequence[Any], first: Any, second: Any, subscripts: str, *rest: Any
+    def mapped(
+        call: Any,
+        info: Any,
+        axes: Sequence[Any],
+        first: Any,
+        second: Any,
+        subscripts: str,
+        *rest: Any,
     ) -> tuple[Any, int]:
         """The mapped axis is one more index, wherever it lies."""
         inputs, output = _split(subscripts)
-        mapped = [
+        widened = [
             labels if axis is None else [*labels[:axis], "mapped", *labels[axis:]]
             for labels, axis in zip(inputs, axes, strict=False)
         ]
-        return product(first, second, spelled(mapped, ["mapped", *output]), *rest), 0
+        return call(first, second, spelled(widened, ["mapped", *output]), *rest), 0
 
 
 def _gradient_of(at: int, ctx: Any, gradient: Any) -> Any:

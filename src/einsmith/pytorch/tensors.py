@@ -1,5 +1,6 @@
 """A call's operands as tensors, whose extents may be symbols, and what autocast makes of them."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -28,18 +29,18 @@ def torch_dtype(dtype: DType) -> Any:
 
 def example_layout(tensor: Any) -> Layout:
     dtype = as_dtype(tensor.dtype)
-    strides = tuple([_example(step) * dtype.itemsize for step in tensor.stride()])
-    return Layout(example_shape(tensor), strides, dtype)
+    strides = tuple([step * dtype.itemsize for step in example_of(tensor.stride())])
+    return Layout(example_of(tensor.shape), strides, dtype)
 
 
-def example_shape(tensor: Any) -> tuple[int, ...]:
+def example_of(sizes: Sequence[Any]) -> tuple[int, ...]:
     """Plain integers to plan with. A compiled graph is tied only to which of them are 1."""
-    return tuple(map(_example, tensor.shape))
+    return tuple(map(_example, sizes))
 
 
 def _example(number: Any) -> int:
-    if type(number) is int:
-        return number
+    if not isinstance(number, torch.SymInt):
+        return int(number)  # under torch.jit.trace, an extent is a tensor
     from torch.fx.experimental.symbolic_shapes import guard_or_false, optimization_hint
 
     if guard_or_false(number == 1):

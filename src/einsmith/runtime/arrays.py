@@ -55,7 +55,7 @@ class NeedsGradient(ValueError):
 
 
 def is_in_forward_mode(torch: Any) -> bool:
-    return bool(torch.autograd.forward_ad._current_level >= 0)
+    return bool(torch.autograd.forward_ad._current_level >= 0 and torch._C._is_fwd_grad_enabled())
 
 
 def refuse_gradient(tensor: Any, name: str) -> None:
