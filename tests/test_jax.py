@@ -80,8 +80,8 @@ def test_every_function(copies):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_compiled_kernels(dtype, copies):
-    a, w, sizes = integers(5, 6, dtype=dtype), integers(6, 7, dtype=dtype), dict(i=5, k=6, j=7)
-    expected = reference("ik,kj", a, w)
+    a, w = integers(5, 6, dtype=dtype), integers(6, 7, dtype=dtype)
+    expected, sizes = reference("ik,kj", a, w), {"i": 5, "k": 6, "j": 7}
     assert_is(es.compile("ik,kj", sizes, dtype=dtype)(a, w), expected, dtype)
     text = "y[i,j] = sum(a[i,k] * w[k,j])\nz[i,j] = relu(y[i,j])"
     y, z = es.compile(text, sizes, dtype=dtype, constants={"w": w}, outputs=["y", "z"])(a=a)

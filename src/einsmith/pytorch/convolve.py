@@ -36,10 +36,18 @@ class Settings(NamedTuple):
 def _convolution(first: Shape, second: Shape, settings: Settings) -> Convolution:
     shapes = dict(zip(Pass(settings.which).tensors, (first, second, settings.shape), strict=True))
     (batch, channels, *image), (filters, _, *window) = shapes["x"], shapes["w"]
-    padding = tuple(zip(settings.before, settings.after, strict=True))
-    image_and_steps = map(tuple, (image, window, settings.stride, settings.dilation))
-    sizes: Any = (batch, channels, filters, *image_and_steps, padding)
-    convolution = Convolution(*sizes, settings.groups, settings.flip)
+    convolution = Convolution(
+        batch,
+        channels,
+        filters,
+        tuple(image),
+        tuple(window),
+        tuple(settings.stride),
+        tuple(settings.dilation),
+        tuple(zip(settings.before, settings.after, strict=True)),
+        settings.groups,
+        settings.flip,
+    )
     if any(shape != convolution.shape(name) for name, shape in shapes.items()):
         raise ValueError(
             f"this convolution was recorded for other shapes than {first} and {second}"
