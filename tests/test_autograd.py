@@ -6,6 +6,7 @@ import pytest
 import einsmith as es
 
 torch = pytest.importorskip("torch")
+checkpoint = pytest.importorskip("torch.utils.checkpoint").checkpoint
 
 
 def leaves(*shapes, dtype=torch.float64):
@@ -112,3 +113,25 @@ def test_a_result_may_be_changed_in_place(dtype):
     (x,) = leaves((1, 2, 5), dtype=dtype)
     for result in es.conv(x, x), es.einsum("nci,ndi->cd", x, x):
         assert torch.autograd.grad(result.mul_(0).sum(), x)[0].count_nonzero() == 0
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_checkpointing(is_reentrant):
+    def layer(x, w):
+        return es.einsum("nmp,mcr->", es.conv(x, w), w)
+
+    inputs = leaves((2, 3, 5), (4, 3, 2))
+    checkpoint(layer, *inputs, use_reentrant=is_reentrant).backward()
+    expected = torch.autograd.grad(layer(*inputs), inputs)
+    assert all(map(torch.equal, [x.grad for x in inputs], expected))
+
+
+def test_gradients_that_have_no_memory():
+    """That of `sgn` is a zero tensor, and `is_grads_batched` makes batched ones."""
+    x, w = leaves((2, 3, 5), (4, 3, 2))
+    for result in es.conv(x, w), es.einsum("nci,mcr->nm", x, w):
+        (zeros,) = torch.autograd.grad(result.sgn().sum(), x, retain_graph=True)
+        assert not zeros.any()
+        ones = torch.ones(2, *result.shape, dtype=x.dtype)
+        (both,) = torch.autograd.grad(result, x, ones, retain_graph=True, is_grads_batched=True)
+        assert torch.allclose(both[1], torch.autograd.grad(result, x, ones[1])[0])

@@ -70,6 +70,13 @@ def test_tensor_network_recipes(tmp_path, monkeypatch):
     test_python_examples("docs/tensor-networks.md", tmp_path, monkeypatch)
 
 
+@pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_framework_recipes(backend, tmp_path, monkeypatch):
+    pytest.importorskip("jax")
+    with pytest.importorskip("torch").compiler.set_stance(force_backend=backend):
+        test_python_examples("docs/frameworks.md", tmp_path, monkeypatch)
+
+
 def test_every_public_name_is_documented():
     pages = "".join((ROOT / f"docs/{name}.md").read_text() for name in PAGES)
     headings = "".join(re.findall(r"^## .*", pages, re.MULTILINE))

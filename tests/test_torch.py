@@ -1,5 +1,7 @@
 """CPU tensors go in without a copy and come back as tensors."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from support import run_python
@@ -76,10 +78,36 @@ def test_autograd_notices_a_write_to_out():
 
 
 def test_tensors_that_are_not_plain_cpu_memory():
-    with pytest.raises(TypeError, match="operand 0 is on meta"):
-        es.einsum("i->", torch.ones(3, device="meta"))
+    meta = torch.ones(2, 3, 5, device="meta")
+    assert es.einsum("nci,mci", meta, meta).is_meta
+    assert es.conv(meta, meta).shape == (2, 2, 1)
+    for other in torch.ones(2, 3, 5), torch.ones(2, 3, 5, requires_grad=True):
+        for function in partial(es.einsum, "nci,mci"), es.conv:
+            with pytest.raises(TypeError, match="on cpu and on meta"):
+                function(other, meta)
     with pytest.raises(TypeError, match="operand 0 is a tensor that cannot be read"):
         es.einsum("i->", torch.ones(3).to_sparse())
+
+
+def test_a_class_that_handles_operators_itself_is_given_ours():
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    x, w = integers(1, 2, 3), integers(2, 2, 2)
+    for function in partial(es.einsum, "nci,mcr"), es.conv:
+        both = function(TwoTensor(x, -x), w)
+        assert torch.equal(both.a, function(x, w))
+        assert torch.equal(both.b, -both.a)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_trace_never_takes_a_kernels_result_for_a_constant():
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    dot, double = es.compile("i,i", {"i": 3}), es.compile("y[i] = 2 * a[i]", {"i": 3})
+    for trace in torch.jit.trace, lambda function, x: make_fx(function)(x):
+        for function in lambda x: dot(x, x), lambda x: double(a=x):
+            with pytest.raises(TypeError, match="a compiled kernel cannot be traced"):
+                trace(function, torch.ones(3))
 
 
 def test_torch_is_not_imported_unasked():

@@ -331,6 +331,37 @@ def test_export(strict):
     assert_same(torch.vmap(exported)(*inputs), torch.vmap(Layer())(*inputs))
 
 
+def test_saved_programs_keep_their_operators():
+    """A saved program names them and their arguments, so a change needs a new overload."""
+    import einsmith.pytorch.operators  # noqa: F401
+
+    x, w = integers((2, 3, 5), (4, 3, 2))
+    product = torch.ops.einsmith.product.default(
+        first=x, second=w, subscripts="abc,dbe->ad", dtype=x.dtype, tf32=False
+    )
+    assert_same(product, torch.einsum("abc,dbe->ad", x, w))
+    window = {"stride": [2], "dilation": [1], "before": [1], "after": [1], "groups": 1}
+    flags = {"flip": False, "channels_last": False, "tf32": False}
+    convolved = torch.ops.einsmith.convolve.default(
+        first=x, second=w, bias=None, which="forward", shape=[2, 4, 3], **window, **flags
+    )
+    assert_same(convolved, functional.conv1d(x, w, stride=2, padding=1))
+
+
+@slow
+def test_another_process_loads_a_saved_program(tmp_path):
+    class Layer(torch.nn.Module):
+        def forward(self, x):
+            return es.einsum("nmp,mcr->", es.conv(x, x), x)
+
+    path = str(tmp_path / "layer.pt2")
+    torch.export.save(torch.export.export(Layer(), (torch.ones(2, 3, 5),)), path)
+    run_python(f"""
+        import torch, einsmith.pytorch.operators
+        assert torch.export.load({path!r}).module()(torch.ones(2, 3, 5)) == 900
+    """)
+
+
 def calls_of(function):
     """Each of our operators that it runs, with its arguments."""
     calls = []

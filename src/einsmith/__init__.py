@@ -1,7 +1,7 @@
 """Write the tensor expression; get the fastest code for your hardware.
 
-The names in `__all__`, `einsmith.shapes` and `einsmith.integrations.pyscf` are public. Everything
-else is private.
+The names in `__all__`, `einsmith.shapes` and `einsmith.integrations.pyscf` are public, and so is
+importing `einsmith.pytorch.operators`. Everything else is private.
 """
 
 import sys

@@ -1,6 +1,6 @@
 """The eager functions: `einsum`, `contract`, `einsum_path`, `tensordot` and `transpose`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,9 +11,9 @@ from einsmith.frontends.equation import bind
 from einsmith.frontends.subscripts import Subscripts, parse, split_arguments
 from einsmith.frontends.tensordot import tensordot_subscripts
 from einsmith.planning.order import strategy_from
-from einsmith.pytorch import is_compiling, is_intercepted, traced, untraced
+from einsmith.pytorch import adapter, is_compiling, is_intercepted, traced, untraced
 from einsmith.runtime import chunked, dispatch, dlpack, placeholders
-from einsmith.runtime.arrays import NeedsGradient, is_on_gpu, is_tensor, shape_of
+from einsmith.runtime.arrays import NeedsAdapter, is_on_gpu, is_tensor, shape_of
 from einsmith.runtime.options import PLAIN, Options, allows_tf32
 from einsmith.runtime.plans import DEFAULT, Policy
 from einsmith.runtime.scales import make_scales
@@ -23,6 +23,7 @@ from einsmith.runtime.shortcuts import (
     remember,
     remembered,
     run_if_plain,
+    run_if_plain_tensors,
 )
 
 
@@ -50,24 +51,13 @@ def einsum(
             key = (text, a.shape, a.strides, a.dtype, b.shape, b.strides, b.dtype)
             return (remembered(key) or _remember(key, operands))(a, b)
         if type(text) is str and not is_compiling():
-            return _contract(
-                text, (a, b), PLAIN, dispatch.on_gpu() if is_on_gpu(a) else dispatch.contract
-            )
-    if is_compiling():
-        return traced(
-            "einsum",
-            *operands,
-            out=out,
-            dtype=dtype,
-            order=order,
-            casting=casting,
-            optimize=optimize,
-            precision=precision,
-        )
-    if is_plain and (result := run_if_plain(operands, out)) is not NOT_PLAIN:
-        return result
-    options = Options(out, dtype, order, casting, _policy(optimize, precision))
-    return _contract(*split_arguments(operands), options)
+            return _route(text, (a, b), PLAIN)
+    if is_plain and not is_compiling():
+        if (result := run_if_plain(operands, out)) is not NOT_PLAIN:
+            return result
+        return _route(*split_arguments(operands), PLAIN if out is None else Options(out))
+    types = {"dtype": dtype, "casting": casting, "precision": precision}
+    return contract(*operands, out=out, order=order, optimize=optimize, **types)
 
 
 def contract(
@@ -88,31 +78,16 @@ def contract(
     never read. The other arguments are `einsum`'s.
     """
     if is_compiling():
-        scaling = {"alpha": alpha, "beta": beta, "out": out, "conj": conj}
+        scaling = {"alpha": alpha, "beta": beta, "conj": conj}
+        types = {"dtype": dtype, "casting": casting, "precision": precision}
         return traced(
-            "contract",
-            *operands,
-            **scaling,
-            dtype=dtype,
-            order=order,
-            casting=casting,
-            optimize=optimize,
-            precision=precision,
+            "contract", *operands, out=out, order=order, optimize=optimize, **scaling, **types
         )
     subscripts, given = split_arguments(operands)
-    if conj is not None and np.shape(conj) != (len(given),):
-        raise ValueError(
-            f"conj must hold a flag for each of the {len(given)} operands, not {conj!r}"
-        )
-    conjugates = () if conj is None else tuple(map(bool, conj))
-    if is_intercepted(given, out):
-        from einsmith.pytorch.scales import traced_scales
-
-        scales = traced_scales(alpha, beta)
-    else:
-        scales = make_scales(alpha, beta)
+    conjugates = _conjugates(conj, len(given))
+    scales = (adapter().traced_scales if is_intercepted(given, out) else make_scales)(alpha, beta)
     options = Options(out, dtype, order, casting, _policy(optimize, precision), scales, conjugates)
-    return _contract(subscripts, given, options)
+    return _route(subscripts, given, options)
 
 
 def einsum_path(*operands: Any, optimize: Any = True) -> tuple[list[Any], str]:
@@ -133,12 +108,10 @@ def tensordot(a: Any, b: Any, axes: Any = 2, *, precision: str | None = None) ->
     if type(a) is type(b) is ndarray and precision is None and type(axes) in (int, tuple, list):
         return plain_tensordot(a, b, axes)
     a_shape, b_shape = shape_of(a, 0), shape_of(b, 1)
-    if is_intercepted((a, b)):
-        from einsmith.pytorch.tensors import example_of
-
-        a_shape, b_shape = example_of(a_shape), example_of(b_shape)
-    subscripts = tensordot_subscripts(a_shape, b_shape, axes)
-    return _contract(subscripts, (a, b), Options(policy=_policy(True, precision)))
+    if is_intercepted((a, b)):  # the extents may be symbols
+        a_shape, b_shape = map(adapter().example_of, (a_shape, b_shape))
+    options = PLAIN if precision is None else Options(policy=_policy(True, precision))
+    return _route(tensordot_subscripts(a_shape, b_shape, axes), (a, b), options)
 
 
 def transpose(a: Any, axes: Sequence[int] | None = None) -> Any:
@@ -154,30 +127,43 @@ def transpose(a: Any, axes: Sequence[int] | None = None) -> Any:
     return a.permute(order) if is_tensor(a) else einsum(a, range(rank), order)
 
 
+def _route(subscripts: str | Subscripts, given: Sequence[Any], options: Options) -> Any:
+    """Hands the call to Dask, autoray or PyTorch if one of them must see it, and else runs it."""
+    if chunked.takes(given, options.out):
+        return chunked.contract(subscripts, given, options)
+    if placeholders.among(given):
+        return placeholders.deferred(_route, subscripts, given, options)
+    if not is_intercepted(given, options.out):
+        try:
+            return _run(subscripts, given, options)
+        except NeedsAdapter:
+            pass
+    return adapter().contract(subscripts, given, options)
+
+
+def _run(subscripts: str | Subscripts, given: Sequence[Any], options: Options) -> Any:
+    if is_on_gpu(given[0]):
+        return dispatch.on_gpu()(subscripts, given, options)
+    if options is PLAIN and len(given) == 2 and type(subscripts) is str:
+        result = run_if_plain_tensors(subscripts, *given)
+        if result is not NOT_PLAIN:
+            return result
+    return dispatch.contract(subscripts, given, options)
+
+
 def _remember(key: tuple[Any, ...], operands: tuple[Any, ...]) -> Any:
+    """`torch.compile` follows NumPy's arrays too, and so reaches this."""
     if is_compiling():
         return untraced(remember, key, operands, None)
     return remember(key, operands, None)
 
 
-def _contract(
-    subscripts: str | Subscripts,
-    given: Sequence[Any],
-    options: Options,
-    run: Callable[..., Any] = dispatch.contract,
-) -> Any:
-    if chunked.takes(given, options.out):
-        return chunked.contract(subscripts, given, options)
-    if placeholders.among(given):
-        return placeholders.deferred(_contract, subscripts, given, options)
-    if not is_intercepted(given, options.out):
-        try:
-            return run(subscripts, given, options)
-        except NeedsGradient:
-            pass
-    from einsmith.pytorch import contractions
-
-    return contractions.run(subscripts, given, options)
+def _conjugates(conj: Any, count: int) -> tuple[bool, ...]:
+    if conj is None:
+        return ()
+    if np.shape(conj) != (count,):
+        raise ValueError(f"conj must hold a flag for each of the {count} operands, not {conj!r}")
+    return tuple(map(bool, conj))
 
 
 def _policy(optimize: Any, precision: Any) -> Policy:

@@ -12,8 +12,8 @@ from einsmith.frontends.convolution import (
 )
 from einsmith.frontends.equation import Shape
 from einsmith.ir.dtypes import DType, name_of, summed_in
-from einsmith.pytorch import is_compiling, is_intercepted, traced
-from einsmith.runtime.arrays import NeedsGradient
+from einsmith.pytorch import adapter, is_compiling, is_intercepted, traced
+from einsmith.runtime.arrays import NeedsAdapter
 from einsmith.runtime.layout import Layout
 from einsmith.runtime.options import allows_tf32
 from einsmith.runtime.plans import Policy
@@ -77,19 +77,17 @@ def _convolve(
 ) -> Any:
     lowers = allows_tf32(precision)
     named = _named(x, w, bias)
+    key = repr(options)  # the text tells 1 from 1.0, and serves for lists too
 
     def described(x: Shape, w: Shape) -> Convolution:
         return describe(x, w, *options)
 
     if not is_intercepted(named.values()):
         try:
-            # The text tells 1 from 1.0, and serves for lists too.
-            return _run(which, repr(options), described, named, lowers)
-        except NeedsGradient:
+            return _run(which, key, described, named, lowers)
+        except NeedsAdapter:
             pass
-    from einsmith.pytorch import convolutions
-
-    return convolutions.run(which, described, named, lowers)
+    return adapter().convolve(which, key, described, named, lowers)
 
 
 def _named(x: Any, w: Any, bias: Any) -> dict[str, Any]:

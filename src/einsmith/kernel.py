@@ -17,7 +17,7 @@ from einsmith.frontends.notation import is_notation
 from einsmith.frontends.presets import in_variant
 from einsmith.frontends.problem import Problem, make_problem
 from einsmith.ir.dtypes import DType, as_dtype, can_cast, convert, name_of
-from einsmith.pytorch import is_compiling, untraced
+from einsmith.pytorch import is_compiling, refuse_tracing, untraced
 from einsmith.runtime import dispatch, recording
 from einsmith.runtime.arrays import is_on_gpu, place_of, shape_of
 from einsmith.runtime.layout import Layout
@@ -125,6 +125,7 @@ class _Contraction(Kernel):
         """`alpha * product + beta * out`. Operands may have any strides, and narrower types."""
         if is_compiling():
             return untraced(self, *operands, out=out, alpha=alpha, beta=beta)
+        refuse_tracing(operands)
         if len(operands) != len(self._problem.subscripts.inputs):
             count = len(self._problem.subscripts.inputs)
             raise TypeError(f"{self._text!r} takes {count} operand(s), not {len(operands)}")
@@ -184,6 +185,7 @@ class _Program(Kernel):
         """Arrays may have any strides, and narrower types. None stands for zeros."""
         if is_compiling():
             return untraced(self, *operands, **named)
+        refuse_tracing(named.values())
         if named.keys() != self._names.keys():
             named = spelled_like(named, self._names)
         if operands or named.keys() != self._names.keys():

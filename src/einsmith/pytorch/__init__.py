@@ -6,7 +6,9 @@ and imports nothing of PyTorch's. The others are imported on first use, which re
 """
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
+from functools import cache
+from importlib import import_module
 from typing import Any
 
 from einsmith.runtime.arrays import is_tensor
@@ -17,17 +19,37 @@ def is_compiling() -> bool:
     return getattr(sys.modules.get("torch.compiler"), "is_dynamo_compiling", bool)()
 
 
-def is_intercepted(given: Iterable[Any], out: Any = None) -> bool:
-    """Whether PyTorch would transform, trace or autocast an operator on these arguments."""
+def is_intercepted(given: Collection[Any], out: Any = None) -> bool:
+    """Whether PyTorch would record, transform, trace or autocast an operator on these arguments."""
     state = sys.modules.get("torch._C")
-    if state is None or not (
+    if state is None or not (out is None or is_tensor(out)):
+        return False
+    if is_transforming(state) or (out is None and state._is_any_autocast_enabled()):
+        return any(map(is_tensor, given))
+    return bool(state.is_grad_enabled() and state._any_requires_grad(*given))
+
+
+def is_transforming(state: Any) -> Any:
+    """`state` is `torch._C`."""
+    return (
         state._are_functorch_transforms_active()
         or state._len_torch_dispatch_stack()
         or state._is_tracing()
-        or (state._is_any_autocast_enabled() and out is None)
-    ):
-        return False
-    return any(map(is_tensor, given)) and (out is None or is_tensor(out))
+    )
+
+
+def refuse_tracing(given: Iterable[Any]) -> None:
+    """For a call that is no operator: a trace would keep its result as a constant."""
+    state = sys.modules.get("torch._C")
+    if state is None or not is_transforming(state) or not any(map(is_tensor, given)):
+        return
+    if state._is_tracing() or state._get_dispatch_mode(state._TorchDispatchModeKey.PROXY):
+        raise TypeError("a compiled kernel cannot be traced; einsum, contract and conv can")
+
+
+@cache
+def adapter() -> Any:
+    return import_module("einsmith.pytorch.operators")
 
 
 def traced(name: str, *arguments: Any, **options: Any) -> Any:

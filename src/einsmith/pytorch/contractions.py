@@ -54,19 +54,18 @@ def run(subscripts: str | Subscripts, given: Sequence[Any], options: Options) ->
 
     nodes = [_distinct(*x)[0] for x in zip(tensors, equation.inputs, equation.shapes, strict=True)]
     *early, last = _steps(subscripts, equation.shapes, labels, options.policy.strategy)
-    tf32, is_scaled = (
-        options.policy.allows_tf32,
-        not is_known_as(alpha, 1) or not is_known_as(beta, 0),
-    )
+    tf32 = options.policy.allows_tf32
+    has_alpha, has_beta = not is_known_as(alpha, 1), not is_known_as(beta, 0)
     for step in early:
         nodes.append(_multiply(step, nodes, wide, tf32))
-    result = _arranged(_multiply(last, nodes, wide if is_scaled else dtype, tf32), labels, equation)
-    if not is_known_as(alpha, 1):
+    result = _multiply(last, nodes, wide if has_alpha or has_beta else dtype, tf32)
+    result = _arranged(result, labels, equation)
+    if has_alpha:
         result = result * alpha
     if out is None:
-        return result.to(dtype)
+        return result.to(dtype) if has_alpha else result
     outputs.check_out_shape(equation, example_of(out.shape))
-    if not is_known_as(beta, 0):
+    if has_beta:
         wide = torch_dtype(summed_in(common_type((types.common, as_dtype(out.dtype)))))
         result = result + times_beta(out.to(wide), beta)
     return out.copy_(result)
@@ -111,6 +110,8 @@ def _distinct_labels(labels: Labels, shape: Shape) -> Labels:
 
 def _distinct(tensor: Any, labels: Labels, shape: Shape) -> tuple[Any, Labels]:
     """A view with no axis of extent 1, and no label twice."""
+    if 1 not in shape and len(set(labels)) == len(labels):
+        return tensor, labels
     if 1 in shape:
         tensor = tensor.squeeze([axis for axis, extent in enumerate(shape) if extent == 1])
     kept = [label for label, extent in zip(labels, shape, strict=True) if extent != 1]

@@ -1,26 +1,47 @@
 """`conv` and `conv_transpose`, as an operator."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 
 from einsmith.convolutions import check_operands, has_channels_last
 from einsmith.frontends.convolution import Convolution, Pass
+from einsmith.pytorch import is_transforming
 from einsmith.pytorch.convolve import Settings, convolve
-from einsmith.pytorch.tensors import as_tensor, autocast, example_layout, example_of
+from einsmith.pytorch.tensors import PLAIN_TYPES, as_tensor, autocast, example_layout, example_of
+from einsmith.runtime import plan_cache
 
 
 def run(
-    which: Pass, describe: Callable[..., Convolution], named: dict[str, Any], tf32: bool
+    which: Pass,
+    key: Hashable,
+    describe: Callable[..., Convolution],
+    named: dict[str, Any],
+    tf32: bool,
 ) -> Any:
-    """`describe` takes the shapes of `x` and `w`."""
+    """`describe` takes the shapes of `x` and `w`, and `key` stands for it."""
     x, w, *bias = tensors = [autocast(as_tensor(given, name)) for name, given in named.items()]
+    if is_transforming(torch._C) or not all(type(x) in PLAIN_TYPES for x in tensors):
+        settings = _settings(which, describe, tensors, tf32)  # whose extents may be symbols
+    else:
+        key = (Settings, which, key, tf32, *[(x.shape, x.stride(), x.dtype) for x in tensors])
+        if (settings := plan_cache.entries.get(key)) is None:
+            plan_cache.remember(key, settings := _settings(which, describe, tensors, tf32), 0)
+    is_batched = x.ndim == w.ndim
+    result = convolve(x if is_batched else x[None], w, bias[0] if bias else None, *settings)
+    return result if is_batched else result[0]
+
+
+def _settings(
+    which: Pass, describe: Callable[..., Convolution], tensors: list[Any], tf32: bool
+) -> Settings:
+    x, w, *bias = tensors
     convolution = describe(_shape(x), _shape(w))
     shape, layouts = convolution.shape(which.tensors[-1]), list(map(example_layout, tensors))
     check_operands([x.dtype for x in layouts], _shape(bias[0]) if bias else None, shape[1])
     before, after = zip(*convolution.padding, strict=True)
-    settings = Settings(
+    return Settings(
         which.value,
         shape,
         convolution.stride,
@@ -32,9 +53,6 @@ def run(
         has_channels_last(layouts[0], len(convolution.image)),
         tf32,
     )
-    is_batched = x.ndim == w.ndim
-    result = convolve(x if is_batched else x[None], w, bias[0] if bias else None, *settings)
-    return result if is_batched else result[0]
 
 
 def _shape(tensor: Any) -> tuple[Any, ...]:

@@ -1,7 +1,7 @@
 """The operator `einsmith::convolve`: one of a convolution's three passes, with a batch axis."""
 
-from collections.abc import Sequence
-from functools import lru_cache, reduce
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial, reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +10,7 @@ from einsmith.convolutions import run_pass
 from einsmith.frontends.convolution import Convolution, Pass
 from einsmith.frontends.equation import Shape
 from einsmith.pytorch.product import product, spelled
-from einsmith.pytorch.registration import register, save_factors, saved_primals
+from einsmith.pytorch.registration import check_one_device, register, save_factors, saved_primals
 
 # Each tensor's first two axes, with the groups split off: batch, groups, filters and channels.
 _INDICES = {"x": ("n", "gc"), "w": ("gm", "c"), "y": ("n", "gm")}
@@ -33,7 +33,8 @@ class Settings(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def _convolution(first: Shape, second: Shape, settings: Settings) -> Convolution:
+def _prepared(first: Shape, second: Shape, *rest: Any) -> Callable[..., Any]:
+    settings = Settings(*rest)
     shapes = dict(zip(Pass(settings.which).tensors, (first, second, settings.shape), strict=True))
     (batch, channels, *image), (filters, _, *window) = shapes["x"], shapes["w"]
     convolution = Convolution(
@@ -52,21 +53,19 @@ def _convolution(first: Shape, second: Shape, settings: Settings) -> Convolution
         raise ValueError(
             f"this convolution was recorded for other shapes than {first} and {second}"
         )
-    return convolution
+    which, lowers, channels_last = Pass(settings.which), settings.tf32, settings.channels_last
+    return partial(run_pass, which, convolution, lowers=lowers, channels_last=channels_last)
 
 
 class _Rules:
     @staticmethod
     def run(first: Any, second: Any, bias: Any, *rest: Any) -> Any:
-        hashable: Any = [tuple(x) if isinstance(x, list) else x for x in rest]
-        settings = Settings(*hashable)
-        which, convolution = Pass(settings.which), _convolution(first.shape, second.shape, settings)
-        return run_pass(
-            which, convolution, first, second, bias, settings.tf32, settings.channels_last
-        )
+        hashable = [tuple(x) if type(x) is list else x for x in rest]
+        return _prepared(first.shape, second.shape, *hashable)(first, second, bias)
 
     @staticmethod
     def fake(first: Any, second: Any, bias: Any, *rest: Any) -> Any:
+        check_one_device(first, second, bias)
         settings = Settings(*rest)
         axes = list(range(len(settings.shape)))
         if settings.channels_last:

@@ -4,17 +4,18 @@ No tensor has an index twice, and nothing is broadcast.
 """
 
 from collections.abc import Hashable, Sequence
-from functools import cache, reduce
+from functools import cache, lru_cache, reduce
 from typing import Any
 
 import torch
 from opt_einsum import get_symbol
 
 from einsmith.ir.dtypes import as_dtype, common_type
-from einsmith.pytorch.registration import register, save_factors, saved_primals
+from einsmith.pytorch.registration import check_one_device, register, save_factors, saved_primals
 from einsmith.runtime import dispatch
 from einsmith.runtime.options import Options
 from einsmith.runtime.plans import DEFAULT, Policy
+from einsmith.runtime.shortcuts import NOT_PLAIN, run_if_plain_tensors
 
 
 def spelled(inputs: Sequence[Sequence[Hashable]], output: Sequence[Hashable]) -> str:
@@ -39,12 +40,18 @@ def _options(tf32: bool, *dtypes: Any) -> Options:
 class _Rules:
     @staticmethod
     def run(first: Any, second: Any, subscripts: str, dtype: Any, tf32: bool) -> Any:
+        is_plain = second is not None and first.dtype is second.dtype is dtype
+        result = run_if_plain_tensors(subscripts, first, second) if is_plain else NOT_PLAIN
+        if result is not NOT_PLAIN:
+            return result
         operands = (first,) if second is None else (first, second)
         options = _options(tf32, dtype, *[x.dtype for x in operands])
-        return dispatch.contract(subscripts, operands, options).to(dtype)
+        result = dispatch.contract(subscripts, operands, options)
+        return result if result.dtype is dtype else result.to(dtype)
 
     @staticmethod
     def fake(first: Any, second: Any, subscripts: str, dtype: Any, tf32: bool) -> Any:
+        check_one_device(first, second)
         inputs, output = _split(subscripts)
         sizes: dict[str, Any] = {}
         for labels, tensor in zip(inputs, (first, second), strict=False):
@@ -61,9 +68,10 @@ class _Rules:
     @staticmethod
     def backward(ctx: Any, gradient: Any) -> tuple[Any, ...]:
         gradients: list[Any] = [None] * 5
+        saved = ctx.saved_tensors  # under torch.utils.checkpoint they can be read only once
         for at in range(len(ctx.likes)):
             if gradient is not None and ctx.needs_input_grad[at]:
-                gradients[at] = _gradient_of(at, ctx, gradient)
+                gradients[at] = _gradient_of(at, ctx, gradient, saved[1 - at])
         return tuple(gradients)
 
     @staticmethod
@@ -93,15 +101,22 @@ class _Rules:
         return call(first, second, spelled(widened, ["mapped", *output]), *rest), 0
 
 
-def _gradient_of(at: int, ctx: Any, gradient: Any) -> Any:
-    inputs, output = _split(ctx.subscripts)
-    own, (shape, dtype), partner = inputs.pop(at), ctx.likes[at], ctx.saved_tensors[1 - at]
+@lru_cache(maxsize=1024)
+def _reversed(subscripts: str, at: int) -> tuple[str, str, str]:
+    """An operand's labels, those of them along which its gradient varies, and the subscripts."""
+    inputs, output = _split(subscripts)
+    own = inputs.pop(at)
     shared = "".join([label for label in own if label in "".join([output, *inputs])])
+    return own, shared, f"{','.join([output, *inputs])}->{shared}"
+
+
+def _gradient_of(at: int, ctx: Any, gradient: Any, partner: Any) -> Any:
+    (own, shared, subscripts), (shape, dtype) = _reversed(ctx.subscripts, at), ctx.likes[at]
     takes_real_part = gradient.is_complex() and not dtype.is_complex
     result = product(
         gradient,
         None if partner is None else partner.conj(),
-        f"{','.join([output, *inputs])}->{shared}",
+        subscripts,
         gradient.dtype if takes_real_part else dtype,
         ctx.tf32,
     )

@@ -8,9 +8,12 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from einsmith.pytorch import is_compiling, untraced
+from einsmith.pytorch import is_compiling, is_transforming, untraced
+from einsmith.pytorch.tensors import PLAIN_TYPES
+from einsmith.runtime.arrays import is_in_forward_mode
 
 _library = torch.library.Library("einsmith", "DEF")
+_MOST_TENSORS = 3  # they come first among an operator's arguments
 
 
 def register(name: str, schema: str, rules: Any) -> Callable[..., Any]:
@@ -18,27 +21,58 @@ def register(name: str, schema: str, rules: Any) -> Callable[..., Any]:
 
     An operator's own derivative serves neither `torch.func` nor forward mode, so what is returned
     calls it through a `Function`. A recorded graph holds the bare operator, with the same rules.
+    The dispatcher costs more than a small call, so it is left out where it would add nothing.
     """
-    run, backward = _kept_from_dynamo(torch.no_grad()(rules.run)), _kept_from_dynamo(rules.backward)
+    run, backward = _kept_from_dynamo(rules.run), _kept_from_dynamo(rules.backward)
     _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
-    _library.impl(name, run, "CompositeExplicitAutograd")
+    _library.impl(name, _kept_from_dynamo(torch.no_grad()(rules.run)), "CompositeExplicitAutograd")
     operator = getattr(torch.ops.einsmith, name).default
     torch.library.register_fake(operator, rules.fake, lib=_library)
     torch.library.register_vmap(operator, partial(rules.mapped, operator), lib=_library)
     torch.library.register_autograd(
         operator, backward, setup_context=rules.setup_context, lib=_library
     )
-    methods = {
-        "forward": lambda *arguments: operator(*arguments),
-        "setup_context": rules.setup_context,
-        "backward": backward,
-        "jvp": rules.jvp,
-        "vmap": lambda *arguments: rules.mapped(apply, *arguments),
-    }
+
+    def run_and_save(ctx: Any, *arguments: Any) -> Any:
+        rules.setup_context(ctx, arguments, None)
+        return run(*arguments)
+
+    direct = _function(name, forward=run_and_save, backward=backward, jvp=rules.jvp)
+    dispatched = _function(
+        name,
+        forward=lambda *arguments: operator(*arguments),
+        setup_context=rules.setup_context,
+        backward=backward,
+        jvp=rules.jvp,
+        vmap=lambda *arguments: rules.mapped(call, *arguments),
+    )
+
+    def call(*arguments: Any) -> Any:
+        if _needs_dispatcher(arguments[:_MOST_TENSORS]):
+            return dispatched(*arguments)
+        if torch.is_grad_enabled() or is_in_forward_mode(torch):
+            return direct(*arguments)
+        return run(*arguments)
+
+    return call
+
+
+def _function(name: str, **methods: Callable[..., Any]) -> Any:
     members = {key: staticmethod(method) for key, method in methods.items()}
     function: Any = type(name.title(), (torch.autograd.Function,), members)
-    apply: Callable[..., Any] = function.apply
-    return apply
+    return function.apply
+
+
+def _needs_dispatcher(arguments: Sequence[Any]) -> bool:
+    """Whether something watches operators, or a tensor's values are not simply in its memory."""
+    if is_transforming(torch._C) or torch.autograd._profiler_enabled():
+        return True
+    for x in arguments:
+        if isinstance(x, torch.Tensor) and not (
+            type(x) in PLAIN_TYPES and torch._C._has_storage(x) and x.data_ptr()
+        ):
+            return True
+    return False
 
 
 def _kept_from_dynamo(rule: Callable[..., Any]) -> Callable[..., Any]:
@@ -47,6 +81,14 @@ def _kept_from_dynamo(rule: Callable[..., Any]) -> Callable[..., Any]:
     `torch.compiler.disable` would do, but it imports Dynamo, which takes seconds.
     """
     return lambda *arguments: untraced(rule, *arguments) if is_compiling() else rule(*arguments)
+
+
+def check_one_device(*tensors: Any) -> None:
+    """One tensor on the meta device is enough to choose the fake kernel, which computes nothing."""
+    first, *others = (x.device for x in tensors if x is not None)
+    for other in others:
+        if other != first:
+            raise TypeError(f"the tensors are on {first} and on {other}; move them to one device")
 
 
 def save_factors(ctx: Any, first: Any, second: Any) -> None:

@@ -1,6 +1,7 @@
 """A call's operands as tensors, whose extents may be symbols, and what autocast makes of them."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from einsmith.ir.dtypes import DType, as_dtype, name_of
 from einsmith.runtime import arrays, dlpack
 from einsmith.runtime.layout import Layout
 
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _EXAMPLE_OF_UNKNOWN = 64  # for an extent that depends on data
 
 
@@ -20,6 +22,7 @@ def as_tensor(given: Any, name: str) -> Any:
     return arrays.as_tensor(arrays.adopt(arrays.resolved(given), name).array.copy(order="K"))
 
 
+@cache
 def torch_dtype(dtype: DType) -> Any:
     try:
         return getattr(torch, name_of(dtype))
@@ -51,9 +54,10 @@ def _example(number: Any) -> int:
 
 def autocast(tensor: Any) -> Any:
     """In the type that autocast, if it is on, gives to the operands of a matrix product."""
+    if not torch._C._is_any_autocast_enabled():
+        return tensor
     device = tensor.device.type
     if not tensor.is_floating_point() or tensor.dtype is torch.float64 or device == "meta":
         return tensor
-    return (
-        tensor.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else tensor
-    )
+    is_on = torch.is_autocast_enabled(device)
+    return tensor.to(torch.get_autocast_dtype(device)) if is_on else tensor

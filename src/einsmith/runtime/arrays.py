@@ -50,8 +50,16 @@ def resolved(given: Any) -> Any:
     return given
 
 
-class NeedsGradient(ValueError):
-    """The functions that take part in autograd catch this, so that other calls pay nothing."""
+class NeedsAdapter(Exception):
+    """The functions that can be PyTorch's operators catch this, so that other calls pay nothing."""
+
+
+class NeedsGradient(NeedsAdapter, ValueError):
+    pass
+
+
+class HasNoValues(NeedsAdapter, TypeError):
+    """Of a tensor on the meta device, or one whose class handles each operator itself."""
 
 
 def is_in_forward_mode(torch: Any) -> bool:
@@ -72,7 +80,7 @@ def refuse_gradient(tensor: Any, name: str) -> None:
 def adopt(given: Any, name: str) -> Operand:
     if is_tensor(given):
         return _adopt_tensor(given, name)
-    if hasattr(given, "__cuda_array_interface__"):
+    if isinstance(getattr(given, "__cuda_array_interface__", None), dict):
         raise TypeError(f"{name} is on a GPU, where einsmith takes PyTorch and CuPy arrays only")
     try:
         array = dlpack.read(given, name) if dlpack.is_offered(given) else np.asarray(given)
@@ -91,7 +99,8 @@ def _adopt_tensor(tensor: Any, name: str) -> Operand:
         refuse_gradient(tensor, name)
         tensor = tensor.detach()
     if not tensor.is_cpu:
-        raise TypeError(f"{name} is on {tensor.device}, and einsmith runs on CPUs and CUDA GPUs")
+        kind = HasNoValues if tensor.is_meta else TypeError
+        raise kind(f"{name} is on {tensor.device}, and einsmith runs on CPUs and CUDA GPUs")
     conjugate, negative = tensor.is_conj(), tensor.is_neg()
     if conjugate:
         tensor = tensor.conj()
@@ -102,7 +111,25 @@ def _adopt_tensor(tensor: Any, name: str) -> Operand:
             return Operand(tensor.view(torch.int16).numpy().view(BFLOAT16), conjugate, negative)
         return Operand(tensor.numpy(), conjugate, negative)
     except (TypeError, RuntimeError) as error:
-        raise TypeError(f"{name} is a tensor that cannot be read in place: {error}") from None
+        is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+        kind = HasNoValues if is_wrapper else TypeError
+        raise kind(f"{name} is a tensor that cannot be read in place: {error}") from None
+
+
+def plain_views(given: Sequence[Any]) -> list[Array] | None:
+    """What `adopt` would give, got quickly, if all are CPU tensors that need nothing of it."""
+    torch = sys.modules.get("torch")
+    if torch is None or not given or is_in_forward_mode(torch):
+        return None
+    views = []
+    for x in given:
+        if not isinstance(x, torch.Tensor) or not x.is_cpu or x.dtype is torch.bfloat16:
+            return None
+        try:
+            views.append(x.numpy())
+        except (TypeError, RuntimeError):  # it wants a gradient, is lazily conjugated, ...
+            return None
+    return views
 
 
 def shape_of(given: Any, position: int) -> tuple[int, ...]:

@@ -1,15 +1,15 @@
-"""Repeated calls on plain NumPy arrays, with every check that shapes and types settle left out."""
+"""Repeated calls on plain arrays, with every check that shapes and types settle left out."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from numpy import may_share_memory, ndarray
+from numpy import asarray, may_share_memory, ndarray
 
 from einsmith.frontends.subscripts import Subscripts, split_arguments
 from einsmith.frontends.tensordot import tensordot_subscripts
 from einsmith.ir.dtypes import Array, summed_in
-from einsmith.runtime import dispatch, numpy_route, plan_cache, recording
+from einsmith.runtime import arrays, dispatch, numpy_route, plan_cache, recording
 from einsmith.runtime.execution import Executable
 from einsmith.runtime.layout import Layout
 from einsmith.runtime.options import Options
@@ -63,6 +63,16 @@ def run_if_plain(arguments: tuple[Any, ...], out: Any) -> Any:
     return call(*operands) if out is None else call(*operands, out=out)
 
 
+def run_if_plain_tensors(text: str, first: Any, second: Any) -> Any:
+    """The same for two tensors, which nothing of PyTorch's may be watching."""
+    views = arrays.plain_views((first, second))
+    if views is None:
+        return NOT_PLAIN
+    a, b = views
+    key = (text, a.shape, a.strides, a.dtype, b.shape, b.strides, b.dtype)
+    return arrays.as_tensor(asarray((remembered(key) or remember(key, (text, a, b), None))(a, b)))
+
+
 def plain_tensordot(a: Array, b: Array, axes: Any) -> Any:
     """The libraries for tensor networks send most steps here, and most of those are tiny."""
     key: tuple[Any, ...]
@@ -102,9 +112,9 @@ def _profiled_call(
 def _new(key: tuple[Any, ...], arguments: Sequence[Any], out: Any) -> _Shortcut:
     recording.planning_starts()
     subscripts, operands = split_arguments(arguments)
-    arrays = [*operands] if out is None else [*operands, out]
+    every = [*operands] if out is None else [*operands, out]
     direct = None
-    if all(x.dtype.kind in "fciub" and x.dtype.isnative for x in arrays):
+    if all(x.dtype.kind in "fciub" and x.dtype.isnative for x in every):
         direct = _direct(subscripts, operands, out)
 
     def checked_call(*given: Array, out: Any = None) -> Any:

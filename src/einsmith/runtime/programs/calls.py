@@ -112,15 +112,15 @@ def operands_of(named: Mapping[str, Any]) -> Operands:
     given = list(named.values())
     if {type(x) is np.ndarray and x.dtype for x in given} <= _PLAIN_TYPES:
         return HostOperands(given)
+    if views := arrays.plain_views(given):
+        return HostOperands(views, given[0])
     named = {name: arrays.resolved(array) for name, array in named.items()}
     if any(map(arrays.is_on_gpu, given)):
         from einsmith.runtime.gpu.programs import GpuOperands
 
         return GpuOperands(named)
-    adopted, model = (
-        [arrays.adopt(x, name).array for name, x in named.items()],
-        arrays.model_of(given),
-    )
+    adopted = [arrays.adopt(x, name).array for name, x in named.items()]
+    model = arrays.model_of(given)
     return HostOperands(adopted, model, arrays.is_foreign(model))
 
 
