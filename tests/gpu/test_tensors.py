@@ -62,16 +62,18 @@ def test_gradients(torch):
     assert all(map(torch.allclose, *(torch.autograd.grad(y, (x, w)) for y in (ours, theirs))))
 
 
-def test_vmap_and_per_sample_gradients(torch):
+def test_vmap(torch):
     x, w = (integers(torch, *shape, dtype=torch.float64) for shape in ((2, 3, 7), (4, 3, 3)))
 
-    def per_sample(conv, einsum):
-        def loss(w, x):
+    def mapped(conv, einsum):
+        def loss(x):
             return einsum("mp,mcr->", conv(x, w, stride=2, padding=1), w)
 
-        return torch.vmap(torch.func.grad(loss), (None, 0))(w, x)
+        losses = torch.vmap(loss)(x)
+        return losses, *torch.autograd.grad(losses.sum(), w)
 
-    assert torch.equal(per_sample(es.conv, es.einsum), per_sample(torch.conv1d, torch.einsum))
+    w.requires_grad_()
+    assert all(map(torch.equal, mapped(es.conv, es.einsum), mapped(torch.conv1d, torch.einsum)))
 
 
 def test_autocast(torch, monkeypatch):

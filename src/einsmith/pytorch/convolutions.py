@@ -26,8 +26,10 @@ def run(
         settings = _settings(which, describe, tensors, tf32)  # whose extents may be symbols
     else:
         key = (Settings, which, key, tf32, *[(x.shape, x.stride(), x.dtype) for x in tensors])
-        if (settings := plan_cache.entries.get(key)) is None:
-            plan_cache.remember(key, settings := _settings(which, describe, tensors, tf32), 0)
+        known = plan_cache.entries.get(key)
+        settings = known or _settings(which, describe, tensors, tf32)
+        if not known:
+            plan_cache.remember(key, settings, 0)
     is_batched = x.ndim == w.ndim
     result = convolve(x if is_batched else x[None], w, bias[0] if bias else None, *settings)
     return result if is_batched else result[0]
