@@ -11,7 +11,9 @@ import pytest
 from support import FLOATS, reference, run_python, seeds, small_integers, with_random_strides
 
 import einsmith as es
+from einsmith.profiling import report
 from einsmith.runtime import native
+from einsmith.runtime.floor import Floor
 
 dask = pytest.importorskip("dask")
 da = pytest.importorskip("dask.array")
@@ -362,6 +364,17 @@ def test_small_chunks_do_not_multiply_into_a_huge_one():
         assert es.einsum("ik,jk->ij", x, x).npartitions < result.npartitions
 
 
+def test_a_profile_lists_the_products_of_chunks(monkeypatch):
+    monkeypatch.setattr(report, "floor_at", lambda place, dtype: Floor(1e9, 1e9))
+    x = da.ones((40, 90), chunks=(40, 30))
+    with es.profile() as profile:
+        es.einsum("ik,jk->ij", x, x).compute(scheduler="threads")
+    (row,) = profile.data["contractions"]
+    assert (row["contraction"], row["shapes"], row["calls"]) == ("ik,jk->ij", [[40, 30]] * 2, 3)
+    assert profile.data["floors"][0]["threads"] == 1
+
+
+@pytest.mark.slow
 def test_dask_is_imported_only_by_the_caller():
     run_python("""
         import sys

@@ -9,7 +9,7 @@ import numpy as np
 
 from einsmith.frontends.subscripts import Subscripts
 from einsmith.ir.dtypes import Array, DType, as_dtype, can_cast, common_type, convert, summed_in
-from einsmith.runtime import dispatch, plan_cache
+from einsmith.runtime import dispatch, plan_cache, recording
 from einsmith.runtime.arrays import adopt
 from einsmith.runtime.execution import Executable
 from einsmith.runtime.layout import Layout
@@ -59,24 +59,29 @@ def add_products(
 ) -> Any:
     """`chunks` and `cuts` hold the factors of each product in turn."""
     total = None if earlier is None else np.array(earlier, order="C")
-    first, later = Scales(product.alpha, 0), Scales(product.alpha, 1)
     count = len(product.readings)
     for start in range(0, len(chunks), count):
         blocks = [
             _read(chunks[at], reading)[cuts[at]]
             for at, reading in enumerate(product.readings, start)
         ]
-        executable = _executable_for(product, blocks)
-        if total is None:
-            total = executable.allocate_result()
-            executable.run(blocks, total, UNSCALED if first == UNSCALED else first)
-        elif total.shape == executable.result.shape:
-            executable.run(blocks, total, later)
-        else:
-            shapes = " and ".join(str(x.shape) for x in blocks)
-            raise ValueError(f"chunks of shape {shapes} are not as their Dask arrays declare")
+        total = _add_product(product, blocks, total)
     assert total is not None
     return _end(total, ending)
+
+
+@recording.recorded
+def _add_product(product: Product, blocks: Sequence[Array], total: Any) -> Any:
+    executable = _executable_for(product, blocks)
+    if total is None:
+        total, scales = executable.allocate_result(), Scales(product.alpha, 0)
+        executable.run(blocks, total, UNSCALED if scales == UNSCALED else scales)
+    elif total.shape == executable.result.shape:
+        executable.run(blocks, total, Scales(product.alpha, 1))
+    else:
+        shapes = " and ".join(str(x.shape) for x in blocks)
+        raise ValueError(f"chunks of shape {shapes} are not as their Dask arrays declare")
+    return total
 
 
 def add_totals(ending: Ending | None, first: Array, second: Array, *others: Array) -> Any:
@@ -130,6 +135,7 @@ def _executable_for(product: Product, blocks: Sequence[Array]) -> Executable | S
     executable: Executable | Sliced | None = plan_cache.entries.get(key)
     if executable is not None:
         return executable
+    recording.planning_starts()
     with _planning, planning_for_one_thread():
         executable = plan_cache.entries.get(key)
         if executable is None:
@@ -137,4 +143,5 @@ def _executable_for(product: Product, blocks: Sequence[Array]) -> Executable | S
             result = Layout.contiguous(equation.output_shape, product.sum_type)
             executable = dispatch.prepare(equation, layouts, conjugates, result, DEFAULT)
             plan_cache.remember(key, executable, executable.table_bytes)
+    recording.planning_ends()  # or the wait for another thread's plan would count as running
     return executable
