@@ -80,6 +80,11 @@ def test_explain_plots(problem, label, tmp_path, texts_in):
     assert any(text.startswith(label) for text in texts_in(tmp_path / "out.SVG"))
 
 
+def test_steps_at_one_place_share_a_label(tmp_path, texts_in):
+    invoke("explain", "ij,jk,kl", *(f"{x}=300" for x in "ijkl"), "--plot", tmp_path / "out.svg")
+    assert "1, 2" in texts_in(tmp_path / "out.svg")
+
+
 def case(name, seconds, **more):
     peers = {"numpy": {"seconds": 4e-3}, "torch": {"seconds": 2e-3}}
     problem = {"subscripts": "ik,kj->ij", "sizes": dict.fromkeys("ijk", 300)}

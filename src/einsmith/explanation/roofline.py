@@ -1,5 +1,7 @@
 """An explanation's steps under the roofs that its cost model assumes."""
 
+from collections.abc import Mapping
+from math import dist, log
 from typing import Any
 
 from einsmith.explanation.figures import FAINT_COLOUR, OUR_COLOUR, draw_roofs, shortened
@@ -8,6 +10,7 @@ from einsmith.units import format_seconds
 Facts = dict[str, Any]
 
 _MOST_LABELS = 6
+_NEAR = 0.15  # about a marker's width, on the logarithmic axes
 _LEAST_SHARE = 0.01  # of the slowest step's time
 _MOST_SLOWDOWN = 30  # of a rejected candidate, beyond which it would only stretch the axes
 
@@ -22,6 +25,19 @@ def placed_steps(data: Facts) -> dict[int, Facts]:
 
 def _point(flops: int, candidate: Facts) -> tuple[float, float]:
     return flops / candidate["traffic_bytes"], flops / candidate["predicted_seconds"] / 1e9
+
+
+def _overlapping(points: Mapping[int, tuple[float, float]]) -> list[list[int]]:
+    """Groups of steps whose markers would hide each other's numbers."""
+    groups: list[list[int]] = []
+    for number, point in points.items():
+        for group in groups:
+            if dist(map(log, point), map(log, points[group[0]])) < _NEAR:
+                group.append(number)
+                break
+        else:
+            groups.append([number])
+    return groups
 
 
 def paint(data: Facts, figure: Any) -> None:
@@ -63,15 +79,13 @@ def paint(data: Facts, figure: Any) -> None:
         seconds = format_seconds(step["predicted_seconds"])
         label = f"step {number}: {step['route']}, {seconds}, bound by {step['bound']}"
         axes.scatter(*chosen[number], 190, label=label, **style)
-        axes.text(
-            *chosen[number],
-            number,
-            color="white",
-            fontsize=8,
-            ha="center",
-            va="center_baseline",
-            zorder=4,
-        )
+    for at, *hidden in _overlapping({x: chosen[x] for x in sorted(slowest[:_MOST_LABELS])}):
+        text = {"fontsize": 8, "va": "center_baseline", "zorder": 5}
+        if hidden:
+            beside = {"xytext": (11, 0), "textcoords": "offset points", "color": OUR_COLOUR}
+            axes.annotate(", ".join(map(str, [at, *hidden])), chosen[at], **beside, **text)
+        else:
+            axes.text(*chosen[at], at, color="white", ha="center", **text)
     if others := [chosen[number] for number in slowest[_MOST_LABELS:]]:
         axes.scatter(*zip(*others, strict=True), 30, label="other steps", **style | {"zorder": 3})
     figure.legend(loc="outside lower center", ncols=2, fontsize=8, markerscale=0.65)
