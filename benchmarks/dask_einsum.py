@@ -33,7 +33,7 @@ import typer
 from threadpoolctl import threadpool_limits
 
 import einsmith as es
-from einsmith.bench.problems import useful_flops
+from einsmith.bench.problems import demands_of
 from einsmith.bench.setting import Setting
 from einsmith.bench.suites import suite
 from einsmith.frontends.cases import Case
@@ -56,7 +56,7 @@ class Measurement(NamedTuple):
 
 def fits(problem: Problem) -> bool:
     has_size = ELEMENTS[0] <= problem.elements <= ELEMENTS[1]
-    return has_size and useful_flops(problem, np.dtype(float)) <= MOST_FLOPS
+    return has_size and demands_of(problem, np.dtype(float))["flops"] <= MOST_FLOPS
 
 
 def networks(draw: random.Random) -> Iterator[Case]:

@@ -85,6 +85,18 @@ def test_every_public_name_is_documented():
     ] == []
 
 
+def test_scripts_import_names_that_exist():
+    """Most take too long to run here, and benchmarks use private names, which move."""
+    for path in (*ROOT.glob("benchmarks/*.py"), *ROOT.glob("examples/*.py")):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("einsmith"):
+                try:
+                    exec(ast.unparse(node), {})
+                except ImportError as error:
+                    if error.name.startswith("einsmith"):  # a missing extra is no fault
+                        pytest.fail(f"{path}: {error}")
+
+
 def test_imports_point_only_up_the_layers():
     depth = {name: at for at, names in enumerate(LAYERS) for name in names}
     source = ROOT / "src" / "einsmith"
