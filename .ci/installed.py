@@ -19,20 +19,25 @@ import tomllib
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
+README = (ROOT / "README.md").read_text()
 BAD_INPUT = 2
+
+# What is added to an example that has the word, so that it takes seconds.
+SHORTER = {"--quick": ("--only", "tccg01"), "tune": ("--seconds", "2")}
 
 NEED_AN_EXTRA = {
     "einsmith map model.onnx --arch eyeriss": "onnx",
     "einsmith quantize model.onnx --calibrate examples/tilt.csv": "onnx",
     "einsmith quantize model.tflite": "tflite",
     "einsmith map gemm M=8 K=8 N=8 --plot plot.png": "plots",
+    "einsmith explain gemm m=8 k=8 n=8 --plot plot.png": "plots",
     "einsmith tune gemm m=8 k=8 n=8 --target cuda": "cuda",
     "einsmith bench gemm m=8 k=8 n=8 --target cuda": "cuda",
 }
 TESTED_EXTRAS = ("dask", "onnx", "plots", "test", "tflite")
 SAMPLED_TESTS = (
     *("cli", "contract", "dask", "einsum", "errors", "igemm", "map", "notation", "onnx"),
-    *("paths", "seedot", "tflite", "threads", "timeloop", "types"),
+    *("paths", "plots", "profile", "seedot", "tflite", "threads", "timeloop", "types"),
 )
 
 
@@ -76,16 +81,21 @@ def check_files(environment: Environment) -> None:
 def example_of(command: str) -> list[str]:
     """The README's, or else the first in the command's section of the manual."""
     section = (ROOT / "docs/command-line.md").read_text().partition(f"## `{command}`")[2]
-    text = (ROOT / "README.md").read_text() + section.partition("\n## ")[0]
-    if not (found := re.search(rf"^einsmith {command}\b.*", text, re.MULTILINE)):
+    text = README + section.partition("\n## ")[0]
+    if not (
+        found := re.search(rf"(?:^|`)(?:einsmith|\./run) ({command}(?: [^`\n]+|$))", text, re.M)
+    ):
         sys.exit(f"`einsmith {command}` has no example in README.md or docs/command-line.md.")
-    return shlex.split(found[0], comments=True)
+    words = shlex.split(found[1], comments=True)
+    return ["einsmith", *words, *(x for word in words for x in SHORTER.get(word, ()))]
 
 
 def check_examples(environment: Environment) -> None:
     listing = environment.run("einsmith", "--help").stdout.split("Commands:")[1]
-    for command in re.findall(r"^  (\w+)", listing, re.MULTILINE):
-        done = environment.run(*example_of(command))
+    examples = [example_of(x) for x in re.findall(r"^  (\w+)", listing, re.MULTILINE)]
+    (environment.folder / "readme.py").write_text(re.findall(r"```python(.*?)```", README, re.S)[0])
+    for example in (["python", "readme.py"], *examples):
+        done = environment.run(*example)
         if "Warning" in done.stderr:  # such as that no kernel can be built
             sys.exit(done.stderr)
 
