@@ -124,7 +124,8 @@ def main() -> None:
         environment = Environment(Path(folder), options.python or sys.executable)
         shutil.copytree(ROOT / "examples", environment.folder / "examples")
         if options.git:
-            source = f"git+{ROOT.as_uri()}"
+            # Older pips take no URL without a host.
+            source = "git+" + ROOT.as_uri().replace("file://", "file://localhost", 1)
         else:
             environment.run(*environment.pip, "wheel", "--no-deps", str(ROOT))
             source = next(environment.folder.glob("*.whl")).as_uri()

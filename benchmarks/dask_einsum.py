@@ -43,6 +43,8 @@ SUITES = ("shuffled", "irregular", "gemms", "random")
 ELEMENTS = (2e6, 6e7)  # of the operands and the result: enough to need chunks, and quick to time
 MOST_FLOPS = 2e10
 CHUNK_BYTES = (2 << 20, 8 << 20, 32 << 20)
+MOST_CUT_AXES = 8
+MOST_PRODUCTS = 4096  # of chunks that agree, past which only the scheduler would be timed
 MOST_SPEEDUP = 8  # Dask is stopped there, since on some problems it takes minutes
 NOISE_BYTES = 1 << 20  # a smaller peak is the allocator's doing
 MOST_FOR_PLAIN_LOOPS = 1e8  # multiplications, past which `optimize=False` is hopeless
@@ -80,15 +82,22 @@ def cases(each: int, draw: random.Random) -> Iterator[Case]:
     yield from (next(fitting_networks) for _ in range(each))
 
 
+def automatic_chunks(shape: tuple[int, ...], limit: int, dtype: str) -> Any:
+    """Asked to cut twenty short axes, Dask would make a chunk of each element."""
+    asked = tuple("auto" if axis < MOST_CUT_AXES else -1 for axis in range(len(shape)))
+    return da.core.normalize_chunks(asked, shape, limit, np.dtype(dtype))
+
+
 def make_operands(problem: Problem, dtype: str, draw: random.Random) -> list[da.Array]:
     """Half the problems have Dask's automatic chunks, which seldom agree between operands."""
     limit = min(draw.choice(CHUNK_BYTES), problem.elements * np.dtype(dtype).itemsize // 8)
-    chunks = [da.core.normalize_chunks("auto", x, limit, np.dtype(dtype)) for x in problem.shapes]
+    chunks = [automatic_chunks(shape, limit, dtype) for shape in problem.shapes]
     if draw.random() < 0.5:
         inputs, finest = problem.subscripts.inputs, dict(problem.sizes)
         for labels, own in zip(inputs, chunks, strict=True):
             finest |= {x: min(finest[x], max(axis)) for x, axis in zip(labels, own, strict=True)}
-        chunks = [tuple(finest[x] for x in labels) for labels in inputs]
+        if prod(-(-problem.sizes[x] // size) for x, size in finest.items()) <= MOST_PRODUCTS:
+            chunks = [tuple(finest[x] for x in labels) for labels in inputs]
     rng = da.random.default_rng(0)
     return [
         rng.random(shape, chunks=own).astype(dtype)
