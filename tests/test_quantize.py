@@ -104,8 +104,6 @@ def test_bad_input_exits_with_one_message_and_writes_nothing(perceptron, tmp_pat
         ({"bits": 4}, "8, 16 or 'mixed'"),
         ({"target": "z80"}, "one of generic, avr"),
         ({"name": "a b"}, "cannot name a function"),
-        ({"name": "stdint"}, "stdint.h would hide a header"),
-        ({"name": "StdIO"}, "StdIO.h would hide a header"),
         ({"ram": -1}, "whole number of bytes"),
         ({"max_loss": np.nan}, "a number from 0 up"),
         ({"test": ROWS[:, :5]}, "test has 5 columns"),
@@ -124,8 +122,8 @@ def test_refusals(options, message, perceptron):
 
 
 def test_a_name_that_could_hide_a_header_of_the_users_is_noted(perceptron):
-    (note,) = es.quantize(perceptron, calibrate=ROWS, name="signal").report["notes"]
-    assert note.startswith("signal.h is also a system header")
+    (note,) = es.quantize(perceptron, calibrate=ROWS, name="stdint").report["notes"]
+    assert note.startswith("stdint.h is also a system header")
 
 
 def test_scores(perceptron):

@@ -12,13 +12,8 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from einsmith.export.files import write_files
-from einsmith.export.micro.package import (
-    check_fits,
-    check_model_name,
-    is_users_own,
-    self_test,
-    sketch,
-)
+from einsmith.export.micro.package import check_fits, is_users_own, self_test, sketch
+from einsmith.export.names import check_name
 from einsmith.frontends.datasets import read_dataset
 from einsmith.frontends.onnx import read_runnable_onnx
 from einsmith.frontends.seedot.files import read_seedot
@@ -141,7 +136,7 @@ def quantize(
         raise TypeError(
             f"the model is the path of a file or a folder, not a {type(model).__name__}"
         )
-    check_model_name(name)
+    check_name(name)
     chip, in_place = chip_named(target), bool(in_place)
     limits = Limits(
         _limit("max_loss", max_loss, numbers.Real),

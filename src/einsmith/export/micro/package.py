@@ -8,29 +8,19 @@ import einsmith
 from einsmith.export.files import render
 from einsmith.export.micro.source import rows_of
 from einsmith.export.micro.unit import Unit
-from einsmith.export.names import check_name
 from einsmith.ir.dtypes import Array
 
-# Headers that the written files need, and the rest of those that a user's own files may.
-_NEEDED_HEADERS = re.compile(r"std(arg|bool|def|int|io|lib)|inttypes|arduino", re.IGNORECASE)
-_OTHER_HEADERS = re.compile(
+_SYSTEM_HEADERS = re.compile(
     r"assert|complex|w?ctype|errno|features|fenv|float|iso646|limits|locale|(tg)?math|setjmp|signal"
-    r"|std(align|atomic|bit|ckdint|noreturn)|strings?|threads|time|[uw]char|unistd",
+    r"|std(align|arg|atomic|bit|bool|ckdint|def|int|io|lib|noreturn)|strings?|threads|time|[uw]char"
+    r"|inttypes|unistd|arduino",
     re.IGNORECASE,  # as some file systems do
 )
 
 
-def check_model_name(name: str) -> None:
-    check_name(name)
-    if _NEEDED_HEADERS.fullmatch(name):
-        raise ValueError(
-            f"{name!r} cannot name a model: {name}.h would hide a header that it needs"
-        )
-
-
 def header_notes(name: str) -> list[str]:
     note = f"{name}.h is also a system header, so keep its folder off the include path"
-    return [note] if _OTHER_HEADERS.fullmatch(name) else []
+    return [note] if _SYSTEM_HEADERS.fullmatch(name) else []
 
 
 def _scale_literal(scale: float) -> str:
