@@ -58,7 +58,7 @@ def recurrent(kind, directions=1, bias=True, state=False, peepholes=False, take=
 IMAGE, ROWS, STEPS = (1, 4, 6, 5), (3, 7), (4, 2, 3)
 MIX = step("Conv", "x", normal(4, 4, 1, 1), normal(4))  # after which the channels are last
 UNARY = "Abs Celu Elu Erf Exp Gelu HardSigmoid HardSwish LeakyRelu Mish Neg Relu Selu Sigmoid"
-REDUCTIONS = "ReduceL1 ReduceMax ReduceMean ReduceMin ReduceSum ReduceSumSquare"
+REDUCTIONS = "ReduceL1 ReduceL2 ReduceMax ReduceMean ReduceMin ReduceSum ReduceSumSquare"
 CASES = {
     **{x: (ROWS, [step(x)]) for x in [*UNARY.split(), "Softplus", "Softsign", "Tanh", "Dropout"]},
     **{x: (IMAGE, [MIX, step(x, "x", [-1, 1], keepdims=0)]) for x in REDUCTIONS.split()},
@@ -81,6 +81,54 @@ CASES = {
     "Clip above": (ROWS, [step("Clip", "x", "", 0.5)]),
     "Max of a number": (ROWS, [step("Max", 0.25, "x")]),
     "Div and Pow": (ROWS, [step("Div", "x", 3 + normal(7) / 2), step("Pow", "x", 3.0)]),
+    **{
+        x: (ROWS, [step("Abs"), step("Add", "x", 0.5), step(x)])
+        for x in ("Log", "Reciprocal", "Sqrt")
+    },
+    "RMS norm": (
+        ROWS,
+        [
+            step("Pow", "x", 2.0),
+            step("ReduceMean", "x", [1]),
+            step("Pow", "x", -0.5),
+            step("Mul", "x0", "x"),
+        ],
+    ),
+    "Div of either sign": (
+        ROWS,
+        [
+            step("Abs"),
+            step("Add", "x", 1.0),
+            step("Mul", "x", np.float32([[1], [-2], [1]])),
+            step("Div", "x0", "x"),
+        ],
+    ),
+    "weight norm": (
+        IMAGE,
+        [
+            step("ReduceL2", FILTERS := normal(2, 4, 2, 2), [1, 2, 3]),
+            step("Div", FILTERS, "x"),
+            step("Conv", "x0", "x"),
+        ],
+    ),
+    "ReduceProd": (STEPS, [step("ReduceProd", "x", [1])]),
+    "Where": (IMAGE, [MIX, step("Less", "x", "x0"), step("Where", "x", "x1", "x0")]),
+    "a mask": (
+        ROWS,
+        [step("Relu"), step("LessOrEqual", "x", 0.0), step("Not"), step("Where", "x", "x0", 0.0)],
+    ),
+    "Binarizer": (ROWS, [step("ml.Binarizer", threshold=0.0), step("Mul", "x", "x0")]),
+    "Tile": (IMAGE, [MIX, step("Tile", "x", [1, 2, 1, 3])]),
+    **{
+        f"DepthToSpace {x}": ((1, 8, 2, 3), [step("DepthToSpace", blocksize=2, mode=x)])
+        for x in ("CRD", "DCR")
+    },
+    "Resize by repeats": (IMAGE, [MIX, step("Resize", "x", "", np.float32([1, 1, 2, 3]))]),
+    "Resize to a size": (IMAGE, [MIX, step("Resize", "x", "", "", [1, 4, 4, 9], mode="linear")]),
+    "ConvTranspose": (
+        IMAGE,
+        [step("ConvTranspose", "x", normal(4, 3, 3, 4), normal(3), strides=[2, 2], pads=[1] * 4)],
+    ),
     "broadcast up": (ROWS, [step("Sub", normal(2, 1, 1), "x"), step("Expand", "x", [2, 1, 1, 1])]),
     "batch norm": (
         IMAGE,
@@ -126,6 +174,7 @@ CASES = {
     ),
     "scaler": (ROWS, [step("ml.Scaler", offset=normal(7), scale=[0.01, 1.0, 30.0, 2, 3, 4, 5])]),
     "L1 norm": (ROWS, [step("ml.Normalizer", norm="L1")]),
+    "max norm": (ROWS, [step("Abs"), step("ml.Normalizer", norm="MAX")]),
     "L2 norm": (ROWS, [step("ml.Normalizer", norm="L2")]),
     "regressor": (
         ROWS,
@@ -172,7 +221,7 @@ def test_its_meaning(name, tmp_path):
     check_in_floats(saved(tmp_path, *CASES[name]), CASES[name][0])
 
 
-QUICK = {("long log softmax", 16), ("softmax of channels", 8)}
+QUICK = {("long log softmax", 16), ("Div of either sign", 8)}
 
 
 @pytest.mark.parametrize(
@@ -224,6 +273,36 @@ def test_the_c_of_random_windows(seed, tmp_path):
     check_in_c(saved(tmp_path, shape, steps), shape, (8, 16)[seed % 2])
 
 
+@seeds(6, 150)
+def test_random_transposed_convolutions(seed, tmp_path):
+    rng = np.random.default_rng(seed)
+    rank, groups, inputs, filters = rng.integers(1, [4, 3, 3, 3]).tolist()
+    window, strides, dilations = rng.integers(1, [[5], [4], [3]], (3, rank))
+    options = {"strides": strides, "dilations": dilations, "group": groups}
+    options |= {"pads": rng.integers(0, 2, 2 * rank), "output_padding": rng.integers(strides)}
+    w, bias = normal(groups * inputs, filters, *window), normal(groups * filters)
+    shape = (1, groups * inputs, *rng.integers(3, 5, rank).tolist())
+    check_in_floats(saved(tmp_path, shape, [step("ConvTranspose", "x", w, bias, **options)]), shape)
+
+
+@seeds(6, 150)
+def test_random_resizes(seed, tmp_path):
+    rng = np.random.default_rng(seed)
+    origins = ["half_pixel", "pytorch_half_pixel", "asymmetric", "align_corners"]
+    options = {
+        "mode": rng.choice(["nearest", "linear"]),
+        "nearest_mode": rng.choice(["floor", "ceil", "round_prefer_floor", "round_prefer_ceil"]),
+        "coordinate_transformation_mode": rng.choice(origins),
+    }
+    scales = np.float32([1, 1, *rng.choice([0.25, 0.5, 1, 1.5, 2, 4], 2)])
+    check_in_floats(saved(tmp_path, IMAGE, [step("Resize", "x", "", scales, **options)]), IMAGE)
+
+
+def test_calibration_rows_outside_a_functions_domain(tmp_path):
+    with pytest.raises(ValueError, match=r"calibration rows, \w+ is not a number"):
+        es.quantize(saved(tmp_path, ROWS, [step("Sqrt")]), calibrate=normal(5, 21))
+
+
 LINEAR = {"coefficients": normal(21), "intercepts": normal(3), "classlabels_ints": [9, -4, 700]}
 LONE = {"coefficients": normal(7), "intercepts": [0.1], "classlabels_ints": [3, 8]}
 LABELS = {
@@ -238,6 +317,20 @@ LABELS = {
         x: [step("MatMul", "x", normal(7, 1)), step("Relu"), step(x, *operands)]
         for x, operands in (("GreaterOrEqual", (0.0, "x")), ("LessOrEqual", ("x", 0.0)))
     },
+    "sigmoids that saturate, as SGDClassifier writes them": [
+        step("Mul", "x", -7.0),
+        step("Exp"),
+        step("Add", "x", 1.0),
+        step("Reciprocal"),
+        step("ReduceSum", "x", [1]),
+        step("Cast", to=onnx.TensorProto.BOOL),
+        step("Not"),
+        step("Cast", to=onnx.TensorProto.FLOAT),
+        step("Add", "x4", "x"),
+        step("Add", "x5", "x8"),
+        step("Div", "x9", "x"),
+        step("ArgMax", axis=1),
+    ],
     "three classes": [step("ml.LinearClassifier", outputs=2, post_transform="SOFTMAX", **LINEAR)],
     "one row for two classes": [step("ml.LinearClassifier", outputs=2, **LONE)],
 }

@@ -40,7 +40,7 @@ def refusal(path, **options):
 def test_the_command_lists_every_unsupported_node_that_is_needed(saved, tmp_path):
     nodes = [
         make_node("Sin", ["x"], ["a"], "wave"),
-        make_node("Div", ["x", "a"], ["b"], "ratio"),
+        make_node("Pow", ["x", "a"], ["b"], "power"),
         make_node("Cos", ["x"], ["unused"], "spare"),
         make_node("Mystery", ["b"], ["c"], "custom", domain="local"),
         make_node("Relu", ["c"], ["d"], "innocent"),
@@ -54,7 +54,7 @@ def test_the_command_lists_every_unsupported_node_that_is_needed(saved, tmp_path
     assert first.endswith("4 nodes cannot be quantised:")
     assert lines == [
         "  node 'wave' (Sin): einsmith does not have this operator",
-        "  node 'ratio' (Div): its input 'a' is not a constant",
+        "  node 'power' (Pow): its input 'a' is not a constant",
         "  node 'custom' (Mystery): einsmith does not have this operator",
         "  node 'last' (Floor): einsmith does not have this operator",
     ]

@@ -33,15 +33,16 @@ class Contraction:
 
 @dataclass(frozen=True)
 class Elementwise:
-    """With NumPy's broadcasting. `positive` gives the integer 1 where x > 0, and else 0.
+    """With NumPy's broadcasting. `positive` gives 1 where x > 0, and else 0.
 
-    `log` takes values from 1 up. `share` divides a value by a total that is no smaller than its
-    magnitude, and gives 0 for 0.
+    `log_from_1` takes values from 1 up. `share` divides a value by a total that is no smaller than
+    its magnitude, and `divide` by anything. Both give 0 for 0.
     """
 
     function: Literal[
-        "+", "-", "*", "negate", "exp", "tanh", "sigmoid", "positive", "erf", "log", "share"
-    ]
+        "+", "-", "*", "negate", "positive", "share", "divide",
+        "exp", "tanh", "sigmoid", "erf", "log", "log_from_1", "sqrt",
+    ]  # fmt: skip
 
 
 @dataclass(frozen=True)

@@ -44,10 +44,8 @@ def convolution(call: Call, at: Positions) -> list[Node]:
     return finish(call, at, _contraction(found, Pass.FORWARD, reads), reads, found.shape("y"))
 
 
-def transposed_convolution(call: Call) -> list[Node]:
-    """Its statement scatters, so an epilogue would add the bias once for each tap."""
-    w = call.input(1).tensor
-    x = call.input(0, rank=len(w.shape)).tensor
+def scattering(call: Call, x: Tensor, w: Tensor) -> Convolution:
+    """The convolution that a ConvTranspose is the transpose of."""
     rank = len(w.shape) - 2
     strides = per_axis("strides", call.attribute("strides", 1), rank)
     dilations = per_axis("dilations", call.attribute("dilations", 1), rank)
@@ -70,7 +68,14 @@ def transposed_convolution(call: Call) -> list[Node]:
     if min(image) < 1:
         raise ValueError(f"its padding leaves an output of {image}")
     padding = tuple((x, y - more) for (x, y), more in zip(padding, extra, strict=True))
-    found = replace(whole, image=image, padding=padding)
+    return replace(whole, image=image, padding=padding)
+
+
+def transposed_convolution(call: Call) -> list[Node]:
+    """Its statement scatters, so an epilogue would add the bias once for each tap."""
+    w = call.input(1).tensor
+    x = call.input(0, rank=len(w.shape)).tensor
+    found = scattering(call, x, w)
     product = _contraction(found, Pass.INPUT_GRAD, [x, w])
     return finish(call, Positions(), product, [x, w], found.shape("x"))
 

@@ -25,6 +25,7 @@ _ARITHMETIC = _SELECTIONS | {
     *("Reciprocal", "ReduceMax", "ReduceMin", "ReduceProd", "ReduceSum", "Relu", "Reshape"),
     *("Round", "ScatterElements", "ScatterND", "Shape", "Sign", "Size", "Slice", "Split", "Sqrt"),
     *("Squeeze", "Sub", "Sum", "Tile", "Transpose", "Unsqueeze", "Where", "Xor"),
+    "ReduceL2",  # of a weight norm
 }
 
 # ONNX Runtime's operators, which `onnx` has no schemas for: the standard operator whose first

@@ -72,9 +72,8 @@ class _Recorder(Machine):
         seen = self.seen.setdefault(key, _Seen())
         if not abs(values).max() < 1e60:
             name = getattr(key, "name", "a value")
-            raise error_in(
-                self.place, f"on the calibration rows, {name} overflows in floating point"
-            )
+            fault = "is not a number" if np.isnan(values).any() else "overflows"
+            raise error_in(self.place, f"on the calibration rows, {name} {fault} in floating point")
         seen.include(values)
         seen.rows += max(0, count - self._counted.get(key, 0))
         self._counted[key] = max(count, self._counted.get(key, 0))

@@ -63,13 +63,16 @@ class Tables:
         value = self._look_up("erf", function, x, _STEP, range(-last, last + 1))
         return Fixed(value, scale, math.erf(x.peak))
 
-    def log(self, x: Fixed) -> Fixed:
-        """Of a value from 1 up."""
+    def log(self, x: Fixed, peak: float) -> Fixed:
+        """It is that of the integer, which is at least 1, plus that of the scale."""
+        levels = self.log_from_1(Fixed(clamp(x.integer, (1, 2**62)), 1.0, x.peak / x.scale))
+        offset = round(math.log(x.scale) / levels.scale)
+        return Fixed(plus(levels.integer, offset), levels.scale, peak)
+
+    def log_from_1(self, x: Fixed) -> Fixed:
         power, peak = 1, math.log(max(x.peak, 2))
         while (top := x.integer.magnitude * x.scale) > _LOG_REACH:
-            spare = max(0, (ROOM // x.integer.magnitude).bit_length() - 1) // 2
-            root = Apply("root", (multiply(clamp(x.integer, (0, 2**62)), 4**spare),))
-            x, power = Fixed(root, math.sqrt(x.scale) / 2**spare, math.sqrt(x.peak)), 2 * power
+            x, power = square_root(x), 2 * power
         entries = range(round(1 / _STEP), math.ceil(max(top, 2) / _STEP) + 1)
         scale = math.log(_LOG_REACH) / (2**15 - 1)
         value = self._look_up("log", lambda at: np.log(at) / scale, x, _STEP, entries)
@@ -89,24 +92,31 @@ class Tables:
         return Fixed(value, scale, peak)
 
 
-def share(x: Fixed, total: Fixed, peak: float) -> Fixed:
+def square_root(x: Fixed) -> Fixed:
+    """The value is scaled up first, so that its root keeps its bits."""
+    spare = max(0, (ROOM // max(1, x.integer.magnitude)).bit_length() - 1) // 2
+    root = Apply("root", (multiply(clamp(x.integer, (0, 2**62)), 4**spare),))
+    return Fixed(root, math.sqrt(x.scale) / 2**spare, math.sqrt(x.peak))
+
+
+def _over_positive(x: Fixed, divisor: Fixed, peak: float) -> Fixed:
     """The value is scaled up first, so that the quotient keeps its bits."""
     gain = 1 << (ROOM // max(1, x.integer.magnitude)).bit_length() - 1
-    scale = x.scale / total.scale / gain
+    scale = x.scale / divisor.scale / gain
     if x.integer.magnitude == 0:
         return Fixed(Number(0), scale, peak)
-    quotient = Apply("/", (multiply(x.integer, gain), clamp(total.integer, (1, 2**62))))
-    one = math.ceil(1 / scale)
-    return Fixed(clamp(quotient, (-one, one)), scale, peak)
+    operands = multiply(x.integer, gain), clamp(divisor.integer, (1, 2**62))
+    return Fixed(Apply("/", operands), scale, peak)
 
 
-def normalised(x: Fixed, squares: Fixed) -> Fixed:
-    """The squares are scaled up first, so that their root keeps its bits."""
-    spare = max(0, (ROOM // max(1, squares.integer.magnitude)).bit_length() - 1) // 2
-    length = clamp(Apply("root", (multiply(squares.integer, 4**spare),)), (1, 2**62))
-    gain = 1 << (ROOM // max(1, x.integer.magnitude)).bit_length() - 1
-    scale = x.scale / math.sqrt(squares.scale) * 2**spare / gain
-    if x.integer.magnitude == 0:
-        return Fixed(Number(0), scale, 1.0)
+def quotient(x: Fixed, divisor: Fixed, peak: float) -> Fixed:
+    if divisor.integer.bounds[0] < 0:
+        sign = plus(multiply(Apply("positive", (plus(divisor.integer, 1),)), 2), -1)
+        x, divisor = (y._replace(integer=multiply(y.integer, sign)) for y in (x, divisor))
+    return _over_positive(x, divisor, peak)
+
+
+def share(x: Fixed, total: Fixed, peak: float) -> Fixed:
+    integer, scale, _ = _over_positive(x, total, peak)
     one = math.ceil(1 / scale)
-    return Fixed(clamp(Apply("/", (multiply(x.integer, gain), length)), (-one, one)), scale, 1.0)
+    return Fixed(clamp(integer, (-one, one)), scale, peak)

@@ -21,7 +21,7 @@ from einsmith.targets.micro.arithmetic import (
 )
 from einsmith.targets.micro.calibration import Ranges
 from einsmith.targets.micro.constants import Constants, Known, known
-from einsmith.targets.micro.functions import Tables, normalised, share
+from einsmith.targets.micro.functions import Tables, quotient, share, square_root
 from einsmith.targets.micro.products import Layer, layer_in, sum_of_products
 from einsmith.targets.micro.standardising import standardiser_in
 from einsmith.targets.micro.values import (
@@ -140,7 +140,15 @@ class Scaler:
             case "erf", (operand,):
                 return tables.erf(self.fixed(operand, 1.0))
             case "log", (operand,):
-                return tables.log(self.factor(operand))
+                return tables.log(self.factor(operand), peak)
+            case "log_from_1", (operand,):
+                return tables.log_from_1(self.factor(operand))
+            case "sqrt", (operand,):
+                return square_root(self.fixed(operand, None))
+            case "positive", (operand,):
+                return Fixed(Apply("positive", (self.fixed(operand, None).integer,)), 1.0, 1.0)
+            case "divide", (operand, divisor):
+                return quotient(self.factor(operand), self.factor(divisor), peak)
             case "share", (operand, whole):
                 return share(self.factor(operand), self.factor(whole), peak)
             case "normalise", (operand, Dot(over, element) as squares):
@@ -148,7 +156,8 @@ class Scaler:
                 each, self.order = self.factor(element), outer
                 total = Dot(over, each.integer, each.integer)
                 total.name = squares.name
-                return normalised(self.factor(operand), Fixed(total, each.scale**2, 0.0))
+                length = square_root(Fixed(total, each.scale**2, 0.0))
+                return share(self.factor(operand), length, 1.0)
         raise ValueError(f"{name} cannot be quantised")
 
     def _clip(self, name: str, x: Fixed, limit: float, peak: float, unit: float | None) -> Fixed:

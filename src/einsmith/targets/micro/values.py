@@ -178,9 +178,9 @@ class Load(Expression):
 
 @dataclass(eq=False)
 class Apply(Expression):
-    """Both kinds of program have `+ - * negate min max positive`. Real ones also have `exp tanh
-    sigmoid normalise erf log share`, and integer ones `>> / root`; `/` cuts toward zero and `root`
-    rounds down.
+    """Both kinds of program have `+ - * negate min max positive`. Real ones also have `normalise`
+    and the graph's other element-wise functions, and integer ones `>> / root`; `/` cuts toward zero
+    and `root` rounds down.
     """
 
     function: str

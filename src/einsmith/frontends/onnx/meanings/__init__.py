@@ -11,7 +11,9 @@ from einsmith.frontends.onnx.calls import Call
 from einsmith.frontends.onnx.meanings import (
     arithmetic,
     classifiers,
+    enlarging,
     layers,
+    masks,
     movement,
     recurrence,
     reductions,
@@ -21,7 +23,7 @@ from einsmith.graph import Tensor
 
 Meaning = Callable[[Call, Builder], Tensor | Sequence[Tensor]]
 
-# These also take or give whole numbers: a label, or an input that is yet to be cast.
+# These also take or give whole numbers: a label, a mask, or an input that is yet to be cast.
 ON_WHOLE_NUMBERS: dict[str, Meaning] = {
     **dict.fromkeys(("Flatten", "Reshape", "Squeeze", "Unsqueeze"), movement.reshape),
     "ArgMax": classifiers.arg_max,
@@ -29,12 +31,14 @@ ON_WHOLE_NUMBERS: dict[str, Meaning] = {
     "Cast": movement.cast,
     "CastLike": movement.cast,
     "Concat": movement.concat,
+    "Expand": movement.expand,
     "Gather": movement.gather,
     "Greater": classifiers.comparison,
     "GreaterOrEqual": partial(classifiers.comparison, or_equal=True),
     "Identity": movement.identity,
     "Less": partial(classifiers.comparison, sign=-1),
     "LessOrEqual": partial(classifiers.comparison, sign=-1, or_equal=True),
+    "Not": masks.negation,
     "Slice": movement.slice_,
     "Split": movement.split,
     "Transpose": movement.transpose,
@@ -54,14 +58,19 @@ MEANINGS: dict[str, Meaning] = {
     "BatchNormalization": arithmetic.batch_norm,
     "Clip": arithmetic.clip,
     "Conv": layers.convolution,
+    "ConvTranspose": layers.transposed_convolution,
+    "DepthToSpace": enlarging.depth_to_space,
     "Div": arithmetic.divide,
     "Dropout": movement.dropout,
-    "Expand": movement.expand,
     "InstanceNormalization": reductions.instance_norm,
     "LayerNormalization": reductions.layer_norm,
     "Mean": arithmetic.mean,
     "Pad": movement.pad,
     "Pow": arithmetic.power,
+    "Resize": enlarging.resize,
+    "Tile": enlarging.tile,
+    "Where": masks.where,
+    "ai.onnx.ml.Binarizer": masks.binarizer,
     "ai.onnx.ml.LinearRegressor": classifiers.linear_regressor,
     "ai.onnx.ml.Normalizer": reductions.normalizer,
     "ai.onnx.ml.Scaler": arithmetic.scaler,

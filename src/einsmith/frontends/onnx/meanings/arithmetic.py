@@ -3,12 +3,14 @@
 import math
 from collections.abc import Callable
 from functools import reduce
+from typing import Any
 
 import numpy as np
 
 from einsmith.frontends.onnx.calls import Call
 from einsmith.frontends.onnx.meanings.builder import Builder, known
 from einsmith.graph import Tensor
+from einsmith.graph import operators as op
 
 _GREATEST_POWER = 4
 _UNBOUNDED = 1e38  # exporters write float32's extremes for a bound that is absent
@@ -47,7 +49,9 @@ def _selu(call: Call, build: Builder, x: Tensor) -> Tensor:
 def _softplus(build: Builder, x: Tensor) -> Tensor:
     """In the form whose exponential stays within 1."""
     small = build.apply("exp", build.apply("negate", magnitude(build, x)))
-    return build.apply("+", build.clipped(x, low=0), build.apply("log", build.affine(small, 1, 1)))
+    return build.apply(
+        "+", build.clipped(x, low=0), build.apply("log_from_1", build.affine(small, 1, 1))
+    )
 
 
 def _gelu(call: Call, build: Builder, x: Tensor) -> Tensor:
@@ -58,6 +62,37 @@ def _gelu(call: Call, build: Builder, x: Tensor) -> Tensor:
     else:
         step = build.apply("erf", build.affine(x, math.sqrt(0.5)))
     return build.apply("*", x, build.affine(step, 0.5, 0.5))
+
+
+def _operand_of(build: Builder, x: Tensor, function: Any, *others: float) -> Tensor | None:
+    """What that function was applied to, if it made x with just those other numbers."""
+    node = build.makers.get(x)
+    if not node or node.operator != op.Elementwise(function):
+        return None
+    data = [y for y in node.inputs if y.values is None or y.size > 1]
+    numbers = tuple(y.values.item() for y in node.inputs if y.values is not None and y.size == 1)
+    return data[0] if len(data) == 1 and numbers == others else None
+
+
+def _reciprocal(build: Builder, x: Tensor) -> Tensor:
+    """scikit-learn spells a sigmoid as 1 / (1 + exp(-x)), whose exponential no integer holds."""
+    power = _operand_of(build, x, "+", 1)
+    if not (exponent := power and _operand_of(build, power, "exp")):
+        return build.apply("divide", 1, x)
+    logits = build.apply("negate", exponent)
+    build.logits[result := build.apply("sigmoid", logits)] = logits
+    return result
+
+
+def _ranked_as(build: Builder, x: Tensor, result: Tensor) -> Tensor:
+    if x in build.logits:
+        build.logits[result] = build.logits[x]
+    return result
+
+
+def _added(build: Builder, a: Tensor, b: Tensor) -> Tensor:
+    total, (lesser, greater) = build.apply("+", a, b), sorted((a, b), key=lambda x: x.size)
+    return _ranked_as(build, greater, total) if lesser.size == 1 < greater.size else total
 
 
 ACTIVATIONS: dict[str, Callable[[Call, Builder, Tensor], Tensor]] = {
@@ -72,9 +107,11 @@ ACTIVATIONS: dict[str, Callable[[Call, Builder, Tensor], Tensor]] = {
     ),
     "HardSwish": lambda call, build, x: build.apply("*", x, _hard_sigmoid(build, x, 1 / 6, 0.5)),
     "LeakyRelu": lambda call, build, x: _leaky(build, x, call.attribute("alpha", 0.01)),
+    "Log": lambda call, build, x: build.apply("log", x),
     "Mish": lambda call, build, x: build.apply("*", x, build.apply("tanh", _softplus(build, x))),
     "Neg": lambda call, build, x: build.apply("negate", x),
     "PRelu": lambda call, build, x: _leaky(build, x, build.real(call, 1)),
+    "Reciprocal": lambda call, build, x: _reciprocal(build, x),
     "Relu": lambda call, build, x: build.clipped(x, low=0),
     "Selu": _selu,
     "Sigmoid": lambda call, build, x: build.apply("sigmoid", x),
@@ -82,6 +119,7 @@ ACTIVATIONS: dict[str, Callable[[Call, Builder, Tensor], Tensor]] = {
     "Softsign": lambda call, build, x: build.apply(
         "share", x, build.affine(magnitude(build, x), 1, 1)
     ),
+    "Sqrt": lambda call, build, x: build.apply("sqrt", x),
     "Swish": lambda call, build, x: build.apply(
         "*", x, build.apply("sigmoid", build.affine(x, call.attribute("alpha", 1.0)))
     ),
@@ -102,12 +140,12 @@ def _extreme(build: Builder, a: Tensor, b: Tensor, side: str) -> Tensor:
 
 
 COMBINATIONS: dict[str, Callable[[Builder, Tensor, Tensor], Tensor]] = {
-    "Add": lambda build, a, b: build.apply("+", a, b),
+    "Add": _added,
     "Max": lambda build, a, b: _extreme(build, a, b, "low"),
     "Min": lambda build, a, b: _extreme(build, a, b, "high"),
     "Mul": lambda build, a, b: build.apply("*", a, b),
     "Sub": lambda build, a, b: build.apply("-", a, b),
-    "Sum": lambda build, a, b: build.apply("+", a, b),
+    "Sum": _added,
 }
 
 
@@ -123,15 +161,25 @@ def mean(call: Call, build: Builder) -> Tensor:
 
 
 def divide(call: Call, build: Builder) -> Tensor:
-    if not (divisor := known(call, 1)).all():
+    x, divisor = build.real(call), build.real(call, 1)
+    if divisor.values is None:
+        result = build.apply("divide", x, divisor)
+        keeps_order = divisor.size == 1 and build.is_unsigned(divisor)
+        return _ranked_as(build, x, result) if keeps_order else result
+    if not divisor.values.all():
         raise ValueError("it divides by zero")
-    return build.apply("*", build.real(call), 1 / divisor.astype(float))
+    return build.apply("*", x, 1 / divisor.values)
 
 
 def power(call: Call, build: Builder) -> Tensor:
     x, exponent = build.real(call), known(call, 1)
+    if exponent.size == 1 and abs(exponent.item()) == 0.5:
+        root = build.apply("sqrt", x)
+        return root if exponent.item() > 0 else _reciprocal(build, root)
     if exponent.size > 1 or exponent.item() not in range(1, _GREATEST_POWER + 1):
-        raise ValueError(f"its exponent is not a whole number from 1 to {_GREATEST_POWER}")
+        raise ValueError(
+            f"its exponent is not a whole number from 1 to {_GREATEST_POWER}, nor 0.5 or -0.5"
+        )
     return reduce(lambda a, b: build.apply("*", a, b), [x] * int(exponent.item()))
 
 

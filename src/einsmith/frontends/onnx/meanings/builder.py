@@ -28,6 +28,7 @@ MAX_RANK = 8
 INT: DType = np.dtype(np.int32)
 
 _LONGEST_NAME = 32
+_NEVER_NEGATIVE = (op.Elementwise("positive"), op.Elementwise("sigmoid"))
 
 
 class Label(NamedTuple):
@@ -67,6 +68,11 @@ def inverse(axes: Sequence[int]) -> Shape:
     return tuple(map(int, np.argsort(axes)))
 
 
+def _keeps_sign(what: Operator) -> bool:
+    is_arithmetic = what in (op.Elementwise("+"), op.Elementwise("*"))
+    return is_arithmetic or isinstance(what, op.Contraction | op.Reshape)
+
+
 def known(call: Call, position: int, attribute: str = "", default: Any = None) -> Any:
     """An input that must be a constant. Older opsets have it as an attribute."""
     if (value := call.optional(position)) is None:
@@ -85,9 +91,10 @@ class Builder:
     makers: dict[Tensor, Node] = field(default_factory=dict)
     labels: dict[Tensor, Label] = field(default_factory=dict)
     # Cheaper ways to what later operators may ask for:
-    logits: dict[Tensor, Tensor] = field(default_factory=dict)  # of a softmax of one vector
+    logits: dict[Tensor, Tensor] = field(default_factory=dict)  # which rank as the key does
     unpadded: dict[Tensor, tuple[Tensor, Array]] = field(default_factory=dict)  # and its zeros
     blocks: dict[tuple[Tensor, Shape, Shape], Tensor] = field(default_factory=dict)
+    unsigned: set[Tensor] = field(default_factory=set)  # known never to be negative
 
     def start(self, call: Call, opset: int) -> None:
         self.name, self.place, self.opset = plain_name(call.name), call.place[:200], opset
@@ -107,7 +114,12 @@ class Builder:
         output = Tensor(self.name, shape, dtype)
         self.makers[output] = node = Node(self.name, what, tuple(inputs), (output,), self.place)
         self.nodes.append(node)
+        if what in _NEVER_NEGATIVE or (_keeps_sign(what) and all(map(self.is_unsigned, inputs))):
+            self.unsigned.add(output)
         return output
+
+    def is_unsigned(self, x: Tensor) -> bool:
+        return x in self.unsigned or (x.values is not None and x.values.min() >= 0)
 
     def constant(self, values: Any, name: str = "") -> Tensor:
         array = np.asarray(values, float)

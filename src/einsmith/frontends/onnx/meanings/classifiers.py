@@ -5,6 +5,7 @@ import numpy as np
 from einsmith.frontends.onnx.calls import Call
 from einsmith.frontends.onnx.meanings.builder import INT, Builder, Label
 from einsmith.frontends.onnx.meanings.layers import dense
+from einsmith.frontends.onnx.meanings.masks import opposite
 from einsmith.frontends.onnx.meanings.reductions import probabilities
 from einsmith.graph import Tensor
 from einsmith.graph import operators as op
@@ -65,7 +66,8 @@ def arg_max(call: Call, build: Builder, sign: int = 1) -> Tensor:
 def comparison(call: Call, build: Builder, sign: int = 1, or_equal: bool = False) -> Tensor:
     a, b = (build.real(call, at) for at in range(2)[::sign])
     if (margin := build.apply("-", a, b)).size > 1:
-        raise ValueError(f"it gives {margin.size} labels, where a model may end in one")
+        mask = build.apply("positive", build.affine(margin, -1 if or_equal else 1))
+        return opposite(build, mask) if or_equal else mask
     if not or_equal:
         return chosen(build, margin, margin)
     falls_short = chosen(build, margin, build.affine(margin, -1), sign=-1)

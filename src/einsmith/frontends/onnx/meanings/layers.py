@@ -5,15 +5,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from einsmith.frontends.convolution import Convolution, per_axis
+from einsmith.frontends.convolution import Convolution, convolution_of, per_axis
 from einsmith.frontends.onnx.calls import Call
-from einsmith.frontends.onnx.convolutions import sliding
-from einsmith.frontends.onnx.meanings.builder import Builder, inverse, permuted
+from einsmith.frontends.onnx.convolutions import scattering, sliding
+from einsmith.frontends.onnx.meanings.builder import Builder, check_shape, inverse, known, permuted
+from einsmith.frontends.onnx.meanings.enlarging import interleaved
 from einsmith.frontends.onnx.meanings.windows import Window, access, window_maxima, window_sums
 from einsmith.frontends.onnx.products import Operand, Positions, contract, einsum, matrix_product
 from einsmith.graph import Tensor
 from einsmith.graph import operators as op
 from einsmith.ir import Statement, Term
+from einsmith.ir.dtypes import Array
 
 _MOST_SPATIAL_AXES = 3
 
@@ -49,13 +51,19 @@ def _windows(found: Convolution) -> list[Window]:
 
 
 def convolution(call: Call, build: Builder) -> Tensor:
-    """Its result has its channels last, behind a transpose."""
     x, w = build.real(call), build.real(call, 1)
     found = sliding(call, x.shape, w.shape, call.attribute("group", 1))
     if x in build.unpadded and not build.unpadded[x][1][:2].any():
         x, pads = build.unpadded[x]
         padding = tuple(map(tuple, (pads[2:] + found.padding).tolist()))
         found = replace(found, image=x.shape[2:], padding=padding)
+    return _convolved(build, x, w, build.real(call, 2) if call.optional(2) else None, found)
+
+
+def _convolved(
+    build: Builder, x: Tensor, w: Tensor, bias: Tensor | None, found: Convolution
+) -> Tensor:
+    """Its result has its channels last, behind a transpose."""
     windows, rank = _windows(found), len(found.image)
     places, taps = "opq"[-rank:], "trs"[-rank:]
     sizes = dict(zip("gmc" + taps, found.grouped_shape("w"), strict=True))
@@ -72,10 +80,42 @@ def convolution(call: Call, build: Builder) -> Tensor:
     shapes = {"x": seen, "w": found.grouped_shape("w"), "y": shape}
     what = op.Contraction(Statement(access("y", f"n{places}gm"), (term,)), sizes, shapes)
     y = build.add(what, [x, w], shape)
-    if call.optional(2):
-        y = build.apply("+", y, build.reshaped(build.real(call, 2), shape[-2:]))
+    if bias:
+        y = build.apply("+", y, build.reshaped(bias, shape[-2:]))
     y = build.reshaped(y, permuted(found.shape("y"), to_last))
     return build.transposed(y, inverse(to_last))
+
+
+def _phase_filters(w: Array, found: Convolution, groups: int) -> Array:
+    """A ConvTranspose's weights as a Conv's, with a filter for each phase of the strides."""
+    reaches = (np.array(found.window) - 1) * found.dilation + 1
+    taps, rank = -(-reaches // found.stride), len(found.stride)
+    check_shape(shape := (*w.shape[:2], *(taps * found.stride).tolist()))
+    spread = np.zeros(shape)
+    spread[(..., *map(slice, [0] * rank, reaches, found.dilation))] = w
+    split = spread.reshape(groups, -1, w.shape[1], *np.c_[taps, found.stride].ravel())
+    tap_axes = tuple(range(3, split.ndim, 2))
+    filters = np.flip(split, tap_axes).transpose(0, 2, *(x + 1 for x in tap_axes), 1, *tap_axes)
+    return filters.reshape(-1, len(w) // groups, *taps)
+
+
+def transposed_convolution(call: Call, build: Builder) -> Tensor:
+    """One convolution gives every phase of the output, so nothing is scattered."""
+    x, given, groups = build.real(call), build.real(call, 1), call.attribute("group", 1)
+    found = scattering(call, x, given)
+    w = build.constant(_phase_filters(known(call, 1), found, groups), given.name)
+    starts, bias = [before for before, _ in found.padding], None
+    axes = zip(w.shape[2:], starts, found.image, found.stride, x.shape[2:], strict=True)
+    padding = tuple(
+        (taps - 1, max(0, math.ceil((start + length) / stride) - extent))
+        for taps, start, length, stride, extent in axes
+    )
+    if call.optional(2):
+        each = known(call, 2).repeat(math.prod(found.stride))
+        bias = build.constant(each, build.real(call, 2).name)
+    phases = _convolved(build, x, w, bias, convolution_of(x.shape, w.shape, 1, padding, 1, groups))
+    whole = interleaved(build, phases, found.stride)
+    return build.sliced(whole, (0, 0, *starts), (*whole.shape[:2], *found.image))
 
 
 def pool(call: Call, build: Builder) -> Tensor:

@@ -4,6 +4,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from einsmith.frontends.onnx.calls import Call
+from einsmith.frontends.onnx.meanings.arithmetic import magnitude
 from einsmith.frontends.onnx.meanings.builder import Builder, known
 from einsmith.frontends.onnx.meanings.classifiers import relabelled
 from einsmith.frontends.onnx.meanings.windows import Window, window_maxima
@@ -33,6 +34,8 @@ def cast(call: Call, build: Builder) -> Tensor:
     after = dtype_of(like.type.tensor_type.elem_type if like else call.attribute("to"))
     if label := build.labels.get(x):
         is_kept = label.names or (np.array(label.values).astype(after) == label.values).all()
+    elif after.kind == "b" != before.kind:
+        return build.apply("positive", magnitude(build, x))
     else:
         is_kept = after.kind in "fV" or (after.kind != "O" and np.can_cast(before, after))
     if not is_kept:

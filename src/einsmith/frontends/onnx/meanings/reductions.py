@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial, reduce
 
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
@@ -11,6 +12,8 @@ from einsmith.frontends.onnx.meanings.builder import Builder, known
 from einsmith.frontends.onnx.meanings.windows import whole_axes, window_maxima, window_sums
 from einsmith.graph import Tensor
 from einsmith.graph import operators as op
+
+_MOST_FACTORS = 4
 
 
 def _sum(build: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
@@ -29,15 +32,30 @@ def _least(build: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
     return build.apply("negate", _greatest(build, build.apply("negate", x), axes))
 
 
+def _squares(build: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
+    return _sum(build, build.apply("*", x, x), axes)
+
+
+def _product(build: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
+    if math.prod(x.shape[axis] for axis in axes) > _MOST_FACTORS:
+        raise ValueError(f"it multiplies over {_MOST_FACTORS} elements together")
+    for axis in axes:
+        factors = [build.part(x, axis, at, 1) for at in range(x.shape[axis])]
+        x = reduce(partial(build.apply, "*"), factors)
+    return x
+
+
 REDUCTIONS: dict[str, Callable[[Builder, Tensor, Sequence[int]], Tensor]] = {
     "GlobalAveragePool": _mean,
     "GlobalMaxPool": _greatest,
     "ReduceL1": lambda build, x, axes: _sum(build, magnitude(build, x), axes),
+    "ReduceL2": lambda build, x, axes: build.apply("sqrt", _squares(build, x, axes)),
     "ReduceMax": _greatest,
     "ReduceMean": _mean,
     "ReduceMin": _least,
+    "ReduceProd": _product,
     "ReduceSum": _sum,
-    "ReduceSumSquare": lambda build, x, axes: _sum(build, build.apply("*", x, x), axes),
+    "ReduceSumSquare": _squares,
 }
 
 
@@ -60,7 +78,7 @@ def probabilities(build: Builder, x: Tensor, axes: Sequence[int], as_logs: bool 
         powers = build.apply("exp", shifted)
     with build.named(f"{build.name}_total"):
         total = _sum(build, powers, axes)
-        total = build.apply("log", total) if as_logs else total
+        total = build.apply("log_from_1", total) if as_logs else total
     result = build.apply("-", shifted, total) if as_logs else build.apply("share", powers, total)
     if total.size == 1:
         build.logits[result] = x
@@ -105,6 +123,8 @@ def normalizer(call: Call, build: Builder) -> Tensor:
     x, norm = build.real(call), call.attribute("norm", "MAX")
     if norm == "L2":
         return build.add(op.NormaliseL2(), [x], x.shape)
+    if norm == "MAX":
+        return build.apply("divide", x, _greatest(build, x, [len(x.shape) - 1]))
     if norm != "L1":
-        raise ValueError(f"its norm is {norm!r:.80}, not L1 or L2")
+        raise ValueError(f"its norm is {norm!r:.80}, not L1, L2 or MAX")
     return build.apply("share", x, _sum(build, magnitude(build, x), [len(x.shape) - 1]))
