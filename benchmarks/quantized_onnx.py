@@ -17,7 +17,7 @@ import numpy as np
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
 import exported_models as exported
-from mlperf_tiny import TFLITE_MICRO_ACTIVATIONS, samples
+from mlperf_samples import TFLITE_MICRO_ACTIVATIONS, samples
 
 TRAINING_STEPS = 150
 COLUMNS = (

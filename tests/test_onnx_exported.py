@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from firmware import hostile_inputs, levels_of, needs_simulator, on_chip, on_host
-from mlperf_tiny import TFLITE_MICRO_ACTIVATIONS, samples
+from mlperf_samples import TFLITE_MICRO_ACTIVATIONS, samples
 from support import shared_file
 
 import einsmith as es
