@@ -261,13 +261,13 @@ def random_windows(rng):
     return shape, steps
 
 
-@seeds(15, 300)
+@seeds(10, 300)
 def test_random_windows(seed, tmp_path):
     shape, steps = random_windows(np.random.default_rng(seed))
     check_in_floats(saved(tmp_path, shape, steps), shape)
 
 
-@seeds(1, 60)
+@seeds(0, 60)
 def test_the_c_of_random_windows(seed, tmp_path):
     shape, steps = random_windows(np.random.default_rng(seed))
     check_in_c(saved(tmp_path, shape, steps), shape, (8, 16)[seed % 2])

@@ -1,11 +1,9 @@
 """What `quantize` makes of an ONNX file as a whole: its inputs, its outputs, and its faults."""
 
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 from firmware import levels_of, on_host
+from support import invoke
 
 import einsmith as es
 
@@ -47,10 +45,10 @@ def test_the_command_lists_every_unsupported_node_that_is_needed(saved, tmp_path
         make_node("Floor", ["d"], ["e"], "last"),
     ]
     np.save(tmp_path / "rows.npy", ROWS)
-    command = [sys.executable, "-m", "einsmith", "quantize", saved(nodes), "-o", tmp_path / "out"]
-    done = subprocess.run([*command, "--calibrate", tmp_path / "rows.npy"], capture_output=True)
-    first, *lines = done.stderr.decode().splitlines()
-    assert (done.returncode, done.stdout, (tmp_path / "out").exists()) == (2, b"", False)
+    command = ["quantize", saved(nodes), "-o", tmp_path / "out"]
+    done = invoke(*command, "--calibrate", tmp_path / "rows.npy", status=2)
+    first, *lines = done.stderr.splitlines()
+    assert (done.stdout, (tmp_path / "out").exists()) == ("", False)
     assert first.endswith("4 nodes cannot be quantised:")
     assert lines == [
         "  node 'wave' (Sin): einsmith does not have this operator",

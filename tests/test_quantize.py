@@ -4,14 +4,13 @@ import json
 import re
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 from firmware import STRICT, hostile_inputs, levels_of, on_chip, on_host, output_of
 from seedot import save
-from support import shared_file
+from support import invoke, shared_file
 
 import einsmith as es
 from einsmith.toolchain.compilers import find_compilers
@@ -39,18 +38,8 @@ def perceptron(tmp_path):
 
 
 def command(model, *options, status=0):
-    arguments = [
-        model,
-        "--calibrate",
-        model.parent / "rows.npy",
-        "-o",
-        model.parent / "out",
-        *options,
-    ]
-    words = [sys.executable, "-m", "einsmith", "quantize", *map(str, arguments)]
-    done = subprocess.run(words, capture_output=True, text=True, check=False)
-    assert done.returncode == status, done.stderr
-    return done
+    files = ["--calibrate", model.parent / "rows.npy", "-o", model.parent / "out"]
+    return invoke("quantize", model, *files, *options, status=status)
 
 
 def relative_error(found, expected):
@@ -269,7 +258,7 @@ def test_a_standardiser_folded_into_8_bit_weights(tmp_path):
 
 
 @pytest.mark.parametrize("target", [pytest.param("generic", marks=SLOW), "avr"])
-@pytest.mark.parametrize("bits", [8, 16])
+@pytest.mark.parametrize("bits", [8, pytest.param(16, marks=SLOW)])
 def test_sparse_weights_with_empty_rows_and_long_gaps(bits, target, tmp_path):
     weights = np.zeros((6, 600))
     weights[0, [0, 599]], weights[2, [255, 511]], weights[3, [256, 513]] = 1, -1, 0.5

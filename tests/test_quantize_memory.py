@@ -96,7 +96,7 @@ def convolutions(folder, rng, shape, layers):
     return folder / "model.onnx", rng.uniform(-1, 1, (8, np.prod(shape)))
 
 
-@seeds(2, 48)
+@seeds(1, 48)
 def test_random_chains_of_convolutions(seed, tmp_path):
     rng, layers = np.random.default_rng(seed), []
     shape = [1, channels := int(rng.choice([1, 3, 4])), *rng.integers(7, 11, 2).tolist()]
@@ -165,9 +165,9 @@ def test_the_command_and_its_interface(autoencoder, tmp_path):
 @pytest.mark.parametrize(
     "text",
     [
-        "X",
+        pytest.param("X", marks=pytest.mark.slow),
         "reverse(X, 0)",
-        "let a = X[0][0] in 3",
+        pytest.param("let a = X[0][0] in 3", marks=pytest.mark.slow),
         "$(i = [0:3]) tanh(W * relu(W * X))",
         "let model_input = relu(W * X) in let model_output = W * model_input in W * model_output",
     ],

@@ -19,6 +19,8 @@ from einsmith.targets.micro.fixing import adjustable
 from einsmith.targets.micro.lowering import lower
 from einsmith.targets.micro.values import Linear
 
+QUICK_CHIPS = {(False, "avr"), (True, "cortex-m0")}
+
 
 class Auditor(Machine):
     """Fails if a value leaves the bounds from which its C type was chosen."""
@@ -42,7 +44,7 @@ def typical_error(found, expected):
     return np.median(errors) / (np.sqrt(np.mean(expected**2) * expected.shape[1]) or 1)
 
 
-@seeds(2, 40)
+@seeds(1, 40)
 @threadpool_limits.wrap(1, "blas")
 def test_floats_and_integers_follow_numpy(seed, tmp_path):
     errors = {8: [], 16: []}
@@ -77,13 +79,13 @@ def exported(seed, folder, target, in_place=False):
     return model, inputs, model.run(inputs)
 
 
-@seeds(3, 120)
+@seeds(2, 120)
 def test_c_equals_its_twin_and_nothing_overflows(seed, tmp_path):
     model, inputs, expected = exported(seed, tmp_path, ("generic", "cortex-m0", "avr")[seed % 3])
     np.testing.assert_array_equal(on_host(model, tmp_path, inputs), expected)
 
 
-@seeds(2, 80)
+@seeds(1, 80)
 def test_in_place_equals_the_usual_entry(seed, tmp_path):
     usual, inputs, _ = exported(500 + seed, tmp_path / "usual", "generic")
     model, _, _ = exported(500 + seed, tmp_path, "generic", in_place=True)
@@ -94,9 +96,12 @@ def test_in_place_equals_the_usual_entry(seed, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "target", ["avr", "cortex-m0", pytest.param("cortex-m4", marks=pytest.mark.slow)]
+    ("in_place", "target"),
+    [
+        pytest.param(*x, marks=[] if x in QUICK_CHIPS else pytest.mark.slow)
+        for x in itertools.product((False, True), ("avr", "cortex-m0", "cortex-m4"))
+    ],
 )
-@pytest.mark.parametrize("in_place", [False, True])
 @seeds(1, 30)
 def test_chips_equal_the_twin(seed, in_place, target, tmp_path):
     model, inputs, expected = exported(1000 + seed + 31 * in_place, tmp_path, target, in_place)

@@ -3,12 +3,12 @@
 import contextlib
 import json
 import subprocess
-import sys
 
 import numpy as np
 import pytest
 from firmware import hostile_inputs, needs_simulator, on_chip, on_host
-from support import seeds, shared_file
+from mlperf_samples import TFLITE_MICRO_ACTIVATIONS
+from support import invoke, seeds, shared_file
 from tflite_models import FUNCTIONS, OTHERS, PRODUCTS, Model, random_model, reference
 
 import einsmith as es
@@ -145,16 +145,9 @@ def test_a_layer_without_a_dsp_kernel_is_noted(options, reason, tmp_path):
     assert reason in note
 
 
-@pytest.mark.parametrize(
-    ("name", "activation_bytes"),
-    [
-        ("kws", 16_000),
-        pytest.param("resnet8", 49_152, marks=pytest.mark.slow),
-        pytest.param("anomaly", 768, marks=pytest.mark.slow),
-        pytest.param("vww", 73_728, marks=pytest.mark.slow),
-    ],
-)
-@pytest.mark.parametrize("in_place", [pytest.param(False, marks=pytest.mark.slow), True])
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "activation_bytes"), TFLITE_MICRO_ACTIVATIONS.items())
+@pytest.mark.parametrize("in_place", [False, True])
 def test_mlperf_tiny(in_place, name, activation_bytes, tmp_path):
     path = tmp_path / "m.tflite"
     path.write_bytes(shared_file(f"fixedpoint/mlperf_tiny/{name}_int8.tflite").read_bytes())
@@ -200,8 +193,7 @@ def test_the_command(tmp_path):
     rows = (levels.astype(int) - numbers["zero_point"]) * numbers["scale"]
     np.save(tmp_path / "rows.npy", np.c_[labels, rows])
     options = [path, "--test", tmp_path / "rows.npy", "--name", "net", "-o", tmp_path, "--json"]
-    printed = subprocess.check_output([sys.executable, "-m", "einsmith", "quantize", *options])
-    assert json.loads(printed)["accuracy"]["quantized"] == 75
+    assert json.loads(invoke("quantize", *options).stdout)["accuracy"]["quantized"] == 75
     subprocess.run(["cc", "net.c", "net_test.c", "-o", "net"], cwd=tmp_path, check=True)
     assert subprocess.check_output([tmp_path / "net"]) == b"net: passed\n"
 

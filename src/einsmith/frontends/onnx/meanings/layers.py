@@ -89,10 +89,10 @@ def _convolved(
 def _phase_filters(w: Array, found: Convolution, groups: int) -> Array:
     """A ConvTranspose's weights as a Conv's, with a filter for each phase of the strides."""
     reaches = (np.array(found.window) - 1) * found.dilation + 1
-    taps, rank = -(-reaches // found.stride), len(found.stride)
+    taps = -(-reaches // found.stride)
     check_shape(shape := (*w.shape[:2], *(taps * found.stride).tolist()))
     spread = np.zeros(shape)
-    spread[(..., *map(slice, [0] * rank, reaches, found.dilation))] = w
+    spread[tuple(map(slice, [0] * w.ndim, (*w.shape[:2], *reaches), (1, 1, *found.dilation)))] = w
     split = spread.reshape(groups, -1, w.shape[1], *np.c_[taps, found.stride].ravel())
     tap_axes = tuple(range(3, split.ndim, 2))
     filters = np.flip(split, tap_axes).transpose(0, 2, *(x + 1 for x in tap_axes), 1, *tap_axes)
