@@ -13,7 +13,7 @@ import torch
 import einsmith
 from einsmith.backends import PlannedForGpu, gpu_named
 from einsmith.bench import layers
-from einsmith.bench.problems import Stored, elements_of, stored_operands
+from einsmith.bench.problems import Stored, elements_of
 from einsmith.bench.setting import OURS, Setting
 from einsmith.frontends.presets import AnyProblem, read_problem
 from einsmith.frontends.problem import Problem
@@ -96,7 +96,7 @@ class GpuWorker:
         policy = Policy(allows_tf32=bool(self._setting.precision), fixes_shape=fixes_shape)
         return PlannedForGpu(problem, self._setting.dtype, policy, device)
 
-    def load(self, encoded: list[Any], dtype: str) -> None:
+    def load(self, encoded: list[Any], dtype: str, stored: list[Any]) -> None:
         self._problem = problem = read_problem(*encoded)
         self._text, element = problem.text, getattr(torch, dtype)
         if isinstance(problem, Problem):
@@ -104,14 +104,10 @@ class GpuWorker:
         size = 1 + elements_of(problem, as_dtype(dtype)) * element.itemsize
         torch.manual_seed(0)
 
-        def operand(stored: Stored) -> Any:
-            tensor = torch.randn(stored.shape, dtype=element, device=DEVICE)
-            return tensor.movedim(-1, 1) if stored.has_channels_last else tensor
+        def operand(own: Stored) -> Any:
+            return own.view_of(torch.randn(own.shape, dtype=element, device=DEVICE))
 
-        operands, sets = (
-            stored_operands(problem, as_dtype(dtype)),
-            min(_MOST_SETS, ceil(_ROTATED_BYTES / size)),
-        )
+        operands, sets = [Stored(*x) for x in stored], min(_MOST_SETS, ceil(_ROTATED_BYTES / size))
         self._sets = [list(map(operand, operands)) for _ in range(sets)]
         self._calls = [self._call_on(operands) for operands in self._sets]
 

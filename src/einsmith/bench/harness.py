@@ -10,7 +10,7 @@ import numpy as np
 
 from einsmith.bench import recorded
 from einsmith.bench.peers import peers_for
-from einsmith.bench.problems import demands_of, encoded
+from einsmith.bench.problems import demands_of, encoded, stored_operands
 from einsmith.bench.processes import PeerFailure, PeerProcess
 from einsmith.bench.setting import OURS, Setting
 from einsmith.bench.summary import Facts, summarise
@@ -51,7 +51,7 @@ class Harness:
         )
 
     def _load(self, name: str, problem: AnyProblem, dtype: DType) -> None:
-        self._ask(name, "load", encoded(problem), name_of(dtype))
+        self._ask(name, "load", encoded(problem), name_of(dtype), stored_operands(problem, dtype))
 
     def calibrate(self) -> tuple[Floor, Facts]:
         """A peer far below the best on a plain matrix product is probably set up badly."""

@@ -72,7 +72,9 @@ def numpy_call(problem: Layer | Formula, operands: Sequence[Array]) -> Call:
 
 def torch_call(problem: Layer | Formula, tensors: Sequence[Any], dtype: str) -> Call:
     if isinstance(problem, Layer):
-        call = _torch_convolution(problem, tensors)
+        call = (_complex_convolution if tensors[0].is_complex() else _torch_convolution)(
+            problem, tensors
+        )
         # PyTorch chooses the layout of its result, which is not always the one asked for.
         is_last = problem.has_channels_last(problem.which.tensors[-1])
         return (lambda: _laid_out(call(), is_last)) if problem.other_layout else call
@@ -85,6 +87,20 @@ def _laid_out(tensor: Any, channels_last: bool) -> Any:
     return (
         tensor.movedim(1, -1).contiguous().movedim(-1, 1) if channels_last else tensor.contiguous()
     )
+
+
+def _complex_convolution(layer: Layer, tensors: Sequence[Any]) -> Call:
+    """Three real ones, as `torch.conv2d` and its gradients have it."""
+    import torch
+
+    def call() -> Any:
+        (a, b), (c, d) = ((x.real, x.imag) for x in tensors[:2])
+        pairs = (a, c), (b, d), (a + b, c + d)
+        ac, bd, both = (_torch_convolution(layer, (*pair, None))() for pair in pairs)
+        result = torch.complex(ac - bd, both - ac - bd)
+        return result + tensors[2].view(-1, *[1] * (result.ndim - 2)) if layer.has_bias else result
+
+    return call
 
 
 def _torch_convolution(layer: Layer, tensors: Sequence[Any]) -> Call:

@@ -1,5 +1,7 @@
 """What the benchmark asks of a problem of any kind."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from math import prod
 from typing import Any, NamedTuple
 
@@ -8,6 +10,7 @@ from einsmith.frontends.equation import Shape
 from einsmith.frontends.presets import LAYOUTS, AnyProblem, Layer
 from einsmith.frontends.problem import Problem
 from einsmith.ir.dtypes import DType
+from einsmith.runtime.arrays import is_tensor
 from einsmith.runtime.plans import ALWAYS_KERNELS
 
 
@@ -26,10 +29,48 @@ class Stored(NamedTuple):
     """An operand as it lies in memory."""
 
     shape: Shape
-    has_channels_last: bool = False
+    axes: Sequence[int] = ()  # the operand's own, as `numpy.transpose` takes them
+    part: tuple[int, int, int, int] | None = None  # an axis, and the slice of it that is used
+
+    @classmethod
+    def permuted(cls, shape: Shape, outermost_first: Sequence[int]) -> "Stored":
+        axes = tuple(map(outermost_first.index, range(len(shape))))
+        return cls(tuple(shape[axis] for axis in outermost_first), axes)
+
+    def view_of(self, array: Any) -> Any:
+        """Of a NumPy array or a tensor with this shape."""
+        if self.part:
+            axis, *ends = self.part
+            array = array[(slice(None),) * axis + (slice(*ends),)]
+        if not self.axes:
+            return array
+        return array.permute(*self.axes) if is_tensor(array) else array.transpose(self.axes)
+
+
+class Drawn(NamedTuple):
+    """What a generated case adds to its problem."""
+
+    dtype: str
+    operands: tuple[Stored, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class DrawnProblem(Problem):
+    drawn: Drawn
+
+
+@dataclass(frozen=True, kw_only=True)
+class DrawnLayer(Layer):
+    drawn: Drawn
+
+
+def own_dtype(problem: AnyProblem) -> str | None:
+    return problem.drawn.dtype if isinstance(problem, DrawnProblem | DrawnLayer) else None
 
 
 def stored_operands(problem: AnyProblem, dtype: DType) -> list[Stored]:
+    if isinstance(problem, DrawnProblem | DrawnLayer):
+        return list(problem.drawn.operands)
     if isinstance(problem, Problem):
         return list(map(Stored, problem.shapes))
     if not isinstance(problem, Layer):
@@ -38,8 +79,9 @@ def stored_operands(problem: AnyProblem, dtype: DType) -> list[Stored]:
     *read, written = problem.which.tensors
     operands = []
     for name in read:
-        x, is_last = problem.convolution.shape(name), problem.has_channels_last(name)
-        operands.append(Stored((x[0], *x[2:], x[1]) if is_last else x, is_last))
+        shape, is_last = problem.convolution.shape(name), problem.has_channels_last(name)
+        channels_last = (0, *range(2, len(shape)), 1)
+        operands.append(Stored.permuted(shape, channels_last) if is_last else Stored(shape))
     return operands + [Stored(problem.convolution.shape(written)[1:2])] * problem.has_bias
 
 

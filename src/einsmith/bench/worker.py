@@ -16,7 +16,7 @@ import einsmith
 from einsmith.backends import PlannedForCpu
 from einsmith.bench import layers
 from einsmith.bench.peers import PEERS, Contender
-from einsmith.bench.problems import stored_operands
+from einsmith.bench.problems import Stored, stored_operands
 from einsmith.bench.setting import OURS, Setting
 from einsmith.frontends.formula import Formula
 from einsmith.frontends.presets import AnyProblem, Layer, read_problem
@@ -41,17 +41,17 @@ def _random_values(dtype: str) -> Array:
 
 
 def make_operands(problem: AnyProblem, dtype: str) -> list[Array]:
+    return _filled(stored_operands(problem, np.dtype(dtype)), dtype)
+
+
+def _filled(stored: list[Stored], dtype: str) -> list[Array]:
     values = _random_values(dtype)
-    stored = stored_operands(problem, np.dtype(dtype))
     operands = [np.empty(x.shape, dtype) for x in stored]
     for at, operand in enumerate(operands):
         source, flat = values[at * 1009 % len(values) :], operand.reshape(-1)
         for start in range(0, flat.size, len(source)):
             flat[start : start + len(source)] = source[: flat.size - start]
-    return [
-        np.moveaxis(x, -1, 1) if own.has_channels_last else x
-        for x, own in zip(operands, stored, strict=True)
-    ]
+    return list(map(Stored.view_of, stored, operands))
 
 
 def _best_times(contender: Contender, seconds: float) -> tuple[list[float], Any]:
@@ -92,9 +92,9 @@ class Worker:
     def machine(self) -> str:
         return f"{this_machine().name}, {this_machine().isa.name}"
 
-    def load(self, encoded: list[Any], dtype: str) -> None:
+    def load(self, encoded: list[Any], dtype: str, stored: list[Any]) -> None:
         self._problem = problem = read_problem(*encoded)
-        self._dtype, self._operands = dtype, make_operands(problem, dtype)
+        self._dtype, self._operands = dtype, _filled([Stored(*x) for x in stored], dtype)
         if isinstance(problem, Problem):
             self._shape = problem.shape_of(problem.subscripts.output)
             assert self._peer.set_up

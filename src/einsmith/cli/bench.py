@@ -15,7 +15,7 @@ from einsmith.bench.harness import QUICK_SECONDS, run_benchmark
 from einsmith.bench.overheads import measure_overheads
 from einsmith.bench.peers import is_installed, peers_for
 from einsmith.bench.plot import save_plot
-from einsmith.bench.problems import elements_of
+from einsmith.bench.problems import elements_of, own_dtype
 from einsmith.bench.processes import PeerFailure
 from einsmith.bench.setting import Setting
 from einsmith.bench.suites import SUITES, suite
@@ -102,10 +102,11 @@ def bench(
         (print_json if as_json else bench_report.print_overheads)(figures)
         return
 
-    # MIOpenDriver lines bring their own types, and a run has one.
+    # MIOpenDriver lines and mixed cases bring their own types, and a run has one.
     runs: dict[Setting, list[Case]] = {}
     for case in _select(_cases(problem, sizes, seed, which, layout), only):
-        setting = _setting(dtype_name_of(case.problem, dtype), target, precision, threads)
+        type_name = dtype_name_of(case.problem, dtype or own_dtype(case.problem))
+        setting = _setting(type_name, target, precision, threads)
         runs.setdefault(setting._replace(constant_weights=constant_weights), []).append(case)
     for setting, cases in runs.items():
         _check(cases, setting)
@@ -177,6 +178,8 @@ def _cases(
         cases = read_cases(Path(problem))
     elif not sizes and problem.lower() in SUITES:
         cases = suite(problem.lower(), seed)
+        if own_dtype(cases[0].problem) and (which or layout):
+            raise ValueError(f"{problem} draws its own passes and layouts")
     elif not sizes and problem.isalpha() and problem.lower() not in PRESETS:
         raise ValueError(f"{problem!r} is not a file, subscripts with sizes, or one of: {_NAMES}")
     else:
