@@ -2,7 +2,7 @@
 
 import random
 import string
-from math import prod
+from math import pow, prod
 
 from einsmith.bench.problems import Drawn, DrawnLayer, DrawnProblem, Stored, stored_operands
 from einsmith.frontends.cases import Case
@@ -19,7 +19,7 @@ _ROLES = [(0, 2), (1, 2), (0, 1)] * 3 + [(0, 1, 2)] * 2  # the tensors that have
 
 def _extent(draw: random.Random, most: int = 500) -> int:
     """From 2 up. Small ones are likelier, or few problems of high rank would fit."""
-    return int(round(2 * (most / 2) ** draw.random() ** 1.5))
+    return round(2 * pow(most / 2, pow(draw.random(), 1.5)))
 
 
 def shuffled(tensors: list[list[str]], sizes: dict[str, int], draw: random.Random) -> Problem:

@@ -176,6 +176,7 @@ class Schedule:
         if halo := self.halo:
             return {
                 "mr": self.tile[0],
+                "nv": self.tile[1],
                 "packs_b": packs_b,
                 "sliding_taps": halo.sliding_taps,
                 "shifts": list(halo.shifts),

@@ -110,7 +110,7 @@ def vector_preamble(key: KernelKey, isa: InstructionSet) -> str:
         "VECTOR_BYTES": isa.vector_bytes,
         **_shuffles(isa.vector_bytes // 4, sum_type.itemsize // 4, real_bytes // 4),
     }
-    if key.family in ("packed", "fused"):
+    if key.family != "stream":
         constants["ACCUMULATORS"] = isa.accumulators
         constants["EACH_TILE(X)"] = "".join(
             "\\\n    " + "".join(f"X({mr}, {nv}) " for mr in range(1, isa.tallest_tile(nv) + 1))

@@ -4,17 +4,20 @@ It takes a view in which one operand has bounds, on every axis along which a win
 """
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
-from math import prod
+from math import gcd, prod
+from operator import floordiv
 
-from einsmith.planning.view import A, Axis, B, Bound, C
+from einsmith.planning.view import A, Axis, B, Bound, C, View
 from einsmith.targets.cpu import tasks
 from einsmith.targets.cpu.geometry import Geometry, ceil_div
 from einsmith.targets.cpu.machine import DRAM, LINE_BYTES
+from einsmith.targets.cpu.packed import best_tile
 from einsmith.targets.cpu.schedule import Access, Dimension, Estimate, Group, Halo, Schedule
 from einsmith.targets.cpu.source import WINDOW_DIMENSIONS
 
-_MAX_TAPS = 1024
+_MAX_TAPS = 8192
 _MAX_COPY_BYTES = 4 << 20
 _TALLEST_TILE = 8
 _CYCLES_PER_TILE = 16
@@ -22,7 +25,7 @@ _CYCLES_PER_BLOCK = 500
 
 
 def candidates(g: Geometry, threads: int) -> Iterator[tuple[float, Callable[[], "Candidate"]]]:
-    """Vectors lie along the result's fastest axis, or the windowed operand's."""
+    """Vectors lie along the result's fastest axis, the windowed operand's, or one of the image."""
     view = g.view
     if not view.has_b or g.parts > 1 or g.count(g.k) > _MAX_TAPS or any(view.conjugates):
         return
@@ -35,11 +38,39 @@ def candidates(g: Geometry, threads: int) -> Iterator[tuple[float, Callable[[], 
         (move, *more), is_tap = filter(None, axis.moves), axis in view.k
         if more or not axis.strides[a] or (move < 0 and not is_tap):
             return
+    g = Geometry(view := _thinned(view), g.machine)
     outputs = view.batch + view.m + view.n
-    for lanes in {g.axes[g.fastest[t]]: 0 for t in (C, a) if g.fastest[t] >= 0}:
+
+    def filled(axis: Axis) -> float:
+        return axis.extent / (ceil_div(axis.extent, g.lanes) * g.lanes)
+
+    image = sorted((x for x in outputs if any(x.moves)), key=lambda axis: abs(axis.strides[a]))
+    fullest = [x for x in image if filled(x) > 1.15 * filled(image[0])]
+    fastest = [g.axes[g.fastest[t]] for t in (C, a) if g.fastest[t] >= 0]
+    channels = [x for x in outputs if not x.strides[a] and x.strides[A + B - a]]
+    for lanes in dict.fromkeys([*fastest, *image[:1], *sorted(fullest, key=filled)[-1:]]):
         rivals = [x for x in outputs if x != lanes and any(map(min, x.moves, lanes.moves))]
         if lanes in outputs and lanes.strides[a] and not rivals:
-            yield 0, partial(Candidate, g, a, lanes, threads)
+            at_best = view.multiply_adds / g.lanes / filled(lanes) / 2
+            yield at_best, partial(Candidate, g, a, lanes, None, threads)
+            if channels and not lanes.strides[A + B - a]:
+                rows = max(channels, key=lambda axis: axis.extent)
+                yield at_best, partial(Candidate, g, a, lanes, rows, threads)
+
+
+def _thinned(view: View) -> View:
+    """Without the positions that no window reaches, as where stride and dilation are both 2."""
+    steps = [gcd(*moves) or 1 for moves in zip(*(axis.moves for axis in view.axes), strict=True)]
+
+    def thinned(axes: tuple[Axis, ...]) -> tuple[Axis, ...]:
+        return tuple(x._replace(moves=tuple(map(floordiv, x.moves, steps))) for x in axes)
+
+    bounds = tuple(
+        Bound(tensor, start // step, ceil_div(extent - start % step, step))
+        for (tensor, start, extent), step in zip(view.bounds, steps, strict=True)
+    )
+    batch, m, n, k = map(thinned, (view.batch, view.m, view.n, view.k))
+    return replace(view, batch=batch, m=m, n=n, k=k, bounds=bounds)
 
 
 def _forwards(tap: Axis) -> Axis:
@@ -50,10 +81,13 @@ def _forwards(tap: Axis) -> Axis:
 
 
 class Candidate:
-    def __init__(self, g: Geometry, a: int, lanes: Axis, threads: int) -> None:
+    def __init__(
+        self, g: Geometry, a: int, lanes: Axis, channels: Axis | None, threads: int
+    ) -> None:
+        """With `channels`, those are the rows, and the planes are what the rows would have been."""
         self._g, self._a, self._b = g, a, A + B - a
         view, b = g.view, self._b
-        self._packs_b = bool(lanes.strides[b])
+        self._packs_b, self._has_channels = bool(lanes.strides[b]), channels is not None
         absent = Axis((), 1, (0, 0, 0), (0,) * len(view.extra_dtypes), (0,) * len(view.bounds))
         others = [x for x in view.batch + view.m + view.n if x != lanes]
         others.sort(key=lambda axis: abs(axis.strides[C]))
@@ -74,8 +108,16 @@ class Candidate:
             ),
             absent,
         )
+        if channels:
+            rows, planes = channels, rows
         self._outputs = [lanes, rows, planes, *(x for x in others if x not in (rows, planes))]
-        self._taps = sorted(map(_forwards, view.k), key=lambda tap: not self._slides(tap, rows))
+        self._taps = sorted(
+            map(_forwards, view.k),
+            key=lambda tap: (
+                not self._slides(tap, rows),
+                not any(map(min, tap.moves, lanes.moves)),
+            ),
+        )
         is_sliding = self._taps and self._slides(self._taps[0], rows)
         self._sliding_taps = self._taps[0].extent if is_sliding else 1
         self._blocks = self._choose_blocks(threads)
@@ -131,18 +173,23 @@ class Candidate:
         extents = [axis.extent for axis in self._outputs[:3]]
         units = [g.lanes, _TALLEST_TILE, 1]
         vectors = 4 if self._packs_b and g.first_level is not DRAM else 32  # DRAM wants long runs
-        blocks = [min(extents[0], vectors * g.lanes), min(extents[1], _TALLEST_TILE), 1]
+        rows = _TALLEST_TILE
+        if self._has_channels:  # their weights stay in L2
+            rows = max(rows, g.machine.l2_bytes // 3 // (g.count(g.k) * g.itemsize[self._b]))
+            vectors = 6
+        blocks = [min(extents[0], vectors * g.lanes), min(extents[1], rows), 1]
         share = prod(axis.extent for axis in self._outputs) // (4 * threads)
         size = self._halo(blocks).bytes
         while True:
             options = []
             for at, extent in enumerate(extents):
-                if blocks[at] < extent:
+                if blocks[at] < extent and not (self._has_channels and at == 1):
                     wider = [*blocks[:at], min(extent, 2 * blocks[at]), *blocks[at + 1 :]]
                     grown = self._halo(wider).bytes
                     each = grown / prod(wider) / (size / prod(blocks))
                     room = g.machine.l2_bytes // (4 if each < 0.88 else 16)
-                    if grown <= room and (prod(wider) <= share or grown < 8 << 10):
+                    is_too_few = self._has_channels and self._vectors_in(blocks) < 6
+                    if is_too_few or (grown <= room and (prod(wider) <= share or grown < 8 << 10)):
                         options.append((round(each, 2), at, grown, wider))
             if not options:
                 break
@@ -151,6 +198,46 @@ class Candidate:
             min(extent, ceil_div(ceil_div(extent, ceil_div(extent, block)), unit) * unit)
             for extent, block, unit in zip(extents, blocks, units, strict=True)
         ]
+
+    def _vectors_in(self, blocks: list[int]) -> int:
+        return ceil_div(blocks[0], self._g.lanes) * blocks[2]
+
+    def _tile(self) -> tuple[tuple[int, int], float, float]:
+        """Also its cycles for one vector and one tap, and its own for one vector."""
+        g, isa, rows = self._g, self._g.machine.isa, self._blocks[1]
+        straddling = any(self._outputs[0].moves) * isa.vector_bytes / LINE_BYTES
+        if self._has_channels:
+            vectors = self._vectors_in(self._blocks)
+            (mr, nv), cycles, tiles = best_tile(isa, rows, max(vectors, 2))
+            loading = (straddling + 1) / min(mr, rows) + 1 / min(nv, vectors) + 2 * tiles
+            return (mr, nv), max(cycles, loading / 2), (_CYCLES_PER_TILE + 18 * nv) * tiles + 1
+        height = rows / ceil_div(rows, _TALLEST_TILE)
+        in_triples = 1 - self._sliding_taps % 3 / self._sliding_taps
+        loads = 1 - in_triples * (1 - (height + 2) / (3 * height)) + 1 / height
+        each_tap = max(0.5, loads * (1 + straddling) / 2, 4 / height)
+        return (_TALLEST_TILE, 1), each_tap, _CYCLES_PER_TILE / height
+
+    def _copying_cycles(self, halo: Halo) -> float:
+        g, (row, next_row, *_) = self._g, halo.dimensions
+        size, vectors = g.itemsize[self._a], ceil_div(row.length, g.lanes)
+        spacing = row.stride * halo.phases / size
+        if spacing == 1 or (spacing == 2 and g.native[self._a]):
+            each_row = 4 + vectors * 2.5 * spacing
+        elif next_row.stride == size and next_row.length > 1 and g.native[self._a]:
+            pieces = ceil_div(next_row.length, g.piece_lanes)
+            each_row = (30 + pieces * vectors * (6 + 1.2 * g.lanes)) / next_row.length
+        else:
+            each_row = 4 + row.length * 1.5
+        return halo.phases * prod(x.length for x in halo.dimensions[1:]) * each_row
+
+    def _storing_cycles(self) -> float:
+        """For one vector."""
+        g, (lanes, rows, *_) = self._g, self._outputs
+        if lanes.strides[C] == g.itemsize[C]:
+            return 2.5
+        adjacent = min(self._blocks[1], g.piece_lanes) if rows.strides[C] == g.itemsize[C] else 1
+        is_transposed = g.native[C] and (adjacent == g.piece_lanes or g.machine.isa.masked_stores)
+        return 1.6 * g.lanes / (adjacent if is_transposed else 1)
 
     def _block_count(self) -> int:
         blocks = self._blocks + [1] * (len(self._outputs) - 3)
@@ -161,23 +248,12 @@ class Candidate:
         if halo.bytes > _MAX_COPY_BYTES:
             return Estimate(float("inf"), 0, 0, 0)
         vectors = ceil_div(lanes.extent, g.lanes) * prod(x.extent for x in self._outputs[1:])
-        height = self._blocks[1] / ceil_div(self._blocks[1], _TALLEST_TILE)
-        in_triples = 1 - self._sliding_taps % 3 / self._sliding_taps
-        loads = 1 - in_triples * (1 - (height + 2) / (3 * height)) + 1 / height
-        straddling = any(lanes.moves) * g.machine.isa.vector_bytes / LINE_BYTES
-        each_tap = max(0.5, loads * (1 + straddling) / 2, 4 / height)
-
-        row, *outer = halo.dimensions
-        spacing = row.stride * halo.phases / g.itemsize[self._a]
-        is_vector = spacing == 1 or (spacing == 2 and g.native[self._a])
-        each_row = 4 + (ceil_div(row.length, g.lanes) * 2.5 * spacing if is_vector else row.length)
-        copying = halo.phases * prod(x.length for x in outer) * each_row
-        storing = 2.5 if lanes.strides[C] == g.itemsize[C] else 1.3 * g.lanes
+        _, each_tap, each_tile = self._tile()
         memory = sum(g.bytes) * 1.15 / g.first_level.bytes_per_cycle
         return Estimate(
             vectors * g.count(g.k) * each_tap,
-            vectors * (storing + _CYCLES_PER_TILE / height)
-            + self._block_count() * (copying + _CYCLES_PER_BLOCK),
+            vectors * (self._storing_cycles() + each_tile)
+            + self._block_count() * (self._copying_cycles(halo) + _CYCLES_PER_BLOCK),
             memory,
             sum(g.bytes),
         )
@@ -209,6 +285,6 @@ class Candidate:
             threads=dealt.threads,
             estimate=self.estimate,
             cycles=dealt.cycles,
-            tile=(_TALLEST_TILE, 1),
+            tile=self._tile()[0],
             halo=self._halo(self._blocks),
         )

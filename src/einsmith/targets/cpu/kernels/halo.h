@@ -52,6 +52,29 @@ INLINE void copy_row(const int spacing, const char *from, int64_t stride, char *
     }
 }
 
+/* Where rows are adjacent in A and their elements are not, as when the channels come last. */
+NOINLINE void copy_transposed(const char *from, int64_t stride, char *to, int64_t pitch,
+                              int64_t rows, int64_t count) {
+    int64_t offsets[LANES];
+    for (int lane = 0; lane < LANES; lane++) offsets[lane] = smaller(lane, count - 1) * stride;
+    words used;
+    for (int at = 0; at < VECTOR_BYTES / 4; at++) used[at] = -(at * 4 < count * SCALAR_BYTES);
+    for (int64_t i = 0;; i = smaller(i + LANES, count - LANES)) {
+        for (int64_t row = 0; row < rows; row += PIECE_LANES) {
+            const char *source = from + i * stride + row * bytes_of(A_TYPE);
+            const int height = (int)smaller(rows - row, PIECE_LANES);
+            vec columns[PIECE_LANES];
+            if (height < PIECE_LANES) gather_transposed(A_TYPE, source, offsets, height, columns);
+            else gather_transposed(A_TYPE, source, offsets, PIECE_LANES, columns);
+            UNROLL for (int j = 0; j < PIECE_LANES; j++) {
+                char *target = to + (row + j) * pitch + i * REAL_BYTES;
+                if (j < height) WRITE_AS(words, target, (words)columns[j] & used);
+            }
+        }
+        if (i >= count - LANES) break;
+    }
+}
+
 /* Dimension `d` and those inside it. Both addresses are of the box's first element. */
 static void copy_box(const halo *h, const box *inside, int d, const char *from, char *to,
                      int64_t count) {
@@ -65,6 +88,8 @@ static void copy_box(const halo *h, const box *inside, int d, const char *from, 
         for (; left > 0; left--, from += stride, to += pitch) copy_row(1, from, along, to, count);
     } else if (along == 2 * REAL_BYTES && is_native(A_TYPE)) {
         for (; left > 0; left--, from += stride, to += pitch) copy_row(2, from, along, to, count);
+    } else if (stride == bytes_of(A_TYPE) && left > 1) {
+        copy_transposed(from, along, to, pitch, left, count);
     } else {
         for (; left > 0; left--, from += stride, to += pitch) copy_row(0, from, along, to, count);
     }

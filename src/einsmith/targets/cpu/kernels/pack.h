@@ -25,7 +25,7 @@ INLINE void pack_scattered(element_type type, const char *source, const int64_t 
     for (int64_t k = first; k < end;) {
         if (starts_piece[k]) {
             vec rows[PIECE_LANES];
-            gather_transposed(type, source + step_offsets[k], offsets, rows);
+            gather_transposed(type, source + step_offsets[k], offsets, PIECE_LANES, rows);
             UNROLL for (int i = 0; i < PIECE_LANES; i++) out[(k + i) * pitch] = rows[i];
             k += PIECE_LANES;
         } else {
@@ -49,7 +49,7 @@ INLINE void pack_chains(element_type type, const packing *job) {
             vec *out = job->buffer + c->head * job->slot_pitch + k * job->step_pitch;
             for (int64_t i = 0;; i = smaller(i + PIECE_LANES, last)) {
                 vec rows[PIECE_LANES];
-                gather_transposed(type, source + i * bytes_of(type), offsets, rows);
+                gather_transposed(type, source + i * bytes_of(type), offsets, PIECE_LANES, rows);
                 UNROLL for (int row = 0; row < PIECE_LANES; row++) {
                     out[(i + row) * pitch] = rows[row];
                 }

@@ -32,8 +32,8 @@ NOINLINE void store_tile(destination *to, int mr, int nv, int64_t row, int64_t f
                        to->finished + v * mr);
             continue;
         }
-        store_slot(&to->finish, to->c, to->c_columns, first_slot + v, row_offsets,
-                   to->c_rows->starts_piece + row, row, mr, to->finished + v * mr);
+        store_slot(&to->finish, to->c, to->c_columns, first_slot + v, row_offsets, row, mr,
+                   to->finished + v * mr);
     }
 }
 

@@ -94,7 +94,7 @@ INLINE void unstage_steps(const int count, const staging *given, const epilogue 
         const char *source = staged + from.at[s].start;
         const int64_t *offsets = from.patterns[from.at[s].pattern];
         vec sums[PIECE_LANES];
-        if (count > 1) gather_transposed(SUM_TYPE, source, offsets, sums);
+        if (count > 1) gather_transposed(SUM_TYPE, source, offsets, PIECE_LANES, sums);
         else sums[0] = gather(SUM_TYPE, source, offsets);
         if (is_direct) {
             const slot at = to.at[s];
@@ -104,8 +104,8 @@ INLINE void unstage_steps(const int count, const staging *given, const epilogue 
         } else {
             vec kept[PIECE_LANES];
             UNROLL for (int i = 0; i < count; i++) kept[i] = sums[i];
-            store_slot(finish, c, &given->to, s, given->to_steps.offsets + first,
-                       given->to_steps.starts_piece + first, first, count, kept);
+            store_slot(finish, c, &given->to, s, given->to_steps.offsets + first, first, count,
+                       kept);
         }
     }
 }

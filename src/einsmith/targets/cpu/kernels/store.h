@@ -84,10 +84,28 @@ INLINE void store_seamed(char *start, vec value, int seam, const int64_t offsets
     store_past_seam(start, value, seam, gap_at_seam(offsets, seam));
 }
 
-/* Writes slot `s` at `count` steps from `first` on. `starts_piece` says which are adjacent. */
+/* Rows that are adjacent in memory go together, by a transpose. */
+INLINE void scatter_rows(char *result, const int64_t lanes[LANES], const int64_t *row_offsets,
+                         int count, const vec *sums) {
+    for (int i = 0, adjacent; i < count; i += adjacent) {
+        const int most = is_native(C_TYPE) ? (int)smaller(count - i, PIECE_LANES) : 1;
+        for (adjacent = 1; adjacent < most; adjacent++) {
+            if (row_offsets[i + adjacent] != row_offsets[i] + adjacent * SCALAR_BYTES) break;
+        }
+        if (!PARTIAL_IS_PLAIN && adjacent < PIECE_LANES) adjacent = 1;
+        vec rows[PIECE_LANES];
+        UNROLL for (int row = 0; row < PIECE_LANES; row++) rows[row] =
+            sums[i + (row < adjacent) * row];
+        char *start = result + row_offsets[i];
+        if (adjacent == 1) scatter(start, lanes, sums[i]);
+        else if (adjacent == PIECE_LANES) scatter_transposed(start, lanes, PIECE_LANES, rows);
+        else if (PARTIAL_IS_PLAIN) scatter_transposed(start, lanes, adjacent, rows);
+    }
+}
+
+/* Writes slot `s` at `count` steps from `first` on. */
 NOINLINE void store_slot(const epilogue *finish, char *result, const slots *lanes, int64_t s,
-                         const int64_t *step_offsets, const bool *starts_piece, int64_t first,
-                         int count, vec *sums) {
+                         const int64_t *step_offsets, int64_t first, int count, vec *sums) {
     const slot at = lanes->at[s];
     const int64_t *offsets = lanes->patterns[at.pattern];
     result += at.start;
@@ -119,18 +137,7 @@ NOINLINE void store_slot(const epilogue *finish, char *result, const slots *lane
         for (int i = 0; i < count; i++)
             store_seamed(result + step_offsets[i], sums[i], at.seam, offsets);
     } else {
-        const bool transposes = is_native(C_TYPE) && at.width == LANES;
-        for (int i = 0; i < count;) {
-            if (transposes && i + PIECE_LANES <= count && starts_piece[i]) {
-                vec rows[PIECE_LANES];
-                UNROLL for (int row = 0; row < PIECE_LANES; row++) rows[row] = sums[i + row];
-                scatter_transposed(result + step_offsets[i], offsets, rows);
-                i += PIECE_LANES;
-            } else {
-                scatter(result + step_offsets[i], offsets, sums[i]);
-                i++;
-            }
-        }
+        scatter_rows(result, offsets, step_offsets, count, sums);
     }
 }
 
@@ -156,8 +163,7 @@ INLINE void store_rows(const int count, const epilogue *finish, char *result, co
     } else {
         vec kept[MAX_MR];
         UNROLL for (int i = 0; i < count; i++) kept[i] = sums[i];
-        store_slot(finish, result, lanes, s, offsets, rows->starts_piece + first, first, count,
-                   kept);
+        store_slot(finish, result, lanes, s, offsets, first, count, kept);
     }
 }
 

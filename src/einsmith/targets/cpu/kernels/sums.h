@@ -148,8 +148,7 @@ NOINLINE void store_block(const pass *job) {
     char *c = job->c;
     if (!job->finish.is_identity) {
         for (int64_t s = 0; s < table.count; s++)
-            store_slot(&job->finish, c, &job->lanes->c_slots, s, &(int64_t){0}, &(bool){false}, 0,
-                       1, sums + s);
+            store_slot(&job->finish, c, &job->lanes->c_slots, s, &(int64_t){0}, 0, 1, sums + s);
         return;
     }
     const bool transposes = is_native(C_TYPE) && table.at->width == LANES;
@@ -163,7 +162,8 @@ NOINLINE void store_block(const pass *job) {
             UNROLL for (int row = 0; row < PIECE_LANES; row++) {
                 rows[row] = sums[each->head + (i + row) * table.chain_gap];
             }
-            scatter_transposed(c + table.at[each->head].start + i * SCALAR_BYTES, offsets, rows);
+            scatter_transposed(c + table.at[each->head].start + i * SCALAR_BYTES, offsets,
+                               PIECE_LANES, rows);
             if (i == last) break;
         }
     }

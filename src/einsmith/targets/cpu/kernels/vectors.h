@@ -16,6 +16,8 @@ typedef real vec __attribute__((vector_size(VECTOR_BYTES)));
 typedef real piece __attribute__((vector_size(16)));
 typedef float floats __attribute__((vector_size(VECTOR_BYTES)));
 typedef int32_t words __attribute__((vector_size(VECTOR_BYTES)));
+typedef float four __attribute__((vector_size(16)));
+typedef int32_t four_words __attribute__((vector_size(16)));
 
 typedef union {
     vec whole;
@@ -133,21 +135,38 @@ INLINE vec gather(element_type type, const char *at, const int64_t offsets[LANES
 }
 #pragma GCC diagnostic pop
 
-INLINE piece load_piece(element_type type, const char *at) {
-    if (is_native(type)) return READ_AS(piece, at);
+/* Its first `count` lanes. */
+INLINE piece load_piece(element_type type, const char *at, int count) {
+    if (is_native(type) && count == PIECE_LANES) return READ_AS(piece, at);
+#if HAS_AVX
+    if (is_native(type)) {
+        const four_words mask = (four_words){0, 1, 2, 3} < count * (SCALAR_BYTES / 4);
+        return (piece)__builtin_ia32_maskloadps((const four *)at, mask);
+    }
+#endif
     union {
         piece whole;
         scalar lanes[PIECE_LANES];
-    } parts;
-    KEEP_LOOP for (int lane = 0; lane < PIECE_LANES; lane++) {
+    } parts = {0};
+    KEEP_LOOP for (int lane = 0; lane < count; lane++) {
         parts.lanes[lane] = read_element(type, at + lane * bytes_of(type));
     }
     return parts.whole;
 }
 
+INLINE void store_piece(char *at, piece value, int count) {
+#if HAS_AVX512
+    if (count < PIECE_LANES) {
+        const uint8_t mask = (uint8_t)((1u << count * (SCALAR_BYTES / 4)) - 1);
+        __builtin_ia32_storeups128_mask((void *)at, (four)value, mask);
+        return;
+    }
+#endif
+    __builtin_memcpy(at, &value, count * SCALAR_BYTES);
+}
+
 INLINE vec join(const piece pieces[PIECES]) {
 #if HAS_AVX && defined(__clang__)
-    typedef float four __attribute__((vector_size(16)));
 #define JOIN_TWO(x, y) __builtin_shufflevector((four)(x), (four)(y), 0, 1, 2, 3, 4, 5, 6, 7)
 #if VECTOR_BYTES == 32
     return (vec)JOIN_TWO(pieces[0], pieces[1]);
@@ -157,7 +176,6 @@ INLINE vec join(const piece pieces[PIECES]) {
                                         9, 10, 11, 12, 13, 14, 15);
 #endif
 #elif HAS_AVX /* GCC before 12 has no shuffle that widens. */
-    typedef float four __attribute__((vector_size(16)));
 #if VECTOR_BYTES == 32
     floats low = __builtin_ia32_ps256_ps((four)pieces[0]);
     return (vec)__builtin_ia32_vinsertf128_ps256(low, (four)pieces[1], 1);
@@ -192,26 +210,28 @@ INLINE void transpose_pieces(vec rows[PIECE_LANES]) {
 #endif
 }
 
-/* `out[i]` is the gather at `offsets` from the i-th element after `at`. */
+/* `out[i]` is the gather at `offsets` from the i-th element after `at`, for i below `count`. */
 INLINE void gather_transposed(element_type type, const char *at, const int64_t offsets[LANES],
-                              vec out[PIECE_LANES]) {
+                              int count, vec out[PIECE_LANES]) {
     UNROLL for (int row = 0; row < PIECE_LANES; row++) {
         piece pieces[PIECES];
         UNROLL for (int p = 0; p < PIECES; p++) {
-            pieces[p] = load_piece(type, at + offsets[p * PIECE_LANES + row]);
+            pieces[p] = load_piece(type, at + offsets[p * PIECE_LANES + row], count);
         }
         out[row] = join(pieces);
     }
     transpose_pieces(out);
 }
 
-/* The inverse of gather_transposed, for a result that has the type of the sums. */
-INLINE void scatter_transposed(char *at, const int64_t offsets[LANES], vec rows[PIECE_LANES]) {
+/* The inverse of gather_transposed, for a result that has the type of the sums. It goes backwards,
+ * as `scatter` does. */
+INLINE void scatter_transposed(char *at, const int64_t offsets[LANES], int count,
+                               vec rows[PIECE_LANES]) {
     transpose_pieces(rows);
-    UNROLL for (int row = 0; row < PIECE_LANES; row++) {
-        vec_parts parts = {rows[row]};
-        UNROLL for (int p = 0; p < PIECES; p++) {
-            WRITE_AS(piece, at + offsets[p * PIECE_LANES + row], parts.pieces[p]);
+    UNROLL for (int p = PIECES - 1; p >= 0; p--) {
+        UNROLL for (int row = PIECE_LANES - 1; row >= 0; row--) {
+            const vec_parts parts = {rows[row]};
+            store_piece(at + offsets[p * PIECE_LANES + row], parts.pieces[p], count);
         }
     }
 }

@@ -3,8 +3,9 @@
  *     C[outputs] = alpha * sum over taps of A[outputs, taps] * B[outputs, taps] + beta * C
  *
  * A block of outputs spans three axes: the lanes, the rows and the planes. What its windows cover
- * is copied into the inner caches, with its padding. A tile is one vector in each of several rows,
- * which share their weights. The sums are real.
+ * is copied into the inner caches, with its padding. The sums are real. A tile is one vector in
+ * each of several rows, which share their weights; or, where the rows are channels, a few vectors
+ * of the copy that they share.
  */
 #include "call.h"
 #include "halo.h"
@@ -15,7 +16,7 @@
 enum { LANE_AXIS, ROW_AXIS, PLANE_AXIS };
 
 typedef struct {
-    int64_t mr;
+    int64_t mr, nv;       /* with several vectors in a tile, the rows are channels */
     int64_t packs_b;      /* B varies along the lanes; else its elements are broadcast */
     int64_t sliding_taps; /* the extent of the first axis of taps, if it moves as the rows do */
     int64_t shifts[2];    /* to where A and B start, now that every tap moves forwards */
@@ -162,6 +163,13 @@ INLINE void sum_taps(const int mr, const bool packs_b, const tables *t, const ch
     }
 }
 
+/* Points the epilogue at a plane, and returns the result's. */
+INLINE char *enter_plane(pass *job, const axis *planes, int64_t plane) {
+    for (int e = 0; e < EXTRAS; e++)
+        job->finish.extras[e].origin = job->extras[e] + plane * planes->stride[TENSORS + e];
+    return job->c + plane * planes->stride[C];
+}
+
 /* Every vector of `mr` rows, in one plane. */
 INLINE void sum_rows(const int mr, const bool packs_b, pass *job, int64_t plane, int64_t row) {
     const tables *t = job->tables;
@@ -169,9 +177,7 @@ INLINE void sum_rows(const int mr, const bool packs_b, pass *job, int64_t plane,
     const slots *lanes = &job->lanes->c_slots;
     const char *a = job->copy + plane * t->plane_pitch + row * t->row_pitch;
     const char *b = job->b + plane * planes->stride[B];
-    char *c = job->c + plane * planes->stride[C];
-    for (int e = 0; e < EXTRAS; e++)
-        job->finish.extras[e].origin = job->extras[e] + plane * planes->stride[TENSORS + e];
+    char *c = enter_plane(job, planes, plane);
 
     for (int64_t s = 0; s < lanes->count; s++) {
         prefetch_some(&job->ahead);
@@ -188,6 +194,79 @@ INLINE void sum_strip(const int mr, pass *job, const strip *rows) {
         for (int64_t row = rows->first; row < rows->first + rows->count * mr; row += mr) {
             if (job->tables->plan->packs_b) sum_rows(mr, true, job, plane, row);
             else sum_rows(mr, false, job, plane, row);
+        }
+    }
+}
+
+/* Where each of a tile's vectors is. They count through the slots of a plane, and then the planes.
+ */
+typedef struct {
+    int64_t planes[MAX_NV], slots[MAX_NV];
+    const char *a[MAX_NV];
+} vectors;
+
+INLINE void sum_channels(const int mr, const int nv, const tables *t, const vectors *at,
+                         const char *b, vec finished[]) {
+    const int64_t apart = t->plan->axes[ROW_AXIS].stride[B];
+    vec sums[MAX_MR * MAX_NV];
+    UNROLL for (int i = 0; i < mr * nv; i++) sums[i] = (vec){0};
+    for (const tap *each = t->singles; each < t->end; each++) {
+        vec shared[MAX_NV];
+        UNROLL for (int v = 0; v < nv; v++) shared[v] = load(SUM_TYPE, at->a[v] + each->a);
+        UNROLL for (int r = 0; r < mr; r++) {
+            const vec own = weight(false, b + each->b + r * apart);
+            UNROLL for (int v = 0; v < nv; v++) {
+                sums[v * mr + r] = add_product(sums[v * mr + r], own, shared[v]);
+            }
+        }
+    }
+    UNROLL for (int i = 0; i < mr * nv; i++) finished[i] = sums[i];
+}
+
+#define DEFINE_TILE(mr, nv)                                                                        \
+    static void sum_##mr##x##nv(const tables *t, const vectors *at, const char *b, vec sums[]) {   \
+        sum_channels(mr, nv, t, at, b, sums);                                                      \
+    }
+#define LIST_TILE(mr, nv) [mr][nv] = sum_##mr##x##nv,
+
+EACH_TILE(DEFINE_TILE)
+
+static void (*const tile_kernels[MAX_MR + 1][MAX_NV + 1])(const tables *, const vectors *,
+                                                          const char *,
+                                                          vec[]) = {EACH_TILE(LIST_TILE)};
+
+/* Every row, at `nv` vectors. */
+INLINE void sum_all_channels(pass *job, const tiling *rows, const vectors *at, int nv) {
+    const tables *t = job->tables;
+    const axis *planes = &t->plan->axes[PLANE_AXIS];
+    for (const strip *r = rows->strips; r < rows->strips + 2; r++) {
+        for (int64_t row = r->first; row < r->first + r->count * r->size; row += r->size) {
+            prefetch_some(&job->ahead);
+            vec sums[MAX_MR * MAX_NV];
+            tile_kernels[r->size][nv](t, at, job->b + row * t->plan->axes[ROW_AXIS].stride[B],
+                                      sums);
+            for (int v = 0; v < nv; v++) {
+                store_slot(&job->finish, enter_plane(job, planes, at->planes[v]),
+                           &job->lanes->c_slots, at->slots[v], t->c_rows.offsets + row, row,
+                           (int)r->size, sums + v * r->size);
+            }
+        }
+    }
+}
+
+NOINLINE void sum_block_of_channels(pass *job, const tiling *rows, const tiling *columns) {
+    const slots *lanes = &job->lanes->c_slots;
+    int64_t plane = 0, s = 0;
+    for (const strip *c = columns->strips; c < columns->strips + 2; c++) {
+        for (int64_t tile = 0; tile < c->count; tile++) {
+            vectors at;
+            for (int v = 0; v < c->size; v++) {
+                at.planes[v] = plane, at.slots[v] = s;
+                at.a[v] = job->copy + plane * job->tables->plane_pitch
+                    + (s * LANES - lanes->at[s].repeated) * REAL_BYTES;
+                if (++s == lanes->count) s = 0, plane++;
+            }
+            sum_all_channels(job, rows, &at, (int)c->size);
         }
     }
 }
@@ -235,16 +314,21 @@ EXPORT void work(const tables *t, const arrays *data, worker *self) {
             if (p->packs_b) job.b = (const char *)packed_b.buffer;
 
             const tiling rows = make_tiling(sizes[ROW_AXIS], p->mr);
-            const int64_t tiles = job.planes * rows.tiles * job.lanes->c_slots.count;
+            const tiling columns = make_tiling(job.planes * job.lanes->c_slots.count, p->nv);
+            const int64_t tiles = rows.tiles * columns.tiles;
             empty_queue(&job.ahead);
             for (int tensor = 0; tensor < TENSORS && more; tensor++) {
                 const char *next = bases[tensor] + outputs.at.origin[tensor];
                 if (p->prefetches[tensor]) enqueue(&job.ahead, &t->footprints[tensor], next, 0, 1);
             }
             spread_queue(&job.ahead, tiles);
-            for (const strip *r = rows.strips; r < rows.strips + 2 && r->count; r++)
-                strip_kernels[r->size](&job, r);
-            if (should_stop(self, tiles * p->mr * LANES * t->b_steps.count)) return;
+            if (p->nv > 1) {
+                sum_block_of_channels(&job, &rows, &columns);
+            } else {
+                for (const strip *r = rows.strips; r < rows.strips + 2 && r->count; r++)
+                    strip_kernels[r->size](&job, r);
+            }
+            if (should_stop(self, tiles * p->mr * p->nv * LANES * t->b_steps.count)) return;
         }
     }
 }
