@@ -36,7 +36,7 @@ def route(
         return best_cycles(make_view(changed, sizes, layouts), this_machine(), threads), changed
 
     others, _ = priced(lambda access: frozenset())
-    others += sum(_copying_cycles(layouts[x.tensor]) for x in statement.factors if x.bounded)
+    others += sum(_copying_cycles(x, layouts[x.tensor]) for x in statement.factors if x.bounded)
     own, windowed = priced(_sliding) if _has_plain_windows(statement) else (inf, statement)
     return (own, windowed) if own < others else (others, None)
 
@@ -56,9 +56,19 @@ def _sliding(access: Access) -> frozenset[int]:
     return access.bounded | {axis for axis, x in enumerate(access.subscripts) if len(x.terms) > 1}
 
 
-def _copying_cycles(layout: Layout) -> float:
-    axes = zip(map(abs, layout.strides), layout.shape, strict=True)
-    _, row = min((axis for axis in axes if axis[1] > 1), default=(0, 1))
+def _copying_cycles(access: Access, layout: Layout) -> float:
+    """A row is what lies end to end in the slab too: nothing beyond the first padded axis."""
+    row = 1
+    for axis in sorted(range(len(layout.shape)), key=lambda axis: abs(layout.strides[axis])):
+        if (
+            layout.shape[axis] > 1
+            and row > 1
+            and layout.strides[axis] != row * layout.dtype.itemsize
+        ):
+            break
+        row *= max(layout.shape[axis], 1)
+        if axis in access.bounded and row > 1:
+            break
     return layout.bytes * _CYCLES_PER_BYTE + prod(layout.shape) / row * _CYCLES_PER_ROW
 
 

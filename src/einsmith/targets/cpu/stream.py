@@ -87,7 +87,12 @@ class Candidate:
         g = self._g
         positions = g.machine.l1_bytes // g.scalar_bytes
         crosses = any(g.fastest[tensor] in steps for tensor in large if tensor != C)
-        if all(g.native) and not crosses and len({g.fastest[t] for t in large} - {-1}) == 1:
+        fastest = {
+            (g.fastest[t], g.spacing[t][g.fastest[t]] / g.itemsize[t])
+            for t in large
+            if g.fastest[t] >= 0
+        }
+        if all(g.native) and not crosses and [step for _, step in fastest] == [1]:
             positions *= 8  # nothing large is packed, so nothing need stay in L1
         lane_count, step_count = g.count(lanes), g.count(steps)
         if lane_count * step_count * g.scalar_bytes > 8 * tasks.CYCLES_PER_THREAD:
@@ -118,6 +123,8 @@ class Candidate:
             store = store_cycles(g, lanes, [], blocks)
             rearranging += lanes.total_slots * (store + 3 * self._step_blocks)
         each = 1.3 if g.view.has_b and lanes.run < 8 * g.lanes else 1
+        if self._along_depth and any(g.has_windows) and min(g.bytes[:C]) > g.machine.l1_bytes:
+            each *= 1.6  # both operands come from L2, and their vectors straddle lines
         each = each * (1, 3)[g.parts - 1] + masked * (0.5 if g.machine.isa.masked_loads else 10)
         rearranging = with_stalls(rearranging, vectors * each)
         return _Option(vectors * each + rearranging, vectors * each, rearranging, (a, b), lanes)

@@ -12,14 +12,17 @@ from operator import floordiv
 from einsmith.planning.view import A, Axis, B, Bound, C, View
 from einsmith.targets.cpu import tasks
 from einsmith.targets.cpu.geometry import Geometry, ceil_div
+from einsmith.targets.cpu.lanes import with_stalls
 from einsmith.targets.cpu.machine import DRAM, LINE_BYTES
 from einsmith.targets.cpu.packed import best_tile
+from einsmith.targets.cpu.packed_blocks import is_distant
 from einsmith.targets.cpu.schedule import Access, Dimension, Estimate, Group, Halo, Schedule
 from einsmith.targets.cpu.source import WINDOW_DIMENSIONS
 
-_MAX_TAPS = 8192
+_MAX_TAPS = 32 << 10
 _MAX_COPY_BYTES = 4 << 20
 _TALLEST_TILE = 8
+_MANY_CHANNELS = 5  # from here on, sharing the copy beats sharing the weights
 _CYCLES_PER_TILE = 16
 _CYCLES_PER_BLOCK = 500
 
@@ -47,15 +50,17 @@ def candidates(g: Geometry, threads: int) -> Iterator[tuple[float, Callable[[], 
     image = sorted((x for x in outputs if any(x.moves)), key=lambda axis: abs(axis.strides[a]))
     fullest = [x for x in image if filled(x) > 1.15 * filled(image[0])]
     fastest = [g.axes[g.fastest[t]] for t in (C, a) if g.fastest[t] >= 0]
-    channels = [x for x in outputs if not x.strides[a] and x.strides[A + B - a]]
+    of_b = [x for x in outputs if not x.strides[a] and x.strides[A + B - a]]
+    channels = max(of_b, key=lambda axis: axis.extent, default=None)
     for lanes in dict.fromkeys([*fastest, *image[:1], *sorted(fullest, key=filled)[-1:]]):
         rivals = [x for x in outputs if x != lanes and any(map(min, x.moves, lanes.moves))]
         if lanes in outputs and lanes.strides[a] and not rivals:
             at_best = view.multiply_adds / g.lanes / filled(lanes) / 2
-            yield at_best, partial(Candidate, g, a, lanes, None, threads)
-            if channels and not lanes.strides[A + B - a]:
-                rows = max(channels, key=lambda axis: axis.extent)
+            rows = None if lanes.strides[A + B - a] else channels
+            if rows:
                 yield at_best, partial(Candidate, g, a, lanes, rows, threads)
+            if not rows or rows.extent < _MANY_CHANNELS:
+                yield at_best, partial(Candidate, g, a, lanes, None, threads)
 
 
 def _thinned(view: View) -> View:
@@ -223,12 +228,18 @@ class Candidate:
         spacing = row.stride * halo.phases / size
         if spacing == 1 or (spacing == 2 and g.native[self._a]):
             each_row = 4 + vectors * 2.5 * spacing
+        elif row.stride == size and row.length >= g.lanes + 2 and g.native[self._a]:
+            each_row = 10 + self._transposing_cycles(halo.phases, vectors)
         elif next_row.stride == size and next_row.length > 1 and g.native[self._a]:
-            pieces = ceil_div(next_row.length, g.piece_lanes)
-            each_row = (30 + pieces * vectors * (6 + 1.2 * g.lanes)) / next_row.length
+            each_row = self._transposing_cycles(next_row.length, vectors)
         else:
             each_row = 4 + row.length * 1.5
         return halo.phases * prod(x.length for x in halo.dimensions[1:]) * each_row
+
+    def _transposing_cycles(self, rows: int, vectors: int) -> float:
+        """For each row."""
+        g = self._g
+        return (30 + ceil_div(rows, g.piece_lanes) * vectors * (6 + 1.2 * g.lanes)) / rows
 
     def _storing_cycles(self) -> float:
         """For one vector."""
@@ -249,11 +260,19 @@ class Candidate:
             return Estimate(float("inf"), 0, 0, 0)
         vectors = ceil_div(lanes.extent, g.lanes) * prod(x.extent for x in self._outputs[1:])
         _, each_tap, each_tile = self._tile()
+        refetched = max(0, self._block_count() * halo.bytes - g.bytes[self._a])
         memory = sum(g.bytes) * 1.15 / g.first_level.bytes_per_cycle
+        memory += self._has_channels * refetched / g.own_level[self._a].bytes_per_cycle
+        arithmetic = vectors * g.count(g.k) * each_tap
+        copying = self._block_count() * self._copying_cycles(halo)
+        if g.own_level[self._a] is DRAM and halo.dimensions[0].stride != g.itemsize[self._a]:
+            copying = with_stalls(copying, arithmetic)
+        storing = vectors * self._storing_cycles()
+        if lanes.strides[C] != g.itemsize[C] and is_distant(g, C):
+            storing = with_stalls(storing, arithmetic)
         return Estimate(
-            vectors * g.count(g.k) * each_tap,
-            vectors * (self._storing_cycles() + each_tile)
-            + self._block_count() * (self._copying_cycles(halo) + _CYCLES_PER_BLOCK),
+            arithmetic,
+            copying + storing + vectors * each_tile + self._block_count() * _CYCLES_PER_BLOCK,
             memory,
             sum(g.bytes),
         )
@@ -281,7 +300,11 @@ class Candidate:
             ),
             vector_group=0,
             access=(Access.PACKED, Access.PACKED if self._packs_b else Access.BROADCAST),
-            prefetches=(is_far and self._a == A, is_far and self._a == B, is_far),
+            prefetches=(
+                is_far and self._a == A,
+                is_far and self._a == B,
+                is_far or is_distant(g, C),
+            ),
             threads=dealt.threads,
             estimate=self.estimate,
             cycles=dealt.cycles,

@@ -75,24 +75,47 @@ NOINLINE void copy_transposed(const char *from, int64_t stride, char *to, int64_
     }
 }
 
-/* Dimension `d` and those inside it. Both addresses are of the box's first element. */
-static void copy_box(const halo *h, const box *inside, int d, const char *from, char *to,
-                     int64_t count) {
+/* Some positions of dimension 0, at the box's first position in the others. */
+typedef struct {
+    const char *from;
+    char *to;
+    int64_t count; /* in each phase */
+    bool has_every_phase;
+} stretch;
+
+/* Dimension `d` and those inside it. */
+static void copy_box(const halo *h, const box *inside, int d, stretch x) {
     const int64_t stride = h->dimensions[d].stride, pitch = h->dimensions[d].pitch;
     const int64_t along = h->dimensions[0].stride * h->phases;
     int64_t left = inside->end[d] - inside->first[d];
+#define FOR_EACH_LEFT for (; left > 0; left--, x.from += stride, x.to += pitch)
     if (d > 1) {
-        for (; left > 0; left--, from += stride, to += pitch)
-            copy_box(h, inside, d - 1, from, to, count);
+        FOR_EACH_LEFT copy_box(h, inside, d - 1, x);
+    } else if (x.has_every_phase) {
+        FOR_EACH_LEFT copy_transposed(x.from, along, x.to, h->dimensions[0].pitch, h->phases,
+                                      x.count);
+    } else if (x.count == 1) {
+        FOR_EACH_LEFT copy_row(0, x.from, along, x.to, 1);
     } else if (along == bytes_of(A_TYPE)) {
-        for (; left > 0; left--, from += stride, to += pitch) copy_row(1, from, along, to, count);
+        FOR_EACH_LEFT copy_row(1, x.from, along, x.to, x.count);
     } else if (along == 2 * REAL_BYTES && is_native(A_TYPE)) {
-        for (; left > 0; left--, from += stride, to += pitch) copy_row(2, from, along, to, count);
+        FOR_EACH_LEFT copy_row(2, x.from, along, x.to, x.count);
     } else if (stride == bytes_of(A_TYPE) && left > 1) {
-        copy_transposed(from, along, to, pitch, left, count);
+        copy_transposed(x.from, along, x.to, pitch, left, x.count);
     } else {
-        for (; left > 0; left--, from += stride, to += pitch) copy_row(0, from, along, to, count);
+        FOR_EACH_LEFT copy_row(0, x.from, along, x.to, x.count);
     }
+#undef FOR_EACH_LEFT
+}
+
+/* Positions `first` up to `end` of one phase, or of all from that one on. `x` is at position 0. */
+NOINLINE void copy_phase(const halo *h, const box *inside, stretch x, int64_t phase, int64_t first,
+                         int64_t end) {
+    if (first >= end) return;
+    x.from += (first * h->phases + phase) * h->dimensions[0].stride;
+    x.to += phase * h->dimensions[0].pitch + first * REAL_BYTES;
+    x.count = end - first;
+    copy_box(h, inside, DIMENSIONS - 1, x);
 }
 
 /* `last` is the box of the copy before; where that has not moved, its zeros still stand. */
@@ -101,18 +124,23 @@ NOINLINE void copy_halo(const halo *h, const char *origin, const int64_t positio
     const box inside = inside_of(h, positions);
     if (__builtin_memcmp(&inside, last, sizeof inside)) __builtin_memset(copy, 0, h->bytes);
     *last = inside;
-    int64_t from = 0, to = 0;
+    stretch x = {origin, copy, 0, false};
     for (int d = 1; d < DIMENSIONS; d++) {
         if (inside.first[d] >= inside.end[d]) return;
-        from += inside.first[d] * h->dimensions[d].stride;
-        to += inside.first[d] * h->dimensions[d].pitch;
+        x.from += inside.first[d] * h->dimensions[d].stride;
+        x.to += inside.first[d] * h->dimensions[d].pitch;
     }
+    /* Many phases of adjacent elements are a transpose too, but for a position at either end. */
+    const int64_t common_first = divide_up(inside.first[0], h->phases),
+                  common_end = inside.end[0] / h->phases;
+    const bool go_together = h->phases > 2 && h->dimensions[0].stride == bytes_of(A_TYPE)
+        && common_end - common_first >= LANES;
     for (int64_t phase = 0; phase < h->phases && phase < inside.end[0]; phase++) {
         const int64_t first = divide_up(inside.first[0] - phase, h->phases),
-                      count = divide_up(inside.end[0] - phase, h->phases) - first;
-        if (count <= 0) continue;
-        copy_box(h, &inside, DIMENSIONS - 1,
-                 origin + (from + (first * h->phases + phase) * h->dimensions[0].stride),
-                 copy + to + phase * h->dimensions[0].pitch + first * REAL_BYTES, count);
+                      end = divide_up(inside.end[0] - phase, h->phases);
+        copy_phase(h, &inside, x, phase, first, go_together ? common_first : end);
+        if (go_together) copy_phase(h, &inside, x, phase, common_end, end);
     }
+    x.has_every_phase = true;
+    if (go_together) copy_phase(h, &inside, x, 0, common_first, common_end);
 }

@@ -38,7 +38,10 @@ INLINE void multiply_step(const int mr, const int nv, const char *const a[], int
         UNROLL for (int r = 0; r < mr; r++) {
             vec element = splat_real(READ_AS(real, a[r] + a_offset + part * REAL_BYTES));
             UNROLL for (int v = 0; v < nv; v++) {
-                sums[v * mr + r] = add_product(sums[v * mr + r], element, columns[v]);
+                vec *sum = &sums[v * mr + r];
+                /* An element that is used once is best broadcast by the multiply-add itself. */
+                *sum =
+                    nv == 1 ? *sum + element * columns[v] : add_product(*sum, element, columns[v]);
             }
         }
     }
