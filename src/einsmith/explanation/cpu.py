@@ -111,6 +111,7 @@ def _schedule_facts(schedule: Schedule, operand_names: list[str]) -> Facts:
         "operands": {
             name: reads[at].name.lower().replace("_", " ") for at, name in enumerate(operand_names)
         },
+        "result": "staged" if schedule.stages_c else "in place",
         "threads": schedule.threads,
         "tasks": prod(group.parts for group in schedule.groups),
         "predicted_seconds": schedule.cycles / hertz,
@@ -138,6 +139,8 @@ def _step_lines(step: Facts) -> Lines:
         cuts = [f"{digit['index']} {digit['block']}/{digit['extent']}" for digit in digits]
         yield "" if at else "blocks", f"{name}: {' x '.join(cuts)}"
     yield "operands", ", ".join(f"{name} {how}" for name, how in step["operands"].items())
+    if step["result"] == "staged":
+        yield "result", "staged: each block is finished in cache, then written in its own order"
     yield "threads", f"{step['threads']}, sharing {step['tasks']} task(s)"
     yield from prediction_lines(step)
     for at, other in enumerate(step["rejected"]):
