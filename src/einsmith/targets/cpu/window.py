@@ -181,7 +181,7 @@ class Candidate:
         rows = _TALLEST_TILE
         if self._has_channels:  # their weights stay in L2
             rows = max(rows, g.machine.l2_bytes // 3 // (g.count(g.k) * g.itemsize[self._b]))
-            vectors = 6
+            vectors = 6 if self._outputs[0].strides[self._a] == g.itemsize[self._a] else 3
         blocks = [min(extents[0], vectors * g.lanes), min(extents[1], rows), 1]
         share = prod(axis.extent for axis in self._outputs) // (4 * threads)
         size = self._halo(blocks).bytes
@@ -262,7 +262,7 @@ class Candidate:
         _, each_tap, each_tile = self._tile()
         refetched = max(0, self._block_count() * halo.bytes - g.bytes[self._a])
         memory = sum(g.bytes) * 1.15 / g.first_level.bytes_per_cycle
-        memory += self._has_channels * refetched / g.own_level[self._a].bytes_per_cycle
+        memory += refetched / g.own_level[self._a].bytes_per_cycle
         arithmetic = vectors * g.count(g.k) * each_tap
         copying = self._block_count() * self._copying_cycles(halo)
         if g.own_level[self._a] is DRAM and halo.dimensions[0].stride != g.itemsize[self._a]:
