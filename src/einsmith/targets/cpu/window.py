@@ -209,7 +209,7 @@ class Candidate:
 
     def _tile(self) -> tuple[tuple[int, int], float, float]:
         """Also its cycles for one vector and one tap, and its own for one vector."""
-        g, isa, rows = self._g, self._g.machine.isa, self._blocks[1]
+        isa, rows = self._g.machine.isa, self._blocks[1]
         straddling = any(self._outputs[0].moves) * isa.vector_bytes / LINE_BYTES
         if self._has_channels:
             vectors = self._vectors_in(self._blocks)
