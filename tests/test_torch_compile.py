@@ -262,10 +262,11 @@ def test_the_first_use_is_inside(start, prefix, backend, is_local):
 def test_what_cannot_enter_a_graph_runs_beside_it():
     kernel = es.compile("ik,kj", {"i": 20, "k": 20, "j": 20})
     program = es.compile("y[i] = sum(a[i,k] * a[i,k])", {"i": 20, "k": 20})
+    filters = np.ones((20, 20, 1))
 
     def ours(a, b):
         searched = es.einsum("ij,jk,kl", a, a, a, optimize=opt_einsum.DynamicProgramming())
-        plain = es.einsum("ij,jk,kl", b, b, b) + es.conv(b, b[..., None])
+        plain = es.einsum("ij,jk,kl", b, b, b) + es.conv(b, filters)
         return searched + kernel(a, a) + program(a=a) + torch.from_numpy(plain)
 
     graphs = []
@@ -273,7 +274,7 @@ def test_what_cannot_enter_a_graph_runs_beside_it():
     for scale in 1, 2:
         a, b = integers((20, 20), (20, 20))
         assert_same(compiled(a * scale, b.numpy()), ours(a * scale, b.numpy()))
-    assert all("add" in code for code in graphs), "only the caller's own work is compiled"
+    assert [x for x in graphs if "add" not in x] == [], "only the caller's own work is compiled"
 
 
 @slow

@@ -39,7 +39,9 @@ def _settings(
     which: Pass, describe: Callable[..., Convolution], tensors: list[Any], tf32: bool
 ) -> Settings:
     x, w, *bias = tensors
-    convolution = describe(_shape(x), _shape(w))
+    # A graph is tied to its window, since Inductor fails on strides that hold a difference of two
+    # symbols.
+    convolution = describe(_shape(x), (*_shape(w)[:2], *map(int, w.shape[2:])))
     shape, layouts = convolution.shape(which.tensors[-1]), list(map(example_layout, tensors))
     check_operands([x.dtype for x in layouts], _shape(bias[0]) if bias else None, shape[1])
     before, after = zip(*convolution.padding, strict=True)
