@@ -128,3 +128,40 @@ def test_a_signal_handler_may_call_einsum_during_a_call(set_threads):
         timer.join()
         signal.signal(signal.SIGUSR1, previous)
     assert_array_equal(inner[0], 600)
+
+
+@linux_only
+def test_tensors_run_on_pytorchs_threads_but_not_after_a_fork():
+    pytest.importorskip("torch")
+    code = """
+        import os, signal, threading, torch
+        torch.set_num_threads(3)
+        a = torch.ones(600, 600)
+        (a + a).sum()
+
+        def new_threads():
+            import einsmith as es
+            es.set_num_threads(2)
+            before = len(os.listdir("/proc/self/task"))
+            assert (es.einsum("ij,jk", a, a).numpy() == 600).all()
+            return len(os.listdir("/proc/self/task")) - before
+
+        def in_child():
+            if not (child := os.fork()):
+                signal.alarm(60)
+                os._exit(new_threads())
+            return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+        print(in_child(), new_threads(), in_child())
+
+        import einsmith as es
+        endless = a[0, 0].expand(10**13)
+        es.einsum("i,i", endless[:10**6], endless[:10**6])
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.setitimer(signal.ITIMER_REAL, 0.5)
+        try:
+            es.einsum("i,i", endless, endless)
+        except KeyboardInterrupt:
+            print("stopped")
+    """
+    assert run_python(code, OPENBLAS_NUM_THREADS=1).stdout.split() == ["1", "0", "1", "stopped"]

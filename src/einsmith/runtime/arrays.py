@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from einsmith.ir.dtypes import BFLOAT16, Array, as_dtype, is_numeric, name_of
-from einsmith.runtime import dlpack
+from einsmith.runtime import dlpack, openmp
 
 
 class Operand(NamedTuple):
@@ -101,6 +101,7 @@ def _adopt_tensor(tensor: Any, name: str) -> Operand:
     if not tensor.is_cpu:
         kind = HasNoValues if tensor.is_meta else TypeError
         raise kind(f"{name} is on {tensor.device}, and einsmith runs on CPUs and CUDA GPUs")
+    openmp.borrow_from_pytorch()
     conjugate, negative = tensor.is_conj(), tensor.is_neg()
     if conjugate:
         tensor = tensor.conj()
@@ -129,6 +130,7 @@ def plain_views(given: Sequence[Any]) -> list[Array] | None:
             views.append(x.numpy())
         except (TypeError, RuntimeError):  # it wants a gradient, is lazily conjugated, ...
             return None
+    openmp.borrow_from_pytorch()
     return views
 
 

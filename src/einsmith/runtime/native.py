@@ -7,18 +7,21 @@ from array import array
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from struct import Struct
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from einsmith.ir.dtypes import Array
 from einsmith.planning.view import MAX_EXTRAS
+from einsmith.runtime import openmp
 from einsmith.runtime.scales import UNSCALED, Scales
-from einsmith.targets.cpu.fused_schedule import FusedSchedule
 from einsmith.targets.cpu.machine import LINE_BYTES, this_machine
 from einsmith.targets.cpu.schedule import Schedule, encode
 from einsmith.targets.cpu.source import KernelKey, kernel_source, read_with_includes, sum_type_for
 from einsmith.toolchain.errors import BuildError
+
+if TYPE_CHECKING:
+    from einsmith.targets.cpu.fused_schedule import FusedSchedule
 
 _POOL = "pool"
 _OUT_OF_MEMORY = 2
@@ -82,7 +85,8 @@ def _load_pool() -> ctypes.PyDLL:
     api = ctypes.pythonapi
     entry_points = (api.PyEval_SaveThread, api.PyEval_RestoreThread, api.PyErr_CheckSignals)
     main_thread = threading.main_thread().ident
-    library.start((ctypes.c_void_p * 5)(*map(_address_of, entry_points), _DATA_OFFSET, main_thread))
+    facts = (_DATA_OFFSET, main_thread, ctypes.addressof(openmp.team))
+    library.start((ctypes.c_void_p * 6)(*map(_address_of, entry_points), *facts))
     library.run.argtypes = [ctypes.c_void_p, *[ctypes.py_object] * 4]
     library.run_at.argtypes = [ctypes.c_void_p, ctypes.c_void_p]
     os.register_at_fork(after_in_child=library.forget_helpers)
@@ -102,7 +106,7 @@ class _Needs(ctypes.Structure):
 class Launch:
     """One schedule, with its address tables built. Its kernel must have been loaded."""
 
-    def __init__(self, schedule: Schedule | FusedSchedule) -> None:
+    def __init__(self, schedule: "Schedule | FusedSchedule") -> None:
         key = schedule.key
         library = _libraries[key]
         self._plan = encode(schedule.fields())

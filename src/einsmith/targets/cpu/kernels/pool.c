@@ -27,6 +27,13 @@ typedef struct {
     int64_t threads;
 } launch;
 
+/* An OpenMP runtime whose threads serve in place of the helpers; all NULL if there is none. */
+typedef struct {
+    void (*run)(void (*function)(void *), void *argument, unsigned threads, unsigned flags);
+    int (*seat)(void);
+    int (*size)(void);
+} team;
+
 /* The interpreter's entry points, given by address so that no Python headers are needed. */
 typedef struct {
     void *(*release_lock)(void);
@@ -34,6 +41,7 @@ typedef struct {
     int (*check_signals)(void);
     int64_t data_offset;   /* of the data pointer in a NumPy array object */
     pthread_t main_thread; /* the only one that runs signal handlers */
+    const team *openmp;
 } interpreter;
 
 static interpreter python;
@@ -226,14 +234,61 @@ static void invite(helper *h, job *j) {
     pthread_cond_signal(&h->wake);
 }
 
+static void wait_a_little(member *caller, int spin) {
+    relax();
+    if (spin % 64) return;
+    interrupted(&caller->base);
+    sched_yield();
+}
+
 static void dismiss(helper *h, member *caller) {
     if (atomic_compare_exchange_strong(&h->state, &(int){INVITED}, IDLE)) return;
-    for (int spin = 1; h->state != IDLE; spin++) {
-        relax();
-        if (spin % 64) continue;
-        interrupted(&caller->base);
-        sched_yield();
+    for (int spin = 1; h->state != IDLE; spin++) wait_a_little(caller, spin);
+}
+
+static bool run_with_helpers(member *caller) {
+    job *j = caller->job;
+    for (int seat = 1; seat < j->threads; seat++) invite(&helpers[seat], j);
+    const bool had_memory = take_part(caller);
+    if (!had_memory) j->cancelled = true;
+    for (int seat = 1; seat < j->threads; seat++) dismiss(&helpers[seat], caller);
+    return had_memory;
+}
+
+/* ---- An OpenMP team ---- */
+
+typedef struct {
+    member *caller;
+    bool had_memory;
+    _Atomic int working;
+} team_job;
+
+static void work_in_team(void *argument) {
+    team_job *shared = argument;
+    job *j = shared->caller->job;
+    const int seat = python.openmp->seat();
+    if (seat == 0) {
+        if (!(shared->had_memory = take_part(shared->caller))) j->cancelled = true;
+        /* The team's own barrier would be deaf to Ctrl-C. */
+        for (int spin = 1; shared->working; spin++) wait_a_little(shared->caller, spin);
+    } else if (seat < j->threads) {
+        shared->working++;
+        take_part(&(member){.job = j, .seat = seat});
+        shared->working--;
     }
+}
+
+/* Any other thread would start a team of its own. */
+static bool has_team_of(int threads) {
+    return python.openmp->size && pthread_equal(pthread_self(), python.main_thread)
+        && python.openmp->size() >= threads;
+}
+
+/* The whole team is called, since a smaller one would make the rest exit. */
+static bool run_with_team(member *caller) {
+    team_job shared = {.caller = caller};
+    python.openmp->run(work_in_team, &shared, 0, 0);
+    return shared.had_memory;
 }
 
 /* ---- Entry points ---- */
@@ -263,17 +318,14 @@ EXPORT int run_at(const launch *kernel, const arrays *data) {
 
     /* A second caller runs alone: the cores are taken anyway. */
     bool has_pool = kernel->threads > 1 && !atomic_flag_test_and_set(&pool_in_use);
-    j.threads = has_pool
-        ? add_seats(kernel->threads < MAX_THREADS ? (int)kernel->threads : MAX_THREADS)
-        : 1;
+    const int wanted = kernel->threads < MAX_THREADS ? (int)kernel->threads : MAX_THREADS;
+    const bool has_team = has_pool && has_team_of(wanted);
+    j.threads = has_team ? wanted : has_pool ? add_seats(wanted) : 1;
     for (int seat = 0; seat < j.threads; seat++) {
         atomic_init(&j.shares[seat].next, kernel->tables->tasks * seat / j.threads);
         j.shares[seat].end = kernel->tables->tasks * (seat + 1) / j.threads;
     }
-    for (int seat = 1; seat < j.threads; seat++) invite(&helpers[seat], &j);
-    bool had_memory = take_part(&caller);
-    if (!had_memory) j.cancelled = true;
-    for (int seat = 1; seat < j.threads; seat++) dismiss(&helpers[seat], &caller);
+    const bool had_memory = has_team ? run_with_team(&caller) : run_with_helpers(&caller);
     if (has_pool) atomic_flag_clear(&pool_in_use);
 
     python.take_lock(caller.thread_state);
