@@ -9,6 +9,7 @@ from einsmith.export.code import Code, Remarked, initialiser
 from einsmith.export.driver import Body, Driver, Layouts
 from einsmith.export.interface import Interface
 from einsmith.export.sizes import guided
+from einsmith.integers import ceil_div
 from einsmith.ir import Fused, Sizes, Statement
 from einsmith.planning.fused_view import FusedView
 from einsmith.planning.view import Axis, View, origin_of
@@ -18,7 +19,6 @@ from einsmith.runtime.programs.padding import slab_blocks
 from einsmith.runtime.programs.plans import prepare
 from einsmith.runtime.programs.routes import cycles_of, has_windows, prepare_for_cpu, route
 from einsmith.targets.cpu.fused_schedule import FusedSchedule
-from einsmith.targets.cpu.geometry import ceil_div
 from einsmith.targets.cpu.schedule import Schedule
 
 # A reduction is cut finely where that is cheap, since the code may meet many more threads.

@@ -5,6 +5,8 @@ from functools import reduce
 from math import gcd, prod
 from typing import Any, TypeVar
 
+from einsmith.integers import ceil_div
+
 T = TypeVar("T")
 _Polynomial = dict[tuple[str, ...], int]  # the coefficient of each product of variables
 
@@ -109,9 +111,9 @@ def largest(values: list[int]) -> str:
 def blocks_along(extents: list[int], blocks: list[int]) -> int:
     """How many blocks cover a box."""
     return prod(
-        Size.named(f"es_divide_up({extent}, {block})", max(2, -(-int(extent) // block)))
+        Size.named(f"es_divide_up({extent}, {block})", max(2, ceil_div(int(extent), block)))
         if isinstance(extent, Size) and block > 1
-        else -(-extent // block)
+        else ceil_div(extent, block)
         for extent, block in zip(extents, blocks, strict=True)
     )
 

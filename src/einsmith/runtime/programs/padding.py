@@ -10,6 +10,7 @@ from math import prod
 from typing import NamedTuple
 
 from einsmith.frontends.equation import Shape
+from einsmith.integers import ceil_div
 from einsmith.ir import Access, Affine, Sizes, Statement, Term
 from einsmith.ir.dtypes import summed_in
 from einsmith.ir.statements import TOTAL
@@ -100,11 +101,11 @@ def slab_blocks(
             if whole <= room:
                 break
             most = max(1, 1 + (room - least) * (sizes[index] - 1) // (whole - least))
-            blocks[index] = -(-sizes[index] // -(-sizes[index] // most))
+            blocks[index] = ceil_div(sizes[index], ceil_div(sizes[index], most))
         return blocks
 
     def copied(blocks: dict[str, int]) -> int:
-        return bytes_with(blocks) * prod(-(-sizes[x] // block) for x, block in blocks.items())
+        return bytes_with(blocks) * prod(ceil_div(sizes[x], block) for x, block in blocks.items())
 
     spans = {
         x: abs(step) * sizes[x]

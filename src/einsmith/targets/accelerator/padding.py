@@ -5,6 +5,7 @@ from dataclasses import replace
 from math import prod
 from typing import NamedTuple
 
+from einsmith.integers import ceil_div, round_up
 from einsmith.targets.accelerator.nest import divisors
 from einsmith.targets.accelerator.search import NoMapping, Search
 from einsmith.targets.accelerator.task import Task
@@ -18,7 +19,7 @@ def padded_sizes(task: Task, name: str) -> list[int]:
     size, sizes = task.nest.sizes[name], [task.nest.sizes[name]]
 
     def rounded(quantum: int) -> int:
-        return -(-size // quantum) * quantum
+        return round_up(size, quantum)
 
     for padded in sorted({rounded(quantum) for quantum in _QUANTA}):
         if padded <= size * (1 + _WASTE) + 1 and len(divisors(padded)) > len(divisors(sizes[-1])):
@@ -26,7 +27,7 @@ def padded_sizes(task: Task, name: str) -> list[int]:
     fanouts = task.architecture.fanouts
     meshes = [fanout.mesh for at, fanout in fanouts.items() if name in task.allowed(at)]
     for mesh in {*meshes, prod(meshes)}:
-        rounds = -(-size // mesh)  # the fewest that the fanout allows
+        rounds = ceil_div(size, mesh)  # the fewest that the fanout allows
         filling = (rounded(rounds), rounded(mesh), rounded(4 * mesh), rounded(16 * mesh))
         sizes += [x for at, x in enumerate(filling) if x < size * (2 if at < 2 else 1 + _WASTE)]
     return sorted(set(sizes))

@@ -6,8 +6,9 @@ these kernels has yet corrected.
 
 from typing import NamedTuple
 
+from einsmith.integers import ceil_div
 from einsmith.targets.gpu.devices import Device
-from einsmith.targets.gpu.digits import Footprint, ceil_div
+from einsmith.targets.gpu.digits import Footprint
 
 SCHEDULERS = 4
 MEMORY_LATENCY = 700  # cycles

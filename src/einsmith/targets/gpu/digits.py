@@ -6,19 +6,12 @@ from functools import cached_property
 from math import gcd, prod
 from typing import NamedTuple
 
+from einsmith.integers import ceil_div, round_up
 from einsmith.planning.view import Axis
 from einsmith.targets.gpu.devices import LINE_BYTES, SECTOR_BYTES
 from einsmith.targets.gpu.product import Axes, Product
 
 MAX_RAGGED = 2  # axes of a group whose digits may count past their end
-
-
-def ceil_div(x: int, y: int) -> int:
-    return -(-x // y)
-
-
-def round_up(x: int, multiple: int) -> int:
-    return ceil_div(x, multiple) * multiple
 
 
 class Digit(NamedTuple):

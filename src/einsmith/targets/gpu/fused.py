@@ -5,6 +5,7 @@ from itertools import groupby
 from math import prod
 from typing import NamedTuple
 
+from einsmith.integers import ceil_div
 from einsmith.planning.fused_view import FusedView, Product, Tensor
 from einsmith.planning.view import Axis
 from einsmith.targets.epilogues import operations_in
@@ -16,7 +17,6 @@ from einsmith.targets.gpu.devices import (
     WARP,
     Device,
 )
-from einsmith.targets.gpu.digits import ceil_div
 
 THREADS = 256
 TILE_DEPTH, DEPTH_BITS = 16, 4

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product as combinations
 
+from einsmith.integers import ceil_div
 from einsmith.planning.view import A, B, C
 from einsmith.targets.gpu import stores
 from einsmith.targets.gpu.cost import (
@@ -15,7 +16,7 @@ from einsmith.targets.gpu.cost import (
     with_sum_of_parts,
 )
 from einsmith.targets.gpu.devices import LINE_BYTES, MAX_BLOCKS, REGISTERS
-from einsmith.targets.gpu.digits import ceil_div, plain_order, size_of
+from einsmith.targets.gpu.digits import plain_order, size_of
 from einsmith.targets.gpu.loads import BOX, Load, Tiling
 from einsmith.targets.gpu.product import Axes, count
 from einsmith.targets.gpu.schedule import Fields, Pruned, Schedule

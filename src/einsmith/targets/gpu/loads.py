@@ -4,10 +4,11 @@ from functools import cache
 from math import gcd
 from typing import NamedTuple
 
+from einsmith.integers import ceil_div
 from einsmith.planning.view import A, Axis, B
 from einsmith.targets.gpu.cost import Work, memory_penalty
 from einsmith.targets.gpu.devices import LINE_BYTES, VECTOR_BYTES, WARP, Device
-from einsmith.targets.gpu.digits import Digit, Digits, Order, ceil_div, footprint, leading, size_of
+from einsmith.targets.gpu.digits import Digit, Digits, Order, footprint, leading, size_of
 from einsmith.targets.gpu.instructions import Instruction
 from einsmith.targets.gpu.product import NARROW_LIMIT, Product
 from einsmith.targets.gpu.schedule import Fields, Named, TensorMap

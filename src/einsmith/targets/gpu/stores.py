@@ -6,12 +6,13 @@ from functools import cache
 from math import gcd
 from typing import NamedTuple
 
+from einsmith.integers import round_up
 from einsmith.ir.dtypes import DType
 from einsmith.ir.statements import TOTAL
 from einsmith.planning.view import C
 from einsmith.targets.gpu.cost import STORE_COST, Work, memory_penalty
 from einsmith.targets.gpu.devices import LINE_BYTES, VECTOR_BYTES, WARP
-from einsmith.targets.gpu.digits import footprint, leading, round_up, size_of
+from einsmith.targets.gpu.digits import footprint, leading, size_of
 from einsmith.targets.gpu.instructions import Lanes
 from einsmith.targets.gpu.loads import Tiling
 from einsmith.targets.gpu.product import Product

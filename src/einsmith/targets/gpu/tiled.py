@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product as combinations
 
+from einsmith.integers import ceil_div, round_up
 from einsmith.ir.statements import TOTAL
 from einsmith.planning.view import A, B, C
 from einsmith.targets.gpu import stores
@@ -17,7 +18,7 @@ from einsmith.targets.gpu.cost import (
     with_sum_of_parts,
 )
 from einsmith.targets.gpu.devices import LINE_BYTES, MAX_BLOCKS, VECTOR_BYTES, WARP, Device
-from einsmith.targets.gpu.digits import ceil_div, round_up, size_of
+from einsmith.targets.gpu.digits import size_of
 from einsmith.targets.gpu.instructions import Instruction
 from einsmith.targets.gpu.loads import Tiling
 from einsmith.targets.gpu.product import NARROW_LIMIT, TENSORS, Product, count

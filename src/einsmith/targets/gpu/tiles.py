@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from math import isqrt
 from typing import NamedTuple
 
+from einsmith.integers import ceil_div
 from einsmith.planning.view import A, Axis, B, C
 from einsmith.targets.gpu.devices import Device
-from einsmith.targets.gpu.digits import Splitter, ceil_div, size_of
+from einsmith.targets.gpu.digits import Splitter, size_of
 from einsmith.targets.gpu.instructions import Instruction
 from einsmith.targets.gpu.loads import Load, Tiling
 from einsmith.targets.gpu.product import Product, count

@@ -4,9 +4,9 @@ from functools import cache
 from math import gcd
 from typing import NamedTuple
 
+from einsmith.integers import ceil_div, round_up
 from einsmith.targets.gpu.cost import SCHEDULERS
 from einsmith.targets.gpu.devices import MAX_THREAD_REGISTERS, VECTOR_BYTES, Device
-from einsmith.targets.gpu.digits import ceil_div, round_up
 from einsmith.targets.gpu.instructions import Instruction, Lanes
 from einsmith.targets.gpu.loads import Load
 

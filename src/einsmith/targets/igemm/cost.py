@@ -6,6 +6,7 @@ The counts follow from the tunable's fields. No timing on an AMD card has correc
 from math import gcd, prod
 from typing import NamedTuple
 
+from einsmith.integers import ceil_div
 from einsmith.ir.dtypes import FLOAT16, FLOAT32
 from einsmith.targets.gpu.cost import (
     BLOCK_START,
@@ -18,7 +19,7 @@ from einsmith.targets.gpu.cost import (
     memory_penalty,
 )
 from einsmith.targets.gpu.devices import AMD_DEVICES, LINE_BYTES, Device
-from einsmith.targets.gpu.digits import Footprint, ceil_div
+from einsmith.targets.gpu.digits import Footprint
 from einsmith.targets.gpu.instructions import MFMAS
 from einsmith.targets.igemm import resources
 from einsmith.targets.igemm.tunables import WAVE, Tunable

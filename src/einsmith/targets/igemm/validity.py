@@ -5,7 +5,7 @@ from functools import cached_property
 from math import isqrt, prod
 
 from einsmith.frontends.convolution import Convolution
-from einsmith.targets.gpu.digits import round_up
+from einsmith.integers import round_up
 from einsmith.targets.igemm.tunables import ELEMENT_BITS, Tunable
 
 _MOST_BYTES = 2**32 - 2  # offsets have 32 bits
