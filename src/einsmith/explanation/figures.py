@@ -7,6 +7,7 @@ from math import atan, degrees
 from pathlib import Path
 from typing import Any
 
+from einsmith.extras import how_to_install
 from einsmith.frontends.files import check_writable, write_file
 from einsmith.units import format_flops
 
@@ -33,7 +34,7 @@ def can_draw() -> bool:
 def check_plot(path: Path, inputs: Iterable[str]) -> None:
     """Before the work, whose time would otherwise be lost."""
     if not can_draw():
-        raise ValueError("--plot needs matplotlib: install einsmith's `plots` extra")
+        raise ValueError(f"--plot needs matplotlib: {how_to_install('plots')}")
     if path.suffix.lower() not in _FORMATS:
         raise ValueError(f"cannot write {path}: a plot's name ends in {', '.join(_FORMATS)}")
     check_writable(path, inputs)

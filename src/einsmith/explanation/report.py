@@ -5,6 +5,7 @@ from functools import partial
 from math import prod
 from typing import Any
 
+from einsmith.extras import how_to_install
 from einsmith.ir.dtypes import name_of
 from einsmith.planning.view import C, View
 from einsmith.runtime.plans import FusedStep, Plan, S
@@ -50,7 +51,7 @@ class Explanation(str):
             png = figures.picture(partial(roofline.paint, self.data))
             parts.insert(1, notebook.picture(png, "The steps under the roofline", _PICTURE_PIXELS))
         elif roofline.placed_steps(self.data):
-            parts.append(notebook.paragraph("For a roofline, install einsmith's `plots` extra."))
+            parts.append(notebook.paragraph(f"For a roofline, {how_to_install('plots')}."))
         return notebook.page(*parts)
 
 

@@ -1,18 +1,17 @@
 """Turns HIP device code into a code object, with the `cc` extra. It needs no ROCm and no GPU."""
 
-import importlib.util
 import re
-import sys
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
 import yaml
 
-from einsmith.toolchain.compilers import Compiler
+from einsmith.extras import how_to_install
+from einsmith.toolchain.compilers import zig_tool
 from einsmith.toolchain.errors import BuildError
 
-REMEDY = 'install einsmith with its `cc` extra, as in `pip install ".[cc]"`'
+REMEDY = how_to_install("cc")
 
 
 class CompiledKernel(NamedTuple):
@@ -35,13 +34,9 @@ class CodeObject(NamedTuple):
 
 def compile_code_object(source: str, architecture: str) -> CodeObject:
     """Any warning is an error. Zig's driver cannot find its linker, so this takes three steps."""
-    zig = importlib.util.find_spec("ziglang")
-    if not zig or not zig.origin:
+    clang, linker = zig_tool("clang"), zig_tool("ld.lld")
+    if not clang or not linker:
         raise BuildError(f"there is no compiler for AMD's chips; {REMEDY}")
-    clang, linker = (
-        Compiler((sys.executable, "-m", "ziglang", tool), Path(zig.origin))
-        for tool in ("clang", "ld.lld")
-    )
     with tempfile.TemporaryDirectory(prefix="einsmith-") as folder:
         hip, text, code, linked = (f"{folder}/kernel.{x}" for x in ("hip", "s", "o", "hsaco"))
         Path(hip).write_text(source, encoding="utf-8")

@@ -79,6 +79,14 @@ def _zig_spelling(flag: str) -> str:
     return f"{name}={cpu.replace('-', '_')}" if name == "-march" else flag
 
 
+def zig_tool(*arguments: str) -> Compiler | None:
+    """One of the programs in the `ziglang` package, if that is installed."""
+    package = importlib.util.find_spec("ziglang")
+    if not package or not package.origin:
+        return None
+    return Compiler((sys.executable, "-m", "ziglang", *arguments), Path(package.origin))
+
+
 @cache
 def find_compilers() -> tuple[Compiler, ...]:
     """The compilers to try, best first. `EINSMITH_CC`, if set, is the only one."""
@@ -91,9 +99,8 @@ def find_compilers() -> tuple[Compiler, ...]:
         if path := shutil.which(name):
             program = Path(path).resolve()
             found.setdefault(program, Compiler((path, *arguments), program))
-    if not chosen and (zig := importlib.util.find_spec("ziglang")) and zig.origin:
-        program = Path(zig.origin)
-        found[program] = Compiler((sys.executable, "-m", "ziglang", "cc"), program)
+    if not chosen and (zig := zig_tool("cc")):
+        found[zig.program] = zig
     return tuple(found.values())
 
 

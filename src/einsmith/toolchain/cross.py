@@ -1,15 +1,13 @@
 """Compiles C for another processor, and reads what the result occupies."""
 
-import importlib.util
 import shutil
 import struct
-import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from einsmith.toolchain.compilers import Compiler, find_compilers
+from einsmith.toolchain.compilers import Compiler, find_compilers, zig_tool
 from einsmith.toolchain.errors import BuildError
 
 _WRITABLE, _ALLOCATED = 1, 2
@@ -48,9 +46,8 @@ def cross_compilers(gcc: Sequence[str], zig: Sequence[str]) -> list[Compiler]:
     found = []
     if path := shutil.which(gcc[0]):
         found.append(Compiler((path, *gcc[1:]), Path(path)))
-    if zig and (spec := importlib.util.find_spec("ziglang")) and spec.origin:
-        command = (sys.executable, "-m", "ziglang", "cc", *zig, "-fno-sanitize=all", "-g0")
-        found.append(Compiler(command, Path(spec.origin)))
+    if zig and (compiler := zig_tool("cc", *zig, "-fno-sanitize=all", "-g0")):
+        found.append(compiler)
     return found
 
 

@@ -4,10 +4,11 @@ from functools import cache
 from threading import Lock
 from typing import IO
 
+from einsmith.extras import how_to_install
 from einsmith.toolchain.cache import Cache, cache_folder, key_of
 from einsmith.toolchain.errors import BuildError
 
-REMEDY = 'install einsmith with its `cuda` extra, as in `pip install ".[cuda]"`'
+REMEDY = how_to_install("cuda")
 
 _STANDARD = "c++20"
 _importing = Lock()  # a second thread would see cuda.core half imported
