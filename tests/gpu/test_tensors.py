@@ -1,8 +1,7 @@
 """PyTorch's tensors on a GPU, and the benchmark, which takes them."""
 
-from pathlib import Path
-
 import pytest
+from manual import PAGES
 
 import einsmith as es
 from einsmith.bench import harness
@@ -40,11 +39,13 @@ def test_lazy_conjugates_and_negatives(torch):
     assert torch.equal(out, z @ z + 1j * z.conj())
 
 
-def test_the_example_in_the_manual(torch, real_gpu):
-    page = (Path(__file__).parents[2] / "docs/gpu.md").read_text()
+@pytest.mark.slow
+def test_the_examples_in_the_manual(torch):
+    blocks = [x for page in PAGES.values() for x in page.blocks("python") if 'device="cuda"' in x]
     names = {}
-    exec(page.partition("```python")[2].partition("```")[0], names)
-    assert names["r"].shape == (24, 16, 24, 24, 16, 24)
+    exec("\n".join(blocks), names)
+    expected = torch.einsum("aegd,cbgf->fedcba", names["t"], names["v"])
+    assert torch.allclose(names["r"], expected, atol=0.05)  # its operands were rounded to TF32
 
 
 def test_an_empty_sum(torch):

@@ -18,7 +18,7 @@ class Event:
 
 
 def disguise(torch, monkeypatch):
-    empty_strided = torch.empty_strided
+    empty_strided, randn = torch.empty_strided, torch.randn
     changes = {
         torch.Tensor: {
             "is_cuda": True,
@@ -26,7 +26,10 @@ def disguise(torch, monkeypatch):
             "get_device": lambda self: 0,
             "cuda": lambda self: self,
         },
-        torch: {"empty_strided": lambda *sizes, dtype, device: empty_strided(*sizes, dtype=dtype)},
+        torch: {
+            "empty_strided": lambda *sizes, dtype, device: empty_strided(*sizes, dtype=dtype),
+            "randn": lambda *sizes, device=None, **options: randn(*sizes, **options),
+        },
         torch._C: {"_cuda_getCurrentRawStream": lambda device: 0},
         torch.cuda: {
             "is_available": lambda: True,
