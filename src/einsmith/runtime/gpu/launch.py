@@ -24,20 +24,16 @@ _ALPHA, _BETA, _MAPS, _SHAPE = 32, 48, (128, 256), 384
 _EXTRAS = 64
 
 
+def _grid(schedule: Schedule | FusedSchedule, card: Card, fixes_shape: bool) -> tuple[Any, ...]:
+    """The first arguments of cuLaunchKernel."""
+    function = card.function(kernel_source(schedule, fixes_shape), schedule.family)
+    return function, schedule.blocks, 1, 1, schedule.threads, 1, 1, schedule.shared_bytes
+
+
 class Launch:
     def __init__(self, schedule: Schedule, card: Card, fixes_shape: bool) -> None:
         self._cuda, self._schedule = api(), schedule
-        function = card.function(kernel_source(schedule, fixes_shape), schedule.family)
-        self._grid = (
-            function,
-            schedule.blocks,
-            1,
-            1,
-            schedule.threads,
-            1,
-            1,
-            schedule.shared_bytes,
-        )
+        self._grid = _grid(schedule, card, fixes_shape)
 
         digit_fields = 8 + len(schedule.product.extras) + len(schedule.product.bounds)
         unused = (schedule.digit_capacity - len(schedule.shape["digits"])) * digit_fields
@@ -113,17 +109,7 @@ class Launch:
 
 class FusedLaunch:
     def __init__(self, schedule: FusedSchedule, card: Card, fixes_shape: bool) -> None:
-        function = card.function(kernel_source(schedule, fixes_shape), schedule.family)
-        self._grid = (
-            function,
-            schedule.blocks,
-            1,
-            1,
-            schedule.threads,
-            1,
-            1,
-            schedule.shared_bytes,
-        )
+        self._grid = _grid(schedule, card, fixes_shape)
         self._shape = array("q" if schedule.is_wide else "i", flatten(schedule.shape))
 
     def run(self, addresses: list[int], stream: int) -> None:
