@@ -1,5 +1,6 @@
 """Checks index notation, and turns it into statements of one product and an epilogue."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
@@ -52,14 +53,15 @@ class CheckedProgram:
     def bind(self, sizes: Sizes, shapes: Mapping[str, Shape]) -> Workload:
         """An input with no shape is taken to end at its largest subscript."""
         fail, known = self.notation.fail, dict(shapes)
+        given, by_tensor = set(self.inputs), defaultdict(list)
         for element in self.elements:
+            by_tensor[element.tensor].append(element)
             for index, at in _indices(element).items():
                 if index not in sizes:
                     fail(at, f"index {index!r} has no size")
-        for name in dict.fromkeys(element.tensor for element in self.elements):
-            uses = [element for element in self.elements if element.tensor == name]
+        for name, uses in by_tensor.items():
             if name not in known:
-                known[name] = _least_shape(uses if name in self.inputs else uses[:1], sizes)
+                known[name] = _least_shape(uses if name in given else uses[:1], sizes)
             for use in uses:
                 if problem := _mismatch(use, known[name], sizes):
                     fail(use.at, problem)
@@ -136,7 +138,7 @@ def check_program(
                 notation.fail(element.at, f"{element.tensor} had {rank} subscript(s) before")
         used = [target, *reads] if assignment.accumulates else reads
         inputs |= {x.tensor: None for x in used if x.tensor not in assigned}
-        if not assignment.accumulates and target.tensor in assigned | inputs:
+        if not assignment.accumulates and (target.tensor in assigned or target.tensor in inputs):
             message = f"{target.tensor} already has a value; add to it with +=, or use a new name"
             notation.fail(target.at, message)
         assigned[target.tensor] = None
@@ -148,9 +150,7 @@ def check_program(
             raise ValueError(
                 f"outputs names {name!r:.80}, but the program assigns {', '.join(assigned)}"
             )
-    types = {
-        name: dtype if name in inputs or name in wanted else summed_in(dtype) for name in ranks
-    }
+    types = dict.fromkeys(ranks, summed_in(dtype)) | dict.fromkeys((*inputs, *wanted), dtype)
     translator = _Translator(types, summed_in(dtype))
     for assignment in notation.assignments:
         translator.assign(assignment)

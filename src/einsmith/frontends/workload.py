@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from einsmith.frontends.equation import Shape
 from einsmith.ir import Access, Program, Sizes
@@ -25,15 +26,18 @@ class Workload:
     def shape_of(self, tensor: str) -> Shape:
         if tensor in self.shapes:
             return self.shapes[tensor]
-        written = next(x.output for x in self.program.statements if x.output.tensor == tensor)
-        return tuple(subscript.range(self.sizes)[1] + 1 for subscript in written.subscripts)
+        subscripts = self._first_writes[tensor].subscripts
+        return tuple(subscript.range(self.sizes)[1] + 1 for subscript in subscripts)
+
+    @cached_property
+    def _first_writes(self) -> dict[str, Access]:
+        return {x.output.tensor: x.output for x in reversed(self.program.statements)}
 
     def in_column_major(self) -> "Workload":
         nestings = {x.tensor: range(len(x.subscripts)) for x in self.accesses()}
         return replace(self, nestings=nestings)
 
-    @property
+    @cached_property
     def changed(self) -> list[str]:
         """The inputs that the program adds to."""
-        written = {statement.output.tensor for statement in self.program.statements}
-        return [name for name in self.inputs if name in written]
+        return [name for name in self.inputs if name in self._first_writes]

@@ -6,6 +6,7 @@ number.
 
 import math
 import operator
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -141,10 +142,10 @@ def _follow(steps: Steps, inputs: Sequence[Indices], output: Indices, sizes: Siz
 
 def as_steps(path: Path, operands: int) -> list[tuple[int, ...]]:
     """A path in NumPy's form."""
-    live = list(range(operands))
+    live = list(range(operands))  # it stays sorted
     steps: list[tuple[int, ...]] = []
     for pair, result in zip(path, count(operands)):
-        low, high = sorted(map(live.index, pair))
+        low, high = sorted(bisect_left(live, number) for number in pair)
         steps.append((low, high))
         del live[high], live[low]
         live.append(result)

@@ -90,6 +90,7 @@ class OnCpuKernels:
         layouts: Mapping[str, Layout],
         pads: bool = False,
     ) -> Action:
+        layouts = {x.tensor: layouts[x.tensor] for x in (*statement.reads, *statement.outputs)}
         scheduler = Scheduler(layouts, sizes, OnCpu(self._threads))
         scheduler.add(statement)
         schedules = [step.schedule for step in scheduler.steps if step.schedule]

@@ -66,9 +66,7 @@ def minding_absence(
         adds_nothing = statement.accumulates and statement.is_product
 
         def run(addresses: Addresses) -> None:
-            if 0 not in addresses.values() or not (
-                absent := {x for x in reads if not addresses[x]}
-            ):
+            if not (absent := {x for x in reads if not addresses[x]}):
                 action.run(addresses)
             elif output in vanishing:
                 addresses[output] = 0
@@ -92,7 +90,7 @@ def in_sequence(
 ) -> Action:
     """A tensor that is not `given` has memory from its first use to its last."""
     known, last_use = set(given), {name: at for at, x in enumerate(actions) for name in x.tensors}
-    outer = [name for name in last_use if name in known]
+    outer = {name: None for name in last_use if name in known}
     if len(actions) == 1 and len(outer) == len(last_use):
         return actions[0]
     steps = []
@@ -111,4 +109,4 @@ def in_sequence(
             for name in finished:
                 del memory[name]
 
-    return Action(run, outer)
+    return Action(run, list(outer))
