@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from einsmith.cli.common import AsJson, print_json
+from einsmith.targets.micro.chips import CHIPS
 
 _DATA = "A .npy, .csv or .tsv file: a row for each example, perhaps with its label first."
 
@@ -38,7 +39,7 @@ def quantize(
     bits: Annotated[
         str | None, typer.Option(help="8, 16 (the default), or mixed to choose for each tensor.")
     ] = None,
-    target: Annotated[str, typer.Option(help="generic, avr, cortex-m0 or cortex-m4.")] = "generic",
+    target: Annotated[str, typer.Option(help=f"One of {', '.join(CHIPS)}.")] = "generic",
     name: Annotated[str, typer.Option(help="Of the files, the function and the macros.")] = "model",
     output: Annotated[
         Path, typer.Option("--output", "-o", help="The folder to write to.")

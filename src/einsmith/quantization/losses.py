@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from einsmith.integers import ceil_div
 from einsmith.ir.dtypes import Array
 from einsmith.quantization.builds import Build
 from einsmith.targets.micro.evaluate import Machine, Scope, run
@@ -57,7 +58,7 @@ class _Comparer(Machine):
 
 
 def _sample_of(rows: Array) -> Array:
-    return rows[:: -(-len(rows) // _ROWS)]
+    return rows[:: ceil_div(len(rows), _ROWS)]
 
 
 def losses_of(build: Build) -> list[Loss]:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from einsmith.integers import ceil_div
 from einsmith.ir.dtypes import Array
 from einsmith.quantization.builds import Build, Calibrated
 from einsmith.quantization.losses import rounding_noise
@@ -44,7 +45,7 @@ def loss_between(expected: Array, outputs: Array, is_label: bool) -> float:
 
 def _loss(build: Build) -> float:
     model = build.model
-    sample = slice(None, None, -(-len(model.rows) // _MOST_ROWS))
+    sample = slice(None, None, ceil_div(len(model.rows), _MOST_ROWS))
     outputs = build.on_reals(model.rows[sample])
     return loss_between(model.outputs[sample], outputs, model.program.output.is_whole)
 

@@ -191,13 +191,13 @@ class Printer:
                 return self.call("shift32", a, second.bounds[0])
             return Text(f"{a.within(ATOM)} >> {second.bounds[0]}", COMPARISON, a.bits)
         if function == "*":
-            return self.product(first, second, bits, a)
+            return self.product(a, second, bits)
         b = self.narrow(second)
         if function == "+" and isinstance(second, Number) and second.value < 0:
             function, b = "-", b._replace(code=b.code.removeprefix("-"))
         return _binary(a, function, b, bits)
 
-    def product(self, first: Expression, second: Expression, bits: int, a: Text) -> Text:
+    def product(self, a: Text, second: Expression, bits: int) -> Text:
         b = self.narrow(second)
         is_shift = isinstance(second, Number) and second.magnitude.bit_count() == 1
         if self.unit.chip.is_avr and bits == 32 and not is_shift:

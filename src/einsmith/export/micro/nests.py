@@ -100,7 +100,7 @@ class Nest(Printer):
             line = f"= {self.call(helper, total, *map(self.text, sides)).code}"
         else:
             bits = width(Apply("*", (dot.left, dot.right)).bounds)
-            line = f"+= {self.product(dot.left, dot.right, bits, self.narrow(dot.left)).code}"
+            line = f"+= {self.product(self.narrow(dot.left), dot.right, bits).code}"
         self.code.add_wrapped(f"{total.code} {line};")
 
     def _tests(self, guards: list[tuple[Linear, int]]) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
 
+from einsmith.extras import how_to_install
 from einsmith.frontends.datasets import Classes
 from einsmith.graph import Graph
 
@@ -48,6 +49,4 @@ def read_runnable_onnx(
 
 def _require_onnx(path: Path) -> None:
     if find_spec("onnx") is None:
-        raise ValueError(
-            f"reading {path} needs einsmith's onnx extra: pip install 'einsmith[onnx]'"
-        )
+        raise ValueError(f"to read {path}, {how_to_install('onnx')}")

@@ -55,7 +55,7 @@ def infer_types(call: Call, opsets: Mapping[str, int]) -> Mapping[str, onnx.Type
     """By name. Raises a ValueError that says what stood in the way."""
     is_standard = call.kind == "LayerNormalization" and opsets.get("", 1) >= 17
     if call.kind in _STAND_INS and not is_standard:
-        return _infer_by_stand_in(call, opsets)
+        return _infer_by_stand_in(call)
     named = {x: value for x, value in zip(call.proto.input, call.inputs, strict=True) if value}
     types = {name: value.type for name, value in (named | dict(call.captured)).items()}
     data = {
@@ -89,7 +89,7 @@ def _infer(
         raise ValueError(f"onnx cannot infer its shape: {error}") from None
 
 
-def _infer_by_stand_in(call: Call, opsets: Mapping[str, int]) -> dict[str, onnx.TypeProto]:
+def _infer_by_stand_in(call: Call) -> dict[str, onnx.TypeProto]:
     kind, positions = _STAND_INS[call.kind]
     if call.attribute("channels_last"):
         raise ValueError("its channels come last")

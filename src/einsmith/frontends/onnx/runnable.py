@@ -11,7 +11,7 @@ from einsmith.frontends.onnx.calls import Call, CannotRun
 from einsmith.frontends.onnx.dimensions import OpenDimensions
 from einsmith.frontends.onnx.inference import fold, infer_types
 from einsmith.frontends.onnx.meanings import MEANINGS, ON_WHOLE_NUMBERS
-from einsmith.frontends.onnx.meanings.builder import MAX_ELEMENTS, Builder, check_shape
+from einsmith.frontends.onnx.meanings.builder import Builder, check_shape
 from einsmith.frontends.onnx.meanings.classifiers import chosen
 from einsmith.frontends.onnx.reader import Reader, check_reshape
 from einsmith.frontends.onnx.values import (
@@ -24,6 +24,7 @@ from einsmith.frontends.onnx.values import (
     typed,
 )
 from einsmith.graph import Graph, Node, Opaque, Tensor
+from einsmith.graph.limits import MAX_ELEMENTS
 
 MAX_CONSTANT_ELEMENTS = 1 << 26  # in all
 

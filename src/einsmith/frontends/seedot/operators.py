@@ -10,11 +10,10 @@ import numpy as np
 from einsmith.graph import Node, Tensor
 from einsmith.graph import operators as op
 from einsmith.graph.graphs import Operator
+from einsmith.graph.limits import MAX_ELEMENTS, MAX_RANK
 from einsmith.ir import Access, Affine, Statement, Term
 from einsmith.ir.dtypes import FLOAT32, DType
 
-MAX_ELEMENTS = 1 << 24
-MAX_RANK = 8
 INT: DType = np.dtype(np.int32)
 
 Shape: TypeAlias = tuple[int, ...]

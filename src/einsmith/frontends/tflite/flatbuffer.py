@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from einsmith.extras import how_to_install
+from einsmith.graph.limits import MAX_RANK
 from einsmith.ir.dtypes import Array
 
 MOST_BYTES = 1 << 26
 MOST_TENSORS = 10_000
-_MOST_AXES = 8
 _TYPES = {"INT8": "i1", "UINT8": "u1", "INT32": "<i4", "INT64": "<i8"}
 _OPTIONS = (
     "Padding StrideH StrideW DilationHFactor DilationWFactor FilterHeight FilterWidth Axis Alpha "
@@ -61,7 +62,7 @@ def _vector(table: Any, field: str, dtype: type, most: int = MOST_BYTES) -> Arra
 
 def _tensor(model: Any, tensor: Any, types: dict[int, str]) -> Stored:
     kind, numbers = types.get(tensor.Type(), "UNKNOWN"), tensor.Quantization()
-    shape, values = tuple(_vector(tensor, "Shape", int, _MOST_AXES).tolist()), None
+    shape, values = tuple(_vector(tensor, "Shape", int, MAX_RANK).tolist()), None
     if tensor.Buffer() >= model.BuffersLength():
         raise IndexError("buffer")
     content = _vector(model.Buffers(tensor.Buffer()), "Data", np.uint8)
@@ -112,7 +113,7 @@ def read_file(path: Path) -> File:
     try:
         import tflite
     except ImportError:
-        raise ValueError(f"reading {path} needs: pip install 'einsmith[tflite]'") from None
+        raise ValueError(f"to read {path}, {how_to_install('tflite')}") from None
     try:
         with path.open("rb") as file:
             content = file.read(MOST_BYTES + 1)

@@ -8,9 +8,10 @@ from einsmith.frontends.tflite.flatbuffer import File, Operation, Stored
 from einsmith.frontends.tflite.functions import factor_of, nearest
 from einsmith.graph import Tensor
 from einsmith.graph.integer import Axis, Factor, Requantize
+from einsmith.graph.limits import MAX_ELEMENTS
+from einsmith.integers import ceil_div
 from einsmith.ir.dtypes import Array
 
-MOST_ELEMENTS = 1 << 24
 _ACTIVATIONS = {0: (-np.inf, np.inf), 1: (0, np.inf), 2: (-1, 1), 3: (0, 6)}
 _SAME = 0
 
@@ -31,7 +32,7 @@ def as_levels(stored: Stored, allows_unsigned: bool = False) -> Tensor:
     require(stored.type == "INT8" or is_unsigned, f"{name} is {stored.type.lower()}, not int8")
     require(stored.is_plain, f"{name} is sparse or a variable")
     require(min(stored.shape, default=1) > 0, f"{name} has the shape {stored.shape}")
-    require(stored.size <= MOST_ELEMENTS, f"{name} has over {MOST_ELEMENTS:,} elements")
+    require(stored.size <= MAX_ELEMENTS, f"{name} has over {MAX_ELEMENTS:,} elements")
     require(stored.scales.size == stored.zero_points.size == 1, f"{name} lacks a single scale")
     scale, zero_point = float(stored.scales[0]), int(stored.zero_points[0]) - 128 * is_unsigned
     require(1e-30 < scale < 1e30, f"{name} has the scale {scale:g}")
@@ -106,12 +107,12 @@ class Use:
             is_sane = min(stride, dilation, count) > 0 and max(stride, span) < 1 << 14
             require(is_sane, "its window, stride or dilation is not from 1 to 16,383")
             reach = extent if self.options.get("Padding") == _SAME else extent - span + 1
-            outputs = -(-reach // stride)
+            outputs = ceil_div(reach, stride)
             padding = max(0, (outputs - 1) * stride + span - extent) // 2
             axes.append(Axis(extent, outputs, count, stride, dilation, padding))
         self.gives((1, axes[0].outputs, axes[1].outputs, channels))
         padded = channels * axes[0].span(axes[0].outputs) * axes[1].span(axes[1].outputs)
-        require(padded <= 4 * MOST_ELEMENTS, "its padded input is too large")
+        require(padded <= 4 * MAX_ELEMENTS, "its padded input is too large")
         return axes[0], axes[1]
 
     def image(self) -> Tensor:

@@ -9,6 +9,7 @@ Only sizes decide all this, never the workers, so that any scheduler adds in the
 
 from typing import NamedTuple
 
+from einsmith.integers import ceil_div
 from einsmith.runtime.chunked.grids import even_parts
 
 _ENOUGH_CHAINS = 32
@@ -39,7 +40,7 @@ def share_out(
 
     longest = max(link, _CHAIN_READS * total_bytes // read_bytes)
     work = read_bytes + multiplied_bytes // _ARITHMETIC_PER_READ
-    shortest = -(-_LEAST_CHAIN_WORK * total_bytes // work)
+    shortest = ceil_div(_LEAST_CHAIN_WORK * total_bytes, work)
     chain = min(longest, max(shortest, products * results // _ENOUGH_CHAINS))
     return Sharing(
         [even_parts(length, link) for length in even_parts(products, chain)],

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate, pairwise
 from math import prod
 
+from einsmith.integers import ceil_div
+
 Chunks = tuple[int, ...]  # along one axis
 Grid = dict[str, Chunks]  # by index
 
@@ -44,7 +46,7 @@ def with_bounded_results(
     longest = {index: max(grid[index]) for index in output}
     while prod(longest.values()) * itemsize > limit:
         index = max(longest, key=longest.__getitem__)
-        longest[index] = -(-longest[index] // 2)
+        longest[index] = ceil_div(longest[index], 2)
     return grid | {
         index: tuple(part for chunk in grid[index] for part in even_parts(chunk, most))
         for index, most in longest.items()
@@ -53,7 +55,7 @@ def with_bounded_results(
 
 def even_parts(total: int, most: int) -> list[int]:
     """As few as can be, of at most `most` each."""
-    count = -(-total // most)
+    count = ceil_div(total, most)
     return [total // count + (at < total % count) for at in range(count)]
 
 

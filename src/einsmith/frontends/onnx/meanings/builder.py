@@ -21,10 +21,9 @@ from einsmith.frontends.onnx.calls import Call
 from einsmith.graph import Node, Tensor
 from einsmith.graph import operators as op
 from einsmith.graph.graphs import Operator
+from einsmith.graph.limits import MAX_ELEMENTS, MAX_RANK
 from einsmith.ir.dtypes import FLOAT32, Array, DType
 
-MAX_ELEMENTS = 1 << 24
-MAX_RANK = 8
 INT: DType = np.dtype(np.int32)
 
 _LONGEST_NAME = 32

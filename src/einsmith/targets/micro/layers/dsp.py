@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from einsmith.graph.integer import Convolution, Factor
+from einsmith.integers import ceil_div
 from einsmith.ir.dtypes import Array
 from einsmith.targets.micro.layers.kernels import Kernel, lead_of
 
@@ -157,7 +158,7 @@ def _depthwise(layer: Convolution) -> Kernel:
 
     width = x.span(x.outputs)
     most_rows = max(1, (_PLANE_WORDS // width - y.span(1)) // y.stride + 1)
-    band = -(-y.outputs // -(-y.outputs // most_rows))
+    band = ceil_div(y.outputs, ceil_div(y.outputs, most_rows))
     lead = None
     if layer.filters == layer.channels:  # so an output only ever lands on its own channel
         ends = np.arange(band, y.outputs, band)
