@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Iterator
 from functools import cache
 
+from einsmith.integers import ceil_div
 from einsmith.planning.view import A, B, C
 from einsmith.targets.gpu.cost import Work
 from einsmith.targets.gpu.devices import SECTOR_BYTES, Device
 from einsmith.targets.gpu.digits import (
     Order,
     Run,
-    ceil_div,
     in_memory_order,
     interleaved_order,
     plain_order,

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from math import gcd, log
 from typing import NamedTuple
 
+from einsmith.integers import ceil_div, round_up
 from einsmith.ir.statements import TOTAL
 from einsmith.planning.view import A, Axis, B, C
 from einsmith.targets.gpu.cost import (
@@ -22,12 +23,10 @@ from einsmith.targets.gpu.digits import (
     Digit,
     Digits,
     Splitter,
-    ceil_div,
     footprint,
     in_memory_order,
     leading,
     ragged_axes,
-    round_up,
     size_of,
 )
 from einsmith.targets.gpu.product import TENSORS, Axes, Product, count
