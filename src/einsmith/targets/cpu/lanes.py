@@ -7,6 +7,7 @@ from einsmith.planning.view import C
 from einsmith.targets.cpu.geometry import Blocks, Geometry, Ids, ceil_div, product_of
 from einsmith.targets.cpu.machine import PIECE_BYTES
 
+ALTERNATE_STORE_CYCLES = 6
 _STALLS = 1.7
 
 
@@ -71,11 +72,18 @@ def load_cycles(g: Geometry, tensor: int, lanes: Lanes, steps: Ids, blocks: Bloc
     )
 
 
+def writes_alternate(g: Geometry, stride: int) -> bool:
+    """Whether `store_alternate` serves vectors with that stride in the result."""
+    return stride == 2 * g.itemsize[C] and g.native[C] and g.machine.isa.masked_stores
+
+
 def store_cycles(
     g: Geometry, lanes: Lanes, steps: Ids, blocks: Blocks, has_chains: bool = True
 ) -> float:
     """A register tile has too few slots for chains."""
     isa = g.machine.isa
+    if lanes.run_rank == 1 and writes_alternate(g, g.strides[C][lanes.order[0]]):
+        return ALTERNATE_STORE_CYCLES
     if not has_chains:
         lanes = lanes._replace(order=lanes.order[: lanes.run_rank])
     whole, partial, seamed, transposed, scattered = _shares(g, C, lanes, steps, blocks)

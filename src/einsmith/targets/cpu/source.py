@@ -165,6 +165,11 @@ def _shuffles(words: int, element_words: int, real_words: int) -> dict[str, str]
     every = range(words)
     evens = [word + word // element_words * element_words for word in every]
     lists = {"ALTERNATE": [word + element_words * (word >= words) for word in evens]}
+    if words == 16:
+        twice = [
+            word // (2 * element_words) * element_words + word % element_words for word in every
+        ]
+        lists |= {"TWICE_LOW": twice, "TWICE_HIGH": [word + words // 2 for word in twice]}
     if element_words < piece_words:
         lists["ZIP_LOW"] = [zipped(word, 0) for word in every]
         lists["ZIP_HIGH"] = [zipped(word, 1) for word in every]

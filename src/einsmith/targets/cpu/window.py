@@ -12,7 +12,7 @@ from operator import floordiv
 from einsmith.planning.view import A, Axis, B, Bound, C, View
 from einsmith.targets.cpu import tasks
 from einsmith.targets.cpu.geometry import Geometry, ceil_div
-from einsmith.targets.cpu.lanes import with_stalls
+from einsmith.targets.cpu.lanes import ALTERNATE_STORE_CYCLES, with_stalls, writes_alternate
 from einsmith.targets.cpu.machine import DRAM, LINE_BYTES
 from einsmith.targets.cpu.packed import best_tile
 from einsmith.targets.cpu.packed_blocks import is_distant
@@ -52,7 +52,10 @@ def candidates(g: Geometry, threads: int) -> Iterator[tuple[float, Callable[[], 
     fastest = [g.axes[g.fastest[t]] for t in (C, a) if g.fastest[t] >= 0]
     of_b = [x for x in outputs if not x.strides[a] and x.strides[A + B - a]]
     channels = max(of_b, key=lambda axis: axis.extent, default=None)
-    for lanes in dict.fromkeys([*fastest, *image[:1], *sorted(fullest, key=filled)[-1:]]):
+    groups = [x for x in view.batch if image and filled(x) > 1.15 * filled(image[0])]
+    for lanes in dict.fromkeys(
+        [*fastest, *image[:1], *sorted(fullest, key=filled)[-1:], *groups[:1]]
+    ):
         rivals = [x for x in outputs if x != lanes and any(map(min, x.moves, lanes.moves))]
         if lanes in outputs and lanes.strides[a] and not rivals:
             at_best = view.multiply_adds / g.lanes / filled(lanes) / 2
@@ -178,10 +181,13 @@ class Candidate:
         extents = [axis.extent for axis in self._outputs[:3]]
         units = [g.lanes, _TALLEST_TILE, 1]
         vectors = 4 if self._packs_b and g.first_level is not DRAM else 32  # DRAM wants long runs
+        is_adjacent = self._outputs[0].strides[self._a] == g.itemsize[self._a]
+        if self._packs_b and not is_adjacent:  # each lane then has a run of its own
+            vectors = 1
         rows = _TALLEST_TILE
         if self._has_channels:  # their weights stay in L2
             rows = max(rows, g.machine.l2_bytes // 3 // (g.count(g.k) * g.itemsize[self._b]))
-            vectors = 6 if self._outputs[0].strides[self._a] == g.itemsize[self._a] else 3
+            vectors = 6 if is_adjacent else 3
         blocks = [min(extents[0], vectors * g.lanes), min(extents[1], rows), 1]
         share = prod(axis.extent for axis in self._outputs) // (4 * threads)
         size = self._halo(blocks).bytes
@@ -241,11 +247,21 @@ class Candidate:
         g = self._g
         return (30 + ceil_div(rows, g.piece_lanes) * vectors * (6 + 1.2 * g.lanes)) / rows
 
+    def _packing_cycles(self) -> float:
+        """Of the weights, which stay packed only while the blocks keep to the same ones."""
+        g, lanes = self._g, self._outputs[0]
+        if not self._packs_b or (lanes.extent <= self._blocks[0] and len(g.batch) == 1):
+            return 0
+        each = 1.3 if lanes.strides[self._b] == g.itemsize[self._b] else 0.5 * g.lanes
+        return self._block_count() * ceil_div(self._blocks[0], g.lanes) * g.count(g.k) * each
+
     def _storing_cycles(self) -> float:
         """For one vector."""
         g, (lanes, rows, *_) = self._g, self._outputs
         if lanes.strides[C] == g.itemsize[C]:
             return 2.5
+        if writes_alternate(g, lanes.strides[C]):
+            return ALTERNATE_STORE_CYCLES
         adjacent = min(self._blocks[1], g.piece_lanes) if rows.strides[C] == g.itemsize[C] else 1
         is_transposed = g.native[C] and (adjacent == g.piece_lanes or g.machine.isa.masked_stores)
         return 1.6 * g.lanes / (adjacent if is_transposed else 1)
@@ -267,6 +283,7 @@ class Candidate:
         copying = self._block_count() * self._copying_cycles(halo)
         if g.own_level[self._a] is DRAM and halo.dimensions[0].stride != g.itemsize[self._a]:
             copying = with_stalls(copying, arithmetic)
+        copying += self._packing_cycles()
         storing = vectors * self._storing_cycles()
         if lanes.strides[C] != g.itemsize[C] and is_distant(g, C):
             storing = with_stalls(storing, arithmetic)

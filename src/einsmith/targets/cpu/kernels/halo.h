@@ -118,11 +118,34 @@ NOINLINE void copy_phase(const halo *h, const box *inside, stretch x, int64_t ph
     copy_box(h, inside, DIMENSIONS - 1, x);
 }
 
-/* `last` is the box of the copy before; where that has not moved, its zeros still stand. */
+/* Positions `first` up to `end` of a dimension other than 0, at every position of the others. */
+NOINLINE void clear_positions(const halo *h, const dimension *x, int64_t first, int64_t end,
+                              char *copy) {
+    if (first < 0) first = 0;
+    if ((end = smaller(end, x->length)) <= first) return;
+    for (int64_t at = 0; at < h->phases * h->dimensions[0].pitch; at += x->length * x->pitch)
+        __builtin_memset(copy + at + first * x->pitch, 0, (end - first) * x->pitch);
+}
+
+/* Only what the last box filled and this one will not. */
+INLINE void clear_outside(const halo *h, const box *inside, const box *last, char *copy) {
+    if (inside->first[0] > last->first[0] || inside->end[0] < last->end[0]) {
+        __builtin_memset(copy, 0, h->bytes);
+        return;
+    }
+    for (int d = 1; d < DIMENSIONS; d++) {
+        if (inside->first[d] > last->first[d])
+            clear_positions(h, &h->dimensions[d], last->first[d], inside->first[d], copy);
+        if (inside->end[d] < last->end[d])
+            clear_positions(h, &h->dimensions[d], inside->end[d], last->end[d], copy);
+    }
+}
+
+/* `last` is the box of the copy before, outside which all is zero. */
 NOINLINE void copy_halo(const halo *h, const char *origin, const int64_t positions[DIMENSIONS],
                         box *last, char *copy) {
     const box inside = inside_of(h, positions);
-    if (__builtin_memcmp(&inside, last, sizeof inside)) __builtin_memset(copy, 0, h->bytes);
+    clear_outside(h, &inside, last, copy);
     *last = inside;
     stretch x = {origin, copy, 0, false};
     for (int d = 1; d < DIMENSIONS; d++) {

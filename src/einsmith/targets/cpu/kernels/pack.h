@@ -89,7 +89,7 @@ INLINE void pack_as(element_type type, const packing *job) {
     /* Follow memory: along the steps where they are adjacent, else along a few steps' slots. */
     const int64_t together = table.has_pieces ? table.count : 8;
 
-    if (is_native(type) && lanes.alternates) {
+    if (is_native(type) && lanes.alternates && lanes.all_full) {
         pack_alternate(job);
         return;
     }

@@ -136,6 +136,9 @@ NOINLINE void store_slot(const epilogue *finish, char *result, const slots *lane
     } else if (PARTIAL_IS_PLAIN && at.seam) {
         for (int i = 0; i < count; i++)
             store_seamed(result + step_offsets[i], sums[i], at.seam, offsets);
+    } else if (PARTIAL_IS_PLAIN && lanes->alternates) {
+        for (int i = 0; i < count; i++)
+            store_alternate(result + step_offsets[i], sums[i], at.width);
     } else {
         scatter_rows(result, offsets, step_offsets, count, sums);
     }

@@ -174,6 +174,8 @@ NOINLINE void store_block(const pass *job) {
         else if (at.kind == PARTIAL) store_first(c + at.start, sums[s], at.width);
         else if (PARTIAL_IS_PLAIN && at.seam)
             store_seamed(c + at.start, sums[s], at.seam, table.patterns[at.pattern]);
+        else if (PARTIAL_IS_PLAIN && table.alternates)
+            store_alternate(c + at.start, sums[s], at.width);
         else if (at.kind == SCATTERED || !transposes)
             scatter(c + at.start, table.patterns[at.pattern], sums[s]);
     }

@@ -49,8 +49,9 @@ typedef struct {
     int64_t (*patterns)[LANES]; /* unused lanes repeat the last used one */
     bool all_plain;
     bool runs_are_adjacent; /* a run is unbroken in memory */
-    bool alternates;        /* every slot is full, and takes every other element */
-    bool is_uniform;        /* the lanes of a slot are all one element */
+    bool alternates;        /* a run takes every other element, of the type of the sums */
+    bool all_full;
+    bool is_uniform; /* the lanes of a slot are all one element */
     chain *chains;
     int64_t chain_count, chained_slots, chain_gap;
 } slots;
@@ -167,7 +168,8 @@ SETUP void lay_run(slots *table, const grid *g, const int64_t sizes[], int64_t r
     for (int i = 0; i < rank; i++)
         count =
             repeat_offsets(offsets, count, rank > 1 ? sizes[i] : run, g->axes[i].stride[tensor]);
-    table->alternates = is_native(type_of(tensor)) && (overlaps ? run >= LANES : run % LANES == 0);
+    table->alternates = is_native(type_of(tensor)) && run > 1;
+    table->all_full = overlaps ? run >= LANES : run % LANES == 0;
     for (int64_t at = 0; at < run; at++) {
         table->runs_are_adjacent &= offsets[at] == at * element_bytes;
         table->alternates &= offsets[at] == 2 * at * element_bytes;
@@ -229,6 +231,7 @@ SETUP slots make_slots(const grid *g, int shape, int tensor, int options, arena 
         at->plain = (uint8_t)plain, at->direct = (uint8_t)direct;
         table.all_plain &= plain > 0;
     }
-    if (PIECE_LANES > 1 && table.chain_gap && !table.alternates) find_chains(&table, element_bytes);
+    if (PIECE_LANES > 1 && table.chain_gap && !(table.alternates && table.all_full))
+        find_chains(&table, element_bytes);
     return table;
 }

@@ -321,6 +321,25 @@ INLINE void store_past_seam(char *at, vec value, int seam, int64_t gap) {
 #endif
 }
 
+/* Writes `count` lanes to every other element. Only AVX-512 does it faster than `scatter`. */
+INLINE void store_alternate(char *at, vec value, int count) {
+#if HAS_AVX512
+    const uint32_t evens = SCALAR_BYTES == 4 ? 0x55555555
+        : SCALAR_BYTES == 8                  ? 0x33333333
+                                             : 0x0f0f0f0f;
+    const uint32_t mask = evens & ~0u >> (32 - count * (SCALAR_BYTES / 2));
+    float *high = (float *)((uintptr_t)at + VECTOR_BYTES);
+    __builtin_ia32_storeups512_mask((float *)at, (floats)SHUFFLE(value, value, TWICE_LOW),
+                                    (uint16_t)mask);
+    __builtin_ia32_storeups512_mask(high, (floats)SHUFFLE(value, value, TWICE_HIGH),
+                                    (uint16_t)(mask >> 16));
+#else
+    const vec_parts parts = {value};
+    for (int lane = 0; lane < count; lane++)
+        write_result(at + 2 * lane * SCALAR_BYTES, parts.lanes[lane]);
+#endif
+}
+
 /* Lanes past the last real one repeat its offset; storing backwards leaves the real value there. */
 INLINE void scatter(char *at, const int64_t offsets[LANES], vec value) {
     UNROLL for (int lane = LANES - 1; lane >= 0; lane--) {

@@ -287,7 +287,7 @@ EXPORT void work(const tables *t, const arrays *data, worker *self) {
     pass job = {.tables = t, .copy = self->scratch, .finish = make_epilogue(data->alpha_beta)};
     job.ahead.segments = (segment *)(scratch + t->queue_start);
     packing packed_b = {NULL, NULL, &t->b_steps, scratch + t->b_start, t->b_pitch, 1};
-    box last_copied = {{-1}, {0}};
+    box last_copied = {{-1}, {0}}; /* starts before any other, so that all is cleared at first */
     walk outputs;
 
     for (int64_t task; self->claim(self, &task);) {
