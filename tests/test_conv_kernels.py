@@ -25,6 +25,8 @@ def draw_layer(rng):
         groups = int(rng.choice([3, 9, 16, 37, 80]))
         x, w = (x[0], groups, *x[2:]), (groups * int(rng.choice([1, 1, 2])), 1, *w[2:])
         options["groups"] = groups
+    elif rng.random() < 0.4:  # a row of several vectors, whatever the stride
+        x = (*x[:-1], x[-1] + 70)
     return x, w, options
 
 

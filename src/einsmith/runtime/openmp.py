@@ -21,9 +21,9 @@ def borrow_from_pytorch() -> None:
     with suppress(OSError, AttributeError), open("/proc/self/stat", "rb") as status:
         flags = int(status.read().rpartition(b")")[2].split()[6])
         library = ctypes.CDLL(sys.modules["torch._C"].__file__)
-        found = [ctypes.cast(getattr(library, name), ctypes.c_void_p) for name in _ENTRY_POINTS]
+        functions = [getattr(library, name) for name in _ENTRY_POINTS]
         if not flags & _FORKED_WITHOUT_EXEC:
-            team[:] = found
+            team[:] = [ctypes.cast(function, ctypes.c_void_p) for function in functions]
 
 
 if hasattr(os, "register_at_fork"):

@@ -39,7 +39,7 @@ def _best(prospects: list[Prospect]) -> Candidate:
 def all_schedules(view: View, machine: Machine, threads: int) -> list[Schedule]:
     """Every candidate, best first, with those that `choose` does not stop to price."""
     candidates = [work_out() for _, work_out in _most_promising_first(view, machine, threads)]
-    return [candidate.schedule(threads) for candidate in sorted(candidates, key=_cycles)]
+    return [x.schedule(threads) for x in sorted(candidates, key=_cycles) if _cycles(x) < inf]
 
 
 def _most_promising_first(view: View, machine: Machine, threads: int) -> list[Prospect]:

@@ -4,23 +4,22 @@ It takes a view in which one operand has bounds, on every axis along which a win
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import partial
-from math import gcd, prod
-from operator import floordiv
+from math import inf, prod
 
-from einsmith.planning.view import A, Axis, B, Bound, C, View
+from einsmith.planning.view import A, Axis, B, C
 from einsmith.targets.cpu import tasks
-from einsmith.targets.cpu.geometry import Geometry, ceil_div
+from einsmith.targets.cpu.geometry import Blocks, Geometry, ceil_div
+from einsmith.targets.cpu.halo import Copy, move_together, thinned
 from einsmith.targets.cpu.lanes import ALTERNATE_STORE_CYCLES, with_stalls, writes_alternate
 from einsmith.targets.cpu.machine import DRAM, LINE_BYTES
 from einsmith.targets.cpu.packed import best_tile
 from einsmith.targets.cpu.packed_blocks import is_distant
-from einsmith.targets.cpu.schedule import Access, Dimension, Estimate, Group, Halo, Schedule
+from einsmith.targets.cpu.schedule import Access, Estimate, Group, Schedule
 from einsmith.targets.cpu.source import WINDOW_DIMENSIONS
 
 _MAX_TAPS = 32 << 10
-_MAX_COPY_BYTES = 4 << 20
+_MAX_COPY_BYTES, _MAX_PACKED_BYTES = 4 << 20, 2 << 20
 _TALLEST_TILE = 8
 _MANY_CHANNELS = 5  # from here on, sharing the copy beats sharing the weights
 _CYCLES_PER_TILE = 16
@@ -28,64 +27,51 @@ _CYCLES_PER_BLOCK = 500
 
 
 def candidates(g: Geometry, threads: int) -> Iterator[tuple[float, Callable[[], "Candidate"]]]:
-    """Vectors lie along the result's fastest axis, the windowed operand's, or one of the image."""
+    if not _is_taken(g):
+        return
+    g = Geometry(view := thinned(g.view), g.machine)
+    a, outputs = view.bounds[0].tensor, view.batch + view.m + view.n
+    of_weights = [x for x in outputs if not x.strides[a] and x.strides[A + B - a]]
+    for lanes in _lane_axes(g, a):
+        rivals = [x for x in outputs if x != lanes and move_together(x, lanes)]
+        if lanes not in outputs or not lanes.strides[a] or rivals:
+            continue
+        at_best = view.multiply_adds / g.lanes / _filled(g, lanes) / 2
+        channels = max(of_weights, key=lambda axis: axis.extent, default=None)
+        if channels and not lanes.strides[A + B - a]:
+            yield at_best, partial(Candidate, g, a, lanes, channels, threads)
+            if channels.extent >= _MANY_CHANNELS:
+                continue
+        yield at_best, partial(Candidate, g, a, lanes, None, threads)
+
+
+def _is_taken(g: Geometry) -> bool:
     view = g.view
     if not view.has_b or g.parts > 1 or g.count(g.k) > _MAX_TAPS or any(view.conjugates):
-        return
+        return False
     a, *others = {bound.tensor for bound in view.bounds}
     sliding = [axis for axis in g.axes if any(axis.moves)]
     plain_taps = [axis for axis in view.k if axis.strides[a] and axis not in sliding]
-    if others or len(view.bounds) + len(plain_taps) + 2 > WINDOW_DIMENSIONS:
-        return
     for axis in sliding:
         (move, *more), is_tap = filter(None, axis.moves), axis in view.k
         if more or not axis.strides[a] or (move < 0 and not is_tap):
-            return
-    g = Geometry(view := _thinned(view), g.machine)
-    outputs = view.batch + view.m + view.n
-
-    def filled(axis: Axis) -> float:
-        return axis.extent / (ceil_div(axis.extent, g.lanes) * g.lanes)
-
-    image = sorted((x for x in outputs if any(x.moves)), key=lambda axis: abs(axis.strides[a]))
-    fullest = [x for x in image if filled(x) > 1.15 * filled(image[0])]
-    fastest = [g.axes[g.fastest[t]] for t in (C, a) if g.fastest[t] >= 0]
-    of_b = [x for x in outputs if not x.strides[a] and x.strides[A + B - a]]
-    channels = max(of_b, key=lambda axis: axis.extent, default=None)
-    groups = [x for x in view.batch if image and filled(x) > 1.15 * filled(image[0])]
-    for lanes in dict.fromkeys(
-        [*fastest, *image[:1], *sorted(fullest, key=filled)[-1:], *groups[:1]]
-    ):
-        rivals = [x for x in outputs if x != lanes and any(map(min, x.moves, lanes.moves))]
-        if lanes in outputs and lanes.strides[a] and not rivals:
-            at_best = view.multiply_adds / g.lanes / filled(lanes) / 2
-            rows = None if lanes.strides[A + B - a] else channels
-            if rows:
-                yield at_best, partial(Candidate, g, a, lanes, rows, threads)
-            if not rows or rows.extent < _MANY_CHANNELS:
-                yield at_best, partial(Candidate, g, a, lanes, None, threads)
+            return False
+    return not others and len(view.bounds) + len(plain_taps) + 2 <= WINDOW_DIMENSIONS
 
 
-def _thinned(view: View) -> View:
-    """Without the positions that no window reaches, as where stride and dilation are both 2."""
-    steps = [gcd(*moves) or 1 for moves in zip(*(axis.moves for axis in view.axes), strict=True)]
-
-    def thinned(axes: tuple[Axis, ...]) -> tuple[Axis, ...]:
-        return tuple(x._replace(moves=tuple(map(floordiv, x.moves, steps))) for x in axes)
-
-    bounds = tuple(
-        Bound(tensor, start // step, ceil_div(extent - start % step, step))
-        for (tensor, start, extent), step in zip(view.bounds, steps, strict=True)
-    )
-    batch, m, n, k = map(thinned, (view.batch, view.m, view.n, view.k))
-    return replace(view, batch=batch, m=m, n=n, k=k, bounds=bounds)
+def _filled(g: Geometry, axis: Axis) -> float:
+    return axis.extent / (ceil_div(axis.extent, g.lanes) * g.lanes)
 
 
-def _forwards(tap: Axis) -> Axis:
-    if min(tap.moves) >= 0:
-        return tap
-    a, b, c = tap.strides
-    return tap._replace(strides=(-a, -b, c), moves=tuple(-move for move in tap.moves))
+def _lane_axes(g: Geometry, a: int) -> list[Axis]:
+    """The fastest of the result, the windowed operand and the image; or one that wastes less."""
+    view = g.view
+    axes = [g.axes[g.fastest[t]] for t in (C, a) if g.fastest[t] >= 0]
+    if image := [x for x in view.batch + view.m + view.n if any(x.moves)]:
+        axes.append(fastest := min(image, key=lambda axis: abs(axis.strides[a])))
+        others = (max(image, key=partial(_filled, g)), *view.batch[:1])
+        axes += [x for x in others if _filled(g, x) > 1.15 * _filled(g, fastest)]
+    return list(dict.fromkeys(axes))
 
 
 class Candidate:
@@ -119,84 +105,46 @@ class Candidate:
         if channels:
             rows, planes = channels, rows
         self._outputs = [lanes, rows, planes, *(x for x in others if x not in (rows, planes))]
-        self._taps = sorted(
-            map(_forwards, view.k),
-            key=lambda tap: (
-                not self._slides(tap, rows),
-                not any(map(min, tap.moves, lanes.moves)),
-            ),
-        )
-        is_sliding = self._taps and self._slides(self._taps[0], rows)
-        self._sliding_taps = self._taps[0].extent if is_sliding else 1
+        self._copy = Copy(g, a, self._outputs[:3])
         self._blocks = self._choose_blocks(threads)
         self.estimate = self._estimate()
 
-    @staticmethod
-    def _slides(tap: Axis, rows: Axis) -> bool:
-        return any(tap.moves) and tap.moves == rows.moves
+    def _first_blocks(self) -> Blocks:
+        g, (lanes, rows, *_) = self._g, self._outputs
+        is_adjacent = lanes.strides[self._a] == g.itemsize[self._a]
+        vectors, height = 32, _TALLEST_TILE
+        if self._has_channels:  # their weights stay in L2
+            fitting = g.machine.l2_bytes // 3 // (g.count(g.k) * g.itemsize[self._b])
+            vectors, height = 6 if is_adjacent else 3, max(height, fitting)
+        elif self._packs_b and not is_adjacent:  # each lane then has a run of its own
+            vectors = 1
+        elif self._packs_b:  # DRAM wants long runs
+            vectors = min(32 if g.first_level is DRAM else 4, self._most_vectors())
+        return [min(lanes.extent, vectors * g.lanes), min(rows.extent, height), 1]
 
-    def _sources(self) -> list[int | Axis]:
-        """What each dimension of the copy is: a bound by its number, or an axis that has none."""
-        spanned = [x for x in self._outputs[:3] + self._taps if x.strides[self._a]]
-        found = [next((at for at, y in enumerate(x.moves) if y), x) for x in spanned]
-        first, *rest = dict.fromkeys([*found, *range(len(self._g.view.bounds))])
-        return [first, *sorted(rest, key=lambda source: abs(self._stride(source)))]
+    def _most_vectors(self) -> int:
+        """Along the lanes, if each has packed weights."""
+        g = self._g
+        return max(1, _MAX_PACKED_BYTES // (g.count(g.k) * g.machine.isa.vector_bytes))
 
-    def _stride(self, source: int | Axis) -> int:
-        if isinstance(source, Axis):
-            return source.strides[self._a]
-        moving = (x for x in self._g.axes if x.moves[source])
-        return next((x.strides[self._a] // x.moves[source] for x in moving), 0)
-
-    @staticmethod
-    def _move(axis: Axis, source: int | Axis) -> int:
-        return int(axis == source) if isinstance(source, Axis) else axis.moves[source]
-
-    def _halo(self, blocks: list[int]) -> Halo:
-        g, sources = self._g, self._sources()
-        spans = [*zip(self._outputs, blocks, strict=False), *((x, x.extent) for x in self._taps)]
-        turned = [tap for tap in g.view.k if min(tap.moves) < 0]
-        phases, pitch = self._move(self._outputs[0], sources[0]), g.scalar_bytes
-        dimensions: list[Dimension] = []
-        for source in sources:
-            bound = (
-                Bound(0, 0, source.extent) if isinstance(source, Axis) else g.view.bounds[source]
-            )
-            start = bound.start + sum(self._move(x, source) * (x.extent - 1) for x in turned)
-            length = 1 + sum(self._move(axis, source) * (size - 1) for axis, size in spans)
-            length = length if dimensions else ceil_div(length, phases)
-            dimensions.append(Dimension(start, bound.extent, length, self._stride(source), pitch))
-            pitch *= length
-            pitch += -pitch % g.machine.isa.vector_bytes
-        dimensions[0] = dimensions[0]._replace(pitch=pitch)
-        dimensions += [Dimension(0, 1, 1, 0, 0)] * (WINDOW_DIMENSIONS - len(dimensions))
-        a, b = (sum(x.strides[t] * (x.extent - 1) for x in turned) for t in (self._a, self._b))
-        # The last vector that is written or read may reach past the end.
-        size = pitch * phases + LINE_BYTES
-        return Halo((a, b), self._sliding_taps, phases, size, tuple(dimensions))
-
-    def _choose_blocks(self, threads: int) -> list[int]:
+    def _choose_blocks(self, threads: int) -> Blocks:
         """The copy grows along whichever axis makes its halo count least, while it stays small."""
         g = self._g
         extents = [axis.extent for axis in self._outputs[:3]]
-        units = [g.lanes, _TALLEST_TILE, 1]
-        vectors = 4 if self._packs_b and g.first_level is not DRAM else 32  # DRAM wants long runs
-        is_adjacent = self._outputs[0].strides[self._a] == g.itemsize[self._a]
-        if self._packs_b and not is_adjacent:  # each lane then has a run of its own
-            vectors = 1
-        rows = _TALLEST_TILE
-        if self._has_channels:  # their weights stay in L2
-            rows = max(rows, g.machine.l2_bytes // 3 // (g.count(g.k) * g.itemsize[self._b]))
-            vectors = 6 if is_adjacent else 3
-        blocks = [min(extents[0], vectors * g.lanes), min(extents[1], rows), 1]
+        units, blocks = [g.lanes, _TALLEST_TILE, 1], self._first_blocks()
+        most = [
+            min(extents[0], self._most_vectors() * g.lanes) if self._packs_b else extents[0],
+            blocks[1] if self._has_channels else extents[1],
+            extents[2],
+        ]
         share = prod(axis.extent for axis in self._outputs) // (4 * threads)
-        size = self._halo(blocks).bytes
+        size = self._copy.halo(blocks).bytes
         while True:
             options = []
-            for at, extent in enumerate(extents):
-                if blocks[at] < extent and not (self._has_channels and at == 1):
+            for at, extent in enumerate(most):
+                if blocks[at] < extent:
                     wider = [*blocks[:at], min(extent, 2 * blocks[at]), *blocks[at + 1 :]]
-                    grown = self._halo(wider).bytes
+                    grown = self._copy.halo(wider).bytes
                     each = grown / prod(wider) / (size / prod(blocks))
                     room = g.machine.l2_bytes // (4 if each < 0.88 else 16)
                     is_too_few = self._has_channels and self._vectors_in(blocks) < 6
@@ -210,7 +158,7 @@ class Candidate:
             for extent, block, unit in zip(extents, blocks, units, strict=True)
         ]
 
-    def _vectors_in(self, blocks: list[int]) -> int:
+    def _vectors_in(self, blocks: Blocks) -> int:
         return ceil_div(blocks[0], self._g.lanes) * blocks[2]
 
     def _tile(self) -> tuple[tuple[int, int], float, float]:
@@ -223,29 +171,10 @@ class Candidate:
             loading = (straddling + 1) / min(mr, rows) + 1 / min(nv, vectors) + 2 * tiles
             return (mr, nv), max(cycles, loading / 2), (_CYCLES_PER_TILE + 18 * nv) * tiles + 1
         height = rows / ceil_div(rows, _TALLEST_TILE)
-        in_triples = 1 - self._sliding_taps % 3 / self._sliding_taps
+        in_triples = 1 - self._copy.sliding_taps % 3 / self._copy.sliding_taps
         loads = 1 - in_triples * (1 - (height + 2) / (3 * height)) + 1 / height
         each_tap = max(0.5, loads * (1 + straddling) / 2, 4 / height)
         return (_TALLEST_TILE, 1), each_tap, _CYCLES_PER_TILE / height
-
-    def _copying_cycles(self, halo: Halo) -> float:
-        g, (row, next_row, *_) = self._g, halo.dimensions
-        size, vectors = g.itemsize[self._a], ceil_div(row.length, g.lanes)
-        spacing = row.stride * halo.phases / size
-        if spacing == 1 or (spacing == 2 and g.native[self._a]):
-            each_row = 4 + vectors * 2.5 * spacing
-        elif row.stride == size and row.length >= g.lanes + 2 and g.native[self._a]:
-            each_row = 10 + self._transposing_cycles(halo.phases, vectors)
-        elif next_row.stride == size and next_row.length > 1 and g.native[self._a]:
-            each_row = self._transposing_cycles(next_row.length, vectors)
-        else:
-            each_row = 4 + row.length * 1.5
-        return halo.phases * prod(x.length for x in halo.dimensions[1:]) * each_row
-
-    def _transposing_cycles(self, rows: int, vectors: int) -> float:
-        """For each row."""
-        g = self._g
-        return (30 + ceil_div(rows, g.piece_lanes) * vectors * (6 + 1.2 * g.lanes)) / rows
 
     def _packing_cycles(self) -> float:
         """Of the weights, which stay packed only while the blocks keep to the same ones."""
@@ -271,16 +200,16 @@ class Candidate:
         return prod(ceil_div(x.extent, size) for x, size in zip(self._outputs, blocks, strict=True))
 
     def _estimate(self) -> Estimate:
-        g, lanes, halo = self._g, self._outputs[0], self._halo(self._blocks)
+        g, lanes, halo = self._g, self._outputs[0], self._copy.halo(self._blocks)
         if halo.bytes > _MAX_COPY_BYTES:
-            return Estimate(float("inf"), 0, 0, 0)
+            return Estimate(inf, 0, 0, 0)
         vectors = ceil_div(lanes.extent, g.lanes) * prod(x.extent for x in self._outputs[1:])
         _, each_tap, each_tile = self._tile()
         refetched = max(0, self._block_count() * halo.bytes - g.bytes[self._a])
         memory = sum(g.bytes) * 1.15 / g.first_level.bytes_per_cycle
         memory += refetched / g.own_level[self._a].bytes_per_cycle
         arithmetic = vectors * g.count(g.k) * each_tap
-        copying = self._block_count() * self._copying_cycles(halo)
+        copying = self._block_count() * self._copy.cycles(halo)
         if g.own_level[self._a] is DRAM and halo.dimensions[0].stride != g.itemsize[self._a]:
             copying = with_stalls(copying, arithmetic)
         copying += self._packing_cycles()
@@ -295,15 +224,8 @@ class Candidate:
         )
 
     def schedule(self, threads: int) -> Schedule:
-        g, sources = self._g, self._sources()
+        g, copy = self._g, self._copy
         dealt = tasks.deal([tasks.Divisible(self._block_count(), 0)], self.estimate.cycles, threads)
-
-        def in_dimensions(axes: list[Axis]) -> tuple[Axis, ...]:
-            unused = (0,) * (WINDOW_DIMENSIONS - len(sources))
-            return tuple(
-                x._replace(moves=(*(self._move(x, y) for y in sources), *unused)) for x in axes
-            )
-
         blocks = (*self._blocks, *[1] * (len(self._outputs) - 3))
         is_far = g.first_level is DRAM
         return Schedule(
@@ -312,8 +234,8 @@ class Candidate:
             g.machine,
             swapped=self._a == B,
             groups=(
-                Group("outputs", in_dimensions(self._outputs), blocks, 1, dealt.parts[0]),
-                Group("depth", in_dimensions(self._taps), tuple(x.extent for x in self._taps)),
+                Group("outputs", copy.in_dimensions(self._outputs), blocks, 1, dealt.parts[0]),
+                Group("depth", copy.in_dimensions(copy.taps), tuple(x.extent for x in copy.taps)),
             ),
             vector_group=0,
             access=(Access.PACKED, Access.PACKED if self._packs_b else Access.BROADCAST),
@@ -326,5 +248,5 @@ class Candidate:
             estimate=self.estimate,
             cycles=dealt.cycles,
             tile=self._tile()[0],
-            halo=self._halo(self._blocks),
+            halo=copy.halo(self._blocks),
         )

@@ -1,0 +1,120 @@
+"""The copy that the window kernel makes of what a block's windows cover (kernels/halo.h)."""
+
+from dataclasses import replace
+from math import gcd, prod
+from operator import floordiv
+
+from einsmith.planning.view import A, Axis, B, Bound, View
+from einsmith.targets.cpu.geometry import Blocks, Geometry, ceil_div
+from einsmith.targets.cpu.machine import LINE_BYTES
+from einsmith.targets.cpu.schedule import Dimension, Halo
+from einsmith.targets.cpu.source import WINDOW_DIMENSIONS
+
+_Source = int | Axis  # of a dimension: a bound by its number, or an axis that has none
+
+
+def thinned(view: View) -> View:
+    """Without the positions that no window reaches, as where stride and dilation are both 2."""
+    steps = [gcd(*moves) or 1 for moves in zip(*(axis.moves for axis in view.axes), strict=True)]
+    batch, m, n, k = (
+        tuple(x._replace(moves=tuple(map(floordiv, x.moves, steps))) for x in axes)
+        for axes in (view.batch, view.m, view.n, view.k)
+    )
+    bounds = tuple(
+        Bound(tensor, start // step, ceil_div(extent - start % step, step))
+        for (tensor, start, extent), step in zip(view.bounds, steps, strict=True)
+    )
+    return replace(view, batch=batch, m=m, n=n, k=k, bounds=bounds)
+
+
+def move_together(one: Axis, other: Axis) -> bool:
+    return any(map(min, one.moves, other.moves))
+
+
+def _slides(tap: Axis, rows: Axis) -> bool:
+    return any(tap.moves) and tap.moves == rows.moves
+
+
+def _forwards(tap: Axis) -> Axis:
+    if min(tap.moves) >= 0:
+        return tap
+    a, b, c = tap.strides
+    return tap._replace(strides=(-a, -b, c), moves=tuple(-move for move in tap.moves))
+
+
+def _move(axis: Axis, source: _Source) -> int:
+    return int(axis == source) if isinstance(source, Axis) else axis.moves[source]
+
+
+class Copy:
+    """Of tensor `a`, for blocks that span three axes: the lanes, the rows and the planes."""
+
+    def __init__(self, g: Geometry, a: int, spanned: list[Axis]) -> None:
+        self._g, self._a, self._spanned = g, a, spanned
+        lanes, rows, _ = spanned
+        self.taps = sorted(
+            map(_forwards, g.view.k),
+            key=lambda tap: (not _slides(tap, rows), not move_together(tap, lanes)),
+        )
+        is_sliding = self.taps and _slides(self.taps[0], rows)
+        self.sliding_taps = self.taps[0].extent if is_sliding else 1
+        reading = [x for x in spanned + self.taps if x.strides[a]]
+        found = [next((at for at, move in enumerate(x.moves) if move), x) for x in reading]
+        first, *rest = dict.fromkeys([*found, *range(len(g.view.bounds))])
+        self._sources = [first, *sorted(rest, key=lambda source: abs(self._stride(source)))]
+
+    def _stride(self, source: _Source) -> int:
+        if isinstance(source, Axis):
+            return source.strides[self._a]
+        moving = (x for x in self._g.axes if x.moves[source])
+        return next((x.strides[self._a] // x.moves[source] for x in moving), 0)
+
+    def halo(self, blocks: Blocks) -> Halo:
+        g, a = self._g, self._a
+        spans = [*zip(self._spanned, blocks, strict=True), *((x, x.extent) for x in self.taps)]
+        turned = [tap for tap in g.view.k if min(tap.moves) < 0]
+        phases, pitch = _move(self._spanned[0], self._sources[0]), g.scalar_bytes
+        dimensions: list[Dimension] = []
+        for source in self._sources:
+            bound = (
+                Bound(0, 0, source.extent) if isinstance(source, Axis) else g.view.bounds[source]
+            )
+            start = bound.start + sum(_move(x, source) * (x.extent - 1) for x in turned)
+            length = 1 + sum(_move(axis, source) * (size - 1) for axis, size in spans)
+            length = length if dimensions else ceil_div(length, phases)
+            dimensions.append(Dimension(start, bound.extent, length, self._stride(source), pitch))
+            pitch *= length
+            pitch += -pitch % g.machine.isa.vector_bytes
+        dimensions[0] = dimensions[0]._replace(pitch=pitch)
+        dimensions += [Dimension(0, 1, 1, 0, 0)] * (WINDOW_DIMENSIONS - len(dimensions))
+        in_a, in_b = (sum(x.strides[t] * (x.extent - 1) for x in turned) for t in (a, A + B - a))
+        # The last vector that is written or read may reach past the end.
+        size = pitch * phases + LINE_BYTES
+        return Halo((in_a, in_b), self.sliding_taps, phases, size, tuple(dimensions))
+
+    def in_dimensions(self, axes: list[Axis]) -> tuple[Axis, ...]:
+        """With moves along the copy's dimensions, in place of the view's bounds."""
+        unused = (0,) * (WINDOW_DIMENSIONS - len(self._sources))
+        return tuple(
+            x._replace(moves=(*(_move(x, source) for source in self._sources), *unused))
+            for x in axes
+        )
+
+    def cycles(self, halo: Halo) -> float:
+        """For one block. The cases are those of `copy_box`."""
+        g, (row, next_row, *_) = self._g, halo.dimensions
+        size, is_native = g.itemsize[self._a], g.native[self._a]
+        vectors, spacing = ceil_div(row.length, g.lanes), row.stride * halo.phases / size
+
+        def transposing(rows: int) -> float:
+            return (30 + ceil_div(rows, g.piece_lanes) * vectors * (6 + 1.2 * g.lanes)) / rows
+
+        if spacing == 1 or (spacing == 2 and is_native):
+            each_row = 4 + vectors * 2.5 * spacing
+        elif row.stride == size and row.length >= g.lanes + 2 and is_native:
+            each_row = 10 + transposing(halo.phases)
+        elif next_row.stride == size and next_row.length > 1 and is_native:
+            each_row = transposing(next_row.length)
+        else:
+            each_row = 4 + row.length * 1.5
+        return halo.phases * prod(x.length for x in halo.dimensions[1:]) * each_row

@@ -1,0 +1,116 @@
+/* The window kernel's plan, and the tables that are built from it once. */
+#include "call.h"
+#include "halo.h"
+#include "prefetch.h"
+
+enum { LANE_AXIS, ROW_AXIS, PLANE_AXIS };
+
+typedef struct {
+    int64_t mr, nv;       /* with several vectors in a tile, the rows are channels */
+    int64_t packs_b;      /* B varies along the lanes; else its elements are broadcast */
+    int64_t sliding_taps; /* the extent of the first axis of taps, if it moves as the rows do */
+    int64_t shifts[2];    /* to where A and B start, now that every tap moves forwards */
+    int64_t prefetches[TENSORS];
+    halo copy;
+    group outputs, depth;
+    axis axes[AXES];
+} plan;
+
+typedef struct {
+    int64_t a, b; /* offsets in the copy of A, and in B or its packed copy */
+} tap;
+
+typedef struct {
+    slots b_slots, c_slots, extras[EXTRAS + 1];
+} lane_tables;
+
+typedef struct {
+    needs needs;
+    const plan *plan;
+    grid outputs;
+    lane_tables lane_shapes[2];
+    steps b_steps, c_rows, extras[EXTRAS + 1];
+    tap *triples, *singles, *end; /* three sliding taps load each of their rows just once */
+    int64_t row_pitch, plane_pitch, b_pitch;
+    footprint footprints[TENSORS];
+    int64_t b_start, queue_start; /* in scratch memory, in vectors */
+} tables;
+
+INLINE group one_axis(int64_t at) { return (group){at, 1, 1, 1, 1}; }
+
+EXPORT int64_t table_bytes(const plan *p) {
+    const group lanes = one_axis(LANE_AXIS), rows = one_axis(ROW_AXIS);
+    return whole_lines(sizeof(tables)) + grid_bytes(p->outputs) + grid_bytes(p->depth)
+        + 2 * grid_bytes(lanes) + (2 + EXTRAS) * slots_room(lanes, p->axes)
+        + (1 + EXTRAS) * steps_room(rows, p->axes) + 3 * steps_room(p->depth, p->axes)
+        + footprint_room(p->prefetches[A]) + footprint_room(p->prefetches[C]);
+}
+
+/* Where in the copy these positions lie. */
+SETUP int64_t offset_in_copy(const halo *h, const int64_t positions[DIMENSIONS]) {
+    int64_t offset =
+        positions[0] % h->phases * h->dimensions[0].pitch + positions[0] / h->phases * REAL_BYTES;
+    for (int d = 1; d < DIMENSIONS; d++) offset += positions[d] * h->dimensions[d].pitch;
+    return offset;
+}
+
+SETUP void list_taps(tables *t, const grid *g, arena *memory) {
+    const plan *p = t->plan;
+    const int64_t count = t->b_steps.count, sliding = p->sliding_taps;
+    tap *triple = t->triples = take(memory, count * sizeof(tap));
+    t->singles = t->end = t->triples + count / sliding * (sliding / 3);
+    for (int64_t k = 0; k < count; k++) {
+        int64_t positions[DIMENSIONS] = {0}, rest = k;
+        for (const axis *x = g->axes; x < g->axes + g->layout.rank; rest /= x++->extent) {
+            for (int d = 0; d < DIMENSIONS; d++)
+                positions[d] += rest % x->extent * x->stride[POSITIONS + d];
+        }
+        const tap entry = {offset_in_copy(&p->copy, positions),
+                           p->packs_b ? k * VECTOR_BYTES : t->b_steps.offsets[k]};
+        if (k % sliding >= sliding - sliding % 3) *t->end++ = entry;
+        else if (k % sliding % 3 == 0) *triple++ = entry;
+    }
+}
+
+SETUP footprint footprint_of_halo(const halo *h, arena *memory) {
+    axis axes[DIMENSIONS];
+    for (int d = 0; d < DIMENSIONS; d++) {
+        axes[d].block = h->dimensions[d].length * (d ? 1 : h->phases);
+        axes[d].stride[A] = h->dimensions[d].stride;
+    }
+    return make_footprint(&(grid){.layout.rank = DIMENSIONS, .axes = axes}, &(grid){.blocks = 1}, A,
+                          memory);
+}
+
+EXPORT void prepare(const plan *p, char *memory_for_tables) {
+    arena memory = {memory_for_tables};
+    tables *t = take(&memory, sizeof *t);
+    t->plan = p;
+    t->needs.tasks = p->outputs.parts;
+    t->outputs = make_grid(p->outputs, p->axes, &memory);
+    const grid lanes = make_grid(one_axis(LANE_AXIS), p->axes, &memory),
+               rows = make_grid(one_axis(ROW_AXIS), p->axes, &memory),
+               taps = make_grid(p->depth, p->axes, &memory);
+
+    for (int shape = 0; shape < lanes.shapes; shape++) {
+        lane_tables *table = &t->lane_shapes[shape];
+        table->b_slots = make_slots(&lanes, shape, B, OVERLAP, &memory);
+        table->c_slots = make_slots(&lanes, shape, C, OVERLAP, &memory);
+        for (int e = 0; e < EXTRAS; e++)
+            table->extras[e] = make_slots(&lanes, shape, TENSORS + e, OVERLAP, &memory);
+    }
+    t->c_rows = make_steps(&rows, 0, C, 0, &memory);
+    for (int e = 0; e < EXTRAS; e++) t->extras[e] = make_steps(&rows, 0, TENSORS + e, 0, &memory);
+    t->b_steps = make_steps(&taps, 0, B, 0, &memory);
+    list_taps(t, &taps, &memory);
+    t->row_pitch = offset_in_copy(&p->copy, p->axes[ROW_AXIS].stride + POSITIONS);
+    t->plane_pitch = offset_in_copy(&p->copy, p->axes[PLANE_AXIS].stride + POSITIONS);
+    if (p->prefetches[A]) t->footprints[A] = footprint_of_halo(&p->copy, &memory);
+    if (p->prefetches[C])
+        t->footprints[C] = make_footprint(&t->outputs, &(grid){.blocks = 1}, C, &memory);
+
+    t->b_pitch = p->packs_b ? t->b_steps.count : 0;
+    t->b_start = divide_up(p->copy.bytes, VECTOR_BYTES);
+    t->queue_start = t->b_start + t->b_pitch * t->lane_shapes[0].b_slots.count;
+    t->needs.scratch_bytes = t->queue_start * VECTOR_BYTES + QUEUE_BYTES;
+}

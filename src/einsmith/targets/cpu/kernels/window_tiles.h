@@ -1,0 +1,158 @@
+/* Accumulate: the window kernel's two register tiles, over one block. */
+#include "store.h"
+#include "window_tables.h"
+
+/* One block of outputs. */
+typedef struct {
+    const tables *tables;
+    const lane_tables *lanes;
+    const char *copy, *b, *extras[EXTRAS + 1];
+    char *c;
+    int64_t planes;
+    epilogue finish;
+    prefetcher ahead;
+} pass;
+
+INLINE vec weight(const bool packs_b, const char *at) {
+    return packs_b ? *(const vec *)at : splat(read_element(B_TYPE, at));
+}
+
+INLINE void sum_taps(const int mr, const bool packs_b, const tables *t, const char *a,
+                     const char *b, vec sums[MAX_MR]) {
+    const int64_t pitch = t->row_pitch;
+    UNROLL for (int r = 0; r < mr; r++) sums[r] = (vec){0};
+    const tap *at = t->triples;
+    for (; at < t->singles; at++) {
+        const int64_t apart = packs_b ? VECTOR_BYTES : t->b_steps.offsets[1];
+        vec weights[3];
+        UNROLL for (int i = 0; i < 3; i++) weights[i] = weight(packs_b, b + at->b + i * apart);
+        UNROLL for (int r = 0; r < mr + 2; r++) {
+            const vec row = load(SUM_TYPE, a + at->a + r * pitch);
+            UNROLL for (int i = 0; i < 3; i++) {
+                if (r >= i && r - i < mr) sums[r - i] = add_product(sums[r - i], row, weights[i]);
+            }
+        }
+    }
+    for (; at < t->end; at++) {
+        const vec shared = weight(packs_b, b + at->b);
+        UNROLL for (int r = 0; r < mr; r++) sums[r] +=
+            load(SUM_TYPE, a + at->a + r * pitch) * shared;
+    }
+}
+
+/* Points the epilogue at a plane, and returns the result's. */
+INLINE char *enter_plane(pass *job, const axis *planes, int64_t plane) {
+    for (int e = 0; e < EXTRAS; e++)
+        job->finish.extras[e].origin = job->extras[e] + plane * planes->stride[TENSORS + e];
+    return job->c + plane * planes->stride[C];
+}
+
+/* Every vector of `mr` rows, in one plane. */
+INLINE void sum_rows(const int mr, const bool packs_b, pass *job, int64_t plane, int64_t row) {
+    const tables *t = job->tables;
+    const axis *planes = &t->plan->axes[PLANE_AXIS];
+    const slots *lanes = &job->lanes->c_slots;
+    const char *a = job->copy + plane * t->plane_pitch + row * t->row_pitch;
+    const char *b = job->b + plane * planes->stride[B];
+    char *c = enter_plane(job, planes, plane);
+
+    for (int64_t s = 0; s < lanes->count; s++) {
+        prefetch_some(&job->ahead);
+        const slot at = lanes->at[s];
+        vec sums[MAX_MR];
+        sum_taps(mr, packs_b, t, a + (s * LANES - at.repeated) * REAL_BYTES,
+                 b + s * t->b_pitch * VECTOR_BYTES, sums);
+        store_rows(mr, &job->finish, c, lanes, s, &t->c_rows, row, sums);
+    }
+}
+
+INLINE void sum_strip(const int mr, pass *job, const strip *rows) {
+    for (int64_t plane = 0; plane < job->planes; plane++) {
+        for (int64_t row = rows->first; row < rows->first + rows->count * mr; row += mr) {
+            if (job->tables->plan->packs_b) sum_rows(mr, true, job, plane, row);
+            else sum_rows(mr, false, job, plane, row);
+        }
+    }
+}
+
+/* Where each of a tile's vectors is. They count through the slots of a plane, and then the planes.
+ */
+typedef struct {
+    int64_t planes[MAX_NV], slots[MAX_NV];
+    const char *a[MAX_NV];
+} vectors;
+
+INLINE void sum_channels(const int mr, const int nv, const tables *t, const vectors *at,
+                         const char *b, vec finished[]) {
+    const int64_t apart = t->plan->axes[ROW_AXIS].stride[B];
+    vec sums[MAX_MR * MAX_NV];
+    UNROLL for (int i = 0; i < mr * nv; i++) sums[i] = (vec){0};
+    for (const tap *each = t->singles; each < t->end; each++) {
+        vec shared[MAX_NV];
+        UNROLL for (int v = 0; v < nv; v++) shared[v] = load(SUM_TYPE, at->a[v] + each->a);
+        UNROLL for (int r = 0; r < mr; r++) {
+            const vec own = weight(false, b + each->b + r * apart);
+            UNROLL for (int v = 0; v < nv; v++) {
+                sums[v * mr + r] = add_product(sums[v * mr + r], own, shared[v]);
+            }
+        }
+    }
+    UNROLL for (int i = 0; i < mr * nv; i++) finished[i] = sums[i];
+}
+
+#define DEFINE_TILE(mr, nv)                                                                        \
+    static void sum_##mr##x##nv(const tables *t, const vectors *at, const char *b, vec sums[]) {   \
+        sum_channels(mr, nv, t, at, b, sums);                                                      \
+    }
+#define LIST_TILE(mr, nv) [mr][nv] = sum_##mr##x##nv,
+
+EACH_TILE(DEFINE_TILE)
+
+static void (*const tile_kernels[MAX_MR + 1][MAX_NV + 1])(const tables *, const vectors *,
+                                                          const char *,
+                                                          vec[]) = {EACH_TILE(LIST_TILE)};
+
+/* Every row, at `nv` vectors. */
+INLINE void sum_all_channels(pass *job, const tiling *rows, const vectors *at, int nv) {
+    const tables *t = job->tables;
+    const axis *planes = &t->plan->axes[PLANE_AXIS];
+    for (const strip *r = rows->strips; r < rows->strips + 2; r++) {
+        for (int64_t row = r->first; row < r->first + r->count * r->size; row += r->size) {
+            prefetch_some(&job->ahead);
+            vec sums[MAX_MR * MAX_NV];
+            tile_kernels[r->size][nv](t, at, job->b + row * t->plan->axes[ROW_AXIS].stride[B],
+                                      sums);
+            for (int v = 0; v < nv; v++) {
+                store_slot(&job->finish, enter_plane(job, planes, at->planes[v]),
+                           &job->lanes->c_slots, at->slots[v], t->c_rows.offsets + row, row,
+                           (int)r->size, sums + v * r->size);
+            }
+        }
+    }
+}
+
+NOINLINE void sum_block_of_channels(pass *job, const tiling *rows, const tiling *columns) {
+    const slots *lanes = &job->lanes->c_slots;
+    int64_t plane = 0, s = 0;
+    for (const strip *c = columns->strips; c < columns->strips + 2; c++) {
+        for (int64_t tile = 0; tile < c->count; tile++) {
+            vectors at;
+            for (int v = 0; v < c->size; v++) {
+                at.planes[v] = plane, at.slots[v] = s;
+                at.a[v] = job->copy + plane * job->tables->plane_pitch
+                    + (s * LANES - lanes->at[s].repeated) * REAL_BYTES;
+                if (++s == lanes->count) s = 0, plane++;
+            }
+            sum_all_channels(job, rows, &at, (int)c->size);
+        }
+    }
+}
+
+#define EACH_HEIGHT(X) X(1) X(2) X(3) X(4) X(5) X(6) X(7) X(8)
+#define DEFINE_STRIP(mr)                                                                           \
+    static void sum_strip_##mr(pass *job, const strip *rows) { sum_strip(mr, job, rows); }
+#define LIST_STRIP(mr) [mr] = sum_strip_##mr,
+
+EACH_HEIGHT(DEFINE_STRIP)
+
+static void (*const strip_kernels[])(pass *, const strip *) = {EACH_HEIGHT(LIST_STRIP)};
