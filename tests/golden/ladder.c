@@ -141,13 +141,19 @@ typedef float real;
 
 /* ... pack.h ... */
 
+/* ... prefetch.h ... */
+
+/* ... boxes.h ... */
+
 /* ... functions.h ... */
 
 /* ... store.h ... */
 
-/* ... put_away.h ... */
+/* ... staging.h ... */
 
-/* ... prefetch.h ... */
+/* ... packed_tables.h ... */
+
+/* ... put_away.h ... */
 
 /* ... tile.h ... */
 
@@ -177,6 +183,8 @@ static void es_step_1(const es_tensors tensors, int64_t extent_a, int64_t extent
         .nv = 3,
         .chunk_tiles = 8,
         .packs_a = 0,
+        .stages_c = 1,
+        .prefetches_scratch = 0,
         .bypasses_cache = 0,
         .conjugates = {0, 0},
         .prefetches = {1, 0, 0},

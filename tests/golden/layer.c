@@ -37,21 +37,12 @@
 
 /* ... runner.h ... */
 
-/* ... pad.h ... */
-
 /* The program. */
 static void es_step_1(const es_tensors tensors, es_state *state);
 
 static void es_run(const void *x, const void *w, const void *b, void *y, es_state *state) {
     /* y[m,p] = relu(sum(x[c,2*p+r-1] * w[m,c,r]) + b[m]) */
-    void *x_padded_memory = es_take(state, 25728);
-    es_axis x_padded_axes[] = {
-        {-1, 201, 200, 4, 4},
-        {0, 32, 32, 800, 804},
-    };
-    const void *x_slab = es_pad(state, x_padded_memory, x, 4, x_padded_axes, 2);
-    es_step_1((es_tensors){w, x_slab, y, b}, state);
-    es_give_back(state, x_padded_memory);
+    es_step_1((es_tensors){x, w, y, b}, state);
 }
 
 size_t layer_workspace_bytes(void) {
@@ -77,7 +68,7 @@ int layer(const float *x, const float *w, const float *b, float *y) {
     return es_status;
 }
 
-/* Kernel 1 of 1, for step 1: the packed kernel. */
+/* Kernel 1 of 1, for step 1: the window kernel. */
 
 typedef float real;
 #define A_TYPE FLOAT32
@@ -85,13 +76,13 @@ typedef float real;
 #define C_TYPE FLOAT32
 #define EXTRAS 1
 #define EXTRA_TYPES FLOAT32
-#define DIMENSIONS 0
+#define DIMENSIONS 6
 #define SUM_TYPE FLOAT32
 #define REAL_BYTES 4
 #define PARTS 1
 #define EPILOGUE relu(add(total, extras[0]))
 #define IS_LIGHT true
-#define AXES 4
+#define AXES 5
 
 #if defined(__AVX2__) && defined(__FMA__)
 #define VECTOR_BYTES 32
@@ -138,55 +129,64 @@ typedef float real;
 
 /* ... store.h ... */
 
-/* ... put_away.h ... */
+/* ... halo.h ... */
 
 /* ... prefetch.h ... */
 
-/* ... tile.h ... */
+/* ... window_tables.h ... */
 
-/* ... packed.c ... */
+/* ... window_tiles.h ... */
+
+/* ... window.c ... */
 
 /* ... run.h ... */
 
-/* ... fit_tile.h ... */
-
 /* ... launch_product.h ... */
 
-/* ... packed.h ... */
+/* ... window.h ... */
 
-/* y[m,p] = relu(sum(x'padded[c,2*p+r] * w[m,c,r]) + b[m]) */
+/* y[m,p] = relu(sum(x[c,2*p+r-1] * w[m,c,r]) + b[m]) */
 static void es_step_1(const es_tensors tensors, es_state *state) {
     static es_kept kept;
     static const es_guide guide = {
-        .cycles = 57000.0,
+        .cycles = 61000.0,
         .multiply_adds = 610000.0,
-        .blocks = {1, 3, 1, 1},
+        .blocks = {3, 1},
     };
-    const int64_t origins[] = {0, 0, 0, 0};
+    const int64_t origins[] = {-4, 0, 0, 0};
     plan p = {
         .mr = 4,
         .nv = 3,
-        .chunk_tiles = 13,
-        .packs_a = 0,
-        .bypasses_cache = 0,
-        .conjugates = {0, 0},
+        .packs_b = 0,
+        .sliding_taps = 1,
+        .shifts = {0, 0},
         .prefetches = {0, 0, 0},
-        .part_bytes = 0,
-        .batch = {.first_axis = 0, .rank = 0, .run_rank = 0, .parts = 1, .task_stride = 1},
-        .rows = {.first_axis = 0, .rank = 1, .run_rank = 1, .parts = 1, .task_stride = 1},
-        .columns = {
-            .first_axis = 1,
-            .rank = 1,
+        .copy = {
+            .phases = 2,
+            .bytes = 12352,
+            .dimensions = {
+                {.start = -1, .extent = 200, .length = 41, .stride = 4, .pitch = 6144},
+                {.start = 0, .extent = 32, .length = 32, .stride = 800, .pitch = 192},
+                {.start = 0, .extent = 1, .length = 1, .stride = 0, .pitch = 0},
+                {.start = 0, .extent = 1, .length = 1, .stride = 0, .pitch = 0},
+                {.start = 0, .extent = 1, .length = 1, .stride = 0, .pitch = 0},
+                {.start = 0, .extent = 1, .length = 1, .stride = 0, .pitch = 0},
+            },
+        },
+        .outputs = {
+            .first_axis = 0,
+            .rank = 3,
             .run_rank = 1,
-            .parts = 1,
+            .parts = 3,
             .task_stride = 1,
         },
-        .depth = {.first_axis = 2, .rank = 2, .run_rank = 0, .parts = 1, .task_stride = 1},
+        .depth = {.first_axis = 3, .rank = 2, .run_rank = 0, .parts = 1, .task_stride = 1},
         .axes = {
-            {64, 24, {384, 0, 400, 4}}, /* m */
-            {100, 100, {0, 8, 4, 0}}, /* p */
-            {3, 3, {4, 4, 0, 0}}, /* r */
-            {32, 32, {12, 804, 0, 0}}, /* c */
+            {100, 40, {8, 0, 4, 0, 2, 0, 0, 0, 0, 0}}, /* p */
+            {64, 64, {0, 384, 400, 4, 0, 0, 0, 0, 0, 0}}, /* m */
+            {1, 1, {0, 0, 0, 0, 0, 0, 0, 0, 0, 0}},
+            {3, 3, {4, 4, 0, 0, 1, 0, 0, 0, 0, 0}}, /* r */
+            {32, 32, {800, 12, 0, 0, 0, 1, 0, 0, 0, 0}}, /* c */
         },
     };
     launch(&p, &guide, tensors, origins, false, &kept, state);
