@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from fusions import RandomFusion
 from layers import RandomProgram, random_layer
-from support import PAIR_ROLES, random_pair
+from support import ADDRESS_SANITIZER, PAIR_ROLES, random_pair
 
 from einsmith.export.files import write_files
 from einsmith.export.interface import make_interface
@@ -21,7 +21,7 @@ from einsmith.ir.dtypes import as_dtype
 from einsmith.runtime.plans import Policy
 
 STRICT = ["-std=c99", "-Wall", "-Wextra", "-Werror"]
-SANITIZED = ["gcc", "-O1", "-march=native", "-fopenmp", "-fsanitize=address"]
+SANITIZED = ["gcc", "-O1", "-march=native", "-fopenmp", *ADDRESS_SANITIZER]
 
 
 def run(folder, *command):

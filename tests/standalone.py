@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
+from support import ADDRESS_SANITIZER
 
 from einsmith.runtime.scales import UNSCALED, Scales
 from einsmith.targets.cpu import machine
@@ -16,7 +17,7 @@ from einsmith.targets.cpu.source import kernel_source, sum_type_for
 
 DRIVER = Path(__file__).with_name("kernel_driver.c").read_text()
 WARNINGS = ["-std=gnu11", "-Wall", "-Wextra", "-Werror", "-fno-strict-aliasing"]
-SANITIZED = ["cc", "-O1", "-fsanitize=address"]
+SANITIZED = ["cc", "-O1", *ADDRESS_SANITIZER]
 # The widest vectors on any CPU: the same tables, tiles and shuffles, without AVX-512's masks.
 WIDE = replace(machine.AVX512, name="wide", flags=("-Wno-psabi",), requires=())
 

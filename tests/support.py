@@ -15,6 +15,12 @@ from unittest import mock
 import numpy as np
 import pytest
 
+# Checks that are calls, not inline code, compile four times as fast. Clang ignores the parameter.
+ADDRESS_SANITIZER = [
+    "-fsanitize=address",
+    "--param=asan-instrumentation-with-call-threshold=0",
+    "-Wno-unused-command-line-argument",
+]
 FLOATS = ["float32", "float64", "complex64", "complex128"]
 EXTENTS = [2, 2, 3, 4, 5, 7, 8, 9, 13, 16, 17, 24, 33, 64, 70, 129, 300, 1100]
 # Which of A, B and the result have an index.
