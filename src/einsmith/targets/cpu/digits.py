@@ -8,7 +8,8 @@ from collections.abc import Container, Sequence
 from operator import attrgetter
 from typing import NamedTuple
 
-from einsmith.targets.cpu.geometry import TENSORS, Blocks, Geometry, Ids, ceil_div, product_of
+from einsmith.integers import ceil_div
+from einsmith.targets.cpu.geometry import TENSORS, Blocks, Geometry, Ids, product_of
 from einsmith.targets.cpu.machine import LINE_BYTES
 
 MAX_RAGGED_AXES = 3  # as in blocks.h

@@ -5,11 +5,11 @@ from itertools import groupby
 from math import prod
 from typing import NamedTuple
 
+from einsmith.integers import ceil_div
 from einsmith.planning.fused_view import FusedView, Product, Tensor
 from einsmith.planning.view import Axis
 from einsmith.targets.cpu import tasks
 from einsmith.targets.cpu.fused_schedule import FusedSchedule, Side, Split
-from einsmith.targets.cpu.geometry import ceil_div
 from einsmith.targets.cpu.machine import LINE_BYTES, Machine
 from einsmith.targets.cpu.packed import best_tile
 from einsmith.targets.cpu.schedule import Estimate

@@ -4,8 +4,9 @@ from dataclasses import replace
 from math import gcd, prod
 from operator import floordiv
 
+from einsmith.integers import ceil_div
 from einsmith.planning.view import A, Axis, B, Bound, View
-from einsmith.targets.cpu.geometry import Blocks, Geometry, ceil_div
+from einsmith.targets.cpu.geometry import Blocks, Geometry
 from einsmith.targets.cpu.machine import LINE_BYTES
 from einsmith.targets.cpu.schedule import Dimension, Halo
 from einsmith.targets.cpu.source import WINDOW_DIMENSIONS

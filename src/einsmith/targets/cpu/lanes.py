@@ -3,8 +3,9 @@
 from math import gcd
 from typing import NamedTuple
 
+from einsmith.integers import ceil_div
 from einsmith.planning.view import C
-from einsmith.targets.cpu.geometry import Blocks, Geometry, Ids, ceil_div, product_of
+from einsmith.targets.cpu.geometry import Blocks, Geometry, Ids, product_of
 from einsmith.targets.cpu.machine import PIECE_BYTES
 
 ALTERNATE_STORE_CYCLES = 6

@@ -1,7 +1,8 @@
 """How many matrices of a batch one block of the packed kernel takes."""
 
+from einsmith.integers import ceil_div
 from einsmith.targets.cpu.digits import MAX_RAGGED_AXES
-from einsmith.targets.cpu.geometry import TENSORS, Blocks, Geometry, ceil_div, product_of
+from einsmith.targets.cpu.geometry import TENSORS, Blocks, Geometry, product_of
 from einsmith.targets.cpu.machine import LINE_BYTES
 
 _MOST_MEMBERS = 256

@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
 from typing import NamedTuple
 
+from einsmith.integers import ceil_div
 from einsmith.planning.view import A, B, C
 from einsmith.targets.cpu import packed_blocks, tasks
-from einsmith.targets.cpu.geometry import TENSORS, Blocks, Geometry, ceil_div, product_of
+from einsmith.targets.cpu.geometry import TENSORS, Blocks, Geometry, product_of
 from einsmith.targets.cpu.lanes import (
     Lanes,
     lane_options,

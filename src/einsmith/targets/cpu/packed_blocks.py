@@ -3,9 +3,10 @@
 from math import isqrt
 from typing import NamedTuple
 
+from einsmith.integers import ceil_div
 from einsmith.planning.view import A, B, C
 from einsmith.targets.cpu.digits import Room, cut
-from einsmith.targets.cpu.geometry import Blocks, Geometry, Ids, ceil_div, product_of
+from einsmith.targets.cpu.geometry import Blocks, Geometry, Ids, product_of
 from einsmith.targets.cpu.machine import DRAM, LINE_BYTES
 from einsmith.targets.cpu.members import with_more_members
 from einsmith.targets.cpu.tasks import CYCLES_PER_THREAD

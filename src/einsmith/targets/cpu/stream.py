@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
+from einsmith.integers import ceil_div
 from einsmith.planning.view import A, B, C
 from einsmith.targets.cpu import tasks
 from einsmith.targets.cpu.digits import Room, cut
-from einsmith.targets.cpu.geometry import TENSORS, Geometry, Ids, ceil_div, product_of
+from einsmith.targets.cpu.geometry import TENSORS, Geometry, Ids, product_of
 from einsmith.targets.cpu.lanes import Lanes, lane_options, load_cycles, store_cycles, with_stalls
 from einsmith.targets.cpu.machine import DRAM, L2
 from einsmith.targets.cpu.schedule import Access, Estimate, Schedule

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple
 
+from einsmith.integers import ceil_div
 from einsmith.planning.view import A, B, C
-from einsmith.targets.cpu.geometry import Geometry, ceil_div
+from einsmith.targets.cpu.geometry import Geometry
 
 CYCLES_PER_THREAD = 30_000  # less work than this does not repay waking a thread
 _CYCLES_PER_TASK = 1_500

@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from math import inf, prod
 
+from einsmith.integers import ceil_div
 from einsmith.planning.view import A, Axis, B, C
 from einsmith.targets.cpu import tasks
-from einsmith.targets.cpu.geometry import Blocks, Geometry, ceil_div
+from einsmith.targets.cpu.geometry import Blocks, Geometry
 from einsmith.targets.cpu.halo import Copy, move_together, thinned
 from einsmith.targets.cpu.lanes import ALTERNATE_STORE_CYCLES, with_stalls, writes_alternate
 from einsmith.targets.cpu.machine import DRAM, LINE_BYTES
