@@ -245,7 +245,7 @@ def test_the_readme_links_every_page():
     assert set(PAGES) - linked == {"README"}
 
 
-@pytest.mark.parametrize("name", ["adding-a-target"])
+@pytest.mark.parametrize("name", ["adding-a-target", "architecture"])
 def test_named_source_files_exist(name):
     paths = [x for top in ("src", "tests", ".ci", "benchmarks") for x in (ROOT / top).rglob("*")]
     listing = "".join(f"{path}{'/' * path.is_dir()}\n" for path in paths)

@@ -16,10 +16,6 @@ _WAY_BYTES = 4096  # addresses this far apart share a set of L1
 _LONG_RUN_BYTES = 16 << 10  # longer runs are no cheaper
 
 
-def ceil_div(numerator: int, denominator: int) -> int:
-    return -(-numerator // denominator)
-
-
 def product_of(values: Sequence[int], ids: Ids) -> int:
     return prod(map(values.__getitem__, ids))
 

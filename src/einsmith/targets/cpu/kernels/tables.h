@@ -17,12 +17,13 @@ typedef struct {
     bool has_pieces, varies;
 } steps;
 
-typedef enum {
+/* The kinds of slot. */
+enum {
     WHOLE,     /* all lanes, adjacent in memory */
     PARTIAL,   /* a short run: fewer lanes, adjacent in memory */
     SCATTERED, /* lanes anywhere */
     CHAINED,   /* scattered, but moved with its chain */
-} slot_kind;
+};
 
 typedef struct {
     int64_t start;        /* offset of the first lane */
