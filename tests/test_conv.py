@@ -285,3 +285,8 @@ def test_a_huge_stride():
     assert np.flatnonzero(y).tolist() == [0, 1, 2, 10**7, 10**7 + 1, 10**7 + 2]
     with pytest.raises(MemoryError, match="the result"):
         es.conv_transpose(np.ones((1, 2, 2)), np.ones((1, 1, 3, 3)), stride=10**7)
+
+
+def test_one_element_whose_only_window_is_in_the_padding():
+    one = np.ones((1, 1, 1), "f")
+    assert es.conv(one, one, stride=5, padding=1).tolist() == [[[0]]]

@@ -207,3 +207,16 @@ def test_names_that_python_normalises():
     micro, mu = "\N{MICRO SIGN}", "\N{GREEK SMALL LETTER MU}"
     kernel = es.compile(f"y[{micro}] = 2 * {micro}[{micro}]", {mu: 2})
     assert kernel(**{mu: np.ones(2)}).tolist() == kernel(**{micro: np.ones(2)}).tolist() == [2, 2]
+
+
+def test_a_padded_window_beside_a_factor_that_is_summed_first():
+    kernel = es.compile("y[] = sum(x[s-1] * w[r,s])", {"r": 30, "s": 2})
+    assert kernel(x=np.ones(1), w=np.ones((30, 2))) == 30
+
+
+def test_a_tensor_may_be_named_as_the_parts_of_a_split_sum(set_threads):
+    set_threads(2)
+    a = np.ones((3, 400_000))
+    kernel = es.compile("parts[j] = sum(a[j,i] * b[i]) + c[j-1]", {"j": 3, "i": a.shape[1]})
+    assert "parts'step" in str(kernel.explain())
+    assert_array_equal(kernel(a=a, b=a[0], c=np.array([5.0, 7.0])) - a.shape[1], [0, 5, 7])

@@ -168,7 +168,7 @@ class Driver:
         if blocks is None:
             self._steps(statement, sizes, layouts)
         elif adds_up_apart(statement, blocks):
-            summing, finishing = apart(statement, f"total'{len(self.launches)}")
+            summing, finishing = apart(statement, f"total'apart{len(self.launches)}")
             total = summing.output
             shape = tuple(sizes[index] for index in total.indices)
             layouts = {**layouts, total.tensor: Layout.contiguous(shape, total.dtype)}

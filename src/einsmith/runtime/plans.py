@@ -189,13 +189,13 @@ class Scheduler(Generic[S]):
         from einsmith.planning.fused_view import make_fused_view
 
         schedule = self._target.fuse(fused, make_fused_view(fused, self.sizes, self.layouts))
-        part, results = f"part'{len(self.steps)}", []
+        part, results = f"part'step{len(self.steps)}", []
         totals: list[Statement] = []
         self.sizes[part] = schedule.depth_parts
         for result in fused.results:
             if result.reduced:
                 kept = [part, *(index for index in fused.space if index not in result.reduced)]
-                name = f"parts'{len(self.steps) + len(totals)}"
+                name = f"parts'step{len(self.steps) + len(totals)}"
                 parts = Access(name, tuple(map(Affine.of, kept)), schedule.view.sum_type)
                 self._lay_out(parts)
                 totals.append(
@@ -215,10 +215,10 @@ class Scheduler(Generic[S]):
     def _partial_results(self, output: Access, count: int) -> Access:
         """One for each part of the depth, dense, with its axes nested as the output's are."""
         strides = index_strides(output, self.layouts[output.tensor].strides)
-        part = f"part'{len(self.steps)}"
+        part = f"part'step{len(self.steps)}"
         nested = (part, *sorted(strides, key=lambda index: -abs(strides[index])))
         parts = Access(
-            f"parts'{len(self.steps)}", tuple(map(Affine.of, nested)), summed_in(output.dtype)
+            f"parts'step{len(self.steps)}", tuple(map(Affine.of, nested)), summed_in(output.dtype)
         )
         self.sizes[part] = count
         self._lay_out(parts)

@@ -109,7 +109,7 @@ class OnCpuKernels:
 
     def _in_two(self, statement: Statement, blocks: dict[str, int]) -> Action:
         given = list(self._layouts)
-        summing, finishing = apart(statement, f"total'{len(given)}")
+        summing, finishing = apart(statement, f"total'apart{len(given)}")
         total = summing.output
         shape = tuple(self._sizes[index] for index in total.indices)
         self._layouts[total.tensor] = Layout.contiguous(shape, total.dtype)
@@ -126,7 +126,7 @@ class OnCpuKernels:
         direct = [x for x in (*statement.reads, statement.output) if not x.bounded]
         # One tensor may be read through several subscripts, which move apart from slab to slab.
         aliases = {
-            access: replace(access, tensor=f"{access.tensor}'{at}")
+            access: replace(access, tensor=f"{access.tensor}'moved{at}")
             for at, access in enumerate(direct)
         }
         layouts |= {alias.tensor: layouts[access.tensor] for access, alias in aliases.items()}

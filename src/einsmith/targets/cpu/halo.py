@@ -16,7 +16,7 @@ _Source = int | Axis  # of a dimension: a bound by its number, or an axis that h
 
 def thinned(view: View) -> View:
     """Without the positions that no window reaches, as where stride and dilation are both 2."""
-    steps = [gcd(*moves) or 1 for moves in zip(*(axis.moves for axis in view.axes), strict=True)]
+    steps = [gcd(*(x.moves[at] for x in view.axes)) or 1 for at in range(len(view.bounds))]
     batch, m, n, k = (
         tuple(x._replace(moves=tuple(map(floordiv, x.moves, steps))) for x in axes)
         for axes in (view.batch, view.m, view.n, view.k)
