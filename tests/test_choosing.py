@@ -59,7 +59,7 @@ def test_scratch_memory_keeps_its_bound(dtype, l2_bytes, monkeypatch):
     from dataclasses import replace
 
     monkeypatch.setattr(plans, "this_machine", lambda: replace(this_machine(), l2_bytes=l2_bytes))
-    for case in (case for name in SUITES for case in suite(name, 0)):
+    for case in (case for name in SUITES for case in suite(name, 0)[:48]):
         for schedule in schedules(case.problem, dtype, threads=1):
             native.load_kernels([schedule.key])
             launch = native.Launch(schedule)

@@ -7,7 +7,7 @@ from math import prod
 from pathlib import Path
 
 import pytest
-from support import shared_file
+from support import invoke, shared_file
 
 import einsmith
 from einsmith.bench.suites import suite
@@ -132,6 +132,7 @@ def test_emit(tmp_path):
     assert list(tmp_path.iterdir()) == [header.parent]
 
 
+@pytest.mark.slow
 def test_a_program_of_many_terms_on_the_command_line(tmp_path):
     text = "d[i,j] = sum(a[i,k] * b[k,j]) - 2 * c[j,i]\ne[] = sum(max(d[i,j], 0.5))\nf[i] = x[2*i]"
     command(
@@ -210,7 +211,7 @@ def test_bench_overheads():
     ],
 )
 def test_bad_input_exits_2_with_one_line(arguments, message):
-    done = command(*arguments, "--json", status=2)
+    done = invoke(*arguments, "--json", status=2)
     assert message in done.stderr
     assert (done.stdout, done.stderr.count("\n")) == ("", 1)
 

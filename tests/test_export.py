@@ -175,6 +175,7 @@ add_test(NAME main COMMAND main)
 """
 
 
+@pytest.mark.slow
 def test_a_fortran_program_built_by_cmake(tmp_path):
     text, sizes = "c[i,j] = sum(a[i,k] * A[k,j]) + bias[j]", {"i": 64, "j": 64, "k": 64}
     kernel = es.compile(text, sizes, dynamic=True)

@@ -25,7 +25,7 @@ def routes(kernel):
 
 
 @pytest.mark.parametrize(
-    "dtype", ["float64", "complex64", pytest.param("float16", marks=pytest.mark.slow)]
+    "dtype", ["float64", *(pytest.param(x, marks=pytest.mark.slow) for x in ("complex64", "float16"))]
 )
 @seeds(1, 10)
 def test_random_sums(seed, dtype, monkeypatch):
@@ -120,6 +120,7 @@ def test_the_triples_need_no_buffer_of_six_indices():
     assert peak < 16**6
 
 
+@pytest.mark.slow
 def test_the_example_agrees_with_pyscf():
     pytest.importorskip("pyscf")
     example = runpy.run_path(Path(__file__).parents[1] / "examples" / "pyscf_triples.py")

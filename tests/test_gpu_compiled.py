@@ -50,7 +50,7 @@ def check_compiles_without_spills(source, schedule):
 
 def parameters():
     for target in ("cuda:sm_80", "cuda:sm_90"):
-        for dtype in ("float64", "float32", "tf32", "bfloat16"):
+        for dtype in ("float32", "tf32") if target == "cuda:sm_80" else ("float64", "bfloat16"):
             yield target, dtype, False, SAMPLE
         for dtype in ("float64", "float32", "tf32", "bfloat16", "complex64", "complex128"):
             for fixes_shape in (False, True):

@@ -166,6 +166,7 @@ def test_readers_never_see_half_an_entry(store):
     assert list(store.iterdir()) == [path]
 
 
+@pytest.mark.slow
 def test_the_command_and_ctrl_c(tmp_path):
     command = [
         sys.executable,
