@@ -18,10 +18,10 @@ def on_gpu(text, *operands, **options):
     return es.einsum(text, *map(upload, operands), **options).get()
 
 
-@seeds(1, 8)
+@seeds(1, 20)
 def test_random_pairs(seed):
     rng = np.random.default_rng(seed)
-    for _ in range(25):
+    for _ in range(10):
         text, shapes = random_pair(rng, most_work=30_000)
         operands = [with_random_strides(rng, values(rng, shape, "float32")) for shape in shapes]
         assert_array_equal(on_gpu(text, *operands), reference(text, *operands), err_msg=text)

@@ -126,7 +126,7 @@ def run_case(rng, kind, monkeypatch):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@seeds(2, 24)
+@seeds(1, 24)
 def test_a_candidate(kind, seed, become, monkeypatch, emulator_if_any):
     become(KINDS[kind][3], multiprocessors=16 if "split" in kind else 1 if "wgmma" in kind else 3)
     rng = np.random.default_rng([seed, *kind.encode()])
@@ -142,7 +142,7 @@ def test_a_candidate(kind, seed, become, monkeypatch, emulator_if_any):
 @pytest.mark.parametrize(
     "kind", ["float64-mma", "float32-fma", "bfloat16-mma", "bfloat16-wgmma", "stream"]
 )
-@seeds(2, 20)
+@seeds(1, 20)
 def test_a_convolution_on_a_candidate(kind, seed, become, monkeypatch):
     """Each pass takes a candidate of that kind for its first step, if it has one."""
     family, word, dtype, capability = KINDS[kind]
