@@ -25,7 +25,8 @@ def routes(kernel):
 
 
 @pytest.mark.parametrize(
-    "dtype", ["float64", *(pytest.param(x, marks=pytest.mark.slow) for x in ("complex64", "float16"))]
+    "dtype",
+    ["float64", *(pytest.param(x, marks=pytest.mark.slow) for x in ("complex64", "float16"))],
 )
 @seeds(1, 10)
 def test_random_sums(seed, dtype, monkeypatch):

@@ -92,7 +92,7 @@ class Harness:
         with suppress(PeerFailure):
             self._ask(OURS, "build", [encoded(case.problem) for case in cases])
 
-    def measure(self, case: Case, floor_seconds: float) -> Facts:
+    def measure(self, case: Case) -> Facts:
         problem = case.problem
         times: dict[str, Facts] = {}
         skipped: dict[str, str] = {}
@@ -154,8 +154,6 @@ class Harness:
             "seconds": ours,
             "into_out_seconds": into_out,
             **({"compiled_seconds": compiled, "host_seconds": host} if compiled else {}),
-            "floor_seconds": floor_seconds,
-            "over_floor": into_out / floor_seconds if floor_seconds else None,
             "best_peer": min(times, key=lambda name: times[name]["seconds"], default=None),
             "speedup": best_peer() / ours if times else None,
             "speedup_any_layout": any_layout and any_layout / ours,
@@ -207,7 +205,7 @@ def run_benchmark(
         for case in track(chosen):
             try:
                 if monotonic() < harness.deadline:
-                    measured[id(case)] = harness.measure(case, floors[id(case)])
+                    measured[id(case)] = harness.measure(case)
             except PeerFailure as failure:
                 if monotonic() < harness.deadline:
                     measured[id(case)] = {"error": str(failure)}
@@ -218,6 +216,8 @@ def run_benchmark(
         for case in cases
         if id(case) in measured
     ]
+    timed = [row for row in rows if "error" not in row]
+    floor = set_beside_floor(timed, floor)
     return {
         "machine": machine,
         "threads": setting.threads,
@@ -227,8 +227,18 @@ def run_benchmark(
         "libraries": libraries,
         "cases": rows,
         "left_out": [case.name for case in cases if id(case) not in measured],
-        "summary": summarise([row for row in rows if "error" not in row], list(libraries)),
+        "summary": summarise(timed, list(libraries)),
     }
+
+
+def set_beside_floor(rows: Sequence[Facts], floor: Floor) -> Floor:
+    """Raises the peak to our best rate on any case, since a slow spell may have set it too low."""
+    rates = (row["flops"] / min(row["seconds"], row["into_out_seconds"]) for row in rows)
+    floor = floor._replace(flops_per_second=max([floor.flops_per_second, *rates]))
+    for row in rows:
+        row["floor_seconds"] = seconds = floor.seconds(row["flops"], row["bytes"])
+        row["over_floor"] = row["into_out_seconds"] / seconds if seconds else None
+    return floor
 
 
 def _affordable(cases: Sequence[Case], floors: dict[int, float], seconds: float) -> Sequence[Case]:
