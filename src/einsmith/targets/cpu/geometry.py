@@ -108,11 +108,21 @@ class Geometry:
         spacing = self.spacing[tensor]
         used = span = self.itemsize[tensor]
         for at in self.fastest_first[tensor]:
-            if spacing[at] >= span + LINE_BYTES or used >= _LONG_RUN_BYTES:
+            gap = self._finest_step(tensor, at, blocks) if self.has_windows[tensor] else spacing[at]
+            if gap >= span + LINE_BYTES or used >= _LONG_RUN_BYTES:
                 break
             used *= blocks[at]
             span += (blocks[at] - 1) * spacing[at]
         return min(used, span)
+
+    def _finest_step(self, tensor: int, at: int, blocks: Blocks) -> int:
+        """A window's taps may fill a stride's gaps, as those of dilation 4 do for stride 3."""
+        spacing, step = self.spacing[tensor], self.spacing[tensor][at]
+        for other in self.fastest_first[tensor]:
+            common = gcd(step, spacing[other])
+            if step < spacing[other] < step * blocks[at] and blocks[other] * common >= step:
+                return common
+        return step
 
     def lines(self, tensor: int, blocks: Blocks) -> tuple[float, float]:
         """How many cache lines a block touches, and what share of L1's sets they can fall in."""
