@@ -3,14 +3,21 @@
 from collections.abc import Callable
 from math import inf
 from operator import itemgetter
+from typing import Protocol
 
 from einsmith.planning.view import View
-from einsmith.targets.cpu import packed, stream, window
+from einsmith.targets.cpu import packed, stream
 from einsmith.targets.cpu.geometry import Geometry
 from einsmith.targets.cpu.machine import Machine
-from einsmith.targets.cpu.schedule import Schedule
+from einsmith.targets.cpu.schedule import Estimate, Schedule
 
-Candidate = packed.Candidate | stream.Candidate | window.Candidate
+
+class Candidate(Protocol):
+    estimate: Estimate
+
+    def schedule(self, threads: int) -> Schedule: ...
+
+
 Prospect = tuple[float, Callable[[], Candidate]]  # its cycles at best, and how to work it out
 
 _WORTH_PRICING = 0.9  # a candidate that cannot gain a tenth does not repay the planning
@@ -44,8 +51,13 @@ def all_schedules(view: View, machine: Machine, threads: int) -> list[Schedule]:
 
 def _most_promising_first(view: View, machine: Machine, threads: int) -> list[Prospect]:
     g = Geometry(view, machine)
-    families = (window,) if view.bounds else (packed, stream)
-    every: list[Prospect] = [x for family in families for x in family.candidates(g, threads)]
+    every: list[Prospect]
+    if view.bounds:
+        from einsmith.targets.cpu import window  # which `einsum` should not wait to import
+
+        every = list(window.candidates(g, threads))
+    else:
+        every = [*packed.candidates(g, threads), *stream.candidates(g, threads)]
     return sorted(every, key=itemgetter(0))
 
 

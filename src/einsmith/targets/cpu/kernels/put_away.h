@@ -46,13 +46,16 @@ INLINE void put_away(const int mr, const int nv, destination *to, int64_t row, i
         UNROLL for (int at = 0; at < mr * nv; at++) sums[at] += partials[at];
     }
     const slot *columns = to->c_columns->at + first_slot;
-    if (is_native(C_TYPE) && to->stores_directly && columns->direct >= nv) {
+    /* Short tiles leave seams to store_tile, which keeps the first compile quick. */
+    const bool takes_seams = PARTIAL_IS_PLAIN && mr > MAX_MR - 2;
+    const int direct = takes_seams ? columns->direct : columns->plain;
+    if (is_native(C_TYPE) && to->stores_directly && direct >= nv) {
         const int64_t *row_offsets = to->c_rows->offsets + row;
         char *c[MAX_NV];
         int widths[MAX_NV];
         UNROLL for (int v = 0; v < nv; v++) {
             c[v] = to->c + columns[v].start;
-            widths[v] = PARTIAL_IS_PLAIN && columns[v].seam ? columns[v].seam : columns[v].width;
+            widths[v] = takes_seams && columns[v].seam ? columns[v].seam : columns[v].width;
         }
         UNROLL for (int r = 0; r < mr; r++) {
             const int64_t offset = row_offsets[r];
@@ -60,7 +63,7 @@ INLINE void put_away(const int mr, const int nv, destination *to, int64_t row, i
                 store_plain(c[v] + offset, sums[v * mr + r], widths[v]);
             }
         }
-        if (!PARTIAL_IS_PLAIN || columns->plain >= nv) return;
+        if (!takes_seams || columns->plain >= nv) return;
         UNROLL for (int v = 0; v < nv; v++) {
             const int seam = columns[v].seam;
             if (!seam) continue;
