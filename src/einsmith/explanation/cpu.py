@@ -94,8 +94,8 @@ def _fused_facts(step: FusedStep, threads: int) -> Facts:
 def _idea(schedule: Schedule) -> tuple[Any, ...]:
     """What tells one candidate from another."""
     vectors = schedule.groups[schedule.vector_group]
-    is_wide = schedule.family == "window" and schedule.tile[1] > 1
-    return schedule.family, schedule.swapped, [axis.indices for axis in vectors.axes[:1]], is_wide
+    along = [axis.indices for axis in vectors.axes[:1]]
+    return schedule.family, schedule.swapped, along, schedule.is_wide
 
 
 def _schedule_facts(schedule: Schedule, operand_names: list[str]) -> Facts:

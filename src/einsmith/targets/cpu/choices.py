@@ -95,8 +95,8 @@ class ProductChoice(_Choice[View, Schedule]):
         names = [axis.indices for axis in self._view.axes]
         lanes = schedule.groups[schedule.vector_group].axes
         along = f", vectors along axis {names.index(lanes[0].indices)}" if lanes else ""
-        has_channels = schedule.family == "window" and schedule.tile[1] > 1
-        return schedule.family + ", swapped" * schedule.swapped + along + ", wide" * has_channels
+        swapped, wide = ", swapped" * schedule.swapped, ", wide" * schedule.is_wide
+        return schedule.family + swapped + along + wide
 
     def _with_other_prefetching(self, schedule: Schedule) -> Schedule:
         on = not any(schedule.prefetches)

@@ -106,6 +106,11 @@ class Schedule:
         return a, b, c
 
     @property
+    def is_wide(self) -> bool:
+        """Whether it has the window kernel's tile of channels."""
+        return self.family == "window" and self.tile[1] > 1
+
+    @property
     def depth_parts(self) -> int:
         return self.groups[-1].parts
 

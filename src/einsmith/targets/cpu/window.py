@@ -108,6 +108,7 @@ class Candidate:
         self._outputs = [lanes, rows, planes, *(x for x in others if x not in (rows, planes))]
         self._copy = Copy(g, a, self._outputs[:3])
         self._blocks = self._choose_blocks(threads)
+        self._halo = self._copy.halo(self._blocks)
         self.estimate = self._estimate()
 
     def _first_blocks(self) -> Blocks:
@@ -201,7 +202,7 @@ class Candidate:
         return prod(ceil_div(x.extent, size) for x, size in zip(self._outputs, blocks, strict=True))
 
     def _estimate(self) -> Estimate:
-        g, lanes, halo = self._g, self._outputs[0], self._copy.halo(self._blocks)
+        g, lanes, halo = self._g, self._outputs[0], self._halo
         if halo.bytes > _MAX_COPY_BYTES:
             return Estimate(inf, 0, 0, 0)
         vectors = ceil_div(lanes.extent, g.lanes) * prod(x.extent for x in self._outputs[1:])
@@ -249,5 +250,5 @@ class Candidate:
             estimate=self.estimate,
             cycles=dealt.cycles,
             tile=self._tile()[0],
-            halo=copy.halo(self._blocks),
+            halo=self._halo,
         )
