@@ -64,6 +64,8 @@ def test_explain_for_a_gpu_needs_none():
     step = json.loads(command(*problem, "--target", "CUDA:sm_80", "--json").stdout)["steps"][0]
     assert step["kernel"] == "tiled"
     assert min(x["predicted_seconds"] for x in step["rejected"]) >= step["predicted_seconds"]
+    small = command("explain", "pi->i", "p=4", "i=262144", "--dtype=fp32", "--target=cuda:sm_90")
+    assert "x the time, but needs a compile of its own" in small.stdout
 
 
 @pytest.mark.parametrize("target", ["cpu", "cuda:sm_90"])

@@ -73,7 +73,7 @@ def _step_facts(plan: Plan[Schedule], target: OnGpu, at: int) -> Facts:
         **_estimate_facts(chosen.estimate, counted_apart),
         "evidence": evidence_for(chosen),
         "rejected": [
-            {"idea": x.idea, **_estimate_facts(x.estimate, counted_apart)}
+            {"idea": x.idea, **_estimate_facts(x.estimate, counted_apart), **_drawback(x, chosen)}
             for x in _rivals(candidates)
         ],
         "pruned": [x._asdict() for x in reasons[:_PRUNED]],
@@ -108,6 +108,15 @@ def _rivals(candidates: list[Candidate]) -> list[Candidate]:
     distinct.sort(key=candidates.index)
     best_of_kind = {type(x): x for x in reversed(distinct)}.values()
     return [x for at, x in enumerate(distinct) if at and (at <= _RUNNERS_UP or x in best_of_kind)]
+
+
+def _drawback(rival: Candidate, chosen: Schedule) -> Facts:
+    """Why it lost, if not by its time."""
+    if rival.estimate.seconds >= chosen.estimate.seconds:
+        return {}
+    if chosen.product.is_generic and not rival.schedule().product.is_generic:
+        return {"drawback": "needs a compile of its own"}
+    return {"drawback": "its instruction has not run on a GPU"}
 
 
 def _estimate_facts(estimate: Estimate, counted_apart: float) -> Facts:

@@ -127,4 +127,5 @@ def prediction_lines(step: Facts) -> Lines:
 
 def verdict(other: Facts, step: Facts) -> str:
     ratio = other["predicted_seconds"] / step["predicted_seconds"]
-    return f"{ratio:.2f}x the time, bound by {other['bound']}"
+    cause = f"but {other['drawback']}" if "drawback" in other else f"bound by {other['bound']}"
+    return f"{ratio:.2f}x the time, {cause}"
