@@ -17,10 +17,9 @@ from einsmith.bench.summary import Facts, summarise
 from einsmith.frontends.cases import Case
 from einsmith.frontends.formula import Formula
 from einsmith.frontends.presets import AnyProblem
-from einsmith.frontends.problem import Problem, make_problem
+from einsmith.frontends.problem import Problem
 from einsmith.ir.dtypes import DType, name_of
-from einsmith.runtime.floor import PRODUCT, PRODUCT_SIDE, Floor, product_type
-from einsmith.runtime.work import flops_of
+from einsmith.runtime.floor import PRODUCT_SIDE, Floor, product_type, square_product
 
 _HOPELESS = 10  # times the best other peer
 _CALIBRATION_SIDE = {False: PRODUCT_SIDE, True: 6144}  # on a CPU, and on a GPU
@@ -57,8 +56,7 @@ class Harness:
         """A peer far below the best on a plain matrix product is probably set up badly."""
         threads, on_gpu = self._setting.threads, self._setting.on_gpu
         dtype = self._dtype if on_gpu else product_type(self._dtype)
-        product = make_problem(PRODUCT, dict.fromkeys("mnk", _CALIBRATION_SIDE[on_gpu]))
-        flops = flops_of(prod(product.sizes.values()), dtype)
+        product, flops = square_product(_CALIBRATION_SIDE[on_gpu], dtype)
         peers: Facts = {}
         for name in list(self._processes):
             try:

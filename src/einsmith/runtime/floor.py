@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from einsmith.frontends.problem import make_problem
+from einsmith.frontends.problem import Problem, make_problem
 from einsmith.ir.dtypes import BFLOAT16, FLOAT16, DType, summed_in
 from einsmith.runtime.execution import Executable
 from einsmith.runtime.plans import DEFAULT, OnCpu, plan_problem
@@ -21,7 +21,6 @@ from einsmith.runtime.work import Place, flops_of
 from einsmith.targets.gpu.devices import Device
 from einsmith.targets.gpu.instructions import MFMAS
 
-PRODUCT = "mk,kn->mn"
 PRODUCT_SIDE = 1536  # on a CPU
 
 _QUICK_SECONDS = 0.05  # for each measurement, beyond its first call
@@ -48,6 +47,11 @@ def product_type(dtype: DType) -> DType:
     """The type of the plain matrix product whose rate is a CPU's peak for `dtype`."""
     summed = summed_in(dtype)
     return summed if summed.char in "fdFD" else np.dtype(float)
+
+
+def square_product(side: int, dtype: DType) -> tuple[Problem, float]:
+    """That product, and its floating-point operations."""
+    return make_problem("mk,kn->mn", dict.fromkeys("mnk", side)), flops_of(side**3, dtype)
 
 
 def _least_seconds(call: Callable[[], object], seconds: float) -> float:
@@ -80,12 +84,12 @@ def _quick_peak_rate(dtype: DType, threads: int) -> float:
     side = round((threads * _QUICK_FLOPS_PER_THREAD / flops_of(1, dtype)) ** (1 / 3) / 96) * 96
     side = min(side, PRODUCT_SIDE)
     a, b, out = np.ones((3, side, side), dtype)
-    problem = make_problem(PRODUCT, dict.fromkeys("mnk", side))
+    problem, flops = square_product(side, dtype)
     ours = Executable(plan_problem(problem, dtype, DEFAULT, OnCpu(threads)))
     least = _least_seconds(partial(ours.run, (a, b), out, UNSCALED), _QUICK_SECONDS)
     with threadpool_limits(threads, "blas"):
         least = min(least, _least_seconds(partial(np.matmul, a, b, out), _QUICK_SECONDS))
-    return flops_of(side**3, dtype) / least
+    return flops / least
 
 
 def nominal_floor(device: Device, dtype: DType, allows_tf32: bool) -> Floor:
