@@ -1,14 +1,14 @@
-"""Lays out generated C: indentation, long lists, comments and initialisers."""
+"""Lays out generated C: indentation, long lists and comments."""
 
 import re
 import textwrap
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
 
-WIDTH = 100
-INDENT = "    "
+from einsmith.targets.initialisers import INDENT, WIDTH, Remarked, initialiser
+
+__all__ = ["Code", "Remarked", "as_comment", "identifiers_in", "initialiser", "listed"]
 
 
 def listed(head: str, items: Iterable[object], tail: str, joint: str = ",", mark: str = "") -> str:
@@ -81,33 +81,3 @@ class Code:
             if kept == lines:
                 return "\n".join(lines).strip("\n")
             lines = kept
-
-
-class Remarked(NamedTuple):
-    value: Any
-    remark: str
-
-
-def number(value: float) -> str:
-    return repr(value).replace("inf", "__builtin_inf()").replace("nan", '__builtin_nan("")')
-
-
-def initialiser(value: Any, margin: str = INDENT, column: int = 0) -> str:
-    """Of nested dicts, lists and numbers. `column` is how much its first line already has."""
-    if isinstance(value, float):
-        return number(value)
-    if not isinstance(value, dict | list | tuple):
-        return str(int(value) if isinstance(value, bool) else value)
-    inner, members = margin + INDENT, []
-    pairs = value.items() if isinstance(value, dict) else (("", x) for x in value)
-    for name, member in pairs:
-        member, remark = member if isinstance(member, Remarked) else (member, "")
-        head = f".{name} = " * bool(name)
-        if member != []:
-            members.append((head + initialiser(member, inner, len(head)), remark))
-    line = "{" + ", ".join(text for text, _ in members) + "}"
-    is_plain = "\n" not in line and not any(remark for _, remark in members)
-    if is_plain and len(margin + line) + column < WIDTH - 8:
-        return line
-    rows = (f"{inner}{text},{f' /* {x} */' * bool(x)}\n" for text, x in members)
-    return "{\n" + "".join(rows) + margin + "}"

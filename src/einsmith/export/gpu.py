@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from einsmith.export.code import Code, initialiser
+from einsmith.export.code import Code
 from einsmith.export.driver import Body, Driver, Layouts
 from einsmith.export.files import PARTS, render
 from einsmith.export.interface import Interface
@@ -24,6 +24,7 @@ from einsmith.targets.gpu.fused_schedule import FusedSchedule
 from einsmith.targets.gpu.schedule import Schedule
 from einsmith.targets.gpu.source import common_source, own_source
 from einsmith.targets.includes import Includer
+from einsmith.targets.initialisers import initialiser
 
 
 def gpu_sources(interface: Interface, policy: Policy) -> dict[str, str]:

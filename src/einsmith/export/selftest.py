@@ -11,11 +11,12 @@ from itertools import combinations
 from math import prod
 from typing import NamedTuple
 
-from einsmith.export.code import Code, number
+from einsmith.export.code import Code
 from einsmith.export.files import render
 from einsmith.export.interface import Array, Interface
 from einsmith.ir import Access, Affine, Apply, Constant, Expression, Statement, Term, Total
 from einsmith.ir.expressions import OPERATORS, accesses_in
+from einsmith.targets.initialisers import number
 
 _LONGEST_PLAIN_SUM = 100_000  # a longer one of many factors is taken a pair at a time
 

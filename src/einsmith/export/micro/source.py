@@ -3,11 +3,12 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from einsmith.export.code import INDENT, Code, identifiers_in, listed
+from einsmith.export.code import Code, identifiers_in, listed
 from einsmith.export.files import render
 from einsmith.export.micro.nests import Nest
 from einsmith.export.micro.unit import Unit, int_type
 from einsmith.graph.places import error_in
+from einsmith.targets.initialisers import INDENT
 from einsmith.targets.micro.steps import (
     Assign,
     Choose,

@@ -17,9 +17,9 @@ from einsmith.targets.gpu.product import Scaling
 from einsmith.targets.gpu.schedule import Fields, Named, Schedule
 from einsmith.targets.gpu.types import INFINITY, type_name
 from einsmith.targets.includes import Includer
+from einsmith.targets.initialisers import initialiser
 
 _KERNELS = Path(__file__).with_name("kernels")
-_LINE_LENGTH = 100
 _ON_AMD = {
     "hardware.cuh": "amd_hardware.cuh",
     "math.cuh": "amd_math.cuh",
@@ -170,24 +170,16 @@ DEVICE const Shape &shape_from(const ShapeArgument &given) { return given; }
 def _fixed_shape(shape: Fields) -> str:
     return f"""\
 /* Extents and strides are compiled in. */
-__device__ constexpr Shape SHAPE = {_initialiser(shape, "")};
+__device__ constexpr Shape SHAPE = {initialiser(_terse(shape), "", reserve=6)};
 
 struct ShapeArgument {{}};
 DEVICE const Shape &shape_from(const ShapeArgument &) {{ return SHAPE; }}
 """
 
 
-def _initialiser(value: Any, indent: str) -> str:
-    if isinstance(value, int):
-        return str(value)
-    inner = indent + "    "
-    if isinstance(value, dict) and "multiplier" not in value:
-        members = [f".{name} = {_initialiser(member, inner)}" for name, member in value.items()]
-    else:
-        members = [
-            _initialiser(x, inner) for x in (value.values() if isinstance(value, dict) else value)
-        ]
-    line = "{" + ", ".join(members) + "}"
-    if "\n" not in line and len(inner + line) + 10 < _LINE_LENGTH:
-        return line
-    return "{\n" + "".join(f"{inner}{member},\n" for member in members) + indent + "}"
+def _terse(value: Any) -> Any:
+    """Divisors are many, so their members go unnamed."""
+    if isinstance(value, dict):
+        members = {name: _terse(member) for name, member in value.items()}
+        return tuple(members.values()) if "multiplier" in value else members
+    return value if isinstance(value, int) else tuple(map(_terse, value))
