@@ -10,6 +10,9 @@ import pytest
 from support import invoke, shared_file
 
 import einsmith
+from einsmith.bench.harness import Harness
+from einsmith.bench.processes import PeerFailure
+from einsmith.bench.setting import OURS, Setting
 from einsmith.bench.suites import suite
 from einsmith.frontends.cases import read_cases
 
@@ -162,6 +165,24 @@ def test_bench_of_a_file(tmp_path):
     assert (set(first["peers"]), set(second["peers"])) == ({"numpy", "blas"}, {"numpy"})
     assert first["speedup"] == first["peers"][first["best_peer"]]["seconds"] / first["seconds"]
     assert first["over_floor"] == first["into_out_seconds"] / first["floor_seconds"]
+
+
+def test_calibration_outlasts_a_short_deadline():
+    class Slow:
+        is_running = True
+
+        def ask(self, method, *arguments, timeout):
+            if timeout is not None:
+                raise PeerFailure("no answer")
+            return {"time": {"any_layout_seconds": 1}, "copy_bandwidth": 5e9}.get(method, "")
+
+        def close(self):
+            pass
+
+    processes = {name: Slow() for name in (OURS, "numpy", "torch")}
+    floor, peers = Harness(processes, Setting("float64", 1, False, None), 1).calibrate()
+    assert floor == pytest.approx((2 * 1536**3, 5e9))
+    assert peers["torch"] == {"library": "left out: no answer"}
 
 
 def test_bench_skips_a_hopeless_peer_and_keeps_names_as_text(tmp_path):

@@ -41,10 +41,14 @@ class Harness:
         self._processes, self._setting, self._dtype = processes, setting, setting.dtype
         self._uses_records = False
         self._effort = QUICK if quick else THOROUGH
-        self.deadline = monotonic() + quick if quick else inf
+        self._allowed = quick or inf
+        self.deadline = monotonic() + self._allowed
+        self._awaited = {OURS, setting.reference}  # whose calibration no deadline cuts short
+        self.machine = ""
 
     def _ask(self, name: str, method: str, *arguments: Any, limit: float = inf) -> Any:
-        limit = min(limit, max(self.deadline - monotonic(), 0.1))
+        if name not in self._awaited:
+            limit = min(limit, max(self.deadline - monotonic(), 0.1))
         return self._processes[name].ask(
             method, *arguments, timeout=None if limit == inf else limit
         )
@@ -53,7 +57,10 @@ class Harness:
         self._ask(name, "load", encoded(problem), name_of(dtype), stored_operands(problem, dtype))
 
     def calibrate(self) -> tuple[Floor, Facts]:
-        """A peer far below the best on a plain matrix product is probably set up badly."""
+        """A peer far below the best on a plain matrix product is probably set up badly.
+
+        However long this takes on a busy machine, half of the time allowed is left for the cases.
+        """
         threads, on_gpu = self._setting.threads, self._setting.on_gpu
         dtype = self._dtype if on_gpu else product_type(self._dtype)
         product, flops = square_product(_CALIBRATION_SIDE[on_gpu], dtype)
@@ -66,24 +73,25 @@ class Harness:
                 if name == OURS:
                     self._ask(OURS, "route")
             except PeerFailure as failure:
-                if name in (OURS, self._setting.reference):
+                if name in self._awaited:
                     raise
                 peers[name] = {"library": f"left out: {failure}"}
                 self._processes.pop(name).close()
-        for name in [
-            name for name in self._processes if name not in _UNCALIBRATED
-        ] * self._effort.rounds:
-            with suppress(PeerFailure):
-                rate = flops / self._ask(name, "time", 0.2, False)["any_layout_seconds"]
-                peers[name]["gflops"] = max(rate / 1e9, peers[name].get("gflops", 0))
+        loaded = [name for name in self._processes if name not in _UNCALIBRATED]
+        for name in loaded * self._effort.rounds:
+            if self._processes[name].is_running:  # a new process would have no product to time
+                with suppress(PeerFailure):
+                    rate = flops / self._ask(name, "time", 0.2, False)["any_layout_seconds"]
+                    peers[name]["gflops"] = max(rate / 1e9, peers[name].get("gflops", 0))
         peak = max(peer.get("gflops", 0) for peer in peers.values()) * 1e9
-        if "cutensor" not in self._processes and recorded.applies_to(self.machine()):
+        self.machine = self._ask(OURS, "machine")
+        if "cutensor" not in self._processes and recorded.applies_to(self.machine):
             self._uses_records = True
             peers[recorded.NAME] = {"library": recorded.DESCRIPTION}
-        return Floor(peak, self._ask(OURS, "copy_bandwidth", threads)), peers
-
-    def machine(self) -> str:
-        return str(self._ask(OURS, "machine"))
+        floor = Floor(peak, self._ask(OURS, "copy_bandwidth", threads))
+        self._awaited.clear()
+        self.deadline = max(self.deadline, monotonic() + self._allowed / 2)
+        return floor, peers
 
     def build(self, cases: Sequence[Case]) -> None:
         """A GPU has many kernels. A case whose own cannot be built says so in its turn."""
@@ -193,7 +201,6 @@ def run_benchmark(
         processes = {x: stack.enter_context(closing(PeerProcess(x, setting))) for x in names}
         harness = Harness(processes, setting, quick)
         floor, libraries = harness.calibrate()
-        machine = harness.machine()
         demands = {id(case): demands_of(case.problem, setting.dtype) for case in cases}
         floors = {key: floor.seconds(x["flops"], x["bytes"]) for key, x in demands.items()}
         chosen = _affordable(cases, floors, harness.deadline - monotonic()) if quick else cases
@@ -217,7 +224,7 @@ def run_benchmark(
     timed = [row for row in rows if "error" not in row]
     floor = set_beside_floor(timed, floor)
     return {
-        "machine": machine,
+        "machine": harness.machine,
         "threads": setting.threads,
         "dtype": setting.dtype_name,
         **({"target": "cuda", "precision": setting.precision} if setting.on_gpu else {}),
