@@ -175,3 +175,46 @@ def test_errors_speak_of_the_shapes_that_the_function_sees():
         torch.vmap(partial(es.einsum, "ij,j"))(torch.ones(9, 2, 3), torch.ones(9, 4))
     with pytest.raises(ValueError, match=r"bias has shape \(3,\), but the result has 1 channels"):
         torch.vmap(es.conv)(torch.ones(9, 1, 4), torch.ones(9, 1, 1, 2), torch.ones(9, 3))
+
+
+@pytest.mark.parametrize("name", PAIRS)
+def test_functionalize(name):
+    ours, theirs, shapes = PAIRS[name]
+    given = [
+        torch.arange(float(np.prod(x))).reshape(x).remainder(5).requires_grad_() for x in shapes
+    ]
+
+    def results(f):
+        def changing(first, *rest):
+            return f(first.clone().add_(1), *rest)
+
+        mapped = torch.vmap(func.functionalize(changing))(*[torch.stack([x, -x]) for x in given])
+        return mapped, *torch.autograd.grad(func.functionalize(changing)(*given).sum(), given)
+
+    assert all(map(torch.equal, results(ours), results(theirs)))
+    with pytest.raises(TypeError, match="only from backward"):
+        func.jvp(func.functionalize(ours), tuple(given), tuple(given))
+
+
+def test_a_compiled_kernel_is_not_functionalized():
+    kernel = es.compile("ik,kj->ij", {"i": 2, "j": 2, "k": 2})
+    with pytest.raises(TypeError, match="cannot be functionalized"):
+        func.functionalize(kernel)(*torch.ones(2, 2, 2, dtype=torch.float64))
+
+
+@pytest.mark.parametrize(
+    "f", [partial(es.einsum, "ij,jk"), es.conv, es.tensordot, lambda a, b: es.transpose(a)]
+)
+def test_symbolic_tracing_is_refused(f):
+    with pytest.raises(TypeError, match=r"torch\.fx proxy"):
+        torch.fx.symbolic_trace(lambda a, b: f(a, b))
+
+
+@torch.fx.wrap
+def leaf(a, b):
+    return es.einsum("ij,jk", a, b)
+
+
+def test_symbolic_tracing_of_a_wrapped_call():
+    a, b = torch.ones(2, 3), torch.ones(3, 4)
+    assert torch.equal(torch.fx.symbolic_trace(lambda x: leaf(x, b))(a), a @ b)

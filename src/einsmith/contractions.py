@@ -13,7 +13,7 @@ from einsmith.frontends.tensordot import tensordot_subscripts
 from einsmith.planning.order import strategy_from
 from einsmith.pytorch import adapter, is_compiling, is_intercepted, traced, untraced
 from einsmith.runtime import chunked, dispatch, dlpack, placeholders
-from einsmith.runtime.arrays import NeedsAdapter, is_on_gpu, is_tensor, shape_of
+from einsmith.runtime.arrays import NeedsAdapter, is_on_gpu, is_tensor, refuse_proxy, shape_of
 from einsmith.runtime.options import PLAIN, Options, allows_tf32
 from einsmith.runtime.plans import DEFAULT, Policy
 from einsmith.runtime.scales import make_scales
@@ -118,7 +118,10 @@ def transpose(a: Any, axes: Sequence[int] | None = None) -> Any:
     """A view of `a` with its axes permuted, as `numpy.transpose` gives."""
     if is_compiling():
         return traced("transpose", a, axes)
+    if type(a) is ndarray:
+        return np.transpose(a, axes)
     if not is_tensor(a) and (dlpack.is_jax_array(a) or not dlpack.is_readable(a)):
+        refuse_proxy(a, "operand 0")
         return np.transpose(a, axes)
     rank = len(shape_of(a, 0))
     order = normalize_axis_tuple(tuple(range(rank))[::-1] if axes is None else axes, rank)

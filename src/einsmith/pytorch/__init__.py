@@ -38,6 +38,11 @@ def is_transforming(state: Any) -> Any:
     )
 
 
+def transforms_of(state: Any) -> set[str]:
+    """Which of `torch.func`'s are at work: `Vmap`, `Grad`, `Jvp` or `Functionalize`."""
+    return {x.key().name for x in state._functorch.get_interpreter_stack() or ()}
+
+
 def refuse_tracing(given: Iterable[Any]) -> None:
     """For a call that is no operator: a trace would keep its result as a constant."""
     state = sys.modules.get("torch._C")
@@ -45,6 +50,8 @@ def refuse_tracing(given: Iterable[Any]) -> None:
         return
     if state._is_tracing() or state._get_dispatch_mode(state._TorchDispatchModeKey.PROXY):
         raise TypeError("a compiled kernel cannot be traced; einsum, contract and conv can")
+    if "Functionalize" in transforms_of(state):  # whose tensors' memory does not hold their values
+        raise TypeError("a compiled kernel cannot be functionalized; einsum, contract and conv can")
 
 
 @cache

@@ -10,7 +10,7 @@ from einsmith.convolutions import run_pass
 from einsmith.frontends.convolution import Convolution, Pass
 from einsmith.frontends.equation import Shape
 from einsmith.pytorch.product import product, spelled
-from einsmith.pytorch.registration import check_one_device, register, save_factors, saved_primals
+from einsmith.pytorch.registration import check_one_device, product_rule, register, save_factors
 
 # Each tensor's first two axes, with the groups split off: batch, groups, filters and channels.
 _INDICES = {"x": ("n", "gc"), "w": ("gm", "c"), "y": ("n", "gm")}
@@ -99,9 +99,7 @@ class _Rules:
 
     @staticmethod
     def jvp(ctx: Any, first_tangent: Any, second_tangent: Any, bias_tangent: Any, *_: None) -> Any:
-        with saved_primals(ctx) as (first, second):
-            pairs = [(first_tangent, second)] * (first_tangent is not None)
-            pairs += [(first, second_tangent)] * (second_tangent is not None)
+        with product_rule(ctx, first_tangent, second_tangent) as pairs:
             terms = [convolve(*pair, None, *ctx.settings) for pair in pairs]
             if bias_tangent is not None:
                 shape = ctx.settings.shape

@@ -11,7 +11,7 @@ import torch
 from opt_einsum import get_symbol
 
 from einsmith.ir.dtypes import as_dtype, common_type
-from einsmith.pytorch.registration import check_one_device, register, save_factors, saved_primals
+from einsmith.pytorch.registration import check_one_device, product_rule, register, save_factors
 from einsmith.runtime import dispatch
 from einsmith.runtime.options import Options
 from einsmith.runtime.plans import DEFAULT, Policy
@@ -76,9 +76,7 @@ class _Rules:
 
     @staticmethod
     def jvp(ctx: Any, first_tangent: Any, second_tangent: Any, *_: None) -> Any:
-        with saved_primals(ctx) as (first, second):
-            pairs = [(first_tangent, second)] * (first_tangent is not None)
-            pairs += [(first, second_tangent)] * (second_tangent is not None)
+        with product_rule(ctx, first_tangent, second_tangent) as pairs:
             terms = [product(*pair, ctx.subscripts, ctx.dtype, ctx.tf32) for pair in pairs]
             return reduce(torch.add, terms)
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from einsmith.pytorch import is_compiling, is_transforming, untraced
+from einsmith.pytorch import is_compiling, is_transforming, transforms_of, untraced
 from einsmith.pytorch.tensors import PLAIN_TYPES
 from einsmith.runtime.arrays import is_in_forward_mode
 
@@ -49,7 +49,7 @@ def register(name: str, schema: str, rules: Any) -> Callable[..., Any]:
 
     def call(*arguments: Any) -> Any:
         if _needs_dispatcher(arguments[:_MOST_TENSORS]):
-            return dispatched(*arguments)
+            return (operator if _is_functionalized() else dispatched)(*arguments)
         if torch.is_grad_enabled() or is_in_forward_mode(torch):
             return direct(*arguments)
         return run(*arguments)
@@ -73,6 +73,19 @@ def _needs_dispatcher(arguments: Sequence[Any]) -> bool:
         ):
             return True
     return False
+
+
+def _is_functionalized() -> bool:
+    """That transform takes no `Function`, and the bare operator would drop a tangent."""
+    transforms = transforms_of(torch._C)
+    if "Functionalize" not in transforms:
+        return False
+    if not transforms.isdisjoint(("Grad", "Jvp")) or is_in_forward_mode(torch):
+        raise TypeError(
+            "under torch.func.functionalize, einsmith's gradients come only from backward(), "
+            "not from torch.func or forward mode"
+        )
+    return True
 
 
 def _kept_from_dynamo(rule: Callable[..., Any]) -> Callable[..., Any]:
@@ -102,7 +115,14 @@ def save_factors(ctx: Any, first: Any, second: Any) -> None:
 
 
 @contextmanager
-def saved_primals(ctx: Any) -> Iterator[Sequence[Any]]:
-    """PyTorch turns forward mode off inside `jvp`, which would lose an outer `jvp`'s tangents."""
+def product_rule(ctx: Any, first_tangent: Any, second_tangent: Any) -> Iterator[Sequence[Any]]:
+    """The pairs of factors whose products add up to the result's tangent.
+
+    PyTorch turns forward mode off inside `jvp`, which would lose an outer `jvp`'s tangents.
+    """
     with forward_ad._set_fwd_grad_enabled(True):
-        yield [x if x is None else forward_ad.unpack_dual(x, level=0)[0] for x in ctx.saved_tensors]
+        first, second = (
+            x if x is None else forward_ad.unpack_dual(x, level=0)[0] for x in ctx.saved_tensors
+        )
+        pairs = [(first_tangent, second)] * (first_tangent is not None)
+        yield pairs + [(first, second_tangent)] * (second_tangent is not None)

@@ -77,6 +77,14 @@ def refuse_gradient(tensor: Any, name: str) -> None:
         )
 
 
+def refuse_proxy(given: Any, name: str) -> None:
+    if isinstance(given, getattr(sys.modules.get("torch.fx"), "Proxy", ())):
+        raise TypeError(
+            f"{name} is a torch.fx proxy, which has no shape or values: use torch.export, "
+            "or call einsmith from a function that is marked with torch.fx.wrap"
+        ) from None
+
+
 def adopt(given: Any, name: str) -> Operand:
     if is_tensor(given):
         return _adopt_tensor(given, name)
@@ -85,6 +93,7 @@ def adopt(given: Any, name: str) -> Operand:
     try:
         array = dlpack.read(given, name) if dlpack.is_offered(given) else np.asarray(given)
     except ValueError as error:
+        refuse_proxy(given, name)
         raise ValueError(f"{name} is not an array: {error}") from None
     if not is_numeric(array.dtype):
         if as_dtype(array.dtype) != BFLOAT16:
@@ -137,7 +146,11 @@ def plain_views(given: Sequence[Any]) -> list[Array] | None:
 def shape_of(given: Any, position: int) -> tuple[int, ...]:
     """Reads nothing of an operand that knows its shape, such as an HDF5 dataset."""
     shape = getattr(given, "shape", None)
-    return tuple(adopt(given, f"operand {position}").array.shape if shape is None else shape)
+    try:
+        return tuple(adopt(given, f"operand {position}").array.shape if shape is None else shape)
+    except ValueError:
+        refuse_proxy(given, f"operand {position}")
+        raise
 
 
 def check_writable(given: Any, name: str) -> None:
