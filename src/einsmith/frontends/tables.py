@@ -2,8 +2,8 @@
 
 import csv
 import re
-from collections.abc import Sequence
-from itertools import dropwhile
+from collections.abc import Iterator, Sequence
+from itertools import chain, dropwhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,7 +30,15 @@ class Table(NamedTuple):
 
 class _Row(NamedTuple):
     line: int
-    cells: list[str]
+    text: str  # a line for each cell: a string for each would take many times the memory
+
+    @property
+    def cells(self) -> list[str]:
+        return self.text.split("\n")
+
+    @property
+    def width(self) -> int:
+        return self.text.count("\n") + 1
 
     @property
     def is_mostly_numbers(self) -> bool:
@@ -38,7 +46,7 @@ class _Row(NamedTuple):
         return 2 * numbers >= sum(map(bool, self.cells))
 
     def is_heading(self, width: int) -> bool:
-        is_title = len(self.cells) < width and not all(map(_NUMBER.fullmatch, self.cells))
+        is_title = self.width < width and not all(map(_NUMBER.fullmatch, self.cells))
         return is_title or not self.is_mostly_numbers
 
 
@@ -90,18 +98,15 @@ def _rows(path: Path, text: str) -> list[_Row]:
     separator = marks[0] if marks else " "
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     try:
-        rows = [_Row(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
+        texts = ("\n".join(map(str.strip, cells)).rstrip() for cells in reader)
+        return [_Row(reader.line_num, text) for text in texts if text]
     except csv.Error as error:
         raise ValueError(f"{path}, line {reader.line_num}: {error}") from None
-    for row in rows:
-        while row.cells and not row.cells[-1]:
-            row.cells.pop()
-    return [row for row in rows if row.cells]
 
 
 def _parsed(path: Path, text: str, classes: Sequence[str]) -> Table:
     rows = _rows(path, text)
-    if not (widths := [len(row.cells) for row in rows[-20:] if row.is_mostly_numbers]):
+    if not (widths := [row.width for row in rows[-20:] if row.is_mostly_numbers]):
         raise ValueError(f"{path} holds no rows of numbers")
     # Above the numbers there may be titles, and then a header, whose names may be numbers too.
     width = max(widths, key=lambda x: (widths.count(x), x))
@@ -109,15 +114,15 @@ def _parsed(path: Path, text: str, classes: Sequence[str]) -> Table:
     if body[1:] and _counts_up(body[0].cells):
         body = body[1:]
     above = rows[: len(rows) - len(body)]
-    header = above[-1].cells if above and len(above[-1].cells) >= width else []
-    if not (body := [row for row in body if row.cells != header]):
+    header = above[-1].cells if above and above[-1].width >= width else []
+    if not (body := [row for row in body if not header or row.text != above[-1].text]):
         raise ValueError(f"{path} holds no rows of numbers")
-    margin = min(next(at for at, cell in enumerate(row.cells) if cell) for row in body)
+    margin = min(len(row.text) - len(row.text.lstrip()) for row in body)
     if header[margin:] and not header[margin]:
         margin += 1  # an unnamed first column numbers the rows
     for row in body:
-        if len(row.cells) != width:
-            counts = f"{len(row.cells)} column(s), where other rows have {width}"
+        if row.width != width:
+            counts = f"{row.width} column(s), where other rows have {width}"
             raise ValueError(f"{path}, line {row.line}: {counts}")
     column = _number_classes(path, body, margin, classes)
     return Table(_numbers(path, body, margin), tuple(header[margin:]), column)
@@ -133,11 +138,12 @@ def _number_classes(
     if (column := next(found, None)) is None:
         return None
     positions, at = {name: str(position) for position, name in enumerate(classes)}, margin + column
-    for row in rows:
-        if row.cells[at] not in positions:
+    for number, row in enumerate(rows):
+        if (cells := row.cells)[at] not in positions:
             place = f"{path}, line {row.line}, column {at + 1}"
-            raise ValueError(f"{place}: {row.cells[at]!r:.40} is not one of the model's classes")
-        row.cells[at] = positions[row.cells[at]]
+            raise ValueError(f"{place}: {cells[at]!r:.40} is not one of the model's classes")
+        cells[at] = positions[cells[at]]
+        rows[number] = _Row(row.line, "\n".join(cells))
     return column
 
 
@@ -152,22 +158,27 @@ def _counts_up(cells: list[str]) -> bool:
 
 
 def _numbers(path: Path, rows: list[_Row], margin: int) -> Array:
-    cells = [cell for row in rows for cell in row.cells[margin:]]
-    width = len(cells) // len(rows)
+    width = rows[0].width - margin
+
+    def cells() -> Iterator[str]:
+        return chain.from_iterable(row.cells[margin:] for row in rows)
 
     def refusal(at: int, cause: str) -> ValueError:
-        place = f"line {rows[at // width].line}, column {at % width + margin + 1}"
-        return ValueError(f"{path}, {place}: {cells[at]!r:.40} {cause}")
+        row, column = rows[at // width], at % width + margin
+        place = f"line {row.line}, column {column + 1}"
+        return ValueError(f"{path}, {place}: {row.cells[column]!r:.40} {cause}")
 
-    if commas := [at for at, cell in enumerate(cells) if "," in cell]:
-        has_points = any("." in cell for cell in cells)
-        if has_points or all(_THOUSANDS.fullmatch(cells[at]) for at in commas):
-            raise refusal(commas[0], "is ambiguous; write decimals with a point, and no other mark")
-        cells = [cell.replace(",", ".") for cell in cells]
+    spelled = cells()
+    if any("," in row.text for row in rows) and any("," in cell for cell in cells()):
+        has_points = any("." in cell for cell in cells())
+        if has_points or all(_THOUSANDS.fullmatch(cell) for cell in cells() if "," in cell):
+            at = next(at for at, cell in enumerate(cells()) if "," in cell)
+            raise refusal(at, "is ambiguous; write decimals with a point, and no other mark")
+        spelled = (cell.replace(",", ".") for cell in cells())
     try:
-        values = np.array(cells, np.float64)
+        values = np.fromiter(map(float, spelled), np.float64, len(rows) * width)
     except ValueError:
-        at = next(at for at, cell in enumerate(cells) if not _NUMBER.fullmatch(cell))
+        at = next(at for at, cell in enumerate(cells()) if not _NUMBER.fullmatch(cell))
         raise refusal(at, "is not a number") from None
     if not (is_usable := abs(values) <= MAX_MAGNITUDE).all():
         raise refusal(int(is_usable.argmin()), f"is not a number within {MAX_MAGNITUDE:g} of zero")
