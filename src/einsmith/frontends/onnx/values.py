@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -65,38 +66,40 @@ def constant(name: str, array: Array) -> Value:
 
 def stored(name: str, proto: onnx.TensorProto, folder: Path) -> Value:
     """A small tensor may give a shape, so it is read if its elements are there."""
-    if any(extent < 0 for extent in proto.dims):
-        raise ValueError(f"tensor {name!r} has the shape {tuple(proto.dims)}")
-    count, dtype = math.prod(proto.dims), dtype_of(proto.data_type)
-    if count <= MAX_LOADED_ELEMENTS and dtype.kind in "biuf":
-        try:
-            if proto.data_location == onnx.TensorProto.EXTERNAL:
-                data = external_bytes(proto, folder, count * dtype.itemsize)
-                proto = onnx.TensorProto(dims=proto.dims, data_type=proto.data_type, raw_data=data)
-            return constant(name, onnx.numpy_helper.to_array(proto))
-        except ValueError:
-            pass  # A node whose shape needs the elements will say that they are missing.
-    type_ = onnx.helper.make_tensor_type_proto(proto.data_type, proto.dims)
+    type_ = _stored_type(name, proto)
+    if dtype_of(proto.data_type).kind in "biuf" and math.prod(proto.dims) <= MAX_LOADED_ELEMENTS:
+        # A node whose shape needs the elements will say that they are missing.
+        with suppress(ValueError):
+            return constant(name, _elements(proto, folder))
     return typed(name, type_, is_constant=True)
 
 
 def loaded(name: str, proto: onnx.TensorProto, folder: Path) -> Value:
     """With its elements, or else an error that says why not."""
-    if any(extent < 0 for extent in proto.dims):
-        raise ValueError(f"tensor {name!r} has the shape {tuple(proto.dims)}")
-    type_ = onnx.helper.make_tensor_type_proto(proto.data_type, proto.dims)
+    type_ = _stored_type(name, proto)
     try:
-        if proto.data_location == onnx.TensorProto.EXTERNAL:
-            length = math.prod(proto.dims) * dtype_of(proto.data_type).itemsize
-            data = external_bytes(proto, folder, length)
-            proto = onnx.TensorProto(dims=proto.dims, data_type=proto.data_type, raw_data=data)
-        array = onnx.numpy_helper.to_array(proto)
+        array = _elements(proto, folder)
     except (ValueError, TypeError, KeyError) as error:
         raise ValueError(f"tensor {name!r:.200} cannot be read: {error}") from None
     return Value(Tensor(name, array.shape, array.dtype, array), type_, is_constant=True)
 
 
-def external_bytes(proto: onnx.TensorProto, folder: Path, length: int) -> bytes:
+def _stored_type(name: str, proto: onnx.TensorProto) -> onnx.TypeProto:
+    if any(extent < 0 for extent in proto.dims):
+        raise ValueError(f"tensor {name!r} has the shape {tuple(proto.dims)}")
+    return onnx.helper.make_tensor_type_proto(proto.data_type, proto.dims)
+
+
+def _elements(proto: onnx.TensorProto, folder: Path) -> Array:
+    if proto.data_location == onnx.TensorProto.EXTERNAL:
+        length = math.prod(proto.dims) * dtype_of(proto.data_type).itemsize
+        data = _external_bytes(proto, folder, length)
+        proto = onnx.TensorProto(dims=proto.dims, data_type=proto.data_type, raw_data=data)
+    array: Array = onnx.numpy_helper.to_array(proto)
+    return array
+
+
+def _external_bytes(proto: onnx.TensorProto, folder: Path, length: int) -> bytes:
     entries = {str(entry.key): str(entry.value) for entry in proto.external_data}
     location, offset = entries.get("location", ""), entries.get("offset", "0")
     where = f"its external data {location!r:.200}"
