@@ -11,7 +11,7 @@ from threadpoolctl import threadpool_limits
 
 import einsmith as es
 from einsmith.frontends.seedot.files import read_seedot
-from einsmith.quantization.builds import Build, Calibrated
+from einsmith.quantization.builds import Calibrated, CalibratedBuild
 from einsmith.quantization.losses import losses_of
 from einsmith.targets.micro.chips import CHIPS
 from einsmith.targets.micro.evaluate import Machine, run
@@ -54,7 +54,7 @@ def test_floats_and_integers_follow_numpy(seed, tmp_path):
         np.testing.assert_allclose(model.outputs, expected, 1e-9, 1e-11, err_msg=program.text)
         for bits in errors:
             widths = dict.fromkeys(adjustable(model.program), bits)
-            build = Build(model, widths, CHIPS["generic"], "model")
+            build = CalibratedBuild(model, widths, CHIPS["generic"], "model")
             errors[bits].append(typical_error(build.on_reals(rows), expected))
             ends = program.rng.choice(build.program.input.bounds, rows.shape)
             run(Auditor(np.int64), build.program, ends)

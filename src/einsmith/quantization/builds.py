@@ -1,5 +1,6 @@
-"""A model that has been calibrated, and its build at one choice of widths."""
+"""A model built for a chip. A float model is calibrated once, and built at any widths."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -41,6 +42,53 @@ class Flash(NamedTuple):
     problem: str = ""
 
 
+class Build(ABC):
+    chip: Chip
+    name: str
+    in_place: bool
+    program: Program
+
+    @property
+    @abstractmethod
+    def unit(self) -> Unit: ...
+
+    @abstractmethod
+    def on_integers(self, inputs: Array) -> Array:
+        """The Python twin of the C."""
+
+    @abstractmethod
+    def levels_of(self, rows: Array) -> Array:
+        """Real inputs, as the integers that the C takes."""
+
+    @abstractmethod
+    def known_input(self) -> Array:
+        """One row, for the self-test."""
+
+    @abstractmethod
+    def _source(self) -> str: ...
+
+    def on_reals(self, rows: Array) -> Array:
+        return to_reals(self.on_integers(self.levels_of(rows)), self.program.output)
+
+    @cached_property
+    def files(self) -> dict[str, str]:
+        return {f"{self.name}.h": model_header(self.unit), f"{self.name}.c": self._source()}
+
+    @cached_property
+    def flash(self) -> Flash:
+        chip = self.chip
+        name = chip.gcc[0] if chip.gcc else "cc"
+        problem = f"{name} is not installed"
+        for compiler in cross_compilers(chip.gcc, chip.zig):
+            try:
+                size = flash_bytes(compiler, self.files, chip.optimisation)
+            except BuildError as error:
+                problem = str(error)
+            else:
+                return Flash(size, f"{'zig cc' if compiler.is_zig else name} {chip.optimisation}")
+        return Flash(self.unit.constant_bytes, None, problem)
+
+
 class Calibrated:
     def __init__(self, graph: Graph, program: Program, rows: Array, functions: Functions) -> None:
         self.program, self.rows, self.functions = program, rows, functions
@@ -56,9 +104,7 @@ class Calibrated:
         return run(Machine(np.float64, functions=self.functions), self.program, rows)
 
 
-class Build:
-    is_calibrated = True  # else the model arrived quantised, and has no float version
-
+class CalibratedBuild(Build):
     def __init__(
         self,
         model: Calibrated,
@@ -77,40 +123,17 @@ class Build:
         self.program = self.fixing.program
 
     def on_integers(self, inputs: Array) -> Array:
-        """The Python twin of the C."""
         return run(Machine(np.int64, functions=self.model.functions), self.program, inputs)
 
-    def on_reals(self, rows: Array) -> Array:
-        return to_reals(
-            self.on_integers(to_integers(rows, self.program.input)), self.program.output
-        )
+    def levels_of(self, rows: Array) -> Array:
+        return to_integers(rows, self.program.input)
 
-    @property
     def known_input(self) -> Array:
-        """One row, for the self-test."""
-        return to_integers(self.model.rows[:1], self.program.input)
+        return self.levels_of(self.model.rows[:1])
 
     @cached_property
     def unit(self) -> Unit:
         return Unit(self.program, self.chip, self.name, self.in_place)
 
-    @cached_property
-    def files(self) -> dict[str, str]:
-        return {
-            f"{self.name}.h": model_header(self.unit),
-            f"{self.name}.c": model_source(self.unit),
-        }
-
-    @cached_property
-    def flash(self) -> Flash:
-        chip = self.chip
-        name = chip.gcc[0] if chip.gcc else "cc"
-        problem = f"{name} is not installed"
-        for compiler in cross_compilers(chip.gcc, chip.zig):
-            try:
-                size = flash_bytes(compiler, self.files, chip.optimisation)
-            except BuildError as error:
-                problem = str(error)
-            else:
-                return Flash(size, f"{'zig cc' if compiler.is_zig else name} {chip.optimisation}")
-        return Flash(self.unit.constant_bytes, None, problem)
+    def _source(self) -> str:
+        return model_source(self.unit)

@@ -8,7 +8,7 @@ import numpy as np
 
 from einsmith.integers import ceil_div
 from einsmith.ir.dtypes import Array
-from einsmith.quantization.builds import Build
+from einsmith.quantization.builds import CalibratedBuild
 from einsmith.targets.micro.evaluate import Machine, Scope, run
 from einsmith.targets.micro.fixing import to_integers, to_reals
 from einsmith.targets.micro.steps import Assign, Program, Store, read_by
@@ -25,7 +25,7 @@ class Loss(NamedTuple):
 
 
 class _Comparer(Machine):
-    def __init__(self, build: Build) -> None:
+    def __init__(self, build: CalibratedBuild) -> None:
         super().__init__(np.float64, functions=build.model.functions)
         self.fixing = build.fixing
         self.energies: dict[Store | Assign, Array] = defaultdict(lambda: np.zeros(2))
@@ -61,7 +61,7 @@ def _sample_of(rows: Array) -> Array:
     return rows[:: ceil_div(len(rows), _ROWS)]
 
 
-def losses_of(build: Build) -> list[Loss]:
+def losses_of(build: CalibratedBuild) -> list[Loss]:
     """The worst first."""
     comparer, rows, given = _Comparer(build), _sample_of(build.model.rows), build.program.input
     run(comparer, build.model.program, rows)
@@ -77,7 +77,7 @@ def losses_of(build: Build) -> list[Loss]:
 class _Rounder(Machine):
     """The float model with one tensor rounded to 256 levels. It keeps what decisions rest on."""
 
-    def __init__(self, build: Build, rounded: Buffer | None) -> None:
+    def __init__(self, build: CalibratedBuild, rounded: Buffer | None) -> None:
         super().__init__(np.float64, functions=build.model.functions)
         self.twins, self.rounded = build.fixing.twins, rounded
         self.evidence: list[Array] = []
@@ -111,7 +111,7 @@ class _Rounder(Machine):
         return values
 
 
-def rounding_noise(narrow: Build) -> dict[Buffer, float]:
+def rounding_noise(narrow: CalibratedBuild) -> dict[Buffer, float]:
     """How far each tensor, alone at 8 bits, moves the scores and the tests of the branches."""
 
     def evidence(rounded: Buffer | None) -> list[Array]:
@@ -128,3 +128,10 @@ def rounding_noise(narrow: Build) -> dict[Buffer, float]:
 
 def _relative(error: Array, signal: Array) -> float:
     return float(np.linalg.norm(error) / (np.linalg.norm(signal) or 1))
+
+
+def loss_between(expected: Array, outputs: Array, is_label: bool) -> float:
+    """In per cent: of the labels that differ, or of the outputs' root mean square."""
+    if is_label:
+        return 100 * float(np.mean(expected != outputs))
+    return 100 * _relative(outputs - expected, expected)

@@ -20,11 +20,12 @@ from einsmith.frontends.seedot.files import read_seedot
 from einsmith.frontends.tables import as_numbers
 from einsmith.frontends.tflite.reader import is_tflite
 from einsmith.ir.dtypes import Array
-from einsmith.quantization.builds import Build, Calibrated, with_scores
+from einsmith.quantization.accuracy import accuracy_lost, accuracy_of
+from einsmith.quantization.builds import Build, Calibrated, CalibratedBuild, with_scores
 from einsmith.quantization.host import linked_functions
 from einsmith.quantization.peaks import from_the_peak
 from einsmith.quantization.prequantized import compile_tflite
-from einsmith.quantization.report import accuracy_lost, accuracy_of, report_on, report_text
+from einsmith.quantization.report import report_on, report_text
 from einsmith.quantization.widths import Limits, choose_widths
 from einsmith.targets.micro.chips import chip_named
 from einsmith.targets.micro.lowering import lower
@@ -81,7 +82,7 @@ class QuantizedModel:
         """Writes the source, its header, a self-test and, for AVR, an Arduino sketch."""
         build, files = self._build, dict(self._build.files)
         if not self._missing:
-            given = build.known_input
+            given = build.known_input()
             files[f"{build.name}_test.c"] = self_test(
                 build.unit, given[0], build.on_integers(given)[0]
             )
@@ -179,7 +180,10 @@ def quantize(
     with threadpool_limits(1, "blas"):
         calibrated = Calibrated(graph, program, datasets[0].inputs, functions)
         build = choose_widths(
-            calibrated, width, limits, lambda x: Build(calibrated, x, chip, name, in_place)
+            calibrated,
+            width,
+            limits,
+            lambda x: CalibratedBuild(calibrated, x, chip, name, in_place),
         )
         check_fits(build.unit)
         if (given := build.program.input.bits) > (width or 16):

@@ -1,38 +1,38 @@
 """Builds a model that arrives quantised, and reports on it."""
 
 from collections.abc import Mapping
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from einsmith.export.micro.layers import LayerUnit, layers_source
-from einsmith.export.micro.package import check_fits, model_header
-from einsmith.frontends.datasets import Dataset, read_dataset
+from einsmith.export.micro.package import check_fits
+from einsmith.frontends.datasets import read_dataset
 from einsmith.frontends.tflite.functions import nearest
 from einsmith.frontends.tflite.reader import read_tflite
 from einsmith.graph import Graph
 from einsmith.ir.dtypes import Array
+from einsmith.quantization.accuracy import accuracy_by_answers
 from einsmith.quantization.builds import Build
-from einsmith.quantization.report import as_classes, report_on, runner_of
+from einsmith.quantization.report import report_on
 from einsmith.quantization.widths import Limits
 from einsmith.targets.micro.chips import Chip
-from einsmith.targets.micro.fixing import to_reals
 from einsmith.targets.micro.layers.schedule import schedule
 from einsmith.targets.micro.layers.twin import run_layers
 
 
 class LayerBuild(Build):
-    is_calibrated = False
-    unit: LayerUnit
-
     def __init__(
         self, graph: Graph, chip: Chip, name: str, in_place: bool, notes: list[str]
     ) -> None:
         self.graph, self.chip, self.name, self.in_place = graph, chip, name, in_place
-        self.unit = LayerUnit(schedule(graph, chip, notes), chip, name, in_place)
-        self.program = self.unit.program
+        self._unit = LayerUnit(schedule(graph, chip, notes), chip, name, in_place)
+        self.program = self._unit.program
+
+    @property
+    def unit(self) -> LayerUnit:
+        return self._unit
 
     def levels_of(self, rows: Array) -> Array:
         """As TFLite's QUANTIZE rounds them."""
@@ -44,36 +44,12 @@ class LayerBuild(Build):
     def on_integers(self, inputs: Array) -> Array:
         return run_layers(self.graph, inputs)
 
-    def on_reals(self, rows: Array) -> Array:
-        return to_reals(self.on_integers(self.levels_of(rows)), self.program.output)
-
-    @property
     def known_input(self) -> Array:
         """There may be no data, so it is a fixed scramble of all the levels."""
         return (np.arange(1, 1 + self.program.input.size) * 40_503 >> 8)[None] % 256 - 128
 
-    @cached_property
-    def files(self) -> dict[str, str]:
-        header, source = model_header(self.unit), layers_source(self.unit)
-        return {f"{self.name}.h": header, f"{self.name}.c": source}
-
-
-def _accuracy(build: LayerBuild, scored: Dataset, notes: list[str]) -> dict[str, Any] | None:
-    if scored.answers is None:
-        notes.append(f"{scored.source} has no labels, and there is no float model to compare with")
-        return None
-    run, measured_on = runner_of(build, [], notes)
-    found = to_reals(run(build.levels_of(scored.inputs)), build.program.output)
-    facts: dict[str, Any] = {"data": "test", "rows": len(found)}
-    facts |= dict.fromkeys(
-        ("float", "quantized", "agreement", "error", "float_rmse", "quantized_rmse")
-    )
-    if scored.answers.shape == found.shape:
-        facts["quantized_rmse"] = float(np.sqrt(np.mean((found - scored.answers) ** 2)))
-    else:
-        right = as_classes(scored, [], (0, found.shape[1] - 1), notes)
-        facts["quantized"] = 100 * float(np.mean(found.argmax(axis=1) == right))
-    return facts | {"measured_on": measured_on}
+    def _source(self) -> str:
+        return layers_source(self.unit)
 
 
 def compile_tflite(
@@ -97,4 +73,4 @@ def compile_tflite(
     scored = None if test is None else read_dataset(test, "test", *sizes)
     if problem := limits.broken_by(build):
         raise ValueError(problem)
-    return build, report_on(build, 8, scored and _accuracy(build, scored, notes), notes)
+    return build, report_on(build, 8, scored and accuracy_by_answers(build, scored, notes), notes)

@@ -1,133 +1,16 @@
-"""What a build scores and what it occupies: as plain data, and as text."""
+"""A build's report: as plain data, and as text."""
 
-from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from einsmith.export.micro.package import header_notes
-from einsmith.frontends.datasets import Classes, Dataset
-from einsmith.ir.dtypes import Array
-from einsmith.quantization.builds import Build
-from einsmith.quantization.host import Compiled
+from einsmith.quantization.builds import Build, CalibratedBuild
 from einsmith.quantization.losses import losses_of
-from einsmith.quantization.widths import loss_between
-from einsmith.targets.micro.fixing import to_integers, to_reals
-from einsmith.targets.micro.values import Bounds, Buffer
-from einsmith.toolchain.compilers import find_compilers
-from einsmith.toolchain.errors import C_REMEDY, BuildError
+from einsmith.targets.micro.values import Buffer
 
 FORMAT = 1
 _LAYERS_SHOWN = 5
 _NEGLIGIBLE = 0.001  # per cent
-_NOTABLE = 2  # per cent
 _UNO_FLASH, _UNO_RAM = 32_256, 2048
-
-
-def as_classes(
-    scored: Dataset, others: Sequence[Dataset], classes: Bounds, notes: list[str]
-) -> Array:
-    """Labels such as 1 to 10, or -1 and 1, are matched to classes that count from zero."""
-    assert scored.answers is not None
-    labels = scored.answers[:, 0]
-    if not (is_whole := labels == np.rint(labels)).all():
-        row = int(is_whole.argmin())
-        raise ValueError(
-            f"{scored.source}: row {row + 1} has the label {labels[row]:g}, which is not whole"
-        )
-    given = [x.answers[:, 0] for x in others if x.answers is not None]
-    distinct, (low, high) = np.unique(np.concatenate([labels, *given])), classes
-    span = f"the labels run from {distinct[0]:g} to {distinct[-1]:g}"
-    if low <= distinct[0] and distinct[-1] <= high:
-        return labels
-    if len(distinct) == high - low + 1:
-        notes.append(f"{span}, so they are scored in order as the classes {low} to {high}")
-        return np.asarray(low + np.searchsorted(distinct, labels))
-    if distinct[-1] - distinct[0] <= high - low:
-        notes.append(f"{span}, so the least of them is scored as the class {low}")
-        return np.asarray(labels - distinct[0] + low)
-    notes.append(f"{span}, but the model's classes run from {low} to {high}")
-    return labels
-
-
-def runner_of(
-    build: Build, linked: Sequence[Path], notes: list[str]
-) -> tuple[Callable[[Array], Array], str]:
-    """What runs the build on this machine, and the report's name for that."""
-    if not find_compilers():
-        notes.append(f"there is no C compiler, so the C's Python twin was scored; {C_REMEDY}")
-        return build.on_integers, "Python twin"
-    try:
-        return Compiled(build.name, build.files, build.program, linked), "compiled C"
-    except BuildError as error:
-        raise ValueError(f"cannot build the model for this machine: {error}") from None
-
-
-def _input_notes(build: Build, scored: Dataset, expected: Array, loss: float) -> list[str]:
-    """Says so if most of the loss comes before the model's first step."""
-    given, output = build.program.input, build.program.output
-    rounded = to_reals(to_integers(scored.inputs, given), given)
-    alone = loss_between(expected, build.model.in_floats(rounded), output.is_whole)
-    if not alone > loss / 2:
-        return []
-    cause = f"its elements share one scale, in steps of {given.scale:.3g}"
-    if (saturated := np.mean((abs(rounded - scored.inputs) > given.scale).any(axis=1))) > 0.1:
-        cause = f"{saturated:.0%} of the rows leave the calibrated range, and saturate"
-    return [f"converting the input alone loses {alone:.3g}%: {cause}"]
-
-
-def accuracy_of(
-    build: Build,
-    linked: Sequence[Path],
-    datasets: Sequence[Dataset],
-    gives_scores: bool,
-    classes: Classes | None,
-    notes: list[str],
-) -> dict[str, Any]:
-    """On the last of the datasets."""
-    run, measured_on = runner_of(build, linked, notes)
-    *others, scored = datasets
-    output = build.program.output
-    expected = build.model.in_floats(scored.inputs) if others else build.model.outputs
-    if not (is_usable := (abs(expected) < 1e60).all(axis=1)).all():
-        row = int(is_usable.argmin()) + 1
-        raise ValueError(f"{scored.source}: on row {row}, the model overflows in floating point")
-    found = to_reals(run(to_integers(scored.inputs, build.program.input)), output)
-    if (loss := loss_between(expected, found, output.is_whole)) > _NOTABLE:
-        notes += _input_notes(build, scored, expected, loss)
-    facts: dict[str, Any] = {"data": "test" if others else "calibration", "rows": len(found)}
-    facts |= dict.fromkeys(
-        ("float", "quantized", "agreement", "error", "float_rmse", "quantized_rmse")
-    )
-    if not output.is_whole:
-        facts["error"] = loss_between(expected, found, is_label=False)
-    answers = scored.answers
-    are_labels = answers is not None and answers.shape[1] == 1 and output.size > 1
-    if output.is_whole or gives_scores or are_labels:
-        classes = classes or Classes(tuple(range(max(2, output.size))))
-        labels = {
-            key: outputs[:, 0] if output.is_whole else classes.chosen(outputs)
-            for key, outputs in (("float", expected), ("quantized", found))
-        }
-        facts["agreement"] = 100 * float(np.mean(labels["float"] == labels["quantized"]))
-        if answers is not None and answers.shape[1] == 1:
-            span = output.bounds if output.is_whole else (min(classes.labels), max(classes.labels))
-            right = as_classes(scored, others, span, notes)
-            facts |= {key: 100 * float(np.mean(x == right)) for key, x in labels.items()}
-    elif answers is not None:
-        for key, outputs in (("float_rmse", expected), ("quantized_rmse", found)):
-            facts[key] = float(np.sqrt(np.mean((outputs - answers) ** 2)))
-    return facts | {"measured_on": measured_on}
-
-
-def accuracy_lost(facts: dict[str, Any]) -> float:
-    """In points, or for outputs that are not labels, in per cent."""
-    if facts["error"] is not None:
-        return float(facts["error"])
-    return float(
-        100 - facts["agreement"] if facts["float"] is None else facts["float"] - facts["quantized"]
-    )
 
 
 def _port(buffer: Buffer) -> dict[str, Any]:
@@ -144,7 +27,8 @@ def report_on(
     notes += header_notes(build.name)
     if not compiler:
         notes.append(f"flash counts no code, since {problem}")
-    if build.is_calibrated and build.model.exceeds_declared:
+    calibrated = build if isinstance(build, CalibratedBuild) else None
+    if calibrated and calibrated.model.exceeds_declared:
         notes.append(
             "the calibration rows leave the input's declared range, so its scale follows the rows"
         )
@@ -152,9 +36,9 @@ def report_on(
         notes.append("the model and its input do not fit an Arduino Uno")
     layers = [
         {"name": x.name, "place": str(x.place), "bits": x.bits, "error": 100 * x.error}
-        for x in (losses_of(build) if build.is_calibrated else ())
+        for x in (losses_of(calibrated) if calibrated else ())
     ]
-    sized = build.fixing.sized if build.is_calibrated else ()
+    widths = {x: calibrated.widths[x] for x in calibrated.fixing.sized} if calibrated else {}
     return {
         "format": FORMAT,
         "name": build.name,
@@ -170,7 +54,7 @@ def report_on(
         "in_place": build.in_place,
         "total_ram_bytes": total,
         "in_place_ram_bytes": ram if build.in_place else build.unit.planned(in_place=True).bytes,
-        "tensors": [{"name": x.name, "size": x.size, "bits": build.widths[x]} for x in sized],
+        "tensors": [{"name": x.name, "size": x.size, "bits": n} for x, n in widths.items()],
         "layers": layers,
         "notes": notes,
     }

@@ -3,12 +3,9 @@
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-import numpy as np
-
 from einsmith.integers import ceil_div
-from einsmith.ir.dtypes import Array
-from einsmith.quantization.builds import Build, Calibrated
-from einsmith.quantization.losses import rounding_noise
+from einsmith.quantization.builds import Build, Calibrated, CalibratedBuild
+from einsmith.quantization.losses import loss_between, rounding_noise
 from einsmith.targets.micro.fixing import adjustable
 from einsmith.targets.micro.values import Buffer
 
@@ -36,14 +33,7 @@ class Limits(NamedTuple):
         return None
 
 
-def loss_between(expected: Array, outputs: Array, is_label: bool) -> float:
-    """In per cent: of the labels that differ, or of the outputs' root mean square."""
-    if is_label:
-        return 100 * float(np.mean(expected != outputs))
-    return 100 * float(np.linalg.norm(outputs - expected) / (np.linalg.norm(expected) or 1))
-
-
-def _loss(build: Build) -> float:
+def _loss(build: CalibratedBuild) -> float:
     model = build.model
     sample = slice(None, None, ceil_div(len(model.rows), _MOST_ROWS))
     outputs = build.on_reals(model.rows[sample])
@@ -54,8 +44,8 @@ def choose_widths(
     model: Calibrated,
     bits: int | None,
     limits: Limits,
-    build: Callable[[Mapping[Buffer, int]], Build],
-) -> Build:
+    build: Callable[[Mapping[Buffer, int]], CalibratedBuild],
+) -> CalibratedBuild:
     """With no `bits`, the narrowest mixture that loses little enough."""
     chosen = build(dict.fromkeys(adjustable(model.program), bits or 8))
     setting = f"at {bits} bits" if bits else "with every tensor at 8 bits"
@@ -83,16 +73,15 @@ def choose_widths(
     else:
         within = f" within {obstacle}" if obstacle else ", even at 16 bits"
         raise ValueError(f"{unmet}{within}: the least loss is {least:.3g}")
-    for tensor in sorted(
-        widened[:-1], key=lambda x: -x.size
-    ):  # later ones may have made it needless
+    # Widening a later tensor may have made an earlier one needless.
+    for tensor in sorted(widened[:-1], key=lambda x: -x.size):
         candidate = build(widths | {tensor: 8})
         if _loss(candidate) <= most and not limits.broken_by(candidate):
             chosen, widths[tensor] = candidate, 8
     return chosen
 
 
-def _worst_first(narrow: Build) -> list[Buffer]:
+def _worst_first(narrow: CalibratedBuild) -> list[Buffer]:
     """By the noise that each makes at 8 bits; of two as noisy, the smaller comes first."""
     noise = rounding_noise(narrow)
     return sorted(noise, key=lambda tensor: -noise[tensor] / tensor.size**0.5)
