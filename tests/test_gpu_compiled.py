@@ -124,6 +124,12 @@ def test_cubins_are_cached_and_rebuilt_if_damaged(tmp_path, monkeypatch):
     assert len(built) == 2
 
 
+def test_a_card_too_old_for_nvrtc_is_told_what_to_install(monkeypatch):
+    monkeypatch.setattr(nvrtc, "nvrtc_version", lambda: "13.0")
+    with pytest.raises(RuntimeError, match=r"NVRTC 13.0 has dropped sm_70; install .*cu12"):
+        es.compile("i,i", {"i": 9}, target="cuda:sm_70")
+
+
 def test_no_driver_gives_a_clear_error():
     """Only the library that owns the arrays is a stand-in."""
     done = run_python(

@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from support import random_pair, reference, seeds, with_random_strides
 
 import einsmith as es
+from einsmith.runtime.gpu import driver
 
 rng = np.random.default_rng(0)
 
@@ -242,6 +243,28 @@ def test_the_callers_stream_and_device(emulator):
     assert result.device.id == 1
     with pytest.raises(TypeError, match="operand 1 is on cuda:0, but operand 0 is on cuda:1"):
         es.einsum("ij,jk", x, upload(np.ones((9, 9))))
+
+
+def test_only_the_arrays_gpu_gets_a_context(emulator, monkeypatch):
+    used, retain = [], driver.api().cuDevicePrimaryCtxRetain
+    monkeypatch.setattr(
+        driver.api(), "cuDevicePrimaryCtxRetain", lambda gpu: used.append(int(gpu)) or retain(gpu)
+    )
+    with cupy().cuda.Device(1):
+        x = upload(np.ones((9, 9)))
+    es.compile("ij,jk", dict.fromkeys("ijk", 9), target="cuda", dynamic=True)(x, x)
+    assert used == [1]
+
+
+@pytest.mark.parametrize(
+    ("version", "message"), [(12040, "driver runs CUDA 12, but NVRTC"), (13000, "INVALID_IMAGE")]
+)
+def test_a_kernel_that_the_driver_cannot_load(version, message, emulator, monkeypatch):
+    monkeypatch.setattr(driver, "cubin_for", lambda *_: b"/no such module\0")
+    monkeypatch.setattr(driver, "nvrtc_release", lambda: (13, 0))
+    monkeypatch.setattr(driver.api(), "cuDriverGetVersion", lambda: (0, version))
+    with pytest.raises(RuntimeError, match=message):
+        on_gpu("i,i", np.ones(3), np.ones(3))
 
 
 def test_no_memory_beyond_the_result_and_partial_sums(emulator):

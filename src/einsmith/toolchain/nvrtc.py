@@ -9,6 +9,7 @@ from einsmith.toolchain.cache import Cache, cache_folder, key_of
 from einsmith.toolchain.errors import BuildError
 
 REMEDY = how_to_install("cuda")
+OLDER_REMEDY = "install 'cuda-core[cu12]<1.3' in place of the `cuda` extra"
 
 _STANDARD = "c++20"
 _importing = Lock()  # a second thread would see cuda.core half imported
@@ -26,6 +27,10 @@ def nvrtc_version() -> str:
     return f"{major}.{minor}"
 
 
+def nvrtc_release() -> tuple[int, ...]:
+    return tuple(map(int, nvrtc_version().split(".")))
+
+
 def cubin_for(source: str, architecture: str) -> bytes:
     store = Cache(cache_folder(), suffix=".cubin")
     key = key_of(source, architecture, _STANDARD, nvrtc_version())
@@ -38,7 +43,9 @@ def cubin_for(source: str, architecture: str) -> bytes:
 
 def compile_cubin(source: str, architecture: str, log: IO[str] | None = None) -> bytes:
     """`log` receives any warnings, and the assembler's count of registers and spills."""
-    nvrtc_version()
+    release = nvrtc_release()
+    if release >= (13,) and architecture in ("sm_70", "sm_72"):
+        raise BuildError(f"NVRTC {nvrtc_version()} has dropped {architecture}; {OLDER_REMEDY}")
     try:
         with _importing:
             from cuda.core import Program, ProgramOptions
@@ -50,6 +57,7 @@ def compile_cubin(source: str, architecture: str, log: IO[str] | None = None) ->
         std=_STANDARD,
         device_as_default_execution_space=True,
         ptxas_options="--verbose" if log else None,
+        no_cache=release >= (12, 9),  # its own cache starts the driver, and a hit has no log
     )
     try:
         return bytes(Program(source, "c++", options).compile("cubin", logs=log).code)

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 from einsmith.targets.gpu.devices import RESERVED_SHARED_BYTES, Device, typical_device
 from einsmith.toolchain.errors import BuildError
-from einsmith.toolchain.nvrtc import REMEDY, cubin_for
+from einsmith.toolchain.nvrtc import OLDER_REMEDY, REMEDY, cubin_for, nvrtc_release
 
 _COPY_EFFICIENCY = 0.89  # of the memory bus's nominal rate
 
@@ -43,16 +43,32 @@ def device_count() -> int:
     return int(check(api().cuDeviceGetCount(), "count the GPUs"))
 
 
+def _load_module(cubin: bytes) -> Any:
+    answer = api().cuModuleLoadData(cubin)
+    if answer[0]:
+        runs = check(api().cuDriverGetVersion(), "read the driver's version") // 1000
+        if runs < (built_for := nvrtc_release()[0]):
+            raise DriverError(
+                f"the NVIDIA driver runs CUDA {runs}, but NVRTC builds for CUDA {built_for}: "
+                f"update the driver, or {OLDER_REMEDY}"
+            )
+    return check(answer, "load a kernel")
+
+
 class Card:
     """One GPU, in the primary context that PyTorch and CuPy also use."""
 
     def __init__(self, index: int) -> None:
-        cuda = api()
-        self.handle = check(cuda.cuDeviceGet(index), f"find GPU {index}")
-        self.context = check(cuda.cuDevicePrimaryCtxRetain(self.handle), f"use GPU {index}")
+        self._index = index
+        self.handle = check(api().cuDeviceGet(index), f"find GPU {index}")
         self.device = self._describe()
         self._architecture = self.device.architecture
         self._functions: dict[str, Any] = {}
+
+    @cached_property
+    def context(self) -> Any:
+        """It takes much of the GPU's memory, so a card that is only planned for gets none."""
+        return check(api().cuDevicePrimaryCtxRetain(self.handle), f"use GPU {self._index}")
 
     def _attribute(self, name: str) -> int:
         cuda = api()
@@ -91,7 +107,7 @@ class Card:
             cuda, cubin = api(), cubin_for(source, self._architecture)
             limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             with self.made_current():
-                module = check(cuda.cuModuleLoadData(cubin), "load a kernel")
+                module = _load_module(cubin)
                 function = check(cuda.cuModuleGetFunction(module, name.encode()), "find a kernel")
                 most = self.device.block_shared_bytes
                 check(cuda.cuFuncSetAttribute(function, limit, most), "grant shared memory")
