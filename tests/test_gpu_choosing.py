@@ -13,6 +13,7 @@ from einsmith.frontends.problem import make_problem, parse_sizes
 from einsmith.ir.dtypes import as_dtype
 from einsmith.runtime.plans import Policy
 from einsmith.targets.gpu.devices import CAPABILITIES, MAX_BLOCKS
+from einsmith.targets.gpu.evidence import evidence_for
 from einsmith.targets.gpu.schedule import divisor, flatten
 
 
@@ -47,6 +48,19 @@ def test_the_instruction_suits_the_type_and_the_card(dtype, target, instruction)
 def test_tf32_only_on_request():
     kinds = [first("mk,kn", "m=999 n=999 k=999", "float32", allows_tf32=x) for x in (False, True)]
     assert [x.constants["INSTRUCTION"].member == "MMA_TF32" for x in kinds] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("text", "dtype", "ending"),
+    [
+        ("mk,kn", "bfloat16", "though its matrix instruction has, in a prototype"),
+        ("mk,kn", "float16", "though another form of its matrix instruction has, in a prototype"),
+        ("km,kn", "bfloat16", "though another form of its matrix instruction has, in a prototype"),
+        ("mk,kn", "int32", "has not run on a GPU"),
+    ],
+)
+def test_evidence_claims_only_the_forms_that_ran(text, dtype, ending):
+    assert evidence_for(first(text, "m=4096 n=4096 k=4096", dtype)).endswith(ending)
 
 
 def test_tensors_that_disagree_each_get_a_run():

@@ -3,6 +3,7 @@
 Emulation proves indexing. Only hardware proves what an instruction means, speed, and no races.
 """
 
+from einsmith.ir.dtypes import BFLOAT16
 from einsmith.targets.gpu.schedule import Schedule
 
 NOT_RUN = "tested by emulation; this kernel has not run on a GPU"
@@ -20,6 +21,10 @@ def handicap(instruction: str, capability: int) -> float:
 
 def evidence_for(schedule: Schedule) -> str:
     instruction = schedule.constants.get("INSTRUCTION")
-    if instruction and (instruction.member, schedule.device.capability) in _PROVED_FORMS:
-        return f"{NOT_RUN}, though its matrix instruction has, in a prototype"
-    return NOT_RUN
+    if not instruction or (instruction.member, schedule.device.capability) not in _PROVED_FORMS:
+        return NOT_RUN
+    is_other_form = instruction.member == "WGMMA" and not (
+        schedule.constants["Element"] == BFLOAT16 and schedule.constants["OperandA"]["K_MAJOR"]
+    )
+    form = "another form of its" if is_other_form else "its"
+    return f"{NOT_RUN}, though {form} matrix instruction has, in a prototype"
