@@ -1,7 +1,11 @@
-"""These tests run on a real GPU, or on the emulator if EINSMITH_TEST_GPU is `emulated`."""
+"""These tests run on a real GPU, or on the emulator if EINSMITH_TEST_GPU is `emulated`.
+
+Given EINSMITH_TEST_DEADLINE, a Unix time, the further seeds of sampled tests run last, until then.
+"""
 
 import os
 from dataclasses import replace
+from time import time
 
 import pytest
 
@@ -9,13 +13,29 @@ from einsmith.runtime import plan_cache
 from einsmith.runtime.gpu import driver
 from einsmith.targets.gpu.devices import Rates, typical_device
 
+MODE, DEADLINE = (os.environ.get(f"EINSMITH_TEST_{name}") for name in ("GPU", "DEADLINE"))
+
+
+def further_seed(item):
+    """0 for a test that must always run."""
+    is_further = item.get_closest_marker("slow") and hasattr(item, "callspec")
+    return item.callspec.params.get("seed", 0) if is_further else 0
+
+
+def pytest_collection_modifyitems(items):
+    if DEADLINE:
+        items.sort(key=further_seed)
+
+
+def pytest_runtest_setup(item):
+    if DEADLINE and further_seed(item) and time() > float(DEADLINE):
+        pytest.skip("there is no time for further seeds")
+
 
 @pytest.fixture(scope="session")
 def emulator_if_any(kernel_cache):
-    if os.environ.get("EINSMITH_TEST_GPU") != "emulated":
-        if (
-            os.environ.get("EINSMITH_TEST_GPU") == "unpooled"
-        ):  # so that memcheck sees each array's ends
+    if MODE != "emulated":
+        if MODE == "unpooled":  # so that memcheck sees each array's ends
             import cupy
 
             cupy.cuda.set_allocator(
@@ -25,6 +45,21 @@ def emulator_if_any(kernel_cache):
     from emulator import Emulator
 
     return Emulator()
+
+
+@pytest.fixture(autouse=True)
+def leave_after_a_fault(emulator_if_any):
+    """A kernel's fault would fail every later test of its process. xdist starts another."""
+    yield
+    if emulator_if_any:
+        return
+    try:
+        with driver.card(0).made_current():
+            driver.check(driver.api().cuStreamSynchronize(0), "finish a test's kernels")
+    except driver.DriverError as error:
+        if "PYTEST_XDIST_WORKER" in os.environ:
+            os._exit(1)
+        pytest.exit(str(error), returncode=1)
 
 
 @pytest.fixture(autouse=True)

@@ -11,6 +11,7 @@ from layers import channels_last, check_all_passes, random_layer
 from support import PAIR_ROLES, seeds, with_random_strides
 
 from einsmith.runtime import dispatch, plan_cache
+from einsmith.runtime.gpu import driver
 from einsmith.runtime.gpu.plans import OnGpu
 from einsmith.runtime.options import Options
 from einsmith.runtime.plans import Policy
@@ -22,18 +23,18 @@ EVEN = [2, 4, 8, 8, 16, 16, 24, 24, 32, 40, 64, 72, 128, 136, 264]
 
 # The family, a word of its idea, the types of A, B and the result, and the architecture.
 KINDS = {
-    "float64-mma": ("tiled", "mma.sync", "float64", 90),
+    "float64-mma": ("tiled", "float64 mma", "float64", 90),
     "float64-fma": ("tiled", "multiply-adds", "float64", 86),
     "float32-fma": ("tiled", "multiply-adds", "float32", 80),
     "float32-mma": ("tiled", "float64 mma", "float32", 90),
     "tf32": ("tiled", "TF32", "float32", 80),
-    "bfloat16-mma": ("tiled", "mma.sync", "bfloat16", 80),
-    "float16-mma": ("tiled", "mma.sync", "float16", 89),
+    "bfloat16-mma": ("tiled", "16 mma", "bfloat16", 80),
+    "float16-mma": ("tiled", "16 mma", "float16", 89),
     "bfloat16-wgmma": ("hopper", "wgmma", "bfloat16", 90),
     "bfloat16-tma": ("hopper", "2 operand(s) by TMA", "bfloat16", 90),
     "widest-wgmma": ("hopper", "128 x 256", "bfloat16", 90),
     "float16-wgmma": ("hopper", "1 operand(s) by TMA", "float16", 90),
-    "complex128-mma": ("tiled", "mma.sync", "complex128", 80),
+    "complex128-mma": ("tiled", "float64 mma", "complex128", 80),
     "complex128-fma": ("tiled", "multiply-adds", "complex128", 75),
     "complex64": ("tiled", "", "complex64", 90),
     "complex64-tf32": ("tiled", "TF32", "complex64", 90),
@@ -50,6 +51,17 @@ KINDS = {
     "stream-complex": ("stream", "", "complex64,float32,complex64", 75),
     "stream-integers": ("stream", "", "uint8,bool,int32", 90),
 }
+
+
+# The rate of the instruction that a word asks for, which a real card may lack.
+RATES = {"float64 mma": "mma64", "TF32": "tf32", "16 mma": "mma16"}
+
+
+def skip_without_instruction(kind):
+    family, word = KINDS[kind][:2]
+    rate = "wgmma" if family == "hopper" else RATES.get(word)
+    if rate and not getattr(driver.card(0).device.rates, rate):
+        pytest.skip("this GPU lacks the instruction")
 
 
 class NoSuchCandidate(Exception):
@@ -129,6 +141,7 @@ def run_case(rng, kind, monkeypatch):
 @seeds(1, 24)
 def test_a_candidate(kind, seed, become, monkeypatch, emulator_if_any):
     become(KINDS[kind][3], multiprocessors=16 if "split" in kind else 1 if "wgmma" in kind else 3)
+    skip_without_instruction(kind)
     rng = np.random.default_rng([seed, *kind.encode()])
     for _ in range(2000):
         with suppress(NoSuchCandidate):
@@ -136,7 +149,7 @@ def test_a_candidate(kind, seed, become, monkeypatch, emulator_if_any):
             assert not emulator_if_any or emulator_if_any.counter("bank_conflicts") == 0
             return
     assert not emulator_if_any, "no problem had such a candidate"
-    pytest.skip("this GPU has no such candidate")
+    pytest.skip("no problem had such a candidate on this GPU")
 
 
 @pytest.mark.parametrize(
@@ -147,6 +160,7 @@ def test_a_convolution_on_a_candidate(kind, seed, become, monkeypatch):
     """Each pass takes a candidate of that kind for its first step, if it has one."""
     family, word, dtype, capability = KINDS[kind]
     become(capability)
+    skip_without_instruction(kind)
     rng, picked = np.random.default_rng([seed, *kind.encode()]), []
     best, pick = OnGpu.schedule, pick_from(rng, family, word, picked)
 

@@ -138,9 +138,9 @@ def test_capture_in_a_graph(torch, real_gpu, shape):
 
 def test_work_waits_for_the_callers_stream(torch, real_gpu):
     x = torch.zeros(64, 64, device="cuda")
-    es.einsum("ij,jk", x, x)
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
+        es.einsum("ij,jk", x.fill_(2), x)  # loading a kernel or growing the pool may wait
         torch.cuda._sleep(200_000_000)
         x.fill_(1)
         result = es.einsum("ij,jk", x, x)
