@@ -216,7 +216,8 @@ def _priced(grid: Grid, warps: Warps, splits: bool) -> Iterator[Candidate | Prun
         registers = max(warps.registers, held + 2 * copies) + 24
     else:
         # The compiler interleaves a few look-ups with their copies, but keeps many in registers.
-        are_many = copies > (24 if product.bounds else 32)
+        is_tight = product.bounds or grid.instruction.kind == "MMA_TF32"
+        are_many = copies > (24 if is_tight else 32)
         looked_up = 4 * copies if are_many else min(2 * copies, 24)
         registers = warps.registers + held + 40 + looked_up
     registers += 4 * len(product.bounds) + (16 + 4 * len(product.extras)) * (
