@@ -141,12 +141,11 @@ class Candidate:
     def _packing_cycles(self, tensor: int, lanes: Lanes) -> float:
         """For each vector multiplied. A block packs what it repeats once, and keeps what stays."""
         g, blocks, strides = self._g, self._blocks, self._g.strides[tensor]
-        if self._own_blocks[tensor] == 1:
-            return 0
+        sharing = self._lane_blocks * self._step_blocks if self._own_blocks[tensor] == 1 else 1
         lacking = [at for at in lanes.order[lanes.run_rank :] + self._steps if not strides[at]]
         own_steps = product_of(blocks, [at for at in self._steps if strides[at]])
         each = load_cycles(g, tensor, lanes, self._steps, blocks) + min(2, 8 / own_steps)
-        return each / product_of(blocks, lacking)
+        return each / product_of(blocks, lacking) / sharing
 
     def _estimate(self) -> Estimate:
         g, block_count = self._g, self._lane_blocks * self._step_blocks
