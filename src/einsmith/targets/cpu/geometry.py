@@ -1,6 +1,6 @@
 """A view's axes by number, and the questions about memory that every schedule asks of them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from math import gcd, prod
 
 from einsmith.planning.view import A, B, C, View
@@ -18,6 +18,18 @@ _LONG_RUN_BYTES = 16 << 10  # longer runs are no cheaper
 
 def product_of(values: Sequence[int], ids: Ids) -> int:
     return prod(map(values.__getitem__, ids))
+
+
+def fetched_bytes(axes: Iterable[tuple[int, int]], itemsize: int) -> tuple[int, int]:
+    """The bytes of a box with these strides and extents, and of the cache lines that it touches."""
+    runs, used, span = 1, itemsize, itemsize
+    for step, size in sorted((abs(step), size) for step, size in axes if step):
+        if runs == 1 and step < span + LINE_BYTES:
+            span += step * (size - 1)
+            used = min(used * size, span)
+        else:
+            runs *= size
+    return runs * used, runs * (span + LINE_BYTES - itemsize)
 
 
 class Geometry:

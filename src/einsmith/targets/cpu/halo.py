@@ -6,7 +6,7 @@ from operator import floordiv
 
 from einsmith.integers import ceil_div
 from einsmith.planning.view import A, Axis, B, Bound, View
-from einsmith.targets.cpu.geometry import Blocks, Geometry
+from einsmith.targets.cpu.geometry import Blocks, Geometry, fetched_bytes
 from einsmith.targets.cpu.machine import LINE_BYTES
 from einsmith.targets.cpu.schedule import Dimension, Halo
 from einsmith.targets.cpu.source import WINDOW_DIMENSIONS
@@ -100,6 +100,13 @@ class Copy:
             x._replace(moves=(*(_move(x, source) for source in self._sources), *unused))
             for x in axes
         )
+
+    def fetched(self, halo: Halo) -> int:
+        """The bytes that a block brings into the cache."""
+        row, *others = halo.dimensions
+        lengths = [(row, row.length * halo.phases), *((x, x.length) for x in others)]
+        box = [(x.stride, min(length, x.extent)) for x, length in lengths]
+        return fetched_bytes(box, self._g.itemsize[self._a])[1]
 
     def cycles(self, halo: Halo) -> float:
         """For one block. The cases are those of `copy_box`."""

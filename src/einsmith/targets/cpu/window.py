@@ -195,7 +195,8 @@ class Candidate:
             return ALTERNATE_STORE_CYCLES
         adjacent = min(self._blocks[1], g.piece_lanes) if rows.strides[C] == g.itemsize[C] else 1
         is_transposed = g.native[C] and (adjacent == g.piece_lanes or g.machine.isa.masked_stores)
-        return 1.6 * g.lanes / (adjacent if is_transposed else 1)
+        each_lane = 1.6 if abs(lanes.strides[C]) < LINE_BYTES else 3.5  # it has a line of its own
+        return each_lane * g.lanes / (adjacent if is_transposed else 1)
 
     def _block_count(self) -> int:
         blocks = self._blocks + [1] * (len(self._outputs) - 3)
@@ -207,7 +208,7 @@ class Candidate:
             return Estimate(inf, 0, 0, 0)
         vectors = ceil_div(lanes.extent, g.lanes) * prod(x.extent for x in self._outputs[1:])
         _, each_tap, each_tile = self._tile()
-        refetched = max(0, self._block_count() * halo.bytes - g.bytes[self._a])
+        refetched = max(0, self._block_count() * self._copy.fetched(halo) - g.bytes[self._a])
         memory = sum(g.bytes) * 1.15 / g.first_level.bytes_per_cycle
         memory += refetched / g.own_level[self._a].bytes_per_cycle
         arithmetic = vectors * g.count(g.k) * each_tap
