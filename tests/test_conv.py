@@ -39,7 +39,7 @@ def test_random_layers(dtype, seed, monkeypatch):
         lambda x: with_random_strides(rng, x),
     ]
     for number in range(120):
-        monkeypatch.setattr(padding, "_BYTES_PER_THREAD", int(rng.choice([1 << 22, 2000, 500])))
+        monkeypatch.setattr(padding, "BYTES_PER_THREAD", int(rng.choice([1 << 22, 2000, 500])))
         plan_cache.clear()
         check_all_passes(rng, *random_layer(rng), dtype, arrangements[number % 3])
 

@@ -20,7 +20,7 @@ from einsmith.frontends.formula import make_formula
 from einsmith.frontends.presets import read_problem
 from einsmith.frontends.problem import make_problem, parse_sizes
 from einsmith.runtime import plans
-from einsmith.runtime.programs import padding, routes
+from einsmith.runtime.programs import padding, prices
 from einsmith.targets import includes
 from einsmith.targets.cpu.machine import AVX2, Machine
 
@@ -250,7 +250,7 @@ def test_golden_exports(name, tmp_path, monkeypatch):
         return f"/* ... {path.name} ... */\n" + "".join(lines)
 
     monkeypatch.setattr(includes, "_text_of", abridged)
-    for module in (plans, routes, padding):
+    for module in (plans, prices, padding):
         monkeypatch.setattr(module, "this_machine", lambda: Machine("any", AVX2))
     text, sizes, target = GOLDEN[name]
     problem = read_problem(text, parse_sizes(sizes))

@@ -17,6 +17,7 @@ Lines = Iterator[tuple[str, str]]
 Section = tuple[str, Sequence[tuple[str, str]]]  # a title, and rows of a name and a text
 
 _PICTURE_PIXELS = 640
+_MOST_STEPS_SHOWN = 32
 _VIEW_GROUPS = ("batch", "m", "n", "k")
 
 
@@ -81,6 +82,8 @@ def report(
             rows = list(kernel_lines(facts))
         steps.append(facts)
         sections.append((f"Step {at + 1}: {_wrapped(step.statement)}", rows))
+    if len(steps) > _MOST_STEPS_SHOWN:
+        sections[1:] = _slowest(sections[1:], [step.get("predicted_seconds", 0) for step in steps])
     data = {
         "problem": problem,
         "sizes": dict(plan.own_sizes),
@@ -90,6 +93,14 @@ def report(
         "steps": steps,
     }
     return Explanation.of(sections, data)
+
+
+def _slowest(sections: list[Section], seconds: list[float]) -> list[Section]:
+    ranked = sorted(range(len(seconds)), key=lambda at: -seconds[at])
+    shown, others = ranked[: _MOST_STEPS_SHOWN // 2], ranked[_MOST_STEPS_SHOWN // 2 :]
+    together = format_seconds(sum(seconds[at] for at in others))
+    title = f"{len(others)} quicker steps, which the data and --json list"
+    return [*(sections[at] for at in sorted(shown)), (title, [("predicted", f"{together} in all")])]
 
 
 def _wrapped(statement: object) -> str:

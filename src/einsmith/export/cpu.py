@@ -17,7 +17,8 @@ from einsmith.runtime.layout import Layout
 from einsmith.runtime.plans import FusedStep, OnCpu, Scheduler, Step
 from einsmith.runtime.programs.padding import slab_blocks
 from einsmith.runtime.programs.plans import prepare
-from einsmith.runtime.programs.routes import cycles_of, has_windows, prepare_for_cpu, route
+from einsmith.runtime.programs.prices import cycles_of, has_windows, route
+from einsmith.runtime.programs.routes import prepare_for_cpu
 from einsmith.targets.cpu.fused_schedule import FusedSchedule
 from einsmith.targets.cpu.schedule import Schedule
 
@@ -28,10 +29,13 @@ _MOST_PARTS, _MOST_PARTS_BYTES = 256, 64 << 10
 def drive(interface: Interface, threads: int) -> Driver:
     if interface.is_dynamic:
         prepared = prepare(
-            interface.to_lower(), {}, lambda x: cycles_of(guided(x), threads), has_fixed_sizes=False
+            interface.to_lower(),
+            {},
+            lambda x: cycles_of(guided(x), threads, joins=False),
+            has_fixed_sizes=False,
         )
     else:
-        prepared = prepare_for_cpu(interface.workload, {}, threads)
+        prepared = prepare_for_cpu(interface.workload, {}, threads, joins=False)
     return Driver(interface, prepared, _Cpu(threads, interface.is_dynamic))
 
 
@@ -54,7 +58,7 @@ class _Cpu:
         self, statement: Statement, sizes: Sizes, layouts: Layouts
     ) -> tuple[Statement, dict[str, int] | None]:
         may_slide = has_windows(statement) and not self._is_dynamic
-        if may_slide and (windowed := route(statement, sizes, layouts, self._threads)[1]):
+        if may_slide and (windowed := route(statement, sizes, layouts, self._threads).windowed):
             return windowed, None
         if not any(factor.bounded for factor in statement.factors):
             return statement, None

@@ -34,7 +34,14 @@ from einsmith.planning.fusion import Fuser, TooLarge, unfused
 from einsmith.planning.groups import find_groups
 from einsmith.planning.order import AUTOMATIC
 from einsmith.planning.pairwise import is_one_step, split_into_pairs
-from einsmith.planning.rewriting import Indices, map_accesses, map_reads, substituted, with_total
+from einsmith.planning.rewriting import (
+    Indices,
+    map_accesses,
+    map_reads,
+    substituted,
+    tightened,
+    with_total,
+)
 from einsmith.planning.view import MAX_EXTRAS, Strides, dense_strides, index_strides
 
 _ZERO = Constant(0)
@@ -194,8 +201,7 @@ class _Lowering:
 
     def _tightened(self, access: Access) -> Access:
         shape = self._shapes[access.tensor]
-        left = [x for x in access.bounded if not access.subscripts[x].fits(shape[x], self.sizes)]
-        return replace(access, bounded=frozenset(left)) if self._has_fixed_sizes else access
+        return tightened(access, shape, self.sizes) if self._has_fixed_sizes else access
 
     def is_empty(self, access: Access) -> bool:
         return 0 in self._shapes[access.tensor] or any(self.sizes[x] == 0 for x in access.indices)

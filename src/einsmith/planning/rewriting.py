@@ -3,7 +3,8 @@
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from einsmith.ir import Access, Affine, Apply, Expression, Statement, Term, Total
+from einsmith.frontends.equation import Shape
+from einsmith.ir import Access, Affine, Apply, Expression, Sizes, Statement, Term, Total
 
 
 def map_leaves(expression: Expression, change: Callable[[Expression], Expression]) -> Expression:
@@ -47,6 +48,12 @@ def substituted(statement: Statement, values: Mapping[str, Affine]) -> Statement
     return map_accesses(statement, lambda access: substitute_in(access, values))
 
 
+def tightened(access: Access, shape: Shape, sizes: Sizes) -> Access:
+    """Without the bounds that it never meets."""
+    left = [x for x in access.bounded if not access.subscripts[x].fits(shape[x], sizes)]
+    return replace(access, bounded=frozenset(left))
+
+
 class Indices(dict[str, int]):
     """Sizes that a planner may add to. No user's name has an apostrophe."""
 
@@ -57,3 +64,17 @@ class Indices(dict[str, int]):
         name = f"{index.partition(chr(39))[0]}'{len(self)}"
         self[name] = size
         return Affine.of(name)
+
+    def sized(self, index: str, size: int) -> Affine:
+        """As `like`, but the same index each time, so that pieces of one shape share a plan."""
+        if size == 1:
+            return Affine()
+        self[name := f"{index}'of{size}"] = size
+        return Affine.of(name)
+
+    def over(self, index: str, values: range) -> Affine:
+        """A subscript that takes those of the index's values."""
+        if len(values) == self[index]:
+            return Affine.of(index)
+        terms = self.sized(index, len(values)).terms
+        return Affine(tuple((name, values.step) for name, _ in terms), values.start)

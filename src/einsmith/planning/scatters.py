@@ -159,7 +159,7 @@ def _of_one_index(
         yield Residue(subscript, {})
         return
     index, step = subscript.terms[0] if subscript.terms else ("i", 1)
-    low, high = _inside(step, subscript.offset, sizes[index] if subscript.terms else 1, extent)
+    low, high = inside(step, subscript.offset, sizes[index] if subscript.terms else 1, extent)
     first = min(step * x + subscript.offset for x in (low, high)) if low <= high else extent
     end = first + abs(step) * (high - low) + 1 if low <= high else extent
     if low <= high:
@@ -173,7 +173,7 @@ def _of_one_index(
                 yield Residue(_line(sizes.like(index, number), 1, start), None)
 
 
-def _inside(step: int, start: int, size: int, extent: int) -> tuple[int, int]:
+def inside(step: int, start: int, size: int, extent: int) -> tuple[int, int]:
     """The first and last i below `size` for which `step * i + start` lies in the axis."""
     if step < 0:
         step, start = -step, extent - 1 - start
@@ -200,7 +200,7 @@ def unrolled(statement: Statement, shape: Shape, sizes: Indices) -> Iterator[Sta
         ranges = {index: (0, sizes[index] - 1) for index in piece.output.indices}
         for subscript, extent in zip(piece.output.subscripts, shape, strict=True):
             index, step = subscript.terms[0] if subscript.terms else ("", 1)
-            low, high = _inside(step, subscript.offset, sizes.get(index, 1), extent)
+            low, high = inside(step, subscript.offset, sizes.get(index, 1), extent)
             least, most = ranges.get(index, (0, 0))
             ranges[index] = max(least, low), min(most, high)
         if all(low <= high for low, high in ranges.values()):

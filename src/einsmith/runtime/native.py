@@ -7,7 +7,7 @@ from array import array
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from struct import Struct
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from einsmith.runtime.scales import UNSCALED, Scales
 from einsmith.targets.cpu.machine import LINE_BYTES, this_machine
 from einsmith.targets.cpu.schedule import Schedule, encode
 from einsmith.targets.cpu.source import KernelKey, kernel_source, read_with_includes, sum_type_for
+from einsmith.targets.cpu.tasks import threads_for
 from einsmith.toolchain.errors import BuildError
 
 if TYPE_CHECKING:
@@ -107,7 +108,7 @@ class Launch:
     """One schedule, with its address tables built. Its kernel must have been loaded."""
 
     def __init__(self, schedule: "Schedule | FusedSchedule") -> None:
-        key = schedule.key
+        key, self.cycles = schedule.key, schedule.estimate.cycles
         library = _libraries[key]
         self._plan = encode(schedule.fields())
         plan_address = self._plan.buffer_info()[0]
@@ -144,6 +145,52 @@ class Launch:
         """Takes those of the factors, the reads and the results; 0 where a tensor is absent."""
         table = array("Q", addresses)
         self.run_at([table.buffer_info()[0], 0, 0], UNSCALED)
+
+
+class Piece(NamedTuple):
+    launch: Launch
+    places: list[tuple[str, int]]  # the tensor and offset of A, B, C and the epilogue's reads
+    scales: Scales
+
+
+class JoinedLaunch:
+    """Launches that may run in any order, as one; see kernels/pieces.h."""
+
+    def __init__(self, pieces: Sequence[Piece], threads: int) -> None:
+        self.tensors = list({name: 0 for piece in pieces for name, _ in piece.places})
+        self._scales = [x.scales.as_array(x.launch._unscaled.dtype) for x in pieces]
+        self._pieces = pieces  # their launches own the tables
+        self._records = [
+            array("q", self._fields(*x)) for x in zip(pieces, self._scales, strict=True)
+        ]
+        threads = threads_for(sum(x.launch.cycles for x in pieces), threads)
+
+        # Each thread starts on its own part of every piece, and so keeps to its part of the result.
+        def thread_of(entry: tuple[int, int]) -> int:
+            at, task = entry
+            return (task * threads + at % threads) // int(pieces[at].launch.needs.tasks)
+
+        tasks = [(at, task) for at, x in enumerate(pieces) for task in range(x.launch.needs.tasks)]
+        self._tables = array("q", [len(tasks), max(x.launch.needs.scratch_bytes for x in pieces)])
+        for at, task in sorted(tasks, key=thread_of):
+            self._tables.extend([self._records[at].buffer_info()[0], task])
+        pool = _libraries[_POOL]
+        work, tables = _address_of(pool.work_on_pieces), self._tables.buffer_info()[0]
+        self._launch = array("Q", [work, tables, min(threads, len(tasks))])
+        self._address, self._run_at = self._launch.buffer_info()[0], pool.run_at
+
+    def _fields(self, piece: Piece, scales: Array) -> list[int]:
+        a, b, *others = [(self.tensors.index(name), origin) for name, origin in piece.places]
+        places = [*((b, a) if piece.launch._swapped else (a, b)), *others]
+        places += [(0, 0)] * (3 + MAX_EXTRAS - len(places))
+        return [piece.launch._address, address_of_data(scales), *(x for y in places for x in y)]
+
+    def run(self, addresses: list[int]) -> None:
+        """Takes the addresses of `tensors`."""
+        table = array("Q", addresses)
+        data = _ARRAYS[0].pack(table.buffer_info()[0], 0, 0, 0)
+        if self._run_at(self._address, data) == _OUT_OF_MEMORY:
+            raise MemoryError(_NO_SCRATCH)
 
 
 def aligned_memory(size: int) -> tuple[Array, int]:

@@ -10,7 +10,8 @@ from einsmith.runtime import arrays, dispatch
 from einsmith.runtime.execution import allocator
 from einsmith.runtime.layout import Layout
 from einsmith.runtime.options import Options
-from einsmith.runtime.programs.routes import cycles_of, prepare_for_cpu
+from einsmith.runtime.programs.prices import cycles_of
+from einsmith.runtime.programs.routes import prepare_for_cpu
 
 
 def snapshot(given: Any, name: str) -> Any:

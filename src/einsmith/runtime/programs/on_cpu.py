@@ -1,7 +1,7 @@
 """A prepared workload as launches of the CPU's kernels."""
 
 import ctypes
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import product
 from typing import Any
@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from einsmith.ir import Access, Affine, Fused, Sizes, Statement, Term
+from einsmith.planning.independence import independent_runs
 from einsmith.planning.rewriting import map_accesses
 from einsmith.planning.view import index_strides
 from einsmith.runtime import native, recording
 from einsmith.runtime.layout import Layout, check_fits
-from einsmith.runtime.plans import OnCpu, Scheduler
+from einsmith.runtime.programs.launches import Launcher, allocator, joined
 from einsmith.runtime.programs.padding import (
     Padded,
     adds_up_apart,
@@ -23,27 +24,17 @@ from einsmith.runtime.programs.padding import (
     slab_blocks,
 )
 from einsmith.runtime.programs.plans import Prepared
-from einsmith.runtime.programs.routes import has_windows, route
+from einsmith.runtime.programs.prices import has_windows, multiplications_in, route
 from einsmith.runtime.programs.steps import (
     Action,
     Addresses,
     in_sequence,
-    launching,
-    launching_fused,
     minding_absence,
 )
 from einsmith.runtime.work import Place, ProgramRuns
 
 # On each axis of a slab: where the operand starts, and its length.
 _Box = tuple[tuple[int, int], ...]
-
-
-def _allocator(size: int) -> Callable[[], tuple[Any, int]]:
-    def allocate() -> tuple[Any, int]:
-        memory, offset = native.aligned_memory(size)
-        return memory, native.address_of_data(memory) + offset
-
-    return allocate
 
 
 def _zeros(size: int) -> tuple[Any, int]:
@@ -56,56 +47,41 @@ class OnCpuKernels:
 
     def __init__(self, prepared: Prepared, threads: int) -> None:
         self._threads, self._layouts, self._sizes = threads, dict(prepared.layouts), prepared.sizes
-        self.table_bytes = 0
-        self._routes: dict[str, None] = {}
-        workload = prepared.workload
-        for name in {x.tensor: 0 for statement in prepared.statements for x in statement.outputs}:
+        workload, statements, launcher = prepared.workload, prepared.statements, Launcher(threads)
+        self._plain = launcher.action
+        for name in {x.tensor: 0 for statement in statements for x in statement.outputs}:
             check_fits(self._layouts[name], "an intermediate result" if "'" in name else name)
-        actions = minding_absence(prepared, list(map(self._action, prepared.statements)), _zeros)
+        runs = list(independent_runs(statements, prepared.sizes))
+        alone = [x for run in runs for x in self._actions([statements[at] for at in run])]
+        minding = minding_absence(prepared, alone, _zeros)
+        actions = [x for run in runs for x in joined([minding[at] for at in run], threads)]
         given = (*workload.inputs, *workload.program.outputs)
-        self._run = in_sequence(actions, self._layouts, given, _allocator).run
-        self._runs = ProgramRuns(prepared, "+".join(self._routes), Place(threads))
+        self._run = in_sequence(actions, self._layouts, given, allocator).run
+        self._runs = ProgramRuns(prepared, "+".join(launcher.routes), Place(threads))
+        self.table_bytes = launcher.table_bytes
 
     def run(self, addresses: Addresses) -> None:
         if recording.listeners:
             recording.running(self._runs.given(addresses))
         self._run(addresses)
 
-    def _action(self, statement: Statement | Fused) -> Action:
+    def _actions(self, independent: list[Statement | Fused]) -> Iterator[Action]:
+        """A piece that is less than a thread's share is better left whole."""
+        works = [multiplications_in([statement], self._sizes) for statement in independent]
+        for statement, work in zip(independent, works, strict=True):
+            yield self._action(statement, splits_sums=work * self._threads >= sum(works))
+
+    def _action(self, statement: Statement | Fused, splits_sums: bool) -> Action:
         sizes, layouts = self._sizes, self._layouts
         if isinstance(statement, Statement) and has_windows(statement):
-            if windowed := route(statement, sizes, layouts, self._threads)[1]:
+            if windowed := route(statement, sizes, layouts, self._threads).windowed:
                 return self._plain(windowed, sizes, layouts)
             if any(factor.bounded for factor in statement.factors):
                 blocks = slab_blocks(statement, sizes, layouts, self._threads)
                 return (self._in_two if adds_up_apart(statement, blocks) else self._padded)(
                     statement, blocks
                 )
-        return self._plain(statement, sizes, layouts)
-
-    def _plain(
-        self,
-        statement: Statement | Fused,
-        sizes: Sizes,
-        layouts: Mapping[str, Layout],
-        pads: bool = False,
-    ) -> Action:
-        layouts = {x.tensor: layouts[x.tensor] for x in (*statement.reads, *statement.outputs)}
-        scheduler = Scheduler(layouts, sizes, OnCpu(self._threads))
-        scheduler.add(statement)
-        schedules = [step.schedule for step in scheduler.steps if step.schedule]
-        native.load_kernels(schedule.key for schedule in schedules)
-        actions = []
-        for step, schedule in zip(scheduler.steps, schedules, strict=True):
-            launch = native.Launch(schedule)
-            self.table_bytes += launch.table_bytes
-            if not pads:
-                self._routes[step.route_name] = None
-            if isinstance(step.statement, Fused):
-                actions.append(launching_fused(step.statement, scheduler.layouts, launch.run_fused))
-            else:
-                actions.append(launching(step.statement, scheduler.layouts, launch.run_at))
-        return in_sequence(actions, scheduler.layouts, layouts, _allocator)
+        return self._plain(statement, sizes, layouts, splits_sums=splits_sums)
 
     def _in_two(self, statement: Statement, blocks: dict[str, int]) -> Action:
         given = list(self._layouts)
@@ -117,7 +93,7 @@ class OnCpuKernels:
             self._padded(summing, blocks),
             self._plain(finishing, self._sizes, self._layouts),
         ]
-        return in_sequence(actions, self._layouts, given, _allocator)
+        return in_sequence(actions, self._layouts, given, allocator)
 
     def _padded(self, statement: Statement, blocks: dict[str, int]) -> Action:
         padded = pad(statement, self._sizes, self._layouts, blocks)
@@ -167,7 +143,7 @@ class OnCpuKernels:
                 kernel(addresses | {alias: addresses[name] + by for alias, name, by in moves})
 
         names = [access.tensor for access in (*statement.reads, statement.output)]
-        return in_sequence([Action(run, [*names, *padded.slabs])], layouts, names, _allocator)
+        return in_sequence([Action(run, [*names, *padded.slabs])], layouts, names, allocator)
 
     def _fill(
         self,
@@ -203,7 +179,7 @@ class OnCpuKernels:
             )
             copy = Statement(to, (Term((of,)),))
             copies[slab, shape] = self._plain(
-                copy, indices, {"to": layout, "from": source}, pads=True
+                copy, indices, {"to": layout, "from": source}, is_listed=False
             )
         action = copies.get((slab, shape))
 

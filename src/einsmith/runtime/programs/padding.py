@@ -18,7 +18,7 @@ from einsmith.planning.view import index_strides, make_view
 from einsmith.runtime.layout import Layout
 from einsmith.targets.cpu.machine import this_machine
 
-_BYTES_PER_THREAD = 3 << 20  # beside the 12 MiB of scratch that a kernel may use
+BYTES_PER_THREAD = 3 << 20  # beside the 12 MiB of scratch that a kernel may use
 _LEAST_REUSE = 8
 _MOST_COPIES = 3  # of each element, over all slabs
 
@@ -86,7 +86,7 @@ def slab_blocks(
     """How many values of an index go into one slab, if not all."""
     bounded = [factor for factor in statement.factors if factor.bounded]
     view, output = make_view(statement, sizes, layouts), statement.output
-    room = threads * _BYTES_PER_THREAD
+    room = threads * BYTES_PER_THREAD
     if min(prod(axis.extent for axis in group) for group in (view.m, view.n)) < _LEAST_REUSE:
         # It is read so few times that L2 must keep it.
         room = min(room, threads * this_machine().l2_bytes // 2)

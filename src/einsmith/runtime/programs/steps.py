@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from einsmith.ir import Fused, Statement
 from einsmith.planning.view import origin_of
 from einsmith.runtime.layout import Layout
+from einsmith.runtime.native import Piece
 from einsmith.runtime.orders import byte_range
 from einsmith.runtime.programs.plans import Prepared
 from einsmith.runtime.scales import UNSCALED, Scales
@@ -20,16 +21,24 @@ _ALIGNMENT = 256  # of zeros that stand in for an array, whose kernel may count 
 class Action(NamedTuple):
     run: Callable[[Addresses], None]
     tensors: Sequence[str]
+    piece: Piece | None = None  # if it is one launch on the CPU
+
+
+def arguments_of(
+    statement: Statement, layouts: dict[str, Layout]
+) -> tuple[list[tuple[str, int]], Scales]:
+    """The tensor and the offset of A, B, C and each read of the epilogue; and the scales."""
+    factors = statement.factors
+    accesses = (factors[0], factors[-1], statement.output, *statement.extras)
+    origins = [(x.tensor, origin_of(x, layouts[x.tensor].strides)) for x in accesses]
+    return origins, _ADDING if statement.accumulates else UNSCALED
 
 
 def launching(
     statement: Statement, layouts: dict[str, Layout], launch: Callable[[list[int], Scales], None]
 ) -> Action:
     """`launch` takes the addresses of A, B, C and the epilogue's tensors."""
-    factors = statement.factors
-    accesses = (factors[0], factors[-1], statement.output, *statement.extras)
-    origins = [(x.tensor, origin_of(x, layouts[x.tensor].strides)) for x in accesses]
-    scales = _ADDING if statement.accumulates else UNSCALED
+    origins, scales = arguments_of(statement, layouts)
 
     def run(addresses: Addresses) -> None:
         launch([addresses[name] + origin for name, origin in origins], scales)
@@ -77,7 +86,7 @@ def minding_absence(
                 _memory, address = zeros(before + max(ends))
                 action.run(addresses | dict.fromkeys(absent, address + before))
 
-        return Action(run, action.tensors)
+        return action._replace(run=run)
 
     return list(map(minding, prepared.statements, actions))
 

@@ -12,7 +12,7 @@
 #include <sys/mman.h>
 #include <time.h>
 
-#include "call.h"
+#include "pieces.h"
 
 enum { MAX_THREADS = 256 };
 enum { DONE, INTERRUPTED, OUT_OF_MEMORY };
@@ -20,12 +20,6 @@ enum { DONE, INTERRUPTED, OUT_OF_MEMORY };
 #define HUGE_PAGE ((int64_t)2 << 20)
 #define SPIN_NANOSECONDS 200000     /* covers the gap between calls in a Python loop */
 #define SIGNAL_NANOSECONDS 50000000 /* how often Python's signal handlers get a turn */
-
-typedef struct {
-    void (*work)(const void *tables, const arrays *data, worker *self);
-    const needs *tables;
-    int64_t threads;
-} launch;
 
 /* An OpenMP runtime whose threads serve in place of the helpers; all NULL if there is none. */
 typedef struct {

@@ -1,0 +1,176 @@
+"""Every form that a CPU may give a convolution, whatever its cost; and joined launches."""
+
+import itertools
+import math
+
+import numpy as np
+import pytest
+from layers import channels_last, check_all_passes, random_layer
+from support import seeds, small_integers, with_random_strides
+
+import einsmith as es
+from einsmith.frontends.convolution import Pass, convolution_of
+from einsmith.ir import Access, Affine, Statement, Term
+from einsmith.planning import taps
+from einsmith.planning.borders import borders_of, cut_at
+from einsmith.planning.independence import independent_runs
+from einsmith.planning.rewriting import Indices
+from einsmith.runtime import plan_cache
+from einsmith.runtime.programs import forms, routes
+from einsmith.runtime.programs.plans import prepare
+from einsmith.runtime.programs.prices import multiplications_in
+
+FLOAT32 = np.dtype("float32")
+
+
+def some_of(rng, windows):
+    return [x for x in windows if rng.random() < 0.7] or windows[:1]
+
+
+def cut(rng, own, statement):
+    return own._cut([statement], rng.choice([1, 2, 3, 3]))
+
+
+def moved(rng, own, statement):
+    movable = [
+        x
+        for x in taps.own_windows(statement)
+        if taps.can_move(statement, x, own.sizes, own.layouts)
+    ]
+    windows = some_of(rng, [x for x in movable if x.factor == movable[0].factor])
+    return windows and taps.with_taps_moved(statement, windows, own.sizes, own.layouts)
+
+
+def multiplied_first(rng, own, statement):
+    possible = list(filter(taps.can_multiply_first, taps.own_windows(statement)))
+    factor = possible and rng.choice([x.factor for x in possible])
+    windows, room = (
+        some_of(rng, [x for x in possible if x.factor == factor]),
+        4 << rng.integers(8, 18),
+    )
+    steps = windows and taps.multiplied_first(
+        statement, windows, own.sizes, own.layouts, room, 12, own._declare
+    )
+    return (rng.random() < 0.5 and own._cut(steps)) or steps
+
+
+@pytest.fixture
+def insist_on(monkeypatch):
+    """Gives every statement that form, where it has one. Returns a list of those that had."""
+    taken = []
+
+    def insist(form, rng):
+        def best(own, statement):
+            own._most_pieces = 60
+            pieces = form(rng, own, statement)
+            taken.extend(pieces[:1])
+            return pieces or [statement]
+
+        monkeypatch.setattr(forms.Forms, "best", best)
+        monkeypatch.setattr(routes, "_MOST_PASSES", -1)
+        monkeypatch.setattr(taps, "_LEAST_ROWS", 8)
+        plan_cache.clear()
+        return taken
+
+    yield insist
+    plan_cache.clear()
+
+
+@pytest.mark.parametrize("form", [cut, moved, multiplied_first])
+@seeds(1, 16)
+def test_a_form_gives_the_same_result(form, seed, insist_on):
+    rng = np.random.default_rng(seed)
+    taken = insist_on(form, rng)
+    dtype = ["float32", "float64", "complex64", "float16"][seed % 4]
+    while len(taken) < 15:
+        arrange = [np.copy, channels_last, lambda v: with_random_strides(rng, v)][rng.integers(3)]
+        check_all_passes(
+            rng, *random_layer(rng, 60_000), dtype, lambda v, by=arrange: by(v) if v.ndim > 1 else v
+        )
+
+
+@pytest.mark.parametrize("form", [cut, multiplied_first])
+def test_a_form_keeps_its_epilogue_and_minds_an_absent_operand(form, insist_on):
+    rng = np.random.default_rng(0)
+    taken = insist_on(form, rng)
+    x, w, e = (small_integers(rng, shape, FLOAT32) for shape in ((5, 30), (2, 5, 3), (2, 30)))
+    windows = np.lib.stride_tricks.sliding_window_view(np.pad(x, [(0, 0), (1, 1)]), 3, axis=1)
+    text = "y[m,p] = relu(sum(x[c,p+r-1] * w[m,c,r]) + e[m,p])"
+    expected = np.maximum(np.einsum("cpr,mcr->mp", windows, w) + e, 0)
+    kernel = es.compile(text, {"m": 2, "c": 5, "r": 3, "p": 30}, dtype="float32")
+    assert np.array_equal(kernel(x=x, w=w, e=e), expected)
+    assert np.array_equal(kernel(x=None, w=w * np.nan, e=e), np.maximum(e, 0))
+    assert taken
+
+
+def test_pieces_multiply_no_padding():
+    convolution = convolution_of((1, 1, 5, 9), (1, 1, 3, 3), (2, 1), (1, 2), (1, 2), 1, False)
+    _, (statement,), layouts, sizes = prepare(convolution.workload(Pass.FORWARD, FLOAT32), {})
+    sizes = Indices(sizes)
+    pieces = cut_at(statement, borders_of(statement, sizes, layouts), sizes, layouts)
+    assert not any(x.bounded for piece in pieces for x in piece.factors)
+    assert multiplications_in(pieces, sizes) == (2 + 3 + 2) * (2 + 2 + 5 * 3 + 2 + 2)
+    assert list(independent_runs(pieces, sizes)) == [range(9)]
+
+
+@pytest.mark.parametrize(
+    ("x", "w", "padding", "which", "is_changed"),
+    [
+        ((1, 256, 56, 56), (256, 256, 3, 3), 1, Pass.FORWARD, False),
+        ((1, 500, 200, 200), (2, 500, 5, 5), 0, Pass.FORWARD, True),
+        ((16, 3, 100, 100), (4, 3, 7, 7), 3, Pass.FILTER_GRAD, True),
+        ((64, 128, 3, 3), (128, 128, 5, 5), 2, Pass.FORWARD, True),
+    ],
+)
+def test_only_a_thin_or_much_padded_layer_changes_its_form(x, w, padding, which, is_changed):
+    workload = convolution_of(x, w, 1, padding, 1, 1, False).workload(which, FLOAT32)
+    chosen = routes.prepare_for_cpu(workload, {}, 2)
+    assert (chosen.statements != prepare(workload, {}).statements) == is_changed
+    assert all(y.bytes <= 6 << 20 for name, y in chosen.layouts.items() if "'" in name)
+
+
+@seeds(1, 20)
+def test_statements_in_one_run_share_no_element(seed):
+    rng, sizes = np.random.default_rng(seed), {"i": 2, "j": 3, "k": 5}
+
+    def subscript():
+        terms = tuple((x, int(rng.choice([-2, 1, 2, 3, 6]))) for x in sizes if rng.random() < 0.4)
+        return Affine(terms, int(rng.integers(12)))
+
+    def elements(access):
+        points = [dict(zip(sizes, x, strict=True)) for x in np.ndindex(*sizes.values())]
+        return {
+            tuple(x.offset + sum(step * at[i] for i, step in x.terms) for x in access.subscripts)
+            for at in points
+        }
+
+    def statement():
+        output, read = (
+            Access(x, (subscript(), subscript()), FLOAT32) for x in rng.choice([*"yyyz"], 2)
+        )
+        return Statement(output, (Term((read if rng.random() < 0.1 else output,)),))
+
+    statements = [statement() for _ in range(300)]
+    runs = list(independent_runs(statements, sizes))
+    assert [at for run in runs for at in run] == list(range(300))
+    assert max(map(len, runs)) > 2
+    for run in runs:
+        for one, other in itertools.permutations([statements[at] for at in run], 2):
+            touched = [x for x in (other.output, *other.reads) if x.tensor == one.output.tensor]
+            assert all(elements(one.output).isdisjoint(elements(x)) for x in touched)
+
+
+def test_a_cut_layer_leaves_nan_in_the_weights_to_the_outputs_that_meet_it(insist_on):
+    insist_on(cut, np.random.default_rng(0))
+    y = es.conv(np.ones((1, 1, 4), "f"), np.array([[[math.nan, 1, 1]]], "f"), padding=1)
+    assert np.array_equal(y[0, 0], [2, math.nan, math.nan, math.nan], equal_nan=True)
+
+
+def test_an_explanation_of_many_pieces_shows_the_slowest(insist_on):
+    insist_on(lambda _, own, statement: own._cut([statement]), None)
+    text = "y[m,p,q] = sum(x[c,p+r-6,q+s-6] * w[m,c,r,s])"
+    explanation = es.compile(text, dict.fromkeys("mcpq", 20) | {"r": 7, "s": 7}).explain()
+    assert len(explanation.data["steps"]) == 49
+    assert explanation.count("\nStep ") == 16
+    assert "Step 49: y[m,p'of14+6,q'of14+6]" in explanation
+    assert "33 quicker steps" in explanation
