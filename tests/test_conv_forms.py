@@ -17,6 +17,7 @@ from einsmith.planning.independence import independent_runs
 from einsmith.planning.rewriting import Indices
 from einsmith.runtime import plan_cache
 from einsmith.runtime.programs import forms, routes
+from einsmith.runtime.programs.padding import may_add
 from einsmith.runtime.programs.plans import prepare
 from einsmith.runtime.programs.prices import multiplications_in
 
@@ -29,6 +30,10 @@ def some_of(rng, windows):
 
 def cut(rng, own, statement):
     return own._cut([statement], rng.choice([1, 2, 3, 3]))
+
+
+def cut_along_the_sum(rng, own, statement):
+    return own._cut([statement], cuts_sums=True) if may_add(statement) else []
 
 
 def moved(rng, own, statement):
@@ -76,12 +81,13 @@ def insist_on(monkeypatch):
     plan_cache.clear()
 
 
-@pytest.mark.parametrize("form", [cut, moved, multiplied_first])
+@pytest.mark.parametrize("form", [cut, cut_along_the_sum, moved, multiplied_first])
 @seeds(1, 16)
 def test_a_form_gives_the_same_result(form, seed, insist_on):
     rng = np.random.default_rng(seed)
     taken = insist_on(form, rng)
-    dtype = ["float32", "float64", "complex64", "float16"][seed % 4]
+    dtypes = ["float32", "float64", "complex64", "float16"]  # pieces cannot add up in the last
+    dtype = dtypes[seed % (3 if form is cut_along_the_sum else 4)]
     while len(taken) < 15:
         arrange = [np.copy, channels_last, lambda v: with_random_strides(rng, v)][rng.integers(3)]
         check_all_passes(

@@ -1,10 +1,12 @@
 """Cuts a statement at the borders of an image, so that its pieces multiply no padding.
 
 In `y[p] = sum(x[p + r - 1] * w[r])`, the first and the last p each become a piece with two values
-of r, and the rest a piece with all three. Pieces write disjoint parts of the output.
+of r, and the rest a piece with all three. Those pieces write disjoint parts of the output. Where
+p is summed instead, as in a filter's gradient, the same pieces add up.
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import groupby, product
 from math import prod
 from typing import NamedTuple
@@ -19,55 +21,62 @@ _WIDEST_BORDER = 1024
 
 
 class Border(NamedTuple):
-    kept: str
-    summed: str
+    place: str  # the index whose values are shared out among the pieces
+    tap: str
     pieces: list[tuple[range, range]]  # the values of each
 
 
 def useful_share(borders: Sequence[Border], sizes: Sizes) -> float:
     """Of the products, those that are not with padding."""
     return prod(
-        sum(len(kept) * len(summed) for kept, summed in x.pieces) / sizes[x.kept] / sizes[x.summed]
+        sum(len(places) * len(taps) for places, taps in x.pieces) / sizes[x.place] / sizes[x.tap]
         for x in borders
     )
 
 
-def borders_of(statement: Statement, sizes: Sizes, layouts: Mapping[str, Laid]) -> list[Border]:
+def borders_of(
+    statement: Statement, sizes: Sizes, layouts: Mapping[str, Laid], cuts_sums: bool = False
+) -> list[Border]:
     """Those that can be cut independently of each other, with the most padding first."""
     found: list[Border] = []
     for window in windows_of(statement):
         factor, taken = statement.factors[window.factor], {x for y in found for x in y[:2]}
         if window.axis in factor.bounded and taken.isdisjoint((window.kept, window.summed)):
             start = factor.subscripts[window.axis].offset
-            if pieces := _pieces(window, start, layouts[factor.tensor].shape[window.axis], sizes):
-                found.append(Border(window.kept, window.summed, pieces))
+            extent = layouts[factor.tensor].shape[window.axis]
+            if border := _border(window, start, extent, sizes, cuts_sums):
+                found.append(border)
     return sorted(found, key=lambda border: useful_share([border], sizes))
 
 
-def _pieces(window: Window, start: int, extent: int, sizes: Sizes) -> list[tuple[range, range]]:
-    places, taps = sizes[window.kept], sizes[window.summed]
-    reach = window.summed_step * (taps - 1)
-    low, high = inside(window.kept_step, start + min(0, reach), places, extent - abs(reach))
+def _border(window: Window, start: int, extent: int, sizes: Sizes, cuts_sum: bool) -> Border | None:
+    terms = (window.kept, window.kept_step), (window.summed, window.summed_step)
+    (place, step), (tap, tap_step) = terms[:: -1 if cuts_sum else 1]
+    reach = tap_step * (sizes[tap] - 1)
+    low, high = inside(step, start + min(0, reach), sizes[place], extent - abs(reach))
     whole = range(low, high + 1) if low <= high else range(0)
-    if places - len(whole) > _WIDEST_BORDER:
-        return []
+    if sizes[place] - len(whole) > _WIDEST_BORDER or (cuts_sum and not whole):
+        return None
 
-    def taps_at(place: int) -> range:
-        first, last = inside(window.summed_step, start + window.kept_step * place, taps, extent)
-        return range(first, last + 1) or range(1)  # a sum of nothing reads one zero
+    def taps_at(value: int) -> range:
+        first, last = inside(tap_step, start + step * value, sizes[tap], extent)
+        return range(first, last + 1)
 
-    pieces = [(whole, range(taps))] if whole else []
-    for side in (range(whole.start), range(whole.stop, places)):
-        for values, (first, *others) in groupby(side, taps_at):
-            pieces.append((range(first, first + 1 + len(others)), values))
-    return sorted(pieces, key=lambda piece: piece[0].start)
+    pieces = [(whole, range(sizes[tap]))] if whole else []
+    for side in (range(whole.start), range(whole.stop, sizes[place])):
+        for taps, (first, *others) in groupby(side, taps_at):
+            if taps or not cuts_sum:  # an output that meets only padding reads one zero
+                pieces.append((range(first, first + 1 + len(others)), taps or range(1)))
+    return Border(place, tap, pieces if cuts_sum else sorted(pieces, key=lambda x: x[0].start))
 
 
 def cut_at(
     statement: Statement, borders: Sequence[Border], sizes: Indices, layouts: Mapping[str, Laid]
 ) -> list[Statement]:
     options = [[dict(zip(x[:2], piece, strict=True)) for piece in x.pieces] for x in borders]
-    return [
+    first, *others = (
         narrowed(statement, {index: x for y in each for index, x in y.items()}, sizes, layouts)
         for each in product(*options)
-    ]
+    )
+    cuts_sums = any(border.tap in statement.output.indices for border in borders)
+    return [first, *(replace(x, accumulates=x.accumulates or cuts_sums) for x in others)]

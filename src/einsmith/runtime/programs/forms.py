@@ -73,6 +73,8 @@ class Forms:
         is_padded = useful_share(borders, self.sizes) < WORTH_CHANGING
         for count in range(1, len(borders) + 1):
             yield self._priced(self._cut([statement], count))
+        if padding.may_add(statement):
+            yield self._priced(self._cut([statement], cuts_sums=True))
         for at in range(len(statement.factors)):
             windows = [x for x in taps.own_windows(statement) if x.factor == at]
             is_thin = taps.channels(statement, at, self.sizes) < _ENOUGH_CHANNELS
@@ -109,9 +111,11 @@ class Forms:
                 return
             yield forms[taken[-1]]
 
-    def _cut(self, statements: list[Statement], count: int | None = None) -> list[Statement]:
+    def _cut(
+        self, statements: list[Statement], count: int | None = None, cuts_sums: bool = False
+    ) -> list[Statement]:
         """At the first `count` borders of each. Empty if that makes too many pieces, or none."""
-        borders = [borders_of(x, self.sizes, self.layouts)[:count] for x in statements]
+        borders = [borders_of(x, self.sizes, self.layouts, cuts_sums)[:count] for x in statements]
         pieces = sum(prod(len(x.pieces) for x in each) for each in borders)
         if not any(borders) or pieces > self._most_pieces:
             return []

@@ -13,7 +13,7 @@ from einsmith.targets.cpu import tasks
 from einsmith.targets.cpu.geometry import Blocks, Geometry
 from einsmith.targets.cpu.halo import Copy, move_together, thinned
 from einsmith.targets.cpu.lanes import ALTERNATE_STORE_CYCLES, with_stalls, writes_alternate
-from einsmith.targets.cpu.machine import DRAM, LINE_BYTES
+from einsmith.targets.cpu.machine import DRAM, L3, LINE_BYTES
 from einsmith.targets.cpu.packed import best_tile
 from einsmith.targets.cpu.packed_blocks import is_distant
 from einsmith.targets.cpu.schedule import Access, Estimate, Group, Schedule
@@ -25,6 +25,7 @@ _TALLEST_TILE = 8
 _MANY_CHANNELS = 5  # from here on, sharing the copy beats sharing the weights
 _CYCLES_PER_TILE = 16
 _CYCLES_PER_BLOCK = 500
+_SPILL_PASSES = 3
 
 
 def candidates(g: Geometry, threads: int) -> Iterator[tuple[float, Callable[[], "Candidate"]]]:
@@ -181,10 +182,20 @@ class Candidate:
     def _packing_cycles(self) -> float:
         """Of the weights, which stay packed only while the blocks keep to the same ones."""
         g, lanes = self._g, self._outputs[0]
-        if not self._packs_b or (lanes.extent <= self._blocks[0] and len(g.batch) == 1):
-            return 0
+        times = 1 if lanes.extent <= self._blocks[0] and len(g.batch) == 1 else self._block_count()
         each = 1.3 if lanes.strides[self._b] == g.itemsize[self._b] else 0.5 * g.lanes
-        return self._block_count() * ceil_div(self._blocks[0], g.lanes) * g.count(g.k) * each
+        return times * self._packed_vectors() * each
+
+    def _packed_vectors(self) -> int:
+        g = self._g
+        return self._packs_b * ceil_div(self._blocks[0], g.lanes) * g.count(g.k)
+
+    def _spilling_cycles(self) -> float:
+        """A block's copies that outgrow L2 are written beyond it, and read back."""
+        machine = self._g.machine
+        scratch = self._halo.bytes + self._packed_vectors() * machine.isa.vector_bytes
+        spilled = min(scratch, 2 * max(0, scratch - machine.l2_bytes // 2))
+        return self._block_count() * _SPILL_PASSES * spilled / L3.bytes_per_cycle
 
     def _storing_cycles(self) -> float:
         """For one vector."""
@@ -215,7 +226,7 @@ class Candidate:
         copying = self._block_count() * self._copy.cycles(halo)
         if g.own_level[self._a] is DRAM and halo.dimensions[0].stride != g.itemsize[self._a]:
             copying = with_stalls(copying, arithmetic)
-        copying += self._packing_cycles()
+        copying += self._packing_cycles() + self._spilling_cycles()
         storing = vectors * self._storing_cycles()
         if lanes.strides[C] != g.itemsize[C] and is_distant(g, C):
             storing = with_stalls(storing, arithmetic)
