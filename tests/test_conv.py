@@ -290,3 +290,19 @@ def test_a_huge_stride():
 def test_one_element_whose_only_window_is_in_the_padding():
     one = np.ones((1, 1, 1), "f")
     assert es.conv(one, one, stride=5, padding=1).tolist() == [[[0]]]
+
+
+def test_a_repeated_call_reads_its_own_arrays():
+    rng = np.random.default_rng(0)
+    options = {"stride": [1], "padding": [(1, 1)], "dilation": [1], "groups": 1, "flip": False}
+    results, expected = [], []
+    for arrange, has_bias in [(np.copy, False), (np.copy, True), (channels_last, False)] * 3:
+        x, w, bias = (rng.normal(size=shape) for shape in ((2, 3, 9), (4, 3, 3), (4,)))
+        results.append(es.conv(arrange(x), w, bias if has_bias else None, **options))
+        expected.append(
+            all_passes(x, w, np.zeros((2, 4, 9)), **options)[0] + has_bias * bias[:, None]
+        )
+    assert np.allclose(results, expected)
+    with es.profile() as profile:
+        es.conv(x, w, **options)
+    assert profile.data["calls"] == 1

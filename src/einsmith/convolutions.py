@@ -18,6 +18,7 @@ from einsmith.runtime.layout import Layout
 from einsmith.runtime.options import allows_tf32
 from einsmith.runtime.plans import Policy
 from einsmith.runtime.programs.calls import Request, call
+from einsmith.runtime.programs.shortcuts import result_by_shortcut
 from einsmith.targets.cpu.source import can_write
 
 _POLICIES = {lowers: Policy(allows_tf32=lowers) for lowers in (False, True)}
@@ -76,8 +77,11 @@ def _convolve(
     precision: Any,
 ) -> Any:
     lowers = allows_tf32(precision)
-    named = _named(x, w, bias)
     key = repr(options)  # the text tells 1 from 1.0, and serves for lists too
+    given = (x, w) if bias is None else (x, w, bias)
+    if (result := result_by_shortcut((which, key), given)) is not None:
+        return result
+    named = _named(x, w, bias)
 
     def described(x: Shape, w: Shape) -> Convolution:
         return describe(x, w, *options)

@@ -122,6 +122,7 @@ class Launch:
         self._run, self._run_at = _libraries[_POOL].run, _libraries[_POOL].run_at
         self._swapped = isinstance(schedule, Schedule) and schedule.swapped
         self._unscaled = UNSCALED.as_array(sum_type_for(key.dtypes[2]))
+        self._unscaled_at = address_of_data(self._unscaled)
 
     def run(self, a: Array, b: Array, c: Array, scales: Scales) -> None:
         """The arrays must have the shapes, strides and types that the schedule was made for."""
@@ -136,8 +137,9 @@ class Launch:
         a, b, c, *extras = addresses
         if self._swapped:
             a, b = b, a
-        values = self._unscaled if scales is UNSCALED else scales.as_array(self._unscaled.dtype)
-        data = _ARRAYS[len(extras)].pack(a, b, c, address_of_data(values), *extras)
+        values = None if scales is UNSCALED else scales.as_array(self._unscaled.dtype)
+        at = self._unscaled_at if values is None else address_of_data(values)
+        data = _ARRAYS[len(extras)].pack(a, b, c, at, *extras)
         if self._run_at(self._address, data) == _OUT_OF_MEMORY:
             raise MemoryError(_NO_SCRATCH)
 

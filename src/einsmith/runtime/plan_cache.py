@@ -32,6 +32,13 @@ def remember(key: Hashable, value: Any, table_bytes: int) -> None:
     recording.planning_ends()
 
 
+def offer_shortcut(key: Hashable, call: Any) -> None:
+    """For the entry of that key."""
+    shortcuts[key] = call
+    if recording.listeners or key not in entries:  # another thread came between
+        shortcuts.pop(key, None)
+
+
 def clear() -> None:
     global _total_bytes
     entries.clear()

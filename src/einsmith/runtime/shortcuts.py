@@ -93,9 +93,8 @@ def remember(key: tuple[Any, ...], arguments: Sequence[Any], out: Any) -> Call:
     """Makes the quickest call for arguments like these. Bad ones raise their usual error."""
     if recording.listeners:
         return partial(_profiled_call, key, arguments)
-    call = plan_cache.shortcuts[key] = (plan_cache.entries.get(key) or _new(key, arguments, out))[0]
-    if recording.listeners or key not in plan_cache.entries:  # another thread came between
-        plan_cache.shortcuts.pop(key, None)
+    call = (plan_cache.entries.get(key) or _new(key, arguments, out))[0]
+    plan_cache.offer_shortcut(key, call)
     return call
 
 

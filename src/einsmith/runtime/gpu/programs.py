@@ -18,8 +18,8 @@ from einsmith.runtime.gpu.timing import profiled
 from einsmith.runtime.layout import Layout
 from einsmith.runtime.options import Options
 from einsmith.runtime.plans import FusedStep, Policy, Scheduler, Step
-from einsmith.runtime.programs.calls import Runner
 from einsmith.runtime.programs.plans import prepare
+from einsmith.runtime.programs.shortcuts import Runner
 from einsmith.runtime.programs.steps import (
     Action,
     in_sequence,

@@ -19,13 +19,11 @@ from einsmith.runtime.programs.on_cpu import OnCpuKernels
 from einsmith.runtime.programs.on_numpy import run_on_numpy
 from einsmith.runtime.programs.plans import Prepared, prepare, usual_layouts
 from einsmith.runtime.programs.routes import prepare_for_cpu
+from einsmith.runtime.programs.shortcuts import Runner, remember, result_by_shortcut
 from einsmith.runtime.threads import get_num_threads
 from einsmith.toolchain.errors import BuildError
 
 _PLAIN_TYPES = frozenset(map(np.dtype, "efdFD"))  # native, so that nothing need be converted
-
-
-Runner = Callable[[dict[str, int], dict[str, Any]], None]  # given addresses and arrays
 
 
 class Request(NamedTuple):
@@ -62,7 +60,15 @@ class Operands(Protocol):
 
 
 class HostOperands:
-    def __init__(self, arrays: list[Array], model: Any = None, is_foreign: bool = False) -> None:
+    def __init__(
+        self,
+        arrays: list[Array],
+        model: Any = None,
+        is_foreign: bool = False,
+        is_plain: bool = False,
+    ) -> None:
+        """Plain arrays are the caller's own, or views of its tensors, and need no converting."""
+        self.is_plain = is_plain
         self.arrays, self._model, self._is_foreign = arrays, model, is_foreign
         self.addresses = list(map(native.address_of_data, self.arrays))
         self.traits: Hashable = (is_foreign, *[(x.shape, x.strides, x.dtype) for x in arrays])
@@ -108,12 +114,16 @@ def _as_seen(named: Mapping[str, Array], prepared: Prepared) -> dict[str, Array]
     return absent | {name: as_strided(x, *layouts[name][:2]) for name, x in named.items()}
 
 
+def _are_plain(given: list[Any]) -> bool:
+    return {type(x) is np.ndarray and x.dtype for x in given} <= _PLAIN_TYPES
+
+
 def operands_of(named: Mapping[str, Any]) -> Operands:
     given = list(named.values())
-    if {type(x) is np.ndarray and x.dtype for x in given} <= _PLAIN_TYPES:
-        return HostOperands(given)
+    if _are_plain(given):
+        return HostOperands(given, is_plain=True)
     if views := arrays.plain_views(given):
-        return HostOperands(views, given[0])
+        return HostOperands(views, given[0], is_plain=_are_plain(views))
     named = {name: arrays.resolved(array) for name, array in named.items()}
     if any(map(arrays.is_on_gpu, given)):
         from einsmith.runtime.gpu.programs import GpuOperands
@@ -124,7 +134,6 @@ def operands_of(named: Mapping[str, Any]) -> Operands:
     return HostOperands(adopted, model, arrays.is_foreign(model))
 
 
-@recording.recorded
 def call(
     key: Hashable,
     named: Mapping[str, Any],
@@ -132,6 +141,20 @@ def call(
     policy: Policy,
 ) -> list[Any]:
     """The outputs. `request` is asked once for each `key` and kind of arrays."""
+    given = list(named.values())
+    views = arrays.plain_views(given)
+    if (result := result_by_shortcut(key, views or given)) is not None:
+        return [arrays.as_tensor(result) if views else result]
+    return _checked_call(key, named, request, policy)
+
+
+@recording.recorded
+def _checked_call(
+    key: Hashable,
+    named: Mapping[str, Any],
+    request: Callable[[list[Layout]], Request],
+    policy: Policy,
+) -> list[Any]:
     operands = operands_of(named)
     ready = plan_cache.entries.get(full_key := (key, policy, operands.traits))
     if ready is None:
@@ -143,7 +166,9 @@ def call(
     if ready.changed and (shared := ready.sharing_memory(operands.addresses)):
         names = list(named)
         copies = {names[at]: operands.copy(at) for at in shared}
-        return call(key, {**named, **copies}, request, policy)
+        return _checked_call(key, {**named, **copies}, request, policy)
+    if isinstance(operands, HostOperands) and operands.is_plain:
+        ready.offer_shortcut(key, operands.arrays)
     return ready.run(operands, list(named.values()))
 
 
@@ -184,6 +209,17 @@ class _Ready:
             if request.identity is not None:
                 plan_cache.remember(key, shared, self.bytes)
         self._run: Runner = shared
+        result = layouts[self._outputs[0]]
+        is_array = bool(result.shape) and result.dtype in _PLAIN_TYPES
+        self._is_simple = (
+            is_array and len(self._outputs) == 1 and not (self.changed or self._absent)
+        )
+
+    def offer_shortcut(self, key: Hashable, given: list[Array]) -> None:
+        """If the call only makes one new array."""
+        if self._is_simple:
+            ((output, allocate),) = self._new.items()
+            remember(key, given, [*self.inputs, output], allocate, self._run)
 
     def sharing_memory(self, addresses: Sequence[int]) -> list[int]:
         """The inputs that must be copied, since they lie where the program adds."""

@@ -75,11 +75,12 @@ def minding_absence(
         adds_nothing = statement.accumulates and statement.is_product
 
         def run(addresses: Addresses) -> None:
-            if not (absent := {x for x in reads if not addresses[x]}):
+            if all(map(addresses.__getitem__, reads)):
                 action.run(addresses)
             elif output in vanishing:
                 addresses[output] = 0
             elif not adds_nothing:
+                absent = {x for x in reads if not addresses[x]}
                 absent |= partners if absent & factors else set()  # they may hold NaN
                 starts, ends = zip(*(byte_range(layouts[name]) for name in absent), strict=True)
                 before = -(min(starts) // _ALIGNMENT) * _ALIGNMENT
