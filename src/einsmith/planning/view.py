@@ -102,6 +102,7 @@ def make_view(statement: Statement, sizes: Sizes, layouts: Mapping[str, Laid]) -
             bounds.append(Bound(tensor, subscript.offset, extent))
             in_bounds.append(dict(subscript.terms))
 
+    others = (in_extras, in_bounds) if in_extras or in_bounds else ()
     batch: list[Axis] = []
     m: list[Axis] = []
     n: list[Axis] = []
@@ -112,7 +113,7 @@ def make_view(statement: Statement, sizes: Sizes, layouts: Mapping[str, Laid]) -
         is_in_b = b or (last.bounded and index in in_b)
         group = k if index not in in_c else m if not is_in_b else batch if is_in_a else n
         if sizes[index] != 1:
-            more = [tuple([x.get(index, 0) for x in each]) for each in (in_extras, in_bounds)]
+            more = [tuple([x.get(index, 0) for x in each]) for each in others]
             group.append(Axis((index,), sizes[index], (a, b, c), *more))
     numbered = {x: Access(str(at), (), x.dtype, x.conjugate) for at, x in enumerate(extras)}
     return View(

@@ -167,7 +167,7 @@ class Schedule:
                 "task_stride": group.task_stride,
             }
             axes += [
-                [extent, block, [strides[a], strides[b], strides[c], *extras, *moves]]
+                [extent, block, (strides[a], strides[b], strides[c], *extras, *moves)]
                 for (_, extent, strides, extras, moves), block in zip(
                     group.axes, group.blocks, strict=True
                 )
@@ -214,6 +214,8 @@ def encode(fields: dict[str, Any] | list[Any], words: "array[int] | None" = None
             words.append(value)
         elif isinstance(value, float):
             words.frombytes(array("d", [value]).tobytes())
+        elif isinstance(value, tuple):
+            words.extend(value)
         else:
             encode(value, words)
     return words
