@@ -143,6 +143,8 @@ class _Lowering:
         if is_empty:
             return
         if is_gather:
+            if first_value and first_value.epilogue == _ZERO and self._has_fixed_sizes:
+                statement = replace(statement, accumulates=False)  # so that the zeros are not read
             self._add_gather(statement)
         else:
             for piece in scatters.unrolled(statement, shape, self.sizes):

@@ -26,6 +26,7 @@ _MANY_CHANNELS = 5  # from here on, sharing the copy beats sharing the weights
 _CYCLES_PER_TILE = 16
 _CYCLES_PER_BLOCK = 500
 _SPILL_PASSES = 3
+_IN_SHORT_RUNS = 1.6  # what a byte that is fetched again costs, beside one of a stream
 
 
 def candidates(g: Geometry, threads: int) -> Iterator[tuple[float, Callable[[], "Candidate"]]]:
@@ -221,7 +222,7 @@ class Candidate:
         _, each_tap, each_tile = self._tile()
         refetched = max(0, self._block_count() * self._copy.fetched(halo) - g.bytes[self._a])
         memory = sum(g.bytes) * 1.15 / g.first_level.bytes_per_cycle
-        memory += refetched / g.own_level[self._a].bytes_per_cycle
+        memory += _IN_SHORT_RUNS * refetched / g.own_level[self._a].bytes_per_cycle
         arithmetic = vectors * g.count(g.k) * each_tap
         copying = self._block_count() * self._copy.cycles(halo)
         if g.own_level[self._a] is DRAM and halo.dimensions[0].stride != g.itemsize[self._a]:
