@@ -306,3 +306,18 @@ def test_a_repeated_call_reads_its_own_arrays():
     with es.profile() as profile:
         es.conv(x, w, **options)
     assert profile.data["calls"] == 1
+
+
+def test_the_gaps_of_a_stride_are_cleared_in_long_runs_and_not_read():
+    planned = PlannedForCpu(
+        read_problem(
+            "conv", {"c": 8, "m": 8, "h": 9, "w": 9, "r": 1, "s": 1, "stride": 2}, "input-grad"
+        ),
+        np.dtype("float32"),
+        plans.ALWAYS_KERNELS,
+        threads=1,
+    )
+    product, rows, columns = (step.statement for step in planned.plan.steps)
+    assert [x.tensor for x in product.reads] == ["y", "w"]
+    assert all(not x.subscripts for gap in (rows, columns) for x in gap.reads)
+    assert planned.plan.sizes[rows.output.subscripts[-1].index] == 9

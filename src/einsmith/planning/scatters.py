@@ -74,7 +74,7 @@ def gathers(
     axes = zip(statement.output.subscripts, shape, strict=True)
     residues = [list(_residues(statement, *axis, sizes, covers_all)) for axis in axes]
     _check_count(statement, prod(map(len, residues)))
-    for piece in product(*residues):
+    for piece in _pieces(residues, shape, sizes):
         output = replace(statement.output, subscripts=tuple(x.subscript for x in piece))
         start = _value_at(first_value, output) if first_value else None
         if any(x.values is None for x in piece):
@@ -84,6 +84,18 @@ def gathers(
         gather = substituted(map_accesses(statement, _bounded_on(values)), values)
         epilogue = TOTAL if start in (None, Constant(0)) else Apply("+", (TOTAL, start or TOTAL))
         yield Statement(output, gather.terms, epilogue, accumulates=not covers_all)
+
+
+def _pieces(
+    residues: list[list[Residue]], shape: Shape, sizes: Indices
+) -> Iterator[tuple[Residue, ...]]:
+    """Where nothing lands on one axis, the later ones need no dividing."""
+    reached = [[x for x in axis if x.values is not None] for axis in residues]
+    yield from product(*reached)
+    for at, axis in enumerate(residues):
+        if gaps := [x for x in axis if x.values is None]:
+            whole = [[Residue(sizes.like("i", extent), None)] for extent in shape[at + 1 :]]
+            yield from product(*reached[:at], gaps, *whole)
 
 
 def _value_at(first_value: Statement, output: Access) -> Expression:

@@ -25,6 +25,7 @@ from einsmith.runtime.programs.padding import (
 )
 from einsmith.runtime.programs.plans import Prepared
 from einsmith.runtime.programs.prices import has_windows, multiplications_in, route
+from einsmith.runtime.programs.routes import ZERO
 from einsmith.runtime.programs.steps import (
     Action,
     Addresses,
@@ -32,6 +33,7 @@ from einsmith.runtime.programs.steps import (
     minding_absence,
 )
 from einsmith.runtime.work import Place, ProgramRuns
+from einsmith.targets.cpu.machine import LINE_BYTES
 
 # On each axis of a slab: where the operand starts, and its length.
 _Box = tuple[tuple[int, int], ...]
@@ -40,6 +42,9 @@ _Box = tuple[tuple[int, int], ...]
 def _zeros(size: int) -> tuple[Any, int]:
     memory = np.zeros(size, np.uint8)
     return memory, native.address_of_data(memory)
+
+
+_ZERO_MEMORY, _ZERO_ADDRESS = _zeros(LINE_BYTES)
 
 
 class OnCpuKernels:
@@ -55,7 +60,8 @@ class OnCpuKernels:
         alone = [x for run in runs for x in self._actions([statements[at] for at in run])]
         minding = minding_absence(prepared, alone, _zeros)
         actions = [x for run in runs for x in joined([minding[at] for at in run], threads)]
-        given = (*workload.inputs, *workload.program.outputs)
+        self._zeros = {x: _ZERO_ADDRESS for x in prepared.layouts if x.startswith(ZERO)}
+        given = (*workload.inputs, *workload.program.outputs, *self._zeros)
         self._run = in_sequence(actions, self._layouts, given, allocator).run
         self._runs = ProgramRuns(prepared, "+".join(launcher.routes), Place(threads))
         self.table_bytes = launcher.table_bytes
@@ -63,7 +69,7 @@ class OnCpuKernels:
     def run(self, addresses: Addresses) -> None:
         if recording.listeners:
             recording.running(self._runs.given(addresses))
-        self._run(addresses)
+        self._run(addresses | self._zeros if self._zeros else addresses)
 
     def _actions(self, independent: list[Statement | Fused]) -> Iterator[Action]:
         """A piece that is less than a thread's share is better left whole."""

@@ -1,12 +1,14 @@
 """The CPU's choices above single kernels: how a scatter is lowered, and how a window is padded."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from math import prod
 
 from einsmith.frontends.workload import Workload
-from einsmith.ir import Fused, Statement
-from einsmith.ir.dtypes import summed_in
+from einsmith.ir import Access, Constant, Fused, Statement, Term
+from einsmith.ir.dtypes import name_of, summed_in
+from einsmith.ir.statements import TOTAL
 from einsmith.runtime.layout import Layout
 from einsmith.runtime.programs.forms import WORTH_CHANGING, in_best_forms
 from einsmith.runtime.programs.padding import pad, slab_blocks
@@ -19,6 +21,8 @@ from einsmith.runtime.programs.prices import (
     sliding_axes,
 )
 
+ZERO = "zero'of_"  # with a type's name, a tensor of one element that the runtime provides
+
 _WASTE_WORTH_AVOIDING = 1.12
 _MOST_PASSES = 64
 
@@ -26,14 +30,30 @@ _MOST_PASSES = 64
 def prepare_for_cpu(
     workload: Workload, given: Mapping[str, Layout], threads: int, joins: bool = True
 ) -> Prepared:
-    """`joins` says whether independent pieces will run as one launch."""
+    """Without `joins` it is for an export, which launches each piece apart and has no `ZERO`."""
     cost = partial(cycles_of, threads=threads, joins=joins)
-    gathering = prepare(workload, given, cost)
+
+    def lowered(unrolls_scatters: bool) -> Prepared:
+        prepared = prepare(workload, given, cost, unrolls_scatters)
+        return _copying_zeros(prepared) if joins else prepared
+
+    gathering = lowered(unrolls_scatters=False)
     best = in_best_forms(gathering, threads, joins)
     if not _may_unroll(workload, gathering):
         return best
-    unrolled = prepare(workload, given, cost, unrolls_scatters=True)
+    unrolled = lowered(unrolls_scatters=True)
     return unrolled if cost(unrolled) < WORTH_CHANGING * cost(best) else best
+
+
+def _copying_zeros(prepared: Prepared) -> Prepared:
+    """A statement that clears its output copies `ZERO` there, and so need not read the output."""
+    statements, layouts = list(prepared.statements), dict(prepared.layouts)
+    for at, statement in enumerate(statements):
+        if isinstance(statement, Statement) and statement.epilogue == Constant(0):
+            zero = Access(f"{ZERO}{name_of(statement.output.dtype)}", (), statement.output.dtype)
+            layouts[zero.tensor] = Layout.contiguous((), zero.dtype)
+            statements[at] = replace(statement, terms=(Term((zero,)),), epilogue=TOTAL)
+    return prepared._replace(statements=statements, layouts=layouts)
 
 
 def _may_unroll(workload: Workload, gathering: Prepared) -> bool:
