@@ -17,7 +17,6 @@ from einsmith.planning.independence import independent_runs
 from einsmith.planning.rewriting import Indices
 from einsmith.runtime import plan_cache
 from einsmith.runtime.programs import forms, routes
-from einsmith.runtime.programs.padding import may_add
 from einsmith.runtime.programs.plans import prepare
 from einsmith.runtime.programs.prices import multiplications_in
 
@@ -33,7 +32,7 @@ def cut(rng, own, statement):
 
 
 def cut_along_the_sum(rng, own, statement):
-    return own._cut([statement], cuts_sums=True) if may_add(statement) else []
+    return own._cut_along_the_sum(statement)
 
 
 def moved(rng, own, statement):
@@ -86,8 +85,7 @@ def insist_on(monkeypatch):
 def test_a_form_gives_the_same_result(form, seed, insist_on):
     rng = np.random.default_rng(seed)
     taken = insist_on(form, rng)
-    dtypes = ["float32", "float64", "complex64", "float16"]  # pieces cannot add up in the last
-    dtype = dtypes[seed % (3 if form is cut_along_the_sum else 4)]
+    dtype = ["float32", "float64", "complex64", "float16"][seed % 4]
     while len(taken) < 15:
         arrange = [np.copy, channels_last, lambda v: with_random_strides(rng, v)][rng.integers(3)]
         check_all_passes(

@@ -2,20 +2,21 @@
 
 In `y[p] = sum(x[p + r - 1] * w[r])`, the first and the last p each become a piece with two values
 of r, and the rest a piece with all three. Those pieces write disjoint parts of the output. Where
-p is summed instead, as in a filter's gradient, the same pieces add up.
+p is summed instead, as in a filter's gradient, the same pieces must be added up.
 """
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby, product
-from math import prod
+from math import inf, prod
 from typing import NamedTuple
 
-from einsmith.ir import Sizes, Statement
+from einsmith.ir import Access, Affine, Constant, Sizes, Statement, Term
+from einsmith.ir.dtypes import summed_in
 from einsmith.planning.rewriting import Indices
 from einsmith.planning.scatters import inside
-from einsmith.planning.view import Laid
-from einsmith.planning.windows import Window, narrowed, windows_of
+from einsmith.planning.view import Laid, index_strides
+from einsmith.planning.windows import Declare, Window, narrowed, windows_of, with_subscript
 
 _WIDEST_BORDER = 1024
 
@@ -67,16 +68,39 @@ def _border(window: Window, start: int, extent: int, sizes: Sizes, cuts_sum: boo
         for taps, (first, *others) in groupby(side, taps_at):
             if taps or not cuts_sum:  # an output that meets only padding reads one zero
                 pieces.append((range(first, first + 1 + len(others)), taps or range(1)))
-    return Border(place, tap, pieces if cuts_sum else sorted(pieces, key=lambda x: x[0].start))
+    return Border(place, tap, sorted(pieces, key=lambda piece: piece[0].start))
 
 
 def cut_at(
     statement: Statement, borders: Sequence[Border], sizes: Indices, layouts: Mapping[str, Laid]
 ) -> list[Statement]:
     options = [[dict(zip(x[:2], piece, strict=True)) for piece in x.pieces] for x in borders]
-    first, *others = (
+    return [
         narrowed(statement, {index: x for y in each for index, x in y.items()}, sizes, layouts)
         for each in product(*options)
-    )
-    cuts_sums = any(border.tap in statement.output.indices for border in borders)
-    return [first, *(replace(x, accumulates=x.accumulates or cuts_sums) for x in others)]
+    ]
+
+
+def summed_in_pieces(
+    statement: Statement,
+    borders: Sequence[Border],
+    sizes: Indices,
+    layouts: Mapping[str, Laid],
+    declare: Declare,
+) -> list[Statement]:
+    """For borders that cut the sum: each piece has a result of its own, to be added up."""
+    window = next(x for x in windows_of(statement) if x.summed == borders[0].place)
+    factor, used = statement.factors[window.factor], statement.terms[0].indices
+    strides = index_strides(factor, layouts[factor.tensor].strides)
+    kept = [index for index in statement.output.indices if index in used]
+    kept.sort(key=lambda index: -abs(strides.get(index) or inf))
+    count, dtype = prod(len(x.pieces) for x in borders), summed_in(statement.output.dtype)
+    name = declare((count, *(sizes[index] for index in kept)), dtype)
+    parts = Access(name, (sizes.like("part", count), *map(Affine.of, kept)), dtype)
+    summing = Statement(parts, statement.terms)
+    pieces = [
+        replace(x, output=with_subscript(x.output, 0, Affine((), at), is_bounded=False))
+        for at, x in enumerate(cut_at(summing, borders, sizes, layouts))
+    ]
+    clearing = Statement(parts, (Term((parts,)),), Constant(0))
+    return [clearing, *pieces, replace(statement, terms=(Term((parts,)),))]

@@ -3,21 +3,18 @@
 Each makes a window's taps count as more channels of the operand that has no window.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import product
 from math import gcd, prod
 
-from einsmith.frontends.equation import Shape
 from einsmith.integers import ceil_div
 from einsmith.ir import Access, Affine, Sizes, Statement, Term
-from einsmith.ir.dtypes import DType, summed_in
+from einsmith.ir.dtypes import summed_in
 from einsmith.planning.rewriting import Indices, substituted, tightened
 from einsmith.planning.scatters import inside
 from einsmith.planning.view import Laid, index_strides
-from einsmith.planning.windows import Window, narrowed, windows_of, with_subscript
-
-Declare = Callable[[Shape, DType], str]  # names a C-contiguous intermediate
+from einsmith.planning.windows import Declare, Window, narrowed, windows_of, with_subscript
 
 _LEAST_ROWS = 192  # of a chunk's matrix product, where its channels are divided
 _LEAST_RUN = 16  # elements, for a kept index to stay inside the image in the intermediate

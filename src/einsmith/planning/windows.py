@@ -1,12 +1,16 @@
 """The sliding windows of a statement, and pieces of a statement over part of their values."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
+from einsmith.frontends.equation import Shape
 from einsmith.ir import Access, Affine, Statement
+from einsmith.ir.dtypes import DType
 from einsmith.planning.rewriting import Indices, map_accesses, substituted, tightened
 from einsmith.planning.view import Laid
+
+Declare = Callable[[Shape, DType], str]  # adds a C-contiguous intermediate to the layouts
 
 
 class Window(NamedTuple):

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from einsmith.frontends.equation import Shape
 from einsmith.ir import Fused, Statement
-from einsmith.ir.dtypes import DType
+from einsmith.ir.dtypes import DType, summed_in
 from einsmith.planning import taps
-from einsmith.planning.borders import borders_of, cut_at, useful_share
+from einsmith.planning.borders import borders_of, cut_at, summed_in_pieces, useful_share
 from einsmith.planning.rewriting import Indices
 from einsmith.planning.windows import Window, windows_of
 from einsmith.runtime.layout import Layout
@@ -73,8 +73,7 @@ class Forms:
         is_padded = useful_share(borders, self.sizes) < WORTH_CHANGING
         for count in range(1, len(borders) + 1):
             yield self._priced(self._cut([statement], count))
-        if padding.may_add(statement):
-            yield self._priced(self._cut([statement], cuts_sums=True))
+        yield self._priced(self._cut_along_the_sum(statement))
         for at in range(len(statement.factors)):
             windows = [x for x in taps.own_windows(statement) if x.factor == at]
             is_thin = taps.channels(statement, at, self.sizes) < _ENOUGH_CHANNELS
@@ -111,11 +110,9 @@ class Forms:
                 return
             yield forms[taken[-1]]
 
-    def _cut(
-        self, statements: list[Statement], count: int | None = None, cuts_sums: bool = False
-    ) -> list[Statement]:
+    def _cut(self, statements: list[Statement], count: int | None = None) -> list[Statement]:
         """At the first `count` borders of each. Empty if that makes too many pieces, or none."""
-        borders = [borders_of(x, self.sizes, self.layouts, cuts_sums)[:count] for x in statements]
+        borders = [borders_of(x, self.sizes, self.layouts)[:count] for x in statements]
         pieces = sum(prod(len(x.pieces) for x in each) for each in borders)
         if not any(borders) or pieces > self._most_pieces:
             return []
@@ -124,6 +121,14 @@ class Forms:
             for statement, each in zip(statements, borders, strict=True)
             for piece in cut_at(statement, each, self.sizes, self.layouts)
         ]
+
+    def _cut_along_the_sum(self, statement: Statement) -> list[Statement]:
+        borders = borders_of(statement, self.sizes, self.layouts, cuts_sums=True)
+        pieces, output = prod(len(x.pieces) for x in borders), statement.output
+        each = prod(self.sizes[x] for x in output.indices) * summed_in(output.dtype).itemsize
+        if not borders or pieces > self._most_pieces or pieces * each > padding.BYTES_PER_THREAD:
+            return []
+        return summed_in_pieces(statement, borders, self.sizes, self.layouts, self._declare)
 
     def _priced(self, statements: list[Statement], limit: float | None = None) -> Form:
         if not statements or len(statements) > self._most_pieces:

@@ -63,7 +63,7 @@ def reading_slabs(statement: Statement, slabs: Mapping[str, Access], sizes: Size
 
 def adds_up_apart(statement: Statement, blocks: dict[str, int]) -> bool:
     """Slabs along a summed index add up in the result, but not under an epilogue or rounding."""
-    return not may_add(statement) and not blocks.keys() <= set(statement.output.indices)
+    return not _may_add(statement) and not blocks.keys() <= set(statement.output.indices)
 
 
 def apart(statement: Statement, name: str) -> tuple[Statement, Statement]:
@@ -74,7 +74,7 @@ def apart(statement: Statement, name: str) -> tuple[Statement, Statement]:
     return Statement(total, statement.terms), replace(statement, terms=(Term((total,)),))
 
 
-def may_add(statement: Statement) -> bool:
+def _may_add(statement: Statement) -> bool:
     return (
         statement.epilogue == TOTAL and summed_in(statement.output.dtype) == statement.output.dtype
     )
@@ -115,7 +115,7 @@ def slab_blocks(
     widest_first = sorted(spans, key=lambda index: -spans[index])
     kept = [index for index in widest_first if index in output.indices]
     is_small = prod(sizes[index] for index in output.indices) * output.dtype.itemsize <= room
-    blocks = cut(widest_first if is_small and may_add(statement) else kept)
+    blocks = cut(widest_first if is_small and _may_add(statement) else kept)
     if bytes_with(blocks) <= room and copied(blocks) <= _MOST_COPIES * bytes_with({}):
         return blocks
     # A wide window's halo is most of such a slab, so the sum is cut instead.

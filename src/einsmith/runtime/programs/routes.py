@@ -32,16 +32,12 @@ def prepare_for_cpu(
 ) -> Prepared:
     """Without `joins` it is for an export, which launches each piece apart and has no `ZERO`."""
     cost = partial(cycles_of, threads=threads, joins=joins)
-
-    def lowered(unrolls_scatters: bool) -> Prepared:
-        prepared = prepare(workload, given, cost, unrolls_scatters)
-        return _copying_zeros(prepared) if joins else prepared
-
-    gathering = lowered(unrolls_scatters=False)
-    best = in_best_forms(gathering, threads, joins)
+    finished = _copying_zeros if joins else lambda prepared: prepared
+    gathering = prepare(workload, given, cost)
+    best = finished(in_best_forms(gathering, threads, joins))
     if not _may_unroll(workload, gathering):
         return best
-    unrolled = lowered(unrolls_scatters=True)
+    unrolled = finished(prepare(workload, given, cost, unrolls_scatters=True))
     return unrolled if cost(unrolled) < WORTH_CHANGING * cost(best) else best
 
 

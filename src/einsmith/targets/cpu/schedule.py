@@ -89,6 +89,7 @@ class Schedule:
     part_bytes: int = 0
     tile: tuple[int, int] = (0, 0)  # rows by vectors
     halo: Halo | None = None
+    shares_b: bool = False  # among the streaming kernel's runs
     # The rest are the packed kernel's alone; see `plan` in packed.c.
     chunk_tiles: int = 0
     stages_c: bool = False
@@ -193,6 +194,7 @@ class Schedule:
                 },
             }
         own: dict[str, Any] = {"along_depth": self.vector_group == 1, "access": list(self.access)}
+        own["shares_b"] = self.shares_b
         if self.family == "packed":
             own = {"mr": self.tile[0], "nv": self.tile[1], "chunk_tiles": self.chunk_tiles}
             own |= {"packs_a": packs_a, "stages_c": self.stages_c}

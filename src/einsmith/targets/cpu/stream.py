@@ -175,6 +175,12 @@ class Candidate:
         swapped = a == Access.BROADCAST
         if self._along_depth and g.view.has_b and outputs:
             swapped = not g.strides[A][outputs[0]]
+        # Runs that are a window's taps overlap, so many can go together and add no streams.
+        runs = [] if self._along_depth or Access.BROADCAST in (a, b) else outputs[output_rank:]
+        are_taps = 1 < g.count(runs) < g.count(g.k)
+        shared = [t for t in (A, B) if are_taps and not any(g.strides[t][at] for at in runs)]
+        shared = [t for t in shared if g.view.has_b and g.has_windows[A + B - t]]
+        swapped |= shared == [A]
         fetch_a, fetch_b, fetch_c = (
             g.first_level is DRAM and size * 8 > max(g.bytes) and run < short
             for size, run, short in zip(g.bytes, self._runs, _SHORT_RUN_BYTES, strict=True)
@@ -194,4 +200,5 @@ class Candidate:
             threads=dealt.threads,
             estimate=self.estimate,
             cycles=dealt.cycles,
+            shares_b=bool(shared),
         )

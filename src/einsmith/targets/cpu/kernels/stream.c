@@ -14,6 +14,7 @@
 typedef struct {
     int64_t along_depth;
     int64_t access[2];
+    int64_t shares_b; /* every run of outputs meets the same vectors of B */
     int64_t conjugates[2];
     int64_t prefetches[TENSORS];
     int64_t part_bytes; /* if the depth is split among tasks, the distance between their results */
@@ -98,6 +99,9 @@ SETUP void make_lane_tables(tables *t, const grid *g, int shape, arena *memory) 
                 table->offsets[operand][s] = table->to_pack[operand].at[s].start;
         }
     }
+    const int64_t runs = count / table->c_slots.per_run;
+    const bool are_full = table->c_slots.at->width == LANES;
+    table->runs_share_b = t->plan->shares_b && are_full && runs >= 3 && runs != 5;
 }
 
 EXPORT void prepare(const plan *p, char *memory_for_tables) {

@@ -11,6 +11,7 @@ typedef struct {
     int64_t *offsets[2]; /* of each slot, in the operand or in its packed copy */
     slots c_slots;       /* their widths are the operands' too */
     slots extras[EXTRAS + 1];
+    bool runs_share_b; /* and are full, and can be taken in threes and fours */
 } lane_tables;
 
 typedef struct {
@@ -139,6 +140,25 @@ INLINE int64_t sum_adjacent_slots(const access b_access, pass *job, const locals
         a_run += TOGETHER * VECTOR_BYTES, b_run += TOGETHER * b_pitch, c += TOGETHER * c_pitch;
     }
     return s;
+}
+
+enum { MOST_SHARING = 9 }; /* each takes a register for its address */
+
+/* Where every run meets the same B, as the taps of a filter's gradient do, runs go together. */
+INLINE void sum_runs_sharing_b(const int count, pass *job, const locals *l, int64_t first) {
+    for (int64_t s = first; s < first + l->slots_per_run; s++) {
+        prefetch_some(&job->ahead);
+        const char *a[MOST_SHARING], *b = l->b + l->b_slots[s];
+        vec sums[MOST_SHARING];
+        UNROLL for (int i = 0; i < count; i++) {
+            a[i] = l->a + l->a_slots[s + i * l->slots_per_run];
+            sums[i] = l->resumes ? l->partials[s + i * l->slots_per_run] : (vec){0};
+        }
+        for (int64_t k = 0; k < l->step_count; k++)
+            add_terms(IN_PLACE, false, true, count, l, a, l->a_steps[k], &b, l->b_steps[k], LANES,
+                      sums);
+        UNROLL for (int i = 0; i < count; i++) l->partials[s + i * l->slots_per_run] = sums[i];
+    }
 }
 
 /* Stores a block of finished sums that must be scaled, or that do not lie as plain vectors. */
@@ -276,7 +296,23 @@ INLINE void stream_along(const access b_access, pass *job) {
     for (; output < l.step_count; output++) sum_along(b_access, 1, job, &l, output);
 }
 
-static void across_with_vectors(pass *job) { stream_across(IN_PLACE, job); }
+static void across_sharing_b(pass *job) {
+    const locals l = locals_of(job);
+    for (int64_t s = 0, runs = l.slot_count / l.slots_per_run; runs > 0;) {
+        const int count = runs % 3 ? 4 : runs >= MOST_SHARING ? MOST_SHARING : 3;
+        if (count == MOST_SHARING) sum_runs_sharing_b(MOST_SHARING, job, &l, s);
+        else if (count == 4) sum_runs_sharing_b(4, job, &l, s);
+        else sum_runs_sharing_b(3, job, &l, s);
+        s += count * l.slots_per_run, runs -= count;
+    }
+    if (job->finishes) store_block(job);
+}
+
+static void across_with_vectors(pass *job) {
+    if (job->lanes->runs_share_b && job->steps->c_steps.count >= 4) across_sharing_b(job);
+    else stream_across(IN_PLACE, job);
+}
+
 static void across_with_broadcast(pass *job) { stream_across(BROADCAST, job); }
 static void across_alone(pass *job) { stream_across(ABSENT, job); }
 static void along_with_vectors(pass *job) { stream_along(IN_PLACE, job); }
