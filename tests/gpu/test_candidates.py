@@ -152,6 +152,22 @@ def test_a_candidate(kind, seed, become, monkeypatch, emulator_if_any):
     pytest.skip("no problem had such a candidate on this GPU")
 
 
+def test_tensor_maps_follow_their_arrays(become, monkeypatch):
+    """A map is made at a plan's first call, and moved to the arrays of each later one."""
+    become(90)
+    skip_without_instruction("bfloat16-tma")
+    rng, picked = np.random.default_rng(0), []
+    monkeypatch.setattr(OnGpu, "schedule", pick_from(rng, *KINDS["bfloat16-tma"][:2], picked))
+    pairs = [[values(rng, (64, 72), "bfloat16") for _ in "ab"] for _ in range(2)]
+    uploaded = [tuple(map(upload, pair)) for pair in pairs]
+    options = Options(policy=Policy(fixes_shape=True))
+    for at in (0, 1, 0):
+        a, b = (x.astype(float) for x in pairs[at])
+        got = dispatch.contract("ik,jk->ij", uploaded[at], options).get()
+        assert np.array_equal(got, (a @ b.T).astype(got.dtype))
+    assert all(picked[0].tensor_maps)
+
+
 @pytest.mark.parametrize(
     "kind", ["float64-mma", "float32-fma", "bfloat16-mma", "bfloat16-wgmma", "stream"]
 )

@@ -149,7 +149,8 @@ Status time_between(float *milliseconds, Event *start, Event *end) {
 Status is_capturing(long, int *status) { return answer(status, int(captures)); }
 
 Status move_map(TiledMap *map, const char *start) {
-    return (uintptr_t)start % 16 ? INVALID_VALUE : answer(&map->start, start);
+    if ((uintptr_t)map % 64 || (uintptr_t)start % 16) return INVALID_VALUE;
+    return answer(&map->start, start);
 }
 
 Status encode_map(TiledMap *map, int type, unsigned rank, const char *start,
@@ -171,8 +172,10 @@ Status encode_map(TiledMap *map, int type, unsigned rank, const char *start,
 
 } // namespace
 
-extern "C" int cuGetProcAddress_v2(const char *name, void **address, int, uint64_t, int *) {
+extern "C" int cuGetProcAddress_v2(const char *name, void **address, int, uint64_t,
+                                   int *is_missing) {
     static const std::map<std::string, void *> functions = {
+        {"cuGetProcAddress", (void *)cuGetProcAddress_v2},
         {"cuInit", (void *)init},
         {"cuDeviceGetCount", (void *)count_devices},
         {"cuDeviceGet", (void *)get_device},
@@ -203,5 +206,6 @@ extern "C" int cuGetProcAddress_v2(const char *name, void **address, int, uint64
         {"cuTensorMapReplaceAddress", (void *)move_map},
     };
     *address = functions.count(name) ? functions.at(name) : nullptr;
+    if (is_missing) *is_missing = !*address;
     return SUCCESS;
 }

@@ -1,6 +1,5 @@
 """Launches one schedule's kernel, with as little work on the host as can be."""
 
-import ctypes
 import struct
 import threading
 from array import array
@@ -10,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from einsmith.runtime.gpu.driver import Card, api, check
+from einsmith.runtime.gpu.tensor_maps import encode_map
 from einsmith.runtime.native import aligned_memory
 from einsmith.runtime.scales import UNSCALED, Scales
 from einsmith.targets.gpu.fused_schedule import FusedSchedule
-from einsmith.targets.gpu.schedule import Schedule, TensorMap, flatten
+from einsmith.targets.gpu.schedule import Schedule, flatten
 from einsmith.targets.gpu.source import kernel_source
 
 LAUNCH_BYTES = 16 << 10  # about what a schedule and its launch take on the host
@@ -80,31 +80,14 @@ class Launch:
         for at, layout, address in zip(_MAPS, self._schedule.tensor_maps, addresses, strict=True):
             if layout is None:
                 continue
-            last_address, tensor_map = self._mapped.get(at) or self._encode(at, layout, address)
+            if at not in self._mapped:
+                self._mapped[at] = address, encode_map(self._start + at, layout, address)
+            last_address, tensor_map = self._mapped[at]
             if address != last_address:
                 check(
                     self._cuda.cuTensorMapReplaceAddress(tensor_map, address), "move a tensor map"
                 )
-            self._mapped[at] = address, tensor_map
-
-    def _encode(self, at: int, layout: TensorMap, address: int) -> tuple[int, Any]:
-        cuda = self._cuda
-        answer = cuda.cuTensorMapEncodeTiled(
-            cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
-            len(layout.extents),
-            address,
-            [*map(cuda.cuuint64_t, layout.extents)],
-            [*map(cuda.cuuint64_t, layout.strides)],
-            [*map(cuda.cuuint32_t, layout.box)],
-            [cuda.cuuint32_t(1)] * len(layout.box),
-            cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            cuda.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
-            cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-            cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-        )
-        encoded = check(answer, "describe a tensor to the copy engine")
-        self._buffer[at : at + 128] = ctypes.string_at(encoded.getPtr(), 128)
-        return address, cuda.CUtensorMap(self._start + at)
+                self._mapped[at] = address, tensor_map
 
 
 class FusedLaunch:
