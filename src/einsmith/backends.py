@@ -46,7 +46,8 @@ def gpu_named(target: str) -> Device | None:
         try:
             return card(0).device
         except RuntimeError as error:
-            raise ValueError(f"{error}. Without one, name a target such as 'cuda:sm_90'") from None
+            remedy = "To explain or emit a kernel without one, name a target such as 'cuda:sm_90'"
+            raise ValueError(f"{error}. {remedy}") from None
     if kind == "cuda" and (device := device_named(architecture)):
         return device
     if kind == "hip" and (device := amd_device_named(architecture)):
