@@ -8,6 +8,7 @@ from typing import NamedTuple
 from einsmith.ir import Affine, Fused, Sizes, Statement
 
 _MOST_PIECES = 256
+_LONGEST_PERIOD = 4096  # since its residues are listed
 
 
 class _Reach(NamedTuple):
@@ -55,7 +56,7 @@ def _are_apart(one: _Reach, other: _Reach) -> bool:
     if one.high < other.low or other.high < one.low:
         return True
     period = max([1, *(abs(step) for step, _ in one.moves + other.moves)])
-    return _residues(one, period).isdisjoint(_residues(other, period))
+    return period <= _LONGEST_PERIOD and not _residues(one, period) & _residues(other, period)
 
 
 def _residues(reach: _Reach, period: int) -> set[int]:
