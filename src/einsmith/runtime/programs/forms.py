@@ -137,5 +137,5 @@ class Forms:
         return Form(cycles_in_sequence(statements, *arguments), statements)
 
     def _declare(self, shape: Shape, dtype: DType) -> str:
-        self.layouts[name := f"taps'first{len(self.layouts)}"] = Layout.contiguous(shape, dtype)
+        self.layouts[name := f"taps'chunk{len(self.layouts)}"] = Layout.contiguous(shape, dtype)
         return name
