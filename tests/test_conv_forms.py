@@ -5,11 +5,13 @@ import math
 
 import numpy as np
 import pytest
+from exports import Export
 from layers import channels_last, check_all_passes, random_layer
 from support import seeds, small_integers, with_random_strides
 
 import einsmith as es
 from einsmith.frontends.convolution import Pass, convolution_of
+from einsmith.frontends.formula import make_formula
 from einsmith.ir import Access, Affine, Statement, Term
 from einsmith.planning import taps
 from einsmith.planning.borders import borders_of, cut_at
@@ -107,6 +109,38 @@ def test_a_form_keeps_its_epilogue_and_minds_an_absent_operand(form, insist_on):
     assert taken
 
 
+@pytest.mark.parametrize("form", [cut, multiplied_first])
+def test_a_form_still_skips_a_sum_of_three_with_an_absent_factor(form, insist_on, tmp_path):
+    taken = insist_on(form, np.random.default_rng(0))
+    text = "y[o,p] = sum(x[c,p+r-1] * w[m,c,r] * v[o,m,p])"
+    sizes, shapes = {"o": 9, "m": 2, "c": 5, "r": 3, "p": 300}, {"x": (5, 300)}
+    given = {"x": None, "w": np.ones((2, 5, 3), "f"), "v": np.full((9, 2, 300), np.nan, "f")}
+    assert not es.compile(text, sizes, dtype="float32", shapes=shapes)(**given).any()
+    assert taken
+    if form is cut:  # a build takes seconds
+        export = Export(tmp_path, make_formula(text, sizes, shapes), "float32")
+        assert not export.call(export.library().f, given, sizes, {"y": (9, 300)})[0].any()
+
+
+def test_an_intermediate_of_two_products_outlasts_a_factor_of_one():
+    def vanishing(second):
+        text = f"t[i] = sum(a[i,j] * b[j])\nt[i] += sum({second})\ny[k] = t[k+1] * t[k+2]"
+        workload = make_formula(text, dict.fromkeys("ijk", 4)).workload(FLOAT32)
+        return prepare(workload, {}).vanishing()
+
+    assert "t" in vanishing("a[j,i] * b[j]")
+    assert "t" not in vanishing("a[j,i] * c[j]")
+
+
+def test_a_form_takes_no_name_from_a_tensor_called_taps(insist_on):
+    taken = insist_on(multiplied_first, np.random.default_rng(0))
+    text = "taps[o,p] += sum(x[c,p+r-1] * w[m,c,r] * v[o,m,p])\n" * 6
+    formula = make_formula(text, {"o": 9, "m": 2, "c": 5, "r": 3, "p": 30})
+    before = prepare(formula.workload(FLOAT32), {})
+    assert forms.in_best_forms(before, 2, joins=True).layouts.items() > before.layouts.items()
+    assert taken
+
+
 def test_pieces_multiply_no_padding():
     convolution = convolution_of((1, 1, 5, 9), (1, 1, 3, 3), (2, 1), (1, 2), (1, 2), 1, False)
     _, (statement,), layouts, sizes = prepare(convolution.workload(Pass.FORWARD, FLOAT32), {})
@@ -162,6 +196,13 @@ def test_statements_in_one_run_share_no_element(seed):
         for one, other in itertools.permutations([statements[at] for at in run], 2):
             touched = [x for x in (other.output, *other.reads) if x.tensor == one.output.tensor]
             assert all(elements(one.output).isdisjoint(elements(x)) for x in touched)
+
+
+def test_the_residues_of_a_long_stride_are_not_listed():
+    sizes = {"i": 2, "j": 10**12}
+    output = Access("y", (Affine((("i", 10**12), ("j", 1))),), FLOAT32)
+    statements = [Statement(output, (Term((output,)),))] * 2
+    assert list(independent_runs(statements, sizes)) == [range(1), range(1, 2)]
 
 
 def test_a_cut_layer_leaves_nan_in_the_weights_to_the_outputs_that_meet_it(insist_on):

@@ -110,16 +110,19 @@ class Driver:
         needed = {
             self._pointers[x.tensor]: 0 for x in statement.reads if x.tensor in self._optional
         }
-        condition = ""
         for tensor in dict.fromkeys(x.tensor for x in (*statement.outputs, *statement.reads)):
             if buffer := buffers.pop(tensor, None):
                 name = self._pointers[tensor] = self._names.of("tensor", tensor)
                 if tensor in vanishing and needed:
-                    buffer, condition = f"{' && '.join(needed)} ? {buffer} : NULL", name
+                    buffer = f"{' && '.join(needed)} ? {buffer} : NULL"
                     self._optional.add(tensor)
                 self._code.add(f"void *{name} = {buffer};")
-        if isinstance(statement, Statement) and statement.accumulates and statement.is_product:
-            condition = " && ".join(needed)
+        condition = ""
+        if isinstance(statement, Statement) and statement.is_product:
+            if statement.output.tensor in self._optional:
+                condition = self._pointers[statement.output.tensor]
+            elif statement.accumulates:
+                condition = " && ".join(needed)
         with ExitStack() as scope:
             if condition:
                 scope.enter_context(self._code.block(f"if ({condition})"))

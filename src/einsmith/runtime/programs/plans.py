@@ -1,6 +1,5 @@
 """Plans a workload for given layouts. Nothing here compiles or computes."""
 
-from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
@@ -35,11 +34,22 @@ class Prepared(NamedTuple):
         return spent
 
     def vanishing(self) -> set[str]:
-        """The intermediates that are one product, and so are absent if a factor is."""
-        writes = Counter(x.tensor for statement in self.statements for x in statement.outputs)
+        """The intermediates that are one product, whole or in pieces, and absent if a factor is."""
+        writers: dict[str, list[Statement | Fused]] = {}  # in the order in which they are finished
+        for statement in self.statements:
+            for output in statement.outputs:
+                writers[output.tensor] = [*writers.pop(output.tensor, ()), statement]
         kept = {*self.workload.inputs, *self.workload.program.outputs}
-        products = [x for x in self.statements if isinstance(x, Statement) and x.is_product]
-        return {x.output.tensor for x in products if writes[x.output.tensor] == 1} - kept
+        sources: dict[str, set[str]] = {}  # the tensors without which each is absent
+        for name, pieces in writers.items():
+            if name not in kept and all(isinstance(x, Statement) and x.is_product for x in pieces):
+                first, *others = (
+                    {source for x in piece.factors for source in sources.get(x.tensor, [x.tensor])}
+                    for piece in pieces
+                )
+                if all(x == first for x in others):
+                    sources[name] = first
+        return set(sources)
 
 
 def usual_layouts(workload: Workload) -> dict[str, Layout]:
