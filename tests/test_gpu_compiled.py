@@ -98,6 +98,12 @@ def test_convolutions_and_epilogues_compile_without_spills(target, dtype, is_who
     check_all_compile(problems, dtype, target, fixes_shape=False)
 
 
+def test_hoppers_narrow_copies_compile_without_spills():
+    """Rows of 4100 elements allow copies of only 8 bytes, so a thread has twice as many."""
+    problem = read_problem("ki,kj->ij", {"i": 4100, "j": 4100, "k": 4096})
+    check_all_compile([problem], "float16", "cuda:sm_90", fixes_shape=False)
+
+
 def check_all_compile(problems, dtype, target, fixes_shape):
     schedules = [
         step.schedule

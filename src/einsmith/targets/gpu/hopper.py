@@ -37,6 +37,7 @@ _REGISTERS_BESIDE_SUMS = {False: 48, True: 32}  # at launch, by whether a consum
 # By the numbers of producers and consumers: what each of them takes of the launch's registers.
 # In other teams a consumer's equal share is enough.
 _REGISTERS = {(1, 2): (72, 216), (2, 2): (88, 168)}
+_REGISTERS_WITH_FEWER_SUMS = _REGISTERS | {(1, 2): (120, 192)}  # in all but the widest tiles
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,7 +58,8 @@ class Candidate:
     def schedule(self) -> Schedule:
         grid, producers = self.grid, _producers(self.grid)
         consumers, pitch = grid.rows.size // BOX, _staging_pitch(grid)
-        registers = _REGISTERS.get((producers, consumers), (0, 0))
+        shares = _REGISTERS if grid.columns.size == COLUMN_SIZES[-1] else _REGISTERS_WITH_FEWER_SUMS
+        registers = shares.get((producers, consumers), (0, 0))
         shape, is_wide = grid.shape(1, self.part_steps, pitch)
         stages = _stages(grid, pitch, is_wide)
         constants: Fields = grid.constants(stages, _HALF_RING, producers * WARPGROUP) | {

@@ -223,6 +223,10 @@ def _priced(grid: Grid, warps: Warps, splits: bool) -> Iterator[Candidate | Prun
     registers += 4 * len(product.bounds) + (16 + 4 * len(product.extras)) * (
         product.epilogue != TOTAL
     )
+    if not device.gfx and grid.instruction.kind != "FMA":
+        # Masks and copies crowd a tensor core's fragments, which need registers in aligned groups.
+        are_crowded = sum(load.copies(threads) for load in grid.loads) > 16 and registers > 255
+        registers += 8 * bool(product.bounds or are_crowded)
     if not (by_registers := blocks_by_registers(device, grid.instruction, warps, registers)):
         yield Pruned(_idea(grid, warps), f"needs about {registers} registers a thread")
         return
