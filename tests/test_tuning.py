@@ -214,3 +214,11 @@ def test_what_cannot_be_tuned_is_refused_at_once(store):
     store.write_text("a file in the folder's place")
     with pytest.raises(ValueError, match="cannot store tuning in"):
         kernel.tune()
+
+
+def test_results_with_no_finite_element_can_agree():
+    """Drawn values may make a denominator zero, as in the CCSD(T) energy."""
+    nan, infinity = np.array([np.nan]), np.array([np.inf])
+    assert rigs._is_close(nan, nan.copy(), 1e-9)
+    assert not rigs._is_close(nan, infinity, 1e-9)
+    assert not rigs._is_close(np.zeros(1), nan, 1e-9)

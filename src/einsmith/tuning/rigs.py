@@ -106,8 +106,9 @@ def _is_close(got: Array, expected: Array, tolerance: float) -> bool:
     wide = summed_in(got.dtype)
     for start in range(0, len(got), _CHUNK):
         x, y = (convert(array[start : start + _CHUNK], wide) for array in (got, expected))
-        slack = tolerance * np.abs(y).max(where=np.isfinite(y), initial=0) * (wide.kind in "fc")
-        if not (np.array_equal(x, y) or (slack and np.allclose(x, y, 0, slack, equal_nan=True))):
+        slack = tolerance * np.abs(y).max(where=np.isfinite(y), initial=0)
+        is_float = wide.kind in "fc"
+        if not (np.array_equal(x, y) or (is_float and np.allclose(x, y, 0, slack, equal_nan=True))):
             return False
     return True
 
