@@ -76,8 +76,12 @@ NOINLINE void pack_alternate(const packing *job) {
     for (int64_t k = 0; k < own.steps->count; k++) {
         const char *source = own.source + own.steps->offsets[k];
         vec *out = own.buffer + k * own.step_pitch;
-        for (int64_t s = 0; s < lanes.count; s++)
-            out[s * own.slot_pitch] = load_alternate(source + lanes.at[s].start);
+        for (int64_t s = 0; s < lanes.count; s++) {
+            const slot at = lanes.at[s];
+            out[s * own.slot_pitch] = at.width == LANES
+                ? load_alternate(source + at.start)
+                : load_first_alternate(source + at.start, at.width);
+        }
     }
 }
 
@@ -89,7 +93,7 @@ INLINE void pack_as(element_type type, const packing *job) {
     /* Follow memory: along the steps where they are adjacent, else along a few steps' slots. */
     const int64_t together = table.has_pieces ? table.count : 8;
 
-    if (is_native(type) && lanes.alternates && lanes.all_full) {
+    if (is_native(type) && lanes.alternates && !lanes.chained_slots) {
         pack_alternate(job);
         return;
     }
