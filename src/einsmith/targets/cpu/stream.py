@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import pairwise
 from typing import NamedTuple
 
 from einsmith.integers import ceil_div
@@ -32,17 +33,35 @@ def candidates(g: Geometry, threads: int) -> Iterator[tuple[float, Callable[[], 
     for axis, lead in by_axis.items() or [(-1, A)]:
         crossing = sum(g.bytes[t] // g.itemsize[t] for t in large if g.fastest[t] != axis)
         at_best = Estimate(arithmetic, with_stalls(crossing * 2 / g.lanes, arithmetic), memory, 0)
-        yield at_best.cycles, partial(_better_blocked, g, lead, large, threads)
+        yield (
+            at_best.cycles,
+            partial(_better_blocked, g, lead, large, threads, axis in g.k or axis < 0),
+        )
+    # A very short fastest axis fills no vector, so the next one may serve better.
+    for first, second in pairwise(g.fastest_first[g.heaviest][:2]):
+        is_short = g.extents[first] <= g.piece_lanes and g.extents[second] >= 2 * g.lanes
+        if is_short and (first in g.k) != (second in g.k) and second not in by_axis:
+            at_best = Estimate(arithmetic, 2 * arithmetic, memory, 0)
+            yield (
+                at_best.cycles,
+                partial(_better_blocked, g, g.heaviest, large, threads, second in g.k),
+            )
 
 
-def _better_blocked(g: Geometry, lead: int, large: list[int], threads: int) -> "Candidate":
+def _better_blocked(
+    g: Geometry, lead: int, large: list[int], threads: int, along_depth: bool
+) -> "Candidate":
     """Blocks follow long runs, unless that reads an operand over and over."""
-    plain = Candidate(g, lead, large, threads)
+    plain = Candidate(g, lead, large, threads, along_depth)
     wasted, tensor = max(zip(plain.reread_bytes, (A, B), strict=True))
     if wasted < sum(g.bytes) / 2:
         return plain
     lacking = [at for at in g.fastest_first[C] if not g.strides[tensor][at]]
-    return min(plain, Candidate(g, lead, large, threads, lacking), key=lambda x: x.estimate.cycles)
+    return min(
+        plain,
+        Candidate(g, lead, large, threads, along_depth, lacking),
+        key=lambda x: x.estimate.cycles,
+    )
 
 
 class _Option(NamedTuple):
@@ -57,11 +76,17 @@ class _Option(NamedTuple):
 
 class Candidate:
     def __init__(
-        self, g: Geometry, lead: int, large: list[int], threads: int, reused: Sequence[int] = ()
+        self,
+        g: Geometry,
+        lead: int,
+        large: list[int],
+        threads: int,
+        along_depth: bool,
+        reused: Sequence[int] = (),
     ) -> None:
         self._g = g
         outputs = g.batch + g.m + g.n
-        self._along_depth = g.fastest[lead] not in outputs
+        self._along_depth = along_depth
         lane_ids, step_ids = (g.k, outputs) if self._along_depth else (outputs, g.k)
         by_lead = g.ordered_by(lead, lane_ids, g.heaviest)
         rooms = list(self._rooms(by_lead, step_ids, large, threads))
