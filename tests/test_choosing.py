@@ -85,3 +85,8 @@ def test_whole_results_on_the_benchmark_problems(name, dtype):
 def test_the_contractions_of_a_coupled_cluster_solve():
     for case in read_cases(shared_file("workloads/pyscf_ccsd.csv")):
         check_against_numpy(case, "float64")
+
+
+def test_vectors_pass_over_a_very_short_fastest_axis():
+    schedule = schedules(make_problem("fcd,c->fd", {"f": 5000, "c": 77, "d": 2}), "float32")[0]
+    assert schedule.groups[schedule.vector_group].axes[0].name == "c"

@@ -143,7 +143,8 @@ class Candidate:
         if self._along_depth:
             masked = (lanes.run % g.lanes != 0) / ceil_div(lanes.run, g.lanes)
             runs = vectors * g.lanes / lanes.run
-            rearranging += 0.6 * (step_count * (2 + 3 * self._lane_blocks) + runs)
+            adding_lanes = 2 if g.piece_lanes > 1 else 6  # outputs share that, a piece at a time
+            rearranging += 0.6 * (step_count * (adding_lanes + 3 * self._lane_blocks) + runs)
         else:
             masked = lanes.run < g.lanes
             store = store_cycles(g, lanes, [], blocks)

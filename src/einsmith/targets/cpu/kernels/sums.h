@@ -89,7 +89,18 @@ INLINE void sum_across(const access b_access, const bool masked, const bool shar
     const int width = l->slots->width; /* with OVERLAP, all slots have one width */
     UNROLL for (int i = 0; i < count; i++) sums[i] = (vec){0};
     add_terms(b_access, masked, shares_b, count, l, a, 0, b, 0, width, sums);
-    for (int64_t k = 1; k < l->step_count; k++)
+    int64_t k = 1;
+    if (count == 1 && l->step_count > 4 * TOGETHER) { /* one slot spreads its steps over the sums */
+        UNROLL for (int i = 1; i < TOGETHER; i++) sums[i] = (vec){0};
+        for (; k + TOGETHER <= l->step_count; k += TOGETHER) {
+            UNROLL for (int i = 0; i < TOGETHER; i++) {
+                add_terms(b_access, masked, false, 1, l, a, l->a_steps[k + i], b, l->b_steps[k + i],
+                          width, sums + i);
+            }
+        }
+        UNROLL for (int i = 1; i < TOGETHER; i++) sums[0] += sums[i];
+    }
+    for (; k < l->step_count; k++)
         add_terms(b_access, masked, shares_b, count, l, a, l->a_steps[k], b, l->b_steps[k], width,
                   sums);
     if (l->resumes) {
