@@ -88,9 +88,10 @@ class Candidate:
         absent = Axis((), 1, (0, 0, 0), (0,) * len(view.extra_dtypes), (0,) * len(view.bounds))
         others = [x for x in view.batch + view.m + view.n if x != lanes]
         others.sort(key=lambda axis: abs(axis.strides[C]))
+        enough = 3 if channels else 6  # rows for a tile; planes need only share their halo
         rows = max(
             (x for x in others if x.strides[a] and not x.strides[b]),
-            key=lambda axis: min(axis.extent, 6),
+            key=lambda axis: min(axis.extent, enough),
             default=absent,
         )
         # Planes share the copy or the packed weights; and one more dimension is all there is.
