@@ -22,6 +22,7 @@ def disguise(torch, monkeypatch):
     changes = {
         torch.Tensor: {
             "is_cuda": True,
+            "is_cpu": False,
             "device": torch.device("cuda:0"),
             "get_device": lambda self: 0,
             "cuda": lambda self: self,
