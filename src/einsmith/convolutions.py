@@ -78,10 +78,9 @@ def _convolve(
 ) -> Any:
     lowers = allows_tf32(precision)
     key = repr(options)  # the text tells 1 from 1.0, and serves for lists too
-    given = (x, w) if bias is None else (x, w, bias)
-    if (result := result_by_shortcut((which, key), given)) is not None:
-        return result
     named = _named(x, w, bias)
+    if (result := result_by_shortcut((which, key), named.values())) is not None:
+        return result
 
     def described(x: Shape, w: Shape) -> Convolution:
         return describe(x, w, *options)

@@ -58,9 +58,6 @@ def split_arguments(arguments: Sequence[Any]) -> tuple[str | Subscripts, Sequenc
 @lru_cache(maxsize=1024)
 def parse(text: str) -> Subscripts:
     _check_operand_count(text.count(",") + 1)
-    left, arrow, right = text.partition("->")
-    if all(x.isalpha() and len(x) <= MAX_RANK for x in (*left.split(","), right or "a")):
-        return _complete(tuple(map(tuple, left.split(","))), tuple(right) if arrow else None, str)
     groups: list[list[str]] = [[]]
     has_output = False
     for match in _TOKEN.finditer(text):

@@ -48,6 +48,11 @@ def substituted(statement: Statement, values: Mapping[str, Affine]) -> Statement
     return map_accesses(statement, lambda access: substitute_in(access, values))
 
 
+def line(index: Affine, step: int, start: int) -> Affine:
+    """`step * index + start`, for an index from `Indices`."""
+    return Affine(tuple((name, step) for name, _ in index.terms), start)
+
+
 def tightened(access: Access, shape: Shape, sizes: Sizes) -> Access:
     """Without the bounds that it never meets."""
     left = [x for x in access.bounded if not access.subscripts[x].fits(shape[x], sizes)]
@@ -76,5 +81,4 @@ class Indices(dict[str, int]):
         """A subscript that takes those of the index's values."""
         if len(values) == self[index]:
             return Affine.of(index)
-        terms = self.sized(index, len(values)).terms
-        return Affine(tuple((name, values.step) for name, _ in terms), values.start)
+        return line(self.sized(index, len(values)), values.step, values.start)

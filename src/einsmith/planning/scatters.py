@@ -14,7 +14,14 @@ from typing import NamedTuple
 from einsmith.frontends.equation import Shape
 from einsmith.ir import Access, Affine, Apply, Constant, Expression, Sizes, Statement
 from einsmith.ir.statements import TOTAL
-from einsmith.planning.rewriting import Indices, map_accesses, map_reads, substitute_in, substituted
+from einsmith.planning.rewriting import (
+    Indices,
+    line,
+    map_accesses,
+    map_reads,
+    substitute_in,
+    substituted,
+)
 
 MAX_PIECES = 4096
 
@@ -112,10 +119,6 @@ def _bounded_on(values: dict[str, Affine]) -> Callable[[Access], Access]:
     return bound
 
 
-def _line(index: Affine, step: int, start: int) -> Affine:
-    return Affine(tuple((name, step) for name, _ in index.terms), start)
-
-
 def _residues(
     statement: Statement, subscript: Affine, extent: int, sizes: Indices, covers_all: bool
 ) -> Iterator[Residue]:
@@ -141,14 +144,14 @@ def _residues(
         first, *others = alike
         if low <= high:
             u, j = sizes.like(place, high - low + 1), sizes.like(tap, taps)
-            residue = _line(sizes.like(tap, 1 + len(others)), 1, first)
-            position = _line(u, a, a * low + b * first + subscript.offset)
+            residue = line(sizes.like(tap, 1 + len(others)), 1, first)
+            position = line(u, a, a * low + b * first + subscript.offset)
             values = {
-                place: Affine(u.terms + _line(j, -slope, 0).terms, low),
-                tap: Affine(residue.terms + _line(j, period, 0).terms, first),
+                place: Affine(u.terms + line(j, -slope, 0).terms, low),
+                tap: Affine(residue.terms + line(j, period, 0).terms, first),
             }
             yield Residue(
-                Affine(position.terms + _line(residue, b, 0).terms, position.offset), values
+                Affine(position.terms + line(residue, b, 0).terms, position.offset), values
             )
     if covers_all:
         reached = sorted({(b * first + subscript.offset) % a for first in first_taps})
@@ -160,7 +163,7 @@ def _gaps(firsts: range, step: int, end: int, sizes: Indices) -> Iterator[Residu
     """Pieces that cover `range(first, end, step)` for each first. The later ones may be shorter."""
     longer = (end - 1 - firsts.start) % step + 1
     for run in filter(None, (firsts[:longer], firsts[longer:])):
-        along = _line(sizes.like("i", len(range(run.start, end, step))), step, 0)
+        along = line(sizes.like("i", len(range(run.start, end, step))), step, 0)
         yield Residue(Affine(along.terms + sizes.like("i", len(run)).terms, run.start), None)
 
 
@@ -176,13 +179,13 @@ def _of_one_index(
     end = first + abs(step) * (high - low) + 1 if low <= high else extent
     if low <= high:
         kept = sizes.like(index, high - low + 1)
-        values = {index: _line(kept, 1, low)} if subscript.terms else {}
-        yield Residue(_line(kept, step, step * low + subscript.offset), values)
+        values = {index: line(kept, 1, low)} if subscript.terms else {}
+        yield Residue(line(kept, step, step * low + subscript.offset), values)
     if covers_all:
         yield from _gaps(range(first + 1, min(first + abs(step), end)), abs(step), end, sizes)
         for start, number in ((0, first), (end, extent - end)):
             if number:
-                yield Residue(_line(sizes.like(index, number), 1, start), None)
+                yield Residue(line(sizes.like(index, number), 1, start), None)
 
 
 def inside(step: int, start: int, size: int, extent: int) -> tuple[int, int]:
@@ -220,7 +223,7 @@ def unrolled(statement: Statement, shape: Shape, sizes: Indices) -> Iterator[Sta
             yield substituted(
                 piece,
                 {
-                    x: _line(sizes.like(x, high - low + 1), 1, low)
+                    x: line(sizes.like(x, high - low + 1), 1, low)
                     for x, (low, high) in ranges.items()
                 },
             )

@@ -11,7 +11,7 @@ from math import gcd, prod
 from einsmith.integers import ceil_div
 from einsmith.ir import Access, Affine, Sizes, Statement, Term
 from einsmith.ir.dtypes import summed_in
-from einsmith.planning.rewriting import Indices, substituted, tightened
+from einsmith.planning.rewriting import Indices, line, substituted, tightened
 from einsmith.planning.scatters import inside
 from einsmith.planning.view import Laid, index_strides
 from einsmith.planning.windows import Declare, Window, narrowed, windows_of, with_subscript
@@ -87,9 +87,7 @@ def _moved(
         low, high = inside(step, start, sizes[place] + abs(reach), extent)
         places = sizes.like(place, max(1, high - low + 1))
         back = [(index, -slope) for index, _ in sizes.over(tap, taps).terms]
-        own = with_subscript(
-            own, axis, Affine(tuple((x, step) for x, _ in places.terms), start + step * low), True
-        )
+        own = with_subscript(own, axis, line(places, step, start + step * low), True)
         behind = Affine((*places.terms, *back), low + min(0, reach))
         other = with_subscript(other, _uses(other, place)[0], behind, True)
         factors = [tightened(x, layouts[x.tensor].shape, sizes) for x in (own, other)]
@@ -113,8 +111,9 @@ def multiplied_first(
     """`y[p] = sum(x[c, p + r] * w[c, r])` becomes `t[r, h] = sum(x[c, h] * w[c, r])` and
     `y[p] = sum(t[r, p + r])`, a chunk of y at a time. Empty if that takes too many chunks.
     """
-    nesting = _nesting(statement, windows, sizes, layouts)
-    blocks = _chunk_blocks(statement, windows, nesting, sizes, most_bytes)
+    image = {x.kept for x in windows_of(statement)}
+    nesting = _nesting(statement, windows, image, sizes, layouts)
+    blocks = _chunk_blocks(statement, windows, image, nesting, sizes, most_bytes)
     ranges = [
         [range(sizes[index])[start : start + block] for start in range(0, sizes[index], block)]
         for index, block in blocks.items()
@@ -134,7 +133,7 @@ def multiplied_first(
             low, high = inside(step, least, (most - least) // step + 1, extent)
             start, shape[kept] = least + step * low, max(1, high - low + 1)
             axes[kept] = sizes.sized(f"{kept}'at", shape[kept])
-            positions = Affine(tuple((x, step) for x, _ in axes[kept].terms), start)
+            positions = line(axes[kept], step, start)
             factors[at] = with_subscript(factors[at], axis, positions, low > high)
             steps = tuple((index, each // step) for index, each in subscript.terms)
             reading[kept] = Affine(steps, (subscript.offset - start) // step)
@@ -150,15 +149,17 @@ def multiplied_first(
 
 
 def _nesting(
-    statement: Statement, windows: Sequence[Window], sizes: Sizes, layouts: Mapping[str, Laid]
+    statement: Statement,
+    windows: Sequence[Window],
+    image: set[str],
+    sizes: Sizes,
+    layouts: Mapping[str, Laid],
 ) -> list[str]:
     """The intermediate's indices, outermost first. A kept one stands for its window's positions."""
     strides = index_strides(statement.output, layouts[statement.output.tensor].strides)
     kept = sorted(strides, key=lambda index: -abs(strides[index]))
-    image = [
-        at for at, index in enumerate(kept) if index in {x.kept for x in windows_of(statement)}
-    ]
-    outer, inner = kept[: image[-1] + 1], kept[image[-1] + 1 :]
+    end = 1 + max(at for at, index in enumerate(kept) if index in image)
+    outer, inner = kept[:end], kept[end:]
     is_run = prod(sizes[index] for index in inner) >= _LEAST_RUN
     return [*(x.summed for x in windows), *(kept if is_run else inner + outer)]
 
@@ -166,6 +167,7 @@ def _nesting(
 def _chunk_blocks(
     statement: Statement,
     windows: Sequence[Window],
+    image: set[str],
     nesting: list[str],
     sizes: Sizes,
     most_bytes: int,
@@ -176,7 +178,6 @@ def _chunk_blocks(
     room = most_bytes // summed_in(statement.output.dtype).itemsize
     own, blocks = statement.factors[windows[0].factor].indices, {}
     taps, kept = prod(sizes[x.summed] for x in windows), nesting[len(windows) :]
-    image = {x.kept for x in windows_of(statement)}
     for index in sorted(kept, key=lambda x: (x in image, x not in own)):
         halo = halos.get(index, 0)
         least = max(1, 2 * halo) if index in own else ceil_div(_LEAST_ROWS, taps)

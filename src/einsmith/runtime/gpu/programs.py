@@ -22,6 +22,7 @@ from einsmith.runtime.programs.plans import prepare
 from einsmith.runtime.programs.shortcuts import Runner
 from einsmith.runtime.programs.steps import (
     Action,
+    arguments_of,
     in_sequence,
     launching,
     launching_fused,
@@ -50,7 +51,7 @@ def _launching(
         a, b, c, *extras = addresses
         kernel.run(a, b, c, scales, stream(), extras)
 
-    return launching(step.statement, layouts, launch)
+    return launching(launch, *arguments_of(step.statement, layouts))
 
 
 def runner_for(

@@ -118,11 +118,11 @@ def _are_plain(given: list[Any]) -> bool:
     return {type(x) is np.ndarray and x.dtype for x in given} <= _PLAIN_TYPES
 
 
-def operands_of(named: Mapping[str, Any]) -> Operands:
+def _operands_of(named: Mapping[str, Any], views: list[Array] | None) -> Operands:
     given = list(named.values())
     if _are_plain(given):
         return HostOperands(given, is_plain=True)
-    if views := arrays.plain_views(given):
+    if views:
         return HostOperands(views, given[0], is_plain=_are_plain(views))
     named = {name: arrays.resolved(array) for name, array in named.items()}
     if any(map(arrays.is_on_gpu, given)):
@@ -145,17 +145,18 @@ def call(
     views = arrays.plain_views(given)
     if (result := result_by_shortcut(key, views or given)) is not None:
         return [arrays.as_tensor(result) if views else result]
-    return _checked_call(key, named, request, policy)
+    return _checked_call(key, named, views, request, policy)
 
 
 @recording.recorded
 def _checked_call(
     key: Hashable,
     named: Mapping[str, Any],
+    views: list[Array] | None,
     request: Callable[[list[Layout]], Request],
     policy: Policy,
 ) -> list[Any]:
-    operands = operands_of(named)
+    operands = _operands_of(named, views)
     ready = plan_cache.entries.get(full_key := (key, policy, operands.traits))
     if ready is None:
         recording.planning_starts()
@@ -166,7 +167,7 @@ def _checked_call(
     if ready.changed and (shared := ready.sharing_memory(operands.addresses)):
         names = list(named)
         copies = {names[at]: operands.copy(at) for at in shared}
-        return _checked_call(key, {**named, **copies}, request, policy)
+        return _checked_call(key, {**named, **copies}, None, request, policy)
     if isinstance(operands, HostOperands) and operands.is_plain:
         ready.offer_shortcut(key, operands.arrays)
     return ready.run(operands, list(named.values()))

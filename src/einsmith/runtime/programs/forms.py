@@ -8,7 +8,7 @@ from einsmith.frontends.equation import Shape
 from einsmith.ir import Fused, Statement
 from einsmith.ir.dtypes import DType, summed_in
 from einsmith.planning import taps
-from einsmith.planning.borders import borders_of, cut_at, summed_in_pieces, useful_share
+from einsmith.planning.borders import Border, borders_of, cut_at, summed_in_pieces, useful_share
 from einsmith.planning.rewriting import Indices
 from einsmith.planning.windows import Window, windows_of
 from einsmith.runtime.layout import Layout
@@ -54,25 +54,27 @@ class Forms:
     def best(self, statement: Statement) -> list[Statement]:
         self._limit = inf
         plain = self._priced([statement])
-        useful = useful_share(borders_of(statement, self.sizes, self.layouts), self.sizes)
+        borders = borders_of(statement, self.sizes, self.layouts)
+        useful = useful_share(borders, self.sizes)
         least = least_cycles(statement, useful, self.sizes, self.layouts, self._threads)
         if least > _WORTH_LOOKING * plain.cycles:
             return plain.statements
         best, self._limit = plain, WORTH_CHANGING * plain.cycles
-        for form in self.others(statement, plain.cycles - least):
+        for form in self.others(statement, borders, plain.cycles - least):
             if form.cycles < self._limit:
                 best, self._limit = form, _WORTH_CHANGING_AGAIN * form.cycles
             if least > self._limit:
                 break
         return best.statements
 
-    def others(self, statement: Statement, most_gain: float) -> Iterator[Form]:
+    def others(
+        self, statement: Statement, borders: list[Border], most_gain: float
+    ) -> Iterator[Form]:
         most = _MOST_PIECES if self._joins else _MOST_UNJOINED_PIECES
         self._most_pieces = int(min(most, _FREE_PIECES + most_gain / _CYCLES_FOR_A_PIECE))
-        borders = borders_of(statement, self.sizes, self.layouts)
         is_padded = useful_share(borders, self.sizes) < WORTH_CHANGING
         for count in range(1, len(borders) + 1):
-            yield self._priced(self._cut([statement], count))
+            yield self._priced(self._cut([statement], [borders[:count]]))
         yield self._priced(self._cut_along_the_sum(statement))
         for at in range(len(statement.factors)):
             windows = [x for x in taps.own_windows(statement) if x.factor == at]
@@ -95,7 +97,8 @@ class Forms:
         ):
             yield (last := form)
         if last and last.cycles < _WORTH_CUTTING * self._limit:
-            yield self._priced(self._cut(last.statements))
+            borders = [borders_of(x, sizes, layouts) for x in last.statements]
+            yield self._priced(self._cut(last.statements, borders))
 
     def _greedily(
         self, windows: list[Window], rewrite: Callable[[list[Window]], list[Statement]]
@@ -110,9 +113,8 @@ class Forms:
                 return
             yield forms[taken[-1]]
 
-    def _cut(self, statements: list[Statement], count: int | None = None) -> list[Statement]:
-        """At the first `count` borders of each. Empty if that makes too many pieces, or none."""
-        borders = [borders_of(x, self.sizes, self.layouts)[:count] for x in statements]
+    def _cut(self, statements: list[Statement], borders: list[list[Border]]) -> list[Statement]:
+        """Each at its own borders. Empty if that makes too many pieces, or none."""
         pieces = sum(prod(len(x.pieces) for x in each) for each in borders)
         if not any(borders) or pieces > self._most_pieces:
             return []

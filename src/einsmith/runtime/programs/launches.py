@@ -79,9 +79,9 @@ class Launcher:
             if isinstance(step.statement, Fused):
                 actions.append(launching_fused(step.statement, scheduler.layouts, launch.run_fused))
             else:
-                action = launching(step.statement, scheduler.layouts, launch.run_at)
-                piece = native.Piece(launch, *arguments_of(step.statement, scheduler.layouts))
-                actions.append(action._replace(piece=piece))
+                arguments = arguments_of(step.statement, scheduler.layouts)
+                action = launching(launch.run_at, *arguments)
+                actions.append(action._replace(piece=native.Piece(launch, *arguments)))
         return in_sequence(actions, scheduler.layouts, layouts, allocator)
 
     def _launch(self, schedule: "Schedule | FusedSchedule") -> native.Launch:

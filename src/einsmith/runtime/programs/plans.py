@@ -38,7 +38,8 @@ class Prepared(NamedTuple):
         writers: dict[str, list[Statement | Fused]] = {}  # in the order in which they are finished
         for statement in self.statements:
             for output in statement.outputs:
-                writers[output.tensor] = [*writers.pop(output.tensor, ()), statement]
+                writers[output.tensor] = writers.pop(output.tensor, [])
+                writers[output.tensor].append(statement)
         kept = {*self.workload.inputs, *self.workload.program.outputs}
         sources: dict[str, set[str]] = {}  # the tensors without which each is absent
         for name, pieces in writers.items():

@@ -1,6 +1,6 @@
 """Repeated calls of a workload on plain arrays, without the checks that their layouts settle."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from typing import Any
 
 from numpy import ndarray
@@ -20,7 +20,7 @@ def _key_of(key: Hashable, given: Iterable[Any]) -> tuple[Any, ...] | None:
     return whole
 
 
-def result_by_shortcut(key: Hashable, given: Sequence[Any]) -> "Array | None":
+def result_by_shortcut(key: Hashable, given: Collection[Any]) -> "Array | None":
     """None if no call like this one has been remembered."""
     shortcut = plan_cache.shortcuts.get(_key_of(key, given))
     return shortcut(given) if shortcut else None
@@ -37,7 +37,7 @@ def remember(
     *inputs, output = names
     address_of = native.address_of_data
 
-    def shortcut(arrays: Sequence[Array]) -> Array:
+    def shortcut(arrays: Collection[Array]) -> Array:
         named = dict(zip(inputs, arrays, strict=True))
         addresses = {name: address_of(x) for name, x in named.items()}
         named[output], addresses[output] = allocate()

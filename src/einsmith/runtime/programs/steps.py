@@ -35,10 +35,9 @@ def arguments_of(
 
 
 def launching(
-    statement: Statement, layouts: dict[str, Layout], launch: Callable[[list[int], Scales], None]
+    launch: Callable[[list[int], Scales], None], origins: list[tuple[str, int]], scales: Scales
 ) -> Action:
     """`launch` takes the addresses of A, B, C and the epilogue's tensors."""
-    origins, scales = arguments_of(statement, layouts)
 
     def run(addresses: Addresses) -> None:
         launch([addresses[name] + origin for name, origin in origins], scales)
