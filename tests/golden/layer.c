@@ -129,9 +129,9 @@ typedef float real;
 
 /* ... store.h ... */
 
-/* ... halo.h ... */
-
 /* ... prefetch.h ... */
+
+/* ... halo.h ... */
 
 /* ... window_tables.h ... */
 

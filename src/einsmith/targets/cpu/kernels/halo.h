@@ -3,7 +3,7 @@
  * Vectors lie along dimension 0. If they take every n-th position there, the copy sorts the
  * positions into n phases, so that a vector's lanes are adjacent whatever the stride.
  */
-#include "tables.h"
+#include "prefetch.h"
 
 typedef struct {
     int64_t start, extent; /* the position when every index is 0, and how many positions A has */
@@ -54,13 +54,14 @@ INLINE void copy_row(const int spacing, const char *from, int64_t stride, char *
 
 /* Where rows are adjacent in A and their elements are not, as when the channels come last. */
 NOINLINE void copy_transposed(const char *from, int64_t stride, char *to, int64_t pitch,
-                              int64_t rows, int64_t count) {
+                              int64_t rows, int64_t count, prefetcher *ahead) {
     int64_t offsets[LANES];
     for (int lane = 0; lane < LANES; lane++) offsets[lane] = smaller(lane, count - 1) * stride;
     words used;
     for (int at = 0; at < VECTOR_BYTES / 4; at++) used[at] = -(at * 4 < count * SCALAR_BYTES);
     for (int64_t i = 0;; i = smaller(i + LANES, count - LANES)) {
         for (int64_t row = 0; row < rows; row += PIECE_LANES) {
+            prefetch_some(ahead);
             const char *source = from + i * stride + row * bytes_of(A_TYPE);
             const int height = (int)smaller(rows - row, PIECE_LANES);
             vec columns[PIECE_LANES];
@@ -81,6 +82,7 @@ typedef struct {
     char *to;
     int64_t count; /* in each phase */
     bool has_every_phase;
+    prefetcher *ahead;
 } stretch;
 
 /* Dimension `d` and those inside it. */
@@ -93,15 +95,15 @@ static void copy_box(const halo *h, const box *inside, int d, stretch x) {
         FOR_EACH_LEFT copy_box(h, inside, d - 1, x);
     } else if (x.has_every_phase) {
         FOR_EACH_LEFT copy_transposed(x.from, along, x.to, h->dimensions[0].pitch, h->phases,
-                                      x.count);
+                                      x.count, x.ahead);
     } else if (x.count == 1) {
         FOR_EACH_LEFT copy_row(0, x.from, along, x.to, 1);
     } else if (along == bytes_of(A_TYPE)) {
-        FOR_EACH_LEFT copy_row(1, x.from, along, x.to, x.count);
+        FOR_EACH_LEFT prefetch_some(x.ahead), copy_row(1, x.from, along, x.to, x.count);
     } else if (along == 2 * REAL_BYTES && is_native(A_TYPE)) {
-        FOR_EACH_LEFT copy_row(2, x.from, along, x.to, x.count);
+        FOR_EACH_LEFT prefetch_some(x.ahead), copy_row(2, x.from, along, x.to, x.count);
     } else if (stride == bytes_of(A_TYPE) && left > 1) {
-        copy_transposed(x.from, along, x.to, pitch, left, x.count);
+        copy_transposed(x.from, along, x.to, pitch, left, x.count, x.ahead);
     } else {
         FOR_EACH_LEFT copy_row(0, x.from, along, x.to, x.count);
     }
@@ -141,13 +143,14 @@ INLINE void clear_outside(const halo *h, const box *inside, const box *last, cha
     }
 }
 
-/* `last` is the box of the copy before, outside which all is zero. */
+/* `last` is the box of the copy before, outside which all is zero. `ahead` is fetched on the way.
+ */
 NOINLINE void copy_halo(const halo *h, const char *origin, const int64_t positions[DIMENSIONS],
-                        box *last, char *copy) {
+                        box *last, char *copy, prefetcher *ahead) {
     const box inside = inside_of(h, positions);
     clear_outside(h, &inside, last, copy);
     *last = inside;
-    stretch x = {origin, copy, 0, false};
+    stretch x = {origin, copy, 0, false, ahead};
     for (int d = 1; d < DIMENSIONS; d++) {
         if (inside.first[d] >= inside.end[d]) return;
         x.from += inside.first[d] * h->dimensions[d].stride;

@@ -92,7 +92,7 @@ INLINE void enqueue_run(prefetcher *queue, const void *start, int64_t bytes) {
 
 /* Spreads what is queued over this many calls of prefetch_some. */
 INLINE void spread_queue(prefetcher *queue, int64_t bursts) {
-    const uint32_t count = (uint32_t)(queue->end - queue->segments);
+    const uint32_t count = (uint32_t)(queue->end - queue->next);
     if (!count) return;
     queue->burst = (count - 1) / (uint32_t)smaller(bursts, QUEUE_SEGMENTS) + 1;
     for (int64_t i = 1; i < queue->burst; i++) queue->end[i - 1] = queue->end[-1];

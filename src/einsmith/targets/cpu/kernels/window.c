@@ -10,6 +10,8 @@
 #include "pack.h"
 #include "window_tiles.h"
 
+enum { LONGEST_BURST = 4 }; /* in segments */
+
 EXPORT void work(const tables *t, const arrays *data, worker *self) {
     const plan *p = t->plan;
     vec *scratch = (vec *)self->scratch;
@@ -35,14 +37,6 @@ EXPORT void work(const tables *t, const arrays *data, worker *self) {
                 job.extras[e] = data->extras[e] + at.origin[TENSORS + e];
                 job.finish.extras[e] = make_extra(NULL, &job.lanes->extras[e], &t->extras[e]);
             }
-            copy_halo(&p->copy, bases[A] + at.origin[A], at.origin + POSITIONS, &last_copied,
-                      self->scratch);
-            if (p->packs_b && (packed_b.source != job.b || packed_b.lanes != &job.lanes->b_slots)) {
-                packed_b.source = job.b, packed_b.lanes = &job.lanes->b_slots;
-                pack_b(&packed_b);
-            }
-            if (p->packs_b) job.b = (const char *)packed_b.buffer;
-
             const tiling rows = make_tiling(sizes[ROW_AXIS], p->mr);
             const tiling columns = make_tiling(job.planes * job.lanes->c_slots.count, p->nv);
             const int64_t tiles = rows.tiles * columns.tiles;
@@ -51,7 +45,20 @@ EXPORT void work(const tables *t, const arrays *data, worker *self) {
                 const char *next = bases[tensor] + outputs.at.origin[tensor];
                 if (p->prefetches[tensor]) enqueue(&job.ahead, &t->footprints[tensor], next, 0, 1);
             }
+            /* A core drops most of a long burst, so the copy takes what the tiles cannot. */
+            const int64_t surplus = job.ahead.end - job.ahead.next - tiles * LONGEST_BURST;
+            prefetcher early = {job.ahead.next, job.ahead.next + (surplus > 0 ? surplus : 0), 1,
+                                NULL};
+            copy_halo(&p->copy, bases[A] + at.origin[A], at.origin + POSITIONS, &last_copied,
+                      self->scratch, &early);
+            job.ahead.next = early.next;
             spread_queue(&job.ahead, tiles);
+
+            if (p->packs_b && (packed_b.source != job.b || packed_b.lanes != &job.lanes->b_slots)) {
+                packed_b.source = job.b, packed_b.lanes = &job.lanes->b_slots;
+                pack_b(&packed_b);
+            }
+            if (p->packs_b) job.b = (const char *)packed_b.buffer;
             if (p->nv > 1) {
                 sum_block_of_channels(&job, &rows, &columns);
             } else {
