@@ -29,8 +29,12 @@ def some_of(rng, windows):
     return [x for x in windows if rng.random() < 0.7] or windows[:1]
 
 
+def cut_each(own, statements, count=None):
+    return own._cut(statements, [borders_of(x, own.sizes, own.layouts)[:count] for x in statements])
+
+
 def cut(rng, own, statement):
-    return own._cut([statement], rng.choice([1, 2, 3, 3]))
+    return cut_each(own, [statement], rng.choice([1, 2, 3, 3]))
 
 
 def cut_along_the_sum(rng, own, statement):
@@ -57,7 +61,14 @@ def multiplied_first(rng, own, statement):
     steps = windows and taps.multiplied_first(
         statement, windows, own.sizes, own.layouts, room, 12, own._declare
     )
-    return (rng.random() < 0.5 and own._cut(steps)) or steps
+    return (rng.random() < 0.5 and cut_each(own, steps)) or steps
+
+
+def check_in_some_layout(rng, dtype):
+    arrange = [np.copy, channels_last, lambda v: with_random_strides(rng, v)][rng.integers(3)]
+    check_all_passes(
+        rng, *random_layer(rng, 60_000), dtype, lambda v: arrange(v) if v.ndim > 1 else v
+    )
 
 
 @pytest.fixture
@@ -89,10 +100,39 @@ def test_a_form_gives_the_same_result(form, seed, insist_on):
     taken = insist_on(form, rng)
     dtype = ["float32", "float64", "complex64", "float16"][seed % 4]
     while len(taken) < 15:
-        arrange = [np.copy, channels_last, lambda v: with_random_strides(rng, v)][rng.integers(3)]
-        check_all_passes(
-            rng, *random_layer(rng, 60_000), dtype, lambda v, by=arrange: by(v) if v.ndim > 1 else v
-        )
+        check_in_some_layout(rng, dtype)
+
+
+@pytest.fixture
+def padded_inputs(monkeypatch):
+    """Pads an input once wherever that can be done. Returns a list of the plans that do."""
+    taken = []
+
+    def cycles_of(prepared, **_):
+        is_padded = any(name.endswith("'margined") for name in prepared.layouts)
+        taken.extend([prepared] * is_padded)
+        return not is_padded
+
+    monkeypatch.setattr(routes, "cycles_of", cycles_of)
+    plan_cache.clear()
+    yield taken
+    plan_cache.clear()
+
+
+@seeds(2, 16)
+def test_an_input_padded_once_gives_the_same_result(seed, padded_inputs):
+    rng = np.random.default_rng(seed)
+    dtype = ["float32", "float64", "complex64", "float16"][seed % 4]
+    while len(padded_inputs) < 15:
+        check_in_some_layout(rng, dtype)
+
+
+def test_an_input_padded_once_may_be_absent(padded_inputs):
+    text, sizes = "x[c,2*p+r] += sum(y[m,p] * w[m,c,r])", {"m": 2, "c": 5, "r": 5, "p": 30}
+    kernel = es.compile(text, sizes, dtype="float32")
+    x = kernel(x=np.ones((5, 63), "f"), y=None, w=np.full((2, 5, 5), np.nan, "f"))
+    assert (x == 1).all()
+    assert padded_inputs
 
 
 @pytest.mark.parametrize("form", [cut, multiplied_first])
@@ -212,7 +252,7 @@ def test_a_cut_layer_leaves_nan_in_the_weights_to_the_outputs_that_meet_it(insis
 
 
 def test_an_explanation_of_many_pieces_shows_the_slowest(insist_on):
-    insist_on(lambda _, own, statement: own._cut([statement]), None)
+    insist_on(lambda _, own, statement: cut_each(own, [statement]), None)
     text = "y[m,p,q] = sum(x[c,p+r-6,q+s-6] * w[m,c,r,s])"
     explanation = es.compile(text, dict.fromkeys("mcpq", 20) | {"r": 7, "s": 7}).explain()
     assert len(explanation.data["steps"]) == 49

@@ -23,9 +23,8 @@ from einsmith.runtime.programs.padding import (
     reading_slabs,
     slab_blocks,
 )
-from einsmith.runtime.programs.plans import Prepared
+from einsmith.runtime.programs.plans import ZERO, Prepared
 from einsmith.runtime.programs.prices import has_windows, multiplications_in, route
-from einsmith.runtime.programs.routes import ZERO
 from einsmith.runtime.programs.steps import (
     Action,
     Addresses,

@@ -33,18 +33,21 @@ def _slab_shape(access: Access, sizes: Sizes) -> Shape:
     return tuple(high - low + 1 for low, high in (x.range(sizes) for x in access.subscripts))
 
 
+def laid_like(source: Layout, shape: Shape) -> Layout:
+    nesting = sorted(range(len(shape)), key=lambda axis: (abs(source.strides[axis]), -axis))
+    return Layout.nested(shape, source.dtype, nesting)
+
+
 def pad(
     statement: Statement, sizes: Sizes, layouts: Mapping[str, Layout], blocks: dict[str, int]
 ) -> Padded:
     slabs = {
         f"{x.tensor}'padded{at or ''}": x for at, x in enumerate(statement.factors) if x.bounded
     }
-    slab_layouts = {}
-    for name, access in slabs.items():
-        strides = layouts[access.tensor].strides
-        nesting = sorted(range(len(strides)), key=lambda axis: (abs(strides[axis]), -axis))
-        shape = _slab_shape(access, {**sizes, **blocks})
-        slab_layouts[name] = Layout.nested(shape, access.dtype, nesting)
+    slab_layouts = {
+        name: laid_like(layouts[access.tensor], _slab_shape(access, {**sizes, **blocks}))
+        for name, access in slabs.items()
+    }
     return Padded(reading_slabs(statement, slabs, {**sizes, **blocks}), slabs, slab_layouts)
 
 

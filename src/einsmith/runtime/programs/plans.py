@@ -11,6 +11,8 @@ from einsmith.planning.rewriting import map_accesses
 from einsmith.runtime.layout import Layout
 from einsmith.runtime.plans import Plan, S, Scheduler, Target
 
+ZERO = "zero'of_"  # with a type's name, a tensor of one element that the runtime provides
+
 _WORTH_OF_MEMORY = 1.1  # a fused kernel may be so much slower, since it needs no intermediates
 
 
@@ -43,6 +45,8 @@ class Prepared(NamedTuple):
         kept = {*self.workload.inputs, *self.workload.program.outputs}
         sources: dict[str, set[str]] = {}  # the tensors without which each is absent
         for name, pieces in writers.items():
+            if pieces[1:] and any(x.tensor.startswith(ZERO) for x in pieces[0].reads):
+                del pieces[0]  # it only clears the way
             if name not in kept and all(isinstance(x, Statement) and x.is_product for x in pieces):
                 first, *others = (
                     {source for x in piece.factors for source in sources.get(x.tensor, [x.tensor])}

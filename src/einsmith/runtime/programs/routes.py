@@ -11,8 +11,9 @@ from einsmith.ir.dtypes import name_of, summed_in
 from einsmith.ir.statements import TOTAL
 from einsmith.runtime.layout import Layout
 from einsmith.runtime.programs.forms import WORTH_CHANGING, in_best_forms
+from einsmith.runtime.programs.margins import padded_once
 from einsmith.runtime.programs.padding import pad, slab_blocks
-from einsmith.runtime.programs.plans import Prepared, prepare
+from einsmith.runtime.programs.plans import ZERO, Prepared, prepare
 from einsmith.runtime.programs.prices import (
     cycles_of,
     has_windows,
@@ -20,8 +21,6 @@ from einsmith.runtime.programs.prices import (
     route,
     sliding_axes,
 )
-
-ZERO = "zero'of_"  # with a type's name, a tensor of one element that the runtime provides
 
 _WASTE_WORTH_AVOIDING = 1.12
 _MOST_PASSES = 64
@@ -34,7 +33,11 @@ def prepare_for_cpu(
     cost = partial(cycles_of, threads=threads, joins=joins)
     finished = _copying_zeros if joins else lambda prepared: prepared
     gathering = prepare(workload, given, cost)
-    best = finished(in_best_forms(gathering, threads, joins))
+    formed = in_best_forms(gathering, threads, joins)
+    best = finished(formed)
+    paddable = [formed] if formed.statements == gathering.statements else [formed, gathering]
+    if joins and (shared := [y for x in paddable if (y := padded_once(x, threads))]):
+        best = min(best, *map(finished, shared), key=cost)
     if not _may_unroll(workload, gathering):
         return best
     unrolled = finished(prepare(workload, given, cost, unrolls_scatters=True))
