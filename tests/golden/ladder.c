@@ -139,9 +139,9 @@ typedef float real;
 
 /* ... tables.h ... */
 
-/* ... pack.h ... */
-
 /* ... prefetch.h ... */
+
+/* ... pack.h ... */
 
 /* ... boxes.h ... */
 

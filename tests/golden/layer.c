@@ -123,13 +123,13 @@ typedef float real;
 
 /* ... tables.h ... */
 
+/* ... prefetch.h ... */
+
 /* ... pack.h ... */
 
 /* ... functions.h ... */
 
 /* ... store.h ... */
-
-/* ... prefetch.h ... */
 
 /* ... halo.h ... */
 

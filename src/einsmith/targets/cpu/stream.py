@@ -15,6 +15,7 @@ from einsmith.targets.cpu.machine import DRAM, L2
 from einsmith.targets.cpu.schedule import Access, Estimate, Schedule
 
 _CYCLES_PER_BLOCK = 280
+_STEPS_OF_WINDOWS = 64
 _AGAIN = 0.6  # of a further pass; the rest is still near, or another thread has just fetched it
 # The hardware's prefetcher falls behind on shorter runs of A, B and C than these.
 _SHORT_RUN_BYTES = (12 << 10, 12 << 10, 2 << 10)
@@ -129,6 +130,9 @@ class Candidate:
         # Each step of a block is a stream of its own, and the hardware follows only so many.
         few_streams = not self._along_depth and not crosses and in_lanes * g.scalar_bytes > 256
         step_room = max(least_steps, min(positions // in_lanes, 16 if few_streams else 1024))
+        if any(g.has_windows) and lanes and lanes[0] in g.batch:
+            # Along a depthwise layer's channels, the steps overlap, and so are few streams.
+            step_room = max(step_room, _STEPS_OF_WINDOWS)
         return Room(lanes, lane_room, 2 * g.lanes, holds_vectors=True), Room(steps, step_room, 4)
 
     def _price(self, lanes: Lanes) -> _Option:
@@ -185,6 +189,13 @@ class Candidate:
         rearranging = self._option.rearranging + block_count * _CYCLES_PER_BLOCK
         return Estimate(self._option.arithmetic, rearranging, memory, traffic)
 
+    def _prefetches(self, tensor: int) -> bool:
+        """The hardware does that well only for long runs that are read steadily, in order."""
+        g, is_packed = self._g, tensor != C and self._option.access[tensor] == Access.PACKED
+        is_short = self._runs[tensor] < _SHORT_RUN_BYTES[tensor]
+        is_far = g.first_level is DRAM and g.bytes[tensor] * 8 > max(g.bytes)
+        return is_far and (is_short or is_packed or g.has_windows[tensor])
+
     def schedule(self, threads: int) -> Schedule:
         g, lanes, (a, b) = self._g, self._option.lanes, self._option.access
         sides = [
@@ -207,10 +218,6 @@ class Candidate:
         shared = [t for t in (A, B) if are_taps and not any(g.strides[t][at] for at in runs)]
         shared = [t for t in shared if g.view.has_b and g.has_windows[A + B - t]]
         swapped |= shared == [A]
-        fetch_a, fetch_b, fetch_c = (
-            g.first_level is DRAM and size * 8 > max(g.bytes) and run < short
-            for size, run, short in zip(g.bytes, self._runs, _SHORT_RUN_BYTES, strict=True)
-        )
         return Schedule(
             "stream",
             g.view,
@@ -222,7 +229,11 @@ class Candidate:
             ),
             vector_group=int(self._along_depth),
             access=(b, a) if swapped else (a, b),
-            prefetches=(fetch_a, fetch_b, fetch_c and depth_blocks == 1),
+            prefetches=(
+                self._prefetches(A),
+                self._prefetches(B),
+                self._prefetches(C) and depth_blocks == 1,
+            ),
             threads=dealt.threads,
             estimate=self.estimate,
             cycles=dealt.cycles,

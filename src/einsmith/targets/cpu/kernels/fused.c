@@ -100,7 +100,7 @@ NOINLINE int64_t pack_piece(const bench *own, const piece_of_depth *x, const pan
         const packing job = {at[operand],         &side_in(own, x->term, operand)->operand,
                              &table[operand],     to,
                              t->pitches[operand], 1};
-        (operand == A ? pack_a : pack_b)(&job);
+        (operand == A ? pack_a : pack_b)(&job, NO_ESCORT);
         if (operand == scaled && (factor[0] != 1 || factor[1] != 0)) scale_packed(&job, factor);
         if (operand == B) pair_up(&job, false, false);
     }

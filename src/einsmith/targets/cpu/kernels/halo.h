@@ -34,7 +34,9 @@ INLINE box inside_of(const halo *h, const int64_t positions[DIMENSIONS]) {
 }
 
 /* A row's last vector may spill zeros onto what follows, so rows must be copied in order. */
-INLINE void copy_row(const int spacing, const char *from, int64_t stride, char *to, int64_t count) {
+INLINE void copy_row(const int spacing, const char *from, int64_t stride, char *to, int64_t count,
+                     escort *ahead) {
+    keep_pace(ahead, (uint64_t)count / LANES + 1);
     if (spacing == 0) {
         for (int64_t i = 0; i < count; i++)
             WRITE_AS(real, to + i * REAL_BYTES, read_real_part(A_TYPE, from + i * stride));
@@ -54,16 +56,16 @@ INLINE void copy_row(const int spacing, const char *from, int64_t stride, char *
 
 /* Where rows are adjacent in A and their elements are not, as when the channels come last. */
 NOINLINE void copy_transposed(const char *from, int64_t stride, char *to, int64_t pitch,
-                              int64_t rows, int64_t count, prefetcher *ahead) {
+                              int64_t rows, int64_t count, escort *ahead) {
     int64_t offsets[LANES];
     for (int lane = 0; lane < LANES; lane++) offsets[lane] = smaller(lane, count - 1) * stride;
     words used;
     for (int at = 0; at < VECTOR_BYTES / 4; at++) used[at] = -(at * 4 < count * SCALAR_BYTES);
     for (int64_t i = 0;; i = smaller(i + LANES, count - LANES)) {
         for (int64_t row = 0; row < rows; row += PIECE_LANES) {
-            prefetch_some(ahead);
             const char *source = from + i * stride + row * bytes_of(A_TYPE);
             const int height = (int)smaller(rows - row, PIECE_LANES);
+            keep_pace(ahead, height);
             vec columns[PIECE_LANES];
             if (height < PIECE_LANES) gather_transposed(A_TYPE, source, offsets, height, columns);
             else gather_transposed(A_TYPE, source, offsets, PIECE_LANES, columns);
@@ -82,7 +84,7 @@ typedef struct {
     char *to;
     int64_t count; /* in each phase */
     bool has_every_phase;
-    prefetcher *ahead;
+    escort *ahead;
 } stretch;
 
 /* Dimension `d` and those inside it. */
@@ -97,15 +99,15 @@ static void copy_box(const halo *h, const box *inside, int d, stretch x) {
         FOR_EACH_LEFT copy_transposed(x.from, along, x.to, h->dimensions[0].pitch, h->phases,
                                       x.count, x.ahead);
     } else if (x.count == 1) {
-        FOR_EACH_LEFT copy_row(0, x.from, along, x.to, 1);
+        FOR_EACH_LEFT copy_row(0, x.from, along, x.to, 1, &NO_ESCORT);
     } else if (along == bytes_of(A_TYPE)) {
-        FOR_EACH_LEFT prefetch_some(x.ahead), copy_row(1, x.from, along, x.to, x.count);
+        FOR_EACH_LEFT copy_row(1, x.from, along, x.to, x.count, x.ahead);
     } else if (along == 2 * REAL_BYTES && is_native(A_TYPE)) {
-        FOR_EACH_LEFT prefetch_some(x.ahead), copy_row(2, x.from, along, x.to, x.count);
+        FOR_EACH_LEFT copy_row(2, x.from, along, x.to, x.count, x.ahead);
     } else if (stride == bytes_of(A_TYPE) && left > 1) {
         copy_transposed(x.from, along, x.to, pitch, left, x.count, x.ahead);
     } else {
-        FOR_EACH_LEFT copy_row(0, x.from, along, x.to, x.count);
+        FOR_EACH_LEFT copy_row(0, x.from, along, x.to, x.count, x.ahead);
     }
 #undef FOR_EACH_LEFT
 }
@@ -143,10 +145,9 @@ INLINE void clear_outside(const halo *h, const box *inside, const box *last, cha
     }
 }
 
-/* `last` is the box of the copy before, outside which all is zero. `ahead` is fetched on the way.
- */
+/* `last` is the box of the copy before, outside which all is zero. */
 NOINLINE void copy_halo(const halo *h, const char *origin, const int64_t positions[DIMENSIONS],
-                        box *last, char *copy, prefetcher *ahead) {
+                        box *last, char *copy, escort *ahead) {
     const box inside = inside_of(h, positions);
     clear_outside(h, &inside, last, copy);
     *last = inside;

@@ -1,5 +1,5 @@
 /* Load: copies a block from its tensor's own layout into vectors of the type of the sums. */
-#include "tables.h"
+#include "prefetch.h"
 
 typedef struct {
     const char *source;
@@ -37,7 +37,7 @@ INLINE void pack_scattered(element_type type, const char *source, const int64_t 
 
 /* Follows a few source lines to their ends before starting others. Large strides often map all of a
  * block's lines to one cache set, where a line that is put aside half read would be lost. */
-INLINE void pack_chains(element_type type, const packing *job) {
+INLINE void pack_chains(element_type type, const packing *job, escort *ahead) {
     const slots lanes = *job->lanes;
     const int64_t pitch = lanes.chain_gap * job->slot_pitch;
     for (const chain *c = lanes.chains; c < lanes.chains + lanes.chain_count; c++) {
@@ -48,6 +48,7 @@ INLINE void pack_chains(element_type type, const packing *job) {
             const char *source = job->source + lanes.at[c->head].start + job->steps->offsets[k];
             vec *out = job->buffer + c->head * job->slot_pitch + k * job->step_pitch;
             for (int64_t i = 0;; i = smaller(i + PIECE_LANES, last)) {
+                keep_pace(ahead, PIECE_LANES);
                 vec rows[PIECE_LANES];
                 gather_transposed(type, source + i * bytes_of(type), offsets, PIECE_LANES, rows);
                 UNROLL for (int row = 0; row < PIECE_LANES; row++) {
@@ -61,8 +62,9 @@ INLINE void pack_chains(element_type type, const packing *job) {
 
 /* Where there are too few steps to repay a loop over them for each slot. */
 INLINE void pack_step(element_type type, const char *source, const slots *lanes, vec *out,
-                      int64_t pitch) {
+                      int64_t pitch, escort *ahead) {
     for (int64_t s = 0; s < lanes->count; s++, out += pitch) {
+        keep_pace(ahead, 1);
         const slot at = lanes->at[s];
         if (at.kind != CHAINED)
             *out = load_slot(type, source + at.start, at, lanes->patterns[at.pattern]);
@@ -70,13 +72,14 @@ INLINE void pack_step(element_type type, const char *source, const slots *lanes,
 }
 
 /* As a convolution with a stride of 2 reads its input. */
-NOINLINE void pack_alternate(const packing *job) {
+NOINLINE void pack_alternate(const packing *job, escort ahead) {
     const packing own = *job;
     const slots lanes = *job->lanes;
     for (int64_t k = 0; k < own.steps->count; k++) {
         const char *source = own.source + own.steps->offsets[k];
         vec *out = own.buffer + k * own.step_pitch;
         for (int64_t s = 0; s < lanes.count; s++) {
+            keep_pace(&ahead, 1);
             const slot at = lanes.at[s];
             out[s * own.slot_pitch] = at.width == LANES
                 ? load_alternate(source + at.start)
@@ -85,7 +88,7 @@ NOINLINE void pack_alternate(const packing *job) {
     }
 }
 
-INLINE void pack_as(element_type type, const packing *job) {
+INLINE void pack_as(element_type type, const packing *job, escort ahead) {
     const slots lanes = *job->lanes;
     const steps table = *job->steps;
     const char *source = job->source;
@@ -94,20 +97,22 @@ INLINE void pack_as(element_type type, const packing *job) {
     const int64_t together = table.has_pieces ? table.count : 8;
 
     if (is_native(type) && lanes.alternates && !lanes.chained_slots) {
-        pack_alternate(job);
+        pack_alternate(job, ahead);
         return;
     }
-    pack_chains(type, job);
+    pack_chains(type, job, &ahead);
     if (lanes.chained_slots == lanes.count) return;
     if (table.count < 4 && !table.has_pieces) {
         for (int64_t k = 0; k < table.count; k++)
-            pack_step(type, source + table.offsets[k], &lanes, job->buffer + k * step_pitch, pitch);
+            pack_step(type, source + table.offsets[k], &lanes, job->buffer + k * step_pitch, pitch,
+                      &ahead);
         return;
     }
     for (int64_t first = 0; first < table.count; first += together) {
         const int64_t end = smaller(first + together, table.count);
         vec *out = job->buffer;
         for (int64_t s = 0; s < lanes.count; s++, out += pitch) {
+            keep_pace(&ahead, end - first);
             const slot at = lanes.at[s];
             if (at.kind == WHOLE) {
                 for (int64_t k = first; k < end; k++)
@@ -129,11 +134,11 @@ INLINE void pack_as(element_type type, const packing *job) {
     }
 }
 
-NOINLINE void pack_a(const packing *job) { pack_as(A_TYPE, job); }
+NOINLINE void pack_a(const packing *job, escort ahead) { pack_as(A_TYPE, job, ahead); }
 
-NOINLINE void pack_b(const packing *job) {
-    if (B_TYPE == A_TYPE) pack_a(job);
-    else pack_as(B_TYPE, job);
+NOINLINE void pack_b(const packing *job, escort ahead) {
+    if (B_TYPE == A_TYPE) pack_a(job, ahead);
+    else pack_as(B_TYPE, job, ahead);
 }
 
 /* Turns each packed b into the pair that a tile reads. Both conjugations are folded in here. */

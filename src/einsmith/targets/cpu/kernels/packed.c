@@ -152,7 +152,8 @@ INLINE void sweep_rows(const tables *t, product *job, walk *row_walk, const stag
             vec *packed = scratch + t->a_start + (t->keeps_a ? position * t->a_block : 0);
             if (now->column_position == 0)
                 pack_a(&(packing){own.a, &own.rows->a_slots[now->batch_shape], &now->depth->a_steps,
-                                  packed, t->a_pitch, 1});
+                                  packed, t->a_pitch, 1},
+                       NO_ESCORT);
             own.a = (const char *)packed;
         }
         own.c = p->stages_c ? (char *)(scratch + t->staged_start) : c;
@@ -210,7 +211,7 @@ EXPORT void work(const tables *t, const arrays *data, worker *self) {
                 packed_b.source = now.b;
                 packed_b.lanes = b_slots;
                 packed_b.steps = &now.depth->b_steps;
-                pack_b(&packed_b);
+                pack_b(&packed_b, NO_ESCORT);
                 pair_up(&packed_b, p->conjugates[A], p->conjugates[B]);
             }
             sweep_rows(t, &job, &w.rows, &now, more ? &next : NULL, scratch);

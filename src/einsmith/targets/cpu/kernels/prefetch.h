@@ -98,13 +98,38 @@ INLINE void spread_queue(prefetcher *queue, int64_t bursts) {
     for (int64_t i = 1; i < queue->burst; i++) queue->end[i - 1] = queue->end[-1];
 }
 
+INLINE void prefetch_segment(const segment *x) {
+    UNROLL for (int i = 0; i < 4; i++)
+        __builtin_prefetch((const void *)(x->first + i * x->step), 0, 2);
+}
+
 INLINE void prefetch_some(prefetcher *queue) {
     const segment *next = queue->next;
     if (next >= queue->end) return;
     const segment *end = queue->next += queue->burst;
     do {
-        UNROLL for (int i = 0; i < 4; i++) {
-            __builtin_prefetch((const void *)(next->first + i * next->step), 0, 2);
-        }
+        prefetch_segment(next);
     } while (++next < end);
+}
+
+/* The front of a queue, to be fetched in step with a copy. */
+typedef struct {
+    const segment *next, *end;
+    int64_t pace, owed; /* in 256ths of a segment: for each vector copied, and so far */
+} escort;
+
+#define NO_ESCORT ((escort){0})
+
+/* Takes `count` segments off the queue, for a copy of that many vectors. */
+INLINE escort make_escort(prefetcher *queue, int64_t count, int64_t vectors) {
+    if (count <= 0 || vectors <= 0) return NO_ESCORT;
+    const segment *first = queue->next;
+    queue->next += count;
+    return (escort){first, queue->next, (uint32_t)(256 * count) / (uint32_t)vectors + 1, 0};
+}
+
+INLINE void keep_pace(escort *e, int64_t vectors) {
+    if (e->next >= e->end) return;
+    for (e->owed += vectors * e->pace; e->owed > 0 && e->next < e->end; e->owed -= 256)
+        prefetch_segment(e->next++);
 }

@@ -137,18 +137,21 @@ EXPORT void prepare(const plan *p, char *memory_for_tables) {
     t->needs.scratch_bytes = vectors * VECTOR_BYTES + QUEUE_BYTES;
 }
 
-/* Points the pass at an operand's block, packing it unless the buffer already holds it. */
-INLINE void fetch(const tables *t, pass *job, int operand, const char *source, packing *packed) {
-    job->operands[operand] = source;
-    if (t->plan->access[operand] != PACKED) return;
+/* Points the pass at an operand's block. Returns how many vectors of it must be packed: none if
+ * the buffer already holds them. */
+INLINE int64_t aim(const tables *t, pass *job, int operand, const char *source, packing *packed) {
+    const bool is_packed = t->plan->access[operand] == PACKED;
+    job->operands[operand] = is_packed ? (const char *)packed->buffer : source;
     const slots *lanes = &job->lanes->to_pack[operand];
     const steps *others = &job->steps->to_pack[operand];
-    if (packed->source != source || packed->lanes != lanes || packed->steps != others) {
-        packed->source = source, packed->lanes = lanes, packed->steps = others;
-        (operand == A ? pack_a : pack_b)(packed);
-    }
-    job->operands[operand] = (const char *)packed->buffer;
+    if (!is_packed
+        || (packed->source == source && packed->lanes == lanes && packed->steps == others))
+        return 0;
+    packed->source = source, packed->lanes = lanes, packed->steps = others;
+    return lanes->count * others->count;
 }
+
+enum { PACKING_COST = 2 }; /* of a vector, in terms of a sum */
 
 EXPORT void work(const tables *t, const arrays *data, worker *self) {
     const plan *p = t->plan;
@@ -180,10 +183,11 @@ EXPORT void work(const tables *t, const arrays *data, worker *self) {
                 job.finish.extras[e] = make_extra(data->extras[e] + outputs.at.origin[TENSORS + e],
                                                   &job.lanes->extras[e], &job.steps->extras[e]);
             }
+            int64_t to_pack[2];
             UNROLL for (int operand = A; operand <= B; operand++) {
                 const char *source =
                     bases[operand] + outputs.at.origin[operand] + depth.at.origin[operand];
-                fetch(t, &job, operand, source, &packed[operand]);
+                to_pack[operand] = aim(t, &job, operand, source, &packed[operand]);
             }
 
             more = advance(&depth) || advance(&outputs);
@@ -194,6 +198,15 @@ EXPORT void work(const tables *t, const arrays *data, worker *self) {
                 const char *next =
                     bases[tensor] + outputs.at.origin[tensor] + depth.at.origin[tensor];
                 if (p->prefetches[tensor]) enqueue(&job.ahead, &t->footprints[tensor], next, 0, 1);
+            }
+            /* Memory must be kept busy while packing too, so each stage has its share to fetch. */
+            const int64_t queued = job.ahead.end - job.ahead.next;
+            const int64_t work = PACKING_COST * (to_pack[A] + to_pack[B]) + slot_count * step_count;
+            UNROLL for (int operand = A; operand <= B; operand++) {
+                if (!to_pack[operand]) continue;
+                const int64_t share = queued * PACKING_COST * to_pack[operand] / work;
+                const escort ahead = make_escort(&job.ahead, share, to_pack[operand]);
+                (operand == A ? pack_a : pack_b)(&packed[operand], ahead);
             }
             spread_queue(&job.ahead,
                          p->along_depth ? divide_up(step_count, TOGETHER)

@@ -47,16 +47,14 @@ EXPORT void work(const tables *t, const arrays *data, worker *self) {
             }
             /* A core drops most of a long burst, so the copy takes what the tiles cannot. */
             const int64_t surplus = job.ahead.end - job.ahead.next - tiles * LONGEST_BURST;
-            prefetcher early = {job.ahead.next, job.ahead.next + (surplus > 0 ? surplus : 0), 1,
-                                NULL};
+            escort early = make_escort(&job.ahead, surplus, p->copy.bytes / VECTOR_BYTES);
             copy_halo(&p->copy, bases[A] + at.origin[A], at.origin + POSITIONS, &last_copied,
                       self->scratch, &early);
-            job.ahead.next = early.next;
             spread_queue(&job.ahead, tiles);
 
             if (p->packs_b && (packed_b.source != job.b || packed_b.lanes != &job.lanes->b_slots)) {
                 packed_b.source = job.b, packed_b.lanes = &job.lanes->b_slots;
-                pack_b(&packed_b);
+                pack_b(&packed_b, NO_ESCORT);
             }
             if (p->packs_b) job.b = (const char *)packed_b.buffer;
             if (p->nv > 1) {
