@@ -122,10 +122,16 @@ class Candidate:
         if all(g.native) and not crosses and [step for _, step in fastest] == [1]:
             positions *= 8  # nothing large is packed, so nothing need stay in L1
         lane_count, step_count = g.count(lanes), g.count(steps)
-        if lane_count * step_count * g.scalar_bytes > 8 * tasks.CYCLES_PER_THREAD:
+        is_shared = lane_count * step_count * g.scalar_bytes > 8 * tasks.CYCLES_PER_THREAD
+        if is_shared:
             positions = max(512, min(positions, lane_count * step_count // (4 * threads)))
         least_steps = min(step_count, 32 if crosses else 4 if self._along_depth else 8)
         lane_room = max(4 * g.lanes, min(positions, 2 * positions // least_steps, 8192))
+        if is_shared and not self._along_depth:  # so that the sum need not be split
+            lane_room = min(
+                lane_room,
+                max(ceil_div(lane_count, 4 * threads), _SHORT_RUN_BYTES[A] // g.scalar_bytes),
+            )
         in_lanes = min(lane_room, lane_count)
         # Each step of a block is a stream of its own, and the hardware follows only so many.
         few_streams = not self._along_depth and not crosses and in_lanes * g.scalar_bytes > 256

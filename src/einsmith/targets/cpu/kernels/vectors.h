@@ -372,8 +372,10 @@ INLINE vec conjugating(bool conjugates) { return splat((scalar){{0, conjugates ?
 INLINE vec flip_signs(vec x, vec signs) { return (vec)((words)x ^ (words)signs); }
 INLINE vec times_i(vec x) { return SHUFFLE(x, x, SWAP_PARTS) * splat((scalar){{-1, 1}}); }
 
+/* The sign goes with y, which several sums may share. */
 INLINE vec multiply_add(vec x, vec y, vec sum) {
-    return sum + SHUFFLE(y, y, REAL_PARTS) * x + SHUFFLE(y, y, IMAGINARY_PARTS) * times_i(x);
+    const vec crossing = SHUFFLE(y, y, IMAGINARY_PARTS) * splat((scalar){{-1, 1}});
+    return sum + SHUFFLE(y, y, REAL_PARTS) * x + crossing * SHUFFLE(x, x, SWAP_PARTS);
 }
 
 /* A real factor skips the cross terms, where 0 * inf would make a NaN. */
