@@ -21,7 +21,7 @@ _WORTH_LOOKING = 0.8  # the least cycles that any form could take, over the plai
 _ENOUGH_CHANNELS = 64
 _WORTH_CUTTING = 1.25  # of the limit, for a form that may yet lose its padding
 # Each piece must be planned, so a short run may have only a few.
-_FREE_PIECES, _CYCLES_FOR_A_PIECE, _MOST_PIECES = 8, 50_000, 512
+_FREE_PIECES, _CYCLES_FOR_A_PIECE, _MOST_PIECES = 28, 50_000, 512
 _MOST_UNJOINED_PIECES = 16
 
 

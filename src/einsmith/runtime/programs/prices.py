@@ -26,7 +26,7 @@ _CYCLES_PER_BYTE_ADDED_TO, _CYCLES_PER_LANE_ADDED_TO = 0.12, 2.5
 _CYCLES_PER_BYTE_CLEARED = 0.1
 _CYCLES_PER_FRESH_BYTE = 0.15  # for its page to be mapped and cleared
 _CYCLES_PER_LAUNCH = 25_000  # on each thread
-_CYCLES_PER_PIECE = 8_000  # of a joined launch
+_CYCLES_PER_PIECE = 4_000  # of a joined launch
 
 _cycles_of_view = lru_cache(512)(best_cycles)  # pieces are often alike
 
