@@ -10,6 +10,7 @@ from einsmith.targets.cpu.machine import PIECE_BYTES
 
 ALTERNATE_STORE_CYCLES = 6
 _STALLS = 1.7
+_SHORT_PIECE_LANES = 2.4  # of its three, that cost what those of a whole piece do
 
 
 class Lanes(NamedTuple):
@@ -129,5 +130,9 @@ def _shares(
         in_pieces = float(g.adjacent(tensor, chain, blocks)[1] >= g.piece_lanes)
     else:
         _, across = g.adjacent(tensor, steps, blocks)
-        in_pieces = (across - across % g.piece_lanes) / across
+        rest = across % g.piece_lanes
+        is_short_piece = (
+            rest == 3 and tensor != C and g.native[tensor] and g.machine.isa.masked_loads
+        )
+        in_pieces = (across - rest + is_short_piece * _SHORT_PIECE_LANES) / across
     return whole, 0, 0, (1 - whole) * in_pieces, (1 - whole) * (1 - in_pieces)

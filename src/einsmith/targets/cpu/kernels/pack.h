@@ -21,13 +21,18 @@ INLINE void pack_scattered(element_type type, const char *source, const int64_t 
     int64_t offsets[LANES];
     __builtin_memcpy(offsets, lane_offsets, sizeof offsets);
     const int64_t *step_offsets = table->offsets;
-    const bool *starts_piece = table->starts_piece;
+    const uint8_t *adjacent = table->adjacent;
     for (int64_t k = first; k < end;) {
-        if (starts_piece[k]) {
+        if (is_piece(adjacent[k])) {
             vec rows[PIECE_LANES];
             gather_transposed(type, source + step_offsets[k], offsets, PIECE_LANES, rows);
             UNROLL for (int i = 0; i < PIECE_LANES; i++) out[(k + i) * pitch] = rows[i];
             k += PIECE_LANES;
+        } else if (is_short_piece(adjacent[k]) && is_native(type)) {
+            vec rows[PIECE_LANES];
+            gather_transposed(type, source + step_offsets[k], offsets, PIECE_LANES - 1, rows);
+            UNROLL for (int i = 0; i < PIECE_LANES - 1; i++) out[(k + i) * pitch] = rows[i];
+            k += PIECE_LANES - 1;
         } else {
             out[k * pitch] = gather(type, source + step_offsets[k], offsets);
             k++;

@@ -112,7 +112,7 @@ INLINE void unstage_steps(const int count, const staging *given, const epilogue 
 
 NOINLINE void unstage(const staging *given, const epilogue *finish, const char *staged, char *c) {
     for (int64_t k = 0; k < given->from_steps.count;) {
-        if (given->from_steps.starts_piece[k]) {
+        if (is_piece(given->from_steps.adjacent[k])) {
             unstage_steps(PIECE_LANES, given, finish, staged, c, k);
             k += PIECE_LANES;
         } else {

@@ -13,9 +13,14 @@ INLINE element_type type_of(int tensor) {
 typedef struct {
     int64_t count;
     int64_t *offsets;
-    bool *starts_piece; /* this step and the next PIECE_LANES - 1 are adjacent in memory */
+    uint8_t *adjacent; /* how many steps from each one on lie end to end, up to PIECE_LANES */
     bool has_pieces, varies;
 } steps;
+
+INLINE bool is_piece(int adjacent) { return PIECE_LANES > 1 && adjacent == PIECE_LANES; }
+
+/* Three lanes of four still repay a transpose, where a load can be masked. */
+INLINE bool is_short_piece(int adjacent) { return HAS_AVX && PIECE_LANES == 4 && adjacent == 3; }
 
 /* The kinds of slot. */
 enum {
@@ -120,8 +125,8 @@ SETUP steps make_steps(const grid *g, int shape, int tensor, int options, arena 
         bool continues = at + 1 < count
             && table.offsets[at + 1] - table.offsets[at] == bytes_of(type_of(tensor));
         adjacent = continues ? adjacent + 1 : 1;
-        table.starts_piece[at] = PIECE_LANES > 1 && adjacent >= PIECE_LANES;
-        table.has_pieces |= table.starts_piece[at];
+        table.adjacent[at] = (uint8_t)smaller(adjacent, PIECE_LANES);
+        table.has_pieces |= is_piece(table.adjacent[at]) || is_short_piece(table.adjacent[at]);
         table.varies |= table.offsets[at] != 0;
     }
     return table;
