@@ -18,7 +18,7 @@ from einsmith.planning.borders import borders_of, cut_at
 from einsmith.planning.independence import independent_runs
 from einsmith.planning.rewriting import Indices
 from einsmith.runtime import plan_cache
-from einsmith.runtime.programs import forms, routes
+from einsmith.runtime.programs import calls, forms, prices, routes
 from einsmith.runtime.programs.plans import prepare
 from einsmith.runtime.programs.prices import multiplications_in
 
@@ -108,23 +108,28 @@ def padded_inputs(monkeypatch):
     """Pads an input once wherever that can be done. Returns a list of the plans that do."""
     taken = []
 
-    def cycles_of(prepared, **_):
-        is_padded = any(name.endswith("'margined") for name in prepared.layouts)
-        taken.extend([prepared] * is_padded)
-        return not is_padded
+    def is_padded(prepared):
+        return any(name.endswith("'margined") for name in prepared.layouts)
 
-    monkeypatch.setattr(routes, "cycles_of", cycles_of)
+    def prepare_for_cpu(*arguments):
+        prepared = routes.prepare_for_cpu(*arguments)
+        taken.extend([prepared] * is_padded(prepared))
+        return prepared
+
+    monkeypatch.setattr(routes, "cycles_of", lambda prepared, **_: not is_padded(prepared))
+    monkeypatch.setattr(calls, "prepare_for_cpu", prepare_for_cpu)
     plan_cache.clear()
     yield taken
     plan_cache.clear()
 
 
-@seeds(2, 16)
+@seeds(1, 16)
 def test_an_input_padded_once_gives_the_same_result(seed, padded_inputs):
     rng = np.random.default_rng(seed)
     dtype = ["float32", "float64", "complex64", "float16"][seed % 4]
-    while len(padded_inputs) < 15:
+    for _ in range(30):
         check_in_some_layout(rng, dtype)
+    assert padded_inputs
 
 
 def test_an_input_padded_once_may_be_absent(padded_inputs):
@@ -133,6 +138,20 @@ def test_an_input_padded_once_may_be_absent(padded_inputs):
     x = kernel(x=np.ones((5, 63), "f"), y=None, w=np.full((2, 5, 5), np.nan, "f"))
     assert (x == 1).all()
     assert padded_inputs
+
+
+@pytest.mark.usefixtures("padded_inputs")
+def test_a_padded_input_may_be_boolean(insist_on, monkeypatch):
+    rng = np.random.default_rng(0)
+    insist_on(lambda *_: [], rng)
+    monkeypatch.setattr(prices, "_has_plain_windows", lambda _: False)  # so that slabs are used
+    text, sizes = "x[2*p+r,c] += sum(y[p,m] * w[r,m,c])", {"m": 64, "c": 64, "r": 5, "p": 30}
+    y, w = rng.random((30, 64)) < 0.5, small_integers(rng, (5, 64, 64), FLOAT32)
+    expected = np.zeros((63, 64), "f")
+    for r in range(5):
+        expected[r : r + 59 : 2] += y @ w[r]
+    x = es.compile(text, sizes, dtype="float32")(x=np.zeros((63, 64), "f"), y=y, w=w)
+    assert np.array_equal(x, expected)
 
 
 @pytest.mark.parametrize("form", [cut, multiplied_first])

@@ -26,7 +26,7 @@ QUICK = {("avx512", "float32"), ("avx2", "float64"), ("wide", "float32"), ("neon
 MIXED = ["float16", "float32,complex128,complex128", "int8,uint16,int32"]
 
 # Shapes that reach what random ones rarely do: whole lines past the cache, several ragged axes,
-# interleaved matrices, and vectors that span two runs.
+# interleaved matrices, vectors that span two runs, and three adjacent steps.
 CHOSEN = [
     ("akc,dk->cda", [(96, 9, 80), (5, 9)]),
     ("ki,jk->ij", [(70, 90), (130, 70)]),
@@ -35,6 +35,7 @@ CHOSEN = [
     ("ikb,kjb->ijb", [(19, 23, 37), (23, 21, 37)]),
     ("bikc,jckb->cjib", [(11, 17, 9, 6), (18, 6, 9, 11)]),
     ("kac,bdk->dabc", [(13, 10, 11), (3, 9, 13)]),
+    ("cae,ea->ce", [(9, 70, 3), (3, 70)]),
 ]
 
 

@@ -8,6 +8,7 @@ from einsmith.planning.rewriting import Indices, line, map_accesses
 from einsmith.runtime.layout import Layout
 from einsmith.runtime.programs.padding import BYTES_PER_THREAD, laid_like
 from einsmith.runtime.programs.plans import Prepared
+from einsmith.targets.cpu.source import can_write
 
 
 def padded_once(prepared: Prepared, threads: int) -> Prepared | None:
@@ -33,7 +34,7 @@ def padded_once(prepared: Prepared, threads: int) -> Prepared | None:
     layout = laid_like(source, tuple(map(len, spans)))
     padded = f"{name}'margined"
     filling = _filling(name, source, padded, spans, sizes)
-    if not filling or layout.bytes > threads * BYTES_PER_THREAD:
+    if not filling or not can_write(source.dtype) or layout.bytes > threads * BYTES_PER_THREAD:
         return None
 
     def moved(access: Access) -> Access:

@@ -33,6 +33,7 @@ from einsmith.runtime.programs.steps import (
 )
 from einsmith.runtime.work import Place, ProgramRuns
 from einsmith.targets.cpu.machine import LINE_BYTES
+from einsmith.targets.cpu.source import can_write
 
 # On each axis of a slab: where the operand starts, and its length.
 _Box = tuple[tuple[int, int], ...]
@@ -178,10 +179,8 @@ class OnCpuKernels:
         )
         if (slab, shape) not in copies and 0 not in shape:
             indices = {f"i{axis}": extent for axis, extent in enumerate(shape)}
-            to, of = (
-                Access(name, tuple(map(Affine.of, indices)), access.dtype)
-                for name in ("to", "from")
-            )
+            dtype = access.dtype if can_write(access.dtype) else np.dtype(np.uint8)  # for booleans
+            to, of = (Access(x, tuple(map(Affine.of, indices)), dtype) for x in ("to", "from"))
             copy = Statement(to, (Term((of,)),))
             copies[slab, shape] = self._plain(
                 copy, indices, {"to": layout, "from": source}, is_listed=False

@@ -28,7 +28,7 @@ INLINE void pack_scattered(element_type type, const char *source, const int64_t 
             gather_transposed(type, source + step_offsets[k], offsets, PIECE_LANES, rows);
             UNROLL for (int i = 0; i < PIECE_LANES; i++) out[(k + i) * pitch] = rows[i];
             k += PIECE_LANES;
-        } else if (is_short_piece(adjacent[k]) && is_native(type)) {
+        } else if (is_short_piece(type, adjacent[k])) {
             vec rows[PIECE_LANES];
             gather_transposed(type, source + step_offsets[k], offsets, PIECE_LANES - 1, rows);
             UNROLL for (int i = 0; i < PIECE_LANES - 1; i++) out[(k + i) * pitch] = rows[i];

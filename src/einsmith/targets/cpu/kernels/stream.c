@@ -201,10 +201,10 @@ EXPORT void work(const tables *t, const arrays *data, worker *self) {
             }
             /* Memory must be kept busy while packing too, so each stage has its share to fetch. */
             const int64_t queued = job.ahead.end - job.ahead.next;
-            const int64_t work = PACKING_COST * (to_pack[A] + to_pack[B]) + slot_count * step_count;
+            const int64_t cost = PACKING_COST * (to_pack[A] + to_pack[B]) + slot_count * step_count;
             UNROLL for (int operand = A; operand <= B; operand++) {
                 if (!to_pack[operand]) continue;
-                const int64_t share = queued * PACKING_COST * to_pack[operand] / work;
+                const int64_t share = queued * PACKING_COST * to_pack[operand] / cost;
                 const escort ahead = make_escort(&job.ahead, share, to_pack[operand]);
                 (operand == A ? pack_a : pack_b)(&packed[operand], ahead);
             }

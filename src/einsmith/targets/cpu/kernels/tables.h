@@ -20,7 +20,9 @@ typedef struct {
 INLINE bool is_piece(int adjacent) { return PIECE_LANES > 1 && adjacent == PIECE_LANES; }
 
 /* Three lanes of four still repay a transpose, where a load can be masked. */
-INLINE bool is_short_piece(int adjacent) { return HAS_AVX && PIECE_LANES == 4 && adjacent == 3; }
+INLINE bool is_short_piece(element_type type, int adjacent) {
+    return HAS_AVX && is_native(type) && PIECE_LANES == 4 && adjacent == 3;
+}
 
 /* The kinds of slot. */
 enum {
@@ -126,7 +128,8 @@ SETUP steps make_steps(const grid *g, int shape, int tensor, int options, arena 
             && table.offsets[at + 1] - table.offsets[at] == bytes_of(type_of(tensor));
         adjacent = continues ? adjacent + 1 : 1;
         table.adjacent[at] = (uint8_t)smaller(adjacent, PIECE_LANES);
-        table.has_pieces |= is_piece(table.adjacent[at]) || is_short_piece(table.adjacent[at]);
+        table.has_pieces |=
+            is_piece(table.adjacent[at]) || is_short_piece(type_of(tensor), table.adjacent[at]);
         table.varies |= table.offsets[at] != 0;
     }
     return table;
