@@ -108,7 +108,7 @@ class Candidate:
         self._row_bytes = self._columns.lanes.slots * slot_bytes
         self._packed_a_bytes = self._packs_a * self._rows.slots * (self._kc + 8) * slot_bytes
         self._least_parts = packed_blocks.least_parts(
-            g, self._counts, self._mc, self._row_bytes, self._packed_a_bytes
+            g, roles.rows, self._counts, self._mc, self._row_bytes, self._packed_a_bytes
         )
         self.estimate, self._cycles_per_part = self._estimate()
 

@@ -1,6 +1,7 @@
 """Block sizes for the packed kernel, from the machine's caches."""
 
 from math import isqrt
+from sys import maxsize
 from typing import NamedTuple
 
 from einsmith.integers import ceil_div
@@ -17,6 +18,8 @@ _PARTIAL_SUMS_BYTES = 6 << 20
 
 _ROW_UNIT = 24  # a multiple of every full tile's height
 _FEW_ROWS = 96
+_OUTER_DEPTH = 4  # so little that packing B again costs next to nothing
+_FRESH_BYTES = 8 << 20
 
 
 class Roles(NamedTuple):
@@ -53,6 +56,7 @@ def choose_blocks(g: Geometry, roles: Roles, members: Blocks, threads: int) -> B
         mc = max(mc, min(l2 // 3 // row_bytes, 1024))
     elif m <= _FEW_ROWS:
         mc = m
+    mc = min(mc, _rows_near_each_other(g, roles.rows))
 
     if (count := product_of(members, g.batch)) > 1:
         mc, nc, kc = _shared_out(g, count, min(mc, m), min(nc, n), kc)
@@ -124,6 +128,14 @@ def _block_of_b(g: Geometry, roles: Roles, m: int, n: int, k: int) -> tuple[int,
     return kc, min(room // (kc * element_bytes), 2048)
 
 
+def _rows_near_each_other(g: Geometry, rows: Ids) -> int:
+    """In a large outer product, only so many of the result's fresh pages stay in cache."""
+    is_large = g.bytes[C] > max(4 * _FRESH_BYTES, 8 * (g.bytes[A] + g.bytes[B]))
+    if not is_large or g.count(g.k) > _OUTER_DEPTH:
+        return maxsize
+    return max(8, _rows_in_stretch(g, rows, _FRESH_BYTES // g.itemsize[C]))
+
+
 def _rows_in_stretch(g: Geometry, rows: Ids, elements: int) -> int:
     """How many rows the first so many elements of C touch."""
     touched = 1
@@ -142,7 +154,12 @@ def _compete(g: Geometry, first: int, second: int, ids: Ids) -> bool:
 
 
 def least_parts(
-    g: Geometry, counts: tuple[int, int, int], mc: int, row_bytes: int, packed_a_bytes: int
+    g: Geometry,
+    row_ids: Ids,
+    counts: tuple[int, int, int],
+    mc: int,
+    row_bytes: int,
+    packed_a_bytes: int,
 ) -> tuple[int, int]:
     """Into how many ranges the blocks of rows and of columns must go, whatever the threads.
 
@@ -162,7 +179,7 @@ def least_parts(
         columns = min(columns, fitting // rows)
     elif g.bytes[C] > 8 * (g.bytes[A] + g.bytes[B]) and column_blocks > 1:
         # Finish one stretch of the result while its fresh pages are still in cache.
-        rows = min(rows, ceil_div(256, mc))
+        rows = min(rows, ceil_div(min(256, _rows_near_each_other(g, row_ids)), mc))
     return ceil_div(row_blocks, rows), ceil_div(column_blocks, columns)
 
 
