@@ -117,7 +117,7 @@ def staged_store_cycles(g: Geometry, lanes: Lanes, blocks: Blocks) -> float:
 def _shares(
     g: Geometry, tensor: int, lanes: Lanes, steps: Ids, blocks: Blocks
 ) -> tuple[float, float, float, float, float]:
-    """The vectors that move whole, in part, as two runs, by transposes, and lane by lane."""
+    """The vectors that move whole, in part, as two runs, a piece at a time, and lane by lane."""
     _, adjacent = g.adjacent(tensor, lanes.order[: lanes.run_rank], blocks)
     if adjacent == lanes.run:
         return (1, 0, 0, 0, 0) if adjacent >= g.lanes else (0, 1, 0, 0, 0)
@@ -125,6 +125,9 @@ def _shares(
     whole = max(0, spare) / adjacent
     if spare >= 0 and lanes.run >= g.lanes and g.machine.isa.masked_stores and g.native[tensor]:
         return whole, 0, 1 - whole, 0, 0
+    is_in_pieces = g.piece_lanes > 1 and not adjacent % g.piece_lanes and g.native[tensor]
+    if is_in_pieces and lanes.run >= g.lanes:
+        return whole, 0, 0, 1 - whole, 0
     if g.fastest[tensor] in (beyond_run := lanes.order[lanes.run_rank :]):
         chain = beyond_run[beyond_run.index(g.fastest[tensor]) :]
         in_pieces = float(g.adjacent(tensor, chain, blocks)[1] >= g.piece_lanes)

@@ -175,6 +175,7 @@ def _shuffles(words: int, element_words: int, real_words: int) -> dict[str, str]
         lists["ZIP_HIGH"] = [zipped(word, 1) for word in every]
     if element_words > real_words:
         lists["SWAP_PARTS"] = [word ^ real_words for word in every]
+        lists["ZIP_PARTS"] = [word + words * bool(word & real_words) for word in every]
         lists["REAL_PARTS"] = [word & ~real_words for word in every]
         lists["IMAGINARY_PARTS"] = [word | real_words for word in every]
     return {name: ", ".join(map(str, picks)) for name, picks in lists.items()}

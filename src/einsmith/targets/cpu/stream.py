@@ -162,7 +162,7 @@ class Candidate:
         each = 1.3 if g.view.has_b and lanes.run < 8 * g.lanes else 1
         if self._along_depth and any(g.has_windows) and min(g.bytes[:C]) > g.machine.l1_bytes:
             each *= 1.6  # both operands come from L2, and their vectors straddle lines
-        each = each * (1, 3)[g.parts - 1] + masked * (0.5 if g.machine.isa.masked_loads else 10)
+        each = each * g.parts + masked * (0.5 if g.machine.isa.masked_loads else 10)
         rearranging = with_stalls(rearranging, vectors * each)
         return _Option(vectors * each + rearranging, vectors * each, rearranging, (a, b), lanes)
 

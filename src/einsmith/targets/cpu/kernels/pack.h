@@ -15,6 +15,15 @@ INLINE int64_t pitch_for(int64_t vectors) {
     return vectors <= 4 ? vectors : (divide_up(vectors, per_line) | 1) * per_line;
 }
 
+/* `count` adjacent steps of one slot. Returns `count`. */
+INLINE int pack_piece(const int count, element_type type, const char *source,
+                      const int64_t offsets[LANES], vec *out, int64_t pitch) {
+    vec rows[PIECE_LANES];
+    gather_transposed(type, source, offsets, count, rows);
+    UNROLL for (int i = 0; i < count; i++) out[i * pitch] = rows[i];
+    return count;
+}
+
 INLINE void pack_scattered(element_type type, const char *source, const int64_t *lane_offsets,
                            const steps *table, int64_t first, int64_t end, vec *out,
                            int64_t pitch) {
@@ -23,19 +32,13 @@ INLINE void pack_scattered(element_type type, const char *source, const int64_t 
     const int64_t *step_offsets = table->offsets;
     const uint8_t *adjacent = table->adjacent;
     for (int64_t k = first; k < end;) {
+        const char *at = source + step_offsets[k];
         if (is_piece(adjacent[k])) {
-            vec rows[PIECE_LANES];
-            gather_transposed(type, source + step_offsets[k], offsets, PIECE_LANES, rows);
-            UNROLL for (int i = 0; i < PIECE_LANES; i++) out[(k + i) * pitch] = rows[i];
-            k += PIECE_LANES;
+            k += pack_piece(PIECE_LANES, type, at, offsets, out + k * pitch, pitch);
         } else if (is_short_piece(type, adjacent[k])) {
-            vec rows[PIECE_LANES];
-            gather_transposed(type, source + step_offsets[k], offsets, PIECE_LANES - 1, rows);
-            UNROLL for (int i = 0; i < PIECE_LANES - 1; i++) out[(k + i) * pitch] = rows[i];
-            k += PIECE_LANES - 1;
+            k += pack_piece(PIECE_LANES - 1, type, at, offsets, out + k * pitch, pitch);
         } else {
-            out[k * pitch] = gather(type, source + step_offsets[k], offsets);
-            k++;
+            out[k++ * pitch] = gather(type, at, offsets);
         }
     }
 }
@@ -131,6 +134,11 @@ INLINE void pack_as(element_type type, const packing *job, escort ahead) {
                 for (int64_t k = first; k < end; k++)
                     out[k * step_pitch] =
                         load_seamed(source + at.start + table.offsets[k], at.seam, gap);
+            } else if (at.kind == SCATTERED && moves_in_pieces(type, at)) {
+                const int64_t *offsets = lanes.patterns[at.pattern];
+                for (int64_t k = first; k < end; k++)
+                    out[k * step_pitch] =
+                        gather_pieces(source + at.start + table.offsets[k], offsets);
             } else if (at.kind == SCATTERED) {
                 pack_scattered(type, source + at.start, lanes.patterns[at.pattern], &table, first,
                                end, out, step_pitch);

@@ -139,6 +139,8 @@ NOINLINE void store_slot(const epilogue *finish, char *result, const slots *lane
     } else if (PARTIAL_IS_PLAIN && lanes->alternates) {
         for (int i = 0; i < count; i++)
             store_alternate(result + step_offsets[i], sums[i], at.width);
+    } else if (moves_in_pieces(C_TYPE, at)) {
+        for (int i = 0; i < count; i++) scatter_pieces(result + step_offsets[i], offsets, sums[i]);
     } else {
         scatter_rows(result, offsets, step_offsets, count, sums);
     }

@@ -204,7 +204,7 @@ EXPORT void work(const tables *t, const arrays *data, worker *self) {
             const int64_t cost = PACKING_COST * (to_pack[A] + to_pack[B]) + slot_count * step_count;
             UNROLL for (int operand = A; operand <= B; operand++) {
                 if (!to_pack[operand]) continue;
-                const int64_t share = queued * PACKING_COST * to_pack[operand] / cost;
+                const int64_t share = queued ? queued * PACKING_COST * to_pack[operand] / cost : 0;
                 const escort ahead = make_escort(&job.ahead, share, to_pack[operand]);
                 (operand == A ? pack_a : pack_b)(&packed[operand], ahead);
             }

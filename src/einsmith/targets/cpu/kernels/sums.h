@@ -38,7 +38,7 @@ typedef struct {
     const int64_t *a_slots, *b_slots, *a_steps, *b_steps;
     const slot *slots;
     int64_t slot_count, slots_per_run, step_count;
-    vec a_signs, b_signs;
+    vec a_signs, crossing_signs; /* for the products with the real and the imaginary parts of B */
     bool resumes;
     vec *partials;
     char *c;
@@ -53,58 +53,82 @@ INLINE locals locals_of(const pass *job) {
     l.a_steps = steps->offsets[A], l.b_steps = steps->offsets[B];
     l.slots = lanes->c_slots.at, l.slots_per_run = lanes->c_slots.per_run;
     l.slot_count = lanes->c_slots.count, l.step_count = steps->c_steps.count;
-    l.a_signs = conjugating(job->conjugates[A]), l.b_signs = conjugating(job->conjugates[B]);
+    l.a_signs = conjugating(job->conjugates[A]);
+    /* Times i is a conjugation and then a swap; B's own conjugation negates that. */
+    l.crossing_signs = flip_signs(conjugating(!job->conjugates[A]), negating(job->conjugates[B]));
     l.resumes = job->resumes, l.partials = job->partials;
     return l;
 }
 
-INLINE vec load_operand(const bool masked, vec signs, const char *at, int width) {
-    vec value = masked ? load_first(SUM_TYPE, at, width) : load(SUM_TYPE, at);
-    return flip_signs(value, signs);
+/* A times each part of B. A complex sum joins the two, and conjugates, only at its end. */
+typedef struct {
+    vec by_part[PARTS];
+} open_sum;
+
+INLINE void add_sum(open_sum *sum, const open_sum *other) {
+    UNROLL for (int part = 0; part < PARTS; part++) sum->by_part[part] += other->by_part[part];
 }
 
-INLINE vec load_b(const access b_access, const bool masked, const locals *l, const char *at,
+INLINE vec close_sum(const access b_access, const locals *l, const open_sum *sum) {
+    const vec by_real = flip_signs(sum->by_part[0], l->a_signs);
+#if PARTS == 2
+    const vec by_imaginary = flip_signs(sum->by_part[1], l->crossing_signs);
+    if (b_access != ABSENT) return by_real + SHUFFLE(by_imaginary, by_imaginary, SWAP_PARTS);
+#endif
+    return (void)b_access, by_real;
+}
+
+INLINE vec load_operand(const bool masked, const char *at, int width) {
+    return masked ? load_first(SUM_TYPE, at, width) : load(SUM_TYPE, at);
+}
+
+/* One part of each element of B, in all the parts of its lane. */
+INLINE vec load_b(const access b_access, const bool masked, const int part, const char *at,
                   int width) {
-    if (b_access == ABSENT) return (vec){0};
-    if (b_access == IN_PLACE) return load_operand(masked, l->b_signs, at, width);
-    return flip_signs(splat(read_element(B_TYPE, at)), l->b_signs);
+    if (b_access == BROADCAST) return splat_real(read_element(B_TYPE, at).part[part]);
+    return repeat_part(load_operand(masked, at, width), part);
 }
 
 /* Adds one term to each of `count` sums. With `shares_b`, b[0] serves them all. */
 INLINE void add_terms(const access b_access, const bool masked, const bool shares_b,
-                      const int count, const locals *l, const char *const a[], int64_t a_offset,
-                      const char *const b[], int64_t b_offset, int width, vec sums[]) {
-    const vec shared = shares_b ? load_b(b_access, masked, l, b[0] + b_offset, width) : (vec){0};
+                      const int count, const char *const a[], int64_t a_offset,
+                      const char *const b[], int64_t b_offset, int width, open_sum sums[]) {
     UNROLL for (int i = 0; i < count; i++) {
-        vec x = load_operand(masked, l->a_signs, a[i] + a_offset, width);
-        vec y = shares_b ? shared : load_b(b_access, masked, l, b[i] + b_offset, width);
-        sums[i] = b_access == ABSENT ? sums[i] + x : multiply_add(x, y, sums[i]);
+        const vec x = load_operand(masked, a[i] + a_offset, width);
+        if (b_access == ABSENT) {
+            sums[i].by_part[0] += x;
+            continue;
+        }
+        UNROLL for (int part = 0; part < PARTS; part++) {
+            sums[i].by_part[part] +=
+                x * load_b(b_access, masked, part, b[shares_b ? 0 : i] + b_offset, width);
+        }
     }
 }
 
 /* `count` slots of outputs from `first` on, summed over the block's depth. */
 INLINE void sum_across(const access b_access, const bool masked, const bool shares_b,
                        const int count, const locals *l, const char *const a[],
-                       const char *const b[], int64_t first, vec sums[TOGETHER]) {
+                       const char *const b[], int64_t first, vec totals[TOGETHER]) {
     const int width = l->slots->width; /* with OVERLAP, all slots have one width */
-    UNROLL for (int i = 0; i < count; i++) sums[i] = (vec){0};
-    add_terms(b_access, masked, shares_b, count, l, a, 0, b, 0, width, sums);
+    open_sum sums[TOGETHER] = {0};
+    add_terms(b_access, masked, shares_b, count, a, 0, b, 0, width, sums);
     int64_t k = 1;
     if (count == 1 && l->step_count > 4 * TOGETHER) { /* one slot spreads its steps over the sums */
-        UNROLL for (int i = 1; i < TOGETHER; i++) sums[i] = (vec){0};
         for (; k + TOGETHER <= l->step_count; k += TOGETHER) {
             UNROLL for (int i = 0; i < TOGETHER; i++) {
-                add_terms(b_access, masked, false, 1, l, a, l->a_steps[k + i], b, l->b_steps[k + i],
+                add_terms(b_access, masked, false, 1, a, l->a_steps[k + i], b, l->b_steps[k + i],
                           width, sums + i);
             }
         }
-        UNROLL for (int i = 1; i < TOGETHER; i++) sums[0] += sums[i];
+        UNROLL for (int i = 1; i < TOGETHER; i++) add_sum(sums, &sums[i]);
     }
     for (; k < l->step_count; k++)
-        add_terms(b_access, masked, shares_b, count, l, a, l->a_steps[k], b, l->b_steps[k], width,
+        add_terms(b_access, masked, shares_b, count, a, l->a_steps[k], b, l->b_steps[k], width,
                   sums);
+    UNROLL for (int i = 0; i < count; i++) totals[i] = close_sum(b_access, l, &sums[i]);
     if (l->resumes) {
-        UNROLL for (int i = 0; i < count; i++) sums[i] += l->partials[first + i];
+        UNROLL for (int i = 0; i < count; i++) totals[i] += l->partials[first + i];
     }
 }
 
@@ -160,15 +184,18 @@ INLINE void sum_runs_sharing_b(const int count, pass *job, const locals *l, int6
     for (int64_t s = first; s < first + l->slots_per_run; s++) {
         prefetch_some(&job->ahead);
         const char *a[MOST_SHARING], *b = l->b + l->b_slots[s];
-        vec sums[MOST_SHARING];
+        open_sum sums[MOST_SHARING];
         UNROLL for (int i = 0; i < count; i++) {
             a[i] = l->a + l->a_slots[s + i * l->slots_per_run];
-            sums[i] = l->resumes ? l->partials[s + i * l->slots_per_run] : (vec){0};
+            sums[i] = (open_sum){0};
         }
         for (int64_t k = 0; k < l->step_count; k++)
-            add_terms(IN_PLACE, false, true, count, l, a, l->a_steps[k], &b, l->b_steps[k], LANES,
+            add_terms(IN_PLACE, false, true, count, a, l->a_steps[k], &b, l->b_steps[k], LANES,
                       sums);
-        UNROLL for (int i = 0; i < count; i++) l->partials[s + i * l->slots_per_run] = sums[i];
+        UNROLL for (int i = 0; i < count; i++) {
+            vec *partial = &l->partials[s + i * l->slots_per_run];
+            *partial = close_sum(IN_PLACE, l, &sums[i]) + (l->resumes ? *partial : (vec){0});
+        }
     }
 }
 
@@ -207,6 +234,8 @@ NOINLINE void store_block(const pass *job) {
             store_seamed(c + at.start, sums[s], at.seam, table.patterns[at.pattern]);
         else if (PARTIAL_IS_PLAIN && table.alternates)
             store_alternate(c + at.start, sums[s], at.width);
+        else if (moves_in_pieces(C_TYPE, at))
+            scatter_pieces(c + at.start, table.patterns[at.pattern], sums[s]);
         else if (at.kind == SCATTERED || !transposes)
             scatter(c + at.start, table.patterns[at.pattern], sums[s]);
     }
@@ -240,7 +269,8 @@ INLINE void stream_across(const access b_access, pass *job) {
 /* Adds up a block's depth for `count` outputs. One alone spreads its slots over all the sums. */
 INLINE void add_runs(const access b_access, const bool shares_b, const int count, pass *job,
                      const locals *l, const char *const a[], const char *const b[],
-                     vec sums[TOGETHER]) {
+                     vec totals[TOGETHER]) {
+    open_sum sums[TOGETHER] = {0};
     const int last_width = l->slots[l->slots_per_run - 1].width;
     const int64_t whole_bytes = (l->slots_per_run - (last_width < LANES)) * VECTOR_BYTES;
     for (int64_t s = 0; s < l->slot_count; s += l->slots_per_run) {
@@ -250,19 +280,19 @@ INLINE void add_runs(const access b_access, const bool shares_b, const int count
              at += TOGETHER * VECTOR_BYTES) {
             UNROLL for (int i = 0; i < TOGETHER; i++) {
                 const int64_t next = at + i * VECTOR_BYTES;
-                add_terms(b_access, false, false, 1, l, a, a_run + next, b, b_run + next, LANES,
+                add_terms(b_access, false, false, 1, a, a_run + next, b, b_run + next, LANES,
                           sums + i);
             }
         }
         prefetch_some(&job->ahead);
         for (; at < whole_bytes; at += VECTOR_BYTES)
-            add_terms(b_access, false, shares_b, count, l, a, a_run + at, b, b_run + at, LANES,
-                      sums);
+            add_terms(b_access, false, shares_b, count, a, a_run + at, b, b_run + at, LANES, sums);
         if (last_width < LANES)
-            add_terms(b_access, true, shares_b, count, l, a, a_run + at, b, b_run + at, last_width,
+            add_terms(b_access, true, shares_b, count, a, a_run + at, b, b_run + at, last_width,
                       sums);
     }
-    UNROLL for (int i = count; i < TOGETHER; i++) sums[0] += sums[i];
+    UNROLL for (int i = count; i < TOGETHER; i++) add_sum(sums, &sums[i]);
+    UNROLL for (int i = 0; i < count; i++) totals[i] = close_sum(b_access, l, &sums[i]);
 }
 
 /* `count` outputs from `first` on. */

@@ -33,9 +33,10 @@ enum {
 };
 
 typedef struct {
-    int64_t start;        /* offset of the first lane */
-    int32_t pattern : 24; /* which list of the lanes' offsets from there */
-    int32_t seam : 8;     /* if scattered lanes are just two runs, where the second starts; or 0 */
+    int64_t start;          /* offset of the first lane */
+    int32_t pattern : 23;   /* which list of the lanes' offsets from there */
+    uint32_t in_pieces : 1; /* scattered, but the lanes of each piece are adjacent */
+    int32_t seam : 8; /* if scattered lanes are just two runs, where the second starts; or 0 */
     int8_t kind;
     int8_t width;       /* lanes in use */
     int8_t repeated;    /* leading lanes that the slot before has too */
@@ -68,13 +69,17 @@ INLINE int64_t gap_at_seam(const int64_t offsets[LANES], int seam) {
     return offsets[seam] - seam * SCALAR_BYTES;
 }
 
+INLINE bool moves_in_pieces(element_type type, slot at) {
+    return PIECE_LANES > 1 && is_native(type) && at.in_pieces;
+}
+
 /* Any slot of a tensor, with the offsets of its lanes. */
 INLINE vec load_slot(element_type type, const char *start, slot at, const int64_t offsets[LANES]) {
     if (at.kind == WHOLE) return load(type, start);
     if (at.kind == PARTIAL) return load_first(type, start, at.width);
     if (PARTIAL_IS_PLAIN && at.seam)
         return load_seamed(start, at.seam, gap_at_seam(offsets, at.seam));
-    return gather(type, start, offsets);
+    return moves_in_pieces(type, at) ? gather_pieces(start, offsets) : gather(type, start, offsets);
 }
 
 SETUP int64_t positions_in(const axis *axes, int64_t rank) {
@@ -163,6 +168,13 @@ SETUP int find_seam(const int64_t offsets[LANES]) {
     return PARTIAL_IS_PLAIN && seams == 1 ? seam : 0;
 }
 
+SETUP bool lies_in_pieces(const int64_t offsets[LANES]) {
+    for (int lane = 0; lane < LANES; lane++) {
+        if (lane % PIECE_LANES && offsets[lane] - offsets[lane - 1] != SCALAR_BYTES) return false;
+    }
+    return true;
+}
+
 /* Fills in the slots of the first run. */
 SETUP void lay_run(slots *table, const grid *g, const int64_t sizes[], int64_t run, int tensor,
                    bool overlaps, arena *memory) {
@@ -198,7 +210,7 @@ SETUP void lay_run(slots *table, const grid *g, const int64_t sizes[], int64_t r
             if (lane < at.width && offsets[lane] != lane * element_bytes) at.kind = SCATTERED;
         }
         if (at.kind == SCATTERED && at.width == LANES && is_native(type_of(tensor)))
-            at.seam = find_seam(offsets);
+            at.seam = find_seam(offsets), at.in_pieces = lies_in_pieces(offsets);
         table->at[s] = at;
     }
     for (int64_t s = table->per_run - 1; unlisted && s > 0; s--) {

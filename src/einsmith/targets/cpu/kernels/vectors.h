@@ -16,6 +16,8 @@ typedef real vec __attribute__((vector_size(VECTOR_BYTES)));
 typedef real piece __attribute__((vector_size(16)));
 typedef float floats __attribute__((vector_size(VECTOR_BYTES)));
 typedef int32_t words __attribute__((vector_size(VECTOR_BYTES)));
+typedef int64_t long_words __attribute__((vector_size(VECTOR_BYTES)));
+typedef double two __attribute__((vector_size(16)));
 typedef float four __attribute__((vector_size(16)));
 typedef int32_t four_words __attribute__((vector_size(16)));
 
@@ -69,10 +71,10 @@ INLINE void prefetch_vector(const vec *at) {
 INLINE vec splat_real(real value) { return value - (vec){0}; }
 
 INLINE vec splat(scalar value) {
-#if PARTS == 2
-    vec_parts parts;
-    UNROLL for (int lane = 0; lane < LANES; lane++) parts.lanes[lane] = value;
-    return parts.whole;
+#if PARTS == 2 && SCALAR_BYTES == 8
+    return (vec)((long_words){0} + READ_AS(int64_t, &value));
+#elif PARTS == 2
+    return SHUFFLE(splat_real(value.part[0]), splat_real(value.part[1]), ZIP_PARTS);
 #else
     return splat_real(value.part[0]);
 #endif
@@ -118,22 +120,6 @@ INLINE vec load_first_alternate(const char *at, int count) {
         : load_first(SUM_TYPE, at + VECTOR_BYTES - SCALAR_BYTES, span - (LANES - 1));
     return SHUFFLE(load_first(SUM_TYPE, at, span < LANES ? span : LANES), high, ALTERNATE);
 }
-
-#pragma GCC diagnostic push
-#ifndef __clang__ /* at -O1, GCC takes `value` for uninitialised */
-#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
-#endif
-INLINE vec gather(element_type type, const char *at, const int64_t offsets[LANES]) {
-    vec value = {0};
-    UNROLL for (int lane = 0; lane < LANES; lane++) {
-        scalar element = read_element(type, at + offsets[lane]);
-        UNROLL for (int part = 0; part < PARTS; part++) {
-            value[lane * PARTS + part] = element.part[part];
-        }
-    }
-    return value;
-}
-#pragma GCC diagnostic pop
 
 /* Its first `count` lanes. */
 INLINE piece load_piece(element_type type, const char *at, int count) {
@@ -190,6 +176,39 @@ INLINE vec join(const piece pieces[PIECES]) {
     UNROLL for (int at = 0; at < PIECES; at++) parts.pieces[at] = pieces[at];
     return parts.whole;
 #endif
+}
+
+INLINE piece gather_piece(element_type type, const char *at, const int64_t offsets[PIECE_LANES]) {
+#if SCALAR_BYTES == 8 /* the two parts of a complex64 go as one */
+    if (is_native(type))
+        return (piece)(two){READ_AS(double, at + offsets[0]), READ_AS(double, at + offsets[1])};
+#endif
+    piece gathered = {0};
+    UNROLL for (int lane = 0; lane < PIECE_LANES; lane++) {
+        const scalar element = read_element(type, at + offsets[lane]);
+        UNROLL for (int part = 0; part < PARTS; part++) {
+            gathered[lane * PARTS + part] = element.part[part];
+        }
+    }
+    return gathered;
+}
+
+/* GCC would build a whole vector on the stack, where loading it must wait for every store. */
+INLINE vec gather(element_type type, const char *at, const int64_t offsets[LANES]) {
+    piece pieces[PIECES];
+    UNROLL for (int p = 0; p < PIECES; p++) {
+        pieces[p] = gather_piece(type, at, offsets + p * PIECE_LANES);
+    }
+    return join(pieces);
+}
+
+/* The same where the lanes of each piece are adjacent. */
+INLINE vec gather_pieces(const char *at, const int64_t offsets[LANES]) {
+    piece pieces[PIECES];
+    UNROLL for (int p = 0; p < PIECES; p++) {
+        pieces[p] = READ_AS(piece, at + offsets[p * PIECE_LANES]);
+    }
+    return join(pieces);
 }
 
 /* Transposes the square that each piece forms with the same piece of the other vectors. */
@@ -342,12 +361,16 @@ INLINE void store_alternate(char *at, vec value, int count) {
 
 /* Lanes past the last real one repeat its offset; storing backwards leaves the real value there. */
 INLINE void scatter(char *at, const int64_t offsets[LANES], vec value) {
+    const vec_parts parts = {value};
     UNROLL for (int lane = LANES - 1; lane >= 0; lane--) {
-        scalar element;
-        UNROLL for (int part = 0; part < PARTS; part++) {
-            element.part[part] = value[lane * PARTS + part];
-        }
-        write_result(at + offsets[lane], element);
+        write_result(at + offsets[lane], parts.lanes[lane]);
+    }
+}
+
+INLINE void scatter_pieces(char *at, const int64_t offsets[LANES], vec value) {
+    const vec_parts parts = {value};
+    UNROLL for (int p = PIECES - 1; p >= 0; p--) {
+        WRITE_AS(piece, at + offsets[p * PIECE_LANES], parts.pieces[p]);
     }
 }
 
@@ -369,13 +392,16 @@ INLINE void sum_lanes(vec vectors[PIECE_LANES], scalar totals[PIECE_LANES]) {
 /* Conjugation is a mask for `flip_signs`, not a branch: with AVX-512, GCC 12 turns
  * `flag ? x * y : x` in a loop into a multiplication of the first lane alone. */
 INLINE vec conjugating(bool conjugates) { return splat((scalar){{0, conjugates ? -0.0 : 0.0}}); }
+INLINE vec negating(bool negates) { return splat_real(negates ? -0.0 : 0.0); }
 INLINE vec flip_signs(vec x, vec signs) { return (vec)((words)x ^ (words)signs); }
 INLINE vec times_i(vec x) { return SHUFFLE(x, x, SWAP_PARTS) * splat((scalar){{-1, 1}}); }
 
-/* The sign goes with y, which several sums may share. */
+INLINE vec repeat_part(vec x, const int part) {
+    return part ? SHUFFLE(x, x, IMAGINARY_PARTS) : SHUFFLE(x, x, REAL_PARTS);
+}
+
 INLINE vec multiply_add(vec x, vec y, vec sum) {
-    const vec crossing = SHUFFLE(y, y, IMAGINARY_PARTS) * splat((scalar){{-1, 1}});
-    return sum + SHUFFLE(y, y, REAL_PARTS) * x + crossing * SHUFFLE(x, x, SWAP_PARTS);
+    return sum + x * repeat_part(y, 0) + times_i(x) * repeat_part(y, 1);
 }
 
 /* A real factor skips the cross terms, where 0 * inf would make a NaN. */
@@ -385,6 +411,8 @@ INLINE vec scale(vec x, scalar factor) {
 }
 #else
 INLINE vec conjugating(bool conjugates) { return (void)conjugates, (vec){0}; }
+INLINE vec negating(bool negates) { return (void)negates, (vec){0}; }
+INLINE vec repeat_part(vec x, const int part) { return (void)part, x; }
 INLINE vec flip_signs(vec x, vec signs) { return (void)signs, x; }
 INLINE vec multiply_add(vec x, vec y, vec sum) { return sum + x * y; }
 INLINE vec scale(vec x, scalar factor) { return x * factor.part[0]; }
