@@ -19,6 +19,9 @@
 #define KEEP_LOOP _Pragma("GCC unroll 1")
 #endif
 
+/* Hides a value from the optimiser, which would spend additions on rearranging addresses. */
+#define OPAQUE(variable) __asm__("" : "+r"(variable))
+
 typedef enum {
     BOOL,
     INT8,

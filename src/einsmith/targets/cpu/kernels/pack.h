@@ -15,31 +15,30 @@ INLINE int64_t pitch_for(int64_t vectors) {
     return vectors <= 4 ? vectors : (divide_up(vectors, per_line) | 1) * per_line;
 }
 
-/* `count` adjacent steps of one slot. Returns `count`. */
-INLINE int pack_piece(const int count, element_type type, const char *source,
-                      const int64_t offsets[LANES], vec *out, int64_t pitch) {
+/* `count` adjacent steps of one slot. */
+INLINE void pack_piece(const int count, element_type type, const char *source,
+                       const int64_t offsets[LANES], vec *out, int64_t pitch) {
     vec rows[PIECE_LANES];
     gather_transposed(type, source, offsets, count, rows);
-    UNROLL for (int i = 0; i < count; i++) out[i * pitch] = rows[i];
-    return count;
+    UNROLL for (int i = 0; i < count; i++, out += pitch) {
+        OPAQUE(out);
+        *out = rows[i];
+    }
 }
 
-INLINE void pack_scattered(element_type type, const char *source, const int64_t *lane_offsets,
+/* Each kind of step has its own loop, or GCC works out and spills every lane's address first. */
+INLINE void pack_scattered(element_type type, const char *source, const int64_t offsets[LANES],
                            const steps *table, int64_t first, int64_t end, vec *out,
                            int64_t pitch) {
-    int64_t offsets[LANES];
-    __builtin_memcpy(offsets, lane_offsets, sizeof offsets);
-    const int64_t *step_offsets = table->offsets;
+    const int64_t *at = table->offsets;
     const uint8_t *adjacent = table->adjacent;
     for (int64_t k = first; k < end;) {
-        const char *at = source + step_offsets[k];
-        if (is_piece(adjacent[k])) {
-            k += pack_piece(PIECE_LANES, type, at, offsets, out + k * pitch, pitch);
-        } else if (is_short_piece(type, adjacent[k])) {
-            k += pack_piece(PIECE_LANES - 1, type, at, offsets, out + k * pitch, pitch);
-        } else {
-            out[k++ * pitch] = gather(type, at, offsets);
-        }
+        for (; k < end && is_piece(adjacent[k]); k += PIECE_LANES)
+            pack_piece(PIECE_LANES, type, source + at[k], offsets, out + k * pitch, pitch);
+        for (; k < end && is_short_piece(type, adjacent[k]); k += PIECE_LANES - 1)
+            pack_piece(PIECE_LANES - 1, type, source + at[k], offsets, out + k * pitch, pitch);
+        for (; k < end && !is_piece(adjacent[k]) && !is_short_piece(type, adjacent[k]); k++)
+            out[k * pitch] = gather(type, source + at[k], offsets);
     }
 }
 
@@ -57,11 +56,8 @@ INLINE void pack_chains(element_type type, const packing *job, escort *ahead) {
             vec *out = job->buffer + c->head * job->slot_pitch + k * job->step_pitch;
             for (int64_t i = 0;; i = smaller(i + PIECE_LANES, last)) {
                 keep_pace(ahead, PIECE_LANES);
-                vec rows[PIECE_LANES];
-                gather_transposed(type, source + i * bytes_of(type), offsets, PIECE_LANES, rows);
-                UNROLL for (int row = 0; row < PIECE_LANES; row++) {
-                    out[(i + row) * pitch] = rows[row];
-                }
+                pack_piece(PIECE_LANES, type, source + i * bytes_of(type), offsets, out + i * pitch,
+                           pitch);
                 if (i == last) break;
             }
         }

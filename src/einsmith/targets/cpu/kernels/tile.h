@@ -22,9 +22,6 @@ typedef struct {
     prefetcher ahead;
 } product;
 
-/* Hides a value from the optimiser, which would spend additions on rearranging addresses. */
-#define OPAQUE(variable) __asm__("" : "+r"(variable))
-
 /* One step of depth: the elements of A at `a_offset`, times the vectors of B at `b_offset`. */
 INLINE void multiply_step(const int mr, const int nv, const char *const a[], int64_t a_offset,
                           const char *const b[], int64_t b_offset, vec sums[]) {

@@ -195,6 +195,7 @@ INLINE piece gather_piece(element_type type, const char *at, const int64_t offse
 
 /* GCC would build a whole vector on the stack, where loading it must wait for every store. */
 INLINE vec gather(element_type type, const char *at, const int64_t offsets[LANES]) {
+    OPAQUE(at);
     piece pieces[PIECES];
     UNROLL for (int p = 0; p < PIECES; p++) {
         pieces[p] = gather_piece(type, at, offsets + p * PIECE_LANES);
@@ -232,6 +233,7 @@ INLINE void transpose_pieces(vec rows[PIECE_LANES]) {
 /* `out[i]` is the gather at `offsets` from the i-th element after `at`, for i below `count`. */
 INLINE void gather_transposed(element_type type, const char *at, const int64_t offsets[LANES],
                               int count, vec out[PIECE_LANES]) {
+    OPAQUE(at);
     UNROLL for (int row = 0; row < PIECE_LANES; row++) {
         piece pieces[PIECES];
         UNROLL for (int p = 0; p < PIECES; p++) {
