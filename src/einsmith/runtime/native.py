@@ -15,7 +15,7 @@ from einsmith.ir.dtypes import Array
 from einsmith.planning.view import MAX_EXTRAS
 from einsmith.runtime import openmp
 from einsmith.runtime.scales import UNSCALED, Scales
-from einsmith.targets.cpu.machine import LINE_BYTES, this_machine
+from einsmith.targets.cpu.machine import FRESH_BYTES, LINE_BYTES, this_machine
 from einsmith.targets.cpu.schedule import Schedule, encode
 from einsmith.targets.cpu.source import KernelKey, kernel_source, read_with_includes, sum_type_for
 from einsmith.targets.cpu.tasks import threads_for
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 _POOL = "pool"
 _OUT_OF_MEMORY = 2
+_HUGE_PAGE_BYTES = 2 << 20
 _NO_SCRATCH = "there is no memory left for a kernel's scratch space"
 _ARRAYS = [Struct(f"{4 + n}Q{8 * (MAX_EXTRAS - n)}x") for n in range(MAX_EXTRAS + 1)]  # by extras
 _DATA_OFFSET = object.__basicsize__  # NumPy's ABI puts the data pointer right after the header
@@ -196,9 +197,13 @@ class JoinedLaunch:
 
 
 def aligned_memory(size: int) -> tuple[Array, int]:
-    """A buffer, and the offset in it from which `size` bytes start on a cache line."""
-    memory = np.empty(size + LINE_BYTES, np.uint8)
-    return memory, -address_of_data(memory) % LINE_BYTES
+    """A buffer, and the offset in it from which `size` bytes start on a cache line.
+
+    A fresh mapping is wide enough for whole huge pages, or its ends would take hundreds of faults.
+    """
+    unit = _HUGE_PAGE_BYTES if size >= FRESH_BYTES else LINE_BYTES
+    memory = np.empty(size + 2 * unit, np.uint8)
+    return memory, -address_of_data(memory) % unit
 
 
 def address_of_data(data: Array) -> int:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 LINE_BYTES = 64
 PIECE_BYTES = 16
+FRESH_BYTES = 32 << 20  # glibc maps new pages for every array of this size or more
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,6 +71,7 @@ class Machine:
     l2_bytes: int = 512 << 10
     l3_bytes: int = 8 << 20
     gigahertz: float = 3.0
+    has_near_l3: bool = False  # as AMD's has, which serves a few cores and not a whole mesh
 
     def level_holding(self, size: int) -> Level:
         """Other cores and other data share the last cache, so only some of it counts."""
@@ -93,7 +95,10 @@ def this_machine() -> Machine:
     if "model" in facts:
         name += f" (family {facts.get('cpu family')}, model {facts['model']})"
     gigahertz = max(float(facts.get("cpu MHz", 3000)) / 1000, 2.0)  # an idle core reports less
-    return Machine(name, _chosen_instruction_set(), gigahertz=gigahertz, **sizes)
+    is_amd = facts.get("vendor_id") == "AuthenticAMD"
+    return Machine(
+        name, _chosen_instruction_set(), gigahertz=gigahertz, has_near_l3=is_amd, **sizes
+    )
 
 
 def _chosen_instruction_set() -> InstructionSet:

@@ -17,7 +17,7 @@ from einsmith.targets.cpu.lanes import (
     store_cycles,
     with_stalls,
 )
-from einsmith.targets.cpu.machine import LINE_BYTES, InstructionSet
+from einsmith.targets.cpu.machine import DRAM, LINE_BYTES, InstructionSet
 from einsmith.targets.cpu.members import interleaved_members
 from einsmith.targets.cpu.packed_blocks import Roles, is_distant
 from einsmith.targets.cpu.schedule import EXPOSED_SHARE, Access, Estimate, Schedule
@@ -235,7 +235,7 @@ class Candidate:
             ),
             vector_group=2,
             access=(Access.PACKED if self._packs_a else Access.IN_PLACE, Access.PACKED),
-            prefetches=(is_distant(g, A), is_distant(g, B), is_distant(g, C)),
+            prefetches=(self._prefetches(A), self._prefetches(B), self._prefetches(C)),
             threads=dealt.threads,
             estimate=self.estimate,
             cycles=dealt.cycles,
@@ -245,6 +245,12 @@ class Candidate:
             prefetches_scratch=self._kept_bytes(dealt.parts) > g.machine.l2_bytes // 2,
             bypasses_cache=self._bypasses_cache and dealt.parts[-1] == 1 and not stages_c,
         )
+
+    def _prefetches(self, tensor: int) -> bool:
+        """From a near L3 that costs more than it saves, unless arithmetic hides the cost."""
+        g = self._g
+        is_near = g.machine.has_near_l3 and g.first_level is not DRAM
+        return is_distant(g, tensor) and (not is_near or self.estimate.bound == "arithmetic")
 
     def _kept_bytes(self, parts: list[int]) -> int:
         """Of the packed rows and the partial sums that a task comes back to."""

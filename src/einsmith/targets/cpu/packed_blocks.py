@@ -8,7 +8,7 @@ from einsmith.integers import ceil_div
 from einsmith.planning.view import A, B, C
 from einsmith.targets.cpu.digits import Room, cut
 from einsmith.targets.cpu.geometry import Blocks, Geometry, Ids, product_of
-from einsmith.targets.cpu.machine import DRAM, LINE_BYTES
+from einsmith.targets.cpu.machine import DRAM, FRESH_BYTES, LINE_BYTES
 from einsmith.targets.cpu.members import with_more_members
 from einsmith.targets.cpu.tasks import CYCLES_PER_THREAD
 
@@ -19,7 +19,7 @@ _PARTIAL_SUMS_BYTES = 6 << 20
 _ROW_UNIT = 24  # a multiple of every full tile's height
 _FEW_ROWS = 96
 _OUTER_DEPTH = 4  # so little that packing B again costs next to nothing
-_FRESH_BYTES = 8 << 20
+_CACHED_STRETCH_BYTES = 8 << 20
 
 
 class Roles(NamedTuple):
@@ -130,10 +130,10 @@ def _block_of_b(g: Geometry, roles: Roles, m: int, n: int, k: int) -> tuple[int,
 
 def _rows_near_each_other(g: Geometry, rows: Ids) -> int:
     """In a large outer product, only so many of the result's fresh pages stay in cache."""
-    is_large = g.bytes[C] > max(4 * _FRESH_BYTES, 8 * (g.bytes[A] + g.bytes[B]))
+    is_large = g.bytes[C] > max(FRESH_BYTES, 8 * (g.bytes[A] + g.bytes[B]))
     if not is_large or g.count(g.k) > _OUTER_DEPTH:
         return maxsize
-    return max(8, _rows_in_stretch(g, rows, _FRESH_BYTES // g.itemsize[C]))
+    return max(8, _rows_in_stretch(g, rows, _CACHED_STRETCH_BYTES // g.itemsize[C]))
 
 
 def _rows_in_stretch(g: Geometry, rows: Ids, elements: int) -> int:

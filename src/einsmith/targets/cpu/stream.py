@@ -11,14 +11,14 @@ from einsmith.targets.cpu import tasks
 from einsmith.targets.cpu.digits import Room, cut
 from einsmith.targets.cpu.geometry import TENSORS, Geometry, Ids, product_of
 from einsmith.targets.cpu.lanes import Lanes, lane_options, load_cycles, store_cycles, with_stalls
-from einsmith.targets.cpu.machine import DRAM, L2
+from einsmith.targets.cpu.machine import DRAM, FRESH_BYTES, L2
 from einsmith.targets.cpu.schedule import Access, Estimate, Schedule
 
 _CYCLES_PER_BLOCK = 280
 _STEPS_OF_WINDOWS = 64
 _AGAIN = 0.6  # of a further pass; the rest is still near, or another thread has just fetched it
-# The hardware's prefetcher falls behind on shorter runs of A, B and C than these.
-_SHORT_RUN_BYTES = (12 << 10, 12 << 10, 2 << 10)
+# The hardware's prefetcher falls behind on shorter runs than the first; the second suit it best.
+_STEADY_BYTES, _LONG_RUN_BYTES = 2 << 10, 12 << 10
 
 
 def candidates(g: Geometry, threads: int) -> Iterator[tuple[float, Callable[[], "Candidate"]]]:
@@ -94,7 +94,7 @@ class Candidate:
         if reused:
             rooms[self._along_depth] = rooms[self._along_depth]._replace(reused=reused)
         self._blocks = cut(g, rooms)
-        crossing = [t for t in (A, B) if g.fastest[t] in step_ids] or [g.heaviest]
+        crossing = [t for t in large if t != C and g.fastest[t] in step_ids] or [g.heaviest]
         self._steps = g.ordered_by(max(crossing, key=g.weights.__getitem__), step_ids, g.heaviest)
         self._runs = [g.run_bytes(tensor, self._blocks) for tensor in TENSORS]
         self._own_blocks = [g.block_count(g.fastest_first[t], self._blocks) for t in (A, B)]
@@ -130,7 +130,7 @@ class Candidate:
         if is_shared and not self._along_depth:  # so that the sum need not be split
             lane_room = min(
                 lane_room,
-                max(ceil_div(lane_count, 4 * threads), _SHORT_RUN_BYTES[A] // g.scalar_bytes),
+                max(ceil_div(lane_count, 4 * threads), _LONG_RUN_BYTES // g.scalar_bytes),
             )
         in_lanes = min(lane_room, lane_count)
         # Each step of a block is a stream of its own, and the hardware follows only so many.
@@ -154,7 +154,7 @@ class Candidate:
             masked = (lanes.run % g.lanes != 0) / ceil_div(lanes.run, g.lanes)
             runs = vectors * g.lanes / lanes.run
             adding_lanes = 2 if g.piece_lanes > 1 else 6  # outputs share that, a piece at a time
-            rearranging += 0.6 * (step_count * (adding_lanes + 3 * self._lane_blocks) + runs)
+            rearranging += 0.6 * (step_count * (adding_lanes + 3 * self._lane_blocks) + 2.5 * runs)
         else:
             masked = lanes.run < g.lanes
             store = store_cycles(g, lanes, [], blocks)
@@ -162,7 +162,7 @@ class Candidate:
         each = 1.3 if g.view.has_b and lanes.run < 8 * g.lanes else 1
         if self._along_depth and any(g.has_windows) and min(g.bytes[:C]) > g.machine.l1_bytes:
             each *= 1.6  # both operands come from L2, and their vectors straddle lines
-        each = each * g.parts + masked * (0.5 if g.machine.isa.masked_loads else 10)
+        each = each * (1.4, 2.1)[g.parts - 1] + masked * (0.5 if g.machine.isa.masked_loads else 10)
         rearranging = with_stalls(rearranging, vectors * each)
         return _Option(vectors * each + rearranging, vectors * each, rearranging, (a, b), lanes)
 
@@ -196,11 +196,21 @@ class Candidate:
         return Estimate(self._option.arithmetic, rearranging, memory, traffic)
 
     def _prefetches(self, tensor: int) -> bool:
-        """The hardware does that well only for long runs that are read steadily, in order."""
-        g, is_packed = self._g, tensor != C and self._option.access[tensor] == Access.PACKED
-        is_short = self._runs[tensor] < _SHORT_RUN_BYTES[tensor]
+        g = self._g
         is_far = g.first_level is DRAM and g.bytes[tensor] * 8 > max(g.bytes)
-        return is_far and (is_short or is_packed or g.has_windows[tensor])
+        return is_far and not self._comes_unasked(tensor)
+
+    def _comes_unasked(self, tensor: int) -> bool:
+        """The hardware fetches long runs that are read steadily; a new page arrives in cache."""
+        g, run = self._g, self._runs[tensor]
+        if run < _STEADY_BYTES:
+            return False
+        if tensor == C:
+            return g.bytes[C] >= FRESH_BYTES
+        if self._option.access[tensor] != Access.IN_PLACE or g.has_windows[tensor]:
+            return False
+        goes_on = self._along_depth or run >= _LONG_RUN_BYTES
+        return self._option.lanes.run * g.scalar_bytes >= _STEADY_BYTES // (4 if goes_on else 1)
 
     def schedule(self, threads: int) -> Schedule:
         g, lanes, (a, b) = self._g, self._option.lanes, self._option.access
