@@ -26,6 +26,7 @@ _CYCLES_PER_TILE = 22
 _CYCLES_PER_BLOCK = 70
 _CYCLES_PER_MEMBER = 30
 _CYCLES_PER_SCRAP = 2
+_LONG_PACKING = 0.3  # beside the time in tiles
 _GROUP_NAMES = ("batch", "rows", "columns", "depth")
 
 
@@ -239,6 +240,10 @@ class Candidate:
             threads=dealt.threads,
             estimate=self.estimate,
             cycles=dealt.cycles,
+            escorts=(
+                self._escorts(self._a, self._packs_a * self._packing_a),
+                self._escorts(self._b, self._columns.packing_b),
+            ),
             tile=self._columns.tile,
             chunk_tiles=self._chunk_tiles(),
             stages_c=stages_c,
@@ -251,6 +256,13 @@ class Candidate:
         g = self._g
         is_near = g.machine.has_near_l3 and g.first_level is not DRAM
         return is_distant(g, tensor) and (not is_near or self.estimate.bound == "arithmetic")
+
+    def _escorts(self, tensor: int, packing: float) -> bool:
+        """Memory would be idle for too long if only the tiles fetched it."""
+        is_far = self._g.own_level[tensor] is DRAM
+        return is_far and packing > _LONG_PACKING * (
+            self._columns.arithmetic + self._columns.finishing
+        )
 
     def _kept_bytes(self, parts: list[int]) -> int:
         """Of the packed rows and the partial sums that a task comes back to."""

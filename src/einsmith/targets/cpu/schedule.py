@@ -94,6 +94,7 @@ class Schedule:
     chunk_tiles: int = 0
     stages_c: bool = False
     prefetches_scratch: bool = False
+    escorts: tuple[bool, bool] = (False, False)  # the kernel's A and B, where they are prefetched
     bypasses_cache: bool = False
 
     @property
@@ -200,6 +201,7 @@ class Schedule:
             own |= {"packs_a": packs_a, "stages_c": self.stages_c}
             own |= {"prefetches_scratch": self.prefetches_scratch}
             own |= {"bypasses_cache": self.bypasses_cache}
+            own |= {"escorts": [x and y for x, y in zip(self.escorts, prefetches, strict=False)]}
         conjugates = [self.view.conjugates[a], self.view.conjugates[b]]
         return own | {
             "conjugates": conjugates,

@@ -62,6 +62,7 @@ typedef struct {
     const char *origins[TENSORS]; /* NULL where nothing new is */
     int64_t row_position, row_blocks;
     const vec *packed_a, *partials; /* likewise */
+    bool is_half_fetched;           /* A's block */
 } upcoming;
 
 INLINE int64_t partials_at(const tables *t, const stage *now, int64_t row_blocks,
@@ -80,6 +81,16 @@ INLINE void want_rows(const tables *t, upcoming *wanted, const stage *then, cons
     if (is_packed) wanted->packed_a = scratch + t->a_start + rows->position * t->a_block;
     if (t->partial_block)
         wanted->partials = scratch + partials_at(t, then, rows->count, rows->position);
+}
+
+/* Takes the first half of an operand's next block, if that has an origin. */
+INLINE escort escort_of(const tables *t, product *job, int operand, const char *origin,
+                        const packing *copy) {
+    if (!origin) return NO_ESCORT;
+    empty_queue(&job->ahead);
+    enqueue(&job->ahead, &t->footprints[operand], origin, 0, 2);
+    return make_escort(&job->ahead, job->ahead.end - job->ahead.next,
+                       copy->lanes->count * copy->steps->count);
 }
 
 INLINE void aim_at_member(const tables *t, product *job, const row_block *at, int64_t member) {
@@ -105,13 +116,16 @@ INLINE void multiply_rows(const tables *t, product *job, const row_block *at,
     for (int64_t chunk = 0, first = 0, end; chunk < chunks; chunk++, first = end) {
         end = chunks > 1 ? columns->tiles * (chunk + 1) / chunks : columns->tiles;
         empty_queue(&job->ahead);
-        if (next->origins[A])
-            enqueue(&job->ahead, &t->footprints[A], next->origins[A], chunk, chunks);
+        if (next->origins[A]) {
+            const int64_t done = next->is_half_fetched * chunks;
+            enqueue(&job->ahead, &t->footprints[A], next->origins[A], done + chunk, done + chunks);
+        }
         if (next->origins[C])
             enqueue(&job->ahead, &t->footprints[C], next->origins[C], chunk, chunks);
         if (next->origins[B]) {
+            const int64_t shares = next->row_blocks * chunks, done = t->plan->escorts[B] * shares;
             enqueue(&job->ahead, &t->footprints[B], next->origins[B],
-                    next->row_position * chunks + chunk, next->row_blocks * chunks);
+                    done + next->row_position * chunks + chunk, done + shares);
         }
         if (next->packed_a && !chunk)
             enqueue_run(&job->ahead, next->packed_a, t->a_block * VECTOR_BYTES);
@@ -146,14 +160,26 @@ INLINE void sweep_rows(const tables *t, product *job, walk *row_walk, const stag
         char *c = now->c + at.origin[C];
         more = advance(row_walk);
 
+        upcoming wanted = {.row_position = position, .row_blocks = row_walk->count};
+        if (p->prefetches[B] && next) wanted.origins[B] = next->b;
+        if (more || next) want_rows(t, &wanted, more ? now : next, row_walk, scratch);
+        if (job->to.bypasses_cache) wanted.origins[C] = NULL;
+
         own.rows = &t->row_shapes[at.shape];
         own.a = now->a + at.origin[A];
         if (p->packs_a) {
             vec *packed = scratch + t->a_start + (t->keeps_a ? position * t->a_block : 0);
-            if (now->column_position == 0)
-                pack_a(&(packing){own.a, &own.rows->a_slots[now->batch_shape], &now->depth->a_steps,
-                                  packed, t->a_pitch, 1},
-                       NO_ESCORT);
+            if (now->column_position == 0) {
+                const packing copy = {own.a,
+                                      &own.rows->a_slots[now->batch_shape],
+                                      &now->depth->a_steps,
+                                      packed,
+                                      t->a_pitch,
+                                      1};
+                wanted.is_half_fetched = p->escorts[A];
+                pack_a(&copy,
+                       escort_of(t, job, A, p->escorts[A] ? wanted.origins[A] : NULL, &copy));
+            }
             own.a = (const char *)packed;
         }
         own.c = p->stages_c ? (char *)(scratch + t->staged_start) : c;
@@ -162,10 +188,6 @@ INLINE void sweep_rows(const tables *t, product *job, walk *row_walk, const stag
         job->to.c_rows = &own.rows->c_rows;
         job->to.partials = scratch + partials_at(t, now, row_walk->count, position);
 
-        upcoming wanted = {.row_position = position, .row_blocks = row_walk->count};
-        if (p->prefetches[B] && next) wanted.origins[B] = next->b;
-        if (more || next) want_rows(t, &wanted, more ? now : next, row_walk, scratch);
-        if (job->to.bypasses_cache) wanted.origins[C] = NULL;
         multiply_rows(t, job, &own, &wanted);
 
         if (!p->stages_c || !now->finishes) continue;
@@ -211,7 +233,8 @@ EXPORT void work(const tables *t, const arrays *data, worker *self) {
                 packed_b.source = now.b;
                 packed_b.lanes = b_slots;
                 packed_b.steps = &now.depth->b_steps;
-                pack_b(&packed_b, NO_ESCORT);
+                const bool escorts = p->escorts[B] && more;
+                pack_b(&packed_b, escort_of(t, &job, B, escorts ? next.b : NULL, &packed_b));
                 pair_up(&packed_b, p->conjugates[A], p->conjugates[B]);
             }
             sweep_rows(t, &job, &w.rows, &now, more ? &next : NULL, scratch);

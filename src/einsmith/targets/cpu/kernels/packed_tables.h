@@ -14,6 +14,7 @@ typedef struct {
     int64_t packs_a, stages_c;
     int64_t prefetches_scratch; /* which has outgrown L2 */
     int64_t bypasses_cache;     /* every vector of C is part of a whole line, if C starts on one */
+    int64_t escorts[2]; /* half of an operand's next block is fetched as this one is packed */
     int64_t conjugates[2];
     int64_t prefetches[TENSORS];
     int64_t part_bytes; /* if the depth is split among tasks, the distance between their results */
