@@ -115,6 +115,8 @@ class Copy:
         vectors, spacing = ceil_div(row.length, g.lanes), row.stride * halo.phases / size
 
         def transposing(rows: int) -> float:
+            if rows == spacing == 3 and row.length >= g.lanes and g.machine.isa.masked_stores:
+                return 10 + vectors * 3
             return (30 + ceil_div(rows, g.piece_lanes) * vectors * (6 + 1.2 * g.lanes)) / rows
 
         if spacing == 1 or (spacing == 2 and is_native):

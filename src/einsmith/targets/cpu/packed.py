@@ -147,8 +147,9 @@ class Candidate:
 
     def _cycles_in_place(self) -> float:
         """What it costs, for each element of A, to leave A unpacked."""
-        g, a, rows, blocks = self._g, self._a, self._rows.order, self._blocks
-        along_depth = g.adjacent(a, g.ordered_by(a, self._depth, self._b), blocks)[1]
+        g, a, blocks = self._g, self._a, self._blocks
+        rows, depth = ([at for at in x if blocks[at] > 1] for x in (self._rows.order, self._depth))
+        along_depth = g.adjacent(a, g.ordered_by(a, depth, self._b), blocks)[1]
         along_rows = min(g.adjacent(a, rows, blocks)[1], 4)
         per_line = min(LINE_BYTES // g.itemsize[a], max(along_depth, along_rows))
         panels = self._columns.lanes.total_slots / self._columns.tile[1]
@@ -166,9 +167,12 @@ class Candidate:
         fetching += 0.08 * panels * (self._mc >= 12)  # only a packed A gets the unrolled loop
 
         # Strides with many factors of two crowd a tile's lines into few cache sets.
-        if along_depth * g.itemsize[a] >= LINE_BYTES or not self._depth:
-            return fetching + 0.06 * panels * (bool(rows) and g.spacing[a][rows[0]] % 2048 == 0)
-        stride = g.spacing[a][self._depth[0]] or LINE_BYTES
+        if along_depth * g.itemsize[a] >= LINE_BYTES or not depth:
+            is_crowded = bool(rows) and g.spacing[a][rows[0]] % 2048 == 0
+            # Where the depth follows B, a line is left after each element, and gone by the next.
+            is_lost = is_crowded and depth and depth[0] != g.fastest[a]
+            return fetching + panels * (1.5 if is_lost else 0.06 * is_crowded)
+        stride = g.spacing[a][depth[0]] or LINE_BYTES
         lines_kept = g.machine.l1_bytes / 2 / min(4096, max(LINE_BYTES, stride & -stride))
         overflows = self._kc * 6 / min(per_line, 4) > lines_kept
         return fetching + overflows * panels * 1.5 / min(per_line, 4)

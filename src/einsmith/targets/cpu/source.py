@@ -165,6 +165,12 @@ def _shuffles(words: int, element_words: int, real_words: int) -> dict[str, str]
     every = range(words)
     evens = [word + word // element_words * element_words for word in every]
     lists = {"ALTERNATE": [word + element_words * (word >= words) for word in evens]}
+    for row in range(3):
+        thirds = [word + (word // element_words * 2 + row) * element_words for word in every]
+        lists[f"THIRDS_{row}_START"] = [word % (2 * words) for word in thirds]
+        lists[f"THIRDS_{row}_END"] = [
+            word - words if word >= 2 * words else at for at, word in enumerate(thirds)
+        ]
     if words == 16:
         twice = [
             word // (2 * element_words) * element_words + word % element_words for word in every

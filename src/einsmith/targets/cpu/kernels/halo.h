@@ -78,6 +78,26 @@ NOINLINE void copy_transposed(const char *from, int64_t stride, char *to, int64_
     }
 }
 
+/* Three rows that fill the memory they lie in: a stride of 3, or red, green and blue. */
+INLINE void copy_thirds(const char *from, char *to, int64_t pitch, int64_t count, escort *ahead) {
+    for (int64_t i = 0;; i = smaller(i + LANES, count - LANES)) {
+        keep_pace(ahead, 3);
+        vec rows[3];
+        load_thirds(from + 3 * i * REAL_BYTES, rows);
+        UNROLL for (int row = 0; row < 3; row++) {
+            WRITE_AS(vec, to + row * pitch + i * REAL_BYTES, rows[row]);
+        }
+        if (i == count - LANES) break;
+    }
+}
+
+INLINE void copy_interleaved(const char *from, int64_t stride, char *to, int64_t pitch,
+                             int64_t rows, int64_t count, escort *ahead) {
+    const bool are_thirds = is_native(A_TYPE) && rows == 3 && stride == 3 * REAL_BYTES;
+    if (HAS_AVX512 && are_thirds && count >= LANES) copy_thirds(from, to, pitch, count, ahead);
+    else copy_transposed(from, stride, to, pitch, rows, count, ahead);
+}
+
 /* Some positions of dimension 0, at the box's first position in the others. */
 typedef struct {
     const char *from;
@@ -96,8 +116,8 @@ static void copy_box(const halo *h, const box *inside, int d, stretch x) {
     if (d > 1) {
         FOR_EACH_LEFT copy_box(h, inside, d - 1, x);
     } else if (x.has_every_phase) {
-        FOR_EACH_LEFT copy_transposed(x.from, along, x.to, h->dimensions[0].pitch, h->phases,
-                                      x.count, x.ahead);
+        FOR_EACH_LEFT copy_interleaved(x.from, along, x.to, h->dimensions[0].pitch, h->phases,
+                                       x.count, x.ahead);
     } else if (x.count == 1) {
         FOR_EACH_LEFT copy_row(0, x.from, along, x.to, 1, &NO_ESCORT);
     } else if (along == bytes_of(A_TYPE)) {
@@ -105,7 +125,7 @@ static void copy_box(const halo *h, const box *inside, int d, stretch x) {
     } else if (along == 2 * REAL_BYTES && is_native(A_TYPE)) {
         FOR_EACH_LEFT copy_row(2, x.from, along, x.to, x.count, x.ahead);
     } else if (stride == bytes_of(A_TYPE) && left > 1) {
-        copy_transposed(x.from, along, x.to, pitch, left, x.count, x.ahead);
+        copy_interleaved(x.from, along, x.to, pitch, left, x.count, x.ahead);
     } else {
         FOR_EACH_LEFT copy_row(0, x.from, along, x.to, x.count, x.ahead);
     }

@@ -113,6 +113,15 @@ INLINE vec load_alternate(const char *at) {
     return SHUFFLE(READ_AS(vec, at), READ_AS(vec, at + VECTOR_BYTES - SCALAR_BYTES), ALTERNATE);
 }
 
+/* Deals three vectors' worth of adjacent elements into three rows. */
+INLINE void load_thirds(const char *at, vec rows[3]) {
+    const vec low = READ_AS(vec, at), middle = READ_AS(vec, at + VECTOR_BYTES),
+              high = READ_AS(vec, at + 2 * VECTOR_BYTES);
+    rows[0] = SHUFFLE(SHUFFLE(low, middle, THIRDS_0_START), high, THIRDS_0_END);
+    rows[1] = SHUFFLE(SHUFFLE(low, middle, THIRDS_1_START), high, THIRDS_1_END);
+    rows[2] = SHUFFLE(SHUFFLE(low, middle, THIRDS_2_START), high, THIRDS_2_END);
+}
+
 INLINE vec load_first_alternate(const char *at, int count) {
     const int span = 2 * count - 1;
     const vec high = span < LANES
