@@ -14,9 +14,17 @@ from einsmith.ir.statements import TOTAL
 from einsmith.planning.view import make_view, origin_of
 from einsmith.runtime.scales import Scales
 from einsmith.targets.cpu.choose import all_schedules
-from einsmith.targets.cpu.machine import Machine
+from einsmith.targets.cpu.machine import AVX512, Machine
 
 QUICK = {("avx512", "float32"), ("avx2", "float64"), ("neon", "float16")}
+
+
+PLAIN = {"stride": [1, 1], "padding": [(1, 1)] * 2, "dilation": [1, 1], "groups": 1, "flip": False}
+# Rows that interleave three at a time: by the stride, and by the channels where they come last.
+THIRDS = [
+    ((1, 2, 5, 131), (3, 2, 2, 4), PLAIN | {"stride": [3, 3]}),
+    ((2, 3, 4, 37), (2, 3, 3, 3), PLAIN),
+]
 
 
 def draw_layer(rng):
@@ -34,7 +42,7 @@ def draw_cases(isa, dtype, count):
     """`relu(convolution + e)`, where e is a bias or a residual."""
     rng = np.random.default_rng(0)
     for number in range(count):
-        *shapes, options = draw_layer(rng)
+        *shapes, options = THIRDS[number] if number < len(THIRDS) else draw_layer(rng)
         convolution = convolution_of(*shapes, **options)
         x, w, y, e = (small_integers(rng, convolution.shape(name), dtype) for name in "xwyy")
         arrange = [np.copy, channels_last, lambda v: with_random_strides(rng, v)][number % 3]
@@ -93,3 +101,11 @@ def parameters():
 def test_every_candidate(build, dtype, count, tmp_path):
     cases = draw_cases(instruction_set(build), dtype, count)
     assert check(build, cases, tmp_path) == {"packed", "stream", "window"}
+
+
+def test_the_cases_reach_the_window_kernels_prefetching_and_thirds():
+    schedules = [case.schedule for case in draw_cases(AVX512, "float32", 36)]
+    windows = [x for x in schedules if x.halo]
+    assert any(x.prefetches[0] and x.prefetches[2] for x in windows)
+    long_rows = [x.halo for x in windows if x.halo.dimensions[0].length > 32]
+    assert {(3, 4), (1, 12)} <= {(x.phases, x.dimensions[0].stride) for x in long_rows}

@@ -8,6 +8,7 @@ import re
 import shutil
 import subprocess
 
+import ml_dtypes
 import numpy as np
 import pytest
 from standalone import BUILDS, WARNINGS, Case, check, instruction_set
@@ -22,11 +23,18 @@ from einsmith.targets.cpu.choose import all_schedules
 from einsmith.targets.cpu.source import KernelKey, kernel_source, read_with_includes
 from einsmith.toolchain.compilers import OPTIMISATION
 
-QUICK = {("avx512", "float32"), ("avx2", "float64"), ("wide", "float32"), ("neon", "complex64")}
-MIXED = ["float16", "float32,complex128,complex128", "int8,uint16,int32"]
+QUICK = {
+    ("avx512", "float32"),
+    ("avx512", "float16"),
+    ("avx2", "float64"),
+    ("avx2", "complex128"),
+    ("wide", "float32"),
+    ("neon", "complex64"),
+}
+MIXED = ["float16", "bfloat16", "float32,complex128,complex128", "int8,uint16,int32"]
 
 # Shapes that reach what random ones rarely do: whole lines past the cache, several ragged axes,
-# interleaved matrices, vectors that span two runs, and three adjacent steps.
+# interleaved matrices, vectors that span two runs, three adjacent steps, and runs of one piece.
 CHOSEN = [
     ("akc,dk->cda", [(96, 9, 80), (5, 9)]),
     ("ki,jk->ij", [(70, 90), (130, 70)]),
@@ -36,6 +44,7 @@ CHOSEN = [
     ("bikc,jckb->cjib", [(11, 17, 9, 6), (18, 6, 9, 11)]),
     ("kac,bdk->dabc", [(13, 10, 11), (3, 9, 13)]),
     ("cae,ea->ce", [(9, 70, 3), (3, 70)]),
+    ("akc,bck->abc", [(21, 5, 4), (9, 4, 5)]),
 ]
 
 
@@ -82,7 +91,8 @@ def parameters():
 
 @pytest.mark.parametrize(("build", "dtypes", "count"), list(parameters()))
 def test_every_candidate(build, dtypes, count, tmp_path):
-    cases = draw_cases(instruction_set(build), (dtypes.split(",") * 3)[:3], count)
+    types = [getattr(ml_dtypes, name, name) for name in (dtypes.split(",") * 3)[:3]]
+    cases = draw_cases(instruction_set(build), types, count)
     assert check(build, cases, tmp_path) == {"packed", "stream"}
 
 
@@ -92,6 +102,7 @@ def test_the_cases_reach_every_feature():
     assert len(seen) >= 13, seen
     assert any(x.bypasses_cache for x in schedules)
     assert any(x.prefetches_scratch for x in schedules)
+    assert all(any(x.escorts[operand] for x in schedules) for operand in (0, 1))
     staged = [x for x in schedules if x.stages_c]
     assert {max(x.groups[0].blocks, default=1) > 1 for x in staged} == {False, True}
     assert any(x.depth_parts > 1 for x in staged)

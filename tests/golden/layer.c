@@ -87,6 +87,12 @@ typedef float real;
 #if defined(__AVX2__) && defined(__FMA__)
 #define VECTOR_BYTES 32
 #define ALTERNATE 0, 2, 4, 6, 9, 11, 13, 15
+#define THIRDS_0_START 0, 3, 6, 9, 12, 15, 2, 5
+#define THIRDS_0_END 0, 1, 2, 3, 4, 5, 10, 13
+#define THIRDS_1_START 1, 4, 7, 10, 13, 0, 3, 6
+#define THIRDS_1_END 0, 1, 2, 3, 4, 8, 11, 14
+#define THIRDS_2_START 2, 5, 8, 11, 14, 1, 4, 7
+#define THIRDS_2_END 0, 1, 2, 3, 4, 9, 12, 15
 #define ZIP_LOW 0, 8, 1, 9, 4, 12, 5, 13
 #define ZIP_HIGH 2, 10, 3, 11, 6, 14, 7, 15
 #define ACCUMULATORS 12
@@ -97,6 +103,12 @@ typedef float real;
 #elif defined(__aarch64__)
 #define VECTOR_BYTES 16
 #define ALTERNATE 0, 2, 5, 7
+#define THIRDS_0_START 0, 3, 6, 1
+#define THIRDS_0_END 0, 1, 2, 5
+#define THIRDS_1_START 1, 4, 7, 2
+#define THIRDS_1_END 0, 1, 2, 6
+#define THIRDS_2_START 2, 5, 0, 3
+#define THIRDS_2_END 0, 1, 4, 7
 #define ZIP_LOW 0, 4, 1, 5
 #define ZIP_HIGH 2, 6, 3, 7
 #define ACCUMULATORS 24
@@ -107,6 +119,12 @@ typedef float real;
 #else
 #define VECTOR_BYTES 16
 #define ALTERNATE 0, 2, 5, 7
+#define THIRDS_0_START 0, 3, 6, 1
+#define THIRDS_0_END 0, 1, 2, 5
+#define THIRDS_1_START 1, 4, 7, 2
+#define THIRDS_1_END 0, 1, 2, 6
+#define THIRDS_2_START 2, 5, 0, 3
+#define THIRDS_2_END 0, 1, 4, 7
 #define ZIP_LOW 0, 4, 1, 5
 #define ZIP_HIGH 2, 6, 3, 7
 #define ACCUMULATORS 12
@@ -118,6 +136,10 @@ typedef float real;
 /* ... elements.h ... */
 
 /* ... blocks.h ... */
+
+/* ... vector_types.h ... */
+
+/* ... halves.h ... */
 
 /* ... vectors.h ... */
 

@@ -11,9 +11,9 @@ from itertools import groupby, product
 from math import inf, prod
 from typing import NamedTuple
 
-from einsmith.ir import Access, Affine, Constant, Sizes, Statement, Term
+from einsmith.ir import Access, Affine, Sizes, Statement, Term
 from einsmith.ir.dtypes import summed_in
-from einsmith.planning.rewriting import Indices
+from einsmith.planning.rewriting import Indices, clearing
 from einsmith.planning.scatters import inside
 from einsmith.planning.view import Laid, index_strides
 from einsmith.planning.windows import Declare, Window, narrowed, windows_of, with_subscript
@@ -102,5 +102,4 @@ def summed_in_pieces(
         replace(x, output=with_subscript(x.output, 0, Affine((), at), is_bounded=False))
         for at, x in enumerate(cut_at(summing, borders, sizes, layouts))
     ]
-    clearing = Statement(parts, (Term((parts,)),), Constant(0))
-    return [clearing, *pieces, replace(statement, terms=(Term((parts,)),))]
+    return [clearing(parts), *pieces, replace(statement, terms=(Term((parts,)),))]

@@ -1,10 +1,10 @@
 """Substitutions in statements, and the names of what a planner adds."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 from einsmith.frontends.equation import Shape
-from einsmith.ir import Access, Affine, Apply, Expression, Sizes, Statement, Term, Total
+from einsmith.ir import Access, Affine, Apply, Constant, Expression, Sizes, Statement, Term, Total
 
 
 def map_leaves(expression: Expression, change: Callable[[Expression], Expression]) -> Expression:
@@ -51,6 +51,16 @@ def substituted(statement: Statement, values: Mapping[str, Affine]) -> Statement
 def line(index: Affine, step: int, start: int) -> Affine:
     """`step * index + start`, for an index from `Indices`."""
     return Affine(tuple((name, step) for name, _ in index.terms), start)
+
+
+def in_copy(access: Access, copy: str, starts: Iterable[int]) -> Access:
+    """The same elements, in a copy that begins at those places and needs no bounds."""
+    places = zip(access.subscripts, starts, strict=True)
+    return Access(copy, tuple(Affine(x.terms, x.offset - at) for x, at in places), access.dtype)
+
+
+def clearing(access: Access) -> Statement:
+    return Statement(access, (Term((access,)),), Constant(0))
 
 
 def tightened(access: Access, shape: Shape, sizes: Sizes) -> Access:

@@ -1,10 +1,9 @@
 """Pads a small input once, for all the pieces that would each have copied it into a slab."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
-from einsmith.ir import Access, Constant, Statement, Term
-from einsmith.planning.rewriting import Indices, line, map_accesses
+from einsmith.ir import Access, Statement, Term
+from einsmith.planning.rewriting import Indices, clearing, in_copy, line, map_accesses
 from einsmith.runtime.layout import Layout
 from einsmith.runtime.programs.padding import BYTES_PER_THREAD, laid_like
 from einsmith.runtime.programs.plans import Prepared
@@ -19,8 +18,9 @@ def padded_once(prepared: Prepared, threads: int) -> Prepared | None:
         if isinstance(statement, Statement):
             for name in {x.tensor: 0 for x in statement.factors if x.bounded}:
                 readers.setdefault(name, {})[at] = statement
+    steady = [x for x in workload.inputs if x not in workload.changed]
     shared = [
-        x for x in workload.inputs if x not in workload.changed and len(readers.get(x, ())) > 1
+        x for x in steady if len(readers.get(x, ())) > 1 and can_write(prepared.layouts[x].dtype)
     ]
     if not shared:
         return None
@@ -32,24 +32,17 @@ def padded_once(prepared: Prepared, threads: int) -> Prepared | None:
         for ends in zip(*([x.range(sizes) for x in y.subscripts] for y in reads), strict=True)
     ]
     layout = laid_like(source, tuple(map(len, spans)))
-    padded = f"{name}'margined"
+    padded, starts = f"{name}'margined", [x.start for x in spans]
     filling = _filling(name, source, padded, spans, sizes)
-    if not filling or not can_write(source.dtype) or layout.bytes > threads * BYTES_PER_THREAD:
+    if not filling or layout.bytes > threads * BYTES_PER_THREAD:
         return None
 
     def moved(access: Access) -> Access:
-        return _in_copy(access, padded, spans) if access in reads else access
+        return in_copy(access, padded, starts) if access in reads else access
 
     for at, statement in readers[name].items():
         statements[at] = map_accesses(statement, moved)
     return Prepared(workload, [*filling, *statements], prepared.layouts | {padded: layout}, sizes)
-
-
-def _in_copy(access: Access, padded: str, spans: Sequence[range]) -> Access:
-    places = zip(access.subscripts, spans, strict=True)
-    return Access(
-        padded, tuple(replace(x, offset=x.offset - y.start) for x, y in places), access.dtype
-    )
 
 
 def _filling(
@@ -66,7 +59,5 @@ def _filling(
     read = Access(
         name, tuple(line(sizes.like("i", len(x)), 1, x.start) for x in insides), source.dtype
     )
-    return [
-        Statement(whole, (Term((whole,)),), Constant(0)),
-        Statement(_in_copy(read, padded, spans), (Term((read,)),)),
-    ]
+    inside = in_copy(read, padded, [x.start for x in spans])
+    return [clearing(whole), Statement(inside, (Term((read,)),))]

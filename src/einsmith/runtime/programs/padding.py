@@ -14,6 +14,7 @@ from einsmith.integers import ceil_div
 from einsmith.ir import Access, Affine, Sizes, Statement, Term
 from einsmith.ir.dtypes import summed_in
 from einsmith.ir.statements import TOTAL
+from einsmith.planning.rewriting import in_copy
 from einsmith.planning.view import index_strides, make_view
 from einsmith.runtime.layout import Layout
 from einsmith.targets.cpu.machine import this_machine
@@ -54,11 +55,7 @@ def pad(
 def reading_slabs(statement: Statement, slabs: Mapping[str, Access], sizes: Sizes) -> Statement:
     """A slab starts at the least value of each subscript."""
     moved = {
-        access: Access(
-            name,
-            tuple(Affine(x.terms, x.offset - x.range(sizes)[0]) for x in access.subscripts),
-            access.dtype,
-        )
+        access: in_copy(access, name, [x.range(sizes)[0] for x in access.subscripts])
         for name, access in slabs.items()
     }
     return replace(statement, terms=(Term(tuple(moved.get(x, x) for x in statement.factors)),))

@@ -34,14 +34,17 @@ def prepare_for_cpu(
     finished = _copying_zeros if joins else lambda prepared: prepared
     gathering = prepare(workload, given, cost)
     formed = in_best_forms(gathering, threads, joins)
-    best = finished(formed)
-    paddable = [formed] if formed.statements == gathering.statements else [formed, gathering]
-    if joins and (shared := [y for x in paddable if (y := padded_once(x, threads))]):
-        best = min(best, *map(finished, shared), key=cost)
-    if not _may_unroll(workload, gathering):
-        return best
-    unrolled = finished(prepare(workload, given, cost, unrolls_scatters=True))
-    return unrolled if cost(unrolled) < WORTH_CHANGING * cost(best) else best
+    options = [finished(formed)]
+    if joins:
+        forms = [formed] if formed.statements == gathering.statements else [formed, gathering]
+        options += [finished(y) for x in forms if (y := padded_once(x, threads))]
+    margins = [1.0] * len(options)
+    if _may_unroll(workload, gathering):
+        options.append(finished(prepare(workload, given, cost, unrolls_scatters=True)))
+        margins.append(WORTH_CHANGING)
+    if len(options) == 1:
+        return options[0]
+    return min(zip(options, margins, strict=True), key=lambda x: cost(x[0]) / x[1])[0]
 
 
 def _copying_zeros(prepared: Prepared) -> Prepared:

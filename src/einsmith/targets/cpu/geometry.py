@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from math import gcd, prod
 
+from einsmith.ir.dtypes import summed_in
 from einsmith.planning.view import A, B, C, View
 from einsmith.targets.cpu.machine import LINE_BYTES, PIECE_BYTES, Level, Machine
 from einsmith.targets.cpu.schedule import Group
@@ -10,6 +11,7 @@ from einsmith.targets.cpu.source import sum_type_for
 
 Ids = list[int]  # axes, by their position in `View.axes`
 Blocks = list[int]  # for each axis, how many of its values a block takes
+Box = Iterable[tuple[int, int]]  # each axis's stride and size
 
 TENSORS = (A, B, C)
 _WAY_BYTES = 4096  # addresses this far apart share a set of L1
@@ -20,15 +22,21 @@ def product_of(values: Sequence[int], ids: Ids) -> int:
     return prod(map(values.__getitem__, ids))
 
 
-def fetched_bytes(axes: Iterable[tuple[int, int]], itemsize: int) -> tuple[int, int]:
-    """The bytes of a box with these strides and extents, and of the cache lines that it touches."""
-    runs, used, span = 1, itemsize, itemsize
-    for step, size in sorted((abs(step), size) for step, size in axes if step):
-        if runs == 1 and step < span + LINE_BYTES:
-            span += step * (size - 1)
-            used = min(used * size, span)
-        else:
-            runs *= size
+def _first_run(axes: Box, itemsize: int) -> tuple[int, int, list[tuple[int, int]]]:
+    """The bytes that a box's first run of cache lines uses and spans, and the axes beyond it."""
+    used = span = itemsize
+    left = sorted(((abs(step), size) for step, size in axes if step and size > 1), reverse=True)
+    while left and left[-1][0] < span + LINE_BYTES:
+        step, size = left.pop()
+        span += step * (size - 1)
+        used = min(used * size, span)
+    return used, span, left
+
+
+def fetched_bytes(axes: Box, itemsize: int) -> tuple[int, int]:
+    """The bytes of a box, and of the cache lines that it touches."""
+    used, span, beyond = _first_run(axes, itemsize)
+    runs = prod(size for _, size in beyond)
     return runs * used, runs * (span + LINE_BYTES - itemsize)
 
 
@@ -75,6 +83,9 @@ class Geometry:
         self.native = [  # `is_native` in elements.h
             dtype.itemsize == sum_type.itemsize and dtype.kind.replace("i", "u") == sum_type.kind
             for dtype in view.dtypes
+        ]
+        self.half = [  # `is_half` in halves.h, where the CPU converts float16
+            dtype.itemsize == 2 and summed_in(dtype) == sum_type for dtype in view.dtypes
         ]
 
     def _footprint(self, tensor: int) -> tuple[int, bool]:
@@ -138,13 +149,10 @@ class Geometry:
 
     def lines(self, tensor: int, blocks: Blocks) -> tuple[float, float]:
         """How many cache lines a block touches, and what share of L1's sets they can fall in."""
-        spacing, span, runs, sets = self.spacing[tensor], self.itemsize[tensor], 1, 1
-        for at in self.fastest_first[tensor]:
-            if runs == 1 and spacing[at] < span + LINE_BYTES:
-                span += (blocks[at] - 1) * spacing[at]
-            else:
-                runs *= blocks[at]
-                sets *= min(blocks[at], _WAY_BYTES // gcd(spacing[at], _WAY_BYTES))
+        box = zip(self.spacing[tensor], blocks, strict=True)
+        _, span, beyond = _first_run(box, self.itemsize[tensor])
+        runs = prod(size for _, size in beyond)
+        sets = prod(min(size, _WAY_BYTES // gcd(step, _WAY_BYTES)) for step, size in beyond)
         per_run = 1 + (span - self.itemsize[tensor]) / LINE_BYTES
         return runs * per_run, min(1, sets * per_run * LINE_BYTES / _WAY_BYTES)
 

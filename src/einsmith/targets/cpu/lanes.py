@@ -63,11 +63,12 @@ def load_cycles(g: Geometry, tensor: int, lanes: Lanes, steps: Ids, blocks: Bloc
     if is_one_run and g.strides[tensor][lanes.order[0]] == 2 * g.itemsize[tensor]:
         return 3  # `alternates` in tables.h
     whole, partial, seamed, transposed, scattered = _shares(g, tensor, lanes, steps, blocks)
-    converting = 0 if g.native[tensor] else 3
+    converting = 0 if g.native[tensor] else 0.7 if g.half[tensor] else 3
+    is_masked = isa.masked_loads if g.native[tensor] else isa.masked_stores and g.half[tensor]
     one_by_one = (1 + 0.9 * g.lanes) * (1 + converting / 3)
     return (
         whole * (1.3 + converting)
-        + partial * (2 if isa.masked_loads and not converting else 10 + one_by_one)
+        + partial * (2 + converting if is_masked else 10 + one_by_one)
         + seamed * 3
         + transposed * (1.2 + (0.6 + converting) * isa.vector_bytes / PIECE_BYTES)
         + scattered * one_by_one
@@ -89,10 +90,11 @@ def store_cycles(
     if not has_chains:
         lanes = lanes._replace(order=lanes.order[: lanes.run_rank])
     whole, partial, seamed, transposed, scattered = _shares(g, C, lanes, steps, blocks)
-    if not g.native[C]:
+    if not g.native[C] and not g.half[C]:
         return whole * 12 + (1 - whole) * 6 * g.lanes
     return (
-        whole * 1.2
+        3 * g.half[C]
+        + whole * 1.2
         + partial * (1.5 if isa.masked_stores else 8)
         + seamed * 3.5
         + transposed * (5 + 1.2 * isa.vector_bytes / PIECE_BYTES)

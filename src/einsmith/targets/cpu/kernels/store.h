@@ -88,11 +88,12 @@ INLINE void store_seamed(char *start, vec value, int seam, const int64_t offsets
 INLINE void scatter_rows(char *result, const int64_t lanes[LANES], const int64_t *row_offsets,
                          int count, const vec *sums) {
     for (int i = 0, adjacent; i < count; i += adjacent) {
-        const int most = is_native(C_TYPE) ? (int)smaller(count - i, PIECE_LANES) : 1;
+        const int most =
+            is_native(C_TYPE) || is_half(C_TYPE) ? (int)smaller(count - i, PIECE_LANES) : 1;
         for (adjacent = 1; adjacent < most; adjacent++) {
-            if (row_offsets[i + adjacent] != row_offsets[i] + adjacent * SCALAR_BYTES) break;
+            if (row_offsets[i + adjacent] != row_offsets[i] + adjacent * bytes_of(C_TYPE)) break;
         }
-        if (!PARTIAL_IS_PLAIN && adjacent < PIECE_LANES) adjacent = 1;
+        if (!(PARTIAL_IS_PLAIN && is_native(C_TYPE)) && adjacent < PIECE_LANES) adjacent = 1;
         vec rows[PIECE_LANES];
         UNROLL for (int row = 0; row < PIECE_LANES; row++) rows[row] =
             sums[i + (row < adjacent) * row];

@@ -85,7 +85,7 @@ INLINE vec load_operand(const bool masked, const char *at, int width) {
 /* One part of each element of B, in all the parts of its lane. */
 INLINE vec load_b(const access b_access, const bool masked, const int part, const char *at,
                   int width) {
-    if (b_access == BROADCAST) return splat_real(read_element(B_TYPE, at).part[part]);
+    if (b_access == BROADCAST) return splat_part(B_TYPE, at, part);
     return repeat_part(load_operand(masked, at, width), part);
 }
 
@@ -209,7 +209,7 @@ NOINLINE void store_block(const pass *job) {
             store_slot(&job->finish, c, &job->lanes->c_slots, s, &(int64_t){0}, 0, 1, sums + s);
         return;
     }
-    const bool transposes = is_native(C_TYPE) && table.at->width == LANES;
+    const bool transposes = (is_native(C_TYPE) || is_half(C_TYPE)) && table.at->width == LANES;
     for (const chain *each = table.chains; transposes && each < table.chains + table.chain_count;
          each++) {
         int64_t offsets[LANES];
@@ -220,7 +220,7 @@ NOINLINE void store_block(const pass *job) {
             UNROLL for (int row = 0; row < PIECE_LANES; row++) {
                 rows[row] = sums[each->head + (i + row) * table.chain_gap];
             }
-            scatter_transposed(c + table.at[each->head].start + i * SCALAR_BYTES, offsets,
+            scatter_transposed(c + table.at[each->head].start + i * bytes_of(C_TYPE), offsets,
                                PIECE_LANES, rows);
             if (i == last) break;
         }

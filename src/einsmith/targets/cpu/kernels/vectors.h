@@ -1,49 +1,9 @@
-/* Vectors of elements. Everything that depends on the instruction set is in this file.
+/* Loads, stores and arithmetic on vectors, in the best way that each instruction set has.
  *
- * A vector has LANES elements, complex ones interleaved, and is made of 16-byte pieces. Every
- * instruction set shuffles cheaply inside a piece, so transposes move whole pieces by loads and
- * stores and shuffle only within them. The preamble defines VECTOR_BYTES and the lane lists.
+ * Every one shuffles cheaply inside a piece, so transposes move whole pieces by loads and stores
+ * and shuffle only within them.
  */
-#include "elements.h"
-
-#define LANES (VECTOR_BYTES / SCALAR_BYTES)
-#define PIECES (VECTOR_BYTES / 16)
-#define PIECE_LANES (16 / SCALAR_BYTES)
-#define LINE_BYTES 64
-#define PARTIAL_IS_PLAIN (VECTOR_BYTES == 64) /* a masked store costs what a whole one does */
-
-typedef real vec __attribute__((vector_size(VECTOR_BYTES)));
-typedef real piece __attribute__((vector_size(16)));
-typedef float floats __attribute__((vector_size(VECTOR_BYTES)));
-typedef int32_t words __attribute__((vector_size(VECTOR_BYTES)));
-typedef int64_t long_words __attribute__((vector_size(VECTOR_BYTES)));
-typedef double two __attribute__((vector_size(16)));
-typedef float four __attribute__((vector_size(16)));
-typedef int32_t four_words __attribute__((vector_size(16)));
-
-typedef union {
-    vec whole;
-    piece pieces[PIECES];
-    scalar lanes[LANES];
-} vec_parts;
-
-/* Picks 32-bit words from two vectors laid end to end. */
-#ifdef __clang__
-#define SHUFFLE(x, y, list) ((vec)__builtin_shufflevector((floats)(x), (floats)(y), list))
-#else
-#define SHUFFLE(x, y, list) ((vec)__builtin_shuffle((floats)(x), (floats)(y), (words){list}))
-#endif
-
-#if VECTOR_BYTES == 64 && defined(__AVX512DQ__)
-#define HAS_AVX 1
-#define HAS_AVX512 1
-#elif VECTOR_BYTES == 32 && defined(__AVX2__)
-#define HAS_AVX 1
-#define HAS_AVX512 0
-#else
-#define HAS_AVX 0
-#define HAS_AVX512 0
-#endif
+#include "halves.h"
 
 /* `sum + x * y`, part by part. With every register in use, GCC's own choice of instruction and of
  * order leaves moves and spills in an unrolled loop. */
@@ -70,6 +30,12 @@ INLINE void prefetch_vector(const vec *at) {
 
 INLINE vec splat_real(real value) { return value - (vec){0}; }
 
+/* One part of an element, in every part of every lane. */
+INLINE vec splat_part(element_type type, const char *at, const int part) {
+    if (is_half(type)) return widen(type, (halves){0} + READ_AS(uint16_t, at));
+    return splat_real(read_element(type, at).part[part]);
+}
+
 INLINE vec splat(scalar value) {
 #if PARTS == 2 && SCALAR_BYTES == 8
     return (vec)((long_words){0} + READ_AS(int64_t, &value));
@@ -82,6 +48,7 @@ INLINE vec splat(scalar value) {
 
 /* Lanes from `count` on are zero, and their memory is not touched. */
 INLINE vec load_first(element_type type, const char *at, int count) {
+    if (is_half(type)) return widen(type, load_first_halves(at, count));
 #if HAS_AVX512
     if (is_native(type)) {
         uint16_t mask = (uint16_t)((1u << count * (SCALAR_BYTES / 4)) - 1);
@@ -101,6 +68,7 @@ INLINE vec load_first(element_type type, const char *at, int count) {
 
 INLINE vec load(element_type type, const char *at) {
     if (is_native(type)) return READ_AS(vec, at);
+    if (is_half(type)) return widen(type, READ_AS(halves, at));
     vec_parts parts;
     KEEP_LOOP for (int lane = 0; lane < LANES; lane++) {
         parts.lanes[lane] = read_element(type, at + lane * bytes_of(type));
@@ -133,6 +101,8 @@ INLINE vec load_first_alternate(const char *at, int count) {
 /* Its first `count` lanes. */
 INLINE piece load_piece(element_type type, const char *at, int count) {
     if (is_native(type) && count == PIECE_LANES) return READ_AS(piece, at);
+    if (is_half(type) && count == 4)
+        return widen_piece(type, (eight_halves)(two){READ_AS(double, at)});
 #if HAS_AVX
     if (is_native(type)) {
         const four_words mask = (four_words){0, 1, 2, 3} < count * (SCALAR_BYTES / 4);
@@ -192,6 +162,13 @@ INLINE piece gather_piece(element_type type, const char *at, const int64_t offse
     if (is_native(type))
         return (piece)(two){READ_AS(double, at + offsets[0]), READ_AS(double, at + offsets[1])};
 #endif
+    if (is_half(type)) {
+        eight_halves narrowed = {0};
+        UNROLL for (int lane = 0; lane < PIECE_LANES; lane++) {
+            narrowed[lane] = READ_AS(uint16_t, at + offsets[lane]);
+        }
+        return widen_piece(type, narrowed);
+    }
     piece gathered = {0};
     UNROLL for (int lane = 0; lane < PIECE_LANES; lane++) {
         const scalar element = read_element(type, at + offsets[lane]);
@@ -253,15 +230,18 @@ INLINE void gather_transposed(element_type type, const char *at, const int64_t o
     transpose_pieces(out);
 }
 
-/* The inverse of gather_transposed, for a result that has the type of the sums. It goes backwards,
- * as `scatter` does. */
+/* The inverse of gather_transposed, for a result that has the type of the sums, or for whole pieces
+ * of halves. It goes backwards, as `scatter` does. */
 INLINE void scatter_transposed(char *at, const int64_t offsets[LANES], int count,
                                vec rows[PIECE_LANES]) {
     transpose_pieces(rows);
     UNROLL for (int p = PIECES - 1; p >= 0; p--) {
         UNROLL for (int row = PIECE_LANES - 1; row >= 0; row--) {
+            char *to = at + offsets[p * PIECE_LANES + row];
             const vec_parts parts = {rows[row]};
-            store_piece(at + offsets[p * PIECE_LANES + row], parts.pieces[p], count);
+            const halves narrowed = narrow(rows[row]);
+            if (is_half(C_TYPE)) __builtin_memcpy(to, (const uint16_t *)&narrowed + 4 * p, 8);
+            else store_piece(to, parts.pieces[p], count);
         }
     }
 }
@@ -269,6 +249,10 @@ INLINE void scatter_transposed(char *at, const int64_t offsets[LANES], int count
 INLINE void store(char *at, vec value) {
     if (is_native(C_TYPE)) {
         WRITE_AS(vec, at, value);
+        return;
+    }
+    if (is_half(C_TYPE)) {
+        WRITE_AS(halves, at, narrow(value));
         return;
     }
     vec_parts parts = {value};
@@ -295,6 +279,10 @@ INLINE void publish_stores(void) {
 
 /* `count` may reach LANES only if PARTIAL_IS_PLAIN. */
 INLINE void store_first(char *at, vec value, int count) {
+    if (is_half(C_TYPE)) {
+        store_first_halves(at, narrow(value), count);
+        return;
+    }
     vec_parts parts = {value};
     if (!is_native(C_TYPE)) {
         for (int lane = 0; lane < count; lane++)
@@ -373,8 +361,10 @@ INLINE void store_alternate(char *at, vec value, int count) {
 /* Lanes past the last real one repeat its offset; storing backwards leaves the real value there. */
 INLINE void scatter(char *at, const int64_t offsets[LANES], vec value) {
     const vec_parts parts = {value};
+    const halves narrowed = narrow(value);
     UNROLL for (int lane = LANES - 1; lane >= 0; lane--) {
-        write_result(at + offsets[lane], parts.lanes[lane]);
+        if (is_half(C_TYPE)) WRITE_AS(uint16_t, at + offsets[lane], narrowed[lane]);
+        else write_result(at + offsets[lane], parts.lanes[lane]);
     }
 }
 

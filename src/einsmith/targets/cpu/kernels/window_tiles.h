@@ -14,7 +14,7 @@ typedef struct {
 } pass;
 
 INLINE vec weight(const bool packs_b, const char *at) {
-    return packs_b ? *(const vec *)at : splat(read_element(B_TYPE, at));
+    return packs_b ? *(const vec *)at : splat_part(B_TYPE, at, 0);
 }
 
 INLINE void sum_taps(const int mr, const bool packs_b, const tables *t, const char *a,
