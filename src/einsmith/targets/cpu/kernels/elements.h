@@ -136,7 +136,7 @@ INLINE uint16_t narrow_bfloat16(float value) {
 
 INLINE real read_real_part(element_type type, const char *at) {
     switch (type) {
-    case BOOL: return (real)(READ_AS(uint8_t, at) != 0);
+    case BOOL: return (real)((READ_AS(uint8_t, at) + 255) >> 8); /* as `!= 0`, but it vectorises */
     case INT8: return (real)READ_AS(int8_t, at);
     case INT16: return (real)READ_AS(int16_t, at);
     case INT32: return (real)READ_AS(int32_t, at);

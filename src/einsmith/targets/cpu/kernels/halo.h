@@ -47,8 +47,8 @@ INLINE void copy_row(const int spacing, const char *from, int64_t stride, char *
     } else {
         for (int64_t i = 0;; i = smaller(i + LANES, count - LANES)) {
             const char *at = from + i * spacing * bytes_of(A_TYPE);
-            WRITE_AS(vec, to + i * REAL_BYTES,
-                     spacing == 1 ? load(A_TYPE, at) : load_alternate(at));
+            if (spacing == 1) load_into(to + i * REAL_BYTES, A_TYPE, at);
+            else WRITE_AS(vec, to + i * REAL_BYTES, load_alternate(at));
             if (i == count - LANES) break;
         }
     }

@@ -70,7 +70,8 @@ INLINE void pack_step(element_type type, const char *source, const slots *lanes,
     for (int64_t s = 0; s < lanes->count; s++, out += pitch) {
         keep_pace(ahead, 1);
         const slot at = lanes->at[s];
-        if (at.kind != CHAINED)
+        if (at.kind == WHOLE) load_into((char *)out, type, source + at.start);
+        else if (at.kind != CHAINED)
             *out = load_slot(type, source + at.start, at, lanes->patterns[at.pattern]);
     }
 }
@@ -120,7 +121,8 @@ INLINE void pack_as(element_type type, const packing *job, escort ahead) {
             const slot at = lanes.at[s];
             if (at.kind == WHOLE) {
                 for (int64_t k = first; k < end; k++)
-                    out[k * step_pitch] = load(type, source + at.start + table.offsets[k]);
+                    load_into((char *)(out + k * step_pitch), type,
+                              source + at.start + table.offsets[k]);
             } else if (at.kind == PARTIAL) {
                 for (int64_t k = first; k < end; k++)
                     out[k * step_pitch] =

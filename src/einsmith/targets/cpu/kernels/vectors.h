@@ -66,14 +66,26 @@ INLINE vec load_first(element_type type, const char *at, int count) {
     return parts.whole;
 }
 
+/* A conversion is written in narrow parts, and reading them back at once would stall. */
+INLINE void load_into(char *restrict to, element_type type, const char *restrict at) {
+    if (is_native(type) || is_half(type)) {
+        const vec value = is_native(type) ? READ_AS(vec, at) : widen(type, READ_AS(halves, at));
+        WRITE_AS(vec, to, value);
+        return;
+    }
+    KEEP_LOOP for (int lane = 0; lane < LANES; lane++) {
+        const scalar element = read_element(type, at + lane * bytes_of(type));
+        UNROLL for (int part = 0; part < PARTS; part++) {
+            WRITE_AS(real, to + (lane * PARTS + part) * REAL_BYTES, element.part[part]);
+        }
+    }
+}
+
 INLINE vec load(element_type type, const char *at) {
     if (is_native(type)) return READ_AS(vec, at);
-    if (is_half(type)) return widen(type, READ_AS(halves, at));
-    vec_parts parts;
-    KEEP_LOOP for (int lane = 0; lane < LANES; lane++) {
-        parts.lanes[lane] = read_element(type, at + lane * bytes_of(type));
-    }
-    return parts.whole;
+    vec value;
+    load_into((char *)&value, type, at);
+    return value;
 }
 
 /* Every other element. The second load overlaps the first, so as not to pass the last one. */
