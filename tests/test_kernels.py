@@ -34,7 +34,8 @@ QUICK = {
 MIXED = ["float16", "bfloat16", "float32,complex128,complex128", "int8,uint16,int32"]
 
 # Shapes that reach what random ones rarely do: whole lines past the cache, several ragged axes,
-# interleaved matrices, vectors that span two runs, three adjacent steps, and runs of one piece.
+# interleaved matrices, vectors that span two runs, three adjacent steps or slots, and runs of
+# one piece.
 CHOSEN = [
     ("akc,dk->cda", [(96, 9, 80), (5, 9)]),
     ("ki,jk->ij", [(70, 90), (130, 70)]),
@@ -45,6 +46,8 @@ CHOSEN = [
     ("kac,bdk->dabc", [(13, 10, 11), (3, 9, 13)]),
     ("cae,ea->ce", [(9, 70, 3), (3, 70)]),
     ("akc,bck->abc", [(21, 5, 4), (9, 4, 5)]),
+    ("ac,a->ca", [(70, 3), (70,)]),
+    ("ca,a->ac", [(3, 70), (70,)]),
 ]
 
 

@@ -130,14 +130,14 @@ def _shares(
     is_in_pieces = g.piece_lanes > 1 and not adjacent % g.piece_lanes and g.native[tensor]
     if is_in_pieces and lanes.run >= g.lanes:
         return whole, 0, 0, 1 - whole, 0
+    has_short_pieces = g.piece_lanes == 4 and g.native[tensor] and g.machine.isa.masked_loads
     if g.fastest[tensor] in (beyond_run := lanes.order[lanes.run_rank :]):
-        chain = beyond_run[beyond_run.index(g.fastest[tensor]) :]
-        in_pieces = float(g.adjacent(tensor, chain, blocks)[1] >= g.piece_lanes)
+        _, chained = g.adjacent(tensor, beyond_run[beyond_run.index(g.fastest[tensor]) :], blocks)
+        is_short = has_short_pieces and chained == 3
+        in_pieces = _SHORT_PIECE_LANES / 3 if is_short else float(chained >= g.piece_lanes)
     else:
         _, across = g.adjacent(tensor, steps, blocks)
         rest = across % g.piece_lanes
-        is_short_piece = (
-            rest == 3 and tensor != C and g.native[tensor] and g.machine.isa.masked_loads
-        )
-        in_pieces = (across - rest + is_short_piece * _SHORT_PIECE_LANES) / across
+        is_short = has_short_pieces and rest == 3 and tensor != C
+        in_pieces = (across - rest + is_short * _SHORT_PIECE_LANES) / across
     return whole, 0, 0, (1 - whole) * in_pieces, (1 - whole) * (1 - in_pieces)

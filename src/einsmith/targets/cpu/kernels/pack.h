@@ -48,12 +48,16 @@ INLINE void pack_chains(element_type type, const packing *job, escort *ahead) {
     const slots lanes = *job->lanes;
     const int64_t pitch = lanes.chain_gap * job->slot_pitch;
     for (const chain *c = lanes.chains; c < lanes.chains + lanes.chain_count; c++) {
-        int64_t offsets[LANES];
-        __builtin_memcpy(offsets, lanes.patterns[lanes.at[c->head].pattern], sizeof offsets);
+        const int64_t *offsets = lanes.patterns[lanes.at[c->head].pattern];
         const int64_t last = c->length - PIECE_LANES;
         for (int64_t k = 0; k < job->steps->count; k++) {
             const char *source = job->source + lanes.at[c->head].start + job->steps->offsets[k];
             vec *out = job->buffer + c->head * job->slot_pitch + k * job->step_pitch;
+            if (is_short_piece(type, c->length)) {
+                keep_pace(ahead, PIECE_LANES - 1);
+                pack_piece(PIECE_LANES - 1, type, source, offsets, out, pitch);
+                continue;
+            }
             for (int64_t i = 0;; i = smaller(i + PIECE_LANES, last)) {
                 keep_pace(ahead, PIECE_LANES);
                 pack_piece(PIECE_LANES, type, source + i * bytes_of(type), offsets, out + i * pitch,

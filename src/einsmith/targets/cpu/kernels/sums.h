@@ -199,6 +199,14 @@ INLINE void sum_runs_sharing_b(const int count, pass *job, const locals *l, int6
     }
 }
 
+/* `count` slots of a chain, whose sums are `gap` apart. */
+INLINE void store_chain_piece(const int count, char *start, const int64_t offsets[LANES],
+                              const vec *sums, int64_t gap) {
+    vec rows[PIECE_LANES];
+    UNROLL for (int row = 0; row < PIECE_LANES; row++) rows[row] = sums[(row < count) * row * gap];
+    scatter_transposed(start, offsets, count, rows);
+}
+
 /* Stores a block of finished sums that must be scaled, or that do not lie as plain vectors. */
 NOINLINE void store_block(const pass *job) {
     const slots table = job->lanes->c_slots;
@@ -210,18 +218,17 @@ NOINLINE void store_block(const pass *job) {
         return;
     }
     const bool transposes = (is_native(C_TYPE) || is_half(C_TYPE)) && table.at->width == LANES;
-    for (const chain *each = table.chains; transposes && each < table.chains + table.chain_count;
-         each++) {
-        int64_t offsets[LANES];
-        __builtin_memcpy(offsets, table.patterns[table.at[each->head].pattern], sizeof offsets);
-        const int64_t last = each->length - PIECE_LANES;
-        for (int64_t i = 0;; i = smaller(i + PIECE_LANES, last)) {
-            vec rows[PIECE_LANES];
-            UNROLL for (int row = 0; row < PIECE_LANES; row++) {
-                rows[row] = sums[each->head + (i + row) * table.chain_gap];
-            }
-            scatter_transposed(c + table.at[each->head].start + i * bytes_of(C_TYPE), offsets,
-                               PIECE_LANES, rows);
+    for (int64_t n = 0; transposes && n < table.chain_count; n++) {
+        const chain each = table.chains[n];
+        const int64_t *offsets = table.patterns[table.at[each.head].pattern];
+        char *start = c + table.at[each.head].start;
+        if (is_short_piece(C_TYPE, each.length)) {
+            store_chain_piece(PIECE_LANES - 1, start, offsets, sums + each.head, table.chain_gap);
+            continue;
+        }
+        for (int64_t i = 0, last = each.length - PIECE_LANES;; i = smaller(i + PIECE_LANES, last)) {
+            store_chain_piece(PIECE_LANES, start + i * bytes_of(C_TYPE), offsets,
+                              sums + each.head + i * table.chain_gap, table.chain_gap);
             if (i == last) break;
         }
     }

@@ -140,7 +140,8 @@ SETUP steps make_steps(const grid *g, int shape, int tensor, int options, arena 
     return table;
 }
 
-SETUP void find_chains(slots *table, int64_t element_bytes) {
+SETUP void find_chains(slots *table, element_type type) {
+    const int64_t element_bytes = bytes_of(type);
     slot *at = table->at;
     const int64_t gap = table->chain_gap;
     for (int64_t head = 0; head < table->count; head++) {
@@ -150,7 +151,7 @@ SETUP void find_chains(slots *table, int64_t element_bytes) {
             if (at[s].kind != SCATTERED || at[s].start != at[head].start + length * element_bytes)
                 break;
         }
-        if (length < PIECE_LANES) continue;
+        if (length < PIECE_LANES && !is_short_piece(type, length)) continue;
         if (length == LONGEST_CHAIN + PIECE_LANES)
             length = LONGEST_CHAIN; /* the rest makes another */
         for (int i = 0; i < length; i++) at[head + i * gap].kind = CHAINED;
@@ -253,6 +254,6 @@ SETUP slots make_slots(const grid *g, int shape, int tensor, int options, arena 
         table.all_plain &= plain > 0;
     }
     if (PIECE_LANES > 1 && table.chain_gap && !(table.alternates && table.all_full))
-        find_chains(&table, element_bytes);
+        find_chains(&table, type_of(tensor));
     return table;
 }
