@@ -74,7 +74,7 @@ def number(value):
 
 def message_for(case):
     schedule, arrays = with_whole_depth(case.schedule), case.arrays
-    scales = case.scales.as_array(sum_type_for(arrays[2].dtype))
+    scales = case.scales.as_array(sum_type_for(schedule.view.dtypes[2]))
     message = b""
     for part in (encode(schedule.fields()).tobytes(), scales.tobytes()):
         message += number(len(part)) + part

@@ -87,6 +87,16 @@ def test_a_stride_is_not_taken_for_what_it_is_at_the_given_sizes(across, tmp_pat
     Export(tmp_path, problem, "float32", dynamic=True).self_test(QUICK)
 
 
+@pytest.mark.parametrize(
+    ("text", "dtype"),
+    [("ij,j->i", "complex64"), pytest.param("ik,kj->ij", "complex128", marks=pytest.mark.slow)],
+)
+def test_complex_products_survive_a_compiler_that_ignores_signed_zeros(text, dtype, tmp_path):
+    sizes = {index: 67 for index in text if index.isalpha()}
+    export = Export(tmp_path, make_problem(text, sizes), dtype)
+    export.self_test(["gcc", "-O2", "-fno-signed-zeros", "-march=native"])
+
+
 def test_the_self_test_of_an_empty_result(tmp_path):
     Export(tmp_path, make_formula("y[2*i,-1] += x[i]", {"i": 5})).self_test(QUICK)
 

@@ -16,6 +16,7 @@ from support import FLOATS, random_pair, reference, small_integers, with_random_
 
 from einsmith.frontends.equation import bind
 from einsmith.frontends.subscripts import parse
+from einsmith.ir.dtypes import as_dtype
 from einsmith.planning.view import make_view
 from einsmith.runtime.scales import Scales
 from einsmith.targets.cpu import machine
@@ -75,7 +76,8 @@ def draw_cases(isa, dtypes, count):
             expected = expected.astype(np.int64)
 
         equation = bind(parse(text), [x.shape for x in operands])
-        statement = equation.statement([x.dtype for x in operands], conjugates, out.dtype)
+        *types, out_type = (as_dtype(x.dtype.name) for x in (*operands, out))
+        statement = equation.statement(types, conjugates, out_type)
         named = {f"x{at}": x for at, x in enumerate(operands)} | {"out": out}
         view = make_view(statement, equation.sizes, named)
         for caches in [(2 << 10, 8 << 10, 32 << 10), (32 << 10, 512 << 10, 8 << 20)]:

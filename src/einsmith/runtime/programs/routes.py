@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from math import prod
+from operator import itemgetter
 
 from einsmith.frontends.workload import Workload
 from einsmith.ir import Access, Constant, Fused, Statement, Term
@@ -38,13 +39,14 @@ def prepare_for_cpu(
     if joins:
         forms = [formed] if formed.statements == gathering.statements else [formed, gathering]
         options += [finished(y) for x in forms if (y := padded_once(x, threads))]
-    margins = [1.0] * len(options)
-    if _may_unroll(workload, gathering):
-        options.append(finished(prepare(workload, given, cost, unrolls_scatters=True)))
-        margins.append(WORTH_CHANGING)
-    if len(options) == 1:
+    may_unroll = _may_unroll(workload, gathering)
+    if len(options) == 1 and not may_unroll:
         return options[0]
-    return min(zip(options, margins, strict=True), key=lambda x: cost(x[0]) / x[1])[0]
+    cycles, best = min(((cost(x), x) for x in options), key=itemgetter(0))
+    if not may_unroll:
+        return best
+    unrolled = finished(prepare(workload, given, cost, unrolls_scatters=True))
+    return unrolled if cost(unrolled) < WORTH_CHANGING * cycles else best
 
 
 def _copying_zeros(prepared: Prepared) -> Prepared:

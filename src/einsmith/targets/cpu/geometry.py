@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from math import gcd, prod
 
-from einsmith.ir.dtypes import summed_in
+from einsmith.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from einsmith.planning.view import A, B, C, View
 from einsmith.targets.cpu.machine import LINE_BYTES, PIECE_BYTES, Level, Machine
 from einsmith.targets.cpu.schedule import Group
@@ -84,8 +84,9 @@ class Geometry:
             dtype.itemsize == sum_type.itemsize and dtype.kind.replace("i", "u") == sum_type.kind
             for dtype in view.dtypes
         ]
-        self.half = [  # `is_half` in halves.h, where the CPU converts float16
-            dtype.itemsize == 2 and summed_in(dtype) == sum_type for dtype in view.dtypes
+        halves = (BFLOAT16, FLOAT16) if machine.isa.converts_float16 else (BFLOAT16,)
+        self.half = [  # `is_vector_half` in halves.h
+            sum_type == FLOAT32 and dtype in halves for dtype in view.dtypes
         ]
 
     def _footprint(self, tensor: int) -> tuple[int, bool]:

@@ -22,8 +22,9 @@ class InstructionSet:
     flags: tuple[str, ...] = ()
     requires: tuple[str, ...] = ()  # as NumPy names CPU features
     masked_loads: bool = False
-    masked_stores: bool = False
+    masked_stores: bool = False  # and all else that `HAS_AVX512` stands for in the kernels
     streaming_stores: bool = False  # that bypass the cache
+    converts_float16: bool = False  # a vector at a time
     macros: tuple[str, ...] = ()  # that a compiler defines when it may use it
 
     def tallest_tile(self, vectors: int) -> int:
@@ -33,7 +34,7 @@ class InstructionSet:
 
 AVX512 = InstructionSet(
     "avx512", 64, 24, 3, ("-march=skylake-avx512", "-mprefer-vector-width=512"), ("AVX512_SKX",),
-    masked_loads=True, masked_stores=True, streaming_stores=True,
+    masked_loads=True, masked_stores=True, streaming_stores=True, converts_float16=True,
     macros=("__AVX512DQ__", "__AVX512VL__"),
 )  # fmt: skip
 AVX2 = InstructionSet(
@@ -45,6 +46,7 @@ AVX2 = InstructionSet(
     ("AVX2", "FMA3"),
     masked_loads=True,
     streaming_stores=True,
+    converts_float16=True,
     macros=("__AVX2__", "__FMA__"),
 )
 NEON = InstructionSet("neon", 16, 24, 3, requires=("ASIMD",), macros=("__aarch64__",))

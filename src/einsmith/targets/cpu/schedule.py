@@ -94,7 +94,7 @@ class Schedule:
     chunk_tiles: int = 0
     stages_c: bool = False
     prefetches_scratch: bool = False
-    escorts: tuple[bool, bool] = (False, False)  # the kernel's A and B, where they are prefetched
+    escorts: tuple[bool, bool] = (False, False)  # the kernel's A and B prefetch as they are packed
     bypasses_cache: bool = False
 
     @property

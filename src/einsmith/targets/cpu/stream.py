@@ -17,8 +17,8 @@ from einsmith.targets.cpu.schedule import Access, Estimate, Schedule
 _CYCLES_PER_BLOCK = 280
 _STEPS_OF_WINDOWS = 64
 _AGAIN = 0.6  # of a further pass; the rest is still near, or another thread has just fetched it
-# The hardware's prefetcher falls behind on shorter runs than the first; the second suit it best.
-_STEADY_BYTES, _LONG_RUN_BYTES = 2 << 10, 12 << 10
+_STEADY_BYTES = 2 << 10  # the hardware's prefetcher falls behind on shorter runs
+_LONG_RUN_BYTES = 12 << 10  # it is at its best from here on
 
 
 def candidates(g: Geometry, threads: int) -> Iterator[tuple[float, Callable[[], "Candidate"]]]:

@@ -14,7 +14,7 @@ INLINE vec quotient(vec x, vec y) {
     const vec parts = (vec)((words)y & ~(words)splat_real(-0.0));
     const vec size = parts + SHUFFLE(parts, parts, SWAP_PARTS), unit = y / size;
     const vec squares = unit * unit;
-    return multiply(x / size, flip_signs(unit, conjugating(true)))
+    return multiply(x / size, flip_signs(unit, signs_of(false, true)))
         / (squares + SHUFFLE(squares, squares, SWAP_PARTS));
 }
 #else

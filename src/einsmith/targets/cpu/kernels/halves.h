@@ -18,11 +18,12 @@ typedef short maskable_halves __attribute__((vector_size(32)));
 #define HAS_MASKED_HALVES 0
 #endif
 
-/* Whether the functions below serve this type. */
-INLINE bool is_half(element_type type) {
+/* Whether the functions below serve this type; without F16C, float16 goes a lane at a time. */
+INLINE bool is_vector_half(element_type type) {
     return SUM_TYPE == FLOAT32 && (type == BFLOAT16 || (type == FLOAT16 && HAS_F16C));
 }
 
+/* For bfloat16 too the assembly is quicker: GCC 12 splits the plain form in two. */
 INLINE vec widen(element_type type, halves narrowed) {
     floats wide = (floats)(__builtin_convertvector(narrowed, bit_words) << 16);
 #if HAS_F16C
@@ -34,7 +35,8 @@ INLINE vec widen(element_type type, halves narrowed) {
 
 /* The first four of `narrowed`. */
 INLINE piece widen_piece(element_type type, eight_halves narrowed) {
-    piece wide = (piece)(eight_halves){0, narrowed[0], 0, narrowed[1], 0, narrowed[2], 0, narrowed[3]};
+    piece wide =
+        (piece)(eight_halves){0, narrowed[0], 0, narrowed[1], 0, narrowed[2], 0, narrowed[3]};
 #if HAS_F16C
     if (type == FLOAT16) __asm__("vcvtph2ps %1, %0" : "=x"(wide) : "x"(narrowed));
     else __asm__("vpunpcklwd %2, %1, %0" : "=x"(wide) : "x"((eight_halves){0}), "x"(narrowed));

@@ -159,7 +159,8 @@ NOINLINE void pack_b(const packing *job, escort ahead) {
 /* Turns each packed b into the pair that a tile reads. Both conjugations are folded in here. */
 INLINE void pair_up(const packing *packed, bool conjugates_a, bool conjugates_b) {
 #if PARTS == 2
-    const vec sign = splat_real(conjugates_a ? -1 : 1), b_signs = conjugating(conjugates_b);
+    const vec sign = splat_real(conjugates_a ? -1 : 1);
+    const words b_signs = signs_of(false, conjugates_b);
     for (int64_t s = 0; s < packed->lanes->count; s++) {
         vec *column = packed->buffer + s * packed->slot_pitch;
         for (int64_t k = packed->steps->count - 1; k >= 0; k--) {

@@ -89,7 +89,7 @@ INLINE void scatter_rows(char *result, const int64_t lanes[LANES], const int64_t
                          int count, const vec *sums) {
     for (int i = 0, adjacent; i < count; i += adjacent) {
         const int most =
-            is_native(C_TYPE) || is_half(C_TYPE) ? (int)smaller(count - i, PIECE_LANES) : 1;
+            is_native(C_TYPE) || is_vector_half(C_TYPE) ? (int)smaller(count - i, PIECE_LANES) : 1;
         for (adjacent = 1; adjacent < most; adjacent++) {
             if (row_offsets[i + adjacent] != row_offsets[i] + adjacent * bytes_of(C_TYPE)) break;
         }

@@ -38,7 +38,7 @@ typedef struct {
     const int64_t *a_slots, *b_slots, *a_steps, *b_steps;
     const slot *slots;
     int64_t slot_count, slots_per_run, step_count;
-    vec a_signs, crossing_signs; /* for the products with the real and the imaginary parts of B */
+    words a_signs, crossing_signs; /* for the products with the real and the imaginary parts of B */
     bool resumes;
     vec *partials;
     char *c;
@@ -53,9 +53,9 @@ INLINE locals locals_of(const pass *job) {
     l.a_steps = steps->offsets[A], l.b_steps = steps->offsets[B];
     l.slots = lanes->c_slots.at, l.slots_per_run = lanes->c_slots.per_run;
     l.slot_count = lanes->c_slots.count, l.step_count = steps->c_steps.count;
-    l.a_signs = conjugating(job->conjugates[A]);
+    l.a_signs = signs_of(false, job->conjugates[A]);
     /* Times i is a conjugation and then a swap; B's own conjugation negates that. */
-    l.crossing_signs = flip_signs(conjugating(!job->conjugates[A]), negating(job->conjugates[B]));
+    l.crossing_signs = signs_of(job->conjugates[B], job->conjugates[A] == job->conjugates[B]);
     l.resumes = job->resumes, l.partials = job->partials;
     return l;
 }
@@ -217,7 +217,8 @@ NOINLINE void store_block(const pass *job) {
             store_slot(&job->finish, c, &job->lanes->c_slots, s, &(int64_t){0}, 0, 1, sums + s);
         return;
     }
-    const bool transposes = (is_native(C_TYPE) || is_half(C_TYPE)) && table.at->width == LANES;
+    const bool transposes =
+        (is_native(C_TYPE) || is_vector_half(C_TYPE)) && table.at->width == LANES;
     for (int64_t n = 0; transposes && n < table.chain_count; n++) {
         const chain each = table.chains[n];
         const int64_t *offsets = table.patterns[table.at[each.head].pattern];

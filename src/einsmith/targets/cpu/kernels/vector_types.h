@@ -15,7 +15,7 @@ typedef real piece __attribute__((vector_size(16)));
 typedef float floats __attribute__((vector_size(VECTOR_BYTES)));
 typedef int32_t words __attribute__((vector_size(VECTOR_BYTES)));
 typedef int64_t long_words __attribute__((vector_size(VECTOR_BYTES)));
-typedef double two __attribute__((vector_size(16)));
+typedef double two_doubles __attribute__((vector_size(16)));
 typedef float four __attribute__((vector_size(16)));
 typedef int32_t four_words __attribute__((vector_size(16)));
 

@@ -32,7 +32,7 @@ INLINE vec splat_real(real value) { return value - (vec){0}; }
 
 /* One part of an element, in every part of every lane. */
 INLINE vec splat_part(element_type type, const char *at, const int part) {
-    if (is_half(type)) return widen(type, (halves){0} + READ_AS(uint16_t, at));
+    if (is_vector_half(type)) return widen(type, (halves){0} + READ_AS(uint16_t, at));
     return splat_real(read_element(type, at).part[part]);
 }
 
@@ -48,7 +48,7 @@ INLINE vec splat(scalar value) {
 
 /* Lanes from `count` on are zero, and their memory is not touched. */
 INLINE vec load_first(element_type type, const char *at, int count) {
-    if (is_half(type)) return widen(type, load_first_halves(at, count));
+    if (is_vector_half(type)) return widen(type, load_first_halves(at, count));
 #if HAS_AVX512
     if (is_native(type)) {
         uint16_t mask = (uint16_t)((1u << count * (SCALAR_BYTES / 4)) - 1);
@@ -66,9 +66,9 @@ INLINE vec load_first(element_type type, const char *at, int count) {
     return parts.whole;
 }
 
-/* A conversion is written in narrow parts, and reading them back at once would stall. */
+/* For a copy. A conversion is written in narrow parts, so `load` stalls as it reads them back. */
 INLINE void load_into(char *restrict to, element_type type, const char *restrict at) {
-    if (is_native(type) || is_half(type)) {
+    if (is_native(type) || is_vector_half(type)) {
         const vec value = is_native(type) ? READ_AS(vec, at) : widen(type, READ_AS(halves, at));
         WRITE_AS(vec, to, value);
         return;
@@ -83,7 +83,7 @@ INLINE void load_into(char *restrict to, element_type type, const char *restrict
 
 INLINE vec load(element_type type, const char *at) {
     if (is_native(type)) return READ_AS(vec, at);
-    vec value;
+    vec value = {0};
     load_into((char *)&value, type, at);
     return value;
 }
@@ -113,8 +113,8 @@ INLINE vec load_first_alternate(const char *at, int count) {
 /* Its first `count` lanes. */
 INLINE piece load_piece(element_type type, const char *at, int count) {
     if (is_native(type) && count == PIECE_LANES) return READ_AS(piece, at);
-    if (is_half(type) && count == 4)
-        return widen_piece(type, (eight_halves)(two){READ_AS(double, at)});
+    if (is_vector_half(type) && count == 4) /* their eight bytes are loaded as one */
+        return widen_piece(type, (eight_halves)(two_doubles){READ_AS(double, at)});
 #if HAS_AVX
     if (is_native(type)) {
         const four_words mask = (four_words){0, 1, 2, 3} < count * (SCALAR_BYTES / 4);
@@ -139,7 +139,7 @@ INLINE void store_piece(char *at, piece value, int count) {
         return;
     }
 #endif
-    __builtin_memcpy(at, &value, count * SCALAR_BYTES);
+    __builtin_memcpy(at, &value, count < PIECE_LANES ? count * SCALAR_BYTES : 16);
 }
 
 INLINE vec join(const piece pieces[PIECES]) {
@@ -172,9 +172,10 @@ INLINE vec join(const piece pieces[PIECES]) {
 INLINE piece gather_piece(element_type type, const char *at, const int64_t offsets[PIECE_LANES]) {
 #if SCALAR_BYTES == 8 /* the two parts of a complex64 go as one */
     if (is_native(type))
-        return (piece)(two){READ_AS(double, at + offsets[0]), READ_AS(double, at + offsets[1])};
+        return (piece)(two_doubles){READ_AS(double, at + offsets[0]),
+                                    READ_AS(double, at + offsets[1])};
 #endif
-    if (is_half(type)) {
+    if (is_vector_half(type)) {
         eight_halves narrowed = {0};
         UNROLL for (int lane = 0; lane < PIECE_LANES; lane++) {
             narrowed[lane] = READ_AS(uint16_t, at + offsets[lane]);
@@ -252,7 +253,8 @@ INLINE void scatter_transposed(char *at, const int64_t offsets[LANES], int count
             char *to = at + offsets[p * PIECE_LANES + row];
             const vec_parts parts = {rows[row]};
             const halves narrowed = narrow(rows[row]);
-            if (is_half(C_TYPE)) __builtin_memcpy(to, (const uint16_t *)&narrowed + 4 * p, 8);
+            if (is_vector_half(C_TYPE))
+                __builtin_memcpy(to, (const uint16_t *)&narrowed + 4 * p, 8);
             else store_piece(to, parts.pieces[p], count);
         }
     }
@@ -263,7 +265,7 @@ INLINE void store(char *at, vec value) {
         WRITE_AS(vec, at, value);
         return;
     }
-    if (is_half(C_TYPE)) {
+    if (is_vector_half(C_TYPE)) {
         WRITE_AS(halves, at, narrow(value));
         return;
     }
@@ -291,7 +293,7 @@ INLINE void publish_stores(void) {
 
 /* `count` may reach LANES only if PARTIAL_IS_PLAIN. */
 INLINE void store_first(char *at, vec value, int count) {
-    if (is_half(C_TYPE)) {
+    if (is_vector_half(C_TYPE)) {
         store_first_halves(at, narrow(value), count);
         return;
     }
@@ -375,7 +377,7 @@ INLINE void scatter(char *at, const int64_t offsets[LANES], vec value) {
     const vec_parts parts = {value};
     const halves narrowed = narrow(value);
     UNROLL for (int lane = LANES - 1; lane >= 0; lane--) {
-        if (is_half(C_TYPE)) WRITE_AS(uint16_t, at + offsets[lane], narrowed[lane]);
+        if (is_vector_half(C_TYPE)) WRITE_AS(uint16_t, at + offsets[lane], narrowed[lane]);
         else write_result(at + offsets[lane], parts.lanes[lane]);
     }
 }
@@ -403,10 +405,19 @@ INLINE void sum_lanes(vec vectors[PIECE_LANES], scalar totals[PIECE_LANES]) {
 
 #if PARTS == 2
 /* Conjugation is a mask for `flip_signs`, not a branch: with AVX-512, GCC 12 turns
- * `flag ? x * y : x` in a loop into a multiplication of the first lane alone. */
-INLINE vec conjugating(bool conjugates) { return splat((scalar){{0, conjugates ? -0.0 : 0.0}}); }
-INLINE vec negating(bool negates) { return splat_real(negates ? -0.0 : 0.0); }
-INLINE vec flip_signs(vec x, vec signs) { return (vec)((words)x ^ (words)signs); }
+ * `flag ? x * y : x` in a loop into a multiplication of the first lane alone. The mask is made of
+ * integers, since -Ofast takes -0.0 for 0.0. */
+INLINE words signs_of(bool real_part, bool imaginary_part) {
+    enum { PER_PART = REAL_BYTES / 4 };
+    words real_signs, imaginary_signs;
+    UNROLL for (int word = 0; word < VECTOR_BYTES / 4; word++) {
+        real_signs[word] = word % (2 * PER_PART) == PER_PART - 1 ? INT32_MIN : 0;
+        imaginary_signs[word] = word % (2 * PER_PART) == 2 * PER_PART - 1 ? INT32_MIN : 0;
+    }
+    return (real_signs & -(int32_t)real_part) | (imaginary_signs & -(int32_t)imaginary_part);
+}
+
+INLINE vec flip_signs(vec x, words signs) { return (vec)((words)x ^ signs); }
 INLINE vec times_i(vec x) { return SHUFFLE(x, x, SWAP_PARTS) * splat((scalar){{-1, 1}}); }
 
 INLINE vec repeat_part(vec x, const int part) {
@@ -423,10 +434,11 @@ INLINE vec scale(vec x, scalar factor) {
                                : x * factor.part[0] + times_i(x) * factor.part[1];
 }
 #else
-INLINE vec conjugating(bool conjugates) { return (void)conjugates, (vec){0}; }
-INLINE vec negating(bool negates) { return (void)negates, (vec){0}; }
+INLINE words signs_of(bool real_part, bool imaginary_part) {
+    return (void)real_part, (void)imaginary_part, (words){0};
+}
 INLINE vec repeat_part(vec x, const int part) { return (void)part, x; }
-INLINE vec flip_signs(vec x, vec signs) { return (void)signs, x; }
+INLINE vec flip_signs(vec x, words signs) { return (void)signs, x; }
 INLINE vec multiply_add(vec x, vec y, vec sum) { return sum + x * y; }
 INLINE vec scale(vec x, scalar factor) { return x * factor.part[0]; }
 #endif
