@@ -16,8 +16,8 @@ INLINE int64_t pitch_for(int64_t vectors) {
 }
 
 /* `count` adjacent steps of one slot. */
-INLINE void pack_piece(const int count, element_type type, const char *source,
-                       const int64_t offsets[LANES], vec *out, int64_t pitch) {
+INLINE void pack_adjacent(const int count, element_type type, const char *source,
+                          const int64_t offsets[LANES], vec *out, int64_t pitch) {
     vec rows[PIECE_LANES];
     gather_transposed(type, source, offsets, count, rows);
     UNROLL for (int i = 0; i < count; i++, out += pitch) {
@@ -34,9 +34,9 @@ INLINE void pack_scattered(element_type type, const char *source, const int64_t 
     const uint8_t *adjacent = table->adjacent;
     for (int64_t k = first; k < end;) {
         for (; k < end && is_piece(adjacent[k]); k += PIECE_LANES)
-            pack_piece(PIECE_LANES, type, source + at[k], offsets, out + k * pitch, pitch);
+            pack_adjacent(PIECE_LANES, type, source + at[k], offsets, out + k * pitch, pitch);
         for (; k < end && is_short_piece(type, adjacent[k]); k += PIECE_LANES - 1)
-            pack_piece(PIECE_LANES - 1, type, source + at[k], offsets, out + k * pitch, pitch);
+            pack_adjacent(PIECE_LANES - 1, type, source + at[k], offsets, out + k * pitch, pitch);
         for (; k < end && !is_piece(adjacent[k]) && !is_short_piece(type, adjacent[k]); k++)
             out[k * pitch] = gather(type, source + at[k], offsets);
     }
@@ -55,13 +55,13 @@ INLINE void pack_chains(element_type type, const packing *job, escort *ahead) {
             vec *out = job->buffer + c->head * job->slot_pitch + k * job->step_pitch;
             if (is_short_piece(type, c->length)) {
                 keep_pace(ahead, PIECE_LANES - 1);
-                pack_piece(PIECE_LANES - 1, type, source, offsets, out, pitch);
+                pack_adjacent(PIECE_LANES - 1, type, source, offsets, out, pitch);
                 continue;
             }
             for (int64_t i = 0;; i = smaller(i + PIECE_LANES, last)) {
                 keep_pace(ahead, PIECE_LANES);
-                pack_piece(PIECE_LANES, type, source + i * bytes_of(type), offsets, out + i * pitch,
-                           pitch);
+                pack_adjacent(PIECE_LANES, type, source + i * bytes_of(type), offsets,
+                              out + i * pitch, pitch);
                 if (i == last) break;
             }
         }
