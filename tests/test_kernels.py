@@ -35,8 +35,8 @@ QUICK = {
 MIXED = ["float16", "bfloat16", "float32,complex128,complex128", "int8,uint16,int32"]
 
 # Shapes that reach what random ones rarely do: whole lines past the cache, several ragged axes,
-# interleaved matrices, vectors that span two runs, three adjacent steps or slots, and runs of
-# one piece.
+# interleaved matrices, vectors that span two runs, three adjacent steps or slots, runs of
+# one piece, and runs that repeat in an operand.
 CHOSEN = [
     ("akc,dk->cda", [(96, 9, 80), (5, 9)]),
     ("ki,jk->ij", [(70, 90), (130, 70)]),
@@ -49,6 +49,8 @@ CHOSEN = [
     ("akc,bck->abc", [(21, 5, 4), (9, 4, 5)]),
     ("ac,a->ca", [(70, 3), (70,)]),
     ("ca,a->ac", [(3, 70), (70,)]),
+    ("ir,jr->ijr", [(11, 3), (71, 3)]),
+    ("kjr,rik->ijr", [(2, 45, 2), (2, 13, 2)]),
 ]
 
 
@@ -108,6 +110,7 @@ def test_the_cases_reach_every_feature():
     assert any(x.bypasses_cache for x in schedules)
     assert any(x.prefetches_scratch for x in schedules)
     assert all(any(x.escorts[operand] for x in schedules) for operand in (0, 1))
+    assert all(any(x.packs_one_period[operand] for x in schedules) for operand in (0, 1))
     staged = [x for x in schedules if x.stages_c]
     assert {max(x.groups[0].blocks, default=1) > 1 for x in staged} == {False, True}
     assert any(x.depth_parts > 1 for x in staged)

@@ -90,6 +90,7 @@ class Schedule:
     tile: tuple[int, int] = (0, 0)  # rows by vectors
     halo: Halo | None = None
     shares_b: bool = False  # among the streaming kernel's runs
+    packs_one_period: tuple[bool, bool] = (False, False)  # of its runs, in its A and B
     # The rest are the packed kernel's alone; see `plan` in packed.c.
     chunk_tiles: int = 0
     stages_c: bool = False
@@ -195,7 +196,7 @@ class Schedule:
                 },
             }
         own: dict[str, Any] = {"along_depth": self.vector_group == 1, "access": list(self.access)}
-        own["shares_b"] = self.shares_b
+        own |= {"shares_b": self.shares_b, "packs_one_period": list(self.packs_one_period)}
         if self.family == "packed":
             own = {"mr": self.tile[0], "nv": self.tile[1], "chunk_tiles": self.chunk_tiles}
             own |= {"packs_a": packs_a, "stages_c": self.stages_c}

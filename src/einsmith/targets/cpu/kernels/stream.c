@@ -14,7 +14,8 @@
 typedef struct {
     int64_t along_depth;
     int64_t access[2];
-    int64_t shares_b; /* every run of outputs meets the same vectors of B */
+    int64_t shares_b;            /* every run of outputs meets the same vectors of B */
+    int64_t packs_one_period[2]; /* of a run that repeats in that operand */
     int64_t conjugates[2];
     int64_t prefetches[TENSORS];
     int64_t part_bytes; /* if the depth is split among tasks, the distance between their results */
@@ -43,18 +44,21 @@ EXPORT int64_t table_bytes(const plan *p) {
         + (5 + EXTRAS) * steps_room(others, p->axes);
 }
 
-/* Where `count` slots or steps lie. A packed copy is dense, and holds a repeated element once. */
-SETUP int64_t *list_offsets(const grid *g, int shape, int operand, bool in_slots,
+/* Where `count` slots or steps lie. A packed copy is dense, and holds a repeated element once.
+ * It has `period` slots for each run; for steps, that is 0. */
+SETUP int64_t *list_offsets(const grid *g, int shape, int operand, int64_t period,
                             int64_t packed_stride, int64_t count, arena *memory) {
     int64_t sizes[MAX_RANK], *offsets = take(memory, count * 8), listed = 1;
-    const int run_rank = in_slots ? (int)g->layout.run_rank : 0;
+    const int run_rank = period ? (int)g->layout.run_rank : 0;
     sizes_of_shape(g, shape, sizes);
     offsets[0] = 0;
-    if (in_slots) {
+    if (period) {
         int64_t run = 1;
         for (int i = 0; i < run_rank; i++) run *= sizes[i];
-        listed = repeat_offsets(offsets, 1, divide_up(run, LANES), packed_stride);
-        packed_stride *= listed;
+        listed = divide_up(run, LANES);
+        for (int64_t s = 0; s < listed; s++) offsets[s] = s % period * packed_stride;
+        offsets[listed - 1] = (period - 1) * packed_stride; /* it ends where a period does */
+        packed_stride *= period;
     }
     for (int i = run_rank; i < g->layout.rank; i++) {
         bool has_axis = g->axes[i].stride[operand] != 0;
@@ -73,7 +77,7 @@ SETUP void make_step_tables(tables *t, const grid *g, int shape, arena *memory) 
         bool packed = t->plan->access[operand] == PACKED;
         table->to_pack[operand] = make_steps(g, shape, operand, packed ? DISTINCT : 0, memory);
         table->offsets[operand] = packed
-            ? list_offsets(g, shape, operand, false, t->pitch[operand] * VECTOR_BYTES,
+            ? list_offsets(g, shape, operand, 0, t->pitch[operand] * VECTOR_BYTES,
                            table->c_steps.count, memory)
             : table->to_pack[operand].offsets;
     }
@@ -86,13 +90,17 @@ SETUP void make_lane_tables(tables *t, const grid *g, int shape, arena *memory) 
     for (int e = 0; e < EXTRAS; e++)
         table->extras[e] = make_slots(g, shape, TENSORS + e, overlap, memory);
     const int64_t count = table->c_slots.count;
+    table->runs_wrap = false;
     for (int operand = A; operand <= B; operand++) {
-        bool packed = t->plan->access[operand] == PACKED;
+        const bool packed = t->plan->access[operand] == PACKED;
+        const int once = t->plan->packs_one_period[operand] ? DISTINCT | ONE_PERIOD : DISTINCT;
         table->to_pack[operand] =
-            make_slots(g, shape, operand, overlap | (packed ? DISTINCT : 0), memory);
+            make_slots(g, shape, operand, overlap | (packed ? once : 0), memory);
         if (packed) {
+            const int64_t period = table->to_pack[operand].per_run;
             table->offsets[operand] =
-                list_offsets(g, shape, operand, true, VECTOR_BYTES, count, memory);
+                list_offsets(g, shape, operand, period, VECTOR_BYTES, count, memory);
+            table->runs_wrap |= period < table->c_slots.per_run;
         } else {
             table->offsets[operand] = take(memory, count * 8);
             for (int64_t s = 0; s < count; s++)
@@ -115,8 +123,14 @@ EXPORT void prepare(const plan *p, char *memory_for_tables) {
     const grid *others = p->along_depth ? &t->outputs : &t->depth;
 
     for (int shape = 0; shape < lanes->shapes; shape++) make_lane_tables(t, lanes, shape, &memory);
-    for (int operand = A; operand <= B; operand++)
-        t->pitch[operand] = pitch_for(t->lane_shapes[0].to_pack[operand].count);
+    for (int operand = A; operand <= B; operand++) {
+        int64_t most = 0; /* a smaller block may have a longer period */
+        for (int shape = 0; shape < lanes->shapes; shape++) {
+            const int64_t count = t->lane_shapes[shape].to_pack[operand].count;
+            if (count > most) most = count;
+        }
+        t->pitch[operand] = pitch_for(most);
+    }
     for (int shape = 0; shape < others->shapes; shape++)
         make_step_tables(t, others, shape, &memory);
     for (int tensor = 0; tensor < TENSORS; tensor++) {

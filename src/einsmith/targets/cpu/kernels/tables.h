@@ -109,8 +109,9 @@ SETUP int64_t slots_room(group layout, const axis *all_axes) {
 }
 
 enum {
-    DISTINCT = 1, /* leave out the axes that the tensor lacks, so that nothing is listed twice */
-    OVERLAP = 2,  /* move a run's last slot back until it is full; never where lanes are summed */
+    DISTINCT = 1,   /* leave out the axes that the tensor lacks, so that nothing is listed twice */
+    OVERLAP = 2,    /* move a run's last slot back until it is full; never where lanes are summed */
+    ONE_PERIOD = 4, /* end a run where its slots start to repeat; only with OVERLAP */
 };
 
 SETUP steps make_steps(const grid *g, int shape, int tensor, int options, arena *memory) {
@@ -221,10 +222,21 @@ SETUP void lay_run(slots *table, const grid *g, const int64_t sizes[], int64_t r
     }
 }
 
+/* If a run ends in axes that the tensor lacks, keeps only enough of them to fill whole slots. */
+SETUP void keep_one_period(const grid *g, int tensor, int64_t sizes[]) {
+    int64_t lacking = g->layout.run_rank, repeats = 1, period = 1, needed = 1;
+    while (lacking > 0 && g->axes[lacking - 1].stride[tensor] == 0) repeats *= sizes[--lacking];
+    for (int i = 0; i < lacking; i++) period *= sizes[i];
+    while (needed * period % LANES) needed *= 2;
+    if (needed >= repeats) return;
+    for (int64_t i = lacking; i < g->layout.run_rank; i++) sizes[i] = i == lacking ? needed : 1;
+}
+
 SETUP slots make_slots(const grid *g, int shape, int tensor, int options, arena *memory) {
     const int64_t element_bytes = bytes_of(type_of(tensor)), run_rank = g->layout.run_rank;
     int64_t sizes[MAX_RANK], run = 1, runs = 1;
     sizes_of_shape(g, shape, sizes);
+    if (options & ONE_PERIOD) keep_one_period(g, tensor, sizes);
     for (int i = 0; i < g->layout.rank; i++) {
         if (options & DISTINCT && i >= run_rank && g->axes[i].stride[tensor] == 0) sizes[i] = 1;
         *(i < run_rank ? &run : &runs) *= sizes[i];
