@@ -17,6 +17,7 @@ from einsmith.runtime.programs.plans import Prepared
 from einsmith.runtime.programs.prices import cycles_in_sequence, least_cycles
 
 WORTH_CHANGING, _WORTH_CHANGING_AGAIN = 0.88, 0.93  # the model flatters small pieces
+_WORTH_CHANGING_IF_LONG, _LONG_CYCLES = 0.95, 4_000_000  # its pieces are not small
 _WORTH_LOOKING = 0.8  # the least cycles that any form could take, over the plain one's
 _ENOUGH_CHANNELS = 64
 _WORTH_CUTTING = 1.25  # of the limit, for a form that may yet lose its padding
@@ -59,7 +60,8 @@ class Forms:
         least = least_cycles(statement, useful, self.sizes, self.layouts, self._threads)
         if least > _WORTH_LOOKING * plain.cycles:
             return plain.statements
-        best, self._limit = plain, WORTH_CHANGING * plain.cycles
+        worth = _WORTH_CHANGING_IF_LONG if plain.cycles > _LONG_CYCLES else WORTH_CHANGING
+        best, self._limit = plain, worth * plain.cycles
         for form in self.others(statement, borders, plain.cycles - least):
             if form.cycles < self._limit:
                 best, self._limit = form, _WORTH_CHANGING_AGAIN * form.cycles
