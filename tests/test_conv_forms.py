@@ -210,6 +210,28 @@ def test_pieces_multiply_no_padding():
     assert list(independent_runs(pieces, sizes)) == [range(9)]
 
 
+def test_windows_that_do_not_overlap_are_one_product_and_a_margin_of_zeros():
+    convolution = convolution_of((1, 4, 9, 7), (5, 4, 2, 2), 2, 0, 1, 1, False)
+    _, (product, *margins), _, sizes = prepare(convolution.workload(Pass.INPUT_GRAD, FLOAT32), {})
+    assert not any(x.bounded for x in product.factors)
+    assert multiplications_in([product], sizes) == 5 * 4 * 8 * 6
+    assert [math.prod(sizes[i] for i in x.output.indices) for x in margins] == [4 * 7, 4 * 8]
+
+
+@pytest.mark.parametrize("stride", [2, 3, 4])
+def test_a_scatter_reaches_both_ends_of_every_residue(stride):
+    rng = np.random.default_rng(stride)
+    for dilation, width, shift in itertools.product((1, 2, 3, 5), (1, 2, 3, 5), (-7, -1, 0, 6)):
+        y, w, b = (small_integers(rng, [n], FLOAT32) for n in (4, width, 17))
+        expected = b.copy()
+        for p, r in np.ndindex(4, width):
+            if 0 <= (at := stride * p + dilation * r + shift) < 17:
+                expected[at] += y[p] * w[r]
+        text = f"x[i] = b[i]\nx[{stride}*p+{dilation}*r{shift:+}] += sum(y[p] * w[r])"
+        kernel = es.compile(text, {"i": 17, "p": 4, "r": width}, dtype="float32")
+        assert np.array_equal(kernel(y=y, w=w, b=b), expected), text
+
+
 @pytest.mark.parametrize(
     ("x", "w", "padding", "which", "is_changed"),
     [

@@ -79,9 +79,10 @@ def gathers(
     """If `first_value` is given, it would have filled the output; the pieces then do that too."""
     covers_all = first_value is not None
     axes = zip(statement.output.subscripts, shape, strict=True)
-    residues = [list(_residues(statement, *axis, sizes, covers_all)) for axis in axes]
-    _check_count(statement, prod(map(len, residues)))
-    for piece in _pieces(residues, shape, sizes):
+    residues = [_residues(statement, *axis, sizes, covers_all) for axis in axes]
+    reached = [[x for x in axis if x.values is not None] for axis in residues]
+    _check_count(statement, max([prod(map(len, reached)), *map(len, residues)]))
+    for piece in _pieces(residues, reached, shape, sizes):
         output = replace(statement.output, subscripts=tuple(x.subscript for x in piece))
         start = _value_at(first_value, output) if first_value else None
         if any(x.values is None for x in piece):
@@ -94,10 +95,9 @@ def gathers(
 
 
 def _pieces(
-    residues: list[list[Residue]], shape: Shape, sizes: Indices
+    residues: list[list[Residue]], reached: list[list[Residue]], shape: Shape, sizes: Indices
 ) -> Iterator[tuple[Residue, ...]]:
     """Where nothing lands on one axis, the later ones need no dividing."""
-    reached = [[x for x in axis if x.values is not None] for axis in residues]
     yield from product(*reached)
     for at, axis in enumerate(residues):
         if gaps := [x for x in axis if x.values is None]:
@@ -121,42 +121,74 @@ def _bounded_on(values: dict[str, Affine]) -> Callable[[Access], Access]:
 
 def _residues(
     statement: Statement, subscript: Affine, extent: int, sizes: Indices, covers_all: bool
-) -> Iterator[Residue]:
+) -> list[Residue]:
     if len(subscript.terms) < 2:
-        yield from _of_one_index(subscript, extent, sizes, covers_all)
-        return
-    place, a = max(_solvable(statement, subscript), key=lambda x: abs(x[1]) * sizes[x[0]])
-    ((tap, b),) = (term for term in subscript.terms if term[0] != place)
-    period, slope = a // gcd(a, b), b // gcd(a, b)
+        return list(_of_one_index(subscript, extent, sizes, covers_all))
+    axis = _OfTwoIndices(statement, subscript, extent, sizes, covers_all)
+    return [*axis.reached(), *(axis.missed() if covers_all else ())]
 
-    def extent_of(first_tap: int) -> tuple[int, int, int]:
-        """How many taps a residue has, and the first and last value of `p + slope * j`."""
-        taps, start = -((first_tap - sizes[tap]) // period), b * first_tap + subscript.offset
-        low, high = -(start // a), (extent - 1 - start) // a
-        if covers_all:
-            return taps, low, high
-        reach = slope * (taps - 1)
-        return taps, max(low, min(0, reach)), min(high, sizes[place] - 1 + max(0, reach))
 
-    # Neighbouring residues of one extent go together, with one more index to tell them apart.
-    first_taps = range(min(period, sizes[tap]))
-    for (taps, low, high), alike in groupby(first_taps, extent_of):
-        first, *others = alike
-        if low <= high:
-            u, j = sizes.like(place, high - low + 1), sizes.like(tap, taps)
-            residue = line(sizes.like(tap, 1 + len(others)), 1, first)
-            position = line(u, a, a * low + b * first + subscript.offset)
-            values = {
-                place: Affine(u.terms + line(j, -slope, 0).terms, low),
-                tap: Affine(residue.terms + line(j, period, 0).terms, first),
-            }
-            yield Residue(
-                Affine(position.terms + line(residue, b, 0).terms, position.offset), values
-            )
-    if covers_all:
-        reached = sorted({(b * first + subscript.offset) % a for first in first_taps})
+class _OfTwoIndices:
+    """An axis `a * place + b * tap`. A residue is known by its first tap.
+
+    Neighbouring residues of one extent go together, with one more index to tell them apart.
+    """
+
+    def __init__(
+        self, statement: Statement, subscript: Affine, extent: int, sizes: Indices, covers_all: bool
+    ) -> None:
+        self._offset, self._extent = subscript.offset, extent
+        self._sizes, self._covers_all = sizes, covers_all
+        solvable = _solvable(statement, subscript)
+        self._place, self._a = max(solvable, key=lambda x: abs(x[1]) * sizes[x[0]])
+        ((self._tap, self._b),) = (term for term in subscript.terms if term[0] != self._place)
+        self._period, self._slope = (x // gcd(self._a, self._b) for x in (self._a, self._b))
+        self._first_taps = range(min(self._period, sizes[self._tap]))
+
+    def reached(self) -> Iterator[Residue]:
+        sizes, place, tap = self._sizes, self._place, self._tap
+        for (taps, positions), (first, *others) in groupby(self._first_taps, self._piece):
+            if positions:
+                u, j = sizes.like(place, len(positions)), sizes.like(tap, taps)
+                residue = sizes.like(tap, 1 + len(others))
+                values = {
+                    place: Affine(u.terms + line(j, -self._slope, 0).terms, positions.start),
+                    tap: Affine(residue.terms + line(j, self._period, 0).terms, first),
+                }
+                yield Residue(self._landing(u, positions.start, residue, first), values)
+
+    def missed(self) -> Iterator[Residue]:
+        """The ends of the residues that have taps, and the whole of those that have none."""
+        sizes, a, extent = self._sizes, self._a, self._extent
+        for ends, (first, *others) in groupby(self._first_taps, self._ends):
+            for end in filter(None, ends):
+                u, residue = sizes.like("i", len(end)), sizes.like("i", 1 + len(others))
+                yield Residue(self._landing(u, end.start, residue, first), None)
+        reached = sorted({(self._b * first + self._offset) % a for first in self._first_taps})
         for before, after in pairwise([-1, *reached, a]):
             yield from _gaps(range(before + 1, min(after, extent)), a, extent, sizes)
+
+    def _positions(self, first_tap: int) -> range:
+        """The values of `place + slope * j` that land in the output."""
+        start = self._b * first_tap + self._offset
+        return range(-(start // self._a), (self._extent - 1 - start) // self._a + 1)
+
+    def _piece(self, first_tap: int) -> tuple[int, range]:
+        """Its number of taps, and its positions. With one tap, it need never read padding."""
+        taps = len(range(first_tap, self._sizes[self._tap], self._period))
+        every, reach = self._positions(first_tap), self._slope * (taps - 1)
+        if self._covers_all and taps > 1:
+            return taps, every
+        low, end = min(0, reach), self._sizes[self._place] + max(0, reach)
+        return taps, range(max(every.start, low), min(every.stop, end))
+
+    def _ends(self, first_tap: int) -> tuple[range, ...]:
+        every, (_, own) = self._positions(first_tap), self._piece(first_tap)
+        return (range(every.start, own.start), range(own.stop, every.stop)) if own else (every,)
+
+    def _landing(self, u: Affine, low: int, residue: Affine, first_tap: int) -> Affine:
+        terms = line(u, self._a, 0).terms + line(residue, self._b, 0).terms
+        return Affine(terms, self._a * low + self._b * first_tap + self._offset)
 
 
 def _gaps(firsts: range, step: int, end: int, sizes: Indices) -> Iterator[Residue]:
