@@ -221,15 +221,34 @@ def test_windows_that_do_not_overlap_are_one_product_and_a_margin_of_zeros():
 @pytest.mark.parametrize("stride", [2, 3, 4])
 def test_a_scatter_reaches_both_ends_of_every_residue(stride):
     rng = np.random.default_rng(stride)
-    for dilation, width, shift in itertools.product((1, 2, 3, 5), (1, 2, 3, 5), (-7, -1, 0, 6)):
+    for dilation, width, shift in itertools.product((1, 2, 5, -3), (1, 2, 3, 5), (-7, -1, 0, 6)):
         y, w, b = (small_integers(rng, [n], FLOAT32) for n in (4, width, 17))
         expected = b.copy()
         for p, r in np.ndindex(4, width):
             if 0 <= (at := stride * p + dilation * r + shift) < 17:
                 expected[at] += y[p] * w[r]
-        text = f"x[i] = b[i]\nx[{stride}*p+{dilation}*r{shift:+}] += sum(y[p] * w[r])"
+        text = f"x[i] = b[i]\nx[{stride}*p{dilation:+}*r{shift:+}] += sum(y[p] * w[r])"
         kernel = es.compile(text, {"i": 17, "p": 4, "r": width}, dtype="float32")
         assert np.array_equal(kernel(y=y, w=w, b=b), expected), text
+
+
+@pytest.mark.parametrize(
+    ("stride", "rows", "complaint"),
+    [
+        (2100, 4300, None),
+        (5000, 10_100, "5,000 passes; the limit is 4,096"),
+        (40_000, 10, "passes to fill its gaps; the limit is 32,768"),
+    ],
+)
+def test_a_scatter_has_a_limit_on_its_passes(stride, rows, complaint):
+    text = f"x[i] = 0\nx[{stride}*p+{stride + 1}*r] += sum(y[p] * w[r])"
+    sizes = {"i": stride * rows, "p": stride + 100, "r": stride}
+    workload = make_formula(text, sizes).workload(FLOAT32)
+    if complaint:
+        with pytest.raises(ValueError, match=complaint):
+            prepare(workload, {})
+    else:
+        assert len(prepare(workload, {}).statements) > 4096
 
 
 @pytest.mark.parametrize(

@@ -24,6 +24,7 @@ from einsmith.planning.rewriting import (
 )
 
 MAX_PIECES = 4096
+_MAX_GAPS = 8 * MAX_PIECES  # pieces where nothing lands
 
 
 class Residue(NamedTuple):
@@ -81,7 +82,10 @@ def gathers(
     axes = zip(statement.output.subscripts, shape, strict=True)
     residues = [_residues(statement, *axis, sizes, covers_all) for axis in axes]
     reached = [[x for x in axis if x.values is not None] for axis in residues]
-    _check_count(statement, max([prod(map(len, reached)), *map(len, residues)]))
+    counts = list(map(len, reached))
+    gaps = sum(prod(counts[:at]) * (len(axis) - counts[at]) for at, axis in enumerate(residues))
+    _check_count(statement, prod(counts))
+    _check_count(statement, gaps, "passes to fill its gaps", _MAX_GAPS)
     for piece in _pieces(residues, reached, shape, sizes):
         output = replace(statement.output, subscripts=tuple(x.subscript for x in piece))
         start = _value_at(first_value, output) if first_value else None
@@ -129,7 +133,7 @@ def _residues(
 
 
 class _OfTwoIndices:
-    """An axis `a * place + b * tap`. A residue is known by its first tap.
+    """An axis `a * place + b * tap`. A residue is known by its first tap, and j counts its taps.
 
     Neighbouring residues of one extent go together, with one more index to tell them apart.
     """
@@ -147,7 +151,7 @@ class _OfTwoIndices:
 
     def reached(self) -> Iterator[Residue]:
         sizes, place, tap = self._sizes, self._place, self._tap
-        for (taps, positions), (first, *others) in groupby(self._first_taps, self._piece):
+        for (taps, positions), (first, *others) in groupby(self._first_taps, self._span):
             if positions:
                 u, j = sizes.like(place, len(positions)), sizes.like(tap, taps)
                 residue = sizes.like(tap, 1 + len(others))
@@ -164,8 +168,8 @@ class _OfTwoIndices:
             for end in filter(None, ends):
                 u, residue = sizes.like("i", len(end)), sizes.like("i", 1 + len(others))
                 yield Residue(self._landing(u, end.start, residue, first), None)
-        reached = sorted({(self._b * first + self._offset) % a for first in self._first_taps})
-        for before, after in pairwise([-1, *reached, a]):
+        with_taps = sorted({(self._b * first + self._offset) % a for first in self._first_taps})
+        for before, after in pairwise([-1, *with_taps, a]):
             yield from _gaps(range(before + 1, min(after, extent)), a, extent, sizes)
 
     def _positions(self, first_tap: int) -> range:
@@ -173,8 +177,8 @@ class _OfTwoIndices:
         start = self._b * first_tap + self._offset
         return range(-(start // self._a), (self._extent - 1 - start) // self._a + 1)
 
-    def _piece(self, first_tap: int) -> tuple[int, range]:
-        """Its number of taps, and its positions. With one tap, it need never read padding."""
+    def _span(self, first_tap: int) -> tuple[int, range]:
+        """A residue's number of taps, and its positions. With one tap, it reads no padding."""
         taps = len(range(first_tap, self._sizes[self._tap], self._period))
         every, reach = self._positions(first_tap), self._slope * (taps - 1)
         if self._covers_all and taps > 1:
@@ -183,7 +187,7 @@ class _OfTwoIndices:
         return taps, range(max(every.start, low), min(every.stop, end))
 
     def _ends(self, first_tap: int) -> tuple[range, ...]:
-        every, (_, own) = self._positions(first_tap), self._piece(first_tap)
+        every, (_, own) = self._positions(first_tap), self._span(first_tap)
         return (range(every.start, own.start), range(own.stop, every.stop)) if own else (every,)
 
     def _landing(self, u: Affine, low: int, residue: Affine, first_tap: int) -> Affine:
@@ -261,9 +265,10 @@ def unrolled(statement: Statement, shape: Shape, sizes: Indices) -> Iterator[Sta
             )
 
 
-def _check_count(statement: Statement, pieces: int) -> None:
-    if pieces > MAX_PIECES:
+def _check_count(
+    statement: Statement, pieces: int, what: str = "passes", limit: int = MAX_PIECES
+) -> None:
+    if pieces > limit:
         raise ValueError(
-            f"the scatter into {statement.output} takes {pieces:,} passes; "
-            f"the limit is {MAX_PIECES:,}"
+            f"the scatter into {statement.output} takes {pieces:,} {what}; the limit is {limit:,}"
         )

@@ -17,7 +17,7 @@ from einsmith.runtime.programs.plans import Prepared
 from einsmith.runtime.programs.prices import cycles_in_sequence, least_cycles
 
 WORTH_CHANGING, _WORTH_CHANGING_AGAIN = 0.88, 0.93  # the model flatters small pieces
-_WORTH_CHANGING_IF_LONG, _LONG_CYCLES = 0.95, 4_000_000  # its pieces are not small
+_WORTH_CHANGING_IF_LONG, _LONG_CYCLES = 0.95, 4_000_000  # a long call has large pieces
 _WORTH_LOOKING = 0.8  # the least cycles that any form could take, over the plain one's
 _ENOUGH_CHANNELS = 64
 _WORTH_CUTTING = 1.25  # of the limit, for a form that may yet lose its padding

@@ -17,7 +17,7 @@ from einsmith.targets.cpu.schedule import Access, Estimate, Schedule
 
 _CYCLES_PER_BLOCK = 280
 _STEPS_OF_WINDOWS = 64
-_WRAPPING_CYCLES = 0.7  # for each vector, to look it up where runs wrap around a packed period
+_LOOKUP_CYCLES = 0.7  # to find each vector, where only one period of a run is packed
 _AGAIN = 0.6  # of a further pass; the rest is still near, or another thread has just fetched it
 _STEADY_BYTES = 2 << 10  # the hardware's prefetcher falls behind on shorter runs
 _LONG_RUN_BYTES = 12 << 10  # it is at its best from here on
@@ -150,11 +150,11 @@ class Candidate:
         vectors = lanes.total_slots * step_count
         b = self._access(B, lanes, may_broadcast=True) if g.view.has_b else Access.ABSENT
         a = self._access(A, lanes, may_broadcast=b in (Access.IN_PLACE, Access.PACKED))
-        (for_a, wraps_a), (for_b, wraps_b) = (
+        (a_cycles, a_period), (b_cycles, b_period) = (
             self._cheaper_packing(t, lanes) if how == Access.PACKED else (0, False)
             for t, how in ((A, a), (B, b))
         )
-        rearranging = vectors * (for_a + for_b)
+        rearranging = vectors * (a_cycles + b_cycles)
         if self._along_depth:
             masked = (lanes.run % g.lanes != 0) / ceil_div(lanes.run, g.lanes)
             runs = vectors * g.lanes / lanes.run
@@ -170,7 +170,7 @@ class Candidate:
         each = each * (1.4, 2.1)[g.parts - 1] + masked * (0.5 if g.machine.isa.masked_loads else 10)
         rearranging = with_stalls(rearranging, vectors * each)
         cycles = vectors * each + rearranging
-        return _Option(cycles, vectors * each, rearranging, (a, b), lanes, (wraps_a, wraps_b))
+        return _Option(cycles, vectors * each, rearranging, (a, b), lanes, (a_period, b_period))
 
     def _access(self, tensor: int, lanes: Lanes, may_broadcast: bool) -> Access:
         g, run_axes = self._g, lanes.order[: lanes.run_rank]
@@ -189,7 +189,7 @@ class Candidate:
         share = lcm(product_of(self._blocks, own), g.lanes) / lanes.run
         if self._along_depth or share >= 1:
             return whole, False
-        return min((whole, False), (whole * share + _WRAPPING_CYCLES, True))
+        return min((whole, False), (whole * share + _LOOKUP_CYCLES, True))
 
     def _packing_cycles(self, tensor: int, lanes: Lanes) -> float:
         """For each vector multiplied. A block packs what it repeats once, and keeps what stays."""
@@ -251,7 +251,7 @@ class Candidate:
         shared = [t for t in (A, B) if are_taps and not any(g.strides[t][at] for at in runs)]
         shared = [t for t in shared if g.view.has_b and g.has_windows[A + B - t]]
         swapped |= shared == [A]
-        wraps_a, wraps_b = self._option.packs_one_period
+        a_period, b_period = self._option.packs_one_period
         return Schedule(
             "stream",
             g.view,
@@ -272,5 +272,5 @@ class Candidate:
             estimate=self.estimate,
             cycles=dealt.cycles,
             shares_b=bool(shared),
-            packs_one_period=(wraps_b, wraps_a) if swapped else (wraps_a, wraps_b),
+            packs_one_period=(b_period, a_period) if swapped else (a_period, b_period),
         )

@@ -15,7 +15,7 @@ typedef struct {
     int64_t along_depth;
     int64_t access[2];
     int64_t shares_b;            /* every run of outputs meets the same vectors of B */
-    int64_t packs_one_period[2]; /* of a run that repeats in that operand */
+    int64_t packs_one_period[2]; /* of A and of B, where their vectors repeat along a run */
     int64_t conjugates[2];
     int64_t prefetches[TENSORS];
     int64_t part_bytes; /* if the depth is split among tasks, the distance between their results */
@@ -45,7 +45,7 @@ EXPORT int64_t table_bytes(const plan *p) {
 }
 
 /* Where `count` slots or steps lie. A packed copy is dense, and holds a repeated element once.
- * It has `period` slots for each run; for steps, that is 0. */
+ * Slots have a `period`, after which those of a run repeat; steps have none, and give 0. */
 SETUP int64_t *list_offsets(const grid *g, int shape, int operand, int64_t period,
                             int64_t packed_stride, int64_t count, arena *memory) {
     int64_t sizes[MAX_RANK], *offsets = take(memory, count * 8), listed = 1;
@@ -90,17 +90,18 @@ SETUP void make_lane_tables(tables *t, const grid *g, int shape, arena *memory) 
     for (int e = 0; e < EXTRAS; e++)
         table->extras[e] = make_slots(g, shape, TENSORS + e, overlap, memory);
     const int64_t count = table->c_slots.count;
-    table->runs_wrap = false;
+    table->runs_repeat = false;
     for (int operand = A; operand <= B; operand++) {
         const bool packed = t->plan->access[operand] == PACKED;
-        const int once = t->plan->packs_one_period[operand] ? DISTINCT | ONE_PERIOD : DISTINCT;
+        const int packing_options =
+            t->plan->packs_one_period[operand] ? DISTINCT | ONE_PERIOD : DISTINCT;
         table->to_pack[operand] =
-            make_slots(g, shape, operand, overlap | (packed ? once : 0), memory);
+            make_slots(g, shape, operand, overlap | (packed ? packing_options : 0), memory);
         if (packed) {
             const int64_t period = table->to_pack[operand].per_run;
             table->offsets[operand] =
                 list_offsets(g, shape, operand, period, VECTOR_BYTES, count, memory);
-            table->runs_wrap |= period < table->c_slots.per_run;
+            table->runs_repeat |= period < table->c_slots.per_run;
         } else {
             table->offsets[operand] = take(memory, count * 8);
             for (int64_t s = 0; s < count; s++)

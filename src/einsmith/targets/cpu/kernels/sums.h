@@ -12,7 +12,7 @@ typedef struct {
     slots c_slots;       /* their widths are the operands' too */
     slots extras[EXTRAS + 1];
     bool runs_share_b; /* and are full, and can be taken in threes and fours */
-    bool runs_wrap;    /* in a packed copy, which has only one period of each */
+    bool runs_repeat;  /* the one period of each that is packed */
 } lane_tables;
 
 typedef struct {
@@ -255,7 +255,7 @@ INLINE void stream_across(const access b_access, pass *job) {
     const bool full = l.slots->width == LANES;
     const bool stores = job->finishes && job->finish.is_identity && job->lanes->c_slots.all_plain
         && (full || is_native(C_TYPE));
-    const bool has_long_runs = l.slots_per_run >= 2 * TOGETHER && !job->lanes->runs_wrap
+    const bool has_long_runs = l.slots_per_run >= 2 * TOGETHER && !job->lanes->runs_repeat
         && (!stores || job->lanes->c_slots.runs_are_adjacent);
     const int64_t stretch = has_long_runs ? l.slots_per_run : l.slot_count;
     const int moved_back = l.slots[l.slots_per_run - 1].repeated != 0;

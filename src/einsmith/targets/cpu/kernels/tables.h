@@ -224,12 +224,12 @@ SETUP void lay_run(slots *table, const grid *g, const int64_t sizes[], int64_t r
 
 /* If a run ends in axes that the tensor lacks, keeps only enough of them to fill whole slots. */
 SETUP void keep_one_period(const grid *g, int tensor, int64_t sizes[]) {
-    int64_t lacking = g->layout.run_rank, repeats = 1, period = 1, needed = 1;
-    while (lacking > 0 && g->axes[lacking - 1].stride[tensor] == 0) repeats *= sizes[--lacking];
-    for (int i = 0; i < lacking; i++) period *= sizes[i];
-    while (needed * period % LANES) needed *= 2;
+    int64_t own_rank = g->layout.run_rank, repeats = 1, elements = 1, needed = 1;
+    while (own_rank > 0 && g->axes[own_rank - 1].stride[tensor] == 0) repeats *= sizes[--own_rank];
+    for (int i = 0; i < own_rank; i++) elements *= sizes[i];
+    while (needed * elements % LANES) needed *= 2;
     if (needed >= repeats) return;
-    for (int64_t i = lacking; i < g->layout.run_rank; i++) sizes[i] = i == lacking ? needed : 1;
+    for (int64_t i = own_rank; i < g->layout.run_rank; i++) sizes[i] = i == own_rank ? needed : 1;
 }
 
 SETUP slots make_slots(const grid *g, int shape, int tensor, int options, arena *memory) {
