@@ -127,8 +127,9 @@ def padded_inputs(monkeypatch):
 def test_an_input_padded_once_gives_the_same_result(seed, padded_inputs):
     rng = np.random.default_rng(seed)
     dtype = ["float32", "float64", "complex64", "float16"][seed % 4]
-    for _ in range(30):
-        check_in_some_layout(rng, dtype)
+    for _ in range(150):
+        if len(padded_inputs) < 2:
+            check_in_some_layout(rng, dtype)
     assert padded_inputs
 
 
@@ -222,13 +223,13 @@ def test_windows_that_do_not_overlap_are_one_product_and_a_margin_of_zeros():
 def test_a_scatter_reaches_both_ends_of_every_residue(stride):
     rng = np.random.default_rng(stride)
     for dilation, width, shift in itertools.product((1, 2, 5, -3), (1, 2, 3, 5), (-7, -1, 0, 6)):
-        y, w, b = (small_integers(rng, [n], FLOAT32) for n in (4, width, 17))
+        y, w, b = (small_integers(rng, x, FLOAT32) for x in ((4, 2), (width, 2), (17,)))
         expected = b.copy()
         for p, r in np.ndindex(4, width):
             if 0 <= (at := stride * p + dilation * r + shift) < 17:
-                expected[at] += y[p] * w[r]
-        text = f"x[i] = b[i]\nx[{stride}*p{dilation:+}*r{shift:+}] += sum(y[p] * w[r])"
-        kernel = es.compile(text, {"i": 17, "p": 4, "r": width}, dtype="float32")
+                expected[at] += y[p] @ w[r]
+        text = f"x[i] = b[i]\nx[{stride}*p{dilation:+}*r{shift:+}] += sum(y[p,m] * w[r,m])"
+        kernel = es.compile(text, {"i": 17, "p": 4, "r": width, "m": 2}, dtype="float32")
         assert np.array_equal(kernel(y=y, w=w, b=b), expected), text
 
 
@@ -236,13 +237,13 @@ def test_a_scatter_reaches_both_ends_of_every_residue(stride):
     ("stride", "rows", "complaint"),
     [
         (2100, 4300, None),
-        (5000, 10_100, "5,000 passes; the limit is 4,096"),
+        (5000, 5100, "5,000 passes; the limit is 4,096"),
         (40_000, 10, "passes to fill its gaps; the limit is 32,768"),
     ],
 )
 def test_a_scatter_has_a_limit_on_its_passes(stride, rows, complaint):
-    text = f"x[i] = 0\nx[{stride}*p+{stride + 1}*r] += sum(y[p] * w[r])"
-    sizes = {"i": stride * rows, "p": stride + 100, "r": stride}
+    text = f"x[i] = 0\nx[{stride}*p+{stride + 1}*r] += sum(y[p,m] * w[r,m])"
+    sizes = {"i": stride * rows, "p": stride + 100, "r": stride, "m": 2}
     workload = make_formula(text, sizes).workload(FLOAT32)
     if complaint:
         with pytest.raises(ValueError, match=complaint):

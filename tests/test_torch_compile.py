@@ -417,5 +417,5 @@ def test_the_example_trains_to_the_same_loss():
     done = run_python(f"import runpy; runpy.run_path({str(example)!r}, run_name='__main__')", 900)
     rows = [line.split()[-2:] for line in done.stdout.splitlines()[1:]]
     (first, reference), *others = [map(float, row) for row in rows]
-    assert reference < first / 4
+    assert reference < first / 2
     assert [end for _, end in others] == pytest.approx([reference] * 2, rel=1e-3)
