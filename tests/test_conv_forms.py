@@ -127,8 +127,8 @@ def padded_inputs(monkeypatch):
 def test_an_input_padded_once_gives_the_same_result(seed, padded_inputs):
     rng = np.random.default_rng(seed)
     dtype = ["float32", "float64", "complex64", "float16"][seed % 4]
-    for _ in range(150):
-        if len(padded_inputs) < 2:
+    for number in range(150):
+        if number < 30 or not padded_inputs:
             check_in_some_layout(rng, dtype)
     assert padded_inputs
 
