@@ -14,9 +14,9 @@ from statistics import geometric_mean, median
 import typer
 
 from einsmith.bench.suites import suite
-from einsmith.export.files import write_files
+from einsmith.export.folder import Destination
 from einsmith.export.interface import make_interface
-from einsmith.export.package import export
+from einsmith.export.package import write_export
 from einsmith.frontends.presets import AnyProblem, read_problem
 from einsmith.frontends.problem import parse_sizes
 from einsmith.kernel import kernel_dtype
@@ -37,7 +37,8 @@ CASES = [
 def time_ratio(problem: AnyProblem, dtype_name: str, compiler: str, dynamic: bool) -> float:
     dtype, policy = kernel_dtype(dtype_name), ALWAYS_KERNELS._replace(fixes_shape=not dynamic)
     with tempfile.TemporaryDirectory() as folder:
-        write_files(export(problem, dtype, None, policy, get_num_threads(), "f"), Path(folder))
+        destination = Destination(Path(folder), "f")
+        write_export(problem, dtype, None, policy, get_num_threads(), destination)
         flags = ["-O2", "-march=native", "-fopenmp", "-shared", "-fPIC"]
         subprocess.run([compiler, *flags, "f.c", "-o", "f.so", "-lm"], cwd=folder, check=True)
         function = ctypes.CDLL(f"{folder}/f.so").f

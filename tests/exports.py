@@ -10,9 +10,9 @@ from fusions import RandomFusion
 from layers import RandomProgram, random_layer
 from support import ADDRESS_SANITIZER, PAIR_ROLES, random_pair
 
-from einsmith.export.files import write_files
+from einsmith.export.folder import Destination
 from einsmith.export.interface import make_interface
-from einsmith.export.package import export
+from einsmith.export.package import write_export
 from einsmith.frontends.convolution import Pass, convolution_of
 from einsmith.frontends.formula import make_formula
 from einsmith.frontends.presets import Layer
@@ -36,9 +36,8 @@ class Export:
     def __init__(self, folder, problem, dtype="float64", dynamic=False, device=None, name="f"):
         self.folder, self.name, dtype = folder, name, as_dtype(dtype)
         self.interface = make_interface(problem, dtype, device, name, dynamic)
-        write_files(
-            export(problem, dtype, device, Policy(fixes_shape=not dynamic), 2, name), folder
-        )
+        policy = Policy(fixes_shape=not dynamic)
+        write_export(problem, dtype, device, policy, 2, Destination(folder, name))
 
     def self_test(self, compiler=SANITIZED, runner=()):
         sources = [f"{self.name}.c", f"{self.name}_test.c"]

@@ -388,7 +388,7 @@ def test_the_users_own_files_are_not_overwritten(perceptron, tmp_path):
     assert sketch.read_text() == edited
 
     (mine := tmp_path / "model.c").write_text("int mine;")
-    with pytest.raises(ValueError, match="your linked file"):
+    with pytest.raises(ValueError, match="one of the inputs"):
         es.quantize(perceptron, calibrate=ROWS, link=mine).export(tmp_path)
     assert mine.read_text() == "int mine;"
 

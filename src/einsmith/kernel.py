@@ -99,15 +99,23 @@ class Kernel(ABC):
         return report
 
     def export(
-        self, folder: str | PathLike[str], name: str = "contraction", *, layout: str = "row-major"
+        self,
+        folder: str | PathLike[str],
+        name: str = "contraction",
+        *,
+        layout: str = "row-major",
+        overwrite: bool = False,
     ) -> list[Path]:
-        """Writes source that builds without einsmith. Constants become ordinary inputs."""
-        from einsmith.export.files import write_files
-        from einsmith.export.package import export
+        """Writes source that builds without einsmith. Constants become ordinary inputs.
+
+        A file that einsmith did not write is replaced only with `overwrite`.
+        """
+        from einsmith.export.folder import Destination
+        from einsmith.export.package import write_export
 
         problem, device = in_variant(self._given, "forward", layout), gpu_named(self._target)
-        files = export(problem, self._dtype, device, self._policy, get_num_threads(), name)
-        return write_files(files, Path(folder))
+        target = Destination(Path(folder), name, overwrite)
+        return write_export(problem, self._dtype, device, self._policy, get_num_threads(), target)
 
     def __repr__(self) -> str:
         sizes = " ".join(f"{index}={extent}" for index, extent in self._sizes.items())

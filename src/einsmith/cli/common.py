@@ -72,6 +72,9 @@ Shapes = Annotated[
 Plot = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Also save a plot: PNG, SVG or PDF.")
 ]
+Overwrite = Annotated[
+    bool, typer.Option("--overwrite", help="Also replace files that einsmith did not write.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 
 

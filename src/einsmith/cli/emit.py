@@ -10,6 +10,7 @@ from einsmith.cli.common import (
     AsJson,
     DTypeName,
     LayoutName,
+    Overwrite,
     Precision,
     ProblemText,
     Results,
@@ -22,7 +23,7 @@ from einsmith.cli.common import (
     problem_from,
     with_tensors,
 )
-from einsmith.export.files import write_files
+from einsmith.export.folder import Destination
 from einsmith.runtime.options import allows_tf32
 from einsmith.runtime.plans import Policy
 from einsmith.runtime.threads import get_num_threads
@@ -46,18 +47,19 @@ def emit(
         bool, typer.Option("--dynamic", help="Take any extents; the sizes only guide the tiling.")
     ] = False,
     threads: Threads = None,
+    overwrite: Overwrite = False,
     as_json: AsJson = False,
 ) -> None:
     """Write a problem as source that builds without einsmith."""
-    from einsmith.export.package import export
+    from einsmith.export.package import write_export
 
     parsed = with_tensors(problem_from(problem, sizes, which, layout), results, shapes)
     device = gpu_named(target)
     policy = Policy(allows_tf32=allows_tf32(precision), fixes_shape=not dynamic)
-    files = export(
-        parsed, dtype_of(parsed, dtype), device, policy, threads or get_num_threads(), name
+    destination = Destination(output, name, overwrite, inputs=(problem,))
+    paths = write_export(
+        parsed, dtype_of(parsed, dtype), device, policy, threads or get_num_threads(), destination
     )
-    paths = write_files(files, output)
     if as_json:
         print_json({"name": name, "files": list(map(str, paths))})
     else:

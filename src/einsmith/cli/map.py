@@ -69,6 +69,8 @@ def map_command(
     for path, check in ((csv, check_writable), (plot, check_plot)):
         if path:
             check(path, [problem, *(arch or ()), mapping or ""])
+    if csv and plot and csv.resolve() == plot.resolve():
+        raise ValueError(f"--csv and --plot both name {csv}")
     set_num_threads(threads)
     try:
         result = api.map(

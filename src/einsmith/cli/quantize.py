@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from einsmith.cli.common import AsJson, print_json
+from einsmith.cli.common import AsJson, Overwrite, print_json
 from einsmith.targets.micro.chips import CHIPS
 
 _DATA = "A .npy, .csv or .tsv file: a row for each example, perhaps with its label first."
@@ -69,11 +69,13 @@ def quantize(
             "--in-place", help="Save RAM: keep the input and the output in the model's own memory."
         ),
     ] = False,
+    overwrite: Overwrite = False,
     as_json: AsJson = False,
 ) -> None:
     """Compile a model to integer C for a microcontroller."""
     from einsmith.quantization import model as library
 
+    library.check_destination(output, name, overwrite, model, calibrate, test, *(link or ()))
     width: Any = None if bits is None else {"8": 8, "16": 16}.get(bits, bits.lower())
     quantized = library.quantize(
         model,
@@ -90,7 +92,7 @@ def quantize(
         link=link or (),
         in_place=in_place,
     )
-    paths = list(map(str, quantized.export(output)))
+    paths = list(map(str, quantized.export(output, overwrite=overwrite)))
     if as_json:
         print_json(quantized.report | {"files": paths})
     else:

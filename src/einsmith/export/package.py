@@ -1,8 +1,10 @@
 """All the files of one export."""
 
 import re
+from pathlib import Path
 
-from einsmith.export.files import PROJECT_FILE, render
+from einsmith.export.files import render
+from einsmith.export.folder import PROJECT_FILE, Destination
 from einsmith.export.interface import Interface, make_interface, runtime_of
 from einsmith.export.names import Names, check_name
 from einsmith.export.selftest import self_test
@@ -11,12 +13,29 @@ from einsmith.ir.dtypes import DType
 from einsmith.runtime.plans import Policy
 from einsmith.targets.gpu.devices import Device
 
+_SOURCE_ENDINGS = {"": (".c", "_mod.f90"), "cuda": (".cu",), "hip": (".hip", "_launch.hip")}
 _FORTRAN_TYPES = {
     "float32": "real(c_float)",
     "float64": "real(c_double)",
     "complex64": "complex(c_float_complex)",
     "complex128": "complex(c_double_complex)",
 }
+
+
+def write_export(
+    problem: AnyProblem,
+    dtype: DType,
+    device: Device | None,
+    policy: Policy,
+    threads: int,
+    destination: Destination,
+) -> list[Path]:
+    """Looks at the folder before it plans. `threads` is how many a CPU's tiles are planned for."""
+    name, runtime = destination.name, runtime_of(device)
+    check_name(name, runtime)
+    endings = (".h", *_SOURCE_ENDINGS[runtime], "_test.c", "_targets.cmake")
+    destination.check(name + ending for ending in endings)
+    return destination.write(export(problem, dtype, device, policy, threads, name))
 
 
 def export(
@@ -27,8 +46,7 @@ def export(
     threads: int,
     name: str,
 ) -> dict[str, str]:
-    """Each file's text, by its name. `threads` is how many a CPU's tiles are planned for."""
-    check_name(name, runtime_of(device))
+    """Returns each file's text, by its name."""
     interface = make_interface(problem, dtype, device, name, not policy.fixes_shape)
     files = {f"{name}.h": render("header.h", interface=interface)}
     if device:

@@ -23,12 +23,17 @@ def check_length(path: Path, text: str, most_characters: int) -> None:
         raise ValueError(f"{path} has over {most_characters:,} characters, which is the limit")
 
 
+def check_is_no_input(path: Path, inputs: Iterable[str | Path]) -> None:
+    """An input may end in `:NAME`, or be no file at all."""
+    for given in (name for x in map(str, inputs) for name in (x, x.rpartition(":")[0])):
+        if os.path.isfile(given) and path.exists() and path.samefile(given):
+            raise ValueError(f"cannot write {path}: it is one of the inputs")
+
+
 def check_writable(path: Path, inputs: Iterable[str]) -> None:
-    """Whether `write_file` would succeed. An input may end in `:NAME`, or be no file at all."""
+    """Refuses what `write_file` would, and any of the inputs."""
     try:
-        for given in (name for x in inputs for name in (x, x.rpartition(":")[0])):
-            if os.path.isfile(given) and path.exists() and path.samefile(given):
-                raise ValueError(f"cannot write {path}: it is one of the inputs")
+        check_is_no_input(path, inputs)
         if path.is_dir() or not path.parent.is_dir():
             cause = "it is a folder" if path.is_dir() else f"there is no folder {path.parent}"
             raise ValueError(f"cannot write {path}: {cause}")

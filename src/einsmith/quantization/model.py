@@ -11,8 +11,8 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from einsmith.export.files import write_files
-from einsmith.export.micro.package import check_fits, is_users_own, self_test, sketch
+from einsmith.export.folder import Destination
+from einsmith.export.micro.package import check_fits, self_test, sketch
 from einsmith.export.names import check_name
 from einsmith.frontends.datasets import read_dataset
 from einsmith.frontends.onnx import read_runnable_onnx
@@ -37,10 +37,10 @@ class QuantizedModel:
     """A model in integer arithmetic. `quantize` makes one; printing it gives its report."""
 
     def __init__(
-        self, build: Build, report: dict[str, Any], missing: list[str], linked: Iterable[Path] = ()
+        self, build: Build, report: dict[str, Any], missing: list[str], inputs: Iterable[Path]
     ) -> None:
         self._build, self._report, self._missing = build, report, missing
-        self._linked = set(map(os.path.realpath, linked))
+        self._inputs = tuple(inputs)
 
     @property
     def source(self) -> str:
@@ -78,8 +78,11 @@ class QuantizedModel:
             raise ValueError(f"the model takes rows of {size} inputs, not the shape {values.shape}")
         return values.reshape(-1, size)
 
-    def export(self, folder: PathName) -> list[Path]:
-        """Writes the source, its header, a self-test and, for AVR, an Arduino sketch."""
+    def export(self, folder: PathName, *, overwrite: bool = False) -> list[Path]:
+        """Writes the source, its header, a self-test and, for AVR, an Arduino sketch.
+
+        A file that einsmith did not write is replaced only with `overwrite`.
+        """
         build, files = self._build, dict(self._build.files)
         if not self._missing:
             given = build.known_input()
@@ -88,12 +91,22 @@ class QuantizedModel:
             )
         if build.chip.is_avr:
             name, text = sketch(build.unit, Path(folder).resolve().name, not self._missing)
-            if not is_users_own(Path(folder, name), text):
-                files[name] = text
-        for path in (Path(folder, name) for name in files):
-            if os.path.realpath(path) in self._linked:
-                raise ValueError(f"cannot write {path}: it is your linked file; use another name")
-        return write_files(files, Path(folder))
+            files[name] = text
+        return Destination(Path(folder), build.name, overwrite, self._inputs).write(files)
+
+
+def _files_among(*given: Any) -> list[Path]:
+    """Returns absolute paths, since the working folder may change before the export."""
+    return [Path(x).absolute() for x in given if isinstance(x, str | os.PathLike)]
+
+
+def check_destination(folder: Path, name: str, overwrite: bool, model: Path, *inputs: Any) -> None:
+    """Refuses what `export` would, before the work of calibrating."""
+    check_name(name)
+    # A SeeDot program has no self-test if it calls a function that is not linked.
+    has_self_test = model.suffix.lower() in (".onnx", ".tflite")
+    names = [f"{name}.h", f"{name}.c"] + [f"{name}_test.c"] * has_self_test
+    Destination(folder, name, overwrite, tuple(_files_among(model, *inputs))).check(names)
 
 
 def _limit(name: str, value: Any, kind: Any) -> Any:
@@ -145,12 +158,13 @@ def quantize(
         _limit("flash", flash, numbers.Integral),
     )
     linked = [Path(x) for x in ([link] if isinstance(link, str | os.PathLike) else link)]
+    inputs = _files_among(model, calibrate, test, *linked)
 
     if is_tflite(Path(model)):
         needless = {"calibrate": calibrate is not None, f"bits={bits}": bits not in (8, None)}
         needless |= {"clip_tanh": clip_tanh, "link": bool(linked)}
         compiled = compile_tflite(Path(model), chip, name, in_place, test, limits, needless)
-        return QuantizedModel(*compiled, [])
+        return QuantizedModel(*compiled, [], inputs)
     notes: list[str] = []
     if Path(model).suffix.lower() != ".onnx":
         graph, classes = read_seedot(Path(model), clip_tanh), None
@@ -196,5 +210,5 @@ def quantize(
                 f"--max-loss holds on the calibration rows, but the test rows lose {lost:.3g}"
             )
         return QuantizedModel(
-            build, report_on(build, width or bits, accuracy, notes), missing, linked
+            build, report_on(build, width or bits, accuracy, notes), missing, inputs
         )

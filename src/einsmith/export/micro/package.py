@@ -1,8 +1,6 @@
 """The files of a quantised model."""
 
-import os
 import re
-from pathlib import Path
 
 import einsmith
 from einsmith.export.files import render
@@ -47,15 +45,6 @@ def sketch(unit: Unit, folder_name: str, has_self_test: bool) -> tuple[str, str]
     """Its file's name and its text. Arduino's tools want a sketch named after its folder."""
     stem = folder_name if re.fullmatch(r"\w[\w.-]{0,62}", folder_name, re.ASCII) else unit.name
     return f"{stem}.ino", render("micro/sketch.ino", has_self_test=has_self_test, **_facts(unit))
-
-
-def is_users_own(path: Path, sketch_text: str) -> bool:
-    """Whether a sketch lies there that lacks the first line of a generated one."""
-    mark = sketch_text.partition("\n")[0].encode()
-    try:
-        return mark not in path.read_bytes()
-    except OSError:
-        return os.path.isfile(path)
 
 
 def check_fits(unit: Unit) -> None:
