@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 from math import prod
+from pathlib import Path
 
 import pytest
 import yaml
@@ -149,6 +150,30 @@ def test_bert():
 def test_shipped_layers_by_name():
     assert es.map("vgg16:L4").edp == es.map("i").edp
     assert es.map("ResNet18").layers[0].edp == es.map("III").edp
+
+
+def test_the_shipped_networks_are_the_published_ones():
+    """The weights are torchvision's parameters, less biases and batch normalisation."""
+    for name, layers, macs, weights in (
+        ("resnet18", 21, 1_814_073_344, 11_689_512 - 1_000 - 9_600),
+        ("vgg16", 16, 15_470_264_320, 138_357_544 - 13_416),
+    ):
+        result = es.map(name)
+        assert (len(result.layers), result.macs) == (layers, macs)
+        sizes = [[x.dimensions.get(y, 1) for y in "MCKRS"] for x in result.layers]
+        assert sum(map(prod, sizes)) == weights
+    assert es.map("resnet18:layer3.0.conv1").dimensions["M"] == 256
+    with pytest.raises(ValueError, match="did you mean 'resnet18:layer"):
+        es.map("resnet18:layer5.0.conv1")
+
+
+@pytest.mark.parametrize("name", ["resnet18_L10", "vgg16_L3+"])
+def test_a_mapping_that_the_first_release_saved(name):
+    path = Path(__file__).with_name("released") / f"map_{name}.json"
+    saved = json.loads(path.read_text())
+    result = es.map(saved["problem"], mapping=path)
+    assert (result.counts, result.edp) == (saved["counts"], saved["edp"])
+    assert "FactorFlow's layers" in result.notes[0]
 
 
 def test_an_onnx_model_maps_layer_by_layer(tmp_path):

@@ -24,6 +24,7 @@ from einsmith.planning.rewriting import substituted
 _BERT_SIZES = ("embedding", "sequence", "heads", "feed_forward")
 _BERTS = {"bert_base": (768, 1024, 12, 3072), "bert_large": (1024, 4096, 16, 4096)}
 _NETWORKS = ("vgg16", "resnet18")
+_VARIANTS = ("vgg16:L3+", "resnet18:L10", "resnet18:L1+", "resnet18:L3+")
 _INPUTS_SHOWN = 4
 _KINDS = {"gemm": "gemm", "conv": "conv", "bconv": "conv", "tconv": "transposed-conv"}
 
@@ -123,14 +124,14 @@ def read_network(problem: Any, sizes: Any, which: str | None = None) -> Network:
         network = _from_document(Path(text), sizes)
     elif key in ("bert", *_BERTS):
         network = _bert(key, sizes)
+    elif key and text.lower().partition(":")[0] in _NETWORKS:
+        network = _from_list(text, key, sizes)
     elif not sizes and key not in _named() and (logged := driver_cases(text)):
         cases = with_each_pass(logged, which)
         network = Network(" ".join(text.split()), is_list=len(cases) > 1).add_cases(cases)
         which = None if all(presets.command_of(x.problem) for x in cases) else which
     elif suffix in (".csv", ".tsv") or key in _NETWORKS or key in _named():
-        if sizes:
-            raise ValueError(f"{text} has sizes of its own, so it takes none")
-        network = _from_list(text, key)
+        network = _from_list(text, key, sizes)
     else:
         is_name = not presets.is_file(text) and not presets.is_driver_line(text) and "[" not in text
         if not sizes and is_name and key not in _KINDS:
@@ -158,7 +159,9 @@ def _plain(name: str) -> str:
 @cache
 def _named() -> dict[str, Case]:
     cases = [*published("gemms"), *published("convs")]
-    cases += [Case(f"{name}:{x.name}", x.problem) for name in _NETWORKS for x in published(name)]
+    for name in _NETWORKS:
+        layers = (*published(f"{name}_whole"), *published(name))
+        cases += [Case(f"{name}:{x.name}", x.problem) for x in layers]
     named = {_plain(case.name): case for case in cases}
     return named | {x.replace("bert_large", "bert"): case for x, case in named.items()}
 
@@ -175,13 +178,19 @@ def _check_is_not_a_mistyped_name(text: str) -> None:
         raise ValueError(unknown("workload", text, names))
 
 
-def _from_list(text: str, key: str) -> Network:
-    if key in _named():
-        return Network(_named()[key].name, is_list=False).add_cases([_named()[key]])
-    if key not in _NETWORKS:
+def _from_list(text: str, key: str, sizes: Mapping[str, int]) -> Network:
+    if sizes:
+        raise ValueError(f"{text} has sizes of its own, so it takes none")
+    if key in _NETWORKS:
+        return Network(key).add_cases(published(f"{key}_whole"))
+    if key not in _named():
+        if key and ":" in text and key.startswith(_NETWORKS):
+            _check_is_not_a_mistyped_name(text)
         return Network(text).add_cases(read_cases(Path(text)))
-    network = Network(key).add_cases(published(key))
-    network.note("These are the network's distinct layers, once each; those with a + are variants.")
+    case = _named()[key]
+    network = Network(case.name, is_list=False).add_cases([case])
+    if case.name in _VARIANTS:
+        network.note("This is one of FactorFlow's layers, and the network has none like it.")
     return network
 
 
