@@ -18,6 +18,19 @@ typedef short maskable_halves __attribute__((vector_size(32)));
 #define HAS_MASKED_HALVES 0
 #endif
 
+/* Converts each lane. GCC has the built-in function only from version 9. */
+#if defined(__clang__) || __GNUC__ >= 9
+#define CONVERT_LANES(x, type) __builtin_convertvector(x, type)
+#else
+#define CONVERT_LANES(x, type)                                                                     \
+    __extension__({                                                                                \
+        const __typeof__(x) from = (x);                                                            \
+        type to = {0};                                                                             \
+        UNROLL for (int lane = 0; lane < VECTOR_BYTES / 4; lane++) to[lane] = from[lane];          \
+        to;                                                                                        \
+    })
+#endif
+
 /* Whether the functions below serve this type; without F16C, float16 goes a lane at a time. */
 INLINE bool is_vector_half(element_type type) {
     return SUM_TYPE == FLOAT32 && (type == BFLOAT16 || (type == FLOAT16 && HAS_F16C));
@@ -25,7 +38,7 @@ INLINE bool is_vector_half(element_type type) {
 
 /* For bfloat16 too the assembly is quicker: GCC 12 splits the plain form in two. */
 INLINE vec widen(element_type type, halves narrowed) {
-    floats wide = (floats)(__builtin_convertvector(narrowed, bit_words) << 16);
+    floats wide = (floats)(CONVERT_LANES(narrowed, bit_words) << 16);
 #if HAS_F16C
     if (type == FLOAT16) __asm__("vcvtph2ps %1, %0" : "=v"(wide) : "v"(narrowed));
     else __asm__("vpmovzxwd %1, %0; vpslld $16, %0, %0" : "=v"(wide) : "v"(narrowed));
@@ -49,7 +62,7 @@ INLINE halves narrow(vec value) {
     const bit_words bits = (bit_words)value;
     const bit_words is_nan = (bit_words)((words)(bits & 0x7fffffff) > 0x7f800000);
     const bit_words rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-    halves narrowed = __builtin_convertvector((rounded & ~is_nan) | (0x7fc0 & is_nan), halves);
+    halves narrowed = CONVERT_LANES((rounded & ~is_nan) | (0x7fc0 & is_nan), halves);
 #if HAS_F16C
     if (C_TYPE == FLOAT16) __asm__("vcvtps2ph $0, %1, %0" : "=v"(narrowed) : "v"(value));
 #endif
