@@ -17,7 +17,7 @@ from einsmith.runtime.plans import EinsumPlan, Plan, Route, Step
 from einsmith.runtime.scales import UNSCALED, Scales
 from einsmith.runtime.threads import get_num_threads
 from einsmith.targets.cpu.schedule import Schedule
-from einsmith.toolchain.errors import C_REMEDY, BuildError
+from einsmith.toolchain.errors import BuildError
 
 if TYPE_CHECKING:
     from einsmith.runtime.work import Work
@@ -84,7 +84,7 @@ class Executable(Profiled):
         if step.route is Route.EMPTY:
             return _store_zeros
         if step.schedule is None or not has_kernels:
-            return NumpyStep(step.statement, through_blas=step.route is Route.KERNEL).run
+            return NumpyStep(step.statement, self.plan.sizes, step.route is Route.KERNEL).run
         self.launches.append(native.Launch(step.schedule))
         run = self.launches[-1].run
         return lambda operands, out, scales: run(operands[0], operands[-1], out, scales)
@@ -135,7 +135,5 @@ def warn_of_numpy(error: BuildError) -> None:
     global _has_warned
     if not _has_warned:
         _has_warned = True
-        message = (
-            f"einsmith answers through NumPy, which is slower: {error}. To fix it, {C_REMEDY}."
-        )
+        message = f"einsmith answers through NumPy, which is slower: {error}."
         warnings.warn(message, RuntimeWarning, stacklevel=2)

@@ -1,6 +1,7 @@
 """A prepared workload through NumPy, where no kernel can be built."""
 
 from collections.abc import Mapping
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from einsmith.ir.evaluate import value_of
 from einsmith.ir.statements import TOTAL
 from einsmith.planning.view import index_strides
 from einsmith.runtime import recording
+from einsmith.runtime.numpy_sums import Box, Factor, SumOfProducts, part_in
 from einsmith.runtime.programs.plans import Prepared
 from einsmith.runtime.threads import get_num_threads
 from einsmith.runtime.work import Place, program_work
@@ -53,24 +55,32 @@ def _windows(access: Access, array: Array, indices: tuple[str, ...], sizes: Size
 
 def _run(statement: Statement, sizes: Sizes, tensors: Mapping[str, Array]) -> None:
     kept, dtype = statement.output.indices, summed_in(statement.output.dtype)
-    numbers = {index: at for at, index in enumerate(statement.terms[0].indices)}
+    factors = [Factor(x.indices, x.conjugate) for x in statement.factors]
+    arrays = [_windows(x, tensors[x.tensor], x.indices, sizes) for x in statement.factors]
+    product = SumOfProducts(factors, kept, sizes, dtype, through_blas=True)
+    multiplied = statement.terms[0].indices
 
-    def read(access: Access, indices: tuple[str, ...] = kept) -> Array:
-        return _windows(access, convert(tensors[access.tensor], dtype), indices, sizes)
+    @cache
+    def whole(access: Access) -> Array:
+        return _windows(access, tensors[access.tensor], kept, sizes)
 
-    operands = [
-        y for x in statement.factors for y in (read(x, x.indices), [numbers[i] for i in x.indices])
-    ]
-    total = np.einsum(*operands, [numbers[x] for x in kept if x in numbers], optimize=True)
-    total = np.reshape(total, [sizes[x] if x in numbers else 1 for x in kept])
-    out = _windows(statement.output, tensors[statement.output.tensor], kept, sizes)
-    if statement.accumulates and out.dtype == dtype and statement.epilogue == _NEGATED:
-        out -= total
-        return
-    values = np.asarray(value_of(statement.epilogue, total, read))
-    if statement.accumulates and out.dtype == dtype:
-        out += values
-    else:
-        out[...] = convert(
-            values + convert(out, dtype) if statement.accumulates else values, out.dtype
-        )
+    def read(box: Box, access: Access) -> Array:
+        part = convert(part_in(box, whole(access), kept), dtype)
+        return np.asarray(part.conj()) if access.conjugate else part
+
+    for box in product.boxes():
+        out = part_in(box, whole(statement.output), kept)
+        extents = dict(zip(kept, out.shape, strict=True))
+        total = np.empty([extents[x] for x in kept if x in multiplied], dtype)
+        product.write(box, arrays, total)
+        total = total.reshape([extents[x] if x in multiplied else 1 for x in kept])
+        if statement.accumulates and out.dtype == dtype and statement.epilogue == _NEGATED:
+            out -= total
+            continue
+        values = np.asarray(value_of(statement.epilogue, total, partial(read, box)))
+        if statement.accumulates and out.dtype == dtype:
+            out += values
+        else:
+            out[...] = convert(
+                values + convert(out, dtype) if statement.accumulates else values, out.dtype
+            )

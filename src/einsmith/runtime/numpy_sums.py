@@ -1,0 +1,125 @@
+"""NumPy's einsum, a box of the index space at a time.
+
+NumPy's loops are deaf to Ctrl-C. A box takes a fraction of a second, and Python hears the signal
+between two of them.
+"""
+
+import string
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy._core.multiarray import c_einsum
+
+from einsmith.integers import ceil_div
+from einsmith.ir import Sizes
+from einsmith.ir.dtypes import BFLOAT16, Array, DType, convert
+
+Box = dict[str, slice]  # an index that it lacks takes all its values
+
+MAX_LABELS = len(string.ascii_letters)
+
+# The multiplications in a box, and the elements of one tensor, which may be copied.
+BLAS_PRODUCTS, LOOP_PRODUCTS, OBJECT_PRODUCTS = 1 << 29, 1 << 22, 1 << 16
+ELEMENTS = 1 << 20
+
+
+class Factor(NamedTuple):
+    indices: Sequence[str]  # one for each axis of its array
+    conjugate: bool = False
+
+
+def in_letters(inputs: Sequence[Sequence[str]], output: Sequence[str]) -> str:
+    distinct = {label: 0 for labels in inputs for label in labels}
+    if len(distinct) > MAX_LABELS:
+        raise ValueError(f"NumPy runs this step, and it takes at most {MAX_LABELS} indices")
+    letter = dict(zip(distinct, string.ascii_letters, strict=False)).__getitem__
+    return f"{','.join([''.join(map(letter, x)) for x in inputs])}->{''.join(map(letter, output))}"
+
+
+def part_in(box: Box, array: Array, indices: Sequence[str]) -> Array:
+    if not box:
+        return array
+    spans: list[Any] = [box.get(index, slice(None)) for index in indices]
+    return array[(*spans, ...)]
+
+
+class SumOfProducts:
+    """The product of the factors, summed over every index that is not `kept`."""
+
+    def __init__(
+        self,
+        factors: Sequence[Factor],
+        kept: Sequence[str],
+        sizes: Sizes,
+        dtype: DType,
+        through_blas: bool,
+    ) -> None:
+        self._factors, self._sizes, self._dtype = factors, sizes, dtype
+        self._converts, self._through_blas = through_blas, through_blas and dtype.char in "fdFD"
+        read = {index: sizes[index] for x in factors for index in x.indices}
+        inputs = [factor.indices for factor in factors]
+        self._subscripts = in_letters(inputs, [x for x in kept if x in read])
+        most = OBJECT_PRODUCTS if dtype.hasobject else LOOP_PRODUCTS
+        extents = {index: sizes[index] for index in kept} | read
+        box = _box_extents(extents, [*inputs, kept], BLAS_PRODUCTS if self._through_blas else most)
+        cut = {index: extent for index, extent in box.items() if extent < sizes[index]}
+        self._kept_cuts = [x for x in cut.items() if x[0] in kept]
+        self._summed_cuts = [x for x in cut.items() if x[0] not in kept]
+
+    def boxes(self) -> Iterable[Box]:
+        """The parts of the result."""
+        return _boxes({}, self._kept_cuts, self._sizes) if self._kept_cuts else ({},)
+
+    def write(self, box: Box, arrays: Sequence[Array], out: Array) -> None:
+        """`out` is that box of the result, without the indices that no factor has."""
+        if not self._summed_cuts:
+            self._write_part(box, arrays, out)
+            return
+        parts, addend = _boxes(box, self._summed_cuts, self._sizes), np.empty_like(out)
+        self._write_part(next(parts), arrays, out)
+        for part in parts:
+            self._write_part(part, arrays, addend)
+            with np.errstate(all="ignore"):  # as in NumPy's einsum
+                out += addend
+
+    def _write_part(self, box: Box, arrays: Sequence[Array], out: Array) -> None:
+        parts = []
+        for array, (indices, conjugate) in zip(arrays, self._factors, strict=True):
+            part = part_in(box, array, indices)
+            if self._converts or part.dtype == BFLOAT16:
+                part = convert(part, self._dtype)
+            parts.append(np.asarray(part.conj()) if conjugate else part)
+        if self._through_blas:
+            with np.errstate(all="ignore"):
+                out[()] = np.einsum(self._subscripts, *parts, optimize=True)
+        elif self._dtype.hasobject:
+            out[()] = c_einsum(self._subscripts, *parts, dtype=self._dtype)
+        else:
+            c_einsum(self._subscripts, *parts, dtype=self._dtype, out=out)
+
+
+def _box_extents(
+    extents: Mapping[str, int], tensors: Sequence[Sequence[str]], most_products: int
+) -> dict[str, int]:
+    """Halves the longest side, or the outermost of equal ones, until the box is small enough."""
+    box = dict(extents)
+    if prod(box.values()) <= min(ELEMENTS, most_products):
+        return box
+    for indices, most in [*((x, ELEMENTS) for x in tensors), (list(box), most_products)]:
+        distinct = dict.fromkeys(indices)
+        while prod([box[index] for index in distinct]) > most:
+            longest = max(distinct, key=box.__getitem__)
+            box[longest] = ceil_div(box[longest], 2)
+    return box
+
+
+def _boxes(within: Box, cuts: Sequence[tuple[str, int]], sizes: Sizes) -> Iterator[Box]:
+    """It recurses, since `itertools.product` would first list every start of a huge extent."""
+    if not cuts:
+        yield within
+        return
+    (index, step), *inner = cuts
+    for start in range(0, sizes[index], step):
+        yield from _boxes({**within, index: slice(start, start + step)}, inner, sizes)
