@@ -21,6 +21,7 @@ ADDRESS_SANITIZER = [
     "--param=asan-instrumentation-with-call-threshold=0",
     "-Wno-unused-command-line-argument",
 ]
+NO_COMPILER = "no-such-compiler"
 FLOATS = ["float32", "float64", "complex64", "complex128"]
 EXTENTS = [2, 2, 3, 4, 5, 7, 8, 9, 13, 16, 17, 24, 33, 64, 70, 129, 300, 1100]
 # Which of A, B and the result have an index.
@@ -77,6 +78,8 @@ def reference(subscripts, *operands):
 
 def run_python(code, timeout=120, **variables):
     """Runs a script in a new process; a variable set to None is removed."""
+    if variables.get("EINSMITH_CC") == NO_COMPILER:  # or kernels would come from the suite's cache
+        variables.setdefault("EINSMITH_CACHE_DIR", os.devnull)
     environment = {k: str(v) for k, v in (os.environ | variables).items() if v is not None}
     done = subprocess.run(
         [sys.executable, "-c", textwrap.dedent(code)],

@@ -36,14 +36,17 @@ def test_doctor():
     assert json.loads(command("doctor", "--json").stdout)["targets"]["cpu"]["works"] is True
 
 
-def test_doctor_gives_the_remedy(monkeypatch):
+def test_doctor_gives_the_remedy(monkeypatch, tmp_path):
+    monkeypatch.setenv("EINSMITH_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv("EINSMITH_CC", "no-such-compiler")
     cpu = json.loads(command("doctor", "--json").stdout)["targets"]["cpu"]
     assert cpu["works"] is False
     assert "no-such-compiler" in cpu["problem"]
+    assert cpu["remedy"] == "correct or unset it"
 
 
-def test_bench_does_not_time_numpy_as_ours(monkeypatch):
+def test_bench_does_not_time_numpy_as_ours(monkeypatch, tmp_path):
+    monkeypatch.setenv("EINSMITH_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv("EINSMITH_CC", "no-such-compiler")
     assert "no-such-compiler" in command("bench", "ij,jk", "i=9", "j=9", "k=9", status=1).stderr
 

@@ -2,8 +2,10 @@
 
 import importlib.util
 import os
+import platform
 import shutil
 import stat
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -11,8 +13,10 @@ from support import run_python
 
 from einsmith.toolchain import compilers
 from einsmith.toolchain.cache import Cache
+from einsmith.toolchain.errors import BuildError
 from einsmith.toolchain.libraries import load_library
 
+IS_X86 = platform.machine() == "x86_64"
 SOURCE = '__attribute__((visibility("default"))) int answer(void) { return ANSWER; }'
 MULTIPLY = """
     import numpy as np, einsmith as es
@@ -35,6 +39,16 @@ def builds(monkeypatch):
     return seen
 
 
+@pytest.fixture
+def choose_compiler(monkeypatch):
+    def choose(command):
+        monkeypatch.setenv("EINSMITH_CC", command)
+        compilers.find_compilers.cache_clear()
+
+    yield choose
+    compilers.find_compilers.cache_clear()
+
+
 def answer(value=42, source=SOURCE, cpu="some cpu"):
     return load_library(source, [f"-DANSWER={value}"], cpu).answer()
 
@@ -43,7 +57,8 @@ def test_the_key_covers_source_flags_compiler_and_cpu(cache, builds, monkeypatch
     assert (answer(), answer(), len(builds)) == (42, 42, 1)
     assert (answer(7), answer(source=SOURCE + "\n"), answer(cpu="other")) == (7, 42, 42)
     monkeypatch.setattr(compilers.Compiler, "identity", "a newer compiler")
-    assert (answer(), len(builds), len(cache.entries())) == (42, 5, 5)
+    count = 4 if IS_X86 else 5  # there the flags say which processors run it
+    assert (answer(), len(builds), len(cache.entries())) == (42, count, count)
 
 
 @pytest.mark.parametrize(
@@ -117,8 +132,16 @@ def test_a_new_shape_compiles_nothing(builds):
     assert not builds
 
 
-@pytest.mark.parametrize("compiler", [None, "false", "no-such-compiler", '"gcc'])
-def test_without_a_compiler_numpy_answers_after_one_warning(compiler, tmp_path):
+@pytest.mark.parametrize(
+    ("compiler", "remedy"),
+    [
+        (None, "install gcc"),
+        ("false", "set EINSMITH_CC"),
+        ("no-such-compiler", "correct or unset it"),
+        ('"gcc', "correct or unset it"),
+    ],
+)
+def test_without_a_compiler_numpy_answers_after_one_warning(compiler, remedy, cache, tmp_path):
     code = """
         import sys, warnings, numpy as np, einsmith as es
         sys.modules["ziglang"] = None
@@ -137,14 +160,100 @@ def test_without_a_compiler_numpy_answers_after_one_warning(compiler, tmp_path):
     path = os.environ["PATH"] if compiler else tmp_path
     warned = run_python(code, PATH=path, EINSMITH_CC=compiler).stderr
     assert warned.count("RuntimeWarning: einsmith answers through NumPy") == 1
-    assert "pip install ziglang" in warned
+    assert remedy in warned
+    assert ("install" in warned) == (compiler is None)
+
+
+@pytest.mark.parametrize("compiler", ["", "false", "no-such-compiler"])
+def test_a_warm_cache_serves_a_node_with_no_compiler(compiler, cache, choose_compiler, monkeypatch):
+    answer(cpu="the login node")
+    choose_compiler(compiler)
+    if not compiler:
+        monkeypatch.setenv("PATH", "")
+        monkeypatch.setitem(sys.modules, "ziglang", None)
+    assert answer(cpu="a compute node" if IS_X86 else "the login node") == 42
+    with pytest.raises(BuildError):
+        answer(7, cpu="the login node")
+
+
+def test_an_entry_built_with_the_users_flags_serves_only_with_them(cache, choose_compiler):
+    choose_compiler("cc -DMINE")
+    answer()
+    choose_compiler("no-such-compiler")
+    with pytest.raises(BuildError):
+        answer()
+
+
+def script(folder, text):
+    """A compiler that first runs `text`."""
+    path = folder / "wrapped-cc"
+    path.write_text(f'#!/bin/sh\n{text}\nexec cc "$@"\n')
+    path.chmod(0o700)
+    return str(path)
+
+
+@pytest.mark.parametrize("handler", ["signal.default_int_handler", "lambda *_: None"])
+def test_ctrl_c_during_the_first_compile(handler, cache, tmp_path):
+    """As a terminal does, the signal goes to the whole group, once both compilers have started."""
+    (started := tmp_path / "started").mkdir()
+    code = f"""
+        import contextlib, os, signal, sys, threading, time, numpy as np, einsmith as es
+        from einsmith.runtime import native
+        os.setpgrp()
+        signal.signal(signal.SIGINT, {handler})
+
+        def press_ctrl_c():
+            while len(os.listdir("{started}")) < 2:
+                time.sleep(0.01)
+            open("{tmp_path}/pressed", "w").close()
+            os.killpg(0, signal.SIGINT)
+
+        # What the kernel does is no matter here, and a real one takes seconds to build.
+        stub = "#pragma GCC visibility push(default)\\nvoid table_bytes() {{}} void prepare() {{}}"
+        native.kernel_source = lambda key: stub
+        key = native.KernelKey("packed", (np.dtype(float),) * 3, native.this_machine().isa)
+        threading.Thread(target=press_ctrl_c).start()
+        with contextlib.suppress(KeyboardInterrupt):
+            native.load_kernels([key])
+        for thread in threading.enumerate()[1:]:
+            thread.join()
+        native.load_kernels([key])
+    """
+    wait = f"[ -e {tmp_path}/pressed ] || {{ : > {started}/$$; exec sleep 60; }}"
+    run_python(code, EINSMITH_CC=script(tmp_path, wait))
+    assert len(cache.entries()) == 2
+
+
+@pytest.mark.parametrize(
+    ("message", "remedy"),
+    [
+        ("ld: final link failed: No space left on device", "free some disk space"),
+        ("Fatal error: can't close kernel.o: Disk quota exceeded", "free some disk space"),
+        ("cc: fatal error: Killed signal terminated program cc1", "more memory"),
+        ("fatal error: stdint.h: No such file or directory", "set EINSMITH_CC"),
+    ],
+)
+def test_a_failure_names_its_own_cause(message, remedy, cache, choose_compiler, tmp_path):
+    choose_compiler(script(tmp_path, f'echo "{message}" >&2; echo "error: gave up" >&2; exit 1'))
+    with pytest.raises(BuildError, match=remedy) as caught:
+        answer()
+    assert "install" not in str(caught.value)
+    assert message in str(caught.value) or remedy == "set EINSMITH_CC"
+
+
+def test_a_full_folder_is_passed_over(cache, choose_compiler, tmp_path):
+    full = 'echo "No space left on device" >&2; exit 1'
+    choose_compiler(script(tmp_path, f'case "$TMPDIR" in {cache.folder}/*) ;; *) {full};; esac'))
+    assert answer() == 42
+    assert len(list(cache.folder.iterdir())) == 1
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("ziglang"), reason="ziglang is not installed")
 def test_ziglang_stands_in_for_a_missing_compiler(tmp_path):
-    assert not run_python(MULTIPLY, PATH=tmp_path, EINSMITH_CC=None).stderr
+    variables = {"PATH": tmp_path, "EINSMITH_CC": None, "EINSMITH_CACHE_DIR": tmp_path}
+    assert not run_python(MULTIPLY, **variables).stderr
 
 
 @pytest.mark.skipif(not shutil.which("clang"), reason="clang is not installed")
-def test_clang():
+def test_clang(cache):
     assert not run_python(MULTIPLY, EINSMITH_CC="clang").stderr

@@ -8,6 +8,8 @@ import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from einsmith.runtime.threadpools import register_when_imported
+
 if TYPE_CHECKING:
     from einsmith.contractions import contract, einsum, einsum_path, tensordot, transpose
     from einsmith.convolutions import conv, conv_transpose
@@ -47,6 +49,8 @@ _HOMES = {
     "runtime.threads": ("get_num_threads", "set_num_threads"),
 }
 _FOR_AUTORAY = ("abs", "array", "log10", "max", "stack")
+
+register_when_imported(__version__)
 
 
 def __getattr__(name: str) -> Any:

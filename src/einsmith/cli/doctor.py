@@ -3,7 +3,6 @@
 import importlib.metadata
 import platform
 import shutil
-import warnings
 from typing import Any
 
 import numpy as np
@@ -11,14 +10,15 @@ import numpy as np
 import einsmith
 from einsmith.cli.common import AsJson, print_json
 from einsmith.frontends.problem import make_problem
-from einsmith.runtime.plans import DEFAULT
+from einsmith.runtime import native
+from einsmith.runtime.plans import DEFAULT, OnCpu, plan_problem
 from einsmith.targets.cpu.machine import this_machine
 from einsmith.targets.gpu.devices import AMD_DEVICES
 from einsmith.targets.micro.chips import CHIPS
 from einsmith.toolchain.cache import Cache, cache_folder
 from einsmith.toolchain.compilers import find_compilers
 from einsmith.toolchain.cross import cross_compilers
-from einsmith.toolchain.errors import C_REMEDY, BuildError
+from einsmith.toolchain.errors import BuildError
 from einsmith.toolchain.nvrtc import nvrtc_version
 from einsmith.units import format_bytes
 
@@ -57,11 +57,11 @@ def doctor(as_json: AsJson = False) -> None:
 
 def _cpu_facts() -> dict[str, Any]:
     machine = this_machine()
-    problem = _try_a_kernel()
+    problem, remedy = _try_a_kernel()
     return {
         "works": problem is None,
         "problem": problem,
-        "remedy": problem and C_REMEDY,
+        "remedy": remedy,
         "name": machine.name,
         "instruction_set": machine.isa.name,
         "cache_bytes": [machine.l1_bytes, machine.l2_bytes, machine.l3_bytes],
@@ -107,15 +107,17 @@ def _chip_facts() -> dict[str, Any]:
     return facts
 
 
-def _try_a_kernel() -> str | None:
-    """Builds and runs one, and says what went wrong."""
-    a = np.arange(40.0 * 40).reshape(40, 40)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        result = einsmith.einsum("ij,kj->ik", a, a)
-    if caught:
-        return str(caught[0].message)
-    return None if np.array_equal(result, a @ a.T) else "a test kernel gave a wrong result"
+def _try_a_kernel() -> tuple[str | None, str | None]:
+    """Builds and runs one. Returns what went wrong, and its remedy."""
+    text, a = "ij,kj->ik", np.arange(40.0 * 40).reshape(40, 40)
+    problem = make_problem(text, dict.fromkeys("ijk", len(a)))
+    plan = plan_problem(problem, a.dtype, DEFAULT, OnCpu(einsmith.get_num_threads()))
+    try:
+        native.load_kernels(step.schedule.key for step in plan.steps if step.schedule)
+    except BuildError as error:
+        return f"answers through NumPy, which is slower: {error}", error.remedy
+    is_right = np.array_equal(einsmith.einsum(text, a, a), a @ a.T)
+    return None if is_right else "a test kernel gave a wrong result", None
 
 
 def _compiler_versions() -> list[str]:

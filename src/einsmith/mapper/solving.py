@@ -8,6 +8,8 @@ from math import inf
 from threading import Event
 from time import perf_counter
 
+from einsmith.runtime.affinity import unbind_this_thread
+from einsmith.runtime.layout import usable_memory
 from einsmith.runtime.threads import get_num_threads
 from einsmith.targets.accelerator.mappings import loops_of
 from einsmith.targets.accelerator.model import evaluate
@@ -65,7 +67,7 @@ def solve(tasks: Sequence[Task], goal: Goal, needed: int) -> list[Outcome | Valu
                 tasks[at],
                 goal,
                 lambda: interrupted.is_set() or perf_counter() > start + share,
-                MAX_BYTES // workers,
+                min(MAX_BYTES, usable_memory() // 2) // workers,
             )
         except ValueError as error:
             outcomes[at] = error
@@ -88,7 +90,7 @@ def solve(tasks: Sequence[Task], goal: Goal, needed: int) -> list[Outcome | Valu
 
 def _on_threads(jobs: Sequence[Callable[[], None]], workers: int, interrupted: Event) -> None:
     """The first Ctrl-C only sets `interrupted`."""
-    pool, futures = ThreadPoolExecutor(workers, "einsmith-map"), []
+    pool, futures = ThreadPoolExecutor(workers, "einsmith-map", unbind_this_thread), []
     try:
         try:
             for job in jobs:

@@ -14,6 +14,7 @@ import numpy as np
 
 from einsmith.frontends.problem import Problem, make_problem
 from einsmith.ir.dtypes import BFLOAT16, FLOAT16, DType, summed_in
+from einsmith.runtime.affinity import unbind_this_thread
 from einsmith.runtime.execution import Executable
 from einsmith.runtime.plans import DEFAULT, OnCpu, plan_problem
 from einsmith.runtime.scales import UNSCALED
@@ -66,7 +67,7 @@ def _least_seconds(call: Callable[[], object], seconds: float) -> float:
 def copy_rate(threads: int, size: int, seconds: float) -> float:
     """Bytes read plus bytes written, per second."""
     source, target = np.ones((2, threads, size // 8 // threads))
-    with ThreadPoolExecutor(threads) as pool:
+    with ThreadPoolExecutor(threads, initializer=unbind_this_thread) as pool:
         least = _least_seconds(lambda: list(pool.map(np.copyto, target, source)), seconds)
     return float(2 * source.nbytes / least)
 

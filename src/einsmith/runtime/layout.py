@@ -9,6 +9,8 @@ from typing import NamedTuple
 from einsmith.frontends.equation import Shape
 from einsmith.ir.dtypes import DType, name_of
 from einsmith.planning.view import Strides, dense_strides
+from einsmith.runtime import cgroups
+from einsmith.units import format_bytes
 
 
 class Layout(NamedTuple):
@@ -56,15 +58,20 @@ def _physical_memory() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
+def usable_memory() -> int:
+    """The machine's bytes, or fewer if a container or a batch system has set a limit."""
+    return min(_physical_memory(), cgroups.limits().memory_bytes or _physical_memory())
+
+
 def check_fits(layout: Layout, what: str) -> None:
-    if layout.bytes > _physical_memory():
+    if layout.bytes > usable_memory():
         kind = name_of(layout.dtype)
         check_memory(layout.bytes, f"{what}, of shape {layout.shape} and type {kind},")
 
 
 def check_memory(size: int, what: str) -> None:
     """Allocation alone may succeed, and the process be killed once the pages are touched."""
-    if size > (room := _physical_memory()):
-        raise MemoryError(
-            f"{what} needs {size >> 30:,} GiB; this machine has {room / 2**30:.1f} GiB"
-        )
+    if size > (room := usable_memory()):
+        needed = f"{size >> 30:,} GiB" if size >> 40 else format_bytes(size)
+        owner = "this machine has" if room == _physical_memory() else "this container or job has"
+        raise MemoryError(f"{what} needs {needed}; {owner} {format_bytes(room)}")

@@ -13,13 +13,13 @@ import numpy as np
 
 from einsmith.ir.dtypes import Array
 from einsmith.planning.view import MAX_EXTRAS
-from einsmith.runtime import openmp
+from einsmith.runtime import affinity, openmp
 from einsmith.runtime.scales import UNSCALED, Scales
 from einsmith.targets.cpu.machine import FRESH_BYTES, LINE_BYTES, this_machine
 from einsmith.targets.cpu.schedule import Schedule, encode
 from einsmith.targets.cpu.source import KernelKey, kernel_source, read_with_includes, sum_type_for
 from einsmith.targets.cpu.tasks import threads_for
-from einsmith.toolchain.errors import BuildError
+from einsmith.toolchain.errors import BuildError, BuildInterruptedError
 
 if TYPE_CHECKING:
     from einsmith.targets.cpu.fused_schedule import FusedSchedule
@@ -32,36 +32,51 @@ _ARRAYS = [Struct(f"{4 + n}Q{8 * (MAX_EXTRAS - n)}x") for n in range(MAX_EXTRAS 
 _DATA_OFFSET = object.__basicsize__  # NumPy's ABI puts the data pointer right after the header
 
 _libraries: dict[KernelKey | str, Any] = {}
-_failures: dict[KernelKey | str, str] = {}
+_failures: dict[KernelKey | str, tuple[str, str | None]] = {}  # the cause and the remedy
 
 
 def load_kernels(keys: Iterable[KernelKey]) -> None:
     """Builds whatever is missing, side by side. Raises BuildError, at once if it did before."""
+    affinity.update_helpers_mask()
     wanted: set[KernelKey | str] = {_POOL, *keys}
     if wanted <= _libraries.keys():
         return
     missing = list(wanted - _libraries.keys() - _failures.keys())
-    builders = [threading.Thread(target=_load, args=[key], daemon=True) for key in missing[1:]]
+    builders = [threading.Thread(target=_load_ahead, args=[x], daemon=True) for x in missing[1:]]
     with suppress(RuntimeError):  # no thread can start while the interpreter exits
         for builder in builders:
             builder.start()
     for key in missing[:1]:
-        _load(key)
+        with suppress(BuildInterruptedError):  # a handler let the program go on, so try again below
+            _load(key)
     for builder in filter(threading.Thread.is_alive, builders):
         builder.join()
     for key in wanted:
         _load(key)
         if key in _failures:
-            raise BuildError(_failures[key])
+            raise BuildError(*_failures[key])
 
 
 def _load(key: Any) -> None:
     if key in _libraries or key in _failures:
         return
     try:
-        _libraries.setdefault(key, _load_pool() if key == _POOL else _load_kernel(key))
+        _add_library(key)
+    except BuildInterruptedError:
+        raise
     except BuildError as error:
-        _failures[key] = str(error)
+        _failures[key] = error.cause, error.remedy
+
+
+def _load_ahead(key: Any) -> None:
+    """Notes no failure, since Ctrl-C stops this thread's compiler but raises in another thread."""
+    affinity.unbind_this_thread()
+    with suppress(BuildError):
+        _add_library(key)
+
+
+def _add_library(key: Any) -> None:
+    _libraries.setdefault(key, _load_pool() if key == _POOL else _load_kernel(key))
 
 
 def _load_library(source: str, flags: Sequence[str]) -> ctypes.PyDLL:
@@ -87,8 +102,9 @@ def _load_pool() -> ctypes.PyDLL:
     api = ctypes.pythonapi
     entry_points = (api.PyEval_SaveThread, api.PyEval_RestoreThread, api.PyErr_CheckSignals)
     main_thread = threading.main_thread().ident
-    facts = (_DATA_OFFSET, main_thread, ctypes.addressof(openmp.team))
-    library.start((ctypes.c_void_p * 6)(*map(_address_of, entry_points), *facts))
+    shared = ctypes.addressof(openmp.team), ctypes.addressof(affinity.helpers_mask)
+    facts = (_DATA_OFFSET, main_thread, *shared)
+    library.start((ctypes.c_void_p * 7)(*map(_address_of, entry_points), *facts))
     library.run.argtypes = [ctypes.c_void_p, *[ctypes.py_object] * 4]
     library.run_at.argtypes = [ctypes.c_void_p, ctypes.c_void_p]
     os.register_at_fork(after_in_child=library.forget_helpers)

@@ -9,8 +9,11 @@ import sys
 from contextlib import suppress
 from functools import cache
 
+from einsmith.runtime import affinity
+
 _ENTRY_POINTS = ("GOMP_parallel", "omp_get_thread_num", "omp_get_max_threads")
 _FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC
+_BIND_TO_PRIMARY = 2  # omp_proc_bind_primary
 
 team = (ctypes.c_void_p * len(_ENTRY_POINTS))()  # `team` in pool.c
 
@@ -22,8 +25,18 @@ def borrow_from_pytorch() -> None:
         flags = int(status.read().rpartition(b")")[2].split()[6])
         library = ctypes.CDLL(sys.modules["torch._C"].__file__)
         functions = [getattr(library, name) for name in _ENTRY_POINTS]
-        if not flags & _FORKED_WITHOUT_EXEC:
+        if not flags & _FORKED_WITHOUT_EXEC and not _is_crowded(library):
             team[:] = [ctypes.cast(function, ctypes.c_void_p) for function in functions]
+
+
+def _is_crowded(runtime: ctypes.CDLL) -> bool:
+    """A runtime that loaded after another had bound the main thread has only that one's place."""
+    if not affinity.is_binding_asked():
+        return False
+    places = affinity.places_of(runtime)
+    if runtime.omp_get_proc_bind() == _BIND_TO_PRIMARY:
+        places = places[:1]
+    return bool(places) and frozenset().union(*places) < affinity.usable_cores()
 
 
 if hasattr(os, "register_at_fork"):

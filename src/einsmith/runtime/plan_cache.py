@@ -16,6 +16,8 @@ shortcuts: dict[Hashable, Any] = {}  # the bare calls of some entries, which no 
 
 _oldest_first: deque[tuple[Hashable, int]] = deque()
 _total_bytes = 0
+# The plans for one other number of threads, by that number: the entries, and their ages and sizes.
+_set_aside: dict[int, tuple[dict[Hashable, Any], list[tuple[Hashable, int]]]] = {}
 
 
 def remember(key: Hashable, value: Any, table_bytes: int) -> None:
@@ -44,7 +46,20 @@ def clear() -> None:
     entries.clear()
     shortcuts.clear()
     _oldest_first.clear()
+    _set_aside.clear()
     _total_bytes = 0
+
+
+def switch_threads(old: int, new: int) -> None:
+    """Sets the plans aside, since a limit on threads may be set and lifted in a loop."""
+    global _total_bytes
+    leaving = entries.copy(), list(_oldest_first.copy())
+    returning, ages = _set_aside.get(new, ({}, []))
+    clear()
+    _set_aside[old] = leaving
+    entries.update(returning)
+    _oldest_first.extend(ages)
+    _total_bytes = sum(size for _, size in ages)
 
 
 if hasattr(os, "register_at_fork"):

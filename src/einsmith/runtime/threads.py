@@ -6,32 +6,48 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from einsmith.runtime import plan_cache
+from einsmith.runtime import affinity, cgroups, plan_cache
 
 MAX_THREADS = 256  # as in pool.c
 
 _chosen: int | None = None
+_limit = MAX_THREADS  # threadpoolctl's
 _is_alone = ContextVar("is_alone", default=False)
 
 
 def set_num_threads(count: int | None) -> None:
     """Sets the most threads that one call may use. `None` restores the default."""
-    global _chosen
+    global _chosen, _limit
     if count is not None:
         count = operator.index(count)
         if count < 1:
             raise ValueError(f"the number of threads must be at least 1, not {count}")
-    _chosen = count
+    _chosen, _limit = count, MAX_THREADS
     plan_cache.clear()
+
+
+def limit_threads(count: int) -> None:
+    """Sets threadpoolctl's limit, which it lifts by setting the old number again."""
+    global _limit
+    unlimited = min(_chosen or _from_environment(), MAX_THREADS)
+    before = min(unlimited, _limit)
+    _limit = count if 0 < count < unlimited else MAX_THREADS
+    if (after := min(unlimited, _limit)) != before:
+        plan_cache.switch_threads(before, after)
 
 
 def get_num_threads() -> int:
     """The most threads that one call may use.
 
     That is the number given to `set_num_threads`, else `EINSMITH_NUM_THREADS`, else the cores that
-    this process may run on, or `OMP_NUM_THREADS` if that is fewer.
+    this process may run on, or its CPU quota or `OMP_NUM_THREADS` if that is fewer. A limit set
+    through threadpoolctl lowers it.
     """
-    return 1 if _is_alone.get() else min(_chosen or _from_environment(), MAX_THREADS)
+    return 1 if _is_alone.get() else threads_of_process()
+
+
+def threads_of_process() -> int:
+    return min(_chosen or _from_environment(), _limit)
 
 
 @contextmanager
@@ -49,8 +65,8 @@ def _from_environment() -> int:
         if not own.isdecimal() or int(own) < 1:
             raise ValueError(f"EINSMITH_NUM_THREADS must be a positive integer, not {own!r}")
         return int(own)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    cores, quota = len(affinity.usable_cores()), cgroups.limits().cores
     # OpenMP lists a count for each level of nesting. A bad value is OpenMP's to complain of.
     outermost = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     limit = int(outermost) if outermost.isdecimal() else 0
-    return min(cores or 1, limit or MAX_THREADS)
+    return min(cores, quota or cores, limit or cores)

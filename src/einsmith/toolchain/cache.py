@@ -71,6 +71,11 @@ class Cache:
         """The entry's file, if it is there and whole."""
         return None if self.read(key) is None else self._path(key)
 
+    def keys_starting(self, start: str) -> list[str]:
+        """The most recently used first."""
+        names = [path.name for path, _ in self.entries(start)]
+        return [name.removeprefix(_PREFIX).removesuffix(self.suffix) for name in names]
+
     def read(self, key: str) -> bytes | None:
         """The entry's binary, if it is there and whole."""
         path = self._path(key)
@@ -101,11 +106,11 @@ class Cache:
         self._trim()
         return self._path(key)
 
-    def entries(self) -> list[tuple[Path, os.stat_result]]:
+    def entries(self, start: str = "") -> list[tuple[Path, os.stat_result]]:
         """The most recently used first."""
         found = []
         with suppress(OSError):
-            for path in self.folder.glob(f"{_PREFIX}*"):
+            for path in self.folder.glob(f"{_PREFIX}{start}*"):
                 with suppress(OSError):  # another process may be trimming too
                     found.append((path, path.stat()))
         return sorted(found, key=lambda entry: -entry[1].st_mtime_ns)

@@ -1,9 +1,11 @@
 """Finds a C compiler and builds shared libraries with it."""
 
+import errno
 import importlib.util
 import os
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -11,7 +13,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from einsmith.toolchain.errors import BuildError
+from einsmith.toolchain.errors import C_REMEDY, BuildError, BuildInterruptedError, NoRoomError
 
 OPTIMISATION = (
     "-std=gnu11",
@@ -21,6 +23,12 @@ OPTIMISATION = (
     "-fno-strict-aliasing",
 )
 _LIBRARY_FLAGS = ("-pipe", "-shared", "-fPIC", "-fvisibility=hidden")
+_INTERRUPTED = (-signal.SIGINT, 128 + signal.SIGINT)  # a shell script's status is the second
+# As the C library spells them, and as Zig does.
+_DISK_FULL = (*map(os.strerror, (errno.ENOSPC, errno.EDQUOT)), "NoSpaceLeft", "DiskQuota")
+_OUT_OF_MEMORY = ("out of memory", "memory exhausted", "Killed", os.strerror(errno.ENOMEM))
+
+ROOM_REMEDY = "free some disk space, or set TMPDIR to a folder that has room and may hold programs"
 
 
 @dataclass(frozen=True)
@@ -52,13 +60,17 @@ class Compiler:
         """Writes `library`, and the source beside it."""
         source_file = library.with_suffix(".c")
         source_file.write_text(source, encoding="utf-8")
-        self.run([*self.flags(extra_flags), str(source_file), "-o", str(library)])
+        self.run([*self.flags(extra_flags), str(source_file), "-o", str(library)], library.parent)
 
-    def run(self, arguments: Sequence[str]) -> str:
+    def run(self, arguments: Sequence[str], temporary_folder: Path | None = None) -> str:
         name = shlex.join(self.command)
+        variables = {**os.environ, "LC_ALL": "C"}  # its messages are searched, so not translated
+        if temporary_folder:
+            variables["TMPDIR"] = str(temporary_folder)
         try:
             done = subprocess.run(
                 [*self.command, *arguments],
+                env=variables,
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
                 encoding="utf-8",
@@ -68,10 +80,24 @@ class Compiler:
         except OSError as error:
             raise BuildError(f"cannot run the C compiler {name}: {error}") from None
         if done.returncode:
-            lines = done.stderr.splitlines() or [f"exit status {done.returncode}"]
-            cause = next((line for line in lines if "error" in line), lines[-1])
-            raise BuildError(f"the C compiler {name} failed: {cause}")
+            raise _failure(name, done.returncode, done.stderr.splitlines())
         return done.stdout
+
+
+def _failure(compiler: str, status: int, lines: Sequence[str]) -> BuildError:
+    if status in _INTERRUPTED:
+        return BuildInterruptedError(f"the C compiler {compiler} was interrupted")
+    for line in lines:
+        if any(sign in line for sign in _DISK_FULL):
+            return NoRoomError(
+                f"the C compiler {compiler} found the disk full: {line}", ROOM_REMEDY
+            )
+        if any(sign in line for sign in _OUT_OF_MEMORY):
+            cause = f"the C compiler {compiler} ran out of memory: {line}"
+            return BuildError(cause, "give the process more memory")
+    lines = lines or [f"exit status {status}"]
+    cause = next((line for line in lines if "error" in line), lines[-1])
+    return BuildError(f"the C compiler {compiler} failed: {cause}")
 
 
 def _zig_spelling(flag: str) -> str:
@@ -87,13 +113,19 @@ def zig_tool(*arguments: str) -> Compiler | None:
     return Compiler((sys.executable, "-m", "ziglang", *arguments), Path(package.origin))
 
 
+def chosen_command() -> list[str]:
+    """The words of `EINSMITH_CC`. With an unclosed quote it is one word, which names no program."""
+    text = os.environ.get("EINSMITH_CC", "")
+    try:
+        return shlex.split(text)
+    except ValueError:
+        return [text]
+
+
 @cache
 def find_compilers() -> tuple[Compiler, ...]:
     """The compilers to try, best first. `EINSMITH_CC`, if set, is the only one."""
-    try:
-        chosen = shlex.split(os.environ.get("EINSMITH_CC", ""))
-    except ValueError:
-        return ()
+    chosen = chosen_command()
     found: dict[Path, Compiler] = {}
     for name, *arguments in [chosen] if chosen else [["cc"], ["gcc"], ["clang"]]:
         if path := shutil.which(name):
@@ -108,5 +140,7 @@ def require_compilers() -> tuple[Compiler, ...]:
     if compilers := find_compilers():
         return compilers
     if chosen := os.environ.get("EINSMITH_CC", "").strip():
-        raise BuildError(f"EINSMITH_CC is {chosen!r}, which is not a program")
-    raise BuildError("no C compiler was found")
+        raise BuildError(
+            f"EINSMITH_CC is {chosen!r}, which is not a program", "correct or unset it"
+        )
+    raise BuildError("no C compiler was found", C_REMEDY)

@@ -19,7 +19,7 @@ from einsmith.targets.accelerator.spatial import lower_bounds, spatial_choices
 from einsmith.targets.accelerator.tables import Tables
 from einsmith.targets.accelerator.task import Loops, Task
 from einsmith.targets.includes import Includer
-from einsmith.toolchain.errors import C_REMEDY, BuildError
+from einsmith.toolchain.errors import BuildError
 from einsmith.toolchain.libraries import load_library
 
 MAX_BYTES = 768 << 20
@@ -60,7 +60,7 @@ def _library() -> SimpleNamespace:
     try:
         library = load_library(source(), ["-ffp-contract=off"], platform.machine())
     except BuildError as error:
-        raise BuildError(f"the search needs a C compiler, but {error}: {C_REMEDY}") from None
+        raise BuildError(f"the search cannot be built: {error.cause}", error.remedy) from None
     address, number = ctypes.c_void_p, ctypes.c_int64
     signatures: dict[str, tuple[Any, ...]] = {
         "create": (address, number, number),

@@ -14,7 +14,7 @@
 
 #include "pieces.h"
 
-enum { MAX_THREADS = 256 };
+enum { MAX_THREADS = 256, MASK_BYTES = 1024 };
 enum { DONE, INTERRUPTED, OUT_OF_MEMORY };
 
 #define HUGE_PAGE ((int64_t)2 << 20)
@@ -36,6 +36,7 @@ typedef struct {
     int64_t data_offset;   /* of the data pointer in a NumPy array object */
     pthread_t main_thread; /* the only one that runs signal handlers */
     const team *openmp;
+    const void *helpers_mask; /* the cores for new helpers; empty if they inherit their creator's */
 } interpreter;
 
 static interpreter python;
@@ -213,6 +214,10 @@ static int add_seats(int wanted) {
         pthread_cond_init(&h->wake, NULL);
         pthread_t thread;
         if (pthread_create(&thread, NULL, help, h) != 0) break;
+#ifdef __linux__
+        /* An empty mask is refused, which leaves the inherited one. */
+        pthread_setaffinity_np(thread, MASK_BYTES, python.helpers_mask);
+#endif
         pthread_detach(thread);
     }
     pthread_sigmask(SIG_SETMASK, &previous, NULL);
