@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
+from einsmith.graph.savings import Mask, Repeats
 from einsmith.ir import Sizes, Statement
 
 
@@ -14,11 +15,17 @@ class Contraction:
 
     The node's inputs are the statement's `operands`, in order. `shapes` gives the shape in which
     the statement sees each of its tensors, the output too: a reshape of the node's own.
+
+    `repeats`, by operand, and `mask`, over a query's and a key's `masked_indices`, tell of work
+    that may be saved. They do not change the result.
     """
 
     statement: Statement
     sizes: Sizes
     shapes: Mapping[str, tuple[int, ...]]
+    repeats: Mapping[str, Repeats] = field(default_factory=dict)
+    mask: Mask | None = None
+    masked_indices: tuple[str, ...] = ()
 
     @property
     def operands(self) -> tuple[str, ...]:

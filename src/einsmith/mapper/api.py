@@ -1,9 +1,10 @@
 """`einsmith.map`."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from math import inf
+from functools import partial
+from math import inf, prod
 from numbers import Real
 from pathlib import Path
 from time import perf_counter
@@ -24,7 +25,7 @@ from einsmith.mapper.workloads import Layer, Network, read_network
 from einsmith.targets.accelerator import binding
 from einsmith.targets.accelerator.nest import prime_powers
 from einsmith.targets.accelerator.search import Objective
-from einsmith.targets.accelerator.task import Task
+from einsmith.targets.accelerator.task import Loop, Task
 
 MODELS = ("default", "factorflow")
 
@@ -76,8 +77,13 @@ def map(
 
     chosen = _chosen_names({} if bind is None else bind, network, design)
     rules = {"is_factorflow": is_factorflow, "free_drains": bool(free_drains)}
+    task_for = partial(_task, chosen=chosen, bias=bool(bias), rules=rules)
+    if goal.mapping is not None:
+        cuts = [[[_reading_that_fits(goal.mapping, network.layers[0], design, task_for)]]]
+    else:
+        cuts = [[[layer]] if pareto else layer.cuts() for layer in network.layers]
     tasks = [
-        [_task(layer, x, chosen, bool(bias), rules) for layer in network.layers] for x in designs
+        [task_for(layer, x) for ways in cuts for cut in ways for layer in cut] for x in designs
     ]
     _check_swept_dimensions(designs[0], tasks[0])
     distinct = {_key(task): task for own in tasks for task in own}
@@ -85,11 +91,13 @@ def map(
     outcomes = dict(zip(distinct, solved, strict=True))
     notes = [*network.notes, *design.usual.notes, *_stray_names(network, design, chosen)]
     results = [
-        _design_result(network, x, own, [outcomes[_key(task)] for task in own], goal, is_single)
+        _design_result(network, cuts, x, ((y, outcomes[_key(y)]) for y in own), goal, is_single)
         for x, own in zip(designs, tasks, strict=True)
     ]
     if not (first := next((x.result for x in results if x.result), None)):
         raise ValueError(results[0].error)
+    if any(ways[1:] for ways in cuts):
+        notes.append("Masked products run in bands of queries, such as [0:128], where that pays.")
     if sweep is None:
         if not pad and mapping is None and _padding_may_pay(first, tasks[0]):
             notes.append("Some sizes do not divide among the fanouts; --pad may do better.")
@@ -175,29 +183,63 @@ def _task(
     return Task(architecture, nest, **rules)
 
 
+def _reading_that_fits(
+    mapping: Mapping[str, Sequence[Loop]],
+    layer: Layer,
+    design: Design,
+    task_for: Callable[[Layer, Design], Task],
+) -> Layer:
+    """A mapping may loop over each copy of an operand, as saved ones do, and is then priced so."""
+    loops = [(name.upper(), size) for own in mapping.values() for name, size in own]
+
+    def fits(reading: Layer) -> bool:
+        sizes = task_for(reading, design).nest.sizes
+        return all(prod(n for x, n in loops if x == name) >= size for name, size in sizes.items())
+
+    written = layer.as_written
+    return written if written and not fits(layer) and fits(written) else layer
+
+
 def _key(task: Task) -> object:
     """Equal layers on one architecture are searched once."""
     return id(task.architecture), task.nest
 
 
+def _total(cut: Sequence[LayerResult], objective: Objective) -> tuple[float, float, float]:
+    """Returns the objective, and then what breaks its ties."""
+    energy = sum(x.count * x.energy_pj for x in cut)
+    latency = sum(x.count * x.latency_cycles for x in cut)
+    return (energy * latency, energy, latency)[objective], energy, latency
+
+
 def _design_result(
     network: Network,
+    cuts: Sequence[Sequence[Sequence[Layer]]],
     design: Design,
-    tasks: Sequence[Task],
-    outcomes: Sequence[Outcome | ValueError],
+    solved: Iterator[tuple[Task, Outcome | ValueError]],
     goal: Goal,
     is_single: bool,
 ) -> DesignResult:
-    layers = []
-    for layer, task, outcome in zip(network.layers, tasks, outcomes, strict=True):
-        if isinstance(outcome, ValueError):
-            place = "" if is_single else f"layer {layer.name}: "
-            return DesignResult(dict(design.settings), None, f"{place}{outcome}")
-        layers.append(layer_result(layer, task, outcome, goal.objective, goal.pareto))
+    """`cuts` has each layer's ways to run, and `solved` an entry for each part of each way."""
+    layers: list[LayerResult] = []
+    seconds: dict[object, float] = {}
+    keys: dict[int, object] = {}
+    for ways in cuts:
+        options, error = [], ""
+        for cut in ways:
+            results = []
+            for layer, (task, outcome) in zip(cut, solved, strict=False):
+                if isinstance(outcome, ValueError):
+                    error = error or f"layer {layer.name}: " * (not is_single) + str(outcome)
+                else:
+                    results.append(layer_result(layer, task, outcome, goal.objective, goal.pareto))
+                    seconds[_key(task)], keys[id(results[-1])] = outcome.seconds, _key(task)
+            options += [results] * (len(results) == len(cut))
+        if not options:
+            return DesignResult(dict(design.settings), None, error)
+        layers += min(options, key=partial(_total, objective=goal.objective))
     result: LayerResult | NetworkResult = replace(layers[0], problem=network.name)
     if not is_single:
-        result = network_result(network, layers, len({_key(task) for task in tasks}))
-        result = replace(
-            result, seconds=sum({id(x): getattr(x, "seconds", 0) for x in outcomes}.values())
-        )
+        result = network_result(network, layers, len({keys[id(x)] for x in layers}))
+        result = replace(result, seconds=sum(seconds.values()))
     return DesignResult(dict(design.settings), result)

@@ -156,7 +156,7 @@ def layer_result(
         seconds=outcome.seconds,
         notes=[*_relaxations(best.task), *outcome.notes],
         counts={levels[at]["name"]: counts for at, counts in best.cost.counts.items()},
-        macs=nest.macs,
+        macs=layer.macs or nest.macs,
         lower_bound=reached
         if outcome.is_optimal
         else outcome.bound and float(outcome.bound * unit),

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache
+from math import prod
 from os.path import isfile
 from pathlib import Path
 from typing import Any
@@ -15,8 +16,10 @@ from einsmith.frontends.formula import Formula
 from einsmith.frontends.problem import check_sizes, make_problem
 from einsmith.frontends.timeloop import read_timeloop_problem
 from einsmith.graph import Contraction, Graph, Opaque, walk
+from einsmith.graph.savings import Mask
 from einsmith.ir import Affine, Sizes, Statement, Term
 from einsmith.ir.dtypes import FLOAT32
+from einsmith.mapper.savings import Band, cuts_into_bands, without_copies
 from einsmith.planning.order import AUTOMATIC
 from einsmith.planning.pairwise import split_into_pairs
 from einsmith.planning.rewriting import substituted
@@ -37,6 +40,22 @@ class Layer:
     count: int = 1
     bias: bool = False
     weights: str | None = None  # the factor that is the operand w, where that is known
+    mask: Mask | None = None
+    masked_indices: tuple[str, ...] = ()  # a query's and a key's
+    macs: int | None = None  # that the mask leaves, in a band
+    as_written: "Layer | None" = None  # if the model multiplies copies of an operand
+
+    def cuts(self) -> list[list["Layer"]]:
+        """Returns the ways to run it: whole, or if it has a mask, in bands of queries."""
+        if not self.mask or not (cuts := list(cuts_into_bands(self.mask))):
+            return [[self]]
+        return [[self._part(band, is_only=not cut[1:]) for band in cut] for cut in cuts]
+
+    def _part(self, band: Band, is_only: bool) -> "Layer":
+        sizes = {**self.sizes, **dict(zip(self.masked_indices, band[1:3], strict=True))}
+        name = self.name + f"[{band.first}:{band.first + band.queries}]" * (not is_only)
+        macs = prod(sizes.values()) // (band.queries * band.keys) * band.pairs
+        return replace(self, name=name, sizes=sizes, count=self.count * band.repeats, macs=macs)
 
 
 @dataclass
@@ -224,7 +243,10 @@ def _bert(name: str, given: Mapping[str, int]) -> Network:
 def _from_onnx(path: Path, sizes: Mapping[str, int]) -> Network:
     from einsmith.frontends.onnx import read_onnx
 
-    return _from_graph(str(path), read_onnx(path, sizes))
+    notes: list[str] = []
+    network = _from_graph(str(path), read_onnx(path, sizes, notes))
+    network.notes += notes
+    return network
 
 
 def _from_graph(name: str, graph: Graph) -> Network:
@@ -236,13 +258,24 @@ def _from_graph(name: str, graph: Graph) -> Network:
     for node, count in walk(graph):
         operator = node.operator
         if isinstance(operator, Contraction) and operator.multiply_adds and count:
-            network.add(Layer(node.name, operator.statement, operator.sizes, count))
+            network.add(_layer_of(node.name, operator, count))
         elif not node.bodies:
             known = operator if isinstance(operator, Opaque) else Opaque(type(operator).__name__)
             network.skipped.append(
                 {"name": node.name, "operator": known.kind, "reason": known.reason}
             )
     return network
+
+
+def _layer_of(name: str, product: Contraction, count: int) -> Layer:
+    written = Layer(name, product.statement, product.sizes, count)
+    statement, sizes = without_copies(product)
+    layer = replace(written, statement=statement, sizes=sizes)
+    if len(statement.factors) > 2:
+        return layer
+    is_same = statement == written.statement
+    masked = replace(layer, mask=product.mask, masked_indices=product.masked_indices)
+    return replace(masked, as_written=None if is_same else written)
 
 
 def _from_document(path: Path, sizes: Mapping[str, int]) -> Network:

@@ -11,7 +11,7 @@ from einsmith.graph import Graph
 __all__ = ["read_onnx", "read_runnable_onnx"]
 
 
-def read_onnx(path: Path, sizes: Mapping[str, int] = {}) -> Graph:
+def read_onnx(path: Path, sizes: Mapping[str, int] = {}, notes: list[str] | None = None) -> Graph:
     """The model's graph, with its inputs' open dimensions bound by `sizes`.
 
     An extent that cannot be worked out is -1, and a shape of unknown rank is (-1,). No product has
@@ -23,7 +23,8 @@ def read_onnx(path: Path, sizes: Mapping[str, int] = {}) -> Graph:
 
     model = load_model(path)
     try:
-        return Reader(model, path.parent, sizes).read()
+        reader = Reader(model, path.parent, sizes)
+        return reader.with_savings(reader.read(), [] if notes is None else notes)
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
 

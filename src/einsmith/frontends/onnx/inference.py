@@ -24,7 +24,7 @@ _ARITHMETIC = _SELECTIONS | {
     *("LessOrEqual", "Max", "Min", "Mod", "Mul", "Neg", "Not", "Or", "Pad", "Pow", "Range"),
     *("Reciprocal", "ReduceMax", "ReduceMin", "ReduceProd", "ReduceSum", "Relu", "Reshape"),
     *("Round", "ScatterElements", "ScatterND", "Shape", "Sign", "Size", "Slice", "Split", "Sqrt"),
-    *("Squeeze", "Sub", "Sum", "Tile", "Transpose", "Unsqueeze", "Where", "Xor"),
+    *("Squeeze", "Sub", "Sum", "Tile", "Transpose", "Trilu", "Unsqueeze", "Where", "Xor"),
     "ReduceL2",  # of a weight norm
 }
 
@@ -124,6 +124,7 @@ def fold(
     types: Sequence[onnx.TypeProto],
     opsets: Mapping[str, int],
     most_elements: int = MAX_FOLDED_ELEMENTS,
+    kinds: str = "biuf",
 ) -> list[Array] | None:
     """The outputs' values, if they are known before the model runs, and small."""
     if call.kind not in _ARITHMETIC:
@@ -145,7 +146,7 @@ def fold(
     except Exception as error:  # the evaluator passes on whatever NumPy raises
         raise ValueError(f"it cannot be evaluated: {error!s:.200}") from None
     arrays = [np.asarray(result) for result in results]
-    return arrays if all(array.dtype.kind in "biuf" for array in arrays) else None
+    return arrays if all(array.dtype.kind in kinds for array in arrays) else None
 
 
 def _elements(kind: str, position: int, value: Value) -> "Array | None":

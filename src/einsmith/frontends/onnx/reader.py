@@ -2,6 +2,7 @@
 
 from collections import ChainMap, Counter
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import onnx
@@ -10,6 +11,8 @@ from einsmith.frontends.onnx.calls import Call, CannotRun
 from einsmith.frontends.onnx.converters import CONVERTERS, multiplies
 from einsmith.frontends.onnx.dimensions import axes_of, bind_dimensions, extent_of
 from einsmith.frontends.onnx.inference import fold, infer_types
+from einsmith.frontends.onnx.masks import Masks
+from einsmith.frontends.onnx.repeats import with_repeats
 from einsmith.frontends.onnx.structure import (
     bodies_of,
     captured_by,
@@ -21,12 +24,13 @@ from einsmith.frontends.onnx.values import (
     UNKNOWN,
     Value,
     constant,
+    loaded,
     shape_in,
     stored,
     tensor_type,
     typed,
 )
-from einsmith.graph import Graph, Node, Opaque
+from einsmith.graph import Graph, Node, Opaque, Tensor
 
 Scope = ChainMap[str, Value]
 
@@ -46,6 +50,8 @@ class Reader:
         self._declared = {x.name: x for x in (*graph.output, *graph.value_info)}
         self._nodes: list[Node] = []
         self._count = 0
+        self._steps: list[tuple[Call, Value]] = []
+        self._protos: dict[Tensor, onnx.TensorProto] = {}
 
     def read(self) -> Graph:
         inputs = {x.name: self._input(x) for x in self._inputs}
@@ -56,11 +62,25 @@ class Reader:
             tuple(x.tensor for x in outputs),
         )
 
+    def with_savings(self, graph: Graph, notes: list[str]) -> Graph:
+        """Tells each product of the graph that was read about its operands' copies and its mask."""
+
+        def load(tensor: Tensor) -> Value | None:
+            proto = self._protos.get(tensor)
+            return None if proto is None else loaded(tensor.name, proto, self._folder)
+
+        masks = Masks(self._steps, graph.outputs, load, self._opsets)
+        nodes = tuple(masks.applied_to(with_repeats(graph.nodes, self._steps)))
+        notes += masks.notes
+        return replace(graph, nodes=nodes)
+
     def _input(self, info: onnx.ValueInfoProto) -> Value:
         return typed(info.name, self._bound_type(info))
 
     def _stored(self, name: str, proto: onnx.TensorProto) -> Value:
-        return stored(name, proto, self._folder)
+        value = stored(name, proto, self._folder)
+        self._protos[value.tensor] = proto
+        return value
 
     def _bound_type(self, info: onnx.ValueInfoProto) -> onnx.TypeProto:
         if not info.type.tensor_type.HasField("shape"):
@@ -82,7 +102,9 @@ class Reader:
             place = f"node {name!r}"
             inputs = [_find(scope, x, place) if x else None for x in proto.input]
             captured = {x: _find(scope, x, place) for x in captured_by(proto)}
-            results = self._read_node(Call(proto, name, place, inputs, captured), scope)
+            call = Call(proto, name, place, inputs, captured)
+            results = self._read_node(call, scope)
+            self._steps += [(call, value) for value in results]
             for output, value in zip(proto.output, results, strict=False):
                 scope[output] = value
                 self._check_declared(output, value)

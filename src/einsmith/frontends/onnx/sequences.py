@@ -1,5 +1,7 @@
 """Recurrent layers and attention: their matrix products, with opaque nodes between them."""
 
+from math import prod
+
 import numpy as np
 
 from einsmith.frontends.onnx.calls import Call
@@ -70,26 +72,33 @@ def attention(call: Call) -> list[Node]:
     width, depth = (x.shape[-1] // (shared if is_flat else 1) for x in (k, v))
     nodes = []
     past = [value.tensor for value in call.inputs[4:6] if value]
-    if past or is_flat or any(call.proto.output[1:3]):
+    keys_order, values_order = ("bmhk", "bkhm") if is_flat else ("bhmk", "bhkm")
+    axes = (batch, keys, shared) if is_flat else (batch, shared, keys)
+    keyed, valued = Operand(k, keys_order, (*axes, width)), Operand(v, values_order, (*axes, depth))
+    if (prod(keyed.shape), prod(valued.shape)) != (k.size, v.size):
+        raise ValueError(f"keys of shape {k.shape} do not fit values of shape {v.shape}")
+    if past or any(call.proto.output[1:3]):
         keys += call.input(4, rank=4).shape[2] if past else 0
         reads = [k, v, *past]
         k = call.output(1, (batch, shared, keys, width), k.dtype)
         v = call.output(2, (batch, shared, keys, depth), v.dtype)
         nodes.append(call.opaque_part("cache", reads, [k, v]))
+        if past:
+            keyed, valued = Operand(k, "bhmk"), Operand(v, "bhkm")
     extents = {"b": batch, "h": shared, "g": heads // shared, "n": queries, "k": width}
     order = "bnhg" if is_flat else "bhgn"
     asked = Operand(q, f"{order}k", tuple(extents[label] for label in f"{order}k"))
-    if np.prod(asked.shape) != q.size:
+    if prod(asked.shape) != q.size:
         raise ValueError(f"queries of shape {q.shape} do not fit keys of shape {k.shape}")
-    scores = _product(call, "scores", asked, Operand(k, "bhmk"), "bhgnm")
+    scores = _product(call, "scores", asked, keyed, "bhgnm")
     weights = call.temporary("weights", scores.output.shape, q.dtype)
     shown = [call.output(3, (batch, heads, queries, keys), q.dtype)] * any(call.proto.output[3:])
     masks = [value.tensor for at in (3, 6) if (value := call.optional(at))]
-    mix = contract([Operand(weights, "bhgnk"), Operand(v, "bhkm")], f"{order}m", q.dtype)
+    mix = contract([Operand(weights, "bhgnk"), valued], f"{order}m", q.dtype)
     shape = (batch, queries, heads * depth) if is_flat else (batch, heads, queries, depth)
     return [
         *nodes,
         scores,
         call.opaque_part("softmax", [scores.output, *masks], [weights, *shown]),
-        call.node(mix, [weights, v], [call.output(0, shape, q.dtype)], "values"),
+        call.node(mix, [weights, valued.tensor], [call.output(0, shape, q.dtype)], "values"),
     ]

@@ -1,6 +1,9 @@
 """Leaves the weights out of a model's bytes. Protobuf's parser would hold two copies of them."""
 
+import os
 from typing import BinaryIO
+
+from onnx import TensorProto
 
 MAX_KEPT_BYTES = 1 << 16
 MAX_DEPTH = 100  # protobuf's own limit
@@ -13,13 +16,17 @@ _FIELDS = {
     "attribute": {5: "tensor", 6: "graph"},
     "tensor": dict.fromkeys((4, 5, 7, 9, 10, 11), "elements"),
 }
+_RAW_DATA = 9
 _VARINT, _DELIMITED = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}
 
 
 def without_weights(file: BinaryIO, end: int, message: str = "model", depth: int = 0) -> bytearray:
-    """The message that lies between the file's position and `end`."""
-    kept = bytearray()
+    """Returns the message that lies between the file's position and `end`.
+
+    Large raw tensors become external data in the file itself, so that a mask can still be read.
+    """
+    kept, elsewhere = bytearray(), b""
     while file.tell() < end:
         tag = _read_varint(file)
         field, wire_type = divmod(tag, 8)
@@ -34,11 +41,17 @@ def without_weights(file: BinaryIO, end: int, message: str = "model", depth: int
             raise ValueError("a field runs past the end")
         inner = _FIELDS[message].get(field) if length > MAX_KEPT_BYTES else None
         if inner == "elements":
+            if field == _RAW_DATA:
+                name = os.fsencode(os.path.basename(file.name)).decode(errors="replace")
+                place = TensorProto(data_location=TensorProto.EXTERNAL)
+                place.external_data.add(key="location", value=name)
+                place.external_data.add(key="offset", value=str(file.tell()))
+                elsewhere = place.SerializeToString()
             file.seek(stop)
             continue
         body = without_weights(file, stop, inner, depth + 1) if inner else file.read(length)
         kept += _varint(tag) + (_varint(len(body)) if wire_type == _DELIMITED else b"") + body
-    return kept
+    return kept + elsewhere  # A later field overrides an earlier one.
 
 
 def _read_varint(file: BinaryIO) -> int:
