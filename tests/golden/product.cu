@@ -201,6 +201,7 @@ __device__ constexpr Shape SHAPE = {
     .run = {16, 1, 4},
     .staging_pitch = 72,
     .extra_strides = {0},
+    .spans = {{.begin = 0, .end = 1048576}, {.begin = 0, .end = 1048576}},
     .bounds = {{.start = 0, .extent = 0}},
     .digits = {
         {.radix = {1024, 1, 10}, .strides = {1024, 0, 1024}, .weights = {0, 0}},

@@ -4,6 +4,7 @@ import importlib
 
 import ml_dtypes  # noqa: F401
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 from support import small_integers
 
 
@@ -20,9 +21,15 @@ def buffer_of(array):
 
 
 def upload(array, memory=None):
-    """A GPU array like `array`; `memory` is its uploaded buffer, if that is shared."""
-    memory = cupy().asarray(buffer_of(array)) if memory is None else memory
-    offset = array.ctypes.data - buffer_of(array).ctypes.data if array.size else 0
+    """A GPU array like `array`; `memory` is its uploaded buffer, if that is shared.
+
+    Otherwise its memory ends with its last element, where a sanitizer guards it.
+    """
+    buffer = buffer_of(array)
+    offset = array.ctypes.data - buffer.ctypes.data if array.size else 0
+    if memory is None:
+        end = byte_bounds(array)[1] - buffer.ctypes.data if array.size else None
+        memory = cupy().asarray(buffer[:end])
     return cupy().ndarray(array.shape, array.dtype, memory.data + offset, array.strides)
 
 

@@ -38,9 +38,7 @@ def emulator_if_any(kernel_cache):
         if MODE == "unpooled":  # so that memcheck sees each array's ends
             import cupy
 
-            cupy.cuda.set_allocator(
-                lambda size: cupy.cuda.MemoryPointer(cupy.cuda.Memory(-size % 16 + size), 0)
-            )
+            cupy.cuda.set_allocator(None)
         return None
     from emulator import Emulator
 

@@ -16,14 +16,13 @@ from einsmith.runtime.gpu.programs import runner_for
 from einsmith.runtime.layout import Layout
 from einsmith.runtime.plans import Policy, make_plan
 from einsmith.runtime.scales import UNSCALED
-from einsmith.targets.gpu.devices import VECTOR_BYTES
 from einsmith.tuning.rigs import Call, Rig
 
 
 class _Buffer:
     def __init__(self, size: int) -> None:
         with card(0).made_current():
-            answer = api().cuMemAlloc(size + VECTOR_BYTES - size % VECTOR_BYTES)
+            answer = api().cuMemAlloc(max(size, 1))
         self.address = int(check(answer, f"allocate {size:,} bytes to tune with"))
         weakref.finalize(self, _free, self.address).atexit = False
 

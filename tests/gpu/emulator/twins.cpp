@@ -94,14 +94,9 @@ unsigned shared_address(const void *at) {
     return (const char *)at - shared_start() + FIRST_SHARED_ADDRESS;
 }
 
-__attribute__((noinline, no_sanitize("address"))) static void read_unchecked(uintptr_t at,
-                                                                             unsigned *words) {
-    for (int i = 0; i < 4; i++) words[i] = ((const volatile unsigned *)at)[i];
-}
-
-void read_around(const void *at, unsigned (&words)[4]) {
-    (void)*(const volatile uint16_t *)at;
-    read_unchecked((uintptr_t)at & ~15ul, words);
+void read_aligned(const void *at, unsigned (&words)[4]) {
+    require_aligned((uintptr_t)at, 16);
+    memcpy(words, at, sizeof words);
 }
 
 float widen(Half x) { return std::bit_cast<_Float16>(x.bits); }

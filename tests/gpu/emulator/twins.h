@@ -44,7 +44,7 @@ unsigned multiply_high(unsigned x, unsigned y);
 unsigned shift_pair(unsigned low, unsigned high, int bits);
 char *shared_memory();
 unsigned shared_address(const void *at);
-void read_around(const void *at, unsigned (&words)[4]);
+void read_aligned(const void *at, unsigned (&words)[4]);
 float widen(Half x);
 float widen(BFloat16 x);
 unsigned round_pair(Half, float low, float high);

@@ -6,7 +6,7 @@ from functools import partial
 from math import gcd, inf
 
 from einsmith.frontends.equation import RESULT
-from einsmith.ir import Fused, Statement
+from einsmith.ir import Access, Fused, Statement
 from einsmith.planning.fused_view import FusedView, make_fused_view
 from einsmith.planning.view import View, make_view, origin_of
 from einsmith.runtime import tuned
@@ -19,7 +19,7 @@ from einsmith.targets.gpu.choose import rank
 from einsmith.targets.gpu.cost import LEAST_SECONDS
 from einsmith.targets.gpu.devices import VECTOR_BYTES, Device
 from einsmith.targets.gpu.fused_schedule import FusedSchedule
-from einsmith.targets.gpu.product import Product, Scaling, make_product
+from einsmith.targets.gpu.product import Product, Scaling, Span, make_product
 from einsmith.targets.gpu.schedule import Candidate, Pruned, Schedule
 
 _HOST_SECONDS = 4e-6  # for each launch
@@ -74,4 +74,12 @@ class OnGpu:
         ]
         scaling = self.scaling if statement.output.tensor == RESULT else Scaling.NONE
         scaling = Scaling.ADDS if statement.accumulates else scaling
-        return make_product(view, alignments, scaling, self.policy.allows_tf32)
+        arrays = [_span_of(x, layouts[x.tensor]) for x in (factors[0], factors[-1])]
+        return make_product(view, alignments, arrays, scaling, self.policy.allows_tf32)
+
+
+def _span_of(access: Access, layout: Layout) -> Span:
+    moves = [(n - 1) * stride for n, stride in zip(layout.shape, layout.strides, strict=True)]
+    origin, size = origin_of(access, layout.strides), access.dtype.itemsize
+    lowest, highest = sum(x for x in moves if x < 0), sum(x for x in moves if x > 0)
+    return Span((lowest - origin) // size, (highest - origin) // size + 1)

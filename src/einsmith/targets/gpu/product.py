@@ -34,6 +34,13 @@ class Extra(NamedTuple):
     alignment: int
 
 
+class Span(NamedTuple):
+    """The offsets from `begin` up to `end`, from the element at which every index is 0."""
+
+    begin: int
+    end: int
+
+
 @dataclass(frozen=True)
 class Product:
     """`C[batch, m, n] = A[batch, m, k] B[batch, k, n]`, where n has C's faster index."""
@@ -52,6 +59,7 @@ class Product:
     epilogue: Expression
     extras: tuple[Extra, ...]
     bounds: tuple[Bound, ...]  # those of A first
+    arrays: tuple[Span, Span]  # where the memory of A and of B lies
     is_generic: bool = False  # for one of the few kernels that take any shape
 
     @property
@@ -86,6 +94,12 @@ class Product:
 
     def span(self, tensor: int) -> int:
         return 1 + sum((axis.extent - 1) * abs(axis.strides[tensor]) for axis in self.axes)
+
+    def reach(self, operand: int) -> Span:
+        """Returns the part of an operand's array that the indices move through."""
+        begin = sum(min(0, (axis.extent - 1) * axis.strides[operand]) for axis in self.axes)
+        array = self.arrays[operand]
+        return Span(max(begin, array.begin), min(begin + self.span(operand), array.end))
 
     @cached_property
     def unit_axes(self) -> tuple[Axis | None, ...]:
@@ -155,9 +169,16 @@ def count(axes: Axes) -> int:
 
 
 def make_product(
-    view: View, alignments: Sequence[int], scaling: Scaling, allows_tf32: bool
+    view: View,
+    alignments: Sequence[int],
+    arrays: Sequence[Span],
+    scaling: Scaling,
+    allows_tf32: bool,
 ) -> Product:
-    """`alignments` are those of the view's A, B and C, and then of the epilogue's tensors."""
+    """`alignments` are those of the view's A, B and C, and then of the epilogue's tensors.
+
+    `arrays` says where its A and B lie, in elements.
+    """
     fastest = min(view.m + view.n, key=lambda axis: abs(axis.strides[C]), default=None)
     swapped = view.has_b and fastest in view.m
     a, b = (B, A) if swapped else (A, B)
@@ -194,4 +215,5 @@ def make_product(
         view.epilogue,
         tuple(map(Extra, view.extra_dtypes, alignments[C + 1 :])),
         tuple(view.bounds[at]._replace(tensor=int(view.bounds[at].tensor != a)) for at in bounds),
+        (arrays[a], arrays[b]),
     )

@@ -124,6 +124,7 @@ class Grid:
             "run": divisor(self.store.run // self.store.vector),
             "staging_pitch": staging_pitch,
             "extra_strides": [*(along.extra_strides if along else [0] * len(product.extras)), 0],
+            "spans": [product.reach(tensor)._asdict() for tensor in (A, B)],
             "bounds": pool.bounds,
             "digits": pool.fields,
         }

@@ -76,11 +76,10 @@ template <class T> DEVICE T load_or_zero(bool exists, const T *global) {
     return *(InGlobal)(exists ? global : (const T *)&sixteen_zeros);
 }
 
-/* The aligned 16 bytes that hold `at`. Some may lie outside its array, but not outside its page. */
-DEVICE void read_around(const void *at, unsigned (&words)[4]) {
-    using InGlobal = const __attribute__((address_space(1))) Bits<16> *;
-    const Bits<16> around = *(InGlobal)((unsigned long long)at & ~15ull);
-    UNROLL for (int i = 0; i < 4; i++) words[i] = around[i];
+/* Reads 16 aligned bytes of an operand. */
+DEVICE void read_aligned(const void *at, unsigned (&words)[4]) {
+    const Bits<16> read = *(const __attribute__((address_space(1))) Bits<16> *)at;
+    UNROLL for (int i = 0; i < 4; i++) words[i] = read[i];
 }
 
 DEVICE float widen(Half x) { return __builtin_bit_cast(_Float16, x); }

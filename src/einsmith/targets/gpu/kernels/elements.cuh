@@ -40,6 +40,7 @@ template <bool IS_FIRST, class First, class Second>
 using Either = typename Choice<IS_FIRST, First, Second>::Type;
 
 template <class T> DEVICE T smaller(T x, T y) { return x < y ? x : y; }
+template <class T> DEVICE T larger(T x, T y) { return x < y ? y : x; }
 
 /* Chooses between values. `?:` on two elements would choose an address, and force them to memory. */
 template <class T> DEVICE T either(bool is_first, T first, T second) {

@@ -62,11 +62,10 @@ template <class T> DEVICE T load_or_zero(bool exists, const T *global) {
     return exists ? T(*global) : T{};
 }
 
-/* The aligned 16 bytes that hold `at`. Some may lie outside its array, but none outside its page.
- */
-DEVICE void read_around(const void *at, unsigned (&words)[4]) {
-    const uint4 around = __ldg((const uint4 *)((unsigned long long)at & ~15ull));
-    words[0] = around.x, words[1] = around.y, words[2] = around.z, words[3] = around.w;
+/* Reads 16 aligned bytes of an operand. */
+DEVICE void read_aligned(const void *at, unsigned (&words)[4]) {
+    const uint4 read = __ldg((const uint4 *)at);
+    words[0] = read.x, words[1] = read.y, words[2] = read.z, words[3] = read.w;
 }
 
 DEVICE float widen(BFloat16 x) { return __uint_as_float((unsigned)x.bits << 16); }

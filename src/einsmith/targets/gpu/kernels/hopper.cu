@@ -73,7 +73,7 @@ DEVICE void copy_vectors(const Shape &shape, const Task &task, const typename Op
         KEEP_LOOP for (int first = 0; first < Copier::COPIES; first += Operand::AT_ONCE) {
             if (holes) loader.template start<true>(first, depth, tile, held);
             else loader.template start<false>(first, depth, tile, held);
-            loader.finish(first, tile, held);
+            loader.finish(first, depth, tile, held);
         }
     }
 }

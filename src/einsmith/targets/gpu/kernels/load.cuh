@@ -39,6 +39,10 @@ template <class Operand, int TEAM> struct Loader {
         int marks; /* four bits each for the shift, and a Source's `end` and `first` */
     };
 
+    /* The shift is even, so its lowest bit is free. In the first of the copies that start together,
+     * it says that one of them was too near an end of the array to be read in aligned vectors. */
+    static constexpr int LEFT_OUT = 1;
+
     /* The elements of a vector from `first` up to `end` exist. */
     struct Source {
         Index offset;
@@ -51,6 +55,12 @@ template <class Operand, int TEAM> struct Loader {
     int first_line, first_along;
     Bound bounds[BOUNDS + 1];
 
+    /* SHIFTED copies count their offsets from the array's first whole, aligned vector, and `data`
+     * points there. Such vectors hold `aligned_size` elements. A negative offset is a large one. */
+    using Unsigned = Either<sizeof(Index) == 8, unsigned long long, unsigned>;
+    Index aligned_start = 0;
+    Unsigned aligned_size = 0;
+
     DEVICE Loader(const Shape &shape, const Task &task, const Stored *data, const Place *rows,
                   unsigned member)
         : data(data), rows(rows), depth_side(shape.depth), first_line(member / LANES),
@@ -58,6 +68,15 @@ template <class Operand, int TEAM> struct Loader {
         UNROLL for (int i = 0, at = Operand::TENSOR == A ? 0 : BOUNDS_OF_A; i < BOUNDS; i++, at++) {
             bounds[i] = {shape.bounds[at].start + task.origin.offsets[FIRST_BOUND + at],
                          shape.bounds[at].extent};
+        }
+        if constexpr (COPY == Copy::SHIFTED) {
+            const Span &span = shape.spans[Operand::TENSOR];
+            const Index begin = span.begin - task.origin.offsets[Operand::TENSOR];
+            const int before = (0 - (unsigned long long)(data + begin)) / sizeof(Stored) % VECTOR;
+            const Index size = span.end - span.begin - before;
+            aligned_start = begin + before;
+            aligned_size = size < 0 ? 0 : size & -VECTOR;
+            this->data = as_base(data + aligned_start);
         }
     }
 
@@ -91,7 +110,7 @@ template <class Operand, int TEAM> struct Loader {
     template <bool HAS_HOLES> DEVICE Source look_up(int copy, const Place *depth) const {
         const Place line = ((Operand::K_MAJOR ? rows : depth) + first_line)[lines_on(copy)];
         const Place along = ((Operand::K_MAJOR ? depth : rows) + first_along)[further_along(copy)];
-        Source source = {line.offset() + along.offset(), 0, VECTOR};
+        Source source = {line.offset() + along.offset() - aligned_start, 0, VECTOR};
         if constexpr (HAS_HOLES) {
             bool exists = line.room() && along.room();
             if (Operand::HAS_PARTIAL_VECTORS) source.end = smaller(along.room(), VECTOR);
@@ -111,6 +130,14 @@ template <class Operand, int TEAM> struct Loader {
         return source;
     }
 
+    /* The offsets of the aligned vectors that hold a source's first and last elements. */
+    static DEVICE Unsigned low_of(Source x) { return (x.offset + x.first) & -VECTOR; }
+    static DEVICE Unsigned high_of(Source x) { return (x.offset + x.end - 1) & -VECTOR; }
+
+    static DEVICE Unsigned farthest_read(Source x) {
+        return x.end ? larger(low_of(x), high_of(x)) : 0;
+    }
+
     DEVICE void start_one(int copy, Source source, Element *tile, Held &held) const {
         const Stored *from = data + source.offset;
         if constexpr (COPY == Copy::ASYNC) {
@@ -119,12 +146,10 @@ template <class Operand, int TEAM> struct Loader {
         } else if constexpr (COPY == Copy::REGISTERS) {
             held.words = load_or_zero(source.end, (const Words *)from);
         } else {
-            held.marks =
-                (source.first * 16 + source.end) * 16 + (int)((unsigned long long)from % 16);
-            if (source.end) {
-                read_around(from + source.first, held.low);
-                read_around(from + source.end - 1, held.high);
-            }
+            held.marks = (source.first * 16 + source.end) * 16 + (source.offset & 7) * 2;
+            const Unsigned low = low_of(source), high = high_of(source);
+            if (source.end && low < aligned_size) read_aligned(data + low, held.low);
+            if (source.end && high < aligned_size) read_aligned(data + high, held.high);
         }
     }
 
@@ -136,18 +161,41 @@ template <class Operand, int TEAM> struct Loader {
         UNROLL for (int i = 0; i < COUNT; i++) {
             sources[i] = takes_part(first + i) ? look_up<HAS_HOLES>(first + i, depth) : Source{};
         }
+        Unsigned farthest = 0;
         UNROLL for (int i = 0; i < COUNT; i++) {
             if (takes_part(first + i)) start_one(first + i, sources[i], tile, held[i]);
+            farthest = larger(farthest, farthest_read(sources[i]));
         }
+        if (COPY == Copy::SHIFTED && farthest >= aligned_size && takes_part(first))
+            held[0].marks |= LEFT_OUT;
     }
 
     template <int COUNT>
-    DEVICE void finish(int first, Element *tile, const Held (&held)[COUNT]) const {
+    DEVICE void finish(int first, const Place *depth, Element *tile,
+                       const Held (&held)[COUNT]) const {
         if constexpr (COPY != Copy::ASYNC) {
             UNROLL for (int i = 0; i < COUNT; i++) {
                 if (takes_part(first + i)) finish_one(first + i, tile, held[i]);
             }
         }
+        if constexpr (COPY == Copy::SHIFTED) {
+            if (!takes_part(first) || !(held[0].marks & LEFT_OUT)) return;
+            KEEP_LOOP for (int copy = first; copy < first + COUNT && takes_part(copy); copy++) {
+                const Source source = look_up<true>(copy, depth);
+                if (farthest_read(source) >= aligned_size) copy_elements(copy, source, tile);
+            }
+        }
+    }
+
+    /* Only the few vectors at an array's two ends take this way. */
+    DEVICE void copy_elements(int copy, Source source, Element *tile) const {
+        Vector<Element, VECTOR> values;
+        UNROLL for (int i = 0; i < VECTOR; i++) {
+            const bool exists = source.first <= i && i < source.end;
+            values.at[i] = reinterpret<Element>(
+                load_or_zero(exists, (const Bits<2> *)(data + source.offset) + i));
+        }
+        write(copy, tile, values);
     }
 
     DEVICE void finish_one(int copy, Element *tile, const Held &held) const {
@@ -158,6 +206,10 @@ template <class Operand, int TEAM> struct Loader {
         }
         if constexpr (COPY == Copy::SHIFTED) values = cut_out(held);
         else values = convert_each<Element>(reinterpret<Vector<Stored, VECTOR>>(held.words));
+        write(copy, tile, values);
+    }
+
+    DEVICE void write(int copy, Element *tile, const Vector<Element, VECTOR> &values) const {
         if constexpr (Operand::TURNED) {
             UNROLL for (int i = 0; i < VECTOR; i++) * destination(tile, copy, i) = values.at[i];
         } else {

@@ -73,8 +73,9 @@ ENTRY void LAUNCH_BOUNDS(THREADS, BLOCKS_PER_SM)
     };
     const auto finish_copies = [&](int step, int stage) {
         if (step < task.steps) {
-            load_a.finish(0, tile_of_a(stage), held_a);
-            load_b.finish(0, tile_of_b(stage), held_b);
+            const int slot = (unsigned)step % (2 * HALF_RING);
+            load_a.finish(0, tables.operands.a_depth[slot], tile_of_a(stage), held_a);
+            load_b.finish(0, tables.operands.b_depth[slot], tile_of_b(stage), held_b);
         }
         commit_copies();
     };

@@ -12,6 +12,11 @@ struct Side {
     Divisor low, high;
 };
 
+/* The offsets from `begin` up to `end` lie inside an array. */
+struct Span {
+    Index begin, end;
+};
+
 struct Shape {
     Group batch;
     Side rows, columns, depth;
@@ -29,6 +34,7 @@ struct Shape {
     Index staging_pitch;
 
     Index extra_strides[EXTRAS + 1]; /* along a vector of results */
+    Span spans[2];                   /* of A and B */
     Bound bounds[MEASURES - FIRST_BOUND + 1];
     Digit digits[DIGITS];
 };

@@ -1,0 +1,101 @@
+"""No kernel reads outside an array, though rows of 16-bit elements are read in aligned vectors."""
+
+import ctypes
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+from arrays import cupy, values
+from exports import Export
+from test_candidates import skip_without_instruction
+
+import einsmith as es
+from einsmith.backends import gpu_named
+from einsmith.frontends.problem import make_problem
+from einsmith.runtime.gpu.plans import OnGpu
+from einsmith.targets.gpu import schedule
+
+# The bytes from a multiple of 16 to an array's start. AddressSanitizer guards 8 at a time there.
+STARTS = (0, 2, 8, 14)
+
+
+@pytest.fixture
+def guarded(emulator_if_any):
+    """Uploads a contiguous array into memory that ends with it, and poisons what comes before."""
+
+    @contextmanager
+    def upload(array, start):
+        memory = cupy().asarray(np.frombuffer(b"\xff" * start + array.tobytes(), np.uint8))
+        before = ctypes.c_void_p(memory.data.ptr), ctypes.c_size_t(start)
+        if emulator_if_any:
+            ctypes.CDLL(None)["__asan_poison_memory_region"](*before)
+        yield cupy().ndarray(array.shape, array.dtype, memory.data + start, array.strides)
+        if emulator_if_any:
+            ctypes.CDLL(None)["__asan_unpoison_memory_region"](*before)
+
+    return upload
+
+
+def always_shift(monkeypatch, family, operands=2):
+    """Makes the planner take the best candidate of that family that shifts so many operands."""
+
+    def pick(target, *step):
+        for candidate in target.rank(*step)[0]:
+            is_plain = candidate.idea.startswith(family) and "parts" not in candidate.idea
+            if is_plain and [x.copy for x in candidate.grid.loads].count("SHIFTED") >= operands:
+                return candidate.schedule()
+        raise AssertionError("no candidate shifts its operands")
+
+    monkeypatch.setattr(OnGpu, "schedule", pick)
+    monkeypatch.setattr("einsmith.targets.gpu.choose._MOST_GENERIC_BYTES", 0)
+
+
+def slow(*arguments):
+    return pytest.param(*arguments, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("family", "text", "shapes", "is_wide"),
+    [
+        ("tiled", "ik,kj->ij", [(67, 75), (75, 69)], False),
+        slow("tiled", "ik,kj->ij", [(67, 75), (75, 69)], True),
+        slow("tiled", "bki,bjk->bij", [(3, 45, 39), (3, 31, 45)], False),
+        slow("hopper", "ik,kj->ij", [(67, 75), (75, 69)], False),
+        slow("hopper", "bki,bjk->bij", [(2, 135, 71), (2, 63, 135)], False),
+    ],
+)
+def test_a_product(family, text, shapes, is_wide, guarded, become, monkeypatch):
+    become(90)
+    skip_without_instruction("bfloat16-wgmma" if family == "hopper" else "bfloat16-mma")
+    always_shift(monkeypatch, family)
+    if is_wide:
+        monkeypatch.setattr(schedule, "NARROW_LIMIT", 1)
+    a, b = (values(np.random.default_rng(0), shape, "bfloat16") for shape in shapes)
+    expected = np.einsum(text, a.astype(float), b.astype(float)).astype(a.dtype)
+    for starts in zip(STARTS, reversed(STARTS), strict=True):
+        with guarded(a, starts[0]) as x, guarded(b, starts[1]) as y:
+            assert np.array_equal(es.einsum(text, x, y).get(), expected)
+
+
+def test_a_padded_convolution(guarded, become, monkeypatch):
+    """Its first vector starts in the padding, which is before the array."""
+    become(80)
+    skip_without_instruction("bfloat16-mma")
+    always_shift(monkeypatch, "tiled", operands=1)
+    rng = np.random.default_rng(0)
+    x, w = (values(rng, shape, "bfloat16") for shape in ((1, 7, 5, 23), (24, 7, 3, 3)))
+    expected = es.conv(x.astype(float), w.astype(float), padding=1).astype(x.dtype)
+    for start in STARTS:
+        with guarded(x, start) as image, guarded(w, start) as weights:
+            assert np.array_equal(es.conv(image, weights, padding=1).get(), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["cuda:sm_80", "hip:gfx942"])
+def test_an_export(target, emulator, tmp_path, monkeypatch):
+    """Its self-test allocates exactly what each array needs."""
+    always_shift(monkeypatch, "tiled")
+    problem = make_problem("ik,jk->ij", {"i": 131, "j": 133, "k": 139})
+    Export(tmp_path, problem, "float16", False, gpu_named(target))
+    assert "= Copy::SHIFTED" in (tmp_path / ("f.hip" if "hip" in target else "f.cu")).read_text()
+    assert ctypes.CDLL(emulator.build_export(tmp_path)).self_test() == 0
