@@ -14,6 +14,7 @@ from einsmith.runtime.scales import UNSCALED, Scales
 from einsmith.targets.cpu import machine
 from einsmith.targets.cpu.schedule import Schedule, encode
 from einsmith.targets.cpu.source import kernel_source, sum_type_for
+from einsmith.toolchain.compilers import OPTIMISATION
 
 DRIVER = Path(__file__).with_name("kernel_driver.c").read_text()
 WARNINGS = ["-std=gnu11", "-Wall", "-Wextra", "-Werror", "-fno-strict-aliasing"]
@@ -31,6 +32,7 @@ BUILDS = {
         [],
     ),
     "clang": (machine.AVX2, ["clang", "-O2"], []),
+    "gcc8": (machine.AVX2, ["gcc-8", *OPTIMISATION], []),
     "neon": (machine.NEON, ["aarch64-linux-gnu-gcc", "-O2", "-static"], ["qemu-aarch64"]),
 }
 

@@ -3,14 +3,20 @@
 import importlib.util
 import os
 import platform
+import re
 import shutil
 import stat
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 from support import run_python
 
+import einsmith as es
+from einsmith.targets.cpu.machine import this_machine
+from einsmith.targets.cpu.source import KernelKey, kernel_source
 from einsmith.toolchain import compilers
 from einsmith.toolchain.cache import Cache
 from einsmith.toolchain.errors import BuildError
@@ -118,10 +124,6 @@ def test_processes_that_race_to_fill_one_cache(cache):
 
 
 def test_a_new_shape_compiles_nothing(builds):
-    import numpy as np
-
-    import einsmith as es
-
     def contract(size):
         a = np.ones((size, size + 1, size + 2))
         return es.einsum("abc,abd->dc", a, a).max() + es.einsum("abc,abc->ca", a, a).max()
@@ -257,3 +259,12 @@ def test_ziglang_stands_in_for_a_missing_compiler(tmp_path):
 @pytest.mark.skipif(not shutil.which("clang"), reason="clang is not installed")
 def test_clang(cache):
     assert not run_python(MULTIPLY, EINSMITH_CC="clang").stderr
+
+
+@pytest.mark.parametrize("family", ["packed", "stream", "window"])
+def test_the_kernels_ask_gcc_8_for_no_later_built_in_function(family):
+    """Where `gcc-8` is installed, the slow tests also run every candidate as it builds them."""
+    key = KernelKey(family, (np.dtype("float16"),) * 3, this_machine().isa)
+    command = ["cc", "-E", "-w", "-U__clang__", "-D__GNUC__=8", *key.isa.flags, "-xc", "-"]
+    seen = subprocess.check_output(command, input=kernel_source(key), text=True)
+    assert not re.findall(r"__builtin_(?:convertvector|shufflevector|assoc_barrier)|_Float16", seen)

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import threading
+from functools import partial
 
 import numpy as np
 import pytest
@@ -15,9 +16,10 @@ from support import reference, run_python, seeds, small_integers
 
 import einsmith as es
 from einsmith.frontends.presets import read_problem
-from einsmith.ir.dtypes import as_dtype
-from einsmith.runtime import native, plan_cache, tuned
+from einsmith.ir.dtypes import as_dtype, convert
+from einsmith.runtime import execution, native, plan_cache, tuned
 from einsmith.runtime.plans import ALWAYS_KERNELS
+from einsmith.toolchain.errors import BuildError
 from einsmith.tuning import rigs
 from einsmith.tuning.search import Search
 
@@ -222,3 +224,32 @@ def test_results_with_no_finite_element_can_agree():
     assert rigs._is_close(nan, nan.copy(), 1e-9)
     assert not rigs._is_close(nan, infinity, 1e-9)
     assert not rigs._is_close(np.zeros(1), nan, 1e-9)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+@pytest.mark.parametrize("text", ["ik,jk->ij", "y[i,j] = relu(sum(a[i,k] * b[j,k]))"])
+def test_a_candidate_that_lacks_one_term_of_many_is_dropped(text, dtype):
+    problem = read_problem(text, {"i": 8, "j": 8, "k": 8192})
+    rig = rigs.CpuRig(problem, as_dtype(dtype), ALWAYS_KERNELS, {})
+    a, b, out = (rig._host[x] for x in (*rig._workload.inputs, *rig._outputs))
+    a, b = (convert(x, np.dtype(float)).reshape(8, -1) for x in (a, b))
+
+    def sum_from(first):
+        out[:] = convert(np.maximum(a[:, first:] @ b[:, first:].T, 0).ravel(), out.dtype)
+
+    assert [rig.agrees(partial(sum_from, first)) for first in (0, 0, 1)] == [True, True, False]
+
+
+def test_numpy_is_never_timed_in_the_place_of_a_kernel(store, monkeypatch):
+    """On a node with no compiler, the cache may have the pool but not every candidate."""
+
+    def load_only_the_pool(keys):
+        if list(keys):
+            raise BuildError("no C compiler was found")
+
+    kernel = es.compile(TEXT, SIZES)
+    monkeypatch.setattr(native, "load_kernels", load_only_the_pool)
+    monkeypatch.setattr(execution, "_has_warned", True)
+    with pytest.raises(BuildError, match="no C compiler"):
+        kernel.tune(1)
+    assert not list(store.iterdir())

@@ -65,7 +65,7 @@ def _build_with_any(
     for compiler in require_compilers():
         try:
             return _build_anywhere(compiler, source, flags, cache, keys[compiler])
-        except BuildInterruptedError:
+        except (BuildInterruptedError, NoRoomError):  # the next compiler would fare no better
             raise
         except BuildError as error:
             failures.append(error)
@@ -89,7 +89,9 @@ def _build_anywhere(
     causes = []
     for place in _places_to_build(cache):
         try:
-            with tempfile.TemporaryDirectory("", "einsmith-", place, True) as folder:
+            with tempfile.TemporaryDirectory(
+                prefix="einsmith-", dir=place, ignore_cleanup_errors=True
+            ) as folder:
                 built = Path(folder, "kernel.so")
                 compiler.build(source, flags, built)
                 return _first_that_loads([cache.store(key, built.read_bytes())]) or _load(built)
@@ -97,7 +99,7 @@ def _build_anywhere(
             causes.append(error.cause)
         except OSError as error:
             causes.append(f"cannot write in {place}: {error.strerror}")
-    raise BuildError(next(iter(causes), "there is no folder to build in"), ROOM_REMEDY)
+    raise NoRoomError(next(iter(causes), "there is no folder to build in"), ROOM_REMEDY)
 
 
 def _load(built: Path) -> ctypes.PyDLL:
