@@ -35,12 +35,20 @@ class NumpyStep:
         self._kept, self._dtype = _labels(statement.output), summed_in(statement.output.dtype)
         factors = [Factor(_labels(x), x.conjugate) for x in statement.terms[0].factors]
         self._sum = SumOfProducts(factors, self._kept, sizes, self._dtype, through_blas)
+        # Most steps are tiny, and those go straight to NumPy's loop.
+        is_as_stored = all(x.dtype == self._dtype and not x.conjugate for x in statement.reads)
+        is_simple = is_as_stored and not (through_blas or self._dtype.hasobject)
+        self._is_direct = is_simple and self._sum.is_one_box
 
     def run(self, operands: Sequence[Array], out: Array, scales: Scales) -> None:
         arrays, out = [array.squeeze() for array in operands], out.squeeze()
+        is_in_place = scales is UNSCALED and out.dtype == self._dtype
+        if is_in_place and self._is_direct:
+            c_einsum(self._sum.subscripts, *arrays, dtype=self._dtype, out=out)
+            return
         for box in self._sum.boxes():
             part = part_in(box, out, self._kept)
-            if scales is UNSCALED and out.dtype == self._dtype:
+            if is_in_place:
                 self._sum.write(box, arrays, part)
             else:
                 total = np.empty(part.shape, self._dtype)

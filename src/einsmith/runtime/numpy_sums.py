@@ -5,7 +5,7 @@ between two of them.
 """
 
 import string
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
@@ -60,17 +60,18 @@ class SumOfProducts:
         self._converts, self._through_blas = through_blas, through_blas and dtype.char in "fdFD"
         read = {index: sizes[index] for x in factors for index in x.indices}
         inputs = [factor.indices for factor in factors]
-        self._subscripts = in_letters(inputs, [x for x in kept if x in read])
+        self.subscripts = in_letters(inputs, [x for x in kept if x in read])
         most = OBJECT_PRODUCTS if dtype.hasobject else LOOP_PRODUCTS
         extents = {index: sizes[index] for index in kept} | read
         box = _box_extents(extents, [*inputs, kept], BLAS_PRODUCTS if self._through_blas else most)
         cut = {index: extent for index, extent in box.items() if extent < sizes[index]}
+        self.is_one_box = not cut
         self._kept_cuts = [x for x in cut.items() if x[0] in kept]
         self._summed_cuts = [x for x in cut.items() if x[0] not in kept]
 
-    def boxes(self) -> Iterable[Box]:
+    def boxes(self) -> Iterator[Box]:
         """The parts of the result."""
-        return _boxes({}, self._kept_cuts, self._sizes) if self._kept_cuts else ({},)
+        return _boxes({}, self._kept_cuts, self._sizes)
 
     def write(self, box: Box, arrays: Sequence[Array], out: Array) -> None:
         """`out` is that box of the result, without the indices that no factor has."""
@@ -93,11 +94,11 @@ class SumOfProducts:
             parts.append(np.asarray(part.conj()) if conjugate else part)
         if self._through_blas:
             with np.errstate(all="ignore"):
-                out[()] = np.einsum(self._subscripts, *parts, optimize=True)
+                out[()] = np.einsum(self.subscripts, *parts, optimize=True)
         elif self._dtype.hasobject:
-            out[()] = c_einsum(self._subscripts, *parts, dtype=self._dtype)
+            out[()] = c_einsum(self.subscripts, *parts, dtype=self._dtype)
         else:
-            c_einsum(self._subscripts, *parts, dtype=self._dtype, out=out)
+            c_einsum(self.subscripts, *parts, dtype=self._dtype, out=out)
 
 
 def _box_extents(
