@@ -18,7 +18,6 @@ from einsmith.targets.micro.calibration import calibrate
 from einsmith.targets.micro.chips import Chip
 from einsmith.targets.micro.evaluate import Functions, Machine, run
 from einsmith.targets.micro.fixing import Fixing, to_integers, to_reals
-from einsmith.targets.micro.standardising import input_bits
 from einsmith.targets.micro.steps import Program
 from einsmith.targets.micro.values import Buffer
 from einsmith.toolchain.cross import cross_compilers, flash_bytes
@@ -92,13 +91,14 @@ class Build(ABC):
 class Calibrated:
     def __init__(self, graph: Graph, program: Program, rows: Array, functions: Functions) -> None:
         self.program, self.rows, self.functions = program, rows, functions
-        self.ranges, self.outputs = calibrate(program, rows, functions)
         self.declared = graph.inputs[0].bounds
         self.exceeds_declared = False
         if self.declared:
             low, high = self.declared
             slack = 1e-3 * (high - low)  # declarations are rounded
             self.exceeds_declared = bool(rows.min() < low - slack or rows.max() > high + slack)
+        self.possible = None if self.exceeds_declared else self.declared
+        self.ranges, self.outputs = calibrate(program, rows, functions, self.possible)
 
     def in_floats(self, rows: Array) -> Array:
         return run(Machine(np.float64, functions=self.functions), self.program, rows)
@@ -113,14 +113,9 @@ class CalibratedBuild(Build):
         name: str,
         in_place: bool = False,
     ) -> None:
-        given, least = model.program.input, min(widths.values())
-        needed = input_bits(model.program, model.rows, least, bool(model.ranges.grid))
-        widths = {**widths, given: max(widths[given], needed)}
-        self.model, self.widths, self.chip, self.name = model, widths, chip, name
-        self.in_place = in_place
-        declared = None if model.exceeds_declared else model.declared
-        self.fixing = Fixing(model.program, model.ranges, widths, declared)
-        self.program = self.fixing.program
+        self.model, self.chip, self.name, self.in_place = model, chip, name, in_place
+        self.fixing = Fixing(model.program, model.ranges, widths, model.possible)
+        self.program, self.widths = self.fixing.program, self.fixing.widths
 
     def on_integers(self, inputs: Array) -> Array:
         return run(Machine(np.int64, functions=self.model.functions), self.program, inputs)

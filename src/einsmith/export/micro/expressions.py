@@ -183,9 +183,15 @@ class Printer:
             return Text(f"{a.within(SUM)} > 0", COMPARISON)
         if function == "root":
             return self.call(f"root{max(32, a.bits)}", a, bits=32)
+        if function == "exp2":
+            return self.call("binary_exp", a, bits=64)
+        if function == "log2":
+            return self.call(f"binary_log{others[0].bounds[0]}", a, bits=32)
         if function == "negate":
             return Text(f"-{a.cast(max(bits, a.bits)).within(ATOM)}", SUM, max(bits, a.bits))
         (second,) = others
+        if function == ">>" and (not isinstance(second, Number) or second.value >= a.bits):
+            return Text(f"{a.cast(64).within(ATOM)} >> {self.text(second).code}", COMPARISON, 64)
         if function == ">>":
             if self.unit.chip.is_avr and (a.bits, bits) == (32, 16) and second.bounds[0] % 8:
                 return self.call("shift32", a, second.bounds[0])

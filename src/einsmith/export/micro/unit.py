@@ -15,7 +15,10 @@ from einsmith.targets.micro.values import Buffer, Variable
 _HELPERS = re.compile(r"(min|max|clamp|read|shift|root|mul|mac|dot|sparse)\d.*")
 _MACROS = ("FLASH", "INLINE", "PACKED", "TAKE_TURN")
 _IN_PLACE = ("run_in_place", "input", "output")
-_RESERVED = ("input", "output", "arena", "interpolate", "left_one", "right_one", "memcpy", "memset")
+_RESERVED = (
+    *("input", "output", "arena", "interpolate", "left_one", "right_one", "memcpy", "memset"),
+    *("binary_exp", "binary_log14", "binary_log24"),
+)
 
 
 class Kernel(NamedTuple):

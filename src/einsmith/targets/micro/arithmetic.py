@@ -3,10 +3,11 @@
 import math
 from typing import NamedTuple
 
-from einsmith.targets.micro.values import Apply, Bounds, Expression, Number, signed_range
+from einsmith.targets.micro.values import Apply, Bounds, Expression, Number, bits_for, signed_range
 
 # What a 32-bit value may reach, and still have room for the half that rounds it.
 ROOM = 2**31 - 2**26
+WIDE_ROOM = 2**62 - 2**57  # the same in 64 bits, with a bit to spare
 
 
 def _apply(function: str, *operands: Expression) -> Expression:
@@ -95,7 +96,21 @@ class Precision(NamedTuple):
     """How values are treated on their way through an expression."""
 
     bits: int  # that a value's peak should keep
-    headroom: float  # over its peak, before it saturates
+    word: int  # the bits of a value that is about to be multiplied or stored
+    headroom: float = 1.5  # over its peak, before it saturates
+
+    @property
+    def is_wide(self) -> bool:
+        return self.word > 16
+
+    @property
+    def room(self) -> int:
+        """What a sum or a product may reach."""
+        return WIDE_ROOM if self.is_wide else ROOM
+
+    @property
+    def storage(self) -> int:
+        return bits_for(signed_range(self.word))
 
     def narrowed(self, x: Fixed, bits: int) -> Fixed:
         """Into a signed integer that wide. It saturates only if that saves precision."""
@@ -113,31 +128,40 @@ class Precision(NamedTuple):
     def rescaled(self, x: Fixed, scale: float, bounds: Bounds, offset: int = 0) -> Expression:
         """Multiplies first, and rounds after."""
         if not is_power_of_two(x.scale / scale):
-            x = self.narrowed(x, 16)
-            most = math.floor(math.log2(2**15 * scale / x.scale))
+            x, limit = self.narrowed(x, self.word), 2 ** (62 - self.word if self.is_wide else 15)
+            most = math.floor(math.log2(limit * scale / x.scale))
             by = most - most % 8 if most % 8 <= 14 - self.bits else most
             factor = round(x.scale / scale * 2.0**by)
-            x = Fixed(multiply(x.integer, min(factor, 2**15 - 1)), scale / 2.0**by, x.peak)
+            x = Fixed(multiply(x.integer, min(factor, limit - 1)), scale / 2.0**by, x.peak)
         up = doublings(x.scale / scale)
         if up <= 0:
             return shift(x.integer, -up, bounds, offset)
-        up, (low, high) = min(up, 32), (end - offset for end in bounds)
+        up, (low, high) = min(up, 61 if self.is_wide else 32), (end - offset for end in bounds)
         near = clamp(x.integer, (low >> up, -(-high >> up)))
         return clamp(plus(multiply(near, 1 << up), offset), bounds)
 
     def added(self, a: Fixed, b: Fixed, peak: float, unit: float | None) -> Fixed:
-        """At the finer scale of the two, if 32 bits allow."""
-        scale = min(a.scale, b.scale)
+        """At the finer scale of the two, if there is room."""
+        scale, room = min(a.scale, b.scale), self.room
         if not is_power_of_two(a.scale / b.scale):
             if not (unit and is_power_of_two(a.scale / unit)):
                 a, b = b, a
-            b = self.narrowed(b, 16)
+            b = self.narrowed(b, self.word)
             scale = at_least(b.scale / 2 ** (self.bits + 1), a.scale)
-        scale = max(scale, at_least(max(a.peak, b.peak) * self.headroom / (ROOM // 2), scale))
+        scale = max(scale, at_least(max(a.peak, b.peak) * self.headroom / (room // 2), scale))
         reach = sum(x.integer.magnitude * x.scale for x in (a, b))
-        never_saturates = max(scale, at_least(reach / ROOM, scale))
+        never_saturates = max(scale, at_least(reach / room, scale))
         if peak / never_saturates >= 2 ** (self.bits + 2):
-            scale, limit = never_saturates, ROOM
+            scale, limit = never_saturates, room
         else:
-            limit = ROOM // 2
+            limit = room // 2
         return Fixed(add(*(self.rescaled(x, scale, (-limit, limit)) for x in (a, b))), scale, peak)
+
+
+# By the width of the tensors that they suit. At 64 bits, a word leaves 22 for its multiplier.
+PRECISIONS = {
+    8: Precision(bits=10, word=16),
+    16: Precision(bits=13, word=16),
+    32: Precision(bits=28, word=32),
+    64: Precision(bits=37, word=40),
+}

@@ -1,5 +1,6 @@
 """Runs the float model on the calibration rows, and records how large each value gets."""
 
+import copy
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -8,13 +9,26 @@ import numpy as np
 
 from einsmith.graph.places import error_in
 from einsmith.ir.dtypes import Array
-from einsmith.targets.micro.evaluate import Functions, Machine, Scope, run
+from einsmith.targets.micro.evaluate import (
+    Functions,
+    Machine,
+    Scope,
+    batches,
+    elements_per_row,
+    run,
+)
 from einsmith.targets.micro.grids import Grid, grid_of
+from einsmith.targets.micro.masking import shrink_masks
 from einsmith.targets.micro.rounding import Moments
+from einsmith.targets.micro.sensitivity import Gains, gains_of
 from einsmith.targets.micro.steps import Assign, External, Program, Store, leaves
+from einsmith.targets.micro.stretching import Stretched, stretch
 from einsmith.targets.micro.values import Apply, Buffer, Dot, Expression, Load, Reduction
 
 _MARGIN_IF_UNREACHED = 4.0
+_MOST_GROWTH = 2.0**14  # of a range, on stretched rows
+# The sample on which the program is studied as a whole holds about this many values.
+_SAMPLE_ELEMENTS, _SAMPLE_ROWS = 1 << 23, (2, 256)
 
 
 @dataclass
@@ -38,10 +52,22 @@ class Ranges:
     ) -> None:
         self.moments = moments  # of the data that weights multiply
         self.grid: Grid | None = None  # of the input
+        self.gains = Gains()
+        self.stretched = self  # the same with room for unusual rows, if the output can grow
+        self.is_alarm = False  # whether unusual rows are what the model is for
         self._ranges = {}
         for key, each in (unreached | seen).items():
             margin = 1 + 2 / math.sqrt(each.rows) if key in seen else _MARGIN_IF_UNREACHED
             self._ranges[key] = float(each.low * margin), float(each.high * margin)
+
+    def allow_for(self, unusual: Stretched) -> None:
+        self.is_alarm = unusual.is_alarm
+        self.stretched = copy.copy(self)
+        self.stretched._ranges = dict(self._ranges)
+        for key, (below, above) in unusual.peaks.items():
+            low, high = self._ranges.get(key, (0.0, 0.0))
+            most = max(-low, high) * _MOST_GROWTH or math.inf
+            self.stretched._ranges[key] = min(low, max(below, -most)), max(high, min(above, most))
 
     def of(self, what: Expression | Buffer) -> tuple[float, float]:
         key = what.buffer if isinstance(what, Load) else what
@@ -119,8 +145,17 @@ class _Recorder(Machine):
                 raise error_in(step.place, f"the index {outside[0]} reaches outside {tensor}")
 
 
-def calibrate(program: Program, inputs: Array, functions: Functions) -> tuple[Ranges, Array]:
-    """Also gives the float model's outputs."""
+def calibrate(
+    program: Program,
+    inputs: Array,
+    functions: Functions,
+    declared: tuple[float, float] | None = None,
+) -> tuple[Ranges, Array]:
+    """Returns the ranges and the float model's outputs. It shrinks the program's masks first."""
+    next(batches(program, inputs))  # This refuses a step that is too large for even one row.
+    count = int(np.clip(_SAMPLE_ELEMENTS // (elements_per_row(program.steps) or 1), *_SAMPLE_ROWS))
+    sample = inputs[np.random.default_rng(0).permutation(len(inputs))[:count]]
+    shrink_masks(program, sample, functions)
     recorder = _Recorder(functions)
     outputs = run(recorder, program, inputs)
     for step in leaves(program.steps):
@@ -131,4 +166,7 @@ def calibrate(program: Program, inputs: Array, functions: Functions) -> tuple[Ra
                 )
     ranges = Ranges(recorder.seen, recorder.unreached, recorder.moments)
     ranges.grid = grid_of(inputs)
+    ranges.gains = gains_of(program, sample, outputs, functions)
+    if unusual := stretch(program, inputs, count, outputs, functions, declared):
+        ranges.allow_for(unusual)
     return ranges, outputs

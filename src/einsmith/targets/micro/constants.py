@@ -6,9 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from einsmith.ir.dtypes import Array
+from einsmith.targets.micro.arithmetic import at_least, multiply
 from einsmith.targets.micro.evaluate import table_of
 from einsmith.targets.micro.steps import read_by
 from einsmith.targets.micro.values import (
+    Apply,
     Buffer,
     Expression,
     Linear,
@@ -54,13 +56,18 @@ class Constants:
     """Equal tables are stored once."""
 
     def __init__(self, widths: Mapping[Buffer, int]) -> None:
-        self._widths = widths
+        self.widths = dict(widths)
+        self.noise: dict[Buffer, float] = {}  # that rounding each layer's weights brings
+        self._asked = widths
         self.sized: set[Buffer] = set()  # the parameters whose width has mattered
         self._tables: dict[tuple[int, bytes], Buffer] = {}
 
     def width_of(self, parameter: Buffer) -> int:
         self.sized.add(parameter)
-        return self._widths[parameter]
+        return self._asked[parameter]
+
+    def widen(self, parameter: Buffer, bits: int) -> None:
+        self.widths[parameter] = max(self.widths[parameter], bits)
 
     def table(self, name: str, values: Array, bits: int = 0) -> Buffer:
         integers = np.rint(values).astype(np.int64).ravel()
@@ -74,3 +81,24 @@ class Constants:
         return (
             Number(table.bounds[0]) if table.bounds[0] == table.bounds[1] else Load(table, address)
         )
+
+    def times(
+        self,
+        x: Expression,
+        name: str,
+        values: Array,
+        at: Linear,
+        unit: float | None,
+        terms: int = 1,
+    ) -> tuple[Expression, float]:
+        """Returns `x * values` and its scale, such that `terms` of them add up within 64 bits.
+
+        Each value has a mantissa and a shift of its own, so they may differ in size without limit.
+        """
+        most, spare = 2 ** min(31, 61 - x.magnitude.bit_length()) - 1, (terms - 1).bit_length()
+        scale = at_least((float(abs(values).max()) or 1.0) / most * 2**spare, unit)
+        sizes = np.maximum(abs(values) / scale, most / 2.0**62)
+        shifts = np.floor(np.log2(most / sizes)).clip(spare, 62)
+        mantissas = (values / scale * 2**shifts).clip(-most, most)
+        product = multiply(x, self.load(f"{name}_mantissas", mantissas, at))
+        return Apply(">>", (product, self.load(f"{name}_shifts", shifts, at))), scale

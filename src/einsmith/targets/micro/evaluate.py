@@ -23,6 +23,8 @@ from einsmith.targets.micro.steps import (
     leaves,
 )
 from einsmith.targets.micro.values import (
+    EXP_FRACTION_BITS,
+    LOG_MANTISSA_BITS,
     Apply,
     Buffer,
     Dot,
@@ -51,6 +53,28 @@ def _root(x: Array) -> Array:
     return np.asarray(root - (root * root > x) + ((root + 1) ** 2 <= x))
 
 
+def _log2(x: Array, fraction_bits: int) -> Array:
+    """Each squaring of the mantissa gives one more bit, exactly as in the C."""
+    point = LOG_MANTISSA_BITS[int(np.max(fraction_bits))]
+    result = np.frexp(x)[1].astype(np.int64) - 1
+    result -= x >> result == 0  # A float64 may have rounded it up to a power of two.
+    mantissa = x << np.maximum(point - result, 0) >> np.maximum(result - point, 0)
+    for _ in range(np.max(fraction_bits)):
+        mantissa = mantissa * mantissa >> point
+        carry = mantissa >> point + 1
+        result, mantissa = 2 * result + carry, mantissa >> carry
+    return np.asarray(result)
+
+
+def _exp2(x: Array) -> Array:
+    """Eight terms of the Taylor series, exactly as in the C."""
+    whole, rest = x >> EXP_FRACTION_BITS, x & (1 << EXP_FRACTION_BITS) - 1
+    power, mantissa = rest * round(math.log(2) * 2**30) >> EXP_FRACTION_BITS, np.int64(1 << 30)
+    for term in range(8, 0, -1):
+        mantissa = (1 << 30) + (mantissa * power >> 30) // term
+    return np.asarray(mantissa << np.maximum(whole - 30, 0) >> np.maximum(30 - whole, 0))
+
+
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "+": np.add,
     "-": np.subtract,
@@ -72,6 +96,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     ">>": np.right_shift,
     "/": lambda x, y: np.sign(x) * (abs(x) // y),
     "root": _root,
+    "log2": _log2,
+    "exp2": _exp2,
 }
 
 
@@ -158,12 +184,12 @@ class Machine:
         memory[at] = total if self.active.all() else np.where(self.active, total, memory[at])
 
     def locate(self, address: Linear, scope: Scope, size: int | None = None) -> Any:
-        at = self._linear(address, scope)
+        at = self.linear(address, scope)
         if size is not None:
             at = np.clip(at, 0, size - 1)  # outside it, a guard discards what is read
         return at[..., 0] if at.shape[-1] == 1 else (at, np.arange(self.rows))
 
-    def _linear(self, linear: Linear, scope: Scope) -> Array:
+    def linear(self, linear: Linear, scope: Scope) -> Array:
         total = np.full((1,) * (len(scope) + 1), linear.offset)
         for variable, step in linear.terms.items():
             if variable in scope:
@@ -192,9 +218,9 @@ class Machine:
             case Number(value):
                 return self.dtype(value)
             case Linear():
-                return self._linear(expression, scope)
+                return self.linear(expression, scope)
             case Load(buffer, address) if buffer.values is not None:
-                return buffer.values.take(self._linear(address, scope), mode="clip")
+                return buffer.values.take(self.linear(address, scope), mode="clip")
             case Load(buffer, address) if all(x in scope for x in address.terms):
                 return _windowed(self.memory[buffer], address, scope)
             case Load(buffer, address):
@@ -207,9 +233,9 @@ class Machine:
                 below, above = (table.values[(at >> 8) + origin + x] for x in (0, 1))
                 return below + ((above - below) * (at & 255) + 128 >> 8)
             case Greatest(over, body, locates):
-                values = self._inner(body, scope, over)
+                values = self.inside(body, scope, over)
                 for subscript, extent in expression.guards:
-                    at = self._inner(subscript, scope, over)
+                    at = self.inside(subscript, scope, over)
                     values = np.where((at >= 0) & (at < extent), values, values.min())
                 values = np.broadcast_to(
                     values, (*(x.count for x in over), *values.shape[len(over) :])
@@ -219,17 +245,19 @@ class Machine:
             case Dot():
                 return self._value(expression.start, scope) + self._sum(expression, scope)
 
-    def _inner(self, expression: Expression, scope: Scope, over: Scope) -> Array:
+    def inside(self, expression: Expression, scope: Scope, over: Scope) -> Array:
         """At full rank, with the reduction's axes first and in their own order."""
         values = self._value(expression, scope + over[::-1])
         return values.reshape((1,) * (len(scope + over) + 1 - values.ndim) + values.shape)
 
     def _sum(self, dot: Dot, scope: Scope) -> Array:
-        left, right = (self._inner(x, scope, dot.over) for x in dot.sides)
-        if dot.guards:
-            places = [(self._inner(x, scope, dot.over), extent) for x, extent in dot.guards]
-            left = left * math.prod((at >= 0) & (at < extent) for at, extent in places)
-        return self.contract(dot, left, right)
+        left, right = (self.inside(x, scope, dot.over) for x in dot.sides)
+        return self.contract(dot, left * self.unpadded(dot, scope) if dot.guards else left, right)
+
+    def unpadded(self, dot: Dot, scope: Scope) -> Any:
+        """Returns 1 for each term that lies clear of the padding, and 0 for the others."""
+        places = [(self.inside(x, scope, dot.over), extent) for x, extent in dot.guards]
+        return math.prod((at >= 0) & (at < extent) for at, extent in places)
 
     def contract(self, dot: Dot, left: Array, right: Array) -> Array:
         shape = np.broadcast_shapes(left.shape, right.shape)
@@ -254,17 +282,33 @@ def table_of(expression: Expression, variables: Scope) -> Array:
     return np.broadcast_to(values, (*(x.count for x in variables), 1))[..., 0]
 
 
+def _array_sizes(step: Store | Assign | External) -> Iterator[int]:
+    """Yields the size of each array that the step works out for one row."""
+    parts = [] if isinstance(step, External) else list(step.value.parts())
+    looped = {x for part in parts if isinstance(part, Reduction) for x in part.over}
+    looped.update(step.over if isinstance(step, Store) else ())
+    for part in parts:
+        if not (part.is_constant and looped.issuperset(part.variables)):
+            yield math.prod(x.count for x in part.variables if x in looped)
+
+
+def elements_per_row(steps: Sequence[Step]) -> int:
+    """Returns the size of all the arrays that the steps work out, in all their rounds."""
+    total = 0
+    for step in steps:
+        if isinstance(step, Repeat):
+            total += step.counter.count * elements_per_row(step.steps)
+        elif isinstance(step, Choose):
+            total += elements_per_row(step.then + step.otherwise)
+        else:
+            total += sum(_array_sizes(step))
+    return total
+
+
 def batches(program: Program, inputs: Array) -> Iterator[Array]:
     """As many rows at a time as keep every intermediate array small."""
     sizes = [sum(x.size for x in program.buffers if x.role != "constant") // 4]
-    for step in leaves(program.steps):
-        if not isinstance(step, External):
-            parts = list(step.value.parts())
-            looped = {x for part in parts if isinstance(part, Reduction) for x in part.over}
-            looped.update(step.over if isinstance(step, Store) else ())
-            for part in parts:
-                if not (part.is_constant and looped.issuperset(part.variables)):
-                    sizes.append(math.prod(x.count for x in part.variables if x in looped))
+    sizes += [size for step in leaves(program.steps) for size in _array_sizes(step)]
     if max(sizes) > MAX_ELEMENTS:
         raise ValueError(
             f"a step of the model reads over {MAX_ELEMENTS:,} elements, which is the limit"

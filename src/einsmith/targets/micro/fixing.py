@@ -8,9 +8,10 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from einsmith.ir.dtypes import Array
-from einsmith.targets.micro.arithmetic import ROOM, Fixed, Precision, at_least, clamp
+from einsmith.targets.micro.arithmetic import PRECISIONS, ROOM, Fixed, at_least, clamp
 from einsmith.targets.micro.calibration import Ranges
 from einsmith.targets.micro.constants import Constants, known
+from einsmith.targets.micro.precision import Needs
 from einsmith.targets.micro.scaling import Scaler
 from einsmith.targets.micro.steps import (
     Assign,
@@ -19,6 +20,7 @@ from einsmith.targets.micro.steps import (
     Repeat,
     Step,
     Store,
+    buffers_of,
     leaves,
     without_dead_steps,
 )
@@ -37,12 +39,10 @@ from einsmith.targets.micro.values import (
 
 _Range: TypeAlias = tuple[float, float]
 
-_PRECISION = {8: Precision(bits=10, headroom=1.5), 16: Precision(bits=13, headroom=1.5)}
-
 
 def to_integers(values: Array, buffer: Buffer) -> Array:
     levels = np.rint(np.nan_to_num(values) / buffer.scale) + buffer.zero_point
-    return np.asarray(np.clip(levels, *buffer.bounds), np.int64)
+    return np.asarray(np.clip(levels, *buffer.bounds).clip(-(2**53), 2**53), np.int64)
 
 
 def to_reals(integers: Array, buffer: Buffer) -> Array:
@@ -50,21 +50,22 @@ def to_reals(integers: Array, buffer: Buffer) -> Array:
 
 
 def adjustable(program: Program) -> list[Buffer]:
-    """The real tensors whose width can be chosen. A lone number always has 16 bits, as has all that
-    the user's C sees, and the total of a sum has 32."""
+    """The real tensors whose width can be chosen. A lone number has 16 bits or more, all that the
+    user's C sees has 16, and the total of a sum has 32."""
+    return [x for x in _unsettled(program) if x.size > 1 or x.role != "arena"]
+
+
+def _unsettled(program: Program) -> list[Buffer]:
     stores = [x for x in leaves(program.steps) if isinstance(x, Store)]
     settled = {x.result for x in program.calls} | {x.buffer for x in stores if x.terms}
     heads = dict.fromkeys(buffer.head for buffer in program.buffers)
-    return [
-        x
-        for x in heads
-        if x not in settled and not x.is_whole and (x.size > 1 or x.role != "arena")
-    ]
+    return [x for x in heads if x not in settled and not x.is_whole]
 
 
 def _set_format(buffer: Buffer, low: float, high: float) -> None:
-    """16 bits are centred on zero, at a power of two. 8 bits spend every level on the range."""
-    buffer.bounds = least, most = signed_range(buffer.bits)
+    """8 bits spend every level on the range. Others are centred on zero, at a power of two."""
+    least, most = signed_range(min(buffer.bits, PRECISIONS[64].word))
+    buffer.bounds = signed_range(buffer.bits) if buffer.role == "input" else (least, most)
     if low == high:
         low, high = -1.0, 1.0
     if buffer.bits > 8:
@@ -84,19 +85,25 @@ class Probe(NamedTuple):
 
 
 class Fixing:
-    """`program` is the result; `twins` and `probes` lead to its parts from the real ones."""
+    """`program` is the result; `twins` and `probes` lead to its parts from the real ones.
+
+    A tensor gets more bits than were asked for if the data needs them. `widths` has the outcome.
+    """
 
     def __init__(
         self, real: Program, ranges: Ranges, widths: Mapping[Buffer, int], declared: _Range | None
     ) -> None:
-        self.ranges, self.constants = ranges, Constants(widths)
-        self.precision = _PRECISION[min(16, max(widths.values()))]
+        self.needs, self.constants = Needs(ranges, min(widths.values())), Constants(widths)
+        self._asked_wide = {x for x, bits in widths.items() if bits > 16}
+        stored = self._stored_widths(real, widths)
+        widest = max(stored.get(x, bits) for x, bits in widths.items())
+        self.precision = PRECISIONS[min(16, widest)]
         self.probes: dict[Store | Assign, Probe] = {}
         stores = [x for x in leaves(real.steps) if isinstance(x, Store)]
         self._writes = Counter([x.buffer.head for x in stores] + [x.result for x in real.calls])
         self._totals = {x.buffer for x in stores if x.terms}
         self.twins = {
-            x: replace(x, bits=widths.get(x.head, 16), bounds=signed_range(16), kin=None)
+            x: replace(x, bits=stored.get(x.head, 16), bounds=signed_range(16), kin=None)
             for x in real.buffers
             if x.role != "constant"
         }
@@ -109,11 +116,19 @@ class Fixing:
         self.program = Program(self.twins[real.input], self.twins[real.output], steps)
         # Biases take whatever width they need, so their own is no choice.
         self.sized = [x for x in widths if x.role != "constant" or x in self.constants.sized]
+        self.widths = {x: stored.get(x, bits) for x, bits in self.constants.widths.items()}
+
+    def _stored_widths(self, real: Program, asked: Mapping[Buffer, int]) -> dict[Buffer, int]:
+        lone = 32 if self._asked_wide else 16
+        least = {x: asked.get(x, lone) for x in _unsettled(real) if x.role != "constant"}
+        if real.output.size == 1 and self.needs.can_grow:
+            least[real.output] = max(16, least[real.output])
+        return {x: self.needs.width(x, bits) for x, bits in least.items()}
 
     def _range(self, buffer: Buffer, possible: _Range | None) -> _Range:
         """What calibration saw, with headroom if there are bits for it, within what is possible."""
         headroom = self.precision.headroom if self.twins[buffer].bits > 8 else 1
-        low, high = (end * headroom for end in self.ranges.of(buffer))
+        low, high = (end * headroom for end in self.needs.ranges.of(buffer))
         if not possible:
             return low, high
         least, most = min(possible[0], 0), max(possible[1], 0)
@@ -137,10 +152,18 @@ class Fixing:
         arguments = tuple(self.twins[x] for x in step.arguments)
         return replace(step, arguments=arguments, result=self.twins[step.result])
 
-    def _scaled(self, value: Expression, over: tuple[Variable, ...], unit: float | None) -> Fixed:
+    def _scaled(
+        self,
+        step: Store | Assign,
+        value: Expression,
+        over: tuple[Variable, ...],
+        unit: float | None,
+    ) -> Fixed:
+        is_wide = any(x.head in self._asked_wide for x in buffers_of(step))
+        usual = PRECISIONS[32] if is_wide else self.precision
         uses = Counter(x for part in value.parts() for x in part.operands)
         shared = {x for x, count in uses.items() if count > 1}
-        scaler = Scaler(self.ranges, self.precision, self.constants, self.twins, over, shared)
+        scaler = Scaler(self.needs, usual, self.constants, self.twins, over, shared)
         return scaler.fixed(value, unit)
 
     def _whole(self, step: Assign) -> Expression:
@@ -155,7 +178,7 @@ class Fixing:
         # These keep the order of their arguments, but their tables flatten into ties.
         while over and isinstance(real, Apply) and real.function in ("exp", "sigmoid", "tanh"):
             (real,) = real.operands
-        x = self._scaled(real, over, None)
+        x = self._scaled(step, real, over, None)
         bits = bits_for(x.integer.bounds)
         held = Buffer(real.name or step.variable.name, 1, bits=bits, scale=x.scale)
         self.probes[step] = Probe(real, x.integer, over, held)
@@ -170,18 +193,18 @@ class Fixing:
         if buffer in self._totals:
             return self._term(step) if step.terms else Number(0)
         is_only_write = self._writes[buffer.head] == 1
+        precision = PRECISIONS[twin.bits] if twin.bits > 16 else self.precision
         if is_only_write and twin.bits > 8:
-            x = self.precision.narrowed(self._scaled(step.value, step.over, 1.0), twin.bits)
+            x = self._scaled(step, step.value, step.over, 1.0)
+            x = precision.narrowed(x, precision.word)
             twin.scale, twin.bounds = x.scale, x.integer.bounds
             return x.integer
         if is_only_write:
-            x = self._scaled(step.value, step.over, None)
+            x = self._scaled(step, step.value, step.over, None)
             low, high = (end * x.scale for end in x.integer.bounds)
             _set_format(twin, *self._range(buffer, (low, high)))
-        x = self._scaled(step.value, step.over, twin.scale)
-        value = clamp(
-            self.precision.rescaled(x, twin.scale, twin.bounds, twin.zero_point), twin.bounds
-        )
+        x = self._scaled(step, step.value, step.over, twin.scale)
+        value = clamp(precision.rescaled(x, twin.scale, twin.bounds, twin.zero_point), twin.bounds)
         if is_only_write:
             twin.bounds = value.bounds
         return value
@@ -190,7 +213,7 @@ class Fixing:
         """Narrow enough that all the terms of its sum fit in 32 bits."""
         bits = (ROOM // step.terms).bit_length()
         precision = self.precision._replace(bits=self.precision.bits + 6)
-        x = precision.narrowed(self._scaled(step.value, step.over, 1.0), bits)
+        x = precision.narrowed(self._scaled(step, step.value, step.over, 1.0), bits)
         twin, (low, high) = self.twins[step.buffer], x.integer.bounds
         twin.bits, twin.scale, twin.zero_point = 32, x.scale, 0
         twin.bounds = step.terms * min(low, 0), step.terms * max(high, 0)

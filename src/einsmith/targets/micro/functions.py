@@ -1,4 +1,7 @@
-"""Non-linear functions on integers: small tables, read with linear interpolation."""
+"""Non-linear functions on integers: small tables, read with linear interpolation.
+
+Where a table is too coarse, they go through a logarithm or an exponential in base two instead.
+"""
 
 import math
 from collections.abc import Callable
@@ -7,16 +10,17 @@ import numpy as np
 
 from einsmith.ir.dtypes import Array
 from einsmith.targets.micro.arithmetic import (
-    ROOM,
+    PRECISIONS,
     Fixed,
     Precision,
     at_least,
     clamp,
     multiply,
+    negate,
     plus,
 )
 from einsmith.targets.micro.constants import Constants
-from einsmith.targets.micro.values import Apply, Lookup, Number
+from einsmith.targets.micro.values import EXP_FRACTION_BITS, Apply, Lookup, Number
 
 _BETWEEN_ENTRIES = 256
 _STEP = 1 / 16  # between entries, which puts the error of a chord near 0.04%
@@ -63,16 +67,10 @@ class Tables:
         value = self._look_up("erf", function, x, _STEP, range(-last, last + 1))
         return Fixed(value, scale, math.erf(x.peak))
 
-    def log(self, x: Fixed, peak: float) -> Fixed:
-        """It is that of the integer, which is at least 1, plus that of the scale."""
-        levels = self.log_from_1(Fixed(clamp(x.integer, (1, 2**62)), 1.0, x.peak / x.scale))
-        offset = round(math.log(x.scale) / levels.scale)
-        return Fixed(plus(levels.integer, offset), levels.scale, peak)
-
     def log_from_1(self, x: Fixed) -> Fixed:
         power, peak = 1, math.log(max(x.peak, 2))
         while (top := x.integer.magnitude * x.scale) > _LOG_REACH:
-            x, power = square_root(x), 2 * power
+            x, power = square_root(x, self.precision), 2 * power
         entries = range(round(1 / _STEP), math.ceil(max(top, 2) / _STEP) + 1)
         scale = math.log(_LOG_REACH) / (2**15 - 1)
         value = self._look_up("log", lambda at: np.log(at) / scale, x, _STEP, entries)
@@ -92,16 +90,47 @@ class Tables:
         return Fixed(value, scale, peak)
 
 
-def square_root(x: Fixed) -> Fixed:
+def logarithm(x: Fixed, peak: float, precision: Precision) -> Fixed:
+    """It is that of the integer, which is at least 1, plus that of the scale."""
+    bits, x = (24, x) if precision.is_wide else (14, PRECISIONS[32].narrowed(x, 32))
+    levels = Apply("log2", (clamp(x.integer, (1, 2**62)), Number(bits)))
+    return Fixed(plus(levels, round(math.log2(x.scale) * 2**bits)), math.log(2) / 2**bits, peak)
+
+
+def _power(x: Fixed, one: int, most: int, precision: Precision) -> Apply:
+    """Returns exp(x) in units of `2**-one`, as an integer under `2**most`."""
+    step = 1 << EXP_FRACTION_BITS
+    bounds = -step, most * step - 1
+    exponent = precision.rescaled(x, math.log(2) / step, bounds, one * step)
+    return Apply("exp2", (clamp(exponent, bounds),))
+
+
+def wide_exp(x: Fixed, peak: float, precision: Precision) -> Fixed:
+    top = math.log2(peak * precision.headroom) if peak else 0.0
+    one = precision.word - 1 - math.ceil(max(top, -280))
+    return Fixed(_power(x, one, precision.word - 1, precision), 2.0**-one, peak)
+
+
+def wide_sigmoid(x: Fixed, precision: Precision) -> Fixed:
+    divisor = plus(_power(x._replace(integer=negate(x.integer)), 30, 61, precision), 2**30)
+    return Fixed(clamp(Apply("/", (Number(2**60), divisor)), (0, 2**30)), 2.0**-30, 1.0)
+
+
+def wide_tanh(x: Fixed, precision: Precision) -> Fixed:
+    sigmoid = wide_sigmoid(Fixed(x.integer, 2 * x.scale, 2 * x.peak), precision)
+    return Fixed(plus(sigmoid.integer, -(2**29)), 2.0**-29, math.tanh(x.peak))
+
+
+def square_root(x: Fixed, precision: Precision) -> Fixed:
     """The value is scaled up first, so that its root keeps its bits."""
-    spare = max(0, (ROOM // max(1, x.integer.magnitude)).bit_length() - 1) // 2
-    root = Apply("root", (multiply(clamp(x.integer, (0, 2**62)), 4**spare),))
+    spare = max(0, (precision.room // max(1, x.integer.magnitude)).bit_length() - 1) // 2
+    root = Apply("root", (multiply(clamp(x.integer, (0, 2**62 - 1)), 4**spare),))
     return Fixed(root, math.sqrt(x.scale) / 2**spare, math.sqrt(x.peak))
 
 
-def _over_positive(x: Fixed, divisor: Fixed, peak: float) -> Fixed:
+def _over_positive(x: Fixed, divisor: Fixed, peak: float, precision: Precision) -> Fixed:
     """The value is scaled up first, so that the quotient keeps its bits."""
-    gain = 1 << (ROOM // max(1, x.integer.magnitude)).bit_length() - 1
+    gain = 1 << (precision.room // max(1, x.integer.magnitude)).bit_length() - 1
     scale = x.scale / divisor.scale / gain
     if x.integer.magnitude == 0:
         return Fixed(Number(0), scale, peak)
@@ -109,14 +138,14 @@ def _over_positive(x: Fixed, divisor: Fixed, peak: float) -> Fixed:
     return Fixed(Apply("/", operands), scale, peak)
 
 
-def quotient(x: Fixed, divisor: Fixed, peak: float) -> Fixed:
+def quotient(x: Fixed, divisor: Fixed, peak: float, precision: Precision) -> Fixed:
     if divisor.integer.bounds[0] < 0:
         sign = plus(multiply(Apply("positive", (plus(divisor.integer, 1),)), 2), -1)
         x, divisor = (y._replace(integer=multiply(y.integer, sign)) for y in (x, divisor))
-    return _over_positive(x, divisor, peak)
+    return _over_positive(x, divisor, peak, precision)
 
 
-def share(x: Fixed, total: Fixed, peak: float) -> Fixed:
-    integer, scale, _ = _over_positive(x, total, peak)
+def share(x: Fixed, total: Fixed, peak: float, precision: Precision) -> Fixed:
+    integer, scale, _ = _over_positive(x, total, peak, precision)
     one = math.ceil(1 / scale)
     return Fixed(clamp(integer, (-one, one)), scale, peak)

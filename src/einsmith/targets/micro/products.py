@@ -1,13 +1,21 @@
 """Sums of products on integers, with scales at which no input can overflow them."""
 
 import math
-from collections.abc import Set
+from collections.abc import Sequence, Set
 from typing import NamedTuple
 
 import numpy as np
 
 from einsmith.ir.dtypes import Array
-from einsmith.targets.micro.arithmetic import ROOM, Fixed, Precision, at_least, multiply, split
+from einsmith.targets.micro.arithmetic import (
+    ROOM,
+    WIDE_ROOM,
+    Fixed,
+    Precision,
+    at_least,
+    multiply,
+    split,
+)
 from einsmith.targets.micro.constants import Constants, known
 from einsmith.targets.micro.evaluate import table_of
 from einsmith.targets.micro.rounding import Moments
@@ -18,18 +26,18 @@ from einsmith.targets.micro.values import (
     Expression,
     Linear,
     Load,
+    Number,
     Variable,
     bits_for,
     points_in,
     position_in,
 )
 
-_WIDE_ROOM = 2**54
 _MAX_FACTOR = 127
 # A 32-bit sum serves while the typical weight keeps this many levels.
 _LEAST_LEVELS = {8: 8, 16: 96}
 # Scales for each channel pay when one scale would multiply the mean squared error by this.
-_PER_CHANNEL_GAIN = {8: 1.5, 16: 64.0}
+_PER_CHANNEL_GAIN = {8: 1.5, 16: 64.0, 32: 64.0}
 # What the largest weight of a channel comes to, and the error at which outliers are looked for.
 _USUAL_LEVELS = {8: 127, 16: 2000}
 _TOLERATED_ERROR = {8: 0.02, 16: 0.002}
@@ -69,6 +77,15 @@ def _typical_level(weights: Array, scales: _Scales) -> float:
     return float(np.median(levels[counts > 0])) if counts.any() else math.inf
 
 
+class Rounded(NamedTuple):
+    """A layer on integers."""
+
+    integer: Expression
+    scale: float
+    errors: Array  # of its weights, in their real units
+    offsets: Array  # the error that is left in each channel's mean
+
+
 class Layer(NamedTuple):
     """`sum(data * weights) + bias`, where each channel has its own weights and bias."""
 
@@ -82,7 +99,7 @@ class Layer(NamedTuple):
 
     def parts(self, bits: int, moments: Moments | None) -> list["Layer"]:
         """Itself; or, if a few terms have far larger weights, those and the rest apart."""
-        if not moments or self.dot.over[1:] or self.dot.guards:
+        if not moments or bits > 16 or self.dot.over[1:] or self.dot.guards:
             return [self]
         outlying = moments.outlying(self.weights, _USUAL_LEVELS[bits], _TOLERATED_ERROR[bits])
         if outlying is None:
@@ -93,9 +110,15 @@ class Layer(NamedTuple):
         return [rest, self._replace(weights=large, bias=centring)]
 
     def on(
-        self, x: Fixed, bits: int, moments: Moments | None, unit: float | None, constants: Constants
-    ) -> tuple[Expression, float]:
-        """Its integer and its scale. `x` is the data, in 16 bits at most."""
+        self,
+        x: Fixed,
+        bits: int,
+        is_wide: bool,
+        moments: Moments | None,
+        unit: float | None,
+        constants: Constants,
+    ) -> Rounded:
+        """`x` is the data. The sum has 32 bits if the weights can bear that, unless `is_wide`."""
         dot, name, weights = self.dot, self.source.name, self.weights
         # With no padding, a zero point only changes the bias.
         operand, offset = (x.integer, 0) if dot.guards else split(x.integer)
@@ -104,17 +127,22 @@ class Layer(NamedTuple):
         reach, starts = max(1, operand.magnitude + abs(offset)), self.bias / x.scale
         scales, wide = (
             _choose_scales(weights, starts, reach, bits, unit and unit / x.scale, room)
-            for room in (ROOM, _WIDE_ROOM)
+            for room in (ROOM, WIDE_ROOM // 2)
         )
-        wanted = min(_LEAST_LEVELS[bits], _typical_level(weights, wide) / 4)
-        scales = scales if _typical_level(weights, scales) >= wanted else wide
+        if is_wide or _typical_level(weights, scales) < min(
+            _LEAST_LEVELS[bits], _typical_level(weights, wide) / 4
+        ):
+            scales = wide
         steps = scales.base * scales.factors
         levels, starts = weights / steps[:, None], starts / steps
-        rounded, has_start = np.rint(levels), bool(offset or starts.any())
+        rounded, has_start = np.rint(levels), bool(is_wide or offset or starts.any())
         if moments:
             rounded = moments.rounded(levels, 2 ** (bits - 1) - 1, has_start)
             starts += has_start * (levels - rounded) @ moments.mean / x.scale
-        integers = rounded.astype(np.int64)
+        integers, errors = rounded.astype(np.int64), (rounded - levels) * steps[:, None]
+        offsets = (np.rint(starts) - starts) * steps * x.scale
+        if moments and not has_start:
+            offsets = errors @ moments.mean
         starts = np.rint(starts).astype(np.int64) + offset * integers.sum(axis=1)
 
         ends = [integers * end for end in (0, *operand.bounds)]
@@ -125,7 +153,35 @@ class Layer(NamedTuple):
         start = constants.load(f"{name}_bias", starts, channel)
         total = Dot(dot.over, operand, table, dot.guards, start, (low, high))
         factor = constants.load(f"{name}_factor", scales.factors, channel)
-        return multiply(total, factor), x.scale * scales.base
+        return Rounded(multiply(total, factor), x.scale * scales.base, errors, offsets)
+
+    def with_shifts(self, x: Fixed, peak: float, unit: float | None, constants: Constants) -> Fixed:
+        """Each weight has a shift of its own, which suits features and outputs in any units."""
+        name, terms = self.source.name, 2 * self.weights.shape[1]
+        largest = float(abs(self.bias).max()) / x.scale / max(1, x.integer.magnitude)
+        terms *= math.ceil(max(1, largest / (float(abs(self.weights).max()) or 1) / terms * 2))
+        wish = unit and unit / x.scale
+        term, scale = constants.times(x.integer, name, self.weights, self.address, wish, terms)
+        scale *= x.scale
+        start = constants.load(f"{name}_bias", self.bias / scale, position_in(self.channels))
+        return Fixed(Dot(self.dot.over, term, Number(1), self.dot.guards, start), scale, peak)
+
+
+def noise_of(parts: Sequence[Rounded], moments: Moments | None, squared_gains: Array) -> float:
+    """Returns the error that the rounded weights of a layer's parts bring to the model's result."""
+    if not moments:
+        return 0.0
+    errors, offsets = np.sum([x.errors for x in parts], 0), np.sum([x.offsets for x in parts], 0)
+    return math.sqrt(squared_gains @ (moments.noise(errors) + offsets**2))
+
+
+def joined(
+    parts: Sequence[Rounded], peak: float, unit: float | None, precision: Precision
+) -> Fixed:
+    if len(parts) == 1:
+        return Fixed(parts[0].integer, parts[0].scale, peak)
+    rest, outliers = (Fixed(x.integer, x.scale, x.integer.magnitude * x.scale) for x in parts)
+    return precision.added(rest, outliers, peak or rest.peak, unit)
 
 
 def layer_in(
@@ -161,9 +217,9 @@ def layer_in(
 
 def sum_of_products(dot: Dot, a: Fixed, b: Fixed, peak: float, precision: Precision) -> Fixed:
     """With no weights, both sides give up bits for a 32-bit sum, if they can spare them."""
-    spare = (ROOM // points_in(dot.over)).bit_length() - 1
-    bits = min(16, spare // 2 + 1)
-    bits = bits if bits >= precision.bits else 16
+    spare = (precision.room // points_in(dot.over)).bit_length() - 1
+    bits = min(precision.word, spare // 2 + 1)
+    bits = bits if bits >= precision.bits or precision.is_wide else 16
     left = precision.narrowed(a, bits)
     right = left if b.integer is a.integer else precision.narrowed(b, bits)
     scale = (

@@ -67,6 +67,16 @@ class Moments:
         noises = [((x - levels) @ matrix * (x - levels)).sum(axis=1) for x in (chosen.T, nearest)]
         return np.where((noises[0] < noises[1])[:, None], chosen.T, nearest)
 
+    def noise(self, errors: Array) -> Array:
+        """Returns the variance that errors in weights of (channels, terms) bring to each sum."""
+        alone = errors**2 @ self.variance
+        if self._products is None:
+            return np.asarray(alone)
+        covariance = self._products / self.count - np.outer(self.mean, self.mean)
+        together = np.maximum((errors @ covariance * errors).sum(axis=1), 0)
+        # Few samples leave directions unseen, in which the errors may not cancel.
+        return np.asarray(together + alone * min(1, len(self._sums) / self.count) / 4)
+
     def outlying(self, weights: Array, levels: float, tolerance: float) -> "Array | None":
         """The few terms whose large weights, over quiet data, would starve the others of levels.
 

@@ -5,11 +5,12 @@ needs no multiplier. Weights and other constants can have any scale, so they gra
 """
 
 import math
-from collections.abc import Mapping, Set
+from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass, field
+from functools import partial
 
 from einsmith.targets.micro.arithmetic import (
-    ROOM,
+    PRECISIONS,
     Fixed,
     Precision,
     at_least,
@@ -19,10 +20,26 @@ from einsmith.targets.micro.arithmetic import (
     negate,
     plus,
 )
-from einsmith.targets.micro.calibration import Ranges
 from einsmith.targets.micro.constants import Constants, Known, known
-from einsmith.targets.micro.functions import Tables, quotient, share, square_root
-from einsmith.targets.micro.products import Layer, layer_in, sum_of_products
+from einsmith.targets.micro.functions import (
+    Tables,
+    logarithm,
+    quotient,
+    share,
+    square_root,
+    wide_exp,
+    wide_sigmoid,
+    wide_tanh,
+)
+from einsmith.targets.micro.precision import Needs
+from einsmith.targets.micro.products import (
+    Layer,
+    Rounded,
+    joined,
+    layer_in,
+    noise_of,
+    sum_of_products,
+)
 from einsmith.targets.micro.standardising import standardiser_in
 from einsmith.targets.micro.values import (
     Apply,
@@ -33,10 +50,15 @@ from einsmith.targets.micro.values import (
     Load,
     Number,
     Variable,
+    bits_for,
+    points_in,
+    signed_range,
 )
 
 _LEAST_SCALE = 1e-120  # a value with a finer one is zero, so that no product of scales underflows
 _PASSES_THE_UNIT_ON = ("+", "-", "*", "negate", "min", "max")
+# Ever finer formats for weights: their bits, and whether their sum must have 64.
+_WEIGHT_FORMATS = ((8, False), (16, False), (16, True), (32, True))
 
 
 def _is_adaptable(expression: Expression) -> bool:
@@ -55,14 +77,25 @@ def _rigid_first(operands: tuple[Expression, ...]) -> list[int]:
 
 @dataclass
 class Scaler:
-    ranges: Ranges
-    precision: Precision
+    needs: Needs
+    usual: Precision  # of the values that need no more
     constants: Constants
     buffers: Mapping[Buffer, Buffer]  # the integer twin of each real one
     order: tuple[Variable, ...]  # of the loops that are open
     shared: Set[Expression]  # the parts that are used more than once
     _done: dict[Expression, Fixed] = field(default_factory=dict)
     _narrow: dict[Expression, Fixed] = field(default_factory=dict)
+
+    def precision(self, *expressions: Expression) -> Precision:
+        """Returns the finest that any of them needs. What is stored needs no more than it has."""
+        found = [self.usual]
+        for x in expressions:
+            if isinstance(x, Load) and not x.is_constant:
+                bits = self.buffers[x.buffer].bits
+                found.append(min(self.needs.precision(x), PRECISIONS[max(16, bits)]))
+            elif not isinstance(x, Number):
+                found.append(self.needs.precision(x))
+        return max(found)
 
     def fixed(self, expression: Expression, unit: float | None) -> Fixed:
         if expression not in self._done:
@@ -75,30 +108,34 @@ class Scaler:
         return self._done[expression]
 
     def factor(self, expression: Expression, unit: float | None = None) -> Fixed:
-        """In 16 bits, ready to be multiplied."""
+        """In one word, ready to be multiplied."""
         if expression not in self._narrow:
-            self._narrow[expression] = x = self.precision.narrowed(self.fixed(expression, unit), 16)
+            own = self.precision(expression)
+            self._narrow[expression] = x = own.narrowed(self.fixed(expression, unit), own.word)
             x.integer.name = x.integer.name or expression.name
         return self._narrow[expression]
 
     def _converted(self, expression: Expression, unit: float | None) -> Fixed:
-        peak = self.ranges.peak(expression)
+        peak = self.needs.ranges.peak(expression)
         if isinstance(expression, Number):
-            scale = (
-                at_least(abs(expression.value) / 2**14, unit) if expression.value else unit or 1.0
-            )
-            return Fixed(Number(round(expression.value / scale)), scale, abs(expression.value))
+            size, is_wide = abs(expression.value), self.needs.precision(expression).is_wide
+            scale = at_least(size / 2 ** (30 if is_wide else 14), unit) if size else unit or 1.0
+            return Fixed(Number(round(expression.value / scale)), scale, size)
         if values := known(expression, self.order):
-            return self._table(values, unit, 0.0)
+            return self._table(expression, values, unit, 0.0)
         found = standardiser_in(expression)
         if found and found.needs_care(given := self.buffers[found.load.buffer]):
-            return found.on(given, self.precision.bits, peak, unit, self.constants)
+            bits = self.precision(expression).bits
+            if standardised := found.on(given, bits, peak, unit, self.constants):
+                return standardised
         if layer := layer_in(expression, self.order, self.shared):
-            return self._layer(layer, peak, unit)
+            return self._layer(expression, layer, peak, unit)
         match expression:
             case Load(buffer, address):
                 twin = self.buffers[buffer]
-                return Fixed(plus(Load(twin, address), -twin.zero_point), twin.scale, peak)
+                # The caller may put anything in an input of 64 bits.
+                loaded = clamp(Load(twin, address), signed_range(PRECISIONS[64].word))
+                return Fixed(plus(loaded, -twin.zero_point), twin.scale, peak)
             case Greatest(over, body):
                 outer, self.order = self.order, self.order + over
                 x, self.order = self.fixed(body, unit), outer
@@ -106,15 +143,22 @@ class Scaler:
             case Dot():
                 return self._plain_dot(expression, peak)
         assert isinstance(expression, Apply)
-        return self._function(expression.function, expression.operands, peak, unit)
+        return self._function(expression, peak, unit)
 
-    def _function(
-        self, name: str, operands: tuple[Expression, ...], peak: float, unit: float | None
-    ) -> Fixed:
-        tables = Tables(self.precision, self.constants)
+    def _function(self, applied: Apply, peak: float, unit: float | None) -> Fixed:
+        name, operands = applied.function, applied.operands
+        precision, is_fine = self.precision(applied, *operands), self.precision(applied).is_wide
+        tables = Tables(precision, self.constants)
+
+        def finely(make: Callable[[Precision], Fixed]) -> Fixed:
+            """Takes 64 bits if 32 leave the result too coarse."""
+            result = make(precision)
+            is_coarse = result.scale > self.needs.step(applied)
+            return make(max(precision, PRECISIONS[32])) if is_coarse else result
+
         match name, operands:
             case "+" | "-", _:
-                return self._sum(operands, -1 if name == "-" else 1, peak, unit)
+                return self._sum(applied, precision, peak, unit)
             case ("*", (Number(value), other)) | ("*", (other, Number(value))):
                 x = self.fixed(
                     other, unit / abs(value) if unit and abs(value) > _LEAST_SCALE else None
@@ -122,45 +166,69 @@ class Scaler:
                 integer = x.integer if value > 0 else negate(x.integer) if value else Number(0)
                 return Fixed(integer, x.scale * (abs(value) or 1), peak)
             case "*", _:
-                first, second = (operands[at] for at in _rigid_first(operands))
-                a = self.factor(first, unit and 1.0)
-                b = self.factor(second, unit and unit / a.scale)
-                return Fixed(multiply(a.integer, b.integer), a.scale * b.scale, peak)
+                return self._product(operands, peak, unit)
             case "negate", (operand,):
                 x = self.fixed(operand, unit)
                 return Fixed(negate(x.integer), x.scale, peak)
             case "min" | "max", (operand, Number(value)):
-                return self._clip(name, self.fixed(operand, unit), value, peak, unit)
+                return self._clip(name, self.fixed(operand, unit), value, precision, peak, unit)
             case "exp", (operand,):
-                return tables.exp(self.fixed(operand, 1.0), peak)
+                x = self.fixed(operand, 1.0)
+                return wide_exp(x, peak, precision) if is_fine else tables.exp(x, peak)
             case "tanh", (operand,):
-                return tables.tanh(self.fixed(operand, 1.0))
+                x = self.fixed(operand, 1.0)
+                return wide_tanh(x, precision) if is_fine else tables.tanh(x)
             case "sigmoid", (operand,):
-                return tables.sigmoid(self.fixed(operand, 1.0))
+                x = self.fixed(operand, 1.0)
+                return wide_sigmoid(x, precision) if is_fine else tables.sigmoid(x)
             case "erf", (operand,):
                 return tables.erf(self.fixed(operand, 1.0))
-            case "log", (operand,):
-                return tables.log(self.factor(operand), peak)
-            case "log_from_1", (operand,):
+            case "log_from_1", (operand,) if not precision.is_wide:
                 return tables.log_from_1(self.factor(operand))
+            case "log" | "log_from_1", (operand,):
+                return logarithm(self.fixed(operand, None), peak, precision)
             case "sqrt", (operand,):
-                return square_root(self.fixed(operand, None))
+                return finely(partial(square_root, self.fixed(operand, None)))
             case "positive", (operand,):
                 return Fixed(Apply("positive", (self.fixed(operand, None).integer,)), 1.0, 1.0)
             case "divide", (operand, divisor):
-                return quotient(self.factor(operand), self.factor(divisor), peak)
+                return finely(partial(quotient, self.factor(operand), self.factor(divisor), peak))
             case "share", (operand, whole):
-                return share(self.factor(operand), self.factor(whole), peak)
+                return finely(partial(share, self.factor(operand), self.factor(whole), peak))
             case "normalise", (operand, Dot(over, element) as squares):
                 outer, self.order = self.order, self.order + over
                 each, self.order = self.factor(element), outer
-                total = Dot(over, each.integer, each.integer)
-                total.name = squares.name
-                length = square_root(Fixed(total, each.scale**2, 0.0))
-                return share(self.factor(operand), length, 1.0)
+                total = sum_of_products(squares, each, each, 0.0, PRECISIONS[32])
+                total.integer.name = squares.name
+                x = self.factor(operand)
+                return finely(lambda wanted: share(x, square_root(total, wanted), 1.0, wanted))
         raise ValueError(f"{name} cannot be quantised")
 
-    def _clip(self, name: str, x: Fixed, limit: float, peak: float, unit: float | None) -> Fixed:
+    def _product(self, operands: tuple[Expression, ...], peak: float, unit: float | None) -> Fixed:
+        first, second = (operands[at] for at in _rigid_first(operands))
+        a = self.factor(first, unit and 1.0)
+        wish = unit and unit / a.scale
+        if self.precision(first, second).word > 32 and (values := known(second, self.order)):
+            name = values.source.name
+            integer, scale = self.constants.times(
+                a.integer, name, values.values, values.address, wish
+            )
+            return Fixed(integer, a.scale * scale, peak)
+        b = self.factor(second, wish)
+        if a.integer.magnitude * b.integer.magnitude > 2**62:
+            narrow = PRECISIONS[32].narrowed(a, 32)
+            a, b = narrow, narrow if b is a else PRECISIONS[32].narrowed(b, 32)
+        return Fixed(multiply(a.integer, b.integer), a.scale * b.scale, peak)
+
+    def _clip(
+        self,
+        name: str,
+        x: Fixed,
+        limit: float,
+        precision: Precision,
+        peak: float,
+        unit: float | None,
+    ) -> Fixed:
         low, high = (end * x.scale for end in x.integer.bounds)
         if limit >= high if name == "max" else limit <= low:
             return self.fixed(Number(limit), unit)
@@ -172,10 +240,11 @@ class Scaler:
 
         level, finer = limit / x.scale, 1
         integer = cut(x.integer, math.floor(level) if name == "max" else math.ceil(level))
-        if level != round(level) and abs(level) < 2**self.precision.bits:
+        if level != round(level) and abs(level) < 2**precision.bits:
             # The limit falls between two coarse levels, so each level is divided.
-            wanted = doublings(2**self.precision.bits / abs(level))
-            finer <<= max(0, min(wanted, (ROOM // max(1, integer.magnitude)).bit_length() - 1))
+            wanted = doublings(2**precision.bits / abs(level))
+            spare = (precision.room // max(1, integer.magnitude)).bit_length() - 1
+            finer <<= max(0, min(wanted, spare))
             integer = multiply(integer, finer)
         else:
             integer = x.integer
@@ -186,54 +255,77 @@ class Scaler:
         is_vector = values.variables is not None and len(values.variables) < 2
         return 16 if is_vector else self.constants.width_of(values.source)
 
-    def _table(self, values: Known, unit: float | None, finest: float) -> Fixed:
-        peak = float(abs(values.values).max())
-        scale = at_least(max(finest, peak / (2 ** (self._width(values) - 1) - 1)) or 1.0, unit)
-        table = self.constants.load(
-            f"{values.source.name}_values", values.values / scale, values.address
-        )
+    def _table(
+        self, constant: Expression, values: Known, unit: float | None, finest: float
+    ) -> Fixed:
+        peak, asked = float(abs(values.values).max()), self._width(values)
+        tolerated = self.needs.tolerances.as_asked if asked == 8 else self.needs.tolerances.values
+        for bits in (x for x in (8, 16, 32, PRECISIONS[64].word) if x >= min(asked, 32)):
+            scale = at_least(max(finest, peak / (2 ** (bits - 1) - 1)) or 1.0, unit)
+            levels = values.values / scale
+            step = min(scale, 4 * scale * float(abs(levels - levels.round()).max()))
+            if self.needs.noise(constant, step) <= tolerated:
+                break
+            finest = min(finest, self.needs.step(constant) / 4)
+            tolerated = self.needs.tolerances.values
+        table = self.constants.load(f"{values.source.name}_values", levels, values.address)
+        if values.source in self.constants.sized:
+            self.constants.widen(values.source, bits_for(table.bounds))
         return Fixed(table, scale, peak)
 
-    def _sum(
-        self, operands: tuple[Expression, ...], sign: int, peak: float, unit: float | None
-    ) -> Fixed:
-        order = _rigid_first(operands)
-        first, second = (operands[at] for at in order)
+    def _sum(self, applied: Apply, precision: Precision, peak: float, unit: float | None) -> Fixed:
+        order = _rigid_first(applied.operands)
+        first, second = (applied.operands[at] for at in order)
         a = self.fixed(first, unit)
         # A constant needs no finer scale than what it is added to, unless that is coarse.
-        finest = min(a.scale, at_least(max(a.peak, peak) / 2 ** (self.precision.bits + 1), a.scale))
+        wanted = min(max(a.peak, peak) / 2 ** (precision.bits + 1), self.needs.step(second) / 4)
+        finest = min(a.scale, at_least(wanted, a.scale))
         if isinstance(second, Number):
-            scale = max(finest, at_least(abs(second.value) / (ROOM // 2) or finest, finest))
-            b = Fixed(Number(round(second.value / scale)), scale, abs(second.value))
+            size = abs(second.value)
+            scale = max(finest, at_least(size / (precision.room // 2) or finest, finest))
+            b = Fixed(Number(round(second.value / scale)), scale, size)
         elif values := known(second, self.order):
-            b = self._table(values, a.scale, finest if self._width(values) > 8 else a.scale)
+            b = self._table(second, values, a.scale, finest if self._width(values) > 8 else a.scale)
         else:
             b = self.fixed(second, a.scale)
-        if sign < 0 and order == [0, 1]:
+        if applied.function == "-" and order == [0, 1]:
             b = b._replace(integer=negate(b.integer))
-        elif sign < 0:
+        elif applied.function == "-":
             a = a._replace(integer=negate(a.integer))
-        return self.precision.added(a, b, peak or a.peak + b.peak, unit)
+        return precision.added(a, b, peak or a.peak + b.peak, unit)
 
-    def _layer(self, layer: Layer, peak: float, unit: float | None) -> Fixed:
+    def _layer(self, result: Expression, layer: Layer, peak: float, unit: float | None) -> Fixed:
+        """Takes the first format for the weights whose rounding the model can bear."""
         outer, self.order = self.order, self.order + layer.dot.over
         x, self.order = self.factor(layer.data), outer
-        bits, moments = self.constants.width_of(layer.source), self.ranges.moments.get(layer.dot)
-        rest, *outliers = layer.parts(bits, moments)
-        total = Fixed(*rest.on(x, bits, moments, unit, self.constants), peak)
-        for part in outliers:
-            integer, scale = part.on(x, bits, moments, total.scale, self.constants)
-            more = Fixed(integer, scale, integer.magnitude * scale)
-            whole = total._replace(peak=total.integer.magnitude * total.scale)
-            total = self.precision.added(whole, more, peak or whole.peak, unit)
+        asked, ranges = min(32, self.constants.width_of(layer.source)), self.needs.ranges
+        moments, tolerated = ranges.moments.get(layer.dot), self.needs.tolerances.as_asked
+        must_be_wide = bits_for(x.integer.bounds) > 16 or asked > 16
+        for bits, is_wide in (x for x in _WEIGHT_FORMATS if x[0] >= asked):
+            parts: list[Rounded] = []
+            for part in layer.parts(bits, moments):
+                wish = parts[0].scale if parts else unit
+                parts.append(
+                    part.on(x, bits, is_wide or must_be_wide, moments, wish, self.constants)
+                )
+            noise = noise_of(parts, moments, ranges.gains.squared_by(result, layer.channels))
+            if noise <= tolerated:
+                total = joined(parts, peak, unit, self.precision(result))
+                break
+            tolerated = self.needs.tolerances.weights
+        else:
+            total, noise = layer.with_shifts(x, peak, unit, self.constants), 0.0
+        self.constants.widen(layer.source, bits)
+        self.constants.noise[layer.source] = noise
         return total
 
     def _plain_dot(self, dot: Dot, peak: float) -> Fixed:
         outer, self.order = self.order, self.order + dot.over
         if isinstance(dot.right, Number) and dot.right.value > 0:  # as in a mean
             x, self.order = self.factor(dot.left), outer
+            x = PRECISIONS[32].narrowed(x, 62 - points_in(dot.over).bit_length())
             total = Dot(dot.over, x.integer, Number(1), dot.guards)
             return Fixed(total, x.scale * dot.right.value, peak)
         a, b = self.fixed(dot.left, None), self.fixed(dot.right, None)
         self.order = outer
-        return sum_of_products(dot, a, b, peak, self.precision)
+        return sum_of_products(dot, a, b, peak, self.precision(dot.left, dot.right))

@@ -1,10 +1,9 @@
 """A standardiser: a gain and an offset for each feature of the input.
 
-Raw features may differ in size a million times over, yet the input has one scale. So the input may
-need a wider type than the rest of the model, and the gains more bits than other constants.
+Raw features may differ in size a million times over, yet the input has one scale. So each is
+centred exactly, and the gains get more bits than other constants.
 """
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +12,6 @@ from einsmith.ir.dtypes import Array
 from einsmith.targets.micro.arithmetic import ROOM, Fixed, add, at_least, multiply, negate
 from einsmith.targets.micro.constants import Constants
 from einsmith.targets.micro.evaluate import table_of
-from einsmith.targets.micro.steps import External, Program, leaves
 from einsmith.targets.micro.values import (
     Apply,
     Buffer,
@@ -25,9 +23,8 @@ from einsmith.targets.micro.values import (
 )
 
 _USUAL_SPREAD = 8  # of the gains; within it, they are constants like any others
-# The share of the standardised features that rounding the input may cost, by the model's width.
-_TOLERATED_ERROR = {8: 0.04, 16: 0.003}
 _WIDEST_PRODUCT = 2**58
+_SHORTFALL = 16  # by which the least gain may be coarser than was asked
 
 
 class Standardiser(NamedTuple):
@@ -43,19 +40,23 @@ class Standardiser(NamedTuple):
         return float(abs(self.gains[self.gains != 0]).min())
 
     def needs_care(self, given: Buffer) -> bool:
-        return given.bits > 16 or bool(abs(self.gains).max() > _USUAL_SPREAD * self.least_gain)
+        is_uneven = bool(abs(self.gains).max() > _USUAL_SPREAD * self.least_gain)
+        return given.bits == 32 or (given.bits < 32 and is_uneven)
 
     def on(
         self, given: Buffer, bits: int, peak: float, unit: float | None, constants: Constants
-    ) -> Fixed:
-        """Each feature is centred first, and even the least gain keeps `bits`."""
+    ) -> Fixed | None:
+        """Even the least gain keeps about `bits`. Returns None if they differ too much for that."""
         steps = self.gains * given.scale
         middles = np.divide(-self.offsets, steps, out=np.zeros_like(steps), where=steps != 0)
         middles = np.rint(middles + given.zero_point).clip(*given.bounds)
         rest = self.offsets + (middles - given.zero_point) * steps
         most_gain = min(ROOM, _WIDEST_PRODUCT >> given.bits)
         finest = max(abs(steps).max() / most_gain, abs(rest).max() / ROOM)
-        scale = at_least(max(self.least_gain * given.scale / 2 ** (bits + 1), finest), unit)
+        wanted = self.least_gain * given.scale / 2 ** (bits + 1)
+        if finest > wanted * _SHORTFALL:
+            return None
+        scale = at_least(max(wanted, finest), unit)
         at = position_in(self.variables)
         centre, gain, offset = (
             constants.load(f"input_{role}", values, at)
@@ -98,31 +99,3 @@ def standardiser_in(expression: Expression) -> Standardiser | None:
             offsets = offsets + (values if function == "+" else -values)
     is_sound = gains.any() and np.isfinite(gains).all() and np.isfinite(offsets).all()
     return Standardiser(expression, variables, np.asarray(gains), offsets) if is_sound else None
-
-
-def _standardisers(program: Program) -> Iterator[Standardiser]:
-    for step in leaves(program.steps):
-        parts = (
-            () if isinstance(step, External) else step.value.parts(lambda x: not standardiser_in(x))
-        )
-        yield from filter(None, map(standardiser_in, parts))
-
-
-def input_bits(program: Program, rows: Array, bits: int, is_on_grid: bool) -> int:
-    """The narrowest type, from `bits` up, that keeps the features which are then magnified."""
-    gains = np.zeros(program.input.size)
-    for found in _standardisers(program):
-        address = found.load.address
-        variables = (*(x for x in address.variables if x not in found.variables), *found.variables)
-        if found.gains.size > 1 and points_in(variables) <= len(gains):
-            gains[table_of(address, variables).clip(0, len(gains) - 1)] = found.gains
-    spread = np.linalg.norm((rows - rows.mean(axis=0)) * gains) if gains.any() else 0
-    if not spread or (is_on_grid and bits == 8):
-        return bits
-    for width in (8, 16):
-        # Its range gets a margin, and at 16 bits a sign and a scale that is a power of two.
-        step = (max(rows.max(), 0) - min(rows.min(), 0)) * (1.1 if width == 8 else 4.3) / 2**width
-        error = np.linalg.norm((np.rint(rows / step) * step - rows) * gains)
-        if width >= bits and error <= _TOLERATED_ERROR[bits] * spread:
-            return width
-    return 32

@@ -14,6 +14,9 @@ from einsmith.ir.dtypes import Array
 
 Bounds: TypeAlias = tuple[int, int]
 
+EXP_FRACTION_BITS = 24  # of the argument of `exp2`
+LOG_MANTISSA_BITS = {14: 15, 24: 30}  # that `log2` works with, by the fraction bits that it gives
+
 
 def signed_range(bits: int) -> Bounds:
     return -(1 << bits - 1), (1 << bits - 1) - 1
@@ -179,8 +182,8 @@ class Load(Expression):
 @dataclass(eq=False)
 class Apply(Expression):
     """Both kinds of program have `+ - * negate min max positive`. Real ones also have `normalise`
-    and the graph's other element-wise functions, and integer ones `>> / root`; `/` cuts toward zero
-    and `root` rounds down.
+    and the graph's other element-wise functions, and integer ones `>> / root log2 exp2`. `/` cuts
+    toward zero, and the others round down. The second operand of `log2` is its fraction bits.
     """
 
     function: str
@@ -209,7 +212,11 @@ class Apply(Expression):
             case "max":
                 return max(low, least), max(high, most)
             case ">>":
-                return low >> least, high >> least
+                return min(low >> least, low >> most), max(high >> least, high >> most)
+            case "log2":
+                return low.bit_length() - 1 << least, (high.bit_length() << least) - 1
+            case "exp2":
+                return 0, (1 << (high >> EXP_FRACTION_BITS) + 1) - 1
             case "/":
                 return min(low, 0), max(high, 0)
         return math.isqrt(low), math.isqrt(high)
