@@ -196,6 +196,8 @@ class Printer:
             if self.unit.chip.is_avr and (a.bits, bits) == (32, 16) and second.bounds[0] % 8:
                 return self.call("shift32", a, second.bounds[0])
             return Text(f"{a.within(ATOM)} >> {second.bounds[0]}", COMPARISON, a.bits)
+        if function == "*high":
+            return self.call("multiply_high", a, self.text(second), bits=64)
         if function == "*":
             return self.product(a, second, bits)
         b = self.narrow(second)

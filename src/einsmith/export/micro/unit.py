@@ -17,7 +17,7 @@ _MACROS = ("FLASH", "INLINE", "PACKED", "TAKE_TURN")
 _IN_PLACE = ("run_in_place", "input", "output")
 _RESERVED = (
     *("input", "output", "arena", "interpolate", "left_one", "right_one", "memcpy", "memset"),
-    *("binary_exp", "binary_log14", "binary_log24"),
+    *("binary_exp", "binary_log14", "binary_log24", "multiply_high"),
 )
 
 

@@ -54,6 +54,14 @@ def multiply(x: Expression, y: Expression | int) -> Expression:
     return x if y.bounds == (1, 1) else _apply("*", x, y)
 
 
+def multiply_wide(x: Expression, factor: Expression) -> tuple[Expression, int]:
+    """Returns `x * factor * 2**power`, within 62 bits, and that power. The factor has 32 bits."""
+    if x.magnitude <= 2**31:
+        return multiply(x, factor), 0
+    spare = max(0, 62 - x.magnitude.bit_length())
+    return _apply("*high", multiply(x, 1 << spare), factor), spare - 31
+
+
 def clamp(x: Expression, bounds: Bounds) -> Expression:
     low, high = bounds
     if x.bounds[0] < low:
@@ -127,12 +135,17 @@ class Precision(NamedTuple):
 
     def rescaled(self, x: Fixed, scale: float, bounds: Bounds, offset: int = 0) -> Expression:
         """Multiplies first, and rounds after."""
-        if not is_power_of_two(x.scale / scale):
-            x, limit = self.narrowed(x, self.word), 2 ** (62 - self.word if self.is_wide else 15)
-            most = math.floor(math.log2(limit * scale / x.scale))
+        if self.is_wide and not is_power_of_two(x.scale / scale):
+            x = self.narrowed(x, self.word)
+            by = math.floor(math.log2((2**31 - 1) * scale / x.scale))
+            product, power = multiply_wide(x.integer, Number(round(x.scale / scale * 2.0**by)))
+            x = Fixed(product, scale / 2.0 ** (by + power), x.peak)
+        elif not is_power_of_two(x.scale / scale):
+            x = self.narrowed(x, 16)
+            most = math.floor(math.log2(2**15 * scale / x.scale))
             by = most - most % 8 if most % 8 <= 14 - self.bits else most
             factor = round(x.scale / scale * 2.0**by)
-            x = Fixed(multiply(x.integer, min(factor, limit - 1)), scale / 2.0**by, x.peak)
+            x = Fixed(multiply(x.integer, min(factor, 2**15 - 1)), scale / 2.0**by, x.peak)
         up = doublings(x.scale / scale)
         if up <= 0:
             return shift(x.integer, -up, bounds, offset)
@@ -158,10 +171,10 @@ class Precision(NamedTuple):
         return Fixed(add(*(self.rescaled(x, scale, (-limit, limit)) for x in (a, b))), scale, peak)
 
 
-# By the width of the tensors that they suit. At 64 bits, a word leaves 22 for its multiplier.
+# By the width of the tensors that they suit.
 PRECISIONS = {
     8: Precision(bits=10, word=16),
     16: Precision(bits=13, word=16),
     32: Precision(bits=28, word=32),
-    64: Precision(bits=37, word=40),
+    64: Precision(bits=55, word=58),
 }

@@ -23,7 +23,7 @@ from einsmith.targets.micro.rounding import Moments
 from einsmith.targets.micro.sensitivity import Gains, gains_of
 from einsmith.targets.micro.steps import Assign, External, Program, Store, leaves
 from einsmith.targets.micro.stretching import Stretched, stretch
-from einsmith.targets.micro.values import Apply, Buffer, Dot, Expression, Load, Reduction
+from einsmith.targets.micro.values import Buffer, Dot, Expression, Load, has_own_range
 
 _MARGIN_IF_UNREACHED = 4.0
 _MOST_GROWTH = 2.0**14  # of a range, on stretched rows
@@ -70,7 +70,7 @@ class Ranges:
             self.stretched._ranges[key] = min(low, max(below, -most)), max(high, min(above, most))
 
     def of(self, what: Expression | Buffer) -> tuple[float, float]:
-        key = what.buffer if isinstance(what, Load) else what
+        key = what.buffer if isinstance(what, Load) and what not in self._ranges else what
         return self._ranges.get(key.head if isinstance(key, Buffer) else key, (0.0, 0.0))
 
     def peak(self, what: Expression | Buffer) -> float:
@@ -111,7 +111,7 @@ class _Recorder(Machine):
 
     def compute(self, expression: Expression, scope: Scope) -> Any:
         values = super().compute(expression, scope)
-        if isinstance(expression, Apply | Reduction):
+        if has_own_range(expression):
             self.record(expression, values)
         return values
 

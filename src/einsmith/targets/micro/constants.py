@@ -1,12 +1,13 @@
 """A program's constants: their real values in the order of use, and their integer tables."""
 
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from einsmith.ir.dtypes import Array
-from einsmith.targets.micro.arithmetic import at_least, multiply
+from einsmith.targets.micro.arithmetic import at_least, multiply_wide
 from einsmith.targets.micro.evaluate import table_of
 from einsmith.targets.micro.steps import read_by
 from einsmith.targets.micro.values import (
@@ -66,7 +67,9 @@ class Constants:
         self.sized.add(parameter)
         return self._asked[parameter]
 
-    def widen(self, parameter: Buffer, bits: int) -> None:
+    def widen(self, parameter: Buffer, bits: int, noise: float) -> None:
+        """Notes the width that one use of it took, and the error that this brings."""
+        self.noise[parameter] = math.hypot(self.noise.get(parameter, 0.0), noise)
         self.widths[parameter] = max(self.widths[parameter], bits)
 
     def table(self, name: str, values: Array, bits: int = 0) -> Buffer:
@@ -95,10 +98,13 @@ class Constants:
 
         Each value has a mantissa and a shift of its own, so they may differ in size without limit.
         """
-        most, spare = 2 ** min(31, 61 - x.magnitude.bit_length()) - 1, (terms - 1).bit_length()
+        most = 2**31 - 1
+        largest, power = multiply_wide(x, Number(most))
+        spare = max(0, (largest.magnitude * terms).bit_length() - 62)
         scale = at_least((float(abs(values).max()) or 1.0) / most * 2**spare, unit)
         sizes = np.maximum(abs(values) / scale, most / 2.0**62)
         shifts = np.floor(np.log2(most / sizes)).clip(spare, 62)
         mantissas = (values / scale * 2**shifts).clip(-most, most)
-        product = multiply(x, self.load(f"{name}_mantissas", mantissas, at))
-        return Apply(">>", (product, self.load(f"{name}_shifts", shifts, at))), scale
+        product, _ = multiply_wide(x, self.load(f"{name}_mantissas", mantissas, at))
+        shifted = Apply(">>", (product, self.load(f"{name}_shifts", shifts, at)))
+        return shifted, scale / 2.0**power

@@ -69,7 +69,8 @@ def _log2(x: Array, fraction_bits: int) -> Array:
 def _exp2(x: Array) -> Array:
     """Eight terms of the Taylor series, exactly as in the C."""
     whole, rest = x >> EXP_FRACTION_BITS, x & (1 << EXP_FRACTION_BITS) - 1
-    power, mantissa = rest * round(math.log(2) * 2**30) >> EXP_FRACTION_BITS, np.int64(1 << 30)
+    power = rest * round(math.log(2) * 2**30) >> EXP_FRACTION_BITS
+    mantissa = np.full_like(power, 1 << 30)
     for term in range(8, 0, -1):
         mantissa = (1 << 30) + (mantissa * power >> 30) // term
     return np.asarray(mantissa << np.maximum(whole - 30, 0) >> np.maximum(30 - whole, 0))
@@ -95,6 +96,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "share": lambda x, total: x / np.where(total > 0, total, 1),
     ">>": np.right_shift,
     "/": lambda x, y: np.sign(x) * (abs(x) // y),
+    "*high": lambda x, y: (x >> 31) * y + ((x & 2**31 - 1) * y >> 31),
     "root": _root,
     "log2": _log2,
     "exp2": _exp2,

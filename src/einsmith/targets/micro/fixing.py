@@ -42,7 +42,7 @@ _Range: TypeAlias = tuple[float, float]
 
 def to_integers(values: Array, buffer: Buffer) -> Array:
     levels = np.rint(np.nan_to_num(values) / buffer.scale) + buffer.zero_point
-    return np.asarray(np.clip(levels, *buffer.bounds).clip(-(2**53), 2**53), np.int64)
+    return np.asarray(np.clip(levels, *buffer.bounds).clip(-(2**62), 2**62), np.int64)
 
 
 def to_reals(integers: Array, buffer: Buffer) -> Array:
@@ -96,8 +96,7 @@ class Fixing:
         self.needs, self.constants = Needs(ranges, min(widths.values())), Constants(widths)
         self._asked_wide = {x for x, bits in widths.items() if bits > 16}
         stored = self._stored_widths(real, widths)
-        widest = max(stored.get(x, bits) for x, bits in widths.items())
-        self.precision = PRECISIONS[min(16, widest)]
+        self.precision = PRECISIONS[min(16, max(widths.values()))]
         self.probes: dict[Store | Assign, Probe] = {}
         stores = [x for x in leaves(real.steps) if isinstance(x, Store)]
         self._writes = Counter([x.buffer.head for x in stores] + [x.result for x in real.calls])
@@ -117,6 +116,11 @@ class Fixing:
         # Biases take whatever width they need, so their own is no choice.
         self.sized = [x for x in widths if x.role != "constant" or x in self.constants.sized]
         self.widths = {x: stored.get(x, bits) for x, bits in self.constants.widths.items()}
+        # The error that each tensor's rounding is expected to bring to the result.
+        self.noise = {x: self.constants.noise.get(x, 0.0) for x in widths}
+        self.noise |= {
+            x: self.needs.noise(x, y.scale) for x, y in self.twins.items() if x in widths
+        }
 
     def _stored_widths(self, real: Program, asked: Mapping[Buffer, int]) -> dict[Buffer, int]:
         lone = 32 if self._asked_wide else 16
@@ -193,7 +197,9 @@ class Fixing:
         if buffer in self._totals:
             return self._term(step) if step.terms else Number(0)
         is_only_write = self._writes[buffer.head] == 1
-        precision = PRECISIONS[twin.bits] if twin.bits > 16 else self.precision
+        precision = PRECISIONS[twin.bits]
+        if not precision.is_wide:
+            precision = max(self.precision, min(precision, self.needs.precision(buffer.head)))
         if is_only_write and twin.bits > 8:
             x = self._scaled(step, step.value, step.over, 1.0)
             x = precision.narrowed(x, precision.word)

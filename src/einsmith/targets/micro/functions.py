@@ -25,9 +25,11 @@ from einsmith.targets.micro.values import EXP_FRACTION_BITS, Apply, Lookup, Numb
 _BETWEEN_ENTRIES = 256
 _STEP = 1 / 16  # between entries, which puts the error of a chord near 0.04%
 _TANH_REACH = 5.0  # beyond it, tanh is within 0.01% of its limit
+_TANH_IS_LINEAR = 1 / 64  # below it, to within 0.01%
 _TANH_ONE = 1 << 14
 _ERF_REACH = 3.0  # beyond it, erf is within 0.003% of its limit
 _LOG_REACH = 12.0  # a larger argument has its square root taken first
+_DIVISORS = Precision(bits=40, word=43)  # which leaves a quotient its share of 64 bits
 
 
 class Tables:
@@ -49,6 +51,9 @@ class Tables:
     def tanh(self, x: Fixed) -> Fixed:
         """Small arguments get a table of their own, so that they keep their relative precision."""
         reach = x.peak * 2 * self.precision.headroom
+        if reach < _TANH_IS_LINEAR:
+            one = math.ceil(1 / x.scale)
+            return x._replace(integer=clamp(x.integer, (-one, one)))
         zoom = min(1.0, at_least(reach, 1.0)) if reach < 0.25 else 1.0
         step, scale = _STEP * zoom, zoom / _TANH_ONE
         last = round((_TANH_REACH if zoom == 1 else zoom) / step)
@@ -61,10 +66,11 @@ class Tables:
         tanh = self.tanh(Fixed(x.integer, x.scale / 2, max(x.peak, 1)))
         return Fixed(plus(tanh.integer, _TANH_ONE), tanh.scale / 2, 1.0)
 
-    def erf(self, x: Fixed) -> Fixed:
-        last, scale = round(_ERF_REACH / _STEP), 1 / _TANH_ONE
+    def erf(self, x: Fixed, is_fine: bool) -> Fixed:
+        step = _STEP / 4 if is_fine else _STEP
+        last, scale = round(_ERF_REACH / step), 1 / _TANH_ONE
         function = np.vectorize(lambda at: math.erf(at) / scale)
-        value = self._look_up("erf", function, x, _STEP, range(-last, last + 1))
+        value = self._look_up("erf", function, x, step, range(-last, last + 1))
         return Fixed(value, scale, math.erf(x.peak))
 
     def log_from_1(self, x: Fixed) -> Fixed:
@@ -130,6 +136,7 @@ def square_root(x: Fixed, precision: Precision) -> Fixed:
 
 def _over_positive(x: Fixed, divisor: Fixed, peak: float, precision: Precision) -> Fixed:
     """The value is scaled up first, so that the quotient keeps its bits."""
+    divisor = _DIVISORS.narrowed(divisor, _DIVISORS.word)
     gain = 1 << (precision.room // max(1, x.integer.magnitude)).bit_length() - 1
     scale = x.scale / divisor.scale / gain
     if x.integer.magnitude == 0:

@@ -22,7 +22,7 @@ class Tolerances(NamedTuple):
 
 _TOLERANCES = {
     8: Tolerances(as_asked=0.06, weights=0.01, values=0.01),
-    16: Tolerances(as_asked=0.01, weights=0.005, values=0.003),
+    16: Tolerances(as_asked=0.01, weights=0.005, values=0.005),
     32: Tolerances(as_asked=1e-4, weights=1e-4, values=1e-4),
 }
 
@@ -61,6 +61,11 @@ class Needs:
             is_exact = buffer.role == "input" and self.ranges.grid and not self.ranges.is_alarm
             if is_exact or self.noise(buffer, (high - low) / 255) <= self.tolerances.as_asked:
                 return 8
+        if (
+            asked == 16
+            and self.noise(buffer, self.ranges.peak(buffer) / 2**14) <= self.tolerances.values
+        ):
+            return 16
         if buffer.role != "arena" and self.bits_of(buffer) <= _MOST_BITS_IN_NARROW_PORT:
             return max(asked, min(32, self.precision(buffer, 16).storage))
         return max(asked, self.precision(buffer, 16).storage)

@@ -56,6 +56,8 @@ from einsmith.targets.micro.values import (
 )
 
 _LEAST_SCALE = 1e-120  # a value with a finer one is zero, so that no product of scales underflows
+# A table errs as if it rounded to this share of its peak, and a 32-bit logarithm to this step.
+_TABLE_STEP, _LOG_STEP = 2.0**-9, 2.0**-13
 _PASSES_THE_UNIT_ON = ("+", "-", "*", "negate", "min", "max")
 # Ever finer formats for weights: their bits, and whether their sum must have 64.
 _WEIGHT_FORMATS = ((8, False), (16, False), (16, True), (32, True))
@@ -147,14 +149,17 @@ class Scaler:
 
     def _function(self, applied: Apply, peak: float, unit: float | None) -> Fixed:
         name, operands = applied.function, applied.operands
-        precision, is_fine = self.precision(applied, *operands), self.precision(applied).is_wide
+        precision = self.precision(applied, *operands)
         tables = Tables(precision, self.constants)
+        # Whether a function's table would be too coarse, and what is then used instead.
+        is_fine = self.usual.is_wide or self.needs.step(applied) < peak * _TABLE_STEP
+        fine = max(precision, PRECISIONS[32])
 
         def finely(make: Callable[[Precision], Fixed]) -> Fixed:
             """Takes 64 bits if 32 leave the result too coarse."""
             result = make(precision)
             is_coarse = result.scale > self.needs.step(applied)
-            return make(max(precision, PRECISIONS[32])) if is_coarse else result
+            return make(fine) if is_coarse else result
 
         match name, operands:
             case "+" | "-", _:
@@ -174,19 +179,23 @@ class Scaler:
                 return self._clip(name, self.fixed(operand, unit), value, precision, peak, unit)
             case "exp", (operand,):
                 x = self.fixed(operand, 1.0)
-                return wide_exp(x, peak, precision) if is_fine else tables.exp(x, peak)
+                return wide_exp(x, peak, fine) if is_fine else tables.exp(x, peak)
             case "tanh", (operand,):
                 x = self.fixed(operand, 1.0)
-                return wide_tanh(x, precision) if is_fine else tables.tanh(x)
+                return wide_tanh(x, fine) if is_fine else tables.tanh(x)
             case "sigmoid", (operand,):
                 x = self.fixed(operand, 1.0)
-                return wide_sigmoid(x, precision) if is_fine else tables.sigmoid(x)
+                return wide_sigmoid(x, fine) if is_fine else tables.sigmoid(x)
             case "erf", (operand,):
-                return tables.erf(self.fixed(operand, 1.0))
-            case "log_from_1", (operand,) if not precision.is_wide:
+                return tables.erf(self.fixed(operand, 1.0), is_fine)
+            case "log_from_1", (operand,) if not (is_fine or precision.is_wide):
                 return tables.log_from_1(self.factor(operand))
             case "log" | "log_from_1", (operand,):
-                return logarithm(self.fixed(operand, None), peak, precision)
+                return logarithm(
+                    self.fixed(operand, None),
+                    peak,
+                    fine if self.needs.step(applied) < _LOG_STEP else precision,
+                )
             case "sqrt", (operand,):
                 return finely(partial(square_root, self.fixed(operand, None)))
             case "positive", (operand,):
@@ -211,7 +220,7 @@ class Scaler:
         if self.precision(first, second).word > 32 and (values := known(second, self.order)):
             name = values.source.name
             integer, scale = self.constants.times(
-                a.integer, name, values.values, values.address, wish
+                a.integer, name, values.values, values.address, wish, 1
             )
             return Fixed(integer, a.scale * scale, peak)
         b = self.factor(second, wish)
@@ -264,13 +273,13 @@ class Scaler:
             scale = at_least(max(finest, peak / (2 ** (bits - 1) - 1)) or 1.0, unit)
             levels = values.values / scale
             step = min(scale, 4 * scale * float(abs(levels - levels.round()).max()))
-            if self.needs.noise(constant, step) <= tolerated:
+            if (noise := self.needs.noise(constant, step)) <= tolerated:
                 break
             finest = min(finest, self.needs.step(constant) / 4)
             tolerated = self.needs.tolerances.values
         table = self.constants.load(f"{values.source.name}_values", levels, values.address)
         if values.source in self.constants.sized:
-            self.constants.widen(values.source, bits_for(table.bounds))
+            self.constants.widen(values.source, bits_for(table.bounds), noise)
         return Fixed(table, scale, peak)
 
     def _sum(self, applied: Apply, precision: Precision, peak: float, unit: float | None) -> Fixed:
@@ -311,12 +320,13 @@ class Scaler:
             noise = noise_of(parts, moments, ranges.gains.squared_by(result, layer.channels))
             if noise <= tolerated:
                 total = joined(parts, peak, unit, self.precision(result))
+                if total.scale > self.needs.step(result):
+                    total = joined(parts, peak, unit, PRECISIONS[64])
                 break
             tolerated = self.needs.tolerances.weights
         else:
             total, noise = layer.with_shifts(x, peak, unit, self.constants), 0.0
-        self.constants.widen(layer.source, bits)
-        self.constants.noise[layer.source] = noise
+        self.constants.widen(layer.source, bits, noise)
         return total
 
     def _plain_dot(self, dot: Dot, peak: float) -> Fixed:

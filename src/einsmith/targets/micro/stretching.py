@@ -11,7 +11,7 @@ from einsmith.ir.dtypes import Array
 from einsmith.targets.micro.evaluate import Functions, Machine, Scope
 from einsmith.targets.micro.sensitivity import spreads_of
 from einsmith.targets.micro.steps import Program, Store
-from einsmith.targets.micro.values import Apply, Expression, Reduction
+from einsmith.targets.micro.values import Expression, has_own_range
 
 _STRETCH = 4.0  # of each feature's distance from its mean
 _COVERED = 0.9  # of the rows; the rest may have met a divisor near zero
@@ -34,7 +34,7 @@ class _RowRecorder(Machine):
 
     def compute(self, expression: Expression, scope: Scope) -> Any:
         values = super().compute(expression, scope)
-        if isinstance(expression, Apply | Reduction):
+        if has_own_range(expression):
             self.record(expression, values)
         return values
 

@@ -182,8 +182,9 @@ class Load(Expression):
 @dataclass(eq=False)
 class Apply(Expression):
     """Both kinds of program have `+ - * negate min max positive`. Real ones also have `normalise`
-    and the graph's other element-wise functions, and integer ones `>> / root log2 exp2`. `/` cuts
-    toward zero, and the others round down. The second operand of `log2` is its fraction bits.
+    and the graph's other element-wise functions, and integer ones `>> / *high root log2 exp2`.
+    `/` cuts toward zero, and the others round down. `*high` is a product with a 32-bit number, over
+    2**31. The second operand of `log2` is the count of its fraction bits.
     """
 
     function: str
@@ -207,6 +208,9 @@ class Apply(Expression):
             case "*":
                 corners = [x * y for x in (low, high) for y in (least, most)]
                 return min(corners), max(corners)
+            case "*high":
+                low, high = Apply("*", self.operands).bounds
+                return low >> 31, high >> 31
             case "min":
                 return min(low, least), min(high, most)
             case "max":
@@ -290,6 +294,13 @@ class Greatest(Reduction):
     @cached_property
     def bounds(self) -> Bounds:
         return (0, points_in(self.over) - 1) if self.locates else self.body.bounds
+
+
+def has_own_range(value: Expression) -> bool:
+    """Whether its range is worth recording. A load has its buffer's, unless it is a slice."""
+    if isinstance(value, Load) and not value.is_constant:
+        return points_in(value.variables) < value.buffer.size
+    return isinstance(value, Apply | Reduction)
 
 
 def is_decision(value: Expression) -> bool:

@@ -21,7 +21,7 @@ from einsmith.frontends.onnx.calls import Call
 from einsmith.graph import Node, Tensor
 from einsmith.graph import operators as op
 from einsmith.graph.graphs import Operator
-from einsmith.graph.limits import MAX_ELEMENTS, MAX_RANK
+from einsmith.graph.limits import INFINITY, MAX_ELEMENTS, MAX_RANK
 from einsmith.ir.dtypes import FLOAT32, Array, DType
 
 INT: DType = np.dtype(np.int32)
@@ -123,8 +123,10 @@ class Builder:
     def constant(self, values: Any, name: str = "") -> Tensor:
         array = np.asarray(values, float)
         check_shape(array.shape)
-        if not np.isfinite(array).all():
+        if np.isnan(array).any():
             raise ValueError(f"its constant {name or self.name} is not finite")
+        if np.isinf(array).any():  # Calibration refuses it unless it is a mask.
+            array = array.clip(-INFINITY, INFINITY)
         return Tensor(name or self.name, array.shape, values=array)
 
     def filled(self, shape: Shape, value: float) -> Tensor:
