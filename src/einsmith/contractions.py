@@ -8,12 +8,18 @@ from numpy import ndarray
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from einsmith.frontends.equation import bind
-from einsmith.frontends.subscripts import Subscripts, parse, split_arguments
+from einsmith.frontends.subscripts import ELLIPSIS, Subscripts, parse, split_arguments
 from einsmith.frontends.tensordot import tensordot_subscripts
 from einsmith.planning.order import strategy_from
 from einsmith.pytorch import adapter, is_compiling, is_intercepted, traced, untraced
-from einsmith.runtime import chunked, dispatch, dlpack, placeholders
-from einsmith.runtime.arrays import NeedsAdapter, is_on_gpu, is_tensor, refuse_proxy, shape_of
+from einsmith.runtime import chunked, dlpack, placeholders
+from einsmith.runtime.arrays import (
+    NeedsAdapter,
+    holds_tensors,
+    is_tensor,
+    refuse_proxy,
+    shape_of,
+)
 from einsmith.runtime.options import PLAIN, Options, allows_tf32
 from einsmith.runtime.plans import DEFAULT, Policy
 from einsmith.runtime.scales import make_scales
@@ -23,8 +29,8 @@ from einsmith.runtime.shortcuts import (
     remember,
     remembered,
     run_if_plain,
-    run_if_plain_tensors,
 )
+from einsmith.runtime.tensor_shortcuts import contract_by_shortcut
 
 
 def einsum(
@@ -38,6 +44,7 @@ def einsum(
 ) -> Any:
     """`einsum(subscripts, *operands)`, with the signature and meaning of `numpy.einsum`.
 
+    As in `torch.einsum`, tensors may come in one list, and small integers are summed in int64.
     Operands are arrays of NumPy, PyTorch, CuPy or JAX, or whatever DLPack or `numpy.asarray` takes.
     The result is C-contiguous unless `order` or `out` says otherwise. With three operands or more
     the order of multiplication is always planned; `optimize` may name the search or give the path.
@@ -55,7 +62,7 @@ def einsum(
     if is_plain and not is_compiling():
         if (result := run_if_plain(operands, out)) is not NOT_PLAIN:
             return result
-        return _route(*split_arguments(operands), PLAIN if out is None else Options(out))
+        return _route(*_split(operands), PLAIN if out is None else Options(out))
     types = {"dtype": dtype, "casting": casting, "precision": precision}
     return contract(*operands, out=out, order=order, optimize=optimize, **types)
 
@@ -83,7 +90,7 @@ def contract(
         return traced(
             "contract", *operands, out=out, order=order, optimize=optimize, **scaling, **types
         )
-    subscripts, given = split_arguments(operands)
+    subscripts, given = _split(operands)
     conjugates = _conjugates(conj, len(given))
     scales = (adapter().traced_scales if is_intercepted(given, out) else make_scales)(alpha, beta)
     options = Options(out, dtype, order, casting, _policy(optimize, precision), scales, conjugates)
@@ -94,19 +101,30 @@ def einsum_path(*operands: Any, optimize: Any = True) -> tuple[list[Any], str]:
     """The order in which `einsum` would multiply, and a table of it, as in `numpy.einsum_path`."""
     from einsmith.explanation.paths import describe_path
 
-    subscripts, given = split_arguments(operands)
+    subscripts, given = _split(operands)
     shapes = [shape_of(x, at) for at, x in enumerate(given)]
     equation = bind(parse(subscripts) if isinstance(subscripts, str) else subscripts, shapes)
     steps, table = describe_path(equation, strategy_from(optimize))
     return ["einsum_path", *steps], table
 
 
-def tensordot(a: Any, b: Any, axes: Any = 2, *, precision: str | None = None) -> Any:
-    """Sums the products of `a` and `b` over pairs of axes, as `numpy.tensordot` does."""
+def tensordot(
+    a: Any, b: Any, axes: Any = 2, *, dims: Any = None, precision: str | None = None
+) -> Any:
+    """Sums the products of `a` and `b` over pairs of axes, as `numpy.tensordot` does.
+
+    `dims` is PyTorch's name for `axes`.
+    """
+    if dims is not None:
+        if type(axes) is not int or axes != 2:
+            raise TypeError("axes and dims are two names for one argument; give only one")
+        axes = dims
     if is_compiling():
         return traced("tensordot", a, b, axes, precision=precision)
     if type(a) is type(b) is ndarray and precision is None and type(axes) in (int, tuple, list):
         return plain_tensordot(a, b, axes)
+    if type(axes) is not int and is_tensor(axes):
+        axes = axes.item() if axes.numel() == 1 else axes.tolist()
     a_shape, b_shape = shape_of(a, 0), shape_of(b, 1)
     if is_intercepted((a, b)):  # the extents may be symbols
         a_shape, b_shape = map(adapter().example_of, (a_shape, b_shape))
@@ -130,6 +148,17 @@ def transpose(a: Any, axes: Sequence[int] | None = None) -> Any:
     return a.permute(order) if is_tensor(a) else einsum(a, range(rank), order)
 
 
+def _split(arguments: Sequence[Any]) -> tuple[str | Subscripts, Sequence[Any]]:
+    """`torch.einsum` takes its operands in one list too, where NumPy sees one stacked array."""
+    subscripts, given = split_arguments(arguments)
+    if len(given) == 1 and isinstance(subscripts, str) and holds_tensors(listed := given[0]):
+        first, *others = parse(subscripts).inputs
+        is_stack = len(listed) > 1 or (ELLIPSIS not in first and len(first) == listed[0].ndim + 1)
+        if others or not is_stack:
+            return split_arguments((subscripts, *listed))
+    return subscripts, given
+
+
 def _route(subscripts: str | Subscripts, given: Sequence[Any], options: Options) -> Any:
     """Hands the call to Dask, autoray or PyTorch if one of them must see it, and else runs it."""
     if chunked.takes(given, options.out):
@@ -138,20 +167,10 @@ def _route(subscripts: str | Subscripts, given: Sequence[Any], options: Options)
         return placeholders.deferred(_route, subscripts, given, options)
     if not is_intercepted(given, options.out):
         try:
-            return _run(subscripts, given, options)
+            return contract_by_shortcut(subscripts, given, options)
         except NeedsAdapter:
             pass
     return adapter().contract(subscripts, given, options)
-
-
-def _run(subscripts: str | Subscripts, given: Sequence[Any], options: Options) -> Any:
-    if is_on_gpu(given[0]):
-        return dispatch.on_gpu()(subscripts, given, options)
-    if options is PLAIN and len(given) == 2 and type(subscripts) is str:
-        result = run_if_plain_tensors(subscripts, *given)
-        if result is not NOT_PLAIN:
-            return result
-    return dispatch.contract(subscripts, given, options)
 
 
 def _remember(key: tuple[Any, ...], operands: tuple[Any, ...]) -> Any:

@@ -18,7 +18,7 @@ from einsmith.frontends.presets import in_variant
 from einsmith.frontends.problem import Problem, make_problem
 from einsmith.ir.dtypes import DType, as_dtype, can_cast, convert, name_of
 from einsmith.pytorch import is_compiling, refuse_tracing, untraced
-from einsmith.runtime import dispatch, recording
+from einsmith.runtime import recording
 from einsmith.runtime.arrays import is_on_gpu, place_of, shape_of
 from einsmith.runtime.layout import Layout
 from einsmith.runtime.options import Options, allows_tf32
@@ -27,6 +27,7 @@ from einsmith.runtime.programs import constants as constant_arrays
 from einsmith.runtime.programs.calls import Request, call
 from einsmith.runtime.programs.plans import usual_layouts
 from einsmith.runtime.scales import make_scales
+from einsmith.runtime.tensor_shortcuts import contract_by_shortcut
 from einsmith.runtime.threads import get_num_threads
 from einsmith.targets.cpu.source import can_write
 
@@ -144,7 +145,7 @@ class _Contraction(Kernel):
                 raise ValueError(self._wrong_shape(at, shape, expected))
         self._check_place("operand 0", operands[0])
         options = Options(out, self._dtype, policy=self._policy, scales=make_scales(alpha, beta))
-        return dispatch.contract(self._text, operands, options)
+        return contract_by_shortcut(self._text, operands, options)
 
     def _wrong_shape(self, at: int, shape: tuple[int, ...], expected: tuple[int, ...]) -> str:
         labels = self._problem.subscripts.inputs[at]

@@ -29,6 +29,13 @@ def test_tensors(torch, name):
     assert es.tensordot(es.einsum("ij,ij", b, b), b, 0).shape == b.shape
 
 
+@pytest.mark.parametrize("name", ["bool", "uint8"])
+def test_small_integers_are_summed_in_int64(torch, name):
+    x = torch.full((2, 300), 200).to(getattr(torch, name)).cuda()
+    result = es.einsum("bt->b", x)
+    assert (result.dtype, result.tolist()) == (torch.int64, [300 * int(x[0, 0])] * 2)
+
+
 def test_lazy_conjugates_and_negatives(torch):
     z = integers(torch, 9, 9, dtype=torch.complex64)
     assert torch.equal(es.einsum("ij,jk", z.conj(), z), z.conj() @ z)

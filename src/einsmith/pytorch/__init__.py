@@ -12,6 +12,7 @@ from importlib import import_module
 from typing import Any
 
 from einsmith.runtime.arrays import is_tensor
+from einsmith.runtime.torch_state import torch_state
 
 
 def is_compiling() -> bool:
@@ -21,36 +22,28 @@ def is_compiling() -> bool:
 
 def is_intercepted(given: Collection[Any], out: Any = None) -> bool:
     """Whether PyTorch would record, transform, trace or autocast an operator on these arguments."""
-    state = sys.modules.get("torch._C")
-    if state is None or not (out is None or is_tensor(out)):
+    kind: Any = getattr(sys.modules.get("torch"), "Tensor", ())
+    has_tensor = has_gradient = False
+    for x in given:
+        if isinstance(x, kind):
+            has_tensor, has_gradient = True, has_gradient or x.requires_grad
+    if not has_tensor or not (out is None or isinstance(out, kind)):
         return False
-    if is_transforming(state) or (out is None and state._is_any_autocast_enabled()):
-        return any(map(is_tensor, given))
-    return bool(state.is_grad_enabled() and state._any_requires_grad(*given))
-
-
-def is_transforming(state: Any) -> Any:
-    """`state` is `torch._C`."""
-    return (
-        state._are_functorch_transforms_active()
-        or state._len_torch_dispatch_stack()
-        or state._is_tracing()
-    )
-
-
-def transforms_of(state: Any) -> set[str]:
-    """Which of `torch.func`'s are at work: `Vmap`, `Grad`, `Jvp` or `Functionalize`."""
-    return {x.key().name for x in state._functorch.get_interpreter_stack() or ()}
+    state = torch_state()
+    if state.is_transforming() or (out is None and state.has_autocast()):
+        return True
+    return has_gradient and state.torch.is_grad_enabled()
 
 
 def refuse_tracing(given: Iterable[Any]) -> None:
     """For a call that is no operator: a trace would keep its result as a constant."""
-    state = sys.modules.get("torch._C")
-    if state is None or not is_transforming(state) or not any(map(is_tensor, given)):
+    if "torch" not in sys.modules or not any(map(is_tensor, given)):
         return
-    if state._is_tracing() or state._get_dispatch_mode(state._TorchDispatchModeKey.PROXY):
+    if not (state := torch_state()).is_transforming():
+        return
+    if state.is_tracing():
         raise TypeError("a compiled kernel cannot be traced; einsum, contract and conv can")
-    if "Functionalize" in transforms_of(state):  # whose tensors' memory does not hold their values
+    if "Functionalize" in state.transforms():  # whose tensors' memory does not hold their values
         raise TypeError("a compiled kernel cannot be functionalized; einsum, contract and conv can")
 
 

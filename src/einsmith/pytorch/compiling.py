@@ -21,14 +21,15 @@ def _run(function: Callable[..., Any], arguments: tuple[Any, ...], named: dict[s
 
 torch.compiler.allow_in_graph(_by_name)
 
-outside_graph: Callable[..., Any] = torch.compiler.disable(
-    _run, reason="einsmith's compiled kernels, and calls with no tensor, run outside the graph"
-)
+# Compiled kernels, and calls with no tensor, go through this.
+outside_graph: Callable[..., Any] = torch.compiler.disable(_run)
 
 
 def call(name: str, *arguments: Any, **options: Any) -> Any:
     """Stands for the public function of that name."""
-    has_tensor = any(isinstance(x, torch.Tensor) for x in arguments)
+    is_listed = len(arguments) == 2 and isinstance(arguments[1], (list, tuple))
+    operands = (arguments[0], *arguments[1]) if is_listed else arguments
+    has_tensor = any(isinstance(x, torch.Tensor) for x in operands)
     writes_tensor = options.get("out") is None or isinstance(options["out"], torch.Tensor)
     if has_tensor and writes_tensor and not callable(options.get("optimize")):
         return _by_name(name, arguments, options)

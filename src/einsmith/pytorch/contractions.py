@@ -14,10 +14,12 @@ from einsmith.planning.order import Strategy
 from einsmith.planning.pairwise import plan_path
 from einsmith.pytorch.product import product, spelled
 from einsmith.pytorch.scales import is_known_as, times_beta
-from einsmith.pytorch.tensors import as_tensor, autocast, example_layout, example_of, torch_dtype
+from einsmith.pytorch.tensors import as_tensor, autocast, example_layout, example_of
 from einsmith.runtime import orders, outputs
 from einsmith.runtime.options import Options
-from einsmith.runtime.promotion import check_casting, resolve_types
+from einsmith.runtime.promotion import check_casting, integer_sum_type, resolve_types
+from einsmith.runtime.tensors import torch_dtype
+from einsmith.runtime.torch_state import torch_state
 
 
 class _Step(NamedTuple):
@@ -33,17 +35,19 @@ def run(subscripts: str | Subscripts, given: Sequence[Any], options: Options) ->
     if out is not None:
         _check_unrecorded(out, tensors)
     equation = _bound(subscripts, tuple([example_of(x.shape) for x in tensors]))
-    if out is None and options.dtype is None and torch._C._is_any_autocast_enabled():
+    if out is None and options.dtype is None and torch_state().has_autocast():
         tensors = _autocast(equation, tensors)
     if options.allows_view and equation.only_rearranges and equation.output:
         return _arranged(*_distinct(tensors[0], equation.inputs[0], equation.shapes[0]), equation)
 
+    dtypes = tuple([as_dtype(x.dtype) for x in tensors])
     types = resolve_types(
-        tuple([as_dtype(x.dtype) for x in tensors]),
+        dtypes,
         () if options.dtype is None else (as_dtype(options.dtype),),
         () if out is None else (as_dtype(out.dtype),),
         options.casting,
         options.scales.kinds,
+        integer_sum_type(subscripts, equation.shapes, dtypes),
     )
     labels = _nesting(equation, tensors, orders.check_order(options.order), types.common)
     dtype, wide = torch_dtype(types.common), torch_dtype(summed_in(types.common))

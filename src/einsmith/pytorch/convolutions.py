@@ -7,10 +7,10 @@ import torch
 
 from einsmith.convolutions import check_operands, has_channels_last
 from einsmith.frontends.convolution import Convolution, Pass
-from einsmith.pytorch import is_transforming
 from einsmith.pytorch.convolve import Settings, convolve
-from einsmith.pytorch.tensors import PLAIN_TYPES, as_tensor, autocast, example_layout, example_of
+from einsmith.pytorch.tensors import as_tensor, autocast, example_layout, example_of
 from einsmith.runtime import plan_cache
+from einsmith.runtime.torch_state import torch_state
 
 
 def run(
@@ -22,7 +22,8 @@ def run(
 ) -> Any:
     """`describe` takes the shapes of `x` and `w`, and `key` stands for it."""
     x, w, *bias = tensors = [autocast(as_tensor(given, name)) for name, given in named.items()]
-    if is_transforming(torch._C) or not all(type(x) in PLAIN_TYPES for x in tensors):
+    state = torch_state()
+    if state.is_transforming() or not all(type(x) in state.plain_types for x in tensors):
         settings = _settings(which, describe, tensors, tf32)  # whose extents may be symbols
     else:
         key = (Settings, which, key, tf32, *[(x.shape, x.stride(), x.dtype) for x in tensors])

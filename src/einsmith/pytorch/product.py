@@ -12,10 +12,9 @@ from opt_einsum import get_symbol
 
 from einsmith.ir.dtypes import as_dtype, common_type
 from einsmith.pytorch.registration import check_one_device, product_rule, register, save_factors
-from einsmith.runtime import dispatch
 from einsmith.runtime.options import Options
 from einsmith.runtime.plans import DEFAULT, Policy
-from einsmith.runtime.shortcuts import NOT_PLAIN, run_if_plain_tensors
+from einsmith.runtime.tensor_shortcuts import contract_by_shortcut
 
 
 def spelled(inputs: Sequence[Sequence[Hashable]], output: Sequence[Hashable]) -> str:
@@ -40,13 +39,9 @@ def _options(tf32: bool, *dtypes: Any) -> Options:
 class _Rules:
     @staticmethod
     def run(first: Any, second: Any, subscripts: str, dtype: Any, tf32: bool) -> Any:
-        is_plain = second is not None and first.dtype is second.dtype is dtype
-        result = run_if_plain_tensors(subscripts, first, second) if is_plain else NOT_PLAIN
-        if result is not NOT_PLAIN:
-            return result
         operands = (first,) if second is None else (first, second)
         options = _options(tf32, dtype, *[x.dtype for x in operands])
-        result = dispatch.contract(subscripts, operands, options)
+        result = contract_by_shortcut(subscripts, operands, options)
         return result if result.dtype is dtype else result.to(dtype)
 
     @staticmethod

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from einsmith.pytorch import is_compiling, is_transforming, transforms_of, untraced
-from einsmith.pytorch.tensors import PLAIN_TYPES
-from einsmith.runtime.arrays import is_in_forward_mode
+from einsmith.pytorch import is_compiling, untraced
+from einsmith.runtime.tensors import address_of
+from einsmith.runtime.torch_state import torch_state
 
+_state = torch_state()
 _library = torch.library.Library("einsmith", "DEF")
 _MOST_TENSORS = 3  # they come first among an operator's arguments
 
@@ -50,7 +51,7 @@ def register(name: str, schema: str, rules: Any) -> Callable[..., Any]:
     def call(*arguments: Any) -> Any:
         if _needs_dispatcher(arguments[:_MOST_TENSORS]):
             return (operator if _is_functionalized() else dispatched)(*arguments)
-        if torch.is_grad_enabled() or is_in_forward_mode(torch):
+        if torch.is_grad_enabled() or _state.is_in_forward_mode():
             return direct(*arguments)
         return run(*arguments)
 
@@ -65,22 +66,20 @@ def _function(name: str, **methods: Callable[..., Any]) -> Any:
 
 def _needs_dispatcher(arguments: Sequence[Any]) -> bool:
     """Whether something watches operators, or a tensor's values are not simply in its memory."""
-    if is_transforming(torch._C) or torch.autograd._profiler_enabled():
+    if _state.is_transforming() or _state.is_profiling():
         return True
     for x in arguments:
-        if isinstance(x, torch.Tensor) and not (
-            type(x) in PLAIN_TYPES and torch._C._has_storage(x) and x.data_ptr()
-        ):
+        if isinstance(x, torch.Tensor) and not (type(x) in _state.plain_types and address_of(x)):
             return True
     return False
 
 
 def _is_functionalized() -> bool:
     """That transform takes no `Function`, and the bare operator would drop a tangent."""
-    transforms = transforms_of(torch._C)
+    transforms = _state.transforms()
     if "Functionalize" not in transforms:
         return False
-    if not transforms.isdisjoint(("Grad", "Jvp")) or is_in_forward_mode(torch):
+    if not transforms.isdisjoint(("Grad", "Jvp")) or _state.is_in_forward_mode():
         raise TypeError(
             "under torch.func.functionalize, einsmith's gradients come only from backward(), "
             "not from torch.func or forward mode"
@@ -120,7 +119,7 @@ def product_rule(ctx: Any, first_tangent: Any, second_tangent: Any) -> Iterator[
 
     PyTorch turns forward mode off inside `jvp`, which would lose an outer `jvp`'s tangents.
     """
-    with forward_ad._set_fwd_grad_enabled(True):
+    with _state.forward_mode_enabled():
         first, second = (
             x if x is None else forward_ad.unpack_dual(x, level=0)[0] for x in ctx.saved_tensors
         )

@@ -1,16 +1,16 @@
 """A call's operands as tensors, whose extents may be symbols, and what autocast makes of them."""
 
 from collections.abc import Sequence
-from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 
-from einsmith.ir.dtypes import DType, as_dtype, name_of
-from einsmith.runtime import arrays, dlpack
+from einsmith.ir.dtypes import as_dtype
+from einsmith.runtime import arrays, dlpack, tensors
 from einsmith.runtime.layout import Layout
+from einsmith.runtime.torch_state import torch_state
 
-PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _EXAMPLE_OF_UNKNOWN = 64  # for an extent that depends on data
 
 
@@ -19,15 +19,10 @@ def as_tensor(given: Any, name: str) -> Any:
         return given
     if dlpack.is_readable(given):
         return torch.from_dlpack(given)
-    return arrays.as_tensor(arrays.adopt(arrays.resolved(given), name).array.copy(order="K"))
-
-
-@cache
-def torch_dtype(dtype: DType) -> Any:
-    try:
-        return getattr(torch, name_of(dtype))
-    except AttributeError:
-        raise TypeError(f"no tensor can hold a result of dtype {name_of(dtype)}") from None
+    array = arrays.adopt(arrays.resolved(given), name).array
+    if tensors.torch_dtype(array.dtype) is torch.bfloat16:
+        return torch.from_numpy(array.view(np.int16).copy(order="K")).view(torch.bfloat16)
+    return torch.from_numpy(array.copy(order="K"))
 
 
 def example_layout(tensor: Any) -> Layout:
@@ -44,17 +39,20 @@ def example_of(sizes: Sequence[Any]) -> tuple[int, ...]:
 def _example(number: Any) -> int:
     if not isinstance(number, torch.SymInt):
         return int(number)  # under torch.jit.trace, an extent is a tensor
-    from torch.fx.experimental.symbolic_shapes import guard_or_false, optimization_hint
+    from torch.fx.experimental import symbolic_shapes as shapes
 
-    if guard_or_false(number == 1):
+    # The first of each pair took the place of the second after our oldest PyTorch.
+    holds = getattr(shapes, "guard_or_false", None) or shapes.guard_size_oblivious
+    hint = getattr(shapes, "optimization_hint", None) or shapes.hint_int
+    if holds(number == 1):
         return 1
-    example: int = optimization_hint(number, _EXAMPLE_OF_UNKNOWN)
+    example = int(hint(number, _EXAMPLE_OF_UNKNOWN))
     return 2 if example == 1 else example
 
 
 def autocast(tensor: Any) -> Any:
     """In the type that autocast, if it is on, gives to the operands of a matrix product."""
-    if not torch._C._is_any_autocast_enabled():
+    if not torch_state().has_autocast():
         return tensor
     device = tensor.device.type
     if not tensor.is_floating_point() or tensor.dtype is torch.float64 or device == "meta":

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from einsmith.ir.dtypes import BFLOAT16, Array, as_dtype, is_numeric, name_of
-from einsmith.runtime import dlpack, openmp
+from einsmith.ir.dtypes import BFLOAT16, Array, as_dtype, is_numeric
+from einsmith.runtime import dlpack, openmp, tensors
+from einsmith.runtime.torch_state import torch_state
 
 
 class Operand(NamedTuple):
@@ -23,6 +24,14 @@ class Operand(NamedTuple):
 
 def is_tensor(given: Any) -> bool:
     return isinstance(given, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def holds_tensors(given: Any) -> bool:
+    """Whether it is a list or a tuple with a tensor among its items."""
+    if not isinstance(given, list | tuple) or "torch" not in sys.modules:
+        return False
+    kind = getattr(sys.modules["torch"], "Tensor", ())
+    return any(issubclass(own, kind) for own in set(map(type, given)))
 
 
 def is_on_gpu(given: Any) -> bool:
@@ -62,13 +71,10 @@ class HasNoValues(NeedsAdapter, TypeError):
     """Of a tensor on the meta device, or one whose class handles each operator itself."""
 
 
-def is_in_forward_mode(torch: Any) -> bool:
-    return bool(torch.autograd.forward_ad._current_level >= 0 and torch._C._is_fwd_grad_enabled())
-
-
 def refuse_gradient(tensor: Any, name: str) -> None:
-    torch = sys.modules["torch"]
-    if is_in_forward_mode(torch) and torch.autograd.forward_ad.unpack_dual(tensor)[1] is not None:
+    state = torch_state()
+    torch = state.torch
+    if state.is_in_forward_mode() and torch.autograd.forward_ad.unpack_dual(tensor)[1] is not None:
         raise NeedsGradient(f"{name} has a tangent, which this call cannot carry forward")
     if tensor.requires_grad and torch.is_grad_enabled():
         raise NeedsGradient(
@@ -90,6 +96,8 @@ def adopt(given: Any, name: str) -> Operand:
         return _adopt_tensor(given, name)
     if isinstance(getattr(given, "__cuda_array_interface__", None), dict):
         raise TypeError(f"{name} is on a GPU, where einsmith takes PyTorch and CuPy arrays only")
+    if holds_tensors(given):  # NumPy would call `Tensor.numpy` on each
+        given = [adopt(resolved(x), name).array for x in given]
     try:
         array = dlpack.read(given, name) if dlpack.is_offered(given) else np.asarray(given)
     except ValueError as error:
@@ -103,44 +111,23 @@ def adopt(given: Any, name: str) -> Operand:
 
 
 def _adopt_tensor(tensor: Any, name: str) -> Operand:
-    torch = sys.modules["torch"]
-    if tensor.requires_grad or is_in_forward_mode(torch):
+    state = torch_state()
+    if tensor.requires_grad or state.is_in_forward_mode():
         refuse_gradient(tensor, name)
-        tensor = tensor.detach()
     if not tensor.is_cpu:
         kind = HasNoValues if tensor.is_meta else TypeError
         raise kind(f"{name} is on {tensor.device}, and einsmith runs on CPUs and CUDA GPUs")
+    own, plain = type(tensor), state.plain_types
+    if own not in plain and own.__torch_dispatch__ is not plain[0].__torch_dispatch__:
+        raise HasNoValues(
+            f"{name} is a tensor that cannot be read in place: "
+            f"its class, {own.__name__}, handles each operator itself"
+        )
     openmp.borrow_from_pytorch()
-    conjugate, negative = tensor.is_conj(), tensor.is_neg()
-    if conjugate:
-        tensor = tensor.conj()
-    if negative:
-        tensor = torch._neg_view(tensor)
     try:
-        if tensor.dtype is torch.bfloat16:
-            return Operand(tensor.view(torch.int16).numpy().view(BFLOAT16), conjugate, negative)
-        return Operand(tensor.numpy(), conjugate, negative)
+        return Operand(tensors.view_of(tensor), tensor.is_conj(), tensor.is_neg())
     except (TypeError, RuntimeError) as error:
-        is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-        kind = HasNoValues if is_wrapper else TypeError
-        raise kind(f"{name} is a tensor that cannot be read in place: {error}") from None
-
-
-def plain_views(given: Sequence[Any]) -> list[Array] | None:
-    """What `adopt` would give, got quickly, if all are CPU tensors that need nothing of it."""
-    torch = sys.modules.get("torch")
-    if torch is None or not given or is_in_forward_mode(torch):
-        return None
-    views = []
-    for x in given:
-        if not isinstance(x, torch.Tensor) or not x.is_cpu or x.dtype is torch.bfloat16:
-            return None
-        try:
-            views.append(x.numpy())
-        except (TypeError, RuntimeError):  # it wants a gradient, is lazily conjugated, ...
-            return None
-    openmp.borrow_from_pytorch()
-    return views
+        raise TypeError(f"{name} is a tensor that cannot be read in place: {error}") from None
 
 
 def shape_of(given: Any, position: int) -> tuple[int, ...]:
@@ -198,20 +185,10 @@ def is_foreign(model: Any) -> bool:
     return model is not None and not is_tensor(model)
 
 
-def as_tensor(array: Array) -> Any:
-    torch = sys.modules["torch"]
-    if array.dtype == BFLOAT16:
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    try:
-        return torch.from_numpy(array)
-    except TypeError:
-        raise TypeError(f"no tensor can hold a result of dtype {name_of(array.dtype)}") from None
-
-
 def like(model: Any, result: Array) -> Any:
-    """With no model it is a NumPy array, or a scalar for rank 0."""
+    """With no model it is a NumPy array, or a scalar for rank 0. The model is not a tensor."""
     if model is not None:
-        return as_tensor(result) if is_tensor(model) else dlpack.hand_over(result, model)
+        return dlpack.hand_over(result, model)
     if result.dtype == BFLOAT16:
         try:
             result = result.view("bfloat16")

@@ -9,12 +9,12 @@ import numpy as np
 from einsmith.frontends.equation import Equation, bind
 from einsmith.frontends.subscripts import Subscripts, parse
 from einsmith.ir.dtypes import Array, DType, as_dtype, convert
-from einsmith.runtime import arrays, native, orders, outputs, plan_cache, recording
+from einsmith.runtime import arrays, native, orders, outputs, plan_cache, recording, tensors
 from einsmith.runtime.execution import Executable
 from einsmith.runtime.layout import Layout, check_fits
 from einsmith.runtime.options import Options
 from einsmith.runtime.plans import DEFAULT, OnCpu, Policy, make_plan
-from einsmith.runtime.promotion import check_casting, resolve_types
+from einsmith.runtime.promotion import check_casting, integer_sum_type, resolve_types
 from einsmith.runtime.scales import UNSCALED, Scales
 from einsmith.runtime.slicing import Sliced, index_to_slice
 from einsmith.runtime.threads import get_num_threads
@@ -29,6 +29,7 @@ def contract(subscripts: str | Subscripts, given: Sequence[Any], options: Option
     operands, conjugates, negative = _adopt_all(given, conjugates)
     model = arrays.model_of(given)
     is_foreign = arrays.is_foreign(model)
+    gives_tensor = model is not None and not is_foreign
     if len(given) == 1 and options.allows_view and not is_foreign:
         equation = bind_arrays(subscripts, operands)
         if equation.only_rearranges and equation.output:
@@ -36,12 +37,17 @@ def contract(subscripts: str | Subscripts, given: Sequence[Any], options: Option
 
     target = None if out is None else arrays.adopt_out(out)
     options.check_beta()
+    dtypes = tuple([x.dtype for x in operands])
+    integer_sum: tuple[DType, ...] = ()
+    if gives_tensor and dtypes[0].kind in "biu":
+        integer_sum = integer_sum_type(subscripts, tuple([x.shape for x in operands]), dtypes)
     types = resolve_types(
-        tuple([x.dtype for x in operands]),
+        dtypes,
         () if dtype is None else (as_dtype(dtype),),
         () if target is None else (target.array.dtype,),
         casting,
         () if scales is UNSCALED else scales.kinds,
+        integer_sum,
     )
     for at in types.converted:
         operands[at] = convert(operands[at], types.common)
@@ -51,6 +57,10 @@ def contract(subscripts: str | Subscripts, given: Sequence[Any], options: Option
 
     if target is None:
         executable = executable_for(subscripts, operands, conjugates, types.common, order, policy)
+        if gives_tensor:
+            tensor, _ = tensors.allocator(executable.result)()
+            executable.run(operands, tensors.view_of(tensor), scales)
+            return tensor
         result = aligned_array(executable.result) if is_foreign else executable.allocate_result()
         executable.run(operands, result, scales)
         return arrays.like(model, result)

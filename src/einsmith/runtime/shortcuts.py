@@ -4,14 +4,15 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from numpy import asarray, may_share_memory, ndarray
+from numpy import may_share_memory, ndarray
 
 from einsmith.frontends.subscripts import Subscripts, split_arguments
 from einsmith.frontends.tensordot import tensordot_subscripts
-from einsmith.ir.dtypes import Array, summed_in
-from einsmith.runtime import arrays, dispatch, numpy_route, plan_cache, recording
+from einsmith.ir.dtypes import BFLOAT16, Array, DType, summed_in
+from einsmith.runtime import dispatch, numpy_route, plan_cache, recording
 from einsmith.runtime.execution import Executable
 from einsmith.runtime.layout import Layout
+from einsmith.runtime.native import Launch
 from einsmith.runtime.options import Options
 from einsmith.runtime.orders import overlaps_itself
 from einsmith.runtime.plans import DEFAULT, Route
@@ -61,16 +62,6 @@ def run_if_plain(arguments: tuple[Any, ...], out: Any) -> Any:
         return NOT_PLAIN
     call = call or remember(key, arguments, out)
     return call(*operands) if out is None else call(*operands, out=out)
-
-
-def run_if_plain_tensors(text: str, first: Any, second: Any) -> Any:
-    """The same for two tensors, which nothing of PyTorch's may be watching."""
-    views = arrays.plain_views((first, second))
-    if views is None:
-        return NOT_PLAIN
-    a, b = views
-    key = (text, a.shape, a.strides, a.dtype, b.shape, b.strides, b.dtype)
-    return arrays.as_tensor(asarray((remembered(key) or remember(key, (text, a, b), None))(a, b)))
 
 
 def plain_tensordot(a: Array, b: Array, axes: Any) -> Any:
@@ -141,19 +132,29 @@ def _direct(subscripts: str | Subscripts, operands: Sequence[Array], out: Any) -
     executable = dispatch.executable_for(subscripts, operands, conjugates, dtype, where, DEFAULT)
     if out is not None and executable.result != where:
         return None
-    plan = executable.plan
+    return _Shortcut(numpy_loop(executable, dtypes) or _call_of(executable), executable)
+
+
+def numpy_loop(executable: Executable | Sliced, dtypes: Sequence[DType]) -> Call | None:
+    """Returns NumPy's own loop, if that is all that the plan runs."""
+    plan, dtype = executable.plan, executable.result.dtype
     is_tiny = len(plan.steps) == 1 and plan.steps[0].route is Route.TINY
-    if is_tiny and summed_in(dtype) == dtype and len(plan.sizes) <= numpy_route.MAX_LABELS:
-        return _Shortcut(numpy_route.plain_call(plan.equation, dtypes, dtype), executable)
-    return _Shortcut(_call_of(executable), executable)
+    is_native = summed_in(dtype) == dtype and BFLOAT16 not in dtypes
+    if is_tiny and is_native and len(plan.sizes) <= numpy_route.MAX_LABELS:
+        return numpy_route.plain_call(plan.equation, dtypes, dtype)
+    return None
+
+
+def only_launch(executable: Executable | Sliced) -> Launch | None:
+    if isinstance(executable, Executable) and len(executable.plan.steps) == 1:
+        return next(iter(executable.launches), None)
+    return None
 
 
 def _call_of(executable: Executable | Sliced) -> Call:
     allocate, run = executable.allocate_result, executable.run
     is_scalar = not executable.result.shape
-    launch = None
-    if isinstance(executable, Executable) and len(executable.plan.steps) == 1:
-        launch = next((only.run for only in executable.launches), None)
+    launch = only.run if (only := only_launch(executable)) else None
 
     def call(*operands: Array, out: Any = None) -> Any:
         result = allocate() if out is None else out

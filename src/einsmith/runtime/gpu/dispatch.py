@@ -16,7 +16,7 @@ from einsmith.runtime.gpu.plans import OnGpu
 from einsmith.runtime.layout import Layout
 from einsmith.runtime.options import PLAIN, Options
 from einsmith.runtime.plans import make_plan
-from einsmith.runtime.promotion import Types, check_casting, resolve_types
+from einsmith.runtime.promotion import Types, check_casting, integer_sum_type, resolve_types
 from einsmith.runtime.scales import UNSCALED, Scales
 from einsmith.targets.gpu.devices import VECTOR_BYTES
 from einsmith.targets.gpu.product import Scaling
@@ -76,12 +76,14 @@ def _prepare(
         return lambda given, addresses, options: framework.view(given[0], view)
 
     options.check_beta()
+    dtypes = tuple([operand.dtype for operand in operands])
     types = resolve_types(
-        tuple([operand.dtype for operand in operands]),
+        dtypes,
         () if dtype is None else (as_dtype(dtype),),
         () if target is None else (target.layout.dtype,),
         casting,
         scales.kinds,
+        integer_sum_type(parsed, equation.shapes, dtypes) if arrays.is_tensor(given[0]) else (),
     )
     if not has_type(types.common):
         raise TypeError(f"dtype {name_of(types.common)} has no kernel on a GPU")

@@ -11,6 +11,7 @@ import numpy as np
 from einsmith.ir.dtypes import BFLOAT16, DType, as_dtype, name_of
 from einsmith.runtime import arrays
 from einsmith.runtime.layout import Layout
+from einsmith.runtime.torch_state import torch_state
 from einsmith.targets.gpu.devices import VECTOR_BYTES
 from einsmith.targets.gpu.types import has_type
 
@@ -55,9 +56,9 @@ class Torch:
     name = "PyTorch"
 
     def __init__(self, torch: Any) -> None:
-        self._torch = torch
+        self._torch, self._state = torch, torch_state()
         self.address = torch.Tensor.data_ptr
-        self.stream = torch._C._cuda_getCurrentRawStream  # current_stream() builds an object
+        self.stream = self._state.stream_getter()
 
     def traits(self, array: Any) -> Traits:
         return (
@@ -68,7 +69,7 @@ class Torch:
             array.is_conj(),
             array.is_neg(),
             array.requires_grad and self._torch.is_grad_enabled(),
-            arrays.is_in_forward_mode(self._torch) and object(),  # matches no earlier call
+            self._state.is_in_forward_mode() and object(),  # matches no earlier call
         )
 
     def describe(self, array: Any, name: str) -> Described:

@@ -9,7 +9,7 @@ import numpy as np
 from einsmith.frontends.equation import Shape
 from einsmith.frontends.workload import Workload
 from einsmith.ir.dtypes import Array
-from einsmith.runtime import arrays, native, plan_cache, recording
+from einsmith.runtime import arrays, native, plan_cache, recording, tensors
 from einsmith.runtime.dispatch import aligned_array
 from einsmith.runtime.execution import allocator, warn_of_numpy
 from einsmith.runtime.layout import Layout, check_fits
@@ -19,7 +19,12 @@ from einsmith.runtime.programs.on_cpu import OnCpuKernels
 from einsmith.runtime.programs.on_numpy import run_on_numpy
 from einsmith.runtime.programs.plans import Prepared, prepare, usual_layouts
 from einsmith.runtime.programs.routes import prepare_for_cpu
-from einsmith.runtime.programs.shortcuts import Runner, remember, result_by_shortcut
+from einsmith.runtime.programs.shortcuts import (
+    Runner,
+    remember,
+    result_by_shortcut,
+    tensor_by_shortcut,
+)
 from einsmith.runtime.threads import get_num_threads
 from einsmith.toolchain.errors import BuildError
 
@@ -60,25 +65,21 @@ class Operands(Protocol):
 
 
 class HostOperands:
-    def __init__(
-        self,
-        arrays: list[Array],
-        model: Any = None,
-        is_foreign: bool = False,
-        is_plain: bool = False,
-    ) -> None:
-        """Plain arrays are the caller's own, or views of its tensors, and need no converting."""
-        self.is_plain = is_plain
-        self.arrays, self._model, self._is_foreign = arrays, model, is_foreign
-        self.addresses = list(map(native.address_of_data, self.arrays))
-        self.traits: Hashable = (is_foreign, *[(x.shape, x.strides, x.dtype) for x in arrays])
+    def __init__(self, views: list[Array], model: Any = None) -> None:
+        """Results are of the kind of `model`, or else NumPy's."""
+        self.arrays, self._model, self._gives_tensor = views, model, arrays.is_tensor(model)
+        self.addresses = list(map(native.address_of_data, views))
+        kind = (model is None, self._gives_tensor)
+        self.traits: Hashable = (kind, *[(x.shape, x.strides, x.dtype) for x in views])
 
     def layouts(self) -> list[Layout]:
         return [Layout(x.shape, x.strides, x.dtype) for x in self.arrays]
 
     def allocator(self, layout: Layout) -> Callable[[], tuple[Any, int]]:
         check_fits(layout, "the result")
-        allocate = partial(aligned_array, layout) if self._is_foreign else allocator(layout)
+        if self._gives_tensor:
+            return tensors.allocator(layout)
+        allocate = allocator(layout) if self._model is None else partial(aligned_array, layout)
         return lambda: ((array := allocate()), native.address_of_data(array))
 
     def build(
@@ -100,10 +101,10 @@ class HostOperands:
         return self.arrays[at].copy()
 
     def finished(self, result: Any) -> Any:
-        return arrays.like(self._model, result)
+        return result if self._gives_tensor else arrays.like(self._model, result)
 
 
-def _as_seen(named: Mapping[str, Array], prepared: Prepared) -> dict[str, Array]:
+def _as_seen(named: Mapping[str, Any], prepared: Prepared) -> dict[str, Array]:
     as_strided = np.lib.stride_tricks.as_strided
     layouts = prepared.layouts
     absent = {
@@ -111,27 +112,25 @@ def _as_seen(named: Mapping[str, Array], prepared: Prepared) -> dict[str, Array]
         for x in prepared.workload.inputs
         if x not in named
     }
-    return absent | {name: as_strided(x, *layouts[name][:2]) for name, x in named.items()}
+    views = {name: tensors.view_of(x) if arrays.is_tensor(x) else x for name, x in named.items()}
+    return absent | {name: as_strided(x, *layouts[name][:2]) for name, x in views.items()}
 
 
 def _are_plain(given: list[Any]) -> bool:
     return {type(x) is np.ndarray and x.dtype for x in given} <= _PLAIN_TYPES
 
 
-def _operands_of(named: Mapping[str, Any], views: list[Array] | None) -> Operands:
+def _operands_of(named: Mapping[str, Any]) -> Operands:
     given = list(named.values())
     if _are_plain(given):
-        return HostOperands(given, is_plain=True)
-    if views:
-        return HostOperands(views, given[0], is_plain=_are_plain(views))
+        return HostOperands(given)
     named = {name: arrays.resolved(array) for name, array in named.items()}
     if any(map(arrays.is_on_gpu, given)):
         from einsmith.runtime.gpu.programs import GpuOperands
 
         return GpuOperands(named)
     adopted = [arrays.adopt(x, name).array for name, x in named.items()]
-    model = arrays.model_of(given)
-    return HostOperands(adopted, model, arrays.is_foreign(model))
+    return HostOperands(adopted, arrays.model_of(given))
 
 
 def call(
@@ -141,22 +140,20 @@ def call(
     policy: Policy,
 ) -> list[Any]:
     """The outputs. `request` is asked once for each `key` and kind of arrays."""
-    given = list(named.values())
-    views = arrays.plain_views(given)
-    if (result := result_by_shortcut(key, views or given)) is not None:
-        return [arrays.as_tensor(result) if views else result]
-    return _checked_call(key, named, views, request, policy)
+    given = named.values()
+    if (result := result_by_shortcut(key, given)) is None:
+        result = tensor_by_shortcut(key, given)
+    return _checked_call(key, named, request, policy) if result is None else [result]
 
 
 @recording.recorded
 def _checked_call(
     key: Hashable,
     named: Mapping[str, Any],
-    views: list[Array] | None,
     request: Callable[[list[Layout]], Request],
     policy: Policy,
 ) -> list[Any]:
-    operands = _operands_of(named, views)
+    operands = _operands_of(named)
     ready = plan_cache.entries.get(full_key := (key, policy, operands.traits))
     if ready is None:
         recording.planning_starts()
@@ -167,10 +164,11 @@ def _checked_call(
     if ready.changed and (shared := ready.sharing_memory(operands.addresses)):
         names = list(named)
         copies = {names[at]: operands.copy(at) for at in shared}
-        return _checked_call(key, {**named, **copies}, None, request, policy)
-    if isinstance(operands, HostOperands) and operands.is_plain:
-        ready.offer_shortcut(key, operands.arrays)
-    return ready.run(operands, list(named.values()))
+        return _checked_call(key, {**named, **copies}, request, policy)
+    given = list(named.values())
+    if _are_plain(given) or tensors.traits_of(given):
+        ready.offer_shortcut(key, given)
+    return ready.run(operands, given)
 
 
 def _check_changeable(name: str, given: Any, array: Any) -> None:
@@ -216,7 +214,7 @@ class _Ready:
             is_array and len(self._outputs) == 1 and not (self.changed or self._absent)
         )
 
-    def offer_shortcut(self, key: Hashable, given: list[Array]) -> None:
+    def offer_shortcut(self, key: Hashable, given: list[Any]) -> None:
         """If the call only makes one new array."""
         if self._is_simple:
             ((output, allocate),) = self._new.items()

@@ -6,7 +6,7 @@ from typing import Any
 from numpy import ndarray
 
 from einsmith.ir.dtypes import Array
-from einsmith.runtime import native, plan_cache, recording
+from einsmith.runtime import native, plan_cache, recording, tensors
 
 Runner = Callable[[dict[str, int], dict[str, Any]], None]  # given addresses and arrays
 
@@ -26,11 +26,18 @@ def result_by_shortcut(key: Hashable, given: Collection[Any]) -> "Array | None":
     return shortcut(given) if shortcut else None
 
 
+def tensor_by_shortcut(key: Hashable, given: Collection[Any]) -> Any:
+    """The same for tensors, which nothing of PyTorch's may be watching."""
+    described = tensors.traits_of(given)
+    shortcut = described and plan_cache.shortcuts.get((key, described[0]))
+    return shortcut(given, described[1]) if described and shortcut else None
+
+
 def remember(
     key: Hashable,
-    given: Sequence[Array],
+    given: Sequence[Any],
     names: Sequence[str],
-    allocate: Callable[[], tuple[Array, int]],
+    allocate: Callable[[], tuple[Any, int]],
     run: Runner,
 ) -> None:
     """`names` are those of the given arrays, and then of the one result."""
@@ -44,6 +51,16 @@ def remember(
         run(addresses, named)
         return named[output]
 
-    if (whole := _key_of(key, given)) and not recording.listeners:
-        plan_cache.remember(whole, shortcut, 0)  # its tables are counted under an older entry
-        plan_cache.offer_shortcut(whole, shortcut)
+    def tensor_shortcut(operands: Collection[Any], starts: list[int]) -> Any:
+        named = dict(zip(inputs, operands, strict=True))
+        addresses = dict(zip(inputs, starts, strict=True))
+        named[output], addresses[output] = allocate()
+        run(addresses, named)
+        return named[output]
+
+    described = tensors.traits_of(given)
+    whole = (key, described[0]) if described else _key_of(key, given)
+    if whole and not recording.listeners:
+        call = tensor_shortcut if described else shortcut
+        plan_cache.remember(whole, call, 0)  # its tables are counted under an older entry
+        plan_cache.offer_shortcut(whole, call)

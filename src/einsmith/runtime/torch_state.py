@@ -1,0 +1,65 @@
+"""What PyTorch is doing around a call, and whether its version is one that we support.
+
+Every use of PyTorch's private names is in this file. Each answers a question that has no public
+answer, short of passing every call through the dispatcher, which costs more than a small call.
+"""
+
+import sys
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+OLDEST = "2.6"
+
+
+class TorchState:
+    def __init__(self, torch: Any) -> None:
+        self.torch, self.plain_types = torch, (torch.Tensor, torch.nn.Parameter)
+        self._forward_ad = torch.autograd.forward_ad
+        self._is_forward_mode_enabled = torch._C._is_fwd_grad_enabled
+        self._has_transforms = torch._C._are_functorch_transforms_active
+        self._count_dispatch_modes = torch._C._len_torch_dispatch_stack
+        self._is_jit_tracing = torch._C._is_tracing
+        self.has_autocast: Callable[[], bool] = torch._C._is_any_autocast_enabled
+        self.is_profiling: Callable[[], bool] = torch.autograd._profiler_enabled
+
+    def is_in_forward_mode(self) -> bool:
+        return bool(self._forward_ad._current_level >= 0 and self._is_forward_mode_enabled())
+
+    def forward_mode_enabled(self) -> Any:
+        """Returns a context in which tangents are carried, even inside a derivative's rule."""
+        return self._forward_ad._set_fwd_grad_enabled(True)
+
+    def is_transforming(self) -> bool:
+        """Whether `torch.func`, a dispatch mode or `torch.jit.trace` watches each operator."""
+        return bool(
+            self._has_transforms() or self._count_dispatch_modes() or self._is_jit_tracing()
+        )
+
+    def is_tracing(self) -> bool:
+        """Whether `torch.jit.trace` or `make_fx` is recording a graph."""
+        core = self.torch._C
+        return bool(
+            self._is_jit_tracing() or core._get_dispatch_mode(core._TorchDispatchModeKey.PROXY)
+        )
+
+    def transforms(self) -> set[str]:
+        """Returns those of `torch.func` that are at work: Vmap, Grad, Jvp or Functionalize."""
+        return {x.key().name for x in self.torch._C._functorch.get_interpreter_stack() or ()}
+
+    def stream_getter(self) -> Callable[[int], int]:
+        """Returns what gives a GPU's current stream. The public function builds an object."""
+        getter: Callable[[int], int] = self.torch._C._cuda_getCurrentRawStream
+        return getter
+
+
+@cache
+def torch_state() -> TorchState:
+    """Call this only once a tensor has arrived, so that other calls work beside any PyTorch."""
+    torch = sys.modules["torch"]
+    if torch.__version__ < tuple(map(int, OLDEST.split("."))):
+        raise RuntimeError(
+            f"einsmith needs PyTorch {OLDEST} or later to take tensors, "
+            f"but this is {torch.__version__}: upgrade PyTorch, or pass NumPy arrays"
+        )
+    return TorchState(torch)
