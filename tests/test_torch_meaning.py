@@ -17,16 +17,25 @@ SMALL = [torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32]
 
 
 def test_bytes_and_bools_are_counted():
-    images, mask = torch.full((2, 16, 16), 255, dtype=torch.uint8), torch.ones(2, 300, dtype=bool)
+    images, mask = torch.full((2, 3, 4), 255, dtype=torch.uint8), torch.ones(2, 300, dtype=bool)
     for _ in range(2):  # the second call takes a shortcut
-        assert_same(es.einsum("nhw->n", images), torch.tensor([65280] * 2))
+        assert_same(es.einsum("nhw->n", images), torch.tensor([3060] * 2))
         assert_same(es.einsum("bt->b", mask), torch.tensor([300] * 2))
     assert_same(es.contract("bt->b", mask, alpha=2, order="F"), torch.tensor([600] * 2))
-    assert_same(es.einsum("bt,bt->b", mask, mask), torch.tensor([300] * 2))
-    assert_same(es.tensordot(mask, mask, 2), torch.tensor(600))
-    assert_same(es.einsum("bt,b->b", mask, np.ones(2, bool)), torch.tensor([300] * 2))
-    assert_same(torch.vmap(partial(es.einsum, "hw->"))(images), torch.tensor([65280] * 2))
+    mask = mask[:, :5]
+    assert_same(es.einsum("bt,bt->b", mask, mask), torch.tensor([5] * 2))
+    assert_same(es.tensordot(mask, mask, 2), torch.tensor(10))
+    assert_same(es.einsum("bt,b->b", mask, np.ones(2, bool)), torch.tensor([5] * 2))
+    assert_same(torch.vmap(partial(es.einsum, "hw->"))(images), torch.tensor([3060] * 2))
     assert es.einsum("nhw->n", images.to("meta")).dtype == torch.int64
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", SMALL)
+def test_large_sums(dtype):
+    x = torch.randint(0, 2**31, (3, 70, 70), generator=torch.Generator().manual_seed(0)).to(dtype)
+    assert_same(es.einsum("nhw->n", x), torch.einsum("nhw->n", x))
+    assert_same(es.einsum("nhw,mh->nm", x, x[0]), torch.einsum("nhw,mh->nm", x.long(), x[0].long()))
 
 
 def test_a_chosen_type_and_numpy_arrays_keep_their_meaning():

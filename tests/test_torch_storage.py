@@ -40,7 +40,7 @@ def test_operands_results_and_gradients(call, size):
 
 def test_out_and_compiled_kernels():
     product = es.compile("ij,jk", dict.fromkeys("ijk", 20))
-    program = es.compile("c[i,k] += a[i,j] * b[j,k]", dict.fromkeys("ijk", 20))
+    program = es.compile("c[i,k] += sum(a[i,j] * b[j,k])", dict.fromkeys("ijk", 20))
     for _ in range(2):
         a, b, out = integers((20, 20), (20, 20), (20, 20))
         es.einsum("ij,jk", a, b, out=out)
@@ -88,7 +88,7 @@ def test_results_ignore_the_default_device():
 @pytest.mark.slow
 def test_sharded_training(tmp_path):
     run_python(f"""
-        import torch, einsmith as es
+        import os, torch, einsmith as es
         from torch import distributed
         from torch.distributed.fsdp import fully_shard
 
@@ -108,6 +108,7 @@ def test_sharded_training(tmp_path):
                 network(torch.ones(4, 20)).sum().backward()
             return torch.stack([x.grad.to_local() for x in network.parameters()])
 
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         store = distributed.FileStore({str(tmp_path / "store")!r}, 1)
         distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
         mesh = distributed.device_mesh.init_device_mesh("cpu", (1,))

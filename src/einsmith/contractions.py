@@ -31,6 +31,7 @@ from einsmith.runtime.shortcuts import (
     run_if_plain,
 )
 from einsmith.runtime.tensor_shortcuts import contract_by_shortcut
+from einsmith.runtime.torch_state import PLAIN_TYPES
 
 
 def einsum(
@@ -161,7 +162,7 @@ def _split(arguments: Sequence[Any]) -> tuple[str | Subscripts, Sequence[Any]]:
 
 def _route(subscripts: str | Subscripts, given: Sequence[Any], options: Options) -> Any:
     """Hands the call to Dask, autoray or PyTorch if one of them must see it, and else runs it."""
-    if chunked.takes(given, options.out):
+    if type(given[0]) not in PLAIN_TYPES and chunked.takes(given, options.out):
         return chunked.contract(subscripts, given, options)
     if placeholders.among(given):
         return placeholders.deferred(_route, subscripts, given, options)

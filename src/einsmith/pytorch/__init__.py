@@ -11,8 +11,10 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
+from numpy import ndarray
+
 from einsmith.runtime.arrays import is_tensor
-from einsmith.runtime.torch_state import torch_state
+from einsmith.runtime.torch_state import PLAIN_TYPES, torch_state
 
 
 def is_compiling() -> bool:
@@ -22,12 +24,11 @@ def is_compiling() -> bool:
 
 def is_intercepted(given: Collection[Any], out: Any = None) -> bool:
     """Whether PyTorch would record, transform, trace or autocast an operator on these arguments."""
-    kind: Any = getattr(sys.modules.get("torch"), "Tensor", ())
     has_tensor = has_gradient = False
     for x in given:
-        if isinstance(x, kind):
+        if (kind := type(x)) in PLAIN_TYPES or (kind is not ndarray and is_tensor(x)):
             has_tensor, has_gradient = True, has_gradient or x.requires_grad
-    if not has_tensor or not (out is None or isinstance(out, kind)):
+    if not has_tensor or not (out is None or is_tensor(out)):
         return False
     state = torch_state()
     if state.is_transforming() or (out is None and state.has_autocast()):

@@ -10,7 +10,7 @@ from einsmith.frontends.convolution import Convolution, Pass
 from einsmith.pytorch.convolve import Settings, convolve
 from einsmith.pytorch.tensors import as_tensor, autocast, example_layout, example_of
 from einsmith.runtime import plan_cache
-from einsmith.runtime.torch_state import torch_state
+from einsmith.runtime.torch_state import PLAIN_TYPES, torch_state
 
 
 def run(
@@ -22,8 +22,7 @@ def run(
 ) -> Any:
     """`describe` takes the shapes of `x` and `w`, and `key` stands for it."""
     x, w, *bias = tensors = [autocast(as_tensor(given, name)) for name, given in named.items()]
-    state = torch_state()
-    if state.is_transforming() or not all(type(x) in state.plain_types for x in tensors):
+    if torch_state().is_transforming() or not all(type(x) in PLAIN_TYPES for x in tensors):
         settings = _settings(which, describe, tensors, tf32)  # whose extents may be symbols
     else:
         key = (Settings, which, key, tf32, *[(x.shape, x.stride(), x.dtype) for x in tensors])

@@ -12,7 +12,7 @@ from opt_einsum import get_symbol
 
 from einsmith.ir.dtypes import as_dtype, common_type
 from einsmith.pytorch.registration import check_one_device, product_rule, register, save_factors
-from einsmith.runtime.options import Options
+from einsmith.runtime.options import PLAIN, Options
 from einsmith.runtime.plans import DEFAULT, Policy
 from einsmith.runtime.tensor_shortcuts import contract_by_shortcut
 
@@ -32,6 +32,9 @@ def _split(subscripts: str) -> tuple[list[str], str]:
 
 @cache
 def _options(tf32: bool, *dtypes: Any) -> Options:
+    """`dtypes` are the result's, and then the operands'."""
+    if not tf32 and dtypes == (dtypes[0],) * 3 and as_dtype(dtypes[0]).kind not in "biu":
+        return PLAIN  # it has the quickest shortcut, and gives neither a view nor a wider type
     policy = Policy(allows_tf32=True) if tf32 else DEFAULT
     return Options(dtype=common_type(map(as_dtype, dtypes)), policy=policy)
 

@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 
 from einsmith.pytorch import is_compiling, untraced
 from einsmith.runtime.tensors import address_of
-from einsmith.runtime.torch_state import torch_state
+from einsmith.runtime.torch_state import PLAIN_TYPES, torch_state
 
 _state = torch_state()
 _library = torch.library.Library("einsmith", "DEF")
@@ -69,7 +69,7 @@ def _needs_dispatcher(arguments: Sequence[Any]) -> bool:
     if _state.is_transforming() or _state.is_profiling():
         return True
     for x in arguments:
-        if isinstance(x, torch.Tensor) and not (type(x) in _state.plain_types and address_of(x)):
+        if isinstance(x, torch.Tensor) and not (type(x) in PLAIN_TYPES and address_of(x)):
             return True
     return False
 

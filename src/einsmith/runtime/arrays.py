@@ -11,7 +11,7 @@ import numpy as np
 
 from einsmith.ir.dtypes import BFLOAT16, Array, as_dtype, is_numeric
 from einsmith.runtime import dlpack, openmp, tensors
-from einsmith.runtime.torch_state import torch_state
+from einsmith.runtime.torch_state import PLAIN_TYPES, torch_state
 
 
 class Operand(NamedTuple):
@@ -23,6 +23,8 @@ class Operand(NamedTuple):
 
 
 def is_tensor(given: Any) -> bool:
+    if type(given) in PLAIN_TYPES:
+        return True
     return isinstance(given, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
@@ -38,7 +40,7 @@ def is_on_gpu(given: Any) -> bool:
     """Whether it is a CUDA tensor or a CuPy array."""
     if given is None or type(given) is np.ndarray:
         return False
-    if is_tensor(given):
+    if type(given) in PLAIN_TYPES or is_tensor(given):
         return bool(given.is_cuda)
     return isinstance(given, getattr(sys.modules.get("cupy"), "ndarray", ()))
 
@@ -117,8 +119,11 @@ def _adopt_tensor(tensor: Any, name: str) -> Operand:
     if not tensor.is_cpu:
         kind = HasNoValues if tensor.is_meta else TypeError
         raise kind(f"{name} is on {tensor.device}, and einsmith runs on CPUs and CUDA GPUs")
-    own, plain = type(tensor), state.plain_types
-    if own not in plain and own.__torch_dispatch__ is not plain[0].__torch_dispatch__:
+    own = type(tensor)
+    if (
+        own not in PLAIN_TYPES
+        and own.__torch_dispatch__ is not state.torch.Tensor.__torch_dispatch__
+    ):
         raise HasNoValues(
             f"{name} is a tensor that cannot be read in place: "
             f"its class, {own.__name__}, handles each operator itself"

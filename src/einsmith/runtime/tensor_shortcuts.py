@@ -14,6 +14,7 @@ from einsmith.runtime.promotion import integer_sum_type, resolve_types
 from einsmith.runtime.scales import UNSCALED
 from einsmith.runtime.shortcuts import numpy_loop, only_launch, remembered
 from einsmith.runtime.slicing import Sliced
+from einsmith.runtime.torch_state import PLAIN_TYPES
 
 # Takes the tensors, their addresses and the options.
 TensorCall = Callable[[Sequence[Any], list[int], Options], Any]
@@ -23,9 +24,8 @@ def contract_by_shortcut(
     subscripts: str | Subscripts, given: Sequence[Any], options: Options
 ) -> Any:
     """Does what `dispatch.contract` does, for any operands. PyTorch must not be watching."""
-    settled = options is PLAIN or _settled_by(options)
-    described = settled and tensors.traits_of(given)
-    if not described:
+    settled = type(given[0]) in PLAIN_TYPES and (options is PLAIN or _settled_by(options))
+    if not (described := settled and tensors.traits_of(given)):
         if arrays.is_on_gpu(given[0]):
             return dispatch.on_gpu()(subscripts, given, options)
         return dispatch.contract(subscripts, given, options)

@@ -7,7 +7,7 @@
 import ctypes
 import mmap
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Iterable
 from functools import cache, lru_cache
 from typing import Any
 
@@ -15,7 +15,7 @@ from numpy import ndarray
 
 from einsmith.ir.dtypes import Array, DType, as_dtype, name_of
 from einsmith.runtime.layout import Layout
-from einsmith.runtime.torch_state import torch_state
+from einsmith.runtime.torch_state import PLAIN_TYPES, torch_state
 
 _HUGE_PAGES_FROM_BYTES = 4 << 20  # as in NumPy
 
@@ -64,23 +64,18 @@ def _layout(shape: Any, steps: tuple[int, ...], kind: Any) -> Layout:
     return Layout(tuple(shape), tuple([step * dtype.itemsize for step in steps]), dtype)
 
 
-def traits_of(given: Collection[Any]) -> tuple[tuple[Any, ...], list[int]] | None:
+def traits_of(given: Iterable[Any]) -> tuple[tuple[Any, ...], list[int]] | None:
     """Returns what a plan depends on and the addresses, if all are plain CPU tensors.
 
     A plain tensor's values are simply in its memory, and it wants no derivative.
     """
-    if not isinstance(next(iter(given), None), getattr(sys.modules.get("torch"), "Tensor", ())):
-        return None
-    state = torch_state()
-    if state.is_in_forward_mode():
-        return None
     traits: tuple[Any, ...] = ()
     addresses = []
     try:
         for x in given:
-            if type(x) not in state.plain_types or not x.is_cpu or x.is_neg():
+            if type(x) not in PLAIN_TYPES or not x.is_cpu or x.is_neg():
                 return None
-            if x.requires_grad and state.torch.is_grad_enabled():
+            if x.requires_grad and torch_state().torch.is_grad_enabled():
                 return None
             if (dtype := x.dtype).is_complex and x.is_conj():
                 return None
@@ -88,7 +83,9 @@ def traits_of(given: Collection[Any]) -> tuple[tuple[Any, ...], list[int]] | Non
             traits += (x.shape, x.stride(), dtype)
     except RuntimeError:  # the checked route names the cause
         return None
-    return (traits, addresses) if all(addresses) else None
+    if not addresses or 0 in addresses or torch_state().is_in_forward_mode():
+        return None
+    return traits, addresses
 
 
 @cache
@@ -111,8 +108,7 @@ def allocator(layout: Layout) -> Callable[[], tuple[Any, int]]:
 
     def allocate() -> tuple[Any, int]:
         tensor = empty(shape, steps, dtype=dtype, device=cpu)
-        address = address_of(tensor)
-        if size and not address:
+        if not (address := address_of(tensor)) and size:
             raise TypeError("this call is no operator, so PyTorch cannot transform or fake it")
         if wants_huge_pages:
             skipped = -address % mmap.PAGESIZE

@@ -11,10 +11,13 @@ from typing import Any
 
 OLDEST = "2.6"
 
+# `Tensor` and `Parameter`, once a tensor has arrived. A look-up here is the quickest test for one.
+PLAIN_TYPES: set[type] = set()
+
 
 class TorchState:
     def __init__(self, torch: Any) -> None:
-        self.torch, self.plain_types = torch, (torch.Tensor, torch.nn.Parameter)
+        self.torch = torch
         self._forward_ad = torch.autograd.forward_ad
         self._is_forward_mode_enabled = torch._C._is_fwd_grad_enabled
         self._has_transforms = torch._C._are_functorch_transforms_active
@@ -62,4 +65,5 @@ def torch_state() -> TorchState:
             f"einsmith needs PyTorch {OLDEST} or later to take tensors, "
             f"but this is {torch.__version__}: upgrade PyTorch, or pass NumPy arrays"
         )
+    PLAIN_TYPES.update((torch.Tensor, torch.nn.Parameter))
     return TorchState(torch)
