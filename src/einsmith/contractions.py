@@ -162,10 +162,11 @@ def _split(arguments: Sequence[Any]) -> tuple[str | Subscripts, Sequence[Any]]:
 
 def _route(subscripts: str | Subscripts, given: Sequence[Any], options: Options) -> Any:
     """Hands the call to Dask, autoray or PyTorch if one of them must see it, and else runs it."""
-    if type(given[0]) not in PLAIN_TYPES and chunked.takes(given, options.out):
-        return chunked.contract(subscripts, given, options)
-    if placeholders.among(given):
-        return placeholders.deferred(_route, subscripts, given, options)
+    if not PLAIN_TYPES.issuperset(map(type, given)):
+        if chunked.takes(given, options.out):
+            return chunked.contract(subscripts, given, options)
+        if placeholders.among(given):
+            return placeholders.deferred(_route, subscripts, given, options)
     if not is_intercepted(given, options.out):
         try:
             return contract_by_shortcut(subscripts, given, options)

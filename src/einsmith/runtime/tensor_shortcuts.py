@@ -3,8 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from numpy import ndarray
+
 from einsmith.frontends.subscripts import Subscripts
-from einsmith.ir.dtypes import as_dtype
+from einsmith.ir.dtypes import Array, as_dtype
 from einsmith.runtime import arrays, dispatch, plan_cache, recording, tensors
 from einsmith.runtime.execution import Executable
 from einsmith.runtime.layout import Layout
@@ -14,6 +16,7 @@ from einsmith.runtime.promotion import integer_sum_type, resolve_types
 from einsmith.runtime.scales import UNSCALED
 from einsmith.runtime.shortcuts import numpy_loop, only_launch, remembered
 from einsmith.runtime.slicing import Sliced
+from einsmith.runtime.tensors import ALL_MEMORY
 from einsmith.runtime.torch_state import PLAIN_TYPES
 
 # Takes the tensors, their addresses and the options.
@@ -66,18 +69,23 @@ def _prepare(subscripts: str | Subscripts, given: Sequence[Any], options: Option
     executable = dispatch.executable_for(subscripts, views, conjugates, dtype, "C", options.policy)
     loop = numpy_loop(executable, dtypes)
     if loop and len(views) == 2 and options.scales is UNSCALED:
-        layouts = [Layout(x.shape, x.strides, x.dtype) for x in views]
-        return _call_of_loop(loop, *layouts, result=executable.result)
+        return _call_of_loop(loop, views[0], views[1], executable.result)
     return _call_of_plan(executable)
 
 
-def _call_of_loop(loop: Callable[..., Any], *operands: Layout, result: Layout) -> TensorCall:
-    first, second, out = map(tensors.viewer, (*operands, result))
-    allocate = tensors.allocator(result)
+def _call_of_loop(loop: Callable[..., Any], a: Array, b: Array, result: Layout) -> TensorCall:
+    """The views are made in line, since a function for each would add a tenth to a tiny call."""
+    a_shape, a_strides, a_type = a.shape, a.strides, a.dtype
+    b_shape, b_strides, b_type = b.shape, b.strides, b.dtype
+    (shape, strides, dtype), allocate = result, tensors.allocator(result)
 
     def call(given: Sequence[Any], addresses: list[int], options: Options) -> Any:
         tensor, address = allocate()
-        loop(first(addresses[0]), second(addresses[1]), out=out(address))
+        loop(
+            ndarray(a_shape, a_type, ALL_MEMORY, addresses[0] - 1, a_strides),
+            ndarray(b_shape, b_type, ALL_MEMORY, addresses[1] - 1, b_strides),
+            out=ndarray(shape, dtype, ALL_MEMORY, address - 1, strides),
+        )
         return tensor
 
     return call

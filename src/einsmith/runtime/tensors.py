@@ -27,7 +27,9 @@ class _Memory(ctypes.c_char * sys.maxsize):  # type: ignore[misc]
 
 
 _memory_at = _Memory.from_address
-_ALL_MEMORY = _memory_at(1)  # NumPy takes a buffer at address 0 for no buffer
+
+# For views that do not outlive their call. It starts at address 1, since NumPy takes 0 for none.
+ALL_MEMORY = _memory_at(1)
 
 
 def address_of(tensor: Any) -> int:
@@ -37,12 +39,6 @@ def address_of(tensor: Any) -> int:
     except RuntimeError:
         return 0
     return address
-
-
-def viewer(layout: Layout) -> Callable[[int], Array]:
-    """Returns a function from an address to a view, which must not outlive the call it serves."""
-    shape, strides, dtype = layout
-    return lambda address: ndarray(shape, dtype, _ALL_MEMORY, address - 1, strides)
 
 
 def view_of(tensor: Any) -> Array:
