@@ -3,11 +3,16 @@
 import numpy as np
 import pytest
 
-from einsmith.frontends.datasets import read_dataset
+from einsmith.frontends import datasets
+from einsmith.frontends.columns import Wanted
 
 INPUTS, LABELS = [[0.5, -1.25, 3], [2, 0.125, -4], [1, 1, 1]], [[1], [0], [2]]
 CLEAN = "1,0.5,-1.25,3\n0,2,0.125,-4\n2,1,1,1\n"
 HEADED = "label,a,b,c\n" + CLEAN
+
+
+def read_dataset(given, role, features, outputs):
+    return datasets.read_dataset(given, role, Wanted(features, outputs), [])
 
 
 def read(folder, text):

@@ -15,6 +15,8 @@ pytest.importorskip("onnxruntime")
 
 from onnx_models import in_runtime, make_model  # noqa: E402
 
+from einsmith.quantization.checking import FileCheck  # noqa: E402
+
 RNG = np.random.default_rng(0)
 LAST = 2**63 - 1
 
@@ -134,6 +136,7 @@ CASES = {
         IMAGE,
         [MIX, step("BatchNormalization", "x", *normal(3, 4), 1 + abs(normal(4)), epsilon=0.1)],
     ),
+    "old batch norm": (IMAGE, [step("BatchNormalization", "x", *abs(normal(4, 4)) + 1)], 11),
     "layer norm": (STEPS, [step("LayerNormalization", "x", *normal(2, 2, 3), axis=1, epsilon=0.5)]),
     "instance norm": (IMAGE, [MIX, step("InstanceNormalization", "x", *normal(2, 4))]),
     "softmax of channels": (IMAGE, [MIX, step("Softmax", axis=1)]),
@@ -202,8 +205,13 @@ def rows_and_answers(path, shape):
 
 def check_in_floats(path, shape):
     rows, expected = rows_and_answers(path, shape)
-    found = run(Machine(np.float64), lower(read_runnable_onnx(path, False, [])[0]), rows)
+    runnable = read_runnable_onnx(path, False, [])
+    found = run(Machine(np.float64), program := lower(runnable.graph), rows)
     np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-4)
+    # `onnx.reference` must not find a fault where ONNX Runtime finds none.
+    check = FileCheck(runnable)
+    check.outputs(program, rows[:2].astype(float), found[:2])
+    assert not check.fault
 
 
 def check_in_c(path, shape, bits, target="generic"):
@@ -285,17 +293,61 @@ def test_random_transposed_convolutions(seed, tmp_path):
     check_in_floats(saved(tmp_path, shape, [step("ConvTranspose", "x", w, bias, **options)]), shape)
 
 
-@seeds(6, 150)
+ORIGINS = [
+    "half_pixel",
+    "pytorch_half_pixel",
+    "asymmetric",
+    "align_corners",
+    "half_pixel_symmetric",
+]
+ROUNDINGS = ["floor", "ceil", "round_prefer_floor", "round_prefer_ceil"]
+
+
+@seeds(8, 600)
 def test_random_resizes(seed, tmp_path):
     rng = np.random.default_rng(seed)
-    origins = ["half_pixel", "pytorch_half_pixel", "asymmetric", "align_corners"]
     options = {
-        "mode": rng.choice(["nearest", "linear"]),
-        "nearest_mode": rng.choice(["floor", "ceil", "round_prefer_floor", "round_prefer_ceil"]),
-        "coordinate_transformation_mode": rng.choice(origins),
+        "mode": rng.choice(["nearest", "nearest", "linear"]),
+        "nearest_mode": rng.choice(ROUNDINGS),
+        "coordinate_transformation_mode": rng.choice(ORIGINS),
     }
-    scales = np.float32([1, 1, *rng.choice([0.25, 0.5, 1, 1.5, 2, 4], 2)])
-    check_in_floats(saved(tmp_path, IMAGE, [step("Resize", "x", "", scales, **options)]), IMAGE)
+    shape, sizes = (1, 2, *rng.integers(3, [40, 12]).tolist()), rng.integers(5, 40, 2)
+    scales = np.float32([1, 1, *(sizes / 10 if seed % 8 else sizes // 5)])
+    ratio = {"keep_aspect_ratio_policy": rng.choice(["not_larger", "not_smaller"]), "axes": [2, 3]}
+    resize, opset = [
+        (step("Resize", "x", "", scales, **options), 20),
+        (step("Resize", "x", "", "", [1, 2, *sizes - 4], **options), 20),
+        (step("Resize", "x", "", "", sizes + 8, **options, **ratio), 20),
+        (step("Resize", "x", scales, mode=options["mode"]), 10),
+    ][seed % 4]
+    check_in_floats(saved(tmp_path, shape, [resize], opset), shape)
+
+
+@pytest.mark.parametrize("rounding", ROUNDINGS)
+@pytest.mark.parametrize("origin", [*ORIGINS, "tf_half_pixel_for_nn"])
+def test_the_nearest_pixel_where_rounding_decides(origin, rounding, tmp_path):
+    options = {"coordinate_transformation_mode": origin, "nearest_mode": rounding}
+    opset = 11 if origin.startswith("tf") else 20
+    unused = np.float32([])
+    steps = [
+        step("Resize", "x", unused, unused, [18, 10, 10, 10], **options),
+        step("Resize", "x", unused, np.float32([1, 1.2, 0.6, 0.7]), **options),
+    ]
+    path = saved(tmp_path, (14, 10, 10, 10), steps, opset)
+    row = np.arange(14_000.0)[None]
+    found = run(Machine(np.float64), lower(read_runnable_onnx(path, False, []).graph), row)
+    assert np.array_equal(found, in_runtime(path, row))
+
+
+@pytest.mark.parametrize("like", [False, True])
+@pytest.mark.parametrize("name", ["INT4", "UINT4", "FLOAT8E4M3FN", "FLOAT8E5M2", "FLOAT4E2M1"])
+def test_a_cast_that_would_change_the_values_is_refused(name, like, tmp_path):
+    to = getattr(onnx.TensorProto, name)
+    example = np.zeros(1, onnx.helper.tensor_dtype_to_np_dtype(to))
+    narrowing = step("CastLike", "x", example) if like else step("Cast", to=to)
+    path = saved(tmp_path, ROWS, [narrowing, step("Cast", to=onnx.TensorProto.FLOAT)], 23)
+    with pytest.raises(ValueError, match=f"a cast to {name.lower()} changes its values"):
+        es.quantize(path, calibrate=normal(5, 21))
 
 
 def test_calibration_rows_outside_a_functions_domain(tmp_path):

@@ -10,7 +10,9 @@ from support import seeds
 from threadpoolctl import threadpool_limits
 
 import einsmith as es
+from einsmith.frontends.datasets import Dataset
 from einsmith.frontends.seedot.files import read_seedot
+from einsmith.quantization.baseline import Baseline
 from einsmith.quantization.builds import Calibrated, CalibratedBuild
 from einsmith.quantization.losses import losses_of
 from einsmith.targets.micro.chips import CHIPS
@@ -59,9 +61,9 @@ def test_floats_and_integers_follow_numpy(seed, tmp_path):
             ends = program.rng.choice(build.program.input.bounds, rows.shape)
             run(Auditor(np.int64), build.program, ends)
         # A few programs are ill-conditioned, and then some layer must own up to it.
-        assert errors[16][-1] < 0.01 or errors[16][-1] < 10 * losses_of(build)[0].error, (
-            program.text
-        )
+        if errors[16][-1] >= 0.01:
+            baseline = Baseline.of(model.program, Dataset("", rows, None, None), expected, None)
+            assert 100 * errors[16][-1] < 10 * losses_of(build, baseline)[0].error, program.text
     assert np.percentile(errors[16], 80) < 0.002
     assert np.percentile(errors[8], 80) < 0.05
 
@@ -73,7 +75,9 @@ def exported(seed, folder, target, in_place=False):
     rows = program.rows(20)
     path = save(folder / "program", program.text, **program.parameters)
     bits = (8, 16)[seed % 2]
-    model = es.quantize(path, calibrate=rows, bits=bits, target=target, in_place=in_place)
+    model = es.quantize(
+        path, calibrate=rows, bits=bits, target=target, in_place=in_place, max_loss=np.inf
+    )
     model.export(folder)
     inputs = np.vstack([levels_of(model, rows[:3]), hostile_inputs(model, program.rng, 3)])
     return model, inputs, model.run(inputs)

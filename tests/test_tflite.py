@@ -249,3 +249,17 @@ def test_a_damaged_file_runs_or_is_refused(seed, tmp_path):
             assert outputs.shape == (1, graph.outputs[0].size)
         outcomes.add(graph is None)
     assert True in outcomes
+
+
+@pytest.mark.parametrize("unset", ["builtinCode", "deprecatedBuiltinCode"])
+@pytest.mark.parametrize("kind", ["MUL", "SUB"])
+def test_an_operator_whose_code_is_in_only_one_of_its_fields(kind, unset, tmp_path):
+    model = Model(4)
+    first = model.levels([1, 40])
+    inputs = [first, model.function(first, "TANH")]
+    last = model.node(kind, inputs, model.levels([1, 40]), kind.title())
+    for code in model.codes:
+        setattr(code, unset, 0)
+    path = model.save(tmp_path / "m.tflite", first, last)
+    rows = model.rng.integers(-128, 128, (8, 40), np.int8)
+    np.testing.assert_array_equal(twin(path, rows), reference(path, rows))

@@ -9,7 +9,7 @@ import typer
 from einsmith.cli.common import AsJson, Overwrite, print_json
 from einsmith.targets.micro.chips import CHIPS
 
-_DATA = "A .npy, .csv or .tsv file: a row for each example, perhaps with its label first."
+_DATA = "A .npy, .csv or .tsv file: a row for each example, perhaps with its label."
 
 
 def _bytes(option: str, text: str | None) -> int | None:
@@ -36,6 +36,14 @@ def quantize(
         Path | None, typer.Option(help=f"{_DATA} It sets the scales. A .tflite file needs none.")
     ] = None,
     test: Annotated[Path | None, typer.Option(help="Rows to score, in the same form.")] = None,
+    label: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="COLUMN",
+            help="The label's column: its name, its position from 1, or last. "
+            "Repeat it for several answers.",
+        ),
+    ] = None,
     bits: Annotated[
         str | None, typer.Option(help="8, 16 (the default), or mixed to choose for each tensor.")
     ] = None,
@@ -54,8 +62,8 @@ def quantize(
         float | None,
         typer.Option(
             min=0,
-            help="The most per cent of labels to change, or of error in real outputs; "
-            "for mixed, 0.5 by default.",
+            help="The most per cent of labels to change (5 by default), or of an output's spread "
+            "to lose (10); for mixed, 0.5.",
         ),
     ] = None,
     ram: Annotated[str | None, typer.Option(help="The most static data, as in 1500 or 2K.")] = None,
@@ -91,6 +99,7 @@ def quantize(
         flash=_bytes("--flash", flash),
         link=link or (),
         in_place=in_place,
+        label=label,
     )
     paths = list(map(str, quantized.export(output, overwrite=overwrite)))
     if as_json:

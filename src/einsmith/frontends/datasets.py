@@ -7,17 +7,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from einsmith.frontends.columns import Chooser, Columns, Wanted, check_order
 from einsmith.frontends.tables import Table, as_numbers, read_table
 from einsmith.ir.dtypes import Array
-
-_LABEL_NAMES = ("label", "labels", "class", "target", "y")
-_NUMBERING_NAMES = ("id", "index", "row", "sample")
 
 
 class Dataset(NamedTuple):
     source: str
     inputs: Array  # (rows, features)
     answers: "Array | None"  # (rows, 1) for labels, or (rows, outputs)
+    columns: Columns
 
 
 class Classes(NamedTuple):
@@ -34,47 +33,35 @@ class Classes(NamedTuple):
 
 
 def read_dataset(
-    given: Any, role: str, features: int, outputs: int, classes: Sequence[str] = ()
+    given: Any, role: str, wanted: Wanted, notes: list[str], like: Dataset | None = None
 ) -> Dataset:
-    """From a file, an array, or a pair of inputs and answers, which may name `classes`."""
+    """From a file, an array, a data frame, or a pair of inputs and answers.
+
+    Columns that have names are put in the order of those of `like`.
+    """
     source = str(given) if isinstance(given, str | os.PathLike) else role
+    earlier, answers = like and like.columns, None
     if isinstance(given, str | os.PathLike):
-        table = read_table(Path(given), classes)
+        table = read_table(Path(given), wanted.class_names)
     elif isinstance(given, tuple) and len(given) == 2:
-        inputs, answers = as_numbers(given[0], role), _answers(given[1], role, classes)
-        inputs = _as_rows(inputs, role)
-        if inputs.shape[1] != features or answers.shape[:1] != inputs.shape[:1]:
-            shapes = f"{inputs.shape} and {answers.shape}"
+        table, answers = _as_table(given[0], role), _answers(given[1], role, wanted.class_names)
+        rows, features = table.values.shape
+        fits = answers.shape[:1] == (rows,) and answers.size in (rows, rows * wanted.outputs)
+        if features != wanted.features or not fits:
+            shapes = f"{table.values.shape} and {answers.shape}"
             raise ValueError(
-                f"{role} must pair rows of {features} inputs with labels, not {shapes}"
+                f"{role} must pair rows of {wanted.features} inputs with labels, not {shapes}"
             )
-        table = Table(np.hstack([answers.reshape(len(inputs), -1), inputs]))
+        answers = answers.reshape(rows, -1)
     else:
-        table = Table(_as_rows(as_numbers(given, role), role))
-    values, names = table.values, [name.lower() for name in table.header]
-    leading = values.shape[1] - features
-    if leading not in (0, 1, outputs):
-        wanted = f"{features} inputs, or a label and then those"
-        raise ValueError(f"{source} has {values.shape[1]} columns, but the model takes {wanted}")
-    if (column := table.class_column) is not None:
-        if leading != 1:
-            raise ValueError(
-                f"{source} has a label and {values.shape[1] - 1} inputs, not {features}"
-            )
-        return Dataset(source, np.delete(values, column, axis=1), values[:, [column]])
-    named = _label_columns(names, features)
-    if named and len(names) > values.shape[1]:
-        raise ValueError(f"{source} has no numbers in its column {table.header[-1]!r:.80}")
-    if leading == 1 and len(named) == 1:
-        return Dataset(source, np.delete(values, named, axis=1), values[:, named])
-    if leading == 1 and named:
-        both = " and ".join(table.header[at] for at in named[:2])
-        raise ValueError(f"{source} has the columns {both}; rename the one that is not the label")
-    if leading == 1 and names and names[0] in _NUMBERING_NAMES:
-        return Dataset(source, values[:, 1:], None)
-    if not leading and any(names[at] != "y" for at in named):
-        raise ValueError(f"{source} has a label and {features - 1} inputs, not {features}")
-    return Dataset(source, values[:, leading:], values[:, :leading] if leading else None)
+        table = _as_table(given, role)
+    chooser = Chooser(table, source, wanted, earlier, notes)
+    columns = chooser.columns() if answers is None else chooser.inputs_alone()
+    if earlier:
+        check_order(columns, earlier, source, notes)
+    if columns.answers:
+        answers = table.values[:, columns.answers]
+    return Dataset(source, table.values.take(columns.inputs, axis=1), answers, columns)
 
 
 def _answers(given: Any, role: str, classes: Sequence[str]) -> Array:
@@ -87,15 +74,9 @@ def _answers(given: Any, role: str, classes: Sequence[str]) -> Array:
         raise ValueError(f"{role}: {error!s:.40} is not one of the model's classes") from None
 
 
-def _label_columns(names: list[str], features: int) -> list[int]:
-    """A `y` is an axis if the label has another name, or if `x` is one of several inputs."""
-    named = [at for at, name in enumerate(names) if name in _LABEL_NAMES]
-    certain = [at for at in named if names[at] != "y"]
-    return certain if certain or (features > 1 and "x" in names) else named
-
-
-def _as_rows(values: Array, role: str) -> Array:
+def _as_table(given: Any, role: str) -> Table:
+    """A data frame keeps the names of its columns."""
+    values = np.atleast_2d(as_numbers(given, role))
     if not values.size:
         raise ValueError(f"{role} holds no rows")
-    values = np.atleast_2d(values)
-    return values.reshape(len(values), -1)
+    return Table(values.reshape(len(values), -1), tuple(map(str, getattr(given, "columns", ()))))

@@ -6,17 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from einsmith.frontends.datasets import Classes, Dataset
+from einsmith.frontends.datasets import Dataset
 from einsmith.ir.dtypes import Array
+from einsmith.quantization.baseline import Baseline, Loss
 from einsmith.quantization.builds import Build, CalibratedBuild
 from einsmith.quantization.host import Compiled
-from einsmith.quantization.losses import loss_between
 from einsmith.targets.micro.fixing import to_reals
 from einsmith.targets.micro.values import Bounds
 from einsmith.toolchain.compilers import find_compilers
 from einsmith.toolchain.errors import C_REMEDY, BuildError
 
-_MEASURES = ("float", "quantized", "agreement", "error", "float_rmse", "quantized_rmse")
+_MEASURES = (
+    *("float", "quantized", "agreement"),
+    *("error", "worst_output", "float_rmse", "quantized_rmse"),
+)
 _NOTABLE = 2  # per cent
 
 
@@ -59,17 +62,16 @@ def _runner_of(
         raise ValueError(f"cannot build the model for this machine: {error}") from None
 
 
-def _input_notes(
-    build: CalibratedBuild, scored: Dataset, expected: Array, loss: float
-) -> list[str]:
+def _input_notes(build: CalibratedBuild, baseline: Baseline, loss: Loss) -> list[str]:
     """Says so if most of the loss comes before the model's first step."""
-    given, output = build.program.input, build.program.output
-    rounded = to_reals(build.levels_of(scored.inputs), given)
-    alone = loss_between(expected, build.model.in_floats(rounded), output.is_whole)
-    if not alone > loss / 2:
+    given, rows = build.program.input, baseline.rows
+    rounded = to_reals(build.levels_of(rows), given)
+    alone = baseline.loss(build.model.in_floats(rounded)).figure
+    saturated = np.mean((abs(rounded - rows) > given.scale).any(axis=1))
+    if not alone > loss.figure / 2:
         return []
     cause = f"its elements share one scale, in steps of {given.scale:.3g}"
-    if (saturated := np.mean((abs(rounded - scored.inputs) > given.scale).any(axis=1))) > 0.1:
+    if saturated > 0.1:
         cause = f"{saturated:.0%} of the rows leave the calibrated range, and saturate"
     return [f"converting the input alone loses {alone:.3g}%: {cause}"]
 
@@ -78,42 +80,29 @@ def accuracy_of(
     build: CalibratedBuild,
     linked: Sequence[Path],
     datasets: Sequence[Dataset],
-    gives_scores: bool,
-    classes: Classes | None,
+    baseline: Baseline,
     notes: list[str],
-) -> dict[str, Any]:
-    """On the last of the datasets."""
+) -> tuple[dict[str, Any], Loss]:
+    """Scores the last of the datasets, whose baseline this is."""
     run, measured_on = _runner_of(build, linked, notes)
     *others, scored = datasets
-    output = build.program.output
-    expected = build.model.in_floats(scored.inputs) if others else build.model.outputs
-    if not (is_usable := (abs(expected) < 1e60).all(axis=1)).all():
-        row = int(is_usable.argmin()) + 1
-        raise ValueError(f"{scored.source}: on row {row}, the model overflows in floating point")
+    output, answers = build.program.output, scored.answers
     found = to_reals(run(build.levels_of(scored.inputs)), output)
-    if (loss := loss_between(expected, found, output.is_whole)) > _NOTABLE:
-        notes += _input_notes(build, scored, expected, loss)
+    if (loss := baseline.loss(found)).figure > _NOTABLE:
+        notes += _input_notes(build, baseline, loss)
     facts: dict[str, Any] = {"data": "test" if others else "calibration", "rows": len(found)}
-    facts |= dict.fromkeys(_MEASURES)
-    if not output.is_whole:
-        facts["error"] = loss_between(expected, found, is_label=False)
-    answers = scored.answers
-    are_labels = answers is not None and answers.shape[1] == 1 and output.size > 1
-    if output.is_whole or gives_scores or are_labels:
-        classes = classes or Classes(tuple(range(max(2, output.size))))
-        labels = {
-            key: outputs[:, 0] if output.is_whole else classes.chosen(outputs)
-            for key, outputs in (("float", expected), ("quantized", found))
-        }
-        facts["agreement"] = 100 * float(np.mean(labels["float"] == labels["quantized"]))
+    facts |= dict.fromkeys(_MEASURES) | {"error": loss.error, "worst_output": loss.output}
+    results = {"float": baseline.outputs, "quantized": found}
+    if loss.labels is not None:
+        facts["agreement"] = 100 - loss.labels
         if answers is not None and answers.shape[1] == 1:
-            span = output.bounds if output.is_whole else (min(classes.labels), max(classes.labels))
-            right = _as_classes(scored, others, span, notes)
-            facts |= {key: 100 * float(np.mean(x == right)) for key, x in labels.items()}
+            labels = baseline.classes.labels if baseline.classes else output.bounds
+            right = _as_classes(scored, others, (min(labels), max(labels)), notes)
+            for key, outputs in results.items():
+                facts[key] = 100 * float(np.mean(baseline.labels_in(outputs) == right))
     elif answers is not None:
-        for key, outputs in (("float_rmse", expected), ("quantized_rmse", found)):
-            facts[key] = _rmse(outputs, answers)
-    return facts | {"measured_on": measured_on}
+        facts |= {f"{key}_rmse": _rmse(outputs, answers) for key, outputs in results.items()}
+    return facts | {"measured_on": measured_on}, loss
 
 
 def accuracy_by_answers(build: Build, scored: Dataset, notes: list[str]) -> dict[str, Any] | None:
@@ -135,12 +124,3 @@ def accuracy_by_answers(build: Build, scored: Dataset, notes: list[str]) -> dict
 
 def _rmse(outputs: Array, answers: Array) -> float:
     return float(np.sqrt(np.mean((outputs - answers) ** 2)))
-
-
-def accuracy_lost(facts: dict[str, Any]) -> float:
-    """In points, or for outputs that are not labels, in per cent."""
-    if facts["error"] is not None:
-        return float(facts["error"])
-    return float(
-        100 - facts["agreement"] if facts["float"] is None else facts["float"] - facts["quantized"]
-    )

@@ -1,137 +1,131 @@
-"""Where precision is lost: each step on integers, given the float model's own inputs."""
+"""Where precision is lost: how far each layer's own rounding moves the model's result.
 
-import math
+The float model runs on a copy of the rows for each layer, in which that layer alone adds the error
+of its integer version. The copies run together, so the time is that of a fixed number of rows.
+"""
+
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from einsmith.integers import ceil_div
 from einsmith.ir.dtypes import Array
+from einsmith.quantization.baseline import Baseline
 from einsmith.quantization.builds import CalibratedBuild
-from einsmith.targets.micro.evaluate import Machine, Scope, run
-from einsmith.targets.micro.fixing import to_integers, to_reals
+from einsmith.targets.micro.evaluate import Machine, Scope, batches
+from einsmith.targets.micro.fixing import Probe, to_integers, to_reals
 from einsmith.targets.micro.steps import Assign, Program, Store, read_by
-from einsmith.targets.micro.values import Buffer, Expression, Load, is_decision
+from einsmith.targets.micro.values import Expression
 
-_ROWS = 128
+# Each layer gets up to 128 rows. A large model gets fewer, and so does a deep one.
+_MOST_ROWS, _ROWS_IF_LARGE, _ROWS_IF_DEEP = 128, 16, 4
+_ELEMENTS_IN_ALL, _ROWS_IN_ALL = 1 << 23, 2048
 
 
-class Loss(NamedTuple):
+class LayerLoss(NamedTuple):
     name: str
     place: str
     bits: int
-    error: float  # root mean square, as a share of the values'
+    error: float  # in per cent: of the worst output's spread, or of the label's margin
 
 
-class _Comparer(Machine):
-    def __init__(self, build: CalibratedBuild) -> None:
+class _Disturber(Machine):
+    """The float model. In a row that a step owns, that step has its integer version's error."""
+
+    def __init__(self, build: CalibratedBuild, layers: Sequence[Sequence[Store | Assign]]) -> None:
         super().__init__(np.float64, functions=build.model.functions)
-        self.fixing = build.fixing
-        self.energies: dict[Store | Assign, Array] = defaultdict(lambda: np.zeros(2))
+        self._fixing = build.fixing
+        self._layer_of = {step: at for at, steps in enumerate(layers) for step in steps}
+        self._owners: Array = np.empty(0)
+        self._step: Store | Assign | None = None
+        self._scores: list[Array] = []
+
+    def results(self, program: Program, rows: Array, owners: Array) -> list[Array]:
+        """Returns the outputs, and then the scores of each decision, with a row for each row."""
+        results, first = [], 0
+        for batch in batches(program, rows):
+            self._owners, self._scores = owners[first : first + len(batch)], []
+            results.append([self.run(program, batch), *self._scores])
+            first += len(batch)
+        return [np.nan_to_num(np.concatenate(x)) for x in zip(*results, strict=True)]
 
     def store(self, step: Store) -> None:
-        self._compare(step)
+        self._step = step
         super().store(step)
 
     def assign(self, step: Assign) -> None:
-        self._compare(step)
+        self._step = step
         super().assign(step)
-
-    def _compare(self, step: Store | Assign) -> None:
-        """Adds to the energy of its error, and of its values."""
-        if not ((probe := self.fixing.probes.get(step)) and self.active.any()):
-            return
-        twin = Machine(np.int64, self.rows)
-        twin.scalars = self.scalars
-        for buffer in read_by(probe.real):
-            if buffer.role != "constant":
-                fixed = self.fixing.twins[buffer]
-                twin.memory[fixed] = to_integers(self.memory[buffer], fixed)
-        found = to_reals(twin.tabulate(probe.integer, probe.over), probe.kept_in)
-        found, expected, _ = np.broadcast_arrays(
-            found, self.tabulate(probe.real, probe.over), self.active
-        )
-        self.energies[step] += [
-            (x[..., self.active] ** 2).sum() for x in (found - expected, expected)
-        ]
-
-
-def _sample_of(rows: Array) -> Array:
-    return rows[:: ceil_div(len(rows), _ROWS)]
-
-
-def losses_of(build: CalibratedBuild) -> list[Loss]:
-    """The worst first."""
-    comparer, rows, given = _Comparer(build), _sample_of(build.model.rows), build.program.input
-    run(comparer, build.model.program, rows)
-    rounded = to_reals(to_integers(rows, given), given)
-    losses = [Loss("input", "", given.bits, _relative(rounded - rows, rows))]
-    for step, (error, signal) in comparer.energies.items():
-        if signal:
-            buffer = build.fixing.probes[step].kept_in
-            losses.append(Loss(buffer.name, step.place, buffer.bits, math.sqrt(error / signal)))
-    return sorted(losses, key=lambda loss: -loss.error)
-
-
-class _Rounder(Machine):
-    """The float model with one tensor rounded to 256 levels. It keeps what decisions rest on."""
-
-    def __init__(self, build: CalibratedBuild, rounded: Buffer | None) -> None:
-        super().__init__(np.float64, functions=build.model.functions)
-        self.twins, self.rounded = build.fixing.twins, rounded
-        self.evidence: list[Array] = []
-
-    def _round(self, buffer: Buffer) -> None:
-        if buffer.head is self.rounded:
-            twin = self.twins[buffer]
-            self.memory[buffer] = to_reals(to_integers(self.memory[buffer], twin), twin)
-
-    def start(self, program: Program, inputs: Array) -> None:
-        super().start(program, inputs)
-        self._round(program.input)
-
-    def store(self, step: Store) -> None:
-        super().store(step)
-        self._round(step.buffer)
-        if step.buffer.role == "output" and not step.buffer.is_whole:
-            self.evidence.append(self.memory[step.buffer].ravel())
 
     def compute(self, expression: Expression, scope: Scope) -> Any:
         values = super().compute(expression, scope)
-        if (
-            isinstance(expression, Load)
-            and expression.buffer is self.rounded
-            and expression.is_constant
-        ):
-            step = abs(np.asarray(expression.buffer.values)).max() / 127
-            return np.rint(values / step) * step
-        if is_decision(expression):
-            self.evidence.append(self.known[expression.operands[0]].ravel())
+        probe = self._step and self._fixing.probes.get(self._step)
+        if not (self._step and probe and expression is probe.real):
+            return values
+        shape = (*(x.count for x in scope[::-1]), self.rows)
+        if (owned := np.flatnonzero(self._owners == self._layer_of[self._step])).size:
+            values = np.broadcast_to(values, shape).astype(np.float64)
+            values[..., owned] += self._error(probe, scope, owned)
+        if isinstance(self._step, Assign):
+            scores = np.broadcast_to(values, shape).reshape(-1, self.rows)
+            self._scores.append(np.where(self.active, scores, 0).T)
         return values
 
-
-def rounding_noise(narrow: CalibratedBuild) -> dict[Buffer, float]:
-    """How far each tensor, alone at 8 bits, moves the scores and the tests of the branches."""
-
-    def evidence(rounded: Buffer | None) -> list[Array]:
-        rounder = _Rounder(narrow, rounded)
-        run(rounder, narrow.model.program, _sample_of(narrow.model.rows))
-        return [np.nan_to_num(x) for x in rounder.evidence]
-
-    exact = evidence(None)
-    return {
-        tensor: sum(_relative(x - y, y) ** 2 for x, y in zip(evidence(tensor), exact, strict=True))
-        for tensor in narrow.fixing.sized
-    }
-
-
-def _relative(error: Array, signal: Array) -> float:
-    return float(np.linalg.norm(error) / (np.linalg.norm(signal) or 1))
+    def _error(self, probe: Probe, scope: Scope, owned: Array) -> Array:
+        """Both versions read rounded inputs, whose error is that of the layers that wrote them."""
+        integer, real = Machine(np.int64, len(owned)), Machine(np.float64, len(owned))
+        integer.scalars = real.scalars = {
+            variable: x[owned] if np.ndim(x) else x for variable, x in self.scalars.items()
+        }
+        for buffer in read_by(probe.real):
+            if buffer.role != "constant":
+                twin = self._fixing.twins[buffer]
+                integer.memory[twin] = to_integers(self.memory[buffer][:, owned], twin)
+                real.memory[buffer] = to_reals(integer.memory[twin], twin)
+        found = to_reals(integer.tabulate(probe.integer, scope), probe.kept_in)
+        return np.nan_to_num(found - real.tabulate(probe.real, scope), posinf=0, neginf=0)
 
 
-def loss_between(expected: Array, outputs: Array, is_label: bool) -> float:
-    """In per cent: of the labels that differ, or of the outputs' root mean square."""
-    if is_label:
-        return 100 * float(np.mean(expected != outputs))
-    return 100 * _relative(outputs - expected, expected)
+def _margin_moved(exact: Array, found: Array) -> Array:
+    """Returns for each row the share of the winner's lead that the error could take, up to all."""
+    moved, leads = found - exact, abs(exact)
+    if exact.shape[1] > 1:
+        winners = exact.argmax(axis=1, keepdims=True)
+        moved = moved - np.take_along_axis(moved, winners, axis=1)
+        leads = exact.max(axis=1, keepdims=True) - exact
+    return np.asarray(np.nan_to_num(abs(moved) / np.maximum(leads, abs(moved))).max(axis=1))
+
+
+def losses_of(build: CalibratedBuild, baseline: Baseline) -> list[LayerLoss]:
+    """Returns the worst first."""
+    program, given = build.model.program, build.program.input
+    layers: dict[tuple[str, str, int], list[Store | Assign]] = defaultdict(list)
+    layers["input", "", given.bits] = []
+    for step, probe in build.fixing.probes.items():
+        layers[probe.kept_in.name, step.place, probe.kept_in.bits].append(step)
+    elements = sum(x.size for x in program.buffers if x.role != "constant")
+    count = min(
+        _MOST_ROWS,
+        max(_ROWS_IF_LARGE, _ELEMENTS_IN_ALL // (elements * len(layers))),
+        max(_ROWS_IF_DEEP, _ROWS_IN_ALL // len(layers)),
+    )
+    rows = baseline.sample(count).rows
+    # The first copy is exact, and the second has its input rounded.
+    copies = [rows, to_reals(to_integers(rows, given), given), *[rows] * (len(layers) - 1)]
+    owners = np.arange(-1, len(layers)).repeat(len(rows))
+    results = _Disturber(build, list(layers.values())).results(program, np.vstack(copies), owners)
+    outputs, *decisions = (x.reshape(len(copies), len(rows), -1) for x in results)
+
+    def effect(copy: int) -> float:
+        if baseline.spreads is None:
+            moved = [_margin_moved(x[0], x[copy]) for x in decisions]
+            return float(np.max([*moved, outputs[copy, :, 0] != outputs[0, :, 0]], axis=0).mean())
+        error = outputs[copy] - outputs[0]
+        if not (abs(error) < 1e60).all():  # as when a divisor is rounded to zero
+            error = np.where(abs(error) < 1e60, error, np.ptp(baseline.outputs, axis=0))
+        return float((np.sqrt(np.mean(error**2, axis=0)) / baseline.spreads).max())
+
+    with np.errstate(all="ignore"):
+        losses = [LayerLoss(*layer, 100 * effect(at)) for at, layer in enumerate(layers, 1)]
+    return sorted(losses, key=lambda loss: -loss.error)

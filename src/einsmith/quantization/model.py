@@ -4,7 +4,7 @@ import copy
 import math
 import numbers
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
@@ -12,23 +12,17 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from einsmith.export.folder import Destination
-from einsmith.export.micro.package import check_fits, self_test, sketch
+from einsmith.export.micro.package import self_test, sketch
 from einsmith.export.names import check_name
-from einsmith.frontends.datasets import read_dataset
-from einsmith.frontends.onnx import read_runnable_onnx
-from einsmith.frontends.seedot.files import read_seedot
 from einsmith.frontends.tables import as_numbers
 from einsmith.frontends.tflite.reader import is_tflite
 from einsmith.ir.dtypes import Array
-from einsmith.quantization.accuracy import accuracy_lost, accuracy_of
-from einsmith.quantization.builds import Build, Calibrated, CalibratedBuild, with_scores
-from einsmith.quantization.host import linked_functions
-from einsmith.quantization.peaks import from_the_peak
+from einsmith.quantization.builds import Build
+from einsmith.quantization.calibrated import compile_calibrated, read_model
 from einsmith.quantization.prequantized import compile_tflite
-from einsmith.quantization.report import report_on, report_text
-from einsmith.quantization.widths import Limits, choose_widths
+from einsmith.quantization.report import report_text
+from einsmith.quantization.widths import Limits
 from einsmith.targets.micro.chips import chip_named
-from einsmith.targets.micro.lowering import lower
 
 PathName: TypeAlias = "str | os.PathLike[str]"
 
@@ -133,11 +127,16 @@ def quantize(
     flash: int | None = None,
     link: "PathName | Iterable[PathName]" = (),
     in_place: bool = False,
+    label: str | int | Sequence[str | int] | None = None,
 ) -> QuantizedModel:
     """Compiles an ONNX model, a SeeDot program, or a ProtoNN or Bonsai folder, to integer C.
 
     `calibrate` sets the scales, and `test` is only scored. Each is a file, an array whose rows may
-    start with a label, or a pair of inputs and labels. `bits` is 16 unless it is given.
+    start with a label, a data frame, or a pair of inputs and labels. `label` names the label's
+    column, or gives its position from 1. `bits` is 16 unless it is given.
+
+    If over 5% of the labels would differ, or an output's error pass 10% of its spread, the tensors
+    that cause it are widened. If that fails, it raises ValueError. `max_loss` sets another limit.
 
     An int8 `.tflite` file has its own scales, so it takes neither `calibrate` nor `bits`.
 
@@ -158,57 +157,19 @@ def quantize(
         _limit("flash", flash, numbers.Integral),
     )
     linked = [Path(x) for x in ([link] if isinstance(link, str | os.PathLike) else link)]
+    labels = [] if label is None else [str(x) for x in np.ravel(label)]
     inputs = _files_among(model, calibrate, test, *linked)
 
     if is_tflite(Path(model)):
         needless = {"calibrate": calibrate is not None, f"bits={bits}": bits not in (8, None)}
         needless |= {"clip_tanh": clip_tanh, "link": bool(linked)}
-        compiled = compile_tflite(Path(model), chip, name, in_place, test, limits, needless)
+        compiled = compile_tflite(Path(model), chip, name, in_place, test, labels, limits, needless)
         return QuantizedModel(*compiled, [], inputs)
-    notes: list[str] = []
-    if Path(model).suffix.lower() != ".onnx":
-        graph, classes = read_seedot(Path(model), clip_tanh), None
-    elif clip_tanh or linked:
-        raise ValueError(f"{'--clip-tanh' if clip_tanh else '--link'} is for SeeDot programs")
-    else:
-        graph, classes = read_runnable_onnx(Path(model), scores, notes)
+    source = read_model(Path(model), scores, clip_tanh, linked)
     if calibrate is None:
         raise ValueError(f"{model} needs rows of data to set its scales: pass --calibrate")
-    bits = bits or 16
-    gives_scores = scores and graph.outputs[0].is_integer
-    graph = with_scores(graph) if scores else graph
-    program = lower(graph)
-    sizes = program.input.size, program.output.size
-    names = classes.names if classes else ()
-    datasets = [read_dataset(calibrate, "calibrate", *sizes, names)]
-    datasets += [] if test is None else [read_dataset(test, "test", *sizes, names)]
-    if not program.calls and (lifted := from_the_peak(graph, datasets[0].inputs)):
-        graph, program = lifted, lower(lifted)
-    functions = linked_functions(program, linked)
-    missing = sorted({call.function for call in program.calls} - set(functions))
-    notes += [
-        f"{x} was taken to return its first argument; give its C with --link" for x in missing
-    ]
-    width = None if bits == "mixed" else int(bits)
     # The products are small, and on a busy machine BLAS's threads make them three times slower.
     with threadpool_limits(1, "blas"):
-        calibrated = Calibrated(graph, program, datasets[0].inputs, functions)
-        build = choose_widths(
-            calibrated,
-            width,
-            limits,
-            lambda x: CalibratedBuild(calibrated, x, chip, name, in_place),
-        )
-        check_fits(build.unit)
-        if (given := build.program.input.bits) > (width or 16):
-            notes.append(f"the input has {given} bits, since its features differ so much in size")
-        accuracy = (
-            None if missing else accuracy_of(build, linked, datasets, gives_scores, classes, notes)
-        )
-        if accuracy and max_loss is not None and (lost := accuracy_lost(accuracy)) > max_loss:
-            notes.append(
-                f"--max-loss holds on the calibration rows, but the test rows lose {lost:.3g}"
-            )
-        return QuantizedModel(
-            build, report_on(build, width or bits, accuracy, notes), missing, inputs
-        )
+        datasets = source.datasets(calibrate, test, labels)
+        compiled = compile_calibrated(source, datasets, bits or 16, chip, name, in_place, limits)
+    return QuantizedModel(*compiled, source.missing, inputs)

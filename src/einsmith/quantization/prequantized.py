@@ -1,6 +1,6 @@
 """Builds a model that arrives quantised, and reports on it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +8,7 @@ import numpy as np
 
 from einsmith.export.micro.layers import LayerUnit, layers_source
 from einsmith.export.micro.package import check_fits
+from einsmith.frontends.columns import Wanted
 from einsmith.frontends.datasets import read_dataset
 from einsmith.frontends.tflite.functions import nearest
 from einsmith.frontends.tflite.reader import read_tflite
@@ -58,6 +59,7 @@ def compile_tflite(
     name: str,
     in_place: bool,
     test: Any,
+    labels: Sequence[str],
     limits: Limits,
     needless: Mapping[str, bool],
 ) -> tuple[Build, dict[str, Any]]:
@@ -70,7 +72,9 @@ def compile_tflite(
     build = LayerBuild(read_tflite(path, notes), chip, name, in_place, notes)
     check_fits(build.unit)
     sizes = build.program.input.size, build.program.output.size
-    scored = None if test is None else read_dataset(test, "test", *sizes)
+    wanted = Wanted(*sizes, labels=labels, predict=build.on_reals)
+    scored = None if test is None else read_dataset(test, "test", wanted, notes)
     if problem := limits.broken_by(build):
         raise ValueError(problem)
-    return build, report_on(build, 8, scored and accuracy_by_answers(build, scored, notes), notes)
+    accuracy = scored and accuracy_by_answers(build, scored, notes)
+    return build, report_on(build, 8, accuracy, [], notes)

@@ -1,14 +1,15 @@
 """A build's report: as plain data, and as text."""
 
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from einsmith.export.micro.package import header_notes
 from einsmith.quantization.builds import Build, CalibratedBuild
-from einsmith.quantization.losses import losses_of
+from einsmith.quantization.losses import LayerLoss
 from einsmith.targets.micro.values import Buffer
 
-FORMAT = 1
-_LAYERS_SHOWN = 5
+FORMAT = 2
+_LAYERS_SHOWN, _NAMES_SHOWN = 5, 8
 _NEGLIGIBLE = 0.001  # per cent
 _UNO_FLASH, _UNO_RAM = 32_256, 2048
 
@@ -18,8 +19,24 @@ def _port(buffer: Buffer) -> dict[str, Any]:
     return {"size": buffer.size, "type": f"int{buffer.bits}_t", "bytes": buffer.bytes, **numbers}
 
 
+def widths_text(tensors: Iterable[tuple[str, int]]) -> str:
+    """Returns words such as "32 bits for a; 16 bits for b, c", given names and widths."""
+    groups: dict[int, dict[str, None]] = {}
+    for name, bits in sorted(tensors, key=lambda x: -x[1]):
+        groups.setdefault(bits, {})[name] = None
+    parts = []
+    for bits, names in groups.items():
+        more = f" and {len(names) - _NAMES_SHOWN} more" * (len(names) > _NAMES_SHOWN)
+        parts.append(f"{bits} bits for {', '.join(list(names)[:_NAMES_SHOWN])}{more}")
+    return "; ".join(parts)
+
+
 def report_on(
-    build: Build, bits: int | str, accuracy: dict[str, Any] | None, notes: list[str]
+    build: Build,
+    bits: int | str,
+    accuracy: dict[str, Any] | None,
+    losses: Sequence[LayerLoss],
+    notes: list[str],
 ) -> dict[str, Any]:
     program, (flash, compiler, problem) = build.program, build.flash
     ram = build.unit.arena.bytes
@@ -34,10 +51,7 @@ def report_on(
         )
     if build.chip.is_avr and (flash > _UNO_FLASH or total > _UNO_RAM):
         notes.append("the model and its input do not fit an Arduino Uno")
-    layers = [
-        {"name": x.name, "place": str(x.place), "bits": x.bits, "error": 100 * x.error}
-        for x in (losses_of(calibrated) if calibrated else ())
-    ]
+    layers = [x._asdict() | {"place": str(x.place)} for x in losses]
     widths = {x: calibrated.widths[x] for x in calibrated.fixing.sized} if calibrated else {}
     return {
         "format": FORMAT,
@@ -73,7 +87,11 @@ def _accuracy_lines(facts: dict[str, Any] | None) -> list[tuple[str, str]]:
             "{quantized_rmse:.4g} in {ours}, {float_rmse:.4g} in floating point",
         ),
         ("agreement", "agreement", "{agreement:.2f}% of classes equal the float model's"),
-        ("error", "outputs", "{error:.3g}% from the float model's (root mean square)"),
+        (
+            "error",
+            "outputs",
+            "off by {error:.3g}% of their own spread at worst, in output {worst_output}",
+        ),
     ):
         if facts[key] is not None:
             lines.append((label, text.format(ours=f"the {ours}", **facts)))
@@ -103,8 +121,8 @@ def report_text(report: dict[str, Any]) -> str:
     bits, compiler = report["bits"], report["flash_measured_by"]
     widths = f"{bits} bits"
     if bits == "mixed":
-        wide = dict.fromkeys(x["name"] for x in report["tensors"] if x["bits"] > 8)
-        widths = f"16 bits for {', '.join(wide)}, and 8 for the rest" if wide else "8 bits suffice"
+        wide = widths_text((x["name"], x["bits"]) for x in report["tensors"] if x["bits"] > 8)
+        widths = f"{wide}, and 8 for the rest" if wide else "8 bits suffice"
     flash = f"{report['constant_bytes']:,} bytes of constants"
     if compiler:
         flash = f"{report['flash_bytes']:,} bytes with {compiler}, including {flash}"

@@ -1,16 +1,27 @@
-"""Chooses each tensor's width within the user's limits, or says which limit cannot be met."""
+"""Chooses each tensor's width within the limits, or says which limit cannot be met.
 
+The search tries a number of builds that hardly grows with the model, so its time is near linear.
+"""
+
+import math
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
-from einsmith.integers import ceil_div
-from einsmith.quantization.builds import Build, Calibrated, CalibratedBuild
-from einsmith.quantization.losses import loss_between, rounding_noise
-from einsmith.targets.micro.fixing import adjustable
+from einsmith.quantization.baseline import Baseline, Loss
+from einsmith.quantization.builds import Build, CalibratedBuild
+from einsmith.quantization.losses import losses_of
+from einsmith.quantization.noise import rounding_noise
 from einsmith.targets.micro.values import Buffer
 
-DEFAULT_MAX_LOSS = 0.5
+Widths: TypeAlias = Mapping[Buffer, int]
+
+# In per cent.
+DEFAULT_LABEL_LOSS, DEFAULT_OUTPUT_LOSS, DEFAULT_MIXED_LOSS = 5.0, 10.0, 0.5
+
+_WIDER = (16,)
 _MOST_ROWS = 4000  # that judge a candidate
+_SLACK = 1 / 16  # the share of the widened tensors that bisection may leave needlessly wide
+_TRIALS_TO_FIT, _TRIALS_TO_NARROW = 24, 8
 
 
 class Limits(NamedTuple):
@@ -32,56 +43,119 @@ class Limits(NamedTuple):
                 )
         return None
 
+    def excess_in(self, loss: Loss) -> Loss | None:
+        """Returns the part that is over its limit. Of scores, `--max-loss` limits the error."""
+        labels, error = DEFAULT_LABEL_LOSS, DEFAULT_OUTPUT_LOSS
+        if self.loss is not None:
+            labels, error = self.loss if loss.error is None else math.inf, self.loss
+        if loss.error is not None and not loss.error <= error:
+            return loss._replace(labels=None)
+        return Loss(loss.labels, None) if (loss.labels or 0) > labels else None
 
-def _loss(build: CalibratedBuild) -> float:
-    model = build.model
-    sample = slice(None, None, ceil_div(len(model.rows), _MOST_ROWS))
-    outputs = build.on_reals(model.rows[sample])
-    return loss_between(model.outputs[sample], outputs, model.program.output.is_whole)
-
-
-def choose_widths(
-    model: Calibrated,
-    bits: int | None,
-    limits: Limits,
-    build: Callable[[Mapping[Buffer, int]], CalibratedBuild],
-) -> CalibratedBuild:
-    """With no `bits`, the narrowest mixture that loses little enough."""
-    chosen = build(dict.fromkeys(adjustable(model.program), bits or 8))
-    setting = f"at {bits} bits" if bits else "with every tensor at 8 bits"
-    if broken := limits.broken_by(chosen):
-        raise ValueError(f"{broken} {setting}")
-    most = DEFAULT_MAX_LOSS if limits.loss is None and not bits else limits.loss
-    if most is None or (loss := _loss(chosen)) <= most:
-        return chosen
-    unmet = f"--max-loss {most:g} cannot be met"
-    if bits:
-        raise ValueError(f"{unmet}: the loss is {loss:.3g} {setting}")
-
-    widths, obstacle = dict(chosen.widths), None
-    least, widened = loss, []
-    for tensor in _worst_first(chosen):
-        candidate = build(widths | {tensor: 16})
-        if broken := limits.broken_by(candidate):
-            obstacle = obstacle or broken.partition(" cannot")[0]
-            continue
-        chosen, widths[tensor] = candidate, 16
-        widened.append(tensor)
-        least = min(least, _loss(chosen))
-        if least <= most:
-            break
-    else:
-        within = f" within {obstacle}" if obstacle else ", even at 16 bits"
-        raise ValueError(f"{unmet}{within}: the least loss is {least:.3g}")
-    # Widening a later tensor may have made an earlier one needless.
-    for tensor in sorted(widened[:-1], key=lambda x: -x.size):
-        candidate = build(widths | {tensor: 8})
-        if _loss(candidate) <= most and not limits.broken_by(candidate):
-            chosen, widths[tensor] = candidate, 8
-    return chosen
+    def name_for(self, excess: Loss) -> str:
+        """Returns the words for the limit that it is over."""
+        if self.loss is not None:
+            return f"--max-loss {self.loss:g}"
+        default = DEFAULT_LABEL_LOSS if excess.error is None else DEFAULT_OUTPUT_LOSS
+        return f"the default limit of {default:g}%"
 
 
-def _worst_first(narrow: CalibratedBuild) -> list[Buffer]:
-    """By the noise that each makes at 8 bits; of two as noisy, the smaller comes first."""
-    noise = rounding_noise(narrow)
+class _Trial(NamedTuple):
+    widths: Widths  # as asked for
+    build: CalibratedBuild
+
+
+class Search:
+    def __init__(
+        self, baseline: Baseline, limits: Limits, build: Callable[[Widths], CalibratedBuild]
+    ) -> None:
+        self._baseline, self._limits, self._build = baseline, limits, build
+        self._sample = baseline.sample(_MOST_ROWS)
+        self._obstacle = ""  # the first limit on memory that kept a tensor narrow
+
+    def run(self, widths: Widths, setting: str) -> tuple[CalibratedBuild, Loss | None]:
+        """Returns the narrowest build from `widths` up, and by what those alone miss the limit."""
+        trial = _Trial(widths, self._build(widths))
+        if broken := self._limits.broken_by(trial.build):
+            raise ValueError(f"{broken} {setting}")
+        if self._limits.loss == math.inf or not (first := self._excess(trial, self._baseline)):
+            return trial.build, None
+        excess = first
+        for bits in _WIDER:
+            order = [x for x in _worst_first(trial.build) if trial.build.widths[x] < bits]
+            order, widest = self._that_fit(trial, order, bits)
+            if order and not (left := self._excess(widest, self._baseline)):
+                narrowest = self._narrowest(trial, order, bits, widest)
+                is_enough = self._sample.rows.shape == self._baseline.rows.shape
+                is_enough = is_enough or not self._excess(narrowest, self._baseline)
+                return (narrowest if is_enough else widest).build, first
+            if order and left:
+                trial, excess = widest, left
+        raise self._refusal(trial.build, excess)
+
+    def _excess(self, trial: _Trial, baseline: Baseline) -> Loss | None:
+        return self._limits.excess_in(baseline.loss(trial.build.on_reals(baseline.rows)))
+
+    def _changed(self, trial: _Trial, changes: Widths) -> _Trial:
+        widths = {**trial.widths, **changes}
+        return _Trial(widths, self._build(widths))
+
+    def _passes(self, trial: _Trial) -> bool:
+        return not (self._excess(trial, self._sample) or self._limits.broken_by(trial.build))
+
+    def _that_fit(
+        self, trial: _Trial, order: list[Buffer], bits: int
+    ) -> tuple[list[Buffer], _Trial]:
+        """Widens as many as memory allows, the earlier first. A group too large is halved."""
+        fitting: set[Buffer] = set()
+
+        def admits(group: list[Buffer]) -> bool:
+            nonlocal trial
+            wider = self._changed(trial, dict.fromkeys(group, bits))
+            if broken := self._limits.broken_by(wider.build):
+                self._obstacle = self._obstacle or broken.partition(" cannot")[0]
+                return False
+            trial = wider
+            fitting.update(group)
+            return True
+
+        if order and not admits(order):
+            # Weights cost flash and the rest RAM, so one kind must not use up the other's trials.
+            for is_constant in (False, True):
+                groups = [[x for x in order if (x.role == "constant") == is_constant]]
+                for _ in range(_TRIALS_TO_FIT):
+                    if groups and (group := groups.pop()) and not admits(group) and group[1:]:
+                        groups += [group[len(group) // 2 :], group[: len(group) // 2]]
+        return [x for x in order if x in fitting], trial
+
+    def _narrowest(self, narrow: _Trial, order: list[Buffer], bits: int, best: _Trial) -> _Trial:
+        """Finds how many of `order` must be wide, by bisecting the logarithm of that count."""
+        too_few, enough = 0, len(order)
+        while enough - too_few > max(1, _SLACK * enough):
+            count = math.isqrt((too_few + 1) * enough)
+            trial = self._changed(narrow, dict.fromkeys(order[:count], bits))
+            if self._passes(trial):
+                best, enough = trial, count
+            else:
+                too_few = count
+        # Widening a later tensor may have made an earlier one needless.
+        earlier = sorted(order[: enough - 1][::-1], key=lambda x: -x.size)
+        for tensor in earlier[:_TRIALS_TO_NARROW]:
+            if self._passes(trial := self._changed(best, {tensor: narrow.widths[tensor]})):
+                best = trial
+        return best
+
+    def _refusal(self, widest: CalibratedBuild, excess: Loss) -> ValueError:
+        within = f" within {self._obstacle}" if self._obstacle else f", even at {_WIDER[-1]} bits"
+        cause = losses_of(widest, self._baseline)[0]
+        where = f" ({cause.place})" * bool(cause.place)
+        return ValueError(
+            f"{self._limits.name_for(excess)} cannot be met{within}: {excess}. "
+            f"Most is lost in {cause.name}{where}; a larger --max-loss would accept that"
+        )
+
+
+def _worst_first(build: CalibratedBuild) -> list[Buffer]:
+    """By the noise that each makes; of two as noisy, the smaller comes first."""
+    noise = rounding_noise(build)
     return sorted(noise, key=lambda tensor: -noise[tensor] / tensor.size**0.5)

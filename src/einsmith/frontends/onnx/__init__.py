@@ -3,10 +3,13 @@
 from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from einsmith.extras import how_to_install
-from einsmith.frontends.datasets import Classes
 from einsmith.graph import Graph
+
+if TYPE_CHECKING:
+    from einsmith.frontends.onnx.runnable import Runnable
 
 __all__ = ["read_onnx", "read_runnable_onnx"]
 
@@ -29,9 +32,7 @@ def read_onnx(path: Path, sizes: Mapping[str, int] = {}, notes: list[str] | None
         raise ValueError(f"{path}: {error}") from None
 
 
-def read_runnable_onnx(
-    path: Path, wants_scores: bool, notes: list[str]
-) -> tuple[Graph, Classes | None]:
+def read_runnable_onnx(path: Path, wants_scores: bool, notes: list[str]) -> "Runnable":
     """The graph for one example, with its weights, one input, one output and no opaque node.
 
     If it `wants_scores`, a label is the plain argmax of the model's own scores, and the

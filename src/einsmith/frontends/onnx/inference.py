@@ -63,11 +63,28 @@ def infer_types(call: Call, opsets: Mapping[str, int]) -> Mapping[str, onnx.Type
         for name, value in named.items()
         if value.tensor.values is not None and value.tensor.size <= MAX_LOADED_ELEMENTS
     }
+    if call.kind == "Resize":
+        data |= _scales_for_inference(call, opsets.get("", 1))
     _forget_declared_shapes(call.proto)
     if call.attribute("ceil_mode"):
         # Runtimes drop a last window that starts in the padding; schemas say so only from 22 on.
         opsets = {**opsets, "": max(opsets.get("", 1), 22)}
     return _infer(call.proto, types, data, opsets)
+
+
+def _scales_for_inference(call: Call, opset: int) -> dict[str, onnx.TensorProto]:
+    """Returns scales that give ONNX Runtime's lengths, which are products in float32.
+
+    Inference multiplies in double precision, where 10 times the float32 of 0.7 is under 7.
+    """
+    at, shape = 2 if opset > 10 else 1, call.input(0).shape
+    scales = value.tensor.values if (value := call.optional(at)) else None
+    extents = np.take(shape, call.attribute("axes", range(len(shape))), mode="wrap")
+    if scales is None or scales.shape != extents.shape or min(shape, default=0) < 1:
+        return {}
+    lengths = np.floor(np.multiply(scales, extents, dtype=np.float32))
+    safe = np.asarray((lengths + 0.5) / extents, np.float32)
+    return {call.proto.input[at]: onnx.numpy_helper.from_array(safe)}
 
 
 def _infer(

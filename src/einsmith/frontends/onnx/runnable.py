@@ -1,8 +1,10 @@
 """The reader, when a model is to run: it loads the weights, and spells out every operator."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import onnx
 
@@ -13,7 +15,7 @@ from einsmith.frontends.onnx.inference import fold, infer_types
 from einsmith.frontends.onnx.meanings import MEANINGS, ON_WHOLE_NUMBERS
 from einsmith.frontends.onnx.meanings.builder import Builder, check_shape
 from einsmith.frontends.onnx.meanings.classifiers import chosen
-from einsmith.frontends.onnx.reader import Reader, check_reshape
+from einsmith.frontends.onnx.reader import Reader, Scope, check_reshape
 from einsmith.frontends.onnx.values import (
     UNKNOWN,
     Value,
@@ -31,6 +33,34 @@ MAX_CONSTANT_ELEMENTS = 1 << 26  # in all
 _NAMES_SHOWN = 40
 
 
+class Reading(NamedTuple):
+    """A node of the file that was spelled out, and what it gives."""
+
+    call: Call
+    outputs: list[Value]
+
+
+class Scores(NamedTuple):
+    value: Value
+    graph: Graph  # that ends in them
+
+
+class Trace(NamedTuple):
+    """The file's own nodes, once constants are worked out, for `onnx.reference` to run."""
+
+    readings: list[Reading]
+    opsets: Mapping[str, int]
+    input: Value
+    result: Value | None  # None for the margin of a comparison, which is no tensor of the file
+    scores: Scores | None  # that a label is chosen from
+
+
+class Runnable(NamedTuple):
+    graph: Graph
+    classes: Classes | None
+    trace: Trace
+
+
 class RunnableReader(Reader):
     def __init__(self, model: onnx.ModelProto, folder: Path) -> None:
         try:
@@ -41,8 +71,11 @@ class RunnableReader(Reader):
             ) from None
         self._build = Builder(self._nodes)
         self._constant_elements = 0
+        self._given: dict[Tensor, Value] = {}
+        self._readings: list[Reading] = []
+        self._values: dict[Tensor, Value] = {}  # a value of the file that each stands for
 
-    def read_runnable(self, wants_scores: bool, notes: list[str]) -> tuple[Graph, Classes | None]:
+    def read_runnable(self, wants_scores: bool, notes: list[str]) -> Runnable:
         whole = self.read()
         result, classes = self._result(whole, notes), None
         if label := self._build.labels.get(result):
@@ -62,7 +95,19 @@ class RunnableReader(Reader):
         if inputs[1:]:
             names = ", ".join(f"{x.name!r:.80}" for x in inputs)
             raise ValueError(f"a model must have one input, but this has {len(inputs)}: {names}")
-        return Graph(inputs, nodes, (result,)), classes
+        value, scores = self._values.get(result), None
+        if label and wants_scores:
+            value = self._values.get(label.scores)
+        elif label and (held := self._values.get(label.scores)):
+            ending = Graph(inputs, _needed_for(label.scores, self._nodes)[0], (label.scores,))
+            scores = Scores(held, ending)
+        trace = Trace(self._readings, self._opsets, self._given[inputs[0]], value, scores)
+        return Runnable(Graph(inputs, nodes, (result,)), classes, trace)
+
+    def _read_graph(self, graph: onnx.GraphProto, outer: Scope) -> list[Value]:
+        outputs = super()._read_graph(graph, outer)
+        self._values |= {x.tensor: x for x in reversed(outputs)}
+        return outputs
 
     def _result(self, whole: Graph, notes: list[str]) -> Tensor:
         """A classifier's label, whose other outputs only explain it; or else the first."""
@@ -81,7 +126,9 @@ class RunnableReader(Reader):
             check_shape(value.shape)
         except ValueError as error:
             raise ValueError(f"input {info.name!r:.80} cannot be quantised: {error}") from None
-        return replace(value, tensor=Tensor(info.name, value.shape))
+        tensor = Tensor(info.name, value.shape)
+        self._given[tensor] = self._values[tensor] = replace(value, tensor=tensor)
+        return self._given[tensor]
 
     def _stored(self, name: str, proto: onnx.TensorProto) -> Value:
         self._count_constant(math.prod(proto.dims))
@@ -139,6 +186,8 @@ class RunnableReader(Reader):
             elif shape_in(type_) != shape and not tensor.is_integer:
                 raise ValueError(f"it gives the shape {shape}, where ONNX has {shape_in(type_)}")
             values.append(Value(tensor, type_, tensor.values is not None))
+            self._values.setdefault(tensor, values[-1])
+        self._readings.append(Reading(call, values))
         return values
 
 

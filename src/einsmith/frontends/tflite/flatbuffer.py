@@ -13,6 +13,7 @@ from einsmith.ir.dtypes import Array
 
 MOST_BYTES = 1 << 26
 MOST_TENSORS = 10_000
+_BUILTIN_CODE_FIELD = 10  # its offset in the vtable of an OperatorCode
 _TYPES = {"INT8": "i1", "UINT8": "u1", "INT32": "<i4", "INT64": "<i8"}
 _OPTIONS = (
     "Padding StrideH StrideW DilationHFactor DilationWFactor FilterHeight FilterWidth Axis Alpha "
@@ -74,6 +75,17 @@ def _tensor(model: Any, tensor: Any, types: dict[int, str]) -> Stored:
     return Stored(name, kind, shape, scales, zeros, values, is_plain)
 
 
+def _builtin_code(code: Any) -> int:
+    """Returns the greater of the two fields, as TFLite does: a writer may set only one.
+
+    The library's `BuiltinCode` gives the deprecated field for any code under 127.
+    """
+    table = code._tab
+    at = table.Offset(_BUILTIN_CODE_FIELD)
+    (newer,) = struct.unpack_from("<i", table.Bytes, table.Pos + at) if at else (0,)
+    return int(max(newer, code.DeprecatedBuiltinCode()))
+
+
 def _parsed(schema: Any, content: bytes) -> File:
     model = schema.Model.GetRootAs(content)
     graph = model.Subgraphs(0)
@@ -94,7 +106,7 @@ def _parsed(schema: Any, content: bytes) -> File:
         if operator.OpcodeIndex() >= model.OperatorCodesLength():
             raise IndexError("operator")
         code, options = model.OperatorCodes(operator.OpcodeIndex()), {}
-        kind = kinds.get(code.BuiltinCode(), f"operator {code.BuiltinCode()}")
+        kind = kinds.get(number := _builtin_code(code), f"operator {number}")
         if kind == "CUSTOM":
             kind = (
                 f"the custom operator {(code.CustomCode() or b'').decode(errors='replace')!r:.60}"

@@ -11,12 +11,7 @@ from einsmith.frontends.onnx.products import Operand, contract
 from einsmith.graph import Tensor
 from einsmith.ir.dtypes import Array
 
-_ROUNDINGS: dict[str, Callable[[Array], Array]] = {
-    "ceil": np.ceil,
-    "floor": np.floor,
-    "round_prefer_ceil": lambda x: np.floor(x + 0.5),
-    "round_prefer_floor": lambda x: np.ceil(x - 0.5),
-}
+_TIE = np.float32(1e-6)  # ONNX Runtime takes a coordinate this near a half to be one
 
 
 def _along(build: Builder, x: Tensor, axis: int, change: Callable[[Tensor], Tensor]) -> Tensor:
@@ -65,30 +60,53 @@ def depth_to_space(call: Call, build: Builder) -> Tensor:
     return interleaved(build, build.real(call), steps, call.attribute("mode") == "CRD")
 
 
-def _sources(call: Call, extent: int, length: int, scale: float) -> Array:
-    """Where each element of the result lies among the input's."""
-    places = np.arange(length)
-    match call.attribute("coordinate_transformation_mode", "half_pixel"):
+def _sources(call: Call, opset: int, extent: int, length: int, scale: np.float32) -> Array:
+    """Returns where each element of the result lies among the input's.
+
+    It works in float32, in ONNX Runtime's order, since the last bit decides which pixel is nearest.
+    """
+    places, half = np.arange(length, dtype=np.float32), np.float32(0.5)
+    usual = "half_pixel" if opset > 10 else "asymmetric"
+    match call.attribute("coordinate_transformation_mode", usual):
         case "asymmetric":
             return places / scale
         case "align_corners":
-            return places * (extent - 1) / max(1, length - 1)
+            return places * np.float32(extent - 1) / np.float32(max(1, length - 1))
         case "pytorch_half_pixel" if length == 1:
             return places
         case "half_pixel" | "pytorch_half_pixel":
-            return (places + 0.5) / scale - 0.5
+            return (places + half) / scale - half
+        case "half_pixel_symmetric":
+            kept = np.float32(length) / (scale * np.float32(extent))
+            offset = np.float32(extent / 2) * (np.float32(1) - kept)
+            return np.asarray(offset + (np.arange(length) + 0.5) / scale - 0.5, np.float32)
+        case "tf_half_pixel_for_nn":
+            return (places + half) / scale
         case other:
             raise ValueError(f"its coordinates are {other!r:.80}")
 
 
-def _resized(call: Call, build: Builder, x: Tensor, axis: int, scale: float) -> Tensor:
+def _nearest(call: Call, opset: int, sources: Array, scale: np.float32) -> Array:
+    usual = "round_prefer_floor" if opset > 10 else "ceil" if scale < 1 else "floor"
+    below = np.floor(sources)
+    past_half = sources - below - np.float32(0.5)
+    goes_up = {
+        "ceil": sources > below,
+        "floor": False,
+        "round_prefer_ceil": past_half >= -_TIE,
+        "round_prefer_floor": past_half > _TIE,
+    }
+    if (rule := call.attribute("nearest_mode", usual)) not in goes_up:
+        raise ValueError(f"there is no nearest_mode {rule!r:.80}")
+    return np.asarray(below + goes_up[rule])
+
+
+def _resized(call: Call, build: Builder, x: Tensor, axis: int, scale: np.float32) -> Tensor:
     extent, length = x.shape[axis], call.shapes[0][axis]
     check_shape((length, extent))
-    sources = _sources(call, extent, length, scale).clip(0, extent - 1)
+    sources = _sources(call, build.opset, extent, length, scale).clip(0, extent - 1)
     if call.attribute("mode", "nearest") == "nearest":
-        if (rule := call.attribute("nearest_mode", "round_prefer_floor")) not in _ROUNDINGS:
-            raise ValueError(f"there is no nearest_mode {rule!r:.80}")
-        sources = _ROUNDINGS[rule](sources)
+        sources = _nearest(call, build.opset, sources, scale)
     if np.array_equal(sources, np.arange(extent).repeat(length // extent)):
         return _repeated(build, x, axis, length // extent, each=True)
     shares = build.constant(np.maximum(0, 1 - abs(sources[:, None] - np.arange(extent))))
@@ -100,18 +118,26 @@ def _resized(call: Call, build: Builder, x: Tensor, axis: int, scale: float) -> 
     return _along(build, x, axis, blended)
 
 
+def _scales(call: Call, opset: int, shape: tuple[int, ...]) -> Array:
+    scales = np.divide(call.shapes[0], shape, dtype=np.float32)
+    axes = list(call.attribute("axes", range(len(shape))))
+    if len(given := known(call, 2 if opset > 10 else 1, default=[])):
+        scales[axes] = given
+    elif (policy := call.attribute("keep_aspect_ratio_policy", "stretch")) != "stretch":
+        asked = np.divide(known(call, 3), np.take(shape, axes), dtype=np.float32)
+        scales[axes] = asked.min() if policy == "not_larger" else asked.max()
+    return np.asarray(scales)
+
+
 def resize(call: Call, build: Builder) -> Tensor:
     x, mode = build.real(call), call.attribute("mode", "nearest")
-    if build.opset < 11:
-        raise ValueError("it is from an opset before 11")
     if mode not in ("nearest", "linear") or call.attribute("antialias"):
         raise ValueError("only nearest and linear resizing are taken, without antialiasing")
-    if call.attribute("keep_aspect_ratio_policy", "stretch") != "stretch":
-        raise ValueError("it keeps the aspect ratio")
+    if call.attribute("coordinate_transformation_mode") == "tf_crop_and_resize":
+        raise ValueError("it also crops; use a Slice for that")
     check_shape(call.shapes[0])
-    scales = np.divide(call.shapes[0], x.shape)
-    if len(given := known(call, 2, default=[])):
-        scales[list(call.attribute("axes", range(len(scales))))] = given
-    for axis, scale in enumerate(scales):
+    if call.shapes[0] == x.shape:  # ONNX Runtime then copies, even if a scale is not quite 1
+        return x
+    for axis, scale in enumerate(_scales(call, build.opset, x.shape)):
         x = x if scale == 1 else _resized(call, build, x, axis, scale)
     return x

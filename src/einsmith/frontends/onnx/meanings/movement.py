@@ -1,6 +1,7 @@
 """Operators that only choose, move or retype elements."""
 
 import numpy as np
+import onnx
 from numpy.lib.array_utils import normalize_axis_index
 
 from einsmith.frontends.onnx.calls import Call
@@ -14,6 +15,7 @@ from einsmith.graph import operators as op
 from einsmith.ir.dtypes import Array
 
 _MOST_PIECES = 1024  # of one gather, each of which is a loop in the C
+_WIDE_FLOATS = ("float16", "bfloat16", "float", "double")
 
 
 def identity(call: Call, build: Builder) -> Tensor:
@@ -29,17 +31,21 @@ def dropout(call: Call, build: Builder) -> list[Tensor]:
 
 
 def cast(call: Call, build: Builder) -> Tensor:
+    """Only a float of 16 bits or more, or a wider integer, counts as keeping every value."""
     x, like = identity(call, build), call.optional(1)
-    before = dtype_of(call.input(0).type.tensor_type.elem_type)
-    after = dtype_of(like.type.tensor_type.elem_type if like else call.attribute("to"))
+    to = like.type.tensor_type.elem_type if like else call.attribute("to")
+    before, after = dtype_of(call.input(0).type.tensor_type.elem_type), dtype_of(to)
+    name = onnx.TensorProto.DataType.Name(to).lower()
+    is_whole = name == "bool" or name.removeprefix("u") in ("int8", "int16", "int32", "int64")
     if label := build.labels.get(x):
-        is_kept = label.names or (np.array(label.values).astype(after) == label.values).all()
+        cast_values = np.array(label.values).astype(onnx.helper.tensor_dtype_to_np_dtype(to))
+        is_kept = label.names or cast_values.tolist() == list(label.values)
     elif after.kind == "b" != before.kind:
         return build.apply("positive", magnitude(build, x))
     else:
-        is_kept = after.kind in "fV" or (after.kind != "O" and np.can_cast(before, after))
+        is_kept = name in _WIDE_FLOATS or (is_whole and np.can_cast(before, after))
     if not is_kept:
-        raise ValueError(f"a cast to {after} changes its values")
+        raise ValueError(f"a cast to {name} changes its values")
     return x
 
 
