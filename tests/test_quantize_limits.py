@@ -108,7 +108,7 @@ def test_loses_most_names_the_tensor_whose_low_bits_matter(label, tmp_path):
 
 @pytest.mark.parametrize(("label", "default"), [(False, 10), (True, 5)])
 def test_a_model_over_the_default_limit_is_widened(label, default, tmp_path):
-    path = chain(tmp_path, 16, label, gain=4)
+    path = chain(tmp_path, 16, label, gain=6 if label else 4)
 
     def loss(model):
         if label:

@@ -9,10 +9,8 @@ import numpy as np
 from einsmith.frontends.datasets import Classes, Dataset
 from einsmith.integers import ceil_div
 from einsmith.ir.dtypes import Array
-from einsmith.quantization.spreads import spreads_of
+from einsmith.quantization.spreads import ENOUGH_ROWS, spreads_of
 from einsmith.targets.micro.steps import Program
-
-_ROWS_FOR_A_SPREAD = 20  # fewer test rows share the calibration rows' spreads
 
 
 class Loss(NamedTuple):
@@ -57,7 +55,7 @@ class Baseline(NamedTuple):
         if not classes and data.answers is not None and data.answers.shape[1] < outputs.shape[1]:
             classes = Classes(tuple(range(outputs.shape[1])))
         seen = outputs
-        if calibration and len(outputs) < _ROWS_FOR_A_SPREAD:
+        if calibration and len(outputs) < ENOUGH_ROWS:
             seen = np.vstack([calibration.outputs, outputs])
         return Baseline(data.inputs, outputs, spreads_of(program, seen), classes)
 

@@ -84,7 +84,8 @@ class _Disturber(Machine):
                 integer.memory[twin] = to_integers(self.memory[buffer][:, owned], twin)
                 real.memory[buffer] = to_reals(integer.memory[twin], twin)
         found = to_reals(integer.tabulate(probe.integer, scope), probe.kept_in)
-        return np.nan_to_num(found - real.tabulate(probe.real, scope), posinf=0, neginf=0)
+        error = found - real.tabulate(probe.real, scope)
+        return np.where(np.isfinite(error), error, 0)
 
 
 def _margin_moved(exact: Array, found: Array) -> Array:

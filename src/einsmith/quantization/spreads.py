@@ -10,6 +10,8 @@ from einsmith.targets.micro.steps import Assign, Program
 from einsmith.targets.micro.values import Apply, Dot, Expression
 
 _LEAST_ROWS = 5  # from which a standard deviation says anything
+ENOUGH_ROWS = 20  # with fewer, some spread among many is small by chance
+_CHANCE = 4  # the factor by which it may be
 _FLOAT_NOISE = 1e-9  # of a value; an output that varies less is constant
 _SHARE_OF_PEERS = 0.1  # of their spread, which is the least that a saturated output is given
 _CLIPPED_ROWS = 0.9  # the share of rows at one value, from which a clip counts as saturated
@@ -59,6 +61,8 @@ def spreads_of(program: Program, outputs: Array) -> Array:
         return np.full(outputs.shape[1], np.sqrt(np.mean(outputs**2)) or 1.0)
     spreads, sizes = outputs.std(axis=0), abs(outputs).max(axis=0)
     spreads[spreads <= _FLOAT_NOISE * sizes] = 0
+    if len(outputs) < ENOUGH_ROWS:
+        spreads = np.clip(np.median(spreads), spreads, _CHANCE * spreads)
     marks = np.nan_to_num(_Tracer().run(program, np.zeros((1, program.input.size)))[0])
     _, groups = np.unique(marks, return_inverse=True)
     peers = np.sqrt(np.bincount(groups, spreads**2) / np.bincount(groups))[groups]

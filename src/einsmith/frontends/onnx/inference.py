@@ -26,6 +26,7 @@ _ARITHMETIC = _SELECTIONS | {
     *("Round", "ScatterElements", "ScatterND", "Shape", "Sign", "Size", "Slice", "Split", "Sqrt"),
     *("Squeeze", "Sub", "Sum", "Tile", "Transpose", "Trilu", "Unsqueeze", "Where", "Xor"),
     "ReduceL2",  # of a weight norm
+    "Trilu",  # of a causal mask
 }
 
 # ONNX Runtime's operators, which `onnx` has no schemas for: the standard operator whose first

@@ -81,9 +81,9 @@ class Reference:
     def values(self, wanted: Value, rows: Array) -> Array:
         """Returns that tensor's elements for each row."""
         count = max(1, _ELEMENTS_AT_ONCE // max(1, self.elements))
-        found = []
+        found: list[Array] = []
         for first in range(0, len(rows), count):
-            results: Sequence[Array] = rows[first : first + count]
+            results: Sequence[Array] = list(rows[first : first + count])
             for evaluation in self._evaluations(wanted, rows[first : first + count]):
                 *_, results = evaluation.outputs.values()
             found += map(np.ravel, results)
