@@ -139,7 +139,7 @@ class Search:
             else:
                 too_few = count
         # Widening a later tensor may have made an earlier one needless.
-        earlier = sorted(order[: enough - 1][::-1], key=lambda x: -x.size)
+        earlier = sorted(order[: enough - 1], key=lambda x: x.size)[::-1]
         for tensor in earlier[:_TRIALS_TO_NARROW]:
             if self._passes(trial := self._changed(best, {tensor: narrow.widths[tensor]})):
                 best = trial
