@@ -101,3 +101,96 @@ def test_a_column_of_ids_is_no_label(tmp_path):
     (tmp_path / "rows.csv").write_text("ID,a,b\n7,0.5,1\n8,2,3\n")
     dataset = read_dataset(tmp_path / "rows.csv", "calibrate", 2, 1)
     assert (dataset.inputs.tolist(), dataset.answers) == ([[0.5, 1], [2, 3]], None)
+
+
+RNG = np.random.default_rng(0)
+COUNTS = RNG.integers(-90, 90, (60, 3))  # as an accelerometer gives them
+SMALL = RNG.integers(0, 3, (60, 3))  # which could be labels themselves
+WEIGHTS = np.array([[1, -2, 0.5], [-1.1, 0.3, 2], [0.2, 1.9, -2.3]])
+
+
+def classify(rows):
+    return (rows @ WEIGHTS).argmax(axis=1, keepdims=True)
+
+
+CLASSIFIER = Wanted(3, 1, classes=3, predict=classify)
+
+
+def table(path, header, *columns):
+    np.savetxt(path, np.column_stack(columns), "%g", ",", header=header, comments="")
+    return path
+
+
+@pytest.mark.parametrize(
+    ("header", "inputs", "at"),
+    [
+        ("ax,ay,az,activity", COUNTS, 3),
+        ("ax,ay,az,activity", SMALL, 3),
+        ("roll,pitch,yaw,pose", COUNTS, 3),
+        ("roll,pose,pitch,yaw", COUNTS, 1),
+        ("red,green,blue,fruit", SMALL, 3),
+        ("fruit,red,green,blue", SMALL, 0),
+        ("", COUNTS, 3),
+        ("", SMALL, 3),
+        ("", SMALL, 0),
+    ],
+)
+def test_the_label_is_found_wherever_it_stands(header, inputs, at, tmp_path):
+    path = table(tmp_path / "rows.csv", header, np.insert(inputs, [at], classify(inputs), axis=1))
+    data = datasets.read_dataset(path, "calibrate", CLASSIFIER, notes := [])
+    assert np.array_equal(data.inputs, inputs)
+    assert np.array_equal(data.answers, classify(inputs))
+    assert len(notes) == (at > 0)
+
+
+@pytest.mark.parametrize("outputs", [1, 2])
+@pytest.mark.parametrize("are_last", [False, True])
+def test_real_answers_are_found_by_the_models_own(are_last, outputs, tmp_path):
+    wanted = Wanted(3, outputs, predict=lambda rows: rows @ WEIGHTS[:, :outputs])
+    answers = wanted.predict(COUNTS) + RNG.integers(-9, 9, (60, 1))
+    header = ",".join("abcde"[: 3 + outputs])
+    path = table(tmp_path / "rows.csv", header, *[answers, COUNTS][:: -1 if are_last else 1])
+    assert np.array_equal(datasets.read_dataset(path, "calibrate", wanted, []).inputs, COUNTS)
+
+
+def test_an_ambiguous_label_is_asked_for(tmp_path):
+    labels = RNG.integers(0, 3, (60, 1))
+    path = table(tmp_path / "rows.csv", "red,green,blue,Ripe Fruit", SMALL, labels)
+    with pytest.raises(ValueError, match=r"could be column 'red' or .* 'Ripe Fruit'; .* --label"):
+        datasets.read_dataset(path, "calibrate", CLASSIFIER, [])
+    for label in ("ripe_fruit", "4", "last"):
+        data = datasets.read_dataset(path, "calibrate", CLASSIFIER._replace(labels=[label]), [])
+        assert (data.inputs.tolist(), data.answers.tolist()) == (SMALL.tolist(), labels.tolist())
+    with pytest.raises(ValueError, match=r"--label kind is not one column of .* red, green, blue"):
+        datasets.read_dataset(path, "calibrate", CLASSIFIER._replace(labels=["kind"]), [])
+
+
+@pytest.mark.parametrize("header", ["ax,ay,az,activity", "ax,ay,az"])
+def test_test_rows_are_matched_to_the_calibration_rows_by_name(header, tmp_path):
+    columns = [*COUNTS.T, labels := classify(COUNTS)][: header.count(",") + 1]
+    first = datasets.read_dataset(table(tmp_path / "a.csv", header, *columns), "", CLASSIFIER, [])
+
+    def read_after(header, *columns):
+        path = table(tmp_path / "b.csv", header, *columns)
+        data = datasets.read_dataset(path, "test", CLASSIFIER, notes := [], like=first)
+        assert np.array_equal(data.inputs, COUNTS)
+        assert np.array_equal(data.answers, labels)
+        return notes
+
+    x, y, z = COUNTS.T
+    assert not read_after("AZ, activity,ax,ay", z, labels, x, y)
+    assert not read_after("ay,id,ax,az,label", y, np.arange(60), x, z, labels)
+    assert "their order counts" in read_after("label,a1,a2,a3", labels, x, y, z)[0]
+    read_after("", x, y, z, labels)
+    with pytest.raises(ValueError, match=r"another order .* column 'az'"):
+        read_after("label,ay,ax,gz", labels, y, x, z)
+
+
+def test_data_frames_are_matched_by_name():
+    pandas = pytest.importorskip("pandas")
+    frame = pandas.DataFrame(COUNTS, columns=["ax", "ay", "az"]).assign(pose=classify(COUNTS))
+    first = datasets.read_dataset(frame, "calibrate", CLASSIFIER, [])
+    for given in (frame.iloc[:, ::-1], (frame[["az", "ax", "ay"]], frame["pose"])):
+        data = datasets.read_dataset(given, "test", CLASSIFIER, [], like=first)
+        assert np.array_equal(data.inputs, COUNTS)
+        assert np.array_equal(data.answers, classify(COUNTS))

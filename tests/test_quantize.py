@@ -439,3 +439,13 @@ def test_narrow_kernels_keep_their_labels(width, has_two_passes, tmp_path):
     labels = (np.exp(-width * ((rows[:, None] - centres) ** 2).sum(axis=2)) @ votes).argmax(axis=1)
     assert np.mean(model(rows) == labels) >= 0.995
     assert ("peak" in model.source) == has_two_passes
+
+
+def test_the_command_takes_the_labels_column_and_matches_the_rest_by_name(perceptron, tmp_path):
+    names, order = np.array([*"abcdefghij", "kind"]), RNG.permutation(11)
+    rows = np.roll(LABELLED[:100], -1, axis=1)
+    for file, at in (("a.csv", slice(None)), ("b.csv", order)):
+        np.savetxt(tmp_path / file, rows[:, at], delimiter=",", header=",".join(names[at]))
+    options = ["--calibrate", tmp_path / "a.csv", "--test", tmp_path / "b.csv", "--label", "Kind"]
+    report = json.loads(command(perceptron, *options, "--json").stdout)
+    assert (report["accuracy"]["float"], report["notes"]) == (100, [])
