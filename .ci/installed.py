@@ -4,6 +4,7 @@ python .ci/installed.py                  a wheel, with only the core dependencie
 python .ci/installed.py --git            the last commit, from a git URL
 python .ci/installed.py --oldest         every dependency at its lower bound, and some tests
 python .ci/installed.py --python PATH    on another interpreter, and some tests
+python .ci/installed.py --torch [2.8]    every PyTorch test, on that version or else the oldest
 """
 
 import argparse
@@ -71,6 +72,11 @@ def lower_bounds() -> list[str]:
     return [x.replace(">=", "==") for x in project["dependencies"] + extras]
 
 
+def oldest_torch() -> str:
+    source = (ROOT / "src/einsmith/runtime/torch_state.py").read_text()
+    return re.findall(r'^OLDEST = "(.*)"', source, re.MULTILINE)[0]
+
+
 def check_files(environment: Environment) -> None:
     (package,) = environment.folder.glob("venv/lib/*/site-packages/einsmith")
     tracked = environment.run("git", "-C", str(ROOT / "src/einsmith"), "ls-files").stdout
@@ -114,11 +120,17 @@ def run_tests(environment: Environment) -> None:
     print(environment.run("pytest", "-q", "-p", "no:cacheprovider", *files).stdout)
 
 
+def run_torch_tests(environment: Environment) -> None:
+    files = map(str, [*sorted(ROOT.glob("tests/test_torch*.py")), ROOT / "tests/test_autograd.py"])
+    print(environment.run("pytest", "-q", "-p", "no:cacheprovider", "-m", "", *files).stdout)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("--git", action="store_true")
     parser.add_argument("--oldest", action="store_true")
     parser.add_argument("--python", type=os.path.abspath)
+    parser.add_argument("--torch", nargs="?", const=oldest_torch())
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         environment = Environment(Path(folder), options.python or sys.executable)
@@ -135,6 +147,12 @@ def main() -> None:
             pins = (re.sub(r"\[.*\]", "", pin) for pin in lower_bounds())
             (environment.folder / "oldest.txt").write_text("\n".join(pins))
             install += ["--constraint", "oldest.txt"]
+        if options.torch:
+            # Inductor imports setuptools, which older PyTorchs do not ask for.
+            packages = (f"einsmith[test] @ {source}", f"torch=={options.torch}.*", "setuptools")
+            environment.run(*install, *packages)
+            run_torch_tests(environment)
+            return
         environment.run(*install, f"einsmith @ {source}")
         check_files(environment)
         check_examples(environment)

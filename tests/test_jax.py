@@ -97,6 +97,9 @@ def test_with_and_without_x64():
     assert_is(es.einsum("i,i->i", counts, np.ones(2, "int64")), [1 << 30] * 2, "int32")
     with pytest.raises(OverflowError, match="without jax_enable_x64 JAX holds only int32"):
         es.einsum("i,i", counts, np.ones(2, "int64"))
+    with pytest.raises(OverflowError, match="JAX holds only float32"):
+        es.einsum("i,i", a, np.array([1e300, 1]))
+    assert_is(es.einsum("i,i", a, np.array([np.inf, 1])), np.inf, "float32")
     with jax.enable_x64(True):
         assert_is(es.einsum("i,i->i", a, fine), fine, "float64")
         assert_is(es.einsum("i,i", counts, np.ones(2, "int64")), 1 << 31, "int64")

@@ -307,6 +307,38 @@ def test_jit_trace_records_the_call_and_not_its_result():
         recorded(other[..., :3], w)
 
 
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_jit_trace_never_pads_for_another_size():
+    def ours(x, w):
+        return es.conv(x, w, stride=2, padding="same")
+
+    x, w, longer = integers((1, 1, 7), (1, 1, 3), (1, 1, 8))
+    recorded = torch.jit.trace(ours, (x, w), check_trace=False)
+    assert_same(recorded(x + 1, w), ours(x + 1, w))
+    with pytest.raises(RuntimeError, match="sum exactly to 8"):
+        recorded(longer, w)
+
+
+@slow
+def test_flops_are_counted_from_the_first_call():
+    run_python("""
+        import torch, einsmith as es
+        from torch.nn import functional
+        from torch.utils.flop_counter import FlopCounterMode
+
+        def count(conv, conv_transpose, einsum):
+            x, w = (torch.ones(*s, requires_grad=True) for s in ((2, 3, 9), (4, 3, 2)))
+            with FlopCounterMode(display=False) as counter:
+                y = conv_transpose(conv(x, w, stride=2), w)
+                einsum("ncp,mcr->npm", y, w).sum().backward()
+            return counter.get_total_flops()
+
+        expected = count(functional.conv1d, functional.conv_transpose1d, torch.einsum)
+        for _ in range(2):
+            assert count(es.conv, es.conv_transpose, es.einsum) == expected > 0
+    """)
+
+
 @slow
 def test_bad_shapes_get_their_usual_message():
     with pytest.raises(Exception, match="index 'j' has extent 3 on operand 0"):

@@ -30,6 +30,8 @@ def run(
         settings = known or _settings(which, describe, tensors, tf32)
         if not known:
             plan_cache.remember(key, settings, 0)
+    if which is Pass.FORWARD and torch.jit.is_tracing() and any(n > 1 for n in settings.stride):
+        x = _tied_to_extents(x, len(settings.stride))
     is_batched = x.ndim == w.ndim
     result = convolve(x if is_batched else x[None], w, bias[0] if bias else None, *settings)
     return result if is_batched else result[0]
@@ -57,6 +59,16 @@ def _settings(
         has_channels_last(layouts[0], len(convolution.image)),
         tf32,
     )
+
+
+def _tied_to_extents(image: Any, rank: int) -> Any:
+    """Makes a trace fail on an image of another size, for which "same" would pad differently.
+
+    The operator checks the result's shape, but with a stride several sizes give the same one.
+    """
+    for axis, extent in enumerate(_shape(image)[-rank:], -rank):
+        (image,) = image.split_with_sizes([extent], axis)
+    return image
 
 
 def _shape(tensor: Any) -> tuple[Any, ...]:

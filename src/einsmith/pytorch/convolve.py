@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial, reduce
+from math import prod
 from typing import Any, NamedTuple
 
 import torch
@@ -71,6 +72,11 @@ class _Rules:
         if settings.channels_last:
             axes.append(axes.pop(1))
         return torch.empty_permuted(settings.shape, axes, dtype=first.dtype, device=first.device)
+
+    @staticmethod
+    def flops(first: Any, second: Any, bias: Any, which: str, shape: Any, *_: Any) -> Any:
+        shapes = dict(zip(Pass(which).tensors, (first.shape, second.shape, shape), strict=True))
+        return 2 * prod(shapes["y"]) * prod(shapes["w"][1:])
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:

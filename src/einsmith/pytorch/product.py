@@ -5,6 +5,7 @@ No tensor has an index twice, and nothing is broadcast.
 
 from collections.abc import Hashable, Sequence
 from functools import cache, lru_cache, reduce
+from math import prod
 from typing import Any
 
 import torch
@@ -56,6 +57,16 @@ class _Rules:
             for label, extent in zip(labels, tensor.shape, strict=True):
                 torch._check(sizes.setdefault(label, extent) == extent)
         return first.new_empty([sizes[label] for label in output], dtype=dtype)
+
+    @staticmethod
+    def flops(first: Any, second: Any, subscripts: str, *_: Any) -> Any:
+        """As for `torch.einsum`, only the matrix product counts."""
+        if second is None:
+            return 0
+        (left, right), output = _split(subscripts)
+        sizes = dict(zip(left + right, (*first.shape, *second.shape), strict=True))
+        summed = [label for label in left if label in right and label not in output]
+        return 2 * prod(sizes[label] for label in (*summed, *output)) if summed else 0
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:

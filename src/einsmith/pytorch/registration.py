@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch.autograd import forward_ad
+from torch.utils.flop_counter import register_flop_formula
 
 from einsmith.pytorch import is_compiling, untraced
 from einsmith.runtime.tensors import address_of
@@ -18,7 +19,7 @@ _MOST_TENSORS = 3  # they come first among an operator's arguments
 
 
 def register(name: str, schema: str, rules: Any) -> Callable[..., Any]:
-    """`rules` has `run`, `fake`, `mapped`, and an `autograd.Function`'s methods for derivatives.
+    """`rules` has `run`, `fake`, `mapped`, `flops`, and an `autograd.Function`'s methods.
 
     An operator's own derivative serves neither `torch.func` nor forward mode, so what is returned
     calls it through a `Function`. A recorded graph holds the bare operator, with the same rules.
@@ -27,12 +28,18 @@ def register(name: str, schema: str, rules: Any) -> Callable[..., Any]:
     run, backward = _kept_from_dynamo(rules.run), _kept_from_dynamo(rules.backward)
     _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
     _library.impl(name, _kept_from_dynamo(torch.no_grad()(rules.run)), "CompositeExplicitAutograd")
-    operator = getattr(torch.ops.einsmith, name).default
+    packet = getattr(torch.ops.einsmith, name)
+    operator = packet.default
     torch.library.register_fake(operator, rules.fake, lib=_library)
     torch.library.register_vmap(operator, partial(rules.mapped, operator), lib=_library)
     torch.library.register_autograd(
         operator, backward, setup_context=rules.setup_context, lib=_library
     )
+
+    def count_flops(*arguments: Any, out_val: Any = None) -> Any:
+        return rules.flops(*arguments)
+
+    register_flop_formula(packet, get_raw=True)(count_flops)
 
     def run_and_save(ctx: Any, *arguments: Any) -> Any:
         rules.setup_context(ctx, arguments, None)
@@ -50,6 +57,8 @@ def register(name: str, schema: str, rules: Any) -> Callable[..., Any]:
 
     def call(*arguments: Any) -> Any:
         if _needs_dispatcher(arguments[:_MOST_TENSORS]):
+            for formulas in _state.flop_formulas_in_use():  # it may be older than the operator
+                formulas.setdefault(packet, count_flops)
             return (operator if _is_functionalized() else dispatched)(*arguments)
         if torch.is_grad_enabled() or _state.is_in_forward_mode():
             return direct(*arguments)

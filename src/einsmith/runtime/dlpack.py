@@ -136,7 +136,7 @@ def hand_over(result: Array, model: Any) -> Any:
     """`result`'s memory, as an array of the same library and device as `model`."""
     if result.dtype.kind == "O" or result.dtype.char in "gG":
         raise TypeError(f"DLPack cannot hold a result of dtype {name_of(result.dtype)}")
-    if result.dtype.kind in "iu" and is_jax_array(model):
+    if result.dtype.kind in "iufc" and is_jax_array(model):
         _check_jax_holds(result)
     offer: Any = result
     if result.dtype == BFLOAT16:
@@ -148,9 +148,14 @@ def hand_over(result: Array, model: Any) -> Any:
 
 
 def _check_jax_holds(result: Array) -> None:
-    """Without x64, JAX narrows what it is given, and integers would wrap."""
+    """Without x64, JAX narrows what it is given: integers would wrap, and floats overflow."""
     held = sys.modules["jax"].dtypes.canonicalize_dtype(result.dtype)
-    if held != result.dtype and (result.astype(held) != result).any():
+    if held == result.dtype:
+        return
+    with np.errstate(all="ignore"):
+        narrowed = result.astype(held)
+    is_lost = narrowed != result if held.kind in "iu" else np.isinf(narrowed) & np.isfinite(result)
+    if is_lost.any():
         raise OverflowError(
             f"the result needs {result.dtype}, but without jax_enable_x64 JAX holds only {held}"
         )

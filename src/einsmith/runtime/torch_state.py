@@ -50,17 +50,28 @@ class TorchState:
         """Returns those of `torch.func` that are at work: Vmap, Grad, Jvp or Functionalize."""
         return {x.key().name for x in self.torch._C._functorch.get_interpreter_stack() or ()}
 
+    def flop_formulas_in_use(self) -> list[dict[Any, Any]]:
+        """Returns the table of each open `FlopCounterMode`, which is a copy made at its start."""
+        modes = self.torch.utils._python_dispatch._get_current_dispatch_mode_stack()
+        tables = [getattr(getattr(x, "counter", None), "flop_registry", None) for x in modes]
+        return [table for table in tables if table is not None]
+
     def stream_getter(self) -> Callable[[int], int]:
         """Returns what gives a GPU's current stream. The public function builds an object."""
         getter: Callable[[int], int] = self.torch._C._cuda_getCurrentRawStream
         return getter
 
 
+def _release(version: str) -> list[int]:
+    """Vendors' builds, such as 2.6.0a0, count as the release that they lead to."""
+    return [int(part) for part in version.split(".")[:2]]
+
+
 @cache
 def torch_state() -> TorchState:
     """Call this only once a tensor has arrived, so that other calls work beside any PyTorch."""
     torch = sys.modules["torch"]
-    if torch.__version__ < tuple(map(int, OLDEST.split("."))):
+    if _release(torch.__version__) < _release(OLDEST):
         raise RuntimeError(
             f"einsmith needs PyTorch {OLDEST} or later to take tensors, "
             f"but this is {torch.__version__}: upgrade PyTorch, or pass NumPy arrays"
