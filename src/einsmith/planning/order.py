@@ -1,4 +1,4 @@
-"""The order in which many operands are multiplied, through opt_einsum.
+"""The order in which many operands are multiplied: by our search, opt_einsum's, or a given path.
 
 A path is a list of pairs. Operands are numbered from 0, and each pair's result takes the next
 number.
@@ -16,14 +16,15 @@ from typing import Any
 import numpy as np
 
 from einsmith.ir import Sizes
+from einsmith.planning.ordering.search import search
+from einsmith.planning.ordering.trees import Hypergraph, Path
 
 Indices = frozenset[str]
-Path = list[tuple[int, int]]
 Steps = Sequence[Sequence[int]]  # NumPy's form: positions in a list that shrinks at each step
 
-# The greedy search weighs every pair that shares an index, so such a crowd would cost its square.
+# opt_einsum's greedy search weighs every pair that shares an index, so a crowd costs its square.
 _CROWD = 64
-_GREEDY_FROM = 15  # where opt_einsum's "auto" turns greedy
+_MANY = 15  # operands, from which its greedy search is called directly, to stay near linear time
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,17 +61,17 @@ def _search_within(name: str, memory_limit: float) -> Strategy:
     return Strategy(_known_search(name), math.floor(memory_limit))
 
 
-def _known_search(search: Any) -> Any:
-    if isinstance(search, str) and search not in ("auto", "greedy", "optimal"):
+def _known_search(given: Any) -> Any:
+    if isinstance(given, str) and given not in ("auto", "greedy", "optimal"):
         from opt_einsum.paths import get_path_fn
 
         try:
-            get_path_fn(search)
+            get_path_fn(given)
         except KeyError:
             raise ValueError(
-                f"optimize={search!r} names no search; try 'auto', 'greedy', 'optimal' or 'dp'"
+                f"optimize={given!r} names no search; try 'auto', 'greedy', 'optimal' or 'dp'"
             ) from None
-    return search
+    return given
 
 
 def find_path(inputs: Sequence[Indices], output: Indices, sizes: Sizes, strategy: Strategy) -> Path:
@@ -89,7 +90,9 @@ def find_path(inputs: Sequence[Indices], output: Indices, sizes: Sizes, strategy
             number = network.join(*path[-1])
         by_indices[indices] = number
     if not path:
-        return _search(inputs, output, sizes, strategy)
+        if strategy.search == "auto":
+            return search(_hypergraph(inputs, output, sizes))
+        return _ask_opt_einsum(inputs, output, sizes, strategy)
     return path + _multiply_out(network, list(by_indices.values()), sizes, strategy)
 
 
@@ -103,7 +106,16 @@ def _multiply_out(network: "Network", members: list[int], sizes: Sizes, strategy
     return path
 
 
-def _search(inputs: Sequence[Indices], output: Indices, sizes: Sizes, strategy: Strategy) -> Path:
+def _hypergraph(inputs: Sequence[Indices], output: Indices, sizes: Sizes) -> Hypergraph:
+    number = {index: at for at, index in enumerate(sorted(output.union(*inputs)))}
+    *tensors, kept = (frozenset(sorted(map(number.__getitem__, x))) for x in (*inputs, output))
+    # An export's sizes are polynomials, and count here at their guides.
+    return Hypergraph(tensors, kept, [max(1, int(sizes[index])) for index in number])
+
+
+def _ask_opt_einsum(
+    inputs: Sequence[Indices], output: Indices, sizes: Sizes, strategy: Strategy
+) -> Path:
     from opt_einsum import get_symbol, paths
 
     # Some searches join labels into strings, so each must be one character.
@@ -114,10 +126,10 @@ def _search(inputs: Sequence[Indices], output: Indices, sizes: Sizes, strategy: 
         frozenset(symbol[index] for index in uses if index in output or uses[index] > _CROWD),
         {symbol[index]: sizes[index] for index in uses},
     )
-    search = strategy.search
-    if search in ("auto", "greedy") and len(inputs) >= _GREEDY_FROM:
+    named = strategy.search
+    if named == "greedy" and len(inputs) >= _MANY:
         return [(first, second) for first, second in paths.ssa_greedy_optimize(*problem)]
-    find: Any = paths.get_path_fn(search) if isinstance(search, str) else search
+    find: Any = paths.get_path_fn(named) if isinstance(named, str) else named
     return _follow(find(*problem, strategy.memory_limit), inputs, output, sizes)
 
 

@@ -1,0 +1,1 @@
+"""The default search for an order of multiplication. `search.py` drives the others."""
