@@ -10,6 +10,7 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import count
 from typing import Any
 
@@ -90,8 +91,8 @@ def find_path(inputs: Sequence[Indices], output: Indices, sizes: Sizes, strategy
             number = network.join(*path[-1])
         by_indices[indices] = number
     if not path:
-        if strategy.search == "auto":
-            return search(_hypergraph(inputs, output, sizes))
+        if strategy == AUTOMATIC:
+            return _default_path(inputs, output, sizes)
         return _ask_opt_einsum(inputs, output, sizes, strategy)
     return path + _multiply_out(network, list(by_indices.values()), sizes, strategy)
 
@@ -106,11 +107,20 @@ def _multiply_out(network: "Network", members: list[int], sizes: Sizes, strategy
     return path
 
 
-def _hypergraph(inputs: Sequence[Indices], output: Indices, sizes: Sizes) -> Hypergraph:
+def _default_path(inputs: Sequence[Indices], output: Indices, sizes: Sizes) -> Path:
     number = {index: at for at, index in enumerate(sorted(output.union(*inputs)))}
     *tensors, kept = (frozenset(sorted(map(number.__getitem__, x))) for x in (*inputs, output))
     # An export's sizes are polynomials, and count here at their guides.
-    return Hypergraph(tensors, kept, [max(1, int(sizes[index])) for index in number])
+    extents = tuple([max(1, int(sizes[index])) for index in number])
+    return list(_searched(tuple(tensors), kept, extents))
+
+
+@lru_cache(maxsize=64)
+def _searched(
+    tensors: tuple[frozenset[int], ...], output: frozenset[int], extents: tuple[int, ...]
+) -> Path:
+    """A search may take seconds, and serves the same network with any strides, types or device."""
+    return search(Hypergraph(tensors, output, extents))
 
 
 def _ask_opt_einsum(
