@@ -74,10 +74,15 @@ def random_architecture(rng, nest, most_memories=4):
     def fixed():
         return {x: pick(rng, [1, 1, 1, 2, 4]) for x in some(rng, names, pick(rng, [0, 0, 0.3]))}
 
+    def bounds():
+        least, most = (some(rng, names, pick(rng, [0, 0, 0, chance])) for chance in (0.2, 0.6))
+        return {"least": dict.fromkeys(least, 2), "most": {x: pick(rng, [1, 2, 3]) for x in most}}
+
     count, levels = rng.integers(1, most_memories + 1), []
     keeps = [set(some(rng, ("in", "w", "out"), 0.6 if at else 0.9)) for at in range(count)]
     keeps[0] |= {"in", "w", "out"}.difference(*keeps)
     for at in range(count):
+        ordered = pick(rng, [0, 0, 0.7])
         levels.append(
             Memory(
                 f"Memory{at}",
@@ -87,17 +92,20 @@ def random_architecture(rng, nest, most_memories=4):
                 read_bw=pick(rng, [0.25, 0.5, 1, 2, 4, math.inf]),
                 write_bw=pick(rng, [0.25, 0.5, 1, 2, 4, math.inf]),
                 leak_pj=leaks * pick(rng, [0, 1, 10]),
-                order=tuple(map(str, rng.permutation(some(rng, names, pick(rng, [0, 0, 0.7]))))),
+                order=tuple(map(str, rng.permutation(some(rng, [*names, "*"], ordered)))),
                 fixed=fixed() if at or rng.random() < 0.3 else {},
+                shared_bw=pick(rng, [0.5, 2, math.inf, math.inf]),
+                **bounds(),
             )
         )
         for number in range(pick(rng, [0, 0, 1, 1, 2]) if len(levels) < 5 else 0):
             dims = some(rng, names)
             flags = [bool(x) for x in rng.random(3) < (0.8, 0.8, 0.2)]
             demands = {x: n for x, n in fixed().items() if x in dims}
-            levels.append(
-                Fanout(f"Fanout{at}{number}", pick(rng, [2, 3, 4, 6]), dims, demands, *flags)
-            )
+            flags[0] = flags[0] or some(rng, ("in", "w", "out"), 0.3)
+            more = bounds() | {"exclusive": rng.random() < 0.5}
+            mesh = pick(rng, [2, 3, 4, 6])
+            levels.append(Fanout(f"Fanout{at}{number}", mesh, dims, demands, *flags, **more))
     return Architecture(
         "random", tuple(levels), Compute("Compute", 0.5, pick(rng, [1, 2]), leaks * 0.5)
     )

@@ -33,10 +33,12 @@ def run(folder, *command):
 
 
 class Export:
-    def __init__(self, folder, problem, dtype="float64", dynamic=False, device=None, name="f"):
+    def __init__(
+        self, folder, problem, dtype="float64", dynamic=False, device=None, name="f", tf32=False
+    ):
         self.folder, self.name, dtype = folder, name, as_dtype(dtype)
         self.interface = make_interface(problem, dtype, device, name, dynamic)
-        policy = Policy(fixes_shape=not dynamic)
+        policy = Policy(fixes_shape=not dynamic, allows_tf32=tf32)
         write_export(problem, dtype, device, policy, 2, Destination(folder, name))
 
     def self_test(self, compiler=SANITIZED, runner=()):

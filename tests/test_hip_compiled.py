@@ -106,3 +106,15 @@ def test_python_explains_and_exports_but_does_not_call(tmp_path):
         kernel.tune()
     with pytest.raises(ValueError, match="hip:gfx908, hip:gfx90a, hip:gfx942"):
         es.compile(*LAYER, target="hip:gfx1100")
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_gfx90a_flushes_subnormal_numbers_only_if_allowed(dtype):
+    def explained(**options):
+        sizes = dict.fromkeys("ijk", 1024)
+        return str(
+            es.compile("ik,kj", sizes, dtype=dtype, target="hip:gfx90a", **options).explain()
+        )
+
+    assert "float32 MFMA" in explained()
+    assert f"{dtype} MFMA" in explained(precision="tf32")

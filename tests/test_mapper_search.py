@@ -181,8 +181,8 @@ def test_the_search_under_sanitizers(tmp_path):
 
 def test_a_stopped_sweep_leaves_the_later_designs_out():
     designs = es.map("resnet18", sweep={"DRAM.read_bw": range(1, 200)}, time_limit=0).designs
-    assert len(designs[0].result.layers) == 14
-    assert {x.error for x in designs[1:]} == {"layer L0: not searched: time ran out"}
+    assert len(designs[0].result.layers) == 21
+    assert {x.error for x in designs[1:]} == {"layer conv1: not searched: time ran out"}
 
 
 def test_time_that_is_left_goes_to_the_unproved(monkeypatch, set_threads):

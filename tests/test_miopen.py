@@ -149,8 +149,9 @@ def test_several_passes():
     assert names == ["line1:forward", "line1:filter-grad"]
 
 
-def test_int8_is_not_passed_off_as_miopens():
-    assert "wraps around" in invoke("explain", f"convint8 {FLAGS}").stderr
+def test_an_int8_convolution_has_a_result_that_holds_its_sums(tmp_path):
+    assert "int32" in invoke("emit", f"convint8 {FLAGS}", "-o", tmp_path).stderr
+    assert "int32_t *y" in (tmp_path / "contraction.h").read_text()
     assert "see --dtype" in invoke("bench", f"convint8 {FLAGS}", status=2).stderr
 
 

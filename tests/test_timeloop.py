@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from support import seeds, shared_file
 
+import einsmith as es
 from einsmith.frontends.documents import parse_document, read_document
 from einsmith.frontends.timeloop import read_timeloop_problem
 from einsmith.targets.accelerator.architecture import Fanout
@@ -176,7 +177,7 @@ def test_nodes():
     dram, buffer, along_x, along_y, taps, lanes = levels.values()
     assert (dram.size, dram.read_bw, dram.write_bw) == (None, 4, 4)
     assert (buffer.size, buffer.buffering, buffer.read_bw, buffer.write_bw) == (4096, 2, 16, inf)
-    assert (buffer.keeps, buffer.order, buffer.fixed) == (("in", "out"), ("M", "C", "P"), {"R": 1})
+    assert (buffer.keeps, buffer.order, buffer.fixed) == (("in", "out"), (*"*MCP",), {"R": 1})
     assert (along_x.mesh, along_x.dims) == (4, ("M",))
     assert (along_y.mesh, along_y.dims, along_y.fixed) == (2, None, {"M": 1, "P": 1, "R": 1})
     assert (taps.size, taps.keeps, taps.fixed) == (16, ("w",), {"R": 1 << 62})
@@ -224,12 +225,7 @@ def test_only_the_named_factors_and_no_reuse():
 @pytest.mark.parametrize(
     ("old", "new", "note"),
     [
-        ("[R=1]", "[R=1, M<=4]", "M<=4 is ignored"),
-        ("[P, C, M]", "[P]", "Buffer may put C, M anywhere"),
-        (", split: 1", "", "PE may spread one dimension along both X and Y"),
-        ("split: 1", "split: 1, no_reuse: [Inputs]", "multicast is off for only one operand"),
         ("split: 1", "split: 1, maximize_dims: [[M]]", "maximize_dims is not modelled"),
-        ("read_bandwidth", "shared_bandwidth", "Buffer: shared_bandwidth bounds"),
         ("read_bandwidth", "read_bandwith", "did you mean read_bandwidth?"),
         ("depth: 16", "depth: 16, min-utilization: 0.5", "Taps: min_utilization"),
         (", keep: [Inputs, Outputs]}", "}", "bypasses are not chosen"),
@@ -240,6 +236,54 @@ def test_only_the_named_factors_and_no_reuse():
 def test_every_approximation_is_noted(old, new, note):
     assert len(architecture_of(NODES).notes) == 1  # on estimated energies
     assert any(note in x for x in architecture_of(changed(NODES, old, new)).notes)
+
+
+@pytest.fixture
+def search(tmp_path):
+    def search(*changes, **options):
+        text = NODES
+        for old, new in changes:
+            text = changed(text, old, new)
+        (tmp_path / "arch.yaml").write_text(text)
+        (tmp_path / "problem.yaml").write_text(PROBLEM)
+        result = es.map(tmp_path / "problem.yaml", arch=tmp_path / "arch.yaml", **options)
+        return result, {level["name"]: dict(level.get("loops", ())) for level in result.levels}
+
+    return search
+
+
+def test_a_shared_bandwidth_bounds_reads_and_writes_together(search):
+    result, _ = search(("read_bandwidth: 16", "shared_bandwidth: 0.125"))
+    assert result.latency_cycles == 8 * sum(result.counts["Buffer"])
+    assert result.bound_by == "Buffer accesses"
+
+
+def test_a_search_keeps_within_the_bounds_on_factors(search):
+    free, loops = search()
+    assert loops["Buffer"].get("P", 1) not in (2, 3)
+    _, loops = search(("[R=1]", "[R=1, P>=2, P<=3]"), ("P=1 R=1", "P=1 R=1 M<=2"))
+    assert (loops["Buffer"]["P"] in (2, 3), loops["PE_X"].get("M", 1) <= 2) == (True, True)
+    given, _ = search(("[R=1]", "[R=1, P>=2, P<=3]"), mapping=free.mapping)
+    assert (given.edp, "breaks its" in " ".join(given.notes)) == (free.edp, True)
+    with pytest.raises(ValueError, match=r"Buffer.*: no tiles that fit also meet `least`"):
+        search(("[R=1]", "[R=1, P>=7]"))
+
+
+def test_a_permutation_is_innermost_and_a_dimension_takes_one_axis(search):
+    order = ("[R=1], permutation: [P, C, M]", "[R=1, M>=2, P>=2], permutation: [{}]")
+    for inner in "MP":
+        _, loops = search((order[0], order[1].format(inner)))
+        assert list(loops["Buffer"])[-1] == inner
+    _, loops = search(("P=1 R=1, permutation: MCPR, split: 1", "P=1 R=1 C=1"))
+    assert not (loops["PE_X"] and loops["PE_Y"])
+
+
+def test_multicast_may_be_off_for_one_operand(search):
+    free, loops = search(("P=1 R=1", "P=1 R=1 M=4"))
+    off = [("P=1 R=1", "P=1 R=1 M=4"), ("split: 1", "split: 1, no_reuse: [Inputs]")]
+    result, _ = search(*off, mapping=free.mapping)
+    assert result.counts["Buffer"][0] == loops["PE_X"]["M"] * free.counts["Buffer"][0]
+    assert result.counts["Buffer"][2] == free.counts["Buffer"][2]
 
 
 def test_energies_come_from_attributes_then_the_table_then_statistics():

@@ -35,6 +35,8 @@ FORMS = [
     ("gfx942", "bfloat16", "16x16x16"),
     ("gfx908", "bfloat16", "16x16x8"),
     ("gfx908", "float64", "multiply-adds"),
+    ("gfx90a", "float16", "32x32x2"),
+    ("gfx90a", "bfloat16", "16x16x4"),
 ]
 
 
@@ -46,7 +48,8 @@ def built(tmp_path, emulator, monkeypatch):
             if word:
                 patch.setattr(OnGpu, "schedule", pick_from(rng, "tiled", word, []))
             device = replace(AMD_DEVICES[chip], multiprocessors=3)
-            export = Export(tmp_path, problem, dtype, dynamic, device)
+            may_flush = chip == "gfx90a" and word in ("16x16x16", "32x32x8")
+            export = Export(tmp_path, problem, dtype, dynamic, device, tf32=may_flush)
         return export, ctypes.CDLL(emulator.build_export(tmp_path))
 
     return build

@@ -92,13 +92,16 @@ def dtype_name_of(problem: AnyProblem, given: str | None) -> str:
     if given is not None:
         return _SHORT_DTYPES.get(given.lower(), given)
     command = command_of(problem)
-    return command.dtype if command else "float64"
+    if not command:
+        return "float64"
+    # MIOpen sums int8 into a wider result, and a kernel has one type for all its arrays.
+    return "int32" if command.dtype == "int8" else command.dtype
 
 
 def dtype_of(problem: AnyProblem, given: str | None) -> DType:
     name = dtype_name_of(problem, given)
-    if given is None and name == "int8":
-        note("the result is int8 too and wraps around, where MIOpen's is wider: see --dtype")
+    if given is None and name == "int32":
+        note("every array is int32, as MIOpen's result is; with --dtype int8, sums wrap around")
     return kernel_dtype(name)
 
 

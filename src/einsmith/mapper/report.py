@@ -83,7 +83,8 @@ def _traffic(facts: Facts) -> str:
     rows = [["", *accesses, "energy", "share", "reading  ", "writing  "]]
     for level in (x for x in facts["levels"] if x["type"] != "fanout"):
         counts = [format_count(x) if x else "-" for x in facts["counts"].get(level["name"], ())]
-        cycles = [busy(level[x]) for x in ("read_cycles", "write_cycles", "cycles") if x in level]
+        ports = [x for x in ("read_cycles", "write_cycles", "cycles") if x in level]
+        cycles = [busy(max(level[x], level.get("shared_cycles", 0))) for x in ports]
         energy = level["energy_pj"]
         cost = [format_picojoules(energy), f"{energy / (facts['energy_pj'] or 1):.0%}"]
         rows.append([level["name"], *(counts or [""] * 6), *cost, *[*cycles, ""][:2]])

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from math import sqrt
+from math import inf, sqrt
 from typing import Any
 
 from einsmith.mapper import report
@@ -112,7 +112,8 @@ def _levels(found: Found) -> list[Row]:
         row["loops"] = [list(loop) for loop in loops[at]]
         if memory := architecture.memories.get(at):
             row["energy_pj"] = float(cost.energies[at])
-            row["read_cycles"], row["write_cycles"] = cost.ports[at]
+            row["read_cycles"], row["write_cycles"], shared = cost.ports[at]
+            row |= {"shared_cycles": shared} if memory.shared_bw < inf else {}
             row["footprint"] = task.footprint(memory, task.extents(loops[at:]))
             row["capacity"] = memory.size and memory.capacity
         else:
@@ -127,6 +128,7 @@ def _bound_by(levels: Sequence[Row], latency: float) -> str:
     parts = [("compute", levels[-1]["cycles"])]
     for level in levels:
         parts += [(f"{level['name']} {x}s", level.get(f"{x}_cycles", 0)) for x in ("read", "write")]
+        parts += [(f"{level['name']} accesses", level.get("shared_cycles", 0))]
     return " and ".join(name for name, cycles in parts if cycles >= latency * (1 - 1e-9))
 
 
@@ -187,7 +189,7 @@ def network_result(network: Network, layers: list[LayerResult], searches: int) -
         {key: level[key] for key in ("name", "type")}
         | {
             key: sum(x.count * x.levels[at][key] for x in layers)
-            for key in ("energy_pj", "read_cycles", "write_cycles", "cycles")
+            for key in ("energy_pj", "read_cycles", "write_cycles", "shared_cycles", "cycles")
             if key in level
         }
         for at, level in enumerate(first.levels)

@@ -7,6 +7,7 @@ from math import inf
 from typing import TypeAlias
 
 OPERANDS = ("in", "w", "out")
+OTHERS = "*"  # stands in an order for every dimension that is not named
 MAX_LEVELS, MAX_MEMORIES = 24, 12
 
 
@@ -25,6 +26,9 @@ class Memory:
     leak_pj: float = 0
     order: tuple[str, ...] = ()  # outer to inner; dimensions that it lacks go anywhere
     fixed: Mapping[str, int] = field(default_factory=dict)
+    shared_bw: float = inf  # of reads and writes together
+    least: Mapping[str, int] = field(default_factory=dict)  # of a loop that is not fixed
+    most: Mapping[str, int] = field(default_factory=dict)
 
     @property
     def capacity(self) -> float:
@@ -37,9 +41,16 @@ class Fanout:
     mesh: int
     dims: tuple[str, ...] | None = None  # None takes any dimension but those fixed at 1
     fixed: Mapping[str, int] = field(default_factory=dict)
-    multicast: bool = True
+    multicast: bool | tuple[str, ...] = True  # or the operands that have it
     reduction: bool = True
     power_gating: bool = False
+    least: Mapping[str, int] = field(default_factory=dict)  # of a loop that is not fixed
+    most: Mapping[str, int] = field(default_factory=dict)
+    exclusive: bool = False  # It spreads no dimension that the fanout just outside it does.
+
+    def multicasts(self, role: int) -> bool:
+        given = self.multicast
+        return given if isinstance(given, bool) else OPERANDS[role] in given
 
 
 @dataclass(frozen=True)
@@ -88,4 +99,5 @@ class Architecture:
     def dimension_names(self) -> frozenset[str]:
         """Those that its constraints mention."""
         listed = (x.order if isinstance(x, Memory) else x.dims or () for x in self.levels)
-        return frozenset().union(*listed, *(x.fixed for x in self.levels))
+        bound = ((*x.fixed, *x.least, *x.most) for x in self.levels)
+        return frozenset().union(*listed, *bound) - {OTHERS}

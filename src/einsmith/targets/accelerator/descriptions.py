@@ -94,14 +94,15 @@ def _name(given: Any) -> str:
 
 _READERS: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(("read_pj", "write_pj", "mac_pj", "leak_pj"), _number),
-    **dict.fromkeys(("read_bw", "write_bw"), _bandwidth),
-    **dict.fromkeys(("multicast", "reduction", "power_gating"), _flag),
+    **dict.fromkeys(("read_bw", "write_bw", "shared_bw"), _bandwidth),
+    **dict.fromkeys(("reduction", "power_gating", "exclusive"), _flag),
     **dict.fromkeys(("mesh", "buffering"), _count),
     **dict.fromkeys(("order", "dims"), _names),
+    **dict.fromkeys(("fixed", "least", "most"), _factors),
+    "multicast": lambda given: (_operands if isinstance(given, list | tuple) else _flag)(given),
     "name": _name,
     "size": lambda given: None if given is None or given == inf else _count(given),
     "keeps": _operands,
-    "fixed": _factors,
     "cycles": _duration,
 }
 
@@ -235,8 +236,8 @@ def with_setting(architecture: Architecture, path: str, value: Any) -> Architect
         raise ValueError(unknown("level", name, [x.name for x in levels]))
     level = max(matches, key=lambda x: len(x.name))
     key, _, dimension = path[len(level.name) + 1 :].lower().replace("-", "_").partition(".")
-    if key == "fixed" and dimension and hasattr(level, key):
-        value, dimension = {**level.fixed, dimension.upper(): value}, ""
+    if key in ("fixed", "least", "most") and dimension and hasattr(level, key):
+        value, dimension = {**getattr(level, key), dimension.upper(): value}, ""
     try:
         settings = _settings(type(level), {f"{key}.{dimension}" if dimension else key: value})
     except ValueError as error:

@@ -53,11 +53,11 @@ class Spread:
         levels = self._between(outer, inner)
         return prod(_irrelevant(loops, operand) for _, loops in levels)
 
-    def penalty(self, operand: Operand, outer: int, inner: int) -> Traffic:
+    def penalty(self, stream: Stream, outer: int, inner: int) -> Traffic:
         """Without multicast, or spatial reduction, each copy takes a transfer of its own."""
-        levels = [(x, _irrelevant(loops, operand)) for x, loops in self._between(outer, inner)]
+        levels = [(x, _irrelevant(own, stream.operand)) for x, own in self._between(outer, inner)]
         return Traffic(
-            prod(copies for fanout, copies in levels if not fanout.multicast),
+            prod(copies for fanout, copies in levels if not fanout.multicasts(stream.role)),
             prod(copies for fanout, copies in levels if not fanout.reduction),
         )
 
@@ -65,20 +65,20 @@ class Spread:
         """How many tiles cross the level `at` when each child beneath one instance gets one."""
         extents = self.extents(at, stream.child)
         parts = prod(extents[name] for name in stream.operand.dimensions)
-        return Traffic(*(parts * x for x in self.penalty(stream.operand, at, stream.child)))
+        return Traffic(*(parts * x for x in self.penalty(stream, at, stream.child)))
 
     def repeats(self, stream: Stream) -> Traffic:
-        """What multiplies the transfers of one parent. A bypass pays its first penalty twice."""
+        """What multiplies the transfers of one parent. FactorFlow charges a bypass twice."""
         after, instances = next_memory(self.task, stream.parent), self.instances(stream.parent)
-        twice = self.penalty(stream.operand, stream.parent, after if after < stream.child else 0)
+        is_charged_twice = self.task.is_factorflow and after < stream.child
+        twice = self.penalty(stream, stream.parent, after if is_charged_twice else 0)
         return Traffic(*(instances * x for x in twice))
 
     def first_touches(self, stream: Stream) -> Count:
         """The reads of an output that are saved because it starts from zero."""
         operand, parent = stream.operand, stream.parent
-        each = self.copies(operand, -1, parent) * self.penalty(operand, parent, stream.child).down
-        twice = self.repeats(stream).down // self.instances(parent)
-        return operand.span(self.task.nest.sizes) * each * twice
+        each = self.copies(operand, -1, parent) * self.penalty(stream, parent, stream.child).down
+        return operand.span(self.task.nest.sizes) * each
 
     def halo_blockers(self, stream: Stream, at: int) -> dict[str, Count]:
         """A window keeps no halo at a memory if it is spread by these loops."""
@@ -157,12 +157,13 @@ def accesses(spread: Spread, traffic: Sequence[Traffic]) -> Counts:
     return counts
 
 
-def port_cycles(spread: Spread, counts: Counts) -> dict[int, tuple[Count, Count]]:
-    """How long each memory spends reading, and writing."""
+def port_cycles(spread: Spread, counts: Counts) -> dict[int, tuple[Count, Count, Count]]:
+    """How long each memory spends reading, writing, and on a port that the two share."""
     return {
         at: (
             sum(counts[at][:3]) / (spread.instances(at) * memory.read_bw),
             sum(counts[at][3:]) / (spread.instances(at) * memory.write_bw),
+            sum(counts[at]) / (spread.instances(at) * memory.shared_bw),
         )
         for at, memory in spread.task.architecture.memories.items()
     }
@@ -193,7 +194,7 @@ def leakages(spread: Spread) -> dict[int, Count]:
 class Cost:
     counts: Counts
     energies: dict[int, float]  # of each memory and, last, of the multipliers
-    ports: dict[int, tuple[float, float]]
+    ports: dict[int, tuple[float, float, float]]
     compute_cycles: float
     latency: float
     utilisation: float

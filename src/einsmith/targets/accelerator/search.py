@@ -200,4 +200,8 @@ def _obstacle(task: Task, choices: Array) -> str:
             )
     least = tuple(tuple(loop for loop in own.items() if loop[1] > 1) for own in loops)
     faults = sorted(task.faults(least), key=lambda fault: fault.startswith("the loops"))
+    if not faults:
+        steering = (x for at, x in enumerate(levels) if task.bounds[at] or task.is_exclusive(at))
+        listed = ", ".join(level.name for level in steering)
+        return f"{listed}: no tiles that fit also meet `least`, `most` and `exclusive`"
     return f"Even with the smallest tiles, {faults[0]}"

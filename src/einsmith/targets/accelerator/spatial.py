@@ -36,14 +36,16 @@ def spatial_choices(task: Task) -> Array:
         for column, factors in zip(left.T, options.T, strict=True):
             distinct, places = np.unique(factors, return_inverse=True)
             fitting &= (column[:, None] % distinct == 0)[:, places]
+        if task.is_exclusive(at):
+            fitting &= ~((choices[:, -1] > 1) @ (options > 1).T)
         _check_count(fanout, int(fitting.sum()), 4 * MAX_CHOICES)
         outer, own = fitting.nonzero()
         choices = np.concatenate([choices[outer], options[own, None]], axis=1)
 
         # Among neighbouring fanouts of the usual kind, only each dimension's product matters.
-        is_usual = fanout.multicast and fanout.reduction and not fanout.power_gating
+        is_usual = fanout.multicast is True and fanout.reduction and not fanout.power_gating
         run = is_usual * (1 + run * (at - 1 in task.architecture.fanouts))
-        if run > 1 and choices.size:
+        if run > 1 and choices.size and not task.is_exclusive(at + 1):
             merged = choices[:, -run:].prod(axis=1, keepdims=True)
             rows = np.concatenate([choices[:, :-run], merged], axis=1).reshape(len(choices), -1)
             whole = rows.view(np.dtype((np.void, rows[0].nbytes))).ravel()
@@ -72,6 +74,9 @@ def _options(task: Task, at: int, fanout: Fanout) -> Array:
         options[:, names.index(name)] = factors[np.arange(len(options)) - starts]
     for _, fixed, factor in task.fixed[at]:
         options = options[options[:, [names.index(x) for x in fixed]].prod(axis=1) == factor]
+    for _, bounded, least, most in task.bounds[at]:
+        products = options[:, [names.index(x) for x in bounded]].prod(axis=1)
+        options = options[(least <= products) & (products <= most)]
     return options
 
 
@@ -104,7 +109,7 @@ def least_traffic(spread: Spread, stream: Stream) -> Traffic:
     elif task.is_factorflow and next_memory(task, stream.parent) < stream.child:
         # Across a bypass, FactorFlow's halo lets instances share their windows' overlap.
         each = operand.span(_left(spread, stream.parent))
-        transfers = spread.penalty(operand, stream.parent, stream.child)
+        transfers = spread.penalty(stream, stream.parent, stream.child)
     else:
         each = operand.span(_left(spread, stream.child))
     down, updates = (each * x * y for x, y in zip(transfers, spread.repeats(stream), strict=True))
@@ -147,8 +152,8 @@ def port_leakages(spread: Spread) -> list[Count]:
     """For each port, the leakage that lasts as long as the slowest one up to it."""
     *memories, compute = leakages(spread).values()
     if spread.task.is_factorflow:
-        return [x for leakage in reversed(memories) for x in (0, leakage)]
-    return [0] * (2 * len(memories) - 1) + [sum(memories) + compute]
+        return [x for leakage in reversed(memories) for x in (0, 0, leakage)]
+    return [0] * (3 * len(memories) - 1) + [sum(memories) + compute]
 
 
 def lower_bounds(task: Task, choices: Array) -> Array:

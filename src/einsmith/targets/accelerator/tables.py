@@ -16,9 +16,9 @@ from einsmith.targets.accelerator.spatial import (
     spread_of,
     variable_costs,
 )
-from einsmith.targets.accelerator.task import Loops, Task
+from einsmith.targets.accelerator.task import Bound, Loops, Task
 
-_STREAMS, _PORTS = 3 * MAX_MEMORIES, 2 * MAX_MEMORIES
+_STREAMS, _PORTS = 3 * MAX_MEMORIES, 3 * MAX_MEMORIES
 
 
 def _record(**fields: Any) -> "np.dtype[Any]":
@@ -39,7 +39,8 @@ _MEMORY = _record(
     ranks=_PER_DIMENSION,
     demand_count=_INT,
     demanded=_PER_DIMENSION,
-    demands=_PER_DIMENSION,
+    least=_PER_DIMENSION,
+    most=_PER_DIMENSION,
 )
 _PROBLEM = _record(
     flags=(_INT, (2,)),
@@ -120,17 +121,17 @@ class Tables:
     def _describe_memories(self) -> None:
         task = self.task
         for record, at in zip(self.problem["memories"], self._memories, strict=False):
-            memory, demands = (
-                task.architecture.memories[at],
-                [x for x in task.fixed[at] if x.factor > 1],
-            )
+            memory = task.architecture.memories[at]
+            demands = [Bound(*x, x.factor) for x in task.fixed[at] if x.factor > 1]
+            demands += task.bounds[at]
             present = [role for role, operand in enumerate(task.nest.operands) if operand]
             record["capacity"], record["allowed"] = memory.capacity, self._set(task.allowed(at))
             record["keeps"] = sum(1 << role for role in present if OPERANDS[role] in memory.keeps)
             _put(record["ranks"], (task.ranks(memory).get(name, 0) for name in self._names))
             record["demand_count"] = len(demands)
             _put(record["demanded"], (self._set(x.dimensions) for x in demands))
-            _put(record["demands"], (x.factor for x in demands))
+            _put(record["least"], (x.least for x in demands))
+            _put(record["most"], (x.most for x in demands))
 
     def priced(self, choices: Array) -> Array:
         task, records = self.task, np.zeros(len(choices), _CHOICE)

@@ -6,7 +6,7 @@ from functools import cached_property
 from math import prod
 from typing import NamedTuple, TypeAlias
 
-from einsmith.targets.accelerator.architecture import OPERANDS, Architecture, Fanout, Memory
+from einsmith.targets.accelerator.architecture import OPERANDS, OTHERS, Architecture, Fanout, Memory
 from einsmith.targets.accelerator.nest import Count, Nest, Operand, divisors
 
 Loop: TypeAlias = tuple[str, int]
@@ -19,6 +19,15 @@ class Fixed(NamedTuple):
     alias: str
     dimensions: tuple[str, ...]
     factor: int
+
+
+class Bound(NamedTuple):
+    """At one level, the loops over these dimensions multiply to between `least` and `most`."""
+
+    alias: str
+    dimensions: tuple[str, ...]
+    least: int
+    most: int
 
 
 class Stream(NamedTuple):
@@ -65,6 +74,19 @@ class Task:
             levels.append(tuple(demands))
         return tuple(levels)
 
+    @cached_property
+    def bounds(self) -> tuple[tuple[Bound, ...], ...]:
+        """Each level's, but for the dimensions whose factors it fixes."""
+        aliases = dict.fromkeys(x.alias for x in self.nest.dimensions)
+        return tuple(
+            tuple(
+                Bound(x, self.named(x), level.least.get(x, 1), level.most.get(x, self.nest.macs))
+                for x in aliases
+                if (x in level.least or x in level.most) and x not in level.fixed
+            )
+            for level in self.architecture.levels
+        )
+
     def named(self, alias: str) -> tuple[str, ...]:
         return tuple(x.name for x in self.nest.dimensions if x.alias == alias)
 
@@ -81,10 +103,15 @@ class Task:
             if x.alias not in barred and (listed is None or x.alias in listed)
         ]
 
+    def is_exclusive(self, at: int) -> bool:
+        fanouts = self.architecture.fanouts
+        return at in fanouts and at - 1 in fanouts and fanouts[at].exclusive
+
     def ranks(self, memory: Memory) -> dict[str, int]:
         """Of the dimensions in its `order`, counted from 1 at the innermost."""
         order = memory.order[::-1]
-        return {x.name: order.index(x.alias) + 1 for x in self.nest.dimensions if x.alias in order}
+        entries = {x.name: x.alias if x.alias in order else OTHERS for x in self.nest.dimensions}
+        return {name: order.index(entry) + 1 for name, entry in entries.items() if entry in order}
 
     def extents(self, levels: Iterable[Iterable[tuple[str, Count]]]) -> dict[str, Count]:
         """Each dimension's loops at these levels, multiplied."""
@@ -105,7 +132,7 @@ class Task:
         return total
 
     def faults(self, loops: Loops) -> Iterator[str]:
-        """Why a mapping is illegal, if it is. The order of loops is for `disorders` to judge."""
+        """Why a mapping is illegal, if it is. What only steers a search is for `disorders`."""
         for name, product in self.extents(loops).items():
             if product != (size := self.nest.sizes[name]):
                 yield f"the loops over {name} multiply to {product}, but its size is {size}"
@@ -128,6 +155,16 @@ class Task:
                 yield f"{level.name}: its loops take {used} instances, but `mesh` is {level.mesh}"
 
     def disorders(self, loops: Loops) -> Iterator[str]:
+        """Which constraints a mapping breaks that leave it able to run."""
+        for at, level in enumerate(self.architecture.levels):
+            own = self.extents([loops[at]])
+            for alias, names, least, most in self.bounds[at]:
+                if not least <= (product := prod(own[name] for name in names)) <= most:
+                    key, bound = ("least", least) if product < least else ("most", most)
+                    yield f"{level.name}: {alias}{product} breaks its `{key}`, {bound}"
+            if self.is_exclusive(at):
+                for name in (name for name, _ in loops[at - 1] if own[name] > 1):
+                    yield f"{level.name}: it is `exclusive`, but {name} is spread outside it too"
         for at, memory in self.architecture.memories.items():
             ranks = self.ranks(memory)
             order = [ranks[name] for name, _ in loops[at] if name in ranks]

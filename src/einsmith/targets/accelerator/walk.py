@@ -120,10 +120,16 @@ class _OperandWalk:
 
     def _port(self, stream: Stream, instance: _Instance, sharing: str = "") -> _Instance:
         """The parent's instance, and then the child's place in each fanout that lacks `sharing`."""
+
+        def shares(fanout: Fanout) -> bool:
+            if sharing == "multicast":
+                return fanout.multicasts(stream.role)
+            return fanout.reduction or not sharing
+
         return tuple(
             count
             for loop, count in zip(self._spatial, instance, strict=False)
-            if loop.level < stream.parent or not getattr(loop.fanout, sharing, True)
+            if loop.level < stream.parent or (loop.fanout and not shares(loop.fanout))
         )
 
     def _drain(self, stream: Stream, leaving: list[tuple[_Instance, _Element]]) -> None:

@@ -9,6 +9,7 @@ from einsmith.targets.gpu.devices import AMD_DEVICES, VECTOR_BYTES, WAVE, Device
 from einsmith.targets.gpu.product import Product
 
 _WORD = np.dtype(np.uint32)
+_FLUSHING = ("gfx90a",)  # Their 16-bit matrix instructions take subnormal numbers as zero.
 
 
 class Mfma(NamedTuple):
@@ -114,6 +115,7 @@ def instructions_for(product: Product, device: Device) -> list[Instruction]:
     rates, sums = device.rates, product.sum_type
     a, b, _ = product.dtypes
     is_16_bit = a == b and a in (FLOAT16, BFLOAT16) and sums == np.float32
+    is_16_bit &= device.gfx not in _FLUSHING or product.allows_tf32
     if is_16_bit and rates.mma16:
         kinds = {"MMA_16_BIT": rates.mma16, "WGMMA": rates.wgmma}
         return [Instruction(kind, a, _WORD, sums, 16, rate) for kind, rate in kinds.items() if rate]

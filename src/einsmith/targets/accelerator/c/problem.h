@@ -7,7 +7,7 @@
 #include <stdint.h>
 
 enum { DIMENSIONS = 12, MEMORIES = 12, OPERANDS = 3, OUT = 2, MULTIPLIERS = -1 };
-enum { STREAMS = OPERANDS * MEMORIES, PORTS = 2 * MEMORIES, PRIMES = 64 };
+enum { STREAMS = OPERANDS * MEMORIES, PORTS = 3 * MEMORIES, PRIMES = 64 };
 enum { DOWN, UPDATES, TERMS };
 
 #define EACH_BIT(bit, set)                                                                         \
@@ -35,8 +35,8 @@ typedef struct {
     double capacity;
     int64_t keeps, allowed;
     int64_t ranks[DIMENSIONS]; /* in its order, from 1 at the innermost; 0 may go anywhere */
-    int64_t demand_count;      /* of fixed factors above 1 */
-    int64_t demanded[DIMENSIONS], demands[DIMENSIONS];
+    int64_t demand_count;      /* of factors that are bounded, or fixed above 1 */
+    int64_t demanded[DIMENSIONS], least[DIMENSIONS], most[DIMENSIONS];
 } memory;
 
 typedef struct {

@@ -22,7 +22,7 @@ typedef struct {
     int64_t work;
 } search;
 
-/* Whether a memory's loops give its fixed factors exactly or, if `is_partial`, still could. */
+/* Whether a memory's loops keep within its bounds or, if `is_partial`, still could. */
 static bool meets_demands(const model *m, const state *x, const double *more, bool is_partial) {
     const memory *own = &m->problem->memories[x->level];
     if (!own->demand_count) return true;
@@ -31,8 +31,8 @@ static bool meets_demands(const model *m, const state *x, const double *more, bo
     for (int at = 0; at < own->demand_count; at++) {
         double product = 1;
         EACH_BIT(d, own->demanded[at]) product *= spent[d] * more[d];
-        if (is_partial ? own->demands[at] % (int64_t)product : own->demands[at] != product)
-            return false;
+        if (product > own->most[at] || (!is_partial && product < own->least[at])) return false;
+        if (own->least[at] == own->most[at] && own->most[at] % (int64_t)product) return false;
     }
     return true;
 }

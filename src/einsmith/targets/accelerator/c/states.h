@@ -9,7 +9,7 @@ enum { NONE = -1 };
 /* Two partial mappings in one state have the same futures, at the same further costs. */
 typedef struct {
     uint64_t tile;
-    uint64_t spent; /* this memory's loops over dimensions with a fixed factor */
+    uint64_t spent; /* this memory's loops over dimensions with a fixed or bounded factor */
     double carried; /* the innermost memory's loops, for an operand held at the multipliers */
     int16_t level;
     int16_t open; /* the operands that no loop has moved since a memory last kept them */

@@ -177,7 +177,7 @@ static void read_choice(model *m, const choice *c, double *costs) {
     }
 
     m->cost_count = 0;
-    for (int i = 0; i <= 2 * p->memory_count; i++) {
+    for (int i = 0; i <= 3 * p->memory_count; i++) {
         double ceiling = c->least[i];
         for (int at = 0; at < p->stream_count; at++) {
             for (int t = 0; t < TERMS; t++) {

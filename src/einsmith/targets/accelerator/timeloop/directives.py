@@ -9,7 +9,7 @@ from typing import Any
 from einsmith.frontends.documents import TAG, unknown
 from einsmith.frontends.timeloop import MAX_DIMENSIONS, read_timeloop_problem, usual_operand
 from einsmith.frontends.timeloop_values import Scope, as_list, as_name, as_table, as_written, plain
-from einsmith.targets.accelerator.architecture import OPERANDS
+from einsmith.targets.accelerator.architecture import OPERANDS, OTHERS
 
 CONSTRAINT_KEYS = (
     *("architecture_constraints", "arch_constraints", "mapspace_constraints"),
@@ -24,13 +24,14 @@ _REUSE_TYPES = ("no_multicast", "no_reduction", "no_multicast_no_reduction")
 _IGNORED_TYPES = ("utilization", "parallelism", "max_overbooked_proportion", "skew")
 _TYPES = ("temporal", "spatial", *_BYPASS_TYPES, *_REUSE_TYPES, "no_link_transfer", *_IGNORED_TYPES)
 _IGNORED_KEYS = (
-    *("maximize_dims", "maximize_dims_capacity", "default_min_factor", "remainders"),
+    *("maximize_dims", "maximize_dims_capacity", "remainders"),
     *("rmw_first_update", "no_coalesce", "no_temporal_reuse"),
 )
 _BYPASS_KEYS = ("keep", "bypass", "keep_only", "bypass_only")
 _ITERATION_KEYS = ("no_iteration_over_dataspaces", "must_iterate_over_dataspaces")
 _LOOP_KEYS = (
-    *("factors", "factors_only", "default_max_factor", "permutation", "split", *_ITERATION_KEYS),
+    *("factors", "factors_only", "default_min_factor", "default_max_factor"),
+    *("permutation", "split", *_ITERATION_KEYS),
     *("no_reuse", "no_multicast_no_reduction", "no_link_transfer"),
 )
 _FACTOR = re.compile(r"(?:([^\W\d]\w*)\s*(<=|>=|==?)\s*(\w+)|([A-Za-z]+)\s*([0-9]+))[\s,;]*")
@@ -43,6 +44,20 @@ class Loops:
     split: int | None = None  # how much of the permutation lies along X
     only: set[str] | None = None  # if given, every other dimension has the factor 1
     unshared: set[str] = field(default_factory=set)  # operands with no multicast or reduction
+    least: dict[str, int] = field(default_factory=dict)  # Under OTHERS is the default.
+    most: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def has_default_bounds(self) -> bool:
+        return OTHERS in self.least or OTHERS in self.most
+
+    def bounds(self, dimensions: Iterable[str]) -> list[dict[str, int]]:
+        """Returns the least and the most, with each default given to the dimensions it covers."""
+        bounds = []
+        for own in (self.least, self.most):
+            usual = dict.fromkeys(sorted(dimensions), own[OTHERS]) if OTHERS in own else {}
+            bounds.append(usual | {name: n for name, n in own.items() if name != OTHERS})
+        return bounds
 
     @property
     def longer(self) -> dict[str, int]:
@@ -149,15 +164,20 @@ class Directives:
                 named.add(name)
                 if relation.startswith("=") or (relation, factor) == ("<=", 1):
                     _set_factor(loops, name, factor or WHOLE, what)
-                elif (relation, factor) != (">=", 1):
-                    self.notes.append(f"{SEARCH_ONLY}{what}: {name}{relation}{factor} is ignored.")
-        most = self._variables.as_count(
-            fields.get("default_max_factor", 0), f"{what}: default_max_factor", least=0
+                elif relation == "<=":
+                    loops.most[name] = min(factor or WHOLE, loops.most.get(name, WHOLE))
+                else:
+                    loops.least[name] = max(factor, loops.least.get(name, 1))
+        least, most = (
+            self._variables.as_count(fields.get(key, 0), f"{what}: {key}", least=0)
+            for key in ("default_min_factor", "default_max_factor")
         )
+        if least > 1:
+            loops.least[OTHERS] = least
         if "factors_only" in fields or most == 1:
             loops.only = named
         elif most:
-            self.notes.append(f"{SEARCH_ONLY}{what}: default_max_factor is ignored.")
+            loops.most[OTHERS] = most
         for key in _ITERATION_KEYS:
             if not (operands := self._operands_in(fields.get(key), f"{what}: {key}")):
                 continue

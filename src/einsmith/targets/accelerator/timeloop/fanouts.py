@@ -2,8 +2,8 @@
 
 import re
 
-from einsmith.targets.accelerator.architecture import Fanout
-from einsmith.targets.accelerator.timeloop.directives import SEARCH_ONLY, WHOLE, Loops
+from einsmith.targets.accelerator.architecture import OPERANDS, OTHERS, Fanout
+from einsmith.targets.accelerator.timeloop.directives import WHOLE, Loops
 from einsmith.targets.accelerator.timeloop.hierarchy import Part
 
 COMPONENT_SUFFIX = "_fanout"
@@ -22,12 +22,9 @@ def fanouts_of(part: Part, loops: Loops, dimensions: set[str], notes: list[str])
     if not axes:
         return []
     places = _places(part, loops, axes, notes)
-    multicast = not {"in", "w"} <= loops.unshared
-    if multicast and loops.unshared - {"out"}:
-        notes.append(f"{part.name}: multicast is off for only one operand; here both have it.")
-    free = (dimensions if loops.only is None else loops.only) - {*places, *loops.factors}
-    if len(axes) == 2 and (free or not dimensions):
-        notes.append(f"{SEARCH_ONLY}{part.name} may spread one dimension along both X and Y.")
+    sharing = tuple(x for x in OPERANDS if x not in loops.unshared - {"out"})
+    multicast = sharing if len(sharing) == 2 else sharing == OPERANDS
+    least, most = loops.bounds(dimensions)
     name = part.name if part.kind == "container" else part.name + COMPONENT_SUFFIX
     fanouts = []
     for axis in axes:
@@ -45,20 +42,24 @@ def fanouts_of(part: Part, loops: Loops, dimensions: set[str], notes: list[str])
                 multicast=multicast,
                 reduction="out" not in loops.unshared,
                 power_gating=part.attributes.flag("has_power_gating", False),
+                least={x: n for x, n in least.items() if places.get(x, axes[0]) == axis},
+                most=most,
+                exclusive=axis != axes[0],
             )
         )
     return fanouts
 
 
 def _places(part: Part, loops: Loops, axes: list[int], notes: list[str]) -> dict[str, int]:
-    """The axis of each dimension that `split` places, or that has a fixed factor."""
+    """The axis of each dimension that `split` places, or that must have a loop."""
     places = {}
+    needed = {x: n for x, n in loops.least.items() if n > 1 and x != OTHERS} | loops.longer
     if loops.split is not None:
         places = {x: int(at >= loops.split) for at, x in enumerate(loops.permutation)}
         if loops.split <= len(loops.permutation):
-            places = dict.fromkeys(loops.longer, 1) | places
+            places = dict.fromkeys(needed, 1) | places
     room = list(part.mesh)
-    for name, factor in sorted(loops.longer.items(), key=lambda x: (x[0] not in places, -x[1])):
+    for name, factor in sorted(needed.items(), key=lambda x: (x[0] not in places, -x[1])):
         if name not in places:
             places[name] = next((x for x in axes if room[x] >= factor), axes[0])
             if len(axes) == 2:

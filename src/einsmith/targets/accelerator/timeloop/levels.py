@@ -6,7 +6,14 @@ from typing import Any
 
 from einsmith.frontends.documents import TAG, unknown
 from einsmith.frontends.timeloop_values import Scope, as_table
-from einsmith.targets.accelerator.architecture import OPERANDS, Architecture, Compute, Level, Memory
+from einsmith.targets.accelerator.architecture import (
+    OPERANDS,
+    OTHERS,
+    Architecture,
+    Compute,
+    Level,
+    Memory,
+)
 from einsmith.targets.accelerator.timeloop import storage
 from einsmith.targets.accelerator.timeloop.directives import (
     CONSTRAINT_KEYS,
@@ -35,10 +42,12 @@ def read_timeloop_architecture(document: Any, name: str, stats: str | None = Non
     directives.check_targets(stores, (x.name for x in parts if x.mesh != (1, 1)))
 
     every = (*directives.temporal.values(), *directives.spatial.values())
-    dimensions = set(directives.sizes) or {x for y in every for x in (*y.factors, *y.permutation)}
-    if not directives.sizes and any(x.only is not None for x in directives.temporal.values()):
+    named = {x for y in every for x in (*y.factors, *y.permutation, *y.least, *y.most)}
+    dimensions = set(directives.sizes) or named
+    has_defaults = any(x.only is not None for x in directives.temporal.values())
+    if not directives.sizes and (has_defaults or any(x.has_default_bounds for x in every)):
         notes.append(
-            f"{SEARCH_ONLY}factors_only and default_max_factor at a memory bind only the "
+            f"{SEARCH_ONLY}factors_only at a memory, and default bounds on factors, bind only the "
             "dimensions that some constraint names, since there is no problem file."
         )
     energies = Energies(top, stats)
@@ -134,14 +143,9 @@ def _memory(
     fixed = dict(loops.factors)
     if loops.only is not None:
         fixed = dict.fromkeys(sorted(dimensions - loops.only), 1) | fixed
-    looping = {x for x in dimensions if fixed.get(x) != 1}
-    if looping & set(loops.permutation) and (unlisted := looping - set(loops.permutation)):
-        notes.append(
-            f"{SEARCH_ONLY}{part.name} may put {', '.join(sorted(unlisted))} anywhere, "
-            "not only outside its permutation."
-        )
+    order, (least, most) = loops.permutation[::-1], loops.bounds(dimensions)
     size, buffering = storage.size_and_buffering(part, geometry)
-    read_bw, write_bw = storage.bandwidths(part, notes)
+    read_bw, write_bw, shared_bw = storage.bandwidths(part)
     storage.note_other_attributes(part, notes)
     energy = energies.of_memory(part, geometry)
     return Memory(
@@ -154,6 +158,9 @@ def _memory(
         write_bw=write_bw,
         buffering=buffering,
         leak_pj=energy["leak_pj"],
-        order=loops.permutation[::-1],
+        order=(OTHERS, *order) if order else (),
         fixed=fixed,
+        shared_bw=shared_bw,
+        least=least,
+        most=most,
     )

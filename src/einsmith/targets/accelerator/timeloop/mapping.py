@@ -39,6 +39,10 @@ def read_timeloop_mapping(
         if note.startswith(SEARCH_ONLY):
             rule = note.removeprefix(SEARCH_ONLY).partition(" is ignored")[0]
             raise ValueError(f"{rule} is a constraint; a mapping gives exact factors")
+    for name, loops in (*directives.temporal.items(), *directives.spatial.items()):
+        for relation, bounds in ((">=", loops.least), ("<=", loops.most)):
+            for rule in (f"{x}{relation}{n}" for x, n in bounds.items() if n > 1):
+                raise ValueError(f"{name}: {rule} is a constraint; a mapping gives exact factors")
     directives.check_targets(memories.values(), (x.name for x in architecture.fanouts.values()))
 
     nest: dict[str, list[tuple[str, int]]] = {}

@@ -70,8 +70,8 @@ def size_and_buffering(part: Part, storage: Storage) -> tuple[int | None, int]:
     return storage.size, int(buffering)
 
 
-def bandwidths(part: Part, notes: list[str]) -> tuple[float, float]:
-    """For reads and for writes, in values a cycle."""
+def bandwidths(part: Part) -> tuple[float, float, float]:
+    """For reads, for writes and for both together, in values a cycle."""
     given = {}
     for key in _BANDWIDTH_KEYS:
         if (value := part.attributes.number(key)) is None:
@@ -81,12 +81,7 @@ def bandwidths(part: Part, notes: list[str]) -> tuple[float, float]:
         given[key] = value
     half, shared = given.get("bandwidth", inf) / 2, given.get("shared_bandwidth", inf)
     read, write = given.get("read_bandwidth", half), given.get("write_bandwidth", half)
-    if shared < read + write:
-        notes.append(
-            f"{part.name}: shared_bandwidth bounds reads and writes each, not their sum, "
-            "so its stalls may be up to twice as long as reported."
-        )
-    return min(read, shared), min(write, shared)
+    return read, write, shared
 
 
 def note_other_attributes(part: Part, notes: list[str]) -> None:
