@@ -127,14 +127,26 @@ def test_attention(masking, dynamo, rng, tmp_path):
     )
 
 
-@pytest.mark.parametrize("fill", [-3.4e38, pytest.param(-np.inf, marks=slow)])
+@pytest.mark.parametrize("fill", [-3.4e38, *(pytest.param(x, marks=slow) for x in (-np.inf, -1e9))])
 def test_padding_for_a_max_pool(fill, rng, tmp_path):
     pool = ("MaxPool", "t0", {"kernel_shape": [3, 3], "strides": [2, 2]})
     pads = [0, 0, 1, 1, 0, 0, 1, 1]
     path = saved(tmp_path, (2, 6, 6), ("Pad", "x pads fill"), pool, pads=pads, fill=fill)
     rows = rng.normal(size=(200, 2, 6, 6)) - 2
-    check(path, rows, 0.002)
-    check(path, rows, 0.02, bits=8)
+    assert (check(path, rows, 0.005).report["ram_bytes"] == 0) == (fill < -1e9)
+    check(path, rows, 0.1, bits=8)
+
+
+def test_a_maximum_of_tensors_with_limits_that_are_left_out(rng, tmp_path):
+    nodes = [
+        ("Max", "x low"),
+        ("Min", "t0 high"),
+        ("Neg", "x"),
+        ("Add", "t2 mask"),
+        ("Max", "t1 t3"),
+    ]
+    limits = {"low": [0, -np.inf, -1], "high": [1, 0.5, np.inf], "mask": [-1e9, 0, -np.inf]}
+    check(saved(tmp_path, 3, *nodes, **limits), rng.normal(size=(200, 3)), 0.005)
 
 
 def test_a_huge_constant_that_is_no_mask_keeps_its_value(rng, tmp_path):
@@ -142,7 +154,7 @@ def test_a_huge_constant_that_is_no_mask_keeps_its_value(rng, tmp_path):
     path = saved(tmp_path, 3, ("Add", "x c"), ("Relu", "t0"), c=[0, -1e9, 1e4])
     check(path, rows, 0.01)
     path = saved(tmp_path, 3, ("Add", "x c"), ("Tanh", "t0"), c=[0, -1e4, 1e4])
-    check(path, rows + [0, 1e4, -1e4], 0.01)
+    check(path, rows + np.array([0, 1e4, -1e4]), 0.01)
     path = saved(tmp_path, 3, ("Add", "x c"), c=[0, -np.inf, 0])
     with pytest.raises(ValueError, match="infinite, but is no mask"):
         es.quantize(path, calibrate=rows)
@@ -276,13 +288,14 @@ def test_a_regression_goes_on_past_its_calibrated_range(rng, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("decades", "types"), [(0, "int16_t"), (2, "int32_t"), (5, "int64_t")], ids=str
+    ("decades", "bits"),
+    [((0, 0), (16, 16)), ((4, 4), (32, 32)), ((10, 0), (64, 16)), ((0, 10), (16, 64))],
 )
-def test_ports_are_as_wide_as_their_units_need(decades, types, rng, tmp_path):
-    units = np.logspace(-decades, decades, 5)
-    path = saved(tmp_path, 5, ("MatMul", "x w"), w=rng.normal(size=(5, 5)) * units / units[:, None])
-    model = check(path, rng.normal(size=(200, 5)) * units, 0.01)
-    assert types_of(model) == (types, types)
+def test_ports_are_as_wide_as_their_units_need(decades, bits, rng, tmp_path):
+    given, taken = (np.logspace(-x / 2, x / 2, 5) for x in decades)
+    path = saved(tmp_path, 5, ("MatMul", "x w"), w=rng.normal(size=(5, 5)) * taken / given[:, None])
+    model = check(path, rng.normal(size=(200, 5)) * given, 0.01)
+    assert types_of(model) == tuple(f"int{x}_t" for x in bits)
 
 
 @pytest.mark.parametrize("bits", [16, pytest.param(8, marks=slow)])

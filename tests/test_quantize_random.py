@@ -14,6 +14,7 @@ from einsmith.frontends.datasets import Dataset
 from einsmith.frontends.seedot.files import read_seedot
 from einsmith.quantization.baseline import Baseline
 from einsmith.quantization.builds import Calibrated, CalibratedBuild
+from einsmith.quantization.host import Compiled
 from einsmith.quantization.losses import losses_of
 from einsmith.targets.micro.chips import CHIPS
 from einsmith.targets.micro.evaluate import Machine, run
@@ -66,6 +67,28 @@ def test_floats_and_integers_follow_numpy(seed, tmp_path):
             assert 100 * errors[16][-1] < 10 * losses_of(build, baseline)[0].error, program.text
     assert np.percentile(errors[16], 80) < 0.002
     assert np.percentile(errors[8], 80) < 0.05
+
+
+@seeds(1, 40)
+@threadpool_limits.wrap(1, "blas")
+def test_any_tensor_may_have_32_bits(seed, tmp_path):
+    errors = []
+    for program in map(RandomProgram, range(5000 + 5 * seed, 5005 + 5 * seed)):
+        rows = program.rows(30)
+        model = calibrated(program, tmp_path, rows)
+        tensors = adjustable(model.program)
+        for bits in ([32] * len(tensors), program.rng.choice([8, 16, 32], len(tensors)).tolist()):
+            build = CalibratedBuild(
+                model, dict(zip(tensors, bits, strict=True)), CHIPS["generic"], "model"
+            )
+            ends = program.rng.choice(build.program.input.bounds, rows.shape)
+            run(Auditor(np.int64), build.program, ends)
+            errors.append(typical_error(build.on_reals(rows), program(rows)))
+    assert np.percentile(errors[::2], 80) < 2e-4
+    assert np.percentile(errors[1::2], 50) < 0.03
+    inputs = np.vstack([build.levels_of(rows), ends])
+    compiled = Compiled("model", build.files, build.program, ())
+    np.testing.assert_array_equal(compiled(inputs), build.on_integers(inputs))
 
 
 def exported(seed, folder, target, in_place=False):

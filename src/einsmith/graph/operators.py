@@ -47,7 +47,7 @@ class Elementwise:
     """
 
     function: Literal[
-        "+", "-", "*", "negate", "positive", "share", "divide",
+        "+", "-", "*", "min", "max", "negate", "positive", "share", "divide",
         "exp", "tanh", "sigmoid", "erf", "log", "log_from_1", "sqrt",
     ]  # fmt: skip
 

@@ -118,7 +118,8 @@ class CalibratedBuild(Build):
         self.program, self.widths = self.fixing.program, self.fixing.widths
 
     def on_integers(self, inputs: Array) -> Array:
-        return run(Machine(np.int64, functions=self.model.functions), self.program, inputs)
+        safe = np.clip(inputs, np.int64(-(2**62)), np.int64(2**62))  # A float may round past int64.
+        return run(Machine(np.int64, functions=self.model.functions), self.program, safe)
 
     def levels_of(self, rows: Array) -> Array:
         return to_integers(rows, self.program.input)

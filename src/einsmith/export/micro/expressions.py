@@ -219,6 +219,7 @@ class Printer:
         helper, operands = value.function, value.operands
         inner = operands[0]
         is_pair = isinstance(inner, Apply) and (helper, inner.function) == ("min", "max")
+        is_pair = is_pair and inner.operands[1].bounds[1] <= operands[1].bounds[0]
         if is_pair and self._uses[inner] == 1:
             helper, operands = "clamp", (*inner.operands, operands[1])
         bits = max(width(x.bounds) for x in operands)

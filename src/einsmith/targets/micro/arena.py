@@ -80,8 +80,8 @@ def plan_arena(program: Program, in_place: bool) -> Arena:
     stores = [(at, step) for at, step in enumerate(order) if isinstance(step, Store)]
     if in_place:
         blocks[result].last = len(order)
-        # The caller's compiler may swap reading an int16_t with writing an int32_t.
-        if {given.bits, result.bits} != {16, 32}:
+        # The caller's compiler may swap reading one wide type with writing another.
+        if given.bits == result.bits or 8 in (given.bits, result.bits):
             blocks[result].first = next(at for at, step in stores if step.buffer is result)
 
     for at, step in stores:

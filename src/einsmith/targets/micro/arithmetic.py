@@ -153,8 +153,8 @@ class Precision(NamedTuple):
         near = clamp(x.integer, (low >> up, -(-high >> up)))
         return clamp(plus(multiply(near, 1 << up), offset), bounds)
 
-    def added(self, a: Fixed, b: Fixed, peak: float, unit: float | None) -> Fixed:
-        """At the finer scale of the two, if there is room."""
+    def combined(self, function: str, a: Fixed, b: Fixed, peak: float, unit: float | None) -> Fixed:
+        """Returns their `+`, `min` or `max`, at the finer scale of the two if there is room."""
         scale, room = min(a.scale, b.scale), self.room
         if not is_power_of_two(a.scale / b.scale):
             if not (unit and is_power_of_two(a.scale / unit)):
@@ -168,7 +168,8 @@ class Precision(NamedTuple):
             scale, limit = never_saturates, room
         else:
             limit = room // 2
-        return Fixed(add(*(self.rescaled(x, scale, (-limit, limit)) for x in (a, b))), scale, peak)
+        pair = [self.rescaled(x, scale, (-limit, limit)) for x in (a, b)]
+        return Fixed(add(*pair) if function == "+" else _apply(function, *pair), scale, peak)
 
 
 # By the width of the tensors that they suit.
@@ -176,5 +177,5 @@ PRECISIONS = {
     8: Precision(bits=10, word=16),
     16: Precision(bits=13, word=16),
     32: Precision(bits=28, word=32),
-    64: Precision(bits=55, word=58),
+    64: Precision(bits=51, word=54),  # so that a double holds each of its levels
 }

@@ -117,13 +117,13 @@ def wide_exp(x: Fixed, peak: float, precision: Precision) -> Fixed:
     return Fixed(_power(x, one, precision.word - 1, precision), 2.0**-one, peak)
 
 
-def wide_sigmoid(x: Fixed, precision: Precision) -> Fixed:
+def wide_sigmoid(x: Fixed, peak: float, precision: Precision) -> Fixed:
     divisor = plus(_power(x._replace(integer=negate(x.integer)), 30, 61, precision), 2**30)
-    return Fixed(clamp(Apply("/", (Number(2**60), divisor)), (0, 2**30)), 2.0**-30, 1.0)
+    return Fixed(clamp(Apply("/", (Number(2**60), divisor)), (0, 2**30)), 2.0**-30, peak)
 
 
 def wide_tanh(x: Fixed, precision: Precision) -> Fixed:
-    sigmoid = wide_sigmoid(Fixed(x.integer, 2 * x.scale, 2 * x.peak), precision)
+    sigmoid = wide_sigmoid(Fixed(x.integer, 2 * x.scale, 2 * x.peak), 1.0, precision)
     return Fixed(plus(sigmoid.integer, -(2**29)), 2.0**-29, math.tanh(x.peak))
 
 

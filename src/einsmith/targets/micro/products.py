@@ -181,7 +181,7 @@ def joined(
     if len(parts) == 1:
         return Fixed(parts[0].integer, parts[0].scale, peak)
     rest, outliers = (Fixed(x.integer, x.scale, x.integer.magnitude * x.scale) for x in parts)
-    return precision.added(rest, outliers, peak or rest.peak, unit)
+    return precision.combined("+", rest, outliers, peak or rest.peak, unit)
 
 
 def layer_in(

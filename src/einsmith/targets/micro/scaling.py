@@ -56,8 +56,10 @@ from einsmith.targets.micro.values import (
 )
 
 _LEAST_SCALE = 1e-120  # a value with a finer one is zero, so that no product of scales underflows
-# A table errs as if it rounded to this share of its peak, and a 32-bit logarithm to this step.
-_TABLE_STEP, _LOG_STEP = 2.0**-9, 2.0**-13
+# A table errs as if it rounded to this share of its peak, but some to no less than a fixed step.
+_TABLE_STEP = 2.0**-9
+_LEAST_STEPS = {"sigmoid": 2.0**-13, "log_from_1": 2.0**-9}
+_LOG_STEP = 2.0**-13  # the same for a logarithm in 32 bits
 _PASSES_THE_UNIT_ON = ("+", "-", "*", "negate", "min", "max")
 # Ever finer formats for weights: their bits, and whether their sum must have 64.
 _WEIGHT_FORMATS = ((8, False), (16, False), (16, True), (32, True))
@@ -152,7 +154,8 @@ class Scaler:
         precision = self.precision(applied, *operands)
         tables = Tables(precision, self.constants)
         # Whether a function's table would be too coarse, and what is then used instead.
-        is_fine = self.usual.is_wide or self.needs.step(applied) < peak * _TABLE_STEP
+        step = max(peak * _TABLE_STEP, _LEAST_STEPS.get(name, 0))
+        is_fine = self.usual.is_wide or self.needs.step(applied) < step
         fine = max(precision, PRECISIONS[32])
 
         def finely(make: Callable[[Precision], Fixed]) -> Fixed:
@@ -162,8 +165,10 @@ class Scaler:
             return make(fine) if is_coarse else result
 
         match name, operands:
-            case "+" | "-", _:
-                return self._sum(applied, precision, peak, unit)
+            case "min" | "max", (operand, Number(value)):
+                return self._clip(name, self.fixed(operand, unit), value, precision, peak, unit)
+            case "+" | "-" | "min" | "max", _:
+                return self._combination(applied, precision, peak, unit)
             case ("*", (Number(value), other)) | ("*", (other, Number(value))):
                 x = self.fixed(
                     other, unit / abs(value) if unit and abs(value) > _LEAST_SCALE else None
@@ -175,8 +180,6 @@ class Scaler:
             case "negate", (operand,):
                 x = self.fixed(operand, unit)
                 return Fixed(negate(x.integer), x.scale, peak)
-            case "min" | "max", (operand, Number(value)):
-                return self._clip(name, self.fixed(operand, unit), value, precision, peak, unit)
             case "exp", (operand,):
                 x = self.fixed(operand, 1.0)
                 return wide_exp(x, peak, fine) if is_fine else tables.exp(x, peak)
@@ -185,7 +188,7 @@ class Scaler:
                 return wide_tanh(x, fine) if is_fine else tables.tanh(x)
             case "sigmoid", (operand,):
                 x = self.fixed(operand, 1.0)
-                return wide_sigmoid(x, fine) if is_fine else tables.sigmoid(x)
+                return wide_sigmoid(x, peak, fine) if is_fine else tables.sigmoid(x)
             case "erf", (operand,):
                 return tables.erf(self.fixed(operand, 1.0), is_fine)
             case "log_from_1", (operand,) if not (is_fine or precision.is_wide):
@@ -282,7 +285,9 @@ class Scaler:
             self.constants.widen(values.source, bits_for(table.bounds), noise)
         return Fixed(table, scale, peak)
 
-    def _sum(self, applied: Apply, precision: Precision, peak: float, unit: float | None) -> Fixed:
+    def _combination(
+        self, applied: Apply, precision: Precision, peak: float, unit: float | None
+    ) -> Fixed:
         order = _rigid_first(applied.operands)
         first, second = (applied.operands[at] for at in order)
         a = self.fixed(first, unit)
@@ -301,7 +306,8 @@ class Scaler:
             b = b._replace(integer=negate(b.integer))
         elif applied.function == "-":
             a = a._replace(integer=negate(a.integer))
-        return precision.added(a, b, peak or a.peak + b.peak, unit)
+        function = "+" if applied.function == "-" else applied.function
+        return precision.combined(function, a, b, peak or a.peak + b.peak, unit)
 
     def _layer(self, result: Expression, layer: Layer, peak: float, unit: float | None) -> Fixed:
         """Takes the first format for the weights whose rounding the model can bear."""

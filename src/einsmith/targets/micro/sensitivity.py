@@ -22,6 +22,7 @@ from einsmith.targets.micro.values import (
     Greatest,
     Linear,
     Load,
+    Variable,
     is_decision,
     points_in,
 )
@@ -101,12 +102,11 @@ class Gains:
 
 
 class _Frame(NamedTuple):
-    """One run of a step."""
+    """One run of a step, with what it takes to run it again."""
 
     step: Leaf
-    scopes: dict[Expression, Scope]  # in the order in which their values were finished
-    known: dict[Expression, Array]
-    scalars: dict[Any, Any]
+    overwritten: "Array | None"
+    scalars: dict[Variable, Any]
     active: Array
 
 
@@ -141,7 +141,7 @@ class _Tape(Machine):
         super().__init__(np.float64, functions=functions)
         self.gains = Gains()
         self._frames: list[_Frame] = []
-        self._scopes: dict[Expression, Scope] = {}
+        self._scopes: dict[Expression, Scope] = {}  # in the order in which they were finished
         self._adjoints: dict[Buffer, Array] = {}
 
     def compute(self, expression: Expression, scope: Scope) -> Any:
@@ -149,21 +149,23 @@ class _Tape(Machine):
         self._scopes[expression] = scope
         return values
 
-    def _keep(self, step: Leaf) -> None:
-        self._frames.append(_Frame(step, self._scopes, self.known, dict(self.scalars), self.active))
-        self._scopes = {}
+    def _keep(self, step: Leaf, overwritten: "Array | None" = None) -> None:
+        self._frames.append(_Frame(step, overwritten, dict(self.scalars), self.active))
 
     def store(self, step: Store) -> None:
+        memory = self.memory.get(step.buffer)
+        self._keep(
+            step, None if memory is None else memory[self.locate(step.address, step.over)].copy()
+        )
         super().store(step)
-        self._keep(step)
 
     def assign(self, step: Assign) -> None:
-        super().assign(step)
         self._keep(step)
+        super().assign(step)
 
     def call(self, step: External) -> None:
+        self._keep(step, self.memory.get(step.result))
         super().call(step)
-        self._keep(step)
 
     def adjoint_of(self, buffer: Buffer) -> Array:
         if buffer not in self._adjoints:
@@ -182,24 +184,30 @@ class _Tape(Machine):
             )
 
     def backwards(self) -> None:
+        """Each step is undone and then worked out again, so that no expression's value is kept."""
         while self._frames:
-            step, scopes, self.known, self.scalars, active = self._frames.pop()
+            step, overwritten, self.scalars, active = self._frames.pop()
             if isinstance(step, External):
+                if overwritten is not None:
+                    self.memory[step.result] = overwritten
                 self.adjoint_of(step.arguments[0])[:] += self.adjoint_of(step.result)
                 self.adjoint_of(step.result)[:] = 0
             elif isinstance(step, Store) and not step.buffer.is_whole:
-                memory, at = self.adjoint_of(step.buffer), self.locate(step.address, step.over)
-                adjoint = memory[at] * active
-                self.note(step.buffer.head, adjoint, self.known[step.value], ())
+                adjoints, at = self.adjoint_of(step.buffer), self.locate(step.address, step.over)
+                if overwritten is not None:
+                    self.memory[step.buffer][at] = overwritten
+                adjoint = adjoints[at] * active
                 if not step.terms:
-                    memory[at] -= adjoint
-                self._pass_back(step.value, adjoint, scopes)
+                    adjoints[at] -= adjoint
+                self._pass_back(step.value, step.over, adjoint)
+                self.note(step.buffer.head, adjoint, self.known[step.value], ())
             elif is_decision(step.value):
-                self._pass_back(step.value, active * _DECISION_WEIGHT, scopes)
+                self._pass_back(step.value, (), active * _DECISION_WEIGHT)
 
-    def _pass_back(self, root: Expression, seed: Array, scopes: dict[Expression, Scope]) -> None:
-        adjoints = {root: _summed(seed, self.known[root].shape)}
-        for expression, scope in reversed(scopes.items()):
+    def _pass_back(self, root: Expression, over: Scope, seed: Array) -> None:
+        self._scopes = {}
+        adjoints = {root: _summed(seed, self.tabulate(root, over).shape)}
+        for expression, scope in reversed(self._scopes.items()):
             if (adjoint := adjoints.pop(expression, None)) is None:
                 continue
             self.note(expression, adjoint, self.known[expression], scope)

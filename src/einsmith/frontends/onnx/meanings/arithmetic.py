@@ -131,18 +131,17 @@ def activation(call: Call, build: Builder) -> Tensor:
     return ACTIVATIONS[call.kind](call, build, build.real(call))
 
 
-def _extreme(build: Builder, a: Tensor, b: Tensor, side: str) -> Tensor:
-    """The greater, if the side that is clipped is the `low` one."""
+def _extreme(build: Builder, a: Tensor, b: Tensor, function: str) -> Tensor:
     a, b = sorted((a, b), key=lambda x: x.values is not None)
     if b.values is not None and b.size == 1 and len(b.shape) <= len(a.shape):
-        return build.clipped(a, **{side: b.values.item()})
-    return build.apply("+", b, build.clipped(build.apply("-", a, b), **{side: 0}))
+        return build.clipped(a, **{"low" if function == "max" else "high": b.values.item()})
+    return build.apply(function, a, b)
 
 
 COMBINATIONS: dict[str, Callable[[Builder, Tensor, Tensor], Tensor]] = {
     "Add": _added,
-    "Max": lambda build, a, b: _extreme(build, a, b, "low"),
-    "Min": lambda build, a, b: _extreme(build, a, b, "high"),
+    "Max": lambda build, a, b: _extreme(build, a, b, "max"),
+    "Min": lambda build, a, b: _extreme(build, a, b, "min"),
     "Mul": lambda build, a, b: build.apply("*", a, b),
     "Sub": lambda build, a, b: build.apply("-", a, b),
     "Sum": _added,

@@ -39,6 +39,12 @@ class Label(NamedTuple):
     is_mirrored: bool = False  # whether the position counts from the last score
 
 
+class Padded(NamedTuple):
+    source: Tensor
+    pads: Array  # before and after each axis
+    fill: float
+
+
 def check_shape(shape: Shape) -> None:
     if len(shape) > MAX_RANK or not 0 < math.prod(shape) <= MAX_ELEMENTS or -1 in shape:
         limits = f"1 to {MAX_ELEMENTS:,} elements, on {MAX_RANK} axes at most"
@@ -91,7 +97,7 @@ class Builder:
     labels: dict[Tensor, Label] = field(default_factory=dict)
     # Cheaper ways to what later operators may ask for:
     logits: dict[Tensor, Tensor] = field(default_factory=dict)  # which rank as the key does
-    unpadded: dict[Tensor, tuple[Tensor, Array]] = field(default_factory=dict)  # and its zeros
+    padded: dict[Tensor, Padded] = field(default_factory=dict)
     blocks: dict[tuple[Tensor, Shape, Shape], Tensor] = field(default_factory=dict)
     unsigned: set[Tensor] = field(default_factory=set)  # known never to be negative
 

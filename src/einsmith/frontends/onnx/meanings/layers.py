@@ -18,6 +18,7 @@ from einsmith.ir import Statement, Term
 from einsmith.ir.dtypes import Array
 
 _MOST_SPATIAL_AXES = 3
+_BELOW_ANY_DATA = -1e30
 
 
 def dense(build: Builder, x: Tensor, weights: Tensor) -> Tensor:
@@ -53,8 +54,8 @@ def _windows(found: Convolution) -> list[Window]:
 def convolution(call: Call, build: Builder) -> Tensor:
     x, w = build.real(call), build.real(call, 1)
     found = sliding(call, x.shape, w.shape, call.attribute("group", 1))
-    if x in build.unpadded and not build.unpadded[x][1][:2].any():
-        x, pads = build.unpadded[x]
+    if (padded := build.padded.get(x)) and not (padded.fill or padded.pads[:2].any()):
+        x, pads, _ = padded
         padding = tuple(map(tuple, (pads[2:] + found.padding).tolist()))
         found = replace(found, image=x.shape[2:], padding=padding)
     return _convolved(build, x, w, build.real(call, 2) if call.optional(2) else None, found)
@@ -118,6 +119,20 @@ def transposed_convolution(call: Call, build: Builder) -> Tensor:
     return build.sliced(whole, (0, 0, *starts), (*whole.shape[:2], *found.image))
 
 
+def _without_low_padding(
+    build: Builder, x: Tensor, windows: list[Window]
+) -> tuple[Tensor, list[Window]]:
+    """A Pad that no maximum could come from becomes the pool's own padding, which costs nothing."""
+    if not (padded := build.padded.get(x)) or padded.fill > _BELOW_ANY_DATA:
+        return x, windows
+    befores = padded.pads[:, 0].tolist()
+    moved = [a._replace(before=a.before + n) for a, n in zip(windows, befores, strict=True)]
+    axes = zip(moved, padded.source.shape, strict=True)
+    return (
+        (padded.source, moved) if all(a.taps_within(0, n).all() for a, n in axes) else (x, windows)
+    )
+
+
 def pool(call: Call, build: Builder) -> Tensor:
     x = build.real(call)
     channels, rank = x.shape[1], len(x.shape) - 2
@@ -137,7 +152,7 @@ def pool(call: Call, build: Builder) -> Tensor:
             raise ValueError("one of its windows holds only padding")
     windows[:0] = map(Window, x.shape[:2])
     if call.kind == "MaxPool":
-        return window_maxima(build, x, windows)
+        return window_maxima(build, *_without_low_padding(build, x, windows))
     shares = 1 / np.asarray(math.prod(np.ix_(*counts)))
     if shares.min() == shares.max():
         return window_sums(build, x, windows, shares.item(0))

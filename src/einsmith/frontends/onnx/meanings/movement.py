@@ -6,7 +6,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from einsmith.frontends.onnx.calls import Call
 from einsmith.frontends.onnx.meanings.arithmetic import magnitude
-from einsmith.frontends.onnx.meanings.builder import Builder, known
+from einsmith.frontends.onnx.meanings.builder import Builder, Padded, known
 from einsmith.frontends.onnx.meanings.classifiers import relabelled
 from einsmith.frontends.onnx.meanings.windows import Window, window_maxima
 from einsmith.frontends.onnx.values import UNKNOWN, dtype_of
@@ -158,8 +158,7 @@ def pad(call: Call, build: Builder) -> Tensor:
         fill = float(np.asarray(known(call, 2, "value", 0)).item())
         shape = tuple((x.shape + pads.sum(axis=1)).tolist())
         result = build.placed([(x, tuple(pads[:, 0].tolist()))], shape, fill)
-        if not fill:
-            build.unpadded[result] = x, pads
+        build.padded[result] = Padded(x, pads, fill)
         return result
     if mode not in ("edge", "reflect", "wrap") or pads.max() > _MOST_PIECES:
         raise ValueError(f"it pads by {pads.max():,} in the mode {mode!r:.80}")
