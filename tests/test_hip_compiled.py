@@ -118,3 +118,13 @@ def test_gfx90a_flushes_subnormal_numbers_only_if_allowed(dtype):
 
     assert "float32 MFMA" in explained()
     assert f"{dtype} MFMA" in explained(precision="tf32")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("at", [8, 11, 20])
+def test_gfx90a_widens_16_bit_operands_within_its_registers(at):
+    problem, device = suite("tccg-all", 0)[at].problem, AMD_DEVICES["gfx90a"]
+    proof = prove(problem, as_dtype("float16"), device, allows_tf32=False)
+    # Four elements fill a vector of LDS once they are widened, so their load has only 8 bytes.
+    assert set(proof.faults) <= {"no 16-byte load"}
+    assert proof.count("v_mfma")

@@ -34,8 +34,8 @@ def _allows_wide_loads(product: Product) -> bool:
     )
 
 
-def prove(problem: AnyProblem, dtype: DType, device: Device) -> Proof:
-    policy = Policy(fixes_shape=True)
+def prove(problem: AnyProblem, dtype: DType, device: Device, allows_tf32: bool = True) -> Proof:
+    policy = Policy(fixes_shape=True, allows_tf32=allows_tf32)
     source = export(problem, dtype, device, policy, 1, "f")["f.hip"]
     steps = PlannedForGpu(problem, dtype, policy, device).plan.steps
     tiled = [

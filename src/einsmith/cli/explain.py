@@ -47,9 +47,9 @@ def explain(
         check_plot(plot, [problem])
     parsed = with_tensors(problem_from(problem, sizes, which, layout), results, shapes)
     policy = Policy(allows_tf32=allows_tf32(precision))
-    planned = plan_for(
-        target, parsed, dtype_of(parsed, dtype), policy, threads or get_num_threads()
-    )
+    element_type = dtype_of(parsed, dtype)
+    parsed.workload(element_type).check_array_sizes()
+    planned = plan_for(target, parsed, element_type, policy, threads or get_num_threads())
     explained = planned.explain()
     if as_json:
         print_json(explained.data)

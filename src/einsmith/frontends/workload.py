@@ -3,9 +3,12 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from math import prod
 
 from einsmith.frontends.equation import Shape
 from einsmith.ir import Access, Program, Sizes
+
+MAX_ARRAY_BYTES = 1 << 48  # All that a usual 64-bit processor can address.
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,16 @@ class Workload:
     @cached_property
     def _first_writes(self) -> dict[str, Access]:
         return {x.output.tensor: x.output for x in reversed(self.program.statements)}
+
+    def check_array_sizes(self) -> None:
+        """Refuses an input or a result that no machine could hold, before any planning."""
+        dtypes = {access.tensor: access.dtype for access in self.accesses()}
+        for name in (x for x in (*self.inputs, *self.program.outputs) if x in dtypes):
+            if prod(shape := self.shape_of(name)) * dtypes[name].itemsize > MAX_ARRAY_BYTES:
+                raise ValueError(
+                    f"{name}, of shape {shape}, is larger than any array can be: "
+                    f"the limit is {MAX_ARRAY_BYTES >> 40} TiB"
+                )
 
     def in_column_major(self) -> "Workload":
         nestings = {x.tensor: range(len(x.subscripts)) for x in self.accesses()}
