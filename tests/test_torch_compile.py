@@ -148,7 +148,9 @@ def test_extents_that_depend_on_data(backend):
         kept = x[x[:, 0, 0] > 0]
         return es.einsum("nmp,nci->mc", es.conv(kept, w), kept)
 
-    inputs, compiled = integers((9, 2, 5), (4, 2, 3)), whole(ours, backend)
+    # In PyTorch 2.6, `fullgraph` does not imply this.
+    capturing = torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
+    inputs, compiled = integers((9, 2, 5), (4, 2, 3)), capturing(whole(ours, backend))
     assert_same(with_gradients(compiled, inputs), with_gradients(ours, inputs))
     for count in 0, 1:
         inputs[0][:, 0, 0] = torch.arange(9) < count

@@ -86,6 +86,7 @@ def test_results_ignore_the_default_device():
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="this PyTorch cannot shard on a CPU")
 def test_sharded_training(tmp_path):
     run_python(f"""
         import os, torch, einsmith as es
