@@ -42,6 +42,10 @@ def read(folder, text):
         "activity,x,y,z\n" + CLEAN,
         "a,b,c,y\n0.5,-1.25,3,1\n2,0.125,-4,0\n1,1,1,2\n",
         "0,1,2,label\n0.5,-1.25,3,1\n2,0.125,-4,0\n1,1,1,2\n",
+        HEADED.replace("c\n", "c\nkind,g,g,g\n"),
+        "time,label,a,b,c\n9:01,1,0.5,-1.25,3\n9:02,0,2,0.125,-4\n9:03,2,1,1,1\n",
+        "label,a,b,c,remark\n1,0.5,-1.25,3,checked\n0,2,0.125,-4,\n2,1,1,1,\n",
+        "id,label,a,b,c\n7,1,0.5,-1.25,3\n8,0,2,0.125,-4\n9,2,1,1,1\n",
         HEADED.replace("\n2", "\nlabel,a,b,c\n2"),
     ],
 )
@@ -59,6 +63,8 @@ def test_spellings(text, tmp_path):
         (HEADED + "1,2,,3\n", "line 5, column 3: '' is not a number"),
         (HEADED + "cat,2,2,3\n", "line 5, column 1: 'cat' is not a number"),
         (HEADED + "1,2,nan,3\n", "line 5, column 3: 'nan' is not a number within"),
+        ("sex,a,b,kind\nF,1,2,0\n", "line 2, column 1: 'F' is not a number"),
+        ("label,a,b,c,d\ncat,1,2,0,1\n", "line 2, column 1: 'cat' is not a number"),
         ("1;2;1,234;3\n", "'1,234' is ambiguous"),
         ("1,2\n3,4\n", "has 2 columns, but the model takes 3 inputs"),
         ("label,a,b\n1,2,3\n", "has a label and 2 inputs, not 3"),
@@ -180,6 +186,7 @@ def test_test_rows_are_matched_to_the_calibration_rows_by_name(header, tmp_path)
     x, y, z = COUNTS.T
     assert not read_after("AZ, activity,ax,ay", z, labels, x, y)
     assert not read_after("ay,id,ax,az,label", y, np.arange(60), x, z, labels)
+    assert not read_after("az,ax,ay,activity\ng,g,g,kind", z, x, y, labels)
     assert "their order counts" in read_after("label,a1,a2,a3", labels, x, y, z)[0]
     read_after("", x, y, z, labels)
     with pytest.raises(ValueError, match=r"another order .* column 'az'"):

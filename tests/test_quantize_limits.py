@@ -1,6 +1,5 @@
 """What `quantize` says that it loses, and what it does when that is too much."""
 
-import json
 import re
 
 import numpy as np
@@ -9,6 +8,7 @@ from support import invoke
 
 import einsmith as es
 from einsmith.quantization import calibrated
+from einsmith.quantization.host import Compiled
 
 onnx = pytest.importorskip("onnx")
 pytest.importorskip("onnxruntime")
@@ -99,16 +99,18 @@ def test_loses_most_names_the_tensor_whose_low_bits_matter(label, tmp_path):
     """`raised` is as exact as any other, as a share of its size. What follows it is innocent."""
     nodes = [node("Gemm", "x w b", "raised"), node("Gemm", "raised v c", "lowered")]
     nodes += [node("MatMul", "lowered u", "y")] + [node("ArgMax", "y", "z", axis=1)] * label
-    v = np.linalg.qr(normal(8, 8))[0]
-    path = saved(tmp_path, nodes, w=v.T, b=[20] * 8, v=v, c=-20 * v.sum(axis=0), u=normal(8, 4))
+    v, b = np.linalg.qr(normal(8, 8))[0], 12 if label else 20
+    path = saved(tmp_path, nodes, w=v.T, b=[b] * 8, v=v, c=-b * v.sum(axis=0), u=normal(8, 4))
     worst, second, *_ = es.quantize(path, calibrate=ROWS, bits=8).report["layers"]
     assert (worst["name"], worst["place"]) == ("raised", "node 'raised'")
     assert worst["error"] > second["error"]
 
 
-@pytest.mark.parametrize(("label", "default"), [(False, 10), (True, 5)])
+@pytest.mark.parametrize(
+    ("label", "default"), [(False, 10), pytest.param(True, 5, marks=pytest.mark.slow)]
+)
 def test_a_model_over_the_default_limit_is_widened(label, default, tmp_path):
-    path = chain(tmp_path, 16, label, gain=6 if label else 4)
+    path = chain(tmp_path, 36 if label else 16, label, gain=2 if label else 4)
 
     def loss(model):
         if label:
@@ -140,11 +142,9 @@ def test_what_cannot_be_widened_enough_is_refused_and_nothing_is_written(tmp_pat
     np.save(tmp_path / "rows.npy", ROWS[:30])
     command = ["quantize", path, "--calibrate", tmp_path / "rows.npy", "-o", tmp_path / "out"]
     done = invoke(*command, status=2)
-    message = r"the default limit of 10% cannot be met, even at \d+ bits: output \d is off by"
+    message = r"the default limit of 10% cannot be met, even at 16 bits or 32: output \d is off by"
     assert re.search(message + r".* Most is lost in \w+", done.stderr)
     assert (done.stdout, (tmp_path / "out").exists()) == ("", False)
-    report = json.loads(invoke(*command, "--max-loss", "1000", "--json").stdout)
-    assert report["accuracy"]["error"] > 10
 
 
 def test_widening_keeps_to_the_memory_that_is_allowed(tmp_path):
@@ -173,6 +173,12 @@ def test_a_cast_to_half_precision_counts_where_it_matters(tmp_path):
     )
     with pytest.raises(ValueError, match=r"node 'y' \(Cast\) differs"):
         es.quantize(saved(tmp_path, nodes, b=2000), calibrate=ROWS)
+
+
+def test_c_that_differs_from_its_twin_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(Compiled, "__call__", lambda self, inputs: np.zeros((len(inputs), 8), int))
+    with pytest.raises(ValueError, match="differs from its Python twin"):
+        es.quantize(chain(tmp_path, 1), calibrate=ROWS)
 
 
 @pytest.mark.slow

@@ -78,25 +78,45 @@ class Chooser:
         self._names = list(map(_plain, self._header))
 
     def columns(self) -> Columns:
-        if len(self._names) > len(self._all) and self._named_as_labels(range(len(self._names))):
-            raise ValueError(
-                f"{self._source} has no numbers in its column {self._header[-1]!r:.80}"
-            )
-        header = self._header[: len(self._all)]
+        self._check_empty_columns()
+        header, text = self._header[: len(self._all)], self._table.text_columns
+        kept = [at for at in self._all if at not in text]
+        if self._table.class_column is None:
+            self._require_numbers(self._told_by_name() or self._named_as_labels(self._all))
         if inputs := self._matched_by_name():
-            rest = sorted(set(self._all) - set(inputs))
-            return Columns(inputs, self._answers_beside_matched(rest), header)
-        kept = self._all
-        if self._names[:1] and self._names[0] in _NUMBERING_NAMES and self._has_spare_first():
-            kept = kept[1:]
-        answers = self._answers_among(kept)
-        return Columns([at for at in kept if at not in answers], answers, header)
+            answers = self._answers_beside_matched(sorted(set(kept) - set(inputs)))
+        else:
+            kept = kept[1:] if self._is_numbered(kept) else kept
+            # With no label to spare, the text may be an input, and the label would take its place.
+            if len(kept) <= self._wanted.features:
+                self._require_numbers(self._all)
+            answers = self._answers_among(kept)
+            inputs = [at for at in kept if at not in answers]
+        self._require_numbers([*inputs, *answers])
+        return Columns(inputs, answers, header)
+
+    def _require_numbers(self, columns: Sequence[int]) -> None:
+        for at in columns:
+            if error := self._table.text_columns.get(at):
+                raise error
+
+    def _check_empty_columns(self) -> None:
+        """Those at the end have a name and no cells."""
+        empty, earlier = self._names[len(self._all) :], self._earlier
+        is_wanted = earlier and not set(empty).isdisjoint(earlier.names_of(earlier.inputs))
+        is_short = len(self._all) <= self._wanted.features
+        if empty and (is_wanted or (is_short and self._named_as_labels(range(len(self._names))))):
+            name = f"{self._header[len(self._all)]!r:.80}"
+            raise ValueError(f"{self._source} has no numbers in its column {name}")
 
     def inputs_alone(self) -> Columns:
         return Columns(self._matched_by_name() or self._all, [], self._header)
 
-    def _has_spare_first(self) -> bool:
-        spare = len(self._all) - self._wanted.features
+    def _is_numbered(self, kept: list[int]) -> bool:
+        """Tells whether the first column only counts the rows."""
+        if not (self._names and 0 in kept and self._names[0] in _NUMBERING_NAMES):
+            return False
+        spare = len(kept) - self._wanted.features
         if self._wanted.labels and spare:
             return 0 not in (told := self._told()) and spare > len(told)
         is_labelled = self._table.class_column is not None or self._named_as_labels(self._all)
@@ -142,9 +162,7 @@ class Chooser:
         elif self._wanted.labels and count:
             found = self._told()
         elif not count:
-            told = set(map(_plain, self._wanted.labels))
-            found = [at for at in found if self._names[at] != "y"]
-            found += [at for at, name in enumerate(self._names) if name in told]
+            found = self._told_by_name() or [at for at in found if self._names[at] != "y"]
         elif count > 1 and len(found) != count:
             found = []
         elif found[1:] and count == 1:
@@ -156,6 +174,10 @@ class Chooser:
                 f"{self._source} has {labels} and {len(kept) - len(found)} inputs, not {features}"
             )
         return found or (self._inferred(kept, count) if count else [])
+
+    def _told_by_name(self) -> list[int]:
+        told = set(map(_plain, self._wanted.labels))
+        return [at for at, name in enumerate(self._names) if name in told]
 
     def _told(self) -> list[int]:
         """Returns the columns that `--label` gives, by name or by position."""

@@ -42,7 +42,7 @@ def read_dataset(
     source = str(given) if isinstance(given, str | os.PathLike) else role
     earlier, answers = like and like.columns, None
     if isinstance(given, str | os.PathLike):
-        table = read_table(Path(given), wanted.class_names)
+        table = read_table(Path(given), wanted.class_names, allows_text=True)
     elif isinstance(given, tuple) and len(given) == 2:
         table, answers = _as_table(given[0], role), _answers(given[1], role, wanted.class_names)
         rows, features = table.values.shape

@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain, dropwhile
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -26,6 +26,8 @@ class Table(NamedTuple):
     values: Array  # of rank 2
     header: tuple[str, ...] = ()
     class_column: int | None = None  # one that held the names of classes
+    # Named columns that hold no number, each with the error for taking it as one. They read as 0.
+    text_columns: Mapping[int, ValueError] = {}
 
 
 class _Row(NamedTuple):
@@ -77,12 +79,12 @@ def read_array(path: Path) -> Array:
     return as_numbers(mapped, path)
 
 
-def read_table(path: Path, classes: Sequence[str] = ()) -> Table:
+def read_table(path: Path, classes: Sequence[str] = (), allows_text: bool = False) -> Table:
     """A column of the names of `classes` is read as their positions."""
     if path.suffix.lower() in _OTHER_FORMATS:
         raise ValueError(f"cannot read {path}: save its rows as .npy, .csv or .tsv")
     if path.suffix.lower() != ".npy":
-        return _parsed(path, read_text(path, MAX_CHARACTERS), classes)
+        return _parsed(path, read_text(path, MAX_CHARACTERS), classes, allows_text)
     values = np.atleast_2d(read_array(path))
     if not values.size:
         raise ValueError(f"{path} holds no numbers")
@@ -104,7 +106,7 @@ def _rows(path: Path, text: str) -> list[_Row]:
         raise ValueError(f"{path}, line {reader.line_num}: {error}") from None
 
 
-def _parsed(path: Path, text: str, classes: Sequence[str]) -> Table:
+def _parsed(path: Path, text: str, classes: Sequence[str], allows_text: bool) -> Table:
     rows = _rows(path, text)
     if not (widths := [row.width for row in rows[-20:] if row.is_mostly_numbers]):
         raise ValueError(f"{path} holds no rows of numbers")
@@ -114,18 +116,52 @@ def _parsed(path: Path, text: str, classes: Sequence[str]) -> Table:
     if body[1:] and _counts_up(body[0].cells):
         body = body[1:]
     above = rows[: len(rows) - len(body)]
-    header = above[-1].cells if above and above[-1].width >= width else []
-    if not (body := [row for row in body if not header or row.text != above[-1].text]):
+    # Of two rows of headings, the other has groups above the names, or units below them.
+    headings = [row for row in above[-2:] if row.width == above[-1].width >= width]
+    header = max((row.cells for row in headings), key=lambda x: len({*x} - {""}), default=[])
+    repeated = {row.text for row in headings}
+    if not (body := [row for row in body if row.text not in repeated]):
         raise ValueError(f"{path} holds no rows of numbers")
     margin = min(len(row.text) - len(row.text.lstrip()) for row in body)
     if header[margin:] and not header[margin]:
         margin += 1  # an unnamed first column numbers the rows
+    if allows_text and header and _ends_in_remarks(body, len(header)):
+        width = len(header)
+        body = [_Row(row.line, row.text + "\n" * (row.width == width - 1)) for row in body]
     for row in body:
         if row.width != width:
             counts = f"{row.width} column(s), where other rows have {width}"
             raise ValueError(f"{path}, line {row.line}: {counts}")
     column = _number_classes(path, body, margin, classes)
-    return Table(_numbers(path, body, margin), tuple(header[margin:]), column)
+    text_columns = _blank_text(path, body, margin) if allows_text and header else {}
+    return Table(_numbers(path, body, margin), tuple(header[margin:]), column, text_columns)
+
+
+def _ends_in_remarks(rows: list[_Row], width: int) -> bool:
+    """Tells whether the last column holds only text, which some rows may then leave out."""
+    lasts = [row.text.rpartition("\n")[2] for row in rows if row.width == width]
+    return bool(lasts) and not any(map(_NUMBER.fullmatch, lasts))
+
+
+def _blank_text(path: Path, rows: list[_Row], margin: int) -> dict[int, ValueError]:
+    """Puts zeros in the columns that hold no number, such as dates and remarks."""
+    first = rows[0]
+    columns = list(range(margin, first.width))
+    for row in rows:
+        cells = row.cells
+        if not (columns := [at for at in columns if not _NUMBER.fullmatch(cells[at])]):
+            return {}
+    for number, row in enumerate(rows):
+        cells = row.cells
+        for at in columns:
+            cells[at] = "0"
+        rows[number] = _Row(row.line, "\n".join(cells))
+    return {at - margin: _refusal(path, first, at, "is not a number") for at in columns}
+
+
+def _refusal(path: Path, row: _Row, column: int, cause: str) -> ValueError:
+    place = f"line {row.line}, column {column + 1}"
+    return ValueError(f"{path}, {place}: {row.cells[column]!r:.40} {cause}")
 
 
 def _number_classes(
@@ -164,9 +200,7 @@ def _numbers(path: Path, rows: list[_Row], margin: int) -> Array:
         return chain.from_iterable(row.cells[margin:] for row in rows)
 
     def refusal(at: int, cause: str) -> ValueError:
-        row, column = rows[at // width], at % width + margin
-        place = f"line {row.line}, column {column + 1}"
-        return ValueError(f"{path}, {place}: {row.cells[column]!r:.40} {cause}")
+        return _refusal(path, rows[at // width], at % width + margin, cause)
 
     spelled = cells()
     if any("," in row.text for row in rows) and any("," in cell for cell in cells()):

@@ -21,6 +21,7 @@ _MEASURES = (
     *("error", "worst_output", "float_rmse", "quantized_rmse"),
 )
 _NOTABLE = 2  # per cent
+_ROWS_COMPARED = 16
 
 
 def _as_classes(
@@ -87,6 +88,13 @@ def accuracy_of(
     run, measured_on = _runner_of(build, linked, notes)
     *others, scored = datasets
     output, answers = build.program.output, scored.answers
+    if not linked:  # the widths were chosen by the twin, so the limit holds only if the C is alike
+        inputs = build.levels_of(datasets[0].inputs[:_ROWS_COMPARED])
+        if not np.array_equal(run(inputs), build.on_integers(inputs)):
+            raise ValueError(
+                "the compiled C differs from its Python twin, which is a fault in einsmith or in "
+                "this machine's C compiler"
+            )
     found = to_reals(run(build.levels_of(scored.inputs)), output)
     if (loss := baseline.loss(found)).figure > _NOTABLE:
         notes += _input_notes(build, baseline, loss)

@@ -68,6 +68,12 @@ class Baseline(NamedTuple):
             return outputs[:, 0]
         return self.classes.chosen(outputs) if self.classes else None
 
+    def row_losses(self, found: Array) -> Array:
+        """Returns a figure for each row, by which the rows can be ranked."""
+        if self.spreads is None:
+            return np.asarray(found[:, 0] != self.outputs[:, 0], float)
+        return np.asarray((abs(found - self.outputs) / self.spreads).max(axis=1))
+
     def loss(self, found: Array) -> Loss:
         labels = self.labels_in(found)
         differing = None if labels is None else labels != self.labels_in(self.outputs)

@@ -101,7 +101,7 @@ def _widening_notes(build: CalibratedBuild, bits: int, excess: Loss | None) -> l
     wider = [(x.name, build.widths[x]) for x in build.fixing.sized if build.widths[x] > bits]
     if not wider:
         return []
-    reason = f"at {bits} bits {excess}" if excess else f"{bits} bits cannot hold their ranges"
+    reason = f"at {bits} bits {excess}" if excess else f"{bits} bits would lose too much there"
     return [f"widened to {widths_text(wider)}, since {reason}"]
 
 

@@ -20,6 +20,7 @@ from einsmith.targets.micro.values import Expression
 
 # Each layer gets up to 128 rows. A large model gets fewer, and so does a deep one.
 _MOST_ROWS, _ROWS_IF_LARGE, _ROWS_IF_DEEP = 128, 16, 4
+_POOL = 8  # times as many rows, from which those are chosen
 _ELEMENTS_IN_ALL, _ROWS_IN_ALL = 1 << 23, 2048
 
 
@@ -98,6 +99,20 @@ def _margin_moved(exact: Array, found: Array) -> Array:
     return np.asarray(np.nan_to_num(abs(moved) / np.maximum(leads, abs(moved))).max(axis=1))
 
 
+def _telling_rows(build: CalibratedBuild, baseline: Baseline, count: int) -> tuple[Array, Array]:
+    """Returns that many rows, and the share of all the rows that each stands for.
+
+    A few rows may hold most of the loss, so the worst are all taken, and the rest are sampled.
+    """
+    pool = baseline.sample(_POOL * count)
+    if len(pool.rows) <= count:
+        return pool.rows, np.full(len(pool.rows), 1 / len(pool.rows))
+    order = np.argsort(-pool.row_losses(build.on_reals(pool.rows)), kind="stable")
+    strata = [*order[: count // 2, None], *np.array_split(order[count // 2 :], count - count // 2)]
+    shares = np.array([len(x) for x in strata]) / len(order)
+    return pool.rows[[x[len(x) // 2] for x in strata]], shares
+
+
 def losses_of(build: CalibratedBuild, baseline: Baseline) -> list[LayerLoss]:
     """Returns the worst first."""
     program, given = build.model.program, build.program.input
@@ -111,7 +126,7 @@ def losses_of(build: CalibratedBuild, baseline: Baseline) -> list[LayerLoss]:
         max(_ROWS_IF_LARGE, _ELEMENTS_IN_ALL // (elements * len(layers))),
         max(_ROWS_IF_DEEP, _ROWS_IN_ALL // len(layers)),
     )
-    rows = baseline.sample(count).rows
+    rows, weights = _telling_rows(build, baseline, count)
     # The first copy is exact, and the second has its input rounded.
     copies = [rows, to_reals(to_integers(rows, given), given), *[rows] * (len(layers) - 1)]
     owners = np.arange(-1, len(layers)).repeat(len(rows))
@@ -121,11 +136,13 @@ def losses_of(build: CalibratedBuild, baseline: Baseline) -> list[LayerLoss]:
     def effect(copy: int) -> float:
         if baseline.spreads is None:
             moved = [_margin_moved(x[0], x[copy]) for x in decisions]
-            return float(np.max([*moved, outputs[copy, :, 0] != outputs[0, :, 0]], axis=0).mean())
+            return float(
+                np.max([*moved, outputs[copy, :, 0] != outputs[0, :, 0]], axis=0) @ weights
+            )
         error = outputs[copy] - outputs[0]
         if not (abs(error) < 1e60).all():  # as when a divisor is rounded to zero
             error = np.where(abs(error) < 1e60, error, np.ptp(baseline.outputs, axis=0))
-        return float((np.sqrt(np.mean(error**2, axis=0)) / baseline.spreads).max())
+        return float((np.sqrt(weights @ error**2) / baseline.spreads).max())
 
     with np.errstate(all="ignore"):
         losses = [LayerLoss(*layer, 100 * effect(at)) for at, layer in enumerate(layers, 1)]

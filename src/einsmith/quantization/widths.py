@@ -10,7 +10,6 @@ from typing import NamedTuple, TypeAlias
 from einsmith.quantization.baseline import Baseline, Loss
 from einsmith.quantization.builds import Build, CalibratedBuild
 from einsmith.quantization.losses import losses_of
-from einsmith.quantization.noise import rounding_noise
 from einsmith.targets.micro.values import Buffer
 
 Widths: TypeAlias = Mapping[Buffer, int]
@@ -18,7 +17,9 @@ Widths: TypeAlias = Mapping[Buffer, int]
 # In per cent.
 DEFAULT_LABEL_LOSS, DEFAULT_OUTPUT_LOSS, DEFAULT_MIXED_LOSS = 5.0, 10.0, 0.5
 
-_WIDER = (16,)
+# Once it must widen, it aims at this share of a default limit, so that other rows meet it too.
+_AIM = 0.5
+_WIDER = (16, 32)
 _MOST_ROWS = 4000  # that judge a candidate
 _SLACK = 1 / 16  # the share of the widened tensors that bisection may leave needlessly wide
 _TRIALS_TO_FIT, _TRIALS_TO_NARROW = 24, 8
@@ -43,9 +44,9 @@ class Limits(NamedTuple):
                 )
         return None
 
-    def excess_in(self, loss: Loss) -> Loss | None:
+    def excess_in(self, loss: Loss, share: float = 1) -> Loss | None:
         """Returns the part that is over its limit. Of scores, `--max-loss` limits the error."""
-        labels, error = DEFAULT_LABEL_LOSS, DEFAULT_OUTPUT_LOSS
+        labels, error = share * DEFAULT_LABEL_LOSS, share * DEFAULT_OUTPUT_LOSS
         if self.loss is not None:
             labels, error = self.loss if loss.error is None else math.inf, self.loss
         if loss.error is not None and not loss.error <= error:
@@ -71,37 +72,51 @@ class Search:
     ) -> None:
         self._baseline, self._limits, self._build = baseline, limits, build
         self._sample = baseline.sample(_MOST_ROWS)
+        self._share = 1.0  # of a default limit, which a candidate must keep within
         self._obstacle = ""  # the first limit on memory that kept a tensor narrow
 
     def run(self, widths: Widths, setting: str) -> tuple[CalibratedBuild, Loss | None]:
         """Returns the narrowest build from `widths` up, and by what those alone miss the limit."""
-        trial = _Trial(widths, self._build(widths))
-        if broken := self._limits.broken_by(trial.build):
+        trial, limits = _Trial(widths, self._build(widths)), self._limits
+        if broken := limits.broken_by(trial.build):
             raise ValueError(f"{broken} {setting}")
-        if self._limits.loss == math.inf or not (first := self._excess(trial, self._baseline)):
+        if limits.loss == math.inf or not (first := limits.excess_in(self._loss(trial))):
             return trial.build, None
         excess = first
         for bits in _WIDER:
-            order = [x for x in _worst_first(trial.build) if trial.build.widths[x] < bits]
-            order, widest = self._that_fit(trial, order, bits)
-            if order and not (left := self._excess(widest, self._baseline)):
-                narrowest = self._narrowest(trial, order, bits, widest)
-                is_enough = self._sample.rows.shape == self._baseline.rows.shape
-                is_enough = is_enough or not self._excess(narrowest, self._baseline)
-                return (narrowest if is_enough else widest).build, first
-            if order and left:
+            order, widest = self._that_fit(trial, self._worst_first(trial, bits), bits)
+            if not order:
+                continue
+            if left := limits.excess_in(loss := self._loss(widest)):
                 trial, excess = widest, left
+                continue
+            self._share = 1 if limits.excess_in(loss, _AIM) else _AIM
+            best = self._narrowest(trial, order, bits, widest)
+            is_sampled = len(self._sample.rows) < len(self._baseline.rows)
+            return (
+                widest if is_sampled and limits.excess_in(self._loss(best)) else best
+            ).build, first
         raise self._refusal(trial.build, excess)
 
-    def _excess(self, trial: _Trial, baseline: Baseline) -> Loss | None:
-        return self._limits.excess_in(baseline.loss(trial.build.on_reals(baseline.rows)))
+    def _loss(self, trial: _Trial) -> Loss:
+        return self._baseline.loss(trial.build.on_reals(self._baseline.rows))
+
+    def _worst_first(self, trial: _Trial, bits: int) -> list[Buffer]:
+        """Ranks those under `bits` by their noise. Of two as noisy, the smaller comes first."""
+        noise = {x: y for x, y in trial.build.fixing.noise.items() if trial.widths[x] < bits}
+        if bits > 16:  # which also cures a layer's tables, whose error is no rounding noise
+            layers = {x.name: x.error / 100 for x in losses_of(trial.build, self._baseline)[::-1]}
+            noise = {x: max(y, layers.get(x.name, 0)) for x, y in noise.items()}
+        return sorted(noise, key=lambda tensor: -noise[tensor] / tensor.size**0.5)
 
     def _changed(self, trial: _Trial, changes: Widths) -> _Trial:
         widths = {**trial.widths, **changes}
         return _Trial(widths, self._build(widths))
 
     def _passes(self, trial: _Trial) -> bool:
-        return not (self._excess(trial, self._sample) or self._limits.broken_by(trial.build))
+        loss = self._sample.loss(trial.build.on_reals(self._sample.rows))
+        excess = self._limits.excess_in(loss, self._share)
+        return not (excess or self._limits.broken_by(trial.build))
 
     def _that_fit(
         self, trial: _Trial, order: list[Buffer], bits: int
@@ -146,16 +161,10 @@ class Search:
         return best
 
     def _refusal(self, widest: CalibratedBuild, excess: Loss) -> ValueError:
-        within = f" within {self._obstacle}" if self._obstacle else f", even at {_WIDER[-1]} bits"
+        within = f" within {self._obstacle}" if self._obstacle else ", even at 16 bits or 32"
         cause = losses_of(widest, self._baseline)[0]
         where = f" ({cause.place})" * bool(cause.place)
         return ValueError(
             f"{self._limits.name_for(excess)} cannot be met{within}: {excess}. "
             f"Most is lost in {cause.name}{where}; a larger --max-loss would accept that"
         )
-
-
-def _worst_first(build: CalibratedBuild) -> list[Buffer]:
-    """By the noise that each makes; of two as noisy, the smaller comes first."""
-    noise = rounding_noise(build)
-    return sorted(noise, key=lambda tensor: -noise[tensor] / tensor.size**0.5)
