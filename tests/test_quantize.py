@@ -200,6 +200,23 @@ def test_calls_to_the_users_c(tmp_path):
     assert [x.name for x in unlinked.export(tmp_path / "out")] == ["model.h", "model.c"]
 
 
+def test_a_function_that_is_not_linked_has_room_for_its_result(tmp_path):
+    """Its argument's elements cancel in the sum, and their magnitudes do not."""
+    rows = np.random.default_rng(5).uniform(-1, 1, (200, 100))
+    path = program(tmp_path, "W * magnitude(X)", 100, W=np.ones((2, 100)))
+    (tmp_path / "mine.c").write_text("""
+        #include <stdint.h>
+        void magnitude(const int16_t *a, int16_t *out, int rows, int columns) {
+            for (int i = 0; i < rows * columns; i++) out[i] = a[i] < 0 ? -a[i] : a[i];
+        }""")
+    model = es.quantize(path, calibrate=rows, bits=8)
+    model.export(tmp_path)
+    found = on_host(model, tmp_path, levels_of(model, rows), flags=[tmp_path / "mine.c"])[:, 0]
+    output = model.report["output"]
+    sums = (found.astype(int) - output["zero_point"]) * output["scale"]
+    assert relative_error(sums, abs(rows).sum(axis=1)) < 0.02
+
+
 @pytest.mark.parametrize("name", ["interpolate", "max32", "dot16x16", "input", "model_run"])
 def test_a_call_cannot_take_a_name_that_the_c_uses(name, tmp_path):
     with pytest.raises(ValueError, match=f"line 2, .*: '{name}' cannot name a function"):

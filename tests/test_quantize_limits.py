@@ -8,7 +8,9 @@ from support import invoke
 
 import einsmith as es
 from einsmith.quantization import calibrated
+from einsmith.quantization.baseline import Loss
 from einsmith.quantization.host import Compiled
+from einsmith.quantization.widths import Limits
 
 onnx = pytest.importorskip("onnx")
 pytest.importorskip("onnxruntime")
@@ -107,21 +109,38 @@ def test_loses_most_names_the_tensor_whose_low_bits_matter(label, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("label", "default"), [(False, 10), pytest.param(True, 5, marks=pytest.mark.slow)]
+    ("limit", "labels", "error", "is_over"),
+    [
+        (None, 5, None, False),
+        (None, 5.1, None, True),
+        (None, None, 10, False),
+        (None, None, 10.1, True),
+        (None, 6, 1, True),
+        (None, None, np.nan, True),
+        (20, 19, None, False),
+        (20, 21, None, True),
+        (20, 30, 19, False),
+        (1, None, 2, True),
+    ],
 )
-def test_a_model_over_the_default_limit_is_widened(label, default, tmp_path):
-    path = chain(tmp_path, 36 if label else 16, label, gain=2 if label else 4)
+def test_which_limit_applies(limit, labels, error, is_over):
+    assert bool(Limits(limit, None, None).excess_in(Loss(labels, error))) == is_over
 
-    def loss(model):
-        if label:
-            return 100 * np.mean(model(ROWS) != in_runtime(path, ROWS)[:, 0])
-        return errors(model, path).max()
 
-    assert loss(es.quantize(path, calibrate=ROWS, bits=8, max_loss=100)) > default
+def test_a_model_over_the_default_limit_is_widened(tmp_path):
+    path = chain(tmp_path, 16, gain=4)
+    assert errors(es.quantize(path, calibrate=ROWS, bits=8, max_loss=np.inf), path).max() > 10
     model = es.quantize(path, calibrate=ROWS, bits=8)
-    assert loss(model) <= default
-    assert re.match("widened to 16 bits for .*, since at 8 bits", model.report["notes"][0])
+    assert errors(model, path, RNG.normal(size=(200, 8))).max() <= 10
+    assert re.match("widened to 16 bits for .*, since at 8 bits output", model.report["notes"][0])
     assert np.mean([x["bits"] == 8 for x in model.report["tensors"]]) > 0.2
+
+
+def test_labels_that_differ_are_cured_by_widening(tmp_path):
+    path = chain(tmp_path, 6, label=True, gain=2)
+    labels = in_runtime(path, ROWS)[:, 0]
+    assert (es.quantize(path, calibrate=ROWS, bits=8)(ROWS) != labels).any()
+    assert (es.quantize(path, calibrate=ROWS, bits=8, max_loss=0)(ROWS) == labels).all()
 
 
 def test_max_loss_widens_at_any_bits(tmp_path):
@@ -132,6 +151,7 @@ def test_max_loss_widens_at_any_bits(tmp_path):
     assert errors(es.quantize(path, calibrate=ROWS, bits="mixed"), path).max() <= 0.5
 
 
+@pytest.mark.slow
 def test_what_cannot_be_widened_enough_is_refused_and_nothing_is_written(tmp_path):
     """Each squaring doubles the error, so no width can follow the logistic map."""
     nodes, x = [node("Sigmoid", "x", "start")], "start"
@@ -150,8 +170,11 @@ def test_what_cannot_be_widened_enough_is_refused_and_nothing_is_written(tmp_pat
 def test_widening_keeps_to_the_memory_that_is_allowed(tmp_path):
     path = chain(tmp_path, 3)
     ram = es.quantize(path, calibrate=ROWS, bits=8).report["ram_bytes"]
-    with pytest.raises(ValueError, match=rf"within --ram {ram}: .* Most is lost in layer\d \(node"):
-        es.quantize(path, calibrate=ROWS, bits=8, max_loss=0.2, ram=ram)
+    np.save(tmp_path / "rows.npy", ROWS)
+    command = ["quantize", path, "--calibrate", tmp_path / "rows.npy", "-o", tmp_path / "out"]
+    done = invoke(*command, "--bits", "8", "--max-loss", "0.2", "--ram", ram, status=2)
+    assert re.search(rf"within --ram {ram}: .* Most is lost in layer\d \(node", done.stderr)
+    assert (done.stdout, (tmp_path / "out").exists()) == ("", False)
 
 
 @pytest.mark.parametrize("label", [False, True])

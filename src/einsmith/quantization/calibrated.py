@@ -17,7 +17,7 @@ from einsmith.graph import Graph
 from einsmith.quantization.accuracy import accuracy_of
 from einsmith.quantization.baseline import Baseline, Loss
 from einsmith.quantization.builds import Build, Calibrated, CalibratedBuild, with_scores
-from einsmith.quantization.host import linked_functions
+from einsmith.quantization.host import linked_functions, stand_ins
 from einsmith.quantization.losses import losses_of
 from einsmith.quantization.peaks import from_the_peak
 from einsmith.quantization.report import report_on, widths_text
@@ -92,7 +92,8 @@ def read_model(path: Path, scores: bool, clip_tanh: bool, linked: Sequence[Path]
     functions = linked_functions(program, linked)
     model = FloatModel(graph, program, classes, check, linked, functions, notes)
     notes += [
-        f"{x} was taken to return its first argument; give its C with --link" for x in model.missing
+        f"{x} was taken to stay within the size of its arguments; give its C with --link"
+        for x in model.missing
     ]
     return model
 
@@ -117,7 +118,10 @@ def compile_calibrated(
     graph, program, notes, rows = source.graph, source.program, source.notes, datasets[0].inputs
     if not program.calls and (lifted := from_the_peak(graph, rows)):
         graph, program = lifted, lower(lifted)
-    model = Calibrated(graph, program, rows, source.functions)
+    model = Calibrated(graph, program, rows, source.functions or stand_ins(program))
+    if source.missing:  # widths are judged with each function returning its first argument
+        model.functions = {}
+        model.outputs = model.in_floats(rows)
     baseline = source.baseline(model, datasets[0], None)
     scored = source.baseline(model, datasets[1], baseline) if datasets[1:] else baseline
     if bits == "mixed" and limits.loss is None:

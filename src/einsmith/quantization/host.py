@@ -62,6 +62,19 @@ def linked_functions(program: Program, linked: Sequence[Path]) -> Functions:
     return {x.function: partial(_call, library[x.function]) for x in program.calls}
 
 
+def _extremes(arguments: Sequence[Array], shape: tuple[int, ...]) -> Array:
+    """Returns the first argument in half the rows, and in the rest its peak of either sign."""
+    peaks = abs(np.hstack(arguments).astype(int)).max(axis=1, keepdims=True)
+    turns = arguments[0].sum(axis=1, keepdims=True) % 4
+    return np.where(turns < 2, arguments[0], np.where(turns == 2, peaks, -peaks))
+
+
+def stand_ins(program: Program) -> Functions:
+    """Returns functions to calibrate with when none is linked. They leave room for any result."""
+    whole = {call.function for call in program.calls if call.result.is_whole}
+    return {call.function: _extremes for call in program.calls if call.function not in whole}
+
+
 class Compiled:
     def __init__(
         self, name: str, files: Mapping[str, str], program: Program, linked: Sequence[Path]
