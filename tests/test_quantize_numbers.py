@@ -207,6 +207,13 @@ WIDE_RANGES = {
         lambda: Formula(lambda x: torch.exp(x - torch.tensor([0.0, 10, 20]))),
         lambda rng: rng.uniform(0, 1, (400, 3)),
     ),
+    "tail of a GELU": (nn.GELU, lambda rng: rng.uniform(-4, -3, (400, 2))),
+    "tail of a softplus": (nn.Softplus, lambda rng: rng.uniform(-9, -8, (400, 2))),
+    "tail of a tanh": (nn.Tanh, lambda rng: rng.uniform(3.5, 4.5, (400, 2))),
+    "log of a sum of exps": (
+        lambda: Formula(lambda x: x.logsumexp(1)),
+        lambda rng: rng.normal(-5000, 2, (400, 4)),
+    ),
     "rare event": (
         lambda: Formula(lambda x: torch.sigmoid(x - 9)),
         lambda rng: rng.uniform(-1, 1, (400, 2)),

@@ -18,9 +18,17 @@ from einsmith.targets.micro.arithmetic import (
     multiply,
     negate,
     plus,
+    shift,
 )
 from einsmith.targets.micro.constants import Constants
-from einsmith.targets.micro.values import EXP_FRACTION_BITS, Apply, Lookup, Number
+from einsmith.targets.micro.values import (
+    EXP_FRACTION_BITS,
+    Apply,
+    Expression,
+    Lookup,
+    Number,
+    bits_for,
+)
 
 _BETWEEN_ENTRIES = 256
 _STEP = 1 / 16  # between entries, which puts the error of a chord near 0.04%
@@ -28,6 +36,11 @@ _TANH_REACH = 5.0  # beyond it, tanh is within 0.01% of its limit
 _TANH_IS_LINEAR = 1 / 64  # below it, to within 0.01%
 _TANH_ONE = 1 << 14
 _ERF_REACH = 3.0  # beyond it, erf is within 0.003% of its limit
+# Formula 7.1.26 of Abramowitz and Stegun, which is within 1.5e-7 of erf.
+_ERF_RATE, _ERF_TERMS = (
+    0.3275911,
+    (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592),
+)
 _LOG_REACH = 12.0  # a larger argument has its square root taken first
 _DIVISORS = Precision(bits=40, word=43)  # which leaves a quotient its share of 64 bits
 
@@ -44,6 +57,7 @@ class Tables:
         middle = 0 if 0 in entries and max(-low, high) < 2**15 else entries[len(entries) // 2]
         offset = -middle * _BETWEEN_ENTRIES
         bounds = (low + offset, high + offset)
+        assert bits_for(bounds) <= 16, "the C's positions have 16 bits"
         position = self.precision.rescaled(x, step / _BETWEEN_ENTRIES, bounds, offset)
         table = self.constants.table(f"{name}_table", function(np.array(entries) * step), bits=16)
         return Lookup(table, middle - entries[0], clamp(position, bounds))
@@ -66,11 +80,10 @@ class Tables:
         tanh = self.tanh(Fixed(x.integer, x.scale / 2, max(x.peak, 1)))
         return Fixed(plus(tanh.integer, _TANH_ONE), tanh.scale / 2, 1.0)
 
-    def erf(self, x: Fixed, is_fine: bool) -> Fixed:
-        step = _STEP / 4 if is_fine else _STEP
-        last, scale = round(_ERF_REACH / step), 1 / _TANH_ONE
+    def erf(self, x: Fixed) -> Fixed:
+        last, scale = round(_ERF_REACH / _STEP), 1 / _TANH_ONE
         function = np.vectorize(lambda at: math.erf(at) / scale)
-        value = self._look_up("erf", function, x, step, range(-last, last + 1))
+        value = self._look_up("erf", function, x, _STEP, range(-last, last + 1))
         return Fixed(value, scale, math.erf(x.peak))
 
     def log_from_1(self, x: Fixed) -> Fixed:
@@ -127,6 +140,25 @@ def wide_tanh(x: Fixed, precision: Precision) -> Fixed:
     return Fixed(plus(sigmoid.integer, -(2**29)), 2.0**-29, math.tanh(x.peak))
 
 
+def _sign(x: Expression) -> Expression:
+    """Returns 1 from zero up, and -1 below."""
+    return plus(multiply(Apply("positive", (plus(x, 1),)), 2), -1)
+
+
+def wide_erf(x: Fixed, peak: float, precision: Precision) -> Fixed:
+    one, reach = 2**28, (-5 * 2**28, 5 * 2**28)
+    near = clamp(precision.rescaled(x, 1 / one, reach), reach)
+    size = clamp(multiply(near, sign := _sign(near)), (0, reach[1]))
+    divisor = plus(shift(multiply(size, round(_ERF_RATE * one)), 28), one)
+    ratio = clamp(Apply("/", (Number(one**2), divisor)), (0, one))
+    series: Expression = Number(0)
+    for term in _ERF_TERMS:
+        series = shift(multiply(plus(series, round(term * one)), ratio), 28)
+    decay = _power(Fixed(negate(multiply(size, size)), 1 / one**2, 25.0), 28, 29, precision)
+    rest = shift(multiply(series, decay), 28)
+    return Fixed(clamp(multiply(plus(negate(rest), one), sign), (-one, one)), 1 / one, peak)
+
+
 def square_root(x: Fixed, precision: Precision) -> Fixed:
     """The value is scaled up first, so that its root keeps its bits."""
     spare = max(0, (precision.room // max(1, x.integer.magnitude)).bit_length() - 1) // 2
@@ -147,7 +179,7 @@ def _over_positive(x: Fixed, divisor: Fixed, peak: float, precision: Precision) 
 
 def quotient(x: Fixed, divisor: Fixed, peak: float, precision: Precision) -> Fixed:
     if divisor.integer.bounds[0] < 0:
-        sign = plus(multiply(Apply("positive", (plus(divisor.integer, 1),)), 2), -1)
+        sign = _sign(divisor.integer)
         x, divisor = (y._replace(integer=multiply(y.integer, sign)) for y in (x, divisor))
     return _over_positive(x, divisor, peak, precision)
 

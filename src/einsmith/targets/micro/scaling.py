@@ -27,6 +27,7 @@ from einsmith.targets.micro.functions import (
     quotient,
     share,
     square_root,
+    wide_erf,
     wide_exp,
     wide_sigmoid,
     wide_tanh,
@@ -58,7 +59,7 @@ from einsmith.targets.micro.values import (
 _LEAST_SCALE = 1e-120  # a value with a finer one is zero, so that no product of scales underflows
 # A table errs as if it rounded to this share of its peak, but some to no less than a fixed step.
 _TABLE_STEP = 2.0**-9
-_LEAST_STEPS = {"sigmoid": 2.0**-13, "log_from_1": 2.0**-9}
+_LEAST_STEPS = {"sigmoid": 2.0**-13, "erf": 2.0**-12, "log_from_1": 2.0**-9}
 _LOG_STEP = 2.0**-13  # the same for a logarithm in 32 bits
 _PASSES_THE_UNIT_ON = ("+", "-", "*", "negate", "min", "max")
 # Ever finer formats for weights: their bits, and whether their sum must have 64.
@@ -190,7 +191,8 @@ class Scaler:
                 x = self.fixed(operand, 1.0)
                 return wide_sigmoid(x, peak, fine) if is_fine else tables.sigmoid(x)
             case "erf", (operand,):
-                return tables.erf(self.fixed(operand, 1.0), is_fine)
+                x = self.fixed(operand, 1.0)
+                return wide_erf(x, peak, fine) if is_fine else tables.erf(x)
             case "log_from_1", (operand,) if not (is_fine or precision.is_wide):
                 return tables.log_from_1(self.factor(operand))
             case "log" | "log_from_1", (operand,):

@@ -45,11 +45,18 @@ def _product(build: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
     return x
 
 
+def _log_sum_exp(build: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
+    greatest = _greatest(build, x, axes)
+    total = _sum(build, build.apply("exp", build.apply("-", x, greatest)), axes)
+    return build.apply("+", greatest, build.apply("log_from_1", total))
+
+
 REDUCTIONS: dict[str, Callable[[Builder, Tensor, Sequence[int]], Tensor]] = {
     "GlobalAveragePool": _mean,
     "GlobalMaxPool": _greatest,
     "ReduceL1": lambda build, x, axes: _sum(build, magnitude(build, x), axes),
     "ReduceL2": lambda build, x, axes: build.apply("sqrt", _squares(build, x, axes)),
+    "ReduceLogSumExp": _log_sum_exp,
     "ReduceMax": _greatest,
     "ReduceMean": _mean,
     "ReduceMin": _least,
