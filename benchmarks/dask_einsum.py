@@ -34,7 +34,6 @@ from threadpoolctl import threadpool_limits
 
 import einsmith as es
 from einsmith.bench.problems import demands_of
-from einsmith.bench.setting import Setting
 from einsmith.bench.suites import suite
 from einsmith.frontends.cases import Case
 from einsmith.frontends.problem import Problem, make_problem
@@ -191,7 +190,7 @@ def check(problem: Problem, operands: list[da.Array], result: da.Array) -> None:
         *(array[tuple(slice(None, None, steps.get(x)) for x in own)] for own, array in tensors)
     )
     expected = opt_einsum.contract(problem.text, *given)
-    np.testing.assert_allclose(ours, expected, rtol=Setting(ours.dtype.name, 1).tolerance)
+    np.testing.assert_allclose(ours, expected, rtol=np.finfo(ours.dtype).eps ** 0.5)
 
 
 def compare(

@@ -4,27 +4,30 @@ import importlib.metadata
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from math import ceil, inf
+from math import ceil, inf, prod
 from time import perf_counter
 from typing import Any
 
 import torch
 
 import einsmith
-from einsmith.backends import PlannedForGpu, gpu_named
-from einsmith.bench import layers
-from einsmith.bench.problems import Stored, elements_of
+from einsmith.backends import PlannedForGpu
+from einsmith.bench import candidates, checking, layers
+from einsmith.bench.problems import Stored, elements_of, result_shape
 from einsmith.bench.setting import OURS, Setting
+from einsmith.bench.summary import Facts
+from einsmith.frontends.formula import Formula
 from einsmith.frontends.presets import AnyProblem, read_problem
 from einsmith.frontends.problem import Problem
-from einsmith.ir.dtypes import as_dtype
-from einsmith.runtime.plans import Policy
+from einsmith.ir.dtypes import Array, as_dtype, name_of, summed_in
+from einsmith.runtime import plan_cache, tuned
+from einsmith.runtime.gpu.driver import card
+from einsmith.tuning.agreement import agree, tolerance_for
 
 Call = Callable[..., Any]
 
 DEVICE = "cuda"
 
-_SAMPLES = 2048
 _ROTATED_BYTES = 1 << 30  # of operands and results, so that no call finds its own in L2
 _MOST_SETS = 16
 _COPY_BYTES = 1 << 30
@@ -52,18 +55,19 @@ def _device_and_host_seconds(calls: Sequence[Call], seconds: float) -> tuple[flo
     return best / len(calls), host / len(calls)
 
 
+def _set_up_torch(allows_tf32: bool, tunes: bool) -> None:
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = allows_tf32
+    torch.backends.cudnn.benchmark = tunes
+
+
 class GpuWorker:
-    """Each public method is a request."""
+    """It answers the harness's requests, and is a `checking.Checker`."""
 
     def __init__(self, peer: str, setting: Setting) -> None:
         self._peer, self._setting = peer, setting
         if not torch.cuda.is_available():
             raise RuntimeError("PyTorch finds no GPU")
-        torch.backends.cuda.matmul.allow_tf32 = bool(setting.precision)
-        torch.backends.cudnn.allow_tf32, torch.backends.cudnn.benchmark = (
-            bool(setting.precision),
-            True,
-        )
+        _set_up_torch(bool(setting.precision), tunes=True)
         # 16-bit products must be summed in float32, as ours are.
         torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
         torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
@@ -91,50 +95,43 @@ class GpuWorker:
                 list(pool.map(partial(build_one, fixes_shape=fixes_shape), problems))
 
     def _planned(self, problem: AnyProblem, fixes_shape: bool) -> PlannedForGpu:
-        device = gpu_named("cuda")
-        assert device
-        policy = Policy(allows_tf32=bool(self._setting.precision), fixes_shape=fixes_shape)
-        return PlannedForGpu(problem, self._setting.dtype, policy, device)
+        return candidates.plan(problem, self._setting, card(0).device, fixes_shape)
 
     def load(self, encoded: list[Any], dtype: str, stored: list[Any]) -> None:
         self._problem = problem = read_problem(*encoded)
-        self._text, element = problem.text, getattr(torch, dtype)
-        if isinstance(problem, Problem):
-            self._shape = problem.shape_of(problem.subscripts.output)
+        self._stored, element = [Stored(*x) for x in stored], getattr(torch, dtype)
         size = 1 + elements_of(problem, as_dtype(dtype)) * element.itemsize
         torch.manual_seed(0)
 
         def operand(own: Stored) -> Any:
             return own.view_of(torch.randn(own.shape, dtype=element, device=DEVICE))
 
-        operands, sets = [Stored(*x) for x in stored], min(_MOST_SETS, ceil(_ROTATED_BYTES / size))
-        self._sets = [list(map(operand, operands)) for _ in range(sets)]
-        self._calls = [self._call_on(operands) for operands in self._sets]
+        sets = min(_MOST_SETS, ceil(_ROTATED_BYTES / size))
+        self._sets = [list(map(operand, self._stored)) for _ in range(sets)]
+        self._calls = [self._call(self._peer, problem, x, dtype) for x in self._sets]
 
-    def _call_on(self, operands: list[Any]) -> Call:
-        if not isinstance(self._problem, Problem):
-            dtype, precision = self._setting.dtype_name, self._setting.precision
-            if self._peer == "torch":
-                return layers.torch_call(self._problem, operands, dtype)
-            return layers.our_call(self._problem, operands, dtype, False, "cuda", precision)
-        if self._peer == "torch":
-            return partial(torch.einsum, self._text, *operands)
-        if self._peer == "cutensor":
-            return self._cutensor_call(operands)
+    def _call(self, peer: str, problem: AnyProblem, operands: list[Any], dtype: str) -> Call:
+        precision = self._setting.precision
+        if not isinstance(problem, Problem):
+            if peer == "torch":
+                return layers.torch_call(problem, operands, dtype)
+            return layers.our_call(problem, operands, dtype, False, "cuda", precision)
+        if peer == "torch":
+            return partial(torch.einsum, problem.text, *operands)
+        if peer == "cutensor":
+            return self._cutensor_call(problem, operands)
         order = "C" if len(operands) == 1 else None
-        return partial(
-            einsmith.einsum, self._text, *operands, order=order, precision=self._setting.precision
-        )
+        return partial(einsmith.einsum, problem.text, *operands, order=order, precision=precision)
 
-    def _cutensor_call(self, operands: list[Any]) -> Call:
+    def _cutensor_call(self, problem: Problem, operands: list[Any]) -> Call:
         from nvmath.bindings.cutensor import ComputeDesc
         from nvmath.tensor import BinaryContraction
 
         options: dict[str, Any] = {"memory_limit": 4 << 30}
         if self._setting.precision:
             options["compute_type"] = ComputeDesc.COMPUTE_TF32()
-        out = operands[0].new_empty(self._shape)
-        contraction = BinaryContraction(self._text, *operands, out=out, options=options)
+        out = operands[0].new_empty(result_shape(problem))
+        contraction = BinaryContraction(problem.text, *operands, out=out, options=options)
         contraction.plan()
         self._to_free.append(contraction)
         return partial(contraction.execute)
@@ -144,12 +141,14 @@ class GpuWorker:
             contraction.free()
         self._to_free: list[Any] = []
         self._sets, self._calls = [], []
+        self._exact_operands: list[Any] = []
+        self._exact_result: Any = None
         torch.cuda.empty_cache()
 
     def route(self) -> str:
         return self._planned(self._problem, fixes_shape=False).plan.route
 
-    def time(self, seconds: float, sample: bool) -> dict[str, Any]:
+    def time(self, seconds: float) -> dict[str, Any]:
         result = self._calls[0]()
         any_layout, host = _device_and_host_seconds(self._calls, seconds)
         answer: dict[str, Any] = {
@@ -160,27 +159,91 @@ class GpuWorker:
         if isinstance(self._problem, Problem) and not result.is_contiguous():
             calls = [lambda call=call: call().contiguous() for call in self._calls]
             answer["seconds"] = _device_and_host_seconds(calls, seconds)[0]
-        if sample:
-            flat, generator = result.reshape(-1), torch.Generator().manual_seed(0)
-            picks = torch.randint(
-                max(len(flat), 1), (_SAMPLES * bool(len(flat)),), generator=generator
-            )
-            picked = flat[picks.to(DEVICE)].cpu().to(torch.complex128)
-            answer["sample"] = torch.view_as_real(picked).reshape(-1).tolist()
         return answer
 
     def time_into_out(self, seconds: float) -> float:
-        outs = [operands[0].new_empty(self._shape) for operands in self._sets]
+        assert isinstance(self._problem, Problem)
+        outs = [operands[0].new_empty(result_shape(self._problem)) for operands in self._sets]
         calls = [partial(call, out=out) for call, out in zip(self._calls, outs, strict=True)]
         return _device_and_host_seconds(calls, seconds)[0]
 
     def time_compiled(self, seconds: float) -> float:
         """With the extents compiled in."""
-        dtype, precision = self._setting.dtype_name, self._setting.precision
-        kernel = einsmith.compile(
-            self._text, self._problem.sizes, dtype=dtype, target="cuda", precision=precision
-        )
+        kernel = self._compiled(self._problem)
         return _device_and_host_seconds([partial(kernel, *x) for x in self._sets], seconds)[0]
+
+    def _compiled(self, problem: AnyProblem) -> Call:
+        dtype, precision = self._setting.dtype_name, self._setting.precision
+        return einsmith.compile(
+            problem.text, problem.sizes, dtype=dtype, target="cuda", precision=precision
+        )
+
+    def list_candidates(self, count: int) -> list[Facts]:
+        """Describes the loaded problem's best candidates, which `time_candidate` then runs."""
+        self._exact_operands = checking.draw_operands(
+            self, self._problem, self._setting, self._stored, seed=0
+        )
+        plan_cache.clear()
+        with tuned.watching({}) as watch:
+            self._exact_result = self._result_on_exact_operands()
+        self._choices = watch.choices
+        self._trials = list(candidates.trials_for(watch.choices, count))
+        whole = sum(choice.seconds() for _, choice in watch.choices.values())
+        return [
+            trial.facts() | {"other_steps_predicted_seconds": whole - trial.choice.seconds()}
+            for trial in self._trials
+        ]
+
+    def _result_on_exact_operands(self) -> Any:
+        problem, dtype = self._problem, self._setting.dtype_name
+        operands = self._exact_operands
+        if isinstance(problem, Formula):  # `+=` changes an operand
+            operands = [x.clone() for x in operands]
+        result = self._call(OURS, problem, operands, dtype)()
+        copy = self.converted(result, name_of(summed_in(self._setting.dtype)))
+        result.fill_(checking.STALE)  # The next candidate may be given this memory.
+        return copy
+
+    def time_candidate(self, number: int, seconds: float) -> Facts:
+        """Times the whole call, and compares its result with that of the model's choice."""
+        problem, setting, trial = self._problem, self._setting, self._trials[number]
+        sets = self._sets[:1] if isinstance(problem, Formula) else self._sets  # each is planned
+        plan_cache.clear()
+        try:
+            with tuned.watching({trial.key: trial.recipe}, self._choices):
+                result = self._result_on_exact_operands()
+                calls = [self._call(OURS, problem, x, setting.dtype_name) for x in sets]
+                measured = _device_and_host_seconds(calls, seconds)[0]
+        finally:
+            plan_cache.clear()
+        tolerance = tolerance_for(problem, setting.dtype, bool(setting.precision))
+        return {"seconds": measured, "correct": agree(result, self._exact_result, tolerance)}
+
+    def check(self, encoded: list[Any], stored: list[Any], draws: int) -> bool | None:
+        operands = [Stored(*x) for x in stored]
+        _set_up_torch(allows_tf32=False, tunes=False)
+        try:
+            return checking.check(self, read_problem(*encoded), self._setting, operands, draws)
+        finally:
+            _set_up_torch(bool(self._setting.precision), tunes=True)
+            torch.cuda.empty_cache()
+
+    def repeated(self, values: Array, shape: Sequence[int], dtype: str) -> Any:
+        period = torch.from_numpy(values).to(DEVICE, getattr(torch, dtype))
+        return period.repeat(ceil(prod(shape) / (len(values) or 1)))[: prod(shape)].view(shape)
+
+    def converted(self, array: Any, dtype: str) -> Any:
+        return array.to(getattr(torch, dtype), copy=True)
+
+    def our_results(self, problem: AnyProblem, operands: list[Any]) -> list[Any]:
+        call = self._call(OURS, problem, operands, self._setting.dtype_name)
+        if not isinstance(problem, Problem):
+            return [call()]
+        out = operands[0].new_full(result_shape(problem), checking.STALE)
+        return [call(), call(out=out), self._compiled(problem)(*operands)]
+
+    def own_result(self, problem: AnyProblem, operands: list[Any], dtype: str) -> Any:
+        return self._call(self._peer, problem, operands, dtype)()
 
     def copy_bandwidth(self, threads: int) -> float:
         """Bytes read plus bytes written, per second."""

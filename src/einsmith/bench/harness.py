@@ -1,12 +1,10 @@
 """Times problems on every peer in turn, checks our result, and sets each time beside the floor."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
 from math import inf, prod
 from time import monotonic
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from einsmith.bench import recorded
 from einsmith.bench.peers import peers_for
@@ -15,7 +13,6 @@ from einsmith.bench.processes import PeerFailure, PeerProcess
 from einsmith.bench.setting import OURS, Setting
 from einsmith.bench.summary import Facts, summarise
 from einsmith.frontends.cases import Case
-from einsmith.frontends.formula import Formula
 from einsmith.frontends.presets import AnyProblem
 from einsmith.frontends.problem import Problem
 from einsmith.ir.dtypes import DType, name_of
@@ -37,7 +34,16 @@ THOROUGH, QUICK = Effort(3, 0.08), Effort(2, 0.03)
 
 
 class Harness:
-    def __init__(self, processes: dict[str, PeerProcess], setting: Setting, quick: float) -> None:
+    """`quick` is a limit on the whole run, or 0, and `timeout` is one on each request."""
+
+    def __init__(
+        self,
+        processes: dict[str, PeerProcess],
+        setting: Setting,
+        quick: float,
+        timeout: float = inf,
+    ) -> None:
+        self._timeout = timeout
         self._processes, self._setting, self._dtype = processes, setting, setting.dtype
         self._uses_records = False
         self._effort = QUICK if quick else THOROUGH
@@ -47,6 +53,7 @@ class Harness:
         self.machine = ""
 
     def _ask(self, name: str, method: str, *arguments: Any, limit: float = inf) -> Any:
+        limit = min(limit, self._timeout)
         if name not in self._awaited:
             limit = min(limit, max(self.deadline - monotonic(), 0.1))
         return self._processes[name].ask(
@@ -56,14 +63,14 @@ class Harness:
     def _load(self, name: str, problem: AnyProblem, dtype: DType) -> None:
         self._ask(name, "load", encoded(problem), name_of(dtype), stored_operands(problem, dtype))
 
-    def calibrate(self) -> tuple[Floor, Facts]:
+    def calibrate(self, side: int = 0) -> tuple[Floor, Facts]:
         """A peer far below the best on a plain matrix product is probably set up badly.
 
         However long this takes on a busy machine, half of the time allowed is left for the cases.
         """
         threads, on_gpu = self._setting.threads, self._setting.on_gpu
         dtype = self._dtype if on_gpu else product_type(self._dtype)
-        product, flops = square_product(_CALIBRATION_SIDE[on_gpu], dtype)
+        product, flops = square_product(side or _CALIBRATION_SIDE[on_gpu], dtype)
         peers: Facts = {}
         for name in list(self._processes):
             try:
@@ -81,7 +88,7 @@ class Harness:
         for name in loaded * self._effort.rounds:
             if self._processes[name].is_running:  # a new process would have no product to time
                 with suppress(PeerFailure):
-                    rate = flops / self._ask(name, "time", 0.2, False)["any_layout_seconds"]
+                    rate = flops / self._ask(name, "time", 0.2)["any_layout_seconds"]
                     peers[name]["gflops"] = max(rate / 1e9, peers[name].get("gflops", 0))
         peak = max(peer.get("gflops", 0) for peer in peers.values()) * 1e9
         self.machine = self._ask(OURS, "machine")
@@ -102,7 +109,6 @@ class Harness:
         problem = case.problem
         times: dict[str, Facts] = {}
         skipped: dict[str, str] = {}
-        samples = {}
 
         def best_peer() -> float:
             return min((x["seconds"] for name, x in times.items() if name != OURS), default=inf)
@@ -122,10 +128,7 @@ class Harness:
             try:
                 if name != OURS:
                     self._load(name, problem, self._dtype)
-                times[name] = self._ask(
-                    name, "time", self._effort.seconds, True, limit=patience + 3
-                )
-                samples[name] = times[name].pop("sample")
+                times[name] = self._ask(name, "time", self._effort.seconds, limit=patience + 3)
             except PeerFailure as failure:
                 if name == OURS:
                     raise
@@ -133,10 +136,11 @@ class Harness:
 
         has_out = isinstance(problem, Problem)
         into_out = self._ask(OURS, "time_into_out", self._effort.seconds) if has_out else inf
-        for _ in range(1, 2 if times[OURS]["seconds"] > 1 else self._effort.rounds):
+        rounds = 2 if times[OURS]["seconds"] > 1 else self._effort.rounds
+        for _ in range(1, rounds):
             for name, best in times.items():
                 if name == OURS or best["any_layout_seconds"] < 3 * best_peer():
-                    again = self._ask(name, "time", self._effort.seconds, False)
+                    again = self._ask(name, "time", self._effort.seconds)
                     times[name] = {key: min(best[key], again[key]) for key in best}
             if into_out < 1:
                 into_out = min(into_out, self._ask(OURS, "time_into_out", self._effort.seconds))
@@ -148,6 +152,7 @@ class Harness:
         for name in names:
             if self._processes[name].is_running:
                 self._ask(name, "unload")
+        correct = self._check(problem, times, rounds)
 
         if self._uses_records and (seconds := recorded.recorded_seconds(case, self._setting)):
             times[recorded.NAME] = {"seconds": seconds, "any_layout_seconds": seconds}
@@ -156,7 +161,7 @@ class Harness:
         any_layout = min((x["any_layout_seconds"] for x in times.values()), default=None)
         return {
             "route": route,
-            "correct": self._agrees(problem, samples),
+            "correct": correct,
             "seconds": ours,
             "into_out_seconds": into_out,
             **({"compiled_seconds": compiled, "host_seconds": host} if compiled else {}),
@@ -167,16 +172,43 @@ class Harness:
             "skipped": skipped,
         }
 
-    def _agrees(self, problem: AnyProblem, samples: dict[str, list[float]]) -> bool | None:
-        """Compares samples of our result with a peer's, unless the calls have added to it."""
-        known = [name for name in ("numpy", "torch") if name in samples]
-        if not known or (isinstance(problem, Formula) and problem.workload(self._dtype).changed):
-            return None
-        ours, reference = np.array(samples[OURS]), np.array(samples[known[0]])
-        scale = np.abs(reference[np.isfinite(reference)]).max(initial=0)
-        return np.allclose(
-            ours, reference, rtol=0, atol=self._setting.tolerance * scale, equal_nan=True
+    def time_candidates(self, case: Case, count: int) -> Iterator[Facts]:
+        """Yields a GPU's best candidates with their times. One that fails is the last."""
+        self._load(OURS, case.problem, self._dtype)
+        for number, facts in enumerate(self._ask(OURS, "list_candidates", count)):
+            try:
+                yield facts | self._ask(OURS, "time_candidate", number, self._effort.seconds)
+            except PeerFailure as failure:
+                self.restart()
+                yield facts | {"error": str(failure)}
+                return
+        self._ask(OURS, "unload")
+
+    def restart(self) -> None:
+        """After a kernel's fault, every later call of its process would fail too."""
+        for process in self._processes.values():
+            process.close()
+
+    def _check(self, problem: AnyProblem, timed: Container[str], draws: int) -> bool | None:
+        """The peer's process runs both sides, so that no result has to leave it."""
+        for name in ("numpy", "torch"):
+            if name in timed:
+                stored = stored_operands(problem, self._dtype)
+                verdict: bool | None = self._ask(name, "check", encoded(problem), stored, draws)
+                return verdict
+        return None
+
+
+def peers_needed(cases: Sequence[Case], setting: Setting, wanted: Sequence[str]) -> list[str]:
+    return [
+        name
+        for name, peer in peers_for(setting.on_gpu).items()
+        if name in (OURS, setting.reference, *wanted)
+        and (
+            name in (setting.reference, "blas")
+            or any(peer.applies_to(x, setting) for _, x in cases)
         )
+    ]
 
 
 def run_benchmark(
@@ -188,16 +220,7 @@ def run_benchmark(
 ) -> Facts:
     """`quick` is a limit in seconds, or 0. `track` sees each case as it starts."""
     with ExitStack() as stack:
-        names = [
-            name
-            for name, peer in peers_for(setting.on_gpu).items()
-            if name in (OURS, setting.reference, *peers)
-            and (
-                name == setting.reference
-                or any(peer.applies_to(x, setting) for _, x in cases)
-                or name == "blas"
-            )
-        ]
+        names = peers_needed(cases, setting, peers)
         processes = {x: stack.enter_context(closing(PeerProcess(x, setting))) for x in names}
         harness = Harness(processes, setting, quick)
         floor, libraries = harness.calibrate()
@@ -214,6 +237,8 @@ def run_benchmark(
             except PeerFailure as failure:
                 if monotonic() < harness.deadline:
                     measured[id(case)] = {"error": str(failure)}
+                if setting.on_gpu:
+                    harness.restart()
     rows = [
         {"name": case.name, "subscripts": case.problem.text, "sizes": case.problem.sizes}
         | demands[id(case)]
@@ -247,8 +272,8 @@ def set_beside_floor(rows: Sequence[Facts], floor: Floor) -> Floor:
 
 
 def _affordable(cases: Sequence[Case], floors: dict[int, float], seconds: float) -> Sequence[Case]:
-    """An even sample that should fit the time. All the peers take about 80 floors between them."""
-    cost = {key: 0.5 + 80 * floor for key, floor in floors.items()}
+    """An even sample that should fit the time. The peers and the check take about 100 floors."""
+    cost = {key: 0.5 + 100 * floor for key, floor in floors.items()}
     small = [case for case in cases if cost[id(case)] < seconds / min(len(cases), 8)]
     every = 1 + int(sum(cost[id(case)] for case in small) / max(seconds, 1))
     return small[::every]

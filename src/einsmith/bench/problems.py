@@ -85,6 +85,10 @@ def stored_operands(problem: AnyProblem, dtype: DType) -> list[Stored]:
     return operands + [Stored(problem.convolution.shape(written)[1:2])] * problem.has_bias
 
 
+def result_shape(problem: Problem) -> Shape:
+    return problem.shape_of(problem.subscripts.output)
+
+
 def elements_of(problem: AnyProblem, dtype: DType) -> int:
     """In the operands and the result together."""
     if isinstance(problem, Problem):

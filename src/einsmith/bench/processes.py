@@ -17,10 +17,13 @@ class PeerFailure(Exception):
 
 
 class PeerProcess:
-    """Runs only while it is being asked something, so that its idle threads slow no one else."""
+    """Runs only while it is being asked something, so that its idle threads slow no one else.
 
-    def __init__(self, name: str, setting: Setting) -> None:
-        self.name, self._setting = name, setting
+    Its `setting` may change between problems, but for the number of threads.
+    """
+
+    def __init__(self, name: str, setting: Setting, module: str = "einsmith.bench.worker") -> None:
+        self.name, self.setting, self._module = name, setting, module
         self._process: subprocess.Popen[str] | None = None
 
     def ask(self, method: str, *arguments: Any, timeout: float | None = None) -> Any:
@@ -29,7 +32,7 @@ class PeerProcess:
         assert process.stdout
         process.send_signal(signal.SIGCONT)
         with suppress(BrokenPipeError):
-            print(json.dumps([method, arguments]), file=process.stdin, flush=True)
+            print(json.dumps([self.setting, method, arguments]), file=process.stdin, flush=True)
         answered = select.select([process.stdout], [], [], timeout)[0]
         line = process.stdout.readline() if answered else ""
         if not line:
@@ -48,19 +51,12 @@ class PeerProcess:
     def _start(self) -> "subprocess.Popen[str]":
         # In a group of its own, a stopped process is hung up on if the harness dies.
         return subprocess.Popen(
-            [
-                sys.executable,
-                "-P",
-                "-m",
-                "einsmith.bench.worker",
-                self.name,
-                json.dumps(self._setting),
-            ],
+            [sys.executable, "-P", "-m", self._module, self.name],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             text=True,
-            env=environment_for(self._setting.threads),
+            env=environment_for(self.setting.threads),
             process_group=0,
         )
 

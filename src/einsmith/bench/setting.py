@@ -2,9 +2,7 @@
 
 from typing import NamedTuple
 
-import numpy as np
-
-from einsmith.ir.dtypes import BFLOAT16, DType, as_dtype
+from einsmith.ir.dtypes import DType, as_dtype
 
 OURS = "einsmith"
 
@@ -24,12 +22,3 @@ class Setting(NamedTuple):
     def reference(self) -> str:
         """The peer whose result checks ours."""
         return "torch" if self.on_gpu else "numpy"
-
-    @property
-    def tolerance(self) -> float:
-        """Half the digits, as a share of the largest result."""
-        if self.dtype == BFLOAT16:
-            return 2**-3.5
-        if self.dtype.kind not in "fc":
-            return 0
-        return float(np.finfo(np.float16 if self.precision else self.dtype).eps ** 0.5)

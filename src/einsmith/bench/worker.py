@@ -1,12 +1,12 @@
-"""One peer's process: `python -m einsmith.bench.worker PEER SETTING` answers JSON with JSON."""
+"""One peer's process: `python -m einsmith.bench.worker PEER` answers JSON with JSON."""
 
 import importlib
 import json
 import os
 import sys
 import warnings
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache
 from time import perf_counter
 from typing import Any
 
@@ -14,11 +14,10 @@ import numpy as np
 
 import einsmith
 from einsmith.backends import PlannedForCpu
-from einsmith.bench import layers
+from einsmith.bench import checking, layers
 from einsmith.bench.peers import PEERS, Contender
-from einsmith.bench.problems import Stored, stored_operands
+from einsmith.bench.problems import Stored, result_shape, stored_operands
 from einsmith.bench.setting import OURS, Setting
-from einsmith.frontends.formula import Formula
 from einsmith.frontends.presets import AnyProblem, Layer, read_problem
 from einsmith.frontends.problem import Problem
 from einsmith.ir.dtypes import Array
@@ -27,7 +26,6 @@ from einsmith.runtime.floor import copy_rate
 from einsmith.runtime.plans import ALWAYS_KERNELS
 from einsmith.targets.cpu.machine import this_machine
 
-_SAMPLES = 2048
 _COPY_BYTES = 256 << 20
 
 
@@ -46,15 +44,21 @@ def make_operands(problem: AnyProblem, dtype: str) -> list[Array]:
 
 def _filled(stored: list[Stored], dtype: str) -> list[Array]:
     values = _random_values(dtype)
-    operands = [np.empty(x.shape, dtype) for x in stored]
-    for at, operand in enumerate(operands):
-        source, flat = values[at * 1009 % len(values) :], operand.reshape(-1)
-        for start in range(0, flat.size, len(source)):
-            flat[start : start + len(source)] = source[: flat.size - start]
-    return list(map(Stored.view_of, stored, operands))
+    return [
+        own.view_of(_repeated(values[at * 1009 % len(values) :], own.shape, dtype))
+        for at, own in enumerate(stored)
+    ]
 
 
-def _best_times(contender: Contender, seconds: float) -> tuple[list[float], Any]:
+def _repeated(values: Array, shape: Sequence[int], dtype: str) -> Array:
+    array, values = np.empty(shape, dtype), values.astype(dtype, copy=False)
+    flat = array.reshape(-1)
+    for start in range(0, flat.size, len(values) or 1):
+        flat[start : start + len(values)] = values[: flat.size - start]
+    return array
+
+
+def _best_times(contender: Contender, seconds: float) -> list[float]:
     """The least time to any layout and to the finished result, calling for about that long."""
     best = [float("inf")] * 2
     deadline = perf_counter() + seconds
@@ -66,12 +70,12 @@ def _best_times(contender: Contender, seconds: float) -> tuple[list[float], Any]
         end = perf_counter()
         best = [min(best[0], computed - start), min(best[1], end - start)]
         if end >= deadline:
-            return best, result
+            return best
         del result
 
 
 class Worker:
-    """Each public method is a request."""
+    """It answers the harness's requests, and is a `checking.Checker`."""
 
     def __init__(self, peer: str, setting: Setting) -> None:
         self._name, self._peer, self._setting = peer, PEERS[peer], setting
@@ -95,26 +99,26 @@ class Worker:
     def load(self, encoded: list[Any], dtype: str, stored: list[Any]) -> None:
         self._problem = problem = read_problem(*encoded)
         self._dtype, self._operands = dtype, _filled([Stored(*x) for x in stored], dtype)
-        if isinstance(problem, Problem):
-            self._shape = problem.shape_of(problem.subscripts.output)
-            assert self._peer.set_up
-            self._contender = self._peer.set_up(problem.text, self._operands, self._shape)
-        else:
-            self._contender = Contender(self._program_call(problem))
+        self._contender = self._contender_for(self._name, problem, self._operands, dtype)
 
-    def _program_call(self, problem: Layer | Formula) -> layers.Call:
-        if self._name == OURS:
-            return layers.our_call(
-                problem, self._operands, self._dtype, self._setting.constant_weights
-            )
-        if self._name == "numpy":
-            return layers.numpy_call(problem, self._operands)
-        if self._name == "onnxruntime":
+    def _contender_for(
+        self, name: str, problem: AnyProblem, operands: list[Array], dtype: str
+    ) -> Contender:
+        if isinstance(problem, Problem):
+            set_up = PEERS[name].set_up
+            assert set_up
+            return set_up(problem.text, operands, result_shape(problem))
+        if name == OURS:
+            constant_weights = self._setting.constant_weights
+            return Contender(layers.our_call(problem, operands, dtype, constant_weights))
+        if name == "numpy":
+            return Contender(layers.numpy_call(problem, operands))
+        if name == "onnxruntime":
             assert isinstance(problem, Layer)
-            return layers.onnxruntime_call(problem, self._operands, self._setting.threads)
+            return Contender(layers.onnxruntime_call(problem, operands, self._setting.threads))
         import torch
 
-        return layers.torch_call(problem, list(map(torch.from_numpy, self._operands)), self._dtype)
+        return Contender(layers.torch_call(problem, list(map(torch.from_numpy, operands)), dtype))
 
     def unload(self) -> None:
         self._operands = []
@@ -128,31 +132,42 @@ class Worker:
         dtype = np.dtype(self._dtype)
         return PlannedForCpu(self._problem, dtype, ALWAYS_KERNELS, self._setting.threads).plan.route
 
-    def time(self, seconds: float, sample: bool) -> dict[str, Any]:
-        (any_layout, contiguous), result = _best_times(self._contender, seconds)
-        answer: dict[str, Any] = {"seconds": contiguous, "any_layout_seconds": any_layout}
-        if sample:
-            flat = np.asarray(result).reshape(-1)
-            picked = (
-                flat[np.random.default_rng(0).integers(flat.size, size=_SAMPLES)]
-                if flat.size
-                else flat
-            )
-            answer["sample"] = picked.astype(complex).view(float).tolist()
-        return answer
+    def time(self, seconds: float) -> dict[str, Any]:
+        any_layout, contiguous = _best_times(self._contender, seconds)
+        return {"seconds": contiguous, "any_layout_seconds": any_layout}
 
     def time_into_out(self, seconds: float) -> float:
-        out = np.ones(self._shape, self._operands[0].dtype)
+        assert isinstance(self._problem, Problem)
+        out = np.ones(result_shape(self._problem), self._operands[0].dtype)
         contender = Contender(lambda: einsmith.einsum(self._problem.text, *self._operands, out=out))
-        return _best_times(contender, seconds)[0][1]
+        return _best_times(contender, seconds)[1]
 
     def copy_bandwidth(self, threads: int) -> float:
         return copy_rate(threads, _COPY_BYTES, 0.4)
 
+    def check(self, encoded: list[Any], stored: list[Any], draws: int) -> bool | None:
+        operands = [Stored(*x) for x in stored]
+        return checking.check(self, read_problem(*encoded), self._setting, operands, draws)
 
-@cache
-def _worker(peer: str, encoded_setting: str) -> object:
-    setting = Setting(*json.loads(encoded_setting))
+    repeated = staticmethod(_repeated)
+
+    def converted(self, array: Any, dtype: str) -> Array:
+        return np.array(array, dtype)
+
+    def our_results(self, problem: AnyProblem, operands: list[Any]) -> list[Any]:
+        dtype = self._setting.dtype_name
+        results = [self._contender_for(OURS, problem, operands, dtype).compute()]
+        if isinstance(problem, Problem):
+            out = np.full(result_shape(problem), checking.STALE, dtype)
+            results.append(einsmith.einsum(problem.text, *operands, out=out))
+        return list(map(np.asarray, results))
+
+    def own_result(self, problem: AnyProblem, operands: list[Any], dtype: str) -> Array:
+        return np.asarray(self._contender_for(self._name, problem, operands, dtype).compute())
+
+
+@lru_cache(maxsize=1)
+def _worker(peer: str, setting: Setting) -> object:
     if not setting.on_gpu:
         return Worker(peer, setting)
     from einsmith.bench.gpu_worker import GpuWorker
@@ -166,9 +181,9 @@ def main() -> None:
     warnings.simplefilter("ignore")
     warnings.filterwarnings("error", "einsmith answers through NumPy")  # that is no result of ours
     for line in sys.stdin:
-        method, arguments = json.loads(line)
+        setting, method, arguments = json.loads(line)
         try:
-            request: Callable[..., Any] = getattr(_worker(*sys.argv[1:]), method)
+            request: Callable[..., Any] = getattr(_worker(sys.argv[1], Setting(*setting)), method)
             answer = {"value": request(*arguments)}
         except Exception as error:  # a peer may refuse a problem in any way
             answer = {"error": f"{type(error).__name__}: {error}"}

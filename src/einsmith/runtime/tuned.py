@@ -44,10 +44,14 @@ class Choice(Protocol[S_co]):
         """The same for recipes that give the same plan."""
 
 
+Choices = dict[str, tuple[str, Choice[Any]]]  # by key, each with its step
+
+
 @dataclass
 class Watch:
     recipes: Mapping[str, Recipe] | None = None  # by key, in the place of the store
-    choices: dict[str, tuple[str, Choice[Any]]] = field(default_factory=dict)  # with their steps
+    earlier: Choices = field(default_factory=dict)
+    choices: Choices = field(default_factory=dict)
     tuned: set[str] = field(default_factory=set)
 
 
@@ -55,13 +59,20 @@ _watch: ContextVar[Watch | None] = ContextVar("watch", default=None)
 
 
 @contextmanager
-def watching(recipes: Mapping[str, Recipe] | None = None) -> Iterator[Watch]:
-    """Notes the choices that this thread's planning makes."""
-    token = _watch.set(watch := Watch(recipes))
+def watching(
+    recipes: Mapping[str, Recipe] | None = None, earlier: Choices | None = None
+) -> Iterator[Watch]:
+    """Notes the choices that this thread's planning makes, for an enclosing watch too.
+
+    `earlier` has the choices from planning the very same call, which need not be ranked again.
+    """
+    token = _watch.set(watch := Watch(recipes, earlier or {}))
     try:
         yield watch
     finally:
         _watch.reset(token)
+        if outer := _watch.get():
+            outer.choices |= watch.choices
 
 
 def store_folder() -> Path:
@@ -83,6 +94,8 @@ def decide(choice: Choice[S_co], step: object) -> S_co:
     key = _key(choice)
     recipe = watch.recipes.get(key, {}) if watch and watch.recipes is not None else stored(key)
     if watch:
+        if key in watch.earlier and watch.earlier[key][0] == str(step):
+            choice = watch.earlier[key][1]
         watch.choices[key] = str(step), choice
         if recipe and choice.fingerprint(recipe) != choice.fingerprint({}):
             watch.tuned.add(key)

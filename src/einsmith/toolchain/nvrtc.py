@@ -1,6 +1,9 @@
 """Turns CUDA source into a cubin, from the cache where it can. It needs no GPU and no driver."""
 
+import os
+from contextlib import suppress
 from functools import cache
+from pathlib import Path
 from threading import Lock
 from typing import IO
 
@@ -31,9 +34,26 @@ def nvrtc_release() -> tuple[int, ...]:
     return tuple(map(int, nvrtc_version().split(".")))
 
 
+def saved_source(source: str) -> str | None:
+    """Saves the source if EINSMITH_CUDA_SOURCES names a folder, and returns the file's path."""
+    if not (folder := os.environ.get("EINSMITH_CUDA_SOURCES")):
+        return None
+    path = Path(folder, f"kernel-{key_of(source)[:16]}.cu").expanduser().absolute()
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with suppress(FileExistsError), path.open("x", encoding="utf-8") as file:
+            file.write(source)
+    except OSError as error:
+        raise BuildError(
+            f"cannot write {path} for EINSMITH_CUDA_SOURCES: {error.strerror}"
+        ) from None
+    return str(path)
+
+
 def cubin_for(source: str, architecture: str) -> bytes:
     store = Cache(cache_folder(), suffix=".cubin")
-    key = key_of(source, architecture, _STANDARD, nvrtc_version())
+    saved = saved_source(source)
+    key = key_of(source, architecture, _STANDARD, nvrtc_version(), saved or "")
     if cubin := store.read(key):
         return cubin
     cubin = compile_cubin(source, architecture)
@@ -51,8 +71,10 @@ def compile_cubin(source: str, architecture: str, log: IO[str] | None = None) ->
             from cuda.core import Program, ProgramOptions
     except ImportError as error:
         raise BuildError(f"cuda.core cannot be imported ({error}); {REMEDY}") from None
+    saved = saved_source(source)
     options = ProgramOptions(
-        name="kernel.cu",
+        name=saved or "kernel.cu",
+        lineinfo=bool(saved),
         arch=architecture,
         std=_STANDARD,
         device_as_default_execution_space=True,

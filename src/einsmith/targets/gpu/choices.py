@@ -23,6 +23,7 @@ _MOST_CANDIDATES = 24  # each costs a compile
 
 
 class _Choice(ABC, Generic[S]):
+    @property
     @abstractmethod
     def _best(self) -> S: ...
 
@@ -32,14 +33,11 @@ class _Choice(ABC, Generic[S]):
         """Best first."""
 
     def follow(self, recipe: Recipe) -> S:
-        return (
-            self._by_idea.get(str(recipe.get("candidate")), self._best)()
-            if recipe
-            else self._best()
-        )
+        other = self._by_idea.get(str(recipe.get("candidate"))) if recipe else None
+        return other() if other else self._best
 
     def seconds(self) -> float:
-        return self._best().estimate.seconds
+        return self._best.estimate.seconds
 
     def neighbours(self, recipe: Recipe) -> list[Recipe]:
         """The best of each kind comes early, since the model is least sure between kinds."""
@@ -77,6 +75,7 @@ class ProductChoice(_Choice[Schedule]):
             **signature(self._view),
         }
 
+    @cached_property
     def _best(self) -> Schedule:
         candidates, _ = rank(self._product, self._device, True, self._shares_kernels)
         if not candidates:
@@ -111,6 +110,7 @@ class FusedChoice(_Choice[FusedSchedule]):
         device = f"{self._device.name}, {self._device.architecture}"
         return {"device": device, **fused_signature(self._view)}
 
+    @cached_property
     def _best(self) -> FusedSchedule:
         return next(iter(self._by_idea.values()))()
 

@@ -58,11 +58,23 @@ def memory_penalty(area: Footprint) -> float:
     return min(1 + _RUN_START_BYTES / area.run_bytes, 4)
 
 
+class Terms(NamedTuple):
+    """The arguments of `estimate_launch`, which are kept so that the model can be fitted."""
+
+    tasks: int
+    resident: int
+    work: Work
+    cycles_alone: float
+    traffic_bytes: float
+    penalised_bytes: float
+
+
 class Estimate(NamedTuple):
     seconds: float
     bound: str
     traffic_bytes: float  # to and from DRAM
     waves: float
+    terms: Terms
     adding_seconds: float = 0  # of those seconds, for the launch that totals a split sum
 
 
@@ -91,6 +103,7 @@ def estimate_launch(
         max(limits, key=limits.__getitem__),
         traffic_bytes,
         tasks / (device.multiprocessors * resident),
+        Terms(tasks, resident, work, cycles_alone, traffic_bytes, penalised_bytes),
     )
 
 

@@ -1,0 +1,98 @@
+"""The cost model's best candidates for a GPU's steps, with all that a fit of the model needs."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import asdict
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from einsmith.backends import PlannedForGpu
+from einsmith.bench.setting import Setting
+from einsmith.bench.summary import Facts
+from einsmith.frontends.presets import AnyProblem
+from einsmith.frontends.problem import Problem
+from einsmith.ir.dtypes import name_of
+from einsmith.runtime.plans import Policy
+from einsmith.runtime.tuned import Choice, Choices, Recipe, watching
+from einsmith.targets.gpu.devices import Device
+from einsmith.targets.gpu.schedule import Named, Schedule
+from einsmith.targets.gpu.source import kernel_source
+from einsmith.toolchain import nvrtc
+from einsmith.toolchain.errors import BuildError
+from einsmith.tuning.search import describe
+
+_LEAST_SHARE = 0.1  # of the predicted time; a smaller step would be lost in the call's noise
+
+
+class Trial(NamedTuple):
+    """One candidate for one step. The call's other steps keep the model's choice."""
+
+    key: str
+    step: str
+    choice: Choice[Any]
+    recipe: Recipe
+
+    def facts(self) -> Facts:
+        schedule = self.choice.follow(self.recipe)
+        names = ("family", "blocks", "threads", "shared_bytes", "depth_parts", "is_wide")
+        own = ("constants", "facts") if isinstance(schedule, Schedule) else ()
+        return {
+            "step": self.step,
+            "problem": self.choice.problem(),
+            "candidate": describe(self.recipe),
+            "schedule": {name: _plain(getattr(schedule, name)) for name in names + own},
+            "predicted": _plain(schedule.estimate),
+        }
+
+
+def _plain(value: Any) -> Any:
+    """Returns the value as JSON would hold it, with the names of its fields."""
+    if isinstance(value, Named):
+        return value.member
+    if isinstance(value, np.dtype):
+        return name_of(value)
+    if hasattr(value, "_asdict"):
+        value = value._asdict()
+    if isinstance(value, Mapping):
+        return {name: _plain(member) for name, member in value.items()}
+    return value
+
+
+def device_facts(device: Device) -> Facts:
+    return dict(_plain(asdict(device)))
+
+
+def trials_for(choices: Choices, count: int) -> Iterator[Trial]:
+    """Each step's `count` best, with the model's choice first; then each other family's best."""
+    least = _LEAST_SHARE * sum(choice.seconds() for _, choice in choices.values())
+    for key, (step, choice) in choices.items():
+        if choice.seconds() < least:
+            continue
+        seen, families = set[str](), set[str]()
+        for recipe in [{}, *choice.neighbours({})]:
+            fingerprint, family = choice.fingerprint(recipe), choice.follow(recipe).family
+            if fingerprint not in seen and (len(seen) < count or family not in families):
+                seen.add(fingerprint)
+                families.add(family)
+                yield Trial(key, step, choice, recipe)
+
+
+def plan(problem: AnyProblem, setting: Setting, device: Device, fixes_shape: bool) -> PlannedForGpu:
+    policy = Policy(allows_tf32=bool(setting.precision), fixes_shape=fixes_shape)
+    return PlannedForGpu(problem, setting.dtype, policy, device)
+
+
+def build_ahead(problem: AnyProblem, setting: Setting, device: Device, count: int) -> None:
+    """Fills the cache with a case's kernels and its candidates'. It needs no GPU.
+
+    A kernel that cannot be built says so when it is timed.
+    """
+    with suppress(BuildError):
+        with watching() as watch:
+            plan(problem, setting, device, fixes_shape=False).build()
+        if isinstance(problem, Problem):
+            plan(problem, setting, device, fixes_shape=True).build()
+        for trial in trials_for(watch.choices, count):
+            source = kernel_source(trial.choice.follow(trial.recipe), fixes_shape=False)
+            nvrtc.cubin_for(source, device.architecture)
