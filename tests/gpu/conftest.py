@@ -1,11 +1,7 @@
-"""These tests run on a real GPU, or on the emulator if EINSMITH_TEST_GPU is `emulated`.
-
-Given EINSMITH_TEST_DEADLINE, a Unix time, the further seeds of sampled tests run last, until then.
-"""
+"""These tests run on a real GPU, or on the emulator if EINSMITH_TEST_GPU is `emulated`."""
 
 import os
 from dataclasses import replace
-from time import time
 
 import pytest
 
@@ -13,23 +9,7 @@ from einsmith.runtime import plan_cache
 from einsmith.runtime.gpu import driver
 from einsmith.targets.gpu.devices import Rates, typical_device
 
-MODE, DEADLINE = (os.environ.get(f"EINSMITH_TEST_{name}") for name in ("GPU", "DEADLINE"))
-
-
-def further_seed(item):
-    """0 for a test that must always run."""
-    is_further = item.get_closest_marker("slow") and hasattr(item, "callspec")
-    return item.callspec.params.get("seed", 0) if is_further else 0
-
-
-def pytest_collection_modifyitems(items):
-    if DEADLINE:
-        items.sort(key=further_seed)
-
-
-def pytest_runtest_setup(item):
-    if DEADLINE and further_seed(item) and time() > float(DEADLINE):
-        pytest.skip("there is no time for further seeds")
+MODE = os.environ.get("EINSMITH_TEST_GPU")
 
 
 @pytest.fixture(scope="session")
@@ -46,8 +26,8 @@ def emulator_if_any(kernel_cache):
 
 
 @pytest.fixture(autouse=True)
-def leave_after_a_fault(emulator_if_any):
-    """A kernel's fault would fail every later test of its process. xdist starts another."""
+def leave_after_a_fault(emulator_if_any, request):
+    """A kernel's fault would fail every later test of its process. ./test-gpu starts another."""
     yield
     if emulator_if_any:
         return
@@ -55,9 +35,8 @@ def leave_after_a_fault(emulator_if_any):
         with driver.card(0).made_current():
             driver.check(driver.api().cuStreamSynchronize(0), "finish a test's kernels")
     except driver.DriverError as error:
-        if "PYTEST_XDIST_WORKER" in os.environ:
-            os._exit(1)
-        pytest.exit(str(error), returncode=1)
+        request.session.shouldstop = str(error)
+        raise
 
 
 @pytest.fixture(autouse=True)

@@ -23,7 +23,7 @@ def built(tmp_path, emulator_if_any):
         if emulator_if_any:
             return export, ctypes.CDLL(emulator_if_any.build_export(tmp_path))
         target = f"-gencode=arch=compute_{device.architecture[3:]},code={device.architecture}"
-        flags = ["-shared", "-Xcompiler=-fPIC", "-Dmain=self_test"]
+        flags = ["-lineinfo", "-shared", "-Xcompiler=-fPIC", "-Dmain=self_test"]
         run(tmp_path, "nvcc", "-std=c++20", target, *flags, "f.cu", "f_test.c", "-o", "f.so")
         return export, ctypes.CDLL(tmp_path / "f.so")
 

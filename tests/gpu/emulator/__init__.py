@@ -45,12 +45,13 @@ def build(name, text, arguments):
 
 
 def with_twins(source):
-    """The same kernels, with the two headers of primitives replaced."""
+    """The same kernels, with the two headers of primitives replaced and the lines' numbers kept."""
     start, end = source.index("/* The hardware's primitives"), source.index("/* Elements and short")
     devices = typical_device(90), AMD_DEVICES["gfx942"]
     headers = (gpu_source.common_source(x, needs_hopper=not x.gfx) for x in devices)
     assert any(source[start:end].strip() in text for text in headers)
-    return f'{source[:start]}#include "twins.h"\n{source[end:]}'
+    line = source.count("\n", 0, end) + 1
+    return f'{source[:start]}#include "twins.h"\n#line {line}\n{source[end:]}'
 
 
 def build_kernel(source, architecture):
@@ -61,7 +62,10 @@ def build_kernel(source, architecture):
     caller = f'extern "C" void call_kernel(void **parameters) {{ twin::call({name}, parameters); }}'
     # Without -Bsymbolic, kernels would share one another's inline functions.
     arguments = ["-O0", "-Wl,-Bsymbolic", "-fno-gnu-unique", "-xc++", "-"]
-    return bytes(build("kernel", with_twins(source) + caller, arguments)) + b"\0"
+    text = with_twins(source) + caller
+    if saved := nvrtc.saved_source(source):
+        text, arguments = f'#line 1 "{saved}"\n{text}', ["-g1", *arguments]
+    return bytes(build("kernel", text, arguments)) + b"\0"
 
 
 class Emulator:

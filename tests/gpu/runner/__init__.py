@@ -1,0 +1,1 @@
+"""What `./test-gpu` runs. docs/gpu.md describes its stages and its archive."""
