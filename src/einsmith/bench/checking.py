@@ -36,8 +36,8 @@ class Checker(Protocol):
 
 
 def _values(problem: AnyProblem, dtype: DType, count: int, rng: np.random.Generator) -> Array:
-    parts: Array = rng.choice(_INTEGERS, (2, count))
-    if isinstance(problem, Formula) and dtype.kind in "fc":
+    parts: Any = rng.choice(_INTEGERS, (2, count))
+    if isinstance(problem, Formula) and dtype.kind in "fc" and not is_one_sum(problem, dtype):
         # Exponentials of integer sums would overflow, and integer divisors would often be zero.
         divides = any("/" in str(x) for x in problem.workload(dtype).program.statements)
         parts = rng.uniform(-0.5, 0.5, parts.shape) if divides else parts / 4
@@ -60,11 +60,9 @@ def check(
 ) -> bool | None:
     """Returns None if the peer's results held nothing finite to compare."""
     sum_type = summed_in(setting.dtype)
-    wide, tolerance = (
-        name_of(sum_type),
-        tolerance_for(problem, setting.dtype, bool(setting.precision)),
-    )
-    verdict = None
+    wide = name_of(sum_type)
+    tolerance = tolerance_for(problem, setting.dtype, bool(setting.precision))
+    is_exact, verdict = is_one_sum(problem, setting.dtype), None
     for seed in range(draws):
         operands = draw_operands(checker, problem, setting, stored, seed)
         copies = [checker.converted(x, wide) for x in operands]  # `+=` changes an operand
@@ -72,9 +70,9 @@ def check(
         results = checker.our_results(problem, operands)
         expected = checker.own_result(problem, copies, wide)
         del operands, copies
-        if is_one_sum(problem) and sum_type.kind == "f":
+        if is_exact and sum_type.kind == "f":
             expected = expected.round()  # A peer may convolve by Winograd's method or by FFT.
-        elif is_one_sum(problem) and sum_type.kind == "c":
+        elif is_exact and sum_type.kind == "c":
             expected = expected.real.round() + 1j * expected.imag.round()
         if is_narrow := sum_type != setting.dtype:
             expected = checker.converted(checker.converted(expected, setting.dtype_name), wide)

@@ -6,18 +6,23 @@ from typing import Any
 import numpy as np
 
 from einsmith.frontends.presets import AnyProblem, Layer
-from einsmith.frontends.problem import Problem
 from einsmith.ir.dtypes import BFLOAT16, DType, summed_in
+from einsmith.ir.statements import TOTAL
 
 _BFLOAT16_EPSILON = 2.0**-7
 
 
-def is_one_sum(problem: AnyProblem) -> bool:
-    """Whether each result is one sum of products of two operands, with no intermediate."""
-    if not isinstance(problem, Problem):
-        return isinstance(problem, Layer)
-    first, *others = map(set, problem.subscripts.inputs)
-    return not others or (len(others) == 1 and first ^ others[0] <= set(problem.subscripts.output))
+def is_one_sum(problem: AnyProblem, dtype: DType) -> bool:
+    """Whether each result is one plain sum of products of two operands, with no intermediate."""
+    if isinstance(problem, Layer):
+        return True
+    statement, *others = problem.workload(dtype).program.statements
+    factors, scales = statement.factors, [term.scale for term in statement.terms]
+    if others or statement.epilogue != TOTAL or statement.reduced or scales != [1]:
+        return False
+    unshared = set(factors[0].indices) ^ set(factors[-1].indices)
+    are_distinct = len({x.tensor for x in factors}) == len(factors)  # Squares make large sums.
+    return are_distinct and len(factors) <= 2 and unshared <= set(statement.kept)
 
 
 def tolerance_for(problem: AnyProblem, dtype: DType, allows_tf32: bool) -> float:
@@ -26,7 +31,7 @@ def tolerance_for(problem: AnyProblem, dtype: DType, allows_tf32: bool) -> float
     Otherwise it is half the digits of the sums, or two units in the last place of a narrower type.
     """
     sum_type = summed_in(dtype)
-    if is_one_sum(problem) or sum_type.kind not in "fc":
+    if is_one_sum(problem, dtype) or sum_type.kind not in "fc":
         return 0
     epsilon = _BFLOAT16_EPSILON if dtype == BFLOAT16 or allows_tf32 else np.finfo(dtype).eps
     return max(float(np.finfo(sum_type).eps) ** 0.5, 2 * float(epsilon))

@@ -10,8 +10,7 @@ import numpy as np
 from einsmith.frontends.equation import RESULT, Equation, bind
 from einsmith.frontends.presets import AnyProblem
 from einsmith.frontends.problem import Problem
-from einsmith.ir.dtypes import Array, DType, convert, name_of, summed_in
-from einsmith.ir.statements import TOTAL, Program
+from einsmith.ir.dtypes import Array, DType, convert, summed_in
 from einsmith.runtime import dispatch, native
 from einsmith.runtime.layout import Layout, check_memory
 from einsmith.runtime.plans import Policy
@@ -20,16 +19,13 @@ from einsmith.runtime.programs.plans import usual_layouts
 from einsmith.runtime.programs.routes import prepare_for_cpu
 from einsmith.runtime.scales import UNSCALED
 from einsmith.runtime.threads import get_num_threads
+from einsmith.tuning.agreement import agree, tolerance_for
 
 Call = Callable[[], None]
 
 _CHUNK = 1 << 20  # elements that are drawn or compared at once
 # Sums of their products are exact in any order, so even a quotient of two is the same.
 _VALUES = np.array([-4, -3, -2, -1, 1, 2, 3, 4], np.float32) / 8
-# Of the largest result. Candidates differ only in the order in which they add.
-_TF32_TOLERANCE, _SINGLE_TOLERANCE, _DOUBLE_TOLERANCE = 1e-2, 1e-3, 1e-9
-# Of each result: sums that nearly agree may round to neighbouring 16-bit values.
-_LAST_BITS = {"float16": 2**-10, "bfloat16": 2**-7}
 
 
 class Rig(ABC):
@@ -49,9 +45,7 @@ class Rig(ABC):
         check_memory(count * dtype.itemsize, "the data to tune with")
         self._host = {name: _flat(layout) for name, layout in self._layouts.items()}
         self._expected: dict[str, Array] = {}
-        tolerance = _SINGLE_TOLERANCE if summed_in(dtype).char in "fF" else _DOUBLE_TOLERANCE
-        tolerance *= not _is_exact(self._workload.program)
-        self._tolerance = max(tolerance, _TF32_TOLERANCE * policy.allows_tf32)
+        self._tolerance = tolerance_for(problem, dtype, policy.allows_tf32)
         for name in self._layouts.keys() - set(self._outputs):
             self._fill(name)
 
@@ -100,28 +94,15 @@ class Rig(ABC):
         self._send(name)
 
 
-def _is_exact(program: Program) -> bool:
-    """Whether it is one plain product of at most two tensors, whose sums stay small and exact."""
-    statement, *others = program.statements
-    factors = statement.factors
-    is_plain = statement.epilogue == TOTAL and [x.scale for x in statement.terms] == [1]
-    return is_plain and not others and len({x.tensor for x in factors}) == len(factors) <= 2
-
-
 def _flat(layout: Layout) -> Array:
     memory, offset = native.aligned_memory(layout.bytes)
     return memory[offset : offset + layout.bytes].view(layout.dtype)
 
 
 def _is_close(got: Array, expected: Array, tolerance: float) -> bool:
-    wide, last_bit = summed_in(got.dtype), _LAST_BITS.get(name_of(got.dtype), 0)
-    for start in range(0, len(got), _CHUNK):
-        x, y = (convert(array[start : start + _CHUNK], wide) for array in (got, expected))
-        slack = tolerance * np.abs(y).max(where=np.isfinite(y), initial=0)
-        may_differ = wide.kind in "fc" and tolerance
-        if not (np.array_equal(x, y) or (may_differ and np.allclose(x, y, last_bit, slack, True))):
-            return False
-    return True
+    wide = summed_in(got.dtype)
+    chunks = (slice(start, start + _CHUNK) for start in range(0, len(got), _CHUNK))
+    return all(agree(convert(got[x], wide), convert(expected[x], wide), tolerance) for x in chunks)
 
 
 class CpuRig(Rig):

@@ -80,9 +80,18 @@ def main() -> bool:
         for cache in ("EINSMITH_CACHE_DIR", "CUPY_CACHE_DIR", "TRITON_CACHE_DIR"):
             os.environ.setdefault(cache, os.path.join(scratch, cache.lower()))
         for name in [given.stage] if given.stage else _STAGES:
-            limits = started, given.seconds, given.timeout or _TIMEOUTS[name]
-            choices = given.emulate, tests, sanitizer, given.cases
-            passed &= _run(name, Stage(archive, Path(scratch), *limits, *choices), facts)
+            stage = Stage(
+                archive,
+                Path(scratch),
+                started,
+                given.seconds,
+                given.timeout or _TIMEOUTS[name],
+                given.emulate,
+                tests,
+                sanitizer,
+                given.cases,
+            )
+            passed &= _run(name, stage, facts)
             started = time()
     return passed
 

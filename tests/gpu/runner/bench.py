@@ -182,7 +182,7 @@ class Bench:
     def _measure(self, job: Job, harness: Harness) -> bool:
         setting, problem = job.setting, job.case.problem
         try:
-            row = harness.measure(job.case) | demands_of(problem, setting.dtype)
+            row: Record = harness.measure(job.case) | demands_of(problem, setting.dtype)
         except PeerFailure as failure:
             self._fail(job.name, str(failure))
             self._failures_by_suite[job.suite] += 1
@@ -199,7 +199,9 @@ class Bench:
         self._rows[job.name] = row
         self._stage.archive.add({"kind": "case", "job": job.name, **asked, **row})
         speed = f", {row['speedup']:.2f}x {row['best_peer']}" if row["speedup"] else ""
-        verdict = {True: "right", False: "WRONG", None: "not checked"}[row["correct"]]
+        verdict = (
+            "not checked" if row["correct"] is None else "right" if row["correct"] else "WRONG"
+        )
         self._stage.say(f"{job.name}: {format_seconds(row['seconds'])}{speed}, {verdict}")
         if row["correct"] is False:
             self._fail(job.name, "its result differs from PyTorch's")
