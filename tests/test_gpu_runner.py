@@ -180,7 +180,7 @@ def test_a_sanitizers_report_goes_to_its_test(rehearsal):
     def test_races():
         if os.environ.get("TOOL") == "racecheck":
             place = f"f+0x70 in {pathlib.Path(__file__).with_name('f.cu')}:2"
-            os.write(1, f"========= Error: Race reported between Write access at {place}\\n".encode())
+            os.write(1, f"========= Error: Race reported at {place}\\n".encode())
     def test_after(): pass
     """
     rehearsal.write("f.cu", "int x;\nx++;\n")
