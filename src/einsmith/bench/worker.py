@@ -85,9 +85,9 @@ class Worker:
     def describe(self) -> str:
         text = f"{self._peer.module} {self._version}"
         if self._peer.module == "numpy":
-            from threadpoolctl import threadpool_info
+            from threadpoolctl import ThreadpoolController
 
-            for library in threadpool_info():
+            for library in ThreadpoolController().select(user_api="blas").info():
                 text += f", {library['internal_api']} {library.get('architecture', '')}"
         if self._peer.module == "pytblis":
             text += f", {os.environ.get('BLIS_ARCH_TYPE', 'its own choice of')} kernels"
