@@ -25,3 +25,9 @@ def test_compile_refuses_a_result_past_the_limit(text):
 @pytest.mark.parametrize("command", ["tune", "bench"])
 def test_what_would_run_must_fit_in_memory(command):
     assert "needs" in invoke(command, *IMAGE, status=2).stderr
+
+
+def test_a_scatter_with_a_huge_stride_and_window_is_refused():
+    layer = "conv", "c=1 m=1 w=1000000000000 s=100000007 stride=99999989 pad=1000"
+    done = invoke("explain", *layer, "--pass", "input-grad", status=2)
+    assert "over 4,194,304, which is the limit" in done.stderr

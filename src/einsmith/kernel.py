@@ -57,7 +57,7 @@ class Kernel(ABC):
     ) -> None:
         self._given, self._text, self._sizes = problem, problem.text, problem.sizes
         self._dtype, self._target, self._policy, self._layouts = dtype, target, policy, layouts
-        self._given.workload(dtype).check_array_sizes()
+        self._given.workload(dtype).check_limits()
         self._plan()
 
     @recording.recorded

@@ -48,7 +48,7 @@ def explain(
     parsed = with_tensors(problem_from(problem, sizes, which, layout), results, shapes)
     policy = Policy(allows_tf32=allows_tf32(precision))
     element_type = dtype_of(parsed, dtype)
-    parsed.workload(element_type).check_array_sizes()
+    parsed.workload(element_type).check_limits()
     planned = plan_for(target, parsed, element_type, policy, threads or get_num_threads())
     explained = planned.explain()
     if as_json:

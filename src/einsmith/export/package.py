@@ -47,7 +47,7 @@ def export(
     name: str,
 ) -> dict[str, str]:
     """Returns each file's text, by its name."""
-    problem.workload(dtype).check_array_sizes()
+    problem.workload(dtype).check_limits()
     interface = make_interface(problem, dtype, device, name, not policy.fixes_shape)
     files = {f"{name}.h": render("header.h", interface=interface)}
     if device:

@@ -3,12 +3,13 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from math import prod
+from math import gcd, prod
 
 from einsmith.frontends.equation import Shape
 from einsmith.ir import Access, Program, Sizes
 
 MAX_ARRAY_BYTES = 1 << 48  # All that a usual 64-bit processor can address.
+MAX_RESIDUES = 1 << 22  # of a scatter's stride, which planning visits one by one
 
 
 @dataclass(frozen=True)
@@ -36,8 +37,8 @@ class Workload:
     def _first_writes(self) -> dict[str, Access]:
         return {x.output.tensor: x.output for x in reversed(self.program.statements)}
 
-    def check_array_sizes(self) -> None:
-        """Refuses an input or a result that no machine could hold, before any planning."""
+    def check_limits(self) -> None:
+        """Refuses, before any planning, what no machine could hold or would take long to plan."""
         dtypes = {access.tensor: access.dtype for access in self.accesses()}
         for name in (x for x in (*self.inputs, *self.program.outputs) if x in dtypes):
             if prod(shape := self.shape_of(name)) * dtypes[name].itemsize > MAX_ARRAY_BYTES:
@@ -45,6 +46,14 @@ class Workload:
                     f"{name}, of shape {shape}, is larger than any array can be: "
                     f"the limit is {MAX_ARRAY_BYTES >> 40} TiB"
                 )
+        for output in (statement.output for statement in self.program.statements):
+            for terms in (x.terms for x in output.subscripts if len(x.terms) == 2):
+                (tap, step), (_, stride) = sorted(terms, key=lambda x: abs(x[1]) * self.sizes[x[0]])
+                if min(abs(stride) // gcd(stride, step), self.sizes[tap]) > MAX_RESIDUES:
+                    raise ValueError(
+                        f"{output} has both a stride and a window of over {MAX_RESIDUES:,}, "
+                        "which is the limit"
+                    )
 
     def in_column_major(self) -> "Workload":
         nestings = {x.tensor: range(len(x.subscripts)) for x in self.accesses()}
