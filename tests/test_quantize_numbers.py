@@ -214,6 +214,11 @@ WIDE_RANGES = {
         lambda: Formula(lambda x: x.logsumexp(1)),
         lambda rng: rng.normal(-5000, 2, (400, 4)),
     ),
+    "softmax far from zero": (lambda: nn.Softmax(1), lambda rng: rng.normal(5e4, 2, (400, 4))),
+    "deviation far from zero": (
+        lambda: Formula(lambda x: x.std(1)),
+        lambda rng: rng.normal(101325, 2, (400, 8)),
+    ),
     "rare event": (
         lambda: Formula(lambda x: torch.sigmoid(x - 9)),
         lambda rng: rng.uniform(-1, 1, (400, 2)),

@@ -9,7 +9,7 @@ import numpy as np
 from einsmith.frontends.datasets import Classes, Dataset
 from einsmith.integers import ceil_div
 from einsmith.ir.dtypes import Array
-from einsmith.quantization.spreads import ENOUGH_ROWS, spreads_of
+from einsmith.targets.micro.spreads import ENOUGH_ROWS, spreads_of
 from einsmith.targets.micro.steps import Program
 
 

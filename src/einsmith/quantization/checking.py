@@ -9,9 +9,9 @@ from einsmith.frontends.onnx.values import Value
 from einsmith.graph import Graph
 from einsmith.integers import ceil_div
 from einsmith.ir.dtypes import Array
-from einsmith.quantization.spreads import spreads_of
 from einsmith.targets.micro.evaluate import Machine, run
 from einsmith.targets.micro.lowering import lower
+from einsmith.targets.micro.spreads import spreads_of
 from einsmith.targets.micro.steps import Program
 
 # `onnx.reference` is slow, so it first runs on as many rows as these allow.

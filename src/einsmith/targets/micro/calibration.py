@@ -21,6 +21,7 @@ from einsmith.targets.micro.grids import Grid, grid_of
 from einsmith.targets.micro.masking import shrink_masks
 from einsmith.targets.micro.rounding import Moments
 from einsmith.targets.micro.sensitivity import Gains, gains_of
+from einsmith.targets.micro.spreads import spreads_of
 from einsmith.targets.micro.steps import Assign, External, Program, Store, leaves
 from einsmith.targets.micro.stretching import Stretched, stretch
 from einsmith.targets.micro.values import Buffer, Dot, Expression, Load, has_own_range
@@ -166,7 +167,7 @@ def calibrate(
                 )
     ranges = Ranges(recorder.seen, recorder.unreached, recorder.moments)
     ranges.grid = grid_of(inputs)
-    ranges.gains = gains_of(program, sample, outputs, functions)
+    ranges.gains = gains_of(program, sample, spreads_of(program, outputs), functions)
     if unusual := stretch(program, inputs, count, outputs, functions, declared):
         ranges.allow_for(unusual)
     return ranges, outputs

@@ -93,7 +93,8 @@ class Fixing:
     def __init__(
         self, real: Program, ranges: Ranges, widths: Mapping[Buffer, int], declared: _Range | None
     ) -> None:
-        self.needs, self.constants = Needs(ranges, min(widths.values())), Constants(widths)
+        self.needs = Needs(ranges, min(widths.values()), real.output.is_whole)
+        self.constants = Constants(widths)
         self._asked_wide = {x for x, bits in widths.items() if bits > 16}
         stored = self._stored_widths(real, widths)
         self.precision = PRECISIONS[min(16, max(widths.values()))]

@@ -5,11 +5,14 @@ from typing import NamedTuple
 
 from einsmith.targets.micro.arithmetic import PRECISIONS, Precision
 from einsmith.targets.micro.calibration import Ranges
-from einsmith.targets.micro.values import Buffer, Expression, Number
+from einsmith.targets.micro.values import Apply, Buffer, Expression, Number
 
 _STEP_PER_NOISE = math.sqrt(12)  # Rounding errors are uniform.
 # A port has 64 bits only if 32 are far from enough, since the caller has to handle them.
 _MOST_BITS_IN_NARROW_PORT = 31
+# A table's chords err as if they rounded to this share of its peak, and some to a fixed step.
+_CHORD_STEP = 2.0**-9
+_LEAST_STEPS = {"sigmoid": 2.0**-13, "erf": 2.0**-12, "log_from_1": _CHORD_STEP}
 
 
 class Tolerances(NamedTuple):
@@ -25,13 +28,15 @@ _TOLERANCES = {
     16: Tolerances(as_asked=0.01, weights=0.005, values=0.005),
     32: Tolerances(as_asked=1e-4, weights=1e-4, values=1e-4),
 }
+# At 16 bits hardly a label should change, and few models need anything more for that.
+_FOR_LABELS = Tolerances(as_asked=0.002, weights=0.002, values=0.002)
 
 
 class Needs:
     """What the values of a model need, if it is to be about as good as its width suggests."""
 
-    def __init__(self, ranges: Ranges, bits: int) -> None:
-        self.tolerances = _TOLERANCES[min(bits, 32)]
+    def __init__(self, ranges: Ranges, bits: int, is_label: bool) -> None:
+        self.tolerances = _FOR_LABELS if is_label and bits == 16 else _TOLERANCES[min(bits, 32)]
         self.can_grow = ranges.stretched is not ranges  # whether the output can
         # Eight bits have no levels to spare for rows that are unlikely to come.
         self.ranges = ranges.stretched if bits > 8 or ranges.is_alarm else ranges
@@ -53,6 +58,15 @@ class Needs:
         bits = self.bits_of(what)
         enough = (x for width, x in PRECISIONS.items() if width >= least and x.bits >= bits)
         return next(enough, PRECISIONS[64])
+
+    def is_beyond_a_table(self, applied: Apply) -> bool:
+        """Returns whether a function needs more than its usual, narrow version gives."""
+        peak, step = self.ranges.peak(applied), self.step(applied)
+        if applied.function == "exp":  # Its chords err by a share of each value, not of the peak.
+            return step < peak * 2**-14 or self.step(applied.operands[0]) < _CHORD_STEP
+        if applied.function == "log":
+            return step < 2**-13
+        return step < max(peak * _CHORD_STEP, _LEAST_STEPS.get(applied.function, 0))
 
     def width(self, buffer: Buffer, asked: int) -> int:
         """Returns the width of a stored tensor, which is at least the one asked for."""

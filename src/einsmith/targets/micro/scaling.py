@@ -57,10 +57,6 @@ from einsmith.targets.micro.values import (
 )
 
 _LEAST_SCALE = 1e-120  # a value with a finer one is zero, so that no product of scales underflows
-# A table errs as if it rounded to this share of its peak, but some to no less than a fixed step.
-_TABLE_STEP = 2.0**-9
-_LEAST_STEPS = {"sigmoid": 2.0**-13, "erf": 2.0**-12, "log_from_1": 2.0**-9}
-_LOG_STEP = 2.0**-13  # the same for a logarithm in 32 bits
 _PASSES_THE_UNIT_ON = ("+", "-", "*", "negate", "min", "max")
 # Ever finer formats for weights: their bits, and whether their sum must have 64.
 _WEIGHT_FORMATS = ((8, False), (16, False), (16, True), (32, True))
@@ -154,9 +150,7 @@ class Scaler:
         name, operands = applied.function, applied.operands
         precision = self.precision(applied, *operands)
         tables = Tables(precision, self.constants)
-        # Whether a function's table would be too coarse, and what is then used instead.
-        step = max(peak * _TABLE_STEP, _LEAST_STEPS.get(name, 0))
-        is_fine = self.usual.is_wide or self.needs.step(applied) < step
+        is_fine = self.usual.is_wide or self.needs.is_beyond_a_table(applied)
         fine = max(precision, PRECISIONS[32])
 
         def finely(make: Callable[[Precision], Fixed]) -> Fixed:
@@ -199,7 +193,7 @@ class Scaler:
                 return logarithm(
                     self.fixed(operand, None),
                     peak,
-                    fine if self.needs.step(applied) < _LOG_STEP else precision,
+                    fine if is_fine else precision,
                 )
             case "sqrt", (operand,):
                 return finely(partial(square_root, self.fixed(operand, None)))

@@ -30,8 +30,11 @@ from einsmith.targets.micro.values import (
 # A margin is taken to be at least this quantile of its kind, so that no single row decides.
 _CLOSE_CALLS = 0.1
 _SMALL_DIVISORS = 0.01
-# Noise of 2% of their margins changes about as many labels as the limit on real outputs allows.
-_DECISION_WEIGHT = 0.5
+_DECISION_WEIGHT = 0.5  # of a margin beside a spread, since most noise changes no label
+# A curve's slope changes as its argument moves, so errors that cancel to first order, as that of a
+# variance's mean does, must not seem free. Each such slope is varied at random by up to this share.
+_JITTER = 0.3
+_STRAIGHT = ("+", "-", "negate", "min", "max")
 
 
 def _inverse(x: Array, quantile: float, axis: int | None = None) -> Array:
@@ -139,7 +142,7 @@ class _Tape(Machine):
 
     def __init__(self, functions: Functions) -> None:
         super().__init__(np.float64, functions=functions)
-        self.gains = Gains()
+        self.gains, self._rng = Gains(), np.random.default_rng(0)
         self._frames: list[_Frame] = []
         self._scopes: dict[Expression, Scope] = {}  # in the order in which they were finished
         self._adjoints: dict[Buffer, Array] = {}
@@ -228,6 +231,8 @@ class _Tape(Machine):
                 np.add.at(memory, places.ravel(), shares.ravel())
             case Apply(function, operands):
                 slopes = _SLOPES[function](*(self.known[x] for x in (expression, *operands)))
+                if function not in _STRAIGHT and not any(x.is_constant for x in operands):
+                    adjoint = adjoint * self._rng.uniform(1 - _JITTER, 1 + _JITTER, adjoint.shape)
                 pairs = zip(operands, slopes, strict=True)
                 return [(x, adjoint * slope) for x, slope in pairs if not isinstance(x, Linear)]
             case Greatest(over, body, locates):
@@ -249,26 +254,13 @@ class _Tape(Machine):
         return []
 
 
-def spreads_of(outputs: Array) -> Array:
-    """Returns each column's standard deviation, or for one that does not vary, its size."""
-    spreads, sizes = outputs.std(axis=0), abs(outputs).max(axis=0)
-    spreads = np.where(spreads > 1e-7 * sizes, spreads, np.maximum(sizes, spreads.max()))
-    if are_probabilities(outputs):  # of which a class that is never likely needs few digits
-        spreads = np.maximum(spreads, np.sqrt(np.mean(spreads**2)) / 2)
-    return np.where(spreads > 0, spreads, 1.0)
-
-
-def are_probabilities(outputs: Array) -> bool:
-    return bool(outputs.min() >= 0 and np.allclose(outputs.sum(axis=1), 1))
-
-
-def gains_of(program: Program, rows: Array, outputs: Array, functions: Functions) -> Gains:
-    """`rows` is a sample that fits in memory, and `outputs` are those of all the rows."""
+def gains_of(program: Program, rows: Array, spreads: Array, functions: Functions) -> Gains:
+    """`rows` is a sample that fits in memory, and `spreads` are the outputs' own."""
     tape = _Tape(functions)
     tape.run(program, rows)
     if not program.output.is_whole:
         signs = np.random.default_rng(0).choice([-1, 1], (program.output.size, len(rows)))
-        weights = 1 / spreads_of(outputs) / math.sqrt(program.output.size)
+        weights = 1 / spreads / math.sqrt(program.output.size)
         tape.adjoint_of(program.output)[:] = signs * weights[:, None]
     with np.errstate(all="ignore"):
         tape.backwards()

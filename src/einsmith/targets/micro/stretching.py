@@ -9,12 +9,13 @@ import numpy as np
 
 from einsmith.ir.dtypes import Array
 from einsmith.targets.micro.evaluate import Functions, Machine, Scope
-from einsmith.targets.micro.sensitivity import spreads_of
+from einsmith.targets.micro.spreads import spreads_of
 from einsmith.targets.micro.steps import Program, Store
 from einsmith.targets.micro.values import Expression, has_own_range
 
 _STRETCH = 4.0  # of each feature's distance from its mean
 _COVERED = 0.9  # of the rows; the rest may have met a divisor near zero
+_CLIPPED = 0.01  # of all the inputs
 
 
 class Stretched(NamedTuple):
@@ -54,6 +55,12 @@ def _unusual(rows: Array, count: int, declared: tuple[float, float] | None) -> A
     return np.asarray(stretched.clip(*declared) if declared else stretched)
 
 
+def _is_clipped(rows: Array) -> bool:
+    """Returns whether most features keep reaching one greatest value, as pixels do."""
+    counts = np.count_nonzero(rows == rows.max(), axis=0)
+    return bool(np.median(counts) > 1 and counts.sum() > _CLIPPED * rows.size)
+
+
 def stretch(
     program: Program,
     rows: Array,
@@ -62,7 +69,7 @@ def stretch(
     functions: Functions,
     declared: tuple[float, float] | None,
 ) -> Stretched | None:
-    """Returns None if the output cannot grow, as a label or a probability cannot."""
+    """Returns None for a label or a probability, which cannot grow, and for a clipped input."""
     if program.output.is_whole or program.calls:
         return None
     recorder, unusual = _RowRecorder(functions), _unusual(rows, count, declared)
@@ -74,9 +81,11 @@ def stretch(
     for key, ends in recorder.ends.items():
         below, above = np.quantile(ends, _COVERED, axis=1)
         peaks[key] = -float(below), float(above)
-    mean, spreads = outputs.mean(axis=0), spreads_of(outputs)
+    mean, spreads = outputs.mean(axis=0), spreads_of(program, outputs)
     after, before = (
         np.quantile(np.linalg.norm((x - mean) / spreads, axis=1), _COVERED)
         for x in (found, outputs)
     )
-    return Stretched(peaks, bool(after > 2 * _STRETCH * before))
+    is_alarm = bool(after > 2 * _STRETCH * before)
+    is_clipped = _is_clipped(rows)
+    return Stretched(peaks, is_alarm) if is_alarm or not is_clipped else None
