@@ -43,6 +43,7 @@ def read(folder, text):
         "a,b,c,y\n0.5,-1.25,3,1\n2,0.125,-4,0\n1,1,1,2\n",
         "0,1,2,label\n0.5,-1.25,3,1\n2,0.125,-4,0\n1,1,1,2\n",
         HEADED.replace("c\n", "c\nkind,g,g,g\n"),
+        HEADED.replace("c\n", "c\n-,-,g,-\n"),
         "time,label,a,b,c\n9:01,1,0.5,-1.25,3\n9:02,0,2,0.125,-4\n9:03,2,1,1,1\n",
         "label,a,b,c,remark\n1,0.5,-1.25,3,checked\n0,2,0.125,-4,\n2,1,1,1,\n",
         "id,label,a,b,c\n7,1,0.5,-1.25,3\n8,0,2,0.125,-4\n9,2,1,1,1\n",

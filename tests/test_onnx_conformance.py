@@ -86,7 +86,7 @@ def check_module(module, folder, in_integers):
             elif in_integers:
                 model = es.quantize(path, calibrate=row)
                 error = np.sqrt(np.mean((model(row) - expected) ** 2))
-                if error > 0.01 * np.sqrt(np.mean(expected**2)) or "differs" in str(model):
+                if error > 0.01 * np.sqrt(np.mean(expected**2)) or "einsmith" in str(model):
                     wrong.append(f"{case.name} in integers")
     assert not wrong
     return accepted

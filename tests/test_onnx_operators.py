@@ -209,9 +209,9 @@ def check_in_floats(path, shape):
     found = run(Machine(np.float64), program := lower(runnable.graph), rows)
     np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-4)
     # `onnx.reference` must not find a fault where ONNX Runtime finds none.
-    check = FileCheck(runnable)
+    check = FileCheck(runnable, notes := [])
     check.outputs(program, rows[:2].astype(float), found[:2])
-    assert not check.fault
+    assert (check.fault, notes) == ("", [])
 
 
 def check_in_c(path, shape, bits, target="generic"):

@@ -466,3 +466,9 @@ def test_the_command_takes_the_labels_column_and_matches_the_rest_by_name(percep
     options = ["--calibrate", tmp_path / "a.csv", "--test", tmp_path / "b.csv", "--label", "Kind"]
     report = json.loads(command(perceptron, *options, "--json").stdout)
     assert (report["accuracy"]["float"], report["notes"]) == (100, [])
+
+
+def test_a_model_calibrated_on_a_data_frame_reads_others_by_name(perceptron):
+    frame = pytest.importorskip("pandas").DataFrame(LABELLED, columns=["kind", *"abcdefghij"])
+    model = es.quantize(perceptron, calibrate=frame)
+    assert np.array_equal(model(frame.iloc[:, ::-1]), model(ROWS))

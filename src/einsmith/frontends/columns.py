@@ -37,6 +37,14 @@ class Columns(NamedTuple):
     def names_of(self, columns: Sequence[int]) -> list[str]:
         return [_plain(self.header[at]) for at in columns] if self.header else []
 
+    def inputs_in(self, header: Sequence[str]) -> list[int]:
+        """Returns where another header has the inputs, or nothing unless it has each just once."""
+        wanted, names = self.names_of(self.inputs), list(map(_plain, header))
+        counts, positions = Counter(names), {name: at for at, name in enumerate(names)}
+        if len(set(wanted)) == len(wanted) and all(counts[x] == 1 for x in wanted):
+            return [positions[x] for x in wanted]
+        return []
+
 
 def _plain(name: str) -> str:
     """Letter case, spacing and the `#` of `numpy.savetxt` make no other name."""
@@ -124,13 +132,7 @@ class Chooser:
 
     def _matched_by_name(self) -> list[int]:
         """Returns the inputs in the calibration rows' order, or nothing if position must decide."""
-        if not (self._earlier and self._earlier.header and self._names):
-            return []
-        wanted, names = self._earlier.names_of(self._earlier.inputs), self._names[: len(self._all)]
-        counts, positions = Counter(names), {name: at for at, name in enumerate(names)}
-        if len(set(wanted)) == len(wanted) and all(counts[x] == 1 for x in wanted):
-            return [positions[x] for x in wanted]
-        return []
+        return self._earlier.inputs_in(self._header[: len(self._all)]) if self._earlier else []
 
     def _answers_beside_matched(self, rest: list[int]) -> list[int]:
         """The inputs are known by name, so any number of other columns may be there."""
@@ -208,6 +210,9 @@ class Chooser:
             usual = self._earlier.answers if self._earlier.answers in ends else usual
         options = [[at] for at in kept] if self._names and count == 1 else ends
         options = [x for x in options if self._could_answer(x, x in ends)]
+        # With no header, whole numbers in the usual place stay the label unless the model objects.
+        if not (self._names or usual in options or (self._table.values[:, usual] % 1).any()):
+            options.append(usual)
         stems = [_stem(x) for x in self._names]
         families = Counter(stems[at] for at in kept if stems)
         if (odd := [at for at in kept if stems and families[stems[at]] == 1]) in options:

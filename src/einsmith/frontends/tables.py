@@ -49,7 +49,8 @@ class _Row(NamedTuple):
 
     def is_heading(self, width: int) -> bool:
         is_title = self.width < width and not all(map(_NUMBER.fullmatch, self.cells))
-        return is_title or not self.is_mostly_numbers
+        has_numbers = any(map(_NUMBER.fullmatch, self.cells))
+        return is_title or not (has_numbers and self.is_mostly_numbers)
 
 
 def as_numbers(given: Any, source: object) -> Array:
@@ -116,9 +117,8 @@ def _parsed(path: Path, text: str, classes: Sequence[str], allows_text: bool) ->
     if body[1:] and _counts_up(body[0].cells):
         body = body[1:]
     above = rows[: len(rows) - len(body)]
-    # Of two rows of headings, the other has groups above the names, or units below them.
     headings = [row for row in above[-2:] if row.width == above[-1].width >= width]
-    header = max((row.cells for row in headings), key=lambda x: len({*x} - {""}), default=[])
+    header = _names_among(headings)
     repeated = {row.text for row in headings}
     if not (body := [row for row in body if row.text not in repeated]):
         raise ValueError(f"{path} holds no rows of numbers")
@@ -135,6 +135,12 @@ def _parsed(path: Path, text: str, classes: Sequence[str], allows_text: bool) ->
     column = _number_classes(path, body, margin, classes)
     text_columns = _blank_text(path, body, margin) if allows_text and header else {}
     return Table(_numbers(path, body, margin), tuple(header[margin:]), column, text_columns)
+
+
+def _names_among(headings: list[_Row]) -> list[str]:
+    """Of two rows together, the other has groups above the names, or units below them."""
+    rows = [row.cells for row in headings if row.line >= headings[-1].line - 1]
+    return max(rows, key=lambda x: sum(not _NUMBER.fullmatch(y) for y in {*x} - {""}), default=[])
 
 
 def _ends_in_remarks(rows: list[_Row], width: int) -> bool:

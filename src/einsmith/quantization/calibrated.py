@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +13,7 @@ from einsmith.frontends.datasets import Classes, Dataset, read_dataset
 from einsmith.frontends.onnx import read_runnable_onnx
 from einsmith.frontends.seedot.files import read_seedot
 from einsmith.graph import Graph
+from einsmith.ir.dtypes import Array
 from einsmith.quantization.accuracy import accuracy_of
 from einsmith.quantization.baseline import Baseline, Loss
 from einsmith.quantization.builds import Build, Calibrated, CalibratedBuild, with_scores
@@ -48,9 +48,13 @@ class FloatModel:
         return sorted({call.function for call in self.program.calls} - set(self.functions))
 
     def datasets(self, calibrate: Any, test: Any, labels: Sequence[str]) -> list[Dataset]:
-        program, classes = self.program, self.classes
+        program, classes, are_scores = self.program, self.classes, not self.program.output.is_whole
         count = len(classes.labels) if classes else _count_labels(program)
-        predict = partial(run, Machine(np.float64, functions=self.functions), program)
+
+        def predict(rows: Array) -> Array:
+            outputs = run(Machine(np.float64, functions=self.functions), program, rows)
+            return classes.chosen(outputs)[:, None] if classes and are_scores else outputs
+
         names = classes.names if classes else ()
         wanted = Wanted(program.input.size, program.output.size, count, names, labels, predict)
         first = read_dataset(calibrate, "calibrate", wanted, self.notes)
@@ -84,7 +88,7 @@ def read_model(path: Path, scores: bool, clip_tanh: bool, linked: Sequence[Path]
         runnable = read_runnable_onnx(path, scores, notes)
         from einsmith.quantization.checking import FileCheck  # which imports onnx
 
-        graph, classes, check = runnable.graph, runnable.classes, FileCheck(runnable)
+        graph, classes, check = runnable.graph, runnable.classes, FileCheck(runnable, notes)
     if scores and graph.outputs[0].is_integer:
         graph = with_scores(graph)
         classes = classes or Classes(tuple(range(max(2, graph.outputs[0].size))))

@@ -27,14 +27,23 @@ def _in_floats(graph: Graph, rows: Array) -> Array:
 class FileCheck:
     """The float model stands in for the file only while they agree on a sample of the rows."""
 
-    def __init__(self, runnable: Runnable) -> None:
+    def __init__(self, runnable: Runnable, notes: list[str]) -> None:
         _, classes, trace = runnable
         self._trace, self._reference = trace, Reference(trace, _in_floats)
-        self._names = classes.names if classes else ()
+        self._names, self._notes = classes.names if classes else (), notes
         self.fault = ""  # says where they part, if they do
 
     def outputs(self, program: Program, rows: Array, own: Array) -> Array:
         """Takes the float model's outputs for the rows, and returns the file's."""
+        try:
+            with np.errstate(all="ignore"):
+                return self._outputs(program, rows, own)
+        except ValueError as error:
+            note = f"the figures rest on einsmith's own reading, unchecked, since {error!s:.200}"
+            self._notes += [note] * (note not in self._notes)
+            return own
+
+    def _outputs(self, program: Program, rows: Array, own: Array) -> Array:
         result, scores = self._trace.result, self._trace.scores
         count = np.clip(_CHECKED_ELEMENTS // max(1, self._reference.elements), 1, _CHECKED_ROWS)
         sample = slice(None, None, ceil_div(len(rows), int(count)))
@@ -44,7 +53,7 @@ class FileCheck:
         is_alike = self._agrees(result, rows[sample], own[sample], spreads)
         if is_alike and scores:  # which show a fault that changes few labels
             found = _in_floats(scores.graph, rows[sample])
-            is_alike = self._agrees(scores.value, rows[sample], found, abs(found).max())
+            is_alike = self._agrees(scores.value, rows[sample], found, np.median(abs(found)))
         if is_alike:
             return own
         call = self._reference.first_misread(result, rows[sample])
@@ -64,4 +73,5 @@ class FileCheck:
 
     def _agrees(self, wanted: Value, rows: Array, own: Array, spreads: ArrayLike) -> bool:
         allowed = np.multiply(_TOLERANCE, spreads) + _FLOAT32_ROUNDING * abs(own)
-        return bool((abs(self._values(wanted, rows) - own) <= allowed).all())
+        values = self._values(wanted, rows)
+        return bool(((abs(values - own) <= allowed) | (values == own)).all())

@@ -14,6 +14,7 @@ from threadpoolctl import threadpool_limits
 from einsmith.export.folder import Destination
 from einsmith.export.micro.package import self_test, sketch
 from einsmith.export.names import check_name
+from einsmith.frontends.columns import Columns
 from einsmith.frontends.tables import as_numbers
 from einsmith.frontends.tflite.reader import is_tflite
 from einsmith.ir.dtypes import Array
@@ -31,10 +32,15 @@ class QuantizedModel:
     """A model in integer arithmetic. `quantize` makes one; printing it gives its report."""
 
     def __init__(
-        self, build: Build, report: dict[str, Any], missing: list[str], inputs: Iterable[Path]
+        self,
+        build: Build,
+        report: dict[str, Any],
+        missing: list[str],
+        inputs: Iterable[Path],
+        columns: Columns | None = None,
     ) -> None:
         self._build, self._report, self._missing = build, report, missing
-        self._inputs = tuple(inputs)
+        self._inputs, self._columns = tuple(inputs), columns
 
     @property
     def source(self) -> str:
@@ -68,6 +74,9 @@ class QuantizedModel:
         if self._missing:
             raise ValueError(f"the model calls {self._missing[0]}, so pass its C file in link=")
         values, size = as_numbers(rows, "the input"), self._build.program.input.size
+        header = list(map(str, getattr(rows, "columns", ())))
+        if self._columns and (order := self._columns.inputs_in(header)):
+            values = values[:, order]
         if values.size != size and (not values.size or math.prod(values.shape[1:]) != size):
             raise ValueError(f"the model takes rows of {size} inputs, not the shape {values.shape}")
         return values.reshape(-1, size)
@@ -172,4 +181,4 @@ def quantize(
     with threadpool_limits(1, "blas"):
         datasets = source.datasets(calibrate, test, labels)
         compiled = compile_calibrated(source, datasets, bits or 16, chip, name, in_place, limits)
-    return QuantizedModel(*compiled, source.missing, inputs)
+    return QuantizedModel(*compiled, source.missing, inputs, datasets[0].columns)
