@@ -15,7 +15,7 @@ from onnx.reference import ReferenceEvaluator
 
 from einsmith.frontends.onnx.calls import Call
 from einsmith.frontends.onnx.runnable import Reading, RunnableReader, Trace
-from einsmith.frontends.onnx.values import Value
+from einsmith.frontends.onnx.values import Value, dtype_of
 from einsmith.graph import Graph
 from einsmith.ir.dtypes import Array
 
@@ -106,6 +106,9 @@ class Reference:
                 readings.append(reading)
                 needed.update(id(x) for x in _operands(reading.call) if x)
         given = self._trace.input
+        dtype = dtype_of(given.type.tensor_type.elem_type)
+        if dtype.kind in "biu" and np.array_equal(rows.astype(dtype), rows):
+            rows = rows.astype(dtype)  # since a node's other inputs have that type
         known: dict[int, Sequence[Any]] = {id(given): list(rows.reshape(-1, *given.shape))}
         for reading in reversed(readings):
             inputs = [
