@@ -89,6 +89,18 @@ def test_an_output_that_is_always_saturated_needs_no_more_bits(kind, tmp_path):
     assert report["accuracy"]["error"] < 1
 
 
+def test_an_output_that_is_only_rounding_noise_counts_as_zero(tmp_path):
+    """A PCA leaves such weights for a pixel that is always blank."""
+    path = saved(tmp_path, [node("MatMul", "x w", "y")], w=normal(8, 4) * [1, 1, 1e-16, 1])
+    report = es.quantize(path, calibrate=ROWS, bits=8).report
+    assert (report["output"]["type"], report["notes"]) == ("int8_t", [])
+
+
+def test_an_output_in_a_far_smaller_unit_is_kept(tmp_path):
+    path = saved(tmp_path, [node("MatMul", "x w", "y")], w=normal(8, 3) * [1e3, 10, 1e-6])
+    assert errors(es.quantize(path, calibrate=ROWS), path).max() < 2
+
+
 @pytest.mark.parametrize("count", [1, 2, 6])
 def test_a_few_test_rows_take_the_calibration_rows_spreads(count, tmp_path):
     path = saved(tmp_path, [node("MatMul", "x w", "y")], w=normal(8, 50))

@@ -7,12 +7,15 @@ import numpy as np
 from einsmith.ir.dtypes import Array
 from einsmith.targets.micro.evaluate import Machine, Scope
 from einsmith.targets.micro.steps import Assign, Program
-from einsmith.targets.micro.values import Apply, Dot, Expression
+from einsmith.targets.micro.values import Apply, Dot, Expression, Number
 
 _LEAST_ROWS = 5  # from which a standard deviation says anything
 ENOUGH_ROWS = 20  # with fewer, some spread among many is small by chance
 _CHANCE = 4  # the factor by which it may be
 _FLOAT_NOISE = 1e-9  # of a value; an output that varies less is constant
+# An output under this share of the typical spread is a zero that was badly rounded. A few outputs
+# may be in unlike units, so among those it must be far smaller than among many, such as pixels.
+_ZERO_AMONG_FEW, _ZERO_AMONG_MANY, _MANY = 1e-12, 3e-7, 32
 _SHARE_OF_PEERS = 0.1  # of their spread, which is the least that a saturated output is given
 _CLIPPED_ROWS = 0.9  # the share of rows at one value, from which a clip counts as saturated
 _SQUASHING = ("sigmoid", "share", "tanh", "erf", "log_from_1")
@@ -33,8 +36,8 @@ class _Tracer(Machine):
         self.scalars[step.variable] = np.full(1, max(step.variable.low, 0))
 
     def compute(self, expression: Expression, scope: Scope) -> Any:
-        if isinstance(expression, Dot):
-            return 0.0
+        if isinstance(expression, Dot) and not isinstance(expression.right, Number):
+            return 0.0  # but a mean, as in a pool, keeps its terms' mark
         if expression.is_constant or not isinstance(expression, Apply):
             return super().compute(expression, scope)
         if (function := expression.function) in _SQUASHING + _CLIPPING:
@@ -61,6 +64,10 @@ def spreads_of(program: Program, outputs: Array) -> Array:
         return np.full(outputs.shape[1], np.sqrt(np.mean(outputs**2)) or 1.0)
     spreads, sizes = outputs.std(axis=0), abs(outputs).max(axis=0)
     spreads[spreads <= _FLOAT_NOISE * sizes] = 0
+    if spreads.any():
+        share = _ZERO_AMONG_FEW if len(spreads) < _MANY else _ZERO_AMONG_MANY
+        is_zero = sizes < share * np.quantile(spreads[spreads > 0], 0.5, method="lower")
+        spreads[is_zero] = sizes[is_zero] = 0
     if len(outputs) < ENOUGH_ROWS:
         spreads = np.clip(np.median(spreads), spreads, _CHANCE * spreads)
     marks = np.nan_to_num(_Tracer().run(program, np.zeros((1, program.input.size)))[0])
