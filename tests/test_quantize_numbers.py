@@ -101,6 +101,9 @@ MASKINGS = {
     "fill": lambda scores, x: scores.masked_fill(torch.ones(6, 6).triu(1) > 0, -1e9),
     "infinite fill": lambda scores, x: scores.masked_fill(torch.ones(6, 6).triu(1) > 0, -math.inf),
     "from the data": lambda scores, x: scores.masked_fill(x[:, None, :, 0] > 90, -math.inf),
+    "padding": lambda scores, x: scores.masked_fill(
+        (x[:, None, :, 0] == 100) & (x[:, :, None, 0] == 0) | (torch.ones(6, 6).triu(1) > 0), -1e9
+    ),
     "added": lambda scores, x: (scores + (x[:, None, :, 0] > 90) * -1e9) / 3,
 }
 
@@ -109,13 +112,15 @@ MASKINGS = {
     ("masking", "dynamo"),
     [
         pytest.param(x, dynamo, marks=[] if (x, dynamo) == ("causal", False) else slow)
-        for x in (*MASKINGS, "causal")
+        for x in (*MASKINGS, "causal", "boolean")
         for dynamo in (False, True)
     ],
 )
 def test_attention(masking, dynamo, rng, tmp_path):
     def attend(x, layer):
         query, key, value = layer(x[..., 1:])[:, None].chunk(3, -1)
+        if masking == "boolean":
+            return nn.functional.scaled_dot_product_attention(query, key, value, torch.eye(6) < 1)
         if masking == "causal":
             return nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True)
         return MASKINGS[masking]((query @ key.transpose(-1, -2))[:, 0], x).softmax(-1) @ value[:, 0]
@@ -285,9 +290,23 @@ def test_an_autoencoders_error_grows_on_faults(bits, rng, tmp_path):
     path = saved(tmp_path, 12, *nodes, ("ReduceMean", "t3"), w=basis, back=basis.T)
     healthy = rng.normal(size=(400, 3)) @ basis.T * 2 + rng.normal(size=(400, 12)) * 0.1
     model = check(path, healthy, 0.01 if bits == 16 else 0.1, bits=bits)
-    faults = [healthy[:20] + rng.normal(size=(20, 12)) * x for x in (0.7, 1.4)]
+    faults = [healthy[:20] + rng.normal(size=(20, 12)) * x for x in (0.7, 1.4, 20)]
     faults = np.vstack([*faults, healthy[:20] + 8 * np.eye(12)[0]])
     np.testing.assert_allclose(in_c(model, faults, tmp_path), in_runtime(path, faults), rtol=0.03)
+
+
+@pytest.mark.parametrize("bits", [pytest.param(16, marks=slow), 8])
+@pytest.mark.parametrize("limit", [pytest.param(0.02, marks=slow), 0.3])
+def test_an_alarm_that_no_healthy_row_raises_still_fires(limit, bits, rng, tmp_path):
+    basis = np.linalg.qr(rng.normal(size=(12, 3)))[0]
+    nodes = [("MatMul", "x w"), ("MatMul", "t0 back"), ("Sub", "t1 x"), ("Mul", "t2 t2")]
+    nodes += [("ReduceMean", "t3"), ("Greater", "t4 limit")]
+    path = saved(tmp_path, 12, *nodes, w=basis, back=basis.T, limit=limit)
+    healthy = rng.normal(size=(200, 3)) @ basis.T * 2 + rng.normal(size=(200, 12)) * 0.1
+    rows = healthy + np.eye(12)[rng.integers(12, size=200)] * rng.uniform(0, 5, (200, 1))
+    expected, model = in_runtime(path, rows), es.quantize(path, calibrate=healthy, bits=bits)
+    assert 0.3 < expected.mean() < 0.95
+    assert np.mean(in_c(model, rows, tmp_path) != expected) <= (0.005 if bits == 16 else 0.03)
 
 
 def test_a_regression_goes_on_past_its_calibrated_range(rng, tmp_path):

@@ -27,7 +27,7 @@ from einsmith.targets.micro.stretching import Stretched, stretch
 from einsmith.targets.micro.values import Buffer, Dot, Expression, Load, has_own_range
 
 _MARGIN_IF_UNREACHED = 4.0
-_MOST_GROWTH = 2.0**14  # of a range, on stretched rows
+_MOST_GROWTH = 2.0**20  # of a range, on stretched rows
 # The sample on which the program is studied as a whole holds about this many values.
 _SAMPLE_ELEMENTS, _SAMPLE_ROWS = 1 << 23, (2, 256)
 

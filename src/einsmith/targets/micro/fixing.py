@@ -126,7 +126,7 @@ class Fixing:
     def _stored_widths(self, real: Program, asked: Mapping[Buffer, int]) -> dict[Buffer, int]:
         lone = 32 if self._asked_wide else 16
         least = {x: asked.get(x, lone) for x in _unsettled(real) if x.role != "constant"}
-        if real.output.size == 1 and self.needs.can_grow:
+        if real.output in least and real.output.size == 1 and self.needs.can_grow:
             least[real.output] = max(16, least[real.output])
         return {x: self.needs.width(x, bits) for x, bits in least.items()}
 
