@@ -65,10 +65,12 @@ def _search_simplified(graph: Hypergraph, first: Tree) -> Tree:
 def _starts(graph: Hypergraph, rng: Random) -> Iterator[Callable[[int], Tree]]:
     """Yields ways to make an order. Each may give up once it costs more than its argument."""
     eliminates = has_hyper_indices(graph)
-    for trial in count():
+    for trial in count(0, 4):
         if eliminates:
             yield partial(eliminate, graph, rng)
-        yield partial(sweep, graph, trial, rng)
+        yield from (partial(sweep, graph, trial + kind) for kind in range(3))
+        yield lambda _: greedy(graph, random_score(rng))
+        yield partial(sweep, graph, trial + 3)
         yield lambda _: greedy(graph, random_score(rng))
 
 
@@ -88,7 +90,7 @@ class _Search:
             # The first test keeps the second's power small.
             if operands < 20 and optimal_effort(operands) <= min(self._left(), 8 * effort):
                 return Tree(self._graph, optimal(self._graph, self._best.cost))
-            fresh = self._fresh_start(effort / 3)
+            fresh = self._fresh_start(max(effort / 3, 45 * operands))
             self._anneal(fresh, effort, _HOT)
             self._anneal(self._best, effort / 3, _WARM)
             effort *= 2

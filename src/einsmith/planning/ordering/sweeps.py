@@ -51,7 +51,7 @@ def _positions(graph: Hypergraph, smoothings: int, rng: Random) -> list[float]:
     return list(positions.tolist())
 
 
-def sweep(graph: Hypergraph, trial: int, rng: Random, bound: int) -> Tree:
+def sweep(graph: Hypergraph, trial: int, bound: int) -> Tree:
     """Absorbs the neighbour that adds least. It stops, unfinished, once it costs over `bound`.
 
     Trials differ in how strongly the tensors that lag behind are preferred. Among equals, the
@@ -60,8 +60,12 @@ def sweep(graph: Hypergraph, trial: int, rng: Random, bound: int) -> Tree:
     tree, operands = Tree(graph), len(graph.tensors)
     logs = [round(_LOG_UNIT * log2(extent)) for extent in graph.extents]
     growths = [sum(map(logs.__getitem__, indices)) for indices in graph.tensors]
-    pull, newest_first = (4, 0, 2 ** rng.uniform(-3, 3))[trial % 3], trial % 2
-    smoothings = rng.choice((24, 96)) if pull else 0
+    # Four trials share their draws, so the two without a pull leave one corner by different sides.
+    group, kind = divmod(trial, 4)
+    rng, side = Random(group), (-1) ** kind
+    pull = (4, 0, 0, 2 ** rng.uniform(-3, 3))[kind]
+    newest_first = not pull or group % 2
+    smoothings = rng.choice((24, 96)) * bool(pull)
     positions = _positions(graph, smoothings, rng)
     slope = pull * sum(logs) / max(1, len(logs))
     growths = [x + round(slope * position) for x, position in zip(growths, positions, strict=True)]
@@ -88,7 +92,7 @@ def sweep(graph: Hypergraph, trial: int, rng: Random, bound: int) -> Tree:
                     for other in graph.holders[index]:
                         if other in waiting:
                             growths[other] -= fall
-                            heappush(queue, (growths[other], now, rng.random(), other))
+                            heappush(queue, (growths[other], now, side * rng.random(), other))
         if front is not None:
             parts.append(front)
     tree.join_all(parts)
