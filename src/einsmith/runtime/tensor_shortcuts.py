@@ -73,15 +73,17 @@ def _prepare(subscripts: str | Subscripts, given: Sequence[Any], options: Option
     return _call_of_plan(executable)
 
 
-def _call_of_loop(loop: Callable[..., Any], a: Array, b: Array, result: Layout) -> TensorCall:
+def _call_of_loop(loop: Any, a: Array, b: Array, result: Layout) -> TensorCall:
     """The views are made in line, since a function for each would add a tenth to a tiny call."""
+    einsum, (letters,) = loop.func, loop.args  # `out` settles the order and the type
     a_shape, a_strides, a_type = a.shape, a.strides, a.dtype
     b_shape, b_strides, b_type = b.shape, b.strides, b.dtype
     (shape, strides, dtype), allocate = result, tensors.allocator(result)
 
     def call(given: Sequence[Any], addresses: list[int], options: Options) -> Any:
         tensor, address = allocate()
-        loop(
+        einsum(
+            letters,
             ndarray(a_shape, a_type, ALL_MEMORY, addresses[0] - 1, a_strides),
             ndarray(b_shape, b_type, ALL_MEMORY, addresses[1] - 1, b_strides),
             out=ndarray(shape, dtype, ALL_MEMORY, address - 1, strides),
