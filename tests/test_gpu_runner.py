@@ -218,15 +218,16 @@ def test_both_stages_bring_back_what_a_fit_needs(rehearsal):
 
 @pytest.mark.slow
 def test_bench_outlives_a_hung_candidate_and_names_a_wrong_one(rehearsal):
-    """The streaming kernel is not the model's choice for either case, so only a trial runs it."""
+    """In its trials, the streaming kernel hangs on one case and writes nothing on the other."""
     faults = """
     import sys
 
     if "emulator.worker" in sys.orig_argv:
+        from einsmith.runtime import tuned
         from einsmith.runtime.gpu.launch import Launch
 
         def faulty(self, *arguments, run=Launch.run):
-            if self._schedule.family != "stream":
+            if self._schedule.family != "stream" or not tuned._watch.get():
                 run(self, *arguments)
             elif self._schedule.product.k[0].extent == 24:
                 hang()

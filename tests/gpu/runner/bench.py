@@ -175,7 +175,7 @@ class Bench:
         return self._harnesses[setting]
 
     def _fail(self, what: str, why: str) -> None:
-        self._failures[what] = why
+        self._failures[what] = why = why.removeprefix("skipped: ")
         self._stage.archive.add({"kind": "failure", "job": what, "error": why})
         self._stage.say(f"FAILED {what}: {why}")
 
