@@ -51,7 +51,7 @@ int main(void) {
         const needs *wanted = (const needs *)prepared;
         worker self = {allocate(wanted->scratch_bytes), claim_next, never, 0};
         next_task = 0, task_count = wanted->tasks;
-        arrays data = {first[A], first[B], first[C], alpha_beta, {0}};
+        arrays data = {first[A], first[B], first[C], alpha_beta, {0}, 0};
         for (int e = 0; e < EXTRAS; e++) data.extras[e] = first[TENSORS + e];
         work((const tables *)prepared, &data, &self);
 

@@ -61,13 +61,24 @@ def channels_last(array):
     return np.moveaxis(np.moveaxis(array, 1, -1).copy(), -1, 1)
 
 
-def check_all_passes(rng, x_shape, w_shape, options, dtype, arrange, fetch=np.asarray):
-    """`arrange` makes an operand of a host array, and `fetch` a host array of a result."""
+def check_all_passes(
+    rng, x_shape, w_shape, options, dtype, arrange, fetch=np.asarray, is_spoilt=False
+):
+    """`arrange` makes an operand of a host array, and `fetch` a host array of a result.
+
+    If `is_spoilt`, some operands have an element that is infinite or NaN.
+    """
     convolution = convolution_of(x_shape, w_shape, **options)
     shapes = (x_shape, w_shape, convolution.shape("y"), w_shape[:1])
     kind = "complex128" if "complex" in dtype else "float64"
     x, w, y, bias = (small_integers(rng, shape, kind).astype(dtype) for shape in shapes)
-    output, dx, dw = all_passes(x, w, y, **options)
+    for spoilt in (x, w, y) if is_spoilt else ():
+        if rng.random() < 0.5:
+            spoilt.flat[rng.choice([0, -1, rng.integers(spoilt.size)])] = rng.choice(
+                [np.nan, np.inf]
+            )
+    with np.errstate(invalid="ignore"):
+        output, dx, dw = all_passes(x, w, y, **options)
     has_bias = rng.random() < 0.5
     output += has_bias * bias.astype(kind).reshape(-1, *[1] * (x.ndim - 2))
     x, w, y, bias = (arrange(v) for v in (x, w, y, bias))
@@ -78,7 +89,7 @@ def check_all_passes(rng, x_shape, w_shape, options, dtype, arrange, fetch=np.as
     ]
     for which, result, expected in zip(Pass, results, (output, dx, dw), strict=True):
         got, wanted = fetch(result).astype(kind), expected.astype(dtype).astype(kind)
-        assert np.array_equal(got, wanted), (which, x_shape, w_shape, options)
+        assert np.array_equal(got, wanted, equal_nan=True), (which, x_shape, w_shape, options)
 
 
 FUNCTIONS = {

@@ -66,8 +66,9 @@ def multiplied_first(rng, own, statement):
 
 def check_in_some_layout(rng, dtype):
     arrange = [np.copy, channels_last, lambda v: with_random_strides(rng, v)][rng.integers(3)]
+    layer, is_spoilt = random_layer(rng, 60_000), "float" in dtype and rng.random() < 0.5
     check_all_passes(
-        rng, *random_layer(rng, 60_000), dtype, lambda v: arrange(v) if v.ndim > 1 else v
+        rng, *layer, dtype, lambda v: arrange(v) if v.ndim > 1 else v, is_spoilt=is_spoilt
     )
 
 
@@ -183,13 +184,15 @@ def test_a_form_still_skips_a_sum_of_three_with_an_absent_factor(form, insist_on
 
 
 def test_an_intermediate_of_two_products_outlasts_a_factor_of_one():
-    def vanishing(second):
+    def is_absent_without_b(second):
         text = f"t[i] = sum(a[i,j] * b[j])\nt[i] += sum({second})\ny[k] = t[k+1] * t[k+2]"
-        workload = make_formula(text, dict.fromkeys("ijk", 4)).workload(FLOAT32)
-        return prepare(workload, {}).vanishing()
+        absence = prepare(
+            make_formula(text, dict.fromkeys("ijk", 4)).workload(FLOAT32), {}
+        ).absence()
+        return absence.skips[0] in absence.holding(["b"])
 
-    assert "t" in vanishing("a[j,i] * b[j]")
-    assert "t" not in vanishing("a[j,i] * c[j]")
+    assert is_absent_without_b("a[j,i] * b[j]")
+    assert not is_absent_without_b("a[j,i] * c[j]")
 
 
 def test_a_form_takes_no_name_from_a_tensor_called_taps(insist_on):
@@ -306,10 +309,10 @@ def test_the_residues_of_a_long_stride_are_not_listed():
     assert list(independent_runs(statements, sizes)) == [range(1), range(1, 2)]
 
 
-def test_a_cut_layer_leaves_nan_in_the_weights_to_the_outputs_that_meet_it(insist_on):
+def test_a_cut_layer_multiplies_a_nan_in_the_weights_by_the_padding_too(insist_on):
     insist_on(cut, np.random.default_rng(0))
     y = es.conv(np.ones((1, 1, 4), "f"), np.array([[[math.nan, 1, 1]]], "f"), padding=1)
-    assert np.array_equal(y[0, 0], [2, math.nan, math.nan, math.nan], equal_nan=True)
+    assert np.isnan(y).all()
 
 
 def test_an_explanation_of_many_pieces_shows_the_slowest(insist_on):

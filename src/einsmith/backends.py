@@ -7,6 +7,7 @@ from einsmith.explanation.report import Explanation
 from einsmith.frontends.presets import AnyProblem
 from einsmith.frontends.problem import Problem
 from einsmith.ir.dtypes import DType
+from einsmith.planning.guards import regions_of
 from einsmith.runtime import tuned
 from einsmith.runtime.execution import load_kernels
 from einsmith.runtime.layout import Layout
@@ -61,6 +62,14 @@ def _with_tuning(plain: Explanation, watch: tuned.Watch) -> Explanation:
     return Explanation.of(sections, plain.data | {"tuned_steps": len(watch.tuned)})
 
 
+def _with_guards(plain: Explanation, prepared: Prepared | None) -> Explanation:
+    guards = [guard for _, guard in regions_of(prepared.statements if prepared else ()) if guard]
+    tensors = sorted({name for guard in guards for name in guard.tensors})
+    note = f"Slower steps take over if there is an infinity or a NaN in {' or '.join(tensors)}."
+    sections = [*plain.sections, (note, ())] if tensors else plain.sections
+    return Explanation.of(sections, plain.data | {"must_be_finite": tensors})
+
+
 def _work(plan: Plan[Any], prepared: Prepared | None, route: str, place: Place) -> Work:
     if prepared:
         return program_work(prepared, route, place)
@@ -103,9 +112,8 @@ class PlannedForCpu:
     def explain(self) -> Explanation:
         from einsmith.explanation.cpu import explain
 
-        return _with_tuning(
-            explain(self._text, self.plan, self._threads, self._has_kernels), self._watch
-        )
+        plain = explain(self._text, self.plan, self._threads, self._has_kernels)
+        return _with_tuning(_with_guards(plain, self._prepared), self._watch)
 
 
 class PlannedForGpu:
@@ -150,7 +158,8 @@ class PlannedForGpu:
     def explain(self) -> Explanation:
         from einsmith.explanation.gpu import explain
 
-        return _with_tuning(explain(self._text, self.plan, self.target), self._watch)
+        plain = explain(self._text, self.plan, self.target)
+        return _with_tuning(_with_guards(plain, self._prepared), self._watch)
 
 
 Planned = PlannedForCpu | PlannedForGpu

@@ -80,7 +80,7 @@ typedef float real;
 #define SUM_TYPE FLOAT32
 #define REAL_BYTES 4
 #define PARTS 1
-#define EPILOGUE relu(add(total, extras[0]))
+#define EPILOGUE relu(add(zero_if(absent & 1, total), extras[0]))
 #define IS_LIGHT true
 #define AXES 5
 

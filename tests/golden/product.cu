@@ -230,7 +230,7 @@ void launch(const void *const (&tensors)[3], es_state *state) {
     if (state->is_measuring || state->error) return;
     const es_present present(tensors, 4194304, state);
     Call call = {(const TypeOfA *)present.at[0], (const TypeOfB *)present.at[1],
-                 (TypeOfC *)present.at[2], {}, {}, {}, {}};
+                 (TypeOfC *)present.at[2], {}, {}, {}, {}, present.absent};
     ShapeArgument shape = {};
     void *parameters[] = {&call, &shape};
     es_launch(tiled, 512, THREADS, 45568, parameters, state);

@@ -76,7 +76,7 @@ class Code:
         lines = self._lines
         while True:
             uses = Counter(identifiers_in("\n".join(lines)))
-            declared = [re.match(r" *const int64_t (\w+) =", line) for line in lines]
+            declared = [re.match(r" *const (?:int64_t|bool) (\w+) =", line) for line in lines]
             kept = [x for x, y in zip(lines, declared, strict=True) if not y or uses[y[1]] > 1]
             if kept == lines:
                 return "\n".join(lines).strip("\n")

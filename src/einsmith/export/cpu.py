@@ -29,14 +29,14 @@ _MOST_PARTS, _MOST_PARTS_BYTES = 256, 64 << 10
 def drive(interface: Interface, threads: int) -> Driver:
     if interface.is_dynamic:
         prepared = prepare(
-            interface.to_lower(),
+            interface.workload,
             {},
             lambda x: cycles_of(guided(x), threads, joins=False),
             has_fixed_sizes=False,
         )
     else:
         prepared = prepare_for_cpu(interface.workload, {}, threads, joins=False)
-    return Driver(interface, prepared, _Cpu(threads, interface.is_dynamic))
+    return Driver(interface, prepared, _Cpu(threads, interface.is_dynamic), _Cpu(threads, True))
 
 
 def axes_of(schedule: Schedule | FusedSchedule) -> list[Axis]:
@@ -52,12 +52,12 @@ class _Cpu:
     call = "es_step_{}((es_tensors){{"
 
     def __init__(self, threads: int, is_dynamic: bool) -> None:
-        self._threads, self._is_dynamic = threads, is_dynamic
+        self._threads, self.is_dynamic = threads, is_dynamic
 
     def route(
         self, statement: Statement, sizes: Sizes, layouts: Layouts
     ) -> tuple[Statement, dict[str, int] | None]:
-        may_slide = has_windows(statement) and not self._is_dynamic
+        may_slide = has_windows(statement) and not self.is_dynamic
         if may_slide and (windowed := route(statement, sizes, layouts, self._threads).windowed):
             return windowed, None
         if not any(factor.bounded for factor in statement.factors):

@@ -51,12 +51,18 @@ def cpu_source(interface: Interface, threads: int) -> str:
         macros = [*dict.fromkeys(re.findall(r"^#define (\w+)", text, re.MULTILINE)), *renamed]
         kernels.append(_Kernel(key.family, renamed, text, launches, macros))
         taken.update(declared)
-    shared = ["state.h", "runner.h", *["pad.h"] * ("es_pad(" in driver.text)]
+    has_guards = "es_is_finite(" in driver.text
+    shared = [
+        "state.h",
+        "runner.h",
+        *["pad.h"] * ("es_pad(" in driver.text),
+        *["guard.h"] * has_guards,
+    ]
     return render(
         "cpu.c",
         interface=interface,
         driver=driver,
-        contract=read_with_includes("call.h"),
+        contract="\n".join(map(read_with_includes, ["call.h", *["finite.h"] * has_guards])),
         shared="".join(map(Includer(PARTS).read, shared)),
         kernels=kernels,
     )

@@ -1,7 +1,7 @@
 """Prints the function that runs an export's steps in order, with memory for what lies between."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
@@ -9,12 +9,16 @@ from einsmith.export.code import Code, identifiers_in
 from einsmith.export.interface import Interface
 from einsmith.export.sizes import Size, largest
 from einsmith.ir import Access, Affine, Fused, Sizes, Statement
+from einsmith.ir.statements import Guard
+from einsmith.planning.guards import checked_afterwards, regions_of, tensors_of
 from einsmith.planning.rewriting import substituted
-from einsmith.planning.scatters import unrolled_indices
+from einsmith.planning.scatters import is_gather, unrolled_indices
 from einsmith.runtime.layout import Layout
 from einsmith.runtime.plans import FusedStep, Scheduler, Step
 from einsmith.runtime.programs.padding import adds_up_apart, apart, pad, reading_slabs
-from einsmith.runtime.programs.plans import Prepared
+from einsmith.runtime.programs.plans import Prepared, prepare_source
+from einsmith.targets.cpu.source import exponent_bits
+from einsmith.targets.epilogues import joined
 
 Layouts = Mapping[str, Layout]
 
@@ -36,6 +40,7 @@ class Launch(NamedTuple):
 
 class Backend(Protocol):
     call: str  # how a call of step number {} starts, up to its first tensor
+    is_dynamic: bool  # whether its steps take extents at run time
 
     def route(
         self, statement: Statement, sizes: Sizes, layouts: Layouts
@@ -49,22 +54,26 @@ class Backend(Protocol):
 
 
 class Driver:
-    def __init__(self, interface: Interface, prepared: Prepared, backend: Backend) -> None:
+    def __init__(
+        self,
+        interface: Interface,
+        prepared: Prepared,
+        backend: Backend,
+        for_sources: Backend | None = None,
+    ) -> None:
+        """`for_sources` runs what a guard falls back on, if there are guards. It is dynamic."""
         self.launches: list[Launch] = []
-        self._interface, self._backend = interface, backend
+        self._interface, self._backend, self._for_sources = interface, backend, for_sources
         self._code, self._names = Code(), interface.names()
         self._variables = [*interface.extents, *interface.derived]
         self._pointers = {array.tensor: array.name for array in interface.arrays}
-        self._optional = {x.tensor for x in interface.arrays if not x.is_written}
+        self._lacking: dict[str, str] = {}
+        self._lacks_total = ""
+        self._totals: set[str] = set()  # partial sums, which are absent when a factor is
 
         for name, value in interface.derived.items():
             self._code.add(f"const int64_t {name} = {value};")
-        buffers, vanishing = self._buffers(prepared), prepared.vanishing()
-        for statement in prepared.statements:
-            self._code.add("")
-            self._code.comment(statement)
-            with self._minding_absence(statement, buffers, vanishing):
-                self._statement(statement, prepared.sizes, prepared.layouts)
+        self._program(prepared)
 
     @property
     def text(self) -> str:
@@ -84,7 +93,7 @@ class Driver:
 
     def _buffers(self, prepared: Prepared) -> dict[str, str]:
         """Intermediates whose lives do not meet take turns in one buffer."""
-        uses = [[x.tensor for x in (*y.reads, *y.outputs)] for y in prepared.statements]
+        uses = list(map(tensors_of, prepared.statements))
         last_use = {tensor: at for at, tensors in enumerate(uses) for tensor in tensors}
         tenants: list[list[str]] = []
         placed = set(self._pointers)
@@ -102,36 +111,95 @@ class Driver:
             buffers |= dict.fromkeys(tensors, name)
         return buffers
 
-    @contextmanager
-    def _minding_absence(
-        self, statement: Statement | Fused, buffers: dict[str, str], vanishing: set[str]
-    ) -> Iterator[None]:
-        """A step reads NULL as zeros. A product that has it is skipped where it can be."""
-        needed = {
-            self._pointers[x.tensor]: 0 for x in statement.reads if x.tensor in self._optional
-        }
-        for tensor in dict.fromkeys(x.tensor for x in (*statement.outputs, *statement.reads)):
+    def _program(self, prepared: Prepared) -> None:
+        buffers, absence = self._buffers(prepared), prepared.absence()
+        tests = [f"!{self._pointers[name]}" for name in absence.optional]
+        for number, (is_any, parts) in enumerate(absence.conditions, 1):
+            tests.append(self._names.fresh(f"absent_{number}"))
+            own, joint = [tests[at] for at in sorted(parts)], " ||" if is_any else " &&"
+            self._code.add_list(f"const bool {tests[-1]} = ", own, ";", joint)
+        for positions, guard in regions_of(prepared.statements):
+            lacking = [{x: tests[n] for x, n in absence.reads[at].items()} for at in positions]
+            statements = [prepared.statements[at] for at in positions]
+            for statement in statements if guard else ():
+                self._introduce(statement, buffers)  # The guard's blocks would hide them.
+            with self._guarding(prepared, guard, lacking[0]) if guard else nullcontext():
+                for at, statement, own in zip(positions, statements, lacking, strict=True):
+                    self._code.add("")
+                    self._code.comment(statement)
+                    self._introduce(statement, buffers)
+                    self._note_absence(statement, own)
+                    skip = absence.skips[at]
+                    with self._only_if(
+                        "" if skip is None else f"!{tests[skip]}".removeprefix("!!")
+                    ):
+                        self._statement(statement, prepared.sizes, prepared.layouts)
+
+    def _introduce(self, statement: Statement | Fused, buffers: dict[str, str]) -> None:
+        for tensor in tensors_of(statement):
             if buffer := buffers.pop(tensor, None):
-                name = self._pointers[tensor] = self._names.of("tensor", tensor)
-                if tensor in vanishing and needed:
-                    buffer = f"{' && '.join(needed)} ? {buffer} : NULL"
-                    self._optional.add(tensor)
-                self._code.add(f"void *{name} = {buffer};")
-        condition = ""
-        if isinstance(statement, Statement) and statement.is_product:
-            if statement.output.tensor in self._optional:
-                condition = self._pointers[statement.output.tensor]
-            elif statement.accumulates:
-                condition = " && ".join(needed)
-        with ExitStack() as scope:
-            if condition:
-                scope.enter_context(self._code.block(f"if ({condition})"))
+                self._pointers[tensor] = self._names.of("tensor", tensor)
+                self._code.add(f"void *{self._pointers[tensor]} = {buffer};")
+
+    def _only_if(self, test: str) -> AbstractContextManager[None]:
+        return self._code.block(f"if ({test})") if test else nullcontext()
+
+    def _note_absence(self, statement: Statement | Fused, lacking: dict[str, str]) -> None:
+        """`lacking` has the test of whether each tensor is absent. A step reads NULL as zeros."""
+        self._lacking = lacking
+        tests = {lacking[x.tensor]: None for x in statement.factors if x.tensor in lacking}
+        needs_test = isinstance(statement, Statement) and not statement.is_product
+        self._lacks_total = joined(True, list(tests)) if needs_test else ""
+
+    def _to_read(self, tensor: str) -> str:
+        """Returns a tensor's pointer, or NULL where the tensor is absent."""
+        pointer = self._pointers[tensor]
+        test = self._lacks_total if tensor in self._totals else self._lacking.get(tensor)
+        return f"({test} ? NULL : {pointer})" if test and test != f"!{pointer}" else pointer
+
+    @contextmanager
+    def _guarding(
+        self, prepared: Prepared, guard: Guard, lacking: dict[str, str]
+    ) -> Iterator[None]:
+        """Prints the test, before the rewrite or after it, and then the source's own steps."""
+        code, layouts, source = self._code, prepared.layouts, guard.source[-1]
+        result = checked_afterwards(guard, prepared.sizes, layouts)
+        is_exact = self._names.fresh("is_exact")
+
+        def is_finite(tensor: str) -> str:
+            size, bits = layouts[tensor].bytes, exponent_bits(layouts[tensor].dtype)
+            return f"es_is_finite(state, {self._pointers[tensor]}, {size}, {bits:#x})"
+
+        def add_test() -> None:
+            proofs = list({lacking[x.tensor]: None for x in source.factors if x.tensor in lacking})
+            proofs += [is_finite(result)] if result else []
+            each = " && ".join(map(is_finite, sorted(guard.tensors)))
+            proofs.append(f"({each})" if len(guard.tensors) > 1 else each)
+            code.add("")
+            code.add_list(f"const bool {is_exact} = ", proofs, ";", " ||")
+
+        if not result:
+            add_test()
+        with self._only_if("" if result else is_exact):
             yield
+        if result:
+            add_test()
+        assert self._for_sources
+        self._note_absence(source, lacking)
+        plain = prepare_source(prepared, guard, has_fixed_sizes=False)
+        pointers, backend = self._pointers, self._backend
+        self._pointers = {
+            x: self._to_read(x) for x in (*plain.workload.inputs, source.output.tensor)
+        }
+        self._backend = self._for_sources
+        with self._only_if(f"!{is_exact} || state->is_measuring"):
+            self._program(plain)
+        self._pointers, self._backend = pointers, backend
 
     def _statement(self, statement: Statement | Fused, sizes: Sizes, layouts: Layouts) -> None:
         if isinstance(statement, Fused):
             self._steps(statement, sizes, layouts)
-        elif self._interface.is_dynamic and not all(x.index for x in statement.output.subscripts):
+        elif self._backend.is_dynamic and _may_scatter(statement.output, sizes, layouts):
             self._scatter(statement, dict(sizes), layouts)
         else:
             self._gather(statement, sizes, layouts)
@@ -232,7 +300,7 @@ class Driver:
             for axis in axes:
                 self._code.add_list("{", axis, "},")
         self._pointers[slab] = self._names.fresh(f"{access.tensor}_slab")
-        arguments = [memory, self._pointers[access.tensor], own.dtype.itemsize, table, len(axes)]
+        arguments = [memory, self._to_read(access.tensor), own.dtype.itemsize, table, len(axes)]
         head = f"const void *{self._pointers[slab]} = es_pad("
         self._code.add_list(head, ["state", *arguments], ");")
 
@@ -241,6 +309,7 @@ class Driver:
         names = [self._names.fresh(f"{x}_memory" if "'padded" in x else x) for x in tensors]
         for tensor, name in zip(tensors, names, strict=True):
             self._pointers[tensor] = name
+            self._totals |= set() if "'padded" in tensor else {tensor}
             self._code.add_list(f"void *{name} = es_take(", ["state", layouts[tensor].bytes], ");")
         yield
         for name in names[:1]:
@@ -262,6 +331,19 @@ class Driver:
         variables = [name for name in self._variables if name in used]
         parameters = [f"int64_t {name}" for name in variables]
         self.launches.append(Launch(number, step, body.text, len(body.accesses), parameters))
-        tensors = [self._pointers[access.tensor] for access in body.accesses]
+        written = {output.tensor for output in step.statement.outputs}
+        names = [access.tensor for access in body.accesses]
+        tensors = [self._pointers[x] if x in written else self._to_read(x) for x in names]
         tensors[-1] += "}"
         self._code.add_list(self._backend.call.format(number), [*tensors, *variables], ", state);")
+
+
+def _may_scatter(output: Access, sizes: Sizes, layouts: Layouts) -> bool:
+    """Whether a write could fall outside its array, or on an element that another one has."""
+    shape = layouts[output.tensor].shape
+    if any(isinstance(x, Size) for x in (*shape, *map(sizes.__getitem__, output.indices))):
+        return any(
+            not x.index or sizes[x.index] != n
+            for x, n in zip(output.subscripts, shape, strict=True)
+        )
+    return not is_gather(output, shape, sizes)

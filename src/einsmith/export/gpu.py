@@ -14,6 +14,7 @@ from einsmith.ir.dtypes import summed_in
 from einsmith.planning.fused_view import MAX_RANK, FusedView, make_fused_view
 from einsmith.planning.rewriting import with_total
 from einsmith.planning.view import origin_of
+from einsmith.runtime.gpu.guards import with_guards_as_launches
 from einsmith.runtime.gpu.plans import OnGpu
 from einsmith.runtime.plans import FusedStep, Policy, Scheduler, Step
 from einsmith.runtime.programs.padding import apart
@@ -32,11 +33,12 @@ def gpu_sources(interface: Interface, policy: Policy) -> dict[str, str]:
     assert interface.device
     target, is_dynamic = OnGpu(interface.device, policy), interface.is_dynamic
     prepared = prepare(
-        interface.to_lower(),
+        interface.workload,
         {},
         lambda x: target.seconds(guided(x)),
         has_fixed_sizes=not is_dynamic,
     )
+    prepared = with_guards_as_launches(prepared)
     driver = Driver(interface, prepared, _Gpu(target, is_dynamic))
     schedules: list[Any] = [launch.step.schedule for launch in driver.launches]
     needs_hopper = any(schedule.family == "hopper" for schedule in schedules)
@@ -114,6 +116,11 @@ class _AllFused(Scheduler[Schedule]):
         """Threads share out the `reduced` indices too, which a result with few elements needs."""
         space = (*statement.output.indices, *reduced) or ("'",)
         total = Access("total'", tuple(map(Affine.of, space)), summed_in(statement.output.dtype))
+        if len(statement.factors) == 1 and set(statement.factors[0].indices) <= set(space):
+            epilogue = with_total(statement.epilogue, statement.factors[0])  # It keeps -0.0.
+            return Fused(
+                space, (), (replace(statement, terms=(), epilogue=epilogue, reduced=reduced),)
+            )
         epilogue = with_total(statement.epilogue, total)
         result = replace(statement, terms=(), epilogue=epilogue, reduced=reduced)
         return Fused(space, (Statement(total, statement.terms),), (result,))
@@ -127,16 +134,16 @@ class _Gpu:
     call = "einsmith::step{}::launch({{"
 
     def __init__(self, target: OnGpu, is_dynamic: bool) -> None:
-        self._target, self._is_dynamic = target, is_dynamic
+        self._target, self.is_dynamic = target, is_dynamic
 
     def route(
         self, statement: Statement, sizes: Sizes, layouts: Layouts
     ) -> tuple[Statement, dict[str, int] | None]:
-        is_padded = self._is_dynamic and any(factor.bounded for factor in statement.factors)
+        is_padded = self.is_dynamic and any(factor.bounded for factor in statement.factors)
         return statement, {} if is_padded else None
 
     def scheduler(self, layouts: Layouts, sizes: Sizes) -> Scheduler[Schedule]:
-        return (_AllFused if self._is_dynamic else Scheduler)(layouts, sizes, self._target)
+        return (_AllFused if self.is_dynamic else Scheduler)(layouts, sizes, self._target)
 
     def body(self, step: Step[Any] | FusedStep, layouts: Layouts, adds: str) -> Body:
         code, schedule = Code(), step.schedule
@@ -166,7 +173,7 @@ class _Gpu:
             if late := [x.extent for x in product.depth if isinstance(x.extent, Size)]:
                 empty = " || ".join(f"{extent} < 1" for extent in late)
                 code.add(f"if ({empty}) call.tensors[{first}] = nullptr;")
-        shape = initialiser(schedule.shape, column=22) if self._is_dynamic else "{}"
+        shape = initialiser(schedule.shape, column=22) if self.is_dynamic else "{}"
         code.add(f"ShapeArgument shape = {shape};")
         return accesses
 
@@ -196,7 +203,10 @@ def _call(code: Code, statement: Statement, schedule: Schedule, layouts: Layouts
         scale,
         scale,
     ]
-    code.add_list("Call call = {", [*members, "{" + (extras or [""])[0], *extras[1:]], "}};")
+    extras = extras or [""]
+    extras[0] = "{" + extras[0]
+    extras[-1] += "}"
+    code.add_list("Call call = {", [*members, *extras, "present.absent"], "};")
     code.add("ShapeArgument shape = {};")
     return accesses
 

@@ -9,9 +9,9 @@ from einsmith.export.sizes import Size, largest
 from einsmith.frontends.formula import Formula
 from einsmith.frontends.presets import AnyProblem, Layer
 from einsmith.frontends.workload import Workload
-from einsmith.ir import Access, Affine, Program, Statement
-from einsmith.ir.dtypes import DType, name_of, summed_in
-from einsmith.planning.rewriting import Indices, map_accesses
+from einsmith.ir import Access, Affine, Program
+from einsmith.ir.dtypes import DType, name_of
+from einsmith.planning.rewriting import map_accesses
 from einsmith.runtime.layout import Layout
 from einsmith.runtime.programs.plans import usual_layouts
 from einsmith.targets.gpu.devices import Device
@@ -134,35 +134,6 @@ class Interface:
         """For the variables of a function that takes these arguments."""
         return Names([*self.own_names, *self.arguments, *self.derived])
 
-    def to_lower(self) -> Workload:
-        """A dynamic scatter adds a tap at a time, so it must not do that in 16 bits."""
-        workload, statements = self.workload, []
-        sizes, shapes, nestings = (
-            Indices(workload.sizes),
-            dict(workload.shapes),
-            dict(workload.nestings),
-        )
-        for statement in workload.program.statements:
-            output = statement.output
-            is_wide = output.dtype == summed_in(output.dtype)
-            if is_wide or not self.is_dynamic or all(x.index for x in output.subscripts):
-                statements.append(statement)
-                continue
-            name = f"{output.tensor}'wide{len(statements)}"
-            shapes[name], nestings[name] = (
-                workload.shape_of(output.tensor),
-                nestings.get(output.tensor, ()),
-            )
-            wide = replace(output, tensor=name, dtype=summed_in(output.dtype))
-            every = tuple(sizes.like("i", extent) for extent in shapes[name])
-            total = Access(name, every, wide.dtype)
-            adding = Statement(
-                Access(output.tensor, every, output.dtype), (), total, accumulates=True
-            )
-            statements += [replace(statement, output=wide), adding]
-        program = Program(tuple(statements), workload.program.outputs)
-        return replace(workload, program=program, sizes=sizes, shapes=shapes, nestings=nestings)
-
 
 def _own_names(name: str) -> list[str]:
     entries = [name, f"{name}_with_workspace", f"{name}_workspace_bytes"]
@@ -224,17 +195,19 @@ class _LateSizes:
         self.derived: dict[str, str] = {}
         self._sizes = dict(workload.sizes)
         self._subscripts: dict[tuple[str, int], list[Affine]] = {}  # of each tensor's axes
+        self._spanning: dict[tuple[str, int], list[str]] = {}  # the indices that have its extent
         for access in workload.accesses():
             for axis, subscript in enumerate(access.subscripts):
                 self._subscripts.setdefault((access.tensor, axis), []).append(subscript)
+                if subscript.index and axis not in access.bounded:
+                    self._spanning.setdefault((access.tensor, axis), []).append(subscript.index)
 
     def bind(self, fixed: Collection[str], declared: Collection[str]) -> Workload:
-        """An axis with no plain index is an argument if its tensor's shape was `declared`."""
+        """An axis that no index spans is an argument if its tensor's shape was `declared`."""
         workload, sizes = self._workload, self._sizes
         for index, size in sizes.items():
             sizes[index] = size if index in fixed else self._argument(f"extent_{index}", size)
-        for subscripts in self._subscripts.values():
-            plain = [x.index for x in subscripts if x.index]
+        for plain in self._spanning.values():
             for index in plain[1:]:
                 self._tie(sizes[plain[0]], sizes[index])
         shapes = {
@@ -270,7 +243,7 @@ class _LateSizes:
 
     def _extent(self, tensor: str, axis: int, guide: int, is_declared: bool) -> int:
         subscripts = self._subscripts[tensor, axis]
-        if plain := [x.index for x in subscripts if x.index]:
+        if plain := self._spanning.get((tensor, axis)):
             return self._sizes[plain[0]]
         if is_declared:
             return self._argument(f"{tensor}_extent_{axis}", guide)

@@ -1,6 +1,7 @@
 """Reads index notation into assignments. Every error shows its line, with a caret."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import Any, NamedTuple, NoReturn, TypeAlias
@@ -56,6 +57,29 @@ class Notation:
 
     def fail(self, at: int, message: str) -> NoReturn:
         raise error_at(self.text, at, message)
+
+
+def nodes_in(node: Node) -> Iterator[Node]:
+    yield node
+    for argument in node.arguments if isinstance(node, Call) else ():
+        yield from nodes_in(argument)
+
+
+def elements_in(node: Node) -> list[Element]:
+    return [x for x in nodes_in(node) if isinstance(x, Element)]
+
+
+def indices_in(node: Node) -> dict[str, int]:
+    """In order, each with the place where it first appears."""
+    places: dict[str, int] = {}
+    for element in elements_in(node):
+        for index in (index for subscript in element.subscripts for index, _ in subscript.terms):
+            places.setdefault(index, element.places[index])
+    return places
+
+
+def is_sum(node: Node) -> bool:
+    return isinstance(node, Call) and node.function == "sum"
 
 
 def error_at(text: str, at: int, message: str) -> ValueError:

@@ -1,43 +1,30 @@
-"""Checks index notation, and turns it into statements of one product and an epilogue."""
+"""Checks index notation, and binds it to sizes and shapes."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import count
 
 from einsmith.frontends.equation import Shape
-from einsmith.frontends.notation import Assignment, Call, Element, Node, Notation, Number
+from einsmith.frontends.notation import (
+    Assignment,
+    Call,
+    Element,
+    Node,
+    Notation,
+    Number,
+    elements_in,
+    indices_in,
+    is_sum,
+    nodes_in,
+)
 from einsmith.frontends.subscripts import MAX_RANK
+from einsmith.frontends.translation import translate
 from einsmith.frontends.workload import Workload
-from einsmith.ir import Access, Affine, Apply, Constant, Expression, Program, Sizes, Statement, Term
+from einsmith.ir import Affine, Program, Sizes
 from einsmith.ir.dtypes import DType, name_of, summed_in
 from einsmith.ir.expressions import ARITY, OPERATORS
-from einsmith.ir.statements import TOTAL
 
 _FUNCTIONS = ", ".join(["sum", *(name for name in ARITY if name not in OPERATORS)])
-
-
-def _nodes(node: Node) -> Iterator[Node]:
-    yield node
-    for argument in node.arguments if isinstance(node, Call) else ():
-        yield from _nodes(argument)
-
-
-def _elements(node: Node) -> list[Element]:
-    return [x for x in _nodes(node) if isinstance(x, Element)]
-
-
-def _indices(node: Node) -> dict[str, int]:
-    """In order, each with the place where it first appears."""
-    places: dict[str, int] = {}
-    for element in _elements(node):
-        for index in (index for subscript in element.subscripts for index, _ in subscript.terms):
-            places.setdefault(index, element.places[index])
-    return places
-
-
-def _is_sum(node: Node) -> bool:
-    return isinstance(node, Call) and node.function == "sum"
 
 
 @dataclass(frozen=True)
@@ -48,7 +35,7 @@ class CheckedProgram:
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     elements: tuple[Element, ...]
-    program: Program
+    types: Mapping[str, DType]
 
     def bind(self, sizes: Sizes, shapes: Mapping[str, Shape]) -> Workload:
         """An input with no shape is taken to end at its largest subscript."""
@@ -56,26 +43,35 @@ class CheckedProgram:
         given, by_tensor = set(self.inputs), defaultdict(list)
         for element in self.elements:
             by_tensor[element.tensor].append(element)
-            for index, at in _indices(element).items():
+            for index, at in indices_in(element).items():
                 if index not in sizes:
                     fail(at, f"index {index!r} has no size")
         for name, uses in by_tensor.items():
             if name not in known:
                 known[name] = _least_shape(uses if name in given else uses[:1], sizes)
+            shifted = _shifted_axes(uses)
             for use in uses:
-                if problem := _mismatch(use, known[name], sizes):
+                if problem := _mismatch(use, known[name], sizes, shifted):
                     fail(use.at, problem)
+        statements = translate(self.notation.assignments, self.types, sizes, known)
         inputs = {name: known[name] for name in self.inputs}
-        return Workload(self.notation.text, self.program, sizes, self.inputs, inputs)
+        program = Program(statements, self.outputs)
+        return Workload(self.notation.text, program, sizes, self.inputs, inputs)
 
     def sizes_from(self, shapes: Mapping[str, Shape], usual: Sizes) -> dict[str, int]:
-        """An index has the extent of the first axis that it subscripts plainly. Else, if it is on
-        the left, it may slide a window. Any other keeps its usual size."""
+        """An index has the extent of the first axis that it subscripts plainly, and by preference
+        of one that no access shifts. Else, if it is on the left, it may slide a window. Any other
+        keeps its usual size."""
         known, found = dict(shapes), _plain_extents(self.elements, shapes)
+        shifted = _shifted_axes(self.elements)
+        for element in reversed(self.elements):
+            for axis, (subscript, extent) in enumerate(_axes([element], shapes)):
+                if subscript.index and (element.tensor, axis) not in shifted:
+                    found[subscript.index] = extent
         for target, _, value in self.notation.assignments:
-            reads = _elements(value)
+            reads = elements_in(value)
             found = _plain_extents(reads, known) | found
-            for index in _indices(target):
+            for index in indices_in(target):
                 if index not in found:
                     found[index] = _window_count(index, reads, known, {**usual, **found})
             known.setdefault(target.tensor, _least_shape([target], found))
@@ -110,11 +106,24 @@ def _least_shape(uses: Sequence[Element], sizes: Sizes) -> Shape:
     return tuple(shape)
 
 
-def _mismatch(use: Element, shape: Shape, sizes: Sizes) -> str | None:
+def _shifted_axes(elements: Sequence[Element]) -> set[tuple[str, int]]:
+    """Returns the axes that may have any extent, each as its tensor's name and its number."""
+    return {
+        (x.tensor, axis) for x in elements for axis, y in enumerate(x.subscripts) if not y.index
+    }
+
+
+def _mismatch(
+    use: Element, shape: Shape, sizes: Sizes, shifted: set[tuple[str, int]]
+) -> str | None:
     if len(shape) != len(use.subscripts):
         return f"{use.tensor} has {len(use.subscripts)} subscript(s), but its shape is {shape}"
     for axis, (subscript, extent) in enumerate(zip(use.subscripts, shape, strict=True)):
-        if subscript.index and sizes[subscript.index] != extent:
+        if (
+            subscript.index
+            and sizes[subscript.index] != extent
+            and (use.tensor, axis) not in shifted
+        ):
             size = f"{subscript.index}={sizes[subscript.index]}"
             return f"axis {axis} of {use.tensor} has extent {extent}, but its index has size {size}"
     return None
@@ -130,7 +139,7 @@ def check_program(
     elements: list[Element] = []
     ranks: dict[str, int] = {}
     for assignment in notation.assignments:
-        target, reads = assignment.target, _elements(assignment.value)
+        target, reads = assignment.target, elements_in(assignment.value)
         _check_assignment(notation, assignment, dtype)
         for element in (target, *reads):
             rank = ranks.setdefault(element.tensor, len(element.subscripts))
@@ -151,20 +160,16 @@ def check_program(
                 f"outputs names {name!r:.80}, but the program assigns {', '.join(assigned)}"
             )
     types = dict.fromkeys(ranks, summed_in(dtype)) | dict.fromkeys((*inputs, *wanted), dtype)
-    translator = _Translator(types, summed_in(dtype))
-    for assignment in notation.assignments:
-        translator.assign(assignment)
-    program = Program(tuple(translator.statements), wanted)
-    return CheckedProgram(notation, tuple(inputs), wanted, tuple(elements), program)
+    return CheckedProgram(notation, tuple(inputs), wanted, tuple(elements), types)
 
 
 def _check_assignment(notation: Notation, assignment: Assignment, dtype: DType) -> None:
     fail, (target, accumulates, value) = notation.fail, assignment
-    left = _indices(target)
+    left = indices_in(target)
     plain = [subscript.index for subscript in target.subscripts]
     if not accumulates and (None in plain or len(set(plain)) < len(plain)):
         fail(target.at, "the left side of = takes distinct, plain indices; only += can scatter")
-    for node in (target, *_nodes(value)):
+    for node in (target, *nodes_in(value)):
         if isinstance(node, Element) and len(node.subscripts) > MAX_RANK:
             fail(node.at, f"a tensor may have {MAX_RANK} subscripts at most")
         elif isinstance(node, Number) and isinstance(node.value, complex) and dtype.kind != "c":
@@ -173,10 +178,10 @@ def _check_assignment(notation: Notation, assignment: Assignment, dtype: DType) 
             _check_call(notation, node, dtype)
 
     def check_indices(node: Node) -> None:
-        if isinstance(node, Call) and not _is_sum(node):
+        if isinstance(node, Call) and not is_sum(node):
             for argument in node.arguments:
                 check_indices(argument)
-        for index, at in _indices(node).items() if isinstance(node, Element) else ():
+        for index, at in indices_in(node).items() if isinstance(node, Element) else ():
             if index not in left:
                 fail(at, f"index {index!r} is neither on the left nor inside sum(...)")
 
@@ -184,89 +189,17 @@ def _check_assignment(notation: Notation, assignment: Assignment, dtype: DType) 
 
 
 def _check_call(notation: Notation, call: Call, dtype: DType) -> None:
-    arity = 1 if _is_sum(call) else ARITY.get(call.function)
+    arity = 1 if is_sum(call) else ARITY.get(call.function)
     if arity is None:
         notation.fail(call.at, f"there is no function {call.function!r}; there are: {_FUNCTIONS}")
     if arity != len(call.arguments):
         notation.fail(
             call.at, f"{call.function} takes {arity} argument(s), not {len(call.arguments)}"
         )
-    if _is_sum(call):
-        for inner in filter(_is_sum, _nodes(call.arguments[0])):
+    if is_sum(call):
+        for inner in filter(is_sum, nodes_in(call.arguments[0])):
             notation.fail(inner.at, "sums do not nest; give the inner one a line of its own")
     elif dtype.kind == "c" and call.function not in OPERATORS:
         notation.fail(
             call.at, f"{call.function} takes real numbers, but the dtype is {name_of(dtype)}"
         )
-
-
-class _Translator:
-    """A statement keeps its last sum. Other sums, and factors that are not plain, go before it."""
-
-    def __init__(self, types: Mapping[str, DType], sum_type: DType) -> None:
-        self.statements: list[Statement] = []
-        self._types, self._sum_type = types, sum_type
-        self._numbers = count()
-
-    def assign(self, assignment: Assignment) -> None:
-        target, accumulates, value = assignment
-        self._statement(self._access(target), value, accumulates)
-
-    def _access(self, element: Element) -> Access:
-        bounded = frozenset(axis for axis, x in enumerate(element.subscripts) if not x.index)
-        return Access(
-            element.tensor, element.subscripts, self._types[element.tensor], False, bounded
-        )
-
-    def _temporary(self, node: Node, indices: Sequence[str]) -> Access:
-        subscripts = tuple(map(Affine.of, indices))
-        temporary = Access(f"t'{next(self._numbers)}", subscripts, self._sum_type)
-        self._statement(temporary, node, accumulates=False)
-        return temporary
-
-    def _statement(self, output: Access, value: Node, accumulates: bool) -> None:
-        value = _distributed(value, set(output.indices))
-        last_sum = next((x for x in reversed(list(_nodes(value))) if _is_sum(x)), None)
-        terms: list[Term] = []
-
-        def translate(node: Node) -> Expression:
-            if isinstance(node, Element):
-                return self._access(node)
-            if isinstance(node, Number):
-                return Constant(node.value)
-            if node is last_sum:
-                terms.append(self._term(node.arguments[0]))
-                return TOTAL if terms[0].factors else Constant(terms.pop().scale)
-            if _is_sum(node):
-                return self._temporary(node, [x for x in output.indices if x in _indices(node)])
-            return Apply(node.function, tuple(map(translate, node.arguments)))
-
-        epilogue = translate(value)
-        self.statements.append(Statement(output, tuple(terms), epilogue, accumulates=accumulates))
-
-    def _term(self, node: Node) -> Term:
-        if isinstance(node, Number):
-            return Term((), node.value)
-        if isinstance(node, Element):
-            return Term((self._access(node),))
-        if node.function == "*":
-            first, second = map(self._term, node.arguments)
-            return Term(first.factors + second.factors, first.scale * second.scale)
-        return Term((self._temporary(node, list(_indices(node))),))
-
-
-def _distributed(node: Node, kept: set[str]) -> Node:
-    """Splits `sum(x + y)` where both sum over the same indices, and takes out a divisor."""
-    if not isinstance(node, Call):
-        return node
-    if not _is_sum(node):
-        return node._replace(arguments=tuple(_distributed(x, kept) for x in node.arguments))
-    (inner,) = node.arguments
-    if not _indices(inner).keys() - kept:
-        return inner
-    if isinstance(inner, Call) and inner.function in ("+", "-", "/"):
-        first, second = (_indices(x).keys() - kept for x in inner.arguments)
-        if second == (set() if inner.function == "/" else first):
-            sums = [node._replace(arguments=(x,)) for x in inner.arguments]
-            return inner._replace(arguments=tuple(_distributed(x, kept) for x in sums))
-    return node

@@ -30,8 +30,11 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 def evaluate(program: Program, sizes: Sizes, arrays: Mapping[str, Array]) -> tuple[Array, ...]:
     """The program's outputs. The arrays passed are left unchanged."""
     tensors = dict(arrays)
+    last_writes = {x.output.tensor: x for x in program.statements}
     for statement in program.statements:
-        tensors[statement.output.tensor] = _execute(statement, sizes, tensors)
+        output, values = statement.output, _execute(statement, sizes, tensors)
+        is_finished = statement is last_writes[output.tensor]
+        tensors[output.tensor] = convert(values, output.dtype) if is_finished else values
     return tuple(tensors[name] for name in program.outputs)
 
 
@@ -98,4 +101,4 @@ def _execute(statement: Statement, sizes: Sizes, tensors: Mapping[str, Array]) -
         result = np.zeros([max(x.range(sizes)[1] + 1, 0) for x in output.subscripts], dtype)
     inside, flat = space.locate(output, result.shape)
     np.add.at(result.reshape(-1), flat, values[inside].astype(dtype))
-    return convert(result, output.dtype)
+    return result

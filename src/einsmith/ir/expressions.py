@@ -93,6 +93,9 @@ ARITY = {
     **dict.fromkeys((*OPERATORS, "min", "max"), 2),
     **dict.fromkeys(("relu", "gelu", "sigmoid", "tanh", "exp"), 1),
 }
+# Only a planner writes this, as a whole epilogue. `redo(flag, value)` does nothing while the flag
+# is finite. Otherwise it is the value, of a total that leaves out each product with padding.
+REDO = "redo"
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,7 +106,7 @@ class Apply:
     arguments: tuple["Expression", ...]
 
     def __post_init__(self) -> None:
-        if ARITY.get(self.function) != len(self.arguments):
+        if (2 if self.function == REDO else ARITY.get(self.function)) != len(self.arguments):
             raise ValueError(f"no function {self.function!r} takes {len(self.arguments)} arguments")
 
     def __str__(self) -> str:
@@ -125,6 +128,10 @@ def text_of(expression: Expression, total: str = "total", is_operand: bool = Fal
         return f"{expression.function}({', '.join(arguments)})"
     text = f" {expression.function} ".join(arguments)
     return f"({text})" if is_operand else text
+
+
+def is_redo(epilogue: Expression) -> bool:
+    return isinstance(epilogue, Apply) and epilogue.function == REDO
 
 
 def accesses_in(expression: Expression) -> Iterator[Access]:

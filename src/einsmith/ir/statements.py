@@ -1,7 +1,7 @@
 """Statements and programs."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from einsmith.ir.expressions import Access, Apply, Constant, Expression, Total, accesses_in, text_of
@@ -24,6 +24,17 @@ class Term:
 
 
 @dataclass(frozen=True, slots=True)
+class Guard:
+    """Marks statements that do the work of `source` as long as `tensors` hold only finite values.
+
+    They multiply those tensors by zeros that the source does not have, or skip zeros that it has.
+    """
+
+    source: tuple["Statement", ...]
+    tensors: frozenset[str]
+
+
+@dataclass(frozen=True, slots=True)
 class Statement:
     """`output = sum over reduced of epilogue(sum of terms)`, or `+=` if it accumulates.
 
@@ -36,6 +47,7 @@ class Statement:
     epilogue: Expression = TOTAL
     reduced: tuple[str, ...] = ()
     accumulates: bool = False
+    guard: Guard | None = field(default=None, compare=False)
 
     @property
     def kept(self) -> tuple[str, ...]:

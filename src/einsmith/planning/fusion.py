@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import reduce
+from math import frexp, inf
 from operator import mul
 from typing import NamedTuple
 
@@ -12,10 +13,12 @@ from einsmith.ir.dtypes import summed_in
 from einsmith.ir.expressions import accesses_in
 from einsmith.ir.statements import TOTAL
 from einsmith.planning.groups import Group, is_plain, reduces
-from einsmith.planning.rewriting import Indices, map_reads, substituted
+from einsmith.planning.rewriting import Indices, map_reads, substituted, with_total
 
 _MOST_NODES = 300  # of an expression, which a tensor that is read twice doubles
 _LEAST_OUTER_PRODUCTS = 3  # fewer are cheaper as an expression
+_LARGEST_SCALE = 2**16  # Terms that share a sum must be of like size, or some could underflow.
+_EXACT_FACTORS = {sign * 0.5**bits for sign in (1, -1) for bits in range(17)}
 
 
 class TooLarge(Exception):
@@ -23,26 +26,33 @@ class TooLarge(Exception):
 
 
 class _Value(NamedTuple):
-    """A sum of terms, and of an expression if there is one."""
+    """An expression, in which TOTAL stands for the sum of the terms."""
 
+    expression: Expression
     terms: tuple[Term, ...] = ()
-    rest: Expression | None = None
     tensor: Access | None = None  # that the terms were written for
 
     def times(self, factor: complex) -> "_Value":
+        """The terms take the factor, so that they can share a sum, only where that is as exact."""
         terms = tuple(Term(term.factors, term.scale * factor) for term in self.terms)
-        return _Value(terms, self.rest and Apply("*", (Constant(factor), self.rest)), self.tensor)
+        is_exact = len(terms) == 1 or factor in _EXACT_FACTORS
+        is_moderate = all(1 / _LARGEST_SCALE <= abs(x.scale) <= _LARGEST_SCALE for x in terms)
+        if self.expression == TOTAL and is_exact and is_moderate:
+            return self._replace(terms=terms)
+        return self._replace(expression=Apply("*", (Constant(factor), self.expression)))
 
-    def joined(self, sign: str, other: "_Value") -> "_Value":
-        signed = other.times(-1) if sign == "-" else other
-        rest = Apply(sign, (self.rest, other.rest)) if self.rest and other.rest else None
-        tensor = self.tensor if self.terms else other.tensor
-        return _Value(self.terms + signed.terms, rest or self.rest or signed.rest, tensor)
+
+def _only_adds_to_total(node: Expression) -> bool:
+    if isinstance(node, Apply) and node.function == "+":
+        return any(map(_only_adds_to_total, node.arguments))
+    return node == TOTAL
 
 
 def _product(factors: Sequence[Expression], scale: complex) -> Expression:
-    every = factors if scale == 1 else [Constant(scale), *factors]
-    return reduce(lambda x, y: Apply("*", (x, y)), every)
+    """A scale that shrinks comes first and one that grows last, so neither can cause overflow."""
+    if scale != 1:
+        factors = [*factors, Constant(scale)] if abs(scale) > 1 else [Constant(scale), *factors]
+    return reduce(lambda x, y: Apply("*", (x, y)), factors)
 
 
 def _factors(node: Expression) -> Iterator[Expression]:
@@ -54,13 +64,14 @@ def _factors(node: Expression) -> Iterator[Expression]:
 
 
 def _as_term(node: Expression) -> Term | None:
-    """If it is a product of tensors and numbers."""
+    """If it is a product of tensors, and of numbers that can safely multiply them last."""
     factors = list(_factors(node))
     scales = [x.value for x in factors if isinstance(x, Constant)]
     accesses = tuple(x for x in factors if isinstance(x, Access))
     if not accesses or len(accesses) + len(scales) < len(factors):
         return None
-    return Term(accesses, reduce(mul, scales, 1))
+    is_safe = all(1 <= abs(scale) < inf for scale in scales)
+    return Term(accesses, reduce(mul, scales, 1)) if is_safe else None
 
 
 def _checked(expression: Expression) -> Expression:
@@ -95,9 +106,10 @@ class Fuser:
             output = member.output
             if not reduces(member, held):
                 value = self._value(member.epilogue, member.terms)
-                value = self._values.get(output.tensor, _Value()).joined("+", value)
+                if output.tensor in self._values:
+                    value = self._joined(self._values[output.tensor], "+", value)
                 self._values[output.tensor] = value._replace(tensor=output)
-                _checked(value.rest or TOTAL)
+                _checked(value.expression)
                 if output.tensor not in held:
                     maps.setdefault(output.tensor, member)
                 continue
@@ -128,22 +140,36 @@ class Fuser:
 
     def _value(self, node: Expression, terms: tuple[Term, ...]) -> _Value:
         if isinstance(node, Total):
-            return _Value(terms)
+            return _Value(TOTAL, terms)
         if isinstance(node, Access) and node.tensor in self._group.held:
             if self._reads[node.tensor] > 1:
-                self._values[node.tensor] = _Value((), self._closed(self._values[node.tensor]))
+                self._values[node.tensor] = _Value(self._closed(self._values[node.tensor]))
             return self._values[node.tensor]
         if not isinstance(node, Apply):
-            return _Value((), node)
+            return _Value(node)
         if (term := _as_term(node)) and self._is_outer_product(term):
-            return _Value((term,))
+            return _Value(TOTAL, (term,))
         first, *others = (self._value(x, terms) for x in node.arguments)
         if node.function in ("+", "-"):
-            return first.joined(node.function, others[0])
+            return self._joined(first, node.function, others[0])
         for value, factor in ((first, *others), (*others, first)) if node.function == "*" else ():
-            if value.terms and not factor.terms and isinstance(factor.rest, Constant):
-                return value.times(factor.rest.value)
-        return _Value((), Apply(node.function, tuple(map(self._closed, (first, *others)))))
+            if value.terms and not factor.terms and isinstance(factor.expression, Constant):
+                return value.times(factor.expression.value)
+        return _Value(Apply(node.function, tuple(map(self._closed, (first, *others)))))
+
+    def _joined(self, first: _Value, sign: str, second: _Value) -> _Value:
+        """Terms share a sum unless that would take apart a difference with something else."""
+        if first.terms and second.terms:
+            if second.expression == TOTAL and _only_adds_to_total(first.expression):
+                more = [Term(x.factors, -x.scale if sign == "-" else x.scale) for x in second.terms]
+                return first._replace(terms=(*first.terms, *more))
+            if first.expression == TOTAL and sign == "+" and _only_adds_to_total(second.expression):
+                return second._replace(terms=first.terms + second.terms, tensor=first.tensor)
+            first = _Value(self._closed(first))
+        if sign == "+" and second.terms:
+            first, second = second, first  # Stored tuning is found by a text that has them so.
+        expression = Apply(sign, (first.expression, second.expression))
+        return (first if first.terms else second)._replace(expression=expression)
 
     def _is_outer_product(self, term: Term) -> bool:
         counts = [len(factor.indices) for factor in term.factors]
@@ -152,6 +178,8 @@ class Fuser:
 
     def _closed(self, value: _Value) -> Expression:
         """Its terms become a sum of their own."""
+        if not value.terms:
+            return _checked(value.expression)
         is_outer = [set(x.indices) <= set(self._group.space) for x in value.terms]
         few = sum(is_outer) < _LEAST_OUTER_PRODUCTS
         summed = [x for x, outer in zip(value.terms, is_outer, strict=True) if not (outer and few)]
@@ -163,12 +191,31 @@ class Fuser:
                 )
             )
             parts.insert(0, self._sums[-1].output)
-        parts += [value.rest] if value.rest else []
-        return _checked(reduce(lambda x, y: Apply("+", (x, y)), parts))
+        total = reduce(lambda x, y: Apply("+", (x, y)), parts)
+        return _checked(with_total(value.expression, total))
 
 
 def _occurrences(statement: Statement) -> list[Access]:
     return [*statement.factors, *accesses_in(statement.epilogue)]
+
+
+def with_small_scales(fused: Fused) -> Fused:
+    """A kernel scales a term's operand, which could overflow if the scale were over 1.
+
+    So the terms of a sum are divided by a power of two, and what reads the sum multiplies by it.
+    """
+    sums, restored = [], dict[Access, Expression]()
+    for each in fused.sums:
+        if (largest := max([abs(term.scale) for term in each.terms], default=1)) > 1:
+            power = 2.0 ** frexp(largest)[1]
+            each = replace(each, terms=tuple(Term(x.factors, x.scale / power) for x in each.terms))
+            restored[each.output] = Apply("*", (Constant(power), each.output))
+        sums.append(each)
+    results = [
+        replace(x, epilogue=map_reads(x.epilogue, lambda read: restored.get(read, read)))
+        for x in fused.results
+    ]
+    return Fused(fused.space, tuple(sums), tuple(results))
 
 
 def unfused(

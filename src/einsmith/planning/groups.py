@@ -21,7 +21,9 @@ class Group(NamedTuple):
 
 
 def is_plain(access: Access) -> bool:
-    return len(access.indices) == len(access.subscripts) and all(x.index for x in access.subscripts)
+    """Whether its indices and the tensor's elements match one to one."""
+    has_own_indices = len(access.indices) == len(access.subscripts)
+    return has_own_indices and not access.bounded and all(x.index for x in access.subscripts)
 
 
 def reduces(statement: Statement, held: Collection[str]) -> bool:

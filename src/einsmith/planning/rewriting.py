@@ -29,6 +29,13 @@ def map_accesses(statement: Statement, change: Callable[[Access], Access]) -> St
     return replace(statement, output=change(statement.output), terms=terms, epilogue=epilogue)
 
 
+def redirected(statement: Statement, name: str, to: Access) -> Statement:
+    """Each access to the tensor `name` goes to the same element of another tensor."""
+    return map_accesses(
+        statement, lambda x: replace(x, tensor=to.tensor, dtype=to.dtype) if x.tensor == name else x
+    )
+
+
 def substitute(subscript: Affine, values: Mapping[str, Affine]) -> Affine:
     coefficients: dict[str, int] = {}
     offset = subscript.offset

@@ -2,10 +2,10 @@
 
 In `x[a*p + b*r] += ...`, the values of r that agree modulo a / gcd(a, b) all reach one residue of
 x's positions modulo a. For each residue, x's position becomes the kept index, and those values of r
-are summed. No product with an inserted zero is formed.
+are summed. No product with an inserted zero is formed, but near the ends the gathers read padding.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from itertools import groupby, pairwise, product
 from math import gcd, prod
@@ -51,7 +51,7 @@ def _is_one_to_one(subscript: Affine, sizes: Sizes) -> bool:
     return True
 
 
-def can_gather(statement: Statement) -> bool:
+def can_gather(statement: Statement, shapes: Mapping[str, Shape], sizes: Sizes) -> bool:
     """The sum must be linear, and an index that is solved for must be bounded by its own axis."""
     subscripts = statement.output.subscripts
     indices = [index for subscript in subscripts for index, _ in subscript.terms]
@@ -60,27 +60,38 @@ def can_gather(statement: Statement) -> bool:
     summed = set(statement.terms[0].indices)
     return all(
         len(x.terms) < 2
-        or (len(x.terms) == 2 and summed >= dict(x.terms).keys() and _solvable(statement, x))
+        or (
+            len(x.terms) == 2
+            and summed >= dict(x.terms).keys()
+            and _solvable(statement, x, shapes, sizes)
+        )
         for x in subscripts
     )
 
 
-def _solvable(statement: Statement, subscript: Affine) -> list[tuple[str, int]]:
-    uses = [x for access in statement.reads for x in access.subscripts]
+def _solvable(
+    statement: Statement, subscript: Affine, shapes: Mapping[str, Shape], sizes: Sizes
+) -> list[tuple[str, int]]:
+    axes = [x for y in statement.reads for x in zip(y.subscripts, shapes[y.tensor], strict=True)]
     return [
         (index, step)
         for index, step in subscript.terms
-        if step > 0 and all(x.index for x in uses if index in dict(x.terms))
+        if step > 0
+        and all(x.index and n == sizes[index] for x, n in axes if index in dict(x.terms))
     ]
 
 
 def gathers(
-    statement: Statement, shape: Shape, sizes: Indices, first_value: Statement | None
+    statement: Statement, shapes: Mapping[str, Shape], sizes: Indices, first_value: Statement | None
 ) -> Iterator[Statement]:
     """If `first_value` is given, it would have filled the output; the pieces then do that too."""
-    covers_all = first_value is not None
-    axes = zip(statement.output.subscripts, shape, strict=True)
-    residues = [_residues(statement, *axis, sizes, covers_all) for axis in axes]
+    covers_all, shape = first_value is not None, shapes[statement.output.tensor]
+    residues = [
+        _residues(
+            _solvable(statement, subscript, shapes, sizes), subscript, extent, sizes, covers_all
+        )
+        for subscript, extent in zip(statement.output.subscripts, shape, strict=True)
+    ]
     reached = [[x for x in axis if x.values is not None] for axis in residues]
     counts = list(map(len, reached))
     gaps = sum(prod(counts[:at]) * (len(axis) - counts[at]) for at, axis in enumerate(residues))
@@ -124,11 +135,15 @@ def _bounded_on(values: dict[str, Affine]) -> Callable[[Access], Access]:
 
 
 def _residues(
-    statement: Statement, subscript: Affine, extent: int, sizes: Indices, covers_all: bool
+    solvable: list[tuple[str, int]],
+    subscript: Affine,
+    extent: int,
+    sizes: Indices,
+    covers_all: bool,
 ) -> list[Residue]:
     if len(subscript.terms) < 2:
         return list(_of_one_index(subscript, extent, sizes, covers_all))
-    axis = _OfTwoIndices(statement, subscript, extent, sizes, covers_all)
+    axis = _OfTwoIndices(solvable, subscript, extent, sizes, covers_all)
     return [*axis.reached(), *(axis.missed() if covers_all else ())]
 
 
@@ -139,11 +154,15 @@ class _OfTwoIndices:
     """
 
     def __init__(
-        self, statement: Statement, subscript: Affine, extent: int, sizes: Indices, covers_all: bool
+        self,
+        solvable: list[tuple[str, int]],
+        subscript: Affine,
+        extent: int,
+        sizes: Indices,
+        covers_all: bool,
     ) -> None:
         self._offset, self._extent = subscript.offset, extent
         self._sizes, self._covers_all = sizes, covers_all
-        solvable = _solvable(statement, subscript)
         self._place, self._a = max(solvable, key=lambda x: abs(x[1]) * sizes[x[0]])
         ((self._tap, self._b),) = (term for term in subscript.terms if term[0] != self._place)
         self._period, self._slope = (x // gcd(self._a, self._b) for x in (self._a, self._b))
@@ -240,10 +259,13 @@ def unrolled_indices(output: Access, sizes: Sizes) -> list[str]:
     return fixed
 
 
-def unrolled(statement: Statement, shape: Shape, sizes: Indices) -> Iterator[Statement]:
+def unrolled(
+    statement: Statement, shape: Shape, sizes: Indices, is_limited: bool
+) -> Iterator[Statement]:
     """For any other scatter: one piece for each value of its unrolled indices."""
     fixed = unrolled_indices(statement.output, sizes)
-    _check_count(statement, prod(sizes[index] for index in fixed))
+    if is_limited:
+        _check_count(statement, prod(sizes[index] for index in fixed))
     for numbers in product(*(range(sizes[index]) for index in fixed)):
         piece = substituted(
             statement, {x: Affine((), n) for x, n in zip(fixed, numbers, strict=True)}

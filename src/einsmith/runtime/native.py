@@ -28,7 +28,7 @@ _POOL = "pool"
 _OUT_OF_MEMORY = 2
 _HUGE_PAGE_BYTES = 2 << 20
 _NO_SCRATCH = "there is no memory left for a kernel's scratch space"
-_ARRAYS = [Struct(f"{4 + n}Q{8 * (MAX_EXTRAS - n)}x") for n in range(MAX_EXTRAS + 1)]  # by extras
+_ARRAYS = [Struct(f"{4 + n}Q{8 * (MAX_EXTRAS - n)}xQ") for n in range(MAX_EXTRAS + 1)]  # by extras
 _DATA_OFFSET = object.__basicsize__  # NumPy's ABI puts the data pointer right after the header
 
 _libraries: dict[KernelKey | str, Any] = {}
@@ -107,6 +107,8 @@ def _load_pool() -> ctypes.PyDLL:
     library.start((ctypes.c_void_p * 7)(*map(_address_of, entry_points), *facts))
     library.run.argtypes = [ctypes.c_void_p, *[ctypes.py_object] * 4]
     library.run_at.argtypes = [ctypes.c_void_p, ctypes.c_void_p]
+    library.are_finite.argtypes = [ctypes.c_void_p, ctypes.c_int64, ctypes.c_uint64]
+    library.are_finite.restype = ctypes.c_bool
     os.register_at_fork(after_in_child=library.forget_helpers)
     return library
 
@@ -149,14 +151,14 @@ class Launch:
         if self._run(self._address, a, b, c, values) == _OUT_OF_MEMORY:
             raise MemoryError(_NO_SCRATCH)
 
-    def run_at(self, addresses: list[int], scales: Scales) -> None:
-        """Takes the addresses of A, B, C and the epilogue's tensors."""
+    def run_at(self, addresses: list[int], scales: Scales, absent: int = 0) -> None:
+        """Takes the addresses of A, B, C and the epilogue's tensors; see `arrays` in call.h."""
         a, b, c, *extras = addresses
         if self._swapped:
             a, b = b, a
         values = None if scales is UNSCALED else scales.as_array(self._unscaled.dtype)
         at = self._unscaled_at if values is None else address_of_data(values)
-        data = _ARRAYS[len(extras)].pack(a, b, c, at, *extras)
+        data = _ARRAYS[len(extras)].pack(a, b, c, at, *extras, absent)
         if self._run_at(self._address, data) == _OUT_OF_MEMORY:
             raise MemoryError(_NO_SCRATCH)
 
@@ -207,9 +209,14 @@ class JoinedLaunch:
     def run(self, addresses: list[int]) -> None:
         """Takes the addresses of `tensors`."""
         table = array("Q", addresses)
-        data = _ARRAYS[0].pack(table.buffer_info()[0], 0, 0, 0)
+        data = _ARRAYS[0].pack(table.buffer_info()[0], 0, 0, 0, 0)
         if self._run_at(self._address, data) == _OUT_OF_MEMORY:
             raise MemoryError(_NO_SCRATCH)
+
+
+def are_finite(address: int, size: int, exponents: int) -> bool:
+    """Tests `size` bytes of floats; see kernels/finite.h. Some kernel must have been loaded."""
+    return bool(_libraries[_POOL].are_finite(address, size, exponents))
 
 
 def aligned_memory(size: int) -> tuple[Array, int]:

@@ -10,7 +10,6 @@ from numpy._core.multiarray import c_einsum
 from einsmith.frontends.equation import Equation
 from einsmith.ir import Access, Sizes, Statement
 from einsmith.ir.dtypes import Array, DType, convert, summed_in
-from einsmith.runtime.numpy_sums import MAX_LABELS as MAX_LABELS
 from einsmith.runtime.numpy_sums import Factor, SumOfProducts, in_letters, part_in
 from einsmith.runtime.scales import UNSCALED, Scales
 
@@ -38,7 +37,7 @@ class NumpyStep:
         # Most steps are tiny, and those go straight to NumPy's loop.
         is_as_stored = all(x.dtype == self._dtype and not x.conjugate for x in statement.reads)
         is_simple = is_as_stored and not (through_blas or self._dtype.hasobject)
-        self._is_direct = is_simple and self._sum.is_one_box
+        self._is_direct = is_simple and self._sum.is_one_box and not self._sum.only_copies
 
     def run(self, operands: Sequence[Array], out: Array, scales: Scales) -> None:
         arrays, out = [array.squeeze() for array in operands], out.squeeze()

@@ -61,6 +61,11 @@ class SumOfProducts:
         read = {index: sizes[index] for x in factors for index in x.indices}
         inputs = [factor.indices for factor in factors]
         self.subscripts = in_letters(inputs, [x for x in kept if x in read])
+        self.only_copies = len(factors) == 1 and read.keys() <= set(kept)
+        # NumPy would sum first and scale afterwards, by when the sum may have overflowed.
+        scale, *others = sorted((set(x) for x in inputs), key=len)
+        self._scales_first = through_blas and len(others) == 1 and scale <= others[0] & set(kept)
+        self._multiplying = in_letters(inputs, list(read))
         most = OBJECT_PRODUCTS if dtype.hasobject else LOOP_PRODUCTS
         extents = {index: sizes[index] for index in kept} | read
         box = _box_extents(extents, [*inputs, kept], BLAS_PRODUCTS if self._through_blas else most)
@@ -92,7 +97,12 @@ class SumOfProducts:
             if self._converts or part.dtype == BFLOAT16:
                 part = convert(part, self._dtype)
             parts.append(np.asarray(part.conj()) if conjugate else part)
-        if self._through_blas:
+        if self.only_copies:  # NumPy's loop would add to a zero, and lose the sign of -0.0.
+            out[()] = c_einsum(self.subscripts, *parts)
+        elif self._scales_first:
+            products, kept = self._multiplying.split("->")[1], self.subscripts.split("->")[1]
+            out[()] = c_einsum(f"{products}->{kept}", c_einsum(self._multiplying, *parts))
+        elif self._through_blas:
             with np.errstate(all="ignore"):
                 out[()] = np.einsum(self.subscripts, *parts, optimize=True)
         elif self._dtype.hasobject:

@@ -13,6 +13,7 @@ from einsmith.runtime import dispatch, numpy_route, plan_cache, recording
 from einsmith.runtime.execution import Executable
 from einsmith.runtime.layout import Layout
 from einsmith.runtime.native import Launch
+from einsmith.runtime.numpy_sums import MAX_LABELS
 from einsmith.runtime.options import Options
 from einsmith.runtime.orders import overlaps_itself
 from einsmith.runtime.plans import DEFAULT, Route
@@ -121,7 +122,7 @@ def _direct(subscripts: str | Subscripts, operands: Sequence[Array], out: Any) -
     if len(operands) == 1 and out is None:
         equation = dispatch.bind_arrays(subscripts, operands)
         if equation.only_rearranges:
-            fits = equation.output and len(equation.sizes) <= numpy_route.MAX_LABELS
+            fits = equation.output and len(equation.sizes) <= MAX_LABELS
             return _Shortcut(numpy_route.plain_call(equation, dtypes, dtypes[0])) if fits else None
 
     dtype = resolve_types(dtypes, (), () if out is None else (out.dtype,), "safe", ()).common
@@ -140,7 +141,8 @@ def numpy_loop(executable: Executable | Sliced, dtypes: Sequence[DType]) -> Call
     plan, dtype = executable.plan, executable.result.dtype
     is_tiny = len(plan.steps) == 1 and plan.steps[0].route is Route.TINY
     is_native = summed_in(dtype) == dtype and BFLOAT16 not in dtypes
-    if is_tiny and is_native and len(plan.sizes) <= numpy_route.MAX_LABELS:
+    is_copy = plan.equation.only_rearranges  # The loop would lose the sign of -0.0.
+    if is_tiny and is_native and not is_copy and len(plan.sizes) <= MAX_LABELS:
         return numpy_route.plain_call(plan.equation, dtypes, dtype)
     return None
 

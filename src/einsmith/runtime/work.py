@@ -1,15 +1,17 @@
 """What a call does, as a profile lists it, and how much arithmetic and memory that takes."""
 
 import string
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache, partial
 from itertools import chain, count
 from math import prod
 from typing import Any, NamedTuple
 
 from einsmith.frontends.equation import Equation, Shape
+from einsmith.frontends.workload import Workload
 from einsmith.ir import Fused, Sizes, Statement, Term
 from einsmith.ir.dtypes import DType
+from einsmith.planning.absence import Absence
 from einsmith.runtime.layout import Layout
 from einsmith.runtime.orders import byte_range
 from einsmith.runtime.plans import EinsumPlan
@@ -93,24 +95,23 @@ def einsum_work(plan: EinsumPlan[Any], route: str, place: Place) -> Work:
 
 
 def _terms_run(
-    statements: Iterable[Statement | Fused], absent: frozenset[str], vanishing: set[str]
-) -> list[Term]:
-    terms, missing = [], set(absent)
-    for each in statements:
+    statements: Sequence[Statement | Fused], workload: Workload, absent: frozenset[str]
+) -> Iterator[Term]:
+    absence = Absence(statements, workload.inputs, workload.program.outputs)
+    holding = absence.holding(absent)
+    for each, reads in zip(statements, absence.reads, strict=True):
         for statement in each.sums if isinstance(each, Fused) else [each]:
-            run = [x for x in statement.terms if missing.isdisjoint(y.tensor for y in x.factors)]
-            if not run and statement.output.tensor in vanishing:
-                missing.add(statement.output.tensor)
-            terms += run
-    return terms
+            for term in statement.terms:
+                if holding.isdisjoint(reads.get(x.tensor) for x in term.factors):
+                    yield term
 
 
 def program_flops(prepared: Prepared, absent: frozenset[str] = frozenset()) -> int:
     """As written, a product of three has too many; as lowered, a scatter multiplies padding."""
-    workload, vanishing = prepared.workload, prepared.vanishing()
+    workload = prepared.workload
     dtype = prepared.layouts[workload.program.outputs[0]].dtype
     forms = (workload.program.statements, workload.sizes), (prepared.statements, prepared.sizes)
-    return min(_flops_in(_terms_run(x, absent, vanishing), sizes, dtype) for x, sizes in forms)
+    return min(_flops_in(_terms_run(x, workload, absent), sizes, dtype) for x, sizes in forms)
 
 
 def program_work(

@@ -1,10 +1,11 @@
 """Prints an epilogue as a C or CUDA expression. No name of the user's reaches it."""
 
-import re
 from collections.abc import Callable, Iterable
 from math import isinf
 
 from einsmith.ir import Access, Apply, Constant, Expression, Total
+from einsmith.ir.expressions import REDO, accesses_in
+from einsmith.planning.absence import absence_of
 
 _NAMES = {
     "+": "add",
@@ -18,10 +19,25 @@ _NAMES = {
 }
 
 
+def name_of_leaf(leaf: Access | Total) -> str:
+    return leaf.tensor if isinstance(leaf, Access) else "total"
+
+
+def absent_bit(leaf: Access | Total) -> str:
+    """Returns the test of a product's total, or of a read that its view has numbered."""
+    return f"absent & {2 << int(leaf.tensor) if isinstance(leaf, Access) else 1}"
+
+
 def expression_text(
-    expression: Expression, total: str, extra: Callable[[str], str], infinity: str
+    expression: Expression,
+    infinity: str,
+    value_of: Callable[[Access | Total], str] = name_of_leaf,
+    is_absent: Callable[[Access | Total], str | None] = lambda leaf: None,
 ) -> str:
-    """Each operator is a function, since it must serve complex numbers too."""
+    """Each operator is a function, since it must serve complex numbers too.
+
+    `value_of` spells the total or a read, and `is_absent` the test of whether a call lacks it.
+    """
 
     def number(value: float) -> str:
         return (
@@ -32,29 +48,45 @@ def expression_text(
             else repr(value)
         )
 
-    def text(node: Expression) -> str:
-        if isinstance(node, Total):
-            return total
-        if isinstance(node, Access):
-            return extra(node.tensor)
+    def text(node: Expression, is_tested: bool = False) -> str:
         if isinstance(node, Constant):
             return f"constant({number(float(node.value.real))}, {number(float(node.value.imag))})"
+        needs_test = not is_tested and _may_spoil_zero(node, expression)
+        if needs_test and (condition := absence_of(node, is_absent, joined)):
+            return f"zero_if({condition}, {text(node, is_tested=True)})"
+        if not isinstance(node, Apply):
+            return value_of(node)
+        if node.function == REDO:
+            return text(node.arguments[1])
         name, arguments = _NAMES.get(node.function, node.function), list(node.arguments)
         real = [x for x in arguments if isinstance(x, Constant) and not x.value.imag]
         if node.function == "*" and real:  # 0 * inf in a cross term would be NaN
             arguments.remove(real[0])
-            return f"times_real({text(arguments[0])}, {number(float(real[0].value.real))})"
-        return f"{name}({', '.join(map(text, arguments))})"
+            factor = number(float(real[0].value.real))
+            return f"times_real({text(arguments[0], is_tested)}, {factor})"
+        # A product's own test covers its factors.
+        covered = {"*": (is_tested, is_tested), "/": (is_tested, False)}.get(
+            node.function, (False,) * 2
+        )
+        return f"{name}({', '.join(map(text, arguments, covered))})"
 
     return text(expression)
 
 
-def reads_among_factors(expression: Expression) -> list[int]:
-    """Of a fused result, by number. A reduction is skipped where one of them is absent."""
-    if isinstance(expression, Apply) and expression.function == "*":
-        return sorted({at for x in expression.arguments for at in reads_among_factors(x)})
-    found = isinstance(expression, Access) and re.fullmatch(r"reads\[(\d+)]", expression.tensor)
-    return [int(found[1])] if found else []
+def joined(is_any: bool, tests: list[str]) -> str:
+    """Returns the C test that any of the tests holds, or that all do."""
+    operator, other = (" || ", " && ") if is_any else (" && ", " || ")
+    return operator.join(f"({test})" if other in test else test for test in tests)
+
+
+def _may_spoil_zero(node: Expression, whole: Expression) -> bool:
+    """Whether a value could be other than zero where it is absent."""
+    if isinstance(node, Total):
+        return any(accesses_in(whole))  # A factor that is also read here cannot be set to zero.
+    if not isinstance(node, Apply) or node.function not in ("*", "/"):
+        return False
+    scales = node.arguments[node.function == "/" :]
+    return not any(isinstance(x, Constant) and 1e-37 < abs(x.value) < 1e38 for x in scales)
 
 
 def operations_in(expressions: Iterable[Expression]) -> list[str]:

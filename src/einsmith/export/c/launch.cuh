@@ -10,6 +10,7 @@ ES_INLINE void *es_moved(const void *array, int64_t bytes) {
  * since the other may hold NaN. */
 template <int COUNT> struct es_present {
     const void *at[COUNT];
+    unsigned char absent = 0; /* as in `Call` */
     void *zeros = nullptr;
     const cudaStream_t stream;
 
@@ -22,6 +23,7 @@ template <int COUNT> struct es_present {
                 if (!state->error) state->error = cudaMemsetAsync(zeros, 0, bytes, stream);
             }
             at[t] = is_absent ? zeros : tensors[t];
+            absent |= is_absent ? 1 << (t < 2 ? 0 : t - 2) : 0;
         }
     }
 

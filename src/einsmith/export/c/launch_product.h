@@ -47,15 +47,18 @@ static void launch(plan *p, const es_guide *guide, const void *const tensors[],
     int64_t blocks[GROUPS];
     for (int g = 0; g < GROUPS; g++) blocks[g] = fit_blocks(groups[g], p->axes);
     fit_kernel(p);
-    if (!terms || !tensors[A] || !tensors[B]) {
+    const bool is_absent = !tensors[A] || !tensors[B];
+    if (!terms || is_absent) {
         at[A] = read_zeros(p, A), at[B] = read_zeros(p, B);
         multiply_zeros(p);
         blocks[GROUPS - 1] = 1;
     }
     const scalar alpha_beta[2] = {{{1}}, {{adds}}};
-    arrays data = {at[A], at[B], (char *)at[C], (const char *)alpha_beta, {NULL}};
-    for (int t = TENSORS; t < TENSORS + EXTRAS; t++)
-        data.extras[t - TENSORS] = tensors[t] ? at[t] : read_zeros(p, t);
+    arrays data = {at[A], at[B], (char *)at[C], (const char *)alpha_beta, {NULL}, is_absent};
+    for (int e = 0, t = TENSORS; e < EXTRAS; e++, t++) {
+        data.extras[e] = tensors[t] ? at[t] : read_zeros(p, t);
+        data.absent |= tensors[t] ? 0 : 2 << e;
+    }
 
     const int threads = es_threads_for(guide->cycles * outputs * terms / guide->multiply_adds);
     depth->parts = fit_parts(depth->parts, blocks[GROUPS - 1], data.c, PART_BYTES(p), state);

@@ -21,7 +21,7 @@ LAUNCH_BYTES = 16 << 10  # about what a schedule and its launch take on the host
 # The parameters lie in one buffer: `Call` (kernels/digits.cuh), two tensor maps, and the shape.
 _POINTERS, _CONJUGATES = struct.Struct("QQQ"), struct.Struct("24xii")
 _ALPHA, _BETA, _MAPS, _SHAPE = 32, 48, (128, 256), 384
-_EXTRAS = 64
+_EXTRAS, _ABSENT = 64, 112
 
 
 def _grid(schedule: Schedule | FusedSchedule, card: Card, fixes_shape: bool) -> tuple[Any, ...]:
@@ -52,7 +52,14 @@ class Launch:
         self._lock = threading.Lock()  # the driver reads the buffer with the GIL released
 
     def run(
-        self, a: int, b: int, c: int, scales: Scales, stream: int, extras: Sequence[int] = ()
+        self,
+        a: int,
+        b: int,
+        c: int,
+        scales: Scales,
+        stream: int,
+        extras: Sequence[int] = (),
+        absent: int = 0,
     ) -> None:
         """Takes addresses. The card's context must be current."""
         if self._swapped:
@@ -61,6 +68,7 @@ class Launch:
             _POINTERS.pack_into(self._buffer, 0, a, b, c)
             if extras:
                 struct.pack_into(f"{len(extras)}Q", self._buffer, _EXTRAS, *extras)
+            self._buffer[_ABSENT] = absent
             if scales is not self._scales:
                 self._set_scales(scales)
             if self._has_maps:

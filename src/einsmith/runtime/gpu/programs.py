@@ -12,6 +12,7 @@ from einsmith.runtime import recording
 from einsmith.runtime.gpu.dispatch import contract
 from einsmith.runtime.gpu.driver import Card, api, card, check
 from einsmith.runtime.gpu.frameworks import Memory, check_arrays, describe, traits_of
+from einsmith.runtime.gpu.guards import with_guards_as_launches
 from einsmith.runtime.gpu.launch import LAUNCH_BYTES, FusedLaunch, Launch
 from einsmith.runtime.gpu.plans import OnGpu
 from einsmith.runtime.gpu.timing import profiled
@@ -27,6 +28,7 @@ from einsmith.runtime.programs.steps import (
     launching,
     launching_fused,
     minding_absence,
+    noting_absence,
 )
 from einsmith.runtime.scales import Scales
 from einsmith.runtime.work import Place, ProgramRuns
@@ -47,9 +49,9 @@ def _launching(
     assert step.schedule
     kernel = Launch(step.schedule, gpu, policy.fixes_shape)
 
-    def launch(addresses: list[int], scales: Scales) -> None:
+    def launch(addresses: list[int], scales: Scales, absent: int) -> None:
         a, b, c, *extras = addresses
-        kernel.run(a, b, c, scales, stream(), extras)
+        kernel.run(a, b, c, scales, stream(), extras, absent)
 
     return launching(launch, *arguments_of(step.statement, layouts))
 
@@ -59,7 +61,7 @@ def runner_for(
 ) -> tuple[Runner, int]:
     """And the bytes that it holds."""
     gpu, policy, stream = card(device), target.policy, partial(framework.stream, device)
-    prepared = prepare(workload, layouts, target.seconds)
+    prepared = with_guards_as_launches(prepare(workload, layouts, target.seconds))
 
     def memory(size: int) -> Callable[[], tuple[Any, int]]:
         allocate = framework.allocator(Layout((size,), (1,), np.dtype(np.uint8)), device)
@@ -78,9 +80,10 @@ def runner_for(
         routes |= {step.route_name: None for step in scheduler.steps}
         steps = [_launching(x, scheduler.layouts, gpu, policy, stream) for x in scheduler.steps]
         actions.append(in_sequence(steps, scheduler.layouts, prepared.layouts, memory))
-    actions = minding_absence(prepared, actions, zeros)
+    absence = prepared.absence()
+    actions = [minding_absence(prepared, absence, *each, zeros) for each in enumerate(actions)]
     ends = workload.inputs + workload.program.outputs
-    sequence = in_sequence(actions, prepared.layouts, ends, memory).run
+    sequence = noting_absence(absence, in_sequence(actions, prepared.layouts, ends, memory).run)
     context, current_context = int(gpu.context), api().cuCtxGetCurrent
     place = Place(gpu=device, allows_tf32=policy.allows_tf32)
     runs = ProgramRuns(prepared, "+".join(routes), place)

@@ -107,13 +107,8 @@ class HostOperands:
 def _as_seen(named: Mapping[str, Any], prepared: Prepared) -> dict[str, Array]:
     as_strided = np.lib.stride_tricks.as_strided
     layouts = prepared.layouts
-    absent = {
-        x: np.zeros(layouts[x].shape, layouts[x].dtype)
-        for x in prepared.workload.inputs
-        if x not in named
-    }
     views = {name: tensors.view_of(x) if arrays.is_tensor(x) else x for name, x in named.items()}
-    return absent | {name: as_strided(x, *layouts[name][:2]) for name, x in views.items()}
+    return {name: as_strided(x, *layouts[name][:2]) for name, x in views.items()}
 
 
 def _are_plain(given: list[Any]) -> bool:

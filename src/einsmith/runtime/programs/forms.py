@@ -9,6 +9,7 @@ from einsmith.ir import Fused, Statement
 from einsmith.ir.dtypes import DType, summed_in
 from einsmith.planning import taps
 from einsmith.planning.borders import Border, borders_of, cut_at, summed_in_pieces, useful_share
+from einsmith.planning.guards import guarded
 from einsmith.planning.rewriting import Indices
 from einsmith.planning.windows import Window, windows_of
 from einsmith.runtime.layout import Layout
@@ -36,7 +37,8 @@ def in_best_forms(prepared: Prepared, threads: int, joins: bool) -> Prepared:
     statements: list[Statement | Fused] = []
     for statement in prepared.statements:
         if isinstance(statement, Statement) and windows_of(statement):
-            statements += forms.best(statement)
+            best = forms.best(statement)
+            statements += best if best == [statement] else guarded((statement,), best)
         else:
             statements.append(statement)
     used = {x.tensor for statement in statements for x in statement.outputs}

@@ -9,6 +9,7 @@ from einsmith.runtime import native
 from einsmith.runtime.layout import Layout
 from einsmith.runtime.plans import OnCpu, Scheduler
 from einsmith.runtime.programs.steps import (
+    ABSENT,
     Action,
     Addresses,
     arguments_of,
@@ -101,8 +102,8 @@ def joined(independent: Sequence[Action], threads: int) -> list[Action]:
     names = launch.tensors
 
     def run(addresses: Addresses) -> None:
-        if all(given := [addresses[name] for name in names]):
-            launch.run(given)
+        if ABSENT not in addresses:
+            launch.run([addresses[name] for name in names])
         else:  # each minds the tensors that are absent
             for action in singles:
                 action.run(addresses)

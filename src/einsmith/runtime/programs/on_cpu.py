@@ -9,11 +9,14 @@ from typing import Any
 import numpy as np
 
 from einsmith.ir import Access, Affine, Fused, Sizes, Statement, Term
+from einsmith.planning.absence import ZERO, Absence
+from einsmith.planning.guards import Region, regions_of
 from einsmith.planning.independence import independent_runs
 from einsmith.planning.rewriting import map_accesses
 from einsmith.planning.view import index_strides
 from einsmith.runtime import native, recording
 from einsmith.runtime.layout import Layout, check_fits
+from einsmith.runtime.programs.guards import guarding
 from einsmith.runtime.programs.launches import Launcher, allocator, joined
 from einsmith.runtime.programs.padding import (
     Padded,
@@ -23,13 +26,14 @@ from einsmith.runtime.programs.padding import (
     reading_slabs,
     slab_blocks,
 )
-from einsmith.runtime.programs.plans import ZERO, Prepared
+from einsmith.runtime.programs.plans import Prepared
 from einsmith.runtime.programs.prices import has_windows, multiplications_in, route
 from einsmith.runtime.programs.steps import (
     Action,
     Addresses,
     in_sequence,
     minding_absence,
+    noting_absence,
 )
 from einsmith.runtime.work import Place, ProgramRuns
 from einsmith.targets.cpu.machine import LINE_BYTES
@@ -56,20 +60,43 @@ class OnCpuKernels:
         self._plain = launcher.action
         for name in {x.tensor: 0 for statement in statements for x in statement.outputs}:
             check_fits(self._layouts[name], "an intermediate result" if "'" in name else name)
-        runs = list(independent_runs(statements, prepared.sizes))
-        alone = [x for run in runs for x in self._actions([statements[at] for at in run])]
-        minding = minding_absence(prepared, alone, _zeros)
-        actions = [x for run in runs for x in joined([minding[at] for at in run], threads)]
+        absence = prepared.absence()
+        actions = [
+            x for region in regions_of(statements) for x in self._region(prepared, absence, region)
+        ]
         self._zeros = {x: _ZERO_ADDRESS for x in prepared.layouts if x.startswith(ZERO)}
         given = (*workload.inputs, *workload.program.outputs, *self._zeros)
-        self._run = in_sequence(actions, self._layouts, given, allocator).run
+        self._start = noting_absence(
+            absence, in_sequence(actions, self._layouts, given, allocator).run
+        )
         self._runs = ProgramRuns(prepared, "+".join(launcher.routes), Place(threads))
         self.table_bytes = launcher.table_bytes
 
     def run(self, addresses: Addresses) -> None:
         if recording.listeners:
             recording.running(self._runs.given(addresses))
-        self._run(addresses | self._zeros if self._zeros else addresses)
+        self._start(addresses | self._zeros if self._zeros else addresses)
+
+    def _region(self, prepared: Prepared, absence: Absence, region: Region) -> list[Action]:
+        (positions, guard), threads = region, self._threads
+        statements, actions = [prepared.statements[at] for at in positions], []
+        for run in independent_runs(statements, self._sizes):
+            alone = zip(run, self._actions([statements[at] for at in run]), strict=True)
+            minding = [
+                minding_absence(prepared, absence, positions[at], x, _zeros) for at, x in alone
+            ]
+            actions += joined(minding, threads)
+        if not guard:
+            return actions
+        own = {x.tensor for y in statements for x in y.outputs} - {guard.source[0].output.tensor}
+        outer = [name for action in actions for name in action.tensors if name not in own]
+        rewrite, reads = (
+            in_sequence(actions, self._layouts, outer, allocator),
+            absence.reads[positions.start],
+        )
+        return [
+            guarding(prepared, guard, reads, rewrite, lambda x: OnCpuKernels(x, threads)._start)
+        ]
 
     def _actions(self, independent: list[Statement | Fused]) -> Iterator[Action]:
         """A piece that is less than a thread's share is better left whole."""

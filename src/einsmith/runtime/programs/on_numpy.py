@@ -1,20 +1,24 @@
 """A prepared workload through NumPy, where no kernel can be built."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from einsmith.ir import Access, Apply, Constant, Sizes, Statement
+from einsmith.ir import Access, Apply, Constant, Expression, Sizes, Statement, Total
 from einsmith.ir.dtypes import Array, convert, summed_in
 from einsmith.ir.evaluate import value_of
 from einsmith.ir.statements import TOTAL
+from einsmith.planning.absence import absence_of
+from einsmith.planning.guards import regions_of
+from einsmith.planning.rewriting import clearing
 from einsmith.planning.view import index_strides
 from einsmith.runtime import recording
 from einsmith.runtime.numpy_sums import Box, Factor, SumOfProducts, part_in
-from einsmith.runtime.programs.plans import Prepared
+from einsmith.runtime.programs.plans import Prepared, prepare_source
 from einsmith.runtime.threads import get_num_threads
 from einsmith.runtime.work import Place, program_work
 
@@ -22,17 +26,70 @@ _NEGATED = Apply("*", (Constant(-1), TOTAL))
 
 
 def run_on_numpy(prepared: Prepared, given: Mapping[str, Array]) -> None:
-    """`given` has the inputs and the outputs. No statement may be fused."""
-    recording.running(lambda: program_work(prepared, "numpy", Place(get_num_threads())))
-    tensors = dict(given)
-    for statement, spent in zip(prepared.statements, prepared.spent(), strict=True):
-        assert isinstance(statement, Statement)
-        if (name := statement.output.tensor) not in tensors:
+    """`given` has the outputs, and the inputs that are present. No statement may be fused."""
+    absent = frozenset(prepared.workload.inputs - given.keys())
+    recording.running(lambda: program_work(prepared, "numpy", Place(get_num_threads()), absent))
+    with np.errstate(all="ignore"):
+        run_statements(prepared, dict(given))
+
+
+def run_statements(prepared: Prepared, tensors: dict[str, Array]) -> None:
+    absence, spent = prepared.absence(), prepared.spent()
+    holding = absence.holding(prepared.workload.inputs - tensors.keys())
+    absent = [{x for x, number in reads.items() if number in holding} for reads in absence.reads]
+
+    def make_room_for(name: str) -> None:
+        if name not in tensors:
             tensors[name] = np.zeros(prepared.layouts[name].shape, prepared.layouts[name].dtype)
-        with np.errstate(all="ignore"):
-            _run(statement, prepared.sizes, tensors)
-        for name in spent:
-            del tensors[name]
+
+    for positions, guard in regions_of(prepared.statements):
+        lacking = absent[positions.start]
+        is_exact = not guard or all(
+            np.isfinite(_widened(tensors[x])).all() for x in guard.tensors - lacking
+        )
+        if guard and not is_exact:
+            make_room_for(guard.source[0].output.tensor)
+            source = prepare_source(prepared, guard)
+            run_statements(
+                source,
+                {x: y for x, y in tensors.items() if x in source.layouts and x not in lacking},
+            )
+        for at in positions:
+            statement = prepared.statements[at]
+            assert isinstance(statement, Statement)
+            if is_exact and absence.skips[at] not in holding:
+                make_room_for(statement.output.tensor)
+                _run(
+                    _without(statement, absent[at]) if absent[at] else statement,
+                    prepared.sizes,
+                    tensors,
+                )
+            for name in spent[at]:
+                tensors.pop(name, None)
+
+
+def _widened(array: Array) -> Array:
+    return convert(array, summed_in(array.dtype))
+
+
+def _without(statement: Statement, absent: set[str]) -> Statement:
+    """Puts zero in the place of all that is absent."""
+    lacks_total = any(factor.tensor in absent for factor in statement.factors)
+
+    def is_absent(leaf: Access | Total) -> bool | None:
+        return (lacks_total if isinstance(leaf, Total) else leaf.tensor in absent) or None
+
+    def present(node: Expression) -> Expression:
+        if absence_of(node, is_absent, lambda is_any, parts: True):
+            return Constant(0)
+        return (
+            Apply(node.function, tuple(map(present, node.arguments)))
+            if isinstance(node, Apply)
+            else node
+        )
+
+    terms = clearing(statement.output).terms if lacks_total else statement.terms
+    return replace(statement, terms=terms, epilogue=present(statement.epilogue))
 
 
 def _windows(access: Access, array: Array, indices: tuple[str, ...], sizes: Sizes) -> Array:

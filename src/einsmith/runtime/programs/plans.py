@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 from einsmith.frontends.workload import Workload
 from einsmith.ir import Fused, Program, Statement
-from einsmith.planning.lowering import Choices, Lowered, lower
+from einsmith.ir.statements import Guard
+from einsmith.planning.absence import Absence
+from einsmith.planning.guards import tensors_of
+from einsmith.planning.lowering import Choices, Lowered, Scatters, lower
 from einsmith.planning.rewriting import map_accesses
 from einsmith.runtime.layout import Layout
 from einsmith.runtime.plans import Plan, S, Scheduler, Target
-
-ZERO = "zero'of_"  # with a type's name, a tensor of one element that the runtime provides
 
 _WORTH_OF_MEMORY = 1.1  # a fused kernel may be so much slower, since it needs no intermediates
 
@@ -27,34 +28,14 @@ class Prepared(NamedTuple):
     def spent(self) -> list[list[str]]:
         """For each statement, the intermediates that no later one needs."""
         kept = {*self.workload.inputs, *self.workload.program.outputs}
-        last = {
-            x.tensor: at for at, y in enumerate(self.statements) for x in (*y.reads, *y.outputs)
-        }
+        last = {name: at for at, x in enumerate(self.statements) for name in tensors_of(x)}
         spent: list[list[str]] = [[] for _ in self.statements]
         for name in last.keys() - kept:
             spent[last[name]].append(name)
         return spent
 
-    def vanishing(self) -> set[str]:
-        """The intermediates that are one product, whole or in pieces, and absent if a factor is."""
-        writers: dict[str, list[Statement | Fused]] = {}  # in the order in which they are finished
-        for statement in self.statements:
-            for output in statement.outputs:
-                writers[output.tensor] = writers.pop(output.tensor, [])
-                writers[output.tensor].append(statement)
-        kept = {*self.workload.inputs, *self.workload.program.outputs}
-        sources: dict[str, set[str]] = {}  # the tensors without which each is absent
-        for name, pieces in writers.items():
-            if pieces[1:] and any(x.tensor.startswith(ZERO) for x in pieces[0].reads):
-                del pieces[0]  # it only clears the way
-            if name not in kept and all(isinstance(x, Statement) and x.is_product for x in pieces):
-                first, *others = (
-                    {source for x in piece.factors for source in sources.get(x.tensor, [x.tensor])}
-                    for piece in pieces
-                )
-                if all(x == first for x in others):
-                    sources[name] = first
-        return set(sources)
+    def absence(self) -> Absence:
+        return Absence(self.statements, self.workload.inputs, self.workload.program.outputs)
 
 
 def usual_layouts(workload: Workload) -> dict[str, Layout]:
@@ -70,7 +51,7 @@ def prepare(
     workload: Workload,
     given: Mapping[str, Layout],
     cost: Callable[[Prepared], float] | None = None,
-    unrolls_scatters: bool = False,
+    scatters: Scatters = Scatters.GATHERED,
     has_fixed_sizes: bool = True,
 ) -> Prepared:
     """An operand's type may be narrower than the program's. Without `cost`, no kernel is fused."""
@@ -90,8 +71,8 @@ def prepare(
 
     def with_layouts(lowered: Lowered) -> Prepared:
         used = {x.tensor: 0 for y in lowered.statements for x in (*y.reads, *y.outputs)}
-        own = {x: layouts.get(x) or Layout.contiguous(*lowered.temporaries[x]) for x in used}
-        return Prepared(workload, lowered.statements, own, lowered.sizes)
+        own = {x: layouts.get(x) or Layout(*lowered.tensors.temporaries[x]) for x in used}
+        return Prepared(workload, lowered.statements, own, lowered.tensors.sizes)
 
     def prefers_fused(together: Lowered, apart: Lowered) -> bool:
         return bool(
@@ -105,11 +86,23 @@ def prepare(
             {name: layout.shape for name, layout in layouts.items()},
             {name: layout.strides for name, layout in layouts.items()},
             set(workload.inputs),
-            Choices(prefers_fused if cost else None, unrolls_scatters, has_fixed_sizes),
+            Choices(prefers_fused if cost else None, scatters, has_fixed_sizes),
         )
     )
     ends = {name: layouts[name] for name in (*workload.inputs, *workload.program.outputs)}
     return prepared._replace(layouts=ends | prepared.layouts)
+
+
+def prepare_source(prepared: Prepared, guard: Guard, has_fixed_sizes: bool = True) -> Prepared:
+    """Returns what runs where a guard fails: its source, as a workload of its own."""
+    first = guard.source[0]
+    read = [x.tensor for statement in guard.source for x in statement.reads]
+    inputs = tuple(dict.fromkeys([*read, *[first.output.tensor] * first.accumulates]))
+    layouts = {name: prepared.layouts[name] for name in (*inputs, first.output.tensor)}
+    program = Program(guard.source, (first.output.tensor,))
+    shapes = {name: layout.shape for name, layout in layouts.items()}
+    workload = Workload(str(program), program, prepared.sizes, inputs, shapes)
+    return prepare(workload, layouts, None, Scatters.EXACT, has_fixed_sizes)
 
 
 def plan_program(prepared: Prepared, target: Target[S]) -> Plan[S]:

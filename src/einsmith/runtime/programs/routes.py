@@ -10,11 +10,13 @@ from einsmith.frontends.workload import Workload
 from einsmith.ir import Access, Constant, Fused, Statement, Term
 from einsmith.ir.dtypes import name_of, summed_in
 from einsmith.ir.statements import TOTAL
+from einsmith.planning.absence import ZERO
+from einsmith.planning.lowering import Scatters
 from einsmith.runtime.layout import Layout
 from einsmith.runtime.programs.forms import WORTH_CHANGING, in_best_forms
 from einsmith.runtime.programs.margins import padded_once
 from einsmith.runtime.programs.padding import pad, slab_blocks
-from einsmith.runtime.programs.plans import ZERO, Prepared, prepare
+from einsmith.runtime.programs.plans import Prepared, prepare
 from einsmith.runtime.programs.prices import (
     cycles_of,
     has_windows,
@@ -45,7 +47,7 @@ def prepare_for_cpu(
     cycles, best = min(((cost(x), x) for x in options), key=itemgetter(0))
     if not may_unroll:
         return best
-    unrolled = finished(prepare(workload, given, cost, unrolls_scatters=True))
+    unrolled = finished(prepare(workload, given, cost, Scatters.UNROLLED))
     return unrolled if cost(unrolled) < WORTH_CHANGING * cycles else best
 
 

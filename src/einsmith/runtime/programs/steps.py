@@ -1,9 +1,11 @@
 """A sequence of launches over named tensors, with memory for those that it makes."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from einsmith.ir import Fused, Statement
+from einsmith.planning.absence import Absence
 from einsmith.planning.view import origin_of
 from einsmith.runtime.layout import Layout
 from einsmith.runtime.native import Piece
@@ -14,6 +16,11 @@ from einsmith.runtime.scales import UNSCALED, Scales
 Addresses = dict[str, int]
 Allocator = Callable[[int], Callable[[], tuple[Any, int]]]  # from a size to memory and its address
 
+# Beside the tensors, `Addresses` has these two masks in a call that lacks an input.
+ABSENT = "'absent"  # a bit for each of the conditions of its `Absence` that holds
+_ABSENT_READS = "'absent reads"  # as `launching` passes it on
+
+_MOST_PATTERNS = 256
 _ADDING = Scales(1, 1)
 _ALIGNMENT = 256  # of zeros that stand in for an array, whose kernel may count on its own
 
@@ -35,12 +42,14 @@ def arguments_of(
 
 
 def launching(
-    launch: Callable[[list[int], Scales], None], origins: list[tuple[str, int]], scales: Scales
+    launch: Callable[[list[int], Scales, int], None], origins: list[tuple[str, int]], scales: Scales
 ) -> Action:
-    """`launch` takes the addresses of A, B, C and the epilogue's tensors."""
+    """`launch` takes the addresses of A, B, C and the epilogue's tensors, and then a bit for the
+    total and for each of those tensors, which is set if that is absent."""
 
     def run(addresses: Addresses) -> None:
-        launch([addresses[name] + origin for name, origin in origins], scales)
+        places = [addresses[name] + origin for name, origin in origins]
+        launch(places, scales, addresses.get(_ABSENT_READS, 0))
 
     return Action(run, [name for name, _ in origins])
 
@@ -58,37 +67,61 @@ def launching_fused(
     return Action(run, [name for name, _ in origins])
 
 
+def noting_absence(
+    absence: Absence, run: Callable[[Addresses], None]
+) -> Callable[[Addresses], None]:
+    """An input at address 0 is absent. The actions find what follows from that under `ABSENT`."""
+    optional = absence.optional
+
+    @lru_cache(_MOST_PATTERNS)
+    def conditions_without(*absent: str) -> int:
+        return sum(1 << number for number in absence.holding(absent))
+
+    def noting(addresses: Addresses) -> None:
+        if not all(map(addresses.__getitem__, optional)):
+            absent = [name for name in optional if not addresses[name]]
+            addresses = addresses | {ABSENT: conditions_without(*absent)}
+        run(addresses)
+
+    return noting
+
+
+def absent_among(reads: Mapping[str, int], addresses: Addresses) -> set[str]:
+    """`reads` has the condition under which each tensor is absent."""
+    return {name for name, number in reads.items() if addresses.get(ABSENT, 0) >> number & 1}
+
+
 def minding_absence(
-    prepared: Prepared, actions: Sequence[Action], zeros: Callable[[int], tuple[Any, int]]
-) -> list[Action]:
-    """A tensor at address 0 is absent. A term that has it is skipped, and other reads are zero."""
-    layouts, vanishing = prepared.layouts, prepared.vanishing()
-    optional = {name for name in (*prepared.workload.inputs, *vanishing) if layouts[name].bytes}
+    prepared: Prepared,
+    absence: Absence,
+    at: int,
+    action: Action,
+    zeros: Callable[[int], tuple[Any, int]],
+) -> Action:
+    """For the statement `at`. What is absent is address 0 to a fused kernel, and else zeros."""
+    statement, skip, layouts = prepared.statements[at], absence.skips[at], prepared.layouts
+    factors, extras = {x.tensor for x in statement.factors}, [x.tensor for x in statement.extras]
+    reads = {x: number for x, number in absence.reads[at].items() if x in factors or x in extras}
+    if not reads and skip is None:
+        return action
 
-    def minding(statement: Statement | Fused, action: Action) -> Action:
-        reads = [x.tensor for x in statement.reads if x.tensor in optional]
-        if isinstance(statement, Fused) or not reads:
-            return action
-        factors, output = {x.tensor for x in statement.factors}, statement.output.tensor
-        partners = factors - {x.tensor for x in statement.extras}
-        adds_nothing = statement.accumulates and statement.is_product
+    def run(addresses: Addresses) -> None:
+        if ABSENT not in addresses:
+            return action.run(addresses)
+        if skip is not None and addresses[ABSENT] >> skip & 1:
+            return None
+        absent = absent_among(reads, addresses)
+        if isinstance(statement, Fused) or not absent:
+            return action.run(addresses | dict.fromkeys(absent, 0))
+        flags = [bool(absent & factors), *(name in absent for name in extras)]
+        absent |= factors.difference(extras) if flags[0] else set()  # They may hold NaN.
+        starts, ends = zip(*(byte_range(layouts[name]) for name in absent), strict=True)
+        before = -(min(starts) // _ALIGNMENT) * _ALIGNMENT
+        _memory, address = zeros(before + max(ends))
+        bits = {_ABSENT_READS: sum(flag << bit for bit, flag in enumerate(flags))}
+        return action.run(addresses | dict.fromkeys(absent, address + before) | bits)
 
-        def run(addresses: Addresses) -> None:
-            if all(map(addresses.__getitem__, reads)):
-                action.run(addresses)
-            elif output in vanishing:
-                addresses[output] = 0
-            elif not adds_nothing:
-                absent = {x for x in reads if not addresses[x]}
-                absent |= partners if absent & factors else set()  # they may hold NaN
-                starts, ends = zip(*(byte_range(layouts[name]) for name in absent), strict=True)
-                before = -(min(starts) // _ALIGNMENT) * _ALIGNMENT
-                _memory, address = zeros(before + max(ends))
-                action.run(addresses | dict.fromkeys(absent, address + before))
-
-        return action._replace(run=run)
-
-    return list(map(minding, prepared.statements, actions))
+    return action._replace(run=run)
 
 
 def in_sequence(

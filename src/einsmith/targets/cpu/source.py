@@ -1,5 +1,6 @@
 """Prints a kernel: a short preamble of constants, then the C files with their includes inlined."""
 
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
@@ -8,18 +9,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from einsmith.ir import Apply, Expression
+from einsmith.ir import Access, Apply, Expression, Total
 from einsmith.ir.dtypes import BFLOAT16, DType, convert, name_of, summed_in
 from einsmith.ir.expressions import OPERATORS
 from einsmith.ir.statements import TOTAL
 from einsmith.targets.cpu.machine import PIECE_BYTES, InstructionSet
-from einsmith.targets.epilogues import expression_text, reads_among_factors
+from einsmith.targets.epilogues import absent_bit, expression_text, name_of_leaf
 from einsmith.targets.includes import Includer
 
 WINDOW_DIMENSIONS = 6  # of the copy that the window kernel makes
 
 _KERNELS = Path(__file__).with_name("kernels")
 
+_INFINITY = "__builtin_inf()"
 _C_TYPES = {"f4": "float", "f8": "double", "u4": "uint32_t", "u8": "uint64_t"}
 
 
@@ -32,6 +34,12 @@ def can_read(dtype: DType) -> bool:
 def can_write(dtype: DType) -> bool:
     """Booleans are out: they sum by `or`."""
     return can_read(dtype) and dtype.kind != "b"
+
+
+def exponent_bits(dtype: DType) -> int:
+    """Returns the bits of 8 bytes of floats that are all set in an infinity or a NaN."""
+    infinity = complex(np.inf, np.inf) if dtype.kind == "c" else np.inf
+    return int.from_bytes(convert(np.full(4, infinity), dtype).tobytes()[:8], sys.byteorder)
 
 
 @cache
@@ -94,9 +102,7 @@ def type_preamble(key: KernelKey) -> str:
         "PARTS": sum_type.itemsize // real.itemsize,
     }
     if key.epilogue != TOTAL:
-        constants["EPILOGUE"] = expression_text(
-            key.epilogue, "total", "extras[{}]".format, "__builtin_inf()"
-        )
+        constants["EPILOGUE"] = expression_text(key.epilogue, _INFINITY, _in_epilogue, absent_bit)
         constants["IS_LIGHT"] = str(_is_light(key.epilogue)).lower()
     if key.fusion:
         constants |= _fusion_constants(key, key.fusion)
@@ -124,11 +130,13 @@ def _definitions(constants: dict[str, object]) -> str:
 
 
 def _fusion_constants(key: KernelKey, fusion: Fusion) -> dict[str, object]:
-    values = []
-    for value, is_reduced in fusion.results:
-        text = expression_text(value, "", str, "__builtin_inf()")
-        needed = " && ".join(f"tensors[{at}]" for at in reads_among_factors(value))
-        values.append(f"{needed} ? {text} : zeros" if is_reduced and needed else text)
+    names = [f"sums[{at}]" for at in range(fusion.sums)]
+    names += [f"reads[{at}]" for at in range(len(key.extra_dtypes))]
+    bits = {name: f"absent & {1 << at:#x}" for at, name in enumerate(names)}
+    values = [
+        expression_text(value, _INFINITY, name_of_leaf, lambda leaf: bits[name_of_leaf(leaf)])
+        for value, _ in fusion.results
+    ]
     one = convert(np.ones(()), key.dtypes[0]).tobytes()
     return {
         "EXTRAS": 0,
@@ -143,6 +151,10 @@ def _fusion_constants(key: KernelKey, fusion: Fusion) -> dict[str, object]:
         "VALUES": ",".join(f"\\\n    {value}" for value in values).replace(",\\", ", \\"),
         "ONE": '"' + "".join(f"\\x{byte:02x}" for byte in one) + "\" /* in the operands' type */",
     }
+
+
+def _in_epilogue(leaf: Access | Total) -> str:
+    return "total" if isinstance(leaf, Total) else f"extras[{leaf.tensor}]"
 
 
 def _is_light(expression: Expression) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from operator import itemgetter
 
+from einsmith.ir.expressions import is_redo
 from einsmith.planning.view import C
 from einsmith.targets.gpu import hopper, stream, tiled
 from einsmith.targets.gpu.cost import LEAST_SECONDS
@@ -19,6 +20,9 @@ _GENERIC_BONUS_SECONDS = 1e-6  # a tenth of what a call costs the host
 
 
 def all_options(product: Product, device: Device, may_split: bool) -> Iterator[Candidate | Pruned]:
+    if is_redo(product.epilogue):  # Only this kernel can leave out a product with padding.
+        yield from stream.candidates(product, device, False)
+        return
     versions = [(product, False)]
     if may_split and count(product.k) >= 256 and product.bytes[C] <= _MOST_PARTIAL_BYTES:
         versions.append((product.into_parts(), True))

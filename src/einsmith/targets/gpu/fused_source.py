@@ -1,12 +1,13 @@
 """Prints what is particular to one fused kernel: its constants, and a struct for each part."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 
 import numpy as np
 
 from einsmith.ir import Constant
 from einsmith.planning.fused_view import Product
-from einsmith.targets.epilogues import expression_text, reads_among_factors
+from einsmith.targets.epilogues import expression_text, joined, name_of_leaf
 from einsmith.targets.gpu.fused import DEPTH_BITS, THREADS, TILE_DEPTH
 from einsmith.targets.gpu.fused_schedule import FusedSchedule
 from einsmith.targets.gpu.schedule import Fields, Named
@@ -65,15 +66,30 @@ def structure_of(schedule: FusedSchedule) -> str:
     lines += [
         "",
         "DEVICE void evaluate([[maybe_unused]] const Sum *sums, [[maybe_unused]] const Sum *reads,",
-        "                     [[maybe_unused]] const bool *is_given, Sum *values) {",
+        "                     [[maybe_unused]] const Call &call, Sum *values) {",
     ]
+    tests = _tests_of_absence(schedule)
     for at, result in enumerate(view.results):
-        value = expression_text(result.value, "", lambda x: renumbered.get(x, x), INFINITY)
-        needed = " && ".join(f"is_given[{read}]" for read in reads_among_factors(result.value))
-        if result.is_reduced and needed:
-            value = f"{needed} ? {value} : Sum{{}}"
+        value = expression_text(
+            result.value,
+            INFINITY,
+            lambda leaf: renumbered.get(name := name_of_leaf(leaf), name),
+            lambda leaf: tests[name_of_leaf(leaf)],
+        )
         lines.append(f"    values[{at}] = {value};")
     return "\n".join([*lines, "}", ""])
+
+
+def _tests_of_absence(schedule: FusedSchedule) -> dict[str, str]:
+    view, (*firsts, first_read) = schedule.view, schedule.first_tensors
+    terms = defaultdict(list)
+    for product, first in zip(view.products, firsts, strict=True):
+        factors = [f"!call.tensors[{first + at}]" for at in range(len(product.factors))]
+        terms[f"sums[{product.sum}]"].append(joined(True, factors))
+    reads = {f"reads[{at}]": f"!call.tensors[{first_read + at}]" for at in range(len(view.reads))}
+    return reads | {
+        name: joined(False, each) if each[1:] else each[0] for name, each in terms.items()
+    }
 
 
 def _splits(schedule: FusedSchedule, order: list[int]) -> Iterable[str]:
@@ -133,7 +149,7 @@ def _struct(head: str, *members: str) -> list[str]:
 
 
 def _scale(product: Product) -> str:
-    value = expression_text(Constant(product.scale), "", str, INFINITY)
+    value = expression_text(Constant(product.scale), INFINITY)
     return f"static DEVICE Sum scale() {{ return {value}; }}"
 
 

@@ -6,10 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from einsmith.ir import Access, Total
 from einsmith.ir.dtypes import name_of
+from einsmith.ir.expressions import is_redo
 from einsmith.ir.statements import TOTAL
 from einsmith.planning.view import A, B
-from einsmith.targets.epilogues import expression_text
+from einsmith.targets.epilogues import absent_bit, expression_text
 from einsmith.targets.gpu.devices import Device
 from einsmith.targets.gpu.fused_schedule import FusedSchedule
 from einsmith.targets.gpu.fused_source import constants_of, structure_of
@@ -116,6 +118,10 @@ def _declaration(name: str, value: Any, qualifier: str) -> str:
     return f"{qualifier} {type(value).__name__} {name} = {str(value).lower()};\n"
 
 
+def _in_epilogue(leaf: Access | Total) -> str:
+    return "sums.at[v]" if isinstance(leaf, Total) else f"extra{leaf.tensor}.at[v]"
+
+
 def _epilogue(schedule: Schedule) -> str:
     product = schedule.product
     if product.epilogue == TOTAL:
@@ -127,8 +133,11 @@ def _epilogue(schedule: Schedule) -> str:
         for at, (extra, spacing) in enumerate(
             zip(product.extras, schedule.extra_spacings, strict=True)
         )
+        if at or not is_redo(product.epilogue)  # The kernel itself reads the flag.
     )
-    value = expression_text(product.epilogue, "sums.at[v]", "extra{}.at[v]".format, INFINITY)
+    value = expression_text(
+        product.epilogue, INFINITY, _in_epilogue, lambda x: f"call.{absent_bit(x)}"
+    )
     return f"""\
 /* This kernel's epilogue. */
 #include "functions.cuh"

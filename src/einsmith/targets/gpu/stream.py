@@ -6,6 +6,7 @@ from math import gcd, log
 from typing import NamedTuple
 
 from einsmith.integers import ceil_div, round_up
+from einsmith.ir.expressions import is_redo
 from einsmith.ir.statements import TOTAL
 from einsmith.planning.view import A, Axis, B, C
 from einsmith.targets.gpu.cost import (
@@ -148,6 +149,7 @@ class Candidate:
             "THREADS": THREADS,
             "BLOCKS_PER_SM": _resident(product, vector, pool.is_wide),
             "HAS_B": product.has_b,
+            "IS_REDO": is_redo(product.epilogue),
             "VECTOR": vector.width,
             "VECTOR_IS_SUMMED": is_summed,
             **{

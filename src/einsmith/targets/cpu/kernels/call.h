@@ -23,6 +23,7 @@ typedef struct {
     char *c;
     const char *alpha_beta; /* two values of the type of the sums */
     const char *extras[6];  /* what the epilogue reads, to make its value of the sum */
+    int64_t absent;         /* a bit for the sum and one for each extra, set if the call lacks it */
 } arrays;
 
 typedef struct worker worker;

@@ -1,13 +1,14 @@
 /* What an epilogue can do to a vector. Only the four operators take complex numbers. */
 #include "vectors.h"
 
+INLINE vec zero_if(bool is_absent, vec x) { return is_absent ? (vec){0} : x; }
 INLINE vec add(vec x, vec y) { return x + y; }
 INLINE vec subtract(vec x, vec y) { return x - y; }
 INLINE vec times_real(vec x, real factor) { return x * factor; }
 
 #if PARTS == 2
 INLINE vec constant(real re, real im) { return splat((scalar){{re, im}}); }
-INLINE vec multiply(vec x, vec y) { return multiply_add(x, y, (vec){0}); }
+INLINE vec multiply(vec x, vec y) { return multiply_add(x, y, -(vec){0}); }
 
 /* Both are first divided by the size of y, so that its square cannot overflow. */
 INLINE vec quotient(vec x, vec y) {
@@ -67,7 +68,7 @@ INLINE vec hyperbolic_tangent(vec x) {
     const vec rest = reduced_exponential(minimum(2 * absolute(x), splat_real(60)), &n);
     const vec less_one = rest * power_of_two(n) + (power_of_two(n) - 1),
               size = less_one / (less_one + 2);
-    return choose(x < 0, -size, size);
+    return (vec)((truths)size | ((truths)x & (truths)splat_real(-0.0)));
 }
 
 #if REAL_BYTES == 4

@@ -27,6 +27,7 @@ typedef struct {
     vec *scratch;
     box tile, next_tile;
     product job;
+    bool is_started[SUMS + 1];
 } bench;
 
 INLINE const side_tables *side_in(const bench *own, int64_t n, int operand) {
@@ -134,7 +135,8 @@ INLINE bool sum_tile(bench *own, worker *self) {
     const plan *p = t->plan;
     product *job = &own->job;
     char *sums = (char *)(own->scratch + t->sums_start);
-    bool is_started[SUMS + 1] = {false};
+    bool *is_started = own->is_started;
+    for (int sum = 0; sum < SUMS; sum++) is_started[sum] = false;
     for (const pass *x = t->passes; x < t->end; x++) {
         const int64_t n = x->first->term, sum = p->terms[n].sum;
         const panel panels[2] = {find_panel(own, x, &own->tile, A),
@@ -193,7 +195,7 @@ EXPORT void work(const tables *t, const arrays *data, worker *self) {
                     reduced + 1 < end ? tile_at(s, kept, reduced + 1) : tile_at(s, kept + 1, first);
                 if (!sum_tile(&own, self)) return;
                 finish_tile(s, &own.tile, own.tensors + p->first_read,
-                            (const char *)(own.scratch + t->sums_start), totals);
+                            (const char *)(own.scratch + t->sums_start), own.is_started, totals);
                 for (int r = 0; r < RESULTS; r++) {
                     if (is_reduced(r))
                         flush_totals(s, &own.tile, &s->results[r],

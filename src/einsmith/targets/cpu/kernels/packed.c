@@ -207,7 +207,7 @@ EXPORT void work(const tables *t, const arrays *data, worker *self) {
     product job;
     job.ahead.segments = (segment *)(scratch + t->queue_start);
     job.b_pitch = t->b_pitch;
-    job.to.finish = make_epilogue(data->alpha_beta);
+    job.to.finish = make_epilogue(data);
     job.to.bypasses_cache =
         p->bypasses_cache && job.to.finish.is_identity && (uintptr_t)data->c % LINE_BYTES == 0;
     packing packed_b = {.buffer = scratch, .slot_pitch = t->b_pitch, .step_pitch = 1};

@@ -63,7 +63,7 @@ EXPORT void work_on_pieces(const piece_tables *tables, const arrays *data, worke
         const piece *p = d.piece = d.waiting->piece;
         char *at[PLACES];
         for (int i = 0; i < PLACES; i++) at[i] = tensors[p->places[i].tensor] + p->places[i].origin;
-        arrays own = {at[0], at[1], at[2], p->alpha_beta, {0}};
+        arrays own = {at[0], at[1], at[2], p->alpha_beta, {0}, 0};
         for (int i = 3; i < PLACES; i++) own.extras[i - 3] = at[i];
         p->kernel->work(p->kernel->tables, &own, &d.base);
     }

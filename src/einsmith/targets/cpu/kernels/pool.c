@@ -12,6 +12,7 @@
 #include <sys/mman.h>
 #include <time.h>
 
+#include "finite.h"
 #include "pieces.h"
 
 enum { MAX_THREADS = 256, MASK_BYTES = 1024 };
@@ -331,8 +332,13 @@ EXPORT int run_at(const launch *kernel, const arrays *data) {
     return !had_memory ? OUT_OF_MEMORY : j.cancelled ? INTERRUPTED : DONE;
 }
 
+EXPORT bool are_finite(const void *floats, int64_t bytes, uint64_t exponents) {
+    return es_all_finite(floats, bytes, exponents);
+}
+
 /* The last four arguments are NumPy arrays. */
 EXPORT int run(const launch *kernel, const char *a, const char *b, const char *c,
                const char *alpha_beta) {
-    return run_at(kernel, &(arrays){data_of(a), data_of(b), data_of(c), data_of(alpha_beta), {0}});
+    const arrays data = {data_of(a), data_of(b), data_of(c), data_of(alpha_beta), {0}, 0};
+    return run_at(kernel, &data);
 }

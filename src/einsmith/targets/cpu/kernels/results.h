@@ -76,9 +76,10 @@ INLINE strided jumps_of(const strided *tensor, const int64_t size[RANK]) {
     return jumps;
 }
 
-/* `tensors` has what is read, which is zero where it is NULL, and then the results. */
+/* `tensors` has what is read, which is zero where it is NULL, and then the results. A sum that
+ * `has_terms` is one of which not every term was skipped. */
 NOINLINE void finish_tile(const space *given, const box *tile, char *const tensors[],
-                          const char *tile_sums, char *totals) {
+                          const char *tile_sums, const bool has_terms[], char *totals) {
     enum { TILE = READS + RESULTS, TOTALS, MOVING };
     static const vec zeros;
     static const strided nowhere;
@@ -101,6 +102,10 @@ NOINLINE void finish_tile(const space *given, const box *tile, char *const tenso
         apart[t] = tensor->stride[0];
         jumps[t] = jumps_of(tensor, tile->size);
     }
+    uint64_t absent = 0; /* a bit for each sum, and then for each read */
+    UNROLL for (int n = 0; n < SUMS + READS; n++) {
+        absent |= (uint64_t)(n < SUMS ? !has_terms[n] : !tensors[n - SUMS]) << n;
+    }
     vec_parts last_lanes = {0};
     __builtin_memset(&last_lanes, 0xff, ((length - 1) % LANES + 1) * SCALAR_BYTES);
 
@@ -117,7 +122,7 @@ NOINLINE void finish_tile(const space *given, const box *tile, char *const tenso
                 reads[t] = read_lanes(type, rows[t] + first * apart[t], apart[t], width);
             }
             const vec values[RESULTS] = {VALUES};
-            (void)sums, (void)reads;
+            (void)sums, (void)reads, (void)absent;
             UNROLL for (int r = 0; r < RESULTS; r++) {
                 const int t = READS + r;
                 if (!is_reduced(r)) {

@@ -1,8 +1,9 @@
 /* Store: scales finished sums and writes them in the result's own layout. */
+#include "call.h"
 #include "tables.h"
 
-/* `EPILOGUE` is the preamble's expression in `total` and `extras`. If it IS_LIGHT, it is short
- * enough to be repeated for each of a tile's rows. */
+/* `EPILOGUE` is the preamble's expression in `total` and `extras`, and in the bits of `absent`. If
+ * it IS_LIGHT, it is short enough to be repeated for each of a tile's rows. */
 #ifdef EPILOGUE
 #include "functions.h"
 #define HAS_EPILOGUE true
@@ -28,6 +29,7 @@ typedef struct {
     scalar alpha, beta;
     bool reads_result; /* with beta = 0 the result is never read, so what it held cannot spread */
     bool is_identity, is_unscaled;
+    int64_t absent;
     extra extras[EXTRAS + 1];
 } epilogue;
 
@@ -35,14 +37,17 @@ INLINE bool equals(scalar x, real value) {
     return x.part[0] == value && (PARTS == 1 || x.part[PARTS - 1] == 0);
 }
 
-INLINE epilogue make_epilogue(const char *alpha_beta) {
-    scalar alpha = READ_AS(scalar, alpha_beta), beta = READ_AS(scalar, alpha_beta + SCALAR_BYTES);
+INLINE epilogue make_epilogue(const arrays *data) {
+    const scalar alpha = READ_AS(scalar, data->alpha_beta),
+                 beta = READ_AS(scalar, data->alpha_beta + SCALAR_BYTES);
     const bool is_unscaled = equals(alpha, 1) && equals(beta, 0);
-    return (epilogue){alpha,       beta, !equals(beta, 0), is_unscaled && !HAS_EPILOGUE,
-                      is_unscaled, {{0}}};
+    return (epilogue){alpha,       beta,         !equals(beta, 0), is_unscaled && !HAS_EPILOGUE,
+                      is_unscaled, data->absent, {{0}}};
 }
 
-INLINE vec finish_sum(vec total, const vec extras[]) { return (void)extras, (void)total, EPILOGUE; }
+INLINE vec finish_sum(vec total, const vec extras[], int64_t absent) {
+    return (void)extras, (void)total, (void)absent, EPILOGUE;
+}
 
 /* One slot of a tensor that the epilogue reads, copied to where no store can seem to change it. */
 typedef struct {
@@ -62,6 +67,7 @@ INLINE vec load_extra(element_type type, const extra_slot *x, int step) {
 INLINE void finish_slot(const epilogue *finish, int64_t s, int64_t first, int count, vec *sums) {
     extra_slot read[EXTRAS + 1];
     vec extras[EXTRAS + 1];
+    const int64_t absent = finish->absent;
     bool vary = false;
     UNROLL for (int e = 0; e < EXTRAS; e++) {
         const extra *x = &finish->extras[e];
@@ -75,7 +81,7 @@ INLINE void finish_slot(const epilogue *finish, int64_t s, int64_t first, int co
         UNROLL for (int e = 0; e < EXTRAS; e++) {
             if (vary) extras[e] = load_extra(type_of(TENSORS + e), &read[e], i);
         }
-        sums[i] = finish_sum(sums[i], extras);
+        sums[i] = finish_sum(sums[i], extras, absent);
     }
 }
 
@@ -162,9 +168,9 @@ INLINE void store_rows(const int count, const epilogue *finish, char *result, co
             extras[e] = splat(read_element(type_of(TENSORS + e), x->origin + own.start));
         else extras[e] = load_plain(type_of(TENSORS + e), x->origin + own.start, own.width);
     }
-    if (is_direct) {
+    if (is_direct && !(HAS_EPILOGUE && finish->absent)) {
         UNROLL for (int i = 0; i < count; i++) {
-            store_plain(result + at.start + offsets[i], finish_sum(sums[i], extras), at.width);
+            store_plain(result + at.start + offsets[i], finish_sum(sums[i], extras, 0), at.width);
         }
     } else {
         vec kept[MAX_MR];
@@ -179,7 +185,7 @@ NOINLINE void store_element(const epilogue *finish, char *at, int64_t step, scal
         const extra *x = &finish->extras[e];
         extras[e] = splat(read_element(type_of(TENSORS + e), x->origin + x->steps[step]));
     }
-    vec_parts value = {scale(finish_sum(splat(sum), extras), finish->alpha)};
+    vec_parts value = {scale(finish_sum(splat(sum), extras, finish->absent), finish->alpha)};
     if (finish->reads_result) value.whole += scale(splat(read_element(C_TYPE, at)), finish->beta);
     write_result(at, value.lanes[0]);
 }

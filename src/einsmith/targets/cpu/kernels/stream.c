@@ -175,7 +175,7 @@ EXPORT void work(const tables *t, const arrays *data, worker *self) {
     job.ahead.segments = (segment *)(scratch + t->queue_start);
     job.partials = scratch + t->partials_start;
     job.conjugates[A] = p->conjugates[A], job.conjugates[B] = p->conjugates[B];
-    job.finish = make_epilogue(data->alpha_beta);
+    job.finish = make_epilogue(data);
     packing packed[2] = {
         {.buffer = scratch + t->buffer_start[A], .slot_pitch = 1, .step_pitch = t->pitch[A]},
         {.buffer = scratch + t->buffer_start[B], .slot_pitch = 1, .step_pitch = t->pitch[B]},

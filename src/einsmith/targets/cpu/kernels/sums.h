@@ -40,6 +40,7 @@ typedef struct {
     const slot *slots;
     int64_t slot_count, slots_per_run, step_count;
     words a_signs, crossing_signs; /* for the products with the real and the imaginary parts of B */
+    vec start; /* of a sum with no B. A copy starts from -0, since 0 + -0 would lose its sign. */
     bool resumes;
     vec *partials;
     char *c;
@@ -57,6 +58,7 @@ INLINE locals locals_of(const pass *job) {
     l.a_signs = signs_of(false, job->conjugates[A]);
     /* Times i is a conjugation and then a swap; B's own conjugation negates that. */
     l.crossing_signs = signs_of(job->conjugates[B], job->conjugates[A] == job->conjugates[B]);
+    l.start = splat_real(l.step_count == 1 ? -0.0 : 0.0);
     l.resumes = job->resumes, l.partials = job->partials;
     return l;
 }
@@ -113,6 +115,7 @@ INLINE void sum_across(const access b_access, const bool masked, const bool shar
                        const char *const b[], int64_t first, vec totals[TOGETHER]) {
     const int width = l->slots->width; /* with OVERLAP, all slots have one width */
     open_sum sums[TOGETHER] = {0};
+    UNROLL for (int i = 0; b_access == ABSENT && i < count; i++) sums[i].by_part[0] = l->start;
     add_terms(b_access, masked, shares_b, count, a, 0, b, 0, width, sums);
     int64_t k = 1;
     if (count == 1 && l->step_count > 4 * TOGETHER) { /* one slot spreads its steps over the sums */

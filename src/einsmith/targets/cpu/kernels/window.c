@@ -16,7 +16,7 @@ EXPORT void work(const tables *t, const arrays *data, worker *self) {
     const plan *p = t->plan;
     vec *scratch = (vec *)self->scratch;
     const char *bases[TENSORS] = {data->a + p->shifts[A], data->b + p->shifts[B], data->c};
-    pass job = {.tables = t, .copy = self->scratch, .finish = make_epilogue(data->alpha_beta)};
+    pass job = {.tables = t, .copy = self->scratch, .finish = make_epilogue(data)};
     job.ahead.segments = (segment *)(scratch + t->queue_start);
     packing packed_b = {NULL, NULL, &t->b_steps, scratch + t->b_start, t->b_pitch, 1};
     box last_copied = {{-1}, {0}}; /* starts before any other, so that all is cleared at first */

@@ -13,6 +13,7 @@ struct Call {
     alignas(16) Sum alpha;
     alignas(16) Sum beta;
     alignas(16) const void *extras[6]; /* what the epilogue reads */
+    unsigned char absent; /* a bit for the sum and one for each extra, set if the call lacks it */
 };
 
 /* Beside A, B and C, an index moves through each tensor of the epilogue, and along each axis of A

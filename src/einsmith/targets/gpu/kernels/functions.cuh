@@ -6,11 +6,12 @@ template <class T = Sum> DEVICE T constant(double re, double im) {
     else return T(re);
 }
 
+template <class T> DEVICE T zero_if(bool is_absent, T x) { return either(is_absent, T{}, x); }
 template <class T> DEVICE T times_real(T x, double factor) { return scale(x, constant(factor, 0)); }
 template <class T> DEVICE T subtract(T x, T y) { return add(x, times_real(y, -1)); }
 
 template <class T> DEVICE T multiply(T x, T y) {
-    if constexpr (is_complex<T>) return multiply_add(x, y, T{});
+    if constexpr (is_complex<T>) return {x.re * y.re - x.im * y.im, x.re * y.im + x.im * y.re};
     else return x * y;
 }
 

@@ -67,13 +67,11 @@ DEVICE void finish_tile(const Call &call, const Shape &shape, const Tile &tile, 
         });
         UNROLL for (int i = 0; i < BATCH; i++) {
             Sum reads[READS + 1];
-            bool is_given[READS + 1];
             for_each<READS>([&](auto n) {
                 constexpr int R = decltype(n)::VALUE;
                 reads[R] = element_or_zero<Read<R>>(call, shape, points[i]);
-                is_given[R] = is_present<Read<R>>(call);
             });
-            evaluate(sums[i], reads, is_given, values[i]);
+            evaluate(sums[i], reads, call, values[i]);
         }
 
         UNROLL for (int i = 0; i < BATCH; i++) {

@@ -38,11 +38,11 @@ template <int N> struct Written; /* a result */
 
 #include "functions.cuh"
 
-#include "structure.cuh"
-
 struct Call {
     void *tensors[TENSORS]; /* a term is skipped, and a read is zero, where one is null */
 };
+
+#include "structure.cuh"
 
 /* A step takes TILE_DEPTH values of the first axis, and one of each other. */
 struct Depth {

@@ -38,15 +38,16 @@ DEVICE Location combine(const Location &lane, const Location &step) {
     return at;
 }
 
-/* Zeros, if one of the operand's COUNT bounds from FIRST on is passed. */
+/* Zeros, if one of the operand's COUNT bounds from FIRST on is passed. Then it clears `is_real`. */
 template <int TENSOR, Spacing SPACING, int FIRST, int COUNT, class T>
 DEVICE Vector<T, VECTOR> read(const Shape &shape, const T *data, const Location &output,
-                              const Location &depth) {
+                              const Location &depth, bool &is_real) {
     bool exists = true;
     UNROLL for (int i = FIRST; i < FIRST + COUNT; i++) {
         exists &= is_within(output.offsets[FIRST_BOUND + i] + depth.offsets[FIRST_BOUND + i],
                             shape.bounds[i]);
     }
+    if constexpr (IS_REDO) is_real &= exists;
     if (!exists) return {};
     return gather<SPACING, VECTOR>(data + (output.offsets[TENSOR] + depth.offsets[TENSOR]),
                                    shape.vector_strides[TENSOR]);
@@ -59,15 +60,16 @@ DEVICE void add_terms(const Shape &shape, const Call &call,
                       const Location *steps, Sums (&sums)[OUTPUTS_AT_ONCE]) {
     Vector<TypeOfA, VECTOR> a[DEPTH][OUTPUTS_AT_ONCE];
     Vector<TypeOfB, VECTOR> b[DEPTH][OUTPUTS_AT_ONCE];
-    bool exists[DEPTH];
+    bool exists[DEPTH][OUTPUTS_AT_ONCE];
     UNROLL for (int k = 0; k < DEPTH; k++) {
         const Location at = combine(lane, steps[k]);
-        exists[k] = is_inside(at);
         UNROLL for (int i = 0; i < OUTPUTS_AT_ONCE; i++) {
-            a[k][i] = read<A, SPACING_IN_A, 0, BOUNDS_OF_A>(shape, call.a, outputs[i], at);
-            if constexpr (HAS_B)
-                b[k][i] =
-                    read<B, SPACING_IN_B, BOUNDS_OF_A, BOUNDS_OF_B>(shape, call.b, outputs[i], at);
+            bool &is_real = exists[k][i] = is_inside(at);
+            a[k][i] = read<A, SPACING_IN_A, 0, BOUNDS_OF_A>(shape, call.a, outputs[i], at, is_real);
+            if constexpr (HAS_B) {
+                b[k][i] = read<B, SPACING_IN_B, BOUNDS_OF_A, BOUNDS_OF_B>(shape, call.b, outputs[i],
+                                                                          at, is_real);
+            }
         }
     }
     UNROLL for (int k = 0; k < DEPTH; k++) {
@@ -77,9 +79,9 @@ DEVICE void add_terms(const Shape &shape, const Call &call,
                 const Sum x = conjugate_if(call.conjugates[A], convert<Sum>(a[k][i].at[v]));
                 if constexpr (HAS_B) {
                     const Sum y = conjugate_if(call.conjugates[B], convert<Sum>(b[k][i].at[v]));
-                    sum = exists[k] ? multiply_add(x, y, sum) : sum;
+                    sum = exists[k][i] ? multiply_add(x, y, sum) : sum;
                 } else {
-                    sum = exists[k] ? add(x, sum) : sum;
+                    sum = exists[k][i] ? add(x, sum) : sum;
                 }
             }
         }
@@ -105,6 +107,17 @@ DEVICE void share_sums(int thread, int lane, int lanes, int apart, Shared &share
     }
 }
 
+template <class T> DEVICE bool is_finite(T x) {
+    if constexpr (is_complex<T>) return is_finite(x.re) && is_finite(x.im);
+    else return x - x == 0;
+}
+
+/* A copy starts from this, since 0 + -0 would lose its sign. */
+template <class T> DEVICE T negative_zero() {
+    if constexpr (is_complex<T>) return {-0.0f, -0.0f};
+    else return T(-0.0f);
+}
+
 DEVICE void write_sums(const Shape &shape, const Call &call, Sums sums, const Location &at,
                        TypeOfC *part) {
     TypeOfC *to = part + at.offsets[C];
@@ -128,6 +141,10 @@ DEVICE void write_sums(const Shape &shape, const Call &call, Sums sums, const Lo
 
 ENTRY void LAUNCH_BOUNDS(THREADS, BLOCKS_PER_SM)
     stream(const Call call, const __grid_constant__ ShapeArgument given) {
+    /* A redo makes good what infinities made of padding, if its first extra says there are any. */
+    if constexpr (IS_REDO) {
+        if (is_finite(*(const Sum *)call.extras[0])) return;
+    }
     const Shape &shape = shape_from(given);
     Shared &shared = *(Shared *)shared_memory();
     const int thread = thread_index();
@@ -153,12 +170,17 @@ ENTRY void LAUNCH_BOUNDS(THREADS, BLOCKS_PER_SM)
     tabulate_depth(0);
     sync_block();
 
+    const bool is_copy =
+        !HAS_B && !VECTOR_IS_SUMMED && !SHARES_SUMS && shape.depth_steps.size == 1;
     KEEP_LOOP for (int step = 0; step < output_steps; step += OUTPUTS_AT_ONCE) {
         Location outputs[OUTPUTS_AT_ONCE];
         UNROLL for (int i = 0; i < OUTPUTS_AT_ONCE; i++) outputs[i] =
             combine(own_output, shared.outputs[step + i]);
 
         Sums sums[OUTPUTS_AT_ONCE] = {};
+        UNROLL for (int i = 0; is_copy && i < OUTPUTS_AT_ONCE; i++) {
+            UNROLL for (int v = 0; v < RESULT_VECTOR; v++) sums[i].at[v] = negative_zero<Sum>();
+        }
         KEEP_LOOP for (Index first = 0; first < depth_steps; first += THREADS) {
             if (depth_steps > THREADS && (first || step)) {
                 sync_block();

@@ -1,0 +1,157 @@
+"""Turns index notation into statements of one product and an epilogue.
+
+The formula's arithmetic is kept. A sum of differences is never split, and a sum never grows larger
+on its way than the formula makes it, where it could overflow.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import count
+from math import frexp, inf, prod
+
+from einsmith.frontends.equation import Shape
+from einsmith.frontends.notation import (
+    Assignment,
+    Call,
+    Element,
+    Node,
+    Number,
+    elements_in,
+    indices_in,
+    is_sum,
+    nodes_in,
+)
+from einsmith.ir import Access, Affine, Apply, Constant, Expression, Sizes, Statement, Term
+from einsmith.ir.dtypes import DType, summed_in
+from einsmith.ir.statements import TOTAL
+
+_SPARE_BITS = 8  # A dynamic export may be called with more terms than it was planned for.
+_MOST_BITS = 100  # A power of two must be a normal number in single precision.
+
+
+def translate(
+    assignments: Sequence[Assignment],
+    types: Mapping[str, DType],
+    sizes: Sizes,
+    shapes: Mapping[str, Shape],
+) -> tuple[Statement, ...]:
+    translator = _Translator(types, sizes, shapes)
+    for target, accumulates, value in assignments:
+        translator.add(translator.access(target), value, accumulates)
+    return tuple(translator.statements)
+
+
+class _Translator:
+    """A statement keeps its last sum. Other sums, and factors that are not plain, go before it."""
+
+    def __init__(
+        self, types: Mapping[str, DType], sizes: Sizes, shapes: Mapping[str, Shape]
+    ) -> None:
+        self.statements: list[Statement] = []
+        self._types, self._sizes, self._shapes = types, sizes, shapes
+        self._sum_type = summed_in(next(iter(types.values())))
+        self._numbers = count()
+
+    def access(self, element: Element) -> Access:
+        axes = enumerate(zip(element.subscripts, self._shapes[element.tensor], strict=True))
+        bounded = frozenset(at for at, (x, n) in axes if not x.index or self._sizes[x.index] != n)
+        dtype = self._types[element.tensor]
+        return Access(element.tensor, element.subscripts, dtype, bounded=bounded)
+
+    def add(self, output: Access, value: Node, accumulates: bool = False) -> None:
+        kept = set(output.indices)
+        value = _without_empty_sums(value, kept)
+        last_sum = next((x for x in reversed(list(nodes_in(value))) if is_sum(x)), None)
+        terms: list[Term] = []
+
+        def translated(node: Node) -> Expression:
+            if isinstance(node, Element):
+                return self.access(node)
+            if isinstance(node, Number):
+                return Constant(node.value)
+            if node is last_sum:
+                term, steps = self._divided_term(node.arguments[0], kept)
+                terms.append(term)
+                total: Expression = TOTAL
+                for operator, operand in steps:
+                    total = Apply(operator, (total, translated(operand)))
+                return total
+            if is_sum(node):
+                return self._temporary(node, [x for x in output.indices if x in indices_in(node)])
+            return Apply(node.function, tuple(map(translated, node.arguments)))
+
+        epilogue = translated(value)
+        self.statements.append(Statement(output, tuple(terms), epilogue, accumulates=accumulates))
+
+    def _temporary(self, node: Node, indices: Sequence[str]) -> Access:
+        subscripts = tuple(map(Affine.of, indices))
+        temporary = Access(f"t'{next(self._numbers)}", subscripts, self._sum_type)
+        self.add(temporary, node)
+        return temporary
+
+    def _divided_term(self, node: Node, kept: set[str]) -> tuple[Term, list[tuple[str, Node]]]:
+        """Returns the term, and the operations that then make the formula's sum of its total.
+
+        A divisor that is the same for every product is taken out, so that the rest can run as a
+        matrix product. A power of two stays inside, to keep the total in range without rounding.
+        """
+        dividend, divisors = node, list[Node]()
+        while isinstance(dividend, Call) and _is_divided_alike(dividend, kept):
+            dividend, divisor = dividend.arguments
+            divisors.insert(0, divisor)
+        if not divisors:
+            return self._term(node), []
+        numbers = [x.value for x in divisors if isinstance(x, Number)]
+        if len(numbers) == len(divisors):
+            bits = _bits_to_reach(prod(map(abs, numbers)))
+        elif len(list(filter(elements_in, _factors(dividend)))) == 1:
+            return self._term(node), []  # This costs no more than the plain sum does.
+        else:
+            products = prod(self._sizes[x] for x in indices_in(dividend) if x not in kept)
+            bits = _bits_to_reach(products) + _SPARE_BITS
+        if not all(0 < abs(x) < inf for x in numbers) or bits > _MOST_BITS:
+            return self._term(node), []
+        term, inside = self._term(dividend), 2.0**-bits
+        steps = [*(("/", x) for x in divisors), ("*", Number(node.at, 1 / inside))]
+        if len(numbers) == len(divisors) == 1:
+            steps = [("/", Number(node.at, numbers[0] * inside))]
+        steps = [x for x in steps if x[1] != Number(node.at, 1)]
+        return Term(term.factors, term.scale * inside), steps
+
+    def _term(self, node: Node) -> Term:
+        factors = list(_factors(node))
+        scale = prod([x.value for x in factors if isinstance(x, Number)])
+        if not 0 < abs(scale) < inf:  # It cannot leave the sum, since 0 * inf is NaN.
+            factors, scale = [node], 1
+        accesses = [
+            self.access(x) if isinstance(x, Element) else self._temporary(x, list(indices_in(x)))
+            for x in factors
+            if not isinstance(x, Number)
+        ]
+        return Term(tuple(accesses), scale)
+
+
+def _bits_to_reach(number: float) -> int:
+    """Returns the least n, from 0 on, for which 2^n is at least `number`."""
+    fraction, exponent = frexp(min(number, 1e300))
+    return max(0, exponent - (fraction == 0.5))
+
+
+def _factors(node: Node) -> Iterator[Node]:
+    if isinstance(node, Call) and node.function == "*":
+        for argument in node.arguments:
+            yield from _factors(argument)
+    else:
+        yield node
+
+
+def _is_divided_alike(call: Call, kept: set[str]) -> bool:
+    return call.function == "/" and indices_in(call.arguments[1]).keys() <= kept
+
+
+def _without_empty_sums(node: Node, kept: set[str]) -> Node:
+    """A sum over no index is its argument."""
+    if not isinstance(node, Call):
+        return node
+    if not is_sum(node):
+        return node._replace(arguments=tuple(_without_empty_sums(x, kept) for x in node.arguments))
+    return node if indices_in(node).keys() - kept else node.arguments[0]
