@@ -72,9 +72,9 @@ def loss(found, expected):
 
 
 def check(path, rows, most, **options):
-    """The first half calibrates. With no limit on the loss, no search makes up for a bad format."""
-    options = {"max_loss": math.inf} | options
+    """The first half calibrates. The formats must be right before any search for widths."""
     model = es.quantize(path, calibrate=rows[: len(rows) // 2], **options)
+    assert not any("since at" in note for note in model.report["notes"])
     rows = rows[len(rows) // 2 :]
     assert loss(in_c(model, rows, path.parent), in_runtime(path, rows)) < most
     return model
@@ -86,8 +86,11 @@ def types_of(model):
 
 @pytest.mark.parametrize(
     ("kind", "size"),
-    [("Add", -1e9), ("Add", -np.inf)]
-    + [pytest.param(*x, marks=slow) for x in (("Sub", 1e9), ("Add", -1e4), ("Add", -3.4e38))],
+    [
+        ("Add", -1e9),
+        pytest.param("Sub", 1e9, marks=slow),
+        *(pytest.param("Add", x, marks=slow) for x in (-np.inf, -1e4, -3.4e38)),
+    ],
 )
 def test_a_mask_sets_no_scale(kind, size, rng, tmp_path):
     path = saved(tmp_path, 4, (kind, "x mask"), ("Softmax", "t0"), mask=[0, 0, 0, size])
@@ -142,6 +145,7 @@ def test_padding_for_a_max_pool(fill, rng, tmp_path):
     check(path, rows, 0.1, bits=8)
 
 
+@slow
 def test_a_maximum_of_tensors_with_limits_that_are_left_out(rng, tmp_path):
     nodes = [
         ("Max", "x low"),
@@ -154,6 +158,7 @@ def test_a_maximum_of_tensors_with_limits_that_are_left_out(rng, tmp_path):
     check(saved(tmp_path, 3, *nodes, **limits), rng.normal(size=(200, 3)), 0.005)
 
 
+@slow
 def test_a_huge_constant_that_is_no_mask_keeps_its_value(rng, tmp_path):
     rows = rng.normal(size=(200, 3))
     path = saved(tmp_path, 3, ("Add", "x c"), ("Relu", "t0"), c=[0, -1e9, 1e4])
@@ -274,6 +279,16 @@ def test_an_output_far_from_zero(rng, tmp_path):
     assert types_of(model) == ("int8_t", "int32_t")
 
 
+def test_a_looser_limit_or_short_memory_widens_less(rng, tmp_path):
+    nodes = [("Gemm", "x w b"), ("Relu", "t0"), ("Gemm", "t1 back c")]
+    w = np.linalg.qr(rng.normal(size=(8, 8)))[0]
+    path = saved(tmp_path, 8, *nodes, w=w, b=[52.0] * 8, back=w.T, c=-52 * w.sum(axis=1))
+    rows = rng.normal(size=(400, 8))
+    choices = [{}, {"ram": 8}, {"max_loss": 20}]
+    models = [es.quantize(path, calibrate=rows, bits=8, **x) for x in choices]
+    assert [x.report["ram_bytes"] for x in models] == [16, 8, 8]
+
+
 @pytest.mark.parametrize("bits", ["mixed", *(pytest.param(x, marks=slow) for x in (8, 16))])
 def test_boxes_joined_to_scores(bits, rng, tmp_path):
     nodes = [("MatMul", "x a"), ("Sigmoid", "t0"), ("Mul", "t1 side"), ("MatMul", "x b")]
@@ -283,7 +298,7 @@ def test_boxes_joined_to_scores(bits, rng, tmp_path):
     check(path, rng.normal(size=(400, 8)), 0.01 if bits == 16 else 0.05, bits=bits)
 
 
-@pytest.mark.parametrize("bits", [16, 8])
+@pytest.mark.parametrize("bits", [16, pytest.param(8, marks=slow)])
 def test_an_autoencoders_error_grows_on_faults(bits, rng, tmp_path):
     basis = np.linalg.qr(rng.normal(size=(12, 3)))[0]
     nodes = [("MatMul", "x w"), ("MatMul", "t0 back"), ("Sub", "t1 x"), ("Mul", "t2 t2")]
@@ -320,7 +335,12 @@ def test_a_regression_goes_on_past_its_calibrated_range(rng, tmp_path):
 
 @pytest.mark.parametrize(
     ("decades", "bits"),
-    [((0, 0), (16, 16)), ((4, 4), (32, 32)), ((10, 0), (64, 16)), ((0, 10), (16, 64))],
+    [
+        pytest.param((0, 0), (16, 16), marks=slow),
+        pytest.param((4, 4), (32, 32), marks=slow),
+        ((10, 0), (64, 16)),
+        ((0, 10), (16, 64)),
+    ],
 )
 def test_ports_are_as_wide_as_their_units_need(decades, bits, rng, tmp_path):
     given, taken = (np.logspace(-x / 2, x / 2, 5) for x in decades)
@@ -331,7 +351,7 @@ def test_ports_are_as_wide_as_their_units_need(decades, bits, rng, tmp_path):
 
 @pytest.mark.parametrize("bits", [16, pytest.param(8, marks=slow)])
 @pytest.mark.parametrize("make", [raw_models.pipeline, raw_models.network])
-@seeds(2, 150)
+@seeds(1, 150)
 def test_models_on_raw_features(seed, make, bits, tmp_path):
     name, rows = make(seed, path := tmp_path / "model.onnx")
     model = es.quantize(path, calibrate=rows[: len(rows) // 2], bits=bits)

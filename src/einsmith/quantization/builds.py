@@ -112,9 +112,10 @@ class CalibratedBuild(Build):
         chip: Chip,
         name: str,
         in_place: bool = False,
+        leeway: float = 1.0,
     ) -> None:
         self.model, self.chip, self.name, self.in_place = model, chip, name, in_place
-        self.fixing = Fixing(model.program, model.ranges, widths, model.possible)
+        self.fixing = Fixing(model.program, model.ranges, widths, model.possible, leeway)
         self.program, self.widths = self.fixing.program, self.fixing.widths
 
     def on_integers(self, inputs: Array) -> Array:

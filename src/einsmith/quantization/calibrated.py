@@ -1,7 +1,9 @@
 """Builds a float model: reads it and its data, calibrates it, chooses widths, and reports."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,7 +23,13 @@ from einsmith.quantization.host import linked_functions, stand_ins
 from einsmith.quantization.losses import losses_of
 from einsmith.quantization.peaks import from_the_peak
 from einsmith.quantization.report import report_on, widths_text
-from einsmith.quantization.widths import DEFAULT_MIXED_LOSS, Limits, Search
+from einsmith.quantization.widths import (
+    DEFAULT_LABEL_LOSS,
+    DEFAULT_MIXED_LOSS,
+    DEFAULT_OUTPUT_LOSS,
+    Limits,
+    Search,
+)
 from einsmith.targets.micro.chips import Chip
 from einsmith.targets.micro.evaluate import Functions, Machine, run
 from einsmith.targets.micro.fixing import adjustable
@@ -136,9 +144,18 @@ def compile_calibrated(
         notes.append(fault)
 
     least = 8 if bits == "mixed" else int(bits)
-    search = Search(baseline, limits, lambda x: CalibratedBuild(model, x, chip, name, in_place))
+    widths = dict.fromkeys(adjustable(model.program), least)
+    builder = partial(CalibratedBuild, model, chip=chip, name=name, in_place=in_place)
+    # A looser limit widens less in advance. If memory is short, only the search widens.
+    default = DEFAULT_LABEL_LOSS if program.output.is_whole else DEFAULT_OUTPUT_LOSS
+    leeway = max(1.0, (limits.loss or 0) / default)
+    if (limits.ram, limits.flash) != (None, None) and limits.broken_by(
+        builder(widths, leeway=leeway)
+    ):
+        leeway = math.inf
+    search = Search(baseline, limits, partial(builder, leeway=leeway))
     setting = "with every tensor at 8 bits" if bits == "mixed" else f"at {least} bits"
-    build, excess = search.run(dict.fromkeys(adjustable(model.program), least), setting)
+    build, excess = search.run(widths, setting)
     check_fits(build.unit)
     notes += [] if bits == "mixed" else _widening_notes(build, least, excess)
     accuracy = None

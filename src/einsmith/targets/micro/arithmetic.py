@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from einsmith.targets.micro.values import Apply, Bounds, Expression, Number, bits_for, signed_range
+from einsmith.targets.micro.values import Apply, Bounds, Expression, Number, signed_range
 
 # What a 32-bit value may reach, and still have room for the half that rounds it.
 ROOM = 2**31 - 2**26
@@ -115,10 +115,6 @@ class Precision(NamedTuple):
     def room(self) -> int:
         """What a sum or a product may reach."""
         return WIDE_ROOM if self.is_wide else ROOM
-
-    @property
-    def storage(self) -> int:
-        return bits_for(signed_range(self.word))
 
     def narrowed(self, x: Fixed, bits: int) -> Fixed:
         """Into a signed integer that wide. It saturates only if that saves precision."""

@@ -155,7 +155,9 @@ def calibrate(
     """Returns the ranges and the float model's outputs. It shrinks the program's masks first."""
     next(batches(program, inputs))  # This refuses a step that is too large for even one row.
     count = int(np.clip(_SAMPLE_ELEMENTS // (elements_per_row(program.steps) or 1), *_SAMPLE_ROWS))
-    sample = inputs[np.random.default_rng(0).permutation(len(inputs))[:count]]
+    # It goes evenly from the quietest row to the loudest, since either end may need more bits.
+    ranks = np.linspace(0, len(inputs) - 1, min(count, len(inputs))).round().astype(int)
+    sample = inputs[np.argsort(inputs.std(axis=1), kind="stable")[ranks]]
     shrink_masks(program, sample, functions)
     recorder = _Recorder(functions)
     outputs = run(recorder, program, inputs)

@@ -91,9 +91,14 @@ class Fixing:
     """
 
     def __init__(
-        self, real: Program, ranges: Ranges, widths: Mapping[Buffer, int], declared: _Range | None
+        self,
+        real: Program,
+        ranges: Ranges,
+        widths: Mapping[Buffer, int],
+        declared: _Range | None,
+        leeway: float = 1.0,
     ) -> None:
-        self.needs = Needs(ranges, min(widths.values()), real.output.is_whole)
+        self.needs = Needs(ranges, min(widths.values()), real.output.is_whole, leeway)
         self.constants = Constants(widths)
         self._asked_wide = {x for x, bits in widths.items() if bits > 16}
         stored = self._stored_widths(real, widths)

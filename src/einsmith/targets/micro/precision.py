@@ -8,6 +8,7 @@ from einsmith.targets.micro.calibration import Ranges
 from einsmith.targets.micro.values import Apply, Buffer, Expression, Number
 
 _STEP_PER_NOISE = math.sqrt(12)  # Rounding errors are uniform.
+_MOST_BITS_IN_16 = 14  # beside the sign and the headroom
 # A port has 64 bits only if 32 are far from enough, since the caller has to handle them.
 _MOST_BITS_IN_NARROW_PORT = 31
 # A table's chords err as if they rounded to this share of its peak, and some to a fixed step.
@@ -35,8 +36,10 @@ _FOR_LABELS = Tolerances(as_asked=0.002, weights=0.002, values=0.002)
 class Needs:
     """What the values of a model need, if it is to be about as good as its width suggests."""
 
-    def __init__(self, ranges: Ranges, bits: int, is_label: bool) -> None:
-        self.tolerances = _FOR_LABELS if is_label and bits == 16 else _TOLERANCES[min(bits, 32)]
+    def __init__(self, ranges: Ranges, bits: int, is_label: bool, leeway: float) -> None:
+        """`leeway` multiplies the tolerances, but not an alarm's, whose ranges are vast."""
+        usual = _FOR_LABELS if is_label and bits == 16 else _TOLERANCES[min(bits, 32)]
+        self.tolerances = usual if ranges.is_alarm else Tolerances(*(x * leeway for x in usual))
         self.can_grow = ranges.stretched is not ranges  # whether the output can
         # Eight bits have no levels to spare for rows that are unlikely to come.
         self.ranges = ranges.stretched if bits > 8 or ranges.is_alarm else ranges
@@ -54,10 +57,9 @@ class Needs:
         peak = abs(what.value) if isinstance(what, Number) else self.ranges.peak(what)
         return math.log2(max(1.0, peak / self.step(what)))
 
-    def precision(self, what: Expression | Buffer, least: int = 8) -> Precision:
+    def precision(self, what: Expression | Buffer) -> Precision:
         bits = self.bits_of(what)
-        enough = (x for width, x in PRECISIONS.items() if width >= least and x.bits >= bits)
-        return next(enough, PRECISIONS[64])
+        return next((x for x in PRECISIONS.values() if x.bits >= bits), PRECISIONS[64])
 
     def is_beyond_a_table(self, applied: Apply) -> bool:
         """Returns whether a function needs more than its usual, narrow version gives."""
@@ -75,11 +77,6 @@ class Needs:
             is_exact = buffer.role == "input" and self.ranges.grid and not self.ranges.is_alarm
             if is_exact or self.noise(buffer, (high - low) / 255) <= self.tolerances.as_asked:
                 return 8
-        if (
-            asked == 16
-            and self.noise(buffer, self.ranges.peak(buffer) / 2**14) <= self.tolerances.values
-        ):
-            return 16
-        if buffer.role != "arena" and self.bits_of(buffer) <= _MOST_BITS_IN_NARROW_PORT:
-            return max(asked, min(32, self.precision(buffer, 16).storage))
-        return max(asked, self.precision(buffer, 16).storage)
+        bits = self.bits_of(buffer)
+        most_in_32 = PRECISIONS[32].bits if buffer.role == "arena" else _MOST_BITS_IN_NARROW_PORT
+        return max(asked, 16 if bits <= _MOST_BITS_IN_16 else 32 if bits <= most_in_32 else 64)

@@ -190,11 +190,7 @@ class Scaler:
             case "log_from_1", (operand,) if not (is_fine or precision.is_wide):
                 return tables.log_from_1(self.factor(operand))
             case "log" | "log_from_1", (operand,):
-                return logarithm(
-                    self.fixed(operand, None),
-                    peak,
-                    fine if is_fine else precision,
-                )
+                return logarithm(self.fixed(operand, None), peak, fine if is_fine else precision)
             case "sqrt", (operand,):
                 return finely(partial(square_root, self.fixed(operand, None)))
             case "positive", (operand,):
