@@ -1,5 +1,7 @@
 """Huge extents are planned in little memory, or refused before any planning."""
 
+import tracemalloc
+
 import pytest
 from support import invoke
 
@@ -31,3 +33,12 @@ def test_a_scatter_with_a_huge_stride_and_window_is_refused():
     layer = "conv", "c=1 m=1 w=1000000000000 s=100000007 stride=99999989 pad=1000"
     done = invoke("explain", *layer, "--pass", "input-grad", status=2)
     assert "over 4,194,304, which is the limit" in done.stderr
+
+
+def test_planning_below_the_limit_makes_no_list_of_chunks():
+    tracemalloc.start()
+    try:
+        invoke("explain", "conv", "c=1 m=1 w=100000000000 s=3 pad=1", "--threads", "1")
+        assert tracemalloc.get_traced_memory()[1] < 16 << 20
+    finally:
+        tracemalloc.stop()

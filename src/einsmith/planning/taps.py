@@ -114,12 +114,12 @@ def multiplied_first(
     image = {x.kept for x in windows_of(statement)}
     nesting = _nesting(statement, windows, image, sizes, layouts)
     blocks = _chunk_blocks(statement, windows, image, nesting, sizes, most_bytes)
+    if not blocks or prod(ceil_div(sizes[x], n) for x, n in blocks.items()) > most_chunks:
+        return []
     ranges = [
         [range(sizes[index])[start : start + block] for start in range(0, sizes[index], block)]
         for index, block in blocks.items()
     ]
-    if not blocks or prod(map(len, ranges)) > most_chunks:
-        return []
     statements = []
     for chunk in (dict(zip(blocks, each, strict=True)) for each in product(*ranges)):
         now = {x: sizes.over(x, chunk.get(x) or range(sizes[x])).terms for x in nesting}
