@@ -198,6 +198,25 @@ def test_a_fortran_program_built_by_cmake(tmp_path):
     assert "0 tests failed out of 2" in run(tmp_path, "ctest", "--test-dir", "build")
 
 
+def test_a_workspace_outlasts_a_change_of_the_thread_count(tmp_path):
+    library = Export(tmp_path, make_problem("i,i->i", {"i": 500_000})).library()
+    library.f_workspace_bytes.restype = ctypes.c_size_t
+    x, result = np.full(500_000, 3.0), np.empty(500_000)
+    usual = library.omp_get_max_threads()
+    try:
+        library.omp_set_num_threads(1)
+        size = library.f_workspace_bytes()
+        library.omp_set_num_threads(64)
+        assert library.f_workspace_bytes() == size
+        workspace = np.zeros(size + (64 << 20), np.uint8)
+        pointers = [ctypes.c_void_p(array.ctypes.data) for array in (x, x, result, workspace)]
+        assert library.f_with_workspace(*pointers) == 0
+    finally:
+        library.omp_set_num_threads(usual)
+    assert (result == 9).all()
+    assert not workspace[size:].any()
+
+
 def test_a_workspace_and_callers_on_many_threads(tmp_path):
     sizes, rng = {"i": 150, "j": 300, "k": 3}, np.random.default_rng(0)
     export = Export(tmp_path, make_problem("ij,j,ik->k", sizes), "complex128", dynamic=True)

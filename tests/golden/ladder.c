@@ -50,38 +50,54 @@ static void es_run(const void *x0, const void *x1, void *out, int64_t extent_a, 
                            extent_j, state);
 }
 
-size_t ladder_workspace_bytes(int64_t extent_a, int64_t extent_b, int64_t extent_c,
-                              int64_t extent_d, int64_t extent_i, int64_t extent_j) {
+static size_t es_measure(int64_t extent_a, int64_t extent_b, int64_t extent_c, int64_t extent_d,
+                         int64_t extent_i, int64_t extent_j, int es_threads) {
     if (extent_a < 0 || extent_b < 0 || extent_c < 0 || extent_d < 0 || extent_i < 0 ||
         extent_j < 0)
         return 0;
     es_state state = es_start(ES_SOMEWHERE, true, NULL);
+    state.threads = es_threads;
     es_run(ES_SOMEWHERE, ES_SOMEWHERE, ES_SOMEWHERE, extent_a, extent_b, extent_c, extent_d,
            extent_i, extent_j, &state);
     return state.error ? SIZE_MAX / 2 : es_workspace_bytes(&state);
 }
 
-int ladder_with_workspace(const float *x0, const float *x1, float *out, int64_t extent_a,
-                          int64_t extent_b, int64_t extent_c, int64_t extent_d, int64_t extent_i,
-                          int64_t extent_j, void *workspace) {
+static int es_check_and_run(const float *x0, const float *x1, float *out, int64_t extent_a,
+                            int64_t extent_b, int64_t extent_c, int64_t extent_d, int64_t extent_i,
+                            int64_t extent_j, void *workspace, int es_threads) {
     if (extent_a < 0 || extent_b < 0 || extent_c < 0 || extent_d < 0 || extent_i < 0 ||
         extent_j < 0)
         return ES_BAD_ARGUMENT;
     if (!out && extent_i > 0 && extent_j > 0 && extent_a > 0 && extent_b > 0) return ES_BAD_ARGUMENT;
-    if (!workspace && ladder_workspace_bytes(extent_a, extent_b, extent_c, extent_d, extent_i,
-                                             extent_j)) return ES_BAD_ARGUMENT;
+    if (!workspace && es_measure(extent_a, extent_b, extent_c, extent_d, extent_i, extent_j,
+                                 es_threads)) return ES_BAD_ARGUMENT;
     es_state state = es_start(workspace, false, NULL);
+    state.threads = es_threads;
     es_run(x0, x1, out, extent_a, extent_b, extent_c, extent_d, extent_i, extent_j, &state);
     return state.error;
 }
 
+size_t ladder_workspace_bytes(int64_t extent_a, int64_t extent_b, int64_t extent_c,
+                              int64_t extent_d, int64_t extent_i, int64_t extent_j) {
+    return es_measure(extent_a, extent_b, extent_c, extent_d, extent_i, extent_j,
+                      es_most_threads());
+}
+
+int ladder_with_workspace(const float *x0, const float *x1, float *out, int64_t extent_a,
+                          int64_t extent_b, int64_t extent_c, int64_t extent_d, int64_t extent_i,
+                          int64_t extent_j, void *workspace) {
+    return es_check_and_run(x0, x1, out, extent_a, extent_b, extent_c, extent_d, extent_i, extent_j,
+                            workspace, es_most_threads());
+}
+
 int ladder(const float *x0, const float *x1, float *out, int64_t extent_a, int64_t extent_b,
            int64_t extent_c, int64_t extent_d, int64_t extent_i, int64_t extent_j) {
-    void *workspace = es_allocate(1 + ladder_workspace_bytes(extent_a, extent_b, extent_c, extent_d,
-            extent_i, extent_j));
+    const int es_threads = es_threads_now();
+    void *workspace = es_allocate(1 + es_measure(extent_a, extent_b, extent_c, extent_d, extent_i,
+                                                 extent_j, es_threads));
     if (!workspace) return ES_NO_MEMORY;
-    const int es_status = ladder_with_workspace(x0, x1, out, extent_a, extent_b, extent_c, extent_d,
-                                                extent_i, extent_j, workspace);
+    const int es_status = es_check_and_run(x0, x1, out, extent_a, extent_b, extent_c, extent_d,
+                                           extent_i, extent_j, workspace, es_threads);
     es_release(workspace);
     return es_status;
 }

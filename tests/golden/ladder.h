@@ -27,7 +27,7 @@ extern "C" {
 int ladder(const float *x0, const float *x1, float *out, int64_t extent_a, int64_t extent_b,
            int64_t extent_c, int64_t extent_d, int64_t extent_i, int64_t extent_j);
 
-/* Takes its scratch memory from the caller: so many bytes, for OpenMP's present thread count. */
+/* Takes its scratch memory from the caller: so many bytes, whatever OpenMP's thread count is. */
 size_t ladder_workspace_bytes(int64_t extent_a, int64_t extent_b, int64_t extent_c,
                               int64_t extent_d, int64_t extent_i, int64_t extent_j);
 int ladder_with_workspace(const float *x0, const float *x1, float *out, int64_t extent_a,

@@ -45,25 +45,37 @@ static void es_run(const void *x, const void *w, const void *b, void *y, es_stat
     es_step_1((es_tensors){x, w, y, b}, state);
 }
 
-size_t layer_workspace_bytes(void) {
+static size_t es_measure(int es_threads) {
     es_state state = es_start(ES_SOMEWHERE, true, NULL);
+    state.threads = es_threads;
     es_run(ES_SOMEWHERE, ES_SOMEWHERE, ES_SOMEWHERE, ES_SOMEWHERE, &state);
     return state.error ? SIZE_MAX / 2 : es_workspace_bytes(&state);
 }
 
-int layer_with_workspace(const float *x, const float *w, const float *b, float *y,
-                         void *workspace) {
+static int es_check_and_run(const float *x, const float *w, const float *b, float *y,
+                            void *workspace, int es_threads) {
     if (!y) return ES_BAD_ARGUMENT;
-    if (!workspace && layer_workspace_bytes()) return ES_BAD_ARGUMENT;
+    if (!workspace && es_measure(es_threads)) return ES_BAD_ARGUMENT;
     es_state state = es_start(workspace, false, NULL);
+    state.threads = es_threads;
     es_run(x, w, b, y, &state);
     return state.error;
 }
 
+size_t layer_workspace_bytes(void) {
+    return es_measure(es_most_threads());
+}
+
+int layer_with_workspace(const float *x, const float *w, const float *b, float *y,
+                         void *workspace) {
+    return es_check_and_run(x, w, b, y, workspace, es_most_threads());
+}
+
 int layer(const float *x, const float *w, const float *b, float *y) {
-    void *workspace = es_allocate(1 + layer_workspace_bytes());
+    const int es_threads = es_threads_now();
+    void *workspace = es_allocate(1 + es_measure(es_threads));
     if (!workspace) return ES_NO_MEMORY;
-    const int es_status = layer_with_workspace(x, w, b, y, workspace);
+    const int es_status = es_check_and_run(x, w, b, y, workspace, es_threads);
     es_release(workspace);
     return es_status;
 }

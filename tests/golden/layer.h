@@ -27,7 +27,7 @@ extern "C" {
 /* Allocates its own scratch memory. */
 int layer(const float *x, const float *w, const float *b, float *y);
 
-/* Takes its scratch memory from the caller: so many bytes, for OpenMP's present thread count. */
+/* Takes its scratch memory from the caller: so many bytes, whatever OpenMP's thread count is. */
 size_t layer_workspace_bytes(void);
 int layer_with_workspace(const float *x, const float *w, const float *b, float *y, void *workspace);
 

@@ -6,9 +6,10 @@ from math import prod
 from typing import Any
 
 from einsmith.export.code import Code, Remarked, initialiser
-from einsmith.export.driver import Body, Driver, Layouts
+from einsmith.export.driver import Driver
 from einsmith.export.interface import Interface
 from einsmith.export.sizes import guided
+from einsmith.export.steps import Body, Layouts
 from einsmith.integers import ceil_div
 from einsmith.ir import Fused, Sizes, Statement
 from einsmith.planning.fused_view import FusedView

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from einsmith.export.cpu import axes_of, drive
-from einsmith.export.driver import Launch
 from einsmith.export.files import PARTS, render
 from einsmith.export.interface import Interface
+from einsmith.export.steps import Launch
 from einsmith.targets.cpu.machine import INSTRUCTION_SETS, PORTABLE
 from einsmith.targets.cpu.source import (
     KernelKey,

@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from einsmith.export.code import Code
-from einsmith.export.driver import Body, Driver, Layouts
+from einsmith.export.driver import Driver
 from einsmith.export.files import PARTS, render
 from einsmith.export.interface import Interface
 from einsmith.export.sizes import Size, blocks_along, guided
+from einsmith.export.steps import Body, Layouts
 from einsmith.ir import Access, Affine, Fused, Sizes, Statement
 from einsmith.ir.dtypes import summed_in
 from einsmith.planning.fused_view import MAX_RANK, FusedView, make_fused_view

@@ -32,7 +32,8 @@ static void launch(plan *p, const es_guide *guide, const void *const tensors[],
     }
     if (!points) return;
 
-    const int threads = es_threads_for(guide->cycles * points * depth / guide->multiply_adds);
+    const int threads =
+        es_threads_for(guide->cycles * points * depth / guide->multiply_adds, state);
     p->reduced_parts = smaller(p->reduced_parts, tiles[1]);
     p->kept_parts = smaller(es_larger(p->kept_parts, 8 * threads), tiles[0]);
     run_plan(p, &(arrays){.a = (const char *)at}, threads, kept, state);

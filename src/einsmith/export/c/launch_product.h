@@ -60,7 +60,8 @@ static void launch(plan *p, const es_guide *guide, const void *const tensors[],
         data.absent |= tensors[t] ? 0 : 2 << e;
     }
 
-    const int threads = es_threads_for(guide->cycles * outputs * terms / guide->multiply_adds);
+    const int threads =
+        es_threads_for(guide->cycles * outputs * terms / guide->multiply_adds, state);
     depth->parts = fit_parts(depth->parts, blocks[GROUPS - 1], data.c, PART_BYTES(p), state);
     deal_tasks(groups, blocks, guide, threads);
     run_plan(p, &data, threads, kept, state);

@@ -31,7 +31,7 @@ static const void *es_pad(es_state *state, void *slab, const void *array, int64_
         axes++, rank--; /* whole rows are one element of the next axis */
 
     int shared = rank - 1; /* threads share out the outermost axis that is long enough */
-    const int threads = es_threads_for(bytes / 4.0);
+    const int threads = (int)es_smaller(es_threads_for(bytes / 4.0, state), es_threads_now());
     while (shared > 0 && axes[shared].length == 1) shared--;
     const char *from = array;
     for (int d = shared + 1; d < rank && from; d++)

@@ -66,7 +66,7 @@ static void run_plan(const plan *p, const arrays *data, int threads, es_kept *ke
     if (state->is_measuring) return;
 
     char *scratch = (char *)(memory + -memory % PAGE);
-    threads = (int)smaller(threads, wanted.tasks);
+    threads = (int)smaller(smaller(threads, es_threads_now()), wanted.tasks);
     for (int i = 0; i < threads; i++) {
         ranges[i].next = wanted.tasks * i / threads;
         ranges[i].end = wanted.tasks * (i + 1) / threads;

@@ -10,13 +10,30 @@ typedef struct {
     int64_t blocks[4]; /* in each group of axes */
 } es_guide;
 
-ES_INLINE int es_threads_for(double cycles) {
+ES_INLINE int es_threads_now(void) {
 #ifdef _OPENMP
-    const double useful = cycles / ES_CYCLES_PER_THREAD;
-    return useful < 2 ? 1 : useful < omp_get_max_threads() ? (int)useful : omp_get_max_threads();
+    return omp_get_max_threads();
 #else
-    return (void)cycles, 1;
+    return 1;
 #endif
+}
+
+/* A caller's workspace is for this many threads. The number never changes, so a workspace stays
+ * large enough whatever OpenMP's thread count becomes. */
+ES_INLINE int es_most_threads(void) {
+#ifdef _OPENMP
+    static int most;
+    int first = 0, wanted = (int)es_larger(omp_get_num_procs(), omp_get_max_threads());
+    __atomic_compare_exchange_n(&most, &first, wanted, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
+    return first ? first : wanted;
+#else
+    return 1;
+#endif
+}
+
+ES_INLINE int es_threads_for(double cycles, const es_state *state) {
+    const double useful = cycles / ES_CYCLES_PER_THREAD;
+    return useful < 2 ? 1 : useful < state->threads ? (int)useful : state->threads;
 }
 
 ES_INLINE int es_thread_number(void) {

@@ -8,6 +8,7 @@ typedef struct {
     bool is_measuring;
     int error;
     void *stream; /* on a GPU */
+    int threads;  /* on a CPU: how many the workspace has room for */
 } es_state;
 
 /* One axis of a slab: a part of an array, with zeros wherever it lies outside. */
@@ -39,7 +40,7 @@ ES_INLINE int64_t es_end(int64_t end, int64_t step, int64_t start, int64_t exten
 
 ES_INLINE es_state es_start(void *workspace, bool is_measuring, void *stream) {
     const uintptr_t first = ((uintptr_t)workspace + ES_ALIGNMENT - 1) & ~(ES_ALIGNMENT - 1);
-    const es_state state = {first, first, is_measuring, 0, stream};
+    const es_state state = {first, first, is_measuring, 0, stream, 1};
     return state;
 }
 
