@@ -222,3 +222,14 @@ def test_the_search_tries_about_as_many_builds_for_a_deep_model(tmp_path, monkey
     monkeypatch.setattr(calibrated, "CalibratedBuild", lambda *x: builds.append(1) or build(*x))
     es.quantize(chain(tmp_path, 100), calibrate=ROWS, bits="mixed", max_loss=5)
     assert len(builds) < 20
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("max_loss", [0.5, 1, 1.5, 2, 2.5])
+def test_a_mixture_needs_no_more_ram_than_16_bits(max_loss, tmp_path):
+    nodes = [node("Conv", f"c{at} w{at}", f"c{at + 1}") for at in range(5)]
+    weights = {f"w{at}": normal(4, 4, 1 + at % 2, 1).astype("f") for at in range(5)}
+    onnx.save(make_model(nodes, {"c0": (1, 4, 20, 3)}, weights), path := tmp_path / "net.onnx")
+    options = {"calibrate": np.random.default_rng(2).normal(size=(60, 240)), "in_place": True}
+    mixed = es.quantize(path, bits="mixed", max_loss=max_loss, **options).report
+    assert mixed["ram_bytes"] <= es.quantize(path, **options).report["ram_bytes"]

@@ -22,6 +22,7 @@ _AIM = 0.5
 _WIDER = (16, 32)
 _MOST_ROWS = 4000  # that judge a candidate
 _SLACK = 1 / 16  # the share of the widened tensors that bisection may leave needlessly wide
+_LARGE = 4  # a tensor within this factor of the largest bears on the arena's size
 _TRIALS_TO_FIT, _TRIALS_TO_NARROW = 24, 8
 
 
@@ -91,7 +92,7 @@ class Search:
                 trial, excess = widest, left
                 continue
             self._share = 1 if limits.excess_in(loss, _AIM) else _AIM
-            best = self._narrowest(trial, order, bits, widest)
+            best = self._compact(self._narrowest(trial, order, bits, widest), widest)
             is_sampled = len(self._sample.rows) < len(self._baseline.rows)
             return (
                 widest if is_sampled and limits.excess_in(self._loss(best)) else best
@@ -159,6 +160,19 @@ class Search:
             if self._passes(trial := self._changed(best, {tensor: narrow.widths[tensor]})):
                 best = trial
         return best
+
+    def _compact(self, best: _Trial, widest: _Trial) -> _Trial:
+        """Only tensors of one width overlap, so a mixture may need more RAM than the widest build.
+
+        In that case the large tensors in RAM are all widened, which costs no flash.
+        """
+        if best.build.unit.arena.bytes <= widest.build.unit.arena.bytes:
+            return best
+        stored = [x for x in best.widths if x.role != "constant"]
+        least = max(x.size for x in stored) / _LARGE
+        alike = self._changed(best, {x: widest.widths[x] for x in stored if x.size >= least})
+        is_smaller = alike.build.unit.arena.bytes < best.build.unit.arena.bytes
+        return alike if is_smaller and self._passes(alike) else best
 
     def _refusal(self, widest: CalibratedBuild, excess: Loss) -> ValueError:
         within = f" within {self._obstacle}" if self._obstacle else ", even at 16 bits or 32"
