@@ -101,6 +101,18 @@ OTHERS = {
         {"a": full(2.0**119, 20, 1000), "b": full(1, 1000, 24)},
         full(2.0**119, 20, 24),
     ),
+    "a huge divisor beside a small factor": Case(
+        "y[i,j] = sum(a[i,k] * b[k,j] / 1e25)",
+        MATRICES,
+        {"a": full(2.0**-70, 20, 1000), "b": full(2.0**100, 1000, 24)},
+        full(2.0**30 * 1e-22, 20, 24),
+    ),
+    "a tiny number beside a small factor": Case(
+        "y[i,j] = sum(a[i,k] * b[k,j] * 1e-25)",
+        MATRICES,
+        {"a": full(2.0**-70, 20, 1000), "b": full(2.0**100, 1000, 24)},
+        full(2.0**30 * 1e-22, 20, 24),
+    ),
     "a tensor that divides a product": Case(
         "y[i,j] = sum(a[i,k] * b[k,j] / d[i,j])",
         MATRICES,

@@ -12,6 +12,7 @@ from support import seeds
 import einsmith as es
 from einsmith.frontends.formula import make_formula
 from einsmith.ir.dtypes import as_dtype
+from einsmith.planning import fusion
 from einsmith.runtime.programs.on_numpy import run_on_numpy
 from einsmith.runtime.programs.plans import prepare, usual_layouts
 
@@ -161,3 +162,20 @@ def test_a_scatter_reads_no_more_of_a_longer_axis_than_its_index_spans():
     expected = np.convolve(x[:, :4].sum(0), [1, 1]) + np.append(x[:, 1:5].sum(0), 0)
     arrays = {"y": np.zeros(5), "x": x, "w": w}
     assert_array_equal(on_numpy(text, {"p": 4, "r": 2, "c": 2}, arrays), expected)
+
+
+@pytest.mark.parametrize("third", ["c", "y"])
+@pytest.mark.parametrize("is_fused", [False, True])
+def test_a_sum_of_differences_never_stores_all_its_addends(third, is_fused):
+    text = f"y[i,j] += sum(a[i,k] * b[k,j] - {third}[i,k] * d[k,j])"
+    workload = make_formula(text, dict.fromkeys("ijk", 600)).workload(as_dtype("float32"))
+    prepared = prepare(workload, {}, (lambda plan: len(plan.statements)) if is_fused else None)
+    assert max(layout.bytes for layout in prepared.layouts.values()) < 2**27
+
+
+@pytest.mark.parametrize("points", [1, 100])
+def test_a_sum_of_differences_in_slices(points, monkeypatch):
+    monkeypatch.setattr(fusion, "_POINTS_IN_A_SLICE", points)
+    a, b, y = np.random.default_rng(0).integers(-3, 4, (3, 7, 7)).astype(float)
+    text, expected = "y[i,j] += sum(a[i,k] * b[k,j] - y[i,k] * a[k,j])", y + a @ b - y @ a
+    assert_array_equal(on_numpy(text, dict.fromkeys("ijk", 7), {"a": a, "b": b, "y": y}), expected)

@@ -61,6 +61,8 @@ class _Translator:
         kept = set(output.indices)
         value = _without_empty_sums(value, kept)
         last_sum = next((x for x in reversed(list(nodes_in(value))) if is_sum(x)), None)
+        if isinstance(last_sum, Call) and _works_on(last_sum.arguments[0], output.tensor):
+            last_sum = None  # Fused with the write, it would read what it had already changed.
         terms: list[Term] = []
 
         def translated(node: Node) -> Expression:
@@ -142,6 +144,12 @@ def _factors(node: Node) -> Iterator[Node]:
             yield from _factors(argument)
     else:
         yield node
+
+
+def _works_on(node: Node, tensor: str) -> bool:
+    """Whether a product reads the tensor in a factor that must itself be worked out."""
+    factors = [x for x in _factors(node) if isinstance(x, Call)]
+    return any(x.tensor == tensor for factor in factors for x in elements_in(factor))
 
 
 def _is_divided_alike(call: Call, kept: set[str]) -> bool:

@@ -32,7 +32,7 @@ from einsmith.ir.expressions import accesses_in
 from einsmith.ir.statements import TOTAL
 from einsmith.planning import scatters
 from einsmith.planning.fused_view import has_kernel_form
-from einsmith.planning.fusion import Fuser, TooLarge, unfused, with_small_scales
+from einsmith.planning.fusion import Fuser, TooLarge, in_slices, unfused, with_small_scales
 from einsmith.planning.groups import find_groups
 from einsmith.planning.guards import guarded
 from einsmith.planning.order import AUTOMATIC
@@ -195,7 +195,12 @@ class _Lowering:
         has_choice = len(apart.statements) > 1 and prefers_fused and self._add_fused(fused)
         is_fused = has_choice and prefers_fused and prefers_fused(together, apart)
         self.statements = earlier
-        self.statements += (together if is_fused else apart).statements
+        may_slice = self._choices.has_fixed_sizes and not is_fused
+        if may_slice and len(slices := list(in_slices(fused, self._sizes))) > 1:
+            for statement in (x for y in slices for x in unfused(y, self._tensors.temporary)):
+                self.add(statement)
+        else:
+            self.statements += (together if is_fused else apart).statements
 
     def _add_fused(self, fused: Fused) -> bool:
         space = tuple(index for index in fused.space if self._sizes[index] > 1)

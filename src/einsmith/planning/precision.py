@@ -3,23 +3,26 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
-from math import frexp
+from math import frexp, prod
 
 import numpy as np
 
 from einsmith.ir import Access, Apply, Constant, Statement, Term
 from einsmith.ir.dtypes import BFLOAT16, summed_in
+from einsmith.ir.statements import TOTAL
 from einsmith.planning.groups import is_plain
-from einsmith.planning.rewriting import redirected
+from einsmith.planning.rewriting import redirected, with_total
 from einsmith.planning.temporaries import Tensors
 
 _MOST_HALVES = 5  # The sum of any number of products of so many float16 values fits a float32.
+_USUAL_BITS = 24  # Sums of up to 2^24 products are scaled alike, and so share their kernels.
 
 
 def with_scales_inside(statement: Statement, tensors: Tensors) -> Iterator[Statement]:
     """A kernel scales a sum at its end, by when it may have overflowed if the scale is under 1.
 
     So a power of two goes into the smallest factor instead, which changes no digit of the result.
+    It need only make up for the number of products, and a smaller one could make that underflow.
     """
     if not statement.terms or not 0 < abs(statement.terms[0].scale) < 1:
         yield statement
@@ -30,6 +33,12 @@ def with_scales_inside(statement: Statement, tensors: Tensors) -> Iterator[State
         yield statement
         return
     power = 2.0 ** (frexp(abs(term.scale))[1] - 1)
+    products = prod(tensors.sizes[x] for x in term.indices if x not in statement.output.indices)
+    least = 0.5 ** max(_USUAL_BITS, frexp(products)[1])
+    if term.factors[1:] and power < least:
+        rest = Apply("*", (Constant(term.scale / least), TOTAL))
+        statement = replace(statement, epilogue=with_total(statement.epilogue, rest))
+        term, power = Term(term.factors, least), least
     smallest = min(wide or term.factors, key=tensors.bytes_of)
     dtype = BFLOAT16 if smallest.dtype == BFLOAT16 == statement.output.dtype else sum_type
     factors = list(term.factors)
