@@ -3,6 +3,7 @@
 import functools
 import importlib
 import pkgutil
+import re
 import warnings
 
 import numpy as np
@@ -64,11 +65,11 @@ def models_of(case, path):
 
 
 def quantized(path, row):
-    """Returns None if it is refused for its loss, as logs of both exp(60) and exp(1) are."""
+    """Returns None if it is refused for its loss, or for an infinity that it cannot leave out."""
     try:
         return es.quantize(path, calibrate=row)
     except ValueError as error:
-        if "Most is lost in" not in str(error):
+        if not re.search("Most is lost in|is no mask", str(error)):
             raise
         return None
 
