@@ -5,8 +5,11 @@ on its way than the formula makes it, where it could overflow.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial, reduce
 from itertools import count
 from math import frexp, inf, prod
+
+import numpy as np
 
 from einsmith.frontends.equation import Shape
 from einsmith.frontends.notation import (
@@ -24,6 +27,7 @@ from einsmith.ir import Access, Affine, Apply, Constant, Expression, Sizes, Stat
 from einsmith.ir.dtypes import DType, summed_in
 from einsmith.ir.statements import TOTAL
 
+_HALF = np.dtype(np.float16)  # Its products cannot overflow the float32 that sums them.
 _SPARE_BITS = 8  # A dynamic export may be called with more terms than it was planned for.
 _MOST_BITS = 100  # A power of two must be a normal number in single precision.
 
@@ -104,9 +108,11 @@ class _Translator:
             return self._term(node), []
         numbers = [x.value for x in divisors if isinstance(x, Number)]
         if len(numbers) == len(divisors):
-            bits = _bits_to_reach(prod(map(abs, numbers)))
+            bits = min(_bits_to_reach(prod(map(abs, numbers))), _MOST_BITS)
         elif len(list(filter(elements_in, _factors(dividend)))) == 1:
             return self._term(node), []  # This costs no more than the plain sum does.
+        elif len(divisors) == 1 and (shared := self._with_divisor_shared(dividend, divisors[0])):
+            return shared
         else:
             products = prod(self._sizes[x] for x in indices_in(dividend) if x not in kept)
             bits = _bits_to_reach(products) + _SPARE_BITS
@@ -118,6 +124,34 @@ class _Translator:
             steps = [("/", Number(node.at, numbers[0] * inside))]
         steps = [x for x in steps if x[1] != Number(node.at, 1)]
         return Term(term.factors, term.scale * inside), steps
+
+    def _with_divisor_shared(
+        self, dividend: Node, divisor: Node
+    ) -> tuple[Term, list[tuple[str, Node]]] | None:
+        """A large divisor goes into a factor that has its indices, and a small one stays outside.
+
+        Then neither can take the sum out of range. Returns None if there is no such factor.
+        """
+        factors, at = list(_factors(dividend)), divisor.at
+        covering = [x for x in factors if indices_in(x).keys() >= indices_in(divisor).keys()]
+        types = {self._types[x.tensor] for x in elements_in(dividend)}
+        if not any(map(elements_in, covering)) or self._sum_type.kind == "c" or types == {_HALF}:
+            return None
+
+        def call(function: str, *arguments: Node | float) -> Call:
+            return Call(
+                at,
+                function,
+                tuple(Number(at, x) if isinstance(x, int | float) else x for x in arguments),
+            )
+
+        chosen = min(
+            filter(elements_in, covering), key=lambda x: prod(self._sizes[i] for i in indices_in(x))
+        )
+        large = call("max", call("max", divisor, call("*", -1.0, divisor)), 1.0)
+        factors[factors.index(chosen)] = call("/", chosen, large)
+        small = call("max", call("min", divisor, 1.0), -1.0)
+        return self._term(reduce(partial(call, "*"), factors)), [("/", small)]
 
     def _term(self, node: Node) -> Term:
         factors = list(_factors(node))
