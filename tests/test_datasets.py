@@ -202,3 +202,38 @@ def test_data_frames_are_matched_by_name():
         data = datasets.read_dataset(given, "test", CLASSIFIER, [], like=first)
         assert np.array_equal(data.inputs, COUNTS)
         assert np.array_equal(data.answers, classify(COUNTS))
+
+
+def read_both(folder, first, second, wanted=CLASSIFIER):
+    """Returns the test rows, and the notes on them."""
+    (folder / "a.csv").write_text(first)
+    (folder / "b.csv").write_text(second)
+    like = datasets.read_dataset(folder / "a.csv", "calibrate", wanted, [])
+    return datasets.read_dataset(folder / "b.csv", "test", wanted, notes := [], like), notes
+
+
+def test_another_column_is_not_silently_taken_for_a_missing_label(tmp_path):
+    first = "pose,a1,a2,a3\n" + CLEAN
+    data, notes = read_both(tmp_path, first, "a1,a2,a3,time\n1,2,3,0.02\n4,5,6,0.04\n")
+    assert data.answers is None
+    assert "has no column 'pose', so its label is unknown" in notes[0]
+    data, notes = read_both(tmp_path, first, "kind,a1,a2,a3\n" + CLEAN)
+    assert data.answers.tolist() == LABELS
+    assert "taken from column 'kind'" in notes[0]
+
+
+def test_rows_with_no_header_have_the_label_where_the_calibration_rows_do(tmp_path):
+    rows = np.insert(COUNTS, [1], classify(COUNTS), axis=1)
+    text = table(tmp_path / "rows.csv", "", rows).read_text()
+    data, _ = read_both(tmp_path, "ax,label,ay,az\n" + text, text)
+    assert np.array_equal(data.inputs, COUNTS)
+    assert np.array_equal(data.answers, classify(COUNTS))
+
+
+def test_names_of_classes_in_another_letter_case(tmp_path):
+    text, wanted = "a,b,c,pose\n1,2,3,walk\n4,5,6,sit\n", Wanted(3, 1, 2, ("sit", "walk"))
+    assert read_both(tmp_path, text, text.title(), wanted)[0].answers.tolist() == [[1], [0]]
+    with pytest.raises(ValueError, match=r"b\.csv, line 2, column 4: 'run'"):
+        read_both(tmp_path, text, "a,b,c,pose\n1,2,3,run\n", wanted)
+    text, wanted = "a,b,c,letter\n1,2,3,q\n4,5,6,Q\n", Wanted(3, 1, 2, ("Q", "q"))
+    assert read_both(tmp_path, text, text, wanted)[0].answers.tolist() == [[1], [0]]

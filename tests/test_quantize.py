@@ -472,3 +472,5 @@ def test_a_model_calibrated_on_a_data_frame_reads_others_by_name(perceptron):
     frame = pytest.importorskip("pandas").DataFrame(LABELLED, columns=["kind", *"abcdefghij"])
     model = es.quantize(perceptron, calibrate=frame)
     assert np.array_equal(model(frame.iloc[:, ::-1]), model(ROWS))
+    with pytest.raises(ValueError, match=r"another order .* column 'a'"):
+        model(frame.iloc[:, :0:-1].rename(columns={"a": "other"}))

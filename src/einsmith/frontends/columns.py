@@ -92,7 +92,7 @@ class Chooser:
         if self._table.class_column is None:
             self._require_numbers(self._told_by_name() or self._named_as_labels(self._all))
         if inputs := self._matched_by_name():
-            answers = self._answers_beside_matched(sorted(set(kept) - set(inputs)))
+            answers = self._answers_beside_matched(sorted(set(self._all) - set(inputs)))
         else:
             kept = kept[1:] if self._is_numbered(kept) else kept
             # With no label to spare, the text may be an input, and the label would take its place.
@@ -145,10 +145,19 @@ class Chooser:
         names = self._earlier.names_of(self._earlier.answers) or [*map(_plain, self._wanted.labels)]
         if names and all(x in positions for x in names):
             return [positions[x] for x in names]
+        rest = [at for at in rest if at not in self._table.text_columns]
         rest = [at for at in rest if self._names[at] not in _NUMBERING_NAMES]
-        answers = self._named_as_labels(rest) or rest
+        answers = (named := self._named_as_labels(rest)) or rest
+        # The calibration rows' label was renamed here, or else these rows have none.
+        is_guess = self._earlier.answers and not named
+        if is_guess and len(rest) == 1 and not self._could_answer(rest, True):
+            answers = []
         if len(answers) not in (0, 1, self._wanted.outputs):
             raise self._ambiguity([[at] for at in answers])
+        if is_guess and rest:
+            lack = f"{self._source} has no column {min({*names} - {*positions})!r:.40}"
+            taken = f"is taken from {self._shown(answers)}" if answers else "is unknown"
+            self._notes.append(f"{lack}, so its label {taken}")
         return answers
 
     def _answers_among(self, kept: list[int]) -> list[int]:
@@ -207,7 +216,9 @@ class Chooser:
         """No name tells, so it goes by the values, the other names and the model's own answers."""
         usual, ends = kept[:count], [kept[:count], kept[-count:]]
         if self._earlier and len(self._earlier.answers) == count and not self._names:
-            usual = self._earlier.answers if self._earlier.answers in ends else usual
+            places = sorted([*self._earlier.inputs, *self._earlier.answers])
+            usual = [kept[places.index(at)] for at in self._earlier.answers]
+            ends += [usual] * (usual not in ends)
         options = [[at] for at in kept] if self._names and count == 1 else ends
         options = [x for x in options if self._could_answer(x, x in ends)]
         # With no header, whole numbers in the usual place stay the label unless the model objects.
@@ -274,6 +285,6 @@ def check_order(columns: Columns, earlier: Columns, source: str, notes: list[str
         name = f"{earlier.header[earlier.inputs[lacking]]!r:.80}"
         raise ValueError(
             f"{source} has its columns in another order than the calibration rows, "
-            f"and not one column {name} to match by"
+            f"so it needs exactly one column {name}"
         )
     notes.append(f"{source} names its columns unlike the calibration rows, so their order counts")

@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain, dropwhile
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -173,18 +173,26 @@ def _refusal(path: Path, row: _Row, column: int, cause: str) -> ValueError:
 def _number_classes(
     path: Path, rows: list[_Row], margin: int, classes: Sequence[str]
 ) -> int | None:
-    """Replaces each class's name with its position, and gives their column."""
+    """Replaces each class's name with its position, and gives their column.
+
+    Letter case counts only where it tells two classes apart.
+    """
+    fold = str.casefold if len({x.casefold() for x in classes}) == len(classes) else str
     if not (words := {x for x in classes if not _NUMBER.fullmatch(x)}):
         return None
-    found = (at for row in rows for at, cell in enumerate(row.cells[margin:]) if cell in words)
-    if (column := next(found, None)) is None:
+
+    def columns(spell: Callable[[str], str]) -> Iterator[int]:
+        spelt = set(map(spell, words))
+        return (at for row in rows for at, x in enumerate(row.cells[margin:]) if spell(x) in spelt)
+
+    if (column := next(chain(columns(str), columns(fold)), None)) is None:
         return None
-    positions, at = {name: str(position) for position, name in enumerate(classes)}, margin + column
+    positions, at = {fold(x): str(position) for position, x in enumerate(classes)}, margin + column
     for number, row in enumerate(rows):
-        if (cells := row.cells)[at] not in positions:
+        if fold((cells := row.cells)[at]) not in positions:
             place = f"{path}, line {row.line}, column {at + 1}"
             raise ValueError(f"{place}: {cells[at]!r:.40} is not one of the model's classes")
-        cells[at] = positions[cells[at]]
+        cells[at] = positions[fold(cells[at])]
         rows[number] = _Row(row.line, "\n".join(cells))
     return column
 

@@ -14,7 +14,7 @@ from threadpoolctl import threadpool_limits
 from einsmith.export.folder import Destination
 from einsmith.export.micro.package import self_test, sketch
 from einsmith.export.names import check_name
-from einsmith.frontends.columns import Columns
+from einsmith.frontends.columns import Columns, check_order
 from einsmith.frontends.tables import as_numbers
 from einsmith.frontends.tflite.reader import is_tflite
 from einsmith.ir.dtypes import Array
@@ -77,6 +77,8 @@ class QuantizedModel:
         header = list(map(str, getattr(rows, "columns", ())))
         if self._columns and (order := self._columns.inputs_in(header)):
             values = values[:, order]
+        elif self._columns and len(header) == size:
+            check_order(Columns([*range(size)], [], tuple(header)), self._columns, "the input", [])
         if values.size != size and (not values.size or math.prod(values.shape[1:]) != size):
             raise ValueError(f"the model takes rows of {size} inputs, not the shape {values.shape}")
         return values.reshape(-1, size)
