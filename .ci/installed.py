@@ -116,13 +116,13 @@ def check_missing_extras(environment: Environment) -> None:
 
 
 def run_tests(environment: Environment) -> None:
-    files = [str(ROOT / "tests" / f"test_{name}.py") for name in SAMPLED_TESTS]
+    files = [str(next(ROOT.glob(f"tests/**/test_{name}.py"))) for name in SAMPLED_TESTS]
     print(environment.run("pytest", "-q", "-p", "no:cacheprovider", *files).stdout)
 
 
 def run_torch_tests(environment: Environment) -> None:
-    files = map(str, [*sorted(ROOT.glob("tests/test_torch*.py")), ROOT / "tests/test_autograd.py"])
-    print(environment.run("pytest", "-q", "-p", "no:cacheprovider", "-m", "", *files).stdout)
+    folder = str(ROOT / "tests/pytorch")
+    print(environment.run("pytest", "-q", "-p", "no:cacheprovider", "-m", "", folder).stdout)
 
 
 def main() -> None:

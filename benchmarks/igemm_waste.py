@@ -13,11 +13,11 @@ from statistics import geometric_mean, mean, median
 import typer
 
 from einsmith.frontends.convolution import Convolution, convolution_of
+from einsmith.igemm.cost import Cost
+from einsmith.igemm.mappings import PRECISIONS
+from einsmith.igemm.selection import select, usual_tunables
+from einsmith.igemm.validity import Gemm
 from einsmith.targets.gpu.devices import AMD_DEVICES
-from einsmith.targets.igemm.cost import Cost
-from einsmith.targets.igemm.mappings import PRECISIONS
-from einsmith.targets.igemm.selection import select, usual_tunables
-from einsmith.targets.igemm.validity import Gemm
 
 # Whether the list is the original's, and whether the first valid tunable is taken.
 CHOICES = {

@@ -10,14 +10,14 @@ from statistics import geometric_mean, median
 
 import typer
 
+from einsmith.mapper.accelerator import binding
+from einsmith.mapper.accelerator.model import access_energies, evaluate
+from einsmith.mapper.accelerator.nest import prime_powers
+from einsmith.mapper.accelerator.search import Search
+from einsmith.mapper.accelerator.task import Loops, Task
+from einsmith.mapper.accelerator.walk import walk
+from einsmith.mapper.descriptions import shipped
 from einsmith.mapper.workloads import read_network
-from einsmith.targets.accelerator import binding
-from einsmith.targets.accelerator.descriptions import shipped
-from einsmith.targets.accelerator.model import access_energies, evaluate
-from einsmith.targets.accelerator.nest import prime_powers
-from einsmith.targets.accelerator.search import Search
-from einsmith.targets.accelerator.task import Loops, Task
-from einsmith.targets.accelerator.walk import walk
 
 
 def random_task(draw: random.Random) -> Task:

@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from einsmith.bench.simulators import lacking, on_avr, on_cortex
-from einsmith.targets.micro.chips import CHIPS
+from einsmith.micro.chips import CHIPS
 from einsmith.toolchain.cross import cross_compilers
 
 AVR_ROWS, CORTEX_ROWS = 10, 3

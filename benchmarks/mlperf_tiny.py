@@ -20,7 +20,7 @@ from tflite_micro import runtime
 
 import einsmith as es
 from einsmith.bench.simulators import on_cortex
-from einsmith.targets.micro.chips import CHIPS
+from einsmith.micro.chips import CHIPS
 from einsmith.toolchain.cross import cross_compilers
 
 

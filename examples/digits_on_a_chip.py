@@ -22,7 +22,7 @@ import einsmith as es
 
 # einsmith's own test bench, which stands in for your board. It is not public API.
 from einsmith.bench.simulators import lacking, on_cortex
-from einsmith.targets.micro.chips import CHIPS
+from einsmith.micro.chips import CHIPS
 from einsmith.toolchain.cross import cross_compilers
 
 TARGET, SIMULATED_ROWS = "cortex-m0", 20

@@ -3,8 +3,8 @@
 import itertools
 import math
 
-from einsmith.targets.accelerator.architecture import Architecture, Compute, Fanout, Memory
-from einsmith.targets.accelerator.nest import Dimension, Nest, Operand, Window
+from einsmith.mapper.accelerator.architecture import Architecture, Compute, Fanout, Memory
+from einsmith.mapper.accelerator.nest import Dimension, Nest, Operand, Window
 
 
 def nest_of(kind, shape, bias=False):

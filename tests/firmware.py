@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from einsmith.bench import simulators
-from einsmith.targets.micro.chips import CHIPS
+from einsmith.micro.chips import CHIPS
 from einsmith.toolchain.cross import cross_compilers
 
 STRICT = ["-std=c99", "-pedantic", "-Wall", "-Wextra", "-Wshadow", "-Werror"]

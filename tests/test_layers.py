@@ -12,21 +12,20 @@ SOURCE = Path(__file__).parents[1] / "src" / "einsmith"
 LAYERS = [
     "extras integers units",
     "ir",
-    "graph",
     "frontends",
     "planning",
     "toolchain",
     "targets",
     "runtime",
-    "__init__ backends contractions convolutions explanation export integrations kernel mapper "
-    "profiling pytorch quantization shapes tuning",
+    "__init__ backends contractions convolutions explanation export kernel profiling pytorch "
+    "shapes tuning",
+    "models",
+    "igemm mapper micro",
+    "integrations",
     "bench",
     "cli __main__",
 ]
 DEPTHS = {name: depth for depth, names in enumerate(LAYERS) for name in names.split()}
-
-# MISA's tunables are priced on the GPU target's chips, by its cost model.
-BORROWED = {"igemm": {"gpu.cost", "gpu.devices", "gpu.digits", "gpu.instructions"}}
 
 
 def imports_in(text, package):
@@ -76,7 +75,9 @@ def test_every_module_has_a_layer():
 
 
 def test_imports_point_only_up_the_layers():
-    assert [(own, path) for own, path in all_imports() if DEPTHS[path[0]] > DEPTHS[own[0]]] == []
+    """The root gathers the public names of every layer, each on its first use."""
+    imports = [(own, path) for own, path in all_imports() if own != ("__init__",)]
+    assert [(own, path) for own, path in imports if DEPTHS[path[0]] > DEPTHS[own[0]]] == []
 
 
 def test_targets_do_not_import_each_other():
@@ -86,7 +87,12 @@ def test_targets_do_not_import_each_other():
         is_other = own[0] == path[0] == "targets" and own[1] != path[1]
         if is_other and (SOURCE / "targets" / path[1]).is_dir():
             crossings.setdefault(own[1], set()).add(".".join(path[1:3]))
-    assert crossings == BORROWED
+    assert not crossings
+
+
+def test_the_mapper_and_the_microcontrollers_keep_to_their_own_folders():
+    tools = {"igemm", "mapper", "micro"}
+    assert not [x for x in all_imports() if x[0][0] != x[1][0] and {x[0][0], x[1][0]} <= tools]
 
 
 def test_no_private_name_is_imported():

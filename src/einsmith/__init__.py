@@ -15,8 +15,8 @@ if TYPE_CHECKING:
     from einsmith.convolutions import conv, conv_transpose
     from einsmith.kernel import Kernel, compile
     from einsmith.mapper.api import map
+    from einsmith.micro.model import QuantizedModel, quantize
     from einsmith.profiling.report import profile
-    from einsmith.quantization.model import QuantizedModel, quantize
     from einsmith.runtime.threads import get_num_threads, set_num_threads
 
 __version__ = "0.1.0"
@@ -45,7 +45,7 @@ _HOMES = {
     "kernel": ("Kernel", "compile"),
     "mapper.api": ("map",),
     "profiling.report": ("profile",),
-    "quantization.model": ("QuantizedModel", "quantize"),
+    "micro.model": ("QuantizedModel", "quantize"),
     "runtime.threads": ("get_num_threads", "set_num_threads"),
 }
 _FOR_AUTORAY = ("abs", "array", "log10", "max", "stack")

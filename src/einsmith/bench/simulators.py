@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from einsmith.ir.dtypes import Array, DType
-from einsmith.targets.micro.chips import CHIPS
+from einsmith.micro.chips import CHIPS
 from einsmith.toolchain.compilers import Compiler
 from einsmith.toolchain.cross import cross_compilers, sections_of
 

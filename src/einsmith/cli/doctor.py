@@ -10,11 +10,11 @@ import numpy as np
 import einsmith
 from einsmith.cli.common import AsJson, print_json
 from einsmith.frontends.problem import make_problem
+from einsmith.micro.chips import CHIPS
 from einsmith.runtime import native
 from einsmith.runtime.plans import DEFAULT, OnCpu, plan_problem
 from einsmith.targets.cpu.machine import this_machine
 from einsmith.targets.gpu.devices import AMD_DEVICES
-from einsmith.targets.micro.chips import CHIPS
 from einsmith.toolchain.cache import Cache, cache_folder
 from einsmith.toolchain.compilers import find_compilers
 from einsmith.toolchain.cross import cross_compilers

@@ -49,9 +49,9 @@ def configs(
     as_json: AsJson = False,
 ) -> None:
     """Enumerate the forward NCHW tunables as a .config file."""
-    from einsmith.targets.igemm import enumeration
-    from einsmith.targets.igemm.checking import device_for
-    from einsmith.targets.igemm.config import config_text
+    from einsmith.igemm import enumeration
+    from einsmith.igemm.checking import device_for
+    from einsmith.igemm.config import config_text
 
     if precision.lower() not in _PRECISIONS:
         raise ValueError(f"there is no precision {precision!r:.80}; choose from: fp32, fp16")
@@ -100,8 +100,8 @@ def select(
     as_json: AsJson = False,
 ) -> None:
     """Say which tunables are valid for a convolution, and which to use."""
-    from einsmith.targets.igemm import checking, selection
-    from einsmith.targets.igemm.validity import Gemm
+    from einsmith.igemm import checking, selection
+    from einsmith.igemm.validity import Gemm
 
     layer = _forward_layer(problem, sizes, which, layout)
     dtype = dtype or (layer.command.dtype if layer.command else "float32")
@@ -160,7 +160,7 @@ def check(
     as_json: AsJson = False,
 ) -> None:
     """Report a .config file's malformed tunables by line."""
-    from einsmith.targets.igemm.checking import read_config
+    from einsmith.igemm.checking import read_config
 
     facts = igemm_report.check_facts(path, read_config(path, arch))
     (print_json if as_json else igemm_report.print_check)(facts)

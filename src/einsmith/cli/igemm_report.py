@@ -9,15 +9,15 @@ from rich import box
 from rich.table import Column, Table
 
 from einsmith.cli.common import plain_console
+from einsmith.igemm.config import section_text
+from einsmith.igemm.tunables import Tunable
 from einsmith.targets.gpu.devices import Device
-from einsmith.targets.igemm.config import section_text
-from einsmith.targets.igemm.tunables import Tunable
 from einsmith.units import format_bytes, format_seconds
 
 if TYPE_CHECKING:
-    from einsmith.targets.igemm.checking import Config
-    from einsmith.targets.igemm.selection import Selection
-    from einsmith.targets.igemm.validity import Gemm
+    from einsmith.igemm.checking import Config
+    from einsmith.igemm.selection import Selection
+    from einsmith.igemm.validity import Gemm
 
 Facts = dict[str, Any]
 

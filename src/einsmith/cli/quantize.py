@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from einsmith.cli.common import AsJson, Overwrite, print_json
-from einsmith.targets.micro.chips import CHIPS
+from einsmith.micro.chips import CHIPS
 
 _DATA = "A .npy, .csv or .tsv file: a row for each example, perhaps with its label."
 
@@ -81,7 +81,7 @@ def quantize(
     as_json: AsJson = False,
 ) -> None:
     """Compile a model to integer C for a microcontroller."""
-    from einsmith.quantization import model as library
+    from einsmith.micro import model as library
 
     library.check_destination(output, name, overwrite, model, calibrate, test, *(link or ()))
     width: Any = None if bits is None else {"8": 8, "16": 16}.get(bits, bits.lower())

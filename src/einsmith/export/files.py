@@ -1,6 +1,6 @@
 """Fills in an export's templates."""
 
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +12,9 @@ PARTS = Path(__file__).with_name("c")  # the source that exports have beside the
 
 
 @cache
-def _templates() -> Environment:
+def _templates(package: str) -> Environment:
     templates = Environment(
-        loader=PackageLoader(__package__),
+        loader=PackageLoader(package),
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
@@ -25,5 +25,9 @@ def _templates() -> Environment:
     return templates
 
 
-def render(template: str, **values: Any) -> str:
-    return _templates().get_template(f"{template}.jinja").render(values)
+def render_in(package: str, template: str, /, **values: Any) -> str:
+    """Fills in one of the files in a package's folder `templates`."""
+    return _templates(package).get_template(f"{template}.jinja").render(values)
+
+
+render = partial(render_in, __package__)

@@ -1,1 +1,1 @@
-"""`einsmith.map`: from what users give, through the accelerator target, to what they read."""
+"""`einsmith.map`: from what users give, through the search, to what they read."""

@@ -11,6 +11,10 @@ from time import perf_counter
 from typing import Any
 
 from einsmith.frontends.documents import unknown
+from einsmith.mapper.accelerator import binding
+from einsmith.mapper.accelerator.nest import prime_powers
+from einsmith.mapper.accelerator.search import Objective
+from einsmith.mapper.accelerator.task import Loop, Task
 from einsmith.mapper.designs import Design, read_design, read_mapping, swept
 from einsmith.mapper.results import (
     DesignResult,
@@ -22,10 +26,6 @@ from einsmith.mapper.results import (
 )
 from einsmith.mapper.solving import Goal, Outcome, solve
 from einsmith.mapper.workloads import Layer, Network, read_network
-from einsmith.targets.accelerator import binding
-from einsmith.targets.accelerator.nest import prime_powers
-from einsmith.targets.accelerator.search import Objective
-from einsmith.targets.accelerator.task import Loop, Task
 
 MODELS = ("default", "factorflow")
 

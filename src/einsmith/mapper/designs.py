@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from einsmith.frontends.documents import parse_document, read_document, unknown
-from einsmith.targets.accelerator import descriptions
-from einsmith.targets.accelerator.architecture import Architecture
-from einsmith.targets.accelerator.mappings import parse_mapping
-from einsmith.targets.accelerator.task import Loop
-from einsmith.targets.accelerator.timeloop import is_timeloop, read_timeloop_mapping
+from einsmith.mapper import descriptions
+from einsmith.mapper.accelerator.architecture import Architecture
+from einsmith.mapper.accelerator.mappings import parse_mapping
+from einsmith.mapper.accelerator.task import Loop
+from einsmith.mapper.timeloop import is_timeloop, read_timeloop_mapping
 
 MAX_DESIGNS = 10_000
 

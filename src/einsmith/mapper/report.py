@@ -6,7 +6,7 @@ from math import prod
 from textwrap import fill
 from typing import Any
 
-from einsmith.targets.accelerator.architecture import OPERANDS
+from einsmith.mapper.accelerator.architecture import OPERANDS
 from einsmith.units import format_count, format_picojoules, format_seconds
 
 Facts = Mapping[str, Any]

@@ -6,11 +6,11 @@ from math import inf, sqrt
 from typing import Any
 
 from einsmith.mapper import report
+from einsmith.mapper.accelerator.mappings import mapping_text
+from einsmith.mapper.accelerator.search import Found, Objective
+from einsmith.mapper.accelerator.task import Task
 from einsmith.mapper.solving import Outcome
 from einsmith.mapper.workloads import Layer, Network
-from einsmith.targets.accelerator.mappings import mapping_text
-from einsmith.targets.accelerator.search import Found, Objective
-from einsmith.targets.accelerator.task import Task
 
 _JOULES = 1e-12  # in a picojoule
 

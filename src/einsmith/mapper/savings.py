@@ -6,10 +6,10 @@ from dataclasses import replace
 from itertools import count, pairwise
 from typing import NamedTuple
 
-from einsmith.graph import Contraction
-from einsmith.graph.savings import Mask, Repeats, by_axis, in_common
 from einsmith.integers import ceil_div
 from einsmith.ir import Access, Affine, Sizes, Statement
+from einsmith.models.graph import Contraction
+from einsmith.models.graph.savings import Mask, Repeats, by_axis, in_common
 from einsmith.planning.rewriting import map_accesses
 
 MAX_BAND_SHAPES = 8

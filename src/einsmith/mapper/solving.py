@@ -8,14 +8,14 @@ from math import inf
 from threading import Event
 from time import perf_counter
 
+from einsmith.mapper.accelerator.mappings import loops_of
+from einsmith.mapper.accelerator.model import evaluate
+from einsmith.mapper.accelerator.padding import Attempts, search_padded
+from einsmith.mapper.accelerator.search import MAX_BYTES, Found, Objective, Search
+from einsmith.mapper.accelerator.task import Loop, Task
 from einsmith.runtime.affinity import unbind_this_thread
 from einsmith.runtime.layout import usable_memory
 from einsmith.runtime.threads import get_num_threads
-from einsmith.targets.accelerator.mappings import loops_of
-from einsmith.targets.accelerator.model import evaluate
-from einsmith.targets.accelerator.padding import Attempts, search_padded
-from einsmith.targets.accelerator.search import MAX_BYTES, Found, Objective, Search
-from einsmith.targets.accelerator.task import Loop, Task
 
 _MOST_WORKERS = 8  # they share the memory limit
 

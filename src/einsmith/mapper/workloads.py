@@ -14,12 +14,12 @@ from einsmith.frontends.convolution import whole_number
 from einsmith.frontends.documents import read_document, unknown
 from einsmith.frontends.formula import Formula
 from einsmith.frontends.problem import check_sizes, make_problem
-from einsmith.frontends.timeloop import read_timeloop_problem
-from einsmith.graph import Contraction, Graph, Opaque, walk
-from einsmith.graph.savings import Mask
 from einsmith.ir import Affine, Sizes, Statement, Term
 from einsmith.ir.dtypes import FLOAT32
 from einsmith.mapper.savings import Band, cuts_into_bands, without_copies
+from einsmith.mapper.timeloop.problems import read_timeloop_problem
+from einsmith.models.graph import Contraction, Graph, Opaque, walk
+from einsmith.models.graph.savings import Mask
 from einsmith.planning.order import AUTOMATIC
 from einsmith.planning.pairwise import split_into_pairs
 from einsmith.planning.rewriting import substituted
@@ -241,7 +241,7 @@ def _bert(name: str, given: Mapping[str, int]) -> Network:
 
 
 def _from_onnx(path: Path, sizes: Mapping[str, int]) -> Network:
-    from einsmith.frontends.onnx import read_onnx
+    from einsmith.models.onnx import read_onnx
 
     notes: list[str] = []
     network = _from_graph(str(path), read_onnx(path, sizes, notes))

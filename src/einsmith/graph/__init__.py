@@ -1,6 +1,0 @@
-"""Whole models: operators, loops and conditionals, whose products hold `ir` statements."""
-
-from einsmith.graph.graphs import Branch, Graph, Loop, Node, Sum, Tensor, walk
-from einsmith.graph.operators import Contraction, Opaque
-
-__all__ = ["Branch", "Contraction", "Graph", "Loop", "Node", "Opaque", "Sum", "Tensor", "walk"]

@@ -1,0 +1,47 @@
+"""Which of a list's tunables are valid for a convolution, and which of those to use."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from einsmith.igemm.cost import Cost, cost_of
+from einsmith.igemm.enumeration import (
+    in_order_of_preference,
+    original_tunables,
+    repaired_tunables,
+)
+from einsmith.igemm.resources import excess_of
+from einsmith.igemm.tunables import Tunable
+from einsmith.igemm.validity import Gemm, why_invalid
+from einsmith.targets.gpu.devices import Device
+
+
+class Candidate(NamedTuple):
+    row: int  # in the list, from 0
+    tunable: Tunable
+    cost: Cost
+
+
+class Selection(NamedTuple):
+    valid: list[Candidate]  # the one to use is first
+    invalid: dict[int, str]  # the reason, for each row
+
+
+def usual_tunables(precision: str, device: Device, is_original: bool) -> list[Tunable]:
+    listed = original_tunables(precision) if is_original else repaired_tunables(precision, device)
+    return in_order_of_preference(listed, is_original)
+
+
+def select(tunables: Sequence[Tunable], gemm: Gemm, device: Device, is_original: bool) -> Selection:
+    """The original keeps the list's order, and does not ask whether a kernel can be built."""
+    selection = Selection([], {})
+    for row, tunable in enumerate(tunables):
+        reason = why_invalid(tunable, gemm)
+        if not reason and not is_original:
+            reason = excess_of(tunable, device)
+        if reason:
+            selection.invalid[row] = reason
+        else:
+            selection.valid.append(Candidate(row, tunable, cost_of(tunable, gemm, device)))
+    if not is_original:
+        selection.valid.sort(key=lambda candidate: candidate.cost.estimate.seconds)
+    return selection

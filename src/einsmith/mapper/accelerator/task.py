@@ -1,0 +1,172 @@
+"""A nest on an architecture, under one of the two models, and which mappings are legal there."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+from typing import NamedTuple, TypeAlias
+
+from einsmith.mapper.accelerator.architecture import OPERANDS, OTHERS, Architecture, Fanout, Memory
+from einsmith.mapper.accelerator.nest import Count, Nest, Operand, divisors
+
+Loop: TypeAlias = tuple[str, int]
+Loops: TypeAlias = tuple[tuple[Loop, ...], ...]  # a mapping: each level's, from outer to inner
+
+
+class Fixed(NamedTuple):
+    """At one level, the loops over these dimensions must multiply to `factor`."""
+
+    alias: str
+    dimensions: tuple[str, ...]
+    factor: int
+
+
+class Bound(NamedTuple):
+    """At one level, the loops over these dimensions multiply to between `least` and `most`."""
+
+    alias: str
+    dimensions: tuple[str, ...]
+    least: int
+    most: int
+
+
+class Stream(NamedTuple):
+    """An operand's traffic between a memory and the next that keeps it, or else the multipliers."""
+
+    role: int  # IN, W or OUT
+    operand: Operand
+    parent: int
+    child: int
+
+
+@dataclass(frozen=True)
+class Task:
+    architecture: Architecture
+    nest: Nest
+    is_factorflow: bool = False  # FactorFlow's rules to the letter, with their faults
+    free_drains: bool = False
+
+    @cached_property
+    def streams(self) -> tuple[Stream, ...]:
+        """Each operand's, from the outermost in."""
+        streams = []
+        for role, operand in enumerate(self.nest.operands):
+            memories = self.architecture.memories.items()
+            keepers = [at for at, memory in memories if OPERANDS[role] in memory.keeps]
+            ends = zip(keepers, (*keepers[1:], len(self.architecture.levels)), strict=True)
+            streams += [Stream(role, operand, *pair) for pair in ends] if operand else []
+        return tuple(streams)
+
+    @cached_property
+    def fixed(self) -> tuple[tuple[Fixed, ...], ...]:
+        """A factor is lowered until it divides what the fixed factors outside it leave."""
+        sizes, taken = self.nest.sizes, dict.fromkeys((x.alias for x in self.nest.dimensions), 1)
+        levels = []
+        for level in self.architecture.levels:
+            demands = []
+            for alias, wanted in level.fixed.items():
+                if names := self.named(alias):
+                    left = prod(sizes[name] for name in names) // taken[alias]
+                    options = divisors(*(sizes[name] for name in names)) if wanted > 1 else [1]
+                    factor = max(x for x in options if x <= wanted and left % x == 0)
+                    demands.append(Fixed(alias, names, factor))
+                    taken[alias] *= factor
+            levels.append(tuple(demands))
+        return tuple(levels)
+
+    @cached_property
+    def bounds(self) -> tuple[tuple[Bound, ...], ...]:
+        """Each level's, but for the dimensions whose factors it fixes."""
+        aliases = dict.fromkeys(x.alias for x in self.nest.dimensions)
+        return tuple(
+            tuple(
+                Bound(x, self.named(x), level.least.get(x, 1), level.most.get(x, self.nest.macs))
+                for x in aliases
+                if (x in level.least or x in level.most) and x not in level.fixed
+            )
+            for level in self.architecture.levels
+        )
+
+    def named(self, alias: str) -> tuple[str, ...]:
+        return tuple(x.name for x in self.nest.dimensions if x.alias == alias)
+
+    def allowed(self, at: int) -> list[str]:
+        """The dimensions that a level may loop over."""
+        level, barred = (
+            self.architecture.levels[at],
+            {x.alias for x in self.fixed[at] if x.factor == 1},
+        )
+        listed = level.dims if isinstance(level, Fanout) else None
+        return [
+            x.name
+            for x in self.nest.dimensions
+            if x.alias not in barred and (listed is None or x.alias in listed)
+        ]
+
+    def is_exclusive(self, at: int) -> bool:
+        fanouts = self.architecture.fanouts
+        return at in fanouts and at - 1 in fanouts and fanouts[at].exclusive
+
+    def ranks(self, memory: Memory) -> dict[str, int]:
+        """Of the dimensions in its `order`, counted from 1 at the innermost."""
+        order = memory.order[::-1]
+        entries = {x.name: x.alias if x.alias in order else OTHERS for x in self.nest.dimensions}
+        return {name: order.index(entry) + 1 for name, entry in entries.items() if entry in order}
+
+    def extents(self, levels: Iterable[Iterable[tuple[str, Count]]]) -> dict[str, Count]:
+        """Each dimension's loops at these levels, multiplied."""
+        extents: dict[str, Count] = dict.fromkeys(self.nest.sizes, 1)
+        for name, factor in (loop for loops in levels for loop in loops):
+            extents[name] = extents[name] * factor
+        return extents
+
+    def footprint(self, memory: Memory, extents: Mapping[str, int]) -> int:
+        """FactorFlow takes every stride and dilation as 1."""
+        total = 0
+        for name, operand in zip(OPERANDS, self.nest.operands, strict=True):
+            if operand and name in memory.keeps:
+                steady = tuple(window._replace(steps=(1, 1)) for window in operand.windows)
+                total += (Operand(operand.plain, steady) if self.is_factorflow else operand).span(
+                    extents
+                )
+        return total
+
+    def faults(self, loops: Loops) -> Iterator[str]:
+        """Why a mapping is illegal, if it is. What only steers a search is for `disorders`."""
+        for name, product in self.extents(loops).items():
+            if product != (size := self.nest.sizes[name]):
+                yield f"the loops over {name} multiply to {product}, but its size is {size}"
+        for at, level in enumerate(self.architecture.levels):
+            own = self.extents([loops[at]])
+            for alias, names, factor in self.fixed[at]:
+                if (product := prod(own[name] for name in names)) != factor:
+                    yield f"{level.name}: `fixed` demands {alias}{factor}, not {alias}{product}"
+            if isinstance(level, Memory):
+                if (needed := self.footprint(level, self.extents(loops[at:]))) > level.capacity:
+                    shared = f" with `buffering` {level.buffering}" * (level.buffering > 1)
+                    yield (
+                        f"{level.name}: the tiles of {' and '.join(level.keeps)} take {needed:,} "
+                        f"values, but `size` {level.size:,}{shared} holds {level.capacity:,}"
+                    )
+                continue
+            for name in (name for name, _ in loops[at] if name not in self.allowed(at)):
+                yield f"{level.name}: there is a loop over {name}, which is not among its `dims`"
+            if (used := prod(own.values())) > level.mesh:
+                yield f"{level.name}: its loops take {used} instances, but `mesh` is {level.mesh}"
+
+    def disorders(self, loops: Loops) -> Iterator[str]:
+        """Which constraints a mapping breaks that leave it able to run."""
+        for at, level in enumerate(self.architecture.levels):
+            own = self.extents([loops[at]])
+            for alias, names, least, most in self.bounds[at]:
+                if not least <= (product := prod(own[name] for name in names)) <= most:
+                    key, bound = ("least", least) if product < least else ("most", most)
+                    yield f"{level.name}: {alias}{product} breaks its `{key}`, {bound}"
+            if self.is_exclusive(at):
+                for name in (name for name, _ in loops[at - 1] if own[name] > 1):
+                    yield f"{level.name}: it is `exclusive`, but {name} is spread outside it too"
+        for at, memory in self.architecture.memories.items():
+            ranks = self.ranks(memory)
+            order = [ranks[name] for name, _ in loops[at] if name in ranks]
+            if order != sorted(order, reverse=True):
+                yield f"{memory.name}: its loops break its `order`, {' '.join(memory.order)}"

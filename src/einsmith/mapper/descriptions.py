@@ -1,0 +1,246 @@
+"""Architectures from their descriptions: a shipped one, a list of levels, or Timeloop's files."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import MISSING, fields, replace
+from functools import cache
+from math import inf, isfinite
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+from einsmith.frontends.documents import read_document, unknown
+from einsmith.frontends.files import read_text
+from einsmith.mapper.accelerator.architecture import (
+    OPERANDS,
+    Architecture,
+    Compute,
+    Fanout,
+    Level,
+    Memory,
+)
+from einsmith.mapper.timeloop import is_timeloop, read_timeloop_architecture
+
+CONVOLUTION_SUFFIX = "_conv"
+
+_TYPES: dict[str, type[Level | Compute]] = {"memory": Memory, "fanout": Fanout, "compute": Compute}
+_LARGEST = 1 << 62
+_STATS_CHARACTERS = 16 << 20
+
+
+def _number(given: Any) -> float:
+    if isinstance(given, bool) or not isinstance(given, Real) or not 0 <= float(given) <= _LARGEST:
+        raise ValueError("a number, 0 or more")
+    return int(float(given)) if float(given).is_integer() else float(given)
+
+
+def _duration(given: Any) -> float:
+    if (
+        isinstance(given, bool)
+        or not isinstance(given, Real)
+        or not 1e-9 < float(given) <= _LARGEST
+    ):
+        raise ValueError("a number above 0")
+    return _number(given)
+
+
+def _bandwidth(given: Any) -> float:
+    return inf if given is None or given == inf else _duration(given)
+
+
+def _count(given: Any) -> int:
+    is_number = isinstance(given, Real) and not isinstance(given, bool)
+    if not is_number or not 1 <= given <= _LARGEST or not isfinite(given) or given % 1:
+        raise ValueError("a whole number, 1 or more")
+    return int(given)
+
+
+def _flag(given: Any) -> bool:
+    if not isinstance(given, bool):
+        raise ValueError("true or false")
+    return given
+
+
+def _names(given: Any) -> tuple[str, ...]:
+    names = given.replace(",", " ").split() if isinstance(given, str) else given
+    if not isinstance(names, list | tuple) or not all(isinstance(x, str) for x in names):
+        raise ValueError("a list of names, as in [M, K]")
+    if len({name.upper() for name in names}) < len(names):
+        raise ValueError("a list that names nothing twice")
+    return tuple(name.upper() for name in names)
+
+
+def _operands(given: Any) -> tuple[str, ...]:
+    try:
+        names = {name.lower() for name in _names(given)}
+    except ValueError:
+        names = {""}
+    if not names <= set(OPERANDS):
+        raise ValueError("a list of operands, from: in, w, out")
+    return tuple(name for name in OPERANDS if name in names)
+
+
+def _factors(given: Any) -> dict[str, int]:
+    try:
+        return dict(zip(_names(list(given.keys())), map(_count, given.values()), strict=True))
+    except (AttributeError, ValueError):
+        raise ValueError("a whole number for each dimension, as in {M: 16}") from None
+
+
+def _name(given: Any) -> str:
+    if not isinstance(given, str | int) or not str(given).strip() or not str(given).isprintable():
+        raise ValueError("text on one line")
+    return str(given).strip()
+
+
+_READERS: dict[str, Callable[[Any], Any]] = {
+    **dict.fromkeys(("read_pj", "write_pj", "mac_pj", "leak_pj"), _number),
+    **dict.fromkeys(("read_bw", "write_bw", "shared_bw"), _bandwidth),
+    **dict.fromkeys(("reduction", "power_gating", "exclusive"), _flag),
+    **dict.fromkeys(("mesh", "buffering"), _count),
+    **dict.fromkeys(("order", "dims"), _names),
+    **dict.fromkeys(("fixed", "least", "most"), _factors),
+    "multicast": lambda given: (_operands if isinstance(given, list | tuple) else _flag)(given),
+    "name": _name,
+    "size": lambda given: None if given is None or given == inf else _count(given),
+    "keeps": _operands,
+    "cycles": _duration,
+}
+
+
+def _settings(kind: type[Level | Compute], given: Mapping[str, Any]) -> dict[str, Any]:
+    settings, known = {}, [field.name for field in fields(kind)]
+    for key, value in given.items():
+        if key not in known:
+            raise ValueError(unknown(f"{kind.__name__.lower()} key", key, known))
+        try:
+            settings[key] = _READERS[key](value)
+        except ValueError as error:
+            raise ValueError(f"`{key}` must be {error}, not {value!r:.80}") from None
+    return settings
+
+
+def _level(entry: Any) -> Level | Compute:
+    if not isinstance(entry, Mapping):
+        raise ValueError(
+            f"it must have keys, as in {{name: DRAM, type: memory}}, not be {entry!r:.80}"
+        )
+    given = {str(key).strip().lower().replace("-", "_"): value for key, value in entry.items()}
+    if len(given) < len(entry):
+        raise ValueError("a key is given twice, in two spellings")
+    if "type" not in given:
+        for key in sorted(given.keys() - _READERS.keys()):
+            raise ValueError(unknown("key", key, ["type", *_READERS]))
+        raise ValueError(f"it needs a `type`: {', '.join(_TYPES)}")
+    if not (kind := _TYPES.get((spelled := str(given.pop("type"))).lower())):
+        raise ValueError(unknown("type", spelled, _TYPES))
+    settings = _settings(kind, given)
+    for field in fields(kind):
+        if field.name not in settings and field.default is field.default_factory is MISSING:
+            raise ValueError(f"it needs the key `{field.name}`")
+    return kind(**settings)
+
+
+def from_levels(name: str, entries: Any) -> Architecture:
+    if not isinstance(entries, list | tuple) or not entries:
+        raise ValueError(f"an architecture is a list of levels, not {entries!r:.80}")
+    levels = []
+    for number, entry in enumerate(entries, 1):
+        try:
+            levels.append(_level(entry))
+        except ValueError as error:
+            label = entry.get("name") if isinstance(entry, Mapping) else None
+            raise ValueError(f"level {label or number!s:.80}: {error}") from None
+    *outer, compute = levels
+    above = [level for level in outer if not isinstance(level, Compute)]
+    if not isinstance(compute, Compute) or len(above) < len(outer):
+        raise ValueError("the last level, and no other, must have the type `compute`")
+    return Architecture(name, tuple(above), compute)
+
+
+@cache
+def shipped() -> dict[str, Architecture]:
+    document = read_document(Path(__file__).with_name("architectures.yaml"))
+    return {name: from_levels(name, entries) for name, entries in document.items()}
+
+
+def from_document(
+    name: str, document: Any, context: Mapping[str, Any], stats: str | None = None
+) -> Architecture:
+    """`context` is the problem's own document, if that is Timeloop's."""
+    if is_timeloop(document):
+        return read_timeloop_architecture({**context, **document}, name, stats)
+    if isinstance(document, Mapping) and len(document) == 1:
+        ((name, document),) = document.items()
+    elif (
+        document
+        and isinstance(document, Mapping)
+        and all(isinstance(x, list) for x in document.values())
+    ):
+        listed = ", ".join(map(str, document))
+        raise ValueError(
+            f"it has several architectures; name one, as in FILE:NAME, of: {listed:.400}"
+        )
+    return from_levels(str(name), document)
+
+
+def from_files(sources: Sequence[str], context: Mapping[str, Any]) -> Architecture:
+    """Several are Timeloop's, which splits a design among files. `FILE:NAME` takes one entry."""
+    documents, stats = [], None
+    for source in sources:
+        file, _, entry = (source, "", "") if Path(source).exists() else source.rpartition(":")
+        path = Path(file or source)
+        if path.name.endswith(".stats.txt"):
+            stats = read_text(path, _STATS_CHARACTERS)
+            continue
+        document = read_document(path)
+        if is_timeloop(document) and {str(key).lower() for key in document} == {"mapping"}:
+            raise ValueError(f"{path} is a mapping, so give it with --mapping")
+        if file and entry:
+            if not isinstance(document, Mapping) or entry not in document:
+                known = map(str, document) if isinstance(document, Mapping) else ()
+                raise ValueError(f"{path}: {unknown('architecture', entry, known)}")
+            document = {entry: document[entry]}
+        documents.append(document)
+    try:
+        document = documents[0] if len(sources) == len(documents) == 1 else _merged(documents)
+        return from_document(Path(sources[0]).stem, document, context, stats)
+    except ValueError as error:
+        raise ValueError(f"{', '.join(sources)}: {error}") from None
+
+
+def _merged(documents: Sequence[Any]) -> dict[str, Any]:
+    merged: dict[str, Any] = {}
+    for document in documents:
+        merged = _joined(merged, document) if isinstance(document, dict) else merged
+    if not is_timeloop(merged) or not all(isinstance(x, dict) for x in documents):
+        raise ValueError("several files make one architecture only if they are Timeloop's")
+    return merged
+
+
+def _joined(first: Any, second: Any) -> Any:
+    if isinstance(first, dict) and isinstance(second, dict):
+        return first | {key: _joined(first.get(key), value) for key, value in second.items()}
+    return first + second if isinstance(first, list) and isinstance(second, list) else second
+
+
+def with_setting(architecture: Architecture, path: str, value: Any) -> Architecture:
+    """`path` names a level and one of its keys, as in `GlobalBuffer.size` or `SARows.fixed.M`."""
+    levels: list[Any] = [*architecture.levels, architecture.compute]
+    matches = [x for x in levels if path.lower().startswith(f"{x.name.lower()}.")]
+    if not matches:
+        name, dot, _ = path.partition(".")
+        if not dot:
+            raise ValueError(
+                f"{path!r:.80} must name a level and a key, as in {levels[0].name}.size"
+            )
+        raise ValueError(unknown("level", name, [x.name for x in levels]))
+    level = max(matches, key=lambda x: len(x.name))
+    key, _, dimension = path[len(level.name) + 1 :].lower().replace("-", "_").partition(".")
+    if key in ("fixed", "least", "most") and dimension and hasattr(level, key):
+        value, dimension = {**getattr(level, key), dimension.upper(): value}, ""
+    try:
+        settings = _settings(type(level), {f"{key}.{dimension}" if dimension else key: value})
+    except ValueError as error:
+        raise ValueError(f"level {level.name}: {error}") from None
+    levels[levels.index(level)] = replace(level, **settings)
+    return replace(architecture, levels=tuple(levels[:-1]), compute=levels[-1])

@@ -1,0 +1,24 @@
+"""Reads Timeloop's architectures, constraints and mappings, and Accelergy's energies."""
+
+from typing import Any
+
+from einsmith.mapper.timeloop.directives import CONSTRAINT_KEYS
+from einsmith.mapper.timeloop.hierarchy import LAYOUT_KEYS
+from einsmith.mapper.timeloop.levels import read_timeloop_architecture
+from einsmith.mapper.timeloop.mapping import read_timeloop_mapping
+from einsmith.mapper.timeloop.values import plain
+
+__all__ = ["is_timeloop", "read_timeloop_architecture", "read_timeloop_mapping"]
+
+_OWN_KEYS = (*CONSTRAINT_KEYS, "problem", "ert", "compound_components", "variables", "mapper")
+
+
+def is_timeloop(document: Any) -> bool:
+    """Whether this is any of Timeloop's files: a design is usually spread over several."""
+    top = {plain(key): x for key, x in document.items()} if isinstance(document, dict) else {}
+    tree = top.get("architecture", top.get("arch"))
+    return (
+        (isinstance(tree, dict) and any(plain(key) in (*LAYOUT_KEYS, "version") for key in tree))
+        or isinstance(top.get("mapping"), list)
+        or any(key in top for key in (*_OWN_KEYS, "sparse_optimizations"))
+    )

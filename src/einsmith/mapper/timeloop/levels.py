@@ -1,0 +1,166 @@
+"""Puts Timeloop's parts, constraints and energies together as an architecture."""
+
+from collections.abc import Mapping
+from difflib import get_close_matches
+from typing import Any
+
+from einsmith.frontends.documents import TAG, unknown
+from einsmith.mapper.accelerator.architecture import (
+    OPERANDS,
+    OTHERS,
+    Architecture,
+    Compute,
+    Level,
+    Memory,
+)
+from einsmith.mapper.timeloop import storage
+from einsmith.mapper.timeloop.directives import (
+    CONSTRAINT_KEYS,
+    SEARCH_ONLY,
+    Directives,
+    Loops,
+)
+from einsmith.mapper.timeloop.energy import Energies
+from einsmith.mapper.timeloop.fanouts import behind_dummy, fanouts_of
+from einsmith.mapper.timeloop.hierarchy import Part, read_parts
+from einsmith.mapper.timeloop.values import Scope, as_table
+
+
+def read_timeloop_architecture(document: Any, name: str, stats: str | None = None) -> Architecture:
+    """If the document also has a `problem`, that gives its data spaces' names their meaning."""
+    top = as_table(document, "the file")
+    if "architecture" not in top and "arch" not in top:
+        raise ValueError("there is no 'architecture' key")
+    tree = as_table(top.get("architecture", top.get("arch")), "architecture")
+    notes: list[str] = []
+    if top.get("sparse_optimizations"):
+        notes.append("sparse_optimizations is not modelled: every tensor counts as dense.")
+    parts = read_parts(tree, Scope.of_variables(top), notes)
+    directives = _constraints(top, tree, parts)
+    notes += directives.notes
+    stores = _stores(parts, directives, notes)
+    directives.check_targets(stores, (x.name for x in parts if x.mesh != (1, 1)))
+
+    every = (*directives.temporal.values(), *directives.spatial.values())
+    named = {x for y in every for x in (*y.factors, *y.permutation, *y.least, *y.most)}
+    dimensions = set(directives.sizes) or named
+    has_defaults = any(x.only is not None for x in directives.temporal.values())
+    if not directives.sizes and (has_defaults or any(x.has_default_bounds for x in every)):
+        notes.append(
+            f"{SEARCH_ONLY}factors_only at a memory, and default bounds on factors, bind only the "
+            "dimensions that some constraint names, since there is no problem file."
+        )
+    energies = Energies(top, stats)
+    levels: list[Level] = []
+    for part in parts:
+        own: list[Level] = []
+        if part.name in stores:
+            loops = directives.temporal[part.name]
+            own.append(_memory(part, *stores[part.name], loops, dimensions, energies, notes))
+        fanouts = fanouts_of(part, directives.spatial[part.name], dimensions, notes)
+        levels += [*own, *fanouts] if part.feeds_mesh else [*fanouts, *own]
+    energy = energies.of_compute(parts[-1])
+    compute = Compute(parts[-1].name, energy["mac_pj"], leak_pj=energy["leak_pj"])
+    if energies.estimated:
+        notes.append(
+            f"Energies are estimated for {', '.join(energies.estimated)}. For real ones, add "
+            "Accelergy's ERT.yaml or a stats.txt with another --arch, or give the attributes "
+            "read_pj, write_pj and mac_pj."
+        )
+    return Architecture(name, tuple(levels), compute, tuple(dict.fromkeys(notes)))
+
+
+def _constraints(top: Mapping[str, Any], tree: Mapping[str, Any], parts: list[Part]) -> Directives:
+    names = {part.name.lower(): part.name for part in parts if part.name}
+
+    def resolve(target: str, kind: str) -> str:
+        if target.lower() in names:
+            return names[target.lower()]
+        if (owner := behind_dummy(target).lower()) not in names:
+            raise ValueError(f"constraints: {unknown('target', target, names.values())}")
+        return names[owner] if kind == "spatial" else target
+
+    # Other keys are legal, as places for anchors and for other tools' settings.
+    for key in top:
+        if key not in CONSTRAINT_KEYS and get_close_matches(key, CONSTRAINT_KEYS, 1, 0.9):
+            raise ValueError(unknown("key", key, CONSTRAINT_KEYS))
+    directives = Directives(top, resolve)
+    for part in parts:
+        for kind, fields in part.constraints.items():
+            # What a container "keeps" only passes by the other branches of a !Parallel.
+            if kind != TAG and (part.kind != "container" or not kind.startswith("dataspace")):
+                directives.add(part.name, kind, fields)
+    directives.add_all(tree.get("constraints"), "architecture: constraints")
+    for key in CONSTRAINT_KEYS:
+        directives.add_all(top.get(key), key)
+    return directives
+
+
+def _stores(
+    parts: list[Part], directives: Directives, notes: list[str]
+) -> dict[str, tuple[tuple[str, ...], storage.Storage]]:
+    """The memories that keep something, with what they keep."""
+    memories = [part for part in parts if part.kind == "memory"]
+    stores, undecided = {}, []
+    for part in memories:
+        rules = dict(directives.keeps[part.name])
+        for branch in part.branches:
+            peers = [directives.keeps[x.name] for x in memories if branch in x.branches]
+            if not any(peers):
+                raise ValueError(f"{part.name}: in a !Parallel it must say what it keeps")
+            if any(any(x.values()) for x in peers):
+                rules = {x: False for x in OPERANDS if not any(y.get(x) for y in peers)} | rules
+        if not (keeps := tuple(x for x in OPERANDS if rules.get(x, True))):
+            continue
+        geometry = storage.storage_of(part, is_outermost=part is memories[0])
+        if geometry.size == 0:
+            if any(rules.values()):
+                raise ValueError(f"{part.name}: its size is 0, so it can keep nothing")
+            continue
+        stores[part.name] = keeps, geometry
+        if len(rules) < len(OPERANDS) and part is not memories[0]:
+            undecided.append(part.name)
+    if undecided:
+        notes.append(
+            f"{SEARCH_ONLY}bypasses are not chosen: whatever no constraint bypasses is kept in "
+            f"{', '.join(undecided)}."
+        )
+    for part in memories:
+        if part.name not in stores:
+            del directives.keeps[part.name]
+    return stores
+
+
+def _memory(
+    part: Part,
+    keeps: tuple[str, ...],
+    geometry: storage.Storage,
+    loops: Loops,
+    dimensions: set[str],
+    energies: Energies,
+    notes: list[str],
+) -> Memory:
+    fixed = dict(loops.factors)
+    if loops.only is not None:
+        fixed = dict.fromkeys(sorted(dimensions - loops.only), 1) | fixed
+    order, (least, most) = loops.permutation[::-1], loops.bounds(dimensions)
+    size, buffering = storage.size_and_buffering(part, geometry)
+    read_bw, write_bw, shared_bw = storage.bandwidths(part)
+    storage.note_other_attributes(part, notes)
+    energy = energies.of_memory(part, geometry)
+    return Memory(
+        part.name,
+        read_pj=energy["read_pj"],
+        write_pj=energy["write_pj"],
+        size=size,
+        keeps=keeps,
+        read_bw=read_bw,
+        write_bw=write_bw,
+        buffering=buffering,
+        leak_pj=energy["leak_pj"],
+        order=(OTHERS, *order) if order else (),
+        fixed=fixed,
+        shared_bw=shared_bw,
+        least=least,
+        most=most,
+    )

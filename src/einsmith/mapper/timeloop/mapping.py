@@ -1,0 +1,121 @@
+"""Timeloop's mappings, as written by hand or by timeloop-mapper."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import takewhile
+from typing import Any
+
+from einsmith.mapper.accelerator.architecture import OPERANDS, Architecture, Fanout, Level, Memory
+from einsmith.mapper.timeloop.directives import SEARCH_ONLY, WHOLE, Directives, Loops
+from einsmith.mapper.timeloop.fanouts import (
+    AXIS_SUFFIXES,
+    COMPONENT_SUFFIX,
+    behind_dummy,
+)
+from einsmith.mapper.timeloop.values import as_table
+
+
+def read_timeloop_mapping(
+    document: Any, architecture: Architecture
+) -> tuple[Architecture, dict[str, list[tuple[str, int]]]]:
+    """The architecture with the mapping's bypasses, and its levels' loops from outer to inner."""
+    top = as_table(document, "the file")
+    if "mapping" not in top:
+        raise ValueError("there is no 'mapping' key")
+    memories = {x.name.lower(): x.name for x in architecture.memories.values()}
+    meshes: dict[str, list[Fanout]] = {}
+
+    def resolve(target: str, kind: str) -> str:
+        if kind != "spatial":
+            return memories.get(target.lower(), target)
+        if not (fanouts := _fanouts_at(target, architecture)):
+            return target
+        meshes[fanouts[0].name] = fanouts
+        return fanouts[0].name
+
+    directives = Directives(top, resolve)
+    directives.add_all(top["mapping"], "mapping")
+    for note in directives.notes:
+        if note.startswith(SEARCH_ONLY):
+            rule = note.removeprefix(SEARCH_ONLY).partition(" is ignored")[0]
+            raise ValueError(f"{rule} is a constraint; a mapping gives exact factors")
+    for name, loops in (*directives.temporal.items(), *directives.spatial.items()):
+        for relation, bounds in ((">=", loops.least), ("<=", loops.most)):
+            for rule in (f"{x}{relation}{n}" for x, n in bounds.items() if n > 1):
+                raise ValueError(f"{name}: {rule} is a constraint; a mapping gives exact factors")
+    directives.check_targets(memories.values(), (x.name for x in architecture.fanouts.values()))
+
+    nest: dict[str, list[tuple[str, int]]] = {}
+    for name, fanouts in meshes.items():
+        loops = directives.spatial[name]
+        nest |= _spread(fanouts, loops, _loops(name, loops, (), directives.sizes))
+        if loops.unshared:
+            directives.notes.append(f"{name}: no_reuse is read from constraints, not a mapping.")
+    levels: list[Level] = []
+    for level in architecture.levels:
+        if isinstance(level, Memory):
+            loops, rules = directives.temporal[level.name], directives.keeps[level.name]
+            nest[level.name] = _loops(level.name, loops, level.order, directives.sizes)
+            level = replace(
+                level, keeps=tuple(x for x in OPERANDS if rules.get(x, x in level.keeps))
+            )
+            if not level.keeps and not nest[level.name]:
+                continue
+        levels.append(level)
+    notes = [x for x in architecture.notes if not x.startswith(SEARCH_ONLY)] + directives.notes
+    return (
+        replace(architecture, levels=tuple(levels), notes=tuple(dict.fromkeys(notes))),
+        {level.name: nest[level.name] for level in levels if nest.get(level.name)},
+    )
+
+
+def _fanouts_at(target: str, architecture: Architecture) -> list[Fanout]:
+    """Those named after the target, or else those right below the memory of that name."""
+    for owner in (target, behind_dummy(target)):
+        for name in (owner, owner + COMPONENT_SUFFIX):
+            names = [(name + suffix).lower() for suffix in ("", *AXIS_SUFFIXES)]
+            if found := [x for x in architecture.fanouts.values() if x.name.lower() in names]:
+                return found
+    for at, memory in architecture.memories.items():
+        if memory.name.lower() == target.lower():
+            below = takewhile(lambda x: isinstance(x, Fanout), architecture.levels[at + 1 :])
+            return [x for x in below if isinstance(x, Fanout)]
+    return []
+
+
+def _loops(
+    level: str, loops: Loops, order: tuple[str, ...], sizes: Mapping[str, int]
+) -> list[tuple[str, int]]:
+    """Dimensions that the permutation lacks go outside it, in the level's own order if any."""
+    factors = loops.longer
+    for name in factors:
+        if factors[name] == WHOLE:
+            if name not in sizes:
+                raise ValueError(
+                    f"{level}: {name}=0 stands for the whole of {name}; write its size"
+                )
+            factors[name] = sizes[name]
+    inner_first = dict.fromkeys((*loops.permutation, *reversed(order), *sizes, *factors))
+    return [(name, factors[name]) for name in reversed(inner_first) if factors.get(name, 1) > 1]
+
+
+def _spread(
+    fanouts: list[Fanout], loops: Loops, factors: list[tuple[str, int]]
+) -> dict[str, list[tuple[str, int]]]:
+    """Along X and Y as `split` says, or without one, along the first axis that takes each loop."""
+    nest: dict[str, list[tuple[str, int]]] = {fanout.name: [] for fanout in fanouts}
+    room = {fanout.name: fanout.mesh for fanout in fanouts}
+    for name, factor in factors:
+        if len(fanouts) == 2 and loops.split is not None:
+            place = (*loops.permutation, name).index(name)
+            fanout = fanouts[place >= loops.split]
+        else:
+            willing = (
+                x
+                for x in fanouts
+                if room[x.name] >= factor and x.fixed.get(name) != 1 and name in (x.dims or [name])
+            )
+            fanout = next(willing, fanouts[0])
+        nest[fanout.name].append((name, factor))
+        room[fanout.name] //= factor
+    return nest

@@ -1,0 +1,134 @@
+"""Scores a build on rows of data, against their answers and against the float model."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from einsmith.ir.dtypes import Array
+from einsmith.micro.baseline import Baseline, Loss
+from einsmith.micro.builds import Build, CalibratedBuild
+from einsmith.micro.host import Compiled
+from einsmith.micro.loops.fixing import to_reals
+from einsmith.micro.loops.values import Bounds
+from einsmith.models.data.datasets import Dataset
+from einsmith.toolchain.compilers import find_compilers
+from einsmith.toolchain.errors import C_REMEDY, BuildError
+
+_MEASURES = (
+    *("float", "quantized", "agreement"),
+    *("error", "worst_output", "float_rmse", "quantized_rmse"),
+)
+_NOTABLE = 2  # per cent
+_ROWS_COMPARED = 16
+
+
+def _as_classes(
+    scored: Dataset, others: Sequence[Dataset], classes: Bounds, notes: list[str]
+) -> Array:
+    """Labels such as 1 to 10, or -1 and 1, are matched to classes that count from zero."""
+    assert scored.answers is not None
+    labels = scored.answers[:, 0]
+    if not (is_whole := labels == np.rint(labels)).all():
+        row = int(is_whole.argmin())
+        raise ValueError(
+            f"{scored.source}: row {row + 1} has the label {labels[row]:g}, which is not whole"
+        )
+    given = [x.answers[:, 0] for x in others if x.answers is not None]
+    distinct, (low, high) = np.unique(np.concatenate([labels, *given])), classes
+    span = f"the labels run from {distinct[0]:g} to {distinct[-1]:g}"
+    if low <= distinct[0] and distinct[-1] <= high:
+        return labels
+    if len(distinct) == high - low + 1:
+        notes.append(f"{span}, so they are scored in order as the classes {low} to {high}")
+        return np.asarray(low + np.searchsorted(distinct, labels))
+    if distinct[-1] - distinct[0] <= high - low:
+        notes.append(f"{span}, so the least of them is scored as the class {low}")
+        return np.asarray(labels - distinct[0] + low)
+    notes.append(f"{span}, but the model's classes run from {low} to {high}")
+    return labels
+
+
+def _runner_of(
+    build: Build, linked: Sequence[Path], notes: list[str]
+) -> tuple[Callable[[Array], Array], str]:
+    """What runs the build on this machine, and the report's name for that."""
+    if not find_compilers():
+        notes.append(f"there is no C compiler, so the C's Python twin was scored; {C_REMEDY}")
+        return build.on_integers, "Python twin"
+    try:
+        return Compiled(build.name, build.files, build.program, linked), "compiled C"
+    except BuildError as error:
+        raise ValueError(f"cannot build the model for this machine: {error}") from None
+
+
+def _input_notes(build: CalibratedBuild, baseline: Baseline, loss: Loss) -> list[str]:
+    """Says so if most of the loss comes before the model's first step."""
+    given, rows = build.program.input, baseline.rows
+    rounded = to_reals(build.levels_of(rows), given)
+    alone = baseline.loss(build.model.in_floats(rounded)).figure
+    saturated = np.mean((abs(rounded - rows) > given.scale).any(axis=1))
+    if not alone > loss.figure / 2:
+        return []
+    cause = f"its elements share one scale, in steps of {given.scale:.3g}"
+    if saturated > 0.1:
+        cause = f"{saturated:.0%} of the rows leave the calibrated range, and saturate"
+    return [f"converting the input alone loses {alone:.3g}%: {cause}"]
+
+
+def accuracy_of(
+    build: CalibratedBuild,
+    linked: Sequence[Path],
+    datasets: Sequence[Dataset],
+    baseline: Baseline,
+    notes: list[str],
+) -> tuple[dict[str, Any], Loss]:
+    """Scores the last of the datasets, whose baseline this is."""
+    run, measured_on = _runner_of(build, linked, notes)
+    *others, scored = datasets
+    output, answers = build.program.output, scored.answers
+    if not linked:  # the widths were chosen by the twin, so the limit holds only if the C is alike
+        inputs = build.levels_of(datasets[0].inputs[:_ROWS_COMPARED])
+        if not np.array_equal(run(inputs), build.on_integers(inputs)):
+            raise ValueError(
+                "the compiled C differs from its Python twin, which is a fault in einsmith or in "
+                "this machine's C compiler"
+            )
+    found = to_reals(run(build.levels_of(scored.inputs)), output)
+    if (loss := baseline.loss(found)).figure > _NOTABLE:
+        notes += _input_notes(build, baseline, loss)
+    facts: dict[str, Any] = {"data": "test" if others else "calibration", "rows": len(found)}
+    facts |= dict.fromkeys(_MEASURES) | {"error": loss.error, "worst_output": loss.output}
+    results = {"float": baseline.outputs, "quantized": found}
+    if loss.labels is not None:
+        facts["agreement"] = 100 - loss.labels
+        if answers is not None and answers.shape[1] == 1:
+            labels = baseline.classes.labels if baseline.classes else output.bounds
+            right = _as_classes(scored, others, (min(labels), max(labels)), notes)
+            for key, outputs in results.items():
+                facts[key] = 100 * float(np.mean(baseline.labels_in(outputs) == right))
+    elif answers is not None:
+        facts |= {f"{key}_rmse": _rmse(outputs, answers) for key, outputs in results.items()}
+    return facts | {"measured_on": measured_on}, loss
+
+
+def accuracy_by_answers(build: Build, scored: Dataset, notes: list[str]) -> dict[str, Any] | None:
+    """Of a model that arrived quantised."""
+    if scored.answers is None:
+        notes.append(f"{scored.source} has no labels, and there is no float model to compare with")
+        return None
+    run, measured_on = _runner_of(build, [], notes)
+    found = to_reals(run(build.levels_of(scored.inputs)), build.program.output)
+    facts: dict[str, Any] = {"data": "test", "rows": len(found)}
+    facts |= dict.fromkeys(_MEASURES)
+    if scored.answers.shape == found.shape:
+        facts["quantized_rmse"] = _rmse(found, scored.answers)
+    else:
+        right = _as_classes(scored, [], (0, found.shape[1] - 1), notes)
+        facts["quantized"] = 100 * float(np.mean(found.argmax(axis=1) == right))
+    return facts | {"measured_on": measured_on}
+
+
+def _rmse(outputs: Array, answers: Array) -> float:
+    return float(np.sqrt(np.mean((outputs - answers) ** 2)))

@@ -1,0 +1,136 @@
+"""A model built for a chip. A float model is calibrated once, and built at any widths."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from einsmith.ir.dtypes import Array
+from einsmith.micro.chips import Chip
+from einsmith.micro.loops.calibration import calibrate
+from einsmith.micro.loops.evaluate import Functions, Machine, run
+from einsmith.micro.loops.fixing import Fixing, to_integers, to_reals
+from einsmith.micro.loops.steps import Program
+from einsmith.micro.loops.values import Buffer
+from einsmith.micro.printing.package import model_header
+from einsmith.micro.printing.source import model_source
+from einsmith.micro.printing.unit import Unit
+from einsmith.models.graph import Graph
+from einsmith.models.graph import operators as op
+from einsmith.toolchain.cross import cross_compilers, flash_bytes
+from einsmith.toolchain.errors import BuildError
+
+
+def with_scores(graph: Graph) -> Graph:
+    """Ending in the tensor that its label is taken from."""
+    (result,) = graph.outputs
+    if not result.is_integer:
+        return graph
+    for node in graph.nodes:
+        if result in node.outputs and node.operator in (op.ArgMax(), op.Elementwise("positive")):
+            return replace(graph, outputs=node.inputs)
+    raise ValueError("the model has no scores to give: its label is not that of an argmax or a sgn")
+
+
+class Flash(NamedTuple):
+    bytes: int
+    compiler: str | None  # that measured them; with none, they are the constants' alone
+    problem: str = ""
+
+
+class Build(ABC):
+    chip: Chip
+    name: str
+    in_place: bool
+    program: Program
+
+    @property
+    @abstractmethod
+    def unit(self) -> Unit: ...
+
+    @abstractmethod
+    def on_integers(self, inputs: Array) -> Array:
+        """The Python twin of the C."""
+
+    @abstractmethod
+    def levels_of(self, rows: Array) -> Array:
+        """Real inputs, as the integers that the C takes."""
+
+    @abstractmethod
+    def known_input(self) -> Array:
+        """One row, for the self-test."""
+
+    @abstractmethod
+    def _source(self) -> str: ...
+
+    def on_reals(self, rows: Array) -> Array:
+        return to_reals(self.on_integers(self.levels_of(rows)), self.program.output)
+
+    @cached_property
+    def files(self) -> dict[str, str]:
+        return {f"{self.name}.h": model_header(self.unit), f"{self.name}.c": self._source()}
+
+    @cached_property
+    def flash(self) -> Flash:
+        chip = self.chip
+        name = chip.gcc[0] if chip.gcc else "cc"
+        problem = f"{name} is not installed"
+        for compiler in cross_compilers(chip.gcc, chip.zig):
+            try:
+                size = flash_bytes(compiler, self.files, chip.optimisation)
+            except BuildError as error:
+                problem = str(error)
+            else:
+                return Flash(size, f"{'zig cc' if compiler.is_zig else name} {chip.optimisation}")
+        return Flash(self.unit.constant_bytes, None, problem)
+
+
+class Calibrated:
+    def __init__(self, graph: Graph, program: Program, rows: Array, functions: Functions) -> None:
+        self.program, self.rows, self.functions = program, rows, functions
+        self.declared = graph.inputs[0].bounds
+        self.exceeds_declared = False
+        if self.declared:
+            low, high = self.declared
+            slack = 1e-3 * (high - low)  # declarations are rounded
+            self.exceeds_declared = bool(rows.min() < low - slack or rows.max() > high + slack)
+        self.possible = None if self.exceeds_declared else self.declared
+        self.ranges, self.outputs = calibrate(program, rows, functions, self.possible)
+
+    def in_floats(self, rows: Array) -> Array:
+        return run(Machine(np.float64, functions=self.functions), self.program, rows)
+
+
+class CalibratedBuild(Build):
+    def __init__(
+        self,
+        model: Calibrated,
+        widths: Mapping[Buffer, int],
+        chip: Chip,
+        name: str,
+        in_place: bool = False,
+        leeway: float = 1.0,
+    ) -> None:
+        self.model, self.chip, self.name, self.in_place = model, chip, name, in_place
+        self.fixing = Fixing(model.program, model.ranges, widths, model.possible, leeway)
+        self.program, self.widths = self.fixing.program, self.fixing.widths
+
+    def on_integers(self, inputs: Array) -> Array:
+        safe = np.clip(inputs, np.int64(-(2**62)), np.int64(2**62))  # A float may round past int64.
+        return run(Machine(np.int64, functions=self.model.functions), self.program, safe)
+
+    def levels_of(self, rows: Array) -> Array:
+        return to_integers(rows, self.program.input)
+
+    def known_input(self) -> Array:
+        return self.levels_of(self.model.rows[:1])
+
+    @cached_property
+    def unit(self) -> Unit:
+        return Unit(self.program, self.chip, self.name, self.in_place)
+
+    def _source(self) -> str:
+        return model_source(self.unit)

@@ -1,0 +1,170 @@
+"""Builds a float model: reads it and its data, calibrates it, chooses widths, and reports."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from einsmith.ir.dtypes import Array
+from einsmith.micro.accuracy import accuracy_of
+from einsmith.micro.baseline import Baseline, Loss
+from einsmith.micro.builds import Build, Calibrated, CalibratedBuild, with_scores
+from einsmith.micro.chips import Chip
+from einsmith.micro.host import linked_functions, stand_ins
+from einsmith.micro.loops.evaluate import Functions, Machine, run
+from einsmith.micro.loops.fixing import adjustable
+from einsmith.micro.loops.lowering import lower
+from einsmith.micro.loops.steps import Program, Store, leaves
+from einsmith.micro.losses import losses_of
+from einsmith.micro.peaks import from_the_peak
+from einsmith.micro.printing.package import check_fits
+from einsmith.micro.report import report_on, widths_text
+from einsmith.micro.widths import (
+    DEFAULT_LABEL_LOSS,
+    DEFAULT_MIXED_LOSS,
+    DEFAULT_OUTPUT_LOSS,
+    Limits,
+    Search,
+)
+from einsmith.models.data.columns import Wanted
+from einsmith.models.data.datasets import Classes, Dataset, read_dataset
+from einsmith.models.graph import Graph
+from einsmith.models.onnx import read_runnable_onnx
+from einsmith.models.seedot.files import read_seedot
+
+if TYPE_CHECKING:
+    from einsmith.micro.checking import FileCheck
+
+
+@dataclass
+class FloatModel:
+    graph: Graph
+    program: Program
+    classes: Classes | None  # if the model as written ends in a label
+    check: "FileCheck | None"  # of an ONNX file
+    linked: Sequence[Path]
+    functions: Functions
+    notes: list[str]
+
+    @property
+    def missing(self) -> list[str]:
+        """The functions that it calls, and that no linked file defines."""
+        return sorted({call.function for call in self.program.calls} - set(self.functions))
+
+    def datasets(self, calibrate: Any, test: Any, labels: Sequence[str]) -> list[Dataset]:
+        program, classes, are_scores = self.program, self.classes, not self.program.output.is_whole
+        count = len(classes.labels) if classes else _count_labels(program)
+
+        def predict(rows: Array) -> Array:
+            outputs = run(Machine(np.float64, functions=self.functions), program, rows)
+            return classes.chosen(outputs)[:, None] if classes and are_scores else outputs
+
+        names = classes.names if classes else ()
+        wanted = Wanted(program.input.size, program.output.size, count, names, labels, predict)
+        first = read_dataset(calibrate, "calibrate", wanted, self.notes)
+        if test is None:
+            return [first]
+        return [first, read_dataset(test, "test", wanted, self.notes, like=first)]
+
+    def baseline(self, model: Calibrated, data: Dataset, first: Baseline | None) -> Baseline:
+        """`first` is that of the calibration rows, unless these are they."""
+        outputs = model.in_floats(data.inputs) if first else model.outputs
+        if self.check and np.isfinite(outputs).all():
+            outputs = self.check.outputs(model.program, data.inputs, outputs)
+        return Baseline.of(model.program, data, outputs, self.classes, first)
+
+
+def _count_labels(program: Program) -> int:
+    if not program.output.is_whole:
+        return 0
+    stores = (x for x in leaves(program.steps) if isinstance(x, Store))
+    low, high = next(x.value.bounds for x in stores if x.buffer is program.output)
+    return max(2, high - low + 1)
+
+
+def read_model(path: Path, scores: bool, clip_tanh: bool, linked: Sequence[Path]) -> FloatModel:
+    notes: list[str] = []
+    if path.suffix.lower() != ".onnx":
+        graph, classes, check = read_seedot(path, clip_tanh), None, None
+    elif clip_tanh or linked:
+        raise ValueError(f"{'--clip-tanh' if clip_tanh else '--link'} is for SeeDot programs")
+    else:
+        runnable = read_runnable_onnx(path, scores, notes)
+        from einsmith.micro.checking import FileCheck  # which imports onnx
+
+        graph, classes, check = runnable.graph, runnable.classes, FileCheck(runnable, notes)
+    if scores and graph.outputs[0].is_integer:
+        graph = with_scores(graph)
+        classes = classes or Classes(tuple(range(max(2, graph.outputs[0].size))))
+    program = lower(graph)
+    functions = linked_functions(program, linked)
+    model = FloatModel(graph, program, classes, check, linked, functions, notes)
+    notes += [
+        f"{x} was taken to stay within the size of its arguments; give its C with --link"
+        for x in model.missing
+    ]
+    return model
+
+
+def _widening_notes(build: CalibratedBuild, bits: int, excess: Loss | None) -> list[str]:
+    wider = [(x.name, build.widths[x]) for x in build.fixing.sized if build.widths[x] > bits]
+    if not wider:
+        return []
+    reason = f"at {bits} bits {excess}" if excess else f"{bits} bits would lose too much there"
+    return [f"widened to {widths_text(wider)}, since {reason}"]
+
+
+def compile_calibrated(
+    source: FloatModel,
+    datasets: Sequence[Dataset],
+    bits: int | str,
+    chip: Chip,
+    name: str,
+    in_place: bool,
+    limits: Limits,
+) -> tuple[Build, dict[str, Any]]:
+    graph, program, notes, rows = source.graph, source.program, source.notes, datasets[0].inputs
+    if not program.calls and (lifted := from_the_peak(graph, rows)):
+        graph, program = lifted, lower(lifted)
+    model = Calibrated(graph, program, rows, source.functions or stand_ins(program))
+    if source.missing:  # widths are judged with each function returning its first argument
+        model.functions = {}
+        model.outputs = model.in_floats(rows)
+    baseline = source.baseline(model, datasets[0], None)
+    scored = source.baseline(model, datasets[1], baseline) if datasets[1:] else baseline
+    if bits == "mixed" and limits.loss is None:
+        limits = limits._replace(loss=DEFAULT_MIXED_LOSS)
+    if source.check and (fault := source.check.fault):
+        if excess := limits.excess_in(baseline.loss(model.outputs)):
+            raise ValueError(f"{limits.name_for(excess)} cannot be met: {excess}, since {fault}")
+        notes.append(fault)
+
+    least = 8 if bits == "mixed" else int(bits)
+    widths = dict.fromkeys(adjustable(model.program), least)
+    builder = partial(CalibratedBuild, model, chip=chip, name=name, in_place=in_place)
+    # A looser limit widens less in advance. If memory is short, only the search widens.
+    default = DEFAULT_LABEL_LOSS if program.output.is_whole else DEFAULT_OUTPUT_LOSS
+    leeway = max(1.0, (limits.loss or 0) / default)
+    if (limits.ram, limits.flash) != (None, None) and limits.broken_by(
+        builder(widths, leeway=leeway)
+    ):
+        leeway = math.inf
+    search = Search(baseline, limits, partial(builder, leeway=leeway))
+    setting = "with every tensor at 8 bits" if bits == "mixed" else f"at {least} bits"
+    build, excess = search.run(widths, setting)
+    check_fits(build.unit)
+    notes += [] if bits == "mixed" else _widening_notes(build, least, excess)
+    accuracy = None
+    if not source.missing:
+        accuracy, loss = accuracy_of(build, source.linked, datasets, scored, notes)
+        if excess := limits.excess_in(loss):
+            notes.append(
+                f"{limits.name_for(excess)} holds on the calibration rows, but on the test rows "
+                f"{excess}; calibrate on rows like those"
+            )
+    shown = bits if bits == "mixed" else least
+    return build, report_on(build, shown, accuracy, losses_of(build, baseline), notes)

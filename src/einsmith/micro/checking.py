@@ -1,0 +1,77 @@
+"""Checks the reader's float model against an ONNX file's own meaning."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from einsmith.integers import ceil_div
+from einsmith.ir.dtypes import Array
+from einsmith.micro.loops.evaluate import Machine, run
+from einsmith.micro.loops.lowering import lower
+from einsmith.micro.loops.spreads import spreads_of
+from einsmith.micro.loops.steps import Program
+from einsmith.models.graph import Graph
+from einsmith.models.onnx.reference import Reference
+from einsmith.models.onnx.runnable import Runnable
+from einsmith.models.onnx.values import Value
+
+# `onnx.reference` is slow, so it first runs on as many rows as these allow.
+_CHECKED_ROWS, _CHECKED_ELEMENTS = 32, 1 << 17
+_TOLERANCE = 1e-3  # of an output's spread
+_FLOAT32_ROUNDING = 1e-6  # of its size
+
+
+def _in_floats(graph: Graph, rows: Array) -> Array:
+    return run(Machine(np.float64), lower(graph), rows)
+
+
+class FileCheck:
+    """The float model stands in for the file only while they agree on a sample of the rows."""
+
+    def __init__(self, runnable: Runnable, notes: list[str]) -> None:
+        _, classes, trace = runnable
+        self._trace, self._reference = trace, Reference(trace, _in_floats)
+        self._names, self._notes = classes.names if classes else (), notes
+        self.fault = ""  # says where they part, if they do
+
+    def outputs(self, program: Program, rows: Array, own: Array) -> Array:
+        """Takes the float model's outputs for the rows, and returns the file's."""
+        try:
+            with np.errstate(all="ignore"):
+                return self._outputs(program, rows, own)
+        except ValueError as error:
+            note = f"the figures rest on einsmith's own reading, unchecked, since {error!s:.200}"
+            self._notes += [note] * (note not in self._notes)
+            return own
+
+    def _outputs(self, program: Program, rows: Array, own: Array) -> Array:
+        result, scores = self._trace.result, self._trace.scores
+        count = np.clip(_CHECKED_ELEMENTS // max(1, self._reference.elements), 1, _CHECKED_ROWS)
+        sample = slice(None, None, ceil_div(len(rows), int(count)))
+        if result is None:
+            return own
+        spreads = 0 if result.tensor.is_integer else spreads_of(program, own)
+        is_alike = self._agrees(result, rows[sample], own[sample], spreads)
+        if is_alike and scores:  # which show a fault that changes few labels
+            found = _in_floats(scores.graph, rows[sample])
+            is_alike = self._agrees(scores.value, rows[sample], found, np.median(abs(found)))
+        if is_alike:
+            return own
+        call = self._reference.first_misread(result, rows[sample])
+        where = f"{call.place:.200} ({call.proto.op_type:.80})" if call else "the model"
+        self.fault = (
+            f"einsmith's version of {where} differs from the file's, even in floating point"
+        )
+        return self._values(result, rows)
+
+    def _values(self, wanted: Value, rows: Array) -> Array:
+        values = self._reference.values(wanted, rows)
+        if values.dtype.kind in "OSU":
+            positions = {name: at for at, name in enumerate(self._names)}
+            texts = (x.decode(errors="replace") if isinstance(x, bytes) else x for x in values.flat)
+            values = np.array([[positions.get(x, -1)] for x in texts])
+        return values.astype(np.float64)
+
+    def _agrees(self, wanted: Value, rows: Array, own: Array, spreads: ArrayLike) -> bool:
+        allowed = np.multiply(_TOLERANCE, spreads) + _FLOAT32_ROUNDING * abs(own)
+        values = self._values(wanted, rows)
+        return bool(((abs(values - own) <= allowed) | (values == own)).all())

@@ -1,0 +1,102 @@
+"""The calls that run a graph of integer operators, and where their tensors lie in the arena."""
+
+import math
+from typing import NamedTuple
+
+from einsmith.micro.chips import Chip
+from einsmith.micro.layers.dsp import dsp_kernel
+from einsmith.micro.layers.kernels import Kernel, plain_kernel
+from einsmith.micro.loops.limits import MAX_OPERATIONS
+from einsmith.micro.loops.placement import WORD, Arena, Block, packed
+from einsmith.micro.loops.values import Buffer
+from einsmith.models.graph import Graph, Node, Tensor, integer
+from einsmith.models.graph import operators as op
+
+
+class Call(NamedTuple):
+    node: Node
+    kernel: Kernel
+    inputs: tuple[Buffer, ...]
+    output: Buffer
+    scratch: Buffer | None = None
+
+
+class Schedule(NamedTuple):
+    input: Buffer
+    output: Buffer
+    calls: list[Call]
+
+
+def _buffer(tensor: Tensor) -> Buffer:
+    buffer = Buffer(tensor.name, tensor.size, bits=8, bounds=(-128, 127))
+    buffer.scale, buffer.zero_point = tensor.scale, tensor.zero_point
+    return buffer
+
+
+def _work(node: Node) -> int:
+    match layer := node.operator:
+        case integer.Convolution():
+            return node.output.size * math.prod(layer.weights.shape[1:])
+        case integer.Pool():
+            return node.output.size * layer.y.taps * layer.x.taps
+    return max(node.output.size, node.inputs[0].size)
+
+
+def _kernel(node: Node, chip: Chip, notes: list[str]) -> Kernel:
+    if chip.has_dsp and isinstance(node.operator, integer.Convolution):
+        if isinstance(found := dsp_kernel(node.operator), Kernel):
+            return found
+        notes.append(f"{node.place}, {node.name}, runs in slower plain loops, since {found}")
+    return plain_kernel(node)
+
+
+def plan_layers(schedule: Schedule, in_place: bool) -> Arena:
+    """In place, the arena holds the input and the output too."""
+    blocks = {schedule.input: Block([schedule.input], -1, -1, WORD)} if in_place else {}
+    for at, call in enumerate(schedule.calls):
+        for buffer in (*call.inputs, call.output, call.scratch):
+            if buffer and (in_place or buffer.role == "arena"):
+                born = Block([buffer], at, at, WORD, is_scratch=buffer is call.scratch)
+                blocks.setdefault(buffer, born).last = at
+    if in_place:
+        blocks[schedule.output].last = len(schedule.calls)
+    leads = {}
+    for at, (node, kernel, inputs, output, _) in enumerate(schedule.calls):
+        for source in inputs:
+            is_broadcast = (
+                isinstance(node.operator, integer.Arithmetic) and source.size < output.size
+            )
+            is_spent = source in blocks and blocks[source].last == at
+            if kernel.lead is not None and output in blocks and is_spent and not is_broadcast:
+                leads[blocks[output], blocks[source]] = range(kernel.lead, kernel.lead + 1)
+    return packed(list(blocks.values()), leads)
+
+
+def schedule(graph: Graph, chip: Chip, notes: list[str]) -> Schedule:
+    if sum(map(_work, graph.nodes)) > MAX_OPERATIONS:
+        raise ValueError(
+            f"one inference runs over {MAX_OPERATIONS:,} operations, which is the limit"
+        )
+    (first,), (last,) = graph.inputs, graph.outputs
+    buffers, calls = {first: _buffer(first)}, []
+    buffers[first].role = "input"
+    for node in graph.nodes:
+        for tensor in node.inputs:
+            if tensor.values is not None and tensor not in buffers:  # kernels read only RAM
+                buffers[tensor] = _buffer(tensor)
+                loading = Node("CONSTANT", op.Reshape(), (), (tensor,), node.place)
+                kernel = Kernel("copy", tables={"values": tensor.values})
+                calls.append(Call(loading, kernel, (), buffers[tensor]))
+        inputs = tuple(buffers[x] for x in node.inputs)
+        if isinstance(node.operator, op.Reshape):
+            buffers[node.output] = inputs[0]
+            continue
+        kernel, buffers[node.output] = _kernel(node, chip, notes), _buffer(node.output)
+        scratch = Buffer("scratch", kernel.scratch_words, bits=32) if kernel.scratch_words else None
+        calls.append(Call(node, kernel, inputs, buffers[node.output], scratch))
+    output = buffers[last]
+    if output is buffers[first]:
+        node, output = Node("RESHAPE", op.Reshape(), (first,), (last,), "the model"), _buffer(last)
+        calls.append(Call(node, plain_kernel(node), (buffers[first],), output))
+    output.role, output.scale, output.zero_point = "output", last.scale, last.zero_point
+    return Schedule(buffers[first], output, calls)

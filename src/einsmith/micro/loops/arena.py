@@ -1,0 +1,99 @@
+"""Plans a loop program's arena: when each tensor is alive, and which a step may write over."""
+
+from collections.abc import Iterator, Sequence
+
+from einsmith.micro.loops.placement import WORD, Arena, Block, packed
+from einsmith.micro.loops.steps import Choose, Leaf, Program, Repeat, Step, Store, buffers_of
+from einsmith.micro.loops.values import Buffer, Linear, Load, Variable, points_in
+
+
+def _block(buffer: Buffer, at: int) -> Block:
+    return Block([buffer], at, at, buffer.bits // 8)
+
+
+def _lifetimes(
+    steps: Sequence[Step], order: list[Leaf | None], blocks: dict[Buffer, Block]
+) -> None:
+    for step in steps:
+        if isinstance(step, Choose):
+            _lifetimes(step.then + step.otherwise, order, blocks)
+        elif isinstance(step, Repeat):
+            start = len(order)
+            _lifetimes(step.steps, order, blocks)
+            # What a loop takes from before it, its next round needs again.
+            for buffer in {
+                x for inner in order[start:] if inner for x in buffers_of(inner)
+            } & blocks.keys():
+                if blocks[buffer].first < start:
+                    blocks[buffer].last = len(order)
+            order.append(None)
+        else:
+            for buffer in buffers_of(step):
+                if buffer.role == "arena" or buffer in blocks:
+                    blocks.setdefault(buffer, _block(buffer, len(order))).last = len(order)
+            order.append(step)
+
+
+def _addresses(step: Store, source: Buffer) -> list[Linear]:
+    return [x.address for x in step.value.parts() if isinstance(x, Load) and x.buffer is source]
+
+
+def _may_overwrite(step: Store, source: Buffer) -> bool:
+    """Whether it reads each element only to write the same one."""
+    is_whole = source.size == points_in(step.over)
+    return is_whole and all(x.key == step.address.key for x in _addresses(step, source))
+
+
+def _overshoots(over: tuple[Variable, ...], write: Linear, read: Linear) -> Iterator[int]:
+    """For each loop: the most by which an address written passes one that a later round reads."""
+    for at, index in enumerate(over):
+        later = {x: Variable(x.name, x.low, x.high) for x in over[at:]}
+        ahead = write + Linear({later.get(x, x): -y for x, y in read.terms.items()}, -read.offset)
+        rest = ahead.without(index, later[index]).bounds[1]
+        low, high = index.low, index.high
+        # It is linear in the two rounds, so it is greatest at a corner of their triangle.
+        for now, then in [(low, low + 1), (low, high), (high - 1, high)] * (low < high):
+            yield rest + write.step(index) * now - read.step(index) * then
+
+
+def lead_over(step: Store, source: Buffer) -> int:
+    """How many elements before a source the result must start, to spare all that is still read."""
+    reads = _addresses(step, source)
+    overshoots = (x for read in reads for x in _overshoots(step.over, step.address, read))
+    return max(0, 1 + max(overshoots, default=-1))
+
+
+def _spent(step: Store, at: int, blocks: dict[Buffer, Block]) -> list[Buffer]:
+    """The sources that die as its result is born. C lets only those of its type overlap it."""
+    if step.buffer not in blocks or blocks[step.buffer].first != at:
+        return []
+    sources = (x for x in buffers_of(step) if x in blocks and x is not step.buffer)
+    return [x for x in sources if blocks[x].last == at and x.bits == step.buffer.bits]
+
+
+def plan_arena(program: Program, in_place: bool) -> Arena:
+    """In place, it holds the input and the output too."""
+    given, result = program.input, program.output
+    order: list[Leaf | None] = []
+    blocks = {x: _block(x, -1) for x in (given, result) if in_place}
+    _lifetimes(program.steps, order, blocks)
+    stores = [(at, step) for at, step in enumerate(order) if isinstance(step, Store)]
+    if in_place:
+        blocks[result].last = len(order)
+        # The caller's compiler may swap reading one wide type with writing another.
+        if given.bits == result.bits or 8 in (given.bits, result.bits):
+            blocks[result].first = next(at for at, step in stores if step.buffer is result)
+
+    for at, step in stores:
+        if source := next((x for x in _spent(step, at, blocks) if _may_overwrite(step, x)), None):
+            shared = blocks[source]
+            shared.buffers.append(step.buffer)
+            shared.last, blocks[step.buffer] = blocks[step.buffer].last, shared
+    leads = {}
+    for at, step in stores:
+        for source in _spent(step, at, blocks):
+            lead = lead_over(step, source) * source.bits // 8
+            lead += -lead % WORD  # a Cortex-M4 loads aligned words faster
+            if lead < step.buffer.bytes:
+                leads[blocks[step.buffer], blocks[source]] = range(lead, step.buffer.bytes)
+    return packed(list(dict.fromkeys(blocks.values())), leads)

@@ -1,0 +1,177 @@
+"""Builds integer expressions, folding what their bounds decide; and scaled integers from those."""
+
+import math
+from typing import NamedTuple
+
+from einsmith.micro.loops.values import Apply, Bounds, Expression, Number, signed_range
+
+# What a 32-bit value may reach, and still have room for the half that rounds it.
+ROOM = 2**31 - 2**26
+WIDE_ROOM = 2**62 - 2**57  # the same in 64 bits, with a bit to spare
+
+
+def _apply(function: str, *operands: Expression) -> Expression:
+    result = Apply(function, operands)
+    low, high = result.bounds
+    return Number(low) if low == high else result
+
+
+def split(x: Expression) -> tuple[Expression, int]:
+    """Into a constant, last, and the rest."""
+    if isinstance(x, Apply) and x.function == "+" and isinstance(x.operands[1], Number):
+        return x.operands[0], int(x.operands[1].value)
+    return x, 0
+
+
+def _negated(x: Expression) -> Expression | None:
+    return x.operands[0] if isinstance(x, Apply) and x.function == "negate" else None
+
+
+def negate(x: Expression) -> Expression:
+    rest, constant = split(x)
+    return plus(_negated(rest) or _apply("negate", rest), -constant)
+
+
+def plus(x: Expression, constant: int) -> Expression:
+    rest, own = split(x)
+    return _apply("+", rest, Number(own + constant)) if own + constant else rest
+
+
+def add(x: Expression, y: Expression) -> Expression:
+    if isinstance(x, Number):
+        x, y = y, x
+    if isinstance(y, Number):
+        return plus(x, int(y.value))
+    (x, first), (y, second) = split(x), split(y)
+    if _negated(x):
+        x, y = y, x
+    subtracted = _negated(y)
+    return plus(_apply("-", x, subtracted) if subtracted else _apply("+", x, y), first + second)
+
+
+def multiply(x: Expression, y: Expression | int) -> Expression:
+    y = Number(y) if isinstance(y, int) else y
+    return x if y.bounds == (1, 1) else _apply("*", x, y)
+
+
+def multiply_wide(x: Expression, factor: Expression) -> tuple[Expression, int]:
+    """Returns `x * factor * 2**power`, within 62 bits, and that power. The factor has 32 bits."""
+    if x.magnitude <= 2**31:
+        return multiply(x, factor), 0
+    spare = max(0, 62 - x.magnitude.bit_length())
+    return _apply("*high", multiply(x, 1 << spare), factor), spare - 31
+
+
+def clamp(x: Expression, bounds: Bounds) -> Expression:
+    low, high = bounds
+    if x.bounds[0] < low:
+        x = _apply("max", x, Number(low))
+    return _apply("min", x, Number(high)) if x.bounds[1] > high else x
+
+
+def shift(x: Expression, bits: int, bounds: Bounds | None = None, offset: int = 0) -> Expression:
+    """`x / 2**bits + offset`, rounded, and clamped first so that the shift's result is narrow."""
+    if bits > x.magnitude.bit_length():
+        return Number(offset)
+    low, high = (x - offset for x in bounds) if bounds else (-(2**62), 2**62)
+    x = clamp(plus(x, (1 << bits) >> 1), (low << bits, (high + 1 << bits) - 1))
+    return plus(_apply(">>", x, Number(bits)) if bits else x, offset)
+
+
+def doublings(ratio: float) -> int:
+    """The least power of two that reaches it."""
+    return math.ceil(math.log2(ratio) - 1e-9)
+
+
+def is_power_of_two(ratio: float) -> bool:
+    return abs(math.log2(ratio) - doublings(ratio)) < 1e-9
+
+
+def at_least(scale: float, unit: float | None) -> float:
+    """The least scale from there that only a shift separates from the unit."""
+    return unit * 2.0 ** doublings(scale / unit) if unit and scale else scale
+
+
+class Fixed(NamedTuple):
+    """Stands for `integer * scale`, which should stay within `peak` of zero."""
+
+    integer: Expression
+    scale: float
+    peak: float
+
+
+class Precision(NamedTuple):
+    """How values are treated on their way through an expression."""
+
+    bits: int  # that a value's peak should keep
+    word: int  # the bits of a value that is about to be multiplied or stored
+    headroom: float = 1.5  # over its peak, before it saturates
+
+    @property
+    def is_wide(self) -> bool:
+        return self.word > 16
+
+    @property
+    def room(self) -> int:
+        """What a sum or a product may reach."""
+        return WIDE_ROOM if self.is_wide else ROOM
+
+    def narrowed(self, x: Fixed, bits: int) -> Fixed:
+        """Into a signed integer that wide. It saturates only if that saves precision."""
+        bounds = low, high = signed_range(bits)
+        if low <= x.integer.bounds[0] and x.integer.bounds[1] <= high:
+            return x
+        never_saturates = max(1, doublings(x.integer.magnitude / high))
+        least = min(never_saturates, max(0, doublings(x.peak * self.headroom / x.scale / high)))
+        most = max(least, math.floor(math.log2(x.peak / x.scale)) - self.bits)
+        # Whole bytes shift fastest on an 8-bit chip.
+        shifts = range(least, min(most, never_saturates + 7) + 1)
+        best = min(shifts, key=lambda by: (by % 8 > 0, by < never_saturates, min(by % 8, -by % 8)))
+        return Fixed(shift(x.integer, best, bounds), x.scale * 2.0**best, x.peak)
+
+    def rescaled(self, x: Fixed, scale: float, bounds: Bounds, offset: int = 0) -> Expression:
+        """Multiplies first, and rounds after."""
+        if self.is_wide and not is_power_of_two(x.scale / scale):
+            x = self.narrowed(x, self.word)
+            by = math.floor(math.log2((2**31 - 1) * scale / x.scale))
+            product, power = multiply_wide(x.integer, Number(round(x.scale / scale * 2.0**by)))
+            x = Fixed(product, scale / 2.0 ** (by + power), x.peak)
+        elif not is_power_of_two(x.scale / scale):
+            x = self.narrowed(x, 16)
+            most = math.floor(math.log2(2**15 * scale / x.scale))
+            by = most - most % 8 if most % 8 <= 14 - self.bits else most
+            factor = round(x.scale / scale * 2.0**by)
+            x = Fixed(multiply(x.integer, min(factor, 2**15 - 1)), scale / 2.0**by, x.peak)
+        up = doublings(x.scale / scale)
+        if up <= 0:
+            return shift(x.integer, -up, bounds, offset)
+        up, (low, high) = min(up, 61 if self.is_wide else 32), (end - offset for end in bounds)
+        near = clamp(x.integer, (low >> up, -(-high >> up)))
+        return clamp(plus(multiply(near, 1 << up), offset), bounds)
+
+    def combined(self, function: str, a: Fixed, b: Fixed, peak: float, unit: float | None) -> Fixed:
+        """Returns their `+`, `min` or `max`, at the finer scale of the two if there is room."""
+        scale, room = min(a.scale, b.scale), self.room
+        if not is_power_of_two(a.scale / b.scale):
+            if not (unit and is_power_of_two(a.scale / unit)):
+                a, b = b, a
+            b = self.narrowed(b, self.word)
+            scale = at_least(b.scale / 2 ** (self.bits + 1), a.scale)
+        scale = max(scale, at_least(max(a.peak, b.peak) * self.headroom / (room // 2), scale))
+        reach = sum(x.integer.magnitude * x.scale for x in (a, b))
+        never_saturates = max(scale, at_least(reach / room, scale))
+        if peak / never_saturates >= 2 ** (self.bits + 2):
+            scale, limit = never_saturates, room
+        else:
+            limit = room // 2
+        pair = [self.rescaled(x, scale, (-limit, limit)) for x in (a, b)]
+        return Fixed(add(*pair) if function == "+" else _apply(function, *pair), scale, peak)
+
+
+# By the width of the tensors that they suit.
+PRECISIONS = {
+    8: Precision(bits=10, word=16),
+    16: Precision(bits=13, word=16),
+    32: Precision(bits=28, word=32),
+    64: Precision(bits=51, word=54),  # so that a double holds each of its levels
+}

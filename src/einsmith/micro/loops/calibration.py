@@ -1,0 +1,175 @@
+"""Runs the float model on the calibration rows, and records how large each value gets."""
+
+import copy
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from einsmith.ir.dtypes import Array
+from einsmith.micro.loops.evaluate import (
+    Functions,
+    Machine,
+    Scope,
+    batches,
+    elements_per_row,
+    run,
+)
+from einsmith.micro.loops.grids import Grid, grid_of
+from einsmith.micro.loops.masking import shrink_masks
+from einsmith.micro.loops.rounding import Moments
+from einsmith.micro.loops.sensitivity import Gains, gains_of
+from einsmith.micro.loops.spreads import spreads_of
+from einsmith.micro.loops.steps import Assign, External, Program, Store, leaves
+from einsmith.micro.loops.stretching import Stretched, stretch
+from einsmith.micro.loops.values import Buffer, Dot, Expression, Load, has_own_range
+from einsmith.models.graph.places import error_in
+
+_MARGIN_IF_UNREACHED = 4.0
+_MOST_GROWTH = 2.0**20  # of a range, on stretched rows
+# The sample on which the program is studied as a whole holds about this many values.
+_SAMPLE_ELEMENTS, _SAMPLE_ROWS = 1 << 23, (2, 256)
+
+
+@dataclass
+class _Seen:
+    low: float = 0.0
+    high: float = 0.0
+    rows: int = 0
+
+    def include(self, values: Array) -> None:
+        self.low, self.high = min(self.low, values.min()), max(self.high, values.max())
+
+
+class Ranges:
+    """What was seen, with a margin that is wider the fewer rows saw it. Each includes zero.
+
+    In a branch that no row takes, it is what the rows would have given there.
+    """
+
+    def __init__(
+        self, seen: dict[object, _Seen], unreached: dict[object, _Seen], moments: dict[Dot, Moments]
+    ) -> None:
+        self.moments = moments  # of the data that weights multiply
+        self.grid: Grid | None = None  # of the input
+        self.gains = Gains()
+        self.stretched = self  # the same with room for unusual rows, if the output can grow
+        self.is_alarm = False  # whether unusual rows are what the model is for
+        self._ranges = {}
+        for key, each in (unreached | seen).items():
+            margin = 1 + 2 / math.sqrt(each.rows) if key in seen else _MARGIN_IF_UNREACHED
+            self._ranges[key] = float(each.low * margin), float(each.high * margin)
+
+    def allow_for(self, unusual: Stretched) -> None:
+        self.is_alarm = unusual.is_alarm
+        self.stretched = copy.copy(self)
+        self.stretched._ranges = dict(self._ranges)
+        for key, (below, above) in unusual.peaks.items():
+            low, high = self._ranges.get(key, (0.0, 0.0))
+            most = max(-low, high) * _MOST_GROWTH or math.inf
+            self.stretched._ranges[key] = min(low, max(below, -most)), max(high, min(above, most))
+
+    def of(self, what: Expression | Buffer) -> tuple[float, float]:
+        key = what.buffer if isinstance(what, Load) and what not in self._ranges else what
+        return self._ranges.get(key.head if isinstance(key, Buffer) else key, (0.0, 0.0))
+
+    def peak(self, what: Expression | Buffer) -> float:
+        """Zero if nothing is known."""
+        return max(map(abs, self.of(what)))
+
+
+class _Recorder(Machine):
+    def __init__(self, functions: Functions) -> None:
+        super().__init__(np.float64, functions=functions)
+        self.seen: dict[object, _Seen] = {}
+        self.unreached: dict[object, _Seen] = {}
+        self.moments: dict[Dot, Moments] = {}
+        self.place = ""
+        self._counted: dict[object, int] = {}  # rows of this batch; a loop sees each many times
+
+    def record(self, key: object, values: Array) -> None:
+        if not (count := int(self.active.sum())):
+            self.unreached.setdefault(key, _Seen()).include(
+                np.nan_to_num(values, posinf=0, neginf=0)
+            )
+            return
+        if count < self.rows and values.shape[-1] > 1:
+            values = values[..., self.active]
+        seen = self.seen.setdefault(key, _Seen())
+        if not abs(values).max() < 1e60:
+            name = getattr(key, "name", "a value")
+            fault = "is not a number" if np.isnan(values).any() else "overflows"
+            raise error_in(self.place, f"on the calibration rows, {name} {fault} in floating point")
+        seen.include(values)
+        seen.rows += max(0, count - self._counted.get(key, 0))
+        self._counted[key] = max(count, self._counted.get(key, 0))
+
+    def start(self, program: Program, inputs: Array) -> None:
+        super().start(program, inputs)
+        self._counted = {}
+        self.record(program.input, inputs.T)
+
+    def compute(self, expression: Expression, scope: Scope) -> Any:
+        values = super().compute(expression, scope)
+        if has_own_range(expression):
+            self.record(expression, values)
+        return values
+
+    def contract(self, dot: Dot, left: Array, right: Array) -> Array:
+        terms = tuple(x.count for x in dot.over)
+        if dot.sides[1].is_constant and left.shape[: len(terms)] == terms and self.active.any():
+            is_partial = left.shape[-1] > 1 and not self.active.all()
+            samples = (left[..., self.active] if is_partial else left).reshape(math.prod(terms), -1)
+            if dot not in self.moments:
+                self.moments[dot] = Moments(len(samples))
+            self.moments[dot].include(samples)
+        return super().contract(dot, left, right)
+
+    def store(self, step: Store) -> None:
+        self.place = step.place
+        super().store(step)
+        written = self.memory[step.buffer][self.locate(step.address, step.over)]
+        self.record(step.buffer.head, written)
+
+    def call(self, step: External) -> None:
+        super().call(step)
+        self.record(step.result, self.memory[step.result])
+
+    def assign(self, step: Assign) -> None:
+        self.place = step.place
+        super().assign(step)
+        if step.checked:
+            wanted = np.broadcast_to(self.tabulate(step.checked, ()), self.rows)
+            if (outside := wanted[self.active & (wanted != self.scalars[step.variable])]).size:
+                tensor = step.variable.name.removesuffix("_at")
+                raise error_in(step.place, f"the index {outside[0]} reaches outside {tensor}")
+
+
+def calibrate(
+    program: Program,
+    inputs: Array,
+    functions: Functions,
+    declared: tuple[float, float] | None = None,
+) -> tuple[Ranges, Array]:
+    """Returns the ranges and the float model's outputs. It shrinks the program's masks first."""
+    next(batches(program, inputs))  # This refuses a step that is too large for even one row.
+    count = int(np.clip(_SAMPLE_ELEMENTS // (elements_per_row(program.steps) or 1), *_SAMPLE_ROWS))
+    # It goes evenly from the quietest row to the loudest, since either end may need more bits.
+    ranks = np.linspace(0, len(inputs) - 1, min(count, len(inputs))).round().astype(int)
+    sample = inputs[np.argsort(inputs.std(axis=1), kind="stable")[ranks]]
+    shrink_masks(program, sample, functions)
+    recorder = _Recorder(functions)
+    outputs = run(recorder, program, inputs)
+    for step in leaves(program.steps):
+        for part in () if isinstance(step, External) else step.value.parts():
+            if isinstance(part, Load) and part.buffer.values is not None:
+                recorder.seen.setdefault(part.buffer, _Seen(rows=1 << 30)).include(
+                    part.buffer.values
+                )
+    ranges = Ranges(recorder.seen, recorder.unreached, recorder.moments)
+    ranges.grid = grid_of(inputs)
+    ranges.gains = gains_of(program, sample, spreads_of(program, outputs), functions)
+    if unusual := stretch(program, inputs, count, outputs, functions, declared):
+        ranges.allow_for(unusual)
+    return ranges, outputs

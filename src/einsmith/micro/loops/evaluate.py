@@ -1,0 +1,323 @@
+"""Runs a loop program in NumPy: a real one is the float model, an integer one the C's twin.
+
+Whole loop nests run at once, on many rows. The last axis of every array counts the rows, and each
+loop that is entered adds an axis in front, so that broadcasting does the rest.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from einsmith.ir.dtypes import Array
+from einsmith.micro.loops.steps import (
+    Assign,
+    Choose,
+    External,
+    Program,
+    Repeat,
+    Step,
+    Store,
+    leaves,
+)
+from einsmith.micro.loops.values import (
+    EXP_FRACTION_BITS,
+    LOG_MANTISSA_BITS,
+    Apply,
+    Buffer,
+    Dot,
+    Expression,
+    Greatest,
+    Linear,
+    Load,
+    Lookup,
+    Number,
+    Reduction,
+    Variable,
+    points_in,
+)
+
+Scope: TypeAlias = tuple[Variable, ...]
+# Each takes int16 arrays of (rows, size), and the shape of one row.
+Functions: TypeAlias = Mapping[str, Callable[[Sequence[Array], tuple[int, ...]], Array]]
+
+MAX_ELEMENTS = 1 << 25
+_ELEMENTS_AT_ONCE = 1 << 18
+_EXACT_IN_FLOAT64 = 1 << 53
+
+
+def _root(x: Array) -> Array:
+    root = np.sqrt(x).astype(np.int64)
+    return np.asarray(root - (root * root > x) + ((root + 1) ** 2 <= x))
+
+
+def _log2(x: Array, fraction_bits: int) -> Array:
+    """Each squaring of the mantissa gives one more bit, exactly as in the C."""
+    point = LOG_MANTISSA_BITS[int(np.max(fraction_bits))]
+    result = np.frexp(x)[1].astype(np.int64) - 1
+    result -= x >> result == 0  # A float64 may have rounded it up to a power of two.
+    mantissa = x << np.maximum(point - result, 0) >> np.maximum(result - point, 0)
+    for _ in range(np.max(fraction_bits)):
+        mantissa = mantissa * mantissa >> point
+        carry = mantissa >> point + 1
+        result, mantissa = 2 * result + carry, mantissa >> carry
+    return np.asarray(result)
+
+
+def _exp2(x: Array) -> Array:
+    """Eight terms of the Taylor series, exactly as in the C."""
+    whole, rest = x >> EXP_FRACTION_BITS, x & (1 << EXP_FRACTION_BITS) - 1
+    power = rest * round(math.log(2) * 2**30) >> EXP_FRACTION_BITS
+    mantissa = np.full_like(power, 1 << 30)
+    for term in range(8, 0, -1):
+        mantissa = (1 << 30) + (mantissa * power >> 30) // term
+    return np.asarray(mantissa << np.maximum(whole - 30, 0) >> np.maximum(30 - whole, 0))
+
+
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "+": np.add,
+    "-": np.subtract,
+    "*": np.multiply,
+    "negate": np.negative,
+    "min": np.minimum,
+    "max": np.maximum,
+    "positive": lambda x: (x > 0).astype(np.int64),
+    "exp": np.exp,
+    "tanh": np.tanh,
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "normalise": lambda x, squares: x / np.sqrt(np.where(squares > 0, squares, 1)),
+    "erf": np.vectorize(math.erf, otypes=[float]),
+    "log": np.log,
+    "log_from_1": np.log,
+    "sqrt": np.sqrt,
+    "divide": lambda x, y: x / np.where(x == 0, 1, y),
+    "share": lambda x, total: x / np.where(total > 0, total, 1),
+    ">>": np.right_shift,
+    "/": lambda x, y: np.sign(x) * (abs(x) // y),
+    "*high": lambda x, y: (x >> 31) * y + ((x & 2**31 - 1) * y >> 31),
+    "root": _root,
+    "log2": _log2,
+    "exp2": _exp2,
+}
+
+
+def _windowed(memory: Array, address: Linear, scope: Scope) -> Array:
+    """What `locate` would pick, by strides, which are far faster than an array of positions."""
+    low, high = address.bounds
+    before, after = max(0, -low), max(0, high + 1 - len(memory))
+    if before or after:
+        memory = np.concatenate(
+            [memory[:1].repeat(before, 0), memory, memory[-1:].repeat(after, 0)]
+        )
+    first = before + address.offset + sum(step * x.low for x, step in address.terms.items())
+    shape = [x.count if address.step(x) else 1 for x in scope[::-1]]
+    strides = [address.step(x) * memory.strides[0] for x in scope[::-1]]
+    view = as_strided(memory[first:], (*shape, memory.shape[1]), (*strides, memory.strides[1]))
+    return view.copy(order="K")
+
+
+class Machine:
+    """Subclasses watch or change what it does by overriding its public methods."""
+
+    def __init__(self, dtype: type, rows: int = 1, functions: Functions | None = None) -> None:
+        self.dtype, self.rows, self.functions = dtype, rows, functions or {}
+        self.memory: dict[Buffer, Array] = {}  # each of (size, rows)
+        self.scalars: dict[Variable, Any] = {}
+        self.active: Array = np.ones(rows, bool)  # the rows that take the current branch
+        self.known: dict[Expression, Array] = {}
+
+    def start(self, program: Program, inputs: Array) -> None:
+        self.memory = {program.input: np.ascontiguousarray(inputs.T, self.dtype)}
+        self.rows, self.active, self.scalars = len(inputs), np.ones(len(inputs), bool), {}
+
+    def run(self, program: Program, inputs: Array) -> Array:
+        self.start(program, inputs)
+        with np.errstate(all="ignore"):
+            self._run(program.steps)
+        return self.memory[program.output].T
+
+    def _run(self, steps: Sequence[Step]) -> None:
+        for step in steps:
+            if isinstance(step, Repeat):
+                for count in range(step.counter.low, step.counter.high + 1):
+                    self.scalars[step.counter] = count
+                    self._run(step.steps)
+            elif isinstance(step, Choose):
+                active, holds = self.active, self.scalars[step.condition] > 0
+                for self.active, arm in (
+                    (active & holds, step.then),
+                    (active & ~holds, step.otherwise),
+                ):
+                    self._run(arm)
+                self.active = active
+            elif isinstance(step, Assign):
+                self.assign(step)
+            elif isinstance(step, Store):
+                self.store(step)
+            else:
+                self.call(step)
+
+    def assign(self, step: Assign) -> None:
+        values = np.broadcast_to(self.tabulate(step.value, ()), self.rows).astype(np.int64)
+        before = self.scalars.get(step.variable, values)
+        self.scalars[step.variable] = np.where(self.active, values, before)
+
+    def call(self, step: External) -> None:
+        """A function that is not supplied stands for its first argument."""
+        arguments = [self.memory[x].T for x in step.arguments]
+        result = arguments[0].copy()
+        if (function := self.functions.get(step.function)) and self.active.any():
+            is_scaled = self.dtype is np.float64 and not step.result.is_whole
+            peak = max(abs(x[self.active]).max() for x in arguments) or 1.0
+            scale = 2.0 ** math.ceil(math.log2(peak) - 13) if is_scaled else 1
+            integers = [np.rint(x[self.active] / scale).astype(np.int16) for x in arguments]
+            result[self.active] = function(integers, step.shape) * scale
+        self.memory[step.result] = result.T
+
+    def store(self, step: Store) -> None:
+        if step.buffer not in self.memory:
+            self.memory[step.buffer] = np.zeros((step.buffer.size, self.rows), self.dtype)
+        memory, shape = self.memory[step.buffer], (*(x.count for x in step.over[::-1]), self.rows)
+        values = np.broadcast_to(self.tabulate(step.value, step.over), shape)
+        at = self.locate(step.address, step.over)
+        total = values + memory[at] if step.terms else values
+        memory[at] = total if self.active.all() else np.where(self.active, total, memory[at])
+
+    def locate(self, address: Linear, scope: Scope, size: int | None = None) -> Any:
+        at = self.linear(address, scope)
+        if size is not None:
+            at = np.clip(at, 0, size - 1)  # outside it, a guard discards what is read
+        return at[..., 0] if at.shape[-1] == 1 else (at, np.arange(self.rows))
+
+    def linear(self, linear: Linear, scope: Scope) -> Array:
+        total = np.full((1,) * (len(scope) + 1), linear.offset)
+        for variable, step in linear.terms.items():
+            if variable in scope:
+                trailing = (1,) * (scope.index(variable) + 1)
+                values = np.arange(variable.low, variable.high + 1).reshape(-1, *trailing)
+            else:
+                values = self.scalars[variable]
+            total = total + step * values
+        return total
+
+    def tabulate(self, expression: Expression, scope: Scope) -> Array:
+        """With an axis for each variable, the last first, and one for the rows. Any may be 1."""
+        self.known = {}
+        return self._value(expression, scope)
+
+    def _value(self, expression: Expression, scope: Scope) -> Array:
+        if expression not in self.known:
+            values = np.atleast_1d(self.compute(expression, scope))
+            while values.ndim > 1 and len(values) == 1:  # so that outer loops can use it too
+                values = values[0]
+            self.known[expression] = values
+        return self.known[expression]
+
+    def compute(self, expression: Expression, scope: Scope) -> Any:
+        match expression:
+            case Number(value):
+                return self.dtype(value)
+            case Linear():
+                return self.linear(expression, scope)
+            case Load(buffer, address) if buffer.values is not None:
+                return buffer.values.take(self.linear(address, scope), mode="clip")
+            case Load(buffer, address) if all(x in scope for x in address.terms):
+                return _windowed(self.memory[buffer], address, scope)
+            case Load(buffer, address):
+                return self.memory[buffer][self.locate(address, scope, buffer.size)]
+            case Apply(function, operands):
+                return _FUNCTIONS[function](*(self._value(x, scope) for x in operands))
+            case Lookup(table, origin, position):
+                assert table.values is not None
+                at = self._value(position, scope)
+                below, above = (table.values[(at >> 8) + origin + x] for x in (0, 1))
+                return below + ((above - below) * (at & 255) + 128 >> 8)
+            case Greatest(over, body, locates):
+                values = self.inside(body, scope, over)
+                for subscript, extent in expression.guards:
+                    at = self.inside(subscript, scope, over)
+                    values = np.where((at >= 0) & (at < extent), values, values.min())
+                values = np.broadcast_to(
+                    values, (*(x.count for x in over), *values.shape[len(over) :])
+                )
+                values = values.reshape(-1, *values.shape[len(over) :])
+                return values.argmax(axis=0) if locates else values.max(axis=0)
+            case Dot():
+                return self._value(expression.start, scope) + self._sum(expression, scope)
+
+    def inside(self, expression: Expression, scope: Scope, over: Scope) -> Array:
+        """At full rank, with the reduction's axes first and in their own order."""
+        values = self._value(expression, scope + over[::-1])
+        return values.reshape((1,) * (len(scope + over) + 1 - values.ndim) + values.shape)
+
+    def _sum(self, dot: Dot, scope: Scope) -> Array:
+        left, right = (self.inside(x, scope, dot.over) for x in dot.sides)
+        return self.contract(dot, left * self.unpadded(dot, scope) if dot.guards else left, right)
+
+    def unpadded(self, dot: Dot, scope: Scope) -> Any:
+        """Returns 1 for each term that lies clear of the padding, and 0 for the others."""
+        places = [(self.inside(x, scope, dot.over), extent) for x, extent in dot.guards]
+        return math.prod((at >= 0) & (at < extent) for at, extent in places)
+
+    def contract(self, dot: Dot, left: Array, right: Array) -> Array:
+        shape = np.broadcast_shapes(left.shape, right.shape)
+        repeats = points_in(dot.over) // math.prod(shape[: len(dot.over)])
+        is_fast = self.dtype is np.float64 or dot.magnitude < _EXACT_IN_FLOAT64 // 2
+        arguments: list[Any] = []
+        for operand in (left, right):
+            axes = [axis for axis, extent in enumerate(operand.shape) if extent > 1]
+            arguments += [
+                operand.squeeze().astype(float if is_fast else np.int64, copy=False),
+                axes,
+            ]
+        kept = [axis for axis in range(len(dot.over), len(shape)) if shape[axis] > 1]
+        total = np.einsum(*arguments, kept, optimize=math.prod(shape) > 1 << 16)
+        return np.asarray(total, self.dtype).reshape(shape[len(dot.over) :]) * repeats
+
+
+def table_of(expression: Expression, variables: Scope) -> Array:
+    """A constant real expression's values, with an axis for each variable."""
+    with np.errstate(all="ignore"):
+        values = Machine(np.float64).tabulate(expression, variables[::-1])
+    return np.broadcast_to(values, (*(x.count for x in variables), 1))[..., 0]
+
+
+def _array_sizes(step: Store | Assign | External) -> Iterator[int]:
+    """Yields the size of each array that the step works out for one row."""
+    parts = [] if isinstance(step, External) else list(step.value.parts())
+    looped = {x for part in parts if isinstance(part, Reduction) for x in part.over}
+    looped.update(step.over if isinstance(step, Store) else ())
+    for part in parts:
+        if not (part.is_constant and looped.issuperset(part.variables)):
+            yield math.prod(x.count for x in part.variables if x in looped)
+
+
+def elements_per_row(steps: Sequence[Step]) -> int:
+    """Returns the size of all the arrays that the steps work out, in all their rounds."""
+    total = 0
+    for step in steps:
+        if isinstance(step, Repeat):
+            total += step.counter.count * elements_per_row(step.steps)
+        elif isinstance(step, Choose):
+            total += elements_per_row(step.then + step.otherwise)
+        else:
+            total += sum(_array_sizes(step))
+    return total
+
+
+def batches(program: Program, inputs: Array) -> Iterator[Array]:
+    """As many rows at a time as keep every intermediate array small."""
+    sizes = [sum(x.size for x in program.buffers if x.role != "constant") // 4]
+    sizes += [size for step in leaves(program.steps) for size in _array_sizes(step)]
+    if max(sizes) > MAX_ELEMENTS:
+        raise ValueError(
+            f"a step of the model reads over {MAX_ELEMENTS:,} elements, which is the limit"
+        )
+    count = max(1, _ELEMENTS_AT_ONCE // max(1, *sizes))
+    return (inputs[first : first + count] for first in range(0, len(inputs), count))
+
+
+def run(machine: Machine, program: Program, inputs: Array) -> Array:
+    return np.concatenate([machine.run(program, rows) for rows in batches(program, inputs)])

@@ -1,0 +1,290 @@
+"""Turns a graph into a loop program over real numbers, with its operators fused."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+
+from einsmith.micro.loops import formulas
+from einsmith.micro.loops.evaluate import table_of
+from einsmith.micro.loops.formulas import Formula, flat, indices_for, stored_in
+from einsmith.micro.loops.fusion import Uses
+from einsmith.micro.loops.limits import check_graph
+from einsmith.micro.loops.steps import Assign, Choose, External, Program, Repeat, Step, Store
+from einsmith.micro.loops.values import (
+    Apply,
+    Buffer,
+    Expression,
+    Greatest,
+    Linear,
+    Load,
+    Number,
+    Variable,
+    signed_range,
+)
+from einsmith.models.graph import Branch, Graph, Loop, Node, Sum, Tensor
+from einsmith.models.graph import operators as op
+from einsmith.models.graph.places import error_in
+
+
+def lower(graph: Graph) -> Program:
+    check_graph(graph)
+    (given,), (result,) = graph.inputs, graph.outputs
+    output = Buffer("output", result.size, "output", is_whole=result.is_integer)
+    program = Program(Buffer("input", given.size, "input"), output)
+    lowering = _Lowering(program.steps)
+    lowering.reals[given] = stored_in(program.input, given.shape)
+    lowering.body(graph)
+    lowering.store(output, lowering.formula(result))
+    return program
+
+
+class _Lowering:
+    def __init__(self, steps: list[Step]) -> None:
+        self.steps, self.place = steps, ""
+        self.reals: dict[Tensor, Formula] = {}
+        self.ints: dict[Tensor, Linear] = {}
+        self.owned: dict[Tensor, Buffer] = {}  # tensors that are the whole of their own buffer
+
+    @contextmanager
+    def collecting(self, steps: list[Step]) -> Iterator[None]:
+        outer, self.steps = self.steps, steps
+        yield
+        self.steps = outer
+
+    def whole(self, tensor: Tensor) -> Linear:
+        return self.ints[tensor] if tensor.values is None else Linear({}, int(tensor.values))
+
+    def formula(self, tensor: Tensor) -> Formula:
+        if tensor.is_integer:
+            return Formula((), lambda at: self.whole(tensor))
+        if tensor not in self.reals:
+            if tensor.values is None:
+                raise ValueError(f"the model has no values for {tensor.name}")
+            self.reals[tensor] = self.constant(tensor.name, np.asarray(tensor.values, float))
+        return self.reals[tensor]
+
+    def constant(self, name: str, values: np.ndarray) -> Formula:
+        if not np.isfinite(values).all():
+            raise error_in(self.place, f"the constant {name} is not finite")
+        if values.min() == values.max():
+            return formulas.number(values.item(0), values.shape)
+        return stored_in(Buffer(name, values.size, "constant", values.ravel()), values.shape)
+
+    def store(self, buffer: Buffer, source: Formula, terms: int = 0) -> None:
+        over, at = indices_for(source.shape)
+        self.steps.append(
+            Store(buffer, over, flat(source.shape, at), source.at(at), terms, self.place)
+        )
+
+    def copy(self, name: str, source: Formula, kin: Buffer | None = None) -> Buffer:
+        buffer = Buffer(name, math.prod(source.shape), kin=kin)
+        self.store(buffer, source)
+        return buffer
+
+    def own(self, tensor: Tensor, buffer: Buffer) -> None:
+        self.owned[tensor], self.reals[tensor] = buffer, stored_in(buffer, tensor.shape)
+
+    def reshaped(self, name: str, source: Formula, shape: tuple[int, ...]) -> Formula:
+        return (
+            formulas.reshaped(source, shape)
+            or self.folded(name, source, shape)
+            or stored_in(self.copy(name, source), shape)
+        )
+
+    def folded(self, name: str, source: Formula, shape: tuple[int, ...]) -> Formula | None:
+        """Its values, if they are known before the program runs."""
+        over, at = indices_for(source.shape)
+        element = source.at(at)
+        if element.is_constant and set(element.variables) <= set(over):
+            return self.constant(name, table_of(element, over).reshape(shape))
+        return None
+
+    def assign(self, name: str, value: Expression, checked: Linear | None = None) -> Variable:
+        if value.magnitude >= 2**31:
+            raise error_in(self.place, f"the int {name} may need over 32 bits")
+        variable = Variable(name, *value.bounds)
+        self.steps.append(Assign(variable, value, self.place, checked))
+        return variable
+
+    def starts(self, starts: Sequence[Tensor], within: Tensor, block: Tensor) -> list[Linear]:
+        """One that might lie outside the tensor is clamped."""
+        safe = []
+        for tensor, extent, length in zip(starts, within.shape, block.shape, strict=True):
+            start = self.whole(tensor)
+            if start.bounds[0] < 0 or start.bounds[1] > extent - length:
+                clamped = Apply("min", (Apply("max", (start, Number(0))), Number(extent - length)))
+                start = Linear.of(self.assign(f"{within.name}_at", clamped, start))
+            safe.append(start)
+        return safe
+
+    def body(self, graph: Graph) -> None:
+        uses = Uses(graph)
+        for node in uses.nodes:
+            self.place = node.place
+            match node.operator:
+                case Loop() as loop:
+                    self.loop(node, loop)
+                case Sum() as summation:
+                    self.sum(node, summation)
+                case Branch() as branch:
+                    self.branch(node, branch)
+                case op.Call(function):
+                    self.call(node, function)
+                case op.Update():
+                    self.update(node, uses)
+                case _ if node.output.is_integer:
+                    self.ints[node.output] = self.integer(node)
+                case _:
+                    self.define(node.output, self.operator(node), node.output in uses.fused)
+
+    def define(self, tensor: Tensor, source: Formula, is_fused: bool) -> None:
+        source.name = tensor.name
+        if source.is_in_memory:
+            self.reals[tensor] = formulas.strided(source)
+        elif kept := self.folded(tensor.name, source, tensor.shape) or (is_fused and source):
+            self.reals[tensor] = kept
+        else:
+            self.own(tensor, self.copy(tensor.name, source))
+
+    def operator(self, node: Node) -> Formula:
+        inputs, shape = [self.formula(x) for x in node.inputs], node.output.shape
+        match node.operator:
+            case op.Elementwise(function):
+                return formulas.elementwise(function, inputs, shape)
+            case op.Clip() as clip:
+                return formulas.clipped(inputs[0], clip)
+            case op.Reshape():
+                return self.reshaped(node.inputs[0].name, inputs[0], shape)
+            case op.Transpose(axes):
+                return formulas.transposed(inputs[0], axes)
+            case op.Reverse(axis):
+                return formulas.mirrored(inputs[0], axis)
+            case op.Slice():
+                starts = self.starts(node.inputs[1:], node.inputs[0], node.output)
+                return formulas.sliced(inputs[0], starts, shape)
+            case op.MaxPool() as pool:
+                return formulas.pooled(inputs[0], pool, shape)
+            case op.Contraction() as product:
+                named = zip(product.operands, node.inputs, inputs, strict=True)
+                seen = {x: self.reshaped(y.name, z, product.shapes[x]) for x, y, z in named}
+                return self.reshaped(node.name, formulas.contracted(product, seen), shape)
+        return formulas.normalised(inputs[0])
+
+    def integer(self, node: Node) -> Linear:
+        first, value = node.inputs[0], Expression()
+        if isinstance(node.operator, op.ArgMax):
+            over, at = indices_for(first.shape)
+            value = Greatest(over, self.formula(first).at(at), locates=True) if over else Linear()
+        elif isinstance(node.operator, op.Relabel):
+            value = formulas.relabelled(self.whole(first), node.operator.labels)
+        elif node.operator == op.Elementwise("positive"):
+            value = self.sign(first)
+        else:
+            a, b = map(self.whole, node.inputs)
+            if node.operator != op.Elementwise("*"):
+                value = a + (b if node.operator == op.Elementwise("+") else b * -1)
+            elif a.terms and b.terms:
+                value = Apply("*", (a, b))
+            else:
+                value = a * b.offset if a.terms else b * a.offset
+        if isinstance(value, Linear) and value.magnitude < 2**31:
+            return value
+        return Linear.of(self.assign(node.name, value))
+
+    def sign(self, tensor: Tensor) -> Expression:
+        return Apply("positive", (self.formula(tensor).at([Linear()] * len(tensor.shape)),))
+
+    def update(self, node: Node, uses: Uses) -> None:
+        base, block = node.inputs[:2]
+        starts = self.starts(node.inputs[2:], base, block)
+        buffer = self.owned.get(base)
+        if not (buffer and uses.is_only_use(base)):
+            buffer = self.copy(node.name, self.formula(base), buffer and buffer.head)
+        over, at = indices_for(block.shape)
+        address = flat(base.shape, [x + y for x, y in zip(starts, at, strict=True)])
+        self.steps.append(Store(buffer, over, address, self.formula(block).at(at), 0, node.place))
+        self.own(node.output, buffer)
+
+    def call(self, node: Node, function: str) -> None:
+        tensor = node.output
+        result = Buffer(node.name, tensor.size, is_whole=tensor.is_integer, bounds=signed_range(16))
+        arguments = tuple(self.copy(x.name, self.formula(x), result) for x in node.inputs)
+        self.steps.append(External(function, arguments, result, tensor.shape, node.place))
+        if tensor.is_integer:
+            self.ints[tensor] = Linear.of(self.assign(node.name, Load(result, Linear())))
+        else:
+            self.reals[tensor] = stored_in(result, tensor.shape)
+
+    def repeat(self, rounds: range, counter: Tensor) -> list[Step]:
+        variable = Variable(counter.name, rounds.start, rounds.stop - 1)
+        self.ints[counter] = Linear.of(variable)
+        self.steps.append(repeat := Repeat(variable, []))
+        return repeat.steps
+
+    def sum(self, node: Node, summation: Sum) -> None:
+        total = self.copy(node.name, formulas.number(0, node.output.shape))
+        with self.collecting(self.repeat(summation.rounds, summation.body.inputs[0])):
+            self.body(summation.body)
+            self.store(total, self.formula(summation.body.outputs[0]), len(summation.rounds))
+        self.reals[node.output] = stored_in(total, node.output.shape)
+
+    def loop(self, node: Node, loop: Loop) -> None:
+        counter, *state = loop.body.inputs
+        buffers = [
+            self.copy(x.name, self.formula(y)) for x, y in zip(state, node.inputs, strict=True)
+        ]
+        for tensor, buffer in zip(state, buffers, strict=True):
+            self.own(tensor, buffer)
+        with self.collecting(self.repeat(loop.rounds, counter)):
+            self.body(loop.body)
+            for output, given in list(zip(node.outputs, loop.body.outputs, strict=True))[
+                len(state) :
+            ]:
+                self.deliver(output, given)
+            following = list(zip(buffers, loop.body.outputs, strict=False))
+            self.advance([(x, self.formula(y)) for x, y in following if self.owned.get(y) is not x])
+        for output, buffer in zip(node.outputs, buffers, strict=False):
+            self.own(output, buffer)
+
+    def advance(self, changes: list[tuple[Buffer, Formula]]) -> None:
+        """State is written in place, unless something still has to read its old value."""
+        waiting, changing = [], {buffer for buffer, _ in changes}
+        for buffer, source in changes:
+            _, at = indices_for(source.shape)
+            loads = [
+                x for x in source.at(at).parts() if isinstance(x, Load) and x.buffer in changing
+            ]
+            if any(
+                x.buffer is not buffer or x.address.key != flat(source.shape, at).key for x in loads
+            ):
+                source = stored_in(self.copy(f"next_{buffer.name}", source, buffer), source.shape)
+            waiting.append((buffer, source))
+        for buffer, source in waiting:
+            self.store(buffer, source)
+
+    def deliver(self, output: Tensor, given: Tensor) -> None:
+        """From a body to its node's output. Both arms of a branch deliver to the same place."""
+        if not output.is_integer:
+            if output not in self.owned:
+                self.own(output, Buffer(output.name, output.size))
+            self.store(self.owned[output], self.formula(given))
+        elif output in self.ints:
+            (variable,), value = self.ints[output].terms, self.whole(given)
+            variable.low, variable.high = (
+                min(variable.low, value.bounds[0]),
+                max(variable.high, value.bounds[1]),
+            )
+            self.steps.append(Assign(variable, value, self.place))
+        else:
+            self.ints[output] = Linear({self.assign(output.name, self.whole(given)): 1})
+
+    def branch(self, node: Node, branch: Branch) -> None:
+        choice = Choose(self.assign(f"{node.name}_test", self.sign(node.inputs[0])), [], [])
+        self.steps.append(choice)
+        for steps, body in ((choice.then, branch.then), (choice.otherwise, branch.otherwise)):
+            with self.collecting(steps):
+                self.body(body)
+                for output, given in zip(node.outputs, body.outputs, strict=True):
+                    self.deliver(output, given)

@@ -1,0 +1,104 @@
+"""Packs buffers into one block of RAM, from when each is alive and which may overlap."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+from einsmith.micro.loops.values import Buffer
+
+WORD = 4  # bytes
+
+
+class Arena(NamedTuple):
+    offsets: dict[Buffer, int]  # in bytes
+    bytes: int
+
+
+@dataclass(eq=False)
+class Block:
+    """Buffers that share an address, and the steps from the first use of any to the last."""
+
+    buffers: list[Buffer]
+    first: int
+    last: int
+    alignment: int
+    is_scratch: bool = False
+
+    @property
+    def bytes(self) -> int:
+        return self.buffers[0].bytes
+
+    @property
+    def life(self) -> range:
+        return range(self.first, self.last + 1)
+
+
+# For a step's result and a source that it is the last to read: the distances in bytes by which the
+# result may start before that source, although they then overlap.
+Leads: TypeAlias = Mapping[tuple[Block, Block], range]
+
+
+def _clashes(block: Block, rival: Block, leads: Leads) -> Iterator[tuple[int, int]]:
+    """The spans in which the block must not start, counted from its rival's start."""
+    start, end = 1 - block.bytes, rival.bytes
+    if lead := leads.get((block, rival)):
+        yield from ((start, min(end, -lead[-1])), (max(start, 1 - lead[0]), end))
+    elif lead := leads.get((rival, block)):
+        yield from ((start, min(end, lead[0])), (max(start, 1 + lead[-1]), end))
+    else:
+        yield start, end
+
+
+def _lowest(offset: int, clashes: list[tuple[int, int]], alignment: int) -> int:
+    """The first clear offset from that one up."""
+    for start, end in sorted(clashes):
+        if start <= offset < end:
+            offset = end + -end % alignment
+    return offset
+
+
+def _highest(offset: int, clashes: list[tuple[int, int]], alignment: int) -> int:
+    mirrored = [(1 - end, 1 - start) for start, end in clashes]
+    return -_lowest(offset % alignment - offset, mirrored, alignment)
+
+
+def _placed(blocks: Sequence[Block], leads: Leads, grows_both_ways: bool) -> Arena:
+    """Each goes as low as it may; or as high, if that adds less to an arena that can grow down."""
+    offsets: dict[Block, int] = {}
+    alive: dict[int, list[Block]] = defaultdict(list)
+    alignment, bottom, top = max((x.alignment for x in blocks), default=1), 0, 0
+    for block in blocks:
+        clashes = [
+            (offsets[rival] + start, offsets[rival] + end)
+            for rival in {x for at in block.life for x in alive[at]}
+            for start, end in _clashes(block, rival, leads)
+        ]
+        offset = _lowest(bottom, clashes, block.alignment)
+        if grows_both_ways:
+            other = _highest(top - block.bytes, clashes, block.alignment)
+            if max(0, bottom - other) < offset + block.bytes - top:
+                offset = other
+        offsets[block] = offset
+        bottom, top = min(bottom, offset - offset % alignment), max(top, offset + block.bytes)
+        for at in block.life:
+            alive[at].append(block)
+    places = {x: offset - bottom for block, offset in offsets.items() for x in block.buffers}
+    return Arena(places, top + -top % alignment - bottom)
+
+
+_ORDERS: tuple[Callable[[Block], tuple[int, ...]], ...] = (
+    lambda x: (-x.bytes, x.first),
+    lambda x: (x.is_scratch, x.first),
+    lambda x: (x.is_scratch, -x.last),
+    lambda x: (-x.bytes * len(x.life),),
+    lambda x: (x.is_scratch, -x.first),
+    lambda x: (-x.bytes, -x.first),
+)
+
+
+def packed(blocks: Sequence[Block], leads: Leads) -> Arena:
+    """The least of several tries. One overlap can block a better layout, so some have none."""
+    ways: list[tuple[Leads, bool]] = [({}, False), (leads, False), (leads, True)]
+    tries = (_placed(sorted(blocks, key=order), *way) for way in ways for order in _ORDERS)
+    return min(tries, key=lambda x: x.bytes)

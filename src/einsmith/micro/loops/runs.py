@@ -1,0 +1,135 @@
+"""Finds the sums that walk through adjacent weights and data, and the weights worth compressing."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+
+from einsmith.ir.dtypes import Array
+from einsmith.micro.loops.arithmetic import split
+from einsmith.micro.loops.steps import External, Program, leaves
+from einsmith.micro.loops.values import (
+    Buffer,
+    Dot,
+    Linear,
+    Load,
+    Lookup,
+    Variable,
+    bits_for,
+    points_in,
+)
+
+_SHORTEST_RUN = 3
+_LONGEST_SKIP = 255
+_WORTH_COMPRESSING = 0.8  # of the dense size; nearer than that, dense weights are as fast
+
+
+class Window(NamedTuple):
+    """A guard that only narrows its loop: `0 <= index + shift < extent`, never for no index."""
+
+    shift: Linear
+    extent: int
+
+
+def guards_of(dot: Dot, index: Variable | None) -> list[tuple[Linear, int]]:
+    """Those that can be tested once that index's loop is open; for None, before any is."""
+    return [
+        (subscript, extent)
+        for subscript, extent in dot.guards
+        if next((x for x in reversed(dot.over) if x in subscript.terms), None) is index
+    ]
+
+
+def window_of(dot: Dot, index: Variable) -> Window | None:
+    match guards_of(dot, index):
+        case [(subscript, extent)] if subscript.step(index) == 1:
+            shift = subscript.without(index)
+            if -index.count < shift.bounds[0] and shift.bounds[1] < extent:
+                return Window(shift, extent)
+    return None
+
+
+class Run(NamedTuple):
+    """The innermost loops of a sum, as one call. Only the first of them can have a window."""
+
+    over: tuple[Variable, ...]
+    weights: Load
+    data: Load
+    zero_point: int  # to take from the data
+
+
+def run_of(dot: Dot) -> Run | None:
+    (data, offset), weights = split(dot.left), dot.right
+    if not (isinstance(data, Load) and isinstance(weights, Load)):
+        return None
+    widest = max(data.buffer.bits, weights.buffer.bits, bits_for((-offset, -offset)))
+    is_narrow = widest <= (8 if offset else 16)
+    if data.is_constant or not weights.is_constant or not is_narrow or bits_for(dot.bounds) > 32:
+        return None
+    over: tuple[Variable, ...] = ()
+    for index in reversed(dot.over):
+        is_adjacent = data.address.step(index) == weights.address.step(index) == points_in(over)
+        if not is_adjacent or (guards_of(dot, index) and not window_of(dot, index)):
+            break
+        over = (index, *over)
+        if guards_of(dot, index):
+            break
+    return Run(over, weights, data, -offset) if points_in(over) >= _SHORTEST_RUN else None
+
+
+class Sparse(NamedTuple):
+    """The weights that are not zero, row by row. Each has the count of zeros before it."""
+
+    length: int  # of a row
+    skips: Array
+    weights: Array
+    starts: Array  # of each row, and then the end
+
+    @property
+    def longest(self) -> int:
+        return int(np.diff(self.starts).max())
+
+    def bytes(self, bits: int) -> int:
+        return len(self.skips) * (1 + bits // 8) + 2 * len(self.starts)
+
+
+def compressed(values: Array, length: int) -> Sparse:
+    rows = values.reshape(-1, length)
+    kept = rows != 0
+    columns = np.arange(length)
+    since = columns - np.maximum.accumulate(np.where(kept, columns, -1), axis=1)
+    is_followed = np.logical_or.accumulate(kept[:, ::-1], axis=1)[:, ::-1]
+    kept |= (
+        (since > 0) & (since % (_LONGEST_SKIP + 1) == 0) & is_followed
+    )  # a zero ends a long skip
+    row, column = np.nonzero(kept)
+    is_first = np.diff(row, prepend=-1) > 0
+    skips = np.where(is_first, column, np.diff(column, prepend=0) - 1)
+    return Sparse(length, skips, rows[kept], np.cumsum([0, *kept.sum(axis=1)]))
+
+
+def sparse_tables(program: Program) -> dict[Buffer, Sparse]:
+    """Those that are only ever read a whole row at a time, and that compression shrinks."""
+    lengths: dict[Buffer, set[int]] = defaultdict(set)
+    for step in leaves(program.steps):
+        parts = [] if isinstance(step, External) else list(step.value.parts())
+        whole_rows = {
+            run.weights: points_in(run.over)
+            for dot in parts
+            if isinstance(dot, Dot)
+            and not dot.guards
+            and (run := run_of(dot))
+            and not run.zero_point
+        }
+        for part in parts:
+            if isinstance(part, Load | Lookup):
+                table = part.buffer if isinstance(part, Load) else part.table
+                lengths[table].add(whole_rows.get(part, 0) if isinstance(part, Load) else 0)
+    found = {}
+    for table, (length, *others) in lengths.items():
+        if length and not others and table.values is not None:
+            sparse = compressed(table.values, length)
+            is_smaller = sparse.bytes(table.bits) < _WORTH_COMPRESSING * table.bytes
+            if is_smaller and 0 < len(sparse.skips) < 2**15:
+                found[table] = sparse
+    return found

@@ -1,0 +1,339 @@
+"""Turns one real expression into an integer one.
+
+A `unit` is a wish that travels down the expression: a scale that only a shift separates from it
+needs no multiplier. Weights and other constants can have any scale, so they grant it.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Set
+from dataclasses import dataclass, field
+from functools import partial
+
+from einsmith.micro.loops.arithmetic import (
+    PRECISIONS,
+    Fixed,
+    Precision,
+    at_least,
+    clamp,
+    doublings,
+    multiply,
+    negate,
+    plus,
+)
+from einsmith.micro.loops.constants import Constants, Known, known
+from einsmith.micro.loops.functions import (
+    Tables,
+    logarithm,
+    quotient,
+    share,
+    square_root,
+    wide_erf,
+    wide_exp,
+    wide_sigmoid,
+    wide_tanh,
+)
+from einsmith.micro.loops.precision import Needs
+from einsmith.micro.loops.products import (
+    Layer,
+    Rounded,
+    joined,
+    layer_in,
+    noise_of,
+    sum_of_products,
+)
+from einsmith.micro.loops.standardising import standardiser_in
+from einsmith.micro.loops.values import (
+    Apply,
+    Buffer,
+    Dot,
+    Expression,
+    Greatest,
+    Load,
+    Number,
+    Variable,
+    bits_for,
+    points_in,
+    signed_range,
+)
+
+_LEAST_SCALE = 1e-120  # a value with a finer one is zero, so that no product of scales underflows
+_PASSES_THE_UNIT_ON = ("+", "-", "*", "negate", "min", "max")
+# Ever finer formats for weights: their bits, and whether their sum must have 64.
+_WEIGHT_FORMATS = ((8, False), (16, False), (16, True), (32, True))
+
+
+def _is_adaptable(expression: Expression) -> bool:
+    """Whether weights in it could give it any scale."""
+    parts = expression.parts(
+        lambda x: (
+            isinstance(x, Greatest) or (isinstance(x, Apply) and x.function in _PASSES_THE_UNIT_ON)
+        )
+    )
+    return any(isinstance(x, Dot) and (x.left.is_constant or x.right.is_constant) for x in parts)
+
+
+def _rigid_first(operands: tuple[Expression, ...]) -> list[int]:
+    return sorted(range(2), key=lambda at: (operands[at].is_constant, _is_adaptable(operands[at])))
+
+
+@dataclass
+class Scaler:
+    needs: Needs
+    usual: Precision  # of the values that need no more
+    constants: Constants
+    buffers: Mapping[Buffer, Buffer]  # the integer twin of each real one
+    order: tuple[Variable, ...]  # of the loops that are open
+    shared: Set[Expression]  # the parts that are used more than once
+    _done: dict[Expression, Fixed] = field(default_factory=dict)
+    _narrow: dict[Expression, Fixed] = field(default_factory=dict)
+
+    def precision(self, *expressions: Expression) -> Precision:
+        """Returns the finest that any of them needs. What is stored needs no more than it has."""
+        found = [self.usual]
+        for x in expressions:
+            if isinstance(x, Load) and not x.is_constant:
+                bits = self.buffers[x.buffer].bits
+                found.append(min(self.needs.precision(x), PRECISIONS[max(16, bits)]))
+            elif not isinstance(x, Number):
+                found.append(self.needs.precision(x))
+        return max(found)
+
+    def fixed(self, expression: Expression, unit: float | None) -> Fixed:
+        if expression not in self._done:
+            integer, scale, peak = self._converted(expression, unit)
+            if scale < _LEAST_SCALE:
+                integer, scale, peak = Number(0), 1.0, 0.0
+            integer.name = integer.name or expression.name
+            possible = max(1, integer.magnitude) * scale  # all that is known of what was only zero
+            self._done[expression] = Fixed(integer, scale, min(peak or possible, possible))
+        return self._done[expression]
+
+    def factor(self, expression: Expression, unit: float | None = None) -> Fixed:
+        """In one word, ready to be multiplied."""
+        if expression not in self._narrow:
+            own = self.precision(expression)
+            self._narrow[expression] = x = own.narrowed(self.fixed(expression, unit), own.word)
+            x.integer.name = x.integer.name or expression.name
+        return self._narrow[expression]
+
+    def _converted(self, expression: Expression, unit: float | None) -> Fixed:
+        peak = self.needs.ranges.peak(expression)
+        if isinstance(expression, Number):
+            size, is_wide = abs(expression.value), self.needs.precision(expression).is_wide
+            scale = at_least(size / 2 ** (30 if is_wide else 14), unit) if size else unit or 1.0
+            return Fixed(Number(round(expression.value / scale)), scale, size)
+        if values := known(expression, self.order):
+            return self._table(expression, values, unit, 0.0)
+        found = standardiser_in(expression)
+        if found and found.needs_care(given := self.buffers[found.load.buffer]):
+            bits = self.precision(expression).bits
+            if standardised := found.on(given, bits, peak, unit, self.constants):
+                return standardised
+        if layer := layer_in(expression, self.order, self.shared):
+            return self._layer(expression, layer, peak, unit)
+        match expression:
+            case Load(buffer, address):
+                twin = self.buffers[buffer]
+                # The caller may put anything in an input of 64 bits.
+                loaded = clamp(Load(twin, address), signed_range(PRECISIONS[64].word))
+                return Fixed(plus(loaded, -twin.zero_point), twin.scale, peak)
+            case Greatest(over, body):
+                outer, self.order = self.order, self.order + over
+                x, self.order = self.fixed(body, unit), outer
+                return Fixed(Greatest(over, x.integer, guards=expression.guards), x.scale, peak)
+            case Dot():
+                return self._plain_dot(expression, peak)
+        assert isinstance(expression, Apply)
+        return self._function(expression, peak, unit)
+
+    def _function(self, applied: Apply, peak: float, unit: float | None) -> Fixed:
+        name, operands = applied.function, applied.operands
+        precision = self.precision(applied, *operands)
+        tables = Tables(precision, self.constants)
+        is_fine = self.usual.is_wide or self.needs.is_beyond_a_table(applied)
+        fine = max(precision, PRECISIONS[32])
+
+        def finely(make: Callable[[Precision], Fixed]) -> Fixed:
+            """Takes 64 bits if 32 leave the result too coarse."""
+            result = make(precision)
+            is_coarse = result.scale > self.needs.step(applied)
+            return make(fine) if is_coarse else result
+
+        match name, operands:
+            case "min" | "max", (operand, Number(value)):
+                return self._clip(name, self.fixed(operand, unit), value, precision, peak, unit)
+            case "+" | "-" | "min" | "max", _:
+                return self._combination(applied, precision, peak, unit)
+            case ("*", (Number(value), other)) | ("*", (other, Number(value))):
+                x = self.fixed(
+                    other, unit / abs(value) if unit and abs(value) > _LEAST_SCALE else None
+                )
+                integer = x.integer if value > 0 else negate(x.integer) if value else Number(0)
+                return Fixed(integer, x.scale * (abs(value) or 1), peak)
+            case "*", _:
+                return self._product(operands, peak, unit)
+            case "negate", (operand,):
+                x = self.fixed(operand, unit)
+                return Fixed(negate(x.integer), x.scale, peak)
+            case "exp", (operand,):
+                x = self.fixed(operand, 1.0)
+                return wide_exp(x, peak, fine) if is_fine else tables.exp(x, peak)
+            case "tanh", (operand,):
+                x = self.fixed(operand, 1.0)
+                return wide_tanh(x, fine) if is_fine else tables.tanh(x)
+            case "sigmoid", (operand,):
+                x = self.fixed(operand, 1.0)
+                return wide_sigmoid(x, peak, fine) if is_fine else tables.sigmoid(x)
+            case "erf", (operand,):
+                x = self.fixed(operand, 1.0)
+                return wide_erf(x, peak, fine) if is_fine else tables.erf(x)
+            case "log_from_1", (operand,) if not (is_fine or precision.is_wide):
+                return tables.log_from_1(self.factor(operand))
+            case "log" | "log_from_1", (operand,):
+                return logarithm(self.fixed(operand, None), peak, fine if is_fine else precision)
+            case "sqrt", (operand,):
+                return finely(partial(square_root, self.fixed(operand, None)))
+            case "positive", (operand,):
+                return Fixed(Apply("positive", (self.fixed(operand, None).integer,)), 1.0, 1.0)
+            case "divide", (operand, divisor):
+                return finely(partial(quotient, self.factor(operand), self.factor(divisor), peak))
+            case "share", (operand, whole):
+                return finely(partial(share, self.factor(operand), self.factor(whole), peak))
+            case "normalise", (operand, Dot(over, element) as squares):
+                outer, self.order = self.order, self.order + over
+                each, self.order = self.factor(element), outer
+                total = sum_of_products(squares, each, each, 0.0, PRECISIONS[32])
+                total.integer.name = squares.name
+                x = self.factor(operand)
+                return finely(lambda wanted: share(x, square_root(total, wanted), 1.0, wanted))
+        raise ValueError(f"{name} cannot be quantised")
+
+    def _product(self, operands: tuple[Expression, ...], peak: float, unit: float | None) -> Fixed:
+        first, second = (operands[at] for at in _rigid_first(operands))
+        a = self.factor(first, unit and 1.0)
+        wish = unit and unit / a.scale
+        if self.precision(first, second).word > 32 and (values := known(second, self.order)):
+            name = values.source.name
+            integer, scale = self.constants.times(
+                a.integer, name, values.values, values.address, wish, 1
+            )
+            return Fixed(integer, a.scale * scale, peak)
+        b = self.factor(second, wish)
+        if a.integer.magnitude * b.integer.magnitude > 2**62:
+            narrow = PRECISIONS[32].narrowed(a, 32)
+            a, b = narrow, narrow if b is a else PRECISIONS[32].narrowed(b, 32)
+        return Fixed(multiply(a.integer, b.integer), a.scale * b.scale, peak)
+
+    def _clip(
+        self,
+        name: str,
+        x: Fixed,
+        limit: float,
+        precision: Precision,
+        peak: float,
+        unit: float | None,
+    ) -> Fixed:
+        low, high = (end * x.scale for end in x.integer.bounds)
+        if limit >= high if name == "max" else limit <= low:
+            return self.fixed(Number(limit), unit)
+        if limit <= low if name == "max" else limit >= high:
+            return x._replace(peak=peak)
+
+        def cut(integer: Expression, level: int) -> Expression:
+            return clamp(integer, (level, 2**62) if name == "max" else (-(2**62), level))
+
+        level, finer = limit / x.scale, 1
+        integer = cut(x.integer, math.floor(level) if name == "max" else math.ceil(level))
+        if level != round(level) and abs(level) < 2**precision.bits:
+            # The limit falls between two coarse levels, so each level is divided.
+            wanted = doublings(2**precision.bits / abs(level))
+            spare = (precision.room // max(1, integer.magnitude)).bit_length() - 1
+            finer <<= max(0, min(wanted, spare))
+            integer = multiply(integer, finer)
+        else:
+            integer = x.integer
+        return Fixed(cut(integer, round(level * finer)), x.scale / finer, peak)
+
+    def _width(self, values: Known) -> int:
+        """Biases and factors for each channel are few, and keep 16 bits."""
+        is_vector = values.variables is not None and len(values.variables) < 2
+        return 16 if is_vector else self.constants.width_of(values.source)
+
+    def _table(
+        self, constant: Expression, values: Known, unit: float | None, finest: float
+    ) -> Fixed:
+        peak, asked = float(abs(values.values).max()), self._width(values)
+        tolerated = self.needs.tolerances.as_asked if asked == 8 else self.needs.tolerances.values
+        for bits in (x for x in (8, 16, 32, PRECISIONS[64].word) if x >= min(asked, 32)):
+            scale = at_least(max(finest, peak / (2 ** (bits - 1) - 1)) or 1.0, unit)
+            levels = values.values / scale
+            step = min(scale, 4 * scale * float(abs(levels - levels.round()).max()))
+            if (noise := self.needs.noise(constant, step)) <= tolerated:
+                break
+            finest = min(finest, self.needs.step(constant) / 4)
+            tolerated = self.needs.tolerances.values
+        table = self.constants.load(f"{values.source.name}_values", levels, values.address)
+        if values.source in self.constants.sized:
+            self.constants.widen(values.source, bits_for(table.bounds), noise)
+        return Fixed(table, scale, peak)
+
+    def _combination(
+        self, applied: Apply, precision: Precision, peak: float, unit: float | None
+    ) -> Fixed:
+        order = _rigid_first(applied.operands)
+        first, second = (applied.operands[at] for at in order)
+        a = self.fixed(first, unit)
+        # A constant needs no finer scale than what it is added to, unless that is coarse.
+        wanted = min(max(a.peak, peak) / 2 ** (precision.bits + 1), self.needs.step(second) / 4)
+        finest = min(a.scale, at_least(wanted, a.scale))
+        if isinstance(second, Number):
+            size = abs(second.value)
+            scale = max(finest, at_least(size / (precision.room // 2) or finest, finest))
+            b = Fixed(Number(round(second.value / scale)), scale, size)
+        elif values := known(second, self.order):
+            b = self._table(second, values, a.scale, finest if self._width(values) > 8 else a.scale)
+        else:
+            b = self.fixed(second, a.scale)
+        if applied.function == "-" and order == [0, 1]:
+            b = b._replace(integer=negate(b.integer))
+        elif applied.function == "-":
+            a = a._replace(integer=negate(a.integer))
+        function = "+" if applied.function == "-" else applied.function
+        return precision.combined(function, a, b, peak or a.peak + b.peak, unit)
+
+    def _layer(self, result: Expression, layer: Layer, peak: float, unit: float | None) -> Fixed:
+        """Takes the first format for the weights whose rounding the model can bear."""
+        outer, self.order = self.order, self.order + layer.dot.over
+        x, self.order = self.factor(layer.data), outer
+        asked, ranges = min(32, self.constants.width_of(layer.source)), self.needs.ranges
+        moments, tolerated = ranges.moments.get(layer.dot), self.needs.tolerances.as_asked
+        must_be_wide = bits_for(x.integer.bounds) > 16 or asked > 16
+        for bits, is_wide in (x for x in _WEIGHT_FORMATS if x[0] >= asked):
+            parts: list[Rounded] = []
+            for part in layer.parts(bits, moments):
+                wish = parts[0].scale if parts else unit
+                parts.append(
+                    part.on(x, bits, is_wide or must_be_wide, moments, wish, self.constants)
+                )
+            noise = noise_of(parts, moments, ranges.gains.squared_by(result, layer.channels))
+            if noise <= tolerated:
+                total = joined(parts, peak, unit, self.precision(result))
+                if total.scale > self.needs.step(result):
+                    total = joined(parts, peak, unit, PRECISIONS[64])
+                break
+            tolerated = self.needs.tolerances.weights
+        else:
+            total, noise = layer.with_shifts(x, peak, unit, self.constants), 0.0
+        self.constants.widen(layer.source, bits, noise)
+        return total
+
+    def _plain_dot(self, dot: Dot, peak: float) -> Fixed:
+        outer, self.order = self.order, self.order + dot.over
+        if isinstance(dot.right, Number) and dot.right.value > 0:  # as in a mean
+            x, self.order = self.factor(dot.left), outer
+            x = PRECISIONS[32].narrowed(x, 62 - points_in(dot.over).bit_length())
+            total = Dot(dot.over, x.integer, Number(1), dot.guards)
+            return Fixed(total, x.scale * dot.right.value, peak)
+        a, b = self.fixed(dot.left, None), self.fixed(dot.right, None)
+        self.order = outer
+        return sum_of_products(dot, a, b, peak, self.precision(dot.left, dot.right))

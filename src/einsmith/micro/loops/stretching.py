@@ -1,0 +1,122 @@
+"""Rows like those that calibration did not have, so that a real output can keep growing on them.
+
+An autoencoder's error is the plain case: it is calibrated on healthy rows, and used on faulty ones.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from einsmith.ir.dtypes import Array
+from einsmith.micro.loops.evaluate import Functions, Machine, Scope
+from einsmith.micro.loops.spreads import ENOUGH_ROWS, spreads_of
+from einsmith.micro.loops.steps import Assign, Program, Store, leaves
+from einsmith.micro.loops.values import Expression, has_own_range, is_decision
+
+_Peaks: TypeAlias = dict[object, tuple[float, float]]  # the range of each expression and buffer
+
+_RARE = 0.1  # of the calibration rows, for the label of an alarm
+_STRETCH, _FAULT_STRETCH = 4.0, 32.0  # of each feature's distance from its mean
+_COVERED = 0.9  # of the rows; the rest may have met a divisor near zero
+_CLIPPED = 0.01  # of all the inputs
+
+
+class Stretched(NamedTuple):
+    peaks: _Peaks
+    is_alarm: bool  # whether such rows are what the model looks for
+
+
+class _RowRecorder(Machine):
+    def __init__(self, functions: Functions) -> None:
+        super().__init__(np.float64, functions=functions)
+        self.ends: dict[object, Array] = {}  # how far below and above zero each row went
+
+    def record(self, key: object, values: Array) -> None:
+        flat = values.reshape(-1, values.shape[-1])
+        ends = np.nan_to_num([-flat.min(axis=0), flat.max(axis=0)], posinf=1e60) * self.active
+        self.ends[key] = np.maximum(self.ends.get(key, 0), ends)
+
+    def peaks(self) -> _Peaks:
+        covered = {key: np.quantile(ends, _COVERED, axis=1) for key, ends in self.ends.items()}
+        return {key: (-float(below), float(above)) for key, (below, above) in covered.items()}
+
+    def compute(self, expression: Expression, scope: Scope) -> Any:
+        values = super().compute(expression, scope)
+        if has_own_range(expression):
+            self.record(expression, values)
+        return values
+
+    def store(self, step: Store) -> None:
+        super().store(step)
+        self.record(step.buffer.head, self.memory[step.buffer])
+
+
+def _unusual(rows: Array, count: int, factor: float, declared: tuple[float, float] | None) -> Array:
+    """Half mix the features of many rows. A feature that is never negative stays so."""
+    rng, (length, width) = np.random.default_rng(0), rows.shape
+    picks = rng.integers(length, size=(count, width))
+    picks[::2] = picks[::2, :1]
+    mean, low = rows.mean(axis=0), rows.min(axis=0)
+    stretched = mean + factor * (rows[picks, np.arange(width)] - mean)
+    stretched = np.maximum(stretched, np.where(low >= 0, low / factor, -np.inf))
+    return np.asarray(stretched.clip(*declared) if declared else stretched)
+
+
+def _is_clipped(rows: Array) -> bool:
+    """Returns whether most features keep reaching one greatest value, as pixels do."""
+    counts = np.count_nonzero(rows == rows.max(), axis=0)
+    return bool(np.median(counts) > 1 and counts.sum() > _CLIPPED * rows.size)
+
+
+def stretch(
+    program: Program,
+    rows: Array,
+    count: int,
+    outputs: Array,
+    functions: Functions,
+    declared: tuple[float, float] | None,
+) -> Stretched | None:
+    """Returns None for a model that has no use for more range, such as most classifiers."""
+
+    def run(factor: float) -> tuple[Array, _Peaks]:
+        recorder, unusual = _RowRecorder(functions), _unusual(rows, count, factor, declared)
+        found = np.nan_to_num(recorder.run(program, unusual), posinf=1e60, neginf=-1e60)
+        recorder.record(program.input, unusual.T)
+        return found, recorder.peaks()
+
+    if program.calls:
+        return None
+    if program.output.is_whole:
+        return _for_a_threshold(program, outputs, run)
+    found, peaks = run(_STRETCH)
+    if abs(found).max() <= 1 < 2 * abs(outputs).max():  # as probabilities are
+        return None
+    mean, spreads = outputs.mean(axis=0), spreads_of(program, outputs)
+    after, before = (
+        np.quantile(np.linalg.norm((x - mean) / spreads, axis=1), _COVERED)
+        for x in (found, outputs)
+    )
+    if after <= 2 * _STRETCH * before:
+        return None if _is_clipped(rows) else Stretched(peaks, False)
+    # An error or a distance moves one way whatever the fault, and faults may be of any size.
+    is_distance = np.linalg.norm(np.median((found - mean) / spreads, axis=0)) > _STRETCH * before
+    return Stretched(run(_FAULT_STRETCH)[1] if is_distance else peaks, True)
+
+
+def _for_a_threshold(
+    program: Program, labels: Array, run: Callable[[float], tuple[Array, _Peaks]]
+) -> Stretched | None:
+    """A test that the calibration rows hardly ever pass must still be able to fire."""
+    tests = (
+        x.value for x in leaves(program.steps) if isinstance(x, Assign) and is_decision(x.value)
+    )
+    usual = np.median(labels)
+    is_rare = len(labels) >= ENOUGH_ROWS and np.mean(labels != usual) <= _RARE
+    if not (is_rare and all(x.bounds == (0, 1) for x in tests)):
+        return None
+    factors = [_STRETCH] if np.ptp(labels) else [_STRETCH, _FAULT_STRETCH]
+    for found, peaks in map(run, factors):
+        if np.mean(found != usual) > (0.5 if np.ptp(labels) else 1 - _COVERED):
+            return Stretched(peaks, True)
+    return None

@@ -1,0 +1,186 @@
+"""`quantize`, and the model that it returns."""
+
+import copy
+import math
+import numbers
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from einsmith.export.folder import Destination
+from einsmith.export.names import check_name
+from einsmith.ir.dtypes import Array
+from einsmith.micro.builds import Build
+from einsmith.micro.calibrated import compile_calibrated, read_model
+from einsmith.micro.chips import chip_named
+from einsmith.micro.prequantized import compile_tflite
+from einsmith.micro.printing.package import self_test, sketch
+from einsmith.micro.report import report_text
+from einsmith.micro.widths import Limits
+from einsmith.models.data.columns import Columns, check_order
+from einsmith.models.data.tables import as_numbers
+from einsmith.models.tflite.reader import is_tflite
+
+PathName: TypeAlias = "str | os.PathLike[str]"
+
+
+class QuantizedModel:
+    """A model in integer arithmetic. `quantize` makes one; printing it gives its report."""
+
+    def __init__(
+        self,
+        build: Build,
+        report: dict[str, Any],
+        missing: list[str],
+        inputs: Iterable[Path],
+        columns: Columns | None = None,
+    ) -> None:
+        self._build, self._report, self._missing = build, report, missing
+        self._inputs, self._columns = tuple(inputs), columns
+
+    @property
+    def source(self) -> str:
+        """The text of `NAME.c`."""
+        return self._build.files[f"{self._build.name}.c"]
+
+    @property
+    def report(self) -> dict[str, Any]:
+        """What `einsmith quantize --json` prints, but for the list of files."""
+        return copy.deepcopy(self._report)
+
+    def __str__(self) -> str:
+        return report_text(self._report)
+
+    def __call__(self, rows: Any) -> Array:
+        """Rounds real inputs, and runs the integer program. Gives labels, or rows of reals."""
+        outputs = self._build.on_reals(self._rows(rows))
+        return outputs[:, 0].astype(np.int64) if self._build.program.output.is_whole else outputs
+
+    def run(self, rows: Any) -> Array:
+        """Gives for each row of integers exactly what `NAME_run` does."""
+        given, output = self._build.program.input, self._build.program.output
+        inputs = self._rows(rows)
+        if (inputs != np.clip(np.rint(inputs), *given.bounds)).any():
+            raise ValueError(
+                f"run takes integers that fit an int{given.bits}_t; for reals, call the model"
+            )
+        return self._build.on_integers(inputs).astype(f"int{output.bits}")
+
+    def _rows(self, rows: Any) -> Array:
+        if self._missing:
+            raise ValueError(f"the model calls {self._missing[0]}, so pass its C file in link=")
+        values, size = as_numbers(rows, "the input"), self._build.program.input.size
+        header = list(map(str, getattr(rows, "columns", ())))
+        if self._columns and (order := self._columns.inputs_in(header)):
+            values = values[:, order]
+        elif self._columns and len(header) == size:
+            check_order(Columns([*range(size)], [], tuple(header)), self._columns, "the input", [])
+        if values.size != size and (not values.size or math.prod(values.shape[1:]) != size):
+            raise ValueError(f"the model takes rows of {size} inputs, not the shape {values.shape}")
+        return values.reshape(-1, size)
+
+    def export(self, folder: PathName, *, overwrite: bool = False) -> list[Path]:
+        """Writes the source, its header, a self-test and, for AVR, an Arduino sketch.
+
+        A file that einsmith did not write is replaced only with `overwrite`.
+        """
+        build, files = self._build, dict(self._build.files)
+        if not self._missing:
+            given = build.known_input()
+            files[f"{build.name}_test.c"] = self_test(
+                build.unit, given[0], build.on_integers(given)[0]
+            )
+        if build.chip.is_avr:
+            name, text = sketch(build.unit, Path(folder).resolve().name, not self._missing)
+            files[name] = text
+        return Destination(Path(folder), build.name, overwrite, self._inputs).write(files)
+
+
+def _files_among(*given: Any) -> list[Path]:
+    """Returns absolute paths, since the working folder may change before the export."""
+    return [Path(x).absolute() for x in given if isinstance(x, str | os.PathLike)]
+
+
+def check_destination(folder: Path, name: str, overwrite: bool, model: Path, *inputs: Any) -> None:
+    """Refuses what `export` would, before the work of calibrating."""
+    check_name(name)
+    # A SeeDot program has no self-test if it calls a function that is not linked.
+    has_self_test = model.suffix.lower() in (".onnx", ".tflite")
+    names = [f"{name}.h", f"{name}.c"] + [f"{name}_test.c"] * has_self_test
+    Destination(folder, name, overwrite, tuple(_files_among(model, *inputs))).check(names)
+
+
+def _limit(name: str, value: Any, kind: Any) -> Any:
+    if value is not None and (
+        isinstance(value, bool) or not isinstance(value, kind) or not value >= 0
+    ):
+        wanted = "a whole number of bytes" if kind is numbers.Integral else "a number from 0 up"
+        raise ValueError(f"{name} must be {wanted}, not {value!r:.80}")
+    return value
+
+
+def quantize(
+    model: PathName,
+    *,
+    calibrate: Any = None,
+    test: Any = None,
+    bits: int | Literal["mixed"] | None = None,
+    target: str = "generic",
+    name: str = "model",
+    scores: bool = False,
+    clip_tanh: bool = False,
+    max_loss: float | None = None,
+    ram: int | None = None,
+    flash: int | None = None,
+    link: "PathName | Iterable[PathName]" = (),
+    in_place: bool = False,
+    label: str | int | Sequence[str | int] | None = None,
+) -> QuantizedModel:
+    """Compiles an ONNX model, a SeeDot program, or a ProtoNN or Bonsai folder, to integer C.
+
+    `calibrate` sets the scales, and `test` is only scored. Each is a file, an array whose rows may
+    start with a label, a data frame, or a pair of inputs and labels. `label` names the label's
+    column, or gives its position from 1. `bits` is 16 unless it is given.
+
+    If over 5% of the labels would differ, or an output's error pass 10% of its spread, the tensors
+    that cause it are widened. If that fails, it raises ValueError. `max_loss` sets another limit.
+
+    An int8 `.tflite` file has its own scales, so it takes neither `calibrate` nor `bits`.
+
+    `in_place` puts the input and the output in the model's own memory, where later layers reuse
+    their bytes.
+    """
+    if bits not in (8, 16, "mixed", None):
+        raise ValueError(f"bits must be 8, 16 or 'mixed', not {bits!r:.80}")
+    if not isinstance(model, str | os.PathLike):
+        raise TypeError(
+            f"the model is the path of a file or a folder, not a {type(model).__name__}"
+        )
+    check_name(name)
+    chip, in_place = chip_named(target), bool(in_place)
+    limits = Limits(
+        _limit("max_loss", max_loss, numbers.Real),
+        _limit("ram", ram, numbers.Integral),
+        _limit("flash", flash, numbers.Integral),
+    )
+    linked = [Path(x) for x in ([link] if isinstance(link, str | os.PathLike) else link)]
+    labels = [] if label is None else [str(x) for x in np.ravel(label)]
+    inputs = _files_among(model, calibrate, test, *linked)
+
+    if is_tflite(Path(model)):
+        needless = {"calibrate": calibrate is not None, f"bits={bits}": bits not in (8, None)}
+        needless |= {"clip_tanh": clip_tanh, "link": bool(linked)}
+        compiled = compile_tflite(Path(model), chip, name, in_place, test, labels, limits, needless)
+        return QuantizedModel(*compiled, [], inputs)
+    source = read_model(Path(model), scores, clip_tanh, linked)
+    if calibrate is None:
+        raise ValueError(f"{model} needs rows of data to set its scales: pass --calibrate")
+    # The products are small, and on a busy machine BLAS's threads make them three times slower.
+    with threadpool_limits(1, "blas"):
+        datasets = source.datasets(calibrate, test, labels)
+        compiled = compile_calibrated(source, datasets, bits or 16, chip, name, in_place, limits)
+    return QuantizedModel(*compiled, source.missing, inputs, datasets[0].columns)

@@ -1,0 +1,80 @@
+"""Builds a model that arrives quantised, and reports on it."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from einsmith.ir.dtypes import Array
+from einsmith.micro.accuracy import accuracy_by_answers
+from einsmith.micro.builds import Build
+from einsmith.micro.chips import Chip
+from einsmith.micro.layers.schedule import schedule
+from einsmith.micro.layers.twin import run_layers
+from einsmith.micro.printing.layers import LayerUnit, layers_source
+from einsmith.micro.printing.package import check_fits
+from einsmith.micro.report import report_on
+from einsmith.micro.widths import Limits
+from einsmith.models.data.columns import Wanted
+from einsmith.models.data.datasets import read_dataset
+from einsmith.models.graph import Graph
+from einsmith.models.tflite.functions import nearest
+from einsmith.models.tflite.reader import read_tflite
+
+
+class LayerBuild(Build):
+    def __init__(
+        self, graph: Graph, chip: Chip, name: str, in_place: bool, notes: list[str]
+    ) -> None:
+        self.graph, self.chip, self.name, self.in_place = graph, chip, name, in_place
+        self._unit = LayerUnit(schedule(graph, chip, notes), chip, name, in_place)
+        self.program = self._unit.program
+
+    @property
+    def unit(self) -> LayerUnit:
+        return self._unit
+
+    def levels_of(self, rows: Array) -> Array:
+        """As TFLite's QUANTIZE rounds them."""
+        given = self.program.input
+        with np.errstate(over="ignore"):
+            levels = nearest(rows.astype(np.float32) / np.float32(given.scale))
+        return np.asarray(np.clip(levels + given.zero_point, *given.bounds))
+
+    def on_integers(self, inputs: Array) -> Array:
+        return run_layers(self.graph, inputs)
+
+    def known_input(self) -> Array:
+        """There may be no data, so it is a fixed scramble of all the levels."""
+        return (np.arange(1, 1 + self.program.input.size) * 40_503 >> 8)[None] % 256 - 128
+
+    def _source(self) -> str:
+        return layers_source(self.unit)
+
+
+def compile_tflite(
+    path: Path,
+    chip: Chip,
+    name: str,
+    in_place: bool,
+    test: Any,
+    labels: Sequence[str],
+    limits: Limits,
+    needless: Mapping[str, bool],
+) -> tuple[Build, dict[str, Any]]:
+    """`needless` tells which of the options for a float model were given."""
+    given = [x for x, is_given in needless.items() if is_given]
+    if given := given + ["max_loss"] * (limits.loss is not None):
+        options = " or ".join(f"--{x.replace('_', '-').replace('=', ' ')}" for x in given)
+        raise ValueError(f"{path} has its own 8-bit scales, so it takes no {options}")
+    notes: list[str] = []
+    build = LayerBuild(read_tflite(path, notes), chip, name, in_place, notes)
+    check_fits(build.unit)
+    sizes = build.program.input.size, build.program.output.size
+    wanted = Wanted(*sizes, labels=labels, predict=build.on_reals)
+    scored = None if test is None else read_dataset(test, "test", wanted, notes)
+    if problem := limits.broken_by(build):
+        raise ValueError(problem)
+    accuracy = scored and accuracy_by_answers(build, scored, notes)
+    return build, report_on(build, 8, accuracy, [], notes)

@@ -1,0 +1,118 @@
+"""Prints `model.c` for a model that arrived quantised."""
+
+from collections import Counter
+from typing import Any
+
+from einsmith.export.code import Code, listed
+from einsmith.ir.dtypes import Array
+from einsmith.micro.chips import Chip
+from einsmith.micro.layers.schedule import Call, Schedule, plan_layers
+from einsmith.micro.loops.placement import Arena
+from einsmith.micro.loops.steps import Program
+from einsmith.micro.loops.values import Buffer
+from einsmith.micro.printing.source import rows_of
+from einsmith.micro.printing.templating import render
+from einsmith.micro.printing.unit import Unit
+
+
+class LayerUnit(Unit):
+    def __init__(self, schedule: Schedule, chip: Chip, name: str, in_place: bool) -> None:
+        self._schedule, self.calls = schedule, schedule.calls
+        super().__init__(Program(schedule.input, schedule.output), chip, name, in_place)
+        self.tables = [
+            Buffer(f"{call.node.place}'s {role}", values.size, "constant", bits=8 * values.itemsize)
+            for call in self.calls
+            for role, values in call.kernel.tables.items()
+        ]
+
+    def planned(self, in_place: bool) -> Arena:
+        return plan_layers(self._schedule, in_place)
+
+    def address(self, buffer: Buffer) -> str:
+        offset = self.arena.offsets[buffer]
+        return f"&arena.words[{offset // 4}]" if buffer.bits == 32 else f"&arena.bytes[{offset}]"
+
+
+def _shape(shape: tuple[int, ...]) -> str:
+    return " x ".join(str(x) for x in shape if x > 1) or "1"
+
+
+def _elements(values: Array) -> str:
+    numbers = values.ravel().tolist()
+    return rows_of(f"0x{x:08x}" for x in numbers) if values.dtype.kind == "u" else rows_of(numbers)
+
+
+class _Writer:
+    def __init__(self, unit: LayerUnit) -> None:
+        self.unit, self.run = unit, Code()
+        self.tables: list[tuple[str, str]] = []
+        self.routines: list[str] = []
+        self.functions: list[str] = []
+        self._names: dict[str, str] = {}
+        self._counts: Counter[str] = Counter()
+
+    def _name(self, stem: str, text: str) -> tuple[str, bool]:
+        """One for each distinct text, and whether it is new."""
+        if is_new := text not in self._names:
+            self._counts[stem] += 1
+            self._names[text] = f"{stem}_{self._counts[stem]}"
+        return self._names[text], is_new
+
+    def routine(self, template: str, **facts: Any) -> str:
+        name, is_new = self._name(template, f"{template} {facts}")
+        if is_new:
+            self.routines.append(render(f"layers/{template}.c", name=name, **facts))
+        return name
+
+    def read(self, bits: int, element: str) -> str:
+        return f"read{bits}(&{element})" if self.unit.chip.may_be_avr else element
+
+    def address(self, buffer: Buffer) -> str:
+        return self.unit.address(buffer) if buffer.role == "arena" else buffer.role
+
+    def call(self, at: int, call: Call) -> None:
+        node, kernel, stem = call.node, call.kernel, call.node.name.lower()
+        suffixes = {1: [""], 2: ["_a", "_b"]}.get(len(call.inputs))
+        sources = [f"in{x}" for x in suffixes or range(len(call.inputs))]
+        given = {
+            f"const int8_t *{x}": self.address(y) for x, y in zip(sources, call.inputs, strict=True)
+        }
+        given["int8_t *out"] = self.address(call.output)
+        for role, values in kernel.tables.items():
+            name = given[f"const {values.dtype}_t *{role}"] = f"layer{at}_{role}"
+            self.tables.append((f"{values.dtype}_t {name}[{values.size}]", _elements(values)))
+        if call.scratch:
+            given["uint32_t *scratch"] = self.address(call.scratch)
+
+        def function(name: str) -> str:
+            facts = {"node": node, "layer": node.operator, "sources": sources, **kernel.facts}
+            facts |= {"signature": listed(f"LAYER void {name}(", given, ") {")}
+            facts |= {"has_dsp": self.unit.chip.has_dsp}
+            template = f"layers/{kernel.template}.c"
+            return render(template, routine=self.routine, read=self.read, **facts)
+
+        name, is_new = self._name(stem, function(stem))
+        if is_new:
+            self.functions.append(function(name))
+        shapes = " and ".join(_shape(x.shape) for x in node.inputs) or "flash"
+        self.run.comment(f"{node.place}: {shapes} to {_shape(node.output.shape)}")
+        self.run.add_list(f"{name}(", given.values(), ");")
+
+
+def layers_source(unit: LayerUnit) -> str:
+    writer = _Writer(unit)
+    for at, call in enumerate(unit.calls):
+        writer.call(at, call)
+    if not any(unit.program.input in call.inputs for call in unit.calls):
+        writer.run.add("(void)input;")
+    return render(
+        "layers/model.c",
+        unit=unit,
+        name=unit.name,
+        chip=unit.chip,
+        arena_bytes=unit.arena.bytes,
+        tables=writer.tables,
+        routines=writer.routines,
+        functions=writer.functions,
+        run=str(writer.run),
+    )

@@ -1,0 +1,155 @@
+"""Prints one step's loop nest: its sums, its maxima, and the loops around them."""
+
+from contextlib import ExitStack
+
+from einsmith.micro.loops.runs import Run, Window, guards_of, run_of, window_of
+from einsmith.micro.loops.steps import Store
+from einsmith.micro.loops.values import (
+    Apply,
+    Dot,
+    Expression,
+    Greatest,
+    Linear,
+    Load,
+    Number,
+    Reduction,
+    Variable,
+    bits_for,
+    points_in,
+    position_in,
+)
+from einsmith.micro.printing.expressions import Printer, Text, width
+from einsmith.micro.printing.unit import Kernel, spelled
+
+
+class Nest(Printer):
+    def store(self, step: Store) -> None:
+        with ExitStack() as loops:
+            for at, index in enumerate(step.over):
+                self._hoist(step.value, set(step.over[at:]))
+                loops.enter_context(self.loop(index))
+            value = self.text(step.value).code
+            target = self.element(step.buffer, step.address).code
+            self.code.add_wrapped(f"{target} {'+=' if step.terms else '='} {value};")
+
+    def _hoist(self, value: Expression, indices: set[Variable]) -> None:
+        """Works out, ahead of their loops, the parts that do not depend on those indices."""
+
+        def varies(part: Expression) -> bool:
+            return not indices.isdisjoint(part.variables)
+
+        for part in value.parts(lambda x: varies(x) and not isinstance(x, Reduction)):
+            if not (varies(part) or isinstance(part, Number | Linear) or part in self.held):
+                self.hold(part, self.text(part))
+
+    def reduction(self, value: Reduction) -> Text:
+        if isinstance(value, Dot):
+            return self._sum(value)
+        assert isinstance(value, Greatest)
+        bits, least = width(value.body.bounds), self.text(Number(value.body.bounds[0]))
+        best = self.declare("best", least, bits, is_const=False)
+        place = (
+            self.declare("best_at", Text("0"), width(value.bounds), False)
+            if value.locates
+            else None
+        )
+        with ExitStack() as loops:
+            for index in value.over:
+                loops.enter_context(self.loop(index))
+            if tests := self._tests(list(value.guards)):
+                self.code.add_wrapped(f"if ({tests}) continue;")
+            candidate = self.text(value.body)
+            if not candidate.code.isidentifier():
+                candidate = self.declare("candidate", candidate, bits)
+            with self.block(f"if ({candidate.code} > {best.code})"):
+                self.code.add(f"{best.code} = {candidate.code};")
+                if place:
+                    self.code.add(f"{place.code} = {self.text(position_in(value.over)).code};")
+        return place or best
+
+    def _sum(self, dot: Dot) -> Text:
+        run, bits = run_of(dot), max(32, bits_for(dot.bounds))
+        weights = self.labels[dot.right.buffer] if isinstance(dot.right, Load) else ""
+        name = weights.replace("_weights", "_sum") if "_weights" in weights else "sum"
+        if run and run.over == dot.over and not guards_of(dot, None):
+            name = self.names.fresh(spelled(name))
+            self._call_kernel(f"const int32_t {name}", self.text(dot.start), dot, run)
+            return Text(name, bits=32)
+        total = self.declare(name, self.text(dot.start), bits, is_const=False)
+        with ExitStack() as blocks:
+            if tests := self._tests(guards_of(dot, None)):
+                blocks.enter_context(self.block(f"if (!({tests}))"))
+            for index in dot.over[: len(dot.over) - len(run.over)] if run else dot.over:
+                window = window_of(dot, index)
+                ends = [self.text(x).code for x in self._ends(index, window)] if window else []
+                blocks.enter_context(self.loop(index, *ends))
+                if not window and (tests := self._tests(guards_of(dot, index))):
+                    self.code.add_wrapped(f"if ({tests}) continue;")
+            if run:
+                self._call_kernel(total.code, total, dot, run)
+            else:
+                self._add_product(dot, total)
+        return total
+
+    def _add_product(self, dot: Dot, total: Text) -> None:
+        sides = sorted((dot.left, dot.right), key=lambda x: -bits_for(x.bounds))
+        if isinstance(dot.right, Number) and dot.right.value == 1:
+            line = f"+= {self.text(dot.left).code}"
+        elif self.unit.chip.is_avr and total.bits == 32 and width(sides[0].bounds) == 16:
+            helper = "mac" + "x".join(str(bits_for(x.bounds)) for x in sides)
+            line = f"= {self.call(helper, total, *map(self.text, sides)).code}"
+        else:
+            bits = width(Apply("*", (dot.left, dot.right)).bounds)
+            line = f"+= {self.product(self.narrow(dot.left), dot.right, bits).code}"
+        self.code.add_wrapped(f"{total.code} {line};")
+
+    def _tests(self, guards: list[tuple[Linear, int]]) -> str:
+        """That some subscript falls in the padding."""
+        tests = []
+        for subscript, extent in guards:
+            (low, high), code = subscript.bounds, self.text(subscript).code
+            tests += [f"{code} < 0"] * (low < 0) + [f"{code} >= {extent}"] * (high >= extent)
+        return " || ".join(tests)
+
+    def _ends(self, index: Variable, window: Window) -> list[Linear]:
+        """The first tap that is clear of the padding, and one past the last."""
+        ends = []
+        for label, function, limit, edge in (
+            ("first", "max", 0, window.shift * -1),
+            ("end", "min", index.count, window.shift * -1 + window.extent),
+        ):
+            value = Apply(function, (edge, Number(limit)))
+            end = Variable(f"{index.name}_{label}", *value.bounds)
+            if end.count > 1:
+                self.labels[end] = name = self.names.fresh(end.name)
+                self.code.add(
+                    f"const {self.unit.index_type(end)} {name} = {self.text(value).code};"
+                )
+            ends.append(Linear.of(end))
+        return ends
+
+    def _call_kernel(self, target: str, total: Text, dot: Dot, run: Run) -> None:
+        table, length = run.weights.buffer, points_in(run.over)
+        kind = "sparse" if table in self.unit.sparse else "dot"
+        kernel = Kernel(kind, run.data.buffer.bits, table.bits, bool(run.zero_point))
+        most = self.unit.sparse[table].longest if kind == "sparse" else length
+        self.unit.kernels[kernel] = max(self.unit.kernels.get(kernel, 0), most)
+        first, count = Linear(), Linear({}, length)
+        if window := window_of(dot, run.over[0]):
+            first, end = (x * points_in(run.over[1:]) for x in self._ends(run.over[0], window))
+            count = end + first * -1
+        weights, data = (x.address.without(*run.over) + first for x in (run.weights, run.data))
+        arguments = [self.pointer(table, weights), self.text(count).code]
+        if kind == "sparse":
+            row = Linear(
+                {x: y // length for x, y in weights.terms.items()}, weights.offset // length
+            )
+            starts = self.unit.name_of(table, "_starts")
+            start, stop = (
+                self.declare(name, self.constant(f"{starts}[{self.text(at).code}]", 16), 16).code
+                for name, at in (("start", row), ("stop", row + 1))
+            )
+            arguments = [f"&{self.labels[table]}[{start}]", f"{stop} - {start}"]
+        arguments = [total.code, self.pointer(run.data.buffer, data), *arguments]
+        arguments += [str(run.zero_point)] * kernel.has_zero_point
+        self.code.add_list(f"{target} = {kernel.name}(", arguments, ");")

@@ -1,0 +1,60 @@
+"""The files of a quantised model."""
+
+import re
+
+import einsmith
+from einsmith.ir.dtypes import Array
+from einsmith.micro.printing.source import rows_of
+from einsmith.micro.printing.templating import render
+from einsmith.micro.printing.unit import Unit
+
+_SYSTEM_HEADERS = re.compile(
+    r"assert|complex|w?ctype|errno|features|fenv|float|iso646|limits|locale|(tg)?math|setjmp|signal"
+    r"|std(align|arg|atomic|bit|bool|ckdint|def|int|io|lib|noreturn)|strings?|threads|time|[uw]char"
+    r"|inttypes|unistd|arduino",
+    re.IGNORECASE,  # as some file systems do
+)
+
+
+def header_notes(name: str) -> list[str]:
+    note = f"{name}.h is also a system header, so keep its folder off the include path"
+    return [note] if _SYSTEM_HEADERS.fullmatch(name) else []
+
+
+def _scale_literal(scale: float) -> str:
+    """A float, unless that would lose it."""
+    return f"{scale!r}f" if 1e-37 < scale < 1e38 else repr(scale)
+
+
+def _facts(unit: Unit) -> dict[str, object]:
+    ports = {"input": unit.program.input, "output": unit.program.output}
+    return {"name": unit.name, "chip": unit.chip, "in_place": unit.in_place, **ports}
+
+
+def model_header(unit: Unit) -> str:
+    extras = {"version": einsmith.__version__, "scale_literal": _scale_literal}
+    return render("model.h", ram_bytes=unit.arena.bytes, **_facts(unit), **extras)
+
+
+def self_test(unit: Unit, given: Array, expected: Array) -> str:
+    known = {"known_input": rows_of(given.tolist()), "known_output": rows_of(expected.tolist())}
+    return render("test.c", **_facts(unit), **known)
+
+
+def sketch(unit: Unit, folder_name: str, has_self_test: bool) -> tuple[str, str]:
+    """Its file's name and its text. Arduino's tools want a sketch named after its folder."""
+    stem = folder_name if re.fullmatch(r"\w[\w.-]{0,62}", folder_name, re.ASCII) else unit.name
+    return f"{stem}.ino", render("sketch.ino", has_self_test=has_self_test, **_facts(unit))
+
+
+def check_fits(unit: Unit) -> None:
+    """Within what the chip's compiler and pointers can address."""
+    chip, program = unit.chip, unit.program
+    arrays = {x.name: unit.table_bytes(x) for x in (*unit.tables, program.input, program.output)}
+    for name, size in (arrays | {"the arena": unit.arena.bytes}).items():
+        if size > chip.most_array_bytes:
+            limit = f"an array on {chip.description} holds {chip.most_array_bytes:,} at most"
+            raise ValueError(f"{name} would take {size:,} bytes, but {limit}")
+    if unit.constant_bytes > chip.most_constant_bytes:
+        limit = f"{chip.description} can address {chip.most_constant_bytes:,}"
+        raise ValueError(f"the constants take {unit.constant_bytes:,} bytes, but {limit}")

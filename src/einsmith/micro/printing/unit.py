@@ -1,0 +1,112 @@
+"""What the functions of one `model.c` share: names, storage, and the helpers that they call."""
+
+import re
+from typing import NamedTuple
+
+from einsmith.export.code import listed
+from einsmith.export.names import Names, check_name
+from einsmith.micro.chips import Chip
+from einsmith.micro.loops.arena import plan_arena
+from einsmith.micro.loops.placement import Arena
+from einsmith.micro.loops.runs import sparse_tables
+from einsmith.micro.loops.steps import Program
+from einsmith.micro.loops.values import Buffer, Variable
+
+_HELPERS = re.compile(r"(min|max|clamp|read|shift|root|mul|mac|dot|sparse)\d.*")
+_MACROS = ("FLASH", "INLINE", "PACKED", "TAKE_TURN")
+_IN_PLACE = ("run_in_place", "input", "output")
+_RESERVED = (
+    *("input", "output", "arena", "interpolate", "left_one", "right_one", "memcpy", "memset"),
+    *("binary_exp", "binary_log14", "binary_log24", "multiply_high"),
+)
+
+
+class Kernel(NamedTuple):
+    """A helper that sums a run of products."""
+
+    kind: str  # dot or sparse
+    data_bits: int
+    weight_bits: int
+    has_zero_point: bool
+
+    @property
+    def name(self) -> str:
+        return f"{self.kind}{self.data_bits}x{self.weight_bits}{'_centred' * self.has_zero_point}"
+
+
+def spelled(name: str) -> str:
+    """The author's name, unless it could be taken for a keyword, a helper or a chip's register."""
+    plain = Names(()).of("v", name)
+    if re.fullmatch(r"[A-Z]_[a-z]\w*", name, re.ASCII):
+        return name
+    is_risky = _HELPERS.fullmatch(plain) or (plain.isupper() and len(plain) > 2)
+    return f"v_{plain}" if is_risky else plain
+
+
+def int_type(bits: int) -> str:
+    return f"int{bits}_t"
+
+
+class Unit:
+    def __init__(self, program: Program, chip: Chip, name: str, in_place: bool) -> None:
+        self.program, self.chip, self.name, self.in_place = program, chip, name, in_place
+        self.arena = self.planned(in_place)
+        self.sparse = sparse_tables(program)
+        self.tables = [x for x in program.buffers if x.role == "constant"]
+        self.helpers: set[str] = set()
+        self.kernels: dict[Kernel, int] = {}  # and the most products in one call
+        self.widths = sorted({x.bits for x in self.arena.offsets})
+        self.entries = [f"{name}_{x}" for x in ("run", *_IN_PLACE * in_place)]
+        self.reserved = (*_RESERVED, *self.entries, *(x.function for x in program.calls))
+        self.names = Names(self.reserved)
+        self._given: dict[object, str] = {program.input: "input", program.output: "output"}
+
+    def planned(self, in_place: bool) -> Arena:
+        return plan_arena(self.program, in_place)
+
+    def address(self, buffer: Buffer) -> str:
+        return f"&arena.q{buffer.bits}[{self.arena.offsets[buffer] * 8 // buffer.bits}]"
+
+    def name_of(self, what: Buffer | Variable, suffix: str = "") -> str:
+        key = (what, suffix) if suffix else what
+        if key not in self._given:
+            is_table = isinstance(what, Buffer) and what.role == "constant"
+            # A table's name has a lower-case suffix, which keeps it apart from macros.
+            wanted = re.sub(r"^(?=[\W\d_])", "v", what.name) if is_table else spelled(what.name)
+            self._given[key] = self.names.fresh(wanted + suffix)
+        return self._given[key]
+
+    def check_function(self, name: str) -> None:
+        """That the user's function can keep its name."""
+        check_name(name)
+        is_helper = _HELPERS.fullmatch(name) and re.search(r"(8|16|32|64)(_centred)?$", name)
+        if name in (*_RESERVED, *_MACROS, *self.entries) or is_helper:
+            raise ValueError(f"{name!r} cannot name a function: {self.name}.c uses it")
+
+    def index_type(self, variable: Variable) -> str:
+        """One past its greatest value fits too."""
+        if self.chip.is_avr and variable.low >= 0 and variable.high < 255:
+            return "uint8_t"
+        return "int" if max(-variable.low, variable.high) < 2**15 - 1 else "int32_t"
+
+    def count_type(self, kernel: Kernel) -> str:
+        return self.index_type(Variable("count", 0, self.kernels[kernel]))
+
+    def signature(self, kernel: Kernel, storage: str = "INLINE") -> str:
+        weight = f"{'entry' if kernel.kind == 'sparse' else 'int'}{kernel.weight_bits}_t"
+        parameters = [
+            "int32_t sum",
+            f"const int{kernel.data_bits}_t *x",
+            f"const {weight} *weights",
+        ]
+        parameters += [f"{self.count_type(kernel)} count"] + [
+            "int8_t zero_point"
+        ] * kernel.has_zero_point
+        return listed(f"{storage} int32_t {kernel.name}(", parameters, ") {")
+
+    def table_bytes(self, table: Buffer) -> int:
+        return self.sparse[table].bytes(table.bits) if table in self.sparse else table.bytes
+
+    @property
+    def constant_bytes(self) -> int:
+        return sum(map(self.table_bytes, self.tables))

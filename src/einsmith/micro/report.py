@@ -1,0 +1,145 @@
+"""A build's report: as plain data, and as text."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from einsmith.micro.builds import Build, CalibratedBuild
+from einsmith.micro.loops.values import Buffer
+from einsmith.micro.losses import LayerLoss
+from einsmith.micro.printing.package import header_notes
+
+FORMAT = 2
+_LAYERS_SHOWN, _NAMES_SHOWN = 5, 8
+_NEGLIGIBLE = 0.001  # per cent
+_UNO_FLASH, _UNO_RAM = 32_256, 2048
+
+
+def _port(buffer: Buffer) -> dict[str, Any]:
+    numbers = {"scale": buffer.scale, "zero_point": buffer.zero_point, "is_label": buffer.is_whole}
+    return {"size": buffer.size, "type": f"int{buffer.bits}_t", "bytes": buffer.bytes, **numbers}
+
+
+def widths_text(tensors: Iterable[tuple[str, int]]) -> str:
+    """Returns words such as "32 bits for a; 16 bits for b, c", given names and widths."""
+    groups: dict[int, dict[str, None]] = {}
+    for name, bits in sorted(tensors, key=lambda x: -x[1]):
+        groups.setdefault(bits, {})[name] = None
+    parts = []
+    for bits, names in groups.items():
+        more = f" and {len(names) - _NAMES_SHOWN} more" * (len(names) > _NAMES_SHOWN)
+        parts.append(f"{bits} bits for {', '.join(list(names)[:_NAMES_SHOWN])}{more}")
+    return "; ".join(parts)
+
+
+def report_on(
+    build: Build,
+    bits: int | str,
+    accuracy: dict[str, Any] | None,
+    losses: Sequence[LayerLoss],
+    notes: list[str],
+) -> dict[str, Any]:
+    program, (flash, compiler, problem) = build.program, build.flash
+    ram = build.unit.arena.bytes
+    total = ram if build.in_place else ram + program.input.bytes + program.output.bytes
+    notes += header_notes(build.name)
+    if not compiler:
+        notes.append(f"flash counts no code, since {problem}")
+    calibrated = build if isinstance(build, CalibratedBuild) else None
+    if calibrated and calibrated.model.exceeds_declared:
+        notes.append(
+            "the calibration rows leave the input's declared range, so its scale follows the rows"
+        )
+    if build.chip.is_avr and (flash > _UNO_FLASH or total > _UNO_RAM):
+        notes.append("the model and its input do not fit an Arduino Uno")
+    layers = [x._asdict() | {"place": str(x.place)} for x in losses]
+    widths = {x: calibrated.widths[x] for x in calibrated.fixing.sized} if calibrated else {}
+    return {
+        "format": FORMAT,
+        "name": build.name,
+        "target": build.chip.name,
+        "bits": bits,
+        "input": _port(program.input),
+        "output": _port(program.output),
+        "accuracy": accuracy,
+        "flash_bytes": flash,
+        "flash_measured_by": compiler,
+        "constant_bytes": build.unit.constant_bytes,
+        "ram_bytes": ram,
+        "in_place": build.in_place,
+        "total_ram_bytes": total,
+        "in_place_ram_bytes": ram if build.in_place else build.unit.planned(in_place=True).bytes,
+        "tensors": [{"name": x.name, "size": x.size, "bits": n} for x, n in widths.items()],
+        "layers": layers,
+        "notes": notes,
+    }
+
+
+def _accuracy_lines(facts: dict[str, Any] | None) -> list[tuple[str, str]]:
+    if not facts:
+        return [("accuracy", "not measured")]
+    ours = facts["measured_on"]
+    lines = [("scored on", f"{facts['rows']:,} {facts['data']} row{'s' * (facts['rows'] > 1)}")]
+    for key, label, text in (
+        ("float", "accuracy", "{quantized:.2f}% in {ours}, {float:.2f}% in floating point"),
+        (
+            "float_rmse",
+            "RMS error",
+            "{quantized_rmse:.4g} in {ours}, {float_rmse:.4g} in floating point",
+        ),
+        ("agreement", "agreement", "{agreement:.2f}% of classes equal the float model's"),
+        (
+            "error",
+            "outputs",
+            "off by {error:.3g}% of their own spread at worst, in output {worst_output}",
+        ),
+    ):
+        if facts[key] is not None:
+            lines.append((label, text.format(ours=f"the {ours}", **facts)))
+    if facts["float"] is None and facts["quantized"] is not None:
+        lines.append(("accuracy", f"{facts['quantized']:.2f}% in the {ours}"))
+    if facts["float_rmse"] is None and facts["quantized_rmse"] is not None:
+        lines.append(("RMS error", f"{facts['quantized_rmse']:.4g} in the {ours}"))
+    return lines
+
+
+def _ram_lines(report: dict[str, Any]) -> list[tuple[str, str]]:
+    own, total, least = (report[f"{x}ram_bytes"] for x in ("", "total_", "in_place_"))
+    if report["in_place"]:
+        return [("RAM", f"{own:,} bytes with the input and the output, beside the stack")]
+    saving = f"; --in-place would make that {least:,}" * (least < total)
+    return [
+        ("RAM", f"{own:,} bytes, beside the stack and the input's {report['input']['bytes']:,}"),
+        ("", f"{total:,} with the input and the output{saving}"),
+    ]
+
+
+def report_text(report: dict[str, Any]) -> str:
+    def port(facts: dict[str, Any]) -> str:
+        meaning = f"scale {facts['scale']:.6g}, zero point {facts['zero_point']}"
+        return f"{facts['size']} x {facts['type']}, {'a label' if facts['is_label'] else meaning}"
+
+    bits, compiler = report["bits"], report["flash_measured_by"]
+    widths = f"{bits} bits"
+    if bits == "mixed":
+        wide = widths_text((x["name"], x["bits"]) for x in report["tensors"] if x["bits"] > 8)
+        widths = f"{wide}, and 8 for the rest" if wide else "8 bits suffice"
+    flash = f"{report['constant_bytes']:,} bytes of constants"
+    if compiler:
+        flash = f"{report['flash_bytes']:,} bytes with {compiler}, including {flash}"
+    lines = [
+        (report["name"], f"for {report['target']}, {widths}"),
+        ("input", port(report["input"])),
+        ("output", port(report["output"])),
+        *_accuracy_lines(report["accuracy"]),
+        ("flash", flash),
+        *_ram_lines(report),
+    ]
+    for at, layer in enumerate(
+        x for x in report["layers"][:_LAYERS_SHOWN] if x["error"] > _NEGLIGIBLE
+    ):
+        where = ", ".join(filter(None, (layer["place"], f"{layer['bits']} bits")))
+        lines.append(
+            ("" if at else "loses most", f"{layer['error']:.2g}% in {layer['name']} ({where})")
+        )
+    lines += [("note", note) for note in report["notes"]]
+    return "\n".join(f"{label:<11} {text}" for label, text in lines)

@@ -1,0 +1,184 @@
+"""Chooses each tensor's width within the limits, or says which limit cannot be met.
+
+The search tries a number of builds that hardly grows with the model, so its time is near linear.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, TypeAlias
+
+from einsmith.micro.baseline import Baseline, Loss
+from einsmith.micro.builds import Build, CalibratedBuild
+from einsmith.micro.loops.values import Buffer
+from einsmith.micro.losses import losses_of
+
+Widths: TypeAlias = Mapping[Buffer, int]
+
+# In per cent.
+DEFAULT_LABEL_LOSS, DEFAULT_OUTPUT_LOSS, DEFAULT_MIXED_LOSS = 5.0, 10.0, 0.5
+
+# Once it must widen, it aims at this share of a default limit, so that other rows meet it too.
+_AIM = 0.5
+_WIDER = (16, 32)
+_MOST_ROWS = 4000  # that judge a candidate
+_SLACK = 1 / 16  # the share of the widened tensors that bisection may leave needlessly wide
+_LARGE = 4  # a tensor within this factor of the largest bears on the arena's size
+_TRIALS_TO_FIT, _TRIALS_TO_NARROW = 24, 8
+
+
+class Limits(NamedTuple):
+    loss: float | None
+    ram: int | None
+    flash: int | None
+
+    def broken_by(self, build: Build) -> str | None:
+        """The first limit on memory that it breaks, and by how much."""
+        if self.ram is not None and (size := build.unit.arena.bytes) > self.ram:
+            return f"--ram {self.ram} cannot be met: the model needs {size:,} bytes of RAM"
+        if self.flash is not None:
+            size, compiler, problem = build.flash
+            if not compiler:
+                raise ValueError(f"--flash needs a compiler to measure the code, but {problem}")
+            if size > self.flash:
+                return (
+                    f"--flash {self.flash} cannot be met: the model needs {size:,} bytes of flash"
+                )
+        return None
+
+    def excess_in(self, loss: Loss, share: float = 1) -> Loss | None:
+        """Returns the part that is over its limit. Of scores, `--max-loss` limits the error."""
+        labels, error = share * DEFAULT_LABEL_LOSS, share * DEFAULT_OUTPUT_LOSS
+        if self.loss is not None:
+            labels, error = self.loss if loss.error is None else math.inf, self.loss
+        if loss.error is not None and not loss.error <= error:
+            return loss._replace(labels=None)
+        return Loss(loss.labels, None) if (loss.labels or 0) > labels else None
+
+    def name_for(self, excess: Loss) -> str:
+        """Returns the words for the limit that it is over."""
+        if self.loss is not None:
+            return f"--max-loss {self.loss:g}"
+        default = DEFAULT_LABEL_LOSS if excess.error is None else DEFAULT_OUTPUT_LOSS
+        return f"the default limit of {default:g}%"
+
+
+class _Trial(NamedTuple):
+    widths: Widths  # as asked for
+    build: CalibratedBuild
+
+
+class Search:
+    def __init__(
+        self, baseline: Baseline, limits: Limits, build: Callable[[Widths], CalibratedBuild]
+    ) -> None:
+        self._baseline, self._limits, self._build = baseline, limits, build
+        self._sample = baseline.sample(_MOST_ROWS)
+        self._share = 1.0  # of a default limit, which a candidate must keep within
+        self._obstacle = ""  # the first limit on memory that kept a tensor narrow
+
+    def run(self, widths: Widths, setting: str) -> tuple[CalibratedBuild, Loss | None]:
+        """Returns the narrowest build from `widths` up, and by what those alone miss the limit."""
+        trial, limits = _Trial(widths, self._build(widths)), self._limits
+        if broken := limits.broken_by(trial.build):
+            raise ValueError(f"{broken} {setting}")
+        if limits.loss == math.inf or not (first := limits.excess_in(self._loss(trial))):
+            return trial.build, None
+        excess = first
+        for bits in _WIDER:
+            order, widest = self._that_fit(trial, self._worst_first(trial, bits), bits)
+            if not order:
+                continue
+            if left := limits.excess_in(loss := self._loss(widest)):
+                trial, excess = widest, left
+                continue
+            self._share = 1 if limits.excess_in(loss, _AIM) else _AIM
+            best = self._compact(self._narrowest(trial, order, bits, widest), widest)
+            is_sampled = len(self._sample.rows) < len(self._baseline.rows)
+            return (
+                widest if is_sampled and limits.excess_in(self._loss(best)) else best
+            ).build, first
+        raise self._refusal(trial.build, excess)
+
+    def _loss(self, trial: _Trial) -> Loss:
+        return self._baseline.loss(trial.build.on_reals(self._baseline.rows))
+
+    def _worst_first(self, trial: _Trial, bits: int) -> list[Buffer]:
+        """Ranks those under `bits` by their noise. Of two as noisy, the smaller comes first."""
+        noise = {x: y for x, y in trial.build.fixing.noise.items() if trial.widths[x] < bits}
+        if bits > 16:  # which also cures a layer's tables, whose error is no rounding noise
+            layers = {x.name: x.error / 100 for x in losses_of(trial.build, self._baseline)[::-1]}
+            noise = {x: max(y, layers.get(x.name, 0)) for x, y in noise.items()}
+        return sorted(noise, key=lambda tensor: -noise[tensor] / tensor.size**0.5)
+
+    def _changed(self, trial: _Trial, changes: Widths) -> _Trial:
+        widths = {**trial.widths, **changes}
+        return _Trial(widths, self._build(widths))
+
+    def _passes(self, trial: _Trial) -> bool:
+        loss = self._sample.loss(trial.build.on_reals(self._sample.rows))
+        excess = self._limits.excess_in(loss, self._share)
+        return not (excess or self._limits.broken_by(trial.build))
+
+    def _that_fit(
+        self, trial: _Trial, order: list[Buffer], bits: int
+    ) -> tuple[list[Buffer], _Trial]:
+        """Widens as many as memory allows, the earlier first. A group too large is halved."""
+        fitting: set[Buffer] = set()
+
+        def admits(group: list[Buffer]) -> bool:
+            nonlocal trial
+            wider = self._changed(trial, dict.fromkeys(group, bits))
+            if broken := self._limits.broken_by(wider.build):
+                self._obstacle = self._obstacle or broken.partition(" cannot")[0]
+                return False
+            trial = wider
+            fitting.update(group)
+            return True
+
+        if order and not admits(order):
+            # Weights cost flash and the rest RAM, so one kind must not use up the other's trials.
+            for is_constant in (False, True):
+                groups = [[x for x in order if (x.role == "constant") == is_constant]]
+                for _ in range(_TRIALS_TO_FIT):
+                    if groups and (group := groups.pop()) and not admits(group) and group[1:]:
+                        groups += [group[len(group) // 2 :], group[: len(group) // 2]]
+        return [x for x in order if x in fitting], trial
+
+    def _narrowest(self, narrow: _Trial, order: list[Buffer], bits: int, best: _Trial) -> _Trial:
+        """Finds how many of `order` must be wide, by bisecting the logarithm of that count."""
+        too_few, enough = 0, len(order)
+        while enough - too_few > max(1, _SLACK * enough):
+            count = math.isqrt((too_few + 1) * enough)
+            trial = self._changed(narrow, dict.fromkeys(order[:count], bits))
+            if self._passes(trial):
+                best, enough = trial, count
+            else:
+                too_few = count
+        # Widening a later tensor may have made an earlier one needless.
+        earlier = sorted(order[: enough - 1], key=lambda x: x.size)[::-1]
+        for tensor in earlier[:_TRIALS_TO_NARROW]:
+            if self._passes(trial := self._changed(best, {tensor: narrow.widths[tensor]})):
+                best = trial
+        return best
+
+    def _compact(self, best: _Trial, widest: _Trial) -> _Trial:
+        """Only tensors of one width overlap, so a mixture may need more RAM than the widest build.
+
+        In that case the large tensors in RAM are all widened, which costs no flash.
+        """
+        if best.build.unit.arena.bytes <= widest.build.unit.arena.bytes:
+            return best
+        stored = [x for x in best.widths if x.role != "constant"]
+        least = max(x.size for x in stored) / _LARGE
+        alike = self._changed(best, {x: widest.widths[x] for x in stored if x.size >= least})
+        is_smaller = alike.build.unit.arena.bytes < best.build.unit.arena.bytes
+        return alike if is_smaller and self._passes(alike) else best
+
+    def _refusal(self, widest: CalibratedBuild, excess: Loss) -> ValueError:
+        within = f" within {self._obstacle}" if self._obstacle else ", even at 16 bits or 32"
+        cause = losses_of(widest, self._baseline)[0]
+        where = f" ({cause.place})" * bool(cause.place)
+        return ValueError(
+            f"{self._limits.name_for(excess)} cannot be met{within}: {excess}. "
+            f"Most is lost in {cause.name}{where}; a larger --max-loss would accept that"
+        )

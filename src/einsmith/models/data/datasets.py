@@ -1,0 +1,82 @@
+"""Rows of data for a model: its inputs, perhaps after the answers that are expected."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from einsmith.ir.dtypes import Array
+from einsmith.models.data.columns import Chooser, Columns, Wanted, check_order
+from einsmith.models.data.tables import Table, as_numbers, read_table
+
+
+class Dataset(NamedTuple):
+    source: str
+    inputs: Array  # (rows, features)
+    answers: "Array | None"  # (rows, 1) for labels, or (rows, outputs)
+    columns: Columns
+
+
+class Classes(NamedTuple):
+    """How a classifier gets from its scores to its label."""
+
+    labels: tuple[int, ...]  # one for each score, or two for a lone score
+    sign: int = 1  # -1 if the least score wins
+    names: tuple[str, ...] = ()  # of the labels 0, 1 and so on, where the model's own are text
+
+    def chosen(self, scores: Array) -> Array:
+        ranked = self.sign * scores
+        positions = ranked.argmax(axis=1) if ranked.shape[1] > 1 else (ranked[:, 0] > 0).astype(int)
+        return np.asarray(np.take(self.labels, positions))
+
+
+def read_dataset(
+    given: Any, role: str, wanted: Wanted, notes: list[str], like: Dataset | None = None
+) -> Dataset:
+    """From a file, an array, a data frame, or a pair of inputs and answers.
+
+    Columns that have names are put in the order of those of `like`.
+    """
+    source = str(given) if isinstance(given, str | os.PathLike) else role
+    earlier, answers = like and like.columns, None
+    if isinstance(given, str | os.PathLike):
+        table = read_table(Path(given), wanted.class_names, allows_text=True)
+    elif isinstance(given, tuple) and len(given) == 2:
+        table, answers = _as_table(given[0], role), _answers(given[1], role, wanted.class_names)
+        rows, features = table.values.shape
+        fits = answers.shape[:1] == (rows,) and answers.size in (rows, rows * wanted.outputs)
+        if features != wanted.features or not fits:
+            shapes = f"{table.values.shape} and {answers.shape}"
+            raise ValueError(
+                f"{role} must pair rows of {wanted.features} inputs with labels, not {shapes}"
+            )
+        answers = answers.reshape(rows, -1)
+    else:
+        table = _as_table(given, role)
+    chooser = Chooser(table, source, wanted, earlier, notes)
+    columns = chooser.columns() if answers is None else chooser.inputs_alone()
+    if earlier:
+        check_order(columns, earlier, source, notes)
+    if columns.answers:
+        answers = table.values[:, columns.answers]
+    return Dataset(source, table.values.take(columns.inputs, axis=1), answers, columns)
+
+
+def _answers(given: Any, role: str, classes: Sequence[str]) -> Array:
+    if not classes or np.asarray(given).dtype.kind not in "OU":
+        return as_numbers(given, role)
+    positions = {name: position for position, name in enumerate(classes)}
+    try:
+        return np.array([positions[str(x)] for x in np.ravel(given)], float)
+    except KeyError as error:
+        raise ValueError(f"{role}: {error!s:.40} is not one of the model's classes") from None
+
+
+def _as_table(given: Any, role: str) -> Table:
+    """A data frame keeps the names of its columns."""
+    values = np.atleast_2d(as_numbers(given, role))
+    if not values.size:
+        raise ValueError(f"{role} holds no rows")
+    return Table(values.reshape(len(values), -1), tuple(map(str, getattr(given, "columns", ()))))

@@ -1,0 +1,126 @@
+"""Tensors, nodes, and the graphs that they make."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from einsmith.ir.dtypes import FLOAT32, Array, DType
+from einsmith.models.graph import integer
+from einsmith.models.graph import operators as op
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    """A value that is written once. It equals only itself, so names need not be unique.
+
+    Only a constant has `values`, and a model that is read for its shapes may leave them out.
+    """
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: DType = FLOAT32
+    values: "Array | None" = field(default=None, repr=False)
+    bounds: tuple[float, float] | None = None  # of its elements, as the author declares them
+    scale: float = 1.0  # where it arrives quantised, an element stands for (q - zero_point) * scale
+    zero_point: int = 0
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_integer(self) -> bool:
+        return self.dtype.kind in "iu"
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    name: str
+    operator: "Operator"
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    place: str = ""  # in the model's file, for messages
+
+    @property
+    def output(self) -> Tensor:
+        (only,) = self.outputs
+        return only
+
+    @property
+    def bodies(self) -> tuple["Graph", ...]:
+        if isinstance(self.operator, Branch):
+            return self.operator.then, self.operator.otherwise
+        return (self.operator.body,) if isinstance(self.operator, Loop | Sum) else ()
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """Nodes in an order in which they can run.
+
+    A tensor that no node writes and that is no input is a parameter. The body of a loop or a branch
+    may also read what the graphs around it have written.
+    """
+
+    inputs: tuple[Tensor, ...]
+    nodes: tuple[Node, ...]
+    outputs: tuple[Tensor, ...]
+
+
+@dataclass(frozen=True)
+class Loop:
+    """Runs its body for each of `rounds`, with a state that starts as the node's inputs.
+
+    The body takes the counter and the state. It gives the next state, and then any other results.
+    The node's outputs are the body's in the last round.
+    """
+
+    rounds: range
+    body: Graph
+
+
+@dataclass(frozen=True)
+class Sum:
+    """Adds up the one output of its body, which takes the counter."""
+
+    rounds: range
+    body: Graph
+
+
+@dataclass(frozen=True)
+class Branch:
+    """Runs `then` if the node's one input is above zero. Its outputs are those of the body run."""
+
+    then: Graph
+    otherwise: Graph
+
+
+Operator: TypeAlias = (
+    op.Contraction
+    | op.Elementwise
+    | op.Clip
+    | op.Reshape
+    | op.Transpose
+    | op.Reverse
+    | op.Slice
+    | op.Update
+    | op.MaxPool
+    | op.ArgMax
+    | op.Relabel
+    | op.NormaliseL2
+    | op.Call
+    | op.Opaque
+    | integer.Operator
+    | Loop
+    | Sum
+    | Branch
+)
+
+
+def walk(graph: Graph, repeats: int = 1) -> Iterator[tuple[Node, int]]:
+    """Every node, those in bodies too, with the most times that it runs in one pass."""
+    for node in graph.nodes:
+        yield node, repeats
+        rounds = len(node.operator.rounds) if isinstance(node.operator, Loop | Sum) else 1
+        for body in node.bodies:
+            yield from walk(body, repeats * rounds)

@@ -1,0 +1,127 @@
+"""What a node does to its inputs. Every tensor is row-major, and axes count from 0."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from einsmith.ir import Sizes, Statement
+from einsmith.models.graph.savings import Mask, Repeats
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """A matrix product, a convolution or any other statement.
+
+    The node's inputs are the statement's `operands`, in order. `shapes` gives the shape in which
+    the statement sees each of its tensors, the output too: a reshape of the node's own.
+
+    `repeats`, by operand, and `mask`, over a query's and a key's `masked_indices`, tell of work
+    that may be saved. They do not change the result.
+    """
+
+    statement: Statement
+    sizes: Sizes
+    shapes: Mapping[str, tuple[int, ...]]
+    repeats: Mapping[str, Repeats] = field(default_factory=dict)
+    mask: Mask | None = None
+    masked_indices: tuple[str, ...] = ()
+
+    @property
+    def operands(self) -> tuple[str, ...]:
+        return tuple({access.tensor: 0 for access in self.statement.reads})
+
+    @property
+    def multiply_adds(self) -> int:
+        kept = self.statement.kept
+        spaces = ({*kept, *term.indices} for term in self.statement.terms)
+        return sum(math.prod(self.sizes[index] for index in space) for space in spaces)
+
+
+@dataclass(frozen=True)
+class Elementwise:
+    """With NumPy's broadcasting. `positive` gives 1 where x > 0, and else 0.
+
+    `log_from_1` takes values from 1 up. `share` divides a value by a total that is no smaller than
+    its magnitude, and `divide` by anything. Both give 0 for 0.
+    """
+
+    function: Literal[
+        "+", "-", "*", "min", "max", "negate", "positive", "share", "divide",
+        "exp", "tanh", "sigmoid", "erf", "log", "log_from_1", "sqrt",
+    ]  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Clip:
+    """ReLU is `Clip(0, inf)`."""
+
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Reshape:
+    """To the output's shape."""
+
+
+@dataclass(frozen=True)
+class Transpose:
+    axes: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Reverse:
+    axis: int
+
+
+@dataclass(frozen=True)
+class Slice:
+    """Inputs: a tensor, then an integer start for each axis. The output's shape is the block's."""
+
+
+@dataclass(frozen=True)
+class Update:
+    """Inputs: a tensor, a block, then the block's starts. Gives the tensor with the block in it."""
+
+
+@dataclass(frozen=True)
+class MaxPool:
+    """Each tuple has an entry for every axis, or is left out. The padding is never the maximum."""
+
+    window: tuple[int, ...]
+    stride: tuple[int, ...]
+    dilation: tuple[int, ...] = ()
+    padding: tuple[tuple[int, int], ...] = ()
+
+
+@dataclass(frozen=True)
+class ArgMax:
+    """The flat position of the first maximum."""
+
+
+@dataclass(frozen=True)
+class Relabel:
+    """The label at the position that its input gives."""
+
+    labels: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class NormaliseL2:
+    """Divides each vector along the last axis by its length. A zero vector stays zero."""
+
+
+@dataclass(frozen=True)
+class Call:
+    """A function in the user's own C. Its inputs and its output have one shape."""
+
+    function: str
+
+
+@dataclass(frozen=True)
+class Opaque:
+    """An operator that einsmith cannot interpret, kept so that it can be listed."""
+
+    kind: str  # as the model's file calls it
+    reason: str = ""  # where only this use of it is the trouble

@@ -1,0 +1,54 @@
+"""The ONNX reader. Only a call imports `onnx`, which is optional."""
+
+from collections.abc import Mapping
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from einsmith.extras import how_to_install
+from einsmith.models.graph import Graph
+
+if TYPE_CHECKING:
+    from einsmith.models.onnx.runnable import Runnable
+
+__all__ = ["read_onnx", "read_runnable_onnx"]
+
+
+def read_onnx(path: Path, sizes: Mapping[str, int] = {}, notes: list[str] | None = None) -> Graph:
+    """The model's graph, with its inputs' open dimensions bound by `sizes`.
+
+    An extent that cannot be worked out is -1, and a shape of unknown rank is (-1,). No product has
+    one. Only small constants have their values.
+    """
+    _require_onnx(path)
+    from einsmith.models.onnx.loading import load_model
+    from einsmith.models.onnx.reader import Reader
+
+    model = load_model(path)
+    try:
+        reader = Reader(model, path.parent, sizes)
+        return reader.with_savings(reader.read(), [] if notes is None else notes)
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+def read_runnable_onnx(path: Path, wants_scores: bool, notes: list[str]) -> "Runnable":
+    """The graph for one example, with its weights, one input, one output and no opaque node.
+
+    If it `wants_scores`, a label is the plain argmax of the model's own scores, and the
+    classes say how the model itself chooses.
+    """
+    _require_onnx(path)
+    from einsmith.models.onnx.loading import load_model
+    from einsmith.models.onnx.runnable import RunnableReader
+
+    model = load_model(path, with_weights=True)
+    try:
+        return RunnableReader(model, path.parent).read_runnable(wants_scores, notes)
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+def _require_onnx(path: Path) -> None:
+    if find_spec("onnx") is None:
+        raise ValueError(f"to read {path}, {how_to_install('onnx')}")

@@ -1,0 +1,66 @@
+"""The operators that the reader interprets.
+
+A converter gets a call whose inputs all have shapes. It gives nodes that write the call's outputs,
+or raises a ValueError that says why it cannot.
+"""
+
+import re
+from collections.abc import Callable
+from functools import partial
+
+import onnx
+
+from einsmith.models.graph import Node
+from einsmith.models.onnx.calls import Call
+from einsmith.models.onnx.convolutions import convolution, transposed_convolution
+from einsmith.models.onnx.products import (
+    Positions,
+    einsum,
+    linear_model,
+    matrix_product,
+    packed_matrix_product,
+)
+from einsmith.models.onnx.sequences import attention, recurrent
+from einsmith.models.onnx.structure import kind_of
+
+_CONVOLUTIONS = {
+    "Conv": Positions(bias=2),
+    "ConvInteger": Positions(),
+    "QLinearConv": Positions(second=3, bias=8, type_like=7),
+    "com.microsoft.FusedConv": Positions(bias=2),
+    "com.microsoft.QLinearConv": Positions(second=3, bias=8, type_like=7),
+}
+_MATRIX_PRODUCTS = {
+    "Gemm": Positions(bias=2),
+    "MatMul": Positions(),
+    "MatMulInteger": Positions(),
+    "QLinearMatMul": Positions(second=3, type_like=7),
+    "com.microsoft.DynamicQuantizeMatMul": Positions(),
+    "com.microsoft.FusedGemm": Positions(bias=2),
+    "com.microsoft.FusedMatMul": Positions(),
+    "com.microsoft.MatMulInteger16": Positions(),
+    "com.microsoft.MatMulIntegerToFloat": Positions(type_like=2),
+    "com.microsoft.QGemm": Positions(second=3, type_like=8),
+    "com.microsoft.TransposeMatMul": Positions(),
+}
+
+CONVERTERS: dict[str, Callable[[Call], list[Node]]] = {
+    **{kind: partial(convolution, at=at) for kind, at in _CONVOLUTIONS.items()},
+    **{kind: partial(matrix_product, at=at) for kind, at in _MATRIX_PRODUCTS.items()},
+    "Attention": attention,
+    "ConvTranspose": transposed_convolution,
+    "Einsum": einsum,
+    "GRU": partial(recurrent, gates=3),
+    "LSTM": partial(recurrent, gates=4),
+    "RNN": partial(recurrent, gates=1),
+    "ai.onnx.ml.LinearClassifier": linear_model,
+    "ai.onnx.ml.LinearRegressor": linear_model,
+    "com.microsoft.MatMulNBits": packed_matrix_product,
+}
+
+_PRODUCT_NAMES = re.compile(r"Attention|Conv(?![a-z])|Gemm|LSTM|MatMul|MoE")
+
+
+def multiplies(node: onnx.NodeProto) -> bool:
+    """Whether it holds matrix products, be there a converter for it or not."""
+    return kind_of(node) in CONVERTERS or bool(_PRODUCT_NAMES.search(str(node.op_type)))

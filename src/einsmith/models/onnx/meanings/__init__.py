@@ -1,0 +1,81 @@
+"""What each operator computes, in the graph's own few operators.
+
+A meaning gets a call whose inputs all have shapes. It gives the call's outputs, or raises a
+ValueError that says why it cannot.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from einsmith.models.graph import Tensor
+from einsmith.models.onnx.calls import Call
+from einsmith.models.onnx.meanings import (
+    arithmetic,
+    classifiers,
+    enlarging,
+    layers,
+    masks,
+    movement,
+    recurrence,
+    reductions,
+)
+from einsmith.models.onnx.meanings.builder import Builder
+
+Meaning = Callable[[Call, Builder], Tensor | Sequence[Tensor]]
+
+# These also take or give whole numbers: a label, a mask, or an input that is yet to be cast.
+ON_WHOLE_NUMBERS: dict[str, Meaning] = {
+    **dict.fromkeys(("Flatten", "Reshape", "Squeeze", "Unsqueeze"), movement.reshape),
+    "And": partial(masks.connective, function="min"),
+    "ArgMax": classifiers.arg_max,
+    "ArgMin": partial(classifiers.arg_max, sign=-1),
+    "Cast": movement.cast,
+    "CastLike": movement.cast,
+    "Concat": movement.concat,
+    "Equal": masks.equal,
+    "Expand": movement.expand,
+    "Gather": movement.gather,
+    "Greater": classifiers.comparison,
+    "GreaterOrEqual": partial(classifiers.comparison, or_equal=True),
+    "Identity": movement.identity,
+    "IsNaN": masks.is_nan,
+    "Less": partial(classifiers.comparison, sign=-1),
+    "LessOrEqual": partial(classifiers.comparison, sign=-1, or_equal=True),
+    "Not": masks.negation,
+    "Or": partial(masks.connective, function="max"),
+    "Slice": movement.slice_,
+    "Split": movement.split,
+    "Transpose": movement.transpose,
+    "ai.onnx.ml.ArrayFeatureExtractor": movement.extract_features,
+    "ai.onnx.ml.LinearClassifier": classifiers.linear_classifier,
+}
+
+MEANINGS: dict[str, Meaning] = {
+    **ON_WHOLE_NUMBERS,
+    **dict.fromkeys(arithmetic.ACTIVATIONS, arithmetic.activation),
+    **dict.fromkeys(arithmetic.COMBINATIONS, arithmetic.combination),
+    **dict.fromkeys(reductions.REDUCTIONS, reductions.reduction),
+    **dict.fromkeys(("GRU", "LSTM", "RNN"), recurrence.recurrent),
+    **dict.fromkeys(("Einsum", "Gemm", "MatMul"), layers.product),
+    **dict.fromkeys(("AveragePool", "MaxPool"), layers.pool),
+    **dict.fromkeys(("LogSoftmax", "Softmax"), reductions.softmax),
+    "BatchNormalization": arithmetic.batch_norm,
+    "Clip": arithmetic.clip,
+    "Conv": layers.convolution,
+    "ConvTranspose": layers.transposed_convolution,
+    "DepthToSpace": enlarging.depth_to_space,
+    "Div": arithmetic.divide,
+    "Dropout": movement.dropout,
+    "InstanceNormalization": reductions.instance_norm,
+    "LayerNormalization": reductions.layer_norm,
+    "Mean": arithmetic.mean,
+    "Pad": movement.pad,
+    "Pow": arithmetic.power,
+    "Resize": enlarging.resize,
+    "Tile": enlarging.tile,
+    "Where": masks.where,
+    "ai.onnx.ml.Binarizer": masks.binarizer,
+    "ai.onnx.ml.LinearRegressor": classifiers.linear_regressor,
+    "ai.onnx.ml.Normalizer": reductions.normalizer,
+    "ai.onnx.ml.Scaler": arithmetic.scaler,
+}

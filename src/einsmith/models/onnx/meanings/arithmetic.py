@@ -1,0 +1,209 @@
+"""Element-wise operators: activations, sums and products, and the scalings of each channel."""
+
+import math
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from einsmith.models.graph import Tensor
+from einsmith.models.graph import operators as op
+from einsmith.models.onnx.calls import Call
+from einsmith.models.onnx.meanings.builder import Builder, known
+
+_GREATEST_POWER = 4
+_UNBOUNDED = 1e38  # exporters write float32's extremes for a bound that is absent
+
+
+def magnitude(build: Builder, x: Tensor) -> Tensor:
+    return build.apply("-", build.clipped(x, low=0), build.clipped(x, high=0))
+
+
+def _leaky(build: Builder, x: Tensor, slope: Tensor | float) -> Tensor:
+    return build.apply(
+        "+", build.clipped(x, low=0), build.apply("*", build.clipped(x, high=0), slope)
+    )
+
+
+def _hard_sigmoid(build: Builder, x: Tensor, alpha: float, beta: float) -> Tensor:
+    return build.clipped(build.affine(x, alpha, beta), 0, 1)
+
+
+def _elu(build: Builder, x: Tensor, alpha: float, rate: float = 1) -> Tensor:
+    decay = build.apply("exp", build.affine(build.clipped(x, high=0), rate))
+    return build.apply("+", build.clipped(x, low=0), build.affine(decay, alpha, -alpha))
+
+
+def _celu(call: Call, build: Builder, x: Tensor) -> Tensor:
+    if (alpha := call.attribute("alpha", 1.0)) <= 0:
+        raise ValueError("its alpha is not positive")
+    return _elu(build, x, alpha, 1 / alpha)
+
+
+def _selu(call: Call, build: Builder, x: Tensor) -> Tensor:
+    unscaled = _elu(build, x, call.attribute("alpha", 1.6732632))
+    return build.affine(unscaled, call.attribute("gamma", 1.0507010))
+
+
+def _softplus(build: Builder, x: Tensor) -> Tensor:
+    """In the form whose exponential stays within 1."""
+    small = build.apply("exp", build.apply("negate", magnitude(build, x)))
+    return build.apply(
+        "+", build.clipped(x, low=0), build.apply("log_from_1", build.affine(small, 1, 1))
+    )
+
+
+def _gelu(call: Call, build: Builder, x: Tensor) -> Tensor:
+    if call.attribute("approximate", "none") == "tanh":
+        gain, near = math.sqrt(2 / math.pi), build.clipped(x, -4, 4)  # beyond, tanh is flat
+        factor = build.affine(build.apply("*", near, near), 0.044715 * gain, gain)
+        step = build.apply("tanh", build.apply("*", near, factor))
+    else:
+        step = build.apply("erf", build.affine(x, math.sqrt(0.5)))
+    return build.apply("*", x, build.affine(step, 0.5, 0.5))
+
+
+def _operand_of(build: Builder, x: Tensor, function: Any, *others: float) -> Tensor | None:
+    """What that function was applied to, if it made x with just those other numbers."""
+    node = build.makers.get(x)
+    if not node or node.operator != op.Elementwise(function):
+        return None
+    data = [y for y in node.inputs if y.values is None or y.size > 1]
+    numbers = tuple(y.values.item() for y in node.inputs if y.values is not None and y.size == 1)
+    return data[0] if len(data) == 1 and numbers == others else None
+
+
+def _reciprocal(build: Builder, x: Tensor) -> Tensor:
+    """scikit-learn spells a sigmoid as 1 / (1 + exp(-x)), whose exponential no integer holds."""
+    power = _operand_of(build, x, "+", 1)
+    if not (exponent := power and _operand_of(build, power, "exp")):
+        return build.apply("divide", 1, x)
+    logits = build.apply("negate", exponent)
+    build.logits[result := build.apply("sigmoid", logits)] = logits
+    return result
+
+
+def _ranked_as(build: Builder, x: Tensor, result: Tensor) -> Tensor:
+    if x in build.logits:
+        build.logits[result] = build.logits[x]
+    return result
+
+
+def _added(build: Builder, a: Tensor, b: Tensor) -> Tensor:
+    total, (lesser, greater) = build.apply("+", a, b), sorted((a, b), key=lambda x: x.size)
+    return _ranked_as(build, greater, total) if lesser.size == 1 < greater.size else total
+
+
+ACTIVATIONS: dict[str, Callable[[Call, Builder, Tensor], Tensor]] = {
+    "Abs": lambda call, build, x: magnitude(build, x),
+    "Celu": _celu,
+    "Elu": lambda call, build, x: _elu(build, x, call.attribute("alpha", 1.0)),
+    "Erf": lambda call, build, x: build.apply("erf", x),
+    "Exp": lambda call, build, x: build.apply("exp", x),
+    "Gelu": _gelu,
+    "HardSigmoid": lambda call, build, x: _hard_sigmoid(
+        build, x, call.attribute("alpha", 0.2), call.attribute("beta", 0.5)
+    ),
+    "HardSwish": lambda call, build, x: build.apply("*", x, _hard_sigmoid(build, x, 1 / 6, 0.5)),
+    "LeakyRelu": lambda call, build, x: _leaky(build, x, call.attribute("alpha", 0.01)),
+    "Log": lambda call, build, x: build.apply("log", x),
+    "Mish": lambda call, build, x: build.apply("*", x, build.apply("tanh", _softplus(build, x))),
+    "Neg": lambda call, build, x: build.apply("negate", x),
+    "PRelu": lambda call, build, x: _leaky(build, x, build.real(call, 1)),
+    "Reciprocal": lambda call, build, x: _reciprocal(build, x),
+    "Relu": lambda call, build, x: build.clipped(x, low=0),
+    "Selu": _selu,
+    "Sigmoid": lambda call, build, x: build.apply("sigmoid", x),
+    "Softplus": lambda call, build, x: _softplus(build, x),
+    "Softsign": lambda call, build, x: build.apply(
+        "share", x, build.affine(magnitude(build, x), 1, 1)
+    ),
+    "Sqrt": lambda call, build, x: build.apply("sqrt", x),
+    "Swish": lambda call, build, x: build.apply(
+        "*", x, build.apply("sigmoid", build.affine(x, call.attribute("alpha", 1.0)))
+    ),
+    "Tanh": lambda call, build, x: build.apply("tanh", x),
+}
+
+
+def activation(call: Call, build: Builder) -> Tensor:
+    return ACTIVATIONS[call.kind](call, build, build.real(call))
+
+
+def _extreme(build: Builder, a: Tensor, b: Tensor, function: str) -> Tensor:
+    a, b = sorted((a, b), key=lambda x: x.values is not None)
+    if b.values is not None and b.size == 1 and len(b.shape) <= len(a.shape):
+        return build.clipped(a, **{"low" if function == "max" else "high": b.values.item()})
+    return build.apply(function, a, b)
+
+
+COMBINATIONS: dict[str, Callable[[Builder, Tensor, Tensor], Tensor]] = {
+    "Add": _added,
+    "Max": lambda build, a, b: _extreme(build, a, b, "max"),
+    "Min": lambda build, a, b: _extreme(build, a, b, "min"),
+    "Mul": lambda build, a, b: build.apply("*", a, b),
+    "Sub": lambda build, a, b: build.apply("-", a, b),
+    "Sum": _added,
+}
+
+
+def combination(call: Call, build: Builder, kind: str = "") -> Tensor:
+    if call.attribute("axis") is not None:
+        raise ValueError("it broadcasts along an axis, as opsets before 7 did")
+    operands = [build.real(call, at) for at in range(len(call.inputs))]
+    return reduce(lambda a, b: COMBINATIONS[kind or call.kind](build, a, b), operands)
+
+
+def mean(call: Call, build: Builder) -> Tensor:
+    return build.affine(combination(call, build, "Sum"), 1 / len(call.inputs))
+
+
+def divide(call: Call, build: Builder) -> Tensor:
+    x, divisor = build.real(call), build.real(call, 1)
+    if divisor.values is None:
+        result = build.apply("divide", x, divisor)
+        keeps_order = divisor.size == 1 and build.is_unsigned(divisor)
+        return _ranked_as(build, x, result) if keeps_order else result
+    if not divisor.values.all():
+        raise ValueError("it divides by zero")
+    return build.apply("*", x, 1 / divisor.values)
+
+
+def power(call: Call, build: Builder) -> Tensor:
+    x, exponent = build.real(call), known(call, 1)
+    if exponent.size == 1 and abs(exponent.item()) == 0.5:
+        root = build.apply("sqrt", x)
+        return root if exponent.item() > 0 else _reciprocal(build, root)
+    if exponent.size > 1 or exponent.item() not in range(1, _GREATEST_POWER + 1):
+        raise ValueError(
+            f"its exponent is not a whole number from 1 to {_GREATEST_POWER}, nor 0.5 or -0.5"
+        )
+    return reduce(lambda a, b: build.apply("*", a, b), [x] * int(exponent.item()))
+
+
+def clip(call: Call, build: Builder) -> Tensor:
+    low, high = (
+        float(np.asarray(known(call, at, name, sign * math.inf)).item())
+        for at, name, sign in ((1, "min", -1), (2, "max", 1))
+    )
+    low, high = (x if abs(x) < _UNBOUNDED else math.copysign(math.inf, x) for x in (low, high))
+    return build.clipped(build.real(call), low, high)
+
+
+def batch_norm(call: Call, build: Builder) -> Tensor:
+    if call.attribute("training_mode") or any(call.proto.output[1:]):
+        raise ValueError("it is in training mode; call eval() before exporting")
+    x = build.real(call)
+    along_channels = (-1,) + (1,) * (len(x.shape) - 2)
+    gain, bias, average, variance = (
+        known(call, at).astype(float).reshape(along_channels) for at in range(1, 5)
+    )
+    with np.errstate(all="ignore"):
+        factor = gain / np.sqrt(variance + call.attribute("epsilon", 1e-5))
+    return build.affine(x, factor, bias - average * factor)
+
+
+def scaler(call: Call, build: Builder) -> Tensor:
+    offset, scale = np.array(call.attribute("offset", [0])), np.array(call.attribute("scale", [1]))
+    return build.affine(build.affine(build.real(call), 1, -offset), scale)

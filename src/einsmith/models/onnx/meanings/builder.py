@@ -1,0 +1,263 @@
+"""Collects a graph's nodes, and keeps each tensor in the order in which it was computed.
+
+A transpose is put off for as long as possible: what follows it works on the tensor beneath, and is
+transposed in turn. So a chain of convolutions keeps its channels last, where their sums walk
+through adjacent memory, and the transposes between them are never needed.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from einsmith.frontends.equation import Shape
+from einsmith.ir.dtypes import FLOAT32, Array, DType
+from einsmith.models.graph import Node, Tensor
+from einsmith.models.graph import operators as op
+from einsmith.models.graph.graphs import Operator
+from einsmith.models.graph.limits import INFINITY, MAX_ELEMENTS, MAX_RANK
+from einsmith.models.onnx.calls import Call
+
+INT: DType = np.dtype(np.int32)
+
+_LONGEST_NAME = 32
+_NEVER_NEGATIVE = (op.Elementwise("positive"), op.Elementwise("sigmoid"))
+
+
+class Label(NamedTuple):
+    scores: Tensor  # as the model has them
+    position: Tensor  # of the greatest
+    values: tuple[int, ...]  # for each position
+    names: tuple[str, ...] = ()  # of the values, where the model's own labels are text
+    sign: int = 1  # -1 if the position is that of the least score
+    is_mirrored: bool = False  # whether the position counts from the last score
+
+
+class Padded(NamedTuple):
+    source: Tensor
+    pads: Array  # before and after each axis
+    fill: float
+
+
+def check_shape(shape: Shape) -> None:
+    if len(shape) > MAX_RANK or not 0 < math.prod(shape) <= MAX_ELEMENTS or -1 in shape:
+        limits = f"1 to {MAX_ELEMENTS:,} elements, on {MAX_RANK} axes at most"
+        raise ValueError(f"a tensor must have {limits}, not the shape {shape}")
+
+
+def plain_name(name: str) -> str:
+    """Exporters write paths such as `/features/0/Conv`, whose ends say the most."""
+    words = re.findall(r"[A-Za-z0-9]+", re.sub(r"^onnx::|^node_|[._]weight$", "", name))
+    return "_".join(words).lower()[-_LONGEST_NAME:].lstrip("_") or "tensor"
+
+
+def whole(value: int) -> Tensor:
+    return Tensor(str(value), (), INT, np.array(value, INT))
+
+
+def long_axes(shape: Shape) -> list[int]:
+    return [axis for axis, extent in enumerate(shape) if extent > 1]
+
+
+def permuted(entries: Sequence[Any], axes: Sequence[int]) -> tuple[Any, ...]:
+    return tuple(entries[axis] for axis in axes)
+
+
+def inverse(axes: Sequence[int]) -> Shape:
+    return tuple(map(int, np.argsort(axes)))
+
+
+def _keeps_sign(what: Operator) -> bool:
+    is_arithmetic = what in (op.Elementwise("+"), op.Elementwise("*"))
+    return is_arithmetic or isinstance(what, op.Contraction | op.Reshape)
+
+
+def known(call: Call, position: int, attribute: str = "", default: Any = None) -> Any:
+    """An input that must be a constant. Older opsets have it as an attribute."""
+    if (value := call.optional(position)) is None:
+        return call.attribute(attribute, default)
+    if value.tensor.values is None:
+        raise ValueError(f"its input {call.proto.input[position]!r:.80} is not a constant")
+    return value.tensor.values
+
+
+@dataclass
+class Builder:
+    nodes: list[Node]
+    name: str = ""
+    place: str = ""
+    opset: int = 1
+    makers: dict[Tensor, Node] = field(default_factory=dict)
+    labels: dict[Tensor, Label] = field(default_factory=dict)
+    # Cheaper ways to what later operators may ask for:
+    logits: dict[Tensor, Tensor] = field(default_factory=dict)  # which rank as the key does
+    padded: dict[Tensor, Padded] = field(default_factory=dict)
+    blocks: dict[tuple[Tensor, Shape, Shape], Tensor] = field(default_factory=dict)
+    unsigned: set[Tensor] = field(default_factory=set)  # known never to be negative
+
+    def start(self, call: Call, opset: int) -> None:
+        self.name, self.place, self.opset = plain_name(call.name), call.place[:200], opset
+
+    @contextmanager
+    def named(self, name: str) -> Iterator[None]:
+        outer, self.name = self.name, name
+        try:
+            yield
+        finally:
+            self.name = outer
+
+    def add(
+        self, what: Operator, inputs: Sequence[Tensor], shape: Shape, dtype: DType = FLOAT32
+    ) -> Tensor:
+        check_shape(shape)
+        output = Tensor(self.name, shape, dtype)
+        self.makers[output] = node = Node(self.name, what, tuple(inputs), (output,), self.place)
+        self.nodes.append(node)
+        if what in _NEVER_NEGATIVE or (_keeps_sign(what) and all(map(self.is_unsigned, inputs))):
+            self.unsigned.add(output)
+        return output
+
+    def is_unsigned(self, x: Tensor) -> bool:
+        return x in self.unsigned or (x.values is not None and x.values.min() >= 0)
+
+    def constant(self, values: Any, name: str = "") -> Tensor:
+        array = np.asarray(values, float)
+        check_shape(array.shape)
+        if np.isnan(array).any():
+            raise ValueError(f"its constant {name or self.name} is not finite")
+        if np.isinf(array).any():  # Calibration refuses it unless it is a mask.
+            array = array.clip(-INFINITY, INFINITY)
+        return Tensor(name or self.name, array.shape, values=array)
+
+    def filled(self, shape: Shape, value: float) -> Tensor:
+        check_shape(shape)
+        return self.constant(np.broadcast_to(np.float64(value), shape))
+
+    def real(self, call: Call, position: int = 0) -> Tensor:
+        value = call.input(position)
+        if value.tensor.values is not None:
+            return self.constant(value.tensor.values, plain_name(value.tensor.name))
+        if value.is_constant:
+            raise ValueError(f"its input {value.tensor.name!r:.80} is stored as a sparse tensor")
+        if value.tensor in self.labels:
+            raise ValueError("it computes with a label")
+        return value.tensor
+
+    def beneath(self, x: Tensor) -> tuple[Tensor, Shape]:
+        """The tensor that it is a transpose of, perhaps itself, and the axes of that transpose."""
+        node = self.makers.get(x)
+        if node and isinstance(node.operator, op.Transpose):
+            return node.inputs[0], node.operator.axes
+        return x, tuple(range(len(x.shape)))
+
+    def before_reshape(self, x: Tensor) -> Tensor:
+        node = self.makers.get(x)
+        return node.inputs[0] if node and isinstance(node.operator, op.Reshape) else x
+
+    def transposed(self, x: Tensor, axes: Sequence[int]) -> Tensor:
+        if x.values is not None:
+            return self.constant(x.values.transpose(axes), x.name)
+        source, earlier = self.beneath(x)
+        order = permuted(earlier, axes)
+        if order == tuple(sorted(order)):
+            return source
+        return self._view(op.Transpose(order), source, permuted(source.shape, order))
+
+    def reshaped(self, x: Tensor, shape: Shape) -> Tensor:
+        if math.prod(shape) != x.size:
+            raise ValueError(f"the shape {x.shape} cannot become {shape}")
+        if x.values is not None:
+            return self.constant(x.values.reshape(shape), x.name)
+        source = x if x.shape == shape else self.before_reshape(x)
+        return source if source.shape == shape else self._view(op.Reshape(), source, shape)
+
+    def _view(self, what: Operator, source: Tensor, shape: Shape) -> Tensor:
+        """It keeps the name and the place of what computes its elements."""
+        outer = self.name, self.place
+        if node := self.makers.get(source):
+            self.name, self.place = node.name, node.place
+        view = self.add(what, [source], shape)
+        self.name, self.place = outer
+        return view
+
+    def mapped(self, what: Operator, *given: Tensor | Array | float) -> Tensor:
+        """An element-wise operator, in the order of its largest operand."""
+        operands = [x if isinstance(x, Tensor) else self.constant(x) for x in given]
+        shape = np.broadcast_shapes(*(x.shape for x in operands))
+        operands = [
+            self.reshaped(x, (1,) * (len(shape) - len(x.shape)) + x.shape) for x in operands
+        ]
+        lead = max(operands, key=lambda x: (x.values is None, x.size, self.beneath(x)[0] is not x))
+        if all(x is lead or (x.size == 1 and x.values is not None) for x in operands):
+            source = self.before_reshape(self.beneath(lead)[0])
+            inputs = [source if x is lead else self.reshaped(x, ()) for x in operands]
+            result = self.reshaped(
+                self.add(what, inputs, source.shape), self.beneath(lead)[0].shape
+            )
+        else:
+            back = inverse(self.beneath(lead)[1])
+            inputs = [self.transposed(x, back) for x in operands]
+            result = self.add(what, inputs, permuted(shape, back))
+        return self.transposed(result, self.beneath(lead)[1])
+
+    def apply(self, function: Any, *operands: Tensor | Array | float) -> Tensor:
+        return self.mapped(op.Elementwise(function), *operands)
+
+    def clipped(self, x: Tensor, low: float = -math.inf, high: float = math.inf) -> Tensor:
+        return x if (low, high) == (-math.inf, math.inf) else self.mapped(op.Clip(low, high), x)
+
+    def affine(self, x: Tensor, factor: Array | float, offset: Array | float = 0) -> Tensor:
+        x = x if np.all(factor == 1) else self.apply("*", x, factor)
+        return self.apply("+", x, offset) if np.any(offset) else x
+
+    def sliced(self, x: Tensor, starts: Shape, shape: Shape) -> Tensor:
+        if shape == x.shape:
+            return x
+        if block := self.blocks.get((x, starts, shape)):
+            return block
+        source, axes = self.beneath(x)
+        if source is not x:
+            back = inverse(axes)
+            block = self.sliced(source, permuted(starts, back), permuted(shape, back))
+            return self.transposed(block, axes)
+        source, own = self.before_reshape(x), long_axes(x.shape)
+        theirs = long_axes(source.shape)
+        if source is not x and permuted(source.shape, theirs) == permuted(x.shape, own):
+            firsts, lengths = [0] * len(source.shape), [1] * len(source.shape)
+            for axis, other in zip(own, theirs, strict=True):
+                firsts[other], lengths[other] = starts[axis], shape[axis]
+            return self.reshaped(self.sliced(source, tuple(firsts), tuple(lengths)), shape)
+        return self.add(op.Slice(), [x, *map(whole, starts)], shape)
+
+    def part(self, x: Tensor, axis: int, start: int, length: int) -> Tensor:
+        starts, shape = [0] * len(x.shape), list(x.shape)
+        starts[axis], shape[axis] = start, length
+        return self.sliced(x, tuple(starts), tuple(shape))
+
+    def placed(
+        self, parts: Sequence[tuple[Tensor, Shape]], shape: Shape, fill: float = 0
+    ) -> Tensor:
+        """Blocks at their starts, with `fill` around them."""
+        _, axes = self.beneath(max((x for x, _ in parts), key=lambda x: x.size))
+        back = inverse(axes)
+        result = self.filled(permuted(shape, back), fill)
+        for block, starts in parts:
+            inputs = [result, self.transposed(block, back), *map(whole, permuted(starts, back))]
+            result = self.add(op.Update(), inputs, result.shape)
+        return self.transposed(result, axes)
+
+    def joined(self, parts: Sequence[Tensor], axis: int) -> Tensor:
+        if len(parts) == 1:
+            return parts[0]
+        starts, shape, blocks = [0] * len(parts[0].shape), list(parts[0].shape), []
+        for x in parts:
+            blocks.append((x, tuple(starts)))
+            starts[axis] += x.shape[axis]
+        shape[axis] = starts[axis]
+        return self.placed(blocks, tuple(shape))

@@ -1,0 +1,72 @@
+"""Sums and maxima over windows, which pools and reductions are made of."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from einsmith.ir import Access, Affine, Statement, Term
+from einsmith.ir.dtypes import FLOAT32, Array
+from einsmith.models.graph import Tensor
+from einsmith.models.graph import operators as op
+from einsmith.models.onnx.meanings.builder import Builder, inverse, permuted
+
+
+class Window(NamedTuple):
+    """Along one axis. By default it takes each element alone."""
+
+    places: int
+    taps: int = 1
+    stride: int = 1
+    dilation: int = 1
+    before: int = 0  # of padding
+
+    @property
+    def end(self) -> int:
+        """One past the last element that it reaches."""
+        return (self.places - 1) * self.stride + (self.taps - 1) * self.dilation + 1 - self.before
+
+    def subscript(self, place: str, tap: str) -> Affine:
+        return Affine(((place, self.stride), (tap, self.dilation)), -self.before)
+
+    def taps_within(self, low: int, high: int) -> Array:
+        """At each place."""
+        starts = np.arange(self.places) * self.stride - self.before
+        first, end = (np.clip(-((starts - x) // self.dilation), 0, self.taps) for x in (low, high))
+        return np.asarray(end - first)
+
+
+def whole_axes(x: Tensor, axes: Sequence[int]) -> list[Window]:
+    return [Window(1, n) if axis in axes else Window(n) for axis, n in enumerate(x.shape)]
+
+
+def access(tensor: str, subscripts: Sequence[str | Affine]) -> Access:
+    affines = tuple(Affine.of(x) if isinstance(x, str) else x for x in subscripts)
+    bounded = frozenset(axis for axis, x in enumerate(affines) if not x.index)
+    return Access(tensor, affines, FLOAT32, bounded=bounded)
+
+
+def window_sums(build: Builder, x: Tensor, windows: Sequence[Window], weight: float = 1) -> Tensor:
+    source, axes = build.beneath(x)
+    windows = permuted(windows, inverse(axes))
+    places, taps = ([f"{x}{axis}" for axis in range(len(axes))] for x in "pt")
+    shape, block = tuple(x.places for x in windows), tuple(x.taps for x in windows)
+    read = access("x", list(map(Window.subscript, windows, places, taps)))
+    statement = Statement(access("y", places), (Term((read, access("w", taps))),))
+    sizes = dict(zip(places + taps, shape + block, strict=True))
+    product = op.Contraction(statement, sizes, {"x": source.shape, "w": block, "y": shape})
+    return build.transposed(build.add(product, [source, build.filled(block, weight)], shape), axes)
+
+
+def window_maxima(build: Builder, x: Tensor, windows: Sequence[Window]) -> Tensor:
+    source, axes = build.beneath(x)
+    windows = permuted(windows, inverse(axes))
+    shape, taps, stride, dilation, _ = zip(*windows, strict=True)
+    padding = tuple(
+        (window.before, max(0, window.end - extent))
+        for window, extent in zip(windows, source.shape, strict=True)
+    )
+    pool = op.MaxPool(
+        taps, stride, dilation * (max(dilation) > 1), padding * any(map(any, padding))
+    )
+    return build.transposed(build.add(pool, [source], shape), axes)

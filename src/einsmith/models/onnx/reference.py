@@ -1,0 +1,222 @@
+"""Runs a file's own nodes in `onnx.reference`, so that a fault in the reader shows in the figures.
+
+It goes a node at a time, in double precision, so that float32's rounding is not taken for a fault.
+"""
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+from onnx.reference import ReferenceEvaluator
+
+from einsmith.ir.dtypes import Array
+from einsmith.models.graph import Graph
+from einsmith.models.onnx.calls import Call
+from einsmith.models.onnx.runnable import Reading, RunnableReader, Trace
+from einsmith.models.onnx.values import Value, dtype_of
+
+_ELEMENTS_AT_ONCE = 1 << 22
+_TOLERANCE = 1e-5  # of a tensor's greatest value
+_SOUND_BATCH_NORM = 15  # the opset; in earlier ones the evaluator takes it to be training
+
+
+class _Evaluation(NamedTuple):
+    reading: Reading
+    inputs: list[Sequence[Any]]  # each for all the rows
+    outputs: dict[int, Sequence[Array]]  # by position
+
+
+def _doubled(array: Any) -> Any:
+    """Kind `V` is that of the narrow floats."""
+    is_real = array is not None and np.asarray(array).dtype.kind in "fV"
+    return np.asarray(array).astype(np.float64) if is_real else array
+
+
+def _is_misjudged(reading: Reading, opset: int) -> bool:
+    """Tells whether `onnx.reference` is known to depart from ONNX Runtime on this node."""
+    call = reading.call
+
+    def has(*names: str) -> bool:
+        values = (call.attribute(name, 0) for name in names)
+        return any(
+            x not in ("NOTSET", "VALID") if isinstance(x, str) else np.any(x) for x in values
+        )
+
+    match call.kind:
+        case "AveragePool" | "MaxPool":
+            return has("pads", "auto_pad", "ceil_mode")
+        case "ConvTranspose":
+            return call.attribute("group", 1) > 1 or has("auto_pad", "output_shape")
+        case "GRU" | "LSTM" | "RNN":
+            is_reversed = call.attribute("direction") == "reverse"
+            return is_reversed or has("clip", "input_forget") or bool(call.attribute("activations"))
+        case "LogSoftmax" | "Softmax":
+            rank = len(call.input(0).shape)
+            return opset < 13 and call.attribute("axis", 1) % rank != rank - 1
+        case "Resize":  # its coordinates are in double precision, so ties fall otherwise
+            before, after, scales = call.input(0).shape, reading.outputs[0].shape, call.optional(2)
+            has_fractions = scales is not None and (np.asarray(scales.tensor.values) % 1).any()
+            keeps_ratio = call.attribute("keep_aspect_ratio_policy", "stretch") != "stretch"
+            return (
+                opset < 11
+                or keeps_ratio
+                or bool(has_fractions or np.remainder(after, before).any())
+            )
+        case "ai.onnx.ml.Normalizer":
+            return bool(call.attribute("norm", "MAX") == "MAX")
+    return False
+
+
+class Reference:
+    """`run_graph` is the float model, which stands in for a node that the evaluator gets wrong."""
+
+    def __init__(self, trace: Trace, run_graph: Callable[[Graph, Array], Array]) -> None:
+        self._trace, self._run_graph = trace, run_graph
+        self.elements = sum(x.tensor.size for each in trace.readings for x in each.outputs)
+
+    def values(self, wanted: Value, rows: Array) -> Array:
+        """Returns that tensor's elements for each row."""
+        count = max(1, _ELEMENTS_AT_ONCE // max(1, self.elements))
+        found: list[Array] = []
+        for first in range(0, len(rows), count):
+            results: Sequence[Array] = list(rows[first : first + count])
+            for evaluation in self._evaluations(wanted, rows[first : first + count]):
+                *_, results = evaluation.outputs.values()
+            found += map(np.ravel, results)
+        return np.array(found)
+
+    def first_misread(self, wanted: Value, rows: Array) -> Call | None:
+        """Finds the first node that the reader takes to mean something else."""
+        for reading, inputs, outputs in self._evaluations(wanted, rows):
+            for position, expected in outputs.items():
+                with suppress(ValueError, TypeError):
+                    error = np.subtract(self._as_read(reading, inputs, position), expected)
+                    if abs(error).max() > _TOLERANCE * np.abs(expected).max():
+                        return reading.call
+        return None
+
+    def _evaluations(self, wanted: Value, rows: Array) -> Iterator[_Evaluation]:
+        needed, readings = {id(wanted)}, []
+        for reading in reversed(self._trace.readings):
+            if not needed.isdisjoint(map(id, reading.outputs)):
+                readings.append(reading)
+                needed.update(id(x) for x in _operands(reading.call) if x)
+        given = self._trace.input
+        dtype = dtype_of(given.type.tensor_type.elem_type)
+        if dtype.kind in "biu" and np.array_equal(rows.astype(dtype), rows):
+            rows = rows.astype(dtype)  # since a node's other inputs have that type
+        known: dict[int, Sequence[Any]] = {id(given): list(rows.reshape(-1, *given.shape))}
+        for reading in reversed(readings):
+            inputs = [
+                known.get(id(x)) or [_doubled(x and x.tensor.values)] * len(rows)
+                for x in _operands(reading.call)
+            ]
+            positions = [at for at, x in enumerate(reading.outputs) if id(x) in needed]
+            with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+                outputs = self._by_evaluator(reading, inputs, positions) or {
+                    at: self._as_read(reading, inputs, at) for at in positions
+                }
+            known |= {id(reading.outputs[at]): x for at, x in outputs.items()}
+            yield _Evaluation(reading, inputs, outputs)
+
+    def _by_evaluator(
+        self, reading: Reading, inputs: list[Sequence[Any]], positions: list[int]
+    ) -> dict[int, Sequence[Array]]:
+        """Returns nothing if the evaluator is known to be wrong here, fails or overflows."""
+        opsets, node = dict(self._trace.opsets), _plain_node(reading.call)
+        if _is_misjudged(reading, opsets.get("", 1)):
+            return {}
+        if node.op_type == "BatchNormalization":
+            opsets[""] = max(opsets[""], _SOUND_BATCH_NORM)
+        if node.op_type == "LinearClassifier" and positions == [0]:
+            # A label comes from the sums, whose order the sigmoids may flatten into ties.
+            node = _without(node, "post_transform")
+        feeds = [dict(zip(node.input, row, strict=True)) for row in zip(*inputs, strict=True)]
+        names = [node.output[at] for at in positions]
+        try:
+            evaluator = ReferenceEvaluator(_model_of(node, feeds[0], {}, names, opsets))
+            results = [list(map(_doubled, evaluator.run(None, x))) for x in feeds]
+        except Exception:  # the evaluator passes on whatever NumPy raises
+            return {}
+        if not _are_finite(results) and _are_finite(inputs):
+            return {}
+        return dict(zip(positions, zip(*results, strict=True), strict=True))
+
+    def _as_read(self, reading: Reading, inputs: list[Sequence[Any]], position: int) -> list[Array]:
+        """Runs the reader's version of one node, in which one input is data."""
+        node, shape = _plain_node(reading.call), reading.outputs[position].type.tensor_type.shape
+        operands = _operands(reading.call)
+        data, *others = (at for at, x in enumerate(operands) if x and x.tensor.values is None)
+        count, results = 1 if others else len(inputs[data]), []
+        for first in range(0, len(inputs[data]), count):
+            constants = {name: x[first] for name, x in zip(node.input, inputs, strict=True)}
+            given = {node.input[data]: constants.pop(node.input[data])}
+            model = _model_of(node, given, constants, [node.output[position]], self._trace.opsets)
+            _narrow_scales(model)
+            graph = RunnableReader(model, Path()).read_runnable(False, []).graph
+            rows = np.reshape(inputs[data][first : first + count], (count, -1)).astype(float)
+            results += list(self._run_graph(graph, rows))
+        return [x.reshape([axis.dim_value for axis in shape.dim]) for x in results]
+
+
+def _operands(call: Call) -> Sequence[Value | None]:
+    return call.inputs[:1] if call.kind == "CastLike" else call.inputs
+
+
+def _plain_node(call: Call) -> onnx.NodeProto:
+    """Returns a copy with a name of its own for each input, and a `Cast` for a `CastLike`."""
+    names = [f"input{at}" if x else "" for at, x in enumerate(_operands(call))]
+    outputs = [f"output{at}" for at in range(len(call.proto.output))]
+    if call.kind == "CastLike":
+        to = call.input(1).type.tensor_type.elem_type
+        return onnx.helper.make_node("Cast", names, outputs, to=to)
+    node = onnx.helper.make_node(call.proto.op_type, names, outputs, domain=call.proto.domain)
+    node.attribute.extend(call.proto.attribute)
+    return node
+
+
+def _without(node: onnx.NodeProto, attribute: str) -> onnx.NodeProto:
+    copy = onnx.helper.make_node(node.op_type, node.input, node.output, domain=node.domain)
+    copy.attribute.extend(x for x in node.attribute if x.name != attribute)
+    return copy
+
+
+def _narrow_scales(model: onnx.ModelProto) -> None:
+    """A Resize takes its scales in float32, whatever its data is."""
+    (node,) = model.graph.node
+    for tensor in model.graph.initializer if node.op_type == "Resize" else ():
+        if tensor.data_type == onnx.TensorProto.DOUBLE:
+            single = onnx.numpy_helper.to_array(tensor).astype(np.float32)
+            tensor.CopyFrom(onnx.numpy_helper.from_array(single, tensor.name))
+
+
+def _model_of(
+    node: onnx.NodeProto,
+    inputs: Mapping[str, Any],
+    constants: Mapping[str, Any],
+    outputs: Sequence[str],
+    opsets: Mapping[str, int],
+) -> onnx.ModelProto:
+    def declared(name: str, array: Array) -> onnx.ValueInfoProto:
+        code = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+        return onnx.helper.make_tensor_value_info(name, code, array.shape)
+
+    graph = onnx.GraphProto(
+        node=[node],
+        input=[declared(name, np.asarray(x)) for name, x in inputs.items() if name],
+        output=[onnx.ValueInfoProto(name=name) for name in outputs],
+        initializer=[
+            onnx.numpy_helper.from_array(x, name) for name, x in constants.items() if name
+        ],
+    )
+    imports = [onnx.helper.make_opsetid(*entry) for entry in opsets.items()]
+    return onnx.ModelProto(ir_version=onnx.IR_VERSION, graph=graph, opset_import=imports)
+
+
+def _are_finite(lists: Sequence[Sequence[Any]]) -> bool:
+    arrays = (np.asarray(x) for each in lists for x in each)
+    return all(np.isfinite(x).all() for x in arrays if x.dtype.kind == "f")

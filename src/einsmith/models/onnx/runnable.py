@@ -1,0 +1,213 @@
+"""The reader, when a model is to run: it loads the weights, and spells out every operator."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import onnx
+
+from einsmith.models.data.datasets import Classes
+from einsmith.models.graph import Graph, Node, Opaque, Tensor
+from einsmith.models.graph.limits import MAX_ELEMENTS
+from einsmith.models.onnx.calls import Call, CannotRun
+from einsmith.models.onnx.dimensions import OpenDimensions
+from einsmith.models.onnx.inference import fold, infer_types
+from einsmith.models.onnx.meanings import MEANINGS, ON_WHOLE_NUMBERS
+from einsmith.models.onnx.meanings.builder import Builder, check_shape
+from einsmith.models.onnx.meanings.classifiers import chosen
+from einsmith.models.onnx.reader import Reader, Scope, check_reshape
+from einsmith.models.onnx.values import (
+    UNKNOWN,
+    Value,
+    constant,
+    dtype_of,
+    loaded,
+    shape_in,
+    typed,
+)
+
+MAX_CONSTANT_ELEMENTS = 1 << 26  # in all
+
+_NAMES_SHOWN = 40
+
+
+class Reading(NamedTuple):
+    """A node of the file that was spelled out, and what it gives."""
+
+    call: Call
+    outputs: list[Value]
+
+
+class Scores(NamedTuple):
+    value: Value
+    graph: Graph  # that ends in them
+
+
+class Trace(NamedTuple):
+    """The file's own nodes, once constants are worked out, for `onnx.reference` to run."""
+
+    readings: list[Reading]
+    opsets: Mapping[str, int]
+    input: Value
+    result: Value | None  # None for the margin of a comparison, which is no tensor of the file
+    scores: Scores | None  # that a label is chosen from
+
+
+class Runnable(NamedTuple):
+    graph: Graph
+    classes: Classes | None
+    trace: Trace
+
+
+class RunnableReader(Reader):
+    def __init__(self, model: onnx.ModelProto, folder: Path) -> None:
+        try:
+            super().__init__(model, folder, {})
+        except OpenDimensions as error:
+            raise ValueError(
+                f"only the batch may be left open; export the model with a size for {error.listed}"
+            ) from None
+        self._build = Builder(self._nodes)
+        self._constant_elements = 0
+        self._given: dict[Tensor, Value] = {}
+        self._readings: list[Reading] = []
+        self._values: dict[Tensor, Value] = {}  # a value of the file that each stands for
+
+    def read_runnable(self, wants_scores: bool, notes: list[str]) -> Runnable:
+        whole = self.read()
+        result, classes = self._result(whole, notes), None
+        if label := self._build.labels.get(result):
+            values = label.values[::-1] if label.is_mirrored else label.values
+            classes = Classes(values, label.sign, label.names)
+            if wants_scores:
+                result = chosen(self._build, label.scores, label.scores)
+            elif label.names:
+                shown = (f"{at} for {x!r:.80}" for at, x in enumerate(label.names[:_NAMES_SHOWN]))
+                more = ", and so on" * (len(label.names) > _NAMES_SHOWN)
+                notes.append(f"the labels are text, so the output is {', '.join(shown)}{more}")
+        nodes, needed = _needed_for(result, self._nodes)
+        _refuse_opaque(nodes)
+        inputs = tuple(x for x in whole.inputs if x in needed)
+        if not inputs:
+            raise ValueError("its output does not depend on any input")
+        if inputs[1:]:
+            names = ", ".join(f"{x.name!r:.80}" for x in inputs)
+            raise ValueError(f"a model must have one input, but this has {len(inputs)}: {names}")
+        value, scores = self._values.get(result), None
+        if label and wants_scores:
+            value = self._values.get(label.scores)
+        elif label and (held := self._values.get(label.scores)):
+            ending = Graph(inputs, _needed_for(label.scores, self._nodes)[0], (label.scores,))
+            scores = Scores(held, ending)
+        trace = Trace(self._readings, self._opsets, self._given[inputs[0]], value, scores)
+        return Runnable(Graph(inputs, nodes, (result,)), classes, trace)
+
+    def _read_graph(self, graph: onnx.GraphProto, outer: Scope) -> list[Value]:
+        outputs = super()._read_graph(graph, outer)
+        self._values |= {x.tensor: x for x in reversed(outputs)}
+        return outputs
+
+    def _result(self, whole: Graph, notes: list[str]) -> Tensor:
+        """A classifier's label, whose other outputs only explain it; or else the first."""
+        labels = [x for x in whole.outputs if x.is_integer and x.values is None]
+        if not labels and whole.outputs[1:]:
+            first, *others = (f"{x.name!r:.80}" for x in self._graph.output)
+            notes.append(f"the C gives the output {first}, and not {', '.join(others)}")
+        return (labels or whole.outputs)[0]
+
+    def _input(self, info: onnx.ValueInfoProto) -> Value:
+        """Whole numbers, such as pixels, are reals like any other."""
+        value = super()._input(info)
+        try:
+            if not value.is_resolved or value.tensor.dtype.kind == "O":
+                raise ValueError("it is not a tensor of numbers")
+            check_shape(value.shape)
+        except ValueError as error:
+            raise ValueError(f"input {info.name!r:.80} cannot be quantised: {error}") from None
+        tensor = Tensor(info.name, value.shape)
+        self._given[tensor] = self._values[tensor] = replace(value, tensor=tensor)
+        return self._given[tensor]
+
+    def _stored(self, name: str, proto: onnx.TensorProto) -> Value:
+        self._count_constant(math.prod(proto.dims))
+        return loaded(name, proto, self._folder)
+
+    def _count_constant(self, elements: int) -> None:
+        self._constant_elements += abs(elements)
+        if self._constant_elements > MAX_CONSTANT_ELEMENTS:
+            raise CannotRun(
+                f"its constants have over {MAX_CONSTANT_ELEMENTS:,} elements, which is the limit"
+            )
+
+    def _interpret(self, call: Call) -> list[Value]:
+        """A node that fails stays as an opaque one, since the output may not need it."""
+        names = list(call.proto.output)
+        types = [onnx.TypeProto() for _ in names]
+        reason = "einsmith does not have this operator"
+        try:
+            inferred = infer_types(call, self._opsets)
+            types = [inferred.get(name, onnx.TypeProto()) for name in names]
+            if (arrays := fold(call, types, self._opsets, MAX_ELEMENTS)) is not None:
+                self._count_constant(sum(x.size for x in arrays))
+                return list(map(constant, names, arrays))
+            check_reshape(call, list(map(typed, names, types)))
+            if call.kind in MEANINGS and all(x.is_resolved for x in call.reads):
+                return self._spelled_out(call, types)
+        except CannotRun:
+            raise
+        except (ValueError, TypeError, IndexError) as error:  # an attribute may be anything
+            reason = str(error) if call.kind in MEANINGS else reason
+        if call.kind in MEANINGS and not all(x.is_resolved for x in call.reads):
+            reason = ""  # the node that lost the shape is the one to blame
+        outputs = list(map(typed, names, map(self._completed, names, types)))
+        opaque = Opaque(str(call.proto.op_type), reason)
+        reads, writes = ([x.tensor for x in values] for values in (call.reads, outputs))
+        self._nodes.append(call.node(opaque, reads, writes))
+        return outputs
+
+    def _spelled_out(self, call: Call, types: list[onnx.TypeProto]) -> list[Value]:
+        element_type = types[0].tensor_type.elem_type
+        is_whole = element_type and dtype_of(element_type).kind in "biu"
+        if is_whole and call.kind not in ON_WHOLE_NUMBERS:
+            raise ValueError("it computes with whole numbers")
+        self._build.start(call, self._opsets.get("", 1))
+        results = MEANINGS[call.kind](replace(call, shapes=list(map(shape_in, types))), self._build)
+        tensors = [results] if isinstance(results, Tensor) else results
+        if any(call.proto.output[len(tensors) :]):
+            raise ValueError("only its first output can be given")
+        values = []
+        for tensor, type_ in zip(tensors, types, strict=False):
+            shape = (1,) if tensor.is_integer else tensor.shape
+            if UNKNOWN in shape_in(type_):
+                element_type = type_.tensor_type.elem_type or onnx.TensorProto.FLOAT
+                type_ = onnx.helper.make_tensor_type_proto(element_type, shape)
+            elif shape_in(type_) != shape and not tensor.is_integer:
+                raise ValueError(f"it gives the shape {shape}, where ONNX has {shape_in(type_)}")
+            values.append(Value(tensor, type_, tensor.values is not None))
+            self._values.setdefault(tensor, values[-1])
+        self._readings.append(Reading(call, values))
+        return values
+
+
+def _needed_for(result: Tensor, nodes: list[Node]) -> tuple[tuple[Node, ...], set[Tensor]]:
+    needed, kept = {result}, []
+    for node in reversed(nodes):
+        if not needed.isdisjoint(node.outputs):
+            kept.append(node)
+            needed.update(node.inputs)
+            needed.update(x for body in node.bodies for inner in body.nodes for x in inner.inputs)
+    return tuple(reversed(kept)), needed
+
+
+def _refuse_opaque(nodes: tuple[Node, ...]) -> None:
+    opaque = [(x.place, x.operator) for x in nodes if isinstance(x.operator, Opaque)]
+    blamed = [(place, what) for place, what in opaque if what.reason] or opaque
+    if blamed:
+        lines = (
+            f"\n  {place:.200} ({what.kind:.80}): {what.reason or 'its shapes are not known'}"
+            for place, what in blamed
+        )
+        count = f"{len(blamed)} node{'s' * (len(blamed) > 1)}"
+        raise ValueError(f"{count} cannot be quantised:{''.join(lines)}")

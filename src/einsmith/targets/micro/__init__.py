@@ -1,1 +1,0 @@
-"""Microcontrollers: from a graph to loops over real numbers, and from those to integers."""

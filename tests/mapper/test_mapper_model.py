@@ -1,0 +1,166 @@
+"""The accelerator cost model, against FactorFlow's results, Timeloop's and the literal walk."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import yaml
+from accelerators import nest_of, pick, random_architecture, random_mapping, random_nest
+from support import seeds, shared_file
+
+import einsmith as es
+from einsmith.mapper.accelerator.mappings import loops_of, parse_mapping
+from einsmith.mapper.accelerator.model import evaluate
+from einsmith.mapper.accelerator.nest import Window
+from einsmith.mapper.accelerator.task import Task
+from einsmith.mapper.accelerator.walk import walk
+from einsmith.mapper.descriptions import from_levels, shipped
+
+PRESETS = {"gemm": "gemm", "conv": "conv", "bconv": "conv", "tconv": "transposed-conv"}
+COLUMNS = ["in reads", "w reads", "out reads", "in writes", "w writes", "out writes"]
+
+
+def architectures():
+    return yaml.safe_load(shared_file("mapper/architectures.yaml").read_text())
+
+
+def test_the_shipped_architectures_are_factorflows():
+    given = architectures()
+    assert {name: from_levels(name, given[name]) for name in shipped()} == shipped()
+    assert len(shipped()) == 8
+
+
+def test_every_result_of_factorflow():
+    cases, given = (
+        json.loads(shared_file("mapper/golden.json").read_text())["cases"],
+        architectures(),
+    )
+    assert len(cases) == 366
+    for case in cases:
+        options = {key: case.get(key, False) for key in ("bias", "free_drains")}
+        problem = PRESETS[case["kind"]], case["shape"], given[case["arch"]]
+        result = es.map(*problem, model="factorflow", mapping=case["mapping"], **options)
+        assert (result.counts, result.mapping) == (case["counts"], case["mapping"])
+        assert [result.energy_pj, result.latency_cycles, result.utilisation] == pytest.approx(
+            [case["energy_pj"], case["latency"], case["util"]], rel=1e-9
+        )
+        assert ("break its `order`" in str(result.notes)) == case.get("breaks_order", False)
+
+
+def test_timeloops_published_counts():
+    """They differ only in an older version's first fills, and in one halo."""
+    for case in json.loads(shared_file("mapper/timeloop/cases.json").read_text()):
+        prices = {"memory": {"read_pj": 1, "write_pj": 1}, "fanout": {}}
+        levels = [level | prices[level["type"]] for level in case["levels"]]
+        levels.append({"name": "MAC", "type": "compute", "mac_pj": 1})
+        options = {"mapping": case["mapping"], "model": "factorflow", "free_drains": True}
+        result = es.map("conv", case["shape"], levels, **options)
+        differing = {
+            f"{level}.{name}"
+            for level, operands in case["reads_fills_updates"].items()
+            for name, (reads, fills, updates) in operands.items()
+            if result.counts[level][["in", "w", "out"].index(name) :: 3] != [reads, fills + updates]
+        }
+        assert differing == {text.partition(":")[0] for text in case["differs_from_model"]}
+        assert result.latency_cycles == case["cycles"]
+
+
+def task_of(arch, kind, mapping, **steps):
+    loops, shape = parse_mapping(mapping), steps
+    for name, size in (loop for level in loops.values() for loop in level):
+        shape[name] = shape.get(name, 1) * size
+    task = Task(shipped()[arch], nest_of(kind, shape))
+    return task, loops_of(task, loops)
+
+
+@pytest.mark.parametrize(
+    ("case", "level", "column", "factorflow", "default", "literal"),
+    [
+        (("simba", "gemm", {"DRAM": "N2", "PEAccuBuffer": "M8"}), 3, "in reads", 2, 16, 16),
+        (("eyeriss", "gemm", {"DRAM": "M8"}), 4, "in writes", 8, 8, 1),
+        (("eyeriss", "gemm", {"DRAM": "K4 M2"}), 6, "out reads", 20, 20, 14),
+        (
+            ("eyeriss", "gemm", {"GlobalBuffer": "K2 M2", "SACols": "K4"}),
+            6,
+            "out writes",
+            24,
+            24,
+            18,
+        ),
+        (("eyeriss_conv", "conv", {"SACols": "Q4", "SARows": "S3"}), 1, "in reads", 12, 12, 6),
+        (("eyeriss_conv", "tconv", {"GlobalBuffer": "P4 R3"}), 1, "out reads", 6, 12, 12),
+        (("eyeriss_conv", "conv", {"DRAM": "P4", "GlobalBuffer": "R3"}), 0, "in reads", 8, 12, 12),
+    ],
+)
+def test_the_known_departures_from_the_walk(case, level, column, factorflow, default, literal):
+    task, loops = task_of(*case, Rdilation=2 if level == 0 else 1)
+    results = (
+        evaluate(replace(task, is_factorflow=True), loops),
+        evaluate(task, loops),
+        walk(task, loops),
+    )
+    assert [x.counts[level][COLUMNS.index(column)] for x in results] == [
+        factorflow,
+        default,
+        literal,
+    ]
+
+
+def test_strides_count_towards_a_buffer():
+    problem = "conv", {"c": 1, "m": 1, "p": 8, "r": 3, "stride": 4}
+    levels = [
+        {"name": "Main", "type": "memory", "read_pj": 1, "write_pj": 1},
+        {
+            "name": "Buffer",
+            "type": "memory",
+            "read_pj": 1,
+            "write_pj": 1,
+            "size": 10,
+            "keeps": "in",
+        },
+        {"name": "MAC", "type": "compute", "mac_pj": 1},
+    ]
+    es.map(*problem, levels, mapping={"Buffer": "P8 R3"}, model="factorflow")
+    with pytest.raises(ValueError, match="Buffer: the tiles of in take 24 values"):
+        es.map(*problem, levels, mapping={"Buffer": "P8 R3"})
+
+
+def test_everything_leaks_for_the_whole_run():
+    free = {"type": "memory", "read_pj": 0, "write_pj": 0}
+    levels = [
+        free | {"name": "Main", "read_bw": 0.5},
+        {"name": "Lanes", "type": "fanout", "mesh": 3},
+        free | {"name": "Buffer", "leak_pj": 1},
+        {"name": "MAC", "type": "compute", "mac_pj": 0, "leak_pj": 10},
+    ]
+    problem = "gemm", {"m": 1, "n": 1, "k": 5}, levels
+    default, faulty = (
+        es.map(*problem, mapping={"Main": "K5"}, model=x) for x in ("default", "factorflow")
+    )
+    assert (default.latency_cycles, default.energy_pj) == (20, 3 * (1 + 10) * 20)
+    assert faulty.energy_pj == 3 * (1 * 5 + 10 * 1)
+
+
+def test_a_window_spans_its_distinct_values():
+    for a, b, first, second in np.ndindex(4, 4, 7, 7):
+        values = {(a + 1) * i - (b + 1) * j for i in range(first + 1) for j in range(second + 1)}
+        window = Window.of(("P", a + 1), ("R", -b - 1))
+        assert window.span({"P": first + 1, "R": second + 1}) == len(values)
+
+
+@seeds(3, 60)
+def test_the_default_model_never_counts_less_than_the_walk(seed):
+    rng, checked = np.random.default_rng(seed), 0
+    while checked < 25:
+        nest = random_nest(rng, 200)
+        architecture = pick(rng, [*shipped().values(), *[None] * 16]) or random_architecture(
+            rng, nest
+        )
+        task = Task(architecture, nest, free_drains=rng.random() < 0.2)
+        if loops := random_mapping(rng, task, tries=20):
+            counts, literal = evaluate(task, loops).counts, walk(task, loops)
+            for at, memory in architecture.memories.items():
+                assert np.all(np.array(counts[at]) >= literal.counts[at]), (task, loops)
+                assert literal.peaks[at] <= memory.capacity
+            checked += 1
