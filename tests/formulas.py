@@ -55,7 +55,7 @@ MATRICES = {"i": 20, "j": 24, "k": 1000}
 DIAGONALS = np.minimum(np.arange(1, 1200), np.arange(1199, 0, -1))
 TENS = np.arange(10.0) ** 2
 
-QUICK = {
+CASES = {
     "a sum of differences": Case("e[] = sum(a[i] - b[i])", {"i": 3}, {"a": LARGE, "b": SMALL}, 2),
     "a divisor in a sum": Case("e[] = sum(x[i] / 1000)", {"i": 900}, {"x": full(1e36, 900)}, 9e35),
     "a scatter in 16 bits": Case(
@@ -72,8 +72,6 @@ QUICK = {
         "y[i] = a[i] * b[i] + c[i]", {"i": 2}, {"a": None, "b": [NAN, INF], "c": [1, 2]}, [1, 2]
     ),
     "an infinite tap of a scatter": scatter_case([1, 2, 3, 4, 5, 6], [INF, 1, 1], 8, 1, 1, 0),
-}
-OTHERS = {
     "differences along a longer axis": Case(
         "d[i] = u[i+1] - u[i]", {"i": 9}, {"u": TENS}, np.diff(TENS)
     ),
@@ -172,10 +170,10 @@ OTHERS = {
 }
 
 
-def cases(quick=tuple(QUICK)):
+def cases(quick):
     """Parametrises `case`. Each costs a compile, so all but the `quick` ones are marked slow."""
     marked = [
         pytest.param(case, id=name, marks=() if name in quick else pytest.mark.slow)
-        for name, case in (QUICK | OTHERS).items()
+        for name, case in CASES.items()
     ]
     return pytest.mark.parametrize("case", marked)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from exports import Export
-from formulas import OTHERS, QUICK, cases
+from formulas import CASES, cases
 from fusions import fuse
 from layers import channels_last, check_all_passes, random_layer
 from numpy.testing import assert_array_equal
@@ -29,12 +29,12 @@ def on_numpy(text, sizes, arrays, dtype="float64"):
     return given[name]
 
 
-@cases(quick=QUICK | OTHERS)
+@cases(quick=CASES)
 def test_through_numpy(case):
     case.check(on_numpy(case.text, case.sizes, case.arrays(), case.dtype))
 
 
-@cases()
+@cases(quick=["a sum of differences", "an absent factor", "an infinite tap of a scatter"])
 @pytest.mark.parametrize("always", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_on_the_kernels(case, always, monkeypatch):
     fuse(monkeypatch, always)
@@ -142,7 +142,7 @@ def test_a_transposed_convolution_spreads_a_nan_only_where_it_lands():
     assert (sorted(set(rows)), sorted(set(columns)), len(rows)) == ([0, 2, 4], [1, 3, 5], 9)
 
 
-@seeds(1, 12)
+@seeds(0, 12)  # The tests of each form sample this.
 def test_convolutions_of_numbers_that_are_not_finite(seed):
     rng = np.random.default_rng(seed)
     dtype = ["float32", "float64", "float16"][seed % 3]

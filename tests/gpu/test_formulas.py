@@ -13,7 +13,7 @@ import einsmith as es
 from einsmith.frontends.formula import make_formula
 
 
-@cases(quick=["the sign of zero", "an absent factor", "an infinite tap of a scatter"])
+@cases(quick=["an absent factor", "an infinite tap of a scatter"])
 @pytest.mark.parametrize("always", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_program(case, always, monkeypatch):
     fuse(monkeypatch, always)
