@@ -204,6 +204,45 @@ def test_data_frames_are_matched_by_name():
         assert np.array_equal(data.answers, classify(COUNTS))
 
 
+def test_text_in_a_data_frame_is_read_as_in_a_file(tmp_path):
+    pandas = pytest.importorskip("pandas")
+    frame = pandas.DataFrame(INPUTS, columns=["a", "b", "c"])
+    frame = frame.assign(pose=["walk", "Sit", "run"], remark=["ok", None, "late"])
+    frame.to_csv(tmp_path / "rows.csv", index=False)
+    wanted = Wanted(3, 1, 3, ("sit", "walk", "run"))
+    for given in (tmp_path / "rows.csv", frame, frame.astype({"pose": "category", "a": str})):
+        data = datasets.read_dataset(given, "calibrate", wanted, [])
+        assert (data.inputs.tolist(), data.answers.tolist()) == (INPUTS, LABELS)
+    with pytest.raises(ValueError, match="row 3, column 'pose': 'run' is not one of the model's"):
+        datasets.read_dataset(frame, "calibrate", Wanted(3, 1, 2, ("sit", "walk")), [])
+    for given in (frame[["a", "b", "remark"]], (frame[["a", "b", "remark"]], [1, 0, 2])):
+        with pytest.raises(ValueError, match="row 1, column 'remark': 'ok' is not a number"):
+            datasets.read_dataset(given, "calibrate", wanted, [])
+
+
+def test_a_label_does_not_stand_in_for_a_missing_input(tmp_path):
+    def notes_on(header, last=SMALL[:, 0]):
+        path = table(tmp_path / "rows.csv", header, COUNTS[:, :2], last)
+        datasets.read_dataset(path, "calibrate", CLASSIFIER, notes := [])
+        return notes
+
+    for name in ("activity", "Species", "true_label"):
+        with pytest.raises(ValueError, match=f"a label, in column '{name}', and 2 inputs, not 3"):
+            notes_on(f"ax,az,{name}")
+    for header in ("ax,az,fruit", "roll,yaw,class id", "roll,yaw,y"):
+        assert "is taken as an input" in notes_on(header)[0]
+    assert not notes_on("ax,ay,az") + notes_on("x,y,z") + notes_on("ax,az,heat", COUNTS[:, 2])
+
+
+@pytest.mark.parametrize("labels", [[], ["activity"]])
+def test_a_column_too_many_is_refused_with_all_their_names(labels, tmp_path):
+    path = table(
+        tmp_path / "rows.csv", "timestamp,ax,ay,az,activity", range(60), COUNTS, SMALL[:, 0]
+    )
+    with pytest.raises(ValueError, match=r"\(timestamp, ax, ay, az, activity\), .* remove each"):
+        datasets.read_dataset(path, "calibrate", CLASSIFIER._replace(labels=labels), [])
+
+
 def read_both(folder, first, second, wanted=CLASSIFIER):
     """Returns the test rows, and the notes on them."""
     (folder / "a.csv").write_text(first)

@@ -71,6 +71,16 @@ def test_an_output_far_from_zero_keeps_its_variation(tmp_path):
     assert re.match("widened to (16|32) bits for output", model.report["notes"][0])
 
 
+@pytest.mark.parametrize("count", [2, 4])
+def test_a_few_calibration_rows_are_measured_against_their_spread(count, tmp_path):
+    path = saved(tmp_path, [node("Gemm", "x w b", "y")], w=normal(8, 1), b=[1013])
+    model = es.quantize(path, calibrate=ROWS[:count], bits=8)
+    expected = errors(model, path, ROWS[:count]).max()
+    assert model.report["accuracy"]["error"] == pytest.approx(expected, abs=0.05)
+    assert "of their own spread" in str(model)
+    assert "of their size" in str(es.quantize(path, calibrate=ROWS[[0] * (count - 1)]))
+
+
 def test_small_outputs_survive_beside_large_ones(tmp_path):
     nodes = [node("Gemm", "x w b", "boxes"), node("MatMul", "x v", "logits")]
     nodes += [node("Sigmoid", "logits", "scores"), node("Concat", "boxes scores", "y", axis=1)]
@@ -201,13 +211,18 @@ def test_a_fault_in_the_reader_shows(label, tmp_path, monkeypatch):
     assert facts["agreement"] < 70 if label else facts["error"] > 100
 
 
-def test_a_cast_to_half_precision_counts_where_it_matters(tmp_path):
-    nodes = [node("Add", "x b", "raised"), node("Cast", "raised", "y", to=onnx.TensorProto.FLOAT16)]
+@pytest.mark.parametrize(("kind", "most", "far"), [("FLOAT16", 0.1, 2000), ("BFLOAT16", 0.5, 200)])
+def test_a_cast_to_half_precision_counts_where_it_matters(kind, most, far, tmp_path):
+    nodes = [
+        node("Add", "x b", "raised"),
+        node("Cast", "raised", "y", to=getattr(onnx.TensorProto, kind)),
+    ]
+    nodes.append(node("Cast", "y", "z", to=onnx.TensorProto.FLOAT))
     assert (
-        es.quantize(saved(tmp_path, nodes, b=0), calibrate=ROWS).report["accuracy"]["error"] < 0.1
+        es.quantize(saved(tmp_path, nodes, b=0), calibrate=ROWS).report["accuracy"]["error"] < most
     )
-    with pytest.raises(ValueError, match=r"node 'y' \(Cast\) differs"):
-        es.quantize(saved(tmp_path, nodes, b=2000), calibrate=ROWS)
+    with pytest.raises(ValueError, match=r"node 'y' \(Cast\) differs.* in float32"):
+        es.quantize(saved(tmp_path, nodes, b=far), calibrate=ROWS)
 
 
 def test_c_that_differs_from_its_twin_is_refused(tmp_path, monkeypatch):
@@ -233,3 +248,9 @@ def test_a_mixture_needs_no_more_ram_than_16_bits(max_loss, tmp_path):
     options = {"calibrate": np.random.default_rng(2).normal(size=(60, 240)), "in_place": True}
     mixed = es.quantize(path, bits="mixed", max_loss=max_loss, **options).report
     assert mixed["ram_bytes"] <= es.quantize(path, **options).report["ram_bytes"]
+
+
+def test_a_model_is_called_on_a_data_frame_that_also_has_text(tmp_path):
+    frame = pytest.importorskip("pandas").DataFrame(ROWS, columns=list("abcdefgh"))
+    model = es.quantize(chain(tmp_path, 1), calibrate=frame)
+    assert np.array_equal(model(frame.assign(remark="ok").iloc[:, ::-1]), model(ROWS))

@@ -100,6 +100,39 @@ def test_a_mask_sets_no_scale(kind, size, rng, tmp_path):
     check(path, rows, 0.05, bits=8)
 
 
+HIDDEN_ROWS = {
+    "constant": [("Add", "x mask")],
+    "scaled": [("Sub", "x lift"), ("Div", "t0 three"), ("Transpose", "t1", {"perm": [0, 1, 2]})],
+    "two masks": [("Add", "x mask"), ("Add", "t0 last")],
+    "product": [("Mul", "t1 huge"), ("Add", "x t2")],
+    "least float": [("Mul", "t1 least"), ("Add", "t2 x")],
+    "where": [("Where", "t0 huge zero"), ("Add", "x t2"), ("Reshape", "t3 shape")],
+}
+
+
+@pytest.mark.parametrize("kind", HIDDEN_ROWS)
+def test_a_row_that_an_added_mask_hides_is_uniform(kind, rng, tmp_path):
+    nodes = HIDDEN_ROWS[kind]
+    if nodes[0][0] in ("Mul", "Where"):
+        nodes = [("Less", "x one"), ("Cast", "t0", {"to": 1}), *nodes]
+    mask = np.array([[0, 0, -1e9], [-1e9] * 3])
+    numbers = {"zero": 0.0, "one": 1.0, "three": 3.0, "huge": -1e9, "least": -3.4e38}
+    numbers |= {"mask": mask, "lift": -mask, "last": mask[0], "shape": [2, 3]}
+    path = saved(tmp_path, (2, 3), *nodes, ("Softmax", f"t{len(nodes) - 1}"), **numbers)
+    rows = rng.integers(-8, 8, (60, 2, 3)) / 4 + 0.125
+    model = es.quantize(path, calibrate=rows)
+    assert not any("differs" in note for note in model.report["notes"])
+    assert abs(in_c(model, rows, tmp_path) - in_runtime(path, rows)).max() < 0.005
+
+
+def test_the_report_shows_scores_that_a_mask_only_coarsens(rng, tmp_path):
+    path = saved(tmp_path, 3, ("Add", "x mask"), ("Softmax", "t0"), mask=[-1e7] * 3)
+    rows = rng.normal(size=(60, 3))
+    model = es.quantize(path, calibrate=rows, max_loss=1000)
+    expected = 100 * loss(model(rows), in_runtime(path, rows))
+    assert model.report["accuracy"]["error"] == pytest.approx(expected, rel=0.05)
+
+
 MASKINGS = {
     "fill": lambda scores, x: scores.masked_fill(torch.ones(6, 6).triu(1) > 0, -1e9),
     "infinite fill": lambda scores, x: scores.masked_fill(torch.ones(6, 6).triu(1) > 0, -math.inf),

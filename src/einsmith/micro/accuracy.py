@@ -18,7 +18,7 @@ from einsmith.toolchain.errors import C_REMEDY, BuildError
 
 _MEASURES = (
     *("float", "quantized", "agreement"),
-    *("error", "worst_output", "float_rmse", "quantized_rmse"),
+    *("error", "error_against", "worst_output", "float_rmse", "quantized_rmse"),
 )
 _NOTABLE = 2  # per cent
 _ROWS_COMPARED = 16
@@ -100,6 +100,7 @@ def accuracy_of(
         notes += _input_notes(build, baseline, loss)
     facts: dict[str, Any] = {"data": "test" if others else "calibration", "rows": len(found)}
     facts |= dict.fromkeys(_MEASURES) | {"error": loss.error, "worst_output": loss.output}
+    facts["error_against"] = None if loss.error is None else loss.against
     results = {"float": baseline.outputs, "quantized": found}
     if loss.labels is not None:
         facts["agreement"] = 100 - loss.labels

@@ -8,7 +8,7 @@ import numpy as np
 
 from einsmith.integers import ceil_div
 from einsmith.ir.dtypes import Array
-from einsmith.micro.loops.spreads import ENOUGH_ROWS, spreads_of
+from einsmith.micro.loops.spreads import ENOUGH_ROWS, spreads_of, varies
 from einsmith.micro.loops.steps import Program
 from einsmith.models.data.datasets import Classes, Dataset
 
@@ -19,6 +19,7 @@ class Loss(NamedTuple):
     labels: float | None  # that differ
     error: float | None  # of the worst output: the root mean square, over its spread
     output: int | None = None  # which that is
+    against: str = "spread"  # or "size", if no output varies
 
     @property
     def figure(self) -> float:
@@ -28,7 +29,7 @@ class Loss(NamedTuple):
     def __str__(self) -> str:
         parts = [f"{self.labels:.3g}% of the labels differ"] if self.labels is not None else []
         if self.error is not None:
-            parts.append(f"output {self.output} is off by {self.error:.3g}% of its spread")
+            parts.append(f"output {self.output} is off by {self.error:.3g}% of its {self.against}")
         return ", and ".join(parts)
 
 
@@ -37,6 +38,7 @@ class Baseline(NamedTuple):
     outputs: Array
     spreads: Array | None  # None for labels
     classes: Classes | None = None  # where real outputs are scores, how a label follows from them
+    against: str = "spread"  # what `spreads` holds
 
     @staticmethod
     def of(
@@ -57,7 +59,8 @@ class Baseline(NamedTuple):
         seen = outputs
         if calibration and len(outputs) < ENOUGH_ROWS:
             seen = np.vstack([calibration.outputs, outputs])
-        return Baseline(data.inputs, outputs, spreads_of(program, seen), classes)
+        against = "spread" if varies(seen) else "size"
+        return Baseline(data.inputs, outputs, spreads_of(program, seen), classes, against)
 
     def sample(self, most_rows: int) -> Baseline:
         step = ceil_div(len(self.rows), most_rows)
@@ -81,4 +84,4 @@ class Baseline(NamedTuple):
         if self.spreads is None:
             return Loss(share, None)
         errors = np.sqrt(np.mean((found - self.outputs) ** 2, axis=0)) / self.spreads
-        return Loss(share, 100 * float(errors.max()), int(errors.argmax()))
+        return Loss(share, 100 * float(errors.max()), int(errors.argmax()), self.against)

@@ -61,6 +61,10 @@ class FileCheck:
         self.fault = (
             f"einsmith's version of {where} differs from the file's, even in floating point"
         )
+        if call and call.kind in ("Cast", "CastLike"):
+            self.fault += (
+                ": it does not round to a float of 16 bits, so export the model in float32"
+            )
         return self._values(result, rows)
 
     def _values(self, wanted: Value, rows: Array) -> Array:

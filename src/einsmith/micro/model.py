@@ -73,12 +73,13 @@ class QuantizedModel:
     def _rows(self, rows: Any) -> Array:
         if self._missing:
             raise ValueError(f"the model calls {self._missing[0]}, so pass its C file in link=")
-        values, size = as_numbers(rows, "the input"), self._build.program.input.size
+        size = self._build.program.input.size
         header = list(map(str, getattr(rows, "columns", ())))
         if self._columns and (order := self._columns.inputs_in(header)):
-            values = values[:, order]
+            rows = rows[[rows.columns[at] for at in order]]
         elif self._columns and len(header) == size:
             check_order(Columns([*range(size)], [], tuple(header)), self._columns, "the input", [])
+        values = as_numbers(rows, "the input")
         if values.size != size and (not values.size or math.prod(values.shape[1:]) != size):
             raise ValueError(f"the model takes rows of {size} inputs, not the shape {values.shape}")
         return values.reshape(-1, size)

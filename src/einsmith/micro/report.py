@@ -79,6 +79,9 @@ def _accuracy_lines(facts: dict[str, Any] | None) -> list[tuple[str, str]]:
         return [("accuracy", "not measured")]
     ours = facts["measured_on"]
     lines = [("scored on", f"{facts['rows']:,} {facts['data']} row{'s' * (facts['rows'] > 1)}")]
+    against = "own spread"
+    if facts.get("error_against") == "size":
+        against = "size (these rows give them no spread)"
     for key, label, text in (
         ("float", "accuracy", "{quantized:.2f}% in {ours}, {float:.2f}% in floating point"),
         (
@@ -90,11 +93,11 @@ def _accuracy_lines(facts: dict[str, Any] | None) -> list[tuple[str, str]]:
         (
             "error",
             "outputs",
-            "off by {error:.3g}% of their own spread at worst, in output {worst_output}",
+            "off by {error:.3g}% of their {against} at worst, in output {worst_output}",
         ),
     ):
         if facts[key] is not None:
-            lines.append((label, text.format(ours=f"the {ours}", **facts)))
+            lines.append((label, text.format(ours=f"the {ours}", against=against, **facts)))
     if facts["float"] is None and facts["quantized"] is not None:
         lines.append(("accuracy", f"{facts['quantized']:.2f}% in the {ours}"))
     if facts["float_rmse"] is None and facts["quantized_rmse"] is not None:

@@ -9,7 +9,6 @@ from einsmith.micro.loops.evaluate import Machine, Scope
 from einsmith.micro.loops.steps import Assign, Program
 from einsmith.micro.loops.values import Apply, Dot, Expression, Number
 
-_LEAST_ROWS = 5  # from which a standard deviation says anything
 ENOUGH_ROWS = 20  # with fewer, some spread among many is small by chance
 _CHANCE = 4  # the factor by which it may be
 _FLOAT_NOISE = 1e-9  # of a value; an output that varies less is constant
@@ -54,13 +53,18 @@ class _Tracer(Machine):
         return np.where(first * second == 0, 0, np.maximum(first, second))
 
 
+def varies(outputs: Array) -> bool:
+    """Tells whether any output has a spread over the rows. If none has, their size stands in."""
+    return bool((outputs.std(axis=0) > _FLOAT_NOISE * abs(outputs).max(axis=0)).any())
+
+
 def spreads_of(program: Program, outputs: Array) -> Array:
     """Returns each output's standard deviation over the rows, or a stand-in where it has none.
 
     The probability of a class that no row has is nearly constant, and so is a ReLU that hardly ever
     fires. Such an output gets a share of the spread of the others from the same function.
     """
-    if len(outputs) < _LEAST_ROWS:
+    if len(outputs) == 1:
         return np.full(outputs.shape[1], np.sqrt(np.mean(outputs**2)) or 1.0)
     spreads, sizes = outputs.std(axis=0), abs(outputs).max(axis=0)
     spreads[spreads <= _FLOAT_NOISE * sizes] = 0

@@ -12,9 +12,15 @@ from einsmith.ir.dtypes import Array
 from einsmith.models.data.tables import Table
 
 _LABEL_NAMES = ("label", "labels", "class", "target", "y")
+# These often head a label, but a feature may be called so too.
+_LIKELY_LABEL_NAMES = (
+    *("activity", "category", "diagnosis", "digit", "gesture", "ground truth", "outcome"),
+    *("pose", "species"),
+)
 _NUMBERING_NAMES = ("id", "index", "row", "sample", "unnamed 0")
 _MOST_CANDIDATES = 16  # of more, only the first and the last column are tried
 _ROWS_TRIED = 64
+_NAMES_SHOWN = 12
 _CLEAR_FIT = 0.5  # on a scale from chance, 0, to perfect, 1
 
 
@@ -100,6 +106,8 @@ class Chooser:
                 self._require_numbers(self._all)
             answers = self._answers_among(kept)
             inputs = [at for at in kept if at not in answers]
+            if not answers:
+                self._check_inputs(inputs)
         self._require_numbers([*inputs, *answers])
         return Columns(inputs, answers, header)
 
@@ -107,6 +115,32 @@ class Chooser:
         for at in columns:
             if error := self._table.text_columns.get(at):
                 raise error
+
+    def _check_inputs(self, inputs: list[int]) -> None:
+        """If an input is missing, the label fills its place, and the count of columns is right."""
+        if not self._names:
+            return
+        is_classifier = max(self._wanted.classes, self._wanted.outputs) > 1
+        families = Counter(_stem(self._names[at]) for at in inputs)
+        for at in inputs:
+            name = self._names[at]
+            is_named = name in _LIKELY_LABEL_NAMES or name.endswith("label")
+            is_hinted = is_named or not {*name.split()}.isdisjoint(_LABEL_NAMES[:-1])
+            is_odd = families[_stem(name)] == 1 and len(families) == 2 < len(inputs)
+            if not (is_hinted or is_odd or self._named_as_labels([at])):
+                continue
+            fits = is_classifier and self._could_answer([at], is_named)
+            if is_named and fits:
+                raise ValueError(
+                    f"{self._source} has a label, in {self._shown([at])}, and {len(inputs) - 1} "
+                    f"inputs, not {len(inputs)}; add the missing input, or rename that column if "
+                    "it is one"
+                )
+            if fits or is_hinted or name == "y":
+                self._notes.append(
+                    f"{self._shown([at])} of {self._source} is taken as an input; if it is the "
+                    "label, an input is missing"
+                )
 
     def _check_empty_columns(self) -> None:
         """Those at the end have a name and no cells."""
@@ -118,7 +152,8 @@ class Chooser:
             raise ValueError(f"{self._source} has no numbers in its column {name}")
 
     def inputs_alone(self) -> Columns:
-        return Columns(self._matched_by_name() or self._all, [], self._header)
+        self._require_numbers(inputs := self._matched_by_name() or self._all)
+        return Columns(inputs, [], self._header)
 
     def _is_numbered(self, kept: list[int]) -> bool:
         """Tells whether the first column only counts the rows."""
@@ -163,10 +198,7 @@ class Chooser:
     def _answers_among(self, kept: list[int]) -> list[int]:
         features, outputs, *_ = self._wanted
         if (count := len(kept) - features) not in (0, 1, outputs):
-            wanted = f"{features} inputs, or a label and then those"
-            raise ValueError(
-                f"{self._source} has {len(self._all)} columns, but the model takes {wanted}"
-            )
+            raise self._miscount(kept)
         found = self._named_as_labels(kept)
         if self._table.class_column is not None:
             found = [self._table.class_column]
@@ -185,6 +217,20 @@ class Chooser:
                 f"{self._source} has {labels} and {len(kept) - len(found)} inputs, not {features}"
             )
         return found or (self._inferred(kept, count) if count else [])
+
+    def _miscount(self, kept: list[int]) -> ValueError:
+        features = self._wanted.features
+        names = [f"{self._header[at]:.40}" for at in kept if self._header]
+        names[_NAMES_SHOWN:-1] = ["..."] * (len(names) > _NAMES_SHOWN + 1)
+        found = f"{len(kept)} columns" + " of numbers" * (kept != self._all)
+        found += f" ({', '.join(names)})" * bool(names)
+        remedy = "add the missing inputs"
+        if len(kept) > features:
+            remedy = "remove each column that is neither an input nor the label"
+        return ValueError(
+            f"{self._source} has {found}, but the model takes {features} inputs, and perhaps a "
+            f"label; {remedy}"
+        )
 
     def _told_by_name(self) -> list[int]:
         told = set(map(_plain, self._wanted.labels))

@@ -9,7 +9,7 @@ import numpy as np
 
 from einsmith.ir.dtypes import Array
 from einsmith.models.data.columns import Chooser, Columns, Wanted, check_order
-from einsmith.models.data.tables import Table, as_numbers, read_table
+from einsmith.models.data.tables import Table, as_numbers, frame_table, read_table
 
 
 class Dataset(NamedTuple):
@@ -54,7 +54,7 @@ def read_dataset(
             )
         answers = answers.reshape(rows, -1)
     else:
-        table = _as_table(given, role)
+        table = _as_table(given, role, wanted.class_names)
     chooser = Chooser(table, source, wanted, earlier, notes)
     columns = chooser.columns() if answers is None else chooser.inputs_alone()
     if earlier:
@@ -74,9 +74,10 @@ def _answers(given: Any, role: str, classes: Sequence[str]) -> Array:
         raise ValueError(f"{role}: {error!s:.40} is not one of the model's classes") from None
 
 
-def _as_table(given: Any, role: str) -> Table:
-    """A data frame keeps the names of its columns."""
+def _as_table(given: Any, role: str, classes: Sequence[str] = ()) -> Table:
+    if hasattr(given, "columns") and len(given) and len(given.columns):
+        return frame_table(given, role, classes)
     values = np.atleast_2d(as_numbers(given, role))
     if not values.size:
         raise ValueError(f"{role} holds no rows")
-    return Table(values.reshape(len(values), -1), tuple(map(str, getattr(given, "columns", ()))))
+    return Table(values.reshape(len(values), -1))

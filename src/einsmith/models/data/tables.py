@@ -1,9 +1,10 @@
-"""Reads tables of numbers: `.npy` files, and text as people and spreadsheets save it."""
+"""Reads tables of numbers: `.npy` files, data frames, and text as people save it."""
 
 import csv
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain, dropwhile
+from numbers import Real
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -68,6 +69,40 @@ def as_numbers(given: Any, source: object) -> Array:
         limit = f"numbers must lie within {MAX_MAGNITUDE:g} of zero"
         raise ValueError(f"{source} holds {values[at]} at {list(at)}; {limit}")
     return values
+
+
+def frame_table(frame: Any, source: str, classes: Sequence[str]) -> Table:
+    """Reads a data frame's columns of text as it would those of a file."""
+    header, cells = tuple(map(str, frame.columns)), np.asarray(frame)
+    if cells.dtype.kind in "biuf":
+        return Table(as_numbers(cells, source), header)
+    values, class_column, text_columns = np.zeros(cells.shape), None, {}
+    fold = _folding(classes)
+    positions = {fold(x): position for position, x in enumerate(classes)}
+    words = {x for x in positions if not _NUMBER.fullmatch(x)}
+
+    def refusal(at: int, is_sound: Sequence[object], cause: str) -> ValueError:
+        row = [*map(bool, is_sound)].index(False)
+        place = f"row {row + 1}, column {header[at]!r:.40}"
+        return ValueError(f"{source}, {place}: {str(cells[row, at])!r:.40} {cause}")
+
+    for at, column in enumerate(cells.T):
+        if all(isinstance(x, Real | np.bool_) for x in column):
+            values[:, at] = column
+            continue
+        texts = [fold(str(x).strip()) for x in column]
+        is_number = [None if "," in x else _NUMBER.fullmatch(x) for x in texts]
+        if class_column is None and not words.isdisjoint(texts):
+            if not all(is_class := [x in positions for x in texts]):
+                raise refusal(at, is_class, "is not one of the model's classes")
+            values[:, at], class_column = [positions[x] for x in texts], at
+        elif all(is_number):
+            values[:, at] = list(map(float, texts))
+        else:
+            text_columns[at] = refusal(at, is_number, "is not a number")
+            if any(x and x[0].lower() != "nan" for x in is_number):
+                raise text_columns[at]
+    return Table(as_numbers(values, source), header, class_column, text_columns)
 
 
 def read_array(path: Path) -> Array:
@@ -170,14 +205,16 @@ def _refusal(path: Path, row: _Row, column: int, cause: str) -> ValueError:
     return ValueError(f"{path}, {place}: {row.cells[column]!r:.40} {cause}")
 
 
+def _folding(classes: Sequence[str]) -> Callable[[str], str]:
+    """Letter case counts only where it tells two classes apart."""
+    return str.casefold if len({x.casefold() for x in classes}) == len(classes) else str
+
+
 def _number_classes(
     path: Path, rows: list[_Row], margin: int, classes: Sequence[str]
 ) -> int | None:
-    """Replaces each class's name with its position, and gives their column.
-
-    Letter case counts only where it tells two classes apart.
-    """
-    fold = str.casefold if len({x.casefold() for x in classes}) == len(classes) else str
+    """Replaces each class's name with its position, and gives their column."""
+    fold = _folding(classes)
     if not (words := {x for x in classes if not _NUMBER.fullmatch(x)}):
         return None
 

@@ -1,6 +1,7 @@
 """Runs a file's own nodes in `onnx.reference`, so that a fault in the reader shows in the figures.
 
 It goes a node at a time, in double precision, so that float32's rounding is not taken for a fault.
+Only a mask's sum with the scores of a softmax is rounded, since models rely on what that loses.
 """
 
 import warnings
@@ -22,6 +23,9 @@ from einsmith.models.onnx.values import Value, dtype_of
 _ELEMENTS_AT_ONCE = 1 << 22
 _TOLERANCE = 1e-5  # of a tensor's greatest value
 _SOUND_BATCH_NORM = 15  # the opset; in earlier ones the evaluator takes it to be training
+_COARSE = 2.0**17  # from which float32's steps show in a softmax
+_SUMS = ("Add", "Sub", "Sum")
+_PASS_MASKS = (*_SUMS, "Mul", "Div", "Where", "Reshape", "Transpose", "Flatten", "Cast", "Identity")
 
 
 class _Evaluation(NamedTuple):
@@ -34,6 +38,22 @@ def _doubled(array: Any) -> Any:
     """Kind `V` is that of the narrow floats."""
     is_real = array is not None and np.asarray(array).dtype.kind in "fV"
     return np.asarray(array).astype(np.float64) if is_real else array
+
+
+def _coarsened(array: Array) -> Array:
+    return np.where(abs(array) < _COARSE, array, array.astype(np.float32))
+
+
+def _sums_of_scores(readings: Sequence[Reading]) -> set[int]:
+    """Returns the `id` of each float32 sum on its way to a softmax."""
+    scores: set[int] = set()
+    sums: set[int] = set()
+    for call, (output, *_) in reversed(readings):
+        if call.kind.endswith("Softmax") or (call.kind in _PASS_MASKS and id(output) in scores):
+            scores.update(map(id, call.reads))
+            if call.kind in _SUMS and output.type.tensor_type.elem_type == onnx.TensorProto.FLOAT:
+                sums.add(id(output))
+    return sums
 
 
 def _is_misjudged(reading: Reading, opset: int) -> bool:
@@ -76,6 +96,7 @@ class Reference:
 
     def __init__(self, trace: Trace, run_graph: Callable[[Graph, Array], Array]) -> None:
         self._trace, self._run_graph = trace, run_graph
+        self._sums_of_scores = _sums_of_scores(trace.readings)
         self.elements = sum(x.tensor.size for each in trace.readings for x in each.outputs)
 
     def values(self, wanted: Value, rows: Array) -> Array:
@@ -120,6 +141,8 @@ class Reference:
                 outputs = self._by_evaluator(reading, inputs, positions) or {
                     at: self._as_read(reading, inputs, at) for at in positions
                 }
+                if id(reading.outputs[0]) in self._sums_of_scores:
+                    outputs = {0: list(map(_coarsened, outputs[0]))}
             known |= {id(reading.outputs[at]): x for at, x in outputs.items()}
             yield _Evaluation(reading, inputs, outputs)
 

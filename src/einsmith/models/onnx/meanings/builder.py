@@ -100,6 +100,7 @@ class Builder:
     padded: dict[Tensor, Padded] = field(default_factory=dict)
     blocks: dict[tuple[Tensor, Shape, Shape], Tensor] = field(default_factory=dict)
     unsigned: set[Tensor] = field(default_factory=set)  # known never to be negative
+    selections: set[Tensor] = field(default_factory=set)  # sums with one term zero, from a Where
 
     def start(self, call: Call, opset: int) -> None:
         self.name, self.place, self.opset = plain_name(call.name), call.place[:200], opset

@@ -41,7 +41,9 @@ def where(call: Call, build: Builder) -> Tensor:
     if mask.values is not None and not mask.values.any() and other.shape == call.shapes[0]:
         return other
     rest = build.apply("*", other, opposite(build, mask))
-    return build.apply("+", build.apply("*", chosen, mask), rest)
+    result = build.apply("+", build.apply("*", chosen, mask), rest)
+    build.selections.add(build.beneath(result)[0])
+    return result
 
 
 def binarizer(call: Call, build: Builder) -> Tensor:

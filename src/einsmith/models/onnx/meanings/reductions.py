@@ -4,11 +4,13 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 
+import onnx
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from einsmith.models.graph import Tensor
 from einsmith.models.graph import operators as op
 from einsmith.models.onnx.calls import Call
+from einsmith.models.onnx.meanings.absorption import as_in_float32
 from einsmith.models.onnx.meanings.arithmetic import magnitude
 from einsmith.models.onnx.meanings.builder import Builder, known
 from einsmith.models.onnx.meanings.windows import whole_axes, window_maxima, window_sums
@@ -97,6 +99,8 @@ def softmax(call: Call, build: Builder) -> Tensor:
     x, is_old = build.real(call), build.opset < 13
     axis = normalize_axis_index(call.attribute("axis", 1 if is_old else -1), len(x.shape))
     axes = range(axis, len(x.shape) if is_old else axis + 1)
+    if call.input(0).type.tensor_type.elem_type == onnx.TensorProto.FLOAT:
+        x = as_in_float32(build, x, axes)
     return probabilities(build, x, axes, call.kind == "LogSoftmax")
 
 
