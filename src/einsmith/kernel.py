@@ -16,7 +16,7 @@ from einsmith.frontends.formula import Formula, make_formula, spelled_like
 from einsmith.frontends.notation import is_notation
 from einsmith.frontends.presets import in_variant
 from einsmith.frontends.problem import Problem, make_problem
-from einsmith.ir.dtypes import DType, as_dtype, can_cast, convert, name_of
+from einsmith.ir.dtypes import DType, as_dtype, can_cast, convert, name_of, summed_in
 from einsmith.pytorch import is_compiling, refuse_tracing, untraced
 from einsmith.runtime import recording
 from einsmith.runtime.arrays import is_on_gpu, place_of, shape_of
@@ -181,13 +181,15 @@ class _Program(Kernel):
         workload, self._shapes = formula.workload(dtype), formula.shapes
         if changed := [name for name in workload.changed if name in constants]:
             raise ValueError(f"{changed[0]} is added to, so it cannot be a constant")
-        layouts = usual_layouts(workload)
+        layouts, self._finite = usual_layouts(workload), frozenset[str]()
         for name, array in self._constants.items() if gpu_named(target) is None else ():
             if is_on_gpu(array):
                 raise TypeError(f"{name} is on {place_of(array)}, but the kernel's target is cpu")
             self._check_type(name, array.dtype)
             layouts[name] = constant_arrays.best_layout(workload, layouts, name, threads)
             self._constants[name] = constant_arrays.laid_out(convert(array, dtype), layouts[name])
+            if np.isfinite(convert(array, summed_in(dtype))).all():
+                self._finite |= {name}
         self._names = {name: None for name in workload.inputs if name not in constants}
         super().__init__(formula, dtype, target, policy, layouts)
 
@@ -234,7 +236,7 @@ class _Program(Kernel):
         if not self._policy.fixes_shape:
             sizes = self._program.sizes_from(shapes, sizes)
         declared = self._shapes if self._policy.fixes_shape else {}
-        workload = self._program.bind(sizes, {**declared, **shapes})
+        workload = replace(self._program.bind(sizes, {**declared, **shapes}), finite=self._finite)
         for name in workload.changed:
             if name not in seen:
                 raise TypeError(f"{name} is added to, so it cannot be None")

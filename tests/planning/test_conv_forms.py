@@ -315,6 +315,15 @@ def test_a_cut_layer_multiplies_a_nan_in_the_weights_by_the_padding_too(insist_o
     assert np.isnan(y).all()
 
 
+@pytest.mark.parametrize("first", [1, math.inf])
+def test_a_cut_layer_minds_whether_its_constant_weights_are_finite(first, insist_on):
+    insist_on(cut, np.random.default_rng(0))
+    text, w = "y[p] = sum(x[p+r-1] * w[r])", np.array([first, 1, 1], "f")
+    kernel = es.compile(text, {"p": 3, "r": 3}, dtype="float32", constants={"w": w})
+    expected = [2, 3, 2] if first == 1 else [math.nan, math.inf, math.inf]
+    assert np.array_equal(kernel(x=np.ones(3, "f")), expected, equal_nan=True)
+
+
 def test_an_explanation_of_many_pieces_shows_the_slowest(insist_on):
     insist_on(lambda _, own, statement: cut_each(own, [statement]), None)
     text = "y[m,p,q] = sum(x[c,p+r-6,q+s-6] * w[m,c,r,s])"

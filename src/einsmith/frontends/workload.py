@@ -21,6 +21,7 @@ class Workload:
     shapes: Mapping[str, Shape]  # of the inputs, and of whatever is only ever added to
     nestings: Mapping[str, Sequence[int]] = field(default_factory=dict)  # axes, fastest first
     caption: tuple[str, tuple[Shape, ...]] | None = None  # its caller's name for it, and shapes
+    finite: frozenset[str] = frozenset()  # constants that are known to hold no infinity or NaN
 
     def accesses(self) -> list[Access]:
         return [

@@ -86,7 +86,7 @@ class OnCpuKernels:
                 minding_absence(prepared, absence, positions[at], x, _zeros) for at, x in alone
             ]
             actions += joined(minding, threads)
-        if not guard:
+        if not guard or guard.tensors <= prepared.workload.finite:
             return actions
         own = {x.tensor for y in statements for x in y.outputs} - {guard.source[0].output.tensor}
         outer = [name for action in actions for name in action.tensors if name not in own]

@@ -1,7 +1,7 @@
 /* Store: the fused kernel's results, from the sums of one tile.
  *
  * The preamble lists the types of what they read and write, which of them are reduced, and their
- * VALUES in terms of the variables of finish_tile. A result is either written for each point of the
+ * VALUES in terms of the variables of finish_points. A result is either written for each point of the
  * tile, or added up in scratch memory, from where its totals go to the task's own part of the
  * result.
  */
@@ -76,10 +76,9 @@ INLINE strided jumps_of(const strided *tensor, const int64_t size[RANK]) {
     return jumps;
 }
 
-/* `tensors` has what is read, which is zero where it is NULL, and then the results. A sum that
- * `has_terms` is one of which not every term was skipped. */
-NOINLINE void finish_tile(const space *given, const box *tile, char *const tensors[],
-                          const char *tile_sums, const bool has_terms[], char *totals) {
+/* `absent` has a bit for each sum, and then for each read. */
+INLINE void finish_points(const space *given, const box *tile, char *const tensors[],
+                          const char *tile_sums, char *totals, const uint64_t absent) {
     enum { TILE = READS + RESULTS, TOTALS, MOVING };
     static const vec zeros;
     static const strided nowhere;
@@ -101,10 +100,6 @@ NOINLINE void finish_tile(const space *given, const box *tile, char *const tenso
                             : totals;
         apart[t] = tensor->stride[0];
         jumps[t] = jumps_of(tensor, tile->size);
-    }
-    uint64_t absent = 0; /* a bit for each sum, and then for each read */
-    UNROLL for (int n = 0; n < SUMS + READS; n++) {
-        absent |= (uint64_t)(n < SUMS ? !has_terms[n] : !tensors[n - SUMS]) << n;
     }
     vec_parts last_lanes = {0};
     __builtin_memset(&last_lanes, 0xff, ((length - 1) % LANES + 1) * SCALAR_BYTES);
@@ -147,6 +142,19 @@ NOINLINE void finish_tile(const space *given, const box *tile, char *const tenso
         if (d == RANK) return;
         UNROLL for (int t = 0; t < MOVING; t++) rows[t] += jumps[t].stride[d];
     }
+}
+
+/* `tensors` has what is read, which is zero where it is NULL, and then the results. A sum
+ * `has_terms` unless all of them were skipped. */
+NOINLINE void finish_tile(const space *s, const box *tile, char *const tensors[],
+                          const char *tile_sums, const bool has_terms[], char *totals) {
+    uint64_t absent = 0;
+    UNROLL for (int n = 0; n < SUMS + READS; n++) {
+        absent |= (uint64_t)(n < SUMS ? !has_terms[n] : !tensors[n - SUMS]) << n;
+    }
+    /* Most calls lack nothing, and their copy of the loops has no tests. */
+    if (absent) finish_points(s, tile, tensors, tile_sums, totals, absent);
+    else finish_points(s, tile, tensors, tile_sums, totals, 0);
 }
 
 /* Moves one result's totals to its part, and leaves zeros. */
