@@ -234,7 +234,9 @@ def test_c_that_differs_from_its_twin_is_refused(tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_the_search_tries_about_as_many_builds_for_a_deep_model(tmp_path, monkeypatch):
     builds, build = [], calibrated.CalibratedBuild
-    monkeypatch.setattr(calibrated, "CalibratedBuild", lambda *x: builds.append(1) or build(*x))
+    monkeypatch.setattr(
+        calibrated, "CalibratedBuild", lambda *x, **y: builds.append(1) or build(*x, **y)
+    )
     es.quantize(chain(tmp_path, 100), calibrate=ROWS, bits="mixed", max_loss=5)
     assert len(builds) < 20
 
