@@ -18,6 +18,8 @@ _EXTRA_EFFORT_PER_STEP, _MOST_EXTRA_RUNS = 150, 4
 _MOST_EFFORT = 5_000_000
 _HOPELESS = 2**80  # no machine will run such an order, so its refusal should not wait long
 _ALWAYS_OPTIMAL = 7  # operands
+# The exact search of so many operands takes about as long as planning their kernels does.
+_OFTEN_OPTIMAL, _COST_WORTH_OPTIMAL = 10, 100 * _COST_PER_EFFORT
 _SMALL_STEP = 4096  # the product of its factors' sizes
 _HOT, _WARM = 0.7, 0.25
 
@@ -26,6 +28,8 @@ def search(graph: Hypergraph) -> Path:
     if len(graph.tensors) <= _ALWAYS_OPTIMAL:
         return optimal(graph)
     best = greedy(graph)
+    if len(graph.tensors) <= _OFTEN_OPTIMAL and best.cost > _COST_WORTH_OPTIMAL:
+        return optimal(graph, best.cost)
     if best.effort < _allowance(best):
         best = min(best, _search_simplified(graph, best), key=_cost)
     return with_least_memory(best)
