@@ -16,7 +16,7 @@ from einsmith.frontends.formula import Formula, make_formula, spelled_like
 from einsmith.frontends.notation import is_notation
 from einsmith.frontends.presets import in_variant
 from einsmith.frontends.problem import Problem, make_problem
-from einsmith.ir.dtypes import DType, as_dtype, can_cast, convert, name_of, summed_in
+from einsmith.ir.dtypes import DType, as_dtype, can_cast, convert, is_all_finite, name_of
 from einsmith.pytorch import is_compiling, refuse_tracing, untraced
 from einsmith.runtime import recording
 from einsmith.runtime.arrays import is_on_gpu, place_of, shape_of
@@ -188,7 +188,7 @@ class _Program(Kernel):
             self._check_type(name, array.dtype)
             layouts[name] = constant_arrays.best_layout(workload, layouts, name, threads)
             self._constants[name] = constant_arrays.laid_out(convert(array, dtype), layouts[name])
-            if np.isfinite(convert(array, summed_in(dtype))).all():
+            if is_all_finite(self._constants[name]):
                 self._finite |= {name}
         self._names = {name: None for name in workload.inputs if name not in constants}
         super().__init__(formula, dtype, target, policy, layouts)

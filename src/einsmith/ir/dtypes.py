@@ -71,3 +71,8 @@ def convert(array: Array, dtype: DType) -> Array:
     bits = single.view(np.uint32).astype(np.uint64)
     to_nearest_even = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
     return np.where(np.isnan(single), 0x7FC0, to_nearest_even).astype(np.uint16).view(BFLOAT16)
+
+
+def is_all_finite(array: Array) -> bool:
+    """NumPy has no test of its own for bfloat16, so 16-bit floats are widened first."""
+    return bool(np.isfinite(convert(array, summed_in(array.dtype))).all())

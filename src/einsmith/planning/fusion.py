@@ -8,6 +8,7 @@ from math import frexp, inf, prod
 from operator import mul
 from typing import NamedTuple
 
+from einsmith.integers import ceil_div
 from einsmith.ir import Access, Affine, Apply, Constant, Expression, Fused, Statement, Term, Total
 from einsmith.ir.dtypes import summed_in
 from einsmith.ir.expressions import accesses_in
@@ -262,7 +263,7 @@ def in_slices(fused: Fused, sizes: Indices) -> Iterator[Fused]:
         yield fused
         return
     index = max(kept, key=sizes.__getitem__)
-    length = -(-sizes[index] // wanted)
+    length = ceil_div(sizes[index], wanted)
     for start in range(0, sizes[index], length):
         part = sizes.over(index, range(start, min(start + length, sizes[index])))
         space = (*(x for x in fused.space if x != index), *dict(part.terms))

@@ -87,6 +87,10 @@ class Indices(dict[str, int]):
         self[name] = size
         return Affine.of(name)
 
+    def spanning(self, shape: Shape) -> tuple[Affine, ...]:
+        """Returns subscripts of new indices that reach every element of that shape."""
+        return tuple(self.like("i", extent) for extent in shape)
+
     def sized(self, index: str, size: int) -> Affine:
         """As `like`, but the same index each time, so that pieces of one shape share a plan."""
         if size == 1:

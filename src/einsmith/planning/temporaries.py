@@ -27,8 +27,7 @@ class Tensors:
 
     def whole(self, like: Access) -> Access:
         """Returns an access to every element of the same tensor, through new indices."""
-        subscripts = tuple(self.sizes.like("i", extent) for extent in self.shapes[like.tensor])
-        return Access(like.tensor, subscripts, like.dtype)
+        return Access(like.tensor, self.sizes.spanning(self.shapes[like.tensor]), like.dtype)
 
     def shaped_like(self, like: Access, dtype: DType, shape: Shape | None = None) -> str:
         """Declares a tensor whose axes are nested as another's are, by default of its shape."""

@@ -36,7 +36,7 @@ def _redoing(
 
     def whole(name: str) -> Access:
         shape, _, dtype = layouts[name]
-        return Access(name, tuple(sizes.like("i", extent) for extent in shape), dtype)
+        return Access(name, sizes.spanning(shape), dtype)
 
     flag = Access(f"finite'step{number}", (), summed_in(result.dtype))
     layouts[flag.tensor] = Layout.contiguous((), flag.dtype)

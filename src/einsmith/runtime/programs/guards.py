@@ -6,7 +6,7 @@ from functools import cache
 
 import numpy as np
 
-from einsmith.ir.dtypes import Array, convert, summed_in
+from einsmith.ir.dtypes import Array, is_all_finite
 from einsmith.ir.statements import Guard
 from einsmith.planning.guards import checked_afterwards
 from einsmith.runtime import native
@@ -65,10 +65,7 @@ def _finite_test(name: str, layout: Layout) -> Callable[[Addresses], bool]:
     if end - start == layout.bytes and not overlaps_itself(layout):
         exponents = exponent_bits(layout.dtype)
         return lambda addresses: native.are_finite(addresses[name] + start, end - start, exponents)
-    dtype = summed_in(layout.dtype)
-    return lambda addresses: bool(
-        np.isfinite(convert(_array_at(addresses[name], layout), dtype)).all()
-    )
+    return lambda addresses: is_all_finite(_array_at(addresses[name], layout))
 
 
 def _array_at(address: int, layout: Layout) -> Array:

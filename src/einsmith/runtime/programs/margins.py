@@ -55,7 +55,7 @@ def _filling(
     ]
     if not all(insides):
         return []
-    whole = Access(padded, tuple(sizes.like("i", len(x)) for x in spans), source.dtype)
+    whole = Access(padded, sizes.spanning(tuple(map(len, spans))), source.dtype)
     read = Access(
         name, tuple(line(sizes.like("i", len(x)), 1, x.start) for x in insides), source.dtype
     )

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from einsmith.ir import Access, Apply, Constant, Expression, Sizes, Statement, Total
-from einsmith.ir.dtypes import Array, convert, summed_in
+from einsmith.ir.dtypes import Array, convert, is_all_finite, summed_in
 from einsmith.ir.evaluate import value_of
 from einsmith.ir.statements import TOTAL
 from einsmith.planning.absence import absence_of
@@ -44,9 +44,7 @@ def run_statements(prepared: Prepared, tensors: dict[str, Array]) -> None:
 
     for positions, guard in regions_of(prepared.statements):
         lacking = absent[positions.start]
-        is_exact = not guard or all(
-            np.isfinite(_widened(tensors[x])).all() for x in guard.tensors - lacking
-        )
+        is_exact = not guard or all(is_all_finite(tensors[x]) for x in guard.tensors - lacking)
         if guard and not is_exact:
             make_room_for(guard.source[0].output.tensor)
             source = prepare_source(prepared, guard)
@@ -66,10 +64,6 @@ def run_statements(prepared: Prepared, tensors: dict[str, Array]) -> None:
                 )
             for name in spent[at]:
                 tensors.pop(name, None)
-
-
-def _widened(array: Array) -> Array:
-    return convert(array, summed_in(array.dtype))
 
 
 def _without(statement: Statement, absent: set[str]) -> Statement:
