@@ -13,13 +13,13 @@ from statistics import geometric_mean, median
 
 import typer
 
+from einsmith.api.kernel import kernel_dtype
 from einsmith.bench.suites import suite
 from einsmith.export.folder import Destination
 from einsmith.export.interface import make_interface
 from einsmith.export.package import write_export
 from einsmith.frontends.presets import AnyProblem, read_problem
 from einsmith.frontends.problem import parse_sizes
-from einsmith.kernel import kernel_dtype
 from einsmith.runtime.plans import ALWAYS_KERNELS
 from einsmith.runtime.threads import get_num_threads
 from einsmith.tuning.rigs import Call, CpuRig

@@ -11,11 +11,11 @@ from pathlib import Path
 
 import typer
 
+from einsmith.api.kernel import kernel_dtype
 from einsmith.bench.hip_proof import prove
 from einsmith.bench.suites import SUITES, suite
 from einsmith.frontends.cases import read_cases, with_each_pass
 from einsmith.frontends.presets import command_of
-from einsmith.kernel import kernel_dtype
 from einsmith.targets.gpu.devices import AMD_DEVICES
 
 ROW = "{:24} {:9} {:>7} {:>5} {:>14} {:>10} {:>7}  {}"

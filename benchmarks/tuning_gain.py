@@ -9,8 +9,8 @@ from statistics import geometric_mean
 
 import typer
 
+from einsmith.api.kernel import kernel_dtype
 from einsmith.bench.suites import suite
-from einsmith.kernel import kernel_dtype
 from einsmith.runtime.plans import ALWAYS_KERNELS
 from einsmith.tuning.tune import tune
 

@@ -7,7 +7,7 @@ import numpy as np
 from support import small_integers
 
 import einsmith as es
-from einsmith.convolutions import run_pass
+from einsmith.api.convolutions import run_pass
 from einsmith.frontends.convolution import Pass, convolution_of
 
 

@@ -21,7 +21,7 @@ from support import invoke
 import einsmith as es
 from einsmith.cli.main import app
 from einsmith.frontends.miopen import with_command_quoted
-from einsmith.runtime import tuned
+from einsmith.planning import tuned
 
 # Such a shell line has only its arguments checked, and such a Python block only its syntax.
 NOT_RUN = {

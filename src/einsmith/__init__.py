@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any
 from einsmith.runtime.threadpools import register_when_imported
 
 if TYPE_CHECKING:
-    from einsmith.contractions import contract, einsum, einsum_path, tensordot, transpose
-    from einsmith.convolutions import conv, conv_transpose
-    from einsmith.kernel import Kernel, compile
+    from einsmith.api.contractions import contract, einsum, einsum_path, tensordot, transpose
+    from einsmith.api.convolutions import conv, conv_transpose
+    from einsmith.api.kernel import Kernel, compile
     from einsmith.mapper.api import map
     from einsmith.micro.model import QuantizedModel, quantize
-    from einsmith.profiling.report import profile
+    from einsmith.reports.profiling.report import profile
     from einsmith.runtime.threads import get_num_threads, set_num_threads
 
 __version__ = "0.1.0"
@@ -40,11 +40,11 @@ __all__ = [
 ]
 
 _HOMES = {
-    "contractions": ("contract", "einsum", "einsum_path", "tensordot", "transpose"),
-    "convolutions": ("conv", "conv_transpose"),
-    "kernel": ("Kernel", "compile"),
+    "api.contractions": ("contract", "einsum", "einsum_path", "tensordot", "transpose"),
+    "api.convolutions": ("conv", "conv_transpose"),
+    "api.kernel": ("Kernel", "compile"),
     "mapper.api": ("map",),
-    "profiling.report": ("profile",),
+    "reports.profiling.report": ("profile",),
     "micro.model": ("QuantizedModel", "quantize"),
     "runtime.threads": ("get_num_threads", "set_num_threads"),
 }

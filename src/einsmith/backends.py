@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from einsmith.explanation.report import Explanation
 from einsmith.frontends.presets import AnyProblem
 from einsmith.frontends.problem import Problem
 from einsmith.ir.dtypes import DType
+from einsmith.ir.layouts import Layout
+from einsmith.planning import tuned
 from einsmith.planning.guards import regions_of
-from einsmith.runtime import tuned
+from einsmith.reports.explanation.report import Explanation
 from einsmith.runtime.execution import load_kernels
-from einsmith.runtime.layout import Layout
 from einsmith.runtime.plans import EinsumPlan, OnCpu, Plan, Policy, plan_problem
 from einsmith.runtime.programs.plans import Prepared, plan_program, prepare
 from einsmith.runtime.programs.routes import as_launched, prepare_for_cpu
@@ -110,7 +110,7 @@ class PlannedForCpu:
         return list(map(kernel_source, keys))
 
     def explain(self) -> Explanation:
-        from einsmith.explanation.cpu import explain
+        from einsmith.reports.explanation.cpu import explain
 
         plain = explain(self._text, self.plan, self._threads, self._has_kernels)
         return _with_tuning(_with_guards(plain, self._prepared), self._watch)
@@ -156,7 +156,7 @@ class PlannedForGpu:
         return list({kernel_source(schedule, self._fixes_shape): 0 for schedule in schedules})
 
     def explain(self) -> Explanation:
-        from einsmith.explanation.gpu import explain
+        from einsmith.reports.explanation.gpu import explain
 
         plain = explain(self._text, self.plan, self.target)
         return _with_tuning(_with_guards(plain, self._prepared), self._watch)

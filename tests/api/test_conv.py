@@ -11,8 +11,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from support import run_python, seeds, shared_file, small_integers, with_random_strides
 
 import einsmith as es
+from einsmith.api.convolutions import run_pass
 from einsmith.backends import PlannedForCpu
-from einsmith.convolutions import run_pass
 from einsmith.frontends.convolution import Pass, convolution_of
 from einsmith.frontends.presets import read_problem
 from einsmith.runtime import plan_cache, plans

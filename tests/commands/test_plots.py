@@ -14,7 +14,7 @@ import einsmith as es
 from einsmith.bench.peers import GPU_PEERS, PEERS
 from einsmith.bench.plot import save_plot
 from einsmith.cli import bench
-from einsmith.explanation import roofline
+from einsmith.reports import roofline
 
 TRIPLES = [Path(__file__).parents[2] / "examples" / "triples.txt", *(f"{x}=8" for x in "abcijkld")]
 CONV = ["conv", "n=8", "c=32", "m=64", "h=28", "w=28", "r=3", "s=3", "stride=2", "pad=1"]

@@ -12,8 +12,8 @@ from support import page_text, run_python
 
 import einsmith as es
 from einsmith import einsum
-from einsmith.profiling import report as reports
-from einsmith.profiling import tallies
+from einsmith.reports.profiling import report as reports
+from einsmith.reports.profiling import tallies
 from einsmith.runtime import dispatch, floor, native, plan_cache
 from einsmith.runtime.work import Place
 

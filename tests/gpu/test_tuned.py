@@ -8,7 +8,8 @@ from arrays import upload, values
 from fusions import fuse
 
 import einsmith as es
-from einsmith.runtime import plan_cache, tuned
+from einsmith.planning import tuned
+from einsmith.runtime import plan_cache
 from einsmith.targets.gpu import choices
 from einsmith.tuning import rigs
 

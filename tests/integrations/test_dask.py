@@ -11,7 +11,7 @@ import pytest
 from support import FLOATS, reference, run_python, seeds, small_integers, with_random_strides
 
 import einsmith as es
-from einsmith.profiling import report
+from einsmith.reports.profiling import report
 from einsmith.runtime import native
 from einsmith.runtime.floor import Floor
 
@@ -20,7 +20,7 @@ da = pytest.importorskip("dask.array")
 
 from dask.callbacks import Callback  # noqa: E402
 
-from einsmith.runtime.chunked import chains, graphs, grids  # noqa: E402
+from einsmith.dask import chains, graphs, grids  # noqa: E402
 
 
 @pytest.fixture(autouse=True)

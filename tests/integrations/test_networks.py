@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 from support import reference, run_python, seeds
 
 import einsmith as es
-from einsmith.profiling import report as reports
+from einsmith.reports.profiling import report as reports
 from einsmith.runtime.floor import Floor
 
 ROOT = Path(__file__).parents[2]

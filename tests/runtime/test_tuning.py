@@ -17,7 +17,8 @@ from support import reference, run_python, seeds, small_integers
 import einsmith as es
 from einsmith.frontends.presets import read_problem
 from einsmith.ir.dtypes import as_dtype, convert
-from einsmith.runtime import execution, native, plan_cache, tuned
+from einsmith.planning import tuned
+from einsmith.runtime import execution, native, plan_cache
 from einsmith.runtime.plans import ALWAYS_KERNELS
 from einsmith.toolchain.errors import BuildError
 from einsmith.tuning import rigs

@@ -13,8 +13,8 @@ from einsmith.bench.summary import Facts
 from einsmith.frontends.presets import AnyProblem
 from einsmith.frontends.problem import Problem
 from einsmith.ir.dtypes import name_of
+from einsmith.planning.tuned import Choice, Choices, Recipe, watching
 from einsmith.runtime.plans import Policy
-from einsmith.runtime.tuned import Choice, Choices, Recipe, watching
 from einsmith.targets.gpu.devices import Device
 from einsmith.targets.gpu.schedule import Named, Schedule
 from einsmith.targets.gpu.source import kernel_source

@@ -20,7 +20,8 @@ from einsmith.frontends.formula import Formula
 from einsmith.frontends.presets import AnyProblem, read_problem
 from einsmith.frontends.problem import Problem
 from einsmith.ir.dtypes import Array, as_dtype, name_of, summed_in
-from einsmith.runtime import plan_cache, tuned
+from einsmith.planning import tuned
+from einsmith.runtime import plan_cache
 from einsmith.runtime.gpu.driver import card
 from einsmith.tuning.agreement import agree, tolerance_for
 

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 import einsmith
-from einsmith.convolutions import run_pass
+from einsmith.api.convolutions import run_pass
 from einsmith.frontends.convolution import Pass
 from einsmith.frontends.formula import Formula
 from einsmith.frontends.presets import Layer
 from einsmith.ir.dtypes import Array, as_dtype
-from einsmith.runtime.layout import Layout
+from einsmith.ir.layouts import Layout
 from einsmith.runtime.programs.on_numpy import run_on_numpy
 from einsmith.runtime.programs.plans import prepare, usual_layouts
 

@@ -18,8 +18,8 @@ from einsmith.bench.worker import make_operands
 from einsmith.frontends.equation import bind
 from einsmith.frontends.problem import Problem, make_problem
 from einsmith.frontends.subscripts import parse
+from einsmith.ir.layouts import Layout
 from einsmith.runtime import dispatch
-from einsmith.runtime.layout import Layout
 from einsmith.runtime.plans import DEFAULT
 
 _TIME_IMPORT = (

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 from einsmith.bench.problems import demands_of
 from einsmith.bench.setting import OURS
 from einsmith.bench.summary import Facts
-from einsmith.explanation import figures
-from einsmith.explanation.figures import FAINT_COLOUR, OUR_COLOUR, ROOF_COLOUR
 from einsmith.frontends.presets import read_problem
 from einsmith.ir.dtypes import as_dtype
+from einsmith.reports import figures
+from einsmith.reports.figures import FAINT_COLOUR, OUR_COLOUR, ROOF_COLOUR
 from einsmith.units import format_seconds
 
 _MOST_NAMES = 60

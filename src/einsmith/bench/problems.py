@@ -6,10 +6,10 @@ from math import prod
 from typing import Any, NamedTuple
 
 from einsmith.backends import PlannedForCpu
-from einsmith.frontends.equation import Shape
 from einsmith.frontends.presets import LAYOUTS, AnyProblem, Layer
 from einsmith.frontends.problem import Problem
 from einsmith.ir.dtypes import DType
+from einsmith.ir.layouts import Shape
 from einsmith.runtime.arrays import is_tensor
 from einsmith.runtime.plans import ALWAYS_KERNELS
 

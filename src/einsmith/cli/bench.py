@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
+from einsmith.api.kernel import kernel_dtype
 from einsmith.backends import gpu_named
 from einsmith.bench.harness import QUICK_SECONDS, run_benchmark
 from einsmith.bench.overheads import measure_overheads
@@ -36,7 +37,6 @@ from einsmith.cli.common import (
     print_json,
     problem_from,
 )
-from einsmith.explanation.figures import check_plot
 from einsmith.frontends.cases import (
     MAX_FILE_CHARACTERS,
     Case,
@@ -49,8 +49,8 @@ from einsmith.frontends.files import read_text
 from einsmith.frontends.notation import is_notation
 from einsmith.frontends.presets import PRESETS, Layer, in_variant, is_file
 from einsmith.ir.dtypes import BFLOAT16, name_of
-from einsmith.kernel import kernel_dtype
-from einsmith.runtime.layout import check_memory
+from einsmith.reports.figures import check_plot
+from einsmith.runtime.memory import check_memory
 from einsmith.runtime.options import allows_tf32
 from einsmith.runtime.threads import get_num_threads
 

@@ -11,11 +11,11 @@ from typing import Annotated, Any
 import typer
 from rich.console import Console
 
+from einsmith.api.kernel import kernel_dtype
 from einsmith.frontends.formula import Formula, make_formula
 from einsmith.frontends.presets import PRESETS, AnyProblem, command_of, problem_in
 from einsmith.frontends.problem import parse_sizes
 from einsmith.ir.dtypes import DType
-from einsmith.kernel import kernel_dtype
 
 _SHORT_DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
 

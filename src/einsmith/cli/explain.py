@@ -21,8 +21,8 @@ from einsmith.cli.common import (
     problem_from,
     with_tensors,
 )
-from einsmith.explanation import roofline
-from einsmith.explanation.figures import check_plot, save_picture
+from einsmith.reports import roofline
+from einsmith.reports.figures import check_plot, save_picture
 from einsmith.runtime.options import allows_tf32
 from einsmith.runtime.plans import Policy
 from einsmith.runtime.threads import get_num_threads

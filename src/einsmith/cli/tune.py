@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from einsmith.api.kernel import TUNING_SECONDS
 from einsmith.cli.common import (
     AsJson,
     DTypeName,
@@ -21,7 +22,6 @@ from einsmith.cli.common import (
     problem_from,
     with_tensors,
 )
-from einsmith.kernel import TUNING_SECONDS
 from einsmith.runtime.options import allows_tf32
 from einsmith.runtime.plans import Policy
 from einsmith.runtime.threads import set_num_threads

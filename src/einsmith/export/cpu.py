@@ -8,13 +8,13 @@ from typing import Any
 from einsmith.export.code import Code, Remarked, initialiser
 from einsmith.export.driver import Driver
 from einsmith.export.interface import Interface
-from einsmith.export.sizes import guided
 from einsmith.export.steps import Body, Layouts
 from einsmith.integers import ceil_div
 from einsmith.ir import Fused, Sizes, Statement
+from einsmith.ir.layouts import Layout
+from einsmith.ir.sizes import guided
 from einsmith.planning.fused_view import FusedView
 from einsmith.planning.view import Axis, View, origin_of
-from einsmith.runtime.layout import Layout
 from einsmith.runtime.plans import FusedStep, OnCpu, Scheduler, Step
 from einsmith.runtime.programs.padding import slab_blocks
 from einsmith.runtime.programs.plans import prepare

@@ -5,9 +5,9 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from einsmith.export.code import Code, identifiers_in
 from einsmith.export.interface import Interface
-from einsmith.export.sizes import largest
 from einsmith.export.steps import Backend, Steps
 from einsmith.ir import Fused, Statement
+from einsmith.ir.sizes import largest
 from einsmith.ir.statements import Guard
 from einsmith.planning.guards import checked_afterwards, regions_of, tensors_of
 from einsmith.runtime.programs.plans import Prepared, prepare_source

@@ -8,10 +8,10 @@ from einsmith.export.code import Code
 from einsmith.export.driver import Driver
 from einsmith.export.files import PARTS, render
 from einsmith.export.interface import Interface
-from einsmith.export.sizes import Size, blocks_along, guided
 from einsmith.export.steps import Body, Layouts
 from einsmith.ir import Access, Affine, Fused, Sizes, Statement
 from einsmith.ir.dtypes import summed_in
+from einsmith.ir.sizes import Size, blocks_along, guided
 from einsmith.planning.fused_view import MAX_RANK, FusedView, make_fused_view
 from einsmith.planning.rewriting import with_total
 from einsmith.planning.view import origin_of

@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from einsmith.export.names import Names
-from einsmith.export.sizes import Size, largest
 from einsmith.frontends.formula import Formula
 from einsmith.frontends.presets import AnyProblem, Layer
 from einsmith.frontends.workload import Workload
 from einsmith.ir import Access, Affine, Program
 from einsmith.ir.dtypes import DType, name_of
+from einsmith.ir.layouts import Layout
+from einsmith.ir.sizes import Size, largest
 from einsmith.planning.rewriting import map_accesses
-from einsmith.runtime.layout import Layout
 from einsmith.runtime.programs.plans import usual_layouts
 from einsmith.targets.gpu.devices import Device
 

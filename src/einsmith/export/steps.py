@@ -8,11 +8,11 @@ from typing import Any, NamedTuple, Protocol
 from einsmith.export.code import Code, identifiers_in
 from einsmith.export.interface import Interface
 from einsmith.export.names import Names
-from einsmith.export.sizes import Size
 from einsmith.ir import Access, Affine, Fused, Sizes, Statement
+from einsmith.ir.layouts import Layout
+from einsmith.ir.sizes import Size
 from einsmith.planning.rewriting import substituted
 from einsmith.planning.scatters import is_gather, unrolled_indices
-from einsmith.runtime.layout import Layout
 from einsmith.runtime.plans import FusedStep, Scheduler, Step
 from einsmith.runtime.programs.padding import adds_up_apart, apart, pad, reading_slabs
 from einsmith.targets.epilogues import joined

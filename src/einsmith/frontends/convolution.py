@@ -11,10 +11,10 @@ from enum import StrEnum
 from math import prod
 from typing import Any
 
-from einsmith.frontends.equation import Shape
 from einsmith.frontends.workload import Workload
 from einsmith.ir import Access, Affine, Apply, Expression, Program, Statement, Term
 from einsmith.ir.dtypes import DType
+from einsmith.ir.layouts import Shape
 from einsmith.ir.statements import TOTAL
 
 MAX_SPATIAL_RANK = 16

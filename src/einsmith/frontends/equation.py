@@ -7,8 +7,7 @@ from math import isnan
 from einsmith.frontends.subscripts import ELLIPSIS, MAX_RANK, Labels, Subscripts, spell
 from einsmith.ir import Access, Affine, Sizes, Statement, Term
 from einsmith.ir.dtypes import DType
-
-Shape = tuple[int, ...]
+from einsmith.ir.layouts import Shape
 
 RESULT = "out"
 _ZERO = Affine()

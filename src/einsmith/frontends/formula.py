@@ -7,12 +7,12 @@ from typing import Any, TypeVar
 from unicodedata import normalize
 
 from einsmith.frontends.convolution import whole_number
-from einsmith.frontends.equation import Shape
 from einsmith.frontends.notation import parse_notation
 from einsmith.frontends.problem import check_sizes, extent_of
 from einsmith.frontends.programs import CheckedProgram, check_program
 from einsmith.frontends.workload import Workload
 from einsmith.ir.dtypes import DType
+from einsmith.ir.layouts import Shape
 
 T = TypeVar("T")
 

@@ -6,11 +6,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from math import prod
 
-from einsmith.frontends.equation import RESULT, Shape, operand_name
+from einsmith.frontends.equation import RESULT, operand_name
 from einsmith.frontends.subscripts import ELLIPSIS, Subscripts, parse
 from einsmith.frontends.workload import Workload
 from einsmith.ir import Access, Affine, Program, Statement, Term
 from einsmith.ir.dtypes import DType
+from einsmith.ir.layouts import Shape
 
 _SIZE = re.compile(r"([^=\s]+)=([0-9]{1,18})")
 

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from einsmith.frontends.equation import Shape
 from einsmith.frontends.notation import (
     Assignment,
     Call,
@@ -23,6 +22,7 @@ from einsmith.frontends.workload import Workload
 from einsmith.ir import Affine, Program, Sizes
 from einsmith.ir.dtypes import DType, name_of, summed_in
 from einsmith.ir.expressions import ARITY, OPERATORS
+from einsmith.ir.layouts import Shape
 
 _FUNCTIONS = ", ".join(["sum", *(name for name in ARITY if name not in OPERATORS)])
 

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from einsmith.frontends.equation import Shape, check_extents_known
+from einsmith.frontends.equation import check_extents_known
 from einsmith.frontends.subscripts import Subscripts, from_sublists
+from einsmith.ir.layouts import Shape
 
 
 def tensordot_subscripts(a_shape: Shape, b_shape: Shape, axes: Any) -> Subscripts:

@@ -11,7 +11,6 @@ from math import frexp, inf, prod
 
 import numpy as np
 
-from einsmith.frontends.equation import Shape
 from einsmith.frontends.notation import (
     Assignment,
     Call,
@@ -25,6 +24,7 @@ from einsmith.frontends.notation import (
 )
 from einsmith.ir import Access, Affine, Apply, Constant, Expression, Sizes, Statement, Term
 from einsmith.ir.dtypes import DType, summed_in
+from einsmith.ir.layouts import Shape
 from einsmith.ir.statements import TOTAL
 
 _HALF = np.dtype(np.float16)  # Its products cannot overflow the float32 that sums them.

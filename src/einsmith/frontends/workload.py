@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import gcd, prod
 
-from einsmith.frontends.equation import Shape
 from einsmith.ir import Access, Program, Sizes
+from einsmith.ir.layouts import Shape
 
 MAX_ARRAY_BYTES = 1 << 48  # All that a usual 64-bit processor can address.
 MAX_RESIDUES = 1 << 22  # of a scatter's stride, which planning visits one by one

@@ -5,10 +5,10 @@ import io
 from pathlib import Path
 from typing import Any
 
-from einsmith.explanation.figures import save_picture
 from einsmith.frontends.files import write_file
 from einsmith.mapper.accelerator.architecture import OPERANDS
 from einsmith.mapper.report import VALUES, Facts, mapping_line, setting_text, sizes_text
+from einsmith.reports.figures import save_picture
 
 _COSTS = ("energy_pj", "latency_cycles", "edp", "utilisation", "lower_bound", "optimal", "bound_by")
 _LABELS = {"edp": "EDP (J·cycles)", "energy": "energy (pJ)", "latency": "latency (cycles)"}

@@ -14,7 +14,7 @@ from einsmith.mapper.accelerator.padding import Attempts, search_padded
 from einsmith.mapper.accelerator.search import MAX_BYTES, Found, Objective, Search
 from einsmith.mapper.accelerator.task import Loop, Task
 from einsmith.runtime.affinity import unbind_this_thread
-from einsmith.runtime.layout import usable_memory
+from einsmith.runtime.memory import usable_memory
 from einsmith.runtime.threads import get_num_threads
 
 _MOST_WORKERS = 8  # they share the memory limit

@@ -5,7 +5,7 @@ of r, and the rest a piece with all three. Those pieces write disjoint parts of 
 p is summed instead, as in a filter's gradient, the same pieces must be added up.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby, product
 from math import inf, prod
@@ -13,9 +13,10 @@ from typing import NamedTuple
 
 from einsmith.ir import Access, Affine, Sizes, Statement, Term
 from einsmith.ir.dtypes import summed_in
+from einsmith.ir.layouts import Layouts
 from einsmith.planning.rewriting import Indices, clearing
 from einsmith.planning.scatters import inside
-from einsmith.planning.view import Laid, index_strides
+from einsmith.planning.view import index_strides
 from einsmith.planning.windows import Declare, Window, narrowed, windows_of, with_subscript
 
 _WIDEST_BORDER = 1024
@@ -36,7 +37,7 @@ def useful_share(borders: Sequence[Border], sizes: Sizes) -> float:
 
 
 def borders_of(
-    statement: Statement, sizes: Sizes, layouts: Mapping[str, Laid], cuts_sums: bool = False
+    statement: Statement, sizes: Sizes, layouts: Layouts, cuts_sums: bool = False
 ) -> list[Border]:
     """Those that can be cut independently of each other, with the most padding first."""
     found: list[Border] = []
@@ -72,7 +73,7 @@ def _border(window: Window, start: int, extent: int, sizes: Sizes, cuts_sum: boo
 
 
 def cut_at(
-    statement: Statement, borders: Sequence[Border], sizes: Indices, layouts: Mapping[str, Laid]
+    statement: Statement, borders: Sequence[Border], sizes: Indices, layouts: Layouts
 ) -> list[Statement]:
     options = [[dict(zip(x[:2], piece, strict=True)) for piece in x.pieces] for x in borders]
     return [
@@ -85,7 +86,7 @@ def summed_in_pieces(
     statement: Statement,
     borders: Sequence[Border],
     sizes: Indices,
-    layouts: Mapping[str, Laid],
+    layouts: Layouts,
     declare: Declare,
 ) -> list[Statement]:
     """For borders that cut the sum: each piece has a result of its own, to be added up."""

@@ -1,14 +1,14 @@
 """A fused statement with its extents and strides, as a target needs it."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from math import prod
 from typing import NamedTuple
 
 from einsmith.ir import Access, Expression, Fused, Sizes, Term
 from einsmith.ir.dtypes import DType, summed_in
+from einsmith.ir.layouts import Layouts, Strides, dense_strides
 from einsmith.planning.rewriting import map_reads
-from einsmith.planning.view import Axis, Laid, Strides, dense_strides, index_strides, merge_axes
+from einsmith.planning.view import Axis, index_strides, merge_axes
 
 MAX_RANK, MAX_TERMS, MAX_READS, MAX_SUMS, MAX_RESULTS = 10, 64, 32, 4, 8
 
@@ -78,7 +78,7 @@ def has_kernel_form(fused: Fused) -> bool:
     )
 
 
-def make_fused_view(fused: Fused, sizes: Sizes, layouts: Mapping[str, Laid]) -> FusedView:
+def make_fused_view(fused: Fused, sizes: Sizes, layouts: Layouts) -> FusedView:
     space, sum_type = fused.space, summed_in(fused.results[0].output.dtype)
     extents = tuple(sizes[index] for index in space)
     reduced = frozenset(space.index(index) for x in fused.results for index in x.reduced)

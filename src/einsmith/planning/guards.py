@@ -6,7 +6,7 @@ statements carry a `Guard`. Whoever runs them checks those tensors, and runs the
 one fails.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 from math import prod
@@ -14,9 +14,9 @@ from typing import NamedTuple
 
 from einsmith.ir import Apply, Expression, Fused, Sizes, Statement
 from einsmith.ir.dtypes import summed_in
+from einsmith.ir.layouts import Layouts
 from einsmith.ir.statements import TOTAL, Guard
 from einsmith.planning.scatters import inside
-from einsmith.planning.view import Laid
 
 
 class Region(NamedTuple):
@@ -42,7 +42,7 @@ def tensors_of(statement: Statement | Fused) -> list[str]:
     return list({x.tensor: None for y in (statement, *source) for x in (*y.reads, *y.outputs)})
 
 
-def checked_afterwards(guard: Guard, sizes: Sizes, layouts: Mapping[str, Laid]) -> str | None:
+def checked_afterwards(guard: Guard, sizes: Sizes, layouts: Layouts) -> str | None:
     """Returns the result, if it is less to check than the guard's tensors, and proves as much.
 
     The guard's tensors then need checking only if the result is not finite.
@@ -67,7 +67,7 @@ def _multiplying_padding(statements: Iterable[Statement]) -> Iterator[str]:
         yield from (own.tensor for own, other in (factors, factors[::-1]) if other.bounded)
 
 
-def _shows_in_result(guard: Guard, sizes: Sizes, layouts: Mapping[str, Laid]) -> bool:
+def _shows_in_result(guard: Guard, sizes: Sizes, layouts: Layouts) -> bool:
     """Whether a finite result proves the rewrite right, so that it can be checked afterwards."""
     first, last = guard.source[0], guard.source[-1]
     if first.accumulates:

@@ -15,7 +15,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from einsmith.frontends.equation import Shape
 from einsmith.ir import (
     Access,
     Affine,
@@ -29,6 +28,7 @@ from einsmith.ir import (
     Term,
 )
 from einsmith.ir.expressions import accesses_in
+from einsmith.ir.layouts import Shape, Strides
 from einsmith.ir.statements import TOTAL
 from einsmith.planning import scatters
 from einsmith.planning.fused_view import has_kernel_form
@@ -49,7 +49,7 @@ from einsmith.planning.rewriting import (
     with_total,
 )
 from einsmith.planning.temporaries import Tensors
-from einsmith.planning.view import MAX_EXTRAS, Strides
+from einsmith.planning.view import MAX_EXTRAS
 
 _ZERO = Constant(0)
 

@@ -4,9 +4,10 @@ from collections.abc import Mapping, Sequence
 
 from einsmith.ir import Access, Affine, Program, Sizes, Statement, Term
 from einsmith.ir.dtypes import DType
+from einsmith.ir.layouts import Strides
 from einsmith.planning.order import Indices, Network, Strategy, find_path
 from einsmith.planning.ordering.trees import Path
-from einsmith.planning.view import Strides, index_strides
+from einsmith.planning.view import index_strides
 
 Order = tuple[str, ...]  # a tensor's indices, slowest first
 

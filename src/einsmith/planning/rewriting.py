@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
-from einsmith.frontends.equation import Shape
 from einsmith.ir import Access, Affine, Apply, Constant, Expression, Sizes, Statement, Term, Total
+from einsmith.ir.layouts import Shape
 
 
 def map_leaves(expression: Expression, change: Callable[[Expression], Expression]) -> Expression:

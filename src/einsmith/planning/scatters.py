@@ -11,8 +11,8 @@ from itertools import groupby, pairwise, product
 from math import gcd, prod
 from typing import NamedTuple
 
-from einsmith.frontends.equation import Shape
 from einsmith.ir import Access, Affine, Apply, Constant, Expression, Sizes, Statement
+from einsmith.ir.layouts import Shape
 from einsmith.ir.statements import TOTAL
 from einsmith.planning.rewriting import (
     Indices,

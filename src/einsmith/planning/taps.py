@@ -3,7 +3,7 @@
 Each makes a window's taps count as more channels of the operand that has no window.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import product
 from math import gcd, prod
@@ -11,9 +11,10 @@ from math import gcd, prod
 from einsmith.integers import ceil_div
 from einsmith.ir import Access, Affine, Sizes, Statement, Term
 from einsmith.ir.dtypes import summed_in
+from einsmith.ir.layouts import Layouts
 from einsmith.planning.rewriting import Indices, line, substituted, tightened
 from einsmith.planning.scatters import inside
-from einsmith.planning.view import Laid, index_strides
+from einsmith.planning.view import index_strides
 from einsmith.planning.windows import Declare, Window, narrowed, windows_of, with_subscript
 
 _LEAST_ROWS = 192  # of a chunk's matrix product, where its channels are divided
@@ -44,9 +45,7 @@ def channels(statement: Statement, windowed: int, sizes: Sizes) -> int:
     return prod(sizes[index] for index in statement.output.indices if index not in own)
 
 
-def can_move(
-    statement: Statement, window: Window, sizes: Sizes, layouts: Mapping[str, Laid]
-) -> bool:
+def can_move(statement: Statement, window: Window, sizes: Sizes, layouts: Layouts) -> bool:
     """The taps are kept, as in a filter's gradient; and past its ends the other factor is zero."""
     other = statement.factors[1 - window.factor]
     axis, *more = _uses(other, window.summed)
@@ -60,7 +59,7 @@ def can_move(
 
 
 def with_taps_moved(
-    statement: Statement, windows: Sequence[Window], sizes: Indices, layouts: Mapping[str, Laid]
+    statement: Statement, windows: Sequence[Window], sizes: Indices, layouts: Layouts
 ) -> list[Statement]:
     """`w[r] = sum(y[p] * x[p + r])` becomes `w[r] = sum(y[h - r] * x[h])`.
 
@@ -73,7 +72,7 @@ def with_taps_moved(
 
 
 def _moved(
-    statement: Statement, window: Window, sizes: Indices, layouts: Mapping[str, Laid]
+    statement: Statement, window: Window, sizes: Indices, layouts: Layouts
 ) -> Iterator[Statement]:
     at, axis, tap, tap_step, place, step = window
     period, slope = (x // gcd(tap_step, step) for x in (step, tap_step))
@@ -103,7 +102,7 @@ def multiplied_first(
     statement: Statement,
     windows: Sequence[Window],
     sizes: Indices,
-    layouts: Mapping[str, Laid],
+    layouts: Layouts,
     most_bytes: int,
     most_chunks: int,
     declare: Declare,
@@ -153,7 +152,7 @@ def _nesting(
     windows: Sequence[Window],
     image: set[str],
     sizes: Sizes,
-    layouts: Mapping[str, Laid],
+    layouts: Layouts,
 ) -> list[str]:
     """The intermediate's indices, outermost first. A kept one stands for its window's positions."""
     strides = index_strides(statement.output, layouts[statement.output.tensor].strides)

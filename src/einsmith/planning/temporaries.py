@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from itertools import count
 from math import prod
 
-from einsmith.frontends.equation import Shape
 from einsmith.ir import Access, Affine, Sizes
 from einsmith.ir.dtypes import DType, summed_in
+from einsmith.ir.layouts import Shape, Strides, dense_strides
 from einsmith.planning.rewriting import Indices
-from einsmith.planning.view import Strides, dense_strides, index_strides
+from einsmith.planning.view import index_strides
 
 
 class Tensors:

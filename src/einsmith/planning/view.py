@@ -4,20 +4,18 @@ Indices are grouped by which tensors they move through. An address is then a sum
 each group, so no tensor need be rearranged to be multiplied as a matrix.
 """
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from math import prod
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from einsmith.ir import Access, Expression, Sizes, Statement
 from einsmith.ir.dtypes import DType
+from einsmith.ir.layouts import Layouts, Strides
 from einsmith.ir.statements import TOTAL
 from einsmith.planning.rewriting import map_reads
 
 A, B, C = range(3)
 MAX_EXTRAS = 6  # tensors that an epilogue may read
-
-Strides = tuple[int, ...]  # in bytes
 
 
 class Axis(NamedTuple):
@@ -66,14 +64,6 @@ class View:
         return prod([axis.extent for axis in self.axes])
 
 
-class Laid(Protocol):
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-
-    @property
-    def strides(self) -> Strides: ...
-
-
 def index_strides(access: Access, strides: Strides) -> dict[str, int]:
     """How far each index moves through a tensor. A diagonal's strides add up."""
     moves: dict[str, int] = {}
@@ -88,7 +78,7 @@ def origin_of(access: Access, strides: Strides) -> int:
     return sum([x.offset * stride for x, stride in zip(access.subscripts, strides, strict=True)])
 
 
-def make_view(statement: Statement, sizes: Sizes, layouts: Mapping[str, Laid]) -> View:
+def make_view(statement: Statement, sizes: Sizes, layouts: Layouts) -> View:
     """The view of a statement with one term of one or two factors."""
     factors, output, extras = statement.factors, statement.output, statement.extras
     first, last = factors[0], factors[-1]
@@ -146,12 +136,3 @@ def merge_axes(axes: list[Axis]) -> tuple[Axis, ...]:
         else:
             merged.append(axis)
     return tuple(merged)
-
-
-def dense_strides(shape: tuple[int, ...], itemsize: int, fastest_first: list[int]) -> Strides:
-    """The strides of an array without gaps whose axes are nested in the given order."""
-    strides = [0] * len(shape)
-    for axis in fastest_first:
-        strides[axis] = itemsize
-        itemsize *= max(shape[axis], 1)
-    return tuple(strides)

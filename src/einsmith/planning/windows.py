@@ -4,11 +4,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from einsmith.frontends.equation import Shape
 from einsmith.ir import Access, Affine, Statement
 from einsmith.ir.dtypes import DType
+from einsmith.ir.layouts import Layouts, Shape
 from einsmith.planning.rewriting import Indices, map_accesses, substituted, tightened
-from einsmith.planning.view import Laid
 
 Declare = Callable[[Shape, DType], str]  # adds a C-contiguous intermediate to the layouts
 
@@ -41,7 +40,7 @@ def with_subscript(access: Access, axis: int, subscript: Affine, is_bounded: boo
 
 
 def narrowed(
-    statement: Statement, ranges: Mapping[str, range], sizes: Indices, layouts: Mapping[str, Laid]
+    statement: Statement, ranges: Mapping[str, range], sizes: Indices, layouts: Layouts
 ) -> Statement:
     """Over only those values of some indices, and without the bounds that it then never meets."""
     values = {index: sizes.over(index, values) for index, values in ranges.items()}

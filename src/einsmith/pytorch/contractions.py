@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from einsmith.frontends.equation import Equation, Shape, bind
+from einsmith.frontends.equation import Equation, bind
 from einsmith.frontends.subscripts import Labels, Subscripts, parse
 from einsmith.ir.dtypes import FLOAT32, DType, as_dtype, common_type, summed_in
+from einsmith.ir.layouts import Shape
 from einsmith.planning.order import Strategy
 from einsmith.planning.pairwise import plan_path
 from einsmith.pytorch.product import product, spelled

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from einsmith.convolutions import check_operands, has_channels_last
+from einsmith.api.convolutions import check_operands, has_channels_last
 from einsmith.frontends.convolution import Convolution, Pass
 from einsmith.pytorch.convolve import Settings, convolve
 from einsmith.pytorch.tensors import as_tensor, autocast, example_layout, example_of

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from einsmith.convolutions import run_pass
+from einsmith.api.convolutions import run_pass
 from einsmith.frontends.convolution import Convolution, Pass
-from einsmith.frontends.equation import Shape
+from einsmith.ir.layouts import Shape
 from einsmith.pytorch.product import product, spelled
 from einsmith.pytorch.registration import check_one_device, product_rule, register, save_factors
 

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from einsmith.ir.dtypes import as_dtype
+from einsmith.ir.layouts import Layout
 from einsmith.runtime import arrays, dlpack, tensors
-from einsmith.runtime.layout import Layout
 from einsmith.runtime.torch_state import torch_state
 
 _EXAMPLE_OF_UNKNOWN = 64  # for an extent that depends on data

@@ -9,9 +9,10 @@ import numpy as np
 from einsmith.frontends.equation import Equation, bind
 from einsmith.frontends.subscripts import Subscripts, parse
 from einsmith.ir.dtypes import Array, DType, as_dtype, convert
+from einsmith.ir.layouts import Layout
 from einsmith.runtime import arrays, native, orders, outputs, plan_cache, recording, tensors
 from einsmith.runtime.execution import Executable
-from einsmith.runtime.layout import Layout, check_fits
+from einsmith.runtime.memory import check_fits
 from einsmith.runtime.options import Options
 from einsmith.runtime.plans import DEFAULT, OnCpu, Policy, make_plan
 from einsmith.runtime.promotion import check_casting, integer_sum_type, resolve_types

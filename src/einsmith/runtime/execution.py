@@ -10,8 +10,9 @@ import numpy as np
 from einsmith.frontends.equation import RESULT, operand_name
 from einsmith.ir import Statement
 from einsmith.ir.dtypes import Array, summed_in
+from einsmith.ir.layouts import Layout
 from einsmith.runtime import native, recording
-from einsmith.runtime.layout import Layout, check_fits
+from einsmith.runtime.memory import check_fits
 from einsmith.runtime.numpy_route import NumpyStep, store_scaled
 from einsmith.runtime.plans import EinsumPlan, Plan, Route, Step
 from einsmith.runtime.scales import UNSCALED, Scales

@@ -7,9 +7,8 @@ import numpy as np
 
 from einsmith.frontends.equation import Equation
 from einsmith.ir.dtypes import Array, DType
-from einsmith.planning.view import dense_strides
+from einsmith.ir.layouts import Layout, dense_strides
 from einsmith.runtime.arrays import is_tensor, like
-from einsmith.runtime.layout import Layout
 
 
 def check_order(order: Any) -> str:
@@ -61,25 +60,6 @@ def _nesting_of_operands(equation: Equation, operands: Sequence[Layout]) -> list
                 place = at
         nested.insert(place, label)
     return [equation.output.index(label) for label in nested]
-
-
-def overlaps_itself(layout: Layout) -> bool:
-    """True unless the axes plainly nest, as they do in any array made by slicing."""
-    span = layout.dtype.itemsize
-    for stride, extent in sorted(zip(map(abs, layout.strides), layout.shape, strict=True)):
-        if extent > 1:
-            if stride < span:
-                return True
-            span += (extent - 1) * stride
-    return False
-
-
-def byte_range(layout: Layout) -> tuple[int, int]:
-    """Where its memory starts and ends, from its first element."""
-    reaches = [(n - 1) * stride for n, stride in zip(layout.shape, layout.strides, strict=True)]
-    return sum(x for x in reaches if x < 0), sum(
-        x for x in reaches if x > 0
-    ) + layout.dtype.itemsize
 
 
 def rearranged_layout(equation: Equation, operand: Layout) -> Layout:

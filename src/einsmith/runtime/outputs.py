@@ -4,13 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from einsmith.frontends.equation import Equation, Shape
+from einsmith.frontends.equation import Equation
 from einsmith.ir.dtypes import Array, DType, common_type, convert, summed_in
+from einsmith.ir.layouts import Layout, Shape, overlaps_itself
 from einsmith.runtime.arrays import Operand
 from einsmith.runtime.execution import Executable
-from einsmith.runtime.layout import Layout
 from einsmith.runtime.numpy_route import store_scaled
-from einsmith.runtime.orders import overlaps_itself
 from einsmith.runtime.scales import Scales
 from einsmith.runtime.slicing import Sliced
 

@@ -10,11 +10,11 @@ from einsmith.frontends.equation import RESULT, Equation, bind, operand_name
 from einsmith.frontends.problem import Problem
 from einsmith.ir import Access, Affine, Fused, Sizes, Statement, Term
 from einsmith.ir.dtypes import DType, summed_in
+from einsmith.ir.layouts import Layout
 from einsmith.planning.order import AUTOMATIC, Strategy
 from einsmith.planning.pairwise import split_into_pairs
 from einsmith.planning.view import View, index_strides, make_view
 from einsmith.runtime import numpy_route
-from einsmith.runtime.layout import Layout
 from einsmith.targets.cpu.choices import FusedChoice, ProductChoice
 from einsmith.targets.cpu.choose import choose
 from einsmith.targets.cpu.machine import this_machine
@@ -82,7 +82,7 @@ class OnCpu(NamedTuple):
     threads: int
 
     def fuse(self, statement: Fused, view: "FusedView") -> "FusedSchedule":
-        from einsmith.runtime.tuned import decide
+        from einsmith.planning.tuned import decide
 
         return decide(FusedChoice(view, this_machine(), self.threads), statement)
 
@@ -95,7 +95,7 @@ class OnCpu(NamedTuple):
             return None
         if adds_parts:
             return choose(view, this_machine(), 1)
-        from einsmith.runtime.tuned import decide  # its imports would slow a first tiny call
+        from einsmith.planning.tuned import decide  # its imports would slow a first tiny call
 
         return decide(ProductChoice(view, this_machine(), self.threads), statement)
 

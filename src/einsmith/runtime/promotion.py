@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from einsmith.frontends.equation import Shape, bind
+from einsmith.frontends.equation import bind
 from einsmith.frontends.subscripts import Subscripts, parse
 from einsmith.ir.dtypes import DType, can_cast, common_type, is_numeric, name_of, summed_in
+from einsmith.ir.layouts import Shape
 
 CASTINGS = ("no", "equiv", "safe", "same_kind", "unsafe")
 

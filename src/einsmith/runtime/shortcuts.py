@@ -9,13 +9,12 @@ from numpy import may_share_memory, ndarray
 from einsmith.frontends.subscripts import Subscripts, split_arguments
 from einsmith.frontends.tensordot import tensordot_subscripts
 from einsmith.ir.dtypes import BFLOAT16, Array, DType, summed_in
+from einsmith.ir.layouts import Layout, overlaps_itself
 from einsmith.runtime import dispatch, numpy_route, plan_cache, recording
 from einsmith.runtime.execution import Executable
-from einsmith.runtime.layout import Layout
 from einsmith.runtime.native import Launch
 from einsmith.runtime.numpy_sums import MAX_LABELS
 from einsmith.runtime.options import Options
-from einsmith.runtime.orders import overlaps_itself
 from einsmith.runtime.plans import DEFAULT, Route
 from einsmith.runtime.promotion import resolve_types
 from einsmith.runtime.scales import UNSCALED

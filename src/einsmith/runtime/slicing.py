@@ -6,9 +6,9 @@ from typing import Any
 from einsmith.frontends.equation import RESULT, Equation
 from einsmith.frontends.subscripts import Labels
 from einsmith.ir.dtypes import Array, summed_in
+from einsmith.ir.layouts import Layout
 from einsmith.runtime import recording
 from einsmith.runtime.execution import Executable, Profiled, allocator
-from einsmith.runtime.layout import Layout
 from einsmith.runtime.numpy_route import store_scaled
 from einsmith.runtime.plans import EinsumPlan
 from einsmith.runtime.scales import UNSCALED, Scales

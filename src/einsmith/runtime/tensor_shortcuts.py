@@ -7,9 +7,9 @@ from numpy import ndarray
 
 from einsmith.frontends.subscripts import Subscripts
 from einsmith.ir.dtypes import Array, as_dtype
+from einsmith.ir.layouts import Layout
 from einsmith.runtime import arrays, dispatch, plan_cache, recording, tensors
 from einsmith.runtime.execution import Executable
-from einsmith.runtime.layout import Layout
 from einsmith.runtime.options import PLAIN, Options
 from einsmith.runtime.orders import rearranged_view
 from einsmith.runtime.promotion import integer_sum_type, resolve_types

@@ -14,7 +14,7 @@ from typing import Any
 from numpy import ndarray
 
 from einsmith.ir.dtypes import Array, DType, as_dtype, name_of
-from einsmith.runtime.layout import Layout
+from einsmith.ir.layouts import Layout
 from einsmith.runtime.torch_state import PLAIN_TYPES, torch_state
 
 _HUGE_PAGES_FROM_BYTES = 4 << 20  # as in NumPy

@@ -7,13 +7,12 @@ from itertools import chain, count
 from math import prod
 from typing import Any, NamedTuple
 
-from einsmith.frontends.equation import Equation, Shape
+from einsmith.frontends.equation import Equation
 from einsmith.frontends.workload import Workload
 from einsmith.ir import Fused, Sizes, Statement, Term
 from einsmith.ir.dtypes import DType
+from einsmith.ir.layouts import Layout, Shape, byte_range
 from einsmith.planning.absence import Absence
-from einsmith.runtime.layout import Layout
-from einsmith.runtime.orders import byte_range
 from einsmith.runtime.plans import EinsumPlan
 from einsmith.runtime.programs.plans import Prepared
 

@@ -8,12 +8,12 @@ from typing import Any
 from einsmith.frontends.equation import RESULT
 from einsmith.frontends.presets import AnyProblem
 from einsmith.ir.dtypes import DType
+from einsmith.ir.layouts import Layout
 from einsmith.runtime import native
 from einsmith.runtime.gpu.driver import api, card, check
 from einsmith.runtime.gpu.execution import Executable
 from einsmith.runtime.gpu.plans import OnGpu
 from einsmith.runtime.gpu.programs import runner_for
-from einsmith.runtime.layout import Layout
 from einsmith.runtime.plans import Policy, make_plan
 from einsmith.runtime.scales import UNSCALED
 from einsmith.tuning.rigs import Call, Rig

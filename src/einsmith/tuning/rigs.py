@@ -11,8 +11,9 @@ from einsmith.frontends.equation import RESULT, Equation, bind
 from einsmith.frontends.presets import AnyProblem
 from einsmith.frontends.problem import Problem
 from einsmith.ir.dtypes import Array, DType, convert, summed_in
+from einsmith.ir.layouts import Layout
 from einsmith.runtime import dispatch, native
-from einsmith.runtime.layout import Layout, check_memory
+from einsmith.runtime.memory import check_memory
 from einsmith.runtime.plans import Policy
 from einsmith.runtime.programs.on_cpu import OnCpuKernels
 from einsmith.runtime.programs.plans import usual_layouts

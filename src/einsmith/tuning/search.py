@@ -9,8 +9,8 @@ from statistics import median
 from time import perf_counter
 from typing import Any
 
-from einsmith.runtime import tuned
-from einsmith.runtime.tuned import Choice, Recipe
+from einsmith.planning import tuned
+from einsmith.planning.tuned import Choice, Recipe
 from einsmith.tuning.rigs import Call, Rig
 
 _TURN_SECONDS = 0.004

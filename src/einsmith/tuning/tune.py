@@ -11,11 +11,12 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from einsmith.backends import gpu_named
-from einsmith.explanation.report import Explanation
 from einsmith.frontends.presets import AnyProblem
 from einsmith.ir.dtypes import DType
-from einsmith.runtime import native, plan_cache, tuned
-from einsmith.runtime.layout import Layout
+from einsmith.ir.layouts import Layout
+from einsmith.planning import tuned
+from einsmith.reports.explanation.report import Explanation
+from einsmith.runtime import native, plan_cache
 from einsmith.runtime.plans import Policy
 from einsmith.tuning.rigs import CpuRig, Rig
 from einsmith.tuning.search import Search, describe

@@ -34,7 +34,7 @@ class Known(NamedTuple):
 
 
 def known(expression: Expression, order: tuple[Variable, ...]) -> Known | None:
-    """Laid out as the loops in `order` read them, unless that would repeat elements."""
+    """Layouts out as the loops in `order` read them, unless that would repeat elements."""
     sources = read_by(expression) if expression.is_constant else []
     if not sources:
         return None

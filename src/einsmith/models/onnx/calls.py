@@ -7,8 +7,8 @@ from typing import Any
 
 import onnx
 
-from einsmith.frontends.equation import Shape
 from einsmith.ir.dtypes import DType
+from einsmith.ir.layouts import Shape
 from einsmith.models.graph import Node, Opaque, Tensor
 from einsmith.models.graph.graphs import Operator
 from einsmith.models.onnx.structure import kind_of

@@ -10,8 +10,8 @@ from einsmith.frontends.convolution import (
     per_axis,
     transposed_convolution_of,
 )
-from einsmith.frontends.equation import Shape
 from einsmith.ir import Term
+from einsmith.ir.layouts import Shape
 from einsmith.models.graph import Contraction, Node, Tensor
 from einsmith.models.onnx.calls import Call, CannotRun
 from einsmith.models.onnx.products import Positions, finish, sum_type

@@ -8,8 +8,8 @@ from math import nan
 
 import numpy as np
 
-from einsmith.frontends.equation import Shape
 from einsmith.ir.dtypes import Array
+from einsmith.ir.layouts import Shape
 from einsmith.models.graph import Contraction, Node, Tensor
 from einsmith.models.graph.savings import Mask
 from einsmith.models.onnx.calls import Call

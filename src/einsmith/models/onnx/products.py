@@ -6,10 +6,11 @@ from itertools import chain, count
 
 import numpy as np
 
-from einsmith.frontends.equation import Shape, bind
+from einsmith.frontends.equation import bind
 from einsmith.frontends.subscripts import Labels, Subscripts, parse
 from einsmith.ir import Access, Affine, Apply, Constant, Expression, Sizes, Statement, Term
 from einsmith.ir.dtypes import FLOAT32, DType
+from einsmith.ir.layouts import Shape
 from einsmith.ir.statements import TOTAL
 from einsmith.models.graph import Contraction, Node, Tensor
 from einsmith.models.onnx.calls import Call

@@ -9,8 +9,8 @@ from functools import reduce
 
 import numpy as np
 
-from einsmith.frontends.equation import Shape
 from einsmith.ir.dtypes import Array
+from einsmith.ir.layouts import Shape
 from einsmith.models.graph import Contraction, Node, Tensor
 from einsmith.models.graph.savings import Repeats, by_axis, in_common, of_axes
 from einsmith.models.onnx.calls import Call

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import onnx
 
-from einsmith.frontends.equation import Shape
 from einsmith.ir.dtypes import FLOAT32, Array, DType, as_dtype
+from einsmith.ir.layouts import Shape
 from einsmith.models.graph import Tensor
 
 MAX_LOADED_ELEMENTS = 1 << 12

@@ -7,13 +7,13 @@ from typing import Any
 from einsmith.frontends.equation import RESULT, bind, operand_name
 from einsmith.frontends.subscripts import Subscripts, parse
 from einsmith.ir.dtypes import DType, as_dtype, common_type, name_of, summed_in
+from einsmith.ir.layouts import Layout, byte_range, overlaps_itself
 from einsmith.runtime import arrays, orders, outputs, plan_cache, recording
 from einsmith.runtime.gpu.driver import card
 from einsmith.runtime.gpu.execution import Executable
 from einsmith.runtime.gpu.frameworks import Described, Framework, check_arrays, describe, traits_of
 from einsmith.runtime.gpu.launch import LAUNCH_BYTES
 from einsmith.runtime.gpu.plans import OnGpu
-from einsmith.runtime.layout import Layout
 from einsmith.runtime.options import PLAIN, Options
 from einsmith.runtime.plans import make_plan
 from einsmith.runtime.promotion import Types, check_casting, integer_sum_type, resolve_types
@@ -96,7 +96,7 @@ def _prepare(
     else:
         outputs.check_out_shape(equation, target.layout.shape)
         result = Layout(equation.output_shape, target.layout.strides, types.common)
-        if target != Described(result) or orders.overlaps_itself(result):
+        if target != Described(result) or overlaps_itself(result):
             return indirect
     if 0 in equation.sizes.values():
         allocate = framework.allocator(result, device)
@@ -141,7 +141,7 @@ def _into_new_array(executable: Executable, framework: Framework, negates: bool)
 def _into_out(
     executable: Executable, every: Sequence[Layout], indirect: Call, negates: bool
 ) -> Call:
-    *reaches, (out_low, out_high) = map(orders.byte_range, every)
+    *reaches, (out_low, out_high) = map(byte_range, every)
 
     def call(given: Sequence[Any], addresses: list[int], options: Options) -> Any:
         *operands, out = addresses

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from einsmith.frontends.equation import RESULT, operand_name
+from einsmith.ir.layouts import Layout
 from einsmith.runtime import recording
 from einsmith.runtime.gpu.driver import api, card
 from einsmith.runtime.gpu.frameworks import Memory
 from einsmith.runtime.gpu.launch import Launch
 from einsmith.runtime.gpu.timing import profiled
-from einsmith.runtime.layout import Layout
 from einsmith.runtime.plans import EinsumPlan, Policy
 from einsmith.runtime.scales import UNSCALED, Scales
 from einsmith.runtime.work import Place, einsum_work

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from einsmith.ir.dtypes import BFLOAT16, DType, as_dtype, name_of
+from einsmith.ir.layouts import Layout
 from einsmith.runtime import arrays
-from einsmith.runtime.layout import Layout
 from einsmith.runtime.torch_state import torch_state
 from einsmith.targets.gpu.devices import VECTOR_BYTES
 from einsmith.targets.gpu.types import has_type

@@ -10,10 +10,10 @@ from dataclasses import replace
 from einsmith.ir import Access, Apply, Fused, Statement, Term
 from einsmith.ir.dtypes import summed_in
 from einsmith.ir.expressions import REDO
+from einsmith.ir.layouts import Layout
 from einsmith.ir.statements import TOTAL, Guard
 from einsmith.planning.guards import regions_of
 from einsmith.planning.rewriting import Indices
-from einsmith.runtime.layout import Layout
 from einsmith.runtime.programs.padding import laid_like
 from einsmith.runtime.programs.plans import Prepared
 

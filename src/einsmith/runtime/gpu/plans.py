@@ -7,10 +7,10 @@ from math import gcd, inf
 
 from einsmith.frontends.equation import RESULT
 from einsmith.ir import Access, Fused, Statement
+from einsmith.ir.layouts import Layout
+from einsmith.planning import tuned
 from einsmith.planning.fused_view import FusedView, make_fused_view
 from einsmith.planning.view import View, make_view, origin_of
-from einsmith.runtime import tuned
-from einsmith.runtime.layout import Layout
 from einsmith.runtime.plans import Policy
 from einsmith.runtime.programs.plans import Prepared
 from einsmith.targets.gpu import fused

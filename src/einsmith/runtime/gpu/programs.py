@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from einsmith.frontends.workload import Workload
+from einsmith.ir.layouts import Layout
 from einsmith.runtime import recording
 from einsmith.runtime.gpu.dispatch import contract
 from einsmith.runtime.gpu.driver import Card, api, card, check
@@ -16,7 +17,6 @@ from einsmith.runtime.gpu.guards import with_guards_as_launches
 from einsmith.runtime.gpu.launch import LAUNCH_BYTES, FusedLaunch, Launch
 from einsmith.runtime.gpu.plans import OnGpu
 from einsmith.runtime.gpu.timing import profiled
-from einsmith.runtime.layout import Layout
 from einsmith.runtime.options import Options
 from einsmith.runtime.plans import FusedStep, Policy, Scheduler, Step
 from einsmith.runtime.programs.plans import prepare

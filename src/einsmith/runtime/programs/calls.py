@@ -6,14 +6,13 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from einsmith.frontends.equation import Shape
 from einsmith.frontends.workload import Workload
 from einsmith.ir.dtypes import Array
+from einsmith.ir.layouts import Layout, Shape, byte_range, overlaps_itself
 from einsmith.runtime import arrays, native, plan_cache, recording, tensors
 from einsmith.runtime.dispatch import aligned_array
 from einsmith.runtime.execution import allocator, warn_of_numpy
-from einsmith.runtime.layout import Layout, check_fits
-from einsmith.runtime.orders import byte_range, overlaps_itself
+from einsmith.runtime.memory import check_fits
 from einsmith.runtime.plans import Policy
 from einsmith.runtime.programs.on_cpu import OnCpuKernels
 from einsmith.runtime.programs.on_numpy import run_on_numpy

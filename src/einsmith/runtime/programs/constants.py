@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from einsmith.frontends.workload import Workload
+from einsmith.ir.layouts import Layout
 from einsmith.planning.view import index_strides
 from einsmith.runtime import arrays, dispatch
 from einsmith.runtime.execution import allocator
-from einsmith.runtime.layout import Layout
 from einsmith.runtime.options import Options
 from einsmith.runtime.programs.prices import cycles_of
 from einsmith.runtime.programs.routes import prepare_for_cpu

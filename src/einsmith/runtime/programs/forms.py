@@ -4,15 +4,14 @@ from collections.abc import Callable, Iterator
 from math import inf, prod
 from typing import NamedTuple
 
-from einsmith.frontends.equation import Shape
 from einsmith.ir import Fused, Statement
 from einsmith.ir.dtypes import DType, summed_in
+from einsmith.ir.layouts import Layout, Shape
 from einsmith.planning import taps
 from einsmith.planning.borders import Border, borders_of, cut_at, summed_in_pieces, useful_share
 from einsmith.planning.guards import guarded
 from einsmith.planning.rewriting import Indices
 from einsmith.planning.windows import Window, windows_of
-from einsmith.runtime.layout import Layout
 from einsmith.runtime.programs import padding
 from einsmith.runtime.programs.plans import Prepared
 from einsmith.runtime.programs.prices import cycles_in_sequence, least_cycles

@@ -7,12 +7,11 @@ from functools import cache
 import numpy as np
 
 from einsmith.ir.dtypes import Array, is_all_finite
+from einsmith.ir.layouts import Layout, byte_range, overlaps_itself
 from einsmith.ir.statements import Guard
 from einsmith.planning.guards import checked_afterwards
 from einsmith.runtime import native
 from einsmith.runtime.execution import warn_of_numpy
-from einsmith.runtime.layout import Layout
-from einsmith.runtime.orders import byte_range, overlaps_itself
 from einsmith.runtime.programs.on_numpy import run_statements
 from einsmith.runtime.programs.plans import Prepared, prepare_source
 from einsmith.runtime.programs.steps import ABSENT, Action, Addresses, absent_among

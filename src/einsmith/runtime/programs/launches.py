@@ -4,9 +4,9 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from einsmith.ir import Fused, Sizes, Statement
+from einsmith.ir.layouts import Layout
 from einsmith.planning.view import View
 from einsmith.runtime import native
-from einsmith.runtime.layout import Layout
 from einsmith.runtime.plans import OnCpu, Scheduler
 from einsmith.runtime.programs.steps import (
     ABSENT,

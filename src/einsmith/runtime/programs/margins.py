@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from einsmith.ir import Access, Statement, Term
+from einsmith.ir.layouts import Layout
 from einsmith.planning.rewriting import Indices, clearing, in_copy, line, map_accesses
-from einsmith.runtime.layout import Layout
 from einsmith.runtime.programs.padding import BYTES_PER_THREAD, laid_like
 from einsmith.runtime.programs.plans import Prepared
 from einsmith.targets.cpu.source import can_write

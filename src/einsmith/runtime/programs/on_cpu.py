@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 
 from einsmith.ir import Access, Affine, Fused, Sizes, Statement, Term
+from einsmith.ir.layouts import Layout
 from einsmith.planning.absence import ZERO, Absence
 from einsmith.planning.guards import Region, regions_of
 from einsmith.planning.independence import independent_runs
 from einsmith.planning.rewriting import map_accesses
 from einsmith.planning.view import index_strides
 from einsmith.runtime import native, recording
-from einsmith.runtime.layout import Layout, check_fits
+from einsmith.runtime.memory import check_fits
 from einsmith.runtime.programs.guards import guarding
 from einsmith.runtime.programs.launches import Launcher, allocator, joined
 from einsmith.runtime.programs.padding import (

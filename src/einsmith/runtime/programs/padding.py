@@ -9,14 +9,13 @@ from dataclasses import replace
 from math import prod
 from typing import NamedTuple
 
-from einsmith.frontends.equation import Shape
 from einsmith.integers import ceil_div
 from einsmith.ir import Access, Affine, Sizes, Statement, Term
 from einsmith.ir.dtypes import summed_in
+from einsmith.ir.layouts import Layout, Shape
 from einsmith.ir.statements import TOTAL
 from einsmith.planning.rewriting import in_copy
 from einsmith.planning.view import index_strides, make_view
-from einsmith.runtime.layout import Layout
 from einsmith.targets.cpu.machine import this_machine
 
 BYTES_PER_THREAD = 3 << 20  # beside the 12 MiB of scratch that a kernel may use

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from einsmith.frontends.workload import Workload
 from einsmith.ir import Fused, Program, Statement
+from einsmith.ir.layouts import Layout
 from einsmith.ir.statements import Guard
 from einsmith.planning.absence import Absence
 from einsmith.planning.guards import tensors_of
 from einsmith.planning.lowering import Choices, Lowered, Scatters, lower
 from einsmith.planning.rewriting import map_accesses
-from einsmith.runtime.layout import Layout
 from einsmith.runtime.plans import Plan, S, Scheduler, Target
 
 _WORTH_OF_MEMORY = 1.1  # a fused kernel may be so much slower, since it needs no intermediates

@@ -8,11 +8,10 @@ from typing import NamedTuple
 
 from einsmith.integers import ceil_div
 from einsmith.ir import Access, Fused, Sizes, Statement, Term
+from einsmith.ir.layouts import Layout, byte_range
 from einsmith.planning.fused_view import make_fused_view
 from einsmith.planning.independence import independent_runs
 from einsmith.planning.view import index_strides, make_view
-from einsmith.runtime.layout import Layout
-from einsmith.runtime.orders import byte_range
 from einsmith.runtime.programs.padding import pad, slab_blocks
 from einsmith.runtime.programs.plans import Prepared
 from einsmith.targets.cpu import fused

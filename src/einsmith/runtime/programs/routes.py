@@ -9,10 +9,10 @@ from operator import itemgetter
 from einsmith.frontends.workload import Workload
 from einsmith.ir import Access, Constant, Fused, Statement, Term
 from einsmith.ir.dtypes import name_of, summed_in
+from einsmith.ir.layouts import Layout
 from einsmith.ir.statements import TOTAL
 from einsmith.planning.absence import ZERO
 from einsmith.planning.lowering import Scatters
-from einsmith.runtime.layout import Layout
 from einsmith.runtime.programs.forms import WORTH_CHANGING, in_best_forms
 from einsmith.runtime.programs.margins import padded_once
 from einsmith.runtime.programs.padding import pad, slab_blocks

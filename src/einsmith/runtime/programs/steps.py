@@ -5,11 +5,10 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from einsmith.ir import Fused, Statement
+from einsmith.ir.layouts import Layout, byte_range
 from einsmith.planning.absence import Absence
 from einsmith.planning.view import origin_of
-from einsmith.runtime.layout import Layout
 from einsmith.runtime.native import Piece
-from einsmith.runtime.orders import byte_range
 from einsmith.runtime.programs.plans import Prepared
 from einsmith.runtime.scales import UNSCALED, Scales
 

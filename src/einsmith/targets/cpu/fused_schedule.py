@@ -6,8 +6,9 @@ from enum import IntEnum
 from itertools import accumulate
 from typing import Any, NamedTuple
 
+from einsmith.ir.layouts import dense_strides
 from einsmith.planning.fused_view import FusedView, Tensor
-from einsmith.planning.view import Axis, dense_strides
+from einsmith.planning.view import Axis
 from einsmith.targets.cpu.machine import Machine
 from einsmith.targets.cpu.schedule import Estimate
 from einsmith.targets.cpu.source import Fusion, KernelKey

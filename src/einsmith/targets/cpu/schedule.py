@@ -7,8 +7,9 @@ from math import prod
 from typing import Any, NamedTuple
 
 from einsmith.ir.dtypes import DType
+from einsmith.ir.layouts import dense_strides
 from einsmith.ir.statements import TOTAL
-from einsmith.planning.view import A, Axis, B, C, View, dense_strides
+from einsmith.planning.view import A, Axis, B, C, View
 from einsmith.targets.cpu.machine import Machine
 from einsmith.targets.cpu.source import KernelKey
 

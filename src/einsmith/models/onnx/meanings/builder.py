@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from einsmith.frontends.equation import Shape
 from einsmith.ir.dtypes import FLOAT32, Array, DType
+from einsmith.ir.layouts import Shape
 from einsmith.models.graph import Node, Tensor
 from einsmith.models.graph import operators as op
 from einsmith.models.graph.graphs import Operator

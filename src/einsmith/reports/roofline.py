@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from math import dist, log
 from typing import Any
 
-from einsmith.explanation.figures import FAINT_COLOUR, OUR_COLOUR, draw_roofs, shortened
+from einsmith.reports.figures import FAINT_COLOUR, OUR_COLOUR, draw_roofs, shortened
 from einsmith.units import format_seconds
 
 Facts = dict[str, Any]

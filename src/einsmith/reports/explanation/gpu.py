@@ -2,8 +2,8 @@
 
 from functools import partial
 
-from einsmith.explanation.fused import fused_facts, fused_lines
-from einsmith.explanation.report import (
+from einsmith.reports.explanation.fused import fused_facts, fused_lines
+from einsmith.reports.explanation.report import (
     Explanation,
     Facts,
     Lines,

@@ -7,12 +7,13 @@ import numpy as np
 from numpy import ndarray
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from einsmith import dask
 from einsmith.frontends.equation import bind
 from einsmith.frontends.subscripts import ELLIPSIS, Subscripts, parse, split_arguments
 from einsmith.frontends.tensordot import tensordot_subscripts
 from einsmith.planning.order import strategy_from
 from einsmith.pytorch import adapter, is_compiling, is_intercepted, traced, untraced
-from einsmith.runtime import chunked, dlpack, placeholders
+from einsmith.runtime import dlpack, placeholders
 from einsmith.runtime.arrays import (
     NeedsAdapter,
     holds_tensors,
@@ -100,7 +101,7 @@ def contract(
 
 def einsum_path(*operands: Any, optimize: Any = True) -> tuple[list[Any], str]:
     """The order in which `einsum` would multiply, and a table of it, as in `numpy.einsum_path`."""
-    from einsmith.explanation.paths import describe_path
+    from einsmith.reports.paths import describe_path
 
     subscripts, given = _split(operands)
     shapes = [shape_of(x, at) for at, x in enumerate(given)]
@@ -163,8 +164,8 @@ def _split(arguments: Sequence[Any]) -> tuple[str | Subscripts, Sequence[Any]]:
 def _route(subscripts: str | Subscripts, given: Sequence[Any], options: Options) -> Any:
     """Hands the call to Dask, autoray or PyTorch if one of them must see it, and else runs it."""
     if not PLAIN_TYPES.issuperset(map(type, given)):
-        if chunked.takes(given, options.out):
-            return chunked.contract(subscripts, given, options)
+        if dask.takes(given, options.out):
+            return dask.contract(subscripts, given, options)
         if placeholders.among(given):
             return placeholders.deferred(_route, subscripts, given, options)
     if not is_intercepted(given, options.out):

@@ -4,8 +4,10 @@ from functools import partial
 from math import prod
 from typing import Any
 
-from einsmith.explanation.fused import fused_facts, fused_lines
-from einsmith.explanation.report import (
+from einsmith.ir.dtypes import summed_in
+from einsmith.planning.view import A, B
+from einsmith.reports.explanation.fused import fused_facts, fused_lines
+from einsmith.reports.explanation.report import (
     Explanation,
     Facts,
     Lines,
@@ -14,8 +16,6 @@ from einsmith.explanation.report import (
     verdict,
     view_text,
 )
-from einsmith.ir.dtypes import summed_in
-from einsmith.planning.view import A, B
 from einsmith.runtime.plans import FusedStep, Plan
 from einsmith.targets.cpu import fused
 from einsmith.targets.cpu.choose import all_schedules

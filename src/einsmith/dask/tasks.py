@@ -9,10 +9,10 @@ import numpy as np
 
 from einsmith.frontends.subscripts import Subscripts
 from einsmith.ir.dtypes import Array, DType, as_dtype, can_cast, common_type, convert, summed_in
+from einsmith.ir.layouts import Layout
 from einsmith.runtime import dispatch, plan_cache, recording
 from einsmith.runtime.arrays import adopt
 from einsmith.runtime.execution import Executable
-from einsmith.runtime.layout import Layout
 from einsmith.runtime.numpy_route import store_scaled
 from einsmith.runtime.plans import DEFAULT
 from einsmith.runtime.scales import UNSCALED, Scales

@@ -11,16 +11,16 @@ from typing import Any
 import numpy as np
 
 from einsmith.backends import PlannedForGpu, gpu_named, plan_for
-from einsmith.explanation.report import Explanation
 from einsmith.frontends.formula import Formula, make_formula, spelled_like
 from einsmith.frontends.notation import is_notation
 from einsmith.frontends.presets import in_variant
 from einsmith.frontends.problem import Problem, make_problem
 from einsmith.ir.dtypes import DType, as_dtype, can_cast, convert, is_all_finite, name_of
+from einsmith.ir.layouts import Layout
 from einsmith.pytorch import is_compiling, refuse_tracing, untraced
+from einsmith.reports.explanation.report import Explanation
 from einsmith.runtime import recording
 from einsmith.runtime.arrays import is_on_gpu, place_of, shape_of
-from einsmith.runtime.layout import Layout
 from einsmith.runtime.options import Options, allows_tf32
 from einsmith.runtime.plans import ALWAYS_KERNELS, Policy
 from einsmith.runtime.programs import constants as constant_arrays

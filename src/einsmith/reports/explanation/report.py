@@ -43,7 +43,7 @@ class Explanation(str):
 
     def _repr_html_(self) -> str | None:
         """A notebook shows the text of one that has no sections."""
-        from einsmith.explanation import figures, notebook, roofline
+        from einsmith.reports import figures, notebook, roofline
 
         if not self.sections:
             return None

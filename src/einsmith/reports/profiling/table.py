@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
-from einsmith.explanation import notebook
+from einsmith.reports import notebook
 from einsmith.units import format_flops, format_seconds
 
 Facts = dict[str, Any]

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 
-from einsmith.explanation.report import Facts, Lines, prediction_lines, verdict
 from einsmith.ir import Fused
 from einsmith.planning.fused_view import FusedView
+from einsmith.reports.explanation.report import Facts, Lines, prediction_lines, verdict
 
 
 def fused_facts(

@@ -6,8 +6,8 @@ from time import perf_counter
 from typing import Any
 
 from einsmith.ir.dtypes import name_of
-from einsmith.profiling import table
-from einsmith.profiling.tallies import Tallies, Tally
+from einsmith.reports.profiling import table
+from einsmith.reports.profiling.tallies import Tallies, Tally
 from einsmith.runtime import plan_cache, recording
 from einsmith.runtime.floor import floor_at
 from einsmith.runtime.work import Work

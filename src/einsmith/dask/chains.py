@@ -9,8 +9,8 @@ Only sizes decide all this, never the workers, so that any scheduler adds in the
 
 from typing import NamedTuple
 
+from einsmith.dask.grids import even_parts
 from einsmith.integers import ceil_div
-from einsmith.runtime.chunked.grids import even_parts
 
 _ENOUGH_CHAINS = 32
 _SMALL_TASK_BYTES = 4 << 20  # reading less takes no longer than scheduling the task

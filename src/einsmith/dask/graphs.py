@@ -13,13 +13,13 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Task, TaskRef
 from dask.utils import parse_bytes
 
+from einsmith.dask import grids
+from einsmith.dask.chains import Sharing, share_out
+from einsmith.dask.grids import Chunks, Grid, count_blocks, largest_block
+from einsmith.dask.tasks import Cut, Ending, Product, Reading, add_products, add_totals
 from einsmith.frontends.subscripts import Subscripts
 from einsmith.ir import Access
 from einsmith.ir.dtypes import DType
-from einsmith.runtime.chunked import grids
-from einsmith.runtime.chunked.chains import Sharing, share_out
-from einsmith.runtime.chunked.grids import Chunks, Grid, count_blocks, largest_block
-from einsmith.runtime.chunked.tasks import Cut, Ending, Product, Reading, add_products, add_totals
 
 MAX_PRODUCTS = 10_000_000
 

@@ -10,11 +10,10 @@ from einsmith.frontends.convolution import (
     convolution_of,
     transposed_convolution_of,
 )
-from einsmith.frontends.equation import Shape
 from einsmith.ir.dtypes import DType, name_of, summed_in
+from einsmith.ir.layouts import Layout, Shape
 from einsmith.pytorch import adapter, is_compiling, is_intercepted, traced
 from einsmith.runtime.arrays import NeedsAdapter
-from einsmith.runtime.layout import Layout
 from einsmith.runtime.options import allows_tf32
 from einsmith.runtime.plans import Policy
 from einsmith.runtime.programs.calls import Request, call

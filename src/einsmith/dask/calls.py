@@ -8,16 +8,16 @@ import dask.array as da
 import numpy as np
 from dask.array.core import handle_out
 
+from einsmith.dask import tasks
+from einsmith.dask.graphs import Factor, axes_of, multiply
+from einsmith.dask.grids import Grid, agreed_grid
 from einsmith.frontends.equation import RESULT, Equation, bind, operand_name
 from einsmith.frontends.subscripts import Labels, Subscripts, parse
 from einsmith.ir import Statement
 from einsmith.ir.dtypes import BFLOAT16, DType, as_dtype, is_numeric, summed_in
+from einsmith.ir.layouts import Layout
 from einsmith.planning.pairwise import split_into_pairs
 from einsmith.runtime import arrays
-from einsmith.runtime.chunked import tasks
-from einsmith.runtime.chunked.graphs import Factor, axes_of, multiply
-from einsmith.runtime.chunked.grids import Grid, agreed_grid
-from einsmith.runtime.layout import Layout
 from einsmith.runtime.options import Options
 from einsmith.runtime.orders import check_order
 from einsmith.runtime.outputs import check_out_shape

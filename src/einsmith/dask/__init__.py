@@ -23,6 +23,6 @@ def takes(given: Sequence[Any], out: Any) -> bool:
 
 
 def contract(subscripts: str | Subscripts, given: Sequence[Any], options: Options) -> Any:
-    from einsmith.runtime.chunked import calls
+    from einsmith.dask import calls
 
     return calls.contract(subscripts, given, options)

@@ -1,0 +1,1 @@
+"""The public functions. Each hands its call to an adapter or the runtime."""

@@ -1,0 +1,1 @@
+"""What people read about plans and calls: explanations, profiles and their pictures."""
