@@ -1,4 +1,4 @@
-"""Plans an export for a GPU, and prints it as CUDA or HIP."""
+"""Plans an export for a GPU, and prints the launch of each step."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -6,7 +6,6 @@ from typing import Any
 
 from einsmith.export.code import Code
 from einsmith.export.driver import Driver
-from einsmith.export.files import PARTS, render
 from einsmith.export.interface import Interface
 from einsmith.export.steps import Body, Layouts
 from einsmith.ir import Access, Affine, Fused, Sizes, Statement
@@ -24,13 +23,11 @@ from einsmith.targets.gpu import fused
 from einsmith.targets.gpu.cost import LEAST_SECONDS
 from einsmith.targets.gpu.fused_schedule import FusedSchedule
 from einsmith.targets.gpu.schedule import Schedule
-from einsmith.targets.gpu.source import common_source, own_source
-from einsmith.targets.includes import Includer
 from einsmith.targets.initialisers import initialiser
 
 
-def gpu_sources(interface: Interface, policy: Policy) -> dict[str, str]:
-    """Each file's text, by the end of its name."""
+def gpu_driver(interface: Interface, policy: Policy) -> tuple[Driver, int]:
+    """Returns the printed steps, and the largest rank of a tensor that they may pad."""
     assert interface.device
     target, is_dynamic = OnGpu(interface.device, policy), interface.is_dynamic
     prepared = prepare(
@@ -41,25 +38,7 @@ def gpu_sources(interface: Interface, policy: Policy) -> dict[str, str]:
     )
     prepared = with_guards_as_launches(prepared)
     driver = Driver(interface, prepared, _Gpu(target, is_dynamic))
-    schedules: list[Any] = [launch.step.schedule for launch in driver.launches]
-    needs_hopper = any(schedule.family == "hopper" for schedule in schedules)
-    parts, runtime = Includer(PARTS), interface.runtime
-    values = {
-        "interface": interface,
-        "driver": driver,
-        "part": lambda name: parts.read(name).replace("cuda", runtime),  # HIP mirrors CUDA's names
-        "common": common_source(interface.device, needs_hopper).strip(),
-        "needs_hopper": needs_hopper,
-        "slab_rank": ("es_pad(" in driver.text)
-        * max(len(x.shape) for x in prepared.layouts.values()),
-        "kernels": [own_source(schedule, not is_dynamic).strip() for schedule in schedules],
-    }
-    templates = (
-        {".hip": "kernels.hip", "_launch.hip": "launch.hip"}
-        if runtime == "hip"
-        else {".cu": "cuda.cu"}
-    )
-    return {ending: render(template, **values) for ending, template in templates.items()}
+    return driver, max(len(x.shape) for x in prepared.layouts.values())
 
 
 @dataclass(frozen=True)

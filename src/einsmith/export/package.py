@@ -51,7 +51,7 @@ def export(
     interface = make_interface(problem, dtype, device, name, not policy.fixes_shape)
     files = {f"{name}.h": render("header.h", interface=interface)}
     if device:
-        from einsmith.export.gpu import gpu_sources
+        from einsmith.export.gpu_source import gpu_sources
 
         files |= {name + ending: text for ending, text in gpu_sources(interface, policy).items()}
     else:
