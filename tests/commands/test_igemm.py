@@ -9,8 +9,8 @@ from math import ceil, prod
 import pytest
 from support import invoke, seeds, shared_file
 
+from einsmith.files import write_file
 from einsmith.frontends.convolution import convolution_of
-from einsmith.frontends.files import write_file
 from einsmith.igemm import resources
 from einsmith.igemm.checking import read_config
 from einsmith.igemm.config import config_text

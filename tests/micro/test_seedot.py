@@ -76,7 +76,9 @@ def value_of(text, **options):
         pytest.param("X" + " + X" * 3000, 3001 * X, marks=pytest.mark.slow),
         ("X" + " + X" * 100, 101 * X),
         ("let a = X in " * 3000 + "a", X),
-        ("(" * 60 + "X" + ")" * 60, X),
+        ("(" * 62 + "X" + ")" * 62, X),
+        ("1 >= 0 ? X : X + 1.0 * relu(" * 20 + "X" + ")" * 20, X),
+        ("X[" + "0 + 1 * -(" * 30 + "0" + ")" * 30 + "]", X[0]),
     ],
     ids=lambda value: value[:50] if isinstance(value, str) else "",
 )
@@ -97,7 +99,7 @@ GROUPS = "{s 1 1}, {p 0 0 0 0}, {d 1 1}"
     [
         ("X`-1.0", "a sign sticks to its number"),
         ("X `X", "expected an operator or the end"),
-        ("X `@ X", "'@' has no meaning"),
+        ("X `@ X", "but found '@'"),
         ("(X + X`", r"expected '\)', but found the end"),
         ("let `relu = X in X", "not reserved"),
         ("let B = (2, 2) in [`0, 1] in X", "a real number"),
@@ -138,6 +140,7 @@ GROUPS = "{s 1 1}, {p 0 0 0 0}, {d 1 1}"
         ("X[`99999999999]", "the limit"),
         ("`1e999 * X", "too large"),
         ("(" * 63 + "`" + "(" * 5000 + "X", "nests over 64 deep"),
+        ("mbconv(X, [A, A`], [A, A, A])", "expected ',', but found ']'"),
     ],
     ids=lambda text: text[:40],
 )

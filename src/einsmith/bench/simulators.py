@@ -18,7 +18,7 @@ import numpy as np
 from einsmith.ir.dtypes import Array, DType
 from einsmith.micro.chips import CHIPS
 from einsmith.toolchain.compilers import Compiler
-from einsmith.toolchain.cross import cross_compilers, sections_of
+from einsmith.toolchain.cross import cross_compilers, read_elf
 
 FIRMWARE = Path(__file__).with_name("firmware")
 _STRICT = ("-std=c99", "-Wall", "-Wextra", "-Werror")
@@ -70,7 +70,7 @@ def _is_in_place(folder: Path) -> bool:
 def on_avr(folder: Path, inputs: Array, output_type: DType, optimisation: str = "-Os") -> Simulated:
     compiler = cross_compilers(CHIPS["avr"].gcc, CHIPS["avr"].zig)[0]
     sources = (FIRMWARE / "avr.c", folder / "model.c")
-    sections = sections_of(_linked(compiler, [optimisation, "-flto", "-I", folder, *sources]))
+    _, sections = read_elf(_linked(compiler, [optimisation, "-flto", "-I", folder, *sources]))
     flash = b"".join(x.content for x in sorted(sections, key=lambda section: section.address))
     job = json.dumps({"flash": flash.hex(), "input": inputs.tobytes().hex()})
     done = _node(str(FIRMWARE / "avr.js"), text=job)
@@ -98,8 +98,7 @@ def on_cortex(
     if in_place := _is_in_place(folder):
         flags += ["-I", folder, FIRMWARE / "in_place.c"]
     flags += [f"-Wl,--entry={'locate' if in_place else 'model_run'}"]
-    elf = _linked(compiler, [*flags, *runtime])
-    sections, (entry,) = sections_of(elf), struct.unpack_from("<I", elf, 24)
+    entry, sections = read_elf(_linked(compiler, [*flags, *runtime]))
     cpu = unicorn.Uc(unicorn.UC_ARCH_ARM, unicorn.UC_MODE_THUMB | unicorn.UC_MODE_MCLASS)
     for start in (0, _RAM):
         cpu.mem_map(start, _REGION)

@@ -37,6 +37,7 @@ from einsmith.cli.common import (
     print_json,
     problem_from,
 )
+from einsmith.files import read_text
 from einsmith.frontends.cases import (
     MAX_FILE_CHARACTERS,
     Case,
@@ -45,7 +46,6 @@ from einsmith.frontends.cases import (
     with_each_pass,
 )
 from einsmith.frontends.convolution import Pass
-from einsmith.frontends.files import read_text
 from einsmith.frontends.notation import is_notation
 from einsmith.frontends.presets import PRESETS, Layer, in_variant, is_file
 from einsmith.ir.dtypes import BFLOAT16, name_of

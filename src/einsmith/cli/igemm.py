@@ -7,8 +7,8 @@ import typer
 
 from einsmith.cli import igemm_report
 from einsmith.cli.common import AsJson, LayoutName, Sizes, Which, note, print_json
+from einsmith.files import write_file
 from einsmith.frontends.convolution import Pass
-from einsmith.frontends.files import write_file
 from einsmith.frontends.presets import Layer, problem_in
 from einsmith.frontends.problem import parse_sizes
 from einsmith.targets.gpu.devices import AMD_DEVICES

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from einsmith.cli.common import PROBLEM_HELP, AsJson, Plot, Sizes, Threads, Which, print_json
-from einsmith.frontends.files import check_writable
+from einsmith.files import check_writable
 from einsmith.frontends.problem import parse_sizes
 from einsmith.reports.figures import check_plot
 from einsmith.runtime.threads import set_num_threads

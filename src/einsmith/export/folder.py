@@ -2,12 +2,11 @@
 
 import os
 import re
-import tempfile
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from einsmith.frontends.files import check_is_no_input
+from einsmith.files import check_is_no_input, replace_files
 
 PROJECT_FILE = "CMakeLists.txt"
 
@@ -95,9 +94,6 @@ class Destination:
             names = [name for name in files if not _stays(self.folder / name)]
             self.check(names)
             self.folder.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(prefix=".einsmith-", dir=self.folder) as drafts:
-                for name in names:
-                    Path(drafts, name).write_text(files[name], encoding="utf-8")
-                return [Path(drafts, name).replace(self.folder / name) for name in names]
+            return replace_files(self.folder, {name: files[name].encode() for name in names})
         except OSError as error:
             raise ValueError(f"cannot write to {self.folder}: {error.strerror}") from None

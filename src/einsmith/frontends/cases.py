@@ -1,12 +1,12 @@
 """Named problems, from a CSV file (`name`, `subscripts`, `sizes`) or from MIOpen's log."""
 
-import csv
-from collections.abc import Iterator
+import re
 from pathlib import Path
 from typing import NamedTuple
 
+from einsmith.files import check_length, read_text
 from einsmith.frontends import miopen
-from einsmith.frontends.files import check_length, read_text
+from einsmith.frontends.delimited import guess_separator, split_rows
 from einsmith.frontends.presets import (
     AnyProblem,
     Layer,
@@ -18,8 +18,9 @@ from einsmith.frontends.problem import parse_sizes
 
 MAX_FILE_CHARACTERS = 16 << 20
 
-_SEPARATORS = ",;\t|"
+_MAX_HEADER_CHARACTERS = 1 << 17
 _REQUIRED = ("subscripts", "sizes")
+_REQUIRED_SPAN = re.compile(r"(?i)\b(subscripts.{1,999}sizes|sizes.{1,999}subscripts)\b")
 
 
 class Case(NamedTuple):
@@ -46,8 +47,9 @@ def _cases_in(text: str, path: Path) -> list[Case]:
     check_length(path, text, MAX_FILE_CHARACTERS)
     start, separator, header = found
     cases: list[Case] = []
-    for number, cells in _rows(path, lines, start, separator):
-        if [cell.lower() for cell in cells] != header:
+    body = (line + "\n" for line in lines[start:])
+    for number, cells in split_rows(path, body, separator, start):
+        if not cells[0].startswith("#") and [cell.lower() for cell in cells] != header:
             try:
                 cases.append(_case(header, cells, default_name=f"case{len(cases) + 1}"))
             except ValueError as error:
@@ -85,32 +87,17 @@ def with_each_pass(cases: list[Case], which: str | None) -> list[Case]:
 
 
 def _find_header(path: Path, lines: list[str]) -> tuple[int, str, list[str]] | None:
+    """Returns the header's line number, its separator, and its names in lower case."""
     for number, line in enumerate(lines, 1):
-        may_be_header = len(line) < csv.field_size_limit() and _REQUIRED[0] in line.lower()
-        for separator in _SEPARATORS if may_be_header else "":
-            cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
-            header = [cell.strip().lower() for cell in cells]
-            if all(name in header for name in _REQUIRED):
+        if len(line) < _MAX_HEADER_CHARACTERS and (span := _REQUIRED_SPAN.search(line)):
+            separator = guess_separator([span[0]])
+            _, header = next(split_rows(path, [line.lower()], separator))
+            if separator != " " and all(name in header for name in _REQUIRED):
                 for name in ("name", *_REQUIRED):
                     if header.count(name) > 1:
                         raise ValueError(f"{path}, line {number}: two columns are called {name!r}")
                 return number, separator, header
     return None
-
-
-def _rows(
-    path: Path, lines: list[str], start: int, separator: str
-) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(
-        (line + "\n" for line in lines[start:]), delimiter=separator, skipinitialspace=True
-    )
-    try:
-        for row in reader:
-            cells = [cell.strip() for cell in row]
-            if any(cells) and not cells[0].startswith("#"):
-                yield start + reader.line_num, cells
-    except csv.Error as error:
-        raise ValueError(f"{path}, line {start + reader.line_num}: {error}") from None
 
 
 def _case(header: list[str], cells: list[str], default_name: str) -> Case:

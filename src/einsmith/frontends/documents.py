@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from einsmith.frontends.files import read_text
+from einsmith.files import read_text
 
 MAX_CHARACTERS = 1 << 20
 MAX_DEPTH = 64

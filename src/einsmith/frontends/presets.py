@@ -7,6 +7,7 @@ from os.path import isfile
 from pathlib import Path
 from typing import TypeAlias
 
+from einsmith.files import check_length, read_text
 from einsmith.frontends import miopen
 from einsmith.frontends.convolution import (
     Convolution,
@@ -15,7 +16,6 @@ from einsmith.frontends.convolution import (
     pass_named,
     transposed_convolution_of,
 )
-from einsmith.frontends.files import check_length, read_text
 from einsmith.frontends.formula import Formula, make_formula
 from einsmith.frontends.notation import MAX_CHARACTERS, is_notation
 from einsmith.frontends.problem import Problem, make_problem

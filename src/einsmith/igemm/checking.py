@@ -7,8 +7,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from einsmith.files import read_text
 from einsmith.frontends.documents import unknown
-from einsmith.frontends.files import read_text
 from einsmith.igemm.config import MAX_CHARACTERS, Entry, Finding, Section, parse_sections
 from einsmith.igemm.mappings import PRECISIONS, has_known_mapping
 from einsmith.igemm.resources import certain_excesses, likely_excesses

@@ -8,8 +8,8 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
+from einsmith.files import read_text
 from einsmith.frontends.documents import read_document, unknown
-from einsmith.frontends.files import read_text
 from einsmith.mapper.accelerator.architecture import (
     OPERANDS,
     Architecture,

@@ -5,7 +5,7 @@ import io
 from pathlib import Path
 from typing import Any
 
-from einsmith.frontends.files import write_file
+from einsmith.files import write_file
 from einsmith.mapper.accelerator.architecture import OPERANDS
 from einsmith.mapper.report import VALUES, Facts, mapping_line, setting_text, sizes_text
 from einsmith.reports.figures import save_picture

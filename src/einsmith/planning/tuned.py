@@ -7,7 +7,6 @@ rename, so writers need no locks; and one that cannot be used leaves the choice 
 
 import json
 import os
-import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -16,6 +15,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
+from einsmith.files import replace_files
 from einsmith.toolchain.cache import cache_folder, key_of
 
 FORMAT = 1
@@ -117,14 +117,12 @@ def stored(key: str) -> Recipe:
     return {}
 
 
-@contextmanager
-def _drafting() -> Iterator[Path]:
+def _write_entries(entries: Mapping[str, bytes]) -> list[Path]:
     folder = store_folder()
     try:
         folder.parent.mkdir(0o700, parents=True, exist_ok=True)
         folder.mkdir(0o700, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".new-", dir=folder) as drafts:
-            yield Path(drafts)
+        return replace_files(folder, entries)
     except OSError as error:
         raise ValueError(
             f"cannot store tuning in {folder}: {error.strerror}; set EINSMITH_CACHE_DIR"
@@ -132,17 +130,13 @@ def _drafting() -> Iterator[Path]:
 
 
 def check_writable() -> None:
-    with _drafting():
-        pass
+    _write_entries({})
 
 
 def save(choice: Choice[Any], recipe: Recipe, speedup: float) -> Path:
     entry = {"format": FORMAT, "recipe": recipe, "speedup": round(speedup, 3)}
     members = [*entry.items(), ("problem", choice.problem())]
     lines = ",\n".join(f'  "{name}": {json.dumps(value)}' for name, value in members)
-    with _drafting() as drafts:
-        draft = drafts / f"{_key(choice)}.json"
-        draft.write_text(f"{{\n{lines}\n}}\n", encoding="utf-8")
-        path = draft.replace(drafts.parent / draft.name)
+    (path,) = _write_entries({f"{_key(choice)}.json": f"{{\n{lines}\n}}\n".encode()})
     _keys_in(path.parent).add(path.stem)
     return path

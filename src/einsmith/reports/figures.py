@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from einsmith.extras import how_to_install
-from einsmith.frontends.files import check_writable, write_file
+from einsmith.files import check_writable, write_file
 from einsmith.units import format_flops
 
 Painter = Callable[[Any], None]  # given a figure, which it may resize

@@ -9,10 +9,11 @@ import hashlib
 import os
 import stat
 import sys
-import tempfile
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+
+from einsmith.files import replace_files
 
 MAX_BYTES = 256 << 20
 
@@ -96,11 +97,8 @@ class Cache:
         if not self.is_usable():
             return None
         try:
-            with tempfile.TemporaryDirectory(prefix=".new-", dir=self.folder) as staging:
-                draft = Path(staging, key)
-                draft.touch(0o600)
-                draft.write_bytes(binary + _trailer(key, binary))
-                draft.replace(self._path(key))
+            entry = {self._path(key).name: binary + _trailer(key, binary)}
+            replace_files(self.folder, entry, mode=0o600)
         except OSError:
             return None
         self._trim()

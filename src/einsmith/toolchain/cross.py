@@ -1,7 +1,7 @@
 """Compiles C for another processor, and reads what the result occupies."""
 
+import io
 import shutil
-import struct
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,33 +10,36 @@ from typing import NamedTuple
 from einsmith.toolchain.compilers import Compiler, find_compilers, zig_tool
 from einsmith.toolchain.errors import BuildError
 
-_WRITABLE, _ALLOCATED = 1, 2
-_NO_CONTENT = 8
 
-
-class Section(NamedTuple):
-    """One that takes up memory when the program runs."""
-
+class ElfSection(NamedTuple):
     name: str
     address: int
     size: int
     is_writable: bool
-    content: bytes  # empty where it starts as zeros
+    content: bytes  # It is empty if the section starts as zeros.
 
 
-def sections_of(elf: bytes) -> list[Section]:
-    if elf[:4] != b"\x7fELF" or elf[5] != 1:
-        raise BuildError("the compiler wrote no little-endian ELF file")
-    word = "I" if elf[4] == 1 else "Q"
-    table, step, count, of_names = struct.unpack_from(f"<24x{word * 3}10x3H", elf)[2:]
-    headers = [struct.unpack_from(f"<2I4{word}", elf, table + at * step) for at in range(count)]
-    names, sections = elf[headers[of_names][4] :], []
-    for name_at, kind, flags, address, start, size in headers:
-        if flags & _ALLOCATED:
-            name = names[name_at : names.index(0, name_at)].decode()
-            content = b"" if kind == _NO_CONTENT else elf[start : start + size]
-            sections.append(Section(name, address, size, bool(flags & _WRITABLE), content))
-    return sections
+def read_elf(image: bytes) -> tuple[int, list[ElfSection]]:
+    """Returns the entry point, and the sections that occupy memory when the program runs."""
+    from elftools.common.exceptions import ELFError
+    from elftools.elf.constants import SH_FLAGS
+    from elftools.elf.elffile import ELFFile
+
+    try:
+        elf = ELFFile(io.BytesIO(image))
+    except ELFError:
+        raise BuildError("the compiler wrote no ELF file") from None
+    return elf["e_entry"], [
+        ElfSection(
+            x.name,
+            x["sh_addr"],
+            x["sh_size"],
+            bool(x["sh_flags"] & SH_FLAGS.SHF_WRITE),
+            b"" if x["sh_type"] == "SHT_NOBITS" else x.data(),
+        )
+        for x in elf.iter_sections()
+        if x["sh_flags"] & SH_FLAGS.SHF_ALLOC
+    ]
 
 
 def cross_compilers(gcc: Sequence[str], zig: Sequence[str]) -> list[Compiler]:
@@ -66,4 +69,5 @@ def flash_bytes(compiler: Compiler, files: Mapping[str, str], optimisation: str)
         flags = ["-std=c99", optimisation, "-ffreestanding", "-fno-asynchronous-unwind-tables"]
         linking = ["-nostdlib", "-r", "-lgcc"] if is_cross_gcc else ["-c"]
         compiler.run([*flags, *write_sources(files, folder), *linking, "-o", str(built)])
-        return sum(len(section.content) for section in sections_of(built.read_bytes()))
+        _, sections = read_elf(built.read_bytes())
+    return sum(len(section.content) for section in sections)

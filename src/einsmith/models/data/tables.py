@@ -1,6 +1,5 @@
 """Reads tables of numbers: `.npy` files, data frames, and text as people save it."""
 
-import csv
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain, dropwhile
@@ -10,7 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from einsmith.frontends.files import read_text
+from einsmith.files import read_text
+from einsmith.frontends.delimited import guess_separator, split_rows
 from einsmith.ir.dtypes import Array
 
 MAX_NUMBERS = 1 << 27
@@ -131,15 +131,9 @@ def _rows(path: Path, text: str) -> list[_Row]:
     """Those that hold anything."""
     lines = [x.strip(" \xa0") for x in text.replace("\u2212", "-").split("\n")]
     lines = ["" if x.startswith("#") and not re.search("[\t;,|]", x) else x for x in lines]
-    sample = [x for x in lines if re.search(r"\d", x)][-20:]
-    marks = [mark for mark in "\t;|," if 2 * sum(mark in x for x in sample) > len(sample)]
-    separator = marks[0] if marks else " "
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-    try:
-        texts = ("\n".join(map(str.strip, cells)).rstrip() for cells in reader)
-        return [_Row(reader.line_num, text) for text in texts if text]
-    except csv.Error as error:
-        raise ValueError(f"{path}, line {reader.line_num}: {error}") from None
+    separator = guess_separator([x for x in lines if re.search(r"\d", x)][-20:])
+    rows = split_rows(path, lines, separator)
+    return [_Row(line, "\n".join(cells).rstrip()) for line, cells in rows]
 
 
 def _parsed(path: Path, text: str, classes: Sequence[str], allows_text: bool) -> Table:

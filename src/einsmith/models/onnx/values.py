@@ -7,7 +7,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import onnx
+from onnx.external_data_helper import ExternalDataInfo
 
 from einsmith.ir.dtypes import FLOAT32, Array, DType, as_dtype
 from einsmith.ir.layouts import Shape
@@ -100,10 +102,11 @@ def _elements(proto: onnx.TensorProto, folder: Path) -> Array:
 
 
 def _external_bytes(proto: onnx.TensorProto, folder: Path, length: int) -> bytes:
-    entries = {str(entry.key): str(entry.value) for entry in proto.external_data}
-    location, offset = entries.get("location", ""), entries.get("offset", "0")
+    """Reads the data here, since onnx's loader refuses links even within the model's folder."""
+    info = ExternalDataInfo(proto)
+    location, offset = info.location, info.offset or 0
     where = f"its external data {location!r:.200}"
-    if not (offset.isdecimal() and entries.get("length", str(length)) == str(length)):
+    if offset < 0 or info.length not in (None, length):
         raise ValueError(f"{where} has an offset or a length that does not fit its shape")
     try:
         path = Path(os.path.realpath(folder / location))
@@ -111,10 +114,8 @@ def _external_bytes(proto: onnx.TensorProto, folder: Path, length: int) -> bytes
             raise ValueError(f"{where} lies outside the model's folder")
         if not path.is_file():
             raise ValueError(f"{where} is missing; keep that file beside the model")
-        if (size := path.stat().st_size) < (end := int(offset) + length):
+        if (size := path.stat().st_size) < (end := offset + length):
             raise ValueError(f"{where} is cut short: it has {size:,} bytes, and needs {end:,}")
-        with path.open("rb") as file:
-            file.seek(int(offset))
-            return bytes(file.read(length))
+        return np.fromfile(path, np.uint8, length, offset=offset).tobytes()
     except OSError as error:
         raise ValueError(f"{where} cannot be read: {error.strerror}") from None

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from einsmith.frontends.files import read_text
+from einsmith.files import read_text
 from einsmith.models.data.tables import read_array
 from einsmith.models.graph import Graph
 from einsmith.models.seedot.syntax import MAX_CHARACTERS

@@ -29,7 +29,7 @@ from einsmith.models.seedot.operators import (
     require,
     whole,
 )
-from einsmith.models.seedot.syntax import Form, parse
+from einsmith.models.seedot.syntax import SyntaxNode, deep_recursion, parse
 
 INPUT = "X"
 
@@ -46,7 +46,8 @@ def translate(text: str, parameters: Parameters, clips_tanh: bool = False, file:
     """`file` starts the messages of errors that are found later, by running the graph."""
     text = re.sub(r"\r\n?", "\n", text)
     translator = _Translator(text, parameters, clips_tanh, file)
-    result = translator.value(parse(text))
+    with deep_recursion():
+        result = translator.value(parse(text))
     if not translator.input:
         raise ValueError(f"the program declares no input; write `let {INPUT} = (n, 1) in [...] in`")
     return Graph((translator.input,), tuple(translator.build.nodes), (result,))
@@ -62,15 +63,15 @@ class _Translator:
         self.input: Tensor | None = None
 
     @contextmanager
-    def at(self, form: Form) -> Iterator[None]:
+    def at(self, node: SyntaxNode) -> Iterator[None]:
         text, prefix = self.text, self.prefix
-        place = Place(f"line {bisect_right(self.line_ends, form.at) + 1}")
-        place.error = lambda message: ValueError(f"{prefix}{error_at(text, form.at, message)}")
+        place = Place(f"line {bisect_right(self.line_ends, node.at) + 1}")
+        place.error = lambda message: ValueError(f"{prefix}{error_at(text, node.at, message)}")
         outer, self.build.place = self.build.place, place
         try:
             yield
         except Misuse as misuse:
-            raise error_at(self.text, form.at, str(misuse)) from None
+            raise error_at(self.text, node.at, str(misuse)) from None
         self.build.place = outer
 
     @contextmanager
@@ -85,47 +86,47 @@ class _Translator:
             raise Misuse(f"{name:.80} is not defined{hints}")
         return self.scope[name]
 
-    def values(self, forms: Sequence[Form]) -> tuple[Tensor, ...]:
-        return tuple([self.value(form) for form in forms])
+    def values(self, nodes: Sequence[SyntaxNode]) -> tuple[Tensor, ...]:
+        return tuple([self.value(node) for node in nodes])
 
-    def value(self, form: Form) -> Tensor:
-        with self.at(form):
-            match form.kind:
+    def value(self, node: SyntaxNode) -> Tensor:
+        with self.at(node):
+            match node.kind:
                 case "int":
-                    return whole(*form.literals)
+                    return whole(*node.literals)
                 case "real":
-                    return filled(self.build.name, (), *form.literals)
+                    return filled(self.build.name, (), *node.literals)
                 case "init":
-                    return filled(self.build.name, *form.literals)
+                    return filled(self.build.name, *node.literals)
                 case "name":
-                    return self.cell(*form.literals).tensor
+                    return self.cell(*node.literals).tensor
                 case "declaration":
                     raise Misuse("a declaration needs a name, as in `let W = (2, 3) in [...] in`")
                 case "chain":
-                    left = self.value(form.operands[0])
-                    for link in form.operands[1:]:
+                    left = self.value(node.operands[0])
+                    for link in node.operands[1:]:
                         left = self.linked(left, link)
                     return left
                 case "let":
                     with self.inner_scope():
-                        for binding in form.operands[:-1]:
+                        for binding in node.operands[:-1]:
                             self.bind(binding)
-                        return self.value(form.operands[-1])
+                        return self.value(node.operands[-1])
                 case "$" | "loop":
-                    return self.repetition(form)
-            return self.application(form, self.values(form.operands))
+                    return self.repetition(node)
+            return self.application(node, self.values(node.operands))
 
-    def application(self, form: Form, operands: tuple[Tensor, ...]) -> Tensor:
-        if form.kind == "call":
-            return self.build.call(form.literals[0], operands)
-        if form.literals:
-            method: Callable[..., Tensor] = getattr(self.build, form.kind)
-            return method(*operands, *form.literals)
-        if form.kind == "tanh" and self.clips_tanh and not operands[0].is_integer:
+    def application(self, node: SyntaxNode, operands: tuple[Tensor, ...]) -> Tensor:
+        if node.kind == "call":
+            return self.build.call(node.literals[0], operands)
+        if node.literals:
+            method: Callable[..., Tensor] = getattr(self.build, node.kind)
+            return method(*operands, *node.literals)
+        if node.kind == "tanh" and self.clips_tanh and not operands[0].is_integer:
             return self.build.add(op.Clip(-1, 1), operands, operands[0].shape)
-        return self.build.function(form.kind, *operands)
+        return self.build.function(node.kind, *operands)
 
-    def linked(self, left: Tensor, link: Form) -> Tensor:
+    def linked(self, left: Tensor, link: SyntaxNode) -> Tensor:
         with self.at(link):
             if link.kind == "?":
                 return self.branch(left, link)
@@ -142,7 +143,7 @@ class _Translator:
                 return left
             return self.build.binary(link.kind, left, *operands)
 
-    def bind(self, binding: Form) -> None:
+    def bind(self, binding: SyntaxNode) -> None:
         (name,), given = binding.literals, binding.operands[0]
         outer, self.build.name = self.build.name, name
         with self.at(binding):
@@ -178,20 +179,20 @@ class _Translator:
         )
         return Tensor(name, shape, values=values.reshape(shape), bounds=bounds)
 
-    def changed_by(self, form: Form) -> list[_Cell]:
+    def changed_by(self, node: SyntaxNode) -> list[_Cell]:
         """The cells that it might change."""
         cells = []
-        for inner in form.descendants():
+        for inner in node.descendants():
             if inner.kind in ("assign", "bind", "loop"):
                 cell = self.scope.get(inner.literals[-1])
                 if cell and not cell.tensor.is_integer and (inner.kind != "bind" or cell.is_state):
                     cells.append(cell)
         return list(dict.fromkeys(cells))
 
-    def body(self, form: Form, cells: list[_Cell], inputs: tuple[Tensor, ...] = ()) -> Graph:
+    def body(self, node: SyntaxNode, cells: list[_Cell], inputs: tuple[Tensor, ...] = ()) -> Graph:
         """It gives the cells' tensors, and then its value."""
         outer, self.build.nodes = self.build.nodes, []
-        result = self.value(form)
+        result = self.value(node)
         nodes, self.build.nodes = tuple(self.build.nodes), outer
         return Graph(inputs, nodes, (*(cell.tensor for cell in cells), result))
 
@@ -209,11 +210,11 @@ class _Translator:
             cell.tensor = output
         return outputs
 
-    def branch(self, condition: Tensor, form: Form) -> Tensor:
+    def branch(self, condition: Tensor, node: SyntaxNode) -> Tensor:
         require(condition.size == 1, "a condition is an int or one element", condition)
-        cells, arms = self.changed_by(form), []
+        cells, arms = self.changed_by(node), []
         before = [cell.tensor for cell in cells]
-        for arm in form.operands:
+        for arm in node.operands:
             arms.append(self.body(arm, cells))
             for cell, tensor in zip(cells, before, strict=True):
                 cell.tensor = tensor
@@ -221,24 +222,24 @@ class _Translator:
         require(described(a) == described(b), "both arms must have one type", a, b)
         return self.compound(Branch(*arms), [condition], arms[0].outputs, cells)[-1]
 
-    def repetition(self, form: Form) -> Tensor:
-        counter_name, rounds, state_name = form.literals
+    def repetition(self, node: SyntaxNode) -> Tensor:
+        counter_name, rounds, *state_name = node.literals
         require(rounds, f"the range [{rounds.start}:{rounds.stop}] is empty")
-        state = self.cell(state_name) if state_name else _Cell(filled("sum", (), 0))
+        state = self.cell(*state_name) if state_name else _Cell(filled("sum", (), 0))
         require(not state.tensor.is_integer, "a loop's state is a tensor", state.tensor)
         require(not (state_name and rounds.start), "a loop starts at 0")
         was_state, state.is_state = state.is_state, True
-        cells = self.changed_by(form)
+        cells = self.changed_by(node)
         starts = [cell.tensor for cell in cells]
         for cell in cells:
             cell.tensor = Tensor(cell.tensor.name, cell.tensor.shape)
         counter = Tensor(counter_name, (), INT)
         with self.inner_scope():
             self.scope[counter_name] = _Cell(counter)
-            body = self.body(form.operands[0], cells, (counter, *(x.tensor for x in cells)))
+            body = self.body(node.operands[0], cells, (counter, *(x.tensor for x in cells)))
         state.is_state = was_state
         *following, result = body.outputs
-        if form.kind == "$":
+        if node.kind == "$":
             require(not result.is_integer, "'$' sums tensors", result)
             if not cells:
                 return self.compound(Sum(rounds, body), [], [result], [])[0]

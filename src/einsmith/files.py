@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 
@@ -38,13 +38,21 @@ def check_writable(path: Path, inputs: Iterable[str]) -> None:
             cause = "it is a folder" if path.is_dir() else f"there is no folder {path.parent}"
             raise ValueError(f"cannot write {path}: {cause}")
         if path.is_file() or not path.exists():
-            _drafts_beside(Path(os.path.realpath(path))).cleanup()
+            replace_files(Path(os.path.realpath(path)).parent, {})
     except OSError as error:
         raise ValueError(f"cannot write {path}: {error.strerror}") from None
 
 
-def _drafts_beside(target: Path) -> tempfile.TemporaryDirectory[str]:
-    return tempfile.TemporaryDirectory(prefix=".einsmith-", dir=target.parent)
+def replace_files(folder: Path, contents: Mapping[str, bytes], mode: int = 0o666) -> list[Path]:
+    """Writes every file under a temporary name and then renames them, so none is half-written.
+
+    With no contents, it only checks that the folder can be written to.
+    """
+    with tempfile.TemporaryDirectory(prefix=".einsmith-", dir=folder) as drafts:
+        for name, content in contents.items():
+            Path(drafts, name).touch(mode)
+            Path(drafts, name).write_bytes(content)
+        return [Path(drafts, name).replace(folder / name) for name in contents]
 
 
 def write_file(path: Path, content: bytes) -> None:
@@ -54,8 +62,6 @@ def write_file(path: Path, content: bytes) -> None:
             path.write_bytes(content)
             return
         target = Path(os.path.realpath(path))
-        with _drafts_beside(target) as drafts:
-            Path(drafts, "draft").write_bytes(content)
-            Path(drafts, "draft").replace(target)
+        replace_files(target.parent, {target.name: content})
     except OSError as error:
         raise ValueError(f"cannot write {path}: {error.strerror}") from None
