@@ -12,7 +12,7 @@ from support import ADDRESS_SANITIZER
 
 from einsmith.runtime.scales import UNSCALED, Scales
 from einsmith.targets.cpu import machine
-from einsmith.targets.cpu.schedule import Schedule, encode
+from einsmith.targets.cpu.schedule import CpuSchedule, encode
 from einsmith.targets.cpu.source import kernel_source, sum_type_for
 from einsmith.toolchain.compilers import OPTIMISATION
 
@@ -38,7 +38,7 @@ BUILDS = {
 
 
 class Case(NamedTuple):
-    schedule: Schedule
+    schedule: CpuSchedule
     arrays: tuple  # A, B, C and the epilogue's
     expected: np.ndarray
     scales: Scales = UNSCALED
@@ -54,11 +54,11 @@ def instruction_set(build):
     return isa
 
 
-def with_whole_depth(schedule):
-    """Adding up the parts of a split depth takes a second kernel, and other tests cover that."""
+def without_split_k(schedule):
+    """Adding up the partial results of split-K takes a second kernel, which other tests run."""
     groups, stride = [], 1
     for group in schedule.groups:
-        parts = 1 if group.name == "depth" else group.parts
+        parts = 1 if group.name == "k" else group.parts
         groups.append(group._replace(parts=parts, task_stride=stride))
         stride *= parts
     return replace(schedule, groups=tuple(groups))
@@ -75,7 +75,7 @@ def number(value):
 
 
 def message_for(case):
-    schedule, arrays = with_whole_depth(case.schedule), case.arrays
+    schedule, arrays = without_split_k(case.schedule), case.arrays
     scales = case.scales.as_array(sum_type_for(schedule.view.dtypes[2]))
     message = b""
     for part in (encode(schedule.fields()).tobytes(), scales.tobytes()):

@@ -15,7 +15,7 @@ from einsmith.runtime.plans import EinsumPlan, OnCpu, Plan, Policy, plan_problem
 from einsmith.runtime.programs.plans import Prepared, plan_program, prepare
 from einsmith.runtime.programs.routes import as_launched, prepare_for_cpu
 from einsmith.runtime.work import Place, Work, einsum_work, program_work
-from einsmith.targets.cpu.schedule import Schedule as CpuSchedule
+from einsmith.targets.cpu.schedule import CpuSchedule
 from einsmith.targets.cpu.source import kernel_source
 from einsmith.targets.gpu.devices import (
     AMD_DEVICES,

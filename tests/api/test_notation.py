@@ -53,7 +53,7 @@ def test_a_layer_is_one_kernel_with_constants_and_any_extents():
     x, w, b = (small_integers(rng, shape, "f") for shape in ((2, 8, 100), (40, 8, 3), 40))
     kernel = es.compile(LAYER, SIZES, dtype="float32")
     assert_array_equal(kernel(x=x, w=w, b=b), layer(x, w, b), strict=True)
-    assert [step["route"] for step in kernel.explain().data["steps"]] in (["packed"], ["window"])
+    assert [step["route"] for step in kernel.explain().data["steps"]] in (["gemm"], ["direct"])
 
     given = w.copy()
     kernel = es.compile(LAYER, SIZES, dtype="float32", constants={"w": given}, dynamic=True)

@@ -40,7 +40,7 @@ def test_long_batch_with_a_tiny_sum_is_one_streaming_pass():
 def test_batched_matrix_product():
     a, b = integers((100, 100, 100), (100, 100, 100))
     assert_array_equal(es.einsum("qij,qjk->qik", a, b), a @ b)
-    assert kernels("qij,qjk->qik", q=100, i=100, j=100, k=100) == ["packed"]
+    assert kernels("qij,qjk->qik", q=100, i=100, j=100, k=100) == ["gemm"]
 
 
 def test_indices_on_one_operand_only_are_summed_first():

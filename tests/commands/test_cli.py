@@ -56,7 +56,7 @@ def test_explain():
     text = command("explain", *problem, "--dtype", "bfloat16").stdout
     assert "M = 2809 (ab), N = 25 (ij), K = 2809 (cd)" in text
     step = json.loads(command("explain", *problem, "--json").stdout)["steps"][0]
-    assert (step["route"], step["flops"]) == ("packed", 2 * 53**4 * 25)
+    assert (step["route"], step["flops"]) == ("gemm", 2 * 53**4 * 25)
     assert "stream" in [other["kernel"] for other in step["rejected"]]
     assert "NumPy" in command("explain", "ij,j", "i=3", "j=3").stdout
 
@@ -162,7 +162,7 @@ def test_bench_of_a_file(tmp_path):
     report = json.loads(command("bench", path, "--quick", "--peers", "blas", "--json").stdout)
     first, second = report["cases"]
     assert [(x["name"], x["route"], x["correct"]) for x in (first, second)] == [
-        ("first", "packed", True),
+        ("first", "gemm", True),
         ("second", "stream", True),
     ]
     assert (set(first["peers"]), set(second["peers"])) == ({"numpy", "blas"}, {"numpy"})

@@ -58,7 +58,7 @@ def test_every_way_to_contract(call, text):
     (row,) = rows(report)
     assert (row["contraction"], row["calls"], row["planning_seconds"]) == (text, 2, 0)
     assert (row["shapes"], row["device"]) == ([[20, 30], [30, 40]], "cpu")
-    assert row["route"] in ("packed", "stream")
+    assert row["route"] in ("gemm", "stream")
 
 
 def test_a_rows_figures():

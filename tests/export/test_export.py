@@ -145,7 +145,7 @@ def test_many_kernels_share_a_file(compiler, tmp_path, monkeypatch):
     sizes = {"i": 40, "j": 48, "k": 36, "r": 3, "s": 3}
     export = Export(tmp_path, make_formula(EVERY_KERNEL_TWICE, sizes), name="work")
     families = re.findall(r": the (\w+) kernel\. \*/", (tmp_path / "work.c").read_text())
-    assert {"packed", "stream", "fused"} <= set(families)
+    assert {"gemm", "stream", "fused"} <= set(families)
     export.self_test(compiler.split(), ["qemu-aarch64"] * ("aarch64" in compiler))
 
 

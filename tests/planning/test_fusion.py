@@ -175,7 +175,7 @@ def test_what_is_held_and_what_is_not(rest, value, steps, monkeypatch):
 def test_the_model_leaves_large_products_to_the_packed_kernel():
     text = "y[i,j] = sum(a[i,k] * b[k,j]) + sum(c[i,k] * d[k,j])"
     assert routes(es.compile(text, {"i": 2000, "j": 2000, "k": 8})) == ["fused"]
-    assert routes(es.compile(text, {"i": 40, "j": 40, "k": 100_000}))[0] == "packed"
+    assert routes(es.compile(text, {"i": 40, "j": 40, "k": 100_000}))[0] == "gemm"
 
 
 def test_a_long_chain_is_planned_quickly():

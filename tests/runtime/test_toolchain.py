@@ -213,7 +213,7 @@ def test_ctrl_c_during_the_first_compile(handler, cache, tmp_path):
         # What the kernel does is no matter here, and a real one takes seconds to build.
         stub = "#pragma GCC visibility push(default)\\nvoid table_bytes() {{}} void prepare() {{}}"
         native.kernel_source = lambda key: stub
-        key = native.KernelKey("packed", (np.dtype(float),) * 3, native.this_machine().isa)
+        key = native.KernelKey("gemm", (np.dtype(float),) * 3, native.this_machine().isa)
         threading.Thread(target=press_ctrl_c).start()
         with contextlib.suppress(KeyboardInterrupt):
             native.load_kernels([key])
@@ -261,7 +261,7 @@ def test_clang(cache):
     assert not run_python(MULTIPLY, EINSMITH_CC="clang").stderr
 
 
-@pytest.mark.parametrize("family", ["packed", "stream", "window"])
+@pytest.mark.parametrize("family", ["gemm", "stream", "direct"])
 def test_the_kernels_ask_gcc_8_for_no_later_built_in_function(family):
     """Where `gcc-8` is installed, the slow tests also run every candidate as it builds them."""
     key = KernelKey(family, (np.dtype("float16"),) * 3, this_machine().isa)

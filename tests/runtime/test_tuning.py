@@ -94,11 +94,11 @@ def test_every_candidate_is_right(seed, monkeypatch):
     check_every_candidate(problem, dtype, monkeypatch)
 
 
-def test_flipped_prefetching_leaves_the_window_kernels_weights_alone(monkeypatch):
+def test_flipped_prefetching_leaves_the_direct_kernels_weights_alone(monkeypatch):
     prepare, flags = native.Launch.__init__, set()
 
     def recording(self, schedule):
-        if schedule.family == "window":
+        if schedule.family == "direct":
             flags.add(tuple(map(bool, schedule.fields()["prefetches"])))
         prepare(self, schedule)
 
@@ -125,11 +125,11 @@ FORMAT_1 = """{
     [
         ("", "", "stream"),
         ('"cache": 2', '"cache": [1e99]', "stream"),
-        ('"format": 1', '"format": 2', "packed"),
-        ("stream, swa", "quantum, swa", "packed"),
-        ('"speedup"', '"recipe": 3, "speedup"', "packed"),
-        ('"recipe"', '"recipe": {"candidate": "quantum"}, "other"', "packed"),
-        ("\n}", "", "packed"),
+        ('"format": 1', '"format": 2', "gemm"),
+        ("stream, swa", "quantum, swa", "gemm"),
+        ('"speedup"', '"recipe": 3, "speedup"', "gemm"),
+        ('"recipe"', '"recipe": {"candidate": "quantum"}, "other"', "gemm"),
+        ("\n}", "", "gemm"),
     ],
 )
 def test_a_stored_entry_opens_or_is_passed_over(old, new, kernel, store, set_threads):
@@ -143,7 +143,7 @@ def test_a_stored_entry_opens_or_is_passed_over(old, new, kernel, store, set_thr
     count, family, _ = plan_of(TEXT, SIZES)
     assert (family, count) == (kernel, kernel == "stream" or new == "quantum, swa")
     trials = es.compile(TEXT, SIZES).tune(60).data["steps"][0]["trials"]
-    assert kernel == "packed" or trials[0]["candidate"].startswith("stream, swapped")
+    assert kernel == "gemm" or trials[0]["candidate"].startswith("stream, swapped")
 
 
 def test_a_quotient_of_sums_is_the_same_for_every_candidate(store):

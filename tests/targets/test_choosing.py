@@ -12,7 +12,7 @@ from einsmith.frontends.cases import read_cases
 from einsmith.frontends.problem import make_problem
 from einsmith.runtime import native, plans
 from einsmith.targets.cpu.machine import this_machine
-from einsmith.targets.cpu.schedule import Access
+from einsmith.targets.cpu.schedule import OperandAccess
 
 
 def schedules(problem, dtype="float64", threads=2):
@@ -23,7 +23,7 @@ def schedules(problem, dtype="float64", threads=2):
 @pytest.mark.parametrize(
     ("text", "sizes", "family"),
     [
-        ("ik,kj->ij", {"i": 500, "j": 500, "k": 500}, "packed"),
+        ("ik,kj->ij", {"i": 500, "j": 500, "k": 500}, "gemm"),
         ("ij,ij->ij", {"i": 500, "j": 500}, "stream"),
         ("ij,j->i", {"i": 500, "j": 500}, "stream"),
         ("ij->j", {"i": 500, "j": 500}, "stream"),
@@ -36,7 +36,7 @@ def test_the_family_suits_the_problem(text, sizes, family):
 
 def test_a_contiguous_operand_streams_in_place():
     (schedule,) = schedules(make_problem("ij,ij->ij", {"i": 500, "j": 500}))
-    assert schedule.access == (Access.IN_PLACE, Access.IN_PLACE)
+    assert schedule.access == (OperandAccess.IN_PLACE, OperandAccess.IN_PLACE)
 
 
 def test_two_tensors_that_want_different_axes_innermost_each_get_a_run():

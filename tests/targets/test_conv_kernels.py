@@ -100,10 +100,10 @@ def parameters():
 @pytest.mark.parametrize(("build", "dtype", "count"), list(parameters()))
 def test_every_candidate(build, dtype, count, tmp_path):
     cases = draw_cases(instruction_set(build), dtype, count)
-    assert check(build, cases, tmp_path) == {"packed", "stream", "window"}
+    assert check(build, cases, tmp_path) == {"gemm", "stream", "direct"}
 
 
-def test_the_cases_reach_the_window_kernels_prefetching_and_thirds():
+def test_the_cases_reach_the_direct_kernels_prefetching_and_thirds():
     schedules = [case.schedule for case in draw_cases(AVX512, "float32", 36)]
     windows = [x for x in schedules if x.halo]
     assert any(x.prefetches[0] and x.prefetches[2] for x in windows)

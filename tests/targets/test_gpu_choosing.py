@@ -72,7 +72,7 @@ def test_tensors_that_disagree_each_get_a_run():
 def test_thin_problems_stream_and_long_sums_split():
     assert first("ij,j", "i=9000 j=9000", "float32").family == "stream"
     assert first("ij,ij->ji", "i=9000 j=9000", "float32").family == "stream"
-    assert first("ik,jk", "i=64 j=64 k=999999", "float64").depth_parts > 32
+    assert first("ik,jk", "i=64 j=64 k=999999", "float64").k_splits > 32
 
 
 def test_small_shapes_share_a_few_kernels():

@@ -100,22 +100,22 @@ def parameters():
 def test_every_candidate(build, dtypes, count, tmp_path):
     types = [getattr(ml_dtypes, name, name) for name in (dtypes.split(",") * 3)[:3]]
     cases = draw_cases(instruction_set(build), types, count)
-    assert check(build, cases, tmp_path) == {"packed", "stream"}
+    assert check(build, cases, tmp_path) == {"gemm", "stream"}
 
 
 def test_the_cases_reach_every_feature():
     schedules = [case[0] for case in draw_cases(machine.AVX2, ["float64"] * 3, 60)]
     seen = {(x.family, x.vector_group, *(access.name for access in x.access)) for x in schedules}
     assert len(seen) >= 13, seen
-    assert any(x.bypasses_cache for x in schedules)
+    assert any(x.non_temporal for x in schedules)
     assert any(x.prefetches_scratch for x in schedules)
-    assert all(any(x.escorts[operand] for x in schedules) for operand in (0, 1))
+    assert all(any(x.interleaves_prefetch[operand] for x in schedules) for operand in (0, 1))
     assert all(any(x.packs_one_period[operand] for x in schedules) for operand in (0, 1))
     staged = [x for x in schedules if x.stages_c]
     assert {max(x.groups[0].blocks, default=1) > 1 for x in staged} == {False, True}
-    assert any(x.depth_parts > 1 for x in staged)
+    assert any(x.k_splits > 1 for x in staged)
     assert any(x.family == "stream" and all(x.prefetches) for x in schedules)
-    assert any(x.family == "packed" and all(x.prefetches) for x in schedules)
+    assert any(x.family == "gemm" and all(x.prefetches) for x in schedules)
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs a compiler for x86")
@@ -124,7 +124,7 @@ def test_avx512_tiles_keep_their_sums_in_registers(compiler):
     """This needs no AVX-512 hardware, so it also shows that the masked loads and stores compile."""
     if not shutil.which(compiler):
         pytest.skip(f"{compiler} is not installed")
-    source = kernel_source(KernelKey("packed", (np.dtype("float64"),) * 3, machine.AVX512))
+    source = kernel_source(KernelKey("gemm", (np.dtype("float64"),) * 3, machine.AVX512))
     command = [
         compiler,
         *WARNINGS,
@@ -150,5 +150,7 @@ def test_avx512_tiles_keep_their_sums_in_registers(compiler):
 
 def test_the_pool_compiles_cleanly():
     command = ["cc", *WARNINGS, "-fsyntax-only", "-xc", "-"]
-    done = subprocess.run(command, input=read_with_includes("pool.c"), text=True, check=False)
+    done = subprocess.run(
+        command, input=read_with_includes("kernels/pool.c"), text=True, check=False
+    )
     assert done.returncode == 0

@@ -35,7 +35,7 @@ class Trial(NamedTuple):
 
     def facts(self) -> Facts:
         schedule = self.choice.follow(self.recipe)
-        names = ("family", "blocks", "threads", "shared_bytes", "depth_parts", "is_wide")
+        names = ("family", "blocks", "threads", "shared_bytes", "k_splits", "is_wide")
         own = ("constants", "facts") if isinstance(schedule, Schedule) else ()
         return {
             "step": self.step,

@@ -20,8 +20,8 @@ from einsmith.runtime.programs.padding import slab_blocks
 from einsmith.runtime.programs.plans import prepare
 from einsmith.runtime.programs.prices import cycles_of, has_windows, route
 from einsmith.runtime.programs.routes import prepare_for_cpu
-from einsmith.targets.cpu.fused_schedule import FusedSchedule
-from einsmith.targets.cpu.schedule import Schedule
+from einsmith.targets.cpu.fused.schedule import CpuFusedSchedule
+from einsmith.targets.cpu.schedule import CpuSchedule
 
 # A reduction is cut finely where that is cheap, since the code may meet many more threads.
 _MOST_PARTS, _MOST_PARTS_BYTES = 256, 64 << 10
@@ -40,11 +40,13 @@ def drive(interface: Interface, threads: int) -> Driver:
     return Driver(interface, prepared, _Cpu(threads, interface.is_dynamic), _Cpu(threads, True))
 
 
-def axes_of(schedule: Schedule | FusedSchedule) -> list[Axis]:
+def axes_of(schedule: CpuSchedule | CpuFusedSchedule) -> list[Axis]:
     """In the order of the plan."""
-    if isinstance(schedule, Schedule):
+    if isinstance(schedule, CpuSchedule):
         return [axis for group in schedule.groups for axis in group.axes]
-    return [axis for split in schedule.splits for *_, depth in split.terms for axis, _ in depth]
+    return [
+        axis for split in schedule.term_groups for *_, depth in split.terms for axis, _ in depth
+    ]
 
 
 class _Cpu:
@@ -65,12 +67,12 @@ class _Cpu:
             return statement, None
         return statement, slab_blocks(*guided((statement, sizes, layouts)), self._threads)
 
-    def scheduler(self, layouts: Layouts, sizes: Sizes) -> Scheduler[Schedule]:
+    def scheduler(self, layouts: Layouts, sizes: Sizes) -> Scheduler[CpuSchedule]:
         return Scheduler(layouts, sizes, self)
 
     def schedule(
         self, statement: Statement, view: View, layouts: Mapping[str, Layout], adds_parts: bool
-    ) -> Schedule:
+    ) -> CpuSchedule:
         chosen = OnCpu(self._threads).schedule(statement, guided(view), layouts, adds_parts)
         assert chosen
         if view == chosen.view or view.bounds:
@@ -79,10 +81,10 @@ class _Cpu:
         groups = [x._replace(axes=tuple(own[y.indices] for y in x.axes)) for x in chosen.groups]
         return replace(chosen, view=view, groups=tuple(groups))
 
-    def fuse(self, statement: Fused, view: FusedView) -> FusedSchedule:
+    def fuse(self, statement: Fused, view: FusedView) -> CpuFusedSchedule:
         chosen = OnCpu(self._threads).fuse(statement, guided(view))
         splits = []
-        for split in chosen.splits:
+        for split in chosen.term_groups:
             terms = []
             for number, b, depth in split.terms:
                 own = {axis.indices: axis for axis in view.products[number].depth}
@@ -91,7 +93,7 @@ class _Cpu:
         tiles = prod(ceil_div(int(view.extents[at]), chosen.blocks[at]) for at in view.reduced)
         parts = min(tiles, _MOST_PARTS, _MOST_PARTS_BYTES // int(view.part_bytes))
         return replace(
-            chosen, view=view, splits=tuple(splits), depth_parts=max(parts, chosen.depth_parts)
+            chosen, view=view, term_groups=tuple(splits), k_splits=max(parts, chosen.k_splits)
         )
 
     def body(self, step: Step[Any] | FusedStep, layouts: Layouts, adds: str) -> Body:
@@ -126,7 +128,7 @@ def _rounded(cycles: float) -> float:
     return float(f"{cycles:.2g}")
 
 
-def _guide(schedule: Schedule) -> dict[str, Any]:
+def _guide(schedule: CpuSchedule) -> dict[str, Any]:
     return {
         "cycles": _rounded(schedule.estimate.cycles),
         "multiply_adds": _rounded(prod(int(axis.extent) for axis in axes_of(schedule))),
@@ -137,16 +139,16 @@ def _guide(schedule: Schedule) -> dict[str, Any]:
     }
 
 
-def _fused_guide(schedule: FusedSchedule) -> dict[str, Any]:
+def _fused_guide(schedule: CpuFusedSchedule) -> dict[str, Any]:
     view = guided(schedule.view)
     work = _rounded(view.multiply_adds + prod(view.extents))
     return {"cycles": _rounded(schedule.estimate.cycles), "multiply_adds": work}
 
 
-def _remark_on_fused(fields: dict[str, Any], step: FusedStep, schedule: FusedSchedule) -> None:
+def _remark_on_fused(fields: dict[str, Any], step: FusedStep, schedule: CpuFusedSchedule) -> None:
     order = ", ".join(schedule.view.indices[at] for at in schedule.order)
     fields["space"]["extent"] = Remarked(fields["space"]["extent"], order)
     terms = [term for each in step.statement.sums for term in each.terms]
-    numbers = [number for split in schedule.splits for number, *_ in split.terms]
+    numbers = [number for split in schedule.term_groups for number, *_ in split.terms]
     for term, number in zip(fields["terms"], numbers, strict=False):
         term["tensors"] = Remarked(term["tensors"], " * ".join(map(str, terms[number].factors)))

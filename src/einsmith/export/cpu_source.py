@@ -62,7 +62,9 @@ def cpu_source(interface: Interface, threads: int) -> str:
         "cpu.c",
         interface=interface,
         driver=driver,
-        contract="\n".join(map(read_with_includes, ["call.h", *["finite.h"] * has_guards])),
+        contract="\n".join(
+            map(read_with_includes, ["kernels/call.h", *["kernels/finite.h"] * has_guards])
+        ),
         shared="".join(map(Includer(PARTS).read, shared)),
         kernels=kernels,
     )
@@ -75,7 +77,7 @@ def _kernel_text(key: KernelKey, launches: Sequence[Launch]) -> str:
         + f"#define AXES {axes}\n\n"
         + _vector_choices(key)
         + "\n"
-        + read_with_includes(f"{key.family}.c", without=["call.h"])
+        + read_with_includes(f"{key.family}/{key.family}.c", without=["kernels/call.h"])
         + "\n"
         + Includer(PARTS).read(f"{key.family}.h").rstrip()
     )

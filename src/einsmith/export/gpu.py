@@ -52,7 +52,7 @@ class _AnyExtents(FusedSchedule):
         return self._tiles_along(range(len(self.view.extents)))
 
     @property
-    def depth_parts(self) -> int:
+    def k_splits(self) -> int:
         return self._tiles_along(sorted(self.view.reduced))
 
     def _tiles_along(self, indices: Sequence[int]) -> int:

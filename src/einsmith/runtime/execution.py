@@ -17,7 +17,7 @@ from einsmith.runtime.numpy_route import NumpyStep, store_scaled
 from einsmith.runtime.plans import EinsumPlan, Plan, Route, Step
 from einsmith.runtime.scales import UNSCALED, Scales
 from einsmith.runtime.threads import get_num_threads
-from einsmith.targets.cpu.schedule import Schedule
+from einsmith.targets.cpu.schedule import CpuSchedule
 from einsmith.toolchain.errors import BuildError
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ class Profiled:
 
     route: str
 
-    def __init__(self, plan: EinsumPlan[Schedule]) -> None:
+    def __init__(self, plan: EinsumPlan[CpuSchedule]) -> None:
         self.plan, self._threads = plan, get_num_threads()
         self._work: Work | None = None
 
@@ -60,7 +60,7 @@ class Profiled:
 class Executable(Profiled):
     """A plan with its kernels loaded."""
 
-    def __init__(self, plan: EinsumPlan[Schedule]) -> None:
+    def __init__(self, plan: EinsumPlan[CpuSchedule]) -> None:
         super().__init__(plan)
         self.launches: list[native.Launch] = []
         for step in plan.steps[:-1]:
@@ -81,7 +81,7 @@ class Executable(Profiled):
         self.result = plan.layouts[RESULT]
         self.table_bytes = sum(launch.table_bytes for launch in self.launches)
 
-    def _action(self, step: Step[Schedule], has_kernels: bool) -> Action:
+    def _action(self, step: Step[CpuSchedule], has_kernels: bool) -> Action:
         if step.route is Route.EMPTY:
             return _store_zeros
         if step.schedule is None or not has_kernels:
@@ -110,18 +110,18 @@ def _store_zeros(operands: Sequence[Array], out: Array, scales: Scales) -> None:
         store_scaled(np.zeros(out.shape, summed_in(out.dtype)), out, scales)
 
 
-def _without_split_sums(steps: Sequence[Step[Schedule]]) -> list[Step[Schedule]]:
+def _without_split_sums(steps: Sequence[Step[CpuSchedule]]) -> list[Step[CpuSchedule]]:
     """Only a kernel can leave partial results, so NumPy does both of their steps as one."""
-    joined: list[Step[Schedule]] = []
+    joined: list[Step[CpuSchedule]] = []
     for step in steps:
-        if joined and joined[-1].schedule and joined[-1].schedule.depth_parts > 1:
+        if joined and joined[-1].schedule and joined[-1].schedule.k_splits > 1:
             terms = joined.pop().statement.terms
             step = Step(Statement(step.statement.output, terms), Route.KERNEL)
         joined.append(step)
     return joined
 
 
-def load_kernels(plan: Plan[Schedule]) -> bool:
+def load_kernels(plan: Plan[CpuSchedule]) -> bool:
     keys = {step.schedule.key for step in plan.steps if step.schedule}
     try:
         if keys:

@@ -16,13 +16,13 @@ from einsmith.planning.view import MAX_EXTRAS
 from einsmith.runtime import affinity, openmp
 from einsmith.runtime.scales import UNSCALED, Scales
 from einsmith.targets.cpu.machine import FRESH_BYTES, LINE_BYTES, this_machine
-from einsmith.targets.cpu.schedule import Schedule, encode
+from einsmith.targets.cpu.schedule import CpuSchedule, encode
 from einsmith.targets.cpu.source import KernelKey, kernel_source, read_with_includes, sum_type_for
 from einsmith.targets.cpu.tasks import threads_for
 from einsmith.toolchain.errors import BuildError, BuildInterruptedError
 
 if TYPE_CHECKING:
-    from einsmith.targets.cpu.fused_schedule import FusedSchedule
+    from einsmith.targets.cpu.fused.schedule import CpuFusedSchedule
 
 _POOL = "pool"
 _OUT_OF_MEMORY = 2
@@ -98,7 +98,7 @@ def _load_pool() -> ctypes.PyDLL:
     probe = np.empty(1)
     if ctypes.c_void_p.from_address(id(probe) + _DATA_OFFSET).value != probe.ctypes.data:
         raise BuildError("this interpreter lays out NumPy arrays in an unknown way")
-    library = _load_library(read_with_includes("pool.c"), ["-pthread"])
+    library = _load_library(read_with_includes("kernels/pool.c"), ["-pthread"])
     api = ctypes.pythonapi
     entry_points = (api.PyEval_SaveThread, api.PyEval_RestoreThread, api.PyErr_CheckSignals)
     main_thread = threading.main_thread().ident
@@ -126,7 +126,7 @@ class _Needs(ctypes.Structure):
 class Launch:
     """One schedule, with its address tables built. Its kernel must have been loaded."""
 
-    def __init__(self, schedule: "Schedule | FusedSchedule") -> None:
+    def __init__(self, schedule: "CpuSchedule | CpuFusedSchedule") -> None:
         key, self.cycles = schedule.key, schedule.estimate.cycles
         library = _libraries[key]
         self._plan = encode(schedule.fields())
@@ -139,7 +139,7 @@ class Launch:
         self._launch = array("Q", [_address_of(library.work), tables_address, schedule.threads])
         self._address = self._launch.buffer_info()[0]
         self._run, self._run_at = _libraries[_POOL].run, _libraries[_POOL].run_at
-        self._swapped = isinstance(schedule, Schedule) and schedule.swapped
+        self._swapped = isinstance(schedule, CpuSchedule) and schedule.swapped
         self._unscaled = UNSCALED.as_array(sum_type_for(key.dtypes[2]))
         self._unscaled_at = address_of_data(self._unscaled)
 

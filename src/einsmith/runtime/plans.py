@@ -15,15 +15,15 @@ from einsmith.planning.order import AUTOMATIC, Strategy
 from einsmith.planning.pairwise import split_into_pairs
 from einsmith.planning.view import View, index_strides, make_view
 from einsmith.runtime import numpy_route
-from einsmith.targets.cpu.choices import FusedChoice, ProductChoice
+from einsmith.targets.cpu.choices import CpuFusedChoice, CpuProductChoice
 from einsmith.targets.cpu.choose import choose
 from einsmith.targets.cpu.machine import this_machine
-from einsmith.targets.cpu.schedule import Schedule
+from einsmith.targets.cpu.schedule import CpuSchedule
 from einsmith.targets.cpu.source import can_read, can_write
 
 if TYPE_CHECKING:
     from einsmith.planning.fused_view import FusedView
-    from einsmith.targets.cpu.fused_schedule import FusedSchedule
+    from einsmith.targets.cpu.fused.schedule import CpuFusedSchedule
 
 # Up to this many multiplications NumPy's loop is done before a kernel has started.
 TINY = 256
@@ -52,7 +52,7 @@ class AnySchedule(Protocol):
     def family(self) -> str: ...
 
     @property
-    def depth_parts(self) -> int: ...
+    def k_splits(self) -> int: ...
 
     def into_partial_results(self, dtype: DType) -> Self: ...
 
@@ -66,7 +66,7 @@ class AnyFusedSchedule(Protocol):
     def view(self) -> "FusedView": ...
 
     @property
-    def depth_parts(self) -> int: ...
+    def k_splits(self) -> int: ...
 
 
 class Target(Protocol[S_co]):
@@ -81,14 +81,14 @@ class Target(Protocol[S_co]):
 class OnCpu(NamedTuple):
     threads: int
 
-    def fuse(self, statement: Fused, view: "FusedView") -> "FusedSchedule":
+    def fuse(self, statement: Fused, view: "FusedView") -> "CpuFusedSchedule":
         from einsmith.planning.tuned import decide
 
-        return decide(FusedChoice(view, this_machine(), self.threads), statement)
+        return decide(CpuFusedChoice(view, this_machine(), self.threads), statement)
 
     def schedule(
         self, statement: Statement, view: View, layouts: Mapping[str, Layout], adds_parts: bool
-    ) -> Schedule | None:
+    ) -> CpuSchedule | None:
         if not (
             can_write(statement.output.dtype) and all(can_read(x.dtype) for x in statement.reads)
         ):
@@ -97,7 +97,7 @@ class OnCpu(NamedTuple):
             return choose(view, this_machine(), 1)
         from einsmith.planning.tuned import decide  # its imports would slow a first tiny call
 
-        return decide(ProductChoice(view, this_machine(), self.threads), statement)
+        return decide(CpuProductChoice(view, this_machine(), self.threads), statement)
 
 
 class Step(NamedTuple, Generic[S]):
@@ -134,9 +134,7 @@ class Plan(Generic[S]):
 
     def splits_at(self, at: int) -> bool:
         step = self.steps[at]
-        return (
-            isinstance(step, Step) and step.schedule is not None and step.schedule.depth_parts > 1
-        )
+        return isinstance(step, Step) and step.schedule is not None and step.schedule.k_splits > 1
 
     def as_planned(self, at: int) -> tuple[Statement, View]:
         """A step as its target saw it: a split sum has the result of the step that totals it."""
@@ -174,12 +172,12 @@ class Scheduler(Generic[S]):
         schedule = self._target.schedule(
             statement, make_view(statement, self.sizes, self.layouts), self.layouts, adds_parts
         )
-        if schedule is None or schedule.depth_parts == 1:
+        if schedule is None or schedule.k_splits == 1:
             self.steps.append(
                 Step(statement, Route.KERNEL if schedule else Route.NO_KERNEL, schedule)
             )
             return
-        parts = self._partial_results(statement.output, schedule.depth_parts)
+        parts = self._partial_results(statement.output, schedule.k_splits)
         split = schedule.into_partial_results(parts.dtype)
         self.steps.append(Step(Statement(parts, statement.terms), Route.KERNEL, split))
         self.add(replace(statement, terms=(Term((parts,)),)), adds_parts=True)
@@ -191,7 +189,7 @@ class Scheduler(Generic[S]):
         schedule = self._target.fuse(fused, make_fused_view(fused, self.sizes, self.layouts))
         part, results = f"part'step{len(self.steps)}", []
         totals: list[Statement] = []
-        self.sizes[part] = schedule.depth_parts
+        self.sizes[part] = schedule.k_splits
         for result in fused.results:
             if result.reduced:
                 kept = [part, *(index for index in fused.space if index not in result.reduced)]

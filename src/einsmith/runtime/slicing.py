@@ -12,12 +12,12 @@ from einsmith.runtime.execution import Executable, Profiled, allocator
 from einsmith.runtime.numpy_route import store_scaled
 from einsmith.runtime.plans import EinsumPlan
 from einsmith.runtime.scales import UNSCALED, Scales
-from einsmith.targets.cpu.schedule import Schedule
+from einsmith.targets.cpu.schedule import CpuSchedule
 
 MAX_SUM_BYTES = 2 << 20  # for each operand, beside the 12 MiB of scratch that a kernel may use
 
 
-def index_to_slice(plan: EinsumPlan[Schedule]) -> tuple[str, int] | None:
+def index_to_slice(plan: EinsumPlan[CpuSchedule]) -> tuple[str, int] | None:
     """An index along which to run the plan in slices, and their size, if it needs that."""
     if len(plan.equation.inputs) != 2:
         return None
@@ -38,7 +38,7 @@ class Sliced(Profiled):
 
     def __init__(
         self,
-        plan: EinsumPlan[Schedule],
+        plan: EinsumPlan[CpuSchedule],
         index: str,
         size: int,
         prepare: Callable[[Equation, Layout], "Executable | Sliced"],

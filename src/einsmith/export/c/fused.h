@@ -12,29 +12,27 @@ static void launch(plan *p, const es_guide *guide, const void *const tensors[],
 
     space *s = &p->space;
     int64_t tiles[2] = {1, 1}; /* along the kept indices, and along the reduced ones */
-    double points = 1, depth = 1;
+    double points = 1, k = 1;
     for (int d = 0; d < RANK; d++) {
         s->block[d] = es_larger(1, smaller(s->block[d], s->extent[d]));
         tiles[s->is_reduced[d]] *= divide_up(s->extent[d], s->block[d]);
         points *= s->extent[d];
     }
     for (term *x = p->terms; x < p->terms + TERMS; x++) {
-        const double terms = points_in(&x->depth, p->axes);
-        if (!terms) collapse(&x->depth, p->axes), at[x->tensors[B]] = NULL;
-        depth += terms;
-        fit_blocks(&x->depth, p->axes);
+        const double terms = points_in(&x->k, p->axes);
+        if (!terms) collapse(&x->k, p->axes), at[x->tensors[B]] = NULL;
+        k += terms;
+        fit_blocks(&x->k, p->axes);
         fit_tile(&x->mr, &x->nv);
     }
     for (int r = 0; r < RESULTS; r++) {
         if (is_reduced(r))
-            fit_parts(p->reduced_parts, tiles[1], at[p->first_read + READS + r], s->part_bytes,
-                      state);
+            fit_parts(p->k_splits, tiles[1], at[p->first_read + READS + r], s->part_bytes, state);
     }
     if (!points) return;
 
-    const int threads =
-        es_threads_for(guide->cycles * points * depth / guide->multiply_adds, state);
-    p->reduced_parts = smaller(p->reduced_parts, tiles[1]);
+    const int threads = es_threads_for(guide->cycles * points * k / guide->multiply_adds, state);
+    p->k_splits = smaller(p->k_splits, tiles[1]);
     p->kept_parts = smaller(es_larger(p->kept_parts, 8 * threads), tiles[0]);
     run_plan(p, &(arrays){.a = (const char *)at}, threads, kept, state);
 }

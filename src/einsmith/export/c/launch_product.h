@@ -1,8 +1,8 @@
-/* Launches one product. Its last group of axes is the depth. */
+/* Launches one product. Its last group of axes is K. */
 
 /* No task gets more blocks than were planned, so that its scratch memory stays bounded. */
-INLINE void deal_tasks(group *groups[GROUPS], const int64_t blocks[GROUPS], const es_guide *guide,
-                       int threads) {
+INLINE void partition_tasks(group *groups[GROUPS], const int64_t blocks[GROUPS],
+                            const es_guide *guide, int threads) {
     int64_t tasks = groups[GROUPS - 1]->parts, strides[GROUPS];
     for (int g = 0; g < GROUPS - 1; g++) {
         if (blocks[g] != guide->blocks[g])
@@ -35,12 +35,12 @@ INLINE const char *read_zeros(plan *p, int tensor) {
 /* `tensors` has A, B, C and what the epilogue reads; `origins` says where each starts. */
 static void launch(plan *p, const es_guide *guide, const void *const tensors[],
                    const int64_t origins[], bool adds, es_kept *kept, es_state *state) {
-    group *groups[GROUPS] = {EACH_GROUP(p)}, *depth = groups[GROUPS - 1];
+    group *groups[GROUPS] = {EACH_GROUP(p)}, *k = groups[GROUPS - 1];
     double outputs = 1;
     for (int g = 0; g < GROUPS - 1; g++) outputs *= points_in(groups[g], p->axes);
-    const double terms = points_in(depth, p->axes);
+    const double terms = points_in(k, p->axes);
     if (!outputs) return;
-    if (!terms) collapse(depth, p->axes);
+    if (!terms) collapse(k, p->axes);
 
     const char *at[TENSORS + EXTRAS];
     for (int t = 0; t < TENSORS + EXTRAS; t++) at[t] = (char *)((uintptr_t)tensors[t] + origins[t]);
@@ -62,7 +62,7 @@ static void launch(plan *p, const es_guide *guide, const void *const tensors[],
 
     const int threads =
         es_threads_for(guide->cycles * outputs * terms / guide->multiply_adds, state);
-    depth->parts = fit_parts(depth->parts, blocks[GROUPS - 1], data.c, PART_BYTES(p), state);
-    deal_tasks(groups, blocks, guide, threads);
+    k->parts = fit_parts(k->parts, blocks[GROUPS - 1], data.c, PART_BYTES(p), state);
+    partition_tasks(groups, blocks, guide, threads);
     run_plan(p, &data, threads, kept, state);
 }

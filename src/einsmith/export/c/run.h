@@ -18,7 +18,7 @@ INLINE int64_t fit_blocks(const group *g, axis *all_axes) {
     return blocks;
 }
 
-/* Leaves a group one point, as the depth of a sum that has no terms. */
+/* Leaves a group one point, as K of a sum that has no terms. */
 INLINE void collapse(const group *g, axis *all_axes) {
     for (axis *x = all_axes + g->first_axis; x < all_axes + g->first_axis + g->rank; x++)
         x->extent = x->block = 1;

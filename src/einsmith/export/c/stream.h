@@ -2,12 +2,12 @@
 #include "run.h"
 
 enum { GROUPS = 2 };
-#define EACH_GROUP(p) &p->outputs, &p->depth
+#define EACH_GROUP(p) &p->outputs, &p->k
 #define PART_BYTES(p) p->part_bytes
 
 /* A run that is read in place ends where its axes no longer lie end to end. */
 INLINE void fit_kernel(plan *p) {
-    group *lanes = p->along_depth ? &p->depth : &p->outputs;
+    group *lanes = p->along_k ? &p->k : &p->outputs;
     const axis *x = p->axes + lanes->first_axis;
     for (int operand = A; operand <= B; operand++) {
         for (int i = 1; i < lanes->run_rank && p->access[operand] == IN_PLACE; i++) {
@@ -19,7 +19,7 @@ INLINE void fit_kernel(plan *p) {
 }
 
 INLINE void multiply_zeros(plan *p) {
-    collapse(&p->depth, p->axes);
+    collapse(&p->k, p->axes);
     for (int operand = A; operand <= B; operand++) {
         if (p->access[operand] == IN_PLACE) p->access[operand] = PACKED;
     }

@@ -17,25 +17,25 @@ from einsmith.reports.explanation.report import (
     view_text,
 )
 from einsmith.runtime.plans import FusedStep, Plan
-from einsmith.targets.cpu import fused
 from einsmith.targets.cpu.choose import all_schedules
-from einsmith.targets.cpu.fused_schedule import FusedSchedule, Side
+from einsmith.targets.cpu.fused.choose import fused_candidates
+from einsmith.targets.cpu.fused.schedule import CpuFusedSchedule, TermSide
 from einsmith.targets.cpu.machine import DRAM, L2, L3, this_machine
-from einsmith.targets.cpu.schedule import Group, Schedule
+from einsmith.targets.cpu.schedule import AxisGroup, CpuSchedule
 
 _NO_KERNELS = "No kernel could be built, so NumPy runs these steps instead; see `einsmith doctor`."
 _MULTIPLY_ADDS_PER_CYCLE = 2  # of whole vectors, as the cost model has it
 
 
 def explain(
-    problem: str, plan: Plan[Schedule], threads: int, has_kernels: bool = True
+    problem: str, plan: Plan[CpuSchedule], threads: int, has_kernels: bool = True
 ) -> Explanation:
     heading = {"target": "cpu", "has_kernels": has_kernels, "roofline": _roofline(plan, threads)}
     facts = partial(_step_facts, plan, threads)
     return report(problem, plan, heading, facts, _step_lines, [] if has_kernels else [_NO_KERNELS])
 
 
-def _roofline(plan: Plan[Schedule], threads: int) -> Facts:
+def _roofline(plan: Plan[CpuSchedule], threads: int) -> Facts:
     """The rates that the cost model assumes."""
     machine, dtype = this_machine(), summed_in(plan.layouts[plan.outputs[0]].dtype)
     lanes = machine.isa.vector_bytes / dtype.itemsize * (2 if dtype.kind == "c" else 1)
@@ -47,7 +47,7 @@ def _roofline(plan: Plan[Schedule], threads: int) -> Facts:
     }
 
 
-def _step_facts(plan: Plan[Schedule], threads: int, at: int) -> Facts:
+def _step_facts(plan: Plan[CpuSchedule], threads: int, at: int) -> Facts:
     step = plan.steps[at]
     if isinstance(step, FusedStep):
         return _fused_facts(step, threads)
@@ -63,10 +63,10 @@ def _step_facts(plan: Plan[Schedule], threads: int, at: int) -> Facts:
 
 
 def _fused_facts(step: FusedStep, threads: int) -> Facts:
-    chosen: FusedSchedule = step.schedule
+    chosen: CpuFusedSchedule = step.schedule
     view, machine = chosen.view, this_machine()
 
-    def predicted(schedule: FusedSchedule) -> Facts:
+    def predicted(schedule: CpuFusedSchedule) -> Facts:
         return {
             "idea": f"vectors along {view.indices[schedule.order[0]]}",
             "predicted_seconds": schedule.cycles / machine.gigahertz / 1e9,
@@ -75,30 +75,33 @@ def _fused_facts(step: FusedStep, threads: int) -> Facts:
         }
 
     groups = [
-        ([at for at, side in enumerate(x.sides) if side == Side.ROW], [term[0] for term in x.terms])
-        for x in chosen.splits
+        (
+            [at for at, side in enumerate(x.sides) if side == TermSide.ROW],
+            [term[0] for term in x.terms],
+        )
+        for x in chosen.term_groups
     ]
-    others = [candidate.schedule() for candidate in fused.candidates(view, machine, threads)]
+    others = [candidate.schedule() for candidate in fused_candidates(view, machine, threads)]
     return {
         "machine": f"{machine.name}, {machine.isa.name}",
         **fused_facts(step.statement, view, chosen.blocks, groups),
         **predicted(chosen),
         "choices": {
             "vectors": f"along {view.indices[chosen.order[0]]}",
-            "threads": f"{chosen.threads}, sharing {chosen.kept_parts * chosen.depth_parts} tasks",
+            "threads": f"{chosen.threads}, sharing {chosen.kept_parts * chosen.k_splits} tasks",
         },
         "rejected": [predicted(x) for x in others if x.order[0] != chosen.order[0]],
     }
 
 
-def _idea(schedule: Schedule) -> tuple[Any, ...]:
+def _idea(schedule: CpuSchedule) -> tuple[Any, ...]:
     """What tells one candidate from another."""
     vectors = schedule.groups[schedule.vector_group]
     along = [axis.indices for axis in vectors.axes[:1]]
     return schedule.family, schedule.swapped, along, schedule.is_wide
 
 
-def _schedule_facts(schedule: Schedule, operand_names: list[str]) -> Facts:
+def _schedule_facts(schedule: CpuSchedule, operand_names: list[str]) -> Facts:
     lanes = schedule.groups[schedule.vector_group]
     a, b, _ = schedule.tensors
     reads = {a: schedule.access[A], b: schedule.access[B]}
@@ -120,7 +123,7 @@ def _schedule_facts(schedule: Schedule, operand_names: list[str]) -> Facts:
     }
 
 
-def _digits(group: Group) -> list[Facts]:
+def _digits(group: AxisGroup) -> list[Facts]:
     return [
         {"index": axis.name, "block": block, "extent": axis.extent}
         for axis, block in zip(group.axes, group.blocks, strict=True)
@@ -137,7 +140,7 @@ def _step_lines(step: Facts) -> Lines:
     yield "tile", _tile_text(step)
     for at, (name, digits) in enumerate(step["blocks"].items()):
         cuts = [f"{digit['index']} {digit['block']}/{digit['extent']}" for digit in digits]
-        yield "" if at else "blocks", f"{name}: {' x '.join(cuts)}"
+        yield "" if at else "blocks", f"{name.upper() if name == 'k' else name}: {' x '.join(cuts)}"
     yield "operands", ", ".join(f"{name} {how}" for name, how in step["operands"].items())
     if step["result"] == "staged":
         yield "result", "staged: each block is finished in cache, then written in its own order"

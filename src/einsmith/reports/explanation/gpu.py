@@ -69,7 +69,7 @@ def _step_facts(plan: Plan[Schedule], target: OnGpu, at: int) -> Facts:
         "threads": chosen.threads,
         "shared_bytes": chosen.shared_bytes,
         "waves": chosen.estimate.waves,
-        "depth_parts": chosen.depth_parts,
+        "k_splits": chosen.k_splits,
         **_estimate_facts(chosen.estimate, counted_apart),
         "evidence": evidence_for(chosen),
         "rejected": [
@@ -137,7 +137,7 @@ def _step_lines(step: Facts) -> Lines:
     blocks = (
         f"{step['blocks']} of {step['threads']} threads and {format_bytes(step['shared_bytes'])}"
     )
-    parts = f", with the depth in {step['depth_parts']} parts" if step["depth_parts"] > 1 else ""
+    parts = f", with the depth in {step['k_splits']} parts" if step["k_splits"] > 1 else ""
     yield "blocks", f"{blocks}, in {step['waves']:.3g} wave(s){parts}"
     yield from prediction_lines(step)
     yield "evidence", step["evidence"]

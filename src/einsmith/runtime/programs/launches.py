@@ -17,10 +17,10 @@ from einsmith.runtime.programs.steps import (
     launching,
     launching_fused,
 )
-from einsmith.targets.cpu.schedule import Schedule
+from einsmith.targets.cpu.schedule import CpuSchedule
 
 if TYPE_CHECKING:
-    from einsmith.targets.cpu.fused_schedule import FusedSchedule
+    from einsmith.targets.cpu.fused.schedule import CpuFusedSchedule
 
 
 def allocator(size: int) -> Callable[[], tuple[Any, int]]:
@@ -36,15 +36,15 @@ class _Remembering:
 
     def __init__(self, threads: int, splits_sums: bool) -> None:
         self._target, self._splits_sums = OnCpu(threads), splits_sums
-        self._schedules: dict[tuple[View, bool], Schedule | None] = {}
+        self._schedules: dict[tuple[View, bool], CpuSchedule | None] = {}
         self.fuse = self._target.fuse
 
     def schedule(
         self, statement: Statement, view: View, layouts: Mapping[str, Layout], adds_parts: bool
-    ) -> Schedule | None:
+    ) -> CpuSchedule | None:
         if (key := (view, adds_parts)) not in self._schedules:
             schedule = self._target.schedule(statement, view, layouts, adds_parts)
-            if schedule and schedule.depth_parts > 1 and not self._splits_sums:
+            if schedule and schedule.k_splits > 1 and not self._splits_sums:
                 schedule = OnCpu(1).schedule(statement, view, layouts, adds_parts)
             self._schedules[key] = schedule
         return self._schedules[key]
@@ -85,8 +85,8 @@ class Launcher:
                 actions.append(action._replace(piece=native.Piece(launch, *arguments)))
         return in_sequence(actions, scheduler.layouts, layouts, allocator)
 
-    def _launch(self, schedule: "Schedule | FusedSchedule") -> native.Launch:
-        key = schedule if isinstance(schedule, Schedule) else object()
+    def _launch(self, schedule: "CpuSchedule | CpuFusedSchedule") -> native.Launch:
+        key = schedule if isinstance(schedule, CpuSchedule) else object()
         if key not in self._launches:
             self._launches[key] = native.Launch(schedule)
             self.table_bytes += self._launches[key].table_bytes

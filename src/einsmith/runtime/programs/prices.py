@@ -14,11 +14,11 @@ from einsmith.planning.independence import independent_runs
 from einsmith.planning.view import index_strides, make_view
 from einsmith.runtime.programs.padding import pad, slab_blocks
 from einsmith.runtime.programs.plans import Prepared
-from einsmith.targets.cpu import fused
 from einsmith.targets.cpu.choose import best_cycles
+from einsmith.targets.cpu.fused.choose import fused_candidates
 from einsmith.targets.cpu.geometry import Geometry, fetched_bytes
 from einsmith.targets.cpu.machine import this_machine
-from einsmith.targets.cpu.schedule import Estimate
+from einsmith.targets.cpu.schedule import CpuEstimate
 
 _CYCLES_PER_BYTE, _CYCLES_PER_ROW = 0.3, 12  # of copying into a slab
 _CYCLES_PER_BYTE_ADDED_TO, _CYCLES_PER_LANE_ADDED_TO = 0.12, 2.5
@@ -134,7 +134,7 @@ def _alone(
 ) -> Route:
     if isinstance(statement, Fused):
         view = make_fused_view(statement, sizes, layouts)
-        options = fused.candidates(view, this_machine(), threads)
+        options = fused_candidates(view, this_machine(), threads)
         return Route(options[0].estimate.cycles if options else inf, None)
     output, own = statement.output, route(statement, sizes, layouts, threads)
     more = _adding_cycles(output, sizes, layouts[output.tensor]) if statement.accumulates else 0
@@ -170,4 +170,4 @@ def least_cycles(
     g = Geometry(make_view(statement, sizes, layouts), this_machine())
     arithmetic = share * g.view.multiply_adds * g.parts / g.lanes / 2
     memory = sum(g.bytes) / g.first_level.bytes_per_cycle
-    return Estimate(arithmetic, 0, memory, 0).cycles + threads * _CYCLES_PER_LAUNCH
+    return CpuEstimate(arithmetic, 0, memory, 0).cycles + threads * _CYCLES_PER_LAUNCH

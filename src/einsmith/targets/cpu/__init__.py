@@ -1,1 +1,1 @@
-"""SIMD kernels in C."""
+"""The CPU target: SIMD kernels in C, with a folder for each kernel family."""

@@ -13,25 +13,25 @@ from einsmith.planning.signatures import fused_signature, signature
 from einsmith.planning.view import View
 from einsmith.targets.cpu.choose import all_schedules, choose
 from einsmith.targets.cpu.machine import Machine
-from einsmith.targets.cpu.schedule import Schedule
+from einsmith.targets.cpu.schedule import CpuSchedule
 
 if TYPE_CHECKING:
     from einsmith.planning.fused_view import FusedView
-    from einsmith.targets.cpu.fused_schedule import FusedSchedule
+    from einsmith.targets.cpu.fused.schedule import CpuFusedSchedule
 
 V = TypeVar("V")
-S = TypeVar("S", bound="Schedule | FusedSchedule")
+S = TypeVar("S", bound="CpuSchedule | CpuFusedSchedule")
 Recipe = Mapping[str, Any]
 
 _CACHE_SHARES = (0.25, 0.5, 1, 2, 4)
-_MOST_SLOWDOWN = 4  # as predicted; a candidate beyond this is not worth timing
+_MOST_SLOWDOWN = 4  # A candidate that is predicted to be slower than this is not timed.
 
 
 def _cache_share(recipe: Recipe) -> float:
     return next((x for x in _CACHE_SHARES if x == recipe.get("cache")), 1)
 
 
-class _Choice(ABC, Generic[V, S]):
+class _CpuChoice(ABC, Generic[V, S]):
     def __init__(self, view: V, machine: Machine, threads: int) -> None:
         self._view, self._machine, self._threads = view, machine, threads
 
@@ -81,44 +81,44 @@ class _Choice(ABC, Generic[V, S]):
         return repr(self.follow(recipe).fields())
 
 
-class ProductChoice(_Choice[View, Schedule]):
+class CpuProductChoice(_CpuChoice[View, CpuSchedule]):
     def _signature(self) -> dict[str, Any]:
         return signature(self._view)
 
-    def _best(self) -> Schedule:
+    def _best(self) -> CpuSchedule:
         return choose(self._view, self._machine, self._threads)
 
-    def _ranked(self, machine: Machine) -> list[Schedule]:
+    def _ranked(self, machine: Machine) -> list[CpuSchedule]:
         return all_schedules(self._view, machine, self._threads)
 
-    def _idea(self, schedule: Schedule) -> str:
+    def _idea(self, schedule: CpuSchedule) -> str:
         names = [axis.indices for axis in self._view.axes]
         lanes = schedule.groups[schedule.vector_group].axes
         along = f", vectors along axis {names.index(lanes[0].indices)}" if lanes else ""
         swapped, wide = ", swapped" * schedule.swapped, ", wide" * schedule.is_wide
         return schedule.family + swapped + along + wide
 
-    def _with_other_prefetching(self, schedule: Schedule) -> Schedule:
+    def _with_other_prefetching(self, schedule: CpuSchedule) -> CpuSchedule:
         on = not any(schedule.prefetches)
-        if schedule.family == "window":  # it has no footprint of the weights
+        if schedule.family == "direct":  # This kernel cannot prefetch its weights.
             swapped = schedule.swapped
             return replace(schedule, prefetches=(on and not swapped, on and swapped, on))
-        return replace(schedule, prefetches=(on, on, on and schedule.family == "packed"))
+        return replace(schedule, prefetches=(on, on, on and schedule.family == "gemm"))
 
 
-class FusedChoice(_Choice["FusedView", "FusedSchedule"]):
+class CpuFusedChoice(_CpuChoice["FusedView", "CpuFusedSchedule"]):
     _view: "FusedView"
 
     def _signature(self) -> dict[str, Any]:
         return fused_signature(self._view)
 
-    def _ranked(self, machine: Machine) -> list["FusedSchedule"]:
-        from einsmith.targets.cpu import fused
+    def _ranked(self, machine: Machine) -> list["CpuFusedSchedule"]:
+        from einsmith.targets.cpu.fused.choose import fused_candidates
 
-        return [x.schedule() for x in fused.candidates(self._view, machine, self._threads)]
+        return [x.schedule() for x in fused_candidates(self._view, machine, self._threads)]
 
-    def _idea(self, schedule: "FusedSchedule") -> str:
+    def _idea(self, schedule: "CpuFusedSchedule") -> str:
         return f"fused, vectors along axis {schedule.order[0]}"
 
-    def _with_other_prefetching(self, schedule: "FusedSchedule") -> "FusedSchedule":
+    def _with_other_prefetching(self, schedule: "CpuFusedSchedule") -> "CpuFusedSchedule":
         return replace(schedule, prefetches=not schedule.prefetches)

@@ -6,45 +6,47 @@ from operator import itemgetter
 from typing import Protocol
 
 from einsmith.planning.view import View
-from einsmith.targets.cpu import packed, stream
+from einsmith.targets.cpu.gemm.choose import gemm_candidates
 from einsmith.targets.cpu.geometry import Geometry
 from einsmith.targets.cpu.machine import Machine
-from einsmith.targets.cpu.schedule import Estimate, Schedule
+from einsmith.targets.cpu.schedule import CpuEstimate, CpuSchedule
+from einsmith.targets.cpu.stream.choose import stream_candidates
 
 
-class Candidate(Protocol):
-    estimate: Estimate
+class CpuCandidate(Protocol):
+    estimate: CpuEstimate
 
-    def schedule(self, threads: int) -> Schedule: ...
-
-
-Prospect = tuple[float, Callable[[], Candidate]]  # its cycles at best, and how to work it out
-
-_WORTH_PRICING = 0.9  # a candidate that cannot gain a tenth does not repay the planning
+    def schedule(self, threads: int) -> CpuSchedule: ...
 
 
-def choose(view: View, machine: Machine, threads: int) -> Schedule:
-    """A view with bounds must be one that the window kernel takes."""
+# A prospect is a lower bound on a candidate's cycles, and a function that builds the candidate.
+Prospect = tuple[float, Callable[[], CpuCandidate]]
+
+_WORTH_ESTIMATING = 0.9  # A candidate that cannot gain a tenth does not repay the planning.
+
+
+def choose(view: View, machine: Machine, threads: int) -> CpuSchedule:
+    """Returns the cheapest schedule. A view with bounds must suit the direct kernel."""
     return _best(_most_promising_first(view, machine, threads)).schedule(threads)
 
 
 def best_cycles(view: View, machine: Machine, threads: int) -> float:
-    """Summed over all threads; infinite if no kernel takes the view."""
+    """Returns the least cycles, summed over all threads, or infinity if no kernel suits."""
     prospects = _most_promising_first(view, machine, threads)
     return _cycles(_best(prospects)) if prospects else inf
 
 
-def _best(prospects: list[Prospect]) -> Candidate:
+def _best(prospects: list[Prospect]) -> CpuCandidate:
     (_, first), *others = prospects
     best = first()
     for at_best, work_out in others:
-        if at_best < _WORTH_PRICING * _cycles(best):
+        if at_best < _WORTH_ESTIMATING * _cycles(best):
             best = min(best, work_out(), key=_cycles)
     return best
 
 
-def all_schedules(view: View, machine: Machine, threads: int) -> list[Schedule]:
-    """Every candidate, best first, with those that `choose` does not stop to price."""
+def all_schedules(view: View, machine: Machine, threads: int) -> list[CpuSchedule]:
+    """Returns every candidate's schedule, best first, even those that `choose` prunes."""
     candidates = [work_out() for _, work_out in _most_promising_first(view, machine, threads)]
     return [x.schedule(threads) for x in sorted(candidates, key=_cycles) if _cycles(x) < inf]
 
@@ -53,13 +55,14 @@ def _most_promising_first(view: View, machine: Machine, threads: int) -> list[Pr
     g = Geometry(view, machine)
     every: list[Prospect]
     if view.bounds:
-        from einsmith.targets.cpu import window  # which `einsum` should not wait to import
+        # `einsum` should not wait for this import.
+        from einsmith.targets.cpu.direct.choose import direct_candidates
 
-        every = list(window.candidates(g, threads))
+        every = list(direct_candidates(g, threads))
     else:
-        every = [*packed.candidates(g, threads), *stream.candidates(g, threads)]
+        every = [*gemm_candidates(g, threads), *stream_candidates(g, threads)]
     return sorted(every, key=itemgetter(0))
 
 
-def _cycles(candidate: Candidate) -> float:
+def _cycles(candidate: CpuCandidate) -> float:
     return candidate.estimate.cycles

@@ -12,56 +12,56 @@ from einsmith.integers import ceil_div
 from einsmith.targets.cpu.geometry import TENSORS, Blocks, Geometry, Ids, product_of
 from einsmith.targets.cpu.machine import LINE_BYTES
 
-MAX_RAGGED_AXES = 3  # as in blocks.h
-_SLACK = 1.25  # a block may pass its room by this much to take an axis whole
-_REUSE = 8  # more uses of what a block reads gain little
+MAX_RAGGED_AXES = 3  # This must equal the constant in blocks.h.
+_SLACK = 1.25  # A block may pass its budget by this factor to take a whole axis.
+_REUSE = 8  # Using what a block reads more often than this gains little.
 _urgency = attrgetter("urgency")
 
 
-class Room(NamedTuple):
+class BlockBudget(NamedTuple):
     ids: Ids
-    positions: int  # about how many a block may have
-    unit: int  # multiples of this work best
-    holds_vectors: bool = False  # along its axes in their order; it gets two vectors at least
-    reused: Sequence[int] = ()  # axes that a block takes some of, whatever that does to its runs
+    positions: int  # A block may have about this many positions.
+    unit: int  # Multiples of this size work best.
+    holds_vectors: bool = False  # If so, vectors follow its axes, and a block has two at least.
+    reused: Sequence[int] = ()  # A block takes some of these axes, even if that shortens its runs.
 
 
-def cut(g: Geometry, rooms: Sequence[Room]) -> Blocks:
-    """Axes that are in no room get blocks of 1."""
+def cut(g: Geometry, budgets: Sequence[BlockBudget]) -> Blocks:
+    """Returns each axis's block size. An axis that is in no budget gets blocks of 1."""
     blocks = [1] * len(g.extents)
     tight = []
-    for room in rooms:
-        if g.count(room.ids) > room.positions * _SLACK:
-            tight.append(_Filling(g, room, blocks))
+    for budget in budgets:
+        if g.count(budget.ids) > budget.positions * _SLACK:
+            tight.append(_GrowingBlock(g, budget, blocks))
         else:
-            for at in room.ids:
+            for at in budget.ids:
                 blocks[at] = g.extents[at]
-    filling_of = {at: filling for filling in tight for at in filling.room.ids}
+    growing_of = {at: growing for growing in tight for at in growing.budget.ids}
 
-    # Whichever tensor pays most for its short runs gets to double them, until the rooms are full.
-    runs = [_Run(g, tensor, filling_of) for tensor in TENSORS] if tight else []
+    # The tensor that pays most for its short runs doubles them, until the budgets are spent.
+    runs = [_GrowingRun(g, tensor, growing_of) for tensor in TENSORS] if tight else []
     while runs := [run for run in runs if run.find_next_axis(blocks)]:
         run = max(runs, key=_urgency)
-        filling = filling_of[at := run.axis]
-        has_rival = len([x for x in runs if filling_of[x.axis] is filling]) > 1
+        growing = growing_of[at := run.axis]
+        has_rival = len([x for x in runs if growing_of[x.axis] is growing]) > 1
         wanted = max(2 * blocks[at], LINE_BYTES // run.inner_bytes) if has_rival else g.extents[at]
-        if not filling.widen(at, wanted):
+        if not growing.widen(at, wanted):
             runs.remove(run)
 
-    for filling in tight:
-        filling.use_what_is_left()
-        filling.even_out()
+    for growing in tight:
+        growing.use_what_is_left()
+        growing.even_out()
     return blocks
 
 
-class _Run:
+class _GrowingRun:
     """One tensor's run of adjacent elements, as a block grows."""
 
     def __init__(self, g: Geometry, tensor: int, can_grow: Container[int]) -> None:
         self._weight, self._spacing, self._extents = g.weights[tensor], g.spacing[tensor], g.extents
         self._waiting, self._can_grow = g.fastest_first[tensor][::-1], can_grow
         self.axis, self.urgency = -1, 0.0
-        self.inner_bytes = g.itemsize[tensor]  # of the axes that the block has whole
+        self.inner_bytes = g.itemsize[tensor]  # This counts the axes that the block has whole.
 
     def find_next_axis(self, blocks: Blocks) -> bool:
         """Says whether an axis that can grow continues the run."""
@@ -76,24 +76,24 @@ class _Run:
         return False
 
 
-class _Filling:
-    """A group that is too large for its room, as its block grows."""
+class _GrowingBlock:
+    """The block of a group that is too large for its budget, while it grows."""
 
-    def __init__(self, g: Geometry, room: Room, blocks: Blocks) -> None:
-        self.g, self.room, self.blocks = g, room, blocks
+    def __init__(self, g: Geometry, budget: BlockBudget, blocks: Blocks) -> None:
+        self.g, self.budget, self.blocks = g, budget, blocks
         self.positions = 1
-        for at in room.ids if room.holds_vectors else ():
+        for at in budget.ids if budget.holds_vectors else ():
             if self.positions >= 2 * g.lanes:
                 break
             self.widen(at, ceil_div(2 * g.lanes, self.positions))
         uses = 1
-        for at in room.reused:
+        for at in budget.reused:
             self.widen(at, ceil_div(_REUSE, uses))
             uses *= blocks[at]
 
     def widen(self, at: int, wanted: int) -> bool:
         others = self.positions // self.blocks[at]
-        most, extent = self.room.positions // others, self.g.extents[at]
+        most, extent = self.budget.positions // others, self.g.extents[at]
         size = extent if extent <= min(most * _SLACK, wanted * 1.5) else min(wanted, most)
         if size <= self.blocks[at]:
             return False
@@ -101,18 +101,18 @@ class _Filling:
         return True
 
     def use_what_is_left(self) -> None:
-        if self.positions * _SLACK > self.room.positions:
+        if self.positions * _SLACK > self.budget.positions:
             return
-        order, extents = self.g.ordered_by(self.g.heaviest, self.room.ids), self.g.extents
+        order, extents = self.g.ordered_by(self.g.heaviest, self.budget.ids), self.g.extents
         for at in [at for at in order if 1 < self.blocks[at] < extents[at]] + order:
             self.widen(at, extents[at])
-            if self.positions * _SLACK > self.room.positions:
+            if self.positions * _SLACK > self.budget.positions:
                 return
 
     def even_out(self) -> None:
         """Makes each axis's blocks nearly equal, and whole numbers of vectors or tiles."""
         ragged = 0
-        for at in self.room.ids:
+        for at in self.budget.ids:
             extent = self.g.extents[at]
             if 1 < self.blocks[at] < extent:
                 self.blocks[at] = min(extent, self._even_size(at))
@@ -122,14 +122,14 @@ class _Filling:
                         self.blocks[at] = 1
 
     def _even_size(self, at: int) -> int:
-        extent, size, unit = self.g.extents[at], self.blocks[at], self.room.unit
-        holds_vectors = self.room.holds_vectors and at == self.room.ids[0]
+        extent, size, unit = self.g.extents[at], self.blocks[at], self.budget.unit
+        holds_vectors = self.budget.holds_vectors and at == self.budget.ids[0]
         if size >= unit * (2 if holds_vectors else 1):
             size -= size % unit
         size = ceil_div(extent, ceil_div(extent, size))
         if holds_vectors:
             step = unit if size >= 2 * unit else min(unit, LINE_BYTES // self.g.scalar_bytes)
-        elif 2 * size > unit and product_of(self.blocks, self.room.ids) == self.blocks[at]:
+        elif 2 * size > unit and product_of(self.blocks, self.budget.ids) == self.blocks[at]:
             step = unit
         else:
             step = 4 if size > 8 else 1

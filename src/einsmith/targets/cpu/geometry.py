@@ -5,17 +5,17 @@ from math import gcd, prod
 
 from einsmith.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from einsmith.planning.view import A, B, C, View
-from einsmith.targets.cpu.machine import LINE_BYTES, PIECE_BYTES, Level, Machine
-from einsmith.targets.cpu.schedule import Group
+from einsmith.targets.cpu.machine import LANE128_BYTES, LINE_BYTES, Machine, MemoryLevel
+from einsmith.targets.cpu.schedule import AxisGroup
 from einsmith.targets.cpu.source import sum_type_for
 
-Ids = list[int]  # axes, by their position in `View.axes`
-Blocks = list[int]  # for each axis, how many of its values a block takes
-Box = Iterable[tuple[int, int]]  # each axis's stride and size
+Ids = list[int]  # An axis's id is its position in `View.axes`.
+Blocks = list[int]  # A block takes this many values of each axis.
+Box = Iterable[tuple[int, int]]  # A box has a stride and a size for each axis.
 
 TENSORS = (A, B, C)
-_WAY_BYTES = 4096  # addresses this far apart share a set of L1
-_LONG_RUN_BYTES = 16 << 10  # longer runs are no cheaper
+_WAY_BYTES = 4096  # Addresses this far apart share a set of L1.
+_LONG_RUN_BYTES = 16 << 10  # Longer runs are no cheaper.
 
 
 def product_of(values: Sequence[int], ids: Ids) -> int:
@@ -23,7 +23,7 @@ def product_of(values: Sequence[int], ids: Ids) -> int:
 
 
 def _first_run(axes: Box, itemsize: int) -> tuple[int, int, list[tuple[int, int]]]:
-    """The bytes that a box's first run of cache lines uses and spans, and the axes beyond it."""
+    """Returns the bytes that a box's first run of lines uses and spans, and the axes beyond."""
     used = span = itemsize
     left = sorted(((abs(step), size) for step, size in axes if step and size > 1), reverse=True)
     while left and left[-1][0] < span + LINE_BYTES:
@@ -34,24 +34,24 @@ def _first_run(axes: Box, itemsize: int) -> tuple[int, int, list[tuple[int, int]
 
 
 def fetched_bytes(axes: Box, itemsize: int) -> tuple[int, int]:
-    """The bytes of a box, and of the cache lines that it touches."""
+    """Returns the bytes of a box, and the bytes of the cache lines that it touches."""
     used, span, beyond = _first_run(axes, itemsize)
     runs = prod(size for _, size in beyond)
     return runs * used, runs * (span + LINE_BYTES - itemsize)
 
 
 class Geometry:
-    """One view on one machine. Lists that have three entries are by tensor."""
+    """One view on one machine. A list of three entries is indexed by A, B and C."""
 
     def __init__(self, view: View, machine: Machine) -> None:
         self.view, self.machine = view, machine
         self.axes = view.axes
         self.extents = [axis.extent for axis in self.axes]
         ids = iter(range(len(self.axes)))
-        self.batch, self.m, self.n, self.k = (
+        self.batch_axes, self.m_axes, self.n_axes, self.k_axes = (
             [next(ids) for _ in group] for group in (view.batch, view.m, view.n, view.k)
         )
-        self.batches = self.count(self.batch)
+        self.batches = self.count(self.batch_axes)
         self.strides = [[axis.strides[tensor] for axis in self.axes] for tensor in TENSORS]
         self.spacing = [list(map(abs, strides)) for strides in self.strides]
         self.fastest_first = [
@@ -64,33 +64,33 @@ class Geometry:
         self.bytes = [size for size, _ in footprints]
         self.has_windows = [slides for _, slides in footprints]
 
-        # Where a tensor comes from the first time, and where it stays if it is read again.
+        # A tensor comes from the first level at first, and from its own if it is read again.
         self.first_level = machine.level_holding(sum(self.bytes))
         self.own_level = [machine.level_holding(2 * size) for size in self.bytes]
-        # What each tensor would pay for starting runs, were they a byte long.
+        # A weight is what a tensor would pay for starting runs, if they were a byte long.
         self.weights = [
             size * level.restart_bytes / level.bytes_per_cycle
             for size, level in zip(self.bytes, self.own_level, strict=True)
         ]
-        self.weights[C] *= 1.3  # a line is read before it is written
+        self.weights[C] *= 1.3  # A line is read before it is written.
         self.heaviest = max(TENSORS, key=self.weights.__getitem__)
 
         sum_type = sum_type_for(view.dtypes[C])
         self.scalar_bytes = sum_type.itemsize
         self.parts = 2 if sum_type.kind == "c" else 1
         self.lanes = machine.isa.vector_bytes // self.scalar_bytes
-        self.piece_lanes = PIECE_BYTES // self.scalar_bytes
-        self.native = [  # `is_native` in elements.h
+        self.per_lane128 = LANE128_BYTES // self.scalar_bytes
+        self.native = [  # This mirrors `is_native` in elements.h.
             dtype.itemsize == sum_type.itemsize and dtype.kind.replace("i", "u") == sum_type.kind
             for dtype in view.dtypes
         ]
         halves = (BFLOAT16, FLOAT16) if machine.isa.converts_float16 else (BFLOAT16,)
-        self.half = [  # `is_vector_half` in halves.h
+        self.half = [  # This mirrors `is_vector_half` in halves.h.
             sum_type == FLOAT32 and dtype in halves for dtype in view.dtypes
         ]
 
     def _footprint(self, tensor: int) -> tuple[int, bool]:
-        """Its bytes, and whether an axis steps inside faster ones, as a sliding window does."""
+        """Returns a tensor's bytes, and whether its axes overlap, as a sliding window's do."""
         listed = span = self.itemsize[tensor]
         slides, spacing = False, self.spacing[tensor]
         for at in self.fastest_first[tensor]:
@@ -99,6 +99,10 @@ class Geometry:
             listed = min(listed * self.extents[at], span)
         return listed, slides
 
+    def is_beyond_l2(self, tensor: int) -> bool:
+        """Says whether a tensor is so large that its next block is worth prefetching."""
+        return self.bytes[tensor] > max(2 * self.machine.l2_bytes, 2048 * self.batches)
+
     def count(self, ids: Ids) -> int:
         return product_of(self.extents, ids)
 
@@ -106,7 +110,7 @@ class Geometry:
         return prod([-(-self.extents[at] // blocks[at]) for at in ids])
 
     def ordered_by(self, tensor: int, ids: Ids, then: int = C) -> Ids:
-        """Fastest in `tensor` first; axes that it lacks come last, in another tensor's order."""
+        """Sorts axes fastest first in `tensor`. Those that it lacks follow, in `then`'s order."""
         if len(ids) < 2:
             return ids
         ordered = [at for at in self.fastest_first[tensor] if at in ids]
@@ -116,19 +120,19 @@ class Geometry:
         return ordered
 
     def adjacent(self, tensor: int, ids: Ids, blocks: Blocks) -> tuple[int, int]:
-        """How many of the first axes lie end to end in a tensor, and how many elements that is."""
+        """Returns how many of the first axes lie end to end in a tensor, and their elements."""
         strides, itemsize = self.strides[tensor], self.itemsize[tensor]
         rank, elements = 0, 1
         for at in ids:
             if strides[at] != elements * itemsize:
                 break
             rank, elements = rank + 1, elements * blocks[at]
-            if blocks[at] < self.extents[at]:  # a shorter last block would leave a gap
+            if blocks[at] < self.extents[at]:  # A shorter last block would leave a gap.
                 break
         return rank, elements
 
     def run_bytes(self, tensor: int, blocks: Blocks) -> int:
-        """The bytes of a block that lie in one unbroken run of cache lines."""
+        """Returns the bytes of a block that lie in one unbroken run of cache lines."""
         spacing = self.spacing[tensor]
         used = span = self.itemsize[tensor]
         for at in self.fastest_first[tensor]:
@@ -140,7 +144,7 @@ class Geometry:
         return min(used, span)
 
     def _finest_step(self, tensor: int, at: int, blocks: Blocks) -> int:
-        """A window's taps may fill a stride's gaps, as those of dilation 4 do for stride 3."""
+        """Returns an axis's gap after a window's taps fill it, as dilation 4 does stride 3's."""
         spacing, step = self.spacing[tensor], self.spacing[tensor][at]
         for other in self.fastest_first[tensor]:
             common = gcd(step, spacing[other])
@@ -149,7 +153,7 @@ class Geometry:
         return step
 
     def lines(self, tensor: int, blocks: Blocks) -> tuple[float, float]:
-        """How many cache lines a block touches, and what share of L1's sets they can fall in."""
+        """Returns how many cache lines a block touches, and the share of L1's sets they use."""
         box = zip(self.spacing[tensor], blocks, strict=True)
         _, span, beyond = _first_run(box, self.itemsize[tensor])
         runs = prod(size for _, size in beyond)
@@ -157,12 +161,12 @@ class Geometry:
         per_run = 1 + (span - self.itemsize[tensor]) / LINE_BYTES
         return runs * per_run, min(1, sets * per_run * LINE_BYTES / _WAY_BYTES)
 
-    def pass_cycles(self, tensor: int, run_bytes: int, level: Level) -> float:
-        """To go through a whole tensor once."""
+    def pass_cycles(self, tensor: int, run_bytes: int, level: MemoryLevel) -> float:
+        """Returns the cycles to go through a whole tensor once."""
         return self.bytes[tensor] * (1 + level.restart_bytes / run_bytes) / level.bytes_per_cycle
 
     def group(
         self, name: str, ids: Ids, blocks: Blocks, run_rank: int, parts: int, task_stride: int
-    ) -> Group:
+    ) -> AxisGroup:
         axes, sizes = tuple(map(self.axes.__getitem__, ids)), tuple(map(blocks.__getitem__, ids))
-        return Group(name, axes, sizes, run_rank, parts, task_stride)
+        return AxisGroup(name, axes, sizes, run_rank, parts, task_stride)

@@ -9,32 +9,32 @@ from pathlib import Path
 from typing import NamedTuple
 
 LINE_BYTES = 64
-PIECE_BYTES = 16
-FRESH_BYTES = 32 << 20  # glibc maps new pages for every array of this size or more
+LANE128_BYTES = 16
+FRESH_BYTES = 32 << 20  # From this size on, glibc maps new pages for every array.
 
 
 @dataclass(frozen=True, slots=True)
 class InstructionSet:
     name: str
     vector_bytes: int
-    accumulators: int  # vector registers left for sums once the operands have theirs
-    widest_tile: int  # in vectors
+    accumulators: int  # This many vector registers are left for sums once the operands have theirs.
+    widest_tile: int  # A microkernel's NR is at most this many vectors.
     flags: tuple[str, ...] = ()
-    requires: tuple[str, ...] = ()  # as NumPy names CPU features
+    requires: tuple[str, ...] = ()  # These CPU features are named as NumPy names them.
     masked_loads: bool = False
-    masked_stores: bool = False  # and all else that `HAS_AVX512` stands for in the kernels
-    streaming_stores: bool = False  # that bypass the cache
-    converts_float16: bool = False  # a vector at a time
-    macros: tuple[str, ...] = ()  # that a compiler defines when it may use it
+    masked_stores: bool = False  # This implies all that `HAS_AVX512` stands for in the kernels.
+    non_temporal_stores: bool = False
+    converts_float16: bool = False  # It converts a whole vector at a time.
+    macros: tuple[str, ...] = ()  # A compiler defines these when it may use the instruction set.
 
     def tallest_tile(self, vectors: int) -> int:
-        """Each row's address takes an integer register, and x86 has room for eight."""
+        """Returns the largest MR. Each row takes an integer register, and x86 can spare eight."""
         return min(8, self.accumulators // vectors)
 
 
 AVX512 = InstructionSet(
     "avx512", 64, 24, 3, ("-march=skylake-avx512", "-mprefer-vector-width=512"), ("AVX512_SKX",),
-    masked_loads=True, masked_stores=True, streaming_stores=True, converts_float16=True,
+    masked_loads=True, masked_stores=True, non_temporal_stores=True, converts_float16=True,
     macros=("__AVX512DQ__", "__AVX512VL__"),
 )  # fmt: skip
 AVX2 = InstructionSet(
@@ -45,24 +45,24 @@ AVX2 = InstructionSet(
     ("-march=haswell",),
     ("AVX2", "FMA3"),
     masked_loads=True,
-    streaming_stores=True,
+    non_temporal_stores=True,
     converts_float16=True,
     macros=("__AVX2__", "__FMA__"),
 )
 NEON = InstructionSet("neon", 16, 24, 3, requires=("ASIMD",), macros=("__aarch64__",))
 PORTABLE = InstructionSet("portable", 16, 12, 2)
 
-INSTRUCTION_SETS = (AVX512, AVX2, NEON, PORTABLE)  # best first
+INSTRUCTION_SETS = (AVX512, AVX2, NEON, PORTABLE)  # The best comes first.
 
 
-class Level(NamedTuple):
+class MemoryLevel(NamedTuple):
     """A level of the memory, as one core of a current server sees it."""
 
     bytes_per_cycle: float
-    restart_bytes: int  # starting a new run costs as much as reading this many bytes more
+    restart_bytes: int  # Starting a new run costs as much as reading this many bytes more.
 
 
-L2, L3, DRAM = Level(32, 48), Level(16, 130), Level(5, 200)
+L2, L3, DRAM = MemoryLevel(32, 48), MemoryLevel(16, 130), MemoryLevel(5, 200)
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,10 +73,10 @@ class Machine:
     l2_bytes: int = 512 << 10
     l3_bytes: int = 8 << 20
     gigahertz: float = 3.0
-    has_near_l3: bool = False  # as AMD's has, which serves a few cores and not a whole mesh
+    has_near_l3: bool = False  # AMD's L3 is near: it serves a few cores, not a whole mesh.
 
-    def level_holding(self, size: int) -> Level:
-        """Other cores and other data share the last cache, so only some of it counts."""
+    def level_holding(self, size: int) -> MemoryLevel:
+        """Returns the level where `size` bytes stay. Only a part of the shared L3 counts."""
         if size <= self.l2_bytes:
             return L2
         return L3 if size <= min(self.l3_bytes // 2, 24 << 20) else DRAM
@@ -90,13 +90,13 @@ def supported_instruction_sets() -> list[InstructionSet]:
 
 @cache
 def this_machine() -> Machine:
-    """Where Linux does not say, the defaults of `Machine` stand: they are safe, if modest."""
+    """Describes the host. Where Linux does not say, the modest defaults of `Machine` stand."""
     facts = _first_processor()
     sizes = {f"l{level}_bytes": size for level, size in _cache_sizes().items() if level <= 3}
     name = facts.get("model name") or facts.get("CPU part") or platform.machine()
     if "model" in facts:
         name += f" (family {facts.get('cpu family')}, model {facts['model']})"
-    gigahertz = max(float(facts.get("cpu MHz", 3000)) / 1000, 2.0)  # an idle core reports less
+    gigahertz = max(float(facts.get("cpu MHz", 3000)) / 1000, 2.0)  # An idle core reports less.
     is_amd = facts.get("vendor_id") == "AuthenticAMD"
     return Machine(
         name, _chosen_instruction_set(), gigahertz=gigahertz, has_near_l3=is_amd, **sizes

@@ -13,11 +13,11 @@ from einsmith.planning.view import A, Axis, B, C, View
 from einsmith.targets.cpu.machine import Machine
 from einsmith.targets.cpu.source import KernelKey
 
-EXPOSED_SHARE = 0.4  # memory overlaps with the core's work, but this much of the lesser shows
+EXPOSED_SHARE = 0.4  # Memory overlaps with the core's work, but this share of the lesser shows.
 
 
-class Access(IntEnum):
-    """How a kernel reads an operand; `access` in stream.c."""
+class OperandAccess(IntEnum):
+    """How a kernel reads an operand. It mirrors `access` in sums.h."""
 
     IN_PLACE = 0
     PACKED = 1
@@ -25,8 +25,8 @@ class Access(IntEnum):
     ABSENT = 3
 
 
-class Group(NamedTuple):
-    """`group` in blocks.h, with its axes, fastest first."""
+class AxisGroup(NamedTuple):
+    """The batch, rows, columns, outputs or K, fastest axis first, as `group` in blocks.h."""
 
     name: str
     axes: tuple[Axis, ...]
@@ -36,8 +36,8 @@ class Group(NamedTuple):
     task_stride: int = 1
 
 
-class Dimension(NamedTuple):
-    """`dimension` in halo.h."""
+class HaloDimension(NamedTuple):
+    """One dimension of the direct kernel's copy. It mirrors `dimension` in halo.h."""
 
     start: int
     extent: int
@@ -47,22 +47,22 @@ class Dimension(NamedTuple):
 
 
 class Halo(NamedTuple):
-    """How the window kernel copies its A; see `plan` in window.c."""
+    """How the direct kernel copies its A; see `plan` in direct_tables.h."""
 
     shifts: tuple[int, int]
     sliding_taps: int
     phases: int
     bytes: int
-    dimensions: tuple[Dimension, ...]
+    dimensions: tuple[HaloDimension, ...]
 
 
-class Estimate(NamedTuple):
-    """Cycles, summed over all threads."""
+class CpuEstimate(NamedTuple):
+    """A schedule's cycles, summed over all threads."""
 
     arithmetic: float
-    rearranging: float  # packing, scattering and bookkeeping
+    rearranging: float  # This covers packing, scattering and bookkeeping.
     memory: float
-    traffic_bytes: float  # beyond L2
+    traffic_bytes: float  # This counts only traffic beyond L2.
 
     @property
     def cycles(self) -> float:
@@ -75,33 +75,37 @@ class Estimate(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Schedule:
-    family: str  # "packed" has batch, rows, columns and depth; the others, outputs and depth
+class CpuSchedule:
+    # The groups of "gemm" are batch, rows, columns and K. The others have outputs and K.
+    family: str
     view: View
     machine: Machine
-    swapped: bool  # the kernel's A is the view's B
-    groups: tuple[Group, ...]
-    vector_group: int  # which group the vectors lie along
-    access: tuple[Access, Access]  # of the kernel's A and B
-    prefetches: tuple[bool, bool, bool]  # of the view's tensors
+    swapped: bool  # If so, the kernel's A is the view's B.
+    groups: tuple[AxisGroup, ...]
+    vector_group: int  # The vectors lie along this group.
+    access: tuple[OperandAccess, OperandAccess]  # This is for the kernel's A and B.
+    prefetches: tuple[bool, bool, bool]  # This is for the view's A, B and C.
     threads: int
-    estimate: Estimate
-    cycles: float  # predicted, from start to finish
+    estimate: CpuEstimate
+    cycles: float  # This is the predicted time from start to finish.
     part_bytes: int = 0
-    tile: tuple[int, int] = (0, 0)  # rows by vectors
+    tile: tuple[int, int] = (0, 0)  # A tile is MR rows by NR / LANES vectors.
     halo: Halo | None = None
-    shares_b: bool = False  # among the streaming kernel's runs
-    packs_one_period: tuple[bool, bool] = (False, False)  # of its runs, in its A and B
-    # The rest are the packed kernel's alone; see `plan` in packed.c.
+    shares_b: bool = False  # All the streaming kernel's runs meet the same B.
+    packs_one_period: tuple[bool, bool] = (False, False)  # The streaming kernel's A or B repeats.
+    # The rest belong to the GEMM kernel; see `plan` in gemm_tables.h.
     chunk_tiles: int = 0
     stages_c: bool = False
     prefetches_scratch: bool = False
-    escorts: tuple[bool, bool] = (False, False)  # the kernel's A and B prefetch as they are packed
-    bypasses_cache: bool = False
+    interleaves_prefetch: tuple[bool, bool] = (
+        False,
+        False,
+    )
+    non_temporal: bool = False
 
     @property
     def tensors(self) -> tuple[int, int, int]:
-        """The view's tensors, in the kernel's order."""
+        """Returns the view's tensors in the kernel's order."""
         return (B, A, C) if self.swapped else (A, B, C)
 
     @property
@@ -111,15 +115,15 @@ class Schedule:
 
     @property
     def is_wide(self) -> bool:
-        """Whether it has the window kernel's tile of channels."""
-        return self.family == "window" and self.tile[1] > 1
+        """Says whether this is the direct kernel with output channels as a tile's rows."""
+        return self.family == "direct" and self.tile[1] > 1
 
     @property
-    def depth_parts(self) -> int:
+    def k_splits(self) -> int:
         return self.groups[-1].parts
 
-    def into_partial_results(self, dtype: DType) -> "Schedule":
-        """Sends each part of a split depth to a dense array whose axes nest as the result's do."""
+    def into_partial_results(self, dtype: DType) -> "CpuSchedule":
+        """Sends each part of a split-K sum to a dense array whose axes nest as the result's do."""
         outputs = [axis for group in self.groups[:-1] for axis in group.axes]
         shape = tuple(axis.extent for axis in outputs)
         nesting = sorted(range(len(outputs)), key=lambda at: abs(outputs[at].strides[C]))
@@ -158,7 +162,7 @@ class Schedule:
         )
 
     def fields(self) -> dict[str, Any]:
-        """Nested as in the kernel's `plan`."""
+        """Returns the members of the kernel's `plan` struct, nested as in C."""
         a, b, c = self.tensors
         fields = self._settings()
         axes: list[Any] = []
@@ -180,7 +184,7 @@ class Schedule:
 
     def _settings(self) -> dict[str, Any]:
         a, b, c = self.tensors
-        packs_a, packs_b = (access == Access.PACKED for access in self.access)
+        packs_a, packs_b = (access == OperandAccess.PACKED for access in self.access)
         prefetches = [self.prefetches[a], self.prefetches[b], self.prefetches[c]]
         if halo := self.halo:
             return {
@@ -196,14 +200,18 @@ class Schedule:
                     "dimensions": [dimension._asdict() for dimension in halo.dimensions],
                 },
             }
-        own: dict[str, Any] = {"along_depth": self.vector_group == 1, "access": list(self.access)}
+        own: dict[str, Any] = {"along_k": self.vector_group == 1, "access": list(self.access)}
         own |= {"shares_b": self.shares_b, "packs_one_period": list(self.packs_one_period)}
-        if self.family == "packed":
+        if self.family == "gemm":
             own = {"mr": self.tile[0], "nv": self.tile[1], "chunk_tiles": self.chunk_tiles}
             own |= {"packs_a": packs_a, "stages_c": self.stages_c}
             own |= {"prefetches_scratch": self.prefetches_scratch}
-            own |= {"bypasses_cache": self.bypasses_cache}
-            own |= {"escorts": [x and y for x, y in zip(self.escorts, prefetches, strict=False)]}
+            own |= {"non_temporal": self.non_temporal}
+            own |= {
+                "interleaves_prefetch": [
+                    x and y for x, y in zip(self.interleaves_prefetch, prefetches, strict=False)
+                ]
+            }
         conjugates = [self.view.conjugates[a], self.view.conjugates[b]]
         return own | {
             "conjugates": conjugates,
@@ -213,7 +221,7 @@ class Schedule:
 
 
 def encode(fields: dict[str, Any] | list[Any], words: "array[int] | None" = None) -> "array[int]":
-    """As a kernel's `plan`, in which every number takes eight bytes."""
+    """Returns the fields as a kernel's `plan` struct, in which every number takes eight bytes."""
     words = array("q") if words is None else words
     for value in fields.values() if isinstance(fields, dict) else fields:
         if isinstance(value, int):

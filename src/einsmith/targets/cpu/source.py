@@ -13,13 +13,13 @@ from einsmith.ir import Access, Apply, Expression, Total
 from einsmith.ir.dtypes import BFLOAT16, DType, convert, name_of, summed_in
 from einsmith.ir.expressions import OPERATORS
 from einsmith.ir.statements import TOTAL
-from einsmith.targets.cpu.machine import PIECE_BYTES, InstructionSet
+from einsmith.targets.cpu.machine import LANE128_BYTES, InstructionSet
 from einsmith.targets.epilogues import absent_bit, expression_text, name_of_leaf
 from einsmith.targets.includes import Includer
 
-WINDOW_DIMENSIONS = 6  # of the copy that the window kernel makes
+HALO_DIMENSIONS = 6  # The direct kernel's copy has this many dimensions.
 
-_KERNELS = Path(__file__).with_name("kernels")
+_SOURCES = Path(__file__).parent
 
 _INFINITY = "__builtin_inf()"
 _C_TYPES = {"f4": "float", "f8": "double", "u4": "uint32_t", "u8": "uint64_t"}
@@ -32,7 +32,7 @@ def can_read(dtype: DType) -> bool:
 
 
 def can_write(dtype: DType) -> bool:
-    """Booleans are out: they sum by `or`."""
+    """Says whether a kernel can write this type. Booleans are out, since they sum by `or`."""
     return can_read(dtype) and dtype.kind != "b"
 
 
@@ -44,31 +44,31 @@ def exponent_bits(dtype: DType) -> int:
 
 @cache
 def sum_type_for(result: DType) -> DType:
-    """Unsigned sums wrap as NumPy's do, where signed overflow is undefined in C."""
+    """Returns the type of the sums. Integers are unsigned, so that they wrap as NumPy's do."""
     if result.kind in "iu":
         return np.dtype(np.uint64 if result.itemsize == 8 else np.uint32)
     return summed_in(result)
 
 
-class Fusion(NamedTuple):
+class FusedStructure(NamedTuple):
     """The structure of a fused statement."""
 
     rank: int
     terms: int
     sums: int
-    results: tuple[tuple[Expression, bool], ...]  # each one's value, and whether it is reduced
+    results: tuple[tuple[Expression, bool], ...]  # Each has a value, and may be reduced.
 
 
 @dataclass(frozen=True, slots=True)
 class KernelKey:
     """All that a compiled kernel depends on. Extents, strides and blocks are its arguments."""
 
-    family: str  # "packed", "stream", "window" or "fused"
+    family: str  # This names the kernel's folder: "gemm", "stream", "direct" or "fused".
     dtypes: tuple[DType, DType, DType]
     isa: InstructionSet
     epilogue: Expression = TOTAL
     extra_dtypes: tuple[DType, ...] = ()
-    fusion: Fusion | None = None
+    fusion: FusedStructure | None = None
 
 
 def kernel_source(key: KernelKey) -> str:
@@ -80,23 +80,23 @@ def kernel_source(key: KernelKey) -> str:
         + "#define AXES /* as many as a plan has */\n"
         + vector_preamble(key, key.isa)
         + "\n"
-        + read_with_includes(f"{key.family}.c")
+        + read_with_includes(f"{key.family}/{key.family}.c")
     )
 
 
 def read_with_includes(name: str, without: Iterable[str] = ()) -> str:
-    return Includer(_KERNELS, dict.fromkeys(without, "")).read(name).rstrip() + "\n"
+    return Includer(_SOURCES, dict.fromkeys(without, "")).read(name).rstrip() + "\n"
 
 
 def type_preamble(key: KernelKey) -> str:
-    """What does not depend on the instruction set."""
+    """Returns the definitions that do not depend on the instruction set."""
     sum_type = sum_type_for(key.dtypes[2])
     real = np.empty(0, sum_type).real.dtype
     constants: dict[str, object] = {
         **{f"{x}_TYPE": name_of(y).upper() for x, y in zip("ABC", key.dtypes, strict=True)},
         "EXTRAS": len(key.extra_dtypes),
         "EXTRA_TYPES": ", ".join(name_of(dtype).upper() for dtype in key.extra_dtypes),
-        "DIMENSIONS": WINDOW_DIMENSIONS if key.family == "window" else 0,
+        "DIMENSIONS": HALO_DIMENSIONS if key.family == "direct" else 0,
         "SUM_TYPE": sum_type.name.upper(),
         "REAL_BYTES": real.itemsize,
         "PARTS": sum_type.itemsize // real.itemsize,
@@ -118,7 +118,7 @@ def vector_preamble(key: KernelKey, isa: InstructionSet) -> str:
     }
     if key.family != "stream":
         constants["ACCUMULATORS"] = isa.accumulators
-        constants["EACH_TILE(X)"] = "".join(
+        constants["EACH_MICROKERNEL(X)"] = "".join(
             "\\\n    " + "".join(f"X({mr}, {nv}) " for mr in range(1, isa.tallest_tile(nv) + 1))
             for nv in range(1, isa.widest_tile + 1)
         ).rstrip()
@@ -129,7 +129,7 @@ def _definitions(constants: dict[str, object]) -> str:
     return "".join(f"#define {name} {value}".rstrip() + "\n" for name, value in constants.items())
 
 
-def _fusion_constants(key: KernelKey, fusion: Fusion) -> dict[str, object]:
+def _fusion_constants(key: KernelKey, fusion: FusedStructure) -> dict[str, object]:
     names = [f"sums[{at}]" for at in range(fusion.sums)]
     names += [f"reads[{at}]" for at in range(len(key.extra_dtypes))]
     bits = {name: f"absent & {1 << at:#x}" for at, name in enumerate(names)}
@@ -165,14 +165,14 @@ def _is_light(expression: Expression) -> bool:
 
 
 def _shuffles(words: int, element_words: int, real_words: int) -> dict[str, str]:
-    """Which 32-bit words each shuffle picks from two vectors laid end to end."""
-    piece_words = PIECE_BYTES // 4
+    """Returns the 32-bit words that each shuffle picks from two vectors laid end to end."""
+    lane128_words = LANE128_BYTES // 4
 
     def zipped(word: int, half: int) -> int:
-        piece, within = divmod(word, piece_words)
+        lane128, within = divmod(word, lane128_words)
         element, part = divmod(within, element_words)
-        source = half * piece_words // 2 + element // 2 * element_words + part
-        return element % 2 * words + piece * piece_words + source
+        source = half * lane128_words // 2 + element // 2 * element_words + part
+        return element % 2 * words + lane128 * lane128_words + source
 
     every = range(words)
     evens = [word + word // element_words * element_words for word in every]
@@ -188,7 +188,7 @@ def _shuffles(words: int, element_words: int, real_words: int) -> dict[str, str]
             word // (2 * element_words) * element_words + word % element_words for word in every
         ]
         lists |= {"TWICE_LOW": twice, "TWICE_HIGH": [word + words // 2 for word in twice]}
-    if element_words < piece_words:
+    if element_words < lane128_words:
         lists["ZIP_LOW"] = [zipped(word, 0) for word in every]
         lists["ZIP_HIGH"] = [zipped(word, 1) for word in every]
     if element_words > real_words:

@@ -1,4 +1,4 @@
-"""Deals a schedule's blocks into tasks, for threads to claim."""
+"""Partitions a schedule's blocks into tasks, for threads to claim."""
 
 from collections.abc import Sequence
 from math import prod
@@ -8,45 +8,45 @@ from einsmith.integers import ceil_div
 from einsmith.planning.view import A, B, C
 from einsmith.targets.cpu.geometry import Geometry
 
-CYCLES_PER_THREAD = 30_000  # less work than this does not repay waking a thread
+CYCLES_PER_THREAD = 30_000  # Less work than this does not repay waking a thread.
 _CYCLES_PER_TASK = 1_500
-_LATENESS = 0.2  # of a task: how long the others typically wait for a slowed or late thread
+_LATENESS = 0.2  # The others typically wait this share of a task for a slowed or late thread.
 
 
-class Divisible(NamedTuple):
+class DivisibleGroup(NamedTuple):
     """A group as a way to divide work."""
 
     blocks: int
-    cycles_per_part: float  # repeated by each further part, such as packing the other operand
+    cycles_per_part: float  # Each further part repeats this much work, such as packing.
     least_parts: int = 1
-    cycles_once: float = 0  # for dividing it at all
+    cycles_once: float = 0  # Dividing the group at all costs this much.
 
 
-class Deal(NamedTuple):
+class TaskPartition(NamedTuple):
     threads: int
     parts: list[int]
-    cycles: float  # from start to finish
+    cycles: float  # This is the time from start to finish.
 
 
 def threads_for(cycles: float, available: int) -> int:
     return max(1, min(available, int(cycles / CYCLES_PER_THREAD)))
 
 
-def split_depth(g: Geometry, blocks: int, threads: int) -> Divisible:
-    """Each part of the depth writes a whole result of its own, which a second pass adds up."""
+def split_k(g: Geometry, blocks: int, threads: int) -> DivisibleGroup:
+    """Describes split-K: each part writes a whole result, and a second pass adds them up."""
     result_bytes = g.bytes[C] // g.itemsize[C] * g.scalar_bytes
     affordable = min(threads << 21, (g.bytes[A] + g.bytes[B]) // 4) // result_bytes
-    return Divisible(
+    return DivisibleGroup(
         max(1, min(blocks, affordable)), threads * result_bytes / 2, cycles_once=threads * 20_000
     )
 
 
-def deal(groups: Sequence[Divisible], cycles: float, available: int) -> Deal:
+def partition(groups: Sequence[DivisibleGroup], cycles: float, available: int) -> TaskPartition:
     """Divides whichever group is cheapest to divide, for as long as that shortens the run."""
     threads = threads_for(cycles, available)
     parts = [min(group.least_parts, group.blocks) for group in groups]
 
-    def finish_time(parts: list[int]) -> float:
+    def elapsed_cycles(parts: list[int]) -> float:
         tasks = prod(parts)
         total, longest = cycles + tasks * _CYCLES_PER_TASK, 1.0
         for group, count in zip(groups, parts, strict=True):
@@ -59,7 +59,7 @@ def deal(groups: Sequence[Divisible], cycles: float, available: int) -> Deal:
         rounds = ceil_div(tasks, threads)
         return total * ((rounds - 1) / tasks + longest * (1 + _LATENESS))
 
-    best = finish_time(parts)
+    best = elapsed_cycles(parts)
     while threads > 1:
         short = ceil_div(threads, prod(parts))
         factor = next(f for f in range(2, short + 1) if short % f == 0) if short > 1 else 2
@@ -68,11 +68,13 @@ def deal(groups: Sequence[Divisible], cycles: float, available: int) -> Deal:
             for at, group in enumerate(groups)
             if parts[at] < group.blocks
         ]
-        time, trial = min([(finish_time(trial), trial) for trial in trials], default=(best, parts))
+        time, trial = min(
+            [(elapsed_cycles(trial), trial) for trial in trials], default=(best, parts)
+        )
         if time > best * 0.995:
             break
         best, parts = time, trial
-    return Deal(min(threads, prod(parts)), parts, best)
+    return TaskPartition(min(threads, prod(parts)), parts, best)
 
 
 def task_strides(parts: Sequence[int], distances: Sequence[float]) -> list[int]:

@@ -43,7 +43,7 @@ class FusedSchedule:
         return self.candidate.estimate
 
     @property
-    def depth_parts(self) -> int:
+    def k_splits(self) -> int:
         return self.candidate.parts
 
     @property
@@ -114,7 +114,7 @@ class FusedSchedule:
             for depth in shape["depths"]
             for row in depth["strides"]
         )
-        reach = in_space + in_depth + self.depth_parts * shape["part_stride"] + max(extents)
+        reach = in_space + in_depth + self.k_splits * shape["part_stride"] + max(extents)
         return self.is_dynamic or needs_wide_offsets(reach)
 
     def bits_of(self, indices: Iterable[int]) -> list[Bit]:

@@ -87,7 +87,7 @@ class Candidate:
             is_wide,
             blocks=min(shape["tasks"], grid.device.multiprocessors),
             shared_bytes=_shared_bytes(grid, stages, is_wide, pitch),
-            depth_parts=shape["tasks"] // grid.tiles,
+            k_splits=shape["tasks"] // grid.tiles,
             estimate=self.estimate,
             facts={"tile": tile} | grid.facts(),
             extra_spacings=grid.extra_spacings,

@@ -46,7 +46,7 @@ class Schedule:
     is_wide: bool  # offsets take 64 bits
     blocks: int
     shared_bytes: int
-    depth_parts: int
+    k_splits: int
     estimate: Estimate
     facts: dict[str, str]  # for `explain`
     extra_spacings: tuple[str, ...]  # along a vector of results

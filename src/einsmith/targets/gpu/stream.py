@@ -175,7 +175,7 @@ class Candidate:
             * THREADS
             * (5 + len(product.extras) + len(product.bounds))
             * (8 if pool.is_wide else 4),
-            depth_parts=division.parts,
+            k_splits=division.parts,
             estimate=self.estimate,
             facts={
                 "vectors": f"{vector.width} along {vector.axis.name}" if vector.axis else "none",

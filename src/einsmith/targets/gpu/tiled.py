@@ -97,7 +97,7 @@ class Candidate:
             is_wide,
             blocks=shape["tasks"],
             shared_bytes=_shared_bytes(grid, self.stages, self.part_steps, is_wide, pitch),
-            depth_parts=shape["tasks"] // grid.tiles,
+            k_splits=shape["tasks"] // grid.tiles,
             estimate=self.estimate,
             facts={"tile": tile} | grid.facts(),
             extra_spacings=grid.extra_spacings,

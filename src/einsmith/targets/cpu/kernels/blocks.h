@@ -1,28 +1,28 @@
 /* Groups of indices, and the blocks that they are cut into.
  *
- * A group (the rows, the columns or the depth of a matrix product) is a list of axes, fastest
+ * A group (the rows, the columns or K of a matrix product) is a list of axes, fastest
  * first. A block is a box that takes `block` values from each axis. An element's address is the sum
  * of its blocks' origins and of offsets that depend only on the blocks' shapes, so one table of
  * offsets serves every block of a shape. An axis that its block does not divide leaves a shorter
  * last block; a shape is numbered by which of those ragged axes are short in it.
  */
-#include "elements.h"
+#include "kernels/elements.h"
 
 /* After A, B and C come the epilogue's tensors, and then a window's position in each dimension. */
 enum { A, B, C, TENSORS, POSITIONS = TENSORS + EXTRAS, ALL_TENSORS = POSITIONS + DIMENSIONS };
-enum { MAX_MR = 8, MAX_NV = 3 }; /* a register tile's rows, and its vectors in each */
+enum { MAX_MR = 8, MAX_NV = 3 }; /* These bound a microkernel's rows and vectors. */
 enum { MAX_RANK = 64, MAX_RAGGED_AXES = 3, MAX_SHAPES = 1 << MAX_RAGGED_AXES };
 
 typedef struct {
     int64_t extent, block;
-    int64_t stride[ALL_TENSORS]; /* in bytes; 0 where a tensor lacks the index */
+    int64_t stride[ALL_TENSORS]; /* Strides are in bytes, and 0 where a tensor lacks the index. */
 } axis;
 
 typedef struct {
     int64_t first_axis, rank;
-    int64_t run_rank;    /* the first axes form a run, which vectors never straddle */
-    int64_t parts;       /* the blocks are dealt to tasks in this many ranges */
-    int64_t task_stride; /* task t takes range t / task_stride % parts */
+    int64_t run_rank;    /* This many first axes form a run, which vectors never straddle. */
+    int64_t parts;       /* The blocks are divided among tasks in this many ranges. */
+    int64_t task_stride; /* Task t takes range t / task_stride % parts. */
 } group;
 
 /* Hands out the memory that holds a plan's tables. */
@@ -78,7 +78,7 @@ SETUP grid make_grid(group layout, const axis *all_axes, arena *memory) {
     return g;
 }
 
-/* How many values each axis has in a block of this shape. */
+/* Finds how many values each axis has in a block of this shape. */
 SETUP void sizes_of_shape(const grid *g, int shape, int64_t sizes[MAX_RANK]) {
     for (int i = 0; i < g->layout.rank; i++) {
         const axis *x = &g->axes[i];
@@ -101,11 +101,11 @@ typedef struct {
     int shape;
 } block;
 
-/* Goes round and round one task's range of blocks. */
+/* A cursor that cycles through one task's range of blocks. */
 typedef struct {
     const grid *grid;
     block at;
-    int64_t first, count, position; /* position counts from first */
+    int64_t first, count, position; /* The position counts from the first block. */
     int64_t digits[MAX_RANK];
 } walk;
 
@@ -168,7 +168,7 @@ INLINE bool advance(walk *w) {
     return false;
 }
 
-/* Tiles of one size: `count` of them from row or slot `first` on. */
+/* A strip is `count` tiles of one size, from row or vector `first` on. */
 typedef struct {
     int64_t first, count, size;
 } strip;

@@ -14,24 +14,24 @@
 
 typedef struct {
     int64_t tasks;
-    int64_t scratch_bytes; /* for each thread */
+    int64_t scratch_bytes; /* Each thread needs this much. */
 } needs;
 
-/* c = alpha * sum(a * b) + beta * c */
+/* A call computes c = alpha * sum(a * b) + beta * c. */
 typedef struct {
     const char *a, *b;
     char *c;
-    const char *alpha_beta; /* two values of the type of the sums */
-    const char *extras[6];  /* what the epilogue reads, to make its value of the sum */
-    int64_t absent;         /* a bit for the sum and one for each extra, set if the call lacks it */
+    const char *alpha_beta; /* These are two values of the type of the sums. */
+    const char *extras[6];  /* The epilogue reads these. */
+    int64_t absent;         /* Bit 0 is set if the call lacks the sum, and bit 1 + e for extra e. */
 } arrays;
 
 typedef struct worker worker;
 struct worker {
-    char *scratch; /* aligned to a page */
+    char *scratch; /* It is aligned to a page. */
     bool (*claim)(worker *self, int64_t *task);
     bool (*interrupted)(worker *self);
-    int64_t unreported; /* multiply-adds since `interrupted` was last asked */
+    int64_t unreported; /* It counts multiply-adds since `interrupted` was last asked. */
 };
 
 /* Notes finished work, and says whether to give up. */

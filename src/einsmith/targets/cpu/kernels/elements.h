@@ -9,7 +9,7 @@
 
 #define INLINE static inline __attribute__((always_inline, unused))
 #define NOINLINE static __attribute__((noinline, unused))
-#define SETUP static __attribute__((cold, noinline, unused)) /* runs once for a plan */
+#define SETUP static __attribute__((cold, noinline, unused)) /* It runs once for a plan. */
 #ifdef __clang__
 #define UNROLL _Pragma("clang loop unroll(full)")
 #define KEEP_LOOP
@@ -136,7 +136,8 @@ INLINE uint16_t narrow_bfloat16(float value) {
 
 INLINE real read_real_part(element_type type, const char *at) {
     switch (type) {
-    case BOOL: return (real)((READ_AS(uint8_t, at) + 255) >> 8); /* as `!= 0`, but it vectorises */
+    /* Unlike `!= 0`, this vectorises. */
+    case BOOL: return (real)((READ_AS(uint8_t, at) + 255) >> 8);
     case INT8: return (real)READ_AS(int8_t, at);
     case INT16: return (real)READ_AS(int16_t, at);
     case INT32: return (real)READ_AS(int32_t, at);

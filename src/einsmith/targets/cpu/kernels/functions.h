@@ -1,5 +1,5 @@
 /* What an epilogue can do to a vector. Only the four operators take complex numbers. */
-#include "vectors.h"
+#include "kernels/vectors.h"
 
 INLINE vec zero_if(bool is_absent, vec x) { return is_absent ? (vec){0} : x; }
 INLINE vec add(vec x, vec y) { return x + y; }
@@ -10,7 +10,7 @@ INLINE vec times_real(vec x, real factor) { return x * factor; }
 INLINE vec constant(real re, real im) { return splat((scalar){{re, im}}); }
 INLINE vec multiply(vec x, vec y) { return multiply_add(x, y, -(vec){0}); }
 
-/* Both are first divided by the size of y, so that its square cannot overflow. */
+/* Both numbers are first divided by the size of y, so that its square cannot overflow. */
 INLINE vec quotient(vec x, vec y) {
     const vec parts = (vec)((words)y & ~(words)splat_real(-0.0));
     const vec size = parts + SHUFFLE(parts, parts, SWAP_PARTS), unit = y / size;
@@ -31,7 +31,7 @@ INLINE vec choose(truths condition, vec if_true, vec if_false) {
     return (vec)((condition & (truths)if_true) | (~condition & (truths)if_false));
 }
 
-/* A NaN in either spreads, as in NumPy. */
+/* A NaN in either argument spreads, as in NumPy. */
 INLINE vec minimum(vec x, vec y) { return choose((x < y) | (x != x), x, y); }
 INLINE vec maximum(vec x, vec y) { return choose((x > y) | (x != x), x, y); }
 INLINE vec relu(vec x) { return choose(x < 0, (vec){0}, x); }
@@ -72,7 +72,7 @@ INLINE vec hyperbolic_tangent(vec x) {
 }
 
 #if REAL_BYTES == 4
-/* Abramowitz and Stegun, formula 7.1.26: its error is below 1.5e-7. */
+/* This is formula 7.1.26 of Abramowitz and Stegun, whose error is below 1.5e-7. */
 INLINE vec normal_tail(vec x) {
     const vec z = absolute(x) * 0.70710678f, t = 1 / (1 + 0.3275911f * z);
     const vec series = t

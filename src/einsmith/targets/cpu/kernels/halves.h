@@ -1,5 +1,5 @@
-/* The 16-bit floats, widened to float32 and narrowed again a vector or a piece at a time. */
-#include "vector_types.h"
+/* Widens the 16-bit floats to float32, and narrows them again, many at a time. */
+#include "kernels/vector_types.h"
 
 typedef uint16_t halves __attribute__((vector_size(VECTOR_BYTES / 2)));
 typedef uint16_t eight_halves __attribute__((vector_size(16)));
@@ -31,7 +31,7 @@ typedef short maskable_halves __attribute__((vector_size(32)));
     })
 #endif
 
-/* Whether the functions below serve this type; without F16C, float16 goes a lane at a time. */
+/* Says whether a type converts a vector at a time. Without F16C, float16 does not. */
 INLINE bool is_vector_half(element_type type) {
     return SUM_TYPE == FLOAT32 && (type == BFLOAT16 || (type == FLOAT16 && HAS_F16C));
 }
@@ -46,10 +46,10 @@ INLINE vec widen(element_type type, halves narrowed) {
     return (void)type, (vec)wide;
 }
 
-/* The first four of `narrowed`. */
-INLINE piece widen_piece(element_type type, eight_halves narrowed) {
-    piece wide =
-        (piece)(eight_halves){0, narrowed[0], 0, narrowed[1], 0, narrowed[2], 0, narrowed[3]};
+/* Widens the first four elements. */
+INLINE lane128 widen_lane128(element_type type, eight_halves narrowed) {
+    lane128 wide =
+        (lane128)(eight_halves){0, narrowed[0], 0, narrowed[1], 0, narrowed[2], 0, narrowed[3]};
 #if HAS_F16C
     if (type == FLOAT16) __asm__("vcvtph2ps %1, %0" : "=x"(wide) : "x"(narrowed));
     else __asm__("vpunpcklwd %2, %1, %0" : "=x"(wide) : "x"((eight_halves){0}), "x"(narrowed));
@@ -57,7 +57,7 @@ INLINE piece widen_piece(element_type type, eight_halves narrowed) {
     return (void)type, wide;
 }
 
-/* To the result's type, rounding as `write_result` does. */
+/* Narrows to the result's type, rounding as `write_result` does. */
 INLINE halves narrow(vec value) {
     const bit_words bits = (bit_words)value;
     const bit_words is_nan = (bit_words)((words)(bits & 0x7fffffff) > 0x7f800000);
@@ -69,7 +69,7 @@ INLINE halves narrow(vec value) {
     return narrowed;
 }
 
-/* Those from `count` on are zero, and their memory is not touched. */
+/* Elements from `count` on are zero, and their memory is not touched. */
 INLINE halves load_first_halves(const char *at, int count) {
 #if HAS_MASKED_HALVES
     return (halves)__builtin_ia32_loaddquhi256_mask((const void *)at, (maskable_halves){0},

@@ -1,6 +1,6 @@
 /* Several launches as one, where none reads or writes what another writes. No thread then waits
  * between them, and launches that are too small to divide are shared out whole. */
-#include "call.h"
+#include "kernels/call.h"
 
 enum { PLACES = 9 }; /* A, B, C and the epilogue's tensors */
 

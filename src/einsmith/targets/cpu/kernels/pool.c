@@ -12,8 +12,8 @@
 #include <sys/mman.h>
 #include <time.h>
 
-#include "finite.h"
-#include "pieces.h"
+#include "kernels/finite.h"
+#include "kernels/pieces.h"
 
 enum { MAX_THREADS = 256, MASK_BYTES = 1024 };
 enum { DONE, INTERRUPTED, OUT_OF_MEMORY };

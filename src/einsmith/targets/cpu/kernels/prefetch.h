@@ -3,7 +3,7 @@
  * The hardware's prefetcher follows long runs only, and is idle while the core does arithmetic on
  * a packed copy. A queue of the lines that will be wanted, in memory order, has neither limit.
  */
-#include "tables.h"
+#include "kernels/tables.h"
 
 /* Four evenly spaced addresses, at most a line apart. They are numbers, not pointers, because a
  * ragged block's footprint reaches past its tensor. */
@@ -19,7 +19,7 @@ typedef struct {
     int64_t run_segments, step;
 } footprint;
 
-INLINE int64_t footprint_room(bool wanted) { return wanted ? MAX_RUNS * 8 : 0; }
+INLINE int64_t footprint_bytes(bool wanted) { return wanted ? MAX_RUNS * 8 : 0; }
 
 SETUP footprint make_footprint(const grid *first, const grid *second, int tensor, arena *memory) {
     struct {
@@ -45,7 +45,7 @@ SETUP footprint make_footprint(const grid *first, const grid *second, int tensor
 
     /* A run need not start on a line, so it may reach into one more. */
     const int64_t run_segments = divide_up(divide_up(span - 1, LINE_BYTES) + 1, 4);
-    footprint area = {1, take(memory, footprint_room(true)), run_segments,
+    footprint area = {1, take(memory, footprint_bytes(true)), run_segments,
                       divide_up(span - 1, 4 * run_segments - 1)};
     area.run_starts[0] = lowest;
     for (; outer < rank; outer++) {
@@ -58,7 +58,7 @@ SETUP footprint make_footprint(const grid *first, const grid *second, int tensor
 typedef struct {
     segment *next, *end;
     int64_t burst;
-    segment *segments; /* twice QUEUE_SEGMENTS, since the last burst runs past the end */
+    segment *segments; /* It has room for two queues, since the last burst runs past the end. */
 } prefetcher;
 
 INLINE void empty_queue(prefetcher *queue) { queue->next = queue->end = queue->segments; }
@@ -112,23 +112,24 @@ INLINE void prefetch_some(prefetcher *queue) {
     } while (++next < end);
 }
 
-/* The front of a queue, to be fetched in step with a copy. */
+/* The front of a queue, whose prefetches are interleaved with a copy. */
 typedef struct {
     const segment *next, *end;
-    int64_t pace, owed; /* in 256ths of a segment: for each vector copied, and so far */
-} escort;
+    int64_t pace, owed; /* They count 256ths of a segment, per vector copied and so far. */
+} interleaved_prefetch;
 
-#define NO_ESCORT ((escort){0})
+#define NO_PREFETCH ((interleaved_prefetch){0})
 
 /* Takes `count` segments off the queue, for a copy of that many vectors. */
-INLINE escort make_escort(prefetcher *queue, int64_t count, int64_t vectors) {
-    if (count <= 0 || vectors <= 0) return NO_ESCORT;
+INLINE interleaved_prefetch interleave_prefetch(prefetcher *queue, int64_t count, int64_t vectors) {
+    if (count <= 0 || vectors <= 0) return NO_PREFETCH;
     const segment *first = queue->next;
     queue->next += count;
-    return (escort){first, queue->next, (uint32_t)(256 * count) / (uint32_t)vectors + 1, 0};
+    return (interleaved_prefetch){first, queue->next,
+                                  (uint32_t)(256 * count) / (uint32_t)vectors + 1, 0};
 }
 
-INLINE void keep_pace(escort *e, int64_t vectors) {
+INLINE void advance_prefetch(interleaved_prefetch *e, int64_t vectors) {
     if (e->next >= e->end) return;
     for (e->owed += vectors * e->pace; e->owed > 0 && e->next < e->end; e->owed -= 256)
         prefetch_segment(e->next++);

@@ -1,10 +1,10 @@
-/* Where the elements of one block lie in one tensor.
+/* Tables of where the elements of one block lie in one tensor.
  *
- * A group is seen either as `steps`, one position at a time, or as `slots`, a vector of positions
- * at a time. Building a table also finds the cheapest way to move each of its entries.
+ * A group is listed either as `steps`, one position at a time, or in a `vector_table`, a vector of
+ * positions at a time. Building a table also finds the cheapest way to move each of its entries.
  */
-#include "blocks.h"
-#include "vectors.h"
+#include "kernels/blocks.h"
+#include "kernels/vectors.h"
 
 INLINE element_type type_of(int tensor) {
     return (element_type[]){A_TYPE, B_TYPE, C_TYPE, EXTRA_TYPES}[tensor];
@@ -13,73 +13,75 @@ INLINE element_type type_of(int tensor) {
 typedef struct {
     int64_t count;
     int64_t *offsets;
-    uint8_t *adjacent; /* how many steps from each one on lie end to end, up to PIECE_LANES */
-    bool has_pieces, varies;
+    uint8_t *adjacent; /* From each step on, this many lie end to end, up to PER_LANE128. */
+    bool has_transposes, varies;
 } steps;
 
-INLINE bool is_piece(int adjacent) { return PIECE_LANES > 1 && adjacent == PIECE_LANES; }
+INLINE bool fills_lane128(int adjacent) { return PER_LANE128 > 1 && adjacent == PER_LANE128; }
 
-/* Three lanes of four still repay a transpose, where a load can be masked. */
-INLINE bool is_short_piece(element_type type, int adjacent) {
-    return HAS_AVX && is_native(type) && PIECE_LANES == 4 && adjacent == 3;
+/* Three elements of four still repay a transpose, where a load can be masked. */
+INLINE bool nearly_fills_lane128(element_type type, int adjacent) {
+    return HAS_AVX && is_native(type) && PER_LANE128 == 4 && adjacent == 3;
 }
 
-/* The kinds of slot. */
+/* The ways in which a vector can lie in memory. */
 enum {
-    WHOLE,     /* all lanes, adjacent in memory */
-    PARTIAL,   /* a short run: fewer lanes, adjacent in memory */
-    SCATTERED, /* lanes anywhere */
-    CHAINED,   /* scattered, but moved with its chain */
+    WHOLE,     /* All its lanes are adjacent. */
+    PARTIAL,   /* It is a short run, whose few lanes are adjacent. */
+    SCATTERED, /* Its lanes may be anywhere. */
+    CHAINED,   /* It is scattered, but moves with its chain. */
 };
 
 typedef struct {
-    int64_t start;          /* offset of the first lane */
-    int32_t pattern : 23;   /* which list of the lanes' offsets from there */
-    uint32_t in_pieces : 1; /* scattered, but the lanes of each piece are adjacent */
-    int32_t seam : 8; /* if scattered lanes are just two runs, where the second starts; or 0 */
+    int64_t start;           /* This is the first lane's offset. */
+    int32_t pattern : 23;    /* This numbers the list of the lanes' offsets from there. */
+    uint32_t by_lane128 : 1; /* It is scattered, but each 128-bit lane is whole. */
+    int32_t split : 8;       /* If it is just two runs, the second starts at this lane. */
     int8_t kind;
-    int8_t width;       /* lanes in use */
-    int8_t repeated;    /* leading lanes that the slot before has too */
-    uint8_t plain : 4;  /* slots in a row from this one, up to MAX_NV, that store_plain can write */
-    uint8_t direct : 4; /* the same, counting those that have a seam too */
-} slot;
+    int8_t width;       /* This many lanes are in use. */
+    int8_t repeated;    /* This many first lanes are in the vector before too. */
+    uint8_t plain : 4;  /* store_plain can write this many vectors from here, up to MAX_NV. */
+    uint8_t direct : 4; /* This counts split vectors as well. */
+} vector_ref;
 
-/* Scattered slots, evenly spaced in their table, along which every lane walks through adjacent
- * elements. They move by transposes, a piece of each lane at a time. */
+/* Scattered vectors, evenly spaced in their table, along which every lane walks through adjacent
+ * elements. They move by transposes, 128 bits at a time. */
 typedef struct {
     int32_t head, length;
 } chain;
 
-enum { LONGEST_CHAIN = 64 }; /* so many slots' packed lines stay in L1 from one step to the next */
+enum { LONGEST_CHAIN = 64 }; /* This many vectors' packed lines stay in L1 between steps. */
 
 typedef struct {
     int64_t count, per_run;
-    slot *at;
-    int64_t (*patterns)[LANES]; /* unused lanes repeat the last used one */
+    vector_ref *at;
+    int64_t (*patterns)[LANES]; /* Unused lanes repeat the last used one. */
     bool all_plain;
-    bool runs_are_adjacent; /* a run is unbroken in memory */
-    bool alternates;        /* a run takes every other element, of the type of the sums */
+    bool runs_are_adjacent; /* Each run is unbroken in memory. */
+    bool alternates;        /* Each run takes every other element, of the type of the sums. */
     bool all_full;
-    bool is_uniform; /* the lanes of a slot are all one element */
+    bool is_uniform; /* The lanes of each vector are all one element. */
     chain *chains;
-    int64_t chain_count, chained_slots, chain_gap;
-} slots;
+    int64_t chain_count, chained_vectors, chain_gap;
+} vector_table;
 
-INLINE int64_t gap_at_seam(const int64_t offsets[LANES], int seam) {
-    return offsets[seam] - seam * SCALAR_BYTES;
+INLINE int64_t gap_at_split(const int64_t offsets[LANES], int split) {
+    return offsets[split] - split * SCALAR_BYTES;
 }
 
-INLINE bool moves_in_pieces(element_type type, slot at) {
-    return PIECE_LANES > 1 && is_native(type) && at.in_pieces;
+INLINE bool moves_by_lane128(element_type type, vector_ref at) {
+    return PER_LANE128 > 1 && is_native(type) && at.by_lane128;
 }
 
-/* Any slot of a tensor, with the offsets of its lanes. */
-INLINE vec load_slot(element_type type, const char *start, slot at, const int64_t offsets[LANES]) {
+/* Loads a vector of any kind, given the offsets of its lanes. */
+INLINE vec load_vector(element_type type, const char *start, vector_ref at,
+                       const int64_t offsets[LANES]) {
     if (at.kind == WHOLE) return load(type, start);
     if (at.kind == PARTIAL) return load_first(type, start, at.width);
-    if (PARTIAL_IS_PLAIN && at.seam)
-        return load_seamed(start, at.seam, gap_at_seam(offsets, at.seam));
-    return moves_in_pieces(type, at) ? gather_pieces(start, offsets) : gather(type, start, offsets);
+    if (PARTIAL_IS_PLAIN && at.split)
+        return load_split(start, at.split, gap_at_split(offsets, at.split));
+    return moves_by_lane128(type, at) ? gather_by_lane128(start, offsets)
+                                      : gather(type, start, offsets);
 }
 
 SETUP int64_t positions_in(const axis *axes, int64_t rank) {
@@ -88,30 +90,30 @@ SETUP int64_t positions_in(const axis *axes, int64_t rank) {
     return count;
 }
 
-/* Enough memory for one table of steps, or of slots, for every shape of a group. */
-SETUP int64_t steps_room(group layout, const axis *all_axes) {
+/* Returns the memory that tables of steps need, for all shapes of a group. */
+SETUP int64_t steps_bytes(group layout, const axis *all_axes) {
     int64_t count = positions_in(all_axes + layout.first_axis, layout.rank);
     return count_shapes(layout, all_axes) * (whole_lines(count * 8) + whole_lines(count));
 }
 
-SETUP int64_t slots_in(group layout, const axis *all_axes, int64_t rank) {
+SETUP int64_t vectors_in(group layout, const axis *all_axes, int64_t rank) {
     const axis *axes = all_axes + layout.first_axis;
     return divide_up(positions_in(axes, layout.run_rank), LANES)
         * positions_in(axes + layout.run_rank, rank - layout.run_rank);
 }
 
-SETUP int64_t slots_room(group layout, const axis *all_axes) {
-    int64_t count = slots_in(layout, all_axes, layout.rank);
-    int64_t patterns = layout.run_rank > 1 ? slots_in(layout, all_axes, layout.run_rank) : 2;
+SETUP int64_t vector_table_bytes(group layout, const axis *all_axes) {
+    int64_t count = vectors_in(layout, all_axes, layout.rank);
+    int64_t patterns = layout.run_rank > 1 ? vectors_in(layout, all_axes, layout.run_rank) : 2;
     return count_shapes(layout, all_axes)
-        * (whole_lines(count * sizeof(slot)) + whole_lines(count / 2 * sizeof(chain))
+        * (whole_lines(count * sizeof(vector_ref)) + whole_lines(count / 2 * sizeof(chain))
            + whole_lines(patterns * LANES * 8));
 }
 
 enum {
-    DISTINCT = 1,   /* leave out the axes that the tensor lacks, so that nothing is listed twice */
-    OVERLAP = 2,    /* move a run's last slot back until it is full; never where lanes are summed */
-    ONE_PERIOD = 4, /* end a run where its slots start to repeat; only with OVERLAP */
+    DISTINCT = 1, /* Leave out the axes that the tensor lacks, so that nothing is listed twice. */
+    OVERLAP = 2, /* Move a run's last vector back until it is full. Lanes that are summed cannot. */
+    ONE_PERIOD = 4, /* End a run where its vectors start to repeat. This needs OVERLAP. */
 };
 
 SETUP steps make_steps(const grid *g, int shape, int tensor, int options, arena *memory) {
@@ -133,54 +135,54 @@ SETUP steps make_steps(const grid *g, int shape, int tensor, int options, arena 
         bool continues = at + 1 < count
             && table.offsets[at + 1] - table.offsets[at] == bytes_of(type_of(tensor));
         adjacent = continues ? adjacent + 1 : 1;
-        table.adjacent[at] = (uint8_t)smaller(adjacent, PIECE_LANES);
-        table.has_pieces |=
-            is_piece(table.adjacent[at]) || is_short_piece(type_of(tensor), table.adjacent[at]);
+        table.adjacent[at] = (uint8_t)smaller(adjacent, PER_LANE128);
+        table.has_transposes |= fills_lane128(table.adjacent[at])
+            || nearly_fills_lane128(type_of(tensor), table.adjacent[at]);
         table.varies |= table.offsets[at] != 0;
     }
     return table;
 }
 
-SETUP void find_chains(slots *table, element_type type) {
+SETUP void find_chains(vector_table *table, element_type type) {
     const int64_t element_bytes = bytes_of(type);
-    slot *at = table->at;
+    vector_ref *at = table->at;
     const int64_t gap = table->chain_gap;
     for (int64_t head = 0; head < table->count; head++) {
         int32_t length = 0;
-        for (int64_t s = head; s < table->count && length < LONGEST_CHAIN + PIECE_LANES;
+        for (int64_t s = head; s < table->count && length < LONGEST_CHAIN + PER_LANE128;
              s += gap, length++) {
             if (at[s].kind != SCATTERED || at[s].start != at[head].start + length * element_bytes)
                 break;
         }
-        if (length < PIECE_LANES && !is_short_piece(type, length)) continue;
-        if (length == LONGEST_CHAIN + PIECE_LANES)
-            length = LONGEST_CHAIN; /* the rest makes another */
+        if (length < PER_LANE128 && !nearly_fills_lane128(type, length)) continue;
+        if (length == LONGEST_CHAIN + PER_LANE128)
+            length = LONGEST_CHAIN; /* The rest makes another chain. */
         for (int i = 0; i < length; i++) at[head + i * gap].kind = CHAINED;
         table->chains[table->chain_count++] = (chain){(int32_t)head, length};
-        table->chained_slots += length;
+        table->chained_vectors += length;
     }
 }
 
 /* Two masked moves can take the place of one for each lane. */
-SETUP int find_seam(const int64_t offsets[LANES]) {
-    int seam = 0, seams = 0;
+SETUP int find_split(const int64_t offsets[LANES]) {
+    int split = 0, splits = 0;
     for (int lane = 1; lane < LANES; lane++) {
-        if (offsets[lane] - offsets[lane - 1] != SCALAR_BYTES) seam = lane, seams++;
+        if (offsets[lane] - offsets[lane - 1] != SCALAR_BYTES) split = lane, splits++;
     }
-    return PARTIAL_IS_PLAIN && seams == 1 ? seam : 0;
+    return PARTIAL_IS_PLAIN && splits == 1 ? split : 0;
 }
 
-SETUP bool lies_in_pieces(const int64_t offsets[LANES]) {
+SETUP bool lies_by_lane128(const int64_t offsets[LANES]) {
     for (int lane = 0; lane < LANES; lane++) {
-        if (lane % PIECE_LANES && offsets[lane] - offsets[lane - 1] != SCALAR_BYTES) return false;
+        if (lane % PER_LANE128 && offsets[lane] - offsets[lane - 1] != SCALAR_BYTES) return false;
     }
     return true;
 }
 
-/* Fills in the slots of the first run. */
-SETUP void lay_run(slots *table, const grid *g, const int64_t sizes[], int64_t run, int tensor,
-                   bool overlaps, arena *memory) {
-    /* Along one axis all slots but the last are alike, so only two are listed. */
+/* Fills in the vectors of the first run. */
+SETUP void lay_run(vector_table *table, const grid *g, const int64_t sizes[], int64_t run,
+                   int tensor, bool overlaps, arena *memory) {
+    /* Along one axis all vectors but the last are alike, so only two are listed. */
     const int64_t rank = g->layout.run_rank,
                   listed = rank > 1 ? table->per_run : smaller(table->per_run, 2);
     const int64_t unlisted = table->per_run - listed, element_bytes = bytes_of(type_of(tensor));
@@ -203,7 +205,7 @@ SETUP void lay_run(slots *table, const grid *g, const int64_t sizes[], int64_t r
         offsets[at] = offsets[smaller(at - repeated, run - 1)];
 
     for (int32_t s = 0; s < listed; s++, offsets += LANES) {
-        slot at = {.start = offsets[0], .pattern = s, .kind = WHOLE, .width = LANES};
+        vector_ref at = {.start = offsets[0], .pattern = s, .kind = WHOLE, .width = LANES};
         if (s == listed - 1)
             at.width = (int8_t)(run + repeated - s * LANES), at.repeated = (int8_t)repeated;
         if (at.width < LANES) at.kind = PARTIAL;
@@ -212,7 +214,7 @@ SETUP void lay_run(slots *table, const grid *g, const int64_t sizes[], int64_t r
             if (lane < at.width && offsets[lane] != lane * element_bytes) at.kind = SCATTERED;
         }
         if (at.kind == SCATTERED && at.width == LANES && is_native(type_of(tensor)))
-            at.seam = find_seam(offsets), at.in_pieces = lies_in_pieces(offsets);
+            at.split = find_split(offsets), at.by_lane128 = lies_by_lane128(offsets);
         table->at[s] = at;
     }
     for (int64_t s = table->per_run - 1; unlisted && s > 0; s--) {
@@ -222,7 +224,7 @@ SETUP void lay_run(slots *table, const grid *g, const int64_t sizes[], int64_t r
     }
 }
 
-/* If a run ends in axes that the tensor lacks, keeps only enough of them to fill whole slots. */
+/* If a run ends in axes that the tensor lacks, keeps only enough of them to fill whole vectors. */
 SETUP void keep_one_period(const grid *g, int tensor, int64_t sizes[]) {
     int64_t own_rank = g->layout.run_rank, repeats = 1, elements = 1, needed = 1;
     while (own_rank > 0 && g->axes[own_rank - 1].stride[tensor] == 0) repeats *= sizes[--own_rank];
@@ -232,7 +234,7 @@ SETUP void keep_one_period(const grid *g, int tensor, int64_t sizes[]) {
     for (int64_t i = own_rank; i < g->layout.run_rank; i++) sizes[i] = i == own_rank ? needed : 1;
 }
 
-SETUP slots make_slots(const grid *g, int shape, int tensor, int options, arena *memory) {
+SETUP vector_table make_vectors(const grid *g, int shape, int tensor, int options, arena *memory) {
     const int64_t element_bytes = bytes_of(type_of(tensor)), run_rank = g->layout.run_rank;
     int64_t sizes[MAX_RANK], run = 1, runs = 1;
     sizes_of_shape(g, shape, sizes);
@@ -241,11 +243,11 @@ SETUP slots make_slots(const grid *g, int shape, int tensor, int options, arena 
         if (options & DISTINCT && i >= run_rank && g->axes[i].stride[tensor] == 0) sizes[i] = 1;
         *(i < run_rank ? &run : &runs) *= sizes[i];
     }
-    slots table = {.per_run = divide_up(run, LANES),
-                   .all_plain = true,
-                   .runs_are_adjacent = true,
-                   .is_uniform = true};
-    table.at = take(memory, table.per_run * runs * sizeof(slot));
+    vector_table table = {.per_run = divide_up(run, LANES),
+                          .all_plain = true,
+                          .runs_are_adjacent = true,
+                          .is_uniform = true};
+    table.at = take(memory, table.per_run * runs * sizeof(vector_ref));
     table.chains = take(memory, table.per_run * runs / 2 * sizeof(chain));
     lay_run(&table, g, sizes, run, tensor, options & OVERLAP, memory);
 
@@ -259,13 +261,13 @@ SETUP slots make_slots(const grid *g, int shape, int tensor, int options, arena 
         }
     }
     for (int64_t s = table.count - 1, plain = 0, direct = 0; s >= 0; s--) {
-        slot *at = &table.at[s];
+        vector_ref *at = &table.at[s];
         plain = at->kind <= (PARTIAL_IS_PLAIN ? PARTIAL : WHOLE) ? smaller(plain + 1, MAX_NV) : 0;
-        direct = plain || at->seam ? smaller(direct + 1, MAX_NV) : 0;
+        direct = plain || at->split ? smaller(direct + 1, MAX_NV) : 0;
         at->plain = (uint8_t)plain, at->direct = (uint8_t)direct;
         table.all_plain &= plain > 0;
     }
-    if (PIECE_LANES > 1 && table.chain_gap && !(table.alternates && table.all_full))
+    if (PER_LANE128 > 1 && table.chain_gap && !(table.alternates && table.all_full))
         find_chains(&table, type_of(tensor));
     return table;
 }

@@ -1,17 +1,17 @@
-/* A vector has LANES elements, complex ones interleaved, and is made of 16-byte pieces.
+/* A vector has LANES elements, complex ones interleaved, and is made of 128-bit lanes.
  *
  * The preamble defines VECTOR_BYTES and the lists that SHUFFLE takes.
  */
-#include "elements.h"
+#include "kernels/elements.h"
 
 #define LANES (VECTOR_BYTES / SCALAR_BYTES)
-#define PIECES (VECTOR_BYTES / 16)
-#define PIECE_LANES (16 / SCALAR_BYTES)
+#define LANE128S (VECTOR_BYTES / 16)
+#define PER_LANE128 (16 / SCALAR_BYTES)
 #define LINE_BYTES 64
-#define PARTIAL_IS_PLAIN (VECTOR_BYTES == 64) /* a masked store costs what a whole one does */
+#define PARTIAL_IS_PLAIN (VECTOR_BYTES == 64) /* Masked stores cost no more than whole ones. */
 
 typedef real vec __attribute__((vector_size(VECTOR_BYTES)));
-typedef real piece __attribute__((vector_size(16)));
+typedef real lane128 __attribute__((vector_size(16)));
 typedef float floats __attribute__((vector_size(VECTOR_BYTES)));
 typedef int32_t words __attribute__((vector_size(VECTOR_BYTES)));
 typedef int64_t long_words __attribute__((vector_size(VECTOR_BYTES)));
@@ -21,7 +21,7 @@ typedef int32_t four_words __attribute__((vector_size(16)));
 
 typedef union {
     vec whole;
-    piece pieces[PIECES];
+    lane128 lane128s[LANE128S];
     scalar lanes[LANES];
 } vec_parts;
 

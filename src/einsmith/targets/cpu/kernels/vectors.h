@@ -1,11 +1,11 @@
 /* Loads, stores and arithmetic on vectors, in the best way that each instruction set has.
  *
- * Every one shuffles cheaply inside a piece, so transposes move whole pieces by loads and stores
- * and shuffle only within them.
+ * Every instruction set shuffles cheaply inside a 128-bit lane, so transposes move whole 128-bit
+ * lanes by loads and stores, and shuffle only within them.
  */
-#include "halves.h"
+#include "kernels/halves.h"
 
-/* `sum + x * y`, part by part. With every register in use, GCC's own choice of instruction and of
+/* Returns `sum + x * y`. With every register in use, GCC's own choice of instruction and of
  * order leaves moves and spills in an unrolled loop. */
 INLINE vec add_product(vec sum, vec x, vec y) {
 #if HAS_AVX && !defined(__clang__)
@@ -30,7 +30,7 @@ INLINE void prefetch_vector(const vec *at) {
 
 INLINE vec splat_real(real value) { return value - (vec){0}; }
 
-/* One part of an element, in every part of every lane. */
+/* Returns one part of an element, in every part of every lane. */
 INLINE vec splat_part(element_type type, const char *at, const int part) {
     if (is_vector_half(type)) return widen(type, (halves){0} + READ_AS(uint16_t, at));
     return splat_real(read_element(type, at).part[part]);
@@ -66,7 +66,7 @@ INLINE vec load_first(element_type type, const char *at, int count) {
     return parts.whole;
 }
 
-/* For a copy. A conversion is written in narrow parts, so `load` stalls as it reads them back. */
+/* Copies a vector to memory. A conversion writes narrow parts, on which `load` would stall. */
 INLINE void load_into(char *restrict to, element_type type, const char *restrict at) {
     if (is_native(type) || is_vector_half(type)) {
         const vec value = is_native(type) ? READ_AS(vec, at) : widen(type, READ_AS(halves, at));
@@ -88,12 +88,12 @@ INLINE vec load(element_type type, const char *at) {
     return value;
 }
 
-/* Every other element. The second load overlaps the first, so as not to pass the last one. */
+/* Loads every other element. The second load overlaps the first, so as not to pass the end. */
 INLINE vec load_alternate(const char *at) {
     return SHUFFLE(READ_AS(vec, at), READ_AS(vec, at + VECTOR_BYTES - SCALAR_BYTES), ALTERNATE);
 }
 
-/* Deals three vectors' worth of adjacent elements into three rows. */
+/* Separates three interleaved rows. */
 INLINE void load_thirds(const char *at, vec rows[3]) {
     const vec low = READ_AS(vec, at), middle = READ_AS(vec, at + VECTOR_BYTES),
               high = READ_AS(vec, at + 2 * VECTOR_BYTES);
@@ -110,20 +110,20 @@ INLINE vec load_first_alternate(const char *at, int count) {
     return SHUFFLE(load_first(SUM_TYPE, at, span < LANES ? span : LANES), high, ALTERNATE);
 }
 
-/* Its first `count` lanes. */
-INLINE piece load_piece(element_type type, const char *at, int count) {
-    if (is_native(type) && count == PIECE_LANES) return READ_AS(piece, at);
-    if (is_vector_half(type) && count == 4) /* their eight bytes are loaded as one */
-        return widen_piece(type, (eight_halves)(two_doubles){READ_AS(double, at)});
+/* Loads the first `count` elements of a 128-bit lane. */
+INLINE lane128 load_lane128(element_type type, const char *at, int count) {
+    if (is_native(type) && count == PER_LANE128) return READ_AS(lane128, at);
+    if (is_vector_half(type) && count == 4) /* Their eight bytes are loaded as one. */
+        return widen_lane128(type, (eight_halves)(two_doubles){READ_AS(double, at)});
 #if HAS_AVX
     if (is_native(type)) {
         const four_words mask = (four_words){0, 1, 2, 3} < count * (SCALAR_BYTES / 4);
-        return (piece)__builtin_ia32_maskloadps((const four *)at, mask);
+        return (lane128)__builtin_ia32_maskloadps((const four *)at, mask);
     }
 #endif
     union {
-        piece whole;
-        scalar lanes[PIECE_LANES];
+        lane128 whole;
+        scalar lanes[PER_LANE128];
     } parts = {0};
     KEEP_LOOP for (int lane = 0; lane < count; lane++) {
         parts.lanes[lane] = read_element(type, at + lane * bytes_of(type));
@@ -131,59 +131,60 @@ INLINE piece load_piece(element_type type, const char *at, int count) {
     return parts.whole;
 }
 
-INLINE void store_piece(char *at, piece value, int count) {
+INLINE void store_lane128(char *at, lane128 value, int count) {
 #if HAS_AVX512
-    if (count < PIECE_LANES) {
+    if (count < PER_LANE128) {
         const uint8_t mask = (uint8_t)((1u << count * (SCALAR_BYTES / 4)) - 1);
         __builtin_ia32_storeups128_mask((void *)at, (four)value, mask);
         return;
     }
 #endif
-    __builtin_memcpy(at, &value, count < PIECE_LANES ? count * SCALAR_BYTES : 16);
+    __builtin_memcpy(at, &value, count < PER_LANE128 ? count * SCALAR_BYTES : 16);
 }
 
-INLINE vec join(const piece pieces[PIECES]) {
+INLINE vec join(const lane128 lane128s[LANE128S]) {
 #if HAS_AVX && defined(__clang__)
 #define JOIN_TWO(x, y) __builtin_shufflevector((four)(x), (four)(y), 0, 1, 2, 3, 4, 5, 6, 7)
 #if VECTOR_BYTES == 32
-    return (vec)JOIN_TWO(pieces[0], pieces[1]);
+    return (vec)JOIN_TWO(lane128s[0], lane128s[1]);
 #else
-    return (vec)__builtin_shufflevector(JOIN_TWO(pieces[0], pieces[1]),
-                                        JOIN_TWO(pieces[2], pieces[3]), 0, 1, 2, 3, 4, 5, 6, 7, 8,
-                                        9, 10, 11, 12, 13, 14, 15);
+    return (vec)__builtin_shufflevector(JOIN_TWO(lane128s[0], lane128s[1]),
+                                        JOIN_TWO(lane128s[2], lane128s[3]), 0, 1, 2, 3, 4, 5, 6, 7,
+                                        8, 9, 10, 11, 12, 13, 14, 15);
 #endif
 #elif HAS_AVX /* GCC before 12 has no shuffle that widens. */
 #if VECTOR_BYTES == 32
-    floats low = __builtin_ia32_ps256_ps((four)pieces[0]);
-    return (vec)__builtin_ia32_vinsertf128_ps256(low, (four)pieces[1], 1);
+    floats low = __builtin_ia32_ps256_ps((four)lane128s[0]);
+    return (vec)__builtin_ia32_vinsertf128_ps256(low, (four)lane128s[1], 1);
 #else
-    floats all = __builtin_ia32_ps512_ps((four)pieces[0]);
-    all = __builtin_ia32_insertf32x4_mask(all, (four)pieces[1], 1, all, 0xffff);
-    all = __builtin_ia32_insertf32x4_mask(all, (four)pieces[2], 2, all, 0xffff);
-    return (vec)__builtin_ia32_insertf32x4_mask(all, (four)pieces[3], 3, all, 0xffff);
+    floats all = __builtin_ia32_ps512_ps((four)lane128s[0]);
+    all = __builtin_ia32_insertf32x4_mask(all, (four)lane128s[1], 1, all, 0xffff);
+    all = __builtin_ia32_insertf32x4_mask(all, (four)lane128s[2], 2, all, 0xffff);
+    return (vec)__builtin_ia32_insertf32x4_mask(all, (four)lane128s[3], 3, all, 0xffff);
 #endif
 #else
     vec_parts parts;
-    UNROLL for (int at = 0; at < PIECES; at++) parts.pieces[at] = pieces[at];
+    UNROLL for (int at = 0; at < LANE128S; at++) parts.lane128s[at] = lane128s[at];
     return parts.whole;
 #endif
 }
 
-INLINE piece gather_piece(element_type type, const char *at, const int64_t offsets[PIECE_LANES]) {
-#if SCALAR_BYTES == 8 /* the two parts of a complex64 go as one */
+INLINE lane128 gather_lane128(element_type type, const char *at,
+                              const int64_t offsets[PER_LANE128]) {
+#if SCALAR_BYTES == 8 /* The two parts of a complex64 go as one. */
     if (is_native(type))
-        return (piece)(two_doubles){READ_AS(double, at + offsets[0]),
-                                    READ_AS(double, at + offsets[1])};
+        return (lane128)(two_doubles){READ_AS(double, at + offsets[0]),
+                                      READ_AS(double, at + offsets[1])};
 #endif
     if (is_vector_half(type)) {
         eight_halves narrowed = {0};
-        UNROLL for (int lane = 0; lane < PIECE_LANES; lane++) {
+        UNROLL for (int lane = 0; lane < PER_LANE128; lane++) {
             narrowed[lane] = READ_AS(uint16_t, at + offsets[lane]);
         }
-        return widen_piece(type, narrowed);
+        return widen_lane128(type, narrowed);
     }
-    piece gathered = {0};
-    UNROLL for (int lane = 0; lane < PIECE_LANES; lane++) {
+    lane128 gathered = {0};
+    UNROLL for (int lane = 0; lane < PER_LANE128; lane++) {
         const scalar element = read_element(type, at + offsets[lane]);
         UNROLL for (int part = 0; part < PARTS; part++) {
             gathered[lane * PARTS + part] = element.part[part];
@@ -195,28 +196,28 @@ INLINE piece gather_piece(element_type type, const char *at, const int64_t offse
 /* GCC would build a whole vector on the stack, where loading it must wait for every store. */
 INLINE vec gather(element_type type, const char *at, const int64_t offsets[LANES]) {
     OPAQUE(at);
-    piece pieces[PIECES];
-    UNROLL for (int p = 0; p < PIECES; p++) {
-        pieces[p] = gather_piece(type, at, offsets + p * PIECE_LANES);
+    lane128 lane128s[LANE128S];
+    UNROLL for (int p = 0; p < LANE128S; p++) {
+        lane128s[p] = gather_lane128(type, at, offsets + p * PER_LANE128);
     }
-    return join(pieces);
+    return join(lane128s);
 }
 
-/* The same where the lanes of each piece are adjacent. */
-INLINE vec gather_pieces(const char *at, const int64_t offsets[LANES]) {
-    piece pieces[PIECES];
-    UNROLL for (int p = 0; p < PIECES; p++) {
-        pieces[p] = READ_AS(piece, at + offsets[p * PIECE_LANES]);
+/* Gathers a vector in which each 128-bit lane is whole in memory. */
+INLINE vec gather_by_lane128(const char *at, const int64_t offsets[LANES]) {
+    lane128 lane128s[LANE128S];
+    UNROLL for (int p = 0; p < LANE128S; p++) {
+        lane128s[p] = READ_AS(lane128, at + offsets[p * PER_LANE128]);
     }
-    return join(pieces);
+    return join(lane128s);
 }
 
-/* Transposes the square that each piece forms with the same piece of the other vectors. */
-INLINE void transpose_pieces(vec rows[PIECE_LANES]) {
-#if PIECE_LANES == 2
+/* Transposes the square that each 128-bit lane forms with those of the other vectors. */
+INLINE void transpose_lane128s(vec rows[PER_LANE128]) {
+#if PER_LANE128 == 2
     vec low = SHUFFLE(rows[0], rows[1], ZIP_LOW), high = SHUFFLE(rows[0], rows[1], ZIP_HIGH);
     rows[0] = low, rows[1] = high;
-#elif PIECE_LANES == 4
+#elif PER_LANE128 == 4
     vec even_low = SHUFFLE(rows[0], rows[2], ZIP_LOW),
         even_high = SHUFFLE(rows[0], rows[2], ZIP_HIGH);
     vec odd_low = SHUFFLE(rows[1], rows[3], ZIP_LOW),
@@ -231,31 +232,31 @@ INLINE void transpose_pieces(vec rows[PIECE_LANES]) {
 
 /* `out[i]` is the gather at `offsets` from the i-th element after `at`, for i below `count`. */
 INLINE void gather_transposed(element_type type, const char *at, const int64_t offsets[LANES],
-                              int count, vec out[PIECE_LANES]) {
+                              int count, vec out[PER_LANE128]) {
     OPAQUE(at);
-    UNROLL for (int row = 0; row < PIECE_LANES; row++) {
-        piece pieces[PIECES];
-        UNROLL for (int p = 0; p < PIECES; p++) {
-            pieces[p] = load_piece(type, at + offsets[p * PIECE_LANES + row], count);
+    UNROLL for (int row = 0; row < PER_LANE128; row++) {
+        lane128 lane128s[LANE128S];
+        UNROLL for (int p = 0; p < LANE128S; p++) {
+            lane128s[p] = load_lane128(type, at + offsets[p * PER_LANE128 + row], count);
         }
-        out[row] = join(pieces);
+        out[row] = join(lane128s);
     }
-    transpose_pieces(out);
+    transpose_lane128s(out);
 }
 
-/* The inverse of gather_transposed, for a result that has the type of the sums, or for whole pieces
- * of halves. It goes backwards, as `scatter` does. */
+/* Undoes gather_transposed. C has the type of the sums, or is 16 bits wide with `count` at its
+ * most. The stores go backwards, as those of `scatter` do. */
 INLINE void scatter_transposed(char *at, const int64_t offsets[LANES], int count,
-                               vec rows[PIECE_LANES]) {
-    transpose_pieces(rows);
-    UNROLL for (int p = PIECES - 1; p >= 0; p--) {
-        UNROLL for (int row = PIECE_LANES - 1; row >= 0; row--) {
-            char *to = at + offsets[p * PIECE_LANES + row];
+                               vec rows[PER_LANE128]) {
+    transpose_lane128s(rows);
+    UNROLL for (int p = LANE128S - 1; p >= 0; p--) {
+        UNROLL for (int row = PER_LANE128 - 1; row >= 0; row--) {
+            char *to = at + offsets[p * PER_LANE128 + row];
             const vec_parts parts = {rows[row]};
             const halves narrowed = narrow(rows[row]);
             if (is_vector_half(C_TYPE))
                 __builtin_memcpy(to, (const uint16_t *)&narrowed + 4 * p, 8);
-            else store_piece(to, parts.pieces[p], count);
+            else store_lane128(to, parts.lane128s[p], count);
         }
     }
 }
@@ -276,8 +277,8 @@ INLINE void store(char *at, vec value) {
 }
 
 /* Writes an aligned vector without first reading its cache line. The rest of the line must follow
- * soon, and `publish_stores` must come before another thread reads it. */
-INLINE void store_past_cache(char *at, vec value) {
+ * soon, and `store_fence` must come before another thread reads it. */
+INLINE void store_non_temporal(char *at, vec value) {
 #if HAS_AVX
     __asm__("vmovntps %1, %0" : "=m"(*(vec *)at) : "v"(value));
 #else
@@ -285,7 +286,7 @@ INLINE void store_past_cache(char *at, vec value) {
 #endif
 }
 
-INLINE void publish_stores(void) {
+INLINE void store_fence(void) {
 #if HAS_AVX
     __asm__ volatile("sfence" ::: "memory");
 #endif
@@ -318,7 +319,7 @@ INLINE void store_first(char *at, vec value, int count) {
 #endif
 }
 
-/* A store of adjacent lanes that takes one instruction: all of them, or with AVX-512 any number. */
+/* Stores adjacent lanes by one instruction: all of them, or with AVX-512 any number. */
 INLINE void store_plain(char *at, vec value, int count) {
     if (PARTIAL_IS_PLAIN && is_native(C_TYPE)) store_first(at, value, count);
     else store(at, value);
@@ -328,28 +329,28 @@ INLINE vec load_plain(element_type type, const char *at, int count) {
     return PARTIAL_IS_PLAIN ? load_first(type, at, count) : load(type, at);
 }
 
-/* A vector whose lanes from `seam` on lie elsewhere: `gap` bytes from where they would. Only
- * AVX-512 moves it faster than a lane at a time. */
-INLINE vec load_seamed(const char *at, int seam, int64_t gap) {
-    vec_parts parts = {load_first(SUM_TYPE, at, seam)};
+/* Loads a vector whose lanes from `split` on lie `gap` bytes from where they would. Only AVX-512
+ * does it faster than a lane at a time. */
+INLINE vec load_split(const char *at, int split, int64_t gap) {
+    vec_parts parts = {load_first(SUM_TYPE, at, split)};
 #if HAS_AVX512
-    const uint16_t mask = (uint16_t)(~0u << seam * (SCALAR_BYTES / 4));
+    const uint16_t mask = (uint16_t)(~0u << split * (SCALAR_BYTES / 4));
     const float *rest = (const float *)((uintptr_t)at + gap);
     parts.whole = (vec)__builtin_ia32_loadups512_mask(rest, (floats)parts.whole, mask);
 #else
-    for (int lane = seam; lane < LANES; lane++)
+    for (int lane = split; lane < LANES; lane++)
         parts.lanes[lane] = READ_AS(scalar, at + (gap + lane * SCALAR_BYTES));
 #endif
     return parts.whole;
 }
 
-INLINE void store_past_seam(char *at, vec value, int seam, int64_t gap) {
+INLINE void store_after_split(char *at, vec value, int split, int64_t gap) {
 #if HAS_AVX512
-    const uint16_t mask = (uint16_t)(~0u << seam * (SCALAR_BYTES / 4));
+    const uint16_t mask = (uint16_t)(~0u << split * (SCALAR_BYTES / 4));
     __builtin_ia32_storeups512_mask((float *)((uintptr_t)at + gap), (floats)value, mask);
 #else
-    __builtin_memcpy(at + (gap + seam * SCALAR_BYTES), (const scalar *)&value + seam,
-                     (LANES - seam) * SCALAR_BYTES);
+    __builtin_memcpy(at + (gap + split * SCALAR_BYTES), (const scalar *)&value + split,
+                     (LANES - split) * SCALAR_BYTES);
 #endif
 }
 
@@ -382,23 +383,23 @@ INLINE void scatter(char *at, const int64_t offsets[LANES], vec value) {
     }
 }
 
-INLINE void scatter_pieces(char *at, const int64_t offsets[LANES], vec value) {
+INLINE void scatter_by_lane128(char *at, const int64_t offsets[LANES], vec value) {
     const vec_parts parts = {value};
-    UNROLL for (int p = PIECES - 1; p >= 0; p--) {
-        WRITE_AS(piece, at + offsets[p * PIECE_LANES], parts.pieces[p]);
+    UNROLL for (int p = LANE128S - 1; p >= 0; p--) {
+        WRITE_AS(lane128, at + offsets[p * PER_LANE128], parts.lane128s[p]);
     }
 }
 
-/* The sum of the lanes of each of PIECE_LANES vectors, which are spent. */
-INLINE void sum_lanes(vec vectors[PIECE_LANES], scalar totals[PIECE_LANES]) {
-    transpose_pieces(vectors);
-    UNROLL for (int half = PIECE_LANES / 2; half > 0; half /= 2) {
+/* Adds up the lanes of each of PER_LANE128 vectors, and overwrites the vectors. */
+INLINE void sum_lanes(vec vectors[PER_LANE128], scalar totals[PER_LANE128]) {
+    transpose_lane128s(vectors);
+    UNROLL for (int half = PER_LANE128 / 2; half > 0; half /= 2) {
         UNROLL for (int i = 0; i < half; i++) vectors[i] += vectors[i + half];
     }
     vec_parts parts = {vectors[0]};
-    piece sum = parts.pieces[0];
-    UNROLL for (int p = 1; p < PIECES; p++) sum += parts.pieces[p];
-    UNROLL for (int at = 0; at < PIECE_LANES * PARTS; at++) {
+    lane128 sum = parts.lane128s[0];
+    UNROLL for (int p = 1; p < LANE128S; p++) sum += parts.lane128s[p];
+    UNROLL for (int at = 0; at < PER_LANE128 * PARTS; at++) {
         totals[at / PARTS].part[at % PARTS] = sum[at];
     }
 }

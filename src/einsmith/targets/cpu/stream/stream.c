@@ -1,51 +1,52 @@
 /* The streaming kernel: contractions with too little reuse to repay a matrix product.
  *
- *     C[outputs] = alpha * sum over depth of A[outputs, depth] * B[outputs, depth] + beta * C
+ *     C[outputs] = alpha * sum over K of A[outputs, K] * B[outputs, K] + beta * C
  *
  * Either operand may lack any index, and B may be absent. Vectors lie across the outputs
- * (element-wise and outer products, permutations, many tiny matrices) or along the depth (dots,
+ * (element-wise and outer products, permutations, many tiny matrices) or along K (dots,
  * reductions). An operand whose lanes are adjacent in memory is read in place; any other is packed,
  * a block at a time, into the inner caches.
  */
-#include "call.h"
-#include "pack.h"
-#include "sums.h"
+#include "kernels/call.h"
+#include "kernels/pack.h"
+#include "stream/sums.h"
 
 typedef struct {
-    int64_t along_depth;
+    int64_t along_k;
     int64_t access[2];
-    int64_t shares_b;            /* every run of outputs meets the same vectors of B */
-    int64_t packs_one_period[2]; /* of A and of B, where their vectors repeat along a run */
+    int64_t shares_b;            /* Every run of outputs meets the same vectors of B. */
+    int64_t packs_one_period[2]; /* An operand's vectors repeat along a run. */
     int64_t conjugates[2];
     int64_t prefetches[TENSORS];
-    int64_t part_bytes; /* if the depth is split among tasks, the distance between their results */
-    group outputs, depth;
+    int64_t part_bytes; /* With split-K, the partial results are this far apart. */
+    group outputs, k;
     axis axes[AXES];
 } plan;
 
 typedef struct {
     needs needs;
     const plan *plan;
-    grid outputs, depth;
+    grid outputs, k;
     lane_tables lane_shapes[MAX_SHAPES];
     step_tables step_shapes[MAX_SHAPES];
     footprint footprints[TENSORS];
-    int64_t pitch[2], buffer_start[2], partials_start, queue_start; /* scratch memory, in vectors */
+    /* These count vectors of scratch memory. */
+    int64_t pitch[2], buffer_start[2], partials_start, queue_start;
 } tables;
 
 EXPORT int64_t table_bytes(const plan *p) {
-    group lanes = p->along_depth ? p->depth : p->outputs,
-          others = p->along_depth ? p->outputs : p->depth;
+    group lanes = p->along_k ? p->k : p->outputs, others = p->along_k ? p->outputs : p->k;
     int64_t bytes = whole_lines(sizeof(tables)) + grid_bytes(lanes) + grid_bytes(others);
-    for (int tensor = 0; tensor < TENSORS; tensor++) bytes += footprint_room(p->prefetches[tensor]);
-    int64_t slot_offsets =
-        count_shapes(lanes, p->axes) * whole_lines(slots_in(lanes, p->axes, lanes.rank) * 8);
-    return bytes + (3 + EXTRAS) * slots_room(lanes, p->axes) + 2 * slot_offsets
-        + (5 + EXTRAS) * steps_room(others, p->axes);
+    for (int tensor = 0; tensor < TENSORS; tensor++)
+        bytes += footprint_bytes(p->prefetches[tensor]);
+    int64_t vector_offsets =
+        count_shapes(lanes, p->axes) * whole_lines(vectors_in(lanes, p->axes, lanes.rank) * 8);
+    return bytes + (3 + EXTRAS) * vector_table_bytes(lanes, p->axes) + 2 * vector_offsets
+        + (5 + EXTRAS) * steps_bytes(others, p->axes);
 }
 
-/* Where `count` slots or steps lie. A packed copy is dense, and holds a repeated element once.
- * Slots have a `period`, after which those of a run repeat; steps have none, and give 0. */
+/* Lists where `count` vectors or steps lie in a packed copy, which holds a repeated element
+ * once. Vectors have a `period`, after which those of a run repeat. For steps it is 0. */
 SETUP int64_t *list_offsets(const grid *g, int shape, int operand, int64_t period,
                             int64_t packed_stride, int64_t count, arena *memory) {
     int64_t sizes[MAX_RANK], *offsets = take(memory, count * 8), listed = 1;
@@ -57,7 +58,7 @@ SETUP int64_t *list_offsets(const grid *g, int shape, int operand, int64_t perio
         for (int i = 0; i < run_rank; i++) run *= sizes[i];
         listed = divide_up(run, LANES);
         for (int64_t s = 0; s < listed; s++) offsets[s] = s % period * packed_stride;
-        offsets[listed - 1] = (period - 1) * packed_stride; /* it ends where a period does */
+        offsets[listed - 1] = (period - 1) * packed_stride; /* A run ends where a period does. */
         packed_stride *= period;
     }
     for (int i = run_rank; i < g->layout.rank; i++) {
@@ -85,31 +86,31 @@ SETUP void make_step_tables(tables *t, const grid *g, int shape, arena *memory) 
 
 SETUP void make_lane_tables(tables *t, const grid *g, int shape, arena *memory) {
     lane_tables *table = &t->lane_shapes[shape];
-    const int overlap = t->plan->along_depth ? 0 : OVERLAP;
-    table->c_slots = make_slots(g, shape, C, overlap, memory);
+    const int overlap = t->plan->along_k ? 0 : OVERLAP;
+    table->c_vectors = make_vectors(g, shape, C, overlap, memory);
     for (int e = 0; e < EXTRAS; e++)
-        table->extras[e] = make_slots(g, shape, TENSORS + e, overlap, memory);
-    const int64_t count = table->c_slots.count;
+        table->extras[e] = make_vectors(g, shape, TENSORS + e, overlap, memory);
+    const int64_t count = table->c_vectors.count;
     table->runs_repeat = false;
     for (int operand = A; operand <= B; operand++) {
         const bool packed = t->plan->access[operand] == PACKED;
         const int packing_options =
             t->plan->packs_one_period[operand] ? DISTINCT | ONE_PERIOD : DISTINCT;
         table->to_pack[operand] =
-            make_slots(g, shape, operand, overlap | (packed ? packing_options : 0), memory);
+            make_vectors(g, shape, operand, overlap | (packed ? packing_options : 0), memory);
         if (packed) {
             const int64_t period = table->to_pack[operand].per_run;
             table->offsets[operand] =
                 list_offsets(g, shape, operand, period, VECTOR_BYTES, count, memory);
-            table->runs_repeat |= period < table->c_slots.per_run;
+            table->runs_repeat |= period < table->c_vectors.per_run;
         } else {
             table->offsets[operand] = take(memory, count * 8);
             for (int64_t s = 0; s < count; s++)
                 table->offsets[operand][s] = table->to_pack[operand].at[s].start;
         }
     }
-    const int64_t runs = count / table->c_slots.per_run;
-    const bool are_full = table->c_slots.at->width == LANES;
+    const int64_t runs = count / table->c_vectors.per_run;
+    const bool are_full = table->c_vectors.at->width == LANES;
     table->runs_share_b = t->plan->shares_b && are_full && runs >= 3 && runs != 5;
 }
 
@@ -117,15 +118,15 @@ EXPORT void prepare(const plan *p, char *memory_for_tables) {
     arena memory = {memory_for_tables};
     tables *t = take(&memory, sizeof *t);
     t->plan = p;
-    t->needs.tasks = p->outputs.parts * p->depth.parts;
+    t->needs.tasks = p->outputs.parts * p->k.parts;
     t->outputs = make_grid(p->outputs, p->axes, &memory);
-    t->depth = make_grid(p->depth, p->axes, &memory);
-    const grid *lanes = p->along_depth ? &t->depth : &t->outputs;
-    const grid *others = p->along_depth ? &t->outputs : &t->depth;
+    t->k = make_grid(p->k, p->axes, &memory);
+    const grid *lanes = p->along_k ? &t->k : &t->outputs;
+    const grid *others = p->along_k ? &t->outputs : &t->k;
 
     for (int shape = 0; shape < lanes->shapes; shape++) make_lane_tables(t, lanes, shape, &memory);
     for (int operand = A; operand <= B; operand++) {
-        int64_t most = 0; /* a smaller block may have a longer period */
+        int64_t most = 0; /* A smaller block may have a longer period. */
         for (int shape = 0; shape < lanes->shapes; shape++) {
             const int64_t count = t->lane_shapes[shape].to_pack[operand].count;
             if (count > most) most = count;
@@ -136,7 +137,7 @@ EXPORT void prepare(const plan *p, char *memory_for_tables) {
         make_step_tables(t, others, shape, &memory);
     for (int tensor = 0; tensor < TENSORS; tensor++) {
         t->footprints[tensor] = p->prefetches[tensor]
-            ? make_footprint(&t->outputs, &t->depth, tensor, &memory)
+            ? make_footprint(&t->outputs, &t->k, tensor, &memory)
             : (footprint){0};
     }
 
@@ -147,7 +148,7 @@ EXPORT void prepare(const plan *p, char *memory_for_tables) {
             vectors += t->step_shapes[0].to_pack[operand].count * t->pitch[operand];
     }
     t->partials_start = vectors;
-    vectors += p->along_depth ? t->step_shapes[0].c_steps.count : t->lane_shapes[0].c_slots.count;
+    vectors += p->along_k ? t->step_shapes[0].c_steps.count : t->lane_shapes[0].c_vectors.count;
     t->queue_start = vectors;
     t->needs.scratch_bytes = vectors * VECTOR_BYTES + QUEUE_BYTES;
 }
@@ -157,7 +158,7 @@ EXPORT void prepare(const plan *p, char *memory_for_tables) {
 INLINE int64_t aim(const tables *t, pass *job, int operand, const char *source, packing *packed) {
     const bool is_packed = t->plan->access[operand] == PACKED;
     job->operands[operand] = is_packed ? (const char *)packed->buffer : source;
-    const slots *lanes = &job->lanes->to_pack[operand];
+    const vector_table *lanes = &job->lanes->to_pack[operand];
     const steps *others = &job->steps->to_pack[operand];
     if (!is_packed
         || (packed->source == source && packed->lanes == lanes && packed->steps == others))
@@ -166,7 +167,7 @@ INLINE int64_t aim(const tables *t, pass *job, int operand, const char *source, 
     return lanes->count * others->count;
 }
 
-enum { PACKING_COST = 2 }; /* of a vector, in terms of a sum */
+enum { PACKING_COST = 2 }; /* Packing a vector takes as long as this many sums. */
 
 EXPORT void work(const tables *t, const arrays *data, worker *self) {
     const plan *p = t->plan;
@@ -175,60 +176,62 @@ EXPORT void work(const tables *t, const arrays *data, worker *self) {
     job.ahead.segments = (segment *)(scratch + t->queue_start);
     job.partials = scratch + t->partials_start;
     job.conjugates[A] = p->conjugates[A], job.conjugates[B] = p->conjugates[B];
-    job.finish = make_epilogue(data);
+    job.epilogue = make_epilogue(data);
     packing packed[2] = {
-        {.buffer = scratch + t->buffer_start[A], .slot_pitch = 1, .step_pitch = t->pitch[A]},
-        {.buffer = scratch + t->buffer_start[B], .slot_pitch = 1, .step_pitch = t->pitch[B]},
+        {.buffer = scratch + t->buffer_start[A], .vector_pitch = 1, .step_pitch = t->pitch[A]},
+        {.buffer = scratch + t->buffer_start[B], .vector_pitch = 1, .step_pitch = t->pitch[B]},
     };
-    walk outputs, depth;
+    walk outputs, k;
 
     for (int64_t task; self->claim(self, &task);) {
         start_walk(&outputs, &t->outputs, task);
-        start_walk(&depth, &t->depth, task);
-        char *c = data->c + part_of_task(&t->depth, task) * p->part_bytes;
+        start_walk(&k, &t->k, task);
+        char *c = data->c + part_of_task(&t->k, task) * p->part_bytes;
         const char *bases[TENSORS] = {data->a, data->b, c};
 
         for (bool more = true; more;) {
-            job.lanes = &t->lane_shapes[p->along_depth ? depth.at.shape : outputs.at.shape];
-            job.steps = &t->step_shapes[p->along_depth ? outputs.at.shape : depth.at.shape];
-            job.resumes = depth.position > 0;
-            job.finishes = depth.position + 1 == depth.count;
+            job.lanes = &t->lane_shapes[p->along_k ? k.at.shape : outputs.at.shape];
+            job.steps = &t->step_shapes[p->along_k ? outputs.at.shape : k.at.shape];
+            job.resumes = k.position > 0;
+            job.is_last_k = k.position + 1 == k.count;
             job.c = c + outputs.at.origin[C];
             for (int e = 0; e < EXTRAS; e++) {
-                job.finish.extras[e] = make_extra(data->extras[e] + outputs.at.origin[TENSORS + e],
-                                                  &job.lanes->extras[e], &job.steps->extras[e]);
+                job.epilogue.extras[e] =
+                    make_extra(data->extras[e] + outputs.at.origin[TENSORS + e],
+                               &job.lanes->extras[e], &job.steps->extras[e]);
             }
             int64_t to_pack[2];
             UNROLL for (int operand = A; operand <= B; operand++) {
                 const char *source =
-                    bases[operand] + outputs.at.origin[operand] + depth.at.origin[operand];
+                    bases[operand] + outputs.at.origin[operand] + k.at.origin[operand];
                 to_pack[operand] = aim(t, &job, operand, source, &packed[operand]);
             }
 
-            more = advance(&depth) || advance(&outputs);
-            const int64_t slot_count = job.lanes->c_slots.count,
+            more = advance(&k) || advance(&outputs);
+            const int64_t vector_count = job.lanes->c_vectors.count,
                           step_count = job.steps->c_steps.count;
             empty_queue(&job.ahead);
             for (int tensor = 0; tensor < TENSORS && more; tensor++) {
-                const char *next =
-                    bases[tensor] + outputs.at.origin[tensor] + depth.at.origin[tensor];
+                const char *next = bases[tensor] + outputs.at.origin[tensor] + k.at.origin[tensor];
                 if (p->prefetches[tensor]) enqueue(&job.ahead, &t->footprints[tensor], next, 0, 1);
             }
             /* Memory must be kept busy while packing too, so each stage has its share to fetch. */
             const int64_t queued = job.ahead.end - job.ahead.next;
-            const int64_t cost = PACKING_COST * (to_pack[A] + to_pack[B]) + slot_count * step_count;
+            const int64_t cost =
+                PACKING_COST * (to_pack[A] + to_pack[B]) + vector_count * step_count;
             UNROLL for (int operand = A; operand <= B; operand++) {
                 if (!to_pack[operand]) continue;
                 const int64_t share = queued ? queued * PACKING_COST * to_pack[operand] / cost : 0;
-                const escort ahead = make_escort(&job.ahead, share, to_pack[operand]);
+                const interleaved_prefetch ahead =
+                    interleave_prefetch(&job.ahead, share, to_pack[operand]);
                 (operand == A ? pack_a : pack_b)(&packed[operand], ahead);
             }
             spread_queue(&job.ahead,
-                         p->along_depth ? divide_up(step_count, TOGETHER)
-                                 * (slot_count / job.lanes->c_slots.per_run)
-                                        : divide_up(slot_count, TOGETHER));
-            inner_loops[p->along_depth][p->access[B]](&job);
-            if (should_stop(self, slot_count * step_count * LANES)) return;
+                         p->along_k ? divide_up(step_count, IN_FLIGHT)
+                                 * (vector_count / job.lanes->c_vectors.per_run)
+                                    : divide_up(vector_count, IN_FLIGHT));
+            inner_loops[p->along_k][p->access[B]](&job);
+            if (should_stop(self, vector_count * step_count * LANES)) return;
         }
     }
 }

@@ -1,6 +1,6 @@
-/* Accumulate: the window kernel's two register tiles, over one block. */
-#include "store.h"
-#include "window_tables.h"
+/* The direct kernel's two microkernels, and their loops over one block. */
+#include "kernels/epilogue.h"
+#include "direct/direct_tables.h"
 
 /* One block of outputs. */
 typedef struct {
@@ -9,7 +9,7 @@ typedef struct {
     const char *copy, *b, *extras[EXTRAS + 1];
     char *c;
     int64_t planes;
-    epilogue finish;
+    epilogue_args epilogue;
     prefetcher ahead;
 } pass;
 
@@ -43,26 +43,26 @@ INLINE void sum_taps(const int mr, const bool packs_b, const tables *t, const ch
 /* Points the epilogue at a plane, and returns the result's. */
 INLINE char *enter_plane(pass *job, const axis *planes, int64_t plane) {
     for (int e = 0; e < EXTRAS; e++)
-        job->finish.extras[e].origin = job->extras[e] + plane * planes->stride[TENSORS + e];
+        job->epilogue.extras[e].origin = job->extras[e] + plane * planes->stride[TENSORS + e];
     return job->c + plane * planes->stride[C];
 }
 
-/* Every vector of `mr` rows, in one plane. */
+/* Computes every vector of `mr` rows, in one plane. */
 INLINE void sum_rows(const int mr, const bool packs_b, pass *job, int64_t plane, int64_t row) {
     const tables *t = job->tables;
     const axis *planes = &t->plan->axes[PLANE_AXIS];
-    const slots *lanes = &job->lanes->c_slots;
+    const vector_table *lanes = &job->lanes->c_vectors;
     const char *a = job->copy + plane * t->plane_pitch + row * t->row_pitch;
     const char *b = job->b + plane * planes->stride[B];
     char *c = enter_plane(job, planes, plane);
 
     for (int64_t s = 0; s < lanes->count; s++) {
         prefetch_some(&job->ahead);
-        const slot at = lanes->at[s];
+        const vector_ref at = lanes->at[s];
         vec sums[MAX_MR];
         sum_taps(mr, packs_b, t, a + (s * LANES - at.repeated) * REAL_BYTES,
                  b + s * t->b_pitch * VECTOR_BYTES, sums);
-        store_rows(mr, &job->finish, c, lanes, s, &t->c_rows, row, sums);
+        store_rows(mr, &job->epilogue, c, lanes, s, &t->c_rows, row, sums);
     }
 }
 
@@ -75,15 +75,14 @@ INLINE void sum_strip(const int mr, pass *job, const strip *rows) {
     }
 }
 
-/* Where each of a tile's vectors is. They count through the slots of a plane, and then the planes.
- */
+/* Where each of a tile's vectors is. They count through a plane, and then through the planes. */
 typedef struct {
-    int64_t planes[MAX_NV], slots[MAX_NV];
+    int64_t planes[MAX_NV], numbers[MAX_NV];
     const char *a[MAX_NV];
-} vectors;
+} tile_vectors;
 
-INLINE void sum_channels(const int mr, const int nv, const tables *t, const vectors *at,
-                         const char *b, vec finished[]) {
+INLINE void sum_channels(const int mr, const int nv, const tables *t, const tile_vectors *at,
+                         const char *b, vec totals[]) {
     const int64_t apart = t->plan->axes[ROW_AXIS].stride[B];
     vec sums[MAX_MR * MAX_NV];
     UNROLL for (int i = 0; i < mr * nv; i++) sums[i] = (vec){0};
@@ -97,48 +96,49 @@ INLINE void sum_channels(const int mr, const int nv, const tables *t, const vect
             }
         }
     }
-    UNROLL for (int i = 0; i < mr * nv; i++) finished[i] = sums[i];
+    UNROLL for (int i = 0; i < mr * nv; i++) totals[i] = sums[i];
 }
 
-#define DEFINE_TILE(mr, nv)                                                                        \
-    static void sum_##mr##x##nv(const tables *t, const vectors *at, const char *b, vec sums[]) {   \
+#define DEFINE_MICROKERNEL(mr, nv)                                                                 \
+    static void sum_##mr##x##nv(const tables *t, const tile_vectors *at, const char *b,            \
+                                vec sums[]) {                                                      \
         sum_channels(mr, nv, t, at, b, sums);                                                      \
     }
-#define LIST_TILE(mr, nv) [mr][nv] = sum_##mr##x##nv,
+#define LIST_MICROKERNEL(mr, nv) [mr][nv] = sum_##mr##x##nv,
 
-EACH_TILE(DEFINE_TILE)
+EACH_MICROKERNEL(DEFINE_MICROKERNEL)
 
-static void (*const tile_kernels[MAX_MR + 1][MAX_NV + 1])(const tables *, const vectors *,
-                                                          const char *,
-                                                          vec[]) = {EACH_TILE(LIST_TILE)};
+static void (*const microkernels[MAX_MR + 1][MAX_NV + 1])(const tables *, const tile_vectors *,
+                                                          const char *, vec[]) = {
+    EACH_MICROKERNEL(LIST_MICROKERNEL)};
 
-/* Every row, at `nv` vectors. */
-INLINE void sum_all_channels(pass *job, const tiling *rows, const vectors *at, int nv) {
+/* Computes every row, at `nv` vectors. */
+INLINE void sum_all_channels(pass *job, const tiling *rows, const tile_vectors *at, int nv) {
     const tables *t = job->tables;
     const axis *planes = &t->plan->axes[PLANE_AXIS];
     for (const strip *r = rows->strips; r < rows->strips + 2; r++) {
         for (int64_t row = r->first; row < r->first + r->count * r->size; row += r->size) {
             prefetch_some(&job->ahead);
             vec sums[MAX_MR * MAX_NV];
-            tile_kernels[r->size][nv](t, at, job->b + row * t->plan->axes[ROW_AXIS].stride[B],
+            microkernels[r->size][nv](t, at, job->b + row * t->plan->axes[ROW_AXIS].stride[B],
                                       sums);
             for (int v = 0; v < nv; v++) {
-                store_slot(&job->finish, enter_plane(job, planes, at->planes[v]),
-                           &job->lanes->c_slots, at->slots[v], t->c_rows.offsets + row, row,
-                           (int)r->size, sums + v * r->size);
+                store_vector(&job->epilogue, enter_plane(job, planes, at->planes[v]),
+                             &job->lanes->c_vectors, at->numbers[v], t->c_rows.offsets + row, row,
+                             (int)r->size, sums + v * r->size);
             }
         }
     }
 }
 
 NOINLINE void sum_block_of_channels(pass *job, const tiling *rows, const tiling *columns) {
-    const slots *lanes = &job->lanes->c_slots;
+    const vector_table *lanes = &job->lanes->c_vectors;
     int64_t plane = 0, s = 0;
     for (const strip *c = columns->strips; c < columns->strips + 2; c++) {
         for (int64_t tile = 0; tile < c->count; tile++) {
-            vectors at;
+            tile_vectors at;
             for (int v = 0; v < c->size; v++) {
-                at.planes[v] = plane, at.slots[v] = s;
+                at.planes[v] = plane, at.numbers[v] = s;
                 at.a[v] = job->copy + plane * job->tables->plane_pitch
                     + (s * LANES - lanes->at[s].repeated) * REAL_BYTES;
                 if (++s == lanes->count) s = 0, plane++;

@@ -1,5 +1,5 @@
 /* One block from each of several groups, seen as a single group that has a single block. */
-#include "tables.h"
+#include "kernels/tables.h"
 
 typedef struct {
     int64_t rank;
@@ -20,7 +20,7 @@ INLINE grid grid_of(const box *b, int64_t run_rank) {
     return (grid){{0, b->rank, run_rank, 1, 1}, b->axes, NULL, 0, 1, 1};
 }
 
-/* The first group's run stays the run. `room` must outlive the grid. */
+/* Joins two blocks, keeping the first group's run. `room` must outlive the grid. */
 SETUP grid join_blocks(box *room, const grid *first, int first_shape, const grid *second,
                        int second_shape) {
     room->rank = 0;

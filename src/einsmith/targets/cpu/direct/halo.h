@@ -1,14 +1,15 @@
-/* Load: copies what a block's windows cover of A, with zeros wherever that lies outside it.
+/* Copies the part of A that a block's windows cover, with zeros wherever they reach outside it.
  *
  * Vectors lie along dimension 0. If they take every n-th position there, the copy sorts the
  * positions into n phases, so that a vector's lanes are adjacent whatever the stride.
  */
-#include "prefetch.h"
+#include "kernels/prefetch.h"
 
 typedef struct {
-    int64_t start, extent; /* the position when every index is 0, and how many positions A has */
-    int64_t length;        /* of the copy; in dimension 0, of one phase */
-    int64_t stride, pitch; /* in bytes, in A and in the copy; in dimension 0, between phases */
+    int64_t start, extent; /* The position is `start` when every index is 0. */
+    int64_t length;        /* The copy has this many positions, in each phase. */
+    /* These are bytes in A and in the copy. Dimension 0's pitch is between phases. */
+    int64_t stride, pitch;
 } dimension;
 
 typedef struct {
@@ -21,7 +22,7 @@ typedef struct {
     int64_t first[DIMENSIONS], end[DIMENSIONS];
 } box;
 
-/* `positions` are those of the block's origin. Dimension 0 still counts all phases. */
+/* Returns what A fills of the block at `positions`. Dimension 0 still counts all phases. */
 INLINE box inside_of(const halo *h, const int64_t positions[DIMENSIONS]) {
     box inside;
     for (int d = 0; d < DIMENSIONS; d++) {
@@ -35,8 +36,8 @@ INLINE box inside_of(const halo *h, const int64_t positions[DIMENSIONS]) {
 
 /* A row's last vector may spill zeros onto what follows, so rows must be copied in order. */
 INLINE void copy_row(const int spacing, const char *from, int64_t stride, char *to, int64_t count,
-                     escort *ahead) {
-    keep_pace(ahead, (uint64_t)count / LANES + 1);
+                     interleaved_prefetch *ahead) {
+    advance_prefetch(ahead, (uint64_t)count / LANES + 1);
     if (spacing == 0) {
         for (int64_t i = 0; i < count; i++)
             WRITE_AS(real, to + i * REAL_BYTES, read_real_part(A_TYPE, from + i * stride));
@@ -54,22 +55,22 @@ INLINE void copy_row(const int spacing, const char *from, int64_t stride, char *
     }
 }
 
-/* Where rows are adjacent in A and their elements are not, as when the channels come last. */
+/* Copies rows that are adjacent in A while their elements are not, as with channels last. */
 NOINLINE void copy_transposed(const char *from, int64_t stride, char *to, int64_t pitch,
-                              int64_t rows, int64_t count, escort *ahead) {
+                              int64_t rows, int64_t count, interleaved_prefetch *ahead) {
     int64_t offsets[LANES];
     for (int lane = 0; lane < LANES; lane++) offsets[lane] = smaller(lane, count - 1) * stride;
     words used;
     for (int at = 0; at < VECTOR_BYTES / 4; at++) used[at] = -(at * 4 < count * SCALAR_BYTES);
     for (int64_t i = 0;; i = smaller(i + LANES, count - LANES)) {
-        for (int64_t row = 0; row < rows; row += PIECE_LANES) {
+        for (int64_t row = 0; row < rows; row += PER_LANE128) {
             const char *source = from + i * stride + row * bytes_of(A_TYPE);
-            const int height = (int)smaller(rows - row, PIECE_LANES);
-            keep_pace(ahead, height);
-            vec columns[PIECE_LANES];
-            if (height < PIECE_LANES) gather_transposed(A_TYPE, source, offsets, height, columns);
-            else gather_transposed(A_TYPE, source, offsets, PIECE_LANES, columns);
-            UNROLL for (int j = 0; j < PIECE_LANES; j++) {
+            const int height = (int)smaller(rows - row, PER_LANE128);
+            advance_prefetch(ahead, height);
+            vec columns[PER_LANE128];
+            if (height < PER_LANE128) gather_transposed(A_TYPE, source, offsets, height, columns);
+            else gather_transposed(A_TYPE, source, offsets, PER_LANE128, columns);
+            UNROLL for (int j = 0; j < PER_LANE128; j++) {
                 char *target = to + (row + j) * pitch + i * REAL_BYTES;
                 if (j < height) WRITE_AS(words, target, (words)columns[j] & used);
             }
@@ -78,10 +79,11 @@ NOINLINE void copy_transposed(const char *from, int64_t stride, char *to, int64_
     }
 }
 
-/* Three rows that fill the memory they lie in: a stride of 3, or red, green and blue. */
-INLINE void copy_thirds(const char *from, char *to, int64_t pitch, int64_t count, escort *ahead) {
+/* Copies three interleaved rows that leave no gaps: a stride of 3, or red, green and blue. */
+INLINE void copy_thirds(const char *from, char *to, int64_t pitch, int64_t count,
+                        interleaved_prefetch *ahead) {
     for (int64_t i = 0;; i = smaller(i + LANES, count - LANES)) {
-        keep_pace(ahead, 3);
+        advance_prefetch(ahead, 3);
         vec rows[3];
         load_thirds(from + 3 * i * REAL_BYTES, rows);
         UNROLL for (int row = 0; row < 3; row++) {
@@ -92,7 +94,7 @@ INLINE void copy_thirds(const char *from, char *to, int64_t pitch, int64_t count
 }
 
 INLINE void copy_interleaved(const char *from, int64_t stride, char *to, int64_t pitch,
-                             int64_t rows, int64_t count, escort *ahead) {
+                             int64_t rows, int64_t count, interleaved_prefetch *ahead) {
     const bool are_thirds = is_native(A_TYPE) && rows == 3 && stride == 3 * REAL_BYTES;
     if (HAS_AVX512 && are_thirds && count >= LANES) copy_thirds(from, to, pitch, count, ahead);
     else copy_transposed(from, stride, to, pitch, rows, count, ahead);
@@ -102,12 +104,12 @@ INLINE void copy_interleaved(const char *from, int64_t stride, char *to, int64_t
 typedef struct {
     const char *from;
     char *to;
-    int64_t count; /* in each phase */
+    int64_t count; /* Each phase has this many positions. */
     bool has_every_phase;
-    escort *ahead;
+    interleaved_prefetch *ahead;
 } stretch;
 
-/* Dimension `d` and those inside it. */
+/* Copies dimension `d` and those inside it. */
 static void copy_box(const halo *h, const box *inside, int d, stretch x) {
     const int64_t stride = h->dimensions[d].stride, pitch = h->dimensions[d].pitch;
     const int64_t along = h->dimensions[0].stride * h->phases;
@@ -119,7 +121,7 @@ static void copy_box(const halo *h, const box *inside, int d, stretch x) {
         FOR_EACH_LEFT copy_interleaved(x.from, along, x.to, h->dimensions[0].pitch, h->phases,
                                        x.count, x.ahead);
     } else if (x.count == 1) {
-        FOR_EACH_LEFT copy_row(0, x.from, along, x.to, 1, &NO_ESCORT);
+        FOR_EACH_LEFT copy_row(0, x.from, along, x.to, 1, &NO_PREFETCH);
     } else if (along == bytes_of(A_TYPE)) {
         FOR_EACH_LEFT copy_row(1, x.from, along, x.to, x.count, x.ahead);
     } else if (along == 2 * REAL_BYTES && is_native(A_TYPE)) {
@@ -132,7 +134,7 @@ static void copy_box(const halo *h, const box *inside, int d, stretch x) {
 #undef FOR_EACH_LEFT
 }
 
-/* Positions `first` up to `end` of one phase, or of all from that one on. `x` is at position 0. */
+/* Copies positions `first` up to `end` of one phase, or of all. `x` is at position 0. */
 NOINLINE void copy_phase(const halo *h, const box *inside, stretch x, int64_t phase, int64_t first,
                          int64_t end) {
     if (first >= end) return;
@@ -142,7 +144,7 @@ NOINLINE void copy_phase(const halo *h, const box *inside, stretch x, int64_t ph
     copy_box(h, inside, DIMENSIONS - 1, x);
 }
 
-/* Positions `first` up to `end` of a dimension other than 0, at every position of the others. */
+/* Clears positions `first` up to `end` of a dimension other than 0. */
 NOINLINE void clear_positions(const halo *h, const dimension *x, int64_t first, int64_t end,
                               char *copy) {
     if (first < 0) first = 0;
@@ -151,7 +153,7 @@ NOINLINE void clear_positions(const halo *h, const dimension *x, int64_t first, 
         __builtin_memset(copy + at + first * x->pitch, 0, (end - first) * x->pitch);
 }
 
-/* Only what the last box filled and this one will not. */
+/* Clears only what the last box filled and this one will not. */
 INLINE void clear_outside(const halo *h, const box *inside, const box *last, char *copy) {
     if (inside->first[0] > last->first[0] || inside->end[0] < last->end[0]) {
         __builtin_memset(copy, 0, h->bytes);
@@ -165,9 +167,9 @@ INLINE void clear_outside(const halo *h, const box *inside, const box *last, cha
     }
 }
 
-/* `last` is the box of the copy before, outside which all is zero. */
+/* Copies one block's halo. Outside `last`, the box of the copy before, all is zero. */
 NOINLINE void copy_halo(const halo *h, const char *origin, const int64_t positions[DIMENSIONS],
-                        box *last, char *copy, escort *ahead) {
+                        box *last, char *copy, interleaved_prefetch *ahead) {
     const box inside = inside_of(h, positions);
     clear_outside(h, &inside, last, copy);
     *last = inside;

@@ -1,11 +1,10 @@
-/* Store: the fused kernel's results, from the sums of one tile.
+/* Computes the fused kernel's results from the sums of one tile, and writes them back.
  *
  * The preamble lists the types of what they read and write, which of them are reduced, and their
- * VALUES in terms of the variables of finish_points. A result is either written for each point of the
- * tile, or added up in scratch memory, from where its totals go to the task's own part of the
- * result.
+ * VALUES in terms of the variables of compute_results. A result is either written for each point of
+ * the tile, or added up in scratch memory, from where its totals go to the task's own part.
  */
-#include "functions.h"
+#include "kernels/functions.h"
 
 typedef struct {
     int64_t stride[RANK];
@@ -66,7 +65,7 @@ INLINE int next_row(const int64_t size[RANK], int64_t counts[RANK]) {
     return d;
 }
 
-/* How far a tensor's row moves when each index steps, and those before it start again. */
+/* Returns how far a tensor's row moves when each index steps and those before it restart. */
 INLINE strided jumps_of(const strided *tensor, const int64_t size[RANK]) {
     strided jumps = {{0}};
     for (int64_t d = 1, back = 0; d < RANK; d++) {
@@ -77,8 +76,8 @@ INLINE strided jumps_of(const strided *tensor, const int64_t size[RANK]) {
 }
 
 /* `absent` has a bit for each sum, and then for each read. */
-INLINE void finish_points(const space *given, const box *tile, char *const tensors[],
-                          const char *tile_sums, char *totals, const uint64_t absent) {
+INLINE void compute_results(const space *given, const box *tile, char *const tensors[],
+                            const char *tile_sums, char *totals, const uint64_t absent) {
     enum { TILE = READS + RESULTS, TOTALS, MOVING };
     static const vec zeros;
     static const strided nowhere;
@@ -146,15 +145,15 @@ INLINE void finish_points(const space *given, const box *tile, char *const tenso
 
 /* `tensors` has what is read, which is zero where it is NULL, and then the results. A sum
  * `has_terms` unless all of them were skipped. */
-NOINLINE void finish_tile(const space *s, const box *tile, char *const tensors[],
-                          const char *tile_sums, const bool has_terms[], char *totals) {
+NOINLINE void write_back_tile(const space *s, const box *tile, char *const tensors[],
+                              const char *tile_sums, const bool has_terms[], char *totals) {
     uint64_t absent = 0;
     UNROLL for (int n = 0; n < SUMS + READS; n++) {
         absent |= (uint64_t)(n < SUMS ? !has_terms[n] : !tensors[n - SUMS]) << n;
     }
     /* Most calls lack nothing, and their copy of the loops has no tests. */
-    if (absent) finish_points(s, tile, tensors, tile_sums, totals, absent);
-    else finish_points(s, tile, tensors, tile_sums, totals, 0);
+    if (absent) compute_results(s, tile, tensors, tile_sums, totals, absent);
+    else compute_results(s, tile, tensors, tile_sums, totals, 0);
 }
 
 /* Moves one result's totals to its part, and leaves zeros. */

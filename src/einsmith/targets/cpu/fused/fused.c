@@ -3,9 +3,9 @@
  * A tile is a box of the space that all the sums share. A term is skipped if one of its operands is
  * NULL.
  */
-#include "passes.h"
-#include "regroup.h"
-#include "tile.h"
+#include "fused/passes.h"
+#include "fused/regroup.h"
+#include "kernels/microkernel.h"
 
 INLINE box tile_at(const space *s, int64_t kept, int64_t reduced) {
     box tile;
@@ -20,7 +20,7 @@ INLINE box tile_at(const space *s, int64_t kept, int64_t reduced) {
     return tile;
 }
 
-/* What one thread has at hand. */
+/* The state of one thread. */
 typedef struct {
     const tables *tables;
     char *const *tensors;
@@ -28,9 +28,9 @@ typedef struct {
     box tile, next_tile;
     product job;
     bool is_started[SUMS + 1];
-} bench;
+} fused_thread;
 
-INLINE const side_tables *side_in(const bench *own, int64_t n, int operand) {
+INLINE const side_tables *side_in(const fused_thread *own, int64_t n, int operand) {
     const plan *p = own->tables->plan;
     int shape = 0, bit = 1;
     for (int d = 0; d < RANK; d++) {
@@ -41,8 +41,8 @@ INLINE const side_tables *side_in(const bench *own, int64_t n, int operand) {
     return &own->tables->terms[n].shapes[operand][shape];
 }
 
-/* Where a piece's operands start in a tile. Returns false if one is absent. */
-INLINE bool locate(const bench *own, const piece_of_depth *x, const box *tile, const char *at[2]) {
+/* Finds where a K block's operands start in a tile. Returns false if one is absent. */
+INLINE bool locate(const fused_thread *own, const k_block *x, const box *tile, const char *at[2]) {
     static const char one[] = ONE;
     const term *whole = &own->tables->plan->terms[x->term];
     for (int operand = A; operand <= B; operand++) {
@@ -58,7 +58,7 @@ INLINE void scale_packed(const packing *packed, const double factor[2]) {
     for (int part = 0; part < PARTS; part++) by.part[part] = (real)factor[part];
     const int64_t count = packed->steps->count;
     for (int64_t s = 0; s < packed->lanes->count; s++) {
-        vec *column = packed->buffer + s * packed->slot_pitch;
+        vec *column = packed->buffer + s * packed->vector_pitch;
         for (int64_t k = 0; k < count; k++) column[k] = scale(column[k], by);
     }
 }
@@ -70,7 +70,7 @@ typedef struct {
     bool is_packed;
 } panel;
 
-INLINE panel find_panel(const bench *own, const pass *x, const box *tile, int operand) {
+INLINE panel find_panel(const fused_thread *own, const pass *x, const box *tile, int operand) {
     const tables *t = own->tables;
     const term_tables *term = &t->terms[x->first->term];
     panel found = {own->scratch + x->panels[operand], NULL, 0, false};
@@ -86,22 +86,22 @@ INLINE panel find_panel(const bench *own, const pass *x, const box *tile, int op
     return found;
 }
 
-/* Packs a piece behind the `depth` steps that are there, and returns how many it has. */
-NOINLINE int64_t pack_piece(const bench *own, const piece_of_depth *x, const panel panels[2],
-                            int64_t depth) {
+/* Packs a K block behind the `k` steps that are there, and returns how many it has. */
+NOINLINE int64_t pack_k_block(const fused_thread *own, const k_block *x, const panel panels[2],
+                              int64_t k) {
     const term_tables *t = &own->tables->terms[x->term];
     const char *at[2];
     if (!locate(own, x, &own->tile, at)) return 0;
-    const steps *table = t->depth_shapes[x->at.shape];
+    const steps *table = t->k_shapes[x->at.shape];
     const double *factor = own->tables->plan->terms[x->term].scale;
     const int scaled = t->shapes[A]->operand.count < t->shapes[B]->operand.count ? A : B;
     for (int operand = A; operand <= B; operand++) {
         if (panels[operand].is_packed) continue;
-        vec *to = panels[operand].vectors + depth * (operand == A ? 1 : PARTS);
+        vec *to = panels[operand].vectors + k * (operand == A ? 1 : PARTS);
         const packing job = {at[operand],         &side_in(own, x->term, operand)->operand,
                              &table[operand],     to,
                              t->pitches[operand], 1};
-        (operand == A ? pack_a : pack_b)(&job, NO_ESCORT);
+        (operand == A ? pack_a : pack_b)(&job, NO_PREFETCH);
         if (operand == scaled && (factor[0] != 1 || factor[1] != 0)) scale_packed(&job, factor);
         if (operand == B) pair_up(&job, false, false);
     }
@@ -109,7 +109,7 @@ NOINLINE int64_t pack_piece(const bench *own, const piece_of_depth *x, const pan
 }
 
 /* Queues what a pass will read. After the last comes the next tile's first. */
-NOINLINE void fetch_ahead(bench *own, const pass *x) {
+NOINLINE void fetch_ahead(fused_thread *own, const pass *x) {
     const tables *t = own->tables;
     const box *tile = x == t->end ? &own->next_tile : &own->tile;
     if (x == t->end) x = t->passes;
@@ -120,17 +120,17 @@ NOINLINE void fetch_ahead(bench *own, const pass *x) {
             enqueue_run(&own->job.ahead, kept.vectors, bytes);
             continue;
         }
-        for (const piece_of_depth *piece = x->first; piece < x->end; piece++) {
+        for (const k_block *each = x->first; each < x->end; each++) {
             const char *at[2];
-            if (locate(own, piece, tile, at))
-                enqueue(&own->job.ahead, &t->terms[piece->term].footprints[operand], at[operand], 0,
+            if (locate(own, each, tile, at))
+                enqueue(&own->job.ahead, &t->terms[each->term].footprints[operand], at[operand], 0,
                         1);
         }
     }
 }
 
-/* Returns false if it was told to stop. */
-INLINE bool sum_tile(bench *own, worker *self) {
+/* Multiplies all the terms of one tile. Returns false if it was told to stop. */
+INLINE bool sum_tile(fused_thread *own, worker *self) {
     const tables *t = own->tables;
     const plan *p = t->plan;
     product *job = &own->job;
@@ -141,16 +141,16 @@ INLINE bool sum_tile(bench *own, worker *self) {
         const int64_t n = x->first->term, sum = p->terms[n].sum;
         const panel panels[2] = {find_panel(own, x, &own->tile, A),
                                  find_panel(own, x, &own->tile, B)};
-        job->depth = 0;
-        for (const piece_of_depth *piece = x->first; piece < x->end; piece++)
-            job->depth += pack_piece(own, piece, panels, job->depth);
+        job->kc = 0;
+        for (const k_block *each = x->first; each < x->end; each++)
+            job->kc += pack_k_block(own, each, panels, job->kc);
         for (int operand = A; operand <= B; operand++) {
             if (panels[operand].label) *panels[operand].label = panels[operand].number;
         }
-        if (!job->depth) continue;
+        if (!job->kc) continue;
 
         const side_tables *rows = side_in(own, n, A), *columns = side_in(own, n, B);
-        job->unrolled_depth = job->depth & ~3;
+        job->unrolled_kc = job->kc & ~3;
         job->a = (const char *)panels[A].vectors, job->a_rows = rows->packed_rows;
         job->b = panels[B].vectors, job->b_pitch = t->terms[n].pitches[B];
         job->to = (destination){sums + sum * p->space.tile_bytes, rows->sum_rows.offsets,
@@ -160,9 +160,9 @@ INLINE bool sum_tile(bench *own, worker *self) {
         if (p->prefetches) fetch_ahead(own, x + 1);
         spread_queue(&job->ahead,
                      rows->tiles.tiles * columns->tiles.tiles
-                         * divide_up(job->depth, STEPS_PER_BURST));
-        multiply_block(job, &rows->tiles, &columns->tiles, 0, columns->tiles.tiles);
-        if (should_stop(self, p->space.tile_bytes / SCALAR_BYTES * job->depth)) return false;
+                         * divide_up(job->kc, STEPS_PER_BURST));
+        macrokernel(job, &rows->tiles, &columns->tiles, 0, columns->tiles.tiles);
+        if (should_stop(self, p->space.tile_bytes / SCALAR_BYTES * job->kc)) return false;
     }
     for (int sum = 0; sum < SUMS; sum++) {
         if (!is_started[sum])
@@ -175,8 +175,9 @@ INLINE bool sum_tile(bench *own, worker *self) {
 EXPORT void work(const tables *t, const arrays *data, worker *self) {
     const plan *p = t->plan;
     const space *s = &p->space;
-    bench own = {.tables = t, .tensors = (char *const *)data->a, .scratch = (vec *)self->scratch};
-    own.job.a_depth = t->packed_a_depth;
+    fused_thread own = {
+        .tables = t, .tensors = (char *const *)data->a, .scratch = (vec *)self->scratch};
+    own.job.a_steps = t->packed_a_steps;
     __builtin_memset(own.scratch + t->labels_start, -1, t->labels * 8);
     own.job.ahead.segments = (segment *)(own.scratch + t->queue_start);
     char *const *results = own.tensors + p->first_read + READS;
@@ -184,9 +185,9 @@ EXPORT void work(const tables *t, const arrays *data, worker *self) {
     __builtin_memset(totals, 0, RESULTS * s->totals_bytes);
 
     for (int64_t task; self->claim(self, &task);) {
-        const int64_t range = task / p->reduced_parts, part = task % p->reduced_parts;
-        const int64_t first = t->tiles[1] * part / p->reduced_parts,
-                      end = t->tiles[1] * (part + 1) / p->reduced_parts;
+        const int64_t range = task / p->k_splits, part = task % p->k_splits;
+        const int64_t first = t->tiles[1] * part / p->k_splits,
+                      end = t->tiles[1] * (part + 1) / p->k_splits;
         for (int64_t kept = t->tiles[0] * range / p->kept_parts;
              kept < t->tiles[0] * (range + 1) / p->kept_parts; kept++) {
             for (int64_t reduced = first; reduced < end; reduced++) {
@@ -194,8 +195,9 @@ EXPORT void work(const tables *t, const arrays *data, worker *self) {
                 own.next_tile =
                     reduced + 1 < end ? tile_at(s, kept, reduced + 1) : tile_at(s, kept + 1, first);
                 if (!sum_tile(&own, self)) return;
-                finish_tile(s, &own.tile, own.tensors + p->first_read,
-                            (const char *)(own.scratch + t->sums_start), own.is_started, totals);
+                write_back_tile(s, &own.tile, own.tensors + p->first_read,
+                                (const char *)(own.scratch + t->sums_start), own.is_started,
+                                totals);
                 for (int r = 0; r < RESULTS; r++) {
                     if (is_reduced(r))
                         flush_totals(s, &own.tile, &s->results[r],

@@ -1,4 +1,4 @@
-/* The window kernel: convolutions with too few channels for a matrix product, such as depthwise.
+/* The direct kernel: convolutions with too few channels for a matrix product, such as depthwise.
  *
  *     C[outputs] = alpha * sum over taps of A[outputs, taps] * B[outputs, taps] + beta * C
  *
@@ -7,19 +7,20 @@
  * each of several rows, which share their weights; or, where the rows are channels, a few vectors
  * of the copy that they share.
  */
-#include "pack.h"
-#include "window_tiles.h"
+#include "kernels/pack.h"
+#include "direct/direct_microkernels.h"
 
-enum { LONGEST_BURST = 4 }; /* in segments */
+enum { LONGEST_BURST = 4 }; /* It counts segments. */
 
 EXPORT void work(const tables *t, const arrays *data, worker *self) {
     const plan *p = t->plan;
     vec *scratch = (vec *)self->scratch;
     const char *bases[TENSORS] = {data->a + p->shifts[A], data->b + p->shifts[B], data->c};
-    pass job = {.tables = t, .copy = self->scratch, .finish = make_epilogue(data)};
+    pass job = {.tables = t, .copy = self->scratch, .epilogue = make_epilogue(data)};
     job.ahead.segments = (segment *)(scratch + t->queue_start);
     packing packed_b = {NULL, NULL, &t->b_steps, scratch + t->b_start, t->b_pitch, 1};
-    box last_copied = {{-1}, {0}}; /* starts before any other, so that all is cleared at first */
+    /* It starts before any other box, so the first copy clears everything. */
+    box last_copied = {{-1}, {0}};
     walk outputs;
 
     for (int64_t task; self->claim(self, &task);) {
@@ -35,10 +36,10 @@ EXPORT void work(const tables *t, const arrays *data, worker *self) {
             job.c = data->c + at.origin[C];
             for (int e = 0; e < EXTRAS; e++) {
                 job.extras[e] = data->extras[e] + at.origin[TENSORS + e];
-                job.finish.extras[e] = make_extra(NULL, &job.lanes->extras[e], &t->extras[e]);
+                job.epilogue.extras[e] = make_extra(NULL, &job.lanes->extras[e], &t->extras[e]);
             }
             const tiling rows = make_tiling(sizes[ROW_AXIS], p->mr);
-            const tiling columns = make_tiling(job.planes * job.lanes->c_slots.count, p->nv);
+            const tiling columns = make_tiling(job.planes * job.lanes->c_vectors.count, p->nv);
             const int64_t tiles = rows.tiles * columns.tiles;
             empty_queue(&job.ahead);
             for (int tensor = 0; tensor < TENSORS && more; tensor++) {
@@ -47,14 +48,16 @@ EXPORT void work(const tables *t, const arrays *data, worker *self) {
             }
             /* A core drops most of a long burst, so the copy takes what the tiles cannot. */
             const int64_t surplus = job.ahead.end - job.ahead.next - tiles * LONGEST_BURST;
-            escort early = make_escort(&job.ahead, surplus, p->copy.bytes / VECTOR_BYTES);
+            interleaved_prefetch early =
+                interleave_prefetch(&job.ahead, surplus, p->copy.bytes / VECTOR_BYTES);
             copy_halo(&p->copy, bases[A] + at.origin[A], at.origin + POSITIONS, &last_copied,
                       self->scratch, &early);
             spread_queue(&job.ahead, tiles);
 
-            if (p->packs_b && (packed_b.source != job.b || packed_b.lanes != &job.lanes->b_slots)) {
-                packed_b.source = job.b, packed_b.lanes = &job.lanes->b_slots;
-                pack_b(&packed_b, NO_ESCORT);
+            if (p->packs_b
+                && (packed_b.source != job.b || packed_b.lanes != &job.lanes->b_vectors)) {
+                packed_b.source = job.b, packed_b.lanes = &job.lanes->b_vectors;
+                pack_b(&packed_b, NO_PREFETCH);
             }
             if (p->packs_b) job.b = (const char *)packed_b.buffer;
             if (p->nv > 1) {

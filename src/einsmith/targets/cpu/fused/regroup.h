@@ -1,18 +1,18 @@
 /* The fused kernel's sums wait in a tile in the inner caches. Each split of the indices into rows
  * and columns has its own tables of that tile, so regrouping the sums costs nothing more. */
-#include "tables.h"
+#include "kernels/tables.h"
 
 typedef struct {
     char *sums;
     const int64_t *rows;
-    const slot *columns;
+    const vector_ref *columns;
     bool resumes;
 } destination;
 
-INLINE void put_away(const int mr, const int nv, destination *to, int64_t row, int64_t first_slot,
-                     vec sums[]) {
+INLINE void write_back(const int mr, const int nv, destination *to, int64_t row,
+                       int64_t first_vector, vec sums[]) {
     char *columns[MAX_NV];
-    UNROLL for (int v = 0; v < nv; v++) columns[v] = to->sums + to->columns[first_slot + v].start;
+    UNROLL for (int v = 0; v < nv; v++) columns[v] = to->sums + to->columns[first_vector + v].start;
     const int64_t *rows = to->rows + row;
     const bool resumes = to->resumes;
     UNROLL for (int r = 0; r < mr; r++) {

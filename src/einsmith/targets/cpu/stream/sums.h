@@ -1,18 +1,18 @@
-/* Accumulate: the inner loops of the streaming kernel, over one block. */
-#include "prefetch.h"
-#include "store.h"
+/* The inner loops of the streaming kernel, over one block. */
+#include "kernels/prefetch.h"
+#include "kernels/epilogue.h"
 
-typedef enum { IN_PLACE, PACKED, BROADCAST, ABSENT } access; /* only B takes the last two */
+typedef enum { IN_PLACE, PACKED, BROADCAST, ABSENT } access; /* Only B is broadcast or absent. */
 
-enum { TOGETHER = 4 }; /* independent sums in flight, to hide the latency of an addition */
+enum { IN_FLIGHT = 4 }; /* This many independent sums hide the latency of an addition. */
 
 typedef struct {
-    slots to_pack[2];
-    int64_t *offsets[2]; /* of each slot, in the operand or in its packed copy */
-    slots c_slots;       /* their widths are the operands' too */
-    slots extras[EXTRAS + 1];
-    bool runs_share_b; /* and are full, and can be taken in threes and fours */
-    bool runs_repeat;  /* the one period of each that is packed */
+    vector_table to_pack[2];
+    int64_t *offsets[2];    /* They locate each vector in the operand or in its packed copy. */
+    vector_table c_vectors; /* The operands' vectors have the same widths. */
+    vector_table extras[EXTRAS + 1];
+    bool runs_share_b; /* The runs are also full, and can be taken in threes and fours. */
+    bool runs_repeat;  /* Only one period of each run is packed. */
 } lane_tables;
 
 typedef struct {
@@ -21,26 +21,27 @@ typedef struct {
     steps c_steps, extras[EXTRAS + 1];
 } step_tables;
 
-/* One block of outputs over one block of depth. */
+/* One block of outputs over one block of K. */
 typedef struct {
     const char *operands[2];
     char *c;
     const lane_tables *lanes;
     const step_tables *steps;
     vec *partials;
-    bool resumes, finishes, conjugates[2];
-    epilogue finish;
+    bool resumes, is_last_k, conjugates[2];
+    epilogue_args epilogue;
     prefetcher ahead;
 } pass;
 
 /* A pass's tables and addresses, copied to where no store to the result can seem to change them. */
 typedef struct {
     const char *a, *b;
-    const int64_t *a_slots, *b_slots, *a_steps, *b_steps;
-    const slot *slots;
-    int64_t slot_count, slots_per_run, step_count;
-    words a_signs, crossing_signs; /* for the products with the real and the imaginary parts of B */
-    vec start; /* of a sum with no B. A copy starts from -0, since 0 + -0 would lose its sign. */
+    const int64_t *a_vectors, *b_vectors, *a_steps, *b_steps;
+    const vector_ref *refs;
+    int64_t vector_count, vectors_per_run, step_count;
+    words a_signs, crossing_signs; /* These serve B's real and imaginary parts. */
+    /* A sum with no B starts here. A copy starts from -0, since 0 + -0 would lose its sign. */
+    vec start;
     bool resumes;
     vec *partials;
     char *c;
@@ -51,10 +52,10 @@ INLINE locals locals_of(const pass *job) {
     const step_tables *steps = job->steps;
     locals l;
     l.a = job->operands[A], l.b = job->operands[B], l.c = job->c;
-    l.a_slots = lanes->offsets[A], l.b_slots = lanes->offsets[B];
+    l.a_vectors = lanes->offsets[A], l.b_vectors = lanes->offsets[B];
     l.a_steps = steps->offsets[A], l.b_steps = steps->offsets[B];
-    l.slots = lanes->c_slots.at, l.slots_per_run = lanes->c_slots.per_run;
-    l.slot_count = lanes->c_slots.count, l.step_count = steps->c_steps.count;
+    l.refs = lanes->c_vectors.at, l.vectors_per_run = lanes->c_vectors.per_run;
+    l.vector_count = lanes->c_vectors.count, l.step_count = steps->c_steps.count;
     l.a_signs = signs_of(false, job->conjugates[A]);
     /* Times i is a conjugation and then a swap; B's own conjugation negates that. */
     l.crossing_signs = signs_of(job->conjugates[B], job->conjugates[A] == job->conjugates[B]);
@@ -63,7 +64,7 @@ INLINE locals locals_of(const pass *job) {
     return l;
 }
 
-/* A times each part of B. A complex sum joins the two, and conjugates, only at its end. */
+/* The products of A with each part of B. A complex sum joins them only at its end. */
 typedef struct {
     vec by_part[PARTS];
 } open_sum;
@@ -85,7 +86,7 @@ INLINE vec load_operand(const bool masked, const char *at, int width) {
     return masked ? load_first(SUM_TYPE, at, width) : load(SUM_TYPE, at);
 }
 
-/* One part of each element of B, in all the parts of its lane. */
+/* Loads one part of each element of B, into all the parts of its lane. */
 INLINE vec load_b(const access b_access, const bool masked, const int part, const char *at,
                   int width) {
     if (b_access == BROADCAST) return splat_part(B_TYPE, at, part);
@@ -109,23 +110,24 @@ INLINE void add_terms(const access b_access, const bool masked, const bool share
     }
 }
 
-/* `count` slots of outputs from `first` on, summed over the block's depth. */
+/* Sums `count` vectors of outputs from `first` on, over one block of K. */
 INLINE void sum_across(const access b_access, const bool masked, const bool shares_b,
                        const int count, const locals *l, const char *const a[],
-                       const char *const b[], int64_t first, vec totals[TOGETHER]) {
-    const int width = l->slots->width; /* with OVERLAP, all slots have one width */
-    open_sum sums[TOGETHER] = {0};
+                       const char *const b[], int64_t first, vec totals[IN_FLIGHT]) {
+    const int width = l->refs->width; /* With OVERLAP, all vectors have one width. */
+    open_sum sums[IN_FLIGHT] = {0};
     UNROLL for (int i = 0; b_access == ABSENT && i < count; i++) sums[i].by_part[0] = l->start;
     add_terms(b_access, masked, shares_b, count, a, 0, b, 0, width, sums);
     int64_t k = 1;
-    if (count == 1 && l->step_count > 4 * TOGETHER) { /* one slot spreads its steps over the sums */
-        for (; k + TOGETHER <= l->step_count; k += TOGETHER) {
-            UNROLL for (int i = 0; i < TOGETHER; i++) {
+    if (count == 1
+        && l->step_count > 4 * IN_FLIGHT) { /* A lone vector spreads its steps over the sums. */
+        for (; k + IN_FLIGHT <= l->step_count; k += IN_FLIGHT) {
+            UNROLL for (int i = 0; i < IN_FLIGHT; i++) {
                 add_terms(b_access, masked, false, 1, a, l->a_steps[k + i], b, l->b_steps[k + i],
                           width, sums + i);
             }
         }
-        UNROLL for (int i = 1; i < TOGETHER; i++) add_sum(sums, &sums[i]);
+        UNROLL for (int i = 1; i < IN_FLIGHT; i++) add_sum(sums, &sums[i]);
     }
     for (; k < l->step_count; k++)
         add_terms(b_access, masked, shares_b, count, a, l->a_steps[k], b, l->b_steps[k], width,
@@ -136,89 +138,90 @@ INLINE void sum_across(const access b_access, const bool masked, const bool shar
     }
 }
 
-/* Slots anywhere: each is looked up in the tables. */
-INLINE void sum_listed_slots(const access b_access, const bool masked, const int count,
-                             const locals *l, int64_t first, bool stores) {
-    const char *a[TOGETHER], *b[TOGETHER];
+/* Sums vectors that may lie anywhere, by looking each one up in the tables. */
+INLINE void sum_listed_vectors(const access b_access, const bool masked, const int count,
+                               const locals *l, int64_t first, bool stores) {
+    const char *a[IN_FLIGHT], *b[IN_FLIGHT];
     UNROLL for (int i = 0; i < count; i++) {
-        a[i] = l->a + l->a_slots[first + i];
-        b[i] = l->b + l->b_slots[first + i];
+        a[i] = l->a + l->a_vectors[first + i];
+        b[i] = l->b + l->b_vectors[first + i];
     }
-    vec sums[TOGETHER];
+    vec sums[IN_FLIGHT];
     sum_across(b_access, masked, false, count, l, a, b, first, sums);
     if (stores) {
         UNROLL for (int i = 0; i < count; i++) {
-            store_plain(l->c + l->slots[first + i].start, sums[i], l->slots->width);
+            store_plain(l->c + l->refs[first + i].start, sums[i], l->refs->width);
         }
     } else {
         UNROLL for (int i = 0; i < count; i++) l->partials[first + i] = sums[i];
     }
 }
 
-/* Slots that follow one another in a run need no tables. Returns the first that it left. */
-INLINE int64_t sum_adjacent_slots(const access b_access, pass *job, const locals *l, int64_t s,
-                                  int64_t end, bool stores) {
+/* Vectors that follow one another in a run need no tables. Returns the first that it left. */
+INLINE int64_t sum_adjacent_vectors(const access b_access, pass *job, const locals *l, int64_t s,
+                                    int64_t end, bool stores) {
     const int64_t b_pitch = b_access == IN_PLACE ? VECTOR_BYTES : 0,
                   c_pitch = LANES * bytes_of(C_TYPE);
-    const char *a_run = l->a + l->a_slots[s], *b_run = l->b + l->b_slots[s];
-    char *c = l->c + l->slots[s].start;
-    for (; s + TOGETHER <= end; s += TOGETHER) {
+    const char *a_run = l->a + l->a_vectors[s], *b_run = l->b + l->b_vectors[s];
+    char *c = l->c + l->refs[s].start;
+    for (; s + IN_FLIGHT <= end; s += IN_FLIGHT) {
         prefetch_some(&job->ahead);
-        const char *a[TOGETHER], *b[TOGETHER];
-        UNROLL for (int i = 0; i < TOGETHER; i++) {
+        const char *a[IN_FLIGHT], *b[IN_FLIGHT];
+        UNROLL for (int i = 0; i < IN_FLIGHT; i++) {
             a[i] = a_run + i * VECTOR_BYTES;
             b[i] = b_run + i * b_pitch;
         }
-        vec sums[TOGETHER];
-        sum_across(b_access, false, b_access == BROADCAST, TOGETHER, l, a, b, s, sums);
+        vec sums[IN_FLIGHT];
+        sum_across(b_access, false, b_access == BROADCAST, IN_FLIGHT, l, a, b, s, sums);
         if (stores) {
-            UNROLL for (int i = 0; i < TOGETHER; i++) store(c + i * c_pitch, sums[i]);
+            UNROLL for (int i = 0; i < IN_FLIGHT; i++) store(c + i * c_pitch, sums[i]);
         } else {
-            UNROLL for (int i = 0; i < TOGETHER; i++) l->partials[s + i] = sums[i];
+            UNROLL for (int i = 0; i < IN_FLIGHT; i++) l->partials[s + i] = sums[i];
         }
-        a_run += TOGETHER * VECTOR_BYTES, b_run += TOGETHER * b_pitch, c += TOGETHER * c_pitch;
+        a_run += IN_FLIGHT * VECTOR_BYTES, b_run += IN_FLIGHT * b_pitch, c += IN_FLIGHT * c_pitch;
     }
     return s;
 }
 
-enum { MOST_SHARING = 9 }; /* each takes a register for its address */
+enum { MOST_SHARING = 9 }; /* Each run takes a register for its address. */
 
 /* Where every run meets the same B, as the taps of a filter's gradient do, runs go together. */
 INLINE void sum_runs_sharing_b(const int count, pass *job, const locals *l, int64_t first) {
-    for (int64_t s = first; s < first + l->slots_per_run; s++) {
+    for (int64_t s = first; s < first + l->vectors_per_run; s++) {
         prefetch_some(&job->ahead);
-        const char *a[MOST_SHARING], *b = l->b + l->b_slots[s];
+        const char *a[MOST_SHARING], *b = l->b + l->b_vectors[s];
         open_sum sums[MOST_SHARING];
         UNROLL for (int i = 0; i < count; i++) {
-            a[i] = l->a + l->a_slots[s + i * l->slots_per_run];
+            a[i] = l->a + l->a_vectors[s + i * l->vectors_per_run];
             sums[i] = (open_sum){0};
         }
         for (int64_t k = 0; k < l->step_count; k++)
             add_terms(IN_PLACE, false, true, count, a, l->a_steps[k], &b, l->b_steps[k], LANES,
                       sums);
         UNROLL for (int i = 0; i < count; i++) {
-            vec *partial = &l->partials[s + i * l->slots_per_run];
+            vec *partial = &l->partials[s + i * l->vectors_per_run];
             *partial = close_sum(IN_PLACE, l, &sums[i]) + (l->resumes ? *partial : (vec){0});
         }
     }
 }
 
-/* `count` slots of a chain, whose sums are `gap` apart. */
-INLINE void store_chain_piece(const int count, char *start, const int64_t offsets[LANES],
-                              const vec *sums, int64_t gap) {
-    vec rows[PIECE_LANES];
-    UNROLL for (int row = 0; row < PIECE_LANES; row++) rows[row] = sums[(row < count) * row * gap];
+/* Stores `count` vectors of a chain, whose sums are `gap` apart. */
+INLINE void store_chain_transposed(const int count, char *start, const int64_t offsets[LANES],
+                                   const vec *sums, int64_t gap) {
+    vec rows[PER_LANE128];
+    UNROLL for (int row = 0; row < PER_LANE128; row++) rows[row] = sums[(row < count) * row * gap];
     scatter_transposed(start, offsets, count, rows);
 }
 
 /* Stores a block of finished sums that must be scaled, or that do not lie as plain vectors. */
 NOINLINE void store_block(const pass *job) {
-    const slots table = job->lanes->c_slots;
+    const vector_table table = job->lanes->c_vectors;
     vec *sums = job->partials;
     char *c = job->c;
-    if (!job->finish.is_identity) {
+    if (!job->epilogue.is_identity) {
         for (int64_t s = 0; s < table.count; s++)
-            store_slot(&job->finish, c, &job->lanes->c_slots, s, &(int64_t){0}, 0, 1, sums + s);
+            store_vector(&job->epilogue, c, &job->lanes->c_vectors, s, &(int64_t){0}, 0, 1,
+                         sums + s);
         return;
     }
     const bool transposes =
@@ -227,27 +230,28 @@ NOINLINE void store_block(const pass *job) {
         const chain each = table.chains[n];
         const int64_t *offsets = table.patterns[table.at[each.head].pattern];
         char *start = c + table.at[each.head].start;
-        if (is_short_piece(C_TYPE, each.length)) {
-            store_chain_piece(PIECE_LANES - 1, start, offsets, sums + each.head, table.chain_gap);
+        if (nearly_fills_lane128(C_TYPE, each.length)) {
+            store_chain_transposed(PER_LANE128 - 1, start, offsets, sums + each.head,
+                                   table.chain_gap);
             continue;
         }
-        for (int64_t i = 0, last = each.length - PIECE_LANES;; i = smaller(i + PIECE_LANES, last)) {
-            store_chain_piece(PIECE_LANES, start + i * bytes_of(C_TYPE), offsets,
-                              sums + each.head + i * table.chain_gap, table.chain_gap);
+        for (int64_t i = 0, last = each.length - PER_LANE128;; i = smaller(i + PER_LANE128, last)) {
+            store_chain_transposed(PER_LANE128, start + i * bytes_of(C_TYPE), offsets,
+                                   sums + each.head + i * table.chain_gap, table.chain_gap);
             if (i == last) break;
         }
     }
-    if (transposes && table.chained_slots == table.count) return;
+    if (transposes && table.chained_vectors == table.count) return;
     for (int64_t s = 0; s < table.count; s++) {
-        const slot at = table.at[s];
+        const vector_ref at = table.at[s];
         if (at.kind == WHOLE) store(c + at.start, sums[s]);
         else if (at.kind == PARTIAL) store_first(c + at.start, sums[s], at.width);
-        else if (PARTIAL_IS_PLAIN && at.seam)
-            store_seamed(c + at.start, sums[s], at.seam, table.patterns[at.pattern]);
+        else if (PARTIAL_IS_PLAIN && at.split)
+            store_split(c + at.start, sums[s], at.split, table.patterns[at.pattern]);
         else if (PARTIAL_IS_PLAIN && table.alternates)
             store_alternate(c + at.start, sums[s], at.width);
-        else if (moves_in_pieces(C_TYPE, at))
-            scatter_pieces(c + at.start, table.patterns[at.pattern], sums[s]);
+        else if (moves_by_lane128(C_TYPE, at))
+            scatter_by_lane128(c + at.start, table.patterns[at.pattern], sums[s]);
         else if (at.kind == SCATTERED || !transposes)
             scatter(c + at.start, table.patterns[at.pattern], sums[s]);
     }
@@ -255,42 +259,42 @@ NOINLINE void store_block(const pass *job) {
 
 INLINE void stream_across(const access b_access, pass *job) {
     const locals l = locals_of(job);
-    const bool full = l.slots->width == LANES;
-    const bool stores = job->finishes && job->finish.is_identity && job->lanes->c_slots.all_plain
-        && (full || is_native(C_TYPE));
-    const bool has_long_runs = l.slots_per_run >= 2 * TOGETHER && !job->lanes->runs_repeat
-        && (!stores || job->lanes->c_slots.runs_are_adjacent);
-    const int64_t stretch = has_long_runs ? l.slots_per_run : l.slot_count;
-    const int moved_back = l.slots[l.slots_per_run - 1].repeated != 0;
+    const bool full = l.refs->width == LANES;
+    const bool stores = job->is_last_k && job->epilogue.is_identity
+        && job->lanes->c_vectors.all_plain && (full || is_native(C_TYPE));
+    const bool has_long_runs = l.vectors_per_run >= 2 * IN_FLIGHT && !job->lanes->runs_repeat
+        && (!stores || job->lanes->c_vectors.runs_are_adjacent);
+    const int64_t stretch = has_long_runs ? l.vectors_per_run : l.vector_count;
+    const int moved_back = l.refs[l.vectors_per_run - 1].repeated != 0;
 
-    for (int64_t s = 0, end = stretch; s < l.slot_count; end += stretch) {
-        if (has_long_runs) s = sum_adjacent_slots(b_access, job, &l, s, end - moved_back, stores);
-        for (; s + TOGETHER <= end; s += TOGETHER) {
+    for (int64_t s = 0, end = stretch; s < l.vector_count; end += stretch) {
+        if (has_long_runs) s = sum_adjacent_vectors(b_access, job, &l, s, end - moved_back, stores);
+        for (; s + IN_FLIGHT <= end; s += IN_FLIGHT) {
             prefetch_some(&job->ahead);
-            if (full) sum_listed_slots(b_access, false, TOGETHER, &l, s, stores);
-            else sum_listed_slots(b_access, true, TOGETHER, &l, s, stores);
+            if (full) sum_listed_vectors(b_access, false, IN_FLIGHT, &l, s, stores);
+            else sum_listed_vectors(b_access, true, IN_FLIGHT, &l, s, stores);
         }
         for (; s < end; s++) {
-            if (full) sum_listed_slots(b_access, false, 1, &l, s, stores);
-            else sum_listed_slots(b_access, true, 1, &l, s, stores);
+            if (full) sum_listed_vectors(b_access, false, 1, &l, s, stores);
+            else sum_listed_vectors(b_access, true, 1, &l, s, stores);
         }
     }
-    if (job->finishes && !stores) store_block(job);
+    if (job->is_last_k && !stores) store_block(job);
 }
 
-/* Adds up a block's depth for `count` outputs. One alone spreads its slots over all the sums. */
+/* Sums one block of K for `count` outputs. A lone output spreads its vectors over all sums. */
 INLINE void add_runs(const access b_access, const bool shares_b, const int count, pass *job,
                      const locals *l, const char *const a[], const char *const b[],
-                     vec totals[TOGETHER]) {
-    open_sum sums[TOGETHER] = {0};
-    const int last_width = l->slots[l->slots_per_run - 1].width;
-    const int64_t whole_bytes = (l->slots_per_run - (last_width < LANES)) * VECTOR_BYTES;
-    for (int64_t s = 0; s < l->slot_count; s += l->slots_per_run) {
-        const int64_t a_run = l->a_slots[s], b_run = l->b_slots[s];
+                     vec totals[IN_FLIGHT]) {
+    open_sum sums[IN_FLIGHT] = {0};
+    const int last_width = l->refs[l->vectors_per_run - 1].width;
+    const int64_t whole_bytes = (l->vectors_per_run - (last_width < LANES)) * VECTOR_BYTES;
+    for (int64_t s = 0; s < l->vector_count; s += l->vectors_per_run) {
+        const int64_t a_run = l->a_vectors[s], b_run = l->b_vectors[s];
         int64_t at = 0;
-        for (; count == 1 && at + TOGETHER * VECTOR_BYTES <= whole_bytes;
-             at += TOGETHER * VECTOR_BYTES) {
-            UNROLL for (int i = 0; i < TOGETHER; i++) {
+        for (; count == 1 && at + IN_FLIGHT * VECTOR_BYTES <= whole_bytes;
+             at += IN_FLIGHT * VECTOR_BYTES) {
+            UNROLL for (int i = 0; i < IN_FLIGHT; i++) {
                 const int64_t next = at + i * VECTOR_BYTES;
                 add_terms(b_access, false, false, 1, a, a_run + next, b, b_run + next, LANES,
                           sums + i);
@@ -303,21 +307,21 @@ INLINE void add_runs(const access b_access, const bool shares_b, const int count
             add_terms(b_access, true, shares_b, count, a, a_run + at, b, b_run + at, last_width,
                       sums);
     }
-    UNROLL for (int i = count; i < TOGETHER; i++) add_sum(sums, &sums[i]);
+    UNROLL for (int i = count; i < IN_FLIGHT; i++) add_sum(sums, &sums[i]);
     UNROLL for (int i = 0; i < count; i++) totals[i] = close_sum(b_access, l, &sums[i]);
 }
 
-/* `count` outputs from `first` on. */
+/* Computes `count` outputs from `first` on, with vectors along K. */
 INLINE void sum_along(const access b_access, const int count, pass *job, const locals *l,
                       int64_t first) {
-    const char *a[TOGETHER], *b[TOGETHER];
+    const char *a[IN_FLIGHT], *b[IN_FLIGHT];
     bool shares_b = b_access == IN_PLACE && count > 1;
     UNROLL for (int i = 0; i < count; i++) {
         a[i] = l->a + l->a_steps[first + i];
         b[i] = l->b + l->b_steps[first + i];
         shares_b &= b[i] == b[0];
     }
-    vec sums[TOGETHER] = {{0}};
+    vec sums[IN_FLIGHT] = {{0}};
     if (shares_b) add_runs(b_access, true, count, job, l, a, b, sums);
     else add_runs(b_access, false, count, job, l, a, b, sums);
 
@@ -325,18 +329,18 @@ INLINE void sum_along(const access b_access, const int count, pass *job, const l
     if (l->resumes) {
         UNROLL for (int i = 0; i < count; i++) sums[i] += partials[i];
     }
-    if (!job->finishes) {
+    if (!job->is_last_k) {
         UNROLL for (int i = 0; i < count; i++) partials[i] = sums[i];
         return;
     }
-    scalar totals[TOGETHER];
-    UNROLL for (int i = 0; i < count; i += PIECE_LANES) sum_lanes(sums + i, totals + i);
+    scalar totals[IN_FLIGHT];
+    UNROLL for (int i = 0; i < count; i += PER_LANE128) sum_lanes(sums + i, totals + i);
     const int64_t *offsets = job->steps->c_steps.offsets + first;
-    if (job->finish.is_identity) {
+    if (job->epilogue.is_identity) {
         UNROLL for (int i = 0; i < count; i++) write_result(l->c + offsets[i], totals[i]);
     } else {
         UNROLL for (int i = 0; i < count; i++) {
-            store_element(&job->finish, l->c + offsets[i], first + i, totals[i]);
+            store_element(&job->epilogue, l->c + offsets[i], first + i, totals[i]);
         }
     }
 }
@@ -344,21 +348,21 @@ INLINE void sum_along(const access b_access, const int count, pass *job, const l
 INLINE void stream_along(const access b_access, pass *job) {
     const locals l = locals_of(job);
     int64_t output = 0;
-    for (; output + TOGETHER <= l.step_count; output += TOGETHER)
-        sum_along(b_access, TOGETHER, job, &l, output);
+    for (; output + IN_FLIGHT <= l.step_count; output += IN_FLIGHT)
+        sum_along(b_access, IN_FLIGHT, job, &l, output);
     for (; output < l.step_count; output++) sum_along(b_access, 1, job, &l, output);
 }
 
 static void across_sharing_b(pass *job) {
     const locals l = locals_of(job);
-    for (int64_t s = 0, runs = l.slot_count / l.slots_per_run; runs > 0;) {
+    for (int64_t s = 0, runs = l.vector_count / l.vectors_per_run; runs > 0;) {
         const int count = runs % 3 ? 4 : runs >= MOST_SHARING ? MOST_SHARING : 3;
         if (count == MOST_SHARING) sum_runs_sharing_b(MOST_SHARING, job, &l, s);
         else if (count == 4) sum_runs_sharing_b(4, job, &l, s);
         else sum_runs_sharing_b(3, job, &l, s);
-        s += count * l.slots_per_run, runs -= count;
+        s += count * l.vectors_per_run, runs -= count;
     }
-    if (job->finishes) store_block(job);
+    if (job->is_last_k) store_block(job);
 }
 
 static void across_with_vectors(pass *job) {
@@ -371,8 +375,8 @@ static void across_alone(pass *job) { stream_across(ABSENT, job); }
 static void along_with_vectors(pass *job) { stream_along(IN_PLACE, job); }
 static void along_alone(pass *job) { stream_along(ABSENT, job); }
 
-/* By `along_depth` and B's access. Unused lanes must add zero, so nothing is broadcast along the
- * depth. */
+/* This is indexed by `along_k` and B's access. Unused lanes must add zero, so nothing is
+ * broadcast along K. */
 static void (*const inner_loops[2][4])(pass *) = {
     {across_with_vectors, across_with_vectors, across_with_broadcast, across_alone},
     {along_with_vectors, along_with_vectors, NULL, along_alone},

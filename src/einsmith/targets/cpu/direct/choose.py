@@ -1,6 +1,6 @@
-"""Candidate schedules for the window kernel (kernels/window.c), and their cost.
+"""Lists the direct convolution kernel's candidate schedules, and estimates their cost.
 
-It takes a view in which one operand has bounds, on every axis along which a window slides.
+The kernel takes a view in which one operand has bounds on every axis along which a window slides.
 """
 
 from collections.abc import Callable, Iterator
@@ -10,29 +10,30 @@ from math import inf, prod
 from einsmith.integers import ceil_div
 from einsmith.planning.view import A, Axis, B, C
 from einsmith.targets.cpu import tasks
+from einsmith.targets.cpu.direct.halo import HaloCopy, move_together, without_unread_positions
 from einsmith.targets.cpu.geometry import Blocks, Geometry
-from einsmith.targets.cpu.halo import Copy, move_together, thinned
 from einsmith.targets.cpu.lanes import ALTERNATE_STORE_CYCLES, with_stalls, writes_alternate
 from einsmith.targets.cpu.machine import DRAM, L3, LINE_BYTES
-from einsmith.targets.cpu.packed import best_tile
-from einsmith.targets.cpu.packed_blocks import is_distant
-from einsmith.targets.cpu.schedule import Access, Estimate, Group, Schedule
-from einsmith.targets.cpu.source import WINDOW_DIMENSIONS
+from einsmith.targets.cpu.microkernels import best_tile
+from einsmith.targets.cpu.schedule import AxisGroup, CpuEstimate, CpuSchedule, OperandAccess
+from einsmith.targets.cpu.source import HALO_DIMENSIONS
 
 _MAX_TAPS = 32 << 10
 _MAX_COPY_BYTES, _MAX_PACKED_BYTES = 4 << 20, 2 << 20
 _TALLEST_TILE = 8
-_MANY_CHANNELS = 5  # from here on, sharing the copy beats sharing the weights
+_MANY_CHANNELS = 5  # With this many, sharing the copy beats sharing the weights.
 _CYCLES_PER_TILE = 16
 _CYCLES_PER_BLOCK = 500
 _SPILL_PASSES = 3
-_IN_SHORT_RUNS = 1.6  # what a byte that is fetched again costs, beside one of a stream
+_IN_SHORT_RUNS = 1.6  # A byte that is fetched again costs this many bytes of a steady stream.
 
 
-def candidates(g: Geometry, threads: int) -> Iterator[tuple[float, Callable[[], "Candidate"]]]:
+def direct_candidates(
+    g: Geometry, threads: int
+) -> Iterator[tuple[float, Callable[[], "DirectCandidate"]]]:
     if not _is_taken(g):
         return
-    g = Geometry(view := thinned(g.view), g.machine)
+    g = Geometry(view := without_unread_positions(g.view), g.machine)
     a, outputs = view.bounds[0].tensor, view.batch + view.m + view.n
     of_weights = [x for x in outputs if not x.strides[a] and x.strides[A + B - a]]
     for lanes in _lane_axes(g, a):
@@ -42,15 +43,15 @@ def candidates(g: Geometry, threads: int) -> Iterator[tuple[float, Callable[[], 
         at_best = view.multiply_adds / g.lanes / _filled(g, lanes) / 2
         channels = max(of_weights, key=lambda axis: axis.extent, default=None)
         if channels and not lanes.strides[A + B - a]:
-            yield at_best, partial(Candidate, g, a, lanes, channels, threads)
+            yield at_best, partial(DirectCandidate, g, a, lanes, channels, threads)
             if channels.extent >= _MANY_CHANNELS:
                 continue
-        yield at_best, partial(Candidate, g, a, lanes, None, threads)
+        yield at_best, partial(DirectCandidate, g, a, lanes, None, threads)
 
 
 def _is_taken(g: Geometry) -> bool:
     view = g.view
-    if not view.has_b or g.parts > 1 or g.count(g.k) > _MAX_TAPS or any(view.conjugates):
+    if not view.has_b or g.parts > 1 or g.count(g.k_axes) > _MAX_TAPS or any(view.conjugates):
         return False
     a, *others = {bound.tensor for bound in view.bounds}
     sliding = [axis for axis in g.axes if any(axis.moves)]
@@ -59,7 +60,7 @@ def _is_taken(g: Geometry) -> bool:
         (move, *more), is_tap = filter(None, axis.moves), axis in view.k
         if more or not axis.strides[a] or (move < 0 and not is_tap):
             return False
-    return not others and len(view.bounds) + len(plain_taps) + 2 <= WINDOW_DIMENSIONS
+    return not others and len(view.bounds) + len(plain_taps) + 2 <= HALO_DIMENSIONS
 
 
 def _filled(g: Geometry, axis: Axis) -> float:
@@ -67,7 +68,7 @@ def _filled(g: Geometry, axis: Axis) -> float:
 
 
 def _lane_axes(g: Geometry, a: int) -> list[Axis]:
-    """The fastest of the result, the windowed operand and the image; or one that wastes less."""
+    """Returns the fastest axes of the result, input and image, and any that waste fewer lanes."""
     view = g.view
     axes = [g.axes[g.fastest[t]] for t in (C, a) if g.fastest[t] >= 0]
     if image := [x for x in view.batch + view.m + view.n if any(x.moves)]:
@@ -77,24 +78,24 @@ def _lane_axes(g: Geometry, a: int) -> list[Axis]:
     return list(dict.fromkeys(axes))
 
 
-class Candidate:
+class DirectCandidate:
     def __init__(
         self, g: Geometry, a: int, lanes: Axis, channels: Axis | None, threads: int
     ) -> None:
-        """With `channels`, those are the rows, and the planes are what the rows would have been."""
+        """If `channels` is given, it supplies the rows, and the image's rows become the planes."""
         self._g, self._a, self._b = g, a, A + B - a
         view, b = g.view, self._b
         self._packs_b, self._has_channels = bool(lanes.strides[b]), channels is not None
         absent = Axis((), 1, (0, 0, 0), (0,) * len(view.extra_dtypes), (0,) * len(view.bounds))
         others = [x for x in view.batch + view.m + view.n if x != lanes]
         others.sort(key=lambda axis: abs(axis.strides[C]))
-        enough = 3 if channels else 6  # rows for a tile; planes need only share their halo
+        enough = 3 if channels else 6  # A tile needs this many rows; planes only share their halo.
         rows = max(
             (x for x in others if x.strides[a] and not x.strides[b]),
             key=lambda axis: min(axis.extent, enough),
             default=absent,
         )
-        # Planes share the copy or the packed weights; and one more dimension is all there is.
+        # Planes share the copy or the packed weights. The copy has room for one more dimension.
         is_full = not any(lanes.moves) and not any(rows.moves)
         planes = next(
             (
@@ -109,7 +110,7 @@ class Candidate:
         if channels:
             rows, planes = channels, rows
         self._outputs = [lanes, rows, planes, *(x for x in others if x not in (rows, planes))]
-        self._copy = Copy(g, a, self._outputs[:3])
+        self._copy = HaloCopy(g, a, self._outputs[:3])
         self._blocks = self._choose_blocks(threads)
         self._halo = self._copy.halo(self._blocks)
         self.estimate = self._estimate()
@@ -118,22 +119,22 @@ class Candidate:
         g, (lanes, rows, *_) = self._g, self._outputs
         is_adjacent = lanes.strides[self._a] == g.itemsize[self._a]
         vectors, height = 32, _TALLEST_TILE
-        if self._has_channels:  # their weights stay in L2
-            fitting = g.machine.l2_bytes // 3 // (g.count(g.k) * g.itemsize[self._b])
+        if self._has_channels:  # The channels' weights stay in L2.
+            fitting = g.machine.l2_bytes // 3 // (g.count(g.k_axes) * g.itemsize[self._b])
             vectors, height = 6 if is_adjacent else 3, max(height, fitting)
-        elif self._packs_b and not is_adjacent:  # each lane then has a run of its own
+        elif self._packs_b and not is_adjacent:  # Each lane then has a run of its own.
             vectors = 1
-        elif self._packs_b:  # DRAM wants long runs
+        elif self._packs_b:  # DRAM is fastest in long runs.
             vectors = min(32 if g.first_level is DRAM else 4, self._most_vectors())
         return [min(lanes.extent, vectors * g.lanes), min(rows.extent, height), 1]
 
     def _most_vectors(self) -> int:
-        """Along the lanes, if each has packed weights."""
+        """Returns how many vectors a block may have, if each one has packed weights."""
         g = self._g
-        return max(1, _MAX_PACKED_BYTES // (g.count(g.k) * g.machine.isa.vector_bytes))
+        return max(1, _MAX_PACKED_BYTES // (g.count(g.k_axes) * g.machine.isa.vector_bytes))
 
     def _choose_blocks(self, threads: int) -> Blocks:
-        """The copy grows along whichever axis makes its halo count least, while it stays small."""
+        """Grows the block along the axis that amortises its halo best, while the copy is small."""
         g = self._g
         extents = [axis.extent for axis in self._outputs[:3]]
         units, blocks = [g.lanes, _TALLEST_TILE, 1], self._first_blocks()
@@ -151,9 +152,11 @@ class Candidate:
                     wider = [*blocks[:at], min(extent, 2 * blocks[at]), *blocks[at + 1 :]]
                     grown = self._copy.halo(wider).bytes
                     each = grown / prod(wider) / (size / prod(blocks))
-                    room = g.machine.l2_bytes // (4 if each < 0.88 else 16)
+                    budget = g.machine.l2_bytes // (4 if each < 0.88 else 16)
                     is_too_few = self._has_channels and self._vectors_in(blocks) < 6
-                    if is_too_few or (grown <= room and (prod(wider) <= share or grown < 8 << 10)):
+                    if is_too_few or (
+                        grown <= budget and (prod(wider) <= share or grown < 8 << 10)
+                    ):
                         options.append((round(each, 2), at, grown, wider))
             if not options:
                 break
@@ -167,7 +170,7 @@ class Candidate:
         return ceil_div(blocks[0], self._g.lanes) * blocks[2]
 
     def _tile(self) -> tuple[tuple[int, int], float, float]:
-        """Also its cycles for one vector and one tap, and its own for one vector."""
+        """Returns the tile, the cycles per vector and tap, and the tile's overhead per vector."""
         isa, rows = self._g.machine.isa, self._blocks[1]
         straddling = any(self._outputs[0].moves) * isa.vector_bytes / LINE_BYTES
         if self._has_channels:
@@ -182,87 +185,97 @@ class Candidate:
         return (_TALLEST_TILE, 1), each_tap, _CYCLES_PER_TILE / height
 
     def _packing_cycles(self) -> float:
-        """Of the weights, which stay packed only while the blocks keep to the same ones."""
+        """Returns the cycles to pack the weights, which is repeated whenever they change."""
         g, lanes = self._g, self._outputs[0]
-        times = 1 if lanes.extent <= self._blocks[0] and len(g.batch) == 1 else self._block_count()
+        times = (
+            1 if lanes.extent <= self._blocks[0] and len(g.batch_axes) == 1 else self._block_count()
+        )
         each = 1.3 if lanes.strides[self._b] == g.itemsize[self._b] else 0.5 * g.lanes
         return times * self._packed_vectors() * each
 
     def _packed_vectors(self) -> int:
         g = self._g
-        return self._packs_b * ceil_div(self._blocks[0], g.lanes) * g.count(g.k)
+        return self._packs_b * ceil_div(self._blocks[0], g.lanes) * g.count(g.k_axes)
 
     def _spilling_cycles(self) -> float:
-        """A block's copies that outgrow L2 are written beyond it, and read back."""
+        """Returns the cycles lost where a block's copies outgrow L2 and are read back."""
         machine = self._g.machine
         scratch = self._halo.bytes + self._packed_vectors() * machine.isa.vector_bytes
         spilled = min(scratch, 2 * max(0, scratch - machine.l2_bytes // 2))
         return self._block_count() * _SPILL_PASSES * spilled / L3.bytes_per_cycle
 
     def _storing_cycles(self) -> float:
-        """For one vector."""
+        """Returns the cycles to store one vector."""
         g, (lanes, rows, *_) = self._g, self._outputs
         if lanes.strides[C] == g.itemsize[C]:
             return 2.5
         if writes_alternate(g, lanes.strides[C]):
             return ALTERNATE_STORE_CYCLES
-        adjacent = min(self._blocks[1], g.piece_lanes) if rows.strides[C] == g.itemsize[C] else 1
-        is_transposed = g.native[C] and (adjacent == g.piece_lanes or g.machine.isa.masked_stores)
-        each_lane = 1.6 if abs(lanes.strides[C]) < LINE_BYTES else 3.5  # it has a line of its own
+        adjacent = min(self._blocks[1], g.per_lane128) if rows.strides[C] == g.itemsize[C] else 1
+        is_transposed = g.native[C] and (adjacent == g.per_lane128 or g.machine.isa.masked_stores)
+        # A lane in a cache line of its own costs more.
+        each_lane = 1.6 if abs(lanes.strides[C]) < LINE_BYTES else 3.5
         return each_lane * g.lanes / (adjacent if is_transposed else 1)
 
     def _block_count(self) -> int:
         blocks = self._blocks + [1] * (len(self._outputs) - 3)
         return prod(ceil_div(x.extent, size) for x, size in zip(self._outputs, blocks, strict=True))
 
-    def _estimate(self) -> Estimate:
+    def _estimate(self) -> CpuEstimate:
         g, lanes, halo = self._g, self._outputs[0], self._halo
         if halo.bytes > _MAX_COPY_BYTES:
-            return Estimate(inf, 0, 0, 0)
+            return CpuEstimate(inf, 0, 0, 0)
         vectors = ceil_div(lanes.extent, g.lanes) * prod(x.extent for x in self._outputs[1:])
         _, each_tap, each_tile = self._tile()
         refetched = max(0, self._block_count() * self._copy.fetched(halo) - g.bytes[self._a])
         memory = sum(g.bytes) * 1.15 / g.first_level.bytes_per_cycle
         memory += _IN_SHORT_RUNS * refetched / g.own_level[self._a].bytes_per_cycle
-        arithmetic = vectors * g.count(g.k) * each_tap
+        arithmetic = vectors * g.count(g.k_axes) * each_tap
         copying = self._block_count() * self._copy.cycles(halo)
         if g.own_level[self._a] is DRAM and halo.dimensions[0].stride != g.itemsize[self._a]:
             copying = with_stalls(copying, arithmetic)
         copying += self._packing_cycles() + self._spilling_cycles()
         storing = vectors * self._storing_cycles()
-        if lanes.strides[C] != g.itemsize[C] and is_distant(g, C):
+        if lanes.strides[C] != g.itemsize[C] and g.is_beyond_l2(C):
             storing = with_stalls(storing, arithmetic)
-        return Estimate(
+        return CpuEstimate(
             arithmetic,
             copying + storing + vectors * each_tile + self._block_count() * _CYCLES_PER_BLOCK,
             memory,
             sum(g.bytes),
         )
 
-    def schedule(self, threads: int) -> Schedule:
+    def schedule(self, threads: int) -> CpuSchedule:
         g, copy = self._g, self._copy
-        dealt = tasks.deal([tasks.Divisible(self._block_count(), 0)], self.estimate.cycles, threads)
+        partition = tasks.partition(
+            [tasks.DivisibleGroup(self._block_count(), 0)], self.estimate.cycles, threads
+        )
         blocks = (*self._blocks, *[1] * (len(self._outputs) - 3))
         is_far = g.first_level is DRAM
-        return Schedule(
-            "window",
+        return CpuSchedule(
+            "direct",
             g.view,
             g.machine,
             swapped=self._a == B,
             groups=(
-                Group("outputs", copy.in_dimensions(self._outputs), blocks, 1, dealt.parts[0]),
-                Group("depth", copy.in_dimensions(copy.taps), tuple(x.extent for x in copy.taps)),
+                AxisGroup(
+                    "outputs", copy.in_dimensions(self._outputs), blocks, 1, partition.parts[0]
+                ),
+                AxisGroup("k", copy.in_dimensions(copy.taps), tuple(x.extent for x in copy.taps)),
             ),
             vector_group=0,
-            access=(Access.PACKED, Access.PACKED if self._packs_b else Access.BROADCAST),
+            access=(
+                OperandAccess.PACKED,
+                OperandAccess.PACKED if self._packs_b else OperandAccess.BROADCAST,
+            ),
             prefetches=(
                 is_far and self._a == A,
                 is_far and self._a == B,
-                is_far or is_distant(g, C),
+                is_far or g.is_beyond_l2(C),
             ),
-            threads=dealt.threads,
+            threads=partition.threads,
             estimate=self.estimate,
-            cycles=dealt.cycles,
+            cycles=partition.cycles,
             tile=self._tile()[0],
             halo=self._halo,
         )

@@ -1,44 +1,44 @@
-/* The packed kernel: any contraction as a batch of blocked matrix products.
+/* The GEMM kernel: any contraction as a batch of blocked matrix products.
  *
- *     C[batch, rows, columns] = alpha * A[batch, rows, depth] B[batch, depth, columns] + beta * C
+ *     C[batch, rows, columns] = alpha * A[batch, rows, K] B[batch, K, columns] + beta * C
  *
  * Each tensor is read or written in its own layout, through tables. A task owns a range of blocks
- * in each group. For each block of depth it packs each block of columns of B into L2, and sweeps
- * its rows of A past that. Sums wait in scratch memory between blocks of depth, so that C is
- * written once, and a narrow C is rounded once.
+ * in each group. For each block of K it packs each block of columns of B into L2, and runs
+ * the macrokernel on its blocks of rows of A. Sums wait in scratch memory between blocks of K, so
+ * that C is written once, and a narrow C is rounded once.
  */
-#include "packed_tables.h"
-#include "put_away.h"
-#include "tile.h"
+#include "gemm/gemm_tables.h"
+#include "gemm/write_back.h"
+#include "kernels/microkernel.h"
 
 /* One block of B, and where the rows that meet it begin. */
 typedef struct {
     const char *a, *b;
     char *c;
     int batch_shape, column_shape;
-    const depth_tables *depth;
+    const k_tables *k;
     int64_t column_position;
-    bool resumes, finishes;
+    bool resumes, is_last_k;
     const char *extras[EXTRAS + 1];
 } stage;
 
 typedef struct {
-    walk batch, depth, columns, rows;
+    walk batch, k, columns, rows;
     arrays data;
 } task_walks;
 
 INLINE stage stage_at(const tables *t, const task_walks *w) {
-    const block *batch = &w->batch.at, *depth = &w->depth.at, *columns = &w->columns.at;
+    const block *batch = &w->batch.at, *k = &w->k.at, *columns = &w->columns.at;
     stage now = {
-        w->data.a + batch->origin[A] + depth->origin[A],
-        w->data.b + batch->origin[B] + depth->origin[B] + columns->origin[B],
+        w->data.a + batch->origin[A] + k->origin[A],
+        w->data.b + batch->origin[B] + k->origin[B] + columns->origin[B],
         w->data.c + batch->origin[C] + columns->origin[C],
         batch->shape,
         columns->shape,
-        &t->depth_shapes[depth->shape],
+        &t->k_shapes[k->shape],
         w->columns.position,
-        w->depth.position > 0,
-        w->depth.position + 1 == w->depth.count,
+        w->k.position > 0,
+        w->k.position + 1 == w->k.count,
         {0},
     };
     for (int e = 0; e < EXTRAS; e++)
@@ -47,9 +47,9 @@ INLINE stage stage_at(const tables *t, const task_walks *w) {
     return now;
 }
 
-/* One block of rows in a stage, with where its first member is, packed or staged or in place. */
+/* One block of rows in a stage. The pointers are to its first batch entry. */
 typedef struct {
-    const steps *members;
+    const steps *entries;
     const row_tables *rows;
     const column_tables *columns;
     const char *a, *extras[EXTRAS + 1];
@@ -57,13 +57,13 @@ typedef struct {
     char *c;
 } row_block;
 
-/* What is wanted after the block of rows at hand. */
+/* The blocks to prefetch. A pointer is NULL where there is nothing new. */
 typedef struct {
-    const char *origins[TENSORS]; /* NULL where nothing new is */
+    const char *origins[TENSORS];
     int64_t row_position, row_blocks;
-    const vec *packed_a, *partials; /* likewise */
-    bool is_half_fetched;           /* A's block */
-} upcoming;
+    const vec *packed_a, *partials;
+    bool is_half_fetched; /* Packing has fetched half of A's block. */
+} next_blocks;
 
 INLINE int64_t partials_at(const tables *t, const stage *now, int64_t row_blocks,
                            int64_t position) {
@@ -71,46 +71,46 @@ INLINE int64_t partials_at(const tables *t, const stage *now, int64_t row_blocks
 }
 
 /* Asks for what the walk's next block of rows will read and write in stage `then`. */
-INLINE void want_rows(const tables *t, upcoming *wanted, const stage *then, const walk *rows,
+INLINE void want_rows(const tables *t, next_blocks *wanted, const stage *then, const walk *rows,
                       const vec *scratch) {
     const plan *p = t->plan;
     const bool is_packed = p->packs_a && then->column_position > 0;
     if (p->prefetches[A] && !is_packed) wanted->origins[A] = then->a + rows->at.origin[A];
-    if (p->prefetches[C] && then->finishes) wanted->origins[C] = then->c + rows->at.origin[C];
+    if (p->prefetches[C] && then->is_last_k) wanted->origins[C] = then->c + rows->at.origin[C];
     if (!p->prefetches_scratch) return;
     if (is_packed) wanted->packed_a = scratch + t->a_start + rows->position * t->a_block;
     if (t->partial_block)
         wanted->partials = scratch + partials_at(t, then, rows->count, rows->position);
 }
 
-/* Takes the first half of an operand's next block, if that has an origin. */
-INLINE escort escort_of(const tables *t, product *job, int operand, const char *origin,
-                        const packing *copy) {
-    if (!origin) return NO_ESCORT;
+/* Queues the first half of an operand's next block, to be fetched while `copy` is packed. */
+INLINE interleaved_prefetch prefetch_half_block(const tables *t, product *job, int operand,
+                                                const char *origin, const packing *copy) {
+    if (!origin) return NO_PREFETCH;
     empty_queue(&job->ahead);
     enqueue(&job->ahead, &t->footprints[operand], origin, 0, 2);
-    return make_escort(&job->ahead, job->ahead.end - job->ahead.next,
-                       copy->lanes->count * copy->steps->count);
+    return interleave_prefetch(&job->ahead, job->ahead.end - job->ahead.next,
+                               copy->lanes->count * copy->steps->count);
 }
 
-INLINE void aim_at_member(const tables *t, product *job, const row_block *at, int64_t member) {
+INLINE void select_batch_entry(const tables *t, product *job, const row_block *at, int64_t entry) {
     job->a = at->a
-        + (t->plan->packs_a ? member * at->rows->a_member * VECTOR_BYTES
-                            : at->members[A].offsets[member]);
-    job->b = at->b + member * at->columns->c_slots.count * t->b_pitch;
-    job->to.c = at->c + at->members[C].offsets[member];
+        + (t->plan->packs_a ? entry * at->rows->a_entry_pitch * VECTOR_BYTES
+                            : at->entries[A].offsets[entry]);
+    job->b = at->b + entry * at->columns->c_vectors.count * t->b_pitch;
+    job->to.c = at->c + at->entries[C].offsets[entry];
     for (int e = 0; e < EXTRAS; e++) {
-        job->to.finish.extras[e] =
-            make_extra(at->extras[e] + at->members[TENSORS + e].offsets[member],
+        job->to.epilogue.extras[e] =
+            make_extra(at->extras[e] + at->entries[TENSORS + e].offsets[entry],
                        &at->columns->extras[e], &at->rows->extras[e]);
     }
 }
 
 /* Multiplies one block of rows by the packed B, and meanwhile fetches what comes next. */
 INLINE void multiply_rows(const tables *t, product *job, const row_block *at,
-                          const upcoming *next) {
+                          const next_blocks *next) {
     const tiling *rows = &at->rows->tiles, *columns = &at->columns->tiles;
-    const int64_t members = at->members[C].count;
+    const int64_t entries = at->entries[C].count;
     const int64_t chunks =
         columns->tiles > t->plan->chunk_tiles ? divide_up(columns->tiles, t->plan->chunk_tiles) : 1;
     for (int64_t chunk = 0, first = 0, end; chunk < chunks; chunk++, first = end) {
@@ -123,7 +123,8 @@ INLINE void multiply_rows(const tables *t, product *job, const row_block *at,
         if (next->origins[C])
             enqueue(&job->ahead, &t->footprints[C], next->origins[C], chunk, chunks);
         if (next->origins[B]) {
-            const int64_t shares = next->row_blocks * chunks, done = t->plan->escorts[B] * shares;
+            const int64_t shares = next->row_blocks * chunks,
+                          done = t->plan->interleaves_prefetch[B] * shares;
             enqueue(&job->ahead, &t->footprints[B], next->origins[B],
                     done + next->row_position * chunks + chunk, done + shares);
         }
@@ -131,39 +132,39 @@ INLINE void multiply_rows(const tables *t, product *job, const row_block *at,
             enqueue_run(&job->ahead, next->packed_a, t->a_block * VECTOR_BYTES);
         if (next->partials && !chunk)
             enqueue_run(&job->ahead, next->partials, t->partial_block * VECTOR_BYTES);
-        const int64_t tiles = members * rows->tiles * (end - first);
-        spread_queue(&job->ahead, tiles * divide_up(job->depth, STEPS_PER_BURST));
-        for (int64_t member = 0; member < members; member++) {
-            aim_at_member(t, job, at, member);
-            multiply_block(job, rows, columns, first, end);
+        const int64_t tiles = entries * rows->tiles * (end - first);
+        spread_queue(&job->ahead, tiles * divide_up(job->kc, STEPS_PER_BURST));
+        for (int64_t entry = 0; entry < entries; entry++) {
+            select_batch_entry(t, job, at, entry);
+            macrokernel(job, rows, columns, first, end);
         }
     }
 }
 
-INLINE void sweep_rows(const tables *t, product *job, walk *row_walk, const stage *now,
-                       const stage *next, vec *scratch) {
+INLINE void loop_over_row_blocks(const tables *t, product *job, walk *row_walk, const stage *now,
+                                 const stage *next, vec *scratch) {
     const plan *p = t->plan;
-    row_block own = {.members = t->batch_shapes[now->batch_shape].members,
+    row_block own = {.entries = t->batch_shapes[now->batch_shape].entries,
                      .columns = &t->column_shapes[now->column_shape],
                      .b = scratch};
-    job->depth = now->depth->a_steps.count;
-    job->unrolled_depth = p->packs_a ? job->depth & ~3 : 0;
-    job->a_depth = p->packs_a ? t->packed_a_depth : now->depth->a_steps.offsets;
-    job->to.c_columns = &own.columns->c_slots;
+    job->kc = now->k->a_steps.count;
+    job->unrolled_kc = p->packs_a ? job->kc & ~3 : 0;
+    job->a_steps = p->packs_a ? t->packed_a_steps : now->k->a_steps.offsets;
+    job->to.c_columns = &own.columns->c_vectors;
     job->to.resumes = now->resumes;
-    job->to.finishes = now->finishes;
+    job->to.is_last_k = now->is_last_k;
     job->to.stores_directly =
-        now->finishes && (p->stages_c || (job->to.finish.is_identity && !job->to.bypasses_cache));
+        now->is_last_k && (p->stages_c || (job->to.epilogue.is_identity && !job->to.non_temporal));
     for (bool more = true; more;) {
         const block at = row_walk->at;
         const int64_t position = row_walk->position;
         char *c = now->c + at.origin[C];
         more = advance(row_walk);
 
-        upcoming wanted = {.row_position = position, .row_blocks = row_walk->count};
+        next_blocks wanted = {.row_position = position, .row_blocks = row_walk->count};
         if (p->prefetches[B] && next) wanted.origins[B] = next->b;
         if (more || next) want_rows(t, &wanted, more ? now : next, row_walk, scratch);
-        if (job->to.bypasses_cache) wanted.origins[C] = NULL;
+        if (job->to.non_temporal) wanted.origins[C] = NULL;
 
         own.rows = &t->row_shapes[at.shape];
         own.a = now->a + at.origin[A];
@@ -171,14 +172,16 @@ INLINE void sweep_rows(const tables *t, product *job, walk *row_walk, const stag
             vec *packed = scratch + t->a_start + (t->keeps_a ? position * t->a_block : 0);
             if (now->column_position == 0) {
                 const packing copy = {own.a,
-                                      &own.rows->a_slots[now->batch_shape],
-                                      &now->depth->a_steps,
+                                      &own.rows->a_vectors[now->batch_shape],
+                                      &now->k->a_steps,
                                       packed,
                                       t->a_pitch,
                                       1};
-                wanted.is_half_fetched = p->escorts[A];
+                wanted.is_half_fetched = p->interleaves_prefetch[A];
                 pack_a(&copy,
-                       escort_of(t, job, A, p->escorts[A] ? wanted.origins[A] : NULL, &copy));
+                       prefetch_half_block(t, job, A,
+                                           p->interleaves_prefetch[A] ? wanted.origins[A] : NULL,
+                                           &copy));
             }
             own.a = (const char *)packed;
         }
@@ -190,14 +193,14 @@ INLINE void sweep_rows(const tables *t, product *job, walk *row_walk, const stag
 
         multiply_rows(t, job, &own, &wanted);
 
-        if (!p->stages_c || !now->finishes) continue;
+        if (!p->stages_c || !now->is_last_k) continue;
         const staging *staged =
             &t->stagings[staging_number(t, now->batch_shape, at.shape, now->column_shape)];
         for (int e = 0; e < EXTRAS; e++) {
-            job->to.finish.extras[e] =
-                make_extra(own.extras[e], &staged->extra_slots[e], &staged->extra_steps[e]);
+            job->to.epilogue.extras[e] =
+                make_extra(own.extras[e], &staged->extra_vectors[e], &staged->extra_steps[e]);
         }
-        unstage(staged, &job->to.finish, own.c, c);
+        unstage(staged, &job->to.epilogue, own.c, c);
     }
 }
 
@@ -207,41 +210,44 @@ EXPORT void work(const tables *t, const arrays *data, worker *self) {
     product job;
     job.ahead.segments = (segment *)(scratch + t->queue_start);
     job.b_pitch = t->b_pitch;
-    job.to.finish = make_epilogue(data);
-    job.to.bypasses_cache =
-        p->bypasses_cache && job.to.finish.is_identity && (uintptr_t)data->c % LINE_BYTES == 0;
-    packing packed_b = {.buffer = scratch, .slot_pitch = t->b_pitch, .step_pitch = 1};
+    job.to.epilogue = make_epilogue(data);
+    job.to.non_temporal =
+        p->non_temporal && job.to.epilogue.is_identity && (uintptr_t)data->c % LINE_BYTES == 0;
+    packing packed_b = {.buffer = scratch, .vector_pitch = t->b_pitch, .step_pitch = 1};
     task_walks w;
 
     for (int64_t task; self->claim(self, &task);) {
         start_walk(&w.batch, &t->batch, task);
-        start_walk(&w.depth, &t->depth, task);
+        start_walk(&w.k, &t->k, task);
         start_walk(&w.columns, &t->columns, task);
         start_walk(&w.rows, &t->rows, task);
         w.data = *data;
-        w.data.c += part_of_task(&t->depth, task) * p->part_bytes;
+        w.data.c += part_of_task(&t->k, task) * p->part_bytes;
 
         stage next = stage_at(t, &w);
         for (bool more = true; more;) {
             const stage now = next;
-            more = advance(&w.columns) || advance(&w.depth) || advance(&w.batch);
+            more = advance(&w.columns) || advance(&w.k) || advance(&w.batch);
             next = stage_at(t, &w);
 
-            const slots *b_slots = &t->column_shapes[now.column_shape].b_slots[now.batch_shape];
-            if (packed_b.source != now.b || packed_b.lanes != b_slots
-                || packed_b.steps != &now.depth->b_steps) {
+            const vector_table *b_vectors =
+                &t->column_shapes[now.column_shape].b_vectors[now.batch_shape];
+            if (packed_b.source != now.b || packed_b.lanes != b_vectors
+                || packed_b.steps != &now.k->b_steps) {
                 packed_b.source = now.b;
-                packed_b.lanes = b_slots;
-                packed_b.steps = &now.depth->b_steps;
-                const bool escorts = p->escorts[B] && more;
-                pack_b(&packed_b, escort_of(t, &job, B, escorts ? next.b : NULL, &packed_b));
+                packed_b.lanes = b_vectors;
+                packed_b.steps = &now.k->b_steps;
+                const bool interleaves_prefetch = p->interleaves_prefetch[B] && more;
+                pack_b(&packed_b,
+                       prefetch_half_block(t, &job, B, interleaves_prefetch ? next.b : NULL,
+                                           &packed_b));
                 pair_up(&packed_b, p->conjugates[A], p->conjugates[B]);
             }
-            sweep_rows(t, &job, &w.rows, &now, more ? &next : NULL, scratch);
+            loop_over_row_blocks(t, &job, &w.rows, &now, more ? &next : NULL, scratch);
 
-            int64_t outputs = w.rows.count * job.to.c_rows->count * b_slots->count * LANES;
-            if (should_stop(self, outputs * job.depth)) break;
+            int64_t outputs = w.rows.count * job.to.c_rows->count * b_vectors->count * LANES;
+            if (should_stop(self, outputs * job.kc)) break;
         }
-        if (job.to.bypasses_cache) publish_stores();
+        if (job.to.non_temporal) store_fence();
     }
 }

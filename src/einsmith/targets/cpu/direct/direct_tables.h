@@ -1,27 +1,27 @@
-/* The window kernel's plan, and the tables that are built from it once. */
-#include "call.h"
-#include "halo.h"
-#include "prefetch.h"
+/* The direct kernel's plan, and the tables that are built from it once. */
+#include "kernels/call.h"
+#include "direct/halo.h"
+#include "kernels/prefetch.h"
 
 enum { LANE_AXIS, ROW_AXIS, PLANE_AXIS };
 
 typedef struct {
-    int64_t mr, nv;       /* with several vectors in a tile, the rows are channels */
-    int64_t packs_b;      /* B varies along the lanes; else its elements are broadcast */
-    int64_t sliding_taps; /* the extent of the first axis of taps, if it moves as the rows do */
-    int64_t shifts[2];    /* to where A and B start, now that every tap moves forwards */
+    int64_t mr, nv;       /* If a tile has several vectors, its rows are channels. */
+    int64_t packs_b;      /* If B does not vary along the lanes, it is broadcast instead. */
+    int64_t sliding_taps; /* This many taps move as the rows do. */
+    int64_t shifts[2];    /* A and B start this much later, so that taps move forwards. */
     int64_t prefetches[TENSORS];
     halo copy;
-    group outputs, depth;
+    group outputs, k;
     axis axes[AXES];
 } plan;
 
 typedef struct {
-    int64_t a, b; /* offsets in the copy of A, and in B or its packed copy */
+    int64_t a, b; /* These are offsets in the copy of A, and in B or its packed copy. */
 } tap;
 
 typedef struct {
-    slots b_slots, c_slots, extras[EXTRAS + 1];
+    vector_table b_vectors, c_vectors, extras[EXTRAS + 1];
 } lane_tables;
 
 typedef struct {
@@ -30,23 +30,23 @@ typedef struct {
     grid outputs;
     lane_tables lane_shapes[2];
     steps b_steps, c_rows, extras[EXTRAS + 1];
-    tap *triples, *singles, *end; /* three sliding taps load each of their rows just once */
+    tap *triples, *singles, *end; /* A triple of sliding taps loads each row just once. */
     int64_t row_pitch, plane_pitch, b_pitch;
     footprint footprints[TENSORS];
-    int64_t b_start, queue_start; /* in scratch memory, in vectors */
+    int64_t b_start, queue_start; /* These count vectors of scratch memory. */
 } tables;
 
 INLINE group one_axis(int64_t at) { return (group){at, 1, 1, 1, 1}; }
 
 EXPORT int64_t table_bytes(const plan *p) {
     const group lanes = one_axis(LANE_AXIS), rows = one_axis(ROW_AXIS);
-    return whole_lines(sizeof(tables)) + grid_bytes(p->outputs) + grid_bytes(p->depth)
-        + 2 * grid_bytes(lanes) + (2 + EXTRAS) * slots_room(lanes, p->axes)
-        + (1 + EXTRAS) * steps_room(rows, p->axes) + 3 * steps_room(p->depth, p->axes)
-        + footprint_room(p->prefetches[A]) + footprint_room(p->prefetches[C]);
+    return whole_lines(sizeof(tables)) + grid_bytes(p->outputs) + grid_bytes(p->k)
+        + 2 * grid_bytes(lanes) + (2 + EXTRAS) * vector_table_bytes(lanes, p->axes)
+        + (1 + EXTRAS) * steps_bytes(rows, p->axes) + 3 * steps_bytes(p->k, p->axes)
+        + footprint_bytes(p->prefetches[A]) + footprint_bytes(p->prefetches[C]);
 }
 
-/* Where in the copy these positions lie. */
+/* Returns where these positions lie in the copy. */
 SETUP int64_t offset_in_copy(const halo *h, const int64_t positions[DIMENSIONS]) {
     int64_t offset =
         positions[0] % h->phases * h->dimensions[0].pitch + positions[0] / h->phases * REAL_BYTES;
@@ -90,14 +90,14 @@ EXPORT void prepare(const plan *p, char *memory_for_tables) {
     t->outputs = make_grid(p->outputs, p->axes, &memory);
     const grid lanes = make_grid(one_axis(LANE_AXIS), p->axes, &memory),
                rows = make_grid(one_axis(ROW_AXIS), p->axes, &memory),
-               taps = make_grid(p->depth, p->axes, &memory);
+               taps = make_grid(p->k, p->axes, &memory);
 
     for (int shape = 0; shape < lanes.shapes; shape++) {
         lane_tables *table = &t->lane_shapes[shape];
-        table->b_slots = make_slots(&lanes, shape, B, OVERLAP, &memory);
-        table->c_slots = make_slots(&lanes, shape, C, OVERLAP, &memory);
+        table->b_vectors = make_vectors(&lanes, shape, B, OVERLAP, &memory);
+        table->c_vectors = make_vectors(&lanes, shape, C, OVERLAP, &memory);
         for (int e = 0; e < EXTRAS; e++)
-            table->extras[e] = make_slots(&lanes, shape, TENSORS + e, OVERLAP, &memory);
+            table->extras[e] = make_vectors(&lanes, shape, TENSORS + e, OVERLAP, &memory);
     }
     t->c_rows = make_steps(&rows, 0, C, 0, &memory);
     for (int e = 0; e < EXTRAS; e++) t->extras[e] = make_steps(&rows, 0, TENSORS + e, 0, &memory);
@@ -111,6 +111,6 @@ EXPORT void prepare(const plan *p, char *memory_for_tables) {
 
     t->b_pitch = p->packs_b ? t->b_steps.count : 0;
     t->b_start = divide_up(p->copy.bytes, VECTOR_BYTES);
-    t->queue_start = t->b_start + t->b_pitch * t->lane_shapes[0].b_slots.count;
+    t->queue_start = t->b_start + t->b_pitch * t->lane_shapes[0].b_vectors.count;
     t->needs.scratch_bytes = t->queue_start * VECTOR_BYTES + QUEUE_BYTES;
 }

@@ -1,4 +1,4 @@
-"""Candidate schedules for the fused kernel (kernels/fused.c), and their cost."""
+"""Lists the fused kernel's candidate schedules, and estimates their cost."""
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby
@@ -9,13 +9,13 @@ from einsmith.integers import ceil_div
 from einsmith.planning.fused_view import FusedView, Product, Tensor
 from einsmith.planning.view import Axis
 from einsmith.targets.cpu import tasks
-from einsmith.targets.cpu.fused_schedule import FusedSchedule, Side, Split
+from einsmith.targets.cpu.fused.schedule import CpuFusedSchedule, CpuTermGroup, TermSide
 from einsmith.targets.cpu.machine import LINE_BYTES, Machine
-from einsmith.targets.cpu.packed import best_tile
-from einsmith.targets.cpu.schedule import Estimate
+from einsmith.targets.cpu.microkernels import best_tile
+from einsmith.targets.cpu.schedule import CpuEstimate
 from einsmith.targets.epilogues import operations_in
 
-_CYCLES_PER_PIECE = 250
+_CYCLES_PER_K_BLOCK = 250
 _CYCLES_PER_TILE = 400
 _CYCLES_PER_ROW = 8
 _CYCLES_OF = {"/": 6, "exp": 14, "sigmoid": 20, "tanh": 24, "gelu": 32}
@@ -24,8 +24,8 @@ _MOST_PANEL_BYTES = 12 << 20
 _LANE_CHOICES = 3
 
 
-def candidates(view: FusedView, machine: Machine, threads: int) -> list["Candidate"]:
-    """Best first. Vectors lie along one index, which no term has in both of its operands."""
+def fused_candidates(view: FusedView, machine: Machine, threads: int) -> list["CpuFusedCandidate"]:
+    """Returns them best first. Vectors lie along an index that no term has in both operands."""
     factor_types = {x.dtype for product in view.products for x in product.factors}
     result_types = {x.tensor.dtype for x in view.results if not x.is_reduced}
     if len(factor_types) > 1 or len(result_types) > 1:
@@ -33,23 +33,23 @@ def candidates(view: FusedView, machine: Machine, threads: int) -> list["Candida
     pairs = [product.factors for product in view.products if len(product.factors) == 2]
     shared = {at for first, second in pairs for at in first.spans & second.spans}
     options = [
-        Candidate(view, machine, threads, at, shared)
+        CpuFusedCandidate(view, machine, threads, at, shared)
         for at in range(len(view.indices))
         if at not in shared
     ]
-    likely = sorted(options, key=Candidate.first_guess)[:_LANE_CHOICES]
+    likely = sorted(options, key=CpuFusedCandidate.first_guess)[:_LANE_CHOICES]
     blocked = [candidate.with_blocks(machine.l2_bytes * 2 // 5) for candidate in likely]
     return sorted(blocked, key=lambda candidate: candidate.estimate.cycles)
 
 
-class _Term(NamedTuple):
+class _FusedTerm(NamedTuple):
     product: int
-    b: int  # which factor has the vectors
-    sides: tuple[Side, ...]
+    b: int  # This factor supplies the vectors.
+    sides: tuple[TermSide, ...]
 
 
-class Candidate:
-    """Lists of extents and blocks are by the view's own numbers for the indices."""
+class CpuFusedCandidate:
+    """One way to tile a fused view. Its lists follow the view's own order of indices."""
 
     def __init__(
         self, view: FusedView, machine: Machine, threads: int, along: int, shared: set[int]
@@ -63,7 +63,7 @@ class Candidate:
             map(self._term, range(len(view.products))),
             key=lambda term: (view.products[term.product].sum, term.sides),
         )
-        self._splits = [
+        self._term_groups = [
             list(alike)
             for _, alike in groupby(terms, lambda x: (view.products[x.product].sum, x.sides))
         ]
@@ -78,15 +78,19 @@ class Candidate:
         self.blocks = [1] * len(view.indices)
         self.blocks[along] = min(view.extents[along], self._lanes)
 
-    def _term(self, number: int) -> _Term:
+    def _term(self, number: int) -> _FusedTerm:
         factors = self._view.products[number].factors
         b = 0 if len(factors) == 1 or self._along in factors[0].spans else 1
         rows = factors[1 - b].spans if len(factors) == 2 else frozenset()
         sides = [
-            Side.UNSPLIT if at in self._shared else Side.ROW if at in rows else Side.COLUMN
+            TermSide.UNSPLIT
+            if at in self._shared
+            else TermSide.ROW
+            if at in rows
+            else TermSide.COLUMN
             for at in range(len(self._view.indices))
         ]
-        return _Term(number, b, tuple(sides))
+        return _FusedTerm(number, b, tuple(sides))
 
     def _moving_cycles(self, tensor: Tensor) -> float:
         is_plain = tensor.strides[self._along] in (0, tensor.dtype.itemsize)
@@ -97,17 +101,17 @@ class Candidate:
         blocks[self._along] = min(self._view.extents[self._along], 4 * self._lanes)
         return self._estimate(blocks).cycles
 
-    def with_blocks(self, room: int) -> "Candidate":
-        """Widens whichever block gains most for its bytes, while the sums fit the room."""
+    def with_blocks(self, budget: int) -> "CpuFusedCandidate":
+        """Widens the block that gains most for its bytes, while the sums fit the budget."""
         self.blocks = blocks = [1] * len(self.blocks)
         blocks[self._along] = min(self._view.extents[self._along], self._lanes)
-        cycles = self._finish_cycles(blocks)
+        cycles = self._elapsed_cycles(blocks)
         while True:
             options = [
                 ((cycles - own) / (prod(wider) / prod(blocks)) ** 0.5, own, wider)
                 for wider in self._wider(blocks)
-                if self._scratch_bytes(wider) <= room
-                and (own := self._finish_cycles(wider)) < cycles * 0.998
+                if self._scratch_bytes(wider) <= budget
+                and (own := self._elapsed_cycles(wider)) < cycles * 0.998
             ]
             if not options:
                 break
@@ -136,33 +140,35 @@ class Candidate:
     def _counts(self, blocks: Sequence[int]) -> list[int]:
         return list(map(ceil_div, self._view.extents, blocks))
 
-    def _finish_cycles(self, blocks: list[int]) -> float:
-        """A few large tiles share out badly."""
+    def _elapsed_cycles(self, blocks: list[int]) -> float:
+        """Returns the cycles with a penalty for few tiles, which threads share unevenly."""
         cycles = self._estimate(blocks).cycles
         threads = tasks.threads_for(cycles, self._threads)
         return cycles * (1 + (threads - 1) * 0.7 / prod(self._counts(blocks)))
 
-    def _pass_depth(self, blocks: Sequence[int]) -> int:
-        """B's packed columns stay in L2, beside the sums."""
+    def _kc(self, blocks: Sequence[int]) -> int:
+        """Returns KC, such that B's packed columns stay in L2 beside the sums."""
         view, limit = self._view, 2048 // self._size
-        for split in self._splits:
-            sides = split[0].sides
+        for group in self._term_groups:
+            sides = group[0].sides
             columns = self._vectors(
-                [x if y == Side.COLUMN else 1 for x, y in zip(blocks, sides, strict=True)]
+                [x if y == TermSide.COLUMN else 1 for x, y in zip(blocks, sides, strict=True)]
             )
-            rows = prod(x for x, y in zip(blocks, sides, strict=True) if y == Side.ROW)
+            rows = prod(x for x, y in zip(blocks, sides, strict=True) if y == TermSide.ROW)
             step_bytes = (columns * self._parts * self._lanes + rows) * self._size
             limit = min(limit, max(8, self._machine.l2_bytes * 2 // 5 // step_bytes))
-        depths = [sum(view.products[x.product].depth_count for x in y) for y in self._splits]
-        return min(limit, max(depths, default=1))
+        k_extents = [
+            sum(view.products[x.product].depth_count for x in y) for y in self._term_groups
+        ]
+        return min(limit, max(k_extents, default=1))
 
     def _fetch_cycles(
-        self, tensor: Tensor, blocks: Sequence[int], depth: Sequence[tuple[int, int]]
+        self, tensor: Tensor, blocks: Sequence[int], k: Sequence[tuple[int, int]]
     ) -> float:
-        """For one of its elements."""
+        """Returns the cycles to fetch one element of a tensor."""
         axes = [(abs(tensor.strides[at]), blocks[at]) for at in tensor.spans]
         run = itemsize = tensor.dtype.itemsize
-        for stride, size in sorted([*axes, *depth]):
+        for stride, size in sorted([*axes, *k]):
             if stride >= run + LINE_BYTES:
                 break
             run += (size - 1) * stride
@@ -173,34 +179,38 @@ class Candidate:
             / level.bytes_per_cycle
         )
 
-    def _estimate(self, blocks: Sequence[int]) -> Estimate:
+    def _estimate(self, blocks: Sequence[int]) -> CpuEstimate:
         view, lanes, along = self._view, self._lanes, self._along
         counts = self._counts(blocks)
         sizes = [extent / count for extent, count in zip(view.extents, counts, strict=True)]
         sizes[along] = ceil_div(view.extents[along], lanes) / counts[along]
-        vectors, pass_depth = prod(sizes), self._pass_depth(blocks)
+        vectors, kc = prod(sizes), self._kc(blocks)
         arithmetic = memory = traffic = 0.0
         rearranging = _CYCLES_PER_TILE + vectors * (
             self._each_vector + _CYCLES_PER_ROW / sizes[along]
         )
-        for split in self._splits:
+        for group in self._term_groups:
             rows = prod(
-                x for x, side in zip(sizes, split[0].sides, strict=True) if side == Side.ROW
+                x for x, side in zip(sizes, group[0].sides, strict=True) if side == TermSide.ROW
             )
-            slots = vectors / rows
-            _, step, tiles = best_tile(self._machine.isa, round(rows), max(1, round(slots)))
-            depth = sum(view.products[term.product].depth_count for term in split)
-            arithmetic += vectors * depth * self._parts * step
-            rearranging += vectors * ceil_div(depth, pass_depth) * (2.5 + 25 * tiles)
+            column_vectors = vectors / rows
+            _, step, tiles = best_tile(
+                self._machine.isa, round(rows), max(1, round(column_vectors))
+            )
+            k = sum(view.products[term.product].depth_count for term in group)
+            arithmetic += vectors * k * self._parts * step
+            rearranging += vectors * ceil_div(k, kc) * (2.5 + 25 * tiles)
             rearranging += (
-                depth * (ceil_div(round(rows), lanes) + slots * self._parts) * (2 + lanes / 2)
+                k * (ceil_div(round(rows), lanes) + column_vectors * self._parts) * (2 + lanes / 2)
             )
-            for term in split:
+            for term in group:
                 product = view.products[term.product]
-                rearranging += _CYCLES_PER_PIECE * ceil_div(product.depth_count, pass_depth)
+                rearranging += _CYCLES_PER_K_BLOCK * ceil_div(product.depth_count, kc)
                 for at, factor in enumerate(product.factors):
-                    elements = product.depth_count * (slots * lanes if at == term.b else rows)
-                    steps = [(abs(x.strides[at]), min(x.extent, pass_depth)) for x in product.depth]
+                    elements = product.depth_count * (
+                        column_vectors * lanes if at == term.b else rows
+                    )
+                    steps = [(abs(x.strides[at]), min(x.extent, kc)) for x in product.depth]
                     memory += elements * self._fetch_cycles(factor, blocks, steps)
                     traffic += elements * factor.dtype.itemsize
         for tensor in self._direct:
@@ -211,39 +221,38 @@ class Candidate:
             kept = prod(x for at, x in enumerate(blocks) if at not in view.reduced)
             rearranging += kept * len(view.results) * (3 * lanes if along in view.reduced else 3)
         tiles = prod(counts)
-        return Estimate(arithmetic * tiles, rearranging * tiles, memory * tiles, traffic * tiles)
+        return CpuEstimate(arithmetic * tiles, rearranging * tiles, memory * tiles, traffic * tiles)
 
-    def _depth_blocks(self, product: Product, b: int, room: int) -> tuple[tuple[Axis, int], ...]:
-        """Whole axes while they fit, in B's order; then a part of one."""
+    def _k_blocks(self, product: Product, b: int, budget: int) -> tuple[tuple[Axis, int], ...]:
+        """Blocks K in B's order: whole axes while they fit, and then a part of one."""
         axes = []
         for axis in sorted(product.depth, key=lambda x: abs(x.strides[b])):
-            block = ceil_div(axis.extent, ceil_div(axis.extent, room))
+            block = ceil_div(axis.extent, ceil_div(axis.extent, budget))
             axes.append((axis, block))
-            room = room // block if block == axis.extent else 1
+            budget = budget // block if block == axis.extent else 1
         return tuple(axes)
 
-    def schedule(self) -> FusedSchedule:
+    def schedule(self) -> CpuFusedSchedule:
         view, blocks, counts = self._view, self.blocks, self._counts(self.blocks)
-        pass_depth = self._pass_depth(blocks)
-        splits = []
-        for split in self._splits:
-            sides = split[0].sides
-            rows = prod(x for x, y in zip(blocks, sides, strict=True) if y == Side.ROW)
+        kc = self._kc(blocks)
+        term_groups = []
+        for group in self._term_groups:
+            sides = group[0].sides
+            rows = prod(x for x, y in zip(blocks, sides, strict=True) if y == TermSide.ROW)
             tile = best_tile(self._machine.isa, rows, self._vectors(blocks) // rows)[0]
             terms = [
-                (x.product, x.b, self._depth_blocks(view.products[x.product], x.b, pass_depth))
-                for x in split
+                (x.product, x.b, self._k_blocks(view.products[x.product], x.b, kc)) for x in group
             ]
-            splits.append(Split(sides, tile, tuple(terms)))
+            term_groups.append(CpuTermGroup(sides, tile, tuple(terms)))
 
         reduced = prod(counts[at] for at in view.reduced)
         most_parts = max(1, (self._threads << 20) // view.part_bytes)
         ways = [
-            tasks.Divisible(prod(counts) // reduced, 0),
-            tasks.Divisible(min(reduced, most_parts), view.part_bytes / 4),
+            tasks.DivisibleGroup(prod(counts) // reduced, 0),
+            tasks.DivisibleGroup(min(reduced, most_parts), view.part_bytes / 4),
         ]
-        dealt = tasks.deal(ways, self.estimate.cycles, self._threads)
-        l3_share = self._machine.l3_bytes * 3 // 4 // dealt.threads
+        partition = tasks.partition(ways, self.estimate.cycles, self._threads)
+        l3_share = self._machine.l3_bytes * 3 // 4 // partition.threads
         largest = max(self._direct, key=view.bytes_of, default=None)
         order = sorted(
             range(len(blocks)),
@@ -253,18 +262,18 @@ class Candidate:
                 abs(largest.strides[at]) if largest and len(largest.spans) > 1 else -blocks[at],
             ),
         )
-        return FusedSchedule(
+        return CpuFusedSchedule(
             view,
             self._machine,
             tuple(order),
             tuple(blocks),
-            tuple(splits),
-            pass_depth,
+            tuple(term_groups),
+            kc,
             prefetches=self._bytes > self._machine.l2_bytes,
             panel_bytes=min(_MOST_PANEL_BYTES, max(2 * self._machine.l2_bytes, l3_share)),
-            kept_parts=dealt.parts[0],
-            depth_parts=dealt.parts[1],
-            threads=dealt.threads,
+            kept_parts=partition.parts[0],
+            k_splits=partition.parts[1],
+            threads=partition.threads,
             estimate=self.estimate,
-            cycles=dealt.cycles,
+            cycles=partition.cycles,
         )

@@ -1,28 +1,28 @@
-/* Accumulate: the register tile of the packed kernel, MR rows by NV vectors of columns.
+/* The GEMM microkernel, whose tile is MR rows by NV vectors of columns, and its macrokernel.
  *
- * B comes packed. A is read one element at a time at `row offset + depth offset`, which serves a
+ * B comes packed. A is read one element at a time at `row offset + K offset`, which serves a
  * packed copy and the tensor itself alike. A complex product is two real ones: B's vectors come in
  * pairs, b and i * b, for the real and the imaginary part of A.
  *
- * A file before this one says where finished sums go, with `destination` and `put_away`.
+ * A file before this one says where finished sums go, with `destination` and `write_back`.
  */
-#include "prefetch.h"
+#include "kernels/prefetch.h"
 
 enum { STEPS_PER_BURST = 32 };
 
-/* One block of rows times one block of columns, over one block of depth. */
+/* One block of rows times one block of columns, over one block of K. */
 typedef struct {
     const char *a;
-    const int64_t *a_rows, *a_depth;
+    const int64_t *a_rows, *a_steps;
     const vec *b;
-    int64_t b_pitch, depth;
-    int64_t unrolled_depth; /* a multiple of 4; 0 unless A is packed */
+    int64_t b_pitch, kc;
+    int64_t unrolled_kc; /* This is a multiple of 4, and 0 unless A is packed. */
 
     destination to;
     prefetcher ahead;
 } product;
 
-/* One step of depth: the elements of A at `a_offset`, times the vectors of B at `b_offset`. */
+/* Adds one step of K: the elements of A at `a_offset`, times B's vectors at `b_offset`. */
 INLINE void multiply_step(const int mr, const int nv, const char *const a[], int64_t a_offset,
                           const char *const b[], int64_t b_offset, vec sums[]) {
     UNROLL for (int part = 0; part < PARTS; part++) {
@@ -44,15 +44,15 @@ INLINE void multiply_step(const int mr, const int nv, const char *const a[], int
     }
 }
 
-/* A core that is shared runs out of instruction slots first, so the largest tiles also have this
- * loop, which is unrolled and needs no depth table. Leaves `b` at the first step that it left. */
+/* A shared core runs out of issue slots first, so the largest tiles also have this loop, which
+ * is unrolled and needs no table of K. It leaves `b` at the next step. */
 INLINE void multiply_packed_steps(const int mr, const int nv, product *job, const char *const a[],
                                   const char *b[], vec sums[]) {
     enum { STEPS = 4 / PARTS };
-    for (int64_t offset = 0; offset < job->unrolled_depth * VECTOR_BYTES;) {
+    for (int64_t offset = 0; offset < job->unrolled_kc * VECTOR_BYTES;) {
         prefetch_some(&job->ahead);
         const int64_t end =
-            smaller(offset + STEPS_PER_BURST * VECTOR_BYTES, job->unrolled_depth * VECTOR_BYTES);
+            smaller(offset + STEPS_PER_BURST * VECTOR_BYTES, job->unrolled_kc * VECTOR_BYTES);
         do {
             UNROLL for (int i = 0; i < STEPS; i++) {
                 multiply_step(mr, nv, a, offset + i * VECTOR_BYTES, b, i * PARTS * VECTOR_BYTES,
@@ -68,15 +68,15 @@ INLINE void multiply_packed_steps(const int mr, const int nv, product *job, cons
     }
 }
 
-/* `at` counts bytes of the depth table, so that one register indexes both that and B. */
+/* `at` counts bytes of the table of K, so that one register indexes both that and B. */
 INLINE void multiply_listed_steps(const int mr, const int nv, product *job, const char *const a[],
                                   const char *const b[], int64_t first, vec sums[]) {
-    const char *depth_table = (const char *)(job->a_depth + first);
-    for (int64_t at = 0; at < (job->depth - first) * 8;) {
+    const char *k_offsets = (const char *)(job->a_steps + first);
+    for (int64_t at = 0; at < (job->kc - first) * 8;) {
         prefetch_some(&job->ahead);
-        const int64_t end = smaller(at + STEPS_PER_BURST * 8, (job->depth - first) * 8);
+        const int64_t end = smaller(at + STEPS_PER_BURST * 8, (job->kc - first) * 8);
         do {
-            multiply_step(mr, nv, a, READ_AS(int64_t, depth_table + at), b,
+            multiply_step(mr, nv, a, READ_AS(int64_t, k_offsets + at), b,
                           at * (PARTS * VECTOR_BYTES / 8), sums);
             at += 8;
             OPAQUE(at);
@@ -84,24 +84,24 @@ INLINE void multiply_listed_steps(const int mr, const int nv, product *job, cons
     }
 }
 
-INLINE void multiply_tile(const int mr, const int nv, product *job, const char *const a[],
-                          int64_t row, int64_t first_slot) {
+INLINE void microkernel(const int mr, const int nv, product *job, const char *const a[],
+                        int64_t row, int64_t first_vector) {
     vec sums[MAX_MR * MAX_NV];
     UNROLL for (int at = 0; at < mr * nv; at++) sums[at] = (vec){0};
     const char *b[MAX_NV];
     UNROLL for (int v = 0; v < nv; v++) {
-        b[v] = (const char *)(job->b + (first_slot + v) * job->b_pitch);
+        b[v] = (const char *)(job->b + (first_vector + v) * job->b_pitch);
         OPAQUE(b[v]);
     }
     const bool is_largest = nv > 1 && (mr == MAX_MR || (mr + 1) * nv > ACCUMULATORS);
     if (is_largest) multiply_packed_steps(mr, nv, job, a, b, sums);
-    multiply_listed_steps(mr, nv, job, a, b, is_largest ? job->unrolled_depth : 0, sums);
-    put_away(mr, nv, &job->to, row, first_slot, sums);
+    multiply_listed_steps(mr, nv, job, a, b, is_largest ? job->unrolled_kc : 0, sums);
+    write_back(mr, nv, &job->to, row, first_vector, sums);
 }
 
 /* A tile's rows of A stay in L1 while the columns of B stream past them from L2. */
-INLINE void multiply_tiles(const int mr, const int nv, product *job, const strip *rows,
-                           const strip *columns) {
+INLINE void microkernel_loops(const int mr, const int nv, product *job, const strip *rows,
+                              const strip *columns) {
     for (int64_t row = rows->first; row < rows->first + rows->count * mr; row += mr) {
         const char *a[MAX_MR];
         UNROLL for (int r = 0; r < mr; r++) {
@@ -109,32 +109,33 @@ INLINE void multiply_tiles(const int mr, const int nv, product *job, const strip
             OPAQUE(a[r]);
         }
         for (int64_t s = columns->first; s < columns->first + columns->count * nv; s += nv)
-            multiply_tile(mr, nv, job, a, row, s);
+            microkernel(mr, nv, job, a, row, s);
     }
 }
 
-/* EACH_TILE, from the preamble, lists every tile that fits the registers. */
-#define DEFINE_TILE(mr, nv)                                                                        \
+/* EACH_MICROKERNEL, from the preamble, lists every tile that fits the registers. */
+#define DEFINE_MICROKERNEL(mr, nv)                                                                 \
     static void multiply_##mr##x##nv(product *job, const strip *rows, const strip *columns) {      \
-        multiply_tiles(mr, nv, job, rows, columns);                                                \
+        microkernel_loops(mr, nv, job, rows, columns);                                             \
     }
-#define LIST_TILE(mr, nv) [mr][nv] = multiply_##mr##x##nv,
+#define LIST_MICROKERNEL(mr, nv) [mr][nv] = multiply_##mr##x##nv,
 
-EACH_TILE(DEFINE_TILE)
+EACH_MICROKERNEL(DEFINE_MICROKERNEL)
 
-static void (*const tile_kernels[MAX_MR + 1][MAX_NV + 1])(product *, const strip *,
-                                                          const strip *) = {EACH_TILE(LIST_TILE)};
+static void (*const microkernels[MAX_MR + 1][MAX_NV + 1])(product *, const strip *,
+                                                          const strip *) = {
+    EACH_MICROKERNEL(LIST_MICROKERNEL)};
 
 /* Multiplies all rows by the tiles of columns numbered from `first` up to `end`. */
-INLINE void multiply_block(product *job, const tiling *rows, const tiling *columns, int64_t first,
-                           int64_t end) {
+INLINE void macrokernel(product *job, const tiling *rows, const tiling *columns, int64_t first,
+                        int64_t end) {
     for (const strip *r = rows->strips; r < rows->strips + 2 && r->count; r++) {
         int64_t before = 0;
         for (const strip *c = columns->strips; c < columns->strips + 2; before += c->count, c++) {
             int64_t from = first > before ? first - before : 0,
                     to = smaller(end - before, c->count);
             if (from < to)
-                tile_kernels[r->size][c->size](
+                microkernels[r->size][c->size](
                     job, r, &(strip){c->first + from * c->size, to - from, c->size});
         }
     }

@@ -1,4 +1,4 @@
-"""How the fused kernel runs one view: its plan (see kernels/fused.c) and its key."""
+"""The fused kernel's schedule: how it runs one view."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,39 +10,39 @@ from einsmith.ir.layouts import dense_strides
 from einsmith.planning.fused_view import FusedView, Tensor
 from einsmith.planning.view import Axis
 from einsmith.targets.cpu.machine import Machine
-from einsmith.targets.cpu.schedule import Estimate
-from einsmith.targets.cpu.source import Fusion, KernelKey
+from einsmith.targets.cpu.schedule import CpuEstimate
+from einsmith.targets.cpu.source import FusedStructure, KernelKey
 
 
-class Side(IntEnum):
+class TermSide(IntEnum):
     UNSPLIT = 0
     ROW = 1
     COLUMN = 2
 
 
-class Split(NamedTuple):
+class CpuTermGroup(NamedTuple):
     """Terms of one sum that split the indices alike."""
 
-    sides: tuple[Side, ...]
+    sides: tuple[TermSide, ...]
     tile: tuple[int, int]
-    # Each term's number, which of its factors is B, and the axes of its depth with their blocks.
+    # Each term has its number, the factor that is B, and its K axes with their blocks.
     terms: tuple[tuple[int, int, tuple[tuple[Axis, int], ...]], ...]
 
 
 @dataclass(frozen=True, slots=True)
-class FusedSchedule:
+class CpuFusedSchedule:
     view: FusedView
     machine: Machine
-    order: tuple[int, ...]  # of the view's indices in a tile, that of the vectors first
+    order: tuple[int, ...]  # A tile nests the view's indices so, with the vectors' first.
     blocks: tuple[int, ...]
-    splits: tuple[Split, ...]
-    pass_depth: int
+    term_groups: tuple[CpuTermGroup, ...]
+    kc: int
     prefetches: bool
-    panel_bytes: int  # for each thread to keep packed operands in
+    panel_bytes: int  # Each thread may keep this many bytes of packed operands.
     kept_parts: int
-    depth_parts: int  # of the reduced results
+    k_splits: int  # Each reduced result is summed in this many parts.
     threads: int
-    estimate: Estimate
+    estimate: CpuEstimate
     cycles: float
 
     @property
@@ -55,45 +55,45 @@ class FusedSchedule:
         operand = next((x.factors[0].dtype for x in view.products), view.sum_type)
         result = next((x.tensor.dtype for x in view.results if not x.is_reduced), view.sum_type)
         results = tuple((x.value, x.is_reduced) for x in view.results)
-        fusion = Fusion(len(view.indices), len(view.products), view.sum_count, results)
+        fusion = FusedStructure(len(view.indices), len(view.products), view.sum_count, results)
         reads = tuple(x.dtype for x in view.reads)
         return KernelKey(
             "fused", (operand, operand, result), self.machine.isa, extra_dtypes=reads, fusion=fusion
         )
 
     def fields(self) -> dict[str, Any]:
-        """Nested as in the kernel's `plan`."""
+        """Returns the members of the kernel's `plan` struct, nested as in passes.h."""
         view = self.view
         firsts = list(accumulate((len(x.factors) for x in view.products), initial=0))
         terms: list[Any] = []
         axes: list[Any] = []
-        for split in self.splits:
-            for at, (number, b, depth) in enumerate(split.terms):
+        for group in self.term_groups:
+            for at, (number, b, k) in enumerate(group.terms):
                 product = view.products[number]
                 a = 1 - b if len(product.factors) == 2 else None
                 terms.append(
                     {
                         "sum": product.sum,
                         "is_like_last": int(at > 0),
-                        "mr": split.tile[0],
-                        "nv": split.tile[1],
-                        "sides": self._ordered(split.sides),
+                        "mr": group.tile[0],
+                        "nv": group.tile[1],
+                        "sides": self._ordered(group.sides),
                         "tensors": [-1 if a is None else firsts[number] + a, firsts[number] + b],
                         "operands": [
                             self._strided(None if x is None else product.factors[x]) for x in (a, b)
                         ],
-                        "depth": [len(axes), len(depth), 0, 1, 1],
+                        "k": [len(axes), len(k), 0, 1, 1],
                         "scale": [float(product.scale.real), float(product.scale.imag)],
                     }
                 )
                 axes += [
                     [axis.extent, block, [0 if a is None else axis.strides[a], axis.strides[b], 0]]
-                    for axis, block in depth
+                    for axis, block in k
                 ]
         return {
             "kept_parts": self.kept_parts,
-            "reduced_parts": self.depth_parts,
-            "pass_depth": self.pass_depth,
+            "k_splits": self.k_splits,
+            "kc": self.kc,
             "prefetches": int(self.prefetches),
             "panel_bytes": self.panel_bytes,
             "first_read": firsts[-1],
@@ -103,7 +103,7 @@ class FusedSchedule:
         }
 
     def _no_term(self) -> list[Any]:
-        """An array cannot be empty."""
+        """Returns a term of zeros, since an array in C cannot be empty."""
         none = self._strided(None)
         return [0, 0, 0, 0, none[0], [0, 0], [none, none], [0] * 5, [0.0, 0.0]]
 
@@ -132,7 +132,7 @@ class FusedSchedule:
         }
 
     def _dense(self, lacking: frozenset[int]) -> tuple[list[int], int]:
-        """The strides and the bytes of a tile without those indices. Rows are whole vectors."""
+        """Returns the strides and bytes of a tile that lacks some indices, in whole vectors."""
         size, vector_bytes = self.view.sum_type.itemsize, self.machine.isa.vector_bytes
         shape = [1 if at in lacking else self.blocks[at] for at in self.order]
         shape[0] += -shape[0] % (vector_bytes // size)

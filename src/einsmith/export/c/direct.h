@@ -1,8 +1,8 @@
-/* What launching needs to know of the window kernel, whose extents are always the planned ones. */
+/* What launching needs to know of the direct kernel, whose extents are always the planned ones. */
 #include "run.h"
 
 enum { GROUPS = 2 };
-#define EACH_GROUP(p) &p->outputs, &p->depth
+#define EACH_GROUP(p) &p->outputs, &p->k
 #define PART_BYTES(p) 0
 
 INLINE void fit_kernel(plan *p) { (void)p; }

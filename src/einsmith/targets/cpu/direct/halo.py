@@ -1,4 +1,4 @@
-"""The copy that the window kernel makes of what a block's windows cover (kernels/halo.h)."""
+"""The copy that the direct kernel makes of what a block's windows cover (halo.h)."""
 
 from dataclasses import replace
 from math import gcd, prod
@@ -8,14 +8,15 @@ from einsmith.integers import ceil_div
 from einsmith.planning.view import A, Axis, B, Bound, View
 from einsmith.targets.cpu.geometry import Blocks, Geometry, fetched_bytes
 from einsmith.targets.cpu.machine import LINE_BYTES
-from einsmith.targets.cpu.schedule import Dimension, Halo
-from einsmith.targets.cpu.source import WINDOW_DIMENSIONS
+from einsmith.targets.cpu.schedule import Halo, HaloDimension
+from einsmith.targets.cpu.source import HALO_DIMENSIONS
 
-_Source = int | Axis  # of a dimension: a bound by its number, or an axis that has none
+# A dimension comes from a bound, given by its number, or from an axis that has no bound.
+_Source = int | Axis
 
 
-def thinned(view: View) -> View:
-    """Without the positions that no window reaches, as where stride and dilation are both 2."""
+def without_unread_positions(view: View) -> View:
+    """Drops the positions that no window reaches, as where stride and dilation are both 2."""
     steps = [gcd(*(x.moves[at] for x in view.axes)) or 1 for at in range(len(view.bounds))]
     batch, m, n, k = (
         tuple(x._replace(moves=tuple(map(floordiv, x.moves, steps))) for x in axes)
@@ -47,8 +48,8 @@ def _move(axis: Axis, source: _Source) -> int:
     return int(axis == source) if isinstance(source, Axis) else axis.moves[source]
 
 
-class Copy:
-    """Of tensor `a`, for blocks that span three axes: the lanes, the rows and the planes."""
+class HaloCopy:
+    """The copy of tensor `a` for blocks that span three axes: the lanes, rows and planes."""
 
     def __init__(self, g: Geometry, a: int, spanned: list[Axis]) -> None:
         self._g, self._a, self._spanned = g, a, spanned
@@ -75,7 +76,7 @@ class Copy:
         spans = [*zip(self._spanned, blocks, strict=True), *((x, x.extent) for x in self.taps)]
         turned = [tap for tap in g.view.k if min(tap.moves) < 0]
         phases, pitch = _move(self._spanned[0], self._sources[0]), g.scalar_bytes
-        dimensions: list[Dimension] = []
+        dimensions: list[HaloDimension] = []
         for source in self._sources:
             bound = (
                 Bound(0, 0, source.extent) if isinstance(source, Axis) else g.view.bounds[source]
@@ -83,33 +84,35 @@ class Copy:
             start = bound.start + sum(_move(x, source) * (x.extent - 1) for x in turned)
             length = 1 + sum(_move(axis, source) * (size - 1) for axis, size in spans)
             length = length if dimensions else ceil_div(length, phases)
-            dimensions.append(Dimension(start, bound.extent, length, self._stride(source), pitch))
+            dimensions.append(
+                HaloDimension(start, bound.extent, length, self._stride(source), pitch)
+            )
             pitch *= length
             pitch += -pitch % g.machine.isa.vector_bytes
         dimensions[0] = dimensions[0]._replace(pitch=pitch)
-        dimensions += [Dimension(0, 1, 1, 0, 0)] * (WINDOW_DIMENSIONS - len(dimensions))
+        dimensions += [HaloDimension(0, 1, 1, 0, 0)] * (HALO_DIMENSIONS - len(dimensions))
         in_a, in_b = (sum(x.strides[t] * (x.extent - 1) for x in turned) for t in (a, A + B - a))
         # The last vector that is written or read may reach past the end.
         size = pitch * phases + LINE_BYTES
         return Halo((in_a, in_b), self.sliding_taps, phases, size, tuple(dimensions))
 
     def in_dimensions(self, axes: list[Axis]) -> tuple[Axis, ...]:
-        """With moves along the copy's dimensions, in place of the view's bounds."""
-        unused = (0,) * (WINDOW_DIMENSIONS - len(self._sources))
+        """Returns the axes with moves along the copy's dimensions, not the view's bounds."""
+        unused = (0,) * (HALO_DIMENSIONS - len(self._sources))
         return tuple(
             x._replace(moves=(*(_move(x, source) for source in self._sources), *unused))
             for x in axes
         )
 
     def fetched(self, halo: Halo) -> int:
-        """The bytes that a block brings into the cache."""
+        """Returns the bytes that one block brings into the cache."""
         row, *others = halo.dimensions
         lengths = [(row, row.length * halo.phases), *((x, x.length) for x in others)]
         box = [(x.stride, min(length, x.extent)) for x, length in lengths]
         return fetched_bytes(box, self._g.itemsize[self._a])[1]
 
     def cycles(self, halo: Halo) -> float:
-        """For one block. The cases are those of `copy_box`."""
+        """Returns the cycles to copy one block. The cases are those of `copy_box` in halo.h."""
         g, (row, next_row, *_) = self._g, halo.dimensions
         size, is_native = g.itemsize[self._a], g.native[self._a]
         vectors, spacing = ceil_div(row.length, g.lanes), row.stride * halo.phases / size
@@ -117,7 +120,7 @@ class Copy:
         def transposing(rows: int) -> float:
             if rows == spacing == 3 and row.length >= g.lanes and g.machine.isa.masked_stores:
                 return 10 + vectors * 3
-            return (30 + ceil_div(rows, g.piece_lanes) * vectors * (6 + 1.2 * g.lanes)) / rows
+            return (30 + ceil_div(rows, g.per_lane128) * vectors * (6 + 1.2 * g.lanes)) / rows
 
         if spacing == 1 or (spacing == 2 and is_native):
             each_row = 4 + vectors * 2.5 * spacing

@@ -1,0 +1,1 @@
+"""The direct convolution kernel, for layers with few channels in a group."""

@@ -1,0 +1,1 @@
+"""The GEMM kernel, which runs a contraction as blocked matrix products."""

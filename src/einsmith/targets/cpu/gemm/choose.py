@@ -1,0 +1,315 @@
+"""Lists the GEMM kernel's candidate schedules, and estimates their cost."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+from einsmith.integers import ceil_div
+from einsmith.planning.view import A, B, C
+from einsmith.targets.cpu import tasks
+from einsmith.targets.cpu.gemm.batches import interleaved_entries
+from einsmith.targets.cpu.gemm.blocks import (
+    GemmRoles,
+    choose_blocks,
+    least_parts,
+    wants_non_temporal_stores,
+    with_nearby_batches,
+)
+from einsmith.targets.cpu.geometry import TENSORS, Blocks, Geometry, product_of
+from einsmith.targets.cpu.lanes import (
+    VectorLayout,
+    lay_out_vectors,
+    load_cycles,
+    staged_store_cycles,
+    store_cycles,
+    vector_layouts,
+    with_stalls,
+)
+from einsmith.targets.cpu.machine import DRAM, LINE_BYTES
+from einsmith.targets.cpu.microkernels import best_tile
+from einsmith.targets.cpu.schedule import EXPOSED_SHARE, CpuEstimate, CpuSchedule, OperandAccess
+
+_CYCLES_PER_TILE = 22
+_CYCLES_PER_BLOCK = 70
+_CYCLES_PER_BATCH_ENTRY = 30
+_CYCLES_PER_SHORT_RUN = 2
+_LONG_PACKING = 0.3  # Packing is long if it takes this share of the microkernels' time.
+_GROUP_NAMES = ("batch", "rows", "columns", "k")
+
+
+def gemm_candidates(
+    g: Geometry, threads: int
+) -> Iterator[tuple[float, Callable[[], "GemmCandidate"]]]:
+    """Yields a lower bound on each candidate's cycles, and a function that builds it.
+
+    Either operand may supply the vectors, which follow its own order or the result's.
+    """
+    if not g.m_axes or not g.n_axes:
+        return
+    memory = sum(g.bytes) / g.first_level.bytes_per_cycle
+    entries = interleaved_entries(g)
+    for a, b, rows, columns in ((A, B, g.m_axes, g.n_axes), (B, A, g.n_axes, g.m_axes)):
+        m, n, k = g.count(rows), g.count(columns), g.count(g.k_axes)
+        if n * 2 < min(g.lanes, m):
+            continue
+        vectors = g.batches * ceil_div(n, g.lanes)
+        arithmetic = vectors * m * k * g.parts * best_tile(g.machine.isa, min(m, 24), 24)[1]
+        by_axis = {g.fastest[t]: t for t in (b, C) if g.fastest[t] in columns}
+        for axis, lead in by_axis.items() or [(-1, C)]:
+            packing = k * g.parts * (2 if axis == g.fastest[b] else 3)
+            storing = m * (2 if axis == g.fastest[C] else 6)
+            roles = GemmRoles(a, b, rows, g.ordered_by(lead, columns))
+            moving = with_stalls(vectors * (packing + storing), arithmetic)
+            at_best = CpuEstimate(arithmetic, moving, memory, 0)
+            yield at_best.cycles, partial(_better_batched, g, roles, lead, entries, threads)
+
+
+def _better_batched(
+    g: Geometry, roles: GemmRoles, lead: int, entries: Blocks, threads: int
+) -> "GemmCandidate":
+    """Interleaved matrices share a block, unless their smaller blocks then cost more."""
+    together = GemmCandidate(g, roles, lead, entries, threads)
+    if max(entries) == 1 or together.estimate.bound != "arithmetic":
+        return together
+    alone = GemmCandidate(g, roles, lead, [1] * len(entries), threads)
+    return min(together, alone, key=lambda x: x.estimate.cycles)
+
+
+class _ColumnOption(NamedTuple):
+    """One way to lay the columns into vectors, with its cycles."""
+
+    cycles: float
+    arithmetic: float
+    packing_b: float
+    write_back: float
+    tile: tuple[int, int]
+    stages_c: bool
+    lanes: VectorLayout
+
+
+class GemmCandidate:
+    def __init__(
+        self, g: Geometry, roles: GemmRoles, lead: int, entries: Blocks, threads: int
+    ) -> None:
+        self._g, self._a, self._b = g, roles.a, roles.b
+        a, b = roles.a, roles.b
+        self._blocks = blocks = choose_blocks(g, roles, entries, threads)
+        self._batch = g.ordered_by(_most_interleaved(g), g.batch_axes, g.heaviest)
+        self._entries = product_of(blocks, g.batch_axes)
+        follows_a = g.fastest[C] not in roles.rows and g.fastest[a] in roles.rows
+        rows = g.ordered_by(a if follows_a or g.weights[a] > g.weights[C] else C, roles.rows)
+        self._k_axes = (
+            g.ordered_by(b, g.k_axes, a)
+            if g.fastest[b] in g.k_axes
+            else g.ordered_by(a, g.k_axes, b)
+        )
+        self._m, self._k = g.count(rows), g.count(g.k_axes)
+        self._mc, self._kc = product_of(blocks, rows), product_of(blocks, g.k_axes)
+        self._counts = (
+            g.block_count(rows, blocks),
+            g.block_count(roles.columns, blocks),
+            g.block_count(g.k_axes, blocks),
+        )
+        rank, adjacent = g.adjacent(a, rows, blocks)
+        self._rows = lay_out_vectors(g, rows, blocks, rank if adjacent >= g.lanes else len(rows))
+        self._non_temporal = wants_non_temporal_stores(g, roles.columns[0], blocks)
+        then = b if g.weights[b] * 4 > g.weights[C] else C
+        self._columns = min(
+            map(self._option_for, vector_layouts(g, roles.columns, lead, then, blocks))
+        )
+
+        packing = self._load_cycles(a, self._rows) + 0.7
+        self._packing_a = g.batches * self._k * self._rows.total_vectors * packing
+        self._reading_a = g.batches * self._k * self._m * self._cycles_in_place()
+        self._packs_a = not g.native[a] or self._packing_a < self._reading_a
+        one_vector_bytes = self._entries * g.machine.isa.vector_bytes
+        self._row_bytes = self._columns.lanes.vectors * one_vector_bytes
+        self._packed_a_bytes = (
+            self._packs_a * self._rows.vectors * (self._kc + 8) * one_vector_bytes
+        )
+        self._least_parts = least_parts(
+            g, roles.rows, self._counts, self._mc, self._row_bytes, self._packed_a_bytes
+        )
+        self.estimate, self._cycles_per_part = self._estimate()
+
+    def _load_cycles(self, tensor: int, lanes: VectorLayout) -> float:
+        """Returns the cycles to pack one vector. Batch entries count as further vectors."""
+        if self._entries > 1:
+            lanes = lanes._replace(order=lanes.order + self._batch)
+        return load_cycles(self._g, tensor, lanes, self._k_axes, self._blocks)
+
+    def _store_cycles(self, lanes: VectorLayout) -> tuple[float, bool]:
+        """Returns the cycles to store one vector, and whether the block is staged for that."""
+        g, blocks = self._g, self._blocks
+        direct = store_cycles(g, lanes, self._rows.order, blocks, has_chains=False)
+        if direct > g.lanes:  # Each lane may then wait for a cache line of its own.
+            direct += 0.7 * g.lanes * min(1, g.spacing[C][lanes.order[0]] / LINE_BYTES) ** 2
+        staged_bytes = self._entries * self._mc * lanes.vectors * g.machine.isa.vector_bytes
+        if direct < 4 or not g.native[C] or staged_bytes > min(g.machine.l2_bytes, 2 << 20):
+            return direct, False
+        return min((direct, False), (staged_store_cycles(g, lanes, blocks), True))
+
+    def _option_for(self, lanes: VectorLayout) -> _ColumnOption:
+        g = self._g
+        row_blocks, _, k_blocks = self._counts
+        mc = ceil_div(self._m, row_blocks) if row_blocks < 4 else self._mc
+        tile, step_cycles, tiles = best_tile(g.machine.isa, mc, lanes.vectors, self._non_temporal)
+        vectors = g.batches * self._m * lanes.total_vectors
+        arithmetic = vectors * self._k * g.parts * step_cycles
+        load = self._load_cycles(self._b, lanes) + 6 / min(self._kc, 8)
+        packing = g.batches * lanes.total_vectors * self._k * g.parts * load
+        between_blocks = k_blocks * _CYCLES_PER_TILE * tiles + 2.5 * (k_blocks - 1)
+        store, stages_c = self._store_cycles(lanes)
+        write_back = vectors * (store + between_blocks)
+        cycles = arithmetic + packing + write_back
+        return _ColumnOption(cycles, arithmetic, packing, write_back, tile, stages_c, lanes)
+
+    def _cycles_in_place(self) -> float:
+        """Returns the cycles, for each element of A, that it costs to leave A unpacked."""
+        g, a, blocks = self._g, self._a, self._blocks
+        rows, k_axes = (
+            [at for at in x if blocks[at] > 1] for x in (self._rows.order, self._k_axes)
+        )
+        along_k = g.adjacent(a, g.ordered_by(a, k_axes, self._b), blocks)[1]
+        along_rows = min(g.adjacent(a, rows, blocks)[1], 4)
+        per_line = min(LINE_BYTES // g.itemsize[a], max(along_k, along_rows))
+        panels = self._columns.lanes.total_vectors / self._columns.tile[1]
+        is_refetched = g.bytes[a] > g.machine.l2_bytes // 2
+        if g.has_windows[a] and rows:
+            # A tile's windows overlap, so it has far fewer lines than a packed copy would.
+            height = min(self._columns.tile[0], blocks[rows[0]])
+            tile = [1 if at in rows else size for at, size in enumerate(blocks)]
+            tile[rows[0]] = height
+            lines, sets = g.lines(a, tile)
+            overflows = lines * LINE_BYTES > sets * g.machine.l1_bytes / 2
+            fetches = (self._counts[1] - 1) * is_refetched + overflows * panels
+            return 3 * fetches * lines / (height * self._kc) + 0.015 * panels
+        fetching = 3 / per_line * (self._counts[1] - 1) * is_refetched
+        fetching += 0.08 * panels * (self._mc >= 12)  # Only a packed A is unrolled.
+
+        # Strides with many factors of two crowd a tile's lines into few cache sets.
+        if along_k * g.itemsize[a] >= LINE_BYTES or not k_axes:
+            is_crowded = bool(rows) and g.spacing[a][rows[0]] % 2048 == 0
+            # Where K follows B, a line is left after each element, and gone by the next.
+            is_lost = is_crowded and k_axes and k_axes[0] != g.fastest[a]
+            return fetching + panels * (1.5 if is_lost else 0.06 * is_crowded)
+        stride = g.spacing[a][k_axes[0]] or LINE_BYTES
+        lines_kept = g.machine.l1_bytes / 2 / min(4096, max(LINE_BYTES, stride & -stride))
+        overflows = self._kc * 6 / min(per_line, 4) > lines_kept
+        return fetching + overflows * panels * 1.5 / min(per_line, 4)
+
+    def _estimate(self) -> tuple[CpuEstimate, tuple[float, float]]:
+        """Returns the estimate, and what each further range of rows or of columns would add."""
+        g, a, b, columns = self._g, self._a, self._b, self._columns
+        row_blocks, column_blocks, k_blocks = self._counts
+        row_parts, column_parts = self._least_parts
+        stages = g.block_count(g.batch_axes, self._blocks) * k_blocks * column_blocks
+        reach = with_nearby_batches(g, self._blocks)
+        runs = [g.run_bytes(tensor, reach) for tensor in TENSORS]
+        first = [g.pass_cycles(tensor, runs[tensor], g.first_level) for tensor in TENSORS]
+        first[C] *= 0.4 if self._non_temporal else 1.1
+        a_again, b_again = (g.pass_cycles(t, runs[t], g.own_level[t]) for t in (a, b))
+
+        b_passes = row_parts if stages > 1 else 1  # A thread keeps the last block that it packed.
+        moving = (
+            columns.packing_b * b_passes
+            + (self._packing_a * column_parts if self._packs_a else self._reading_a)
+            + columns.write_back
+            + _CYCLES_PER_BLOCK * stages * (row_blocks + row_parts)
+            + _CYCLES_PER_BATCH_ENTRY * stages * row_blocks * (self._entries - 1)
+        )
+        estimate = CpuEstimate(
+            arithmetic=columns.arithmetic,
+            rearranging=with_stalls(moving, columns.arithmetic)
+            + _CYCLES_PER_SHORT_RUN * self._short_runs(),
+            memory=sum(first) + b_again * (b_passes - 1) + a_again * (column_parts - 1),
+            traffic_bytes=g.bytes[a] * column_parts + g.bytes[b] * b_passes + g.bytes[C],
+        )
+        return estimate, (
+            (stages > 1) * (columns.packing_b + EXPOSED_SHARE * b_again),
+            self._packs_a * self._packing_a + EXPOSED_SHARE * a_again,
+        )
+
+    def _short_runs(self) -> float:
+        """Counts the runs shorter than a cache line, each of which brings a whole line to L1."""
+        runs = [self._g.run_bytes(tensor, self._blocks) for tensor in TENSORS]
+        return sum(x / run for x, run in zip(self._g.bytes, runs, strict=True) if run < LINE_BYTES)
+
+    def schedule(self, threads: int) -> CpuSchedule:
+        g, columns = self._g, self._columns.lanes
+        row_blocks, column_blocks, k_blocks = self._counts
+        ways = [
+            tasks.DivisibleGroup(g.block_count(g.batch_axes, self._blocks), 0),
+            tasks.DivisibleGroup(row_blocks, self._cycles_per_part[0], self._least_parts[0]),
+            tasks.DivisibleGroup(column_blocks, self._cycles_per_part[1], self._least_parts[1]),
+            tasks.split_k(g, k_blocks, threads),
+        ]
+        partition = tasks.partition(ways, self.estimate.cycles, threads)
+        orders = (self._batch, self._rows.order, columns.order, self._k_axes)
+        distances = [max([g.spacing[C][at] for at in ids], default=0) for ids in orders]
+        run_ranks = (0, self._rows.run_rank, columns.run_rank, 0)
+        strides = tasks.task_strides(partition.parts, distances)
+        stages_c = self._columns.stages_c
+        return CpuSchedule(
+            "gemm",
+            g.view,
+            g.machine,
+            swapped=self._a == B,
+            groups=tuple(
+                g.group(
+                    name, orders[at], self._blocks, run_ranks[at], partition.parts[at], strides[at]
+                )
+                for at, name in enumerate(_GROUP_NAMES)
+            ),
+            vector_group=2,
+            access=(
+                OperandAccess.PACKED if self._packs_a else OperandAccess.IN_PLACE,
+                OperandAccess.PACKED,
+            ),
+            prefetches=(self._prefetches(A), self._prefetches(B), self._prefetches(C)),
+            threads=partition.threads,
+            estimate=self.estimate,
+            cycles=partition.cycles,
+            interleaves_prefetch=(
+                self._interleaves_prefetch(self._a, self._packs_a * self._packing_a),
+                self._interleaves_prefetch(self._b, self._columns.packing_b),
+            ),
+            tile=self._columns.tile,
+            chunk_tiles=self._chunk_tiles(),
+            stages_c=stages_c,
+            prefetches_scratch=self._kept_bytes(partition.parts) > g.machine.l2_bytes // 2,
+            non_temporal=self._non_temporal and partition.parts[-1] == 1 and not stages_c,
+        )
+
+    def _prefetches(self, tensor: int) -> bool:
+        """Prefetching from a near L3 costs more than it saves, unless arithmetic hides it."""
+        g = self._g
+        is_near = g.machine.has_near_l3 and g.first_level is not DRAM
+        return g.is_beyond_l2(tensor) and (not is_near or self.estimate.bound == "arithmetic")
+
+    def _interleaves_prefetch(self, tensor: int, packing: float) -> bool:
+        """Says whether packing takes so long that memory would idle unless it prefetched too."""
+        is_far = self._g.own_level[tensor] is DRAM
+        return is_far and packing > _LONG_PACKING * (
+            self._columns.arithmetic + self._columns.write_back
+        )
+
+    def _kept_bytes(self, parts: list[int]) -> int:
+        """Returns the bytes of the packed rows and the partial sums that a task comes back to."""
+        rows, columns, k_axes = map(ceil_div, self._counts, parts[1:])
+        sums = (k_axes > 1) * columns * self._mc * self._row_bytes
+        return rows * ((columns > 1) * self._packed_a_bytes + sums)
+
+    def _chunk_tiles(self) -> int:
+        """A block of B that meets few rows, or outgrows L2, is multiplied a chunk at a time."""
+        g, l2 = self._g, self._g.machine.l2_bytes
+        one_vector_bytes = self._entries * self._kc * g.parts * g.machine.isa.vector_bytes
+        if self._counts[0] > 1 and one_vector_bytes * self._columns.lanes.vectors <= l2 * 3 // 5:
+            return self._columns.lanes.vectors
+        return max(1, l2 // 8 // (one_vector_bytes * self._columns.tile[1]))
+
+
+def _most_interleaved(g: Geometry) -> int:
+    """Returns the tensor whose order the batch follows, so that packing can transpose."""
+    crossing = [tensor for tensor in (A, B) if g.fastest[tensor] in g.batch_axes]
+    return max(crossing, key=g.weights.__getitem__, default=g.heaviest)

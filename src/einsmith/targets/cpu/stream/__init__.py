@@ -1,0 +1,1 @@
+"""The streaming kernel, for contractions with too little reuse to repay a GEMM."""
