@@ -102,7 +102,7 @@ int ladder(const float *x0, const float *x1, float *out, int64_t extent_a, int64
     return es_status;
 }
 
-/* Kernel 1 of 1, for step 1: the packed kernel. */
+/* Kernel 1 of 1, for step 1: the gemm kernel. */
 
 typedef float real;
 #define A_TYPE FLOAT32
@@ -128,7 +128,7 @@ typedef float real;
 #define ZIP_LOW 0, 8, 1, 9, 4, 12, 5, 13
 #define ZIP_HIGH 2, 10, 3, 11, 6, 14, 7, 15
 #define ACCUMULATORS 12
-#define EACH_TILE(X) \
+#define EACH_MICROKERNEL(X) \
     X(1, 1) X(2, 1) X(3, 1) X(4, 1) X(5, 1) X(6, 1) X(7, 1) X(8, 1) \
     X(1, 2) X(2, 2) X(3, 2) X(4, 2) X(5, 2) X(6, 2) \
     X(1, 3) X(2, 3) X(3, 3) X(4, 3)
@@ -144,7 +144,7 @@ typedef float real;
 #define ZIP_LOW 0, 4, 1, 5
 #define ZIP_HIGH 2, 6, 3, 7
 #define ACCUMULATORS 24
-#define EACH_TILE(X) \
+#define EACH_MICROKERNEL(X) \
     X(1, 1) X(2, 1) X(3, 1) X(4, 1) X(5, 1) X(6, 1) X(7, 1) X(8, 1) \
     X(1, 2) X(2, 2) X(3, 2) X(4, 2) X(5, 2) X(6, 2) X(7, 2) X(8, 2) \
     X(1, 3) X(2, 3) X(3, 3) X(4, 3) X(5, 3) X(6, 3) X(7, 3) X(8, 3)
@@ -160,7 +160,7 @@ typedef float real;
 #define ZIP_LOW 0, 4, 1, 5
 #define ZIP_HIGH 2, 6, 3, 7
 #define ACCUMULATORS 12
-#define EACH_TILE(X) \
+#define EACH_MICROKERNEL(X) \
     X(1, 1) X(2, 1) X(3, 1) X(4, 1) X(5, 1) X(6, 1) X(7, 1) X(8, 1) \
     X(1, 2) X(2, 2) X(3, 2) X(4, 2) X(5, 2) X(6, 2)
 #endif
@@ -185,17 +185,17 @@ typedef float real;
 
 /* ... functions.h ... */
 
-/* ... store.h ... */
+/* ... epilogue.h ... */
 
 /* ... staging.h ... */
 
-/* ... packed_tables.h ... */
+/* ... gemm_tables.h ... */
 
-/* ... put_away.h ... */
+/* ... write_back.h ... */
 
-/* ... tile.h ... */
+/* ... microkernel.h ... */
 
-/* ... packed.c ... */
+/* ... gemm.c ... */
 
 /* ... run.h ... */
 
@@ -203,7 +203,7 @@ typedef float real;
 
 /* ... launch_product.h ... */
 
-/* ... packed.h ... */
+/* ... gemm.h ... */
 
 /* out[i,j,a,b] = sum(x0[a,b,c,d] * x1[i,j,c,d]) */
 static void es_step_1(const es_tensors tensors, int64_t extent_a, int64_t extent_b,
@@ -223,8 +223,8 @@ static void es_step_1(const es_tensors tensors, int64_t extent_a, int64_t extent
         .packs_a = 0,
         .stages_c = 1,
         .prefetches_scratch = 0,
-        .bypasses_cache = 0,
-        .escorts = {0, 0},
+        .non_temporal = 0,
+        .interleaves_prefetch = {0, 0},
         .conjugates = {0, 0},
         .prefetches = {1, 0, 0},
         .part_bytes = 0,
@@ -237,7 +237,7 @@ static void es_step_1(const es_tensors tensors, int64_t extent_a, int64_t extent
             .parts = 1,
             .task_stride = 8,
         },
-        .depth = {.first_axis = 2, .rank = 1, .run_rank = 0, .parts = 1, .task_stride = 1},
+        .k = {.first_axis = 2, .rank = 1, .run_rank = 0, .parts = 1, .task_stride = 1},
         .axes = {
             {extent_a * extent_b, 24, {4 * extent_c * extent_d, 0, 4}}, /* ab */
             {

@@ -80,7 +80,7 @@ int layer(const float *x, const float *w, const float *b, float *y) {
     return es_status;
 }
 
-/* Kernel 1 of 1, for step 1: the window kernel. */
+/* Kernel 1 of 1, for step 1: the direct kernel. */
 
 typedef float real;
 #define A_TYPE FLOAT32
@@ -108,7 +108,7 @@ typedef float real;
 #define ZIP_LOW 0, 8, 1, 9, 4, 12, 5, 13
 #define ZIP_HIGH 2, 10, 3, 11, 6, 14, 7, 15
 #define ACCUMULATORS 12
-#define EACH_TILE(X) \
+#define EACH_MICROKERNEL(X) \
     X(1, 1) X(2, 1) X(3, 1) X(4, 1) X(5, 1) X(6, 1) X(7, 1) X(8, 1) \
     X(1, 2) X(2, 2) X(3, 2) X(4, 2) X(5, 2) X(6, 2) \
     X(1, 3) X(2, 3) X(3, 3) X(4, 3)
@@ -124,7 +124,7 @@ typedef float real;
 #define ZIP_LOW 0, 4, 1, 5
 #define ZIP_HIGH 2, 6, 3, 7
 #define ACCUMULATORS 24
-#define EACH_TILE(X) \
+#define EACH_MICROKERNEL(X) \
     X(1, 1) X(2, 1) X(3, 1) X(4, 1) X(5, 1) X(6, 1) X(7, 1) X(8, 1) \
     X(1, 2) X(2, 2) X(3, 2) X(4, 2) X(5, 2) X(6, 2) X(7, 2) X(8, 2) \
     X(1, 3) X(2, 3) X(3, 3) X(4, 3) X(5, 3) X(6, 3) X(7, 3) X(8, 3)
@@ -140,7 +140,7 @@ typedef float real;
 #define ZIP_LOW 0, 4, 1, 5
 #define ZIP_HIGH 2, 6, 3, 7
 #define ACCUMULATORS 12
-#define EACH_TILE(X) \
+#define EACH_MICROKERNEL(X) \
     X(1, 1) X(2, 1) X(3, 1) X(4, 1) X(5, 1) X(6, 1) X(7, 1) X(8, 1) \
     X(1, 2) X(2, 2) X(3, 2) X(4, 2) X(5, 2) X(6, 2)
 #endif
@@ -163,21 +163,21 @@ typedef float real;
 
 /* ... functions.h ... */
 
-/* ... store.h ... */
+/* ... epilogue.h ... */
 
 /* ... halo.h ... */
 
-/* ... window_tables.h ... */
+/* ... direct_tables.h ... */
 
-/* ... window_tiles.h ... */
+/* ... direct_microkernels.h ... */
 
-/* ... window.c ... */
+/* ... direct.c ... */
 
 /* ... run.h ... */
 
 /* ... launch_product.h ... */
 
-/* ... window.h ... */
+/* ... direct.h ... */
 
 /* y[m,p] = relu(sum(x[c,2*p+r-1] * w[m,c,r]) + b[m]) */
 static void es_step_1(const es_tensors tensors, es_state *state) {
@@ -214,7 +214,7 @@ static void es_step_1(const es_tensors tensors, es_state *state) {
             .parts = 3,
             .task_stride = 1,
         },
-        .depth = {.first_axis = 3, .rank = 2, .run_rank = 0, .parts = 1, .task_stride = 1},
+        .k = {.first_axis = 3, .rank = 2, .run_rank = 0, .parts = 1, .task_stride = 1},
         .axes = {
             {100, 40, {8, 0, 4, 0, 2, 0, 0, 0, 0, 0}}, /* p */
             {64, 64, {0, 384, 400, 4, 0, 0, 0, 0, 0, 0}}, /* m */

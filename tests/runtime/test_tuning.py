@@ -54,7 +54,7 @@ def test_later_calls_use_the_winner_whatever_their_names(second_wins, store):
     before, kernel = plan_of(TEXT, SIZES), es.compile(TEXT, SIZES)
     report = kernel.tune(60)
     (entry,) = [json.loads(path.read_text()) for path in store.iterdir()]
-    assert (entry["format"], entry["speedup"], report.data["speedup"]) == (1, 2, 2)
+    assert (entry["format"], entry["speedup"], report.data["speedup"]) == (2, 2, 2)
     assert entry["recipe"]["candidate"] == report.data["steps"][0]["trials"][0]["candidate"]
     assert "Tuning overruled" in kernel.explain()
     assert (before[0], plan_of("ax,bx->ab", {"a": 60, "b": 70, "x": 80})[0]) == (0, 1)
@@ -125,7 +125,7 @@ FORMAT_1 = """{
     [
         ("", "", "stream"),
         ('"cache": 2', '"cache": [1e99]', "stream"),
-        ('"format": 1', '"format": 2', "gemm"),
+        ('"format": 1', '"format": 3', "gemm"),
         ("stream, swa", "quantum, swa", "gemm"),
         ('"speedup"', '"recipe": 3, "speedup"', "gemm"),
         ('"recipe"', '"recipe": {"candidate": "quantum"}, "other"', "gemm"),

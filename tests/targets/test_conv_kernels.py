@@ -1,5 +1,7 @@
 """Every candidate for a convolution with an epilogue, on every vector width, outside Python."""
 
+import ctypes
+import subprocess
 from dataclasses import replace
 
 import numpy as np
@@ -14,7 +16,9 @@ from einsmith.ir.statements import TOTAL
 from einsmith.planning.view import make_view, origin_of
 from einsmith.runtime.scales import Scales
 from einsmith.targets.cpu.choose import all_schedules
-from einsmith.targets.cpu.machine import AVX512, Machine
+from einsmith.targets.cpu.machine import AVX512, PORTABLE, Machine
+from einsmith.targets.cpu.schedule import encode
+from einsmith.targets.cpu.source import kernel_source
 
 QUICK = {("avx512", "float32"), ("avx2", "float64"), ("neon", "float16")}
 
@@ -105,7 +109,57 @@ def test_every_candidate(build, dtype, count, tmp_path):
 
 def test_the_cases_reach_the_direct_kernels_prefetching_and_thirds():
     schedules = [case.schedule for case in draw_cases(AVX512, "float32", 36)]
-    windows = [x for x in schedules if x.halo]
-    assert any(x.prefetches[0] and x.prefetches[2] for x in windows)
-    long_rows = [x.halo for x in windows if x.halo.dimensions[0].length > 32]
+    directs = [x for x in schedules if x.halo]
+    assert any(x.prefetches[0] and x.prefetches[2] for x in directs)
+    long_rows = [x.halo for x in directs if x.halo.dimensions[0].length > 32]
     assert {(3, 4), (1, 12)} <= {(x.phases, x.dimensions[0].stride) for x in long_rows}
+
+
+# In this build a prefetch sets a flag for its cache line, if that lies in the tensors' one buffer.
+NOTE_PREFETCHES = """
+#include <stdlib.h>
+static char *memory, *is_fetched;
+static size_t memory_bytes;
+#define __builtin_prefetch(at, ...) note(at)
+static void note(const char *at) {
+    if ((size_t)(at - memory) < memory_bytes) is_fetched[(at - memory) / 64] = 1;
+}
+"""
+RUN_ONE_TASK = """
+static bool claim_once(worker *self, int64_t *task) {
+    static int64_t next;
+    return !(*task = next++);
+}
+static bool never(worker *self) { return false; }
+void run(const plan *p, char *all, size_t bytes, char *flags, char *a, char *b, char *c) {
+    memory = all, memory_bytes = bytes, is_fetched = flags;
+    char *prepared = aligned_alloc(64, table_bytes(p));
+    prepare(p, prepared);
+    worker self = {aligned_alloc(64, ((needs *)prepared)->scratch_bytes), claim_once, never, 0};
+    work((tables *)prepared, &(arrays){a, b, c, (char *)(float[]){1, 0}}, &self);
+    free(self.scratch), free(prepared);
+}
+"""
+
+
+def test_the_direct_kernel_prefetches_an_image_and_a_result_that_are_beyond_l3(tmp_path):
+    convolution = convolution_of((1, 64, 64, 64), (64, 1, 3, 3), **PLAIN | {"groups": 64})
+    workload = convolution.workload(Pass.FORWARD, np.dtype("float32"))
+    (statement,) = workload.program.statements
+    memory, w = np.zeros((2, 1, 64, 1, 64, 64), "float32"), np.ones((64, 1, 1, 3, 3), "float32")
+    x, y = memory
+    x[...] = 1
+    view = make_view(statement, workload.sizes, {"x": x, "w": w, "y": y})
+    schedule = all_schedules(view, Machine("test", PORTABLE, 8 << 10, 64 << 10, 1 << 20), 1)[0]
+    assert (schedule.family, schedule.groups[0].parts) == ("direct", 1)
+
+    source = NOTE_PREFETCHES + kernel_source(schedule.key) + RUN_ONE_TASK
+    command = ["cc", "-O1", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "kernel.so"]
+    subprocess.run(command, input=source, text=True, check=True)
+    plan, is_fetched = encode(schedule.fields()), np.zeros((2, x.nbytes // 64), bool)
+    image = x.ctypes.data + origin_of(statement.factors[0], x.strides)
+    arguments = [plan.buffer_info()[0], memory.ctypes.data, memory.nbytes, is_fetched.ctypes.data]
+    arguments += [image, w.ctypes.data, y.ctypes.data]
+    ctypes.CDLL(tmp_path / "kernel.so").run(*map(ctypes.c_void_p, arguments))
+    assert (y[..., 1:-1, 1:-1] == 9).all()
+    assert (is_fetched.mean(axis=1) > 0.9).all()

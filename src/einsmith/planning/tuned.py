@@ -18,8 +18,9 @@ from typing import Any, Protocol, TypeVar
 from einsmith.files import replace_files
 from einsmith.toolchain.cache import cache_folder, key_of
 
-FORMAT = 1
+FORMAT = 2
 MAX_ENTRY_BYTES = 1 << 20
+_FAMILIES_OF_FORMAT_1 = {"packed": "gemm", "window": "direct"}
 
 Recipe = Mapping[str, Any]  # an empty one is the model's own choice
 S_co = TypeVar("S_co", covariant=True)
@@ -112,9 +113,17 @@ def stored(key: str) -> Recipe:
     with suppress(OSError, ValueError, TypeError, KeyError, RecursionError):
         with (store_folder() / f"{key}.json").open("rb") as file:
             entry = json.loads(file.read(MAX_ENTRY_BYTES))
-        if entry["format"] == FORMAT and isinstance(entry["recipe"], dict):
-            return entry["recipe"]
+        if entry["format"] in (1, FORMAT) and isinstance(recipe := entry["recipe"], dict):
+            return recipe if entry["format"] == FORMAT else _from_format_1(recipe)
     return {}
+
+
+def _from_format_1(recipe: Recipe) -> Recipe:
+    """Gives a CPU's candidate the present name of its kernel family."""
+    family, comma, rest = str(recipe.get("candidate")).partition(",")
+    if family not in _FAMILIES_OF_FORMAT_1:
+        return recipe
+    return {**recipe, "candidate": _FAMILIES_OF_FORMAT_1[family] + comma + rest}
 
 
 def _write_entries(entries: Mapping[str, bytes]) -> list[Path]:
