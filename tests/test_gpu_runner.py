@@ -154,7 +154,7 @@ def test_a_read_past_an_array_names_its_test_and_line(rehearsal):
     assert rehearsal.outcomes() == {"test_reads_too_far": "sanitizer error", "test_later": "passed"}
     line = rehearsal.results()["test_reads_too_far"]["lines"][0]
     name, number = line["origin"].split(":")
-    own = (ROOT / "src/einsmith/targets/gpu/kernels" / name).read_text()
+    own = (ROOT / "src/einsmith/targets/gpu" / name).read_text()
     kept = {x["file"]: x["text"] for x in rehearsal.records("source")}[line["file"]]
     assert own.splitlines()[int(number) - 1] == kept.splitlines()[line["line"] - 1]
     assert "from" in line["text"]

@@ -26,7 +26,7 @@ from einsmith.targets.gpu.devices import (
 )
 
 if TYPE_CHECKING:
-    from einsmith.targets.gpu.schedule import Schedule
+    from einsmith.targets.gpu.schedule import GpuSchedule
 
 TARGETS = (
     "cpu",
@@ -129,7 +129,7 @@ class PlannedForGpu:
 
         self._text, self._fixes_shape = problem.text, policy.fixes_shape
         self.target = OnGpu(device, policy)
-        self.plan: Plan[Schedule]
+        self.plan: Plan[GpuSchedule]
         self._prepared: Prepared | None = None
         with tuned.watching() as self._watch:
             if isinstance(problem, Problem) and not problem.is_column_major:

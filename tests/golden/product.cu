@@ -95,12 +95,12 @@ constexpr bool READS_RESULT = false;
 constexpr auto INSTRUCTION = Instruction::FMA;
 constexpr int TILE_ROWS = 32;
 constexpr int TILE_COLUMNS = 64;
-constexpr int TILE_DEPTH = 32;
-constexpr int SLICE_DEPTH = 4;
+constexpr int TILE_K = 32;
+constexpr int SLICE_K = 4;
 constexpr int LANES_DOWN = 8;
 constexpr int LANES_ACROSS = 4;
 constexpr int STAGES = 3;
-constexpr int HALF_RING = 4;
+constexpr int TABLE_STEPS = 4;
 constexpr bool EXCHANGES_COLUMNS = false;
 constexpr int STAGED_TOGETHER = 2;
 constexpr int STAGED_APART = 1;
@@ -123,7 +123,7 @@ struct OperandA {
     static constexpr auto COPY = Copy::ASYNC;
     static constexpr int VECTOR = 4;
     static constexpr int LANES = 8;
-    static constexpr bool TURNED = false;
+    static constexpr bool PERMUTES_K = false;
     static constexpr bool HAS_PARTIAL_VECTORS = false;
     static constexpr int BOUND_ALONG_VECTORS = -1;
 };
@@ -136,7 +136,7 @@ struct OperandB {
     static constexpr auto COPY = Copy::ASYNC;
     static constexpr int VECTOR = 4;
     static constexpr int LANES = 16;
-    static constexpr bool TURNED = false;
+    static constexpr bool PERMUTES_K = false;
     static constexpr bool HAS_PARTIAL_VECTORS = false;
     static constexpr int BOUND_ALONG_VECTORS = -1;
 };
@@ -175,7 +175,7 @@ __device__ constexpr Shape SHAPE = {
         .low = {1, 1, 0},
         .high = {1, 1, 0},
     },
-    .depth = {
+    .k = {
         .group = {
             .first_digit = 2,
             .digit_count = 1,
@@ -196,8 +196,8 @@ __device__ constexpr Shape SHAPE = {
     .last_band = {7, 613566757, 3},
     .whole_bands = 1,
     .steps = 32,
-    .part_steps = 32,
-    .part_stride = 0,
+    .split_steps = 32,
+    .split_stride = 0,
     .run = {16, 1, 4},
     .staging_pitch = 72,
     .extra_strides = {0},

@@ -41,7 +41,7 @@ def always_shift(monkeypatch, family, operands=2):
 
     def pick(target, *step):
         for candidate in target.rank(*step)[0]:
-            is_plain = candidate.idea.startswith(family) and "parts" not in candidate.idea
+            is_plain = candidate.idea.startswith(family) and "split-K" not in candidate.idea
             if is_plain and [x.copy for x in candidate.grid.loads].count("SHIFTED") >= operands:
                 return candidate.schedule()
         raise AssertionError("no candidate shifts its operands")

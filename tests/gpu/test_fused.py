@@ -9,8 +9,9 @@ from support import seeds, with_random_strides
 
 import einsmith as es
 from einsmith.runtime.gpu.plans import OnGpu
-from einsmith.targets.gpu import fused, schedule
-from einsmith.targets.gpu.fused_schedule import FusedSchedule
+from einsmith.targets.gpu import schedule
+from einsmith.targets.gpu.fused.choose import fused_candidates
+from einsmith.targets.gpu.fused.schedule import GpuFusedSchedule
 
 
 @pytest.mark.parametrize(
@@ -23,8 +24,8 @@ def test_random_sums(seed, dtype, capability, become, monkeypatch, emulator_if_a
     rng = np.random.default_rng([seed, capability, *dtype.encode()])
 
     def any_large_tile(target, _, view):
-        options = sorted(fused.candidates(view, target.device), key=lambda x: x.tiles)[:4]
-        return FusedSchedule(options[seed % len(options)])
+        options = sorted(fused_candidates(view, target.device), key=lambda x: x.tiles)[:4]
+        return GpuFusedSchedule(options[seed % len(options)])
 
     fuse(monkeypatch, always=seed % 8 != 7)
     monkeypatch.setattr(OnGpu, "fuse", any_large_tile)

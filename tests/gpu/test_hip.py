@@ -137,7 +137,7 @@ def test_the_functions_of_an_epilogue(dtype, built):
     )
 
 
-def test_the_twins_have_amds_layouts():
+def test_the_emulator_has_amds_layouts():
     published = json.loads(shared_file("amd/mfma_layouts.json").read_text())["instructions"]
     ours = {x.builtin: x for x in instructions.MFMAS}
     assert len(published) == len(mfma.BUILTINS) == len(ours)

@@ -1,4 +1,4 @@
-"""Each warp-wide primitive against its layout in the PTX ISA, as a twin or on hardware."""
+"""Each warp-wide primitive against its layout in the PTX ISA, emulated or on hardware."""
 
 import ctypes
 
@@ -66,7 +66,7 @@ def test_copy_async_and_load_matrices(count, transposes):
         char *row = shared_memory() + 16 * lane;
         copy_async<16>(row, in + 16 * lane, lane % 9 * 2);
         commit_copies(), wait_for_copies<0>(), sync_block();
-        load_matrices<{int(transposes)}>(row, ((unsigned (*)[{count}])out)[lane]);"""
+        ldmatrix<{int(transposes)}>(row, ((unsigned (*)[{count}])out)[lane]);"""
     rows = np.arange(1, 257, dtype=np.uint16).reshape(32, 8)
     matrices = np.where(np.arange(8) < LANES[:, None] % 9, rows, 0).reshape(4, 8, 4, 2)[:count]
     if transposes:

@@ -16,7 +16,7 @@ from einsmith.ir.dtypes import name_of
 from einsmith.planning.tuned import Choice, Choices, Recipe, watching
 from einsmith.runtime.plans import Policy
 from einsmith.targets.gpu.devices import Device
-from einsmith.targets.gpu.schedule import Named, Schedule
+from einsmith.targets.gpu.schedule import Enumerator, GpuSchedule
 from einsmith.targets.gpu.source import kernel_source
 from einsmith.toolchain import nvrtc
 from einsmith.toolchain.errors import BuildError
@@ -36,7 +36,7 @@ class Trial(NamedTuple):
     def facts(self) -> Facts:
         schedule = self.choice.follow(self.recipe)
         names = ("family", "blocks", "threads", "shared_bytes", "k_splits", "is_wide")
-        own = ("constants", "facts") if isinstance(schedule, Schedule) else ()
+        own = ("constants", "facts") if isinstance(schedule, GpuSchedule) else ()
         return {
             "step": self.step,
             "problem": self.choice.problem(),
@@ -48,7 +48,7 @@ class Trial(NamedTuple):
 
 def _plain(value: Any) -> Any:
     """Returns the value as JSON would hold it, with the names of its fields."""
-    if isinstance(value, Named):
+    if isinstance(value, Enumerator):
         return value.member
     if isinstance(value, np.dtype):
         return name_of(value)

@@ -9,8 +9,8 @@ from einsmith.ir.dtypes import DType
 from einsmith.runtime.plans import Policy
 from einsmith.targets.gpu.devices import VECTOR_BYTES, Device
 from einsmith.targets.gpu.instructions import instructions_for
-from einsmith.targets.gpu.product import Product
-from einsmith.targets.gpu.schedule import Schedule
+from einsmith.targets.gpu.product import GpuProduct
+from einsmith.targets.gpu.schedule import GpuSchedule
 from einsmith.toolchain.amdgpu import CompiledKernel, compile_code_object
 
 
@@ -23,7 +23,7 @@ class Proof(NamedTuple):
         return sum(kernel.count(mnemonic) for kernel in self.kernels)
 
 
-def _allows_wide_loads(product: Product) -> bool:
+def _allows_wide_loads(product: GpuProduct) -> bool:
     """Whether an operand's memory is whole, aligned vectors that no window slides along."""
     return any(
         axis
@@ -41,7 +41,7 @@ def prove(problem: AnyProblem, dtype: DType, device: Device, allows_tf32: bool =
     tiled = [
         x.schedule.product
         for x in steps
-        if isinstance(x.schedule, Schedule) and x.schedule.family == "tiled"
+        if isinstance(x.schedule, GpuSchedule) and x.schedule.family == "tiled"
     ]
     proof = Proof(compile_code_object(source, device.gfx).kernels, bool(tiled), [])
     has_matrix_cores = any(x.mfma for product in tiled for x in instructions_for(product, device))

@@ -19,10 +19,10 @@ from einsmith.runtime.gpu.plans import OnGpu
 from einsmith.runtime.plans import FusedStep, Policy, Scheduler, Step
 from einsmith.runtime.programs.padding import apart
 from einsmith.runtime.programs.plans import prepare
-from einsmith.targets.gpu import fused
 from einsmith.targets.gpu.cost import LEAST_SECONDS
-from einsmith.targets.gpu.fused_schedule import FusedSchedule
-from einsmith.targets.gpu.schedule import Schedule
+from einsmith.targets.gpu.fused.choose import fused_candidates
+from einsmith.targets.gpu.fused.schedule import GpuFusedSchedule
+from einsmith.targets.gpu.schedule import GpuSchedule
 from einsmith.targets.initialisers import initialiser
 
 
@@ -42,7 +42,7 @@ def gpu_driver(interface: Interface, policy: Policy) -> tuple[Driver, int]:
 
 
 @dataclass(frozen=True)
-class _AnyExtents(FusedSchedule):
+class _AnyExtents(GpuFusedSchedule):
     """Its counts are expressions in the extents of a call."""
 
     is_dynamic: bool = True
@@ -61,11 +61,11 @@ class _AnyExtents(FusedSchedule):
 
 
 class _OnAnyExtents(OnGpu):
-    def fuse(self, statement: Fused, view: FusedView) -> FusedSchedule:
-        return _AnyExtents(fused.candidates(view, self.device)[0])
+    def fuse(self, statement: Fused, view: FusedView) -> GpuFusedSchedule:
+        return _AnyExtents(fused_candidates(view, self.device)[0])
 
 
-class _AllFused(Scheduler[Schedule]):
+class _AllFused(Scheduler[GpuSchedule]):
     """Only the fused kernel tests every index's bound, and so takes any extents."""
 
     def __init__(self, layouts: Layouts, sizes: Sizes, target: OnGpu) -> None:
@@ -107,7 +107,7 @@ class _AllFused(Scheduler[Schedule]):
 
     def _seconds(self, statement: Fused) -> float:
         view = make_fused_view(statement, self.sizes, self.layouts)
-        return fused.candidates(view, self._device)[0].estimate.seconds
+        return fused_candidates(view, self._device)[0].estimate.seconds
 
 
 class _Gpu:
@@ -122,7 +122,7 @@ class _Gpu:
         is_padded = self.is_dynamic and any(factor.bounded for factor in statement.factors)
         return statement, {} if is_padded else None
 
-    def scheduler(self, layouts: Layouts, sizes: Sizes) -> Scheduler[Schedule]:
+    def scheduler(self, layouts: Layouts, sizes: Sizes) -> Scheduler[GpuSchedule]:
         return (_AllFused if self.is_dynamic else Scheduler)(layouts, sizes, self._target)
 
     def body(self, step: Step[Any] | FusedStep, layouts: Layouts, adds: str) -> Body:
@@ -166,7 +166,9 @@ def _pointers(accesses: Sequence[Access], layouts: Layouts, array: str) -> list[
     ]
 
 
-def _call(code: Code, statement: Statement, schedule: Schedule, layouts: Layouts) -> list[Access]:
+def _call(
+    code: Code, statement: Statement, schedule: GpuSchedule, layouts: Layouts
+) -> list[Access]:
     operands = [statement.factors[0], statement.factors[-1]]
     accesses = [*operands[:: -1 if schedule.product.swapped else 1], statement.output]
     accesses += statement.extras
@@ -191,7 +193,7 @@ def _call(code: Code, statement: Statement, schedule: Schedule, layouts: Layouts
     return accesses
 
 
-def _tensor_maps(code: Code, schedule: Schedule) -> list[str]:
+def _tensor_maps(code: Code, schedule: GpuSchedule) -> list[str]:
     for operand, layout in zip("ab", schedule.tensor_maps, strict=False):
         lists = map(initialiser, layout or ())
         if layout:

@@ -12,12 +12,12 @@ from einsmith.igemm.validity import Gemm
 from einsmith.integers import ceil_div
 from einsmith.ir.dtypes import FLOAT16, FLOAT32
 from einsmith.targets.gpu.cost import (
-    BLOCK_START,
-    MEMORY_LATENCY,
+    BLOCK_START_CYCLES,
+    MEMORY_LATENCY_CYCLES,
     SCHEDULERS,
     STORE_COST,
-    Estimate,
-    Work,
+    BlockWork,
+    LaunchEstimate,
     estimate_launch,
     memory_penalty,
 )
@@ -36,7 +36,7 @@ _LANE_BYTES = {"fp32": 4, "fp16": 8}  # of an operand of a matrix instruction
 class Cost(NamedTuple):
     waste: float  # the share of the multiply-adds that are padding
     workgroups: int
-    estimate: Estimate
+    estimate: LaunchEstimate
 
 
 def cost_of(tunable: Tunable, gemm: Gemm, device: Device) -> Cost:
@@ -49,13 +49,13 @@ def cost_of(tunable: Tunable, gemm: Gemm, device: Device) -> Cost:
     step, ends = _step_work(tunable, gemm, device), _end_work(tunable, gemm)
     # Each wave has one matrix core, and the next operands load while it multiplies.
     share = min(tunable.waves / SCHEDULERS, 1)
-    step_alone = max(step.cycles(device) / share, MEMORY_LATENCY) + _BARRIER_CYCLES
+    step_alone = max(step.cycles(device) / share, MEMORY_LATENCY_CYCLES) + _BARRIER_CYCLES
     estimate = estimate_launch(
         device,
         workgroups,
         _resident(tunable, device),
         ends.plus(step, steps),
-        BLOCK_START + ends.cycles(device) / share + steps * step_alone,
+        BLOCK_START_CYCLES + ends.cycles(device) / share + steps * step_alone,
         *_traffic(tunable, gemm, device, down, across * launches),
     )
     padded = workgroups * steps * rows * columns * depth
@@ -73,7 +73,7 @@ def _rate(tunable: Tunable, device: Device) -> float:
     """An instruction of several small blocks is taken to be as fast as the first chip's."""
     own = [x for x in MFMAS if x.element == (FLOAT32 if tunable.precision == "fp32" else FLOAT16)]
     shape = tunable.wave_tile_m, tunable.wave_tile_n, tunable.wave_tile_k
-    whole = (x.rate(device) for x in own if (x.side, x.side, x.depth) == shape)
+    whole = (x.rate(device) for x in own if (x.side, x.side, x.k) == shape)
     return next(whole, own[0].rate(AMD_DEVICES["gfx908"]))
 
 
@@ -96,7 +96,7 @@ def _output_runs(tunable: Tunable, gemm: Gemm) -> Footprint:
     return _runs(min(rows, gemm.m) * columns // tunable.nxb, tunable.nxb, gemm.positions, gemm)
 
 
-def _step_work(tunable: Tunable, gemm: Gemm, device: Device) -> Work:
+def _step_work(tunable: Tunable, gemm: Gemm, device: Device) -> BlockWork:
     rows, columns, depth = tunable.tile
     slices = depth // tunable.wave_tile_k
     down = tunable.wave_rows // tunable.wave_tile_m
@@ -106,7 +106,7 @@ def _step_work(tunable: Tunable, gemm: Gemm, device: Device) -> Work:
     instructions = slices * down * across + reads + 2 * resources.loads(tunable)
     instructions += _LOOP_INSTRUCTIONS + _WINDOW_INSTRUCTIONS * tunable.nxe
     areas = _runs(min(rows, gemm.m), depth, gemm.k, gemm), _input_runs(tunable, gemm)
-    return Work(
+    return BlockWork(
         rows * columns * depth / _rate(tunable, device),
         (read + tunable.bytes_of((rows + columns) * depth)) / LINE_BYTES,
         tunable.waves * instructions * _HALVES,
@@ -114,11 +114,11 @@ def _step_work(tunable: Tunable, gemm: Gemm, device: Device) -> Work:
     )
 
 
-def _end_work(tunable: Tunable, gemm: Gemm) -> Work:
+def _end_work(tunable: Tunable, gemm: Gemm) -> BlockWork:
     """Before the first step, and the result's way out through LDS."""
     rows, columns, _ = tunable.tile
     instructions = _START_INSTRUCTIONS + 3 * resources.accumulators(tunable)
-    return Work(
+    return BlockWork(
         0,
         2 * tunable.bytes_of(rows * columns) / LINE_BYTES,
         tunable.waves * instructions * _HALVES,

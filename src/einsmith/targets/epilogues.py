@@ -34,7 +34,7 @@ def expression_text(
     value_of: Callable[[Access | Total], str] = name_of_leaf,
     is_absent: Callable[[Access | Total], str | None] = lambda leaf: None,
 ) -> str:
-    """Each operator is a function, since it must serve complex numbers too.
+    """Returns the source, with each operator as a function so that it serves complex numbers too.
 
     `value_of` spells the total or a read, and `is_absent` the test of whether a call lacks it.
     """
@@ -60,7 +60,7 @@ def expression_text(
             return text(node.arguments[1])
         name, arguments = _NAMES.get(node.function, node.function), list(node.arguments)
         real = [x for x in arguments if isinstance(x, Constant) and not x.value.imag]
-        if node.function == "*" and real:  # 0 * inf in a cross term would be NaN
+        if node.function == "*" and real:  # In a cross term, 0 * inf would be NaN.
             arguments.remove(real[0])
             factor = number(float(real[0].value.real))
             return f"times_real({text(arguments[0], is_tested)}, {factor})"
@@ -80,7 +80,7 @@ def joined(is_any: bool, tests: list[str]) -> str:
 
 
 def _may_spoil_zero(node: Expression, whole: Expression) -> bool:
-    """Whether a value could be other than zero where it is absent."""
+    """Returns whether a value could be other than zero where it is absent."""
     if isinstance(node, Total):
         return any(accesses_in(whole))  # A factor that is also read here cannot be set to zero.
     if not isinstance(node, Apply) or node.function not in ("*", "/"):
@@ -90,7 +90,7 @@ def _may_spoil_zero(node: Expression, whole: Expression) -> bool:
 
 
 def operations_in(expressions: Iterable[Expression]) -> list[str]:
-    """A compiler does a repeated part once, so it is listed once."""
+    """Lists the operations. A repeated subexpression counts once, as a compiler does it once."""
     waiting, found = list(expressions), {}
     while waiting:
         if isinstance(node := waiting.pop(), Apply) and node not in found:

@@ -16,7 +16,7 @@ def number(value: float) -> str:
 
 
 def initialiser(value: Any, margin: str = INDENT, column: int = 0, reserve: int = 0) -> str:
-    """A member that is an empty list is left out; an empty tuple is printed.
+    """Returns the value as C. A member that is an empty list is left out.
 
     A value takes one line if that fits beside the `column` characters before it. Given `reserve`,
     it leaves that much instead, at every depth, so that where lines break does not hang on names.

@@ -1,4 +1,4 @@
-"""Runs the GPU path on the CPU: its kernels against twins, its runtime against a mock driver.
+"""Runs the GPU path on the CPU: its kernels on emulated primitives, its runtime on a mock driver.
 
 The process must have AddressSanitizer's runtime preloaded; tests/test_gpu_emulated.py starts it.
 """
@@ -44,14 +44,14 @@ def build(name, text, arguments):
     return library
 
 
-def with_twins(source):
+def with_emulated_primitives(source):
     """The same kernels, with the two headers of primitives replaced and the lines' numbers kept."""
     start, end = source.index("/* The hardware's primitives"), source.index("/* Elements and short")
     devices = typical_device(90), AMD_DEVICES["gfx942"]
     headers = (gpu_source.common_source(x, needs_hopper=not x.gfx) for x in devices)
     assert any(source[start:end].strip() in text for text in headers)
     line = source.count("\n", 0, end) + 1
-    return f'{source[:start]}#include "twins.h"\n#line {line}\n{source[end:]}'
+    return f'{source[:start]}#include "primitives.h"\n#line {line}\n{source[end:]}'
 
 
 def build_kernel(source, architecture):
@@ -59,10 +59,12 @@ def build_kernel(source, architecture):
     if int(re.search(r"\d+", architecture)[0]) < 80:
         assert not re.search(r"= (Copy::ASYNC|Instruction::MMA\w+);", source)
     name = re.search(r"^ENTRY void[^;{]*?(\w+)\(const ", source, re.MULTILINE)[1]
-    caller = f'extern "C" void call_kernel(void **parameters) {{ twin::call({name}, parameters); }}'
+    caller = (
+        f'extern "C" void call_kernel(void **parameters) {{ emulated::call({name}, parameters); }}'
+    )
     # Without -Bsymbolic, kernels would share one another's inline functions.
     arguments = ["-O0", "-Wl,-Bsymbolic", "-fno-gnu-unique", "-xc++", "-"]
-    text = with_twins(source) + caller
+    text = with_emulated_primitives(source) + caller
     if saved := nvrtc.saved_source(source):
         text, arguments = f'#line 1 "{saved}"\n{text}', ["-g1", *arguments]
     return bytes(build("kernel", text, arguments)) + b"\0"
@@ -70,7 +72,7 @@ def build_kernel(source, architecture):
 
 class Emulator:
     def __init__(self):
-        files = [str(HERE / name) for name in ("block.cpp", "twins.cpp", "driver.cpp")]
+        files = [str(HERE / name) for name in ("block.cpp", "primitives.cpp", "driver.cpp")]
         arguments = ["-O2", "-fno-sanitize=undefined", "-Wl,-soname,libcuda.so.1", *files]
         self._library = ctypes.CDLL(build("driver", "", arguments), ctypes.RTLD_GLOBAL)
         driver.cubin_for = nvrtc.cubin_for = build_kernel
@@ -103,7 +105,7 @@ class Emulator:
             (folder / "amd_builtins.h").write_text(mfma.header())
             kernels = (folder / "f.hip").read_text()
             source = (folder / "f_launch.hip").read_text().replace('#include "f.hip"', kernels)
-        return build("export", with_twins(source), [*options, *files])
+        return build("export", with_emulated_primitives(source), [*options, *files])
 
     def set(self, name, value):
         ctypes.c_long.in_dll(self._library, name).value = value

@@ -33,13 +33,13 @@ def cells(builtin):
 
 
 def header():
-    lines = ['#include "amd_twins.h"']
+    lines = ['#include "amd_primitives.h"']
     for builtin, (item_type, _, _) in BUILTINS.items():
         lines.append(
             f"auto __builtin_amdgcn_mfma_{builtin}(auto a, auto b, auto c, int, int, int) {{"
         )
         for name, table in cells(builtin).items():
             values = str(table.tolist()).replace("[", "{").replace("]", "}")
-            lines.append(f"static const twin::Cell {name}[][{table.shape[1]}] = {values};")
-        lines.append(f"return twin::mfma<{item_type}>(A, B, D, a, b, c); }}")
+            lines.append(f"static const emulated::Cell {name}[][{table.shape[1]}] = {values};")
+        lines.append(f"return emulated::mfma<{item_type}>(A, B, D, a, b, c); }}")
     return "\n".join(lines)

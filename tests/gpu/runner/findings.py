@@ -7,7 +7,7 @@ from pathlib import Path
 from runner.archive import Record
 from runner.stage import ROOT
 
-_KERNELS = ROOT / "src/einsmith/targets/gpu/kernels"
+_KERNELS = ROOT / "src/einsmith/targets/gpu"
 _MOST_LINES = 6
 
 # First comes compute-sanitizer's form, less its banner and its last words; then the emulator's.
@@ -39,8 +39,12 @@ def source_lines(output: str) -> list[Record]:
 def _origin(lines: list[str]) -> str | None:
     """Returns the place of the last of the lines, if they stand together in just one place."""
     places = []
-    for path in _KERNELS.iterdir():
+    for path in _KERNELS.glob("*/*.cu*"):
         own = path.read_text().splitlines()
         ends = range(len(lines), len(own) + 1)
-        places += [f"{path.name}:{end}" for end in ends if own[end - len(lines) : end] == lines]
+        places += [
+            f"{path.relative_to(_KERNELS)}:{end}"
+            for end in ends
+            if own[end - len(lines) : end] == lines
+        ]
     return places[0] if len(places) == 1 else None

@@ -1,4 +1,4 @@
-/* Describes a tensor of 16-bit elements to the copy engine, with no need to link the driver. */
+/* Describes a tensor of 16-bit elements to TMA, with no need to link the driver. */
 TensorMap encoded_map(const void *tensor, const cuuint64_t (&extents)[5],
                       const cuuint64_t (&strides)[4], const cuuint32_t (&box)[5], es_state *state) {
     TensorMap map = {};

@@ -15,19 +15,19 @@ from einsmith.reports.explanation.report import (
 from einsmith.runtime.floor import nominal_floor
 from einsmith.runtime.gpu.plans import OnGpu
 from einsmith.runtime.plans import FusedStep, Plan
-from einsmith.targets.gpu import fused
-from einsmith.targets.gpu.cost import Estimate
+from einsmith.targets.gpu.cost import LaunchEstimate
 from einsmith.targets.gpu.devices import Device
 from einsmith.targets.gpu.evidence import NOT_RUN, evidence_for
-from einsmith.targets.gpu.fused_schedule import FusedSchedule
-from einsmith.targets.gpu.schedule import Candidate, Schedule
+from einsmith.targets.gpu.fused.choose import fused_candidates
+from einsmith.targets.gpu.fused.schedule import GpuFusedSchedule
+from einsmith.targets.gpu.schedule import GpuCandidate, GpuSchedule, split_k_note
 from einsmith.units import format_bytes
 
 _RUNNERS_UP = 3
 _PRUNED = 2
 
 
-def explain(problem: str, plan: Plan[Schedule], target: OnGpu) -> Explanation:
+def explain(problem: str, plan: Plan[GpuSchedule], target: OnGpu) -> Explanation:
     heading = {"target": target.device.target, "roofline": _roofline(plan, target)}
     return report(problem, plan, heading, partial(_step_facts, plan, target), _step_lines)
 
@@ -37,7 +37,7 @@ def _machine(device: Device) -> str:
     return f"{device.name}, {device.architecture}, {device.multiprocessors} {units}"
 
 
-def _roofline(plan: Plan[Schedule], target: OnGpu) -> Facts:
+def _roofline(plan: Plan[GpuSchedule], target: OnGpu) -> Facts:
     device, dtype = target.device, plan.layouts[plan.outputs[0]].dtype
     floor = nominal_floor(device, dtype, target.policy.allows_tf32)
     return {
@@ -47,7 +47,7 @@ def _roofline(plan: Plan[Schedule], target: OnGpu) -> Facts:
     }
 
 
-def _step_facts(plan: Plan[Schedule], target: OnGpu, at: int) -> Facts:
+def _step_facts(plan: Plan[GpuSchedule], target: OnGpu, at: int) -> Facts:
     step = plan.steps[at]
     if isinstance(step, FusedStep):
         return _fused_facts(step)
@@ -81,10 +81,10 @@ def _step_facts(plan: Plan[Schedule], target: OnGpu, at: int) -> Facts:
 
 
 def _fused_facts(step: FusedStep) -> Facts:
-    chosen: FusedSchedule = step.schedule
+    chosen: GpuFusedSchedule = step.schedule
     candidate, device = chosen.candidate, chosen.device
-    groups = [(x.rows, [term[0] for term in x.terms]) for x in candidate.problem.splits]
-    others = [x for x in fused.candidates(chosen.view, device) if x.bits != candidate.bits]
+    groups = [(x.rows, [term[0] for term in x.terms]) for x in candidate.problem.groups]
+    others = [x for x in fused_candidates(chosen.view, device) if x.bits != candidate.bits]
     memory, outer = format_bytes(chosen.shared_bytes), len(candidate.problem.outer)
     instruction = "float64 mma.sync" if candidate.problem.uses_mma else "multiply-adds"
     return {
@@ -92,7 +92,7 @@ def _fused_facts(step: FusedStep) -> Facts:
         **fused_facts(step.statement, chosen.view, [1 << x for x in candidate.bits], groups),
         **_estimate_facts(chosen.estimate, 0),
         "choices": {
-            "terms": f"{len(chosen.terms)} on {instruction}, and {outer} with no depth",
+            "terms": f"{len(chosen.terms)} on {instruction}, and {outer} with no K",
             "blocks": f"{chosen.blocks} of {chosen.threads} threads and {memory}",
             "evidence": NOT_RUN,
         },
@@ -102,7 +102,7 @@ def _fused_facts(step: FusedStep) -> Facts:
     }
 
 
-def _rivals(candidates: list[Candidate]) -> list[Candidate]:
+def _rivals(candidates: list[GpuCandidate]) -> list[GpuCandidate]:
     """The runners-up, and the best of each other kernel."""
     distinct = list({x.idea: x for x in reversed(candidates)}.values())
     distinct.sort(key=candidates.index)
@@ -110,7 +110,7 @@ def _rivals(candidates: list[Candidate]) -> list[Candidate]:
     return [x for at, x in enumerate(distinct) if at and (at <= _RUNNERS_UP or x in best_of_kind)]
 
 
-def _drawback(rival: Candidate, chosen: Schedule) -> Facts:
+def _drawback(rival: GpuCandidate, chosen: GpuSchedule) -> Facts:
     """Why it lost, if not by its time."""
     if rival.estimate.seconds >= chosen.estimate.seconds:
         return {}
@@ -119,7 +119,7 @@ def _drawback(rival: Candidate, chosen: Schedule) -> Facts:
     return {"drawback": "its instruction has not run on a GPU"}
 
 
-def _estimate_facts(estimate: Estimate, counted_apart: float) -> Facts:
+def _estimate_facts(estimate: LaunchEstimate, counted_apart: float) -> Facts:
     return {
         "predicted_seconds": estimate.seconds - counted_apart,
         "traffic_bytes": round(estimate.traffic_bytes),
@@ -137,8 +137,7 @@ def _step_lines(step: Facts) -> Lines:
     blocks = (
         f"{step['blocks']} of {step['threads']} threads and {format_bytes(step['shared_bytes'])}"
     )
-    parts = f", with the depth in {step['k_splits']} parts" if step["k_splits"] > 1 else ""
-    yield "blocks", f"{blocks}, in {step['waves']:.3g} wave(s){parts}"
+    yield "blocks", f"{blocks}, in {step['waves']:.3g} wave(s){split_k_note(step['k_splits'])}"
     yield from prediction_lines(step)
     yield "evidence", step["evidence"]
     rejected = [f"{other['idea']}: {verdict(other, step)}" for other in step["rejected"]]

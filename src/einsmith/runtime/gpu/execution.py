@@ -16,14 +16,14 @@ from einsmith.runtime.gpu.timing import profiled
 from einsmith.runtime.plans import EinsumPlan, Policy
 from einsmith.runtime.scales import UNSCALED, Scales
 from einsmith.runtime.work import Place, einsum_work
-from einsmith.targets.gpu.schedule import Schedule
+from einsmith.targets.gpu.schedule import GpuSchedule
 
 
 class Executable:
     """A plan with its kernels loaded."""
 
     def __init__(
-        self, plan: EinsumPlan[Schedule], framework: Memory, device: int, policy: Policy
+        self, plan: EinsumPlan[GpuSchedule], framework: Memory, device: int, policy: Policy
     ) -> None:
         self.plan, self._framework, self._device = plan, framework, device
         self.allocate_result = framework.allocator(plan.layouts[RESULT], device)

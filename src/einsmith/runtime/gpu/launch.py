@@ -12,8 +12,8 @@ from einsmith.runtime.gpu.driver import Card, api, check
 from einsmith.runtime.gpu.tensor_maps import encode_map
 from einsmith.runtime.native import aligned_memory
 from einsmith.runtime.scales import UNSCALED, Scales
-from einsmith.targets.gpu.fused_schedule import FusedSchedule
-from einsmith.targets.gpu.schedule import Schedule, flatten
+from einsmith.targets.gpu.fused.schedule import GpuFusedSchedule
+from einsmith.targets.gpu.schedule import GpuSchedule, flatten
 from einsmith.targets.gpu.source import kernel_source
 
 LAUNCH_BYTES = 16 << 10  # about what a schedule and its launch take on the host
@@ -24,14 +24,16 @@ _ALPHA, _BETA, _MAPS, _SHAPE = 32, 48, (128, 256), 384
 _EXTRAS, _ABSENT = 64, 112
 
 
-def _grid(schedule: Schedule | FusedSchedule, card: Card, fixes_shape: bool) -> tuple[Any, ...]:
+def _grid(
+    schedule: GpuSchedule | GpuFusedSchedule, card: Card, fixes_shape: bool
+) -> tuple[Any, ...]:
     """The first arguments of cuLaunchKernel."""
     function = card.function(kernel_source(schedule, fixes_shape), schedule.family)
     return function, schedule.blocks, 1, 1, schedule.threads, 1, 1, schedule.shared_bytes
 
 
 class Launch:
-    def __init__(self, schedule: Schedule, card: Card, fixes_shape: bool) -> None:
+    def __init__(self, schedule: GpuSchedule, card: Card, fixes_shape: bool) -> None:
         self._cuda, self._schedule = api(), schedule
         self._grid = _grid(schedule, card, fixes_shape)
 
@@ -99,7 +101,7 @@ class Launch:
 
 
 class FusedLaunch:
-    def __init__(self, schedule: FusedSchedule, card: Card, fixes_shape: bool) -> None:
+    def __init__(self, schedule: GpuFusedSchedule, card: Card, fixes_shape: bool) -> None:
         self._grid = _grid(schedule, card, fixes_shape)
         self._shape = array("q" if schedule.is_wide else "i", flatten(schedule.shape))
 

@@ -13,14 +13,14 @@ from einsmith.planning.fused_view import FusedView, make_fused_view
 from einsmith.planning.view import View, make_view, origin_of
 from einsmith.runtime.plans import Policy
 from einsmith.runtime.programs.plans import Prepared
-from einsmith.targets.gpu import fused
-from einsmith.targets.gpu.choices import FusedChoice, ProductChoice
+from einsmith.targets.gpu.choices import GpuFusedChoice, GpuProductChoice
 from einsmith.targets.gpu.choose import rank
 from einsmith.targets.gpu.cost import LEAST_SECONDS
 from einsmith.targets.gpu.devices import VECTOR_BYTES, Device
-from einsmith.targets.gpu.fused_schedule import FusedSchedule
-from einsmith.targets.gpu.product import Product, Scaling, Span, make_product
-from einsmith.targets.gpu.schedule import Candidate, Pruned, Schedule
+from einsmith.targets.gpu.fused.choose import GpuFusedCandidate, fused_candidates
+from einsmith.targets.gpu.fused.schedule import GpuFusedSchedule
+from einsmith.targets.gpu.product import GpuProduct, Scaling, Span, make_product
+from einsmith.targets.gpu.schedule import GpuCandidate, GpuSchedule, Pruned
 
 _HOST_SECONDS = 4e-6  # for each launch
 
@@ -32,16 +32,16 @@ class OnGpu:
     scaling: Scaling = Scaling.NONE  # of the last step
     alignments: Mapping[str, int] = field(default_factory=dict)  # a vector's, where none is given
 
-    def fuse(self, statement: Fused, view: FusedView) -> FusedSchedule:
-        return tuned.decide(FusedChoice(view, self.device), statement)
+    def fuse(self, statement: Fused, view: FusedView) -> GpuFusedSchedule:
+        return tuned.decide(GpuFusedChoice(view, self.device), statement)
 
     def seconds(self, prepared: Prepared) -> float:
         total = 0.0
         for statement in prepared.statements:
-            options: Sequence[Candidate | fused.Candidate]
+            options: Sequence[GpuCandidate | GpuFusedCandidate]
             if isinstance(statement, Fused):
                 view = make_fused_view(statement, prepared.sizes, prepared.layouts)
-                options = fused.candidates(view, self.device)
+                options = fused_candidates(view, self.device)
                 total += LEAST_SECONDS * sum(result.is_reduced for result in view.results)
             else:
                 plain = make_view(statement, prepared.sizes, prepared.layouts)
@@ -51,20 +51,22 @@ class OnGpu:
 
     def schedule(
         self, statement: Statement, view: View, layouts: Mapping[str, Layout], adds_parts: bool
-    ) -> Schedule:
+    ) -> GpuSchedule:
         if adds_parts:
             return self.rank(statement, view, layouts, adds_parts)[0][0].schedule()
         as_product = partial(self._product, statement, layouts)
-        choice = ProductChoice(view, as_product, self.device, not self.policy.fixes_shape)
+        choice = GpuProductChoice(view, as_product, self.device, not self.policy.fixes_shape)
         return tuned.decide(choice, statement)
 
     def rank(
         self, statement: Statement, view: View, layouts: Mapping[str, Layout], adds_parts: bool
-    ) -> tuple[list[Candidate], list[Pruned]]:
+    ) -> tuple[list[GpuCandidate], list[Pruned]]:
         product = self._product(statement, layouts, view)
         return rank(product, self.device, not adds_parts, not self.policy.fixes_shape)
 
-    def _product(self, statement: Statement, layouts: Mapping[str, Layout], view: View) -> Product:
+    def _product(
+        self, statement: Statement, layouts: Mapping[str, Layout], view: View
+    ) -> GpuProduct:
         factors = statement.factors
         alignments = [
             gcd(

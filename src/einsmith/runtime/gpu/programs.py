@@ -33,11 +33,11 @@ from einsmith.runtime.programs.steps import (
 from einsmith.runtime.scales import Scales
 from einsmith.runtime.work import Place, ProgramRuns
 from einsmith.targets.gpu.devices import VECTOR_BYTES
-from einsmith.targets.gpu.schedule import Schedule
+from einsmith.targets.gpu.schedule import GpuSchedule
 
 
 def _launching(
-    step: Step[Schedule] | FusedStep,
+    step: Step[GpuSchedule] | FusedStep,
     layouts: dict[str, Layout],
     gpu: Card,
     policy: Policy,

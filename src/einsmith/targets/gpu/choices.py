@@ -1,28 +1,30 @@
 """What tuning may change in a GPU's choice for one step: a recipe names another candidate."""
 
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, Generic, TypeVar
 
 from einsmith.planning.fused_view import FusedView
 from einsmith.planning.signatures import fused_signature, signature
+from einsmith.planning.tuned import Recipe
 from einsmith.planning.view import View
-from einsmith.targets.gpu import fused
 from einsmith.targets.gpu.choose import rank
 from einsmith.targets.gpu.devices import Device
-from einsmith.targets.gpu.fused_schedule import FusedSchedule
-from einsmith.targets.gpu.product import Product
-from einsmith.targets.gpu.schedule import Schedule
+from einsmith.targets.gpu.fused.choose import fused_candidates
+from einsmith.targets.gpu.fused.schedule import GpuFusedSchedule
+from einsmith.targets.gpu.product import GpuProduct
+from einsmith.targets.gpu.schedule import GpuSchedule
 
-S = TypeVar("S", bound=Schedule | FusedSchedule)
-Recipe = Mapping[str, Any]
-
-_MOST_CANDIDATES = 24  # each costs a compile
+S = TypeVar("S", bound=GpuSchedule | GpuFusedSchedule)
 
 
-class _Choice(ABC, Generic[S]):
+_MOST_CANDIDATES = 24  # Each costs a compile.
+
+
+class _GpuChoice(ABC, Generic[S]):
     @property
     @abstractmethod
     def _best(self) -> S: ...
@@ -30,7 +32,7 @@ class _Choice(ABC, Generic[S]):
     @property
     @abstractmethod
     def _by_idea(self) -> dict[str, Callable[[], S]]:
-        """Best first."""
+        """Maps each candidate's stored name to its schedule, best first."""
 
     def follow(self, recipe: Recipe) -> S:
         other = self._by_idea.get(str(recipe.get("candidate"))) if recipe else None
@@ -40,7 +42,7 @@ class _Choice(ABC, Generic[S]):
         return self._best.estimate.seconds
 
     def neighbours(self, recipe: Recipe) -> list[Recipe]:
-        """The best of each kind comes early, since the model is least sure between kinds."""
+        """Lists recipes, with each kernel's best early, since the model compares kernels worst."""
         ideas = list(self._by_idea)
         kinds = {idea.partition(",")[0]: idea for idea in reversed(ideas)}.values()
         early = dict.fromkeys([*ideas[:3], *sorted(kinds, key=ideas.index), *ideas])
@@ -48,17 +50,17 @@ class _Choice(ABC, Generic[S]):
 
     def fingerprint(self, recipe: Recipe) -> str:
         schedule = self.follow(recipe)
-        own = schedule.constants if isinstance(schedule, Schedule) else schedule.candidate.bits
+        own = schedule.constants if isinstance(schedule, GpuSchedule) else schedule.candidate.bits
         return repr((own, schedule.shape))
 
 
-class ProductChoice(_Choice[Schedule]):
-    """`as_product` adds what the call knows: its alignments, scaling and precision."""
+class GpuProductChoice(_GpuChoice[GpuSchedule]):
+    """Chooses for a product. `as_product` adds the call's alignments, scaling and precision."""
 
     def __init__(
         self,
         view: View,
-        as_product: Callable[[View], Product],
+        as_product: Callable[[View], GpuProduct],
         device: Device,
         shares_kernels: bool,
     ) -> None:
@@ -76,7 +78,7 @@ class ProductChoice(_Choice[Schedule]):
         }
 
     @cached_property
-    def _best(self) -> Schedule:
+    def _best(self) -> GpuSchedule:
         candidates, _ = rank(self._product, self._device, True, self._shares_kernels)
         if not candidates:
             raise ValueError(
@@ -85,10 +87,10 @@ class ProductChoice(_Choice[Schedule]):
         return candidates[0].schedule()
 
     @cached_property
-    def _by_idea(self) -> dict[str, Callable[[], Schedule]]:
-        """An idea is told in terms of the axes' numbers, since names differ from call to call."""
+    def _by_idea(self) -> dict[str, Callable[[], GpuSchedule]]:
+        """A stored name has the axes' numbers, since their names differ from call to call."""
         view = self._view
-        found: dict[str, Callable[[], Schedule]] = {}
+        found: dict[str, Callable[[], GpuSchedule]] = {}
         numbered = {x: x._replace(indices=(f"axis{at}",)) for at, x in enumerate(view.axes)}
         groups: dict[str, Any] = {
             name: tuple(numbered[x] for x in getattr(view, name))
@@ -98,11 +100,13 @@ class ProductChoice(_Choice[Schedule]):
         for told, own in zip(
             *(rank(x, self._device, True, False)[0] for x in products), strict=True
         ):
-            found[told.idea] = found.get(told.idea, own.schedule)
+            # Format 1 of the store spells split-K in these words.
+            name = re.sub(r"split-K (\d+)$", r"depth in \1 parts", told.idea)
+            found.setdefault(name, own.schedule)
         return found
 
 
-class FusedChoice(_Choice[FusedSchedule]):
+class GpuFusedChoice(_GpuChoice[GpuFusedSchedule]):
     def __init__(self, view: FusedView, device: Device) -> None:
         self._view, self._device = view, device
 
@@ -111,12 +115,12 @@ class FusedChoice(_Choice[FusedSchedule]):
         return {"device": device, **fused_signature(self._view)}
 
     @cached_property
-    def _best(self) -> FusedSchedule:
+    def _best(self) -> GpuFusedSchedule:
         return next(iter(self._by_idea.values()))()
 
     @cached_property
-    def _by_idea(self) -> dict[str, Callable[[], FusedSchedule]]:
+    def _by_idea(self) -> dict[str, Callable[[], GpuFusedSchedule]]:
         return {
-            "fused, " + " x ".join(str(1 << bits) for bits in x.bits): partial(FusedSchedule, x)
-            for x in fused.candidates(self._view, self._device)
+            "fused, " + " x ".join(str(1 << bits) for bits in x.bits): partial(GpuFusedSchedule, x)
+            for x in fused_candidates(self._view, self._device)
         }

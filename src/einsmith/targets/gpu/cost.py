@@ -1,4 +1,4 @@
-"""From the work of one block to the time of a launch.
+"""The cost model, which turns the work of one block into the time of a launch.
 
 The rates are the cards'; the latencies and instruction counts are estimates, which no timing of
 these kernels has yet corrected.
@@ -11,16 +11,16 @@ from einsmith.targets.gpu.devices import Device
 from einsmith.targets.gpu.digits import Footprint
 
 SCHEDULERS = 4
-MEMORY_LATENCY = 700  # cycles
-BLOCK_START = 600  # cycles, until a block has its tables
-STORE_COST = 2  # L2 takes stores more slowly than it gives loads
-LEAST_SECONDS = 2.8e-6  # a launch, a start and one load
+MEMORY_LATENCY_CYCLES = 700
+BLOCK_START_CYCLES = 600  # A block takes this long to build its tables.
+STORE_COST = 2  # L2 takes stores more slowly than it gives loads.
+LEAST_SECONDS = 2.8e-6  # This covers a launch, a block's start and one load.
 
 _LAUNCH_SECONDS = 2e-6
-_RUN_START_BYTES = 24  # DRAM takes as long over starting a run as over this many bytes more
+_RUN_START_BYTES = 24  # DRAM takes as long to start a run as to move this many bytes.
 
 
-class Work(NamedTuple):
+class BlockWork(NamedTuple):
     """What a block asks of each part of its multiprocessor."""
 
     arithmetic: float = 0  # cycles
@@ -28,8 +28,8 @@ class Work(NamedTuple):
     instructions: float = 0  # of 32 lanes
     l2_bytes: float = 0
 
-    def plus(self, other: "Work", times: float = 1) -> "Work":
-        return Work(
+    def plus(self, other: "BlockWork", times: float = 1) -> "BlockWork":
+        return BlockWork(
             self[0] + other[0] * times,
             self[1] + other[1] * times,
             self[2] + other[2] * times,
@@ -49,45 +49,45 @@ class Work(NamedTuple):
 
 
 def overlap(*cycles: float) -> float:
-    """Things that run side by side take a little longer than the longest of them."""
+    """Returns the time of things that run side by side, which is a little over the longest's."""
     return float(sum([x**4 for x in cycles]) ** 0.25)
 
 
 def memory_penalty(area: Footprint) -> float:
-    """DRAM's time for a tensor that is taken in such pieces, over its time for one long run."""
+    """Returns DRAM's time for a tensor taken in such runs, over its time for one long run."""
     return min(1 + _RUN_START_BYTES / area.run_bytes, 4)
 
 
-class Terms(NamedTuple):
+class EstimateInputs(NamedTuple):
     """The arguments of `estimate_launch`, which are kept so that the model can be fitted."""
 
     tasks: int
     resident: int
-    work: Work
+    work: BlockWork
     cycles_alone: float
     traffic_bytes: float
     penalised_bytes: float
 
 
-class Estimate(NamedTuple):
+class LaunchEstimate(NamedTuple):
     seconds: float
     bound: str
     traffic_bytes: float  # to and from DRAM
     waves: float
-    terms: Terms
-    adding_seconds: float = 0  # of those seconds, for the launch that totals a split sum
+    terms: EstimateInputs
+    adding_seconds: float = 0  # The split-K reduction takes this much of `seconds`.
 
 
 def estimate_launch(
     device: Device,
     tasks: int,
     resident: int,
-    work: Work,
+    work: BlockWork,
     cycles_alone: float,
     traffic_bytes: float,
     penalised_bytes: float,
-) -> Estimate:
-    """`cycles_alone` is how long a task takes with nothing beside it to hide its latencies."""
+) -> LaunchEstimate:
+    """Prices a launch. A task takes `cycles_alone` with no other block to hide its latencies."""
     each, busy = ceil_div(tasks, device.multiprocessors), work.cycles(device)
     alone = max(cycles_alone, busy)
 
@@ -98,19 +98,21 @@ def estimate_launch(
     memory = penalised_bytes / device.memory_bytes_per_cycle
     limits = {name: each * cycles for name, cycles in work.cycles_by_part(device).items()}
     limits |= {"memory": memory, "latency": on_chip - each * busy}
-    return Estimate(
+    return LaunchEstimate(
         _LAUNCH_SECONDS + overlap(on_chip, memory) / device.gigahertz / 1e9,
         max(limits, key=limits.__getitem__),
         traffic_bytes,
         tasks / (device.multiprocessors * resident),
-        Terms(tasks, resident, work, cycles_alone, traffic_bytes, penalised_bytes),
+        EstimateInputs(tasks, resident, work, cycles_alone, traffic_bytes, penalised_bytes),
     )
 
 
-def with_sum_of_parts(estimate: Estimate, device: Device, parts: int, part_bytes: int) -> Estimate:
-    """Adds the launch that totals a split sum."""
-    if parts == 1:
+def with_split_k_reduction(
+    estimate: LaunchEstimate, device: Device, k_splits: int, part_bytes: int
+) -> LaunchEstimate:
+    """Adds the launch that reduces the partial results of split-K."""
+    if k_splits == 1:
         return estimate
-    cycles = (parts + 1) * part_bytes / device.memory_bytes_per_cycle + 3 * MEMORY_LATENCY
+    cycles = (k_splits + 1) * part_bytes / device.memory_bytes_per_cycle + 3 * MEMORY_LATENCY_CYCLES
     adding = _LAUNCH_SECONDS + cycles / device.gigahertz / 1e9
     return estimate._replace(seconds=estimate.seconds + adding, adding_seconds=adding)

@@ -41,22 +41,22 @@ class Device:
 
     @property
     def lanes(self) -> int:
-        """Of a warp, which AMD calls a wave."""
+        """The number of lanes in a warp, which AMD calls a wave."""
         return WAVE if self.gfx else WARP
 
     @property
     def registers(self) -> int:
-        """On a multiprocessor, which AMD calls a compute unit."""
+        """The number of registers on a multiprocessor, which AMD calls a compute unit."""
         return 2 * REGISTERS if self.gfx else REGISTERS
 
     @property
     def thread_registers(self) -> int:
-        """Of AMD's, at most 256 serve for anything but the sums of matrix instructions."""
+        """The most that a thread may have. On AMD's chips, any past 256 are only accumulators."""
         return 512 if self.gfx else MAX_THREAD_REGISTERS
 
     @property
     def issue_rate(self) -> int:
-        """Of instructions for 32 lanes, in a cycle on a multiprocessor."""
+        """How many instructions for 32 lanes a multiprocessor issues in a cycle."""
         return 2 if self.gfx else 4
 
     @property
@@ -65,12 +65,12 @@ class Device:
 
     @property
     def splits_registers(self) -> bool:
-        """Whether half of them serve only for the sums of matrix instructions."""
+        """Whether half of the registers serve only as MFMA's accumulators."""
         return self.gfx == "gfx908"
 
     @property
     def architecture(self) -> str:
-        """As the compiler names it. Only `sm_90a` has wgmma."""
+        """The compiler's name for the architecture. Only `sm_90a` has wgmma."""
         return self.gfx or f"sm_{self.capability}{'a' if self.rates.wgmma else ''}"
 
     @property
@@ -117,7 +117,7 @@ CAPABILITIES = tuple(device.capability for device in _TYPICAL)
 
 
 def typical_device(capability: int) -> Device:
-    """An architecture that is not listed gets the figures of the one before it."""
+    """Returns the listed card. An unlisted architecture gets the figures of the one before it."""
     older = [device for device in _TYPICAL if device.capability <= capability]
     if not older:
         raise ValueError(f"sm_{capability} is too old: einsmith needs sm_70 or later")
@@ -132,6 +132,6 @@ def device_named(architecture: str) -> Device | None:
 
 
 def amd_device_named(architecture: str) -> Device | None:
-    """ROCm's tools add a card's modes, as in `gfx90a:sramecc+:xnack-`. Our code runs in all."""
+    """Returns the chip, ignoring modes as in `gfx90a:sramecc+:xnack-`: our code runs in all."""
     match = re.fullmatch(r"(?:hip:)?(\w+)(?::(?:sramecc|xnack)[-+])*", architecture.strip().lower())
     return AMD_DEVICES.get(match[1]) if match else None

@@ -9,9 +9,9 @@ from typing import NamedTuple
 from einsmith.integers import ceil_div, round_up
 from einsmith.planning.view import Axis
 from einsmith.targets.gpu.devices import LINE_BYTES, SECTOR_BYTES
-from einsmith.targets.gpu.product import Axes, Product
+from einsmith.targets.gpu.product import AxisGroup, GpuProduct
 
-MAX_RAGGED = 2  # axes of a group whose digits may count past their end
+MAX_RAGGED = 2  # So many axes of a group may have digits that count past their end.
 
 
 class Digit(NamedTuple):
@@ -37,29 +37,32 @@ def size_of(digits: Iterable[Digit]) -> int:
 
 
 def ragged_axes(digits: Iterable[Digit]) -> list[Axis]:
-    """In the order of their first digits."""
+    """Returns the axes whose digits count past their end, in the order of their first digits."""
     covered: dict[Axis, int] = {}
     for axis, radix, weight in digits:
         covered[axis] = max(covered.get(axis, 0), radix * weight)
     return [axis for axis, values in covered.items() if values > axis.extent]
 
 
-def in_memory_order(axes: Axes, tensor: int) -> list[Axis]:
-    """Fastest first. Those that the tensor lacks come last."""
+def in_memory_order(axes: AxisGroup, tensor: int) -> list[Axis]:
+    """Returns the axes with the tensor's fastest first, and those that it lacks last."""
     return sorted(axes, key=lambda axis: (not axis.strides[tensor], abs(axis.strides[tensor])))
 
 
-class Splitter:
+class DigitSplitter:
     """Hands out the digits of some axes, lowest first."""
 
-    def __init__(self, axes: Axes) -> None:
+    def __init__(self, axes: AxisGroup) -> None:
         self._axes = axes
         self._weights = dict.fromkeys(axes, 1)
         self._ragged: set[Axis] = set()
 
     def take(self, tensor: int, room: int, multiple: int = 1, resumes: bool = True) -> Digits:
-        """A run of the tensor, of at most `room` positions, whose first digit is a multiple of
-        `multiple` if there is room. Unless it `resumes` axes that are split, it ends at one."""
+        """Returns the digits of a run of the tensor, with at most `room` positions.
+
+        The first digit is a multiple of `multiple` if there is room. Unless `resumes` is set, the
+        run ends at an axis that is already split.
+        """
         digits: list[Digit] = []
         for axis in in_memory_order(self._axes, tensor):
             weight = self._weights[axis]
@@ -88,8 +91,8 @@ class Splitter:
             return next(divisor for divisor in range(room, 0, -1) if left % divisor == 0)
         return radix
 
-    def rest(self, product: Product) -> Digits:
-        """What is left, with the digits first that continue a large tensor's runs."""
+    def rest(self, product: GpuProduct) -> Digits:
+        """Returns the digits that are left, starting with any that continue a large tensor."""
         digits = [
             Digit(axis, ceil_div(axis.extent, weight), weight)
             for axis, weight in self._weights.items()
@@ -107,8 +110,8 @@ class Splitter:
 
 
 @dataclass(frozen=True)
-class Order:
-    """The rows, columns or depth of a tiled product; see `Side` in kernels/tiles.cuh."""
+class DigitOrder:
+    """The order of a tiled product's rows, columns or K; see `Side` in kernels/tiles.cuh."""
 
     low: Digits  # a run of the first tensor
     high: Digits  # a run of the second, if it takes these two the other way round
@@ -140,13 +143,13 @@ class Order:
 
     @cached_property
     def guards(self) -> tuple[Axis | None, Axis | None]:
-        """The ragged axis among the low digits, and that among the high ones."""
+        """The ragged axis among the low digits, and the ragged axis among the high ones."""
         ragged = ragged_axes(self.digits)
         low, high = ([x.axis for x in run if x.axis in ragged] for run in (self.low, self.high))
         return (low[0] if low else None, high[0] if high else None)
 
     def vector_digit(self, is_second: bool) -> Digit | None:
-        """A vector's length is judged by its run's guard, which must be on its own axis."""
+        """Returns the digit along which vectors may lie, if its run has no other ragged axis."""
         which = is_second and bool(self.high)
         run = self.high if which else self.low
         return run[0] if run and self.guards[which] in (None, run[0].axis) else None
@@ -155,14 +158,14 @@ class Order:
         return " ".join(map(str, self.digits)) or "none"
 
 
-def plain_order(axes: Axes, tensor: int, multiple: int = 1) -> Order:
-    """The tensor's own order, with its first axis padded to a multiple."""
+def plain_order(axes: AxisGroup, tensor: int, multiple: int = 1) -> DigitOrder:
+    """Returns the tensor's own order, with its first axis padded to a multiple."""
     digits = tuple(Digit(axis, axis.extent) for axis in in_memory_order(axes, tensor))
     padded = tuple(x._replace(radix=round_up(x.radix, multiple)) for x in digits[:1])
-    return Order(padded, (), digits[1:])
+    return DigitOrder(padded, (), digits[1:])
 
 
-class Run(NamedTuple):
+class RunRequest(NamedTuple):
     """A request for adjacent elements of a tensor."""
 
     tensor: int
@@ -170,16 +173,18 @@ class Run(NamedTuple):
     multiple: int
 
 
-def interleaved_order(product: Product, axes: Axes, first: Run, second: Run) -> Order | None:
-    """A short run of each of two tensors. The second's length counts the first's too."""
-    splitter = Splitter(axes)
+def interleaved_order(
+    product: GpuProduct, axes: AxisGroup, first: RunRequest, second: RunRequest
+) -> DigitOrder | None:
+    """Starts with a short run of each of two tensors. The second length includes the first."""
+    splitter = DigitSplitter(axes)
     low = splitter.take(*first)
     high = splitter.take(second.tensor, second.length // size_of(low), second.multiple, False)
-    return Order(low, high, splitter.rest(product)) if low and high else None
+    return DigitOrder(low, high, splitter.rest(product)) if low and high else None
 
 
 def leading(digits: Sequence[Digit], positions: int) -> list[Digit]:
-    """The digits that so many positions from the start take, and how many values of each."""
+    """Returns the digits that the first positions take, each cut to the values that it takes."""
     taken = []
     for digit in digits:
         if positions <= 1:
@@ -199,7 +204,7 @@ class Footprint(NamedTuple):
 
     @property
     def sector_bytes(self) -> int:
-        """What is moved, on average."""
+        """The bytes that move on average, in whole sectors."""
         return self._covered(SECTOR_BYTES)
 
     @property
@@ -208,7 +213,7 @@ class Footprint(NamedTuple):
 
 
 def footprint(digits: Iterable[Digit], tensor: int, itemsize: int, vector: int = 1) -> Footprint:
-    """The runs of a tensor that a box of digits covers, with so many elements at each position."""
+    """Returns a tensor's runs in a box of digits, with `vector` elements at each position."""
     runs, span, alignment = 1, itemsize * vector, LINE_BYTES
     steps = [
         (abs(axis.strides[tensor]) * weight * itemsize, min(radix, ceil_div(axis.extent, weight)))

@@ -4,7 +4,7 @@ Emulation proves indexing. Only hardware proves what an instruction means, speed
 """
 
 from einsmith.ir.dtypes import BFLOAT16
-from einsmith.targets.gpu.schedule import Schedule
+from einsmith.targets.gpu.schedule import GpuSchedule
 
 NOT_RUN = "tested by emulation; this kernel has not run on a GPU"
 
@@ -14,12 +14,12 @@ _UNPROVED_HANDICAP = 1.1
 
 
 def handicap(instruction: str, capability: int) -> float:
-    """A form that has never run must be clearly faster to be chosen."""
+    """Returns a factor on time, so that an instruction that has never run must clearly win."""
     is_safe = instruction == "FMA" or (instruction, capability) in _PROVED_FORMS
     return 1 if is_safe else _UNPROVED_HANDICAP
 
 
-def evidence_for(schedule: Schedule) -> str:
+def evidence_for(schedule: GpuSchedule) -> str:
     instruction = schedule.constants.get("INSTRUCTION")
     if not instruction or (instruction.member, schedule.device.capability) not in _PROVED_FORMS:
         return NOT_RUN

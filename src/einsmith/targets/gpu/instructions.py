@@ -6,31 +6,32 @@ import numpy as np
 
 from einsmith.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType, name_of
 from einsmith.targets.gpu.devices import AMD_DEVICES, VECTOR_BYTES, WAVE, Device
-from einsmith.targets.gpu.product import Product
+from einsmith.targets.gpu.product import GpuProduct
 
 _WORD = np.dtype(np.uint32)
 _FLUSHING = ("gfx90a",)  # Their 16-bit matrix instructions take subnormal numbers as zero.
 
 
 class Mfma(NamedTuple):
-    """Adds a `side` x `depth` by `depth` x `side` product to sums that a wave of 64 lanes holds.
+    """Adds a `side` x `k` by `k` x `side` product to accumulators that a wave of 64 lanes holds.
 
     Lane l is in group l / side. Of each operand it gives row (or column) l % side, at as many
-    adjacent depths as the groups leave it. Of the sums it has column l % side, and the groups take
-    `rows_together` rows each in turn. The figures are from AMD's Matrix Instruction Calculator.
+    adjacent values of K as the groups leave it. Of the result it has column l % side, and the
+    groups take `rows_together` rows each in turn. The figures are from AMD's Matrix Instruction
+    Calculator.
     """
 
     element: DType
     side: int
-    depth: int
+    k: int
     builtin: str
     cycles: tuple[int, int, int]  # on gfx908, gfx90a and gfx942; 0 where it is missing
     rows_together: int = 4
 
     def rate(self, device: Device) -> float:
-        """Multiply-adds in a cycle, on the four matrix cores of a compute unit."""
+        """Returns the multiply-adds that a compute unit's four matrix cores do in a cycle."""
         cycles = dict(zip(AMD_DEVICES, self.cycles, strict=True)).get(device.gfx)
-        return 4 * self.side**2 * self.depth / cycles if cycles else 0
+        return 4 * self.side**2 * self.k / cycles if cycles else 0
 
 
 MFMAS = (
@@ -46,13 +47,13 @@ MFMAS = (
 )
 
 
-class Lanes(NamedTuple):
-    """How a warp's lanes stand over its sums (kernels/store.cuh). NVIDIA's are the usual way."""
+class LaneLayout(NamedTuple):
+    """The layout of a warp's lanes over its tile (kernels/store.cuh). The default is NVIDIA's."""
 
     down: int = 8
     across: int = 4
     adjacent_columns: int = 2
-    go_down: bool = False  # neighbours differ in their row
+    go_down: bool = False  # Neighbouring lanes differ in their row.
 
     @property
     def number(self) -> int:
@@ -62,30 +63,34 @@ class Lanes(NamedTuple):
         return (lane % self.down, lane // self.down) if self.go_down else divmod(lane, self.across)
 
 
-class Instruction(NamedTuple):
+class GpuInstruction(NamedTuple):
     kind: str  # a member of `Instruction` in kernels/elements.cuh
     element: DType  # in shared memory
     register: DType  # as the instruction takes it
     accumulator: DType
-    depth: int  # of a slice
+    k: int  # of a slice
     rate: float  # of the problem's own multiply-adds, in a cycle on a multiprocessor
     mfma: Mfma | None = None
 
     @property
-    def lanes(self) -> Lanes:
-        """Plain multiply-adds pass nothing between lanes, so half of a wave can act as a warp."""
+    def lanes(self) -> LaneLayout:
+        """The lanes' layout. For plain multiply-adds, each half of a wave acts as a warp."""
         mfma = self.mfma
-        return Lanes(mfma.side, WAVE // mfma.side, mfma.rows_together, True) if mfma else Lanes()
+        return (
+            LaneLayout(mfma.side, WAVE // mfma.side, mfma.rows_together, True)
+            if mfma
+            else LaneLayout()
+        )
 
     @property
     def block(self) -> tuple[int, int]:
-        """A warp's tile is made of these."""
+        """The rows and columns of one instruction's result, of which a warp's tile is made."""
         return (self.mfma.side, self.mfma.side) if self.mfma else (16, 8)
 
     @property
     def name(self) -> str:
         if mfma := self.mfma:
-            return f"{name_of(self.element)} MFMA {mfma.side}x{mfma.side}x{mfma.depth}"
+            return f"{name_of(self.element)} MFMA {mfma.side}x{mfma.side}x{mfma.k}"
         return {
             "FMA": f"{name_of(self.element)} multiply-adds",
             "MMA_FLOAT64": "float64 mma.sync",
@@ -99,26 +104,28 @@ class Instruction(NamedTuple):
         return 4 if self.element.kind == "c" else 1
 
 
-def _mfmas(element: DType, sums: DType, device: Device) -> list[Instruction]:
-    """The fastest of each size. A slice gives every lane one vector."""
+def _mfmas(element: DType, sums: DType, device: Device) -> list[GpuInstruction]:
+    """Returns the fastest MFMA of each size. A slice of K gives every lane one vector."""
     usable = [x for x in MFMAS if x.element == element and x.rate(device)]
     fastest = {x.side: x for x in sorted(usable, key=lambda x: x.rate(device))}
-    own_depth = VECTOR_BYTES // element.itemsize
+    own_k = VECTOR_BYTES // element.itemsize
     return [
-        Instruction("MFMA", element, element, sums, WAVE // side * own_depth, x.rate(device), x)
+        GpuInstruction("MFMA", element, element, sums, WAVE // side * own_k, x.rate(device), x)
         for side, x in fastest.items()
     ]
 
 
-def instructions_for(product: Product, device: Device) -> list[Instruction]:
-    """Those worth weighing. None loses precision, unless TF32 is allowed."""
+def instructions_for(product: GpuProduct, device: Device) -> list[GpuInstruction]:
+    """Returns the instructions worth weighing. None loses precision, unless TF32 is allowed."""
     rates, sums = device.rates, product.sum_type
     a, b, _ = product.dtypes
     is_16_bit = a == b and a in (FLOAT16, BFLOAT16) and sums == np.float32
     is_16_bit &= device.gfx not in _FLUSHING or product.allows_tf32
     if is_16_bit and rates.mma16:
         kinds = {"MMA_16_BIT": rates.mma16, "WGMMA": rates.wgmma}
-        return [Instruction(kind, a, _WORD, sums, 16, rate) for kind, rate in kinds.items() if rate]
+        return [
+            GpuInstruction(kind, a, _WORD, sums, 16, rate) for kind, rate in kinds.items() if rate
+        ]
     if sums.kind == "b":
         return []
     if on_matrix_cores := _mfmas(a if is_16_bit else sums, sums, device):
@@ -127,11 +134,11 @@ def instructions_for(product: Product, device: Device) -> list[Instruction]:
     parts = 2 if sums.kind == "c" else 1
     is_single = sums.itemsize == 4 * parts
     if is_single and sums.kind != "u" and product.allows_tf32 and rates.tf32:
-        return [Instruction("MMA_TF32", sums, sums, sums, 8, rates.tf32 / parts**2)]
+        return [GpuInstruction("MMA_TF32", sums, sums, sums, 8, rates.tf32 / parts**2)]
     plain_rate: float = rates.fma32 if is_single else rates.fma64
     if sums.kind == "u":
         plain_rate = rates.fma32 / (2 if is_single else 8)
-    plain = Instruction(
+    plain = GpuInstruction(
         "FMA", sums, sums, sums, VECTOR_BYTES // sums.itemsize, plain_rate / parts**2
     )
     if sums.kind == "u" or rates.mma64 < plain_rate:
@@ -139,5 +146,5 @@ def instructions_for(product: Product, device: Device) -> list[Instruction]:
     # Single precision can go through the double-precision tensor cores too. They are as fast as its
     # own multiply-adds, and leave the issue slots free for moving data.
     double = np.result_type(sums, np.float64)
-    wide = Instruction("MMA_FLOAT64", sums, double, double, 8, rates.mma64 / parts**2)
+    wide = GpuInstruction("MMA_FLOAT64", sums, double, double, 8, rates.mma64 / parts**2)
     return [wide, plain] if is_single else [wide]

@@ -6,23 +6,23 @@ from typing import NamedTuple
 
 from einsmith.integers import ceil_div
 from einsmith.planning.view import A, Axis, B
-from einsmith.targets.gpu.cost import Work, memory_penalty
+from einsmith.targets.gpu.cost import BlockWork, memory_penalty
 from einsmith.targets.gpu.devices import LINE_BYTES, VECTOR_BYTES, WARP, Device
-from einsmith.targets.gpu.digits import Digit, Digits, Order, footprint, leading, size_of
-from einsmith.targets.gpu.instructions import Instruction
-from einsmith.targets.gpu.product import NARROW_LIMIT, Product
-from einsmith.targets.gpu.schedule import Fields, Named, TensorMap
+from einsmith.targets.gpu.digits import Digit, DigitOrder, Digits, footprint, leading, size_of
+from einsmith.targets.gpu.instructions import GpuInstruction
+from einsmith.targets.gpu.product import NARROW_LIMIT, GpuProduct
+from einsmith.targets.gpu.schedule import Enumerator, Fields, TensorMap
 
-BOX = 64  # the side of a box of Hopper's copy engine
+BOX = 64  # the side of a box that TMA copies
 SHIFTED_VECTOR = 8
 
 _INSTRUCTIONS_PER_COPY = {"ASYNC": 6, "REGISTERS": 9, "SHIFTED": 36}
 
 
-class Tiling(NamedTuple):
+class TileSide(NamedTuple):
     """One side of a tile."""
 
-    order: Order
+    order: DigitOrder
     size: int
 
     @property
@@ -34,69 +34,69 @@ class Tiling(NamedTuple):
         return ceil_div(self.order.size, self.span)
 
 
-class Load(NamedTuple):
+class TileLoad(NamedTuple):
     tensor: int
     rows: int
-    depth: int
+    k: int
     k_major: bool
     copy: str  # a member of `Copy` in kernels/elements.cuh
     vector: int
-    turned: bool
+    permutes_k: bool
     has_partial_vectors: bool
     bound_along_vectors: int  # which of the operand's bounds a vector can cross, or -1
-    work: Work  # for one step
+    work: BlockWork  # for one step
     memory_penalty: float
     tensor_map: TensorMap | None = None
 
     @property
     def lines(self) -> int:
-        return self.rows if self.k_major else self.depth
+        return self.rows if self.k_major else self.k
 
     @property
     def line_length(self) -> int:
-        return self.depth if self.k_major else self.rows
+        return self.k if self.k_major else self.rows
 
-    def pitch(self, instruction: Instruction) -> int:
-        """The least distance between lines at which a warp's reads meet in no bank."""
+    def pitch(self, instruction: GpuInstruction) -> int:
+        """Returns the least distance between lines at which a warp has no bank conflict."""
         size = instruction.element.itemsize
         if instruction.kind == "WGMMA":
             return self.line_length
         if instruction.kind in ("FMA", "MMA_16_BIT", "MFMA"):
-            unit = VECTOR_BYTES // size  # eight lanes read 16 bytes from eight lines
+            unit = VECTOR_BYTES // size  # Eight lanes read 16 bytes from eight lines.
         else:
-            unit = 4 if self.k_major else 32 // size  # lanes stand 4 along the depth
+            unit = 4 if self.k_major else 32 // size  # Four lanes lie along K.
         return (ceil_div(self.line_length, unit) | 1) * unit
 
-    def tile_bytes(self, instruction: Instruction) -> int:
+    def tile_bytes(self, instruction: GpuInstruction) -> int:
         return self.lines * self.pitch(instruction) * instruction.element.itemsize
 
     def copies(self, threads: int) -> int:
-        """For each thread."""
+        """Returns how many copies each thread makes in a step."""
         return _share_out(self.lines, self.line_length // self.vector, threads)[0]
 
-    def _lanes(self, instruction: Instruction, threads: int) -> int:
+    def _lanes(self, instruction: GpuInstruction, threads: int) -> int:
         vectors = self.line_length // self.vector
-        if instruction.kind == "WGMMA":  # a thread's copies must all have one swizzle
+        if instruction.kind == "WGMMA":  # A thread's copies must all have one swizzle.
             return BOX // self.vector
         return _share_out(self.lines, vectors, threads)[1]
 
-    def registers_per_copy(self, product: Product) -> int:
-        """Between its start and its finish."""
+    def registers_per_copy(self, product: GpuProduct) -> int:
+        """Returns the registers that a copy holds while it is in flight."""
         if self.copy == "REGISTERS":
             return ceil_div(self.vector * product.itemsizes[self.tensor], 4)
         return 9 if self.copy == "SHIFTED" else 0
 
-    def constants(self, product: Product, instruction: Instruction, threads: int) -> Fields:
+    def constants(self, product: GpuProduct, instruction: GpuInstruction, threads: int) -> Fields:
         return {
             "Type": product.dtypes[self.tensor],
             "TENSOR": self.tensor,
             "ROWS": self.rows,
             "K_MAJOR": self.k_major,
             "PITCH": self.pitch(instruction),
-            "COPY": Named("Copy", self.copy),
+            "COPY": Enumerator("Copy", self.copy),
             "VECTOR": self.vector,
             "LANES": self._lanes(instruction, threads),
-            "TURNED": self.turned,
+            "PERMUTES_K": self.permutes_k,
             "HAS_PARTIAL_VECTORS": self.has_partial_vectors,
             "BOUND_ALONG_VECTORS": self.bound_along_vectors,
         }
@@ -105,17 +105,17 @@ class Load(NamedTuple):
         how = {
             "ASYNC": "copied asynchronously",
             "REGISTERS": "copied through registers",
-            "SHIFTED": "shifted into line",
-            "BOXES": "copied by TMA",
+            "SHIFTED": "realigned by funnel shifts",
+            "TMA": "copied by TMA",
         }[self.copy]
-        vectors = "" if self.copy == "BOXES" else f" {self.vector} at a time"
-        along = "the depth" if self.k_major else "the rows" if self.tensor == A else "the columns"
-        return f"{how}{vectors} along {along}" + ", with its depth reordered" * self.turned
+        vectors = "" if self.copy == "TMA" else f" {self.vector} at a time"
+        along = "K" if self.k_major else "the rows" if self.tensor == A else "the columns"
+        return f"{how}{vectors} along {along}" + ", with K permuted" * self.permutes_k
 
 
 @cache
 def _share_out(lines: int, vectors: int, threads: int) -> tuple[int, int]:
-    """The fewest copies for each thread, and how many threads then share a line."""
+    """Returns the fewest copies for each thread, and how many threads then share a line."""
     options = [
         (ceil_div(lines, threads // lanes) * (vectors // lanes), -lanes)
         for lanes in range(1, min(vectors, threads) + 1)
@@ -125,51 +125,49 @@ def _share_out(lines: int, vectors: int, threads: int) -> tuple[int, int]:
     return copies, -negated_lanes
 
 
-def preferred_multiple(product: Product, tensor: int, instruction: Instruction) -> int:
-    """What an operand's first digit should be a multiple of, for the widest copies."""
+def preferred_multiple(product: GpuProduct, tensor: int, instruction: GpuInstruction) -> int:
+    """Returns the number that an operand's first digit must divide by, for the widest copies."""
     if product.unit_axes[tensor] and instruction.element.itemsize == 2:
         return SHIFTED_VECTOR
     return product.widths[tensor]
 
 
 def plan_load(
-    product: Product,
+    product: GpuProduct,
     device: Device,
-    instruction: Instruction,
+    instruction: GpuInstruction,
     tensor: int,
-    rows: Tiling,
-    depth: Tiling,
-) -> Load | None:
-    """None if the operand cannot be read in these orders."""
+    rows: TileSide,
+    k: TileSide,
+) -> TileLoad | None:
+    """Returns the best way to copy the operand, or None if it cannot be read in these orders."""
     size, element_size = product.itemsizes[tensor], instruction.element.itemsize
-    turned = tensor == B and bool(depth.order.high)
+    permutes_k = tensor == B and bool(k.order.high)
     row_digits = rows.order.digits
-    depth_digits = depth.order.second_digits if turned else depth.order.digits
-    k_major = _spread(depth_digits, tensor, size) <= _spread(row_digits, tensor, size)
-    if turned and not k_major:
+    k_digits = k.order.second_digits if permutes_k else k.order.digits
+    k_major = _spread(k_digits, tensor, size) <= _spread(row_digits, tensor, size)
+    if permutes_k and not k_major:
         return None
-    area = footprint(
-        leading(row_digits, rows.span) + leading(depth_digits, depth.size), tensor, size
-    )
-    elements = rows.size * depth.size
-    known = (tensor, rows.size, depth.size, k_major)
-    if instruction.kind == "WGMMA" and (boxes := _boxes(product, tensor, rows, depth, k_major)):
-        work = Work(0, elements * size / LINE_BYTES, 20, area.sector_bytes)
-        return Load(
-            *known, "BOXES", SHIFTED_VECTOR, False, False, -1, work, memory_penalty(area), boxes
+    area = footprint(leading(row_digits, rows.span) + leading(k_digits, k.size), tensor, size)
+    elements = rows.size * k.size
+    known = (tensor, rows.size, k.size, k_major)
+    if instruction.kind == "WGMMA" and (boxes := _boxes(product, tensor, rows, k, k_major)):
+        work = BlockWork(0, elements * size / LINE_BYTES, 20, area.sector_bytes)
+        return TileLoad(
+            *known, "TMA", SHIFTED_VECTOR, False, False, -1, work, memory_penalty(area), boxes
         )
 
-    major, minor_digits = (depth, row_digits) if k_major else (rows, depth_digits)
-    first = major.order.vector_digit(turned)
-    copy, vector = _copy_for(product, device, instruction, tensor, first, major.span, turned)
-    whole = 1 if turned else gcd(_width_across(product, tensor, major.order.digits), major.span)
+    major, minor_digits = (k, row_digits) if k_major else (rows, k_digits)
+    first = major.order.vector_digit(permutes_k)
+    copy, vector = _copy_for(product, device, instruction, tensor, first, major.span, permutes_k)
+    whole = 1 if permutes_k else gcd(_width_across(product, tensor, major.order.digits), major.span)
     whole = gcd(whole, VECTOR_BYTES // element_size)
     if whole >= (4 if copy == "SHIFTED" else 2 * vector):
         is_async = _copies_async(product, device, instruction, tensor)
         copy, vector, first = "ASYNC" if is_async else "REGISTERS", whole, None
     in_line = BOX if instruction.kind == "WGMMA" else min(major.size, WARP * vector)
     request = footprint(
-        leading(depth_digits if k_major else row_digits, in_line)
+        leading(k_digits if k_major else row_digits, in_line)
         + leading(minor_digits, WARP * vector // in_line),
         tensor,
         size,
@@ -178,35 +176,37 @@ def plan_load(
     shared_memory = 1 + max(request.lines, passes) * (2 if copy == "SHIFTED" else 1)
     instructions = _INSTRUCTIONS_PER_COPY[copy] + 2 * len(product.bounds_of(tensor))
     if copy != "ASYNC":
-        shared_memory += vector if turned else passes
-        instructions += 4 * vector * turned
+        shared_memory += vector if permutes_k else passes
+        instructions += 4 * vector * permutes_k
     requests = elements / vector / WARP
     # Only copies of 16 bytes bypass L1, which otherwise joins up the requests of a step.
     bypasses = copy == "ASYNC" and vector * size == VECTOR_BYTES
-    filled = min(1, rows.order.size / rows.size) * min(1, depth.order.size / depth.size)
+    filled = min(1, rows.order.size / rows.size) * min(1, k.order.size / k.size)
     l2_bytes = requests * filled * request.sector_bytes if bypasses else area.sector_bytes
-    work = Work(0, requests * shared_memory, requests * instructions, l2_bytes)
+    work = BlockWork(0, requests * shared_memory, requests * instructions, l2_bytes)
     crossed = next(iter(_bounds_moved(product, tensor, first)), -1) if vector > 1 else -1
     is_partial = copy == "SHIFTED" or bool(first and first.axis.extent % vector)
-    return Load(*known, copy, vector, turned, is_partial, crossed, work, memory_penalty(area))
+    return TileLoad(
+        *known, copy, vector, permutes_k, is_partial, crossed, work, memory_penalty(area)
+    )
 
 
 def _spread(digits: Digits, tensor: int, size: int) -> tuple[float, int]:
-    """How far apart the lanes of a warp would read, if they followed these digits."""
+    """Returns how far apart the lanes of a warp would read, if they followed these digits."""
     if not digits or not digits[0].stride(tensor):
         return float("inf"), 0
     stride, lanes = abs(digits[0].stride(tensor)), leading(digits, 8)
     return footprint(lanes, tensor, size).runs / size_of(lanes), stride
 
 
-def _bounds_moved(product: Product, tensor: int, digit: Digit | None) -> dict[int, int]:
-    """How far a digit moves along each of the operand's own bounded axes that it moves along."""
+def _bounds_moved(product: GpuProduct, tensor: int, digit: Digit | None) -> dict[int, int]:
+    """Returns how far a digit moves along the operand's bounded axes, where it moves at all."""
     moves = [digit.axis.moves[at] for at in product.bounds_of(tensor)] if digit else []
     return {at: move for at, move in enumerate(moves) if move}
 
 
-def _width_across(product: Product, tensor: int, digits: Digits) -> int:
-    """The widest vectors that several whole indices allow together, such as a filter's taps."""
+def _width_across(product: GpuProduct, tensor: int, digits: Digits) -> int:
+    """Returns the widest vector across several whole indices, such as a filter's taps."""
     run = 1
     inside: list[Axis] = []
     for digit in digits:
@@ -219,22 +219,28 @@ def _width_across(product: Product, tensor: int, digits: Digits) -> int:
     return gcd(run, min(aligned, 8), *others) if len(inside) > 1 else 1
 
 
-def _copies_async(product: Product, device: Device, instruction: Instruction, tensor: int) -> bool:
+def _copies_async(
+    product: GpuProduct, device: Device, instruction: GpuInstruction, tensor: int
+) -> bool:
     return product.dtypes[tensor] == instruction.element and device.copies_async
 
 
 def _copy_for(
-    product: Product,
+    product: GpuProduct,
     device: Device,
-    instruction: Instruction,
+    instruction: GpuInstruction,
     tensor: int,
     first: Digit | None,
     span: int,
-    turned: bool,
+    permutes_k: bool,
 ) -> tuple[str, int]:
     size = instruction.element.itemsize
     is_plain = _copies_async(product, device, instruction, tensor)
-    if not first or first.axis != product.unit_axes[tensor] or (turned and is_plain and size >= 4):
+    if (
+        not first
+        or first.axis != product.unit_axes[tensor]
+        or (permutes_k and is_plain and size >= 4)
+    ):
         return "ASYNC" if is_plain and size >= 4 else "REGISTERS", 1
     vector = gcd(product.widths[tensor], first.radix, span, VECTOR_BYTES // size)
     can_shift = (
@@ -244,17 +250,17 @@ def _copy_for(
         if can_shift and moves == [1]:
             return "SHIFTED", SHIFTED_VECTOR
         vector = 1
-    if is_plain and not turned and vector * size >= (8 if can_shift else 4):
+    if is_plain and not permutes_k and vector * size >= (8 if can_shift else 4):
         return "ASYNC", vector
-    vector = gcd(vector, first.axis.extent)  # through registers, a vector is whole or absent
+    vector = gcd(vector, first.axis.extent)  # Through registers, a vector is whole or absent.
     return ("SHIFTED", SHIFTED_VECTOR) if can_shift and vector < 4 else ("REGISTERS", vector)
 
 
 def _boxes(
-    product: Product, tensor: int, rows: Tiling, depth: Tiling, k_major: bool
+    product: GpuProduct, tensor: int, rows: TileSide, k: TileSide, k_major: bool
 ) -> TensorMap | None:
-    """The tensor map that `copy_boxes` in kernels/hopper.cu wants, if the tile is made of boxes."""
-    sides = (rows.order, depth.order)
+    """Returns the tensor map for `copy_boxes` (hopper/hopper.cu), if boxes make up the tile."""
+    sides = (rows.order, k.order)
     if (
         product.widths[tensor] < SHIFTED_VECTOR
         or len(product.batch) > 1

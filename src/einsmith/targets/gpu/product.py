@@ -15,10 +15,10 @@ from einsmith.ir.statements import TOTAL
 from einsmith.planning.view import A, Axis, B, Bound, C, View
 from einsmith.targets.gpu.devices import VECTOR_BYTES
 
-Axes = tuple[Axis, ...]
+AxisGroup = tuple[Axis, ...]
 
 TENSORS = (A, B, C)
-NARROW_LIMIT = 2**30  # offsets and positions below this, padded or not, fit 32 bits
+NARROW_LIMIT = 2**30  # Offsets and positions below this fit 32 bits, even with padding.
 
 
 class Scaling(Enum):
@@ -42,13 +42,13 @@ class Span(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Product:
+class GpuProduct:
     """`C[batch, m, n] = A[batch, m, k] B[batch, k, n]`, where n has C's faster index."""
 
-    batch: Axes
-    m: Axes
-    n: Axes
-    k: Axes
+    batch: AxisGroup
+    m: AxisGroup
+    n: AxisGroup
+    k: AxisGroup
     dtypes: tuple[DType, DType, DType]
     alignments: tuple[int, int, int]  # of the first elements, in bytes
     conjugates: tuple[bool, bool]
@@ -63,7 +63,7 @@ class Product:
     is_generic: bool = False  # for one of the few kernels that take any shape
 
     @property
-    def axes(self) -> Axes:
+    def axes(self) -> AxisGroup:
         return self.batch + self.m + self.n + self.k
 
     @property
@@ -76,7 +76,7 @@ class Product:
 
     @cached_property
     def sum_type(self) -> DType:
-        """Unsigned sums wrap as NumPy's do, where signed overflow is undefined in C++."""
+        """The accumulator's type. Integers sum as unsigned, since signed overflow is undefined."""
         result = self.dtypes[C]
         if result.kind in "iu":
             return np.dtype(np.uint64 if result.itemsize == 8 else np.uint32)
@@ -88,7 +88,7 @@ class Product:
 
     @cached_property
     def bytes(self) -> tuple[int, ...]:
-        """What each tensor takes in memory, less its gaps."""
+        """The bytes that each tensor takes in memory, less its gaps."""
         counts = [prod([x.extent for x in self.axes if x.strides[t]]) for t in TENSORS]
         return tuple(min(counts[t], self.span(t)) * self.itemsizes[t] for t in TENSORS)
 
@@ -120,7 +120,7 @@ class Product:
         return [at for at, bound in enumerate(self.bounds) if bound.tensor == tensor]
 
     def extra_spacings(self, along: Axis | None, width: int) -> tuple[str, ...]:
-        """For each of the epilogue's tensors, a member of `Spacing` in kernels/elements.cuh."""
+        """Returns a member of `Spacing` (kernels/elements.cuh) for each tensor of the epilogue."""
         spacings = []
         for at, (dtype, alignment) in enumerate(self.extras):
             stride = along.extra_strides[at] if along and width > 1 else 0
@@ -131,12 +131,12 @@ class Product:
             )
         return tuple(spacings)
 
-    def as_generic(self) -> "Product":
+    def as_generic(self) -> "GpuProduct":
         a, b, c = self.itemsizes
         return replace(self, alignments=(a, b, c), is_generic=True)
 
-    def into_parts(self) -> "Product":
-        """The product that leaves one part of a split sum: dense, and in the type of the sums."""
+    def for_split_k(self) -> "GpuProduct":
+        """Returns the product for one split of K, whose result is dense and is not rounded."""
         dense, stride = {}, 1
         for axis in sorted(self.batch + self.m + self.n, key=lambda axis: abs(axis.strides[C])):
             dense[axis] = axis._replace(
@@ -164,7 +164,7 @@ class Product:
         )
 
 
-def count(axes: Axes) -> int:
+def count(axes: AxisGroup) -> int:
     return prod([axis.extent for axis in axes])
 
 
@@ -174,10 +174,11 @@ def make_product(
     arrays: Sequence[Span],
     scaling: Scaling,
     allows_tf32: bool,
-) -> Product:
-    """`alignments` are those of the view's A, B and C, and then of the epilogue's tensors.
+) -> GpuProduct:
+    """Returns the view in elements, with its operands in the order that suits the result.
 
-    `arrays` says where its A and B lie, in elements.
+    `alignments` are those of the view's A, B and C, and then of the epilogue's tensors. `arrays`
+    says where its A and B lie, in elements.
     """
     fastest = min(view.m + view.n, key=lambda axis: abs(axis.strides[C]), default=None)
     swapped = view.has_b and fastest in view.m
@@ -187,7 +188,7 @@ def make_product(
     extra_sizes = [dtype.itemsize for dtype in view.extra_dtypes]
     bounds = sorted(range(len(view.bounds)), key=lambda at: view.bounds[at].tensor != a)
 
-    def in_elements(axes: Axes) -> Axes:
+    def in_elements(axes: AxisGroup) -> AxisGroup:
         return tuple(
             Axis(
                 indices,
@@ -200,7 +201,7 @@ def make_product(
         )
 
     m, n = (view.n, view.m) if swapped else (view.m, view.n)
-    return Product(
+    return GpuProduct(
         in_elements(view.batch),
         in_elements(m),
         in_elements(n),

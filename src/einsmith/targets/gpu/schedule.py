@@ -10,10 +10,10 @@ from typing import Any, NamedTuple, Protocol
 
 from einsmith.ir.dtypes import DType
 from einsmith.planning.view import Axis
-from einsmith.targets.gpu.cost import Estimate
+from einsmith.targets.gpu.cost import LaunchEstimate
 from einsmith.targets.gpu.devices import Device
 from einsmith.targets.gpu.digits import Digit, size_of
-from einsmith.targets.gpu.product import NARROW_LIMIT, TENSORS, Product
+from einsmith.targets.gpu.product import NARROW_LIMIT, TENSORS, GpuProduct
 
 Fields = dict[str, Any]
 
@@ -21,7 +21,7 @@ _DIGIT_CAPACITIES = (16, 64)
 _NO_LIMIT = NARROW_LIMIT
 
 
-class Named(NamedTuple):
+class Enumerator(NamedTuple):
     """A constant that is an enumerator, such as `Copy::ASYNC`."""
 
     enumeration: str
@@ -37,9 +37,9 @@ class TensorMap(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Schedule:
+class GpuSchedule:
     family: str  # "tiled", "hopper" or "stream"
-    product: Product
+    product: GpuProduct
     device: Device
     constants: Fields  # numbers, types, enumerators, and dicts of those
     shape: Fields
@@ -47,7 +47,7 @@ class Schedule:
     blocks: int
     shared_bytes: int
     k_splits: int
-    estimate: Estimate
+    estimate: LaunchEstimate
     facts: dict[str, str]  # for `explain`
     extra_spacings: tuple[str, ...]  # along a vector of results
     tensor_maps: tuple[TensorMap | None, ...] = ()
@@ -61,23 +61,27 @@ class Schedule:
     def digit_capacity(self) -> int:
         return next(size for size in _DIGIT_CAPACITIES if size >= len(self.shape["digits"]))
 
-    def into_partial_results(self, dtype: DType) -> "Schedule":
-        """A split sum is planned for its partial results from the start."""
+    def into_partial_results(self, dtype: DType) -> "GpuSchedule":
+        """Returns the schedule itself, since split-K is planned for partial results already."""
         return self
 
 
-class Candidate(Protocol):
+class GpuCandidate(Protocol):
     @property
-    def estimate(self) -> Estimate: ...
+    def estimate(self) -> LaunchEstimate: ...
 
     @property
     def idea(self) -> str:
-        """What sets it apart, in a few words."""
+        """A few words that set the candidate apart from the others."""
 
     @property
     def instruction(self) -> str: ...
 
-    def schedule(self) -> Schedule: ...
+    def schedule(self) -> GpuSchedule: ...
+
+
+def split_k_note(k_splits: int) -> str:
+    return f", split-K {k_splits}" if k_splits > 1 else ""
 
 
 class Pruned(NamedTuple):
@@ -86,7 +90,7 @@ class Pruned(NamedTuple):
 
 
 def divisor(value: int) -> Fields:
-    """A divisor past 2^31 is used only with 64-bit numbers, which need no multiplier."""
+    """Returns a `Divisor` of kernels/digits.cuh. With 64-bit offsets only its value is used."""
     shift = (value - 1).bit_length()
     multiplier = (((1 << shift) - value) << 32) // value + 1
     signed = multiplier - (multiplier >> 31 << 32)
@@ -97,18 +101,18 @@ def needs_wide_offsets(reach: int) -> bool:
     return reach >= 2 * NARROW_LIMIT - 1
 
 
-def measures(axis: Axis) -> tuple[int, ...]:
-    """See MEASURES in kernels/digits.cuh."""
+def offset_strides(axis: Axis) -> tuple[int, ...]:
+    """Returns how far the axis moves each of the OFFSETS in kernels/digits.cuh."""
     return axis.strides + axis.extra_strides + axis.moves
 
 
 class DigitPool:
     """Collects the digits of a shape's groups."""
 
-    def __init__(self, product: Product) -> None:
+    def __init__(self, product: GpuProduct) -> None:
         self.fields: list[Fields] = []
         self.bounds = [{"start": x.start, "extent": x.extent} for x in product.bounds]
-        self.bounds.append({"start": 0, "extent": 0})  # an array cannot be empty
+        self.bounds.append({"start": 0, "extent": 0})  # A C++ array cannot be empty.
         self.is_wide = False
         self._spans = [0] * (len(TENSORS) + len(product.extras) + len(product.bounds))
         self.reaches(
@@ -128,7 +132,7 @@ class DigitPool:
             "limits": limits if has_limits else [0, 0],
         }
         for digit in digits:
-            strides = [x * digit.weight for x in measures(digit.axis)]
+            strides = [x * digit.weight for x in offset_strides(digit.axis)]
             weights = [digit.weight * (digit.axis == guard) for guard in guards]
             self.fields.append(
                 {"radix": divisor(digit.radix), "strides": strides, "weights": weights}

@@ -13,25 +13,25 @@ from einsmith.ir.statements import TOTAL
 from einsmith.planning.view import A, B
 from einsmith.targets.epilogues import absent_bit, expression_text
 from einsmith.targets.gpu.devices import Device
-from einsmith.targets.gpu.fused_schedule import FusedSchedule
-from einsmith.targets.gpu.fused_source import constants_of, structure_of
+from einsmith.targets.gpu.fused.schedule import GpuFusedSchedule
+from einsmith.targets.gpu.fused.source import constants_of, structure_of
 from einsmith.targets.gpu.product import Scaling
-from einsmith.targets.gpu.schedule import Fields, Named, Schedule
+from einsmith.targets.gpu.schedule import Enumerator, Fields, GpuSchedule
 from einsmith.targets.gpu.types import INFINITY, type_name
 from einsmith.targets.includes import Includer
 from einsmith.targets.initialisers import initialiser
 
-_KERNELS = Path(__file__).with_name("kernels")
+_KERNELS = Path(__file__).parent
 _ON_AMD = {
-    "hardware.cuh": "amd_hardware.cuh",
-    "math.cuh": "amd_math.cuh",
-    "multiply.cuh": "mfma.cuh",
+    "kernels/hardware.cuh": "kernels/amd_hardware.cuh",
+    "kernels/math.cuh": "kernels/amd_math.cuh",
+    "tiled/multiply.cuh": "tiled/mfma.cuh",
 }
 
 
-def kernel_source(schedule: Schedule | FusedSchedule, fixes_shape: bool) -> str:
-    """A translation unit whose one kernel has its family's name."""
-    if isinstance(schedule, FusedSchedule):
+def kernel_source(schedule: GpuSchedule | GpuFusedSchedule, fixes_shape: bool) -> str:
+    """Returns a translation unit whose one kernel has its family's name."""
+    if isinstance(schedule, GpuFusedSchedule):
         types = f"sums in {name_of(schedule.view.sum_type)}"
     else:
         types = "{} by {} into {}".format(*map(name_of, schedule.product.dtypes))
@@ -44,20 +44,20 @@ def kernel_source(schedule: Schedule | FusedSchedule, fixes_shape: bool) -> str:
 
 
 def common_source(device: Device, needs_hopper: bool) -> str:
-    """What does not depend on a kernel's constants."""
-    files = Includer(_KERNELS, _for_amd("hardware.cuh") if device.gfx else {})
-    return files.read("hopper_hardware.cuh" if needs_hopper else "hardware.cuh") + files.read(
-        "elements.cuh"
-    )
+    """Returns the source that does not depend on a kernel's constants."""
+    files = Includer(_KERNELS, _for_amd("kernels/hardware.cuh") if device.gfx else {})
+    return files.read(
+        "hopper/hopper_hardware.cuh" if needs_hopper else "kernels/hardware.cuh"
+    ) + files.read("kernels/elements.cuh")
 
 
 def _for_amd(*names: str) -> dict[str, str]:
     return {name: (_KERNELS / _ON_AMD[name]).read_text(encoding="utf-8") for name in names}
 
 
-def own_source(schedule: Schedule | FusedSchedule, fixes_shape: bool) -> str:
-    generated = {"hopper_hardware.cuh": "", "elements.cuh": ""}
-    if isinstance(schedule, FusedSchedule):
+def own_source(schedule: GpuSchedule | GpuFusedSchedule, fixes_shape: bool) -> str:
+    generated = {"hopper/hopper_hardware.cuh": "", "kernels/elements.cuh": ""}
+    if isinstance(schedule, GpuFusedSchedule):
         constants, generated["structure.cuh"] = constants_of(schedule), structure_of(schedule)
     else:
         constants, generated["epilogue.cuh"] = (
@@ -68,16 +68,18 @@ def own_source(schedule: Schedule | FusedSchedule, fixes_shape: bool) -> str:
         constants, "constexpr"
     )
     if schedule.device.gfx:
-        generated |= _for_amd("math.cuh")
+        generated |= _for_amd("kernels/math.cuh")
         generated["constants.cuh"] += _FIXED_SHARED_MEMORY.format(max(schedule.shared_bytes, 16))
-    if isinstance(schedule, Schedule) and schedule.builtin:
-        generated |= _for_amd("multiply.cuh")
+    if isinstance(schedule, GpuSchedule) and schedule.builtin:
+        generated |= _for_amd("tiled/multiply.cuh")
         generated["instruction.cuh"] = _MFMA.format(schedule.builtin)
     generated["shape.cuh"] = _fixed_shape(schedule.shape) if fixes_shape else _GIVEN_SHAPE
-    return Includer(_KERNELS, generated).read(f"{schedule.family}.cu").strip() + "\n"
+    return (
+        Includer(_KERNELS, generated).read(f"{schedule.family}/{schedule.family}.cu").strip() + "\n"
+    )
 
 
-def _constants(schedule: Schedule, fixes_shape: bool) -> Fields:
+def _constants(schedule: GpuSchedule, fixes_shape: bool) -> Fields:
     product = schedule.product
     digits = max(1, len(schedule.shape["digits"])) if fixes_shape else schedule.digit_capacity
     return {
@@ -96,7 +98,7 @@ def _constants(schedule: Schedule, fixes_shape: bool) -> Fields:
 
 
 def _declarations(constants: Fields, qualifier: str, indent: str = "") -> str:
-    """Types first, then values, then structs."""
+    """Declares the types first, then the values, and then the structs."""
 
     def kind(item: tuple[str, Any]) -> int:
         return 0 if isinstance(item[1], np.dtype) else 2 if isinstance(item[1], dict) else 1
@@ -113,7 +115,7 @@ def _declaration(name: str, value: Any, qualifier: str) -> str:
         return f"using {name} = {type_name(value)};\n"
     if isinstance(value, dict):
         return f"struct {name} {{\n{_declarations(value, 'static constexpr', '    ')}}};\n"
-    if isinstance(value, Named):
+    if isinstance(value, Enumerator):
         return f"{qualifier} auto {name} = {value.enumeration}::{value.member};\n"
     return f"{qualifier} {type(value).__name__} {name} = {str(value).lower()};\n"
 
@@ -122,7 +124,7 @@ def _in_epilogue(leaf: Access | Total) -> str:
     return "sums.at[v]" if isinstance(leaf, Total) else f"extra{leaf.tensor}.at[v]"
 
 
-def _epilogue(schedule: Schedule) -> str:
+def _epilogue(schedule: GpuSchedule) -> str:
     product = schedule.product
     if product.epilogue == TOTAL:
         return _NO_EPILOGUE
@@ -140,7 +142,7 @@ def _epilogue(schedule: Schedule) -> str:
     )
     return f"""\
 /* This kernel's epilogue. */
-#include "functions.cuh"
+#include "kernels/functions.cuh"
 
 template <int COUNT>
 DEVICE void apply_epilogue(Vector<Sum, COUNT> &sums, [[maybe_unused]] const Call &call,
@@ -187,7 +189,7 @@ DEVICE const Shape &shape_from(const ShapeArgument &) {{ return SHAPE; }}
 
 
 def _terse(value: Any) -> Any:
-    """Divisors are many, so their members go unnamed."""
+    """Returns the shape without the names of its divisors' members, since divisors are many."""
     if isinstance(value, dict):
         members = {name: _terse(member) for name, member in value.items()}
         return tuple(members.values()) if "multiplier" in value else members

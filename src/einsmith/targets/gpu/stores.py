@@ -10,32 +10,32 @@ from einsmith.integers import round_up
 from einsmith.ir.dtypes import DType
 from einsmith.ir.statements import TOTAL
 from einsmith.planning.view import C
-from einsmith.targets.gpu.cost import STORE_COST, Work, memory_penalty
+from einsmith.targets.gpu.cost import STORE_COST, BlockWork, memory_penalty
 from einsmith.targets.gpu.devices import LINE_BYTES, VECTOR_BYTES, WARP
 from einsmith.targets.gpu.digits import footprint, leading, size_of
-from einsmith.targets.gpu.instructions import Lanes
-from einsmith.targets.gpu.loads import Tiling
-from einsmith.targets.gpu.product import Product
+from einsmith.targets.gpu.instructions import LaneLayout
+from einsmith.targets.gpu.loads import TileSide
+from einsmith.targets.gpu.product import GpuProduct
 
 MOST_PADDING = 4  # vectors, at the end of a staged row
 
 
-class Store(NamedTuple):
+class TileStore(NamedTuple):
     vector: int
     has_partial_vectors: bool
-    run: int  # so many columns of one row are written before the next row's
-    work: Work  # for a tile, once it is staged
+    run: int  # So many columns of one row are written before the next row's.
+    work: BlockWork  # for a tile, once it is staged
     memory_penalty: float
 
 
-def staged_type(product: Product) -> DType:
-    """A result that is worked on further is rounded only once."""
+def staged_type(product: GpuProduct) -> DType:
+    """Returns the type of the staged results, such that each is rounded only once."""
     is_final = not product.reads_result and product.epilogue == TOTAL
     return product.dtypes[C] if is_final else product.sum_type
 
 
-def plan_store(product: Product, rows: Tiling, columns: Tiling) -> Store:
-    """For tiles of these sizes, or for that much of a larger one."""
+def plan_store(product: GpuProduct, rows: TileSide, columns: TileSide) -> TileStore:
+    """Plans the stores of a tile of these sizes, or of that much of a larger tile."""
     size, span = product.itemsizes[C], columns.span
     first, vector = columns.order.vector_digit(is_second=True), 1
     if first and first.axis == product.unit_axes[C]:
@@ -61,7 +61,7 @@ def plan_store(product: Product, rows: Tiling, columns: Tiling) -> Store:
     passes = max(1, WARP * vector * staged_type(product).itemsize / LINE_BYTES)
     written = min(rows.span, rows.order.size) * min(span, columns.order.size)
     times = 2 if product.reads_result else 1
-    work = Work(
+    work = BlockWork(
         0,
         requests * (2 + passes) + times * written * lines_each,
         requests * (18 + (vector + 4) * len(product.extras)),
@@ -69,18 +69,20 @@ def plan_store(product: Product, rows: Tiling, columns: Tiling) -> Store:
     )
     area = footprint(leading(column_digits, span) + leading(row_digits, rows.span), C, size)
     is_partial = bool(first and first.axis.extent % vector)
-    return Store(vector, is_partial, -negated_run, work, times * memory_penalty(area))
+    return TileStore(vector, is_partial, -negated_run, work, times * memory_penalty(area))
 
 
 class Staging(NamedTuple):
-    """`together` of a thread's sums, `apart` in its registers, are staged as one vector."""
+    """A thread stages `together` accumulators, `apart` in its registers, as one vector."""
 
     together: int
     apart: int
     passes: float  # over the banks, for each such store
 
 
-def plan_staging(product: Product, columns: Tiling, warp_columns: int, lanes: Lanes) -> Staging:
+def plan_staging(
+    product: GpuProduct, columns: TileSide, warp_columns: int, lanes: LaneLayout
+) -> Staging:
     size, order = staged_type(product).itemsize, columns.order
     if not order.high:
         together = min(lanes.adjacent_columns, max(1, VECTOR_BYTES // size))
@@ -92,19 +94,24 @@ def plan_staging(product: Product, columns: Tiling, warp_columns: int, lanes: La
     return Staging(together, low // lanes.across if together > 1 else 1, 4)
 
 
-def staging_work(staging: Staging, elements: int) -> Work:
+def staging_work(staging: Staging, elements: int) -> BlockWork:
     stores = elements / staging.together / WARP
-    return Work(0, stores * staging.passes, stores * (2 + 1.5 * staging.together), 0)
+    return BlockWork(0, stores * staging.passes, stores * (2 + 1.5 * staging.together), 0)
 
 
-def least_pitch(product: Product, columns: int) -> int:
+def least_pitch(product: GpuProduct, columns: int) -> int:
     return round_up(columns, max(1, VECTOR_BYTES // staged_type(product).itemsize))
 
 
 def staging_pitch(
-    product: Product, columns: Tiling, staging: Staging, store: Store, row_step: int, lanes: Lanes
+    product: GpuProduct,
+    columns: TileSide,
+    staging: Staging,
+    store: TileStore,
+    row_step: int,
+    lanes: LaneLayout,
 ) -> int:
-    """The row pitch, in elements, with the fewest bank conflicts in writing and reading.
+    """Returns the row pitch, in elements, with the fewest bank conflicts in writing and reading.
 
     Neighbouring lanes write rows `row_step` apart.
     """
@@ -127,7 +134,7 @@ def staging_pitch(
 
 @cache
 def bank_passes(addresses: tuple[int, ...], width: int) -> int:
-    """How many passes over the banks a warp needs to move `width` bytes at each lane's address."""
+    """Counts a warp's passes over the banks, to move `width` bytes at each lane's address."""
     width = min(max(width, 4), VECTOR_BYTES)
     lanes = LINE_BYTES // width
 

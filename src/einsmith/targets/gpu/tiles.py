@@ -2,37 +2,43 @@
 
 from dataclasses import dataclass
 from math import isqrt
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from einsmith.integers import ceil_div
 from einsmith.planning.view import A, Axis, B, C
-from einsmith.targets.gpu.devices import Device
-from einsmith.targets.gpu.digits import Splitter, size_of
-from einsmith.targets.gpu.instructions import Instruction
-from einsmith.targets.gpu.loads import Load, Tiling
-from einsmith.targets.gpu.product import Product, count
-from einsmith.targets.gpu.schedule import DigitPool, Fields, Named, divisor
-from einsmith.targets.gpu.stores import Staging, Store, staged_type
+from einsmith.targets.gpu.cost import (
+    BlockWork,
+    LaunchEstimate,
+    estimate_launch,
+    with_split_k_reduction,
+)
+from einsmith.targets.gpu.devices import MAX_BLOCKS, Device
+from einsmith.targets.gpu.digits import DigitSplitter, size_of
+from einsmith.targets.gpu.instructions import GpuInstruction
+from einsmith.targets.gpu.loads import TileLoad, TileSide
+from einsmith.targets.gpu.product import GpuProduct, count
+from einsmith.targets.gpu.schedule import DigitPool, Enumerator, Fields, GpuSchedule, divisor
+from einsmith.targets.gpu.stores import Staging, TileStore, staged_type
 
-MAX_PARTS = 1024
-_LEAST_PART_DEPTH = 128
+MAX_K_SPLITS = 1024
+_LEAST_SPLIT_K = 128
 
 
-class Traffic(NamedTuple):
+class DramTraffic(NamedTuple):
     bytes: float
     penalised_bytes: float
 
 
 @dataclass(frozen=True, slots=True)
-class Grid:
-    product: Product
+class TileGrid:
+    product: GpuProduct
     device: Device
-    instruction: Instruction
-    rows: Tiling
-    columns: Tiling
-    depth: Tiling
-    loads: tuple[Load, Load]
-    store: Store
+    instruction: GpuInstruction
+    rows: TileSide
+    columns: TileSide
+    k: TileSide
+    loads: tuple[TileLoad, TileLoad]
+    store: TileStore
     staging: Staging
 
     @property
@@ -41,52 +47,61 @@ class Grid:
 
     @property
     def name(self) -> str:
-        return f"{self.rows.size} x {self.columns.size} x {self.depth.size}"
+        return f"{self.rows.size} x {self.columns.size} x {self.k.size}"
 
-    def part_steps(self, resident: int, splits: bool) -> set[int]:
-        """The steps that a task might take: all, or so few that the tasks fill a wave."""
-        steps = self.depth.tiles
-        if not splits:
-            return {steps}
-        fewest = max(ceil_div(_LEAST_PART_DEPTH, self.depth.size), ceil_div(steps, MAX_PARTS))
+    def split_steps(self, resident: int, splits_k: bool) -> set[int]:
+        """Returns the steps that a task might take: all, or so few that the tasks fill a wave."""
+        steps = self.k.tiles
+        if not splits_k:
+            return {steps} if self.tiles <= MAX_BLOCKS else set()
+        fewest = max(ceil_div(_LEAST_SPLIT_K, self.k.size), ceil_div(steps, MAX_K_SPLITS))
         counts = [
             self.device.multiprocessors * x // self.tiles for x in {1, resident, 2 * resident}
         ]
         return {max(fewest, ceil_div(steps, x)) for x in counts if x > 1 and fewest < steps}
 
     def band(self, resident: int) -> int:
-        """So many row tiles make the blocks of one wave cover a square."""
+        """Returns how many row tiles make the blocks of one wave cover a square."""
         wave = self.device.multiprocessors * resident
         return max(1, min(self.rows.tiles, isqrt(wave * self.columns.size // self.rows.size)))
 
-    def traffic(self, resident: int, parts: int) -> Traffic:
-        """An operand is read again wherever L2 cannot keep it until its next use."""
+    def traffic(self, resident: int, k_splits: int) -> DramTraffic:
+        """Returns DRAM's traffic. An operand is read again wherever L2 cannot keep it."""
         sizes, band, kept = self.product.bytes, self.band(resident), self.device.l2_bytes / 3
         batches, across = count(self.product.batch), self.device.multiprocessors * resident / band
-        passes = [1.0, 1.0, parts]
+        passes = [1.0, 1.0, k_splits]
         if sizes[A] * band / (batches * self.rows.tiles) > kept:
             passes[A] = max(1, self.columns.tiles / across)
         if sizes[B] / batches > kept:
             passes[B] = self.rows.tiles / band
         moved = [size * times for size, times in zip(sizes, passes, strict=True)]
         penalties = [*(load.memory_penalty for load in self.loads), self.store.memory_penalty]
-        return Traffic(sum(moved), sum(x * y for x, y in zip(moved, penalties, strict=True)))
+        return DramTraffic(sum(moved), sum(x * y for x, y in zip(moved, penalties, strict=True)))
 
-    def constants(self, stages: int, half_ring: int, copying_threads: int) -> Fields:
+    def estimate(self, resident: int, steps: int, work: BlockWork, alone: float) -> LaunchEstimate:
+        """Prices the launch, if each task takes `steps` steps of K and does `work`."""
+        k_splits = ceil_div(self.k.tiles, steps)
+        traffic = self.traffic(resident, k_splits)
+        launch = estimate_launch(
+            self.device, self.tiles * k_splits, resident, work, alone, *traffic
+        )
+        return with_split_k_reduction(launch, self.device, k_splits, self.product.bytes[C])
+
+    def constants(self, stages: int, table_steps: int, copying_threads: int) -> Fields:
         a, b = (x.constants(self.product, self.instruction, copying_threads) for x in self.loads)
         return {
             "Element": self.instruction.element,
             "Accumulator": self.instruction.accumulator,
             "Staged": staged_type(self.product),
-            "INSTRUCTION": Named("Instruction", self.instruction.kind),
+            "INSTRUCTION": Enumerator("Instruction", self.instruction.kind),
             "TILE_ROWS": self.rows.size,
             "TILE_COLUMNS": self.columns.size,
-            "TILE_DEPTH": self.depth.size,
-            "SLICE_DEPTH": self.instruction.depth,
+            "TILE_K": self.k.size,
+            "SLICE_K": self.instruction.k,
             "LANES_DOWN": self.instruction.lanes.down,
             "LANES_ACROSS": self.instruction.lanes.across,
             "STAGES": stages,
-            "HALF_RING": half_ring,
+            "TABLE_STEPS": table_steps,
             "OperandA": a,
             "OperandB": b,
             "EXCHANGES_COLUMNS": bool(self.columns.order.high),
@@ -96,21 +111,21 @@ class Grid:
             "HAS_PARTIAL_RESULTS": self.store.has_partial_vectors,
         }
 
-    def shape(self, resident: int, part_steps: int, staging_pitch: int) -> tuple[Fields, bool]:
-        """Also whether it needs 64-bit offsets."""
+    def shape(self, resident: int, split_steps: int, staging_pitch: int) -> tuple[Fields, bool]:
+        """Returns the kernel's `Shape`, and whether it needs 64-bit offsets."""
         product, pool = self.product, DigitPool(self.product)
-        parts, band = ceil_div(self.depth.tiles, part_steps), self.band(resident)
-        batches, part_stride = count(product.batch), product.span(C) * (parts > 1)
+        k_splits, band = ceil_div(self.k.tiles, split_steps), self.band(resident)
+        batches, split_stride = count(product.batch), product.span(C) * (k_splits > 1)
         # If a tensor's neighbouring elements are in other batches, those must run at the same time.
         inside = batches if any(axis in product.batch for axis in product.unit_axes) else 1
         along = self._result_axis
-        pool.reaches([0, 0, parts * part_stride])
+        pool.reaches([0, 0, k_splits * split_stride])
         shape = {
-            "batch": pool.group(Splitter(product.batch).rest(product)),
+            "batch": pool.group(DigitSplitter(product.batch).rest(product)),
             "rows": _side(self.rows, pool),
             "columns": _side(self.columns, pool),
-            "depth": _side(self.depth, pool),
-            "tasks": self.tiles * parts,
+            "k": _side(self.k, pool),
+            "tasks": self.tiles * k_splits,
             "batches_inside": divisor(inside),
             "tiles": divisor(self.tiles // batches),
             "batches_outside": divisor(batches // inside),
@@ -118,9 +133,9 @@ class Grid:
             "band": divisor(band),
             "last_band": divisor(self.rows.tiles % band or band),
             "whole_bands": self.rows.tiles // band,
-            "steps": self.depth.tiles,
-            "part_steps": part_steps,
-            "part_stride": part_stride,
+            "steps": self.k.tiles,
+            "split_steps": split_steps,
+            "split_stride": split_stride,
             "run": divisor(self.store.run // self.store.vector),
             "staging_pitch": staging_pitch,
             "extra_strides": [*(along.extra_strides if along else [0] * len(product.extras)), 0],
@@ -134,30 +149,38 @@ class Grid:
     def _result_axis(self) -> Axis | None:
         return next((digit.axis for digit in self.columns.order.second_digits), None)
 
-    @property
-    def extra_spacings(self) -> tuple[str, ...]:
-        return self.product.extra_spacings(self._result_axis, self.store.vector)
-
-    def table_bytes(self, half_ring: int, result_positions: int, is_wide: bool) -> int:
-        """Of `OperandTables` in kernels/tiles.cuh, and of so many places in the result."""
+    def table_bytes(self, table_steps: int, result_positions: int, is_wide: bool) -> int:
+        """Returns the size of `OperandTables` (kernels/tiles.cuh) and the result's tables."""
         in_a, in_b = (2 + len(self.product.bounds_of(tensor)) for tensor in (A, B))
-        ring = 2 * half_ring * self.depth.size
-        values = (self.rows.size + ring) * in_a + (self.columns.size + ring) * in_b
+        entries = 2 * table_steps * self.k.size
+        values = (self.rows.size + entries) * in_a + (self.columns.size + entries) * in_b
         return (values + result_positions * (2 + len(self.product.extras))) * (8 if is_wide else 4)
 
-    def facts(self) -> dict[str, str]:
+    def schedule(self, family: str, tile: str, shape: Fields, **own: Any) -> GpuSchedule:
+        """Returns the schedule, given the members of it that differ between the two kernels."""
         store = self.store
-        return {
+        facts = {
+            "tile": f"{self.name} in {tile}, on {self.instruction.name}",
             "rows": str(self.rows.order),
             "columns": str(self.columns.order),
-            "depth": str(self.depth.order),
+            "K": str(self.k.order),
             "A": str(self.loads[A]),
             "B": str(self.loads[B]),
             "C": f"staged, and stored {store.vector} at a time in runs of {store.run} columns",
         }
+        return GpuSchedule(
+            family,
+            self.product,
+            self.device,
+            shape=shape,
+            k_splits=shape["tasks"] // self.tiles,
+            facts=facts,
+            extra_spacings=self.product.extra_spacings(self._result_axis, store.vector),
+            **own,
+        )
 
 
-def _side(tiling: Tiling, pool: DigitPool) -> Fields:
+def _side(tiling: TileSide, pool: DigitPool) -> Fields:
     order = tiling.order
     whole = order.size
     if tiling.span < tiling.size or (any(order.guards) and len(order.digits) > 1):

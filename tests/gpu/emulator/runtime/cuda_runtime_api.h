@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "twins.h"
+#include "primitives.h"
 
 typedef void *cudaStream_t;
 enum cudaError_t { cudaSuccess, cudaErrorInvalidValue, cudaErrorNotSupported = 801 };
@@ -40,7 +40,7 @@ cudaError_t cudaLaunchKernel(Kernel kernel, int blocks, int threads, void **para
                              int shared_bytes, cudaStream_t) {
     static Kernel launched;
     launched = kernel;
-    run_grid([](void **given) { twin::call(launched, given); }, parameters, blocks, threads,
+    run_grid([](void **given) { emulated::call(launched, given); }, parameters, blocks, threads,
              shared_bytes);
     return cudaSuccess;
 }

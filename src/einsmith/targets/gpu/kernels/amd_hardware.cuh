@@ -1,6 +1,6 @@
 /* The hardware's primitives, on AMD's CDNA chips. They are Clang's builtins, so they need none of
  * ROCm's headers. No other file names a builtin of the chip, so the kernels also run on a CPU,
- * against twins of these functions. */
+ * against emulations of these functions. */
 #ifndef __device__
 #define __device__ __attribute__((device))
 #define __global__ __attribute__((global))
@@ -15,7 +15,8 @@
 #define KEEP_LOOP PRAGMA(nounroll)
 
 /* Asking for a number of resident blocks would only make the compiler spill. */
-#define LAUNCH_BOUNDS(threads, blocks) __attribute__((amdgpu_flat_work_group_size(threads, threads)))
+#define LAUNCH_BOUNDS(threads, blocks)                                                             \
+    __attribute__((amdgpu_flat_work_group_size(threads, threads)))
 
 struct Half {
     unsigned short bits;
@@ -51,7 +52,8 @@ DEVICE void sync_block() {
     __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
 }
 
-/* LDS. Its size is in the code object, where the compiler checks it and plans registers by it. */
+/* Returns the LDS. Its size is in the code object, where the compiler checks it and plans registers
+ * by it. */
 template <int BYTES> DEVICE char *fixed_shared_memory() {
     static __attribute__((shared, aligned(16))) char memory[BYTES];
     return memory;
@@ -63,8 +65,8 @@ DEVICE void memcpy(void *to, const void *from, unsigned long bytes) {
 
 DEVICE unsigned multiply_high(unsigned x, unsigned y) { return (unsigned long long)x * y >> 32; }
 
-/* The low word of `high:low >> bits`, for fewer than 32 bits. */
-DEVICE unsigned shift_pair(unsigned low, unsigned high, int bits) {
+/* Returns the low word of `high:low >> bits`, for fewer than 32 bits. */
+DEVICE unsigned funnel_shift(unsigned low, unsigned high, int bits) {
     return ((unsigned long long)high << 32 | low) >> (bits & 31);
 }
 
@@ -85,7 +87,7 @@ DEVICE void read_aligned(const void *at, unsigned (&words)[4]) {
 DEVICE float widen(Half x) { return __builtin_bit_cast(_Float16, x); }
 DEVICE float widen(BFloat16 x) { return __builtin_bit_cast(float, (unsigned)x.bits << 16); }
 
-/* Two floats, each rounded to the nearest value of the first argument's type, in one word. */
+/* Rounds two floats to the first argument's type, and packs them in one word. */
 DEVICE unsigned round_pair(Half, float low, float high) {
     using Pair = _Float16 __attribute__((vector_size(4)));
     return __builtin_bit_cast(unsigned, Pair{(_Float16)low, (_Float16)high});
@@ -106,4 +108,4 @@ template <int PENDING> DEVICE void wait_for_copies() {}
 template <class T> DEVICE T *as_base(T *global) { return global; }
 template <class T> DEVICE T read_together(const T *at) { return *at; }
 template <int BYTES> __device__ void copy_async(void *to, const void *from, int wanted);
-template <bool TRANSPOSES, class To> __device__ void load_matrices(const void *row, To &to);
+template <bool TRANSPOSES, class To> __device__ void ldmatrix(const void *row, To &to);

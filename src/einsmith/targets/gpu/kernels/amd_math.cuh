@@ -38,13 +38,15 @@ template <class T> DEVICE T hyperbolic_tangent(T x) {
     return x < 0 ? -size : size;
 }
 
-/* erfc, for z >= 0. The formulas are Abramowitz and Stegun's; that for floats errs by 1.5e-7. */
+/* Returns erfc(z) for z >= 0. The formulas are Abramowitz and Stegun's; that for floats errs
+ * by 1.5e-7. */
 template <class T> DEVICE T upper_tail(T z) {
     const T bell = exponential(-z * z), root_of_pi = 1.7724538509055160;
     T sum = 0;
     if constexpr (sizeof(T) == 4) { /* 7.1.26 */
         const T t = 1 / (1 + 0.3275911f * z);
-        const T factors[] = {1.061405429f, -1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f};
+        const T factors[] = {1.061405429f, -1.453152027f, 1.421413741f, -0.284496736f,
+                             0.254829592f};
         UNROLL for (const T factor : factors) sum = (sum + factor) * t;
         return sum * bell;
     } else if (z < 2) { /* the series 7.1.6 */

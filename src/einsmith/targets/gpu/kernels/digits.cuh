@@ -1,6 +1,6 @@
 /* Addressing. A group of indices is counted through as one number, whose digits are the indices or
  * parts of them. An element's offset is then a sum with one term from each of its groups. */
-#include "elements.cuh"
+#include "kernels/elements.cuh"
 
 #include "constants.cuh"
 
@@ -19,7 +19,7 @@ struct Call {
 /* Beside A, B and C, an index moves through each tensor of the epilogue, and along each axis of A
  * and of B that a padded window can leave. */
 constexpr int FIRST_EXTRA = 3, FIRST_BOUND = FIRST_EXTRA + EXTRAS;
-constexpr int MEASURES = FIRST_BOUND + BOUNDS_OF_A + BOUNDS_OF_B;
+constexpr int OFFSETS = FIRST_BOUND + BOUNDS_OF_A + BOUNDS_OF_B;
 
 struct Bound {
     Index start, extent;
@@ -51,7 +51,7 @@ template <class Integer> DEVICE Division<Integer> divide(Integer number, const D
  * indices, and a digit's weights say how far it moves each. */
 struct Digit {
     Divisor radix;
-    Index strides[MEASURES], weights[2];
+    Index strides[OFFSETS], weights[2];
 };
 
 struct Group {
@@ -60,8 +60,8 @@ struct Group {
 };
 
 struct Location {
-    Index offsets[MEASURES];
-    Index room[2]; /* how many values are left of each of those two indices */
+    Index offsets[OFFSETS];
+    Index remaining[2]; /* how many values are left of each of those two indices */
 };
 
 DEVICE Location locate(const Digit *digits, const Group &group, Index position) {
@@ -69,11 +69,11 @@ DEVICE Location locate(const Digit *digits, const Group &group, Index position) 
     UNROLL_BY(HAS_FIXED_SHAPE ? DIGITS : 1) for (int i = 0; i < group.digit_count; i++) {
         const Digit &digit = digits[group.first_digit + i];
         const auto [rest, value] = divide(position, digit.radix);
-        UNROLL for (int t = 0; t < MEASURES; t++) at.offsets[t] += value * digit.strides[t];
-        UNROLL for (int g = 0; g < 2; g++) at.room[g] -= value * digit.weights[g];
+        UNROLL for (int t = 0; t < OFFSETS; t++) at.offsets[t] += value * digit.strides[t];
+        UNROLL for (int g = 0; g < 2; g++) at.remaining[g] -= value * digit.weights[g];
         position = rest;
     }
     return at;
 }
 
-DEVICE bool is_inside(const Location &at) { return at.room[0] > 0 && at.room[1] > 0; }
+DEVICE bool is_inside(const Location &at) { return at.remaining[0] > 0 && at.remaining[1] > 0; }

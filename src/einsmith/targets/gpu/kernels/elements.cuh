@@ -1,5 +1,5 @@
 /* Elements and short vectors of them: conversions, arithmetic, loads and stores. */
-#include "hardware.cuh"
+#include "kernels/hardware.cuh"
 
 enum { A, B, C }; /* the tensors of C = alpha * A B + beta * C */
 
@@ -10,7 +10,7 @@ enum class Copy {
     ASYNC,     /* aligned vectors, with no stop on the way */
     REGISTERS, /* aligned vectors that are converted or scattered on the way, or single elements */
     SHIFTED,   /* eight adjacent 16-bit elements at any address, cut out of two aligned vectors */
-    BOXES,     /* by Hopper's copy engine */
+    TMA,       /* boxes of a tensor, by Hopper's Tensor Memory Accelerator */
 };
 
 /* How the elements of a thread's vector lie in a tensor. */
@@ -30,19 +30,20 @@ template <class T> constexpr bool is_complex = false;
 template <class Real> constexpr bool is_complex<Complex<Real>> = true;
 template <class T> constexpr bool is_16_bit_float = is_same<T, Half> || is_same<T, BFloat16>;
 
-template <bool, class First, class> struct Choice {
+template <bool, class First, class> struct Conditional {
     using Type = First;
 };
-template <class First, class Second> struct Choice<false, First, Second> {
+template <class First, class Second> struct Conditional<false, First, Second> {
     using Type = Second;
 };
 template <bool IS_FIRST, class First, class Second>
-using Either = typename Choice<IS_FIRST, First, Second>::Type;
+using Either = typename Conditional<IS_FIRST, First, Second>::Type;
 
 template <class T> DEVICE T smaller(T x, T y) { return x < y ? x : y; }
 template <class T> DEVICE T larger(T x, T y) { return x < y ? y : x; }
 
-/* Chooses between values. `?:` on two elements would choose an address, and force them to memory. */
+/* Chooses between values. `?:` on two elements would choose an address, and force them to memory.
+ */
 template <class T> DEVICE T either(bool is_first, T first, T second) {
     return is_first ? first : second;
 }
@@ -104,7 +105,7 @@ DEVICE Vector<T, COUNT> gather(const T *from, Stride stride) {
 
 template <class T> DEVICE T add(T x, T y) {
     if constexpr (is_complex<T>) return {x.re + y.re, x.im + y.im};
-    else return T(x + y); /* booleans sum by `or` */
+    else return T(x + y); /* Booleans sum by `or`. */
 }
 
 template <class T> DEVICE T multiply_add(T x, T y, T sum) {

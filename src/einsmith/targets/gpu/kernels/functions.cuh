@@ -1,5 +1,5 @@
 /* What an epilogue can do to a sum. Only the four operators take complex numbers. */
-#include "math.cuh"
+#include "kernels/math.cuh"
 
 template <class T = Sum> DEVICE T constant(double re, double im) {
     if constexpr (is_complex<T>) return convert<T>(Complex<double>{re, im});

@@ -1,5 +1,5 @@
 /* The hardware's primitives. No other file has PTX or names a CUDA built-in, so the kernels also
- * run on a CPU, against twins of these functions. See the PTX ISA for each instruction. */
+ * run on a CPU, against emulations of these functions. See the PTX ISA for each instruction. */
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
 #define PRAGMA(text) _Pragma(#text)
@@ -36,8 +36,8 @@ DEVICE void keep_branch() { __syncwarp(); }
 
 DEVICE unsigned multiply_high(unsigned x, unsigned y) { return __umulhi(x, y); }
 
-/* The low word of `high:low >> bits`, for fewer than 32 bits. */
-DEVICE unsigned shift_pair(unsigned low, unsigned high, int bits) {
+/* Returns the low word of `high:low >> bits`, for fewer than 32 bits. */
+DEVICE unsigned funnel_shift(unsigned low, unsigned high, int bits) {
     return __funnelshift_r(low, high, bits);
 }
 
@@ -55,7 +55,7 @@ template <class T> DEVICE T *as_base(T *global) {
     return global;
 }
 
-/* A read of shared memory that a whole warp makes together, and that must be free of conflicts. */
+/* Reads shared memory with the whole warp at once. There must be no bank conflict. */
 template <class T> DEVICE T read_together(const T *at) { return *at; }
 
 template <class T> DEVICE T load_or_zero(bool exists, const T *global) {
@@ -76,7 +76,7 @@ DEVICE float widen(Half x) {
     return wide;
 }
 
-/* Two floats, each rounded to the nearest value of the first argument's type, in one word. */
+/* Rounds two floats to the first argument's type, and packs them in one word. */
 DEVICE unsigned round_pair(Half, float low, float high) {
     unsigned pair;
 #if __CUDA_ARCH__ >= 800
@@ -130,7 +130,7 @@ template <int PENDING> DEVICE void wait_for_copies() {
 
 /* Loads 8 x 8 matrices of 16-bit values. Lane l points at row l % 8 of matrix l / 8, and receives
  * of each matrix, or of its transpose, row l / 4 at columns 2 * (l % 4) and the next. */
-template <bool TRANSPOSES> DEVICE void load_matrices(const void *row, unsigned (&to)[4]) {
+template <bool TRANSPOSES> DEVICE void ldmatrix(const void *row, unsigned (&to)[4]) {
 #define LDMATRIX(how)                                                                              \
     asm volatile("ldmatrix.sync.aligned.m8n8.x4" how ".shared.b16 {%0, %1, %2, %3}, [%4];"         \
                  : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])                              \
@@ -140,7 +140,7 @@ template <bool TRANSPOSES> DEVICE void load_matrices(const void *row, unsigned (
 #undef LDMATRIX
 }
 
-template <bool TRANSPOSES> DEVICE void load_matrices(const void *row, unsigned (&to)[2]) {
+template <bool TRANSPOSES> DEVICE void ldmatrix(const void *row, unsigned (&to)[2]) {
 #define LDMATRIX(how)                                                                              \
     asm volatile("ldmatrix.sync.aligned.m8n8.x2" how ".shared.b16 {%0, %1}, [%2];"                 \
                  : "=r"(to[0]), "=r"(to[1])                                                        \
@@ -195,7 +195,8 @@ DEVICE void mma(float, float (&sums)[4], const float (&a)[4], const float (&b)[2
 
 DEVICE float round_to_tf32(float x) {
     unsigned bits;
-#if __CUDA_ARCH__ >= 900 /* one instruction rather than two; they differ only in ties */
+#if __CUDA_ARCH__ >= 900 /* This takes one instruction rather than two, and differs only in ties.  \
+                          */
     asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
 #else
     asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));

@@ -1,11 +1,11 @@
-/* Load: a team of threads copies an operand's tile to shared memory, in the operand's own order.
+/* Threads copy an operand's tile to shared memory, in the operand's own order.
  *
- * A tile is made of lines. They run along the depth if the operand is K_MAJOR, else along its rows
+ * A tile is made of lines. They run along K if the operand is K_MAJOR, else along its rows
  * (for B, the result's columns). Each thread takes the same vectors of every few lines. */
-#include "tiles.cuh"
+#include "kernels/tiles.cuh"
 
-/* Padded lines keep the banks apart. Hopper instead wants boxes of 64 lines of 128 bytes, in which
- * each line's 16-byte pieces are permuted by the line's number. */
+/* Padded lines keep the banks apart. Hopper instead wants boxes of 64 lines of 128 bytes, in its
+ * 128-byte swizzle. */
 template <class Operand> DEVICE int offset_in_tile(int row, int k) {
     if constexpr (INSTRUCTION == Instruction::WGMMA) {
         const int line = Operand::K_MAJOR ? row % 64 : k, along = Operand::K_MAJOR ? k : row % 64;
@@ -16,22 +16,23 @@ template <class Operand> DEVICE int offset_in_tile(int row, int k) {
 }
 
 template <class Operand>
-constexpr int ELEMENTS_IN_TILE = (Operand::K_MAJOR ? Operand::ROWS : TILE_DEPTH) * Operand::PITCH;
+constexpr int ELEMENTS_IN_TILE = (Operand::K_MAJOR ? Operand::ROWS : TILE_K) * Operand::PITCH;
 constexpr int STAGE_ELEMENTS = ELEMENTS_IN_TILE<OperandA> + ELEMENTS_IN_TILE<OperandB>;
 
-template <class Operand, int TEAM> struct Loader {
+template <class Operand, int THREAD_COUNT> struct Loader {
     using Stored = typename Operand::Type;
-    using Place = Either<Operand::TENSOR == A, PlaceInA, PlaceInB>;
+    using Entry = Either<Operand::TENSOR == A, EntryOfA, EntryOfB>;
     static constexpr int BOUNDS = Operand::TENSOR == A ? BOUNDS_OF_A : BOUNDS_OF_B;
     static constexpr Copy COPY = Operand::COPY;
     static constexpr int VECTOR = Operand::VECTOR, LANES = Operand::LANES;
-    static constexpr int LINES = Operand::K_MAJOR ? Operand::ROWS : TILE_DEPTH;
-    static constexpr int LINE_LENGTH = Operand::K_MAJOR ? TILE_DEPTH : Operand::ROWS;
-    static constexpr int LINES_AT_ONCE = TEAM / LANES, PER_LINE = LINE_LENGTH / VECTOR / LANES;
+    static constexpr int LINES = Operand::K_MAJOR ? Operand::ROWS : TILE_K;
+    static constexpr int LINE_LENGTH = Operand::K_MAJOR ? TILE_K : Operand::ROWS;
+    static constexpr int LINES_AT_ONCE = THREAD_COUNT / LANES,
+                         PER_LINE = LINE_LENGTH / VECTOR / LANES;
     static constexpr int COPIES = (LINES + LINES_AT_ONCE - 1) / LINES_AT_ONCE * PER_LINE;
 
-    /* What a thread holds between the start of a copy and its finish. To part those words into
-     * elements would be to wait for them. */
+    /* A thread holds these words while a copy is in flight. Splitting them into elements would make
+     * it wait for them. */
     using Words = Bits<VECTOR * sizeof(Stored)>;
     struct Held {
         Words words;
@@ -50,8 +51,8 @@ template <class Operand, int TEAM> struct Loader {
     };
 
     const Stored *data;
-    const Place *rows;
-    const Side &depth_side;
+    const Entry *rows;
+    const Side &k_side;
     int first_line, first_along;
     Bound bounds[BOUNDS + 1];
 
@@ -61,10 +62,10 @@ template <class Operand, int TEAM> struct Loader {
     Index aligned_start = 0;
     Unsigned aligned_size = 0;
 
-    DEVICE Loader(const Shape &shape, const Task &task, const Stored *data, const Place *rows,
-                  unsigned member)
-        : data(data), rows(rows), depth_side(shape.depth), first_line(member / LANES),
-          first_along(member % LANES * VECTOR) {
+    DEVICE Loader(const Shape &shape, const Task &task, const Stored *data, const Entry *rows,
+                  unsigned thread)
+        : data(data), rows(rows), k_side(shape.k), first_line(thread / LANES),
+          first_along(thread % LANES * VECTOR) {
         UNROLL for (int i = 0, at = Operand::TENSOR == A ? 0 : BOUNDS_OF_A; i < BOUNDS; i++, at++) {
             bounds[i] = {shape.bounds[at].start + task.origin.offsets[FIRST_BOUND + at],
                          shape.bounds[at].extent};
@@ -80,12 +81,12 @@ template <class Operand, int TEAM> struct Loader {
         }
     }
 
-    /* How far each of a thread's copies is from its first. */
+    /* These say how far each of a thread's copies is from its first. */
     static DEVICE int lines_on(int copy) { return copy / PER_LINE * LINES_AT_ONCE; }
     static DEVICE int further_along(int copy) { return copy % PER_LINE * LANES * VECTOR; }
 
     DEVICE bool takes_part(int copy) const {
-        return copy < COPIES && (TEAM % LANES == 0 || first_line < LINES_AT_ONCE)
+        return copy < COPIES && (THREAD_COUNT % LANES == 0 || first_line < LINES_AT_ONCE)
             && (lines_on(copy) + LINES_AT_ONCE <= LINES || first_line < LINES - lines_on(copy));
     }
 
@@ -94,12 +95,11 @@ template <class Operand, int TEAM> struct Loader {
                                 : offset_in_tile<Operand>(along, line);
     }
 
-    /* A TURNED operand is read in its own order of the depth, and written in the other's. */
+    /* With PERMUTES_K, an operand is read in its own order of K, and written in the other's. */
     DEVICE Element *destination(Element *tile, int copy, int element = 0) const {
-        if constexpr (Operand::TURNED) {
-            const int k =
-                exchange(first_along + further_along(copy), depth_side.high, depth_side.low);
-            return tile + offset_of(first_line, k + element * (int)depth_side.low.value)
+        if constexpr (Operand::PERMUTES_K) {
+            const int k = exchange(first_along + further_along(copy), k_side.high, k_side.low);
+            return tile + offset_of(first_line, k + element * (int)k_side.low.value)
                 + offset_of(lines_on(copy), 0);
         } else {
             return tile + offset_of(first_line, first_along)
@@ -107,13 +107,14 @@ template <class Operand, int TEAM> struct Loader {
         }
     }
 
-    template <bool HAS_HOLES> DEVICE Source look_up(int copy, const Place *depth) const {
-        const Place line = ((Operand::K_MAJOR ? rows : depth) + first_line)[lines_on(copy)];
-        const Place along = ((Operand::K_MAJOR ? depth : rows) + first_along)[further_along(copy)];
+    template <bool PREDICATED> DEVICE Source look_up(int copy, const Entry *k_table) const {
+        const Entry line = ((Operand::K_MAJOR ? rows : k_table) + first_line)[lines_on(copy)];
+        const Entry along =
+            ((Operand::K_MAJOR ? k_table : rows) + first_along)[further_along(copy)];
         Source source = {line.offset() + along.offset() - aligned_start, 0, VECTOR};
-        if constexpr (HAS_HOLES) {
-            bool exists = line.room() && along.room();
-            if (Operand::HAS_PARTIAL_VECTORS) source.end = smaller(along.room(), VECTOR);
+        if constexpr (PREDICATED) {
+            bool exists = line.remaining() && along.remaining();
+            if (Operand::HAS_PARTIAL_VECTORS) source.end = smaller(along.remaining(), VECTOR);
             UNROLL for (int i = 0; i < BOUNDS; i++) {
                 const Index position = line.more(i) + along.more(i);
                 if (i == Operand::BOUND_ALONG_VECTORS) {
@@ -130,7 +131,7 @@ template <class Operand, int TEAM> struct Loader {
         return source;
     }
 
-    /* The offsets of the aligned vectors that hold a source's first and last elements. */
+    /* These are the offsets of the aligned vectors that hold a source's first and last elements. */
     static DEVICE Unsigned low_of(Source x) { return (x.offset + x.first) & -VECTOR; }
     static DEVICE Unsigned high_of(Source x) { return (x.offset + x.end - 1) & -VECTOR; }
 
@@ -155,11 +156,11 @@ template <class Operand, int TEAM> struct Loader {
 
     /* Starts as many copies from `first` on as can be held. A read of shared memory would wait for
      * the copies before it to issue, so all the look-ups come first. */
-    template <bool HAS_HOLES, int COUNT>
-    DEVICE void start(int first, const Place *depth, Element *tile, Held (&held)[COUNT]) const {
+    template <bool PREDICATED, int COUNT>
+    DEVICE void start(int first, const Entry *k_table, Element *tile, Held (&held)[COUNT]) const {
         Source sources[COUNT];
         UNROLL for (int i = 0; i < COUNT; i++) {
-            sources[i] = takes_part(first + i) ? look_up<HAS_HOLES>(first + i, depth) : Source{};
+            sources[i] = takes_part(first + i) ? look_up<PREDICATED>(first + i, k_table) : Source{};
         }
         Unsigned farthest = 0;
         UNROLL for (int i = 0; i < COUNT; i++) {
@@ -171,7 +172,7 @@ template <class Operand, int TEAM> struct Loader {
     }
 
     template <int COUNT>
-    DEVICE void finish(int first, const Place *depth, Element *tile,
+    DEVICE void finish(int first, const Entry *k_table, Element *tile,
                        const Held (&held)[COUNT]) const {
         if constexpr (COPY != Copy::ASYNC) {
             UNROLL for (int i = 0; i < COUNT; i++) {
@@ -181,7 +182,7 @@ template <class Operand, int TEAM> struct Loader {
         if constexpr (COPY == Copy::SHIFTED) {
             if (!takes_part(first) || !(held[0].marks & LEFT_OUT)) return;
             KEEP_LOOP for (int copy = first; copy < first + COUNT && takes_part(copy); copy++) {
-                const Source source = look_up<true>(copy, depth);
+                const Source source = look_up<true>(copy, k_table);
                 if (farthest_read(source) >= aligned_size) copy_elements(copy, source, tile);
             }
         }
@@ -200,17 +201,17 @@ template <class Operand, int TEAM> struct Loader {
 
     DEVICE void finish_one(int copy, Element *tile, const Held &held) const {
         Vector<Element, VECTOR> values;
-        if constexpr (COPY == Copy::REGISTERS && is_same<Stored, Element> && !Operand::TURNED) {
+        if constexpr (COPY == Copy::REGISTERS && is_same<Stored, Element> && !Operand::PERMUTES_K) {
             *(Words *)destination(tile, copy) = held.words;
             return;
         }
-        if constexpr (COPY == Copy::SHIFTED) values = cut_out(held);
+        if constexpr (COPY == Copy::SHIFTED) values = realign(held);
         else values = convert_each<Element>(reinterpret<Vector<Stored, VECTOR>>(held.words));
         write(copy, tile, values);
     }
 
     DEVICE void write(int copy, Element *tile, const Vector<Element, VECTOR> &values) const {
-        if constexpr (Operand::TURNED) {
+        if constexpr (Operand::PERMUTES_K) {
             UNROLL for (int i = 0; i < VECTOR; i++) * destination(tile, copy, i) = values.at[i];
         } else {
             store(destination(tile, copy), values);
@@ -218,7 +219,7 @@ template <class Operand, int TEAM> struct Loader {
     }
 
     /* Registers cannot be indexed, so the shift is made one bit at a time. */
-    static DEVICE Vector<Element, VECTOR> cut_out(const Held &held) {
+    static DEVICE Vector<Element, VECTOR> realign(const Held &held) {
         const int first = held.marks >> 8, end = held.marks >> 4 & 15, shift = held.marks;
         unsigned words[8];
         UNROLL for (int i = 0; i < 4; i++) words[i] = held.low[i], words[i + 4] = held.high[i];
@@ -226,7 +227,7 @@ template <class Operand, int TEAM> struct Loader {
         UNROLL for (int i = 0; i < 5; i++) words[i] = either(shift & 4, words[i + 1], words[i]);
         Vector<unsigned, 4> pairs;
         UNROLL for (int i = 0; i < 4; i++) {
-            pairs.at[i] = shift_pair(words[i], words[i + 1], (shift & 2) * 8);
+            pairs.at[i] = funnel_shift(words[i], words[i + 1], (shift & 2) * 8);
         }
         if (held.marks >> 4 != VECTOR) {
             UNROLL for (int i = 0; i < 4; i++) {

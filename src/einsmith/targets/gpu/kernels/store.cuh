@@ -1,6 +1,6 @@
-/* Store: a team stages its sums in shared memory in the result's order, and writes them from there
- * in long runs, so that stores fill whole sectors. */
-#include "tiles.cuh"
+/* The epilogue: threads stage their sums in shared memory in the result's order, and write them
+ * from there in long runs, so that stores fill whole sectors. */
+#include "kernels/tiles.cuh"
 
 #include "epilogue.cuh"
 
@@ -58,7 +58,7 @@ DEVICE void stage_sums(const Shape &shape, const Call &call, const Sums &sums, i
 /* Writes COUNT results from the `v`-th of a vector on. */
 template <int COUNT>
 DEVICE void write_vector(const Shape &shape, const Call &call, const Task &task,
-                         const PlaceInC &row, const PlaceInC &column, int v, const Staged *from) {
+                         const EntryOfC &row, const EntryOfC &column, int v, const Staged *from) {
     TypeOfC *to = task.c + (row.offset() + column.offset() + v);
     Vector<Staged, COUNT> values = load<COUNT>(from + v);
     Index extras[EXTRAS + 1];
@@ -76,38 +76,40 @@ DEVICE void write_vector(const Shape &shape, const Call &call, const Task &task,
     store(to, convert_each<TypeOfC>(values));
 }
 
-template <int ROWS, int TEAM, bool HAS_HOLES>
+template <int ROWS, int THREAD_COUNT, bool PREDICATED>
 DEVICE void write_vectors(const Shape &shape, const Call &call, const Task &task,
-                          const Staged *staging, const PlaceInC *rows, const PlaceInC *columns,
-                          int column_count, int member) {
+                          const Staged *staging, const EntryOfC *rows, const EntryOfC *columns,
+                          int column_count, int thread) {
     UNROLL_BY(EXTRAS ? 1 : 4)
-    for (int i = member; i < ROWS * column_count / RESULT_VECTOR; i += TEAM) {
+    for (int i = thread; i < ROWS * column_count / RESULT_VECTOR; i += THREAD_COUNT) {
         const auto [run, in_run] = divide(i, shape.run);
         const unsigned row = (unsigned)run % ROWS;
         const unsigned column =
             ((unsigned)run / ROWS * (int)shape.run.value + in_run) * RESULT_VECTOR;
-        const PlaceInC down = rows[row], across = columns[column];
+        const EntryOfC down = rows[row], across = columns[column];
         const Staged *from = staging + (row * (int)shape.staging_pitch + column);
-        if (!HAS_HOLES
-            || (down.room() && across.room() >= (HAS_PARTIAL_RESULTS ? RESULT_VECTOR : 1))) {
+        if (!PREDICATED
+            || (down.remaining()
+                && across.remaining() >= (HAS_PARTIAL_RESULTS ? RESULT_VECTOR : 1))) {
             write_vector<RESULT_VECTOR>(shape, call, task, down, across, 0, from);
-        } else if (HAS_PARTIAL_RESULTS && down.room()) {
-            KEEP_LOOP for (int v = 0; v < across.room(); v++)
+        } else if (HAS_PARTIAL_RESULTS && down.remaining()) {
+            KEEP_LOOP for (int v = 0; v < across.remaining(); v++)
                 write_vector<1>(shape, call, task, down, across, v, from);
         }
     }
 }
 
 /* Writes ROWS x COLUMNS staged results. */
-template <int ROWS, int COLUMNS, int TEAM>
+template <int ROWS, int COLUMNS, int THREAD_COUNT>
 DEVICE void write_results(const Shape &shape, const Call &call, const Task &task,
-                          const Staged *staging, const PlaceInC *rows, const PlaceInC *columns,
-                          int member) {
-    if (!has_holes(shape, task)) {
-        write_vectors<ROWS, TEAM, false>(shape, call, task, staging, rows, columns, COLUMNS,
-                                         member);
+                          const Staged *staging, const EntryOfC *rows, const EntryOfC *columns,
+                          int thread) {
+    if (!needs_predicates(shape, task)) {
+        write_vectors<ROWS, THREAD_COUNT, false>(shape, call, task, staging, rows, columns, COLUMNS,
+                                                 thread);
     } else {
         const int count = smaller(COLUMNS, (int)shape.columns.span);
-        write_vectors<ROWS, TEAM, true>(shape, call, task, staging, rows, columns, count, member);
+        write_vectors<ROWS, THREAD_COUNT, true>(shape, call, task, staging, rows, columns, count,
+                                                thread);
     }
 }

@@ -8,27 +8,27 @@ import numpy as np
 from einsmith.ir import Constant
 from einsmith.planning.fused_view import Product
 from einsmith.targets.epilogues import expression_text, joined, name_of_leaf
-from einsmith.targets.gpu.fused import DEPTH_BITS, THREADS, TILE_DEPTH
-from einsmith.targets.gpu.fused_schedule import FusedSchedule
-from einsmith.targets.gpu.schedule import Fields, Named
+from einsmith.targets.gpu.fused.choose import K_BITS, THREADS, TILE_K
+from einsmith.targets.gpu.fused.schedule import GpuFusedSchedule
+from einsmith.targets.gpu.schedule import Enumerator, Fields
 from einsmith.targets.gpu.types import INFINITY, type_name
 
 
-def constants_of(schedule: FusedSchedule) -> Fields:
+def constants_of(schedule: GpuFusedSchedule) -> Fields:
     candidate, view = schedule.candidate, schedule.view
-    problem, (threads, own) = candidate.problem, schedule.finishing_bits
+    problem, (threads, own) = candidate.problem, schedule.epilogue_bits
     return {
         "Sum": view.sum_type,
         "Accumulator": np.dtype(float) if problem.uses_mma else view.sum_type,
         "Index": np.dtype(np.int64 if schedule.is_wide else np.int32),
-        "INSTRUCTION": Named("Instruction", "MMA_FLOAT64" if problem.uses_mma else "FMA"),
+        "INSTRUCTION": Enumerator("Instruction", "MMA_FLOAT64" if problem.uses_mma else "FMA"),
         "COPIES_ASYNC": schedule.device.copies_async,
         "THREADS": THREADS,
         "BLOCKS_PER_SM": candidate.resident,
         "RANK": len(view.indices),
-        "DEPTH_RANK": schedule.depth_rank,
+        "K_RANK": schedule.k_rank,
         "TENSORS": len(schedule.tensors),
-        "SPLITS": len(problem.splits),
+        "GROUPS": len(problem.groups),
         "TERMS": len(schedule.terms),
         "OUTER_TERMS": len(problem.outer),
         "SUMS": view.sum_count,
@@ -36,7 +36,7 @@ def constants_of(schedule: FusedSchedule) -> Fields:
         "RESULTS": len(view.results),
         "TILES": len(problem.tiled_sums),
         "TILE_POINTS": 1 << sum(candidate.bits),
-        "STAGE_ELEMENTS": candidate.stage_rows * TILE_DEPTH,
+        "STAGE_ELEMENTS": candidate.stage_rows * TILE_K,
         "BLOCKS_IN_WARP": candidate.warp_blocks,
         "REDUCED_INDICES": _mask(view.reduced),
         "REDUCED_THREADS": _mask(at for at, bit in enumerate(threads) if bit.axis in view.reduced),
@@ -44,23 +44,30 @@ def constants_of(schedule: FusedSchedule) -> Fields:
     }
 
 
-def structure_of(schedule: FusedSchedule) -> str:
-    """Sums are numbered with those that have a tile first."""
+def structure_of(schedule: GpuFusedSchedule) -> str:
+    """Prints the terms, reads and results. The sums that have a tile are numbered first."""
     candidate, view = schedule.candidate, schedule.view
     order = list(dict.fromkeys([*candidate.problem.tiled_sums, *range(view.sum_count)]))
-    threads, own = schedule.finishing_bits
+    threads, own = schedule.epilogue_bits
     lines = [
         "/* This kernel's structure. */",
         "DEVICE int block_bits(int index) {",
-        f"    constexpr int BITS[] = {{{', '.join(map(str, (*candidate.bits, DEPTH_BITS)))}}};",
+        f"    constexpr int BITS[] = {{{', '.join(map(str, (*candidate.bits, K_BITS)))}}};",
         "    return BITS[index];",
         "}",
         "",
     ]
     for name, bits in (("Thread", threads), ("Own", own)):
         lines.append(f"using {name}Codes = {_spread(map(schedule.code, bits))};")
-        lines.append(f"using {name}Places = {_spread(schedule.places[bit] for bit in bits)};")
-    lines += ["", *_splits(schedule, order), *_terms(schedule, order), *_ends(schedule)]
+        lines.append(
+            f"using {name}Offsets = {_spread(schedule.tile_offsets[bit] for bit in bits)};"
+        )
+    lines += [
+        "",
+        *_groups(schedule, order),
+        *_terms(schedule, order),
+        *_reads_and_results(schedule),
+    ]
 
     renumbered = {f"sums[{old}]": f"sums[{new}]" for new, old in enumerate(order)}
     lines += [
@@ -80,7 +87,7 @@ def structure_of(schedule: FusedSchedule) -> str:
     return "\n".join([*lines, "}", ""])
 
 
-def _tests_of_absence(schedule: FusedSchedule) -> dict[str, str]:
+def _tests_of_absence(schedule: GpuFusedSchedule) -> dict[str, str]:
     view, (*firsts, first_read) = schedule.view, schedule.first_tensors
     terms = defaultdict(list)
     for product, first in zip(view.products, firsts, strict=True):
@@ -92,15 +99,17 @@ def _tests_of_absence(schedule: FusedSchedule) -> dict[str, str]:
     }
 
 
-def _splits(schedule: FusedSchedule, order: list[int]) -> Iterable[str]:
+def _groups(schedule: GpuFusedSchedule, order: list[int]) -> Iterable[str]:
     candidate = schedule.candidate
-    for at, (split, layout) in enumerate(
-        zip(candidate.problem.splits, candidate.layouts, strict=True)
+    for at, (group, layout) in enumerate(
+        zip(candidate.problem.groups, candidate.layouts, strict=True)
     ):
-        rows, columns = (_spread(schedule.places[bit] for bit in x) for x in schedule.sides(split))
-        numbers = {"tile": order.index(split.sum), **layout._asdict()}
+        rows, columns = (
+            _spread(schedule.tile_offsets[bit] for bit in x) for x in schedule.sides(group)
+        )
+        numbers = {"tile": order.index(group.sum), **layout._asdict()}
         yield from _struct(
-            f"Split<{at}>",
+            f"TermGroup<{at}>",
             "static constexpr int "
             + ", ".join(f"{x.upper()} = {n}" for x, n in numbers.items())
             + ";",
@@ -109,16 +118,16 @@ def _splits(schedule: FusedSchedule, order: list[int]) -> Iterable[str]:
         )
 
 
-def _terms(schedule: FusedSchedule, order: list[int]) -> Iterable[str]:
-    for at, (split, product, factors, first) in enumerate(schedule.terms):
-        members = [f"static constexpr int SPLIT = {split};", _scale(product)]
-        sides = schedule.sides(schedule.candidate.problem.splits[split])
+def _terms(schedule: GpuFusedSchedule, order: list[int]) -> Iterable[str]:
+    for at, (group, product, factors, first) in enumerate(schedule.terms):
+        members = [f"static constexpr int GROUP = {group};", _scale(product)]
+        sides = schedule.sides(schedule.candidate.problem.groups[group])
         for name, side, factor in zip("AB", sides, factors, strict=True):
-            codes, slots = zip(*schedule.copy_order(side, product, factor), strict=True)
+            codes, offsets = zip(*schedule.copy_order(side, product, factor), strict=True)
             members += [
                 f"using {name} = {_tensor(schedule, None if factor is None else first + factor)};",
                 f"using CodesOf{name} = {_spread(codes)};",
-                f"using SlotsOf{name} = {_spread(slots)};",
+                f"using OffsetsOf{name} = {_spread(offsets)};",
             ]
         yield from _struct(f"Term<{at}>", *members)
     products = zip(schedule.view.products, schedule.first_tensors, strict=False)
@@ -132,7 +141,7 @@ def _terms(schedule: FusedSchedule, order: list[int]) -> Iterable[str]:
         )
 
 
-def _ends(schedule: FusedSchedule) -> Iterable[str]:
+def _reads_and_results(schedule: GpuFusedSchedule) -> Iterable[str]:
     view, first = schedule.view, schedule.first_tensors[-1]
     for at in range(len(view.reads)):
         yield f"template <> struct Read<{at}> : {_tensor(schedule, first + at)} {{}};"
@@ -153,15 +162,15 @@ def _scale(product: Product) -> str:
     return f"static DEVICE Sum scale() {{ return {value}; }}"
 
 
-def _tensor(schedule: FusedSchedule, number: int | None) -> str:
+def _tensor(schedule: GpuFusedSchedule, number: int | None) -> str:
     if number is None:
         return "Tensor<Sum, -1, 0>"
     tensor = schedule.tensors[number]
     return f"Tensor<{type_name(tensor.dtype)}, {number}, {_mask(tensor.spans):#b}>"
 
 
-def _spread(places: Iterable[int]) -> str:
-    return f"Spread<{', '.join(map(hex, places))}>"
+def _spread(tile_offsets: Iterable[int]) -> str:
+    return f"Spread<{', '.join(map(hex, tile_offsets))}>"
 
 
 def _mask(numbers: Iterable[int]) -> int:

@@ -2,7 +2,7 @@
  *
  * Whatever is asynchronous happens as late as it may: at the wait for it. Until then its target
  * holds NaNs, so that reading too early or overwriting too soon spoils the result. */
-#include "twins.h"
+#include "primitives.h"
 
 #include <bit>
 #include <cstdint>
@@ -72,7 +72,7 @@ char *swizzled(unsigned address) {
     return shared_start() + ((address ^ (address >> 7 & 7) << 4) - FIRST_SHARED_ADDRESS);
 }
 
-float element_of(twin::Matrix matrix, bool is_bfloat16, int row, int k) {
+float element_of(emulated::Matrix matrix, bool is_bfloat16, int row, int k) {
     const auto field = [&](int at) { return unsigned(matrix.descriptor >> at & 0x3fff) << 4; };
     const unsigned start = field(0), leading = field(16), stride = field(32);
     const unsigned address = matrix.is_transposed
@@ -86,7 +86,7 @@ float element_of(twin::Matrix matrix, bool is_bfloat16, int row, int k) {
 
 int thread_index() { return this_thread().index; }
 unsigned multiply_high(unsigned x, unsigned y) { return (uint64_t)x * y >> 32; }
-unsigned shift_pair(unsigned low, unsigned high, int bits) {
+unsigned funnel_shift(unsigned low, unsigned high, int bits) {
     return ((uint64_t)high << 32 | low) >> bits;
 }
 char *shared_memory() { return shared_start(); }
@@ -114,13 +114,13 @@ float round_to_tf32(float x) {
     return x != x ? x : std::bit_cast<float>((std::bit_cast<unsigned>(x) + 0x1000) & ~0x1fffu);
 }
 
-void twin::note_read(const void *at, int bytes) {
+void emulated::note_read(const void *at, int bytes) {
     if (block_index() == 0 && thread_index() < 32)
         this_thread().reads.insert(this_thread().reads.end(),
                                    {shared_address(at), (unsigned)bytes});
 }
 
-void twin::copy_async(void *to, const void *from, int bytes, int wanted) {
+void emulated::copy_async(void *to, const void *from, int bytes, int wanted) {
     require_aligned((uintptr_t)to | (uintptr_t)from, bytes);
     if (bytes != 4 && bytes != 8 && bytes != 16) fail("cp.async of an unknown size");
     if (wanted < 0 || wanted > bytes) fail("cp.async of more than its size");
@@ -133,9 +133,9 @@ void twin::copy_async(void *to, const void *from, int bytes, int wanted) {
 }
 
 void commit_copies() { this_thread().copies.emplace_back(); }
-void twin::wait_for_copies(int pending) { finish_groups(this_thread().copies, pending); }
+void emulated::wait_for_copies(int pending) { finish_groups(this_thread().copies, pending); }
 
-void twin::load_matrices(const void *row, unsigned *to, int count, bool transposes) {
+void emulated::ldmatrix(const void *row, unsigned *to, int count, bool transposes) {
     struct Row {
         uint16_t values[8];
         unsigned address;
@@ -180,7 +180,7 @@ void mma(BFloat16, float (&sums)[4], const unsigned (&a)[4], const unsigned (&b)
     multiply<2>(sums, a, b, half_of<BFloat16>);
 }
 
-void twin::sync_team(int team, int threads) { sync_threads(team, threads); }
+void emulated::sync_named(int id, int threads) { sync_threads(id, threads); }
 
 void forget_barriers() { barriers.clear(); }
 
@@ -189,7 +189,7 @@ void init_barrier(Barrier *barrier, int arrivals) {
     barriers[barrier] = {arrivals, arrivals};
 }
 
-void publish_writes() { this_thread().has_unpublished_copies = false; }
+void fence_async_proxy() { this_thread().has_unpublished_copies = false; }
 
 void arrive(Barrier *barrier) {
     if (this_thread().has_unpublished_copies) fail("copies were announced without a proxy fence");
@@ -215,7 +215,7 @@ void wait_for_phase(Barrier *barrier, int parity) {
     });
 }
 
-void copy_box(void *to, const TensorMap *given, const int (&at)[5], Barrier *barrier) {
+void tma_load(void *to, const TensorMap *given, const int (&at)[5], Barrier *barrier) {
     const TiledMap map = *(const TiledMap *)given;
     const std::vector<long> corner(at, at + 5);
     const unsigned start = shared_address(to);
@@ -240,7 +240,7 @@ void copy_box(void *to, const TensorMap *given, const int (&at)[5], Barrier *bar
     });
 }
 
-void twin::wgmma(bool is_bfloat16, float *sums, int columns, Matrix a, Matrix b, bool adds) {
+void emulated::wgmma(bool is_bfloat16, float *sums, int columns, Matrix a, Matrix b, bool adds) {
     if (a.descriptor >> 62 != 1 || b.descriptor >> 62 != 1)
         fail("wgmma without the 128-byte swizzle");
     const int first_row = thread_index() % 128 / 32 * 16 + lane() / 4,
@@ -260,15 +260,15 @@ void twin::wgmma(bool is_bfloat16, float *sums, int columns, Matrix a, Matrix b,
     });
 }
 
-void begin_products() { this_thread().has_begun_products = true; }
+void wgmma_fence() { this_thread().has_begun_products = true; }
 
-void commit_products() {
+void wgmma_commit() {
     if (!std::exchange(this_thread().has_begun_products, false)) fail("wgmma without its fence");
     this_thread().products.emplace_back();
 }
 
 /* The instruction waits for the whole warp's products. */
-void twin::wait_for_products(int pending) {
+void emulated::wgmma_wait(int pending) {
     finish_groups(this_thread().products, pending);
     exchange_in_warp(&pending, 0);
 }

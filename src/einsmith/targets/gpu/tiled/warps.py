@@ -7,28 +7,28 @@ from typing import NamedTuple
 from einsmith.integers import ceil_div, round_up
 from einsmith.targets.gpu.cost import SCHEDULERS
 from einsmith.targets.gpu.devices import MAX_THREAD_REGISTERS, VECTOR_BYTES, Device
-from einsmith.targets.gpu.instructions import Instruction, Lanes
-from einsmith.targets.gpu.loads import Load
+from einsmith.targets.gpu.instructions import GpuInstruction, LaneLayout
+from einsmith.targets.gpu.loads import TileLoad
 
 _MOST_RESIDENT = 16
 _MOST_SUMS = 128  # registers of a thread
 _VECTOR_REGISTERS = VECTOR_BYTES // 4
 
 
-class Warps(NamedTuple):
+class WarpTile(NamedTuple):
     rows: int  # of each warp's tile
     columns: int
     number: int
     threads: int
-    sums: int  # a thread's registers for them
+    sums: int  # a thread's registers for accumulators
     registers: int  # for those, and for two slices of operands
 
 
 @cache
 def warp_options(
-    instruction: Instruction, rows: int, columns: int, staged: int
-) -> tuple[Warps, ...]:
-    """For each number of warps, the squarest warp tile that fits the registers.
+    instruction: GpuInstruction, rows: int, columns: int, staged: int
+) -> tuple[WarpTile, ...]:
+    """Returns the squarest warp tile that fits the registers, for each number of warps.
 
     The tile's columns are staged `staged` at a time, so no warp may straddle two such parts.
     """
@@ -36,7 +36,7 @@ def warp_options(
     copies = 1.5 if instruction.kind in ("MMA_16_BIT", "MMA_FLOAT64") else 2.0
     copies += instruction.kind != "FMA" and instruction.element.kind == "c"
     (block_rows, block_columns), lanes = instruction.block, instruction.lanes
-    best: dict[int, Warps] = {}
+    best: dict[int, WarpTile] = {}
     for down in (x for x in (1, 2, 3, 4, 8) if rows % (block_rows * x) == 0):
         for across in (x for x in (1, 2, 3, 4, 8) if columns % (block_columns * x) == 0):
             warp_rows, warp_columns, number = rows // down, columns // across, down * across
@@ -53,31 +53,31 @@ def warp_options(
             registers = sums + round(operands * copies)
             if number not in best or registers < best[number].registers:
                 threads = number * lanes.number
-                best[number] = Warps(warp_rows, warp_columns, number, threads, sums, registers)
+                best[number] = WarpTile(warp_rows, warp_columns, number, threads, sums, registers)
     return tuple(best[x] for x in best if x in (4, 8) or (x == max(best) and 4 not in best))
 
 
-def adjacent_rows(instruction: Instruction, load: Load, warp_rows: int) -> int:
-    """Where an operand's lines run across the depth, one read serves so many of a lane's rows."""
+def adjacent_rows(instruction: GpuInstruction, load: TileLoad, warp_rows: int) -> int:
+    """Returns how many of a lane's rows one read serves, if the operand is not K-major."""
     if load.k_major or instruction.kind not in ("FMA", "MFMA"):
         return 1
     return gcd(warp_rows // instruction.lanes.down, VECTOR_BYTES // instruction.element.itemsize)
 
 
-def lanes_over(instruction: Instruction, load_of_b: Load, warp_columns: int) -> Lanes:
-    """MFMA weaves its blocks together along the columns in the same way."""
+def lanes_over(instruction: GpuInstruction, load_of_b: TileLoad, warp_columns: int) -> LaneLayout:
+    """Returns the lanes' layout, in which MFMA's blocks may interleave along the columns."""
     lanes = instruction.lanes
-    woven = adjacent_rows(instruction, load_of_b, warp_columns) if instruction.mfma else 1
-    return lanes._replace(adjacent_columns=lanes.adjacent_columns * woven)
+    interleaved = adjacent_rows(instruction, load_of_b, warp_columns) if instruction.mfma else 1
+    return lanes._replace(adjacent_columns=lanes.adjacent_columns * interleaved)
 
 
 def blocks_by_registers(
-    device: Device, instruction: Instruction, warps: Warps, registers: int
+    device: Device, instruction: GpuInstruction, warps: WarpTile, registers: int
 ) -> int:
-    """Each scheduler has a quarter of the registers. 0 if a thread would need too many."""
-    plain = registers - warps.sums * bool(instruction.mfma)  # MFMA has a file of its own for sums
+    """Returns how many blocks fit the schedulers' registers, or 0 if a thread needs too many."""
+    plain = registers - warps.sums * bool(instruction.mfma)  # Accumulators have their own file.
     if device.gfx and not instruction.mfma:
-        plain += warps.registers  # Clang reads further ahead of the multiply-adds than NVCC does
+        plain += warps.registers  # Clang reads further ahead of the multiply-adds than NVCC does.
     if plain > MAX_THREAD_REGISTERS + 5:
         return 0
     plain = min(plain, MAX_THREAD_REGISTERS)

@@ -1,20 +1,20 @@
 /* The streaming kernel, for products with too little reuse to repay tiles: element-wise and outer
  * products, dots, matrix-vector products, many tiny matrices, reductions and permutations.
  *
- * The outputs and the depth each have some digits spread over a block's threads, its lanes, and
+ * The outputs and K each have some digits spread over a block's threads, its lanes, and
  * others that a thread steps through. Lanes follow memory, so that a warp's reads fill sectors. A
- * thread moves a vector at a time, which lies along the outputs or along the depth. */
-#include "digits.cuh"
+ * thread moves a vector at a time, which lies along the outputs or along K. */
+#include "kernels/digits.cuh"
 
-/* Steps carry their group's limits; lanes have none, so that the two rooms add up. */
+/* Steps carry their group's limits; lanes have none, so that what remains of the two adds up. */
 struct Shape {
-    Group output_lanes, output_steps, depth_lanes, depth_steps;
-    Index depth_is_inside; /* whether neighbouring threads differ in depth, rather than in output */
+    Group output_lanes, output_steps, k_lanes, k_steps;
+    Index k_is_inside; /* whether neighbouring threads differ in K, rather than in output */
     Divisor inner_lanes, blocks;
     Index block_steps;
-    Index part_steps, part_stride; /* each part of a split depth leaves a result of its own */
+    Index split_steps, split_stride; /* Each split of K leaves a partial result. */
     Index vector_strides[FIRST_BOUND];
-    Bound bounds[MEASURES - FIRST_BOUND + 1];
+    Bound bounds[OFFSETS - FIRST_BOUND + 1];
     Digit digits[DIGITS];
 };
 
@@ -27,41 +27,43 @@ using Sums = Vector<Sum, RESULT_VECTOR>;
 
 struct Shared {
     Sums partial[SHARES_SUMS ? OUTPUTS_AT_ONCE : 1][SHARES_SUMS ? THREADS : 1];
-    Location outputs[THREADS], depth[THREADS];
+    Location outputs[THREADS], k[THREADS];
 };
 
-/* Offsets are 0 in a hole, so that it is safe to read there. */
+/* Offsets are 0 out of bounds, so that it is safe to read there. */
 DEVICE Location combine(const Location &lane, const Location &step) {
-    Location at = {{}, {lane.room[0] + step.room[0], lane.room[1] + step.room[1]}};
-    UNROLL for (int t = 0; t < MEASURES; t++) at.offsets[t] =
+    Location at = {{},
+                   {lane.remaining[0] + step.remaining[0], lane.remaining[1] + step.remaining[1]}};
+    UNROLL for (int t = 0; t < OFFSETS; t++) at.offsets[t] =
         is_inside(at) ? lane.offsets[t] + step.offsets[t] : 0;
     return at;
 }
 
-/* Zeros, if one of the operand's COUNT bounds from FIRST on is passed. Then it clears `is_real`. */
+/* Reads a vector. Past one of the COUNT bounds from FIRST on, it gives zeros and clears `is_real`.
+ */
 template <int TENSOR, Spacing SPACING, int FIRST, int COUNT, class T>
 DEVICE Vector<T, VECTOR> read(const Shape &shape, const T *data, const Location &output,
-                              const Location &depth, bool &is_real) {
+                              const Location &k, bool &is_real) {
     bool exists = true;
     UNROLL for (int i = FIRST; i < FIRST + COUNT; i++) {
-        exists &= is_within(output.offsets[FIRST_BOUND + i] + depth.offsets[FIRST_BOUND + i],
+        exists &= is_within(output.offsets[FIRST_BOUND + i] + k.offsets[FIRST_BOUND + i],
                             shape.bounds[i]);
     }
     if constexpr (IS_REDO) is_real &= exists;
     if (!exists) return {};
-    return gather<SPACING, VECTOR>(data + (output.offsets[TENSOR] + depth.offsets[TENSOR]),
+    return gather<SPACING, VECTOR>(data + (output.offsets[TENSOR] + k.offsets[TENSOR]),
                                    shape.vector_strides[TENSOR]);
 }
 
-/* Adds DEPTH_AT_ONCE steps to each sum. All the loads come first, so that they overlap. */
-template <int DEPTH>
+/* Adds K_AT_ONCE steps to each sum. All the loads come first, so that they overlap. */
+template <int K_COUNT>
 DEVICE void add_terms(const Shape &shape, const Call &call,
                       const Location (&outputs)[OUTPUTS_AT_ONCE], const Location &lane,
                       const Location *steps, Sums (&sums)[OUTPUTS_AT_ONCE]) {
-    Vector<TypeOfA, VECTOR> a[DEPTH][OUTPUTS_AT_ONCE];
-    Vector<TypeOfB, VECTOR> b[DEPTH][OUTPUTS_AT_ONCE];
-    bool exists[DEPTH][OUTPUTS_AT_ONCE];
-    UNROLL for (int k = 0; k < DEPTH; k++) {
+    Vector<TypeOfA, VECTOR> a[K_COUNT][OUTPUTS_AT_ONCE];
+    Vector<TypeOfB, VECTOR> b[K_COUNT][OUTPUTS_AT_ONCE];
+    bool exists[K_COUNT][OUTPUTS_AT_ONCE];
+    UNROLL for (int k = 0; k < K_COUNT; k++) {
         const Location at = combine(lane, steps[k]);
         UNROLL for (int i = 0; i < OUTPUTS_AT_ONCE; i++) {
             bool &is_real = exists[k][i] = is_inside(at);
@@ -72,7 +74,7 @@ DEVICE void add_terms(const Shape &shape, const Call &call,
             }
         }
     }
-    UNROLL for (int k = 0; k < DEPTH; k++) {
+    UNROLL for (int k = 0; k < K_COUNT; k++) {
         UNROLL for (int i = 0; i < OUTPUTS_AT_ONCE; i++) {
             UNROLL for (int v = 0; v < VECTOR; v++) {
                 Sum &sum = sums[i].at[v % RESULT_VECTOR];
@@ -88,7 +90,8 @@ DEVICE void add_terms(const Shape &shape, const Call &call,
     }
 }
 
-/* Adds up the depth lanes' sums in a fixed order, eight at a time. Lane 0 ends with the total. */
+/* Adds up the sums of the lanes along K in a fixed order, eight at a time. Lane 0 ends with the
+ * total. */
 DEVICE void share_sums(int thread, int lane, int lanes, int apart, Shared &shared,
                        Sums (&sums)[OUTPUTS_AT_ONCE]) {
     for (int width = lanes; width > 1;) {
@@ -119,8 +122,8 @@ template <class T> DEVICE T negative_zero() {
 }
 
 DEVICE void write_sums(const Shape &shape, const Call &call, Sums sums, const Location &at,
-                       TypeOfC *part) {
-    TypeOfC *to = part + at.offsets[C];
+                       TypeOfC *c) {
+    TypeOfC *to = c + at.offsets[C];
     apply_epilogue(sums, call, at.offsets + FIRST_EXTRA, shape.vector_strides + FIRST_EXTRA);
     const Index stride = shape.vector_strides[C];
     if constexpr (IS_SCALED) {
@@ -141,7 +144,7 @@ DEVICE void write_sums(const Shape &shape, const Call &call, Sums sums, const Lo
 
 ENTRY void LAUNCH_BOUNDS(THREADS, BLOCKS_PER_SM)
     stream(const Call call, const __grid_constant__ ShapeArgument given) {
-    /* A redo makes good what infinities made of padding, if its first extra says there are any. */
+    /* A redo recomputes a result without its padding, if its first extra is not finite. */
     if constexpr (IS_REDO) {
         if (is_finite(*(const Sum *)call.extras[0])) return;
     }
@@ -149,29 +152,26 @@ ENTRY void LAUNCH_BOUNDS(THREADS, BLOCKS_PER_SM)
     Shared &shared = *(Shared *)shared_memory();
     const int thread = thread_index();
     const auto [outer, inner] = divide(thread, shape.inner_lanes);
-    const int output_lane = shape.depth_is_inside ? outer : inner;
-    const int depth_lane = shape.depth_is_inside ? inner : outer;
-    const bool has_work =
-        output_lane < shape.output_lanes.size && depth_lane < shape.depth_lanes.size;
+    const int output_lane = shape.k_is_inside ? outer : inner;
+    const int k_lane = shape.k_is_inside ? inner : outer;
+    const bool has_work = output_lane < shape.output_lanes.size && k_lane < shape.k_lanes.size;
     const Location own_output = locate(shape.digits, shape.output_lanes, output_lane);
-    const Location own_depth = locate(shape.digits, shape.depth_lanes, depth_lane);
+    const Location own_k = locate(shape.digits, shape.k_lanes, k_lane);
 
-    const auto [part, block] = divide(block_index(), shape.blocks);
-    const Index first_output = block * shape.block_steps, first_depth = part * shape.part_steps;
+    const auto [split, block] = divide(block_index(), shape.blocks);
+    const Index first_output = block * shape.block_steps, first_k = split * shape.split_steps;
     const int output_steps = smaller(shape.block_steps, shape.output_steps.size - first_output);
-    const Index depth_steps = smaller(shape.part_steps, shape.depth_steps.size - first_depth);
-    const auto tabulate_depth = [&](Index first) {
-        if (first + thread < depth_steps)
-            shared.depth[thread] =
-                locate(shape.digits, shape.depth_steps, first_depth + first + thread);
+    const Index k_steps = smaller(shape.split_steps, shape.k_steps.size - first_k);
+    const auto tabulate_k = [&](Index first) {
+        if (first + thread < k_steps)
+            shared.k[thread] = locate(shape.digits, shape.k_steps, first_k + first + thread);
     };
     if (thread < shape.block_steps)
         shared.outputs[thread] = locate(shape.digits, shape.output_steps, first_output + thread);
-    tabulate_depth(0);
+    tabulate_k(0);
     sync_block();
 
-    const bool is_copy =
-        !HAS_B && !VECTOR_IS_SUMMED && !SHARES_SUMS && shape.depth_steps.size == 1;
+    const bool is_copy = !HAS_B && !VECTOR_IS_SUMMED && !SHARES_SUMS && shape.k_steps.size == 1;
     KEEP_LOOP for (int step = 0; step < output_steps; step += OUTPUTS_AT_ONCE) {
         Location outputs[OUTPUTS_AT_ONCE];
         UNROLL for (int i = 0; i < OUTPUTS_AT_ONCE; i++) outputs[i] =
@@ -181,28 +181,28 @@ ENTRY void LAUNCH_BOUNDS(THREADS, BLOCKS_PER_SM)
         UNROLL for (int i = 0; is_copy && i < OUTPUTS_AT_ONCE; i++) {
             UNROLL for (int v = 0; v < RESULT_VECTOR; v++) sums[i].at[v] = negative_zero<Sum>();
         }
-        KEEP_LOOP for (Index first = 0; first < depth_steps; first += THREADS) {
-            if (depth_steps > THREADS && (first || step)) {
+        KEEP_LOOP for (Index first = 0; first < k_steps; first += THREADS) {
+            if (k_steps > THREADS && (first || step)) {
                 sync_block();
-                tabulate_depth(first);
+                tabulate_k(first);
                 sync_block();
             }
-            const int count = has_work ? smaller<Index>(THREADS, depth_steps - first) : 0;
+            const int count = has_work ? smaller<Index>(THREADS, k_steps - first) : 0;
             int k = 0;
-            KEEP_LOOP for (; k + DEPTH_AT_ONCE <= count; k += DEPTH_AT_ONCE) {
-                add_terms<DEPTH_AT_ONCE>(shape, call, outputs, own_depth, shared.depth + k, sums);
+            KEEP_LOOP for (; k + K_AT_ONCE <= count; k += K_AT_ONCE) {
+                add_terms<K_AT_ONCE>(shape, call, outputs, own_k, shared.k + k, sums);
             }
-            KEEP_LOOP for (; DEPTH_AT_ONCE > 1 && k < count; k++) {
-                add_terms<1>(shape, call, outputs, own_depth, shared.depth + k, sums);
+            KEEP_LOOP for (; K_AT_ONCE > 1 && k < count; k++) {
+                add_terms<1>(shape, call, outputs, own_k, shared.k + k, sums);
             }
         }
         if constexpr (SHARES_SUMS) {
-            share_sums(thread, has_work ? depth_lane : THREADS, shape.depth_lanes.size,
-                       shape.depth_is_inside ? 1 : shape.inner_lanes.value, shared, sums);
+            share_sums(thread, has_work ? k_lane : THREADS, shape.k_lanes.size,
+                       shape.k_is_inside ? 1 : shape.inner_lanes.value, shared, sums);
         }
         UNROLL for (int i = 0; i < OUTPUTS_AT_ONCE; i++) {
-            if (has_work && depth_lane == 0 && is_inside(outputs[i]))
-                write_sums(shape, call, sums[i], outputs[i], call.c + part * shape.part_stride);
+            if (has_work && k_lane == 0 && is_inside(outputs[i]))
+                write_sums(shape, call, sums[i], outputs[i], call.c + split * shape.split_stride);
         }
     }
 }

@@ -1,16 +1,17 @@
 /* The primitives that only Hopper (sm_90a) has. */
-#include "hardware.cuh"
+#include "kernels/hardware.cuh"
 
 #if defined(__CUDA_ARCH__) && !defined(__CUDA_ARCH_FEAT_SM90_ALL)
 #error "These kernels are for sm_90a alone: build with -gencode=arch=compute_90a,code=sm_90a"
 #endif
 
-/* A CUtensorMap: how the copy engine finds a box of a tensor, and swizzles it. */
+/* A CUtensorMap tells TMA how to find a box of a tensor, and how to swizzle it. */
 struct alignas(64) TensorMap {
     char bytes[128];
 };
 
-/* Completes a phase when enough threads have arrived and all expected bytes have landed. */
+/* An mbarrier completes a phase when enough threads have arrived and all expected bytes have
+ * landed. */
 struct Barrier {
     unsigned long long state;
 };
@@ -41,12 +42,12 @@ DEVICE void wait_for_phase(Barrier *barrier, int parity) {
                  : "memory");
 }
 
-/* Lets the tensor cores and the copy engine see what this thread wrote to shared memory. */
-DEVICE void publish_writes() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+/* Lets the tensor cores and TMA see what this thread wrote to shared memory. */
+DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-/* A barrier among THREADS threads. Team 0 is the block. */
-template <int THREADS> DEVICE void sync_team(int team) {
-    asm volatile("bar.sync %0, %1;" ::"r"(team), "n"(THREADS) : "memory");
+/* Waits at a named barrier among THREADS threads. Barrier 0 is the whole block's. */
+template <int THREADS> DEVICE void sync_named(int id) {
+    asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(THREADS) : "memory");
 }
 
 /* A warpgroup gives up registers, or takes those that others gave up. */
@@ -59,7 +60,7 @@ template <int COUNT> DEVICE void grow_registers() {
 }
 
 /* Starts copying the box at these coordinates. What lies outside the tensor arrives as zeros. */
-DEVICE void copy_box(void *to, const TensorMap *map, const int (&at)[5], Barrier *barrier) {
+DEVICE void tma_load(void *to, const TensorMap *map, const int (&at)[5], Barrier *barrier) {
     asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes "
                  "[%0], [%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(shared_address(to)),
                  "l"(map), "r"(shared_address(barrier)), "r"(at[0]), "r"(at[1]), "r"(at[2]),
@@ -67,15 +68,15 @@ DEVICE void copy_box(void *to, const TensorMap *map, const int (&at)[5], Barrier
                  : "memory");
 }
 
-DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
-template <int PENDING> DEVICE void wait_for_products() {
+template <int PENDING> DEVICE void wgmma_wait() {
     asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
 
 /* Keeps the compiler from moving a use of a sum above the wait for it. */
-DEVICE void pin(float &sum) { asm volatile("" : "+f"(sum)::"memory"); }
+DEVICE void fence_operand(float &sum) { asm volatile("" : "+f"(sum)::"memory"); }
 
 /* clang-format off */
 #define NAMES_64 \

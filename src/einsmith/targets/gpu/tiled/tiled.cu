@@ -1,13 +1,13 @@
 /* The tiled kernel: a block computes one tile of the result.
  *
- * Operands flow through a ring of stages in shared memory, a step of the depth in each. A warp
+ * Operands flow through a pipeline of stages in shared memory, with a step of K in each. A warp
  * reads each slice of a step while it multiplies the one before, across the barrier between steps
- * too. A kernel with one stage takes the whole depth in one step. */
-#include "multiply.cuh"
+ * too. A kernel with one stage takes all of K in one step. */
+#include "tiled/multiply.cuh"
 
 struct alignas(16) Tables {
     OperandTables operands;
-    PlaceInC c_rows[TILE_ROWS], c_columns[TILE_COLUMNS];
+    EntryOfC c_rows[TILE_ROWS], c_columns[TILE_COLUMNS];
 };
 
 constexpr int WARP_LANES = LANES_DOWN * LANES_ACROSS;
@@ -15,7 +15,7 @@ constexpr int STEPS_AHEAD = STAGES > 1 ? STAGES - 1 : 1;
 
 /* AMD's copies all pass through registers, so they start a slice sooner, to have a whole step. */
 constexpr bool STARTS_EARLY = STAGES > 1 && INSTRUCTION == Instruction::MFMA;
-static_assert(HALF_RING >= STAGES, "a barrier must come between filling a half and using it");
+static_assert(TABLE_STEPS >= STAGES, "a barrier must come between filling a half and using it");
 
 using LoaderOfA = Loader<OperandA, THREADS>;
 using LoaderOfB = Loader<OperandB, THREADS>;
@@ -29,8 +29,8 @@ DEVICE void tabulate_task(const Shape &shape, const Task &task, int thread, Tabl
                      tables.operands.b_columns, tables.c_columns);
         }
     }
-    /* From the other end, since the last threads have had the least to do. */
-    tabulate_depth<THREADS>(shape, task, 0, THREADS - 1 - thread, tables.operands);
+    /* K is tabulated from the other end, since the last threads have had the least to do. */
+    tabulate_k<THREADS>(shape, task, 0, THREADS - 1 - thread, tables.operands);
 }
 
 ENTRY void LAUNCH_BOUNDS(THREADS, BLOCKS_PER_SM)
@@ -57,25 +57,25 @@ ENTRY void LAUNCH_BOUNDS(THREADS, BLOCKS_PER_SM)
 
     const auto start_copies = [&](int step, int stage) {
         if (step >= task.steps) return;
-        const int slot = (unsigned)step % (2 * HALF_RING);
-        const PlaceInA *a_depth = tables.operands.a_depth[slot];
-        const PlaceInB *b_depth = tables.operands.b_depth[slot];
-        if (has_holes(shape, task, step)) {
+        const int table_step = (unsigned)step % (2 * TABLE_STEPS);
+        const EntryOfA *a_k = tables.operands.a_k[table_step];
+        const EntryOfB *b_k = tables.operands.b_k[table_step];
+        if (needs_predicates(shape, task, step)) {
             keep_branch();
-            load_a.start<true>(0, a_depth, tile_of_a(stage), held_a);
-            load_b.start<true>(0, b_depth, tile_of_b(stage), held_b);
+            load_a.start<true>(0, a_k, tile_of_a(stage), held_a);
+            load_b.start<true>(0, b_k, tile_of_b(stage), held_b);
         } else {
-            load_a.start<false>(0, a_depth, tile_of_a(stage), held_a);
-            load_b.start<false>(0, b_depth, tile_of_b(stage), held_b);
+            load_a.start<false>(0, a_k, tile_of_a(stage), held_a);
+            load_b.start<false>(0, b_k, tile_of_b(stage), held_b);
         }
-        if (STAGES > 1 && slot % HALF_RING == 0)
-            tabulate_depth<THREADS>(shape, task, step + HALF_RING, thread, tables.operands);
+        if (STAGES > 1 && table_step % TABLE_STEPS == 0)
+            tabulate_k<THREADS>(shape, task, step + TABLE_STEPS, thread, tables.operands);
     };
     const auto finish_copies = [&](int step, int stage) {
         if (step < task.steps) {
-            const int slot = (unsigned)step % (2 * HALF_RING);
-            load_a.finish(0, tables.operands.a_depth[slot], tile_of_a(stage), held_a);
-            load_b.finish(0, tables.operands.b_depth[slot], tile_of_b(stage), held_b);
+            const int table_step = (unsigned)step % (2 * TABLE_STEPS);
+            load_a.finish(0, tables.operands.a_k[table_step], tile_of_a(stage), held_a);
+            load_b.finish(0, tables.operands.b_k[table_step], tile_of_b(stage), held_b);
         }
         commit_copies();
     };
@@ -104,7 +104,7 @@ ENTRY void LAUNCH_BOUNDS(THREADS, BLOCKS_PER_SM)
     const int steps = STAGES > 1 ? task.steps : 1;
     KEEP_LOOP for (int step = 0, stage = 0, free_stage = STEPS_AHEAD;;) {
         if constexpr (STAGES > 1 && !STARTS_EARLY) start_copies(step + STEPS_AHEAD, free_stage);
-        UNROLL for (int slice = 1; slice < TILE_DEPTH / SLICE_DEPTH; slice++) {
+        UNROLL for (int slice = 1; slice < TILE_K / SLICE_K; slice++) {
             read_and_multiply(stage, slice);
         }
         if constexpr (STAGES > 1) {

@@ -1,12 +1,12 @@
 /* The fused kernel: sums of contractions, and what is made of them. A block takes one tile.
  *
  * Once the terms are summed, each thread takes some of the tile's points, a batch at a time. It
- * adds the terms that have no depth, and writes the results or adds them up. */
-#include "fused_terms.cuh"
+ * adds the terms that have no K, and writes the results or adds them up. */
+#include "fused/fused_terms.cuh"
 
 constexpr int POINTS = 1 << OwnCodes::BITS, BATCH = POINTS < 4 ? POINTS : 4;
 
-/* Where an absent tensor is read. */
+/* An absent tensor is read from here. */
 __device__ const Complex<double> ZEROS = {};
 
 template <class Of>
@@ -36,13 +36,13 @@ DEVICE void share_totals(Sum (&totals)[RESULTS], unsigned thread, Sum *shared) {
     }
 }
 
-DEVICE void finish_tile(const Call &call, const Shape &shape, const Tile &tile, unsigned thread,
-                        const Sum *tiles, Sum *shared) {
+DEVICE void epilogue(const Call &call, const Shape &shape, const Tile &tile, unsigned thread,
+                     const Sum *tiles, Sum *shared) {
     const bool has_points = thread < 1 << ThreadCodes::BITS;
     Sum totals[RESULTS] = {};
     KEEP_LOOP for (int first = 0; first < POINTS; first += BATCH) {
         const unsigned corner = ThreadCodes::of(thread) | OwnCodes::of(first);
-        const unsigned place = ThreadPlaces::of(thread) ^ OwnPlaces::of(first);
+        const unsigned place = ThreadOffsets::of(thread) ^ OwnOffsets::of(first);
         /* A point outside the tile reads what the nearest one inside does. */
         Index points[BATCH][RANK];
         Sum sums[BATCH][SUMS + 1], values[BATCH][RESULTS];
@@ -53,7 +53,7 @@ DEVICE void finish_tile(const Call &call, const Shape &shape, const Tile &tile, 
             }
             UNROLL for (int s = 0; s < SUMS; s++) {
                 sums[i][s] =
-                    s < TILES ? tiles[s * TILE_POINTS + (place ^ OwnPlaces::of(i))] : Sum{};
+                    s < TILES ? tiles[s * TILE_POINTS + (place ^ OwnOffsets::of(i))] : Sum{};
             }
         }
         for_each<OUTER_TERMS>([&](auto n) {
@@ -99,7 +99,7 @@ DEVICE void finish_tile(const Call &call, const Shape &shape, const Tile &tile, 
                 using Own = Written<decltype(n)::VALUE>;
                 Sum *part = (Sum *)call.tensors[Own::AT];
                 if (Own::IS_REDUCED && writes)
-                    part[tile.part * shape.part_stride + offset_at<Own>(shape, points[i])] =
+                    part[tile.split * shape.split_stride + offset_at<Own>(shape, points[i])] =
                         totals[decltype(n)::VALUE];
                 totals[decltype(n)::VALUE] = {};
             });
@@ -113,5 +113,5 @@ ENTRY void LAUNCH_BOUNDS(THREADS, BLOCKS_PER_SM)
     const Tile tile = tile_at(block_index(), shape);
     Sum *tiles = (Sum *)shared_memory(), *stages = tiles + TILES * TILE_POINTS;
     if constexpr (TERMS > 0) sum_terms(call, shape, tile, thread_index(), tiles, stages);
-    finish_tile(call, shape, tile, thread_index(), tiles, stages);
+    epilogue(call, shape, tile, thread_index(), tiles, stages);
 }

@@ -1,9 +1,9 @@
-/* Accumulate: a warp reads a slice of its operands from shared memory, and adds their product to
- * its sums, on the tensor cores or by plain multiply-adds. */
-#include "load.cuh"
-#include "store.cuh"
+/* A warp reads a slice of its operands from shared memory into fragments, and adds their product to
+ * its accumulators, on the tensor cores or by plain multiply-adds. */
+#include "kernels/load.cuh"
+#include "kernels/store.cuh"
 
-/* What a lane holds of one slice of the depth. */
+/* A lane holds these registers of one slice of K. */
 template <int COUNT, int PARTS> struct Fragments {
     Register at[COUNT][PARTS];
 };
@@ -11,9 +11,9 @@ template <int COUNT, int PARTS> struct Fragments {
 using Sums = Accumulator[THREAD_ROWS][THREAD_COLUMNS];
 
 constexpr bool USES_MMA = INSTRUCTION != Instruction::FMA;
-using FragmentsOfA = Fragments<THREAD_ROWS, USES_MMA ? 2 : SLICE_DEPTH>;
+using FragmentsOfA = Fragments<THREAD_ROWS, USES_MMA ? 2 : SLICE_K>;
 using FragmentsOfB =
-    Fragments<USES_MMA ? THREAD_COLUMNS / 2 : THREAD_COLUMNS, USES_MMA ? 2 : SLICE_DEPTH>;
+    Fragments<USES_MMA ? THREAD_COLUMNS / 2 : THREAD_COLUMNS, USES_MMA ? 2 : SLICE_K>;
 
 template <int COUNT, class T> DEVICE Vector<T, COUNT> read_vector(const T *at) {
     return reinterpret<Vector<T, COUNT>>(read_together((const Bits<COUNT * sizeof(T)> *)at));
@@ -22,13 +22,13 @@ template <int COUNT, class T> DEVICE Vector<T, COUNT> read_vector(const T *at) {
 /* For multiply-adds, a lane needs the whole slice of each of its rows or columns. */
 template <class Operand, int ADJACENT, int COUNT, int PARTS, class RowOf>
 DEVICE void read_rows(const Element *corner, int lane, RowOf row_of, Fragments<COUNT, PARTS> &to) {
-    constexpr int ROWS = Operand::K_MAJOR ? 1 : ADJACENT, DEPTH = Operand::K_MAJOR ? PARTS : 1;
+    constexpr int ROWS = Operand::K_MAJOR ? 1 : ADJACENT, K_COUNT = Operand::K_MAJOR ? PARTS : 1;
     const Element *own = corner + offset_in_tile<Operand>(row_of(0, lane), 0);
     UNROLL for (int i = 0; i < COUNT; i += ROWS) {
-        UNROLL for (int k = 0; k < PARTS; k += DEPTH) {
+        UNROLL for (int k = 0; k < PARTS; k += K_COUNT) {
             const auto values =
-                read_vector<ROWS * DEPTH>(own + offset_in_tile<Operand>(row_of(i, 0), k));
-            UNROLL for (int v = 0; v < ROWS * DEPTH; v++) {
+                read_vector<ROWS * K_COUNT>(own + offset_in_tile<Operand>(row_of(i, 0), k));
+            UNROLL for (int v = 0; v < ROWS * K_COUNT; v++) {
                 to.at[i + v % ROWS][k + v / ROWS] = values.at[v];
             }
         }
@@ -41,7 +41,7 @@ template <class T> DEVICE T as_operand(T x) {
     else return round_to_tf32(x);
 }
 
-/* For mma, it needs a register for each block of 8 rows and each half of the slice. */
+/* For mma, a lane needs a register for each block of 8 rows and each half of the slice. */
 template <class Operand, class T, int COUNT>
 DEVICE void read_blocks(const T *corner, int lane, Fragments<COUNT, 2> &to) {
     const T *own = corner + offset_in_tile<Operand>(lane / 4, lane % 4);
@@ -64,7 +64,7 @@ DEVICE void read_matrices(const Element *corner, int lane, int first, Fragments<
         + (offset_in_tile<Operand>(8 * block_of(lane / 8), 8 * half_of(lane / 8))
            + lane % 8 * Operand::PITCH);
     unsigned matrices[2 * BLOCKS];
-    load_matrices<!Operand::K_MAJOR>(own + offset_in_tile<Operand>(8 * first, 0), matrices);
+    ldmatrix<!Operand::K_MAJOR>(own + offset_in_tile<Operand>(8 * first, 0), matrices);
     UNROLL for (int m = 0; m < 2 * BLOCKS; m++) to.at[first + block_of(m)][half_of(m)] =
         matrices[m];
 }
@@ -72,8 +72,8 @@ DEVICE void read_matrices(const Element *corner, int lane, int first, Fragments<
 template <class Operand, int TENSOR, int COUNT, int PARTS>
 DEVICE void read_slice(const Element *tile, int warp_row, int slice, int lane, bool conjugates,
                        Fragments<COUNT, PARTS> &to) {
-    const Element *corner = tile + offset_in_tile<Operand>(warp_row, 0)
-        + offset_in_tile<Operand>(0, slice * SLICE_DEPTH);
+    const Element *corner =
+        tile + offset_in_tile<Operand>(warp_row, 0) + offset_in_tile<Operand>(0, slice * SLICE_K);
     if constexpr (!USES_MMA && TENSOR == A) {
         read_rows<Operand, ADJACENT_ROWS>(corner, lane, row_of_sum, to);
     } else if constexpr (!USES_MMA) {
@@ -125,7 +125,7 @@ DEVICE void multiply_slice(const OfA &a, const OfB &b, T (&sums)[THREAD_ROWS][TH
             }
         }
     } else {
-        UNROLL for (int k = 0; k < SLICE_DEPTH; k++) {
+        UNROLL for (int k = 0; k < SLICE_K; k++) {
             UNROLL for (int i = 0; i < THREAD_ROWS; i++) {
                 UNROLL for (int j = 0; j < THREAD_COLUMNS; j++) {
                     sums[i][j] = multiply_add(a.at[i][k], b.at[j][k], sums[i][j]);

@@ -1,15 +1,15 @@
-/* Load and accumulate: the fused kernel's terms, a step of depth at a time.
+/* The fused kernel's main loop multiplies its terms, a step of K at a time.
  *
- * While the terms of one split are multiplied, their sums are in registers, as that split's matrix
+ * While the terms of one group are multiplied, their sums are in registers, as that group's matrix
  * instructions want them. They are then added to a tile in shared memory, which regroups them. */
-#include "points.cuh"
+#include "fused/points.cuh"
 
-constexpr int TILE_DEPTH = 16, SLICE_DEPTH = 8;
+constexpr int TILE_K = 16, SLICE_K = 8;
 
-/* A stage has A's rows and then B's. The swizzle keeps banks apart along rows and along the depth.
+/* A stage has A's rows and then B's. The swizzle keeps banks apart along rows and along K.
  */
 DEVICE int offset_in_stage(int row, int k) {
-    return row * TILE_DEPTH + (k ^ (row % 4 * 4 + row / 4 % 4));
+    return row * TILE_K + (k ^ (row % 4 * 4 + row / 4 % 4));
 }
 
 struct Step {
@@ -17,7 +17,7 @@ struct Step {
     Index first, outer;
 };
 
-/* The first step of the first term from this one on that has its operands. */
+/* Returns the first step of the first term from this one on that has its operands. */
 DEVICE Step first_step(const Call &call, int term) {
     for_each<TERMS>([&](auto n) {
         using Own = Term<decltype(n)::VALUE>;
@@ -28,36 +28,37 @@ DEVICE Step first_step(const Call &call, int term) {
 }
 
 DEVICE Step step_after(Step step, const Call &call, const Shape &shape) {
-    const Depth &depth = shape.depths[step.term];
-    if (step.first + TILE_DEPTH < depth.extents[0])
-        return {step.term, step.first + TILE_DEPTH, step.outer};
+    const TermK &term_k = shape.k_of_terms[step.term];
+    if (step.first + TILE_K < term_k.extents[0])
+        return {step.term, step.first + TILE_K, step.outer};
     Index outer_steps = 1;
-    UNROLL for (int i = 1; i < DEPTH_RANK; i++) outer_steps *= depth.extents[i];
+    UNROLL for (int i = 1; i < K_RANK; i++) outer_steps *= term_k.extents[i];
     return step.outer + 1 < outer_steps ? Step{step.term, 0, step.outer + 1}
                                         : first_step(call, step.term + 1);
 }
 
-/* Threads take the operand's elements in its own order. `Codes` and `Slots` say which those are. */
-template <class Of, class Codes, class Slots>
+/* Threads take the operand's elements in its own order. `Codes` and `Offsets` say which those are.
+ */
+template <class Of, class Codes, class Offsets>
 DEVICE void copy_operand(const Call &call, const Shape &shape, const Tile &tile, const Step &step,
-                         const Depth &depth, int operand, unsigned thread, Sum *stage) {
+                         const TermK &term_k, int operand, unsigned thread, Sum *stage) {
     constexpr int COUNT = 1 << Codes::BITS;
     if (COUNT < THREADS && thread >= COUNT) return;
-    const unsigned mine = Codes::of(thread), my_slot = Slots::of(thread);
+    const unsigned mine = Codes::of(thread), my_offset = Offsets::of(thread);
     const unsigned last = tile.last
-        | (unsigned)smaller<Index>(TILE_DEPTH - 1, depth.extents[0] - 1 - step.first)
-            << shift_of(DEPTH);
+        | (unsigned)smaller<Index>(TILE_K - 1, term_k.extents[0] - 1 - step.first)
+            << shift_of(K_FIELD);
     if constexpr (Of::AT < 0) {
-        stage[my_slot] = constant(is_inside(mine, last), 0);
+        stage[my_offset] = constant(is_inside(mine, last), 0);
     } else {
-        const Index(&strides)[DEPTH_RANK] = depth.strides[operand];
+        const Index(&strides)[K_RANK] = term_k.strides[operand];
         Index point[RANK], rest = step.outer;
         UNROLL for (int d = 0; d < RANK; d++) point[d] = tile.start[d] + coordinate(mine, d);
         Index first =
-            offset_at<Of>(shape, point) + (step.first + coordinate(mine, DEPTH)) * strides[0];
-        UNROLL for (int i = 1; i < DEPTH_RANK; i++) {
-            first += rest % depth.extents[i] * strides[i];
-            rest /= depth.extents[i];
+            offset_at<Of>(shape, point) + (step.first + coordinate(mine, K_FIELD)) * strides[0];
+        UNROLL for (int i = 1; i < K_RANK; i++) {
+            first += rest % term_k.extents[i] * strides[i];
+            rest /= term_k.extents[i];
         }
         const auto *data = (const typename Of::Type *)call.tensors[Of::AT];
         UNROLL for (int i = 0; i < COUNT; i += THREADS) {
@@ -65,10 +66,10 @@ DEVICE void copy_operand(const Call &call, const Shape &shape, const Tile &tile,
             UNROLL for (int d = 0; d < RANK; d++) point[d] = coordinate(code, d);
             const bool exists = is_inside(mine | code, last);
             const auto *from = data
-                + (exists
-                       ? first + offset_at<Of>(shape, point) + coordinate(code, DEPTH) * strides[0]
-                       : 0);
-            Sum *to = stage + (my_slot ^ Slots::of(i));
+                + (exists ? first + offset_at<Of>(shape, point)
+                           + coordinate(code, K_FIELD) * strides[0]
+                          : 0);
+            Sum *to = stage + (my_offset ^ Offsets::of(i));
             if constexpr (COPIES_ASYNC && is_same<typename Of::Type, Sum> && sizeof(Sum) >= 4)
                 copy_async<sizeof(Sum)>(to, from, exists * sizeof(Sum));
             else *to = exists ? convert<Sum>(*from) : Sum{};
@@ -76,9 +77,9 @@ DEVICE void copy_operand(const Call &call, const Shape &shape, const Tile &tile,
     }
 }
 
-/* What a step's product needs to know. */
+/* A step's product needs to know this much of what was fetched. */
 struct Fetched {
-    int split, depth;
+    int group, k_count;
     Sum scale;
 };
 
@@ -88,13 +89,13 @@ DEVICE Fetched fetch(const Call &call, const Shape &shape, const Tile &tile, con
     for_each<TERMS>([&](auto n) {
         using Own = Term<decltype(n)::VALUE>;
         if (step.term != decltype(n)::VALUE) return;
-        const Depth &depth = shape.depths[decltype(n)::VALUE];
-        copy_operand<typename Own::A, typename Own::CodesOfA, typename Own::SlotsOfA>(
-            call, shape, tile, step, depth, 0, thread, stage);
-        copy_operand<typename Own::B, typename Own::CodesOfB, typename Own::SlotsOfB>(
-            call, shape, tile, step, depth, 1, thread,
-            stage + Split<Own::SPLIT>::ROWS * TILE_DEPTH);
-        fetched = {Own::SPLIT, (int)smaller<Index>(TILE_DEPTH, depth.extents[0] - step.first),
+        const TermK &term_k = shape.k_of_terms[decltype(n)::VALUE];
+        copy_operand<typename Own::A, typename Own::CodesOfA, typename Own::OffsetsOfA>(
+            call, shape, tile, step, term_k, 0, thread, stage);
+        copy_operand<typename Own::B, typename Own::CodesOfB, typename Own::OffsetsOfB>(
+            call, shape, tile, step, term_k, 1, thread,
+            stage + TermGroup<Own::GROUP>::ROWS * TILE_K);
+        fetched = {Own::GROUP, (int)smaller<Index>(TILE_K, term_k.extents[0] - step.first),
                    Own::scale()};
     });
     commit_copies();
@@ -120,9 +121,9 @@ DEVICE void multiply_step(const Sum *stage, const Fetched &step, unsigned thread
     const Shape warp(thread);
     if (!warp.has_work()) return;
     const int g = thread % 32 / 4, t = thread % 4;
-    const Sum *a = stage + warp.row * TILE_DEPTH, *b = stage + Own::ROWS * TILE_DEPTH;
+    const Sum *a = stage + warp.row * TILE_K, *b = stage + Own::ROWS * TILE_K;
     if constexpr (INSTRUCTION == Instruction::MMA_FLOAT64) {
-        KEEP_LOOP for (int k = t; k - t < step.depth; k += SLICE_DEPTH) {
+        KEEP_LOOP for (int k = t; k - t < step.k_count; k += SLICE_K) {
             const auto read = [&](const Sum *at) {
                 return T(sizeof(Sum) == 8 ? read_together(at) : *at);
             };
@@ -140,7 +141,7 @@ DEVICE void multiply_step(const Sum *stage, const Fetched &step, unsigned thread
             }
         }
     } else {
-        KEEP_LOOP for (int k = 0; k < step.depth; k++) {
+        KEEP_LOOP for (int k = 0; k < step.k_count; k++) {
             T rows[2 * Shape::DOWN];
             UNROLL for (int i = 0; i < 2 * Shape::DOWN; i++) rows[i] =
                 scale(a[offset_in_stage(i * 8 + g, k)], step.scale);
@@ -155,7 +156,7 @@ DEVICE void multiply_step(const Sum *stage, const Fetched &step, unsigned thread
     }
 }
 
-/* Adds a split's sums to their tile, and clears them. Rows and columns that only pad are dropped.
+/* Adds a group's sums to their tile, and clears them. Rows and columns that only pad are dropped.
  */
 template <class Own>
 DEVICE void regroup(Accumulator (&sums)[BLOCKS_IN_WARP][4], unsigned thread, Sum *tiles) {
@@ -186,14 +187,14 @@ DEVICE void sum_terms(const Call &call, const Shape &shape, const Tile &tile, un
     KEEP_LOOP for (int stage = 0;; stage = STAGE_ELEMENTS - stage) {
         wait_for_copies<0>();
         sync_block();
-        if (now.split < 0 && step.term == TERMS) return;
+        if (now.group < 0 && step.term == TERMS) return;
         const Fetched next = fetch(call, shape, tile, step, thread, stages + stage);
         if (step.term < TERMS) step = step_after(step, call, shape);
-        for_each<SPLITS>([&](auto n) {
-            using Own = Split<decltype(n)::VALUE>;
-            if (now.split != decltype(n)::VALUE) return;
+        for_each<GROUPS>([&](auto n) {
+            using Own = TermGroup<decltype(n)::VALUE>;
+            if (now.group != decltype(n)::VALUE) return;
             multiply_step<Own>(stages + (STAGE_ELEMENTS - stage), now, thread, sums);
-            if (next.split != now.split) regroup<Own>(sums, thread, tiles);
+            if (next.group != now.group) regroup<Own>(sums, thread, tiles);
         });
         now = next;
     }

@@ -1,14 +1,14 @@
-/* With twins.h, stands in for kernels/amd_hardware.cuh. mfma.py writes the builtins after it. */
+/* With primitives.h, stands in for kernels/amd_hardware.cuh. mfma.py writes the builtins after it. */
 #pragma once
 #include "block.h"
-#include "twins.h"
+#include "primitives.h"
 
 template <int BYTES> char *fixed_shared_memory() {
     if (BYTES > 64 << 10) fail("more LDS than a compute unit has");
     return reserve_shared(BYTES), shared_start();
 }
 
-namespace twin {
+namespace emulated {
 
 struct Cell {
     int lane, item;
@@ -38,4 +38,4 @@ Sums mfma(const Cell (&in_a)[SIDE][DEPTH], const Cell (&in_b)[DEPTH][SIDE],
     return sums;
 }
 
-} // namespace twin
+} // namespace emulated

@@ -1,4 +1,4 @@
-"""Candidate schedules for the fused kernel (kernels/fused.cu), and their cost."""
+"""Candidates for the fused kernel (fused.cu), and their cost."""
 
 from collections.abc import Iterable, Sequence
 from itertools import groupby
@@ -9,7 +9,12 @@ from einsmith.integers import ceil_div
 from einsmith.planning.fused_view import FusedView, Product, Tensor
 from einsmith.planning.view import Axis
 from einsmith.targets.epilogues import operations_in
-from einsmith.targets.gpu.cost import MEMORY_LATENCY, Estimate, Work, estimate_launch
+from einsmith.targets.gpu.cost import (
+    MEMORY_LATENCY_CYCLES,
+    BlockWork,
+    LaunchEstimate,
+    estimate_launch,
+)
 from einsmith.targets.gpu.devices import (
     LINE_BYTES,
     MAX_BLOCKS,
@@ -19,23 +24,23 @@ from einsmith.targets.gpu.devices import (
 )
 
 THREADS = 256
-TILE_DEPTH, DEPTH_BITS = 16, 4
+TILE_K, K_BITS = 16, 4
 
 _MOST_TILE_BITS = 13
-_MOST_ROWS = 256  # of A and B together, in a stage, unless nothing smaller will do
+_MOST_STAGE_ROWS = 512  # of A and B together
 _INSTRUCTIONS_OF = {"/": 24, "exp": 30, "sigmoid": 54, "tanh": 50, "gelu": 70}
 
 
-class Split(NamedTuple):
-    """Terms of one sum that split the indices alike."""
+class TermGroup(NamedTuple):
+    """The terms of one sum that have the same rows and columns, and so share accumulators."""
 
     sum: int
     rows: frozenset[int]  # the indices of A; the columns have the others
     terms: tuple[tuple[int, int | None, int], ...]  # each one's number, and its factors A and B
 
 
-class Layout(NamedTuple):
-    """Of a split's product, padded to whole instructions, over a block's warps."""
+class WarpTiling(NamedTuple):
+    """How a block's warps share a group's product, which is padded to whole instructions."""
 
     rows: int
     columns: int
@@ -43,8 +48,8 @@ class Layout(NamedTuple):
     warp_columns: int
 
 
-def layout_of(split: Split, bits: Sequence[int]) -> Layout:
-    row_bits = sum(bits[at] for at in split.rows)
+def layout_of(group: TermGroup, bits: Sequence[int]) -> WarpTiling:
+    row_bits = sum(bits[at] for at in group.rows)
     rows, columns = max(16, 1 << row_bits), max(8, 1 << (sum(bits) - row_bits))
     warp_rows, warp_columns = rows, columns
     for _ in range((THREADS // WARP).bit_length() - 1):
@@ -52,11 +57,11 @@ def layout_of(split: Split, bits: Sequence[int]) -> Layout:
             warp_rows //= 2
         elif warp_columns > 8:
             warp_columns //= 2
-    return Layout(rows, columns, warp_rows, warp_columns)
+    return WarpTiling(rows, columns, warp_rows, warp_columns)
 
 
-def depth_axes(product: Product) -> list[Axis]:
-    """A step runs along the first: one that fills its slices, and is near in memory."""
+def k_axes(product: Product) -> list[Axis]:
+    """Returns K's axes. Steps run along the first, which pads little and is near in memory."""
 
     def badness(axis: Axis) -> float:
         is_near = min(abs(step) for step in axis.strides[:2] if step or not any(axis.strides))
@@ -65,26 +70,26 @@ def depth_axes(product: Product) -> list[Axis]:
     return sorted(product.depth, key=badness)
 
 
-def candidates(view: FusedView, device: Device) -> list["Candidate"]:
-    """The best tile of each size, found by adding one bit at a time. Best first."""
-    problem = Problem(view, device)
-    best, found = Candidate(problem, (0,) * len(view.indices)), []
+def fused_candidates(view: FusedView, device: Device) -> list["GpuFusedCandidate"]:
+    """Returns the best tile of each size, best first. Tiles grow by one bit at a time."""
+    problem = GpuFusedProblem(view, device)
+    best, found = GpuFusedCandidate(problem, (0,) * len(view.indices)), []
     while sum(best.bits) < _MOST_TILE_BITS:
         wider = [
-            Candidate(problem, tuple(x + (at == grown) for at, x in enumerate(best.bits)))
+            GpuFusedCandidate(problem, tuple(x + (at == grown) for at, x in enumerate(best.bits)))
             for grown, extent in enumerate(view.extents)
             if 1 << best.bits[grown] < extent and grown not in problem.shared
         ]
         if not (wider := [candidate for candidate in wider if candidate.fits()]):
             break
         found.append(best)
-        best = min(wider, key=Candidate.promise)
+        best = min(wider, key=GpuFusedCandidate.total_work)
     fitting = [candidate for candidate in (*found, best) if candidate.tiles <= MAX_BLOCKS]
     return sorted(fitting, key=lambda candidate: candidate.estimate.seconds)
 
 
-class Problem:
-    """What does not depend on the tile."""
+class GpuFusedProblem:
+    """The facts about a fused statement that do not depend on the tile."""
 
     def __init__(self, view: FusedView, device: Device) -> None:
         self.view, self.device, self.size = view, device, view.sum_type.itemsize
@@ -92,11 +97,11 @@ class Problem:
         pairs = [view.products[at].factors for at in deep if len(view.products[at].factors) == 2]
         self.shared = {at for first, second in pairs for at in first.spans & second.spans}
         terms = sorted(map(self._term, deep), key=lambda term: term[:2])
-        self.splits = [
-            Split(number, frozenset(rows), tuple(term for _, _, term in alike))
+        self.groups = [
+            TermGroup(number, frozenset(rows), tuple(term for _, _, term in alike))
             for (number, rows), alike in groupby(terms, lambda term: term[:2])
         ]
-        self.tiled_sums = sorted({split.sum for split in self.splits})
+        self.tiled_sums = sorted({group.sum for group in self.groups})
         self.outer = [product for product in view.products if not product.depth]
         self.mapped = [result.tensor for result in view.results if not result.is_reduced]
         self.direct = [*view.reads, *self.mapped, *(x for y in self.outer for x in y.factors)]
@@ -112,11 +117,11 @@ class Problem:
             1 + 3 * (not is_real)
         )
         operands = {x: product.depth_count for product in view.products for x in product.factors}
-        self.bytes = sum(view.bytes_of(x) * depth for x, depth in operands.items())
+        self.bytes = sum(view.bytes_of(x) * k for x, k in operands.items())
         self.bytes += sum(map(view.bytes_of, {*view.reads, *self.mapped}))
 
     def _term(self, number: int) -> tuple[int, list[int], tuple[int, int | None, int]]:
-        """Of two factors, A is the one with the first index, so that alike terms agree."""
+        """Returns a term's sum, rows and factors. A has the first index, so like terms agree."""
         product = self.view.products[number]
         own = [sorted(factor.spans - self.shared) for factor in product.factors]
         if len(own) == 1:
@@ -128,7 +133,7 @@ class Problem:
 def _sector_bytes(
     tensor: Tensor, bits: Sequence[int], more: Iterable[tuple[int, int]] = ()
 ) -> float:
-    """What each element of a tile costs in sectors."""
+    """Returns the bytes of sectors that move for each element of a tile."""
     run = itemsize = tensor.dtype.itemsize
     for stride, size in sorted(
         [*((abs(tensor.strides[at]), 1 << bits[at]) for at in tensor.spans), *more]
@@ -137,19 +142,19 @@ def _sector_bytes(
     return itemsize * max(1, SECTOR_BYTES / run)
 
 
-class Candidate:
-    def __init__(self, problem: Problem, bits: tuple[int, ...]) -> None:
+class GpuFusedCandidate:
+    def __init__(self, problem: GpuFusedProblem, bits: tuple[int, ...]) -> None:
         self.problem, self.bits = problem, bits
         view, size = problem.view, problem.size
         self.counts = [ceil_div(x, 1 << y) for x, y in zip(view.extents, bits, strict=True)]
-        self.tiles, self.parts = prod(self.counts), prod(self.counts[at] for at in view.reduced)
-        self.layouts = [layout_of(split, bits) for split in problem.splits]
+        self.tiles, self.k_splits = prod(self.counts), prod(self.counts[at] for at in view.reduced)
+        self.layouts = [layout_of(group, bits) for group in problem.groups]
         self.stage_rows = max((x.rows + x.columns for x in self.layouts), default=0)
         self.warp_blocks = max(
             (x.warp_rows * x.warp_columns // 128 for x in self.layouts), default=1
         )
         workspace = max(
-            2 * self.stage_rows * TILE_DEPTH, bool(view.reduced) * len(view.results) * THREADS
+            2 * self.stage_rows * TILE_K, bool(view.reduced) * len(view.results) * THREADS
         )
         self.shared_bytes = ((len(problem.tiled_sums) << sum(bits)) + workspace) * size
         taken = self.shared_bytes + problem.device.reserved_shared_bytes
@@ -157,14 +162,14 @@ class Candidate:
         is_light = size <= 8 and len(view.reads) + len(view.results) + view.sum_count <= 12
         self.resident = max(1, min(fitting, 2 if is_light else 1))
         self._work, steps = self._work_of_tile()
-        parts_bytes = bool(view.reduced) * self.parts * view.part_bytes * len(view.results)
+        parts_bytes = bool(view.reduced) * self.k_splits * view.part_bytes * len(view.results)
         traffic: float = problem.bytes + 2 * parts_bytes
-        if problem.bytes > problem.device.l2_bytes:  # the rest comes again from memory
+        if problem.bytes > problem.device.l2_bytes:  # What L2 misses comes again from DRAM.
             missed = 1 - problem.device.l2_bytes / problem.bytes
             traffic += missed * max(0, self._work.l2_bytes * self.tiles - traffic) / 4
-        waiting = steps * 100 + MEMORY_LATENCY * (1 + (1 << sum(bits)) / THREADS / 4)
+        waiting = steps * 100 + MEMORY_LATENCY_CYCLES * (1 + (1 << sum(bits)) / THREADS / 4)
         alone = self._work.cycles(problem.device) + waiting
-        self.estimate: Estimate = estimate_launch(
+        self.estimate: LaunchEstimate = estimate_launch(
             problem.device, self.tiles, self.resident, self._work, alone, traffic, traffic
         )
 
@@ -177,49 +182,49 @@ class Candidate:
         most_blocks = 4 if self.problem.size == 16 else 8
         return (
             self.shared_bytes <= self.problem.device.block_shared_bytes
-            and self.stage_rows <= 2 * _MOST_ROWS
+            and self.stage_rows <= _MOST_STAGE_ROWS
             and self.warp_blocks <= most_blocks
         )
 
-    def promise(self) -> float:
-        """The work in all. Padding hides a first bit's worth, so the rows themselves count too."""
+    def total_work(self) -> float:
+        """Returns the total work, with a penalty on short sides, which padding would hide."""
         rows = sum(
             1 / (1 << sum(self.bits[at] for at in side))
-            for split in self.problem.splits
-            for side in (split.rows, set(range(len(self.bits))) - split.rows)
+            for group in self.problem.groups
+            for side in (group.rows, set(range(len(self.bits))) - group.rows)
         )
         parts = sum(self._work.cycles_by_part(self.problem.device).values())
         return self.tiles * parts * (1 + rows / max(1, len(self.layouts)))
 
-    def _work_of_tile(self) -> tuple[Work, int]:
+    def _work_of_tile(self) -> tuple[BlockWork, int]:
         problem, bits = self.problem, self.bits
-        points, size, work, steps = 1 << sum(bits), problem.size, Work(), 0
-        for split, (rows, columns, warp_rows, warp_columns) in zip(
-            problem.splits, self.layouts, strict=True
+        points, size, work, steps = 1 << sum(bits), problem.size, BlockWork(), 0
+        for group, (rows, columns, warp_rows, warp_columns) in zip(
+            problem.groups, self.layouts, strict=True
         ):
-            work = work.plus(Work(0, 2 * points * size / LINE_BYTES, 5 * rows * columns / WARP))
+            work = work.plus(
+                BlockWork(0, 2 * points * size / LINE_BYTES, 5 * rows * columns / WARP)
+            )
             warps = rows * columns // (warp_rows * warp_columns)
-            for number, *factors in split.terms:
+            for number, *factors in group.terms:
                 product = problem.view.products[number]
-                first, *outer = depth_axes(product)
+                first, *outer = k_axes(product)
                 times = prod(axis.extent for axis in outer)
-                depth = times * (
-                    ceil_div(first.extent, 8) * 8 if problem.uses_mma else first.extent
-                )
-                own_steps = times * ceil_div(first.extent, TILE_DEPTH)
-                reads = warps * (warp_rows + warp_columns) * depth / WARP
+                k = times * (ceil_div(first.extent, 8) * 8 if problem.uses_mma else first.extent)
+                own_steps = times * ceil_div(first.extent, TILE_K)
+                reads = warps * (warp_rows + warp_columns) * k / WARP
                 if not problem.uses_mma:
-                    reads = warps * (warp_rows / 8 + warp_columns / 4) * depth
-                multiplying = rows * columns * depth / (1024 if problem.uses_mma else WARP)
+                    reads = warps * (warp_rows / 8 + warp_columns / 4) * k
+                multiplying = rows * columns * k / (1024 if problem.uses_mma else WARP)
                 fetched = 0.0
                 for at in (x for x in factors if x is not None):
                     factor, along = (
                         product.factors[at],
-                        (abs(first.strides[at]), min(first.extent, TILE_DEPTH)),
+                        (abs(first.strides[at]), min(first.extent, TILE_K)),
                     )
                     elements = product.depth_count << sum(bits[x] for x in factor.spans)
                     fetched += elements * _sector_bytes(factor, bits, [along])
-                copies = own_steps * (rows + columns) * TILE_DEPTH / WARP
+                copies = own_steps * (rows + columns) * TILE_K / WARP
                 passes = (reads * problem.uses_mma + copies) * size / 4 + reads * (
                     not problem.uses_mma
                 )
@@ -227,7 +232,7 @@ class Candidate:
                     2 * reads + multiplying + 8 * copies + own_steps * 70 * THREADS / WARP
                 )
                 work = work.plus(
-                    Work(rows * columns * depth / problem.rate, passes, instructions, fetched)
+                    BlockWork(rows * columns * k / problem.rate, passes, instructions, fetched)
                 )
                 steps += own_steps
         each = 10 + problem.instructions + 4 * len(problem.direct)
@@ -237,7 +242,7 @@ class Candidate:
         busy = max(points, THREADS)
         passes = busy / WARP * (len(problem.direct) + len(problem.tiled_sums) * size / 4)
         return work.plus(
-            Work(
+            BlockWork(
                 points * problem.instructions / 2 / problem.plain_rate,
                 passes,
                 (busy * each + 200 * THREADS) / WARP,

@@ -1,4 +1,4 @@
-"""Candidates for the streaming kernel (kernels/stream.cu), and their cost."""
+"""Candidates for the streaming kernel (stream.cu), and their cost."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,56 +10,57 @@ from einsmith.ir.expressions import is_redo
 from einsmith.ir.statements import TOTAL
 from einsmith.planning.view import A, Axis, B, C
 from einsmith.targets.gpu.cost import (
-    BLOCK_START,
-    MEMORY_LATENCY,
+    BLOCK_START_CYCLES,
+    MEMORY_LATENCY_CYCLES,
     STORE_COST,
-    Estimate,
-    Work,
+    BlockWork,
+    LaunchEstimate,
     estimate_launch,
     memory_penalty,
-    with_sum_of_parts,
+    with_split_k_reduction,
 )
 from einsmith.targets.gpu.devices import LINE_BYTES, MAX_BLOCKS, VECTOR_BYTES, WARP, Device
 from einsmith.targets.gpu.digits import (
     Digit,
     Digits,
-    Splitter,
+    DigitSplitter,
     footprint,
     in_memory_order,
     leading,
     ragged_axes,
     size_of,
 )
-from einsmith.targets.gpu.product import TENSORS, Axes, Product, count
-from einsmith.targets.gpu.schedule import DigitPool, Named, Schedule, divisor
-from einsmith.targets.gpu.tiles import MAX_PARTS
+from einsmith.targets.gpu.product import TENSORS, AxisGroup, GpuProduct, count
+from einsmith.targets.gpu.schedule import DigitPool, Enumerator, GpuSchedule, divisor, split_k_note
+from einsmith.targets.gpu.tiles import MAX_K_SPLITS
 
 THREADS = 256
 
-_AT_ONCE = 4  # steps whose loads overlap
+_AT_ONCE = 4  # The loads of this many steps overlap.
 _RESIDENT = 4
-_DEPTH_LANES = (1, 2, 4, 8, 32, THREADS)
+_K_LANES = (1, 2, 4, 8, 32, THREADS)
 
-Recipe = tuple[tuple[int, int], ...]  # tensors to follow in turn, each up to so many lanes in all
+# Lanes follow these tensors in turn, each up to so many lanes in all.
+LaneOrder = tuple[tuple[int, int], ...]
 
 
-class Vector(NamedTuple):
+class ThreadVector(NamedTuple):
     axis: Axis | None
     width: int
 
     def stride(self, tensor: int) -> int:
         return self.axis.strides[tensor] if self.axis else 0
 
-    def spacing(self, product: Product, tensor: int) -> str:
-        """A member of `Spacing` in kernels/elements.cuh."""
+    def spacing(self, product: GpuProduct, tensor: int) -> str:
+        """Returns a member of `Spacing` in kernels/elements.cuh."""
         if self.stride(tensor) == 0:
             return "SAME"
         needed = min(self.width, VECTOR_BYTES // product.itemsizes[tensor])
         is_adjacent = self.axis == product.unit_axes[tensor] and product.widths[tensor] >= needed
         return "ADJACENT" if is_adjacent else "STRIDED"
 
-    def counted(self, axes: Axes) -> Axes:
-        """The axes, with this one counted in vectors."""
+    def counted(self, axes: AxisGroup) -> AxisGroup:
+        """Returns the axes, with this one counted in vectors."""
         scaled = [self._in_vectors(axis) if axis == self.axis else axis for axis in axes]
         return tuple(axis for axis in scaled if axis.extent > 1)
 
@@ -68,20 +69,20 @@ class Vector(NamedTuple):
         return Axis(axis.indices, axis.extent // self.width, (a, b, c), tuple(extras), axis.moves)
 
 
-class Spread(NamedTuple):
+class ThreadMap(NamedTuple):
     """A group's digits that lie across a block's threads, and those that each steps through."""
 
     lanes: Digits
     steps: Digits
 
 
-class Division(NamedTuple):
+class StepDivision(NamedTuple):
     """How the steps are shared among blocks."""
 
     block_steps: int
-    blocks: int  # for each part
-    part_steps: int
-    parts: int
+    blocks: int  # for each split of K
+    split_steps: int
+    k_splits: int
 
     @property
     def outputs_at_once(self) -> int:
@@ -89,33 +90,31 @@ class Division(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Candidate:
-    product: Product
+class GpuStreamCandidate:
+    product: GpuProduct
     device: Device
-    vector: Vector
-    outputs: Spread
-    depth: Spread
-    depth_is_inside: bool
-    division: Division
-    estimate: Estimate
+    vector: ThreadVector
+    outputs: ThreadMap
+    k: ThreadMap
+    k_is_inside: bool
+    division: StepDivision
+    estimate: LaunchEstimate
 
     @property
     def lanes(self) -> Digits:
-        return _lanes(self.outputs, self.depth, self.depth_is_inside)
+        return _lanes(self.outputs, self.k, self.k_is_inside)
 
     @property
     def idea(self) -> str:
-        lanes, parts = " ".join(map(str, self.lanes)) or "none", self.division.parts
+        lanes, k_splits = " ".join(map(str, self.lanes)) or "none", self.division.k_splits
         vectors = f", vectors of {self.vector.width}" if self.vector.axis else ""
-        return f"stream, lanes {lanes}{vectors}" + (
-            f", depth in {parts} parts" if parts > 1 else ""
-        )
+        return f"stream, lanes {lanes}{vectors}" + split_k_note(k_splits)
 
     @property
     def instruction(self) -> str:
         return "FMA"
 
-    def schedule(self) -> Schedule:
+    def schedule(self) -> GpuSchedule:
         product, vector, division, pool = (
             self.product,
             self.vector,
@@ -123,28 +122,28 @@ class Candidate:
             DigitPool(self.product),
         )
         groups = {}
-        for name, (lanes, steps) in {"output": self.outputs, "depth": self.depth}.items():
+        for name, (lanes, steps) in {"output": self.outputs, "k": self.k}.items():
             guards = ragged_axes(lanes + steps)
             groups[f"{name}_lanes"] = pool.group(lanes, guards, has_limits=False)
             groups[f"{name}_steps"] = pool.group(steps, guards)
-        part_stride = product.span(C) * (division.parts > 1)
+        split_stride = product.span(C) * (division.k_splits > 1)
         vector_strides = [vector.stride(tensor) for tensor in TENSORS]
         vector_strides += vector.axis.extra_strides if vector.axis else [0] * len(product.extras)
-        pool.reaches([0, 0, division.parts * part_stride])
+        pool.reaches([0, 0, division.k_splits * split_stride])
         pool.reaches([vector.width * stride for stride in vector_strides])
-        inner = self.depth if self.depth_is_inside else self.outputs
+        inner = self.k if self.k_is_inside else self.outputs
         shape = groups | {
-            "depth_is_inside": int(self.depth_is_inside),
+            "k_is_inside": int(self.k_is_inside),
             "inner_lanes": divisor(size_of(inner.lanes)),
             "blocks": divisor(division.blocks),
             "block_steps": division.block_steps,
-            "part_steps": division.part_steps,
-            "part_stride": part_stride,
+            "split_steps": division.split_steps,
+            "split_stride": split_stride,
             "vector_strides": vector_strides,
             "bounds": pool.bounds,
             "digits": pool.fields,
         }
-        is_summed, shares_sums = vector.axis in product.k, bool(self.depth.lanes)
+        is_summed, shares_sums = vector.axis in product.k, bool(self.k.lanes)
         constants = {
             "THREADS": THREADS,
             "BLOCKS_PER_SM": _resident(product, vector, pool.is_wide),
@@ -153,41 +152,41 @@ class Candidate:
             "VECTOR": vector.width,
             "VECTOR_IS_SUMMED": is_summed,
             **{
-                f"SPACING_IN_{name}": Named("Spacing", vector.spacing(product, tensor))
+                f"SPACING_IN_{name}": Enumerator("Spacing", vector.spacing(product, tensor))
                 for tensor, name in enumerate("ABC")
             },
             "OUTPUTS_AT_ONCE": division.outputs_at_once,
-            "DEPTH_AT_ONCE": _AT_ONCE // division.outputs_at_once,
+            "K_AT_ONCE": _AT_ONCE // division.outputs_at_once,
             "SHARES_SUMS": shares_sums,
         }
         sums = division.outputs_at_once * THREADS if shares_sums else 1
         sums_bytes = sums * (1 if is_summed else vector.width) * product.sum_type.itemsize
-        return Schedule(
+        return GpuSchedule(
             "stream",
             product,
             self.device,
             constants,
             shape,
             pool.is_wide,
-            blocks=division.blocks * division.parts,
+            blocks=division.blocks * division.k_splits,
             shared_bytes=round_up(sums_bytes, 16)
             + 2
             * THREADS
             * (5 + len(product.extras) + len(product.bounds))
             * (8 if pool.is_wide else 4),
-            k_splits=division.parts,
+            k_splits=division.k_splits,
             estimate=self.estimate,
             facts={
                 "vectors": f"{vector.width} along {vector.axis.name}" if vector.axis else "none",
                 "lanes": " ".join(map(str, self.lanes)) or "one",
-                "steps": " ".join(map(str, self.depth.steps + self.outputs.steps)) or "one",
+                "steps": " ".join(map(str, self.k.steps + self.outputs.steps)) or "one",
             },
             extra_spacings=product.extra_spacings(None if is_summed else vector.axis, vector.width),
         )
 
 
-def _resident(product: Product, vector: Vector, is_wide: bool = False) -> int:
-    """How many blocks leave each thread enough registers."""
+def _resident(product: GpuProduct, vector: ThreadVector, is_wide: bool = False) -> int:
+    """Returns how many resident blocks leave each thread enough registers."""
     words = ceil_div(vector.width * product.sum_type.itemsize, 4)
     return (
         2
@@ -198,52 +197,56 @@ def _resident(product: Product, vector: Vector, is_wide: bool = False) -> int:
     )
 
 
-def _lanes(outputs: Spread, depth: Spread, depth_is_inside: bool) -> Digits:
-    return depth.lanes + outputs.lanes if depth_is_inside else outputs.lanes + depth.lanes
+def _lanes(outputs: ThreadMap, k: ThreadMap, k_is_inside: bool) -> Digits:
+    return k.lanes + outputs.lanes if k_is_inside else outputs.lanes + k.lanes
 
 
-def candidates(product: Product, device: Device, splits: bool) -> Iterator[Candidate]:
+def stream_candidates(
+    product: GpuProduct, device: Device, splits_k: bool
+) -> Iterator[GpuStreamCandidate]:
     for vector in _vectors(product):
-        yield from _with_vector(product, device, vector, splits)
+        yield from _with_vector(product, device, vector, splits_k)
 
 
-def _vectors(product: Product) -> list[Vector]:
-    vectors = [Vector(None, 1)]
+def _vectors(product: GpuProduct) -> list[ThreadVector]:
+    vectors = [ThreadVector(None, 1)]
     for tensor, axis in enumerate(product.unit_axes):
         if axis and not any(axis.moves) and not product.is_generic:
             width = gcd(product.widths[tensor], axis.extent, 32 // product.sum_type.itemsize)
             if width * product.itemsizes[tensor] >= 8 and width > 1:
-                vectors.append(Vector(axis, width))
+                vectors.append(ThreadVector(axis, width))
     return list(dict.fromkeys(vectors))
 
 
 def _with_vector(
-    product: Product, device: Device, vector: Vector, splits: bool
-) -> Iterator[Candidate]:
-    """First the number of lanes along the depth is chosen, and then each group's order."""
-    output_axes, depth_axes = (
+    product: GpuProduct, device: Device, vector: ThreadVector, splits_k: bool
+) -> Iterator[GpuStreamCandidate]:
+    """Chooses the number of lanes along K first, and then each group's order."""
+    output_axes, k_axes = (
         vector.counted(product.batch + product.m + product.n),
         vector.counted(product.k),
     )
-    output_recipes = _recipes(product, output_axes, (*product.operands, C))
-    depth_recipes = _recipes(product, depth_axes, product.operands)
+    output_orders = _lane_orders(product, output_axes, (*product.operands, C))
+    k_orders = _lane_orders(product, k_axes, product.operands)
 
-    def options(depth_recipe: Recipe, depth_lanes: int, output_recipe: Recipe) -> list[Candidate]:
-        depth = _spread(product, depth_axes, depth_recipe, depth_lanes)
-        outputs = _spread(product, output_axes, output_recipe, THREADS // size_of(depth.lanes))
-        division = _divide(device, outputs, depth, splits)
-        if (division.parts > 1) != splits or division.blocks * division.parts > MAX_BLOCKS:
+    def options(
+        k_order: LaneOrder, k_lanes: int, output_order: LaneOrder
+    ) -> list[GpuStreamCandidate]:
+        k = _thread_map(product, k_axes, k_order, k_lanes)
+        outputs = _thread_map(product, output_axes, output_order, THREADS // size_of(k.lanes))
+        division = _divide(device, outputs, k, splits_k)
+        if (division.k_splits > 1) != splits_k or division.blocks * division.k_splits > MAX_BLOCKS:
             return []
-        known = (product, device, vector, outputs, depth)
+        known = (product, device, vector, outputs, k)
         return [
-            Candidate(*known, inside, division, _estimate(*known, inside, division))
-            for inside in ((True, False) if depth.lanes and outputs.lanes else (False,))
+            GpuStreamCandidate(*known, inside, division, _estimate(*known, inside, division))
+            for inside in ((True, False) if k.lanes and outputs.lanes else (False,))
         ]
 
-    extent = count(depth_axes)
+    extent = count(k_axes)
     by_lanes = {
-        lanes: options(depth_recipes[0], lanes, output_recipes[0])
-        for lanes in {min(lanes, extent) for lanes in _DEPTH_LANES}
+        lanes: options(k_orders[0], lanes, output_orders[0])
+        for lanes in {min(lanes, extent) for lanes in _K_LANES}
     }
     for found in by_lanes.values():
         yield from found
@@ -252,75 +255,77 @@ def _with_vector(
     }
     if seconds:
         best = min(seconds, key=seconds.__getitem__)
-        for recipe in output_recipes[1:]:
-            yield from options(depth_recipes[0], best, recipe)
-        for recipe in depth_recipes[1:] if best > 1 else ():
-            yield from options(recipe, best, output_recipes[0])
+        for order in output_orders[1:]:
+            yield from options(k_orders[0], best, order)
+        for order in k_orders[1:] if best > 1 else ():
+            yield from options(order, best, output_orders[0])
 
 
-def _recipes(product: Product, axes: Axes, tensors: Sequence[int]) -> list[Recipe]:
-    """Follow one tensor, the largest first; or give each of two a short run within a warp."""
-    by_order: dict[Axes, int] = {}
+def _lane_orders(product: GpuProduct, axes: AxisGroup, tensors: Sequence[int]) -> list[LaneOrder]:
+    """Returns orders that follow one tensor, the largest first, or give two a run in a warp."""
+    by_order: dict[AxisGroup, int] = {}
     for tensor in sorted(tensors, key=lambda tensor: (-product.bytes[tensor], -tensor)):
         by_order.setdefault(tuple(in_memory_order(axes, tensor)), tensor)
     distinct = list(by_order.values())
-    recipes: list[Recipe] = [((tensor, THREADS),) for tensor in distinct]
+    orders: list[LaneOrder] = [((tensor, THREADS),) for tensor in distinct]
     for at, first in enumerate(distinct):
         for second in distinct[at + 1 :]:
             for run in (4, 8):
-                recipes.append(((first, run), (second, WARP), (first, 4 * WARP), (second, THREADS)))
-    return recipes
+                orders.append(((first, run), (second, WARP), (first, 4 * WARP), (second, THREADS)))
+    return orders
 
 
-def _spread(product: Product, axes: Axes, recipe: Recipe, most_lanes: int) -> Spread:
-    splitter = Splitter(axes)
+def _thread_map(
+    product: GpuProduct, axes: AxisGroup, order: LaneOrder, most_lanes: int
+) -> ThreadMap:
+    splitter = DigitSplitter(axes)
     lanes: Digits = ()
-    for tensor, total in recipe:
+    for tensor, total in order:
         if (room := min(total, most_lanes) // size_of(lanes)) > 1:
             lanes += splitter.take(tensor, room)
-    return Spread(lanes, splitter.rest(product))
+    return ThreadMap(lanes, splitter.rest(product))
 
 
-def _divide(device: Device, outputs: Spread, depth: Spread, splits: bool) -> Division:
-    """A block takes enough steps to repay its start, if that leaves enough blocks."""
-    output_steps, depth_steps = size_of(outputs.steps), size_of(depth.steps)
+def _divide(device: Device, outputs: ThreadMap, k: ThreadMap, splits_k: bool) -> StepDivision:
+    """Gives each block enough steps to repay its start, if that leaves enough blocks."""
+    output_steps, k_steps = size_of(outputs.steps), size_of(k.steps)
     wave = device.multiprocessors * _RESIDENT
-    block_steps = max(1, min(output_steps // wave, max(_AT_ONCE, 32 // depth_steps)))
+    block_steps = max(1, min(output_steps // wave, max(_AT_ONCE, 32 // k_steps)))
     if block_steps > _AT_ONCE:
         block_steps -= block_steps % _AT_ONCE
-    blocks, part_steps = ceil_div(output_steps, block_steps), depth_steps
-    if splits and blocks < wave:
-        part_steps = max(2 * _AT_ONCE, ceil_div(depth_steps, min(2 * wave // blocks, MAX_PARTS)))
-    return Division(block_steps, blocks, part_steps, ceil_div(depth_steps, part_steps))
+    blocks, split_steps = ceil_div(output_steps, block_steps), k_steps
+    if splits_k and blocks < wave:
+        split_steps = max(2 * _AT_ONCE, ceil_div(k_steps, min(2 * wave // blocks, MAX_K_SPLITS)))
+    return StepDivision(block_steps, blocks, split_steps, ceil_div(k_steps, split_steps))
 
 
 def _estimate(
-    product: Product,
+    product: GpuProduct,
     device: Device,
-    vector: Vector,
-    outputs: Spread,
-    depth: Spread,
-    depth_is_inside: bool,
-    division: Division,
-) -> Estimate:
-    lanes = _lanes(outputs, depth, depth_is_inside)
+    vector: ThreadVector,
+    outputs: ThreadMap,
+    k: ThreadMap,
+    k_is_inside: bool,
+    division: StepDivision,
+) -> LaunchEstimate:
+    lanes = _lanes(outputs, k, k_is_inside)
     warps, in_warp = ceil_div(size_of(lanes), WARP), leading(lanes, WARP)
-    depth_steps = min(division.part_steps, size_of(depth.steps))
+    k_steps = min(division.split_steps, size_of(k.steps))
     in_block = [
         *lanes,
         *leading(outputs.steps, division.block_steps),
-        *leading(depth.steps, depth_steps),
+        *leading(k.steps, k_steps),
     ]
     if vector.axis:
         in_block.append(Digit(vector.axis, vector.width))
 
-    terms, results = warps * division.block_steps * depth_steps, warps * division.block_steps
-    digits = len(lanes) + (len(outputs.steps) + len(depth.steps)) / 4
+    terms, results = warps * division.block_steps * k_steps, warps * division.block_steps
+    digits = len(lanes) + (len(outputs.steps) + len(k.steps)) / 4
     per_term = (
         6 + 2 * len(product.bounds) + vector.width * (4 if product.sum_type.kind == "c" else 1.5)
     )
     rate = device.rates.fma32 if product.sum_type.alignment <= 4 else device.rates.fma64
-    work = Work(
+    work = BlockWork(
         terms * WARP * vector.width / rate,
         terms,
         8 * (100 + 12 * digits) + terms * per_term + results * 25,
@@ -338,21 +343,26 @@ def _estimate(
             STORE_COST * requests * request.sector_bytes if tensor == C else area.sector_bytes
         )
         passes = max(request.lines, WARP * width * size / LINE_BYTES if tensor == C else 1)
-        work = work.plus(Work(0, requests * passes, 3 * requests, l2_bytes))
+        work = work.plus(BlockWork(0, requests * passes, 3 * requests, l2_bytes))
         penalised += (
-            product.bytes[tensor] * memory_penalty(area) * (division.parts if tensor == C else 1)
+            product.bytes[tensor] * memory_penalty(area) * (division.k_splits if tensor == C else 1)
         )
 
     groups = division.block_steps // division.outputs_at_once
-    rounds = groups * ceil_div(depth_steps, _AT_ONCE // division.outputs_at_once)
-    sharing = groups * ceil_div(round(log(size_of(depth.lanes), 2)), 3)
-    work = work.plus(Work(0, 4, 30), sharing * 8 * division.outputs_at_once)
-    alone = BLOCK_START + rounds * MEMORY_LATENCY + 250 * sharing + work.cycles(device) / 2
-    traffic = (
-        product.bytes[A] + product.bytes[B] * product.has_b + product.bytes[C] * division.parts
+    rounds = groups * ceil_div(k_steps, _AT_ONCE // division.outputs_at_once)
+    sharing = groups * ceil_div(round(log(size_of(k.lanes), 2)), 3)
+    work = work.plus(BlockWork(0, 4, 30), sharing * 8 * division.outputs_at_once)
+    alone = (
+        BLOCK_START_CYCLES
+        + rounds * MEMORY_LATENCY_CYCLES
+        + 250 * sharing
+        + work.cycles(device) / 2
     )
-    tasks = division.blocks * division.parts
+    traffic = (
+        product.bytes[A] + product.bytes[B] * product.has_b + product.bytes[C] * division.k_splits
+    )
+    tasks = division.blocks * division.k_splits
     estimate = estimate_launch(
         device, tasks, _resident(product, vector), work, alone, traffic, penalised
     )
-    return with_sum_of_parts(estimate, device, division.parts, product.bytes[C])
+    return with_split_k_reduction(estimate, device, division.k_splits, product.bytes[C])

@@ -1,4 +1,4 @@
-/* Stands in for kernels/hardware.cuh and kernels/hopper_hardware.cuh. twins.cpp has the meanings.
+/* Stands in for kernels/hardware.cuh and hopper/hopper_hardware.cuh. primitives.cpp has the meanings.
  */
 #pragma once
 #include <math.h>
@@ -41,7 +41,7 @@ int block_index();
 int block_count();
 void sync_block();
 unsigned multiply_high(unsigned x, unsigned y);
-unsigned shift_pair(unsigned low, unsigned high, int bits);
+unsigned funnel_shift(unsigned low, unsigned high, int bits);
 char *shared_memory();
 unsigned shared_address(const void *at);
 void read_aligned(const void *at, unsigned (&words)[4]);
@@ -60,22 +60,22 @@ void init_barrier(Barrier *barrier, int arrivals);
 void arrive(Barrier *barrier);
 void arrive_expecting(Barrier *barrier, int bytes);
 void wait_for_phase(Barrier *barrier, int parity);
-void copy_box(void *to, const TensorMap *map, const int (&at)[5], Barrier *barrier);
-void commit_products();
+void tma_load(void *to, const TensorMap *map, const int (&at)[5], Barrier *barrier);
+void wgmma_commit();
 inline void keep_branch() {}
-void publish_writes();
-void begin_products();
-inline void pin(float &) {}
+void fence_async_proxy();
+void wgmma_fence();
+inline void fence_operand(float &) {}
 template <int COUNT> void shrink_registers() {}
 template <int COUNT> void grow_registers() {}
 
-namespace twin {
+namespace emulated {
 void note_read(const void *at, int bytes);
 void copy_async(void *to, const void *from, int bytes, int wanted);
 void wait_for_copies(int pending);
-void load_matrices(const void *row, unsigned *to, int count, bool transposes);
-void sync_team(int team, int threads);
-void wait_for_products(int pending);
+void ldmatrix(const void *row, unsigned *to, int count, bool transposes);
+void sync_named(int id, int threads);
+void wgmma_wait(int pending);
 
 struct Matrix {
     unsigned long long descriptor;
@@ -93,7 +93,7 @@ template <class X, class Y> void call(void (*kernel)(X, Y), void **given) {
 template <class X, class Y, class Map> void call(void (*kernel)(X, Y, Map, Map), void **given) {
     kernel(*(X *)given[0], *(Y *)given[1], *(Map *)given[2], *(Map *)given[3]);
 }
-} // namespace twin
+} // namespace emulated
 
 template <class T> T *as_base(T *global) { return global; }
 
@@ -102,29 +102,29 @@ template <class T> T load_or_zero(bool exists, const T *global) {
 }
 
 template <class T> T read_together(const T *at) {
-    twin::note_read(at, sizeof(T));
+    emulated::note_read(at, sizeof(T));
     return *at;
 }
 
 template <int BYTES> void copy_async(void *to, const void *from, int wanted = BYTES) {
-    twin::copy_async(to, from, BYTES, wanted);
+    emulated::copy_async(to, from, BYTES, wanted);
 }
 
-template <int PENDING> void wait_for_copies() { twin::wait_for_copies(PENDING); }
-template <int PENDING> void wait_for_products() { twin::wait_for_products(PENDING); }
-template <int THREADS> void sync_team(int team) { twin::sync_team(team, THREADS); }
+template <int PENDING> void wait_for_copies() { emulated::wait_for_copies(PENDING); }
+template <int PENDING> void wgmma_wait() { emulated::wgmma_wait(PENDING); }
+template <int THREADS> void sync_named(int id) { emulated::sync_named(id, THREADS); }
 
-template <bool TRANSPOSES, int COUNT> void load_matrices(const void *row, unsigned (&to)[COUNT]) {
-    twin::load_matrices(row, to, COUNT, TRANSPOSES);
+template <bool TRANSPOSES, int COUNT> void ldmatrix(const void *row, unsigned (&to)[COUNT]) {
+    emulated::ldmatrix(row, to, COUNT, TRANSPOSES);
 }
 
 template <int N, int A_TRANSPOSED, int B_TRANSPOSED>
 void wgmma(Half, float (&sums)[2][N / 4], unsigned long long a, unsigned long long b, int adds) {
-    twin::wgmma(false, sums[0], N, {a, A_TRANSPOSED}, {b, B_TRANSPOSED}, adds);
+    emulated::wgmma(false, sums[0], N, {a, A_TRANSPOSED}, {b, B_TRANSPOSED}, adds);
 }
 
 template <int N, int A_TRANSPOSED, int B_TRANSPOSED>
 void wgmma(BFloat16, float (&sums)[2][N / 4], unsigned long long a, unsigned long long b,
            int adds) {
-    twin::wgmma(true, sums[0], N, {a, A_TRANSPOSED}, {b, B_TRANSPOSED}, adds);
+    emulated::wgmma(true, sums[0], N, {a, A_TRANSPOSED}, {b, B_TRANSPOSED}, adds);
 }

@@ -1,0 +1,1 @@
+"""Hopper's kernel, on TMA and wgmma: its chooser and its CUDA."""

@@ -1,0 +1,1 @@
+"""The streaming kernel, for products with little reuse: its chooser and its CUDA."""

@@ -1,0 +1,1 @@
+"""The tiled kernel, for any product with reuse: its chooser and its CUDA."""
