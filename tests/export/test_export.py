@@ -103,7 +103,7 @@ def test_the_self_test_of_an_empty_result(tmp_path):
 
 @pytest.mark.parametrize(
     ("right", "wrong"),
-    [("{{1}}, {{adds}}", "{{1.001}}, {{adds}}"), ("if (!outputs) return;", "if (outputs) return;")],
+    [("{{1}}, {{0}}", "{{1.001}}, {{0}}"), ("if (!outputs) return;", "if (outputs) return;")],
 )
 def test_a_self_test_finds_a_fault(right, wrong, tmp_path):
     export = Export(tmp_path, make_problem("ij,j->i", {"i": 900, "j": 30}), "float32")

@@ -31,8 +31,12 @@ static void launch(plan *p, const es_guide *guide, const void *const tensors[],
     }
     if (!points) return;
 
-    const int threads = es_threads_for(guide->cycles * points * k / guide->multiply_adds, state);
+    const double cycles = guide->cycles * points * k / guide->multiply_adds;
     p->k_splits = smaller(p->k_splits, tiles[1]);
-    p->kept_parts = smaller(es_larger(p->kept_parts, 8 * threads), tiles[0]);
-    run_plan(p, &(arrays){.a = (const char *)at}, threads, kept, state);
+    p->kept_parts = smaller(es_larger(p->kept_parts, 8 * es_threads_for(cycles, state)), tiles[0]);
+    es_join(state);
+    char *queued = es_take(state, sizeof at);
+    if (!state->is_measuring) memcpy(queued, at, sizeof at);
+    enqueue_plan(p, (arrays){.a = queued}, cycles, kept, state);
+    es_wait(state);
 }

@@ -53,16 +53,17 @@ static void launch(plan *p, const es_guide *guide, const void *const tensors[],
         multiply_zeros(p);
         blocks[GROUPS - 1] = 1;
     }
-    const scalar alpha_beta[2] = {{{1}}, {{adds}}};
-    arrays data = {at[A], at[B], (char *)at[C], (const char *)alpha_beta, {NULL}, is_absent};
+    static const scalar alpha_beta[2][2] = {{{{1}}, {{0}}}, {{{1}}, {{1}}}};
+    arrays data = {at[A], at[B], (char *)at[C], (const char *)alpha_beta[adds], {NULL}, is_absent};
     for (int e = 0, t = TENSORS; e < EXTRAS; e++, t++) {
         data.extras[e] = tensors[t] ? at[t] : read_zeros(p, t);
         data.absent |= tensors[t] ? 0 : 2 << e;
     }
 
-    const int threads =
-        es_threads_for(guide->cycles * outputs * terms / guide->multiply_adds, state);
+    const double cycles = guide->cycles * outputs * terms / guide->multiply_adds;
     k->parts = fit_parts(k->parts, blocks[GROUPS - 1], data.c, PART_BYTES(p), state);
-    partition_tasks(groups, blocks, guide, threads);
-    run_plan(p, &data, threads, kept, state);
+    partition_tasks(groups, blocks, guide, es_threads_for(cycles, state));
+    es_join(state);
+    enqueue_plan(p, data, cycles, kept, state);
+    es_wait(state);
 }

@@ -41,7 +41,7 @@ static const tables *tables_for(const plan *p, es_kept *kept, es_state *state, v
     if (found) return (const tables *)(found + plan_bytes);
 
     int64_t place;
-    char *lasting = es_reserve(kept, whole_lines(bytes), &place), *entry = lasting;
+    char *lasting = es_reserve(kept, bytes, &place), *entry = lasting;
     if (!lasting) entry = state->is_measuring ? *spare = malloc(bytes) : in_workspace;
     if (!entry) return NULL;
     prepare(memcpy(entry, p, sizeof *p), entry + plan_bytes);
@@ -49,31 +49,16 @@ static const tables *tables_for(const plan *p, es_kept *kept, es_state *state, v
     return (const tables *)(entry + plan_bytes);
 }
 
-static void run_plan(const plan *p, const arrays *data, int threads, es_kept *kept,
-                     es_state *state) {
-    /* Where an operand is NULL, the streaming kernel packs zeros for both, though it may have been
-     * measured reading in place. That is one run of each, and a run has at most 8,192 elements. */
-    enum { PAGE = 4096, SCRATCH_FOR_ZEROS = 512 << 10 };
-    es_range *ranges = es_take(state, threads * sizeof(es_range));
+static void run_tasks(const void *t, const arrays *data, worker *self) { work(t, data, self); }
+
+/* Queues a plan in an open join. */
+static void enqueue_plan(const plan *p, arrays data, double cycles, es_kept *kept,
+                         es_state *state) {
     void *spare = NULL;
     const tables *t = tables_for(p, kept, state, &spare);
-    const needs wanted = t ? t->needs : (needs){0, 0};
-    const int64_t each = divide_up(wanted.scratch_bytes, PAGE) * PAGE;
-    const uintptr_t memory = (uintptr_t)es_take(state, PAGE + threads * (each + SCRATCH_FOR_ZEROS));
-    es_give_back(state, ranges);
+    if (t)
+        es_enqueue(state, (es_launch){NULL, run_tasks, &t->needs, data}, cycles,
+                   t->needs.scratch_bytes);
+    else state->error = ES_NO_MEMORY;
     free(spare);
-    if (!t) state->error = ES_NO_MEMORY;
-    if (state->is_measuring) return;
-
-    char *scratch = (char *)(memory + -memory % PAGE);
-    threads = (int)smaller(smaller(threads, es_threads_now()), wanted.tasks);
-    for (int i = 0; i < threads; i++) {
-        ranges[i].next = wanted.tasks * i / threads;
-        ranges[i].end = wanted.tasks * (i + 1) / threads;
-    }
-    ES_PRAGMA(omp parallel num_threads(threads) if (threads > 1)) {
-        const int own = es_thread_number();
-        es_worker self = {{scratch + own * each, es_claim, es_never, 0}, ranges, threads, own, 0};
-        work(t, data, &self.base);
-    }
 }

@@ -74,9 +74,66 @@ ES_INLINE bool es_claim(worker *base, int64_t *task) {
 
 ES_INLINE bool es_never(worker *self) { return (void)self, false; }
 
-/* A step keeps the tables of its first few plans, each behind a copy of that plan. Entries never
- * change once they are listed, so any number of threads may call at once. */
-enum { ES_KEPT_PLANS = 8, ES_KEPT_BYTES = 8 << 20 };
+typedef struct es_launch {
+    const struct es_launch *previous;
+    void (*work)(const void *tables, const arrays *data, worker *self);
+    const needs *tables;
+    arrays data;
+} es_launch;
+
+/* Launches from here to the matching es_wait must be independent, and run together. Memory that
+ * they use must be taken before, and given back after. */
+ES_INLINE void es_join(es_state *state) {
+    if (!state->queue.open_joins++) state->queue = (es_queue){1, 0, state->next, NULL, 0, 0};
+}
+
+ES_INLINE void es_enqueue(es_state *state, es_launch launch, double cycles, int64_t scratch_bytes) {
+    es_queue *queue = &state->queue;
+    es_launch *queued = es_take(state, sizeof launch);
+    launch.previous = queue->last;
+    if (!state->is_measuring) *queued = launch;
+    queue->last = queued, queue->launches++, queue->cycles += cycles;
+    queue->scratch_bytes = es_larger(queue->scratch_bytes, scratch_bytes);
+}
+
+/* Runs the queue in one parallel region, with no barrier between its launches. */
+ES_INLINE void es_wait(es_state *state) {
+    /* Where an operand is NULL, the streaming kernel packs zeros for both, though it may have been
+     * measured reading in place. That is one run of each, and a run has at most 8,192 elements. */
+    enum { PAGE = 4096, SCRATCH_FOR_ZEROS = 512 << 10 };
+    const es_queue *queue = &state->queue;
+    if (--state->queue.open_joins || !queue->launches) return;
+    int threads = es_threads_for(queue->cycles, state);
+    const int64_t each = es_divide_up(queue->scratch_bytes, PAGE) * PAGE;
+    es_range *ranges = es_take(state, queue->launches * threads * sizeof(es_range));
+    const uintptr_t memory = (uintptr_t)es_take(state, PAGE + threads * (each + SCRATCH_FOR_ZEROS));
+    state->next = queue->start;
+    if (state->is_measuring) return;
+
+    int64_t all_tasks = 0;
+    for (const es_launch *x = queue->last; x; x = x->previous) all_tasks += x->tables->tasks;
+    threads = (int)es_smaller(es_smaller(threads, es_threads_now()), all_tasks);
+    es_range *range = ranges;
+    for (const es_launch *x = queue->last; x; x = x->previous) {
+        const int64_t tasks = x->tables->tasks, count = es_smaller(threads, tasks);
+        for (int i = 0; i < count; i++, range++)
+            range->next = tasks * i / count, range->end = tasks * (i + 1) / count;
+    }
+    ES_PRAGMA(omp parallel num_threads(threads) if (threads > 1)) {
+        const int own = es_thread_number();
+        char *scratch = (char *)(memory + -memory % PAGE) + own * each;
+        es_worker self = {{scratch, es_claim, es_never, 0}, ranges, 0, own, 0};
+        for (const es_launch *x = queue->last; x; x = x->previous) {
+            self.ranges += self.range_count, self.finished = 0;
+            self.range_count = (int)es_smaller(threads, x->tables->tasks);
+            x->work(x->tables, &x->data, &self.base);
+        }
+    }
+}
+
+/* A step keeps the tables of its first few plans on the heap, each behind a copy of that plan.
+ * Entries never change once they are listed, so any number of threads may call at once. */
+enum { ES_KEPT_PLANS = 8, ES_MOST_KEPT_BYTES = 8 << 20 };
 
 typedef struct {
     const char *entries[ES_KEPT_PLANS];
@@ -91,14 +148,13 @@ ES_INLINE const char *es_find(es_kept *kept, const void *wanted, size_t bytes) {
     return NULL;
 }
 
-/* Memory for a new entry, and its place in the list; NULL if there is none left. */
+/* Returns memory for a new entry, and finds its place in the list. It is NULL if none is left. */
 ES_INLINE char *es_reserve(es_kept *kept, int64_t bytes, int64_t *place) {
-    static char memory[ES_KEPT_BYTES] __attribute__((aligned(64)));
     static int64_t used;
     *place = __atomic_fetch_add(&kept->claimed, 1, __ATOMIC_RELAXED);
-    if (*place >= ES_KEPT_PLANS || bytes > ES_KEPT_BYTES) return NULL;
-    const int64_t start = __atomic_fetch_add(&used, bytes, __ATOMIC_RELAXED);
-    return start + bytes <= ES_KEPT_BYTES ? memory + start : NULL;
+    if (*place >= ES_KEPT_PLANS) return NULL;
+    const int64_t total = __atomic_add_fetch(&used, bytes, __ATOMIC_RELAXED);
+    return total <= ES_MOST_KEPT_BYTES ? malloc(bytes) : NULL;
 }
 
 /* Where an absent tensor is read. */

@@ -4,11 +4,20 @@
  * in a mode that only measures.
  */
 typedef struct {
-    uintptr_t next, peak; /* the workspace's first free byte, now and at its highest */
+    int open_joins, launches;
+    uintptr_t start; /* The queue's part of the workspace starts here. */
+    const struct es_launch *last;
+    double cycles;
+    int64_t scratch_bytes; /* Each thread needs this much. */
+} es_queue;
+
+typedef struct {
+    uintptr_t next, peak; /* These are the workspace's first free byte, now and at its highest. */
     bool is_measuring;
     int error;
-    void *stream; /* on a GPU */
-    int threads;  /* on a CPU: how many the workspace has room for */
+    void *stream;   /* On a GPU, the steps are launched on this. */
+    int threads;    /* On a CPU, the workspace has room for this many. */
+    es_queue queue; /* On a CPU, launches wait here until they can run together. */
 } es_state;
 
 /* One axis of a slab: a part of an array, with zeros wherever it lies outside. */
@@ -40,7 +49,7 @@ ES_INLINE int64_t es_end(int64_t end, int64_t step, int64_t start, int64_t exten
 
 ES_INLINE es_state es_start(void *workspace, bool is_measuring, void *stream) {
     const uintptr_t first = ((uintptr_t)workspace + ES_ALIGNMENT - 1) & ~(ES_ALIGNMENT - 1);
-    const es_state state = {first, first, is_measuring, 0, stream, 1};
+    const es_state state = {first, first, is_measuring, 0, stream, 1, {0, 0, 0, 0, 0, 0}};
     return state;
 }
 
