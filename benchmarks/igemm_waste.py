@@ -13,7 +13,7 @@ from statistics import geometric_mean, mean, median
 import typer
 
 from einsmith.frontends.convolution import Convolution, convolution_of
-from einsmith.igemm.cost import Cost
+from einsmith.igemm.cost import TunableCost
 from einsmith.igemm.mappings import PRECISIONS
 from einsmith.igemm.selection import select, usual_tunables
 from einsmith.igemm.validity import Gemm
@@ -37,7 +37,7 @@ def main(table: Path, arch: str = "gfx908") -> None:
     device = AMD_DEVICES[arch]
     convolutions = list(map(convolution_in, csv.DictReader(table.read_text().splitlines())))
     for precision in PRECISIONS:
-        chosen: dict[str, dict[int, Cost]] = {}
+        chosen: dict[str, dict[int, TunableCost]] = {}
         for name, (is_original, takes_first) in CHOICES.items():
             tunables = usual_tunables(precision, device, is_original)
             found = (

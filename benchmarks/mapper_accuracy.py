@@ -13,8 +13,8 @@ import typer
 from einsmith.mapper.accelerator import binding
 from einsmith.mapper.accelerator.model import access_energies, evaluate
 from einsmith.mapper.accelerator.nest import prime_powers
-from einsmith.mapper.accelerator.search import Search
-from einsmith.mapper.accelerator.task import Loops, Task
+from einsmith.mapper.accelerator.search import MappingSearch
+from einsmith.mapper.accelerator.task import MappedLoops, Task
 from einsmith.mapper.accelerator.walk import walk
 from einsmith.mapper.descriptions import shipped
 from einsmith.mapper.workloads import read_network
@@ -33,7 +33,7 @@ def random_task(draw: random.Random) -> Task:
     return Task(architecture, binding.bind(layer.statement, layer.sizes, architecture))
 
 
-def random_mapping(task: Task, draw: random.Random) -> Loops:
+def random_mapping(task: Task, draw: random.Random) -> MappedLoops:
     while True:
         levels = [{x.alias: x.factor for x in own if x.factor > 1} for own in task.fixed]
         for name, size in task.nest.sizes.items():
@@ -46,13 +46,13 @@ def random_mapping(task: Task, draw: random.Random) -> Loops:
             return loops
 
 
-def best_mapping(task: Task) -> Loops:
-    with Search() as search:
+def best_mapping(task: Task) -> MappedLoops:
+    with MappingSearch() as search:
         search.add(task)
         return search.results()[0].loops
 
 
-def report(title: str, mapped: list[tuple[Task, Loops]]) -> None:
+def report(title: str, mapped: list[tuple[Task, MappedLoops]]) -> None:
     ratios, equal, under = [], 0, 0
     for task, loops in mapped:
         counts, literal = evaluate(task, loops).counts, walk(task, loops).counts

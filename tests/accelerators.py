@@ -4,7 +4,7 @@ import itertools
 import math
 
 from einsmith.mapper.accelerator.architecture import Architecture, Compute, Fanout, Memory
-from einsmith.mapper.accelerator.nest import Dimension, Nest, Operand, Window
+from einsmith.mapper.accelerator.nest import Dataspace, Nest, NestDimension, SlidingWindow
 
 
 def nest_of(kind, shape, bias=False):
@@ -16,17 +16,17 @@ def nest_of(kind, shape, bias=False):
         for place, tap in ("PR", "QS") if slides else ():
             if place in sizes and tap in sizes:
                 steps = shape.get(f"{place}stride", 1), shape.get(f"{tap}dilation", 1)
-                windows.append(Window.of((place, steps[0]), (tap, steps[1])))
+                windows.append(SlidingWindow.of((place, steps[0]), (tap, steps[1])))
             else:
                 plain += [place, tap]
-        return Operand(tuple(x for x in plain if x in sizes), tuple(windows))
+        return Dataspace(tuple(x for x in plain if x in sizes), tuple(windows))
 
     operands = (operand("NC", True), operand("MCRS"), operand("NMPQ"))
     if kind == "gemm":
         operands = (operand("KN"), operand("MK"), operand("MN"))
     if kind == "tconv":
         operands = (operand("NCPQ"), operand("MCRS"), operand("NM", True))
-    return Nest(tuple(Dimension(x, n, x) for x, n in sizes.items()), operands, bias)
+    return Nest(tuple(NestDimension(x, n, x) for x, n in sizes.items()), operands, bias)
 
 
 def pick(rng, options):
@@ -55,12 +55,12 @@ def random_nest(rng, most_macs, kinds=("gemm", "conv", "conv", "tconv", "odd")):
     def operand():
         names = [str(x) for x in rng.permutation(some(rng, nest.sizes, 0.7))]
         if len(names) < 2 or rng.random() < 0.5:
-            return Operand(tuple(names))
-        return Operand(
-            tuple(names[2:]), (Window.of(*((x, pick(rng, [1, 2, 3])) for x in names[:2])),)
+            return Dataspace(tuple(names))
+        return Dataspace(
+            tuple(names[2:]), (SlidingWindow.of(*((x, pick(rng, [1, 2, 3])) for x in names[:2])),)
         )
 
-    dimensions = tuple(Dimension(x, n, pick(rng, "MKN")) for x, n in nest.sizes.items())
+    dimensions = tuple(NestDimension(x, n, pick(rng, "MKN")) for x, n in nest.sizes.items())
     return Nest(
         dimensions, (operand(), operand() if rng.random() < 0.8 else None, operand()), nest.bias
     )
@@ -143,7 +143,7 @@ def every_mapping(task):
             orders = (
                 itertools.permutations(x) if at in memories else [x] for at, x in enumerate(loops)
             )
-            yield from (x for x in itertools.product(*orders) if not any(task.disorders(x)))
+            yield from (x for x in itertools.product(*orders) if not any(task.violations(x)))
 
 
 def random_mapping(rng, task, tries=200):

@@ -1,4 +1,4 @@
-"""Reads and writes a user's files."""
+"""Reads a user's text files, and replaces files without leaving any half-written."""
 
 import os
 import tempfile
@@ -24,14 +24,14 @@ def check_length(path: Path, text: str, most_characters: int) -> None:
 
 
 def check_is_no_input(path: Path, inputs: Iterable[str | Path]) -> None:
-    """An input may end in `:NAME`, or be no file at all."""
+    """Refuses a path that is one of the inputs, which may end in `:NAME` or be no file at all."""
     for given in (name for x in map(str, inputs) for name in (x, x.rpartition(":")[0])):
         if os.path.isfile(given) and path.exists() and path.samefile(given):
             raise ValueError(f"cannot write {path}: it is one of the inputs")
 
 
 def check_writable(path: Path, inputs: Iterable[str]) -> None:
-    """Refuses what `write_file` would, and any of the inputs."""
+    """Refuses a path that `write_file` would refuse, or that is one of the inputs."""
     try:
         check_is_no_input(path, inputs)
         if path.is_dir() or not path.parent.is_dir():
@@ -56,7 +56,7 @@ def replace_files(folder: Path, contents: Mapping[str, bytes], mode: int = 0o666
 
 
 def write_file(path: Path, content: bytes) -> None:
-    """All of it or nothing. A link, a pipe or a device is written through, and stays what it is."""
+    """Writes all of a file or none of it. A link, a pipe or a device is written through."""
     try:
         if path.exists() and not path.is_file():
             path.write_bytes(content)

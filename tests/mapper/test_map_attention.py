@@ -15,7 +15,7 @@ from onnx_models import external, make_model  # noqa: E402
 from support import seeds, small_integers  # noqa: E402
 
 import einsmith as es  # noqa: E402
-from einsmith.mapper.savings import without_copies  # noqa: E402
+from einsmith.mapper.redundancy import without_copies  # noqa: E402
 from einsmith.models.onnx import read_onnx  # noqa: E402
 
 HEADS, WIDTH = 8, 16

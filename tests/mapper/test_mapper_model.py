@@ -12,7 +12,7 @@ from support import seeds, shared_file
 import einsmith as es
 from einsmith.mapper.accelerator.mappings import loops_of, parse_mapping
 from einsmith.mapper.accelerator.model import evaluate
-from einsmith.mapper.accelerator.nest import Window
+from einsmith.mapper.accelerator.nest import SlidingWindow
 from einsmith.mapper.accelerator.task import Task
 from einsmith.mapper.accelerator.walk import walk
 from einsmith.mapper.descriptions import from_levels, shipped
@@ -145,7 +145,7 @@ def test_everything_leaks_for_the_whole_run():
 def test_a_window_spans_its_distinct_values():
     for a, b, first, second in np.ndindex(4, 4, 7, 7):
         values = {(a + 1) * i - (b + 1) * j for i in range(first + 1) for j in range(second + 1)}
-        window = Window.of(("P", a + 1), ("R", -b - 1))
+        window = SlidingWindow.of(("P", a + 1), ("R", -b - 1))
         assert window.span({"P": first + 1, "R": second + 1}) == len(values)
 
 

@@ -25,7 +25,7 @@ from einsmith.mapper import solving
 from einsmith.mapper.accelerator import search as searching
 from einsmith.mapper.accelerator import spatial
 from einsmith.mapper.accelerator.model import evaluate
-from einsmith.mapper.accelerator.search import Objective, Search
+from einsmith.mapper.accelerator.search import MappingSearch, Objective
 from einsmith.mapper.accelerator.task import Task
 from einsmith.mapper.descriptions import shipped
 
@@ -66,10 +66,10 @@ def front_of(points):
 
 
 def searched(task, *arguments, **options):
-    with Search(*arguments, **options) as search:
+    with MappingSearch(*arguments, **options) as search:
         search.add(task)
         for found in search.results():
-            assert [*task.faults(found.loops), *task.disorders(found.loops)] == []
+            assert [*task.faults(found.loops), *task.violations(found.loops)] == []
         return [(x.cost.energy, x.cost.latency) for x in search.results()], search
 
 
@@ -128,14 +128,14 @@ def test_a_time_limit_gives_a_legal_mapping_and_a_bound():
 
 
 def test_ctrl_c_gives_the_best_so_far(monkeypatch):
-    run, once = Search._run, threading.Lock()
+    run, once = MappingSearch._run, threading.Lock()
 
     def interrupted(self, *arguments):
         if once.acquire(blocking=False):
             os.kill(os.getpid(), signal.SIGINT)
         return run(self, *arguments)
 
-    monkeypatch.setattr(Search, "_run", interrupted)
+    monkeypatch.setattr(MappingSearch, "_run", interrupted)
     result = es.map(*HUGE, LOOSE, sweep={"L2.size": range(32768, 32800)})
     assert not result.designs[0].result.optimal
     assert 0 < result.designs[0].result.lower_bound < result.designs[0].result.edp

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from einsmith.models.data import datasets
-from einsmith.models.data.columns import Wanted
+from einsmith.models.data.columns import DataRequirements
 
 INPUTS, LABELS = [[0.5, -1.25, 3], [2, 0.125, -4], [1, 1, 1]], [[1], [0], [2]]
 CLEAN = "1,0.5,-1.25,3\n0,2,0.125,-4\n2,1,1,1\n"
@@ -12,7 +12,7 @@ HEADED = "label,a,b,c\n" + CLEAN
 
 
 def read_dataset(given, role, features, outputs):
-    return datasets.read_dataset(given, role, Wanted(features, outputs), [])
+    return datasets.read_dataset(given, role, DataRequirements(features, outputs), [])
 
 
 def read(folder, text):
@@ -120,7 +120,7 @@ def classify(rows):
     return (rows @ WEIGHTS).argmax(axis=1, keepdims=True)
 
 
-CLASSIFIER = Wanted(3, 1, classes=3, predict=classify)
+CLASSIFIER = DataRequirements(3, 1, classes=3, predict=classify)
 
 
 def table(path, header, *columns):
@@ -153,7 +153,7 @@ def test_the_label_is_found_wherever_it_stands(header, inputs, at, tmp_path):
 @pytest.mark.parametrize("outputs", [1, 2])
 @pytest.mark.parametrize("are_last", [False, True])
 def test_real_answers_are_found_by_the_models_own(are_last, outputs, tmp_path):
-    wanted = Wanted(3, outputs, predict=lambda rows: rows @ WEIGHTS[:, :outputs])
+    wanted = DataRequirements(3, outputs, predict=lambda rows: rows @ WEIGHTS[:, :outputs])
     answers = wanted.predict(COUNTS) + RNG.integers(-9, 9, (60, 1))
     header = ",".join("abcde"[: 3 + outputs])
     path = table(tmp_path / "rows.csv", header, *[answers, COUNTS][:: -1 if are_last else 1])
@@ -209,12 +209,12 @@ def test_text_in_a_data_frame_is_read_as_in_a_file(tmp_path):
     frame = pandas.DataFrame(INPUTS, columns=["a", "b", "c"])
     frame = frame.assign(pose=["walk", "Sit", "run"], remark=["ok", None, "late"])
     frame.to_csv(tmp_path / "rows.csv", index=False)
-    wanted = Wanted(3, 1, 3, ("sit", "walk", "run"))
+    wanted = DataRequirements(3, 1, 3, ("sit", "walk", "run"))
     for given in (tmp_path / "rows.csv", frame, frame.astype({"pose": "category", "a": str})):
         data = datasets.read_dataset(given, "calibrate", wanted, [])
         assert (data.inputs.tolist(), data.answers.tolist()) == (INPUTS, LABELS)
     with pytest.raises(ValueError, match="row 3, column 'pose': 'run' is not one of the model's"):
-        datasets.read_dataset(frame, "calibrate", Wanted(3, 1, 2, ("sit", "walk")), [])
+        datasets.read_dataset(frame, "calibrate", DataRequirements(3, 1, 2, ("sit", "walk")), [])
     for given in (frame[["a", "b", "remark"]], (frame[["a", "b", "remark"]], [1, 0, 2])):
         with pytest.raises(ValueError, match="row 1, column 'remark': 'ok' is not a number"):
             datasets.read_dataset(given, "calibrate", wanted, [])
@@ -270,9 +270,9 @@ def test_rows_with_no_header_have_the_label_where_the_calibration_rows_do(tmp_pa
 
 
 def test_names_of_classes_in_another_letter_case(tmp_path):
-    text, wanted = "a,b,c,pose\n1,2,3,walk\n4,5,6,sit\n", Wanted(3, 1, 2, ("sit", "walk"))
+    text, wanted = "a,b,c,pose\n1,2,3,walk\n4,5,6,sit\n", DataRequirements(3, 1, 2, ("sit", "walk"))
     assert read_both(tmp_path, text, text.title(), wanted)[0].answers.tolist() == [[1], [0]]
     with pytest.raises(ValueError, match=r"b\.csv, line 2, column 4: 'run'"):
         read_both(tmp_path, text, "a,b,c,pose\n1,2,3,run\n", wanted)
-    text, wanted = "a,b,c,letter\n1,2,3,q\n4,5,6,Q\n", Wanted(3, 1, 2, ("Q", "q"))
+    text, wanted = "a,b,c,letter\n1,2,3,q\n4,5,6,Q\n", DataRequirements(3, 1, 2, ("Q", "q"))
     assert read_both(tmp_path, text, text, wanted)[0].answers.tolist() == [[1], [0]]

@@ -18,7 +18,7 @@ pytest.importorskip("onnxruntime")
 from onnx.helper import make_node  # noqa: E402
 from onnx_models import in_runtime, make_model  # noqa: E402
 
-from einsmith.models.onnx.meanings import MEANINGS  # noqa: E402
+from einsmith.models.onnx.lowerings import LOWERINGS  # noqa: E402
 
 RNG = np.random.default_rng(0)
 ROWS = RNG.normal(size=(200, 8)).astype("f").astype(float)
@@ -204,7 +204,7 @@ def test_a_fault_in_the_reader_shows(label, tmp_path, monkeypatch):
     nodes = [node("MatMul", "x w", "sums"), node("Transpose", "sums", "turned")]
     nodes += [node("Abs", "turned", "y")] + [node("ArgMax", "y", "z")] * label
     path = saved(tmp_path, nodes, w=normal(8, 4))
-    monkeypatch.setitem(MEANINGS, "Abs", MEANINGS["Identity"])
+    monkeypatch.setitem(LOWERINGS, "Abs", LOWERINGS["Identity"])
     with pytest.raises(ValueError, match=r"version of node 'y' \(Abs\) differs from the file's"):
         es.quantize(path, calibrate=ROWS)
     facts = es.quantize(path, calibrate=ROWS, max_loss=1000).report["accuracy"]

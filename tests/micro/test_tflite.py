@@ -14,7 +14,7 @@ from tflite_models import FUNCTIONS, OTHERS, PRODUCTS, Model, random_model, refe
 import einsmith as es
 from einsmith.bench.simulators import on_cortex
 from einsmith.micro.chips import CHIPS
-from einsmith.micro.layers.twin import run_layers
+from einsmith.micro.layers.reference import run_layers
 from einsmith.models.tflite.reader import read_tflite
 from einsmith.toolchain.cross import cross_compilers
 

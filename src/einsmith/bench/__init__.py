@@ -1,1 +1,1 @@
-"""The benchmark harness: problems, peers in processes of their own, and the machine's floor."""
+"""Times einsmith beside its peers, each in a process of its own, and beside the roofline."""

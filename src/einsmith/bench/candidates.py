@@ -1,4 +1,4 @@
-"""The cost model's best candidates for a GPU's steps, with all that a fit of the model needs."""
+"""Lists the cost model's best candidates for a GPU, with all that a fit of the model needs."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -9,11 +9,11 @@ import numpy as np
 
 from einsmith.backends import PlannedForGpu
 from einsmith.bench.setting import Setting
-from einsmith.bench.summary import Facts
 from einsmith.frontends.presets import AnyProblem
 from einsmith.frontends.problem import Problem
 from einsmith.ir.dtypes import name_of
 from einsmith.planning.tuned import Choice, Choices, Recipe, watching
+from einsmith.reports.facts import Facts
 from einsmith.runtime.plans import Policy
 from einsmith.targets.gpu.devices import Device
 from einsmith.targets.gpu.schedule import Enumerator, GpuSchedule
@@ -22,10 +22,10 @@ from einsmith.toolchain import nvrtc
 from einsmith.toolchain.errors import BuildError
 from einsmith.tuning.search import describe
 
-_LEAST_SHARE = 0.1  # of the predicted time; a smaller step would be lost in the call's noise
+_LEAST_SHARE = 0.1  # A step with less of the predicted time would be lost in the call's noise.
 
 
-class Trial(NamedTuple):
+class CandidateTrial(NamedTuple):
     """One candidate for one step. The call's other steps keep the model's choice."""
 
     key: str
@@ -63,8 +63,8 @@ def device_facts(device: Device) -> Facts:
     return dict(_plain(asdict(device)))
 
 
-def trials_for(choices: Choices, count: int) -> Iterator[Trial]:
-    """Each step's `count` best, with the model's choice first; then each other family's best."""
+def trials_for(choices: Choices, count: int) -> Iterator[CandidateTrial]:
+    """Yields each step's `count` best candidates in order, then each other family's best."""
     least = _LEAST_SHARE * sum(choice.seconds() for _, choice in choices.values())
     for key, (step, choice) in choices.items():
         if choice.seconds() < least:
@@ -75,7 +75,7 @@ def trials_for(choices: Choices, count: int) -> Iterator[Trial]:
             if fingerprint not in seen and (len(seen) < count or family not in families):
                 seen.add(fingerprint)
                 families.add(family)
-                yield Trial(key, step, choice, recipe)
+                yield CandidateTrial(key, step, choice, recipe)
 
 
 def plan(problem: AnyProblem, setting: Setting, device: Device, fixes_shape: bool) -> PlannedForGpu:

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from einsmith.bench.problems import Stored
+from einsmith.bench.problems import StoredOperand
 from einsmith.bench.setting import Setting
 from einsmith.frontends.formula import Formula
 from einsmith.frontends.presets import AnyProblem
@@ -27,7 +27,7 @@ class Checker(Protocol):
         """Returns a contiguous array that repeats the values."""
 
     def converted(self, array: Any, dtype: str) -> Any:
-        """Returns a copy."""
+        """Returns a copy in another type."""
 
     def our_results(self, problem: AnyProblem, operands: list[Any]) -> list[Any]:
         """Returns one result for each way of calling einsmith that is timed."""
@@ -45,7 +45,11 @@ def _values(problem: AnyProblem, dtype: DType, count: int, rng: np.random.Genera
 
 
 def draw_operands(
-    checker: Checker, problem: AnyProblem, setting: Setting, stored: Sequence[Stored], seed: int
+    checker: Checker,
+    problem: AnyProblem,
+    setting: Setting,
+    stored: Sequence[StoredOperand],
+    seed: int,
 ) -> list[Any]:
     rng, sum_type = np.random.default_rng(seed), summed_in(setting.dtype)
     operands = []
@@ -56,7 +60,11 @@ def draw_operands(
 
 
 def check(
-    checker: Checker, problem: AnyProblem, setting: Setting, stored: Sequence[Stored], draws: int
+    checker: Checker,
+    problem: AnyProblem,
+    setting: Setting,
+    stored: Sequence[StoredOperand],
+    draws: int,
 ) -> bool | None:
     """Returns None if the peer's results held nothing finite to compare."""
     sum_type = summed_in(setting.dtype)

@@ -1,7 +1,7 @@
-"""One peer's side of a benchmark on a GPU. Every peer takes PyTorch's tensors."""
+"""Runs one peer's side of a benchmark on a GPU. Every peer takes PyTorch's tensors."""
 
 import importlib.metadata
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from math import ceil, inf, prod
@@ -13,30 +13,32 @@ import torch
 import einsmith
 from einsmith.backends import PlannedForGpu
 from einsmith.bench import candidates, checking, layers
-from einsmith.bench.problems import Stored, elements_of, result_shape
+from einsmith.bench.layers import TimedCall
+from einsmith.bench.problems import StoredOperand, elements_of, result_shape
 from einsmith.bench.setting import OURS, Setting
-from einsmith.bench.summary import Facts
 from einsmith.frontends.formula import Formula
 from einsmith.frontends.presets import AnyProblem, read_problem
 from einsmith.frontends.problem import Problem
 from einsmith.ir.dtypes import Array, as_dtype, name_of, summed_in
 from einsmith.planning import tuned
+from einsmith.reports.facts import Facts
 from einsmith.runtime import plan_cache
 from einsmith.runtime.gpu.driver import card
 from einsmith.tuning.agreement import agree, tolerance_for
 
-Call = Callable[..., Any]
-
 DEVICE = "cuda"
 
-_ROTATED_BYTES = 1 << 30  # of operands and results, so that no call finds its own in L2
+_ROTATED_BYTES = 1 << 30  # Calls rotate among this much data, so that none finds its own in L2.
 _MOST_SETS = 16
 _COPY_BYTES = 1 << 30
-_CYCLES_PER_SECOND = 3e9  # more than any GPU's clock
+_CYCLES_PER_SECOND = 3e9  # This is more than any GPU's clock.
 
 
-def _device_and_host_seconds(calls: Sequence[Call], seconds: float) -> tuple[float, float]:
-    """The least of each for one call. The GPU is kept busy until the calls are all queued."""
+def _device_and_host_seconds(calls: Sequence[TimedCall], seconds: float) -> tuple[float, float]:
+    """Returns one call's least time on the device and on the host.
+
+    The GPU is kept busy until the calls are all queued.
+    """
     best, host = inf, 0.0
     deadline = perf_counter() + seconds
     for turn in range(1 << 30):
@@ -44,7 +46,8 @@ def _device_and_host_seconds(calls: Sequence[Call], seconds: float) -> tuple[flo
         torch.cuda._sleep(int(min(2 * host, 0.02) * _CYCLES_PER_SECOND))
         begin.record()
         start = perf_counter()
-        results = [call() for call in calls]  # kept, so that each call writes its own memory
+        # The results are kept, so that each call writes its own memory.
+        results = [call() for call in calls]
         host = min(host or inf, perf_counter() - start)
         end.record()
         end.synchronize()
@@ -62,7 +65,7 @@ def _set_up_torch(allows_tf32: bool, tunes: bool) -> None:
 
 
 class GpuWorker:
-    """It answers the harness's requests, and is a `checking.Checker`."""
+    """Answers the harness's requests on a GPU, and is a `checking.Checker`."""
 
     def __init__(self, peer: str, setting: Setting) -> None:
         self._peer, self._setting = peer, setting
@@ -100,18 +103,18 @@ class GpuWorker:
 
     def load(self, encoded: list[Any], dtype: str, stored: list[Any]) -> None:
         self._problem = problem = read_problem(*encoded)
-        self._stored, element = [Stored(*x) for x in stored], getattr(torch, dtype)
+        self._stored, element = [StoredOperand(*x) for x in stored], getattr(torch, dtype)
         size = 1 + elements_of(problem, as_dtype(dtype)) * element.itemsize
         torch.manual_seed(0)
 
-        def operand(own: Stored) -> Any:
+        def operand(own: StoredOperand) -> Any:
             return own.view_of(torch.randn(own.shape, dtype=element, device=DEVICE))
 
         sets = min(_MOST_SETS, ceil(_ROTATED_BYTES / size))
         self._sets = [list(map(operand, self._stored)) for _ in range(sets)]
         self._calls = [self._call(self._peer, problem, x, dtype) for x in self._sets]
 
-    def _call(self, peer: str, problem: AnyProblem, operands: list[Any], dtype: str) -> Call:
+    def _call(self, peer: str, problem: AnyProblem, operands: list[Any], dtype: str) -> TimedCall:
         precision = self._setting.precision
         if not isinstance(problem, Problem):
             if peer == "torch":
@@ -124,7 +127,7 @@ class GpuWorker:
         order = "C" if len(operands) == 1 else None
         return partial(einsmith.einsum, problem.text, *operands, order=order, precision=precision)
 
-    def _cutensor_call(self, problem: Problem, operands: list[Any]) -> Call:
+    def _cutensor_call(self, problem: Problem, operands: list[Any]) -> TimedCall:
         from nvmath.bindings.cutensor import ComputeDesc
         from nvmath.tensor import BinaryContraction
 
@@ -169,11 +172,11 @@ class GpuWorker:
         return _device_and_host_seconds(calls, seconds)[0]
 
     def time_compiled(self, seconds: float) -> float:
-        """With the extents compiled in."""
+        """Times a kernel that has the extents compiled in."""
         kernel = self._compiled(self._problem)
         return _device_and_host_seconds([partial(kernel, *x) for x in self._sets], seconds)[0]
 
-    def _compiled(self, problem: AnyProblem) -> Call:
+    def _compiled(self, problem: AnyProblem) -> TimedCall:
         dtype, precision = self._setting.dtype_name, self._setting.precision
         return einsmith.compile(
             problem.text, problem.sizes, dtype=dtype, target="cuda", precision=precision
@@ -198,7 +201,7 @@ class GpuWorker:
     def _result_on_exact_operands(self) -> Any:
         problem, dtype = self._problem, self._setting.dtype_name
         operands = self._exact_operands
-        if isinstance(problem, Formula):  # `+=` changes an operand
+        if isinstance(problem, Formula):  # `+=` changes an operand.
             operands = [x.clone() for x in operands]
         result = self._call(OURS, problem, operands, dtype)()
         copy = self.converted(result, name_of(summed_in(self._setting.dtype)))
@@ -208,7 +211,8 @@ class GpuWorker:
     def time_candidate(self, number: int, seconds: float) -> Facts:
         """Times the whole call, and compares its result with that of the model's choice."""
         problem, setting, trial = self._problem, self._setting, self._trials[number]
-        sets = self._sets[:1] if isinstance(problem, Formula) else self._sets  # each is planned
+        # Each set of a program's operands would be planned again.
+        sets = self._sets[:1] if isinstance(problem, Formula) else self._sets
         plan_cache.clear()
         try:
             with tuned.watching({trial.key: trial.recipe}, self._choices):
@@ -221,7 +225,7 @@ class GpuWorker:
         return {"seconds": measured, "correct": agree(result, self._exact_result, tolerance)}
 
     def check(self, encoded: list[Any], stored: list[Any], draws: int) -> bool | None:
-        operands = [Stored(*x) for x in stored]
+        operands = [StoredOperand(*x) for x in stored]
         _set_up_torch(allows_tf32=False, tunes=False)
         try:
             return checking.check(self, read_problem(*encoded), self._setting, operands, draws)
@@ -247,6 +251,6 @@ class GpuWorker:
         return self._call(self._peer, problem, operands, dtype)()
 
     def copy_bandwidth(self, threads: int) -> float:
-        """Bytes read plus bytes written, per second."""
+        """Returns the bytes read plus the bytes written in a second."""
         source, target = torch.zeros((2, _COPY_BYTES // 4), device=DEVICE)
         return 2 * _COPY_BYTES / _device_and_host_seconds([partial(target.copy_, source)], 0.1)[0]

@@ -11,30 +11,31 @@ from einsmith.bench.peers import peers_for
 from einsmith.bench.problems import demands_of, encoded, stored_operands
 from einsmith.bench.processes import PeerFailure, PeerProcess
 from einsmith.bench.setting import OURS, Setting
-from einsmith.bench.summary import Facts, summarise
+from einsmith.bench.summary import summarise
 from einsmith.frontends.cases import Case
 from einsmith.frontends.presets import AnyProblem
 from einsmith.frontends.problem import Problem
 from einsmith.ir.dtypes import DType, name_of
+from einsmith.reports.facts import Facts
 from einsmith.runtime.floor import PRODUCT_SIDE, Floor, product_type, square_product
 
-_HOPELESS = 10  # times the best other peer
-_CALIBRATION_SIDE = {False: PRODUCT_SIDE, True: 6144}  # on a CPU, and on a GPU
+_HOPELESS = 10  # A peer this many times slower than the best other is not waited for.
+_CALIBRATION_SIDE = {False: PRODUCT_SIDE, True: 6144}  # The key says whether it is a GPU.
 _UNCALIBRATED = ("numpy-plain", "onnxruntime")
 QUICK_SECONDS = 160
-_PLAIN_LOOP_SECONDS = 7e-10  # about what an iteration of NumPy's plain loop takes at best
+_PLAIN_LOOP_SECONDS = 7e-10  # An iteration of NumPy's plain loop takes about this long at best.
 
 
 class Effort(NamedTuple):
-    rounds: int  # peers take turns, so that a slow spell of the machine does not fall on one
-    seconds: float  # of calls in each turn
+    rounds: int  # Peers take turns, so that a slow spell of the machine does not fall on one.
+    seconds: float  # Each turn makes calls for this long.
 
 
 THOROUGH, QUICK = Effort(3, 0.08), Effort(2, 0.03)
 
 
 class Harness:
-    """`quick` is a limit on the whole run, or 0, and `timeout` is one on each request."""
+    """Drives the peers. `quick` limits the whole run unless it is 0, and `timeout` each request."""
 
     def __init__(
         self,
@@ -49,7 +50,7 @@ class Harness:
         self._effort = QUICK if quick else THOROUGH
         self._allowed = quick or inf
         self.deadline = monotonic() + self._allowed
-        self._awaited = {OURS, setting.reference}  # whose calibration no deadline cuts short
+        self._awaited = {OURS, setting.reference}  # No deadline cuts their calibration short.
         self.machine = ""
 
     def _ask(self, name: str, method: str, *arguments: Any, limit: float = inf) -> Any:
@@ -64,9 +65,10 @@ class Harness:
         self._ask(name, "load", encoded(problem), name_of(dtype), stored_operands(problem, dtype))
 
     def calibrate(self, side: int = 0) -> tuple[Floor, Facts]:
-        """A peer far below the best on a plain matrix product is probably set up badly.
+        """Measures the roofline, and each peer's speed on a plain matrix product.
 
-        However long this takes on a busy machine, half of the time allowed is left for the cases.
+        A peer far below the best is probably set up badly. However long this takes on a busy
+        machine, half of the time allowed is left for the cases.
         """
         threads, on_gpu = self._setting.threads, self._setting.on_gpu
         dtype = self._dtype if on_gpu else product_type(self._dtype)
@@ -86,7 +88,7 @@ class Harness:
                 self._processes.pop(name).close()
         loaded = [name for name in self._processes if name not in _UNCALIBRATED]
         for name in loaded * self._effort.rounds:
-            if self._processes[name].is_running:  # a new process would have no product to time
+            if self._processes[name].is_running:  # A new process would have no product to time.
                 with suppress(PeerFailure):
                     rate = flops / self._ask(name, "time", 0.2)["any_layout_seconds"]
                     peers[name]["gflops"] = max(rate / 1e9, peers[name].get("gflops", 0))
@@ -101,7 +103,7 @@ class Harness:
         return floor, peers
 
     def build(self, cases: Sequence[Case]) -> None:
-        """A GPU has many kernels. A case whose own cannot be built says so in its turn."""
+        """Builds all the cases' GPU kernels. A case that cannot be built says so in its turn."""
         with suppress(PeerFailure):
             self._ask(OURS, "build", [encoded(case.problem) for case in cases])
 
@@ -185,12 +187,12 @@ class Harness:
         self._ask(OURS, "unload")
 
     def restart(self) -> None:
-        """After a kernel's fault, every later call of its process would fail too."""
+        """Ends the peers' processes, since every call after a kernel's fault would fail too."""
         for process in self._processes.values():
             process.close()
 
     def _check(self, problem: AnyProblem, timed: Container[str], draws: int) -> bool | None:
-        """The peer's process runs both sides, so that no result has to leave it."""
+        """Checks our result in a peer's process, so that no array has to leave it."""
         for name in ("numpy", "torch"):
             if name in timed:
                 stored = stored_operands(problem, self._dtype)
@@ -218,7 +220,7 @@ def run_benchmark(
     quick: float,
     track: Callable[[Sequence[Case]], Iterable[Case]] = iter,
 ) -> Facts:
-    """`quick` is a limit in seconds, or 0. `track` sees each case as it starts."""
+    """Runs the cases. `quick` is a limit in seconds, or 0. `track` sees each case as it starts."""
     with ExitStack() as stack:
         names = peers_needed(cases, setting, peers)
         processes = {x: stack.enter_context(closing(PeerProcess(x, setting))) for x in names}
@@ -272,7 +274,10 @@ def set_beside_floor(rows: Sequence[Facts], floor: Floor) -> Floor:
 
 
 def _affordable(cases: Sequence[Case], floors: dict[int, float], seconds: float) -> Sequence[Case]:
-    """An even sample that should fit the time. The peers and the check take about 100 floors."""
+    """Returns an even sample that should fit the time.
+
+    The peers and the check take about 100 times a case's floor.
+    """
     cost = {key: 0.5 + 100 * floor for key, floor in floors.items()}
     small = [case for case in cases if cost[id(case)] < seconds / min(len(cases), 8)]
     every = 1 + int(sum(cost[id(case)] for case in small) / max(seconds, 1))

@@ -1,4 +1,4 @@
-"""With no AMD card to time them on, HIP kernels are judged by their compiled code."""
+"""Judges HIP kernels by their compiled code, which needs no AMD card."""
 
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ from einsmith.toolchain.amdgpu import CompiledKernel, compile_code_object
 
 class Proof(NamedTuple):
     kernels: list[CompiledKernel]
-    is_tiled: bool  # a product with too little reuse streams instead
+    is_tiled: bool  # A product with too little reuse streams instead.
     faults: list[str]
 
     def count(self, mnemonic: str) -> int:
@@ -24,7 +24,7 @@ class Proof(NamedTuple):
 
 
 def _allows_wide_loads(product: GpuProduct) -> bool:
-    """Whether an operand's memory is whole, aligned vectors that no window slides along."""
+    """Tells whether an operand is made of whole, aligned vectors that no window slides along."""
     return any(
         axis
         and product.widths[tensor] * product.itemsizes[tensor] == VECTOR_BYTES

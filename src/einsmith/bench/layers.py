@@ -1,4 +1,4 @@
-"""Convolutions and programs as each library runs them on a CPU."""
+"""Sets up convolutions and programs as each library runs them on a CPU."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,7 +15,7 @@ from einsmith.ir.layouts import Layout
 from einsmith.runtime.programs.on_numpy import run_on_numpy
 from einsmith.runtime.programs.plans import prepare, usual_layouts
 
-Call = Callable[[], Any]
+TimedCall = Callable[..., Any]
 
 
 def our_call(
@@ -25,7 +25,7 @@ def our_call(
     constant_weights: bool,
     target: str = "cpu",
     precision: str | None = None,
-) -> Call:
+) -> TimedCall:
     if isinstance(problem, Layer) and not constant_weights:
         (first, second), bias = operands[:2], operands[2] if problem.has_bias else None
         is_last = problem.has_channels_last(problem.which.tensors[-1])
@@ -51,8 +51,8 @@ def our_call(
     return lambda: kernel(**named, x=np.zeros(workload.shapes["x"], dtype)).reshape(shape)
 
 
-def numpy_call(problem: Layer | Formula, operands: Sequence[Array]) -> Call:
-    """`numpy.einsum` on sliding windows."""
+def numpy_call(problem: Layer | Formula, operands: Sequence[Array]) -> TimedCall:
+    """Returns a call of `numpy.einsum` on sliding windows."""
     workload = problem.workload(operands[0].dtype)
     given = {
         name: x.reshape(workload.shapes[name])
@@ -70,7 +70,7 @@ def numpy_call(problem: Layer | Formula, operands: Sequence[Array]) -> Call:
     return call
 
 
-def torch_call(problem: Layer | Formula, tensors: Sequence[Any], dtype: str) -> Call:
+def torch_call(problem: Layer | Formula, tensors: Sequence[Any], dtype: str) -> TimedCall:
     if isinstance(problem, Layer):
         call = (_complex_convolution if tensors[0].is_complex() else _torch_convolution)(
             problem, tensors
@@ -89,8 +89,8 @@ def _laid_out(tensor: Any, channels_last: bool) -> Any:
     )
 
 
-def _complex_convolution(layer: Layer, tensors: Sequence[Any]) -> Call:
-    """Three real ones, as `torch.conv2d` and its gradients have it."""
+def _complex_convolution(layer: Layer, tensors: Sequence[Any]) -> TimedCall:
+    """Returns a call that makes three real convolutions, as `torch.conv2d` itself does."""
     import torch
 
     def call() -> Any:
@@ -103,7 +103,7 @@ def _complex_convolution(layer: Layer, tensors: Sequence[Any]) -> Call:
     return call
 
 
-def _torch_convolution(layer: Layer, tensors: Sequence[Any]) -> Call:
+def _torch_convolution(layer: Layer, tensors: Sequence[Any]) -> TimedCall:
     import torch
 
     convolution, (first, second) = layer.convolution, tensors[:2]
@@ -126,8 +126,8 @@ def _torch_convolution(layer: Layer, tensors: Sequence[Any]) -> Call:
     ]
 
 
-def onnxruntime_call(layer: Layer, operands: Sequence[Array], threads: int) -> Call:
-    """A model of one node, whose weights are constant."""
+def onnxruntime_call(layer: Layer, operands: Sequence[Array], threads: int) -> TimedCall:
+    """Returns a call that runs a model of one node, whose weights are constant."""
     import onnxruntime
     from onnx import TensorProto, helper, numpy_helper
 

@@ -1,10 +1,10 @@
-"""Contractions and convolutions drawn from a seed, of every float type, on views of any kind."""
+"""Draws contractions and convolutions from a seed, of every float type, on any kind of view."""
 
 import random
 import string
 from math import pow, prod
 
-from einsmith.bench.problems import Drawn, DrawnLayer, DrawnProblem, Stored, stored_operands
+from einsmith.bench.problems import Drawn, DrawnLayer, DrawnProblem, StoredOperand, stored_operands
 from einsmith.frontends.cases import Case
 from einsmith.frontends.presets import LAYOUTS, Layer, read_problem
 from einsmith.frontends.problem import Problem, make_problem
@@ -14,22 +14,26 @@ _CASES = 300
 _DTYPES = ("float32", "float64", "complex64", "complex128")
 _LEAST_ELEMENTS, _MOST_ELEMENTS = 3e4, 2e7
 _MOST_MULTIPLY_ADDS = 2e9
-_ROLES = [(0, 2), (1, 2), (0, 1)] * 3 + [(0, 1, 2)] * 2  # the tensors that have an index
+# Each lists the tensors that have an index.
+_ROLES = [(0, 2), (1, 2), (0, 1)] * 3 + [(0, 1, 2)] * 2
 
 
 def _extent(draw: random.Random, most: int = 500) -> int:
-    """From 2 up. Small ones are likelier, or few problems of high rank would fit."""
+    """Draws an extent from 2 up.
+
+    Small ones are likelier, or few problems of high rank would fit.
+    """
     return round(2 * pow(most / 2, pow(draw.random(), 1.5)))
 
 
 def shuffled(tensors: list[list[str]], sizes: dict[str, int], draw: random.Random) -> Problem:
-    """The last tensor is the result. Each gets its indices in a random order."""
+    """Gives each tensor its indices in a random order. The last tensor is the result."""
     *inputs, output = ("".join(draw.sample(labels, len(labels))) for labels in tensors)
     return make_problem(f"{','.join(inputs)}->{output}", sizes)
 
 
 def any_pair(draw: random.Random, most_indices: int) -> Problem:
-    """Two operands of any pattern of batch, free and summed indices."""
+    """Draws two operands with any pattern of batch, free and summed indices."""
     while True:
         labels = string.ascii_lowercase[: draw.randint(2, most_indices)]
         sizes = {label: _extent(draw) for label in labels}
@@ -43,13 +47,13 @@ def any_pair(draw: random.Random, most_indices: int) -> Problem:
             return problem
 
 
-def _sliced(stored: Stored, draw: random.Random) -> Stored:
-    """The same values, as part of a larger array, or as every second one along an axis."""
+def _sliced(stored: StoredOperand, draw: random.Random) -> StoredOperand:
+    """Stores an operand as part of a larger array, perhaps as every second slice along an axis."""
     axis, step = draw.randrange(len(stored.shape)), draw.choice((1, 1, 2))
     start, shape = draw.randint(0, 2), list(stored.shape)
     stop = start + shape[axis] * step
     shape[axis] = stop + draw.randint(0, 3)
-    return Stored(tuple(shape), stored.axes, (axis, start, stop, step))
+    return StoredOperand(tuple(shape), stored.axes, (axis, start, stop, step))
 
 
 def _contraction(draw: random.Random, dtype: str) -> Problem:
@@ -61,7 +65,7 @@ def _contraction(draw: random.Random, dtype: str) -> Problem:
         axes = list(range(len(shape)))
         if draw.random() < 0.3:
             draw.shuffle(axes)
-        stored = Stored.permuted(shape, axes)
+        stored = StoredOperand.permuted(shape, axes)
         operands.append(_sliced(stored, draw) if draw.random() < 0.3 else stored)
     return DrawnProblem(**vars(problem), drawn=Drawn(dtype, tuple(operands)))
 
@@ -96,7 +100,7 @@ def _convolution(draw: random.Random, dtype: str) -> Layer:
 
 
 def mixed(seed: int) -> list[Case]:
-    """Every third is a convolution."""
+    """Returns the suite for a seed, in which every third case is a convolution."""
     draw = random.Random(seed)
     kinds = (_convolution, _contraction, _contraction)
     return [

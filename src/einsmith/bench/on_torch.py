@@ -1,4 +1,4 @@
-"""A program with plain subscripts as a user of PyTorch would write it: an einsum for each term."""
+"""Runs a program with plain subscripts as a PyTorch user would, with an einsum for each term."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -48,7 +48,7 @@ def _run(statement: Statement, sizes: Sizes, tensors: dict[str, Any]) -> None:
     numbers = {x: at for at, x in enumerate(dict.fromkeys(kept + statement.terms[0].indices))}
 
     def product(factors: Sequence[Access]) -> Any:
-        """With an axis for each kept index."""
+        """Returns the product of the factors, with an axis for each kept index."""
         own = [x for x in kept if any(x in factor.indices for factor in factors)]
         operands = [
             each

@@ -1,4 +1,4 @@
-"""What einsmith costs beyond its kernels. Each figure comes from a new process."""
+"""Measures what einsmith costs beyond its kernels. Each figure comes from a new process."""
 
 import json
 import subprocess
@@ -40,7 +40,8 @@ def measure_overheads(threads: int) -> dict[str, float]:
         return json.loads(subprocess.check_output(command, env=environment, text=True))
 
     with tempfile.TemporaryDirectory() as empty:
-        bytecode = {"PYTHONPYCACHEPREFIX": empty, "PYTHONDONTWRITEBYTECODE": ""}  # as pip leaves it
+        # An installed package has its bytecode cached.
+        bytecode = {"PYTHONPYCACHEPREFIX": empty, "PYTHONDONTWRITEBYTECODE": ""}
         figures = {"import_seconds": min(run("-c", _TIME_IMPORT, **bytecode) for _ in range(5))}
         figures |= run("-m", __name__, "first_call", EINSMITH_CACHE_DIR=empty)
     for name in ("tiny_call", "planning", "extra_memory"):
@@ -66,7 +67,7 @@ def tiny_call() -> dict[str, float]:
 
 
 def planning() -> dict[str, float]:
-    """From subscripts to a kernel that is ready to launch, with no plan remembered."""
+    """Times the way from subscripts to a kernel that is ready to launch, with no plan cached."""
     dtype = np.dtype(float)
 
     def time_once(text: str, shapes: tuple[tuple[int, ...], ...]) -> float:
@@ -88,7 +89,7 @@ def planning() -> dict[str, float]:
 
 
 def extra_memory() -> dict[str, float]:
-    """How far calls raise the process's peak of resident memory, beyond operands and results."""
+    """Measures how far calls raise the peak of resident memory, beyond operands and results."""
     import resource
 
     def peak_bytes() -> int:

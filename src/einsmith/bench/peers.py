@@ -1,4 +1,4 @@
-"""The libraries that are timed, each set up as its maker recommends."""
+"""Lists the libraries that are timed, each set up as its maker recommends."""
 
 import importlib.util
 import os
@@ -15,45 +15,45 @@ from einsmith.ir.dtypes import Array
 from einsmith.targets.cpu.machine import supported_instruction_sets
 
 
-class Contender(NamedTuple):
-    """`compute` may return any layout; `lay_out` then makes that C-contiguous."""
+class PeerCall(NamedTuple):
+    """A library's call. `compute` may return any layout; `lay_out` makes that C-contiguous."""
 
     compute: Callable[[], Any]
     lay_out: Callable[[Any], Any] = lambda result: result
 
 
-def _einsmith(text: str, operands: Sequence[Array], shape: tuple[int, ...]) -> Contender:
+def _einsmith(text: str, operands: Sequence[Array], shape: tuple[int, ...]) -> PeerCall:
     import einsmith
 
-    return Contender(
+    return PeerCall(
         lambda: einsmith.einsum(text, *operands, order="C" if len(operands) == 1 else None)
     )
 
 
-def _numpy(text: str, operands: Sequence[Array], shape: tuple[int, ...]) -> Contender:
-    return Contender(lambda: np.einsum(text, *operands, optimize=True), np.ascontiguousarray)
+def _numpy(text: str, operands: Sequence[Array], shape: tuple[int, ...]) -> PeerCall:
+    return PeerCall(lambda: np.einsum(text, *operands, optimize=True), np.ascontiguousarray)
 
 
-def _numpy_plain(text: str, operands: Sequence[Array], shape: tuple[int, ...]) -> Contender:
-    return Contender(lambda: np.einsum(text, *operands, order="C"), np.ascontiguousarray)
+def _numpy_plain(text: str, operands: Sequence[Array], shape: tuple[int, ...]) -> PeerCall:
+    return PeerCall(lambda: np.einsum(text, *operands, order="C"), np.ascontiguousarray)
 
 
-def _blas(text: str, operands: Sequence[Array], shape: tuple[int, ...]) -> Contender:
-    return Contender(lambda: np.matmul(*operands))
+def _blas(text: str, operands: Sequence[Array], shape: tuple[int, ...]) -> PeerCall:
+    return PeerCall(lambda: np.matmul(*operands))
 
 
-def _torch(text: str, operands: Sequence[Array], shape: tuple[int, ...]) -> Contender:
+def _torch(text: str, operands: Sequence[Array], shape: tuple[int, ...]) -> PeerCall:
     import torch
 
     tensors = [torch.from_numpy(operand) for operand in operands]
-    return Contender(lambda: torch.einsum(text, *tensors), lambda result: result.contiguous())
+    return PeerCall(lambda: torch.einsum(text, *tensors), lambda result: result.contiguous())
 
 
-def _tblis(text: str, operands: Sequence[Array], shape: tuple[int, ...]) -> Contender:
+def _tblis(text: str, operands: Sequence[Array], shape: tuple[int, ...]) -> PeerCall:
     import pytblis
 
     dtype = operands[0].dtype
-    return Contender(lambda: pytblis.einsum(text, *operands, out=np.empty(shape, dtype)))
+    return PeerCall(lambda: pytblis.einsum(text, *operands, out=np.empty(shape, dtype)))
 
 
 def _is_einsum(problem: AnyProblem, setting: Setting) -> bool:
@@ -71,7 +71,7 @@ def _is_matrix_product(problem: AnyProblem, setting: Setting) -> bool:
 
 
 def _suits_numpy(problem: AnyProblem, setting: Setting) -> bool:
-    """It is far behind on a convolution, so there it serves only to check us if PyTorch cannot."""
+    """Leaves convolutions to PyTorch where that is installed, since NumPy is far behind on them."""
     return not (isinstance(problem, Layer) and is_installed(PEERS["torch"]))
 
 
@@ -92,11 +92,12 @@ def _is_pair(problem: AnyProblem, setting: Setting) -> bool:
 
 class Peer(NamedTuple):
     module: str
-    set_up: Callable[[str, Sequence[Array], tuple[int, ...]], Contender] | None  # for subscripts
+    # It sets up a problem in subscripts.
+    set_up: Callable[[str, Sequence[Array], tuple[int, ...]], PeerCall] | None
     applies_to: Callable[[AnyProblem, Setting], bool] = lambda problem, setting: True
 
 
-# In the order in which they run: those likely to be quick first, to set the others a time limit.
+# They run in this order, so that those likely to be quick set the others a time limit.
 PEERS = {
     OURS: Peer("einsmith", _einsmith),
     "numpy": Peer("numpy", _numpy, _suits_numpy),
@@ -124,11 +125,11 @@ def is_installed(peer: Peer) -> bool:
 
 
 def environment_for(threads: int) -> dict[str, str]:
-    """The same threads for all, and each library on its best kernels."""
+    """Returns variables that give every library the same threads, and its best kernels."""
     environment = dict(os.environ)
     for library in ("EINSMITH", "OMP", "OPENBLAS", "MKL", "BLIS", "TBLIS"):
         environment[f"{library}_NUM_THREADS"] = str(threads)
-    for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):  # these hold OpenBLAS to older kernels
+    for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):  # These hold OpenBLAS to older kernels.
         environment.pop(name, None)
     # In a virtual machine BLIS may not recognise the CPU, and fall back to generic kernels.
     blis_kernels = {"avx512": "skx", "avx2": "haswell"}.get(supported_instruction_sets()[0].name)

@@ -4,44 +4,41 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Any, NamedTuple
 
-from einsmith.bench.problems import demands_of
 from einsmith.bench.setting import OURS
-from einsmith.bench.summary import Facts
-from einsmith.frontends.presets import read_problem
-from einsmith.ir.dtypes import as_dtype
 from einsmith.reports import figures
+from einsmith.reports.facts import Facts
 from einsmith.reports.figures import FAINT_COLOUR, OUR_COLOUR, ROOF_COLOUR
 from einsmith.units import format_seconds
 
 _MOST_NAMES = 60
-_WIDEST_LINEAR_RANGE = 30  # of our speeds
+_WIDEST_LINEAR_RANGE = 30  # If our speeds differ by more than this ratio, the axis is logarithmic.
 
 
-class _Look(NamedTuple):
+class _PlotStyle(NamedTuple):
     label: str
     color: str
     marker: str
 
 
-# Okabe and Ito's colours, which the colour-blind can tell apart; the shapes differ too.
-_LOOKS = {
-    OURS: _Look(OURS, OUR_COLOUR, "o"),
-    "numpy": _Look("NumPy", "#e69f00", "s"),
-    "torch": _Look("PyTorch", "#009e73", "^"),
-    "tblis": _Look("TBLIS", "#cc79a7", "D"),
-    "cutensor": _Look("cuTENSOR", "#cc79a7", "D"),
-    "blas": _Look("BLAS", "#56b4e9", "P"),
-    "onnxruntime": _Look("ONNX Runtime", "#d55e00", "v"),
-    "numpy-plain": _Look("NumPy, plain", "#777777", "X"),
+# The colour-blind can tell Okabe and Ito's colours apart. The shapes differ too.
+_STYLES = {
+    OURS: _PlotStyle(OURS, OUR_COLOUR, "o"),
+    "numpy": _PlotStyle("NumPy", "#e69f00", "s"),
+    "torch": _PlotStyle("PyTorch", "#009e73", "^"),
+    "tblis": _PlotStyle("TBLIS", "#cc79a7", "D"),
+    "cutensor": _PlotStyle("cuTENSOR", "#cc79a7", "D"),
+    "blas": _PlotStyle("BLAS", "#56b4e9", "P"),
+    "onnxruntime": _PlotStyle("ONNX Runtime", "#d55e00", "v"),
+    "numpy-plain": _PlotStyle("NumPy, plain", "#777777", "X"),
 }
 
 
-class _Case(NamedTuple):
+class _PlottedCase(NamedTuple):
     name: str
-    intensity: float  # FLOP per byte
+    intensity: float  # The unit is FLOP per byte.
     gigaflops: float
     floor_seconds: float
-    seconds: dict[str, float]  # ours, and each peer's
+    seconds: dict[str, float]  # It has our time and each peer's.
 
     def speed(self, library: str) -> float:
         return self.gigaflops / self.seconds[library]
@@ -55,26 +52,24 @@ class _Case(NamedTuple):
         return max((self.speed(x) for x in self.seconds if x != OURS), default=None)
 
 
-def _cases(run: Facts) -> list[_Case]:
-    """A case that failed, was wrong or has no arithmetic has no speed."""
+def _cases(run: Facts) -> list[_PlottedCase]:
+    """Returns the cases that have a speed: those that ran, were right and have arithmetic."""
     cases = []
     for row in run["cases"]:
         if "error" in row or row["correct"] is False:
             continue
-        if "flops" not in row:  # as earlier releases wrote it
-            row = row | demands_of(
-                read_problem(row["subscripts"], row["sizes"]), as_dtype(run["dtype"])
-            )
         if flops := row["flops"]:
             seconds = {OURS: row["seconds"]} | {x: y["seconds"] for x, y in row["peers"].items()}
             cases.append(
-                _Case(row["name"], flops / row["bytes"], flops / 1e9, row["floor_seconds"], seconds)
+                _PlottedCase(
+                    row["name"], flops / row["bytes"], flops / 1e9, row["floor_seconds"], seconds
+                )
             )
     return cases
 
 
 def save_plot(result: Facts, path: Path) -> None:
-    """`result` is what `bench --json` prints."""
+    """Draws `result`, which is what `bench --json` prints."""
     runs = result.get("runs", [result])
 
     def paint(figure: Any) -> None:
@@ -99,7 +94,7 @@ def _paint_run(run: Facts, figure: Any) -> None:
     _draw_roofline(roofline, run["floor"], cases)
 
 
-def _headline(run: Facts, cases: list[_Case]) -> str:
+def _headline(run: Facts, cases: list[_PlottedCase]) -> str:
     gains = [x.speed(OURS) / x.best_peer_speed for x in cases if x.best_peer_speed]
     if not gains:
         return f"{len(cases)} case(s) in {run['dtype']}"
@@ -109,7 +104,7 @@ def _headline(run: Facts, cases: list[_Case]) -> str:
     return f"{gain} (geometric mean of {len(gains)} cases)"
 
 
-def _setting(run: Facts, cases: list[_Case]) -> str:
+def _setting(run: Facts, cases: list[_PlottedCase]) -> str:
     parts = [run["dtype"], run.get("precision"), run["machine"]]
     if "target" not in run:
         parts.append(f"{run['threads']} thread(s)")
@@ -123,13 +118,13 @@ def _setting(run: Facts, cases: list[_Case]) -> str:
     return "; ".join(filter(None, parts))
 
 
-def _draw_one(axes: Any, case: _Case) -> None:
+def _draw_one(axes: Any, case: _PlottedCase) -> None:
     libraries = sorted(case.seconds, key=case.speed)
     bars = axes.barh(
-        [_LOOKS[x].label for x in libraries],
+        [_STYLES[x].label for x in libraries],
         list(map(case.speed, libraries)),
         height=0.6,
-        color=[_LOOKS[x].color for x in libraries],
+        color=[_STYLES[x].color for x in libraries],
     )
     backing = {"facecolor": "white", "edgecolor": "none", "pad": 1}
     times = [format_seconds(case.seconds[x]) for x in libraries]
@@ -150,10 +145,10 @@ def _draw_one(axes: Any, case: _Case) -> None:
     axes.grid(True, axis="x")
 
 
-def _draw_many(axes: Any, cases: list[_Case]) -> None:
+def _draw_many(axes: Any, cases: list[_PlottedCase]) -> None:
     places, ours = range(len(cases)), [x.speed(OURS) for x in cases]
     area = min(60, max(6, 1200 / len(cases)))
-    for library, look in _LOOKS.items():
+    for library, look in _STYLES.items():
         ran = [(at, x.speed(library)) for at, x in enumerate(cases) if library in x.seconds]
         size, layer = (1.4 * area, 4) if library == OURS else (0.7 * area, 3)
         if ran:
@@ -180,7 +175,7 @@ def _draw_many(axes: Any, cases: list[_Case]) -> None:
     _add_legend(axes)
 
 
-def _draw_roofline(axes: Any, floor: Facts, cases: list[_Case]) -> None:
+def _draw_roofline(axes: Any, floor: Facts, cases: list[_PlottedCase]) -> None:
     ours = [(x.intensity, x.speed(OURS)) for x in cases]
     theirs = [(x.intensity, x.best_peer_speed) for x in cases if x.best_peer_speed]
     memories = {"memory": floor["gigabytes_per_second"]}
@@ -197,6 +192,6 @@ def _draw_roofline(axes: Any, floor: Facts, cases: list[_Case]) -> None:
 
 
 def _add_legend(axes: Any) -> None:
-    """In one row, above the axes."""
+    """Adds a legend of one row above the axes."""
     spacing = {"columnspacing": 1, "handletextpad": 0.4, "handlelength": 1.2, "borderaxespad": 0}
     axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=8, fontsize=9, **spacing)

@@ -1,4 +1,4 @@
-"""What the benchmark asks of a problem of any kind."""
+"""Gives the benchmark one view of problems of every kind."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from einsmith.runtime.plans import ALWAYS_KERNELS
 
 
 def encoded(problem: AnyProblem) -> list[Any]:
-    """The arguments of `read_problem`."""
+    """Returns the arguments from which `read_problem` makes the problem again."""
     if isinstance(problem, Layer) and problem.command:
         layout = None if problem.other_layout else LAYOUTS[problem.channels_last]
         return [problem.command.text, {}, problem.asked.value, layout]
@@ -25,20 +25,21 @@ def encoded(problem: AnyProblem) -> list[Any]:
     return [problem.text, dict(problem.sizes), *variant]
 
 
-class Stored(NamedTuple):
+class StoredOperand(NamedTuple):
     """An operand as it lies in memory."""
 
     shape: Shape
-    axes: Sequence[int] = ()  # the operand's own, as `numpy.transpose` takes them
-    part: tuple[int, int, int, int] | None = None  # an axis, and the slice of it that is used
+    axes: Sequence[int] = ()  # These give the operand's own order, as in `numpy.transpose`.
+    # This is an axis, and the slice of it that is used.
+    part: tuple[int, int, int, int] | None = None
 
     @classmethod
-    def permuted(cls, shape: Shape, outermost_first: Sequence[int]) -> "Stored":
+    def permuted(cls, shape: Shape, outermost_first: Sequence[int]) -> "StoredOperand":
         axes = tuple(map(outermost_first.index, range(len(shape))))
         return cls(tuple(shape[axis] for axis in outermost_first), axes)
 
     def view_of(self, array: Any) -> Any:
-        """Of a NumPy array or a tensor with this shape."""
+        """Returns the operand's view of a NumPy array or a tensor that has this shape."""
         if self.part:
             axis, *ends = self.part
             array = array[(slice(None),) * axis + (slice(*ends),)]
@@ -48,10 +49,10 @@ class Stored(NamedTuple):
 
 
 class Drawn(NamedTuple):
-    """What a generated case adds to its problem."""
+    """The element type and the layouts that a generated case adds to its problem."""
 
     dtype: str
-    operands: tuple[Stored, ...]
+    operands: tuple[StoredOperand, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,21 +69,23 @@ def own_dtype(problem: AnyProblem) -> str | None:
     return problem.drawn.dtype if isinstance(problem, DrawnProblem | DrawnLayer) else None
 
 
-def stored_operands(problem: AnyProblem, dtype: DType) -> list[Stored]:
+def stored_operands(problem: AnyProblem, dtype: DType) -> list[StoredOperand]:
     if isinstance(problem, DrawnProblem | DrawnLayer):
         return list(problem.drawn.operands)
     if isinstance(problem, Problem):
-        return list(map(Stored, problem.shapes))
+        return list(map(StoredOperand, problem.shapes))
     if not isinstance(problem, Layer):
         workload = problem.workload(dtype)
-        return [Stored(workload.shapes[name]) for name in workload.inputs]
+        return [StoredOperand(workload.shapes[name]) for name in workload.inputs]
     *read, written = problem.which.tensors
     operands = []
     for name in read:
         shape, is_last = problem.convolution.shape(name), problem.has_channels_last(name)
         channels_last = (0, *range(2, len(shape)), 1)
-        operands.append(Stored.permuted(shape, channels_last) if is_last else Stored(shape))
-    return operands + [Stored(problem.convolution.shape(written)[1:2])] * problem.has_bias
+        operands.append(
+            StoredOperand.permuted(shape, channels_last) if is_last else StoredOperand(shape)
+        )
+    return operands + [StoredOperand(problem.convolution.shape(written)[1:2])] * problem.has_bias
 
 
 def result_shape(problem: Problem) -> Shape:
@@ -90,7 +93,7 @@ def result_shape(problem: Problem) -> Shape:
 
 
 def elements_of(problem: AnyProblem, dtype: DType) -> int:
-    """In the operands and the result together."""
+    """Counts the elements of the operands and the result together."""
     if isinstance(problem, Problem):
         return problem.elements
     workload = problem.workload(dtype)
@@ -98,6 +101,6 @@ def elements_of(problem: AnyProblem, dtype: DType) -> int:
 
 
 def demands_of(problem: AnyProblem, dtype: DType) -> dict[str, int]:
-    """What its floor is made of: the useful arithmetic, and one pass over the tensors."""
+    """Returns the roofline's inputs: the useful arithmetic, and one pass over the tensors."""
     work = PlannedForCpu(problem, dtype, ALWAYS_KERNELS, threads=1).work()
     return {"flops": work.flops, "bytes": work.bytes}

@@ -1,4 +1,4 @@
-"""Peers' processes, as the harness drives them."""
+"""Drives each peer's process for the harness."""
 
 import json
 import select
@@ -17,7 +17,7 @@ class PeerFailure(Exception):
 
 
 class PeerProcess:
-    """Runs only while it is being asked something, so that its idle threads slow no one else.
+    """A process that runs only while it answers, so that its idle threads slow no one else.
 
     Its `setting` may change between problems, but for the number of threads.
     """

@@ -1,4 +1,4 @@
-"""cuTENSOR's recorded times, which stand in for it on the card that they were taken on."""
+"""Reads cuTENSOR's recorded times, which stand in for it on the card that gave them."""
 
 import csv
 from functools import cache

@@ -1,4 +1,4 @@
-"""What one run of the benchmark is on, and in which type."""
+"""Describes the device and the element type of one run of the benchmark."""
 
 from typing import NamedTuple
 
@@ -20,5 +20,5 @@ class Setting(NamedTuple):
 
     @property
     def reference(self) -> str:
-        """The peer whose result checks ours."""
+        """Returns the name of the peer whose result checks ours."""
         return "torch" if self.on_gpu else "numpy"

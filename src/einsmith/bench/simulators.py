@@ -28,14 +28,14 @@ _RAM, _REGION = 0x2000_0000, 1 << 23
 
 class Simulated(NamedTuple):
     outputs: Array
-    counts: list[int]  # cycles on an AVR, and instructions on a Cortex-M
+    counts: list[int]  # These are cycles on an AVR, and instructions on a Cortex-M.
     flash_bytes: int
-    static_bytes: int  # the model's own
+    static_bytes: int  # This counts only the model's own.
     stack_bytes: int
 
 
 def _node(*arguments: str, text: str = "") -> subprocess.CompletedProcess[str]:
-    """avr8js is looked for in the virtual environment, too."""
+    """Runs Node.js, which also looks for avr8js in the virtual environment."""
     paths = [os.environ.get("NODE_PATH", ""), str(Path(sys.prefix, "node_modules"))]
     environment = os.environ | {"NODE_PATH": os.pathsep.join(filter(None, paths))}
     command = ["node", *arguments]
@@ -44,7 +44,7 @@ def _node(*arguments: str, text: str = "") -> subprocess.CompletedProcess[str]:
 
 @cache
 def lacking(target: str) -> str | None:
-    """What to install, if that target cannot be simulated here."""
+    """Returns what to install, if the target cannot be simulated here."""
     if target != "avr":
         has_compiler = cross_compilers(CHIPS[target].gcc, CHIPS[target].zig)
         is_ready = has_compiler and importlib.util.find_spec("unicorn")
@@ -63,7 +63,7 @@ def _linked(compiler: Compiler, arguments: Sequence[object]) -> bytes:
 
 
 def _is_in_place(folder: Path) -> bool:
-    """Such a model is run through its own entry, with no arrays beside it."""
+    """Tells whether the model keeps its input and output in its own memory."""
     return "#define MODEL_IN_PLACE" in (folder / "model.h").read_text(encoding="utf-8")
 
 
@@ -119,7 +119,7 @@ def on_cortex(
 
     @cache
     def instructions_in(address: int, size: int) -> int:
-        """A Thumb instruction has two halves if the first starts with 11101 or more."""
+        """Counts a block's Thumb instructions. One that starts with 11101 or more has 32 bits."""
         halves, found = iter(struct.unpack(f"<{size // 2}H", cpu.mem_read(address, size))), 0
         for half in halves:
             found += 1
@@ -135,7 +135,7 @@ def on_cortex(
         entry, given, taken = struct.unpack("<3I", cpu.mem_read(given, 12))
     if counts_instructions:
         cpu.hook_add(unicorn.UC_HOOK_BLOCK, count)
-    paint = b"\xa5" * 4096  # what the model leaves of it shows how deep its stack went
+    paint = b"\xa5" * 4096  # What the model leaves of it shows how deep its stack went.
     cpu.mem_write(stack - len(paint), paint)
     outputs = []
     for row in inputs:

@@ -1,4 +1,4 @@
-"""The named sets of problems: published ones, and some that are generated from a seed."""
+"""Lists the named sets of problems: published ones, and some generated from a seed."""
 
 import random
 from collections.abc import Callable
@@ -18,7 +18,7 @@ def _published(name: str) -> list[Case]:
 
 
 def _shuffled(seed: int) -> list[Case]:
-    """TCCG's contractions, smaller, with every index order shuffled and every extent odd."""
+    """Returns TCCG's contractions, smaller, with index orders shuffled and extents odd."""
     draw = random.Random(seed)
     cases = []
     for name, problem in _published("tccg"):

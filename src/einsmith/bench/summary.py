@@ -1,14 +1,13 @@
-"""Geometric means over a benchmark's cases."""
+"""Summarises a benchmark's cases."""
 
 from collections.abc import Iterable, Sequence
 from statistics import geometric_mean
-from typing import Any
 
-Facts = dict[str, Any]
+from einsmith.reports.facts import Facts
 
 
 def summarise(rows: Sequence[Facts], peers: Sequence[str]) -> Facts:
-    """Geometric means, and the worst case."""
+    """Returns the geometric means, and the worst case."""
 
     def mean(values: Iterable[float | None]) -> float | None:
         known = [value for value in values if value]

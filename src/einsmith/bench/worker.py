@@ -1,4 +1,4 @@
-"""One peer's process: `python -m einsmith.bench.worker PEER` answers JSON with JSON."""
+"""Runs one peer: `python -m einsmith.bench.worker PEER` answers JSON with JSON."""
 
 import importlib
 import json
@@ -15,8 +15,8 @@ import numpy as np
 import einsmith
 from einsmith.backends import PlannedForCpu
 from einsmith.bench import checking, layers
-from einsmith.bench.peers import PEERS, Contender
-from einsmith.bench.problems import Stored, result_shape, stored_operands
+from einsmith.bench.peers import PEERS, PeerCall
+from einsmith.bench.problems import StoredOperand, result_shape, stored_operands
 from einsmith.bench.setting import OURS, Setting
 from einsmith.frontends.presets import AnyProblem, Layer, read_problem
 from einsmith.frontends.problem import Problem
@@ -31,7 +31,7 @@ _COPY_BYTES = 256 << 20
 
 @cache
 def _random_values(dtype: str) -> Array:
-    """A prime number of them, so that repeating them lines up with no axis."""
+    """Returns a prime number of values, so that repeating them lines up with no axis."""
     real, imaginary = np.random.default_rng(0).uniform(-1, 1, (2, 1_000_003))
     kind = np.dtype(dtype).kind
     values = {"c": real + 1j * imaginary, "i": real * 4, "u": abs(real) * 4}.get(kind, real)
@@ -42,7 +42,7 @@ def make_operands(problem: AnyProblem, dtype: str) -> list[Array]:
     return _filled(stored_operands(problem, np.dtype(dtype)), dtype)
 
 
-def _filled(stored: list[Stored], dtype: str) -> list[Array]:
+def _filled(stored: list[StoredOperand], dtype: str) -> list[Array]:
     values = _random_values(dtype)
     return [
         own.view_of(_repeated(values[at * 1009 % len(values) :], own.shape, dtype))
@@ -58,8 +58,8 @@ def _repeated(values: Array, shape: Sequence[int], dtype: str) -> Array:
     return array
 
 
-def _best_times(contender: Contender, seconds: float) -> list[float]:
-    """The least time to any layout and to the finished result, calling for about that long."""
+def _best_times(contender: PeerCall, seconds: float) -> list[float]:
+    """Calls for about `seconds`. Returns the least times to any layout and to the final one."""
     best = [float("inf")] * 2
     deadline = perf_counter() + seconds
     while True:
@@ -75,7 +75,7 @@ def _best_times(contender: Contender, seconds: float) -> list[float]:
 
 
 class Worker:
-    """It answers the harness's requests, and is a `checking.Checker`."""
+    """Answers the harness's requests on a CPU, and is a `checking.Checker`."""
 
     def __init__(self, peer: str, setting: Setting) -> None:
         self._name, self._peer, self._setting = peer, PEERS[peer], setting
@@ -98,34 +98,34 @@ class Worker:
 
     def load(self, encoded: list[Any], dtype: str, stored: list[Any]) -> None:
         self._problem = problem = read_problem(*encoded)
-        self._dtype, self._operands = dtype, _filled([Stored(*x) for x in stored], dtype)
+        self._dtype, self._operands = dtype, _filled([StoredOperand(*x) for x in stored], dtype)
         self._contender = self._contender_for(self._name, problem, self._operands, dtype)
 
     def _contender_for(
         self, name: str, problem: AnyProblem, operands: list[Array], dtype: str
-    ) -> Contender:
+    ) -> PeerCall:
         if isinstance(problem, Problem):
             set_up = PEERS[name].set_up
             assert set_up
             return set_up(problem.text, operands, result_shape(problem))
         if name == OURS:
             constant_weights = self._setting.constant_weights
-            return Contender(layers.our_call(problem, operands, dtype, constant_weights))
+            return PeerCall(layers.our_call(problem, operands, dtype, constant_weights))
         if name == "numpy":
-            return Contender(layers.numpy_call(problem, operands))
+            return PeerCall(layers.numpy_call(problem, operands))
         if name == "onnxruntime":
             assert isinstance(problem, Layer)
-            return Contender(layers.onnxruntime_call(problem, operands, self._setting.threads))
+            return PeerCall(layers.onnxruntime_call(problem, operands, self._setting.threads))
         import torch
 
-        return Contender(layers.torch_call(problem, list(map(torch.from_numpy, operands)), dtype))
+        return PeerCall(layers.torch_call(problem, list(map(torch.from_numpy, operands)), dtype))
 
     def unload(self) -> None:
         self._operands = []
-        self._contender = Contender(lambda: None)
+        self._contender = PeerCall(lambda: None)
 
     def route(self) -> str:
-        """Also compiles whatever the call needs, so that no timing includes that."""
+        """Returns our route, and compiles what the call needs so that no timing includes that."""
         if isinstance(self._problem, Problem):
             return dispatch.route_of(self._problem.text, self._operands)
         self._contender.compute()
@@ -139,14 +139,14 @@ class Worker:
     def time_into_out(self, seconds: float) -> float:
         assert isinstance(self._problem, Problem)
         out = np.ones(result_shape(self._problem), self._operands[0].dtype)
-        contender = Contender(lambda: einsmith.einsum(self._problem.text, *self._operands, out=out))
+        contender = PeerCall(lambda: einsmith.einsum(self._problem.text, *self._operands, out=out))
         return _best_times(contender, seconds)[1]
 
     def copy_bandwidth(self, threads: int) -> float:
         return copy_rate(threads, _COPY_BYTES, 0.4)
 
     def check(self, encoded: list[Any], stored: list[Any], draws: int) -> bool | None:
-        operands = [Stored(*x) for x in stored]
+        operands = [StoredOperand(*x) for x in stored]
         return checking.check(self, read_problem(*encoded), self._setting, operands, draws)
 
     repeated = staticmethod(_repeated)
@@ -177,15 +177,17 @@ def _worker(peer: str, setting: Setting) -> object:
 
 def main() -> None:
     answers = os.fdopen(os.dup(sys.stdout.fileno()), "w")
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # libraries print
+    # Libraries may print, which must not reach the answers.
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     warnings.simplefilter("ignore")
-    warnings.filterwarnings("error", "einsmith answers through NumPy")  # that is no result of ours
+    # NumPy's result must not be timed as ours.
+    warnings.filterwarnings("error", "einsmith answers through NumPy")
     for line in sys.stdin:
         setting, method, arguments = json.loads(line)
         try:
             request: Callable[..., Any] = getattr(_worker(sys.argv[1], Setting(*setting)), method)
             answer = {"value": request(*arguments)}
-        except Exception as error:  # a peer may refuse a problem in any way
+        except Exception as error:  # A peer may refuse a problem in any way.
             answer = {"error": f"{type(error).__name__}: {error}"}
         print(json.dumps(answer), file=answers, flush=True)
 

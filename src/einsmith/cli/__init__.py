@@ -1,1 +1,1 @@
-"""The `einsmith` command."""
+"""Implements the `einsmith` command."""

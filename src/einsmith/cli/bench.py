@@ -1,4 +1,4 @@
-"""`einsmith bench`."""
+"""Implements `einsmith bench`."""
 
 import sys
 from collections.abc import Iterator, Sequence
@@ -23,15 +23,15 @@ from einsmith.bench.suites import SUITES, suite
 from einsmith.cli import bench_report
 from einsmith.cli.common import (
     PROBLEM_HELP,
-    AsJson,
-    DTypeName,
-    LayoutName,
-    Plot,
-    Precision,
-    Sizes,
-    Target,
-    Threads,
-    Which,
+    DTypeOption,
+    JsonOption,
+    LayoutOption,
+    PassOption,
+    PlotOption,
+    PrecisionOption,
+    SizesArgument,
+    TargetOption,
+    ThreadsOption,
     dtype_name_of,
     plain_console,
     print_json,
@@ -62,11 +62,11 @@ def bench(
     problem: Annotated[
         str, typer.Argument(help=f"{PROBLEM_HELP}; a CSV file; or one of: {_NAMES}.")
     ] = "tccg",
-    sizes: Sizes = None,
-    dtype: DTypeName = None,
-    target: Target = "cpu",
-    precision: Precision = None,
-    threads: Threads = None,
+    sizes: SizesArgument = None,
+    dtype: DTypeOption = None,
+    target: TargetOption = "cpu",
+    precision: PrecisionOption = None,
+    threads: ThreadsOption = None,
     quick: Annotated[
         bool, typer.Option("--quick", help="Time a sample, within 3 minutes.")
     ] = False,
@@ -75,16 +75,16 @@ def bench(
         str | None, typer.Option(help="As in 'torch,tblis'. By default, all that are installed.")
     ] = None,
     seed: Annotated[int, typer.Option(help="For the generated suites.")] = 0,
-    which: Which = None,
-    layout: LayoutName = None,
+    which: PassOption = None,
+    layout: LayoutOption = None,
     constant_weights: Annotated[
         bool, typer.Option("--constant-weights", help="Compile a convolution's weights in.")
     ] = False,
     seconds: Annotated[
         float, typer.Option(min=1, help="The time that --quick may take.")
     ] = QUICK_SECONDS,
-    plot: Plot = None,
-    as_json: AsJson = False,
+    plot: PlotOption = None,
+    as_json: JsonOption = False,
 ) -> None:
     """Run, check and time contractions beside the peers and the floor."""
     threads = threads or get_num_threads()
@@ -188,7 +188,7 @@ def _cases(
 
 
 def _is_table(problem: str) -> bool:
-    """A file of index notation that lacks its sizes should be told so."""
+    """Tells a table of cases from a file of index notation, whose errors are more useful."""
     if not is_file(problem):
         return False
     text = read_text(Path(problem), MAX_FILE_CHARACTERS)
@@ -222,7 +222,7 @@ def _with_progress(cases: Sequence[Case]) -> Iterator[Case]:
     console = plain_console(stderr=True)
     name = TextColumn("{task.description}", markup=False)
     columns = (name, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
-    # A slow refresh, since drawing takes a core from whatever is being timed.
+    # The refresh is slow, since drawing takes a core from whatever is being timed.
     with Progress(
         *columns,
         console=console,

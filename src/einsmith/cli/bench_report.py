@@ -1,14 +1,11 @@
 """Prints what `bench` measured."""
 
-from typing import Any
-
 from rich import box
 from rich.table import Column, Table
 
 from einsmith.cli.common import plain_console
+from einsmith.reports.facts import Facts
 from einsmith.units import format_bytes, format_seconds
-
-Facts = dict[str, Any]
 
 
 def print_report(report: Facts) -> None:

@@ -1,4 +1,4 @@
-"""Arguments and output that the commands share."""
+"""Defines the arguments and the output that the commands share."""
 
 import json
 import re
@@ -19,7 +19,7 @@ from einsmith.ir.dtypes import DType
 
 _SHORT_DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
 
-Sizes = Annotated[
+SizesArgument = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="[SIZES]...", help="Each index's extent, as in a=53.", show_default=False
@@ -29,53 +29,53 @@ PROBLEM_HELP = (
     "Subscripts, index notation or an MIOpenDriver line in quotes, a file of it, "
     f"or one of: {', '.join(PRESETS)}"
 )
-ProblemText = Annotated[str, typer.Argument(metavar="PROBLEM", help=f"{PROBLEM_HELP}.")]
-Which = Annotated[
+ProblemArgument = Annotated[str, typer.Argument(metavar="PROBLEM", help=f"{PROBLEM_HELP}.")]
+PassOption = Annotated[
     str | None,
     typer.Option(
         "--pass", help="Of a preset or an MIOpenDriver line: forward, input-grad or filter-grad."
     ),
 ]
-LayoutName = Annotated[
+LayoutOption = Annotated[
     str | None,
     typer.Option(
         "--layout",
         help="row-major or column-major; for a convolution, channels-first or channels-last.",
     ),
 ]
-Target = Annotated[
+TargetOption = Annotated[
     str, typer.Option(help="Where it runs: cpu, cuda, or as in cuda:sm_90 or hip:gfx942.")
 ]
-DTypeName = Annotated[
+DTypeOption = Annotated[
     str | None,
     typer.Option(
         "--dtype", help="The element type. By default float64, or an MIOpenDriver line's."
     ),
 ]
-Precision = Annotated[
+PrecisionOption = Annotated[
     str | None, typer.Option(help="tf32 lets a GPU round single-precision operands.")
 ]
-Threads = Annotated[
+ThreadsOption = Annotated[
     int | None, typer.Option(min=1, max=256, help="By default, as many as the library would use.")
 ]
-Results = Annotated[
+ResultsOption = Annotated[
     str | None,
     typer.Option(help="The tensors of a program to return, as in 'u,v'. By default, the last."),
 ]
-Shapes = Annotated[
+ShapesOption = Annotated[
     list[str] | None,
     typer.Option(
         "--shape",
         help="Of a program's input, as in x=8,32,100. By default, its largest subscripts.",
     ),
 ]
-Plot = Annotated[
+PlotOption = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Also save a plot: PNG, SVG or PDF.")
 ]
-Overwrite = Annotated[
+OverwriteOption = Annotated[
     bool, typer.Option("--overwrite", help="Also replace files that einsmith did not write.")
 ]
-AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 
 
 def problem_from(
@@ -126,7 +126,7 @@ def with_tensors(problem: AnyProblem, results: str | None, shapes: list[str] | N
 
 
 def plain_console(stderr: bool = False) -> Console:
-    """Users' text stays text: nothing in it is read as markup."""
+    """Returns a console that reads nothing in users' text as markup."""
     console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
         console.width = 200

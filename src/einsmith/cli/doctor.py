@@ -1,4 +1,4 @@
-"""`einsmith doctor`."""
+"""Implements `einsmith doctor`."""
 
 import importlib.metadata
 import platform
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import einsmith
-from einsmith.cli.common import AsJson, print_json
+from einsmith.cli.common import JsonOption, print_json
 from einsmith.frontends.problem import make_problem
 from einsmith.micro.chips import CHIPS
 from einsmith.runtime import native
@@ -34,7 +34,7 @@ _OPTIONAL = {
 }
 
 
-def doctor(as_json: AsJson = False) -> None:
+def doctor(as_json: JsonOption = False) -> None:
     """Say which targets work here, and what to install for the others."""
     facts = {
         "version": einsmith.__version__,
@@ -91,12 +91,12 @@ def _cuda_facts() -> dict[str, Any]:
 
 
 def _hip_facts() -> dict[str, Any]:
-    """Exporting needs nothing. Building an export for a card needs ROCm's compiler."""
+    """Reports on HIP, whose exports need ROCm's compiler only to be built for a card."""
     return {"works": True, "architectures": list(AMD_DEVICES), "hipcc": shutil.which("hipcc")}
 
 
 def _chip_facts() -> dict[str, Any]:
-    """`quantize` needs a chip's compiler only to measure the code."""
+    """Reports each microcontroller's compiler, which `quantize` needs only to measure the code."""
     facts = {}
     for chip in CHIPS.values():
         if chip.gcc:
@@ -108,7 +108,7 @@ def _chip_facts() -> dict[str, Any]:
 
 
 def _try_a_kernel() -> tuple[str | None, str | None]:
-    """Builds and runs one. Returns what went wrong, and its remedy."""
+    """Builds and runs a kernel. Returns what went wrong, if anything, and its remedy."""
     text, a = "ij,kj->ik", np.arange(40.0 * 40).reshape(40, 40)
     problem = make_problem(text, dict.fromkeys("ijk", len(a)))
     plan = plan_problem(problem, a.dtype, DEFAULT, OnCpu(einsmith.get_num_threads()))

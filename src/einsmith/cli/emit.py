@@ -1,4 +1,4 @@
-"""`einsmith emit`."""
+"""Implements `einsmith emit`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -7,17 +7,17 @@ import typer
 
 from einsmith.backends import gpu_named
 from einsmith.cli.common import (
-    AsJson,
-    DTypeName,
-    LayoutName,
-    Overwrite,
-    Precision,
-    ProblemText,
-    Results,
-    Shapes,
-    Sizes,
-    Threads,
-    Which,
+    DTypeOption,
+    JsonOption,
+    LayoutOption,
+    OverwriteOption,
+    PassOption,
+    PrecisionOption,
+    ProblemArgument,
+    ResultsOption,
+    ShapesOption,
+    SizesArgument,
+    ThreadsOption,
     dtype_of,
     print_json,
     problem_from,
@@ -30,25 +30,25 @@ from einsmith.runtime.threads import get_num_threads
 
 
 def emit(
-    problem: ProblemText,
-    sizes: Sizes = None,
+    problem: ProblemArgument,
+    sizes: SizesArgument = None,
     target: Annotated[str, typer.Option(help="cpu, or as in cuda:sm_90 or hip:gfx942.")] = "cpu",
     name: Annotated[str, typer.Option(help="Of the function and its files.")] = "contraction",
     output: Annotated[
         Path, typer.Option("--output", "-o", help="The folder to write to.")
     ] = Path(),
-    dtype: DTypeName = None,
-    precision: Precision = None,
-    which: Which = None,
-    layout: LayoutName = None,
-    results: Results = None,
-    shapes: Shapes = None,
+    dtype: DTypeOption = None,
+    precision: PrecisionOption = None,
+    which: PassOption = None,
+    layout: LayoutOption = None,
+    results: ResultsOption = None,
+    shapes: ShapesOption = None,
     dynamic: Annotated[
         bool, typer.Option("--dynamic", help="Take any extents; the sizes only guide the tiling.")
     ] = False,
-    threads: Threads = None,
-    overwrite: Overwrite = False,
-    as_json: AsJson = False,
+    threads: ThreadsOption = None,
+    overwrite: OverwriteOption = False,
+    as_json: JsonOption = False,
 ) -> None:
     """Write a problem as source that builds without einsmith."""
     from einsmith.export.package import write_export

@@ -1,21 +1,21 @@
-"""`einsmith explain`."""
+"""Implements `einsmith explain`."""
 
 from functools import partial
 
 from einsmith.backends import plan_for
 from einsmith.cli.common import (
-    AsJson,
-    DTypeName,
-    LayoutName,
-    Plot,
-    Precision,
-    ProblemText,
-    Results,
-    Shapes,
-    Sizes,
-    Target,
-    Threads,
-    Which,
+    DTypeOption,
+    JsonOption,
+    LayoutOption,
+    PassOption,
+    PlotOption,
+    PrecisionOption,
+    ProblemArgument,
+    ResultsOption,
+    ShapesOption,
+    SizesArgument,
+    TargetOption,
+    ThreadsOption,
     dtype_of,
     print_json,
     problem_from,
@@ -29,18 +29,18 @@ from einsmith.runtime.threads import get_num_threads
 
 
 def explain(
-    problem: ProblemText,
-    sizes: Sizes = None,
-    dtype: DTypeName = None,
-    target: Target = "cpu",
-    precision: Precision = None,
-    threads: Threads = None,
-    which: Which = None,
-    layout: LayoutName = None,
-    results: Results = None,
-    shapes: Shapes = None,
-    plot: Plot = None,
-    as_json: AsJson = False,
+    problem: ProblemArgument,
+    sizes: SizesArgument = None,
+    dtype: DTypeOption = None,
+    target: TargetOption = "cpu",
+    precision: PrecisionOption = None,
+    threads: ThreadsOption = None,
+    which: PassOption = None,
+    layout: LayoutOption = None,
+    results: ResultsOption = None,
+    shapes: ShapesOption = None,
+    plot: PlotOption = None,
+    as_json: JsonOption = False,
 ) -> None:
     """Show how a contraction would run, and what was rejected."""
     if plot:

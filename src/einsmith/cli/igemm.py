@@ -1,4 +1,4 @@
-"""`einsmith igemm`."""
+"""Implements `einsmith igemm`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -6,7 +6,14 @@ from typing import Annotated
 import typer
 
 from einsmith.cli import igemm_report
-from einsmith.cli.common import AsJson, LayoutName, Sizes, Which, note, print_json
+from einsmith.cli.common import (
+    JsonOption,
+    LayoutOption,
+    PassOption,
+    SizesArgument,
+    note,
+    print_json,
+)
 from einsmith.files import write_file
 from einsmith.frontends.convolution import Pass
 from einsmith.frontends.presets import Layer, problem_in
@@ -21,13 +28,13 @@ igemm = typer.Typer(
 
 _PRECISIONS = {"fp32": "fp32", "fp16": "fp16", "float32": "fp32", "float16": "fp16"}
 
-Architecture = Annotated[
+ArchOption = Annotated[
     str | None,
     typer.Option(
         help=f"One of {', '.join(AMD_DEVICES)}. By default, the file's or else the first."
     ),
 ]
-Original = Annotated[
+OriginalOption = Annotated[
     bool, typer.Option("--original", help="Do as AMD's enumerator does, faults included.")
 ]
 
@@ -41,12 +48,12 @@ def configs(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="FILE", help="By default, print it.")
     ] = None,
-    arch: Architecture = None,
+    arch: ArchOption = None,
     all_mappings: Annotated[
         bool, typer.Option("--all-mappings", help="Also use the mappings that are off by default.")
     ] = False,
-    original: Original = False,
-    as_json: AsJson = False,
+    original: OriginalOption = False,
+    as_json: JsonOption = False,
 ) -> None:
     """Enumerate the forward NCHW tunables as a .config file."""
     from einsmith.igemm import enumeration
@@ -82,22 +89,22 @@ def select(
     problem: Annotated[
         str, typer.Argument(help="An MIOpenDriver line, a file of one, or the preset conv.")
     ],
-    sizes: Sizes = None,
+    sizes: SizesArgument = None,
     path: Annotated[
         Path | None,
         typer.Option(
             "--configs", metavar="FILE", help="By default, what `configs --sorted` lists."
         ),
     ] = None,
-    arch: Architecture = None,
+    arch: ArchOption = None,
     dtype: Annotated[
         str | None, typer.Option(help="float32 or float16. By default, the line's or the first.")
     ] = None,
-    which: Which = None,
-    layout: LayoutName = None,
-    original: Original = False,
+    which: PassOption = None,
+    layout: LayoutOption = None,
+    original: OriginalOption = False,
     every: Annotated[bool, typer.Option("--all", help="Give a line to every tunable.")] = False,
-    as_json: AsJson = False,
+    as_json: JsonOption = False,
 ) -> None:
     """Say which tunables are valid for a convolution, and which to use."""
     from einsmith.igemm import checking, selection
@@ -132,7 +139,7 @@ def select(
 def _forward_layer(
     text: str, sizes: list[str] | None, which: str | None, layout: str | None
 ) -> Layer:
-    """The input gradient of a transposed convolution is a forward pass too."""
+    """Parses a forward convolution, which a transposed one's input gradient also is."""
     problem = problem_in(text, parse_sizes(" ".join(sizes or ())), which, layout)
     if not isinstance(problem, Layer):
         raise ValueError("the tunables are for convolutions: give an MIOpenDriver line")
@@ -156,8 +163,8 @@ def _forward_layer(
 @igemm.command()
 def check(
     path: Annotated[Path, typer.Argument(metavar="FILE", help="A .config file.")],
-    arch: Architecture = None,
-    as_json: AsJson = False,
+    arch: ArchOption = None,
+    as_json: JsonOption = False,
 ) -> None:
     """Report a .config file's malformed tunables by line."""
     from einsmith.igemm.checking import read_config

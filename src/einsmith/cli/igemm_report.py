@@ -1,9 +1,9 @@
-"""What `igemm select` and `igemm check` found, as facts and as text."""
+"""Reports what `igemm select` and `igemm check` found, as JSON and as text."""
 
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from rich import box
 from rich.table import Column, Table
@@ -11,6 +11,7 @@ from rich.table import Column, Table
 from einsmith.cli.common import plain_console
 from einsmith.igemm.config import section_text
 from einsmith.igemm.tunables import Tunable
+from einsmith.reports.facts import Facts
 from einsmith.targets.gpu.devices import Device
 from einsmith.units import format_bytes, format_seconds
 
@@ -19,7 +20,6 @@ if TYPE_CHECKING:
     from einsmith.igemm.selection import Selection
     from einsmith.igemm.validity import Gemm
 
-Facts = dict[str, Any]
 
 _SHOWN = 5
 
@@ -32,7 +32,7 @@ def selection_facts(
     device: Device,
     is_original: bool,
 ) -> Facts:
-    """`lines` has each tunable's, if they come from a file."""
+    """Returns the selection as JSON. `lines` has each tunable's line, if they come from a file."""
 
     def place(row: int) -> Facts:
         return {"row": row, **({"line": lines[row]} if lines else {}), "name": tunables[row].name}

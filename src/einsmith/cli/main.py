@@ -1,4 +1,4 @@
-"""The command's entry point."""
+"""Defines the command's entry point."""
 
 import sys
 from typing import Annotated

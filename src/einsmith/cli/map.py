@@ -1,4 +1,4 @@
-"""`einsmith map`."""
+"""Implements `einsmith map`."""
 
 import re
 import sys
@@ -7,7 +7,15 @@ from typing import Annotated, Any
 
 import typer
 
-from einsmith.cli.common import PROBLEM_HELP, AsJson, Plot, Sizes, Threads, Which, print_json
+from einsmith.cli.common import (
+    PROBLEM_HELP,
+    JsonOption,
+    PassOption,
+    PlotOption,
+    SizesArgument,
+    ThreadsOption,
+    print_json,
+)
 from einsmith.files import check_writable
 from einsmith.frontends.problem import parse_sizes
 from einsmith.reports.figures import check_plot
@@ -28,7 +36,7 @@ def map_command(
             "or an ONNX, Timeloop or CSV file.",
         ),
     ],
-    sizes: Sizes = None,
+    sizes: SizesArgument = None,
     arch: Annotated[
         list[str] | None,
         typer.Option(
@@ -58,10 +66,10 @@ def map_command(
         typer.Option(help="Compare designs, as in GlobalBuffer.size=32768,65536. Repeatable."),
     ] = None,
     csv: Annotated[Path | None, typer.Option(metavar="FILE", help="Also save the table.")] = None,
-    plot: Plot = None,
-    which: Which = None,
-    threads: Threads = None,
-    as_json: AsJson = False,
+    plot: PlotOption = None,
+    which: PassOption = None,
+    threads: ThreadsOption = None,
+    as_json: JsonOption = False,
 ) -> None:
     """Find the best mapping onto an accelerator, with its energy and latency."""
     from einsmith.mapper import api, saving

@@ -1,4 +1,4 @@
-"""`einsmith quantize`."""
+"""Implements `einsmith quantize`."""
 
 import re
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from einsmith.cli.common import AsJson, Overwrite, print_json
+from einsmith.cli.common import JsonOption, OverwriteOption, print_json
 from einsmith.micro.chips import CHIPS
 
 _DATA = "A .npy, .csv or .tsv file: a row for each example, perhaps with its label."
@@ -77,8 +77,8 @@ def quantize(
             "--in-place", help="Save RAM: keep the input and the output in the model's own memory."
         ),
     ] = False,
-    overwrite: Overwrite = False,
-    as_json: AsJson = False,
+    overwrite: OverwriteOption = False,
+    as_json: JsonOption = False,
 ) -> None:
     """Compile a model to integer C for a microcontroller."""
     from einsmith.micro import model as library

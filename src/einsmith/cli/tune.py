@@ -1,4 +1,4 @@
-"""`einsmith tune`."""
+"""Implements `einsmith tune`."""
 
 import sys
 from typing import Annotated
@@ -7,16 +7,16 @@ import typer
 
 from einsmith.api.kernel import TUNING_SECONDS
 from einsmith.cli.common import (
-    AsJson,
-    DTypeName,
-    LayoutName,
-    Precision,
-    ProblemText,
-    Results,
-    Shapes,
-    Sizes,
-    Threads,
-    Which,
+    DTypeOption,
+    JsonOption,
+    LayoutOption,
+    PassOption,
+    PrecisionOption,
+    ProblemArgument,
+    ResultsOption,
+    ShapesOption,
+    SizesArgument,
+    ThreadsOption,
     dtype_of,
     print_json,
     problem_from,
@@ -28,18 +28,18 @@ from einsmith.runtime.threads import set_num_threads
 
 
 def tune(
-    problem: ProblemText,
-    sizes: Sizes = None,
+    problem: ProblemArgument,
+    sizes: SizesArgument = None,
     seconds: Annotated[float, typer.Option(help="The budget.")] = TUNING_SECONDS,
-    dtype: DTypeName = None,
+    dtype: DTypeOption = None,
     target: Annotated[str, typer.Option(help="cpu or cuda.")] = "cpu",
-    precision: Precision = None,
-    threads: Threads = None,
-    which: Which = None,
-    layout: LayoutName = None,
-    results: Results = None,
-    shapes: Shapes = None,
-    as_json: AsJson = False,
+    precision: PrecisionOption = None,
+    threads: ThreadsOption = None,
+    which: PassOption = None,
+    layout: LayoutOption = None,
+    results: ResultsOption = None,
+    shapes: ShapesOption = None,
+    as_json: JsonOption = False,
 ) -> None:
     """Time the model's best candidates, and remember the winner."""
     from einsmith.tuning import tune as tuning

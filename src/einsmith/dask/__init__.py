@@ -1,4 +1,4 @@
-"""Contractions of Dask arrays, as graphs of tasks that run our kernels.
+"""Contracts Dask arrays, as graphs of tasks that run our kernels.
 
 Dask is touched only when one of its arrays arrives, by which time the caller has imported it.
 """
@@ -13,7 +13,10 @@ from einsmith.runtime.options import Options
 
 
 def takes(given: Sequence[Any], out: Any) -> bool:
-    """Beside a tensor or a GPU array, which sets the kind of the result, it is any array-like."""
+    """Tells whether a call should return a Dask array.
+
+    A tensor or a GPU array among the operands sets the kind of the result instead.
+    """
     kind = getattr(sys.modules.get("dask.array"), "Array", None)
     if kind is None:
         return False

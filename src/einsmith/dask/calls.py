@@ -1,4 +1,4 @@
-"""One call that has a Dask array, from the caller's arguments to a lazy result."""
+"""Turns one call that has a Dask array into a lazy result."""
 
 from collections.abc import Sequence
 from math import isnan
@@ -9,8 +9,8 @@ import numpy as np
 from dask.array.core import handle_out
 
 from einsmith.dask import tasks
-from einsmith.dask.graphs import Factor, axes_of, multiply
-from einsmith.dask.grids import Grid, agreed_grid
+from einsmith.dask.graphs import DaskFactor, axes_of, multiply
+from einsmith.dask.grids import ChunkGrid, agreed_grid
 from einsmith.frontends.equation import RESULT, Equation, bind, operand_name
 from einsmith.frontends.subscripts import Labels, Subscripts, parse
 from einsmith.ir import Statement
@@ -51,7 +51,7 @@ def contract(subscripts: str | Subscripts, given: Sequence[Any], options: Option
 
 
 def _adopt(given: Any, name: str) -> Any:
-    """A Dask array or a NumPy one."""
+    """Returns an operand as a Dask array or a NumPy one."""
     if not isinstance(given, da.Array):
         array = arrays.adopt(given, name).array
         return array.view(_public(array.dtype)) if array.dtype == BFLOAT16 else array
@@ -67,7 +67,7 @@ def _adopt(given: Any, name: str) -> Any:
 
 
 def _public(dtype: DType) -> DType:
-    """The type that the caller knows, which differs for bfloat16."""
+    """Returns the type that the caller knows, which differs for bfloat16."""
     try:
         return np.dtype("bfloat16") if dtype == BFLOAT16 else dtype
     except TypeError:
@@ -96,8 +96,8 @@ def _all_chunked(equation: Equation, operands: Sequence[Any]) -> list[da.Array]:
     return [x if isinstance(x, da.Array) else _chunked(x, labels, grid) for labels, x in pairs]
 
 
-def _chunked(array: Any, labels: Labels, grid: Grid) -> da.Array:
-    """Cut as the Dask operands are, so that a worker fetches only the parts that it needs."""
+def _chunked(array: Any, labels: Labels, grid: ChunkGrid) -> da.Array:
+    """Chunks an array as the Dask operands are, so that a worker fetches only what it needs."""
     free = -1 if array.dtype.hasobject or not array.size else "auto"
     chunks = [
         grid[index] if index in grid and extent > 1 and labels.count(index) == 1 else free
@@ -109,7 +109,7 @@ def _chunked(array: Any, labels: Labels, grid: Grid) -> da.Array:
 def _product(
     equation: Equation, operands: Sequence[da.Array], types: Types, options: Options, dtype: DType
 ) -> da.Array:
-    """`alpha` times the contraction, one planned pair at a time."""
+    """Returns `alpha` times the contraction, built one planned pair at a time."""
     declared = [as_dtype(x.dtype) for x in operands]
     read_as = [types.common if at in types.converted else x for at, x in enumerate(declared)]
     asked = options.conjugates or (False,) * len(operands)
@@ -132,7 +132,7 @@ def _product(
         for access in statement.terms[0].factors:
             array = tensors.pop(access.tensor)
             reading = tasks.Reading(as_dtype(array.dtype), access.dtype, access.conjugate)
-            factors.append(Factor(array, axes_of(access), reading))
+            factors.append(DaskFactor(array, axes_of(access), reading))
         return multiply(factors, axes_of(statement.output), alpha, sum_type, result_type)
 
     *earlier, last = program.statements
@@ -153,7 +153,7 @@ def _zeros(equation: Equation, operands: Sequence[da.Array], dtype: DType) -> da
 
 
 def _write(product: da.Array, out: Any, beta: Any) -> Any:
-    """A Dask `out` comes to stand for the new values. A NumPy one is filled now."""
+    """Stores the product. A Dask `out` takes the new values lazily, and a NumPy one now."""
     is_lazy = isinstance(out, da.Array)
     result = da.broadcast_to(product, out.shape)
     if is_lazy:

@@ -1,4 +1,4 @@
-"""How the products that add up to one chunk of a result are shared among tasks.
+"""Shares among tasks the products that add up to one chunk of a result.
 
 A *link* is a task. It copies the total so far, and adds some products to the copy. A *chain* of
 links therefore holds two totals at most, but runs in sequence. Chains run side by side, and a tree
@@ -13,27 +13,27 @@ from einsmith.dask.grids import even_parts
 from einsmith.integers import ceil_div
 
 _ENOUGH_CHAINS = 32
-_SMALL_TASK_BYTES = 4 << 20  # reading less takes no longer than scheduling the task
+_SMALL_TASK_BYTES = 4 << 20  # Reading less takes no longer than scheduling the task.
 _LARGE_TASK_BYTES = 64 << 20
-_CALL_BYTES = 32 << 10  # what a core reads in the time that it takes to start a product
-_ARITHMETIC_PER_READ = 20  # a core multiplies this many elements while it reads one from memory
+_CALL_BYTES = 32 << 10  # A core reads this much in the time that it takes to start a product.
+_ARITHMETIC_PER_READ = 20  # A core multiplies this many elements while it reads one from memory.
 _MOST_ADDED = 32
 
-# In multiples of a total's size:
-_LINK_READS = 4  # repays the link's copy of the total
-_CHAIN_READS = 16  # bounds the operands that pile up in front of a chain
-_LEAST_CHAIN_WORK = 8  # repays adding the chain's total to the others
+# These three are multiples of a total's size.
+_LINK_READS = 4  # This repays the link's copy of the total.
+_CHAIN_READS = 16  # This bounds the operands that pile up in front of a chain.
+_LEAST_CHAIN_WORK = 8  # This repays adding the chain's total to the others.
 
 
 class Sharing(NamedTuple):
-    chains: list[list[int]]  # how many products each link has
+    chains: list[list[int]]  # Each link is given as its number of products.
     added_at_once: int
 
 
 def share_out(
     products: int, results: int, read_bytes: int, total_bytes: int, multiplied_bytes: int
 ) -> Sharing:
-    """Each of `results` chunks has `products`. The sizes are those of one product."""
+    """Chooses the chains for `results` chunks of `products` each. The bytes are one product's."""
     read_bytes += _CALL_BYTES
     link_bytes = min(max(_LINK_READS * total_bytes, _SMALL_TASK_BYTES), _LARGE_TASK_BYTES)
     link = max(1, link_bytes // read_bytes)

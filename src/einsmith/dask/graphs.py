@@ -1,4 +1,4 @@
-"""The tasks of one statement, of one factor or two."""
+"""Builds the task graph of one statement, which has one factor or two."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -15,7 +15,7 @@ from dask.utils import parse_bytes
 
 from einsmith.dask import grids
 from einsmith.dask.chains import Sharing, share_out
-from einsmith.dask.grids import Chunks, Grid, count_blocks, largest_block
+from einsmith.dask.grids import ChunkGrid, Chunks, count_blocks, largest_block
 from einsmith.dask.tasks import Cut, Ending, Product, Reading, add_products, add_totals
 from einsmith.frontends.subscripts import Subscripts
 from einsmith.ir import Access
@@ -27,21 +27,21 @@ MAX_PRODUCTS = 10_000_000
 _MOST_BLOCKS_IN_A_CHUNK = 4
 _SMALL_CHUNK_BYTES = 1 << 20
 
-Axes = tuple[str | None, ...]  # each one's index; an axis of extent 1 has none
-Block = tuple[TaskRef, Cut]
+AxisIndices = tuple[str | None, ...]  # Each axis has an index, unless its extent is 1.
+BlockRef = tuple[TaskRef, Cut]
 
 
-def axes_of(access: Access) -> Axes:
+def axes_of(access: Access) -> AxisIndices:
     return tuple(x.terms[0][0] if x.terms else None for x in access.subscripts)
 
 
-def _named(axes: Axes) -> tuple[str, ...]:
+def _named(axes: AxisIndices) -> tuple[str, ...]:
     return tuple(index for index in axes if index is not None)
 
 
-class Factor(NamedTuple):
+class DaskFactor(NamedTuple):
     array: da.Array
-    axes: Axes
+    axes: AxisIndices
     reading: Reading
 
     @property
@@ -58,7 +58,7 @@ class Factor(NamedTuple):
 
 
 def multiply(
-    factors: Sequence[Factor], output: Axes, alpha: Any, sum_type: DType, dtype: DType
+    factors: Sequence[DaskFactor], output: AxisIndices, alpha: Any, sum_type: DType, dtype: DType
 ) -> da.Array:
     kept = _named(output)
     grid = grids.agreed_grid(axis for factor in factors for axis in factor.chunks)
@@ -82,7 +82,7 @@ def multiply(
     )
     arrays = [factor.array for factor in factors]
     token = tokenize([(x.array.name, x.axes) for x in factors], repr((product, ending, grid)))
-    layer = _Layer(token, product, ending, sharing)
+    layer = _TaskLayer(token, product, ending, sharing)
 
     blocks = [(factor.indices, _blocks_of(factor, grid)) for factor in factors]
     for place in _places(grid, kept):
@@ -101,7 +101,7 @@ def multiply(
     )
 
 
-def _check_size(grid: Grid) -> None:
+def _check_size(grid: ChunkGrid) -> None:
     if (count := count_blocks(grid, grid)) > MAX_PRODUCTS:
         counts = ", ".join(f"{len(chunks):,} along {index!r}" for index, chunks in grid.items())
         raise ValueError(
@@ -110,8 +110,9 @@ def _check_size(grid: Grid) -> None:
         )
 
 
-def _cut_if_wasteful(factor: Factor, grid: Grid) -> Factor:
-    has_diagonal = len(factor.indices) < len(factor.chunks)  # most of its cuts would go unused
+def _cut_if_wasteful(factor: DaskFactor, grid: ChunkGrid) -> DaskFactor:
+    # Most of a diagonal's blocks would go unused.
+    has_diagonal = len(factor.indices) < len(factor.chunks)
     has_many = (
         count_blocks(grid, factor.indices) > _MOST_BLOCKS_IN_A_CHUNK * factor.array.npartitions
     )
@@ -121,13 +122,13 @@ def _cut_if_wasteful(factor: Factor, grid: Grid) -> Factor:
     return factor._replace(array=factor.array.rechunk(chunks, method="tasks"))
 
 
-def _places(grid: Grid, indices: Sequence[str]) -> Iterator[dict[str, int]]:
-    """Each block, as its number along each index."""
+def _places(grid: ChunkGrid, indices: Sequence[str]) -> Iterator[dict[str, int]]:
+    """Yields each block, as its number along each index."""
     for numbers in itertools.product(*(range(len(grid[index])) for index in indices)):
         yield dict(zip(indices, numbers, strict=True))
 
 
-def _blocks_of(factor: Factor, grid: Grid) -> dict[tuple[int, ...], Block]:
+def _blocks_of(factor: DaskFactor, grid: ChunkGrid) -> dict[tuple[int, ...], BlockRef]:
     located = [
         grids.locate(grid[index], chunks) if index else [(chunks.index(1), 0)]
         for index, chunks in zip(factor.axes, factor.array.chunks, strict=True)
@@ -140,13 +141,13 @@ def _blocks_of(factor: Factor, grid: Grid) -> dict[tuple[int, ...], Block]:
     return blocks
 
 
-class _Layer:
+class _TaskLayer:
     def __init__(self, token: str, product: Product, ending: Ending, sharing: Sharing) -> None:
         self.name, self._token = f"einsum-{token}", token
         self.tasks: dict[Any, Task] = {}
         self._product, self._ending, self._sharing = product, ending, sharing
 
-    def add_sum(self, place: Sequence[int], products: Iterator[list[Block]]) -> None:
+    def add_sum(self, place: Sequence[int], products: Iterator[list[BlockRef]]) -> None:
         """Adds the tasks of one chunk of the result."""
         chains, added_at_once = self._sharing
         last = (self.name, *place), self._ending

@@ -1,4 +1,4 @@
-"""Where each index of a product is cut into blocks."""
+"""Decides where each index of a product is cut into blocks."""
 
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sequence
@@ -7,14 +7,14 @@ from math import prod
 
 from einsmith.integers import ceil_div
 
-Chunks = tuple[int, ...]  # along one axis
-Grid = dict[str, Chunks]  # by index
+Chunks = tuple[int, ...]  # These are the extents along one axis.
+ChunkGrid = dict[str, Chunks]  # The keys are indices.
 
 _ENOUGH_RESULTS = 64
 _SMALL_RESULT_BYTES = 4 << 20
 
 
-def agreed_grid(axes: Iterable[tuple[str, Chunks]]) -> Grid:
+def agreed_grid(axes: Iterable[tuple[str, Chunks]]) -> ChunkGrid:
     """Cuts each index wherever any of its axes is cut, so that no block straddles two chunks."""
     edges: dict[str, set[int]] = {}
     for index, chunks in axes:
@@ -34,8 +34,8 @@ def largest_block(grid: Mapping[str, Chunks], indices: Iterable[str]) -> int:
 
 
 def with_bounded_results(
-    grid: Grid, output: Sequence[str], itemsize: int, operand_bytes: int, most_bytes: int
-) -> Grid:
+    grid: ChunkGrid, output: Sequence[str], itemsize: int, operand_bytes: int, most_bytes: int
+) -> ChunkGrid:
     """Cuts the output's indices further, where small chunks would multiply into a large one.
 
     No result need be smaller than `operand_bytes`, the operands' largest chunk. Above that, none
@@ -54,13 +54,13 @@ def with_bounded_results(
 
 
 def even_parts(total: int, most: int) -> list[int]:
-    """As few as can be, of at most `most` each."""
+    """Splits `total` into as few nearly equal parts as can be, of at most `most` each."""
     count = ceil_div(total, most)
     return [total // count + (at < total % count) for at in range(count)]
 
 
 def locate(blocks: Chunks, chunks: Chunks) -> list[tuple[int, slice]]:
-    """For each block, the chunk that holds it, and its place there."""
+    """Returns, for each block, the chunk that holds it and its slice of that chunk."""
     starts = [0, *accumulate(chunks)]
     places = []
     for start, stop in pairwise([0, *accumulate(blocks)]):

@@ -1,1 +1,1 @@
-"""Users' descriptions of a problem, turned into the IR. Errors point at the place."""
+"""Turns a user's description of a problem into the IR. Errors point at the place."""

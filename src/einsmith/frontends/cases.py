@@ -1,4 +1,4 @@
-"""Named problems, from a CSV file (`name`, `subscripts`, `sizes`) or from MIOpen's log."""
+"""Reads named problems from a CSV file (`name`, `subscripts`, `sizes`) or from MIOpen's log."""
 
 import re
 from pathlib import Path
@@ -29,7 +29,7 @@ class Case(NamedTuple):
 
 
 def published(name: str) -> list[Case]:
-    """One of the lists that einsmith ships."""
+    """Returns one of the lists of problems that einsmith ships."""
     return read_cases(Path(__file__).with_name("published") / f"{name}.csv")
 
 
@@ -38,7 +38,7 @@ def read_cases(path: Path) -> list[Case]:
 
 
 def _cases_in(text: str, path: Path) -> list[Case]:
-    """Rows above the header, empty rows, `#` comments and other columns are passed over."""
+    """Parses cases, ignoring rows above the header, empty rows, `#` comments and other columns."""
     lines = text.split("\n")
     if not (found := _find_header(path, lines)):
         if miopen.has_command(text):
@@ -60,7 +60,7 @@ def _cases_in(text: str, path: Path) -> list[Case]:
 
 
 def driver_cases(problem: str) -> list[Case]:
-    """Of MIOpenDriver lines, in the text itself or in the file that it names. There may be none."""
+    """Returns the cases of any MIOpenDriver lines in the text, or in the file that it names."""
     if not is_file(problem):
         return _logged(problem, "")
     text = read_text(Path(problem), miopen.MAX_LOG_CHARACTERS)
@@ -75,7 +75,7 @@ def _logged(text: str, place: str) -> list[Case]:
 
 
 def with_each_pass(cases: list[Case], which: str | None) -> list[Case]:
-    """A case for each pass that an MIOpenDriver line asks for, or for the one given."""
+    """Returns a case for each pass that an MIOpenDriver line asks for, or only for `which`."""
     found = []
     for name, problem in cases:
         if isinstance(problem, Layer):

@@ -1,4 +1,4 @@
-"""A convolution's arguments, checked, and each of its three passes as a program.
+"""Checks a convolution's arguments, and expresses each of its three passes as a program.
 
 The input is x[n,g,c,...], the filter w[g,m,c,...] and the output y[n,g,m,...]: the groups have an
 axis of their own. A transposed convolution is the input-gradient pass of an ordinary one.
@@ -29,7 +29,7 @@ class Pass(StrEnum):
 
     @property
     def tensors(self) -> tuple[str, str, str]:
-        """The two that it reads, and the one that it writes."""
+        """Returns the names of the two tensors that the pass reads, then the one that it writes."""
         x, w, y = "xwy"
         return {"forward": (x, w, y), "input-grad": (y, w, x), "filter-grad": (y, x, w)}[self.value]
 
@@ -83,7 +83,7 @@ class Convolution:
         return tuple((size + sum(pads) - reach) // step + 1 for size, pads, reach, step in axes)
 
     def shape(self, tensor: str) -> Shape:
-        """As the caller has it, with a batch axis."""
+        """Returns a tensor's shape as the caller has it, with a batch axis and no group axis."""
         return {
             "x": (self.batch, self.channels, *self.image),
             "w": (self.filters, self.channels // self.groups, *self.window),
@@ -101,7 +101,7 @@ class Convolution:
     def workload(
         self, which: Pass, dtype: DType, has_bias: bool = False, channels_last: Collection[str] = ()
     ) -> Workload:
-        """`channels_last` names the tensors whose channels are innermost."""
+        """Returns one pass as a program. `channels_last` names the tensors stored that way."""
         rank = len(self.image)
         places, taps = _index_names("opq", rank), _index_names("trs", rank)
         sizes = {"n": self.batch, "g": self.groups}
@@ -144,7 +144,7 @@ class Convolution:
         return Workload(str(program), program, sizes, inputs, shapes, nestings, caption)
 
     def _caption(self, which: Pass, has_bias: bool) -> tuple[str, tuple[Shape, ...]]:
-        """The pass with its settings that are not the defaults, and the shapes of what it reads."""
+        """Returns a title with the settings that are not defaults, and the shapes of the inputs."""
         pads = [before if before == after else (before, after) for before, after in self.padding]
         settings = {
             "stride": (self.stride, 1),
@@ -184,7 +184,7 @@ def whole_number(name: str, given: Any, least: int, limit_bits: int = 40) -> int
 
 
 def _entries(name: str, given: Any, rank: int) -> Sequence[Any]:
-    """One entry serves every axis, as in PyTorch."""
+    """Returns one entry for each axis. A single entry serves them all, as in PyTorch."""
     entries = given if isinstance(given, list | tuple) else [given]
     if len(entries) not in (1, rank):
         raise ValueError(f"{name} has {len(entries)} entries, for {rank} spatial axes")
@@ -216,7 +216,7 @@ def padding_of(given: Any, image: Shape, reach: Shape, stride: Shape) -> Padding
 
 
 def _split_shapes(x: Shape, w: Shape) -> tuple[int, int, Shape]:
-    """The batch, the channels and the image."""
+    """Returns the input's batch size, its number of channels and its spatial shape."""
     if not 3 <= len(w) <= MAX_SPATIAL_RANK + 2:
         raise ValueError(
             f"w has shape {w}; it needs two axes of channels and 1 to {MAX_SPATIAL_RANK} of space"
@@ -264,7 +264,7 @@ def transposed_convolution_of(
     dilation: Any,
     flip: Any,
 ) -> Convolution:
-    """The convolution whose output has the shape `x`."""
+    """Returns the ordinary convolution whose output has the shape `x`."""
     batch, channels, small = _split_shapes(x, w)
     if channels != w[0]:
         raise ValueError(f"x has {channels} channels, but w of shape {w} takes {w[0]}")
@@ -289,7 +289,8 @@ def transposed_convolution_of(
             raise ValueError(
                 f"along spatial axis {axis}, an input of {size} gives an output of {image[-1]}"
             )
-        pads[axis] = (before, after - extra)  # may be negative: the last outputs meet no window
+        # The padding is negative where the last outputs meet no window.
+        pads[axis] = (before, after - extra)
     return Convolution(
         batch,
         w[1] * groups,

@@ -14,7 +14,7 @@ MAX_CHARACTERS = 1 << 20
 MAX_DEPTH = 64
 MAX_VALUES = 200_000
 
-TAG = "!"  # the key under which a mapping keeps its tag, such as Timeloop's "Component"
+TAG = "!"  # A mapping keeps its tag, such as Timeloop's "Component", under this key.
 
 
 class _Loader(yaml.SafeLoader):
@@ -52,7 +52,10 @@ _Loader.add_constructor(_INT, lambda _, node: int(node.value, 16 if "x" in node.
 
 
 def _check_size(text: str) -> None:
-    """An alias counts as all that it stands for, since a few of them can stand for billions."""
+    """Refuses a document that is too deep or too large.
+
+    An alias counts as all that it stands for, since a few of them can stand for billions of values.
+    """
     sizes: dict[str | None, int] = {}
     opened: list[tuple[str | None, int]] = []
     values = 0
@@ -95,7 +98,7 @@ def read_document(path: Path) -> Any:
 
 
 def unknown(kind: str, given: object, known: Iterable[str]) -> str:
-    """Says that a name is not among those known, and which was probably meant."""
+    """Returns a message that a name is not among those known, with the one probably meant."""
     names = {name.lower(): name for name in known}
     nearest = get_close_matches(str(given)[:80].lower(), names, 1)
     listed = ", ".join(names.values())

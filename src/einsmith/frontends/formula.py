@@ -1,4 +1,4 @@
-"""A program in index notation, with its sizes but no arrays yet."""
+"""Holds a program in index notation, with its sizes but no arrays yet."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -51,7 +51,10 @@ class Formula:
 
 
 def spelled_like(given: Mapping[str, T], names: Iterable[str]) -> dict[str, T]:
-    """Python normalises the names of keyword arguments, and so turns a micro sign into a mu."""
+    """Respells the keys of `given` as they are in `names`.
+
+    Python normalises the names of keyword arguments, and so turns a micro sign into a mu.
+    """
     own = {name: name for name in names}
     own = {normalize("NFKC", name): name for name in own} | own
     return {own.get(name, name): value for name, value in given.items()}

@@ -1,4 +1,4 @@
-"""MIOpenDriver's command lines, in which ROCm's users report convolutions and MIOpen logs them.
+"""Parses MIOpenDriver's command lines, in which ROCm's users and logs report convolutions.
 
 The flags, their defaults and the rule for `--pad_mode` are those of MIOpen's convolution driver.
 """
@@ -14,7 +14,7 @@ MAX_LOG_CHARACTERS = 128 << 20
 _DTYPES = {"conv": "float32", "convfp16": "float16", "convbfp16": "bfloat16", "convint8": "int8"}
 _CHANNELS_LAST = {"nchw": False, "ncdhw": False, "nhwc": True, "ndhwc": True}
 
-# Long names, with their letters and defaults.
+# These flags describe the convolution. Each long name has its letter and its default.
 _DESCRIBING = {
     "batchsize": ("n", "100"), "in_channels": ("c", "3"), "out_channels": ("k", "32"),
     "in_d": ("!", "32"), "in_h": ("H", "32"), "in_w": ("W", "32"),
@@ -50,7 +50,7 @@ _START = re.compile(
     rf"|^(?:\S*conv_driver(?:\.exe)?\s+)?[`'\"]?(conv(?:b?fp\d+|int\d+)?)(?=\s+{_FLAG}\w*[\s=]+\w)"
 )
 _COMMENT = re.compile(r"(?<!\S)#")
-# A colour, the shell's next word, or a table's next cell.
+# A command ends at a colour code, a shell operator, or a table's next cell.
 _END = re.compile(r"""\x1b|\s\d>|[|&<>]|["'`][,;\t]|[,;](?!\s*[-\d])""")
 _DASHES = str.maketrans(dict.fromkeys("\N{MINUS SIGN}\N{EN DASH}\N{NON-BREAKING HYPHEN}", "-"))
 
@@ -60,14 +60,14 @@ class Command:
     text: str = field(compare=False)
     dtype: str
     is_transposed: bool
-    sizes: tuple[tuple[str, int], ...]  # as the presets name them
+    sizes: tuple[tuple[str, int], ...]  # They have the presets' names.
     passes: tuple[Pass, ...]
-    channels_last: tuple[bool, ...]  # of the input, the filter and the output
+    channels_last: tuple[bool, ...]  # It has a flag each for the input, the filter and the output.
     has_bias: bool
 
 
 def commands_in(text: str) -> Iterator[tuple[int, str]]:
-    """Each convolution's line number, and its words from the data type on."""
+    """Yields each convolution's line number, and its words from the data type on."""
     for number, line in _joined_lines(text):
         if "conv" not in line:
             continue
@@ -85,7 +85,7 @@ def names_the_driver(text: str) -> bool:
 
 
 def _joined_lines(text: str) -> Iterator[tuple[int, str]]:
-    """A command goes on after a backslash, and where a terminal or a mail has wrapped it."""
+    """Yields numbered lines, joined after a backslash and where a terminal has wrapped them."""
     first, is_open = 1, False
     parts: list[str] = []
     for number, whole in enumerate(text.split("\n"), 1):
@@ -100,7 +100,7 @@ def _joined_lines(text: str) -> Iterator[tuple[int, str]]:
 
 
 def parse_command(text: str) -> Command:
-    """Takes what `commands_in` gives."""
+    """Parses the words of one command, as `commands_in` yields them."""
     kind, *words = filter(None, (word.strip("\"'`\\,;") for word in text.split()))
     if kind not in _DTYPES:
         raise ValueError(f"MIOpenDriver {kind:.80} is not one of: {', '.join(_DTYPES)}")
@@ -120,7 +120,7 @@ def parse_command(text: str) -> Command:
 
 
 def _flags(words: Sequence[str]) -> dict[str, str]:
-    """Of a flag that is repeated, the last counts."""
+    """Returns every flag's value, or its default. If a flag is repeated, the last counts."""
     flags = {name: usual for name, (_, usual) in (_DESCRIBING | _FIXED).items()}
     remaining = iter(words)
     for word in remaining:

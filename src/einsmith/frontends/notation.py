@@ -12,42 +12,42 @@ from einsmith.ir import Affine
 
 MAX_CHARACTERS = 200_000
 MAX_NESTING = 24
-MAX_OPERATORS = 200  # in one statement
+MAX_OPERATORS = 200  # This limit is for one statement.
 
 _NAME = r"[^\W\d]\w*"
 _NUMBER = r"(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?j?(?!\w)"
-_SHOWN_AROUND = 60  # characters of a long line, on each side of the caret
+_SHOWN_AROUND = 60  # An error shows this many characters on each side of the caret.
 
 
 class Element(NamedTuple):
-    """`x[2*p+r-1, c]`."""
+    """An indexed tensor, such as `x[2*p+r-1, c]`."""
 
     at: int
     tensor: str
     subscripts: tuple[Affine, ...]
-    places: dict[str, int]  # where each index first appears
+    places: dict[str, int]  # These are the offsets at which each index first appears.
 
 
-class Number(NamedTuple):
+class NumberLiteral(NamedTuple):
     at: int
     value: complex
 
 
-class Call(NamedTuple):
-    """An operator, a function or `sum`."""
+class FunctionCall(NamedTuple):
+    """An application of an operator, a function or `sum`."""
 
     at: int
     function: str
-    arguments: tuple["Node", ...]
+    arguments: tuple["NotationNode", ...]
 
 
-Node: TypeAlias = Element | Number | Call
+NotationNode: TypeAlias = Element | NumberLiteral | FunctionCall
 
 
 class Assignment(NamedTuple):
     target: Element
     accumulates: bool
-    value: Node
+    value: NotationNode
 
 
 @dataclass(frozen=True)
@@ -59,18 +59,18 @@ class Notation:
         raise error_at(self.text, at, message)
 
 
-def nodes_in(node: Node) -> Iterator[Node]:
+def nodes_in(node: NotationNode) -> Iterator[NotationNode]:
     yield node
-    for argument in node.arguments if isinstance(node, Call) else ():
+    for argument in node.arguments if isinstance(node, FunctionCall) else ():
         yield from nodes_in(argument)
 
 
-def elements_in(node: Node) -> list[Element]:
+def elements_in(node: NotationNode) -> list[Element]:
     return [x for x in nodes_in(node) if isinstance(x, Element)]
 
 
-def indices_in(node: Node) -> dict[str, int]:
-    """In order, each with the place where it first appears."""
+def indices_in(node: NotationNode) -> dict[str, int]:
+    """Returns the indices in order, each with the offset at which it first appears."""
     places: dict[str, int] = {}
     for element in elements_in(node):
         for index in (index for subscript in element.subscripts for index, _ in subscript.terms):
@@ -78,8 +78,8 @@ def indices_in(node: Node) -> dict[str, int]:
     return places
 
 
-def is_sum(node: Node) -> bool:
-    return isinstance(node, Call) and node.function == "sum"
+def is_sum(node: NotationNode) -> bool:
+    return isinstance(node, FunctionCall) and node.function == "sum"
 
 
 def error_at(text: str, at: int, message: str) -> ValueError:
@@ -92,7 +92,7 @@ def error_at(text: str, at: int, message: str) -> ValueError:
 
 
 def is_notation(text: Any) -> bool:
-    """Einsum subscripts have neither brackets nor equals signs."""
+    """Tells notation from einsum subscripts, which have neither brackets nor equals signs."""
     return isinstance(text, str) and ("[" in text or "=" in text)
 
 
@@ -119,7 +119,7 @@ def parse_notation(text: str) -> Notation:
 
 
 def _statements(text: str, code: str) -> list[tuple[int, int]]:
-    """Where each starts and ends. A line goes on while a bracket is open."""
+    """Returns where each statement starts and ends. A line goes on while a bracket is open."""
     spans, start, operators = [], 0, 0
     opened: list[int] = []
     for match in re.finditer(r"[][()\n*/+-]", code + "\n"):
@@ -147,9 +147,11 @@ def _statements(text: str, code: str) -> list[tuple[int, int]]:
 
 
 def _moved(node: Any, by: int) -> Any:
-    """From places in a statement to places in the text."""
-    if isinstance(node, Call):
-        return Call(node.at + by, node.function, tuple(_moved(x, by) for x in node.arguments))
+    """Returns the node with its offsets counted from the start of the text, not the statement."""
+    if isinstance(node, FunctionCall):
+        return FunctionCall(
+            node.at + by, node.function, tuple(_moved(x, by) for x in node.arguments)
+        )
     if isinstance(node, Element):
         node = node._replace(places={index: at + by for index, at in node.places.items()})
     return node._replace(at=node.at + by)
@@ -181,20 +183,22 @@ def _element(text: str, at: int, tokens: Any) -> list[Element]:
     return [Element(at, tokens[0], tuple(subscripts), places)]
 
 
-def _chain(tokens: Any) -> list[Node]:
+def _chain(tokens: Any) -> list[NotationNode]:
     node = tokens[0]
     for (at, operator), operand in zip(tokens[1::2], tokens[2::2], strict=True):
-        node = Call(at, operator, (node, operand))
+        node = FunctionCall(at, operator, (node, operand))
     return [node]
 
 
-def _signed(text: str, at: int, tokens: Any) -> list[Node]:
+def _signed(text: str, at: int, tokens: Any) -> list[NotationNode]:
     signs, node = tokens
-    return [Call(at, "*", (Number(at, -1.0), node)) if signs.count("-") % 2 else node]
+    return [
+        FunctionCall(at, "*", (NumberLiteral(at, -1.0), node)) if signs.count("-") % 2 else node
+    ]
 
 
-def _number(text: str, at: int, tokens: Any) -> list[Number]:
-    return [Number(at, complex(tokens[0]) if tokens[0].endswith("j") else float(tokens[0]))]
+def _number(text: str, at: int, tokens: Any) -> list[NumberLiteral]:
+    return [NumberLiteral(at, complex(tokens[0]) if tokens[0].endswith("j") else float(tokens[0]))]
 
 
 @cache
@@ -218,7 +222,7 @@ def _grammar() -> pp.ParserElement:
     expression = pp.Forward()
     arguments = expression + pp.ZeroOrMore(mark(",") - expression) + mark(")", "an operator or ')'")
     call = (name + mark("(") - arguments).set_parse_action(
-        lambda text, at, tokens: [Call(at, tokens[0], tuple(tokens[1:]))]
+        lambda text, at, tokens: [FunctionCall(at, tokens[0], tuple(tokens[1:]))]
     )
     group = mark("(") - expression + mark(")", "an operator or ')'")
     number = pp.Regex(_NUMBER).set_parse_action(_number)

@@ -1,4 +1,4 @@
-"""Any problem that a command takes: subscripts, index notation, a preset or a line of MIOpen."""
+"""Reads any problem that a command takes: subscripts, notation, a preset or MIOpen's line."""
 
 import re
 from collections.abc import Mapping
@@ -23,10 +23,10 @@ from einsmith.frontends.workload import Workload
 from einsmith.ir.dtypes import DType
 
 PRESETS = ("gemm", "conv", "transposed-conv")
-LAYOUTS = ("channels-first", "channels-last")  # of a convolution
-_MAJORS = ("row-major", "column-major")  # of any other problem
+LAYOUTS = ("channels-first", "channels-last")  # These are a convolution's.
+_MAJORS = ("row-major", "column-major")  # These are any other problem's layouts.
 
-# Each axis of the input, with its names in the output and in the window.
+# Each axis of the input has one name in the output, and one in the window.
 _AXES = {"d": ("o", "t"), "h": ("p", "r"), "w": ("q", "s")}
 _SETTINGS = {"stride": 1, "pad": 0, "dilation": 1, "output_pad": 0}
 _FACTORFLOW_NAMES = {
@@ -51,8 +51,9 @@ class Layer:
     convolution: Convolution
     asked: Pass = Pass.FORWARD
     channels_last: bool = False
-    other_layout: str = ""  # the tensors of `convolution` for which `channels_last` is reversed
-    command: miopen.Command | None = None  # that it was read from
+    # It names the tensors of `convolution` for which `channels_last` is reversed.
+    other_layout: str = ""
+    command: miopen.Command | None = None  # The layer was read from this, if from any.
 
     @property
     def has_bias(self) -> bool:
@@ -63,21 +64,21 @@ class Layer:
 
     @property
     def which(self) -> Pass:
-        """The pass of `convolution` that this is."""
+        """Returns the pass of `convolution` that computes this layer."""
         if self.text == "conv" or self.asked is Pass.FILTER_GRAD:
             return self.asked
         return Pass.INPUT_GRAD if self.asked is Pass.FORWARD else Pass.FORWARD
 
     @property
     def index_names(self) -> dict[str, str]:
-        """For indices of the workload, the names that their sizes have in the preset."""
+        """Maps the workload's indices to the names that their sizes have in the preset."""
         axes = _axes_in(_in_lower_case(self.sizes))
         own = [name for axis in list(_AXES)[3 - len(axes) :] for name in _AXES[axis]]
         names = dict(zip(own, (name for axis in axes for name in _AXES[axis]), strict=True))
         return names if self.text == "conv" else names | {"m": "c", "c": "m"}
 
     def each_pass(self, which: str | None) -> list["Layer"]:
-        """An MIOpenDriver line may ask for several, unless one is given."""
+        """Returns a layer for each pass that an MIOpenDriver line asks for, or only for `which`."""
         if not self.command:
             return [self]
         passes = self.command.passes if which is None else [pass_named(which)]
@@ -94,7 +95,10 @@ AnyProblem: TypeAlias = Problem | Formula | Layer
 def read_problem(
     text: str, sizes: Mapping[str, int], which: str | None = None, layout: str | None = None
 ) -> AnyProblem:
-    """With no pass or layout given, a problem has its own: an MIOpenDriver line's, or the first."""
+    """Parses a problem of any kind.
+
+    The pass and the layout default to an MIOpenDriver line's own, or else to the first of each.
+    """
     preset = text.strip().lower().replace("_", "-")
     if miopen.has_command(text):
         return in_variant(_only_layer(text, sizes), which, layout)
@@ -111,7 +115,7 @@ def read_problem(
 
 
 def is_file(problem: str) -> bool:
-    """Subscripts have no slash, and no dot but in an ellipsis."""
+    """Tells whether the text is a path. Subscripts have no slash, and no dot but in an ellipsis."""
     is_like_path = "[" not in problem and bool(re.search(r"/|\w\.\w", problem))
     return isfile(problem) or (is_like_path and not is_driver_line(problem))
 
@@ -123,7 +127,7 @@ def is_driver_line(problem: str) -> bool:
 def problem_in(
     text: str, sizes: Mapping[str, int], which: str | None = None, layout: str | None = None
 ) -> AnyProblem:
-    """The text itself, or the file that it names."""
+    """Parses the problem in the text, or in the file that the text names."""
     if not is_file(text) or text.lower() in PRESETS:
         return read_problem(text, sizes, which, layout)
     program = read_text(Path(text), miopen.MAX_LOG_CHARACTERS)
@@ -140,7 +144,7 @@ def problem_in(
 
 
 def logged_layers(text: str) -> list[tuple[int, Layer]]:
-    """The distinct convolutions of some MIOpenDriver lines, each with its first line's number."""
+    """Returns the distinct convolutions of MIOpenDriver lines, each after its first line number."""
     first_lines: dict[str, int] = {}
     for number, words in miopen.commands_in(text):
         first_lines.setdefault(words, number)
@@ -180,7 +184,7 @@ def command_of(problem: AnyProblem) -> miopen.Command | None:
 
 
 def in_variant(problem: AnyProblem, which: str | None, layout: str | None) -> AnyProblem:
-    """What is None stays as it is."""
+    """Returns the problem with another pass or layout. None leaves either as it is."""
     if which is not None and isinstance(problem, Layer):
         problem = replace(problem, asked=pass_named(which))
     elif which is not None and pass_named(which) is not Pass.FORWARD:
@@ -232,7 +236,10 @@ def _gemm(sizes: Mapping[str, int], which: Pass) -> Problem:
 
 
 def _convolution(preset: str, sizes: Mapping[str, int]) -> Convolution:
-    """For `transposed-conv`, either set of names for the image's size means its input's."""
+    """Builds a preset's convolution.
+
+    For `transposed-conv`, both sets of names for the image's size mean its input's.
+    """
     sizes = _in_lower_case(sizes)
     settings = [x for x in _SETTINGS if preset != "conv" or x != "output_pad"]
     per_axis = [f"{name}_{axis}" for name in settings for axis in _AXES]

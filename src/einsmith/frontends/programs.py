@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 from einsmith.frontends.notation import (
     Assignment,
-    Call,
     Element,
-    Node,
+    FunctionCall,
     Notation,
-    Number,
+    NotationNode,
+    NumberLiteral,
     elements_in,
     indices_in,
     is_sum,
@@ -29,7 +29,7 @@ _FUNCTIONS = ", ".join(["sum", *(name for name in ARITY if name not in OPERATORS
 
 @dataclass(frozen=True)
 class CheckedProgram:
-    """Index notation that means something, whatever the sizes."""
+    """Index notation that has passed every check that needs no sizes."""
 
     notation: Notation
     inputs: tuple[str, ...]
@@ -38,7 +38,10 @@ class CheckedProgram:
     types: Mapping[str, DType]
 
     def bind(self, sizes: Sizes, shapes: Mapping[str, Shape]) -> Workload:
-        """An input with no shape is taken to end at its largest subscript."""
+        """Binds sizes and shapes.
+
+        An input with no shape is taken to end at its largest subscript.
+        """
         fail, known = self.notation.fail, dict(shapes)
         given, by_tensor = set(self.inputs), defaultdict(list)
         for element in self.elements:
@@ -59,9 +62,12 @@ class CheckedProgram:
         return Workload(self.notation.text, program, sizes, self.inputs, inputs)
 
     def sizes_from(self, shapes: Mapping[str, Shape], usual: Sizes) -> dict[str, int]:
-        """An index has the extent of the first axis that it subscripts plainly, and by preference
-        of one that no access shifts. Else, if it is on the left, it may slide a window. Any other
-        keeps its usual size."""
+        """Infers the indices' sizes from the inputs' shapes.
+
+        An index has the extent of the first axis that it subscripts plainly, and by preference of
+        one that no access shifts. Else, if it is on the left, it may slide a window. Any other
+        keeps its usual size.
+        """
         known, found = dict(shapes), _plain_extents(self.elements, shapes)
         shifted = _shifted_axes(self.elements)
         for element in reversed(self.elements):
@@ -90,7 +96,7 @@ def _plain_extents(elements: Sequence[Element], shapes: Mapping[str, Shape]) -> 
 def _window_count(
     index: str, reads: Sequence[Element], shapes: Mapping[str, Shape], sizes: Sizes
 ) -> int:
-    """As many steps as fit, with the padding that the subscript starts in at both ends."""
+    """Returns how many windows fit, if the padding at the start is repeated at the end."""
     for subscript, extent in _axes(reads, shapes):
         if (step := dict(subscript.terms).get(index, 0)) > 0:
             low, high = subscript.range({**sizes, index: 1})
@@ -172,13 +178,17 @@ def _check_assignment(notation: Notation, assignment: Assignment, dtype: DType) 
     for node in (target, *nodes_in(value)):
         if isinstance(node, Element) and len(node.subscripts) > MAX_RANK:
             fail(node.at, f"a tensor may have {MAX_RANK} subscripts at most")
-        elif isinstance(node, Number) and isinstance(node.value, complex) and dtype.kind != "c":
+        elif (
+            isinstance(node, NumberLiteral)
+            and isinstance(node.value, complex)
+            and dtype.kind != "c"
+        ):
             fail(node.at, f"this number is imaginary, but the dtype is {name_of(dtype)}")
-        elif isinstance(node, Call):
+        elif isinstance(node, FunctionCall):
             _check_call(notation, node, dtype)
 
-    def check_indices(node: Node) -> None:
-        if isinstance(node, Call) and not is_sum(node):
+    def check_indices(node: NotationNode) -> None:
+        if isinstance(node, FunctionCall) and not is_sum(node):
             for argument in node.arguments:
                 check_indices(argument)
         for index, at in indices_in(node).items() if isinstance(node, Element) else ():
@@ -188,7 +198,7 @@ def _check_assignment(notation: Notation, assignment: Assignment, dtype: DType) 
     check_indices(value)
 
 
-def _check_call(notation: Notation, call: Call, dtype: DType) -> None:
+def _check_call(notation: Notation, call: FunctionCall, dtype: DType) -> None:
     arity = 1 if is_sum(call) else ARITY.get(call.function)
     if arity is None:
         notation.fail(call.at, f"there is no function {call.function!r}; there are: {_FUNCTIONS}")

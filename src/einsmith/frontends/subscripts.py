@@ -1,4 +1,4 @@
-"""Einsum subscripts, as a string or as lists of integers, before any shape is known."""
+"""Parses einsum subscripts, as a string or as lists of integers, before any shape is known."""
 
 import operator
 import re
@@ -20,7 +20,7 @@ Labels = tuple[str, ...]
 
 @dataclass(frozen=True, slots=True)
 class Subscripts:
-    """Each operand's labels and the output's. A label may be `ELLIPSIS`."""
+    """The labels of each operand and of the output. A label may be `ELLIPSIS`."""
 
     inputs: tuple[Labels, ...]
     output: Labels
@@ -30,7 +30,7 @@ class Subscripts:
 
 
 def spell(labels: Labels) -> str:
-    """Labels as their user wrote them."""
+    """Returns the labels as their user wrote them."""
     if all((len(label) == 1 and not label.isdigit()) or label == ELLIPSIS for label in labels):
         return "".join(labels)
     return f"[{', '.join(labels)}]"
@@ -75,14 +75,14 @@ def parse(text: str) -> Subscripts:
             _point_at(text, match.start(), f"unexpected {token!r}: {reason}")
         groups[-1].append(token)
         if len(groups[-1]) > MAX_RANK + 1:
-            break  # `_complete` refuses it
+            break  # `_complete` refuses it.
     output = tuple(groups.pop()) if has_output else None
     inputs = tuple(map(tuple, groups))
     return _complete(inputs, output, sort_key=str)
 
 
 def from_sublists(inputs: Sequence[Any], output: Any | None) -> Subscripts:
-    """The interleaved form, `einsum(a, [0, 1], b, [1, 2], [0, 2])`, with any number of labels."""
+    """Parses the interleaved form, `einsum(a, [0, 1], b, [1, 2], [0, 2])`."""
     _check_operand_count(len(inputs))
     return _complete(
         tuple(_labels_of(sublist, f"operand {at}") for at, sublist in enumerate(inputs)),

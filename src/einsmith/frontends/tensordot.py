@@ -1,4 +1,4 @@
-"""`tensordot`'s axes, as subscripts."""
+"""Turns `tensordot`'s axes into subscripts."""
 
 import operator
 from functools import lru_cache
@@ -43,7 +43,7 @@ def _pair_axes(
     a_labels = list(range(len(a_shape)))
     b_labels = [len(a_shape) + axis for axis in range(len(b_shape))]
     for a_axis, b_axis in zip(a_axes, b_axes, strict=True):
-        if a_shape[a_axis] != b_shape[b_axis]:  # unlike einsum, tensordot does not broadcast
+        if a_shape[a_axis] != b_shape[b_axis]:  # Unlike einsum, tensordot does not broadcast.
             raise ValueError(
                 f"axis {a_axis} of operand 0 has extent {a_shape[a_axis]}, "
                 f"but axis {b_axis} of operand 1 has {b_shape[b_axis]}"

@@ -13,10 +13,10 @@ import numpy as np
 
 from einsmith.frontends.notation import (
     Assignment,
-    Call,
     Element,
-    Node,
-    Number,
+    FunctionCall,
+    NotationNode,
+    NumberLiteral,
     elements_in,
     indices_in,
     is_sum,
@@ -38,14 +38,18 @@ def translate(
     sizes: Sizes,
     shapes: Mapping[str, Shape],
 ) -> tuple[Statement, ...]:
-    translator = _Translator(types, sizes, shapes)
+    translator = _StatementBuilder(types, sizes, shapes)
     for target, accumulates, value in assignments:
         translator.add(translator.access(target), value, accumulates)
     return tuple(translator.statements)
 
 
-class _Translator:
-    """A statement keeps its last sum. Other sums, and factors that are not plain, go before it."""
+class _StatementBuilder:
+    """Collects statements.
+
+    Each keeps its last sum; other sums, and factors that are not plain tensors, become temporaries
+    before it.
+    """
 
     def __init__(
         self, types: Mapping[str, DType], sizes: Sizes, shapes: Mapping[str, Shape]
@@ -61,18 +65,18 @@ class _Translator:
         dtype = self._types[element.tensor]
         return Access(element.tensor, element.subscripts, dtype, bounded=bounded)
 
-    def add(self, output: Access, value: Node, accumulates: bool = False) -> None:
+    def add(self, output: Access, value: NotationNode, accumulates: bool = False) -> None:
         kept = set(output.indices)
         value = _without_empty_sums(value, kept)
         last_sum = next((x for x in reversed(list(nodes_in(value))) if is_sum(x)), None)
-        if isinstance(last_sum, Call) and _works_on(last_sum.arguments[0], output.tensor):
+        if isinstance(last_sum, FunctionCall) and _works_on(last_sum.arguments[0], output.tensor):
             last_sum = None  # Fused with the write, it would read what it had already changed.
         terms: list[Term] = []
 
-        def translated(node: Node) -> Expression:
+        def translated(node: NotationNode) -> Expression:
             if isinstance(node, Element):
                 return self.access(node)
-            if isinstance(node, Number):
+            if isinstance(node, NumberLiteral):
                 return Constant(node.value)
             if node is last_sum:
                 term, steps = self._divided_term(node.arguments[0], kept)
@@ -88,25 +92,27 @@ class _Translator:
         epilogue = translated(value)
         self.statements.append(Statement(output, tuple(terms), epilogue, accumulates=accumulates))
 
-    def _temporary(self, node: Node, indices: Sequence[str]) -> Access:
+    def _temporary(self, node: NotationNode, indices: Sequence[str]) -> Access:
         subscripts = tuple(map(Affine.of, indices))
         temporary = Access(f"t'{next(self._numbers)}", subscripts, self._sum_type)
         self.add(temporary, node)
         return temporary
 
-    def _divided_term(self, node: Node, kept: set[str]) -> tuple[Term, list[tuple[str, Node]]]:
+    def _divided_term(
+        self, node: NotationNode, kept: set[str]
+    ) -> tuple[Term, list[tuple[str, NotationNode]]]:
         """Returns the term, and the operations that then make the formula's sum of its total.
 
         A divisor that is the same for every product is taken out, so that the rest can run as a
         matrix product. A power of two stays inside, to keep the total in range without rounding.
         """
-        dividend, divisors = node, list[Node]()
-        while isinstance(dividend, Call) and _is_divided_alike(dividend, kept):
+        dividend, divisors = node, list[NotationNode]()
+        while isinstance(dividend, FunctionCall) and _is_divided_alike(dividend, kept):
             dividend, divisor = dividend.arguments
             divisors.insert(0, divisor)
         if not divisors:
             return self._term(node), []
-        numbers = [x.value for x in divisors if isinstance(x, Number)]
+        numbers = [x.value for x in divisors if isinstance(x, NumberLiteral)]
         if len(numbers) == len(divisors):
             bits = min(_bits_to_reach(prod(map(abs, numbers))), _MOST_BITS)
         elif len(list(filter(elements_in, _factors(dividend)))) == 1:
@@ -119,16 +125,16 @@ class _Translator:
         if not all(0 < abs(x) < inf for x in numbers) or bits > _MOST_BITS:
             return self._term(node), []
         term, inside = self._term(dividend), 2.0**-bits
-        steps = [*(("/", x) for x in divisors), ("*", Number(node.at, 1 / inside))]
+        steps = [*(("/", x) for x in divisors), ("*", NumberLiteral(node.at, 1 / inside))]
         if len(numbers) == len(divisors) == 1:
-            steps = [("/", Number(node.at, numbers[0] * inside))]
-        steps = [x for x in steps if x[1] != Number(node.at, 1)]
+            steps = [("/", NumberLiteral(node.at, numbers[0] * inside))]
+        steps = [x for x in steps if x[1] != NumberLiteral(node.at, 1)]
         return Term(term.factors, term.scale * inside), steps
 
     def _with_divisor_shared(
-        self, dividend: Node, divisor: Node
-    ) -> tuple[Term, list[tuple[str, Node]]] | None:
-        """A large divisor goes into a factor that has its indices, and a small one stays outside.
+        self, dividend: NotationNode, divisor: NotationNode
+    ) -> tuple[Term, list[tuple[str, NotationNode]]] | None:
+        """Puts a large divisor into a factor that has its indices, and leaves a small one outside.
 
         Then neither can take the sum out of range. Returns None if there is no such factor.
         """
@@ -138,11 +144,11 @@ class _Translator:
         if not any(map(elements_in, covering)) or self._sum_type.kind == "c" or types == {_HALF}:
             return None
 
-        def call(function: str, *arguments: Node | float) -> Call:
-            return Call(
+        def call(function: str, *arguments: NotationNode | float) -> FunctionCall:
+            return FunctionCall(
                 at,
                 function,
-                tuple(Number(at, x) if isinstance(x, int | float) else x for x in arguments),
+                tuple(NumberLiteral(at, x) if isinstance(x, int | float) else x for x in arguments),
             )
 
         chosen = min(
@@ -153,15 +159,15 @@ class _Translator:
         small = call("max", call("min", divisor, 1.0), -1.0)
         return self._term(reduce(partial(call, "*"), factors)), [("/", small)]
 
-    def _term(self, node: Node) -> Term:
+    def _term(self, node: NotationNode) -> Term:
         factors = list(_factors(node))
-        scale = prod([x.value for x in factors if isinstance(x, Number)])
+        scale = prod([x.value for x in factors if isinstance(x, NumberLiteral)])
         if not 0 < abs(scale) < inf:  # It cannot leave the sum, since 0 * inf is NaN.
             factors, scale = [node], 1
         accesses = [
             self.access(x) if isinstance(x, Element) else self._temporary(x, list(indices_in(x)))
             for x in factors
-            if not isinstance(x, Number)
+            if not isinstance(x, NumberLiteral)
         ]
         return Term(tuple(accesses), scale)
 
@@ -172,27 +178,27 @@ def _bits_to_reach(number: float) -> int:
     return max(0, exponent - (fraction == 0.5))
 
 
-def _factors(node: Node) -> Iterator[Node]:
-    if isinstance(node, Call) and node.function == "*":
+def _factors(node: NotationNode) -> Iterator[NotationNode]:
+    if isinstance(node, FunctionCall) and node.function == "*":
         for argument in node.arguments:
             yield from _factors(argument)
     else:
         yield node
 
 
-def _works_on(node: Node, tensor: str) -> bool:
-    """Whether a product reads the tensor in a factor that must itself be worked out."""
-    factors = [x for x in _factors(node) if isinstance(x, Call)]
+def _works_on(node: NotationNode, tensor: str) -> bool:
+    """Tells whether a product reads the tensor in a factor that must itself be computed."""
+    factors = [x for x in _factors(node) if isinstance(x, FunctionCall)]
     return any(x.tensor == tensor for factor in factors for x in elements_in(factor))
 
 
-def _is_divided_alike(call: Call, kept: set[str]) -> bool:
+def _is_divided_alike(call: FunctionCall, kept: set[str]) -> bool:
     return call.function == "/" and indices_in(call.arguments[1]).keys() <= kept
 
 
-def _without_empty_sums(node: Node, kept: set[str]) -> Node:
-    """A sum over no index is its argument."""
-    if not isinstance(node, Call):
+def _without_empty_sums(node: NotationNode, kept: set[str]) -> NotationNode:
+    """Replaces each sum over no index with its argument."""
+    if not isinstance(node, FunctionCall):
         return node
     if not is_sum(node):
         return node._replace(arguments=tuple(_without_empty_sums(x, kept) for x in node.arguments))

@@ -1,1 +1,1 @@
-"""Tunables for MISA, AMD's generator of implicit-GEMM convolutions in assembly."""
+"""Lists and ranks tunables for MISA, AMD's generator of implicit-GEMM convolutions."""

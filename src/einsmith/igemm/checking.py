@@ -9,7 +9,7 @@ from typing import Any
 
 from einsmith.files import read_text
 from einsmith.frontends.documents import unknown
-from einsmith.igemm.config import MAX_CHARACTERS, Entry, Finding, Section, parse_sections
+from einsmith.igemm.config import MAX_CHARACTERS, ConfigSection, Entry, Finding, parse_sections
 from einsmith.igemm.mappings import PRECISIONS, has_known_mapping
 from einsmith.igemm.resources import certain_excesses, likely_excesses
 from einsmith.igemm.tunables import ELEMENT_BITS, Fault, Tunable, malformations
@@ -32,11 +32,12 @@ _OTHER_KINDS = ("gemm_m_per_thread", "lanegroup_tile_m", "wmma_tile_m")
 
 @dataclass
 class Config:
-    """An error makes a tunable malformed. With a warning it is well formed, or was not checked."""
+    """A checked file. An error makes a tunable malformed, and a warning does not."""
 
     device: Device
-    sections: int = 0  # of tunables
-    tunables: dict[int, Tunable] = field(default_factory=dict)  # the well formed, by first line
+    sections: int = 0  # This counts the sections that hold tunables.
+    # The well-formed ones are kept, by their first line.
+    tunables: dict[int, Tunable] = field(default_factory=dict)
     errors: list[Finding] = field(default_factory=list)
     warnings: list[Finding] = field(default_factory=list)
 
@@ -50,7 +51,7 @@ def device_for(architecture: str | None) -> Device:
 
 
 def read_config(path: Path, architecture: str | None = None) -> Config:
-    """The limits are those of `architecture`, or else of the chip that the file names."""
+    """Checks a file against the limits of `architecture`, or else of the chip that it names."""
     sections, faults = parse_sections(read_text(path, MAX_CHARACTERS))
     if not any("gemm" in x.name.lower() for x in sections) or faults[MAX_FAULTS_OF_SYNTAX:]:
         cause = (
@@ -83,7 +84,7 @@ def read_config(path: Path, architecture: str | None = None) -> Config:
     return config
 
 
-def _add(section: Section, config: Config) -> None:
+def _add(section: ConfigSection, config: Config) -> None:
     def placed(fault: Fault) -> Finding:
         return Finding(section.entries.get(fault.key, section).line, fault.text)
 
@@ -110,13 +111,13 @@ def _add(section: Section, config: Config) -> None:
         config.warnings += map(placed, _doubts(tunable, config.device))
 
 
-def _missing_keys(section: Section) -> Iterator[Fault]:
+def _missing_keys(section: ConfigSection) -> Iterator[Fault]:
     if missing := [x for x in Tunable._fields if x not in section.entries and x not in _DEFAULTS]:
         yield Fault("", f"this tunable lacks {', '.join(missing)}")
 
 
-def _misspelled(key: str, section: Section) -> str | None:
-    """MISA has many optional keys, and ignores those that it does not know."""
+def _misspelled(key: str, section: ConfigSection) -> str | None:
+    """Returns the missing key that an unknown one resembles. MISA ignores unknown keys."""
     return next((x for x in _fields_like(key[:80]) if x not in section.entries), None)
 
 
@@ -126,7 +127,7 @@ def _fields_like(key: str) -> list[str]:
 
 
 def _value(key: str, entry: Entry) -> Any:
-    """The error says what was wanted."""
+    """Parses an entry's value, or raises an error that says what was wanted."""
     if key in _WORDS:
         if entry.word not in _WORDS[key]:
             raise ValueError(f"one of {', '.join(_WORDS[key])}")
@@ -144,7 +145,7 @@ def _value(key: str, entry: Entry) -> Any:
     return entry.number
 
 
-def _misfits(tunable: Tunable, section: Section, config: Config) -> Iterator[Fault]:
+def _misfits(tunable: Tunable, section: ConfigSection, config: Config) -> Iterator[Fault]:
     if tunable.direction != _DIRECTIONS[section.name]:
         yield Fault("direction", f"direction is {tunable.direction} under [{section.name}]")
         return

@@ -1,4 +1,4 @@
-"""MISA's `.config` files. They resemble INI files, but section names repeat."""
+"""Reads and writes MISA's `.config` files, which are like INI files whose sections repeat."""
 
 import re
 from collections.abc import Iterable
@@ -18,7 +18,7 @@ class Entry(NamedTuple):
 
     @property
     def word(self) -> str:
-        """Quotes are optional."""
+        """Returns the text without its optional quotes."""
         quoted = re.fullmatch(r"""(['"])(.*)\1""", self.text)
         return quoted[2] if quoted else self.text
 
@@ -28,7 +28,7 @@ class Entry(NamedTuple):
 
     @property
     def numbers(self) -> range | list[int | None] | None:
-        """Of a list, or of a range as in Python."""
+        """Returns the numbers of a list, or of a range as in Python."""
         items = list(map(_number, self.text[1:-1].strip().removesuffix(",").split(",")))
         brackets = self.text[:1] + self.text[-1:]
         if brackets == "[]":
@@ -43,7 +43,7 @@ def _number(text: str) -> int | None:
 
 
 @dataclass
-class Section:
+class ConfigSection:
     name: str
     line: int
     entries: dict[str, Entry] = field(default_factory=dict)
@@ -54,16 +54,16 @@ class Finding(NamedTuple):
     message: str
 
 
-def parse_sections(text: str) -> tuple[list[Section], list[Finding]]:
-    """The sections, and the lines that belong in none. Values are read when they are asked for."""
-    sections: list[Section] = []
+def parse_sections(text: str) -> tuple[list[ConfigSection], list[Finding]]:
+    """Returns the sections, with their values unparsed, and the faults of syntax."""
+    sections: list[ConfigSection] = []
     faults = []
     for number, whole in enumerate(text.split("\n"), 1):
         if not (line := whole.partition("#")[0].partition(";")[0].strip()):
             continue
         key, equals, value = (part.strip() for part in line.partition("="))
         if line.startswith("[") and not equals:
-            sections.append(Section(line.strip("[]").strip(), number))
+            sections.append(ConfigSection(line.strip("[]").strip(), number))
             if not line.endswith("]"):
                 faults.append(Finding(number, f"{line!r:.80} lacks its closing bracket"))
         elif not (key and equals):
@@ -78,7 +78,7 @@ def parse_sections(text: str) -> tuple[list[Section], list[Finding]]:
 
 
 def section_text(tunable: Tunable) -> str:
-    """For a forward NCHW tunable."""
+    """Prints the section of a forward NCHW tunable."""
     lines = [f"[igemm_{tunable.direction}_gtc]"]
     for key, value in tunable._asdict().items():
         text = f"{list(value)}    #  {_AXES[key[:8]]}" if isinstance(value, tuple) else repr(value)

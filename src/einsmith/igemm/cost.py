@@ -1,4 +1,4 @@
-"""The work of a tunable's workgroup, in the terms of the GPU cost model.
+"""Counts the work of a tunable's workgroup, in the terms of the GPU cost model.
 
 The counts follow from the tunable's fields. No timing on an AMD card has corrected them.
 """
@@ -25,22 +25,22 @@ from einsmith.targets.gpu.devices import AMD_DEVICES, LINE_BYTES, Device
 from einsmith.targets.gpu.digits import Footprint
 from einsmith.targets.gpu.instructions import MFMAS
 
-_HALVES = 2  # of a wave; the model counts instructions of 32 lanes
+_HALVES = 2  # A wave has 64 lanes, and the model counts instructions of 32.
 _BARRIER_CYCLES = 60
 _LOOP_INSTRUCTIONS = 8
-_WINDOW_INSTRUCTIONS = 16  # with nxe = 1, to move to the next taps and test their bounds
+_WINDOW_INSTRUCTIONS = 16  # With nxe = 1, these move to the next taps and test their bounds.
 _START_INSTRUCTIONS = 200
-_LANE_BYTES = {"fp32": 4, "fp16": 8}  # of an operand of a matrix instruction
+_LANE_BYTES = {"fp32": 4, "fp16": 8}  # A lane holds this much of a matrix instruction's operand.
 
 
-class Cost(NamedTuple):
-    waste: float  # the share of the multiply-adds that are padding
+class TunableCost(NamedTuple):
+    waste: float  # This share of the multiply-adds is padding.
     workgroups: int
     estimate: LaunchEstimate
 
 
-def cost_of(tunable: Tunable, gemm: Gemm, device: Device) -> Cost:
-    """For a tunable that is valid."""
+def cost_of(tunable: Tunable, gemm: Gemm, device: Device) -> TunableCost:
+    """Estimates the cost of a valid tunable."""
     (rows, columns, depth), convolution = tunable.tile, gemm.convolution
     down, across = ceil_div(gemm.m, rows), ceil_div(gemm.n(tunable), columns)
     steps, launches = ceil_div(gemm.k, depth), convolution.batch // gemm.batch
@@ -59,7 +59,7 @@ def cost_of(tunable: Tunable, gemm: Gemm, device: Device) -> Cost:
         *_traffic(tunable, gemm, device, down, across * launches),
     )
     padded = workgroups * steps * rows * columns * depth
-    return Cost(1 - convolution.multiply_adds / padded, workgroups, estimate)
+    return TunableCost(1 - convolution.multiply_adds / padded, workgroups, estimate)
 
 
 def _resident(tunable: Tunable, device: Device) -> int:
@@ -70,7 +70,7 @@ def _resident(tunable: Tunable, device: Device) -> int:
 
 
 def _rate(tunable: Tunable, device: Device) -> float:
-    """An instruction of several small blocks is taken to be as fast as the first chip's."""
+    """Returns the MFMA's rate. One of several small blocks is taken to run at gfx908's rate."""
     own = [x for x in MFMAS if x.element == (FLOAT32 if tunable.precision == "fp32" else FLOAT16)]
     shape = tunable.wave_tile_m, tunable.wave_tile_n, tunable.wave_tile_k
     whole = (x.rate(device) for x in own if (x.side, x.side, x.k) == shape)
@@ -78,7 +78,7 @@ def _rate(tunable: Tunable, device: Device) -> float:
 
 
 def _runs(number: int, elements: int, pitch: int, gemm: Gemm) -> Footprint:
-    """So many runs of so many elements, in rows of `pitch`."""
+    """Returns the footprint of `number` runs of `elements` each, in rows of `pitch`."""
     size = gemm.element_bytes
     return Footprint(number, min(elements, pitch) * size, gcd(pitch * size, LINE_BYTES))
 
@@ -101,7 +101,7 @@ def _step_work(tunable: Tunable, gemm: Gemm, device: Device) -> BlockWork:
     slices = depth // tunable.wave_tile_k
     down = tunable.wave_rows // tunable.wave_tile_m
     across = tunable.wave_columns // tunable.wave_tile_n
-    reads = slices * (down + across)  # by each wave, from LDS
+    reads = slices * (down + across)  # Each wave makes these from LDS.
     read = tunable.waves * reads * WAVE * _LANE_BYTES[tunable.precision]
     instructions = slices * down * across + reads + 2 * resources.loads(tunable)
     instructions += _LOOP_INSTRUCTIONS + _WINDOW_INSTRUCTIONS * tunable.nxe
@@ -115,7 +115,7 @@ def _step_work(tunable: Tunable, gemm: Gemm, device: Device) -> BlockWork:
 
 
 def _end_work(tunable: Tunable, gemm: Gemm) -> BlockWork:
-    """Before the first step, and the result's way out through LDS."""
+    """Returns the work of the prologue, and of the epilogue's write-back through LDS."""
     rows, columns, _ = tunable.tile
     instructions = _START_INSTRUCTIONS + 3 * resources.accumulators(tunable)
     return BlockWork(
@@ -129,7 +129,7 @@ def _end_work(tunable: Tunable, gemm: Gemm) -> BlockWork:
 def _traffic(
     tunable: Tunable, gemm: Gemm, device: Device, down: int, across: int
 ) -> tuple[float, float]:
-    """Bytes to and from memory, and the same with short runs penalised."""
+    """Returns the bytes to and from memory, and the same with short runs penalised."""
     x, w, y = (tunable.bytes_of(prod(gemm.convolution.shape(name))) for name in "xwy")
     # What a group cannot keep in L2 is read again: the input for each row of tiles, and the filter
     # each time that the chip is filled.

@@ -1,4 +1,4 @@
-"""The forward NCHW tunables: as the original enumerator lists them, or with its faults repaired."""
+"""Lists the forward NCHW tunables as the original enumerator does, or with faults repaired."""
 
 from collections.abc import Iterable, Iterator
 from itertools import product
@@ -9,9 +9,9 @@ from einsmith.igemm.tunables import ELEMENT_BITS, Lengths, Tunable
 from einsmith.targets.gpu.devices import VECTOR_BYTES, Device
 
 _NXBS = (1, 4, 16)
-_DEPTH_MULTIPLES = {"fp32": (4, 8, 16), "fp16": (2, 4, 8)}  # the original stops before the last
+_DEPTH_MULTIPLES = {"fp32": (4, 8, 16), "fp16": (2, 4, 8)}  # The original stops before the last.
 
-Copy = tuple[Lengths, Lengths]  # what each thread takes, and how the threads are arranged
+BlockCopy = tuple[Lengths, Lengths]  # These are the thread lengths and the cluster lengths.
 
 
 def original_tunables(precision: str, all_mappings: bool = False) -> list[Tunable]:
@@ -59,14 +59,16 @@ def _filter_vectors(
     mapping: WaveMapping, depth: int, precision: str, nxe: int, is_original: bool
 ) -> list[int]:
     fitting = mapping.gemm_m_per_block * depth // mapping.threads
-    if is_original:  # which turns down an exact fit, and takes loads that no instruction has
+    if is_original:  # It turns down an exact fit, and takes loads that no instruction has.
         return [max(min(fitting // 2, depth, 8), 1)]
     widest = min(fitting, depth, 8 * VECTOR_BYTES // ELEMENT_BITS[precision])
     # Only single loads serve an odd gemm_k, so the general kernels that had them keep them too.
     return [widest, 1] if nxe and fitting == 2 else [widest]
 
 
-def _input_copies(mapping: WaveMapping, depth: int, nxb: int, for_windows: bool) -> Iterator[Copy]:
+def _input_copies(
+    mapping: WaveMapping, depth: int, nxb: int, for_windows: bool
+) -> Iterator[BlockCopy]:
     threads, columns = mapping.threads, mapping.gemm_n_per_block
     across = min(threads, columns)
     yield (1, depth * across // threads, columns // across, 1), (1, threads // across, 1, across)
@@ -78,7 +80,7 @@ def _input_copies(mapping: WaveMapping, depth: int, nxb: int, for_windows: bool)
 
 
 def in_order_of_preference(tunables: Iterable[Tunable], is_original: bool) -> list[Tunable]:
-    """A host that times nothing takes the first that is valid."""
+    """Sorts tunables for a host that times nothing, and so takes the first that is valid."""
     return sorted(tunables, key=_original_rank if is_original else _repaired_rank)
 
 

@@ -1,4 +1,4 @@
-"""The ways to cover a workgroup's tile with matrix instructions.
+"""Lists the ways to cover a workgroup's tile with matrix instructions.
 
 The figures and their order are those of AMD's MISA and of its enumerator, fronteer/config-tools.
 """
@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from einsmith.igemm.tunables import WAVE, Tunable
 
-# Macro tile : wave tile : steps : repeats. The enumerator leaves out those with a mark unless it is
-# asked for all, and MISA has no instruction for the one with a "!".
+# An entry is macro tile : wave tile : steps : repeats. The enumerator leaves out those with a mark
+# unless it is asked for all, and MISA has no instruction for the one with a "!".
 _TABLES = {
     "fp32": """
         256x128:64x32x1:1x1:2x2    256x128:32x32x2:2x1:2x2    128x256:32x64x1:1x1:2x2
@@ -55,7 +55,7 @@ _TABLES = {
 }
 PRECISIONS = tuple(_TABLES)
 
-# The enumerator's preference among macro tiles.
+# The enumerator prefers macro tiles in this order.
 TILE_ORDER = (
     (256, 128), (128, 256), (64, 256), (128, 128), (256, 64), (32, 256), (64, 128), (128, 64),
     (256, 32), (16, 256), (32, 128), (64, 64), (128, 32), (256, 16), (16, 128), (32, 64), (64, 32),
@@ -95,6 +95,6 @@ def mappings(precision: str, every: bool = False) -> list[WaveMapping]:
 
 
 def has_known_mapping(tunable: Tunable) -> bool:
-    """Whether MISA is known to take it. MISA's own table has more than the enumerator's."""
+    """Tells whether MISA is known to take the mapping. Its own table has more than this one."""
     mapping = WaveMapping(*(getattr(tunable, key) for key in WaveMapping._fields))
     return _marks(tunable.precision).get(mapping, "!") != "!"

@@ -1,4 +1,4 @@
-"""What a tunable's kernel takes of a compute unit, and the limits that it may exceed.
+"""Estimates what a tunable's kernel takes of a compute unit, and which limits it exceeds.
 
 MISA alone knows its registers. The estimates here are not below its counts for any tunable of the
 original enumerator's forward lists.
@@ -11,9 +11,9 @@ from einsmith.igemm.tunables import Fault, Tunable
 from einsmith.targets.gpu.devices import VECTOR_BYTES, Device
 
 _MOST_THREADS = 1024
-_MOST_SCALAR_REGISTERS = 102  # where MISA stops
-_OTHER_SCALAR_REGISTERS = 54  # beside one offset for each load
-_OTHER_VECTOR_REGISTERS = 70  # beside one for each element on its way to LDS
+_MOST_SCALAR_REGISTERS = 102  # MISA stops here.
+_OTHER_SCALAR_REGISTERS = 54  # There is also one offset for each load.
+_OTHER_VECTOR_REGISTERS = 70  # There is also one for each element on its way to LDS.
 
 
 def _power_of_two(least: int) -> int:
@@ -21,13 +21,16 @@ def _power_of_two(least: int) -> int:
 
 
 def operand_bytes(tunable: Tunable) -> int:
-    """In LDS, for one pass of the main loop."""
+    """Returns the LDS that the operands take in one pass of the main loop."""
     rows, columns, depth = tunable.tile
     return _power_of_two(sum(_power_of_two(tunable.bytes_of(depth * x)) for x in (rows, columns)))
 
 
 def lds_bytes(tunable: Tunable) -> int:
-    """MISA doubles it for fp16. It also enlarges small ones for the result, to 32 KiB at most."""
+    """Returns the LDS that MISA allots, which it doubles for fp16.
+
+    It also enlarges a small amount for the result, to 32 KiB at most.
+    """
     return operand_bytes(tunable) * (1 if tunable.precision == "fp32" else 2)
 
 
@@ -36,7 +39,7 @@ def accumulators(tunable: Tunable) -> int:
 
 
 def loads(tunable: Tunable) -> int:
-    """By one thread in one pass. The input is contiguous only along its last axis."""
+    """Counts one thread's loads in one pass. The input is contiguous only along its last axis."""
     filters = prod(tunable.tensor_a_thread_lengths) // tunable.filter_vector
     return filters + prod(tunable.tensor_b_thread_lengths[:3])
 
@@ -51,13 +54,13 @@ def scalar_registers(tunable: Tunable) -> int:
 
 
 def allotted_registers(tunable: Tunable, device: Device) -> int:
-    """Where the registers are split in halves, a thread gets as many of each."""
+    """Returns a thread's registers. Where the file is split in halves, it gets as many of each."""
     needs = vector_registers(tunable), accumulators(tunable)
     return 2 * max(needs) if device.splits_registers else sum(needs)
 
 
 def certain_excesses(tunable: Tunable, device: Device) -> Iterator[Fault]:
-    """For any direction and layout: no generator could make it fit."""
+    """Yields the limits that any generator would exceed, in any direction and layout."""
     for key, needed, limit, what in (
         ("tensor_a_cluster_lengths", tunable.threads, _MOST_THREADS, "threads in a workgroup"),
         ("gemm_k_per_block", operand_bytes(tunable), device.block_shared_bytes, "bytes of LDS"),
@@ -68,7 +71,7 @@ def certain_excesses(tunable: Tunable, device: Device) -> Iterator[Fault]:
 
 
 def likely_excesses(tunable: Tunable, device: Device) -> Iterator[Fault]:
-    """For a forward NCHW kernel as MISA writes it."""
+    """Yields the limits that a forward NCHW kernel, as MISA writes it, would exceed."""
     if (width := tunable.bytes_of(tunable.filter_vector)) > VECTOR_BYTES:
         yield Fault(
             "tensor_a_thread_lengths",

@@ -1,9 +1,9 @@
-"""Which of a list's tunables are valid for a convolution, and which of those to use."""
+"""Finds which of a list's tunables are valid for a convolution, and which of those to use."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from einsmith.igemm.cost import Cost, cost_of
+from einsmith.igemm.cost import TunableCost, cost_of
 from einsmith.igemm.enumeration import (
     in_order_of_preference,
     original_tunables,
@@ -15,15 +15,15 @@ from einsmith.igemm.validity import Gemm, why_invalid
 from einsmith.targets.gpu.devices import Device
 
 
-class Candidate(NamedTuple):
-    row: int  # in the list, from 0
+class RankedTunable(NamedTuple):
+    row: int  # It counts from 0 in the list.
     tunable: Tunable
-    cost: Cost
+    cost: TunableCost
 
 
 class Selection(NamedTuple):
-    valid: list[Candidate]  # the one to use is first
-    invalid: dict[int, str]  # the reason, for each row
+    valid: list[RankedTunable]  # The one to use is first.
+    invalid: dict[int, str]  # It gives the reason for each row.
 
 
 def usual_tunables(precision: str, device: Device, is_original: bool) -> list[Tunable]:
@@ -32,7 +32,11 @@ def usual_tunables(precision: str, device: Device, is_original: bool) -> list[Tu
 
 
 def select(tunables: Sequence[Tunable], gemm: Gemm, device: Device, is_original: bool) -> Selection:
-    """The original keeps the list's order, and does not ask whether a kernel can be built."""
+    """Ranks the valid tunables by cost.
+
+    The original enumerator keeps the list's order instead, and does not ask whether a kernel can be
+    built.
+    """
     selection = Selection([], {})
     for row, tunable in enumerate(tunables):
         reason = why_invalid(tunable, gemm)
@@ -41,7 +45,7 @@ def select(tunables: Sequence[Tunable], gemm: Gemm, device: Device, is_original:
         if reason:
             selection.invalid[row] = reason
         else:
-            selection.valid.append(Candidate(row, tunable, cost_of(tunable, gemm, device)))
+            selection.valid.append(RankedTunable(row, tunable, cost_of(tunable, gemm, device)))
     if not is_original:
         selection.valid.sort(key=lambda candidate: candidate.cost.estimate.seconds)
     return selection

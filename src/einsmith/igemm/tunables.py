@@ -1,4 +1,4 @@
-"""One kernel's tunable, and what makes it well formed."""
+"""Defines one kernel's tunable, and what makes it well formed."""
 
 from collections.abc import Iterator
 from math import prod
@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 WAVE = 64
 ELEMENT_BITS = {"fp32": 32, "fp16": 16, "bf16": 16, "int8": 8, "int4": 4}
 
-Lengths = tuple[int, ...]  # two axes of the depth, then two of the rows or columns
+Lengths = tuple[int, ...]  # There are two axes of K, then two of M or N.
 
 
 class Fault(NamedTuple):
-    key: str  # the field to look at
+    key: str  # It names the field to look at.
     text: str
 
 
 class Tunable(NamedTuple):
-    """The fields have the names and the order that they have in a `.config` file."""
+    """One kernel's parameters, with the names and the order that they have in a `.config` file."""
 
     gemm_m_per_block: int
     gemm_n_per_block: int
@@ -61,7 +61,7 @@ class Tunable(NamedTuple):
 
     @property
     def filter_vector(self) -> int:
-        """Elements in one load of the filter, in a forward NCHW kernel."""
+        """Returns the number of elements in one load of the filter, in a forward NCHW kernel."""
         return self.tensor_a_thread_lengths[1]
 
     @property
@@ -73,7 +73,7 @@ class Tunable(NamedTuple):
 
     @property
     def name(self) -> str:
-        """As MISA names a kernel that has no optional keys."""
+        """Returns the name that MISA gives a kernel that has no optional keys."""
         parts = (
             f"igemm_{self.direction}_gtcx_{self.tensor_layout}_{self.precision}",
             f"bx{self.nxb}_ex{self.nxe}_bt{crossed(*self.tile)}",
@@ -94,7 +94,7 @@ def crossed(*numbers: int) -> str:
 
 
 def malformations(tunable: Tunable) -> Iterator[Fault]:
-    """For any direction and layout."""
+    """Yields what makes a tunable malformed in any direction and layout."""
     rows, columns, depth = tunable.tile
     has_whole_waves = True
     for side, size, owned in (("m", rows, tunable.wave_rows), ("n", columns, tunable.wave_columns)):
@@ -139,7 +139,8 @@ def _nxb_faults(tunable: Tunable) -> Iterator[Fault]:
     images = tunable.tensor_b_thread_lengths[2] * tunable.tensor_b_cluster_lengths[2]
     if columns % nxb:
         yield Fault("nxb", f"nxb = {nxb} does not divide gemm_n_per_block = {columns}")
-    elif tunable.direction != "wrw" and columns // nxb % images:  # whose columns are no images
+    # The columns of wrw are not images.
+    elif tunable.direction != "wrw" and columns // nxb % images:
         yield Fault(
             "nxb",
             f"axis 2 of tensor b spans {images} images, which does not divide "

@@ -1,4 +1,4 @@
-"""A forward NCHW convolution as MISA's matrix product, and which tunables can compute it."""
+"""Views a forward NCHW convolution as MISA's GEMM, and says which tunables can compute it."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,12 +8,12 @@ from einsmith.frontends.convolution import Convolution
 from einsmith.igemm.tunables import ELEMENT_BITS, Tunable
 from einsmith.integers import round_up
 
-_MOST_BYTES = 2**32 - 2  # offsets have 32 bits
+_MOST_BYTES = 2**32 - 2  # Offsets have 32 bits.
 
 
 @dataclass(frozen=True)
 class Gemm:
-    """One for each group: filters by output positions, over channels and taps."""
+    """One group's implicit GEMM: filters by output positions, summed over channels and taps."""
 
     convolution: Convolution
     precision: str
@@ -39,7 +39,7 @@ class Gemm:
 
     @cached_property
     def batch(self) -> int:
-        """Of one launch: the largest equal part that offsets reach, or 0 if they reach no image."""
+        """Returns one launch's batch: the largest equal part that offsets reach, or 0 if none."""
         whole = self.convolution.batch
         image = max(prod(self.convolution.shape(x)[1:]) for x in "xy") * self.element_bytes
         most = min(_MOST_BYTES // image, whole)
@@ -58,7 +58,7 @@ class Gemm:
 
 
 def why_invalid(tunable: Tunable, gemm: Gemm) -> str | None:
-    """The first of MISA's rules that a well-formed tunable breaks."""
+    """Returns the first of MISA's rules that a well-formed tunable breaks."""
     if not tunable.is_forward_nchw or tunable.precision != gemm.precision:
         return f"it is for {tunable.direction} {tunable.tensor_layout} {tunable.precision}"
     if not gemm.batch:

@@ -1,1 +1,1 @@
-"""`einsmith.map`: from what users give, through the search, to what they read."""
+"""Implements `einsmith.map`, from what users give, through the search, to what they read."""

@@ -1,4 +1,4 @@
-"""`einsmith.map`."""
+"""Implements `einsmith.map`."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -14,7 +14,7 @@ from einsmith.frontends.documents import unknown
 from einsmith.mapper.accelerator import binding
 from einsmith.mapper.accelerator.nest import prime_powers
 from einsmith.mapper.accelerator.search import Objective
-from einsmith.mapper.accelerator.task import Loop, Task
+from einsmith.mapper.accelerator.task import MappedLoop, Task
 from einsmith.mapper.designs import Design, read_design, read_mapping, swept
 from einsmith.mapper.results import (
     DesignResult,
@@ -24,8 +24,8 @@ from einsmith.mapper.results import (
     layer_result,
     network_result,
 )
-from einsmith.mapper.solving import Goal, Outcome, solve
-from einsmith.mapper.workloads import Layer, Network, read_network
+from einsmith.mapper.solving import Goal, SearchOutcome, solve
+from einsmith.mapper.workloads import LayerList, NetworkLayer, read_network
 
 MODELS = ("default", "factorflow")
 
@@ -120,7 +120,7 @@ def _seconds(given: Any) -> float:
     return inf if given is None else float(given)
 
 
-def _chosen_names(bind: Any, network: Network, design: Design) -> dict[str, str]:
+def _chosen_names(bind: Any, network: LayerList, design: Design) -> dict[str, str]:
     if not isinstance(bind, Mapping):
         raise TypeError(f"bind must give indices their names, as in {{'a': 'M'}}, not {bind!r:.80}")
     indices = {index: index for layer in network.layers for index in layer.sizes}
@@ -137,8 +137,8 @@ def _chosen_names(bind: Any, network: Network, design: Design) -> dict[str, str]
     return chosen
 
 
-def _stray_names(network: Network, design: Design, chosen: Mapping[str, str]) -> list[str]:
-    """A constraint on a dimension that the problem lacks is ignored, and may be mistyped."""
+def _stray_names(network: LayerList, design: Design, chosen: Mapping[str, str]) -> list[str]:
+    """Returns a note for each constrained dimension that the problem lacks, as it may be a typo."""
     indices = {index.upper() for layer in network.layers for index in layer.sizes}
     known = indices.union(chosen.values(), binding.MATRIX_NAMES, binding.CONVOLUTION_NAMES)
     return [
@@ -148,7 +148,7 @@ def _stray_names(network: Network, design: Design, chosen: Mapping[str, str]) ->
 
 
 def _padding_may_pay(result: LayerResult | NetworkResult, tasks: Sequence[Task]) -> bool:
-    """Whether most multipliers idle, and a size that they could share has a large prime."""
+    """Tells whether most multipliers idle, and a size that they could share has a large prime."""
     return result.utilisation < 0.5 and any(
         max(prime_powers(task.nest.sizes[name])) > fanout.mesh
         for task in tasks
@@ -168,7 +168,11 @@ def _check_swept_dimensions(design: Design, tasks: Sequence[Task]) -> None:
 
 
 def _task(
-    layer: Layer, design: Design, chosen: Mapping[str, str], bias: bool, rules: Mapping[str, bool]
+    layer: NetworkLayer,
+    design: Design,
+    chosen: Mapping[str, str],
+    bias: bool,
+    rules: Mapping[str, bool],
 ) -> Task:
     statement, sizes = layer.statement, layer.sizes
     architecture = (
@@ -184,15 +188,15 @@ def _task(
 
 
 def _reading_that_fits(
-    mapping: Mapping[str, Sequence[Loop]],
-    layer: Layer,
+    mapping: Mapping[str, Sequence[MappedLoop]],
+    layer: NetworkLayer,
     design: Design,
-    task_for: Callable[[Layer, Design], Task],
-) -> Layer:
-    """A mapping may loop over each copy of an operand, as saved ones do, and is then priced so."""
+    task_for: Callable[[NetworkLayer, Design], Task],
+) -> NetworkLayer:
+    """Returns the layer as written, if the mapping loops over each copy of a repeated operand."""
     loops = [(name.upper(), size) for own in mapping.values() for name, size in own]
 
-    def fits(reading: Layer) -> bool:
+    def fits(reading: NetworkLayer) -> bool:
         sizes = task_for(reading, design).nest.sizes
         return all(prod(n for x, n in loops if x == name) >= size for name, size in sizes.items())
 
@@ -201,7 +205,7 @@ def _reading_that_fits(
 
 
 def _key(task: Task) -> object:
-    """Equal layers on one architecture are searched once."""
+    """Returns a key under which equal layers on one architecture are searched once."""
     return id(task.architecture), task.nest
 
 
@@ -213,14 +217,17 @@ def _total(cut: Sequence[LayerResult], objective: Objective) -> tuple[float, flo
 
 
 def _design_result(
-    network: Network,
-    cuts: Sequence[Sequence[Sequence[Layer]]],
+    network: LayerList,
+    cuts: Sequence[Sequence[Sequence[NetworkLayer]]],
     design: Design,
-    solved: Iterator[tuple[Task, Outcome | ValueError]],
+    solved: Iterator[tuple[Task, SearchOutcome | ValueError]],
     goal: Goal,
     is_single: bool,
 ) -> DesignResult:
-    """`cuts` has each layer's ways to run, and `solved` an entry for each part of each way."""
+    """Collects one design's result.
+
+    `cuts` has each layer's ways to run, and `solved` an entry for each part of each way.
+    """
     layers: list[LayerResult] = []
     seconds: dict[object, float] = {}
     keys: dict[int, object] = {}

@@ -1,4 +1,4 @@
-"""Architectures from their descriptions: a shipped one, a list of levels, or Timeloop's files."""
+"""Reads an architecture: a shipped one, a list of levels, or Timeloop's files."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import MISSING, fields, replace
@@ -15,14 +15,18 @@ from einsmith.mapper.accelerator.architecture import (
     Architecture,
     Compute,
     Fanout,
-    Level,
+    HierarchyLevel,
     Memory,
 )
 from einsmith.mapper.timeloop import is_timeloop, read_timeloop_architecture
 
 CONVOLUTION_SUFFIX = "_conv"
 
-_TYPES: dict[str, type[Level | Compute]] = {"memory": Memory, "fanout": Fanout, "compute": Compute}
+_TYPES: dict[str, type[HierarchyLevel | Compute]] = {
+    "memory": Memory,
+    "fanout": Fanout,
+    "compute": Compute,
+}
 _LARGEST = 1 << 62
 _STATS_CHARACTERS = 16 << 20
 
@@ -107,7 +111,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
 }
 
 
-def _settings(kind: type[Level | Compute], given: Mapping[str, Any]) -> dict[str, Any]:
+def _settings(kind: type[HierarchyLevel | Compute], given: Mapping[str, Any]) -> dict[str, Any]:
     settings, known = {}, [field.name for field in fields(kind)]
     for key, value in given.items():
         if key not in known:
@@ -119,7 +123,7 @@ def _settings(kind: type[Level | Compute], given: Mapping[str, Any]) -> dict[str
     return settings
 
 
-def _level(entry: Any) -> Level | Compute:
+def _level(entry: Any) -> HierarchyLevel | Compute:
     if not isinstance(entry, Mapping):
         raise ValueError(
             f"it must have keys, as in {{name: DRAM, type: memory}}, not be {entry!r:.80}"
@@ -166,7 +170,7 @@ def shipped() -> dict[str, Architecture]:
 def from_document(
     name: str, document: Any, context: Mapping[str, Any], stats: str | None = None
 ) -> Architecture:
-    """`context` is the problem's own document, if that is Timeloop's."""
+    """Builds an architecture. `context` is the problem's own document, if that is Timeloop's."""
     if is_timeloop(document):
         return read_timeloop_architecture({**context, **document}, name, stats)
     if isinstance(document, Mapping) and len(document) == 1:
@@ -184,7 +188,7 @@ def from_document(
 
 
 def from_files(sources: Sequence[str], context: Mapping[str, Any]) -> Architecture:
-    """Several are Timeloop's, which splits a design among files. `FILE:NAME` takes one entry."""
+    """Reads one file, one entry of it as `FILE:NAME`, or the several files of a Timeloop design."""
     documents, stats = [], None
     for source in sources:
         file, _, entry = (source, "", "") if Path(source).exists() else source.rpartition(":")
@@ -224,7 +228,7 @@ def _joined(first: Any, second: Any) -> Any:
 
 
 def with_setting(architecture: Architecture, path: str, value: Any) -> Architecture:
-    """`path` names a level and one of its keys, as in `GlobalBuffer.size` or `SARows.fixed.M`."""
+    """Returns a copy with one setting changed, as in `GlobalBuffer.size` or `SARows.fixed.M`."""
     levels: list[Any] = [*architecture.levels, architecture.compute]
     matches = [x for x in levels if path.lower().startswith(f"{x.name.lower()}.")]
     if not matches:

@@ -1,4 +1,4 @@
-"""What `arch=`, `sweep=` and `mapping=` mean."""
+"""Interprets the arguments `arch`, `sweep` and `mapping`."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ from einsmith.frontends.documents import parse_document, read_document, unknown
 from einsmith.mapper import descriptions
 from einsmith.mapper.accelerator.architecture import Architecture
 from einsmith.mapper.accelerator.mappings import parse_mapping
-from einsmith.mapper.accelerator.task import Loop
+from einsmith.mapper.accelerator.task import MappedLoop
 from einsmith.mapper.timeloop import is_timeloop, read_timeloop_mapping
 
 MAX_DESIGNS = 10_000
@@ -20,7 +20,7 @@ MAX_DESIGNS = 10_000
 
 @dataclass(frozen=True)
 class Design:
-    """A shipped architecture has other constraints for convolutions."""
+    """An architecture to evaluate. A shipped one has other constraints for convolutions."""
 
     usual: Architecture
     for_convolutions: Architecture
@@ -55,7 +55,7 @@ def _plain(path: str) -> str:
 
 
 def swept(design: Design, sweep: Any) -> list[Design]:
-    """One for each combination of the values."""
+    """Returns a design for each combination of the swept values."""
     if not isinstance(sweep, Mapping) or not sweep:
         raise TypeError(
             f"sweep must give values, as in {{'DRAM.read_bw': [4, 8]}}, not {sweep!r:.80}"
@@ -78,15 +78,16 @@ def swept(design: Design, sweep: Any) -> list[Design]:
         variants = [design.usual, design.for_convolutions]
         for path, value in settings.items():
             variants = [descriptions.with_setting(x, path, value) for x in variants]
-        shown = {path: None if x == inf else x for path, x in settings.items()}  # JSON has no inf
+        # JSON has no infinity.
+        shown = {path: None if x == inf else x for path, x in settings.items()}
         designs.append(Design(variants[0], variants[1], shown))
     return designs
 
 
 def read_mapping(
     given: Any, design: Design, context: Mapping[str, Any]
-) -> tuple[Design, dict[str, list[Loop]]]:
-    """Timeloop's mappings also say what each memory keeps, and so change the design."""
+) -> tuple[Design, dict[str, list[MappedLoop]]]:
+    """Reads a mapping. Timeloop's also say what each memory keeps, and so change the design."""
     is_text = isinstance(given, str) and not exists(given) and (": " in given or "{" in given)
     is_file = isinstance(given, str | Path) and not is_text
     if is_file and str(given).endswith(".map.txt"):

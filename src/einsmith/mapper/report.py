@@ -1,4 +1,4 @@
-"""Results in words and tables. Each function takes what `to_dict` gives."""
+"""Prints results in words and tables. Each function takes what `to_dict` gives."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -7,9 +7,8 @@ from textwrap import fill
 from typing import Any
 
 from einsmith.mapper.accelerator.architecture import OPERANDS
+from einsmith.reports.facts import Facts
 from einsmith.units import format_count, format_picojoules, format_seconds
-
-Facts = Mapping[str, Any]
 
 VALUES = {"edp": "edp", "energy": "energy_pj", "latency": "latency_cycles"}
 
@@ -26,7 +25,7 @@ def _columns(rows: Sequence[Sequence[str]], left: Iterable[int] = (0,)) -> str:
 
 
 def _printable(text: str) -> str:
-    """Names come from users' files, and must not drive the terminal."""
+    """Masks control characters, since names from users' files must not drive the terminal."""
     return "".join(x if x.isprintable() or x == "\n" else "?" for x in text)
 
 

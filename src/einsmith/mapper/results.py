@@ -1,24 +1,25 @@
-"""What `map` returns. The fields are the keys of `--json`, which docs/accelerators.md lists."""
+"""Defines what `map` returns.
+
+The fields are the keys of `--json`, listed in docs/accelerators.md.
+"""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from math import inf, sqrt
-from typing import Any
 
 from einsmith.mapper import report
 from einsmith.mapper.accelerator.mappings import mapping_text
-from einsmith.mapper.accelerator.search import Found, Objective
+from einsmith.mapper.accelerator.search import FoundMapping, Objective
 from einsmith.mapper.accelerator.task import Task
-from einsmith.mapper.solving import Outcome
-from einsmith.mapper.workloads import Layer, Network
+from einsmith.mapper.solving import SearchOutcome
+from einsmith.mapper.workloads import LayerList, NetworkLayer
+from einsmith.reports.facts import Facts
 
-_JOULES = 1e-12  # in a picojoule
-
-Row = dict[str, Any]
+_JOULES = 1e-12  # This is one picojoule.
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
-class Result:
+class MapResult:
     problem: str
     architecture: str
     model: str
@@ -26,7 +27,7 @@ class Result:
     seconds: float
     notes: list[str]
 
-    def to_dict(self) -> Row:
+    def to_dict(self) -> Facts:
         return asdict(self)
 
     def __repr__(self) -> str:
@@ -34,7 +35,7 @@ class Result:
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
-class Costed(Result):
+class CostedResult(MapResult):
     counts: dict[str, list[int]]
     macs: int
     energy_pj: float
@@ -43,11 +44,11 @@ class Costed(Result):
     utilisation: float
     lower_bound: float | None
     optimal: bool
-    levels: list[Row]
+    levels: list[Facts]
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
-class LayerResult(Costed):
+class LayerResult(CostedResult):
     name: str
     count: int
     statement: str
@@ -58,14 +59,14 @@ class LayerResult(Costed):
     bound_by: str
     padded: dict[str, int]
     tried: list[dict[str, int]]
-    front: list[Row]
+    front: list[Facts]
 
     def __str__(self) -> str:
         return report.of_layer(self.to_dict())
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
-class NetworkResult(Costed):
+class NetworkResult(CostedResult):
     layers: list[LayerResult]
     searches: int
     skipped: list[dict[str, str]]
@@ -76,20 +77,20 @@ class NetworkResult(Costed):
 
 @dataclass(frozen=True)
 class DesignResult:
-    settings: Row
+    settings: Facts
     result: LayerResult | NetworkResult | None
     error: str | None = None
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
-class SweepResult(Result):
+class SweepResult(MapResult):
     designs: list[DesignResult]
 
     def __str__(self) -> str:
         return report.of_sweep(self.to_dict())
 
 
-def _point(found: Found) -> Row:
+def _point(found: FoundMapping) -> Facts:
     cost = found.cost
     return {
         "mapping": mapping_text(found.task, found.loops),
@@ -100,15 +101,15 @@ def _point(found: Found) -> Row:
     }
 
 
-def _padded(task: Task, found: Found) -> dict[str, int]:
+def _padded(task: Task, found: FoundMapping) -> dict[str, int]:
     return {x: n for x, n in found.task.nest.sizes.items() if n != task.nest.sizes[x]}
 
 
-def _levels(found: Found) -> list[Row]:
+def _levels(found: FoundMapping) -> list[Facts]:
     task, loops, cost = found
     architecture, rows = task.architecture, []
     for at, level in enumerate(architecture.levels):
-        row: Row = {"name": level.name, "type": type(level).__name__.lower()}
+        row: Facts = {"name": level.name, "type": type(level).__name__.lower()}
         row["loops"] = [list(loop) for loop in loops[at]]
         if memory := architecture.memories.get(at):
             row["energy_pj"] = float(cost.energies[at])
@@ -124,7 +125,7 @@ def _levels(found: Found) -> list[Row]:
     return [*rows, compute | {"cycles": cycles}]
 
 
-def _bound_by(levels: Sequence[Row], latency: float) -> str:
+def _bound_by(levels: Sequence[Facts], latency: float) -> str:
     parts = [("compute", levels[-1]["cycles"])]
     for level in levels:
         parts += [(f"{level['name']} {x}s", level.get(f"{x}_cycles", 0)) for x in ("read", "write")]
@@ -138,12 +139,12 @@ def _relaxations(task: Task) -> list[str]:
         f"to divide what is left of {alias}."
         for level, demands in zip(task.architecture.levels, task.fixed, strict=True)
         for alias, _, factor in demands
-        if factor != level.fixed[alias] < 1 << 62  # which stands for the whole dimension
+        if factor != level.fixed[alias] < 1 << 62  # That stands for the whole dimension.
     ]
 
 
 def layer_result(
-    layer: Layer, task: Task, outcome: Outcome, objective: Objective, has_front: bool
+    layer: NetworkLayer, task: Task, outcome: SearchOutcome, objective: Objective, has_front: bool
 ) -> LayerResult:
     best, nest = outcome.found[0], task.nest
     levels, unit = _levels(best), _JOULES if objective is Objective.EDP else 1
@@ -178,8 +179,8 @@ def layer_result(
     )
 
 
-def network_result(network: Network, layers: list[LayerResult], searches: int) -> NetworkResult:
-    """Layers run one after another, and each starts and ends in the outermost memory."""
+def network_result(network: LayerList, layers: list[LayerResult], searches: int) -> NetworkResult:
+    """Adds up layers that run in turn, each starting and ending in the outermost memory."""
     first = layers[0]
     energy = sum(x.count * x.energy_pj for x in layers)
     latency = sum(x.count * x.latency_cycles for x in layers)

@@ -1,4 +1,4 @@
-"""A result's table as a CSV file, or as a plot."""
+"""Saves a result's table as a CSV file, or as a plot."""
 
 import csv
 import io
@@ -7,7 +7,8 @@ from typing import Any
 
 from einsmith.files import write_file
 from einsmith.mapper.accelerator.architecture import OPERANDS
-from einsmith.mapper.report import VALUES, Facts, mapping_line, setting_text, sizes_text
+from einsmith.mapper.report import VALUES, mapping_line, setting_text, sizes_text
+from einsmith.reports.facts import Facts
 from einsmith.reports.figures import save_picture
 
 _COSTS = ("energy_pj", "latency_cycles", "edp", "utilisation", "lower_bound", "optimal", "bound_by")
@@ -22,7 +23,7 @@ def _row(facts: Facts) -> dict[str, Any]:
 
 
 def _rows(facts: Facts) -> list[dict[str, Any]]:
-    """One for each design, layer, point of the front, or else level."""
+    """Returns a row for each design, layer, point of the front, or else level."""
     if "designs" in facts:
         return [
             {key: setting_text(value) for key, value in x["settings"].items()}
@@ -48,7 +49,7 @@ def _rows(facts: Facts) -> list[dict[str, Any]]:
 
 
 def _as_text(cell: Any) -> Any:
-    """A spreadsheet would run a name that starts like a formula."""
+    """Quotes a name that starts like a formula, which a spreadsheet would run."""
     is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
     return f"'{cell}" if is_formula else cell
 
@@ -77,7 +78,7 @@ def save_plot(facts: Facts, path: Path) -> None:
 
 
 def _draw_sweep(axes: Any, facts: Facts) -> None:
-    """The first setting runs along the axis, and each combination of the others has a line."""
+    """Plots against the first setting, with a line for each combination of the others."""
     along, *others = facts["designs"][0]["settings"]
     lines: dict[str, dict[str, float]] = {}
     for design in facts["designs"]:
@@ -103,7 +104,7 @@ def _draw_front(axes: Any, facts: Facts) -> None:
 
 
 def _draw_energy(axes: Any, facts: Facts) -> None:
-    """A bar for each layer, stacked by level; or for one layer, a bar for each level."""
+    """Draws a bar for each layer, stacked by level; or for one layer, a bar for each level."""
     levels = {at: x for at, x in enumerate(facts["levels"]) if "energy_pj" in x}
     axes.set(ylabel=_LABELS["energy"])
     if "layers" not in facts:

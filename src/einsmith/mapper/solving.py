@@ -11,13 +11,13 @@ from time import perf_counter
 from einsmith.mapper.accelerator.mappings import loops_of
 from einsmith.mapper.accelerator.model import evaluate
 from einsmith.mapper.accelerator.padding import Attempts, search_padded
-from einsmith.mapper.accelerator.search import MAX_BYTES, Found, Objective, Search
-from einsmith.mapper.accelerator.task import Loop, Task
+from einsmith.mapper.accelerator.search import MAX_BYTES, FoundMapping, MappingSearch, Objective
+from einsmith.mapper.accelerator.task import MappedLoop, Task
 from einsmith.runtime.affinity import unbind_this_thread
 from einsmith.runtime.memory import usable_memory
 from einsmith.runtime.threads import get_num_threads
 
-_MOST_WORKERS = 8  # they share the memory limit
+_MOST_WORKERS = 8  # They share the memory limit.
 
 
 @dataclass(frozen=True)
@@ -26,12 +26,14 @@ class Goal:
     pad: bool = False
     pareto: bool = False
     time_limit: float = inf
-    mapping: Mapping[str, Sequence[Loop]] | None = None  # to price, in place of a search
+    mapping: Mapping[str, Sequence[MappedLoop]] | None = (
+        None  # It is evaluated in place of a search.
+    )
 
 
 @dataclass(frozen=True)
-class Outcome:
-    found: Sequence[Found]  # the best first
+class SearchOutcome:
+    found: Sequence[FoundMapping]  # The best is first.
     bound: float | None = None
     is_optimal: bool = False
     tried: Sequence[dict[str, int]] = ()
@@ -46,21 +48,23 @@ class Outcome:
         return objective.of(self.found[0].cost.energy, self.found[0].cost.latency)
 
 
-def solve(tasks: Sequence[Task], goal: Goal, needed: int) -> list[Outcome | ValueError]:
-    """A task that has no legal mapping gets the error that says why.
+def solve(tasks: Sequence[Task], goal: Goal, needed: int) -> list[SearchOutcome | ValueError]:
+    """Solves each task. One that has no legal mapping gets the error that says why.
 
     However little time there is, the first `needed` tasks each get a mapping.
     """
     interrupted, end = Event(), perf_counter() + goal.time_limit
-    outcomes: list[Outcome | ValueError] = [ValueError("not searched: time ran out")] * len(tasks)
+    outcomes: list[SearchOutcome | ValueError] = [ValueError("not searched: time ran out")] * len(
+        tasks
+    )
 
     def work(waiting: Sequence[int], turn: int, workers: int) -> None:
         at, start, before = waiting[turn], perf_counter(), outcomes[waiting[turn]]
         share = (end - start) * min(1, workers / (len(waiting) - turn))
         is_late = interrupted.is_set() or share <= (
-            before.seconds if isinstance(before, Outcome) else 0
+            before.seconds if isinstance(before, SearchOutcome) else 0
         )
-        if is_late and (at >= needed or isinstance(before, Outcome)):
+        if is_late and (at >= needed or isinstance(before, SearchOutcome)):
             return
         try:
             outcome = _attempt(
@@ -72,7 +76,7 @@ def solve(tasks: Sequence[Task], goal: Goal, needed: int) -> list[Outcome | Valu
         except ValueError as error:
             outcomes[at] = error
             return
-        if isinstance(before, Outcome) and not outcome.is_optimal:
+        if isinstance(before, SearchOutcome) and not outcome.is_optimal:
             outcome = min(outcome, before, key=lambda x: x.value(goal.objective))
         outcomes[at] = replace(outcome, seconds=perf_counter() - start)
 
@@ -83,13 +87,15 @@ def solve(tasks: Sequence[Task], goal: Goal, needed: int) -> list[Outcome | Valu
         _on_threads(
             [partial(work, waiting, x, workers) for x in range(len(waiting))], workers, interrupted
         )
-        unproved = [at for at in waiting if isinstance(x := outcomes[at], Outcome) and x.is_open]
+        unproved = [
+            at for at in waiting if isinstance(x := outcomes[at], SearchOutcome) and x.is_open
+        ]
         waiting = unproved if len(unproved) < len(waiting) else []
     return outcomes
 
 
 def _on_threads(jobs: Sequence[Callable[[], None]], workers: int, interrupted: Event) -> None:
-    """The first Ctrl-C only sets `interrupted`."""
+    """Runs the jobs on a pool of threads. The first Ctrl-C only sets `interrupted`."""
     pool, futures = ThreadPoolExecutor(workers, "einsmith-map", unbind_this_thread), []
     try:
         try:
@@ -108,10 +114,12 @@ def _on_threads(jobs: Sequence[Callable[[], None]], workers: int, interrupted: E
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _attempt(task: Task, goal: Goal, should_stop: Callable[[], bool], most_bytes: int) -> Outcome:
+def _attempt(
+    task: Task, goal: Goal, should_stop: Callable[[], bool], most_bytes: int
+) -> SearchOutcome:
     if goal.mapping is not None:
         return _price(task, goal.mapping, goal.pad)
-    with Search(goal.objective, goal.pareto, should_stop, most_bytes) as search:
+    with MappingSearch(goal.objective, goal.pareto, should_stop, most_bytes) as search:
         attempts, notes = Attempts([], []), []
         if goal.pad:
             attempts = search_padded(search, task)
@@ -121,15 +129,17 @@ def _attempt(task: Task, goal: Goal, should_stop: Callable[[], bool], most_bytes
             notes.append(f"{len(attempts.refused)} paddings were past a limit, and not tried.")
         if search.ran_out_of_memory and not search.is_complete:
             notes.append("A search reached its memory limit.")
-        return Outcome(search.results(), search.bound(), search.is_complete, attempts.tried, notes)
+        return SearchOutcome(
+            search.results(), search.bound(), search.is_complete, attempts.tried, notes
+        )
 
 
-def _price(task: Task, mapping: Mapping[str, Sequence[Loop]], pad: bool) -> Outcome:
+def _price(task: Task, mapping: Mapping[str, Sequence[MappedLoop]], pad: bool) -> SearchOutcome:
     loops = loops_of(task, mapping)
     if pad:
         sizes = {x: max(n, task.nest.sizes[x]) for x, n in task.extents(loops).items()}
         task = replace(task, nest=task.nest.resized(sizes))
     for fault in task.faults(loops):
         raise ValueError(f"the mapping is illegal: {fault}")
-    notes = [f"{disorder}." for disorder in task.disorders(loops)]
-    return Outcome([Found(task, loops, evaluate(task, loops))], notes=notes)
+    notes = [f"{disorder}." for disorder in task.violations(loops)]
+    return SearchOutcome([FoundMapping(task, loops, evaluate(task, loops))], notes=notes)

@@ -1,4 +1,4 @@
-"""Whatever `map` takes as a problem, as a list of layers that each multiply two tensors."""
+"""Turns whatever `map` takes as a problem into a list of layers that each multiply two tensors."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -16,10 +16,10 @@ from einsmith.frontends.formula import Formula
 from einsmith.frontends.problem import check_sizes, make_problem
 from einsmith.ir import Affine, Sizes, Statement, Term
 from einsmith.ir.dtypes import FLOAT32
-from einsmith.mapper.savings import Band, cuts_into_bands, without_copies
+from einsmith.mapper.redundancy import Band, cuts_into_bands, without_copies
 from einsmith.mapper.timeloop.problems import read_timeloop_problem
 from einsmith.models.graph import Contraction, Graph, Opaque, walk
-from einsmith.models.graph.savings import Mask
+from einsmith.models.graph.redundancy import Mask
 from einsmith.planning.order import AUTOMATIC
 from einsmith.planning.pairwise import split_into_pairs
 from einsmith.planning.rewriting import substituted
@@ -33,25 +33,27 @@ _KINDS = {"gemm": "gemm", "conv": "conv", "bconv": "conv", "tconv": "transposed-
 
 
 @dataclass(frozen=True)
-class Layer:
+class NetworkLayer:
     name: str
-    statement: Statement  # one term, of one or two factors
+    statement: Statement  # It has one term, of one or two factors.
     sizes: Sizes
     count: int = 1
     bias: bool = False
-    weights: str | None = None  # the factor that is the operand w, where that is known
+    weights: str | None = None  # It names the factor that is the operand w, where that is known.
     mask: Mask | None = None
-    masked_indices: tuple[str, ...] = ()  # a query's and a key's
-    macs: int | None = None  # that the mask leaves, in a band
-    as_written: "Layer | None" = None  # if the model multiplies copies of an operand
+    masked_indices: tuple[str, ...] = ()  # These are a query's index and a key's.
+    macs: int | None = None  # In a band, the mask leaves this many.
+    as_written: "NetworkLayer | None" = (
+        None  # It is set if the model multiplies copies of an operand.
+    )
 
-    def cuts(self) -> list[list["Layer"]]:
+    def cuts(self) -> list[list["NetworkLayer"]]:
         """Returns the ways to run it: whole, or if it has a mask, in bands of queries."""
         if not self.mask or not (cuts := list(cuts_into_bands(self.mask))):
             return [[self]]
         return [[self._part(band, is_only=not cut[1:]) for band in cut] for cut in cuts]
 
-    def _part(self, band: Band, is_only: bool) -> "Layer":
+    def _part(self, band: Band, is_only: bool) -> "NetworkLayer":
         sizes = {**self.sizes, **dict(zip(self.masked_indices, band[1:3], strict=True))}
         name = self.name + f"[{band.first}:{band.first + band.queries}]" * (not is_only)
         macs = prod(sizes.values()) // (band.queries * band.keys) * band.pairs
@@ -59,19 +61,20 @@ class Layer:
 
 
 @dataclass
-class Network:
+class LayerList:
     name: str
-    layers: list[Layer] = field(default_factory=list)
+    layers: list[NetworkLayer] = field(default_factory=list)
     skipped: list[dict[str, str]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    is_list: bool = True  # and is reported as one, even if it has a single layer
-    context: dict[str, Any] = field(default_factory=dict)  # Timeloop's problem, for its other files
+    is_list: bool = True  # A list is reported as one, even if it has a single layer.
+    # This is Timeloop's problem, which its other files may refer to.
+    context: dict[str, Any] = field(default_factory=dict)
 
     def note(self, text: str) -> None:
         self.notes += [text] * (text not in self.notes)
 
-    def add(self, whole: Layer) -> None:
-        """Takes any statement: each term, and each pair of its factors, is a layer."""
+    def add(self, whole: NetworkLayer) -> None:
+        """Adds any statement, as a layer for each term and each pair of its factors."""
         statement, sizes = whole.statement, whole.sizes
         terms = [
             x for x in statement.terms if len(x.factors) > 1 or set(x.indices) - set(statement.kept)
@@ -81,7 +84,7 @@ class Network:
         if not terms and statement.reads:
             self.note("Element-wise work counts as a multiply-add for each pair of its tensors.")
             terms = [Term(tuple(dict.fromkeys(statement.reads)))]
-        steps: list[Layer] = []
+        steps: list[NetworkLayer] = []
         for number, term in enumerate(terms):
             pairs: tuple[Statement, ...] = (Statement(statement.output, (Term(term.factors),)),)
             if len(term.factors) > 2:
@@ -106,7 +109,7 @@ class Network:
             names, (product,) = problem.index_names, plain.program.statements
             renamed = substituted(product, {x: Affine.of(y) for x, y in names.items()})
             sizes = {names.get(x, x): n for x, n in plain.sizes.items()}
-            self.add(Layer(name, renamed, sizes, bias=problem.has_bias))
+            self.add(NetworkLayer(name, renamed, sizes, bias=problem.has_bias))
             return
         workload = problem.workload(FLOAT32)
         statements, sizes = workload.program.statements, workload.sizes
@@ -121,15 +124,15 @@ class Network:
             adds = statement.accumulates and all(x.index for x in output.subscripts)
             # An earlier sum that this one is added to is where its outputs start.
             adds |= has_products and any(x.tensor not in workload.inputs for x in statement.extras)
-            self.add(Layer(label or output.tensor, statement, sizes, bias=adds))
+            self.add(NetworkLayer(label or output.tensor, statement, sizes, bias=adds))
 
-    def add_cases(self, cases: Iterable[Case]) -> "Network":
+    def add_cases(self, cases: Iterable[Case]) -> "LayerList":
         for name, problem in cases:
             self.add_problem(name, problem)
         return self
 
 
-def read_network(problem: Any, sizes: Any, which: str | None = None) -> Network:
+def read_network(problem: Any, sizes: Any, which: str | None = None) -> LayerList:
     if not isinstance(problem, str | Path):
         raise TypeError(f"the problem must be text or a path, not {type(problem).__name__}")
     check_sizes(sizes)
@@ -147,7 +150,7 @@ def read_network(problem: Any, sizes: Any, which: str | None = None) -> Network:
         network = _from_list(text, key, sizes)
     elif not sizes and key not in _named() and (logged := driver_cases(text)):
         cases = with_each_pass(logged, which)
-        network = Network(" ".join(text.split()), is_list=len(cases) > 1).add_cases(cases)
+        network = LayerList(" ".join(text.split()), is_list=len(cases) > 1).add_cases(cases)
         which = None if all(presets.command_of(x.problem) for x in cases) else which
     elif suffix in (".csv", ".tsv") or key in _NETWORKS or key in _named():
         network = _from_list(text, key, sizes)
@@ -156,7 +159,7 @@ def read_network(problem: Any, sizes: Any, which: str | None = None) -> Network:
         if not sizes and is_name and key not in _KINDS:
             _check_is_not_a_mistyped_name(text)
         parsed = presets.problem_in(text, sizes, which)
-        network = Network(
+        network = LayerList(
             parsed.text.strip() if isinstance(parsed, Formula) else text, is_list=False
         )
         network.add_problem("", parsed)
@@ -197,23 +200,23 @@ def _check_is_not_a_mistyped_name(text: str) -> None:
         raise ValueError(unknown("workload", text, names))
 
 
-def _from_list(text: str, key: str, sizes: Mapping[str, int]) -> Network:
+def _from_list(text: str, key: str, sizes: Mapping[str, int]) -> LayerList:
     if sizes:
         raise ValueError(f"{text} has sizes of its own, so it takes none")
     if key in _NETWORKS:
-        return Network(key).add_cases(published(f"{key}_whole"))
+        return LayerList(key).add_cases(published(f"{key}_whole"))
     if key not in _named():
         if key and ":" in text and key.startswith(_NETWORKS):
             _check_is_not_a_mistyped_name(text)
-        return Network(text).add_cases(read_cases(Path(text)))
+        return LayerList(text).add_cases(read_cases(Path(text)))
     case = _named()[key]
-    network = Network(case.name, is_list=False).add_cases([case])
+    network = LayerList(case.name, is_list=False).add_cases([case])
     if case.name in _VARIANTS:
         network.note("This is one of FactorFlow's layers, and the network has none like it.")
     return network
 
 
-def _bert(name: str, given: Mapping[str, int]) -> Network:
+def _bert(name: str, given: Mapping[str, int]) -> LayerList:
     sizes = dict(zip(_BERT_SIZES, _BERTS.get(name, _BERTS["bert_base"]), strict=True))
     spelled = {_plain(key).replace("feedforward", "feed_forward"): n for key, n in given.items()}
     for key, size in spelled.items():
@@ -225,7 +228,7 @@ def _bert(name: str, given: Mapping[str, int]) -> Network:
         hidden = sizes["feed_forward"] = 4 * embedding
     if embedding % heads:
         raise ValueError(f"heads={heads} does not divide embedding={embedding}")
-    network = Network(" ".join([name, *(f"{key}={size}" for key, size in sizes.items())]))
+    network = LayerList(" ".join([name, *(f"{key}={size}" for key, size in sizes.items())]))
     for layer, m, k, count in (
         ("KQV", 3 * embedding, embedding, 1),
         ("KTQ", sequence, embedding // heads, heads),
@@ -235,12 +238,12 @@ def _bert(name: str, given: Mapping[str, int]) -> Network:
         ("FF2", embedding, hidden, 1),
     ):
         workload = make_problem("mk,kn->mn", {"m": m, "k": k, "n": sequence}).workload(FLOAT32)
-        network.add(Layer(layer, workload.program.statements[0], workload.sizes, count))
+        network.add(NetworkLayer(layer, workload.program.statements[0], workload.sizes, count))
     network.note("This is one encoder block.")
     return network
 
 
-def _from_onnx(path: Path, sizes: Mapping[str, int]) -> Network:
+def _from_onnx(path: Path, sizes: Mapping[str, int]) -> LayerList:
     from einsmith.models.onnx import read_onnx
 
     notes: list[str] = []
@@ -249,8 +252,8 @@ def _from_onnx(path: Path, sizes: Mapping[str, int]) -> Network:
     return network
 
 
-def _from_graph(name: str, graph: Graph) -> Network:
-    network = Network(name)
+def _from_graph(name: str, graph: Graph) -> LayerList:
+    network = LayerList(name)
     shapes = [f"{x.name}{list(x.shape)}" for x in graph.inputs[:_INPUTS_SHOWN]]
     network.note(
         f"The model takes {', '.join(shapes)}{', and more' * bool(graph.inputs[_INPUTS_SHOWN:])}."
@@ -267,8 +270,8 @@ def _from_graph(name: str, graph: Graph) -> Network:
     return network
 
 
-def _layer_of(name: str, product: Contraction, count: int) -> Layer:
-    written = Layer(name, product.statement, product.sizes, count)
+def _layer_of(name: str, product: Contraction, count: int) -> NetworkLayer:
+    written = NetworkLayer(name, product.statement, product.sizes, count)
     statement, sizes = without_copies(product)
     layer = replace(written, statement=statement, sizes=sizes)
     if len(statement.factors) > 2:
@@ -278,8 +281,8 @@ def _layer_of(name: str, product: Contraction, count: int) -> Layer:
     return replace(masked, as_written=None if is_same else written)
 
 
-def _from_document(path: Path, sizes: Mapping[str, int]) -> Network:
-    """Timeloop's problem; or `{kind: conv, shape: {...}}`, or several of those by name."""
+def _from_document(path: Path, sizes: Mapping[str, int]) -> LayerList:
+    """Reads Timeloop's problem; or `{kind: conv, shape: {...}}`, or several of those by name."""
     document = read_document(path)
     try:
         if not isinstance(document, dict):
@@ -287,7 +290,7 @@ def _from_document(path: Path, sizes: Mapping[str, int]) -> Network:
         if any(str(key).lower() == "problem" for key in document):
             return _from_timeloop(str(path), document, sizes)
         entries = {path.stem: document} if "kind" in document else document
-        network = Network(str(path), is_list=len(entries) > 1)
+        network = LayerList(str(path), is_list=len(entries) > 1)
         return network.add_cases(_case(str(name), entry, sizes) for name, entry in entries.items())
     except (ValueError, TypeError) as error:
         raise ValueError(f"{path}: {error}") from None
@@ -306,7 +309,7 @@ def _case(name: str, entry: Any, sizes: Mapping[str, int]) -> Case:
     return Case(name, presets.read_problem(_KINDS.get(kind, kind), shape))
 
 
-def _from_timeloop(name: str, document: dict[str, Any], given: Mapping[str, int]) -> Network:
+def _from_timeloop(name: str, document: dict[str, Any], given: Mapping[str, int]) -> LayerList:
     workload = read_timeloop_problem(document)
     sizes, spellings = dict(workload.sizes), {index.lower(): index for index in workload.sizes}
     for index, size in given.items():
@@ -315,8 +318,10 @@ def _from_timeloop(name: str, document: dict[str, Any], given: Mapping[str, int]
         sizes[spellings[index.lower()]] = whole_number(index, size, 1)
     context = {x: y for x, y in document.items() if str(x).lower() in ("problem", "variables")}
     network, statement = (
-        Network(name, is_list=False, context=context),
+        LayerList(name, is_list=False, context=context),
         workload.program.statements[0],
     )
-    network.add(Layer(Path(name).stem, statement, sizes, weights=statement.factors[1].tensor))
+    network.add(
+        NetworkLayer(Path(name).stem, statement, sizes, weights=statement.factors[1].tensor)
+    )
     return network

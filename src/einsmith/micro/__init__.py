@@ -1,1 +1,1 @@
-"""`quantize`: from a model and some rows of data to integer C, and a report on it."""
+"""Implements `quantize`, from a model and some rows of data to integer C and a report."""

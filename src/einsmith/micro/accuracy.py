@@ -20,14 +20,14 @@ _MEASURES = (
     *("float", "quantized", "agreement"),
     *("error", "error_against", "worst_output", "float_rmse", "quantized_rmse"),
 )
-_NOTABLE = 2  # per cent
+_NOTABLE = 2  # This is in per cent.
 _ROWS_COMPARED = 16
 
 
 def _as_classes(
     scored: Dataset, others: Sequence[Dataset], classes: Bounds, notes: list[str]
 ) -> Array:
-    """Labels such as 1 to 10, or -1 and 1, are matched to classes that count from zero."""
+    """Matches labels such as 1 to 10, or -1 and 1, to classes that count from zero."""
     assert scored.answers is not None
     labels = scored.answers[:, 0]
     if not (is_whole := labels == np.rint(labels)).all():
@@ -53,7 +53,7 @@ def _as_classes(
 def _runner_of(
     build: Build, linked: Sequence[Path], notes: list[str]
 ) -> tuple[Callable[[Array], Array], str]:
-    """What runs the build on this machine, and the report's name for that."""
+    """Returns what runs the build on this machine, and the report's name for that."""
     if not find_compilers():
         notes.append(f"there is no C compiler, so the C's Python twin was scored; {C_REMEDY}")
         return build.on_integers, "Python twin"
@@ -64,7 +64,7 @@ def _runner_of(
 
 
 def _input_notes(build: CalibratedBuild, baseline: Baseline, loss: Loss) -> list[str]:
-    """Says so if most of the loss comes before the model's first step."""
+    """Returns a note if most of the loss comes before the model's first step."""
     given, rows = build.program.input, baseline.rows
     rounded = to_reals(build.levels_of(rows), given)
     alone = baseline.loss(build.model.in_floats(rounded)).figure
@@ -88,7 +88,8 @@ def accuracy_of(
     run, measured_on = _runner_of(build, linked, notes)
     *others, scored = datasets
     output, answers = build.program.output, scored.answers
-    if not linked:  # the widths were chosen by the twin, so the limit holds only if the C is alike
+    # The reference implementation chose the widths, so the limit holds only if the C agrees.
+    if not linked:
         inputs = build.levels_of(datasets[0].inputs[:_ROWS_COMPARED])
         if not np.array_equal(run(inputs), build.on_integers(inputs)):
             raise ValueError(
@@ -115,7 +116,7 @@ def accuracy_of(
 
 
 def accuracy_by_answers(build: Build, scored: Dataset, notes: list[str]) -> dict[str, Any] | None:
-    """Of a model that arrived quantised."""
+    """Scores a model that arrived quantised against the data's own answers."""
     if scored.answers is None:
         notes.append(f"{scored.source} has no labels, and there is no float model to compare with")
         return None

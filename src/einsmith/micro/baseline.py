@@ -1,4 +1,4 @@
-"""What the model should give on some rows, and how far a build's outputs are from that."""
+"""Holds what the model should give on some rows, and measures a build's loss against that."""
 
 from __future__ import annotations
 
@@ -14,16 +14,16 @@ from einsmith.models.data.datasets import Classes, Dataset
 
 
 class Loss(NamedTuple):
-    """Both are in per cent, and None where they do not apply."""
+    """A build's loss. Its figures are in per cent, and None where they do not apply."""
 
-    labels: float | None  # that differ
-    error: float | None  # of the worst output: the root mean square, over its spread
-    output: int | None = None  # which that is
-    against: str = "spread"  # or "size", if no output varies
+    labels: float | None  # This share of the labels differs.
+    error: float | None  # This is the worst output's RMS error, over its spread.
+    output: int | None = None  # This says which output that is.
+    against: str = "spread"  # It is "size" if no output varies.
 
     @property
     def figure(self) -> float:
-        """The one that `--max-loss` limits."""
+        """Returns the figure that `--max-loss` limits."""
         return self.error if self.error is not None else self.labels or 0.0
 
     def __str__(self) -> str:
@@ -36,9 +36,9 @@ class Loss(NamedTuple):
 class Baseline(NamedTuple):
     rows: Array
     outputs: Array
-    spreads: Array | None  # None for labels
-    classes: Classes | None = None  # where real outputs are scores, how a label follows from them
-    against: str = "spread"  # what `spreads` holds
+    spreads: Array | None  # It is None for labels.
+    classes: Classes | None = None  # If real outputs are scores, this gives their label.
+    against: str = "spread"  # This says what `spreads` holds.
 
     @staticmethod
     def of(
@@ -48,7 +48,7 @@ class Baseline(NamedTuple):
         classes: Classes | None,
         calibration: Baseline | None = None,
     ) -> Baseline:
-        """Several real outputs count as scores if `classes` says so, or if the data has labels."""
+        """Builds a baseline. Real outputs are scores if `classes` or the data's labels say so."""
         if not (is_usable := (abs(outputs) < 1e60).all(axis=1)).all():
             row = int(is_usable.argmin()) + 1
             raise ValueError(f"{data.source}: on row {row}, the model overflows in floating point")

@@ -1,4 +1,4 @@
-"""A model built for a chip. A float model is calibrated once, and built at any widths."""
+"""Builds a model for a chip. A float model is calibrated once, and built at any widths."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -25,7 +25,7 @@ from einsmith.toolchain.errors import BuildError
 
 
 def with_scores(graph: Graph) -> Graph:
-    """Ending in the tensor that its label is taken from."""
+    """Returns the graph cut short at the tensor that its label is taken from."""
     (result,) = graph.outputs
     if not result.is_integer:
         return graph
@@ -37,7 +37,7 @@ def with_scores(graph: Graph) -> Graph:
 
 class Flash(NamedTuple):
     bytes: int
-    compiler: str | None  # that measured them; with none, they are the constants' alone
+    compiler: str | None  # It measured them. With none, they are the constants' alone.
     problem: str = ""
 
 
@@ -53,15 +53,15 @@ class Build(ABC):
 
     @abstractmethod
     def on_integers(self, inputs: Array) -> Array:
-        """The Python twin of the C."""
+        """Runs the NumPy reference implementation, which gives what the C does bit for bit."""
 
     @abstractmethod
     def levels_of(self, rows: Array) -> Array:
-        """Real inputs, as the integers that the C takes."""
+        """Quantises real inputs to the integers that the C takes."""
 
     @abstractmethod
     def known_input(self) -> Array:
-        """One row, for the self-test."""
+        """Returns one row, for the self-test."""
 
     @abstractmethod
     def _source(self) -> str: ...
@@ -95,7 +95,7 @@ class Calibrated:
         self.exceeds_declared = False
         if self.declared:
             low, high = self.declared
-            slack = 1e-3 * (high - low)  # declarations are rounded
+            slack = 1e-3 * (high - low)  # Declarations are rounded.
             self.exceeds_declared = bool(rows.min() < low - slack or rows.max() > high + slack)
         self.possible = None if self.exceeds_declared else self.declared
         self.ranges, self.outputs = calibrate(program, rows, functions, self.possible)

@@ -30,7 +30,7 @@ from einsmith.micro.widths import (
     Limits,
     Search,
 )
-from einsmith.models.data.columns import Wanted
+from einsmith.models.data.columns import DataRequirements
 from einsmith.models.data.datasets import Classes, Dataset, read_dataset
 from einsmith.models.graph import Graph
 from einsmith.models.onnx import read_runnable_onnx
@@ -44,15 +44,15 @@ if TYPE_CHECKING:
 class FloatModel:
     graph: Graph
     program: Program
-    classes: Classes | None  # if the model as written ends in a label
-    check: "FileCheck | None"  # of an ONNX file
+    classes: Classes | None  # It is set if the model as written ends in a label.
+    check: "FileCheck | None"  # Only an ONNX file has one.
     linked: Sequence[Path]
     functions: Functions
     notes: list[str]
 
     @property
     def missing(self) -> list[str]:
-        """The functions that it calls, and that no linked file defines."""
+        """Returns the functions that the model calls, and that no linked file defines."""
         return sorted({call.function for call in self.program.calls} - set(self.functions))
 
     def datasets(self, calibrate: Any, test: Any, labels: Sequence[str]) -> list[Dataset]:
@@ -64,14 +64,16 @@ class FloatModel:
             return classes.chosen(outputs)[:, None] if classes and are_scores else outputs
 
         names = classes.names if classes else ()
-        wanted = Wanted(program.input.size, program.output.size, count, names, labels, predict)
+        wanted = DataRequirements(
+            program.input.size, program.output.size, count, names, labels, predict
+        )
         first = read_dataset(calibrate, "calibrate", wanted, self.notes)
         if test is None:
             return [first]
         return [first, read_dataset(test, "test", wanted, self.notes, like=first)]
 
     def baseline(self, model: Calibrated, data: Dataset, first: Baseline | None) -> Baseline:
-        """`first` is that of the calibration rows, unless these are they."""
+        """Returns the data's baseline. `first` is the calibration rows', unless these are they."""
         outputs = model.in_floats(data.inputs) if first else model.outputs
         if self.check and np.isfinite(outputs).all():
             outputs = self.check.outputs(model.program, data.inputs, outputs)
@@ -94,7 +96,7 @@ def read_model(path: Path, scores: bool, clip_tanh: bool, linked: Sequence[Path]
         raise ValueError(f"{'--clip-tanh' if clip_tanh else '--link'} is for SeeDot programs")
     else:
         runnable = read_runnable_onnx(path, scores, notes)
-        from einsmith.micro.checking import FileCheck  # which imports onnx
+        from einsmith.micro.checking import FileCheck  # It imports onnx, which is optional.
 
         graph, classes, check = runnable.graph, runnable.classes, FileCheck(runnable, notes)
     if scores and graph.outputs[0].is_integer:
@@ -131,7 +133,7 @@ def compile_calibrated(
     if not program.calls and (lifted := from_the_peak(graph, rows)):
         graph, program = lifted, lower(lifted)
     model = Calibrated(graph, program, rows, source.functions or stand_ins(program))
-    if source.missing:  # widths are judged with each function returning its first argument
+    if source.missing:  # Widths are judged with each function returning its first argument.
         model.functions = {}
         model.outputs = model.in_floats(rows)
     baseline = source.baseline(model, datasets[0], None)

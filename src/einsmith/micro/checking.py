@@ -1,4 +1,4 @@
-"""Checks the reader's float model against an ONNX file's own meaning."""
+"""Checks the reader's float model against what `onnx.reference` makes of the file."""
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,14 +10,14 @@ from einsmith.micro.loops.lowering import lower
 from einsmith.micro.loops.spreads import spreads_of
 from einsmith.micro.loops.steps import Program
 from einsmith.models.graph import Graph
-from einsmith.models.onnx.reference import Reference
+from einsmith.models.onnx.reference import OnnxReference
 from einsmith.models.onnx.runnable import Runnable
-from einsmith.models.onnx.values import Value
+from einsmith.models.onnx.values import OnnxValue
 
 # `onnx.reference` is slow, so it first runs on as many rows as these allow.
 _CHECKED_ROWS, _CHECKED_ELEMENTS = 32, 1 << 17
-_TOLERANCE = 1e-3  # of an output's spread
-_FLOAT32_ROUNDING = 1e-6  # of its size
+_TOLERANCE = 1e-3  # It is a share of an output's spread.
+_FLOAT32_ROUNDING = 1e-6  # It is a share of an output's size.
 
 
 def _in_floats(graph: Graph, rows: Array) -> Array:
@@ -25,13 +25,13 @@ def _in_floats(graph: Graph, rows: Array) -> Array:
 
 
 class FileCheck:
-    """The float model stands in for the file only while they agree on a sample of the rows."""
+    """Lets the float model stand in for the file only while they agree on a sample of rows."""
 
     def __init__(self, runnable: Runnable, notes: list[str]) -> None:
         _, classes, trace = runnable
-        self._trace, self._reference = trace, Reference(trace, _in_floats)
+        self._trace, self._reference = trace, OnnxReference(trace, _in_floats)
         self._names, self._notes = classes.names if classes else (), notes
-        self.fault = ""  # says where they part, if they do
+        self.fault = ""  # It says where they part, if they do.
 
     def outputs(self, program: Program, rows: Array, own: Array) -> Array:
         """Takes the float model's outputs for the rows, and returns the file's."""
@@ -51,7 +51,7 @@ class FileCheck:
             return own
         spreads = 0 if result.tensor.is_integer else spreads_of(program, own)
         is_alike = self._agrees(result, rows[sample], own[sample], spreads)
-        if is_alike and scores:  # which show a fault that changes few labels
+        if is_alike and scores:  # The scores show a fault that changes few labels.
             found = _in_floats(scores.graph, rows[sample])
             is_alike = self._agrees(scores.value, rows[sample], found, np.median(abs(found)))
         if is_alike:
@@ -67,7 +67,7 @@ class FileCheck:
             )
         return self._values(result, rows)
 
-    def _values(self, wanted: Value, rows: Array) -> Array:
+    def _values(self, wanted: OnnxValue, rows: Array) -> Array:
         values = self._reference.values(wanted, rows)
         if values.dtype.kind in "OSU":
             positions = {name: at for at, name in enumerate(self._names)}
@@ -75,7 +75,7 @@ class FileCheck:
             values = np.array([[positions.get(x, -1)] for x in texts])
         return values.astype(np.float64)
 
-    def _agrees(self, wanted: Value, rows: Array, own: Array, spreads: ArrayLike) -> bool:
+    def _agrees(self, wanted: OnnxValue, rows: Array, own: Array, spreads: ArrayLike) -> bool:
         allowed = np.multiply(_TOLERANCE, spreads) + _FLOAT32_ROUNDING * abs(own)
         values = self._values(wanted, rows)
         return bool(((abs(values - own) <= allowed) | (values == own)).all())

@@ -1,4 +1,4 @@
-"""The targets of `quantize`, as data. They change how the C is written, never what it computes."""
+"""Describes the targets of `quantize`, which change how the C is written but not its results."""
 
 from dataclasses import dataclass
 
@@ -7,12 +7,12 @@ from dataclasses import dataclass
 class Chip:
     name: str
     description: str
-    gcc: tuple[str, ...] = ()  # its own compiler, and the flags that select it
-    zig: tuple[str, ...] = ()  # the same for Zig, if Zig can build for it
+    gcc: tuple[str, ...] = ()  # These are its own compiler, and the flags that select it.
+    zig: tuple[str, ...] = ()  # These are Zig's flags, if Zig can build for it.
     optimisation: str = "-O2"
-    may_be_avr: bool = False  # whose flash needs instructions of its own
+    may_be_avr: bool = False  # An AVR's flash needs instructions of its own.
     is_avr: bool = False
-    has_dsp: bool = False  # Arm's instructions on pairs of 16-bit numbers
+    has_dsp: bool = False  # These are Arm's instructions on pairs of 16-bit numbers.
     most_constant_bytes: int = 1 << 31
     most_array_bytes: int = 1 << 31
 
@@ -34,7 +34,7 @@ CHIPS = {
             optimisation="-Os",
             may_be_avr=True,
             is_avr=True,
-            most_constant_bytes=63 << 10,  # 16-bit pointers reach them, after the vectors
+            most_constant_bytes=63 << 10,  # 16-bit pointers reach this much, after the vectors.
             most_array_bytes=(1 << 15) - 1,
         ),
         _cortex("m0"),

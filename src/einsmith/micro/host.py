@@ -46,7 +46,7 @@ def _call(
 
 
 def linked_functions(program: Program, linked: Sequence[Path]) -> Functions:
-    """The functions that it calls: all of them, or with no files, none."""
+    """Loads the user's functions that a program calls: all of them, or with no files, none."""
     if not linked:
         return {}
     for path in linked:

@@ -21,7 +21,7 @@ from einsmith.micro.prequantized import compile_tflite
 from einsmith.micro.printing.package import self_test, sketch
 from einsmith.micro.report import report_text
 from einsmith.micro.widths import Limits
-from einsmith.models.data.columns import Columns, check_order
+from einsmith.models.data.columns import ColumnChoice, check_order
 from einsmith.models.data.tables import as_numbers
 from einsmith.models.tflite.reader import is_tflite
 
@@ -37,7 +37,7 @@ class QuantizedModel:
         report: dict[str, Any],
         missing: list[str],
         inputs: Iterable[Path],
-        columns: Columns | None = None,
+        columns: ColumnChoice | None = None,
     ) -> None:
         self._build, self._report, self._missing = build, report, missing
         self._inputs, self._columns = tuple(inputs), columns
@@ -78,7 +78,9 @@ class QuantizedModel:
         if self._columns and (order := self._columns.inputs_in(header)):
             rows = rows[[rows.columns[at] for at in order]]
         elif self._columns and len(header) == size:
-            check_order(Columns([*range(size)], [], tuple(header)), self._columns, "the input", [])
+            check_order(
+                ColumnChoice([*range(size)], [], tuple(header)), self._columns, "the input", []
+            )
         values = as_numbers(rows, "the input")
         if values.size != size and (not values.size or math.prod(values.shape[1:]) != size):
             raise ValueError(f"the model takes rows of {size} inputs, not the shape {values.shape}")

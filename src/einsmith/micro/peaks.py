@@ -12,7 +12,7 @@ from einsmith.ir.dtypes import Array
 from einsmith.micro.builds import with_scores
 from einsmith.micro.loops.evaluate import Machine, run
 from einsmith.micro.loops.lowering import lower
-from einsmith.models.graph import Graph, Loop, Node, Sum, Tensor
+from einsmith.models.graph import Graph, GraphLoop, GraphSum, Node, Tensor
 from einsmith.models.graph import operators as op
 
 _FAINT = 2.0**-9  # of the greatest score: such a row keeps too few bits to rank its classes
@@ -26,7 +26,11 @@ def from_the_peak(graph: Graph, rows: Array) -> Graph | None:
     if not label or label.operator not in (op.ArgMax(), op.Elementwise("positive")):
         return None
     total = next((node for node in graph.nodes if label.inputs[0] in node.outputs), None)
-    if not total or not isinstance(total.operator, Sum) or not _is_read_once(graph, total.output):
+    if (
+        not total
+        or not isinstance(total.operator, GraphSum)
+        or not _is_read_once(graph, total.output)
+    ):
         return None
     if not (exponential := _common_factor(total.operator.body)):
         return None
@@ -64,7 +68,7 @@ def _common_factor(body: Graph) -> Node | None:
     return None
 
 
-def _two_passes(total: Node, summing: Sum, exponential: Node) -> list[Node]:
+def _two_passes(total: Node, summing: GraphSum, exponential: Node) -> list[Node]:
     (exponent,), body = exponential.inputs, summing.body
     at = body.nodes.index(exponential)
 
@@ -77,7 +81,7 @@ def _two_passes(total: Node, summing: Sum, exponential: Node) -> list[Node]:
     gain = step("gain", op.Clip(0, inf), above.output)
     higher = step("peak", op.Elementwise("+"), so_far, gain.output)
     nodes = (*body.nodes[:at], above, gain, higher)
-    finding = Loop(summing.rounds, Graph((*body.inputs, so_far), nodes, higher.outputs))
+    finding = GraphLoop(summing.rounds, Graph((*body.inputs, so_far), nodes, higher.outputs))
 
     below = step("below", op.Elementwise("-"), exponent, peak)
     nodes = (

@@ -10,13 +10,13 @@ from einsmith.ir.dtypes import Array
 from einsmith.micro.accuracy import accuracy_by_answers
 from einsmith.micro.builds import Build
 from einsmith.micro.chips import Chip
+from einsmith.micro.layers.reference import run_layers
 from einsmith.micro.layers.schedule import schedule
-from einsmith.micro.layers.twin import run_layers
 from einsmith.micro.printing.layers import LayerUnit, layers_source
 from einsmith.micro.printing.package import check_fits
 from einsmith.micro.report import report_on
 from einsmith.micro.widths import Limits
-from einsmith.models.data.columns import Wanted
+from einsmith.models.data.columns import DataRequirements
 from einsmith.models.data.datasets import read_dataset
 from einsmith.models.graph import Graph
 from einsmith.models.tflite.functions import nearest
@@ -72,7 +72,7 @@ def compile_tflite(
     build = LayerBuild(read_tflite(path, notes), chip, name, in_place, notes)
     check_fits(build.unit)
     sizes = build.program.input.size, build.program.output.size
-    wanted = Wanted(*sizes, labels=labels, predict=build.on_reals)
+    wanted = DataRequirements(*sizes, labels=labels, predict=build.on_reals)
     scored = None if test is None else read_dataset(test, "test", wanted, notes)
     if problem := limits.broken_by(build):
         raise ValueError(problem)

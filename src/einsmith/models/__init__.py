@@ -1,1 +1,1 @@
-"""Whole models as one graph, and the readers of their files and their data."""
+"""Represents whole models as one graph, and reads their files and their data."""

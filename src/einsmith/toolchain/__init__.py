@@ -1,1 +1,1 @@
-"""From source to loaded code: compilers and the disk cache."""
+"""Turns source into loaded code, with compilers and the disk cache."""

@@ -17,13 +17,13 @@ REMEDY = how_to_install("cc")
 class CompiledKernel(NamedTuple):
     name: str
     assembly: str
-    registers: int  # vector ones, of a thread
+    registers: int  # These are one thread's vector registers.
     lds_bytes: int
-    spills: int  # registers, scalar or vector
+    spills: int  # This counts both scalar and vector registers.
     scratch_bytes: int
 
     def count(self, mnemonic: str) -> int:
-        """Of the instructions that start so."""
+        """Counts the instructions whose names start with `mnemonic`."""
         return len(re.findall(rf"^\s+{mnemonic}", self.assembly, re.MULTILINE))
 
 
@@ -33,7 +33,10 @@ class CodeObject(NamedTuple):
 
 
 def compile_code_object(source: str, architecture: str) -> CodeObject:
-    """Any warning is an error. Zig's driver cannot find its linker, so this takes three steps."""
+    """Compiles HIP source, with any warning as an error.
+
+    Zig's driver cannot find its linker, so this takes three steps.
+    """
     clang, linker = zig_tool("clang"), zig_tool("ld.lld")
     if not clang or not linker:
         raise BuildError(f"there is no compiler for AMD's chips; {REMEDY}")

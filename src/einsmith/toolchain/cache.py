@@ -36,7 +36,7 @@ def key_of(*ingredients: str) -> str:
 
 
 def _is_ours_alone(status: os.stat_result) -> bool:
-    """Code is loaded from the cache, so nobody else may be able to write there."""
+    """Tells whether only this user can write to a file, as code that is loaded requires."""
     return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 
@@ -52,11 +52,11 @@ class Cache:
 
     @property
     def folder(self) -> Path:
-        """Users may share a root, so each has a folder of their own in it."""
+        """Returns this user's own folder in the root, which users may share."""
         return self.root / f"kernels-{os.geteuid()}"
 
     def is_usable(self) -> bool:
-        """Creates the folder if it is missing."""
+        """Tells whether the folder is safe to load code from, and creates it if it is missing."""
         try:
             self.root.mkdir(0o700, parents=True, exist_ok=True)
             self.folder.mkdir(0o700, exist_ok=True)
@@ -69,16 +69,16 @@ class Cache:
         return os.access(self.folder, os.W_OK)
 
     def find(self, key: str) -> Path | None:
-        """The entry's file, if it is there and whole."""
+        """Returns the entry's file, if it is there and whole."""
         return None if self.read(key) is None else self._path(key)
 
     def keys_starting(self, start: str) -> list[str]:
-        """The most recently used first."""
+        """Returns the keys that have this prefix, the most recently used first."""
         names = [path.name for path, _ in self.entries(start)]
         return [name.removeprefix(_PREFIX).removesuffix(self.suffix) for name in names]
 
     def read(self, key: str) -> bytes | None:
-        """The entry's binary, if it is there and whole."""
+        """Returns the entry's binary, if it is there and whole."""
         path = self._path(key)
         try:
             if not self.is_usable() or not _is_ours_alone(path.lstat()):
@@ -89,7 +89,7 @@ class Cache:
         if content[-_TRAILER_BYTES:] != _trailer(key, content[:-_TRAILER_BYTES]):
             return None
         with suppress(OSError):
-            path.touch(0o600)  # the least recently used go first
+            path.touch(0o600)  # The least recently used entries are evicted first.
         return content[:-_TRAILER_BYTES]
 
     def store(self, key: str, binary: bytes) -> Path | None:
@@ -105,11 +105,11 @@ class Cache:
         return self._path(key)
 
     def entries(self, start: str = "") -> list[tuple[Path, os.stat_result]]:
-        """The most recently used first."""
+        """Returns the entries' files with their status, the most recently used first."""
         found = []
         with suppress(OSError):
             for path in self.folder.glob(f"{_PREFIX}{start}*"):
-                with suppress(OSError):  # another process may be trimming too
+                with suppress(OSError):  # Another process may be trimming too.
                     found.append((path, path.stat()))
         return sorted(found, key=lambda entry: -entry[1].st_mtime_ns)
 

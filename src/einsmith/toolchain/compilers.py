@@ -23,8 +23,8 @@ OPTIMISATION = (
     "-fno-strict-aliasing",
 )
 _LIBRARY_FLAGS = ("-pipe", "-shared", "-fPIC", "-fvisibility=hidden")
-_INTERRUPTED = (-signal.SIGINT, 128 + signal.SIGINT)  # a shell script's status is the second
-# As the C library spells them, and as Zig does.
+_INTERRUPTED = (-signal.SIGINT, 128 + signal.SIGINT)  # A shell script's status is the second.
+# The first two are the C library's spellings, and the others are Zig's.
 _DISK_FULL = (*map(os.strerror, (errno.ENOSPC, errno.EDQUOT)), "NoSpaceLeft", "DiskQuota")
 _OUT_OF_MEMORY = ("out of memory", "memory exhausted", "Killed", os.strerror(errno.ENOMEM))
 
@@ -34,7 +34,7 @@ ROOM_REMEDY = "free some disk space, or set TMPDIR to a folder that has room and
 @dataclass(frozen=True)
 class Compiler:
     command: tuple[str, ...]
-    program: Path  # the file whose replacement means a new compiler
+    program: Path  # If this file is replaced, the compiler is a new one.
 
     @property
     def is_zig(self) -> bool:
@@ -42,7 +42,7 @@ class Compiler:
 
     @property
     def identity(self) -> str:
-        """Changes when the compiler does. Asking for its version would cost a process."""
+        """Returns text that changes when the compiler does, without the cost of running it."""
         status = self.program.stat()
         return f"{self.command} {self.program} {status.st_size} {status.st_mtime_ns}"
 
@@ -64,7 +64,8 @@ class Compiler:
 
     def run(self, arguments: Sequence[str], temporary_folder: Path | None = None) -> str:
         name = shlex.join(self.command)
-        variables = {**os.environ, "LC_ALL": "C"}  # its messages are searched, so not translated
+        # Its messages are searched, so they must not be translated.
+        variables = {**os.environ, "LC_ALL": "C"}
         if temporary_folder:
             variables["TMPDIR"] = str(temporary_folder)
         try:
@@ -106,7 +107,7 @@ def _zig_spelling(flag: str) -> str:
 
 
 def zig_tool(*arguments: str) -> Compiler | None:
-    """One of the programs in the `ziglang` package, if that is installed."""
+    """Returns one of the programs in the `ziglang` package, if that is installed."""
     package = importlib.util.find_spec("ziglang")
     if not package or not package.origin:
         return None
@@ -114,7 +115,7 @@ def zig_tool(*arguments: str) -> Compiler | None:
 
 
 def chosen_command() -> list[str]:
-    """The words of `EINSMITH_CC`. With an unclosed quote it is one word, which names no program."""
+    """Returns the words of `EINSMITH_CC`. An unclosed quote makes one word that names nothing."""
     text = os.environ.get("EINSMITH_CC", "")
     try:
         return shlex.split(text)
@@ -124,7 +125,7 @@ def chosen_command() -> list[str]:
 
 @cache
 def find_compilers() -> tuple[Compiler, ...]:
-    """The compilers to try, best first. `EINSMITH_CC`, if set, is the only one."""
+    """Returns the compilers to try, best first. `EINSMITH_CC`, if set, is the only one."""
     chosen = chosen_command()
     found: dict[Path, Compiler] = {}
     for name, *arguments in [chosen] if chosen else [["cc"], ["gcc"], ["clang"]]:

@@ -43,7 +43,7 @@ def read_elf(image: bytes) -> tuple[int, list[ElfSection]]:
 
 
 def cross_compilers(gcc: Sequence[str], zig: Sequence[str]) -> list[Compiler]:
-    """The chip's own GCC, then Zig; or with neither named, this machine's."""
+    """Returns the chip's own GCC and then Zig, or this machine's compilers if no GCC is named."""
     if not gcc:
         return list(find_compilers())
     found = []
@@ -55,14 +55,14 @@ def cross_compilers(gcc: Sequence[str], zig: Sequence[str]) -> list[Compiler]:
 
 
 def write_sources(files: Mapping[str, str], folder: str) -> list[str]:
-    """Gives the paths of those that are not headers."""
+    """Writes the files, and returns the paths of those that are not headers."""
     for name, text in files.items():
         Path(folder, name).write_text(text, encoding="utf-8")
     return [str(Path(folder, name)) for name in files if name.endswith(".c")]
 
 
 def flash_bytes(compiler: Compiler, files: Mapping[str, str], optimisation: str) -> int:
-    """Of code and constants and, with a chip's own GCC, the library routines that it calls."""
+    """Measures code and constants and, with a chip's own GCC, the library routines called."""
     is_cross_gcc = compiler.program.name.endswith("-gcc") and len(compiler.command) > 1
     with tempfile.TemporaryDirectory(prefix="einsmith-") as folder:
         built = Path(folder, "model.o")

@@ -1,4 +1,4 @@
-"""Apart from the rest, whose imports are slow, so that a caller can name these at no cost."""
+"""Defines the toolchain's errors, so that a caller can name them without its slow imports."""
 
 C_REMEDY = "install gcc or clang, or run `pip install ziglang`"
 
@@ -16,4 +16,4 @@ class NoRoomError(BuildError):
 
 
 class BuildInterruptedError(BuildError):
-    """A signal stopped the compiler, which says nothing against it."""
+    """A signal stopped the compiler, which may well work otherwise."""

@@ -25,7 +25,7 @@ _OTHER_COMPILER = "set EINSMITH_CC to a compiler that works, such as GCC 8 or la
 
 
 def load_library(source: str, flags: Sequence[str], cpu: str) -> ctypes.PyDLL:
-    """Calls into the library keep the interpreter's lock; it must release that itself.
+    """Builds and loads a library. Calls into it keep the GIL, unless it releases that itself.
 
     An entry's key has two parts: what was built, and by which compiler. Where no compiler here can
     build it, any compiler's entry serves, since a cluster's nodes often have none.
@@ -53,7 +53,7 @@ def load_library(source: str, flags: Sequence[str], cpu: str) -> ctypes.PyDLL:
 
 def _first_that_loads(paths: Iterable[Path | None]) -> ctypes.PyDLL | None:
     for path in filter(None, paths):
-        with suppress(OSError):  # it may have vanished, or be on a mount that forbids code
+        with suppress(OSError):  # It may have vanished, or be on a mount that forbids code.
             return ctypes.PyDLL(str(path))
     return None
 
@@ -65,7 +65,7 @@ def _build_with_any(
     for compiler in require_compilers():
         try:
             return _build_anywhere(compiler, source, flags, cache, keys[compiler])
-        except (BuildInterruptedError, NoRoomError):  # the next compiler would fare no better
+        except (BuildInterruptedError, NoRoomError):  # The next compiler would fare no better.
             raise
         except BuildError as error:
             failures.append(error)
@@ -74,7 +74,7 @@ def _build_with_any(
 
 
 def _places_to_build(cache: Cache) -> Iterator[Path]:
-    with suppress(FileNotFoundError):  # none of the usual folders could be written to
+    with suppress(FileNotFoundError):  # None of the usual folders may be writable.
         yield Path(tempfile.gettempdir())
     if cache.is_usable():
         yield cache.folder
@@ -85,7 +85,7 @@ def _places_to_build(cache: Cache) -> Iterator[Path]:
 def _build_anywhere(
     compiler: Compiler, source: str, flags: Sequence[str], cache: Cache, key: str
 ) -> ctypes.PyDLL:
-    """A folder that is full, or mounted `noexec`, is passed over for the next."""
+    """Builds in the first folder that is neither full nor mounted `noexec`."""
     causes = []
     for place in _places_to_build(cache):
         try:

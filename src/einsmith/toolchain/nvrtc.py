@@ -15,7 +15,7 @@ REMEDY = how_to_install("cuda")
 OLDER_REMEDY = "install 'cuda-core[cu12]<1.3' in place of the `cuda` extra"
 
 _STANDARD = "c++20"
-_importing = Lock()  # a second thread would see cuda.core half imported
+_importing = Lock()  # A second thread would see cuda.core half imported.
 
 
 @cache
@@ -62,7 +62,7 @@ def cubin_for(source: str, architecture: str) -> bytes:
 
 
 def compile_cubin(source: str, architecture: str, log: IO[str] | None = None) -> bytes:
-    """`log` receives any warnings, and the assembler's count of registers and spills."""
+    """Compiles CUDA source. `log` receives warnings, and the count of registers and spills."""
     release = nvrtc_release()
     if release >= (13,) and architecture in ("sm_70", "sm_72"):
         raise BuildError(f"NVRTC {nvrtc_version()} has dropped {architecture}; {OLDER_REMEDY}")
@@ -79,11 +79,11 @@ def compile_cubin(source: str, architecture: str, log: IO[str] | None = None) ->
         std=_STANDARD,
         device_as_default_execution_space=True,
         ptxas_options="--verbose" if log else None,
-        no_cache=release >= (12, 9),  # its own cache starts the driver, and a hit has no log
+        no_cache=release >= (12, 9),  # Its own cache starts the driver, and a hit has no log.
     )
     try:
         return bytes(Program(source, "c++", options).compile("cubin", logs=log).code)
-    except Exception as error:  # cuda.core's own classes are private
+    except Exception as error:  # cuda.core's own classes are private.
         lines = [line for line in str(error).splitlines() if "error" in line] or [str(error)]
         message = f"NVRTC {nvrtc_version()} cannot build a kernel for {architecture}"
         raise BuildError(f"{message}: {' '.join(lines[:3])}") from None

@@ -1,1 +1,1 @@
-"""Accelerators that exist on paper: their cost model, and the search for the best mapping."""
+"""Models the cost of accelerators that exist on paper, and searches for the best mapping."""

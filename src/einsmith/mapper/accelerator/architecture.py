@@ -1,4 +1,4 @@
-"""An accelerator as data: memories and fanouts from the outermost in, ending in the multipliers."""
+"""Describes an accelerator: memories and fanouts from the outermost in, then the multipliers."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -7,13 +7,16 @@ from math import inf
 from typing import TypeAlias
 
 OPERANDS = ("in", "w", "out")
-OTHERS = "*"  # stands in an order for every dimension that is not named
+OTHERS = "*"  # In an order, it stands for every dimension that is not named.
 MAX_LEVELS, MAX_MEMORIES = 24, 12
 
 
 @dataclass(frozen=True)
 class Memory:
-    """For one instance: sizes in values, bandwidths in values a cycle, leakage in pJ a cycle."""
+    """One instance of a memory.
+
+    Sizes are in values, bandwidths in values a cycle, and leakage in pJ a cycle.
+    """
 
     name: str
     read_pj: float
@@ -24,10 +27,10 @@ class Memory:
     write_bw: float = inf
     buffering: int = 1
     leak_pj: float = 0
-    order: tuple[str, ...] = ()  # outer to inner; dimensions that it lacks go anywhere
+    order: tuple[str, ...] = ()  # It runs from outer to inner. Other dimensions go anywhere.
     fixed: Mapping[str, int] = field(default_factory=dict)
-    shared_bw: float = inf  # of reads and writes together
-    least: Mapping[str, int] = field(default_factory=dict)  # of a loop that is not fixed
+    shared_bw: float = inf  # It limits reads and writes together.
+    least: Mapping[str, int] = field(default_factory=dict)  # It bounds loops that are not fixed.
     most: Mapping[str, int] = field(default_factory=dict)
 
     @property
@@ -39,12 +42,12 @@ class Memory:
 class Fanout:
     name: str
     mesh: int
-    dims: tuple[str, ...] | None = None  # None takes any dimension but those fixed at 1
+    dims: tuple[str, ...] | None = None  # None takes any dimension but those fixed at 1.
     fixed: Mapping[str, int] = field(default_factory=dict)
-    multicast: bool | tuple[str, ...] = True  # or the operands that have it
+    multicast: bool | tuple[str, ...] = True  # A tuple names the operands that have it.
     reduction: bool = True
     power_gating: bool = False
-    least: Mapping[str, int] = field(default_factory=dict)  # of a loop that is not fixed
+    least: Mapping[str, int] = field(default_factory=dict)  # It bounds loops that are not fixed.
     most: Mapping[str, int] = field(default_factory=dict)
     exclusive: bool = False  # It spreads no dimension that the fanout just outside it does.
 
@@ -61,15 +64,15 @@ class Compute:
     leak_pj: float = 0
 
 
-Level: TypeAlias = Memory | Fanout
+HierarchyLevel: TypeAlias = Memory | Fanout
 
 
 @dataclass(frozen=True)
 class Architecture:
     name: str
-    levels: tuple[Level, ...]
+    levels: tuple[HierarchyLevel, ...]
     compute: Compute
-    notes: tuple[str, ...] = ()  # what its reader had to assume
+    notes: tuple[str, ...] = ()  # They say what its reader had to assume.
 
     def __post_init__(self) -> None:
         names = [level.name for level in (*self.levels, self.compute)]
@@ -88,7 +91,7 @@ class Architecture:
 
     @cached_property
     def memories(self) -> dict[int, Memory]:
-        """By their places in `levels`."""
+        """Returns the memories, by their positions in `levels`."""
         return {at: x for at, x in enumerate(self.levels) if isinstance(x, Memory)}
 
     @cached_property
@@ -97,7 +100,7 @@ class Architecture:
 
     @property
     def dimension_names(self) -> frozenset[str]:
-        """Those that its constraints mention."""
+        """Returns the names of the dimensions that the constraints mention."""
         listed = (x.order if isinstance(x, Memory) else x.dims or () for x in self.levels)
         bound = ((*x.fixed, *x.least, *x.most) for x in self.levels)
         return frozenset().union(*listed, *bound) - {OTHERS}

@@ -1,4 +1,4 @@
-"""Makes a nest of a statement: which factor is the weights, and which index is which dimension."""
+"""Binds a statement to an architecture, by choosing its weights and naming its dimensions."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -9,17 +9,17 @@ from string import ascii_uppercase
 
 from einsmith.ir import Access, Sizes, Statement
 from einsmith.mapper.accelerator.architecture import Architecture
-from einsmith.mapper.accelerator.nest import Dimension, Nest, Operand, Window
+from einsmith.mapper.accelerator.nest import Dataspace, Nest, NestDimension, SlidingWindow
 
 MATRIX_NAMES, CONVOLUTION_NAMES = "GMKN", "NGMCOPQTRS"
 
-# Each usual name's role in the matrix product. G, the groups, is in all three operands.
+# Each usual name has a role in the matrix product. G, the groups, is in all three operands.
 _ROLES = dict(zip("MNOPQKCTRSG", "MNNNNKKKKKG", strict=True))
-_WINDOWS = ("OT", "PR", "QS")  # the names of a place and its tap
+_WINDOWS = ("OT", "PR", "QS")  # Each pair names an output position and its tap.
 
 
 def is_convolution(statement: Statement, sizes: Sizes) -> bool:
-    """Whether it has a window, or is written as a convolution whose window is one element."""
+    """Tells whether a statement has a window, or has the indices of a 1x1 convolution."""
     accesses = (*statement.factors, statement.output)
     names = {index.upper() for access in accesses for index in access.indices}
     is_so_named = names >= set("CPQ") or any(names >= {"C", *window} for window in _WINDOWS)
@@ -27,8 +27,8 @@ def is_convolution(statement: Statement, sizes: Sizes) -> bool:
     return is_so_named or any(operand_of(access, sizes).windows for access in accesses)
 
 
-def operand_of(access: Access, sizes: Sizes) -> Operand:
-    """Overlap counts only between two indices that have an axis to themselves."""
+def operand_of(access: Access, sizes: Sizes) -> Dataspace:
+    """Returns a tensor's dataspace. Only two indices with an axis to themselves make a window."""
     axes = dict.fromkeys(
         tuple(term for term in x.terms if term[1] and sizes[term[0]] > 1) for x in access.subscripts
     )
@@ -36,22 +36,22 @@ def operand_of(access: Access, sizes: Sizes) -> Operand:
     windows = []
     for axis in axes:
         own = sorted((x for x in axis if uses[x[0]] == 1), key=lambda term: -sizes[term[0]])[:2]
-        windows += [Window.of(*sorted(own, key=axis.index))] if len(own) == 2 else []
+        windows += [SlidingWindow.of(*sorted(own, key=axis.index))] if len(own) == 2 else []
     overlapping = {index for window in windows for index in window.dimensions}
-    return Operand(tuple(index for index in uses if index not in overlapping), tuple(windows))
+    return Dataspace(tuple(index for index in uses if index not in overlapping), tuple(windows))
 
 
 @dataclass(frozen=True)
-class _Cast:
-    """One way to give a statement's tensors the parts of in, w and out."""
+class _RoleAssignment:
+    """One way to give a statement's tensors the roles of in, w and out."""
 
-    inputs: Operand
-    weights: Operand | None
-    output: Operand
+    inputs: Dataspace
+    weights: Dataspace | None
+    output: Dataspace
     weights_name: str = ""
 
     @property
-    def operands(self) -> tuple[Operand, Operand | None, Operand]:
+    def operands(self) -> tuple[Dataspace, Dataspace | None, Dataspace]:
         return self.inputs, self.weights, self.output
 
     def role(self, index: str) -> str:
@@ -70,7 +70,7 @@ class _Cast:
 
     @property
     def windows(self) -> list[tuple[str, str]]:
-        """Each as its place and its tap."""
+        """Returns each window as its output position's index and its tap's."""
         found: list[tuple[str, str]] = []
         for window in (*self.inputs.windows, *self.output.windows):
             place, tap = sorted(window.dimensions, key=lambda index: self.role(index) != "N")
@@ -90,7 +90,7 @@ class _Vocabulary:
         self.names = self.own.union(_ROLES if is_mute else usual)
 
     def freest(self, names: Sequence[str]) -> str:
-        """The name that most fanouts take, and then that fewest memories bar."""
+        """Returns the name that most fanouts take, and then that fewest memories bar."""
         fanouts, memories = self._architecture.fanouts, self._architecture.memories
 
         def freedom(name: str) -> tuple[int, int]:
@@ -100,7 +100,7 @@ class _Vocabulary:
 
         return max(names, key=freedom)
 
-    def by_role(self, cast: _Cast, indices: Sequence[str]) -> dict[str, str]:
+    def by_role(self, cast: _RoleAssignment, indices: Sequence[str]) -> dict[str, str]:
         names = {role: role for role in MATRIX_NAMES}
         windows: dict[str, str] = {}
         if self.has_windows:
@@ -120,14 +120,14 @@ def bind(
     bias: bool = False,
     weights: str | None = None,
 ) -> Nest:
-    """The statement has one term of one or two factors. `chosen` gives some indices their names."""
+    """Builds the nest of a product of one or two factors. `chosen` names some of its indices."""
     *factors, output = (operand_of(x, sizes) for x in (*statement.factors, statement.output))
     indices = list(dict.fromkeys(x for y in (output, *factors) for x in y.dimensions))
-    casts = [_Cast(factors[0], None, output)]
+    casts = [_RoleAssignment(factors[0], None, output)]
     if len(factors) == 2:
         named = [(at, x.tensor) for at, x in enumerate(statement.factors)]
         named = [x for x in named if x[1] == weights] or named
-        casts = [_Cast(factors[1 - at], factors[at], output, name) for at, name in named]
+        casts = [_RoleAssignment(factors[1 - at], factors[at], output, name) for at, name in named]
     known = _Vocabulary(architecture, any(cast.windows for cast in casts))
     is_literal = known.own >= set(indices) or (
         known.own <= sizes.keys() and all(x.isupper() for x in indices)
@@ -136,12 +136,12 @@ def bind(
     pinned |= {index: name for index, name in chosen.items() if index in indices}
     free = [index for index in indices if index not in pinned]
 
-    def are_names_apt(cast: _Cast) -> bool:
+    def are_names_apt(cast: _RoleAssignment) -> bool:
         return all(
             x.upper() in known.names and cast.suits(x, x.upper(), known.filters) for x in free
         )
 
-    def preference(cast: _Cast) -> tuple[int, ...]:
+    def preference(cast: _RoleAssignment) -> tuple[int, ...]:
         return (
             sum(cast.suits(index, name, known.filters) for index, name in pinned.items()),
             not (cast.weights and cast.weights.windows),
@@ -160,8 +160,8 @@ def bind(
     return _nest(cast, {x: (aliases | pinned)[x] for x in indices}, sizes, bias)
 
 
-def _nest(cast: _Cast, aliases: Mapping[str, str], sizes: Sizes, bias: bool) -> Nest:
-    """Indices that nothing tells apart become one dimension."""
+def _nest(cast: _RoleAssignment, aliases: Mapping[str, str], sizes: Sizes, bias: bool) -> Nest:
+    """Builds the nest, in which indices that nothing tells apart become one dimension."""
     operands = [operand for operand in cast.operands if operand]
     groups: dict[object, list[str]] = {}
     for index, alias in aliases.items():
@@ -175,12 +175,14 @@ def _nest(cast: _Cast, aliases: Mapping[str, str], sizes: Sizes, bias: bool) -> 
             spare = map("".join, product(("", *ascii_uppercase), ascii_uppercase))
             options = (*(x.upper() for x in members if x.isalpha()), alias, *spare)
             taken.add(name := next(x for x in options if x not in taken))
-        dimensions.append(Dimension(name, prod(sizes[x] for x in members), alias, tuple(members)))
+        dimensions.append(
+            NestDimension(name, prod(sizes[x] for x in members), alias, tuple(members))
+        )
     names = {index: dimension.name for dimension in dimensions for index in dimension.indices}
 
-    def renamed(operand: Operand) -> Operand:
-        windows = [Window((names[x], names[y]), steps) for (x, y), steps in operand.windows]
-        return Operand(tuple(sorted({names[x] for x in operand.plain})), tuple(windows))
+    def renamed(operand: Dataspace) -> Dataspace:
+        windows = [SlidingWindow((names[x], names[y]), steps) for (x, y), steps in operand.windows]
+        return Dataspace(tuple(sorted({names[x] for x in operand.plain})), tuple(windows))
 
     dimensions.sort(key=lambda x: ("GMKCNOPQTRS".find(x.name), x.name))
     weights = cast.weights and renamed(cast.weights)

@@ -1,16 +1,16 @@
-"""Mappings as people write them: `{DRAM: "M4 K2", ...}`, each level's loops from the outer in."""
+"""Reads and prints mappings such as `{DRAM: "M4 K2"}`, with each level's loops outermost first."""
 
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from einsmith.frontends.documents import unknown
-from einsmith.mapper.accelerator.task import Loop, Loops, Task
+from einsmith.mapper.accelerator.task import MappedLoop, MappedLoops, Task
 
 _LOOP = re.compile(r"([^\W\d]\w*?)(?: ?[=:] ?| )?([0-9]{1,18})(?![\w=:])")
 
 
-def mapping_text(task: Task, loops: Loops) -> dict[str, str]:
+def mapping_text(task: Task, loops: MappedLoops) -> dict[str, str]:
     return {
         level.name: " ".join(f"{name}{'=' * name[-1].isdigit()}{size}" for name, size in own)
         for level, own in zip(task.architecture.levels, loops, strict=True)
@@ -18,7 +18,7 @@ def mapping_text(task: Task, loops: Loops) -> dict[str, str]:
     }
 
 
-def parse_loops(given: Any) -> list[Loop]:
+def parse_loops(given: Any) -> list[MappedLoop]:
     if isinstance(given, Mapping):
         given = [f"{name}={size}" for name, size in given.items()]
     if isinstance(given, list | tuple):
@@ -29,8 +29,8 @@ def parse_loops(given: Any) -> list[Loop]:
     return [(name, int(size)) for name, size in _LOOP.findall(text)]
 
 
-def parse_mapping(document: Any) -> dict[str, list[Loop]]:
-    """Also takes a result that `--json` printed."""
+def parse_mapping(document: Any) -> dict[str, list[MappedLoop]]:
+    """Parses a mapping, or a result that `--json` printed."""
     if isinstance(document, Mapping) and isinstance(document.get("mapping"), Mapping):
         document = document["mapping"]
     if not isinstance(document, Mapping):
@@ -46,7 +46,7 @@ def parse_mapping(document: Any) -> dict[str, list[Loop]]:
     return levels
 
 
-def loops_of(task: Task, given: Mapping[str, Sequence[Loop]]) -> Loops:
+def loops_of(task: Task, given: Mapping[str, Sequence[MappedLoop]]) -> MappedLoops:
     names = [level.name for level in task.architecture.levels]
     places = {x.lower(): at for at, x in enumerate(names)} | {x: at for at, x in enumerate(names)}
     loops: dict[int, dict[str, int]] = {}

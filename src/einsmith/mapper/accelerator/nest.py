@@ -1,4 +1,4 @@
-"""A workload as the mapper sees it: the loops of `out += w * in`, and what each operand touches."""
+"""Describes a workload as the loops of `out += w * in`, and what each operand touches."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -12,40 +12,42 @@ IN, W, OUT = range(3)
 MAX_DIMENSIONS = 12
 MAX_SIZE_BITS, MAX_WORK_BITS = 40, 62
 
-Count: TypeAlias = Any  # a whole number, or an array with one for each of many spatial choices
+Count: TypeAlias = Any  # It is a whole number, or an array with one for each spatial choice.
 
 
-class Window(NamedTuple):
+class SlidingWindow(NamedTuple):
     """The axis `steps[0] * dimensions[0] + steps[1] * dimensions[1]`. The steps are coprime."""
 
     dimensions: tuple[str, str]
     steps: tuple[int, int]
 
     @staticmethod
-    def of(first: tuple[str, int], second: tuple[str, int]) -> "Window":
+    def of(first: tuple[str, int], second: tuple[str, int]) -> "SlidingWindow":
         common = gcd(first[1], second[1])
-        return Window((first[0], second[0]), (abs(first[1]) // common, abs(second[1]) // common))
+        return SlidingWindow(
+            (first[0], second[0]), (abs(first[1]) // common, abs(second[1]) // common)
+        )
 
     def span(self, extents: Mapping[str, Count]) -> Count:
-        """How many distinct values it takes."""
+        """Counts the distinct values that the axis takes."""
         first, second = (extents[name] for name in self.dimensions)
         spare = first - self.steps[1], second - self.steps[0]
         return first * second - prod(x * (x > 0) for x in spare)
 
 
 @dataclass(frozen=True)
-class Operand:
-    """No dimension is on two of its axes."""
+class Dataspace:
+    """The axes of one operand. No dimension is on two of them."""
 
     plain: tuple[str, ...]
-    windows: tuple[Window, ...] = ()
+    windows: tuple[SlidingWindow, ...] = ()
 
     @property
     def dimensions(self) -> tuple[str, ...]:
-        """Those that are relevant to it."""
+        """Returns the dimensions that are relevant to the operand."""
         return self.plain + tuple(name for window in self.windows for name in window.dimensions)
 
-    def window_of(self, name: str) -> Window | None:
+    def window_of(self, name: str) -> SlidingWindow | None:
         return next((window for window in self.windows if name in window.dimensions), None)
 
     def span(self, extents: Mapping[str, Count]) -> Count:
@@ -54,18 +56,19 @@ class Operand:
 
 
 @dataclass(frozen=True)
-class Dimension:
+class NestDimension:
     name: str
     size: int
-    alias: str  # what the architecture's constraints call it; several may share one
-    indices: tuple[str, ...] = field(default=(), compare=False)  # the statement's, merged in it
+    alias: str  # The architecture's constraints call it this. Several may share one.
+    # These indices of the statement are merged in it.
+    indices: tuple[str, ...] = field(default=(), compare=False)
 
 
 @dataclass(frozen=True)
 class Nest:
-    dimensions: tuple[Dimension, ...]  # none has size 1
-    operands: tuple[Operand, Operand | None, Operand]  # a lone factor has no weights
-    bias: bool = False  # whether the outputs start from stored values
+    dimensions: tuple[NestDimension, ...]  # None has size 1.
+    operands: tuple[Dataspace, Dataspace | None, Dataspace]  # A lone factor has no weights.
+    bias: bool = False  # If so, the outputs start from stored values.
 
     def __post_init__(self) -> None:
         if len(self.dimensions) > MAX_DIMENSIONS:
@@ -106,7 +109,7 @@ def prime_powers(number: int) -> dict[int, int]:
 
 
 def divisors(*factors: int) -> list[int]:
-    """Of their product, in order."""
+    """Returns the divisors of the factors' product, in order."""
     found = {1}
     for prime, power in (each for number in factors for each in prime_powers(number).items()):
         found = {divisor * prime**times for divisor in found for times in range(power + 1)}

@@ -1,4 +1,4 @@
-"""Padded extents. A prime size cannot be tiled, so a little wasted work can pay many times over."""
+"""Tries padded extents. A prime size cannot be tiled, so a little wasted work can pay well."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 from einsmith.integers import ceil_div, round_up
 from einsmith.mapper.accelerator.nest import divisors
-from einsmith.mapper.accelerator.search import NoMapping, Search
+from einsmith.mapper.accelerator.search import MappingSearch, NoMapping
 from einsmith.mapper.accelerator.task import Task
 
-_WASTE = 1 / 8  # the most that is added for the sake of divisors alone
+_WASTE = 1 / 8  # No more is added for the sake of divisors alone.
 _QUANTA = (2, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
 
 
 def padded_sizes(task: Task, name: str) -> list[int]:
-    """Round numbers that have more divisors than any smaller one, and those that fill fanouts."""
+    """Returns the sizes to try: round numbers rich in divisors, and those that fill fanouts."""
     size, sizes = task.nest.sizes[name], [task.nest.sizes[name]]
 
     def rounded(quantum: int) -> int:
@@ -27,7 +27,7 @@ def padded_sizes(task: Task, name: str) -> list[int]:
     fanouts = task.architecture.fanouts
     meshes = [fanout.mesh for at, fanout in fanouts.items() if name in task.allowed(at)]
     for mesh in {*meshes, prod(meshes)}:
-        rounds = ceil_div(size, mesh)  # the fewest that the fanout allows
+        rounds = ceil_div(size, mesh)  # The fanout allows no fewer.
         filling = (rounded(rounds), rounded(mesh), rounded(4 * mesh), rounded(16 * mesh))
         sizes += [x for at, x in enumerate(filling) if x < size * (2 if at < 2 else 1 + _WASTE)]
     return sorted(set(sizes))
@@ -35,10 +35,10 @@ def padded_sizes(task: Task, name: str) -> list[int]:
 
 class Attempts(NamedTuple):
     tried: list[dict[str, int]]
-    refused: list[dict[str, int]]  # past a limit, and so not searched
+    refused: list[dict[str, int]]  # These were past a limit, and so not searched.
 
 
-def search_padded(search: Search, task: Task) -> Attempts:
+def search_padded(search: MappingSearch, task: Task) -> Attempts:
     """Changes one extent at a time for as long as that gains."""
     options = {name: padded_sizes(task, name) for name in task.nest.sizes}
     tried, refused = attempts = Attempts([], [])
@@ -71,5 +71,5 @@ def search_padded(search: Search, task: Task) -> Attempts:
         for name, size in ((name, size) for name, sizes in options.items() for size in sizes):
             attempt(best() | {name: size})
     if not search.results() or task.nest.sizes in refused:
-        search.add(task)  # to say why
+        search.add(task)  # This raises the error that says why.
     return attempts

@@ -1,4 +1,4 @@
-"""The exact search: takes the spatial choices in order of their bounds, and solves each in C."""
+"""Searches exactly: takes the spatial choices in order of their bounds, and solves each in C."""
 
 import ctypes
 import platform
@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from einsmith.ir.dtypes import Array
-from einsmith.mapper.accelerator.model import Cost, evaluate
+from einsmith.mapper.accelerator.model import MappingCost, evaluate
 from einsmith.mapper.accelerator.spatial import lower_bounds, spatial_choices
-from einsmith.mapper.accelerator.tables import Tables
-from einsmith.mapper.accelerator.task import Loops, Task
+from einsmith.mapper.accelerator.tables import SearchTables
+from einsmith.mapper.accelerator.task import MappedLoops, Task
 from einsmith.targets.includes import Includer
 from einsmith.toolchain.errors import BuildError
 from einsmith.toolchain.libraries import load_library
@@ -25,9 +25,10 @@ from einsmith.toolchain.libraries import load_library
 MAX_BYTES = 768 << 20
 
 _RUNNING, _FINISHED, _TRIMMED, _OUT_OF_MEMORY = range(4)
-_FRONT = 3  # the objective in C that keeps the whole front
-_SLICE = 200_000  # transitions between looks at the clock
-_SCOUTED, _BEAM = 8, 8  # so many choices first get a search of this width, to prune the exact one
+_FRONT = 3  # This objective makes the C keep the whole Pareto front.
+_SLICE = 200_000  # So many transitions run between looks at the clock.
+# So many choices first get a beam search of this width, to prune the exact one.
+_SCOUTED, _BEAM = 8, 8
 _BATCH = 256
 _loading = Lock()
 
@@ -36,18 +37,18 @@ class Objective(IntEnum):
     EDP, ENERGY, LATENCY = range(3)
 
     def of(self, energy: float, latency: float) -> float:
-        """In pJ*cycles, pJ or cycles."""
+        """Returns the objective's value, in pJ*cycles, pJ or cycles."""
         return (energy * latency, energy, latency)[self]
 
 
 class NoMapping(ValueError):
-    """As against a task that is past a limit."""
+    """No mapping is legal. A task that is past a limit raises a plain ValueError."""
 
 
-class Found(NamedTuple):
+class FoundMapping(NamedTuple):
     task: Task
-    loops: Loops
-    cost: Cost
+    loops: MappedLoops
+    cost: MappingCost
 
 
 def source() -> str:
@@ -56,7 +57,7 @@ def source() -> str:
 
 @cache
 def _library() -> SimpleNamespace:
-    """Calls through it release the interpreter's lock."""
+    """Builds and loads the search's C. Calls through the result release the GIL."""
     try:
         library = load_library(source(), ["-ffp-contract=off"], platform.machine())
     except BuildError as error:
@@ -77,7 +78,7 @@ def _library() -> SimpleNamespace:
     return SimpleNamespace(**functions)
 
 
-class Search:
+class MappingSearch:
     """Keeps the best mappings of all the tasks that it is given. Use it in a `with` block.
 
     Once it has a mapping, it heeds `should_stop`. `bound` is then the least of what it left open.
@@ -96,11 +97,11 @@ class Search:
         if not self._state:
             raise MemoryError("there is no memory for the search")
         self._objective, self._should_stop = objective, should_stop
-        self._winners: dict[int, tuple[Task, Loops]] = {}
+        self._winners: dict[int, tuple[Task, MappedLoops]] = {}
         self._open_bound = inf
         self.is_complete, self.ran_out_of_memory = True, False
 
-    def __enter__(self) -> "Search":
+    def __enter__(self) -> "MappingSearch":
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -110,9 +111,9 @@ class Search:
     def is_stopped(self) -> bool:
         return bool(self._winners) and self._should_stop()
 
-    def results(self) -> list[Found]:
-        """The best first."""
-        found = [Found(*each, evaluate(*each)) for each in self._winners.values()]
+    def results(self) -> list[FoundMapping]:
+        """Returns the mappings that were kept, the best first."""
+        found = [FoundMapping(*each, evaluate(*each)) for each in self._winners.values()]
         return sorted(found, key=lambda x: self._objective.of(x.cost.energy, x.cost.latency))
 
     def bound(self) -> float:
@@ -120,8 +121,11 @@ class Search:
         return min(self._open_bound, self._objective.of(best.energy, best.latency))
 
     def add(self, task: Task) -> None:
-        """Raises NoMapping if neither this task nor an earlier one has a legal mapping."""
-        tables, choices = Tables(task), spatial_choices(task)
+        """Searches a task.
+
+        Raises NoMapping if neither it nor an earlier one has a legal mapping.
+        """
+        tables, choices = SearchTables(task), spatial_choices(task)
         bounds = lower_bounds(task, choices)
         values = np.asarray(self._objective.of(*bounds.T))
         order = np.lexsort((bounds.prod(axis=1), values))
@@ -152,9 +156,9 @@ class Search:
         return has_hope
 
     def _hopeful(
-        self, tables: Tables, choices: Array, bounds: Array, is_open: Array
+        self, tables: SearchTables, choices: Array, bounds: Array, is_open: Array
     ) -> Iterator[tuple[int, Array]]:
-        """The open choices that could still win when their turn comes, each with its record."""
+        """Yields the open choices that could still win in their turn, each with its record."""
         waiting, size = is_open.nonzero()[0], _SCOUTED + 1
         while len(waiting := waiting[self._has_hope(bounds[waiting])]):
             batch, waiting, size = waiting[:size], waiting[size:], min(8 * size, _BATCH)
@@ -163,7 +167,7 @@ class Search:
                 if self._has_hope(bounds[at : at + 1])[0]:
                     yield at, records[number : number + 1]
 
-    def _run(self, tables: Tables, choice: Array, record: Array, width: int) -> int:
+    def _run(self, tables: SearchTables, choice: Array, record: Array, width: int) -> int:
         c, state = self._c, self._state
         c.begin(state, *(x.ctypes.data for x in (tables.problem, tables.steps, record)), width)
         while (status := c.advance(state, _SLICE)) == _RUNNING:
@@ -180,7 +184,7 @@ class Search:
 
 
 def _obstacle(task: Task, choices: Array) -> str:
-    """What is wrong with the mapping that asks least: fixed factors, and the rest outermost."""
+    """Says what is wrong with the least demanding mapping, whose free loops are all outermost."""
     levels, left = task.architecture.levels, task.nest.sizes
     loops: list[dict[str, int]] = [{} for _ in levels]
     for at, demands in enumerate(task.fixed):

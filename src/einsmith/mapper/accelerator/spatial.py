@@ -1,4 +1,4 @@
-"""Every choice of spatial loops, and the least that a mapping with each can cost."""
+"""Enumerates the choices of spatial loops, and bounds what a mapping with each can cost."""
 
 from math import prod
 
@@ -7,8 +7,8 @@ import numpy as np
 from einsmith.ir.dtypes import Array
 from einsmith.mapper.accelerator.architecture import Fanout
 from einsmith.mapper.accelerator.model import (
-    Spread,
-    Traffic,
+    SpatialLoops,
+    StreamTraffic,
     access_energies,
     accesses,
     compute_cycles,
@@ -21,12 +21,13 @@ from einsmith.mapper.accelerator.task import Stream, Task
 
 MAX_CHOICES = 500_000
 
-_MAX_PAIRS = 100 * MAX_CHOICES  # of a fanout's options, and the choices for those outside it
+# A pair is one option of a fanout, with one choice for those outside it.
+_MAX_PAIRS = 100 * MAX_CHOICES
 _BATCH = 1 << 15
 
 
 def spatial_choices(task: Task) -> Array:
-    """The factors, by choice, fanout and dimension."""
+    """Returns every legal set of spatial factors, indexed by choice, fanout and dimension."""
     sizes = np.array(list(task.nest.sizes.values()), np.int64)
     choices, run = np.ones((1, 0, len(sizes)), np.int64), 0
     for at, fanout in task.architecture.fanouts.items():
@@ -81,7 +82,7 @@ def _options(task: Task, at: int, fanout: Fanout) -> Array:
 
 
 def _leave_fixed_factors(task: Task, left: Array) -> Array:
-    """Which choices leave the memories' fixed factors, and no more where no memory is free."""
+    """Marks the choices that leave the memories' fixed factors, and no more if none is free."""
     names, suits = list(task.nest.sizes), np.ones(len(left), bool)
     memories = task.architecture.memories
     for alias in {x.alias for x in task.nest.dimensions}:
@@ -92,16 +93,16 @@ def _leave_fixed_factors(task: Task, left: Array) -> Array:
     return suits
 
 
-def spread_of(task: Task, choices: Array) -> Spread:
+def spread_of(task: Task, choices: Array) -> SpatialLoops:
     loops: list[list[tuple[str, Count]]] = [[] for _ in task.architecture.levels]
     for number, at in enumerate(task.architecture.fanouts):
         factors = dict(zip(task.nest.sizes, choices[:, number].T.astype(float), strict=True))
         loops[at] = [(name, factors[name]) for name in task.allowed(at)]
-    return Spread(task, loops)
+    return SpatialLoops(task, loops)
 
 
-def least_traffic(spread: Spread, stream: Stream) -> Traffic:
-    """Each child gets its part of the operand once; a multiplier gets an operand at every step."""
+def least_traffic(spread: SpatialLoops, stream: Stream) -> StreamTraffic:
+    """Bounds a stream's traffic: each child gets its part once, and a multiplier at every step."""
     task, operand = spread.task, stream.operand
     transfers, last = spread.transfers(stream, stream.parent), max(task.architecture.memories)
     if stream.child > last and (stream.parent == last or not task.is_factorflow):
@@ -114,42 +115,42 @@ def least_traffic(spread: Spread, stream: Stream) -> Traffic:
         each = operand.span(_left(spread, stream.child))
     down, updates = (each * x * y for x, y in zip(transfers, spread.repeats(stream), strict=True))
     if stream.role != OUT:
-        return Traffic(down, 0)
+        return StreamTraffic(down, 0)
     if task.nest.bias:
-        return Traffic(down, updates)
+        return StreamTraffic(down, updates)
     if not task.is_factorflow:
-        return Traffic(down - spread.first_touches(stream), updates)
+        return StreamTraffic(down - spread.first_touches(stream), updates)
     if stream.parent < last:
-        return Traffic(0, updates)
+        return StreamTraffic(0, updates)
     left = _left(spread, stream.child)
-    return Traffic(
+    return StreamTraffic(
         down - down / prod(n for x, n in left.items() if x not in operand.dimensions), updates
     )
 
 
-def _left(spread: Spread, at: int) -> dict[str, Count]:
-    """What the spatial loops outside a level leave of each dimension."""
+def _left(spread: SpatialLoops, at: int) -> dict[str, Count]:
+    """Returns what the spatial loops outside a level leave of each dimension."""
     outside = spread.extents(-1, at)
     return {name: size / outside[name] for name, size in spread.task.nest.sizes.items()}
 
 
-def variable_costs(spread: Spread, traffic: list[Traffic]) -> list[Count]:
-    """The energy of the accesses, then the cycles of each port from the innermost out."""
+def variable_costs(spread: SpatialLoops, traffic: list[StreamTraffic]) -> list[Count]:
+    """Returns the energy of the accesses, then the cycles of each port from the innermost out."""
     counts = accesses(spread, traffic)
     ports = reversed(port_cycles(spread, counts).values())
     return [sum(access_energies(spread.task, counts).values()), *(x for y in ports for x in y)]
 
 
-def least_costs(spread: Spread) -> list[Count]:
-    """The same, with the multipliers' energy too."""
+def least_costs(spread: SpatialLoops) -> list[Count]:
+    """Bounds `variable_costs` from below, and adds the multipliers' energy."""
     task, compute = spread.task, spread.task.architecture.compute
     energy, *ports = variable_costs(spread, [least_traffic(spread, x) for x in task.streams])
     leaked = task.is_factorflow * leakages(spread)[len(task.architecture.levels)] * compute.cycles
     return [energy + task.nest.macs * compute.mac_pj + leaked, *ports]
 
 
-def port_leakages(spread: Spread) -> list[Count]:
-    """For each port, the leakage that lasts as long as the slowest one up to it."""
+def port_leakages(spread: SpatialLoops) -> list[Count]:
+    """Returns, for each port, the leakage that lasts as long as the slowest port up to it."""
     *memories, compute = leakages(spread).values()
     if spread.task.is_factorflow:
         return [x for leakage in reversed(memories) for x in (0, 0, leakage)]
@@ -157,7 +158,7 @@ def port_leakages(spread: Spread) -> list[Count]:
 
 
 def lower_bounds(task: Task, choices: Array) -> Array:
-    """The least energy and latency of each choice."""
+    """Returns the least energy and latency of each choice."""
     bounds = np.empty((len(choices), 2))
     for start in range(0, len(choices), _BATCH):
         spread = spread_of(task, choices[start : start + _BATCH])

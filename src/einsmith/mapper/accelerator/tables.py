@@ -1,4 +1,4 @@
-"""A task and its spatial choices as the records of c/problem.h, and its answers as loops."""
+"""Encodes a task and its spatial choices as the records of c/problem.h, and decodes answers."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -7,7 +7,7 @@ import numpy as np
 
 from einsmith.ir.dtypes import Array
 from einsmith.mapper.accelerator.architecture import MAX_MEMORIES, OPERANDS
-from einsmith.mapper.accelerator.model import Traffic, compute_cycles
+from einsmith.mapper.accelerator.model import StreamTraffic, compute_cycles
 from einsmith.mapper.accelerator.nest import MAX_DIMENSIONS, OUT, divisors, prime_powers
 from einsmith.mapper.accelerator.spatial import (
     least_costs,
@@ -16,7 +16,7 @@ from einsmith.mapper.accelerator.spatial import (
     spread_of,
     variable_costs,
 )
-from einsmith.mapper.accelerator.task import Bound, Loops, Task
+from einsmith.mapper.accelerator.task import FactorBound, MappedLoops, Task
 
 _STREAMS, _PORTS = 3 * MAX_MEMORIES, 3 * MAX_MEMORIES
 
@@ -69,12 +69,12 @@ _CHOICE = _record(
 
 
 def _put(columns: Array, values: Iterable[Any]) -> None:
-    """Fills the first places of the last axis; a value may be one for each row."""
+    """Fills the first places of the last axis. A value may be an array with one for each row."""
     for at, value in enumerate(values):
         columns[..., at] = value
 
 
-class Tables:
+class SearchTables:
     def __init__(self, task: Task) -> None:
         self.task, self._names = task, list(task.nest.sizes)
         self._memories = list(reversed(task.architecture.memories))
@@ -91,7 +91,7 @@ class Tables:
     def _steps(self) -> Array:
         steps, shift = [], 0
         for at, size in enumerate(self.task.nest.sizes.values()):
-            # For each divisor, how many primes it has and what it adds to a packed tile.
+            # Each divisor gets its number of primes, and what it adds to a packed tile.
             packed, fields = {1: (0, 0)}, {}
             for prime, power in prime_powers(size).items():
                 packed = {
@@ -122,7 +122,7 @@ class Tables:
         task = self.task
         for record, at in zip(self.problem["memories"], self._memories, strict=False):
             memory = task.architecture.memories[at]
-            demands = [Bound(*x, x.factor) for x in task.fixed[at] if x.factor > 1]
+            demands = [FactorBound(*x, x.factor) for x in task.fixed[at] if x.factor > 1]
             demands += task.bounds[at]
             present = [role for role, operand in enumerate(task.nest.operands) if operand]
             record["capacity"], record["allowed"] = memory.capacity, self._set(task.allowed(at))
@@ -144,11 +144,11 @@ class Tables:
         _put(records["least"], least_costs(spread))
         _put(records["leakages"], port_leakages(spread))
 
-        # Costs are linear, so those of one unit of each term are its prices.
+        # Costs are linear, so those of one unit of each term are its coefficients.
         count = len(task.streams)
         units = np.eye(2 * count).reshape(count, 2, count, 2, 1)
         prices = records["streams"]["prices"][:, :count].transpose(1, 2, 0, 3)
-        _put(prices, variable_costs(spread, [Traffic(*unit) for unit in units]))
+        _put(prices, variable_costs(spread, [StreamTraffic(*unit) for unit in units]))
         for own, stream in zip(records["streams"].T, task.streams, strict=False):
             _put(own["repeats"], spread.repeats(stream))
             _put(own["least"], least_traffic(spread, stream))
@@ -162,8 +162,8 @@ class Tables:
                     )
         return records
 
-    def loops(self, choice: Array, trail: Sequence[Sequence[int]]) -> Loops:
-        """`trail` has each step's memory and number, outermost first."""
+    def loops(self, choice: Array, trail: Sequence[Sequence[int]]) -> MappedLoops:
+        """Decodes a mapping. `trail` has each step's memory and number, outermost first."""
         task = self.task
         levels: list[dict[str, int]] = [{} for _ in task.architecture.levels]
         for at, factors in zip(task.architecture.fanouts, choice.tolist(), strict=True):

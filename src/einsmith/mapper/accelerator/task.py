@@ -1,4 +1,4 @@
-"""A nest on an architecture, under one of the two models, and which mappings are legal there."""
+"""Pairs a nest with an architecture and a cost model, and says which mappings are legal."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -7,13 +7,14 @@ from math import prod
 from typing import NamedTuple, TypeAlias
 
 from einsmith.mapper.accelerator.architecture import OPERANDS, OTHERS, Architecture, Fanout, Memory
-from einsmith.mapper.accelerator.nest import Count, Nest, Operand, divisors
+from einsmith.mapper.accelerator.nest import Count, Dataspace, Nest, divisors
 
-Loop: TypeAlias = tuple[str, int]
-Loops: TypeAlias = tuple[tuple[Loop, ...], ...]  # a mapping: each level's, from outer to inner
+MappedLoop: TypeAlias = tuple[str, int]
+# A mapping has each level's loops, from outer to inner.
+MappedLoops: TypeAlias = tuple[tuple[MappedLoop, ...], ...]
 
 
-class Fixed(NamedTuple):
+class FixedFactor(NamedTuple):
     """At one level, the loops over these dimensions must multiply to `factor`."""
 
     alias: str
@@ -21,7 +22,7 @@ class Fixed(NamedTuple):
     factor: int
 
 
-class Bound(NamedTuple):
+class FactorBound(NamedTuple):
     """At one level, the loops over these dimensions multiply to between `least` and `most`."""
 
     alias: str
@@ -33,8 +34,8 @@ class Bound(NamedTuple):
 class Stream(NamedTuple):
     """An operand's traffic between a memory and the next that keeps it, or else the multipliers."""
 
-    role: int  # IN, W or OUT
-    operand: Operand
+    role: int  # It is IN, W or OUT.
+    operand: Dataspace
     parent: int
     child: int
 
@@ -43,12 +44,12 @@ class Stream(NamedTuple):
 class Task:
     architecture: Architecture
     nest: Nest
-    is_factorflow: bool = False  # FactorFlow's rules to the letter, with their faults
+    is_factorflow: bool = False  # If so, FactorFlow's rules apply to the letter, with their faults.
     free_drains: bool = False
 
     @cached_property
     def streams(self) -> tuple[Stream, ...]:
-        """Each operand's, from the outermost in."""
+        """Returns each operand's streams, from the outermost in."""
         streams = []
         for role, operand in enumerate(self.nest.operands):
             memories = self.architecture.memories.items()
@@ -58,8 +59,8 @@ class Task:
         return tuple(streams)
 
     @cached_property
-    def fixed(self) -> tuple[tuple[Fixed, ...], ...]:
-        """A factor is lowered until it divides what the fixed factors outside it leave."""
+    def fixed(self) -> tuple[tuple[FixedFactor, ...], ...]:
+        """Returns each level's fixed factors, lowered to divide what those outside them leave."""
         sizes, taken = self.nest.sizes, dict.fromkeys((x.alias for x in self.nest.dimensions), 1)
         levels = []
         for level in self.architecture.levels:
@@ -69,18 +70,20 @@ class Task:
                     left = prod(sizes[name] for name in names) // taken[alias]
                     options = divisors(*(sizes[name] for name in names)) if wanted > 1 else [1]
                     factor = max(x for x in options if x <= wanted and left % x == 0)
-                    demands.append(Fixed(alias, names, factor))
+                    demands.append(FixedFactor(alias, names, factor))
                     taken[alias] *= factor
             levels.append(tuple(demands))
         return tuple(levels)
 
     @cached_property
-    def bounds(self) -> tuple[tuple[Bound, ...], ...]:
-        """Each level's, but for the dimensions whose factors it fixes."""
+    def bounds(self) -> tuple[tuple[FactorBound, ...], ...]:
+        """Returns each level's bounds, but for the dimensions whose factors it fixes."""
         aliases = dict.fromkeys(x.alias for x in self.nest.dimensions)
         return tuple(
             tuple(
-                Bound(x, self.named(x), level.least.get(x, 1), level.most.get(x, self.nest.macs))
+                FactorBound(
+                    x, self.named(x), level.least.get(x, 1), level.most.get(x, self.nest.macs)
+                )
                 for x in aliases
                 if (x in level.least or x in level.most) and x not in level.fixed
             )
@@ -91,7 +94,7 @@ class Task:
         return tuple(x.name for x in self.nest.dimensions if x.alias == alias)
 
     def allowed(self, at: int) -> list[str]:
-        """The dimensions that a level may loop over."""
+        """Returns the dimensions that a level may loop over."""
         level, barred = (
             self.architecture.levels[at],
             {x.alias for x in self.fixed[at] if x.factor == 1},
@@ -108,31 +111,31 @@ class Task:
         return at in fanouts and at - 1 in fanouts and fanouts[at].exclusive
 
     def ranks(self, memory: Memory) -> dict[str, int]:
-        """Of the dimensions in its `order`, counted from 1 at the innermost."""
+        """Ranks the dimensions in a memory's `order`, counting from 1 at the innermost."""
         order = memory.order[::-1]
         entries = {x.name: x.alias if x.alias in order else OTHERS for x in self.nest.dimensions}
         return {name: order.index(entry) + 1 for name, entry in entries.items() if entry in order}
 
     def extents(self, levels: Iterable[Iterable[tuple[str, Count]]]) -> dict[str, Count]:
-        """Each dimension's loops at these levels, multiplied."""
+        """Returns the product of each dimension's loops at these levels."""
         extents: dict[str, Count] = dict.fromkeys(self.nest.sizes, 1)
         for name, factor in (loop for loops in levels for loop in loops):
             extents[name] = extents[name] * factor
         return extents
 
     def footprint(self, memory: Memory, extents: Mapping[str, int]) -> int:
-        """FactorFlow takes every stride and dilation as 1."""
+        """Counts the values in a memory's tiles. FactorFlow takes strides and dilations as 1."""
         total = 0
         for name, operand in zip(OPERANDS, self.nest.operands, strict=True):
             if operand and name in memory.keeps:
                 steady = tuple(window._replace(steps=(1, 1)) for window in operand.windows)
-                total += (Operand(operand.plain, steady) if self.is_factorflow else operand).span(
+                total += (Dataspace(operand.plain, steady) if self.is_factorflow else operand).span(
                     extents
                 )
         return total
 
-    def faults(self, loops: Loops) -> Iterator[str]:
-        """Why a mapping is illegal, if it is. What only steers a search is for `disorders`."""
+    def faults(self, loops: MappedLoops) -> Iterator[str]:
+        """Yields why a mapping is illegal. `violations` checks what only steers a search."""
         for name, product in self.extents(loops).items():
             if product != (size := self.nest.sizes[name]):
                 yield f"the loops over {name} multiply to {product}, but its size is {size}"
@@ -154,8 +157,8 @@ class Task:
             if (used := prod(own.values())) > level.mesh:
                 yield f"{level.name}: its loops take {used} instances, but `mesh` is {level.mesh}"
 
-    def disorders(self, loops: Loops) -> Iterator[str]:
-        """Which constraints a mapping breaks that leave it able to run."""
+    def violations(self, loops: MappedLoops) -> Iterator[str]:
+        """Yields the constraints that a mapping breaks while it can still run."""
         for at, level in enumerate(self.architecture.levels):
             own = self.extents([loops[at]])
             for alias, names, least, most in self.bounds[at]:

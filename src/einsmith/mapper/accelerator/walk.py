@@ -1,4 +1,4 @@
-"""The literal walk: runs a small loop nest step by step, and counts what moves.
+"""Simulates a small loop nest step by step, and counts what moves.
 
 It shares nothing with the cost model, which it is there to judge. docs/cost-model.md has its rules.
 """
@@ -10,29 +10,30 @@ from typing import NamedTuple, TypeAlias
 
 from einsmith.mapper.accelerator.architecture import Fanout
 from einsmith.mapper.accelerator.model import Counts
-from einsmith.mapper.accelerator.nest import OUT, Operand
-from einsmith.mapper.accelerator.task import Loops, Stream, Task
+from einsmith.mapper.accelerator.nest import OUT, Dataspace
+from einsmith.mapper.accelerator.task import MappedLoops, Stream, Task
 
 MAX_MACS = 1_000_000
 
-_Element: TypeAlias = tuple[int, ...]
-_Instance: TypeAlias = tuple[int, ...]  # the counters of the spatial loops outside a level
-_Tiles: TypeAlias = dict[_Instance, set[_Element]]
+_Coordinates: TypeAlias = tuple[int, ...]
+# These are the counters of the spatial loops outside a level.
+_Instance: TypeAlias = tuple[int, ...]
+_Tiles: TypeAlias = dict[_Instance, set[_Coordinates]]
 
 
-class _Loop(NamedTuple):
+class _WalkedLoop(NamedTuple):
     level: int
     size: int
-    move: _Element  # along each axis of the operand, for one step
+    move: _Coordinates  # One step goes this far along each axis of the operand.
     fanout: Fanout | None
 
 
 class Walk(NamedTuple):
     counts: Counts
-    peaks: dict[int, int]  # the most values that one instance of each memory held
+    peaks: dict[int, int]  # These are the most values that one instance of each memory held.
 
 
-def walk(task: Task, loops: Loops) -> Walk:
+def walk(task: Task, loops: MappedLoops) -> Walk:
     if task.nest.macs > MAX_MACS:
         raise ValueError(f"the walk takes at most {MAX_MACS:,} multiply-adds")
     memories = task.architecture.memories
@@ -44,7 +45,7 @@ def walk(task: Task, loops: Loops) -> Walk:
     return result
 
 
-def _flatten(task: Task, loops: Loops, operand: Operand) -> list[_Loop]:
+def _flatten(task: Task, loops: MappedLoops, operand: Dataspace) -> list[_WalkedLoop]:
     axes = [{name: 1} for name in operand.plain]
     axes += [dict(zip(*window, strict=True)) for window in operand.windows]
     flat, left = [], task.nest.sizes
@@ -52,22 +53,26 @@ def _flatten(task: Task, loops: Loops, operand: Operand) -> list[_Loop]:
         for name, size in loops[at]:
             left[name] //= size
             move = tuple(axis.get(name, 0) * left[name] for axis in axes)
-            flat.append(_Loop(at, size, move, level if isinstance(level, Fanout) else None))
+            flat.append(_WalkedLoop(at, size, move, level if isinstance(level, Fanout) else None))
     return flat
 
 
-def _counters(loops: Sequence[_Loop]) -> Iterator[tuple[int, ...]]:
+def _counters(loops: Sequence[_WalkedLoop]) -> Iterator[tuple[int, ...]]:
     return product(*(range(loop.size) for loop in loops))
 
 
-def _moved(start: _Element, loops: Sequence[_Loop], counters: Sequence[int]) -> _Element:
+def _moved(
+    start: _Coordinates, loops: Sequence[_WalkedLoop], counters: Sequence[int]
+) -> _Coordinates:
     for loop, count in zip(loops, counters, strict=False):
         start = tuple(x + count * step for x, step in zip(start, loop.move, strict=True))
     return start
 
 
 class _OperandWalk:
-    def __init__(self, task: Task, loops: list[_Loop], streams: list[Stream], into: Walk) -> None:
+    def __init__(
+        self, task: Task, loops: list[_WalkedLoop], streams: list[Stream], into: Walk
+    ) -> None:
         self._task, self._streams, self._counts = task, streams, into.counts
         self._temporal = [loop for loop in loops if not loop.fanout]
         self._spatial = [loop for loop in loops if loop.fanout]
@@ -80,9 +85,10 @@ class _OperandWalk:
             if at in into.peaks:
                 into.peaks[at] += len(self._shapes[at])
         self._held: dict[int, _Tiles] = defaultdict(dict)
-        self._starts: dict[int, _Element] = {}
-        self._summed: set[tuple[int, _Instance, _Element]] = set()  # where partial sums are
-        self._loaded: set[tuple[_Instance, _Element]] = set()  # outputs that have their bias
+        self._starts: dict[int, _Coordinates] = {}
+        # Partial sums are held at these places.
+        self._summed: set[tuple[int, _Instance, _Coordinates]] = set()
+        self._loaded: set[tuple[_Instance, _Coordinates]] = set()  # These outputs have their bias.
 
     def run(self) -> None:
         for time in _counters(self._temporal):
@@ -112,14 +118,14 @@ class _OperandWalk:
 
     def _changes(
         self, stream: Stream, these: _Tiles, but: _Tiles
-    ) -> list[tuple[_Instance, _Element]]:
-        kept = but if stream.child in self._counts else {}  # a multiplier holds nothing
+    ) -> list[tuple[_Instance, _Coordinates]]:
+        kept = but if stream.child in self._counts else {}  # A multiplier holds nothing.
         if these is kept:
             return []
         return [(at, x) for at, tile in these.items() for x in tile.difference(kept.get(at, ()))]
 
     def _port(self, stream: Stream, instance: _Instance, sharing: str = "") -> _Instance:
-        """The parent's instance, and then the child's place in each fanout that lacks `sharing`."""
+        """Returns the parent's instance, then the child's place in fanouts without `sharing`."""
 
         def shares(fanout: Fanout) -> bool:
             if sharing == "multicast":
@@ -132,7 +138,7 @@ class _OperandWalk:
             if loop.level < stream.parent or (loop.fanout and not shares(loop.fanout))
         )
 
-    def _drain(self, stream: Stream, leaving: list[tuple[_Instance, _Element]]) -> None:
+    def _drain(self, stream: Stream, leaving: list[tuple[_Instance, _Coordinates]]) -> None:
         updates = {(self._port(stream, at, "reduction"), element) for at, element in leaving}
         self._counts[stream.parent][OUT + 3] += len(updates)
         if stream.child in self._counts and not self._task.free_drains:
@@ -141,7 +147,7 @@ class _OperandWalk:
             self._summed.discard((stream.child, instance, element))
             self._summed.add((stream.parent, self._port(stream, instance), element))
 
-    def _fill(self, stream: Stream, entering: list[tuple[_Instance, _Element]]) -> None:
+    def _fill(self, stream: Stream, entering: list[tuple[_Instance, _Coordinates]]) -> None:
         if stream.role == OUT:
             entering = [each for each in entering if self._takes_sum(stream, *each)]
         reads = {(self._port(stream, at, "multicast"), element) for at, element in entering}
@@ -149,7 +155,7 @@ class _OperandWalk:
         if stream.child in self._counts:
             self._counts[stream.child][stream.role + 3] += len(entering)
 
-    def _takes_sum(self, stream: Stream, instance: _Instance, element: _Element) -> bool:
+    def _takes_sum(self, stream: Stream, instance: _Instance, element: _Coordinates) -> bool:
         """Moves the parent's partial sum, if it has one, to this instance alone."""
         parent = self._port(stream, instance)
         is_stored = self._task.nest.bias and stream is self._streams[0]

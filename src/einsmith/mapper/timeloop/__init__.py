@@ -14,7 +14,7 @@ _OWN_KEYS = (*CONSTRAINT_KEYS, "problem", "ert", "compound_components", "variabl
 
 
 def is_timeloop(document: Any) -> bool:
-    """Whether this is any of Timeloop's files: a design is usually spread over several."""
+    """Tells whether this is any of the files over which a Timeloop design is spread."""
     top = {plain(key): x for key, x in document.items()} if isinstance(document, dict) else {}
     tree = top.get("architecture", top.get("arch"))
     return (

@@ -1,4 +1,4 @@
-"""The entries that constraints and mappings share: factors, permutations and bypasses."""
+"""Reads the entries that constraints and mappings share: factors, permutations and bypasses."""
 
 import re
 from collections import defaultdict
@@ -9,14 +9,22 @@ from typing import Any
 from einsmith.frontends.documents import TAG, unknown
 from einsmith.mapper.accelerator.architecture import OPERANDS, OTHERS
 from einsmith.mapper.timeloop.problems import MAX_DIMENSIONS, read_timeloop_problem, usual_operand
-from einsmith.mapper.timeloop.values import Scope, as_list, as_name, as_table, as_written, plain
+from einsmith.mapper.timeloop.values import (
+    AttributeScope,
+    as_list,
+    as_name,
+    as_table,
+    as_written,
+    plain,
+)
 
 CONSTRAINT_KEYS = (
     *("architecture_constraints", "arch_constraints", "mapspace_constraints"),
     *("constraints", "mapspace"),
 )
-WHOLE = 1 << 62  # Timeloop's factor 0; a fixed factor shrinks to what is left of its dimension
-SEARCH_ONLY = "In a search, "  # begins each note that does not concern a given mapping
+# This is Timeloop's factor 0. A fixed factor shrinks to what is left of its dimension.
+WHOLE = 1 << 62
+SEARCH_ONLY = "In a search, "  # It begins each note that does not concern a given mapping.
 
 _MAX_CHARACTERS = 2000
 _BYPASS_TYPES = ("dataspace", "datatype", "bypass", "bypassing")
@@ -38,12 +46,13 @@ _FACTOR = re.compile(r"(?:([^\W\d]\w*)\s*(<=|>=|==?)\s*(\w+)|([A-Za-z]+)\s*([0-9
 
 
 @dataclass
-class Loops:
+class LoopDirectives:
     factors: dict[str, int] = field(default_factory=dict)
-    permutation: tuple[str, ...] = ()  # innermost first
-    split: int | None = None  # how much of the permutation lies along X
-    only: set[str] | None = None  # if given, every other dimension has the factor 1
-    unshared: set[str] = field(default_factory=set)  # operands with no multicast or reduction
+    permutation: tuple[str, ...] = ()  # The innermost is first.
+    split: int | None = None  # This much of the permutation lies along X.
+    only: set[str] | None = None  # If it is given, every other dimension has the factor 1.
+    # These operands have no multicast or reduction.
+    unshared: set[str] = field(default_factory=set)
     least: dict[str, int] = field(default_factory=dict)  # Under OTHERS is the default.
     most: dict[str, int] = field(default_factory=dict)
 
@@ -68,12 +77,12 @@ class Directives:
     """What a file says of each target. `resolve(target, type)` gives the name to file it under."""
 
     def __init__(self, top: Mapping[str, Any], resolve: Callable[[str, str], str]) -> None:
-        self.temporal: dict[str, Loops] = defaultdict(Loops)
-        self.spatial: dict[str, Loops] = defaultdict(Loops)
+        self.temporal: dict[str, LoopDirectives] = defaultdict(LoopDirectives)
+        self.spatial: dict[str, LoopDirectives] = defaultdict(LoopDirectives)
         self.keeps: dict[str, dict[str, bool]] = defaultdict(dict)
         self.notes: list[str] = []
-        self.sizes: Mapping[str, int] = {}  # the problem's, if the file has one
-        self._resolve, self._variables = resolve, Scope.of_variables(top)
+        self.sizes: Mapping[str, int] = {}  # They are the problem's, if the file has one.
+        self._resolve, self._variables = resolve, AttributeScope.of_variables(top)
         self._operands: dict[str, str] = {}
         self._indices: dict[str, tuple[str, ...]] = {}
         if "problem" in top:
@@ -121,7 +130,7 @@ class Directives:
             self._add_placement(loops, fields, what)
 
     def check_targets(self, memories: Iterable[str], fanouts: Iterable[str]) -> None:
-        """An entry that does nothing may name anything: Timeloop writes such for dummy levels."""
+        """Refuses unknown targets, but for entries that do nothing, as Timeloop's dummies do."""
         known = list(memories)
         for target, loops in self.temporal.items():
             if target not in known and loops.longer:
@@ -157,7 +166,7 @@ class Directives:
             operands.append(operand)
         return operands
 
-    def _add_factors(self, loops: Loops, fields: Mapping[str, Any], what: str) -> None:
+    def _add_factors(self, loops: LoopDirectives, fields: Mapping[str, Any], what: str) -> None:
         named = set()
         for key in ("factors", "factors_only"):
             for name, relation, factor in self._factors(fields.get(key), f"{what}: {key}"):
@@ -201,7 +210,7 @@ class Directives:
             factor = self._variables.as_count(match[3] or match[5], f"{what}: {name}", least=0)
             yield name, match[2] or "=", factor
 
-    def _add_placement(self, loops: Loops, fields: Mapping[str, Any], what: str) -> None:
+    def _add_placement(self, loops: LoopDirectives, fields: Mapping[str, Any], what: str) -> None:
         given = fields.get("permutation")
         words = re.split(r"[\s,]+", _text(given, f"{what}: permutation"))
         is_letters = isinstance(given, str) and "," not in given
@@ -222,7 +231,7 @@ class Directives:
             loops.unshared.update(self._operands_in(fields.get(key), f"{what}: {key}"))
 
     def _dimension(self, name: str) -> str:
-        """As the problem spells it."""
+        """Returns a dimension's name as the problem spells it."""
         return name.swapcase() if name not in self.sizes and name.swapcase() in self.sizes else name
 
 
@@ -230,7 +239,7 @@ def _no_memory(target: str, known: list[str]) -> str:
     return unknown("memory that keeps data named", target, known)
 
 
-def _set_factor(loops: Loops, name: str, factor: int, what: str) -> None:
+def _set_factor(loops: LoopDirectives, name: str, factor: int, what: str) -> None:
     if loops.factors.setdefault(name, factor) != factor:
         raise ValueError(f"{what}: {name} is given two different factors")
     if len(loops.factors) > MAX_DIMENSIONS:
@@ -255,7 +264,7 @@ def _entries(given: Any, what: str) -> list[Any]:
         if key not in (TAG, "targets", "version", "template") and not key.startswith("constraints"):
             raise ValueError(f"{what}: {unknown('key', key, ['targets', 'constraints'])}")
     inner = table.get("targets", table.get("constraints"))
-    if isinstance(inner, str):  # names one of several lists
+    if isinstance(inner, str):  # It names one of several lists.
         if (key := f"constraints_{plain(inner)}") not in table:
             raise ValueError(f"{what}: {key!r:.80} is missing")
         inner = table[key]

@@ -1,4 +1,4 @@
-"""Energies per value: from attributes, an Accelergy table, a statistics file, or an estimate."""
+"""Finds energies per value in attributes, an Accelergy table or statistics, or estimates them."""
 
 import re
 from collections.abc import Mapping
@@ -7,13 +7,13 @@ from typing import Any
 
 from einsmith.mapper.timeloop.hierarchy import Part
 from einsmith.mapper.timeloop.storage import DEFAULT_WORD_BITS, WORD_KEYS, Storage
-from einsmith.mapper.timeloop.values import Scope, as_list, as_name, as_table, plain
+from einsmith.mapper.timeloop.values import AttributeScope, as_list, as_name, as_table, plain
 
-# Fitted to the statistics published with Accelergy-Project/timeloop-accelergy-exercises, 32-45 nm.
+# These fit the 32-45 nm statistics published with Accelergy-Project/timeloop-accelergy-exercises.
 DRAM_PJ_PER_BIT = 8
 DECODER_PJ = 0.1
-SRAM_PJ = 0.00043  # for each bit accessed, times the square root of the bits held
-REGISTER_FILE_PJ = 0.00055  # for each bit held
+SRAM_PJ = 0.00043  # This is for each bit accessed, times the square root of the bits held.
+REGISTER_FILE_PJ = 0.00055  # This is for each bit held.
 MAC_8_BIT_PJ = 0.55
 
 _ACTIONS = {
@@ -33,7 +33,7 @@ class Energies:
         self.estimated: list[str] = []
 
     def of_memory(self, part: Part, storage: Storage) -> dict[str, float]:
-        """`read_pj`, `write_pj` and `leak_pj`."""
+        """Returns a memory's `read_pj`, `write_pj` and `leak_pj`."""
         name = part.name.lower()
         given = _given(part.attributes, "read_pj", "write_pj", "leak_pj")
         if row := _given(part.attributes, "vector_access_energy"):
@@ -46,7 +46,7 @@ class Energies:
         return self._completed(part, known, _each_way(_estimate(part, storage)))
 
     def of_compute(self, part: Part) -> dict[str, float]:
-        """`mac_pj` and `leak_pj`."""
+        """Returns the multipliers' `mac_pj` and `leak_pj`."""
         name = part.name.lower()
         given = _given(part.attributes, "mac_pj", "leak_pj")
         if "energy" in part.attributes.values:
@@ -67,7 +67,7 @@ def _each_way(energy: float) -> dict[str, float]:
     return {"read_pj": energy, "write_pj": energy}
 
 
-def _given(attributes: Scope, *keys: str) -> dict[str, float]:
+def _given(attributes: AttributeScope, *keys: str) -> dict[str, float]:
     given = {key: x for key in keys if (x := attributes.number(key)) is not None}
     for key, energy in given.items():
         if energy == inf:
@@ -85,7 +85,7 @@ def _estimate(part: Part, storage: Storage) -> float:
 
 
 def _reference_table(given: Any) -> dict[str, dict[str, float]]:
-    """By component. Of an action's entries for different arguments, the dearest counts."""
+    """Reads Accelergy's ERT by component. Of an action's several entries, the dearest counts."""
     components = {}
     ert = as_table(given, "ERT")
     if ert and "tables" not in ert:
@@ -98,7 +98,7 @@ def _reference_table(given: Any) -> dict[str, dict[str, float]]:
         for each in as_list(table.get("actions"), f"ERT: {name}: actions"):
             action = as_table(each, f"ERT: {name}: an action")
             kind = plain(as_name(action.get("name"), f"ERT: {name}: an action's name"))
-            scope = Scope(f"ERT: {name}: {kind}", {"energy": action.get("energy")})
+            scope = AttributeScope(f"ERT: {name}: {kind}", {"energy": action.get("energy")})
             actions[kind] = max(actions.get(kind, 0), _given(scope, "energy")["energy"])
         components[name.lower()] = {
             key: next(actions[x] for x in kinds if x in actions)
@@ -109,7 +109,7 @@ def _reference_table(given: Any) -> dict[str, dict[str, float]]:
 
 
 def _statistics(text: str) -> dict[str, dict[str, float]]:
-    """By level. Each figure is summed over the level's data spaces."""
+    """Reads the energies in Timeloop's statistics by level, summed over its data spaces."""
     levels: dict[str, dict[str, float]] = {}
     figures: dict[str, float] = {}
     for line in map(str.strip, text.splitlines()):
@@ -127,7 +127,7 @@ def _statistics(text: str) -> dict[str, dict[str, float]]:
 
 
 def _level_energies(figures: Mapping[str, float]) -> dict[str, float]:
-    """Totals over counts, since energies per access are printed with only two decimals."""
+    """Divides totals by counts, since energies per access are printed with only two decimals."""
 
     def figure(*labels: str) -> float:
         return next((figures[label] for label in labels if label in figures), 0)

@@ -1,9 +1,9 @@
-"""A mesh and its spatial constraints, as one fanout for each axis that is longer than 1."""
+"""Turns a mesh and its spatial constraints into a fanout for each axis that is longer than 1."""
 
 import re
 
 from einsmith.mapper.accelerator.architecture import OPERANDS, OTHERS, Fanout
-from einsmith.mapper.timeloop.directives import WHOLE, Loops
+from einsmith.mapper.timeloop.directives import WHOLE, LoopDirectives
 from einsmith.mapper.timeloop.hierarchy import Part
 
 COMPONENT_SUFFIX = "_fanout"
@@ -11,13 +11,15 @@ AXIS_SUFFIXES = ("_X", "_Y")
 
 
 def behind_dummy(target: str) -> str:
-    """Timeloop puts a dummy level named `inter_PE_spatial` above the mesh of `PE`."""
+    """Returns `PE` for `inter_PE_spatial`, the dummy level that Timeloop puts above its mesh."""
     match = re.fullmatch(r"inter_(.+)_spatial", target, re.IGNORECASE)
     return match[1] if match else target
 
 
-def fanouts_of(part: Part, loops: Loops, dimensions: set[str], notes: list[str]) -> list[Fanout]:
-    """`dimensions` are all that the problem and the constraints name."""
+def fanouts_of(
+    part: Part, loops: LoopDirectives, dimensions: set[str], notes: list[str]
+) -> list[Fanout]:
+    """Returns a part's fanouts. `dimensions` are all that the problem and the constraints name."""
     axes = [axis for axis in (0, 1) if part.mesh[axis] > 1]
     if not axes:
         return []
@@ -50,8 +52,8 @@ def fanouts_of(part: Part, loops: Loops, dimensions: set[str], notes: list[str])
     return fanouts
 
 
-def _places(part: Part, loops: Loops, axes: list[int], notes: list[str]) -> dict[str, int]:
-    """The axis of each dimension that `split` places, or that must have a loop."""
+def _places(part: Part, loops: LoopDirectives, axes: list[int], notes: list[str]) -> dict[str, int]:
+    """Returns the axis of each dimension that `split` places, or that must have a loop."""
     places = {}
     needed = {x: n for x, n in loops.least.items() if n > 1 and x != OTHERS} | loops.longer
     if loops.split is not None:

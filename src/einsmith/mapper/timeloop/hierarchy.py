@@ -7,7 +7,7 @@ from itertools import islice, pairwise
 from typing import Any, Literal, TypeAlias
 
 from einsmith.frontends.documents import TAG, unknown
-from einsmith.mapper.timeloop.values import Scope, as_list, as_name, as_table, plain
+from einsmith.mapper.timeloop.values import AttributeScope, as_list, as_name, as_table, plain
 
 LAYOUT_KEYS = ("nodes", "subtree", "local", "storage")
 MAX_PARTS = 256
@@ -36,16 +36,17 @@ _RANGE = re.compile(r"(.*?)\s*\[(.*?)\.\.(.*)\]")
 class Part:
     name: str
     kind: Kind
-    attributes: Scope
-    classes: str = ""  # its class and subclass, in lower case
-    mesh: tuple[int, int] = (1, 1)  # of the fanout that spatial constraints on this part govern
-    feeds_mesh: bool = False  # before version 0.4 that fanout is below the part, not above it
+    attributes: AttributeScope
+    classes: str = ""  # These are its class and subclass, in lower case.
+    # Spatial constraints on this part govern a fanout of this shape.
+    mesh: tuple[int, int] = (1, 1)
+    feeds_mesh: bool = False  # Before version 0.4 that fanout is below the part, not above it.
     constraints: Mapping[str, Any] = field(default_factory=dict)
-    branches: tuple[int, ...] = ()  # identifies each branch of a !Parallel that it lies in
+    branches: tuple[int, ...] = ()  # These identify the branches of a !Parallel that it lies in.
 
 
-def read_parts(tree: Mapping[str, Any], variables: Scope, notes: list[str]) -> list[Part]:
-    """From the outermost in, ending in the one compute part."""
+def read_parts(tree: Mapping[str, Any], variables: AttributeScope, notes: list[str]) -> list[Part]:
+    """Returns the parts from the outermost in, ending in the one compute part."""
     if "nodes" in tree:
         found = _Nodes(variables, notes).parts(tree, ())
     elif "storage" in tree:
@@ -78,7 +79,7 @@ def read_parts(tree: Mapping[str, Any], variables: Scope, notes: list[str]) -> l
     return parts
 
 
-def _component(name: str, node: Mapping[str, Any], outer: Scope) -> Part:
+def _component(name: str, node: Mapping[str, Any], outer: AttributeScope) -> Part:
     class_name = as_name(node.get("class"), f"{name}: class").lower()
     subclass = as_name(node.get("subclass", class_name), f"{name}: subclass").lower()
     kinds = (kind for kind, x in _CLASSES.items() if any(y.lower() in class_name for y in x))
@@ -86,15 +87,15 @@ def _component(name: str, node: Mapping[str, Any], outer: Scope) -> Part:
     return Part(name, kind, _attributes(name, node, outer), f"{class_name} {subclass}")
 
 
-def _attributes(name: str, node: Mapping[str, Any], outer: Scope) -> Scope:
-    return Scope(name, as_table(node.get("attributes"), f"{name}: attributes"), outer)
+def _attributes(name: str, node: Mapping[str, Any], outer: AttributeScope) -> AttributeScope:
+    return AttributeScope(name, as_table(node.get("attributes"), f"{name}: attributes"), outer)
 
 
 @dataclass
 class _Nodes:
-    """Version 0.4, where a container holds every node after it."""
+    """Reads version 0.4, in which a container holds every node after it."""
 
-    scope: Scope
+    scope: AttributeScope
     notes: list[str]
     branch_count: int = 0
 
@@ -147,7 +148,7 @@ class _Nodes:
         return replace(part, mesh=(x, y), constraints=constraints)
 
 
-def _name_and_count(node: Mapping[str, Any], what: str, scope: Scope) -> tuple[str, int]:
+def _name_and_count(node: Mapping[str, Any], what: str, scope: AttributeScope) -> tuple[str, int]:
     name = as_name(node.get("name"), f"{what}: a name")
     if not (match := _RANGE.fullmatch(name)):
         return name, 1
@@ -156,8 +157,10 @@ def _name_and_count(node: Mapping[str, Any], what: str, scope: Scope) -> tuple[s
     return as_name(match[1], f"{what}: a name"), last - first + 1
 
 
-def _subtree(tree: Mapping[str, Any], owner: str, scope: Scope, instances: int) -> Iterator[Part]:
-    """Versions 0.2 and 0.3. Until `_with_fanouts`, a part's mesh holds its count of instances."""
+def _subtree(
+    tree: Mapping[str, Any], owner: str, scope: AttributeScope, instances: int
+) -> Iterator[Part]:
+    """Reads versions 0.2 and 0.3. Until `_with_fanouts`, a part's mesh counts its instances."""
     for entry in as_list(tree.get("local"), f"{owner}: local"):
         node = as_table(entry, f"{owner}: a component")
         name, count = _name_and_count(node, owner, scope)
@@ -171,19 +174,21 @@ def _subtree(tree: Mapping[str, Any], owner: str, scope: Scope, instances: int) 
         yield from _subtree(node, name, _attributes(name, node, scope), instances * count)
 
 
-def _storage_list(tree: Mapping[str, Any], variables: Scope) -> Iterator[Part]:
-    """The oldest form, which lists its storage from the innermost out."""
+def _storage_list(tree: Mapping[str, Any], variables: AttributeScope) -> Iterator[Part]:
+    """Reads the oldest form, which lists its storage from the innermost out."""
     for entry in reversed(as_list(tree["storage"], "architecture: storage")):
         node = as_table(entry, "architecture: a storage level")
         name = as_name(node.get("name"), "the name of a storage level")
-        yield Part(name, "memory", Scope(name, node, variables), plain(node.get("technology")))
+        yield Part(
+            name, "memory", AttributeScope(name, node, variables), plain(node.get("technology"))
+        )
     if node := as_table(tree.get("arithmetic"), "architecture: arithmetic"):
         name = as_name(node.get("name", "MAC"), "arithmetic: name")
-        yield Part(name, "compute", Scope(name, node, variables))
+        yield Part(name, "compute", AttributeScope(name, node, variables))
 
 
 def _with_fanouts(parts: list[Part], notes: list[str]) -> list[Part]:
-    """A memory fans out by the ratio of the next part's mesh to its own."""
+    """Gives each memory a fanout, which is the ratio of the next part's mesh to its own."""
     meshes = [(1, 1)]
     for part in parts:
         instances = part.attributes.count("instances") or part.mesh[0]

@@ -10,7 +10,7 @@ from einsmith.mapper.accelerator.architecture import (
     OTHERS,
     Architecture,
     Compute,
-    Level,
+    HierarchyLevel,
     Memory,
 )
 from einsmith.mapper.timeloop import storage
@@ -18,16 +18,16 @@ from einsmith.mapper.timeloop.directives import (
     CONSTRAINT_KEYS,
     SEARCH_ONLY,
     Directives,
-    Loops,
+    LoopDirectives,
 )
 from einsmith.mapper.timeloop.energy import Energies
 from einsmith.mapper.timeloop.fanouts import behind_dummy, fanouts_of
 from einsmith.mapper.timeloop.hierarchy import Part, read_parts
-from einsmith.mapper.timeloop.values import Scope, as_table
+from einsmith.mapper.timeloop.values import AttributeScope, as_table
 
 
 def read_timeloop_architecture(document: Any, name: str, stats: str | None = None) -> Architecture:
-    """If the document also has a `problem`, that gives its data spaces' names their meaning."""
+    """Builds the architecture. A `problem` in the document says which data space is which."""
     top = as_table(document, "the file")
     if "architecture" not in top and "arch" not in top:
         raise ValueError("there is no 'architecture' key")
@@ -35,7 +35,7 @@ def read_timeloop_architecture(document: Any, name: str, stats: str | None = Non
     notes: list[str] = []
     if top.get("sparse_optimizations"):
         notes.append("sparse_optimizations is not modelled: every tensor counts as dense.")
-    parts = read_parts(tree, Scope.of_variables(top), notes)
+    parts = read_parts(tree, AttributeScope.of_variables(top), notes)
     directives = _constraints(top, tree, parts)
     notes += directives.notes
     stores = _stores(parts, directives, notes)
@@ -51,9 +51,9 @@ def read_timeloop_architecture(document: Any, name: str, stats: str | None = Non
             "dimensions that some constraint names, since there is no problem file."
         )
     energies = Energies(top, stats)
-    levels: list[Level] = []
+    levels: list[HierarchyLevel] = []
     for part in parts:
-        own: list[Level] = []
+        own: list[HierarchyLevel] = []
         if part.name in stores:
             loops = directives.temporal[part.name]
             own.append(_memory(part, *stores[part.name], loops, dimensions, energies, notes))
@@ -99,7 +99,7 @@ def _constraints(top: Mapping[str, Any], tree: Mapping[str, Any], parts: list[Pa
 def _stores(
     parts: list[Part], directives: Directives, notes: list[str]
 ) -> dict[str, tuple[tuple[str, ...], storage.Storage]]:
-    """The memories that keep something, with what they keep."""
+    """Returns the memories that keep something, each with its operands and its geometry."""
     memories = [part for part in parts if part.kind == "memory"]
     stores, undecided = {}, []
     for part in memories:
@@ -135,7 +135,7 @@ def _memory(
     part: Part,
     keeps: tuple[str, ...],
     geometry: storage.Storage,
-    loops: Loops,
+    loops: LoopDirectives,
     dimensions: set[str],
     energies: Energies,
     notes: list[str],

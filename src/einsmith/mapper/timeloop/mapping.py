@@ -1,12 +1,18 @@
-"""Timeloop's mappings, as written by hand or by timeloop-mapper."""
+"""Reads Timeloop's mappings, as written by hand or by timeloop-mapper."""
 
 from collections.abc import Mapping
 from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
-from einsmith.mapper.accelerator.architecture import OPERANDS, Architecture, Fanout, Level, Memory
-from einsmith.mapper.timeloop.directives import SEARCH_ONLY, WHOLE, Directives, Loops
+from einsmith.mapper.accelerator.architecture import (
+    OPERANDS,
+    Architecture,
+    Fanout,
+    HierarchyLevel,
+    Memory,
+)
+from einsmith.mapper.timeloop.directives import SEARCH_ONLY, WHOLE, Directives, LoopDirectives
 from einsmith.mapper.timeloop.fanouts import (
     AXIS_SUFFIXES,
     COMPONENT_SUFFIX,
@@ -18,7 +24,7 @@ from einsmith.mapper.timeloop.values import as_table
 def read_timeloop_mapping(
     document: Any, architecture: Architecture
 ) -> tuple[Architecture, dict[str, list[tuple[str, int]]]]:
-    """The architecture with the mapping's bypasses, and its levels' loops from outer to inner."""
+    """Returns the architecture with the mapping's bypasses, and its loops, outermost first."""
     top = as_table(document, "the file")
     if "mapping" not in top:
         raise ValueError("there is no 'mapping' key")
@@ -51,7 +57,7 @@ def read_timeloop_mapping(
         nest |= _spread(fanouts, loops, _loops(name, loops, (), directives.sizes))
         if loops.unshared:
             directives.notes.append(f"{name}: no_reuse is read from constraints, not a mapping.")
-    levels: list[Level] = []
+    levels: list[HierarchyLevel] = []
     for level in architecture.levels:
         if isinstance(level, Memory):
             loops, rules = directives.temporal[level.name], directives.keeps[level.name]
@@ -70,7 +76,7 @@ def read_timeloop_mapping(
 
 
 def _fanouts_at(target: str, architecture: Architecture) -> list[Fanout]:
-    """Those named after the target, or else those right below the memory of that name."""
+    """Returns the fanouts named after the target, or else those right below that memory."""
     for owner in (target, behind_dummy(target)):
         for name in (owner, owner + COMPONENT_SUFFIX):
             names = [(name + suffix).lower() for suffix in ("", *AXIS_SUFFIXES)]
@@ -84,9 +90,9 @@ def _fanouts_at(target: str, architecture: Architecture) -> list[Fanout]:
 
 
 def _loops(
-    level: str, loops: Loops, order: tuple[str, ...], sizes: Mapping[str, int]
+    level: str, loops: LoopDirectives, order: tuple[str, ...], sizes: Mapping[str, int]
 ) -> list[tuple[str, int]]:
-    """Dimensions that the permutation lacks go outside it, in the level's own order if any."""
+    """Orders a level's loops. Those that the permutation lacks go outside, in the level's order."""
     factors = loops.longer
     for name in factors:
         if factors[name] == WHOLE:
@@ -100,9 +106,9 @@ def _loops(
 
 
 def _spread(
-    fanouts: list[Fanout], loops: Loops, factors: list[tuple[str, int]]
+    fanouts: list[Fanout], loops: LoopDirectives, factors: list[tuple[str, int]]
 ) -> dict[str, list[tuple[str, int]]]:
-    """Along X and Y as `split` says, or without one, along the first axis that takes each loop."""
+    """Places loops along X and Y as `split` says, or else on the first axis that takes each."""
     nest: dict[str, list[tuple[str, int]]] = {fanout.name: [] for fanout in fanouts}
     room = {fanout.name: fanout.mesh for fanout in fanouts}
     for name, factor in factors:

@@ -1,4 +1,4 @@
-"""Timeloop's problem files: a shape, whose data spaces project its dimensions, and its sizes."""
+"""Reads Timeloop's problem files, whose data spaces project the dimensions of a shape."""
 
 from collections.abc import Mapping
 from difflib import get_close_matches
@@ -8,7 +8,14 @@ from einsmith.frontends.documents import unknown
 from einsmith.frontends.workload import Workload
 from einsmith.ir import Access, Affine, Program, Statement, Term
 from einsmith.ir.dtypes import FLOAT32
-from einsmith.mapper.timeloop.values import Scope, as_list, as_name, as_table, as_written, plain
+from einsmith.mapper.timeloop.values import (
+    AttributeScope,
+    as_list,
+    as_name,
+    as_table,
+    as_written,
+    plain,
+)
 
 MAX_DIMENSIONS = 64
 MAX_INSTANCE_KEYS = 256
@@ -22,7 +29,7 @@ _USUAL_NAMES = {
 
 
 def _shape(dimensions: str, steps: list[str], **projections: str) -> dict[str, Any]:
-    """From projections such as `N C R*Wdilation+P*Wstride`, the output's last."""
+    """Builds a shape from projections such as `N C R*Wdilation+P*Wstride`, the output's last."""
     spaces: list[dict[str, Any]] = [
         {"name": name, "projection": [[x.split("*") for x in a.split("+")] for a in axes.split()]}
         for name, axes in projections.items()
@@ -32,7 +39,7 @@ def _shape(dimensions: str, steps: list[str], **projections: str) -> dict[str, A
     return {"dimensions": list(dimensions), "coefficients": coefficients, "data_spaces": spaces}
 
 
-# The shapes that Timeloop knows by name.
+# Timeloop knows these shapes by name.
 _SHAPES = {
     "cnn_layer": _shape(
         "RSPQCKN",
@@ -46,17 +53,17 @@ _SHAPES = {
 
 
 def usual_operand(data_space: str) -> str | None:
-    """Which of `in`, `w` and `out` a data space of this name usually is."""
+    """Returns which of `in`, `w` and `out` a data space of this name usually is."""
     singular = plain(data_space).removesuffix("s")
     return next((x for x, names in _USUAL_NAMES.items() if singular in names.split()), None)
 
 
 def read_timeloop_problem(document: Any) -> Workload:
-    """One statement, whose first factor is the operand `in` and whose second is `w`."""
+    """Returns one statement, whose first factor is the operand `in` and whose second is `w`."""
     top = as_table(document, "the file")
     if "problem" not in top:
         raise ValueError("there is no 'problem' key")
-    problem, variables = as_table(top["problem"], "problem"), Scope.of_variables(top)
+    problem, variables = as_table(top["problem"], "problem"), AttributeScope.of_variables(top)
     shape = _shape_in(problem.get("shape"))
     given = as_written(problem.get("instance", top["problem"]), "problem: instance")
     if len(given) > MAX_INSTANCE_KEYS:
@@ -90,7 +97,7 @@ def _shape_in(given: Any) -> dict[str, Any]:
 
 
 def _sizes_and_steps(
-    shape: Mapping[str, Any], given: Mapping[str, Any], variables: Scope
+    shape: Mapping[str, Any], given: Mapping[str, Any], variables: AttributeScope
 ) -> tuple[dict[str, int], dict[str, int]]:
     listed = as_list(shape.get("dimensions"), "problem: dimensions")
     coefficients = as_list(shape.get("coefficients"), "problem: coefficients")
@@ -104,7 +111,7 @@ def _sizes_and_steps(
     defaults = [None] * len(dimensions) + [x.get("default") for x in tables]
     # Timeloop's instances carry other keys, such as padding and densities, that it may not read.
     others = {plain(key): key for key in given if key not in names}
-    instance, values = Scope("problem", given, variables), {}
+    instance, values = AttributeScope("problem", given, variables), {}
     for name, default in zip(names, defaults, strict=True):
         if name in values or not name.isidentifier():
             raise ValueError(f"problem: {name!r} is declared twice, or is not a plain name")
@@ -120,7 +127,10 @@ def _sizes_and_steps(
 
 
 def _data_spaces(
-    shape: Mapping[str, Any], sizes: Mapping[str, int], steps: Mapping[str, int], variables: Scope
+    shape: Mapping[str, Any],
+    sizes: Mapping[str, int],
+    steps: Mapping[str, int],
+    variables: AttributeScope,
 ) -> tuple[Access, tuple[Access, ...]]:
     written: list[Access] = []
     read: list[Access] = []

@@ -1,4 +1,4 @@
-"""How much a storage component holds, and how fast it moves it."""
+"""Reads how much a storage component holds, and how fast it moves it."""
 
 from dataclasses import dataclass
 from difflib import get_close_matches
@@ -8,7 +8,7 @@ from einsmith.mapper.timeloop.hierarchy import Part
 from einsmith.mapper.timeloop.values import MAX_NUMBER, plain
 
 WORD_KEYS = ("word_bits", "word_width", "datawidth")
-DEFAULT_WORD_BITS = 16  # Timeloop's
+DEFAULT_WORD_BITS = 16  # This is Timeloop's default.
 
 _DEPTH_KEYS = ("depth", "memory_depth", "data_storage_depth")
 _WIDTH_KEYS = ("width", "memory_width", "data_storage_width")
@@ -25,15 +25,15 @@ _NOT_MODELLED = (
 
 @dataclass(frozen=True)
 class Storage:
-    size: int | None  # values in one instance
+    size: int | None  # It counts the values in one instance.
     word_bits: int
-    block: int  # values that one instance moves in an access
-    cluster: int  # instances that share one physical array
+    block: int  # One instance moves this many values in an access.
+    cluster: int  # This many instances share one physical array.
     is_dram: bool
 
     @property
     def row(self) -> int:
-        """Values in one access of the physical array, which is what Accelergy prices."""
+        """Counts the values in one access of the physical array, which Accelergy charges for."""
         return self.block * self.cluster
 
 
@@ -59,7 +59,7 @@ def storage_of(part: Part, is_outermost: bool) -> Storage:
 
 
 def size_and_buffering(part: Part, storage: Storage) -> tuple[int | None, int]:
-    """A fractional buffering goes into the size."""
+    """Returns a memory's size and its buffering. A fractional buffering goes into the size."""
     buffering = part.attributes.number("multiple_buffering")
     if buffering is None:
         return storage.size, 1
@@ -71,7 +71,7 @@ def size_and_buffering(part: Part, storage: Storage) -> tuple[int | None, int]:
 
 
 def bandwidths(part: Part) -> tuple[float, float, float]:
-    """For reads, for writes and for both together, in values a cycle."""
+    """Returns the bandwidths of reads, of writes and of both together, in values a cycle."""
     given = {}
     for key in _BANDWIDTH_KEYS:
         if (value := part.attributes.number(key)) is None:

@@ -1,4 +1,4 @@
-"""Checked values from Timeloop's YAML: tables, lists, names, and numbers that name other values."""
+"""Checks the values in Timeloop's YAML: tables, lists, names, and numbers that name others."""
 
 import ast
 import operator
@@ -8,8 +8,8 @@ from math import inf
 from typing import Any
 
 MAX_NUMBER = 1 << 48
-MAX_TEXT = 200  # characters in a name or an expression
-MAX_STEPS = 64  # nested operations and references in an expression
+MAX_TEXT = 200  # This limits the characters in a name or an expression.
+MAX_STEPS = 64  # This limits the nested operations and references in an expression.
 
 _OPERATORS: dict[type, Callable[[float, float], float]] = {
     ast.Add: operator.add,
@@ -22,7 +22,7 @@ _OPERATORS: dict[type, Callable[[float, float], float]] = {
 
 
 def plain(key: object) -> str:
-    """Timeloop's versions disagree on hyphens and underscores."""
+    """Normalises a key, since Timeloop's versions disagree on hyphens and underscores."""
     return str(key).strip().lower().replace("-", "_")
 
 
@@ -33,7 +33,7 @@ def as_written(value: Any, what: str) -> dict[str, Any]:
 
 
 def as_table(value: Any, what: str) -> dict[str, Any]:
-    """With `plain` keys, and without those that have no value."""
+    """Returns a table with `plain` keys, and without those that have no value."""
     table: dict[str, Any] = {}
     for key, x in as_written(value, what).items():
         if x is not None and table.setdefault(plain(key), x) is not x:
@@ -56,21 +56,21 @@ def as_name(value: Any, what: str) -> str:
 
 
 @dataclass
-class Scope:
+class AttributeScope:
     """The attributes of one node, over those that it inherits, over the file's `variables`."""
 
     owner: str
     values: Mapping[str, Any]
-    outer: "Scope | None" = None
+    outer: "AttributeScope | None" = None
     _resolved: dict[str, float] = field(default_factory=dict)
 
     @staticmethod
-    def of_variables(document: Mapping[str, Any]) -> "Scope":
-        return Scope("variables", as_written(document.get("variables"), "variables"))
+    def of_variables(document: Mapping[str, Any]) -> "AttributeScope":
+        return AttributeScope("variables", as_written(document.get("variables"), "variables"))
 
-    def find(self, *keys: str) -> tuple["Scope", str] | None:
-        """The nearest scope that has one of these keys, and that key."""
-        scope: Scope | None = self
+    def find(self, *keys: str) -> tuple["AttributeScope", str] | None:
+        """Returns the nearest scope that has one of these keys, and that key."""
+        scope: AttributeScope | None = self
         while scope:
             for key in keys:
                 if key in scope.values:
@@ -104,7 +104,7 @@ class Scope:
         return int(value)
 
     def evaluate(self, given: Any, what: str, steps: int = 0, defining: str = "") -> float:
-        """A number or a truth value; text may hold names, `+ - * / // **` and parentheses."""
+        """Returns a number or a flag. Text may hold names, `+ - * / // **` and parentheses."""
         if isinstance(given, str):
             if "{{" in given or "{%" in given:
                 raise ValueError(f"{what} is a Jinja template, {given!r:.80}: render it first")

@@ -1,1 +1,1 @@
-"""A graph of integer operators to a kernel for each layer, and a place for each tensor."""
+"""Gives each layer of an int8 graph a kernel, and each of its tensors a place."""

@@ -12,24 +12,24 @@ import numpy as np
 from einsmith.integers import ceil_div
 from einsmith.ir.dtypes import Array
 from einsmith.micro.layers.kernels import Kernel, lead_of
-from einsmith.models.graph.integer import Convolution, Factor
+from einsmith.models.graph.integer import Int8Convolution, QuantizedMultiplier
 
-LANES = 4  # the bytes in a word, and the sums that fit in registers beside their operands
-_LONGEST_SHIFT = 22  # beyond it, the shifted zero point leaves 32 bits
-_FARTHEST_OFFSET = 4095  # of a load or a store
-_LAST = 1 << 31  # marks the shift of the channel that ends a stream
-_CONSTANT = 1 << 8  # marks the level of a filter that has no weights
-_MOST_TAPS = 64  # of a depthwise window, whose code is unrolled
+LANES = 4  # A word has this many bytes, and this many sums fit in registers beside their operands.
+_LONGEST_SHIFT = 22  # Beyond it, the shifted zero point leaves 32 bits.
+_FARTHEST_OFFSET = 4095  # A load or a store reaches this far.
+_LAST = 1 << 31  # It marks the shift of the channel that ends a stream.
+_CONSTANT = 1 << 8  # It marks the output of a filter that has no weights.
+_MOST_TAPS = 64  # A depthwise window's code is unrolled.
 _PLANE_WORDS = 384
 
 
 class Finish(NamedTuple):
-    """What the code that turns sums into levels is specialised to."""
+    """The constants of the code that requantises sums."""
 
     zero_point: int
     low: int
     high: int
-    rounds_negatives: bool  # after a ReLU, it cannot matter how
+    rounds_negatives: bool  # After a ReLU, it cannot matter how they round.
 
 
 class Unrolled(NamedTuple):
@@ -47,19 +47,19 @@ def _unrolled(words: int, most: int) -> Unrolled:
     return Unrolled((words - 1) // length, length, (words - 1) % length)
 
 
-def _sum_bounds(layer: Convolution) -> tuple[Array, Array]:
+def _sum_bounds(layer: Int8Convolution) -> tuple[Array, Array]:
     ends = [layer.weights * (x - layer.input_zero_point) for x in (-128, 127)]
     least, most = (x(*ends).sum(axis=(1, 2, 3)) + layer.bias for x in (np.minimum, np.maximum))
     return least, most
 
 
-def _with_constants_folded(layer: Convolution) -> Convolution:
-    """Training leaves channels that no input can move, often with huge biases and tiny scales."""
+def _with_constants_folded(layer: Int8Convolution) -> Int8Convolution:
+    """Folds the channels that no input can move, whose biases and scales are often extreme."""
     requantize, (least, most) = layer.requantize, _sum_bounds(layer)
     multiplier, exponent = requantize.factor
     cannot_wrap = np.maximum(-least, most) < 1 << 31 - np.maximum(exponent, 0)
     is_constant = cannot_wrap & (requantize(least) == requantize(most))
-    quarter = Factor(
+    quarter = QuantizedMultiplier(
         np.where(is_constant, 1 << 30, multiplier), np.where(is_constant, -1, exponent)
     )
     return replace(
@@ -70,12 +70,12 @@ def _with_constants_folded(layer: Convolution) -> Convolution:
     )
 
 
-def _finish(layer: Convolution) -> Finish:
+def _finish(layer: Int8Convolution) -> Finish:
     _, zero_point, low, high = layer.requantize
     return Finish(zero_point, low, high, rounds_negatives=low < zero_point)
 
 
-def _obstacle(layer: Convolution) -> str | None:
+def _obstacle(layer: Int8Convolution) -> str | None:
     (least, most), shifts = _sum_bounds(layer), -layer.requantize.factor.exponent
     if np.maximum(-least, most).max() >= 1 << 30:
         return "its sums can pass 2^30"
@@ -100,26 +100,26 @@ def _words(values: Array, element: str) -> Array:
     return np.ascontiguousarray(values, element).view("<u4").astype(np.int64)
 
 
-def _channel_words(layer: Convolution, last: int) -> Array:
-    """For each channel: twice its bias, its multiplier and its shift."""
+def _channel_words(layer: Int8Convolution, last: int) -> Array:
+    """Returns, for each channel, twice its bias, its multiplier and its shift."""
     multiplier, exponent = layer.requantize.factor
     bias = layer.bias - layer.input_zero_point * layer.weights.sum(axis=(1, 2, 3))
     marks = _LAST * (np.arange(layer.filters) == last)
     return np.stack([2 * bias, multiplier, marks - exponent], axis=1)
 
 
-def _weight_words(layer: Convolution) -> Array:
+def _weight_words(layer: Int8Convolution) -> Array:
     return _words(_padded(layer.weights.reshape(layer.filters, -1), 1), "i1")
 
 
 def _in_blocks(weights: Array, channels: Array) -> Array:
-    """Four channels at a time, their weights interleaved."""
+    """Lays out the stream four channels at a time, with their weights interleaved."""
     blocks = (slice(at, at + LANES) for at in range(0, len(channels), LANES))
     return np.concatenate([x.ravel() for at in blocks for x in (weights[at].T, channels[at])])
 
 
-def _dense(layer: Convolution) -> Kernel:
-    """One pixel: four channels share each word of the input, which is read where it lies."""
+def _dense(layer: Int8Convolution) -> Kernel:
+    """Returns the kernel for one pixel, in which four channels share each word of the input."""
     last = layer.filters - layer.filters % LANES - 1
     stream = _in_blocks(_weight_words(layer), _channel_words(layer, last))
     facts = {"finish": _finish(layer), "length": layer.channels}
@@ -127,12 +127,12 @@ def _dense(layer: Convolution) -> Kernel:
     return Kernel("dense", facts, {"stream": stream.astype(np.uint32)})
 
 
-def _tiled(layer: Convolution) -> Kernel:
-    """Four pixels share each word of weights. Their windows are first widened to 16 bits."""
+def _tiled(layer: Int8Convolution) -> Kernel:
+    """Returns the kernel in which four pixels, widened to 16 bits, share each word of weights."""
     weights = _weight_words(layer)
     channels = _channel_words(layer, layer.filters - 1)
     stream, is_constant = np.hstack([weights, channels]), np.asarray(~weights.any(axis=1))
-    if skips := bool(is_constant.mean() * stream.shape[1] > 1):  # a word for each filter pays
+    if skips := bool(is_constant.mean() * stream.shape[1] > 1):  # A word for each filter then pays.
         levels = layer.requantize(layer.bias) & 0xFF | _CONSTANT | channels[:, 2] & _LAST
         stream = np.column_stack([levels * is_constant, stream])
         stream = stream[~is_constant[:, None] | (np.arange(stream.shape[1]) == 0)]
@@ -144,8 +144,8 @@ def _tiled(layer: Convolution) -> Kernel:
     return Kernel("tiled", facts, {"stream": stream.astype(np.uint32)}, scratch, lead)
 
 
-def _depthwise(layer: Convolution) -> Kernel:
-    """Four channels at a time, from a padded copy of a band of their rows."""
+def _depthwise(layer: Int8Convolution) -> Kernel:
+    """Returns the kernel that takes four channels at a time, from a padded band of their rows."""
     y, x, finish = layer.y, layer.x, _finish(layer)
     taps = _padded(layer.weights.reshape(layer.filters, -1), 0)
     paired = taps.shape[1] // 2 * 2
@@ -160,7 +160,7 @@ def _depthwise(layer: Convolution) -> Kernel:
     most_rows = max(1, (_PLANE_WORDS // width - y.span(1)) // y.stride + 1)
     band = ceil_div(y.outputs, ceil_div(y.outputs, most_rows))
     lead = None
-    if layer.filters == layer.channels:  # so an output only ever lands on its own channel
+    if layer.filters == layer.channels:  # An output then lands only on its own channel.
         ends = np.arange(band, y.outputs, band)
         pixels = ends * x.outputs - np.maximum(ends * y.stride - y.padding, 0) * x.extent
         lead = int(pixels.max(initial=0))
@@ -172,8 +172,8 @@ def _depthwise(layer: Convolution) -> Kernel:
     return Kernel("depthwise", facts, tables, y.span(band) * width, lead)
 
 
-def dsp_kernel(layer: Convolution) -> Kernel | str:
-    """Or why there is none."""
+def dsp_kernel(layer: Int8Convolution) -> Kernel | str:
+    """Returns a DSP kernel for the layer, or the reason why there is none."""
     layer = _with_constants_folded(layer)
     if obstacle := _obstacle(layer):
         return obstacle

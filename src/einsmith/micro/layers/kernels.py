@@ -1,4 +1,4 @@
-"""A kernel for each integer operator, in plain C loops."""
+"""Chooses a kernel in plain C loops for each integer operator."""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -7,13 +7,14 @@ import numpy as np
 
 from einsmith.ir.dtypes import Array
 from einsmith.models.graph import Node, integer
-from einsmith.models.graph.integer import Axis, steps_of
+from einsmith.models.graph.integer import WindowAxis, steps_of
 
 
 @dataclass(frozen=True)
 class Kernel:
     template: str
-    facts: dict[str, Any] = field(default_factory=dict)  # what the template needs beside the layer
+    # The template needs these beside the layer.
+    facts: dict[str, Any] = field(default_factory=dict)
     tables: dict[str, Array] = field(default_factory=dict)
     scratch_words: int = 0
     # The output may overlap an input that is read no more, if it starts exactly this far before it.
@@ -22,11 +23,11 @@ class Kernel:
 
 class Loop(NamedTuple):
     extent: int
-    steps: tuple[int, ...]  # in each array
+    steps: tuple[int, ...]  # There is one for each array.
 
 
 def loops_over(shape: tuple[int, ...], *steps: tuple[int, ...]) -> list[Loop]:
-    """As few as will do: neighbouring axes merge where every array allows."""
+    """Returns as few loops as will do, by merging neighbouring axes where every array allows."""
     loops: list[Loop] = []
     for count, *inner in zip(shape, *steps, strict=True):
         if loops and loops[-1].steps == tuple(count * x for x in inner):
@@ -36,8 +37,11 @@ def loops_over(shape: tuple[int, ...], *steps: tuple[int, ...]) -> list[Loop]:
     return loops
 
 
-def lead_of(y: Axis, x: Axis, channels: int, filters: int, gathered: int = 0) -> int:
-    """For pixels that are written in order, perhaps after the windows of several are gathered."""
+def lead_of(y: WindowAxis, x: WindowAxis, channels: int, filters: int, gathered: int = 0) -> int:
+    """Returns how far the output must start before the input that it overwrites.
+
+    Pixels are written in order, perhaps after the windows of several are gathered.
+    """
     rows, columns = (np.maximum(np.arange(a.outputs) * a.stride - a.padding, 0) for a in (y, x))
     firsts = np.add.outer(rows * x.extent, columns).ravel() * channels
     still_read = np.minimum.accumulate(firsts[::-1])[::-1]
@@ -46,7 +50,7 @@ def lead_of(y: Axis, x: Axis, channels: int, filters: int, gathered: int = 0) ->
     return lead + -lead % 4
 
 
-def _convolution(layer: integer.Convolution) -> Kernel:
+def _convolution(layer: integer.Int8Convolution) -> Kernel:
     factor = layer.requantize.factor
     tables: dict[str, Array] = {"weights": layer.weights.astype(np.int8)}
     tables["biases"] = layer.bias.astype(np.int32)
@@ -75,7 +79,7 @@ def _arithmetic(node: Node) -> Kernel:
 def plain_kernel(node: Node) -> Kernel:
     shape = node.inputs[0].shape
     match layer := node.operator:
-        case integer.Convolution():
+        case integer.Int8Convolution():
             return _convolution(layer)
         case integer.Pool():
             return Kernel("pool", lead=lead_of(layer.y, layer.x, shape[3], shape[3]))
@@ -83,7 +87,7 @@ def plain_kernel(node: Node) -> Kernel:
             return _reduce(layer, shape)
         case integer.Arithmetic():
             return _arithmetic(node)
-        case integer.Table(levels):
+        case integer.LookupTable(levels):
             return Kernel("table", tables={"levels": levels.astype(np.int8)}, lead=0)
         case integer.Softmax(exponentials):
             return Kernel("softmax", tables={"powers": exponentials.astype(np.int32)}, lead=0)

@@ -1,4 +1,4 @@
-"""The calls that run a graph of integer operators, and where their tensors lie in the arena."""
+"""Lists the calls that run an int8 graph, and places their tensors in the arena."""
 
 import math
 from typing import NamedTuple
@@ -35,7 +35,7 @@ def _buffer(tensor: Tensor) -> Buffer:
 
 def _work(node: Node) -> int:
     match layer := node.operator:
-        case integer.Convolution():
+        case integer.Int8Convolution():
             return node.output.size * math.prod(layer.weights.shape[1:])
         case integer.Pool():
             return node.output.size * layer.y.taps * layer.x.taps
@@ -43,7 +43,7 @@ def _work(node: Node) -> int:
 
 
 def _kernel(node: Node, chip: Chip, notes: list[str]) -> Kernel:
-    if chip.has_dsp and isinstance(node.operator, integer.Convolution):
+    if chip.has_dsp and isinstance(node.operator, integer.Int8Convolution):
         if isinstance(found := dsp_kernel(node.operator), Kernel):
             return found
         notes.append(f"{node.place}, {node.name}, runs in slower plain loops, since {found}")
@@ -51,7 +51,7 @@ def _kernel(node: Node, chip: Chip, notes: list[str]) -> Kernel:
 
 
 def plan_layers(schedule: Schedule, in_place: bool) -> Arena:
-    """In place, the arena holds the input and the output too."""
+    """Plans the arena, which in place holds the input and the output too."""
     blocks = {schedule.input: Block([schedule.input], -1, -1, WORD)} if in_place else {}
     for at, call in enumerate(schedule.calls):
         for buffer in (*call.inputs, call.output, call.scratch):
@@ -82,7 +82,7 @@ def schedule(graph: Graph, chip: Chip, notes: list[str]) -> Schedule:
     buffers[first].role = "input"
     for node in graph.nodes:
         for tensor in node.inputs:
-            if tensor.values is not None and tensor not in buffers:  # kernels read only RAM
+            if tensor.values is not None and tensor not in buffers:  # Kernels read only RAM.
                 buffers[tensor] = _buffer(tensor)
                 loading = Node("CONSTANT", op.Reshape(), (), (tensor,), node.place)
                 kernel = Kernel("copy", tables={"values": tensor.values})

@@ -1,1 +1,1 @@
-"""From a graph to loops over real numbers, and from those to integers."""
+"""Lowers a graph to loops over real numbers, and those to loops over integers."""

@@ -39,13 +39,13 @@ def _addresses(step: Store, source: Buffer) -> list[Linear]:
 
 
 def _may_overwrite(step: Store, source: Buffer) -> bool:
-    """Whether it reads each element only to write the same one."""
+    """Tells whether a step reads each element of a source only to write the same one."""
     is_whole = source.size == points_in(step.over)
     return is_whole and all(x.key == step.address.key for x in _addresses(step, source))
 
 
 def _overshoots(over: tuple[Variable, ...], write: Linear, read: Linear) -> Iterator[int]:
-    """For each loop: the most by which an address written passes one that a later round reads."""
+    """Yields, for each loop, how far an address written can pass one that a later round reads."""
     for at, index in enumerate(over):
         later = {x: Variable(x.name, x.low, x.high) for x in over[at:]}
         ahead = write + Linear({later.get(x, x): -y for x, y in read.terms.items()}, -read.offset)
@@ -57,14 +57,14 @@ def _overshoots(over: tuple[Variable, ...], write: Linear, read: Linear) -> Iter
 
 
 def lead_over(step: Store, source: Buffer) -> int:
-    """How many elements before a source the result must start, to spare all that is still read."""
+    """Returns how many elements before a source the result must start, to spare later reads."""
     reads = _addresses(step, source)
     overshoots = (x for read in reads for x in _overshoots(step.over, step.address, read))
     return max(0, 1 + max(overshoots, default=-1))
 
 
 def _spent(step: Store, at: int, blocks: dict[Buffer, Block]) -> list[Buffer]:
-    """The sources that die as its result is born. C lets only those of its type overlap it."""
+    """Returns the sources that die at this step and have its type, as C's aliasing requires."""
     if step.buffer not in blocks or blocks[step.buffer].first != at:
         return []
     sources = (x for x in buffers_of(step) if x in blocks and x is not step.buffer)
@@ -72,7 +72,7 @@ def _spent(step: Store, at: int, blocks: dict[Buffer, Block]) -> list[Buffer]:
 
 
 def plan_arena(program: Program, in_place: bool) -> Arena:
-    """In place, it holds the input and the output too."""
+    """Plans the arena, which in place holds the input and the output too."""
     given, result = program.input, program.output
     order: list[Leaf | None] = []
     blocks = {x: _block(x, -1) for x in (given, result) if in_place}
@@ -93,7 +93,7 @@ def plan_arena(program: Program, in_place: bool) -> Arena:
     for at, step in stores:
         for source in _spent(step, at, blocks):
             lead = lead_over(step, source) * source.bits // 8
-            lead += -lead % WORD  # a Cortex-M4 loads aligned words faster
+            lead += -lead % WORD  # A Cortex-M4 loads aligned words faster.
             if lead < step.buffer.bytes:
                 leads[blocks[step.buffer], blocks[source]] = range(lead, step.buffer.bytes)
     return packed(list(dict.fromkeys(blocks.values())), leads)

@@ -3,7 +3,7 @@
 import math
 
 from einsmith.micro.loops.formulas import is_plain_product
-from einsmith.models.graph import Graph, Loop, Sum, walk
+from einsmith.models.graph import Graph, GraphLoop, GraphSum, walk
 from einsmith.models.graph import operators as op
 from einsmith.models.graph.places import error_in
 
@@ -23,7 +23,7 @@ def check_graph(graph: Graph) -> None:
             work = what.multiply_adds
         elif isinstance(what, op.MaxPool):
             work *= math.prod(what.window)
-        rounds = len(what.rounds) if isinstance(what, Loop | Sum) else 1
+        rounds = len(what.rounds) if isinstance(what, GraphLoop | GraphSum) else 1
         runs, operations = runs + repeats * rounds, operations + repeats * work
         if runs > MAX_NODE_RUNS or operations > MAX_OPERATIONS:
             limits = f"{MAX_NODE_RUNS:,} operators or {MAX_OPERATIONS:,} operations"

@@ -23,7 +23,7 @@ from einsmith.micro.loops.values import (
     Variable,
     signed_range,
 )
-from einsmith.models.graph import Branch, Graph, Loop, Node, Sum, Tensor
+from einsmith.models.graph import Branch, Graph, GraphLoop, GraphSum, Node, Tensor
 from einsmith.models.graph import operators as op
 from einsmith.models.graph.places import error_in
 
@@ -124,13 +124,13 @@ class _Lowering:
         for node in uses.nodes:
             self.place = node.place
             match node.operator:
-                case Loop() as loop:
+                case GraphLoop() as loop:
                     self.loop(node, loop)
-                case Sum() as summation:
+                case GraphSum() as summation:
                     self.sum(node, summation)
                 case Branch() as branch:
                     self.branch(node, branch)
-                case op.Call(function):
+                case op.UserCall(function):
                     self.call(node, function)
                 case op.Update():
                     self.update(node, uses)
@@ -223,14 +223,14 @@ class _Lowering:
         self.steps.append(repeat := Repeat(variable, []))
         return repeat.steps
 
-    def sum(self, node: Node, summation: Sum) -> None:
+    def sum(self, node: Node, summation: GraphSum) -> None:
         total = self.copy(node.name, formulas.number(0, node.output.shape))
         with self.collecting(self.repeat(summation.rounds, summation.body.inputs[0])):
             self.body(summation.body)
             self.store(total, self.formula(summation.body.outputs[0]), len(summation.rounds))
         self.reals[node.output] = stored_in(total, node.output.shape)
 
-    def loop(self, node: Node, loop: Loop) -> None:
+    def loop(self, node: Node, loop: GraphLoop) -> None:
         counter, *state = loop.body.inputs
         buffers = [
             self.copy(x.name, self.formula(y)) for x, y in zip(state, node.inputs, strict=True)

@@ -1,1 +1,1 @@
-"""The rows of data on which a model is calibrated and tested."""
+"""Reads the rows of data on which a model is calibrated and tested."""

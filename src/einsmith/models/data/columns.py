@@ -18,24 +18,24 @@ _LIKELY_LABEL_NAMES = (
     *("pose", "species"),
 )
 _NUMBERING_NAMES = ("id", "index", "row", "sample", "unnamed 0")
-_MOST_CANDIDATES = 16  # of more, only the first and the last column are tried
+_MOST_CANDIDATES = 16  # If there are more, only the first and the last column are tried.
 _ROWS_TRIED = 64
 _NAMES_SHOWN = 12
-_CLEAR_FIT = 0.5  # on a scale from chance, 0, to perfect, 1
+_CLEAR_FIT = 0.5  # The scale runs from 0 for chance to 1 for a perfect fit.
 
 
-class Wanted(NamedTuple):
+class DataRequirements(NamedTuple):
     """What a model asks of its data."""
 
     features: int
     outputs: int
-    classes: int = 0  # how many labels it can give, if it gives one
+    classes: int = 0  # A model that gives a label can give this many.
     class_names: Sequence[str] = ()
-    labels: Sequence[str] = ()  # the columns of the answers, as the user names them
+    labels: Sequence[str] = ()  # The user names these columns as the answers.
     predict: Callable[[Array], Array] | None = None
 
 
-class Columns(NamedTuple):
+class ColumnChoice(NamedTuple):
     inputs: list[int]
     answers: list[int]
     header: tuple[str, ...]
@@ -53,12 +53,12 @@ class Columns(NamedTuple):
 
 
 def _plain(name: str) -> str:
-    """Letter case, spacing and the `#` of `numpy.savetxt` make no other name."""
+    """Normalises a name's letter case and spacing, and drops the `#` of `numpy.savetxt`."""
     return " ".join(re.sub(r"[_:#]", " ", name).casefold().split())
 
 
 def _stem(name: str) -> str:
-    """`p12` and `acc x` belong to the families `p` and `acc`."""
+    """Returns a name's family, such as `p` for `p12` and `acc` for `acc x`."""
     return re.sub(r"\d+|\b[xyz]\b|[xyz]$", "", name).strip()
 
 
@@ -78,11 +78,16 @@ def _fit(predicted: Array, answers: Array, are_labels: bool) -> float:
     return max(kappa(chosen, answers[:, 0]), kappa(*ranks))
 
 
-class Chooser:
-    """`earlier` is what was chosen for the calibration rows, which the test rows then follow."""
+class ColumnChooser:
+    """Chooses a table's inputs and answers. Test rows follow `earlier`, the calibration's."""
 
     def __init__(
-        self, table: Table, source: str, wanted: Wanted, earlier: Columns | None, notes: list[str]
+        self,
+        table: Table,
+        source: str,
+        wanted: DataRequirements,
+        earlier: ColumnChoice | None,
+        notes: list[str],
     ) -> None:
         self._table, self._source, self._wanted = table, source, wanted
         self._earlier, self._notes = earlier, notes
@@ -91,7 +96,7 @@ class Chooser:
         self._header = () if all(map(str.isdecimal, table.header)) else table.header
         self._names = list(map(_plain, self._header))
 
-    def columns(self) -> Columns:
+    def columns(self) -> ColumnChoice:
         self._check_empty_columns()
         header, text = self._header[: len(self._all)], self._table.text_columns
         kept = [at for at in self._all if at not in text]
@@ -109,7 +114,7 @@ class Chooser:
             if not answers:
                 self._check_inputs(inputs)
         self._require_numbers([*inputs, *answers])
-        return Columns(inputs, answers, header)
+        return ColumnChoice(inputs, answers, header)
 
     def _require_numbers(self, columns: Sequence[int]) -> None:
         for at in columns:
@@ -117,7 +122,7 @@ class Chooser:
                 raise error
 
     def _check_inputs(self, inputs: list[int]) -> None:
-        """If an input is missing, the label fills its place, and the count of columns is right."""
+        """Looks for a label among the inputs, where it would hide that an input is missing."""
         if not self._names:
             return
         is_classifier = max(self._wanted.classes, self._wanted.outputs) > 1
@@ -143,7 +148,7 @@ class Chooser:
                 )
 
     def _check_empty_columns(self) -> None:
-        """Those at the end have a name and no cells."""
+        """Refuses a needed column at the end that has a name and no cells."""
         empty, earlier = self._names[len(self._all) :], self._earlier
         is_wanted = earlier and not set(empty).isdisjoint(earlier.names_of(earlier.inputs))
         is_short = len(self._all) <= self._wanted.features
@@ -151,9 +156,9 @@ class Chooser:
             name = f"{self._header[len(self._all)]!r:.80}"
             raise ValueError(f"{self._source} has no numbers in its column {name}")
 
-    def inputs_alone(self) -> Columns:
+    def inputs_alone(self) -> ColumnChoice:
         self._require_numbers(inputs := self._matched_by_name() or self._all)
-        return Columns(inputs, [], self._header)
+        return ColumnChoice(inputs, [], self._header)
 
     def _is_numbered(self, kept: list[int]) -> bool:
         """Tells whether the first column only counts the rows."""
@@ -170,7 +175,7 @@ class Chooser:
         return self._earlier.inputs_in(self._header[: len(self._all)]) if self._earlier else []
 
     def _answers_beside_matched(self, rest: list[int]) -> list[int]:
-        """The inputs are known by name, so any number of other columns may be there."""
+        """Picks the answers among any number of other columns, once the inputs match by name."""
         assert self._earlier
         if not rest:
             return []
@@ -253,13 +258,16 @@ class Chooser:
         return list(dict.fromkeys(places[_plain(x)] for x in self._wanted.labels))
 
     def _named_as_labels(self, among: Sequence[int]) -> list[int]:
-        """A `y` is an axis if the label has another name, or if `x` is one of several inputs."""
+        """Returns the columns named like labels.
+
+        A `y` is an axis if the label has another name, or if `x` is one of several inputs.
+        """
         named = [at for at in among if self._names and self._names[at] in _LABEL_NAMES]
         certain = [at for at in named if self._names[at] != "y"]
         return certain if certain or (self._wanted.features > 1 and "x" in self._names) else named
 
     def _inferred(self, kept: list[int], count: int) -> list[int]:
-        """No name tells, so it goes by the values, the other names and the model's own answers."""
+        """Infers unnamed answers from the values, the other names and the model's predictions."""
         usual, ends = kept[:count], [kept[:count], kept[-count:]]
         if self._earlier and len(self._earlier.answers) == count and not self._names:
             places = sorted([*self._earlier.inputs, *self._earlier.answers])
@@ -320,8 +328,10 @@ class Chooser:
         )
 
 
-def check_order(columns: Columns, earlier: Columns, source: str, notes: list[str]) -> None:
-    """Inputs whose names differ from the calibration rows' can only be taken as they stand."""
+def check_order(
+    columns: ColumnChoice, earlier: ColumnChoice, source: str, notes: list[str]
+) -> None:
+    """Refuses reordered inputs, and notes inputs named unlike the calibration rows'."""
     ours, theirs = (x.names_of(x.inputs) for x in (columns, earlier))
     if not (ours and theirs) or ours == theirs:
         return

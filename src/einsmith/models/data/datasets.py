@@ -1,4 +1,4 @@
-"""Rows of data for a model: its inputs, perhaps after the answers that are expected."""
+"""Reads rows of data for a model: its inputs, perhaps with the answers that are expected."""
 
 import os
 from collections.abc import Sequence
@@ -8,23 +8,23 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from einsmith.ir.dtypes import Array
-from einsmith.models.data.columns import Chooser, Columns, Wanted, check_order
+from einsmith.models.data.columns import ColumnChoice, ColumnChooser, DataRequirements, check_order
 from einsmith.models.data.tables import Table, as_numbers, frame_table, read_table
 
 
 class Dataset(NamedTuple):
     source: str
-    inputs: Array  # (rows, features)
-    answers: "Array | None"  # (rows, 1) for labels, or (rows, outputs)
-    columns: Columns
+    inputs: Array  # The shape is (rows, features).
+    answers: "Array | None"  # The shape is (rows, 1) for labels, or (rows, outputs).
+    columns: ColumnChoice
 
 
 class Classes(NamedTuple):
     """How a classifier gets from its scores to its label."""
 
-    labels: tuple[int, ...]  # one for each score, or two for a lone score
-    sign: int = 1  # -1 if the least score wins
-    names: tuple[str, ...] = ()  # of the labels 0, 1 and so on, where the model's own are text
+    labels: tuple[int, ...]  # There is one for each score, or two for a lone score.
+    sign: int = 1  # It is -1 if the least score wins.
+    names: tuple[str, ...] = ()  # Where the model's labels are text, these name 0, 1 and so on.
 
     def chosen(self, scores: Array) -> Array:
         ranked = self.sign * scores
@@ -33,9 +33,9 @@ class Classes(NamedTuple):
 
 
 def read_dataset(
-    given: Any, role: str, wanted: Wanted, notes: list[str], like: Dataset | None = None
+    given: Any, role: str, wanted: DataRequirements, notes: list[str], like: Dataset | None = None
 ) -> Dataset:
-    """From a file, an array, a data frame, or a pair of inputs and answers.
+    """Reads a file, an array, a data frame, or a pair of inputs and answers.
 
     Columns that have names are put in the order of those of `like`.
     """
@@ -55,7 +55,7 @@ def read_dataset(
         answers = answers.reshape(rows, -1)
     else:
         table = _as_table(given, role, wanted.class_names)
-    chooser = Chooser(table, source, wanted, earlier, notes)
+    chooser = ColumnChooser(table, source, wanted, earlier, notes)
     columns = chooser.columns() if answers is None else chooser.inputs_alone()
     if earlier:
         check_order(columns, earlier, source, notes)

@@ -24,16 +24,16 @@ _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 
 
 class Table(NamedTuple):
-    values: Array  # of rank 2
+    values: Array  # It has two axes.
     header: tuple[str, ...] = ()
-    class_column: int | None = None  # one that held the names of classes
-    # Named columns that hold no number, each with the error for taking it as one. They read as 0.
+    class_column: int | None = None  # This column held the names of classes.
+    # These named columns hold no number and read as 0. Each has the error for using it.
     text_columns: Mapping[int, ValueError] = {}
 
 
-class _Row(NamedTuple):
+class _TextRow(NamedTuple):
     line: int
-    text: str  # a line for each cell: a string for each would take many times the memory
+    text: str  # It has a line for each cell, as a string for each would take far more memory.
 
     @property
     def cells(self) -> list[str]:
@@ -110,13 +110,13 @@ def read_array(path: Path) -> Array:
         mapped = np.lib.format.open_memmap(path, mode="r")
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from None
-    except Exception as error:  # a damaged header fails in many ways
+    except Exception as error:  # A damaged header fails in many ways.
         raise ValueError(f"{path} is not a whole .npy file of numbers ({error})") from None
     return as_numbers(mapped, path)
 
 
 def read_table(path: Path, classes: Sequence[str] = (), allows_text: bool = False) -> Table:
-    """A column of the names of `classes` is read as their positions."""
+    """Reads a file of numbers. A column of the names of `classes` is read as their positions."""
     if path.suffix.lower() in _OTHER_FORMATS:
         raise ValueError(f"cannot read {path}: save its rows as .npy, .csv or .tsv")
     if path.suffix.lower() != ".npy":
@@ -127,13 +127,13 @@ def read_table(path: Path, classes: Sequence[str] = (), allows_text: bool = Fals
     return Table(values.reshape(len(values), -1))
 
 
-def _rows(path: Path, text: str) -> list[_Row]:
-    """Those that hold anything."""
+def _rows(path: Path, text: str) -> list[_TextRow]:
+    """Returns the rows that hold anything."""
     lines = [x.strip(" \xa0") for x in text.replace("\u2212", "-").split("\n")]
     lines = ["" if x.startswith("#") and not re.search("[\t;,|]", x) else x for x in lines]
     separator = guess_separator([x for x in lines if re.search(r"\d", x)][-20:])
     rows = split_rows(path, lines, separator)
-    return [_Row(line, "\n".join(cells).rstrip()) for line, cells in rows]
+    return [_TextRow(line, "\n".join(cells).rstrip()) for line, cells in rows]
 
 
 def _parsed(path: Path, text: str, classes: Sequence[str], allows_text: bool) -> Table:
@@ -153,10 +153,10 @@ def _parsed(path: Path, text: str, classes: Sequence[str], allows_text: bool) ->
         raise ValueError(f"{path} holds no rows of numbers")
     margin = min(len(row.text) - len(row.text.lstrip()) for row in body)
     if header[margin:] and not header[margin]:
-        margin += 1  # an unnamed first column numbers the rows
+        margin += 1  # An unnamed first column numbers the rows.
     if allows_text and header and _ends_in_remarks(body, len(header)):
         width = len(header)
-        body = [_Row(row.line, row.text + "\n" * (row.width == width - 1)) for row in body]
+        body = [_TextRow(row.line, row.text + "\n" * (row.width == width - 1)) for row in body]
     for row in body:
         if row.width != width:
             counts = f"{row.width} column(s), where other rows have {width}"
@@ -166,19 +166,19 @@ def _parsed(path: Path, text: str, classes: Sequence[str], allows_text: bool) ->
     return Table(_numbers(path, body, margin), tuple(header[margin:]), column, text_columns)
 
 
-def _names_among(headings: list[_Row]) -> list[str]:
-    """Of two rows together, the other has groups above the names, or units below them."""
+def _names_among(headings: list[_TextRow]) -> list[str]:
+    """Picks the row of names. A row beside it has groups above them, or units below them."""
     rows = [row.cells for row in headings if row.line >= headings[-1].line - 1]
     return max(rows, key=lambda x: sum(not _NUMBER.fullmatch(y) for y in {*x} - {""}), default=[])
 
 
-def _ends_in_remarks(rows: list[_Row], width: int) -> bool:
+def _ends_in_remarks(rows: list[_TextRow], width: int) -> bool:
     """Tells whether the last column holds only text, which some rows may then leave out."""
     lasts = [row.text.rpartition("\n")[2] for row in rows if row.width == width]
     return bool(lasts) and not any(map(_NUMBER.fullmatch, lasts))
 
 
-def _blank_text(path: Path, rows: list[_Row], margin: int) -> dict[int, ValueError]:
+def _blank_text(path: Path, rows: list[_TextRow], margin: int) -> dict[int, ValueError]:
     """Puts zeros in the columns that hold no number, such as dates and remarks."""
     first = rows[0]
     columns = list(range(margin, first.width))
@@ -190,22 +190,22 @@ def _blank_text(path: Path, rows: list[_Row], margin: int) -> dict[int, ValueErr
         cells = row.cells
         for at in columns:
             cells[at] = "0"
-        rows[number] = _Row(row.line, "\n".join(cells))
+        rows[number] = _TextRow(row.line, "\n".join(cells))
     return {at - margin: _refusal(path, first, at, "is not a number") for at in columns}
 
 
-def _refusal(path: Path, row: _Row, column: int, cause: str) -> ValueError:
+def _refusal(path: Path, row: _TextRow, column: int, cause: str) -> ValueError:
     place = f"line {row.line}, column {column + 1}"
     return ValueError(f"{path}, {place}: {row.cells[column]!r:.40} {cause}")
 
 
 def _folding(classes: Sequence[str]) -> Callable[[str], str]:
-    """Letter case counts only where it tells two classes apart."""
+    """Returns a function that folds letter case, unless case tells two classes apart."""
     return str.casefold if len({x.casefold() for x in classes}) == len(classes) else str
 
 
 def _number_classes(
-    path: Path, rows: list[_Row], margin: int, classes: Sequence[str]
+    path: Path, rows: list[_TextRow], margin: int, classes: Sequence[str]
 ) -> int | None:
     """Replaces each class's name with its position, and gives their column."""
     fold = _folding(classes)
@@ -224,21 +224,21 @@ def _number_classes(
             place = f"{path}, line {row.line}, column {at + 1}"
             raise ValueError(f"{place}: {cells[at]!r:.40} is not one of the model's classes")
         cells[at] = positions[fold(cells[at])]
-        rows[number] = _Row(row.line, "\n".join(cells))
+        rows[number] = _TextRow(row.line, "\n".join(cells))
     return column
 
 
 def _counts_up(cells: list[str]) -> bool:
-    """As in `label,1,2,3`, or the `0,1,2,3` that pandas writes for columns with no names."""
+    """Tells whether a row is a header like `label,1,2,3`, or like pandas' `0,1,2,3`."""
     if cells[-1][0].isalpha() and cells[-1] not in _MISSING and cells[0] == "0":
-        cells = [cells[-1], *cells[:-1]]  # a label that was added as the last column
+        cells = [cells[-1], *cells[:-1]]  # A label was added as the last column.
     is_named = not _NUMBER.fullmatch(cells[0])
     numbered = cells[is_named:]
     counts = ([str(x + first) for x in range(len(numbered))] for first in range(1 + is_named))
     return len(numbered) > (1 if is_named else 3) and numbered in counts
 
 
-def _numbers(path: Path, rows: list[_Row], margin: int) -> Array:
+def _numbers(path: Path, rows: list[_TextRow], margin: int) -> Array:
     width = rows[0].width - margin
 
     def cells() -> Iterator[str]:

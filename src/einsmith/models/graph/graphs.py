@@ -1,4 +1,4 @@
-"""Tensors, nodes, and the graphs that they make."""
+"""Defines tensors, nodes, and the graphs that they make."""
 
 import math
 from collections.abc import Iterator
@@ -21,8 +21,9 @@ class Tensor:
     shape: tuple[int, ...]
     dtype: DType = FLOAT32
     values: "Array | None" = field(default=None, repr=False)
-    bounds: tuple[float, float] | None = None  # of its elements, as the author declares them
-    scale: float = 1.0  # where it arrives quantised, an element stands for (q - zero_point) * scale
+    # The model's author declares that its elements lie within these.
+    bounds: tuple[float, float] | None = None
+    scale: float = 1.0  # If it arrives quantised, an element stands for (q - zero_point) * scale.
     zero_point: int = 0
 
     @property
@@ -40,7 +41,7 @@ class Node:
     operator: "Operator"
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
-    place: str = ""  # in the model's file, for messages
+    place: str = ""  # Messages give this as its place in the model's file.
 
     @property
     def output(self) -> Tensor:
@@ -51,7 +52,7 @@ class Node:
     def bodies(self) -> tuple["Graph", ...]:
         if isinstance(self.operator, Branch):
             return self.operator.then, self.operator.otherwise
-        return (self.operator.body,) if isinstance(self.operator, Loop | Sum) else ()
+        return (self.operator.body,) if isinstance(self.operator, GraphLoop | GraphSum) else ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +69,7 @@ class Graph:
 
 
 @dataclass(frozen=True)
-class Loop:
+class GraphLoop:
     """Runs its body for each of `rounds`, with a state that starts as the node's inputs.
 
     The body takes the counter and the state. It gives the next state, and then any other results.
@@ -80,7 +81,7 @@ class Loop:
 
 
 @dataclass(frozen=True)
-class Sum:
+class GraphSum:
     """Adds up the one output of its body, which takes the counter."""
 
     rounds: range
@@ -108,19 +109,19 @@ Operator: TypeAlias = (
     | op.ArgMax
     | op.Relabel
     | op.NormaliseL2
-    | op.Call
+    | op.UserCall
     | op.Opaque
-    | integer.Operator
-    | Loop
-    | Sum
+    | integer.Int8Operator
+    | GraphLoop
+    | GraphSum
     | Branch
 )
 
 
 def walk(graph: Graph, repeats: int = 1) -> Iterator[tuple[Node, int]]:
-    """Every node, those in bodies too, with the most times that it runs in one pass."""
+    """Yields every node, those in bodies too, with the most times that it runs in one pass."""
     for node in graph.nodes:
         yield node, repeats
-        rounds = len(node.operator.rounds) if isinstance(node.operator, Loop | Sum) else 1
+        rounds = len(node.operator.rounds) if isinstance(node.operator, GraphLoop | GraphSum) else 1
         for body in node.bodies:
             yield from walk(body, repeats * rounds)

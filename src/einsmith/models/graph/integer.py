@@ -1,4 +1,4 @@
-"""The operators of a model that arrives quantised. Each states its int8 result to the last bit.
+"""Defines the operators of a model that arrives quantised, each with its exact int8 result.
 
 Images are (1, height, width, channels).
 """
@@ -12,32 +12,32 @@ from einsmith.ir.dtypes import Array
 
 
 def high_product(a: Any, b: Any) -> Any:
-    """Of two fractions with 31 bits after the point. Halves round up."""
+    """Multiplies two fractions with 31 bits after the point. Halves round up."""
     return a * b + (1 << 30) >> 31
 
 
 def rounding_shift(x: Any, bits: Any) -> Any:
-    """Halves round away from zero."""
+    """Shifts right, and rounds halves away from zero."""
     return x + (1 << bits >> 1) - ((x < 0) & (bits > 0)) >> bits
 
 
-class Factor(NamedTuple):
-    """`multiplier * 2^(exponent - 31)`: one number, or an array with one for each channel."""
+class QuantizedMultiplier(NamedTuple):
+    """The number `multiplier * 2^(exponent - 31)`, or an array with one for each channel."""
 
     multiplier: Any
     exponent: Any
 
     def times(self, x: Any) -> Array:
-        """Rounded twice, as TFLite Micro does. What goes in wraps at 32 bits."""
+        """Multiplies `x`, rounding twice as TFLite Micro does. What goes in wraps at 32 bits."""
         widened = np.asarray(x, np.int64) << np.maximum(self.exponent, 0)
         product = high_product(widened.astype(np.int32).astype(np.int64), self.multiplier)
         return np.asarray(rounding_shift(product, np.maximum(-self.exponent, 0)))
 
 
 class Requantize(NamedTuple):
-    """From a 32-bit sum to the output's levels."""
+    """Rescales a 32-bit sum to the output's quantised values."""
 
-    factor: Factor
+    factor: QuantizedMultiplier
     zero_point: int
     low: int = -128
     high: int = 127
@@ -46,7 +46,7 @@ class Requantize(NamedTuple):
         return np.asarray(np.clip(self.factor.times(sums) + self.zero_point, self.low, self.high))
 
 
-class Axis(NamedTuple):
+class WindowAxis(NamedTuple):
     """How a window slides along the height or the width."""
 
     extent: int
@@ -54,10 +54,10 @@ class Axis(NamedTuple):
     taps: int = 1
     stride: int = 1
     dilation: int = 1
-    padding: int = 0  # before the first element
+    padding: int = 0  # This much lies before the first element.
 
     def span(self, outputs: int) -> int:
-        """What that many outputs read, padding included."""
+        """Counts the elements that so many outputs read, padding included."""
         return (outputs - 1) * self.stride + (self.taps - 1) * self.dilation + 1
 
     @property
@@ -66,13 +66,16 @@ class Axis(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Convolution:
-    """A depthwise one has a group for each input channel. A dense layer is a column of pixels."""
+class Int8Convolution:
+    """A convolution.
 
-    y: Axis
-    x: Axis
+    A depthwise one has a group for each input channel, and a dense layer is a column of pixels.
+    """
+
+    y: WindowAxis
+    x: WindowAxis
     groups: int
-    weights: Array  # (filters, y.taps, x.taps, channels in a group)
+    weights: Array  # The shape is (filters, y.taps, x.taps, channels in a group).
     bias: Array
     input_zero_point: int
     requantize: Requantize
@@ -88,18 +91,18 @@ class Convolution:
 
 @dataclass(frozen=True)
 class Pool:
-    """Padding takes no part. An average's halves round away from zero."""
+    """A pooling layer. Padding takes no part, and an average's halves round away from zero."""
 
     function: Literal["max", "average"]
-    y: Axis
-    x: Axis
+    y: WindowAxis
+    x: WindowAxis
     low: int
     high: int
 
 
 @dataclass(frozen=True)
 class Reduce:
-    """Over some axes: their greatest level, or with `requantize`, the sum about the zero point."""
+    """The maximum over some axes or, with `requantize`, the sum about the zero point."""
 
     axes: tuple[int, ...]
     requantize: Requantize | None = None
@@ -107,29 +110,29 @@ class Reduce:
 
 @dataclass(frozen=True)
 class Arithmetic:
-    """With broadcasting. The terms of a sum gain 20 bits, and then take their `factors`."""
+    """A broadcast operation. The terms of a sum gain 20 bits, and then take their `factors`."""
 
     function: Literal["+", "-", "*"]
-    factors: tuple[Factor, ...]
+    factors: tuple[QuantizedMultiplier, ...]
     requantize: Requantize
 
 
 @dataclass(frozen=True, eq=False)
-class Table:
-    """Any function of one element."""
+class LookupTable:
+    """Any function of one element, as a lookup table."""
 
-    levels: Array  # for the inputs -128 to 127
+    levels: Array  # These are the results for the inputs -128 to 127.
 
 
 @dataclass(frozen=True, eq=False)
 class Softmax:
-    """Along the last axis, in 256ths from -128."""
+    """A softmax along the last axis, whose results count 256ths from -128."""
 
-    exponentials: Array  # in 31 bits, for 0 to 255 levels below the greatest
+    exponentials: Array  # They have 31 bits, and are for 0 to 255 levels below the greatest.
 
 
-class Block(NamedTuple):
-    """Elements that move. Each side has a start, and a step for each axis of `shape`."""
+class CopyBlock(NamedTuple):
+    """A block of elements to copy. Each side has a start, and a step for each axis of `shape`."""
 
     shape: tuple[int, ...]
     source: int
@@ -142,20 +145,22 @@ class Block(NamedTuple):
 class Rearrange:
     """Moves a block from each input: padding, concatenation, a slice or a transpose."""
 
-    blocks: tuple[Block, ...]
-    fill: int | None = None  # of what no block covers
+    blocks: tuple[CopyBlock, ...]
+    fill: int | None = None  # It goes wherever no block does.
 
 
-Operator: TypeAlias = Convolution | Pool | Reduce | Arithmetic | Table | Softmax | Rearrange
+Int8Operator: TypeAlias = (
+    Int8Convolution | Pool | Reduce | Arithmetic | LookupTable | Softmax | Rearrange
+)
 
 
 def steps_of(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """Row-major."""
+    """Returns a shape's row-major strides, in elements."""
     return tuple(int(np.prod(shape[axis + 1 :])) for axis in range(len(shape)))
 
 
 def reciprocal_of_half(fraction: Any) -> Any:
-    """2 / (1 + fraction) in 29 bits, by three of Newton's steps from the line 48/17 - 32/17 d."""
+    """Returns 2 / (1 + fraction) in 29 bits, by three Newton steps from 48/17 - 32/17 d."""
     half = fraction + (1 << 31) >> 1
     estimate = round(48 / 17 * 2**29) + high_product(half, round(-32 / 17 * 2**29))
     for _ in range(3):

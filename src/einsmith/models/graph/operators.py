@@ -1,4 +1,4 @@
-"""What a node does to its inputs. Every tensor is row-major, and axes count from 0."""
+"""Defines what a node does to its inputs. Every tensor is row-major, and axes count from 0."""
 
 import math
 from collections.abc import Mapping
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from einsmith.ir import Sizes, Statement
-from einsmith.models.graph.savings import Mask, Repeats
+from einsmith.models.graph.redundancy import Mask, Repeats
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Contraction:
 
 @dataclass(frozen=True)
 class Elementwise:
-    """With NumPy's broadcasting. `positive` gives 1 where x > 0, and else 0.
+    """Applies a function with NumPy's broadcasting. `positive` gives 1 where x > 0, and else 0.
 
     `log_from_1` takes values from 1 up. `share` divides a value by a total that is no smaller than
     its magnitude, and `divide` by anything. Both give 0 for 0.
@@ -54,7 +54,7 @@ class Elementwise:
 
 @dataclass(frozen=True)
 class Clip:
-    """ReLU is `Clip(0, inf)`."""
+    """Clamps each element. ReLU is `Clip(0, inf)`."""
 
     low: float
     high: float
@@ -62,7 +62,7 @@ class Clip:
 
 @dataclass(frozen=True)
 class Reshape:
-    """To the output's shape."""
+    """Gives the input in the output's shape."""
 
 
 @dataclass(frozen=True)
@@ -77,17 +77,17 @@ class Reverse:
 
 @dataclass(frozen=True)
 class Slice:
-    """Inputs: a tensor, then an integer start for each axis. The output's shape is the block's."""
+    """Takes a tensor and an integer start for each axis. Gives a block of the output's shape."""
 
 
 @dataclass(frozen=True)
 class Update:
-    """Inputs: a tensor, a block, then the block's starts. Gives the tensor with the block in it."""
+    """Takes a tensor, a block and the block's starts. Gives the tensor with the block in it."""
 
 
 @dataclass(frozen=True)
 class MaxPool:
-    """Each tuple has an entry for every axis, or is left out. The padding is never the maximum."""
+    """Takes each window's maximum, ignoring padding. A tuple is empty or covers every axis."""
 
     window: tuple[int, ...]
     stride: tuple[int, ...]
@@ -97,12 +97,12 @@ class MaxPool:
 
 @dataclass(frozen=True)
 class ArgMax:
-    """The flat position of the first maximum."""
+    """Gives the flat position of the first maximum."""
 
 
 @dataclass(frozen=True)
 class Relabel:
-    """The label at the position that its input gives."""
+    """Gives the label at the position that its input names."""
 
     labels: tuple[int, ...]
 
@@ -113,8 +113,8 @@ class NormaliseL2:
 
 
 @dataclass(frozen=True)
-class Call:
-    """A function in the user's own C. Its inputs and its output have one shape."""
+class UserCall:
+    """Calls a function in the user's own C. Its inputs and its output have one shape."""
 
     function: str
 
@@ -123,5 +123,5 @@ class Call:
 class Opaque:
     """An operator that einsmith cannot interpret, kept so that it can be listed."""
 
-    kind: str  # as the model's file calls it
-    reason: str = ""  # where only this use of it is the trouble
+    kind: str  # The model's file calls it this.
+    reason: str = ""  # It is set where only this use of the operator is the trouble.

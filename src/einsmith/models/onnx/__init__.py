@@ -1,4 +1,4 @@
-"""The ONNX reader. Only a call imports `onnx`, which is optional."""
+"""Reads ONNX models. Only a call imports `onnx`, which is optional."""
 
 from collections.abc import Mapping
 from importlib.util import find_spec
@@ -15,7 +15,7 @@ __all__ = ["read_onnx", "read_runnable_onnx"]
 
 
 def read_onnx(path: Path, sizes: Mapping[str, int] = {}, notes: list[str] | None = None) -> Graph:
-    """The model's graph, with its inputs' open dimensions bound by `sizes`.
+    """Returns the model's graph, with its inputs' open dimensions bound by `sizes`.
 
     An extent that cannot be worked out is -1, and a shape of unknown rank is (-1,). No product has
     one. Only small constants have their values.
@@ -27,13 +27,13 @@ def read_onnx(path: Path, sizes: Mapping[str, int] = {}, notes: list[str] | None
     model = load_model(path)
     try:
         reader = Reader(model, path.parent, sizes)
-        return reader.with_savings(reader.read(), [] if notes is None else notes)
+        return reader.with_redundancy(reader.read(), [] if notes is None else notes)
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
 
 
 def read_runnable_onnx(path: Path, wants_scores: bool, notes: list[str]) -> "Runnable":
-    """The graph for one example, with its weights, one input, one output and no opaque node.
+    """Returns the graph for one example, with weights, one input, one output and no opaque node.
 
     If it `wants_scores`, a label is the plain argmax of the model's own scores, and the
     classes say how the model itself chooses.

@@ -1,7 +1,7 @@
-"""The operators that the reader interprets.
+"""Lists the operators whose products the reader finds for the mapper.
 
-A converter gets a call whose inputs all have shapes. It gives nodes that write the call's outputs,
-or raises a ValueError that says why it cannot.
+A converter gets a node whose inputs all have shapes. It returns graph nodes that write the node's
+outputs, or raises a ValueError that says why it cannot.
 """
 
 import re
@@ -11,10 +11,10 @@ from functools import partial
 import onnx
 
 from einsmith.models.graph import Node
-from einsmith.models.onnx.calls import Call
 from einsmith.models.onnx.convolutions import convolution, transposed_convolution
+from einsmith.models.onnx.nodes import OnnxNode
 from einsmith.models.onnx.products import (
-    Positions,
+    InputPositions,
     einsum,
     linear_model,
     matrix_product,
@@ -24,27 +24,27 @@ from einsmith.models.onnx.sequences import attention, recurrent
 from einsmith.models.onnx.structure import kind_of
 
 _CONVOLUTIONS = {
-    "Conv": Positions(bias=2),
-    "ConvInteger": Positions(),
-    "QLinearConv": Positions(second=3, bias=8, type_like=7),
-    "com.microsoft.FusedConv": Positions(bias=2),
-    "com.microsoft.QLinearConv": Positions(second=3, bias=8, type_like=7),
+    "Conv": InputPositions(bias=2),
+    "ConvInteger": InputPositions(),
+    "QLinearConv": InputPositions(second=3, bias=8, type_like=7),
+    "com.microsoft.FusedConv": InputPositions(bias=2),
+    "com.microsoft.QLinearConv": InputPositions(second=3, bias=8, type_like=7),
 }
 _MATRIX_PRODUCTS = {
-    "Gemm": Positions(bias=2),
-    "MatMul": Positions(),
-    "MatMulInteger": Positions(),
-    "QLinearMatMul": Positions(second=3, type_like=7),
-    "com.microsoft.DynamicQuantizeMatMul": Positions(),
-    "com.microsoft.FusedGemm": Positions(bias=2),
-    "com.microsoft.FusedMatMul": Positions(),
-    "com.microsoft.MatMulInteger16": Positions(),
-    "com.microsoft.MatMulIntegerToFloat": Positions(type_like=2),
-    "com.microsoft.QGemm": Positions(second=3, type_like=8),
-    "com.microsoft.TransposeMatMul": Positions(),
+    "Gemm": InputPositions(bias=2),
+    "MatMul": InputPositions(),
+    "MatMulInteger": InputPositions(),
+    "QLinearMatMul": InputPositions(second=3, type_like=7),
+    "com.microsoft.DynamicQuantizeMatMul": InputPositions(),
+    "com.microsoft.FusedGemm": InputPositions(bias=2),
+    "com.microsoft.FusedMatMul": InputPositions(),
+    "com.microsoft.MatMulInteger16": InputPositions(),
+    "com.microsoft.MatMulIntegerToFloat": InputPositions(type_like=2),
+    "com.microsoft.QGemm": InputPositions(second=3, type_like=8),
+    "com.microsoft.TransposeMatMul": InputPositions(),
 }
 
-CONVERTERS: dict[str, Callable[[Call], list[Node]]] = {
+CONVERTERS: dict[str, Callable[[OnnxNode], list[Node]]] = {
     **{kind: partial(convolution, at=at) for kind, at in _CONVOLUTIONS.items()},
     **{kind: partial(matrix_product, at=at) for kind, at in _MATRIX_PRODUCTS.items()},
     "Attention": attention,
@@ -62,5 +62,5 @@ _PRODUCT_NAMES = re.compile(r"Attention|Conv(?![a-z])|Gemm|LSTM|MatMul|MoE")
 
 
 def multiplies(node: onnx.NodeProto) -> bool:
-    """Whether it holds matrix products, be there a converter for it or not."""
+    """Tells whether a node holds matrix products, be there a converter for it or not."""
     return kind_of(node) in CONVERTERS or bool(_PRODUCT_NAMES.search(str(node.op_type)))

@@ -1,4 +1,4 @@
-"""Conv, ConvTranspose and their kin, as passes of a `Convolution`."""
+"""Reads Conv, ConvTranspose and their kin as passes of a `Convolution`."""
 
 from dataclasses import replace
 
@@ -13,12 +13,12 @@ from einsmith.frontends.convolution import (
 from einsmith.ir import Term
 from einsmith.ir.layouts import Shape
 from einsmith.models.graph import Contraction, Node, Tensor
-from einsmith.models.onnx.calls import Call, CannotRun
-from einsmith.models.onnx.products import Positions, finish, sum_type
+from einsmith.models.onnx.nodes import CannotRun, OnnxNode
+from einsmith.models.onnx.products import InputPositions, finish, sum_type
 
 
-def sliding(call: Call, x: Shape, w: Shape, groups: int) -> Convolution:
-    """How a convolution's or a pool's windows move."""
+def sliding(call: OnnxNode, x: Shape, w: Shape, groups: int) -> Convolution:
+    """Returns how a convolution's or a pool's windows move."""
     if call.attribute("channels_last"):
         raise ValueError("its channels come last")
     is_same = _mode(call).startswith("SAME")
@@ -33,7 +33,7 @@ def sliding(call: Call, x: Shape, w: Shape, groups: int) -> Convolution:
     return found
 
 
-def convolution(call: Call, at: Positions) -> list[Node]:
+def convolution(call: OnnxNode, at: InputPositions) -> list[Node]:
     w = call.input(at.second).tensor
     x = call.input(at.first, rank=len(w.shape)).tensor
     found = sliding(call, x.shape, w.shape, call.attribute("group", 1))
@@ -44,8 +44,8 @@ def convolution(call: Call, at: Positions) -> list[Node]:
     return finish(call, at, _contraction(found, Pass.FORWARD, reads), reads, found.shape("y"))
 
 
-def scattering(call: Call, x: Tensor, w: Tensor) -> Convolution:
-    """The convolution that a ConvTranspose is the transpose of."""
+def scattering(call: OnnxNode, x: Tensor, w: Tensor) -> Convolution:
+    """Returns the convolution that a ConvTranspose is the transpose of."""
     rank = len(w.shape) - 2
     strides = per_axis("strides", call.attribute("strides", 1), rank)
     dilations = per_axis("dilations", call.attribute("dilations", 1), rank)
@@ -71,23 +71,26 @@ def scattering(call: Call, x: Tensor, w: Tensor) -> Convolution:
     return replace(whole, image=image, padding=padding)
 
 
-def transposed_convolution(call: Call) -> list[Node]:
-    """Its statement scatters, so an epilogue would add the bias once for each tap."""
+def transposed_convolution(call: OnnxNode) -> list[Node]:
+    """Converts a ConvTranspose.
+
+    Its bias is a separate node, since a scatter's epilogue would add it once for each tap.
+    """
     w = call.input(1).tensor
     x = call.input(0, rank=len(w.shape)).tensor
     found = scattering(call, x, w)
     product = _contraction(found, Pass.INPUT_GRAD, [x, w])
-    return finish(call, Positions(), product, [x, w], found.shape("x"))
+    return finish(call, InputPositions(), product, [x, w], found.shape("x"))
 
 
-def _mode(call: Call) -> str:
+def _mode(call: OnnxNode) -> str:
     mode: str = call.attribute("auto_pad") or "NOTSET"
     if mode not in ("NOTSET", "SAME_LOWER", "SAME_UPPER", "VALID"):
         raise ValueError(f"there is no auto_pad {mode!r:.80}")
     return mode
 
 
-def _explicit_padding(call: Call, rank: int) -> Padding:
+def _explicit_padding(call: OnnxNode, rank: int) -> Padding:
     given = call.attribute("pads", 0) if _mode(call) == "NOTSET" else 0
     pads = per_axis("pads", given, 2 * rank, least=0)
     return tuple(zip(pads[:rank], pads[rank:], strict=True))

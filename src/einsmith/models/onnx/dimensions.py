@@ -11,9 +11,10 @@ from einsmith.frontends.documents import unknown
 from einsmith.frontends.problem import check_sizes
 
 BATCH_NAMES = ("batch", "n")
-_LENGTH_WORDS = ("seq", "length", "time", "steps", "tokens")  # a leading axis so named is no batch
+# A leading axis with such a name is no batch.
+_LENGTH_WORDS = ("seq", "length", "time", "steps", "tokens")
 
-Axes = list[int | str]  # an extent, or the name of one
+SymbolicShape = list[int | str]  # Each is an extent, or the name of one.
 
 
 class OpenDimensions(ValueError):
@@ -25,8 +26,8 @@ class OpenDimensions(ValueError):
         )
 
 
-def axes_of(info: onnx.ValueInfoProto) -> Axes:
-    """An axis with no name is called after its tensor, as in `image_2`."""
+def axes_of(info: onnx.ValueInfoProto) -> SymbolicShape:
+    """Returns a tensor's axes. One with no name is called after its tensor, as in `image_2`."""
     return [
         dim.dim_value
         if dim.HasField("dim_value") and dim.dim_value >= 0
@@ -36,7 +37,7 @@ def axes_of(info: onnx.ValueInfoProto) -> Axes:
 
 
 def extent_of(axis: int | str, bound: Mapping[str, int]) -> int | None:
-    """Exporters write sums and products too, such as `past_length+1`."""
+    """Evaluates an axis, which may be a sum of products such as `past_length+1`."""
     if isinstance(axis, int):
         return axis
     if axis in bound:
@@ -50,7 +51,7 @@ def extent_of(axis: int | str, bound: Mapping[str, int]) -> int | None:
 def bind_dimensions(
     inputs: Sequence[onnx.ValueInfoProto], sizes: Mapping[str, int]
 ) -> dict[str, int]:
-    """Extents by lower-case name, enough for every axis of every input."""
+    """Returns extents by lower-case name, enough for every axis of every input."""
     check_sizes(sizes)
     for info in inputs:
         if info.type.HasField("tensor_type") and not info.type.tensor_type.HasField("shape"):
@@ -99,8 +100,8 @@ def _parts_of(symbol: str) -> list[str]:
     return [x for x in parts if not _is_number(x)] if all(parts) else [symbol]
 
 
-def _batch_axes(shapes: Sequence[Axes]) -> list[str]:
-    """The leading axes, unless another is called the batch, as in a time-major input."""
+def _batch_axes(shapes: Sequence[SymbolicShape]) -> list[str]:
+    """Names the batch: the leading axes, unless another is called that, as in time-major data."""
     inner = {x for axes in shapes for x in axes[1:]}
     found: list[str] = []
     for axes in shapes:
@@ -113,8 +114,8 @@ def _batch_axes(shapes: Sequence[Axes]) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-def _check_fixed_batch(shapes: Mapping[str, Axes], batch: int) -> None:
-    """By the first input, since later ones may be weights or states."""
+def _check_fixed_batch(shapes: Mapping[str, SymbolicShape], batch: int) -> None:
+    """Checks a given batch against the first input, since later ones may be weights or states."""
     if not shapes:
         raise ValueError("a batch is given, but no input has an axis")
     name, (first, *_) = next(iter(shapes.items()))

@@ -1,4 +1,4 @@
-"""The types of one node's outputs, and their values where they are shape arithmetic."""
+"""Infers the types of one node's outputs, and their values where they are shape arithmetic."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -8,9 +8,9 @@ import onnx
 from onnx.reference import ReferenceEvaluator
 
 from einsmith.ir.dtypes import Array
-from einsmith.models.onnx.calls import Call
+from einsmith.models.onnx.nodes import OnnxNode
 from einsmith.models.onnx.structure import bodies_of, domain_of, nested_nodes
-from einsmith.models.onnx.values import MAX_LOADED_ELEMENTS, UNKNOWN, Value, shape_in
+from einsmith.models.onnx.values import MAX_LOADED_ELEMENTS, UNKNOWN, OnnxValue, shape_in
 
 MAX_FOLDED_ELEMENTS = 1 << 16
 
@@ -25,14 +25,14 @@ _ARITHMETIC = _SELECTIONS | {
     *("Reciprocal", "ReduceMax", "ReduceMin", "ReduceProd", "ReduceSum", "Relu", "Reshape"),
     *("Round", "ScatterElements", "ScatterND", "Shape", "Sign", "Size", "Slice", "Split", "Sqrt"),
     *("Squeeze", "Sub", "Sum", "Tile", "Transpose", "Trilu", "Unsqueeze", "Where", "Xor"),
-    "ReduceL2",  # of a weight norm
-    "Trilu",  # of a causal mask
+    "ReduceL2",  # A weight norm has this.
+    "Trilu",  # A causal mask has this.
 }
 
-# ONNX Runtime's operators, which `onnx` has no schemas for: the standard operator whose first
-# output has the same type, and which inputs it takes.
+# `onnx` has no schemas for ONNX Runtime's operators. Each is listed with a standard operator whose
+# first output has the same type, and with the inputs that this takes.
 _STAND_INS = {
-    "LayerNormalization": ("Identity", (0,)),  # which it also writes before opset 17
+    "LayerNormalization": ("Identity", (0,)),  # It also writes this before opset 17.
     "SimplifiedLayerNormalization": ("Identity", (0,)),
     **{
         f"com.microsoft.{kind}": stand_in
@@ -52,8 +52,8 @@ _STAND_INS = {
 }
 
 
-def infer_types(call: Call, opsets: Mapping[str, int]) -> Mapping[str, onnx.TypeProto]:
-    """By name. Raises a ValueError that says what stood in the way."""
+def infer_types(call: OnnxNode, opsets: Mapping[str, int]) -> Mapping[str, onnx.TypeProto]:
+    """Returns the outputs' types by name, or raises a ValueError that says what is in the way."""
     is_standard = call.kind == "LayerNormalization" and opsets.get("", 1) >= 17
     if call.kind in _STAND_INS and not is_standard:
         return _infer_by_stand_in(call)
@@ -73,7 +73,7 @@ def infer_types(call: Call, opsets: Mapping[str, int]) -> Mapping[str, onnx.Type
     return _infer(call.proto, types, data, opsets)
 
 
-def _scales_for_inference(call: Call, opset: int) -> dict[str, onnx.TensorProto]:
+def _scales_for_inference(call: OnnxNode, opset: int) -> dict[str, onnx.TensorProto]:
     """Returns scales that give ONNX Runtime's lengths, which are products in float32.
 
     Inference multiplies in double precision, where 10 times the float32 of 0.7 is under 7.
@@ -107,7 +107,7 @@ def _infer(
         raise ValueError(f"onnx cannot infer its shape: {error}") from None
 
 
-def _infer_by_stand_in(call: Call) -> dict[str, onnx.TypeProto]:
+def _infer_by_stand_in(call: OnnxNode) -> dict[str, onnx.TypeProto]:
     kind, positions = _STAND_INS[call.kind]
     if call.attribute("channels_last"):
         raise ValueError("its channels come last")
@@ -115,7 +115,7 @@ def _infer_by_stand_in(call: Call) -> dict[str, onnx.TypeProto]:
     types = {f"input{at}": onnx.TypeProto() for at in range(len(taken))}
     for copy, value in zip(types.values(), taken, strict=True):
         copy.CopyFrom(value.type)
-        if "QLinear" in call.kind:  # the standard pools take no integers
+        if "QLinear" in call.kind:  # The standard pools take no integers.
             copy.tensor_type.elem_type = onnx.TensorProto.FLOAT
     node = onnx.helper.make_node(kind, list(types), call.proto.output[:1])
     known = onnx.defs.get_schema(kind).attributes
@@ -123,13 +123,13 @@ def _infer_by_stand_in(call: Call) -> dict[str, onnx.TypeProto]:
     results = _infer(node, types, {}, {"": onnx.defs.onnx_opset_version()})
     for result in results.values() if "QLinear" in call.kind else ():
         result.tensor_type.elem_type = taken[0].type.tensor_type.elem_type
-    if "Skip" in call.kind:  # the fourth output is the sum before normalisation
+    if "Skip" in call.kind:  # The fourth output is the sum before normalisation.
         results |= dict.fromkeys(call.proto.output[3:4], taken[0].type)
     return results
 
 
 def _forget_declared_shapes(node: onnx.NodeProto) -> None:
-    """Those in its bodies, which may date from another batch size."""
+    """Clears the shapes declared in a node's bodies, which may date from another batch size."""
     for body in (body for inner in nested_nodes([node]) for body in bodies_of(inner)):
         body.ClearField("value_info")
         for info in (*body.input, *body.output):
@@ -138,13 +138,13 @@ def _forget_declared_shapes(node: onnx.NodeProto) -> None:
 
 
 def fold(
-    call: Call,
+    call: OnnxNode,
     types: Sequence[onnx.TypeProto],
     opsets: Mapping[str, int],
     most_elements: int = MAX_FOLDED_ELEMENTS,
     kinds: str = "biuf",
 ) -> list[Array] | None:
-    """The outputs' values, if they are known before the model runs, and small."""
+    """Returns the outputs' values, if they are small and known before the model runs."""
     if call.kind not in _ARITHMETIC:
         return None
     feeds = {}
@@ -161,13 +161,13 @@ def fold(
     try:
         with np.errstate(all="ignore"):
             results = ReferenceEvaluator(graph, opsets=dict(opsets)).run(None, feeds)
-    except Exception as error:  # the evaluator passes on whatever NumPy raises
+    except Exception as error:  # The evaluator passes on whatever NumPy raises.
         raise ValueError(f"it cannot be evaluated: {error!s:.200}") from None
     arrays = [np.asarray(result) for result in results]
     return arrays if all(array.dtype.kind in kinds for array in arrays) else None
 
 
-def _elements(kind: str, position: int, value: Value) -> "Array | None":
+def _elements(kind: str, position: int, value: OnnxValue) -> "Array | None":
     if kind in ("Shape", "Size") and value.is_resolved:
         return np.broadcast_to(np.False_, value.shape)
     if kind == "CastLike" and position == 1 and value.type.tensor_type.elem_type:

@@ -1,4 +1,4 @@
-"""A file to a model that has no calls of its own functions and, unless asked, no large weights."""
+"""Loads a model with its own functions inlined and, unless asked, without its large weights."""
 
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
@@ -43,7 +43,7 @@ def load_model(path: Path, with_weights: bool = False) -> onnx.ModelProto:
 
 
 def _count_inlined(model: onnx.ModelProto) -> int:
-    """A few functions that call one another can stand for billions of nodes."""
+    """Counts the nodes after inlining, since a few functions can stand for billions of them."""
     calls: dict[tuple[str, str, str], list[tuple[str, str, str]]] = {
         (function.domain, function.name, function.overload): [
             (node.domain, node.op_type, node.overload) for node in nested_nodes(function.node)

@@ -11,20 +11,20 @@ import numpy as np
 from einsmith.ir.dtypes import Array
 from einsmith.ir.layouts import Shape
 from einsmith.models.graph import Contraction, Node, Tensor
-from einsmith.models.graph.savings import Mask
-from einsmith.models.onnx.calls import Call
+from einsmith.models.graph.redundancy import Mask
 from einsmith.models.onnx.inference import fold
+from einsmith.models.onnx.nodes import OnnxNode
 from einsmith.models.onnx.repeats import CONVERSIONS, RESHAPES
-from einsmith.models.onnx.values import Value, constant
+from einsmith.models.onnx.values import OnnxValue, constant
 
 MAX_MASK_ELEMENTS = 1 << 26
 MAX_QUERIES = 1 << 22
 
-_MAX_DEPTH = 100  # of the nodes that compute a mask
-_MAX_PATH = 12  # of the nodes between a product and its softmax
-_HIDING = -1e4  # BERT's and GPT-2's stand-in for minus infinity, and the mildest in use
-_PADDING_MASK = "attention_mask"  # the input that is 1 at each real token, as in Transformers
-_WITH_BFLOAT16 = "biufV"  # NumPy's kinds of number
+_MAX_DEPTH = 100  # This limits the chain of nodes that computes a mask.
+_MAX_PATH = 12  # This limits the nodes between a product and its softmax.
+_HIDING = -1e4  # BERT and GPT-2 use this for minus infinity. No milder value is in use.
+_PADDING_MASK = "attention_mask"  # In Transformers, this input is 1 at each real token.
+_WITH_BFLOAT16 = "biufV"  # These are NumPy's kinds of number.
 _PRODUCTS = ("MatMul", "Einsum", "com.microsoft.FusedMatMul")
 
 
@@ -33,13 +33,13 @@ class _DependsOnData(Exception):
 
 
 class Masks:
-    """`steps` has each output with the node that writes it. `load` reads a stored tensor."""
+    """Finds masks. `steps` has each output with its writer, and `load` reads a stored tensor."""
 
     def __init__(
         self,
-        steps: Sequence[tuple[Call, Value]],
+        steps: Sequence[tuple[OnnxNode, OnnxValue]],
         results: Sequence[Tensor],
-        load: Callable[[Tensor], Value | None],
+        load: Callable[[Tensor], OnnxValue | None],
         opsets: Mapping[str, int],
     ) -> None:
         self.notes: list[str] = []
@@ -92,19 +92,19 @@ class Masks:
                 weights[tensor] = weights[kept.tensor]
         return scores, weights
 
-    def _is_on_last_axis(self, call: Call) -> bool:
+    def _is_on_last_axis(self, call: OnnxNode) -> bool:
         rank = len(call.input(0).shape)
         usual = -1 if self._opsets.get("", 1) >= 13 else 1
         return rank > 1 and call.attribute("axis", usual) in (-1, rank - 1)
 
-    def _zeros_kept(self, call: Call, output: Value) -> Value | None:
+    def _zeros_kept(self, call: OnnxNode, output: OnnxValue) -> OnnxValue | None:
         """Returns the input whose zeros are the output's too."""
         kept = call.input(0) if call.kind in RESHAPES | CONVERSIONS | {"Mul", "Div"} else None
         if call.kind == "Where" and self._number(call.input(1)) == 0:
             kept = call.optional(2)  # PyTorch clears the rows that see nothing.
         return kept if kept and kept.shape[-2:] == output.shape[-2:] else None
 
-    def _of_attention(self, call: Call) -> Mask | None:
+    def _of_attention(self, call: OnnxNode) -> Mask | None:
         queries, offset = call.input(0).shape[-2], 0
         keys = call.input(1).shape[-2]
         if past := call.optional(4):
@@ -126,7 +126,7 @@ class Masks:
             mask = _both(mask, self._evaluated(call, given, hides, (queries, keys)))
         return mask
 
-    def _before_softmax(self, value: Value) -> tuple[Mask | None, Tensor | None]:
+    def _before_softmax(self, value: OnnxValue) -> tuple[Mask | None, Tensor | None]:
         """Returns the mask, and the product's result if nothing else needs the hidden scores."""
         path = next(self._paths_to_product(value, 0), None)
         mask, shape = None, value.shape[-2:]
@@ -145,7 +145,9 @@ class Masks:
             return mask, None
         return mask, path[-1][1].tensor
 
-    def _paths_to_product(self, value: Value, depth: int) -> Iterator[list[tuple[Call, Value]]]:
+    def _paths_to_product(
+        self, value: OnnxValue, depth: int
+    ) -> Iterator[list[tuple[OnnxNode, OnnxValue]]]:
         """Yields the nodes from `value` back to a product, each with the input that leads on."""
         call = self._writers.get(value.tensor)
         if call and call.kind in _PRODUCTS:
@@ -158,7 +160,7 @@ class Masks:
                     for rest in self._paths_to_product(onward, depth + 1):
                         yield [(call, onward), *rest]
 
-    def _number(self, value: Value) -> float:
+    def _number(self, value: OnnxValue) -> float:
         """Returns NaN unless the value is one constant number."""
         try:
             if value.tensor.size == 1:
@@ -169,9 +171,9 @@ class Masks:
         return nan
 
     def _evaluated(
-        self, call: Call, value: Value, hides: Callable[[Array], Array], shape: Shape
+        self, call: OnnxNode, value: OnnxValue, hides: Callable[[Array], Array], shape: Shape
     ) -> Mask | None:
-        """Each layer of a model may compute the same mask again, so it is kept by its recipe."""
+        """Evaluates a mask. Each layer may compute the same one, so it is cached by its recipe."""
         try:
             key = self._recipe(value, 0), hides, shape
             if key not in self._known:
@@ -183,11 +185,11 @@ class Masks:
             self._note(call, str(error))
             return None
 
-    def _note(self, call: Call, cause: str) -> None:
+    def _note(self, call: OnnxNode, cause: str) -> None:
         if not self.notes:
             self.notes.append(f"Whatever {call.place} masks is counted too, since {cause}.")
 
-    def _recipe(self, value: Value, depth: int) -> int:
+    def _recipe(self, value: OnnxValue, depth: int) -> int:
         """Returns a number that values share if they are computed in the same way."""
         tensor, call = value.tensor, self._writers.get(value.tensor)
         if tensor not in self._recipes:
@@ -204,7 +206,7 @@ class Masks:
             self._recipes[tensor] = self._numbers.setdefault(key, len(self._numbers))
         return self._recipes[tensor]
 
-    def _elements(self, value: Value, done: dict[Tensor, Array]) -> Array:
+    def _elements(self, value: OnnxValue, done: dict[Tensor, Array]) -> Array:
         tensor, call = value.tensor, self._writers.get(value.tensor)
         if tensor.values is not None:
             return tensor.values
@@ -219,7 +221,7 @@ class Masks:
                 done[tensor] = np.ones(tensor.shape, tensor.dtype)
         return done[tensor]
 
-    def _computed(self, call: Call, value: Value, done: dict[Tensor, Array]) -> Array:
+    def _computed(self, call: OnnxNode, value: OnnxValue, done: dict[Tensor, Array]) -> Array:
         known = [x and constant(x.tensor.name, self._elements(x, done)) for x in _read_by(call)]
         filled = replace(call, inputs=[*known, *call.inputs[len(known) :]])
         arrays = fold(filled, [value.type], self._opsets, MAX_MASK_ELEMENTS, _WITH_BFLOAT16)
@@ -228,8 +230,8 @@ class Masks:
         return arrays[list(call.proto.output).index(value.tensor.name)]
 
 
-def _read_by(call: Call) -> Sequence[Value | None]:
-    """CastLike takes only a type from its second input."""
+def _read_by(call: OnnxNode) -> Sequence[OnnxValue | None]:
+    """Returns the inputs whose values matter. CastLike takes only a type from its second."""
     return call.inputs[:1] if call.kind == "CastLike" else call.inputs
 
 
@@ -239,7 +241,7 @@ def _is_hiding(values: Array) -> Array:
 
 @lru_cache(maxsize=4)
 def _band(queries: int, keys: int, offset: int, left: int, right: int) -> Mask:
-    """A negative reach is unbounded."""
+    """Returns the mask of a sliding window. A negative reach is unbounded."""
     own = np.arange(queries) + offset
     starts = own - min(left, keys + queries) if left >= 0 else np.zeros_like(own)
     ends = own + min(right, keys + queries) + 1 if right >= 0 else np.full_like(own, keys)
@@ -247,7 +249,7 @@ def _band(queries: int, keys: int, offset: int, left: int, right: int) -> Mask:
 
 
 def _of_elements(is_hidden: Array, queries: int, keys: int) -> Mask:
-    """A key counts as seen if any head or batch entry sees it."""
+    """Returns the mask of the keys that any head or batch entry sees."""
     is_hidden = np.atleast_2d(is_hidden)
     seen = np.asarray(~is_hidden.all(axis=tuple(range(is_hidden.ndim - 2))))
     width = keys if seen.shape[1] == 1 else seen.shape[1]

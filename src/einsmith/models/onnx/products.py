@@ -1,4 +1,4 @@
-"""Matrix products and Einsum, as contractions of activations `x` with weights `w`."""
+"""Reads matrix products and Einsum as contractions of activations `x` with weights `w`."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -13,26 +13,26 @@ from einsmith.ir.dtypes import FLOAT32, DType
 from einsmith.ir.layouts import Shape
 from einsmith.ir.statements import TOTAL
 from einsmith.models.graph import Contraction, Node, Tensor
-from einsmith.models.onnx.calls import Call
+from einsmith.models.onnx.nodes import OnnxNode
 
 INT32: DType = np.dtype(np.int32)
 
 
 @dataclass(frozen=True)
-class Positions:
+class InputPositions:
     """Which of a node's inputs are which. Any others are scales, zero points or a residual."""
 
     first: int = 0
     second: int = 1
     bias: int | None = None
-    type_like: int | None = None  # the input whose type the output has, if not the sum's
+    type_like: int | None = None  # The output has this input's type, if not the sum's.
 
 
 @dataclass(frozen=True)
-class Operand:
+class LabelledTensor:
     tensor: Tensor
     labels: Sequence[str]
-    view: Shape | None = None  # if the product sees it in another shape
+    view: Shape | None = None  # It is set if the product sees the tensor in another shape.
 
     @property
     def shape(self) -> Shape:
@@ -40,14 +40,14 @@ class Operand:
 
 
 def contract(
-    factors: Sequence[Operand],
+    factors: Sequence[LabelledTensor],
     output: Sequence[str],
     dtype: DType,
     bias: Tensor | None = None,
     alpha: float = 1,
     beta: float = 1,
 ) -> Contraction:
-    """The factors are the activations, the weights, then any more. Axes of extent 1 broadcast."""
+    """Builds a product of activations, weights and any more factors. Extents of 1 broadcast."""
     subscripts = Subscripts(tuple(tuple(x.labels) for x in factors), tuple(output))
     extents = bind(subscripts, [x.shape for x in factors]).sizes
     if 0 in extents.values():
@@ -80,7 +80,7 @@ def _unbroadcast(labels: Sequence[str], shape: Shape, extents: Sizes) -> Labels:
 
 
 def _index_names(factors: Sequence[Labels], output: Labels) -> dict[str, str]:
-    """The last index in each role is m, n or k, unless one is so called already."""
+    """Names the indices. The last in each role is m, n or k, unless one is so called already."""
     x, w = factors[:2]
     roles = {
         "m": [label for label in w if label in output and label not in x],
@@ -100,9 +100,9 @@ def sum_type(x: Tensor, w: Tensor) -> DType:
 
 
 def finish(
-    call: Call, at: Positions, product: Contraction, reads: Sequence[Tensor], shape: Shape
+    call: OnnxNode, at: InputPositions, product: Contraction, reads: Sequence[Tensor], shape: Shape
 ) -> list[Node]:
-    """The product's node, and one for whatever else a fused or quantised operator does."""
+    """Returns the product's node, and one for whatever else a fused or quantised operator does."""
     dtype = product.statement.output.dtype
     used = (at.first, at.second, at.bias)
     rest = [x.tensor for position, x in enumerate(call.inputs) if x and position not in used]
@@ -116,8 +116,8 @@ def finish(
     return [call.node(product, reads, [total]), call.opaque_part(part, [total, *rest], [output])]
 
 
-def matrix_product(call: Call, at: Positions) -> list[Node]:
-    """MatMul, Gemm and their kin."""
+def matrix_product(call: OnnxNode, at: InputPositions) -> list[Node]:
+    """Converts MatMul, Gemm and their kin."""
     rank = 2 if "Gemm" in call.kind else None
     first, second = call.input(at.first, rank), call.input(at.second, rank)
     if call.attribute("transBatchA") or call.attribute("transBatchB"):
@@ -143,16 +143,16 @@ def matrix_product(call: Call, at: Positions) -> list[Node]:
     return finish(call, at, product, reads, tuple(shape))
 
 
-def _matrix(tensor: Tensor, row: str, column: str, is_transposed: int | None) -> Operand:
+def _matrix(tensor: Tensor, row: str, column: str, is_transposed: int | None) -> LabelledTensor:
     if len(tensor.shape) == 1:
         view = (tensor.size, 1) if row == "k" else (1, tensor.size)
-        return Operand(tensor, (row, column), view)
+        return LabelledTensor(tensor, (row, column), view)
     batch = [f"batch{at}" for at in range(len(tensor.shape) - 2, 0, -1)]
-    return Operand(tensor, (*batch, column, row) if is_transposed else (*batch, row, column))
+    return LabelledTensor(tensor, (*batch, column, row) if is_transposed else (*batch, row, column))
 
 
-def packed_matrix_product(call: Call) -> list[Node]:
-    """MatMulNBits, whose weights are a few bits each."""
+def packed_matrix_product(call: OnnxNode) -> list[Node]:
+    """Converts MatMulNBits, whose weights are a few bits each."""
     x = call.input(0).tensor
     w = call.temporary("weights", (call.attribute("K", 0), call.attribute("N", 0)), x.dtype)
     packed = [value.tensor for value in call.inputs[1:5] if value]
@@ -161,16 +161,18 @@ def packed_matrix_product(call: Call) -> list[Node]:
     )
     return [
         call.opaque_part("unpacking", packed, [w]),
-        *matrix_product(unpacked, Positions(bias=2)),
+        *matrix_product(unpacked, InputPositions(bias=2)),
     ]
 
 
-def einsum(call: Call) -> list[Node]:
+def einsum(call: OnnxNode) -> list[Node]:
     values = call.reads
     if len(values) < 2:
         raise ValueError("it multiplies nothing")
     equation = bind(parse(call.attribute("equation", "")), [x.shape for x in values])
-    factors = [Operand(x.tensor, labels) for x, labels in zip(values, equation.inputs, strict=True)]
+    factors = [
+        LabelledTensor(x.tensor, labels) for x, labels in zip(values, equation.inputs, strict=True)
+    ]
     if values[0].is_constant and not values[1].is_constant:
         factors[:2] = factors[1], factors[0]
     output = call.output(0, equation.output_shape, values[0].tensor.dtype)
@@ -178,15 +180,15 @@ def einsum(call: Call) -> list[Node]:
     return [call.node(product, [x.tensor for x in factors], [output])]
 
 
-def linear_model(call: Call) -> list[Node]:
-    """LinearClassifier and LinearRegressor, whose weights are attributes."""
+def linear_model(call: OnnxNode) -> list[Node]:
+    """Converts LinearClassifier and LinearRegressor, whose weights are attributes."""
     x = call.input(0).tensor
     weights = np.array(call.attribute("coefficients", []), FLOAT32).reshape(-1, *x.shape[-1:])
     intercepts = np.array(call.attribute("intercepts") or [0] * len(weights), FLOAT32)
     w = Tensor(f"{call.name}/coefficients", weights.shape, FLOAT32, weights)
     bias = Tensor(f"{call.name}/intercepts", intercepts.shape, FLOAT32, intercepts)
-    samples = Operand(x, "nk", (1, *x.shape) if len(x.shape) == 1 else None)
-    product = contract([samples, Operand(w, "mk")], "nm", FLOAT32, bias)
+    samples = LabelledTensor(x, "nk", (1, *x.shape) if len(x.shape) == 1 else None)
+    product = contract([samples, LabelledTensor(w, "mk")], "nm", FLOAT32, bias)
     rows, columns = shape = product.shapes["y"]
     outputs = [call.output(0, shape, FLOAT32)]
     if call.proto.op_type == "LinearClassifier":

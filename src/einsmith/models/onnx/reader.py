@@ -1,4 +1,4 @@
-"""One pass over a model's nodes, in which each is folded, converted or kept as opaque."""
+"""Reads a model's nodes in one pass, in which each is folded, converted or kept as opaque."""
 
 from collections import ChainMap, Counter
 from collections.abc import Mapping
@@ -8,11 +8,11 @@ from pathlib import Path
 import onnx
 
 from einsmith.models.graph import Graph, Node, Opaque, Tensor
-from einsmith.models.onnx.calls import Call, CannotRun
 from einsmith.models.onnx.converters import CONVERTERS, multiplies
 from einsmith.models.onnx.dimensions import axes_of, bind_dimensions, extent_of
 from einsmith.models.onnx.inference import fold, infer_types
 from einsmith.models.onnx.masks import Masks
+from einsmith.models.onnx.nodes import CannotRun, OnnxNode
 from einsmith.models.onnx.repeats import with_repeats
 from einsmith.models.onnx.structure import (
     bodies_of,
@@ -23,7 +23,7 @@ from einsmith.models.onnx.structure import (
 )
 from einsmith.models.onnx.values import (
     UNKNOWN,
-    Value,
+    OnnxValue,
     constant,
     loaded,
     shape_in,
@@ -32,7 +32,7 @@ from einsmith.models.onnx.values import (
     typed,
 )
 
-Scope = ChainMap[str, Value]
+NameScope = ChainMap[str, OnnxValue]
 
 _RANDOM = ("Bernoulli", "Multinomial", "Random")
 
@@ -50,7 +50,7 @@ class Reader:
         self._declared = {x.name: x for x in (*graph.output, *graph.value_info)}
         self._nodes: list[Node] = []
         self._count = 0
-        self._steps: list[tuple[Call, Value]] = []
+        self._steps: list[tuple[OnnxNode, OnnxValue]] = []
         self._protos: dict[Tensor, onnx.TensorProto] = {}
 
     def read(self) -> Graph:
@@ -62,10 +62,10 @@ class Reader:
             tuple(x.tensor for x in outputs),
         )
 
-    def with_savings(self, graph: Graph, notes: list[str]) -> Graph:
+    def with_redundancy(self, graph: Graph, notes: list[str]) -> Graph:
         """Tells each product of the graph that was read about its operands' copies and its mask."""
 
-        def load(tensor: Tensor) -> Value | None:
+        def load(tensor: Tensor) -> OnnxValue | None:
             proto = self._protos.get(tensor)
             return None if proto is None else loaded(tensor.name, proto, self._folder)
 
@@ -74,10 +74,10 @@ class Reader:
         notes += masks.notes
         return replace(graph, nodes=nodes)
 
-    def _input(self, info: onnx.ValueInfoProto) -> Value:
+    def _input(self, info: onnx.ValueInfoProto) -> OnnxValue:
         return typed(info.name, self._bound_type(info))
 
-    def _stored(self, name: str, proto: onnx.TensorProto) -> Value:
+    def _stored(self, name: str, proto: onnx.TensorProto) -> OnnxValue:
         value = stored(name, proto, self._folder)
         self._protos[value.tensor] = proto
         return value
@@ -88,7 +88,7 @@ class Reader:
         shape = [extent_of(axis, self._sizes) for axis in axes_of(info)]
         return onnx.helper.make_tensor_type_proto(info.type.tensor_type.elem_type, shape)
 
-    def _read_graph(self, graph: onnx.GraphProto, outer: Scope) -> list[Value]:
+    def _read_graph(self, graph: onnx.GraphProto, outer: NameScope) -> list[OnnxValue]:
         scope = outer.new_child()
         for proto in graph.initializer:
             scope[proto.name] = self._stored(proto.name, proto)
@@ -102,7 +102,7 @@ class Reader:
             place = f"node {name!r}"
             inputs = [_find(scope, x, place) if x else None for x in proto.input]
             captured = {x: _find(scope, x, place) for x in captured_by(proto)}
-            call = Call(proto, name, place, inputs, captured)
+            call = OnnxNode(proto, name, place, inputs, captured)
             results = self._read_node(call, scope)
             self._steps += [(call, value) for value in results]
             for output, value in zip(proto.output, results, strict=False):
@@ -110,14 +110,14 @@ class Reader:
                 self._check_declared(output, value)
         return [_find(scope, x.name, "the graph's output") for x in graph.output]
 
-    def _read_node(self, call: Call, scope: Scope) -> list[Value]:
+    def _read_node(self, call: OnnxNode, scope: NameScope) -> list[OnnxValue]:
         if call.kind == "Constant" and isinstance(x := call.attribute("value"), onnx.TensorProto):
             return [self._stored(name, x) for name in call.proto.output]
         if branch := _branch_taken(call):
             return self._read_graph(branch, scope)
         return self._interpret(call)
 
-    def _interpret(self, call: Call) -> list[Value]:
+    def _interpret(self, call: OnnxNode) -> list[OnnxValue]:
         is_constant = all(x.is_constant for x in call.reads) and not call.kind.startswith(_RANDOM)
         inherited = next((x.trouble for x in call.reads if x.trouble), "")
         reason = self._hidden_products(call)
@@ -126,7 +126,7 @@ class Reader:
                 return self._convert(call, is_constant)
             except CannotRun:
                 raise
-            except (ValueError, TypeError) as error:  # an attribute may have any type
+            except (ValueError, TypeError) as error:  # An attribute may have any type.
                 reason = inherited or str(error)
 
         types: list[onnx.TypeProto] = [onnx.TypeProto() for _ in call.proto.output]
@@ -152,7 +152,7 @@ class Reader:
             self._nodes.append(call.node(opaque, [x.tensor for x in call.reads], writes))
         return outputs
 
-    def _convert(self, call: Call, is_constant: bool) -> list[Value]:
+    def _convert(self, call: OnnxNode, is_constant: bool) -> list[OnnxValue]:
         if not all(x.is_resolved for x in call.reads):
             raise ValueError("the shape of an input is not known")
         nodes = CONVERTERS[call.kind](call)
@@ -162,13 +162,13 @@ class Reader:
         if not is_constant:
             self._nodes += nodes
         return [
-            Value(x, tensor_type(x.dtype, x.shape), is_constant)
+            OnnxValue(x, tensor_type(x.dtype, x.shape), is_constant)
             if (x := written.get(name))
             else typed(name, onnx.TypeProto())
             for name in call.proto.output
         ]
 
-    def _hidden_products(self, call: Call) -> str:
+    def _hidden_products(self, call: OnnxNode) -> str:
         if (call.proto.domain, call.proto.op_type) in self._functions:
             return "it is a function for another opset, and any products in it are left out"
         inner = (x for body in bodies_of(call.proto) for x in nested_nodes(body.node))
@@ -178,7 +178,7 @@ class Reader:
         return "it holds products, which are left out" if multiplies(call.proto) else ""
 
     def _completed(self, name: str, inferred: onnx.TypeProto) -> onnx.TypeProto:
-        """What the file declares counts only where inference has no answer."""
+        """Returns the inferred type, or the file's declaration where inference has no answer."""
         if name not in self._declared or UNKNOWN not in shape_in(inferred):
             return inferred
         declared = self._bound_type(self._declared[name])
@@ -186,21 +186,21 @@ class Reader:
         may_be_stale = is_fixed and any(size != 1 for size in self._sizes.values())
         return inferred if may_be_stale or UNKNOWN in shape_in(declared) else declared
 
-    def _check_declared(self, name: str, value: Value) -> None:
-        """One wrong declaration discredits them all."""
+    def _check_declared(self, name: str, value: OnnxValue) -> None:
+        """Drops all the file's declared shapes if this one is wrong."""
         if name in self._declared and value.is_resolved:
             shape = shape_in(self._bound_type(self._declared[name]))
             if UNKNOWN not in shape and shape != value.shape:
                 self._declared = {}
 
 
-def _find(scope: Scope, name: str, reader: str) -> Value:
+def _find(scope: NameScope, name: str, reader: str) -> OnnxValue:
     if name not in scope:
         raise ValueError(f"{reader} needs {name!r:.200}, which nothing provides")
     return scope[name]
 
 
-def _branch_taken(call: Call) -> "onnx.GraphProto | None":
+def _branch_taken(call: OnnxNode) -> "onnx.GraphProto | None":
     condition = call.optional(0) if call.kind == "If" else None
     if condition is None or condition.tensor.values is None:
         return None
@@ -208,15 +208,15 @@ def _branch_taken(call: Call) -> "onnx.GraphProto | None":
     return branch if isinstance(branch, onnx.GraphProto) else None
 
 
-def _why_unresolved(call: Call) -> str:
+def _why_unresolved(call: OnnxNode) -> str:
     for value in call.reads[1:]:
         if value.is_constant and value.tensor.values is None and len(value.shape) < 2:
             return f"the elements of {value.tensor.name!r} are not available"
     return "it depends on the data"
 
 
-def check_reshape(call: Call, outputs: list[Value]) -> None:
-    """Inference believes a constant shape, which would silently undo the batch."""
+def check_reshape(call: OnnxNode, outputs: list[OnnxValue]) -> None:
+    """Refuses a reshape that changes the size, since inference believes a constant shape."""
     if call.kind == "Reshape" and call.reads and outputs:
         before, after = call.reads[0], outputs[0]
         if before.is_resolved and after.is_resolved and before.tensor.size != after.tensor.size:

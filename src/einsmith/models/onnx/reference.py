@@ -16,26 +16,26 @@ from onnx.reference import ReferenceEvaluator
 
 from einsmith.ir.dtypes import Array
 from einsmith.models.graph import Graph
-from einsmith.models.onnx.calls import Call
-from einsmith.models.onnx.runnable import Reading, RunnableReader, Trace
-from einsmith.models.onnx.values import Value, dtype_of
+from einsmith.models.onnx.nodes import OnnxNode
+from einsmith.models.onnx.runnable import LoweredNode, RunnableReader, Trace
+from einsmith.models.onnx.values import OnnxValue, dtype_of
 
 _ELEMENTS_AT_ONCE = 1 << 22
-_TOLERANCE = 1e-5  # of a tensor's greatest value
-_SOUND_BATCH_NORM = 15  # the opset; in earlier ones the evaluator takes it to be training
-_COARSE = 2.0**17  # from which float32's steps show in a softmax
+_TOLERANCE = 1e-5  # It is a share of a tensor's greatest value.
+_SOUND_BATCH_NORM = 15  # In earlier opsets the evaluator takes it to be training.
+_COARSE = 2.0**17  # From here on, float32's steps show in a softmax.
 _SUMS = ("Add", "Sub", "Sum")
 _PASS_MASKS = (*_SUMS, "Mul", "Div", "Where", "Reshape", "Transpose", "Flatten", "Cast", "Identity")
 
 
 class _Evaluation(NamedTuple):
-    reading: Reading
-    inputs: list[Sequence[Any]]  # each for all the rows
-    outputs: dict[int, Sequence[Array]]  # by position
+    reading: LoweredNode
+    inputs: list[Sequence[Any]]  # Each has all the rows.
+    outputs: dict[int, Sequence[Array]]  # The keys are positions.
 
 
 def _doubled(array: Any) -> Any:
-    """Kind `V` is that of the narrow floats."""
+    """Widens real arrays to float64. Kind `V` is that of the narrow floats."""
     is_real = array is not None and np.asarray(array).dtype.kind in "fV"
     return np.asarray(array).astype(np.float64) if is_real else array
 
@@ -44,7 +44,7 @@ def _coarsened(array: Array) -> Array:
     return np.where(abs(array) < _COARSE, array, array.astype(np.float32))
 
 
-def _sums_of_scores(readings: Sequence[Reading]) -> set[int]:
+def _sums_of_scores(readings: Sequence[LoweredNode]) -> set[int]:
     """Returns the `id` of each float32 sum on its way to a softmax."""
     scores: set[int] = set()
     sums: set[int] = set()
@@ -56,7 +56,7 @@ def _sums_of_scores(readings: Sequence[Reading]) -> set[int]:
     return sums
 
 
-def _is_misjudged(reading: Reading, opset: int) -> bool:
+def _is_misjudged(reading: LoweredNode, opset: int) -> bool:
     """Tells whether `onnx.reference` is known to depart from ONNX Runtime on this node."""
     call = reading.call
 
@@ -77,7 +77,7 @@ def _is_misjudged(reading: Reading, opset: int) -> bool:
         case "LogSoftmax" | "Softmax":
             rank = len(call.input(0).shape)
             return opset < 13 and call.attribute("axis", 1) % rank != rank - 1
-        case "Resize":  # its coordinates are in double precision, so ties fall otherwise
+        case "Resize":  # Its coordinates are in double precision, so ties fall otherwise.
             before, after, scales = call.input(0).shape, reading.outputs[0].shape, call.optional(2)
             has_fractions = scales is not None and (np.asarray(scales.tensor.values) % 1).any()
             keeps_ratio = call.attribute("keep_aspect_ratio_policy", "stretch") != "stretch"
@@ -91,15 +91,15 @@ def _is_misjudged(reading: Reading, opset: int) -> bool:
     return False
 
 
-class Reference:
-    """`run_graph` is the float model, which stands in for a node that the evaluator gets wrong."""
+class OnnxReference:
+    """Evaluates a file's nodes. `run_graph` stands in for one that the evaluator gets wrong."""
 
     def __init__(self, trace: Trace, run_graph: Callable[[Graph, Array], Array]) -> None:
         self._trace, self._run_graph = trace, run_graph
         self._sums_of_scores = _sums_of_scores(trace.readings)
         self.elements = sum(x.tensor.size for each in trace.readings for x in each.outputs)
 
-    def values(self, wanted: Value, rows: Array) -> Array:
+    def values(self, wanted: OnnxValue, rows: Array) -> Array:
         """Returns that tensor's elements for each row."""
         count = max(1, _ELEMENTS_AT_ONCE // max(1, self.elements))
         found: list[Array] = []
@@ -110,7 +110,7 @@ class Reference:
             found += map(np.ravel, results)
         return np.array(found)
 
-    def first_misread(self, wanted: Value, rows: Array) -> Call | None:
+    def first_misread(self, wanted: OnnxValue, rows: Array) -> OnnxNode | None:
         """Finds the first node that the reader takes to mean something else."""
         for reading, inputs, outputs in self._evaluations(wanted, rows):
             for position, expected in outputs.items():
@@ -120,7 +120,7 @@ class Reference:
                         return reading.call
         return None
 
-    def _evaluations(self, wanted: Value, rows: Array) -> Iterator[_Evaluation]:
+    def _evaluations(self, wanted: OnnxValue, rows: Array) -> Iterator[_Evaluation]:
         needed, readings = {id(wanted)}, []
         for reading in reversed(self._trace.readings):
             if not needed.isdisjoint(map(id, reading.outputs)):
@@ -129,7 +129,7 @@ class Reference:
         given = self._trace.input
         dtype = dtype_of(given.type.tensor_type.elem_type)
         if dtype.kind in "biu" and np.array_equal(rows.astype(dtype), rows):
-            rows = rows.astype(dtype)  # since a node's other inputs have that type
+            rows = rows.astype(dtype)  # A node's other inputs have that type.
         known: dict[int, Sequence[Any]] = {id(given): list(rows.reshape(-1, *given.shape))}
         for reading in reversed(readings):
             inputs = [
@@ -147,7 +147,7 @@ class Reference:
             yield _Evaluation(reading, inputs, outputs)
 
     def _by_evaluator(
-        self, reading: Reading, inputs: list[Sequence[Any]], positions: list[int]
+        self, reading: LoweredNode, inputs: list[Sequence[Any]], positions: list[int]
     ) -> dict[int, Sequence[Array]]:
         """Returns nothing if the evaluator is known to be wrong here, fails or overflows."""
         opsets, node = dict(self._trace.opsets), _plain_node(reading.call)
@@ -163,13 +163,15 @@ class Reference:
         try:
             evaluator = ReferenceEvaluator(_model_of(node, feeds[0], {}, names, opsets))
             results = [list(map(_doubled, evaluator.run(None, x))) for x in feeds]
-        except Exception:  # the evaluator passes on whatever NumPy raises
+        except Exception:  # The evaluator passes on whatever NumPy raises.
             return {}
         if not _are_finite(results) and _are_finite(inputs):
             return {}
         return dict(zip(positions, zip(*results, strict=True), strict=True))
 
-    def _as_read(self, reading: Reading, inputs: list[Sequence[Any]], position: int) -> list[Array]:
+    def _as_read(
+        self, reading: LoweredNode, inputs: list[Sequence[Any]], position: int
+    ) -> list[Array]:
         """Runs the reader's version of one node, in which one input is data."""
         node, shape = _plain_node(reading.call), reading.outputs[position].type.tensor_type.shape
         operands = _operands(reading.call)
@@ -186,11 +188,11 @@ class Reference:
         return [x.reshape([axis.dim_value for axis in shape.dim]) for x in results]
 
 
-def _operands(call: Call) -> Sequence[Value | None]:
+def _operands(call: OnnxNode) -> Sequence[OnnxValue | None]:
     return call.inputs[:1] if call.kind == "CastLike" else call.inputs
 
 
-def _plain_node(call: Call) -> onnx.NodeProto:
+def _plain_node(call: OnnxNode) -> onnx.NodeProto:
     """Returns a copy with a name of its own for each input, and a `Cast` for a `CastLike`."""
     names = [f"input{at}" if x else "" for at, x in enumerate(_operands(call))]
     outputs = [f"output{at}" for at in range(len(call.proto.output))]
@@ -209,7 +211,7 @@ def _without(node: onnx.NodeProto, attribute: str) -> onnx.NodeProto:
 
 
 def _narrow_scales(model: onnx.ModelProto) -> None:
-    """A Resize takes its scales in float32, whatever its data is."""
+    """Narrows a Resize's scales to float32, which it takes whatever its data is."""
     (node,) = model.graph.node
     for tensor in model.graph.initializer if node.op_type == "Resize" else ():
         if tensor.data_type == onnx.TensorProto.DOUBLE:

@@ -12,9 +12,9 @@ import numpy as np
 from einsmith.ir.dtypes import Array
 from einsmith.ir.layouts import Shape
 from einsmith.models.graph import Contraction, Node, Tensor
-from einsmith.models.graph.savings import Repeats, by_axis, in_common, of_axes
-from einsmith.models.onnx.calls import Call
-from einsmith.models.onnx.values import Value
+from einsmith.models.graph.redundancy import Repeats, by_axis, in_common, of_axes
+from einsmith.models.onnx.nodes import OnnxNode
+from einsmith.models.onnx.values import OnnxValue
 
 RESHAPES = frozenset({"Flatten", "Reshape", "Squeeze", "Unsqueeze"})
 CONVERSIONS = frozenset({"Cast", "CastLike", "Dropout", "Identity"})
@@ -29,8 +29,10 @@ _ELEMENTWISE = frozenset({
 _SHRINKING = frozenset({"ReduceL2", "ReduceMax", "ReduceMean", "ReduceSum", "Slice", "Split"})
 
 
-def with_repeats(nodes: Iterable[Node], steps: Iterable[tuple[Call, Value]]) -> Iterator[Node]:
-    """`steps` has each output with the node that writes it, in running order."""
+def with_repeats(
+    nodes: Iterable[Node], steps: Iterable[tuple[OnnxNode, OnnxValue]]
+) -> Iterator[Node]:
+    """Tells each product of its operands' repeats. `steps` has each output with its writer."""
     found = _find(steps)
     for node in nodes:
         if isinstance(product := node.operator, Contraction):
@@ -40,7 +42,7 @@ def with_repeats(nodes: Iterable[Node], steps: Iterable[tuple[Call, Value]]) -> 
         yield node
 
 
-def _find(steps: Iterable[tuple[Call, Value]]) -> dict[Tensor, Repeats]:
+def _find(steps: Iterable[tuple[OnnxNode, OnnxValue]]) -> dict[Tensor, Repeats]:
     found: dict[Tensor, Repeats] = {}
     for call, output in steps:
         values = (*call.reads, output)
@@ -54,21 +56,21 @@ def _find(steps: Iterable[tuple[Call, Value]]) -> dict[Tensor, Repeats]:
     return found
 
 
-def _of_output(call: Call, shape: Shape, found: dict[Tensor, Repeats]) -> Repeats:
+def _of_output(call: OnnxNode, shape: Shape, found: dict[Tensor, Repeats]) -> Repeats:
     kind, first = call.kind, call.input(0)
     is_per_tensor = kind in _QUANTISERS and all(x.tensor.size == 1 for x in call.reads[1:])
     if kind in RESHAPES or kind in CONVERSIONS or is_per_tensor:
         return found.get(first.tensor, ())
 
-    def axes_of(value: Value) -> list[Repeats]:
+    def axes_of(value: OnnxValue) -> list[Repeats]:
         return by_axis(found.get(value.tensor, ()), value.shape)
 
-    def broadcast(value: Value) -> list[Repeats]:
+    def broadcast(value: OnnxValue) -> list[Repeats]:
         added = len(shape) - len(value.shape)
         own = zip([()] * added + axes_of(value), (1,) * added + value.shape, shape, strict=True)
         return [((1, extent),) if before == 1 else x for x, before, extent in own]
 
-    def unchanged(value: Value) -> list[Repeats]:
+    def unchanged(value: OnnxValue) -> list[Repeats]:
         own = zip(axes_of(value), value.shape, shape, strict=True)
         return [x if before == extent else () for x, before, extent in own]
 

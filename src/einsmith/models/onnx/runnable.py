@@ -1,4 +1,4 @@
-"""The reader, when a model is to run: it loads the weights, and spells out every operator."""
+"""Reads a model that is to run: loads its weights, and lowers every operator."""
 
 import math
 from collections.abc import Mapping
@@ -11,16 +11,16 @@ import onnx
 from einsmith.models.data.datasets import Classes
 from einsmith.models.graph import Graph, Node, Opaque, Tensor
 from einsmith.models.graph.limits import MAX_ELEMENTS
-from einsmith.models.onnx.calls import Call, CannotRun
 from einsmith.models.onnx.dimensions import OpenDimensions
 from einsmith.models.onnx.inference import fold, infer_types
-from einsmith.models.onnx.meanings import MEANINGS, ON_WHOLE_NUMBERS
-from einsmith.models.onnx.meanings.builder import Builder, check_shape
-from einsmith.models.onnx.meanings.classifiers import chosen
-from einsmith.models.onnx.reader import Reader, Scope, check_reshape
+from einsmith.models.onnx.lowerings import INTEGER_LOWERINGS, LOWERINGS
+from einsmith.models.onnx.lowerings.builder import GraphBuilder, check_shape
+from einsmith.models.onnx.lowerings.classifiers import chosen
+from einsmith.models.onnx.nodes import CannotRun, OnnxNode
+from einsmith.models.onnx.reader import NameScope, Reader, check_reshape
 from einsmith.models.onnx.values import (
     UNKNOWN,
-    Value,
+    OnnxValue,
     constant,
     dtype_of,
     loaded,
@@ -28,31 +28,32 @@ from einsmith.models.onnx.values import (
     typed,
 )
 
-MAX_CONSTANT_ELEMENTS = 1 << 26  # in all
+MAX_CONSTANT_ELEMENTS = 1 << 26  # This limits all the constants together.
 
 _NAMES_SHOWN = 40
 
 
-class Reading(NamedTuple):
-    """A node of the file that was spelled out, and what it gives."""
+class LoweredNode(NamedTuple):
+    """A node of the file that was lowered, and its outputs."""
 
-    call: Call
-    outputs: list[Value]
+    call: OnnxNode
+    outputs: list[OnnxValue]
 
 
 class Scores(NamedTuple):
-    value: Value
-    graph: Graph  # that ends in them
+    value: OnnxValue
+    graph: Graph  # This graph ends in the scores.
 
 
 class Trace(NamedTuple):
     """The file's own nodes, once constants are worked out, for `onnx.reference` to run."""
 
-    readings: list[Reading]
+    readings: list[LoweredNode]
     opsets: Mapping[str, int]
-    input: Value
-    result: Value | None  # None for the margin of a comparison, which is no tensor of the file
-    scores: Scores | None  # that a label is chosen from
+    input: OnnxValue
+    # It is None for a comparison's margin, which is no tensor of the file.
+    result: OnnxValue | None
+    scores: Scores | None  # A label is chosen from these.
 
 
 class Runnable(NamedTuple):
@@ -69,11 +70,11 @@ class RunnableReader(Reader):
             raise ValueError(
                 f"only the batch may be left open; export the model with a size for {error.listed}"
             ) from None
-        self._build = Builder(self._nodes)
+        self._build = GraphBuilder(self._nodes)
         self._constant_elements = 0
-        self._given: dict[Tensor, Value] = {}
-        self._readings: list[Reading] = []
-        self._values: dict[Tensor, Value] = {}  # a value of the file that each stands for
+        self._given: dict[Tensor, OnnxValue] = {}
+        self._readings: list[LoweredNode] = []
+        self._values: dict[Tensor, OnnxValue] = {}  # Each tensor stands for a value of the file.
 
     def read_runnable(self, wants_scores: bool, notes: list[str]) -> Runnable:
         whole = self.read()
@@ -104,21 +105,21 @@ class RunnableReader(Reader):
         trace = Trace(self._readings, self._opsets, self._given[inputs[0]], value, scores)
         return Runnable(Graph(inputs, nodes, (result,)), classes, trace)
 
-    def _read_graph(self, graph: onnx.GraphProto, outer: Scope) -> list[Value]:
+    def _read_graph(self, graph: onnx.GraphProto, outer: NameScope) -> list[OnnxValue]:
         outputs = super()._read_graph(graph, outer)
         self._values |= {x.tensor: x for x in reversed(outputs)}
         return outputs
 
     def _result(self, whole: Graph, notes: list[str]) -> Tensor:
-        """A classifier's label, whose other outputs only explain it; or else the first."""
+        """Picks a classifier's label, whose other outputs only explain it, or else the first."""
         labels = [x for x in whole.outputs if x.is_integer and x.values is None]
         if not labels and whole.outputs[1:]:
             first, *others = (f"{x.name!r:.80}" for x in self._graph.output)
             notes.append(f"the C gives the output {first}, and not {', '.join(others)}")
         return (labels or whole.outputs)[0]
 
-    def _input(self, info: onnx.ValueInfoProto) -> Value:
-        """Whole numbers, such as pixels, are reals like any other."""
+    def _input(self, info: onnx.ValueInfoProto) -> OnnxValue:
+        """Reads an input as real numbers, even if it has whole ones, such as pixels."""
         value = super()._input(info)
         try:
             if not value.is_resolved or value.tensor.dtype.kind == "O":
@@ -130,7 +131,7 @@ class RunnableReader(Reader):
         self._given[tensor] = self._values[tensor] = replace(value, tensor=tensor)
         return self._given[tensor]
 
-    def _stored(self, name: str, proto: onnx.TensorProto) -> Value:
+    def _stored(self, name: str, proto: onnx.TensorProto) -> OnnxValue:
         self._count_constant(math.prod(proto.dims))
         return loaded(name, proto, self._folder)
 
@@ -141,8 +142,8 @@ class RunnableReader(Reader):
                 f"its constants have over {MAX_CONSTANT_ELEMENTS:,} elements, which is the limit"
             )
 
-    def _interpret(self, call: Call) -> list[Value]:
-        """A node that fails stays as an opaque one, since the output may not need it."""
+    def _interpret(self, call: OnnxNode) -> list[OnnxValue]:
+        """Folds or lowers a node. One that fails stays opaque, since the output may not need it."""
         names = list(call.proto.output)
         types = [onnx.TypeProto() for _ in names]
         reason = "einsmith does not have this operator"
@@ -153,27 +154,29 @@ class RunnableReader(Reader):
                 self._count_constant(sum(x.size for x in arrays))
                 return list(map(constant, names, arrays))
             check_reshape(call, list(map(typed, names, types)))
-            if call.kind in MEANINGS and all(x.is_resolved for x in call.reads):
+            if call.kind in LOWERINGS and all(x.is_resolved for x in call.reads):
                 return self._spelled_out(call, types)
         except CannotRun:
             raise
-        except (ValueError, TypeError, IndexError) as error:  # an attribute may be anything
-            reason = str(error) if call.kind in MEANINGS else reason
-        if call.kind in MEANINGS and not all(x.is_resolved for x in call.reads):
-            reason = ""  # the node that lost the shape is the one to blame
+        except (ValueError, TypeError, IndexError) as error:  # An attribute may be anything.
+            reason = str(error) if call.kind in LOWERINGS else reason
+        if call.kind in LOWERINGS and not all(x.is_resolved for x in call.reads):
+            reason = ""  # The node that lost the shape is the one to blame.
         outputs = list(map(typed, names, map(self._completed, names, types)))
         opaque = Opaque(str(call.proto.op_type), reason)
         reads, writes = ([x.tensor for x in values] for values in (call.reads, outputs))
         self._nodes.append(call.node(opaque, reads, writes))
         return outputs
 
-    def _spelled_out(self, call: Call, types: list[onnx.TypeProto]) -> list[Value]:
+    def _spelled_out(self, call: OnnxNode, types: list[onnx.TypeProto]) -> list[OnnxValue]:
         element_type = types[0].tensor_type.elem_type
         is_whole = element_type and dtype_of(element_type).kind in "biu"
-        if is_whole and call.kind not in ON_WHOLE_NUMBERS:
+        if is_whole and call.kind not in INTEGER_LOWERINGS:
             raise ValueError("it computes with whole numbers")
         self._build.start(call, self._opsets.get("", 1))
-        results = MEANINGS[call.kind](replace(call, shapes=list(map(shape_in, types))), self._build)
+        results = LOWERINGS[call.kind](
+            replace(call, shapes=list(map(shape_in, types))), self._build
+        )
         tensors = [results] if isinstance(results, Tensor) else results
         if any(call.proto.output[len(tensors) :]):
             raise ValueError("only its first output can be given")
@@ -185,9 +188,9 @@ class RunnableReader(Reader):
                 type_ = onnx.helper.make_tensor_type_proto(element_type, shape)
             elif shape_in(type_) != shape and not tensor.is_integer:
                 raise ValueError(f"it gives the shape {shape}, where ONNX has {shape_in(type_)}")
-            values.append(Value(tensor, type_, tensor.values is not None))
+            values.append(OnnxValue(tensor, type_, tensor.values is not None))
             self._values.setdefault(tensor, values[-1])
-        self._readings.append(Reading(call, values))
+        self._readings.append(LoweredNode(call, values))
         return values
 
 

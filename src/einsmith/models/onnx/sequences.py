@@ -1,22 +1,25 @@
-"""Recurrent layers and attention: their matrix products, with opaque nodes between them."""
+"""Reads recurrent layers and attention as their matrix products, with opaque nodes between."""
 
 from math import prod
 
 import numpy as np
 
-from einsmith.models.graph import Graph, Loop, Node, Tensor
-from einsmith.models.onnx.calls import Call
-from einsmith.models.onnx.products import Operand, contract
+from einsmith.models.graph import Graph, GraphLoop, Node, Tensor
+from einsmith.models.onnx.nodes import OnnxNode
+from einsmith.models.onnx.products import LabelledTensor, contract
 
 
-def _product(call: Call, part: str, x: Operand, w: Operand, output: str) -> Node:
+def _product(call: OnnxNode, part: str, x: LabelledTensor, w: LabelledTensor, output: str) -> Node:
     product = contract([x, w], output, x.tensor.dtype)
     result = call.temporary(part, product.shapes["y"], x.tensor.dtype)
     return call.node(product, [x.tensor, w.tensor], [result], part)
 
 
-def recurrent(call: Call, gates: int) -> list[Node]:
-    """The inputs of all steps are projected at once. The two directions are a batch axis."""
+def recurrent(call: OnnxNode, gates: int) -> list[Node]:
+    """Converts a recurrent layer.
+
+    All steps' inputs are projected at once, and the two directions are a batch axis.
+    """
     x, w, r = (call.input(at, rank=3).tensor for at in range(3))
     directions, _, hidden = r.shape
     if r.shape[1] != gates * hidden or w.shape != (*r.shape[:2], x.shape[2]):
@@ -31,8 +34,8 @@ def recurrent(call: Call, gates: int) -> list[Node]:
     def state(role: str) -> list[Tensor]:
         return [call.temporary(f"{role}{at}", shape, x.dtype) for at, shape in enumerate(shapes)]
 
-    rows = Operand(x, "nk", (steps * batch, x.shape[2]))
-    columns = Operand(w, "mk", (directions * gates * hidden, x.shape[2]))
+    rows = LabelledTensor(x, "nk", (steps * batch, x.shape[2]))
+    columns = LabelledTensor(w, "mk", (directions * gates * hidden, x.shape[2]))
     projection = _product(call, "input", rows, columns, "nm")
     given = [value.tensor for value in call.inputs[5:7] if value]
     nodes = [projection, call.opaque_part("state", given, state("initial"))]
@@ -40,26 +43,28 @@ def recurrent(call: Call, gates: int) -> list[Node]:
     counter, before = call.temporary("step", (), np.dtype(np.int64)), state("before")
     others = [value.tensor for at in (3, 4, 7) if (value := call.optional(at))]
     known = [counter, projection.output, *before, *others]
-    previous = Operand(before[1], labels)
+    previous = LabelledTensor(before[1], labels)
     if call.kind == "GRU" and not call.attribute("linear_before_reset"):
         # The candidate's product needs the reset gate, so it comes after the other two.
         both = call.temporary("gate_weights", (directions, 2 * hidden, hidden), x.dtype)
         third = call.temporary("candidate_weights", (directions, hidden, hidden), x.dtype)
         nodes.append(call.opaque_part("split", [r], [both, third]))
-        first = _product(call, "recurrence", previous, Operand(both, "dmk"), "dnm")
+        first = _product(call, "recurrence", previous, LabelledTensor(both, "dmk"), "dnm")
         reset = call.temporary("reset", last, x.dtype)
-        second = _product(call, "candidate", Operand(reset, labels), Operand(third, "dmk"), "dnm")
+        second = _product(
+            call, "candidate", LabelledTensor(reset, labels), LabelledTensor(third, "dmk"), "dnm"
+        )
         body = [first, call.opaque_part("reset", [first.output, *known], [reset]), second]
     else:
-        body = [_product(call, "recurrence", previous, Operand(r, "dmk"), "dnm")]
+        body = [_product(call, "recurrence", previous, LabelledTensor(r, "dmk"), "dnm")]
     body.append(call.opaque_part("gates", [*(y.output for y in body), *known], state("after")))
-    loop = Loop(range(steps), Graph((counter, *before), tuple(body), body[-1].outputs))
+    loop = GraphLoop(range(steps), Graph((counter, *before), tuple(body), body[-1].outputs))
     outputs = [call.output(at, shape, x.dtype) for at, shape in enumerate(shapes)]
     return [*nodes, call.node(loop, nodes[1].outputs, outputs)]
 
 
-def attention(call: Call) -> list[Node]:
-    """Several heads of queries may share one of keys and values."""
+def attention(call: OnnxNode) -> list[Node]:
+    """Converts Attention, in which several heads of queries may share one of keys and values."""
     q, k, v = (call.input(at, rank=len(call.input(0).shape)).tensor for at in range(3))
     is_flat = len(q.shape) == 3
     if is_flat:
@@ -74,7 +79,10 @@ def attention(call: Call) -> list[Node]:
     past = [value.tensor for value in call.inputs[4:6] if value]
     keys_order, values_order = ("bmhk", "bkhm") if is_flat else ("bhmk", "bhkm")
     axes = (batch, keys, shared) if is_flat else (batch, shared, keys)
-    keyed, valued = Operand(k, keys_order, (*axes, width)), Operand(v, values_order, (*axes, depth))
+    keyed, valued = (
+        LabelledTensor(k, keys_order, (*axes, width)),
+        LabelledTensor(v, values_order, (*axes, depth)),
+    )
     if (prod(keyed.shape), prod(valued.shape)) != (k.size, v.size):
         raise ValueError(f"keys of shape {k.shape} do not fit values of shape {v.shape}")
     if past or any(call.proto.output[1:3]):
@@ -84,17 +92,17 @@ def attention(call: Call) -> list[Node]:
         v = call.output(2, (batch, shared, keys, depth), v.dtype)
         nodes.append(call.opaque_part("cache", reads, [k, v]))
         if past:
-            keyed, valued = Operand(k, "bhmk"), Operand(v, "bhkm")
+            keyed, valued = LabelledTensor(k, "bhmk"), LabelledTensor(v, "bhkm")
     extents = {"b": batch, "h": shared, "g": heads // shared, "n": queries, "k": width}
     order = "bnhg" if is_flat else "bhgn"
-    asked = Operand(q, f"{order}k", tuple(extents[label] for label in f"{order}k"))
+    asked = LabelledTensor(q, f"{order}k", tuple(extents[label] for label in f"{order}k"))
     if prod(asked.shape) != q.size:
         raise ValueError(f"queries of shape {q.shape} do not fit keys of shape {k.shape}")
     scores = _product(call, "scores", asked, keyed, "bhgnm")
     weights = call.temporary("weights", scores.output.shape, q.dtype)
     shown = [call.output(3, (batch, heads, queries, keys), q.dtype)] * any(call.proto.output[3:])
     masks = [value.tensor for at in (3, 6) if (value := call.optional(at))]
-    mix = contract([Operand(weights, "bhgnk"), valued], f"{order}m", q.dtype)
+    mix = contract([LabelledTensor(weights, "bhgnk"), valued], f"{order}m", q.dtype)
     shape = (batch, queries, heads * depth) if is_flat else (batch, heads, queries, depth)
     return [
         *nodes,

@@ -1,4 +1,4 @@
-"""How a file's nodes nest, and depend on one another."""
+"""Works out how a file's nodes nest, and depend on one another."""
 
 import heapq
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,7 +12,7 @@ def domain_of(name: str) -> str:
 
 
 def kind_of(node: onnx.NodeProto) -> str:
-    """The key in tables of operators: `Conv`, or `com.microsoft.FusedConv`."""
+    """Returns a node's key in tables of operators, such as `Conv` or `com.microsoft.FusedConv`."""
     return f"{node.domain}.{node.op_type}" if domain_of(node.domain) else str(node.op_type)
 
 
@@ -28,7 +28,7 @@ def nested_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
 
 
 def captured_by(node: onnx.NodeProto) -> list[str]:
-    """The names that its bodies read from the graphs around them."""
+    """Returns the names that a node's bodies read from the graphs around them."""
     names: list[str] = []
     for body in bodies_of(node):
         own = {x.name for x in (*body.input, *body.initializer)}
@@ -39,7 +39,7 @@ def captured_by(node: onnx.NodeProto) -> list[str]:
 
 
 def running_order(nodes: Sequence[onnx.NodeProto]) -> Iterator[int]:
-    """The file's order where it can run. Graph editors often leave one that cannot."""
+    """Yields nodes in the file's order where that can run, which graph editors often break."""
     writers = {name: at for at, node in enumerate(nodes) for name in node.output if name}
     sorter: TopologicalSorter[int] = TopologicalSorter()
     for at, node in enumerate(nodes):

@@ -1,4 +1,4 @@
-"""What is known of each of a file's tensors before the model runs."""
+"""Holds what is known of each of a file's tensors before the model runs."""
 
 import math
 import os
@@ -20,11 +20,11 @@ UNKNOWN = -1
 
 
 @dataclass(frozen=True)
-class Value:
+class OnnxValue:
     tensor: Tensor
-    type: onnx.TypeProto  # which can also describe a sequence, or a shape known in part
+    type: onnx.TypeProto  # It can also describe a sequence, or a shape known in part.
     is_constant: bool = False
-    trouble: str = ""  # why its shape is not known
+    trouble: str = ""  # It says why the shape is not known.
 
     @property
     def shape(self) -> Shape:
@@ -49,10 +49,12 @@ def dtype_of(element_type: int) -> DType:
         raise ValueError(f"element type {element_type} is not known; upgrade onnx") from None
 
 
-def typed(name: str, type_: onnx.TypeProto, is_constant: bool = False, trouble: str = "") -> Value:
+def typed(
+    name: str, type_: onnx.TypeProto, is_constant: bool = False, trouble: str = ""
+) -> OnnxValue:
     element_type = type_.tensor_type.elem_type
     tensor = Tensor(name, shape_in(type_), dtype_of(element_type) if element_type else FLOAT32)
-    return Value(tensor, type_, is_constant, trouble if UNKNOWN in tensor.shape else "")
+    return OnnxValue(tensor, type_, is_constant, trouble if UNKNOWN in tensor.shape else "")
 
 
 def tensor_type(dtype: DType, shape: Sequence[int]) -> onnx.TypeProto:
@@ -61,13 +63,13 @@ def tensor_type(dtype: DType, shape: Sequence[int]) -> onnx.TypeProto:
     return onnx.helper.make_tensor_type_proto(code, shape)
 
 
-def constant(name: str, array: Array) -> Value:
+def constant(name: str, array: Array) -> OnnxValue:
     tensor = Tensor(name, array.shape, as_dtype(array.dtype), array)
-    return Value(tensor, tensor_type(array.dtype, array.shape), is_constant=True)
+    return OnnxValue(tensor, tensor_type(array.dtype, array.shape), is_constant=True)
 
 
-def stored(name: str, proto: onnx.TensorProto, folder: Path) -> Value:
-    """A small tensor may give a shape, so it is read if its elements are there."""
+def stored(name: str, proto: onnx.TensorProto, folder: Path) -> OnnxValue:
+    """Returns an initializer. A small one may give a shape, so its elements are read if there."""
     type_ = _stored_type(name, proto)
     if dtype_of(proto.data_type).kind in "biuf" and math.prod(proto.dims) <= MAX_LOADED_ELEMENTS:
         # A node whose shape needs the elements will say that they are missing.
@@ -76,14 +78,14 @@ def stored(name: str, proto: onnx.TensorProto, folder: Path) -> Value:
     return typed(name, type_, is_constant=True)
 
 
-def loaded(name: str, proto: onnx.TensorProto, folder: Path) -> Value:
-    """With its elements, or else an error that says why not."""
+def loaded(name: str, proto: onnx.TensorProto, folder: Path) -> OnnxValue:
+    """Returns an initializer with its elements, or raises an error that says why not."""
     type_ = _stored_type(name, proto)
     try:
         array = _elements(proto, folder)
     except (ValueError, TypeError, KeyError) as error:
         raise ValueError(f"tensor {name!r:.200} cannot be read: {error}") from None
-    return Value(Tensor(name, array.shape, array.dtype, array), type_, is_constant=True)
+    return OnnxValue(Tensor(name, array.shape, array.dtype, array), type_, is_constant=True)
 
 
 def _stored_type(name: str, proto: onnx.TensorProto) -> onnx.TypeProto:

@@ -6,9 +6,9 @@ from typing import BinaryIO
 from onnx import TensorProto
 
 MAX_KEPT_BYTES = 1 << 16
-MAX_DEPTH = 100  # protobuf's own limit
+MAX_DEPTH = 100  # This is protobuf's own limit.
 
-# The field numbers, from onnx.proto, that lead to a tensor's elements.
+# These field numbers, from onnx.proto, lead to a tensor's elements.
 _FIELDS = {
     "model": {7: "graph"},
     "graph": {1: "node", 5: "tensor"},

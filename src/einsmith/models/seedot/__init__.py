@@ -1,1 +1,1 @@
-"""The SeeDot language (Gopinath et al., PLDI 2019), in both of its dialects."""
+"""Reads the SeeDot language (Gopinath et al., PLDI 2019), in both of its dialects."""

@@ -11,7 +11,7 @@ from einsmith.models.seedot.translate import translate
 
 
 def read_seedot(path: Path, clips_tanh: bool = False) -> Graph:
-    """From a program, its folder, or a trainer's folder."""
+    """Reads a graph from a program, its folder, or a trainer's folder."""
     try:
         if path.is_dir():
             programs = sorted(x for x in path.iterdir() if x.suffix.lower() == ".sd")

@@ -1,4 +1,4 @@
-"""SeeDot's operators: the shapes that each takes, and the nodes that it becomes."""
+"""Checks the shapes that each SeeDot operator takes, and builds the nodes that it becomes."""
 
 import math
 import operator
@@ -229,7 +229,7 @@ class Builder:
         first = arguments[0]
         are_alike = all(described(x) == described(first) for x in arguments)
         require(are_alike, f"the C function {function} takes arguments of one type", *arguments)
-        return self.add(op.Call(function), arguments, first.shape, first.dtype)
+        return self.add(op.UserCall(function), arguments, first.shape, first.dtype)
 
 
 def _check_block(a: Tensor, starts: tuple[Tensor, ...], lengths: Shape) -> None:

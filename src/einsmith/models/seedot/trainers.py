@@ -18,7 +18,7 @@ class Written(NamedTuple):
 
 
 class _Folder:
-    """Its files are found in any letter case, with or without a table's suffix."""
+    """A trainer's folder. Files are found in any letter case, with or without a table's suffix."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -53,7 +53,7 @@ def write_program(path: Path) -> Written | None:
 
 
 def _declared(features: int, parameters: Mapping[str, Array], lines: list[str]) -> Written:
-    """The input's range is left to the calibration rows."""
+    """Puts declarations before the lines. The input's range is left to the calibration rows."""
     declarations = [f"let X = ({features}, 1) in [-1e30, 1e30] in"] + [
         f"let {name} = {x.shape} in [{x.min():e}, {x.max():e}] in" for name, x in parameters.items()
     ]
@@ -126,7 +126,7 @@ def _bonsai(folder: _Folder) -> Written:
 
 
 def _has_content(path: Path) -> bool:
-    """A tree of one node has no splits, and its trainer leaves their file empty."""
+    """Tells whether a file holds anything. A tree of one node has an empty file of splits."""
     if path.suffix.lower() == ".npy":
         return bool(read_array(path).size)
     return bool(path.read_bytes().strip())

@@ -14,10 +14,10 @@ from difflib import get_close_matches
 
 from einsmith.frontends.notation import error_at
 from einsmith.ir.dtypes import Array
-from einsmith.models.graph import Branch, Graph, Loop, Node, Sum, Tensor
+from einsmith.models.graph import Branch, Graph, GraphLoop, GraphSum, Node, Tensor
 from einsmith.models.graph import operators as op
 from einsmith.models.graph.graphs import Operator
-from einsmith.models.graph.places import Place
+from einsmith.models.graph.places import FilePlace
 from einsmith.models.seedot.operators import (
     INT,
     Builder,
@@ -33,17 +33,17 @@ from einsmith.models.seedot.syntax import SyntaxNode, deep_recursion, parse
 
 INPUT = "X"
 
-Parameters = Callable[[str], Array]  # raises ValueError for a name that it lacks
+Parameters = Callable[[str], Array]  # It raises ValueError for a name that it lacks.
 
 
 @dataclass(eq=False)
 class _Cell:
     tensor: Tensor
-    is_state: bool = False  # of a loop that is being read, so that `let` updates it
+    is_state: bool = False  # `let` updates the state of a loop that is being read.
 
 
 def translate(text: str, parameters: Parameters, clips_tanh: bool = False, file: str = "") -> Graph:
-    """`file` starts the messages of errors that are found later, by running the graph."""
+    """Returns a program's graph. `file` starts the errors that running the graph finds later."""
     text = re.sub(r"\r\n?", "\n", text)
     translator = _Translator(text, parameters, clips_tanh, file)
     with deep_recursion():
@@ -65,7 +65,7 @@ class _Translator:
     @contextmanager
     def at(self, node: SyntaxNode) -> Iterator[None]:
         text, prefix = self.text, self.prefix
-        place = Place(f"line {bisect_right(self.line_ends, node.at) + 1}")
+        place = FilePlace(f"line {bisect_right(self.line_ends, node.at) + 1}")
         place.error = lambda message: ValueError(f"{prefix}{error_at(text, node.at, message)}")
         outer, self.build.place = self.build.place, place
         try:
@@ -137,7 +137,8 @@ class _Translator:
                 return self.build.index(left, *operands)
             if link.kind == "slice":
                 rank = len(left.shape) or len(operands)
-                for first in range(0, len(operands), rank):  # a slice of a slice is one run
+                # A slice of a slice is one run of brackets.
+                for first in range(0, len(operands), rank):
                     run = slice(first, first + rank)
                     left = self.build.slice(left, operands[run], link.literals[run])
                 return left
@@ -180,7 +181,7 @@ class _Translator:
         return Tensor(name, shape, values=values.reshape(shape), bounds=bounds)
 
     def changed_by(self, node: SyntaxNode) -> list[_Cell]:
-        """The cells that it might change."""
+        """Returns the cells that an expression might change."""
         cells = []
         for inner in node.descendants():
             if inner.kind in ("assign", "bind", "loop"):
@@ -190,7 +191,7 @@ class _Translator:
         return list(dict.fromkeys(cells))
 
     def body(self, node: SyntaxNode, cells: list[_Cell], inputs: tuple[Tensor, ...] = ()) -> Graph:
-        """It gives the cells' tensors, and then its value."""
+        """Builds a subgraph whose outputs are the cells' tensors, and then its value."""
         outer, self.build.nodes = self.build.nodes, []
         result = self.value(node)
         nodes, self.build.nodes = tuple(self.build.nodes), outer
@@ -242,16 +243,16 @@ class _Translator:
         if node.kind == "$":
             require(not result.is_integer, "'$' sums tensors", result)
             if not cells:
-                return self.compound(Sum(rounds, body), [], [result], [])[0]
+                return self.compound(GraphSum(rounds, body), [], [result], [])[0]
             starts.append(filled(self.build.name, result.shape, 0))
             body = self.with_running_total(body)
         elif result in following:
             body = Graph(body.inputs, body.nodes, tuple(following))
-        outputs = self.compound(Loop(rounds, body), starts, body.outputs, cells)
+        outputs = self.compound(GraphLoop(rounds, body), starts, body.outputs, cells)
         return outputs[following.index(result) if len(outputs) == len(following) else -1]
 
     def with_running_total(self, body: Graph) -> Graph:
-        """A sum that also changes variables is a loop, with its total as more state."""
+        """Adds a running total to a body's state, for a sum that also changes variables."""
         *following, term = body.outputs
         total, build = (
             Tensor(self.build.name, term.shape),

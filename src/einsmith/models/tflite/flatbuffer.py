@@ -1,4 +1,4 @@
-"""A `.tflite` file's tensors and operators, as plain records."""
+"""Reads a `.tflite` file's tensors and operators as plain records."""
 
 import math
 import struct
@@ -13,7 +13,7 @@ from einsmith.models.graph.limits import MAX_RANK
 
 MOST_BYTES = 1 << 26
 MOST_TENSORS = 10_000
-_BUILTIN_CODE_FIELD = 10  # its offset in the vtable of an OperatorCode
+_BUILTIN_CODE_FIELD = 10  # This is its offset in the vtable of an OperatorCode.
 _TYPES = {"INT8": "i1", "UINT8": "u1", "INT32": "<i4", "INT64": "<i8"}
 _OPTIONS = (
     "Padding StrideH StrideW DilationHFactor DilationWFactor FilterHeight FilterWidth Axis Alpha "
@@ -24,12 +24,12 @@ _OPTIONS = (
 
 class Stored(NamedTuple):
     name: str
-    type: str  # as the schema calls it
+    type: str  # It is the schema's name for it.
     shape: tuple[int, ...]
     scales: Array
     zero_points: Array
     values: "Array | None"
-    is_plain: bool  # neither sparse nor a variable
+    is_plain: bool  # A plain tensor is neither sparse nor a variable.
 
     @property
     def size(self) -> int:
@@ -38,7 +38,7 @@ class Stored(NamedTuple):
 
 class Operation(NamedTuple):
     kind: str
-    inputs: tuple[int, ...]  # -1 for one that is left out
+    inputs: tuple[int, ...]  # One that is left out is -1.
     outputs: tuple[int, ...]
     options: dict[str, Any]
 

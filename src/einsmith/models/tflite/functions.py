@@ -1,4 +1,4 @@
-"""TFLite Micro's fixed-point functions, worked out for each of the 256 levels.
+"""Tabulates TFLite Micro's fixed-point functions for each of the 256 int8 values.
 
 The methods and the order of their roundings are those of TensorFlow Lite's reference kernels and
 of gemmlowp. Where they compute a scale in single precision, so does this file.
@@ -11,7 +11,7 @@ import numpy as np
 
 from einsmith.ir.dtypes import Array
 from einsmith.models.graph.integer import (
-    Factor,
+    QuantizedMultiplier,
     Requantize,
     high_product,
     reciprocal_of_half,
@@ -23,17 +23,19 @@ _ONE = (1 << 31) - 1
 
 
 def nearest(x: Any) -> Array:
-    """Halves round away from zero."""
+    """Rounds to integers, with halves away from zero."""
     wide = np.clip(np.asarray(x, float), -(2.0**40), 2.0**40)
     return np.asarray(np.trunc(wide + np.copysign(0.5, wide)), np.int64)
 
 
-def factor_of(real: Any) -> Factor:
+def factor_of(real: Any) -> QuantizedMultiplier:
     fraction, exponent = np.frexp(np.asarray(real, float))
     multiplier = nearest(fraction * 2**31)
     carry = multiplier >> 31 == 1
     is_kept = exponent + carry >= -31
-    return Factor((multiplier >> carry) * is_kept, (exponent.astype(np.int64) + carry) * is_kept)
+    return QuantizedMultiplier(
+        (multiplier >> carry) * is_kept, (exponent.astype(np.int64) + carry) * is_kept
+    )
 
 
 def _fraction(real: float) -> int:
@@ -41,7 +43,7 @@ def _fraction(real: float) -> int:
 
 
 def _exp(x: Array, whole_bits: int) -> Array:
-    """Of x <= 0: a series about -1/8 for what is left of a quarter, and a factor for each bit."""
+    """Returns exp(x) for x <= 0, by a series about -1/8 and a factor for each higher bit."""
     quarter = 1 << 29 - whole_bits
     rest = (x & quarter - 1) - quarter
     near = (rest << whole_bits) + (1 << 28)
@@ -55,8 +57,8 @@ def _exp(x: Array, whole_bits: int) -> Array:
     return np.where(x == 0, _ONE, result)
 
 
-def _radius(whole_bits: int, factor: Factor) -> int:
-    """The most levels that the fixed-point argument has room for."""
+def _radius(whole_bits: int, factor: QuantizedMultiplier) -> int:
+    """Returns the most quantisation steps that the fixed-point argument has room for."""
     return math.floor(((1 << whole_bits) - 1) * 2.0 ** (31 - whole_bits - int(factor.exponent)))
 
 
@@ -88,9 +90,9 @@ def leaky_levels(centred: Array, scale: Any, alpha: float, to_scale: Any, zero_p
 
 
 def hard_swish_levels(centred: Array, scale: Any, to_scale: Any, zero_point: int) -> Array:
-    """In 16 bits throughout."""
+    """Tabulates a hard swish, in 16 bits throughout."""
 
-    def times(x: Array, factor: Factor) -> Array:
+    def times(x: Array, factor: QuantizedMultiplier) -> Array:
         return np.asarray(x * min(factor.multiplier + (1 << 15) >> 16, 32767) + (1 << 14) >> 15)
 
     def doubled(x: Array, count: int) -> Array:

@@ -1,4 +1,4 @@
-"""What each supported TFLite operator means, as an operator of the graph."""
+"""Lowers each supported TFLite operator to an operator of the graph."""
 
 import math
 from collections.abc import Callable
@@ -9,11 +9,17 @@ import numpy as np
 from einsmith.models.graph import integer
 from einsmith.models.graph import operators as op
 from einsmith.models.graph.graphs import Operator
-from einsmith.models.graph.integer import Axis, Block, Factor, Requantize, steps_of
+from einsmith.models.graph.integer import (
+    CopyBlock,
+    QuantizedMultiplier,
+    Requantize,
+    WindowAxis,
+    steps_of,
+)
 from einsmith.models.tflite import functions
 from einsmith.models.tflite.uses import Use, checked_factor, require
 
-_MOST_CLASSES = 4095  # a softmax's sum has 12 whole bits
+_MOST_CLASSES = 4095  # A softmax's sum has 12 whole bits.
 
 
 def _convolution(use: Use) -> Operator:
@@ -26,7 +32,7 @@ def _convolution(use: Use) -> Operator:
         fits = not rest and use.output.size == rows * len(weights)
         require(fits, f"weights of {weights.shape} do not fit its input and output")
         require(not use.options.get("WeightsFormat"), "its weights are shuffled")
-        weights, groups, y, x = weights[:, None, None], 1, Axis(rows, rows), Axis(1, 1)
+        weights, groups, y, x = weights[:, None, None], 1, WindowAxis(rows, rows), WindowAxis(1, 1)
     else:
         weights = weights.swapaxes(0, 3) if use.kind == "DEPTHWISE_CONV_2D" else weights
         groups, rest = divmod(source.shape[3], weights.shape[3])
@@ -42,7 +48,7 @@ def _convolution(use: Use) -> Operator:
     precision = np.float32 if is_dense and len(scales) == 1 else np.float64
     products = np.multiply(source.scale, scales, dtype=precision).astype(float)
     requantize = use.requantize(np.broadcast_to(products / use.output.scale, len(weights)))
-    return integer.Convolution(y, x, groups, weights, bias, source.zero_point, requantize)
+    return integer.Int8Convolution(y, x, groups, weights, bias, source.zero_point, requantize)
 
 
 def _pool(use: Use) -> Operator:
@@ -70,7 +76,9 @@ def _reduce(use: Use) -> Operator:
         gained = min(count.bit_length() - 1, 31 + exponent)
         multiplier, exponent = (multiplier << gained) // count, exponent - gained
     require(source.size // use.output.size < 1 << 23, "its sum could overflow")
-    return integer.Reduce(axes, Requantize(Factor(multiplier, exponent), use.output.zero_point))
+    return integer.Reduce(
+        axes, Requantize(QuantizedMultiplier(multiplier, exponent), use.output.zero_point)
+    )
 
 
 def _arithmetic(use: Use) -> Operator:
@@ -104,11 +112,11 @@ def _function(use: Use) -> Operator:
             levels = functions.hard_swish_levels(centred, scale, to_scale, zero)
         case "RELU":
             levels = Requantize(functions.factor_of(scale / to_scale), zero, zero)(centred)
-        case "RELU6":  # TFLite Micro leaves it in the input's scale
+        case "RELU6":  # TFLite Micro leaves it in the input's scale.
             levels = centred.clip(0, functions.nearest(np.float32(6) / scale)) + source.zero_point
         case _:
             levels = Requantize(ratio, zero)(centred)
-    return op.Reshape() if (levels == functions.LEVELS).all() else integer.Table(levels)
+    return op.Reshape() if (levels == functions.LEVELS).all() else integer.LookupTable(levels)
 
 
 def _softmax(use: Use) -> Operator:
@@ -135,7 +143,7 @@ def _pad(use: Use) -> Operator:
     use.gives(shape)
     fill = int(use.constant(2, "INT8").flat[0]) if use.has(2) else use.output.zero_point
     start = int(widths[:, 0] @ steps_of(shape))
-    block = Block(source.shape, 0, steps_of(source.shape), start, steps_of(shape))
+    block = CopyBlock(source.shape, 0, steps_of(source.shape), start, steps_of(shape))
     return integer.Rearrange((block,), fill)
 
 
@@ -149,7 +157,7 @@ def _concatenation(use: Use) -> Operator:
         require(fits, f"{part.shape} does not fit {output.shape}")
         is_alike = (part.scale, part.zero_point) == (output.scale, output.zero_point)
         require(is_alike, "its inputs differ from its output in scale or zero point")
-        blocks.append(Block(part.shape, 0, steps_of(part.shape), reached * steps[axis], steps))
+        blocks.append(CopyBlock(part.shape, 0, steps_of(part.shape), reached * steps[axis], steps))
         reached += part.shape[axis]
     require(reached == output.shape[axis], "its inputs do not add up to its output")
     return integer.Rearrange(tuple(blocks))
@@ -157,7 +165,9 @@ def _concatenation(use: Use) -> Operator:
 
 def _view(use: Use, shape: list[int], start: int, steps: list[int]) -> Operator:
     use.gives(tuple(shape))
-    return integer.Rearrange((Block(tuple(shape), start, tuple(steps), 0, steps_of(tuple(shape))),))
+    return integer.Rearrange(
+        (CopyBlock(tuple(shape), start, tuple(steps), 0, steps_of(tuple(shape))),)
+    )
 
 
 def _transpose(use: Use) -> Operator:

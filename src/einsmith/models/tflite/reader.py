@@ -1,4 +1,4 @@
-"""An int8 `.tflite` file to a graph, or to one error that lists all that stands in the way."""
+"""Reads an int8 `.tflite` file as a graph, or raises one error that lists every obstacle."""
 
 from pathlib import Path
 
@@ -18,7 +18,7 @@ def is_tflite(path: Path) -> bool:
 
 
 def _integer_ends(file: File, notes: list[str]) -> tuple[int, int]:
-    """The tensors inside any conversion from and to floating point."""
+    """Returns the input and the output, inside any conversion from and to floating point."""
     (first,), (last,) = file.inputs, file.outputs
     readers = [x for x in file.operations if first in x.inputs and x.kind != "SHAPE"]
     writers = [x for x in file.operations if last in x.outputs]

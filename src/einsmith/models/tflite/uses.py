@@ -1,4 +1,4 @@
-"""One use of an operator in the file, with the checks that every kind shares."""
+"""Wraps one operator of the file, with the checks that every kind shares."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ import numpy as np
 from einsmith.integers import ceil_div
 from einsmith.ir.dtypes import Array
 from einsmith.models.graph import Tensor
-from einsmith.models.graph.integer import Axis, Factor, Requantize
+from einsmith.models.graph.integer import QuantizedMultiplier, Requantize, WindowAxis
 from einsmith.models.graph.limits import MAX_ELEMENTS
 from einsmith.models.tflite.flatbuffer import File, Operation, Stored
 from einsmith.models.tflite.functions import factor_of, nearest
@@ -26,7 +26,7 @@ def require(holds: Any, otherwise: str) -> None:
 
 
 def as_levels(stored: Stored, allows_unsigned: bool = False) -> Tensor:
-    """A uint8 tensor is held as int8, 128 levels lower."""
+    """Checks a quantised tensor. A uint8 one is held as int8, with each value 128 lower."""
     name = f"{stored.name!r:.60}"
     is_unsigned = allows_unsigned and stored.type == "UINT8" and stored.values is None
     require(stored.type == "INT8" or is_unsigned, f"{name} is {stored.type.lower()}, not int8")
@@ -42,7 +42,7 @@ def as_levels(stored: Stored, allows_unsigned: bool = False) -> Tensor:
     )
 
 
-def checked_factor(real: Any) -> Factor:
+def checked_factor(real: Any) -> QuantizedMultiplier:
     require(np.all(real < 2**30), "its scales are over 2^30 apart")
     return factor_of(real)
 
@@ -52,7 +52,7 @@ class Use:
         self.kind, self.options = operation.kind, operation.options
         self._file, self._operation, self._tensors = file, operation, tensors
         self.count = len(operation.inputs)
-        self.read: list[Tensor] = []  # what the node takes, in order
+        self.read: list[Tensor] = []  # The graph's node takes these, in order.
 
     def _levels(self, index: int) -> Tensor:
         tensor = as_levels(self._file.tensors[index], allows_unsigned=self.kind == "QUANTIZE")
@@ -83,12 +83,12 @@ class Use:
         return self._levels(self._operation.outputs[0])
 
     def gives(self, shape: tuple[int, ...]) -> None:
-        """Axes of 1 move no element, so they need not agree."""
+        """Checks the output's shape. Axes of 1 move no element, so they need not agree."""
         ours, theirs = ([x for x in y if x != 1] for y in (shape, self.output.shape))
         require(ours == theirs, f"its output is {self.output.shape}, where {shape} follows")
 
     def limits(self, reals: tuple[float, float] | None = None) -> tuple[int, int]:
-        """The levels that bound those reals, or else the fused activation."""
+        """Returns the quantised values that bound those reals, or else the fused activation."""
         code, output = self.options.get("FusedActivationFunction", 0), self.output
         require(code in _ACTIVATIONS, "its fused activation is no kind of ReLU")
         ends = np.asarray(reals or _ACTIVATIONS[code], np.float32) / np.float32(output.scale)
@@ -98,7 +98,9 @@ class Use:
     def requantize(self, real: Any) -> Requantize:
         return Requantize(checked_factor(real), self.output.zero_point, *self.limits())
 
-    def window(self, image: Tensor, taps: tuple[int, ...], channels: int) -> tuple[Axis, Axis]:
+    def window(
+        self, image: Tensor, taps: tuple[int, ...], channels: int
+    ) -> tuple[WindowAxis, WindowAxis]:
         axes = []
         for letter, extent, count in zip("HW", image.shape[1:3], taps, strict=True):
             stride = self.options.get(f"Stride{letter}", 0)
@@ -109,7 +111,7 @@ class Use:
             reach = extent if self.options.get("Padding") == _SAME else extent - span + 1
             outputs = ceil_div(reach, stride)
             padding = max(0, (outputs - 1) * stride + span - extent) // 2
-            axes.append(Axis(extent, outputs, count, stride, dilation, padding))
+            axes.append(WindowAxis(extent, outputs, count, stride, dilation, padding))
         self.gives((1, axes[0].outputs, axes[1].outputs, channels))
         padded = channels * axes[0].span(axes[0].outputs) * axes[1].span(axes[1].outputs)
         require(padded <= 4 * MAX_ELEMENTS, "its padded input is too large")

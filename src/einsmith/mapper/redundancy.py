@@ -9,7 +9,7 @@ from typing import NamedTuple
 from einsmith.integers import ceil_div
 from einsmith.ir import Access, Affine, Sizes, Statement
 from einsmith.models.graph import Contraction
-from einsmith.models.graph.savings import Mask, Repeats, by_axis, in_common
+from einsmith.models.graph.redundancy import Mask, Repeats, by_axis, in_common
 from einsmith.planning.rewriting import map_accesses
 
 MAX_BAND_SHAPES = 8
@@ -28,7 +28,8 @@ def without_copies(product: Contraction) -> tuple[Statement, Sizes]:
             is_diagonal = factor.subscripts.count(subscript) > 1
             along.setdefault(str(subscript), {})[factor.tensor] = () if is_diagonal else repeats
     spare = (name for at in count(1) if (name := f"r{at}") not in product.sizes)
-    digits: dict[str, list[tuple[str, set[str]]]] = {}  # with the factors that drop each
+    # Each digit is paired with the factors that drop it.
+    digits: dict[str, list[tuple[str, set[str]]]] = {}
     for index, factors in along.items():
         bounds = sorted({1, sizes[index], *(x for y in factors.values() for z in y for x in z)})
         spans = list(pairwise(bounds))[::-1]
@@ -56,8 +57,8 @@ class Band(NamedTuple):
     first: int
     queries: int
     keys: int
-    pairs: int  # of a query and a key that it sees
-    repeats: int  # counts the bands that are like it
+    pairs: int  # These are the pairs of a query and a key that it sees.
+    repeats: int  # This counts the bands that are like it.
 
 
 def cuts_into_bands(mask: Mask) -> Iterator[list[Band]]:

@@ -1,4 +1,4 @@
-"""RNN, GRU and LSTM, as a loop for each direction.
+"""Lowers RNN, GRU and LSTM to a loop for each direction.
 
 Each step multiplies its own input, so that only the state is kept. The gates are separate products,
 which lets each unit's gates be worked out together without reaching memory.
@@ -12,13 +12,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from einsmith.ir.dtypes import Array
-from einsmith.models.graph import Graph, Loop, Node, Tensor
+from einsmith.models.graph import Graph, GraphLoop, Node, Tensor
 from einsmith.models.graph import operators as op
-from einsmith.models.onnx.calls import Call
-from einsmith.models.onnx.meanings.builder import INT, Builder, known, whole
-from einsmith.models.onnx.meanings.layers import dense
+from einsmith.models.onnx.lowerings.builder import INT, GraphBuilder, known, whole
+from einsmith.models.onnx.lowerings.layers import dense
+from einsmith.models.onnx.nodes import OnnxNode
 
-# In the order of their weights.
+# The gates are in the order of their weights.
 _GATES = {
     "RNN": ("sum",),
     "GRU": ("update", "reset", "candidate"),
@@ -33,15 +33,15 @@ _ARE_BACKWARD = {"forward": (False,), "reverse": (True,), "bidirectional": (Fals
 
 
 @dataclass
-class _Cell:
+class _RecurrentCell:
     """One direction's step. Its arrays have an entry for each gate."""
 
-    call: Call
-    build: Builder
+    call: OnnxNode
+    build: GraphBuilder
     name: str
     weights: Array
     recurrent: Array
-    biases: Array  # the input's, and then the state's
+    biases: Array  # The input's come first, and then the state's.
     activations: list[str]
 
     def activated(self, which: int, x: Tensor) -> Tensor:
@@ -53,7 +53,7 @@ class _Cell:
         return self.build.affine(dense(self.build, x, table), 1, bias)
 
     def gate(self, at: int, which: int, x: Tensor, h: Tensor, more: Tensor | None = None) -> Tensor:
-        """`more` is a GRU's reset gate, or what an LSTM's peephole sees."""
+        """Builds one gate. `more` is a GRU's reset gate, or what an LSTM's peephole sees."""
         build, (own, others) = self.build, self.biases[:, at]
         with build.named(_GATES[self.call.kind][at] + "_gate"):
             if more and self.call.kind == "GRU":
@@ -96,7 +96,7 @@ class _Cell:
         return self.gru(x, *state) if self.call.kind == "GRU" else [self.gate(0, 0, x, *state)]
 
 
-def _cell(call: Call, build: Builder, direction: int, directions: int) -> _Cell:
+def _cell(call: OnnxNode, build: GraphBuilder, direction: int, directions: int) -> _RecurrentCell:
     gates, usual = len(_GATES[call.kind]), _DEFAULT_ACTIVATIONS[call.kind]
     weights, recurrent = (known(call, at).astype(float) for at in (1, 2))
     hidden = recurrent.shape[-1]
@@ -107,7 +107,7 @@ def _cell(call: Call, build: Builder, direction: int, directions: int) -> _Cell:
     activations = [x.lower() for x in named[direction * len(usual) :][: len(usual)]]
     if others := set(activations) - {"relu", "sigmoid", "tanh"}:
         raise ValueError(f"its activation {min(others)!r:.80} is not Relu, Sigmoid or Tanh")
-    return _Cell(
+    return _RecurrentCell(
         call,
         build,
         build.name + "_back" * direction,
@@ -119,9 +119,9 @@ def _cell(call: Call, build: Builder, direction: int, directions: int) -> _Cell:
 
 
 def _loop(
-    cell: _Cell, direction: int, is_backward: bool, x: Tensor, starts: list[Tensor]
+    cell: _RecurrentCell, direction: int, is_backward: bool, x: Tensor, starts: list[Tensor]
 ) -> tuple[Tensor, ...]:
-    """Gives all the steps' outputs, which are dropped if nothing reads them, and the last state."""
+    """Builds one direction's loop. Returns every step's output, and then the last state."""
     build, (steps, batch, features), row = cell.build, x.shape, starts[0].shape
     starts = [build.filled((steps, *row), 0), *starts]
     names = [f"{cell.name}_{role}" for role in ("steps", "hidden", "cell")]
@@ -137,7 +137,7 @@ def _loop(
     block = build.reshaped(following[0], (1, *row))
     longer = build.add(op.Update(), [every, block, *at], every.shape)
     body = Graph((counter, every, *state), tuple(build.nodes[first:]), (longer, *following))
-    loop = Node(cell.name, Loop(range(steps), body), tuple(starts), outputs, build.place)
+    loop = Node(cell.name, GraphLoop(range(steps), body), tuple(starts), outputs, build.place)
     build.nodes[first:] = [loop]
     build.makers |= dict.fromkeys(outputs, loop)
     last = (0 if is_backward else steps - 1, 0, 0)
@@ -145,7 +145,7 @@ def _loop(
     return outputs
 
 
-def recurrent(call: Call, build: Builder) -> list[Tensor]:
+def recurrent(call: OnnxNode, build: GraphBuilder) -> list[Tensor]:
     order = (1, 0, 2) if call.attribute("layout") else (0, 1, 2)
     x = build.transposed(build.real(call), order)
     steps, batch, _ = x.shape

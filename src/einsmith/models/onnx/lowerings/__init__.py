@@ -1,6 +1,6 @@
-"""What each operator computes, in the graph's own few operators.
+"""Lowers each ONNX operator to the graph's own few operators.
 
-A meaning gets a call whose inputs all have shapes. It gives the call's outputs, or raises a
+A lowering gets a node whose inputs all have shapes. It returns the node's outputs, or raises a
 ValueError that says why it cannot.
 """
 
@@ -8,8 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from einsmith.models.graph import Tensor
-from einsmith.models.onnx.calls import Call
-from einsmith.models.onnx.meanings import (
+from einsmith.models.onnx.lowerings import (
     arithmetic,
     classifiers,
     enlarging,
@@ -19,12 +18,13 @@ from einsmith.models.onnx.meanings import (
     recurrence,
     reductions,
 )
-from einsmith.models.onnx.meanings.builder import Builder
+from einsmith.models.onnx.lowerings.builder import GraphBuilder
+from einsmith.models.onnx.nodes import OnnxNode
 
-Meaning = Callable[[Call, Builder], Tensor | Sequence[Tensor]]
+OperatorLowering = Callable[[OnnxNode, GraphBuilder], Tensor | Sequence[Tensor]]
 
 # These also take or give whole numbers: a label, a mask, or an input that is yet to be cast.
-ON_WHOLE_NUMBERS: dict[str, Meaning] = {
+INTEGER_LOWERINGS: dict[str, OperatorLowering] = {
     **dict.fromkeys(("Flatten", "Reshape", "Squeeze", "Unsqueeze"), movement.reshape),
     "And": partial(masks.connective, function="min"),
     "ArgMax": classifiers.arg_max,
@@ -50,8 +50,8 @@ ON_WHOLE_NUMBERS: dict[str, Meaning] = {
     "ai.onnx.ml.LinearClassifier": classifiers.linear_classifier,
 }
 
-MEANINGS: dict[str, Meaning] = {
-    **ON_WHOLE_NUMBERS,
+LOWERINGS: dict[str, OperatorLowering] = {
+    **INTEGER_LOWERINGS,
     **dict.fromkeys(arithmetic.ACTIVATIONS, arithmetic.activation),
     **dict.fromkeys(arithmetic.COMBINATIONS, arithmetic.combination),
     **dict.fromkeys(reductions.REDUCTIONS, reductions.reduction),

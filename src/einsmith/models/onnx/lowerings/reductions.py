@@ -1,4 +1,4 @@
-"""Operators that read whole axes: sums and maxima, softmax, and normalisations."""
+"""Lowers the operators that read whole axes: sums, maxima, softmax and normalisations."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,36 +9,36 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from einsmith.models.graph import Tensor
 from einsmith.models.graph import operators as op
-from einsmith.models.onnx.calls import Call
-from einsmith.models.onnx.meanings.absorption import as_in_float32
-from einsmith.models.onnx.meanings.arithmetic import magnitude
-from einsmith.models.onnx.meanings.builder import Builder, known
-from einsmith.models.onnx.meanings.windows import whole_axes, window_maxima, window_sums
+from einsmith.models.onnx.lowerings.absorption import as_in_float32
+from einsmith.models.onnx.lowerings.arithmetic import magnitude
+from einsmith.models.onnx.lowerings.builder import GraphBuilder, known
+from einsmith.models.onnx.lowerings.windows import whole_axes, window_maxima, window_sums
+from einsmith.models.onnx.nodes import OnnxNode
 
 _MOST_FACTORS = 4
 
 
-def _sum(build: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
+def _sum(build: GraphBuilder, x: Tensor, axes: Sequence[int]) -> Tensor:
     return window_sums(build, x, whole_axes(x, axes))
 
 
-def _mean(build: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
+def _mean(build: GraphBuilder, x: Tensor, axes: Sequence[int]) -> Tensor:
     return window_sums(build, x, whole_axes(x, axes), 1 / math.prod(x.shape[at] for at in axes))
 
 
-def _greatest(build: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
+def _greatest(build: GraphBuilder, x: Tensor, axes: Sequence[int]) -> Tensor:
     return window_maxima(build, x, whole_axes(x, axes))
 
 
-def _least(build: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
+def _least(build: GraphBuilder, x: Tensor, axes: Sequence[int]) -> Tensor:
     return build.apply("negate", _greatest(build, build.apply("negate", x), axes))
 
 
-def _squares(build: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
+def _squares(build: GraphBuilder, x: Tensor, axes: Sequence[int]) -> Tensor:
     return _sum(build, build.apply("*", x, x), axes)
 
 
-def _product(build: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
+def _product(build: GraphBuilder, x: Tensor, axes: Sequence[int]) -> Tensor:
     if math.prod(x.shape[axis] for axis in axes) > _MOST_FACTORS:
         raise ValueError(f"it multiplies over {_MOST_FACTORS} elements together")
     for axis in axes:
@@ -47,13 +47,13 @@ def _product(build: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
     return x
 
 
-def _log_sum_exp(build: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
+def _log_sum_exp(build: GraphBuilder, x: Tensor, axes: Sequence[int]) -> Tensor:
     greatest = _greatest(build, x, axes)
     total = _sum(build, build.apply("exp", build.apply("-", x, greatest)), axes)
     return build.apply("+", greatest, build.apply("log_from_1", total))
 
 
-REDUCTIONS: dict[str, Callable[[Builder, Tensor, Sequence[int]], Tensor]] = {
+REDUCTIONS: dict[str, Callable[[GraphBuilder, Tensor, Sequence[int]], Tensor]] = {
     "GlobalAveragePool": _mean,
     "GlobalMaxPool": _greatest,
     "ReduceL1": lambda build, x, axes: _sum(build, magnitude(build, x), axes),
@@ -68,7 +68,7 @@ REDUCTIONS: dict[str, Callable[[Builder, Tensor, Sequence[int]], Tensor]] = {
 }
 
 
-def reduction(call: Call, build: Builder) -> Tensor:
+def reduction(call: OnnxNode, build: GraphBuilder) -> Tensor:
     x = build.real(call)
     rank = len(x.shape)
     axes = list(range(2, rank) if "Global" in call.kind else known(call, 1, "axes", []))
@@ -79,7 +79,9 @@ def reduction(call: Call, build: Builder) -> Tensor:
     return build.reshaped(result, call.shapes[0])
 
 
-def probabilities(build: Builder, x: Tensor, axes: Sequence[int], as_logs: bool = False) -> Tensor:
+def probabilities(
+    build: GraphBuilder, x: Tensor, axes: Sequence[int], as_logs: bool = False
+) -> Tensor:
     with build.named(f"{build.name}_greatest"):
         greatest = _greatest(build, x, axes)
     with build.named(f"{build.name}_terms"):
@@ -94,8 +96,8 @@ def probabilities(build: Builder, x: Tensor, axes: Sequence[int], as_logs: bool 
     return result
 
 
-def softmax(call: Call, build: Builder) -> Tensor:
-    """Before opset 13, it takes all the axes from its own on."""
+def softmax(call: OnnxNode, build: GraphBuilder) -> Tensor:
+    """Lowers a softmax, which before opset 13 takes all the axes from its own on."""
     x, is_old = build.real(call), build.opset < 13
     axis = normalize_axis_index(call.attribute("axis", 1 if is_old else -1), len(x.shape))
     axes = range(axis, len(x.shape) if is_old else axis + 1)
@@ -104,8 +106,8 @@ def softmax(call: Call, build: Builder) -> Tensor:
     return probabilities(build, x, axes, call.kind == "LogSoftmax")
 
 
-def _standardised(call: Call, build: Builder, first_axis: int) -> Tensor:
-    """Epsilon joins each vector as one more element, which adds it to the sum of squares."""
+def _standardised(call: OnnxNode, build: GraphBuilder, first_axis: int) -> Tensor:
+    """Standardises vectors. Epsilon joins each as one more element of its sum of squares."""
     x = build.real(call)
     length = math.prod(x.shape[first_axis:])
     rows = build.reshaped(x, (x.size // length, length))
@@ -116,21 +118,21 @@ def _standardised(call: Call, build: Builder, first_axis: int) -> Tensor:
     return build.reshaped(build.affine(units, math.sqrt(length)), x.shape)
 
 
-def layer_norm(call: Call, build: Builder) -> Tensor:
+def layer_norm(call: OnnxNode, build: GraphBuilder) -> Tensor:
     result = _standardised(call, build, call.attribute("axis", -1))
     result = build.apply("*", result, build.real(call, 1))
     return build.apply("+", result, build.real(call, 2)) if call.optional(2) else result
 
 
-def instance_norm(call: Call, build: Builder) -> Tensor:
-    """PyTorch writes a group norm as this, between two reshapes."""
+def instance_norm(call: OnnxNode, build: GraphBuilder) -> Tensor:
+    """Lowers an instance norm. PyTorch writes a group norm as one, between two reshapes."""
     result = _standardised(call, build, 2)
     along_channels = (-1,) + (1,) * (len(result.shape) - 2)
     gain, bias = (known(call, at).reshape(along_channels) for at in (1, 2))
     return build.affine(result, gain, bias)
 
 
-def normalizer(call: Call, build: Builder) -> Tensor:
+def normalizer(call: OnnxNode, build: GraphBuilder) -> Tensor:
     x, norm = build.real(call), call.attribute("norm", "MAX")
     if norm == "L2":
         return build.add(op.NormaliseL2(), [x], x.shape)

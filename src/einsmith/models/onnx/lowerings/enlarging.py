@@ -1,4 +1,4 @@
-"""Operators that repeat, spread or interpolate elements."""
+"""Lowers the operators that repeat, spread or interpolate elements."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,15 +7,15 @@ import numpy as np
 
 from einsmith.ir.dtypes import Array
 from einsmith.models.graph import Tensor
-from einsmith.models.onnx.calls import Call
-from einsmith.models.onnx.meanings.builder import Builder, check_shape, known
-from einsmith.models.onnx.products import Operand, contract
+from einsmith.models.onnx.lowerings.builder import GraphBuilder, check_shape, known
+from einsmith.models.onnx.nodes import OnnxNode
+from einsmith.models.onnx.products import LabelledTensor, contract
 
-_TIE = np.float32(1e-6)  # ONNX Runtime takes a coordinate this near a half to be one
+_TIE = np.float32(1e-6)  # ONNX Runtime takes a coordinate this near a half to be one.
 
 
-def _along(build: Builder, x: Tensor, axis: int, change: Callable[[Tensor], Tensor]) -> Tensor:
-    """`change` sees that axis as the second of three, with the elements in their stored order."""
+def _along(build: GraphBuilder, x: Tensor, axis: int, change: Callable[[Tensor], Tensor]) -> Tensor:
+    """Applies `change`, which sees that axis as the second of three, in the stored order."""
     source, axes = build.beneath(x)
     before, (extent, *after) = source.shape[: axes[axis]], source.shape[axes[axis] :]
     result = change(build.reshaped(source, (math.prod(before), extent, math.prod(after))))
@@ -23,8 +23,8 @@ def _along(build: Builder, x: Tensor, axis: int, change: Callable[[Tensor], Tens
     return build.transposed(build.reshaped(result, (*before, length, *after)), axes)
 
 
-def _repeated(build: Builder, x: Tensor, axis: int, times: int, each: bool) -> Tensor:
-    """Each element in turn, or else the whole axis."""
+def _repeated(build: GraphBuilder, x: Tensor, axis: int, times: int, each: bool) -> Tensor:
+    """Repeats each element in turn, or else the whole axis."""
 
     def broadcast(rows: Tensor) -> Tensor:
         at = 2 if each else 1
@@ -34,14 +34,16 @@ def _repeated(build: Builder, x: Tensor, axis: int, times: int, each: bool) -> T
     return x if times == 1 else _along(build, x, axis, broadcast)
 
 
-def tile(call: Call, build: Builder) -> Tensor:
+def tile(call: OnnxNode, build: GraphBuilder) -> Tensor:
     x = build.real(call)
     for axis, times in enumerate(known(call, 1).tolist()):
         x = _repeated(build, x, axis, times, each=False)
     return x
 
 
-def interleaved(build: Builder, x: Tensor, steps: Sequence[int], by_channel: bool = True) -> Tensor:
+def interleaved(
+    build: GraphBuilder, x: Tensor, steps: Sequence[int], by_channel: bool = True
+) -> Tensor:
     """Spreads each pixel's channels over a block of pixels. The result has its channels last."""
     (batch, depth, *image), rank = x.shape, len(steps)
     channels = depth // math.prod(steps)
@@ -55,12 +57,12 @@ def interleaved(build: Builder, x: Tensor, steps: Sequence[int], by_channel: boo
     return build.transposed(larger, (0, rank + 1, *range(1, rank + 1)))
 
 
-def depth_to_space(call: Call, build: Builder) -> Tensor:
+def depth_to_space(call: OnnxNode, build: GraphBuilder) -> Tensor:
     steps = [call.attribute("blocksize")] * 2
     return interleaved(build, build.real(call), steps, call.attribute("mode") == "CRD")
 
 
-def _sources(call: Call, opset: int, extent: int, length: int, scale: np.float32) -> Array:
+def _sources(call: OnnxNode, opset: int, extent: int, length: int, scale: np.float32) -> Array:
     """Returns where each element of the result lies among the input's.
 
     It works in float32, in ONNX Runtime's order, since the last bit decides which pixel is nearest.
@@ -86,7 +88,7 @@ def _sources(call: Call, opset: int, extent: int, length: int, scale: np.float32
             raise ValueError(f"its coordinates are {other!r:.80}")
 
 
-def _nearest(call: Call, opset: int, sources: Array, scale: np.float32) -> Array:
+def _nearest(call: OnnxNode, opset: int, sources: Array, scale: np.float32) -> Array:
     usual = "round_prefer_floor" if opset > 10 else "ceil" if scale < 1 else "floor"
     below = np.floor(sources)
     past_half = sources - below - np.float32(0.5)
@@ -101,7 +103,9 @@ def _nearest(call: Call, opset: int, sources: Array, scale: np.float32) -> Array
     return np.asarray(below + goes_up[rule])
 
 
-def _resized(call: Call, build: Builder, x: Tensor, axis: int, scale: np.float32) -> Tensor:
+def _resized(
+    call: OnnxNode, build: GraphBuilder, x: Tensor, axis: int, scale: np.float32
+) -> Tensor:
     extent, length = x.shape[axis], call.shapes[0][axis]
     check_shape((length, extent))
     sources = _sources(call, build.opset, extent, length, scale).clip(0, extent - 1)
@@ -112,13 +116,15 @@ def _resized(call: Call, build: Builder, x: Tensor, axis: int, scale: np.float32
     shares = build.constant(np.maximum(0, 1 - abs(sources[:, None] - np.arange(extent))))
 
     def blended(rows: Tensor) -> Tensor:
-        what = contract([Operand(rows, "akb"), Operand(shares, "mk")], "amb", rows.dtype)
+        what = contract(
+            [LabelledTensor(rows, "akb"), LabelledTensor(shares, "mk")], "amb", rows.dtype
+        )
         return build.add(what, [rows, shares], what.shapes["y"])
 
     return _along(build, x, axis, blended)
 
 
-def _scales(call: Call, opset: int, shape: tuple[int, ...]) -> Array:
+def _scales(call: OnnxNode, opset: int, shape: tuple[int, ...]) -> Array:
     scales = np.divide(call.shapes[0], shape, dtype=np.float32)
     axes = list(call.attribute("axes", range(len(shape))))
     if len(given := known(call, 2 if opset > 10 else 1, default=[])):
@@ -129,14 +135,14 @@ def _scales(call: Call, opset: int, shape: tuple[int, ...]) -> Array:
     return np.asarray(scales)
 
 
-def resize(call: Call, build: Builder) -> Tensor:
+def resize(call: OnnxNode, build: GraphBuilder) -> Tensor:
     x, mode = build.real(call), call.attribute("mode", "nearest")
     if mode not in ("nearest", "linear") or call.attribute("antialias"):
         raise ValueError("only nearest and linear resizing are taken, without antialiasing")
     if call.attribute("coordinate_transformation_mode") == "tf_crop_and_resize":
         raise ValueError("it also crops; use a Slice for that")
     check_shape(call.shapes[0])
-    if call.shapes[0] == x.shape:  # ONNX Runtime then copies, even if a scale is not quite 1
+    if call.shapes[0] == x.shape:  # ONNX Runtime then copies, even if a scale is not quite 1.
         return x
     for axis, scale in enumerate(_scales(call, build.opset, x.shape)):
         x = x if scale == 1 else _resized(call, build, x, axis, scale)

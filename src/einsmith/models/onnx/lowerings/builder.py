@@ -22,7 +22,7 @@ from einsmith.models.graph import Node, Tensor
 from einsmith.models.graph import operators as op
 from einsmith.models.graph.graphs import Operator
 from einsmith.models.graph.limits import INFINITY, MAX_ELEMENTS, MAX_RANK
-from einsmith.models.onnx.calls import Call
+from einsmith.models.onnx.nodes import OnnxNode
 
 INT: DType = np.dtype(np.int32)
 
@@ -31,17 +31,17 @@ _NEVER_NEGATIVE = (op.Elementwise("positive"), op.Elementwise("sigmoid"))
 
 
 class Label(NamedTuple):
-    scores: Tensor  # as the model has them
-    position: Tensor  # of the greatest
-    values: tuple[int, ...]  # for each position
-    names: tuple[str, ...] = ()  # of the values, where the model's own labels are text
-    sign: int = 1  # -1 if the position is that of the least score
-    is_mirrored: bool = False  # whether the position counts from the last score
+    scores: Tensor  # They are as the model has them.
+    position: Tensor  # It is the greatest score's.
+    values: tuple[int, ...]  # There is one for each position.
+    names: tuple[str, ...] = ()  # Where the model's labels are text, these name the values.
+    sign: int = 1  # It is -1 if the position is that of the least score.
+    is_mirrored: bool = False  # If so, the position counts from the last score.
 
 
-class Padded(NamedTuple):
+class PaddedTensor(NamedTuple):
     source: Tensor
-    pads: Array  # before and after each axis
+    pads: Array  # There is one before and one after each axis.
     fill: float
 
 
@@ -52,7 +52,7 @@ def check_shape(shape: Shape) -> None:
 
 
 def plain_name(name: str) -> str:
-    """Exporters write paths such as `/features/0/Conv`, whose ends say the most."""
+    """Shortens a path such as `/features/0/Conv` to an identifier, keeping its end."""
     words = re.findall(r"[A-Za-z0-9]+", re.sub(r"^onnx::|^node_|[._]weight$", "", name))
     return "_".join(words).lower()[-_LONGEST_NAME:].lstrip("_") or "tensor"
 
@@ -78,8 +78,8 @@ def _keeps_sign(what: Operator) -> bool:
     return is_arithmetic or isinstance(what, op.Contraction | op.Reshape)
 
 
-def known(call: Call, position: int, attribute: str = "", default: Any = None) -> Any:
-    """An input that must be a constant. Older opsets have it as an attribute."""
+def known(call: OnnxNode, position: int, attribute: str = "", default: Any = None) -> Any:
+    """Returns an input that must be a constant. Older opsets have it as an attribute."""
     if (value := call.optional(position)) is None:
         return call.attribute(attribute, default)
     if value.tensor.values is None:
@@ -88,21 +88,22 @@ def known(call: Call, position: int, attribute: str = "", default: Any = None) -
 
 
 @dataclass
-class Builder:
+class GraphBuilder:
     nodes: list[Node]
     name: str = ""
     place: str = ""
     opset: int = 1
     makers: dict[Tensor, Node] = field(default_factory=dict)
     labels: dict[Tensor, Label] = field(default_factory=dict)
-    # Cheaper ways to what later operators may ask for:
-    logits: dict[Tensor, Tensor] = field(default_factory=dict)  # which rank as the key does
-    padded: dict[Tensor, Padded] = field(default_factory=dict)
+    # These record cheaper ways to what later operators may ask for.
+    logits: dict[Tensor, Tensor] = field(default_factory=dict)  # Each ranks as its key does.
+    padded: dict[Tensor, PaddedTensor] = field(default_factory=dict)
     blocks: dict[tuple[Tensor, Shape, Shape], Tensor] = field(default_factory=dict)
-    unsigned: set[Tensor] = field(default_factory=set)  # known never to be negative
-    selections: set[Tensor] = field(default_factory=set)  # sums with one term zero, from a Where
+    unsigned: set[Tensor] = field(default_factory=set)  # These are known never to be negative.
+    # A Where made these sums with one term zero.
+    selections: set[Tensor] = field(default_factory=set)
 
-    def start(self, call: Call, opset: int) -> None:
+    def start(self, call: OnnxNode, opset: int) -> None:
         self.name, self.place, self.opset = plain_name(call.name), call.place[:200], opset
 
     @contextmanager
@@ -140,7 +141,7 @@ class Builder:
         check_shape(shape)
         return self.constant(np.broadcast_to(np.float64(value), shape))
 
-    def real(self, call: Call, position: int = 0) -> Tensor:
+    def real(self, call: OnnxNode, position: int = 0) -> Tensor:
         value = call.input(position)
         if value.tensor.values is not None:
             return self.constant(value.tensor.values, plain_name(value.tensor.name))
@@ -151,7 +152,7 @@ class Builder:
         return value.tensor
 
     def beneath(self, x: Tensor) -> tuple[Tensor, Shape]:
-        """The tensor that it is a transpose of, perhaps itself, and the axes of that transpose."""
+        """Returns the tensor that `x` is a transpose of, perhaps itself, and the axes of that."""
         node = self.makers.get(x)
         if node and isinstance(node.operator, op.Transpose):
             return node.inputs[0], node.operator.axes
@@ -179,7 +180,7 @@ class Builder:
         return source if source.shape == shape else self._view(op.Reshape(), source, shape)
 
     def _view(self, what: Operator, source: Tensor, shape: Shape) -> Tensor:
-        """It keeps the name and the place of what computes its elements."""
+        """Adds a view, which keeps the name and the place of what computes its elements."""
         outer = self.name, self.place
         if node := self.makers.get(source):
             self.name, self.place = node.name, node.place
@@ -188,7 +189,7 @@ class Builder:
         return view
 
     def mapped(self, what: Operator, *given: Tensor | Array | float) -> Tensor:
-        """An element-wise operator, in the order of its largest operand."""
+        """Adds an element-wise operator, in the axis order of its largest operand."""
         operands = [x if isinstance(x, Tensor) else self.constant(x) for x in given]
         shape = np.broadcast_shapes(*(x.shape for x in operands))
         operands = [
@@ -244,7 +245,7 @@ class Builder:
     def placed(
         self, parts: Sequence[tuple[Tensor, Shape]], shape: Shape, fill: float = 0
     ) -> Tensor:
-        """Blocks at their starts, with `fill` around them."""
+        """Builds a tensor that has blocks at their starts, and `fill` around them."""
         _, axes = self.beneath(max((x for x, _ in parts), key=lambda x: x.size))
         back = inverse(axes)
         result = self.filled(permuted(shape, back), fill)

@@ -1,4 +1,4 @@
-"""Sums and maxima over windows, which pools and reductions are made of."""
+"""Builds sums and maxima over windows, which pools and reductions are made of."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,35 +9,35 @@ from einsmith.ir import Access, Affine, Statement, Term
 from einsmith.ir.dtypes import FLOAT32, Array
 from einsmith.models.graph import Tensor
 from einsmith.models.graph import operators as op
-from einsmith.models.onnx.meanings.builder import Builder, inverse, permuted
+from einsmith.models.onnx.lowerings.builder import GraphBuilder, inverse, permuted
 
 
-class Window(NamedTuple):
-    """Along one axis. By default it takes each element alone."""
+class PoolWindow(NamedTuple):
+    """A window along one axis. By default it takes each element alone."""
 
     places: int
     taps: int = 1
     stride: int = 1
     dilation: int = 1
-    before: int = 0  # of padding
+    before: int = 0  # This much padding comes first.
 
     @property
     def end(self) -> int:
-        """One past the last element that it reaches."""
+        """Returns the position after the last element that the window reaches."""
         return (self.places - 1) * self.stride + (self.taps - 1) * self.dilation + 1 - self.before
 
     def subscript(self, place: str, tap: str) -> Affine:
         return Affine(((place, self.stride), (tap, self.dilation)), -self.before)
 
     def taps_within(self, low: int, high: int) -> Array:
-        """At each place."""
+        """Counts the taps that lie in `range(low, high)` at each place."""
         starts = np.arange(self.places) * self.stride - self.before
         first, end = (np.clip(-((starts - x) // self.dilation), 0, self.taps) for x in (low, high))
         return np.asarray(end - first)
 
 
-def whole_axes(x: Tensor, axes: Sequence[int]) -> list[Window]:
-    return [Window(1, n) if axis in axes else Window(n) for axis, n in enumerate(x.shape)]
+def whole_axes(x: Tensor, axes: Sequence[int]) -> list[PoolWindow]:
+    return [PoolWindow(1, n) if axis in axes else PoolWindow(n) for axis, n in enumerate(x.shape)]
 
 
 def access(tensor: str, subscripts: Sequence[str | Affine]) -> Access:
@@ -46,19 +46,21 @@ def access(tensor: str, subscripts: Sequence[str | Affine]) -> Access:
     return Access(tensor, affines, FLOAT32, bounded=bounded)
 
 
-def window_sums(build: Builder, x: Tensor, windows: Sequence[Window], weight: float = 1) -> Tensor:
+def window_sums(
+    build: GraphBuilder, x: Tensor, windows: Sequence[PoolWindow], weight: float = 1
+) -> Tensor:
     source, axes = build.beneath(x)
     windows = permuted(windows, inverse(axes))
     places, taps = ([f"{x}{axis}" for axis in range(len(axes))] for x in "pt")
     shape, block = tuple(x.places for x in windows), tuple(x.taps for x in windows)
-    read = access("x", list(map(Window.subscript, windows, places, taps)))
+    read = access("x", list(map(PoolWindow.subscript, windows, places, taps)))
     statement = Statement(access("y", places), (Term((read, access("w", taps))),))
     sizes = dict(zip(places + taps, shape + block, strict=True))
     product = op.Contraction(statement, sizes, {"x": source.shape, "w": block, "y": shape})
     return build.transposed(build.add(product, [source, build.filled(block, weight)], shape), axes)
 
 
-def window_maxima(build: Builder, x: Tensor, windows: Sequence[Window]) -> Tensor:
+def window_maxima(build: GraphBuilder, x: Tensor, windows: Sequence[PoolWindow]) -> Tensor:
     source, axes = build.beneath(x)
     windows = permuted(windows, inverse(axes))
     shape, taps, stride, dilation, _ = zip(*windows, strict=True)

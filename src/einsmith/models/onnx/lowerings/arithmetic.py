@@ -1,4 +1,4 @@
-"""Element-wise operators: activations, sums and products, and the scalings of each channel."""
+"""Lowers element-wise operators: activations, sums, products and scalings of each channel."""
 
 import math
 from collections.abc import Callable
@@ -9,54 +9,54 @@ import numpy as np
 
 from einsmith.models.graph import Tensor
 from einsmith.models.graph import operators as op
-from einsmith.models.onnx.calls import Call
-from einsmith.models.onnx.meanings.builder import Builder, known
+from einsmith.models.onnx.lowerings.builder import GraphBuilder, known
+from einsmith.models.onnx.nodes import OnnxNode
 
 _GREATEST_POWER = 4
-_UNBOUNDED = 1e38  # exporters write float32's extremes for a bound that is absent
+_UNBOUNDED = 1e38  # Exporters write float32's extremes for a bound that is absent.
 
 
-def magnitude(build: Builder, x: Tensor) -> Tensor:
+def magnitude(build: GraphBuilder, x: Tensor) -> Tensor:
     return build.apply("-", build.clipped(x, low=0), build.clipped(x, high=0))
 
 
-def _leaky(build: Builder, x: Tensor, slope: Tensor | float) -> Tensor:
+def _leaky(build: GraphBuilder, x: Tensor, slope: Tensor | float) -> Tensor:
     return build.apply(
         "+", build.clipped(x, low=0), build.apply("*", build.clipped(x, high=0), slope)
     )
 
 
-def _hard_sigmoid(build: Builder, x: Tensor, alpha: float, beta: float) -> Tensor:
+def _hard_sigmoid(build: GraphBuilder, x: Tensor, alpha: float, beta: float) -> Tensor:
     return build.clipped(build.affine(x, alpha, beta), 0, 1)
 
 
-def _elu(build: Builder, x: Tensor, alpha: float, rate: float = 1) -> Tensor:
+def _elu(build: GraphBuilder, x: Tensor, alpha: float, rate: float = 1) -> Tensor:
     decay = build.apply("exp", build.affine(build.clipped(x, high=0), rate))
     return build.apply("+", build.clipped(x, low=0), build.affine(decay, alpha, -alpha))
 
 
-def _celu(call: Call, build: Builder, x: Tensor) -> Tensor:
+def _celu(call: OnnxNode, build: GraphBuilder, x: Tensor) -> Tensor:
     if (alpha := call.attribute("alpha", 1.0)) <= 0:
         raise ValueError("its alpha is not positive")
     return _elu(build, x, alpha, 1 / alpha)
 
 
-def _selu(call: Call, build: Builder, x: Tensor) -> Tensor:
+def _selu(call: OnnxNode, build: GraphBuilder, x: Tensor) -> Tensor:
     unscaled = _elu(build, x, call.attribute("alpha", 1.6732632))
     return build.affine(unscaled, call.attribute("gamma", 1.0507010))
 
 
-def _softplus(build: Builder, x: Tensor) -> Tensor:
-    """In the form whose exponential stays within 1."""
+def _softplus(build: GraphBuilder, x: Tensor) -> Tensor:
+    """Builds a softplus in the form whose exponential stays within 1."""
     small = build.apply("exp", build.apply("negate", magnitude(build, x)))
     return build.apply(
         "+", build.clipped(x, low=0), build.apply("log_from_1", build.affine(small, 1, 1))
     )
 
 
-def _gelu(call: Call, build: Builder, x: Tensor) -> Tensor:
+def _gelu(call: OnnxNode, build: GraphBuilder, x: Tensor) -> Tensor:
     if call.attribute("approximate", "none") == "tanh":
-        gain, near = math.sqrt(2 / math.pi), build.clipped(x, -4, 4)  # beyond, tanh is flat
+        gain, near = math.sqrt(2 / math.pi), build.clipped(x, -4, 4)  # Beyond 4, tanh is flat.
         factor = build.affine(build.apply("*", near, near), 0.044715 * gain, gain)
         step = build.apply("tanh", build.apply("*", near, factor))
     else:
@@ -64,8 +64,8 @@ def _gelu(call: Call, build: Builder, x: Tensor) -> Tensor:
     return build.apply("*", x, build.affine(step, 0.5, 0.5))
 
 
-def _operand_of(build: Builder, x: Tensor, function: Any, *others: float) -> Tensor | None:
-    """What that function was applied to, if it made x with just those other numbers."""
+def _operand_of(build: GraphBuilder, x: Tensor, function: Any, *others: float) -> Tensor | None:
+    """Returns what that function was applied to, if it made x with just those other numbers."""
     node = build.makers.get(x)
     if not node or node.operator != op.Elementwise(function):
         return None
@@ -74,8 +74,10 @@ def _operand_of(build: Builder, x: Tensor, function: Any, *others: float) -> Ten
     return data[0] if len(data) == 1 and numbers == others else None
 
 
-def _reciprocal(build: Builder, x: Tensor) -> Tensor:
-    """scikit-learn spells a sigmoid as 1 / (1 + exp(-x)), whose exponential no integer holds."""
+def _reciprocal(build: GraphBuilder, x: Tensor) -> Tensor:
+    """Builds 1 / x, or a sigmoid where scikit-learn spells one as 1 / (1 + exp(-x)), whose
+    exponential no integer holds.
+    """
     power = _operand_of(build, x, "+", 1)
     if not (exponent := power and _operand_of(build, power, "exp")):
         return build.apply("divide", 1, x)
@@ -84,18 +86,18 @@ def _reciprocal(build: Builder, x: Tensor) -> Tensor:
     return result
 
 
-def _ranked_as(build: Builder, x: Tensor, result: Tensor) -> Tensor:
+def _ranked_as(build: GraphBuilder, x: Tensor, result: Tensor) -> Tensor:
     if x in build.logits:
         build.logits[result] = build.logits[x]
     return result
 
 
-def _added(build: Builder, a: Tensor, b: Tensor) -> Tensor:
+def _added(build: GraphBuilder, a: Tensor, b: Tensor) -> Tensor:
     total, (lesser, greater) = build.apply("+", a, b), sorted((a, b), key=lambda x: x.size)
     return _ranked_as(build, greater, total) if lesser.size == 1 < greater.size else total
 
 
-ACTIVATIONS: dict[str, Callable[[Call, Builder, Tensor], Tensor]] = {
+ACTIVATIONS: dict[str, Callable[[OnnxNode, GraphBuilder, Tensor], Tensor]] = {
     "Abs": lambda call, build, x: magnitude(build, x),
     "Celu": _celu,
     "Elu": lambda call, build, x: _elu(build, x, call.attribute("alpha", 1.0)),
@@ -127,18 +129,18 @@ ACTIVATIONS: dict[str, Callable[[Call, Builder, Tensor], Tensor]] = {
 }
 
 
-def activation(call: Call, build: Builder) -> Tensor:
+def activation(call: OnnxNode, build: GraphBuilder) -> Tensor:
     return ACTIVATIONS[call.kind](call, build, build.real(call))
 
 
-def _extreme(build: Builder, a: Tensor, b: Tensor, function: str) -> Tensor:
+def _extreme(build: GraphBuilder, a: Tensor, b: Tensor, function: str) -> Tensor:
     a, b = sorted((a, b), key=lambda x: x.values is not None)
     if b.values is not None and b.size == 1 and len(b.shape) <= len(a.shape):
         return build.clipped(a, **{"low" if function == "max" else "high": b.values.item()})
     return build.apply(function, a, b)
 
 
-COMBINATIONS: dict[str, Callable[[Builder, Tensor, Tensor], Tensor]] = {
+COMBINATIONS: dict[str, Callable[[GraphBuilder, Tensor, Tensor], Tensor]] = {
     "Add": _added,
     "Max": lambda build, a, b: _extreme(build, a, b, "max"),
     "Min": lambda build, a, b: _extreme(build, a, b, "min"),
@@ -148,18 +150,18 @@ COMBINATIONS: dict[str, Callable[[Builder, Tensor, Tensor], Tensor]] = {
 }
 
 
-def combination(call: Call, build: Builder, kind: str = "") -> Tensor:
+def combination(call: OnnxNode, build: GraphBuilder, kind: str = "") -> Tensor:
     if call.attribute("axis") is not None:
         raise ValueError("it broadcasts along an axis, as opsets before 7 did")
     operands = [build.real(call, at) for at in range(len(call.inputs))]
     return reduce(lambda a, b: COMBINATIONS[kind or call.kind](build, a, b), operands)
 
 
-def mean(call: Call, build: Builder) -> Tensor:
+def mean(call: OnnxNode, build: GraphBuilder) -> Tensor:
     return build.affine(combination(call, build, "Sum"), 1 / len(call.inputs))
 
 
-def divide(call: Call, build: Builder) -> Tensor:
+def divide(call: OnnxNode, build: GraphBuilder) -> Tensor:
     x, divisor = build.real(call), build.real(call, 1)
     if divisor.values is None:
         result = build.apply("divide", x, divisor)
@@ -170,7 +172,7 @@ def divide(call: Call, build: Builder) -> Tensor:
     return build.apply("*", x, 1 / divisor.values)
 
 
-def power(call: Call, build: Builder) -> Tensor:
+def power(call: OnnxNode, build: GraphBuilder) -> Tensor:
     x, exponent = build.real(call), known(call, 1)
     if exponent.size == 1 and abs(exponent.item()) == 0.5:
         root = build.apply("sqrt", x)
@@ -182,7 +184,7 @@ def power(call: Call, build: Builder) -> Tensor:
     return reduce(lambda a, b: build.apply("*", a, b), [x] * int(exponent.item()))
 
 
-def clip(call: Call, build: Builder) -> Tensor:
+def clip(call: OnnxNode, build: GraphBuilder) -> Tensor:
     low, high = (
         float(np.asarray(known(call, at, name, sign * math.inf)).item())
         for at, name, sign in ((1, "min", -1), (2, "max", 1))
@@ -191,7 +193,7 @@ def clip(call: Call, build: Builder) -> Tensor:
     return build.clipped(build.real(call), low, high)
 
 
-def batch_norm(call: Call, build: Builder) -> Tensor:
+def batch_norm(call: OnnxNode, build: GraphBuilder) -> Tensor:
     if call.attribute("training_mode") or any(call.proto.output[1:]):
         raise ValueError("it is in training mode; call eval() before exporting")
     x = build.real(call)
@@ -204,6 +206,6 @@ def batch_norm(call: Call, build: Builder) -> Tensor:
     return build.affine(x, factor, bias - average * factor)
 
 
-def scaler(call: Call, build: Builder) -> Tensor:
+def scaler(call: OnnxNode, build: GraphBuilder) -> Tensor:
     offset, scale = np.array(call.attribute("offset", [0])), np.array(call.attribute("scale", [1]))
     return build.affine(build.affine(build.real(call), 1, -offset), scale)

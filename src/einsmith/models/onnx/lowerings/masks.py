@@ -1,33 +1,33 @@
-"""Truth values for each element, which are the reals 0 and 1."""
+"""Lowers element-wise truth values, which become the reals 0 and 1."""
 
 from einsmith.models.graph import Tensor
 from einsmith.models.graph import operators as op
-from einsmith.models.onnx.calls import Call
-from einsmith.models.onnx.meanings.arithmetic import magnitude
-from einsmith.models.onnx.meanings.builder import Builder
+from einsmith.models.onnx.lowerings.arithmetic import magnitude
+from einsmith.models.onnx.lowerings.builder import GraphBuilder
+from einsmith.models.onnx.nodes import OnnxNode
 
 
-def opposite(build: Builder, mask: Tensor) -> Tensor:
+def opposite(build: GraphBuilder, mask: Tensor) -> Tensor:
     if mask.values is not None:
         return build.constant(1 - mask.values, mask.name)
     return build.apply("positive", build.apply("-", 0.5, mask))
 
 
-def negation(call: Call, build: Builder) -> Tensor:
+def negation(call: OnnxNode, build: GraphBuilder) -> Tensor:
     return opposite(build, build.real(call))
 
 
-def connective(call: Call, build: Builder, function: str) -> Tensor:
+def connective(call: OnnxNode, build: GraphBuilder, function: str) -> Tensor:
     return build.apply(function, build.real(call), build.real(call, 1))
 
 
-def equal(call: Call, build: Builder) -> Tensor:
+def equal(call: OnnxNode, build: GraphBuilder) -> Tensor:
     distance = magnitude(build, build.apply("-", build.real(call), build.real(call, 1)))
     return opposite(build, build.apply("positive", distance))
 
 
-def is_nan(call: Call, build: Builder) -> Tensor:
-    """PyTorch asks this of attention's weights, in case a mask left a whole row out."""
+def is_nan(call: OnnxNode, build: GraphBuilder) -> Tensor:
+    """Lowers the IsNaN with which PyTorch tests attention's weights for a wholly masked row."""
     x = build.real(call)
     maker = build.makers.get(build.before_reshape(build.beneath(x)[0]))
     has_varying_mask = any(node.operator == op.Elementwise("positive") for node in build.nodes)
@@ -36,7 +36,7 @@ def is_nan(call: Call, build: Builder) -> Tensor:
     return build.filled(x.shape, 0)
 
 
-def where(call: Call, build: Builder) -> Tensor:
+def where(call: OnnxNode, build: GraphBuilder) -> Tensor:
     mask, chosen, other = (build.real(call, at) for at in range(3))
     if mask.values is not None and not mask.values.any() and other.shape == call.shapes[0]:
         return other
@@ -46,6 +46,6 @@ def where(call: Call, build: Builder) -> Tensor:
     return result
 
 
-def binarizer(call: Call, build: Builder) -> Tensor:
+def binarizer(call: OnnxNode, build: GraphBuilder) -> Tensor:
     threshold = call.attribute("threshold", 0.0)
     return build.apply("positive", build.affine(build.real(call), 1, -threshold))

@@ -1,4 +1,4 @@
-"""Matrix products, convolutions and pools."""
+"""Lowers matrix products, convolutions and pools."""
 
 import math
 from dataclasses import replace
@@ -10,30 +10,42 @@ from einsmith.ir import Statement, Term
 from einsmith.ir.dtypes import Array
 from einsmith.models.graph import Tensor
 from einsmith.models.graph import operators as op
-from einsmith.models.onnx.calls import Call
 from einsmith.models.onnx.convolutions import scattering, sliding
-from einsmith.models.onnx.meanings.builder import Builder, check_shape, inverse, known, permuted
-from einsmith.models.onnx.meanings.enlarging import interleaved
-from einsmith.models.onnx.meanings.windows import Window, access, window_maxima, window_sums
-from einsmith.models.onnx.products import Operand, Positions, contract, einsum, matrix_product
+from einsmith.models.onnx.lowerings.builder import (
+    GraphBuilder,
+    check_shape,
+    inverse,
+    known,
+    permuted,
+)
+from einsmith.models.onnx.lowerings.enlarging import interleaved
+from einsmith.models.onnx.lowerings.windows import PoolWindow, access, window_maxima, window_sums
+from einsmith.models.onnx.nodes import OnnxNode
+from einsmith.models.onnx.products import (
+    InputPositions,
+    LabelledTensor,
+    contract,
+    einsum,
+    matrix_product,
+)
 
 _MOST_SPATIAL_AXES = 3
 _BELOW_ANY_DATA = -1e30
 
 
-def dense(build: Builder, x: Tensor, weights: Tensor) -> Tensor:
-    """Of (rows, inputs) and (outputs, inputs)."""
-    what = contract([Operand(x, "nk"), Operand(weights, "mk")], "nm", x.dtype)
+def dense(build: GraphBuilder, x: Tensor, weights: Tensor) -> Tensor:
+    """Multiplies `x` of shape (rows, inputs) by weights of shape (outputs, inputs)."""
+    what = contract([LabelledTensor(x, "nk"), LabelledTensor(weights, "mk")], "nm", x.dtype)
     return build.add(what, [x, weights], what.shapes["y"])
 
 
-def product(call: Call, build: Builder) -> Tensor:
-    """The converters find the product. Its scale and its bias become operators of their own."""
+def product(call: OnnxNode, build: GraphBuilder) -> Tensor:
+    """Lowers a product that the converters find. Its scale and bias become separate operators."""
     if call.kind == "Einsum" and len(call.inputs) != 2:
         raise ValueError("it does not have two operands")
     factors = [replace(call.input(at), tensor=build.real(call, at)) for at in range(2)]
     bare = replace(call, inputs=factors)
-    (node,) = einsum(bare) if call.kind == "Einsum" else matrix_product(bare, Positions())
+    (node,) = einsum(bare) if call.kind == "Einsum" else matrix_product(bare, InputPositions())
     found = node.operator
     assert isinstance(found, op.Contraction)
     (term,) = found.statement.terms
@@ -44,14 +56,14 @@ def product(call: Call, build: Builder) -> Tensor:
     return build.apply("+", result, build.affine(build.real(call, 2), call.attribute("beta", 1)))
 
 
-def _windows(found: Convolution) -> list[Window]:
+def _windows(found: Convolution) -> list[PoolWindow]:
     if len(found.image) > _MOST_SPATIAL_AXES:
         raise ValueError(f"it has over {_MOST_SPATIAL_AXES} spatial axes")
     starts = (before for before, _ in found.padding)
-    return list(map(Window, found.output, found.window, found.stride, found.dilation, starts))
+    return list(map(PoolWindow, found.output, found.window, found.stride, found.dilation, starts))
 
 
-def convolution(call: Call, build: Builder) -> Tensor:
+def convolution(call: OnnxNode, build: GraphBuilder) -> Tensor:
     x, w = build.real(call), build.real(call, 1)
     found = sliding(call, x.shape, w.shape, call.attribute("group", 1))
     if (padded := build.padded.get(x)) and not (padded.fill or padded.pads[:2].any()):
@@ -62,16 +74,16 @@ def convolution(call: Call, build: Builder) -> Tensor:
 
 
 def _convolved(
-    build: Builder, x: Tensor, w: Tensor, bias: Tensor | None, found: Convolution
+    build: GraphBuilder, x: Tensor, w: Tensor, bias: Tensor | None, found: Convolution
 ) -> Tensor:
-    """Its result has its channels last, behind a transpose."""
+    """Builds a convolution whose result has its channels last, behind a transpose."""
     windows, rank = _windows(found), len(found.image)
     places, taps = "opq"[-rank:], "trs"[-rank:]
     sizes = dict(zip("gmc" + taps, found.grouped_shape("w"), strict=True))
     sizes |= zip("n" + places, (found.batch, *found.output), strict=True)
-    pixels = list(map(Window.subscript, windows, places, taps))
+    pixels = list(map(PoolWindow.subscript, windows, places, taps))
     to_last, channels = (0, *range(2, rank + 2), 1), (sizes["g"], sizes["c"])
-    if build.before_reshape(x) not in build.makers:  # the caller's own order, which stays
+    if build.before_reshape(x) not in build.makers:  # The caller's own order stays.
         read, seen = access("x", ["n", "g", "c", *pixels]), found.grouped_shape("x")
     else:
         read, seen = access("x", ["n", *pixels, "g", "c"]), (found.batch, *found.image, *channels)
@@ -88,7 +100,7 @@ def _convolved(
 
 
 def _phase_filters(w: Array, found: Convolution, groups: int) -> Array:
-    """A ConvTranspose's weights as a Conv's, with a filter for each phase of the strides."""
+    """Turns a ConvTranspose's weights into a Conv's, with a filter for each phase of a stride."""
     reaches = (np.array(found.window) - 1) * found.dilation + 1
     taps = -(-reaches // found.stride)
     check_shape(shape := (*w.shape[:2], *(taps * found.stride).tolist()))
@@ -100,8 +112,8 @@ def _phase_filters(w: Array, found: Convolution, groups: int) -> Array:
     return filters.reshape(-1, len(w) // groups, *taps)
 
 
-def transposed_convolution(call: Call, build: Builder) -> Tensor:
-    """One convolution gives every phase of the output, so nothing is scattered."""
+def transposed_convolution(call: OnnxNode, build: GraphBuilder) -> Tensor:
+    """Lowers a ConvTranspose to one convolution for all its phases, so nothing is scattered."""
     x, given, groups = build.real(call), build.real(call, 1), call.attribute("group", 1)
     found = scattering(call, x, given)
     w = build.constant(_phase_filters(known(call, 1), found, groups), given.name)
@@ -120,9 +132,9 @@ def transposed_convolution(call: Call, build: Builder) -> Tensor:
 
 
 def _without_low_padding(
-    build: Builder, x: Tensor, windows: list[Window]
-) -> tuple[Tensor, list[Window]]:
-    """A Pad that no maximum could come from becomes the pool's own padding, which costs nothing."""
+    build: GraphBuilder, x: Tensor, windows: list[PoolWindow]
+) -> tuple[Tensor, list[PoolWindow]]:
+    """Folds a Pad that no maximum could come from into the pool's padding, which is free."""
     if not (padded := build.padded.get(x)) or padded.fill > _BELOW_ANY_DATA:
         return x, windows
     befores = padded.pads[:, 0].tolist()
@@ -133,7 +145,7 @@ def _without_low_padding(
     )
 
 
-def pool(call: Call, build: Builder) -> Tensor:
+def pool(call: OnnxNode, build: GraphBuilder) -> Tensor:
     x = build.real(call)
     channels, rank = x.shape[1], len(x.shape) - 2
     kernel = per_axis("kernel_shape", call.attribute("kernel_shape"), rank)
@@ -150,7 +162,7 @@ def pool(call: Call, build: Builder) -> Tensor:
         )
         if not counts[-1].all():
             raise ValueError("one of its windows holds only padding")
-    windows[:0] = map(Window, x.shape[:2])
+    windows[:0] = map(PoolWindow, x.shape[:2])
     if call.kind == "MaxPool":
         return window_maxima(build, *_without_low_padding(build, x, windows))
     shares = 1 / np.asarray(math.prod(np.ix_(*counts)))

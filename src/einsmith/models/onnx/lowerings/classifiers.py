@@ -1,21 +1,21 @@
-"""Labels, and the linear models of `ai.onnx.ml`."""
+"""Lowers the operators that give labels, and the linear models of `ai.onnx.ml`."""
 
 import numpy as np
 
 from einsmith.ir.dtypes import Array
 from einsmith.models.graph import Tensor
 from einsmith.models.graph import operators as op
-from einsmith.models.onnx.calls import Call
-from einsmith.models.onnx.meanings.builder import INT, Builder, Label
-from einsmith.models.onnx.meanings.layers import dense
-from einsmith.models.onnx.meanings.masks import opposite
-from einsmith.models.onnx.meanings.reductions import probabilities
+from einsmith.models.onnx.lowerings.builder import INT, GraphBuilder, Label
+from einsmith.models.onnx.lowerings.layers import dense
+from einsmith.models.onnx.lowerings.masks import opposite
+from einsmith.models.onnx.lowerings.reductions import probabilities
+from einsmith.models.onnx.nodes import OnnxNode
 
 
 def chosen(
-    build: Builder, scores: Tensor, ranked: Tensor, sign: int = 1, is_mirrored: bool = False
+    build: GraphBuilder, scores: Tensor, ranked: Tensor, sign: int = 1, is_mirrored: bool = False
 ) -> Tensor:
-    """The position of the greatest of `ranked`, which ranks as the scores times `sign` do.
+    """Builds the argmax of `ranked`, which ranks as the scores times `sign` do.
 
     A lone score decides between two classes, by its sign.
     """
@@ -26,8 +26,8 @@ def chosen(
     return position
 
 
-def relabelled(build: Builder, earlier: Tensor, classes: Array) -> Tensor:
-    """The class at the position that an earlier label gives. Text keeps that position."""
+def relabelled(build: GraphBuilder, earlier: Tensor, classes: Array) -> Tensor:
+    """Looks up the class at the position that an earlier label gives. Text keeps the position."""
     label = build.labels[earlier]
     names: tuple[str, ...] = ()
     if classes.ndim != 1 or not 0 <= min(label.values) <= max(label.values) < len(classes):
@@ -48,7 +48,7 @@ def relabelled(build: Builder, earlier: Tensor, classes: Array) -> Tensor:
     return result
 
 
-def arg_max(call: Call, build: Builder, sign: int = 1) -> Tensor:
+def arg_max(call: OnnxNode, build: GraphBuilder, sign: int = 1) -> Tensor:
     x = build.real(call)
     extent = x.shape[call.attribute("axis", 0)]
     if extent != x.size:
@@ -63,7 +63,9 @@ def arg_max(call: Call, build: Builder, sign: int = 1) -> Tensor:
     return relabelled(build, position, np.arange(extent)[::-1])
 
 
-def comparison(call: Call, build: Builder, sign: int = 1, or_equal: bool = False) -> Tensor:
+def comparison(
+    call: OnnxNode, build: GraphBuilder, sign: int = 1, or_equal: bool = False
+) -> Tensor:
     a, b = (build.real(call, at) for at in range(2)[::sign])
     if (margin := build.apply("-", a, b)).size > 1:
         mask = build.apply("positive", build.affine(margin, -1 if or_equal else 1))
@@ -74,7 +76,7 @@ def comparison(call: Call, build: Builder, sign: int = 1, or_equal: bool = False
     return relabelled(build, falls_short, np.array([1, 0]))
 
 
-def _linear(call: Call, build: Builder) -> Tensor:
+def _linear(call: OnnxNode, build: GraphBuilder) -> Tensor:
     x = build.real(call)
     rows = build.reshaped(x, (x.size // x.shape[-1], x.shape[-1]))
     weights = np.reshape(call.attribute("coefficients", []), (-1, x.shape[-1]))
@@ -82,7 +84,7 @@ def _linear(call: Call, build: Builder) -> Tensor:
     return build.affine(sums, 1, np.array(call.attribute("intercepts") or [0]))
 
 
-def _transformed(call: Call, build: Builder, scores: Tensor) -> Tensor:
+def _transformed(call: OnnxNode, build: GraphBuilder, scores: Tensor) -> Tensor:
     match call.attribute("post_transform", "NONE"):
         case "NONE":
             return scores
@@ -94,11 +96,11 @@ def _transformed(call: Call, build: Builder, scores: Tensor) -> Tensor:
             raise ValueError(f"its post_transform is {other!r:.80}")
 
 
-def linear_regressor(call: Call, build: Builder) -> Tensor:
+def linear_regressor(call: OnnxNode, build: GraphBuilder) -> Tensor:
     return _transformed(call, build, _linear(call, build))
 
 
-def linear_classifier(call: Call, build: Builder) -> list[Tensor]:
+def linear_classifier(call: OnnxNode, build: GraphBuilder) -> list[Tensor]:
     sums = _linear(call, build)
     if sums.shape[0] > 1:
         raise ValueError(f"it gives {sums.shape[0]} labels, where a model may end in one")

@@ -1,4 +1,4 @@
-"""What a product need not read or compute: copies in an operand, and what a mask hides."""
+"""Describes what a product need not read or compute: an operand's copies, and masked work."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""One node of the file, as inference and the converters see it."""
+"""Wraps one node of the file, for shape inference and the converters."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,34 +12,34 @@ from einsmith.ir.layouts import Shape
 from einsmith.models.graph import Node, Opaque, Tensor
 from einsmith.models.graph.graphs import Operator
 from einsmith.models.onnx.structure import kind_of
-from einsmith.models.onnx.values import Value
+from einsmith.models.onnx.values import OnnxValue
 
 
 class CannotRun(ValueError):
-    """The model itself fails at a node, as against one that is merely not understood."""
+    """The model itself fails at a node, which is worse than a node that is not understood."""
 
 
 @dataclass(frozen=True)
-class Call:
+class OnnxNode:
     proto: onnx.NodeProto
     name: str
     place: str
-    inputs: Sequence[Value | None]  # None where an optional one is left out
-    captured: Mapping[str, Value]  # what its bodies read from outside
-    shapes: Sequence[Shape] = ()  # of its outputs, once they have been inferred
+    inputs: Sequence[OnnxValue | None]  # An optional one that is left out is None.
+    captured: Mapping[str, OnnxValue]  # Its bodies read these from outside.
+    shapes: Sequence[Shape] = ()  # They are its outputs', once those have been inferred.
 
     @cached_property
     def kind(self) -> str:
         return kind_of(self.proto)
 
     @property
-    def reads(self) -> list[Value]:
+    def reads(self) -> list[OnnxValue]:
         return [*filter(None, self.inputs), *self.captured.values()]
 
-    def optional(self, position: int | None) -> Value | None:
+    def optional(self, position: int | None) -> OnnxValue | None:
         return None if position is None or position >= len(self.inputs) else self.inputs[position]
 
-    def input(self, position: int, rank: int | None = None) -> Value:
+    def input(self, position: int, rank: int | None = None) -> OnnxValue:
         value = self.optional(position)
         if value is None:
             raise ValueError(f"its input {position} is missing")
@@ -55,7 +55,7 @@ class Call:
         return default
 
     def output(self, position: int, shape: Shape, dtype: DType) -> Tensor:
-        """Under the file's name for it, which is how the reader finds it."""
+        """Returns an output tensor under the file's name for it, by which the reader finds it."""
         names = self.proto.output[position : position + 1]
         return Tensor("".join(names) or f"{self.name}/output{position}", shape, dtype)
 
@@ -69,5 +69,5 @@ class Call:
         return Node(name, operator, tuple(reads), tuple(writes), self.place)
 
     def opaque_part(self, part: str, reads: Sequence[Tensor], writes: Sequence[Tensor]) -> Node:
-        """What an operator does besides its products."""
+        """Returns an opaque node for what an operator does besides its products."""
         return self.node(Opaque(f"{self.proto.op_type} {part}"), reads, writes, part)

@@ -7,13 +7,18 @@ import numpy as np
 
 from einsmith.ir.dtypes import Array
 from einsmith.models.graph import Graph, Node, integer
-from einsmith.models.graph.integer import Axis, high_product, reciprocal_of_half, rounding_shift
+from einsmith.models.graph.integer import (
+    WindowAxis,
+    high_product,
+    reciprocal_of_half,
+    rounding_shift,
+)
 
 _ELEMENTS_AT_ONCE = 1 << 21
 
 
-def _taps(images: Array, y: Axis, x: Axis, fill: int) -> Iterator[Array]:
-    """For each tap of the window, what every output reads there."""
+def _taps(images: Array, y: WindowAxis, x: WindowAxis, fill: int) -> Iterator[Array]:
+    """Yields, for each tap of the window, what every output reads there."""
     widths = [(a.padding, max(0, a.span(a.outputs) - a.padding - a.extent)) for a in (y, x)]
     images = images.reshape(len(images), y.extent, x.extent, -1)
     padded = np.pad(images, [(0, 0), *widths, (0, 0)], constant_values=fill)
@@ -22,7 +27,7 @@ def _taps(images: Array, y: Axis, x: Axis, fill: int) -> Iterator[Array]:
         yield strided[:, : y.outputs, : x.outputs]
 
 
-def _convolution(layer: integer.Convolution, images: Array) -> Array:
+def _convolution(layer: integer.Int8Convolution, images: Array) -> Array:
     depth = layer.weights.shape[3]
     weights = layer.weights.reshape(layer.groups, layer.filters // layer.groups, -1, depth)
     taps = _taps((images - layer.input_zero_point).astype(float), layer.y, layer.x, 0)
@@ -64,13 +69,13 @@ def _addresses(shape: tuple[int, ...], start: int, steps: tuple[int, ...]) -> Ar
 def _result(node: Node, inputs: list[Array]) -> Array:
     first, rows = inputs[0], len(inputs[0])
     match layer := node.operator:
-        case integer.Convolution():
+        case integer.Int8Convolution():
             return _convolution(layer, first)
         case integer.Pool():
             return _pool(layer, first)
         case integer.Softmax():
             return _softmax(layer, first)
-        case integer.Table(levels):
+        case integer.LookupTable(levels):
             return np.asarray(levels[first + 128])
         case integer.Reduce(axes, requantize):
             over = tuple(axis + 1 for axis in axes)
@@ -93,7 +98,7 @@ def _result(node: Node, inputs: list[Array]) -> Array:
                 moved = source.reshape(rows, -1)[:, _addresses(*block[:3])]
                 result[:, _addresses(block.shape, block.target, block.target_steps)] = moved
             return result
-    return first  # a reshape
+    return first  # It is a reshape.
 
 
 def _run(graph: Graph, rows: Array) -> Array:

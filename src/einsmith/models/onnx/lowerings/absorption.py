@@ -1,7 +1,7 @@
-"""In float32, a score that is added to a huge mask is lost, so a row that is all hidden is uniform.
+"""Reproduces how float32 loses a score that is added to a huge mask.
 
-Integers would keep such scores. So a softmax's input is split into its scores and its masks, and
-the hidden scores are cleared.
+A row that is all hidden is therefore uniform, whereas integers would keep its scores. So a
+softmax's input is split into its scores and its masks, and the hidden scores are cleared.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,12 +13,12 @@ import numpy as np
 from einsmith.models.graph import Tensor
 from einsmith.models.graph import operators as op
 from einsmith.models.graph.limits import INFINITY
-from einsmith.models.onnx.meanings.arithmetic import magnitude
-from einsmith.models.onnx.meanings.builder import Builder
-from einsmith.models.onnx.meanings.masks import opposite
+from einsmith.models.onnx.lowerings.arithmetic import magnitude
+from einsmith.models.onnx.lowerings.builder import GraphBuilder
+from einsmith.models.onnx.lowerings.masks import opposite
 
-_ABSORBING = 2.0**26  # from which float32's steps are 8 or more
-_MAX_DEPTH = 16  # of the nodes between a mask and its softmax
+_ABSORBING = 2.0**26  # From here on, float32's steps are 8 or more.
+_MAX_DEPTH = 16  # This limits the nodes between a mask and its softmax.
 _FOLDS = {"+": np.add, "-": np.subtract, "*": np.multiply}
 
 
@@ -27,13 +27,13 @@ class _Parts(NamedTuple):
 
     scores: Tensor | None
     mask: Tensor | None = None
-    hidden: Tensor | None = None  # 1 or more where the mask is huge, and else 0
-    absorbs: bool = False  # whether a mask was added to scores, and did not just replace them
+    hidden: Tensor | None = None  # It is 1 or more where the mask is huge, and else 0.
+    absorbs: bool = False  # If so, a mask was added to scores, and did not just replace them.
 
 
-def as_in_float32(build: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
+def as_in_float32(build: GraphBuilder, x: Tensor, axes: Sequence[int]) -> Tensor:
     """Returns what a softmax over those axes should read in place of `x`."""
-    scores, mask, hidden, absorbs = _Splitter(build).parts(x, 0)
+    scores, mask, hidden, absorbs = _MaskSplitter(build).parts(x, 0)
     if not (absorbs and scores and mask and hidden):
         return x
     if hidden.values is not None:
@@ -44,8 +44,8 @@ def as_in_float32(build: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
     return build.apply("+", build.apply("*", scores, shown), mask)
 
 
-class _Splitter:
-    def __init__(self, build: Builder) -> None:
+class _MaskSplitter:
+    def __init__(self, build: GraphBuilder) -> None:
         self._build = build
         self._known: dict[Tensor, _Parts] = {}
 
@@ -55,7 +55,7 @@ class _Splitter:
         return self._known[x]
 
     def _split(self, x: Tensor, depth: int) -> _Parts | None:
-        """Returns None if it has no mask."""
+        """Splits a tensor into scores and a mask, or returns None if it has no mask."""
         build = self._build
         if x.values is not None:
             if not (is_huge := abs(x.values) >= _ABSORBING).any():
