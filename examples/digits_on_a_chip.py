@@ -57,7 +57,7 @@ def main(folder):
     print("written", *test_y[:SIMULATED_ROWS])
     print("read   ", *chip.outputs[:, 0])
     if not np.array_equal(chip.outputs, expected):
-        sys.exit("the chip's answers differ from the Python twin's")
+        sys.exit("the chip's answers differ from the NumPy reference's")
 
 
 if __name__ == "__main__":

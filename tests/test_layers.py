@@ -10,7 +10,7 @@ import pytest
 
 SOURCE = Path(__file__).parents[1] / "src" / "einsmith"
 LAYERS = [
-    "extras files integers units",
+    "extras files integers units version",
     "ir",
     "frontends",
     "toolchain",

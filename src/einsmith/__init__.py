@@ -9,6 +9,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from einsmith.runtime.threadpools import register_when_imported
+from einsmith.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from einsmith.api.contractions import contract, einsum, einsum_path, tensordot, transpose
@@ -19,7 +20,6 @@ if TYPE_CHECKING:
     from einsmith.reports.profiling.report import profile
     from einsmith.runtime.threads import get_num_threads, set_num_threads
 
-__version__ = "0.1.0"
 
 __all__ = [
     "Kernel",

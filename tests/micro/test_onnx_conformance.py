@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import einsmith as es
-from einsmith.micro.loops.evaluate import Machine, run
+from einsmith.micro.loops.evaluate import Interpreter, run
 from einsmith.micro.loops.lowering import lower
 from einsmith.models.onnx import read_runnable_onnx
 
@@ -91,7 +91,7 @@ def check_module(module, folder, in_integers):
             expected = in_runtime(path, row) if case.name in DISPUTED else expected
             is_narrow = min(given.dtype.itemsize, answer.dtype.itemsize) == 2
             tolerance = (0.01 if is_narrow else 1e-3) * max(abs(expected).max(), 1e-3)
-            found = run(Machine(np.float64), program, row)
+            found = run(Interpreter(np.float64), program, row)
             if found.shape != expected.shape or not abs(found - expected).max() <= tolerance:
                 wrong.append(f"{case.name} in floating point")
             elif in_integers and (model := quantized(path, row)):

@@ -1,4 +1,4 @@
-"""Each ONNX operator that `quantize` takes, against ONNX Runtime, and its C against its twin."""
+"""Each ONNX operator that `quantize` takes, against ONNX Runtime, and its C against NumPy."""
 
 import numpy as np
 import pytest
@@ -6,7 +6,7 @@ from firmware import hostile_inputs, levels_of, on_host
 from support import seeds
 
 import einsmith as es
-from einsmith.micro.loops.evaluate import Machine, run
+from einsmith.micro.loops.evaluate import Interpreter, run
 from einsmith.micro.loops.lowering import lower
 from einsmith.models.onnx import read_runnable_onnx
 
@@ -206,7 +206,7 @@ def rows_and_answers(path, shape):
 def check_in_floats(path, shape):
     rows, expected = rows_and_answers(path, shape)
     runnable = read_runnable_onnx(path, False, [])
-    found = run(Machine(np.float64), program := lower(runnable.graph), rows)
+    found = run(Interpreter(np.float64), program := lower(runnable.graph), rows)
     np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-4)
     # `onnx.reference` must not find a fault where ONNX Runtime finds none.
     check = FileCheck(runnable, notes := [])
@@ -335,7 +335,7 @@ def test_the_nearest_pixel_where_rounding_decides(origin, rounding, tmp_path):
     ]
     path = saved(tmp_path, (14, 10, 10, 10), steps, opset)
     row = np.arange(14_000.0)[None]
-    found = run(Machine(np.float64), lower(read_runnable_onnx(path, False, []).graph), row)
+    found = run(Interpreter(np.float64), lower(read_runnable_onnx(path, False, []).graph), row)
     assert np.array_equal(found, in_runtime(path, row))
 
 
@@ -405,5 +405,5 @@ def test_a_batch_that_comes_first(take, tmp_path):
     steps = [step("Transpose", perm=[1, 0, 2]), (kind, inputs, outputs, take, options), back]
     rows, expected = rows_and_answers(saved(tmp_path, STEPS, steps), STEPS)
     path = saved(tmp_path, STEPS, [(kind, inputs, outputs, take, options | {"layout": 1})])
-    found = run(Machine(np.float64), lower(read_runnable_onnx(path, False, [])[0]), rows)
+    found = run(Interpreter(np.float64), lower(read_runnable_onnx(path, False, [])[0]), rows)
     np.testing.assert_allclose(found, expected, atol=1e-4)

@@ -171,7 +171,7 @@ def test_without_a_compiler_it_says_what_was_scored(perceptron, monkeypatch):
         report = es.quantize(perceptron, calibrate=LABELLED).report
     finally:
         find_compilers.cache_clear()
-    assert report["accuracy"]["measured_on"] == "Python twin"
+    assert report["accuracy"]["measured_on"] == "NumPy reference"
     assert (report["flash_measured_by"], len(report["notes"])) == (None, 2)
 
 

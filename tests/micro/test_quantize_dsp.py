@@ -27,7 +27,7 @@ reshape(A, (1, 175), (1, 2, 3, 4)) * W
     ],
     ids=str,
 )
-def test_the_chip_equals_the_twin(options, tmp_path):
+def test_the_chip_equals_the_reference(options, tmp_path):
     rng = np.random.default_rng(0)
     path = save(tmp_path / "p", PADDED, K=rng.normal(size=189), W=rng.normal(size=(175, 3)))
     model = es.quantize(

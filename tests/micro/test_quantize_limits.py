@@ -9,8 +9,8 @@ from support import invoke
 import einsmith as es
 from einsmith.micro import calibrated
 from einsmith.micro.baseline import Loss
-from einsmith.micro.host import Compiled
-from einsmith.micro.widths import Limits
+from einsmith.micro.host import HostModel
+from einsmith.micro.widths import BuildLimits
 
 onnx = pytest.importorskip("onnx")
 pytest.importorskip("onnxruntime")
@@ -146,7 +146,7 @@ def test_loses_most_names_the_tensor_whose_low_bits_matter(label, tmp_path):
     ],
 )
 def test_which_limit_applies(limit, labels, error, is_over):
-    assert bool(Limits(limit, None, None).excess_in(Loss(labels, error))) == is_over
+    assert bool(BuildLimits(limit, None, None).excess_in(Loss(labels, error))) == is_over
 
 
 def test_a_model_over_the_default_limit_is_widened(tmp_path):
@@ -225,9 +225,9 @@ def test_a_cast_to_half_precision_counts_where_it_matters(kind, most, far, tmp_p
         es.quantize(saved(tmp_path, nodes, b=far), calibrate=ROWS)
 
 
-def test_c_that_differs_from_its_twin_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(Compiled, "__call__", lambda self, inputs: np.zeros((len(inputs), 8), int))
-    with pytest.raises(ValueError, match="differs from its Python twin"):
+def test_c_that_differs_from_the_reference_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(HostModel, "__call__", lambda self, inputs: np.zeros((len(inputs), 8), int))
+    with pytest.raises(ValueError, match="differs from its NumPy reference"):
         es.quantize(chain(tmp_path, 1), calibrate=ROWS)
 
 

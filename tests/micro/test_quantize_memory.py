@@ -13,9 +13,9 @@ from typer.testing import CliRunner
 import einsmith as es
 from einsmith.cli.main import app
 from einsmith.micro.loops.arena import lead_over
-from einsmith.micro.loops.placement import Block, packed
-from einsmith.micro.loops.steps import Store
-from einsmith.micro.loops.values import Buffer, Greatest, Linear, Load, Variable
+from einsmith.micro.loops.placement import ArenaBlock, packed
+from einsmith.micro.loops.steps import ArrayStore
+from einsmith.micro.loops.values import ArrayLoad, FlatArray, Linear, MaxReduction, Variable
 
 RNG = np.random.default_rng(0)
 ROWS = RNG.uniform(-1, 1, (50, 40))
@@ -40,7 +40,7 @@ def test_a_lead_is_the_least_that_spares_every_later_read():
         values = itertools.product(*(range(x.low, x.high + 1) for x in variables))
         return [dict(zip(variables, x, strict=True)) for x in values]
 
-    rng, source = np.random.default_rng(1), Buffer("source", 1)
+    rng, source = np.random.default_rng(1), FlatArray("source", 1)
     for _ in range(150):
         outer, tap = Variable("round", 1, 2), Variable("tap", 0, 2)
         over = tuple(Variable("i", 0, int(x)) for x in rng.integers(0, 4, rng.integers(3)))
@@ -48,7 +48,9 @@ def test_a_lead_is_the_least_that_spares_every_later_read():
             Linear({x: int(rng.integers(-4, 9)) for x in indices}, int(rng.integers(9)))
             for indices in ((outer, *over), (outer, *over, tap))
         )
-        step = Store(Buffer("result", 1), over, write, Greatest((tap,), Load(source, read)))
+        step = ArrayStore(
+            FlatArray("result", 1), over, write, MaxReduction((tap,), ArrayLoad(source, read))
+        )
         needs = [
             1 + at(write, now | shared) - at(read, later | shared)
             for now, later in itertools.combinations(points(over), 2)
@@ -61,7 +63,9 @@ def test_blocks_overlap_only_as_their_leads_allow():
     rng, overlaps = np.random.default_rng(2), 0
     for _ in range(60):
         blocks = [
-            Block([Buffer("x", int(rng.integers(1, 60)), bits=8 * size)], at, at + span, size)
+            ArenaBlock(
+                [FlatArray("x", int(rng.integers(1, 60)), bits=8 * size)], at, at + span, size
+            )
             for at, (size, span) in enumerate(rng.choice([1, 1, 2, 4], (7, 2)).tolist())
         ]
         leads = {

@@ -54,7 +54,7 @@ def saved(folder, width, *nodes, **constants):
 
 
 def in_c(model, rows, folder):
-    """Returns the C's outputs as reals. It must also equal its twin on the type's extremes."""
+    """Returns the C's outputs as reals. It must also equal its reference on the type's extremes."""
     model.export(folder)
     hostile = hostile_inputs(model, np.random.default_rng(0), 2)
     inputs = np.vstack([levels_of(model, rows.reshape(len(rows), -1).astype(float)), hostile])

@@ -13,10 +13,10 @@ import einsmith as es
 from einsmith.micro.baseline import Baseline
 from einsmith.micro.builds import Calibrated, CalibratedBuild
 from einsmith.micro.chips import CHIPS
-from einsmith.micro.host import Compiled
-from einsmith.micro.loops.evaluate import Machine, run
-from einsmith.micro.loops.fixing import adjustable
+from einsmith.micro.host import HostModel
+from einsmith.micro.loops.evaluate import Interpreter, run
 from einsmith.micro.loops.lowering import lower
+from einsmith.micro.loops.quantization import adjustable
 from einsmith.micro.loops.values import Linear
 from einsmith.micro.losses import losses_of
 from einsmith.models.data.datasets import Dataset
@@ -25,7 +25,7 @@ from einsmith.models.seedot.files import read_seedot
 QUICK_CHIPS = {(False, "avr"), (True, "cortex-m0")}
 
 
-class Auditor(Machine):
+class Auditor(Interpreter):
     """Fails if a value leaves the bounds from which its C type was chosen."""
 
     def compute(self, expression, scope):
@@ -87,12 +87,12 @@ def test_any_tensor_may_have_32_bits(seed, tmp_path):
     assert np.percentile(errors[::2], 80) < 2e-4
     assert np.percentile(errors[1::2], 50) < 0.03
     inputs = np.vstack([build.levels_of(rows), ends])
-    compiled = Compiled("model", build.files, build.program, ())
+    compiled = HostModel("model", build.files, build.program, ())
     np.testing.assert_array_equal(compiled(inputs), build.on_integers(inputs))
 
 
 def exported(seed, folder, target, in_place=False):
-    """A model, inputs both usual and hostile, and what its Python twin makes of them."""
+    """A model, inputs both usual and hostile, and what its NumPy reference makes of them."""
     programs = map(RandomProgram, itertools.count(10_000 + 10 * seed))
     program = next(x for x in programs if sum(y.size for y in x.parameters.values()) < 8000)
     rows = program.rows(20)
@@ -107,7 +107,7 @@ def exported(seed, folder, target, in_place=False):
 
 
 @seeds(2, 120)
-def test_c_equals_its_twin_and_nothing_overflows(seed, tmp_path):
+def test_c_equals_the_reference_and_nothing_overflows(seed, tmp_path):
     model, inputs, expected = exported(seed, tmp_path, ("generic", "cortex-m0", "avr")[seed % 3])
     np.testing.assert_array_equal(on_host(model, tmp_path, inputs), expected)
 
@@ -130,7 +130,7 @@ def test_in_place_equals_the_usual_entry(seed, tmp_path):
     ],
 )
 @seeds(1, 30)
-def test_chips_equal_the_twin(seed, in_place, target, tmp_path):
+def test_chips_equal_the_reference(seed, in_place, target, tmp_path):
     model, inputs, expected = exported(1000 + seed + 31 * in_place, tmp_path, target, in_place)
     result = on_chip(model, tmp_path, inputs, target)
     np.testing.assert_array_equal(result.outputs, expected)

@@ -34,7 +34,7 @@ def check(path, target, *routes, in_place=False):
     return model
 
 
-def twin(path, rows):
+def evaluated(path, rows):
     return run_layers(read_tflite(path, []), rows)
 
 
@@ -70,7 +70,7 @@ def test_each_operator(kind, seed, tmp_path):
         first = model.levels([1, 7, 6, 5])
         path = model.save(tmp_path / "m.tflite", first, getattr(model, kind)(first))
         rows = model.rng.integers(-128, 128, (8, 210), np.int8)
-        np.testing.assert_array_equal(twin(path, rows), reference(path, rows))
+        np.testing.assert_array_equal(evaluated(path, rows), reference(path, rows))
 
 
 @pytest.mark.parametrize("kind", PRODUCTS + OTHERS)
@@ -89,7 +89,7 @@ def test_functions_on_every_level(kind, tmp_path):
         first = model.levels([16, 16], scale)
         path = model.save(tmp_path / "m.tflite", first, model.function(first, kind))
         rows = np.vstack([EVERY_LEVEL, model.rng.permuted(EVERY_LEVEL, axis=1)])
-        np.testing.assert_array_equal(twin(path, rows), reference(path, rows))
+        np.testing.assert_array_equal(evaluated(path, rows), reference(path, rows))
 
 
 @pytest.mark.slow
@@ -262,4 +262,4 @@ def test_an_operator_whose_code_is_in_only_one_of_its_fields(kind, unset, tmp_pa
         setattr(code, unset, 0)
     path = model.save(tmp_path / "m.tflite", first, last)
     rows = model.rng.integers(-128, 128, (8, 40), np.int8)
-    np.testing.assert_array_equal(twin(path, rows), reference(path, rows))
+    np.testing.assert_array_equal(evaluated(path, rows), reference(path, rows))

@@ -9,8 +9,8 @@ import numpy as np
 from einsmith.ir.dtypes import Array
 from einsmith.micro.baseline import Baseline, Loss
 from einsmith.micro.builds import Build, CalibratedBuild
-from einsmith.micro.host import Compiled
-from einsmith.micro.loops.fixing import to_reals
+from einsmith.micro.host import HostModel
+from einsmith.micro.loops.quantization import to_reals
 from einsmith.micro.loops.values import Bounds
 from einsmith.models.data.datasets import Dataset
 from einsmith.toolchain.compilers import find_compilers
@@ -55,10 +55,10 @@ def _runner_of(
 ) -> tuple[Callable[[Array], Array], str]:
     """Returns what runs the build on this machine, and the report's name for that."""
     if not find_compilers():
-        notes.append(f"there is no C compiler, so the C's Python twin was scored; {C_REMEDY}")
-        return build.on_integers, "Python twin"
+        notes.append(f"there is no C compiler, so the NumPy reference was scored; {C_REMEDY}")
+        return build.on_integers, "NumPy reference"
     try:
-        return Compiled(build.name, build.files, build.program, linked), "compiled C"
+        return HostModel(build.name, build.files, build.program, linked), "compiled C"
     except BuildError as error:
         raise ValueError(f"cannot build the model for this machine: {error}") from None
 
@@ -93,8 +93,8 @@ def accuracy_of(
         inputs = build.levels_of(datasets[0].inputs[:_ROWS_COMPARED])
         if not np.array_equal(run(inputs), build.on_integers(inputs)):
             raise ValueError(
-                "the compiled C differs from its Python twin, which is a fault in einsmith or in "
-                "this machine's C compiler"
+                "the compiled C differs from its NumPy reference, which is a fault in einsmith or "
+                "in this machine's C compiler"
             )
     found = to_reals(run(build.levels_of(scored.inputs)), output)
     if (loss := baseline.loss(found)).figure > _NOTABLE:

@@ -9,7 +9,7 @@ import numpy as np
 from einsmith.integers import ceil_div
 from einsmith.ir.dtypes import Array
 from einsmith.micro.loops.spreads import ENOUGH_ROWS, spreads_of, varies
-from einsmith.micro.loops.steps import Program
+from einsmith.micro.loops.steps import LoopProgram
 from einsmith.models.data.datasets import Classes, Dataset
 
 
@@ -42,7 +42,7 @@ class Baseline(NamedTuple):
 
     @staticmethod
     def of(
-        program: Program,
+        program: LoopProgram,
         data: Dataset,
         outputs: Array,
         classes: Classes | None,

@@ -11,13 +11,13 @@ import numpy as np
 from einsmith.ir.dtypes import Array
 from einsmith.micro.chips import Chip
 from einsmith.micro.loops.calibration import calibrate
-from einsmith.micro.loops.evaluate import Functions, Machine, run
-from einsmith.micro.loops.fixing import Fixing, to_integers, to_reals
-from einsmith.micro.loops.steps import Program
-from einsmith.micro.loops.values import Buffer
+from einsmith.micro.loops.evaluate import Functions, Interpreter, run
+from einsmith.micro.loops.quantization import Quantization, to_integers, to_reals
+from einsmith.micro.loops.steps import LoopProgram
+from einsmith.micro.loops.values import FlatArray
 from einsmith.micro.printing.package import model_header
 from einsmith.micro.printing.source import model_source
-from einsmith.micro.printing.unit import Unit
+from einsmith.micro.printing.unit import TranslationUnit
 from einsmith.models.graph import Graph
 from einsmith.models.graph import operators as op
 from einsmith.toolchain.cross import cross_compilers, flash_bytes
@@ -45,11 +45,11 @@ class Build(ABC):
     chip: Chip
     name: str
     in_place: bool
-    program: Program
+    program: LoopProgram
 
     @property
     @abstractmethod
-    def unit(self) -> Unit: ...
+    def unit(self) -> TranslationUnit: ...
 
     @abstractmethod
     def on_integers(self, inputs: Array) -> Array:
@@ -89,7 +89,9 @@ class Build(ABC):
 
 
 class Calibrated:
-    def __init__(self, graph: Graph, program: Program, rows: Array, functions: Functions) -> None:
+    def __init__(
+        self, graph: Graph, program: LoopProgram, rows: Array, functions: Functions
+    ) -> None:
         self.program, self.rows, self.functions = program, rows, functions
         self.declared = graph.inputs[0].bounds
         self.exceeds_declared = False
@@ -101,26 +103,28 @@ class Calibrated:
         self.ranges, self.outputs = calibrate(program, rows, functions, self.possible)
 
     def in_floats(self, rows: Array) -> Array:
-        return run(Machine(np.float64, functions=self.functions), self.program, rows)
+        return run(Interpreter(np.float64, functions=self.functions), self.program, rows)
 
 
 class CalibratedBuild(Build):
     def __init__(
         self,
         model: Calibrated,
-        widths: Mapping[Buffer, int],
+        widths: Mapping[FlatArray, int],
         chip: Chip,
         name: str,
         in_place: bool = False,
         leeway: float = 1.0,
     ) -> None:
         self.model, self.chip, self.name, self.in_place = model, chip, name, in_place
-        self.fixing = Fixing(model.program, model.ranges, widths, model.possible, leeway)
-        self.program, self.widths = self.fixing.program, self.fixing.widths
+        self.quantization = Quantization(
+            model.program, model.ranges, widths, model.possible, leeway
+        )
+        self.program, self.widths = self.quantization.program, self.quantization.widths
 
     def on_integers(self, inputs: Array) -> Array:
         safe = np.clip(inputs, np.int64(-(2**62)), np.int64(2**62))  # A float may round past int64.
-        return run(Machine(np.int64, functions=self.model.functions), self.program, safe)
+        return run(Interpreter(np.int64, functions=self.model.functions), self.program, safe)
 
     def levels_of(self, rows: Array) -> Array:
         return to_integers(rows, self.program.input)
@@ -129,8 +133,8 @@ class CalibratedBuild(Build):
         return self.levels_of(self.model.rows[:1])
 
     @cached_property
-    def unit(self) -> Unit:
-        return Unit(self.program, self.chip, self.name, self.in_place)
+    def unit(self) -> TranslationUnit:
+        return TranslationUnit(self.program, self.chip, self.name, self.in_place)
 
     def _source(self) -> str:
         return model_source(self.unit)

@@ -15,10 +15,10 @@ from einsmith.micro.baseline import Baseline, Loss
 from einsmith.micro.builds import Build, Calibrated, CalibratedBuild, with_scores
 from einsmith.micro.chips import Chip
 from einsmith.micro.host import linked_functions, stand_ins
-from einsmith.micro.loops.evaluate import Functions, Machine, run
-from einsmith.micro.loops.fixing import adjustable
+from einsmith.micro.loops.evaluate import Functions, Interpreter, run
 from einsmith.micro.loops.lowering import lower
-from einsmith.micro.loops.steps import Program, Store, leaves
+from einsmith.micro.loops.quantization import adjustable
+from einsmith.micro.loops.steps import ArrayStore, LoopProgram, leaves
 from einsmith.micro.losses import losses_of
 from einsmith.micro.peaks import from_the_peak
 from einsmith.micro.printing.package import check_fits
@@ -27,8 +27,8 @@ from einsmith.micro.widths import (
     DEFAULT_LABEL_LOSS,
     DEFAULT_MIXED_LOSS,
     DEFAULT_OUTPUT_LOSS,
-    Limits,
-    Search,
+    BuildLimits,
+    WidthSearch,
 )
 from einsmith.models.data.columns import DataRequirements
 from einsmith.models.data.datasets import Classes, Dataset, read_dataset
@@ -43,7 +43,7 @@ if TYPE_CHECKING:
 @dataclass
 class FloatModel:
     graph: Graph
-    program: Program
+    program: LoopProgram
     classes: Classes | None  # It is set if the model as written ends in a label.
     check: "FileCheck | None"  # Only an ONNX file has one.
     linked: Sequence[Path]
@@ -60,7 +60,7 @@ class FloatModel:
         count = len(classes.labels) if classes else _count_labels(program)
 
         def predict(rows: Array) -> Array:
-            outputs = run(Machine(np.float64, functions=self.functions), program, rows)
+            outputs = run(Interpreter(np.float64, functions=self.functions), program, rows)
             return classes.chosen(outputs)[:, None] if classes and are_scores else outputs
 
         names = classes.names if classes else ()
@@ -80,10 +80,10 @@ class FloatModel:
         return Baseline.of(model.program, data, outputs, self.classes, first)
 
 
-def _count_labels(program: Program) -> int:
+def _count_labels(program: LoopProgram) -> int:
     if not program.output.is_whole:
         return 0
-    stores = (x for x in leaves(program.steps) if isinstance(x, Store))
+    stores = (x for x in leaves(program.steps) if isinstance(x, ArrayStore))
     low, high = next(x.value.bounds for x in stores if x.buffer is program.output)
     return max(2, high - low + 1)
 
@@ -113,7 +113,7 @@ def read_model(path: Path, scores: bool, clip_tanh: bool, linked: Sequence[Path]
 
 
 def _widening_notes(build: CalibratedBuild, bits: int, excess: Loss | None) -> list[str]:
-    wider = [(x.name, build.widths[x]) for x in build.fixing.sized if build.widths[x] > bits]
+    wider = [(x.name, build.widths[x]) for x in build.quantization.sized if build.widths[x] > bits]
     if not wider:
         return []
     reason = f"at {bits} bits {excess}" if excess else f"{bits} bits would lose too much there"
@@ -127,7 +127,7 @@ def compile_calibrated(
     chip: Chip,
     name: str,
     in_place: bool,
-    limits: Limits,
+    limits: BuildLimits,
 ) -> tuple[Build, dict[str, Any]]:
     graph, program, notes, rows = source.graph, source.program, source.notes, datasets[0].inputs
     if not program.calls and (lifted := from_the_peak(graph, rows)):
@@ -155,7 +155,7 @@ def compile_calibrated(
         builder(widths, leeway=leeway)
     ):
         leeway = math.inf
-    search = Search(baseline, limits, partial(builder, leeway=leeway))
+    search = WidthSearch(baseline, limits, partial(builder, leeway=leeway))
     setting = "with every tensor at 8 bits" if bits == "mixed" else f"at {least} bits"
     build, excess = search.run(widths, setting)
     check_fits(build.unit)

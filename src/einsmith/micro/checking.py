@@ -5,10 +5,10 @@ from numpy.typing import ArrayLike
 
 from einsmith.integers import ceil_div
 from einsmith.ir.dtypes import Array
-from einsmith.micro.loops.evaluate import Machine, run
+from einsmith.micro.loops.evaluate import Interpreter, run
 from einsmith.micro.loops.lowering import lower
 from einsmith.micro.loops.spreads import spreads_of
-from einsmith.micro.loops.steps import Program
+from einsmith.micro.loops.steps import LoopProgram
 from einsmith.models.graph import Graph
 from einsmith.models.onnx.reference import OnnxReference
 from einsmith.models.onnx.runnable import Runnable
@@ -21,7 +21,7 @@ _FLOAT32_ROUNDING = 1e-6  # It is a share of an output's size.
 
 
 def _in_floats(graph: Graph, rows: Array) -> Array:
-    return run(Machine(np.float64), lower(graph), rows)
+    return run(Interpreter(np.float64), lower(graph), rows)
 
 
 class FileCheck:
@@ -33,7 +33,7 @@ class FileCheck:
         self._names, self._notes = classes.names if classes else (), notes
         self.fault = ""  # It says where they part, if they do.
 
-    def outputs(self, program: Program, rows: Array, own: Array) -> Array:
+    def outputs(self, program: LoopProgram, rows: Array, own: Array) -> Array:
         """Takes the float model's outputs for the rows, and returns the file's."""
         try:
             with np.errstate(all="ignore"):
@@ -43,7 +43,7 @@ class FileCheck:
             self._notes += [note] * (note not in self._notes)
             return own
 
-    def _outputs(self, program: Program, rows: Array, own: Array) -> Array:
+    def _outputs(self, program: LoopProgram, rows: Array, own: Array) -> Array:
         result, scores = self._trace.result, self._trace.scores
         count = np.clip(_CHECKED_ELEMENTS // max(1, self._reference.elements), 1, _CHECKED_ROWS)
         sample = slice(None, None, ceil_div(len(rows), int(count)))

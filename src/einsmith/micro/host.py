@@ -11,7 +11,7 @@ import numpy as np
 
 from einsmith.ir.dtypes import Array
 from einsmith.micro.loops.evaluate import Functions
-from einsmith.micro.loops.steps import Program
+from einsmith.micro.loops.steps import LoopProgram
 from einsmith.micro.printing.templating import render
 from einsmith.models.graph.places import error_in
 from einsmith.toolchain.compilers import require_compilers
@@ -45,7 +45,7 @@ def _call(
     return result
 
 
-def linked_functions(program: Program, linked: Sequence[Path]) -> Functions:
+def linked_functions(program: LoopProgram, linked: Sequence[Path]) -> Functions:
     """Loads the user's functions that a program calls: all of them, or with no files, none."""
     if not linked:
         return {}
@@ -69,15 +69,15 @@ def _extremes(arguments: Sequence[Array], shape: tuple[int, ...]) -> Array:
     return np.where(turns < 2, arguments[0], np.where(turns == 2, peaks, -peaks))
 
 
-def stand_ins(program: Program) -> Functions:
+def stand_ins(program: LoopProgram) -> Functions:
     """Returns functions to calibrate with when none is linked. They leave room for any result."""
     whole = {call.function for call in program.calls if call.result.is_whole}
     return {call.function: _extremes for call in program.calls if call.function not in whole}
 
 
-class Compiled:
+class HostModel:
     def __init__(
-        self, name: str, files: Mapping[str, str], program: Program, linked: Sequence[Path]
+        self, name: str, files: Mapping[str, str], program: LoopProgram, linked: Sequence[Path]
     ) -> None:
         driver = {f"{name}_rows.c": render("rows.c", name=name)}
         self._run = _library({**files, **driver}, linked)[f"{name}_run_rows"]

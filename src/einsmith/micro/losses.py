@@ -1,4 +1,4 @@
-"""Where precision is lost: how far each layer's own rounding moves the model's result.
+"""Finds where precision is lost: how far each layer's own rounding moves the model's result.
 
 The float model runs on a copy of the rows for each layer, in which that layer alone adds the error
 of its integer version. The copies run together, so the time is that of a fixed number of rows.
@@ -13,14 +13,14 @@ import numpy as np
 from einsmith.ir.dtypes import Array
 from einsmith.micro.baseline import Baseline
 from einsmith.micro.builds import CalibratedBuild
-from einsmith.micro.loops.evaluate import Machine, Scope, batches
-from einsmith.micro.loops.fixing import Probe, to_integers, to_reals
-from einsmith.micro.loops.steps import Assign, Program, Store, read_by
-from einsmith.micro.loops.values import Expression
+from einsmith.micro.loops.evaluate import Interpreter, LoopScope, batches
+from einsmith.micro.loops.quantization import Probe, to_integers, to_reals
+from einsmith.micro.loops.steps import ArrayStore, Assign, LoopProgram, read_by
+from einsmith.micro.loops.values import ScalarExpr
 
 # Each layer gets up to 128 rows. A large model gets fewer, and so does a deep one.
 _MOST_ROWS, _ROWS_IF_LARGE, _ROWS_IF_DEEP = 128, 16, 4
-_POOL = 8  # times as many rows, from which those are chosen
+_POOL = 8  # Those are chosen from this many times as many rows.
 _ELEMENTS_IN_ALL, _ROWS_IN_ALL = 1 << 23, 2048
 
 
@@ -28,21 +28,23 @@ class LayerLoss(NamedTuple):
     name: str
     place: str
     bits: int
-    error: float  # in per cent: of the worst output's spread, or of the label's margin
+    error: float  # It is in per cent of the worst output's spread, or of the label's margin.
 
 
-class _Disturber(Machine):
+class _ErrorInjector(Interpreter):
     """The float model. In a row that a step owns, that step has its integer version's error."""
 
-    def __init__(self, build: CalibratedBuild, layers: Sequence[Sequence[Store | Assign]]) -> None:
+    def __init__(
+        self, build: CalibratedBuild, layers: Sequence[Sequence[ArrayStore | Assign]]
+    ) -> None:
         super().__init__(np.float64, functions=build.model.functions)
-        self._fixing = build.fixing
+        self._quantization = build.quantization
         self._layer_of = {step: at for at, steps in enumerate(layers) for step in steps}
         self._owners: Array = np.empty(0)
-        self._step: Store | Assign | None = None
+        self._step: ArrayStore | Assign | None = None
         self._scores: list[Array] = []
 
-    def results(self, program: Program, rows: Array, owners: Array) -> list[Array]:
+    def results(self, program: LoopProgram, rows: Array, owners: Array) -> list[Array]:
         """Returns the outputs, and then the scores of each decision, with a row for each row."""
         results, first = [], 0
         for batch in batches(program, rows):
@@ -51,7 +53,7 @@ class _Disturber(Machine):
             first += len(batch)
         return [np.nan_to_num(np.concatenate(x)) for x in zip(*results, strict=True)]
 
-    def store(self, step: Store) -> None:
+    def store(self, step: ArrayStore) -> None:
         self._step = step
         super().store(step)
 
@@ -59,9 +61,9 @@ class _Disturber(Machine):
         self._step = step
         super().assign(step)
 
-    def compute(self, expression: Expression, scope: Scope) -> Any:
+    def compute(self, expression: ScalarExpr, scope: LoopScope) -> Any:
         values = super().compute(expression, scope)
-        probe = self._step and self._fixing.probes.get(self._step)
+        probe = self._step and self._quantization.probes.get(self._step)
         if not (self._step and probe and expression is probe.real):
             return values
         shape = (*(x.count for x in scope[::-1]), self.rows)
@@ -73,17 +75,17 @@ class _Disturber(Machine):
             self._scores.append(np.where(self.active, scores, 0).T)
         return values
 
-    def _error(self, probe: Probe, scope: Scope, owned: Array) -> Array:
-        """Both versions read rounded inputs, whose error is that of the layers that wrote them."""
-        integer, real = Machine(np.int64, len(owned)), Machine(np.float64, len(owned))
+    def _error(self, probe: Probe, scope: LoopScope, owned: Array) -> Array:
+        """Returns a step's own error. Both versions read rounded inputs, so theirs is left out."""
+        integer, real = Interpreter(np.int64, len(owned)), Interpreter(np.float64, len(owned))
         integer.scalars = real.scalars = {
             variable: x[owned] if np.ndim(x) else x for variable, x in self.scalars.items()
         }
         for buffer in read_by(probe.real):
             if buffer.role != "constant":
-                twin = self._fixing.twins[buffer]
-                integer.memory[twin] = to_integers(self.memory[buffer][:, owned], twin)
-                real.memory[buffer] = to_reals(integer.memory[twin], twin)
+                stored = self._quantization.quantized[buffer]
+                integer.memory[stored] = to_integers(self.memory[buffer][:, owned], stored)
+                real.memory[buffer] = to_reals(integer.memory[stored], stored)
         found = to_reals(integer.tabulate(probe.integer, scope), probe.kept_in)
         error = found - real.tabulate(probe.real, scope)
         return np.where(np.isfinite(error), error, 0)
@@ -114,11 +116,11 @@ def _telling_rows(build: CalibratedBuild, baseline: Baseline, count: int) -> tup
 
 
 def losses_of(build: CalibratedBuild, baseline: Baseline) -> list[LayerLoss]:
-    """Returns the worst first."""
+    """Returns each layer's loss, the worst first."""
     program, given = build.model.program, build.program.input
-    layers: dict[tuple[str, str, int], list[Store | Assign]] = defaultdict(list)
+    layers: dict[tuple[str, str, int], list[ArrayStore | Assign]] = defaultdict(list)
     layers["input", "", given.bits] = []
-    for step, probe in build.fixing.probes.items():
+    for step, probe in build.quantization.probes.items():
         layers[probe.kept_in.name, step.place, probe.kept_in.bits].append(step)
     elements = sum(x.size for x in program.buffers if x.role != "constant")
     count = min(
@@ -130,7 +132,9 @@ def losses_of(build: CalibratedBuild, baseline: Baseline) -> list[LayerLoss]:
     # The first copy is exact, and the second has its input rounded.
     copies = [rows, to_reals(to_integers(rows, given), given), *[rows] * (len(layers) - 1)]
     owners = np.arange(-1, len(layers)).repeat(len(rows))
-    results = _Disturber(build, list(layers.values())).results(program, np.vstack(copies), owners)
+    results = _ErrorInjector(build, list(layers.values())).results(
+        program, np.vstack(copies), owners
+    )
     outputs, *decisions = (x.reshape(len(copies), len(rows), -1) for x in results)
 
     def effect(copy: int) -> float:
@@ -140,7 +144,7 @@ def losses_of(build: CalibratedBuild, baseline: Baseline) -> list[LayerLoss]:
                 np.max([*moved, outputs[copy, :, 0] != outputs[0, :, 0]], axis=0) @ weights
             )
         error = outputs[copy] - outputs[0]
-        if not (abs(error) < 1e60).all():  # as when a divisor is rounded to zero
+        if not (abs(error) < 1e60).all():  # A divisor may have been rounded to zero.
             error = np.where(abs(error) < 1e60, error, np.ptp(baseline.outputs, axis=0))
         return float((np.sqrt(weights @ error**2) / baseline.spreads).max())
 

@@ -1,4 +1,4 @@
-"""`quantize`, and the model that it returns."""
+"""Defines `quantize`, and the model that it returns."""
 
 import copy
 import math
@@ -20,7 +20,7 @@ from einsmith.micro.chips import chip_named
 from einsmith.micro.prequantized import compile_tflite
 from einsmith.micro.printing.package import self_test, sketch
 from einsmith.micro.report import report_text
-from einsmith.micro.widths import Limits
+from einsmith.micro.widths import BuildLimits
 from einsmith.models.data.columns import ColumnChoice, check_order
 from einsmith.models.data.tables import as_numbers
 from einsmith.models.tflite.reader import is_tflite
@@ -165,7 +165,7 @@ def quantize(
         )
     check_name(name)
     chip, in_place = chip_named(target), bool(in_place)
-    limits = Limits(
+    limits = BuildLimits(
         _limit("max_loss", max_loss, numbers.Real),
         _limit("ram", ram, numbers.Integral),
         _limit("flash", flash, numbers.Integral),

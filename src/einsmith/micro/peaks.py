@@ -1,4 +1,4 @@
-"""Labels from sums of exponentials, as in ProtoNN, whose terms may all be too small for integers.
+"""Rescales sums of exponentials, as in ProtoNN, whose terms may all be too small for integers.
 
 Taking the largest exponent from each scales all the scores alike, and so changes no label.
 """
@@ -10,18 +10,19 @@ import numpy as np
 
 from einsmith.ir.dtypes import Array
 from einsmith.micro.builds import with_scores
-from einsmith.micro.loops.evaluate import Machine, run
+from einsmith.micro.loops.evaluate import Interpreter, run
 from einsmith.micro.loops.lowering import lower
 from einsmith.models.graph import Graph, GraphLoop, GraphSum, Node, Tensor
 from einsmith.models.graph import operators as op
 
-_FAINT = 2.0**-9  # of the greatest score: such a row keeps too few bits to rank its classes
+# A row under this share of the greatest score has too few bits to rank its classes.
+_FAINT = 2.0**-9
 _FAINT_ROWS = 0.005
-_LEAST_PEAK = -128.0  # below this, exp is zero in float32 too
+_LEAST_PEAK = -128.0  # Below this, exp is zero in float32 too.
 
 
 def from_the_peak(graph: Graph, rows: Array) -> Graph | None:
-    """Finding the peak takes a second pass, so this gives None unless the rows need it."""
+    """Subtracts the largest exponent, or returns None if the rows do not need that second pass."""
     label = next((node for node in graph.nodes if graph.outputs[0] in node.outputs), None)
     if not label or label.operator not in (op.ArgMax(), op.Elementwise("positive")):
         return None
@@ -34,7 +35,7 @@ def from_the_peak(graph: Graph, rows: Array) -> Graph | None:
         return None
     if not (exponential := _common_factor(total.operator.body)):
         return None
-    scores = np.abs(run(Machine(np.float64), lower(with_scores(graph)), rows)).max(axis=1)
+    scores = np.abs(run(Interpreter(np.float64), lower(with_scores(graph)), rows)).max(axis=1)
     if np.mean(scores < _FAINT * scores.max()) <= _FAINT_ROWS:
         return None
     at = graph.nodes.index(total)
@@ -52,7 +53,7 @@ def _is_read_once(graph: Graph, tensor: Tensor) -> bool:
 
 
 def _common_factor(body: Graph) -> Node | None:
-    """The `exp` of one number, if the body's result is a product that has it once."""
+    """Returns the `exp` of one number, if the body's result is a product that has it once."""
     writers = {x: node for node in body.nodes for x in node.outputs}
     factors = list(body.outputs)
     while factors:

@@ -15,7 +15,7 @@ from einsmith.micro.layers.schedule import schedule
 from einsmith.micro.printing.layers import LayerUnit, layers_source
 from einsmith.micro.printing.package import check_fits
 from einsmith.micro.report import report_on
-from einsmith.micro.widths import Limits
+from einsmith.micro.widths import BuildLimits
 from einsmith.models.data.columns import DataRequirements
 from einsmith.models.data.datasets import read_dataset
 from einsmith.models.graph import Graph
@@ -36,7 +36,7 @@ class LayerBuild(Build):
         return self._unit
 
     def levels_of(self, rows: Array) -> Array:
-        """As TFLite's QUANTIZE rounds them."""
+        """Quantises real inputs, rounding as TFLite's QUANTIZE does."""
         given = self.program.input
         with np.errstate(over="ignore"):
             levels = nearest(rows.astype(np.float32) / np.float32(given.scale))
@@ -46,7 +46,7 @@ class LayerBuild(Build):
         return run_layers(self.graph, inputs)
 
     def known_input(self) -> Array:
-        """There may be no data, so it is a fixed scramble of all the levels."""
+        """Returns a fixed scramble of all the int8 values, since there may be no data."""
         return (np.arange(1, 1 + self.program.input.size) * 40_503 >> 8)[None] % 256 - 128
 
     def _source(self) -> str:
@@ -60,10 +60,10 @@ def compile_tflite(
     in_place: bool,
     test: Any,
     labels: Sequence[str],
-    limits: Limits,
+    limits: BuildLimits,
     needless: Mapping[str, bool],
 ) -> tuple[Build, dict[str, Any]]:
-    """`needless` tells which of the options for a float model were given."""
+    """Builds and reports. `needless` tells which of the options for a float model were given."""
     given = [x for x, is_given in needless.items() if is_given]
     if given := given + ["max_loss"] * (limits.loss is not None):
         options = " or ".join(f"--{x.replace('_', '-').replace('=', ' ')}" for x in given)

@@ -1,20 +1,20 @@
-"""A build's report: as plain data, and as text."""
+"""Makes a build's report, as plain data and as text."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from einsmith.micro.builds import Build, CalibratedBuild
-from einsmith.micro.loops.values import Buffer
+from einsmith.micro.loops.values import FlatArray
 from einsmith.micro.losses import LayerLoss
 from einsmith.micro.printing.package import header_notes
 
 FORMAT = 2
 _LAYERS_SHOWN, _NAMES_SHOWN = 5, 8
-_NEGLIGIBLE = 0.001  # per cent
+_NEGLIGIBLE = 0.001  # This is in per cent.
 _UNO_FLASH, _UNO_RAM = 32_256, 2048
 
 
-def _port(buffer: Buffer) -> dict[str, Any]:
+def _port(buffer: FlatArray) -> dict[str, Any]:
     numbers = {"scale": buffer.scale, "zero_point": buffer.zero_point, "is_label": buffer.is_whole}
     return {"size": buffer.size, "type": f"int{buffer.bits}_t", "bytes": buffer.bytes, **numbers}
 
@@ -52,7 +52,7 @@ def report_on(
     if build.chip.is_avr and (flash > _UNO_FLASH or total > _UNO_RAM):
         notes.append("the model and its input do not fit an Arduino Uno")
     layers = [x._asdict() | {"place": str(x.place)} for x in losses]
-    widths = {x: calibrated.widths[x] for x in calibrated.fixing.sized} if calibrated else {}
+    widths = {x: calibrated.widths[x] for x in calibrated.quantization.sized} if calibrated else {}
     return {
         "format": FORMAT,
         "name": build.name,

@@ -9,30 +9,30 @@ from typing import NamedTuple, TypeAlias
 
 from einsmith.micro.baseline import Baseline, Loss
 from einsmith.micro.builds import Build, CalibratedBuild
-from einsmith.micro.loops.values import Buffer
+from einsmith.micro.loops.values import FlatArray
 from einsmith.micro.losses import losses_of
 
-Widths: TypeAlias = Mapping[Buffer, int]
+Widths: TypeAlias = Mapping[FlatArray, int]
 
-# In per cent.
+# These are in per cent.
 DEFAULT_LABEL_LOSS, DEFAULT_OUTPUT_LOSS, DEFAULT_MIXED_LOSS = 5.0, 10.0, 0.5
 
 # Once it must widen, it aims at this share of a default limit, so that other rows meet it too.
 _AIM = 0.5
 _WIDER = (16, 32)
-_MOST_ROWS = 4000  # that judge a candidate
-_SLACK = 1 / 16  # the share of the widened tensors that bisection may leave needlessly wide
-_LARGE = 4  # a tensor within this factor of the largest bears on the arena's size
+_MOST_ROWS = 4000  # So many rows judge a candidate.
+_SLACK = 1 / 16  # Bisection may leave this share of the widened tensors needlessly wide.
+_LARGE = 4  # A tensor within this factor of the largest bears on the arena's size.
 _TRIALS_TO_FIT, _TRIALS_TO_NARROW = 24, 8
 
 
-class Limits(NamedTuple):
+class BuildLimits(NamedTuple):
     loss: float | None
     ram: int | None
     flash: int | None
 
     def broken_by(self, build: Build) -> str | None:
-        """The first limit on memory that it breaks, and by how much."""
+        """Describes the first limit on memory that a build breaks, and by how much."""
         if self.ram is not None and (size := build.unit.arena.bytes) > self.ram:
             return f"--ram {self.ram} cannot be met: the model needs {size:,} bytes of RAM"
         if self.flash is not None:
@@ -63,18 +63,18 @@ class Limits(NamedTuple):
 
 
 class _Trial(NamedTuple):
-    widths: Widths  # as asked for
+    widths: Widths  # These are as asked for.
     build: CalibratedBuild
 
 
-class Search:
+class WidthSearch:
     def __init__(
-        self, baseline: Baseline, limits: Limits, build: Callable[[Widths], CalibratedBuild]
+        self, baseline: Baseline, limits: BuildLimits, build: Callable[[Widths], CalibratedBuild]
     ) -> None:
         self._baseline, self._limits, self._build = baseline, limits, build
         self._sample = baseline.sample(_MOST_ROWS)
-        self._share = 1.0  # of a default limit, which a candidate must keep within
-        self._obstacle = ""  # the first limit on memory that kept a tensor narrow
+        self._share = 1.0  # A candidate must keep within this share of a default limit.
+        self._obstacle = ""  # It names the first limit on memory that kept a tensor narrow.
 
     def run(self, widths: Widths, setting: str) -> tuple[CalibratedBuild, Loss | None]:
         """Returns the narrowest build from `widths` up, and by what those alone miss the limit."""
@@ -102,10 +102,10 @@ class Search:
     def _loss(self, trial: _Trial) -> Loss:
         return self._baseline.loss(trial.build.on_reals(self._baseline.rows))
 
-    def _worst_first(self, trial: _Trial, bits: int) -> list[Buffer]:
+    def _worst_first(self, trial: _Trial, bits: int) -> list[FlatArray]:
         """Ranks those under `bits` by their noise. Of two as noisy, the smaller comes first."""
-        noise = {x: y for x, y in trial.build.fixing.noise.items() if trial.widths[x] < bits}
-        if bits > 16:  # which also cures a layer's tables, whose error is no rounding noise
+        noise = {x: y for x, y in trial.build.quantization.noise.items() if trial.widths[x] < bits}
+        if bits > 16:  # That also cures a layer's tables, whose error is no rounding noise.
             layers = {x.name: x.error / 100 for x in losses_of(trial.build, self._baseline)[::-1]}
             noise = {x: max(y, layers.get(x.name, 0)) for x, y in noise.items()}
         return sorted(noise, key=lambda tensor: -noise[tensor] / tensor.size**0.5)
@@ -120,12 +120,12 @@ class Search:
         return not (excess or self._limits.broken_by(trial.build))
 
     def _that_fit(
-        self, trial: _Trial, order: list[Buffer], bits: int
-    ) -> tuple[list[Buffer], _Trial]:
+        self, trial: _Trial, order: list[FlatArray], bits: int
+    ) -> tuple[list[FlatArray], _Trial]:
         """Widens as many as memory allows, the earlier first. A group too large is halved."""
-        fitting: set[Buffer] = set()
+        fitting: set[FlatArray] = set()
 
-        def admits(group: list[Buffer]) -> bool:
+        def admits(group: list[FlatArray]) -> bool:
             nonlocal trial
             wider = self._changed(trial, dict.fromkeys(group, bits))
             if broken := self._limits.broken_by(wider.build):
@@ -144,7 +144,7 @@ class Search:
                         groups += [group[len(group) // 2 :], group[: len(group) // 2]]
         return [x for x in order if x in fitting], trial
 
-    def _narrowest(self, narrow: _Trial, order: list[Buffer], bits: int, best: _Trial) -> _Trial:
+    def _narrowest(self, narrow: _Trial, order: list[FlatArray], bits: int, best: _Trial) -> _Trial:
         """Finds how many of `order` must be wide, by bisecting the logarithm of that count."""
         too_few, enough = 0, len(order)
         while enough - too_few > max(1, _SLACK * enough):
@@ -162,9 +162,9 @@ class Search:
         return best
 
     def _compact(self, best: _Trial, widest: _Trial) -> _Trial:
-        """Only tensors of one width overlap, so a mixture may need more RAM than the widest build.
+        """Widens the large tensors in RAM, if mixed widths need more of it than the widest build.
 
-        In that case the large tensors in RAM are all widened, which costs no flash.
+        That can happen since only tensors of one width overlap. The cure costs no flash.
         """
         if best.build.unit.arena.bytes <= widest.build.unit.arena.bytes:
             return best

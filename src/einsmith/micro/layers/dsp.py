@@ -11,7 +11,7 @@ import numpy as np
 
 from einsmith.integers import ceil_div
 from einsmith.ir.dtypes import Array
-from einsmith.micro.layers.kernels import Kernel, lead_of
+from einsmith.micro.layers.kernels import LayerKernel, lead_of
 from einsmith.models.graph.integer import Int8Convolution, QuantizedMultiplier
 
 LANES = 4  # A word has this many bytes, and this many sums fit in registers beside their operands.
@@ -23,7 +23,7 @@ _MOST_TAPS = 64  # A depthwise window's code is unrolled.
 _PLANE_WORDS = 384
 
 
-class Finish(NamedTuple):
+class DspEpilogue(NamedTuple):
     """The constants of the code that requantises sums."""
 
     zero_point: int
@@ -70,16 +70,16 @@ def _with_constants_folded(layer: Int8Convolution) -> Int8Convolution:
     )
 
 
-def _finish(layer: Int8Convolution) -> Finish:
+def _epilogue(layer: Int8Convolution) -> DspEpilogue:
     _, zero_point, low, high = layer.requantize
-    return Finish(zero_point, low, high, rounds_negatives=low < zero_point)
+    return DspEpilogue(zero_point, low, high, rounds_negatives=low < zero_point)
 
 
 def _obstacle(layer: Int8Convolution) -> str | None:
     (least, most), shifts = _sum_bounds(layer), -layer.requantize.factor.exponent
     if np.maximum(-least, most).max() >= 1 << 30:
         return "its sums can pass 2^30"
-    if shifts.min() < _finish(layer).rounds_negatives or shifts.max() > _LONGEST_SHIFT:
+    if shifts.min() < _epilogue(layer).rounds_negatives or shifts.max() > _LONGEST_SHIFT:
         return "its output's scale is unusually far from its products'"
     if layer.groups == 1:
         return None
@@ -118,16 +118,16 @@ def _in_blocks(weights: Array, channels: Array) -> Array:
     return np.concatenate([x.ravel() for at in blocks for x in (weights[at].T, channels[at])])
 
 
-def _dense(layer: Int8Convolution) -> Kernel:
+def _dense(layer: Int8Convolution) -> LayerKernel:
     """Returns the kernel for one pixel, in which four channels share each word of the input."""
     last = layer.filters - layer.filters % LANES - 1
     stream = _in_blocks(_weight_words(layer), _channel_words(layer, last))
-    facts = {"finish": _finish(layer), "length": layer.channels}
+    facts = {"epilogue": _epilogue(layer), "length": layer.channels}
     facts |= {"unrolled": _unrolled(layer.channels // LANES, 8)}
-    return Kernel("dense", facts, {"stream": stream.astype(np.uint32)})
+    return LayerKernel("dense", facts, {"stream": stream.astype(np.uint32)})
 
 
-def _tiled(layer: Int8Convolution) -> Kernel:
+def _tiled(layer: Int8Convolution) -> LayerKernel:
     """Returns the kernel in which four pixels, widened to 16 bits, share each word of weights."""
     weights = _weight_words(layer)
     channels = _channel_words(layer, layer.filters - 1)
@@ -137,22 +137,22 @@ def _tiled(layer: Int8Convolution) -> Kernel:
         stream = np.column_stack([levels * is_constant, stream])
         stream = stream[~is_constant[:, None] | (np.arange(stream.shape[1]) == 0)]
     words, is_ragged = weights.shape[1], layer.channels % LANES > 0
-    facts = {"finish": _finish(layer), "words": words, "is_ragged": is_ragged, "skips": skips}
+    facts = {"epilogue": _epilogue(layer), "words": words, "is_ragged": is_ragged, "skips": skips}
     facts |= {"unrolled": _unrolled(words, 16), "tail_unrolled": _unrolled(words, 4)}
     lead = lead_of(layer.y, layer.x, layer.channels, layer.filters, gathered=LANES)
     scratch = words * (2 * LANES + is_ragged)
-    return Kernel("tiled", facts, {"stream": stream.astype(np.uint32)}, scratch, lead)
+    return LayerKernel("tiled", facts, {"stream": stream.astype(np.uint32)}, scratch, lead)
 
 
-def _depthwise(layer: Int8Convolution) -> Kernel:
+def _depthwise(layer: Int8Convolution) -> LayerKernel:
     """Returns the kernel that takes four channels at a time, from a padded band of their rows."""
-    y, x, finish = layer.y, layer.x, _finish(layer)
+    y, x, epilogue = layer.y, layer.x, _epilogue(layer)
     taps = _padded(layer.weights.reshape(layer.filters, -1), 0)
     paired = taps.shape[1] // 2 * 2
     pairs = _words(taps[:, :paired], "<i2").reshape(len(taps) // LANES, LANES, -1).swapaxes(1, 2)
     odd = _words(taps[:, paired:].reshape(len(pairs), -1), "<i2")
     channels = _padded(_channel_words(layer, -1), 0)
-    offsets = (2 * finish.zero_point + 1) << channels[:, 2] >> 1
+    offsets = (2 * epilogue.zero_point + 1) << channels[:, 2] >> 1
     channels = np.column_stack([channels, offsets])
     stream = np.hstack([part.reshape(len(odd), -1) for part in (pairs, odd, channels)])
 
@@ -166,13 +166,13 @@ def _depthwise(layer: Int8Convolution) -> Kernel:
         lead = int(pixels.max(initial=0))
         lead = (lead + -lead % 4) * layer.channels
     places = [a * y.dilation * width + b * x.dilation for a, b in np.ndindex(y.taps, x.taps)]
-    facts = {"finish": finish, "band": band, "width": width, "places": places}
+    facts = {"epilogue": epilogue, "band": band, "width": width, "places": places}
     facts |= {"group_words": stream.shape[1]}
     tables = {"stream": stream.astype(np.uint32)}
-    return Kernel("depthwise", facts, tables, y.span(band) * width, lead)
+    return LayerKernel("depthwise", facts, tables, y.span(band) * width, lead)
 
 
-def dsp_kernel(layer: Int8Convolution) -> Kernel | str:
+def dsp_kernel(layer: Int8Convolution) -> LayerKernel | str:
     """Returns a DSP kernel for the layer, or the reason why there is none."""
     layer = _with_constants_folded(layer)
     if obstacle := _obstacle(layer):

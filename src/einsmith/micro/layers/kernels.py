@@ -11,7 +11,7 @@ from einsmith.models.graph.integer import WindowAxis, steps_of
 
 
 @dataclass(frozen=True)
-class Kernel:
+class LayerKernel:
     template: str
     # The template needs these beside the layer.
     facts: dict[str, Any] = field(default_factory=dict)
@@ -21,19 +21,19 @@ class Kernel:
     lead: int | None = None
 
 
-class Loop(NamedTuple):
+class StridedLoop(NamedTuple):
     extent: int
     steps: tuple[int, ...]  # There is one for each array.
 
 
-def loops_over(shape: tuple[int, ...], *steps: tuple[int, ...]) -> list[Loop]:
+def loops_over(shape: tuple[int, ...], *steps: tuple[int, ...]) -> list[StridedLoop]:
     """Returns as few loops as will do, by merging neighbouring axes where every array allows."""
-    loops: list[Loop] = []
+    loops: list[StridedLoop] = []
     for count, *inner in zip(shape, *steps, strict=True):
         if loops and loops[-1].steps == tuple(count * x for x in inner):
             count *= loops.pop().extent
         if count > 1:
-            loops.append(Loop(count, tuple(inner)))
+            loops.append(StridedLoop(count, tuple(inner)))
     return loops
 
 
@@ -50,7 +50,7 @@ def lead_of(y: WindowAxis, x: WindowAxis, channels: int, filters: int, gathered:
     return lead + -lead % 4
 
 
-def _convolution(layer: integer.Int8Convolution) -> Kernel:
+def _convolution(layer: integer.Int8Convolution) -> LayerKernel:
     factor = layer.requantize.factor
     tables: dict[str, Array] = {"weights": layer.weights.astype(np.int8)}
     tables["biases"] = layer.bias.astype(np.int32)
@@ -59,39 +59,39 @@ def _convolution(layer: integer.Int8Convolution) -> Kernel:
         tables["multipliers"] = factor.multiplier.astype(np.int32)
         tables["exponents"] = factor.exponent.astype(np.int8)
     lead = lead_of(layer.y, layer.x, layer.channels, layer.filters)
-    return Kernel("convolution", {"is_uniform": is_uniform}, tables, lead=lead)
+    return LayerKernel("convolution", {"is_uniform": is_uniform}, tables, lead=lead)
 
 
-def _reduce(layer: integer.Reduce, shape: tuple[int, ...]) -> Kernel:
+def _reduce(layer: integer.Reduce, shape: tuple[int, ...]) -> LayerKernel:
     kept = tuple(1 if at in layer.axes else x for at, x in enumerate(shape))
     reduced = tuple(x if at in layer.axes else 1 for at, x in enumerate(shape))
     outer, inner = (loops_over(x, steps_of(shape)) for x in (kept, reduced))
-    return Kernel("reduce", {"outer": outer, "inner": inner, "count": int(np.prod(reduced))})
+    return LayerKernel("reduce", {"outer": outer, "inner": inner, "count": int(np.prod(reduced))})
 
 
-def _arithmetic(node: Node) -> Kernel:
+def _arithmetic(node: Node) -> LayerKernel:
     shape = np.broadcast_shapes(*(x.shape for x in node.inputs))
     shapes = [(1,) * (len(shape) - len(x.shape)) + x.shape for x in node.inputs]
     steps = [tuple(step * (n > 1) for n, step in zip(x, steps_of(x), strict=True)) for x in shapes]
-    return Kernel("arithmetic", {"loops": loops_over(shape, *steps)}, lead=0)
+    return LayerKernel("arithmetic", {"loops": loops_over(shape, *steps)}, lead=0)
 
 
-def plain_kernel(node: Node) -> Kernel:
+def plain_kernel(node: Node) -> LayerKernel:
     shape = node.inputs[0].shape
     match layer := node.operator:
         case integer.Int8Convolution():
             return _convolution(layer)
         case integer.Pool():
-            return Kernel("pool", lead=lead_of(layer.y, layer.x, shape[3], shape[3]))
+            return LayerKernel("pool", lead=lead_of(layer.y, layer.x, shape[3], shape[3]))
         case integer.Reduce():
             return _reduce(layer, shape)
         case integer.Arithmetic():
             return _arithmetic(node)
         case integer.LookupTable(levels):
-            return Kernel("table", tables={"levels": levels.astype(np.int8)}, lead=0)
+            return LayerKernel("table", tables={"levels": levels.astype(np.int8)}, lead=0)
         case integer.Softmax(exponentials):
-            return Kernel("softmax", tables={"powers": exponentials.astype(np.int32)}, lead=0)
+            return LayerKernel("softmax", tables={"powers": exponentials.astype(np.int32)}, lead=0)
         case integer.Rearrange(blocks):
             nests = [loops_over(x.shape, x.source_steps, x.target_steps) for x in blocks]
-            return Kernel("rearrange", {"nests": nests})
-    return Kernel("copy")
+            return LayerKernel("rearrange", {"nests": nests})
+    return LayerKernel("copy")

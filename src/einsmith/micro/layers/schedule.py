@@ -5,30 +5,30 @@ from typing import NamedTuple
 
 from einsmith.micro.chips import Chip
 from einsmith.micro.layers.dsp import dsp_kernel
-from einsmith.micro.layers.kernels import Kernel, plain_kernel
+from einsmith.micro.layers.kernels import LayerKernel, plain_kernel
 from einsmith.micro.loops.limits import MAX_OPERATIONS
-from einsmith.micro.loops.placement import WORD, Arena, Block, packed
-from einsmith.micro.loops.values import Buffer
+from einsmith.micro.loops.placement import WORD, Arena, ArenaBlock, packed
+from einsmith.micro.loops.values import FlatArray
 from einsmith.models.graph import Graph, Node, Tensor, integer
 from einsmith.models.graph import operators as op
 
 
-class Call(NamedTuple):
+class KernelCall(NamedTuple):
     node: Node
-    kernel: Kernel
-    inputs: tuple[Buffer, ...]
-    output: Buffer
-    scratch: Buffer | None = None
+    kernel: LayerKernel
+    inputs: tuple[FlatArray, ...]
+    output: FlatArray
+    scratch: FlatArray | None = None
 
 
-class Schedule(NamedTuple):
-    input: Buffer
-    output: Buffer
-    calls: list[Call]
+class LayerSchedule(NamedTuple):
+    input: FlatArray
+    output: FlatArray
+    calls: list[KernelCall]
 
 
-def _buffer(tensor: Tensor) -> Buffer:
-    buffer = Buffer(tensor.name, tensor.size, bits=8, bounds=(-128, 127))
+def _buffer(tensor: Tensor) -> FlatArray:
+    buffer = FlatArray(tensor.name, tensor.size, bits=8, bounds=(-128, 127))
     buffer.scale, buffer.zero_point = tensor.scale, tensor.zero_point
     return buffer
 
@@ -42,21 +42,21 @@ def _work(node: Node) -> int:
     return max(node.output.size, node.inputs[0].size)
 
 
-def _kernel(node: Node, chip: Chip, notes: list[str]) -> Kernel:
+def _kernel(node: Node, chip: Chip, notes: list[str]) -> LayerKernel:
     if chip.has_dsp and isinstance(node.operator, integer.Int8Convolution):
-        if isinstance(found := dsp_kernel(node.operator), Kernel):
+        if isinstance(found := dsp_kernel(node.operator), LayerKernel):
             return found
         notes.append(f"{node.place}, {node.name}, runs in slower plain loops, since {found}")
     return plain_kernel(node)
 
 
-def plan_layers(schedule: Schedule, in_place: bool) -> Arena:
+def plan_layers(schedule: LayerSchedule, in_place: bool) -> Arena:
     """Plans the arena, which in place holds the input and the output too."""
-    blocks = {schedule.input: Block([schedule.input], -1, -1, WORD)} if in_place else {}
+    blocks = {schedule.input: ArenaBlock([schedule.input], -1, -1, WORD)} if in_place else {}
     for at, call in enumerate(schedule.calls):
         for buffer in (*call.inputs, call.output, call.scratch):
             if buffer and (in_place or buffer.role == "arena"):
-                born = Block([buffer], at, at, WORD, is_scratch=buffer is call.scratch)
+                born = ArenaBlock([buffer], at, at, WORD, is_scratch=buffer is call.scratch)
                 blocks.setdefault(buffer, born).last = at
     if in_place:
         blocks[schedule.output].last = len(schedule.calls)
@@ -72,7 +72,7 @@ def plan_layers(schedule: Schedule, in_place: bool) -> Arena:
     return packed(list(blocks.values()), leads)
 
 
-def schedule(graph: Graph, chip: Chip, notes: list[str]) -> Schedule:
+def schedule(graph: Graph, chip: Chip, notes: list[str]) -> LayerSchedule:
     if sum(map(_work, graph.nodes)) > MAX_OPERATIONS:
         raise ValueError(
             f"one inference runs over {MAX_OPERATIONS:,} operations, which is the limit"
@@ -85,18 +85,20 @@ def schedule(graph: Graph, chip: Chip, notes: list[str]) -> Schedule:
             if tensor.values is not None and tensor not in buffers:  # Kernels read only RAM.
                 buffers[tensor] = _buffer(tensor)
                 loading = Node("CONSTANT", op.Reshape(), (), (tensor,), node.place)
-                kernel = Kernel("copy", tables={"values": tensor.values})
-                calls.append(Call(loading, kernel, (), buffers[tensor]))
+                kernel = LayerKernel("copy", tables={"values": tensor.values})
+                calls.append(KernelCall(loading, kernel, (), buffers[tensor]))
         inputs = tuple(buffers[x] for x in node.inputs)
         if isinstance(node.operator, op.Reshape):
             buffers[node.output] = inputs[0]
             continue
         kernel, buffers[node.output] = _kernel(node, chip, notes), _buffer(node.output)
-        scratch = Buffer("scratch", kernel.scratch_words, bits=32) if kernel.scratch_words else None
-        calls.append(Call(node, kernel, inputs, buffers[node.output], scratch))
+        scratch = (
+            FlatArray("scratch", kernel.scratch_words, bits=32) if kernel.scratch_words else None
+        )
+        calls.append(KernelCall(node, kernel, inputs, buffers[node.output], scratch))
     output = buffers[last]
     if output is buffers[first]:
         node, output = Node("RESHAPE", op.Reshape(), (first,), (last,), "the model"), _buffer(last)
-        calls.append(Call(node, plain_kernel(node), (buffers[first],), output))
+        calls.append(KernelCall(node, plain_kernel(node), (buffers[first],), output))
     output.role, output.scale, output.zero_point = "output", last.scale, last.zero_point
-    return Schedule(buffers[first], output, calls)
+    return LayerSchedule(buffers[first], output, calls)

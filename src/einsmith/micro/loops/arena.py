@@ -2,20 +2,28 @@
 
 from collections.abc import Iterator, Sequence
 
-from einsmith.micro.loops.placement import WORD, Arena, Block, packed
-from einsmith.micro.loops.steps import Choose, Leaf, Program, Repeat, Step, Store, buffers_of
-from einsmith.micro.loops.values import Buffer, Linear, Load, Variable, points_in
+from einsmith.micro.loops.placement import WORD, Arena, ArenaBlock, packed
+from einsmith.micro.loops.steps import (
+    ArrayStore,
+    Conditional,
+    Leaf,
+    LoopProgram,
+    LoopStep,
+    Repeat,
+    buffers_of,
+)
+from einsmith.micro.loops.values import ArrayLoad, FlatArray, Linear, Variable, points_in
 
 
-def _block(buffer: Buffer, at: int) -> Block:
-    return Block([buffer], at, at, buffer.bits // 8)
+def _block(buffer: FlatArray, at: int) -> ArenaBlock:
+    return ArenaBlock([buffer], at, at, buffer.bits // 8)
 
 
 def _lifetimes(
-    steps: Sequence[Step], order: list[Leaf | None], blocks: dict[Buffer, Block]
+    steps: Sequence[LoopStep], order: list[Leaf | None], blocks: dict[FlatArray, ArenaBlock]
 ) -> None:
     for step in steps:
-        if isinstance(step, Choose):
+        if isinstance(step, Conditional):
             _lifetimes(step.then + step.otherwise, order, blocks)
         elif isinstance(step, Repeat):
             start = len(order)
@@ -34,11 +42,13 @@ def _lifetimes(
             order.append(step)
 
 
-def _addresses(step: Store, source: Buffer) -> list[Linear]:
-    return [x.address for x in step.value.parts() if isinstance(x, Load) and x.buffer is source]
+def _addresses(step: ArrayStore, source: FlatArray) -> list[Linear]:
+    return [
+        x.address for x in step.value.parts() if isinstance(x, ArrayLoad) and x.buffer is source
+    ]
 
 
-def _may_overwrite(step: Store, source: Buffer) -> bool:
+def _may_overwrite(step: ArrayStore, source: FlatArray) -> bool:
     """Tells whether a step reads each element of a source only to write the same one."""
     is_whole = source.size == points_in(step.over)
     return is_whole and all(x.key == step.address.key for x in _addresses(step, source))
@@ -56,14 +66,14 @@ def _overshoots(over: tuple[Variable, ...], write: Linear, read: Linear) -> Iter
             yield rest + write.step(index) * now - read.step(index) * then
 
 
-def lead_over(step: Store, source: Buffer) -> int:
+def lead_over(step: ArrayStore, source: FlatArray) -> int:
     """Returns how many elements before a source the result must start, to spare later reads."""
     reads = _addresses(step, source)
     overshoots = (x for read in reads for x in _overshoots(step.over, step.address, read))
     return max(0, 1 + max(overshoots, default=-1))
 
 
-def _spent(step: Store, at: int, blocks: dict[Buffer, Block]) -> list[Buffer]:
+def _spent(step: ArrayStore, at: int, blocks: dict[FlatArray, ArenaBlock]) -> list[FlatArray]:
     """Returns the sources that die at this step and have its type, as C's aliasing requires."""
     if step.buffer not in blocks or blocks[step.buffer].first != at:
         return []
@@ -71,13 +81,13 @@ def _spent(step: Store, at: int, blocks: dict[Buffer, Block]) -> list[Buffer]:
     return [x for x in sources if blocks[x].last == at and x.bits == step.buffer.bits]
 
 
-def plan_arena(program: Program, in_place: bool) -> Arena:
+def plan_arena(program: LoopProgram, in_place: bool) -> Arena:
     """Plans the arena, which in place holds the input and the output too."""
     given, result = program.input, program.output
     order: list[Leaf | None] = []
     blocks = {x: _block(x, -1) for x in (given, result) if in_place}
     _lifetimes(program.steps, order, blocks)
-    stores = [(at, step) for at, step in enumerate(order) if isinstance(step, Store)]
+    stores = [(at, step) for at, step in enumerate(order) if isinstance(step, ArrayStore)]
     if in_place:
         blocks[result].last = len(order)
         # The caller's compiler may swap reading one wide type with writing another.

@@ -1,46 +1,46 @@
-"""Builds integer expressions, folding what their bounds decide; and scaled integers from those."""
+"""Builds integer expressions, folding what their bounds decide, and fixed-point values on them."""
 
 import math
 from typing import NamedTuple
 
-from einsmith.micro.loops.values import Apply, Bounds, Expression, Number, signed_range
+from einsmith.micro.loops.values import Bounds, Immediate, ScalarExpr, ScalarOp, signed_range
 
-# What a 32-bit value may reach, and still have room for the half that rounds it.
+# A 32-bit value may reach this, and still have room for the half that rounds it.
 ROOM = 2**31 - 2**26
-WIDE_ROOM = 2**62 - 2**57  # the same in 64 bits, with a bit to spare
+WIDE_ROOM = 2**62 - 2**57  # This is the same in 64 bits, with a bit to spare.
 
 
-def _apply(function: str, *operands: Expression) -> Expression:
-    result = Apply(function, operands)
+def _apply(function: str, *operands: ScalarExpr) -> ScalarExpr:
+    result = ScalarOp(function, operands)
     low, high = result.bounds
-    return Number(low) if low == high else result
+    return Immediate(low) if low == high else result
 
 
-def split(x: Expression) -> tuple[Expression, int]:
-    """Into a constant, last, and the rest."""
-    if isinstance(x, Apply) and x.function == "+" and isinstance(x.operands[1], Number):
+def split(x: ScalarExpr) -> tuple[ScalarExpr, int]:
+    """Splits an expression into its variable part and the constant that is added last."""
+    if isinstance(x, ScalarOp) and x.function == "+" and isinstance(x.operands[1], Immediate):
         return x.operands[0], int(x.operands[1].value)
     return x, 0
 
 
-def _negated(x: Expression) -> Expression | None:
-    return x.operands[0] if isinstance(x, Apply) and x.function == "negate" else None
+def _negated(x: ScalarExpr) -> ScalarExpr | None:
+    return x.operands[0] if isinstance(x, ScalarOp) and x.function == "negate" else None
 
 
-def negate(x: Expression) -> Expression:
+def negate(x: ScalarExpr) -> ScalarExpr:
     rest, constant = split(x)
     return plus(_negated(rest) or _apply("negate", rest), -constant)
 
 
-def plus(x: Expression, constant: int) -> Expression:
+def plus(x: ScalarExpr, constant: int) -> ScalarExpr:
     rest, own = split(x)
-    return _apply("+", rest, Number(own + constant)) if own + constant else rest
+    return _apply("+", rest, Immediate(own + constant)) if own + constant else rest
 
 
-def add(x: Expression, y: Expression) -> Expression:
-    if isinstance(x, Number):
+def add(x: ScalarExpr, y: ScalarExpr) -> ScalarExpr:
+    if isinstance(x, Immediate):
         x, y = y, x
-    if isinstance(y, Number):
+    if isinstance(y, Immediate):
         return plus(x, int(y.value))
     (x, first), (y, second) = split(x), split(y)
     if _negated(x):
@@ -49,12 +49,12 @@ def add(x: Expression, y: Expression) -> Expression:
     return plus(_apply("-", x, subtracted) if subtracted else _apply("+", x, y), first + second)
 
 
-def multiply(x: Expression, y: Expression | int) -> Expression:
-    y = Number(y) if isinstance(y, int) else y
+def multiply(x: ScalarExpr, y: ScalarExpr | int) -> ScalarExpr:
+    y = Immediate(y) if isinstance(y, int) else y
     return x if y.bounds == (1, 1) else _apply("*", x, y)
 
 
-def multiply_wide(x: Expression, factor: Expression) -> tuple[Expression, int]:
+def multiply_wide(x: ScalarExpr, factor: ScalarExpr) -> tuple[ScalarExpr, int]:
     """Returns `x * factor * 2**power`, within 62 bits, and that power. The factor has 32 bits."""
     if x.magnitude <= 2**31:
         return multiply(x, factor), 0
@@ -62,24 +62,24 @@ def multiply_wide(x: Expression, factor: Expression) -> tuple[Expression, int]:
     return _apply("*high", multiply(x, 1 << spare), factor), spare - 31
 
 
-def clamp(x: Expression, bounds: Bounds) -> Expression:
+def clamp(x: ScalarExpr, bounds: Bounds) -> ScalarExpr:
     low, high = bounds
     if x.bounds[0] < low:
-        x = _apply("max", x, Number(low))
-    return _apply("min", x, Number(high)) if x.bounds[1] > high else x
+        x = _apply("max", x, Immediate(low))
+    return _apply("min", x, Immediate(high)) if x.bounds[1] > high else x
 
 
-def shift(x: Expression, bits: int, bounds: Bounds | None = None, offset: int = 0) -> Expression:
-    """`x / 2**bits + offset`, rounded, and clamped first so that the shift's result is narrow."""
+def shift(x: ScalarExpr, bits: int, bounds: Bounds | None = None, offset: int = 0) -> ScalarExpr:
+    """Returns `x / 2**bits + offset`, rounded, and clamped first so that the result is narrow."""
     if bits > x.magnitude.bit_length():
-        return Number(offset)
+        return Immediate(offset)
     low, high = (x - offset for x in bounds) if bounds else (-(2**62), 2**62)
     x = clamp(plus(x, (1 << bits) >> 1), (low << bits, (high + 1 << bits) - 1))
-    return plus(_apply(">>", x, Number(bits)) if bits else x, offset)
+    return plus(_apply(">>", x, Immediate(bits)) if bits else x, offset)
 
 
 def doublings(ratio: float) -> int:
-    """The least power of two that reaches it."""
+    """Returns the exponent of the least power of two that reaches the ratio."""
     return math.ceil(math.log2(ratio) - 1e-9)
 
 
@@ -88,14 +88,14 @@ def is_power_of_two(ratio: float) -> bool:
 
 
 def at_least(scale: float, unit: float | None) -> float:
-    """The least scale from there that only a shift separates from the unit."""
+    """Returns the least scale, from `scale` up, that only a shift separates from the unit."""
     return unit * 2.0 ** doublings(scale / unit) if unit and scale else scale
 
 
-class Fixed(NamedTuple):
+class FixedPoint(NamedTuple):
     """Stands for `integer * scale`, which should stay within `peak` of zero."""
 
-    integer: Expression
+    integer: ScalarExpr
     scale: float
     peak: float
 
@@ -103,9 +103,9 @@ class Fixed(NamedTuple):
 class Precision(NamedTuple):
     """How values are treated on their way through an expression."""
 
-    bits: int  # that a value's peak should keep
-    word: int  # the bits of a value that is about to be multiplied or stored
-    headroom: float = 1.5  # over its peak, before it saturates
+    bits: int  # A value's peak should keep this many.
+    word: int  # A value that is about to be multiplied or stored has this many bits.
+    headroom: float = 1.5  # A value saturates at this multiple of its peak.
 
     @property
     def is_wide(self) -> bool:
@@ -113,11 +113,11 @@ class Precision(NamedTuple):
 
     @property
     def room(self) -> int:
-        """What a sum or a product may reach."""
+        """Returns what a sum or a product may reach."""
         return WIDE_ROOM if self.is_wide else ROOM
 
-    def narrowed(self, x: Fixed, bits: int) -> Fixed:
-        """Into a signed integer that wide. It saturates only if that saves precision."""
+    def narrowed(self, x: FixedPoint, bits: int) -> FixedPoint:
+        """Narrows a value to a signed integer that wide, saturating only to save precision."""
         bounds = low, high = signed_range(bits)
         if low <= x.integer.bounds[0] and x.integer.bounds[1] <= high:
             return x
@@ -127,21 +127,21 @@ class Precision(NamedTuple):
         # Whole bytes shift fastest on an 8-bit chip.
         shifts = range(least, min(most, never_saturates + 7) + 1)
         best = min(shifts, key=lambda by: (by % 8 > 0, by < never_saturates, min(by % 8, -by % 8)))
-        return Fixed(shift(x.integer, best, bounds), x.scale * 2.0**best, x.peak)
+        return FixedPoint(shift(x.integer, best, bounds), x.scale * 2.0**best, x.peak)
 
-    def rescaled(self, x: Fixed, scale: float, bounds: Bounds, offset: int = 0) -> Expression:
-        """Multiplies first, and rounds after."""
+    def rescaled(self, x: FixedPoint, scale: float, bounds: Bounds, offset: int = 0) -> ScalarExpr:
+        """Returns a value's integer at another scale. It multiplies first, and rounds after."""
         if self.is_wide and not is_power_of_two(x.scale / scale):
             x = self.narrowed(x, self.word)
             by = math.floor(math.log2((2**31 - 1) * scale / x.scale))
-            product, power = multiply_wide(x.integer, Number(round(x.scale / scale * 2.0**by)))
-            x = Fixed(product, scale / 2.0 ** (by + power), x.peak)
+            product, power = multiply_wide(x.integer, Immediate(round(x.scale / scale * 2.0**by)))
+            x = FixedPoint(product, scale / 2.0 ** (by + power), x.peak)
         elif not is_power_of_two(x.scale / scale):
             x = self.narrowed(x, 16)
             most = math.floor(math.log2(2**15 * scale / x.scale))
             by = most - most % 8 if most % 8 <= 14 - self.bits else most
             factor = round(x.scale / scale * 2.0**by)
-            x = Fixed(multiply(x.integer, min(factor, 2**15 - 1)), scale / 2.0**by, x.peak)
+            x = FixedPoint(multiply(x.integer, min(factor, 2**15 - 1)), scale / 2.0**by, x.peak)
         up = doublings(x.scale / scale)
         if up <= 0:
             return shift(x.integer, -up, bounds, offset)
@@ -149,7 +149,9 @@ class Precision(NamedTuple):
         near = clamp(x.integer, (low >> up, -(-high >> up)))
         return clamp(plus(multiply(near, 1 << up), offset), bounds)
 
-    def combined(self, function: str, a: Fixed, b: Fixed, peak: float, unit: float | None) -> Fixed:
+    def combined(
+        self, function: str, a: FixedPoint, b: FixedPoint, peak: float, unit: float | None
+    ) -> FixedPoint:
         """Returns their `+`, `min` or `max`, at the finer scale of the two if there is room."""
         scale, room = min(a.scale, b.scale), self.room
         if not is_power_of_two(a.scale / b.scale):
@@ -165,13 +167,13 @@ class Precision(NamedTuple):
         else:
             limit = room // 2
         pair = [self.rescaled(x, scale, (-limit, limit)) for x in (a, b)]
-        return Fixed(add(*pair) if function == "+" else _apply(function, *pair), scale, peak)
+        return FixedPoint(add(*pair) if function == "+" else _apply(function, *pair), scale, peak)
 
 
-# By the width of the tensors that they suit.
+# The keys are the widths of the tensors that they suit.
 PRECISIONS = {
     8: Precision(bits=10, word=16),
     16: Precision(bits=13, word=16),
     32: Precision(bits=28, word=32),
-    64: Precision(bits=51, word=54),  # so that a double holds each of its levels
+    64: Precision(bits=51, word=54),  # A double then holds each of its values.
 }

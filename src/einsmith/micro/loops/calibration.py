@@ -10,24 +10,24 @@ import numpy as np
 from einsmith.ir.dtypes import Array
 from einsmith.micro.loops.evaluate import (
     Functions,
-    Machine,
-    Scope,
+    Interpreter,
+    LoopScope,
     batches,
     elements_per_row,
     run,
 )
-from einsmith.micro.loops.grids import Grid, grid_of
+from einsmith.micro.loops.grids import InputGrid, grid_of
 from einsmith.micro.loops.masking import shrink_masks
+from einsmith.micro.loops.outliers import OutlierRanges, outlier_ranges
 from einsmith.micro.loops.rounding import Moments
 from einsmith.micro.loops.sensitivity import Gains, gains_of
 from einsmith.micro.loops.spreads import spreads_of
-from einsmith.micro.loops.steps import Assign, External, Program, Store, leaves
-from einsmith.micro.loops.stretching import Stretched, stretch
-from einsmith.micro.loops.values import Buffer, Dot, Expression, Load, has_own_range
+from einsmith.micro.loops.steps import ArrayStore, Assign, ExternalCall, LoopProgram, leaves
+from einsmith.micro.loops.values import ArrayLoad, Dot, FlatArray, ScalarExpr, has_own_range
 from einsmith.models.graph.places import error_in
 
 _MARGIN_IF_UNREACHED = 4.0
-_MOST_GROWTH = 2.0**20  # of a range, on stretched rows
+_MOST_GROWTH = 2.0**20  # A range grows by no more than this on outlier rows.
 # The sample on which the program is studied as a whole holds about this many values.
 _SAMPLE_ELEMENTS, _SAMPLE_ROWS = 1 << 23, (2, 256)
 
@@ -43,50 +43,53 @@ class _Seen:
 
 
 class Ranges:
-    """What was seen, with a margin that is wider the fewer rows saw it. Each includes zero.
+    """Calibrated ranges. Each includes zero, with a margin that is wider if few rows saw it.
 
-    In a branch that no row takes, it is what the rows would have given there.
+    In a branch that no row takes, a range is what the rows would have given there.
     """
 
     def __init__(
         self, seen: dict[object, _Seen], unreached: dict[object, _Seen], moments: dict[Dot, Moments]
     ) -> None:
-        self.moments = moments  # of the data that weights multiply
-        self.grid: Grid | None = None  # of the input
+        self.moments = moments  # They describe the data that weights multiply.
+        self.grid: InputGrid | None = None  # It describes the input.
         self.gains = Gains()
-        self.stretched = self  # the same with room for unusual rows, if the output can grow
-        self.is_alarm = False  # whether unusual rows are what the model is for
+        self.with_outliers = self  # These have room for outliers, if the output can grow.
+        self.detects_anomalies = False  # If so, outliers are what the model is for.
         self._ranges = {}
         for key, each in (unreached | seen).items():
             margin = 1 + 2 / math.sqrt(each.rows) if key in seen else _MARGIN_IF_UNREACHED
             self._ranges[key] = float(each.low * margin), float(each.high * margin)
 
-    def allow_for(self, unusual: Stretched) -> None:
-        self.is_alarm = unusual.is_alarm
-        self.stretched = copy.copy(self)
-        self.stretched._ranges = dict(self._ranges)
+    def allow_for(self, unusual: OutlierRanges) -> None:
+        self.detects_anomalies = unusual.detects_anomalies
+        self.with_outliers = copy.copy(self)
+        self.with_outliers._ranges = dict(self._ranges)
         for key, (below, above) in unusual.peaks.items():
             low, high = self._ranges.get(key, (0.0, 0.0))
             most = max(-low, high) * _MOST_GROWTH or math.inf
-            self.stretched._ranges[key] = min(low, max(below, -most)), max(high, min(above, most))
+            self.with_outliers._ranges[key] = (
+                min(low, max(below, -most)),
+                max(high, min(above, most)),
+            )
 
-    def of(self, what: Expression | Buffer) -> tuple[float, float]:
-        key = what.buffer if isinstance(what, Load) and what not in self._ranges else what
-        return self._ranges.get(key.head if isinstance(key, Buffer) else key, (0.0, 0.0))
+    def of(self, what: ScalarExpr | FlatArray) -> tuple[float, float]:
+        key = what.buffer if isinstance(what, ArrayLoad) and what not in self._ranges else what
+        return self._ranges.get(key.head if isinstance(key, FlatArray) else key, (0.0, 0.0))
 
-    def peak(self, what: Expression | Buffer) -> float:
-        """Zero if nothing is known."""
+    def peak(self, what: ScalarExpr | FlatArray) -> float:
+        """Returns the greatest magnitude in a range, or zero if nothing is known."""
         return max(map(abs, self.of(what)))
 
 
-class _Recorder(Machine):
+class _Recorder(Interpreter):
     def __init__(self, functions: Functions) -> None:
         super().__init__(np.float64, functions=functions)
         self.seen: dict[object, _Seen] = {}
         self.unreached: dict[object, _Seen] = {}
         self.moments: dict[Dot, Moments] = {}
         self.place = ""
-        self._counted: dict[object, int] = {}  # rows of this batch; a loop sees each many times
+        self._counted: dict[object, int] = {}  # A loop sees each of a batch's rows many times.
 
     def record(self, key: object, values: Array) -> None:
         if not (count := int(self.active.sum())):
@@ -105,12 +108,12 @@ class _Recorder(Machine):
         seen.rows += max(0, count - self._counted.get(key, 0))
         self._counted[key] = max(count, self._counted.get(key, 0))
 
-    def start(self, program: Program, inputs: Array) -> None:
+    def start(self, program: LoopProgram, inputs: Array) -> None:
         super().start(program, inputs)
         self._counted = {}
         self.record(program.input, inputs.T)
 
-    def compute(self, expression: Expression, scope: Scope) -> Any:
+    def compute(self, expression: ScalarExpr, scope: LoopScope) -> Any:
         values = super().compute(expression, scope)
         if has_own_range(expression):
             self.record(expression, values)
@@ -126,13 +129,13 @@ class _Recorder(Machine):
             self.moments[dot].include(samples)
         return super().contract(dot, left, right)
 
-    def store(self, step: Store) -> None:
+    def store(self, step: ArrayStore) -> None:
         self.place = step.place
         super().store(step)
         written = self.memory[step.buffer][self.locate(step.address, step.over)]
         self.record(step.buffer.head, written)
 
-    def call(self, step: External) -> None:
+    def call(self, step: ExternalCall) -> None:
         super().call(step)
         self.record(step.result, self.memory[step.result])
 
@@ -147,7 +150,7 @@ class _Recorder(Machine):
 
 
 def calibrate(
-    program: Program,
+    program: LoopProgram,
     inputs: Array,
     functions: Functions,
     declared: tuple[float, float] | None = None,
@@ -162,14 +165,14 @@ def calibrate(
     recorder = _Recorder(functions)
     outputs = run(recorder, program, inputs)
     for step in leaves(program.steps):
-        for part in () if isinstance(step, External) else step.value.parts():
-            if isinstance(part, Load) and part.buffer.values is not None:
+        for part in () if isinstance(step, ExternalCall) else step.value.parts():
+            if isinstance(part, ArrayLoad) and part.buffer.values is not None:
                 recorder.seen.setdefault(part.buffer, _Seen(rows=1 << 30)).include(
                     part.buffer.values
                 )
     ranges = Ranges(recorder.seen, recorder.unreached, recorder.moments)
     ranges.grid = grid_of(inputs)
     ranges.gains = gains_of(program, sample, spreads_of(program, outputs), functions)
-    if unusual := stretch(program, inputs, count, outputs, functions, declared):
+    if unusual := outlier_ranges(program, inputs, count, outputs, functions, declared):
         ranges.allow_for(unusual)
     return ranges, outputs

@@ -1,4 +1,4 @@
-"""Runs a loop program in NumPy: a real one is the float model, an integer one the C's twin.
+"""Runs a loop program in NumPy, as the float model or as the reference for the integer C.
 
 Whole loop nests run at once, on many rows. The last axis of every array counts the rows, and each
 loop that is entered adds an axis in front, so that broadcasting does the rest.
@@ -13,33 +13,33 @@ from numpy.lib.stride_tricks import as_strided
 
 from einsmith.ir.dtypes import Array
 from einsmith.micro.loops.steps import (
+    ArrayStore,
     Assign,
-    Choose,
-    External,
-    Program,
+    Conditional,
+    ExternalCall,
+    LoopProgram,
+    LoopStep,
     Repeat,
-    Step,
-    Store,
     leaves,
 )
 from einsmith.micro.loops.values import (
     EXP_FRACTION_BITS,
     LOG_MANTISSA_BITS,
-    Apply,
-    Buffer,
+    ArrayLoad,
     Dot,
-    Expression,
-    Greatest,
+    FlatArray,
+    Immediate,
     Linear,
-    Load,
     Lookup,
-    Number,
+    MaxReduction,
     Reduction,
+    ScalarExpr,
+    ScalarOp,
     Variable,
     points_in,
 )
 
-Scope: TypeAlias = tuple[Variable, ...]
+LoopScope: TypeAlias = tuple[Variable, ...]
 # Each takes int16 arrays of (rows, size), and the shape of one row.
 Functions: TypeAlias = Mapping[str, Callable[[Sequence[Array], tuple[int, ...]], Array]]
 
@@ -54,7 +54,7 @@ def _root(x: Array) -> Array:
 
 
 def _log2(x: Array, fraction_bits: int) -> Array:
-    """Each squaring of the mantissa gives one more bit, exactly as in the C."""
+    """Takes an integer logarithm as the C does: each squaring of the mantissa gives a bit."""
     point = LOG_MANTISSA_BITS[int(np.max(fraction_bits))]
     result = np.frexp(x)[1].astype(np.int64) - 1
     result -= x >> result == 0  # A float64 may have rounded it up to a power of two.
@@ -67,7 +67,7 @@ def _log2(x: Array, fraction_bits: int) -> Array:
 
 
 def _exp2(x: Array) -> Array:
-    """Eight terms of the Taylor series, exactly as in the C."""
+    """Takes an integer exponential as the C does, by eight terms of the Taylor series."""
     whole, rest = x >> EXP_FRACTION_BITS, x & (1 << EXP_FRACTION_BITS) - 1
     power = rest * round(math.log(2) * 2**30) >> EXP_FRACTION_BITS
     mantissa = np.full_like(power, 1 << 30)
@@ -103,8 +103,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-def _windowed(memory: Array, address: Linear, scope: Scope) -> Array:
-    """What `locate` would pick, by strides, which are far faster than an array of positions."""
+def _windowed(memory: Array, address: Linear, scope: LoopScope) -> Array:
+    """Reads what `locate` would pick, by strides, which are far faster than positions."""
     low, high = address.bounds
     before, after = max(0, -low), max(0, high + 1 - len(memory))
     if before or after:
@@ -118,33 +118,33 @@ def _windowed(memory: Array, address: Linear, scope: Scope) -> Array:
     return view.copy(order="K")
 
 
-class Machine:
-    """Subclasses watch or change what it does by overriding its public methods."""
+class Interpreter:
+    """Runs loop programs. Subclasses observe or change a run by overriding its public methods."""
 
     def __init__(self, dtype: type, rows: int = 1, functions: Functions | None = None) -> None:
         self.dtype, self.rows, self.functions = dtype, rows, functions or {}
-        self.memory: dict[Buffer, Array] = {}  # each of (size, rows)
+        self.memory: dict[FlatArray, Array] = {}  # Each has the shape (size, rows).
         self.scalars: dict[Variable, Any] = {}
-        self.active: Array = np.ones(rows, bool)  # the rows that take the current branch
-        self.known: dict[Expression, Array] = {}
+        self.active: Array = np.ones(rows, bool)  # It marks the rows that take the current branch.
+        self.known: dict[ScalarExpr, Array] = {}
 
-    def start(self, program: Program, inputs: Array) -> None:
+    def start(self, program: LoopProgram, inputs: Array) -> None:
         self.memory = {program.input: np.ascontiguousarray(inputs.T, self.dtype)}
         self.rows, self.active, self.scalars = len(inputs), np.ones(len(inputs), bool), {}
 
-    def run(self, program: Program, inputs: Array) -> Array:
+    def run(self, program: LoopProgram, inputs: Array) -> Array:
         self.start(program, inputs)
         with np.errstate(all="ignore"):
             self._run(program.steps)
         return self.memory[program.output].T
 
-    def _run(self, steps: Sequence[Step]) -> None:
+    def _run(self, steps: Sequence[LoopStep]) -> None:
         for step in steps:
             if isinstance(step, Repeat):
                 for count in range(step.counter.low, step.counter.high + 1):
                     self.scalars[step.counter] = count
                     self._run(step.steps)
-            elif isinstance(step, Choose):
+            elif isinstance(step, Conditional):
                 active, holds = self.active, self.scalars[step.condition] > 0
                 for self.active, arm in (
                     (active & holds, step.then),
@@ -154,7 +154,7 @@ class Machine:
                 self.active = active
             elif isinstance(step, Assign):
                 self.assign(step)
-            elif isinstance(step, Store):
+            elif isinstance(step, ArrayStore):
                 self.store(step)
             else:
                 self.call(step)
@@ -164,8 +164,8 @@ class Machine:
         before = self.scalars.get(step.variable, values)
         self.scalars[step.variable] = np.where(self.active, values, before)
 
-    def call(self, step: External) -> None:
-        """A function that is not supplied stands for its first argument."""
+    def call(self, step: ExternalCall) -> None:
+        """Calls the user's function. One that is not supplied returns its first argument."""
         arguments = [self.memory[x].T for x in step.arguments]
         result = arguments[0].copy()
         if (function := self.functions.get(step.function)) and self.active.any():
@@ -176,7 +176,7 @@ class Machine:
             result[self.active] = function(integers, step.shape) * scale
         self.memory[step.result] = result.T
 
-    def store(self, step: Store) -> None:
+    def store(self, step: ArrayStore) -> None:
         if step.buffer not in self.memory:
             self.memory[step.buffer] = np.zeros((step.buffer.size, self.rows), self.dtype)
         memory, shape = self.memory[step.buffer], (*(x.count for x in step.over[::-1]), self.rows)
@@ -185,13 +185,13 @@ class Machine:
         total = values + memory[at] if step.terms else values
         memory[at] = total if self.active.all() else np.where(self.active, total, memory[at])
 
-    def locate(self, address: Linear, scope: Scope, size: int | None = None) -> Any:
+    def locate(self, address: Linear, scope: LoopScope, size: int | None = None) -> Any:
         at = self.linear(address, scope)
         if size is not None:
-            at = np.clip(at, 0, size - 1)  # outside it, a guard discards what is read
+            at = np.clip(at, 0, size - 1)  # Outside the buffer, a guard discards what is read.
         return at[..., 0] if at.shape[-1] == 1 else (at, np.arange(self.rows))
 
-    def linear(self, linear: Linear, scope: Scope) -> Array:
+    def linear(self, linear: Linear, scope: LoopScope) -> Array:
         total = np.full((1,) * (len(scope) + 1), linear.offset)
         for variable, step in linear.terms.items():
             if variable in scope:
@@ -202,39 +202,39 @@ class Machine:
             total = total + step * values
         return total
 
-    def tabulate(self, expression: Expression, scope: Scope) -> Array:
-        """With an axis for each variable, the last first, and one for the rows. Any may be 1."""
+    def tabulate(self, expression: ScalarExpr, scope: LoopScope) -> Array:
+        """Evaluates with an axis for each variable, the last first, and one for the rows."""
         self.known = {}
         return self._value(expression, scope)
 
-    def _value(self, expression: Expression, scope: Scope) -> Array:
+    def _value(self, expression: ScalarExpr, scope: LoopScope) -> Array:
         if expression not in self.known:
             values = np.atleast_1d(self.compute(expression, scope))
-            while values.ndim > 1 and len(values) == 1:  # so that outer loops can use it too
+            while values.ndim > 1 and len(values) == 1:  # Outer loops can then use it too.
                 values = values[0]
             self.known[expression] = values
         return self.known[expression]
 
-    def compute(self, expression: Expression, scope: Scope) -> Any:
+    def compute(self, expression: ScalarExpr, scope: LoopScope) -> Any:
         match expression:
-            case Number(value):
+            case Immediate(value):
                 return self.dtype(value)
             case Linear():
                 return self.linear(expression, scope)
-            case Load(buffer, address) if buffer.values is not None:
+            case ArrayLoad(buffer, address) if buffer.values is not None:
                 return buffer.values.take(self.linear(address, scope), mode="clip")
-            case Load(buffer, address) if all(x in scope for x in address.terms):
+            case ArrayLoad(buffer, address) if all(x in scope for x in address.terms):
                 return _windowed(self.memory[buffer], address, scope)
-            case Load(buffer, address):
+            case ArrayLoad(buffer, address):
                 return self.memory[buffer][self.locate(address, scope, buffer.size)]
-            case Apply(function, operands):
+            case ScalarOp(function, operands):
                 return _FUNCTIONS[function](*(self._value(x, scope) for x in operands))
             case Lookup(table, origin, position):
                 assert table.values is not None
                 at = self._value(position, scope)
                 below, above = (table.values[(at >> 8) + origin + x] for x in (0, 1))
                 return below + ((above - below) * (at & 255) + 128 >> 8)
-            case Greatest(over, body, locates):
+            case MaxReduction(over, body, locates):
                 values = self.inside(body, scope, over)
                 for subscript, extent in expression.guards:
                     at = self.inside(subscript, scope, over)
@@ -247,16 +247,16 @@ class Machine:
             case Dot():
                 return self._value(expression.start, scope) + self._sum(expression, scope)
 
-    def inside(self, expression: Expression, scope: Scope, over: Scope) -> Array:
-        """At full rank, with the reduction's axes first and in their own order."""
+    def inside(self, expression: ScalarExpr, scope: LoopScope, over: LoopScope) -> Array:
+        """Evaluates a reduction's operand at full rank, with the reduction's axes first."""
         values = self._value(expression, scope + over[::-1])
         return values.reshape((1,) * (len(scope + over) + 1 - values.ndim) + values.shape)
 
-    def _sum(self, dot: Dot, scope: Scope) -> Array:
+    def _sum(self, dot: Dot, scope: LoopScope) -> Array:
         left, right = (self.inside(x, scope, dot.over) for x in dot.sides)
         return self.contract(dot, left * self.unpadded(dot, scope) if dot.guards else left, right)
 
-    def unpadded(self, dot: Dot, scope: Scope) -> Any:
+    def unpadded(self, dot: Dot, scope: LoopScope) -> Any:
         """Returns 1 for each term that lies clear of the padding, and 0 for the others."""
         places = [(self.inside(x, scope, dot.over), extent) for x, extent in dot.guards]
         return math.prod((at >= 0) & (at < extent) for at, extent in places)
@@ -277,38 +277,38 @@ class Machine:
         return np.asarray(total, self.dtype).reshape(shape[len(dot.over) :]) * repeats
 
 
-def table_of(expression: Expression, variables: Scope) -> Array:
-    """A constant real expression's values, with an axis for each variable."""
+def table_of(expression: ScalarExpr, variables: LoopScope) -> Array:
+    """Returns a constant real expression's values, with an axis for each variable."""
     with np.errstate(all="ignore"):
-        values = Machine(np.float64).tabulate(expression, variables[::-1])
+        values = Interpreter(np.float64).tabulate(expression, variables[::-1])
     return np.broadcast_to(values, (*(x.count for x in variables), 1))[..., 0]
 
 
-def _array_sizes(step: Store | Assign | External) -> Iterator[int]:
+def _array_sizes(step: ArrayStore | Assign | ExternalCall) -> Iterator[int]:
     """Yields the size of each array that the step works out for one row."""
-    parts = [] if isinstance(step, External) else list(step.value.parts())
+    parts = [] if isinstance(step, ExternalCall) else list(step.value.parts())
     looped = {x for part in parts if isinstance(part, Reduction) for x in part.over}
-    looped.update(step.over if isinstance(step, Store) else ())
+    looped.update(step.over if isinstance(step, ArrayStore) else ())
     for part in parts:
         if not (part.is_constant and looped.issuperset(part.variables)):
             yield math.prod(x.count for x in part.variables if x in looped)
 
 
-def elements_per_row(steps: Sequence[Step]) -> int:
+def elements_per_row(steps: Sequence[LoopStep]) -> int:
     """Returns the size of all the arrays that the steps work out, in all their rounds."""
     total = 0
     for step in steps:
         if isinstance(step, Repeat):
             total += step.counter.count * elements_per_row(step.steps)
-        elif isinstance(step, Choose):
+        elif isinstance(step, Conditional):
             total += elements_per_row(step.then + step.otherwise)
         else:
             total += sum(_array_sizes(step))
     return total
 
 
-def batches(program: Program, inputs: Array) -> Iterator[Array]:
-    """As many rows at a time as keep every intermediate array small."""
+def batches(program: LoopProgram, inputs: Array) -> Iterator[Array]:
+    """Yields as many rows at a time as keep every intermediate array small."""
     sizes = [sum(x.size for x in program.buffers if x.role != "constant") // 4]
     sizes += [size for step in leaves(program.steps) for size in _array_sizes(step)]
     if max(sizes) > MAX_ELEMENTS:
@@ -319,5 +319,5 @@ def batches(program: Program, inputs: Array) -> Iterator[Array]:
     return (inputs[first : first + count] for first in range(0, len(inputs), count))
 
 
-def run(machine: Machine, program: Program, inputs: Array) -> Array:
+def run(machine: Interpreter, program: LoopProgram, inputs: Array) -> Array:
     return np.concatenate([machine.run(program, rows) for rows in batches(program, inputs)])

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from einsmith.models.graph import Branch, Graph, Node, Tensor
 from einsmith.models.graph import operators as op
 
-MAX_DEPTH = 20  # of operators in one loop nest
+MAX_DEPTH = 20  # This limits the operators in one loop nest.
 
 
 def long_extents(shape: tuple[int, ...]) -> list[int]:
@@ -22,7 +22,7 @@ def _captured(node: Node) -> Iterator[Tensor]:
 
 
 def _keeps_positions(node: Node) -> bool:
-    """Whether each of its elements comes from the same position of each input."""
+    """Tells whether each element of a node's result comes from the same position of each input."""
     if isinstance(node.operator, op.Transpose):
         moved = [axis for axis in node.operator.axes if node.inputs[0].shape[axis] > 1]
         return moved == sorted(moved)
@@ -51,11 +51,11 @@ def _reads_once(node: Node, tensor: Tensor) -> bool:
     )
 
 
-class Uses:
-    """Of the tensors that one graph defines."""
+class TensorUses:
+    """The readers of each tensor that one graph defines, and which tensors are fused."""
 
     def __init__(self, graph: Graph) -> None:
-        self.nodes: list[Node] = []  # those that are needed
+        self.nodes: list[Node] = []  # Only the needed ones are kept.
         self.fused: set[Tensor] = set()
         self._own = {*graph.inputs, *(x for node in graph.nodes for x in node.outputs)}
         # None stands for a use that ends the graph or lies in a body.
@@ -78,7 +78,7 @@ class Uses:
         self.nodes.reverse()
 
     def _try_fusing(self, node: Node, homes: dict[Node, Node], depths: dict[Node, int]) -> None:
-        """It is fused if all its uses meet in one loop nest, which needs each element once."""
+        """Fuses a node if all its uses meet in one loop nest, which needs each element once."""
         tensor, readers = node.output, self._readers[node.output]
         if readers == [None]:
             self.fused.add(tensor)

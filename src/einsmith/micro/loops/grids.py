@@ -1,25 +1,25 @@
-"""Inputs that have 256 evenly spaced levels at most, as pixels do, and so need lose nothing."""
+"""Finds inputs with at most 256 evenly spaced values, such as pixels, which need lose nothing."""
 
 from typing import NamedTuple
 
 import numpy as np
 
 from einsmith.ir.dtypes import Array
-from einsmith.micro.loops.values import Buffer
+from einsmith.micro.loops.values import FlatArray
 
 _STEPS = 255
-_OFF_GRID = 0.02  # of a step, which allows for data that was saved with few digits
-_FIRST_LOOK = 4096  # values, which rule most data out
+_OFF_GRID = 0.02  # This share of a step allows for data that was saved with few digits.
+_FIRST_LOOK = 4096  # So many values rule most data out.
 
 
-class Grid(NamedTuple):
+class InputGrid(NamedTuple):
     """Every value is `step` times a whole number from `low` to `high`."""
 
     step: float
     low: int
     high: int
 
-    def align(self, buffer: Buffer) -> None:
+    def align(self, buffer: FlatArray) -> None:
         """Moves an 8-bit format to the nearest one that holds each of those values exactly."""
         (least, most), parts = buffer.bounds, max(1, int(self.step / buffer.scale + 1e-6))
         buffer.scale = self.step / parts
@@ -28,7 +28,7 @@ class Grid(NamedTuple):
         )
 
 
-def grid_of(rows: Array) -> Grid | None:
+def grid_of(rows: Array) -> InputGrid | None:
     for sample in (rows.flat[:_FIRST_LOOK], rows):
         if len(levels := np.union1d(sample, [0])) > _STEPS + 1:
             return None
@@ -38,4 +38,4 @@ def grid_of(rows: Array) -> Grid | None:
     counts = np.rint(levels / step)
     if np.ptp(counts) > _STEPS or abs(levels / step - counts).max() > _OFF_GRID:
         return None
-    return Grid(float(step), int(counts[0]), int(counts[-1]))
+    return InputGrid(float(step), int(counts[0]), int(counts[-1]))

@@ -8,18 +8,26 @@ import numpy as np
 
 from einsmith.micro.loops import formulas
 from einsmith.micro.loops.evaluate import table_of
-from einsmith.micro.loops.formulas import Formula, flat, indices_for, stored_in
-from einsmith.micro.loops.fusion import Uses
+from einsmith.micro.loops.formulas import ElementFormula, flat, indices_for, stored_in
+from einsmith.micro.loops.fusion import TensorUses
 from einsmith.micro.loops.limits import check_graph
-from einsmith.micro.loops.steps import Assign, Choose, External, Program, Repeat, Step, Store
+from einsmith.micro.loops.steps import (
+    ArrayStore,
+    Assign,
+    Conditional,
+    ExternalCall,
+    LoopProgram,
+    LoopStep,
+    Repeat,
+)
 from einsmith.micro.loops.values import (
-    Apply,
-    Buffer,
-    Expression,
-    Greatest,
+    ArrayLoad,
+    FlatArray,
+    Immediate,
     Linear,
-    Load,
-    Number,
+    MaxReduction,
+    ScalarExpr,
+    ScalarOp,
     Variable,
     signed_range,
 )
@@ -28,27 +36,27 @@ from einsmith.models.graph import operators as op
 from einsmith.models.graph.places import error_in
 
 
-def lower(graph: Graph) -> Program:
+def lower(graph: Graph) -> LoopProgram:
     check_graph(graph)
     (given,), (result,) = graph.inputs, graph.outputs
-    output = Buffer("output", result.size, "output", is_whole=result.is_integer)
-    program = Program(Buffer("input", given.size, "input"), output)
-    lowering = _Lowering(program.steps)
+    output = FlatArray("output", result.size, "output", is_whole=result.is_integer)
+    program = LoopProgram(FlatArray("input", given.size, "input"), output)
+    lowering = _GraphLowering(program.steps)
     lowering.reals[given] = stored_in(program.input, given.shape)
     lowering.body(graph)
     lowering.store(output, lowering.formula(result))
     return program
 
 
-class _Lowering:
-    def __init__(self, steps: list[Step]) -> None:
+class _GraphLowering:
+    def __init__(self, steps: list[LoopStep]) -> None:
         self.steps, self.place = steps, ""
-        self.reals: dict[Tensor, Formula] = {}
+        self.reals: dict[Tensor, ElementFormula] = {}
         self.ints: dict[Tensor, Linear] = {}
-        self.owned: dict[Tensor, Buffer] = {}  # tensors that are the whole of their own buffer
+        self.owned: dict[Tensor, FlatArray] = {}  # These tensors are the whole of their own buffer.
 
     @contextmanager
-    def collecting(self, steps: list[Step]) -> Iterator[None]:
+    def collecting(self, steps: list[LoopStep]) -> Iterator[None]:
         outer, self.steps = self.steps, steps
         yield
         self.steps = outer
@@ -56,52 +64,54 @@ class _Lowering:
     def whole(self, tensor: Tensor) -> Linear:
         return self.ints[tensor] if tensor.values is None else Linear({}, int(tensor.values))
 
-    def formula(self, tensor: Tensor) -> Formula:
+    def formula(self, tensor: Tensor) -> ElementFormula:
         if tensor.is_integer:
-            return Formula((), lambda at: self.whole(tensor))
+            return ElementFormula((), lambda at: self.whole(tensor))
         if tensor not in self.reals:
             if tensor.values is None:
                 raise ValueError(f"the model has no values for {tensor.name}")
             self.reals[tensor] = self.constant(tensor.name, np.asarray(tensor.values, float))
         return self.reals[tensor]
 
-    def constant(self, name: str, values: np.ndarray) -> Formula:
+    def constant(self, name: str, values: np.ndarray) -> ElementFormula:
         if not np.isfinite(values).all():
             raise error_in(self.place, f"the constant {name} is not finite")
         if values.min() == values.max():
             return formulas.number(values.item(0), values.shape)
-        return stored_in(Buffer(name, values.size, "constant", values.ravel()), values.shape)
+        return stored_in(FlatArray(name, values.size, "constant", values.ravel()), values.shape)
 
-    def store(self, buffer: Buffer, source: Formula, terms: int = 0) -> None:
+    def store(self, buffer: FlatArray, source: ElementFormula, terms: int = 0) -> None:
         over, at = indices_for(source.shape)
         self.steps.append(
-            Store(buffer, over, flat(source.shape, at), source.at(at), terms, self.place)
+            ArrayStore(buffer, over, flat(source.shape, at), source.at(at), terms, self.place)
         )
 
-    def copy(self, name: str, source: Formula, kin: Buffer | None = None) -> Buffer:
-        buffer = Buffer(name, math.prod(source.shape), kin=kin)
+    def copy(self, name: str, source: ElementFormula, kin: FlatArray | None = None) -> FlatArray:
+        buffer = FlatArray(name, math.prod(source.shape), kin=kin)
         self.store(buffer, source)
         return buffer
 
-    def own(self, tensor: Tensor, buffer: Buffer) -> None:
+    def own(self, tensor: Tensor, buffer: FlatArray) -> None:
         self.owned[tensor], self.reals[tensor] = buffer, stored_in(buffer, tensor.shape)
 
-    def reshaped(self, name: str, source: Formula, shape: tuple[int, ...]) -> Formula:
+    def reshaped(self, name: str, source: ElementFormula, shape: tuple[int, ...]) -> ElementFormula:
         return (
             formulas.reshaped(source, shape)
             or self.folded(name, source, shape)
             or stored_in(self.copy(name, source), shape)
         )
 
-    def folded(self, name: str, source: Formula, shape: tuple[int, ...]) -> Formula | None:
-        """Its values, if they are known before the program runs."""
+    def folded(
+        self, name: str, source: ElementFormula, shape: tuple[int, ...]
+    ) -> ElementFormula | None:
+        """Folds a formula into a constant, if its values are known before the program runs."""
         over, at = indices_for(source.shape)
         element = source.at(at)
         if element.is_constant and set(element.variables) <= set(over):
             return self.constant(name, table_of(element, over).reshape(shape))
         return None
 
-    def assign(self, name: str, value: Expression, checked: Linear | None = None) -> Variable:
+    def assign(self, name: str, value: ScalarExpr, checked: Linear | None = None) -> Variable:
         if value.magnitude >= 2**31:
             raise error_in(self.place, f"the int {name} may need over 32 bits")
         variable = Variable(name, *value.bounds)
@@ -109,18 +119,20 @@ class _Lowering:
         return variable
 
     def starts(self, starts: Sequence[Tensor], within: Tensor, block: Tensor) -> list[Linear]:
-        """One that might lie outside the tensor is clamped."""
+        """Returns a block's starts, clamping any that might lie outside the tensor."""
         safe = []
         for tensor, extent, length in zip(starts, within.shape, block.shape, strict=True):
             start = self.whole(tensor)
             if start.bounds[0] < 0 or start.bounds[1] > extent - length:
-                clamped = Apply("min", (Apply("max", (start, Number(0))), Number(extent - length)))
+                clamped = ScalarOp(
+                    "min", (ScalarOp("max", (start, Immediate(0))), Immediate(extent - length))
+                )
                 start = Linear.of(self.assign(f"{within.name}_at", clamped, start))
             safe.append(start)
         return safe
 
     def body(self, graph: Graph) -> None:
-        uses = Uses(graph)
+        uses = TensorUses(graph)
         for node in uses.nodes:
             self.place = node.place
             match node.operator:
@@ -139,7 +151,7 @@ class _Lowering:
                 case _:
                     self.define(node.output, self.operator(node), node.output in uses.fused)
 
-    def define(self, tensor: Tensor, source: Formula, is_fused: bool) -> None:
+    def define(self, tensor: Tensor, source: ElementFormula, is_fused: bool) -> None:
         source.name = tensor.name
         if source.is_in_memory:
             self.reals[tensor] = formulas.strided(source)
@@ -148,7 +160,7 @@ class _Lowering:
         else:
             self.own(tensor, self.copy(tensor.name, source))
 
-    def operator(self, node: Node) -> Formula:
+    def operator(self, node: Node) -> ElementFormula:
         inputs, shape = [self.formula(x) for x in node.inputs], node.output.shape
         match node.operator:
             case op.Elementwise(function):
@@ -173,10 +185,12 @@ class _Lowering:
         return formulas.normalised(inputs[0])
 
     def integer(self, node: Node) -> Linear:
-        first, value = node.inputs[0], Expression()
+        first, value = node.inputs[0], ScalarExpr()
         if isinstance(node.operator, op.ArgMax):
             over, at = indices_for(first.shape)
-            value = Greatest(over, self.formula(first).at(at), locates=True) if over else Linear()
+            value = (
+                MaxReduction(over, self.formula(first).at(at), locates=True) if over else Linear()
+            )
         elif isinstance(node.operator, op.Relabel):
             value = formulas.relabelled(self.whole(first), node.operator.labels)
         elif node.operator == op.Elementwise("positive"):
@@ -186,17 +200,17 @@ class _Lowering:
             if node.operator != op.Elementwise("*"):
                 value = a + (b if node.operator == op.Elementwise("+") else b * -1)
             elif a.terms and b.terms:
-                value = Apply("*", (a, b))
+                value = ScalarOp("*", (a, b))
             else:
                 value = a * b.offset if a.terms else b * a.offset
         if isinstance(value, Linear) and value.magnitude < 2**31:
             return value
         return Linear.of(self.assign(node.name, value))
 
-    def sign(self, tensor: Tensor) -> Expression:
-        return Apply("positive", (self.formula(tensor).at([Linear()] * len(tensor.shape)),))
+    def sign(self, tensor: Tensor) -> ScalarExpr:
+        return ScalarOp("positive", (self.formula(tensor).at([Linear()] * len(tensor.shape)),))
 
-    def update(self, node: Node, uses: Uses) -> None:
+    def update(self, node: Node, uses: TensorUses) -> None:
         base, block = node.inputs[:2]
         starts = self.starts(node.inputs[2:], base, block)
         buffer = self.owned.get(base)
@@ -204,20 +218,24 @@ class _Lowering:
             buffer = self.copy(node.name, self.formula(base), buffer and buffer.head)
         over, at = indices_for(block.shape)
         address = flat(base.shape, [x + y for x, y in zip(starts, at, strict=True)])
-        self.steps.append(Store(buffer, over, address, self.formula(block).at(at), 0, node.place))
+        self.steps.append(
+            ArrayStore(buffer, over, address, self.formula(block).at(at), 0, node.place)
+        )
         self.own(node.output, buffer)
 
     def call(self, node: Node, function: str) -> None:
         tensor = node.output
-        result = Buffer(node.name, tensor.size, is_whole=tensor.is_integer, bounds=signed_range(16))
+        result = FlatArray(
+            node.name, tensor.size, is_whole=tensor.is_integer, bounds=signed_range(16)
+        )
         arguments = tuple(self.copy(x.name, self.formula(x), result) for x in node.inputs)
-        self.steps.append(External(function, arguments, result, tensor.shape, node.place))
+        self.steps.append(ExternalCall(function, arguments, result, tensor.shape, node.place))
         if tensor.is_integer:
-            self.ints[tensor] = Linear.of(self.assign(node.name, Load(result, Linear())))
+            self.ints[tensor] = Linear.of(self.assign(node.name, ArrayLoad(result, Linear())))
         else:
             self.reals[tensor] = stored_in(result, tensor.shape)
 
-    def repeat(self, rounds: range, counter: Tensor) -> list[Step]:
+    def repeat(self, rounds: range, counter: Tensor) -> list[LoopStep]:
         variable = Variable(counter.name, rounds.start, rounds.stop - 1)
         self.ints[counter] = Linear.of(variable)
         self.steps.append(repeat := Repeat(variable, []))
@@ -248,13 +266,15 @@ class _Lowering:
         for output, buffer in zip(node.outputs, buffers, strict=False):
             self.own(output, buffer)
 
-    def advance(self, changes: list[tuple[Buffer, Formula]]) -> None:
-        """State is written in place, unless something still has to read its old value."""
+    def advance(self, changes: list[tuple[FlatArray, ElementFormula]]) -> None:
+        """Writes a loop's next state, in place unless something still reads the old value."""
         waiting, changing = [], {buffer for buffer, _ in changes}
         for buffer, source in changes:
             _, at = indices_for(source.shape)
             loads = [
-                x for x in source.at(at).parts() if isinstance(x, Load) and x.buffer in changing
+                x
+                for x in source.at(at).parts()
+                if isinstance(x, ArrayLoad) and x.buffer in changing
             ]
             if any(
                 x.buffer is not buffer or x.address.key != flat(source.shape, at).key for x in loads
@@ -265,10 +285,10 @@ class _Lowering:
             self.store(buffer, source)
 
     def deliver(self, output: Tensor, given: Tensor) -> None:
-        """From a body to its node's output. Both arms of a branch deliver to the same place."""
+        """Passes a body's result to its node's output, which both arms of a branch share."""
         if not output.is_integer:
             if output not in self.owned:
-                self.own(output, Buffer(output.name, output.size))
+                self.own(output, FlatArray(output.name, output.size))
             self.store(self.owned[output], self.formula(given))
         elif output in self.ints:
             (variable,), value = self.ints[output].terms, self.whole(given)
@@ -281,7 +301,7 @@ class _Lowering:
             self.ints[output] = Linear({self.assign(output.name, self.whole(given)): 1})
 
     def branch(self, node: Node, branch: Branch) -> None:
-        choice = Choose(self.assign(f"{node.name}_test", self.sign(node.inputs[0])), [], [])
+        choice = Conditional(self.assign(f"{node.name}_test", self.sign(node.inputs[0])), [], [])
         self.steps.append(choice)
         for steps, body in ((choice.then, branch.then), (choice.otherwise, branch.otherwise)):
             with self.collecting(steps):

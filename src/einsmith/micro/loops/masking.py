@@ -9,94 +9,101 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from einsmith.ir.dtypes import Array
-from einsmith.micro.loops.evaluate import Functions, Machine, Scope
-from einsmith.micro.loops.steps import External, Program, Store, leaves
-from einsmith.micro.loops.values import Apply, Buffer, Expression, Greatest, Load, Number
+from einsmith.micro.loops.evaluate import Functions, Interpreter, LoopScope
+from einsmith.micro.loops.steps import ArrayStore, ExternalCall, LoopProgram, leaves
+from einsmith.micro.loops.values import (
+    ArrayLoad,
+    FlatArray,
+    Immediate,
+    MaxReduction,
+    ScalarExpr,
+    ScalarOp,
+)
 from einsmith.models.graph.limits import INFINITY
 from einsmith.models.graph.places import error_in
 
-_Constant: TypeAlias = Number | Buffer
+_MaskConstant: TypeAlias = Immediate | FlatArray
 
 _HUGE = 1000.0
 _CARRIES = ("+", "-", "*", "negate")
 _ABSORBS = ("exp", "sigmoid", "tanh", "min", "max", "positive")
 # A mask stays this many times beyond the calibrated values, plus the reach of an exponential.
 _CLEARANCE, _EXP_REACH = 8.0, 16.0
-_LARGER_TRIES = (1, 8, 64)  # for a mask that is scaled down before it is read
+_LARGER_TRIES = (1, 8, 64)  # These serve a mask that is scaled down before it is read.
 
 
-def _values(constant: _Constant) -> Array:
-    return np.asarray(constant.value if isinstance(constant, Number) else constant.values)
+def _values(constant: _MaskConstant) -> Array:
+    return np.asarray(constant.value if isinstance(constant, Immediate) else constant.values)
 
 
-def _replace(constant: _Constant, values: Array) -> None:
-    if isinstance(constant, Number):
+def _replace(constant: _MaskConstant, values: Array) -> None:
+    if isinstance(constant, Immediate):
         constant.value = float(values)
     else:
         constant.values = values
 
 
-def _huge_constants(program: Program) -> dict[_Constant, str]:
-    """Returns each with the place of its use. The limit of a clip is none: it sets no scale."""
-    found: dict[_Constant, str] = {}
+def _huge_constants(program: LoopProgram) -> dict[_MaskConstant, str]:
+    """Returns each huge constant with its place, but for clips' limits, which set no scale."""
+    found: dict[_MaskConstant, str] = {}
     for step in leaves(program.steps):
-        parts = [] if isinstance(step, External) else list(step.value.parts())
-        clips = (x for x in parts if isinstance(x, Apply) and x.function in ("min", "max"))
+        parts = [] if isinstance(step, ExternalCall) else list(step.value.parts())
+        clips = (x for x in parts if isinstance(x, ScalarOp) and x.function in ("min", "max"))
         limits = {x.operands[1] for x in clips}
         for part in parts:
-            if isinstance(part, Number) and part not in limits:
+            if isinstance(part, Immediate) and part not in limits:
                 found[part] = step.place
-            elif isinstance(part, Load) and part.is_constant and not part.buffer.is_whole:
+            elif isinstance(part, ArrayLoad) and part.is_constant and not part.buffer.is_whole:
                 found[part.buffer] = step.place
     return {x: place for x, place in found.items() if abs(_values(x)).max() >= _HUGE}
 
 
-def _carriers(program: Program, constant: _Constant) -> set[Expression | Buffer] | None:
+def _carriers(program: LoopProgram, constant: _MaskConstant) -> set[ScalarExpr | FlatArray] | None:
     """Returns all that its size passes into, or None if that is not absorbed everywhere."""
-    reached: set[Expression | Buffer] = {constant}
+    reached: set[ScalarExpr | FlatArray] = {constant}
     count = 0
     while count < (count := len(reached)):
         for step in leaves(program.steps):
-            if isinstance(step, External):
+            if isinstance(step, ExternalCall):
                 if reached.intersection(step.arguments):
                     return None
                 continue
             for part in reversed(list(step.value.parts())):
-                function = part.function if isinstance(part, Apply) else ""
-                if isinstance(part, Load) and part.buffer in reached:
+                function = part.function if isinstance(part, ScalarOp) else ""
+                if isinstance(part, ArrayLoad) and part.buffer in reached:
                     reached.add(part)
                 elif reached.isdisjoint(part.operands):
                     continue
                 elif function in _CARRIES:
                     reached.add(part)
-                elif function not in _ABSORBS and not isinstance(part, Greatest):
+                elif function not in _ABSORBS and not isinstance(part, MaxReduction):
                     return None
-            if isinstance(step, Store) and step.value in reached:
+            if isinstance(step, ArrayStore) and step.value in reached:
                 reached.add(step.buffer)
     return None if program.output in reached else reached
 
 
-class _Watcher(Machine):
-    def __init__(self, program: Program, rows: Array, functions: Functions) -> None:
+class _PeakRecorder(Interpreter):
+    def __init__(self, program: LoopProgram, rows: Array, functions: Functions) -> None:
         super().__init__(np.float64, functions=functions)
-        self.peaks: dict[Expression | Buffer, float] = {}
-        self.graded: set[Expression] = set()  # those that are not always 0 or 1
+        self.peaks: dict[ScalarExpr | FlatArray, float] = {}
+        self.graded: set[ScalarExpr] = set()  # These are not always 0 or 1.
         self._winners: list[Array] = []
         outputs = self.run(program, rows)
         self.results = np.concatenate([outputs.ravel(), *self._winners])
 
-    def compute(self, expression: Expression, scope: Scope) -> Any:
+    def compute(self, expression: ScalarExpr, scope: LoopScope) -> Any:
         values = super().compute(expression, scope)
         self.peaks[expression] = max(self.peaks.get(expression, 0.0), float(np.max(abs(values))))
         if np.any(values * (values - 1)):
             self.graded.add(expression)
-        if isinstance(expression, Greatest) and expression.locates:
+        if isinstance(expression, MaxReduction) and expression.locates:
             scores = self.known[expression.body]
             self._winners.append(scores.reshape(-1, scores.shape[-1]).max(axis=0))
         return values
 
 
-def shrink_masks(program: Program, rows: Array, functions: Functions) -> None:
+def shrink_masks(program: LoopProgram, rows: Array, functions: Functions) -> None:
     """Changes the program in place, where that changes none of its results on those rows."""
     huge = _huge_constants(program)
     masks = {x: found for x in huge if (found := _carriers(program, x))}
@@ -109,19 +116,19 @@ def shrink_masks(program: Program, rows: Array, functions: Functions) -> None:
 
 
 def _shrink(
-    masks: dict[_Constant, set[Expression | Buffer]],
-    program: Program,
+    masks: dict[_MaskConstant, set[ScalarExpr | FlatArray]],
+    program: LoopProgram,
     rows: Array,
     functions: Functions,
 ) -> None:
-    exact, given = _Watcher(program, rows, functions), {x: _values(x) for x in masks}
+    exact, given = _PeakRecorder(program, rows, functions), {x: _values(x) for x in masks}
     for constant, values in given.items():
         _replace(constant, np.where(abs(values) < _HUGE, values, 0.0))
-    peaks = _Watcher(program, rows, functions).peaks
+    peaks = _PeakRecorder(program, rows, functions).peaks
     for constant, values in given.items():
         _replace(constant, values)
     for constant, carriers in masks.items():
-        products = (x for x in carriers if isinstance(x, Apply) and x.function == "*")
+        products = (x for x in carriers if isinstance(x, ScalarOp) and x.function == "*")
         factors = {y for x in products for y in x.operands if not (y in carriers or y.is_constant)}
         if factors & exact.graded:
             continue  # It multiplies the data, so its size matters.
@@ -129,7 +136,7 @@ def _shrink(
         least = _CLEARANCE * max(peaks.get(x, 0.0) for x in carriers) + _EXP_REACH
         for size in (least * x for x in _LARGER_TRIES if least * x < abs(values).max()):
             _replace(constant, np.where(abs(values) < _HUGE, values, values.clip(-size, size)))
-            results = _Watcher(program, rows, functions).results
+            results = _PeakRecorder(program, rows, functions).results
             if np.allclose(results, exact.results, 1e-6, 1e-6 * np.median(abs(results))):
                 break
         else:

@@ -5,21 +5,21 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-from einsmith.micro.loops.values import Buffer
+from einsmith.micro.loops.values import FlatArray
 
-WORD = 4  # bytes
+WORD = 4  # This is in bytes.
 
 
 class Arena(NamedTuple):
-    offsets: dict[Buffer, int]  # in bytes
+    offsets: dict[FlatArray, int]  # They are in bytes.
     bytes: int
 
 
 @dataclass(eq=False)
-class Block:
+class ArenaBlock:
     """Buffers that share an address, and the steps from the first use of any to the last."""
 
-    buffers: list[Buffer]
+    buffers: list[FlatArray]
     first: int
     last: int
     alignment: int
@@ -34,13 +34,13 @@ class Block:
         return range(self.first, self.last + 1)
 
 
-# For a step's result and a source that it is the last to read: the distances in bytes by which the
-# result may start before that source, although they then overlap.
-Leads: TypeAlias = Mapping[tuple[Block, Block], range]
+# The key is a step's result, and a source that it is the last to read. The value has the distances
+# in bytes by which the result may start before that source, although they then overlap.
+Leads: TypeAlias = Mapping[tuple[ArenaBlock, ArenaBlock], range]
 
 
-def _clashes(block: Block, rival: Block, leads: Leads) -> Iterator[tuple[int, int]]:
-    """The spans in which the block must not start, counted from its rival's start."""
+def _clashes(block: ArenaBlock, rival: ArenaBlock, leads: Leads) -> Iterator[tuple[int, int]]:
+    """Yields the spans in which the block must not start, counted from its rival's start."""
     start, end = 1 - block.bytes, rival.bytes
     if lead := leads.get((block, rival)):
         yield from ((start, min(end, -lead[-1])), (max(start, 1 - lead[0]), end))
@@ -51,7 +51,7 @@ def _clashes(block: Block, rival: Block, leads: Leads) -> Iterator[tuple[int, in
 
 
 def _lowest(offset: int, clashes: list[tuple[int, int]], alignment: int) -> int:
-    """The first clear offset from that one up."""
+    """Returns the first clear offset from that one up."""
     for start, end in sorted(clashes):
         if start <= offset < end:
             offset = end + -end % alignment
@@ -63,10 +63,10 @@ def _highest(offset: int, clashes: list[tuple[int, int]], alignment: int) -> int
     return -_lowest(offset % alignment - offset, mirrored, alignment)
 
 
-def _placed(blocks: Sequence[Block], leads: Leads, grows_both_ways: bool) -> Arena:
-    """Each goes as low as it may; or as high, if that adds less to an arena that can grow down."""
-    offsets: dict[Block, int] = {}
-    alive: dict[int, list[Block]] = defaultdict(list)
+def _placed(blocks: Sequence[ArenaBlock], leads: Leads, grows_both_ways: bool) -> Arena:
+    """Places each block as low as it may go, or as high if that adds less to the arena."""
+    offsets: dict[ArenaBlock, int] = {}
+    alive: dict[int, list[ArenaBlock]] = defaultdict(list)
     alignment, bottom, top = max((x.alignment for x in blocks), default=1), 0, 0
     for block in blocks:
         clashes = [
@@ -87,7 +87,7 @@ def _placed(blocks: Sequence[Block], leads: Leads, grows_both_ways: bool) -> Are
     return Arena(places, top + -top % alignment - bottom)
 
 
-_ORDERS: tuple[Callable[[Block], tuple[int, ...]], ...] = (
+_ORDERS: tuple[Callable[[ArenaBlock], tuple[int, ...]], ...] = (
     lambda x: (-x.bytes, x.first),
     lambda x: (x.is_scratch, x.first),
     lambda x: (x.is_scratch, -x.last),
@@ -97,8 +97,8 @@ _ORDERS: tuple[Callable[[Block], tuple[int, ...]], ...] = (
 )
 
 
-def packed(blocks: Sequence[Block], leads: Leads) -> Arena:
-    """The least of several tries. One overlap can block a better layout, so some have none."""
+def packed(blocks: Sequence[ArenaBlock], leads: Leads) -> Arena:
+    """Returns the least of several packings. Overlaps can block a layout, so some have none."""
     ways: list[tuple[Leads, bool]] = [({}, False), (leads, False), (leads, True)]
     tries = (_placed(sorted(blocks, key=order), *way) for way in ways for order in _ORDERS)
     return min(tries, key=lambda x: x.bytes)

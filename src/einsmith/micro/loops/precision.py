@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from einsmith.micro.loops.arithmetic import PRECISIONS, Precision
 from einsmith.micro.loops.calibration import Ranges
-from einsmith.micro.loops.values import Apply, Buffer, Expression, Number
+from einsmith.micro.loops.values import FlatArray, Immediate, ScalarExpr, ScalarOp
 
 _STEP_PER_NOISE = math.sqrt(12)  # Rounding errors are uniform.
-_MOST_BITS_IN_16 = 14  # beside the sign and the headroom
+_MOST_BITS_IN_16 = 14  # The sign and the headroom take the rest.
 # A port has 64 bits only if 32 are far from enough, since the caller has to handle them.
 _MOST_BITS_IN_NARROW_PORT = 31
 # A table's chords err as if they rounded to this share of its peak, and some to a fixed step.
@@ -19,9 +19,9 @@ _LEAST_STEPS = {"sigmoid": 2.0**-13, "erf": 2.0**-12, "log_from_1": _CHORD_STEP}
 class Tolerances(NamedTuple):
     """The error that one cause may bring to the result, in the units of `Gains`."""
 
-    as_asked: float  # for a tensor or weights at the model's own width
-    weights: float  # that have been widened
-    values: float  # any other rounding
+    as_asked: float  # It is for a tensor or weights at the model's own width.
+    weights: float  # It is for weights that have been widened.
+    values: float  # It is for any other rounding.
 
 
 _TOLERANCES = {
@@ -33,35 +33,37 @@ _TOLERANCES = {
 _FOR_LABELS = Tolerances(as_asked=0.002, weights=0.002, values=0.002)
 
 
-class Needs:
+class PrecisionNeeds:
     """What the values of a model need, if it is to be about as good as its width suggests."""
 
     def __init__(self, ranges: Ranges, bits: int, is_label: bool, leeway: float) -> None:
-        """`leeway` multiplies the tolerances, but not an alarm's, whose ranges are vast."""
+        """Sets the tolerances. `leeway` widens them, but not an anomaly detector's."""
         usual = _FOR_LABELS if is_label and bits == 16 else _TOLERANCES[min(bits, 32)]
-        self.tolerances = usual if ranges.is_alarm else Tolerances(*(x * leeway for x in usual))
-        self.can_grow = ranges.stretched is not ranges  # whether the output can
+        self.tolerances = (
+            usual if ranges.detects_anomalies else Tolerances(*(x * leeway for x in usual))
+        )
+        self.can_grow = ranges.with_outliers is not ranges  # It says whether the output can.
         # Eight bits have no levels to spare for rows that are unlikely to come.
-        self.ranges = ranges.stretched if bits > 8 or ranges.is_alarm else ranges
+        self.ranges = ranges.with_outliers if bits > 8 or ranges.detects_anomalies else ranges
 
-    def noise(self, what: Expression | Buffer, step: float) -> float:
+    def noise(self, what: ScalarExpr | FlatArray, step: float) -> float:
         """Returns the error that rounding to that step would bring to the result."""
         return self.ranges.gains.of(what) * step / _STEP_PER_NOISE
 
-    def step(self, what: Expression | Buffer) -> float:
+    def step(self, what: ScalarExpr | FlatArray) -> float:
         """Returns the coarsest step to which it may be rounded."""
         noise = self.noise(what, 1.0)
         return self.tolerances.values / noise if noise else math.inf
 
-    def bits_of(self, what: Expression | Buffer) -> float:
-        peak = abs(what.value) if isinstance(what, Number) else self.ranges.peak(what)
+    def bits_of(self, what: ScalarExpr | FlatArray) -> float:
+        peak = abs(what.value) if isinstance(what, Immediate) else self.ranges.peak(what)
         return math.log2(max(1.0, peak / self.step(what)))
 
-    def precision(self, what: Expression | Buffer) -> Precision:
+    def precision(self, what: ScalarExpr | FlatArray) -> Precision:
         bits = self.bits_of(what)
         return next((x for x in PRECISIONS.values() if x.bits >= bits), PRECISIONS[64])
 
-    def is_beyond_a_table(self, applied: Apply) -> bool:
+    def is_beyond_a_table(self, applied: ScalarOp) -> bool:
         """Returns whether a function needs more than its usual, narrow version gives."""
         peak, step = self.ranges.peak(applied), self.step(applied)
         if applied.function == "exp":  # Its chords err by a share of each value, not of the peak.
@@ -70,11 +72,13 @@ class Needs:
             return step < 2**-13
         return step < max(peak * _CHORD_STEP, _LEAST_STEPS.get(applied.function, 0))
 
-    def width(self, buffer: Buffer, asked: int) -> int:
+    def width(self, buffer: FlatArray, asked: int) -> int:
         """Returns the width of a stored tensor, which is at least the one asked for."""
         if asked == 8:
             low, high = self.ranges.of(buffer)
-            is_exact = buffer.role == "input" and self.ranges.grid and not self.ranges.is_alarm
+            is_exact = (
+                buffer.role == "input" and self.ranges.grid and not self.ranges.detects_anomalies
+            )
             if is_exact or self.noise(buffer, (high - low) / 255) <= self.tolerances.as_asked:
                 return 8
         bits = self.bits_of(buffer)

@@ -1,4 +1,4 @@
-"""Sums of products on integers, with scales at which no input can overflow them."""
+"""Quantises sums of products, with scales at which no input can overflow them."""
 
 import math
 from collections.abc import Sequence, Set
@@ -10,7 +10,7 @@ from einsmith.ir.dtypes import Array
 from einsmith.micro.loops.arithmetic import (
     ROOM,
     WIDE_ROOM,
-    Fixed,
+    FixedPoint,
     Precision,
     at_least,
     multiply,
@@ -20,13 +20,13 @@ from einsmith.micro.loops.constants import Constants, known
 from einsmith.micro.loops.evaluate import table_of
 from einsmith.micro.loops.rounding import Moments
 from einsmith.micro.loops.values import (
-    Apply,
-    Buffer,
+    ArrayLoad,
     Dot,
-    Expression,
+    FlatArray,
+    Immediate,
     Linear,
-    Load,
-    Number,
+    ScalarExpr,
+    ScalarOp,
     Variable,
     bits_for,
     points_in,
@@ -38,12 +38,12 @@ _MAX_FACTOR = 127
 _LEAST_LEVELS = {8: 8, 16: 96}
 # Scales for each channel pay when one scale would multiply the mean squared error by this.
 _PER_CHANNEL_GAIN = {8: 1.5, 16: 64.0, 32: 64.0}
-# What the largest weight of a channel comes to, and the error at which outliers are looked for.
+# A channel's largest weight comes to so many levels. Above this error, outliers are looked for.
 _USUAL_LEVELS = {8: 127, 16: 2000}
 _TOLERATED_ERROR = {8: 0.02, 16: 0.002}
 
 
-class _Scales(NamedTuple):
+class _ChannelScales(NamedTuple):
     """A channel's weights have the scale `base * factor`; its sum is multiplied by the factor."""
 
     base: float
@@ -52,8 +52,8 @@ class _Scales(NamedTuple):
 
 def _choose_scales(
     weights: Array, starts: Array, reach: int, bits: int, unit: float | None, room: int
-) -> _Scales:
-    """For weights of (channels, terms), which multiply integers up to `reach`."""
+) -> _ChannelScales:
+    """Chooses scales for weights of (channels, terms), which multiply integers up to `reach`."""
     worst = abs(weights).sum(axis=1) * reach + abs(starts)
     rounding = min(weights.shape[1] * reach / 2, room / 2)
     finest = np.maximum(abs(weights).max(axis=1) / (2 ** (bits - 1) - 1), worst / (room - rounding))
@@ -65,11 +65,11 @@ def _choose_scales(
         spare = 1
     base = at_least(coarsest / max(1, spare), unit)
     wanted = np.maximum(finest, base) if is_per_channel else np.full(len(finest), coarsest)
-    return _Scales(base, np.ceil(wanted / base - 1e-9))
+    return _ChannelScales(base, np.ceil(wanted / base - 1e-9))
 
 
-def _typical_level(weights: Array, scales: _Scales) -> float:
-    """The root-mean-square integer of the median channel, among those that have weights."""
+def _typical_level(weights: Array, scales: _ChannelScales) -> float:
+    """Returns the RMS integer weight of the median channel, among those that have weights."""
     counts = np.count_nonzero(weights, axis=1)
     levels = (
         np.sqrt((weights**2).sum(axis=1) / np.maximum(counts, 1)) / scales.base / scales.factors
@@ -77,28 +77,28 @@ def _typical_level(weights: Array, scales: _Scales) -> float:
     return float(np.median(levels[counts > 0])) if counts.any() else math.inf
 
 
-class Rounded(NamedTuple):
+class QuantizedLayer(NamedTuple):
     """A layer on integers."""
 
-    integer: Expression
+    integer: ScalarExpr
     scale: float
-    errors: Array  # of its weights, in their real units
-    offsets: Array  # the error that is left in each channel's mean
+    errors: Array  # They are its weights', in real units.
+    offsets: Array  # This error is left in each channel's mean.
 
 
-class Layer(NamedTuple):
-    """`sum(data * weights) + bias`, where each channel has its own weights and bias."""
+class LinearLayer(NamedTuple):
+    """The sum `sum(data * weights) + bias`, where each channel has its own weights and bias."""
 
     dot: Dot
-    data: Expression
-    source: Buffer
-    address: Linear  # of a weight
+    data: ScalarExpr
+    source: FlatArray
+    address: Linear  # This is a weight's address.
     channels: tuple[Variable, ...]
-    weights: Array  # (channels, terms)
+    weights: Array  # The shape is (channels, terms).
     bias: Array
 
-    def parts(self, bits: int, moments: Moments | None) -> list["Layer"]:
-        """Itself; or, if a few terms have far larger weights, those and the rest apart."""
+    def parts(self, bits: int, moments: Moments | None) -> list["LinearLayer"]:
+        """Splits off the few terms, if any, whose weights are far larger than the rest."""
         if not moments or bits > 16 or self.dot.over[1:] or self.dot.guards:
             return [self]
         outlying = moments.outlying(self.weights, _USUAL_LEVELS[bits], _TOLERATED_ERROR[bits])
@@ -111,14 +111,14 @@ class Layer(NamedTuple):
 
     def on(
         self,
-        x: Fixed,
+        x: FixedPoint,
         bits: int,
         is_wide: bool,
         moments: Moments | None,
         unit: float | None,
         constants: Constants,
-    ) -> Rounded:
-        """`x` is the data. The sum has 32 bits if the weights can bear that, unless `is_wide`."""
+    ) -> QuantizedLayer:
+        """Quantises the layer on data `x`. Sums have 32 bits if they can, unless `is_wide`."""
         dot, name, weights = self.dot, self.source.name, self.weights
         # With no padding, a zero point only changes the bias.
         operand, offset = (x.integer, 0) if dot.guards else split(x.integer)
@@ -148,15 +148,17 @@ class Layer(NamedTuple):
         ends = [integers * end for end in (0, *operand.bounds)]
         low = int((starts + np.minimum.reduce(ends).sum(axis=1)).min())
         high = int((starts + np.maximum.reduce(ends).sum(axis=1)).max())
-        table = Load(constants.table(f"{name}_weights", integers, bits), self.address)
+        table = ArrayLoad(constants.table(f"{name}_weights", integers, bits), self.address)
         channel = position_in(self.channels)
         start = constants.load(f"{name}_bias", starts, channel)
         total = Dot(dot.over, operand, table, dot.guards, start, (low, high))
         factor = constants.load(f"{name}_factor", scales.factors, channel)
-        return Rounded(multiply(total, factor), x.scale * scales.base, errors, offsets)
+        return QuantizedLayer(multiply(total, factor), x.scale * scales.base, errors, offsets)
 
-    def with_shifts(self, x: Fixed, peak: float, unit: float | None, constants: Constants) -> Fixed:
-        """Each weight has a shift of its own, which suits features and outputs in any units."""
+    def with_shifts(
+        self, x: FixedPoint, peak: float, unit: float | None, constants: Constants
+    ) -> FixedPoint:
+        """Quantises with a shift for each weight, which suits features and outputs in any units."""
         name, terms = self.source.name, 2 * self.weights.shape[1]
         largest = float(abs(self.bias).max()) / x.scale / max(1, x.integer.magnitude)
         terms *= math.ceil(max(1, largest / (float(abs(self.weights).max()) or 1) / terms * 2))
@@ -164,10 +166,14 @@ class Layer(NamedTuple):
         term, scale = constants.times(x.integer, name, self.weights, self.address, wish, terms)
         scale *= x.scale
         start = constants.load(f"{name}_bias", self.bias / scale, position_in(self.channels))
-        return Fixed(Dot(self.dot.over, term, Number(1), self.dot.guards, start), scale, peak)
+        return FixedPoint(
+            Dot(self.dot.over, term, Immediate(1), self.dot.guards, start), scale, peak
+        )
 
 
-def noise_of(parts: Sequence[Rounded], moments: Moments | None, squared_gains: Array) -> float:
+def noise_of(
+    parts: Sequence[QuantizedLayer], moments: Moments | None, squared_gains: Array
+) -> float:
     """Returns the error that the rounded weights of a layer's parts bring to the model's result."""
     if not moments:
         return 0.0
@@ -176,17 +182,17 @@ def noise_of(parts: Sequence[Rounded], moments: Moments | None, squared_gains: A
 
 
 def joined(
-    parts: Sequence[Rounded], peak: float, unit: float | None, precision: Precision
-) -> Fixed:
+    parts: Sequence[QuantizedLayer], peak: float, unit: float | None, precision: Precision
+) -> FixedPoint:
     if len(parts) == 1:
-        return Fixed(parts[0].integer, parts[0].scale, peak)
-    rest, outliers = (Fixed(x.integer, x.scale, x.integer.magnitude * x.scale) for x in parts)
+        return FixedPoint(parts[0].integer, parts[0].scale, peak)
+    rest, outliers = (FixedPoint(x.integer, x.scale, x.integer.magnitude * x.scale) for x in parts)
     return precision.combined("+", rest, outliers, peak or rest.peak, unit)
 
 
 def layer_in(
-    expression: Expression, order: tuple[Variable, ...], shared: Set[Expression]
-) -> Layer | None:
+    expression: ScalarExpr, order: tuple[Variable, ...], shared: Set[ScalarExpr]
+) -> LinearLayer | None:
     """Folds the constants that follow a sum with weights, such as a batch norm's, into it."""
     match expression:
         case Dot(over):
@@ -196,8 +202,8 @@ def layer_in(
                 channels = tuple([x for x in weights.variables if x not in over])
                 rows = weights.values.reshape(points_in(channels), -1)
                 place = (weights.source, weights.address, channels)
-                return Layer(expression, data, *place, rows, np.zeros(len(rows)))
-        case Apply("+" | "-" | "*" as function, (a, b)) if a.is_constant != b.is_constant:
+                return LinearLayer(expression, data, *place, rows, np.zeros(len(rows)))
+        case ScalarOp("+" | "-" | "*" as function, (a, b)) if a.is_constant != b.is_constant:
             inner, constant = (b, a) if a.is_constant else (a, b)
             layer = None if inner in shared else layer_in(inner, order, shared)
             if not (layer and set(constant.variables) <= set(layer.channels)):
@@ -215,8 +221,10 @@ def layer_in(
     return None
 
 
-def sum_of_products(dot: Dot, a: Fixed, b: Fixed, peak: float, precision: Precision) -> Fixed:
-    """With no weights, both sides give up bits for a 32-bit sum, if they can spare them."""
+def sum_of_products(
+    dot: Dot, a: FixedPoint, b: FixedPoint, peak: float, precision: Precision
+) -> FixedPoint:
+    """Quantises a sum with no weights. Both sides give up bits for a 32-bit sum if they can."""
     spare = (precision.room // points_in(dot.over)).bit_length() - 1
     bits = min(precision.word, spare // 2 + 1)
     bits = bits if bits >= precision.bits or precision.is_wide else 16
@@ -225,4 +233,4 @@ def sum_of_products(dot: Dot, a: Fixed, b: Fixed, peak: float, precision: Precis
     scale = (
         left.scale * b.scale * (left.scale / a.scale if right is left else right.scale / b.scale)
     )
-    return Fixed(Dot(dot.over, left.integer, right.integer, dot.guards), scale, peak)
+    return FixedPoint(Dot(dot.over, left.integer, right.integer, dot.guards), scale, peak)

@@ -4,13 +4,13 @@ import numpy as np
 
 from einsmith.ir.dtypes import Array
 
-_MOST_CORRELATED = 1024  # terms; a longer sum keeps only each term's own moments
+_MOST_CORRELATED = 1024  # A sum of more terms keeps only each term's own moments.
 _SAMPLES_AT_ONCE = 512
 _OUTLYING_SHARES = (0.01, 0.02, 0.04, 0.08, 0.16, 0.25)
 
 
 class Moments:
-    """Of the data in each term of a sum."""
+    """The first and second moments of the data in each term of a sum."""
 
     def __init__(self, terms: int) -> None:
         self.count = 0
@@ -20,7 +20,7 @@ class Moments:
         self._factored: dict[bool, tuple[Array, Array]] = {}
 
     def include(self, samples: Array) -> None:
-        """Of (terms, any number)."""
+        """Adds samples of the shape (terms, any number)."""
         if samples.shape[1] > _SAMPLES_AT_ONCE:
             samples = samples[
                 :, self._rng.choice(samples.shape[1], _SAMPLES_AT_ONCE, replace=False)
@@ -40,8 +40,11 @@ class Moments:
         return np.asarray(np.maximum(self._squares / self.count - self.mean**2, 0))
 
     def _matrices(self, is_centred: bool) -> tuple[Array, Array]:
-        """The second moments, which few samples leave nearer independence; and the Cholesky factor
-        of their inverse, which says how an error is best passed on."""
+        """Returns the second moments, and the Cholesky factor of their inverse.
+
+        Few samples leave the moments nearer independence. The factor says how an error is best
+        passed on.
+        """
         if is_centred not in self._factored:
             assert self._products is not None
             doubt = self.variance * len(self._sums) / self.count + self.variance.mean() / 100
@@ -52,8 +55,11 @@ class Moments:
         return self._factored[is_centred]
 
     def rounded(self, levels: Array, most: int, is_centred: bool) -> Array:
-        """Each term's rounding error is made up for by later terms that vary with it, as in GPTQ
-        (Frantar et al., 2023). Zeros stay. If `is_centred`, a bias will make up for the mean."""
+        """Rounds weights so that later terms make up for each one's error, as in GPTQ.
+
+        The method is that of Frantar et al., 2023. Zeros stay. If `is_centred`, a bias will make up
+        for the mean.
+        """
         nearest: Array = np.clip(np.rint(levels), -most, most)
         if self._products is None or self.variance.max() <= 1e-6 * (self.mean**2).max():
             return nearest
@@ -78,9 +84,10 @@ class Moments:
         return np.asarray(together + alone * min(1, len(self._sums) / self.count) / 4)
 
     def outlying(self, weights: Array, levels: float, tolerance: float) -> "Array | None":
-        """The few terms whose large weights, over quiet data, would starve the others of levels.
+        """Marks the few terms whose large weights, on quiet data, would cost the others bits.
 
-        None unless the error, as a share of the sum, is over `tolerance` and would be halved.
+        Returns None unless the error, as a share of the sum, is over `tolerance` and would be
+        halved.
         """
         sizes, variance = abs(weights), self.variance
         order = np.argsort(-sizes.max(axis=0))

@@ -7,12 +7,12 @@ import numpy as np
 
 from einsmith.ir.dtypes import Array
 from einsmith.micro.loops.arithmetic import split
-from einsmith.micro.loops.steps import External, Program, leaves
+from einsmith.micro.loops.steps import ExternalCall, LoopProgram, leaves
 from einsmith.micro.loops.values import (
-    Buffer,
+    ArrayLoad,
     Dot,
+    FlatArray,
     Linear,
-    Load,
     Lookup,
     Variable,
     bits_for,
@@ -21,10 +21,10 @@ from einsmith.micro.loops.values import (
 
 _SHORTEST_RUN = 3
 _LONGEST_SKIP = 255
-_WORTH_COMPRESSING = 0.8  # of the dense size; nearer than that, dense weights are as fast
+_WORTH_COMPRESSING = 0.8  # Above this share of the dense size, dense weights are as fast.
 
 
-class Window(NamedTuple):
+class GuardWindow(NamedTuple):
     """A guard that only narrows its loop: `0 <= index + shift < extent`, never for no index."""
 
     shift: Linear
@@ -32,7 +32,7 @@ class Window(NamedTuple):
 
 
 def guards_of(dot: Dot, index: Variable | None) -> list[tuple[Linear, int]]:
-    """Those that can be tested once that index's loop is open; for None, before any is."""
+    """Returns the guards to test once that index's loop is open; for None, before any is."""
     return [
         (subscript, extent)
         for subscript, extent in dot.guards
@@ -40,27 +40,27 @@ def guards_of(dot: Dot, index: Variable | None) -> list[tuple[Linear, int]]:
     ]
 
 
-def window_of(dot: Dot, index: Variable) -> Window | None:
+def window_of(dot: Dot, index: Variable) -> GuardWindow | None:
     match guards_of(dot, index):
         case [(subscript, extent)] if subscript.step(index) == 1:
             shift = subscript.without(index)
             if -index.count < shift.bounds[0] and shift.bounds[1] < extent:
-                return Window(shift, extent)
+                return GuardWindow(shift, extent)
     return None
 
 
-class Run(NamedTuple):
+class ContiguousRun(NamedTuple):
     """The innermost loops of a sum, as one call. Only the first of them can have a window."""
 
     over: tuple[Variable, ...]
-    weights: Load
-    data: Load
-    zero_point: int  # to take from the data
+    weights: ArrayLoad
+    data: ArrayLoad
+    zero_point: int  # It is subtracted from the data.
 
 
-def run_of(dot: Dot) -> Run | None:
+def run_of(dot: Dot) -> ContiguousRun | None:
     (data, offset), weights = split(dot.left), dot.right
-    if not (isinstance(data, Load) and isinstance(weights, Load)):
+    if not (isinstance(data, ArrayLoad) and isinstance(weights, ArrayLoad)):
         return None
     widest = max(data.buffer.bits, weights.buffer.bits, bits_for((-offset, -offset)))
     is_narrow = widest <= (8 if offset else 16)
@@ -74,16 +74,16 @@ def run_of(dot: Dot) -> Run | None:
         over = (index, *over)
         if guards_of(dot, index):
             break
-    return Run(over, weights, data, -offset) if points_in(over) >= _SHORTEST_RUN else None
+    return ContiguousRun(over, weights, data, -offset) if points_in(over) >= _SHORTEST_RUN else None
 
 
 class Sparse(NamedTuple):
     """The weights that are not zero, row by row. Each has the count of zeros before it."""
 
-    length: int  # of a row
+    length: int  # This is a row's length.
     skips: Array
     weights: Array
-    starts: Array  # of each row, and then the end
+    starts: Array  # Each row has one, and the last is the end.
 
     @property
     def longest(self) -> int:
@@ -101,18 +101,18 @@ def compressed(values: Array, length: int) -> Sparse:
     is_followed = np.logical_or.accumulate(kept[:, ::-1], axis=1)[:, ::-1]
     kept |= (
         (since > 0) & (since % (_LONGEST_SKIP + 1) == 0) & is_followed
-    )  # a zero ends a long skip
+    )  # A zero ends a long skip.
     row, column = np.nonzero(kept)
     is_first = np.diff(row, prepend=-1) > 0
     skips = np.where(is_first, column, np.diff(column, prepend=0) - 1)
     return Sparse(length, skips, rows[kept], np.cumsum([0, *kept.sum(axis=1)]))
 
 
-def sparse_tables(program: Program) -> dict[Buffer, Sparse]:
-    """Those that are only ever read a whole row at a time, and that compression shrinks."""
-    lengths: dict[Buffer, set[int]] = defaultdict(set)
+def sparse_tables(program: LoopProgram) -> dict[FlatArray, Sparse]:
+    """Compresses the tables that are only read a whole row at a time, where that shrinks them."""
+    lengths: dict[FlatArray, set[int]] = defaultdict(set)
     for step in leaves(program.steps):
-        parts = [] if isinstance(step, External) else list(step.value.parts())
+        parts = [] if isinstance(step, ExternalCall) else list(step.value.parts())
         whole_rows = {
             run.weights: points_in(run.over)
             for dot in parts
@@ -122,9 +122,9 @@ def sparse_tables(program: Program) -> dict[Buffer, Sparse]:
             and not run.zero_point
         }
         for part in parts:
-            if isinstance(part, Load | Lookup):
-                table = part.buffer if isinstance(part, Load) else part.table
-                lengths[table].add(whole_rows.get(part, 0) if isinstance(part, Load) else 0)
+            if isinstance(part, ArrayLoad | Lookup):
+                table = part.buffer if isinstance(part, ArrayLoad) else part.table
+                lengths[table].add(whole_rows.get(part, 0) if isinstance(part, ArrayLoad) else 0)
     found = {}
     for table, (length, *others) in lengths.items():
         if length and not others and table.values is not None:

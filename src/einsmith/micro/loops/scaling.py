@@ -11,7 +11,7 @@ from functools import partial
 
 from einsmith.micro.loops.arithmetic import (
     PRECISIONS,
-    Fixed,
+    FixedPoint,
     Precision,
     at_least,
     clamp,
@@ -20,9 +20,9 @@ from einsmith.micro.loops.arithmetic import (
     negate,
     plus,
 )
-from einsmith.micro.loops.constants import Constants, Known, known
+from einsmith.micro.loops.constants import Constants, KnownValues, known
 from einsmith.micro.loops.functions import (
-    Tables,
+    FunctionTables,
     logarithm,
     quotient,
     share,
@@ -32,10 +32,10 @@ from einsmith.micro.loops.functions import (
     wide_sigmoid,
     wide_tanh,
 )
-from einsmith.micro.loops.precision import Needs
+from einsmith.micro.loops.precision import PrecisionNeeds
 from einsmith.micro.loops.products import (
-    Layer,
-    Rounded,
+    LinearLayer,
+    QuantizedLayer,
     joined,
     layer_in,
     noise_of,
@@ -43,85 +43,87 @@ from einsmith.micro.loops.products import (
 )
 from einsmith.micro.loops.standardising import standardiser_in
 from einsmith.micro.loops.values import (
-    Apply,
-    Buffer,
+    ArrayLoad,
     Dot,
-    Expression,
-    Greatest,
-    Load,
-    Number,
+    FlatArray,
+    Immediate,
+    MaxReduction,
+    ScalarExpr,
+    ScalarOp,
     Variable,
     bits_for,
     points_in,
     signed_range,
 )
 
-_LEAST_SCALE = 1e-120  # a value with a finer one is zero, so that no product of scales underflows
+_LEAST_SCALE = 1e-120  # A value with a finer one is zero, so that no product of scales underflows.
 _PASSES_THE_UNIT_ON = ("+", "-", "*", "negate", "min", "max")
-# Ever finer formats for weights: their bits, and whether their sum must have 64.
+# These are ever finer formats for weights: their bits, and whether their sum must have 64.
 _WEIGHT_FORMATS = ((8, False), (16, False), (16, True), (32, True))
 
 
-def _is_adaptable(expression: Expression) -> bool:
-    """Whether weights in it could give it any scale."""
+def _is_adaptable(expression: ScalarExpr) -> bool:
+    """Tells whether weights in an expression could give it any scale."""
     parts = expression.parts(
         lambda x: (
-            isinstance(x, Greatest) or (isinstance(x, Apply) and x.function in _PASSES_THE_UNIT_ON)
+            isinstance(x, MaxReduction)
+            or (isinstance(x, ScalarOp) and x.function in _PASSES_THE_UNIT_ON)
         )
     )
     return any(isinstance(x, Dot) and (x.left.is_constant or x.right.is_constant) for x in parts)
 
 
-def _rigid_first(operands: tuple[Expression, ...]) -> list[int]:
+def _rigid_first(operands: tuple[ScalarExpr, ...]) -> list[int]:
     return sorted(range(2), key=lambda at: (operands[at].is_constant, _is_adaptable(operands[at])))
 
 
 @dataclass
 class Scaler:
-    needs: Needs
-    usual: Precision  # of the values that need no more
+    needs: PrecisionNeeds
+    usual: Precision  # It is for the values that need no more.
     constants: Constants
-    buffers: Mapping[Buffer, Buffer]  # the integer twin of each real one
-    order: tuple[Variable, ...]  # of the loops that are open
-    shared: Set[Expression]  # the parts that are used more than once
-    _done: dict[Expression, Fixed] = field(default_factory=dict)
-    _narrow: dict[Expression, Fixed] = field(default_factory=dict)
+    buffers: Mapping[FlatArray, FlatArray]  # Each real buffer has a quantised one.
+    order: tuple[Variable, ...]  # These are the loops that are open.
+    shared: Set[ScalarExpr]  # These parts are used more than once.
+    _done: dict[ScalarExpr, FixedPoint] = field(default_factory=dict)
+    _narrow: dict[ScalarExpr, FixedPoint] = field(default_factory=dict)
 
-    def precision(self, *expressions: Expression) -> Precision:
+    def precision(self, *expressions: ScalarExpr) -> Precision:
         """Returns the finest that any of them needs. What is stored needs no more than it has."""
         found = [self.usual]
         for x in expressions:
-            if isinstance(x, Load) and not x.is_constant:
+            if isinstance(x, ArrayLoad) and not x.is_constant:
                 bits = self.buffers[x.buffer].bits
                 found.append(min(self.needs.precision(x), PRECISIONS[max(16, bits)]))
-            elif not isinstance(x, Number):
+            elif not isinstance(x, Immediate):
                 found.append(self.needs.precision(x))
         return max(found)
 
-    def fixed(self, expression: Expression, unit: float | None) -> Fixed:
+    def fixed(self, expression: ScalarExpr, unit: float | None) -> FixedPoint:
         if expression not in self._done:
             integer, scale, peak = self._converted(expression, unit)
             if scale < _LEAST_SCALE:
-                integer, scale, peak = Number(0), 1.0, 0.0
+                integer, scale, peak = Immediate(0), 1.0, 0.0
             integer.name = integer.name or expression.name
-            possible = max(1, integer.magnitude) * scale  # all that is known of what was only zero
-            self._done[expression] = Fixed(integer, scale, min(peak or possible, possible))
+            # Nothing more is known of a value that was only ever zero.
+            possible = max(1, integer.magnitude) * scale
+            self._done[expression] = FixedPoint(integer, scale, min(peak or possible, possible))
         return self._done[expression]
 
-    def factor(self, expression: Expression, unit: float | None = None) -> Fixed:
-        """In one word, ready to be multiplied."""
+    def factor(self, expression: ScalarExpr, unit: float | None = None) -> FixedPoint:
+        """Returns an expression's value in one word, ready to be multiplied."""
         if expression not in self._narrow:
             own = self.precision(expression)
             self._narrow[expression] = x = own.narrowed(self.fixed(expression, unit), own.word)
             x.integer.name = x.integer.name or expression.name
         return self._narrow[expression]
 
-    def _converted(self, expression: Expression, unit: float | None) -> Fixed:
+    def _converted(self, expression: ScalarExpr, unit: float | None) -> FixedPoint:
         peak = self.needs.ranges.peak(expression)
-        if isinstance(expression, Number):
+        if isinstance(expression, Immediate):
             size, is_wide = abs(expression.value), self.needs.precision(expression).is_wide
             scale = at_least(size / 2 ** (30 if is_wide else 14), unit) if size else unit or 1.0
-            return Fixed(Number(round(expression.value / scale)), scale, size)
+            return FixedPoint(Immediate(round(expression.value / scale)), scale, size)
         if values := known(expression, self.order):
             return self._table(expression, values, unit, 0.0)
         found = standardiser_in(expression)
@@ -132,49 +134,51 @@ class Scaler:
         if layer := layer_in(expression, self.order, self.shared):
             return self._layer(expression, layer, peak, unit)
         match expression:
-            case Load(buffer, address):
-                twin = self.buffers[buffer]
+            case ArrayLoad(buffer, address):
+                stored = self.buffers[buffer]
                 # The caller may put anything in an input of 64 bits.
-                loaded = clamp(Load(twin, address), signed_range(PRECISIONS[64].word))
-                return Fixed(plus(loaded, -twin.zero_point), twin.scale, peak)
-            case Greatest(over, body):
+                loaded = clamp(ArrayLoad(stored, address), signed_range(PRECISIONS[64].word))
+                return FixedPoint(plus(loaded, -stored.zero_point), stored.scale, peak)
+            case MaxReduction(over, body):
                 outer, self.order = self.order, self.order + over
                 x, self.order = self.fixed(body, unit), outer
-                return Fixed(Greatest(over, x.integer, guards=expression.guards), x.scale, peak)
+                return FixedPoint(
+                    MaxReduction(over, x.integer, guards=expression.guards), x.scale, peak
+                )
             case Dot():
                 return self._plain_dot(expression, peak)
-        assert isinstance(expression, Apply)
+        assert isinstance(expression, ScalarOp)
         return self._function(expression, peak, unit)
 
-    def _function(self, applied: Apply, peak: float, unit: float | None) -> Fixed:
+    def _function(self, applied: ScalarOp, peak: float, unit: float | None) -> FixedPoint:
         name, operands = applied.function, applied.operands
         precision = self.precision(applied, *operands)
-        tables = Tables(precision, self.constants)
+        tables = FunctionTables(precision, self.constants)
         is_fine = self.usual.is_wide or self.needs.is_beyond_a_table(applied)
         fine = max(precision, PRECISIONS[32])
 
-        def finely(make: Callable[[Precision], Fixed]) -> Fixed:
+        def finely(make: Callable[[Precision], FixedPoint]) -> FixedPoint:
             """Takes 64 bits if 32 leave the result too coarse."""
             result = make(precision)
             is_coarse = result.scale > self.needs.step(applied)
             return make(fine) if is_coarse else result
 
         match name, operands:
-            case "min" | "max", (operand, Number(value)):
+            case "min" | "max", (operand, Immediate(value)):
                 return self._clip(name, self.fixed(operand, unit), value, precision, peak, unit)
             case "+" | "-" | "min" | "max", _:
                 return self._combination(applied, precision, peak, unit)
-            case ("*", (Number(value), other)) | ("*", (other, Number(value))):
+            case ("*", (Immediate(value), other)) | ("*", (other, Immediate(value))):
                 x = self.fixed(
                     other, unit / abs(value) if unit and abs(value) > _LEAST_SCALE else None
                 )
-                integer = x.integer if value > 0 else negate(x.integer) if value else Number(0)
-                return Fixed(integer, x.scale * (abs(value) or 1), peak)
+                integer = x.integer if value > 0 else negate(x.integer) if value else Immediate(0)
+                return FixedPoint(integer, x.scale * (abs(value) or 1), peak)
             case "*", _:
                 return self._product(operands, peak, unit)
             case "negate", (operand,):
                 x = self.fixed(operand, unit)
-                return Fixed(negate(x.integer), x.scale, peak)
+                return FixedPoint(negate(x.integer), x.scale, peak)
             case "exp", (operand,):
                 x = self.fixed(operand, 1.0)
                 return wide_exp(x, peak, fine) if is_fine else tables.exp(x, peak)
@@ -194,7 +198,9 @@ class Scaler:
             case "sqrt", (operand,):
                 return finely(partial(square_root, self.fixed(operand, None)))
             case "positive", (operand,):
-                return Fixed(Apply("positive", (self.fixed(operand, None).integer,)), 1.0, 1.0)
+                return FixedPoint(
+                    ScalarOp("positive", (self.fixed(operand, None).integer,)), 1.0, 1.0
+                )
             case "divide", (operand, divisor):
                 return finely(partial(quotient, self.factor(operand), self.factor(divisor), peak))
             case "share", (operand, whole):
@@ -208,7 +214,9 @@ class Scaler:
                 return finely(lambda wanted: share(x, square_root(total, wanted), 1.0, wanted))
         raise ValueError(f"{name} cannot be quantised")
 
-    def _product(self, operands: tuple[Expression, ...], peak: float, unit: float | None) -> Fixed:
+    def _product(
+        self, operands: tuple[ScalarExpr, ...], peak: float, unit: float | None
+    ) -> FixedPoint:
         first, second = (operands[at] for at in _rigid_first(operands))
         a = self.factor(first, unit and 1.0)
         wish = unit and unit / a.scale
@@ -217,29 +225,29 @@ class Scaler:
             integer, scale = self.constants.times(
                 a.integer, name, values.values, values.address, wish, 1
             )
-            return Fixed(integer, a.scale * scale, peak)
+            return FixedPoint(integer, a.scale * scale, peak)
         b = self.factor(second, wish)
         if a.integer.magnitude * b.integer.magnitude > 2**62:
             narrow = PRECISIONS[32].narrowed(a, 32)
             a, b = narrow, narrow if b is a else PRECISIONS[32].narrowed(b, 32)
-        return Fixed(multiply(a.integer, b.integer), a.scale * b.scale, peak)
+        return FixedPoint(multiply(a.integer, b.integer), a.scale * b.scale, peak)
 
     def _clip(
         self,
         name: str,
-        x: Fixed,
+        x: FixedPoint,
         limit: float,
         precision: Precision,
         peak: float,
         unit: float | None,
-    ) -> Fixed:
+    ) -> FixedPoint:
         low, high = (end * x.scale for end in x.integer.bounds)
         if limit >= high if name == "max" else limit <= low:
-            return self.fixed(Number(limit), unit)
+            return self.fixed(Immediate(limit), unit)
         if limit <= low if name == "max" else limit >= high:
             return x._replace(peak=peak)
 
-        def cut(integer: Expression, level: int) -> Expression:
+        def cut(integer: ScalarExpr, level: int) -> ScalarExpr:
             return clamp(integer, (level, 2**62) if name == "max" else (-(2**62), level))
 
         level, finer = limit / x.scale, 1
@@ -252,16 +260,16 @@ class Scaler:
             integer = multiply(integer, finer)
         else:
             integer = x.integer
-        return Fixed(cut(integer, round(level * finer)), x.scale / finer, peak)
+        return FixedPoint(cut(integer, round(level * finer)), x.scale / finer, peak)
 
-    def _width(self, values: Known) -> int:
-        """Biases and factors for each channel are few, and keep 16 bits."""
+    def _width(self, values: KnownValues) -> int:
+        """Returns a constant's width. Biases and factors for each channel are few, and keep 16."""
         is_vector = values.variables is not None and len(values.variables) < 2
         return 16 if is_vector else self.constants.width_of(values.source)
 
     def _table(
-        self, constant: Expression, values: Known, unit: float | None, finest: float
-    ) -> Fixed:
+        self, constant: ScalarExpr, values: KnownValues, unit: float | None, finest: float
+    ) -> FixedPoint:
         peak, asked = float(abs(values.values).max()), self._width(values)
         tolerated = self.needs.tolerances.as_asked if asked == 8 else self.needs.tolerances.values
         for bits in (x for x in (8, 16, 32, PRECISIONS[64].word) if x >= min(asked, 32)):
@@ -275,21 +283,21 @@ class Scaler:
         table = self.constants.load(f"{values.source.name}_values", levels, values.address)
         if values.source in self.constants.sized:
             self.constants.widen(values.source, bits_for(table.bounds), noise)
-        return Fixed(table, scale, peak)
+        return FixedPoint(table, scale, peak)
 
     def _combination(
-        self, applied: Apply, precision: Precision, peak: float, unit: float | None
-    ) -> Fixed:
+        self, applied: ScalarOp, precision: Precision, peak: float, unit: float | None
+    ) -> FixedPoint:
         order = _rigid_first(applied.operands)
         first, second = (applied.operands[at] for at in order)
         a = self.fixed(first, unit)
         # A constant needs no finer scale than what it is added to, unless that is coarse.
         wanted = min(max(a.peak, peak) / 2 ** (precision.bits + 1), self.needs.step(second) / 4)
         finest = min(a.scale, at_least(wanted, a.scale))
-        if isinstance(second, Number):
+        if isinstance(second, Immediate):
             size = abs(second.value)
             scale = max(finest, at_least(size / (precision.room // 2) or finest, finest))
-            b = Fixed(Number(round(second.value / scale)), scale, size)
+            b = FixedPoint(Immediate(round(second.value / scale)), scale, size)
         elif values := known(second, self.order):
             b = self._table(second, values, a.scale, finest if self._width(values) > 8 else a.scale)
         else:
@@ -301,7 +309,9 @@ class Scaler:
         function = "+" if applied.function == "-" else applied.function
         return precision.combined(function, a, b, peak or a.peak + b.peak, unit)
 
-    def _layer(self, result: Expression, layer: Layer, peak: float, unit: float | None) -> Fixed:
+    def _layer(
+        self, result: ScalarExpr, layer: LinearLayer, peak: float, unit: float | None
+    ) -> FixedPoint:
         """Takes the first format for the weights whose rounding the model can bear."""
         outer, self.order = self.order, self.order + layer.dot.over
         x, self.order = self.factor(layer.data), outer
@@ -309,7 +319,7 @@ class Scaler:
         moments, tolerated = ranges.moments.get(layer.dot), self.needs.tolerances.as_asked
         must_be_wide = bits_for(x.integer.bounds) > 16 or asked > 16
         for bits, is_wide in (x for x in _WEIGHT_FORMATS if x[0] >= asked):
-            parts: list[Rounded] = []
+            parts: list[QuantizedLayer] = []
             for part in layer.parts(bits, moments):
                 wish = parts[0].scale if parts else unit
                 parts.append(
@@ -327,13 +337,13 @@ class Scaler:
         self.constants.widen(layer.source, bits, noise)
         return total
 
-    def _plain_dot(self, dot: Dot, peak: float) -> Fixed:
+    def _plain_dot(self, dot: Dot, peak: float) -> FixedPoint:
         outer, self.order = self.order, self.order + dot.over
-        if isinstance(dot.right, Number) and dot.right.value > 0:  # as in a mean
+        if isinstance(dot.right, Immediate) and dot.right.value > 0:  # A mean has this form.
             x, self.order = self.factor(dot.left), outer
             x = PRECISIONS[32].narrowed(x, 62 - points_in(dot.over).bit_length())
-            total = Dot(dot.over, x.integer, Number(1), dot.guards)
-            return Fixed(total, x.scale * dot.right.value, peak)
+            total = Dot(dot.over, x.integer, Immediate(1), dot.guards)
+            return FixedPoint(total, x.scale * dot.right.value, peak)
         a, b = self.fixed(dot.left, None), self.fixed(dot.right, None)
         self.order = outer
         return sum_of_products(dot, a, b, peak, self.precision(dot.left, dot.right))

@@ -1,4 +1,4 @@
-"""How much noise in each value would disturb the model's result.
+"""Measures how much noise in each value would disturb the model's result.
 
 This is reverse-mode differentiation of the loop program, on a sample of rows. Each output is
 weighted by a random sign, so one backward pass serves them all (Hutchinson, 1989).
@@ -12,16 +12,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from einsmith.ir.dtypes import Array
-from einsmith.micro.loops.evaluate import Functions, Machine, Scope
-from einsmith.micro.loops.steps import Assign, External, Leaf, Program, Store
+from einsmith.micro.loops.evaluate import Functions, Interpreter, LoopScope
+from einsmith.micro.loops.steps import ArrayStore, Assign, ExternalCall, Leaf, LoopProgram
 from einsmith.micro.loops.values import (
-    Apply,
-    Buffer,
+    ArrayLoad,
     Dot,
-    Expression,
-    Greatest,
+    FlatArray,
     Linear,
-    Load,
+    MaxReduction,
+    ScalarExpr,
+    ScalarOp,
     Variable,
     is_decision,
     points_in,
@@ -30,7 +30,8 @@ from einsmith.micro.loops.values import (
 # A margin is taken to be at least this quantile of its kind, so that no single row decides.
 _CLOSE_CALLS = 0.1
 _SMALL_DIVISORS = 0.01
-_DECISION_WEIGHT = 0.5  # of a margin beside a spread, since most noise changes no label
+# A margin counts this much beside a spread, since most noise changes no label.
+_DECISION_WEIGHT = 0.5
 # A curve's slope changes as its argument moves, so errors that cancel to first order, as that of a
 # variance's mean does, must not seem free. Each such slope is varied at random by up to this share.
 _JITTER = 0.3
@@ -84,17 +85,17 @@ class Gains:
     """
 
     def __init__(self) -> None:
-        self._squares: dict[Expression | Buffer, Any] = defaultdict(float)
-        self._axes: dict[Expression | Buffer, Scope] = {}
+        self._squares: dict[ScalarExpr | FlatArray, Any] = defaultdict(float)
+        self._axes: dict[ScalarExpr | FlatArray, LoopScope] = {}
 
-    def include(self, what: Expression | Buffer, squares: Array, axes: Scope = ()) -> None:
+    def include(self, what: ScalarExpr | FlatArray, squares: Array, axes: LoopScope = ()) -> None:
         self._squares[what] += squares
         self._axes[what] = axes
 
-    def of(self, what: Expression | Buffer) -> float:
+    def of(self, what: ScalarExpr | FlatArray) -> float:
         return math.sqrt(np.sum(self._squares.get(what, 0.0)))
 
-    def squared_by(self, expression: Expression, variables: Scope) -> Array:
+    def squared_by(self, expression: ScalarExpr, variables: LoopScope) -> Array:
         """Returns the part of the squared gain that falls on each point of those variables."""
         axes, squares = self._axes.get(expression, ()), self._squares.get(expression, 0.0)
         kept = [axes.index(x) for x in variables if x in axes]
@@ -137,17 +138,18 @@ def _long_axes(shape: tuple[int, ...]) -> list[int]:
     return [axis for axis, extent in enumerate(shape) if extent > 1]
 
 
-class _Tape(Machine):
+class _Tape(Interpreter):
     """Runs the float model on one batch, and then runs it backwards."""
 
     def __init__(self, functions: Functions) -> None:
         super().__init__(np.float64, functions=functions)
         self.gains, self._rng = Gains(), np.random.default_rng(0)
         self._frames: list[_Frame] = []
-        self._scopes: dict[Expression, Scope] = {}  # in the order in which they were finished
-        self._adjoints: dict[Buffer, Array] = {}
+        # They are in the order in which they were finished.
+        self._scopes: dict[ScalarExpr, LoopScope] = {}
+        self._adjoints: dict[FlatArray, Array] = {}
 
-    def compute(self, expression: Expression, scope: Scope) -> Any:
+    def compute(self, expression: ScalarExpr, scope: LoopScope) -> Any:
         values = super().compute(expression, scope)
         self._scopes[expression] = scope
         return values
@@ -155,7 +157,7 @@ class _Tape(Machine):
     def _keep(self, step: Leaf, overwritten: "Array | None" = None) -> None:
         self._frames.append(_Frame(step, overwritten, dict(self.scalars), self.active))
 
-    def store(self, step: Store) -> None:
+    def store(self, step: ArrayStore) -> None:
         memory = self.memory.get(step.buffer)
         self._keep(
             step, None if memory is None else memory[self.locate(step.address, step.over)].copy()
@@ -166,19 +168,21 @@ class _Tape(Machine):
         self._keep(step)
         super().assign(step)
 
-    def call(self, step: External) -> None:
+    def call(self, step: ExternalCall) -> None:
         self._keep(step, self.memory.get(step.result))
         super().call(step)
 
-    def adjoint_of(self, buffer: Buffer) -> Array:
+    def adjoint_of(self, buffer: FlatArray) -> Array:
         if buffer not in self._adjoints:
             self._adjoints[buffer] = np.zeros((buffer.size, self.rows))
         return self._adjoints[buffer]
 
-    def note(self, what: Expression | Buffer, adjoint: Array, values: Array, scope: Scope) -> None:
-        """A value of zero is exact in any format, so it brings no noise."""
+    def note(
+        self, what: ScalarExpr | FlatArray, adjoint: Array, values: Array, scope: LoopScope
+    ) -> None:
+        """Records a value's gain. A zero is exact in any format, so it brings no noise."""
         squares = np.nan_to_num((adjoint**2 * (values != 0)).mean(axis=-1), posinf=0)
-        if isinstance(what, Buffer):
+        if isinstance(what, FlatArray):
             self.gains.include(what, squares.sum())
         else:
             axes = scope[: squares.ndim][::-1]
@@ -187,15 +191,15 @@ class _Tape(Machine):
             )
 
     def backwards(self) -> None:
-        """Each step is undone and then worked out again, so that no expression's value is kept."""
+        """Runs backwards. Each step is undone and computed again, so no value need be kept."""
         while self._frames:
             step, overwritten, self.scalars, active = self._frames.pop()
-            if isinstance(step, External):
+            if isinstance(step, ExternalCall):
                 if overwritten is not None:
                     self.memory[step.result] = overwritten
                 self.adjoint_of(step.arguments[0])[:] += self.adjoint_of(step.result)
                 self.adjoint_of(step.result)[:] = 0
-            elif isinstance(step, Store) and not step.buffer.is_whole:
+            elif isinstance(step, ArrayStore) and not step.buffer.is_whole:
                 adjoints, at = self.adjoint_of(step.buffer), self.locate(step.address, step.over)
                 if overwritten is not None:
                     self.memory[step.buffer][at] = overwritten
@@ -207,7 +211,7 @@ class _Tape(Machine):
             elif is_decision(step.value):
                 self._pass_back(step.value, (), active * _DECISION_WEIGHT)
 
-    def _pass_back(self, root: Expression, over: Scope, seed: Array) -> None:
+    def _pass_back(self, root: ScalarExpr, over: LoopScope, seed: Array) -> None:
         self._scopes = {}
         adjoints = {root: _summed(seed, self.tabulate(root, over).shape)}
         for expression, scope in reversed(self._scopes.items()):
@@ -220,22 +224,22 @@ class _Tape(Machine):
                     adjoints[operand] = adjoints.get(operand, 0) + share
 
     def _shares(
-        self, expression: Expression, adjoint: Array, scope: Scope
-    ) -> list[tuple[Expression, Array]]:
+        self, expression: ScalarExpr, adjoint: Array, scope: LoopScope
+    ) -> list[tuple[ScalarExpr, Array]]:
         """Returns each operand's adjoint, which may still be broadcast."""
         match expression:
-            case Load(buffer, address):
+            case ArrayLoad(buffer, address):
                 at = self.linear(address, scope).clip(0, buffer.size - 1)
                 places, shares = np.broadcast_arrays(at * self.rows + np.arange(self.rows), adjoint)
                 memory = self.adjoint_of(buffer).reshape(-1)
                 np.add.at(memory, places.ravel(), shares.ravel())
-            case Apply(function, operands):
+            case ScalarOp(function, operands):
                 slopes = _SLOPES[function](*(self.known[x] for x in (expression, *operands)))
                 if function not in _STRAIGHT and not any(x.is_constant for x in operands):
                     adjoint = adjoint * self._rng.uniform(1 - _JITTER, 1 + _JITTER, adjoint.shape)
                 pairs = zip(operands, slopes, strict=True)
                 return [(x, adjoint * slope) for x, slope in pairs if not isinstance(x, Linear)]
-            case Greatest(over, body, locates):
+            case MaxReduction(over, body, locates):
                 values = self.inside(body, scope, over)
                 if not locates:
                     return [(body, adjoint * (values == self.known[expression]))]
@@ -254,8 +258,8 @@ class _Tape(Machine):
         return []
 
 
-def gains_of(program: Program, rows: Array, spreads: Array, functions: Functions) -> Gains:
-    """`rows` is a sample that fits in memory, and `spreads` are the outputs' own."""
+def gains_of(program: LoopProgram, rows: Array, spreads: Array, functions: Functions) -> Gains:
+    """Measures the gains on `rows`, a sample that fits in memory, for outputs of those spreads."""
     tape = _Tape(functions)
     tape.run(program, rows)
     if not program.output.is_whole:

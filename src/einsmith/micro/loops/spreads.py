@@ -1,27 +1,27 @@
-"""Each output's own spread, against which its error is measured."""
+"""Measures each output's own spread, against which its error is judged."""
 
 from typing import Any
 
 import numpy as np
 
 from einsmith.ir.dtypes import Array
-from einsmith.micro.loops.evaluate import Machine, Scope
-from einsmith.micro.loops.steps import Assign, Program
-from einsmith.micro.loops.values import Apply, Dot, Expression, Number
+from einsmith.micro.loops.evaluate import Interpreter, LoopScope
+from einsmith.micro.loops.steps import Assign, LoopProgram
+from einsmith.micro.loops.values import Dot, Immediate, ScalarExpr, ScalarOp
 
-ENOUGH_ROWS = 20  # with fewer, some spread among many is small by chance
-_CHANCE = 4  # the factor by which it may be
-_FLOAT_NOISE = 1e-9  # of a value; an output that varies less is constant
+ENOUGH_ROWS = 20  # With fewer, some spread among many is small by chance.
+_CHANCE = 4  # Chance may shrink it by this factor.
+_FLOAT_NOISE = 1e-9  # An output that varies by less than this share of its value is constant.
 # An output under this share of the typical spread is a zero that was badly rounded. A few outputs
 # may be in unlike units, so among those it must be far smaller than among many, such as pixels.
 _ZERO_AMONG_FEW, _ZERO_AMONG_MANY, _MANY = 1e-12, 3e-7, 32
-_SHARE_OF_PEERS = 0.1  # of their spread, which is the least that a saturated output is given
-_CLIPPED_ROWS = 0.9  # the share of rows at one value, from which a clip counts as saturated
+_SHARE_OF_PEERS = 0.1  # A saturated output is given at least this share of their spread.
+_CLIPPED_ROWS = 0.9  # A clip counts as saturated if this share of the rows has one value.
 _SQUASHING = ("sigmoid", "share", "tanh", "erf", "log_from_1")
 _CLIPPING = ("min", "max", "positive")
 
 
-class _Tracer(Machine):
+class _Tracer(Interpreter):
     """Marks each value with the saturating function that it last went through, or else with zero.
 
     A clip's mark is negative. A constant factor multiplies the mark, since it changes the unit.
@@ -34,10 +34,10 @@ class _Tracer(Machine):
     def assign(self, step: Assign) -> None:
         self.scalars[step.variable] = np.full(1, max(step.variable.low, 0))
 
-    def compute(self, expression: Expression, scope: Scope) -> Any:
-        if isinstance(expression, Dot) and not isinstance(expression.right, Number):
-            return 0.0  # but a mean, as in a pool, keeps its terms' mark
-        if expression.is_constant or not isinstance(expression, Apply):
+    def compute(self, expression: ScalarExpr, scope: LoopScope) -> Any:
+        if isinstance(expression, Dot) and not isinstance(expression.right, Immediate):
+            return 0.0  # Only a mean, as in a pool, keeps its terms' mark.
+        if expression.is_constant or not isinstance(expression, ScalarOp):
             return super().compute(expression, scope)
         if (function := expression.function) in _SQUASHING + _CLIPPING:
             return self._marks.uniform(1, 2) * (1 if function in _SQUASHING else -1)
@@ -48,7 +48,7 @@ class _Tracer(Machine):
         second = self._value(rest[0], scope)
         if rest[0].is_constant:
             return first * abs(second)
-        if function == "*":  # a gate, as in SiLU
+        if function == "*":  # It is a gate, as in SiLU.
             return np.where(first == 0, second, first)
         return np.where(first * second == 0, 0, np.maximum(first, second))
 
@@ -58,7 +58,7 @@ def varies(outputs: Array) -> bool:
     return bool((outputs.std(axis=0) > _FLOAT_NOISE * abs(outputs).max(axis=0)).any())
 
 
-def spreads_of(program: Program, outputs: Array) -> Array:
+def spreads_of(program: LoopProgram, outputs: Array) -> Array:
     """Returns each output's standard deviation over the rows, or a stand-in where it has none.
 
     The probability of a class that no row has is nearly constant, and so is a ReLU that hardly ever

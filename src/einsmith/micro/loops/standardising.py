@@ -1,4 +1,4 @@
-"""A standardiser: a gain and an offset for each feature of the input.
+"""Quantises a standardiser, which has a gain and an offset for each feature of the input.
 
 Raw features may differ in size a million times over, yet the input has one scale. So each is
 centred exactly, and the gains get more bits than other constants.
@@ -9,28 +9,28 @@ from typing import NamedTuple
 import numpy as np
 
 from einsmith.ir.dtypes import Array
-from einsmith.micro.loops.arithmetic import ROOM, Fixed, add, at_least, multiply, negate
+from einsmith.micro.loops.arithmetic import ROOM, FixedPoint, add, at_least, multiply, negate
 from einsmith.micro.loops.constants import Constants
 from einsmith.micro.loops.evaluate import table_of
 from einsmith.micro.loops.values import (
-    Apply,
-    Buffer,
-    Expression,
-    Load,
+    ArrayLoad,
+    FlatArray,
+    ScalarExpr,
+    ScalarOp,
     Variable,
     points_in,
     position_in,
 )
 
-_USUAL_SPREAD = 8  # of the gains; within it, they are constants like any others
+_USUAL_SPREAD = 8  # Gains within this ratio are constants like any others.
 _WIDEST_PRODUCT = 2**58
-_SHORTFALL = 16  # by which the least gain may be coarser than was asked
+_SHORTFALL = 16  # The least gain may be this much coarser than was asked.
 
 
 class Standardiser(NamedTuple):
-    """`load * gains + offsets`, where those have an axis for each variable."""
+    """The value `load * gains + offsets`, where those have an axis for each variable."""
 
-    load: Load
+    load: ArrayLoad
     variables: tuple[Variable, ...]
     gains: Array
     offsets: Array
@@ -39,14 +39,14 @@ class Standardiser(NamedTuple):
     def least_gain(self) -> float:
         return float(abs(self.gains[self.gains != 0]).min())
 
-    def needs_care(self, given: Buffer) -> bool:
+    def needs_care(self, given: FlatArray) -> bool:
         is_uneven = bool(abs(self.gains).max() > _USUAL_SPREAD * self.least_gain)
         return given.bits == 32 or (given.bits < 32 and is_uneven)
 
     def on(
-        self, given: Buffer, bits: int, peak: float, unit: float | None, constants: Constants
-    ) -> Fixed | None:
-        """Even the least gain keeps about `bits`. Returns None if they differ too much for that."""
+        self, given: FlatArray, bits: int, peak: float, unit: float | None, constants: Constants
+    ) -> FixedPoint | None:
+        """Quantises so that the least gain keeps about `bits`, or returns None if it cannot."""
         steps = self.gains * given.scale
         middles = np.divide(-self.offsets, steps, out=np.zeros_like(steps), where=steps != 0)
         middles = np.rint(middles + given.zero_point).clip(*given.bounds)
@@ -66,21 +66,21 @@ class Standardiser(NamedTuple):
                 ("rest", rest / scale),
             )
         )
-        centred = add(Load(given, self.load.address), negate(centre))
-        return Fixed(add(multiply(centred, gain), offset), scale, peak)
+        centred = add(ArrayLoad(given, self.load.address), negate(centre))
+        return FixedPoint(add(multiply(centred, gain), offset), scale, peak)
 
 
-def standardiser_in(expression: Expression) -> Standardiser | None:
-    """If it is one, as a whole."""
-    chain: list[tuple[str, Expression, bool]] = []
-    while isinstance(expression, Apply) and expression.function in ("+", "-", "*"):
+def standardiser_in(expression: ScalarExpr) -> Standardiser | None:
+    """Returns the standardiser that the whole expression is, if it is one."""
+    chain: list[tuple[str, ScalarExpr, bool]] = []
+    while isinstance(expression, ScalarOp) and expression.function in ("+", "-", "*"):
         a, b = expression.operands
         if a.is_constant == b.is_constant:
             return None
         chain.append((expression.function, a if a.is_constant else b, a.is_constant))
         expression = b if a.is_constant else a
-    is_input = isinstance(expression, Load) and expression.buffer.role == "input"
-    if not (isinstance(expression, Load) and is_input and any(x[0] == "*" for x in chain)):
+    is_input = isinstance(expression, ArrayLoad) and expression.buffer.role == "input"
+    if not (isinstance(expression, ArrayLoad) and is_input and any(x[0] == "*" for x in chain)):
         return None
     variables = tuple({x: 0 for _, constant, _ in chain for x in constant.variables})
     if not set(variables) <= set(expression.variables):

@@ -1,20 +1,20 @@
-"""The statements of a loop program."""
+"""Defines the statements of a loop program."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from einsmith.micro.loops.values import Buffer, Expression, Linear, Load, Lookup, Variable
+from einsmith.micro.loops.values import ArrayLoad, FlatArray, Linear, Lookup, ScalarExpr, Variable
 
 
 @dataclass(eq=False)
-class Store:
-    """For all values of `over`. If it is one of several `terms`, it adds to what is there."""
+class ArrayStore:
+    """Writes for all values of `over`. If it is one of several `terms`, it adds instead."""
 
-    buffer: Buffer
+    buffer: FlatArray
     over: tuple[Variable, ...]
     address: Linear
-    value: Expression
+    value: ScalarExpr
     terms: int = 0
     place: str = ""
 
@@ -22,94 +22,94 @@ class Store:
 @dataclass(eq=False)
 class Assign:
     variable: Variable
-    value: Expression
+    value: ScalarExpr
     place: str = ""
-    checked: Linear | None = None  # an index that `value` clamps, and that real data must not need
+    checked: Linear | None = None  # `value` clamps this index, which real data must not need.
 
 
 @dataclass(eq=False)
 class Repeat:
     counter: Variable
-    steps: list["Step"]
+    steps: list["LoopStep"]
 
 
 @dataclass(eq=False)
-class Choose:
+class Conditional:
     """Runs `then` if the condition is above zero."""
 
     condition: Variable
-    then: list["Step"]
-    otherwise: list["Step"]
+    then: list["LoopStep"]
+    otherwise: list["LoopStep"]
 
 
 @dataclass(eq=False)
-class External:
+class ExternalCall:
     """Calls the user's C."""
 
     function: str
-    arguments: tuple[Buffer, ...]
-    result: Buffer
+    arguments: tuple[FlatArray, ...]
+    result: FlatArray
     shape: tuple[int, ...]
     place: str = ""
 
 
-Step: TypeAlias = Store | Assign | Repeat | Choose | External
-Leaf: TypeAlias = Store | Assign | External
+LoopStep: TypeAlias = ArrayStore | Assign | Repeat | Conditional | ExternalCall
+Leaf: TypeAlias = ArrayStore | Assign | ExternalCall
 
 
 @dataclass(eq=False)
-class Program:
-    input: Buffer
-    output: Buffer
-    steps: list[Step] = field(default_factory=list)
+class LoopProgram:
+    input: FlatArray
+    output: FlatArray
+    steps: list[LoopStep] = field(default_factory=list)
 
     @property
-    def buffers(self) -> list[Buffer]:
+    def buffers(self) -> list[FlatArray]:
         touched = (x for step in leaves(self.steps) for x in buffers_of(step))
         return list(dict.fromkeys([self.input, *touched, self.output]))
 
     @property
-    def calls(self) -> list[External]:
-        return [step for step in leaves(self.steps) if isinstance(step, External)]
+    def calls(self) -> list[ExternalCall]:
+        return [step for step in leaves(self.steps) if isinstance(step, ExternalCall)]
 
 
-def leaves(steps: Sequence[Step]) -> Iterator[Leaf]:
+def leaves(steps: Sequence[LoopStep]) -> Iterator[Leaf]:
     for step in steps:
         if isinstance(step, Repeat):
             yield from leaves(step.steps)
-        elif isinstance(step, Choose):
+        elif isinstance(step, Conditional):
             yield from leaves(step.then + step.otherwise)
         else:
             yield step
 
 
-def read_by(value: Expression) -> list[Buffer]:
-    reads = (x for x in value.parts() if isinstance(x, Load | Lookup))
-    return list({x.buffer if isinstance(x, Load) else x.table: 0 for x in reads})
+def read_by(value: ScalarExpr) -> list[FlatArray]:
+    reads = (x for x in value.parts() if isinstance(x, ArrayLoad | Lookup))
+    return list({x.buffer if isinstance(x, ArrayLoad) else x.table: 0 for x in reads})
 
 
-def buffers_of(step: Leaf) -> list[Buffer]:
-    if isinstance(step, External):
+def buffers_of(step: Leaf) -> list[FlatArray]:
+    if isinstance(step, ExternalCall):
         return [*step.arguments, step.result]
-    return read_by(step.value) + ([step.buffer] if isinstance(step, Store) else [])
+    return read_by(step.value) + ([step.buffer] if isinstance(step, ArrayStore) else [])
 
 
-def without_dead_steps(steps: Sequence[Step]) -> list[Step]:
-    """Rounding can make a term vanish, and with it the only use of a tensor."""
-    needed: set[Buffer | Variable] = set()
+def without_dead_steps(steps: Sequence[LoopStep]) -> list[LoopStep]:
+    """Drops unused steps. Rounding can make a term vanish, and with it a tensor's only use."""
+    needed: set[FlatArray | Variable] = set()
 
-    def kept(steps: Sequence[Step]) -> list[Step]:
-        live: list[Step] = []
+    def kept(steps: Sequence[LoopStep]) -> list[LoopStep]:
+        live: list[LoopStep] = []
         for step in reversed(steps):
             if isinstance(step, Repeat):
                 if inner := kept(step.steps):
                     live.append(Repeat(step.counter, inner))
-            elif isinstance(step, Choose):
-                choice = Choose(step.condition, kept(step.then), kept(step.otherwise))
+            elif isinstance(step, Conditional):
+                choice = Conditional(step.condition, kept(step.then), kept(step.otherwise))
                 if choice.then or choice.otherwise:
                     live.append(choice)
                     needed.add(step.condition)
-            elif isinstance(step, External):
+            elif isinstance(step, ExternalCall):
                 live.append(step)
                 needed.update(step.arguments)
             elif isinstance(step, Assign):

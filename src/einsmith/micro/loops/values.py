@@ -1,4 +1,4 @@
-"""The scalar expressions of a loop program, over real numbers or over integers.
+"""Defines the scalar expressions of a loop program, over real numbers or over integers.
 
 Expressions equal only themselves, so one that is used twice is computed once. An integer one knows
 its `bounds`, for any input at all: they choose its C type, which is why nothing can overflow.
@@ -14,8 +14,9 @@ from einsmith.ir.dtypes import Array
 
 Bounds: TypeAlias = tuple[int, int]
 
-EXP_FRACTION_BITS = 24  # of the argument of `exp2`
-LOG_MANTISSA_BITS = {14: 15, 24: 30}  # that `log2` works with, by the fraction bits that it gives
+EXP_FRACTION_BITS = 24  # The argument of `exp2` has these.
+# `log2` works with so many, for the fraction bits that it gives.
+LOG_MANTISSA_BITS = {14: 15, 24: 30}
 
 
 def signed_range(bits: int) -> Bounds:
@@ -23,7 +24,7 @@ def signed_range(bits: int) -> Bounds:
 
 
 def bits_for(bounds: Bounds) -> int:
-    """The narrowest of C's signed types that holds them."""
+    """Returns the width of the narrowest of C's signed types that holds the bounds."""
     needed = 1 + max((~x if x < 0 else x).bit_length() for x in bounds)
     return next(bits for bits in (8, 16, 32, 64) if needed <= bits)
 
@@ -42,22 +43,22 @@ class Variable:
 
 
 @dataclass(eq=False)
-class Buffer:
+class FlatArray:
     """A flat array. Where it holds integers, each stands for `(q - zero_point) * scale`."""
 
     name: str
     size: int
     role: Literal["input", "output", "arena", "constant"] = "arena"
     values: "Array | None" = field(default=None, repr=False)
-    is_whole: bool = False  # it holds classes or indices, which have no scale
-    kin: "Buffer | None" = None  # the buffer whose number format it shares
+    is_whole: bool = False  # If so, it holds classes or indices, which have no scale.
+    kin: "FlatArray | None" = None  # It shares this buffer's number format.
     bits: int = 0
     bounds: Bounds = (0, 0)
     scale: float = 1.0
     zero_point: int = 0
 
     @property
-    def head(self) -> "Buffer":
+    def head(self) -> "FlatArray":
         return self.kin.head if self.kin else self
 
     @property
@@ -65,9 +66,9 @@ class Buffer:
         return self.size * self.bits // 8
 
 
-class Expression:
-    name = ""  # the author's, if there is one
-    operands: tuple["Expression", ...] = ()
+class ScalarExpr:
+    name = ""  # It is the author's name for it, if there is one.
+    operands: tuple["ScalarExpr", ...] = ()
 
     @cached_property
     def bounds(self) -> Bounds:
@@ -75,12 +76,12 @@ class Expression:
 
     @cached_property
     def variables(self) -> tuple[Variable, ...]:
-        """Those that it depends on, in order of first appearance."""
+        """Returns the variables that it depends on, in order of first appearance."""
         return tuple({x: 0 for operand in self.operands for x in operand.variables})
 
     @cached_property
     def is_constant(self) -> bool:
-        """Whether it reads only constants. It may still depend on variables."""
+        """Tells whether it reads only constants. It may still depend on variables."""
         return all(operand.is_constant for operand in self.operands)
 
     @property
@@ -88,9 +89,9 @@ class Expression:
         return max(map(abs, self.bounds))
 
     def parts(
-        self, descends: Callable[["Expression"], bool] | None = None
-    ) -> Iterator["Expression"]:
-        """Itself and all that is in it, each once."""
+        self, descends: Callable[["ScalarExpr"], bool] | None = None
+    ) -> Iterator["ScalarExpr"]:
+        """Yields the expression and all that is in it, each once."""
         seen, pending = {self}, [self]
         while pending:
             yield (part := pending.pop())
@@ -101,7 +102,7 @@ class Expression:
 
 
 @dataclass(eq=False)
-class Number(Expression):
+class Immediate(ScalarExpr):
     value: float
 
     @cached_property
@@ -110,7 +111,7 @@ class Number(Expression):
 
 
 @dataclass(eq=False)
-class Linear(Expression):
+class Linear(ScalarExpr):
     """An address or an index: whole multiples of variables, plus a constant."""
 
     terms: dict[Variable, int] = field(default_factory=dict)
@@ -151,7 +152,7 @@ class Linear(Expression):
 
 
 def position_in(variables: tuple[Variable, ...]) -> Linear:
-    """Row-major, among all combinations of their values."""
+    """Returns the row-major position among all combinations of the variables' values."""
     position = Linear()
     for variable in variables:
         position = position * variable.count + Linear.of(variable) + -variable.low
@@ -163,8 +164,8 @@ def points_in(variables: tuple[Variable, ...]) -> int:
 
 
 @dataclass(eq=False)
-class Load(Expression):
-    buffer: Buffer
+class ArrayLoad(ScalarExpr):
+    buffer: FlatArray
     address: Linear
 
     def __post_init__(self) -> None:
@@ -180,15 +181,18 @@ class Load(Expression):
 
 
 @dataclass(eq=False)
-class Apply(Expression):
-    """Both kinds of program have `+ - * negate min max positive`. Real ones also have `normalise`
-    and the graph's other element-wise functions, and integer ones `>> / *high root log2 exp2`.
+class ScalarOp(ScalarExpr):
+    """A function of scalars.
+
+    Both kinds of program have `+ - * negate min max positive`. Real ones also have `normalise` and
+    the graph's other element-wise functions, and integer ones `>> / *high root log2 exp2`.
+
     `/` cuts toward zero, and the others round down. `*high` is a product with a 32-bit number, over
     2**31. The second operand of `log2` is the count of its fraction bits.
     """
 
     function: str
-    operands: tuple[Expression, ...] = ()
+    operands: tuple[ScalarExpr, ...] = ()
 
     @cached_property
     def bounds(self) -> Bounds:
@@ -209,7 +213,7 @@ class Apply(Expression):
                 corners = [x * y for x in (low, high) for y in (least, most)]
                 return min(corners), max(corners)
             case "*high":
-                low, high = Apply("*", self.operands).bounds
+                low, high = ScalarOp("*", self.operands).bounds
                 return low >> 31, high >> 31
             case "min":
                 return min(low, least), min(high, most)
@@ -227,12 +231,12 @@ class Apply(Expression):
 
 
 @dataclass(eq=False)
-class Lookup(Expression):
-    """A table's entries lie 256 positions apart, and it is linear between them."""
+class Lookup(ScalarExpr):
+    """A lookup in a table whose entries lie 256 positions apart, linear between them."""
 
-    table: Buffer
-    origin: int  # the entry at position zero
-    position: Expression
+    table: FlatArray
+    origin: int  # This entry is at position zero.
+    position: ScalarExpr
 
     def __post_init__(self) -> None:
         self.operands = (self.position,)
@@ -242,7 +246,7 @@ class Lookup(Expression):
         return self.table.bounds
 
 
-class Reduction(Expression):
+class Reduction(ScalarExpr):
     over: tuple[Variable, ...]
 
     @cached_property
@@ -256,37 +260,37 @@ class Dot(Reduction):
     """`start` plus the sum of `left * right`, where each guard's subscript is within its extent."""
 
     over: tuple[Variable, ...]
-    left: Expression
-    right: Expression
+    left: ScalarExpr
+    right: ScalarExpr
     guards: tuple[tuple[Linear, int], ...] = ()
-    start: Expression = field(default_factory=lambda: Number(0))
-    proven: Bounds | None = None  # of every partial sum, from the weights themselves
+    start: ScalarExpr = field(default_factory=lambda: Immediate(0))
+    proven: Bounds | None = None  # The weights themselves bound every partial sum so.
 
     def __post_init__(self) -> None:
         self.operands = (self.left, self.right, self.start, *(x for x, _ in self.guards))
 
     @property
-    def sides(self) -> tuple[Expression, Expression]:
-        """The data, and then the weights if there are any."""
+    def sides(self) -> tuple[ScalarExpr, ScalarExpr]:
+        """Returns the data, and then the weights if there are any."""
         return (self.left, self.right) if self.right.is_constant else (self.right, self.left)
 
     @cached_property
     def bounds(self) -> Bounds:
         if self.proven:
             return self.proven
-        low, high = Apply("*", (self.left, self.right)).bounds
+        low, high = ScalarOp("*", (self.left, self.right)).bounds
         count, (least, most) = points_in(self.over), self.start.bounds
         return least + count * min(low, 0), most + count * max(high, 0)
 
 
 @dataclass(eq=False)
-class Greatest(Reduction):
+class MaxReduction(Reduction):
     """The greatest value of the body or, if it `locates`, the first position that has it."""
 
     over: tuple[Variable, ...]
-    body: Expression
+    body: ScalarExpr
     locates: bool = False
-    guards: tuple[tuple[Linear, int], ...] = ()  # as a sum's
+    guards: tuple[tuple[Linear, int], ...] = ()  # They work as a sum's do.
 
     def __post_init__(self) -> None:
         self.operands = (self.body, *(x for x, _ in self.guards))
@@ -296,15 +300,15 @@ class Greatest(Reduction):
         return (0, points_in(self.over) - 1) if self.locates else self.body.bounds
 
 
-def has_own_range(value: Expression) -> bool:
-    """Whether its range is worth recording. A load has its buffer's, unless it is a slice."""
-    if isinstance(value, Load) and not value.is_constant:
+def has_own_range(value: ScalarExpr) -> bool:
+    """Tells whether a range is worth recording. A load has its buffer's, unless it is a slice."""
+    if isinstance(value, ArrayLoad) and not value.is_constant:
         return points_in(value.variables) < value.buffer.size
-    return isinstance(value, Apply | Reduction)
+    return isinstance(value, ScalarOp | Reduction)
 
 
-def is_decision(value: Expression) -> bool:
-    """Whether it turns real values into a class or a truth."""
-    if isinstance(value, Apply):
+def is_decision(value: ScalarExpr) -> bool:
+    """Tells whether an expression turns real values into a class or a truth."""
+    if isinstance(value, ScalarOp):
         return value.function == "positive" and not isinstance(value.operands[0], Linear)
-    return isinstance(value, Greatest) and value.locates
+    return isinstance(value, MaxReduction) and value.locates

@@ -6,21 +6,23 @@ from typing import Any
 from einsmith.export.code import Code, listed
 from einsmith.ir.dtypes import Array
 from einsmith.micro.chips import Chip
-from einsmith.micro.layers.schedule import Call, Schedule, plan_layers
+from einsmith.micro.layers.schedule import KernelCall, LayerSchedule, plan_layers
 from einsmith.micro.loops.placement import Arena
-from einsmith.micro.loops.steps import Program
-from einsmith.micro.loops.values import Buffer
+from einsmith.micro.loops.steps import LoopProgram
+from einsmith.micro.loops.values import FlatArray
 from einsmith.micro.printing.source import rows_of
 from einsmith.micro.printing.templating import render
-from einsmith.micro.printing.unit import Unit
+from einsmith.micro.printing.unit import TranslationUnit
 
 
-class LayerUnit(Unit):
-    def __init__(self, schedule: Schedule, chip: Chip, name: str, in_place: bool) -> None:
+class LayerUnit(TranslationUnit):
+    def __init__(self, schedule: LayerSchedule, chip: Chip, name: str, in_place: bool) -> None:
         self._schedule, self.calls = schedule, schedule.calls
-        super().__init__(Program(schedule.input, schedule.output), chip, name, in_place)
+        super().__init__(LoopProgram(schedule.input, schedule.output), chip, name, in_place)
         self.tables = [
-            Buffer(f"{call.node.place}'s {role}", values.size, "constant", bits=8 * values.itemsize)
+            FlatArray(
+                f"{call.node.place}'s {role}", values.size, "constant", bits=8 * values.itemsize
+            )
             for call in self.calls
             for role, values in call.kernel.tables.items()
         ]
@@ -28,7 +30,7 @@ class LayerUnit(Unit):
     def planned(self, in_place: bool) -> Arena:
         return plan_layers(self._schedule, in_place)
 
-    def address(self, buffer: Buffer) -> str:
+    def address(self, buffer: FlatArray) -> str:
         offset = self.arena.offsets[buffer]
         return f"&arena.words[{offset // 4}]" if buffer.bits == 32 else f"&arena.bytes[{offset}]"
 
@@ -42,7 +44,7 @@ def _elements(values: Array) -> str:
     return rows_of(f"0x{x:08x}" for x in numbers) if values.dtype.kind == "u" else rows_of(numbers)
 
 
-class _Writer:
+class _LayerWriter:
     def __init__(self, unit: LayerUnit) -> None:
         self.unit, self.run = unit, Code()
         self.tables: list[tuple[str, str]] = []
@@ -52,7 +54,7 @@ class _Writer:
         self._counts: Counter[str] = Counter()
 
     def _name(self, stem: str, text: str) -> tuple[str, bool]:
-        """One for each distinct text, and whether it is new."""
+        """Returns a name for each distinct text, and whether it is new."""
         if is_new := text not in self._names:
             self._counts[stem] += 1
             self._names[text] = f"{stem}_{self._counts[stem]}"
@@ -67,10 +69,10 @@ class _Writer:
     def read(self, bits: int, element: str) -> str:
         return f"read{bits}(&{element})" if self.unit.chip.may_be_avr else element
 
-    def address(self, buffer: Buffer) -> str:
+    def address(self, buffer: FlatArray) -> str:
         return self.unit.address(buffer) if buffer.role == "arena" else buffer.role
 
-    def call(self, at: int, call: Call) -> None:
+    def call(self, at: int, call: KernelCall) -> None:
         node, kernel, stem = call.node, call.kernel, call.node.name.lower()
         suffixes = {1: [""], 2: ["_a", "_b"]}.get(len(call.inputs))
         sources = [f"in{x}" for x in suffixes or range(len(call.inputs))]
@@ -100,7 +102,7 @@ class _Writer:
 
 
 def layers_source(unit: LayerUnit) -> str:
-    writer = _Writer(unit)
+    writer = _LayerWriter(unit)
     for at, call in enumerate(unit.calls):
         writer.call(at, call)
     if not any(unit.program.input in call.inputs for call in unit.calls):

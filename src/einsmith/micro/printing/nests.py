@@ -2,28 +2,28 @@
 
 from contextlib import ExitStack
 
-from einsmith.micro.loops.runs import Run, Window, guards_of, run_of, window_of
-from einsmith.micro.loops.steps import Store
+from einsmith.micro.loops.runs import ContiguousRun, GuardWindow, guards_of, run_of, window_of
+from einsmith.micro.loops.steps import ArrayStore
 from einsmith.micro.loops.values import (
-    Apply,
+    ArrayLoad,
     Dot,
-    Expression,
-    Greatest,
+    Immediate,
     Linear,
-    Load,
-    Number,
+    MaxReduction,
     Reduction,
+    ScalarExpr,
+    ScalarOp,
     Variable,
     bits_for,
     points_in,
     position_in,
 )
-from einsmith.micro.printing.expressions import Printer, Text, width
-from einsmith.micro.printing.unit import Kernel, spelled
+from einsmith.micro.printing.expressions import CExpression, ExpressionPrinter, width
+from einsmith.micro.printing.unit import DotHelper, spelled
 
 
-class Nest(Printer):
-    def store(self, step: Store) -> None:
+class NestPrinter(ExpressionPrinter):
+    def store(self, step: ArrayStore) -> None:
         with ExitStack() as loops:
             for at, index in enumerate(step.over):
                 self._hoist(step.value, set(step.over[at:]))
@@ -32,24 +32,24 @@ class Nest(Printer):
             target = self.element(step.buffer, step.address).code
             self.code.add_wrapped(f"{target} {'+=' if step.terms else '='} {value};")
 
-    def _hoist(self, value: Expression, indices: set[Variable]) -> None:
+    def _hoist(self, value: ScalarExpr, indices: set[Variable]) -> None:
         """Works out, ahead of their loops, the parts that do not depend on those indices."""
 
-        def varies(part: Expression) -> bool:
+        def varies(part: ScalarExpr) -> bool:
             return not indices.isdisjoint(part.variables)
 
         for part in value.parts(lambda x: varies(x) and not isinstance(x, Reduction)):
-            if not (varies(part) or isinstance(part, Number | Linear) or part in self.held):
+            if not (varies(part) or isinstance(part, Immediate | Linear) or part in self.held):
                 self.hold(part, self.text(part))
 
-    def reduction(self, value: Reduction) -> Text:
+    def reduction(self, value: Reduction) -> CExpression:
         if isinstance(value, Dot):
             return self._sum(value)
-        assert isinstance(value, Greatest)
-        bits, least = width(value.body.bounds), self.text(Number(value.body.bounds[0]))
+        assert isinstance(value, MaxReduction)
+        bits, least = width(value.body.bounds), self.text(Immediate(value.body.bounds[0]))
         best = self.declare("best", least, bits, is_const=False)
         place = (
-            self.declare("best_at", Text("0"), width(value.bounds), False)
+            self.declare("best_at", CExpression("0"), width(value.bounds), False)
             if value.locates
             else None
         )
@@ -67,14 +67,14 @@ class Nest(Printer):
                     self.code.add(f"{place.code} = {self.text(position_in(value.over)).code};")
         return place or best
 
-    def _sum(self, dot: Dot) -> Text:
+    def _sum(self, dot: Dot) -> CExpression:
         run, bits = run_of(dot), max(32, bits_for(dot.bounds))
-        weights = self.labels[dot.right.buffer] if isinstance(dot.right, Load) else ""
+        weights = self.labels[dot.right.buffer] if isinstance(dot.right, ArrayLoad) else ""
         name = weights.replace("_weights", "_sum") if "_weights" in weights else "sum"
         if run and run.over == dot.over and not guards_of(dot, None):
             name = self.names.fresh(spelled(name))
             self._call_kernel(f"const int32_t {name}", self.text(dot.start), dot, run)
-            return Text(name, bits=32)
+            return CExpression(name, bits=32)
         total = self.declare(name, self.text(dot.start), bits, is_const=False)
         with ExitStack() as blocks:
             if tests := self._tests(guards_of(dot, None)):
@@ -91,34 +91,34 @@ class Nest(Printer):
                 self._add_product(dot, total)
         return total
 
-    def _add_product(self, dot: Dot, total: Text) -> None:
+    def _add_product(self, dot: Dot, total: CExpression) -> None:
         sides = sorted((dot.left, dot.right), key=lambda x: -bits_for(x.bounds))
-        if isinstance(dot.right, Number) and dot.right.value == 1:
+        if isinstance(dot.right, Immediate) and dot.right.value == 1:
             line = f"+= {self.text(dot.left).code}"
         elif self.unit.chip.is_avr and total.bits == 32 and width(sides[0].bounds) == 16:
             helper = "mac" + "x".join(str(bits_for(x.bounds)) for x in sides)
             line = f"= {self.call(helper, total, *map(self.text, sides)).code}"
         else:
-            bits = width(Apply("*", (dot.left, dot.right)).bounds)
+            bits = width(ScalarOp("*", (dot.left, dot.right)).bounds)
             line = f"+= {self.product(self.narrow(dot.left), dot.right, bits).code}"
         self.code.add_wrapped(f"{total.code} {line};")
 
     def _tests(self, guards: list[tuple[Linear, int]]) -> str:
-        """That some subscript falls in the padding."""
+        """Prints the condition that some subscript falls in the padding."""
         tests = []
         for subscript, extent in guards:
             (low, high), code = subscript.bounds, self.text(subscript).code
             tests += [f"{code} < 0"] * (low < 0) + [f"{code} >= {extent}"] * (high >= extent)
         return " || ".join(tests)
 
-    def _ends(self, index: Variable, window: Window) -> list[Linear]:
-        """The first tap that is clear of the padding, and one past the last."""
+    def _ends(self, index: Variable, window: GuardWindow) -> list[Linear]:
+        """Returns the first tap that is clear of the padding, and one past the last."""
         ends = []
         for label, function, limit, edge in (
             ("first", "max", 0, window.shift * -1),
             ("end", "min", index.count, window.shift * -1 + window.extent),
         ):
-            value = Apply(function, (edge, Number(limit)))
+            value = ScalarOp(function, (edge, Immediate(limit)))
             end = Variable(f"{index.name}_{label}", *value.bounds)
             if end.count > 1:
                 self.labels[end] = name = self.names.fresh(end.name)
@@ -128,10 +128,10 @@ class Nest(Printer):
             ends.append(Linear.of(end))
         return ends
 
-    def _call_kernel(self, target: str, total: Text, dot: Dot, run: Run) -> None:
+    def _call_kernel(self, target: str, total: CExpression, dot: Dot, run: ContiguousRun) -> None:
         table, length = run.weights.buffer, points_in(run.over)
         kind = "sparse" if table in self.unit.sparse else "dot"
-        kernel = Kernel(kind, run.data.buffer.bits, table.bits, bool(run.zero_point))
+        kernel = DotHelper(kind, run.data.buffer.bits, table.bits, bool(run.zero_point))
         most = self.unit.sparse[table].longest if kind == "sparse" else length
         self.unit.kernels[kernel] = max(self.unit.kernels.get(kernel, 0), most)
         first, count = Linear(), Linear({}, length)

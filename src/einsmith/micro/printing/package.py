@@ -1,18 +1,18 @@
-"""The files of a quantised model."""
+"""Prints a quantised model's header, its self-test and its Arduino sketch."""
 
 import re
 
-import einsmith
 from einsmith.ir.dtypes import Array
 from einsmith.micro.printing.source import rows_of
 from einsmith.micro.printing.templating import render
-from einsmith.micro.printing.unit import Unit
+from einsmith.micro.printing.unit import TranslationUnit
+from einsmith.version import __version__
 
 _SYSTEM_HEADERS = re.compile(
     r"assert|complex|w?ctype|errno|features|fenv|float|iso646|limits|locale|(tg)?math|setjmp|signal"
     r"|std(align|arg|atomic|bit|bool|ckdint|def|int|io|lib|noreturn)|strings?|threads|time|[uw]char"
     r"|inttypes|unistd|arduino",
-    re.IGNORECASE,  # as some file systems do
+    re.IGNORECASE,  # Some file systems ignore case too.
 )
 
 
@@ -22,33 +22,33 @@ def header_notes(name: str) -> list[str]:
 
 
 def _scale_literal(scale: float) -> str:
-    """A float, unless that would lose it."""
+    """Prints a scale as a float, or as a double if a float would lose it."""
     return f"{scale!r}f" if 1e-37 < scale < 1e38 else repr(scale)
 
 
-def _facts(unit: Unit) -> dict[str, object]:
+def _facts(unit: TranslationUnit) -> dict[str, object]:
     ports = {"input": unit.program.input, "output": unit.program.output}
     return {"name": unit.name, "chip": unit.chip, "in_place": unit.in_place, **ports}
 
 
-def model_header(unit: Unit) -> str:
-    extras = {"version": einsmith.__version__, "scale_literal": _scale_literal}
+def model_header(unit: TranslationUnit) -> str:
+    extras = {"version": __version__, "scale_literal": _scale_literal}
     return render("model.h", ram_bytes=unit.arena.bytes, **_facts(unit), **extras)
 
 
-def self_test(unit: Unit, given: Array, expected: Array) -> str:
+def self_test(unit: TranslationUnit, given: Array, expected: Array) -> str:
     known = {"known_input": rows_of(given.tolist()), "known_output": rows_of(expected.tolist())}
     return render("test.c", **_facts(unit), **known)
 
 
-def sketch(unit: Unit, folder_name: str, has_self_test: bool) -> tuple[str, str]:
-    """Its file's name and its text. Arduino's tools want a sketch named after its folder."""
+def sketch(unit: TranslationUnit, folder_name: str, has_self_test: bool) -> tuple[str, str]:
+    """Returns a sketch's file name and text. Arduino's tools want it named after its folder."""
     stem = folder_name if re.fullmatch(r"\w[\w.-]{0,62}", folder_name, re.ASCII) else unit.name
     return f"{stem}.ino", render("sketch.ino", has_self_test=has_self_test, **_facts(unit))
 
 
-def check_fits(unit: Unit) -> None:
-    """Within what the chip's compiler and pointers can address."""
+def check_fits(unit: TranslationUnit) -> None:
+    """Refuses a model that the chip's compiler or its pointers cannot address."""
     chip, program = unit.chip, unit.program
     arrays = {x.name: unit.table_bytes(x) for x in (*unit.tables, program.input, program.output)}
     for name, size in (arrays | {"the arena": unit.arena.bytes}).items():

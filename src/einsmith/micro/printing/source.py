@@ -5,32 +5,32 @@ from typing import NamedTuple
 
 from einsmith.export.code import Code, identifiers_in, listed
 from einsmith.micro.loops.steps import (
+    ArrayStore,
     Assign,
-    Choose,
-    External,
+    Conditional,
+    ExternalCall,
+    LoopStep,
     Repeat,
-    Step,
-    Store,
     buffers_of,
     leaves,
 )
-from einsmith.micro.loops.values import Buffer, Linear, Load, Number, Variable
-from einsmith.micro.printing.nests import Nest
+from einsmith.micro.loops.values import ArrayLoad, FlatArray, Immediate, Linear, Variable
+from einsmith.micro.printing.nests import NestPrinter
 from einsmith.micro.printing.templating import render
-from einsmith.micro.printing.unit import Unit, int_type
+from einsmith.micro.printing.unit import TranslationUnit, int_type
 from einsmith.models.graph.places import error_in
 from einsmith.targets.initialisers import INDENT
 
-_VERBS: dict[type, str] = {Number: "fill", Load: "copy_to"}
+_VERBS: dict[type, str] = {Immediate: "fill", ArrayLoad: "copy_to"}
 
 
-class _Function(NamedTuple):
+class _CFunction(NamedTuple):
     comment: str
     signature: str
     body: str
 
 
-class _Table(NamedTuple):
+class _CTable(NamedTuple):
     comment: str
     declaration: str
     elements: str
@@ -40,7 +40,7 @@ def rows_of(elements: Iterable[object]) -> str:
     return listed(INDENT, elements, ",")
 
 
-def _meaning(buffer: Buffer) -> str:
+def _meaning(buffer: FlatArray) -> str:
     if buffer.is_whole:
         return "whole numbers"
     shifted = (
@@ -49,16 +49,16 @@ def _meaning(buffer: Buffer) -> str:
     return f"real = {shifted} * {buffer.scale:.6g}"
 
 
-class _Writer:
-    def __init__(self, unit: Unit) -> None:
+class _StepWriter:
+    def __init__(self, unit: TranslationUnit) -> None:
         self.unit, self.run = unit, Code()
-        self.functions: list[_Function] = []
+        self.functions: list[_CFunction] = []
         self.prototypes: dict[str, str] = {}
 
-    def steps(self, steps: Sequence[Step]) -> None:
+    def steps(self, steps: Sequence[LoopStep]) -> None:
         name_of, conditions = (
             self.unit.name_of,
-            {x.condition for x in steps if isinstance(x, Choose)},
+            {x.condition for x in steps if isinstance(x, Conditional)},
         )
         tests: dict[Variable, str] = {}
         for step in steps:
@@ -67,21 +67,21 @@ class _Writer:
                 head = f"{self.unit.index_type(counter)} {name} = {counter.low}"
                 with self.run.block(f"for ({head}; {name} < {counter.high + 1}; {name}++)"):
                     self.steps(step.steps)
-            elif isinstance(step, Choose):
+            elif isinstance(step, Conditional):
                 with self.run.block(f"if ({tests[step.condition]})", end="} else {"):
                     self.steps(step.then)
                 with self.run.continued():
                     self.steps(step.otherwise)
-            elif isinstance(step, External):
+            elif isinstance(step, ExternalCall):
                 self.external(step)
-            elif isinstance(step, Store):
+            elif isinstance(step, ArrayStore):
                 self.run.add(f"{self.outlined(step)};")
             elif step.variable in conditions:
                 tests[step.variable] = self.outlined(step)
             else:
                 self.run.add_wrapped(f"{name_of(step.variable)} = {self.outlined(step)};")
 
-    def external(self, step: External) -> None:
+    def external(self, step: ExternalCall) -> None:
         parameters = (
             ["const int16_t *"] * len(step.arguments) + ["int16_t *"] + ["int"] * len(step.shape)
         )
@@ -97,19 +97,23 @@ class _Writer:
             self.run.add("TAKE_TURN();")
         self.run.add_list(f"{step.function}(", arguments, ");")
 
-    def outlined(self, step: Store | Assign) -> str:
-        """The call of a new function that does the step; or, for plain arithmetic, that itself."""
+    def outlined(self, step: ArrayStore | Assign) -> str:
+        """Prints a function for the step and returns its call. Plain arithmetic stays inline."""
         unit, buffers = self.unit, buffers_of(step)
-        used = step.value.variables + (step.address.variables if isinstance(step, Store) else ())
-        outer = [x for x in dict.fromkeys(used) if not (isinstance(step, Store) and x in step.over)]
-        made = step.buffer if isinstance(step, Store) else step.variable
-        nest = Nest(unit, step.value, [*outer, *buffers], made.name)
+        used = step.value.variables + (
+            step.address.variables if isinstance(step, ArrayStore) else ()
+        )
+        outer = [
+            x for x in dict.fromkeys(used) if not (isinstance(step, ArrayStore) and x in step.over)
+        ]
+        made = step.buffer if isinstance(step, ArrayStore) else step.variable
+        nest = NestPrinter(unit, step.value, [*outer, *buffers], made.name)
         for buffer in dict.fromkeys(x for x in buffers if x.role == "arena"):
             declared = (
                 f"{'const ' * (buffer is not made)}{int_type(buffer.bits)} *{nest.labels[buffer]}"
             )
             nest.code.add(f"{declared} = {unit.address(buffer)};")
-        if isinstance(step, Store):
+        if isinstance(step, ArrayStore):
             is_inline = step.buffer.role == "output" and isinstance(step.value, Linear)
             if step.buffer in unit.arena.offsets and unit.widths[1:]:
                 (self.run if is_inline else nest.code).add("TAKE_TURN();")
@@ -135,18 +139,18 @@ class _Writer:
         signature = listed(f"static {kind} {name}(", typed, ")")
         place = f" ({step.place})" if step.place else ""
         self.functions.append(
-            _Function(f"{made.name}{place}: {comment}", signature, str(nest.code))
+            _CFunction(f"{made.name}{place}: {comment}", signature, str(nest.code))
         )
         return f"{name}({', '.join(parameters)})"
 
-    def tables(self) -> list[_Table]:
+    def tables(self) -> list[_CTable]:
         unit, tables = self.unit, []
         for table in unit.tables:
             name, sparse = unit.name_of(table), unit.sparse.get(table)
             assert table.values is not None
             if not sparse:
                 declaration = f"{int_type(table.bits)} {name}[{table.size}]"
-                tables.append(_Table("", declaration, rows_of(table.values.tolist())))
+                tables.append(_CTable("", declaration, rows_of(table.values.tolist())))
                 continue
             pairs = (
                 f"{{{skip}, {x}}}" for skip, x in zip(sparse.skips, sparse.weights, strict=True)
@@ -154,24 +158,24 @@ class _Writer:
             shape = f"{len(sparse.starts) - 1} rows of {sparse.length}, without their zeros"
             starts = f"int16_t {unit.name_of(table, '_starts')}[{len(sparse.starts)}]"
             tables.append(
-                _Table(shape, f"entry{table.bits}_t {name}[{len(sparse.skips)}]", rows_of(pairs))
+                _CTable(shape, f"entry{table.bits}_t {name}[{len(sparse.skips)}]", rows_of(pairs))
             )
-            tables.append(_Table("", starts, rows_of(sparse.starts)))
+            tables.append(_CTable("", starts, rows_of(sparse.starts)))
         return tables
 
 
-def _conditions(steps: Sequence[Step]) -> set[Variable]:
+def _conditions(steps: Sequence[LoopStep]) -> set[Variable]:
     found = set()
     for step in steps:
         if isinstance(step, Repeat):
             found |= _conditions(step.steps)
-        elif isinstance(step, Choose):
+        elif isinstance(step, Conditional):
             found |= {step.condition} | _conditions(step.then + step.otherwise)
     return found
 
 
-def model_source(unit: Unit) -> str:
-    writer, steps = _Writer(unit), unit.program.steps
+def model_source(unit: TranslationUnit) -> str:
+    writer, steps = _StepWriter(unit), unit.program.steps
     assigned = dict.fromkeys(x.variable for x in leaves(steps) if isinstance(x, Assign))
     conditions = _conditions(steps)
     for variable in assigned:
@@ -179,7 +183,7 @@ def model_source(unit: Unit) -> str:
             writer.run.add(f"{unit.index_type(variable)} {unit.name_of(variable)} = 0;")
     writer.steps(steps)
     if unit.in_place and unit.widths[1:]:
-        writer.run.add("TAKE_TURN();")  # with the caller, who writes the next input
+        writer.run.add("TAKE_TURN();")  # The caller, who writes the next input, takes a turn too.
     if "input" not in identifiers_in(str(writer.run)):
         writer.run.add("(void)input;")
     helpers = _with_their_needs(unit)
@@ -200,7 +204,7 @@ def model_source(unit: Unit) -> str:
     )
 
 
-def _with_their_needs(unit: Unit) -> set[str]:
+def _with_their_needs(unit: TranslationUnit) -> set[str]:
     helpers = unit.helpers | {f"read{x.weight_bits}" for x in unit.kernels if x.kind == "dot"}
     if "interpolate" in helpers:
         helpers |= {"read16", "mac16x16"}

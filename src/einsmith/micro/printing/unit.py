@@ -1,4 +1,4 @@
-"""What the functions of one `model.c` share: names, storage, and the helpers that they call."""
+"""Holds what the functions of one `model.c` share: names, storage, and their helpers."""
 
 import re
 from typing import NamedTuple
@@ -9,8 +9,8 @@ from einsmith.micro.chips import Chip
 from einsmith.micro.loops.arena import plan_arena
 from einsmith.micro.loops.placement import Arena
 from einsmith.micro.loops.runs import sparse_tables
-from einsmith.micro.loops.steps import Program
-from einsmith.micro.loops.values import Buffer, Variable
+from einsmith.micro.loops.steps import LoopProgram
+from einsmith.micro.loops.values import FlatArray, Variable
 
 _HELPERS = re.compile(r"(min|max|clamp|read|shift|root|mul|mac|dot|sparse)\d.*")
 _MACROS = ("FLASH", "INLINE", "PACKED", "TAKE_TURN")
@@ -21,10 +21,10 @@ _RESERVED = (
 )
 
 
-class Kernel(NamedTuple):
+class DotHelper(NamedTuple):
     """A helper that sums a run of products."""
 
-    kind: str  # dot or sparse
+    kind: str  # It is "dot" or "sparse".
     data_bits: int
     weight_bits: int
     has_zero_point: bool
@@ -35,7 +35,7 @@ class Kernel(NamedTuple):
 
 
 def spelled(name: str) -> str:
-    """The author's name, unless it could be taken for a keyword, a helper or a chip's register."""
+    """Returns the author's name, changed if it could be a keyword, a helper or a register."""
     plain = Names(()).of("v", name)
     if re.fullmatch(r"[A-Z]_[a-z]\w*", name, re.ASCII):
         return name
@@ -47,14 +47,14 @@ def int_type(bits: int) -> str:
     return f"int{bits}_t"
 
 
-class Unit:
-    def __init__(self, program: Program, chip: Chip, name: str, in_place: bool) -> None:
+class TranslationUnit:
+    def __init__(self, program: LoopProgram, chip: Chip, name: str, in_place: bool) -> None:
         self.program, self.chip, self.name, self.in_place = program, chip, name, in_place
         self.arena = self.planned(in_place)
         self.sparse = sparse_tables(program)
         self.tables = [x for x in program.buffers if x.role == "constant"]
         self.helpers: set[str] = set()
-        self.kernels: dict[Kernel, int] = {}  # and the most products in one call
+        self.kernels: dict[DotHelper, int] = {}  # Each has the most products in one call.
         self.widths = sorted({x.bits for x in self.arena.offsets})
         self.entries = [f"{name}_{x}" for x in ("run", *_IN_PLACE * in_place)]
         self.reserved = (*_RESERVED, *self.entries, *(x.function for x in program.calls))
@@ -64,35 +64,35 @@ class Unit:
     def planned(self, in_place: bool) -> Arena:
         return plan_arena(self.program, in_place)
 
-    def address(self, buffer: Buffer) -> str:
+    def address(self, buffer: FlatArray) -> str:
         return f"&arena.q{buffer.bits}[{self.arena.offsets[buffer] * 8 // buffer.bits}]"
 
-    def name_of(self, what: Buffer | Variable, suffix: str = "") -> str:
+    def name_of(self, what: FlatArray | Variable, suffix: str = "") -> str:
         key = (what, suffix) if suffix else what
         if key not in self._given:
-            is_table = isinstance(what, Buffer) and what.role == "constant"
+            is_table = isinstance(what, FlatArray) and what.role == "constant"
             # A table's name has a lower-case suffix, which keeps it apart from macros.
             wanted = re.sub(r"^(?=[\W\d_])", "v", what.name) if is_table else spelled(what.name)
             self._given[key] = self.names.fresh(wanted + suffix)
         return self._given[key]
 
     def check_function(self, name: str) -> None:
-        """That the user's function can keep its name."""
+        """Refuses a user's function whose name the generated C already uses."""
         check_name(name)
         is_helper = _HELPERS.fullmatch(name) and re.search(r"(8|16|32|64)(_centred)?$", name)
         if name in (*_RESERVED, *_MACROS, *self.entries) or is_helper:
             raise ValueError(f"{name!r} cannot name a function: {self.name}.c uses it")
 
     def index_type(self, variable: Variable) -> str:
-        """One past its greatest value fits too."""
+        """Returns a C type that holds a variable, and one past its greatest value too."""
         if self.chip.is_avr and variable.low >= 0 and variable.high < 255:
             return "uint8_t"
         return "int" if max(-variable.low, variable.high) < 2**15 - 1 else "int32_t"
 
-    def count_type(self, kernel: Kernel) -> str:
+    def count_type(self, kernel: DotHelper) -> str:
         return self.index_type(Variable("count", 0, self.kernels[kernel]))
 
-    def signature(self, kernel: Kernel, storage: str = "INLINE") -> str:
+    def signature(self, kernel: DotHelper, storage: str = "INLINE") -> str:
         weight = f"{'entry' if kernel.kind == 'sparse' else 'int'}{kernel.weight_bits}_t"
         parameters = [
             "int32_t sum",
@@ -104,7 +104,7 @@ class Unit:
         ] * kernel.has_zero_point
         return listed(f"{storage} int32_t {kernel.name}(", parameters, ") {")
 
-    def table_bytes(self, table: Buffer) -> int:
+    def table_bytes(self, table: FlatArray) -> int:
         return self.sparse[table].bytes(table.bits) if table in self.sparse else table.bytes
 
     @property

@@ -11,8 +11,8 @@ from functools import partial
 import onnx
 
 from einsmith.models.graph import Node
+from einsmith.models.onnx.calls import OnnxCall
 from einsmith.models.onnx.convolutions import convolution, transposed_convolution
-from einsmith.models.onnx.nodes import OnnxNode
 from einsmith.models.onnx.products import (
     InputPositions,
     einsum,
@@ -44,7 +44,7 @@ _MATRIX_PRODUCTS = {
     "com.microsoft.TransposeMatMul": InputPositions(),
 }
 
-CONVERTERS: dict[str, Callable[[OnnxNode], list[Node]]] = {
+CONVERTERS: dict[str, Callable[[OnnxCall], list[Node]]] = {
     **{kind: partial(convolution, at=at) for kind, at in _CONVOLUTIONS.items()},
     **{kind: partial(matrix_product, at=at) for kind, at in _MATRIX_PRODUCTS.items()},
     "Attention": attention,

@@ -13,11 +13,11 @@ from einsmith.frontends.convolution import (
 from einsmith.ir import Term
 from einsmith.ir.layouts import Shape
 from einsmith.models.graph import Contraction, Node, Tensor
-from einsmith.models.onnx.nodes import CannotRun, OnnxNode
+from einsmith.models.onnx.calls import CannotRun, OnnxCall
 from einsmith.models.onnx.products import InputPositions, finish, sum_type
 
 
-def sliding(call: OnnxNode, x: Shape, w: Shape, groups: int) -> Convolution:
+def sliding(call: OnnxCall, x: Shape, w: Shape, groups: int) -> Convolution:
     """Returns how a convolution's or a pool's windows move."""
     if call.attribute("channels_last"):
         raise ValueError("its channels come last")
@@ -33,7 +33,7 @@ def sliding(call: OnnxNode, x: Shape, w: Shape, groups: int) -> Convolution:
     return found
 
 
-def convolution(call: OnnxNode, at: InputPositions) -> list[Node]:
+def convolution(call: OnnxCall, at: InputPositions) -> list[Node]:
     w = call.input(at.second).tensor
     x = call.input(at.first, rank=len(w.shape)).tensor
     found = sliding(call, x.shape, w.shape, call.attribute("group", 1))
@@ -44,7 +44,7 @@ def convolution(call: OnnxNode, at: InputPositions) -> list[Node]:
     return finish(call, at, _contraction(found, Pass.FORWARD, reads), reads, found.shape("y"))
 
 
-def scattering(call: OnnxNode, x: Tensor, w: Tensor) -> Convolution:
+def scattering(call: OnnxCall, x: Tensor, w: Tensor) -> Convolution:
     """Returns the convolution that a ConvTranspose is the transpose of."""
     rank = len(w.shape) - 2
     strides = per_axis("strides", call.attribute("strides", 1), rank)
@@ -71,7 +71,7 @@ def scattering(call: OnnxNode, x: Tensor, w: Tensor) -> Convolution:
     return replace(whole, image=image, padding=padding)
 
 
-def transposed_convolution(call: OnnxNode) -> list[Node]:
+def transposed_convolution(call: OnnxCall) -> list[Node]:
     """Converts a ConvTranspose.
 
     Its bias is a separate node, since a scatter's epilogue would add it once for each tap.
@@ -83,14 +83,14 @@ def transposed_convolution(call: OnnxNode) -> list[Node]:
     return finish(call, InputPositions(), product, [x, w], found.shape("x"))
 
 
-def _mode(call: OnnxNode) -> str:
+def _mode(call: OnnxCall) -> str:
     mode: str = call.attribute("auto_pad") or "NOTSET"
     if mode not in ("NOTSET", "SAME_LOWER", "SAME_UPPER", "VALID"):
         raise ValueError(f"there is no auto_pad {mode!r:.80}")
     return mode
 
 
-def _explicit_padding(call: OnnxNode, rank: int) -> Padding:
+def _explicit_padding(call: OnnxCall, rank: int) -> Padding:
     given = call.attribute("pads", 0) if _mode(call) == "NOTSET" else 0
     pads = per_axis("pads", given, 2 * rank, least=0)
     return tuple(zip(pads[:rank], pads[rank:], strict=True))

@@ -8,7 +8,7 @@ import onnx
 from onnx.reference import ReferenceEvaluator
 
 from einsmith.ir.dtypes import Array
-from einsmith.models.onnx.nodes import OnnxNode
+from einsmith.models.onnx.calls import OnnxCall
 from einsmith.models.onnx.structure import bodies_of, domain_of, nested_nodes
 from einsmith.models.onnx.values import MAX_LOADED_ELEMENTS, UNKNOWN, OnnxValue, shape_in
 
@@ -52,7 +52,7 @@ _STAND_INS = {
 }
 
 
-def infer_types(call: OnnxNode, opsets: Mapping[str, int]) -> Mapping[str, onnx.TypeProto]:
+def infer_types(call: OnnxCall, opsets: Mapping[str, int]) -> Mapping[str, onnx.TypeProto]:
     """Returns the outputs' types by name, or raises a ValueError that says what is in the way."""
     is_standard = call.kind == "LayerNormalization" and opsets.get("", 1) >= 17
     if call.kind in _STAND_INS and not is_standard:
@@ -73,7 +73,7 @@ def infer_types(call: OnnxNode, opsets: Mapping[str, int]) -> Mapping[str, onnx.
     return _infer(call.proto, types, data, opsets)
 
 
-def _scales_for_inference(call: OnnxNode, opset: int) -> dict[str, onnx.TensorProto]:
+def _scales_for_inference(call: OnnxCall, opset: int) -> dict[str, onnx.TensorProto]:
     """Returns scales that give ONNX Runtime's lengths, which are products in float32.
 
     Inference multiplies in double precision, where 10 times the float32 of 0.7 is under 7.
@@ -107,7 +107,7 @@ def _infer(
         raise ValueError(f"onnx cannot infer its shape: {error}") from None
 
 
-def _infer_by_stand_in(call: OnnxNode) -> dict[str, onnx.TypeProto]:
+def _infer_by_stand_in(call: OnnxCall) -> dict[str, onnx.TypeProto]:
     kind, positions = _STAND_INS[call.kind]
     if call.attribute("channels_last"):
         raise ValueError("its channels come last")
@@ -138,7 +138,7 @@ def _forget_declared_shapes(node: onnx.NodeProto) -> None:
 
 
 def fold(
-    call: OnnxNode,
+    call: OnnxCall,
     types: Sequence[onnx.TypeProto],
     opsets: Mapping[str, int],
     most_elements: int = MAX_FOLDED_ELEMENTS,

@@ -12,8 +12,8 @@ from einsmith.ir.dtypes import Array
 from einsmith.ir.layouts import Shape
 from einsmith.models.graph import Contraction, Node, Tensor
 from einsmith.models.graph.redundancy import Mask
+from einsmith.models.onnx.calls import OnnxCall
 from einsmith.models.onnx.inference import fold
-from einsmith.models.onnx.nodes import OnnxNode
 from einsmith.models.onnx.repeats import CONVERSIONS, RESHAPES
 from einsmith.models.onnx.values import OnnxValue, constant
 
@@ -37,7 +37,7 @@ class Masks:
 
     def __init__(
         self,
-        steps: Sequence[tuple[OnnxNode, OnnxValue]],
+        steps: Sequence[tuple[OnnxCall, OnnxValue]],
         results: Sequence[Tensor],
         load: Callable[[Tensor], OnnxValue | None],
         opsets: Mapping[str, int],
@@ -92,19 +92,19 @@ class Masks:
                 weights[tensor] = weights[kept.tensor]
         return scores, weights
 
-    def _is_on_last_axis(self, call: OnnxNode) -> bool:
+    def _is_on_last_axis(self, call: OnnxCall) -> bool:
         rank = len(call.input(0).shape)
         usual = -1 if self._opsets.get("", 1) >= 13 else 1
         return rank > 1 and call.attribute("axis", usual) in (-1, rank - 1)
 
-    def _zeros_kept(self, call: OnnxNode, output: OnnxValue) -> OnnxValue | None:
+    def _zeros_kept(self, call: OnnxCall, output: OnnxValue) -> OnnxValue | None:
         """Returns the input whose zeros are the output's too."""
         kept = call.input(0) if call.kind in RESHAPES | CONVERSIONS | {"Mul", "Div"} else None
         if call.kind == "Where" and self._number(call.input(1)) == 0:
             kept = call.optional(2)  # PyTorch clears the rows that see nothing.
         return kept if kept and kept.shape[-2:] == output.shape[-2:] else None
 
-    def _of_attention(self, call: OnnxNode) -> Mask | None:
+    def _of_attention(self, call: OnnxCall) -> Mask | None:
         queries, offset = call.input(0).shape[-2], 0
         keys = call.input(1).shape[-2]
         if past := call.optional(4):
@@ -147,7 +147,7 @@ class Masks:
 
     def _paths_to_product(
         self, value: OnnxValue, depth: int
-    ) -> Iterator[list[tuple[OnnxNode, OnnxValue]]]:
+    ) -> Iterator[list[tuple[OnnxCall, OnnxValue]]]:
         """Yields the nodes from `value` back to a product, each with the input that leads on."""
         call = self._writers.get(value.tensor)
         if call and call.kind in _PRODUCTS:
@@ -171,7 +171,7 @@ class Masks:
         return nan
 
     def _evaluated(
-        self, call: OnnxNode, value: OnnxValue, hides: Callable[[Array], Array], shape: Shape
+        self, call: OnnxCall, value: OnnxValue, hides: Callable[[Array], Array], shape: Shape
     ) -> Mask | None:
         """Evaluates a mask. Each layer may compute the same one, so it is cached by its recipe."""
         try:
@@ -185,7 +185,7 @@ class Masks:
             self._note(call, str(error))
             return None
 
-    def _note(self, call: OnnxNode, cause: str) -> None:
+    def _note(self, call: OnnxCall, cause: str) -> None:
         if not self.notes:
             self.notes.append(f"Whatever {call.place} masks is counted too, since {cause}.")
 
@@ -221,7 +221,7 @@ class Masks:
                 done[tensor] = np.ones(tensor.shape, tensor.dtype)
         return done[tensor]
 
-    def _computed(self, call: OnnxNode, value: OnnxValue, done: dict[Tensor, Array]) -> Array:
+    def _computed(self, call: OnnxCall, value: OnnxValue, done: dict[Tensor, Array]) -> Array:
         known = [x and constant(x.tensor.name, self._elements(x, done)) for x in _read_by(call)]
         filled = replace(call, inputs=[*known, *call.inputs[len(known) :]])
         arrays = fold(filled, [value.type], self._opsets, MAX_MASK_ELEMENTS, _WITH_BFLOAT16)
@@ -230,7 +230,7 @@ class Masks:
         return arrays[list(call.proto.output).index(value.tensor.name)]
 
 
-def _read_by(call: OnnxNode) -> Sequence[OnnxValue | None]:
+def _read_by(call: OnnxCall) -> Sequence[OnnxValue | None]:
     """Returns the inputs whose values matter. CastLike takes only a type from its second."""
     return call.inputs[:1] if call.kind == "CastLike" else call.inputs
 

@@ -13,7 +13,7 @@ from einsmith.ir.dtypes import FLOAT32, DType
 from einsmith.ir.layouts import Shape
 from einsmith.ir.statements import TOTAL
 from einsmith.models.graph import Contraction, Node, Tensor
-from einsmith.models.onnx.nodes import OnnxNode
+from einsmith.models.onnx.calls import OnnxCall
 
 INT32: DType = np.dtype(np.int32)
 
@@ -100,7 +100,7 @@ def sum_type(x: Tensor, w: Tensor) -> DType:
 
 
 def finish(
-    call: OnnxNode, at: InputPositions, product: Contraction, reads: Sequence[Tensor], shape: Shape
+    call: OnnxCall, at: InputPositions, product: Contraction, reads: Sequence[Tensor], shape: Shape
 ) -> list[Node]:
     """Returns the product's node, and one for whatever else a fused or quantised operator does."""
     dtype = product.statement.output.dtype
@@ -116,7 +116,7 @@ def finish(
     return [call.node(product, reads, [total]), call.opaque_part(part, [total, *rest], [output])]
 
 
-def matrix_product(call: OnnxNode, at: InputPositions) -> list[Node]:
+def matrix_product(call: OnnxCall, at: InputPositions) -> list[Node]:
     """Converts MatMul, Gemm and their kin."""
     rank = 2 if "Gemm" in call.kind else None
     first, second = call.input(at.first, rank), call.input(at.second, rank)
@@ -151,7 +151,7 @@ def _matrix(tensor: Tensor, row: str, column: str, is_transposed: int | None) ->
     return LabelledTensor(tensor, (*batch, column, row) if is_transposed else (*batch, row, column))
 
 
-def packed_matrix_product(call: OnnxNode) -> list[Node]:
+def packed_matrix_product(call: OnnxCall) -> list[Node]:
     """Converts MatMulNBits, whose weights are a few bits each."""
     x = call.input(0).tensor
     w = call.temporary("weights", (call.attribute("K", 0), call.attribute("N", 0)), x.dtype)
@@ -165,7 +165,7 @@ def packed_matrix_product(call: OnnxNode) -> list[Node]:
     ]
 
 
-def einsum(call: OnnxNode) -> list[Node]:
+def einsum(call: OnnxCall) -> list[Node]:
     values = call.reads
     if len(values) < 2:
         raise ValueError("it multiplies nothing")
@@ -180,7 +180,7 @@ def einsum(call: OnnxNode) -> list[Node]:
     return [call.node(product, [x.tensor for x in factors], [output])]
 
 
-def linear_model(call: OnnxNode) -> list[Node]:
+def linear_model(call: OnnxCall) -> list[Node]:
     """Converts LinearClassifier and LinearRegressor, whose weights are attributes."""
     x = call.input(0).tensor
     weights = np.array(call.attribute("coefficients", []), FLOAT32).reshape(-1, *x.shape[-1:])

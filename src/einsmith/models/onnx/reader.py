@@ -8,11 +8,11 @@ from pathlib import Path
 import onnx
 
 from einsmith.models.graph import Graph, Node, Opaque, Tensor
+from einsmith.models.onnx.calls import CannotRun, OnnxCall
 from einsmith.models.onnx.converters import CONVERTERS, multiplies
 from einsmith.models.onnx.dimensions import axes_of, bind_dimensions, extent_of
 from einsmith.models.onnx.inference import fold, infer_types
 from einsmith.models.onnx.masks import Masks
-from einsmith.models.onnx.nodes import CannotRun, OnnxNode
 from einsmith.models.onnx.repeats import with_repeats
 from einsmith.models.onnx.structure import (
     bodies_of,
@@ -50,7 +50,7 @@ class Reader:
         self._declared = {x.name: x for x in (*graph.output, *graph.value_info)}
         self._nodes: list[Node] = []
         self._count = 0
-        self._steps: list[tuple[OnnxNode, OnnxValue]] = []
+        self._steps: list[tuple[OnnxCall, OnnxValue]] = []
         self._protos: dict[Tensor, onnx.TensorProto] = {}
 
     def read(self) -> Graph:
@@ -102,7 +102,7 @@ class Reader:
             place = f"node {name!r}"
             inputs = [_find(scope, x, place) if x else None for x in proto.input]
             captured = {x: _find(scope, x, place) for x in captured_by(proto)}
-            call = OnnxNode(proto, name, place, inputs, captured)
+            call = OnnxCall(proto, name, place, inputs, captured)
             results = self._read_node(call, scope)
             self._steps += [(call, value) for value in results]
             for output, value in zip(proto.output, results, strict=False):
@@ -110,14 +110,14 @@ class Reader:
                 self._check_declared(output, value)
         return [_find(scope, x.name, "the graph's output") for x in graph.output]
 
-    def _read_node(self, call: OnnxNode, scope: NameScope) -> list[OnnxValue]:
+    def _read_node(self, call: OnnxCall, scope: NameScope) -> list[OnnxValue]:
         if call.kind == "Constant" and isinstance(x := call.attribute("value"), onnx.TensorProto):
             return [self._stored(name, x) for name in call.proto.output]
         if branch := _branch_taken(call):
             return self._read_graph(branch, scope)
         return self._interpret(call)
 
-    def _interpret(self, call: OnnxNode) -> list[OnnxValue]:
+    def _interpret(self, call: OnnxCall) -> list[OnnxValue]:
         is_constant = all(x.is_constant for x in call.reads) and not call.kind.startswith(_RANDOM)
         inherited = next((x.trouble for x in call.reads if x.trouble), "")
         reason = self._hidden_products(call)
@@ -152,7 +152,7 @@ class Reader:
             self._nodes.append(call.node(opaque, [x.tensor for x in call.reads], writes))
         return outputs
 
-    def _convert(self, call: OnnxNode, is_constant: bool) -> list[OnnxValue]:
+    def _convert(self, call: OnnxCall, is_constant: bool) -> list[OnnxValue]:
         if not all(x.is_resolved for x in call.reads):
             raise ValueError("the shape of an input is not known")
         nodes = CONVERTERS[call.kind](call)
@@ -168,7 +168,7 @@ class Reader:
             for name in call.proto.output
         ]
 
-    def _hidden_products(self, call: OnnxNode) -> str:
+    def _hidden_products(self, call: OnnxCall) -> str:
         if (call.proto.domain, call.proto.op_type) in self._functions:
             return "it is a function for another opset, and any products in it are left out"
         inner = (x for body in bodies_of(call.proto) for x in nested_nodes(body.node))
@@ -200,7 +200,7 @@ def _find(scope: NameScope, name: str, reader: str) -> OnnxValue:
     return scope[name]
 
 
-def _branch_taken(call: OnnxNode) -> "onnx.GraphProto | None":
+def _branch_taken(call: OnnxCall) -> "onnx.GraphProto | None":
     condition = call.optional(0) if call.kind == "If" else None
     if condition is None or condition.tensor.values is None:
         return None
@@ -208,14 +208,14 @@ def _branch_taken(call: OnnxNode) -> "onnx.GraphProto | None":
     return branch if isinstance(branch, onnx.GraphProto) else None
 
 
-def _why_unresolved(call: OnnxNode) -> str:
+def _why_unresolved(call: OnnxCall) -> str:
     for value in call.reads[1:]:
         if value.is_constant and value.tensor.values is None and len(value.shape) < 2:
             return f"the elements of {value.tensor.name!r} are not available"
     return "it depends on the data"
 
 
-def check_reshape(call: OnnxNode, outputs: list[OnnxValue]) -> None:
+def check_reshape(call: OnnxCall, outputs: list[OnnxValue]) -> None:
     """Refuses a reshape that changes the size, since inference believes a constant shape."""
     if call.kind == "Reshape" and call.reads and outputs:
         before, after = call.reads[0], outputs[0]

@@ -16,7 +16,7 @@ from onnx.reference import ReferenceEvaluator
 
 from einsmith.ir.dtypes import Array
 from einsmith.models.graph import Graph
-from einsmith.models.onnx.nodes import OnnxNode
+from einsmith.models.onnx.calls import OnnxCall
 from einsmith.models.onnx.runnable import LoweredNode, RunnableReader, Trace
 from einsmith.models.onnx.values import OnnxValue, dtype_of
 
@@ -29,7 +29,7 @@ _PASS_MASKS = (*_SUMS, "Mul", "Div", "Where", "Reshape", "Transpose", "Flatten",
 
 
 class _Evaluation(NamedTuple):
-    reading: LoweredNode
+    lowered: LoweredNode
     inputs: list[Sequence[Any]]  # Each has all the rows.
     outputs: dict[int, Sequence[Array]]  # The keys are positions.
 
@@ -44,11 +44,11 @@ def _coarsened(array: Array) -> Array:
     return np.where(abs(array) < _COARSE, array, array.astype(np.float32))
 
 
-def _sums_of_scores(readings: Sequence[LoweredNode]) -> set[int]:
+def _sums_of_scores(lowered_nodes: Sequence[LoweredNode]) -> set[int]:
     """Returns the `id` of each float32 sum on its way to a softmax."""
     scores: set[int] = set()
     sums: set[int] = set()
-    for call, (output, *_) in reversed(readings):
+    for call, (output, *_) in reversed(lowered_nodes):
         if call.kind.endswith("Softmax") or (call.kind in _PASS_MASKS and id(output) in scores):
             scores.update(map(id, call.reads))
             if call.kind in _SUMS and output.type.tensor_type.elem_type == onnx.TensorProto.FLOAT:
@@ -56,9 +56,9 @@ def _sums_of_scores(readings: Sequence[LoweredNode]) -> set[int]:
     return sums
 
 
-def _is_misjudged(reading: LoweredNode, opset: int) -> bool:
+def _is_misjudged(lowered: LoweredNode, opset: int) -> bool:
     """Tells whether `onnx.reference` is known to depart from ONNX Runtime on this node."""
-    call = reading.call
+    call = lowered.call
 
     def has(*names: str) -> bool:
         values = (call.attribute(name, 0) for name in names)
@@ -78,7 +78,7 @@ def _is_misjudged(reading: LoweredNode, opset: int) -> bool:
             rank = len(call.input(0).shape)
             return opset < 13 and call.attribute("axis", 1) % rank != rank - 1
         case "Resize":  # Its coordinates are in double precision, so ties fall otherwise.
-            before, after, scales = call.input(0).shape, reading.outputs[0].shape, call.optional(2)
+            before, after, scales = call.input(0).shape, lowered.outputs[0].shape, call.optional(2)
             has_fractions = scales is not None and (np.asarray(scales.tensor.values) % 1).any()
             keeps_ratio = call.attribute("keep_aspect_ratio_policy", "stretch") != "stretch"
             return (
@@ -96,8 +96,8 @@ class OnnxReference:
 
     def __init__(self, trace: Trace, run_graph: Callable[[Graph, Array], Array]) -> None:
         self._trace, self._run_graph = trace, run_graph
-        self._sums_of_scores = _sums_of_scores(trace.readings)
-        self.elements = sum(x.tensor.size for each in trace.readings for x in each.outputs)
+        self._sums_of_scores = _sums_of_scores(trace.lowered_nodes)
+        self.elements = sum(x.tensor.size for each in trace.lowered_nodes for x in each.outputs)
 
     def values(self, wanted: OnnxValue, rows: Array) -> Array:
         """Returns that tensor's elements for each row."""
@@ -110,48 +110,48 @@ class OnnxReference:
             found += map(np.ravel, results)
         return np.array(found)
 
-    def first_misread(self, wanted: OnnxValue, rows: Array) -> OnnxNode | None:
+    def first_misread(self, wanted: OnnxValue, rows: Array) -> OnnxCall | None:
         """Finds the first node that the reader takes to mean something else."""
-        for reading, inputs, outputs in self._evaluations(wanted, rows):
+        for lowered, inputs, outputs in self._evaluations(wanted, rows):
             for position, expected in outputs.items():
                 with suppress(ValueError, TypeError):
-                    error = np.subtract(self._as_read(reading, inputs, position), expected)
+                    error = np.subtract(self._as_read(lowered, inputs, position), expected)
                     if abs(error).max() > _TOLERANCE * np.abs(expected).max():
-                        return reading.call
+                        return lowered.call
         return None
 
     def _evaluations(self, wanted: OnnxValue, rows: Array) -> Iterator[_Evaluation]:
-        needed, readings = {id(wanted)}, []
-        for reading in reversed(self._trace.readings):
-            if not needed.isdisjoint(map(id, reading.outputs)):
-                readings.append(reading)
-                needed.update(id(x) for x in _operands(reading.call) if x)
+        needed, lowered_nodes = {id(wanted)}, []
+        for lowered in reversed(self._trace.lowered_nodes):
+            if not needed.isdisjoint(map(id, lowered.outputs)):
+                lowered_nodes.append(lowered)
+                needed.update(id(x) for x in _operands(lowered.call) if x)
         given = self._trace.input
         dtype = dtype_of(given.type.tensor_type.elem_type)
         if dtype.kind in "biu" and np.array_equal(rows.astype(dtype), rows):
             rows = rows.astype(dtype)  # A node's other inputs have that type.
         known: dict[int, Sequence[Any]] = {id(given): list(rows.reshape(-1, *given.shape))}
-        for reading in reversed(readings):
+        for lowered in reversed(lowered_nodes):
             inputs = [
                 known.get(id(x)) or [_doubled(x and x.tensor.values)] * len(rows)
-                for x in _operands(reading.call)
+                for x in _operands(lowered.call)
             ]
-            positions = [at for at, x in enumerate(reading.outputs) if id(x) in needed]
+            positions = [at for at, x in enumerate(lowered.outputs) if id(x) in needed]
             with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
-                outputs = self._by_evaluator(reading, inputs, positions) or {
-                    at: self._as_read(reading, inputs, at) for at in positions
+                outputs = self._by_evaluator(lowered, inputs, positions) or {
+                    at: self._as_read(lowered, inputs, at) for at in positions
                 }
-                if id(reading.outputs[0]) in self._sums_of_scores:
+                if id(lowered.outputs[0]) in self._sums_of_scores:
                     outputs = {0: list(map(_coarsened, outputs[0]))}
-            known |= {id(reading.outputs[at]): x for at, x in outputs.items()}
-            yield _Evaluation(reading, inputs, outputs)
+            known |= {id(lowered.outputs[at]): x for at, x in outputs.items()}
+            yield _Evaluation(lowered, inputs, outputs)
 
     def _by_evaluator(
-        self, reading: LoweredNode, inputs: list[Sequence[Any]], positions: list[int]
+        self, lowered: LoweredNode, inputs: list[Sequence[Any]], positions: list[int]
     ) -> dict[int, Sequence[Array]]:
         """Returns nothing if the evaluator is known to be wrong here, fails or overflows."""
-        opsets, node = dict(self._trace.opsets), _plain_node(reading.call)
-        if _is_misjudged(reading, opsets.get("", 1)):
+        opsets, node = dict(self._trace.opsets), _plain_node(lowered.call)
+        if _is_misjudged(lowered, opsets.get("", 1)):
             return {}
         if node.op_type == "BatchNormalization":
             opsets[""] = max(opsets[""], _SOUND_BATCH_NORM)
@@ -170,11 +170,11 @@ class OnnxReference:
         return dict(zip(positions, zip(*results, strict=True), strict=True))
 
     def _as_read(
-        self, reading: LoweredNode, inputs: list[Sequence[Any]], position: int
+        self, lowered: LoweredNode, inputs: list[Sequence[Any]], position: int
     ) -> list[Array]:
         """Runs the reader's version of one node, in which one input is data."""
-        node, shape = _plain_node(reading.call), reading.outputs[position].type.tensor_type.shape
-        operands = _operands(reading.call)
+        node, shape = _plain_node(lowered.call), lowered.outputs[position].type.tensor_type.shape
+        operands = _operands(lowered.call)
         data, *others = (at for at, x in enumerate(operands) if x and x.tensor.values is None)
         count, results = 1 if others else len(inputs[data]), []
         for first in range(0, len(inputs[data]), count):
@@ -188,11 +188,11 @@ class OnnxReference:
         return [x.reshape([axis.dim_value for axis in shape.dim]) for x in results]
 
 
-def _operands(call: OnnxNode) -> Sequence[OnnxValue | None]:
+def _operands(call: OnnxCall) -> Sequence[OnnxValue | None]:
     return call.inputs[:1] if call.kind == "CastLike" else call.inputs
 
 
-def _plain_node(call: OnnxNode) -> onnx.NodeProto:
+def _plain_node(call: OnnxCall) -> onnx.NodeProto:
     """Returns a copy with a name of its own for each input, and a `Cast` for a `CastLike`."""
     names = [f"input{at}" if x else "" for at, x in enumerate(_operands(call))]
     outputs = [f"output{at}" for at in range(len(call.proto.output))]

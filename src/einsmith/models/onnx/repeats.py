@@ -13,7 +13,7 @@ from einsmith.ir.dtypes import Array
 from einsmith.ir.layouts import Shape
 from einsmith.models.graph import Contraction, Node, Tensor
 from einsmith.models.graph.redundancy import Repeats, by_axis, in_common, of_axes
-from einsmith.models.onnx.nodes import OnnxNode
+from einsmith.models.onnx.calls import OnnxCall
 from einsmith.models.onnx.values import OnnxValue
 
 RESHAPES = frozenset({"Flatten", "Reshape", "Squeeze", "Unsqueeze"})
@@ -30,7 +30,7 @@ _SHRINKING = frozenset({"ReduceL2", "ReduceMax", "ReduceMean", "ReduceSum", "Sli
 
 
 def with_repeats(
-    nodes: Iterable[Node], steps: Iterable[tuple[OnnxNode, OnnxValue]]
+    nodes: Iterable[Node], steps: Iterable[tuple[OnnxCall, OnnxValue]]
 ) -> Iterator[Node]:
     """Tells each product of its operands' repeats. `steps` has each output with its writer."""
     found = _find(steps)
@@ -42,7 +42,7 @@ def with_repeats(
         yield node
 
 
-def _find(steps: Iterable[tuple[OnnxNode, OnnxValue]]) -> dict[Tensor, Repeats]:
+def _find(steps: Iterable[tuple[OnnxCall, OnnxValue]]) -> dict[Tensor, Repeats]:
     found: dict[Tensor, Repeats] = {}
     for call, output in steps:
         values = (*call.reads, output)
@@ -56,7 +56,7 @@ def _find(steps: Iterable[tuple[OnnxNode, OnnxValue]]) -> dict[Tensor, Repeats]:
     return found
 
 
-def _of_output(call: OnnxNode, shape: Shape, found: dict[Tensor, Repeats]) -> Repeats:
+def _of_output(call: OnnxCall, shape: Shape, found: dict[Tensor, Repeats]) -> Repeats:
     kind, first = call.kind, call.input(0)
     is_per_tensor = kind in _QUANTISERS and all(x.tensor.size == 1 for x in call.reads[1:])
     if kind in RESHAPES or kind in CONVERSIONS or is_per_tensor:

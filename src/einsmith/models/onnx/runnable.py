@@ -11,12 +11,12 @@ import onnx
 from einsmith.models.data.datasets import Classes
 from einsmith.models.graph import Graph, Node, Opaque, Tensor
 from einsmith.models.graph.limits import MAX_ELEMENTS
+from einsmith.models.onnx.calls import CannotRun, OnnxCall
 from einsmith.models.onnx.dimensions import OpenDimensions
 from einsmith.models.onnx.inference import fold, infer_types
 from einsmith.models.onnx.lowerings import INTEGER_LOWERINGS, LOWERINGS
 from einsmith.models.onnx.lowerings.builder import GraphBuilder, check_shape
 from einsmith.models.onnx.lowerings.classifiers import chosen
-from einsmith.models.onnx.nodes import CannotRun, OnnxNode
 from einsmith.models.onnx.reader import NameScope, Reader, check_reshape
 from einsmith.models.onnx.values import (
     UNKNOWN,
@@ -36,7 +36,7 @@ _NAMES_SHOWN = 40
 class LoweredNode(NamedTuple):
     """A node of the file that was lowered, and its outputs."""
 
-    call: OnnxNode
+    call: OnnxCall
     outputs: list[OnnxValue]
 
 
@@ -48,7 +48,7 @@ class Scores(NamedTuple):
 class Trace(NamedTuple):
     """The file's own nodes, once constants are worked out, for `onnx.reference` to run."""
 
-    readings: list[LoweredNode]
+    lowered_nodes: list[LoweredNode]
     opsets: Mapping[str, int]
     input: OnnxValue
     # It is None for a comparison's margin, which is no tensor of the file.
@@ -73,7 +73,7 @@ class RunnableReader(Reader):
         self._build = GraphBuilder(self._nodes)
         self._constant_elements = 0
         self._given: dict[Tensor, OnnxValue] = {}
-        self._readings: list[LoweredNode] = []
+        self._lowered_nodes: list[LoweredNode] = []
         self._values: dict[Tensor, OnnxValue] = {}  # Each tensor stands for a value of the file.
 
     def read_runnable(self, wants_scores: bool, notes: list[str]) -> Runnable:
@@ -102,7 +102,7 @@ class RunnableReader(Reader):
         elif label and (held := self._values.get(label.scores)):
             ending = Graph(inputs, _needed_for(label.scores, self._nodes)[0], (label.scores,))
             scores = Scores(held, ending)
-        trace = Trace(self._readings, self._opsets, self._given[inputs[0]], value, scores)
+        trace = Trace(self._lowered_nodes, self._opsets, self._given[inputs[0]], value, scores)
         return Runnable(Graph(inputs, nodes, (result,)), classes, trace)
 
     def _read_graph(self, graph: onnx.GraphProto, outer: NameScope) -> list[OnnxValue]:
@@ -142,7 +142,7 @@ class RunnableReader(Reader):
                 f"its constants have over {MAX_CONSTANT_ELEMENTS:,} elements, which is the limit"
             )
 
-    def _interpret(self, call: OnnxNode) -> list[OnnxValue]:
+    def _interpret(self, call: OnnxCall) -> list[OnnxValue]:
         """Folds or lowers a node. One that fails stays opaque, since the output may not need it."""
         names = list(call.proto.output)
         types = [onnx.TypeProto() for _ in names]
@@ -155,7 +155,7 @@ class RunnableReader(Reader):
                 return list(map(constant, names, arrays))
             check_reshape(call, list(map(typed, names, types)))
             if call.kind in LOWERINGS and all(x.is_resolved for x in call.reads):
-                return self._spelled_out(call, types)
+                return self._lowered(call, types)
         except CannotRun:
             raise
         except (ValueError, TypeError, IndexError) as error:  # An attribute may be anything.
@@ -168,7 +168,7 @@ class RunnableReader(Reader):
         self._nodes.append(call.node(opaque, reads, writes))
         return outputs
 
-    def _spelled_out(self, call: OnnxNode, types: list[onnx.TypeProto]) -> list[OnnxValue]:
+    def _lowered(self, call: OnnxCall, types: list[onnx.TypeProto]) -> list[OnnxValue]:
         element_type = types[0].tensor_type.elem_type
         is_whole = element_type and dtype_of(element_type).kind in "biu"
         if is_whole and call.kind not in INTEGER_LOWERINGS:
@@ -190,7 +190,7 @@ class RunnableReader(Reader):
                 raise ValueError(f"it gives the shape {shape}, where ONNX has {shape_in(type_)}")
             values.append(OnnxValue(tensor, type_, tensor.values is not None))
             self._values.setdefault(tensor, values[-1])
-        self._readings.append(LoweredNode(call, values))
+        self._lowered_nodes.append(LoweredNode(call, values))
         return values
 
 

@@ -5,17 +5,17 @@ from math import prod
 import numpy as np
 
 from einsmith.models.graph import Graph, GraphLoop, Node, Tensor
-from einsmith.models.onnx.nodes import OnnxNode
+from einsmith.models.onnx.calls import OnnxCall
 from einsmith.models.onnx.products import LabelledTensor, contract
 
 
-def _product(call: OnnxNode, part: str, x: LabelledTensor, w: LabelledTensor, output: str) -> Node:
+def _product(call: OnnxCall, part: str, x: LabelledTensor, w: LabelledTensor, output: str) -> Node:
     product = contract([x, w], output, x.tensor.dtype)
     result = call.temporary(part, product.shapes["y"], x.tensor.dtype)
     return call.node(product, [x.tensor, w.tensor], [result], part)
 
 
-def recurrent(call: OnnxNode, gates: int) -> list[Node]:
+def recurrent(call: OnnxCall, gates: int) -> list[Node]:
     """Converts a recurrent layer.
 
     All steps' inputs are projected at once, and the two directions are a batch axis.
@@ -63,7 +63,7 @@ def recurrent(call: OnnxNode, gates: int) -> list[Node]:
     return [*nodes, call.node(loop, nodes[1].outputs, outputs)]
 
 
-def attention(call: OnnxNode) -> list[Node]:
+def attention(call: OnnxCall) -> list[Node]:
     """Converts Attention, in which several heads of queries may share one of keys and values."""
     q, k, v = (call.input(at, rank=len(call.input(0).shape)).tensor for at in range(3))
     is_flat = len(q.shape) == 3

@@ -3,12 +3,13 @@
 import math
 import operator
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from einsmith.ir import Access, Affine, Statement, Term
 from einsmith.ir.dtypes import FLOAT32, DType
+from einsmith.ir.layouts import Shape
 from einsmith.models.graph import Node, Tensor
 from einsmith.models.graph import operators as op
 from einsmith.models.graph.graphs import Operator
@@ -16,7 +17,6 @@ from einsmith.models.graph.limits import MAX_ELEMENTS, MAX_RANK
 
 INT: DType = np.dtype(np.int32)
 
-Shape: TypeAlias = tuple[int, ...]
 
 _ON_INTS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
 
@@ -61,7 +61,7 @@ def _access(tensor: str, *subscripts: str | Affine, bounded: Shape = ()) -> Acce
 
 
 @dataclass
-class Builder:
+class SeeDotBuilder:
     """Collects the nodes of one graph. Each takes the current name and place."""
 
     nodes: list[Node] = field(default_factory=list)

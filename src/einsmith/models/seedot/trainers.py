@@ -12,7 +12,7 @@ from einsmith.models.data.tables import read_array, read_table
 _SUFFIXES = ("", ".npy", ".tsv", ".csv", ".txt")
 
 
-class Written(NamedTuple):
+class TrainerProgram(NamedTuple):
     text: str
     parameters: Mapping[str, Array]
 
@@ -45,22 +45,22 @@ class _Folder:
         return values
 
 
-def write_program(path: Path) -> Written | None:
+def write_program(path: Path) -> TrainerProgram | None:
     folder = _Folder(path)
     if folder.find("gamma") or folder.find("B"):
         return _protonn(folder)
     return _bonsai(folder) if folder.find("Sigma") or folder.find("V") else None
 
 
-def _declared(features: int, parameters: Mapping[str, Array], lines: list[str]) -> Written:
+def _declared(features: int, parameters: Mapping[str, Array], lines: list[str]) -> TrainerProgram:
     """Puts declarations before the lines. The input's range is left to the calibration rows."""
     declarations = [f"let X = ({features}, 1) in [-1e30, 1e30] in"] + [
         f"let {name} = {x.shape} in [{x.min():e}, {x.max():e}] in" for name, x in parameters.items()
     ]
-    return Written("\n".join(declarations + lines), parameters)
+    return TrainerProgram("\n".join(declarations + lines), parameters)
 
 
-def _protonn(folder: _Folder) -> Written:
+def _protonn(folder: _Folder) -> TrainerProgram:
     prototypes = folder.matrix("B")
     dimensions, count = prototypes.shape
     is_transposed = (path := folder.find("W")) and path.suffix.lower() == ".npy"
@@ -89,7 +89,7 @@ def _protonn(folder: _Folder) -> Written:
     return _declared(features, parameters, lines)
 
 
-def _bonsai(folder: _Folder) -> Written:
+def _bonsai(folder: _Folder) -> TrainerProgram:
     projection = folder.matrix("Z")
     dimensions, features = projection.shape[0], projection.shape[1] - 1
     linear = folder.matrix("W", columns=dimensions)

@@ -14,15 +14,15 @@ from difflib import get_close_matches
 
 from einsmith.frontends.notation import error_at
 from einsmith.ir.dtypes import Array
+from einsmith.ir.layouts import Shape
 from einsmith.models.graph import Branch, Graph, GraphLoop, GraphSum, Node, Tensor
 from einsmith.models.graph import operators as op
 from einsmith.models.graph.graphs import Operator
 from einsmith.models.graph.places import FilePlace
 from einsmith.models.seedot.operators import (
     INT,
-    Builder,
     Misuse,
-    Shape,
+    SeeDotBuilder,
     check_shape,
     described,
     filled,
@@ -58,7 +58,7 @@ class _Translator:
         self.prefix = f"{file}: " if file else ""
         self.text, self.parameters, self.clips_tanh = text, parameters, clips_tanh
         self.line_ends = [match.start() for match in re.finditer("\n", text)]
-        self.build = Builder()
+        self.build = SeeDotBuilder()
         self.scope: ChainMap[str, _Cell] = ChainMap()
         self.input: Tensor | None = None
 
@@ -256,7 +256,7 @@ class _Translator:
         *following, term = body.outputs
         total, build = (
             Tensor(self.build.name, term.shape),
-            Builder([], self.build.name, self.build.place),
+            SeeDotBuilder([], self.build.name, self.build.place),
         )
         increased = build.entrywise("+", total, term)
         return Graph((*body.inputs, total), (*body.nodes, *build.nodes), (*following, increased))

@@ -22,7 +22,7 @@ _OPTIONS = (
 )
 
 
-class Stored(NamedTuple):
+class TfliteTensor(NamedTuple):
     name: str
     type: str  # It is the schema's name for it.
     shape: tuple[int, ...]
@@ -43,8 +43,8 @@ class Operation(NamedTuple):
     options: dict[str, Any]
 
 
-class File(NamedTuple):
-    tensors: list[Stored]
+class TfliteFile(NamedTuple):
+    tensors: list[TfliteTensor]
     operations: list[Operation]
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
@@ -61,7 +61,7 @@ def _vector(table: Any, field: str, dtype: type, most: int = MOST_BYTES) -> Arra
     return np.asarray(getattr(table, f"{field}AsNumpy")() if length else [], dtype)
 
 
-def _tensor(model: Any, tensor: Any, types: dict[int, str]) -> Stored:
+def _tensor(model: Any, tensor: Any, types: dict[int, str]) -> TfliteTensor:
     kind, numbers = types.get(tensor.Type(), "UNKNOWN"), tensor.Quantization()
     shape, values = tuple(_vector(tensor, "Shape", int, MAX_RANK).tolist()), None
     if tensor.Buffer() >= model.BuffersLength():
@@ -72,7 +72,7 @@ def _tensor(model: Any, tensor: Any, types: dict[int, str]) -> Stored:
         values = content.view(_TYPES[kind]).reshape(shape)
     scales, zeros = _vector(numbers, "Scale", np.float32), _vector(numbers, "ZeroPoint", np.int64)
     name = (tensor.Name() or b"")[-200:].decode(errors="replace")
-    return Stored(name, kind, shape, scales, zeros, values, is_plain)
+    return TfliteTensor(name, kind, shape, scales, zeros, values, is_plain)
 
 
 def _builtin_code(code: Any) -> int:
@@ -86,7 +86,7 @@ def _builtin_code(code: Any) -> int:
     return int(max(newer, code.DeprecatedBuiltinCode()))
 
 
-def _parsed(schema: Any, content: bytes) -> File:
+def _parsed(schema: Any, content: bytes) -> TfliteFile:
     model = schema.Model.GetRootAs(content)
     graph = model.Subgraphs(0)
     if max(graph.TensorsLength(), graph.OperatorsLength()) > MOST_TENSORS:
@@ -118,10 +118,10 @@ def _parsed(schema: Any, content: bytes) -> File:
             options = {x: getattr(typed, x)() for x in _OPTIONS.split() if hasattr(typed, x)}
         ends = indices(operator, "Inputs", least=-1), indices(operator, "Outputs")
         operations.append(Operation(kind, *ends, options))
-    return File(tensors, operations, indices(graph, "Inputs"), indices(graph, "Outputs"))
+    return TfliteFile(tensors, operations, indices(graph, "Inputs"), indices(graph, "Outputs"))
 
 
-def read_file(path: Path) -> File:
+def read_file(path: Path) -> TfliteFile:
     try:
         import tflite
     except ImportError:

@@ -17,12 +17,12 @@ from einsmith.models.graph.integer import (
     steps_of,
 )
 from einsmith.models.tflite import functions
-from einsmith.models.tflite.uses import Use, checked_factor, require
+from einsmith.models.tflite.uses import OperatorUse, checked_factor, require
 
 _MOST_CLASSES = 4095  # A softmax's sum has 12 whole bits.
 
 
-def _convolution(use: Use) -> Operator:
+def _convolution(use: OperatorUse) -> Operator:
     is_dense = use.kind == "FULLY_CONNECTED"
     source = use.input() if is_dense else use.image()
     weights, stored = use.constant(1, "INT8"), use.stored(1)
@@ -51,7 +51,7 @@ def _convolution(use: Use) -> Operator:
     return integer.Int8Convolution(y, x, groups, weights, bias, source.zero_point, requantize)
 
 
-def _pool(use: Use) -> Operator:
+def _pool(use: OperatorUse) -> Operator:
     image = use.image()
     taps = use.options.get("FilterHeight", 0), use.options.get("FilterWidth", 0)
     y, x = use.window(image, taps, image.shape[3])
@@ -64,7 +64,7 @@ def _axes(given: Any, rank: int) -> list[int]:
     return [x % rank for x in axes]
 
 
-def _reduce(use: Use) -> Operator:
+def _reduce(use: OperatorUse) -> Operator:
     source = use.input()
     axes = tuple(sorted(set(_axes(use.constant(1), len(source.shape)))))
     use.gives(tuple(x for at, x in enumerate(source.shape) if at not in axes))
@@ -81,7 +81,7 @@ def _reduce(use: Use) -> Operator:
     )
 
 
-def _arithmetic(use: Use) -> Operator:
+def _arithmetic(use: OperatorUse) -> Operator:
     a, b = use.input(0), use.input(1)
     pairs = zip(a.shape[::-1], b.shape[::-1], strict=False)
     require(all(x == y or 1 in (x, y) for x, y in pairs), f"{a.shape} does not fit {b.shape}")
@@ -94,7 +94,7 @@ def _arithmetic(use: Use) -> Operator:
     return integer.Arithmetic("+" if use.kind == "ADD" else "-", factors, requantize)
 
 
-def _function(use: Use) -> Operator:
+def _function(use: OperatorUse) -> Operator:
     source, output = use.input(), use.output
     use.gives(source.shape)
     centred = functions.LEVELS - source.zero_point
@@ -119,7 +119,7 @@ def _function(use: Use) -> Operator:
     return op.Reshape() if (levels == functions.LEVELS).all() else integer.LookupTable(levels)
 
 
-def _softmax(use: Use) -> Operator:
+def _softmax(use: OperatorUse) -> Operator:
     source = use.input()
     use.gives(source.shape)
     scale = use.options.get("Beta", 0.0) * source.scale
@@ -130,12 +130,12 @@ def _softmax(use: Use) -> Operator:
     return integer.Softmax(functions.exponentials(scale))
 
 
-def _reshape(use: Use) -> Operator:
+def _reshape(use: OperatorUse) -> Operator:
     require(use.input().size == use.output.size, "it changes the number of elements")
     return op.Reshape()
 
 
-def _pad(use: Use) -> Operator:
+def _pad(use: OperatorUse) -> Operator:
     source, widths = use.input(), use.constant(1)
     is_sane = widths.shape == (len(source.shape), 2) and (widths >= 0).all()
     require(is_sane, "its widths are not a pair of counts for each axis")
@@ -147,7 +147,7 @@ def _pad(use: Use) -> Operator:
     return integer.Rearrange((block,), fill)
 
 
-def _concatenation(use: Use) -> Operator:
+def _concatenation(use: OperatorUse) -> Operator:
     output, blocks, reached = use.output, [], 0
     (axis,), steps = _axes(use.options.get("Axis", 0), len(output.shape)), steps_of(output.shape)
     require(not use.options.get("FusedActivationFunction"), "it has a fused activation")
@@ -163,21 +163,21 @@ def _concatenation(use: Use) -> Operator:
     return integer.Rearrange(tuple(blocks))
 
 
-def _view(use: Use, shape: list[int], start: int, steps: list[int]) -> Operator:
+def _view(use: OperatorUse, shape: list[int], start: int, steps: list[int]) -> Operator:
     use.gives(tuple(shape))
     return integer.Rearrange(
         (CopyBlock(tuple(shape), start, tuple(steps), 0, steps_of(tuple(shape))),)
     )
 
 
-def _transpose(use: Use) -> Operator:
+def _transpose(use: OperatorUse) -> Operator:
     shape = use.input().shape
     order = _axes(use.constant(1), len(shape))
     require(sorted(order) == list(range(len(shape))), f"{order!s:.40} is no order of its axes")
     return _view(use, [shape[x] for x in order], 0, [steps_of(shape)[x] for x in order])
 
 
-def _slice(use: Use) -> Operator:
+def _slice(use: OperatorUse) -> Operator:
     shape, is_strided, ranges = use.input().shape, use.kind == "STRIDED_SLICE", []
     given = [use.constant(at).ravel().tolist() for at in range(1, 3 + is_strided)]
     is_plain = not any(map(use.options.get, ("EllipsisMask", "NewAxisMask", "Offset")))
@@ -196,7 +196,7 @@ def _slice(use: Use) -> Operator:
     return _view(use, list(map(len, ranges)), first, [x.step * step for x, step in pairs])
 
 
-READERS: dict[str, Callable[[Use], Operator]] = {
+READERS: dict[str, Callable[[OperatorUse], Operator]] = {
     kind: reader
     for reader, kinds in (
         (_convolution, "CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED"),

@@ -5,9 +5,9 @@ from pathlib import Path
 import numpy as np
 
 from einsmith.models.graph import Graph, Node, Tensor
-from einsmith.models.tflite.flatbuffer import File, Operation, read_file
+from einsmith.models.tflite.flatbuffer import Operation, TfliteFile, read_file
 from einsmith.models.tflite.operators import READERS
-from einsmith.models.tflite.uses import UnsupportedError, Use, as_levels, require
+from einsmith.models.tflite.uses import OperatorUse, UnsupportedError, as_levels, require
 
 # Keras works out a reshape's target with these. The file also holds the answer.
 _SHAPE_ONLY = ("RESHAPE", "EXPAND_DIMS")
@@ -17,7 +17,7 @@ def is_tflite(path: Path) -> bool:
     return path.suffix.lower() in (".tflite", ".lite")
 
 
-def _integer_ends(file: File, notes: list[str]) -> tuple[int, int]:
+def _integer_ends(file: TfliteFile, notes: list[str]) -> tuple[int, int]:
     """Returns the input and the output, inside any conversion from and to floating point."""
     (first,), (last,) = file.inputs, file.outputs
     readers = [x for x in file.operations if first in x.inputs and x.kind != "SHAPE"]
@@ -36,7 +36,7 @@ def _integer_ends(file: File, notes: list[str]) -> tuple[int, int]:
     return first, last
 
 
-def _needed(file: File, first: int, last: int) -> list[tuple[int, Operation]]:
+def _needed(file: TfliteFile, first: int, last: int) -> list[tuple[int, Operation]]:
     wanted, kept = {last} - {first}, []
     for at, operation in reversed(list(enumerate(file.operations))):
         if wanted.intersection(operation.outputs):
@@ -54,7 +54,7 @@ def read_tflite(path: Path, notes: list[str]) -> Graph:
     tensors: dict[int, Tensor] = {}
     nodes, problems, written = [], [], {first}
     for at, operation in _needed(file, first, last):
-        use = Use(file, operation, tensors)
+        use = OperatorUse(file, operation, tensors)
         try:
             require(operation.kind in READERS, "this operator is not supported")
             with np.errstate(over="ignore"):

@@ -9,7 +9,7 @@ from einsmith.ir.dtypes import Array
 from einsmith.models.graph import Tensor
 from einsmith.models.graph.integer import QuantizedMultiplier, Requantize, WindowAxis
 from einsmith.models.graph.limits import MAX_ELEMENTS
-from einsmith.models.tflite.flatbuffer import File, Operation, Stored
+from einsmith.models.tflite.flatbuffer import Operation, TfliteFile, TfliteTensor
 from einsmith.models.tflite.functions import factor_of, nearest
 
 _ACTIVATIONS = {0: (-np.inf, np.inf), 1: (0, np.inf), 2: (-1, 1), 3: (0, 6)}
@@ -25,7 +25,7 @@ def require(holds: Any, otherwise: str) -> None:
         raise UnsupportedError(otherwise)
 
 
-def as_levels(stored: Stored, allows_unsigned: bool = False) -> Tensor:
+def as_levels(stored: TfliteTensor, allows_unsigned: bool = False) -> Tensor:
     """Checks a quantised tensor. A uint8 one is held as int8, with each value 128 lower."""
     name = f"{stored.name!r:.60}"
     is_unsigned = allows_unsigned and stored.type == "UINT8" and stored.values is None
@@ -47,8 +47,8 @@ def checked_factor(real: Any) -> QuantizedMultiplier:
     return factor_of(real)
 
 
-class Use:
-    def __init__(self, file: File, operation: Operation, tensors: dict[int, Tensor]) -> None:
+class OperatorUse:
+    def __init__(self, file: TfliteFile, operation: Operation, tensors: dict[int, Tensor]) -> None:
         self.kind, self.options = operation.kind, operation.options
         self._file, self._operation, self._tensors = file, operation, tensors
         self.count = len(operation.inputs)
@@ -61,7 +61,7 @@ class Use:
     def has(self, at: int) -> bool:
         return at < self.count and self._operation.inputs[at] >= 0
 
-    def stored(self, at: int) -> Stored:
+    def stored(self, at: int) -> TfliteTensor:
         require(self.has(at), f"it lacks input {at}")
         return self._file.tensors[self._operation.inputs[at]]
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from einsmith.models.graph import Tensor
+from einsmith.models.onnx.calls import OnnxCall
 from einsmith.models.onnx.lowerings import (
     arithmetic,
     classifiers,
@@ -19,9 +20,8 @@ from einsmith.models.onnx.lowerings import (
     reductions,
 )
 from einsmith.models.onnx.lowerings.builder import GraphBuilder
-from einsmith.models.onnx.nodes import OnnxNode
 
-OperatorLowering = Callable[[OnnxNode, GraphBuilder], Tensor | Sequence[Tensor]]
+OperatorLowering = Callable[[OnnxCall, GraphBuilder], Tensor | Sequence[Tensor]]
 
 # These also take or give whole numbers: a label, a mask, or an input that is yet to be cast.
 INTEGER_LOWERINGS: dict[str, OperatorLowering] = {

@@ -9,8 +9,8 @@ import numpy as np
 
 from einsmith.models.graph import Tensor
 from einsmith.models.graph import operators as op
+from einsmith.models.onnx.calls import OnnxCall
 from einsmith.models.onnx.lowerings.builder import GraphBuilder, known
-from einsmith.models.onnx.nodes import OnnxNode
 
 _GREATEST_POWER = 4
 _UNBOUNDED = 1e38  # Exporters write float32's extremes for a bound that is absent.
@@ -35,13 +35,13 @@ def _elu(build: GraphBuilder, x: Tensor, alpha: float, rate: float = 1) -> Tenso
     return build.apply("+", build.clipped(x, low=0), build.affine(decay, alpha, -alpha))
 
 
-def _celu(call: OnnxNode, build: GraphBuilder, x: Tensor) -> Tensor:
+def _celu(call: OnnxCall, build: GraphBuilder, x: Tensor) -> Tensor:
     if (alpha := call.attribute("alpha", 1.0)) <= 0:
         raise ValueError("its alpha is not positive")
     return _elu(build, x, alpha, 1 / alpha)
 
 
-def _selu(call: OnnxNode, build: GraphBuilder, x: Tensor) -> Tensor:
+def _selu(call: OnnxCall, build: GraphBuilder, x: Tensor) -> Tensor:
     unscaled = _elu(build, x, call.attribute("alpha", 1.6732632))
     return build.affine(unscaled, call.attribute("gamma", 1.0507010))
 
@@ -54,7 +54,7 @@ def _softplus(build: GraphBuilder, x: Tensor) -> Tensor:
     )
 
 
-def _gelu(call: OnnxNode, build: GraphBuilder, x: Tensor) -> Tensor:
+def _gelu(call: OnnxCall, build: GraphBuilder, x: Tensor) -> Tensor:
     if call.attribute("approximate", "none") == "tanh":
         gain, near = math.sqrt(2 / math.pi), build.clipped(x, -4, 4)  # Beyond 4, tanh is flat.
         factor = build.affine(build.apply("*", near, near), 0.044715 * gain, gain)
@@ -97,7 +97,7 @@ def _added(build: GraphBuilder, a: Tensor, b: Tensor) -> Tensor:
     return _ranked_as(build, greater, total) if lesser.size == 1 < greater.size else total
 
 
-ACTIVATIONS: dict[str, Callable[[OnnxNode, GraphBuilder, Tensor], Tensor]] = {
+ACTIVATIONS: dict[str, Callable[[OnnxCall, GraphBuilder, Tensor], Tensor]] = {
     "Abs": lambda call, build, x: magnitude(build, x),
     "Celu": _celu,
     "Elu": lambda call, build, x: _elu(build, x, call.attribute("alpha", 1.0)),
@@ -129,7 +129,7 @@ ACTIVATIONS: dict[str, Callable[[OnnxNode, GraphBuilder, Tensor], Tensor]] = {
 }
 
 
-def activation(call: OnnxNode, build: GraphBuilder) -> Tensor:
+def activation(call: OnnxCall, build: GraphBuilder) -> Tensor:
     return ACTIVATIONS[call.kind](call, build, build.real(call))
 
 
@@ -150,18 +150,18 @@ COMBINATIONS: dict[str, Callable[[GraphBuilder, Tensor, Tensor], Tensor]] = {
 }
 
 
-def combination(call: OnnxNode, build: GraphBuilder, kind: str = "") -> Tensor:
+def combination(call: OnnxCall, build: GraphBuilder, kind: str = "") -> Tensor:
     if call.attribute("axis") is not None:
         raise ValueError("it broadcasts along an axis, as opsets before 7 did")
     operands = [build.real(call, at) for at in range(len(call.inputs))]
     return reduce(lambda a, b: COMBINATIONS[kind or call.kind](build, a, b), operands)
 
 
-def mean(call: OnnxNode, build: GraphBuilder) -> Tensor:
+def mean(call: OnnxCall, build: GraphBuilder) -> Tensor:
     return build.affine(combination(call, build, "Sum"), 1 / len(call.inputs))
 
 
-def divide(call: OnnxNode, build: GraphBuilder) -> Tensor:
+def divide(call: OnnxCall, build: GraphBuilder) -> Tensor:
     x, divisor = build.real(call), build.real(call, 1)
     if divisor.values is None:
         result = build.apply("divide", x, divisor)
@@ -172,7 +172,7 @@ def divide(call: OnnxNode, build: GraphBuilder) -> Tensor:
     return build.apply("*", x, 1 / divisor.values)
 
 
-def power(call: OnnxNode, build: GraphBuilder) -> Tensor:
+def power(call: OnnxCall, build: GraphBuilder) -> Tensor:
     x, exponent = build.real(call), known(call, 1)
     if exponent.size == 1 and abs(exponent.item()) == 0.5:
         root = build.apply("sqrt", x)
@@ -184,7 +184,7 @@ def power(call: OnnxNode, build: GraphBuilder) -> Tensor:
     return reduce(lambda a, b: build.apply("*", a, b), [x] * int(exponent.item()))
 
 
-def clip(call: OnnxNode, build: GraphBuilder) -> Tensor:
+def clip(call: OnnxCall, build: GraphBuilder) -> Tensor:
     low, high = (
         float(np.asarray(known(call, at, name, sign * math.inf)).item())
         for at, name, sign in ((1, "min", -1), (2, "max", 1))
@@ -193,7 +193,7 @@ def clip(call: OnnxNode, build: GraphBuilder) -> Tensor:
     return build.clipped(build.real(call), low, high)
 
 
-def batch_norm(call: OnnxNode, build: GraphBuilder) -> Tensor:
+def batch_norm(call: OnnxCall, build: GraphBuilder) -> Tensor:
     if call.attribute("training_mode") or any(call.proto.output[1:]):
         raise ValueError("it is in training mode; call eval() before exporting")
     x = build.real(call)
@@ -206,6 +206,6 @@ def batch_norm(call: OnnxNode, build: GraphBuilder) -> Tensor:
     return build.affine(x, factor, bias - average * factor)
 
 
-def scaler(call: OnnxNode, build: GraphBuilder) -> Tensor:
+def scaler(call: OnnxCall, build: GraphBuilder) -> Tensor:
     offset, scale = np.array(call.attribute("offset", [0])), np.array(call.attribute("scale", [1]))
     return build.affine(build.affine(build.real(call), 1, -offset), scale)

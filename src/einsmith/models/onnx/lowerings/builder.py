@@ -22,7 +22,7 @@ from einsmith.models.graph import Node, Tensor
 from einsmith.models.graph import operators as op
 from einsmith.models.graph.graphs import Operator
 from einsmith.models.graph.limits import INFINITY, MAX_ELEMENTS, MAX_RANK
-from einsmith.models.onnx.nodes import OnnxNode
+from einsmith.models.onnx.calls import OnnxCall
 
 INT: DType = np.dtype(np.int32)
 
@@ -78,7 +78,7 @@ def _keeps_sign(what: Operator) -> bool:
     return is_arithmetic or isinstance(what, op.Contraction | op.Reshape)
 
 
-def known(call: OnnxNode, position: int, attribute: str = "", default: Any = None) -> Any:
+def known(call: OnnxCall, position: int, attribute: str = "", default: Any = None) -> Any:
     """Returns an input that must be a constant. Older opsets have it as an attribute."""
     if (value := call.optional(position)) is None:
         return call.attribute(attribute, default)
@@ -103,7 +103,7 @@ class GraphBuilder:
     # A Where made these sums with one term zero.
     selections: set[Tensor] = field(default_factory=set)
 
-    def start(self, call: OnnxNode, opset: int) -> None:
+    def start(self, call: OnnxCall, opset: int) -> None:
         self.name, self.place, self.opset = plain_name(call.name), call.place[:200], opset
 
     @contextmanager
@@ -141,7 +141,7 @@ class GraphBuilder:
         check_shape(shape)
         return self.constant(np.broadcast_to(np.float64(value), shape))
 
-    def real(self, call: OnnxNode, position: int = 0) -> Tensor:
+    def real(self, call: OnnxCall, position: int = 0) -> Tensor:
         value = call.input(position)
         if value.tensor.values is not None:
             return self.constant(value.tensor.values, plain_name(value.tensor.name))

@@ -5,11 +5,11 @@ import numpy as np
 from einsmith.ir.dtypes import Array
 from einsmith.models.graph import Tensor
 from einsmith.models.graph import operators as op
+from einsmith.models.onnx.calls import OnnxCall
 from einsmith.models.onnx.lowerings.builder import INT, GraphBuilder, Label
 from einsmith.models.onnx.lowerings.layers import dense
 from einsmith.models.onnx.lowerings.masks import opposite
 from einsmith.models.onnx.lowerings.reductions import probabilities
-from einsmith.models.onnx.nodes import OnnxNode
 
 
 def chosen(
@@ -48,7 +48,7 @@ def relabelled(build: GraphBuilder, earlier: Tensor, classes: Array) -> Tensor:
     return result
 
 
-def arg_max(call: OnnxNode, build: GraphBuilder, sign: int = 1) -> Tensor:
+def arg_max(call: OnnxCall, build: GraphBuilder, sign: int = 1) -> Tensor:
     x = build.real(call)
     extent = x.shape[call.attribute("axis", 0)]
     if extent != x.size:
@@ -64,7 +64,7 @@ def arg_max(call: OnnxNode, build: GraphBuilder, sign: int = 1) -> Tensor:
 
 
 def comparison(
-    call: OnnxNode, build: GraphBuilder, sign: int = 1, or_equal: bool = False
+    call: OnnxCall, build: GraphBuilder, sign: int = 1, or_equal: bool = False
 ) -> Tensor:
     a, b = (build.real(call, at) for at in range(2)[::sign])
     if (margin := build.apply("-", a, b)).size > 1:
@@ -76,7 +76,7 @@ def comparison(
     return relabelled(build, falls_short, np.array([1, 0]))
 
 
-def _linear(call: OnnxNode, build: GraphBuilder) -> Tensor:
+def _linear(call: OnnxCall, build: GraphBuilder) -> Tensor:
     x = build.real(call)
     rows = build.reshaped(x, (x.size // x.shape[-1], x.shape[-1]))
     weights = np.reshape(call.attribute("coefficients", []), (-1, x.shape[-1]))
@@ -84,7 +84,7 @@ def _linear(call: OnnxNode, build: GraphBuilder) -> Tensor:
     return build.affine(sums, 1, np.array(call.attribute("intercepts") or [0]))
 
 
-def _transformed(call: OnnxNode, build: GraphBuilder, scores: Tensor) -> Tensor:
+def _transformed(call: OnnxCall, build: GraphBuilder, scores: Tensor) -> Tensor:
     match call.attribute("post_transform", "NONE"):
         case "NONE":
             return scores
@@ -96,11 +96,11 @@ def _transformed(call: OnnxNode, build: GraphBuilder, scores: Tensor) -> Tensor:
             raise ValueError(f"its post_transform is {other!r:.80}")
 
 
-def linear_regressor(call: OnnxNode, build: GraphBuilder) -> Tensor:
+def linear_regressor(call: OnnxCall, build: GraphBuilder) -> Tensor:
     return _transformed(call, build, _linear(call, build))
 
 
-def linear_classifier(call: OnnxNode, build: GraphBuilder) -> list[Tensor]:
+def linear_classifier(call: OnnxCall, build: GraphBuilder) -> list[Tensor]:
     sums = _linear(call, build)
     if sums.shape[0] > 1:
         raise ValueError(f"it gives {sums.shape[0]} labels, where a model may end in one")

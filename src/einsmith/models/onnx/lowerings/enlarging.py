@@ -7,8 +7,8 @@ import numpy as np
 
 from einsmith.ir.dtypes import Array
 from einsmith.models.graph import Tensor
+from einsmith.models.onnx.calls import OnnxCall
 from einsmith.models.onnx.lowerings.builder import GraphBuilder, check_shape, known
-from einsmith.models.onnx.nodes import OnnxNode
 from einsmith.models.onnx.products import LabelledTensor, contract
 
 _TIE = np.float32(1e-6)  # ONNX Runtime takes a coordinate this near a half to be one.
@@ -34,7 +34,7 @@ def _repeated(build: GraphBuilder, x: Tensor, axis: int, times: int, each: bool)
     return x if times == 1 else _along(build, x, axis, broadcast)
 
 
-def tile(call: OnnxNode, build: GraphBuilder) -> Tensor:
+def tile(call: OnnxCall, build: GraphBuilder) -> Tensor:
     x = build.real(call)
     for axis, times in enumerate(known(call, 1).tolist()):
         x = _repeated(build, x, axis, times, each=False)
@@ -57,12 +57,12 @@ def interleaved(
     return build.transposed(larger, (0, rank + 1, *range(1, rank + 1)))
 
 
-def depth_to_space(call: OnnxNode, build: GraphBuilder) -> Tensor:
+def depth_to_space(call: OnnxCall, build: GraphBuilder) -> Tensor:
     steps = [call.attribute("blocksize")] * 2
     return interleaved(build, build.real(call), steps, call.attribute("mode") == "CRD")
 
 
-def _sources(call: OnnxNode, opset: int, extent: int, length: int, scale: np.float32) -> Array:
+def _sources(call: OnnxCall, opset: int, extent: int, length: int, scale: np.float32) -> Array:
     """Returns where each element of the result lies among the input's.
 
     It works in float32, in ONNX Runtime's order, since the last bit decides which pixel is nearest.
@@ -88,7 +88,7 @@ def _sources(call: OnnxNode, opset: int, extent: int, length: int, scale: np.flo
             raise ValueError(f"its coordinates are {other!r:.80}")
 
 
-def _nearest(call: OnnxNode, opset: int, sources: Array, scale: np.float32) -> Array:
+def _nearest(call: OnnxCall, opset: int, sources: Array, scale: np.float32) -> Array:
     usual = "round_prefer_floor" if opset > 10 else "ceil" if scale < 1 else "floor"
     below = np.floor(sources)
     past_half = sources - below - np.float32(0.5)
@@ -104,7 +104,7 @@ def _nearest(call: OnnxNode, opset: int, sources: Array, scale: np.float32) -> A
 
 
 def _resized(
-    call: OnnxNode, build: GraphBuilder, x: Tensor, axis: int, scale: np.float32
+    call: OnnxCall, build: GraphBuilder, x: Tensor, axis: int, scale: np.float32
 ) -> Tensor:
     extent, length = x.shape[axis], call.shapes[0][axis]
     check_shape((length, extent))
@@ -124,7 +124,7 @@ def _resized(
     return _along(build, x, axis, blended)
 
 
-def _scales(call: OnnxNode, opset: int, shape: tuple[int, ...]) -> Array:
+def _scales(call: OnnxCall, opset: int, shape: tuple[int, ...]) -> Array:
     scales = np.divide(call.shapes[0], shape, dtype=np.float32)
     axes = list(call.attribute("axes", range(len(shape))))
     if len(given := known(call, 2 if opset > 10 else 1, default=[])):
@@ -135,7 +135,7 @@ def _scales(call: OnnxNode, opset: int, shape: tuple[int, ...]) -> Array:
     return np.asarray(scales)
 
 
-def resize(call: OnnxNode, build: GraphBuilder) -> Tensor:
+def resize(call: OnnxCall, build: GraphBuilder) -> Tensor:
     x, mode = build.real(call), call.attribute("mode", "nearest")
     if mode not in ("nearest", "linear") or call.attribute("antialias"):
         raise ValueError("only nearest and linear resizing are taken, without antialiasing")

@@ -10,6 +10,7 @@ from einsmith.ir import Statement, Term
 from einsmith.ir.dtypes import Array
 from einsmith.models.graph import Tensor
 from einsmith.models.graph import operators as op
+from einsmith.models.onnx.calls import OnnxCall
 from einsmith.models.onnx.convolutions import scattering, sliding
 from einsmith.models.onnx.lowerings.builder import (
     GraphBuilder,
@@ -20,7 +21,6 @@ from einsmith.models.onnx.lowerings.builder import (
 )
 from einsmith.models.onnx.lowerings.enlarging import interleaved
 from einsmith.models.onnx.lowerings.windows import PoolWindow, access, window_maxima, window_sums
-from einsmith.models.onnx.nodes import OnnxNode
 from einsmith.models.onnx.products import (
     InputPositions,
     LabelledTensor,
@@ -39,7 +39,7 @@ def dense(build: GraphBuilder, x: Tensor, weights: Tensor) -> Tensor:
     return build.add(what, [x, weights], what.shapes["y"])
 
 
-def product(call: OnnxNode, build: GraphBuilder) -> Tensor:
+def product(call: OnnxCall, build: GraphBuilder) -> Tensor:
     """Lowers a product that the converters find. Its scale and bias become separate operators."""
     if call.kind == "Einsum" and len(call.inputs) != 2:
         raise ValueError("it does not have two operands")
@@ -63,7 +63,7 @@ def _windows(found: Convolution) -> list[PoolWindow]:
     return list(map(PoolWindow, found.output, found.window, found.stride, found.dilation, starts))
 
 
-def convolution(call: OnnxNode, build: GraphBuilder) -> Tensor:
+def convolution(call: OnnxCall, build: GraphBuilder) -> Tensor:
     x, w = build.real(call), build.real(call, 1)
     found = sliding(call, x.shape, w.shape, call.attribute("group", 1))
     if (padded := build.padded.get(x)) and not (padded.fill or padded.pads[:2].any()):
@@ -112,7 +112,7 @@ def _phase_filters(w: Array, found: Convolution, groups: int) -> Array:
     return filters.reshape(-1, len(w) // groups, *taps)
 
 
-def transposed_convolution(call: OnnxNode, build: GraphBuilder) -> Tensor:
+def transposed_convolution(call: OnnxCall, build: GraphBuilder) -> Tensor:
     """Lowers a ConvTranspose to one convolution for all its phases, so nothing is scattered."""
     x, given, groups = build.real(call), build.real(call, 1), call.attribute("group", 1)
     found = scattering(call, x, given)
@@ -145,7 +145,7 @@ def _without_low_padding(
     )
 
 
-def pool(call: OnnxNode, build: GraphBuilder) -> Tensor:
+def pool(call: OnnxCall, build: GraphBuilder) -> Tensor:
     x = build.real(call)
     channels, rank = x.shape[1], len(x.shape) - 2
     kernel = per_axis("kernel_shape", call.attribute("kernel_shape"), rank)

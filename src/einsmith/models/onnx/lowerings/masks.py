@@ -2,9 +2,9 @@
 
 from einsmith.models.graph import Tensor
 from einsmith.models.graph import operators as op
+from einsmith.models.onnx.calls import OnnxCall
 from einsmith.models.onnx.lowerings.arithmetic import magnitude
 from einsmith.models.onnx.lowerings.builder import GraphBuilder
-from einsmith.models.onnx.nodes import OnnxNode
 
 
 def opposite(build: GraphBuilder, mask: Tensor) -> Tensor:
@@ -13,20 +13,20 @@ def opposite(build: GraphBuilder, mask: Tensor) -> Tensor:
     return build.apply("positive", build.apply("-", 0.5, mask))
 
 
-def negation(call: OnnxNode, build: GraphBuilder) -> Tensor:
+def negation(call: OnnxCall, build: GraphBuilder) -> Tensor:
     return opposite(build, build.real(call))
 
 
-def connective(call: OnnxNode, build: GraphBuilder, function: str) -> Tensor:
+def connective(call: OnnxCall, build: GraphBuilder, function: str) -> Tensor:
     return build.apply(function, build.real(call), build.real(call, 1))
 
 
-def equal(call: OnnxNode, build: GraphBuilder) -> Tensor:
+def equal(call: OnnxCall, build: GraphBuilder) -> Tensor:
     distance = magnitude(build, build.apply("-", build.real(call), build.real(call, 1)))
     return opposite(build, build.apply("positive", distance))
 
 
-def is_nan(call: OnnxNode, build: GraphBuilder) -> Tensor:
+def is_nan(call: OnnxCall, build: GraphBuilder) -> Tensor:
     """Lowers the IsNaN with which PyTorch tests attention's weights for a wholly masked row."""
     x = build.real(call)
     maker = build.makers.get(build.before_reshape(build.beneath(x)[0]))
@@ -36,7 +36,7 @@ def is_nan(call: OnnxNode, build: GraphBuilder) -> Tensor:
     return build.filled(x.shape, 0)
 
 
-def where(call: OnnxNode, build: GraphBuilder) -> Tensor:
+def where(call: OnnxCall, build: GraphBuilder) -> Tensor:
     mask, chosen, other = (build.real(call, at) for at in range(3))
     if mask.values is not None and not mask.values.any() and other.shape == call.shapes[0]:
         return other
@@ -46,6 +46,6 @@ def where(call: OnnxNode, build: GraphBuilder) -> Tensor:
     return result
 
 
-def binarizer(call: OnnxNode, build: GraphBuilder) -> Tensor:
+def binarizer(call: OnnxCall, build: GraphBuilder) -> Tensor:
     threshold = call.attribute("threshold", 0.0)
     return build.apply("positive", build.affine(build.real(call), 1, -threshold))

@@ -7,30 +7,30 @@ from numpy.lib.array_utils import normalize_axis_index
 from einsmith.ir.dtypes import Array
 from einsmith.models.graph import Tensor
 from einsmith.models.graph import operators as op
+from einsmith.models.onnx.calls import OnnxCall
 from einsmith.models.onnx.lowerings.arithmetic import magnitude
 from einsmith.models.onnx.lowerings.builder import GraphBuilder, PaddedTensor, known
 from einsmith.models.onnx.lowerings.classifiers import relabelled
 from einsmith.models.onnx.lowerings.windows import PoolWindow, window_maxima
-from einsmith.models.onnx.nodes import OnnxNode
 from einsmith.models.onnx.values import UNKNOWN, dtype_of
 
 _MOST_PIECES = 1024  # Each piece of a gather is a loop in the C.
 _WIDE_FLOATS = ("float16", "bfloat16", "float", "double")
 
 
-def identity(call: OnnxNode, build: GraphBuilder) -> Tensor:
+def identity(call: OnnxCall, build: GraphBuilder) -> Tensor:
     tensor = call.input(0).tensor
     return tensor if tensor in build.labels else build.real(call)
 
 
-def dropout(call: OnnxNode, build: GraphBuilder) -> list[Tensor]:
+def dropout(call: OnnxCall, build: GraphBuilder) -> list[Tensor]:
     if np.any(known(call, 2, default=False)):
         raise ValueError("it is in training mode; call eval() before exporting")
     x = build.real(call)
     return [x, build.filled(x.shape, 1)]
 
 
-def cast(call: OnnxNode, build: GraphBuilder) -> Tensor:
+def cast(call: OnnxCall, build: GraphBuilder) -> Tensor:
     """Lowers a cast that keeps every value: to a float of 16 bits or more, or a wider integer."""
     x, like = identity(call, build), call.optional(1)
     to = like.type.tensor_type.elem_type if like else call.attribute("to")
@@ -49,7 +49,7 @@ def cast(call: OnnxNode, build: GraphBuilder) -> Tensor:
     return x
 
 
-def reshape(call: OnnxNode, build: GraphBuilder) -> Tensor:
+def reshape(call: OnnxCall, build: GraphBuilder) -> Tensor:
     if (x := identity(call, build)) in build.labels:
         return x
     if UNKNOWN in call.shapes[0]:
@@ -60,26 +60,26 @@ def reshape(call: OnnxNode, build: GraphBuilder) -> Tensor:
     return result
 
 
-def transpose(call: OnnxNode, build: GraphBuilder) -> Tensor:
+def transpose(call: OnnxCall, build: GraphBuilder) -> Tensor:
     if (x := identity(call, build)) in build.labels:
         return x
     return build.transposed(x, call.attribute("perm", range(len(x.shape))[::-1]))
 
 
-def expand(call: OnnxNode, build: GraphBuilder) -> Tensor:
+def expand(call: OnnxCall, build: GraphBuilder) -> Tensor:
     x = build.real(call)
     shape = np.broadcast_shapes(x.shape, tuple(known(call, 1)))
     return x if shape == x.shape else build.apply("*", x, build.filled(shape, 1))
 
 
-def concat(call: OnnxNode, build: GraphBuilder) -> Tensor:
+def concat(call: OnnxCall, build: GraphBuilder) -> Tensor:
     if len(call.inputs) == 1:
         return identity(call, build)
     parts = [build.real(call, at) for at, x in enumerate(call.reads) if x.tensor.size]
     return build.joined(parts, call.attribute("axis"))
 
 
-def split(call: OnnxNode, build: GraphBuilder) -> list[Tensor]:
+def split(call: OnnxCall, build: GraphBuilder) -> list[Tensor]:
     x, axis, start, parts = build.real(call), call.attribute("axis", 0), 0, []
     for shape in call.shapes:
         if UNKNOWN in shape:
@@ -101,7 +101,7 @@ def _stepped(build: GraphBuilder, x: Tensor, axis: int, taken: range) -> Tensor:
     return build.add(op.Reverse(axis), [x], x.shape) if taken[0] > taken[-1] else x
 
 
-def slice_(call: OnnxNode, build: GraphBuilder) -> Tensor:
+def slice_(call: OnnxCall, build: GraphBuilder) -> Tensor:
     x, starts, ends = build.real(call), known(call, 1, "starts"), known(call, 2, "ends")
     axes = known(call, 3, "axes", range(len(starts)))
     steps = known(call, 4, default=[1] * len(starts))
@@ -130,7 +130,7 @@ def _taken(build: GraphBuilder, x: Tensor, axis: int, indices: Array) -> Tensor:
     return build.joined([_stepped(build, x, axis, run) for run in runs], axis)
 
 
-def gather(call: OnnxNode, build: GraphBuilder) -> Tensor:
+def gather(call: OnnxCall, build: GraphBuilder) -> Tensor:
     if (label := call.input(1).tensor) in build.labels:
         return relabelled(build, label, known(call, 0))
     if (x := identity(call, build)) in build.labels:
@@ -140,14 +140,14 @@ def gather(call: OnnxNode, build: GraphBuilder) -> Tensor:
     return build.reshaped(_taken(build, x, axis, indices), shape)
 
 
-def extract_features(call: OnnxNode, build: GraphBuilder) -> Tensor:
+def extract_features(call: OnnxCall, build: GraphBuilder) -> Tensor:
     if (label := call.input(1).tensor) in build.labels:
         return relabelled(build, label, known(call, 0))
     x = build.real(call)
     return _taken(build, x, len(x.shape) - 1, known(call, 1))
 
 
-def pad(call: OnnxNode, build: GraphBuilder) -> Tensor:
+def pad(call: OnnxCall, build: GraphBuilder) -> Tensor:
     x, mode = build.real(call), call.attribute("mode", "constant")
     pads = np.zeros((len(x.shape), 2), int)
     pads[known(call, 3, default=slice(None))] = np.reshape(known(call, 1, "pads"), (2, -1)).T

@@ -14,9 +14,9 @@ import numpy as np
 from einsmith.ir.dtypes import Array
 from einsmith.models.graph import Graph, GraphLoop, Node, Tensor
 from einsmith.models.graph import operators as op
+from einsmith.models.onnx.calls import OnnxCall
 from einsmith.models.onnx.lowerings.builder import INT, GraphBuilder, known, whole
 from einsmith.models.onnx.lowerings.layers import dense
-from einsmith.models.onnx.nodes import OnnxNode
 
 # The gates are in the order of their weights.
 _GATES = {
@@ -36,7 +36,7 @@ _ARE_BACKWARD = {"forward": (False,), "reverse": (True,), "bidirectional": (Fals
 class _RecurrentCell:
     """One direction's step. Its arrays have an entry for each gate."""
 
-    call: OnnxNode
+    call: OnnxCall
     build: GraphBuilder
     name: str
     weights: Array
@@ -96,7 +96,7 @@ class _RecurrentCell:
         return self.gru(x, *state) if self.call.kind == "GRU" else [self.gate(0, 0, x, *state)]
 
 
-def _cell(call: OnnxNode, build: GraphBuilder, direction: int, directions: int) -> _RecurrentCell:
+def _cell(call: OnnxCall, build: GraphBuilder, direction: int, directions: int) -> _RecurrentCell:
     gates, usual = len(_GATES[call.kind]), _DEFAULT_ACTIVATIONS[call.kind]
     weights, recurrent = (known(call, at).astype(float) for at in (1, 2))
     hidden = recurrent.shape[-1]
@@ -145,7 +145,7 @@ def _loop(
     return outputs
 
 
-def recurrent(call: OnnxNode, build: GraphBuilder) -> list[Tensor]:
+def recurrent(call: OnnxCall, build: GraphBuilder) -> list[Tensor]:
     order = (1, 0, 2) if call.attribute("layout") else (0, 1, 2)
     x = build.transposed(build.real(call), order)
     steps, batch, _ = x.shape

@@ -9,11 +9,11 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from einsmith.models.graph import Tensor
 from einsmith.models.graph import operators as op
+from einsmith.models.onnx.calls import OnnxCall
 from einsmith.models.onnx.lowerings.absorption import as_in_float32
 from einsmith.models.onnx.lowerings.arithmetic import magnitude
 from einsmith.models.onnx.lowerings.builder import GraphBuilder, known
 from einsmith.models.onnx.lowerings.windows import whole_axes, window_maxima, window_sums
-from einsmith.models.onnx.nodes import OnnxNode
 
 _MOST_FACTORS = 4
 
@@ -68,7 +68,7 @@ REDUCTIONS: dict[str, Callable[[GraphBuilder, Tensor, Sequence[int]], Tensor]] =
 }
 
 
-def reduction(call: OnnxNode, build: GraphBuilder) -> Tensor:
+def reduction(call: OnnxCall, build: GraphBuilder) -> Tensor:
     x = build.real(call)
     rank = len(x.shape)
     axes = list(range(2, rank) if "Global" in call.kind else known(call, 1, "axes", []))
@@ -96,7 +96,7 @@ def probabilities(
     return result
 
 
-def softmax(call: OnnxNode, build: GraphBuilder) -> Tensor:
+def softmax(call: OnnxCall, build: GraphBuilder) -> Tensor:
     """Lowers a softmax, which before opset 13 takes all the axes from its own on."""
     x, is_old = build.real(call), build.opset < 13
     axis = normalize_axis_index(call.attribute("axis", 1 if is_old else -1), len(x.shape))
@@ -106,7 +106,7 @@ def softmax(call: OnnxNode, build: GraphBuilder) -> Tensor:
     return probabilities(build, x, axes, call.kind == "LogSoftmax")
 
 
-def _standardised(call: OnnxNode, build: GraphBuilder, first_axis: int) -> Tensor:
+def _standardised(call: OnnxCall, build: GraphBuilder, first_axis: int) -> Tensor:
     """Standardises vectors. Epsilon joins each as one more element of its sum of squares."""
     x = build.real(call)
     length = math.prod(x.shape[first_axis:])
@@ -118,13 +118,13 @@ def _standardised(call: OnnxNode, build: GraphBuilder, first_axis: int) -> Tenso
     return build.reshaped(build.affine(units, math.sqrt(length)), x.shape)
 
 
-def layer_norm(call: OnnxNode, build: GraphBuilder) -> Tensor:
+def layer_norm(call: OnnxCall, build: GraphBuilder) -> Tensor:
     result = _standardised(call, build, call.attribute("axis", -1))
     result = build.apply("*", result, build.real(call, 1))
     return build.apply("+", result, build.real(call, 2)) if call.optional(2) else result
 
 
-def instance_norm(call: OnnxNode, build: GraphBuilder) -> Tensor:
+def instance_norm(call: OnnxCall, build: GraphBuilder) -> Tensor:
     """Lowers an instance norm. PyTorch writes a group norm as one, between two reshapes."""
     result = _standardised(call, build, 2)
     along_channels = (-1,) + (1,) * (len(result.shape) - 2)
@@ -132,7 +132,7 @@ def instance_norm(call: OnnxNode, build: GraphBuilder) -> Tensor:
     return build.affine(result, gain, bias)
 
 
-def normalizer(call: OnnxNode, build: GraphBuilder) -> Tensor:
+def normalizer(call: OnnxCall, build: GraphBuilder) -> Tensor:
     x, norm = build.real(call), call.attribute("norm", "MAX")
     if norm == "L2":
         return build.add(op.NormaliseL2(), [x], x.shape)

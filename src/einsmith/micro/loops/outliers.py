@@ -1,4 +1,4 @@
-"""Rows like those that calibration did not have, so that a real output can keep growing on them.
+"""Makes outliers from the calibration rows, so that a real output has room to grow on such.
 
 An autoencoder's error is the plain case: it is calibrated on healthy rows, and used on faulty ones.
 """
@@ -9,28 +9,28 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from einsmith.ir.dtypes import Array
-from einsmith.micro.loops.evaluate import Functions, Machine, Scope
+from einsmith.micro.loops.evaluate import Functions, Interpreter, LoopScope
 from einsmith.micro.loops.spreads import ENOUGH_ROWS, spreads_of
-from einsmith.micro.loops.steps import Assign, Program, Store, leaves
-from einsmith.micro.loops.values import Expression, has_own_range, is_decision
+from einsmith.micro.loops.steps import ArrayStore, Assign, LoopProgram, leaves
+from einsmith.micro.loops.values import ScalarExpr, has_own_range, is_decision
 
-_Peaks: TypeAlias = dict[object, tuple[float, float]]  # the range of each expression and buffer
+_Peaks: TypeAlias = dict[object, tuple[float, float]]  # Each expression and buffer has a range.
 
-_RARE = 0.1  # of the calibration rows, for the label of an alarm
-_STRETCH, _FAULT_STRETCH = 4.0, 32.0  # of each feature's distance from its mean
-_COVERED = 0.9  # of the rows; the rest may have met a divisor near zero
-_CLIPPED = 0.01  # of all the inputs
+_RARE = 0.1  # An anomaly's label is on at most this share of the calibration rows.
+_STRETCH, _FAULT_STRETCH = 4.0, 32.0  # These multiply each feature's distance from its mean.
+_COVERED = 0.9  # The rest of the rows may have met a divisor near zero.
+_CLIPPED = 0.01  # It is a share of all the inputs.
 
 
-class Stretched(NamedTuple):
+class OutlierRanges(NamedTuple):
     peaks: _Peaks
-    is_alarm: bool  # whether such rows are what the model looks for
+    detects_anomalies: bool  # If so, such rows are what the model looks for.
 
 
-class _RowRecorder(Machine):
+class _RowRecorder(Interpreter):
     def __init__(self, functions: Functions) -> None:
         super().__init__(np.float64, functions=functions)
-        self.ends: dict[object, Array] = {}  # how far below and above zero each row went
+        self.ends: dict[object, Array] = {}  # They say how far below and above zero each row went.
 
     def record(self, key: object, values: Array) -> None:
         flat = values.reshape(-1, values.shape[-1])
@@ -41,19 +41,19 @@ class _RowRecorder(Machine):
         covered = {key: np.quantile(ends, _COVERED, axis=1) for key, ends in self.ends.items()}
         return {key: (-float(below), float(above)) for key, (below, above) in covered.items()}
 
-    def compute(self, expression: Expression, scope: Scope) -> Any:
+    def compute(self, expression: ScalarExpr, scope: LoopScope) -> Any:
         values = super().compute(expression, scope)
         if has_own_range(expression):
             self.record(expression, values)
         return values
 
-    def store(self, step: Store) -> None:
+    def store(self, step: ArrayStore) -> None:
         super().store(step)
         self.record(step.buffer.head, self.memory[step.buffer])
 
 
 def _unusual(rows: Array, count: int, factor: float, declared: tuple[float, float] | None) -> Array:
-    """Half mix the features of many rows. A feature that is never negative stays so."""
+    """Draws outliers. Half mix the features of many rows, and no feature changes its only sign."""
     rng, (length, width) = np.random.default_rng(0), rows.shape
     picks = rng.integers(length, size=(count, width))
     picks[::2] = picks[::2, :1]
@@ -69,14 +69,14 @@ def _is_clipped(rows: Array) -> bool:
     return bool(np.median(counts) > 1 and counts.sum() > _CLIPPED * rows.size)
 
 
-def stretch(
-    program: Program,
+def outlier_ranges(
+    program: LoopProgram,
     rows: Array,
     count: int,
     outputs: Array,
     functions: Functions,
     declared: tuple[float, float] | None,
-) -> Stretched | None:
+) -> OutlierRanges | None:
     """Returns None for a model that has no use for more range, such as most classifiers."""
 
     def run(factor: float) -> tuple[Array, _Peaks]:
@@ -90,7 +90,7 @@ def stretch(
     if program.output.is_whole:
         return _for_a_threshold(program, outputs, run)
     found, peaks = run(_STRETCH)
-    if abs(found).max() <= 1 < 2 * abs(outputs).max():  # as probabilities are
+    if abs(found).max() <= 1 < 2 * abs(outputs).max():  # They are bounded, as probabilities are.
         return None
     mean, spreads = outputs.mean(axis=0), spreads_of(program, outputs)
     after, before = (
@@ -98,16 +98,16 @@ def stretch(
         for x in (found, outputs)
     )
     if after <= 2 * _STRETCH * before:
-        return None if _is_clipped(rows) else Stretched(peaks, False)
+        return None if _is_clipped(rows) else OutlierRanges(peaks, False)
     # An error or a distance moves one way whatever the fault, and faults may be of any size.
     is_distance = np.linalg.norm(np.median((found - mean) / spreads, axis=0)) > _STRETCH * before
-    return Stretched(run(_FAULT_STRETCH)[1] if is_distance else peaks, True)
+    return OutlierRanges(run(_FAULT_STRETCH)[1] if is_distance else peaks, True)
 
 
 def _for_a_threshold(
-    program: Program, labels: Array, run: Callable[[float], tuple[Array, _Peaks]]
-) -> Stretched | None:
-    """A test that the calibration rows hardly ever pass must still be able to fire."""
+    program: LoopProgram, labels: Array, run: Callable[[float], tuple[Array, _Peaks]]
+) -> OutlierRanges | None:
+    """Widens ranges so that a test that the calibration rows hardly ever pass can still fire."""
     tests = (
         x.value for x in leaves(program.steps) if isinstance(x, Assign) and is_decision(x.value)
     )
@@ -118,5 +118,5 @@ def _for_a_threshold(
     factors = [_STRETCH] if np.ptp(labels) else [_STRETCH, _FAULT_STRETCH]
     for found, peaks in map(run, factors):
         if np.mean(found != usual) > (0.5 if np.ptp(labels) else 1 - _COVERED):
-            return Stretched(peaks, True)
+            return OutlierRanges(peaks, True)
     return None

@@ -20,7 +20,7 @@ class CannotRun(ValueError):
 
 
 @dataclass(frozen=True)
-class OnnxNode:
+class OnnxCall:
     proto: onnx.NodeProto
     name: str
     place: str
