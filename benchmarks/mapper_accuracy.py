@@ -1,4 +1,4 @@
-"""How far from the literal walk do the cost models lie, on small problems and shipped accelerators?
+"""How far from the simulation do the cost models lie, on small problems and shipped accelerators?
 
 python benchmarks/mapper_accuracy.py --count 400
 """
@@ -14,8 +14,8 @@ from einsmith.mapper.accelerator import binding
 from einsmith.mapper.accelerator.model import access_energies, evaluate
 from einsmith.mapper.accelerator.nest import prime_powers
 from einsmith.mapper.accelerator.search import MappingSearch
+from einsmith.mapper.accelerator.simulation import simulate
 from einsmith.mapper.accelerator.task import MappedLoops, Task
-from einsmith.mapper.accelerator.walk import walk
 from einsmith.mapper.descriptions import shipped
 from einsmith.mapper.workloads import read_network
 
@@ -55,14 +55,14 @@ def best_mapping(task: Task) -> MappedLoops:
 def report(title: str, mapped: list[tuple[Task, MappedLoops]]) -> None:
     ratios, equal, under = [], 0, 0
     for task, loops in mapped:
-        counts, literal = evaluate(task, loops).counts, walk(task, loops).counts
-        equal += counts == literal
-        under += any(x < y for at in counts for x, y in zip(counts[at], literal[at], strict=True))
-        modelled, walked = (sum(access_energies(task, x).values()) for x in (counts, literal))
-        ratios.append(modelled / walked)
+        counts, exact = evaluate(task, loops).counts, simulate(task, loops).counts
+        equal += counts == exact
+        under += any(x < y for at in counts for x, y in zip(counts[at], exact[at], strict=True))
+        modelled, simulated = (sum(access_energies(task, x).values()) for x in (counts, exact))
+        ratios.append(modelled / simulated)
     print(f"{title}: {equal} of {len(mapped)} equal in every count, {under} with a count too low")
     print(
-        f"  energy of accesses over the walk's: median {median(ratios):.3f}, "
+        f"  energy of accesses over the simulation's: median {median(ratios):.3f}, "
         f"geometric mean {geometric_mean(ratios):.3f}, {min(ratios):.2f} to {max(ratios):.2f}"
     )
 

@@ -50,7 +50,7 @@ def levels_of(model, rows):
 
 
 def hostile_inputs(model, rng, count):
-    """The type's extremes, alone and mixed, and then anything that it holds."""
+    """Returns the type's extremes, alone and mixed, and then anything that it holds."""
     limits, size = np.iinfo(type_of(model, "input")), model.report["input"]["size"]
     ends = [limits.min, limits.max]
     anything = rng.integers(*ends, (count, size), endpoint=True)

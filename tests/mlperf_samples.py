@@ -19,5 +19,5 @@ def samples(folder, name):
     images = stored["x"].transpose(0, 3, 1, 2)
     if name == "resnet8":
         return images[:20], images[20:], stored["label"][20:]
-    enlarged = images.repeat(3, axis=2).repeat(3, axis=3) / 255  # vww has no samples of its own
+    enlarged = images.repeat(3, axis=2).repeat(3, axis=3) / 255  # vww has no samples of its own.
     return enlarged[:20], enlarged[20:], None

@@ -29,7 +29,7 @@ def make_model(nodes, inputs, constants=None, outputs=None, opset=20, **more):
 
 
 def in_runtime(path, rows, output=0):
-    """ONNX Runtime's answers, for one row at a time."""
+    """Returns ONNX Runtime's answers, for one row at a time."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -51,7 +51,7 @@ def external(name, shape, location="absent.data", data_type=TensorProto.FLOAT):
 
 
 def resnet50(batch="batch"):
-    """Version 1.5, which strides in the 3x3 convolutions, with its batch norms folded."""
+    """Builds ResNet-50 v1.5, which strides in the 3x3 convolutions, with batch norms folded."""
     nodes, weights = [], {}
 
     def add(kind, name, inputs, **attributes):

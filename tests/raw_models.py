@@ -19,7 +19,7 @@ from sklearn import (
 from sklearn.pipeline import make_pipeline
 from torch import nn
 
-ROWS = 600  # of which the first half trains and calibrates
+ROWS = 600  # The first half trains and calibrates.
 
 
 def raw_features(rng, width):

@@ -10,7 +10,7 @@ import numpy as np
 class Term(NamedTuple):
     text: str
     shape: tuple
-    value: Callable  # of a dict of names
+    value: Callable  # It takes a dict of names.
 
 
 def save(folder, text, **parameters):
@@ -182,7 +182,7 @@ class RandomProgram:
         return mapped(text, shape, lambda x: x.transpose(order).reshape(shape), a)
 
     def position(self, count):
-        """An int below `count`."""
+        """Draws an int below `count`."""
         counters = [name for name, rounds in self.counters if rounds <= count]
         if count > 1 and counters and self.rng.random() < 0.7:
             name = self.pick(*counters)

@@ -105,7 +105,7 @@ class Model:
         length = math.prod(shape) // filters
         scales = self.rng.uniform(0.3, 1.5, filters if per_channel else 1) / 100 / length**0.5
         weights, bias = self.rng.integers(-127, 128, shape), self.rng.integers(-4000, 4000, filters)
-        if per_channel and self.pick(0, 0, 1):  # dead channels, as training leaves them
+        if per_channel and self.pick(0, 0, 1):  # Training leaves such dead channels.
             dead = self.rng.integers(filters, size=filters // 2 + 1)
             scales[dead], bias[dead] = 1e-9, self.rng.choice([-1, 1], len(dead)) << 30
         stored = self.tensor(shape, scales, values=weights, axis=axis)
@@ -214,7 +214,7 @@ OTHERS = ["pool", "reduce", "arithmetic", "function", "pad", "concatenation", "s
 
 
 def random_model(path, seed):
-    """Short branches from one input. Their ends are joined, so no later layer hides an error."""
+    """Saves short branches from one input, joined so that no later layer hides an error."""
     model = Model(seed)
     extents = model.rng.integers(1, model.pick(8, 14, 40)), model.rng.integers(1, 14)
     first, ends = model.levels([1, *extents, model.pick(1, 3, 4, 8, 10, 16)]), []

@@ -28,7 +28,7 @@ def matplotlib():
 
 @pytest.fixture
 def texts_in(matplotlib):
-    """Of an SVG file."""
+    """Returns a function that reads the texts in an SVG file."""
     with matplotlib.rc_context({"svg.fonttype": "none"}):
         yield lambda path: [x.strip() for x in ElementTree.parse(path).getroot().itertext()]
 

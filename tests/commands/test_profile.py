@@ -50,7 +50,7 @@ def counts(report):
     ],
 )
 def test_every_way_to_contract(call, text):
-    expected = call()  # which leaves any shortcut in place
+    expected = call()  # This leaves any shortcut in place.
     with es.profile() as report:
         assert np.array_equal(call(), expected)
         call()
@@ -213,7 +213,7 @@ def test_an_error_ends_the_profile_and_keeps_its_report():
         program()
     einsum("ij,jk", A, B)
     assert counts(profiled[0]) == {"ij,jk->ik": 1}
-    assert plan_cache.shortcuts  # calls are bare again
+    assert plan_cache.shortcuts  # Calls take their shortcuts again.
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

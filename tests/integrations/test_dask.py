@@ -30,7 +30,7 @@ def one_task_at_a_time():
 
 
 def random_chunks(rng, extent):
-    """Uneven, and some of them empty."""
+    """Draws uneven chunks, some of them empty."""
     edges = np.sort(rng.integers(0, extent + 1, rng.integers(0, 3)))
     return tuple(map(int, np.diff([0, *edges, extent])))
 
@@ -40,7 +40,7 @@ def chunked(rng, array):
 
 
 def computed(array):
-    """Also checks that each chunk is what the array declares."""
+    """Computes an array, and checks that each chunk is what the array declares."""
     assert isinstance(array, da.Array)
     places = list(np.ndindex(array.numblocks))
     chunks = dask.get(dict(array.dask), [(array.name, *place) for place in places])
@@ -58,7 +58,7 @@ def never_computed(shape, chunks, dtype=float):
 
 
 def random_call(rng, dtype):
-    """Up to four operands, with diagonals, broadcasting, ellipses and empty axes."""
+    """Draws up to four operands, with diagonals, broadcasting, ellipses and empty axes."""
     sizes = {x: int(rng.choice([0, *[1, 2, 3, 5, 9, 12] * 5])) for x in string.ascii_lowercase[:5]}
     inputs, operands = [], []
     for _ in range(rng.integers(1, 5)):
@@ -140,7 +140,7 @@ def test_conjugates_and_complex_alpha():
 @pytest.mark.parametrize("name", ["float16", "bfloat16"])
 def test_16_bit_floats_are_summed_in_float32_across_chunks(name, limits):
     dtype = pytest.importorskip("ml_dtypes").bfloat16 if name == "bfloat16" else np.float16
-    values = np.array([4096, *[1] * 64, -4096], dtype)  # 4096 + 1 is 4096 in either type
+    values = np.array([4096, *[1] * 64, -4096], dtype)  # 4096 + 1 is 4096 in either type.
     x, ones = da.from_array(values, 1), np.ones(66, dtype)
     result = computed(es.einsum("i,i", x, ones))
     assert (result, result.dtype) == (64, dtype)

@@ -66,7 +66,7 @@ def test_a_long_sum_over_operands_larger_than_memory(tmp_path):
     with cluster(tmp_path, memory_limit=MEMORY_LIMIT) as client:
         workers = worker_processes(client)
         np.testing.assert_allclose(es.einsum("ik,jk->ij", a, b).compute(), expected)
-        assert worker_processes(client) == workers  # none was restarted for its memory
+        assert worker_processes(client) == workers  # None was restarted for its memory.
 
 
 def test_a_product_whose_operand_and_result_are_larger_than_memory(tmp_path):

@@ -101,7 +101,7 @@ def test_a_mistyped_dimension_is_noted():
 
 
 def test_a_convolution_on_an_architecture_for_matrices():
-    mapping = {"Main": "P14 Q14", "Rows": "R3 S3"}  # both are summed, and so answer to K
+    mapping = {"Main": "P14 Q14", "Rows": "R3 S3"}  # Both are summed, and so answer to K.
     result = es.map("conv", CONV | {"c": 1, "m": 1}, tiny(1, mesh=9), mapping=mapping)
     assert result.utilisation == 1
 

@@ -1,4 +1,4 @@
-"""The accelerator cost model, against FactorFlow's results, Timeloop's and the literal walk."""
+"""The accelerator cost model, against FactorFlow's results, Timeloop's and the simulation."""
 
 import json
 from dataclasses import replace
@@ -13,8 +13,8 @@ import einsmith as es
 from einsmith.mapper.accelerator.mappings import loops_of, parse_mapping
 from einsmith.mapper.accelerator.model import evaluate
 from einsmith.mapper.accelerator.nest import SlidingWindow
+from einsmith.mapper.accelerator.simulation import simulate
 from einsmith.mapper.accelerator.task import Task
-from einsmith.mapper.accelerator.walk import walk
 from einsmith.mapper.descriptions import from_levels, shipped
 
 PRESETS = {"gemm": "gemm", "conv": "conv", "bconv": "conv", "tconv": "transposed-conv"}
@@ -75,7 +75,7 @@ def task_of(arch, kind, mapping, **steps):
 
 
 @pytest.mark.parametrize(
-    ("case", "level", "column", "factorflow", "default", "literal"),
+    ("case", "level", "column", "factorflow", "default", "exact"),
     [
         (("simba", "gemm", {"DRAM": "N2", "PEAccuBuffer": "M8"}), 3, "in reads", 2, 16, 16),
         (("eyeriss", "gemm", {"DRAM": "M8"}), 4, "in writes", 8, 8, 1),
@@ -93,17 +93,17 @@ def task_of(arch, kind, mapping, **steps):
         (("eyeriss_conv", "conv", {"DRAM": "P4", "GlobalBuffer": "R3"}), 0, "in reads", 8, 12, 12),
     ],
 )
-def test_the_known_departures_from_the_walk(case, level, column, factorflow, default, literal):
+def test_the_known_departures_from_the_simulation(case, level, column, factorflow, default, exact):
     task, loops = task_of(*case, Rdilation=2 if level == 0 else 1)
     results = (
         evaluate(replace(task, is_factorflow=True), loops),
         evaluate(task, loops),
-        walk(task, loops),
+        simulate(task, loops),
     )
     assert [x.counts[level][COLUMNS.index(column)] for x in results] == [
         factorflow,
         default,
-        literal,
+        exact,
     ]
 
 
@@ -150,7 +150,7 @@ def test_a_window_spans_its_distinct_values():
 
 
 @seeds(3, 60)
-def test_the_default_model_never_counts_less_than_the_walk(seed):
+def test_the_default_model_never_counts_less_than_the_simulation(seed):
     rng, checked = np.random.default_rng(seed), 0
     while checked < 25:
         nest = random_nest(rng, 200)
@@ -159,8 +159,8 @@ def test_the_default_model_never_counts_less_than_the_walk(seed):
         )
         task = Task(architecture, nest, free_drains=rng.random() < 0.2)
         if loops := random_mapping(rng, task, tries=20):
-            counts, literal = evaluate(task, loops).counts, walk(task, loops)
+            counts, exact = evaluate(task, loops).counts, simulate(task, loops)
             for at, memory in architecture.memories.items():
-                assert np.all(np.array(counts[at]) >= literal.counts[at]), (task, loops)
-                assert literal.peaks[at] <= memory.capacity
+                assert np.all(np.array(counts[at]) >= exact.counts[at]), (task, loops)
+                assert exact.peaks[at] <= memory.capacity
             checked += 1

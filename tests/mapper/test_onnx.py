@@ -91,7 +91,7 @@ def random_window(rng):
 
     attributes = {"strides": draw(1, 3), "group": int(rng.integers(1, 3))}
     attributes |= {"auto_pad": str(mode)} if mode else {"pads": draw(0, 1, 2 * rank)}
-    if "SAME" not in mode:  # ONNX Runtime refuses the two together
+    if "SAME" not in mode:  # ONNX Runtime refuses the two together.
         attributes["dilations"] = draw(1, 2)
     return draw, attributes
 
@@ -251,7 +251,7 @@ def test_shapes_that_the_schemas_of_an_old_opset_do_not_give(read, kind, more, a
 def test_resnet50(read):
     graph = read(resnet50(), batch=3)
     assert sum(isinstance(node.operator, Contraction) for node in graph.nodes) == 54
-    assert round(multiply_adds(graph) / 3e9, 2) == 4.09  # as torchvision lists it
+    assert round(multiply_adds(graph) / 3e9, 2) == 4.09  # torchvision lists this figure.
     assert graph.outputs[0].shape == (3, 1000)
 
 

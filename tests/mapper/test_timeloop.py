@@ -234,7 +234,7 @@ def test_only_the_named_factors_and_no_reuse():
     ],
 )
 def test_every_approximation_is_noted(old, new, note):
-    assert len(architecture_of(NODES).notes) == 1  # on estimated energies
+    assert len(architecture_of(NODES).notes) == 1  # It is on estimated energies.
     assert any(note in x for x in architecture_of(changed(NODES, old, new)).notes)
 
 

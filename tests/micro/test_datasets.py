@@ -111,8 +111,8 @@ def test_a_column_of_ids_is_no_label(tmp_path):
 
 
 RNG = np.random.default_rng(0)
-COUNTS = RNG.integers(-90, 90, (60, 3))  # as an accelerometer gives them
-SMALL = RNG.integers(0, 3, (60, 3))  # which could be labels themselves
+COUNTS = RNG.integers(-90, 90, (60, 3))  # An accelerometer gives such counts.
+SMALL = RNG.integers(0, 3, (60, 3))  # These could be labels themselves.
 WEIGHTS = np.array([[1, -2, 0.5], [-1.1, 0.3, 2], [0.2, 1.9, -2.3]])
 
 

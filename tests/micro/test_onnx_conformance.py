@@ -85,7 +85,7 @@ def check_module(module, folder, in_integers):
                 continue
             row, expected = (np.asarray(x).astype(float).reshape(1, -1) for x in (given, answer))
             is_finite = np.isfinite(row).all() and np.isfinite(expected).all()
-            if not is_finite:  # such rows are refused
+            if not is_finite:  # Such rows are refused.
                 continue
             accepted += 1
             expected = in_runtime(path, row) if case.name in DISPUTED else expected

@@ -62,7 +62,7 @@ def test_pytorch(name, dynamo, open_batch, tmp_path):
     expected = classes_of(in_runtime(path, rows))
     assert np.mean(expected == labels) > 0.7
     models = check_accuracy(path, calibration[:300], rows, labels, expected)
-    if name in ("gru", "lstm"):  # eight steps of its 24 outputs are not kept
+    if name in ("gru", "lstm"):  # Eight steps of its 24 outputs are not kept.
         assert models[8].report["ram_bytes"] <= 8 * 24
     assert str(Path(__file__).parent) not in models[8].source
 
@@ -70,7 +70,7 @@ def test_pytorch(name, dynamo, open_batch, tmp_path):
 @sampled(
     ("name", "dtype"),
     [(x, "float32") for x in exported.PIPELINES]
-    + [(x, "float64") for x in exported.PIPELINES if "svm" not in x],  # which skl2onnx refuses
+    + [(x, "float64") for x in exported.PIPELINES if "svm" not in x],  # skl2onnx refuses the SVM.
     [(x, "float32") for x in ("binary mlp", "cancer logistic")],
 )
 def test_scikit_learn(name, dtype, tmp_path):
@@ -79,7 +79,7 @@ def test_scikit_learn(name, dtype, tmp_path):
     path = tmp_path / "model.onnx"
     fitted = exported.export_pipeline(steps(), x.astype(dtype), relabelled(y), path)
     expected = fitted.predict(rows)
-    if dtype == "float32":  # ONNX Runtime refuses the other
+    if dtype == "float32":  # ONNX Runtime refuses the other.
         assert np.array_equal(in_runtime(path, rows)[:, 0], expected)
     models = check_accuracy(path, x, rows, relabelled(labels), expected)
     assert models[8].report["input"]["type"] == ("int8_t" if data == "digits" else "int32_t")
@@ -140,7 +140,7 @@ def test_mlperf_tiny(name, tmp_path):
         assert np.linalg.norm(model(rows) - expected) < most * np.linalg.norm(expected)
     if (
         name == "anomaly"
-    ):  # whose features vary so little that it takes a looser limit to keep 8 bits
+    ):  # Its features vary so little that it takes a looser limit to keep 8 bits.
         model = es.quantize(path, calibrate=calibration, bits=8, in_place=True, max_loss=np.inf)
     assert model.report["total_ram_bytes"] <= TFLITE_MICRO_ACTIVATIONS[name]
     check_c(model, rows, tmp_path)

@@ -58,7 +58,7 @@ def recurrent(kind, directions=1, bias=True, state=False, peepholes=False, take=
 
 
 IMAGE, ROWS, STEPS = (1, 4, 6, 5), (3, 7), (4, 2, 3)
-MIX = step("Conv", "x", normal(4, 4, 1, 1), normal(4))  # after which the channels are last
+MIX = step("Conv", "x", normal(4, 4, 1, 1), normal(4))  # After it, the channels are last.
 UNARY = "Abs Celu Elu Erf Exp Gelu HardSigmoid HardSwish LeakyRelu Mish Neg Relu Selu Sigmoid"
 REDUCTIONS = "ReduceL1 ReduceL2 ReduceMax ReduceMean ReduceMin ReduceSum ReduceSumSquare"
 CASES = {

@@ -76,7 +76,13 @@ def test_external_data(saved, tmp_path):
     data.write_bytes(W.tobytes())
     assert abs(es.quantize(path, calibrate=ROWS)(ROWS) - ROWS @ W).max() < 0.01
 
-    data.rename(outside)
+    data.rename(kept := path.with_name("kept.data"))
+    for link in (data.symlink_to, data.hardlink_to):
+        link(kept)
+        assert abs(es.quantize(path, calibrate=ROWS)(ROWS) - ROWS @ W).max() < 0.01
+        data.unlink()
+
+    kept.rename(outside)
     data.symlink_to(outside)
     for location in ("weights.data", "../outside.data", str(outside)):
         assert "outside the model's folder" in refusal(saved(w=external("w", W.shape, location)))

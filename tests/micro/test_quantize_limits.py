@@ -44,7 +44,7 @@ def errors(model, path, rows=ROWS):
 
 
 def chain(folder, layers, label=False, gain=1):
-    """Residual layers, whose roundings add up."""
+    """Saves a chain of residual layers, whose roundings add up."""
     nodes, constants, x = [], {}, "x"
     for at in range(layers):
         constants[f"w{at}"] = np.random.default_rng(at).normal(size=(8, 8)) * gain / 8

@@ -86,7 +86,7 @@ def test_blocks_overlap_only_as_their_leads_allow():
 
 
 def convolutions(folder, rng, shape, layers):
-    """A chain of them, each given by its filters, groups, taps and ONNX's attributes."""
+    """Saves a chain of convolutions, each given by its filters, groups, taps and attributes."""
     onnx = pytest.importorskip("onnx")
     from onnx_models import make_model
 
@@ -114,7 +114,7 @@ def test_random_chains_of_convolutions(seed, tmp_path):
         layers.append((channels, groups, taps, attributes))
     path, rows = convolutions(tmp_path, rng, shape, layers)
     target, bits = ("cortex-m4", "cortex-m0", "avr")[seed % 3], (8, 8, 16, 8)[seed % 4]
-    bits = 8 if target == "avr" else bits  # an Uno's RAM is small
+    bits = 8 if target == "avr" else bits  # An Uno's RAM is small.
     model = es.quantize(path, calibrate=rows, bits=bits, target=target, in_place=seed % 5 != 1)
     model.export(tmp_path)
     inputs = np.vstack([levels_of(model, rows[:2]), hostile_inputs(model, rng, 1)])

@@ -42,7 +42,7 @@ def calibrated(program, folder, rows):
 
 
 def typical_error(found, expected):
-    """The median row's, since a row near a branch's edge may take the other arm."""
+    """Returns the median row's error, since a row near a branch's edge may take the other arm."""
     errors = np.linalg.norm(found - expected, axis=1)
     return np.median(errors) / (np.sqrt(np.mean(expected**2) * expected.shape[1]) or 1)
 
@@ -92,7 +92,7 @@ def test_any_tensor_may_have_32_bits(seed, tmp_path):
 
 
 def exported(seed, folder, target, in_place=False):
-    """A model, inputs both usual and hostile, and what its NumPy reference makes of them."""
+    """Returns a model, inputs both usual and hostile, and its NumPy reference's outputs."""
     programs = map(RandomProgram, itertools.count(10_000 + 10 * seed))
     program = next(x for x in programs if sum(y.size for y in x.parameters.values()) < 8000)
     rows = program.rows(20)

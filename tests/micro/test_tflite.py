@@ -166,7 +166,7 @@ def test_conversions_at_the_ends(kind, tmp_path):
     path = model.save(tmp_path / "m.tflite", first, last)
     compiled, levels = es.quantize(path), model.rng.integers(-128, 128, (20, 32))
     if is_float:
-        rows = (levels / 32).astype(np.float32)  # half of them lie between two levels
+        rows = (levels / 32).astype(np.float32)  # Half of them lie between two levels.
         np.testing.assert_allclose(compiled(rows), reference(path, rows), rtol=1e-6)
     else:
         expected = reference(path, (levels + 128).astype(np.uint8))

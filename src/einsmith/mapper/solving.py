@@ -118,7 +118,7 @@ def _attempt(
     task: Task, goal: Goal, should_stop: Callable[[], bool], most_bytes: int
 ) -> SearchOutcome:
     if goal.mapping is not None:
-        return _price(task, goal.mapping, goal.pad)
+        return _evaluate_given(task, goal.mapping, goal.pad)
     with MappingSearch(goal.objective, goal.pareto, should_stop, most_bytes) as search:
         attempts, notes = Attempts([], []), []
         if goal.pad:
@@ -134,7 +134,9 @@ def _attempt(
         )
 
 
-def _price(task: Task, mapping: Mapping[str, Sequence[MappedLoop]], pad: bool) -> SearchOutcome:
+def _evaluate_given(
+    task: Task, mapping: Mapping[str, Sequence[MappedLoop]], pad: bool
+) -> SearchOutcome:
     loops = loops_of(task, mapping)
     if pad:
         sizes = {x: max(n, task.nest.sizes[x]) for x, n in task.extents(loops).items()}

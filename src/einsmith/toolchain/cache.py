@@ -1,4 +1,4 @@
-"""The disk cache of compiled kernels. Whatever goes wrong with it costs only a rebuild.
+"""Caches compiled kernels on disk. Whatever goes wrong with that costs only a rebuild.
 
 An entry is one file, named by the hash of all that went into it: the binary, then a trailer with
 the format's version and a checksum of name and binary. Loaders ignore trailing bytes. Entries are

@@ -162,7 +162,7 @@ class MappingSearch:
         waiting, size = is_open.nonzero()[0], _SCOUTED + 1
         while len(waiting := waiting[self._has_hope(bounds[waiting])]):
             batch, waiting, size = waiting[:size], waiting[size:], min(8 * size, _BATCH)
-            records = tables.priced(choices[batch])
+            records = tables.choice_records(choices[batch])
             for number, at in enumerate(batch.tolist()):
                 if self._has_hope(bounds[at : at + 1])[0]:
                     yield at, records[number : number + 1]

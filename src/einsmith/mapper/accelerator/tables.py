@@ -50,13 +50,13 @@ _PROBLEM = _record(
     memories=(_MEMORY, (MAX_MEMORIES,)),
     streams=(_INT, (_STREAMS, 3)),
 )
-_STREAM_PRICES = _record(
+_STREAM_COSTS = _record(
     transfers=(_REAL, (MAX_MEMORIES, 2)),
     repeats=(_REAL, (2,)),
     first_touches=_REAL,
     no_halo=(_INT, (MAX_MEMORIES,)),
     least=(_REAL, (2,)),
-    prices=(_REAL, (2, 1 + _PORTS)),
+    unit_costs=(_REAL, (2, 1 + _PORTS)),
 )
 _CHOICE = _record(
     temporal=(_REAL, (MAX_DIMENSIONS,)),
@@ -64,7 +64,7 @@ _CHOICE = _record(
     compute_cycles=_REAL,
     least=(_REAL, (1 + _PORTS,)),
     leakages=(_REAL, (_PORTS,)),
-    streams=(_STREAM_PRICES, (_STREAMS,)),
+    streams=(_STREAM_COSTS, (_STREAMS,)),
 )
 
 
@@ -133,7 +133,7 @@ class SearchTables:
             _put(record["least"], (x.least for x in demands))
             _put(record["most"], (x.most for x in demands))
 
-    def priced(self, choices: Array) -> Array:
+    def choice_records(self, choices: Array) -> Array:
         task, records = self.task, np.zeros(len(choices), _CHOICE)
         spread, last = spread_of(task, choices), len(task.architecture.levels)
         spatial = spread.extents(-1, last)
@@ -147,8 +147,8 @@ class SearchTables:
         # Costs are linear, so those of one unit of each term are its coefficients.
         count = len(task.streams)
         units = np.eye(2 * count).reshape(count, 2, count, 2, 1)
-        prices = records["streams"]["prices"][:, :count].transpose(1, 2, 0, 3)
-        _put(prices, variable_costs(spread, [StreamTraffic(*unit) for unit in units]))
+        unit_costs = records["streams"]["unit_costs"][:, :count].transpose(1, 2, 0, 3)
+        _put(unit_costs, variable_costs(spread, [StreamTraffic(*unit) for unit in units]))
         for own, stream in zip(records["streams"].T, task.streams, strict=False):
             _put(own["repeats"], spread.repeats(stream))
             _put(own["least"], least_traffic(spread, stream))

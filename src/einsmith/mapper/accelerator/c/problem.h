@@ -1,4 +1,4 @@
-/* What the search is given. tables.py fills in these records, field for field.
+/* These records are the search's input. tables.py fills them in, field for field.
  *
  * Memories are numbered from the innermost out. A tile is the product, for each dimension, of the
  * temporal loops chosen so far.
@@ -20,7 +20,7 @@ typedef struct {
 } window;
 
 typedef struct {
-    int64_t plain, relevant; /* sets of dimensions */
+    int64_t plain, relevant; /* Each is a set of dimensions. */
     int64_t window_count;
     window windows[DIMENSIONS / 2];
 } operand;
@@ -28,14 +28,14 @@ typedef struct {
 /* A loop that could be added. A tile packs into one word, as the exponents of its primes. */
 typedef struct {
     int64_t dimension, factor, prime_count;
-    uint64_t increment, field; /* a prime's exponent is in the bits of `field` */
+    uint64_t increment, field; /* A prime's exponent is in the bits of `field`. */
 } step;
 
 typedef struct {
     double capacity;
     int64_t keeps, allowed;
-    int64_t ranks[DIMENSIONS]; /* in its order, from 1 at the innermost; 0 may go anywhere */
-    int64_t demand_count;      /* of factors that are bounded, or fixed above 1 */
+    int64_t ranks[DIMENSIONS]; /* They count from 1 at the innermost; 0 may go anywhere. */
+    int64_t demand_count;      /* So many factors are bounded, or fixed above 1. */
     int64_t demanded[DIMENSIONS], least[DIMENSIONS], most[DIMENSIONS];
 } memory;
 
@@ -46,7 +46,7 @@ typedef struct {
 typedef struct {
     int64_t is_factorflow, has_bias;
     int64_t dimension_count, memory_count, stream_count;
-    int64_t first_step[DIMENSIONS + 1]; /* each dimension's divisors, the primes first */
+    int64_t first_step[DIMENSIONS + 1]; /* A dimension's steps are its divisors, primes first. */
     operand operands[OPERANDS];
     memory memories[MEMORIES];
     stream streams[STREAMS];
@@ -57,16 +57,16 @@ typedef struct {
     double transfers[MEMORIES][TERMS], repeats[TERMS], first_touches;
     int64_t no_halo[MEMORIES];
     double least[TERMS];
-    double prices[TERMS][1 + PORTS]; /* in energy, and in each port's cycles */
-} stream_prices;
+    double unit_costs[TERMS][1 + PORTS]; /* They are in energy, and in each port's cycles. */
+} stream_costs;
 
 typedef struct {
-    double temporal[DIMENSIONS];        /* what the spatial loops leave */
-    double inside[MEMORIES][DIMENSIONS]; /* the spatial loops inside each memory */
+    double temporal[DIMENSIONS];         /* The spatial loops leave these extents. */
+    double inside[MEMORIES][DIMENSIONS]; /* These spatial loops lie inside each memory. */
     double compute_cycles;
-    double least[1 + PORTS]; /* the energy and the cycles with every term at its least */
-    double leakages[PORTS];  /* lasting as long as the slowest port up to this one */
-    stream_prices streams[STREAMS];
+    double least[1 + PORTS]; /* These costs have every term at its least. */
+    double leakages[PORTS];  /* Each lasts as long as the slowest port up to it. */
+    stream_costs streams[STREAMS];
 } choice;
 
 static inline double larger(double x, double y) { return x > y ? x : y; }
@@ -75,7 +75,7 @@ static inline double window_span(const window *w, double first, double second) {
     return first * second - larger(0, first - w->steps[1]) * larger(0, second - w->steps[0]);
 }
 
-/* The values of an operand under a tile and some spatial loops. */
+/* Counts the values of an operand under a tile and some spatial loops. */
 static inline double span(const operand *x, const double *tile, const double *spatial,
                           bool ignores_steps) {
     double values = 1;

@@ -1,8 +1,8 @@
-/* The best temporal loops for one choice of spatial loops, by dynamic programming.
+/* Finds the best temporal loops for one choice of spatial loops, by dynamic programming.
  *
  * Loops are added from the innermost out, a prime at a time. That may give a memory two loops over
  * one dimension; merged into the inner one they cost no more, so nothing better than a legal
- * mapping is ever found. Only a loop with a halo is tried whole, since its length sets its price.
+ * mapping is ever found. Only a loop with a halo is tried whole, since its length sets its cost.
  */
 #include "terms.h"
 
@@ -14,15 +14,15 @@ typedef struct {
     model model;
     store store;
     winners winners;
-    bucket buckets[2][PRIMES]; /* of the memory being searched, and of the next */
-    int level, primes;         /* the bucket being expanded */
-    int32_t done;              /* of its nodes */
-    int64_t width;             /* of the beam, or 0 for an exact search */
+    bucket buckets[2][PRIMES]; /* They are this memory's, and the next one's. */
+    int level, primes;         /* These name the bucket being expanded. */
+    int32_t done;              /* So many of its nodes are expanded. */
+    int64_t width;             /* This is the beam's, or 0 for an exact search. */
     bool has_trimmed;
     int64_t work;
 } search;
 
-/* Whether a memory's loops keep within its bounds or, if `is_partial`, still could. */
+/* Tells whether a memory's loops keep within its bounds or, if `is_partial`, still could. */
 static bool meets_demands(const model *m, const state *x, const double *more, bool is_partial) {
     const memory *own = &m->problem->memories[x->level];
     if (!own->demand_count) return true;
@@ -41,7 +41,7 @@ static inline bool may_loop(const memory *own, const state *x, int d) {
     return own->allowed >> d & 1 && (!own->ranks[d] || own->ranks[d] >= x->rank);
 }
 
-/* Whether the outermost memory can take all the loops that are left. */
+/* Tells whether the outermost memory can take all the loops that are left. */
 static bool can_finish(const model *m, const state *x) {
     const position here = position_of(m, x);
     for (int d = 0; d < m->problem->dimension_count; d++) {
@@ -157,7 +157,7 @@ static void expand(search *s, const node *from) {
     }
 }
 
-/* A guess at a node's worth: what it would cost if no operand passing its memory met more reuse. */
+/* Estimates what a node would cost if no operand passing its memory met more reuse. */
 static float promise_of(const search *s, const node *x) {
     const model *m = &s->model;
     const position here = position_of(m, &x->state);
@@ -255,7 +255,7 @@ EXPORT int64_t advance(search *s, int64_t transitions) {
     return s->store.is_full ? OUT_OF_MEMORY : s->has_trimmed ? TRIMMED : FINISHED;
 }
 
-/* The least EDP, energy and latency that an unfinished exact run could still reach. */
+/* Bounds the EDP, energy and latency that an unfinished exact run could still reach. */
 EXPORT void open_bounds(const search *s, double bounds[3]) {
     const model *m = &s->model;
     bounds[EDP] = bounds[ENERGY] = bounds[LATENCY] = __builtin_inf();

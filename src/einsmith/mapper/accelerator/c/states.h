@@ -1,4 +1,4 @@
-/* The search's tables: states in hashed buckets, each with the labels that no other there beats. */
+/* Keeps the search's states in hashed buckets, each with its Pareto-optimal labels. */
 #include "problem.h"
 
 #include <stdlib.h>
@@ -9,30 +9,30 @@ enum { NONE = -1 };
 /* Two partial mappings in one state have the same futures, at the same further costs. */
 typedef struct {
     uint64_t tile;
-    uint64_t spent; /* this memory's loops over dimensions with a fixed or bounded factor */
-    double carried; /* the innermost memory's loops, for an operand held at the multipliers */
+    uint64_t spent; /* It packs this memory's loops that have a fixed or bounded factor. */
+    double carried; /* An operand held at the multipliers sees these innermost loops. */
     int16_t level;
-    int16_t open; /* the operands that no loop has moved since a memory last kept them */
-    int32_t rank; /* of the outermost loop so far, in the memory's order */
+    int16_t open; /* No loop has moved these operands since a memory last kept them. */
+    int32_t rank; /* The outermost loop so far has this place in the memory's order. */
 } state;
 
 /* One partial mapping. Its costs take every term that is yet to settle at its least. */
 typedef struct {
     int32_t next, parent;
-    int32_t step, level; /* the loop that it adds to its parent, or NONE */
-    double costs[];      /* the energy, then each port's cycles */
+    int32_t step, level; /* It adds this loop to its parent, or NONE. */
+    double costs[];      /* The energy comes first, then each port's cycles. */
 } label;
 
 typedef struct {
     state state;
     int32_t labels;
-    float promise; /* lower is better; only a beam needs it */
+    float promise; /* Lower is better. Only a beam needs it. */
 } node;
 
 /* The states at one memory whose tiles have the same number of primes. */
 typedef struct {
     node *nodes;
-    int32_t *slots; /* twice as many as there is room for nodes */
+    int32_t *slots; /* There are twice as many as there is room for nodes. */
     int32_t count, room;
 } bucket;
 
@@ -55,7 +55,7 @@ static inline label *label_at(const store *s, int32_t at) {
     return (label *)(s->labels + at * s->label_bytes);
 }
 
-/* May move every label. Gives NONE if memory has run out. */
+/* Allocates a label, which may move all the others. Returns NONE if memory has run out. */
 static int32_t new_label(store *s, label heading, const double *costs) {
     int32_t at = s->unused;
     if (at != NONE) {

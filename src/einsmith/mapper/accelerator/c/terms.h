@@ -1,4 +1,4 @@
-/* The cost model, from a partial mapping's point of view. model.py has it for a whole one.
+/* Applies the cost model to a partial mapping. model.py has it for a whole one.
  *
  * A stream's terms settle at the first loop that moves its operand, or else at its parent: every
  * loop from there outwards just multiplies them, and the tile says what those loops multiply to.
@@ -9,23 +9,23 @@ typedef struct {
     const problem *problem;
     const step *steps;
     const choice *choice;
-    int stream_at[MEMORIES][OPERANDS]; /* the one that passes each memory's loops, or NONE */
+    int stream_at[MEMORIES][OPERANDS]; /* This one passes each memory's loops, or NONE. */
     int64_t prime_count;
     const step *primes[PRIMES];
     double powers[PRIMES][64];
-    uint64_t tight; /* the memories that the whole problem would overfill */
+    uint64_t tight; /* The whole problem would overfill these memories. */
 
     /* Only the ports that could be slower than the multipliers are tracked. */
     int cost_count;
-    double prices[STREAMS][TERMS][1 + PORTS], leakages[1 + PORTS];
-    int leaks_next[1 + PORTS]; /* the first port from each on that ends a leakage, or the last */
-    double slack[MEMORIES][1 << OPERANDS][1 + PORTS]; /* the most that each cost can still grow */
+    double unit_costs[STREAMS][TERMS][1 + PORTS], leakages[1 + PORTS];
+    int leaks_next[1 + PORTS]; /* This port next ends a leakage, or is the last. */
+    double slack[MEMORIES][1 << OPERANDS][1 + PORTS]; /* No cost can still grow by more. */
 } model;
 
 /* A state, unpacked. */
 typedef struct {
     double tile[DIMENSIONS], left[DIMENSIONS];
-    double rounds; /* of all the loops that are left */
+    double rounds; /* The loops that are left multiply to this. */
     double carried;
     int level;
 } position;
@@ -67,7 +67,7 @@ static bool fits(const model *m, int level, const double *tile) {
     return true;
 }
 
-/* The window along which a loop over `d` would slide the stream's tile with a halo, if any. */
+/* Returns the window along which a loop over `d` slides the stream's tile with a halo, if any. */
 static inline const window *halo_window(const model *m, int at, int level, int d) {
     const stream *s = &m->problem->streams[at];
     const operand *x = &m->problem->operands[s->operand];
@@ -78,12 +78,12 @@ static inline const window *halo_window(const model *m, int at, int level, int d
     return m->choice->streams[at].no_halo[level] & both ? NULL : w;
 }
 
-/* `halo`, if there is one, is that of the loop `by`. */
+/* Computes a stream's final terms. `halo`, if there is one, is that of the loop `by`. */
 static void settle(const model *m, int at, const position *here, const window *halo, const step *by,
                    double terms[TERMS]) {
     const problem *p = m->problem;
     const stream *s = &p->streams[at];
-    const stream_prices *own = &m->choice->streams[at];
+    const stream_costs *own = &m->choice->streams[at];
     const operand *x = &p->operands[s->operand];
     const bool is_held = s->child == MULTIPLIERS;
     const double tile = is_held ? here->carried : span(x, here->tile, m->choice->inside[s->child], false);
@@ -123,11 +123,11 @@ static inline void charge(const model *m, int at, const position *here, const wi
     settle(m, at, here, halo, by, terms);
     for (int t = 0; t < (m->problem->streams[at].operand == OUT ? TERMS : 1); t++) {
         const double excess = terms[t] - m->choice->streams[at].least[t];
-        for (int i = 0; i < m->cost_count; i++) costs[i] += excess * m->prices[at][t][i];
+        for (int i = 0; i < m->cost_count; i++) costs[i] += excess * m->unit_costs[at][t][i];
     }
 }
 
-/* The least that a label can come to. A port that cannot overtake the slowest is raised until it
+/* Bounds a label's final cost. A port that cannot overtake the slowest is raised until it
  * just could, which changes no result and lets labels that differ only there be compared. */
 static inline point bound_of(const model *m, const state *x, double *costs) {
     double slowest[1 + PORTS];
@@ -170,7 +170,7 @@ static void read_choice(model *m, const choice *c, double *costs) {
         m->tight |= (uint64_t)!fits_in(m, level, c->temporal) << level;
 
     const position start = position_of(m, &(state){.carried = 1});
-    double most[STREAMS][TERMS]; /* a stream that settles at once has no reuse at all */
+    double most[STREAMS][TERMS]; /* A stream that settles at once has no reuse at all. */
     for (int at = 0; at < p->stream_count; at++) {
         settle(m, at, &start, NULL, NULL, most[at]);
         for (int t = 0; t < TERMS; t++) most[at][t] -= c->streams[at].least[t];
@@ -181,8 +181,8 @@ static void read_choice(model *m, const choice *c, double *costs) {
         double ceiling = c->least[i];
         for (int at = 0; at < p->stream_count; at++) {
             for (int t = 0; t < TERMS; t++) {
-                m->prices[at][t][m->cost_count] = c->streams[at].prices[t][i];
-                ceiling += most[at][t] * c->streams[at].prices[t][i];
+                m->unit_costs[at][t][m->cost_count] = c->streams[at].unit_costs[t][i];
+                ceiling += most[at][t] * c->streams[at].unit_costs[t][i];
             }
         }
         if (i == 0 || ceiling > c->compute_cycles)
@@ -198,8 +198,8 @@ static void read_choice(model *m, const choice *c, double *costs) {
             double *slack = memset(m->slack[level][open], 0, m->cost_count * sizeof *slack);
             for (int at = 0; at < p->stream_count; at++) {
                 for (int i = 1; i < m->cost_count && is_unsettled(&p->streams[at], level, open); i++)
-                    slack[i] += most[at][DOWN] * m->prices[at][DOWN][i]
-                        + most[at][UPDATES] * m->prices[at][UPDATES][i];
+                    slack[i] += most[at][DOWN] * m->unit_costs[at][DOWN][i]
+                        + most[at][UPDATES] * m->unit_costs[at][UPDATES][i];
             }
         }
     }

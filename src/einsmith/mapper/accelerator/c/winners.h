@@ -1,4 +1,4 @@
-/* The best mappings so far: one, or all those on the front of energy against latency. */
+/* Keeps the best mappings so far: one, or all those on the front of energy against latency. */
 #include "states.h"
 
 typedef enum { EDP, ENERGY, LATENCY, FRONT } objective;
@@ -10,7 +10,7 @@ typedef struct {
 typedef struct {
     point point;
     int64_t serial;
-    int64_t label; /* in the current run, or NONE */
+    int64_t label; /* It is in the current run, or NONE. */
 } winner;
 
 typedef struct {

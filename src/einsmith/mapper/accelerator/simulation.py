@@ -21,31 +21,31 @@ _Instance: TypeAlias = tuple[int, ...]
 _Tiles: TypeAlias = dict[_Instance, set[_Coordinates]]
 
 
-class _WalkedLoop(NamedTuple):
+class _SimulatedLoop(NamedTuple):
     level: int
     size: int
     move: _Coordinates  # One step goes this far along each axis of the operand.
     fanout: Fanout | None
 
 
-class Walk(NamedTuple):
+class Simulation(NamedTuple):
     counts: Counts
     peaks: dict[int, int]  # These are the most values that one instance of each memory held.
 
 
-def walk(task: Task, loops: MappedLoops) -> Walk:
+def simulate(task: Task, loops: MappedLoops) -> Simulation:
     if task.nest.macs > MAX_MACS:
-        raise ValueError(f"the walk takes at most {MAX_MACS:,} multiply-adds")
+        raise ValueError(f"the simulation takes at most {MAX_MACS:,} multiply-adds")
     memories = task.architecture.memories
-    result = Walk({at: [0] * 6 for at in memories}, dict.fromkeys(memories, 0))
+    result = Simulation({at: [0] * 6 for at in memories}, dict.fromkeys(memories, 0))
     for role, operand in enumerate(task.nest.operands):
         if operand:
             streams = [stream for stream in task.streams if stream.role == role]
-            _OperandWalk(task, _flatten(task, loops, operand), streams, result).run()
+            _OperandSimulation(task, _flatten(task, loops, operand), streams, result).run()
     return result
 
 
-def _flatten(task: Task, loops: MappedLoops, operand: Dataspace) -> list[_WalkedLoop]:
+def _flatten(task: Task, loops: MappedLoops, operand: Dataspace) -> list[_SimulatedLoop]:
     axes = [{name: 1} for name in operand.plain]
     axes += [dict(zip(*window, strict=True)) for window in operand.windows]
     flat, left = [], task.nest.sizes
@@ -53,25 +53,27 @@ def _flatten(task: Task, loops: MappedLoops, operand: Dataspace) -> list[_Walked
         for name, size in loops[at]:
             left[name] //= size
             move = tuple(axis.get(name, 0) * left[name] for axis in axes)
-            flat.append(_WalkedLoop(at, size, move, level if isinstance(level, Fanout) else None))
+            flat.append(
+                _SimulatedLoop(at, size, move, level if isinstance(level, Fanout) else None)
+            )
     return flat
 
 
-def _counters(loops: Sequence[_WalkedLoop]) -> Iterator[tuple[int, ...]]:
+def _counters(loops: Sequence[_SimulatedLoop]) -> Iterator[tuple[int, ...]]:
     return product(*(range(loop.size) for loop in loops))
 
 
 def _moved(
-    start: _Coordinates, loops: Sequence[_WalkedLoop], counters: Sequence[int]
+    start: _Coordinates, loops: Sequence[_SimulatedLoop], counters: Sequence[int]
 ) -> _Coordinates:
     for loop, count in zip(loops, counters, strict=False):
         start = tuple(x + count * step for x, step in zip(start, loop.move, strict=True))
     return start
 
 
-class _OperandWalk:
+class _OperandSimulation:
     def __init__(
-        self, task: Task, loops: list[_WalkedLoop], streams: list[Stream], into: Walk
+        self, task: Task, loops: list[_SimulatedLoop], streams: list[Stream], into: Simulation
     ) -> None:
         self._task, self._streams, self._counts = task, streams, into.counts
         self._temporal = [loop for loop in loops if not loop.fanout]
