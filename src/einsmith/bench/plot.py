@@ -4,7 +4,10 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Any, NamedTuple
 
+from einsmith.bench.problems import demands_of
 from einsmith.bench.setting import OURS
+from einsmith.frontends.presets import read_problem
+from einsmith.ir.dtypes import as_dtype
 from einsmith.reports import figures
 from einsmith.reports.facts import Facts
 from einsmith.reports.figures import FAINT_COLOUR, OUR_COLOUR, ROOF_COLOUR
@@ -58,6 +61,9 @@ def _cases(run: Facts) -> list[_PlottedCase]:
     for row in run["cases"]:
         if "error" in row or row["correct"] is False:
             continue
+        if "flops" not in row:  # Results that earlier releases saved lack the counts.
+            problem = read_problem(row["subscripts"], row["sizes"])
+            row = row | demands_of(problem, as_dtype(run["dtype"]))
         if flops := row["flops"]:
             seconds = {OURS: row["seconds"]} | {x: y["seconds"] for x, y in row["peers"].items()}
             cases.append(
