@@ -12,6 +12,7 @@ from pathlib import Path
 from statistics import geometric_mean, median
 
 import typer
+from einsmith.tuning.rigs import Call, CpuRig
 
 from einsmith.api.kernel import kernel_dtype
 from einsmith.bench.suites import suite
@@ -20,9 +21,8 @@ from einsmith.export.interface import make_interface
 from einsmith.export.package import write_export
 from einsmith.frontends.presets import AnyProblem, read_problem
 from einsmith.frontends.problem import parse_sizes
-from einsmith.runtime.plans import ALWAYS_KERNELS
+from einsmith.planning.target import ALWAYS_KERNELS
 from einsmith.runtime.threads import get_num_threads
-from einsmith.tuning.rigs import Call, CpuRig
 
 TRIPLES = (Path(__file__).parents[1] / "examples" / "triples.txt").read_text()
 DEPTHWISE = "n=8 c=96 m=96 groups=96 h=56 w=56 r=3 s=3 pad=1"

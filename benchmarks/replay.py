@@ -12,12 +12,14 @@ import re
 import tempfile
 from pathlib import Path
 
-from einsmith.backends import plan_for
 from einsmith.bench.suites import suite
 from einsmith.frontends.formula import make_formula
 from einsmith.frontends.presets import LAYOUTS, in_variant
 from einsmith.ir.dtypes import as_dtype
-from einsmith.runtime.plans import Policy
+from einsmith.planning.planner import make_plan
+from einsmith.planning.target import Policy
+from einsmith.reports.explanation.plans import explain
+from einsmith.runtime.targets import target_named
 
 PASSES = ("forward", "input-grad", "filter-grad")
 THREADS = 2
@@ -57,9 +59,10 @@ def main():
     with tempfile.TemporaryDirectory() as empty:
         os.environ["EINSMITH_CACHE_DIR"] = empty  # Stored tuning would overrule the model.
         for name, problem, dtype in problems(arguments.seed):
-            planned = plan_for(arguments.target, problem, as_dtype(dtype), Policy(), THREADS)
+            target = target_named(arguments.target, Policy(), THREADS)
+            plan = make_plan(problem.workload(as_dtype(dtype)), {}, target, Policy())
             print(f"{name}, {dtype}")
-            for step in planned.explain().data["steps"]:
+            for step in explain(plan).data["steps"]:
                 for fact, value in step.items():
                     if fact not in REASONS:
                         # The planner numbers its own names, and the numbers mean nothing.

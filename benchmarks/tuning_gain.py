@@ -11,7 +11,7 @@ import typer
 
 from einsmith.api.kernel import kernel_dtype
 from einsmith.bench.suites import suite
-from einsmith.runtime.plans import ALWAYS_KERNELS
+from einsmith.planning.target import ALWAYS_KERNELS
 from einsmith.tuning.tune import tune
 
 

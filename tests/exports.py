@@ -18,7 +18,7 @@ from einsmith.frontends.formula import make_formula
 from einsmith.frontends.presets import Layer
 from einsmith.frontends.problem import make_problem
 from einsmith.ir.dtypes import as_dtype
-from einsmith.runtime.plans import Policy
+from einsmith.planning.target import Policy
 
 STRICT = ["-std=c99", "-Wall", "-Wextra", "-Werror"]
 SANITIZED = ["gcc", "-O1", "-march=native", "-fopenmp", *ADDRESS_SANITIZER]

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 from support import small_integers
 
+from einsmith.planning import lowering
 from einsmith.runtime import plan_cache
-from einsmith.runtime.programs import plans
 
 TRIPLES = (Path(__file__).parents[1] / "examples" / "triples.txt").read_text()
 
@@ -16,7 +16,7 @@ TRIPLES = (Path(__file__).parents[1] / "examples" / "triples.txt").read_text()
 def fuse(monkeypatch, always):
     """Overrules the cost model."""
     plan_cache.clear()
-    monkeypatch.setattr(plans, "_WORTH_OF_MEMORY", math.inf if always else 0)
+    monkeypatch.setattr(lowering, "_WORTH_OF_MEMORY", math.inf if always else 0)
 
 
 class RandomFusion:

@@ -7,8 +7,8 @@ import numpy as np
 from support import small_integers
 
 import einsmith as es
-from einsmith.api.convolutions import run_pass
 from einsmith.frontends.convolution import Pass, convolution_of
+from einsmith.runtime.convolutions import run_pass
 
 
 def random_layer(rng, most_work=300_000):

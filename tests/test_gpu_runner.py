@@ -223,16 +223,16 @@ def test_bench_outlives_a_hung_candidate_and_names_a_wrong_one(rehearsal):
     import sys
 
     if "emulator.worker" in sys.orig_argv:
-        from einsmith.runtime import tuned
-        from einsmith.runtime.gpu.launch import Launch
+        from einsmith.planning import tuned
+        from einsmith.runtime.gpu.launch import ProductLauncher
 
-        def faulty(self, *arguments, run=Launch.run):
+        def faulty(self, *arguments, run=ProductLauncher.run):
             if self._schedule.family != "stream" or not tuned._watch.get():
                 run(self, *arguments)
             elif self._schedule.product.k[0].extent == 24:
                 hang()
 
-        Launch.run = faulty
+        ProductLauncher.run = faulty
     """
     rehearsal.write("sitecustomize.py", HANG, faults)
     rehearsal.environment["PYTHONPATH"] = str(rehearsal.folder)

@@ -17,7 +17,7 @@ LAYERS = [
     "planning",
     "targets",
     "runtime",
-    "__init__ api backends dask export pytorch reports shapes tuning",
+    "__init__ api dask export pytorch reports shapes tuning",
     "models",
     "igemm mapper micro",
     "integrations",

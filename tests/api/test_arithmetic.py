@@ -7,14 +7,14 @@ from formulas import CASES, cases
 from fusions import fuse
 from layers import channels_last, check_all_passes, random_layer
 from numpy.testing import assert_array_equal
+from plans import run_on_numpy
 from support import seeds
 
 import einsmith as es
 from einsmith.frontends.formula import make_formula
 from einsmith.ir.dtypes import as_dtype
 from einsmith.planning import fusion
-from einsmith.runtime.programs.on_numpy import run_on_numpy
-from einsmith.runtime.programs.plans import prepare, usual_layouts
+from einsmith.planning.lowering import LoweringOptions, lower
 
 
 def on_numpy(text, sizes, arrays, dtype="float64"):
@@ -23,9 +23,9 @@ def on_numpy(text, sizes, arrays, dtype="float64"):
     shapes = {name: x.shape for name, x in given.items()}
     workload = make_formula(text, sizes, shapes).workload(as_dtype(dtype))
     (name,) = workload.program.outputs
-    shape, _, kind = usual_layouts(workload)[name]
+    shape, _, kind = workload.layouts({})[name]
     given.setdefault(name, np.empty(shape, kind))
-    run_on_numpy(prepare(workload, {}), given)
+    run_on_numpy(workload, given)
     return given[name]
 
 
@@ -169,8 +169,10 @@ def test_a_scatter_reads_no_more_of_a_longer_axis_than_its_index_spans():
 def test_a_sum_of_differences_never_stores_all_its_addends(third, is_fused):
     text = f"y[i,j] += sum(a[i,k] * b[k,j] - {third}[i,k] * d[k,j])"
     workload = make_formula(text, dict.fromkeys("ijk", 600)).workload(as_dtype("float32"))
-    prepared = prepare(workload, {}, (lambda plan: len(plan.statements)) if is_fused else None)
-    assert max(layout.bytes for layout in prepared.layouts.values()) < 2**27
+    lowered = lower(
+        workload, {}, LoweringOptions((lambda x: len(x.statements)) if is_fused else None)
+    )
+    assert max(layout.bytes for layout in lowered.layouts.values()) < 2**27
 
 
 @pytest.mark.parametrize("points", [1, 100])

@@ -8,16 +8,16 @@ import numpy as np
 import pytest
 from layers import all_passes, channels_last, check_all_passes, random_layer
 from numpy.testing import assert_allclose, assert_array_equal
+from plans import plan_for
 from support import run_python, seeds, shared_file, small_integers, with_random_strides
 
 import einsmith as es
-from einsmith.api.convolutions import run_pass
-from einsmith.backends import PlannedForCpu
 from einsmith.frontends.convolution import Pass, convolution_of
 from einsmith.frontends.presets import read_problem
-from einsmith.runtime import plan_cache, plans
-from einsmith.runtime.programs import padding
+from einsmith.runtime import plan_cache
+from einsmith.runtime.convolutions import run_pass
 from einsmith.shapes import ConvShape, GemmShape
+from einsmith.targets.cpu import target
 
 rng = np.random.default_rng(0)
 
@@ -39,7 +39,7 @@ def test_random_layers(dtype, seed, monkeypatch):
         lambda x: with_random_strides(rng, x),
     ]
     for number in range(120):
-        monkeypatch.setattr(padding, "BYTES_PER_THREAD", int(rng.choice([1 << 22, 2000, 500])))
+        monkeypatch.setattr(target, "SLAB_BYTES_PER_THREAD", int(rng.choice([1 << 22, 2000, 500])))
         plan_cache.clear()
         check_all_passes(rng, *random_layer(rng), dtype, arrangements[number % 3])
 
@@ -128,7 +128,7 @@ def test_a_strided_input_gradient_multiplies_no_inserted_zeros(stride, window):
     layer = read_problem(
         "conv", {"c": 8, "m": 8, "p": 500, "r": window, "stride": stride}, "input-grad"
     )
-    steps = PlannedForCpu(layer, np.dtype("f"), plans.DEFAULT, threads=1).plan.steps
+    steps = [x for x in plan_for(layer, "f", threads=1).steps if x.route != "pad"]
     work = sum(step.schedule.view.multiply_adds for step in steps if step.schedule.view.has_b)
     assert work < 1.01 * layer.convolution.multiply_adds
     assert len(steps) <= 3
@@ -309,15 +309,9 @@ def test_a_repeated_call_reads_its_own_arrays():
 
 
 def test_the_gaps_of_a_stride_are_cleared_in_long_runs_and_not_read():
-    planned = PlannedForCpu(
-        read_problem(
-            "conv", {"c": 8, "m": 8, "h": 9, "w": 9, "r": 1, "s": 1, "stride": 2}, "input-grad"
-        ),
-        np.dtype("float32"),
-        plans.ALWAYS_KERNELS,
-        threads=1,
-    )
-    product, rows, columns = (step.statement for step in planned.plan.steps)
-    assert [x.tensor for x in product.reads] == ["y", "w"]
-    assert all(not x.subscripts for gap in (rows, columns) for x in gap.reads)
-    assert planned.plan.sizes[rows.output.subscripts[-1].index] == 9
+    sizes = {"c": 8, "m": 8, "h": 9, "w": 9, "r": 1, "s": 1, "stride": 2}
+    plan = plan_for(read_problem("conv", sizes, "input-grad"), "float32", threads=1)
+    product, rows, columns = plan.steps
+    assert [x.tensor for x in product.statement.reads] == ["y", "w"]
+    assert (rows.route, columns.route) == ("pad", "pad")
+    assert plan.sizes[rows.statement.output.subscripts[-1].index] == 9

@@ -6,12 +6,11 @@ import numpy as np
 import pytest
 from layers import FUNCTIONS, RandomProgram
 from numpy.testing import assert_allclose, assert_array_equal
+from plans import run_on_numpy
 from support import seeds, small_integers, with_random_strides
 
 import einsmith as es
 from einsmith.frontends.formula import make_formula
-from einsmith.runtime.programs.on_numpy import run_on_numpy
-from einsmith.runtime.programs.plans import prepare
 
 rng = np.random.default_rng(0)
 LAYER = "y[n,m,p] = relu(sum(x[n,c,2*p+r-1] * w[m,c,r]) + b[m])"
@@ -30,11 +29,9 @@ def test_lowering_keeps_the_meaning_of_random_programs(seed):
     for _ in range(400):
         program = RandomProgram(rng)
         shapes = {name: array.shape for name, array in program.arrays.items()}
-        prepared = prepare(
-            make_formula(program.text, program.sizes, shapes).workload(np.dtype(float)), {}
-        )
+        workload = make_formula(program.text, program.sizes, shapes).workload(np.dtype(float))
         arrays = {"y": np.full(program.expected.shape, np.nan)} | program.arrays
-        run_on_numpy(prepared, arrays)
+        run_on_numpy(workload, arrays)
         assert_allclose(arrays["y"], program.expected, atol=1e-10, err_msg=program.text)
 
 
@@ -218,5 +215,5 @@ def test_a_tensor_may_be_named_as_the_parts_of_a_split_sum(set_threads):
     set_threads(2)
     a = np.ones((3, 400_000))
     kernel = es.compile("parts[j] = sum(a[j,i] * b[i]) + c[j-1]", {"j": 3, "i": a.shape[1]})
-    assert "parts'step" in str(kernel.explain())
+    assert "parts'parts" in str(kernel.explain())
     assert_array_equal(kernel(a=a, b=a[0], c=np.array([5.0, 7.0])) - a.shape[1], [0, 5, 7])

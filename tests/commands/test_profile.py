@@ -14,7 +14,8 @@ import einsmith as es
 from einsmith import einsum
 from einsmith.reports.profiling import report as reports
 from einsmith.reports.profiling import tallies
-from einsmith.runtime import dispatch, floor, native, plan_cache
+from einsmith.runtime import dispatch, floor, plan_cache
+from einsmith.runtime.cpu import native
 from einsmith.runtime.work import Place
 
 A, B, TINY = np.ones((20, 30)), np.ones((30, 40)), np.ones((3, 3))
@@ -100,7 +101,7 @@ def test_split_and_sliced_sums_are_one_call(set_threads):
         einsum("i,i", long, long)
         es.contract("abx,bc->ac", wide, np.ones((700, 2)))
     assert counts(report) == {"i,i->": 1, "abx,bc->ac": 1}
-    assert {x["flops"] for x in rows(report)} == {2 << 20, 700 * 700 * (2 + 2 * 2)}
+    assert sorted(x["flops"] for x in rows(report)) == pytest.approx([2 << 20, 700 * 700 * 6], 1e-3)
 
 
 def test_convolutions_and_compiled_kernels():
@@ -171,14 +172,14 @@ class Slow:
 
 @pytest.mark.parametrize("operand", [A, Slow()])
 def test_planning_is_told_apart_from_running(monkeypatch, operand):
-    clock, prepare, run = [1.0], dispatch.prepare, native.Launch.run
+    clock, prepare, run = [1.0], dispatch.make_plan, native.interpreted
 
     def taking(seconds, function):
         return lambda *x: (clock.append(clock[-1] + seconds), function(*x))[1]
 
     monkeypatch.setattr("einsmith.runtime.recording.perf_counter", lambda: clock[-1])
-    monkeypatch.setattr(dispatch, "prepare", taking(100, prepare))
-    monkeypatch.setattr(native.Launch, "run", taking(10, run))
+    monkeypatch.setattr(dispatch, "make_plan", taking(100, prepare))
+    monkeypatch.setattr(native, "interpreted", lambda *x: taking(10, run(*x)))
     monkeypatch.setattr(time, "sleep", taking(1, bool))
     plan_cache.clear()
     with es.profile() as report:

@@ -15,12 +15,11 @@ from layers import RandomProgram
 from support import random_pair, reference, seeds, small_integers
 
 import einsmith as es
-from einsmith.backends import gpu_named
+from einsmith.export import cpu as cpu_export
 from einsmith.frontends.formula import make_formula
 from einsmith.frontends.presets import read_problem
 from einsmith.frontends.problem import make_problem, parse_sizes
-from einsmith.runtime import plans
-from einsmith.runtime.programs import padding, prices
+from einsmith.runtime.targets import gpu_named
 from einsmith.targets import includes
 from einsmith.targets.cpu.machine import AVX2, Machine
 
@@ -279,8 +278,7 @@ def test_golden_exports(name, tmp_path, monkeypatch):
         return f"/* ... {path.name} ... */\n" + "".join(lines)
 
     monkeypatch.setattr(includes, "_text_of", abridged)
-    for module in (plans, prices, padding):
-        monkeypatch.setattr(module, "this_machine", lambda: Machine("any", AVX2))
+    monkeypatch.setattr(cpu_export, "this_machine", lambda: Machine("any", AVX2))
     text, sizes, target = GOLDEN[name]
     problem = read_problem(text, parse_sizes(sizes))
     Export(tmp_path, problem, "float32", name == "ladder", gpu_named(target), name)

@@ -45,7 +45,7 @@ static void es_step_1(const es_tensors tensors, int64_t extent_a, int64_t extent
 static void es_run(const void *x0, const void *x1, void *out, int64_t extent_a, int64_t extent_b,
                    int64_t extent_c, int64_t extent_d, int64_t extent_i, int64_t extent_j,
                    es_state *state) {
-    /* out[i,j,a,b] = sum(x0[a,b,c,d] * x1[i,j,c,d]) */
+    /* Step 1: out[i,j,a,b] = sum(x0[a,b,c,d] * x1[i,j,c,d]) */
     es_step_1((es_tensors){x0, x1, out}, extent_a, extent_b, extent_c, extent_d, extent_i,
                            extent_j, state);
 }
@@ -215,7 +215,6 @@ static void es_step_1(const es_tensors tensors, int64_t extent_a, int64_t extent
         .multiply_adds = 340000000.0,
         .blocks = {1, 96, 1, 6},
     };
-    const int64_t origins[] = {0, 0, 0};
     plan p = {
         .mr = 4,
         .nv = 3,
@@ -248,5 +247,5 @@ static void es_step_1(const es_tensors tensors, int64_t extent_a, int64_t extent
             {extent_c * extent_d, 384, {4, 4, 0}}, /* cd */
         },
     };
-    launch(&p, &guide, tensors, origins, false, &kept, state);
+    launch(&p, &guide, tensors, false, &kept, state);
 }

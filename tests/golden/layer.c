@@ -41,8 +41,8 @@
 static void es_step_1(const es_tensors tensors, es_state *state);
 
 static void es_run(const void *x, const void *w, const void *b, void *y, es_state *state) {
-    /* y[m,p] = relu(sum(x[c,2*p+r-1] * w[m,c,r]) + b[m]) */
-    es_step_1((es_tensors){x, w, y, b}, state);
+    /* Step 1: y[m,p] = relu(sum(x[c,2*p+r-1] * w[m,c,r]) + b[m]) */
+    es_step_1((es_tensors){es_moved(x, -4), w, y, b}, state);
 }
 
 static size_t es_measure(int es_threads) {
@@ -187,7 +187,6 @@ static void es_step_1(const es_tensors tensors, es_state *state) {
         .multiply_adds = 610000.0,
         .blocks = {3, 1},
     };
-    const int64_t origins[] = {-4, 0, 0, 0};
     plan p = {
         .mr = 4,
         .nv = 3,
@@ -223,5 +222,5 @@ static void es_step_1(const es_tensors tensors, es_state *state) {
             {32, 32, {800, 12, 0, 0, 0, 1, 0, 0, 0, 0}}, /* c */
         },
     };
-    launch(&p, &guide, tensors, origins, false, &kept, state);
+    launch(&p, &guide, tensors, false, &kept, state);
 }

@@ -28,7 +28,7 @@ void launch(const void *const (&tensors)[3], es_state *state);
 } // namespace
 
 static void es_run(const void *x0, const void *x1, void *out, es_state *state) {
-    /* out[i,j] = sum(x0[i,k] * x1[k,j]) */
+    /* Step 1: out[i,j] = sum(x0[i,k] * x1[k,j]) */
     einsmith::step1::launch({x0, x1, out}, state);
 }
 

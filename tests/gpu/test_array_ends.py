@@ -10,10 +10,10 @@ from exports import Export
 from test_candidates import skip_without_instruction
 
 import einsmith as es
-from einsmith.backends import gpu_named
 from einsmith.frontends.problem import make_problem
-from einsmith.runtime.gpu.plans import OnGpu
+from einsmith.runtime.targets import gpu_named
 from einsmith.targets.gpu import schedule
+from einsmith.targets.gpu.target import GpuTarget
 
 # The bytes from a multiple of 16 to an array's start. AddressSanitizer guards 8 at a time there.
 STARTS = (0, 2, 8, 14)
@@ -39,14 +39,14 @@ def guarded(emulator_if_any):
 def always_shift(monkeypatch, family, operands=2):
     """Makes the planner take the best candidate of that family that shifts so many operands."""
 
-    def pick(target, *step):
-        for candidate in target.rank(*step)[0]:
+    def pick(target, *step, **options):
+        for candidate in target.rank(*step, **options)[0]:
             is_plain = candidate.idea.startswith(family) and "split-K" not in candidate.idea
             if is_plain and [x.copy for x in candidate.grid.loads].count("SHIFTED") >= operands:
                 return candidate.schedule()
         raise AssertionError("no candidate shifts its operands")
 
-    monkeypatch.setattr(OnGpu, "schedule", pick)
+    monkeypatch.setattr(GpuTarget, "schedule", pick)
     monkeypatch.setattr("einsmith.targets.gpu.choose._MOST_GENERIC_BYTES", 0)
 
 

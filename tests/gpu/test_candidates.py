@@ -10,13 +10,13 @@ from arrays import buffer_of, cupy, in_longer_rows, upload, values
 from layers import channels_last, check_all_passes, random_layer
 from support import PAIR_ROLES, seeds, with_random_strides
 
-from einsmith.runtime import dispatch, plan_cache
+from einsmith.planning.target import Policy
+from einsmith.runtime import contractions, plan_cache
 from einsmith.runtime.gpu import driver
-from einsmith.runtime.gpu.plans import OnGpu
 from einsmith.runtime.options import Options
-from einsmith.runtime.plans import Policy
 from einsmith.runtime.scales import make_scales
 from einsmith.targets.gpu import schedule
+from einsmith.targets.gpu.target import GpuTarget
 
 ODD = [2, 3, 5, 7, 9, 13, 17, 33, 53, 70, 131, 301]
 EVEN = [2, 4, 8, 8, 16, 16, 24, 24, 32, 40, 64, 72, 128, 136, 264]
@@ -93,12 +93,12 @@ def laid_out(rng, array):
 
 def pick_from(rng, family, word, picked):
     """A planner that takes any of the 40 best of one kind for the first step."""
-    best = OnGpu.schedule
+    best = GpuTarget.schedule
 
-    def pick(target, *step):
+    def pick(target, *step, **options):
         if picked:
-            return best(target, *step)
-        candidates, _ = target.rank(*step)
+            return best(target, *step, **options)
+        candidates, _ = target.rank(*step, **options)
         fitting = [x for x in candidates if x.idea.startswith(family) and word in x.idea][:40]
         if not fitting:
             raise NoSuchCandidate
@@ -119,13 +119,13 @@ def run_case(rng, kind, monkeypatch):
     memory, picked = cupy().asarray(buffer_of(out)), []
     plan_cache.clear()
     with monkeypatch.context() as patch:
-        patch.setattr(OnGpu, "schedule", pick_from(rng, family, word, picked))
+        patch.setattr(GpuTarget, "schedule", pick_from(rng, family, word, picked))
         if rng.random() < 0.15:
             patch.setattr(schedule, "NARROW_LIMIT", 1)
         options = Options(
             upload(out, memory), None, None, "safe", policy, make_scales(alpha, beta), conj
         )
-        dispatch.contract(text, (upload(a), upload(b)), options)
+        contractions.contract(text, (upload(a), upload(b)), options)
 
     wide = complex if out.dtype.kind == "c" else float
     x, y = (
@@ -157,13 +157,13 @@ def test_tensor_maps_follow_their_arrays(become, monkeypatch):
     become(90)
     skip_without_instruction("bfloat16-tma")
     rng, picked = np.random.default_rng(0), []
-    monkeypatch.setattr(OnGpu, "schedule", pick_from(rng, *KINDS["bfloat16-tma"][:2], picked))
+    monkeypatch.setattr(GpuTarget, "schedule", pick_from(rng, *KINDS["bfloat16-tma"][:2], picked))
     pairs = [[values(rng, (64, 72), "bfloat16") for _ in "ab"] for _ in range(2)]
     uploaded = [tuple(map(upload, pair)) for pair in pairs]
     options = Options(policy=Policy(fixes_shape=True))
     for at in (0, 1, 0):
         a, b = (x.astype(float) for x in pairs[at])
-        got = dispatch.contract("ik,jk->ij", uploaded[at], options).get()
+        got = contractions.contract("ik,jk->ij", uploaded[at], options).get()
         assert np.array_equal(got, (a @ b.T).astype(got.dtype))
     assert all(picked[0].tensor_maps)
 
@@ -178,15 +178,15 @@ def test_a_convolution_on_a_candidate(kind, seed, become, monkeypatch):
     become(capability)
     skip_without_instruction(kind)
     rng, picked = np.random.default_rng([seed, *kind.encode()]), []
-    best, pick = OnGpu.schedule, pick_from(rng, family, word, picked)
+    best, pick = GpuTarget.schedule, pick_from(rng, family, word, picked)
 
-    def pick_if_any(target, *step):
+    def pick_if_any(target, *step, **options):
         with suppress(NoSuchCandidate):
             picked.clear()
-            return pick(target, *step)
-        return best(target, *step)
+            return pick(target, *step, **options)
+        return best(target, *step, **options)
 
-    monkeypatch.setattr(OnGpu, "schedule", pick_if_any)
+    monkeypatch.setattr(GpuTarget, "schedule", pick_if_any)
     while True:
         x, w, options = random_layer(
             rng, {"stream": 40_000, "tiled": 400_000}.get(family, 4_000_000)

@@ -10,9 +10,9 @@ from fusions import RandomFusion, fuse
 from support import reference, seeds
 
 import einsmith as es
-from einsmith.backends import gpu_named
 from einsmith.frontends.formula import make_formula
 from einsmith.frontends.problem import make_problem, parse_sizes
+from einsmith.runtime.targets import gpu_named
 
 
 @pytest.fixture

@@ -8,10 +8,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 from support import seeds, with_random_strides
 
 import einsmith as es
-from einsmith.runtime.gpu.plans import OnGpu
 from einsmith.targets.gpu import schedule
 from einsmith.targets.gpu.fused.choose import fused_candidates
 from einsmith.targets.gpu.fused.schedule import GpuFusedSchedule
+from einsmith.targets.gpu.target import GpuTarget
 
 
 @pytest.mark.parametrize(
@@ -28,7 +28,7 @@ def test_random_sums(seed, dtype, capability, become, monkeypatch, emulator_if_a
         return GpuFusedSchedule(options[seed % len(options)])
 
     fuse(monkeypatch, always=seed % 8 != 7)
-    monkeypatch.setattr(OnGpu, "fuse", any_large_tile)
+    monkeypatch.setattr(GpuTarget, "fuse", any_large_tile)
     if seed % 4 == 3:
         monkeypatch.setattr(schedule, "NARROW_LIMIT", 1)
     program = RandomFusion(rng, dtype)

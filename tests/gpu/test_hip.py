@@ -19,9 +19,9 @@ from einsmith.frontends.convolution import Pass, convolution_of
 from einsmith.frontends.formula import make_formula
 from einsmith.frontends.presets import Layer
 from einsmith.frontends.problem import make_problem
-from einsmith.runtime.gpu.plans import OnGpu
 from einsmith.targets.gpu import instructions
 from einsmith.targets.gpu.devices import AMD_DEVICES
+from einsmith.targets.gpu.target import GpuTarget
 
 # A chip, a type, and the instruction that a candidate must use.
 FORMS = [
@@ -46,7 +46,7 @@ def built(tmp_path, emulator, monkeypatch):
         """With a word, the first step takes any of the best candidates whose idea has it."""
         with monkeypatch.context() as patch:
             if word:
-                patch.setattr(OnGpu, "schedule", pick_from(rng, "tiled", word, []))
+                patch.setattr(GpuTarget, "schedule", pick_from(rng, "tiled", word, []))
             device = replace(AMD_DEVICES[chip], multiprocessors=3)
             may_flush = chip == "gfx90a" and word in ("16x16x16", "32x32x8")
             export = Export(tmp_path, problem, dtype, dynamic, device, tf32=may_flush)

@@ -11,19 +11,19 @@ import einsmith as es
 from einsmith.planning import tuned
 from einsmith.runtime import plan_cache
 from einsmith.targets.gpu import choices
-from einsmith.tuning import rigs
+from einsmith.tuning import harness
 
 
 @pytest.fixture(autouse=True)
 def rigged(tmp_path, monkeypatch, emulator_if_any, become):
-    calls, timed = {}, rigs.Rig.seconds
+    calls, timed = {}, harness.TimingHarness.seconds
 
     def seconds(self, call, repeats):
         number = calls.setdefault(id(call), len(calls))
         assert number or len(calls) > 1 or timed(self, call, 1) > 0
         return 1e-3 if number == 1 else 2e-3
 
-    monkeypatch.setattr(rigs.Rig, "seconds", seconds)
+    monkeypatch.setattr(harness.TimingHarness, "seconds", seconds)
     monkeypatch.setattr(tuned, "store_folder", lambda: tmp_path)
     monkeypatch.setattr(choices, "_MOST_CANDIDATES", 3)
     if emulator_if_any:

@@ -12,7 +12,7 @@ from support import FLOATS, reference, run_python, seeds, small_integers, with_r
 
 import einsmith as es
 from einsmith.reports.profiling import report
-from einsmith.runtime import native
+from einsmith.runtime.cpu import native
 from einsmith.runtime.floor import Floor
 
 dask = pytest.importorskip("dask")
@@ -292,7 +292,7 @@ def test_names_tell_calls_apart():
 
 def test_tasks_take_one_thread_and_other_calls_keep_theirs(set_threads, monkeypatch):
     planned, during = [], []
-    start = native.Launch.__init__
+    start = native.AddressTables.__init__
 
     def record(self, schedule):
         planned.append(schedule.threads)
@@ -301,7 +301,7 @@ def test_tasks_take_one_thread_and_other_calls_keep_theirs(set_threads, monkeypa
         other.join()
         start(self, schedule)
 
-    monkeypatch.setattr(native.Launch, "__init__", record)
+    monkeypatch.setattr(native.AddressTables, "__init__", record)
     set_threads(4)
     a = np.ones((400, 400))
     for scheduler in ("threads", "sync"):

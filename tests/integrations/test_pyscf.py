@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import einsmith
-from einsmith.runtime import native
+from einsmith.runtime import plan_cache
+from einsmith.runtime.cpu import native
 
 pyscf = pytest.importorskip("pyscf")
 WATER = "O 0 0 0; H 0 -0.757 0.587; H 0 0.757 0.587"
@@ -28,8 +29,14 @@ def installed():
 def test_correlation_energy(installed, monkeypatch, method, basis, energy):
     from pyscf.cc import gccsd, rccsd
 
-    launches, run = [], native.Launch.run
-    monkeypatch.setattr(native.Launch, "run", lambda *x: (launches.append(1), run(*x)))
+    launches, interpreted = [], native.interpreted
+
+    def counting(*arguments):
+        run = interpreted(*arguments)
+        return lambda *handles: (launches.append(1), run(*handles))
+
+    plan_cache.clear()
+    monkeypatch.setattr(native, "interpreted", counting)
     field = pyscf.M(atom=WATER, basis=basis, verbose=0).RHF().run(conv_tol=1e-11)
     if method == "gccsd":
         solver = gccsd.GCCSD(pyscf.scf.addons.convert_to_ghf(field))

@@ -13,14 +13,18 @@ import einsmith as es
 from einsmith.frontends.convolution import Pass, convolution_of
 from einsmith.frontends.formula import make_formula
 from einsmith.ir import Access, Affine, Statement, Term
-from einsmith.planning import taps
+from einsmith.planning import convolutions, taps
+from einsmith.planning import padding as slabs
+from einsmith.planning.absence import Absence
 from einsmith.planning.borders import borders_of, cut_at
+from einsmith.planning.costs import multiplications_in
 from einsmith.planning.independence import independent_runs
+from einsmith.planning.lowering import lower
+from einsmith.planning.planner import best_lowering, make_plan
 from einsmith.planning.rewriting import Indices
+from einsmith.planning.target import ALWAYS_KERNELS, DEFAULT, NumpyTarget
 from einsmith.runtime import plan_cache
-from einsmith.runtime.programs import calls, forms, prices, routes
-from einsmith.runtime.programs.plans import prepare
-from einsmith.runtime.programs.prices import multiplications_in
+from einsmith.runtime.targets import this_cpu
 
 FLOAT32 = np.dtype("float32")
 
@@ -84,8 +88,8 @@ def insist_on(monkeypatch):
             taken.extend(pieces[:1])
             return pieces or [statement]
 
-        monkeypatch.setattr(forms.Forms, "best", best)
-        monkeypatch.setattr(routes, "_MOST_PASSES", -1)
+        monkeypatch.setattr(convolutions.RewriteSearch, "best", best)
+        monkeypatch.setattr(convolutions, "_MOST_PASSES", -1)
         monkeypatch.setattr(taps, "_LEAST_ROWS", 8)
         plan_cache.clear()
         return taken
@@ -109,16 +113,16 @@ def padded_inputs(monkeypatch):
     """Pads an input once wherever that can be done. Returns a list of the plans that do."""
     taken = []
 
-    def is_padded(prepared):
-        return any(name.endswith("'margined") for name in prepared.layouts)
+    def is_padded(lowered):
+        return any("'padded" in name for name in lowered.layouts)
 
-    def prepare_for_cpu(*arguments):
-        prepared = routes.prepare_for_cpu(*arguments)
-        taken.extend([prepared] * is_padded(prepared))
-        return prepared
+    def rewritten(*arguments, own=convolutions.rewritten):
+        lowered = own(*arguments)
+        taken.extend([lowered] * is_padded(lowered))
+        return lowered
 
-    monkeypatch.setattr(routes, "cycles_of", lambda prepared, **_: not is_padded(prepared))
-    monkeypatch.setattr(calls, "prepare_for_cpu", prepare_for_cpu)
+    monkeypatch.setattr(convolutions, "cycles_of", lambda lowered, _: 2 - is_padded(lowered))
+    monkeypatch.setattr(convolutions, "rewritten", rewritten)
     plan_cache.clear()
     yield taken
     plan_cache.clear()
@@ -146,7 +150,7 @@ def test_an_input_padded_once_may_be_absent(padded_inputs):
 def test_a_padded_input_may_be_boolean(insist_on, monkeypatch):
     rng = np.random.default_rng(0)
     insist_on(lambda *_: [], rng)
-    monkeypatch.setattr(prices, "_has_plain_windows", lambda _: False)  # so that slabs are used
+    monkeypatch.setattr(slabs, "_has_plain_windows", lambda _: False)  # so that slabs are used
     text, sizes = "x[2*p+r,c] += sum(y[p,m] * w[r,m,c])", {"m": 64, "c": 64, "r": 5, "p": 30}
     y, w = rng.random((30, 64)) < 0.5, small_integers(rng, (5, 64, 64), FLOAT32)
     expected = np.zeros((63, 64), "f")
@@ -186,10 +190,10 @@ def test_a_form_still_skips_a_sum_of_three_with_an_absent_factor(form, insist_on
 def test_an_intermediate_of_two_products_outlasts_a_factor_of_one():
     def is_absent_without_b(second):
         text = f"t[i] = sum(a[i,j] * b[j])\nt[i] += sum({second})\ny[k] = t[k+1] * t[k+2]"
-        absence = prepare(
-            make_formula(text, dict.fromkeys("ijk", 4)).workload(FLOAT32), {}
-        ).absence()
-        return absence.skips[0] in absence.holding(["b"])
+        workload = make_formula(text, dict.fromkeys("ijk", 4)).workload(FLOAT32)
+        plan = make_plan(workload, {}, NumpyTarget(), ALWAYS_KERNELS)
+        absence = Absence(plan.root, workload)
+        return absence.skips.get(plan.steps[0]) in absence.holding(["b"])
 
     assert is_absent_without_b("a[j,i] * b[j]")
     assert not is_absent_without_b("a[j,i] * c[j]")
@@ -199,14 +203,17 @@ def test_a_form_takes_no_name_from_a_tensor_called_taps(insist_on):
     taken = insist_on(multiplied_first, np.random.default_rng(0))
     text = "taps[o,p] += sum(x[c,p+r-1] * w[m,c,r] * v[o,m,p])\n" * 6
     formula = make_formula(text, {"o": 9, "m": 2, "c": 5, "r": 3, "p": 30})
-    before = prepare(formula.workload(FLOAT32), {})
-    assert forms.in_best_forms(before, 2, joins=True).layouts.items() > before.layouts.items()
+    before = lower(formula.workload(FLOAT32), {})
+    assert (
+        convolutions.with_best_rewrites(before, this_cpu(2)).layouts.items()
+        > before.layouts.items()
+    )
     assert taken
 
 
 def test_pieces_multiply_no_padding():
     convolution = convolution_of((1, 1, 5, 9), (1, 1, 3, 3), (2, 1), (1, 2), (1, 2), 1, False)
-    _, (statement,), layouts, sizes = prepare(convolution.workload(Pass.FORWARD, FLOAT32), {})
+    _, (statement,), layouts, sizes = lower(convolution.workload(Pass.FORWARD, FLOAT32), {})
     sizes = Indices(sizes)
     pieces = cut_at(statement, borders_of(statement, sizes, layouts), sizes, layouts)
     assert not any(x.bounded for piece in pieces for x in piece.factors)
@@ -216,7 +223,7 @@ def test_pieces_multiply_no_padding():
 
 def test_windows_that_do_not_overlap_are_one_product_and_a_margin_of_zeros():
     convolution = convolution_of((1, 4, 9, 7), (5, 4, 2, 2), 2, 0, 1, 1, False)
-    _, (product, *margins), _, sizes = prepare(convolution.workload(Pass.INPUT_GRAD, FLOAT32), {})
+    _, (product, *margins), _, sizes = lower(convolution.workload(Pass.INPUT_GRAD, FLOAT32), {})
     assert not any(x.bounded for x in product.factors)
     assert multiplications_in([product], sizes) == 5 * 4 * 8 * 6
     assert [math.prod(sizes[i] for i in x.output.indices) for x in margins] == [4 * 7, 4 * 8]
@@ -250,9 +257,9 @@ def test_a_scatter_has_a_limit_on_its_passes(stride, rows, complaint):
     workload = make_formula(text, sizes).workload(FLOAT32)
     if complaint:
         with pytest.raises(ValueError, match=complaint):
-            prepare(workload, {})
+            lower(workload, {})
     else:
-        assert len(prepare(workload, {}).statements) > 4096
+        assert len(lower(workload, {}).statements) > 4096
 
 
 @pytest.mark.parametrize(
@@ -266,8 +273,8 @@ def test_a_scatter_has_a_limit_on_its_passes(stride, rows, complaint):
 )
 def test_only_a_thin_or_much_padded_layer_changes_its_form(x, w, padding, which, is_changed):
     workload = convolution_of(x, w, 1, padding, 1, 1, False).workload(which, FLOAT32)
-    chosen = routes.prepare_for_cpu(workload, {}, 2)
-    assert (chosen.statements != prepare(workload, {}).statements) == is_changed
+    chosen = best_lowering(workload, {}, this_cpu(2), DEFAULT)
+    assert (chosen.statements != lower(workload, {}).statements) == is_changed
     assert all(y.bytes <= 6 << 20 for name, y in chosen.layouts.items() if "'" in name)
 
 

@@ -13,8 +13,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from support import seeds, with_random_strides
 
 import einsmith as es
-from einsmith.runtime import native
-from einsmith.runtime.programs import prices
+from einsmith.runtime import targets
+from einsmith.runtime.cpu import native
 from einsmith.targets.cpu.machine import this_machine
 
 rng = np.random.default_rng(0)
@@ -53,7 +53,7 @@ def test_many_tiles_with_any_room_for_their_panels(seed, monkeypatch):
     for l2_bytes, l3_bytes in itertools.product((1 << 9, 1 << 13), (0, 1 << 16, 1 << 24)):
         fuse(monkeypatch, always=True)
         machine = replace(this_machine(), l2_bytes=l2_bytes, l3_bytes=l3_bytes)
-        monkeypatch.setattr(prices, "this_machine", lambda machine=machine: machine)
+        monkeypatch.setattr(targets, "this_machine", lambda machine=machine: machine)
         kernel = es.compile(program.text, program.sizes, dtype=dtype, outputs=program.outputs)
         for absent in ((), program.some_absent()):
             arrays = {name: with_random_strides(rng, x) for name, x in program.arrays.items()}

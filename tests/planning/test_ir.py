@@ -12,7 +12,7 @@ from einsmith.frontends.subscripts import parse
 from einsmith.ir import Access, Affine, Apply, Constant, Program, Statement, Term, Total
 from einsmith.ir.evaluate import evaluate
 from einsmith.planning.order import AUTOMATIC
-from einsmith.planning.pairwise import split_into_pairs
+from einsmith.planning.pairwise import numbered, split_into_pairs
 
 FLOAT = np.dtype(float)
 
@@ -93,7 +93,8 @@ def test_splitting_into_pairs_keeps_the_meaning(seed):
     equation = bind(parse(text), [x.shape for x in arrays.values()])
     statement = equation.statement([FLOAT] * len(inputs), [False] * len(inputs), FLOAT)
     strides = {name: x.strides for name, x in (arrays | {"out": expected}).items()}
-    program = split_into_pairs(statement, sizes, strides, AUTOMATIC, FLOAT)
+    pairs = split_into_pairs(statement, sizes, strides, AUTOMATIC, numbered("t", FLOAT))
+    program = Program(tuple(pairs), (statement.output.tensor,))
     assert all(len(step.reads) <= 2 for step in program.statements)
     assert_array_equal(run([statement], sizes, **arrays), expected, strict=True)
     assert_array_equal(evaluate(program, sizes, arrays)[0], expected, strict=True)

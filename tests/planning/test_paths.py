@@ -65,7 +65,7 @@ def test_bad_paths(chain, optimize, error, message):
 def test_an_intermediate_is_a_plain_matrix_for_its_reader():
     sizes = {"a": 20, "b": 21, "c": 22, "d": 23, "e": 24, "x": 400, "y": 25}
     steps = es.compile("acx,xdb,cdye->baey", sizes).explain().data["steps"]
-    view = next(step["view"] for step in steps if "t0[" in step["statement"].partition("=")[2])
+    view = next(step["view"] for step in steps if "out'1[" in step["statement"].partition("=")[2])
     assert {"ba": 420} in (view["m"], view["n"])
     assert view["k"] == {"cd": 506}
 

@@ -10,7 +10,8 @@ from numpy.testing import assert_array_equal
 from support import PAIR_ROLES, random_pair, seeds, small_integers, with_random_strides
 
 import einsmith as es
-from einsmith.runtime import execution, native, numpy_sums, plan_cache
+from einsmith.runtime import plan_cache
+from einsmith.runtime.cpu import native, numpy_executor, numpy_sums
 from einsmith.toolchain.errors import BuildError
 
 
@@ -23,7 +24,7 @@ def lose_kernels(monkeypatch):
 
     def lose():
         monkeypatch.setattr(native, "load_kernels", refuse)
-        monkeypatch.setattr(execution, "_has_warned", True)
+        monkeypatch.setattr(numpy_executor, "_has_warned", True)
         plan_cache.clear()
 
     yield lose

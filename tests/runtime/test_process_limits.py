@@ -10,8 +10,8 @@ from support import run_python
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import einsmith as es
-from einsmith.runtime import cgroups, dispatch, plan_cache
-from einsmith.runtime.threads import planning_for_one_thread
+from einsmith.planning.plan import Plan
+from einsmith.runtime import cgroups, plan_cache
 
 CORES = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
 DEFAULTS = dict.fromkeys(["EINSMITH_NUM_THREADS", "OMP_NUM_THREADS"]) | {"OPENBLAS_NUM_THREADS": 1}
@@ -207,12 +207,12 @@ def test_threadpool_limits_nest_and_keep_the_plans(set_threads):
     a = np.ones((600, 600))
 
     def plan():
-        return dispatch.executable_for(
-            "ij,jk", [a, a], (False,) * 2, a.dtype, "C", dispatch.DEFAULT
-        )
+        es.einsum("ij,jk", a, a)
+        (own,) = (x for x in plan_cache.entries.values() if isinstance(x, Plan))
+        return own
 
     def threads():
-        return es.get_num_threads(), plan().plan.steps[0].schedule.threads
+        return es.get_num_threads(), plan().steps[0].schedule.threads
 
     unlimited = plan()
     with threadpool_limits(1):
@@ -226,9 +226,6 @@ def test_threadpool_limits_nest_and_keep_the_plans(set_threads):
         assert threads() == (2, 2)
     with threadpool_limits(1, "blas"), threadpool_limits(9, "einsmith"):
         assert threads() == (4, 4)
-    with planning_for_one_thread(), threadpool_limits(1, "blas"):
-        assert es.get_num_threads() == 1
-    assert threads() == (4, 4)
 
 
 def test_importing_einsmith_imports_no_other_package():

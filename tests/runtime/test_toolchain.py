@@ -200,7 +200,7 @@ def test_ctrl_c_during_the_first_compile(handler, cache, tmp_path):
     (started := tmp_path / "started").mkdir()
     code = f"""
         import contextlib, os, signal, sys, threading, time, numpy as np, einsmith as es
-        from einsmith.runtime import native
+        from einsmith.runtime.cpu import native
         os.setpgrp()
         signal.signal(signal.SIGINT, {handler})
 

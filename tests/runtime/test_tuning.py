@@ -18,11 +18,12 @@ import einsmith as es
 from einsmith.frontends.presets import read_problem
 from einsmith.ir.dtypes import as_dtype, convert
 from einsmith.planning import tuned
-from einsmith.runtime import execution, native, plan_cache
-from einsmith.runtime.plans import ALWAYS_KERNELS
+from einsmith.planning.target import ALWAYS_KERNELS
+from einsmith.runtime import plan_cache
+from einsmith.runtime.cpu import native, numpy_executor
 from einsmith.toolchain.errors import BuildError
-from einsmith.tuning import rigs
-from einsmith.tuning.search import Search
+from einsmith.tuning import harness
+from einsmith.tuning.search import TuningSearch
 
 TEXT, SIZES = "ik,jk->ij", {"i": 60, "j": 70, "k": 80}
 
@@ -42,7 +43,7 @@ def second_wins(monkeypatch):
     def seconds(self, call, repeats):
         return 1e-3 if calls.setdefault(call, len(calls)) == 1 else 2e-3
 
-    monkeypatch.setattr(rigs.Rig, "seconds", seconds)
+    monkeypatch.setattr(harness.TimingHarness, "seconds", seconds)
 
 
 def plan_of(text, sizes):
@@ -67,22 +68,26 @@ def test_later_calls_use_the_winner_whatever_their_names(second_wins, store):
 
 
 def test_a_wrong_candidate_never_wins(second_wins, monkeypatch):
-    build, built = rigs.CpuRig.build, []
+    build, built = harness.CpuTimingHarness.build, []
 
     def faulty(self):
         built.append(call := build(self))
         return call if len(built) != 2 else lambda: (call(), self._host["out"][-1:].fill(1e3))
 
-    monkeypatch.setattr(rigs.CpuRig, "build", faulty)
+    monkeypatch.setattr(harness.CpuTimingHarness, "build", faulty)
     report = es.compile(TEXT, SIZES).tune(60)
     assert [x["correct"] for x in report.data["steps"][0]["trials"]][:2] == [False, True]
     assert "its result differs" in report
 
 
 def check_every_candidate(problem, dtype, monkeypatch):
-    monkeypatch.setattr(rigs.Rig, "seconds", lambda self, call, repeats: 1 / next(faster))
+    monkeypatch.setattr(
+        harness.TimingHarness, "seconds", lambda self, call, repeats: 1 / next(faster)
+    )
     faster = iter(range(1, 1 << 30))
-    search = Search(rigs.CpuRig(problem, as_dtype(dtype), ALWAYS_KERNELS, {}), lambda text: None)
+    search = TuningSearch(
+        harness.CpuTimingHarness(problem, as_dtype(dtype), ALWAYS_KERNELS, {}), lambda text: None
+    )
     search.run(float("inf"))
     assert all(speedup for x in search.outcomes for _, speedup in x.trials)
     assert all(x.is_finished for x in search.outcomes)
@@ -95,14 +100,14 @@ def test_every_candidate_is_right(seed, monkeypatch):
 
 
 def test_flipped_prefetching_leaves_the_direct_kernels_weights_alone(monkeypatch):
-    prepare, flags = native.Launch.__init__, set()
+    prepare, flags = native.AddressTables.__init__, set()
 
     def recording(self, schedule):
         if schedule.family == "direct":
             flags.add(tuple(map(bool, schedule.fields()["prefetches"])))
         prepare(self, schedule)
 
-    monkeypatch.setattr(native.Launch, "__init__", recording)
+    monkeypatch.setattr(native.AddressTables, "__init__", recording)
     sizes = {"c": 80, "m": 5, "groups": 5, "h": 40, "w": 7, "stride_w": 2, "pad_w": 1}
     problem = read_problem("conv", sizes, "filter-grad", "channels-last")
     check_every_candidate(problem, "float64", monkeypatch)
@@ -195,7 +200,7 @@ def test_the_command_and_ctrl_c(tmp_path):
     script = """
         import os, signal, sys
         from einsmith.cli.main import main
-        from einsmith.runtime import tuned
+        from einsmith.planning import tuned
 
         tuned.Path.replace = lambda *_: os.kill(os.getpid(), signal.SIGINT)
         sys.argv = ARGUMENTS
@@ -222,16 +227,16 @@ def test_what_cannot_be_tuned_is_refused_at_once(store):
 def test_results_with_no_finite_element_can_agree():
     """Drawn values may make a denominator zero, as in the CCSD(T) energy."""
     nan, infinity = np.array([np.nan]), np.array([np.inf])
-    assert rigs._is_close(nan, nan.copy(), 1e-9)
-    assert not rigs._is_close(nan, infinity, 1e-9)
-    assert not rigs._is_close(np.zeros(1), nan, 1e-9)
+    assert harness._is_close(nan, nan.copy(), 1e-9)
+    assert not harness._is_close(nan, infinity, 1e-9)
+    assert not harness._is_close(np.zeros(1), nan, 1e-9)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
 @pytest.mark.parametrize("text", ["ik,jk->ij", "y[i,j] = relu(sum(a[i,k] * b[j,k]))"])
 def test_a_candidate_that_lacks_one_term_of_many_is_dropped(text, dtype):
     problem = read_problem(text, {"i": 8, "j": 8, "k": 8192})
-    rig = rigs.CpuRig(problem, as_dtype(dtype), ALWAYS_KERNELS, {})
+    rig = harness.CpuTimingHarness(problem, as_dtype(dtype), ALWAYS_KERNELS, {})
     a, b, out = (rig._host[x] for x in (*rig._workload.inputs, *rig._outputs))
     a, b = (convert(x, np.dtype(float)).reshape(8, -1) for x in (a, b))
 
@@ -250,7 +255,7 @@ def test_numpy_is_never_timed_in_the_place_of_a_kernel(store, monkeypatch):
 
     kernel = es.compile(TEXT, SIZES)
     monkeypatch.setattr(native, "load_kernels", load_only_the_pool)
-    monkeypatch.setattr(execution, "_has_warned", True)
+    monkeypatch.setattr(numpy_executor, "_has_warned", True)
     with pytest.raises(BuildError, match="no C compiler"):
         kernel.tune(1)
     assert not list(store.iterdir())

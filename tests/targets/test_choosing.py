@@ -2,22 +2,24 @@
 
 import numpy as np
 import pytest
+from plans import plan_for
 from support import shared_file
 
 import einsmith as es
-from einsmith.backends import PlannedForCpu
 from einsmith.bench.suites import SUITES, suite
 from einsmith.bench.worker import make_operands
 from einsmith.frontends.cases import read_cases
 from einsmith.frontends.problem import make_problem
-from einsmith.runtime import native, plans
+from einsmith.runtime import targets
+from einsmith.runtime.cpu import native
 from einsmith.targets.cpu.machine import this_machine
 from einsmith.targets.cpu.schedule import OperandAccess
 
 
 def schedules(problem, dtype="float64", threads=2):
-    plan = PlannedForCpu(problem, np.dtype(dtype), plans.DEFAULT, threads).plan
-    return [step.schedule for step in plan.steps if step.schedule]
+    return [
+        x.schedule for x in plan_for(problem, dtype, threads=threads).launches if x.route != "pad"
+    ]
 
 
 @pytest.mark.parametrize(
@@ -58,13 +60,13 @@ def test_large_problems_use_every_thread(sizes, threads):
 def test_scratch_memory_keeps_its_bound(dtype, l2_bytes, monkeypatch):
     from dataclasses import replace
 
-    monkeypatch.setattr(plans, "this_machine", lambda: replace(this_machine(), l2_bytes=l2_bytes))
+    monkeypatch.setattr(targets, "this_machine", lambda: replace(this_machine(), l2_bytes=l2_bytes))
     for case in (case for name in SUITES for case in suite(name, 0)[:48]):
         for schedule in schedules(case.problem, dtype, threads=1):
             native.load_kernels([schedule.key])
-            launch = native.Launch(schedule)
-            assert launch.needs.scratch_bytes <= 10 << 20, case.name
-            assert launch.table_bytes <= 2 << 20, case.name
+            tables = native.AddressTables(schedule)
+            assert tables.scratch_bytes <= 10 << 20, case.name
+            assert tables.bytes <= 2 << 20, case.name
 
 
 def check_against_numpy(case, dtype):

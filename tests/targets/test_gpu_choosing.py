@@ -5,13 +5,14 @@ from math import prod
 
 import numpy as np
 import pytest
+from plans import plan_for
 from support import PAIR_ROLES, seeds
 
-from einsmith.backends import PlannedForGpu, gpu_named
 from einsmith.bench.suites import suite
 from einsmith.frontends.problem import make_problem, parse_sizes
-from einsmith.ir.dtypes import as_dtype
-from einsmith.runtime.plans import Policy
+from einsmith.planning.target import Policy
+from einsmith.reports.explanation.plans import explain
+from einsmith.targets.gpu.build import sources_of
 from einsmith.targets.gpu.devices import CAPABILITIES, MAX_BLOCKS
 from einsmith.targets.gpu.evidence import evidence_for
 from einsmith.targets.gpu.schedule import divisor, flatten
@@ -19,11 +20,11 @@ from einsmith.targets.gpu.schedule import divisor, flatten
 
 def plan(text, sizes, dtype, target="cuda:sm_90", **policy):
     problem = make_problem(text, parse_sizes(sizes) if isinstance(sizes, str) else sizes)
-    return PlannedForGpu(problem, as_dtype(dtype), Policy(**policy), gpu_named(target))
+    return plan_for(problem, dtype, target, Policy(**policy))
 
 
 def first(*arguments, **options):
-    return plan(*arguments, **options).plan.steps[0].schedule
+    return plan(*arguments, **options).steps[0].schedule
 
 
 @pytest.mark.parametrize(
@@ -80,7 +81,7 @@ def test_small_shapes_share_a_few_kernels():
     sizes = [dict(zip("abcde", map(int, rng.integers(2, 12, 5)), strict=True)) for _ in range(60)]
     texts = ["abc,cde->abde", "acb,dbe->cade", "abcd,ebd->aec"] * 20
     sources = {
-        x for case in zip(texts, sizes, strict=True) for x in plan(*case, "float32").sources()
+        x for case in zip(texts, sizes, strict=True) for x in sources_of(plan(*case, "float32"))
     }
     assert len(sources) <= 8
 
@@ -100,12 +101,12 @@ def test_division_by_multiplying_is_exact():
 
 
 def check_launchable(planned):
-    for step in planned.plan.steps:
+    for step in planned.steps:
         schedule = step.schedule
         assert 0 < schedule.blocks <= MAX_BLOCKS
         assert schedule.shared_bytes <= schedule.device.block_shared_bytes
         assert max(map(abs, flatten(schedule.shape))) <= 2 ** (63 if schedule.is_wide else 31)
-    assert planned.explain().data["predicted_seconds"] > 0
+    assert explain(planned).data["predicted_seconds"] > 0
 
 
 @seeds(1, 12)

@@ -9,15 +9,15 @@ from itertools import product
 import pytest
 from exports import Export, run
 from fusions import TRIPLES
+from plans import plan_for
 from support import run_python
 
 import einsmith as es
-from einsmith.backends import PlannedForGpu, gpu_named
 from einsmith.bench.suites import suite
 from einsmith.frontends.presets import LAYOUTS, in_variant, read_problem
 from einsmith.frontends.problem import parse_sizes
-from einsmith.ir.dtypes import as_dtype
-from einsmith.runtime.plans import Policy
+from einsmith.planning.target import Policy
+from einsmith.runtime.targets import gpu_named
 from einsmith.targets.gpu.source import kernel_source
 from einsmith.toolchain import nvrtc
 
@@ -29,9 +29,7 @@ SPILLED_BYTES = 16  # releases of the assembler differ by a register or two
 
 def planned(problem, dtype, target, fixes_shape=False):
     policy = Policy(allows_tf32=dtype == "tf32", fixes_shape=fixes_shape)
-    return PlannedForGpu(
-        problem, as_dtype(dtype.replace("tf32", "float32")), policy, gpu_named(target)
-    )
+    return plan_for(problem, dtype.replace("tf32", "float32"), target, policy)
 
 
 def check_compiles_without_spills(source, schedule):
@@ -106,9 +104,7 @@ def test_hoppers_narrow_copies_compile_without_spills():
 
 def check_all_compile(problems, dtype, target, fixes_shape):
     schedules = [
-        step.schedule
-        for x in problems
-        for step in planned(x, dtype, target, fixes_shape).plan.steps
+        step.schedule for x in problems for step in planned(x, dtype, target, fixes_shape).steps
     ]
     by_structure = {kernel_source(schedule, False): schedule for schedule in schedules}
     sources = [kernel_source(schedule, fixes_shape) for schedule in by_structure.values()]

@@ -1,6 +1,6 @@
 """The eager functions: `einsum`, `contract`, `einsum_path`, `tensordot` and `transpose`."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,9 +11,12 @@ from einsmith import dask
 from einsmith.frontends.equation import bind
 from einsmith.frontends.subscripts import ELLIPSIS, Subscripts, parse, split_arguments
 from einsmith.frontends.tensordot import tensordot_subscripts
+from einsmith.ir.dtypes import Array
 from einsmith.planning.order import strategy_from
-from einsmith.pytorch import adapter, is_compiling, is_intercepted, traced, untraced
-from einsmith.runtime import dlpack, placeholders
+from einsmith.planning.target import DEFAULT, Policy
+from einsmith.pytorch import adapter, is_compiling, is_intercepted, traced
+from einsmith.pytorch.public import traceable
+from einsmith.runtime import contractions, dlpack, placeholders
 from einsmith.runtime.arrays import (
     NeedsAdapter,
     holds_tensors,
@@ -21,17 +24,9 @@ from einsmith.runtime.arrays import (
     refuse_proxy,
     shape_of,
 )
+from einsmith.runtime.dispatch import by_shortcut, shortcut
 from einsmith.runtime.options import PLAIN, Options, allows_tf32
-from einsmith.runtime.plans import DEFAULT, Policy
 from einsmith.runtime.scales import make_scales
-from einsmith.runtime.shortcuts import (
-    NOT_PLAIN,
-    plain_tensordot,
-    remember,
-    remembered,
-    run_if_plain,
-)
-from einsmith.runtime.tensor_shortcuts import contract_by_shortcut
 from einsmith.runtime.torch_state import PLAIN_TYPES
 
 
@@ -58,17 +53,22 @@ def einsum(
         text, a, b = operands
         if type(a) is type(b) is ndarray and type(text) is str:
             key = (text, a.shape, a.strides, a.dtype, b.shape, b.strides, b.dtype)
-            return (remembered(key) or _remember(key, operands))(a, b)
+            if call := shortcut(key):
+                return call(a, b)
         if type(text) is str and not is_compiling():
             return _route(text, (a, b), PLAIN)
     if is_plain and not is_compiling():
-        if (result := run_if_plain(operands, out)) is not NOT_PLAIN:
-            return result
+        if out is None and (request := _sublists_of(operands)):
+            given = operands[: len(operands) // 2 * 2 : 2]
+            if (result := by_shortcut(request, given)) is not None:
+                return result
+            return contractions.contract(*split_arguments(operands), PLAIN, request)
         return _route(*_split(operands), PLAIN if out is None else Options(out))
     types = {"dtype": dtype, "casting": casting, "precision": precision}
     return contract(*operands, out=out, order=order, optimize=optimize, **types)
 
 
+@traceable
 def contract(
     *operands: Any,
     alpha: Any = 1,
@@ -110,6 +110,7 @@ def einsum_path(*operands: Any, optimize: Any = True) -> tuple[list[Any], str]:
     return ["einsum_path", *steps], table
 
 
+@traceable
 def tensordot(
     a: Any, b: Any, axes: Any = 2, *, dims: Any = None, precision: str | None = None
 ) -> Any:
@@ -124,7 +125,7 @@ def tensordot(
     if is_compiling():
         return traced("tensordot", a, b, axes, precision=precision)
     if type(a) is type(b) is ndarray and precision is None and type(axes) in (int, tuple, list):
-        return plain_tensordot(a, b, axes)
+        return _plain_tensordot(a, b, axes)
     if type(axes) is not int and is_tensor(axes):
         axes = axes.item() if axes.numel() == 1 else axes.tolist()
     a_shape, b_shape = shape_of(a, 0), shape_of(b, 1)
@@ -134,6 +135,7 @@ def tensordot(
     return _route(tensordot_subscripts(a_shape, b_shape, axes), (a, b), options)
 
 
+@traceable
 def transpose(a: Any, axes: Sequence[int] | None = None) -> Any:
     """A view of `a` with its axes permuted, as `numpy.transpose` gives."""
     if is_compiling():
@@ -170,17 +172,39 @@ def _route(subscripts: str | Subscripts, given: Sequence[Any], options: Options)
             return placeholders.deferred(_route, subscripts, given, options)
     if not is_intercepted(given, options.out):
         try:
-            return contract_by_shortcut(subscripts, given, options)
+            return contractions.contract(subscripts, given, options)
         except NeedsAdapter:
             pass
     return adapter().contract(subscripts, given, options)
 
 
-def _remember(key: tuple[Any, ...], operands: tuple[Any, ...]) -> Any:
-    """`torch.compile` follows NumPy's arrays too, and so reaches this."""
-    if is_compiling():
-        return untraced(remember, key, operands, None)
-    return remember(key, operands, None)
+def _sublists_of(arguments: tuple[Any, ...]) -> Hashable:
+    """Returns a request that stands for the sublists of a call on NumPy's arrays, or None."""
+    if len(arguments) < 2 or any(type(x) is not ndarray for x in arguments[:-1:2]):
+        return None
+    sublists = arguments[1::2] + arguments[len(arguments) // 2 * 2 :]
+    if any(type(x) is not list and type(x) is not tuple for x in sublists):
+        return None
+    request = (len(arguments), *map(tuple, sublists))
+    try:
+        hash(request)
+    except TypeError:  # A sublist holds something that is no label.
+        return None
+    return request
+
+
+def _plain_tensordot(a: Array, b: Array, axes: Any) -> Any:
+    """The libraries for tensor networks send most steps here, and most of those are tiny."""
+    request: Hashable = (tensordot, axes)
+    try:
+        call = shortcut((request, a.shape, a.strides, a.dtype, b.shape, b.strides, b.dtype))
+    except TypeError:  # The axes are in lists.
+        call = request = None
+    if call:
+        return call(a, b)
+    return contractions.contract(
+        tensordot_subscripts(a.shape, b.shape, axes), (a, b), PLAIN, request
+    )
 
 
 def _conjugates(conj: Any, count: int) -> tuple[bool, ...]:

@@ -9,29 +9,35 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
-from einsmith.backends import PlannedForGpu, gpu_named, plan_for
+from einsmith.frontends.equation import bind
 from einsmith.frontends.formula import Formula, make_formula, spelled_like
 from einsmith.frontends.notation import is_notation
 from einsmith.frontends.presets import in_variant
 from einsmith.frontends.problem import Problem, make_problem
+from einsmith.frontends.workload import Workload
 from einsmith.ir.dtypes import DType, as_dtype, can_cast, convert, is_all_finite, name_of
 from einsmith.ir.layouts import Layout
+from einsmith.planning.target import ALWAYS_KERNELS, Policy
 from einsmith.pytorch import is_compiling, refuse_tracing, untraced
 from einsmith.reports.explanation.report import Explanation
-from einsmith.runtime import recording
+from einsmith.runtime import constants as constant_arrays
+from einsmith.runtime import contractions, dispatch, recording
 from einsmith.runtime.arrays import is_on_gpu, place_of, shape_of
+from einsmith.runtime.cpu.operands import HostOperands
+from einsmith.runtime.dispatch import shortcut
 from einsmith.runtime.options import Options, allows_tf32
-from einsmith.runtime.plans import ALWAYS_KERNELS, Policy
-from einsmith.runtime.programs import constants as constant_arrays
-from einsmith.runtime.programs.calls import Request, call
-from einsmith.runtime.programs.plans import usual_layouts
-from einsmith.runtime.scales import make_scales
-from einsmith.runtime.tensor_shortcuts import contract_by_shortcut
+from einsmith.runtime.programs import Binding, run_program
+from einsmith.runtime.scales import UNSCALED, make_scales
+from einsmith.runtime.targets import gpu_named, target_named, this_cpu
 from einsmith.runtime.threads import get_num_threads
-from einsmith.targets.cpu.source import can_write
+from einsmith.runtime.work import Place, work_of
+from einsmith.targets.cpu.source import can_write, kernel_source
 
 TUNING_SECONDS = 10
+
+_ONE, _ZERO = 1, 0
 
 
 def kernel_dtype(given: Any) -> DType:
@@ -57,26 +63,46 @@ class Kernel(ABC):
     ) -> None:
         self._given, self._text, self._sizes = problem, problem.text, problem.sizes
         self._dtype, self._target, self._policy, self._layouts = dtype, target, policy, layouts
+        self._device, self._request = gpu_named(target), object()
         self._given.workload(dtype).check_limits()
-        self._plan()
+        self._prepare()
+
+    @abstractmethod
+    def _workload(self) -> Workload:
+        """Returns the very workload that a call on the usual arrays will ask for."""
 
     @recording.recorded
-    def _plan(self) -> None:
+    def _prepare(self) -> None:
         recording.planning_starts()
-        self._planned = plan_for(
-            self._target, self._given, self._dtype, self._policy, get_num_threads(), self._layouts
-        )
-        self._planned.build()
+        target = target_named(self._target, self._policy)
+        self._plan = dispatch.plan_for(self._workload(), self._layouts, target, self._policy)
+        self._plan_that_runs = self._plan
+        if self._device:
+            from einsmith.targets.gpu.build import build_kernels
+
+            build_kernels(self._plan, self._device)
+            place = Place(gpu=0, allows_tf32=self._policy.allows_tf32)
+        else:
+            executor = dispatch.executor_for(self._plan, HostOperands((), ()))
+            self._plan_that_runs, place = executor.plan, executor.place
         recording.planning_ends()
-        recording.running(self._planned.work, runs=0)
+        recording.running(partial(work_of, self._plan_that_runs, place), runs=0)
+
+    def _sources(self) -> list[str]:
+        if self._device:
+            from einsmith.targets.gpu.build import sources_of
+
+            return sources_of(self._plan)
+        keys = {x.schedule.key: None for x in self._plan.launches if x.route != "pad"}
+        return list(map(kernel_source, keys))
 
     @abstractmethod
     def __call__(self, /, *operands: Any, **named: Any) -> Any: ...
 
     def _check_place(self, name: str, array: Any) -> None:
-        if isinstance(self._planned, PlannedForGpu) and self._planned.target.device.gfx:
+        if self._device and self._device.gfx:
             raise TypeError(f"a kernel for {self._target} cannot be called from Python: export it")
-        if is_on_gpu(array) != isinstance(self._planned, PlannedForGpu):
+        if is_on_gpu(array) != bool(self._device):
             raise TypeError(
                 f"{name} is on {place_of(array)}, but the kernel's target is {self._target}"
             )
@@ -84,20 +110,22 @@ class Kernel(ABC):
     @property
     def source(self) -> str:
         """The C or CUDA of each kernel that the plan uses, one translation unit after another."""
-        lines = "\n".join(str(step.statement) for step in self._planned.plan.steps).splitlines()
+        lines = "\n".join(str(step.statement) for step in self._plan.steps).splitlines()
         statements = "".join(f" * {line}\n" for line in lines)
-        return f"/* The steps:\n *\n{statements} */\n" + "\n".join(self._planned.sources())
+        return f"/* The steps:\n *\n{statements} */\n" + "\n".join(self._sources())
 
     def explain(self) -> Explanation:
         """The view, the tiles, the predicted time and traffic, and what was rejected."""
-        return self._planned.explain()
+        from einsmith.reports.explanation.plans import explain
+
+        return explain(self._plan_that_runs)
 
     def tune(self, seconds: float = TUNING_SECONDS) -> Explanation:
         """Times the model's best candidates, and stores the winner for later calls."""
         from einsmith.tuning.tune import tune
 
         report = tune(self._given, self._dtype, self._target, self._policy, seconds, self._layouts)
-        self._plan()
+        self._prepare()
         return report
 
     def export(
@@ -115,7 +143,7 @@ class Kernel(ABC):
         from einsmith.export.folder import Destination
         from einsmith.export.package import write_export
 
-        problem, device = in_variant(self._given, "forward", layout), gpu_named(self._target)
+        problem, device = in_variant(self._given, "forward", layout), self._device
         target = Destination(Path(folder), name, overwrite)
         return write_export(problem, self._dtype, device, self._policy, get_num_threads(), target)
 
@@ -124,18 +152,36 @@ class Kernel(ABC):
         return f"<einsmith.Kernel {' '.join(self._text.split())} {sizes} {name_of(self._dtype)}>"
 
 
-class _Contraction(Kernel):
+class _ContractionKernel(Kernel):
     """Takes its operands by position."""
 
     def __init__(self, problem: Problem, dtype: DType, target: str, policy: Policy) -> None:
         self._problem, self._shapes = problem, problem.shapes if policy.fixes_shape else None
         super().__init__(problem, dtype, target, policy, {})
 
-    def __call__(self, *operands: Any, out: Any = None, alpha: Any = 1, beta: Any = 0) -> Any:
+    def _workload(self) -> Workload:
+        count = len(self._problem.shapes)
+        equation = bind(self._problem.subscripts, self._problem.shapes)
+        return equation.workload([self._dtype] * count, [False] * count, self._dtype)
+
+    def __call__(
+        self, *operands: Any, out: Any = None, alpha: Any = _ONE, beta: Any = _ZERO
+    ) -> Any:
         """`alpha * product + beta * out`. Operands may have any strides, and narrower types."""
+        # As in `einsum`, the commonest call's look-up is written out. It has passed the checks.
+        if out is None and alpha is _ONE and beta is _ZERO and len(operands) == 2:
+            a, b = operands
+            if type(a) is type(b) is ndarray:
+                key = (self._request, a.shape, a.strides, a.dtype, b.shape, b.strides, b.dtype)
+                if call := shortcut(key):
+                    return call(a, b)
         if is_compiling():
             return untraced(self, *operands, out=out, alpha=alpha, beta=beta)
         refuse_tracing(operands)
+        scales = make_scales(alpha, beta)
+        request = self._request if out is None and scales is UNSCALED else None
+        if request and (result := dispatch.by_shortcut(request, operands)) is not None:
+            return result
         if len(operands) != len(self._problem.subscripts.inputs):
             count = len(self._problem.subscripts.inputs)
             raise TypeError(f"{self._text!r} takes {count} operand(s), not {len(operands)}")
@@ -145,8 +191,8 @@ class _Contraction(Kernel):
                     raise TypeError(f"operand {at} is None, which only index notation takes")
                 raise ValueError(self._wrong_shape(at, shape, expected))
         self._check_place("operand 0", operands[0])
-        options = Options(out, self._dtype, policy=self._policy, scales=make_scales(alpha, beta))
-        return contract_by_shortcut(self._text, operands, options)
+        options = Options(out, self._dtype, policy=self._policy, scales=scales)
+        return contractions.contract(self._text, operands, options, request)
 
     def _wrong_shape(self, at: int, shape: tuple[int, ...], expected: tuple[int, ...]) -> str:
         labels = self._problem.subscripts.inputs[at]
@@ -159,7 +205,7 @@ class _Contraction(Kernel):
         )
 
 
-class _Program(Kernel):
+class _ProgramKernel(Kernel):
     """Takes its arrays by name."""
 
     def __init__(
@@ -171,7 +217,7 @@ class _Program(Kernel):
         constants: Mapping[str, Any],
     ) -> None:
         self._program, self._returns_tuple = formula.checked(dtype), formula.outputs is not None
-        self._dtype, self._key, threads = dtype, object(), get_num_threads()
+        self._dtype = dtype
         constants = spelled_like(constants, self._program.inputs)
         self._constants = {
             name: constant_arrays.snapshot(self._as_array(x), name) for name, x in constants.items()
@@ -181,17 +227,21 @@ class _Program(Kernel):
         workload, self._shapes = formula.workload(dtype), formula.shapes
         if changed := [name for name in workload.changed if name in constants]:
             raise ValueError(f"{changed[0]} is added to, so it cannot be a constant")
-        layouts, self._finite = usual_layouts(workload), frozenset[str]()
+        layouts, self._finite = workload.layouts({}), frozenset[str]()
         for name, array in self._constants.items() if gpu_named(target) is None else ():
             if is_on_gpu(array):
                 raise TypeError(f"{name} is on {place_of(array)}, but the kernel's target is cpu")
             self._check_type(name, array.dtype)
-            layouts[name] = constant_arrays.best_layout(workload, layouts, name, threads)
+            layouts[name] = constant_arrays.best_layout(workload, layouts, name, this_cpu())
             self._constants[name] = constant_arrays.laid_out(convert(array, dtype), layouts[name])
             if is_all_finite(self._constants[name]):
                 self._finite |= {name}
         self._names = {name: None for name in workload.inputs if name not in constants}
+        self._own_workload = replace(workload, finite=self._finite)
         super().__init__(formula, dtype, target, policy, layouts)
+
+    def _workload(self) -> Workload:
+        return self._own_workload
 
     def __call__(self, /, *operands: Any, **named: Any) -> Any:
         """Arrays may have any strides, and narrower types. None stands for zeros."""
@@ -211,10 +261,11 @@ class _Program(Kernel):
         present = tuple(every)
         for name in present[:1]:
             self._check_place(name, every[name])
-        if not present and isinstance(self._planned, PlannedForGpu):
+        if not present and self._device:
             raise TypeError("on a GPU at least one input must be an array, to say which device")
-        results = call((self._key, present), every, partial(self._request, present), self._policy)
-        return tuple(results) if self._returns_tuple else results[0]
+        request, arrays = (self._request, present), list(every.values())
+        result = run_program(request, arrays, present, partial(self._bind, present))
+        return (result,) if self._returns_tuple and type(result) is not tuple else result
 
     def _as_array(self, given: Any) -> Any:
         """A Python number takes the kernel's type, as it would take an array's."""
@@ -230,7 +281,7 @@ class _Program(Kernel):
                 f"which the kernel's {name_of(self._dtype)} cannot hold"
             )
 
-    def _request(self, present: Sequence[str], layouts: list[Layout]) -> Request:
+    def _bind(self, present: Sequence[str], layouts: list[Layout]) -> Binding:
         seen = dict(zip(present, layouts, strict=True))
         shapes, sizes = {name: layout.shape for name, layout in seen.items()}, self._sizes
         if not self._policy.fixes_shape:
@@ -247,7 +298,7 @@ class _Program(Kernel):
                     f"{name} is added to, so it must be {name_of(self._dtype)}, "
                     f"not {name_of(dtype)}"
                 )
-        return Request(workload, seen, identity=(self._key, *sizes.values()))
+        return Binding(workload, seen, self._policy)
 
 
 def compile(
@@ -275,7 +326,7 @@ def compile(
             raise TypeError(
                 f"constants must map names to arrays, not be {type(constants).__name__}"
             )
-        return _Program(
+        return _ProgramKernel(
             make_formula(problem, sizes, shapes, outputs),
             kernel_dtype(dtype),
             target,
@@ -284,4 +335,4 @@ def compile(
         )
     if any(option is not None for option in (constants, outputs, shapes)):
         raise ValueError("constants, outputs and shapes name tensors, so they need index notation")
-    return _Contraction(make_problem(problem, sizes), kernel_dtype(dtype), target, policy)
+    return _ContractionKernel(make_problem(problem, sizes), kernel_dtype(dtype), target, policy)

@@ -7,17 +7,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from einsmith.backends import PlannedForGpu
 from einsmith.bench.setting import Setting
 from einsmith.frontends.presets import AnyProblem
 from einsmith.frontends.problem import Problem
 from einsmith.ir.dtypes import name_of
+from einsmith.planning.plan import Plan
+from einsmith.planning.planner import make_plan
+from einsmith.planning.target import Policy
 from einsmith.planning.tuned import Choice, Choices, Recipe, watching
 from einsmith.reports.facts import Facts
-from einsmith.runtime.plans import Policy
+from einsmith.targets.gpu.build import build_kernels
 from einsmith.targets.gpu.devices import Device
 from einsmith.targets.gpu.schedule import Enumerator, GpuSchedule
 from einsmith.targets.gpu.source import kernel_source
+from einsmith.targets.gpu.target import GpuTarget
 from einsmith.toolchain import nvrtc
 from einsmith.toolchain.errors import BuildError
 from einsmith.tuning.search import describe
@@ -78,9 +81,9 @@ def trials_for(choices: Choices, count: int) -> Iterator[CandidateTrial]:
                 yield CandidateTrial(key, step, choice, recipe)
 
 
-def plan(problem: AnyProblem, setting: Setting, device: Device, fixes_shape: bool) -> PlannedForGpu:
+def plan(problem: AnyProblem, setting: Setting, device: Device, fixes_shape: bool) -> Plan:
     policy = Policy(allows_tf32=bool(setting.precision), fixes_shape=fixes_shape)
-    return PlannedForGpu(problem, setting.dtype, policy, device)
+    return make_plan(problem.workload(setting.dtype), {}, GpuTarget(device, policy), policy)
 
 
 def build_ahead(problem: AnyProblem, setting: Setting, device: Device, count: int) -> None:
@@ -90,9 +93,9 @@ def build_ahead(problem: AnyProblem, setting: Setting, device: Device, count: in
     """
     with suppress(BuildError):
         with watching() as watch:
-            plan(problem, setting, device, fixes_shape=False).build()
+            build_kernels(plan(problem, setting, device, fixes_shape=False), device)
         if isinstance(problem, Problem):
-            plan(problem, setting, device, fixes_shape=True).build()
+            build_kernels(plan(problem, setting, device, fixes_shape=True), device)
         for trial in trials_for(watch.choices, count):
             source = kernel_source(trial.choice.follow(trial.recipe), fixes_shape=False)
             nvrtc.cubin_for(source, device.architecture)

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 
 import einsmith
-from einsmith.backends import PlannedForGpu
 from einsmith.bench import candidates, checking, layers
 from einsmith.bench.layers import TimedCall
 from einsmith.bench.problems import StoredOperand, elements_of, result_shape
@@ -21,9 +20,11 @@ from einsmith.frontends.presets import AnyProblem, read_problem
 from einsmith.frontends.problem import Problem
 from einsmith.ir.dtypes import Array, as_dtype, name_of, summed_in
 from einsmith.planning import tuned
+from einsmith.planning.plan import Plan
 from einsmith.reports.facts import Facts
 from einsmith.runtime import plan_cache
 from einsmith.runtime.gpu.driver import card
+from einsmith.targets.gpu.build import build_kernels
 from einsmith.tuning.agreement import agree, tolerance_for
 
 DEVICE = "cuda"
@@ -92,13 +93,13 @@ class GpuWorker:
         """Compiles the kernels of all the cases side by side."""
 
         def build_one(problem: list[Any], fixes_shape: bool) -> None:
-            self._planned(read_problem(*problem), fixes_shape).build()
+            build_kernels(self._planned(read_problem(*problem), fixes_shape), card(0).device)
 
         with ThreadPoolExecutor() as pool:
             for fixes_shape in (False, True):
                 list(pool.map(partial(build_one, fixes_shape=fixes_shape), problems))
 
-    def _planned(self, problem: AnyProblem, fixes_shape: bool) -> PlannedForGpu:
+    def _planned(self, problem: AnyProblem, fixes_shape: bool) -> Plan:
         return candidates.plan(problem, self._setting, card(0).device, fixes_shape)
 
     def load(self, encoded: list[Any], dtype: str, stored: list[Any]) -> None:
@@ -150,7 +151,7 @@ class GpuWorker:
         torch.cuda.empty_cache()
 
     def route(self) -> str:
-        return self._planned(self._problem, fixes_shape=False).plan.route
+        return self._planned(self._problem, fixes_shape=False).route
 
     def time(self, seconds: float) -> dict[str, Any]:
         result = self._calls[0]()

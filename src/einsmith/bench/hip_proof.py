@@ -2,15 +2,16 @@
 
 from typing import NamedTuple
 
-from einsmith.backends import PlannedForGpu
 from einsmith.export.package import export
 from einsmith.frontends.presets import AnyProblem
 from einsmith.ir.dtypes import DType
-from einsmith.runtime.plans import Policy
+from einsmith.planning.planner import make_plan
+from einsmith.planning.target import Policy
 from einsmith.targets.gpu.devices import VECTOR_BYTES, Device
 from einsmith.targets.gpu.instructions import instructions_for
 from einsmith.targets.gpu.product import GpuProduct
 from einsmith.targets.gpu.schedule import GpuSchedule
+from einsmith.targets.gpu.target import GpuTarget
 from einsmith.toolchain.amdgpu import CompiledKernel, compile_code_object
 
 
@@ -37,7 +38,7 @@ def _allows_wide_loads(product: GpuProduct) -> bool:
 def prove(problem: AnyProblem, dtype: DType, device: Device, allows_tf32: bool = True) -> Proof:
     policy = Policy(fixes_shape=True, allows_tf32=allows_tf32)
     source = export(problem, dtype, device, policy, 1, "f")["f.hip"]
-    steps = PlannedForGpu(problem, dtype, policy, device).plan.steps
+    steps = make_plan(problem.workload(dtype), {}, GpuTarget(device, policy), policy).launches
     tiled = [
         x.schedule.product
         for x in steps

@@ -6,14 +6,15 @@ from typing import Any
 import numpy as np
 
 import einsmith
-from einsmith.api.convolutions import run_pass
 from einsmith.frontends.convolution import Pass
 from einsmith.frontends.formula import Formula
 from einsmith.frontends.presets import Layer
 from einsmith.ir.dtypes import Array, as_dtype
 from einsmith.ir.layouts import Layout
-from einsmith.runtime.programs.on_numpy import run_on_numpy
-from einsmith.runtime.programs.plans import prepare, usual_layouts
+from einsmith.planning.planner import make_plan
+from einsmith.planning.target import ALWAYS_KERNELS, NumpyTarget
+from einsmith.runtime.convolutions import run_pass
+from einsmith.runtime.cpu.numpy_executor import on_numpy
 
 TimedCall = Callable[..., Any]
 
@@ -59,12 +60,15 @@ def numpy_call(problem: Layer | Formula, operands: Sequence[Array]) -> TimedCall
         for name, x in zip(workload.inputs, operands, strict=True)
     }
     layouts = {name: Layout(x.shape, x.strides, x.dtype) for name, x in given.items()}
-    prepared, (output,) = prepare(workload, layouts), workload.program.outputs
-    shape, _, dtype = usual_layouts(workload)[output]
+    plan, (output,) = (
+        make_plan(workload, layouts, NumpyTarget(), ALWAYS_KERNELS),
+        workload.program.outputs,
+    )
+    run, (shape, _, dtype) = on_numpy(plan).run, plan.layouts[output]
 
     def call() -> Array:
         result = given[output] if output in given else np.empty(shape, dtype)
-        run_on_numpy(prepared, {**given, output: result})
+        run(*{**given, output: result}.values())
         return result
 
     return call

@@ -8,7 +8,7 @@ import torch
 from einsmith.frontends.workload import Workload
 from einsmith.ir import Access, Apply, Constant, Expression, Sizes, Statement
 from einsmith.ir.statements import TOTAL
-from einsmith.runtime.programs.plans import prepare
+from einsmith.planning.lowering import lower
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "+": torch.add,
@@ -26,16 +26,20 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 
 def program_call(workload: Workload, inputs: Sequence[Any]) -> Callable[[], Any]:
-    prepared, (output,) = prepare(workload, {}), workload.program.outputs
-    steps = list(zip(prepared.statements, prepared.spent(), strict=True))
+    lowered, (output,) = lower(workload, {}), workload.program.outputs
+    last_reads = {x.tensor: statement for statement in lowered.statements for x in statement.reads}
+    steps = [
+        (statement, [x for x, last in last_reads.items() if last is statement and x != output])
+        for statement in lowered.statements
+    ]
 
     def call() -> Any:
         tensors = dict(zip(workload.inputs, inputs, strict=True))
         for statement, spent in steps:
             assert isinstance(statement, Statement)
             if (name := statement.output.tensor) not in tensors:
-                tensors[name] = inputs[0].new_empty(prepared.layouts[name].shape)
-            _run(statement, prepared.sizes, tensors)
+                tensors[name] = inputs[0].new_empty(lowered.layouts[name].shape)
+            _run(statement, lowered.sizes, tensors)
             for name in spent:
                 del tensors[name]
         return tensors[output]

@@ -18,9 +18,10 @@ from einsmith.bench.worker import make_operands
 from einsmith.frontends.equation import bind
 from einsmith.frontends.problem import Problem, make_problem
 from einsmith.frontends.subscripts import parse
-from einsmith.ir.layouts import Layout
-from einsmith.runtime import dispatch
-from einsmith.runtime.plans import DEFAULT
+from einsmith.planning.planner import make_plan
+from einsmith.planning.target import DEFAULT
+from einsmith.runtime.cpu.executor import host_executor
+from einsmith.runtime.targets import this_cpu
 
 _TIME_IMPORT = (
     "import numpy, time; start = time.perf_counter(); from einsmith import einsum; "
@@ -74,9 +75,8 @@ def planning() -> dict[str, float]:
         parse.cache_clear()
         start = perf_counter()
         equation = bind(parse(text), shapes)
-        operands = [Layout.contiguous(shape, dtype) for shape in shapes]
-        result = Layout.contiguous(equation.output_shape, dtype)
-        dispatch.prepare(equation, operands, (False, False), result, DEFAULT)
+        workload = equation.workload([dtype] * 2, [False] * 2, dtype)
+        host_executor(make_plan(workload, {}, this_cpu(), DEFAULT))
         return perf_counter() - start
 
     problems = [case.problem for name in ("tccg", "irregular") for case in suite(name, 0)]

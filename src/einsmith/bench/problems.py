@@ -5,13 +5,15 @@ from dataclasses import dataclass
 from math import prod
 from typing import Any, NamedTuple
 
-from einsmith.backends import PlannedForCpu
 from einsmith.frontends.presets import LAYOUTS, AnyProblem, Layer
 from einsmith.frontends.problem import Problem
 from einsmith.ir.dtypes import DType
 from einsmith.ir.layouts import Shape
+from einsmith.planning.planner import make_plan
+from einsmith.planning.target import ALWAYS_KERNELS
 from einsmith.runtime.arrays import is_tensor
-from einsmith.runtime.plans import ALWAYS_KERNELS
+from einsmith.runtime.targets import this_cpu
+from einsmith.runtime.work import Place, work_of
 
 
 def encoded(problem: AnyProblem) -> list[Any]:
@@ -102,5 +104,5 @@ def elements_of(problem: AnyProblem, dtype: DType) -> int:
 
 def demands_of(problem: AnyProblem, dtype: DType) -> dict[str, int]:
     """Returns the roofline's inputs: the useful arithmetic, and one pass over the tensors."""
-    work = PlannedForCpu(problem, dtype, ALWAYS_KERNELS, threads=1).work()
+    work = work_of(make_plan(problem.workload(dtype), {}, this_cpu(1), ALWAYS_KERNELS), Place(1))
     return {"flops": work.flops, "bytes": work.bytes}

@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 
 import einsmith
-from einsmith.backends import PlannedForCpu
 from einsmith.bench import checking, layers
 from einsmith.bench.peers import PEERS, PeerCall
 from einsmith.bench.problems import StoredOperand, result_shape, stored_operands
@@ -21,9 +20,8 @@ from einsmith.bench.setting import OURS, Setting
 from einsmith.frontends.presets import AnyProblem, Layer, read_problem
 from einsmith.frontends.problem import Problem
 from einsmith.ir.dtypes import Array
-from einsmith.runtime import dispatch
+from einsmith.runtime import plan_cache, recording
 from einsmith.runtime.floor import copy_rate
-from einsmith.runtime.plans import ALWAYS_KERNELS
 from einsmith.targets.cpu.machine import this_machine
 
 _COPY_BYTES = 256 << 20
@@ -126,11 +124,14 @@ class Worker:
 
     def route(self) -> str:
         """Returns our route, and compiles what the call needs so that no timing includes that."""
-        if isinstance(self._problem, Problem):
-            return dispatch.route_of(self._problem.text, self._operands)
-        self._contender.compute()
-        dtype = np.dtype(self._dtype)
-        return PlannedForCpu(self._problem, dtype, ALWAYS_KERNELS, self._setting.threads).plan.route
+        routes: list[str] = []
+        recording.listeners.append(lambda work, call: routes.append(work.route))
+        try:
+            plan_cache.shortcuts.clear()
+            self._contender.compute()
+        finally:
+            recording.listeners.pop()
+        return routes[-1] if routes else "view"
 
     def time(self, seconds: float) -> dict[str, Any]:
         any_layout, contiguous = _best_times(self._contender, seconds)

@@ -11,7 +11,6 @@ import typer
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from einsmith.api.kernel import kernel_dtype
-from einsmith.backends import gpu_named
 from einsmith.bench.harness import QUICK_SECONDS, run_benchmark
 from einsmith.bench.overheads import measure_overheads
 from einsmith.bench.peers import is_installed, peers_for
@@ -52,6 +51,7 @@ from einsmith.ir.dtypes import BFLOAT16, name_of
 from einsmith.reports.figures import check_plot
 from einsmith.runtime.memory import check_memory
 from einsmith.runtime.options import allows_tf32
+from einsmith.runtime.targets import gpu_named
 from einsmith.runtime.threads import get_num_threads
 
 OVERHEADS = "overheads"

@@ -11,8 +11,10 @@ import einsmith
 from einsmith.cli.common import JsonOption, print_json
 from einsmith.frontends.problem import make_problem
 from einsmith.micro.chips import CHIPS
-from einsmith.runtime import native
-from einsmith.runtime.plans import DEFAULT, OnCpu, plan_problem
+from einsmith.planning.planner import make_plan
+from einsmith.planning.target import DEFAULT
+from einsmith.runtime.cpu import native
+from einsmith.runtime.targets import this_cpu
 from einsmith.targets.cpu.machine import this_machine
 from einsmith.targets.gpu.devices import AMD_DEVICES
 from einsmith.toolchain.cache import Cache, cache_folder
@@ -72,9 +74,9 @@ def _cpu_facts() -> dict[str, Any]:
 
 def _cuda_facts() -> dict[str, Any]:
     """Builds a kernel, and loads it on each GPU."""
-    from einsmith.backends import PlannedForGpu
     from einsmith.runtime.gpu.driver import card, device_count
-    from einsmith.runtime.gpu.launch import Launch
+    from einsmith.runtime.gpu.launch import ProductLauncher
+    from einsmith.targets.gpu.target import GpuTarget
 
     facts: dict[str, Any] = {"works": False, "problem": None, "nvrtc": None, "devices": []}
     try:
@@ -82,9 +84,9 @@ def _cuda_facts() -> dict[str, Any]:
         for gpu in map(card, range(device_count())):
             facts["devices"].append(f"{gpu.device.name}, {gpu.device.architecture}")
             problem = make_problem("ik,kj->ij", dict.fromkeys("ijk", 64))
-            for step in PlannedForGpu(problem, np.dtype(float), DEFAULT, gpu.device).plan.steps:
-                assert step.schedule
-                Launch(step.schedule, gpu, fixes_shape=False)
+            target = GpuTarget(gpu.device, DEFAULT)
+            for step in make_plan(problem.workload(np.dtype(float)), {}, target, DEFAULT).launches:
+                ProductLauncher(step.schedule, gpu, fixes_shape=False)
     except (RuntimeError, ValueError) as error:
         return facts | {"problem": f"{error}. `explain` and `emit` need neither a GPU nor NVRTC."}
     return facts | {"works": True}
@@ -111,9 +113,9 @@ def _try_a_kernel() -> tuple[str | None, str | None]:
     """Builds and runs a kernel. Returns what went wrong, if anything, and its remedy."""
     text, a = "ij,kj->ik", np.arange(40.0 * 40).reshape(40, 40)
     problem = make_problem(text, dict.fromkeys("ijk", len(a)))
-    plan = plan_problem(problem, a.dtype, DEFAULT, OnCpu(einsmith.get_num_threads()))
+    plan = make_plan(problem.workload(a.dtype), {}, this_cpu(), DEFAULT)
     try:
-        native.load_kernels(step.schedule.key for step in plan.steps if step.schedule)
+        native.load_kernels(step.schedule.key for step in plan.launches)
     except BuildError as error:
         return f"answers through NumPy, which is slower: {error}", error.remedy
     is_right = np.array_equal(einsmith.einsum(text, a, a), a @ a.T)

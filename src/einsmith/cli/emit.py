@@ -5,7 +5,6 @@ from typing import Annotated
 
 import typer
 
-from einsmith.backends import gpu_named
 from einsmith.cli.common import (
     DTypeOption,
     JsonOption,
@@ -24,8 +23,9 @@ from einsmith.cli.common import (
     with_tensors,
 )
 from einsmith.export.folder import Destination
+from einsmith.planning.target import Policy
 from einsmith.runtime.options import allows_tf32
-from einsmith.runtime.plans import Policy
+from einsmith.runtime.targets import gpu_named
 from einsmith.runtime.threads import get_num_threads
 
 

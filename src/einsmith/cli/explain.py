@@ -2,7 +2,6 @@
 
 from functools import partial
 
-from einsmith.backends import plan_for
 from einsmith.cli.common import (
     DTypeOption,
     JsonOption,
@@ -21,11 +20,13 @@ from einsmith.cli.common import (
     problem_from,
     with_tensors,
 )
+from einsmith.planning.planner import make_plan
+from einsmith.planning.target import Policy
 from einsmith.reports import roofline
+from einsmith.reports.explanation import plans
 from einsmith.reports.figures import check_plot, save_picture
 from einsmith.runtime.options import allows_tf32
-from einsmith.runtime.plans import Policy
-from einsmith.runtime.threads import get_num_threads
+from einsmith.runtime.targets import target_named
 
 
 def explain(
@@ -48,9 +49,10 @@ def explain(
     parsed = with_tensors(problem_from(problem, sizes, which, layout), results, shapes)
     policy = Policy(allows_tf32=allows_tf32(precision))
     element_type = dtype_of(parsed, dtype)
-    parsed.workload(element_type).check_limits()
-    planned = plan_for(target, parsed, element_type, policy, threads or get_num_threads())
-    explained = planned.explain()
+    workload = parsed.workload(element_type)
+    workload.check_limits()
+    plan = make_plan(workload, {}, target_named(target, policy, threads), policy)
+    explained = plans.explain(plan)
     if as_json:
         print_json(explained.data)
     else:

@@ -22,8 +22,8 @@ from einsmith.cli.common import (
     problem_from,
     with_tensors,
 )
+from einsmith.planning.target import Policy
 from einsmith.runtime.options import allows_tf32
-from einsmith.runtime.plans import Policy
 from einsmith.runtime.threads import set_num_threads
 
 

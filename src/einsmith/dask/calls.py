@@ -11,16 +11,15 @@ from dask.array.core import handle_out
 from einsmith.dask import tasks
 from einsmith.dask.graphs import DaskFactor, axes_of, multiply
 from einsmith.dask.grids import ChunkGrid, agreed_grid
-from einsmith.frontends.equation import RESULT, Equation, bind, operand_name
+from einsmith.frontends.equation import RESULT, Equation, bind, check_out_shape, operand_name
 from einsmith.frontends.subscripts import Labels, Subscripts, parse
 from einsmith.ir import Statement
 from einsmith.ir.dtypes import BFLOAT16, DType, as_dtype, is_numeric, summed_in
 from einsmith.ir.layouts import Layout
-from einsmith.planning.pairwise import split_into_pairs
+from einsmith.planning.pairwise import numbered, split_into_pairs
 from einsmith.runtime import arrays
 from einsmith.runtime.options import Options
 from einsmith.runtime.orders import check_order
-from einsmith.runtime.outputs import check_out_shape
 from einsmith.runtime.promotion import Types, check_casting, resolve_types
 
 
@@ -78,7 +77,9 @@ def _check_out(out: Any, equation: Equation) -> None:
     if not isinstance(out, da.Array | np.ndarray):
         raise TypeError(f"out must be a Dask array or a NumPy array, not {type(out).__name__}")
     if isinstance(out, np.ndarray):
-        arrays.adopt_out(out)
+        arrays.check_writable(out, "out")
+        if not arrays.adopt(out, "out").array.flags.writeable:
+            raise ValueError("out is read-only")
     elif any(map(isnan, _adopt(out, "out").shape)):
         raise ValueError("out has chunks of unknown size: call its compute_chunk_sizes() first")
     check_out_shape(equation, out.shape)
@@ -117,12 +118,12 @@ def _product(
     tensors = {operand_name(at): x for at, x in enumerate(operands)}
     shapes = {name: x.shape for name, x in tensors.items()} | {RESULT: equation.output_shape}
     sum_type = summed_in(types.common)
-    program = split_into_pairs(
+    statements = split_into_pairs(
         equation.statement(read_as, conjugates, types.common),
         equation.sizes,
         {name: Layout.contiguous(shape, sum_type).strides for name, shape in shapes.items()},
         options.policy.strategy,
-        sum_type,
+        numbered("t", sum_type),
     )
     if 0 in equation.sizes.values():
         return _zeros(equation, operands, dtype)
@@ -135,7 +136,7 @@ def _product(
             factors.append(DaskFactor(array, axes_of(access), reading))
         return multiply(factors, axes_of(statement.output), alpha, sum_type, result_type)
 
-    *earlier, last = program.statements
+    *earlier, last = statements
     for statement in earlier:
         tensors[statement.output.tensor] = run(statement, 1, sum_type)
     return run(last, options.scales.alpha, dtype)

@@ -1,7 +1,5 @@
 """What workers run. A task writes only to memory that it allocated, so it can be run again."""
 
-import os
-import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,27 +7,15 @@ import numpy as np
 
 from einsmith.frontends.subscripts import Subscripts
 from einsmith.ir.dtypes import Array, DType, as_dtype, can_cast, common_type, convert, summed_in
-from einsmith.ir.layouts import Layout
-from einsmith.runtime import dispatch, plan_cache, recording
+from einsmith.runtime import recording
 from einsmith.runtime.arrays import adopt
-from einsmith.runtime.execution import Executable
-from einsmith.runtime.numpy_route import store_scaled
-from einsmith.runtime.plans import DEFAULT
-from einsmith.runtime.scales import UNSCALED, Scales
-from einsmith.runtime.slicing import Sliced
-from einsmith.runtime.threads import planning_for_one_thread
+from einsmith.runtime.contractions import contract_operands
+from einsmith.runtime.cpu.numpy_sums import store_scaled
+from einsmith.runtime.cpu.operands import HostOperands
+from einsmith.runtime.options import Options
+from einsmith.runtime.scales import Scales, make_scales
 
 Cut = tuple[Any, ...]  # takes a block out of its chunk, without the axes that broadcast
-
-_planning = threading.Lock()  # or every thread would start a compiler for the same kernel
-
-
-def _renew_lock() -> None:
-    global _planning
-    _planning = threading.Lock()
-
-
-os.register_at_fork(after_in_child=_renew_lock)
 
 
 class Reading(NamedTuple):
@@ -70,18 +56,32 @@ def add_products(
     return _end(total, ending)
 
 
+class _Blocks(HostOperands):
+    """Plans are for one thread, since the scheduler already runs a task on each core."""
+
+    threads, gives_bare_arrays = 1, True
+
+    def __init__(self, given: Sequence[Array]) -> None:
+        super().__init__(given, ["a chunk"] * len(given))
+        self.traits, self.are_plain = (_Blocks, *self.traits), False
+
+
 @recording.recorded
 def _add_product(product: Product, blocks: Sequence[Array], total: Any) -> Any:
-    executable = _executable_for(product, blocks)
-    if total is None:
-        total, scales = executable.allocate_result(), Scales(product.alpha, 0)
-        executable.run(blocks, total, UNSCALED if scales == UNSCALED else scales)
-    elif total.shape == executable.result.shape:
-        executable.run(blocks, total, Scales(product.alpha, 1))
-    else:
-        shapes = " and ".join(str(x.shape) for x in blocks)
-        raise ValueError(f"chunks of shape {shapes} are not as their Dask arrays declare")
-    return total
+    conjugates = tuple([reading.conjugate for reading in product.readings])
+    scales = make_scales(product.alpha, int(total is not None))
+    options = Options(total, product.sum_type, scales=scales, conjugates=conjugates)
+    operands = _Blocks(blocks if total is None else (*blocks, total))
+    if total is not None:
+        sizes = {
+            x: n
+            for y, block in zip(product.subscripts.inputs, blocks, strict=True)
+            for x, n in zip(y, block.shape, strict=True)
+        }
+        if total.shape != tuple(map(sizes.get, product.subscripts.output)):
+            shapes = " and ".join(str(x.shape) for x in blocks)
+            raise ValueError(f"chunks of shape {shapes} are not as their Dask arrays declare")
+    return contract_operands(product.subscripts, operands, options)
 
 
 def add_totals(ending: Ending | None, first: Array, second: Array, *others: Array) -> Any:
@@ -125,23 +125,3 @@ def _read(chunk: Any, reading: Reading) -> Array:
     if not (array.flags.forc and array.flags.aligned):
         array = array.copy("A")
     return convert(array, reading.converted)
-
-
-def _executable_for(product: Product, blocks: Sequence[Array]) -> Executable | Sliced:
-    """For one thread, since the scheduler already runs a task on each core."""
-    conjugates = tuple([reading.conjugate for reading in product.readings])
-    layouts = [Layout(x.shape, x.strides, x.dtype) for x in blocks]
-    key = (__name__, product.subscripts, conjugates, product.sum_type, *layouts)
-    executable: Executable | Sliced | None = plan_cache.entries.get(key)
-    if executable is not None:
-        return executable
-    recording.planning_starts()
-    with _planning, planning_for_one_thread():
-        executable = plan_cache.entries.get(key)
-        if executable is None:
-            equation = dispatch.bind_arrays(product.subscripts, blocks)
-            result = Layout.contiguous(equation.output_shape, product.sum_type)
-            executable = dispatch.prepare(equation, layouts, conjugates, result, DEFAULT)
-            plan_cache.remember(key, executable, executable.table_bytes)
-    recording.planning_ends()  # or the wait for another thread's plan would count as running
-    return executable

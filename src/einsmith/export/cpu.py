@@ -1,43 +1,37 @@
 """Plans an export for a CPU, and prints the plan of each of its steps."""
 
-from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from math import prod
 from typing import Any
 
 from einsmith.export.code import Code, Remarked, initialiser
-from einsmith.export.driver import Driver
+from einsmith.export.driver import Body, Dialect, Driver
 from einsmith.export.interface import Interface
-from einsmith.export.steps import Body, Layouts
 from einsmith.integers import ceil_div
-from einsmith.ir import Fused, Sizes, Statement
-from einsmith.ir.layouts import Layout
+from einsmith.ir import Fused, Statement
+from einsmith.ir.layouts import Layouts
 from einsmith.ir.sizes import guided
 from einsmith.planning.fused_view import FusedView
-from einsmith.planning.view import Axis, View, origin_of
-from einsmith.runtime.plans import FusedStep, OnCpu, Scheduler, Step
-from einsmith.runtime.programs.padding import slab_blocks
-from einsmith.runtime.programs.plans import prepare
-from einsmith.runtime.programs.prices import cycles_of, has_windows, route
-from einsmith.runtime.programs.routes import prepare_for_cpu
+from einsmith.planning.plan import Launch
+from einsmith.planning.target import ALWAYS_KERNELS, Traits
+from einsmith.planning.view import Axis, View
+from einsmith.runtime.memory import usable_memory
 from einsmith.targets.cpu.fused.schedule import CpuFusedSchedule
+from einsmith.targets.cpu.machine import this_machine
 from einsmith.targets.cpu.schedule import CpuSchedule
+from einsmith.targets.cpu.target import CpuTarget
 
 # A reduction is cut finely where that is cheap, since the code may meet many more threads.
 _MOST_PARTS, _MOST_PARTS_BYTES = 256, 64 << 10
 
 
 def drive(interface: Interface, threads: int) -> Driver:
-    if interface.is_dynamic:
-        prepared = prepare(
-            interface.workload,
-            {},
-            lambda x: cycles_of(guided(x), threads, joins=False),
-            has_fixed_sizes=False,
-        )
-    else:
-        prepared = prepare_for_cpu(interface.workload, {}, threads, joins=False)
-    return Driver(interface, prepared, _Cpu(threads, interface.is_dynamic), _Cpu(threads, True))
+    fixed, late = (
+        _ExportedCpu(this_machine(), threads, usable_memory(), is_dynamic=x) for x in (False, True)
+    )
+    dialect = Dialect("es_step_{}((es_tensors){{", _body, late)
+    return Driver(interface, late if interface.is_dynamic else fixed, ALWAYS_KERNELS, dialect)
 
 
 def axes_of(schedule: CpuSchedule | CpuFusedSchedule) -> list[Axis]:
@@ -49,31 +43,24 @@ def axes_of(schedule: CpuSchedule | CpuFusedSchedule) -> list[Axis]:
     ]
 
 
-class _Cpu:
+@dataclass(frozen=True)
+class _ExportedCpu(CpuTarget):
     """A schedule is chosen for the guides, and then given the axes that have run-time extents."""
 
-    call = "es_step_{}((es_tensors){{"
+    is_dynamic: bool = False
 
-    def __init__(self, threads: int, is_dynamic: bool) -> None:
-        self._threads, self.is_dynamic = threads, is_dynamic
-
-    def route(
-        self, statement: Statement, sizes: Sizes, layouts: Layouts
-    ) -> tuple[Statement, dict[str, int] | None]:
-        may_slide = has_windows(statement) and not self.is_dynamic
-        if may_slide and (windowed := route(statement, sizes, layouts, self._threads).windowed):
-            return windowed, None
-        if not any(factor.bounded for factor in statement.factors):
-            return statement, None
-        return statement, slab_blocks(*guided((statement, sizes, layouts)), self._threads)
-
-    def scheduler(self, layouts: Layouts, sizes: Sizes) -> Scheduler[CpuSchedule]:
-        return Scheduler(layouts, sizes, self)
+    @cached_property
+    def traits(self) -> Traits:
+        traits = super().traits._replace(library=None)
+        late = traits._replace(
+            has_fixed_sizes=False, rewrites_convolutions=False, joined_cycles=None
+        )
+        return late if self.is_dynamic else traits
 
     def schedule(
-        self, statement: Statement, view: View, layouts: Mapping[str, Layout], adds_parts: bool
+        self, statement: Statement, view: View, layouts: Layouts, may_split: bool
     ) -> CpuSchedule:
-        chosen = OnCpu(self._threads).schedule(statement, guided(view), layouts, adds_parts)
+        chosen = super().schedule(statement, guided(view), layouts, may_split)
         assert chosen
         if view == chosen.view or view.bounds:
             return chosen
@@ -82,7 +69,7 @@ class _Cpu:
         return replace(chosen, view=view, groups=tuple(groups))
 
     def fuse(self, statement: Fused, view: FusedView) -> CpuFusedSchedule:
-        chosen = OnCpu(self._threads).fuse(statement, guided(view))
+        chosen = super().fuse(statement, guided(view))
         splits = []
         for split in chosen.term_groups:
             terms = []
@@ -96,32 +83,22 @@ class _Cpu:
             chosen, view=view, term_groups=tuple(splits), k_splits=max(parts, chosen.k_splits)
         )
 
-    def body(self, step: Step[Any] | FusedStep, layouts: Layouts, adds: str) -> Body:
-        schedule, code = step.schedule, Code()
-        assert schedule
-        fields = schedule.fields()
-        names = [axis.name for axis in axes_of(schedule)]
-        fields["axes"] = list(map(Remarked, fields["axes"], names))
-        if isinstance(step, FusedStep):
-            accesses = [*step.statement.reads, *step.statement.outputs]
-            guide, more = _fused_guide(schedule), []
-            _remark_on_fused(fields, step, schedule)
-        else:
-            statement = step.statement
-            operands = [statement.factors[0], statement.factors[-1]][
-                :: -1 if schedule.swapped else 1
-            ]
-            accesses = [*operands, statement.output, *statement.extras]
-            guide, more = _guide(schedule), [adds]
-        origins = [origin_of(x, layouts[x.tensor].strides) for x in accesses]
-        code.add("static es_kept kept;")
-        code.add(f"static const es_guide guide = {initialiser(guide, column=30)};")
-        code.add_list("const int64_t origins[] = {", origins, "};")
-        code.add(f"plan p = {initialiser(fields, column=9)};")
-        code.add_list(
-            "launch(", ["&p", "&guide", "tensors", "origins", *more, "&kept"], ", state);"
-        )
-        return Body(str(code), accesses)
+
+def _body(launch: Launch, layouts: Layouts) -> Body:
+    schedule, statement, accesses = launch.schedule, launch.statement, list(launch.accesses)
+    code, fields = Code(), schedule.fields()
+    fields["axes"] = list(map(Remarked, fields["axes"], [x.name for x in axes_of(schedule)]))
+    if isinstance(statement, Fused):
+        guide, more = _fused_guide(schedule), []
+        _remark_on_fused(fields, statement, schedule)
+    else:
+        accesses[:2] = accesses[1::-1] if schedule.swapped else accesses[:2]
+        guide, more = _guide(schedule), [str(statement.accumulates).lower()]
+    code.add("static es_kept kept;")
+    code.add(f"static const es_guide guide = {initialiser(guide, column=30)};")
+    code.add(f"plan p = {initialiser(fields, column=9)};")
+    code.add_list("launch(", ["&p", "&guide", "tensors", *more, "&kept"], ", state);")
+    return Body(str(code), accesses, takes_origins=True)
 
 
 def _rounded(cycles: float) -> float:
@@ -145,10 +122,10 @@ def _fused_guide(schedule: CpuFusedSchedule) -> dict[str, Any]:
     return {"cycles": _rounded(schedule.estimate.cycles), "multiply_adds": work}
 
 
-def _remark_on_fused(fields: dict[str, Any], step: FusedStep, schedule: CpuFusedSchedule) -> None:
+def _remark_on_fused(fields: dict[str, Any], fused: Fused, schedule: CpuFusedSchedule) -> None:
     order = ", ".join(schedule.view.indices[at] for at in schedule.order)
     fields["space"]["extent"] = Remarked(fields["space"]["extent"], order)
-    terms = [term for each in step.statement.sums for term in each.terms]
+    terms = [term for each in fused.sums for term in each.terms]
     numbers = [number for split in schedule.term_groups for number, *_ in split.terms]
     for term, number in zip(fields["terms"], numbers, strict=False):
         term["tensors"] = Remarked(term["tensors"], " * ".join(map(str, terms[number].factors)))

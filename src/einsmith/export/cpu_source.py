@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from einsmith.export.cpu import axes_of, drive
+from einsmith.export.driver import StepFunction
 from einsmith.export.files import PARTS, render
 from einsmith.export.interface import Interface
-from einsmith.export.steps import Launch
 from einsmith.targets.cpu.machine import INSTRUCTION_SETS, PORTABLE
 from einsmith.targets.cpu.source import (
     KernelKey,
@@ -33,13 +33,13 @@ class _Kernel(NamedTuple):
     family: str
     renamed: dict[str, str]
     text: str
-    launches: list[Launch]
+    launches: list[StepFunction]
     macros: list[str]
 
 
 def cpu_source(interface: Interface, threads: int) -> str:
     driver = drive(interface, threads)
-    by_key: dict[KernelKey, list[Launch]] = {}
+    by_key: dict[KernelKey, list[StepFunction]] = {}
     for launch in driver.launches:
         assert launch.step.schedule
         by_key.setdefault(launch.step.schedule.key, []).append(launch)
@@ -55,7 +55,7 @@ def cpu_source(interface: Interface, threads: int) -> str:
     shared = [
         "state.h",
         "runner.h",
-        *["pad.h"] * ("es_pad(" in driver.text),
+        *["pad.h"] * bool(driver.slab_rank),
         *["guard.h"] * has_guards,
     ]
     return render(
@@ -63,14 +63,21 @@ def cpu_source(interface: Interface, threads: int) -> str:
         interface=interface,
         driver=driver,
         contract="\n".join(
-            map(read_with_includes, ["kernels/call.h", *["kernels/finite.h"] * has_guards])
+            map(
+                read_with_includes,
+                [
+                    "kernels/call.h",
+                    *["kernels/finite.h"] * has_guards,
+                    *["kernels/pad.h"] * bool(driver.slab_rank),
+                ],
+            )
         ),
         shared="".join(map(Includer(PARTS).read, shared)),
         kernels=kernels,
     )
 
 
-def _kernel_text(key: KernelKey, launches: Sequence[Launch]) -> str:
+def _kernel_text(key: KernelKey, launches: Sequence[StepFunction]) -> str:
     axes = max(1, *(len(axes_of(x.step.schedule)) for x in launches if x.step.schedule))
     return (
         type_preamble(key)

@@ -1,132 +1,203 @@
-"""Prints the function that runs an export's steps in order, with memory for what lies between."""
+"""Prints a plan's tree as the function that runs an export, with `explain`'s numbers of steps."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from collections.abc import Sequence as Listed
+from contextlib import contextmanager, nullcontext
+from itertools import count
+from typing import NamedTuple
 
 from einsmith.export.code import Code, identifiers_in
 from einsmith.export.interface import Interface
-from einsmith.export.steps import Backend, Steps
-from einsmith.ir import Fused, Statement
+from einsmith.ir import Access
+from einsmith.ir.layouts import Layouts
 from einsmith.ir.sizes import largest
-from einsmith.ir.statements import Guard
-from einsmith.planning.guards import checked_afterwards, regions_of, tensors_of
-from einsmith.runtime.programs.plans import Prepared, prepare_source
+from einsmith.planning.absence import Absence
+from einsmith.planning.plan import (
+    NOTHING,
+    Buffer,
+    Deferred,
+    Launch,
+    Loop,
+    Node,
+    Plan,
+    Sequence,
+    When,
+)
+from einsmith.planning.planner import make_plan, plan_deferred
+from einsmith.planning.target import Policy, Target
+from einsmith.planning.view import origin_of
 from einsmith.targets.cpu.source import exponent_bits
+
+
+class Body(NamedTuple):
+    """The text of the function that launches one schedule."""
+
+    text: str
+    accesses: Listed[Access]  # It takes their tensors in this order.
+    takes_origins: bool = False  # Whether it takes each tensor at the access's first element.
+
+
+class StepFunction(NamedTuple):
+    """Steps that differ only in where their tensors start share one function."""
+
+    number: int
+    step: Launch
+    body: str
+    tensor_count: int
+    parameters: list[str]  # These come after the tensors.
+
+
+class Dialect(NamedTuple):
+    call: str  # A call of step number {} starts so, up to its first tensor.
+    body: Callable[[Launch, Layouts], Body]
+    deferred_target: Target | None = None  # It plans what a guard falls back on.
 
 
 class Driver:
     def __init__(
-        self,
-        interface: Interface,
-        prepared: Prepared,
-        backend: Backend,
-        for_sources: Backend | None = None,
+        self, interface: Interface, target: Target, policy: Policy, dialect: Dialect
     ) -> None:
-        """`for_sources` runs what a guard falls back on, if there are guards. It is dynamic."""
-        self._interface, self._for_sources = interface, for_sources
+        self._interface, self._dialect = interface, dialect
         self._code, self._names = Code(), interface.names()
-        self._steps = Steps(interface, backend, self._code, self._names)
-        self.launches = self._steps.launches
+        self._variables = [*interface.extents, *interface.derived]
+        self._functions: dict[object, StepFunction] = {}
+        self._numbers = count(1)
+        self.slab_rank = 0  # This is the most axes of any box that the pad kernel fills.
+        self.plan = make_plan(interface.workload, {}, target, policy, self._names.fresh)
         for name, value in interface.derived.items():
             self._code.add(f"const int64_t {name} = {value};")
-        self._program(prepared)
+        self._print_plan(self.plan, {array.tensor: array.name for array in interface.arrays})
+        self.launches = list(self._functions.values())
 
     @property
     def text(self) -> str:
-        text, interface = str(self._code), self._interface
-        used = set(identifiers_in(text))
-        arguments = [*interface.arguments, "state"]
+        text = str(self._code)
+        used, arguments = set(identifiers_in(text)), [*self._interface.arguments, "state"]
         return "".join(f"    (void){x};\n" for x in arguments if x not in used) + text
 
-    def _buffers(self, prepared: Prepared) -> dict[str, str]:
-        """Intermediates whose lives do not meet take turns in one buffer."""
-        uses = list(map(tensors_of, prepared.statements))
-        last_use = {tensor: at for at, tensors in enumerate(uses) for tensor in tensors}
-        tenants: list[list[str]] = []
-        placed = set(self._steps.pointers)
-        for at, tensor in ((at, x) for at, tensors in enumerate(uses) for x in tensors):
-            if tensor not in placed:
-                placed.add(tensor)
-                if not (free := [x for x in tenants if last_use[x[-1]] < at]):
-                    tenants.append([])
-                (free or tenants)[-1].append(tensor)
-        buffers: dict[str, str] = {}
-        for number, tensors in enumerate(tenants, 1):
-            size = largest([prepared.layouts[x].bytes for x in tensors])
-            name = self._names.fresh(f"buffer_{number}")
-            self._code.add_list(f"void *{name} = es_take(", ["state", size], ");")
-            buffers |= dict.fromkeys(tensors, name)
-        return buffers
-
-    def _program(self, prepared: Prepared) -> None:
-        buffers, absence = self._buffers(prepared), prepared.absence()
-        tests = [f"!{self._steps.pointers[name]}" for name in absence.optional]
+    def _print_plan(self, plan: Plan, pointers: dict[str, str]) -> None:
+        absence = Absence(plan.root, plan.workload)
+        tests = [f"!{pointers[name]}" for name in absence.optional]
         for number, (is_any, parts) in enumerate(absence.conditions, 1):
             tests.append(self._names.fresh(f"absent_{number}"))
-            joint = " ||" if is_any else " &&"
-            self._code.add_list(
-                f"const bool {tests[-1]} = ", [tests[x] for x in sorted(parts)], ";", joint
-            )
-        for positions, guard in regions_of(prepared.statements):
-            lacking = [{x: tests[n] for x, n in absence.reads[at].items()} for at in positions]
-            statements = [prepared.statements[at] for at in positions]
-            for statement in statements if guard else ():
-                self._introduce(statement, buffers)  # The guard's blocks would hide them.
-            with self._guarding(prepared, guard, lacking[0]) if guard else nullcontext():
-                for at, statement, own in zip(positions, statements, lacking, strict=True):
-                    self._code.add("")
-                    self._code.comment(statement)
-                    self._introduce(statement, buffers)
-                    self._steps.note_absence(statement, own)
-                    skip = absence.skips[at]
-                    is_needed = "" if skip is None else f"!{tests[skip]}".removeprefix("!!")
-                    with self._only_if(is_needed):
-                        self._steps.add(statement, prepared.sizes, prepared.layouts)
+            terms, joint = [tests[x] for x in sorted(parts)], " ||" if is_any else " &&"
+            self._code.add_list(f"const bool {tests[-1]} = ", terms, ";", joint)
+        self._print(plan.root, _Scope(plan, pointers, absence, tests))
 
-    def _introduce(self, statement: Statement | Fused, buffers: dict[str, str]) -> None:
-        for tensor in tensors_of(statement):
-            if buffer := buffers.pop(tensor, None):
-                self._steps.pointers[tensor] = self._names.of("tensor", tensor)
-                self._code.add(f"void *{self._steps.pointers[tensor]} = {buffer};")
-
-    def _only_if(self, test: str) -> AbstractContextManager[None]:
-        return self._code.block(f"if ({test})") if test else nullcontext()
+    def _print(self, node: Node, scope: "_Scope") -> None:
+        code = self._code
+        match node:
+            case Launch():
+                self._launch(node, scope)
+            case Sequence(nodes, is_independent, constants):
+                for name, value in constants:
+                    code.add(f"const int64_t {name} = {value};")
+                    self._variables.append(name)
+                with (
+                    self._between("es_join(state);", "es_wait(state);")
+                    if is_independent
+                    else nullcontext()
+                ):
+                    for child in nodes:
+                        self._print(child, scope)
+            case Loop(turn, turns, body):
+                self._variables.append(turn)
+                code.add("")
+                with code.block(f"for (int64_t {turn} = 0; {turn} < {turns}; {turn}++)"):
+                    self._print(body, scope)
+            case When():
+                self._when(node, scope)
+            case Buffer():
+                self._buffer(node, scope)
+            case Deferred():
+                assert self._dialect.deferred_target
+                plan = plan_deferred(
+                    scope.plan, node, self._dialect.deferred_target, self._names.fresh
+                )
+                self._print_plan(plan, {x: scope.to_read(node, x) for x in plan.arguments})
 
     @contextmanager
-    def _guarding(
-        self, prepared: Prepared, guard: Guard, lacking: dict[str, str]
-    ) -> Iterator[None]:
-        """Prints the test, before the rewrite or after it, and then the source's own steps."""
-        code, layouts, source = self._code, prepared.layouts, guard.source[-1]
-        result = checked_afterwards(guard, prepared.sizes, layouts)
-        is_exact = self._names.fresh("is_exact")
+    def _between(self, first: str, last: str) -> Iterator[None]:
+        self._code.add("")
+        self._code.add(first)
+        yield
+        self._code.add(last)
 
-        def is_finite(tensor: str) -> str:
-            size, bits = layouts[tensor].bytes, exponent_bits(layouts[tensor].dtype)
-            return f"es_is_finite(state, {self._steps.pointers[tensor]}, {size}, {bits:#x})"
+    def _when(self, node: When, scope: "_Scope") -> None:
+        """Measuring takes both branches, since a call may need the memory of either."""
+        code, name, tests = self._code, self._names.fresh("is_finite"), []
+        for tensor in node.finite:
+            layout, pointer = scope.plan.layouts[tensor], scope.to_read(node, tensor)
+            bits = exponent_bits(layout.dtype)
+            tests.append(f"es_is_finite(state, {pointer}, {layout.bytes}, {bits:#x})")
+        code.add("")
+        code.add_list(f"const bool {name} = ", tests, ";", " &&")
+        for test, branch in (name, node.body), (f"!{name} || state->is_measuring", node.otherwise):
+            if branch is not NOTHING:
+                with code.block(f"if ({test})"):
+                    self._print(branch, scope)
 
-        def add_test() -> None:
-            proofs = list({lacking[x.tensor]: None for x in source.factors if x.tensor in lacking})
-            proofs += [is_finite(result)] if result else []
-            each = " && ".join(map(is_finite, sorted(guard.tensors)))
-            proofs.append(f"({each})" if len(guard.tensors) > 1 else each)
-            code.add("")
-            code.add_list(f"const bool {is_exact} = ", proofs, ";", " ||")
+    def _buffer(self, node: Buffer, scope: "_Scope") -> None:
+        for tensors in node.slots:
+            first, *others = names = [self._names.another("tensor", x) for x in tensors]
+            scope.pointers.update(zip(tensors, names, strict=True))
+            size = largest([scope.plan.layouts[x].bytes for x in tensors])
+            self._code.add_list(f"void *{first} = es_take(", ["state", size], ");")
+            if others:
+                self._code.add_list("void ", [f"*{name} = {first}" for name in others], ";")
+        self._print(node.body, scope)
+        if node is not self.plan.root:
+            self._code.add(f"es_give_back(state, {scope.pointers[node.slots[0][0]]});")
 
-        if not result:
-            add_test()
-        with self._only_if("" if result else is_exact):
-            yield
-        if result:
-            add_test()
-        assert self._for_sources
-        self._steps.note_absence(source, lacking)
-        plain = prepare_source(prepared, guard, has_fixed_sizes=False)
-        pointers, backend = self._steps.pointers, self._steps.backend
-        self._steps.pointers = {
-            x: self._steps.to_read(x) for x in (*plain.workload.inputs, source.output.tensor)
-        }
-        self._steps.backend = self._for_sources
-        with self._only_if(f"!{is_exact} || state->is_measuring"):
-            self._program(plain)
-        self._steps.pointers, self._steps.backend = pointers, backend
+    def _launch(self, launch: Launch, scope: "_Scope") -> None:
+        code, number, skip = self._code, next(self._numbers), scope.absence.skips.get(launch)
+        code.add("")
+        code.comment(f"Step {number}: {launch.statement}")
+        is_needed = "" if skip is None else f"!{scope.tests[skip]}".removeprefix("!!")
+        with code.block(f"if ({is_needed})") if is_needed else nullcontext():
+            if launch.route == "pad":
+                self._pad(launch, scope)
+                return
+            body = self._dialect.body(launch, scope.plan.layouts)
+            used = set(identifiers_in(body.text))
+            variables = [name for name in self._variables if name in used]
+            parameters = [f"int64_t {name}" for name in variables]
+            own = StepFunction(number, launch, body.text, len(body.accesses), parameters)
+            function = self._functions.setdefault((id(launch.schedule), body.text), own)
+            tensors = [scope.address(launch, x, body.takes_origins) for x in body.accesses]
+            tensors[-1] += "}"
+            code.add_list(
+                self._dialect.call.format(function.number), [*tensors, *variables], ", state);"
+            )
+
+    def _pad(self, launch: Launch, scope: "_Scope") -> None:
+        view, (source, _, box) = launch.schedule.view, launch.accesses
+        axes, table = view.axes or [(0, 1, 1, 0, 0)], self._names.fresh("axes")
+        self.slab_rank = max(self.slab_rank, len(axes))
+        with self._code.block(f"const es_axis {table}[] =", "};"):
+            for axis in axes:
+                self._code.add_list("{", axis, "},")
+        array = scope.to_read(launch, source.tensor) if view.has_source else "NULL"
+        arguments = ["state", scope.address(launch, box, True), array, view.itemsize, table]
+        self._code.add_list("es_pad(", [*arguments, len(axes)], ");")
+
+
+class _Scope(NamedTuple):
+    """What the C calls one plan's tensors, and its conditions of absence."""
+
+    plan: Plan
+    pointers: dict[str, str]
+    absence: Absence
+    tests: list[str]
+
+    def to_read(self, node: Node, tensor: str) -> str:
+        """Returns a tensor's pointer, or NULL where it is absent. A step reads NULL as zeros."""
+        pointer, number = self.pointers[tensor], self.absence.reads[node].get(tensor)
+        if number is None or self.tests[number] == f"!{pointer}":
+            return pointer
+        return f"({self.tests[number]} ? NULL : {pointer})"
+
+    def address(self, node: Node, access: Access, at_origin: bool) -> str:
+        pointer = self.to_read(node, access.tensor)
+        origin = origin_of(access, self.plan.layouts[access.tensor].strides)
+        return f"es_moved({pointer}, {origin})" if at_origin and origin else pointer

@@ -13,7 +13,6 @@ from einsmith.ir.dtypes import DType, name_of
 from einsmith.ir.layouts import Layout
 from einsmith.ir.sizes import Size, largest
 from einsmith.planning.rewriting import map_accesses
-from einsmith.runtime.programs.plans import usual_layouts
 from einsmith.targets.gpu.devices import Device
 
 _LEAST_GUIDE = 2  # the planner drops an index that has one value
@@ -40,7 +39,7 @@ def runtime_of(device: Device | None) -> str:
     return "" if not device else "hip" if device.gfx else "cuda"
 
 
-class Array(NamedTuple):
+class ArrayParameter(NamedTuple):
     tensor: str
     name: str
     layout: Layout
@@ -63,7 +62,7 @@ class Interface:
     is_column_major: bool
     guides: dict[str, int]  # the sizes that were given
     workload: Workload
-    arrays: list[Array]
+    arrays: list[ArrayParameter]
     extents: dict[str, int]  # the arguments, with their guides
     ties: list[tuple[str, str]]  # arguments that must be equal
     derived: dict[str, str]  # other extents, as C expressions
@@ -118,7 +117,7 @@ class Interface:
             faults.append(f"({fault})" if tests and len(written) > 1 else fault)
         return faults
 
-    def describe(self, array: Array) -> str:
+    def describe(self, array: ArrayParameter) -> str:
         if self.is_column_major:
             shape = f"({', '.join(map(str, array.dimensions))})" * bool(array.nesting)
         else:
@@ -158,7 +157,7 @@ def make_interface(
         workload = late.bind(fixed, declared)
 
     layouts, written = (
-        usual_layouts(workload),
+        workload.layouts({}),
         {x.output.tensor for x in workload.program.statements},
     )
     arrays = []
@@ -167,7 +166,9 @@ def make_interface(
         nesting = tuple(workload.nestings.get(tensor) or range(rank)[::-1])
         is_read = tensor in workload.inputs
         arrays.append(
-            Array(tensor, spelled[tensor], layouts[tensor], is_read, tensor in written, nesting)
+            ArrayParameter(
+                tensor, spelled[tensor], layouts[tensor], is_read, tensor in written, nesting
+            )
         )
     return Interface(
         name,

@@ -83,7 +83,11 @@ class Names:
     def of(self, kind: str, own: str) -> str:
         """A tensor's or an index's. It gets its kind as a prefix if it could be misread."""
         if (kind, own) not in self._given:
-            name = _spelled(own)
-            is_unsafe = name in _KEYWORDS or _MACRO_OR_TYPE.fullmatch(name)
-            self._given[kind, own] = self.fresh(f"{kind}_{name}" if is_unsafe else name)
+            self._given[kind, own] = self.another(kind, own)
         return self._given[kind, own]
+
+    def another(self, kind: str, own: str) -> str:
+        """Returns a new name each time, as `of` does the first time."""
+        name = _spelled(own)
+        is_unsafe = name in _KEYWORDS or _MACRO_OR_TYPE.fullmatch(name)
+        return self.fresh(f"{kind}_{name}" if is_unsafe else name)

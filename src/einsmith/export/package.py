@@ -10,7 +10,7 @@ from einsmith.export.names import Names, check_name
 from einsmith.export.selftest import self_test
 from einsmith.frontends.presets import AnyProblem
 from einsmith.ir.dtypes import DType
-from einsmith.runtime.plans import Policy
+from einsmith.planning.target import Policy
 from einsmith.targets.gpu.devices import Device
 
 _SOURCE_ENDINGS = {"": (".c", "_mod.f90"), "cuda": (".cu",), "hip": (".hip", "_launch.hip")}

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from einsmith.export.code import Code
 from einsmith.export.files import render
-from einsmith.export.interface import Array, Interface
+from einsmith.export.interface import ArrayParameter, Interface
 from einsmith.ir import Access, Affine, Apply, Constant, Expression, Statement, Term, Total
 from einsmith.ir.expressions import OPERATORS, accesses_in
 from einsmith.targets.initialisers import number
@@ -71,7 +71,7 @@ class _Reference:
         for statement in statements:
             self._add(statement, self._workload.shape_of(statement.output.tensor))
 
-    def position(self, array: Array) -> list[str]:
+    def position(self, array: ArrayParameter) -> list[str]:
         """The subscripts of the element at `es_at` in memory."""
         layout = array.layout
         if 0 in layout.shape:  # there is no such element, and compilers refuse to divide by zero
@@ -99,7 +99,7 @@ class _Reference:
         parameters = [f"int64_t {axis}" for axis in axes] or ["void"]
         self.functions.append(_Function(remark, name, parameters, str(code)))
 
-    def _add_input(self, number: int, array: Array) -> None:
+    def _add_input(self, number: int, array: ArrayParameter) -> None:
         first = next(x for x in self._workload.accesses() if x.tensor == array.tensor)
         code, axes = self._begin(first.subscripts, array.layout.shape)
         steps = [stride // array.layout.dtype.itemsize for stride in array.layout.strides]

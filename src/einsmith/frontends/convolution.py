@@ -11,7 +11,7 @@ from enum import StrEnum
 from math import prod
 from typing import Any
 
-from einsmith.frontends.workload import Workload
+from einsmith.frontends.workload import Caption, Workload
 from einsmith.ir import Access, Affine, Apply, Expression, Program, Statement, Term
 from einsmith.ir.dtypes import DType
 from einsmith.ir.layouts import Shape
@@ -143,7 +143,7 @@ class Convolution:
         caption = self._caption(which, has_bias)
         return Workload(str(program), program, sizes, inputs, shapes, nestings, caption)
 
-    def _caption(self, which: Pass, has_bias: bool) -> tuple[str, tuple[Shape, ...]]:
+    def _caption(self, which: Pass, has_bias: bool) -> Caption:
         """Returns a title with the settings that are not defaults, and the shapes of the inputs."""
         pads = [before if before == after else (before, after) for before, after in self.padding]
         settings = {
@@ -159,7 +159,8 @@ class Convolution:
             if set(values) != {default}
         ]
         first, second, written = map(self.shape, which.tensors)
-        return " ".join(["conv", which, *words]), (first, second, *[written[1:2]] * has_bias)
+        shapes = (first, second, *[written[1:2]] * has_bias)
+        return Caption(" ".join(["conv", which, *words]), shapes)
 
 
 def _index_names(letters: str, rank: int) -> list[str]:

@@ -1,11 +1,14 @@
 """Subscripts bound to shapes: ellipses spelled out, extents checked, and the IR statement."""
 
+import string
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain, count
 from math import isnan
 
 from einsmith.frontends.subscripts import ELLIPSIS, MAX_RANK, Labels, Subscripts, spell
-from einsmith.ir import Access, Affine, Sizes, Statement, Term
+from einsmith.frontends.workload import Caption, Workload
+from einsmith.ir import Access, Affine, Program, Sizes, Statement, Term
 from einsmith.ir.dtypes import DType
 from einsmith.ir.layouts import Shape
 
@@ -45,6 +48,26 @@ class Equation:
         ]
         output = Access(RESULT, _subscripts(self.output, self.output_shape), result_type)
         return Statement(output, (Term(tuple(factors)),))
+
+    def workload(
+        self, dtypes: Sequence[DType], conjugates: Sequence[bool], result_type: DType
+    ) -> Workload:
+        program = Program((self.statement(dtypes, conjugates, result_type),), (RESULT,))
+        shapes = {operand_name(at): shape for at, shape in enumerate(self.shapes)}
+        names, caption = tuple(shapes), self._caption()
+        shapes[RESULT] = self.output_shape
+        return Workload(caption.text, program, self.sizes, names, shapes, caption=caption)
+
+    def _caption(self) -> Caption:
+        """It keeps the caller's letters, and takes unused ones for numbers and for an ellipsis."""
+        every = chain(string.ascii_letters, filter(str.isalpha, map(chr, count(0xC0))))
+        unused = (letter for letter in every if letter not in self.sizes)
+        letters = {
+            x: x if len(x) == 1 and x not in string.digits else next(unused) for x in self.sizes
+        }
+        *inputs, output = ["".join([letters[x] for x in y]) for y in (*self.inputs, self.output)]
+        sizes = tuple([(letters[label], extent) for label, extent in self.sizes.items()])
+        return Caption(f"{','.join(inputs)}->{output}", self.shapes, sizes)
 
 
 def _subscripts(labels: Labels, shape: Shape) -> tuple[Affine, ...]:
@@ -88,6 +111,17 @@ def bind(subscripts: Subscripts, shapes: Sequence[Shape]) -> Equation:
     if len(output) > MAX_RANK:
         raise ValueError(f"the output has more than {MAX_RANK} indices, which is the limit")
     return Equation(inputs, output, tuple(shapes), sizes)
+
+
+def check_out_shape(equation: Equation, shape: Shape) -> None:
+    """As in NumPy, an axis of the result whose extent is 1 may be broadcast."""
+    expected = equation.output_shape
+    message = f"out has shape {shape}, but the result has shape {expected}"
+    if len(shape) != len(expected):
+        raise ValueError(message)
+    for index, extent, needed in zip(equation.output, shape, expected, strict=True):
+        if needed not in (1, extent):
+            raise ValueError(f"{message}: they differ at index {index!r}")
 
 
 def check_extents_known(at: int, shape: Shape) -> None:

@@ -8,7 +8,7 @@ from math import prod
 
 from einsmith.frontends.equation import RESULT, operand_name
 from einsmith.frontends.subscripts import ELLIPSIS, Subscripts, parse
-from einsmith.frontends.workload import Workload
+from einsmith.frontends.workload import Caption, Workload
 from einsmith.ir import Access, Affine, Program, Statement, Term
 from einsmith.ir.dtypes import DType
 from einsmith.ir.layouts import Shape
@@ -49,7 +49,8 @@ class Problem:
         )
         program = Program((Statement(output, (Term(tuple(factors)),)),), (RESULT,))
         shapes = dict(zip(names, self.shapes, strict=True))
-        workload = Workload(self.text, program, self.sizes, names, shapes)
+        caption = Caption(self.text, self.shapes, tuple(self.sizes.items()))
+        workload = Workload(self.text, program, self.sizes, names, shapes, caption=caption)
         return workload.in_column_major() if self.is_column_major else workload
 
 

@@ -1,15 +1,24 @@
-"""A program with its sizes and its named arrays: what index notation and convolutions become."""
+"""A program with its sizes and its named arrays: what every front end makes."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import gcd, prod
+from typing import NamedTuple
 
 from einsmith.ir import Access, Program, Sizes
-from einsmith.ir.layouts import Shape
+from einsmith.ir.layouts import Layout, Layouts, Shape
 
 MAX_ARRAY_BYTES = 1 << 48  # All that a usual 64-bit processor can address.
 MAX_RESIDUES = 1 << 22  # of a scatter's stride, which planning visits one by one
+
+
+class Caption(NamedTuple):
+    """How a profile lists a workload whose caller did not write it in index notation."""
+
+    text: str
+    shapes: tuple[Shape, ...]
+    sizes: tuple[tuple[str, int], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -20,8 +29,13 @@ class Workload:
     inputs: tuple[str, ...]  # in order of first appearance; an array that `+=` changes is one
     shapes: Mapping[str, Shape]  # of the inputs, and of whatever is only ever added to
     nestings: Mapping[str, Sequence[int]] = field(default_factory=dict)  # axes, fastest first
-    caption: tuple[str, tuple[Shape, ...]] | None = None  # its caller's name for it, and shapes
+    caption: Caption | None = None
     finite: frozenset[str] = frozenset()  # constants that are known to hold no infinity or NaN
+
+    @property
+    def arguments(self) -> list[str]:
+        """The tensors that a caller provides: the inputs, and then the other outputs."""
+        return list(dict.fromkeys((*self.inputs, *self.program.outputs)))
 
     def accesses(self) -> list[Access]:
         return [
@@ -33,6 +47,15 @@ class Workload:
             return self.shapes[tensor]
         subscripts = self._first_writes[tensor].subscripts
         return tuple(subscript.range(self.sizes)[1] + 1 for subscript in subscripts)
+
+    def layouts(self, given: Layouts) -> dict[str, Layout]:
+        """Returns the layout of every tensor, the inputs first: as given, or else the usual one."""
+        dtypes = {access.tensor: access.dtype for access in self.accesses()}
+        return {
+            name: given.get(name)
+            or Layout.nested(self.shape_of(name), dtypes[name], self.nestings.get(name))
+            for name in (*self.arguments, *dtypes)
+        }
 
     @cached_property
     def _first_writes(self) -> dict[str, Access]:

@@ -1,5 +1,6 @@
-"""Sizes that exported code learns at run time, in a form that the planner can work with."""
+"""Integers that are known only at run time: an export's extents, and offsets inside a loop."""
 
+from collections.abc import Mapping
 from dataclasses import fields, is_dataclass, replace
 from functools import reduce
 from math import gcd, prod
@@ -12,7 +13,7 @@ _Polynomial = dict[tuple[str, ...], int]  # the coefficient of each product of v
 
 
 class Size(int):
-    """A polynomial in C variables. As an int it has the value that guides the tiling.
+    """A polynomial in named variables. As an int it has the value that guides the tiling.
 
     So an ordering follows the guide, while equality holds only if it does for all sizes.
     """
@@ -27,7 +28,7 @@ class Size(int):
         if not isinstance(other, int):
             return NotImplemented
         terms = dict(self.terms)
-        for variables, coefficient in _terms_of(other).items():
+        for variables, coefficient in terms_of(other).items():
             terms[variables] = terms.get(variables, 0) + coefficient
         return _size(terms, int(self) + int(other))
 
@@ -36,7 +37,7 @@ class Size(int):
             return NotImplemented
         terms: _Polynomial = {}
         for first, x in self.terms.items():
-            for second, y in _terms_of(other).items():
+            for second, y in terms_of(other).items():
                 variables = tuple(sorted(first + second))
                 terms[variables] = terms.get(variables, 0) + x * y
         return _size(terms, int(self) * int(other))
@@ -89,8 +90,13 @@ class Size(int):
         return text
 
 
-def _terms_of(value: int) -> _Polynomial:
+def terms_of(value: int) -> _Polynomial:
     return value.terms if isinstance(value, Size) else {(): value}
+
+
+def evaluated(value: int, variables: Mapping[str, int]) -> int:
+    terms = terms_of(value).items()
+    return sum(factor * prod(map(variables.__getitem__, names)) for names, factor in terms)
 
 
 def _size(terms: _Polynomial, guide: int) -> int:

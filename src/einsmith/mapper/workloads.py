@@ -21,7 +21,7 @@ from einsmith.mapper.timeloop.problems import read_timeloop_problem
 from einsmith.models.graph import Contraction, Graph, Opaque, walk
 from einsmith.models.graph.redundancy import Mask
 from einsmith.planning.order import AUTOMATIC
-from einsmith.planning.pairwise import split_into_pairs
+from einsmith.planning.pairwise import numbered, split_into_pairs
 from einsmith.planning.rewriting import substituted
 
 _BERT_SIZES = ("embedding", "sequence", "heads", "feed_forward")
@@ -86,13 +86,12 @@ class LayerList:
             terms = [Term(tuple(dict.fromkeys(statement.reads)))]
         steps: list[NetworkLayer] = []
         for number, term in enumerate(terms):
-            pairs: tuple[Statement, ...] = (Statement(statement.output, (Term(term.factors),)),)
+            pairs = [Statement(statement.output, (Term(term.factors),))]
             if len(term.factors) > 2:
                 accesses = (*term.factors, statement.output)
                 strides = {x.tensor: (1,) * len(x.subscripts) for x in accesses}
-                pairs = split_into_pairs(
-                    pairs[0], sizes, strides, AUTOMATIC, FLOAT32, "t'"
-                ).statements
+                declare = numbered("t'", FLOAT32)
+                pairs = split_into_pairs(pairs[0], sizes, strides, AUTOMATIC, declare)
             for pair in pairs:
                 bias = pair is pairs[-1] and (whole.bias or number > 0)
                 steps.append(replace(whole, statement=pair, bias=bias))

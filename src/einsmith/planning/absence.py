@@ -5,16 +5,29 @@ So is a tensor that was given only absent values. What is absent reads as zero, 
 is absent is zero whatever its other factors hold.
 """
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
-from einsmith.ir import Access, Apply, Constant, Expression, Fused, Statement, Total
+from einsmith.frontends.workload import Workload
+from einsmith.ir import Access, Apply, Constant, Expression, Fused, Statement, Term, Total
 from einsmith.ir.expressions import REDO
-from einsmith.planning.guards import tensors_of
+from einsmith.planning.plan import (
+    NOTHING,
+    Buffer,
+    Deferred,
+    Launch,
+    Library,
+    Node,
+    Plan,
+    When,
+    map_children,
+    nodes_in,
+    tensors_of,
+)
+from einsmith.planning.rewriting import clearing, map_reads
 
 T = TypeVar("T")
-
-ZERO = "zero'of_"  # with a type's name, a tensor of one element that the runtime provides
 
 
 def absence_of(
@@ -56,38 +69,36 @@ class Condition(NamedTuple):
 class Absence:
     """Conditions are numbered. The first are that each of the `optional` inputs is left out."""
 
-    def __init__(
-        self,
-        statements: Sequence[Statement | Fused],
-        inputs: Sequence[str],
-        outputs: Collection[str],
-    ) -> None:
-        written = {output.tensor for statement in statements for output in statement.outputs}
-        self.optional = [name for name in inputs if name not in written]
+    def __init__(self, root: Node, workload: Workload) -> None:
+        self.optional = [name for name in workload.inputs if name not in workload.changed]
         self.conditions: dict[Condition, int] = {}
-        self.reads: list[dict[str, int]] = []  # for each statement, when each tensor is absent
-        self._now: dict[str, int | None] = dict.fromkeys(inputs)
+        self.reads: dict[Node, dict[str, int]] = {}  # It says when each tensor is absent there.
+        self.skips: dict[Node, int | None] = {}  # It says when a step need not run.
+        self._now: dict[str, int | None] = dict.fromkeys(workload.inputs)
         self._now |= {name: at for at, name in enumerate(self.optional)}
-        must_write, seen, addends = {*inputs, *outputs}, set[str](), []
-        for statement in statements:
-            own = {output.tensor for output in statement.outputs}
-            read = set(tensors_of(statement)) - own
-            self.reads.append({x: n for x in sorted(read) if (n := self._now.get(x)) is not None})
-            must_write |= own & seen  # It is read before it is finished.
-            seen |= read
-            parts = (
-                statement.sums + statement.results if isinstance(statement, Fused) else [statement]
+        must_write, seen = set(workload.arguments), set[str]()
+        addends: dict[Node, tuple[Statement, int | None]] = {}
+        for node in nodes_in(root):
+            statement = node.statement if isinstance(node, Launch | Library) else None
+            own = {x.tensor for x in statement.outputs} if statement else set()
+            read = (
+                set(tensors_of(node))
+                - own
+                - ({node.output} if isinstance(node, Deferred) else set())
             )
-            addends.append([self._write(part) for part in parts][-1])
-
-        self.skips: list[int | None] = []  # for each statement, when it need not run
-        for statement, addend in zip(statements, addends, strict=True):
+            self.reads[node] = {x: n for x in sorted(read) if (n := self._now.get(x)) is not None}
+            must_write |= own & seen  # It is read before it is finished.
+            seen |= read if statement else set()
             if isinstance(statement, Fused):
-                self.skips.append(None)
-            elif statement.accumulates or statement.output.tensor in must_write:
-                self.skips.append(addend if statement.accumulates else None)
-            else:
-                self.skips.append(self._now.get(statement.output.tensor))
+                for part in statement.sums + statement.results:
+                    self._write(part)
+            elif statement:
+                addends[node] = statement, self._write(statement)
+        for node, (step, addend) in addends.items():
+            if step.accumulates:
+                self.skips[node] = addend
+            elif step.output.tensor not in must_write:
+                self.skips[node] = self._now.get(step.output.tensor)
 
     def holding(self, absent: Collection[str]) -> set[int]:
         """Returns the conditions that hold in a call without those inputs."""
@@ -99,9 +110,7 @@ class Absence:
 
     def _write(self, statement: Statement) -> int | None:
         """Returns the condition under which what the statement writes or adds is absent."""
-        if statement.epilogue == Constant(0) or any(
-            x.tensor.startswith(ZERO) for x in statement.factors
-        ):
+        if statement.epilogue == Constant(0):
             return None  # It only clears the way, or fills the gaps between other pieces.
 
         def of_leaf(leaf: Access | Total) -> int | None:
@@ -117,3 +126,59 @@ class Absence:
     def _join(self, is_any: bool, parts: list[int]) -> int:
         number = len(self.optional) + len(self.conditions)
         return self.conditions.setdefault(Condition(is_any, frozenset(parts)), number)
+
+
+def without(plan: Plan, absent: frozenset[str]) -> Plan:
+    """Returns the plan for calls that leave out those inputs. It has the same schedules."""
+    absence, layouts = Absence(plan.root, plan.workload), dict(plan.layouts)
+    holding, zeros = absence.holding(absent), dict[str, None]()
+
+    def as_zeros(access: Access) -> Access:
+        name = f"{access.tensor}'zeros"
+        layouts[name], zeros[name] = layouts[access.tensor], None
+        return replace(access, tensor=name)
+
+    def pruned(node: Node) -> Node:
+        lacking = frozenset(x for x, number in absence.reads[node].items() if number in holding)
+        if absence.skips.get(node) in holding:
+            return NOTHING
+        if isinstance(node, When):
+            node = replace(node, finite=tuple(x for x in node.finite if x not in lacking))
+            return map_children(node, pruned) if node.finite else pruned(node.body)
+        if not lacking:
+            return map_children(node, pruned)
+        if isinstance(node, Library):
+            return replace(node, statement=_with_constant_zeros(node.statement, lacking))
+        if isinstance(node, Launch) and isinstance(statement := node.statement, Statement):
+            factors = statement.factors
+            if any(x.tensor in lacking for x in factors):
+                factors = tuple(map(as_zeros, factors))  # The other factor may hold a NaN.
+            epilogue = map_reads(
+                statement.epilogue, lambda x: as_zeros(x) if x.tensor in lacking else x
+            )
+            statement = replace(statement, terms=(Term(factors),), epilogue=epilogue)
+            own = frozenset(x.tensor for x in statement.reads if x.tensor in zeros)
+            return replace(node, statement=statement, absent=own)
+        assert isinstance(node, Launch | Deferred)
+        return replace(node, absent=lacking)
+
+    root = pruned(plan.root)
+    root = Buffer((tuple(zeros),), root, is_zeroed=True) if zeros else root
+    return replace(plan, root=root, layouts=layouts, absent=absent)
+
+
+def _with_constant_zeros(statement: Statement, absent: Collection[str]) -> Statement:
+    lacks_total = any(factor.tensor in absent for factor in statement.factors)
+
+    def is_absent(leaf: Access | Total) -> bool | None:
+        return (lacks_total if isinstance(leaf, Total) else leaf.tensor in absent) or None
+
+    def present(node: Expression) -> Expression:
+        if absence_of(node, is_absent, lambda is_any, parts: True):
+            return Constant(0)
+        if isinstance(node, Apply):
+            return Apply(node.function, tuple(map(present, node.arguments)))
+        return node
+
+    terms = clearing(statement.output).terms if lacks_total else statement.terms
+    return replace(statement, terms=terms, epilogue=present(statement.epilogue))

@@ -13,19 +13,19 @@ from einsmith.planning.view import Axis, index_strides, merge_axes
 MAX_RANK, MAX_TERMS, MAX_READS, MAX_SUMS, MAX_RESULTS = 10, 64, 32, 4, 8
 
 
-class Tensor(NamedTuple):
+class FusedTensor(NamedTuple):
     name: str
     dtype: DType
     strides: Strides  # along each index of the space
     spans: frozenset[int]  # the indices that it has, by number
 
 
-class Product(NamedTuple):
+class FusedProduct(NamedTuple):
     """One term. Its depth has the strides of its first and its last factor."""
 
     sum: int
     scale: complex
-    factors: tuple[Tensor, ...]
+    factors: tuple[FusedTensor, ...]
     depth: tuple[Axis, ...]
 
     @property
@@ -36,7 +36,7 @@ class Product(NamedTuple):
 class Result(NamedTuple):
     """A reduced result is written in parts, each of them dense and in the type of the sums."""
 
-    tensor: Tensor
+    tensor: FusedTensor
     value: Expression  # of "sums[0]", "reads[0]" and so on, so that it can key a kernel
     is_reduced: bool
     accumulates: bool
@@ -48,8 +48,8 @@ class FusedView:
     extents: tuple[int, ...]
     sum_type: DType
     sum_count: int
-    products: tuple[Product, ...]
-    reads: tuple[Tensor, ...]
+    products: tuple[FusedProduct, ...]
+    reads: tuple[FusedTensor, ...]
     results: tuple[Result, ...]
     reduced: frozenset[int]  # the indices that the reduced results lack
 
@@ -62,7 +62,7 @@ class FusedView:
         kept = [extent for at, extent in enumerate(self.extents) if at not in self.reduced]
         return prod(kept) * self.sum_type.itemsize
 
-    def bytes_of(self, tensor: Tensor) -> int:
+    def bytes_of(self, tensor: FusedTensor) -> int:
         return prod(self.extents[at] for at in tensor.spans) * tensor.dtype.itemsize
 
 
@@ -86,21 +86,23 @@ def make_fused_view(fused: Fused, sizes: Sizes, layouts: Layouts) -> FusedView:
     def moves(access: Access) -> dict[str, int]:
         return index_strides(access, layouts[access.tensor].strides)
 
-    def tensor(access: Access) -> Tensor:
+    def tensor(access: Access) -> FusedTensor:
         strides = moves(access)
         spans = frozenset(at for at, index in enumerate(space) if index in strides)
-        return Tensor(access.tensor, access.dtype, tuple(strides.get(x, 0) for x in space), spans)
+        return FusedTensor(
+            access.tensor, access.dtype, tuple(strides.get(x, 0) for x in space), spans
+        )
 
-    def parts(output: Access) -> Tensor:
+    def parts(output: Access) -> FusedTensor:
         kept = [at for at in range(len(space)) if at not in reduced]
         strides = dense_strides(extents, sum_type.itemsize, kept[::-1])
-        return Tensor(output.tensor, sum_type, strides, frozenset(kept))
+        return FusedTensor(output.tensor, sum_type, strides, frozenset(kept))
 
-    def product(number: int, term: Term) -> Product:
+    def product(number: int, term: Term) -> FusedProduct:
         first, last = moves(term.factors[0]), moves(term.factors[-1])
         summed = [index for index in term.indices if index not in space]
         depth = [Axis((x,), sizes[x], (first.get(x, 0), last.get(x, 0), 0)) for x in summed]
-        return Product(number, term.scale, tuple(map(tensor, term.factors)), merge_axes(depth))
+        return FusedProduct(number, term.scale, tuple(map(tensor, term.factors)), merge_axes(depth))
 
     names = {x.output: f"sums[{at}]" for at, x in enumerate(fused.sums)}
     names |= {access: f"reads[{at}]" for at, access in enumerate(fused.extras)}

@@ -2,47 +2,82 @@
 
 Padding reads as zero, and zero times an infinity or a NaN is NaN. So a rewrite that adds padding,
 or skips some, is exact only while the tensors that the padding multiplies are finite. Its
-statements carry a `Guard`. Whoever runs them checks those tensors, and runs the guard's source if
-one fails.
+statements carry a `Guard`, which the planner turns into a `When`, or on a GPU into launches.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 from math import prod
-from typing import NamedTuple
 
-from einsmith.ir import Apply, Expression, Fused, Sizes, Statement
+from einsmith.ir import Access, Apply, Expression, Fused, Sizes, Statement, Term
 from einsmith.ir.dtypes import summed_in
+from einsmith.ir.expressions import REDO
 from einsmith.ir.layouts import Layouts
 from einsmith.ir.statements import TOTAL, Guard
+from einsmith.planning.plan import NOTHING, Deferred, Node, When, in_order
 from einsmith.planning.scatters import inside
+from einsmith.planning.temporaries import Tensors
 
 
-class Region(NamedTuple):
-    """Consecutive statements that stand for one source, or that have no guard."""
+def regions_of(
+    statements: list[Statement | Fused],
+) -> Iterator[tuple[list[Statement | Fused], Guard | None]]:
+    """Yields consecutive statements that stand for one source, or that have no guard."""
 
-    positions: range
-    guard: Guard | None
+    def source_of(statement: Statement | Fused) -> int | None:
+        return (
+            id(statement.guard.source)
+            if isinstance(statement, Statement) and statement.guard
+            else None
+        )
 
-
-def regions_of(statements: Sequence[Statement | Fused]) -> Iterator[Region]:
-    guards = [x.guard if isinstance(x, Statement) else None for x in statements]
-    start = 0
-    for _, alike in groupby(guards, lambda guard: guard and id(guard.source)):
-        first, *others = alike
-        tensors = frozenset(name for x in (first, *others) if x for name in x.tensors)
-        positions = range(start, start := start + 1 + len(others))
-        yield Region(positions, first and Guard(first.source, tensors))
-
-
-def tensors_of(statement: Statement | Fused) -> list[str]:
-    """Returns the tensors that a statement needs, and that its source would."""
-    source = statement.guard.source if isinstance(statement, Statement) and statement.guard else ()
-    return list({x.tensor: None for y in (statement, *source) for x in (*y.reads, *y.outputs)})
+    for _, alike in groupby(statements, source_of):
+        region = list(alike)
+        guards = [x.guard for x in region if isinstance(x, Statement) and x.guard]
+        tensors = frozenset(name for guard in guards for name in guard.tensors)
+        yield region, Guard(guards[0].source, tensors) if guards else None
 
 
-def checked_afterwards(guard: Guard, sizes: Sizes, layouts: Layouts) -> str | None:
+def branching(guard: Guard, rewrite: Node, tensors: Tensors) -> Node:
+    """Returns the rewrite under its test. The source runs if that fails."""
+    finite, source = tuple(sorted(guard.tensors)), Deferred(guard.source)
+    if result := _checked_afterwards(guard, tensors.sizes, tensors.layouts):
+        return in_order([rewrite, When((result,), NOTHING, When(finite, NOTHING, source))])
+    return When(finite, rewrite, source)
+
+
+def as_launches(statements: list[Statement | Fused], tensors: Tensors) -> list[Statement | Fused]:
+    """For a host that never waits to learn whether a tensor is finite.
+
+    A launch adds up the guard's tensors into a flag. Each gather that reads padding is then
+    followed by one that ends at once if the flag is finite, and else redoes it without the padding.
+    """
+    launches: list[Statement | Fused] = []
+    for region, guard in regions_of(statements):
+        pieces = [replace(x, guard=None) for x in region if guard and isinstance(x, Statement)]
+        launches += _redoing(guard, pieces, tensors) if guard else region
+    return launches
+
+
+def _redoing(guard: Guard, pieces: list[Statement], tensors: Tensors) -> Iterator[Statement]:
+    result, saved = guard.source[0].output, ""
+    flag = tensors.nested((), result, "finite")
+    for at, name in enumerate(sorted(guard.tensors)):
+        whole = tensors.whole(Access(name, (), tensors.layouts[name].dtype))
+        yield Statement(flag, (Term((whole,)),), accumulates=at > 0)
+    if guard.source[0].accumulates:
+        old, saved = tensors.whole(result), tensors.shaped_like(result, result.dtype, role="saved")
+        yield Statement(replace(old, tensor=saved), (Term((old,)),), Apply(REDO, (flag, TOTAL)))
+    for piece in pieces:
+        yield piece
+        if len(piece.factors) == 2 and any(factor.bounded for factor in piece.factors):
+            before = replace(piece.output, tensor=saved)
+            value = Apply("+", (piece.epilogue, before)) if piece.accumulates else piece.epilogue
+            yield Statement(piece.output, piece.terms, Apply(REDO, (flag, value)))
+
+
+def _checked_afterwards(guard: Guard, sizes: Sizes, layouts: Layouts) -> str | None:
     """Returns the result, if it is less to check than the guard's tensors, and proves as much.
 
     The guard's tensors then need checking only if the result is not finite.

@@ -6,7 +6,7 @@ and only on the axes that they really leave. A group of statements may become on
 """
 
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from enum import Enum
@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from einsmith.frontends.workload import Workload
 from einsmith.ir import (
     Access,
     Affine,
@@ -23,19 +24,18 @@ from einsmith.ir import (
     Expression,
     Fused,
     Program,
-    Sizes,
     Statement,
     Term,
 )
 from einsmith.ir.expressions import accesses_in
-from einsmith.ir.layouts import Shape, Strides
+from einsmith.ir.layouts import Layout, Layouts
 from einsmith.ir.statements import TOTAL
 from einsmith.planning import scatters
 from einsmith.planning.fused_view import has_kernel_form
 from einsmith.planning.fusion import Fuser, TooLarge, in_slices, unfused, with_small_scales
 from einsmith.planning.groups import find_groups
 from einsmith.planning.guards import guarded
-from einsmith.planning.order import AUTOMATIC
+from einsmith.planning.order import AUTOMATIC, Strategy
 from einsmith.planning.pairwise import is_one_step, split_into_pairs
 from einsmith.planning.precision import with_scales_inside, with_wide_sums
 from einsmith.planning.rewriting import (
@@ -51,12 +51,17 @@ from einsmith.planning.rewriting import (
 from einsmith.planning.temporaries import Tensors
 from einsmith.planning.view import MAX_EXTRAS
 
-_ZERO = Constant(0)
+_ZERO, _FIRST = Constant(0), Affine()
+_WORTH_OF_MEMORY = 1.1  # A fused kernel may be so much slower, since it needs no intermediates.
 
 
 class Lowered(NamedTuple):
+    """A workload as statements that one kernel can run."""
+
+    workload: Workload
     statements: list[Statement | Fused]
-    tensors: Tensors
+    layouts: dict[str, Layout]  # These and the sizes include what lowering has added.
+    sizes: dict[str, int]
 
 
 class Scatters(Enum):
@@ -65,25 +70,64 @@ class Scatters(Enum):
     EXACT = "a tap at a time, however many there are, in the place of gathers whose guard failed"
 
 
-class Choices(NamedTuple):
-    """What a target may decide."""
-
-    prefers_fused: Callable[[Lowered, Lowered], bool] | None = None  # given it, and the other way
+class LoweringOptions(NamedTuple):
+    cost: Callable[[Lowered], float] | None = None  # Without it, nothing is fused.
+    strategy: Strategy = AUTOMATIC
     scatters: Scatters = Scatters.GATHERED
-    has_fixed_sizes: bool = True  # if not, bounds and scatters are left for run time
+    has_fixed_sizes: bool = True  # If not, bounds and scatters are left for run time.
 
 
-def lower(
-    program: Program,
-    sizes: Sizes,
-    shapes: Mapping[str, Shape],
-    strides: Mapping[str, Strides],
-    given: set[str],
-    choices: Choices,
-) -> Lowered:
-    """`shapes` and `strides` have all of the program's tensors. Those `given` hold values."""
-    tensors, given = Tensors(sizes, shapes, strides), set(given)
-    lowering = _Lowering(tensors, choices)
+PLAINLY = LoweringOptions()
+
+
+def lower(workload: Workload, given: Layouts, options: LoweringOptions = PLAINLY) -> Lowered:
+    """`given` has the layouts that are not the usual ones. An input's type may be narrower."""
+    layouts = workload.layouts(given)
+    for name, layout in layouts.items():
+        layout.check_size(name)
+    statements = workload.program.statements
+    if any(x.dtype != layouts[x.tensor].dtype for x in workload.accesses()):
+        statements = tuple(
+            map_accesses(statement, lambda x: replace(x, dtype=layouts[x.tensor].dtype))
+            for statement in statements
+        )
+    program, tensors = (
+        Program(statements, workload.program.outputs),
+        Tensors(workload.sizes, layouts),
+    )
+    lowering = _Lowering(workload, tensors, options)
+    if is_plain_product(program) and 0 not in workload.sizes.values():
+        lowering.add_product(*statements)
+    else:
+        _add_program(lowering, program, tensors, set(workload.inputs))
+    return lowering.lowered(lowering.statements)
+
+
+def is_plain_product(program: Program) -> bool:
+    """Whether einsum's subscripts could say it, so that only its order is left to choose."""
+    statement, *others = program.statements
+    if others or len(statement.terms) != 1 or statement.accumulates or statement.reduced:
+        return False
+    (term,), output = statement.terms, statement.output
+    if statement.epilogue != TOTAL or term.scale != 1 or not _is_dense(output):
+        return False
+    return set(output.indices) <= set(term.indices) and all(
+        x.tensor != output.tensor
+        and not x.bounded
+        and all(y.index or y == _FIRST for y in x.subscripts)
+        for x in term.factors
+    )
+
+
+def _is_dense(output: Access) -> bool:
+    named = [x.index for x in output.subscripts if x != _FIRST]
+    return all(named) and len(set(named)) == len(named)
+
+
+def _add_program(
+    lowering: "_Lowering", program: Program, tensors: Tensors, given: set[str]
+) -> None:
+    """The tensors that are `given` hold values."""
     written = [y for x in program.statements for y in with_scales_inside(x, tensors)]
     written = with_wide_sums(written, tensors, given, lowering.is_one_pass)
     statements: dict[int, Statement | Fused] = dict(enumerate(written))
@@ -111,7 +155,6 @@ def lower(
         else:
             lowering.add(statement)
         given.update(output.tensor for output in statement.outputs)
-    return Lowered(lowering.statements, tensors)
 
 
 def _starts(first: Statement, then: Statement) -> bool:
@@ -122,9 +165,25 @@ def _starts(first: Statement, then: Statement) -> bool:
 
 
 class _Lowering:
-    def __init__(self, tensors: Tensors, choices: Choices) -> None:
+    def __init__(self, workload: Workload, tensors: Tensors, options: LoweringOptions) -> None:
         self.statements: list[Statement | Fused] = []
-        self._tensors, self._sizes, self._choices = tensors, tensors.sizes, choices
+        self._workload, self._options = workload, options
+        self._tensors, self._sizes = tensors, tensors.sizes
+
+    def lowered(self, statements: list[Statement | Fused]) -> Lowered:
+        used = [
+            x.tensor for statement in statements for x in (*statement.reads, *statement.outputs)
+        ]
+        names = (*self._workload.arguments, *used)
+        layouts = {name: self._tensors.layouts[name] for name in names}
+        return Lowered(self._workload, statements, layouts, self._sizes)
+
+    def add_product(self, product: Statement) -> None:
+        """A plain product skips the rewrites that cannot apply, since `einsum` waits for this."""
+        if any(self._sizes[index] == 1 for index in product.terms[0].indices):
+            product = self._simplified(product)
+        factors = self._two_factors(product.factors, product.output)
+        self.statements.append(Statement(product.output, (Term(factors),)))
 
     def is_one_pass(self, writes: Sequence[Statement]) -> bool:
         """Whether consecutive statements come to write each element of their tensor once."""
@@ -135,17 +194,17 @@ class _Lowering:
 
     def _is_gather(self, statement: Statement) -> bool:
         output = statement.output
-        if not self._choices.has_fixed_sizes:
+        if not self._options.has_fixed_sizes:
             return all(len(subscript.terms) < 2 for subscript in output.subscripts)
-        return scatters.is_gather(output, self._tensors.shapes[output.tensor], self._sizes)
+        return scatters.is_gather(output, self._tensors.shape_of(output), self._sizes)
 
     def _can_gather(self, statement: Statement) -> bool:
-        may_gather = self._choices.has_fixed_sizes and self._choices.scatters is Scatters.GATHERED
-        return may_gather and scatters.can_gather(statement, self._tensors.shapes, self._sizes)
+        may_gather = self._options.has_fixed_sizes and self._options.scatters is Scatters.GATHERED
+        return may_gather and scatters.can_gather(statement, self._tensors.layouts, self._sizes)
 
     def add(self, statement: Statement, first_value: Statement | None = None) -> None:
         """`first_value` fills the output first."""
-        is_empty, is_fixed = self._tensors.is_empty(statement.output), self._choices.has_fixed_sizes
+        is_empty, is_fixed = self._tensors.is_empty(statement.output), self._options.has_fixed_sizes
         statement = self._simplified(self._without_reading_itself(statement))
         is_gather = not is_fixed or self._is_gather(statement)
         if not is_empty and (first_value or not is_gather) and self._can_gather(statement):
@@ -160,8 +219,8 @@ class _Lowering:
                 statement = replace(statement, accumulates=False)  # so that the zeros are not read
             self._add_gather(statement)
             return
-        shape = self._tensors.shapes[statement.output.tensor]
-        is_limited = self._choices.scatters is not Scatters.EXACT
+        shape = self._tensors.shape_of(statement.output)
+        is_limited = self._options.scatters is not Scatters.EXACT
         for piece in scatters.unrolled(statement, shape, self._sizes, is_limited):
             self._add_gather(self._simplified(piece))
 
@@ -176,7 +235,7 @@ class _Lowering:
                 stored = self._stored(first_value.epilogue, first_value.output)
                 first_value = replace(first_value, epilogue=stored)  # A guard may need one read.
         start = len(self.statements)
-        for piece in scatters.gathers(scatter, self._tensors.shapes, self._sizes, first_value):
+        for piece in scatters.gathers(scatter, self._tensors.layouts, self._sizes, first_value):
             self._add_gather(self._simplified(piece), is_one_product=has_windows)
         if has_windows:
             pieces = [x for x in self.statements[start:] if isinstance(x, Statement)]
@@ -187,20 +246,21 @@ class _Lowering:
         earlier, self.statements = self.statements, []
         for statement in unfused(fused, self._tensors.temporary):
             self.add(statement)
-        apart, self.statements = Lowered(self.statements, self._tensors), []
-        together, prefers_fused = (
-            Lowered(self.statements, self._tensors),
-            self._choices.prefers_fused,
+        apart, self.statements, cost = self.statements, [], self._options.cost
+        together = self.statements
+        is_fused = (
+            cost is not None
+            and len(apart) > 1
+            and self._add_fused(fused)
+            and cost(self.lowered(together)) < cost(self.lowered(apart)) * _WORTH_OF_MEMORY
         )
-        has_choice = len(apart.statements) > 1 and prefers_fused and self._add_fused(fused)
-        is_fused = has_choice and prefers_fused and prefers_fused(together, apart)
         self.statements = earlier
-        may_slice = self._choices.has_fixed_sizes and not is_fused
+        may_slice = self._options.has_fixed_sizes and not is_fused
         if may_slice and len(slices := list(in_slices(fused, self._sizes))) > 1:
             for statement in (x for y in slices for x in unfused(y, self._tensors.temporary)):
                 self.add(statement)
         else:
-            self.statements += (together if is_fused else apart).statements
+            self.statements += together if is_fused else apart
 
     def _add_fused(self, fused: Fused) -> bool:
         space = tuple(index for index in fused.space if self._sizes[index] > 1)
@@ -259,8 +319,8 @@ class _Lowering:
         return replace(statement, epilogue=epilogue)
 
     def _tightened(self, access: Access) -> Access:
-        shape = self._tensors.shapes[access.tensor]
-        return tightened(access, shape, self._sizes) if self._choices.has_fixed_sizes else access
+        shape = self._tensors.shape_of(access)
+        return tightened(access, shape, self._sizes) if self._options.has_fixed_sizes else access
 
     def _stored(self, value: Expression, output: Access) -> Access:
         used = {index for access in accesses_in(value) for index in access.indices}
@@ -298,27 +358,21 @@ class _Lowering:
 
     def _two_factors(self, factors: tuple[Access, ...], output: Access) -> tuple[Access, ...]:
         """Multiplies all but the last pair into temporaries."""
-        if is_one_step(Statement(output, (Term(factors),))) or _is_scaled_sum(factors, output):
+        tensors, strategy = self._tensors, self._options.strategy
+        is_one = is_one_step(Statement(output, (Term(factors),))) or _is_scaled_sum(factors, output)
+        if is_one and strategy.steps is None:
             return factors
         used = Term(factors).indices
-        whole = self._tensors.temporary(
-            [index for index in output.indices if index in used], output
-        )
-        product = Statement(whole, (Term(factors),))
+        whole = tensors.temporary([x for x in output.indices if x in used], output, "product")
         *early, last = split_into_pairs(
-            product, self._sizes, self._tensors.strides, AUTOMATIC, whole.dtype, "'"
-        ).statements
-        names: dict[str, str] = {}
-
-        def renamed(statement: Statement) -> Statement:
-            return map_accesses(
-                statement, lambda x: replace(x, tensor=names.get(x.tensor, x.tensor))
-            )
-
-        for pair in early:
-            names[pair.output.tensor] = self._tensors.nested(pair.output.indices, output).tensor
-            self.statements.append(renamed(pair))
-        return renamed(last).terms[0].factors
+            Statement(whole, (Term(factors),)),
+            self._sizes,
+            {x.tensor: tensors.layouts[x.tensor].strides for x in (*factors, whole)},
+            strategy,
+            lambda indices: tensors.nested(indices, output),
+        )
+        self.statements += early
+        return last.factors
 
     def _with_few_reads(self, expression: Expression, output: Access) -> Expression:
         """Stores parts of an expression that lacks the total, until few enough reads are left."""

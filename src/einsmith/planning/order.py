@@ -20,7 +20,7 @@ from einsmith.ir import Sizes
 from einsmith.planning.ordering.search import search
 from einsmith.planning.ordering.trees import Hypergraph, Path
 
-Indices = frozenset[str]
+IndexSet = frozenset[str]
 Steps = Sequence[Sequence[int]]  # NumPy's form: positions in a list that shrinks at each step
 
 # opt_einsum's greedy search weighs every pair that shares an index, so a crowd costs its square.
@@ -75,7 +75,9 @@ def _known_search(given: Any) -> Any:
     return given
 
 
-def find_path(inputs: Sequence[Indices], output: Indices, sizes: Sizes, strategy: Strategy) -> Path:
+def find_path(
+    inputs: Sequence[IndexSet], output: IndexSet, sizes: Sizes, strategy: Strategy
+) -> Path:
     if strategy.steps is not None:
         return _follow(strategy.steps, inputs, output, sizes)
     if len(inputs) <= 2:
@@ -84,7 +86,7 @@ def find_path(inputs: Sequence[Indices], output: Indices, sizes: Sizes, strategy
     # Multiplying tensors that have the same indices always pays, and the searches confuse them.
     network = Network(inputs, output)
     path: Path = []
-    by_indices: dict[Indices, int] = {}
+    by_indices: dict[IndexSet, int] = {}
     for number, indices in enumerate(inputs):
         if indices in by_indices:
             path.append((by_indices[indices], number))
@@ -107,7 +109,7 @@ def _multiply_out(network: "Network", members: list[int], sizes: Sizes, strategy
     return path
 
 
-def _default_path(inputs: Sequence[Indices], output: Indices, sizes: Sizes) -> Path:
+def _default_path(inputs: Sequence[IndexSet], output: IndexSet, sizes: Sizes) -> Path:
     number = {index: at for at, index in enumerate(sorted(output.union(*inputs)))}
     *tensors, kept = (frozenset(sorted(map(number.__getitem__, x))) for x in (*inputs, output))
     # An export's sizes are polynomials, and count here at their guides.
@@ -124,7 +126,7 @@ def _searched(
 
 
 def _ask_opt_einsum(
-    inputs: Sequence[Indices], output: Indices, sizes: Sizes, strategy: Strategy
+    inputs: Sequence[IndexSet], output: IndexSet, sizes: Sizes, strategy: Strategy
 ) -> Path:
     from opt_einsum import get_symbol, paths
 
@@ -143,7 +145,7 @@ def _ask_opt_einsum(
     return _follow(find(*problem, strategy.memory_limit), inputs, output, sizes)
 
 
-def _follow(steps: Steps, inputs: Sequence[Indices], output: Indices, sizes: Sizes) -> Path:
+def _follow(steps: Steps, inputs: Sequence[IndexSet], output: IndexSet, sizes: Sizes) -> Path:
     """Turns NumPy's steps into pairs. A step of more than two operands is planned in its turn."""
     network = Network(inputs, output)
     live = list(range(len(inputs)))
@@ -177,11 +179,11 @@ def as_steps(path: Path, operands: int) -> list[tuple[int, ...]]:
 class Network:
     """The indices of each tensor, as a path is followed."""
 
-    def __init__(self, inputs: Sequence[Indices], output: Indices) -> None:
+    def __init__(self, inputs: Sequence[IndexSet], output: IndexSet) -> None:
         self.tensors = list(inputs)
         self._uses = Counter(index for indices in (*inputs, output) for index in indices)
 
-    def wanted_beyond(self, members: Sequence[int]) -> Indices:
+    def wanted_beyond(self, members: Sequence[int]) -> IndexSet:
         """The indices of these tensors that the output or some other tensor has too."""
         inside = Counter(index for member in members for index in self.tensors[member])
         return frozenset(index for index, uses in inside.items() if self._uses[index] > uses)

@@ -1,11 +1,12 @@
 """Breaks a product of many tensors into statements of one or two factors."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from itertools import count
 
-from einsmith.ir import Access, Affine, Program, Sizes, Statement, Term
+from einsmith.ir import Access, Affine, Sizes, Statement, Term
 from einsmith.ir.dtypes import DType
 from einsmith.ir.layouts import Strides
-from einsmith.planning.order import Indices, Network, Strategy, find_path
+from einsmith.planning.order import IndexSet, Network, Strategy, find_path
 from einsmith.planning.ordering.trees import Path
 from einsmith.planning.view import index_strides
 
@@ -26,16 +27,15 @@ def split_into_pairs(
     sizes: Sizes,
     strides: Mapping[str, Strides],
     strategy: Strategy,
-    intermediate_type: DType,
-    prefix: str = "t",
-) -> Program:
-    """Intermediates are C-contiguous in the order of their subscripts, which suits their reader."""
+    declare: Callable[[Order], Access],
+) -> list[Statement]:
+    """`declare` makes an intermediate whose indices nest in that order, which suits its reader."""
     factors, output = statement.terms[0].factors, statement.output
     if strategy.steps is None and is_one_step(statement):
-        return Program((statement,), (output.tensor,))
+        return [statement]
     network, path = plan_path(statement, sizes, strategy)
     if not path:
-        return Program((statement,), (output.tensor,))
+        return [statement]
     for pair in path:
         network.join(*pair)
 
@@ -55,9 +55,8 @@ def split_into_pairs(
     statements: list[Statement] = []
 
     def write(number: int, operands: Sequence[Access]) -> Access:
-        subscripts = tuple(map(Affine.of, orders[number]))
-        target = Access(f"{prefix}{len(statements)}", subscripts, intermediate_type)
-        statements.append(Statement(output if number == last else target, (Term(tuple(operands)),)))
+        target = output if number == last else declare(orders[number])
+        statements.append(Statement(target, (Term(tuple(operands)),)))
         return target
 
     accesses = dict(enumerate(factors))
@@ -66,7 +65,13 @@ def split_into_pairs(
             if len(accesses[member].indices) > len(network.tensors[member]):
                 accesses[member] = write(member, [accesses[member]])
         accesses[result] = write(result, [accesses.pop(member) for member in pair])
-    return Program(tuple(statements), (output.tensor,))
+    return statements
+
+
+def numbered(prefix: str, dtype: DType) -> Callable[[Order], Access]:
+    """Returns a `declare` for a caller that keeps no layouts."""
+    numbers = count()
+    return lambda order: Access(f"{prefix}{next(numbers)}", tuple(map(Affine.of, order)), dtype)
 
 
 def is_one_step(statement: Statement) -> bool:
@@ -77,12 +82,12 @@ def is_one_step(statement: Statement) -> bool:
     return one_sided.issubset(statement.output.indices)
 
 
-def _memory_order(access: Access, strides: Strides, kept: Indices) -> Order:
+def _memory_order(access: Access, strides: Strides, kept: IndexSet) -> Order:
     by_index = index_strides(access, strides)
     return tuple(sorted(kept, key=lambda index: (-abs(by_index[index]), index)))
 
 
-def _order_for_reader(indices: Indices, partner: Sequence[str], result: Order) -> Order:
+def _order_for_reader(indices: IndexSet, partner: Sequence[str], result: Order) -> Order:
     """Makes a tensor a stack of plain matrices whose axes merge with its neighbours' axes."""
     batch = [index for index in result if index in indices and index in partner]
     free = [index for index in result if index in indices and index not in partner]

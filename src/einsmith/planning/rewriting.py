@@ -63,7 +63,8 @@ def line(index: Affine, step: int, start: int) -> Affine:
 def in_copy(access: Access, copy: str, starts: Iterable[int]) -> Access:
     """The same elements, in a copy that begins at those places and needs no bounds."""
     places = zip(access.subscripts, starts, strict=True)
-    return Access(copy, tuple(Affine(x.terms, x.offset - at) for x, at in places), access.dtype)
+    subscripts = tuple(Affine(x.terms, x.offset - at) for x, at in places)
+    return Access(copy, subscripts, access.dtype, access.conjugate)
 
 
 def clearing(access: Access) -> Statement:

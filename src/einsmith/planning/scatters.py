@@ -5,14 +5,14 @@ x's positions modulo a. For each residue, x's position becomes the kept index, a
 are summed. No product with an inserted zero is formed, but near the ends the gathers read padding.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import groupby, pairwise, product
 from math import gcd, prod
 from typing import NamedTuple
 
 from einsmith.ir import Access, Affine, Apply, Constant, Expression, Sizes, Statement
-from einsmith.ir.layouts import Shape
+from einsmith.ir.layouts import Layouts, Shape
 from einsmith.ir.statements import TOTAL
 from einsmith.planning.rewriting import (
     Indices,
@@ -51,7 +51,7 @@ def _is_one_to_one(subscript: Affine, sizes: Sizes) -> bool:
     return True
 
 
-def can_gather(statement: Statement, shapes: Mapping[str, Shape], sizes: Sizes) -> bool:
+def can_gather(statement: Statement, layouts: Layouts, sizes: Sizes) -> bool:
     """The sum must be linear, and an index that is solved for must be bounded by its own axis."""
     subscripts = statement.output.subscripts
     indices = [index for subscript in subscripts for index, _ in subscript.terms]
@@ -63,16 +63,18 @@ def can_gather(statement: Statement, shapes: Mapping[str, Shape], sizes: Sizes) 
         or (
             len(x.terms) == 2
             and summed >= dict(x.terms).keys()
-            and _solvable(statement, x, shapes, sizes)
+            and _solvable(statement, x, layouts, sizes)
         )
         for x in subscripts
     )
 
 
 def _solvable(
-    statement: Statement, subscript: Affine, shapes: Mapping[str, Shape], sizes: Sizes
+    statement: Statement, subscript: Affine, layouts: Layouts, sizes: Sizes
 ) -> list[tuple[str, int]]:
-    axes = [x for y in statement.reads for x in zip(y.subscripts, shapes[y.tensor], strict=True)]
+    axes = [
+        x for y in statement.reads for x in zip(y.subscripts, layouts[y.tensor].shape, strict=True)
+    ]
     return [
         (index, step)
         for index, step in subscript.terms
@@ -82,13 +84,13 @@ def _solvable(
 
 
 def gathers(
-    statement: Statement, shapes: Mapping[str, Shape], sizes: Indices, first_value: Statement | None
+    statement: Statement, layouts: Layouts, sizes: Indices, first_value: Statement | None
 ) -> Iterator[Statement]:
     """If `first_value` is given, it would have filled the output; the pieces then do that too."""
-    covers_all, shape = first_value is not None, shapes[statement.output.tensor]
+    covers_all, shape = first_value is not None, layouts[statement.output.tensor].shape
     residues = [
         _residues(
-            _solvable(statement, subscript, shapes, sizes), subscript, extent, sizes, covers_all
+            _solvable(statement, subscript, layouts, sizes), subscript, extent, sizes, covers_all
         )
         for subscript, extent in zip(statement.output.subscripts, shape, strict=True)
     ]

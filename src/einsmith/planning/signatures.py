@@ -10,7 +10,7 @@ from einsmith.ir.dtypes import name_of
 from einsmith.planning.view import Axis, View
 
 if TYPE_CHECKING:
-    from einsmith.planning.fused_view import FusedView, Tensor
+    from einsmith.planning.fused_view import FusedTensor, FusedView
 
 
 def _axes(axes: Iterable[Axis]) -> list[list[int]]:
@@ -28,7 +28,7 @@ def signature(view: View) -> dict[str, Any]:
 
 
 def fused_signature(view: "FusedView") -> dict[str, Any]:
-    def tensor(x: "Tensor") -> list[Any]:
+    def tensor(x: "FusedTensor") -> list[Any]:
         return [name_of(x.dtype), *x.strides]
 
     return {

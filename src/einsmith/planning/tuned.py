@@ -76,6 +76,16 @@ def watching(
             outer.choices |= watch.choices
 
 
+@contextmanager
+def overruling() -> Iterator[set[str]]:
+    """Collects the keys of the steps in which tuning departs from the cost model."""
+    if _watch.get() or not _keys_in(store_folder()):
+        yield set()
+        return
+    with watching() as watch:
+        yield watch.tuned
+
+
 def store_folder() -> Path:
     return cache_folder() / f"tuned-{os.geteuid()}"
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-import einsmith
+from einsmith.pytorch.public import FUNCTIONS
 
 
 def _by_name(name: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    return getattr(einsmith, name)(*arguments, **options)
+    return FUNCTIONS[name](*arguments, **options)
 
 
 def _run(function: Callable[..., Any], arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:

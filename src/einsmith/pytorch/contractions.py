@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from einsmith.frontends.equation import Equation, bind
+from einsmith.frontends.equation import Equation, bind, check_out_shape
 from einsmith.frontends.subscripts import Labels, Subscripts, parse
 from einsmith.ir.dtypes import FLOAT32, DType, as_dtype, common_type, summed_in
 from einsmith.ir.layouts import Shape
@@ -16,7 +16,7 @@ from einsmith.planning.pairwise import plan_path
 from einsmith.pytorch.product import product, spelled
 from einsmith.pytorch.scales import is_known_as, times_beta
 from einsmith.pytorch.tensors import as_tensor, autocast, example_layout, example_of
-from einsmith.runtime import orders, outputs
+from einsmith.runtime import orders
 from einsmith.runtime.options import Options
 from einsmith.runtime.promotion import check_casting, integer_sum_type, resolve_types
 from einsmith.runtime.tensors import torch_dtype
@@ -69,7 +69,7 @@ def run(subscripts: str | Subscripts, given: Sequence[Any], options: Options) ->
         result = result * alpha
     if out is None:
         return result.to(dtype) if has_alpha else result
-    outputs.check_out_shape(equation, example_of(out.shape))
+    check_out_shape(equation, example_of(out.shape))
     if has_beta:
         wide = torch_dtype(summed_in(common_type((types.common, as_dtype(out.dtype)))))
         result = result + times_beta(out.to(wide), beta)

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from einsmith.api.convolutions import check_operands, has_channels_last
 from einsmith.frontends.convolution import Convolution, Pass
 from einsmith.pytorch.convolve import Settings, convolve
 from einsmith.pytorch.tensors import as_tensor, autocast, example_layout, example_of
 from einsmith.runtime import plan_cache
+from einsmith.runtime.convolutions import check_operands, has_channels_last
 from einsmith.runtime.torch_state import PLAIN_TYPES, torch_state
 
 

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from einsmith.api.convolutions import run_pass
 from einsmith.frontends.convolution import Convolution, Pass
 from einsmith.ir.layouts import Shape
 from einsmith.pytorch.product import product, spelled
 from einsmith.pytorch.registration import check_one_device, product_rule, register, save_factors
+from einsmith.runtime.convolutions import run_pass
 
 # Each tensor's first two axes, with the groups split off: batch, groups, filters and channels.
 _INDICES = {"x": ("n", "gc"), "w": ("gm", "c"), "y": ("n", "gm")}
@@ -55,10 +55,10 @@ def _prepared(first: Shape, second: Shape, *rest: Any) -> Callable[..., Any]:
             f"this convolution was recorded for other shapes than {first} and {second}"
         )
     which, lowers, channels_last = Pass(settings.which), settings.tf32, settings.channels_last
-    return partial(run_pass, which, convolution, lowers=lowers, channels_last=channels_last)
+    return partial(run_pass, which, convolution, allows_tf32=lowers, channels_last=channels_last)
 
 
-class _Rules:
+class _ConvolutionRules:
     @staticmethod
     def run(first: Any, second: Any, bias: Any, *rest: Any) -> Any:
         hashable = [tuple(x) if type(x) is list else x for x in rest]
@@ -173,5 +173,5 @@ convolve = register(
     "(Tensor first, Tensor second, Tensor? bias, str which, SymInt[] shape, int[] stride, "
     "int[] dilation, SymInt[] before, SymInt[] after, SymInt groups, bool flip, "
     "bool channels_last, bool tf32) -> Tensor",
-    _Rules,
+    _ConvolutionRules,
 )

@@ -12,10 +12,10 @@ import torch
 from opt_einsum import get_symbol
 
 from einsmith.ir.dtypes import as_dtype, common_type
+from einsmith.planning.target import DEFAULT, Policy
 from einsmith.pytorch.registration import check_one_device, product_rule, register, save_factors
+from einsmith.runtime.contractions import contract
 from einsmith.runtime.options import PLAIN, Options
-from einsmith.runtime.plans import DEFAULT, Policy
-from einsmith.runtime.tensor_shortcuts import contract_by_shortcut
 
 
 def spelled(inputs: Sequence[Sequence[Hashable]], output: Sequence[Hashable]) -> str:
@@ -40,12 +40,12 @@ def _options(tf32: bool, *dtypes: Any) -> Options:
     return Options(dtype=common_type(map(as_dtype, dtypes)), policy=policy)
 
 
-class _Rules:
+class _ProductRules:
     @staticmethod
     def run(first: Any, second: Any, subscripts: str, dtype: Any, tf32: bool) -> Any:
         operands = (first,) if second is None else (first, second)
         options = _options(tf32, dtype, *[x.dtype for x in operands])
-        result = contract_by_shortcut(subscripts, operands, options)
+        result = contract(subscripts, operands, options)
         return result if result.dtype is dtype else result.to(dtype)
 
     @staticmethod
@@ -138,5 +138,5 @@ def _gradient_of(at: int, ctx: Any, gradient: Any, partner: Any) -> Any:
 product = register(
     "product",
     "(Tensor first, Tensor? second, str subscripts, ScalarType dtype, bool tf32) -> Tensor",
-    _Rules,
+    _ProductRules,
 )

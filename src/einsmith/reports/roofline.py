@@ -4,10 +4,9 @@ from collections.abc import Mapping
 from math import dist, log
 from typing import Any
 
+from einsmith.reports.facts import Facts
 from einsmith.reports.figures import FAINT_COLOUR, OUR_COLOUR, draw_roofs, shortened
 from einsmith.units import format_seconds
-
-Facts = dict[str, Any]
 
 _MOST_LABELS = 6
 _NEAR = 0.15  # about a marker's width, on the logarithmic axes

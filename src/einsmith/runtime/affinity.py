@@ -14,7 +14,7 @@ Cores = frozenset[int]
 
 _BINDING_VARIABLES = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
 _RUNTIMES = ("libgomp", "libomp", "libiomp")
-_MASK_BYTES = 1024  # as in pool.c; Linux runs at most 8,192 processors
+_MASK_BYTES = 1024  # as in pool.h; Linux runs at most 8,192 processors
 
 helpers_mask = (ctypes.c_ubyte * _MASK_BYTES)()  # for the pool's new threads; empty to inherit
 

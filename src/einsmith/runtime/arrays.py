@@ -14,7 +14,7 @@ from einsmith.runtime import dlpack, openmp, tensors
 from einsmith.runtime.torch_state import PLAIN_TYPES, torch_state
 
 
-class Operand(NamedTuple):
+class HostArray(NamedTuple):
     """Its values are those of `array`, conjugated and negated as the flags say."""
 
     array: Array
@@ -93,7 +93,7 @@ def refuse_proxy(given: Any, name: str) -> None:
         ) from None
 
 
-def adopt(given: Any, name: str) -> Operand:
+def adopt(given: Any, name: str) -> HostArray:
     if is_tensor(given):
         return _adopt_tensor(given, name)
     if isinstance(getattr(given, "__cuda_array_interface__", None), dict):
@@ -109,10 +109,10 @@ def adopt(given: Any, name: str) -> Operand:
         if as_dtype(array.dtype) != BFLOAT16:
             raise TypeError(f"{name} has dtype {array.dtype}, which is not numeric")
         array = array.view(BFLOAT16)
-    return Operand(array)
+    return HostArray(array)
 
 
-def _adopt_tensor(tensor: Any, name: str) -> Operand:
+def _adopt_tensor(tensor: Any, name: str) -> HostArray:
     state = torch_state()
     if tensor.requires_grad or state.is_in_forward_mode():
         refuse_gradient(tensor, name)
@@ -130,7 +130,7 @@ def _adopt_tensor(tensor: Any, name: str) -> Operand:
         )
     openmp.borrow_from_pytorch()
     try:
-        return Operand(tensors.view_of(tensor), tensor.is_conj(), tensor.is_neg())
+        return HostArray(tensors.view_of(tensor), tensor.is_conj(), tensor.is_neg())
     except (TypeError, RuntimeError) as error:
         raise TypeError(f"{name} is a tensor that cannot be read in place: {error}") from None
 
@@ -147,24 +147,12 @@ def shape_of(given: Any, position: int) -> tuple[int, ...]:
 
 def check_writable(given: Any, name: str) -> None:
     """Refuses the kinds that never are. Whether one array is read-only shows once it is adopted."""
+    if isinstance(given, np.ndarray):
+        return
     if dlpack.is_jax_array(given):
         raise TypeError(f"{name} would be written to, but JAX's arrays are immutable")
-    if not (
-        isinstance(given, np.ndarray)
-        or is_tensor(given)
-        or is_on_gpu(given)
-        or dlpack.is_readable(given)
-    ):
+    if not (is_tensor(given) or is_on_gpu(given) or dlpack.is_readable(given)):
         raise TypeError(f"{name} must be an array, to be written to, not {type(given).__name__}")
-
-
-def adopt_out(given: Any) -> Operand:
-    if not isinstance(given, np.ndarray):
-        check_writable(given, "out")
-    out = adopt(given, "out")
-    if not out.array.flags.writeable:
-        raise ValueError("out is read-only")
-    return out
 
 
 def mark_written(out: Any) -> None:
@@ -183,11 +171,6 @@ def model_of(inputs: Sequence[Any]) -> Any:
             if model is None and dlpack.library_of(given):
                 model = given
     return model
-
-
-def is_foreign(model: Any) -> bool:
-    """Whether results go back through DLPack, whose takers copy what is not aligned."""
-    return model is not None and not is_tensor(model)
 
 
 def like(model: Any, result: Array) -> Any:

@@ -15,18 +15,18 @@ from einsmith.integers import ceil_div
 _PROCESS = Path("/proc/self")
 
 
-class Limits(NamedTuple):
+class GroupLimits(NamedTuple):
     cores: int | None  # the CPU quota, rounded up
     memory_bytes: int | None
 
 
 @cache
-def limits() -> Limits:
+def limits() -> GroupLimits:
     """The tightest that this process's group, or any group above it, has."""
     memberships, mounts = _lines(_PROCESS / "cgroup"), _lines(_PROCESS / "mountinfo")
     cores = [x for group in _groups("cpu", memberships, mounts) for x in _cores(group)]
     memory = [x for group in _groups("memory", memberships, mounts) for x in _memory(group)]
-    return Limits(min(cores, default=None), min(memory, default=None))
+    return GroupLimits(min(cores, default=None), min(memory, default=None))
 
 
 def _cores(group: Path) -> list[int]:

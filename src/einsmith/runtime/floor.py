@@ -14,10 +14,11 @@ import numpy as np
 
 from einsmith.frontends.problem import Problem, make_problem
 from einsmith.ir.dtypes import BFLOAT16, FLOAT16, DType, summed_in
+from einsmith.planning.planner import make_plan
+from einsmith.planning.target import DEFAULT
 from einsmith.runtime.affinity import unbind_this_thread
-from einsmith.runtime.execution import Executable
-from einsmith.runtime.plans import DEFAULT, OnCpu, plan_problem
-from einsmith.runtime.scales import UNSCALED
+from einsmith.runtime.cpu.executor import host_executor
+from einsmith.runtime.targets import this_cpu
 from einsmith.runtime.work import Place, flops_of
 from einsmith.targets.gpu.devices import Device
 from einsmith.targets.gpu.instructions import MFMAS
@@ -86,8 +87,8 @@ def _quick_peak_rate(dtype: DType, threads: int) -> float:
     side = min(side, PRODUCT_SIDE)
     a, b, out = np.ones((3, side, side), dtype)
     problem, flops = square_product(side, dtype)
-    ours = Executable(plan_problem(problem, dtype, DEFAULT, OnCpu(threads)))
-    least = _least_seconds(partial(ours.run, (a, b), out, UNSCALED), _QUICK_SECONDS)
+    ours = host_executor(make_plan(problem.workload(dtype), {}, this_cpu(threads), DEFAULT))
+    least = _least_seconds(partial(ours.run, a, b, out), _QUICK_SECONDS)
     with threadpool_limits(threads, "blas"):
         least = min(least, _least_seconds(partial(np.matmul, a, b, out), _QUICK_SECONDS))
     return flops / least

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from einsmith.runtime.plans import DEFAULT, Policy
+from einsmith.planning.target import DEFAULT, Policy
 from einsmith.runtime.scales import UNSCALED, Scales
 
 

@@ -3,12 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from einsmith.frontends.equation import Equation
-from einsmith.ir.dtypes import Array, DType
+from einsmith.ir.dtypes import DType
 from einsmith.ir.layouts import Layout, dense_strides
-from einsmith.runtime.arrays import is_tensor, like
 
 
 def check_order(order: Any) -> str:
@@ -63,21 +60,7 @@ def _nesting_of_operands(equation: Equation, operands: Sequence[Layout]) -> list
 
 
 def rearranged_layout(equation: Equation, operand: Layout) -> Layout:
-    return Layout(equation.output_shape, _rearranged(equation, operand.strides), operand.dtype)
-
-
-def _rearranged(equation: Equation, strides: Sequence[int]) -> tuple[int, ...]:
-    axes = list(zip(equation.inputs[0], strides, strict=True))
-    return tuple(sum(stride for x, stride in axes if x == label) for label in equation.output)
-
-
-def rearranged_view(equation: Equation, given: Any, array: Array) -> Any:
-    """The one operand, permuted or along a diagonal, in its own memory."""
-    labels, shape = equation.inputs[0], equation.output_shape
-    if is_tensor(given):
-        return given.as_strided(shape, _rearranged(equation, given.stride()))
-    if len(labels) == len(equation.output):
-        view = array.transpose([labels.index(label) for label in equation.output])
-    else:
-        view = np.lib.stride_tricks.as_strided(array, shape, _rearranged(equation, array.strides))
-    return like(None, view)
+    """Returns the layout of the one operand, permuted or along a diagonal, in its own memory."""
+    axes = list(zip(equation.inputs[0], operand.strides, strict=True))
+    strides = tuple(sum(step for x, step in axes if x == label) for label in equation.output)
+    return Layout(equation.output_shape, strides, operand.dtype)

@@ -10,21 +10,30 @@ import threading
 from collections.abc import Callable
 from functools import wraps
 from time import perf_counter
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar
 
 if TYPE_CHECKING:
-    from einsmith.runtime.gpu.timing import Interval
     from einsmith.runtime.work import Work
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 
-class Call:
+class Interval(Protocol):
+    """A call's time on a device that the host does not wait for."""
+
+    def has_ended(self) -> bool: ...
+
+    def wait(self) -> None: ...
+
+    def seconds(self) -> float: ...
+
+
+class RecordedCall:
     describe: Callable[[], "Work"] | None = None
     runs = 1  # 0 for `compile`
     seconds = 0.0  # of the host, without the planning
-    interval: "Interval | None" = None  # on a GPU, which counts instead
+    interval: Interval | None = None  # on a GPU, which counts instead
     planning_seconds = 0.0
     planning_since = 0.0
 
@@ -33,10 +42,10 @@ class Call:
 
 
 class _ThisThread(threading.local):
-    call: Call | None = None
+    call: RecordedCall | None = None
 
 
-listeners: list[Callable[["Work", Call], None]] = []
+listeners: list[Callable[["Work", RecordedCall], None]] = []
 _this_thread = _ThisThread()
 
 
@@ -52,7 +61,7 @@ def recorded(function: Callable[P, R]) -> Callable[P, R]:
 
 def _timed(function: Callable[..., R], arguments: tuple[Any, ...], options: dict[str, Any]) -> R:
     outer = _this_thread.call
-    call = _this_thread.call = Call()
+    call = _this_thread.call = RecordedCall()
     try:
         result = function(*arguments, **options)
         call.seconds = perf_counter() - call.start
@@ -70,7 +79,7 @@ def _timed(function: Callable[..., R], arguments: tuple[Any, ...], options: dict
     return result
 
 
-def current_call() -> Call | None:
+def current_call() -> RecordedCall | None:
     return _this_thread.call
 
 

@@ -58,9 +58,9 @@ def _register(version: str) -> None:
         filename_prefixes = ("_multiarray_umath",)
 
         def get_num_threads(self) -> int:
-            from einsmith.runtime.threads import threads_of_process
+            from einsmith.runtime.threads import get_num_threads
 
-            return threads_of_process()
+            return get_num_threads()
 
         def set_num_threads(self, num_threads: int) -> None:
             from einsmith.runtime.threads import limit_threads

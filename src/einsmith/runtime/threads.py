@@ -2,17 +2,13 @@
 
 import operator
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 
 from einsmith.runtime import affinity, cgroups, plan_cache
 
-MAX_THREADS = 256  # as in pool.c
+MAX_THREADS = 256  # as in pool.h
 
 _chosen: int | None = None
 _limit = MAX_THREADS  # threadpoolctl's
-_is_alone = ContextVar("is_alone", default=False)
 
 
 def set_num_threads(count: int | None) -> None:
@@ -43,21 +39,7 @@ def get_num_threads() -> int:
     this process may run on, or its CPU quota or `OMP_NUM_THREADS` if that is fewer. A limit set
     through threadpoolctl lowers it.
     """
-    return 1 if _is_alone.get() else threads_of_process()
-
-
-def threads_of_process() -> int:
     return min(_chosen or _from_environment(), _limit)
-
-
-@contextmanager
-def planning_for_one_thread() -> Iterator[None]:
-    """Other threads are not affected. What is planned here needs a cache key of its own."""
-    token = _is_alone.set(True)
-    try:
-        yield
-    finally:
-        _is_alone.reset(token)
 
 
 def _from_environment() -> int:

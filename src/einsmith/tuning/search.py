@@ -11,7 +11,7 @@ from typing import Any
 
 from einsmith.planning import tuned
 from einsmith.planning.tuned import Choice, Recipe
-from einsmith.tuning.rigs import Call, Rig
+from einsmith.tuning.harness import PlanCall, TimingHarness
 
 _TURN_SECONDS = 0.004
 _LEAST_GAIN = 1.03
@@ -30,16 +30,16 @@ class Outcome:
     is_finished: bool = False
 
 
-class Search:
-    def __init__(self, rig: Rig, report: Callable[[str], None]) -> None:
-        self._rig, self._report = rig, report
+class TuningSearch:
+    def __init__(self, harness: TimingHarness, report: Callable[[str], None]) -> None:
+        self._harness, self._report = harness, report
         self._recipes: dict[str, Recipe] = {}
         self.outcomes: list[Outcome] = []
         with tuned.watching({}) as watch:
-            self._untuned = self._leader = rig.build()
+            self._untuned = self._leader = harness.build()
         self._choices = watch.choices
-        rig.agrees(self._untuned)
-        self._seconds = rig.seconds(self._untuned, 1)
+        harness.agrees(self._untuned)
+        self._seconds = harness.seconds(self._untuned, 1)
         self._repeats = max(1, int(_TURN_SECONDS / self._seconds))
 
     def run(self, deadline: float) -> None:
@@ -72,9 +72,9 @@ class Search:
             seen.add(fingerprint)
             self._report(describe(recipe))
             with tuned.watching({**self._recipes, key: recipe}):
-                challenger = self._rig.build()
+                challenger = self._harness.build()
             speedup = (
-                self._challenge(challenger, deadline) if self._rig.agrees(challenger) else None
+                self._challenge(challenger, deadline) if self._harness.agrees(challenger) else None
             )
             outcome.trials.append((recipe, speedup))
             if speedup and speedup > _LEAST_GAIN:
@@ -90,20 +90,20 @@ class Search:
         self._recipes[key] = outcome.recipe
         if outcome.recipe or outcome.is_finished:
             tuned.save(choice, outcome.recipe, outcome.speedup)
-        self._seconds = min(self._seconds, self._rig.seconds(self._leader, self._repeats))
+        self._seconds = min(self._seconds, self._harness.seconds(self._leader, self._repeats))
 
-    def _challenge(self, challenger: Call, deadline: float) -> float:
+    def _challenge(self, challenger: PlanCall, deadline: float) -> float:
         """One that is clearly behind is dropped early."""
         for turns, needed in ((1, 0.6), (3, 0.99)):
             if (speedup := self._speedup(self._leader, challenger, turns, deadline)) < needed:
                 return speedup
         return self._speedup(self._leader, challenger, 7, deadline)
 
-    def _speedup(self, old: Call, new: Call, turns: int, deadline: float) -> float:
+    def _speedup(self, old: PlanCall, new: PlanCall, turns: int, deadline: float) -> float:
         ratios: list[float] = []
         while len(ratios) < turns and not (ratios and perf_counter() > deadline):
             order = (old, new) if len(ratios) % 2 else (new, old)
-            seconds = {call: self._rig.seconds(call, self._repeats) for call in order}
+            seconds = {call: self._harness.seconds(call, self._repeats) for call in order}
             ratios.append(seconds[old] / seconds[new])
             self._report("")
         return median(ratios)

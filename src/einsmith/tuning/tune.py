@@ -10,16 +10,17 @@ from time import perf_counter
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from einsmith.backends import gpu_named
 from einsmith.frontends.presets import AnyProblem
 from einsmith.ir.dtypes import DType
 from einsmith.ir.layouts import Layout
 from einsmith.planning import tuned
+from einsmith.planning.target import Policy
 from einsmith.reports.explanation.report import Explanation
-from einsmith.runtime import native, plan_cache
-from einsmith.runtime.plans import Policy
-from einsmith.tuning.rigs import CpuRig, Rig
-from einsmith.tuning.search import Search, describe
+from einsmith.runtime import plan_cache
+from einsmith.runtime.cpu import native
+from einsmith.runtime.targets import gpu_named
+from einsmith.tuning.harness import CpuTimingHarness, TimingHarness
+from einsmith.tuning.search import TuningSearch, describe
 from einsmith.units import format_seconds
 
 _REFRESH_SECONDS = 0.2
@@ -38,26 +39,26 @@ def tune(
     if empty := [index for index, size in problem.workload(dtype).sizes.items() if size == 0]:
         raise ValueError(f"index {empty[0]!r} has size 0, so there is nothing to tune")
     start = perf_counter()
-    kind: type[Rig] = CpuRig
+    kind: type[TimingHarness] = CpuTimingHarness
     with ExitStack() as stack:
         device = None if str(target).lower() == "cuda" else gpu_named(target)
         if device and device.gfx:
             raise ValueError(f"kernels for {device.target} are only exported, so cannot be tuned")
         if str(target).lower() == "cuda" or device:
             from einsmith.runtime.gpu.driver import card
-            from einsmith.tuning.gpu_rig import GpuRig
+            from einsmith.tuning.gpu_harness import GpuTimingHarness
 
             try:
                 stack.enter_context(card(0).made_current())
             except RuntimeError as error:
                 raise ValueError(f"tuning needs the GPU itself, but {error}") from None
-            kind, policy = GpuRig, policy._replace(tiny=0)
+            kind, policy = GpuTimingHarness, policy._replace(tiny=0)
         else:
             native.load_kernels([])  # without a compiler there would be nothing to time
         tuned.check_writable()
         stack.callback(plan_cache.clear)
         show = stack.enter_context(_progress(start, seconds))
-        search = Search(kind(problem, dtype, policy, layouts or {}), show)
+        search = TuningSearch(kind(problem, dtype, policy, layouts or {}), show)
         search.run(start + seconds)
     return _report(search)
 
@@ -87,7 +88,7 @@ def _progress(start: float, seconds: float) -> Iterator[Callable[[str], None]]:
         yield show
 
 
-def _report(search: Search) -> Explanation:
+def _report(search: TuningSearch) -> Explanation:
     untuned, best = search.times()
     lines = []
     for outcome in search.outcomes:

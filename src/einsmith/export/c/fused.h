@@ -2,13 +2,12 @@
 #include "run.h"
 #include "fit_tile.h"
 
-/* `tensors` has the terms' operands, what is read, and the results; `origins` says where each
- * starts. */
+/* `tensors` has the terms' operands, what is read, and the results. */
 static void launch(plan *p, const es_guide *guide, const void *const tensors[],
-                   const int64_t origins[], es_kept *kept, es_state *state) {
+                   es_kept *kept, es_state *state) {
     char *at[2 * TERMS + READS + RESULTS];
     for (int t = 0; t < p->first_read + READS + RESULTS; t++)
-        at[t] = tensors[t] ? (char *)((uintptr_t)tensors[t] + origins[t]) : NULL;
+        at[t] = (char *)tensors[t];
 
     space *s = &p->space;
     int64_t tiles[2] = {1, 1}; /* along the kept indices, and along the reduced ones */

@@ -2,9 +2,12 @@
 
 ES_INLINE cudaStream_t es_stream(const es_state *state) { return (cudaStream_t)state->stream; }
 
-ES_INLINE void *es_moved(const void *array, int64_t bytes) {
-    return array ? (void *)((uintptr_t)array + bytes) : nullptr;
-}
+/* One axis of a slab: a part of an array, with zeros wherever it lies outside. */
+typedef struct {
+    int64_t start, length; /* of the slab, along the array's axis */
+    int64_t extent;
+    int64_t stride, pitch; /* in bytes, in the array and in the slab */
+} es_axis;
 
 /* A product's tensors, with zeros for those that are absent. If one factor is, both are zeros,
  * since the other may hold NaN. */

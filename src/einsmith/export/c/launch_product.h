@@ -32,9 +32,9 @@ INLINE const char *read_zeros(plan *p, int tensor) {
     return es_zeros;
 }
 
-/* `tensors` has A, B, C and what the epilogue reads; `origins` says where each starts. */
+/* `tensors` has A, B, C and what the epilogue reads. */
 static void launch(plan *p, const es_guide *guide, const void *const tensors[],
-                   const int64_t origins[], bool adds, es_kept *kept, es_state *state) {
+                   bool adds, es_kept *kept, es_state *state) {
     group *groups[GROUPS] = {EACH_GROUP(p)}, *k = groups[GROUPS - 1];
     double outputs = 1;
     for (int g = 0; g < GROUPS - 1; g++) outputs *= points_in(groups[g], p->axes);
@@ -43,7 +43,7 @@ static void launch(plan *p, const es_guide *guide, const void *const tensors[],
     if (!terms) collapse(k, p->axes);
 
     const char *at[TENSORS + EXTRAS];
-    for (int t = 0; t < TENSORS + EXTRAS; t++) at[t] = (char *)((uintptr_t)tensors[t] + origins[t]);
+    for (int t = 0; t < TENSORS + EXTRAS; t++) at[t] = tensors[t];
     int64_t blocks[GROUPS];
     for (int g = 0; g < GROUPS; g++) blocks[g] = fit_blocks(groups[g], p->axes);
     fit_kernel(p);

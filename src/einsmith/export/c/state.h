@@ -20,13 +20,6 @@ typedef struct {
     es_queue queue; /* On a CPU, launches wait here until they can run together. */
 } es_state;
 
-/* One axis of a slab: a part of an array, with zeros wherever it lies outside. */
-typedef struct {
-    int64_t start, length; /* of the slab, along the array's axis */
-    int64_t extent;
-    int64_t stride, pitch; /* in bytes, in the array and in the slab */
-} es_axis;
-
 #define ES_INLINE static inline __attribute__((unused))
 #define ES_ALIGNMENT ((uintptr_t)256)
 #define ES_SOMEWHERE ((void *)ES_ALIGNMENT) /* stands for every array while measuring */
@@ -35,6 +28,11 @@ ES_INLINE int64_t es_smaller(int64_t x, int64_t y) { return x < y ? x : y; }
 ES_INLINE int64_t es_larger(int64_t x, int64_t y) { return x > y ? x : y; }
 ES_INLINE int64_t es_divide_up(int64_t x, int64_t y) { return x > 0 ? (x + y - 1) / y : 0; }
 ES_INLINE bool es_inside(int64_t at, int64_t extent) { return 0 <= at && at < extent; }
+
+/* An absent array stays NULL. */
+ES_INLINE void *es_moved(const void *array, int64_t bytes) {
+    return array ? (void *)((uintptr_t)array + bytes) : NULL;
+}
 
 /* These two narrow a range of i to where `step * i + start` lies inside an axis. */
 ES_INLINE int64_t es_first(int64_t first, int64_t step, int64_t start, int64_t extent) {

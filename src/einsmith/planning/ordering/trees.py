@@ -1,6 +1,6 @@
 """Contraction trees, and what they cost.
 
-Indices are numbers here, since sets of numbers iterate in the same order in every process. The
+IndexNumbers are numbers here, since sets of numbers iterate in the same order in every process. The
 searches count their effort as they go, in units of about a microsecond, and never read a clock.
 """
 
@@ -10,9 +10,9 @@ from heapq import heapify, heappop, heapreplace
 from math import prod
 from typing import TypeVar
 
-Indices = frozenset[int]
+IndexNumbers = frozenset[int]
 Path = list[tuple[int, int]]
-Number = TypeVar("Number", int, float)
+CostNumber = TypeVar("CostNumber", int, float)
 
 # Costs are in multiply-adds. Writing an element and reading it again takes as long as this many.
 ELEMENT_COST = 32
@@ -25,7 +25,9 @@ CROWD = 64
 class Hypergraph:
     """A tensor network. Each index is on two tensors or more, or is in the output."""
 
-    def __init__(self, tensors: Sequence[Indices], output: Indices, extents: Sequence[int]) -> None:
+    def __init__(
+        self, tensors: Sequence[IndexNumbers], output: IndexNumbers, extents: Sequence[int]
+    ) -> None:
         self.tensors, self.output, self.extents = tensors, output, extents
         self.sizes = [self.size(indices) for indices in tensors]
         self.output_size = self.size(output)
@@ -34,7 +36,7 @@ class Hypergraph:
     def size(self, indices: Iterable[int]) -> int:
         return prod(map(self.extents.__getitem__, indices))
 
-    def storage_cost(self, size: Number) -> Number:
+    def storage_cost(self, size: CostNumber) -> CostNumber:
         """The cost of holding an intermediate of this many elements."""
         return (
             ELEMENT_COST * size

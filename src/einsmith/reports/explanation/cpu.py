@@ -4,40 +4,40 @@ from functools import partial
 from math import prod
 from typing import Any
 
+from einsmith.ir import Fused
 from einsmith.ir.dtypes import summed_in
+from einsmith.planning.plan import Launch, Plan
 from einsmith.planning.view import A, B
 from einsmith.reports.explanation.fused import fused_facts, fused_lines
 from einsmith.reports.explanation.report import (
     Explanation,
-    Facts,
     Lines,
     prediction_lines,
     report,
     verdict,
     view_text,
 )
-from einsmith.runtime.plans import FusedStep, Plan
+from einsmith.reports.facts import Facts
 from einsmith.targets.cpu.choose import all_schedules
 from einsmith.targets.cpu.fused.choose import fused_candidates
 from einsmith.targets.cpu.fused.schedule import CpuFusedSchedule, TermSide
 from einsmith.targets.cpu.machine import DRAM, L2, L3, this_machine
 from einsmith.targets.cpu.schedule import AxisGroup, CpuSchedule
+from einsmith.targets.cpu.target import CpuTarget
+from einsmith.units import format_bytes, format_seconds
 
-_NO_KERNELS = "No kernel could be built, so NumPy runs these steps instead; see `einsmith doctor`."
 _MULTIPLY_ADDS_PER_CYCLE = 2  # of whole vectors, as the cost model has it
 
 
-def explain(
-    problem: str, plan: Plan[CpuSchedule], threads: int, has_kernels: bool = True
-) -> Explanation:
+def explain_for_cpu(plan: Plan) -> Explanation:
+    threads, has_kernels = plan.target.traits.threads, isinstance(plan.target, CpuTarget)
     heading = {"target": "cpu", "has_kernels": has_kernels, "roofline": _roofline(plan, threads)}
-    facts = partial(_step_facts, plan, threads)
-    return report(problem, plan, heading, facts, _step_lines, [] if has_kernels else [_NO_KERNELS])
+    return report(plan, heading, partial(_step_facts, threads), _step_lines)
 
 
-def _roofline(plan: Plan[CpuSchedule], threads: int) -> Facts:
+def _roofline(plan: Plan, threads: int) -> Facts:
     """The rates that the cost model assumes."""
-    machine, dtype = this_machine(), summed_in(plan.layouts[plan.outputs[0]].dtype)
+    machine, dtype = this_machine(), summed_in(plan.layouts[plan.workload.program.outputs[0]].dtype)
     lanes = machine.isa.vector_bytes / dtype.itemsize * (2 if dtype.kind == "c" else 1)
     gigacycles, levels = machine.gigahertz * threads, {"memory": DRAM, "L3": L3, "L2": L2}
     return {
@@ -47,12 +47,17 @@ def _roofline(plan: Plan[CpuSchedule], threads: int) -> Facts:
     }
 
 
-def _step_facts(plan: Plan[CpuSchedule], threads: int, at: int) -> Facts:
-    step = plan.steps[at]
-    if isinstance(step, FusedStep):
-        return _fused_facts(step, threads)
+def _step_facts(threads: int, step: Launch) -> Facts:
     chosen = step.schedule
-    assert chosen
+    if isinstance(step.statement, Fused):
+        return _fused_facts(step.statement, chosen, threads)
+    if step.route == "pad":
+        return {
+            "kernel": "pad",
+            "threads": chosen.threads,
+            "predicted_seconds": chosen.cycles / this_machine().gigahertz / 1e9,
+            "traffic_bytes": chosen.view.bytes,
+        }
     names = [factor.tensor for factor in step.statement.factors]
     every = all_schedules(chosen.view, this_machine(), threads)
     return {
@@ -62,8 +67,7 @@ def _step_facts(plan: Plan[CpuSchedule], threads: int, at: int) -> Facts:
     }
 
 
-def _fused_facts(step: FusedStep, threads: int) -> Facts:
-    chosen: CpuFusedSchedule = step.schedule
+def _fused_facts(fused: Fused, chosen: CpuFusedSchedule, threads: int) -> Facts:
     view, machine = chosen.view, this_machine()
 
     def predicted(schedule: CpuFusedSchedule) -> Facts:
@@ -84,7 +88,7 @@ def _fused_facts(step: FusedStep, threads: int) -> Facts:
     others = [candidate.schedule() for candidate in fused_candidates(view, machine, threads)]
     return {
         "machine": f"{machine.name}, {machine.isa.name}",
-        **fused_facts(step.statement, view, chosen.blocks, groups),
+        **fused_facts(fused, view, chosen.blocks, groups),
         **predicted(chosen),
         "choices": {
             "vectors": f"along {view.indices[chosen.order[0]]}",
@@ -134,6 +138,10 @@ def _digits(group: AxisGroup) -> list[Facts]:
 def _step_lines(step: Facts) -> Lines:
     if step["kernel"] == "fused":
         yield from fused_lines(step)
+        return
+    if step["kernel"] == "pad":
+        yield "route", f"our pad kernel, which fills {format_bytes(step['traffic_bytes'])}"
+        yield "predicted", format_seconds(step["predicted_seconds"])
         return
     yield "route", f"our {step['kernel']} kernel, on {step['machine']}"
     yield "view", view_text(step)

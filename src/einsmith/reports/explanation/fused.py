@@ -4,7 +4,8 @@ from collections.abc import Iterable, Sequence
 
 from einsmith.ir import Fused
 from einsmith.planning.fused_view import FusedView
-from einsmith.reports.explanation.report import Facts, Lines, prediction_lines, verdict
+from einsmith.reports.explanation.report import Lines, prediction_lines, verdict
+from einsmith.reports.facts import Facts
 
 
 def fused_facts(

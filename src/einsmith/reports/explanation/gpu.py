@@ -2,34 +2,38 @@
 
 from functools import partial
 
+from einsmith.ir import Fused
+from einsmith.planning.plan import Launch, Plan
 from einsmith.reports.explanation.fused import fused_facts, fused_lines
 from einsmith.reports.explanation.report import (
     Explanation,
-    Facts,
     Lines,
+    as_planned,
     prediction_lines,
     report,
     verdict,
     view_text,
 )
+from einsmith.reports.facts import Facts
 from einsmith.runtime.floor import nominal_floor
-from einsmith.runtime.gpu.plans import OnGpu
-from einsmith.runtime.plans import FusedStep, Plan
 from einsmith.targets.gpu.cost import LaunchEstimate
 from einsmith.targets.gpu.devices import Device
 from einsmith.targets.gpu.evidence import NOT_RUN, evidence_for
 from einsmith.targets.gpu.fused.choose import fused_candidates
 from einsmith.targets.gpu.fused.schedule import GpuFusedSchedule
 from einsmith.targets.gpu.schedule import GpuCandidate, GpuSchedule, split_k_note
+from einsmith.targets.gpu.target import GpuTarget
 from einsmith.units import format_bytes
 
 _RUNNERS_UP = 3
 _PRUNED = 2
 
 
-def explain(problem: str, plan: Plan[GpuSchedule], target: OnGpu) -> Explanation:
+def explain_for_gpu(plan: Plan) -> Explanation:
+    target = plan.target
+    assert isinstance(target, GpuTarget)
     heading = {"target": target.device.target, "roofline": _roofline(plan, target)}
-    return report(problem, plan, heading, partial(_step_facts, plan, target), _step_lines)
+    return report(plan, heading, partial(_step_facts, plan, target), _step_lines)
 
 
 def _machine(device: Device) -> str:
@@ -37,8 +41,8 @@ def _machine(device: Device) -> str:
     return f"{device.name}, {device.architecture}, {device.multiprocessors} {units}"
 
 
-def _roofline(plan: Plan[GpuSchedule], target: OnGpu) -> Facts:
-    device, dtype = target.device, plan.layouts[plan.outputs[0]].dtype
+def _roofline(plan: Plan, target: GpuTarget) -> Facts:
+    device, dtype = target.device, plan.layouts[plan.workload.program.outputs[0]].dtype
     floor = nominal_floor(device, dtype, target.policy.allows_tf32)
     return {
         "machine": _machine(device),
@@ -47,18 +51,14 @@ def _roofline(plan: Plan[GpuSchedule], target: OnGpu) -> Facts:
     }
 
 
-def _step_facts(plan: Plan[GpuSchedule], target: OnGpu, at: int) -> Facts:
-    step = plan.steps[at]
-    if isinstance(step, FusedStep):
-        return _fused_facts(step)
+def _step_facts(plan: Plan, target: GpuTarget, step: Launch) -> Facts:
+    if isinstance(step.statement, Fused):
+        return _fused_facts(step.statement, step.schedule)
     chosen, device = step.schedule, target.device
-    assert chosen
     names = [factor.tensor for factor in step.statement.factors]
     a, b = (names[-1], names[0]) if chosen.product.swapped else (names[0], names[-1])
     labels = {"A": a, "B": b, "C": step.statement.output.tensor}
-    candidates, pruned = target.rank(
-        *plan.as_planned(at), plan.layouts, at > 0 and plan.splits_at(at - 1)
-    )
+    candidates, pruned = target.rank(*as_planned(plan, step), plan.layouts, not step.adds_parts)
     counted_apart = chosen.estimate.adding_seconds  # as the next step
     reasons = list({x.reason.split()[-1]: x for x in pruned}.values())
     return {
@@ -80,8 +80,7 @@ def _step_facts(plan: Plan[GpuSchedule], target: OnGpu, at: int) -> Facts:
     }
 
 
-def _fused_facts(step: FusedStep) -> Facts:
-    chosen: GpuFusedSchedule = step.schedule
+def _fused_facts(fused: Fused, chosen: GpuFusedSchedule) -> Facts:
     candidate, device = chosen.candidate, chosen.device
     groups = [(x.rows, [term[0] for term in x.terms]) for x in candidate.problem.groups]
     others = [x for x in fused_candidates(chosen.view, device) if x.bits != candidate.bits]
@@ -89,7 +88,7 @@ def _fused_facts(step: FusedStep) -> Facts:
     instruction = "float64 mma.sync" if candidate.problem.uses_mma else "multiply-adds"
     return {
         "machine": _machine(device),
-        **fused_facts(step.statement, chosen.view, [1 << x for x in candidate.bits], groups),
+        **fused_facts(fused, chosen.view, [1 << x for x in candidate.bits], groups),
         **_estimate_facts(chosen.estimate, 0),
         "choices": {
             "terms": f"{len(chosen.terms)} on {instruction}, and {outer} with no K",

@@ -1,18 +1,18 @@
 """The parts of an explanation that every target has."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from math import prod
-from typing import Any
 
 from einsmith.extras import how_to_install
+from einsmith.ir import Statement
 from einsmith.ir.dtypes import name_of
-from einsmith.planning.view import C, View
-from einsmith.runtime.plans import FusedStep, Plan, S
+from einsmith.planning.plan import Launch, Library, Plan, steps_in
+from einsmith.planning.view import C, View, make_view
+from einsmith.reports.facts import Facts
 from einsmith.runtime.work import flops_of
 from einsmith.units import format_bytes, format_flops, format_seconds
 
-Facts = dict[str, Any]
 Lines = Iterator[tuple[str, str]]
 Section = tuple[str, Sequence[tuple[str, str]]]  # a title, and rows of a name and a text
 
@@ -57,42 +57,57 @@ class Explanation(str):
 
 
 def report(
-    problem: str,
-    plan: Plan[S],
+    plan: Plan,
     heading: Facts,
-    kernel_facts: Callable[[int], Facts],
+    kernel_facts: Callable[[Launch], Facts],
     kernel_lines: Callable[[Facts], Lines],
-    notes: Iterable[str] = (),
 ) -> Explanation:
-    steps: list[Facts] = []
-    sizes = " ".join(f"{index}={extent}" for index, extent in plan.own_sizes.items())
-    dtype = name_of(plan.layouts[plan.outputs[0]].dtype)
-    title = problem.strip() + ("\n" if "[" in problem else "  ") + f"{sizes}  {dtype}"
-    sections: list[Section] = [("\n".join([title, *notes]), [])]
-    for at, step in enumerate(plan.steps):
-        facts: Facts = {"statement": str(step.statement), "route": step.route_name}
-        if isinstance(step, FusedStep):
-            facts |= kernel_facts(at)
-            rows = list(kernel_lines(facts))
-        elif step.schedule is None:
-            facts["reason"] = step.route.value
-            rows = [("route", step.route.value)]
+    """Times and traffic are those of one run of a step. The total counts its repeats."""
+    workload, steps = plan.workload, list[Facts]()
+    sizes = " ".join(f"{index}={extent}" for index, extent in workload.sizes.items())
+    dtype = name_of(plan.layouts[workload.program.outputs[0]].dtype)
+    title = workload.text.strip() + ("\n" if "[" in workload.text else "  ") + f"{sizes}  {dtype}"
+    sections: list[Section] = [(title, [])]
+    for number, (step, repeats) in enumerate(steps_in(plan.root), 1):
+        facts: Facts = {"statement": str(step.statement), "route": step.route, "repeats": repeats}
+        if isinstance(step, Library):
+            facts["reason"] = step.reason.value
+            rows = [("route", step.reason.value)]
         else:
-            facts |= _view_facts(plan.as_planned(at)[1]) | kernel_facts(at)
+            is_product = isinstance(step.statement, Statement) and step.route != "pad"
+            facts |= _view_facts(as_planned(plan, step)[1]) if is_product else {}
+            facts |= kernel_facts(step)
             rows = list(kernel_lines(facts))
+        rows += [("repeated", f"{repeats:,} times, in a loop over tiles")] * (repeats > 1)
         steps.append(facts)
-        sections.append((f"Step {at + 1}: {_wrapped(step.statement)}", rows))
+        sections.append((f"Step {number}: {_wrapped(step.statement)}", rows))
+    seconds = [step.get("predicted_seconds", 0) * step["repeats"] for step in steps]
     if len(steps) > _MOST_STEPS_SHOWN:
-        sections[1:] = _slowest(sections[1:], [step.get("predicted_seconds", 0) for step in steps])
-    data = {
-        "problem": problem,
-        "sizes": dict(plan.own_sizes),
+        sections[1:] = _slowest(sections[1:], seconds)
+    data: Facts = {
+        "problem": workload.text,
+        "sizes": dict(workload.sizes),
         "dtype": dtype,
         **heading,
-        "predicted_seconds": sum(step.get("predicted_seconds", 0) for step in steps),
+        "predicted_seconds": sum(seconds),
         "steps": steps,
+        "must_be_finite": sorted(plan.must_be_finite),
+        "tuned_steps": plan.tuned_steps,
     }
+    if tensors := " or ".join(data["must_be_finite"]):
+        sections.append(
+            (f"Slower steps take over if there is an infinity or a NaN in {tensors}.", ())
+        )
+    if plan.tuned_steps:
+        sections.append((f"Tuning overruled the cost model in {plan.tuned_steps} step(s).", ()))
     return Explanation.of(sections, data)
+
+
+def as_planned(plan: Plan, launch: Launch) -> tuple[Statement, View]:
+    """Returns a product as its target saw it, which for a split-K sum is before the split."""
+    statement = launch.statement if launch.adds_parts else launch.source or launch.statement
+    assert isinstance(statement, Statement)
+    return statement, make_view(statement, plan.sizes, plan.layouts)
 
 
 def _slowest(sections: list[Section], seconds: list[float]) -> list[Section]:

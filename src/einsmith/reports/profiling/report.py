@@ -3,16 +3,14 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from time import perf_counter
-from typing import Any
 
 from einsmith.ir.dtypes import name_of
+from einsmith.reports.facts import Facts
 from einsmith.reports.profiling import table
 from einsmith.reports.profiling.tallies import Tallies, Tally
 from einsmith.runtime import plan_cache, recording
 from einsmith.runtime.floor import floor_at
 from einsmith.runtime.work import Work
-
-Facts = dict[str, Any]
 
 
 class Report:

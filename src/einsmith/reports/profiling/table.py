@@ -2,12 +2,10 @@
 
 from collections.abc import Sequence
 from itertools import groupby
-from typing import Any
 
 from einsmith.reports import notebook
+from einsmith.reports.facts import Facts
 from einsmith.units import format_flops, format_seconds
-
-Facts = dict[str, Any]
 
 _NUMBERS = ("time", "share", "calls", "each", "over floor", "planning")
 _HEADINGS = (*_NUMBERS, "route", "dtype", "contraction", "shapes")

@@ -4,11 +4,11 @@ import threading
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from einsmith.runtime.recording import Call
+from einsmith.runtime.recording import RecordedCall
 from einsmith.runtime.work import Work
 
 if TYPE_CHECKING:
-    from einsmith.runtime.gpu.timing import Interval
+    from einsmith.runtime.recording import Interval
 
 MAX_KINDS = 10_000
 _FEWEST_TO_COLLECT = 64  # calls that a GPU may not have finished
@@ -36,7 +36,7 @@ class Tallies:
         self._collect_at = _FEWEST_TO_COLLECT
         self._lock = threading.RLock()  # a signal's handler may contract too
 
-    def add(self, work: Work, call: Call) -> None:
+    def add(self, work: Work, call: RecordedCall) -> None:
         with self._lock:
             seconds = 0.0 if call.interval or not call.runs else call.seconds
             self._tally(work).add(call.runs, seconds, call.planning_seconds)

@@ -4,28 +4,23 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from math import gcd
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
 from einsmith.ir.dtypes import BFLOAT16, DType, as_dtype, name_of
 from einsmith.ir.layouts import Layout
 from einsmith.runtime import arrays
+from einsmith.runtime.operands import Operand
 from einsmith.runtime.torch_state import torch_state
 from einsmith.targets.gpu.devices import VECTOR_BYTES
 from einsmith.targets.gpu.types import has_type
 
 # Shape, strides, dtype, GPU, conjugated, negated, wants a gradient: in the library's own terms.
-Traits = tuple[Any, ...]
+ArrayTraits = tuple[Any, ...]
 
 
-class Described(NamedTuple):
-    layout: Layout
-    conjugate: bool = False
-    negative: bool = False
-
-
-class Memory(Protocol):
+class GpuMemory(Protocol):
     """All that running a plan needs."""
 
     def address(self, array: Any) -> int: ...
@@ -35,13 +30,13 @@ class Memory(Protocol):
     def allocator(self, layout: Layout, device: int) -> Callable[[], Any]: ...
 
 
-class Framework(Memory, Protocol):
+class Framework(GpuMemory, Protocol):
     name: str
 
-    def traits(self, array: Any) -> Traits:
+    def traits(self, array: Any) -> ArrayTraits:
         """All that a plan depends on, got quickly."""
 
-    def describe(self, array: Any, name: str) -> Described: ...
+    def describe(self, array: Any, name: str) -> Operand: ...
 
     def convert(self, array: Any, dtype: DType) -> Any: ...
 
@@ -60,7 +55,7 @@ class Torch:
         self.address = torch.Tensor.data_ptr
         self.stream = self._state.stream_getter()
 
-    def traits(self, array: Any) -> Traits:
+    def traits(self, array: Any) -> ArrayTraits:
         return (
             array.shape,
             array.stride(),
@@ -72,16 +67,14 @@ class Torch:
             self._state.is_in_forward_mode() and object(),  # matches no earlier call
         )
 
-    def describe(self, array: Any, name: str) -> Described:
+    def describe(self, array: Any, name: str) -> Operand:
         arrays.refuse_gradient(array, name)
         try:
             dtype = as_dtype(array.dtype)
         except TypeError:
             raise TypeError(f"{name} has dtype {array.dtype}, which has no kernel") from None
         strides = tuple([stride * dtype.itemsize for stride in array.stride()])
-        return Described(
-            Layout(tuple(array.shape), strides, dtype), array.is_conj(), array.is_neg()
-        )
+        return Operand(Layout(tuple(array.shape), strides, dtype), array.is_conj(), array.is_neg())
 
     def allocator(self, layout: Layout, device: int) -> Callable[[], Any]:
         torch, where = self._torch, self._torch.device("cuda", device)
@@ -111,14 +104,14 @@ class CuPy:
     def __init__(self, cupy: Any) -> None:
         self._cupy = cupy
 
-    def traits(self, array: Any) -> Traits:
+    def traits(self, array: Any) -> ArrayTraits:
         return array.shape, array.strides, array.dtype, array.data.device_id
 
     def address(self, array: Any) -> int:
         return int(array.data.ptr)
 
-    def describe(self, array: Any, name: str) -> Described:
-        return Described(Layout(array.shape, array.strides, as_dtype(array.dtype)))
+    def describe(self, array: Any, name: str) -> Operand:
+        return Operand(Layout(array.shape, array.strides, as_dtype(array.dtype)))
 
     def stream(self, device: int) -> int:
         return int(self._cupy.cuda.get_current_stream(device).ptr)
@@ -209,7 +202,7 @@ def check_arrays(named: Mapping[str, Any]) -> tuple[Framework, int]:
     return framework, int(place.partition(":")[2])
 
 
-def describe(framework: Framework, name: str, array: Any, address: int) -> Described:
+def describe(framework: Framework, name: str, array: Any, address: int) -> Operand:
     described = framework.describe(array, name)
     shape, strides, dtype = described.layout
     if not has_type(dtype):

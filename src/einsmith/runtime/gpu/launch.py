@@ -8,15 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from einsmith.runtime.cpu.native import aligned_memory
 from einsmith.runtime.gpu.driver import Card, api, check
 from einsmith.runtime.gpu.tensor_maps import encode_map
-from einsmith.runtime.native import aligned_memory
 from einsmith.runtime.scales import UNSCALED, Scales
 from einsmith.targets.gpu.fused.schedule import GpuFusedSchedule
 from einsmith.targets.gpu.schedule import GpuSchedule, flatten
 from einsmith.targets.gpu.source import kernel_source
-
-LAUNCH_BYTES = 16 << 10  # about what a schedule and its launch take on the host
 
 # The parameters lie in one buffer: `Call` (kernels/digits.cuh), two tensor maps, and the shape.
 _POINTERS, _CONJUGATES = struct.Struct("QQQ"), struct.Struct("24xii")
@@ -32,7 +30,7 @@ def _grid(
     return function, schedule.blocks, 1, 1, schedule.threads, 1, 1, schedule.shared_bytes
 
 
-class Launch:
+class ProductLauncher:
     def __init__(self, schedule: GpuSchedule, card: Card, fixes_shape: bool) -> None:
         self._cuda, self._schedule = api(), schedule
         self._grid = _grid(schedule, card, fixes_shape)
@@ -100,7 +98,7 @@ class Launch:
                 self._mapped[at] = address, tensor_map
 
 
-class FusedLaunch:
+class FusedLauncher:
     def __init__(self, schedule: GpuFusedSchedule, card: Card, fixes_shape: bool) -> None:
         self._grid = _grid(schedule, card, fixes_shape)
         self._shape = array("q" if schedule.is_wide else "i", flatten(schedule.shape))

@@ -9,7 +9,7 @@ from einsmith.runtime.gpu.driver import Card, api, check
 from einsmith.runtime.work import Work
 
 
-class Interval:
+class EventInterval:
     """It is made and marked in its card's context."""
 
     def __init__(self, card: Card, stream: int) -> None:
@@ -45,7 +45,7 @@ def profiled(describe: Callable[[], Work], card: Card, stream: int) -> Iterator[
     if not call or check(api().cuStreamIsCapturing(stream), "ask about a stream"):
         yield
         return
-    interval = Interval(card, stream)
+    interval = EventInterval(card, stream)
     interval.mark()
     yield
     interval.mark()

@@ -6,7 +6,7 @@ from math import prod
 from typing import NamedTuple
 
 from einsmith.integers import ceil_div
-from einsmith.planning.fused_view import FusedView, Product, Tensor
+from einsmith.planning.fused_view import FusedProduct, FusedTensor, FusedView
 from einsmith.planning.view import Axis
 from einsmith.targets.cpu import tasks
 from einsmith.targets.cpu.fused.schedule import CpuFusedSchedule, CpuTermGroup, TermSide
@@ -92,7 +92,7 @@ class CpuFusedCandidate:
         ]
         return _FusedTerm(number, b, tuple(sides))
 
-    def _moving_cycles(self, tensor: Tensor) -> float:
+    def _moving_cycles(self, tensor: FusedTensor) -> float:
         is_plain = tensor.strides[self._along] in (0, tensor.dtype.itemsize)
         return (1.5 if is_plain else 8 + 1.5 * self._lanes) + 4 * (tensor.dtype.itemsize < 4)
 
@@ -163,7 +163,7 @@ class CpuFusedCandidate:
         return min(limit, max(k_extents, default=1))
 
     def _fetch_cycles(
-        self, tensor: Tensor, blocks: Sequence[int], k: Sequence[tuple[int, int]]
+        self, tensor: FusedTensor, blocks: Sequence[int], k: Sequence[tuple[int, int]]
     ) -> float:
         """Returns the cycles to fetch one element of a tensor."""
         axes = [(abs(tensor.strides[at]), blocks[at]) for at in tensor.spans]
@@ -223,7 +223,7 @@ class CpuFusedCandidate:
         tiles = prod(counts)
         return CpuEstimate(arithmetic * tiles, rearranging * tiles, memory * tiles, traffic * tiles)
 
-    def _k_blocks(self, product: Product, b: int, budget: int) -> tuple[tuple[Axis, int], ...]:
+    def _k_blocks(self, product: FusedProduct, b: int, budget: int) -> tuple[tuple[Axis, int], ...]:
         """Blocks K in B's order: whole axes while they fit, and then a part of one."""
         axes = []
         for axis in sorted(product.depth, key=lambda x: abs(x.strides[b])):

@@ -7,7 +7,7 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 from einsmith.ir.layouts import dense_strides
-from einsmith.planning.fused_view import FusedView, Tensor
+from einsmith.planning.fused_view import FusedTensor, FusedView
 from einsmith.planning.view import Axis
 from einsmith.targets.cpu.machine import Machine
 from einsmith.targets.cpu.schedule import CpuEstimate
@@ -110,7 +110,7 @@ class CpuFusedSchedule:
     def _ordered(self, values: Sequence[int]) -> list[int]:
         return [values[at] for at in self.order]
 
-    def _strided(self, tensor: Tensor | None) -> list[list[int]]:
+    def _strided(self, tensor: FusedTensor | None) -> list[list[int]]:
         return [self._ordered(tensor.strides) if tensor else [0] * len(self.order)]
 
     def _space(self) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from math import prod
 from typing import NamedTuple
 
 from einsmith.integers import ceil_div
-from einsmith.planning.fused_view import FusedView, Product, Tensor
+from einsmith.planning.fused_view import FusedProduct, FusedTensor, FusedView
 from einsmith.planning.view import Axis
 from einsmith.targets.epilogues import operations_in
 from einsmith.targets.gpu.cost import (
@@ -60,7 +60,7 @@ def layout_of(group: TermGroup, bits: Sequence[int]) -> WarpTiling:
     return WarpTiling(rows, columns, warp_rows, warp_columns)
 
 
-def k_axes(product: Product) -> list[Axis]:
+def k_axes(product: FusedProduct) -> list[Axis]:
     """Returns K's axes. Steps run along the first, which pads little and is near in memory."""
 
     def badness(axis: Axis) -> float:
@@ -131,7 +131,7 @@ class GpuFusedProblem:
 
 
 def _sector_bytes(
-    tensor: Tensor, bits: Sequence[int], more: Iterable[tuple[int, int]] = ()
+    tensor: FusedTensor, bits: Sequence[int], more: Iterable[tuple[int, int]] = ()
 ) -> float:
     """Returns the bytes of sectors that move for each element of a tile."""
     run = itemsize = tensor.dtype.itemsize

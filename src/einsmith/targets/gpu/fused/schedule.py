@@ -7,7 +7,7 @@ from itertools import accumulate
 from random import Random
 from typing import NamedTuple
 
-from einsmith.planning.fused_view import FusedView, Product, Tensor
+from einsmith.planning.fused_view import FusedProduct, FusedTensor, FusedView
 from einsmith.targets.gpu.cost import LaunchEstimate
 from einsmith.targets.gpu.devices import LINE_BYTES, Device
 from einsmith.targets.gpu.fused.choose import (
@@ -62,14 +62,14 @@ class GpuFusedSchedule:
         return self.candidate.shared_bytes
 
     @cached_property
-    def tensors(self) -> list[Tensor]:
+    def tensors(self) -> list[FusedTensor]:
         """The tensors, in the order in which a call passes them."""
         view = self.view
         factors = [factor for product in view.products for factor in product.factors]
         return [*factors, *view.reads, *(result.tensor for result in view.results)]
 
     @cached_property
-    def terms(self) -> list[tuple[int, Product, tuple[int | None, int], int]]:
+    def terms(self) -> list[tuple[int, FusedProduct, tuple[int | None, int], int]]:
         """Each term that has a K: its group, its product, its A and B, and its first tensor."""
         return [
             (at, self.view.products[number], (a, b), self.first_tensors[number])
@@ -140,7 +140,7 @@ class GpuFusedSchedule:
         )
 
     def copy_order(
-        self, side: list[TileBit], product: Product, factor: int | None
+        self, side: list[TileBit], product: FusedProduct, factor: int | None
     ) -> list[tuple[int, int]]:
         """Returns each bit's code and its offset in a stage, nearest in the operand first."""
         rank = len(self.view.indices)

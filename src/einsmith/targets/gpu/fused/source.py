@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from einsmith.ir import Constant
-from einsmith.planning.fused_view import Product
+from einsmith.planning.fused_view import FusedProduct
 from einsmith.targets.epilogues import expression_text, joined, name_of_leaf
 from einsmith.targets.gpu.fused.choose import K_BITS, THREADS, TILE_K
 from einsmith.targets.gpu.fused.schedule import GpuFusedSchedule
@@ -157,7 +157,7 @@ def _struct(head: str, *members: str) -> list[str]:
     return [f"template <> struct {head} {{", *(f"    {member}" for member in members), "};"]
 
 
-def _scale(product: Product) -> str:
+def _scale(product: FusedProduct) -> str:
     value = expression_text(Constant(product.scale), INFINITY)
     return f"static DEVICE Sum scale() {{ return {value}; }}"
 

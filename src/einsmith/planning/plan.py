@@ -1,0 +1,193 @@
+"""A plan: the tree of steps that computes a workload on one target.
+
+Executors run it, exports print it and explanations describe it. None of them makes a choice.
+Inside a loop, the offsets of subscripts are polynomials in the loop's variable (`ir/sizes.py`).
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+from einsmith.frontends.workload import Workload
+from einsmith.ir import Access, Fused, Sizes, Statement
+from einsmith.ir.layouts import Layouts
+from einsmith.planning.target import LibraryReason, Policy, Target
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Launch:
+    """One kernel, with the schedule that its target chose."""
+
+    statement: Statement | Fused
+    schedule: Any
+    source: Statement | None = None  # Both launches of a split-K sum have the sum that was split.
+    absent: frozenset[str] = frozenset()  # The call lacks these of the tensors that it reads.
+
+    @property
+    def route(self) -> str:
+        return str(self.schedule.family)
+
+    @property
+    def adds_parts(self) -> bool:
+        """Whether it is the second launch of a split-K sum."""
+        return self.source is not None and self.source.outputs == self.statement.outputs
+
+    @property
+    def accesses(self) -> tuple[Access, ...]:
+        """The tensors in a kernel's order. A product has A, B, C and the epilogue's reads."""
+        own = self.statement
+        if isinstance(own, Fused):
+            return (*own.reads, *own.outputs)
+        return (own.factors[0], own.factors[-1], own.output, *own.extras)
+
+    @property
+    def absent_bits(self) -> int:
+        """A product's kernel takes a bit for its sum, and one for each read of its epilogue."""
+        if not self.absent or isinstance(self.statement, Fused):
+            return 0
+        reads = (self.statement.factors[0], *self.statement.extras)
+        return sum((access.tensor in self.absent) << bit for bit, access in enumerate(reads))
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Library:
+    """A step that NumPy runs."""
+
+    statement: Statement
+    reason: LibraryReason
+
+    @property
+    def route(self) -> str:
+        return "numpy"
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Deferred:
+    """Statements that are planned only when a call reaches them, which few calls do."""
+
+    statements: tuple[Statement, ...]
+    absent: frozenset[str] = frozenset()
+
+    @property
+    def output(self) -> str:
+        return self.statements[0].output.tensor
+
+    @property
+    def reads(self) -> list[str]:
+        return list({x.tensor: None for statement in self.statements for x in statement.reads})
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Sequence:
+    nodes: tuple["Node", ...] = ()
+    is_independent: bool = False  # Such nodes are launches, and may all run at once.
+    constants: tuple[tuple[str, str], ...] = ()  # An export works these sizes out first, in C.
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Loop:
+    """Its body, once for each value of the variable from 0 to `count - 1`."""
+
+    variable: str
+    count: int
+    body: "Node"
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class When:
+    """Its body if these tensors hold no infinity or NaN, and else the other node."""
+
+    finite: tuple[str, ...]
+    body: "Node"
+    otherwise: "Node"
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Buffer:
+    """Scratch memory that lives for its body. The tensors of one slot take turns in it."""
+
+    slots: tuple[tuple[str, ...], ...]
+    body: "Node"
+    is_zeroed: bool = False
+
+
+Step: TypeAlias = Launch | Library
+Node: TypeAlias = Launch | Library | Deferred | Sequence | Loop | When | Buffer
+
+NOTHING = Sequence()
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Plan:
+    workload: Workload
+    root: Node
+    layouts: Layouts  # These and the sizes include what planning has added.
+    sizes: Sizes
+    target: Target
+    policy: Policy
+    must_be_finite: frozenset[str] = frozenset()  # Slower steps take over where these are not.
+    tuned_steps: int = 0  # In so many steps, stored tuning overruled the cost model.
+    absent: frozenset[str] = frozenset()  # The plan is for calls that leave out these inputs.
+
+    @property
+    def arguments(self) -> list[str]:
+        return [name for name in self.workload.arguments if name not in self.absent]
+
+    @property
+    def steps(self) -> list[Step]:
+        return [step for step, _ in steps_in(self.root)]
+
+    @property
+    def launches(self) -> list[Launch]:
+        return [step for step in self.steps if isinstance(step, Launch)]
+
+    @property
+    def route(self) -> str:
+        """The kinds of kernel that do the arithmetic."""
+        routes = {step.route: None for step in self.steps}
+        return "+".join([route for route in routes if route != "pad"] or routes)
+
+
+def in_order(nodes: Iterable[Node]) -> Node:
+    listed = [node for node in nodes if node is not NOTHING]
+    return Sequence(tuple(listed)) if len(listed) > 1 else listed[0] if listed else NOTHING
+
+
+def children_of(node: Node) -> tuple[Node, ...]:
+    if isinstance(node, Sequence):
+        return node.nodes
+    if isinstance(node, When):
+        return node.body, node.otherwise
+    return (node.body,) if isinstance(node, Loop | Buffer) else ()
+
+
+def map_children(node: Node, change: Callable[[Node], Node]) -> Node:
+    if isinstance(node, Sequence):
+        return replace(node, nodes=tuple(x for x in map(change, node.nodes) if x is not NOTHING))
+    if isinstance(node, When):
+        return replace(node, body=change(node.body), otherwise=change(node.otherwise))
+    return replace(node, body=change(node.body)) if isinstance(node, Loop | Buffer) else node
+
+
+def nodes_in(node: Node) -> Iterator[Node]:
+    """Yields each node before its children."""
+    yield node
+    for child in children_of(node):
+        yield from nodes_in(child)
+
+
+def steps_in(node: Node, repeats: int = 1) -> Iterator[tuple[Step, int]]:
+    """Yields each step with the number of times that it runs."""
+    if isinstance(node, Launch | Library):
+        yield node, repeats
+    for child in children_of(node):
+        yield from steps_in(child, repeats * node.count if isinstance(node, Loop) else repeats)
+
+
+def tensors_of(node: Node) -> list[str]:
+    """Returns the tensors that the node itself reads or writes, leaving its children aside."""
+    if isinstance(node, Launch | Library):
+        return list({x.tensor: None for x in (*node.statement.reads, *node.statement.outputs)})
+    if isinstance(node, Deferred):
+        return list(dict.fromkeys([*node.reads, node.output]))
+    return list(node.finite) if isinstance(node, When) else []

@@ -1,0 +1,235 @@
+"""Makes the plan of a workload on a target. Nothing here compiles or computes.
+
+The stages are: lower the program to statements that kernels can run; rewrite its convolutions;
+slice what is too large; put guards, slabs and joins around the statements; schedule each launch;
+and give the temporaries their buffers.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from math import prod
+from typing import Any
+
+from einsmith.frontends.workload import Workload
+from einsmith.ir import Access, Fused, Program, Statement, Term
+from einsmith.ir.layouts import Layouts
+from einsmith.planning import guards, tuned
+from einsmith.planning.buffers import with_buffers
+from einsmith.planning.costs import cycles_of, multiplications_in
+from einsmith.planning.independence import independent_runs
+from einsmith.planning.loops import LoopBuilder
+from einsmith.planning.lowering import Lowered, LoweringOptions, Scatters, is_plain_product, lower
+from einsmith.planning.pad_view import make_pad_view
+from einsmith.planning.padding import best_padding, has_windows, sliding_axes, through_slabs
+from einsmith.planning.plan import Deferred, Launch, Library, Node, Plan, Sequence, in_order
+from einsmith.planning.rewriting import clearing
+from einsmith.planning.slicing import Slicer, Statements
+from einsmith.planning.target import LibraryReason, Policy, Target
+from einsmith.planning.temporaries import Tensors
+from einsmith.planning.view import index_strides, make_view
+
+_MOST_NUMPY_OPERANDS = 31
+
+FreshName = Callable[[str], str]
+
+
+def make_plan(
+    workload: Workload,
+    layouts: Layouts,
+    target: Target,
+    policy: Policy,
+    fresh_name: FreshName | None = None,
+) -> Plan:
+    """`layouts` has those of the caller's arrays that are not the workload's usual ones."""
+    return _Planner(
+        best_lowering(workload, layouts, target, policy), target, policy, fresh_name
+    ).plan()
+
+
+def best_lowering(workload: Workload, layouts: Layouts, target: Target, policy: Policy) -> Lowered:
+    traits, cost = target.traits, partial(cycles_of, target=target)
+    options = LoweringOptions(cost, policy.strategy, has_fixed_sizes=traits.has_fixed_sizes)
+    lowered = lower(workload, layouts, options)
+    if traits.rewrites_convolutions and any(map(_slides, workload.program.statements)):
+        from einsmith.planning.convolutions import rewritten  # `einsum` need not import it.
+
+        lowered = rewritten(lowered, target, options)
+    return lowered
+
+
+def plan_deferred(
+    plan: Plan, node: Deferred, target: Target, fresh_name: FreshName | None = None
+) -> Plan:
+    """Plans what runs where a guard fails. It takes no rewrite that would need a guard itself."""
+    inputs = tuple(dict.fromkeys(node.reads + [node.output] * node.statements[0].accumulates))
+    layouts = {name: plan.layouts[name] for name in (*inputs, node.output)}
+    program = Program(node.statements, (node.output,))
+    shapes = {name: layout.shape for name, layout in layouts.items()}
+    workload = Workload(str(program), program, plan.sizes, inputs, shapes)
+    options = LoweringOptions(
+        scatters=Scatters.EXACT, has_fixed_sizes=target.traits.has_fixed_sizes
+    )
+    return _Planner(lower(workload, layouts, options), target, plan.policy, fresh_name).plan()
+
+
+def _slides(statement: Statement) -> bool:
+    return has_windows(statement) or bool(sliding_axes(statement.output))
+
+
+class _Planner:
+    def __init__(
+        self, lowered: Lowered, target: Target, policy: Policy, fresh_name: FreshName | None
+    ) -> None:
+        self._workload, self._statements = lowered.workload, lowered.statements
+        self._target, self._traits, self._policy = target, target.traits, policy
+        self._tensors = Tensors(lowered.sizes, lowered.layouts)
+        self._sizes, self._layouts = self._tensors.sizes, self._tensors.layouts
+        self._loops = LoopBuilder(self._tensors, fresh_name)
+        self._may_use_numpy = bool(self._traits.library) and is_plain_product(
+            self._workload.program
+        )
+
+    def plan(self) -> Plan:
+        workload, traits, statements = self._workload, self._traits, self._statements
+        kept = set(workload.arguments)
+        tags = [x.guard for x in statements if isinstance(x, Statement) and x.guard]
+        guarded = frozenset([name for guard in tags for name in guard.tensors]) - workload.finite
+        if not traits.can_branch:
+            statements = guards.as_launches(statements, self._tensors)
+        with tuned.overruling() as overruled:
+            if whole := self._as_one_numpy_step():
+                root: Node = whole
+            elif traits.has_fixed_sizes and len(statements) > 1:
+                limits = traits.memory_bytes, self._policy.strategy.memory_limit
+                root = Slicer(self._loops, self._arranged, kept, *limits).sliced(statements)
+            else:
+                root = self._arranged(statements)
+        temporaries = self._layouts.keys() - kept - self._loops.placed
+        root = with_buffers(root, temporaries, self._layouts)
+        facts = self._layouts, self._sizes, self._target, self._policy, guarded, len(overruled)
+        return Plan(workload, root, *facts)
+
+    def _as_one_numpy_step(self) -> Library | None:
+        if not self._may_use_numpy:
+            return None
+        (product,) = self._workload.program.statements
+        if 0 in self._workload.sizes.values():
+            return Library(clearing(product.output), LibraryReason.EMPTY)
+        if len(self._statements) > 1 and len(product.factors) <= _MOST_NUMPY_OPERANDS:
+            return Library(product, LibraryReason.TINY) if self._is_tiny(product) else None
+        return None
+
+    def _is_tiny(self, statement: Statement) -> bool:
+        term = statement.terms[0]
+        points = prod([self._sizes[index] for index in term.indices])
+        return points * max(1, len(term.factors) - 1) <= self._policy.tiny
+
+    def _arranged(self, statements: Statements) -> Node:
+        """Puts each guard around its statements, and joins those that are independent."""
+        if len(statements) == 1 and not getattr(statements[0], "guard", None):
+            return self._looped(statements[0])
+        nodes = []
+        for region, guard in guards.regions_of(statements):
+            node = in_order(map(self._joined, self._independent(region)))
+            is_needed = guard and not guard.tensors <= self._workload.finite
+            nodes.append(
+                guards.branching(guard, node, self._tensors) if guard and is_needed else node
+            )
+        return in_order(nodes)
+
+    def _independent(self, statements: Statements) -> list[Statements]:
+        """Only pieces of one tensor are ever joined, so other statements need no test."""
+        outputs = {x.tensor for statement in statements for x in statement.outputs}
+        if self._traits.joined_cycles is None or len(outputs) == len(statements):
+            return [[statement] for statement in statements]
+        return [statements[x.start : x.stop] for x in independent_runs(statements, self._sizes)]
+
+    def _joined(self, independent: Statements) -> Node:
+        """A split sum cannot be joined, so a piece of less than a thread's share is left whole."""
+        if len(independent) == 1:
+            return self._looped(independent[0])
+        works = [multiplications_in([statement], self._sizes) for statement in independent]
+        nodes = [
+            self._looped(statement, work * self._traits.threads >= sum(works))
+            for statement, work in zip(independent, works, strict=True)
+        ]
+        launches = tuple(node for node in nodes if isinstance(node, Launch))
+        if len(launches) < 2:
+            return in_order(nodes)
+        return in_order(
+            [Sequence(launches, True), *(x for x in nodes if not isinstance(x, Launch))]
+        )
+
+    def _looped(self, statement: Statement | Fused, is_worth_splitting: bool = True) -> Node:
+        if isinstance(statement, Fused):
+            return self._fused(statement)
+        if not self._traits.has_fixed_sizes:
+            from einsmith.planning.late_sizes import tap_by_tap
+
+            return tap_by_tap(statement, self._loops, self._padded)
+        return self._padded(statement, is_worth_splitting)
+
+    def _padded(self, statement: Statement, is_worth_splitting: bool = True) -> Node:
+        if self._traits.slab_bytes and has_windows(statement):
+            padding = best_padding(statement, self._sizes, self._layouts, self._target)
+            if padding.blocks is not None:
+                return through_slabs(statement, padding.blocks, self._loops, self._launched)
+            statement = padding.direct or statement
+        return self._launched(statement, is_worth_splitting)
+
+    def _launched(self, statement: Statement, is_worth_splitting: bool = True) -> Node:
+        """Returns one step, or two where the target splits K."""
+        target, sizes, layouts = self._target, self._sizes, self._layouts
+        if self._may_use_numpy and self._is_tiny(statement):
+            return Library(statement, LibraryReason.TINY)
+        if (box := make_pad_view(statement, sizes, layouts)) and (schedule := target.pad(box)):
+            return Launch(statement, schedule)
+        if self._traits.only_fuses:
+            from einsmith.planning.late_sizes import as_fused
+
+            return in_order(map(self._fused, as_fused(statement, self._tensors, target)))
+        view = make_view(statement, sizes, layouts)
+        if not (schedule := target.schedule(statement, view, layouts, may_split=True)):
+            assert self._traits.library
+            return Library(statement, self._traits.library)
+        if schedule.k_splits > 1 and not is_worth_splitting:
+            schedule = target.schedule(statement, view, layouts, may_split=False)
+        return (
+            self._split(statement, schedule)
+            if schedule.k_splits > 1
+            else Launch(statement, schedule)
+        )
+
+    def _split(self, statement: Statement, schedule: Any) -> Node:
+        """Each part of K goes to a dense result of its own, and a second launch adds those up."""
+        strides = index_strides(statement.output, self._layouts[statement.output.tensor].strides)
+        kept = sorted(strides, key=lambda index: -abs(strides[index]))
+        parts = self._parts(schedule.k_splits, kept, statement.output)
+        adding = replace(statement, terms=(Term((parts,)),))
+        view = make_view(adding, self._sizes, self._layouts)
+        first = Statement(parts, statement.terms), schedule.into_partial_results(parts.dtype)
+        second = adding, self._target.schedule(adding, view, self._layouts, may_split=False)
+        return Sequence((Launch(*first, statement), Launch(*second, statement)))
+
+    def _parts(self, count: int, kept: list[str], like: Access) -> Access:
+        self._sizes[part := f"part'{len(self._sizes)}"] = count
+        return self._tensors.nested([part, *kept], like, "parts")
+
+    def _fused(self, fused: Fused) -> Node:
+        """A reduced result comes in parts, which a further step adds up."""
+        from einsmith.planning.fused_view import make_fused_view
+
+        schedule = self._target.fuse(fused, make_fused_view(fused, self._sizes, self._layouts))
+        results, totals = [], []
+        for result in fused.results:
+            if result.reduced:
+                kept = [index for index in fused.space if index not in result.reduced]
+                wide = replace(result.output, dtype=schedule.view.sum_type)
+                parts = self._parts(schedule.k_splits, kept, wide)
+                adding = Statement(result.output, (Term((parts,)),), accumulates=result.accumulates)
+                totals.append(adding)
+                result = replace(result, output=parts, accumulates=False)
+            results.append(result)
+        launch = Launch(replace(fused, results=tuple(results)), schedule)
+        return in_order([launch, *map(self._launched, totals)])

@@ -1,0 +1,102 @@
+"""All that the planner knows of a target, and what a caller may ask of a plan."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from enum import Enum
+from math import inf
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from einsmith.ir import Fused, Sizes, Statement
+from einsmith.ir.layouts import Layouts
+from einsmith.planning.order import AUTOMATIC, Strategy
+from einsmith.planning.pad_view import PadView
+from einsmith.planning.view import View
+
+if TYPE_CHECKING:
+    from einsmith.planning.fused_view import FusedView
+
+# Up to this many multiplications NumPy's loop is done before a kernel has started.
+TINY = 256
+
+
+class Policy(NamedTuple):
+    strategy: Strategy = AUTOMATIC
+    tiny: int = TINY
+    allows_tf32: bool = False
+    fixes_shape: bool = False  # A GPU's kernel then has its extents compiled in.
+
+
+DEFAULT = Policy()
+ALWAYS_KERNELS = Policy(tiny=0)
+
+
+class LibraryReason(Enum):
+    TINY = "NumPy's loop, since the step is tiny"
+    EMPTY = "nothing to multiply, since an extent is 0"
+    NO_KERNEL = "NumPy's loop, since its types have no kernel"
+    NO_COMPILER = "NumPy runs it, since no kernel could be built; see `einsmith doctor`"
+
+
+class Traits(NamedTuple):
+    """Facts about a target. Cycles are summed over all of a CPU's threads."""
+
+    threads: int = 1
+    launch_cycles: float = 0
+    joined_cycles: float | None = None  # This is for each further launch, if they can run as one.
+    fresh_byte_cycles: float = 0  # This is for mapping and clearing a temporary's memory.
+    memory_bytes: float = inf
+    slab_bytes: float = 0  # The most that a padded slab may take; 0 if kernels test their bounds.
+    cached_slab_bytes: float = inf  # The most that it may take and stay in the inner caches.
+    rewrites_convolutions: bool = False
+    can_branch: bool = True  # Whether the host may wait to learn that a tensor is finite.
+    library: LibraryReason | None = None  # Why NumPy takes a step that has no kernel, if it can.
+    has_fixed_sizes: bool = True  # If not, sizes may be polynomials in an export's arguments.
+    only_fuses: bool = False  # Whether every step must run on the fused kernel.
+
+
+class Target(ABC):
+    """A target must be hashable. By default it has no kernels, and everything costs the same.
+
+    A schedule has the `family` of its kernel, and the number of parts into which it splits K.
+    """
+
+    @property
+    @abstractmethod
+    def traits(self) -> Traits: ...
+
+    def schedule(self, statement: Statement, view: View, layouts: Layouts, may_split: bool) -> Any:
+        """Returns the schedule of a product, or None if its types have no kernel."""
+        return None
+
+    def fuse(self, statement: Fused, view: "FusedView") -> Any:
+        """Returns the schedule of a fused statement whose cycles are finite."""
+        raise NotImplementedError
+
+    def pad(self, view: PadView) -> Any:
+        """Returns the schedule of a copy with zeros around it, or None to run it as a product."""
+        return None
+
+    def kernel_cycles(self, statement: Statement | Fused, sizes: Sizes, layouts: Layouts) -> float:
+        """Returns the cost of one launch, which is infinite if no kernel takes the statement."""
+        return inf if isinstance(statement, Fused) else 0
+
+    def wasted_cycles(self, statement: Statement, sizes: Sizes, layouts: Layouts) -> float:
+        """Returns the cost of memory traffic that is the same for all of its schedules."""
+        return 0
+
+    def least_cycles(
+        self, statement: Statement, share: float, sizes: Sizes, layouts: Layouts
+    ) -> float:
+        """Returns a bound on any rewrite that does that share of the statement's arithmetic."""
+        return 0
+
+
+@dataclass(frozen=True)
+class NumpyTarget(Target):
+    """NumPy runs every step of its plans."""
+
+    memory_bytes: float = inf
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(memory_bytes=self.memory_bytes, library=LibraryReason.NO_COMPILER)

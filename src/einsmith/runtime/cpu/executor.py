@@ -1,0 +1,240 @@
+"""Runs a plan on the CPU's kernels, by encoding its tree for kernels/interpreter.c."""
+
+import ctypes
+from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Sequence as Listed
+from enum import IntEnum
+from functools import cache
+from itertools import count
+from typing import Any
+
+from einsmith.integers import ceil_div
+from einsmith.ir import Access, Fused
+from einsmith.ir.dtypes import Array, DType
+from einsmith.ir.layouts import Layout, byte_range
+from einsmith.ir.sizes import terms_of
+from einsmith.planning.buffers import slot_size
+from einsmith.planning.plan import (
+    Buffer,
+    Deferred,
+    Launch,
+    Library,
+    Loop,
+    Node,
+    Plan,
+    Sequence,
+    When,
+    tensors_of,
+)
+from einsmith.planning.planner import plan_deferred
+from einsmith.planning.view import origin_of
+from einsmith.runtime.cpu import native
+from einsmith.runtime.cpu.numpy_executor import NumpyStep, array_at, check_buffer, on_numpy
+from einsmith.runtime.executor import Executor
+from einsmith.runtime.scales import UNSCALED, Scales
+from einsmith.runtime.work import Place
+from einsmith.targets.cpu.source import exponent_bits, sum_type_for
+from einsmith.targets.cpu.tasks import threads_for
+from einsmith.toolchain.errors import BuildError
+
+_PAD_BYTES_IN_A_TASK = 16 << 20  # Ctrl-C is heard between tasks.
+
+Words = list[int]
+
+
+class _Kind(IntEnum):
+    LAUNCH, PAD, JOIN, SEQUENCE, LOOP, WHEN, BUFFER, PYTHON = range(8)
+
+
+def host_executor(plan: Plan) -> Executor:
+    """NumPy runs a plan that has no launch, and any plan if its kernels cannot be built."""
+    try:
+        return CpuExecutor(plan) if plan.launches else on_numpy(plan)
+    except BuildError as error:
+        return on_numpy(plan, error)
+
+
+class CpuExecutor(Executor):
+    """Raises BuildError if a kernel cannot be built."""
+
+    def __init__(self, plan: Plan, tables: dict[int, native.AddressTables] | None = None) -> None:
+        super().__init__(plan, Place(plan.target.traits.threads))
+        schedules = {id(x.schedule): x.schedule for x in plan.launches if x.route != "pad"}
+        native.load_kernels({schedule.key for schedule in schedules.values()})
+        self._tables = tables or {key: native.AddressTables(x) for key, x in schedules.items()}
+        self.bytes = 0 if tables else sum(x.bytes for x in self._tables.values())
+        encoder = _Encoder(plan, self._tables)
+        root = encoder.encoded(plan.root)
+        words = [len(plan.arguments), next(encoder.numbers), *root]
+        self.run = native.interpreted(words, (self._tables, encoder.functions))
+        self._sum_type = _sum_type_of(plan)
+
+    def run_scaled(self, handles: Listed[Any], scales: Scales) -> None:
+        self.run(*handles, scales.as_array(self._sum_type))
+
+    def for_plan(self, plan: Plan) -> Executor:
+        return CpuExecutor(plan, self._tables)
+
+
+def _sum_type_of(plan: Plan) -> DType:
+    return sum_type_for(plan.layouts[plan.workload.program.outputs[0]].dtype)
+
+
+@cache
+def _unscaled(dtype: DType, adds: bool) -> Array:
+    return Scales(1, adds).as_array(dtype)
+
+
+def _node(kind: _Kind, words: Iterable[int]) -> Words:
+    node = [kind, 0, *words]
+    node[1] = len(node)
+    return node
+
+
+class _Encoder:
+    """Each method returns a node's words, in the order of the fields of its struct."""
+
+    def __init__(self, plan: Plan, tables: dict[int, native.AddressTables]) -> None:
+        self._plan, self._layouts, self._tables = plan, plan.layouts, tables
+        self.numbers = count()  # They count a call's `values`.
+        self._places = {name: (next(self.numbers), 0) for name in plan.arguments}
+        self._variables: dict[str, int] = {}
+        self.functions: list[Callable[[int, int], None]] = []
+
+    def encoded(self, node: Node) -> Words:
+        match node:
+            case Launch():
+                return self._pad(node) if node.route == "pad" else self._launch(node)
+            case Sequence(nodes, is_independent) if is_independent and len(nodes) > 1:
+                return self._join([x for x in nodes if isinstance(x, Launch)])
+            case Sequence(nodes):
+                return _node(_Kind.SEQUENCE, [word for x in nodes for word in self.encoded(x)])
+            case Loop(variable, turns, body):
+                self._variables[variable] = number = next(self.numbers)
+                return _node(_Kind.LOOP, [number, turns, *self.encoded(body)])
+            case When(finite, body, otherwise):
+                tests = [word for name in finite for word in self._finite_test(name)]
+                branches = self.encoded(body) + self.encoded(otherwise)
+                return _node(_Kind.WHEN, [len(finite), *tests, *branches])
+            case Buffer():
+                return self._buffer(node)
+        return self._python(node)
+
+    def _sum(self, value: int, tensor: str | None = None) -> Words:
+        """Returns a polynomial in the loops' variables, plus any tensor's address."""
+        terms = dict(terms_of(value))
+        words = [terms.pop((), 0), len(terms)]
+        for (variable,), factor in terms.items():
+            words += (self._variables[variable], factor)
+        if tensor:
+            number, offset = self._places[tensor]
+            words[0], words[1] = words[0] + offset, words[1] + 1
+            words += (number, 1)
+        return words
+
+    def _address(self, access: Access) -> Words:
+        return self._sum(origin_of(access, self._layouts[access.tensor].strides), access.tensor)
+
+    def _launch(self, launch: Launch) -> Words:
+        schedule, statement, accesses = launch.schedule, launch.statement, list(launch.accesses)
+        tables = self._tables[id(schedule)]
+        words = [tables.work, tables.address, schedule.threads]
+        if isinstance(statement, Fused):
+            words += (0, False, 0, True, len(accesses))
+            for access in accesses:
+                words += self._sum(0) if access.tensor in launch.absent else self._address(access)
+            return _node(_Kind.LAUNCH, words)
+        if schedule.swapped:
+            accesses[:2] = accesses[1::-1]
+        scales = _unscaled(sum_type_for(statement.output.dtype), statement.accumulates)
+        is_result = statement.output.tensor == self._plan.workload.program.outputs[0]
+        words += (native.address_of_data(scales), is_result)
+        words += (launch.absent_bits, False, len(accesses))
+        return _node(_Kind.LAUNCH, words + [word for x in accesses for word in self._address(x)])
+
+    def _pad(self, launch: Launch) -> Words:
+        view, (source, _, box) = launch.schedule.view, launch.accesses
+        words = [launch.schedule.threads, *self._needs(launch), view.itemsize, len(view.axes)]
+        words += [int(field) for axis in view.axes for field in axis]
+        words += self._address(box) + self._sum(0, source.tensor if view.has_source else None)
+        return _node(_Kind.PAD, words + [word for x in view.axes for word in self._sum(x.start)])
+
+    def _needs(self, launch: Launch) -> tuple[int, int]:
+        """Returns its tasks, and the bytes of scratch that each thread needs."""
+        schedule = launch.schedule
+        if launch.route == "pad":
+            return max(schedule.threads, ceil_div(schedule.view.bytes, _PAD_BYTES_IN_A_TASK)), 0
+        return self._tables[id(schedule)].tasks, self._tables[id(schedule)].scratch_bytes
+
+    def _join(self, launches: list[Launch]) -> Words:
+        cycles = sum(x.schedule.cycles * x.schedule.threads for x in launches)
+        counts, scratch_bytes = zip(*map(self._needs, launches), strict=True)
+        threads = min(threads_for(cycles, self._plan.target.traits.threads), sum(counts))
+        words = [threads, sum(counts), max(scratch_bytes)]
+        pieces, offsets = Words(), []
+        for launch in launches:
+            offsets.append(2 + len(words) + 2 * sum(counts) + len(pieces))
+            pieces += self.encoded(launch)
+
+        # Each thread starts on its own part of every piece, and so keeps to its part of the result.
+        def thread_of(entry: tuple[int, int]) -> int:
+            at, task = entry
+            return int((task * threads + at % threads) // counts[at])
+
+        tasks = [(at, task) for at, own in enumerate(counts) for task in range(own)]
+        for at, task in sorted(tasks, key=thread_of):
+            words += (offsets[at], task)
+        return _node(_Kind.JOIN, words + pieces)
+
+    def _finite_test(self, name: str) -> Words:
+        layout, (number, offset) = self._layouts[name], self._places[name]
+        run_bytes, *axes = _runs_of(layout)
+        exponents = exponent_bits(layout.dtype)
+        return [number, offset + byte_range(layout)[0], run_bytes, exponents, len(axes) // 2, *axes]
+
+    def _buffer(self, buffer: Buffer) -> Words:
+        check_buffer(buffer, self._layouts)
+        words = [buffer.is_zeroed, len(buffer.slots)]
+        for tensors in buffer.slots:
+            number, (offset, size) = next(self.numbers), slot_size(tensors, self._layouts)
+            self._places |= dict.fromkeys(tensors, (number, offset))
+            words += (number, size)
+        return _node(_Kind.BUFFER, words + self.encoded(buffer.body))
+
+    def _python(self, node: Library | Deferred) -> Words:
+        plan, variables = self._plan, dict(self._variables)
+        places = {x: self._places[x] for x in tensors_of(node) if x in self._places}
+        step = NumpyStep(node, plan) if isinstance(node, Library) else None
+
+        @cache
+        def deferred() -> Executor:
+            assert isinstance(node, Deferred)
+            return host_executor(plan_deferred(plan, node, plan.target)).without(node.absent)
+
+        def run(address: int, scales_address: int) -> None:
+            values = ctypes.cast(address, ctypes.POINTER(ctypes.c_int64))
+            at = {name: values[number] + offset for name, (number, offset) in places.items()}
+            if step:
+                arrays = {name: array_at(at[name], plan.layouts[name]) for name in at}
+                pair = Layout.contiguous((2,), _sum_type_of(plan))
+                scales = (
+                    Scales(*array_at(scales_address, pair).tolist()) if scales_address else UNSCALED
+                )
+                step.run(arrays, {name: values[x] for name, x in variables.items()}, scales)
+            else:
+                deferred().run(*map(at.__getitem__, deferred().plan.arguments))
+
+        self.functions.append(run)
+        return _node(_Kind.PYTHON, [id(run)])
+
+
+def _runs_of(layout: Layout) -> Iterator[int]:
+    """Yields the bytes of a tensor's longest runs, and then each outer extent and stride."""
+    axes = sorted((abs(step), n) for n, step in zip(layout.shape, layout.strides, strict=True))
+    axes = [(step, extent) for step, extent in axes if step and extent != 1]
+    run_bytes = layout.dtype.itemsize
+    while axes and axes[0][0] == run_bytes:
+        run_bytes *= axes.pop(0)[1]
+    yield run_bytes
+    for step, extent in axes:
+        yield from (extent, step)

@@ -1,0 +1,170 @@
+"""Loads compiled kernels, and the interpreter that launches them (kernels/interpreter.c)."""
+
+import ctypes
+import os
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from einsmith.ir.dtypes import Array
+from einsmith.runtime import affinity, openmp
+from einsmith.targets.cpu.machine import FRESH_BYTES, LINE_BYTES, this_machine
+from einsmith.targets.cpu.schedule import encode
+from einsmith.targets.cpu.source import KernelKey, kernel_source, read_with_includes
+from einsmith.toolchain.errors import BuildError, BuildInterruptedError
+
+_INTERPRETER = "interpreter"
+_HUGE_PAGE_BYTES = 2 << 20
+_NAME = ctypes.c_char_p(b"run_plan")
+_FASTCALL = 0x80  # It is METH_FASTCALL, of Python's stable ABI.
+_ENTRY_POINTS = (  # They are in the order of `python_api` in kernels/pool.h.
+    "PyEval_SaveThread PyEval_RestoreThread PyErr_CheckSignals PyMem_RawMalloc PyMem_RawCalloc "
+    "PyMem_RawFree PyObject_CallFunction Py_BuildValue Py_DecRef PyErr_SetString PyLong_AsVoidPtr"
+)
+_DATA_OFFSET = object.__basicsize__  # NumPy's ABI puts the data pointer right after the header
+
+_new_function = ctypes.PYFUNCTYPE(
+    ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
+)(("PyCFunction_NewEx", ctypes.pythonapi))
+_libraries: dict[KernelKey | str, Any] = {}
+_building = threading.RLock()  # Without it, each thread would start a compiler for the same kernel.
+_failures: dict[KernelKey | str, tuple[str, str | None]] = {}  # the cause and the remedy
+
+
+def _renew_lock() -> None:
+    global _building
+    _building = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)
+
+
+def load_kernels(keys: Iterable[KernelKey]) -> None:
+    """Builds whatever is missing, side by side. Raises BuildError, at once if it did before."""
+    affinity.update_helpers_mask()
+    wanted: set[KernelKey | str] = {_INTERPRETER, *keys}
+    if wanted <= _libraries.keys():
+        return
+    with _building:
+        _build(wanted)
+
+
+def _build(wanted: set[KernelKey | str]) -> None:
+    missing = list(wanted - _libraries.keys() - _failures.keys())
+    builders = [threading.Thread(target=_load_ahead, args=[x], daemon=True) for x in missing[1:]]
+    with suppress(RuntimeError):  # no thread can start while the interpreter exits
+        for builder in builders:
+            builder.start()
+    for key in missing[:1]:
+        with suppress(BuildInterruptedError):  # a handler let the program go on, so try again below
+            _load(key)
+    for builder in filter(threading.Thread.is_alive, builders):
+        builder.join()
+    for key in wanted:
+        _load(key)
+        if key in _failures:
+            raise BuildError(*_failures[key])
+
+
+def _load(key: Any) -> None:
+    if key in _libraries or key in _failures:
+        return
+    try:
+        _add_library(key)
+    except BuildInterruptedError:
+        raise
+    except BuildError as error:
+        _failures[key] = error.cause, error.remedy
+
+
+def _load_ahead(key: Any) -> None:
+    """Notes no failure, since Ctrl-C stops this thread's compiler but raises in another thread."""
+    affinity.unbind_this_thread()
+    with suppress(BuildError):
+        _add_library(key)
+
+
+def _add_library(key: Any) -> None:
+    _libraries.setdefault(key, _load_interpreter() if key == _INTERPRETER else _load_kernel(key))
+
+
+def _load_library(source: str, flags: Sequence[str]) -> ctypes.PyDLL:
+    from einsmith.toolchain.libraries import load_library  # a third of the time to import einsum
+
+    return load_library(source, flags, this_machine().name)
+
+
+def _load_kernel(key: KernelKey) -> ctypes.PyDLL:
+    library = _load_library(kernel_source(key), key.isa.flags)
+    library.table_bytes.argtypes = [ctypes.c_void_p]
+    library.table_bytes.restype = ctypes.c_int64
+    library.prepare.argtypes = [ctypes.c_void_p, ctypes.c_void_p]
+    library.prepare.restype = None
+    return library
+
+
+def _load_interpreter() -> Any:
+    probe = np.empty(1)
+    if ctypes.c_void_p.from_address(id(probe) + _DATA_OFFSET).value != probe.ctypes.data:
+        raise BuildError("this Python lays out NumPy arrays in an unknown way")
+    library: Any = _load_library(read_with_includes("kernels/interpreter.c"), ["-pthread"])
+    functions = [_address_of(getattr(ctypes.pythonapi, name)) for name in _ENTRY_POINTS.split()]
+    shared = ctypes.addressof(openmp.team), ctypes.addressof(affinity.helpers_mask)
+    facts = (id(int), id(MemoryError), _DATA_OFFSET, threading.main_thread().ident, *shared)
+    library.start((ctypes.c_void_p * (len(functions) + len(facts)))(*functions, *facts))
+    # This is a `PyMethodDef`. Functions point to it until Python exits, so it is never freed.
+    method = (ctypes.c_void_p * 4)(_address_of(_NAME), _address_of(library.run_plan), _FASTCALL)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object((method, _NAME)))
+    library.method = ctypes.addressof(method)
+    os.register_at_fork(after_in_child=library.forget_helpers)
+    return library
+
+
+def _address_of(function: Any) -> int:
+    return ctypes.c_size_t.from_buffer(function).value
+
+
+class AddressTables:
+    """The address tables of one schedule, whose kernel must have been loaded."""
+
+    def __init__(self, schedule: Any) -> None:
+        library, self._plan = _libraries[schedule.key], encode(schedule.fields())
+        plan_address = self._plan.buffer_info()[0]
+        self.bytes: int = library.table_bytes(plan_address)
+        self._memory, offset = aligned_memory(self.bytes)
+        self.address, self.work = address_of_data(self._memory) + offset, _address_of(library.work)
+        library.prepare(plan_address, self.address)
+        self.tasks, self.scratch_bytes = (ctypes.c_int64 * 2).from_address(self.address)  # `needs`
+
+
+class _Words(np.ndarray[Any, Any]):
+    """An encoded plan. It keeps alive the objects whose addresses it holds."""
+
+    owners: object
+
+
+def interpreted(words: Sequence[int], owners: object) -> Callable[..., None]:
+    """Returns a built-in function that runs an encoded plan. A call through ctypes is slower."""
+    encoded = np.array(words, np.int64).view(_Words)
+    encoded.owners = owners
+    run: Callable[..., None] = _new_function(_libraries[_INTERPRETER].method, encoded, None)
+    return run
+
+
+def aligned_memory(size: int) -> tuple[Array, int]:
+    """A buffer, and the offset in it from which `size` bytes start on a cache line.
+
+    A fresh mapping is wide enough for whole huge pages, or its ends would take hundreds of faults.
+    """
+    unit = _HUGE_PAGE_BYTES if size >= FRESH_BYTES else LINE_BYTES
+    memory = np.empty(size + 2 * unit, np.uint8)
+    return memory, -address_of_data(memory) % unit
+
+
+def address_of_data(data: Array) -> int:
+    """Several times quicker than `data.ctypes.data`."""
+    return ctypes.c_size_t.from_address(id(data) + _DATA_OFFSET).value

@@ -1,0 +1,121 @@
+"""Runs a plan on a GPU: on the caller's stream, with the caller's allocator, without waiting."""
+
+from collections.abc import Callable
+from collections.abc import Sequence as Listed
+from typing import Any
+
+import numpy as np
+
+from einsmith.ir import Fused
+from einsmith.ir.layouts import Layout
+from einsmith.ir.sizes import Size, evaluated
+from einsmith.planning.buffers import slot_size
+from einsmith.planning.plan import Buffer, Launch, Loop, Node, Plan, Sequence
+from einsmith.planning.view import origin_of
+from einsmith.runtime import recording
+from einsmith.runtime.executor import Executor
+from einsmith.runtime.gpu.driver import api, card, check
+from einsmith.runtime.gpu.frameworks import GpuMemory
+from einsmith.runtime.gpu.launch import FusedLauncher, ProductLauncher
+from einsmith.runtime.gpu.timing import profiled
+from einsmith.runtime.scales import UNSCALED, Scales
+from einsmith.runtime.work import Place
+
+_ADDING = Scales(1, 1)
+
+# It takes each tensor's address and each loop's variable by name, the scales, and the stream.
+GpuRunner = Callable[[dict[str, int], Scales, int], None]
+
+
+class GpuExecutor(Executor):
+    def __init__(
+        self, plan: Plan, memory: GpuMemory, device: int, launchers: dict[int, Any] | None = None
+    ) -> None:
+        super().__init__(plan, Place(gpu=device, allows_tf32=plan.policy.allows_tf32))
+        self._memory, self._device, self._card = memory, device, card(device)
+        self._context, self._current_context = int(self._card.context), api().cuCtxGetCurrent
+        self._launchers, self._arguments = launchers or {}, plan.arguments
+        self._walk = self._walker(plan.root)
+        self.run = lambda *addresses: self.run_scaled(addresses, UNSCALED)
+
+    def run_scaled(self, handles: Listed[Any], scales: Scales) -> None:
+        if int(self._current_context()[1]) != self._context:
+            with self._card.made_current():
+                return self.run_scaled(handles, scales)
+        values, stream = (
+            dict(zip(self._arguments, handles, strict=True)),
+            self._memory.stream(self._device),
+        )
+        if not recording.listeners:
+            return self._walk(values, scales, stream)
+        with profiled(self.work, self._card, stream):
+            self._walk(values, scales, stream)
+
+    def for_plan(self, plan: Plan) -> Executor:
+        return GpuExecutor(plan, self._memory, self._device, self._launchers)
+
+    def _walker(self, node: Node) -> GpuRunner:
+        """Returns a function that queues the node's launches."""
+        if isinstance(node, Launch):
+            return self._launching(node)
+        if isinstance(node, Buffer):
+            return self._allocating(node)
+        assert isinstance(node, Sequence | Loop), "the host cannot wait for a GPU"
+        children = list(
+            map(self._walker, node.nodes if isinstance(node, Sequence) else [node.body])
+        )
+
+        def walk(values: dict[str, int], scales: Scales, stream: int) -> None:
+            for turn in range(node.count) if isinstance(node, Loop) else [0]:
+                if isinstance(node, Loop):
+                    values[node.variable] = turn
+                for child in children:
+                    child(values, scales, stream)
+
+        return walk
+
+    def _allocating(self, buffer: Buffer) -> GpuRunner:
+        memory, body, slots = self._memory, self._walker(buffer.body), []
+        for tensors in buffer.slots:
+            offset, size = slot_size(tensors, self.plan.layouts)
+            allocate = memory.allocator(Layout((size,), (1,), np.dtype(np.uint8)), self._device)
+            slots.append((tensors, offset, size, allocate))
+
+        def walk(values: dict[str, int], scales: Scales, stream: int) -> None:
+            # Only once all is queued may the allocator give these to later work on the stream.
+            arrays = []
+            for tensors, offset, size, allocate in slots:
+                arrays.append(allocate())
+                address = memory.address(arrays[-1])
+                values.update(dict.fromkeys(tensors, address + offset))
+                if buffer.is_zeroed:
+                    check(api().cuMemsetD8Async(address, 0, size, stream), "clear memory")
+            body(values, scales, stream)
+
+        return walk
+
+    def _launching(self, launch: Launch) -> GpuRunner:
+        plan, statement, schedule = self.plan, launch.statement, launch.schedule
+        kind = FusedLauncher if isinstance(statement, Fused) else ProductLauncher
+        if id(schedule) not in self._launchers:
+            self._launchers[id(schedule)] = kind(schedule, self._card, plan.policy.fixes_shape)
+        run, absent = self._launchers[id(schedule)].run, launch.absent_bits
+        places = [(x.tensor, origin_of(x, plan.layouts[x.tensor].strides)) for x in launch.accesses]
+        is_in_loop = any(isinstance(origin, Size) for _, origin in places)
+
+        if isinstance(statement, Fused):
+            return lambda values, scales, stream: run(
+                [0 if name in launch.absent else values[name] + origin for name, origin in places],
+                stream,
+            )
+        is_result = statement.output.tensor == plan.workload.program.outputs[0]
+        own_scales = _ADDING if statement.accumulates else None if is_result else UNSCALED
+
+        def walk(values: dict[str, int], scales: Scales, stream: int) -> None:
+            if is_in_loop:
+                a, b, c, *extras = [values[x] + evaluated(origin, values) for x, origin in places]
+            else:
+                a, b, c, *extras = [values[name] + origin for name, origin in places]
+            run(a, b, c, own_scales or scales, stream, extras, absent)
+
+        return walk

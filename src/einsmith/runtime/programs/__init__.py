@@ -1,1 +1,0 @@
-"""Running programs, which index notation and convolutions become, on any device."""

@@ -1,0 +1,309 @@
+/* Runs a plan's tree for a Python caller, so that a loop over tiles never returns to Python.
+ *
+ * The tree is an array of 64-bit words, which runtime/cpu/executor.py writes. A call's state is an
+ * array of `values`: the addresses of its tensors and buffers, and the variables of its loops.
+ */
+#include "kernels/pool.h"
+#include "kernels/finite.h"
+#include "kernels/pad.h"
+
+enum { LAUNCH, PAD, JOIN, SEQUENCE, LOOP, WHEN, BUFFER, PYTHON };
+enum { LINE_BYTES = 64 };
+
+/* Each node starts with this, and ends with its sums or its children. */
+typedef struct {
+    int64_t kind, words;
+} node;
+
+/* An address or an offset: a constant, plus multiples of some of the values. */
+typedef struct {
+    int64_t constant, count;
+    struct {
+        int64_t value, factor;
+    } terms[];
+} sum;
+
+typedef struct {
+    node head;
+    launch kernel;
+    const char *alpha_beta;
+    int64_t is_scaled; /* The caller's scales, if there are any, take the place of those. */
+    int64_t absent;
+    int64_t takes_table; /* The fused kernel finds all its addresses in a table at `a`. */
+    int64_t count;       /* Its sums are the addresses of so many tensors. */
+} launch_node;
+
+/* Its sums are the box's address, the array's, and the start of each axis. */
+typedef struct {
+    node head;
+    int64_t threads;
+    needs needs;
+    int64_t itemsize, rank;
+    es_axis axes[];
+} pad_node;
+
+/* Launches of which none reads or writes what another writes. No thread waits between them, and
+ * those that are too small to divide are shared out whole. They follow the list of their tasks. */
+typedef struct {
+    node head;
+    int64_t threads;
+    needs needs;
+    struct piece_task {
+        int64_t offset, task; /* The launch is so many words after the head. */
+    } tasks[];
+} join_node;
+
+typedef struct {
+    node head;
+    int64_t value, count;
+} loop_node;
+
+/* A tensor is tested in runs of adjacent floats. */
+typedef struct {
+    int64_t value, offset, run_bytes, exponents, rank;
+    struct run_axis {
+        int64_t extent, stride;
+    } axes[];
+} finite_test;
+
+typedef struct {
+    node head;
+    int64_t count; /* After so many tests come the body and then the other node. */
+} when_node;
+
+typedef struct {
+    node head;
+    int64_t is_zeroed, count;
+    struct {
+        int64_t value, bytes;
+    } slots[];
+} buffer_node;
+
+typedef struct {
+    node head;
+    void *function; /* It takes the addresses of the values and of the caller's scales. */
+} python_node;
+
+typedef struct {
+    int64_t arguments, values;
+} plan_head;
+
+typedef struct {
+    caller caller;
+    int64_t *values;
+    const char *scales;
+} call_state;
+
+static const node *after(const node *n) { return (const node *)((const int64_t *)n + n->words); }
+
+/* Evaluates a sum, and moves on to the next. */
+static int64_t next_sum(const sum **cursor, const int64_t *values) {
+    const sum *s = *cursor;
+    int64_t total = s->constant;
+    for (int64_t i = 0; i < s->count; i++) total += s->terms[i].factor * values[s->terms[i].value];
+    *cursor = (const sum *)(s->terms + s->count);
+    return total;
+}
+
+/* `at` has room for the launch's addresses. */
+static arrays arrays_of(const launch_node *n, const call_state *state, char **at) {
+    const sum *cursor = (const sum *)(n + 1);
+    for (int64_t i = 0; i < n->count; i++) at[i] = (char *)next_sum(&cursor, state->values);
+    if (n->takes_table) return (arrays){.a = (const char *)at};
+    const char *alpha_beta = n->is_scaled && state->scales ? state->scales : n->alpha_beta;
+    arrays data = {at[0], at[1], at[2], alpha_beta, {0}, n->absent};
+    for (int64_t i = 3; i < n->count; i++) data.extras[i - 3] = at[i];
+    return data;
+}
+
+/* ---- Work that the interpreter gives the pool itself. `data->a` is the call's state. ---- */
+
+static void work_on_pad(const void *tables, const arrays *data, worker *self) {
+    const pad_node *n = (const pad_node *)((const char *)tables - offsetof(pad_node, needs));
+    const int64_t *values = ((const call_state *)data->a)->values;
+    for (int64_t task; self->claim(self, &task);) {
+        const sum *cursor = (const sum *)(n->axes + n->rank);
+        char *to = (char *)next_sum(&cursor, values), *from = (char *)next_sum(&cursor, values);
+        es_axis axes[n->rank + 1];
+        for (int64_t d = 0; d < n->rank; d++) {
+            axes[d] = n->axes[d];
+            axes[d].start = next_sum(&cursor, values);
+        }
+        es_fill_part(to, from, n->itemsize, axes, n->rank, task, n->needs.tasks);
+    }
+}
+
+/* It stands between one launch of a join and the pool, and passes on only that launch's tasks. */
+typedef struct {
+    worker base, *outer;
+    const join_node *join;
+    int64_t offset;
+    const struct piece_task *waiting; /* It is claimed, and not yet begun. */
+} piece_worker;
+
+static bool has_task(piece_worker *w) {
+    int64_t task;
+    if (!w->waiting && w->outer->claim(w->outer, &task)) w->waiting = &w->join->tasks[task];
+    return w->waiting;
+}
+
+static bool claim_in_piece(worker *self, int64_t *task) {
+    piece_worker *w = (piece_worker *)self;
+    if (!has_task(w) || w->waiting->offset != w->offset) return false;
+    *task = w->waiting->task;
+    w->waiting = NULL;
+    return true;
+}
+
+static bool piece_interrupted(worker *self) {
+    worker *outer = ((piece_worker *)self)->outer;
+    return outer->interrupted(outer);
+}
+
+static void work_on_join(const void *tables, const arrays *data, worker *self) {
+    const join_node *join = (const join_node *)((const char *)tables - offsetof(join_node, needs));
+    piece_worker w = {{self->scratch, claim_in_piece, piece_interrupted, 0}, self, join, 0, NULL};
+    while (has_task(&w)) {
+        const node *piece = (const node *)((const int64_t *)join + (w.offset = w.waiting->offset));
+        if (piece->kind == PAD) {
+            work_on_pad(&((const pad_node *)piece)->needs, data, &w.base);
+        } else {
+            const launch_node *n = (const launch_node *)piece;
+            char *at[n->count];
+            const arrays own = arrays_of(n, (const call_state *)data->a, at);
+            n->kernel.work(n->kernel.tables, &own, &w.base);
+        }
+    }
+}
+
+/* ---- The walk ---- */
+
+static outcome walk(const node *n, call_state *state);
+
+static bool runs_are_finite(const char *at, const finite_test *test, int64_t rank) {
+    if (!rank) return es_all_finite(at, test->run_bytes, test->exponents);
+    const struct run_axis x = test->axes[rank - 1];
+    for (int64_t i = 0; i < x.extent; i++) {
+        if (!runs_are_finite(at + i * x.stride, test, rank - 1)) return false;
+    }
+    return true;
+}
+
+static outcome walk_when(const when_node *n, call_state *state) {
+    const finite_test *test = (const finite_test *)(n + 1);
+    bool holds = true;
+    for (int64_t i = 0; i < n->count; i++, test = (const finite_test *)(test->axes + test->rank)) {
+        const char *start = (const char *)(state->values[test->value] + test->offset);
+        holds = holds && runs_are_finite(start, test, test->rank);
+    }
+    return walk(holds ? (const node *)test : after((const node *)test), state);
+}
+
+/* Python's own allocator lets `tracemalloc` see this memory. */
+static outcome walk_buffer(const buffer_node *n, call_state *state) {
+    void *blocks[n->count];
+    int64_t taken = 0;
+    for (; taken < n->count; taken++) {
+        /* A large block gets whole huge pages, or its ends would take hundreds of faults. */
+        const int64_t bytes = n->slots[taken].bytes;
+        const uintptr_t unit = bytes >= 2 * HUGE_PAGE ? HUGE_PAGE : LINE_BYTES;
+        const size_t rounded = (bytes + unit - 1) & -unit;
+        blocks[taken] = n->is_zeroed ? python.calloc(1, rounded + unit) : python.malloc(rounded + unit);
+        if (!blocks[taken]) break;
+        const uintptr_t start = ((uintptr_t)blocks[taken] + unit - 1) & -unit;
+#ifdef MADV_HUGEPAGE
+        if (unit > LINE_BYTES) madvise((void *)start, rounded, MADV_HUGEPAGE);
+#endif
+        state->values[n->slots[taken].value] = (int64_t)start;
+    }
+    const node *body = (const node *)(n->slots + n->count);
+    const outcome result = taken == n->count ? walk(body, state) : OUT_OF_MEMORY;
+    while (taken--) python.free(blocks[taken]);
+    return result;
+}
+
+static outcome walk_python(const python_node *n, call_state *state) {
+    python.take_lock(state->caller.thread_state);
+    void *answer = python.call(n->function, "nn", state->values, state->scales);
+    python.release(answer);
+    python.release_lock();
+    return answer ? DONE : RAISED;
+}
+
+/* Ctrl-C is heard between steps too, since each may be too short to listen for it. */
+static outcome walk_on(const node *n, call_state *state) {
+    return has_raised(&state->caller) ? RAISED : walk(n, state);
+}
+
+static outcome walk(const node *n, call_state *state) {
+    const arrays own_state = {.a = (const char *)state};
+    outcome result = DONE;
+    switch (n->kind) {
+    case LAUNCH: {
+        const launch_node *step = (const launch_node *)n;
+        char *at[step->count];
+        const arrays data = arrays_of(step, state, at);
+        return run_job(&step->kernel, &data, &state->caller);
+    }
+    case PAD: {
+        const pad_node *pad = (const pad_node *)n;
+        return run_job(&(launch){work_on_pad, &pad->needs, pad->threads}, &own_state, &state->caller);
+    }
+    case JOIN: {
+        const join_node *join = (const join_node *)n;
+        return run_job(&(launch){work_on_join, &join->needs, join->threads}, &own_state, &state->caller);
+    }
+    case SEQUENCE:
+        for (const node *child = n + 1; child < after(n) && result == DONE; child = after(child))
+            result = walk_on(child, state);
+        return result;
+    case LOOP: {
+        const loop_node *loop = (const loop_node *)n;
+        for (int64_t turn = 0; turn < loop->count && result == DONE; turn++) {
+            state->values[loop->value] = turn;
+            result = walk_on((const node *)(loop + 1), state);
+        }
+        return result;
+    }
+    case WHEN: return walk_when((const when_node *)n, state);
+    case BUFFER: return walk_buffer((const buffer_node *)n, state);
+    default: return walk_python((const python_node *)n, state);
+    }
+}
+
+/* ---- Entry points ---- */
+
+/* A tensor comes as a NumPy array, or as its address in a Python int. */
+static int64_t address_in(const char *object) {
+    const void *type = *(void *const *)(object + python.data_offset - sizeof(void *));
+    if (type == python.int_type) return (int64_t)python.as_address(object);
+    return *(const int64_t *)(object + python.data_offset);
+}
+
+/* Python calls this as a method of the array that holds the plan. After the plan's arguments may
+ * come an array of the caller's scales. */
+EXPORT void *run_plan(const char *words, const char *const *arguments, intptr_t count) {
+    const plan_head *plan = (const plan_head *)address_in(words);
+    int64_t values[plan->values + 1];
+    for (int64_t i = 0; i < plan->arguments; i++) values[i] = address_in(arguments[i]);
+    const int64_t scales = count > plan->arguments ? address_in(arguments[count - 1]) : 0;
+    call_state state = {{python.release_lock(), 0}, values, (const char *)scales};
+    const outcome result = walk((const node *)(plan + 1), &state);
+    python.take_lock(state.caller.thread_state);
+    if (result == OUT_OF_MEMORY)
+        python.raise(python.memory_error, "there is no memory left for a call's scratch space");
+    return result == DONE ? python.build("") : NULL;
+}
+
+EXPORT void start(const python_api *api) {
+    if (python.data_offset) return;
+    python = *api;
+    pthread_key_create(&scratch_key, free_scratch);
+}
+
+/* A child of fork has none of its parent's threads. */
+EXPORT void forget_helpers(void) {
+    python.main_thread = pthread_self();
+    seats = 1;
+    atomic_flag_clear(&pool_in_use);
+}

@@ -1,0 +1,124 @@
+"""The CPU as the planner sees it. Costs are in cycles, summed over all threads."""
+
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+from math import inf, prod
+from typing import TYPE_CHECKING
+
+from einsmith.ir import Access, Fused, Sizes, Statement
+from einsmith.ir.layouts import Layout, Layouts, byte_range
+from einsmith.planning.pad_view import PadView, make_pad_view
+from einsmith.planning.target import LibraryReason, Target, Traits
+from einsmith.planning.tuned import decide
+from einsmith.planning.view import View, index_strides, make_view
+from einsmith.targets.cpu import pad
+from einsmith.targets.cpu.choices import CpuFusedChoice, CpuProductChoice
+from einsmith.targets.cpu.choose import best_cycles, choose
+from einsmith.targets.cpu.geometry import Geometry, fetched_bytes
+from einsmith.targets.cpu.machine import Machine
+from einsmith.targets.cpu.schedule import CpuEstimate, CpuSchedule
+from einsmith.targets.cpu.source import can_read, can_write
+
+if TYPE_CHECKING:
+    from einsmith.planning.fused_view import FusedView
+    from einsmith.targets.cpu.fused.schedule import CpuFusedSchedule
+
+SLAB_BYTES_PER_THREAD = 3 << 20  # This is beside the 12 MiB of scratch that a kernel may use.
+
+_CYCLES_PER_LAUNCH = 25_000  # on each thread
+_CYCLES_PER_JOINED_LAUNCH = 4_000
+_CYCLES_PER_FRESH_BYTE = 0.15
+_CYCLES_PER_BYTE_ADDED_TO, _CYCLES_PER_LANE_ADDED_TO = 0.12, 2.5
+
+_cycles_of_view = lru_cache(512)(best_cycles)  # The pieces of a convolution are often alike.
+
+
+@dataclass(frozen=True)
+class CpuTarget(Target):
+    machine: Machine
+    threads: int
+    memory_bytes: float = inf
+    # Make a target for each plan, since tuning changes which schedule a view gets.
+    _schedules: dict[View, CpuSchedule] = field(default_factory=dict, compare=False, repr=False)
+
+    @cached_property
+    def traits(self) -> Traits:
+        return Traits(
+            threads=self.threads,
+            launch_cycles=self.threads * _CYCLES_PER_LAUNCH,
+            joined_cycles=_CYCLES_PER_JOINED_LAUNCH,
+            fresh_byte_cycles=_CYCLES_PER_FRESH_BYTE,
+            memory_bytes=self.memory_bytes,
+            slab_bytes=self.threads * SLAB_BYTES_PER_THREAD,
+            cached_slab_bytes=self.threads * self.machine.l2_bytes // 2,
+            rewrites_convolutions=True,
+            library=LibraryReason.NO_KERNEL,
+        )
+
+    def schedule(
+        self, statement: Statement, view: View, layouts: Layouts, may_split: bool
+    ) -> CpuSchedule | None:
+        if not can_write(statement.output.dtype) or not all(
+            can_read(x.dtype) for x in statement.reads
+        ):
+            return None
+        if not may_split:
+            return choose(view, self.machine, 1)
+        if (schedule := self._schedules.get(view)) is None:
+            schedule = decide(CpuProductChoice(view, self.machine, self.threads), statement)
+            self._schedules[view] = schedule
+        return schedule
+
+    def fuse(self, statement: Fused, view: "FusedView") -> "CpuFusedSchedule":
+        return decide(CpuFusedChoice(view, self.machine, self.threads), statement)
+
+    def pad(self, view: PadView) -> pad.PadSchedule:
+        return pad.schedule_for(view, self.threads)
+
+    def kernel_cycles(self, statement: Statement | Fused, sizes: Sizes, layouts: Layouts) -> float:
+        if isinstance(statement, Fused):
+            from einsmith.planning.fused_view import make_fused_view
+            from einsmith.targets.cpu.fused.choose import fused_candidates
+
+            view = make_fused_view(statement, sizes, layouts)
+            options = fused_candidates(view, self.machine, self.threads)
+            return options[0].estimate.cycles if options else inf
+        if box := make_pad_view(statement, sizes, layouts):
+            return pad.cycles_of(box)
+        return _cycles_of_view(make_view(statement, sizes, layouts), self.machine, self.threads)
+
+    def wasted_cycles(self, statement: Statement, sizes: Sizes, layouts: Layouts) -> float:
+        output, accesses = statement.output, (*statement.factors, statement.output)
+        level = self.machine.level_holding(sum(layouts[x.tensor].bytes for x in accesses))
+        skipped = sum(_skipped_bytes(x, sizes, layouts[x.tensor]) for x in accesses)
+        adding = statement.accumulates and self._adding_cycles(
+            output, sizes, layouts[output.tensor]
+        )
+        return adding + skipped / level.bytes_per_cycle
+
+    def _adding_cycles(self, output: Access, sizes: Sizes, layout: Layout) -> float:
+        """What is added to is read by vectors where it has runs, and else lane by lane."""
+        itemsize = run = output.dtype.itemsize
+        for step, index in sorted((y, x) for x, y in index_strides(output, layout.strides).items()):
+            run *= sizes[index] if step == run else 1
+        has_runs = 2 * run >= self.machine.isa.vector_bytes
+        each = itemsize * _CYCLES_PER_BYTE_ADDED_TO if has_runs else _CYCLES_PER_LANE_ADDED_TO
+        return each * prod(sizes[index] for index in output.indices)
+
+    def least_cycles(
+        self, statement: Statement, share: float, sizes: Sizes, layouts: Layouts
+    ) -> float:
+        """The arithmetic runs at the core's peak, beside one pass over the tensors."""
+        geometry = Geometry(make_view(statement, sizes, layouts), self.machine)
+        arithmetic = share * geometry.view.multiply_adds * geometry.parts / geometry.lanes / 2
+        memory = sum(geometry.bytes) / geometry.first_level.bytes_per_cycle
+        return CpuEstimate(arithmetic, 0, memory, 0).cycles + self.traits.launch_cycles
+
+
+def _skipped_bytes(access: Access, sizes: Sizes, layout: Layout) -> float:
+    """Returns the bytes that share cache lines with what is read, and are fetched for nothing."""
+    strides = index_strides(access, layout.strides)
+    axes = [(step, sizes[index]) for index, step in strides.items()]
+    used, fetched = fetched_bytes(axes, access.dtype.itemsize)
+    low, high = byte_range(layout)
+    return max(0, min(fetched, high - low) - used)

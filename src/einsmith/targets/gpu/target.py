@@ -1,0 +1,93 @@
+"""A GPU as the planner sees it. Nothing here needs one."""
+
+from dataclasses import dataclass
+from functools import cached_property, partial
+from math import gcd, inf
+
+from einsmith.frontends.equation import RESULT
+from einsmith.ir import Access, Fused, Sizes, Statement
+from einsmith.ir.layouts import Layout, Layouts, byte_range
+from einsmith.ir.sizes import Size, terms_of
+from einsmith.planning import tuned
+from einsmith.planning.fused_view import FusedView, make_fused_view
+from einsmith.planning.target import Policy, Target, Traits
+from einsmith.planning.view import View, make_view, origin_of
+from einsmith.targets.gpu.choices import GpuFusedChoice, GpuProductChoice
+from einsmith.targets.gpu.choose import rank
+from einsmith.targets.gpu.cost import LEAST_SECONDS
+from einsmith.targets.gpu.devices import VECTOR_BYTES, Device
+from einsmith.targets.gpu.fused.choose import fused_candidates
+from einsmith.targets.gpu.fused.schedule import GpuFusedSchedule
+from einsmith.targets.gpu.product import GpuProduct, Scaling, Span, make_product
+from einsmith.targets.gpu.schedule import GpuCandidate, GpuSchedule, Pruned
+
+_HOST_SECONDS = 4e-6  # for each launch
+
+
+@dataclass(frozen=True)
+class GpuTarget(Target):
+    device: Device
+    policy: Policy
+    scaling: Scaling = Scaling.NONE  # This is what the caller's scales do to an einsum's result.
+    alignments: tuple[tuple[str, int], ...] = ()  # Other tensors start on a whole vector.
+    memory_bytes: float = inf
+
+    @cached_property
+    def traits(self) -> Traits:
+        launch_cycles = self._cycles(_HOST_SECONDS)
+        return Traits(launch_cycles=launch_cycles, memory_bytes=self.memory_bytes, can_branch=False)
+
+    def _cycles(self, seconds: float) -> float:
+        return seconds * self.device.gigahertz * 1e9
+
+    def schedule(
+        self, statement: Statement, view: View, layouts: Layouts, may_split: bool
+    ) -> GpuSchedule:
+        if not may_split:
+            return self.rank(statement, view, layouts, may_split)[0][0].schedule()
+        as_product = partial(self._product, statement, layouts)
+        choice = GpuProductChoice(view, as_product, self.device, not self.policy.fixes_shape)
+        return tuned.decide(choice, statement)
+
+    def fuse(self, statement: Fused, view: FusedView) -> GpuFusedSchedule:
+        return tuned.decide(GpuFusedChoice(view, self.device), statement)
+
+    def kernel_cycles(self, statement: Statement | Fused, sizes: Sizes, layouts: Layouts) -> float:
+        if isinstance(statement, Fused):
+            view = make_fused_view(statement, sizes, layouts)
+            adding = LEAST_SECONDS * sum(result.is_reduced for result in view.results)
+            seconds = [x.estimate.seconds + adding for x in fused_candidates(view, self.device)]
+        else:
+            options, _ = self.rank(statement, make_view(statement, sizes, layouts), layouts, True)
+            seconds = [x.estimate.seconds for x in options]
+        return self._cycles(seconds[0]) if seconds else inf
+
+    def rank(
+        self, statement: Statement, view: View, layouts: Layouts, may_split: bool
+    ) -> tuple[list[GpuCandidate], list[Pruned]]:
+        product = self._product(statement, layouts, view)
+        return rank(product, self.device, may_split, not self.policy.fixes_shape)
+
+    def _product(self, statement: Statement, layouts: Layouts, view: View) -> GpuProduct:
+        a, b, known = statement.factors[0], statement.factors[-1], dict(self.alignments)
+        alignments = [
+            gcd(
+                known.get(x.tensor, VECTOR_BYTES),
+                *terms_of(origin_of(x, layouts[x.tensor].strides)).values(),
+            )
+            for x in (a, b, statement.output, *statement.extras)
+        ]
+        scaling = self.scaling if statement.output.tensor == RESULT else Scaling.NONE
+        scaling = Scaling.ADDS if statement.accumulates else scaling
+        spans = [_span_of(x, at, layouts[x.tensor], view) for at, x in enumerate((a, b))]
+        return make_product(view, alignments, spans, scaling, self.policy.allows_tf32)
+
+
+def _span_of(access: Access, tensor: int, layout: Layout, view: View) -> Span:
+    """Returns the elements that a kernel may load. In a loop only those that it needs are safe."""
+    origin, size = origin_of(access, layout.strides), access.dtype.itemsize
+    if isinstance(origin, Size):
+        strides = tuple(axis.strides[tensor * view.has_b] for axis in view.axes)
+        layout, origin = Layout(tuple(x.extent for x in view.axes), strides, access.dtype), 0
+    start, end = byte_range(layout)
+    return Span((start - origin) // size, (end - origin) // size)
