@@ -277,7 +277,8 @@ def test_golden_exports(name, tmp_path, monkeypatch):
         lines = re.findall(r'^#include ".*\n', path.read_text(), re.MULTILINE)
         return f"/* ... {path.name} ... */\n" + "".join(lines)
 
-    monkeypatch.setattr(includes, "_text_of", abridged)
+    if name != "product":  # A GPU export has only what it uses, and is kept whole.
+        monkeypatch.setattr(includes, "_text_of", abridged)
     monkeypatch.setattr(cpu_export, "this_machine", lambda: Machine("any", AVX2))
     text, sizes, target = GOLDEN[name]
     problem = read_problem(text, parse_sizes(sizes))

@@ -6,19 +6,93 @@
  *
  *     nvcc -std=c++20 -gencode=arch=compute_80,code=sm_80 -c product.cu
  *
- * `es_run` has the steps in order; each step's launch follows the kernel that runs it.
+ * `es_run` has the steps in order; each step's constants and launch follow the kernels.
  */
 #include "product.h"
 
 #include <string.h>
 
-#pragma nv_diag_suppress 177 /* a kernel uses only some of the primitives */
+#pragma nv_diag_suppress 177 /* A step may leave some of a kernel's members unused. */
 
-/* ... state.h ... */
+/* The state of one call, and arithmetic on its extents.
+ *
+ * A call takes all its memory from one workspace. To learn how large that must be, it is first run
+ * in a mode that only measures.
+ */
+typedef struct {
+    int open_joins, launches;
+    uintptr_t start; /* The queue's part of the workspace starts here. */
+    const struct es_launch *last;
+    double cycles;
+    int64_t scratch_bytes; /* Each thread needs this much. */
+} es_queue;
 
-/* ... launch.cuh ... */
+typedef struct {
+    uintptr_t next, peak; /* These are the workspace's first free byte, now and at its highest. */
+    bool is_measuring;
+    int error;
+    void *stream;   /* On a GPU, the steps are launched on this. */
+    int threads;    /* On a CPU, the workspace has room for this many. */
+    es_queue queue; /* On a CPU, launches wait here until they can run together. */
+} es_state;
 
-/* ... launch_nvidia.cuh ... */
+#define ES_INLINE static inline __attribute__((unused))
+#define ES_ALIGNMENT ((uintptr_t)256)
+#define ES_SOMEWHERE ((void *)ES_ALIGNMENT) /* stands for every array while measuring */
+
+ES_INLINE es_state es_start(void *workspace, bool is_measuring, void *stream) {
+    const uintptr_t first = ((uintptr_t)workspace + ES_ALIGNMENT - 1) & ~(ES_ALIGNMENT - 1);
+    const es_state state = {first, first, is_measuring, 0, stream, 1, {0, 0, 0, 0, 0, 0}};
+    return state;
+}
+
+/* After measuring. It has room for a workspace that does not start on ES_ALIGNMENT. */
+ES_INLINE size_t es_workspace_bytes(const es_state *state) {
+    return state->peak > ES_ALIGNMENT ? state->peak : 0;
+}
+
+/* Launching. After a call's first error, nothing more of it is queued. */
+
+ES_INLINE cudaStream_t es_stream(const es_state *state) { return (cudaStream_t)state->stream; }
+
+/* Holds a product's tensors, with zeros for those that are absent. If one factor is, both are zeros,
+ * since the other may hold NaN. */
+template <int COUNT> struct es_present {
+    const void *at[COUNT];
+    unsigned char absent = 0; /* as in `Call` */
+    void *zeros = nullptr;
+    const cudaStream_t stream;
+
+    es_present(const void *const (&tensors)[COUNT], size_t bytes, es_state *state)
+        : stream(es_stream(state)) {
+        for (int t = 0; t < COUNT; t++) {
+            const bool is_absent = t < 2 ? !tensors[0] || !tensors[1] : !tensors[t];
+            if (is_absent && !zeros && !state->error) {
+                state->error = cudaMallocAsync(&zeros, bytes, stream);
+                if (!state->error) state->error = cudaMemsetAsync(zeros, 0, bytes, stream);
+            }
+            at[t] = is_absent ? zeros : tensors[t];
+            absent |= is_absent ? 1 << (t < 2 ? 0 : t - 2) : 0;
+        }
+    }
+
+    ~es_present() {
+        if (zeros) (void)cudaFreeAsync(zeros, stream);
+    }
+};
+
+/* Launches a kernel. */
+template <class Kernel>
+static void es_launch(Kernel kernel, int64_t blocks, int threads, int shared_bytes,
+                      void **parameters, es_state *state) {
+    if (state->error || blocks < 1) return;
+    state->error = blocks > INT32_MAX
+        ? cudaErrorInvalidValue
+        : cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes);
+    if (state->error) return;
+    state->error =
+        cudaLaunchKernel(kernel, (int)blocks, threads, parameters, shared_bytes, es_stream(state));
+}
 
 /* The program. */
 namespace {
@@ -67,173 +141,791 @@ int product(const float *x0, const float *x1, float *out, cudaStream_t stream) {
 namespace {
 namespace einsmith {
 
-/* ... hardware.cuh ... */
+/* The hardware's primitives. No other file has PTX or names a CUDA built-in, so the kernels also
+ * run on a CPU, against emulations of these functions. See the PTX ISA for each instruction. */
 
-/* ... elements.cuh ... */
+#define DEVICE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+#define PRAGMA(text) _Pragma(#text)
+#define UNROLL_BY(count) PRAGMA(unroll(count))
+#define KEEP_LOOP UNROLL_BY(1)
+#define LAUNCH_BOUNDS(threads, blocks) __launch_bounds__(threads, blocks)
+
+/* Vectors move as aligned words, which the compiler does not split into elements. */
+template <int BYTES> struct alignas(BYTES < 16 ? BYTES : 16) Bits {
+    unsigned words[BYTES / 4];
+};
+template <> struct Bits<2> {
+    unsigned short word;
+};
+template <> struct Bits<1> {
+    unsigned char word;
+};
+
+DEVICE int thread_index() { return threadIdx.x; }
+DEVICE int block_index() { return blockIdx.x; }
+DEVICE void sync_block() { __syncthreads(); }
+
+/* Keeps the assembler from turning a branch into predicates, whose instructions issue either way.
+ */
+DEVICE void keep_branch() { __syncwarp(); }
+
+DEVICE unsigned multiply_high(unsigned x, unsigned y) { return __umulhi(x, y); }
+
+DEVICE char *shared_memory() {
+    extern __shared__ __align__(16) char memory[];
+    return memory;
+}
+
+DEVICE unsigned shared_address(const void *at) { return (unsigned)__cvta_generic_to_shared(at); }
+
+/* Hides how a pointer was made, so that each offset from it costs one instruction and not four. */
+template <class T> DEVICE T *as_base(T *global) {
+    asm("" : "+l"(global));
+    __builtin_assume(__isGlobal(global));
+    return global;
+}
+
+/* Reads shared memory with the whole warp at once. There must be no bank conflict. */
+template <class T> DEVICE T read_together(const T *at) { return *at; }
+
+/* Starts copying 4, 8 or 16 aligned bytes to shared memory: `wanted` of them, and then zeros. */
+template <int BYTES> DEVICE void copy_async(void *to, const void *from, int wanted = BYTES) {
+    if constexpr (BYTES == 16) {
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
+                     "l"(from), "r"(wanted));
+    } else {
+        asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(to)),
+                     "l"(from), "n"(BYTES), "r"(wanted));
+    }
+}
+
+/* Closes a group of copies. */
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;"); }
+
+/* Waits until at most PENDING of this thread's groups are unfinished. */
+template <int PENDING> DEVICE void wait_for_copies() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+/* Elements and short vectors of them: conversions, arithmetic, loads and stores. */
+
+enum { A, B, C }; /* the tensors of C = alpha * A B + beta * C */
+
+template <class T, int COUNT> struct Vector {
+    T at[COUNT];
+};
+
+template <class T, class U> constexpr bool is_same = false;
+template <class T> constexpr bool is_same<T, T> = true;
+
+template <bool, class First, class> struct Conditional {
+    using Type = First;
+};
+template <class First, class Second> struct Conditional<false, First, Second> {
+    using Type = Second;
+};
+template <bool IS_FIRST, class First, class Second>
+using Either = typename Conditional<IS_FIRST, First, Second>::Type;
+
+template <class T> DEVICE T smaller(T x, T y) { return x < y ? x : y; }
+
+template <class To, class From> DEVICE To reinterpret(const From &from) {
+    static_assert(sizeof(To) == sizeof(From));
+    To to;
+    memcpy(&to, &from, sizeof to);
+    return to;
+}
+
+template <class To, class From> DEVICE To convert(From x) {
+    if constexpr (is_same<To, From>) return x;
+    else return To(x);
+}
+
+template <class To, class From, int COUNT>
+DEVICE Vector<To, COUNT> convert_each(const Vector<From, COUNT> &from) {
+    Vector<To, COUNT> to;
+    UNROLL for (int i = 0; i < COUNT; i++) to.at[i] = convert<To>(from.at[i]);
+    return to;
+}
+
+template <int COUNT, class T> DEVICE Vector<T, COUNT> load(const T *from) {
+    if constexpr (COUNT == 1) return {{*from}};
+    else
+        return reinterpret<Vector<T, COUNT>>(
+            Bits<COUNT * sizeof(T)>(*(const Bits<COUNT * sizeof(T)> *)from));
+}
+
+template <class T, int COUNT> DEVICE void store(T *to, const Vector<T, COUNT> &values) {
+    if constexpr (COUNT == 1) *to = values.at[0];
+    else *(Bits<sizeof values> *)to = reinterpret<Bits<sizeof values>>(values);
+}
+
+template <class T> DEVICE T multiply_add(T x, T y, T sum) { return T(sum + x * y); }
+
+/* These constants hold for every step that runs on `Tiled`. */
+struct TiledConstants {
+    using TypeOfA = float;
+    using TypeOfB = float;
+    using TypeOfC = float;
+    using Sum = float;
+    using Index = int;
+    using Element = float;
+    using Accumulator = float;
+    using Staged = float;
+    using Register = float;
+    static constexpr int DIGITS = 3, EXTRAS = 0, BOUNDS_OF_A = 0, BOUNDS_OF_B = 0,
+        BLOCKS_PER_SM = 4, TILE_ROWS = 32, TILE_COLUMNS = 64, TILE_K = 32, SLICE_K = 4,
+        LANES_DOWN = 8, LANES_ACROSS = 4, STAGES = 3, TABLE_STEPS = 4, STAGED_TOGETHER = 2,
+        STAGED_APART = 1, RESULT_VECTOR = 4, THREADS = 128, WARP_ROWS = 32, WARP_COLUMNS = 16,
+        ADJACENT_ROWS = 1, ADJACENT_COLUMNS = 2, STAGED_COLUMNS = 64;
+    struct OperandA {
+        using Type = float;
+        static constexpr bool K_MAJOR = true;
+        static constexpr int TENSOR = 0, ROWS = 32, PITCH = 36, VECTOR = 4, LANES = 8;
+    };
+    struct OperandB {
+        using Type = float;
+        static constexpr bool K_MAJOR = false;
+        static constexpr int TENSOR = 1, ROWS = 64, PITCH = 68, VECTOR = 4, LANES = 16;
+    };
+};
+
+struct Tiled : TiledConstants {
+
+/* Addressing. A group of indices is counted through as one number, whose digits are the indices or
+ * parts of them. An element's offset is then a sum with one term from each of its groups. */
+
+/* These arguments change from call to call. */
+struct Call {
+    const TypeOfA *a;
+    const TypeOfB *b;
+    TypeOfC *c;
+    int conjugates[2];
+    alignas(16) Sum alpha;
+    alignas(16) Sum beta;
+    alignas(16) const void *extras[6]; /* what the epilogue reads */
+    unsigned char absent; /* a bit for the sum and one for each extra, set if the call lacks it */
+};
+
+/* Beside A, B and C, an index moves through each tensor of the epilogue, and along each axis of A
+ * and of B that a padded window can leave. */
+static constexpr int FIRST_EXTRA = 3, FIRST_BOUND = FIRST_EXTRA + EXTRAS;
+static constexpr int OFFSETS = FIRST_BOUND + BOUNDS_OF_A + BOUNDS_OF_B;
+
+struct Bound {
+    Index start, extent;
+};
+
+/* Division by multiplying (Granlund and Montgomery, 1994), for numbers below 2^31. */
+struct Divisor {
+    Index value, multiplier, shift;
+};
+
+template <class Integer> struct Division {
+    Integer quot, rem;
+};
+
+template <class Integer> static DEVICE Division<Integer> divide(Integer number, const Divisor &by) {
+    const Integer quot = (multiply_high(number, by.multiplier) + number) >> by.shift;
+    return {quot, Integer(number - quot * by.value)};
+}
+
+/* Digits may count past the end of an index that they split or pad. A group can have two such
+ * indices, and a digit's weights say how far it moves each. */
+struct Digit {
+    Divisor radix;
+    Index strides[OFFSETS], weights[2];
+};
+
+struct Group {
+    Index first_digit, digit_count, size;
+    Index limits[2];
+};
+
+struct Location {
+    Index offsets[OFFSETS];
+    Index remaining[2]; /* how many values are left of each of those two indices */
+};
+
+static DEVICE Location locate(const Digit *digits, const Group &group, Index position) {
+    Location at = {{}, {position < group.size ? group.limits[0] : 0, group.limits[1]}};
+    UNROLL_BY(DIGITS) for (int i = 0; i < group.digit_count; i++) {
+        const Digit &digit = digits[group.first_digit + i];
+        const auto [rest, value] = divide(position, digit.radix);
+        UNROLL for (int t = 0; t < OFFSETS; t++) at.offsets[t] += value * digit.strides[t];
+        UNROLL for (int g = 0; g < 2; g++) at.remaining[g] -= value * digit.weights[g];
+        position = rest;
+    }
+    return at;
+}
+
+static DEVICE bool is_inside(const Location &at) {
+    return at.remaining[0] > 0 && at.remaining[1] > 0;
+}
+
+/* The problem as a batch of tiled matrix products, and the tables of offsets that a tile needs. */
+
+/* A side is the rows, the columns or K. It is shared by two tensors, and counted in the order that
+ * suits the first. If the second has other indices innermost, then the lowest `low` positions are a
+ * run of the first and the next `high` a run of the second, which takes them the other way round.
+ */
+struct Side {
+    Group group;
+    Index span;  /* how many positions a tile uses */
+    Index whole; /* how many leading positions make tiles that need no predicates */
+    Divisor low, high;
+};
+
+/* The offsets from `begin` up to `end` lie inside an array. */
+struct Span {
+    Index begin, end;
+};
+
+struct Shape {
+    Group batch;
+    Side rows, columns, k;
+
+    /* A task is one tile and one split of K. Tasks go down a band of row tiles before they move
+     * across, to share operands in L2. */
+    Index tasks;
+    Divisor batches_inside, tiles, batches_outside, band_tiles, band, last_band;
+    Index whole_bands;
+
+    /* With split-K, each split leaves a partial result of its own. */
+    Index steps, split_steps, split_stride;
+
+    /* Results leave in runs of so many vectors along a row, one row after another. */
+    Divisor run;
+    Index staging_pitch;
+
+    Index extra_strides[EXTRAS + 1]; /* along a vector of results */
+    Span spans[2];                   /* of A and B */
+    Bound bounds[OFFSETS - FIRST_BOUND + 1];
+    Digit digits[DIGITS];
+};
+
+struct Task {
+    Index batch, first_row, first_column, first_k;
+    int steps;
+    const TypeOfA *a;
+    const TypeOfB *b;
+    TypeOfC *c;
+    Location origin; /* of its batch */
+};
+
+static DEVICE Task task_at(int number, const Shape &shape, const Call &call) {
+    const auto inside = divide(number, shape.batches_inside);
+    const auto tile = divide(inside.quot, shape.tiles);
+    const auto [split, outside] = divide(tile.quot, shape.batches_outside);
+    const auto [band, in_band] = divide(tile.rem, shape.band_tiles);
+    const auto [column, row] =
+        band < shape.whole_bands ? divide(in_band, shape.band) : divide(in_band, shape.last_band);
+    const Index batch = inside.rem + outside, first_step = split * shape.split_steps;
+    const Location origin = locate(shape.digits, shape.batch, batch);
+    return {
+        batch,
+        (band * shape.band.value + row) * shape.rows.span,
+        column * shape.columns.span,
+        first_step * TILE_K,
+        (int)smaller(shape.split_steps, shape.steps - first_step),
+        as_base(call.a + origin.offsets[A]),
+        as_base(call.b + origin.offsets[B]),
+        as_base(call.c + origin.offsets[C] + split * shape.split_stride),
+        origin,
+    };
+}
+
+static DEVICE bool needs_predicates(const Shape &shape, const Task &task) {
+    return task.first_row + TILE_ROWS > shape.rows.whole
+        || task.first_column + TILE_COLUMNS > shape.columns.whole;
+}
+
+static DEVICE bool needs_predicates(const Shape &shape, const Task &task, Index step) {
+    return OFFSETS > FIRST_BOUND || needs_predicates(shape, task)
+        || task.first_k + (step + 1) * TILE_K > shape.k.whole;
+}
+
+/* Exchanges the two lowest digits of a position, which have the given radices. */
+static DEVICE int exchange(int position, const Divisor &low, const Divisor &high) {
+    const auto [rest, lowest] = divide(position, low);
+    const auto [top, second] = divide(rest, high);
+    return (top * (int)low.value + lowest) * (int)high.value + second;
+}
+
+/* Returns where the side's second tensor has a tile's position. */
+static DEVICE int in_second_order(const Side &side, int position) {
+    return position < side.span ? exchange(position, side.low, side.high) : position;
+}
+
+/* An entry holds one side's share of an element's offset in a tensor, and of MORE offsets from
+ * FIRST on. `remaining` counts the elements of a vector that exist from this one on. Out of bounds,
+ * all are 0.
+ */
+template <int TENSOR, int FIRST, int MORE> struct alignas((2 - MORE % 2) * sizeof(Index)) Entry {
+    Index values[2 + MORE];
+
+    DEVICE Index offset() const { return values[0]; }
+    DEVICE int remaining() const { return (int)values[1]; }
+
+    static DEVICE Entry of(const Location &at, Index remaining) {
+        Entry entry = {{at.offsets[TENSOR], smaller<Index>(remaining, 16)}};
+        UNROLL for (int i = 0; i < MORE; i++) entry.values[2 + i] = at.offsets[FIRST + i];
+        return is_inside(at) ? entry : Entry{};
+    }
+};
+
+using EntryOfA = Entry<A, FIRST_BOUND, BOUNDS_OF_A>;
+using EntryOfB = Entry<B, FIRST_BOUND + BOUNDS_OF_A, BOUNDS_OF_B>;
+using EntryOfC = Entry<C, FIRST_EXTRA, EXTRAS>;
+
+/* Fills in position `i` from `first` on, in the tables of whichever tensors have one. */
+template <class First, class Second>
+static DEVICE void tabulate(const Shape &shape, const Side &side, Index first, int i,
+                            First *first_table, Second *second_table) {
+    const Location at =
+        locate(shape.digits, side.group, i < side.span ? first + i : side.group.size);
+    if (first_table) first_table[i] = First::of(at, at.remaining[0]);
+    if (second_table) {
+        second_table[in_second_order(side, i)] =
+            Second::of(at, side.high.value > 1 ? at.remaining[1] : at.remaining[0]);
+    }
+}
+
+/* K is tabulated TABLE_STEPS steps at a time, in a double buffer. */
+struct OperandTables {
+    EntryOfA a_rows[TILE_ROWS], a_k[2 * TABLE_STEPS][TILE_K];
+    EntryOfB b_columns[TILE_COLUMNS], b_k[2 * TABLE_STEPS][TILE_K];
+};
+
+template <int THREAD_COUNT>
+static DEVICE void tabulate_k(const Shape &shape, const Task &task, int first_step, int thread,
+                              OperandTables &tables) {
+    const int count = smaller(TABLE_STEPS, task.steps - first_step) * TILE_K;
+    KEEP_LOOP for (int i = thread; i < count; i += THREAD_COUNT) {
+        const int step = first_step + i / TILE_K, table_step = step % (2 * TABLE_STEPS);
+        tabulate(shape, shape.k, task.first_k + (Index)step * TILE_K, i % TILE_K,
+                 tables.a_k[table_step], tables.b_k[table_step]);
+    }
+}
+
+/* Threads copy an operand's tile to shared memory, in the operand's own order.
+ *
+ * A tile is made of lines. They run along K if the operand is K_MAJOR, else along its rows
+ * (for B, the result's columns). Each thread takes the same vectors of every few lines. */
+
+template <class Operand> static DEVICE int offset_in_tile(int row, int k) {
+    /* The pitch pads the lines, which keeps the banks apart. */
+    return Operand::K_MAJOR ? row * Operand::PITCH + k : k * Operand::PITCH + row;
+}
+
+template <class Operand>
+static constexpr int ELEMENTS_IN_TILE =
+    (Operand::K_MAJOR ? Operand::ROWS : TILE_K) * Operand::PITCH;
+static constexpr int STAGE_ELEMENTS = ELEMENTS_IN_TILE<OperandA> + ELEMENTS_IN_TILE<OperandB>;
+
+template <class Operand, int THREAD_COUNT> struct Loader {
+    using Stored = typename Operand::Type;
+    using Entry = Either<Operand::TENSOR == A, EntryOfA, EntryOfB>;
+    static constexpr int BOUNDS = Operand::TENSOR == A ? BOUNDS_OF_A : BOUNDS_OF_B;
+    static constexpr int VECTOR = Operand::VECTOR, LANES = Operand::LANES;
+    static constexpr int LINES = Operand::K_MAJOR ? Operand::ROWS : TILE_K;
+    static constexpr int LINE_LENGTH = Operand::K_MAJOR ? TILE_K : Operand::ROWS;
+    static constexpr int LINES_AT_ONCE = THREAD_COUNT / LANES,
+                         PER_LINE = LINE_LENGTH / VECTOR / LANES;
+    static constexpr int COPIES = (LINES + LINES_AT_ONCE - 1) / LINES_AT_ONCE * PER_LINE;
+
+    /* A thread holds these words while a copy is in flight. Splitting them into elements would make
+     * it wait for them. */
+    using Words = Bits<VECTOR * sizeof(Stored)>;
+    struct Held {
+        Words words;
+    };
+
+    /* The elements of a vector from `first` up to `end` exist. */
+    struct Source {
+        Index offset;
+        int first, end;
+    };
+
+    const Stored *data;
+    const Entry *rows;
+    const Side &k_side;
+    int first_line, first_along;
+    Bound bounds[BOUNDS + 1];
+
+    DEVICE Loader(const Shape &shape, const Task &task, const Stored *data, const Entry *rows,
+                  unsigned thread)
+        : data(data), rows(rows), k_side(shape.k), first_line(thread / LANES),
+          first_along(thread % LANES * VECTOR) {}
+
+    /* These say how far each of a thread's copies is from its first. */
+    static DEVICE int lines_on(int copy) { return copy / PER_LINE * LINES_AT_ONCE; }
+    static DEVICE int further_along(int copy) { return copy % PER_LINE * LANES * VECTOR; }
+
+    DEVICE bool takes_part(int copy) const {
+        return copy < COPIES && (THREAD_COUNT % LANES == 0 || first_line < LINES_AT_ONCE)
+            && (lines_on(copy) + LINES_AT_ONCE <= LINES || first_line < LINES - lines_on(copy));
+    }
+
+    static DEVICE int offset_of(int line, int along) {
+        return Operand::K_MAJOR ? offset_in_tile<Operand>(line, along)
+                                : offset_in_tile<Operand>(along, line);
+    }
+
+    DEVICE Element *destination(Element *tile, int copy, int element = 0) const {
+        return tile + offset_of(first_line, first_along)
+            + offset_of(lines_on(copy), further_along(copy));
+    }
+
+    template <bool PREDICATED> DEVICE Source look_up(int copy, const Entry *k_table) const {
+        const Entry line = ((Operand::K_MAJOR ? rows : k_table) + first_line)[lines_on(copy)];
+        const Entry along =
+            ((Operand::K_MAJOR ? k_table : rows) + first_along)[further_along(copy)];
+        Source source = {line.offset() + along.offset(), 0, VECTOR};
+        if constexpr (PREDICATED) {
+            bool exists = line.remaining() && along.remaining();
+            if (!exists) source.first = source.end = 0;
+        }
+        return source;
+    }
+
+    DEVICE void start_one(int copy, Source source, Element *tile, Held &held) const {
+        const Stored *from = data + source.offset;
+        copy_async<VECTOR * sizeof(Stored)>(destination(tile, copy), from,
+                                            source.end * sizeof(Stored));
+    }
+
+    /* Starts as many copies from `first` on as can be held. A read of shared memory would wait for
+     * the copies before it to issue, so all the look-ups come first. */
+    template <bool PREDICATED, int COUNT>
+    DEVICE void start(int first, const Entry *k_table, Element *tile, Held (&held)[COUNT]) const {
+        Source sources[COUNT];
+        UNROLL for (int i = 0; i < COUNT; i++) {
+            sources[i] = takes_part(first + i) ? look_up<PREDICATED>(first + i, k_table) : Source{};
+        }
+        UNROLL for (int i = 0; i < COUNT; i++) {
+            if (takes_part(first + i)) start_one(first + i, sources[i], tile, held[i]);
+        }
+    }
+};
+
+/* The epilogue: threads stage their sums in shared memory in the result's order, and write them
+ * from there in long runs, so that stores fill whole sectors. */
+
+/* A warp's lanes stand in a grid, as its matrix instruction has them. Each holds ADJACENT_ROWS rows
+ * and ADJACENT_COLUMNS columns at a time. */
+static constexpr int THREAD_ROWS = WARP_ROWS / LANES_DOWN,
+                     THREAD_COLUMNS = WARP_COLUMNS / LANES_ACROSS;
+
+static DEVICE int lane_down(int lane) { return lane / LANES_ACROSS; }
+static DEVICE int lane_across(int lane) { return lane % LANES_ACROSS; }
+
+static DEVICE int row_of_sum(int i, int lane) {
+    return (i / ADJACENT_ROWS * LANES_DOWN + lane_down(lane)) * ADJACENT_ROWS + i % ADJACENT_ROWS;
+}
+
+static DEVICE int column_of_sum(int j, int lane) {
+    return (j / ADJACENT_COLUMNS * LANES_ACROSS + lane_across(lane)) * ADJACENT_COLUMNS
+        + j % ADJACENT_COLUMNS;
+}
+
+static DEVICE Accumulator sum_at(const Accumulator (&sums)[THREAD_ROWS][THREAD_COLUMNS], int i,
+                                 int j) {
+    return sums[i][j];
+}
+
+/* Stages the COUNT of a thread's columns from `first` on. STAGED_TOGETHER of them, STAGED_APART
+ * from one another in its registers, are adjacent in the result: its own neighbours, or if the
+ * columns' digits are exchanged, sums of several instructions. Transposing those costs nothing. */
+template <int COUNT, class Sums>
+static DEVICE void stage_sums(const Shape &shape, const Call &call, const Sums &sums, int first,
+                              int warp_row, int warp_column, int lane, Staged *staging) {
+    const int own_column = warp_column + column_of_sum(0, lane);
+    Staged *rows[THREAD_ROWS];
+    UNROLL for (int i = 0; i < THREAD_ROWS; i++) {
+        const int row = in_second_order(shape.rows, warp_row + row_of_sum(i, lane));
+        rows[i] = staging + (row * (int)shape.staging_pitch + own_column);
+    }
+    UNROLL for (int j = 0; j < COUNT; j++) {
+        if (j / STAGED_APART % STAGED_TOGETHER) continue;
+        int column = column_of_sum(j, 0);
+        UNROLL for (int i = 0; i < THREAD_ROWS; i++) {
+            Vector<Sum, STAGED_TOGETHER> values;
+            UNROLL for (int v = 0; v < STAGED_TOGETHER; v++) {
+                values.at[v] = convert<Sum>(sum_at(sums, i, first + j + v * STAGED_APART));
+            }
+            store(rows[i] + column, convert_each<Staged>(values));
+        }
+    }
+}
+
+/* Writes COUNT results from the `v`-th of a vector on. */
+template <int COUNT>
+static DEVICE void write_vector(const Shape &shape, const Call &call, const Task &task,
+                                const EntryOfC &row, const EntryOfC &column, int v,
+                                const Staged *from) {
+    TypeOfC *to = task.c + (row.offset() + column.offset() + v);
+    Vector<Staged, COUNT> values = load<COUNT>(from + v);
+    store(to, convert_each<TypeOfC>(values));
+}
+
+template <int ROWS, int THREAD_COUNT, bool PREDICATED>
+static DEVICE void write_vectors(const Shape &shape, const Call &call, const Task &task,
+                                 const Staged *staging, const EntryOfC *rows,
+                                 const EntryOfC *columns, int column_count, int thread) {
+    UNROLL_BY(4)
+    for (int i = thread; i < ROWS * column_count / RESULT_VECTOR; i += THREAD_COUNT) {
+        const auto [run, in_run] = divide(i, shape.run);
+        const unsigned row = (unsigned)run % ROWS;
+        const unsigned column =
+            ((unsigned)run / ROWS * (int)shape.run.value + in_run) * RESULT_VECTOR;
+        const EntryOfC down = rows[row], across = columns[column];
+        const Staged *from = staging + (row * (int)shape.staging_pitch + column);
+        if (!PREDICATED
+            || (down.remaining()
+                && across.remaining() >= (1))) {
+            write_vector<RESULT_VECTOR>(shape, call, task, down, across, 0, from);
+        }
+    }
+}
+
+/* Writes ROWS x COLUMNS staged results. */
+template <int ROWS, int COLUMNS, int THREAD_COUNT>
+static DEVICE void write_results(const Shape &shape, const Call &call, const Task &task,
+                                 const Staged *staging, const EntryOfC *rows,
+                                 const EntryOfC *columns, int thread) {
+    if (!needs_predicates(shape, task)) {
+        write_vectors<ROWS, THREAD_COUNT, false>(shape, call, task, staging, rows, columns, COLUMNS,
+                                                 thread);
+    } else {
+        const int count = smaller(COLUMNS, (int)shape.columns.span);
+        write_vectors<ROWS, THREAD_COUNT, true>(shape, call, task, staging, rows, columns, count,
+                                                thread);
+    }
+}
+
+/* A warp reads a slice of its operands from shared memory into fragments, and adds their product to
+ * its accumulators, on the tensor cores or by plain multiply-adds. */
+
+/* A lane holds these registers of one slice of K. */
+template <int COUNT, int PARTS> struct Fragments {
+    Register at[COUNT][PARTS];
+};
+
+using Sums = Accumulator[THREAD_ROWS][THREAD_COLUMNS];
+
+using FragmentsOfA = Fragments<THREAD_ROWS, SLICE_K>;
+using FragmentsOfB =
+    Fragments<THREAD_COLUMNS, SLICE_K>;
+
+template <int COUNT, class T> static DEVICE Vector<T, COUNT> read_vector(const T *at) {
+    return reinterpret<Vector<T, COUNT>>(read_together((const Bits<COUNT * sizeof(T)> *)at));
+}
+
+/* For multiply-adds, a lane needs the whole slice of each of its rows or columns. */
+template <class Operand, int ADJACENT, int COUNT, int PARTS, class RowOf>
+static DEVICE void read_rows(const Element *corner, int lane, RowOf row_of,
+                             Fragments<COUNT, PARTS> &to) {
+    constexpr int ROWS = Operand::K_MAJOR ? 1 : ADJACENT, K_COUNT = Operand::K_MAJOR ? PARTS : 1;
+    const Element *own = corner + offset_in_tile<Operand>(row_of(0, lane), 0);
+    UNROLL for (int i = 0; i < COUNT; i += ROWS) {
+        UNROLL for (int k = 0; k < PARTS; k += K_COUNT) {
+            const auto values =
+                read_vector<ROWS * K_COUNT>(own + offset_in_tile<Operand>(row_of(i, 0), k));
+            UNROLL for (int v = 0; v < ROWS * K_COUNT; v++) {
+                to.at[i + v % ROWS][k + v / ROWS] = values.at[v];
+            }
+        }
+    }
+}
+
+template <class Operand, int TENSOR, int COUNT, int PARTS>
+static DEVICE void read_slice(const Element *tile, int warp_row, int slice, int lane,
+                              bool conjugates, Fragments<COUNT, PARTS> &to) {
+    const Element *corner =
+        tile + offset_in_tile<Operand>(warp_row, 0) + offset_in_tile<Operand>(0, slice * SLICE_K);
+    if constexpr (TENSOR == A) {
+        read_rows<Operand, ADJACENT_ROWS>(corner, lane, row_of_sum, to);
+    } else {
+        read_rows<Operand, sizeof(Element) < 16 ? 2 : 1>(corner, lane, column_of_sum, to);
+    }
+}
+
+template <class T, class OfA, class OfB>
+static DEVICE void multiply_slice(const OfA &a, const OfB &b,
+                                  T (&sums)[THREAD_ROWS][THREAD_COLUMNS]) {
+    UNROLL for (int k = 0; k < SLICE_K; k++) {
+        UNROLL for (int i = 0; i < THREAD_ROWS; i++) {
+            UNROLL for (int j = 0; j < THREAD_COLUMNS; j++) {
+                sums[i][j] = multiply_add(a.at[i][k], b.at[j][k], sums[i][j]);
+            }
+        }
+    }
+}
+
+/* The tiled kernel: a block computes one tile of the result.
+ *
+ * Operands flow through a pipeline of stages in shared memory, with a step of K in each. A warp
+ * reads each slice of a step while it multiplies the one before, across the barrier between steps
+ * too. A kernel with one stage takes all of K in one step. */
+
+struct alignas(16) Tables {
+    OperandTables operands;
+    EntryOfC c_rows[TILE_ROWS], c_columns[TILE_COLUMNS];
+};
+
+static constexpr int WARP_LANES = LANES_DOWN * LANES_ACROSS;
+static constexpr int STEPS_AHEAD = STAGES - 1;
+
+static_assert(TABLE_STEPS >= STAGES, "a barrier must come between filling a half and using it");
+
+using LoaderOfA = Loader<OperandA, THREADS>;
+using LoaderOfB = Loader<OperandB, THREADS>;
+
+static DEVICE void tabulate_task(const Shape &shape, const Task &task, int thread, Tables &tables) {
+    KEEP_LOOP for (int i = thread; i < TILE_ROWS + TILE_COLUMNS; i += THREADS) {
+        if (i < TILE_ROWS) {
+            tabulate(shape, shape.rows, task.first_row, i, tables.operands.a_rows, tables.c_rows);
+        } else {
+            tabulate(shape, shape.columns, task.first_column, i - TILE_ROWS,
+                     tables.operands.b_columns, tables.c_columns);
+        }
+    }
+    /* K is tabulated from the other end, since the last threads have had the least to do. */
+    tabulate_k<THREADS>(shape, task, 0, THREADS - 1 - thread, tables.operands);
+}
+
+template <class Given> static DEVICE void run(const Call &call, const Given &given) {
+    const Shape &shape = given;
+    const Task task = task_at(block_index(), shape, call);
+    const unsigned thread = thread_index();
+    const int lane = thread % WARP_LANES, warp = thread / WARP_LANES;
+    const int warp_row = warp % (TILE_ROWS / WARP_ROWS) * WARP_ROWS;
+    const int warp_column = warp / (TILE_ROWS / WARP_ROWS) * WARP_COLUMNS;
+
+    /* The stages' memory serves afterwards to stage the results. */
+    Tables &tables = *(Tables *)shared_memory();
+    char *workspace = shared_memory() + sizeof(Tables);
+    const auto tile_of_a = [&](int stage) { return (Element *)workspace + stage * STAGE_ELEMENTS; };
+    const auto tile_of_b = [&](int stage) { return tile_of_a(stage) + ELEMENTS_IN_TILE<OperandA>; };
+    tabulate_task(shape, task, thread, tables);
+    sync_block();
+
+    const LoaderOfA load_a = {shape, task, task.a, tables.operands.a_rows, thread};
+    const LoaderOfB load_b = {shape, task, task.b, tables.operands.b_columns, thread};
+    typename LoaderOfA::Held held_a[LoaderOfA::COPIES];
+    typename LoaderOfB::Held held_b[LoaderOfB::COPIES];
+
+    const auto start_copies = [&](int step, int stage) {
+        if (step >= task.steps) return;
+        const int table_step = (unsigned)step % (2 * TABLE_STEPS);
+        const EntryOfA *a_k = tables.operands.a_k[table_step];
+        const EntryOfB *b_k = tables.operands.b_k[table_step];
+        if (needs_predicates(shape, task, step)) {
+            keep_branch();
+            load_a.template start<true>(0, a_k, tile_of_a(stage), held_a);
+            load_b.template start<true>(0, b_k, tile_of_b(stage), held_b);
+        } else {
+            load_a.template start<false>(0, a_k, tile_of_a(stage), held_a);
+            load_b.template start<false>(0, b_k, tile_of_b(stage), held_b);
+        }
+        if (table_step % TABLE_STEPS == 0)
+            tabulate_k<THREADS>(shape, task, step + TABLE_STEPS, thread, tables.operands);
+    };
+    const auto finish_copies = [&](int step, int stage) {
+        commit_copies();
+    };
+    const auto read = [&](int stage, int slice, FragmentsOfA &a, FragmentsOfB &b) {
+        read_slice<OperandA, A>(tile_of_a(stage), warp_row, slice, lane, call.conjugates[A], a);
+        read_slice<OperandB, B>(tile_of_b(stage), warp_column, slice, lane, call.conjugates[B], b);
+    };
+
+    KEEP_LOOP for (int step = 0; step < STEPS_AHEAD; step++) {
+        start_copies(step, step);
+        finish_copies(step, step);
+    }
+    wait_for_copies<STEPS_AHEAD - 1>();
+    sync_block();
+
+    Sums sums = {};
+    FragmentsOfA a, next_a;
+    FragmentsOfB b, next_b;
+    const auto read_and_multiply = [&](int stage, int slice) {
+        read(stage, slice, next_a, next_b);
+        multiply_slice(a, b, sums);
+        a = next_a, b = next_b;
+    };
+    read(0, 0, a, b);
+    const int steps = task.steps;
+    KEEP_LOOP for (int step = 0, stage = 0, free_stage = STEPS_AHEAD;;) {
+        start_copies(step + STEPS_AHEAD, free_stage);
+        UNROLL for (int slice = 1; slice < TILE_K / SLICE_K; slice++) {
+            read_and_multiply(stage, slice);
+        }
+        finish_copies(step + STEPS_AHEAD, free_stage);
+        wait_for_copies<STEPS_AHEAD - 1>();
+        sync_block();
+        /* The last step reads its own stage again, since a branch here would cost registers. */
+        free_stage = stage;
+        if (step + 1 < steps) stage = stage + 1 == STAGES ? 0 : stage + 1;
+        read_and_multiply(stage, 0);
+        if (++step == steps) break;
+    }
+
+    /* Where shared memory cannot hold the whole tile, the warps take turns by their columns. */
+    Staged *staging = (Staged *)workspace;
+    KEEP_LOOP for (int first = 0; first < TILE_COLUMNS; first += STAGED_COLUMNS) {
+        const unsigned column = warp_column - first;
+        sync_block();
+        stage_sums<THREAD_COLUMNS>(shape, call, sums, 0, warp_row, column, lane, staging);
+        sync_block();
+        write_results<TILE_ROWS, STAGED_COLUMNS, THREADS>(shape, call, task, staging, tables.c_rows,
+                                                          tables.c_columns + first, thread);
+    }
+}
+
+}; // struct Tiled
 
 /* out[i,j] = sum(x0[i,k] * x1[k,j]) */
 namespace step1 {
 
-/* This kernel's constants. */
-using TypeOfA = float;
-using TypeOfB = float;
-using TypeOfC = float;
-using Sum = float;
-using Index = int;
-using Element = float;
-using Accumulator = float;
-using Staged = float;
-using Register = float;
-
-constexpr int DIGITS = 3;
-constexpr bool HAS_FIXED_SHAPE = true;
-constexpr int EXTRAS = 0;
-constexpr int BOUNDS_OF_A = 0;
-constexpr int BOUNDS_OF_B = 0;
-constexpr bool IS_SCALED = false;
-constexpr bool READS_RESULT = false;
-constexpr auto INSTRUCTION = Instruction::FMA;
-constexpr int TILE_ROWS = 32;
-constexpr int TILE_COLUMNS = 64;
-constexpr int TILE_K = 32;
-constexpr int SLICE_K = 4;
-constexpr int LANES_DOWN = 8;
-constexpr int LANES_ACROSS = 4;
-constexpr int STAGES = 3;
-constexpr int TABLE_STEPS = 4;
-constexpr bool EXCHANGES_COLUMNS = false;
-constexpr int STAGED_TOGETHER = 2;
-constexpr int STAGED_APART = 1;
-constexpr int RESULT_VECTOR = 4;
-constexpr bool HAS_PARTIAL_RESULTS = false;
-constexpr int THREADS = 128;
-constexpr int BLOCKS_PER_SM = 4;
-constexpr int WARP_ROWS = 32;
-constexpr int WARP_COLUMNS = 16;
-constexpr int ADJACENT_ROWS = 1;
-constexpr int ADJACENT_COLUMNS = 2;
-constexpr int STAGED_COLUMNS = 64;
-
-struct OperandA {
-    using Type = float;
-    static constexpr int TENSOR = 0;
-    static constexpr int ROWS = 32;
-    static constexpr bool K_MAJOR = true;
-    static constexpr int PITCH = 36;
-    static constexpr auto COPY = Copy::ASYNC;
-    static constexpr int VECTOR = 4;
-    static constexpr int LANES = 8;
-    static constexpr bool PERMUTES_K = false;
-    static constexpr bool HAS_PARTIAL_VECTORS = false;
-    static constexpr int BOUND_ALONG_VECTORS = -1;
-};
-struct OperandB {
-    using Type = float;
-    static constexpr int TENSOR = 1;
-    static constexpr int ROWS = 64;
-    static constexpr bool K_MAJOR = false;
-    static constexpr int PITCH = 68;
-    static constexpr auto COPY = Copy::ASYNC;
-    static constexpr int VECTOR = 4;
-    static constexpr int LANES = 16;
-    static constexpr bool PERMUTES_K = false;
-    static constexpr bool HAS_PARTIAL_VECTORS = false;
-    static constexpr int BOUND_ALONG_VECTORS = -1;
-};
-
-/* ... digits.cuh ... */
-
-/* Extents and strides are compiled in. */
-__device__ constexpr Shape SHAPE = {
-    .batch = {
-        .first_digit = 0,
-        .digit_count = 0,
-        .size = 1,
-        .limits = {1073741824, 1073741824},
-    },
-    .rows = {
-        .group = {
-            .first_digit = 0,
-            .digit_count = 1,
-            .size = 1024,
-            .limits = {1073741824, 1073741824},
-        },
-        .span = 32,
-        .whole = 1024,
-        .low = {1, 1, 0},
-        .high = {1, 1, 0},
-    },
-    .columns = {
-        .group = {
-            .first_digit = 1,
-            .digit_count = 1,
-            .size = 1024,
-            .limits = {1073741824, 1073741824},
-        },
-        .span = 64,
-        .whole = 1024,
-        .low = {1, 1, 0},
-        .high = {1, 1, 0},
-    },
-    .k = {
-        .group = {
-            .first_digit = 2,
-            .digit_count = 1,
-            .size = 1024,
-            .limits = {1073741824, 1073741824},
-        },
-        .span = 32,
-        .whole = 1024,
-        .low = {1, 1, 0},
-        .high = {1, 1, 0},
-    },
-    .tasks = 512,
-    .batches_inside = {1, 1, 0},
-    .tiles = {512, 1, 9},
-    .batches_outside = {1, 1, 0},
-    .band_tiles = {400, 1202590843, 9},
-    .band = {25, 1202590843, 5},
-    .last_band = {7, 613566757, 3},
-    .whole_bands = 1,
-    .steps = 32,
-    .split_steps = 32,
-    .split_stride = 0,
-    .run = {16, 1, 4},
-    .staging_pitch = 72,
-    .extra_strides = {0},
-    .spans = {{.begin = 0, .end = 1048576}, {.begin = 0, .end = 1048576}},
-    .bounds = {{.start = 0, .extent = 0}},
-    .digits = {
-        {.radix = {1024, 1, 10}, .strides = {1024, 0, 1024}, .weights = {0, 0}},
+using Kernel = Tiled;
+__device__ constexpr Kernel::Shape SHAPE = {
+    .batch = {0, 0, 1, {1 << 30, 1 << 30}},
+    .rows = {.group = {0, 1, 1024, {1 << 30, 1 << 30}}, .span = 32, .whole = 1024,
+        .low = {1, 1, 0}, .high = {1, 1, 0}},
+    .columns = {.group = {1, 1, 1024, {1 << 30, 1 << 30}}, .span = 64, .whole = 1024,
+        .low = {1, 1, 0}, .high = {1, 1, 0}},
+    .k = {.group = {2, 1, 1024, {1 << 30, 1 << 30}}, .span = 32, .whole = 1024, .low = {1, 1, 0},
+        .high = {1, 1, 0}},
+    .tasks = 512, .batches_inside = {1, 1, 0}, .tiles = {512, 1, 9}, .batches_outside = {1, 1, 0},
+    .band_tiles = {400, 1202590843, 9}, .band = {25, 1202590843, 5},
+    .last_band = {7, 613566757, 3}, .whole_bands = 1, .steps = 32, .split_steps = 32,
+    .split_stride = 0, .run = {16, 1, 4}, .staging_pitch = 72, .extra_strides = {0},
+    .spans = {{0, 1048576}, {0, 1048576}}, .bounds = {{0, 0}},
+    .digits = {{.radix = {1024, 1, 10}, .strides = {1024, 0, 1024}, .weights = {0, 0}},
         {.radix = {1024, 1, 10}, .strides = {0, 1, 1}, .weights = {0, 0}},
-        {.radix = {1024, 1, 10}, .strides = {1, 1024, 0}, .weights = {0, 0}},
-    },
+        {.radix = {1024, 1, 10}, .strides = {1, 1024, 0}, .weights = {0, 0}}},
+};
+struct ShapeArgument {
+    DEVICE operator const Kernel::Shape &() const { return SHAPE; }
 };
 
-struct ShapeArgument {};
-DEVICE const Shape &shape_from(const ShapeArgument &) { return SHAPE; }
-
-/* ... tiles.cuh ... */
-
-/* ... load.cuh ... */
-
-/* The sums are the results. */
-template <class T> DEVICE void apply_epilogue(T &, const Call &, const Index *, const Index *) {}
-
-/* ... store.cuh ... */
-
-/* ... multiply.cuh ... */
-
-/* ... tiled.cu ... */
+ENTRY void LAUNCH_BOUNDS(Kernel::THREADS, Kernel::BLOCKS_PER_SM)
+    tiled(const Kernel::Call call, const __grid_constant__ ShapeArgument shape) {
+    Kernel::run(call, shape);
+}
 
 void launch(const void *const (&tensors)[3], es_state *state) {
     if (state->is_measuring || state->error) return;
     const es_present present(tensors, 4194304, state);
-    Call call = {(const TypeOfA *)present.at[0], (const TypeOfB *)present.at[1],
-                 (TypeOfC *)present.at[2], {}, {}, {}, {}, present.absent};
+    Kernel::Call call = {(const Kernel::TypeOfA *)present.at[0],
+                         (const Kernel::TypeOfB *)present.at[1], (Kernel::TypeOfC *)present.at[2],
+                         {}, {}, {}, {}, present.absent};
     ShapeArgument shape = {};
     void *parameters[] = {&call, &shape};
-    es_launch(tiled, 512, THREADS, 45568, parameters, state);
+    es_launch(tiled, 512, Kernel::THREADS, 45568, parameters, state);
 }
 
 } // namespace step1

@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 
 from einsmith.runtime.gpu import driver
 from einsmith.targets.gpu.devices import typical_device
-from einsmith.targets.gpu.source import common_source
+from einsmith.targets.gpu.source import primitives_source
 
 rng = np.random.default_rng(0)
 LANES = np.arange(32)
@@ -21,7 +21,7 @@ def run_warp(body, given, result_shape, result_type, needs=80):
     card = driver.card(0)
     if card.device.capability < needs:
         pytest.skip(f"it needs sm_{needs}")
-    common = common_source(typical_device(90), needs_hopper=False)
+    common = primitives_source(typical_device(90))
     source = (
         f'#define ENTRY extern "C" __global__\n{common}'
         f"ENTRY void probe(const char *in, char *out) {{ const int lane = thread_index(); {body} }}"
@@ -36,15 +36,15 @@ def run_warp(body, given, result_shape, result_type, needs=80):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "kind", "register", "sums"),
+    ("dtype", "call", "register", "sums"),
     [
-        ("float64", "0.0", "double", "float64"),
-        ("float32", "0.0f", "float", "float32"),
-        ("float16", "Half{}", "unsigned", "float32"),
-        ("bfloat16", "BFloat16{}", "unsigned", "float32"),
+        ("float64", "mma_f64(", "double", "float64"),
+        ("float32", "mma_tf32(", "float", "float32"),
+        ("float16", "mma(Half{}, ", "unsigned", "float32"),
+        ("bfloat16", "mma(BFloat16{}, ", "unsigned", "float32"),
     ],
 )
-def test_mma(dtype, kind, register, sums):
+def test_mma(dtype, call, register, sums):
     pair = 2 if register == "unsigned" else 1
     a, b = values(rng, (16, 8 * pair), dtype), values(rng, (8, 8 * pair), dtype)
     depth = [(4 * half + T[:, None]) * pair + np.arange(pair) for half in (0, 1)]
@@ -53,7 +53,7 @@ def test_mma(dtype, kind, register, sums):
     body = f"""
         const auto *own = (const {register} *)in + 6 * lane;
         auto &sums = (({"double" if sums == "float64" else "float"} (*)[4])out)[lane];
-        mma({kind}, sums, {{own[0], own[1], own[2], own[3]}}, {{own[4], own[5]}});"""
+        {call}sums, {{own[0], own[1], own[2], own[3]}}, {{own[4], own[5]}});"""
     product = a.astype(float) @ b.astype(float).T
     expected = np.stack([product[G + 8 * (i // 2), 2 * T + i % 2] for i in range(4)], axis=1)
     assert_array_equal(run_warp(body, fragments, (32, 4), sums), expected)

@@ -81,7 +81,7 @@ def _body(step: Launch, layouts: Layouts) -> Body:
     grid = [
         schedule.family,
         schedule.blocks,
-        "THREADS",
+        "Kernel::THREADS",
         0 if schedule.device.gfx else schedule.shared_bytes,
     ]
     code.add_list("es_launch(", [*grid, "parameters", "state"], ");")
@@ -91,7 +91,7 @@ def _body(step: Launch, layouts: Layouts) -> Body:
 def _fused_call(code: Code, step: Launch, layouts: Layouts) -> list[Access]:
     accesses, schedule = list(step.accesses), step.schedule
     pointers = _pointers(accesses, layouts, "tensors")
-    code.add_list("Call call = {{", [f"(void *){x}" for x in pointers], "}};")
+    code.add_list("Kernel::Call call = {{", [f"(void *){x}" for x in pointers], "}};")
     for _, product, _, first in schedule.terms:
         if late := [x.extent for x in product.depth if isinstance(x.extent, Size)]:
             empty = " || ".join(f"{extent} < 1" for extent in late)
@@ -121,9 +121,9 @@ def _call(
     one = "{1, 0}" if schedule.product.sum_type.kind == "c" else "1"
     scale = one if statement.accumulates else "{}"
     members = [
-        f"(const TypeOfA *){a}",
-        f"(const TypeOfB *){b}",
-        f"(TypeOfC *){c}",
+        f"(const Kernel::TypeOfA *){a}",
+        f"(const Kernel::TypeOfB *){b}",
+        f"(Kernel::TypeOfC *){c}",
         "{}",
         scale,
         scale,
@@ -131,7 +131,7 @@ def _call(
     extras = extras or [""]
     extras[0] = "{" + extras[0]
     extras[-1] += "}"
-    code.add_list("Call call = {", [*members, *extras, "present.absent"], "};")
+    code.add_list("Kernel::Call call = {", [*members, *extras, "present.absent"], "};")
     code.add("ShapeArgument shape = {};")
     return accesses
 

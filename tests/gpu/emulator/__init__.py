@@ -14,8 +14,7 @@ from pathlib import Path
 
 from einsmith.runtime import plan_cache
 from einsmith.runtime.gpu import driver
-from einsmith.targets.gpu import source as gpu_source
-from einsmith.targets.gpu.devices import AMD_DEVICES, typical_device
+from einsmith.targets.gpu.devices import typical_device
 from einsmith.toolchain import nvrtc
 from emulator import mfma
 
@@ -45,11 +44,9 @@ def build(name, text, arguments):
 
 
 def with_emulated_primitives(source):
-    """The same kernels, with the two headers of primitives replaced and the lines' numbers kept."""
+    """The same kernels, with the headers of primitives replaced and the lines' numbers kept."""
     start, end = source.index("/* The hardware's primitives"), source.index("/* Elements and short")
-    devices = typical_device(90), AMD_DEVICES["gfx942"]
-    headers = (gpu_source.common_source(x, needs_hopper=not x.gfx) for x in devices)
-    assert any(source[start:end].strip() in text for text in headers)
+    assert not re.search(r"\basm\b|__builtin_amdgcn_(?!mfma)", source[:start] + source[end:])
     line = source.count("\n", 0, end) + 1
     return f'{source[:start]}#include "primitives.h"\n#line {line}\n{source[end:]}'
 

@@ -161,12 +161,12 @@ void emulated::ldmatrix(const void *row, unsigned *to, int count, bool transpose
     }
 }
 
-void mma(double, double (&sums)[4], const double (&a)[4], const double (&b)[2]) {
+void mma_f64(double (&sums)[4], const double (&a)[4], const double (&b)[2]) {
     multiply<1>(sums, a, b, [](double x, int) { return x; });
 }
 
 /* The instruction ignores the low 13 bits. */
-void mma(float, float (&sums)[4], const float (&a)[4], const float (&b)[2]) {
+void mma_tf32(float (&sums)[4], const float (&a)[4], const float (&b)[2]) {
     multiply<1>(sums, a, b, [](float x, int) {
         return std::bit_cast<float>(std::bit_cast<unsigned>(x) & ~0x1fffu);
     });

@@ -51,8 +51,8 @@ unsigned round_pair(Half, float low, float high);
 unsigned round_pair(BFloat16, float low, float high);
 float round_to_tf32(float x);
 void commit_copies();
-void mma(double, double (&sums)[4], const double (&a)[4], const double (&b)[2]);
-void mma(float, float (&sums)[4], const float (&a)[4], const float (&b)[2]);
+void mma_f64(double (&sums)[4], const double (&a)[4], const double (&b)[2]);
+void mma_tf32(float (&sums)[4], const float (&a)[4], const float (&b)[2]);
 void mma(Half, float (&sums)[4], const unsigned (&a)[4], const unsigned (&b)[2]);
 void mma(BFloat16, float (&sums)[4], const unsigned (&a)[4], const unsigned (&b)[2]);
 

@@ -9,7 +9,7 @@ typedef struct {
     int64_t stride, pitch; /* in bytes, in the array and in the slab */
 } es_axis;
 
-/* A product's tensors, with zeros for those that are absent. If one factor is, both are zeros,
+/* Holds a product's tensors, with zeros for those that are absent. If one factor is, both are zeros,
  * since the other may hold NaN. */
 template <int COUNT> struct es_present {
     const void *at[COUNT];

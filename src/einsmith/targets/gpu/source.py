@@ -1,196 +1,171 @@
-"""Prints a kernel: the `.cuh` and `.cu` files, with generated constants and shape included."""
+"""Prints the kernels of some steps as one text, with one copy of each kernel.
 
-from itertools import groupby
+The text has three layers. The primitives depend on no step. A kernel is a struct whose members are
+its family's files, and whose base has its constants; if those differ between steps, it is a
+template over them. A step then has its own constants, its shape and its entry point.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-import numpy as np
-
-from einsmith.ir import Access, Total
-from einsmith.ir.dtypes import name_of
-from einsmith.ir.expressions import is_redo
-from einsmith.ir.statements import TOTAL
-from einsmith.planning.view import A, B
-from einsmith.targets.epilogues import absent_bit, expression_text
+from einsmith.ir.dtypes import BFLOAT16, FLOAT16, name_of
+from einsmith.targets.gpu.conditions import dtypes_of, values_in_kernel, values_in_primitives
+from einsmith.targets.gpu.constants import AnyGpuSchedule, constants_of
+from einsmith.targets.gpu.declarations import filled, is_type, shape_text, struct_text
 from einsmith.targets.gpu.devices import Device
 from einsmith.targets.gpu.fused.schedule import GpuFusedSchedule
-from einsmith.targets.gpu.fused.source import constants_of, structure_of
-from einsmith.targets.gpu.product import Scaling
-from einsmith.targets.gpu.schedule import Enumerator, Fields, GpuSchedule
-from einsmith.targets.gpu.types import INFINITY, type_name
+from einsmith.targets.gpu.schedule import Fields
+from einsmith.targets.gpu.types import type_name
 from einsmith.targets.includes import Includer
-from einsmith.targets.initialisers import initialiser
+from einsmith.targets.pruning import identifiers, resolved, without_unused
 
-_KERNELS = Path(__file__).parent
-_ON_AMD = {
-    "kernels/hardware.cuh": "kernels/amd_hardware.cuh",
-    "kernels/math.cuh": "kernels/amd_math.cuh",
-    "tiled/multiply.cuh": "tiled/mfma.cuh",
-}
+_FOLDER = Path(__file__).parent
+_GIVEN_SHAPE = "using ShapeArgument = Kernel::Shape;\n\n"
+
+# As a plain argument, the shape would be folded in too late for the best code.
+_FIXED_SHAPE = """\
+__device__ constexpr Kernel::Shape SHAPE = {};
+struct ShapeArgument {{
+    DEVICE operator const Kernel::Shape &() const {{ return SHAPE; }}
+}};
+
+"""
 
 
-def kernel_source(schedule: GpuSchedule | GpuFusedSchedule, fixes_shape: bool) -> str:
+class PrintedKernels(NamedTuple):
+    shared: str  # the primitives, and each kernel
+    steps: list[str]  # Each needs a namespace of its own, in which it defines `Kernel`.
+
+
+def kernel_source(schedule: AnyGpuSchedule, fixes_shape: bool) -> str:
     """Returns a translation unit whose one kernel has its family's name."""
     if isinstance(schedule, GpuFusedSchedule):
         types = f"sums in {name_of(schedule.view.sum_type)}"
     else:
         types = "{} by {} into {}".format(*map(name_of, schedule.product.dtypes))
+    shared, (step,) = print_kernels([schedule], fixes_shape, schedule.device)
     return (
         f"/* einsmith's {schedule.family} kernel: {types}. */\n"
-        '#define ENTRY extern "C" __global__\n\n'
-        + common_source(schedule.device, needs_hopper=schedule.family == "hopper")
-        + own_source(schedule, fixes_shape)
+        f'#define ENTRY extern "C" __global__\n\n{shared}\n\n{step}\n'
     )
 
 
-def common_source(device: Device, needs_hopper: bool) -> str:
-    """Returns the source that does not depend on a kernel's constants."""
-    files = Includer(_KERNELS, _for_amd("kernels/hardware.cuh") if device.gfx else {})
-    return files.read(
-        "hopper/hopper_hardware.cuh" if needs_hopper else "kernels/hardware.cuh"
-    ) + files.read("kernels/elements.cuh")
+def print_kernels(
+    schedules: Sequence[AnyGpuSchedule],
+    fixes_shape: bool,
+    device: Device,
+    used_by: str | None = None,
+) -> PrintedKernels:
+    """Given `used_by`, the code that goes with the kernels, it leaves out all that is not needed.
 
+    Python's own kernels are printed whole, since that is quicker.
+    """
+    constants = [constants_of(schedule, fixes_shape) for schedule in schedules]
+    dtypes = {x for schedule in schedules for x in dtypes_of(schedule)}
+    by_kernel = defaultdict(list)
+    for at, (schedule, own) in enumerate(zip(schedules, constants, strict=True)):
+        by_kernel[schedule.family, "mfma" in own].append(at)
+    kernels, steps = [], [""] * len(schedules)
+    for (family, uses_mfma), numbers in by_kernel.items():
+        name, each = family.title() + "Mfma" * uses_mfma, [constants[at] for at in numbers]
+        body = _body(family, uses_mfma)
+        if used_by is not None:
+            body = without_unused(resolved(body, values_in_kernel(each, dtypes)), "run")
+        used = {*identifiers(body), "BLOCKS_PER_SM", "THREADS"}
+        common, varying = _shared_out([_only(own, used) for own in each])
+        kernels.append(_kernel(name, body, common, varying, used))
+        for at, own in zip(numbers, varying, strict=True):
+            kernel = f"using Kernel = {name};"
+            if any(varying):
+                own_struct = struct_text(f"Constants : {name}Constants", own)
+                kernel = f"{own_struct}\nusing Kernel = {name}<Constants>;"
+            steps[at] = f"{kernel}\n{_entry(schedules[at], fixes_shape)}"
 
-def _for_amd(*names: str) -> dict[str, str]:
-    return {name: (_KERNELS / _ON_AMD[name]).read_text(encoding="utf-8") for name in names}
-
-
-def own_source(schedule: GpuSchedule | GpuFusedSchedule, fixes_shape: bool) -> str:
-    generated = {"hopper/hopper_hardware.cuh": "", "kernels/elements.cuh": ""}
-    if isinstance(schedule, GpuFusedSchedule):
-        constants, generated["structure.cuh"] = constants_of(schedule), structure_of(schedule)
-    else:
-        constants, generated["epilogue.cuh"] = (
-            _constants(schedule, fixes_shape),
-            _epilogue(schedule),
+    primitives = primitives_source(device, [family for family, _ in by_kernel])
+    if used_by is not None:
+        absent = [type_name(x) for x in (FLOAT16, BFLOAT16) if x not in dtypes]
+        rest = "\n".join([*kernels, *steps, used_by])
+        primitives = without_unused(
+            resolved(primitives, values_in_primitives(constants, dtypes, device)), rest, absent
         )
-    generated["constants.cuh"] = "/* This kernel's constants. */\n" + _declarations(
-        constants, "constexpr"
+    return PrintedKernels("\n\n".join([primitives.strip(), *kernels]), steps)
+
+
+def primitives_source(device: Device, families: Collection[str] = ()) -> str:
+    """Returns the source that depends on no step's constants, with the hardware's own first."""
+    maker, files = "amd_" * bool(device.gfx), Includer(_FOLDER)
+    hopper = "hopper/hopper_hardware.cuh" * ("hopper" in families)
+    fused = "fused/lists.cuh" * ("fused" in families)
+    names = [f"kernels/{maker}hardware.cuh", hopper, "kernels/elements.cuh"]
+    names += [f"kernels/{maker}math.cuh", "kernels/functions.cuh", fused]
+    return "".join(map(files.read, filter(None, names)))
+
+
+def _body(family: str, uses_mfma: bool) -> str:
+    """Returns the members of a kernel's struct."""
+    mfma = (
+        {"tiled/multiply.cuh": (_FOLDER / "tiled/mfma.cuh").read_text("utf-8")} if uses_mfma else {}
     )
-    if schedule.device.gfx:
-        generated |= _for_amd("kernels/math.cuh")
-        generated["constants.cuh"] += _FIXED_SHARED_MEMORY.format(max(schedule.shared_bytes, 16))
-    if isinstance(schedule, GpuSchedule) and schedule.builtin:
-        generated |= _for_amd("tiled/multiply.cuh")
-        generated["instruction.cuh"] = _MFMA.format(schedule.builtin)
-    generated["shape.cuh"] = _fixed_shape(schedule.shape) if fixes_shape else _GIVEN_SHAPE
+    return Includer(_FOLDER, mfma).read(f"{family}/{family}.cu")
+
+
+def _kernel(name: str, body: str, common: Fields, varying: list[Fields], used: set[str]) -> str:
+    head = f"struct {name} : {name}Constants {{"
+    if any(varying):
+        members = {x: value for x, value in (common | varying[0]).items() if x in used}
+        types = [f"typename Step::{x}" for x, value in members.items() if is_type(value)]
+        others = [f"Step::{x}" for x, value in members.items() if not is_type(value)]
+        lists = (filled("using ", x, ";", "") for x in (types, others))  # GCC cannot mix them.
+        head = "\n".join([f"template <class Step> struct {name} : Step {{", *lists])
     return (
-        Includer(_KERNELS, generated).read(f"{schedule.family}/{schedule.family}.cu").strip() + "\n"
+        f"/* These constants hold for every step that runs on `{name}`. */\n"
+        f"{struct_text(f'{name}Constants', common)}\n\n{head}\n\n"
+        f"{body.strip()}\n\n}}; // struct {name}"
     )
 
 
-def _constants(schedule: GpuSchedule, fixes_shape: bool) -> Fields:
-    product = schedule.product
-    digits = max(1, len(schedule.shape["digits"])) if fixes_shape else schedule.digit_capacity
-    return {
-        **dict(zip(("TypeOfA", "TypeOfB", "TypeOfC"), product.dtypes, strict=True)),
-        "Sum": product.sum_type,
-        "Index": np.dtype(np.int64 if schedule.is_wide else np.int32),
-        "DIGITS": digits,
-        "HAS_FIXED_SHAPE": fixes_shape,
-        "EXTRAS": len(product.extras),
-        "BOUNDS_OF_A": len(product.bounds_of(A)),
-        "BOUNDS_OF_B": len(product.bounds_of(B)),
-        "IS_SCALED": product.scaling is not Scaling.NONE,
-        "READS_RESULT": product.reads_result,
-        **schedule.constants,
-    }
-
-
-def _declarations(constants: Fields, qualifier: str, indent: str = "") -> str:
-    """Declares the types first, then the values, and then the structs."""
-
-    def kind(item: tuple[str, Any]) -> int:
-        return 0 if isinstance(item[1], np.dtype) else 2 if isinstance(item[1], dict) else 1
-
-    paragraphs = [
-        "".join(indent + _declaration(name, value, qualifier) for name, value in items)
-        for _, items in groupby(sorted(constants.items(), key=kind), key=kind)
+def _entry(schedule: AnyGpuSchedule, fixes_shape: bool) -> str:
+    """Returns a step's `__global__` function, after its shape if that is compiled in."""
+    family, in_place = schedule.family, "const __grid_constant__ "
+    maps = ["a_map", "b_map"] * (family == "hopper")
+    parameters = [
+        (in_place if family == "fused" else "const ") + "Kernel::Call call",
+        f"{in_place}ShapeArgument shape",
+        *(f"{in_place}TensorMap {name}" for name in maps),
     ]
-    return ("" if indent else "\n").join(paragraphs)
+    arguments = ", ".join(["call", "shape", *maps])
 
-
-def _declaration(name: str, value: Any, qualifier: str) -> str:
-    if isinstance(value, np.dtype):
-        return f"using {name} = {type_name(value)};\n"
-    if isinstance(value, dict):
-        return f"struct {name} {{\n{_declarations(value, 'static constexpr', '    ')}}};\n"
-    if isinstance(value, Enumerator):
-        return f"{qualifier} auto {name} = {value.enumeration}::{value.member};\n"
-    return f"{qualifier} {type(value).__name__} {name} = {str(value).lower()};\n"
-
-
-def _in_epilogue(leaf: Access | Total) -> str:
-    return "sums.at[v]" if isinstance(leaf, Total) else f"extra{leaf.tensor}.at[v]"
-
-
-def _epilogue(schedule: GpuSchedule) -> str:
-    product = schedule.product
-    if product.epilogue == TOTAL:
-        return _NO_EPILOGUE
-    reads = "".join(
-        f"    const auto extra{at} = convert_each<Sum>(gather<Spacing::{spacing}, COUNT>(\n"
-        f"        (const {type_name(extra.dtype)} *)call.extras[{at}] + offsets[{at}], "
-        f"strides[{at}]));\n"
-        for at, (extra, spacing) in enumerate(
-            zip(product.extras, schedule.extra_spacings, strict=True)
-        )
-        if at or not is_redo(product.epilogue)  # The kernel itself reads the flag.
+    return (
+        (_FIXED_SHAPE.format(shape_text(schedule.shape)) if fixes_shape else _GIVEN_SHAPE)
+        + "ENTRY void LAUNCH_BOUNDS(Kernel::THREADS, Kernel::BLOCKS_PER_SM)\n"
+        + filled(f"{family}(", parameters, ") {")
+        + f"\n    Kernel::run({arguments});\n}}"
     )
-    value = expression_text(
-        product.epilogue, INFINITY, _in_epilogue, lambda x: f"call.{absent_bit(x)}"
-    )
-    return f"""\
-/* This kernel's epilogue. */
-#include "kernels/functions.cuh"
-
-template <int COUNT>
-DEVICE void apply_epilogue(Vector<Sum, COUNT> &sums, [[maybe_unused]] const Call &call,
-                           [[maybe_unused]] const Index *offsets,
-                           [[maybe_unused]] const Index *strides) {{
-{reads}    UNROLL for (int v = 0; v < COUNT; v++) {{
-        sums.at[v] = {value};
-    }}
-}}
-"""
 
 
-_NO_EPILOGUE = """\
-/* The sums are the results. */
-template <class T> DEVICE void apply_epilogue(T &, const Call &, const Index *, const Index *) {}
-"""
-
-_FIXED_SHARED_MEMORY = """
-DEVICE char *shared_memory() {{ return fixed_shared_memory<{}>(); }}
-"""
-
-_MFMA = """\
-/* This kernel's instruction. */
-DEVICE Block mfma(MfmaOperand x, MfmaOperand y, Block sums) {{
-    return __builtin_amdgcn_mfma_{}(x, y, sums, 0, 0, 0);
-}}
-"""
-
-_GIVEN_SHAPE = """\
-/* Extents and strides are given at launch. */
-using ShapeArgument = Shape;
-DEVICE const Shape &shape_from(const ShapeArgument &given) { return given; }
-"""
+def _only(constants: Fields, used: set[str]) -> Fields:
+    """Returns the constants that a kernel names, and those that they name in turn."""
+    kept: Fields = {}
+    for name, value in reversed(constants.items()):
+        if name in used:
+            kept[name] = _only(value, used) if isinstance(value, dict) else value
+            used = used | _names_in(value)
+    return dict(reversed(kept.items()))
 
 
-def _fixed_shape(shape: Fields) -> str:
-    return f"""\
-/* Extents and strides are compiled in. */
-__device__ constexpr Shape SHAPE = {initialiser(_terse(shape), "", reserve=6)};
-
-struct ShapeArgument {{}};
-DEVICE const Shape &shape_from(const ShapeArgument &) {{ return SHAPE; }}
-"""
-
-
-def _terse(value: Any) -> Any:
-    """Returns the shape without the names of its divisors' members, since divisors are many."""
+def _names_in(value: object) -> set[str]:
     if isinstance(value, dict):
-        members = {name: _terse(member) for name, member in value.items()}
-        return tuple(members.values()) if "multiplier" in value else members
-    return value if isinstance(value, int) else tuple(map(_terse, value))
+        return set[str]().union(*map(_names_in, value.values()))
+    return set(identifiers(value[0])) if isinstance(value, tuple) else set()
+
+
+def _shared_out(each: list[Fields]) -> tuple[Fields, list[Fields]]:
+    """Returns the constants that all the steps have in common, and each step's others."""
+    common: Fields = {}
+    for name, value in each[0].items():
+        is_same = all(repr(own.get(name)) == repr(value) for own in each)
+        if is_same and not _names_in(value) & (each[0].keys() - common.keys() - {name}):
+            common[name] = value
+    return common, [{x: value for x, value in own.items() if x not in common} for own in each]

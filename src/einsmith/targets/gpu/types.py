@@ -1,8 +1,12 @@
-"""The element types, as the kernels name them."""
+"""The element types and the expressions, as the kernels spell them."""
 
+from typing import Any
+
+from einsmith.ir import Expression
 from einsmith.ir.dtypes import DType, name_of
+from einsmith.targets.epilogues import expression_text
 
-INFINITY = "(1e308 * 10)"
+_INFINITY = "(1e308 * 10)"
 
 _TYPES = {
     "bool": "bool",
@@ -29,3 +33,8 @@ def has_type(dtype: DType) -> bool:
 
 def type_name(dtype: DType) -> str:
     return _TYPES[name_of(dtype)]
+
+
+def epilogue_text(expression: Expression, *spellings: Any) -> str:
+    """Returns the expression in the type `Sum`. `spellings` are as for `expression_text`."""
+    return expression_text(expression, _INFINITY, *spellings).replace("constant(", "constant<Sum>(")

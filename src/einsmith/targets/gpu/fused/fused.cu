@@ -4,28 +4,26 @@
  * adds the terms that have no K, and writes the results or adds them up. */
 #include "fused/fused_terms.cuh"
 
-constexpr int POINTS = 1 << OwnCodes::BITS, BATCH = POINTS < 4 ? POINTS : 4;
-
-/* An absent tensor is read from here. */
-__device__ const Complex<double> ZEROS = {};
+static constexpr int POINTS = 1 << OwnCodes::BITS, BATCH = POINTS < 4 ? POINTS : 4;
 
 template <class Of>
-DEVICE Sum element(const Call &call, const Shape &shape, const Index (&point)[RANK]) {
-    if constexpr (Of::AT < 0) return constant(1, 0);
+static DEVICE Sum element(const Call &call, const Shape &shape, const Index (&point)[RANK]) {
+    if constexpr (Of::AT < 0) return constant<Sum>(1, 0);
     else
         return convert<Sum>(
             ((const typename Of::Type *)call.tensors[Of::AT])[offset_at<Of>(shape, point)]);
 }
 
 template <class Of>
-DEVICE Sum element_or_zero(const Call &call, const Shape &shape, const Index (&point)[RANK]) {
+static DEVICE Sum element_or_zero(const Call &call, const Shape &shape,
+                                  const Index (&point)[RANK]) {
     using Type = typename Of::Type;
     const Type *data = (const Type *)call.tensors[Of::AT];
     return convert<Sum>(*(data ? data + offset_at<Of>(shape, point) : (const Type *)&ZEROS));
 }
 
 /* Adds up the totals of the threads that differ only in reduced indices, in a fixed order. */
-DEVICE void share_totals(Sum (&totals)[RESULTS], unsigned thread, Sum *shared) {
+static DEVICE void share_totals(Sum (&totals)[RESULTS], unsigned thread, Sum *shared) {
     UNROLL for (unsigned bit = 1; bit < THREADS; bit *= 2) {
         if (!(REDUCED_THREADS & bit)) continue;
         sync_block();
@@ -36,8 +34,8 @@ DEVICE void share_totals(Sum (&totals)[RESULTS], unsigned thread, Sum *shared) {
     }
 }
 
-DEVICE void epilogue(const Call &call, const Shape &shape, const Tile &tile, unsigned thread,
-                     const Sum *tiles, Sum *shared) {
+static DEVICE void epilogue(const Call &call, const Shape &shape, const Tile &tile, unsigned thread,
+                            const Sum *tiles, Sum *shared) {
     const bool has_points = thread < 1 << ThreadCodes::BITS;
     Sum totals[RESULTS] = {};
     KEEP_LOOP for (int first = 0; first < POINTS; first += BATCH) {
@@ -107,9 +105,8 @@ DEVICE void epilogue(const Call &call, const Shape &shape, const Tile &tile, uns
     }
 }
 
-ENTRY void LAUNCH_BOUNDS(THREADS, BLOCKS_PER_SM)
-    fused(const __grid_constant__ Call call, const __grid_constant__ ShapeArgument given) {
-    const Shape &shape = shape_from(given);
+template <class Given> static DEVICE void run(const Call &call, const Given &given) {
+    const Shape &shape = given;
     const Tile tile = tile_at(block_index(), shape);
     Sum *tiles = (Sum *)shared_memory(), *stages = tiles + TILES * TILE_POINTS;
     if constexpr (TERMS > 0) sum_terms(call, shape, tile, thread_index(), tiles, stages);

@@ -4,21 +4,21 @@
  * instructions want them. They are then added to a tile in shared memory, which regroups them. */
 #include "fused/points.cuh"
 
-constexpr int TILE_K = 16, SLICE_K = 8;
+static constexpr int TILE_K = 16, SLICE_K = 8;
 
 /* A stage has A's rows and then B's. The swizzle keeps banks apart along rows and along K.
  */
-DEVICE int offset_in_stage(int row, int k) {
+static DEVICE int offset_in_stage(int row, int k) {
     return row * TILE_K + (k ^ (row % 4 * 4 + row / 4 % 4));
 }
 
-struct Step {
+struct KStep {
     int term; /* TERMS after the last */
     Index first, outer;
 };
 
 /* Returns the first step of the first term from this one on that has its operands. */
-DEVICE Step first_step(const Call &call, int term) {
+static DEVICE KStep first_step(const Call &call, int term) {
     for_each<TERMS>([&](auto n) {
         using Own = Term<decltype(n)::VALUE>;
         term += term == decltype(n)::VALUE
@@ -27,21 +27,22 @@ DEVICE Step first_step(const Call &call, int term) {
     return {term, 0, 0};
 }
 
-DEVICE Step step_after(Step step, const Call &call, const Shape &shape) {
+static DEVICE KStep step_after(KStep step, const Call &call, const Shape &shape) {
     const TermK &term_k = shape.k_of_terms[step.term];
     if (step.first + TILE_K < term_k.extents[0])
         return {step.term, step.first + TILE_K, step.outer};
     Index outer_steps = 1;
     UNROLL for (int i = 1; i < K_RANK; i++) outer_steps *= term_k.extents[i];
-    return step.outer + 1 < outer_steps ? Step{step.term, 0, step.outer + 1}
+    return step.outer + 1 < outer_steps ? KStep{step.term, 0, step.outer + 1}
                                         : first_step(call, step.term + 1);
 }
 
 /* Threads take the operand's elements in its own order. `Codes` and `Offsets` say which those are.
  */
 template <class Of, class Codes, class Offsets>
-DEVICE void copy_operand(const Call &call, const Shape &shape, const Tile &tile, const Step &step,
-                         const TermK &term_k, int operand, unsigned thread, Sum *stage) {
+static DEVICE void copy_operand(const Call &call, const Shape &shape, const Tile &tile,
+                                const KStep &step, const TermK &term_k, int operand,
+                                unsigned thread, Sum *stage) {
     constexpr int COUNT = 1 << Codes::BITS;
     if (COUNT < THREADS && thread >= COUNT) return;
     const unsigned mine = Codes::of(thread), my_offset = Offsets::of(thread);
@@ -49,7 +50,7 @@ DEVICE void copy_operand(const Call &call, const Shape &shape, const Tile &tile,
         | (unsigned)smaller<Index>(TILE_K - 1, term_k.extents[0] - 1 - step.first)
             << shift_of(K_FIELD);
     if constexpr (Of::AT < 0) {
-        stage[my_offset] = constant(is_inside(mine, last), 0);
+        stage[my_offset] = constant<Sum>(is_inside(mine, last), 0);
     } else {
         const Index(&strides)[K_RANK] = term_k.strides[operand];
         Index point[RANK], rest = step.outer;
@@ -83,8 +84,8 @@ struct Fetched {
     Sum scale;
 };
 
-DEVICE Fetched fetch(const Call &call, const Shape &shape, const Tile &tile, const Step &step,
-                     unsigned thread, Sum *stage) {
+static DEVICE Fetched fetch(const Call &call, const Shape &shape, const Tile &tile,
+                            const KStep &step, unsigned thread, Sum *stage) {
     Fetched fetched = {-1, 0, {}};
     for_each<TERMS>([&](auto n) {
         using Own = Term<decltype(n)::VALUE>;
@@ -115,8 +116,8 @@ template <class Own> struct Warp {
 };
 
 template <class Own, class T>
-DEVICE void multiply_step(const Sum *stage, const Fetched &step, unsigned thread,
-                          T (&sums)[BLOCKS_IN_WARP][4]) {
+static DEVICE void multiply_step(const Sum *stage, const Fetched &step, unsigned thread,
+                                 T (&sums)[BLOCKS_IN_WARP][4]) {
     using Shape = Warp<Own>;
     const Shape warp(thread);
     if (!warp.has_work()) return;
@@ -137,7 +138,7 @@ DEVICE void multiply_step(const Sum *stage, const Fetched &step, unsigned thread
                 UNROLL for (int v = 0; v < 4; v++) rows[v] =
                     read(a + offset_in_stage(i * 16 + v % 2 * 8 + g, k + v / 2 * 4));
                 UNROLL for (int j = 0; j < Shape::ACROSS; j++)
-                    mma(T{}, sums[i * Shape::ACROSS + j], rows, columns[j]);
+                    mma_f64(sums[i * Shape::ACROSS + j], rows, columns[j]);
             }
         }
     } else {
@@ -159,7 +160,7 @@ DEVICE void multiply_step(const Sum *stage, const Fetched &step, unsigned thread
 /* Adds a group's sums to their tile, and clears them. Rows and columns that only pad are dropped.
  */
 template <class Own>
-DEVICE void regroup(Accumulator (&sums)[BLOCKS_IN_WARP][4], unsigned thread, Sum *tiles) {
+static DEVICE void regroup(Accumulator (&sums)[BLOCKS_IN_WARP][4], unsigned thread, Sum *tiles) {
     using Shape = Warp<Own>;
     using Rows = typename Own::Rows;
     using Columns = typename Own::Columns;
@@ -178,11 +179,11 @@ DEVICE void regroup(Accumulator (&sums)[BLOCKS_IN_WARP][4], unsigned thread, Sum
 }
 
 /* One stage is filled while the other is multiplied, from one term to the next too. */
-DEVICE void sum_terms(const Call &call, const Shape &shape, const Tile &tile, unsigned thread,
-                      Sum *tiles, Sum *stages) {
+static DEVICE void sum_terms(const Call &call, const Shape &shape, const Tile &tile,
+                             unsigned thread, Sum *tiles, Sum *stages) {
     KEEP_LOOP for (int at = thread; at < TILES * TILE_POINTS; at += THREADS) tiles[at] = {};
     Accumulator sums[BLOCKS_IN_WARP][4] = {};
-    Step step = first_step(call, 0);
+    KStep step = first_step(call, 0);
     Fetched now = {-1, 0, {}};
     KEEP_LOOP for (int stage = 0;; stage = STAGE_ELEMENTS - stage) {
         wait_for_copies<0>();

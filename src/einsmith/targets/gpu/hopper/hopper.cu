@@ -2,24 +2,25 @@
  *
  * Producer warpgroups fill a pipeline of stages, by TMA where boxes make up a tile and otherwise
  * vector by vector. Consumers each multiply 64 rows, and store them while the pipeline refills. */
-#include "hopper/hopper_hardware.cuh"
 #include "kernels/load.cuh"
 #include "kernels/store.cuh"
 
 static_assert(INSTRUCTION == Instruction::WGMMA && TILE_K == 64);
 
-constexpr int WARPGROUP = 128, BOX = 64, CONSUMERS = TILE_ROWS / BOX;
-constexpr int PRODUCER_THREADS = THREADS - CONSUMERS * WARPGROUP;
-constexpr int PRODUCER_BARRIER = 1, FIRST_CONSUMER_BARRIER = 2;
+static constexpr int WARPGROUP = 128, BOX = 64, CONSUMERS = TILE_ROWS / BOX;
+static constexpr int PRODUCER_THREADS = THREADS - CONSUMERS * WARPGROUP;
+static constexpr int PRODUCER_BARRIER = 1, FIRST_CONSUMER_BARRIER = 2;
 
-template <Copy COPY> constexpr bool ANY_COPY_IS = OperandA::COPY == COPY || OperandB::COPY == COPY;
-constexpr bool THREADS_COPY = OperandA::COPY != Copy::TMA || OperandB::COPY != Copy::TMA;
+static constexpr bool USES_TMA = OperandA::COPY == Copy::TMA || OperandB::COPY == Copy::TMA;
+static constexpr bool USES_ASYNC = OperandA::COPY == Copy::ASYNC || OperandB::COPY == Copy::ASYNC;
+static constexpr bool THREADS_COPY = OperandA::COPY != Copy::TMA || OperandB::COPY != Copy::TMA;
 
 template <class Operand>
-constexpr int TMA_BYTES = Operand::COPY == Copy::TMA ? Operand::ROWS * BOX * sizeof(Element) : 0;
+static constexpr int TMA_BYTES =
+    Operand::COPY == Copy::TMA ? Operand::ROWS * BOX * sizeof(Element) : 0;
 
 /* A thread announces a stage this many steps after it started copying to it. */
-constexpr int LAG = ANY_COPY_IS<Copy::ASYNC> ? STAGES / 2 : 0;
+static constexpr int LAG = USES_ASYNC ? STAGES / 2 : 0;
 static_assert(LAG <= STAGES - 2, "a consumer frees a stage only once it has the next");
 
 struct ResultTables {
@@ -46,25 +47,25 @@ struct PipelineState {
 /* A tensor map's dimensions are the lowest digits of the rows and of K, with the contiguous
  * one first; then the rest of the rows, the rest of K, and the batch. */
 template <class Operand>
-DEVICE void copy_boxes(const Shape &shape, const Side &side, const TensorMap &map, int first_row,
-                       int first_k, int batch, Element *tile, Barrier *full) {
+static DEVICE void copy_boxes(const Shape &shape, const Side &side, const TensorMap &map,
+                              int first_row, int first_k, int batch, Element *tile, Barrier *full) {
     if constexpr (Operand::COPY == Copy::TMA) {
         const auto k = divide(first_k, shape.digits[shape.k.group.first_digit].radix);
         UNROLL for (int box = 0; box < Operand::ROWS / BOX; box++) {
             const auto row =
                 divide(first_row + box * BOX, shape.digits[side.group.first_digit].radix);
-            const int at[5] = {Operand::K_MAJOR ? k.remainder : row.remainder,
-                               Operand::K_MAJOR ? row.remainder : k.remainder, row.quotient,
-                               k.quotient, batch};
+            const int at[5] = {Operand::K_MAJOR ? k.rem : row.rem,
+                               Operand::K_MAJOR ? row.rem : k.rem, row.quot, k.quot, batch};
             tma_load(tile + box * BOX * BOX, &map, at, full);
         }
     }
 }
 
 template <class Operand, class Entry>
-DEVICE void copy_vectors(const Shape &shape, const Task &task, const typename Operand::Type *data,
-                         const Entry *rows, const Entry *k_table, bool is_predicated,
-                         unsigned thread, Element *tile) {
+static DEVICE void copy_vectors(const Shape &shape, const Task &task,
+                                const typename Operand::Type *data, const Entry *rows,
+                                const Entry *k_table, bool is_predicated, unsigned thread,
+                                Element *tile) {
     if constexpr (Operand::COPY != Copy::TMA) {
         using Copier = Loader<Operand, PRODUCER_THREADS>;
         const Copier loader = {shape, task, data, rows, thread};
@@ -77,8 +78,8 @@ DEVICE void copy_vectors(const Shape &shape, const Task &task, const typename Op
     }
 }
 
-DEVICE void tabulate_operands(const Shape &shape, const Task &task, int thread,
-                              OperandTables &tables) {
+static DEVICE void tabulate_operands(const Shape &shape, const Task &task, int thread,
+                                     OperandTables &tables) {
     sync_named<PRODUCER_THREADS>(PRODUCER_BARRIER);
     KEEP_LOOP for (int i = thread; i < TILE_ROWS; i += PRODUCER_THREADS) {
         tabulate<EntryOfA, EntryOfC>(shape, shape.rows, task.first_row, i, tables.a_rows, nullptr);
@@ -90,8 +91,8 @@ DEVICE void tabulate_operands(const Shape &shape, const Task &task, int thread,
     tabulate_k<PRODUCER_THREADS>(shape, task, 0, thread, tables);
 }
 
-DEVICE void copy_step(const Shape &shape, const Task &task, int step, int thread,
-                      OperandTables &tables, Element *stage) {
+static DEVICE void copy_step(const Shape &shape, const Task &task, int step, int thread,
+                             OperandTables &tables, Element *stage) {
     const int table_step = (unsigned)step % (2 * TABLE_STEPS);
     if (table_step % TABLE_STEPS == 0) {
         sync_named<PRODUCER_THREADS>(PRODUCER_BARRIER);
@@ -105,11 +106,12 @@ DEVICE void copy_step(const Shape &shape, const Task &task, int step, int thread
     commit_copies();
 }
 
-DEVICE void produce(const Shape &shape, const Call &call, const TensorMap &a_map,
-                    const TensorMap &b_map, int thread, Shared &shared) {
-    PipelineState state, oldest;
-    int unannounced = 0;
-    const auto announce_oldest = [&] {
+static DEVICE void produce(const Shape &shape, const Call &call, const TensorMap &a_map,
+                           const TensorMap &b_map, int thread, Shared &shared) {
+    PipelineState state;
+    [[maybe_unused]] PipelineState oldest;
+    [[maybe_unused]] int unannounced = 0;
+    [[maybe_unused]] const auto announce_oldest = [&] {
         fence_async_proxy();
         arrive(&shared.full[oldest.stage]);
         oldest.advance(), unannounced--;
@@ -121,7 +123,7 @@ DEVICE void produce(const Shape &shape, const Call &call, const TensorMap &a_map
             Element *stage = shared.stages[state.stage];
             Barrier *full = &shared.full[state.stage];
             wait_for_phase(&shared.empty[state.stage], state.parity ^ 1);
-            if (ANY_COPY_IS<Copy::TMA> && thread == 0) {
+            if (USES_TMA && thread == 0) {
                 const int first_k = task.first_k + step * TILE_K;
                 arrive_expecting(full, TMA_BYTES<OperandA> + TMA_BYTES<OperandB>);
                 copy_boxes<OperandA>(shape, shape.rows, a_map, task.first_row, first_k, task.batch,
@@ -137,19 +139,21 @@ DEVICE void produce(const Shape &shape, const Call &call, const TensorMap &a_map
         }
     }
     wait_for_copies<0>();
-    while (unannounced) announce_oldest();
+    if constexpr (THREADS_COPY) {
+        while (unannounced) announce_oldest();
+    }
 }
 
 /* Returns wgmma's descriptor of a slice of 16 values of K. Groups of 8 lines are 1024 bytes apart,
  * boxes are 8192, and the swizzle is of 128 bytes. */
-template <class Operand> DEVICE unsigned long long describe(const Element *tile, int slice) {
+template <class Operand> static DEVICE unsigned long long describe(const Element *tile, int slice) {
     const unsigned address = shared_address(tile) + slice * (Operand::K_MAJOR ? 32 : 2048);
     const unsigned long long leading = Operand::K_MAJOR ? 0 : 8192, stride = 1024;
     return (address & 0x3ffff) >> 4 | leading >> 4 << 16 | stride >> 4 << 32 | 1ull << 62;
 }
 
-DEVICE void consume(const Shape &shape, const Call &call, int consumer, unsigned thread,
-                    Shared &shared) {
+static DEVICE void consume(const Shape &shape, const Call &call, int consumer, unsigned thread,
+                           Shared &shared) {
     const int barrier = FIRST_CONSUMER_BARRIER + consumer;
     ResultTables &tables = shared.results[consumer];
     Staged *staging = (Staged *)(&shared + 1) + consumer * BOX * (int)shape.staging_pitch;
@@ -183,8 +187,9 @@ DEVICE void consume(const Shape &shape, const Call &call, int consumer, unsigned
             last_stage = state.stage;
         }
         wgmma_wait<0>();
-        UNROLL for (int j = 0; j < THREAD_COLUMNS; j++) fence_operand(sums[0][j]),
-            fence_operand(sums[1][j]);
+        UNROLL for (int j = 0; j < THREAD_COLUMNS; j++) {
+            fence_operand(sums[0][j]), fence_operand(sums[1][j]);
+        }
         if (thread % 32 == 0) arrive(&shared.empty[last_stage]);
 
         UNROLL for (int first = 0; first < TILE_COLUMNS; first += STAGED_COLUMNS) {
@@ -198,16 +203,15 @@ DEVICE void consume(const Shape &shape, const Call &call, int consumer, unsigned
     }
 }
 
-ENTRY void LAUNCH_BOUNDS(THREADS, 1)
-    hopper(const Call call, const __grid_constant__ ShapeArgument given,
-           const __grid_constant__ TensorMap a_map, const __grid_constant__ TensorMap b_map) {
-    const Shape &shape = shape_from(given);
+template <class Given>
+static DEVICE void run(const Call &call, const Given &given, const TensorMap &a_map,
+                       const TensorMap &b_map) {
+    const Shape &shape = given;
     Shared &shared = *(Shared *)(shared_memory() + (0u - shared_address(shared_memory())) % 1024);
     const unsigned thread = thread_index();
     if (thread == 0) {
         for (int stage = 0; stage < STAGES; stage++) {
-            init_barrier(&shared.full[stage],
-                         ANY_COPY_IS<Copy::TMA> + THREADS_COPY * PRODUCER_THREADS);
+            init_barrier(&shared.full[stage], USES_TMA + THREADS_COPY * PRODUCER_THREADS);
             init_barrier(&shared.empty[stage], CONSUMERS * WARPGROUP / 32);
         }
         fence_async_proxy();

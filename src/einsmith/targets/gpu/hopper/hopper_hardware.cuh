@@ -1,5 +1,4 @@
 /* The primitives that only Hopper (sm_90a) has. */
-#include "kernels/hardware.cuh"
 
 #if defined(__CUDA_ARCH__) && !defined(__CUDA_ARCH_FEAT_SM90_ALL)
 #error "These kernels are for sm_90a alone: build with -gencode=arch=compute_90a,code=sm_90a"
@@ -100,17 +99,16 @@ DEVICE void fence_operand(float &sum) { asm volatile("" : "+f"(sum)::"memory"); 
 #define SUMS_128 SUMS_64, SUMS_32(16), SUMS_32(24)
 #define SUMS_192 SUMS_128, SUMS_32(32), SUMS_32(40)
 #define SUMS_256 SUMS_192, SUMS_32(48), SUMS_32(56)
-#define WGMMA(n, type, descriptors, adds_name, transposes) \
+#define WGMMA(form, names, descriptors, adds_name, transposes, ...) \
     asm volatile("{ .reg .pred adds; setp.ne.b32 adds, " adds_name ", 0; " \
-                 "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type \
-                 " {" NAMES_##n "}, " descriptors ", adds, 1, 1, " transposes "; }" \
-                 : SUMS_##n \
+                 "wgmma.mma_async.sync.aligned.m64n" form " {" names "}, " \
+                 descriptors ", adds, 1, 1, " transposes "; }" \
+                 : __VA_ARGS__ \
                  : "l"(a), "l"(b), "r"(adds), "n"(A_TRANSPOSED), "n"(B_TRANSPOSED))
-#define WGMMA_OF_TYPE(type) \
-    if constexpr (N == 64) WGMMA(64, type, "%32, %33", "%34", "%35, %36"); \
-    if constexpr (N == 128) WGMMA(128, type, "%64, %65", "%66", "%67, %68"); \
-    if constexpr (N == 192) WGMMA(192, type, "%96, %97", "%98", "%99, %100"); \
-    if constexpr (N == 256) WGMMA(256, type, "%128, %129", "%130", "%131, %132")
+#define WGMMA_64(types) WGMMA("64" types, NAMES_64, "%32, %33", "%34", "%35, %36", SUMS_64)
+#define WGMMA_128(types) WGMMA("128" types, NAMES_128, "%64, %65", "%66", "%67, %68", SUMS_128)
+#define WGMMA_192(types) WGMMA("192" types, NAMES_192, "%96, %97", "%98", "%99, %100", SUMS_192)
+#define WGMMA_256(types) WGMMA("256" types, NAMES_256, "%128, %129", "%130", "%131, %132", SUMS_256)
 /* clang-format on */
 
 /* A warpgroup starts a 64 x 16 by 16 x N product of the matrices in shared memory that `a` and `b`
@@ -118,11 +116,16 @@ DEVICE void fence_operand(float &sum) { asm volatile("" : "+f"(sum)::"memory"); 
 template <int N, int A_TRANSPOSED, int B_TRANSPOSED>
 DEVICE void wgmma(Half, float (&sums)[2][N / 4], unsigned long long a, unsigned long long b,
                   int adds) {
-    WGMMA_OF_TYPE("f16");
+    if constexpr (N == 64) WGMMA_64("k16.f32.f16.f16");
+    if constexpr (N == 128) WGMMA_128("k16.f32.f16.f16");
+    if constexpr (N == 192) WGMMA_192("k16.f32.f16.f16");
+    if constexpr (N == 256) WGMMA_256("k16.f32.f16.f16");
 }
-
 template <int N, int A_TRANSPOSED, int B_TRANSPOSED>
 DEVICE void wgmma(BFloat16, float (&sums)[2][N / 4], unsigned long long a, unsigned long long b,
                   int adds) {
-    WGMMA_OF_TYPE("bf16");
+    if constexpr (N == 64) WGMMA_64("k16.f32.bf16.bf16");
+    if constexpr (N == 128) WGMMA_128("k16.f32.bf16.bf16");
+    if constexpr (N == 192) WGMMA_192("k16.f32.bf16.bf16");
+    if constexpr (N == 256) WGMMA_256("k16.f32.bf16.bf16");
 }

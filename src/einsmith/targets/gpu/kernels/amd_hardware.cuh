@@ -1,6 +1,7 @@
 /* The hardware's primitives, on AMD's CDNA chips. They are Clang's builtins, so they need none of
  * ROCm's headers. No other file names a builtin of the chip, so the kernels also run on a CPU,
  * against emulations of these functions. */
+
 #ifndef __device__
 #define __device__ __attribute__((device))
 #define __global__ __attribute__((global))

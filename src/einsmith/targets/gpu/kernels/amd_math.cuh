@@ -1,5 +1,4 @@
 /* The few functions that an epilogue needs, since ROCm's device library may be absent. */
-#include "constants.cuh"
 
 template <class T> DEVICE T magnitude(T x) { return x < 0 ? -x : x; }
 

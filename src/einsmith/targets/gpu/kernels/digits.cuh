@@ -1,10 +1,7 @@
 /* Addressing. A group of indices is counted through as one number, whose digits are the indices or
  * parts of them. An element's offset is then a sum with one term from each of its groups. */
-#include "kernels/elements.cuh"
 
-#include "constants.cuh"
-
-/* What changes from call to call. */
+/* These arguments change from call to call. */
 struct Call {
     const TypeOfA *a;
     const TypeOfB *b;
@@ -18,14 +15,14 @@ struct Call {
 
 /* Beside A, B and C, an index moves through each tensor of the epilogue, and along each axis of A
  * and of B that a padded window can leave. */
-constexpr int FIRST_EXTRA = 3, FIRST_BOUND = FIRST_EXTRA + EXTRAS;
-constexpr int OFFSETS = FIRST_BOUND + BOUNDS_OF_A + BOUNDS_OF_B;
+static constexpr int FIRST_EXTRA = 3, FIRST_BOUND = FIRST_EXTRA + EXTRAS;
+static constexpr int OFFSETS = FIRST_BOUND + BOUNDS_OF_A + BOUNDS_OF_B;
 
 struct Bound {
     Index start, extent;
 };
 
-DEVICE bool is_within(Index position, const Bound &bound) {
+static DEVICE bool is_within(Index position, const Bound &bound) {
     if constexpr (sizeof(Index) == 8)
         return (unsigned long long)(position + bound.start) < bound.extent;
     else return (unsigned)(position + bound.start) < (unsigned)bound.extent;
@@ -37,14 +34,17 @@ struct Divisor {
 };
 
 template <class Integer> struct Division {
-    Integer quotient, remainder;
+    Integer quot, rem;
 };
 
-template <class Integer> DEVICE Division<Integer> divide(Integer number, const Divisor &by) {
-    Integer quotient;
-    if constexpr (sizeof(Integer) == 8) quotient = number / by.value;
-    else quotient = (multiply_high(number, by.multiplier) + number) >> by.shift;
-    return {quotient, Integer(number - quotient * by.value)};
+template <class Integer> static DEVICE Division<Integer> divide(Integer number, const Divisor &by) {
+    if constexpr (sizeof(Integer) == 8) {
+        const Integer quot = number / by.value;
+        return {quot, Integer(number - quot * by.value)};
+    } else {
+        const Integer quot = (multiply_high(number, by.multiplier) + number) >> by.shift;
+        return {quot, Integer(number - quot * by.value)};
+    }
 }
 
 /* Digits may count past the end of an index that they split or pad. A group can have two such
@@ -64,7 +64,7 @@ struct Location {
     Index remaining[2]; /* how many values are left of each of those two indices */
 };
 
-DEVICE Location locate(const Digit *digits, const Group &group, Index position) {
+static DEVICE Location locate(const Digit *digits, const Group &group, Index position) {
     Location at = {{}, {position < group.size ? group.limits[0] : 0, group.limits[1]}};
     UNROLL_BY(HAS_FIXED_SHAPE ? DIGITS : 1) for (int i = 0; i < group.digit_count; i++) {
         const Digit &digit = digits[group.first_digit + i];
@@ -76,4 +76,6 @@ DEVICE Location locate(const Digit *digits, const Group &group, Index position) 
     return at;
 }
 
-DEVICE bool is_inside(const Location &at) { return at.remaining[0] > 0 && at.remaining[1] > 0; }
+static DEVICE bool is_inside(const Location &at) {
+    return at.remaining[0] > 0 && at.remaining[1] > 0;
+}

@@ -1,5 +1,4 @@
 /* Elements and short vectors of them: conversions, arithmetic, loads and stores. */
-#include "kernels/hardware.cuh"
 
 enum { A, B, C }; /* the tensors of C = alpha * A B + beta * C */
 

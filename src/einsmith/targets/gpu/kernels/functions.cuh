@@ -1,13 +1,14 @@
 /* What an epilogue can do to a sum. Only the four operators take complex numbers. */
-#include "kernels/math.cuh"
 
-template <class T = Sum> DEVICE T constant(double re, double im) {
+template <class T> DEVICE T constant(double re, double im) {
     if constexpr (is_complex<T>) return convert<T>(Complex<double>{re, im});
     else return T(re);
 }
 
 template <class T> DEVICE T zero_if(bool is_absent, T x) { return either(is_absent, T{}, x); }
-template <class T> DEVICE T times_real(T x, double factor) { return scale(x, constant(factor, 0)); }
+template <class T> DEVICE T times_real(T x, double factor) {
+    return scale(x, constant<T>(factor, 0));
+}
 template <class T> DEVICE T subtract(T x, T y) { return add(x, times_real(y, -1)); }
 
 template <class T> DEVICE T multiply(T x, T y) {
@@ -31,6 +32,7 @@ template <class T> DEVICE T quotient(T x, T y) {
 /* A NaN in either spreads, as in NumPy. */
 template <class T> DEVICE T minimum(T x, T y) { return x < y || x != x ? x : y; }
 template <class T> DEVICE T maximum(T x, T y) { return x > y || x != x ? x : y; }
+
 template <class T> DEVICE T relu(T x) { return x < 0 ? 0 : x; }
 
 template <class T> DEVICE T sigmoid(T x) { return 1 / (1 + exponential(-x)); }

@@ -1,5 +1,6 @@
 /* The hardware's primitives. No other file has PTX or names a CUDA built-in, so the kernels also
  * run on a CPU, against emulations of these functions. See the PTX ISA for each instruction. */
+
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
 #define PRAGMA(text) _Pragma(#text)
@@ -128,26 +129,22 @@ template <int PENDING> DEVICE void wait_for_copies() {
 #endif
 }
 
-/* Loads 8 x 8 matrices of 16-bit values. Lane l points at row l % 8 of matrix l / 8, and receives
- * of each matrix, or of its transpose, row l / 4 at columns 2 * (l % 4) and the next. */
-template <bool TRANSPOSES> DEVICE void ldmatrix(const void *row, unsigned (&to)[4]) {
-#define LDMATRIX(how)                                                                              \
+#define LDMATRIX_4(how)                                                                            \
     asm volatile("ldmatrix.sync.aligned.m8n8.x4" how ".shared.b16 {%0, %1, %2, %3}, [%4];"         \
                  : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])                              \
                  : "r"(shared_address(row)))
-    if constexpr (TRANSPOSES) LDMATRIX(".trans");
-    else LDMATRIX("");
-#undef LDMATRIX
-}
-
-template <bool TRANSPOSES> DEVICE void ldmatrix(const void *row, unsigned (&to)[2]) {
-#define LDMATRIX(how)                                                                              \
+#define LDMATRIX_2(how)                                                                            \
     asm volatile("ldmatrix.sync.aligned.m8n8.x2" how ".shared.b16 {%0, %1}, [%2];"                 \
                  : "=r"(to[0]), "=r"(to[1])                                                        \
                  : "r"(shared_address(row)))
-    if constexpr (TRANSPOSES) LDMATRIX(".trans");
-    else LDMATRIX("");
-#undef LDMATRIX
+
+/* Loads 8 x 8 matrices of 16-bit values. Lane l points at row l % 8 of matrix l / 8, and receives
+ * of each matrix, or of its transpose, row l / 4 at columns 2 * (l % 4) and the next. */
+template <bool TRANSPOSES, int COUNT> DEVICE void ldmatrix(const void *row, unsigned (&to)[COUNT]) {
+    if constexpr (COUNT == 4 && TRANSPOSES) LDMATRIX_4(".trans");
+    else if constexpr (COUNT == 4) LDMATRIX_4("");
+    else if constexpr (TRANSPOSES) LDMATRIX_2(".trans");
+    else LDMATRIX_2("");
 }
 
 /* The matrix instructions add a 16 x K by K x 8 product to sums that a warp holds. With g = lane /
@@ -165,7 +162,7 @@ template <bool TRANSPOSES> DEVICE void ldmatrix(const void *row, unsigned (&to)[
         : operand(a[0]), operand(a[1]), operand(a[2]), operand(a[3]), operand(b[0]),               \
           operand(b[1]))
 
-DEVICE void mma(double, double (&sums)[4], const double (&a)[4], const double (&b)[2]) {
+DEVICE void mma_f64(double (&sums)[4], const double (&a)[4], const double (&b)[2]) {
 #if __CUDA_ARCH__ >= 900
     MMA("m16n8k8.row.col.f64.f64.f64.f64", "+d", "d");
 #elif __CUDA_ARCH__ >= 800
@@ -185,13 +182,12 @@ DEVICE void mma(BFloat16, float (&sums)[4], const unsigned (&a)[4], const unsign
     MMA("m16n8k16.row.col.f32.bf16.bf16.f32", "+f", "r");
 }
 
+#define AS_WORD(x) "r"(__float_as_uint(x))
+
 /* The operands must have been through round_to_tf32. */
-DEVICE void mma(float, float (&sums)[4], const float (&a)[4], const float (&b)[2]) {
-#define BITS_OF(x) "r"(__float_as_uint(x))
-    MMA("m16n8k8.row.col.f32.tf32.tf32.f32", "+f", BITS_OF);
-#undef BITS_OF
+DEVICE void mma_tf32(float (&sums)[4], const float (&a)[4], const float (&b)[2]) {
+    MMA("m16n8k8.row.col.f32.tf32.tf32.f32", "+f", AS_WORD);
 }
-#undef MMA
 
 DEVICE float round_to_tf32(float x) {
     unsigned bits;

@@ -4,20 +4,21 @@
  * (for B, the result's columns). Each thread takes the same vectors of every few lines. */
 #include "kernels/tiles.cuh"
 
-/* Padded lines keep the banks apart. Hopper instead wants boxes of 64 lines of 128 bytes, in its
- * 128-byte swizzle. */
-template <class Operand> DEVICE int offset_in_tile(int row, int k) {
+template <class Operand> static DEVICE int offset_in_tile(int row, int k) {
     if constexpr (INSTRUCTION == Instruction::WGMMA) {
+        /* Hopper wants boxes of 64 lines of 128 bytes, in its 128-byte swizzle. */
         const int line = Operand::K_MAJOR ? row % 64 : k, along = Operand::K_MAJOR ? k : row % 64;
         return row / 64 * 64 * 64 + line * 64 + (along ^ line % 8 * 8);
     } else {
+        /* The pitch pads the lines, which keeps the banks apart. */
         return Operand::K_MAJOR ? row * Operand::PITCH + k : k * Operand::PITCH + row;
     }
 }
 
 template <class Operand>
-constexpr int ELEMENTS_IN_TILE = (Operand::K_MAJOR ? Operand::ROWS : TILE_K) * Operand::PITCH;
-constexpr int STAGE_ELEMENTS = ELEMENTS_IN_TILE<OperandA> + ELEMENTS_IN_TILE<OperandB>;
+static constexpr int ELEMENTS_IN_TILE =
+    (Operand::K_MAJOR ? Operand::ROWS : TILE_K) * Operand::PITCH;
+static constexpr int STAGE_ELEMENTS = ELEMENTS_IN_TILE<OperandA> + ELEMENTS_IN_TILE<OperandB>;
 
 template <class Operand, int THREAD_COUNT> struct Loader {
     using Stored = typename Operand::Type;
@@ -36,8 +37,9 @@ template <class Operand, int THREAD_COUNT> struct Loader {
     using Words = Bits<VECTOR * sizeof(Stored)>;
     struct Held {
         Words words;
-        unsigned low[4], high[4];
-        int marks; /* four bits each for the shift, and a Source's `end` and `first` */
+        [[maybe_unused]] unsigned low_words[4], high_words[4];
+        [[maybe_unused]] int
+            marks; /* four bits each for the shift, and a Source's `end` and `first` */
     };
 
     /* The shift is even, so its lowest bit is free. In the first of the copies that start together,
@@ -54,13 +56,13 @@ template <class Operand, int THREAD_COUNT> struct Loader {
     const Entry *rows;
     const Side &k_side;
     int first_line, first_along;
-    Bound bounds[BOUNDS + 1];
+    [[maybe_unused]] Bound bounds[BOUNDS + 1];
 
     /* SHIFTED copies count their offsets from the array's first whole, aligned vector, and `data`
      * points there. Such vectors hold `aligned_size` elements. A negative offset is a large one. */
     using Unsigned = Either<sizeof(Index) == 8, unsigned long long, unsigned>;
-    Index aligned_start = 0;
-    Unsigned aligned_size = 0;
+    [[maybe_unused]] Index aligned_start = 0;
+    [[maybe_unused]] Unsigned aligned_size = 0;
 
     DEVICE Loader(const Shape &shape, const Task &task, const Stored *data, const Entry *rows,
                   unsigned thread)
@@ -95,9 +97,9 @@ template <class Operand, int THREAD_COUNT> struct Loader {
                                 : offset_in_tile<Operand>(along, line);
     }
 
-    /* With PERMUTES_K, an operand is read in its own order of K, and written in the other's. */
     DEVICE Element *destination(Element *tile, int copy, int element = 0) const {
         if constexpr (Operand::PERMUTES_K) {
+            /* The operand is read in its own order of K, and written in the other's. */
             const int k = exchange(first_along + further_along(copy), k_side.high, k_side.low);
             return tile + offset_of(first_line, k + element * (int)k_side.low.value)
                 + offset_of(lines_on(copy), 0);
@@ -111,13 +113,14 @@ template <class Operand, int THREAD_COUNT> struct Loader {
         const Entry line = ((Operand::K_MAJOR ? rows : k_table) + first_line)[lines_on(copy)];
         const Entry along =
             ((Operand::K_MAJOR ? k_table : rows) + first_along)[further_along(copy)];
-        Source source = {line.offset() + along.offset() - aligned_start, 0, VECTOR};
+        Source source = {line.offset() + along.offset(), 0, VECTOR};
+        if constexpr (COPY == Copy::SHIFTED) source.offset -= aligned_start;
         if constexpr (PREDICATED) {
             bool exists = line.remaining() && along.remaining();
             if (Operand::HAS_PARTIAL_VECTORS) source.end = smaller(along.remaining(), VECTOR);
             UNROLL for (int i = 0; i < BOUNDS; i++) {
                 const Index position = line.more(i) + along.more(i);
-                if (i == Operand::BOUND_ALONG_VECTORS) {
+                if (Operand::BOUND_ALONG_VECTORS >= 0 && i == Operand::BOUND_ALONG_VECTORS) {
                     const Index first = position + bounds[i].start;
                     source.first = first < 0 ? smaller<Index>(-first, VECTOR) : 0;
                     exists &= bounds[i].extent - first > source.first && source.end > source.first;
@@ -149,8 +152,8 @@ template <class Operand, int THREAD_COUNT> struct Loader {
         } else {
             held.marks = (source.first * 16 + source.end) * 16 + (source.offset & 7) * 2;
             const Unsigned low = low_of(source), high = high_of(source);
-            if (source.end && low < aligned_size) read_aligned(data + low, held.low);
-            if (source.end && high < aligned_size) read_aligned(data + high, held.high);
+            if (source.end && low < aligned_size) read_aligned(data + low, held.low_words);
+            if (source.end && high < aligned_size) read_aligned(data + high, held.high_words);
         }
     }
 
@@ -162,10 +165,10 @@ template <class Operand, int THREAD_COUNT> struct Loader {
         UNROLL for (int i = 0; i < COUNT; i++) {
             sources[i] = takes_part(first + i) ? look_up<PREDICATED>(first + i, k_table) : Source{};
         }
-        Unsigned farthest = 0;
+        [[maybe_unused]] Unsigned farthest = 0;
         UNROLL for (int i = 0; i < COUNT; i++) {
             if (takes_part(first + i)) start_one(first + i, sources[i], tile, held[i]);
-            farthest = larger(farthest, farthest_read(sources[i]));
+            if (COPY == Copy::SHIFTED) farthest = larger(farthest, farthest_read(sources[i]));
         }
         if (COPY == Copy::SHIFTED && farthest >= aligned_size && takes_part(first))
             held[0].marks |= LEFT_OUT;
@@ -200,14 +203,14 @@ template <class Operand, int THREAD_COUNT> struct Loader {
     }
 
     DEVICE void finish_one(int copy, Element *tile, const Held &held) const {
-        Vector<Element, VECTOR> values;
-        if constexpr (COPY == Copy::REGISTERS && is_same<Stored, Element> && !Operand::PERMUTES_K) {
+        if constexpr (COPY == Copy::SHIFTED) {
+            write(copy, tile, realign(held));
+        } else if constexpr (is_same<Stored, Element> && !Operand::PERMUTES_K) {
             *(Words *)destination(tile, copy) = held.words;
-            return;
+        } else {
+            write(copy, tile,
+                  convert_each<Element>(reinterpret<Vector<Stored, VECTOR>>(held.words)));
         }
-        if constexpr (COPY == Copy::SHIFTED) values = realign(held);
-        else values = convert_each<Element>(reinterpret<Vector<Stored, VECTOR>>(held.words));
-        write(copy, tile, values);
     }
 
     DEVICE void write(int copy, Element *tile, const Vector<Element, VECTOR> &values) const {
@@ -222,7 +225,8 @@ template <class Operand, int THREAD_COUNT> struct Loader {
     static DEVICE Vector<Element, VECTOR> realign(const Held &held) {
         const int first = held.marks >> 8, end = held.marks >> 4 & 15, shift = held.marks;
         unsigned words[8];
-        UNROLL for (int i = 0; i < 4; i++) words[i] = held.low[i], words[i + 4] = held.high[i];
+        UNROLL for (int i = 0; i < 4; i++) words[i] = held.low_words[i],
+                                           words[i + 4] = held.high_words[i];
         UNROLL for (int i = 0; i < 6; i++) words[i] = either(shift & 8, words[i + 2], words[i]);
         UNROLL for (int i = 0; i < 5; i++) words[i] = either(shift & 4, words[i + 1], words[i]);
         Vector<unsigned, 4> pairs;

@@ -1,5 +1,4 @@
 /* The few functions that an epilogue needs, from CUDA's library. */
-#include "constants.cuh"
 
 template <class T> DEVICE T magnitude(T x) { return fabs(x); }
 template <class T> DEVICE T exponential(T x) { return exp(x); }

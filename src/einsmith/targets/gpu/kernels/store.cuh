@@ -2,26 +2,30 @@
  * from there in long runs, so that stores fill whole sectors. */
 #include "kernels/tiles.cuh"
 
-#include "epilogue.cuh"
-
 /* A warp's lanes stand in a grid, as its matrix instruction has them. Each holds ADJACENT_ROWS rows
  * and ADJACENT_COLUMNS columns at a time. */
-constexpr int THREAD_ROWS = WARP_ROWS / LANES_DOWN, THREAD_COLUMNS = WARP_COLUMNS / LANES_ACROSS;
-constexpr bool LANES_GO_DOWN = INSTRUCTION == Instruction::MFMA;
+static constexpr int THREAD_ROWS = WARP_ROWS / LANES_DOWN,
+                     THREAD_COLUMNS = WARP_COLUMNS / LANES_ACROSS;
+static constexpr bool LANES_GO_DOWN = INSTRUCTION == Instruction::MFMA;
 
-DEVICE int lane_down(int lane) { return LANES_GO_DOWN ? lane % LANES_DOWN : lane / LANES_ACROSS; }
-DEVICE int lane_across(int lane) { return LANES_GO_DOWN ? lane / LANES_DOWN : lane % LANES_ACROSS; }
+static DEVICE int lane_down(int lane) {
+    return LANES_GO_DOWN ? lane % LANES_DOWN : lane / LANES_ACROSS;
+}
+static DEVICE int lane_across(int lane) {
+    return LANES_GO_DOWN ? lane / LANES_DOWN : lane % LANES_ACROSS;
+}
 
-DEVICE int row_of_sum(int i, int lane) {
+static DEVICE int row_of_sum(int i, int lane) {
     return (i / ADJACENT_ROWS * LANES_DOWN + lane_down(lane)) * ADJACENT_ROWS + i % ADJACENT_ROWS;
 }
 
-DEVICE int column_of_sum(int j, int lane) {
+static DEVICE int column_of_sum(int j, int lane) {
     return (j / ADJACENT_COLUMNS * LANES_ACROSS + lane_across(lane)) * ADJACENT_COLUMNS
         + j % ADJACENT_COLUMNS;
 }
 
-DEVICE Accumulator sum_at(const Accumulator (&sums)[THREAD_ROWS][THREAD_COLUMNS], int i, int j) {
+static DEVICE Accumulator sum_at(const Accumulator (&sums)[THREAD_ROWS][THREAD_COLUMNS], int i,
+                                 int j) {
     return sums[i][j];
 }
 
@@ -29,8 +33,8 @@ DEVICE Accumulator sum_at(const Accumulator (&sums)[THREAD_ROWS][THREAD_COLUMNS]
  * from one another in its registers, are adjacent in the result: its own neighbours, or if the
  * columns' digits are exchanged, sums of several instructions. Transposing those costs nothing. */
 template <int COUNT, class Sums>
-DEVICE void stage_sums(const Shape &shape, const Call &call, const Sums &sums, int first,
-                       int warp_row, int warp_column, int lane, Staged *staging) {
+static DEVICE void stage_sums(const Shape &shape, const Call &call, const Sums &sums, int first,
+                              int warp_row, int warp_column, int lane, Staged *staging) {
     const int own_column = warp_column + column_of_sum(0, lane);
     Staged *rows[THREAD_ROWS];
     UNROLL for (int i = 0; i < THREAD_ROWS; i++) {
@@ -57,16 +61,19 @@ DEVICE void stage_sums(const Shape &shape, const Call &call, const Sums &sums, i
 
 /* Writes COUNT results from the `v`-th of a vector on. */
 template <int COUNT>
-DEVICE void write_vector(const Shape &shape, const Call &call, const Task &task,
-                         const EntryOfC &row, const EntryOfC &column, int v, const Staged *from) {
+static DEVICE void write_vector(const Shape &shape, const Call &call, const Task &task,
+                                const EntryOfC &row, const EntryOfC &column, int v,
+                                const Staged *from) {
     TypeOfC *to = task.c + (row.offset() + column.offset() + v);
     Vector<Staged, COUNT> values = load<COUNT>(from + v);
-    Index extras[EXTRAS + 1];
-    UNROLL for (int e = 0; e < EXTRAS; e++) {
-        extras[e] = task.origin.offsets[FIRST_EXTRA + e] + row.more(e) + column.more(e)
-            + v * shape.extra_strides[e];
+    if constexpr (HAS_EPILOGUE) {
+        Index extras[EXTRAS + 1];
+        UNROLL for (int e = 0; e < EXTRAS; e++) {
+            extras[e] = task.origin.offsets[FIRST_EXTRA + e] + row.more(e) + column.more(e)
+                + v * shape.extra_strides[e];
+        }
+        apply_epilogue(values, call, extras, shape.extra_strides);
     }
-    apply_epilogue(values, call, extras, shape.extra_strides);
     if constexpr (READS_RESULT) {
         const auto old = convert_each<Sum>(load<COUNT>(to));
         UNROLL for (int i = 0; i < COUNT; i++) {
@@ -77,9 +84,9 @@ DEVICE void write_vector(const Shape &shape, const Call &call, const Task &task,
 }
 
 template <int ROWS, int THREAD_COUNT, bool PREDICATED>
-DEVICE void write_vectors(const Shape &shape, const Call &call, const Task &task,
-                          const Staged *staging, const EntryOfC *rows, const EntryOfC *columns,
-                          int column_count, int thread) {
+static DEVICE void write_vectors(const Shape &shape, const Call &call, const Task &task,
+                                 const Staged *staging, const EntryOfC *rows,
+                                 const EntryOfC *columns, int column_count, int thread) {
     UNROLL_BY(EXTRAS ? 1 : 4)
     for (int i = thread; i < ROWS * column_count / RESULT_VECTOR; i += THREAD_COUNT) {
         const auto [run, in_run] = divide(i, shape.run);
@@ -101,9 +108,9 @@ DEVICE void write_vectors(const Shape &shape, const Call &call, const Task &task
 
 /* Writes ROWS x COLUMNS staged results. */
 template <int ROWS, int COLUMNS, int THREAD_COUNT>
-DEVICE void write_results(const Shape &shape, const Call &call, const Task &task,
-                          const Staged *staging, const EntryOfC *rows, const EntryOfC *columns,
-                          int thread) {
+static DEVICE void write_results(const Shape &shape, const Call &call, const Task &task,
+                                 const Staged *staging, const EntryOfC *rows,
+                                 const EntryOfC *columns, int thread) {
     if (!needs_predicates(shape, task)) {
         write_vectors<ROWS, THREAD_COUNT, false>(shape, call, task, staging, rows, columns, COLUMNS,
                                                  thread);

@@ -40,8 +40,6 @@ struct Shape {
     Digit digits[DIGITS];
 };
 
-#include "shape.cuh"
-
 struct Task {
     Index batch, first_row, first_column, first_k;
     int steps;
@@ -51,14 +49,14 @@ struct Task {
     Location origin; /* of its batch */
 };
 
-DEVICE Task task_at(int number, const Shape &shape, const Call &call) {
+static DEVICE Task task_at(int number, const Shape &shape, const Call &call) {
     const auto inside = divide(number, shape.batches_inside);
-    const auto tile = divide(inside.quotient, shape.tiles);
-    const auto [split, outside] = divide(tile.quotient, shape.batches_outside);
-    const auto [band, in_band] = divide(tile.remainder, shape.band_tiles);
+    const auto tile = divide(inside.quot, shape.tiles);
+    const auto [split, outside] = divide(tile.quot, shape.batches_outside);
+    const auto [band, in_band] = divide(tile.rem, shape.band_tiles);
     const auto [column, row] =
         band < shape.whole_bands ? divide(in_band, shape.band) : divide(in_band, shape.last_band);
-    const Index batch = inside.remainder + outside, first_step = split * shape.split_steps;
+    const Index batch = inside.rem + outside, first_step = split * shape.split_steps;
     const Location origin = locate(shape.digits, shape.batch, batch);
     return {
         batch,
@@ -73,25 +71,25 @@ DEVICE Task task_at(int number, const Shape &shape, const Call &call) {
     };
 }
 
-DEVICE bool needs_predicates(const Shape &shape, const Task &task) {
+static DEVICE bool needs_predicates(const Shape &shape, const Task &task) {
     return task.first_row + TILE_ROWS > shape.rows.whole
         || task.first_column + TILE_COLUMNS > shape.columns.whole;
 }
 
-DEVICE bool needs_predicates(const Shape &shape, const Task &task, Index step) {
+static DEVICE bool needs_predicates(const Shape &shape, const Task &task, Index step) {
     return OFFSETS > FIRST_BOUND || needs_predicates(shape, task)
         || task.first_k + (step + 1) * TILE_K > shape.k.whole;
 }
 
 /* Exchanges the two lowest digits of a position, which have the given radices. */
-DEVICE int exchange(int position, const Divisor &low, const Divisor &high) {
+static DEVICE int exchange(int position, const Divisor &low, const Divisor &high) {
     const auto [rest, lowest] = divide(position, low);
     const auto [top, second] = divide(rest, high);
     return (top * (int)low.value + lowest) * (int)high.value + second;
 }
 
 /* Returns where the side's second tensor has a tile's position. */
-DEVICE int in_second_order(const Side &side, int position) {
+static DEVICE int in_second_order(const Side &side, int position) {
     return position < side.span ? exchange(position, side.low, side.high) : position;
 }
 
@@ -119,8 +117,8 @@ using EntryOfC = Entry<C, FIRST_EXTRA, EXTRAS>;
 
 /* Fills in position `i` from `first` on, in the tables of whichever tensors have one. */
 template <class First, class Second>
-DEVICE void tabulate(const Shape &shape, const Side &side, Index first, int i, First *first_table,
-                     Second *second_table) {
+static DEVICE void tabulate(const Shape &shape, const Side &side, Index first, int i,
+                            First *first_table, Second *second_table) {
     const Location at =
         locate(shape.digits, side.group, i < side.span ? first + i : side.group.size);
     if (first_table) first_table[i] = First::of(at, at.remaining[0]);
@@ -137,8 +135,8 @@ struct OperandTables {
 };
 
 template <int THREAD_COUNT>
-DEVICE void tabulate_k(const Shape &shape, const Task &task, int first_step, int thread,
-                       OperandTables &tables) {
+static DEVICE void tabulate_k(const Shape &shape, const Task &task, int first_step, int thread,
+                              OperandTables &tables) {
     const int count = smaller(TABLE_STEPS, task.steps - first_step) * TILE_K;
     KEEP_LOOP for (int i = thread; i < count; i += THREAD_COUNT) {
         const int step = first_step + i / TILE_K, table_step = step % (2 * TABLE_STEPS);

@@ -18,11 +18,7 @@ struct Shape {
     Digit digits[DIGITS];
 };
 
-#include "shape.cuh"
-
-#include "epilogue.cuh"
-
-constexpr int RESULT_VECTOR = VECTOR_IS_SUMMED ? 1 : VECTOR;
+static constexpr int RESULT_VECTOR = VECTOR_IS_SUMMED ? 1 : VECTOR;
 using Sums = Vector<Sum, RESULT_VECTOR>;
 
 struct Shared {
@@ -31,7 +27,7 @@ struct Shared {
 };
 
 /* Offsets are 0 out of bounds, so that it is safe to read there. */
-DEVICE Location combine(const Location &lane, const Location &step) {
+static DEVICE Location combine(const Location &lane, const Location &step) {
     Location at = {{},
                    {lane.remaining[0] + step.remaining[0], lane.remaining[1] + step.remaining[1]}};
     UNROLL for (int t = 0; t < OFFSETS; t++) at.offsets[t] =
@@ -42,24 +38,26 @@ DEVICE Location combine(const Location &lane, const Location &step) {
 /* Reads a vector. Past one of the COUNT bounds from FIRST on, it gives zeros and clears `is_real`.
  */
 template <int TENSOR, Spacing SPACING, int FIRST, int COUNT, class T>
-DEVICE Vector<T, VECTOR> read(const Shape &shape, const T *data, const Location &output,
-                              const Location &k, bool &is_real) {
-    bool exists = true;
-    UNROLL for (int i = FIRST; i < FIRST + COUNT; i++) {
-        exists &= is_within(output.offsets[FIRST_BOUND + i] + k.offsets[FIRST_BOUND + i],
-                            shape.bounds[i]);
+static DEVICE Vector<T, VECTOR> read(const Shape &shape, const T *data, const Location &output,
+                                     const Location &k, bool &is_real) {
+    if constexpr (BOUNDS_OF_A || BOUNDS_OF_B) {
+        bool exists = true;
+        UNROLL for (int i = FIRST; i < FIRST + COUNT; i++) {
+            exists &= is_within(output.offsets[FIRST_BOUND + i] + k.offsets[FIRST_BOUND + i],
+                                shape.bounds[i]);
+        }
+        if constexpr (IS_REDO) is_real &= exists;
+        if (!exists) return {};
     }
-    if constexpr (IS_REDO) is_real &= exists;
-    if (!exists) return {};
     return gather<SPACING, VECTOR>(data + (output.offsets[TENSOR] + k.offsets[TENSOR]),
                                    shape.vector_strides[TENSOR]);
 }
 
 /* Adds K_AT_ONCE steps to each sum. All the loads come first, so that they overlap. */
 template <int K_COUNT>
-DEVICE void add_terms(const Shape &shape, const Call &call,
-                      const Location (&outputs)[OUTPUTS_AT_ONCE], const Location &lane,
-                      const Location *steps, Sums (&sums)[OUTPUTS_AT_ONCE]) {
+static DEVICE void add_terms(const Shape &shape, const Call &call,
+                             const Location (&outputs)[OUTPUTS_AT_ONCE], const Location &lane,
+                             const Location *steps, Sums (&sums)[OUTPUTS_AT_ONCE]) {
     Vector<TypeOfA, VECTOR> a[K_COUNT][OUTPUTS_AT_ONCE];
     Vector<TypeOfB, VECTOR> b[K_COUNT][OUTPUTS_AT_ONCE];
     bool exists[K_COUNT][OUTPUTS_AT_ONCE];
@@ -92,8 +90,8 @@ DEVICE void add_terms(const Shape &shape, const Call &call,
 
 /* Adds up the sums of the lanes along K in a fixed order, eight at a time. Lane 0 ends with the
  * total. */
-DEVICE void share_sums(int thread, int lane, int lanes, int apart, Shared &shared,
-                       Sums (&sums)[OUTPUTS_AT_ONCE]) {
+static DEVICE void share_sums(int thread, int lane, int lanes, int apart, Shared &shared,
+                              Sums (&sums)[OUTPUTS_AT_ONCE]) {
     for (int width = lanes; width > 1;) {
         const int kept = (width + 7) / 8;
         sync_block();
@@ -110,21 +108,22 @@ DEVICE void share_sums(int thread, int lane, int lanes, int apart, Shared &share
     }
 }
 
-template <class T> DEVICE bool is_finite(T x) {
+template <class T> static DEVICE bool is_finite(T x) {
     if constexpr (is_complex<T>) return is_finite(x.re) && is_finite(x.im);
     else return x - x == 0;
 }
 
 /* A copy starts from this, since 0 + -0 would lose its sign. */
-template <class T> DEVICE T negative_zero() {
+template <class T> static DEVICE T negative_zero() {
     if constexpr (is_complex<T>) return {-0.0f, -0.0f};
     else return T(-0.0f);
 }
 
-DEVICE void write_sums(const Shape &shape, const Call &call, Sums sums, const Location &at,
-                       TypeOfC *c) {
+static DEVICE void write_sums(const Shape &shape, const Call &call, Sums sums, const Location &at,
+                              TypeOfC *c) {
     TypeOfC *to = c + at.offsets[C];
-    apply_epilogue(sums, call, at.offsets + FIRST_EXTRA, shape.vector_strides + FIRST_EXTRA);
+    if constexpr (HAS_EPILOGUE)
+        apply_epilogue(sums, call, at.offsets + FIRST_EXTRA, shape.vector_strides + FIRST_EXTRA);
     const Index stride = shape.vector_strides[C];
     if constexpr (IS_SCALED) {
         UNROLL for (int v = 0; v < RESULT_VECTOR; v++) sums.at[v] = scale(sums.at[v], call.alpha);
@@ -142,13 +141,13 @@ DEVICE void write_sums(const Shape &shape, const Call &call, Sums sums, const Lo
     }
 }
 
-ENTRY void LAUNCH_BOUNDS(THREADS, BLOCKS_PER_SM)
-    stream(const Call call, const __grid_constant__ ShapeArgument given) {
+template <class Given> static DEVICE void run(const Call &call, const Given &given) {
     /* A redo recomputes a result without its padding, if its first extra is not finite. */
     if constexpr (IS_REDO) {
         if (is_finite(*(const Sum *)call.extras[0])) return;
     }
-    const Shape &shape = shape_from(given);
+
+    const Shape &shape = given;
     Shared &shared = *(Shared *)shared_memory();
     const int thread = thread_index();
     const auto [outer, inner] = divide(thread, shape.inner_lanes);
@@ -171,15 +170,16 @@ ENTRY void LAUNCH_BOUNDS(THREADS, BLOCKS_PER_SM)
     tabulate_k(0);
     sync_block();
 
-    const bool is_copy = !HAS_B && !VECTOR_IS_SUMMED && !SHARES_SUMS && shape.k_steps.size == 1;
     KEEP_LOOP for (int step = 0; step < output_steps; step += OUTPUTS_AT_ONCE) {
         Location outputs[OUTPUTS_AT_ONCE];
         UNROLL for (int i = 0; i < OUTPUTS_AT_ONCE; i++) outputs[i] =
             combine(own_output, shared.outputs[step + i]);
 
         Sums sums[OUTPUTS_AT_ONCE] = {};
-        UNROLL for (int i = 0; is_copy && i < OUTPUTS_AT_ONCE; i++) {
-            UNROLL for (int v = 0; v < RESULT_VECTOR; v++) sums[i].at[v] = negative_zero<Sum>();
+        if (!HAS_B && !VECTOR_IS_SUMMED && !SHARES_SUMS && shape.k_steps.size == 1) {
+            UNROLL for (int i = 0; i < OUTPUTS_AT_ONCE; i++) {
+                UNROLL for (int v = 0; v < RESULT_VECTOR; v++) sums[i].at[v] = negative_zero<Sum>();
+            }
         }
         KEEP_LOOP for (Index first = 0; first < k_steps; first += THREADS) {
             if (k_steps > THREADS && (first || step)) {

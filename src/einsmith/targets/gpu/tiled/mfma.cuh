@@ -7,21 +7,19 @@
 #include "kernels/load.cuh"
 #include "kernels/store.cuh"
 
-constexpr int MFMA_SIDE = LANES_DOWN, OWN_K = SLICE_K / LANES_ACROSS;
-constexpr int SUMS_IN_BLOCK = MFMA_SIDE / LANES_ACROSS, ITEMS = MFMA_K / LANES_ACROSS;
-constexpr int BLOCKS_DOWN = WARP_ROWS / MFMA_SIDE, BLOCKS_ACROSS = WARP_COLUMNS / MFMA_SIDE;
+static constexpr int MFMA_SIDE = LANES_DOWN, OWN_K = SLICE_K / LANES_ACROSS;
+static constexpr int SUMS_IN_BLOCK = MFMA_SIDE / LANES_ACROSS, ITEMS = MFMA_K / LANES_ACROSS;
+static constexpr int BLOCKS_DOWN = WARP_ROWS / MFMA_SIDE, BLOCKS_ACROSS = WARP_COLUMNS / MFMA_SIDE;
 
 /* If an operand is not K-major, so many blocks interleave along its lines to share one read. */
-constexpr int INTERLEAVED_ROWS = ADJACENT_ROWS,
-              INTERLEAVED_COLUMNS = ADJACENT_COLUMNS / MFMA_TOGETHER;
+static constexpr int INTERLEAVED_ROWS = ADJACENT_ROWS,
+                     INTERLEAVED_COLUMNS = ADJACENT_COLUMNS / MFMA_TOGETHER;
 
 /* The builtins take bfloat16 as its bits. */
 using Item = Either<is_same<Element, Half>, _Float16, Either<sizeof(Element) == 2, short, Element>>;
 typedef Accumulator Block __attribute__((vector_size(SUMS_IN_BLOCK * sizeof(Accumulator))));
 typedef Item Items __attribute__((vector_size(ITEMS * sizeof(Item))));
 using MfmaOperand = Either<ITEMS == 1, Item, Items>;
-
-#include "instruction.cuh"
 
 /* A lane holds these registers of one slice of K. */
 template <int COUNT> struct Fragments {
@@ -32,8 +30,8 @@ using FragmentsOfA = Fragments<BLOCKS_DOWN>;
 using FragmentsOfB = Fragments<BLOCKS_ACROSS>;
 
 template <class Operand, int TENSOR, int COUNT>
-DEVICE void read_slice(const Element *tile, int warp_row, int slice, int lane, bool,
-                       Fragments<COUNT> &to) {
+static DEVICE void read_slice(const Element *tile, int warp_row, int slice, int lane, bool,
+                              Fragments<COUNT> &to) {
     constexpr int INTERLEAVED = TENSOR == A ? INTERLEAVED_ROWS : INTERLEAVED_COLUMNS;
     const Item *own = (const Item *)tile
         + offset_in_tile<Operand>(warp_row + lane_down(lane) * INTERLEAVED,
@@ -59,7 +57,7 @@ struct Sums {
     Block at[BLOCKS_DOWN][BLOCKS_ACROSS];
 };
 
-DEVICE void multiply_slice(const FragmentsOfA &a, const FragmentsOfB &b, Sums &sums) {
+static DEVICE void multiply_slice(const FragmentsOfA &a, const FragmentsOfB &b, Sums &sums) {
     UNROLL for (int k = 0; k < OWN_K / ITEMS; k++) {
         UNROLL for (int i = 0; i < BLOCKS_DOWN; i++) {
             UNROLL for (int j = 0; j < BLOCKS_ACROSS; j++) {
@@ -70,7 +68,7 @@ DEVICE void multiply_slice(const FragmentsOfA &a, const FragmentsOfB &b, Sums &s
 }
 
 /* Returns the sum at `row_of_sum(i)` and `column_of_sum(j)`. */
-DEVICE Accumulator sum_at(const Sums &sums, int i, int j) {
+static DEVICE Accumulator sum_at(const Sums &sums, int i, int j) {
     const int interleaved =
         j / (SUMS_IN_BLOCK * INTERLEAVED_COLUMNS) * INTERLEAVED_COLUMNS + j % INTERLEAVED_COLUMNS;
     return sums.at[i][interleaved][j / INTERLEAVED_COLUMNS % SUMS_IN_BLOCK];

@@ -10,18 +10,19 @@ template <int COUNT, int PARTS> struct Fragments {
 
 using Sums = Accumulator[THREAD_ROWS][THREAD_COLUMNS];
 
-constexpr bool USES_MMA = INSTRUCTION != Instruction::FMA;
+static constexpr bool USES_MMA = INSTRUCTION != Instruction::FMA;
 using FragmentsOfA = Fragments<THREAD_ROWS, USES_MMA ? 2 : SLICE_K>;
 using FragmentsOfB =
     Fragments<USES_MMA ? THREAD_COLUMNS / 2 : THREAD_COLUMNS, USES_MMA ? 2 : SLICE_K>;
 
-template <int COUNT, class T> DEVICE Vector<T, COUNT> read_vector(const T *at) {
+template <int COUNT, class T> static DEVICE Vector<T, COUNT> read_vector(const T *at) {
     return reinterpret<Vector<T, COUNT>>(read_together((const Bits<COUNT * sizeof(T)> *)at));
 }
 
 /* For multiply-adds, a lane needs the whole slice of each of its rows or columns. */
 template <class Operand, int ADJACENT, int COUNT, int PARTS, class RowOf>
-DEVICE void read_rows(const Element *corner, int lane, RowOf row_of, Fragments<COUNT, PARTS> &to) {
+static DEVICE void read_rows(const Element *corner, int lane, RowOf row_of,
+                             Fragments<COUNT, PARTS> &to) {
     constexpr int ROWS = Operand::K_MAJOR ? 1 : ADJACENT, K_COUNT = Operand::K_MAJOR ? PARTS : 1;
     const Element *own = corner + offset_in_tile<Operand>(row_of(0, lane), 0);
     UNROLL for (int i = 0; i < COUNT; i += ROWS) {
@@ -35,7 +36,7 @@ DEVICE void read_rows(const Element *corner, int lane, RowOf row_of, Fragments<C
     }
 }
 
-template <class T> DEVICE T as_operand(T x) {
+template <class T> static DEVICE T as_operand(T x) {
     if constexpr (INSTRUCTION != Instruction::MMA_TF32) return x;
     else if constexpr (is_complex<T>) return {round_to_tf32(x.re), round_to_tf32(x.im)};
     else return round_to_tf32(x);
@@ -43,7 +44,7 @@ template <class T> DEVICE T as_operand(T x) {
 
 /* For mma, a lane needs a register for each block of 8 rows and each half of the slice. */
 template <class Operand, class T, int COUNT>
-DEVICE void read_blocks(const T *corner, int lane, Fragments<COUNT, 2> &to) {
+static DEVICE void read_blocks(const T *corner, int lane, Fragments<COUNT, 2> &to) {
     const T *own = corner + offset_in_tile<Operand>(lane / 4, lane % 4);
     UNROLL for (int i = 0; i < COUNT; i++) {
         UNROLL for (int half = 0; half < 2; half++) {
@@ -55,7 +56,8 @@ DEVICE void read_blocks(const T *corner, int lane, Fragments<COUNT, 2> &to) {
 
 /* 16-bit blocks come several at once, in the order in which mma wants their registers. */
 template <class Operand, int BLOCKS, bool HALVES_FIRST, int COUNT>
-DEVICE void read_matrices(const Element *corner, int lane, int first, Fragments<COUNT, 2> &to) {
+static DEVICE void read_matrices(const Element *corner, int lane, int first,
+                                 Fragments<COUNT, 2> &to) {
     const auto block_of = [](int matrix) {
         return HALVES_FIRST ? matrix / 2 % BLOCKS : matrix % 2;
     };
@@ -70,8 +72,8 @@ DEVICE void read_matrices(const Element *corner, int lane, int first, Fragments<
 }
 
 template <class Operand, int TENSOR, int COUNT, int PARTS>
-DEVICE void read_slice(const Element *tile, int warp_row, int slice, int lane, bool conjugates,
-                       Fragments<COUNT, PARTS> &to) {
+static DEVICE void read_slice(const Element *tile, int warp_row, int slice, int lane,
+                              bool conjugates, Fragments<COUNT, PARTS> &to) {
     const Element *corner =
         tile + offset_in_tile<Operand>(warp_row, 0) + offset_in_tile<Operand>(0, slice * SLICE_K);
     if constexpr (!USES_MMA && TENSOR == A) {
@@ -86,34 +88,40 @@ DEVICE void read_slice(const Element *tile, int warp_row, int slice, int lane, b
     } else {
         read_blocks<Operand>(corner, lane, to);
     }
-    UNROLL for (int i = 0; i < COUNT; i++) {
-        UNROLL for (int k = 0; k < PARTS; k++) to.at[i][k] = conjugate_if(conjugates, to.at[i][k]);
+    if constexpr (is_complex<Element>) {
+        UNROLL for (int i = 0; i < COUNT; i++) {
+            UNROLL for (int k = 0; k < PARTS; k++) to.at[i][k] =
+                conjugate_if(conjugates, to.at[i][k]);
+        }
     }
 }
 
-/* A complex product is four real ones. */
 template <class T, class R>
-DEVICE void multiply_blocks(T (&sums)[4], const R (&a)[4], const R (&b)[2]) {
+static DEVICE void multiply_blocks(T (&sums)[4], const R (&a)[4], const R (&b)[2]) {
     if constexpr (is_complex<T>) {
+        /* A complex product is four real ones. */
         using Real = decltype(T::re);
         Real re[4], im[4], a_re[4], a_im[4];
         UNROLL for (int i = 0; i < 4; i++) {
             re[i] = sums[i].re, im[i] = sums[i].im, a_re[i] = a[i].re, a_im[i] = a[i].im;
         }
-        mma(Real{}, re, a_re, {b[0].re, b[1].re});
-        mma(Real{}, im, a_re, {b[0].im, b[1].im});
-        mma(Real{}, re, a_im, {-b[0].im, -b[1].im});
-        mma(Real{}, im, a_im, {b[0].re, b[1].re});
+        multiply_blocks(re, a_re, {b[0].re, b[1].re});
+        multiply_blocks(im, a_re, {b[0].im, b[1].im});
+        multiply_blocks(re, a_im, {-b[0].im, -b[1].im});
+        multiply_blocks(im, a_im, {b[0].re, b[1].re});
         UNROLL for (int i = 0; i < 4; i++) sums[i] = {re[i], im[i]};
-    } else if constexpr (is_same<T, R>) {
-        mma(T{}, sums, a, b);
+    } else if constexpr (INSTRUCTION == Instruction::MMA_FLOAT64) {
+        mma_f64(sums, a, b);
+    } else if constexpr (INSTRUCTION == Instruction::MMA_TF32) {
+        mma_tf32(sums, a, b);
     } else {
         mma(Element{}, sums, a, b);
     }
 }
 
 template <class T, class OfA, class OfB>
-DEVICE void multiply_slice(const OfA &a, const OfB &b, T (&sums)[THREAD_ROWS][THREAD_COLUMNS]) {
+static DEVICE void multiply_slice(const OfA &a, const OfB &b,
+                                  T (&sums)[THREAD_ROWS][THREAD_COLUMNS]) {
     if constexpr (USES_MMA) {
         UNROLL for (int i = 0; i < THREAD_ROWS; i += 2) {
             const Register rows[4] = {a.at[i][0], a.at[i + 1][0], a.at[i][1], a.at[i + 1][1]};

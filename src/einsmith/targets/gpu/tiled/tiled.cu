@@ -10,17 +10,19 @@ struct alignas(16) Tables {
     EntryOfC c_rows[TILE_ROWS], c_columns[TILE_COLUMNS];
 };
 
-constexpr int WARP_LANES = LANES_DOWN * LANES_ACROSS;
-constexpr int STEPS_AHEAD = STAGES > 1 ? STAGES - 1 : 1;
+static constexpr int WARP_LANES = LANES_DOWN * LANES_ACROSS;
+static constexpr int STEPS_AHEAD = STAGES > 1 ? STAGES - 1 : 1;
 
 /* AMD's copies all pass through registers, so they start a slice sooner, to have a whole step. */
-constexpr bool STARTS_EARLY = STAGES > 1 && INSTRUCTION == Instruction::MFMA;
+static constexpr bool STARTS_EARLY = STAGES > 1 && INSTRUCTION == Instruction::MFMA;
+
+static constexpr bool HOLDS_COPIES = OperandA::COPY != Copy::ASYNC || OperandB::COPY != Copy::ASYNC;
 static_assert(TABLE_STEPS >= STAGES, "a barrier must come between filling a half and using it");
 
 using LoaderOfA = Loader<OperandA, THREADS>;
 using LoaderOfB = Loader<OperandB, THREADS>;
 
-DEVICE void tabulate_task(const Shape &shape, const Task &task, int thread, Tables &tables) {
+static DEVICE void tabulate_task(const Shape &shape, const Task &task, int thread, Tables &tables) {
     KEEP_LOOP for (int i = thread; i < TILE_ROWS + TILE_COLUMNS; i += THREADS) {
         if (i < TILE_ROWS) {
             tabulate(shape, shape.rows, task.first_row, i, tables.operands.a_rows, tables.c_rows);
@@ -33,9 +35,8 @@ DEVICE void tabulate_task(const Shape &shape, const Task &task, int thread, Tabl
     tabulate_k<THREADS>(shape, task, 0, THREADS - 1 - thread, tables.operands);
 }
 
-ENTRY void LAUNCH_BOUNDS(THREADS, BLOCKS_PER_SM)
-    tiled(const Call call, const __grid_constant__ ShapeArgument given) {
-    const Shape &shape = shape_from(given);
+template <class Given> static DEVICE void run(const Call &call, const Given &given) {
+    const Shape &shape = given;
     const Task task = task_at(block_index(), shape, call);
     const unsigned thread = thread_index();
     const int lane = thread % WARP_LANES, warp = thread / WARP_LANES;
@@ -52,8 +53,8 @@ ENTRY void LAUNCH_BOUNDS(THREADS, BLOCKS_PER_SM)
 
     const LoaderOfA load_a = {shape, task, task.a, tables.operands.a_rows, thread};
     const LoaderOfB load_b = {shape, task, task.b, tables.operands.b_columns, thread};
-    LoaderOfA::Held held_a[LoaderOfA::COPIES];
-    LoaderOfB::Held held_b[LoaderOfB::COPIES];
+    typename LoaderOfA::Held held_a[LoaderOfA::COPIES];
+    typename LoaderOfB::Held held_b[LoaderOfB::COPIES];
 
     const auto start_copies = [&](int step, int stage) {
         if (step >= task.steps) return;
@@ -62,17 +63,17 @@ ENTRY void LAUNCH_BOUNDS(THREADS, BLOCKS_PER_SM)
         const EntryOfB *b_k = tables.operands.b_k[table_step];
         if (needs_predicates(shape, task, step)) {
             keep_branch();
-            load_a.start<true>(0, a_k, tile_of_a(stage), held_a);
-            load_b.start<true>(0, b_k, tile_of_b(stage), held_b);
+            load_a.template start<true>(0, a_k, tile_of_a(stage), held_a);
+            load_b.template start<true>(0, b_k, tile_of_b(stage), held_b);
         } else {
-            load_a.start<false>(0, a_k, tile_of_a(stage), held_a);
-            load_b.start<false>(0, b_k, tile_of_b(stage), held_b);
+            load_a.template start<false>(0, a_k, tile_of_a(stage), held_a);
+            load_b.template start<false>(0, b_k, tile_of_b(stage), held_b);
         }
         if (STAGES > 1 && table_step % TABLE_STEPS == 0)
             tabulate_k<THREADS>(shape, task, step + TABLE_STEPS, thread, tables.operands);
     };
     const auto finish_copies = [&](int step, int stage) {
-        if (step < task.steps) {
+        if (HOLDS_COPIES && step < task.steps) {
             const int table_step = (unsigned)step % (2 * TABLE_STEPS);
             load_a.finish(0, tables.operands.a_k[table_step], tile_of_a(stage), held_a);
             load_b.finish(0, tables.operands.b_k[table_step], tile_of_b(stage), held_b);
