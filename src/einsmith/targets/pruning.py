@@ -91,9 +91,7 @@ def without_unused(text: str, used_by: str, absent_types: Collection[str] = ()) 
             )
         ]
         if not unused:
-            return _tidied(
-                re.sub(rf"(?m)^( *){re.escape(_OPTIONAL)}(?=.*;)", r"\1", "\n".join(lines))
-            )
+            return _tidied("\n".join(lines))
         for at in (at for x in unused for at in x.lines):
             lines[at], words[at] = _GONE, []
         kept = [x for x in kept if lines[x.lines[0]] != _GONE]

@@ -54,21 +54,27 @@ static DEVICE void epilogue(const Call &call, const Shape &shape, const Tile &ti
                     s < TILES ? tiles[s * TILE_POINTS + (place ^ OwnOffsets::of(i))] : Sum{};
             }
         }
-        for_each<OUTER_TERMS>([&](auto n) {
-            using Own = Outer<decltype(n)::VALUE>;
-            if (!is_present<typename Own::A>(call) || !is_present<typename Own::B>(call)) return;
-            UNROLL for (int i = 0; i < BATCH; i++) {
-                const Sum a = scale(element<typename Own::A>(call, shape, points[i]), Own::scale());
-                sums[i][Own::SUM] = multiply_add(
-                    a, element<typename Own::B>(call, shape, points[i]), sums[i][Own::SUM]);
-            }
-        });
+        if constexpr (OUTER_TERMS > 0) {
+            for_each<OUTER_TERMS>([&](auto n) {
+                using Own = Outer<decltype(n)::VALUE>;
+                if (!is_present<typename Own::A>(call) || !is_present<typename Own::B>(call))
+                    return;
+                UNROLL for (int i = 0; i < BATCH; i++) {
+                    const Sum a =
+                        scale(element<typename Own::A>(call, shape, points[i]), Own::scale());
+                    sums[i][Own::SUM] = multiply_add(
+                        a, element<typename Own::B>(call, shape, points[i]), sums[i][Own::SUM]);
+                }
+            });
+        }
         UNROLL for (int i = 0; i < BATCH; i++) {
             Sum reads[READS + 1];
-            for_each<READS>([&](auto n) {
-                constexpr int R = decltype(n)::VALUE;
-                reads[R] = element_or_zero<Read<R>>(call, shape, points[i]);
-            });
+            if constexpr (READS > 0) {
+                for_each<READS>([&](auto n) {
+                    constexpr int R = decltype(n)::VALUE;
+                    reads[R] = element_or_zero<Read<R>>(call, shape, points[i]);
+                });
+            }
             evaluate(sums[i], reads, call, values[i]);
         }
 
@@ -87,20 +93,22 @@ static DEVICE void epilogue(const Call &call, const Shape &shape, const Tile &ti
                         Own::ACCUMULATES ? add(convert<Sum>(*to), values[i][R]) : values[i][R]);
                 }
             });
-            if (!REDUCED_INDICES || (first + i + 1) % POINTS_IN_TOTAL) continue;
-            share_totals(totals, thread, shared);
-            const unsigned start =
-                ThreadCodes::of(thread) | OwnCodes::of(first + i + 1 - POINTS_IN_TOTAL);
-            const bool writes =
-                has_points && !(thread & REDUCED_THREADS) && is_inside(start, tile.last);
-            for_each<RESULTS>([&](auto n) {
-                using Own = Written<decltype(n)::VALUE>;
-                Sum *part = (Sum *)call.tensors[Own::AT];
-                if (Own::IS_REDUCED && writes)
-                    part[tile.split * shape.split_stride + offset_at<Own>(shape, points[i])] =
-                        totals[decltype(n)::VALUE];
-                totals[decltype(n)::VALUE] = {};
-            });
+            if constexpr (REDUCED_INDICES != 0) {
+                if ((first + i + 1) % POINTS_IN_TOTAL) continue;
+                share_totals(totals, thread, shared);
+                const unsigned start =
+                    ThreadCodes::of(thread) | OwnCodes::of(first + i + 1 - POINTS_IN_TOTAL);
+                const bool writes =
+                    has_points && !(thread & REDUCED_THREADS) && is_inside(start, tile.last);
+                for_each<RESULTS>([&](auto n) {
+                    using Own = Written<decltype(n)::VALUE>;
+                    Sum *part = (Sum *)call.tensors[Own::AT];
+                    if (Own::IS_REDUCED && writes)
+                        part[tile.split * shape.split_stride + offset_at<Own>(shape, points[i])] =
+                            totals[decltype(n)::VALUE];
+                    totals[decltype(n)::VALUE] = {};
+                });
+            }
         }
     }
 }

@@ -223,7 +223,7 @@ template <class Operand, int THREAD_COUNT> struct Loader {
 
     /* Registers cannot be indexed, so the shift is made one bit at a time. */
     static DEVICE Vector<Element, VECTOR> realign(const Held &held) {
-        const int first = held.marks >> 8, end = held.marks >> 4 & 15, shift = held.marks;
+        const int end = held.marks >> 4 & 15, shift = held.marks;
         unsigned words[8];
         UNROLL for (int i = 0; i < 4; i++) words[i] = held.low_words[i],
                                            words[i + 4] = held.high_words[i];
@@ -236,8 +236,10 @@ template <class Operand, int THREAD_COUNT> struct Loader {
         if (held.marks >> 4 != VECTOR) {
             UNROLL for (int i = 0; i < 4; i++) {
                 pairs.at[i] &= end > 2 * i + 1 ? ~0u : end > 2 * i ? 0xffffu : 0u;
-                if constexpr (Operand::BOUND_ALONG_VECTORS >= 0)
+                if constexpr (Operand::BOUND_ALONG_VECTORS >= 0) {
+                    const int first = held.marks >> 8;
                     pairs.at[i] &= first <= 2 * i ? ~0u : first <= 2 * i + 1 ? 0xffff0000u : 0u;
+                }
             }
         }
         return reinterpret<Vector<Element, VECTOR>>(pairs);

@@ -59,7 +59,7 @@ static DEVICE void add_terms(const Shape &shape, const Call &call,
                              const Location (&outputs)[OUTPUTS_AT_ONCE], const Location &lane,
                              const Location *steps, Sums (&sums)[OUTPUTS_AT_ONCE]) {
     Vector<TypeOfA, VECTOR> a[K_COUNT][OUTPUTS_AT_ONCE];
-    Vector<TypeOfB, VECTOR> b[K_COUNT][OUTPUTS_AT_ONCE];
+    [[maybe_unused]] Vector<TypeOfB, VECTOR> b[K_COUNT][OUTPUTS_AT_ONCE];
     bool exists[K_COUNT][OUTPUTS_AT_ONCE];
     UNROLL for (int k = 0; k < K_COUNT; k++) {
         const Location at = combine(lane, steps[k]);

@@ -103,7 +103,8 @@ template <class Given> static DEVICE void run(const Call &call, const Given &giv
     if constexpr (STARTS_EARLY) start_copies(STEPS_AHEAD, STEPS_AHEAD);
     read(0, 0, a, b);
     const int steps = STAGES > 1 ? task.steps : 1;
-    KEEP_LOOP for (int step = 0, stage = 0, free_stage = STEPS_AHEAD;;) {
+    [[maybe_unused]] int free_stage = STEPS_AHEAD;
+    KEEP_LOOP for (int step = 0, stage = 0;;) {
         if constexpr (STAGES > 1 && !STARTS_EARLY) start_copies(step + STEPS_AHEAD, free_stage);
         UNROLL for (int slice = 1; slice < TILE_K / SLICE_K; slice++) {
             read_and_multiply(stage, slice);
