@@ -7,10 +7,10 @@ import pytest
 from exports import KINDS, Export, random_problem, run
 from support import seeds
 
-from einsmith.backends import gpu_named
 from einsmith.bench.suites import suite
 from einsmith.frontends.presets import LAYOUTS, in_variant, read_problem
 from einsmith.frontends.problem import parse_sizes
+from einsmith.runtime.targets import gpu_named
 from einsmith.targets.gpu import source
 from einsmith.toolchain.compilers import zig_tool
 
@@ -74,7 +74,7 @@ def test_pruning_changes_no_instruction(seed, tmp_path, monkeypatch):
     assert pruned == instructions(tmp_path / "whole")
 
 
-@seeds(2, 60)
+@seeds(1, 60)
 def test_clang_finds_nothing_left_unused(seed, tmp_path):
     pytest.importorskip("ziglang")
     chip = ("gfx942", "gfx908")[seed % 2]

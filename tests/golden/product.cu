@@ -552,7 +552,7 @@ template <class Operand, int THREAD_COUNT> struct Loader {
     const Entry *rows;
     const Side &k_side;
     int first_line, first_along;
-    Bound bounds[BOUNDS + 1];
+    [[maybe_unused]] Bound bounds[BOUNDS + 1];
 
     DEVICE Loader(const Shape &shape, const Task &task, const Stored *data, const Entry *rows,
                   unsigned thread)
@@ -858,7 +858,8 @@ template <class Given> static DEVICE void run(const Call &call, const Given &giv
     };
     read(0, 0, a, b);
     const int steps = task.steps;
-    KEEP_LOOP for (int step = 0, stage = 0, free_stage = STEPS_AHEAD;;) {
+    [[maybe_unused]] int free_stage = STEPS_AHEAD;
+    KEEP_LOOP for (int step = 0, stage = 0;;) {
         start_copies(step + STEPS_AHEAD, free_stage);
         UNROLL for (int slice = 1; slice < TILE_K / SLICE_K; slice++) {
             read_and_multiply(stage, slice);

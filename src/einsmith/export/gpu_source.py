@@ -8,7 +8,10 @@ from einsmith.targets.gpu.source import PrintedKernels, print_kernels
 from einsmith.targets.includes import Includer
 from einsmith.targets.pruning import without_unused
 
-_TEMPLATES = {"cuda": {".cu": "cuda.cu"}, "hip": {".hip": "kernels.hip", "_launch.hip": "launch.hip"}}
+_TEMPLATES = {
+    "cuda": {".cu": "cuda.cu"},
+    "hip": {".hip": "kernels.hip", "_launch.hip": "launch.hip"},
+}
 
 
 def gpu_sources(interface: Interface, policy: Policy) -> dict[str, str]:

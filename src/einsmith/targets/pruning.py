@@ -201,7 +201,7 @@ def _resolve_if(
     then = _statement(mask, after)
     other = _else_branch(mask, then[1])
     taken, end = then if value else other, (other or then)[1]
-    if before.endswith("else"):
+    if before.endswith(" else"):
         return (start, end, text[slice(*taken)]) if taken else (len(before[:-4].rstrip()), end, "")
     if before.endswith(")") or mask[line_start:start].strip() or "\n#" in mask[start:end]:
         return None
