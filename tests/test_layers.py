@@ -2,7 +2,9 @@
 
 import ast
 import re
+from collections import defaultdict
 from functools import cache
+from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 from pathlib import Path
 
@@ -17,9 +19,13 @@ LAYERS = [
     "planning",
     "targets",
     "runtime",
-    "__init__ api dask export pytorch reports shapes tuning",
+    "reports",
+    "export tuning",
+    "dask pytorch",
+    "api shapes",
     "models",
     "igemm mapper micro",
+    "__init__",
     "integrations",
     "bench",
     "cli __main__",
@@ -74,9 +80,31 @@ def test_every_module_has_a_layer():
 
 
 def test_imports_point_only_up_the_layers():
-    """The root gathers the public names of every layer, each on its first use."""
-    imports = [(own, path) for own, path in all_imports() if own != ("__init__",)]
-    assert [(own, path) for own, path in imports if DEPTHS[path[0]] > DEPTHS[own[0]]] == []
+    assert [(own, path) for own, path in all_imports() if DEPTHS[path[0]] > DEPTHS[own[0]]] == []
+
+
+def test_no_modules_import_each_other():
+    def module(path):
+        """An imported name may be a module, or something inside one."""
+        is_module = SOURCE.joinpath(*path).with_suffix(".py").exists()
+        is_package = SOURCE.joinpath(*path).is_dir()
+        return (
+            (*path, "__init__") if is_package else tuple(path) if is_module else module(path[:-1])
+        )
+
+    order = TopologicalSorter()
+    for own, path in all_imports():
+        if module(path) != own:
+            order.add(own, module(path))
+    order.prepare()  # Its error lists a cycle.
+
+
+def test_a_class_name_has_one_meaning():
+    homes = defaultdict(list)
+    for file in SOURCE.rglob("*.py"):
+        for name in re.findall(r"^class ([A-Z]\w*)", file.read_text(), re.MULTILINE):
+            homes[name].append(file.name)
+    assert {name: files for name, files in homes.items() if len(files) > 1} == {}
 
 
 def test_targets_do_not_import_each_other():

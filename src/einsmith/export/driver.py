@@ -18,8 +18,8 @@ from einsmith.planning.plan import (
     Deferred,
     Launch,
     Loop,
-    Node,
     Plan,
+    PlanNode,
     Sequence,
     When,
 )
@@ -84,7 +84,7 @@ class Driver:
             self._code.add_list(f"const bool {tests[-1]} = ", terms, ";", joint)
         self._print(plan.root, _Scope(plan, pointers, absence, tests))
 
-    def _print(self, node: Node, scope: "_Scope") -> None:
+    def _print(self, node: PlanNode, scope: "_Scope") -> None:
         code = self._code
         match node:
             case Launch():
@@ -190,14 +190,14 @@ class _Scope(NamedTuple):
     absence: Absence
     tests: list[str]
 
-    def to_read(self, node: Node, tensor: str) -> str:
+    def to_read(self, node: PlanNode, tensor: str) -> str:
         """Returns a tensor's pointer, or NULL where it is absent. A step reads NULL as zeros."""
         pointer, number = self.pointers[tensor], self.absence.reads[node].get(tensor)
         if number is None or self.tests[number] == f"!{pointer}":
             return pointer
         return f"({self.tests[number]} ? NULL : {pointer})"
 
-    def address(self, node: Node, access: Access, at_origin: bool) -> str:
+    def address(self, node: PlanNode, access: Access, at_origin: bool) -> str:
         pointer = self.to_read(node, access.tensor)
         origin = origin_of(access, self.plan.layouts[access.tensor].strides)
         return f"es_moved({pointer}, {origin})" if at_origin and origin else pointer

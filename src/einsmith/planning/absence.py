@@ -18,8 +18,8 @@ from einsmith.planning.plan import (
     Deferred,
     Launch,
     Library,
-    Node,
     Plan,
+    PlanNode,
     When,
     map_children,
     nodes_in,
@@ -69,15 +69,15 @@ class Condition(NamedTuple):
 class Absence:
     """Conditions are numbered. The first are that each of the `optional` inputs is left out."""
 
-    def __init__(self, root: Node, workload: Workload) -> None:
+    def __init__(self, root: PlanNode, workload: Workload) -> None:
         self.optional = [name for name in workload.inputs if name not in workload.changed]
         self.conditions: dict[Condition, int] = {}
-        self.reads: dict[Node, dict[str, int]] = {}  # It says when each tensor is absent there.
-        self.skips: dict[Node, int | None] = {}  # It says when a step need not run.
+        self.reads: dict[PlanNode, dict[str, int]] = {}  # It says when each tensor is absent there.
+        self.skips: dict[PlanNode, int | None] = {}  # It says when a step need not run.
         self._now: dict[str, int | None] = dict.fromkeys(workload.inputs)
         self._now |= {name: at for at, name in enumerate(self.optional)}
         must_write, seen = set(workload.arguments), set[str]()
-        addends: dict[Node, tuple[Statement, int | None]] = {}
+        addends: dict[PlanNode, tuple[Statement, int | None]] = {}
         for node in nodes_in(root):
             statement = node.statement if isinstance(node, Launch | Library) else None
             own = {x.tensor for x in statement.outputs} if statement else set()
@@ -138,7 +138,7 @@ def without(plan: Plan, absent: frozenset[str]) -> Plan:
         layouts[name], zeros[name] = layouts[access.tensor], None
         return replace(access, tensor=name)
 
-    def pruned(node: Node) -> Node:
+    def pruned(node: PlanNode) -> PlanNode:
         lacking = frozenset(x for x, number in absence.reads[node].items() if number in holding)
         if absence.skips.get(node) in holding:
             return NOTHING

@@ -4,12 +4,12 @@ from collections.abc import Collection
 
 from einsmith.integers import ceil_div
 from einsmith.ir.layouts import Layouts, byte_range
-from einsmith.planning.plan import Buffer, Loop, Node, Sequence, children_of, tensors_of
+from einsmith.planning.plan import Buffer, Loop, PlanNode, Sequence, children_of, tensors_of
 
 _ALIGNMENT = 256  # Zeros stand in for an array whose kernel may count on its alignment.
 
 
-def with_buffers(node: Node, temporaries: Collection[str], layouts: Layouts) -> Node:
+def with_buffers(node: PlanNode, temporaries: Collection[str], layouts: Layouts) -> PlanNode:
     """The largest tensors choose their slots first, which keeps the total near the least."""
     lives = lifetimes(node, set(temporaries)) if temporaries else {}
     slots: list[list[str]] = []
@@ -25,13 +25,13 @@ def with_buffers(node: Node, temporaries: Collection[str], layouts: Layouts) -> 
     return Buffer(tuple(map(tuple, slots)), node) if slots else node
 
 
-def lifetimes(root: Node, tensors: set[str]) -> dict[str, range]:
+def lifetimes(root: PlanNode, tensors: set[str]) -> dict[str, range]:
     """Returns the moments from each tensor's first use to its last. Each step takes one."""
     lives: dict[str, range] = {}
     loops: list[tuple[range, set[str]]] = []
     now = 0
 
-    def visit(node: Node, takes_time: bool = True) -> set[str]:
+    def visit(node: PlanNode, takes_time: bool = True) -> set[str]:
         nonlocal now
         start, used = now, tensors.intersection(own := tensors_of(node))
         for name in filter(used.__contains__, own):

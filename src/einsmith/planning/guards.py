@@ -15,7 +15,7 @@ from einsmith.ir.dtypes import summed_in
 from einsmith.ir.expressions import REDO
 from einsmith.ir.layouts import Layouts
 from einsmith.ir.statements import TOTAL, Guard
-from einsmith.planning.plan import NOTHING, Deferred, Node, When, in_order
+from einsmith.planning.plan import NOTHING, Deferred, PlanNode, When, in_order
 from einsmith.planning.scatters import inside
 from einsmith.planning.temporaries import Tensors
 
@@ -39,7 +39,7 @@ def regions_of(
         yield region, Guard(guards[0].source, tensors) if guards else None
 
 
-def branching(guard: Guard, rewrite: Node, tensors: Tensors) -> Node:
+def branching(guard: Guard, rewrite: PlanNode, tensors: Tensors) -> PlanNode:
     """Returns the rewrite under its test. The source runs if that fails."""
     finite, source = tuple(sorted(guard.tensors)), Deferred(guard.source)
     if result := _checked_afterwards(guard, tensors.sizes, tensors.layouts):

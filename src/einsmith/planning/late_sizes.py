@@ -8,7 +8,7 @@ from einsmith.ir.dtypes import summed_in
 from einsmith.ir.sizes import Size
 from einsmith.planning.fused_view import MAX_RANK
 from einsmith.planning.loops import LoopBuilder, RunTimeSizes, sum_and_epilogue
-from einsmith.planning.plan import Loop, Node
+from einsmith.planning.plan import Loop, PlanNode
 from einsmith.planning.rewriting import substituted, with_total
 from einsmith.planning.scatters import is_gather, unrolled_indices
 from einsmith.planning.target import Target
@@ -18,8 +18,8 @@ _ONE_POINT = "'"  # It is an index with one value, since a fused kernel's space 
 
 
 def tap_by_tap(
-    statement: Statement, loops: LoopBuilder, gather: Callable[[Statement], Node]
-) -> Node:
+    statement: Statement, loops: LoopBuilder, gather: Callable[[Statement], PlanNode]
+) -> PlanNode:
     """A scatter becomes a loop over its taps. Each turn covers what lands in the array."""
     tensors = loops.tensors
     if not _may_scatter(statement.output, tensors):

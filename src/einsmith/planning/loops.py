@@ -9,7 +9,7 @@ from einsmith.ir.dtypes import summed_in
 from einsmith.ir.sizes import Size, blocks_along
 from einsmith.ir.statements import TOTAL
 from einsmith.planning.buffers import with_buffers
-from einsmith.planning.plan import Loop, Node, Sequence, in_order
+from einsmith.planning.plan import Loop, PlanNode, Sequence, in_order
 from einsmith.planning.temporaries import Tensors
 
 RunTimeSizes = list[tuple[str, str]]  # Each has a variable's name, and its value in C.
@@ -23,7 +23,7 @@ class LoopBuilder:
         self.fresh_name = fresh_name or (lambda wanted: f"{wanted}{next(numbers)}")
         self.placed: set[str] = set()  # These tensors have their buffers already.
 
-    def tiled(self, index: str, block: int, body: Callable[[Affine], Node]) -> Node:
+    def tiled(self, index: str, block: int, body: Callable[[Affine], PlanNode]) -> PlanNode:
         """`body` gets the subscript that stands for the index. A remainder has its own body."""
         sizes, extent = self.tensors.sizes, self.tensors.sizes[index]
         name = self.fresh_name(f"tile_{index.partition(chr(39))[0]}")
@@ -47,7 +47,7 @@ class LoopBuilder:
         constants.append((self.fresh_name(wanted), value))
         return Size.named(constants[-1][0], guide)
 
-    def scope(self, constants: RunTimeSizes, body: Callable[[], Node]) -> Node:
+    def scope(self, constants: RunTimeSizes, body: Callable[[], PlanNode]) -> PlanNode:
         """The body's own temporaries may depend on the constants, so they get buffers here."""
         outer = set(self.tensors.layouts)
         node = body()

@@ -15,7 +15,7 @@ from einsmith.ir.layouts import Layouts, Shape
 from einsmith.ir.sizes import Size, guided
 from einsmith.planning.loops import LoopBuilder, RunTimeSizes, can_add_in_tiles, sum_and_epilogue
 from einsmith.planning.pad_view import make_pad_view
-from einsmith.planning.plan import Node, in_order
+from einsmith.planning.plan import PlanNode, in_order
 from einsmith.planning.rewriting import clearing, in_copy, line, substituted
 from einsmith.planning.target import Target, Traits
 from einsmith.planning.temporaries import Tensors
@@ -111,8 +111,8 @@ def through_slabs(
     statement: Statement,
     blocks: dict[str, int],
     loops: LoopBuilder,
-    launch: Callable[[Statement], Node],
-) -> Node:
+    launch: Callable[[Statement], PlanNode],
+) -> PlanNode:
     """Returns the loops that fill each slab in turn, and run the statement on it."""
     tensors, start = loops.tensors, []
     if not blocks.keys() <= set(statement.output.indices):
@@ -122,7 +122,7 @@ def through_slabs(
         start = [] if statement.accumulates else [launch(clearing(statement.output))]
         statement = replace(statement, accumulates=True)
 
-    def nest(tiles: dict[str, Affine]) -> Node:
+    def nest(tiles: dict[str, Affine]) -> PlanNode:
         if len(tiles) == len(blocks):
             return _on_slabs(substituted(statement, tiles), loops, launch)
         index = list(blocks)[len(tiles)]
@@ -133,8 +133,8 @@ def through_slabs(
 
 
 def _on_slabs(
-    statement: Statement, loops: LoopBuilder, launch: Callable[[Statement], Node]
-) -> Node:
+    statement: Statement, loops: LoopBuilder, launch: Callable[[Statement], PlanNode]
+) -> PlanNode:
     constants: RunTimeSizes = []
 
     def named(extent: int) -> int:
@@ -143,7 +143,7 @@ def _on_slabs(
             return extent
         return loops.constant(constants, "slab_extent", f"es_larger(0, {extent})", extent)
 
-    def body() -> Node:
+    def body() -> PlanNode:
         return in_order(map(launch, with_slabs(statement, loops.tensors, named)))
 
     shapes = [_slab_shape(x, loops.tensors.sizes) for x in statement.factors if x.bounded]

@@ -79,7 +79,7 @@ class Deferred:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Sequence:
-    nodes: tuple["Node", ...] = ()
+    nodes: tuple["PlanNode", ...] = ()
     is_independent: bool = False  # Such nodes are launches, and may all run at once.
     constants: tuple[tuple[str, str], ...] = ()  # An export works these sizes out first, in C.
 
@@ -90,7 +90,7 @@ class Loop:
 
     variable: str
     count: int
-    body: "Node"
+    body: "PlanNode"
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -98,8 +98,8 @@ class When:
     """Its body if these tensors hold no infinity or NaN, and else the other node."""
 
     finite: tuple[str, ...]
-    body: "Node"
-    otherwise: "Node"
+    body: "PlanNode"
+    otherwise: "PlanNode"
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -107,12 +107,12 @@ class Buffer:
     """Scratch memory that lives for its body. The tensors of one slot take turns in it."""
 
     slots: tuple[tuple[str, ...], ...]
-    body: "Node"
+    body: "PlanNode"
     is_zeroed: bool = False
 
 
 Step: TypeAlias = Launch | Library
-Node: TypeAlias = Launch | Library | Deferred | Sequence | Loop | When | Buffer
+PlanNode: TypeAlias = Launch | Library | Deferred | Sequence | Loop | When | Buffer
 
 NOTHING = Sequence()
 
@@ -120,7 +120,7 @@ NOTHING = Sequence()
 @dataclass(frozen=True, slots=True, eq=False)
 class Plan:
     workload: Workload
-    root: Node
+    root: PlanNode
     layouts: Layouts  # These and the sizes include what planning has added.
     sizes: Sizes
     target: Target
@@ -148,12 +148,12 @@ class Plan:
         return "+".join([route for route in routes if route != "pad"] or routes)
 
 
-def in_order(nodes: Iterable[Node]) -> Node:
+def in_order(nodes: Iterable[PlanNode]) -> PlanNode:
     listed = [node for node in nodes if node is not NOTHING]
     return Sequence(tuple(listed)) if len(listed) > 1 else listed[0] if listed else NOTHING
 
 
-def children_of(node: Node) -> tuple[Node, ...]:
+def children_of(node: PlanNode) -> tuple[PlanNode, ...]:
     if isinstance(node, Sequence):
         return node.nodes
     if isinstance(node, When):
@@ -161,7 +161,7 @@ def children_of(node: Node) -> tuple[Node, ...]:
     return (node.body,) if isinstance(node, Loop | Buffer) else ()
 
 
-def map_children(node: Node, change: Callable[[Node], Node]) -> Node:
+def map_children(node: PlanNode, change: Callable[[PlanNode], PlanNode]) -> PlanNode:
     if isinstance(node, Sequence):
         return replace(node, nodes=tuple(x for x in map(change, node.nodes) if x is not NOTHING))
     if isinstance(node, When):
@@ -169,14 +169,14 @@ def map_children(node: Node, change: Callable[[Node], Node]) -> Node:
     return replace(node, body=change(node.body)) if isinstance(node, Loop | Buffer) else node
 
 
-def nodes_in(node: Node) -> Iterator[Node]:
+def nodes_in(node: PlanNode) -> Iterator[PlanNode]:
     """Yields each node before its children."""
     yield node
     for child in children_of(node):
         yield from nodes_in(child)
 
 
-def steps_in(node: Node, repeats: int = 1) -> Iterator[tuple[Step, int]]:
+def steps_in(node: PlanNode, repeats: int = 1) -> Iterator[tuple[Step, int]]:
     """Yields each step with the number of times that it runs."""
     if isinstance(node, Launch | Library):
         yield node, repeats
@@ -184,7 +184,7 @@ def steps_in(node: Node, repeats: int = 1) -> Iterator[tuple[Step, int]]:
         yield from steps_in(child, repeats * node.count if isinstance(node, Loop) else repeats)
 
 
-def tensors_of(node: Node) -> list[str]:
+def tensors_of(node: PlanNode) -> list[str]:
     """Returns the tensors that the node itself reads or writes, leaving its children aside."""
     if isinstance(node, Launch | Library):
         return list({x.tensor: None for x in (*node.statement.reads, *node.statement.outputs)})

@@ -22,7 +22,7 @@ from einsmith.planning.loops import LoopBuilder
 from einsmith.planning.lowering import Lowered, LoweringOptions, Scatters, is_plain_product, lower
 from einsmith.planning.pad_view import make_pad_view
 from einsmith.planning.padding import best_padding, has_windows, sliding_axes, through_slabs
-from einsmith.planning.plan import Deferred, Launch, Library, Node, Plan, Sequence, in_order
+from einsmith.planning.plan import Deferred, Launch, Library, Plan, PlanNode, Sequence, in_order
 from einsmith.planning.rewriting import clearing
 from einsmith.planning.slicing import Slicer, Statements
 from einsmith.planning.target import LibraryReason, Policy, Target
@@ -99,7 +99,7 @@ class _Planner:
             statements = guards.as_launches(statements, self._tensors)
         with tuned.overruling() as overruled:
             if whole := self._as_one_numpy_step():
-                root: Node = whole
+                root: PlanNode = whole
             elif traits.has_fixed_sizes and len(statements) > 1:
                 limits = traits.memory_bytes, self._policy.strategy.memory_limit
                 root = Slicer(self._loops, self._arranged, kept, *limits).sliced(statements)
@@ -125,7 +125,7 @@ class _Planner:
         points = prod([self._sizes[index] for index in term.indices])
         return points * max(1, len(term.factors) - 1) <= self._policy.tiny
 
-    def _arranged(self, statements: Statements) -> Node:
+    def _arranged(self, statements: Statements) -> PlanNode:
         """Puts each guard around its statements, and joins those that are independent."""
         if len(statements) == 1 and not getattr(statements[0], "guard", None):
             return self._looped(statements[0])
@@ -145,7 +145,7 @@ class _Planner:
             return [[statement] for statement in statements]
         return [statements[x.start : x.stop] for x in independent_runs(statements, self._sizes)]
 
-    def _joined(self, independent: Statements) -> Node:
+    def _joined(self, independent: Statements) -> PlanNode:
         """A split sum cannot be joined, so a piece of less than a thread's share is left whole."""
         if len(independent) == 1:
             return self._looped(independent[0])
@@ -161,7 +161,7 @@ class _Planner:
             [Sequence(launches, True), *(x for x in nodes if not isinstance(x, Launch))]
         )
 
-    def _looped(self, statement: Statement | Fused, is_worth_splitting: bool = True) -> Node:
+    def _looped(self, statement: Statement | Fused, is_worth_splitting: bool = True) -> PlanNode:
         if isinstance(statement, Fused):
             return self._fused(statement)
         if not self._traits.has_fixed_sizes:
@@ -170,7 +170,7 @@ class _Planner:
             return tap_by_tap(statement, self._loops, self._padded)
         return self._padded(statement, is_worth_splitting)
 
-    def _padded(self, statement: Statement, is_worth_splitting: bool = True) -> Node:
+    def _padded(self, statement: Statement, is_worth_splitting: bool = True) -> PlanNode:
         if self._traits.slab_bytes and has_windows(statement):
             padding = best_padding(statement, self._sizes, self._layouts, self._target)
             if padding.blocks is not None:
@@ -178,7 +178,7 @@ class _Planner:
             statement = padding.direct or statement
         return self._launched(statement, is_worth_splitting)
 
-    def _launched(self, statement: Statement, is_worth_splitting: bool = True) -> Node:
+    def _launched(self, statement: Statement, is_worth_splitting: bool = True) -> PlanNode:
         """Returns one step, or two where the target splits K."""
         target, sizes, layouts = self._target, self._sizes, self._layouts
         if self._may_use_numpy and self._is_tiny(statement):
@@ -201,7 +201,7 @@ class _Planner:
             else Launch(statement, schedule)
         )
 
-    def _split(self, statement: Statement, schedule: Any) -> Node:
+    def _split(self, statement: Statement, schedule: Any) -> PlanNode:
         """Each part of K goes to a dense result of its own, and a second launch adds those up."""
         strides = index_strides(statement.output, self._layouts[statement.output.tensor].strides)
         kept = sorted(strides, key=lambda index: -abs(strides[index]))
@@ -216,7 +216,7 @@ class _Planner:
         self._sizes[part := f"part'{len(self._sizes)}"] = count
         return self._tensors.nested([part, *kept], like, "parts")
 
-    def _fused(self, fused: Fused) -> Node:
+    def _fused(self, fused: Fused) -> PlanNode:
         """A reduced result comes in parts, which a further step adds up."""
         from einsmith.planning.fused_view import make_fused_view
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from einsmith.integers import ceil_div
 from einsmith.ir import Access, Affine, Fused, Statement
 from einsmith.planning.loops import LoopBuilder, can_add_in_tiles, sum_and_epilogue
-from einsmith.planning.plan import Node, in_order
+from einsmith.planning.plan import PlanNode, in_order
 from einsmith.planning.rewriting import clearing, map_accesses, substituted
 
 # An operand that is summed on its own gets so much, beside the 12 MiB that a kernel may use.
@@ -39,7 +39,7 @@ class Slicer:
     def __init__(
         self,
         loops: LoopBuilder,
-        arrange: Callable[[Statements], Node],
+        arrange: Callable[[Statements], PlanNode],
         kept: set[str],
         memory_bytes: float,
         most_elements: int | None,
@@ -49,7 +49,7 @@ class Slicer:
         self._memory_bytes, self._most_elements = memory_bytes, most_elements
         self._limits: dict[str, float] = {}  # in bytes
 
-    def sliced(self, statements: Statements) -> Node:
+    def sliced(self, statements: Statements) -> PlanNode:
         for statement in statements[:-1]:
             if isinstance(statement, Statement):
                 self._limits[statement.output.tensor] = self._limit(statement)
@@ -57,12 +57,14 @@ class Slicer:
 
     def _limit(self, writer: Statement) -> float:
         output, size = writer.output, self._layouts[writer.output.tensor].bytes
-        if output.tensor in self._kept or size > MOST_MEMORIES * self._memory_bytes:
+        if output.tensor in self._kept:
             return inf
         fits = size <= _SHARE_THAT_FITS * self._memory_bytes
         limit = inf if fits else _SHARE_FOR_A_SLICE * self._memory_bytes
         if self._most_elements is not None:
             limit = min(limit, max(1, self._most_elements) * output.dtype.itemsize)
+        if size > MOST_MEMORIES * self._memory_bytes:
+            limit = inf
         (factor, *others), is_ours = writer.reads, "'" in output.tensor
         if is_ours and not others and len(factor.indices) > len(output.indices):
             limit = min(limit, MOST_SUM_BYTES)
@@ -71,10 +73,10 @@ class Slicer:
     def _excess(self, name: str) -> float:
         return self._layouts[name].bytes / self._limits.get(name, inf)
 
-    def _within_limits(self, statements: Statements) -> Node:
+    def _within_limits(self, statements: Statements) -> PlanNode:
         writers = self._large_writers(statements)
         inner = set(writers.values())
-        nodes: list[Node] = []
+        nodes: list[PlanNode] = []
         waiting: Statements = []
         for at, statement in enumerate(statements):
             if at in inner:
@@ -125,7 +127,7 @@ class Slicer:
         is_diagonal = len(access.indices) < sum(bool(x.terms) for x in access.subscripts)
         return tuple(extents) == self._layouts[access.tensor].shape and not is_diagonal
 
-    def _in_tiles(self, tree: list[Statement]) -> Node:
+    def _in_tiles(self, tree: list[Statement]) -> PlanNode:
         *others, root = tree
         cuts = list(self._cuts(tree))
         if not cuts:
@@ -142,7 +144,7 @@ class Slicer:
             start = [] if root.accumulates else [self._arrange([clearing(root.output)])]
             tree = [*others, replace(root, accumulates=True)]
 
-        def body(tile: Affine) -> Node:
+        def body(tile: Affine) -> PlanNode:
             return self._within_limits(self._tile_of(tree, indices, tile))
 
         return in_order([*start, self._loops.tiled(index, block, body)])

@@ -60,6 +60,7 @@ Status get_device(int *device, int index) {
     return index < DEVICES ? answer(device, index) : INVALID_DEVICE;
 }
 Status get_name(char *name, int, int) { return strcpy(name, "Emulated GPU"), SUCCESS; }
+Status get_memory(size_t *bytes, int) { return *bytes = size_t{80} << 30, SUCCESS; }
 Status retain_context(long *context, int device) { return answer(context, device + 1L); }
 Status get_context(long *context) { return answer(context, current_context()); }
 Status push_context(long context) { return contexts.push_back(context), SUCCESS; }
@@ -180,6 +181,7 @@ extern "C" int cuGetProcAddress_v2(const char *name, void **address, int, uint64
         {"cuDeviceGetCount", (void *)count_devices},
         {"cuDeviceGet", (void *)get_device},
         {"cuDeviceGetName", (void *)get_name},
+        {"cuDeviceTotalMem", (void *)get_memory},
         {"cuDeviceGetAttribute", (void *)get_attribute},
         {"cuDevicePrimaryCtxRetain", (void *)retain_context},
         {"cuCtxGetCurrent", (void *)get_context},

@@ -20,8 +20,8 @@ from einsmith.planning.plan import (
     Launch,
     Library,
     Loop,
-    Node,
     Plan,
+    PlanNode,
     Sequence,
     When,
     tensors_of,
@@ -101,7 +101,7 @@ class _Encoder:
         self._variables: dict[str, int] = {}
         self.functions: list[Callable[[int, int], None]] = []
 
-    def encoded(self, node: Node) -> Words:
+    def encoded(self, node: PlanNode) -> Words:
         match node:
             case Launch():
                 return self._pad(node) if node.route == "pad" else self._launch(node)

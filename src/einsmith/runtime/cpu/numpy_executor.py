@@ -24,8 +24,8 @@ from einsmith.planning.plan import (
     Deferred,
     Library,
     Loop,
-    Node,
     Plan,
+    PlanNode,
     Sequence,
     When,
     children_of,
@@ -139,7 +139,7 @@ class NumpyExecutor(Executor):
             else None
         )
 
-    def _walker(self, node: Node) -> NumpyRunner:
+    def _walker(self, node: PlanNode) -> NumpyRunner:
         """Returns a function that runs the node."""
         plan = self.plan
         if isinstance(node, Library):

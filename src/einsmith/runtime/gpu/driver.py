@@ -89,6 +89,7 @@ class Card:
             gigabytes_per_second=bus_rate * _COPY_EFFICIENCY or typical.gigabytes_per_second,
             l2_bytes=read("L2_CACHE_SIZE"),
             shared_bytes=read("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN") + RESERVED_SHARED_BYTES,
+            memory_bytes=int(check(api().cuDeviceTotalMem(self.handle), "read the memory's size")),
             resident_threads=read("MAX_THREADS_PER_MULTIPROCESSOR"),
         )
 

@@ -10,7 +10,7 @@ from einsmith.ir import Fused
 from einsmith.ir.layouts import Layout
 from einsmith.ir.sizes import Size, evaluated
 from einsmith.planning.buffers import slot_size
-from einsmith.planning.plan import Buffer, Launch, Loop, Node, Plan, Sequence
+from einsmith.planning.plan import Buffer, Launch, Loop, Plan, PlanNode, Sequence
 from einsmith.planning.view import origin_of
 from einsmith.runtime import recording
 from einsmith.runtime.executor import Executor
@@ -54,7 +54,7 @@ class GpuExecutor(Executor):
     def for_plan(self, plan: Plan) -> Executor:
         return GpuExecutor(plan, self._memory, self._device, self._launchers)
 
-    def _walker(self, node: Node) -> GpuRunner:
+    def _walker(self, node: PlanNode) -> GpuRunner:
         """Returns a function that queues the node's launches."""
         if isinstance(node, Launch):
             return self._launching(node)

@@ -38,6 +38,7 @@ class Device:
     rates: Rates
     l2_bytes_per_cycle: int = 36  # for each multiprocessor
     gfx: str = ""  # AMD's name for the architecture
+    memory_bytes: int = 0  # It is known only for a card that is at hand.
 
     @property
     def lanes(self) -> int:

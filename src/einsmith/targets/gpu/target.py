@@ -30,12 +30,15 @@ class GpuTarget(Target):
     policy: Policy
     scaling: Scaling = Scaling.NONE  # This is what the caller's scales do to an einsum's result.
     alignments: tuple[tuple[str, int], ...] = ()  # Other tensors start on a whole vector.
-    memory_bytes: float = inf
 
     @cached_property
     def traits(self) -> Traits:
         launch_cycles = self._cycles(_HOST_SECONDS)
-        return Traits(launch_cycles=launch_cycles, memory_bytes=self.memory_bytes, can_branch=False)
+        return Traits(
+            launch_cycles=launch_cycles,
+            memory_bytes=self.device.memory_bytes or inf,
+            can_branch=False,
+        )
 
     def _cycles(self, seconds: float) -> float:
         return seconds * self.device.gigahertz * 1e9
