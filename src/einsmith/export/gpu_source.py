@@ -4,9 +4,9 @@ from einsmith.export.files import PARTS, render
 from einsmith.export.gpu import gpu_driver
 from einsmith.export.interface import Interface
 from einsmith.planning.target import Policy
+from einsmith.targets.gpu.pruning import without_unused
 from einsmith.targets.gpu.source import PrintedKernels, print_kernels
 from einsmith.targets.includes import Includer
-from einsmith.targets.pruning import without_unused
 
 _TEMPLATES = {
     "cuda": {".cu": "cuda.cu"},

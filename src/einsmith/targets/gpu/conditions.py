@@ -6,8 +6,8 @@ from einsmith.ir.dtypes import BFLOAT16, FLOAT16, DType
 from einsmith.targets.gpu.constants import AnyGpuSchedule
 from einsmith.targets.gpu.devices import Device
 from einsmith.targets.gpu.fused.schedule import GpuFusedSchedule
+from einsmith.targets.gpu.pruning import PossibleValues
 from einsmith.targets.gpu.schedule import Enumerator, Fields
-from einsmith.targets.pruning import PossibleValues
 
 
 def dtypes_of(schedule: AnyGpuSchedule) -> list[DType]:

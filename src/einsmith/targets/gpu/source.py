@@ -16,10 +16,10 @@ from einsmith.targets.gpu.constants import AnyGpuSchedule, constants_of
 from einsmith.targets.gpu.declarations import filled, is_type, shape_text, struct_text
 from einsmith.targets.gpu.devices import Device
 from einsmith.targets.gpu.fused.schedule import GpuFusedSchedule
+from einsmith.targets.gpu.pruning import identifiers, resolved, without_unused
 from einsmith.targets.gpu.schedule import Fields
 from einsmith.targets.gpu.types import type_name
 from einsmith.targets.includes import Includer
-from einsmith.targets.pruning import identifiers, resolved, without_unused
 
 _FOLDER = Path(__file__).parent
 _GIVEN_SHAPE = "using ShapeArgument = Kernel::Shape;\n\n"

@@ -1,7 +1,8 @@
-"""Cuts C or C++ down to what one use of it needs, much as `unifdef` and a linker would.
+"""Cuts the kernels' C++ down to what one export needs, much as `unifdef` and a linker would.
 
 It reads only our own kernels, as clang-format lays them out, and assumes that their conditions
-and constants have no side effects. Whatever it cannot decide, it keeps.
+and constants have no side effects. Whatever it cannot decide, it keeps. It only deletes
+and never rewrites, since overloads, templates and references hide what a name means.
 """
 
 import operator

@@ -1,11 +1,11 @@
-"""Pruned C must do what the whole C does, for every value that it was told a name may take."""
+"""Pruned C++ must do what the whole does, for every value that it was told a name may take."""
 
 import subprocess
 
 import numpy as np
 from support import seeds
 
-from einsmith.targets.pruning import resolved, without_unused
+from einsmith.targets.gpu.pruning import resolved, without_unused
 
 # A variable may be spelled like the end of an enumeration's name.
 VALUES = {"ON": [1], "OFF": [0], "SOME": [0, 2], "KIND": ["Copy::FAST"]}
