@@ -54,7 +54,7 @@ def with_emulated_primitives(source):
 def build_kernel(source, architecture):
     """Stands in for NVRTC."""
     if int(re.search(r"\d+", architecture)[0]) < 80:
-        assert not re.search(r"= (Copy::ASYNC|Instruction::MMA\w+);", source)
+        assert not re.search(r" = (Copy::ASYNC|Instruction::MMA\w+);", source)
     name = re.search(r"^ENTRY void[^;{]*?(\w+)\(const ", source, re.MULTILINE)[1]
     caller = (
         f'extern "C" void call_kernel(void **parameters) {{ emulated::call({name}, parameters); }}'

@@ -9,6 +9,7 @@ import operator
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
+from functools import lru_cache
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ from einsmith.targets.initialisers import INDENT, WIDTH
 PossibleValues = Mapping[str, Collection[int | str]]
 
 _COMMENT_OR_STRING = re.compile(r'/\*.*?\*/|//[^\n]*|"(?:\\.|[^"\\\n])*"', re.DOTALL)
+_NAME = re.compile(r"\b[A-Za-z_]\w*")
 _HINT = r"(?:(?:UNROLL|KEEP_LOOP|UNROLL_BY\([^)]*\))\s+)?"
 _IF = re.compile(r"(?<!#)\bif (?:constexpr )?\(")
 _LOOP = re.compile(_HINT + r"(?:for|while) \(")
@@ -39,9 +41,10 @@ _COMPARISONS = {
 }
 
 
-def identifiers(text: str) -> list[str]:
+@lru_cache(maxsize=256)  # Every new shape asks again about its kernel's text.
+def identifiers(text: str) -> frozenset[str]:
     """Returns the names in the code, without those in comments and strings."""
-    return re.findall(r"\b[A-Za-z_]\w*", _masked(text))
+    return frozenset(_NAME.findall(_masked(text)))
 
 
 def resolved(text: str, values: PossibleValues) -> str:
@@ -70,8 +73,8 @@ def without_unused(text: str, used_by: str, absent_types: Collection[str] = ()) 
     `[[maybe_unused]]`, since its layout may matter.
     """
     lines, masks = text.split("\n"), _masked(text).split("\n")
-    words = [re.findall(r"\b[A-Za-z_]\w*", line) for line in masks]
-    kept, outside = list(_definitions(masks, range(len(masks)), None)), set(identifiers(used_by))
+    words = [_NAME.findall(line) for line in masks]
+    kept, outside = list(_definitions(masks, range(len(masks)), None)), identifiers(used_by)
 
     def count(span: range) -> Counter[str]:
         return Counter(word for at in span for word in words[at])
@@ -280,7 +283,7 @@ def _declared(code: str, is_local: bool) -> tuple[list[str], list[str], bool]:
     if code.startswith("typedef"):
         return re.findall(r"(\w+);$", code), [], False
     if not is_local and (found := re.match(r"[^=({]*[ *&](\w+)\(", code)):
-        return [found[1]], identifiers(code[found.end() : _closing(code, found.end() - 1)]), False
+        return [found[1]], _NAME.findall(code[found.end() : _closing(code, found.end() - 1)]), False
     is_constant = re.match(r"(?:static |__device__ )*(?:constexpr|const)\b", code)
     if code.startswith(_OPTIONAL) or (is_constant and re.match(r"[^(]* =", code)):
         while (flat := re.sub(r"\([^()]*\)|\{[^{}]*\}|\[[^][]*\]", "", code)) != code:

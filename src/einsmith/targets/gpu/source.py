@@ -7,6 +7,7 @@ template over them. A step then has its own constants, its shape and its entry p
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -103,6 +104,7 @@ def primitives_source(device: Device, families: Collection[str] = ()) -> str:
     return "".join(map(files.read, filter(None, names)))
 
 
+@cache
 def _body(family: str, uses_mfma: bool) -> str:
     """Returns the members of a kernel's struct."""
     mfma = (
@@ -151,7 +153,7 @@ def _only(constants: Fields, used: set[str]) -> Fields:
     for name, value in reversed(constants.items()):
         if name in used:
             kept[name] = _only(value, used) if isinstance(value, dict) else value
-            used = used | _names_in(value)
+            used = used | names if (names := _names_in(value)) else used
     return dict(reversed(kept.items()))
 
 
