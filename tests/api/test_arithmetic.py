@@ -13,8 +13,10 @@ from support import seeds
 import einsmith as es
 from einsmith.frontends.formula import make_formula
 from einsmith.ir.dtypes import as_dtype
-from einsmith.planning import fusion
-from einsmith.planning.lowering import LoweringOptions, lower
+from einsmith.planning import slicing
+from einsmith.planning.planner import make_plan
+from einsmith.planning.target import DEFAULT, NumpyTarget
+from einsmith.runtime.targets import this_cpu
 
 
 def on_numpy(text, sizes, arrays, dtype="float64"):
@@ -164,20 +166,20 @@ def test_a_scatter_reads_no_more_of_a_longer_axis_than_its_index_spans():
     assert_array_equal(on_numpy(text, {"p": 4, "r": 2, "c": 2}, arrays), expected)
 
 
-@pytest.mark.parametrize("third", ["c", "y"])
-@pytest.mark.parametrize("is_fused", [False, True])
-def test_a_sum_of_differences_never_stores_all_its_addends(third, is_fused):
-    text = f"y[i,j] += sum(a[i,k] * b[k,j] - {third}[i,k] * d[k,j])"
-    workload = make_formula(text, dict.fromkeys("ijk", 600)).workload(as_dtype("float32"))
-    lowered = lower(
-        workload, {}, LoweringOptions((lambda x: len(x.statements)) if is_fused else None)
+@pytest.mark.parametrize("third", ["c[i,k]", "y[i,k]", "c[i-1,k+1]"])
+@pytest.mark.parametrize("target", [NumpyTarget(), this_cpu()], ids=["numpy", "cpu"])
+def test_a_sum_of_differences_never_stores_all_its_addends(third, target):
+    text = f"y[i,j] += sum(a[i,k] * b[k,j] - {third} * d[k,j])"
+    formula = make_formula(text, dict.fromkeys("ijk", 600), {third[0]: (600, 600)})
+    plan = make_plan(formula.workload(as_dtype("float32")), {}, target, DEFAULT)
+    assert (
+        max(plan.layouts[x.tensor].bytes for y in plan.steps for x in y.statement.outputs) < 2**25
     )
-    assert max(layout.bytes for layout in lowered.layouts.values()) < 2**27
 
 
-@pytest.mark.parametrize("points", [1, 100])
-def test_a_sum_of_differences_in_slices(points, monkeypatch):
-    monkeypatch.setattr(fusion, "_POINTS_IN_A_SLICE", points)
+@pytest.mark.parametrize("most_bytes", [8, 800])
+def test_a_sum_of_differences_in_slices(most_bytes, monkeypatch):
+    monkeypatch.setattr(slicing, "MOST_ADDEND_BYTES", most_bytes)
     a, b, y = np.random.default_rng(0).integers(-3, 4, (3, 7, 7)).astype(float)
     text, expected = "y[i,j] += sum(a[i,k] * b[k,j] - y[i,k] * a[k,j])", y + a @ b - y @ a
     assert_array_equal(on_numpy(text, dict.fromkeys("ijk", 7), {"a": a, "b": b, "y": y}), expected)

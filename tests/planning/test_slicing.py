@@ -137,7 +137,7 @@ def test_a_writer_does_not_wait_for_its_reader_if_its_own_input_changes(monkeypa
     monkeypatch.setattr(
         slicing.Slicer,
         "_limit",
-        lambda self, writer: 16 if writer.output.tensor == "t" else math.inf,
+        lambda self, writer, _: 16 if writer.output.tensor == "t" else math.inf,
     )
     text = "t[i,j] = sum(y[i,k] * a[k,j])\ny[i,k] += a[i,k]\nz[i,k] = sum(t[i,j] * y[j,k])"
     a, y = np.random.default_rng(0).integers(-3, 4, (2, 6, 6)).astype(float)

@@ -4,11 +4,10 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import reduce
-from math import frexp, inf, prod
+from math import frexp, inf
 from operator import mul
 from typing import NamedTuple
 
-from einsmith.integers import ceil_div
 from einsmith.ir import Access, Affine, Apply, Constant, Expression, Fused, Statement, Term, Total
 from einsmith.ir.dtypes import summed_in
 from einsmith.ir.expressions import accesses_in
@@ -19,7 +18,6 @@ from einsmith.planning.rewriting import Indices, map_reads, substituted, with_to
 _MOST_NODES = 300  # of an expression, which a tensor that is read twice doubles
 _LEAST_OUTER_PRODUCTS = 3  # fewer are cheaper as an expression
 _LARGEST_SCALE = 2**16  # Terms that share a sum must be of like size, or some could underflow.
-_POINTS_IN_A_SLICE, _MOST_SLICES = 2**24, 512  # Each slice must be planned.
 _EXACT_FACTORS = {sign * 0.5**bits for sign in (1, -1) for bits in range(17)}
 
 
@@ -252,19 +250,3 @@ def unfused(
 def _as_summed_term(result: Statement) -> Term | None:
     term = _as_term(result.epilogue)
     return term if term and set(result.reduced) <= set(term.indices) else None
-
-
-def in_slices(fused: Fused, sizes: Indices) -> Iterator[Fused]:
-    """Cuts up a large sum of an expression, so that `unfused` stores few addends at a time."""
-    kept = [x for x in fused.space if all(x in y.output.indices for y in fused.results)]
-    wanted = min(prod(sizes[x] for x in fused.space) // _POINTS_IN_A_SLICE, _MOST_SLICES)
-    stores_addends = all(x.reduced and not _as_summed_term(x) for x in fused.results)
-    if fused.sums or not stores_addends or not kept or wanted < 2:
-        yield fused
-        return
-    index = max(kept, key=sizes.__getitem__)
-    length = ceil_div(sizes[index], wanted)
-    for start in range(0, sizes[index], length):
-        part = sizes.over(index, range(start, min(start + length, sizes[index])))
-        space = (*(x for x in fused.space if x != index), *dict(part.terms))
-        yield Fused(space, (), tuple(substituted(x, {index: part}) for x in fused.results))

@@ -32,7 +32,7 @@ from einsmith.ir.layouts import Layout, Layouts
 from einsmith.ir.statements import TOTAL
 from einsmith.planning import scatters
 from einsmith.planning.fused_view import has_kernel_form
-from einsmith.planning.fusion import Fuser, TooLarge, in_slices, unfused, with_small_scales
+from einsmith.planning.fusion import Fuser, TooLarge, unfused, with_small_scales
 from einsmith.planning.groups import find_groups
 from einsmith.planning.guards import guarded
 from einsmith.planning.order import AUTOMATIC, Strategy
@@ -243,24 +243,26 @@ class _Lowering:
             self.statements[start:] = guarded(source, pieces)
 
     def add_group(self, fused: Fused) -> None:
+        if any(result.reduced for result in fused.results):
+            # Neither the fused kernel nor a loop over slices can test bounds, and a padded copy is
+            # far smaller than all the addends.
+            unpadded = cache(lambda access: self._unpadded(self._tightened(access)))
+            results = [replace(x, epilogue=map_reads(x.epilogue, unpadded)) for x in fused.results]
+            fused = replace(fused, results=tuple(results))
         earlier, self.statements = self.statements, []
-        for statement in unfused(fused, self._tensors.temporary):
+        # Slices of a sum add to its result in turn, so they must not read that result.
+        sliceable = [self._without_reading_itself(x) if x.reduced else x for x in fused.results]
+        for statement in unfused(replace(fused, results=tuple(sliceable)), self._tensors.temporary):
             self.add(statement)
         apart, self.statements, cost = self.statements, [], self._options.cost
-        together = self.statements
         is_fused = (
             cost is not None
             and len(apart) > 1
             and self._add_fused(fused)
-            and cost(self.lowered(together)) < cost(self.lowered(apart)) * _WORTH_OF_MEMORY
+            and cost(self.lowered(self.statements)) < cost(self.lowered(apart)) * _WORTH_OF_MEMORY
         )
+        earlier += self.statements if is_fused else apart
         self.statements = earlier
-        may_slice = self._options.has_fixed_sizes and not is_fused
-        if may_slice and len(slices := list(in_slices(fused, self._sizes))) > 1:
-            for statement in (x for y in slices for x in unfused(y, self._tensors.temporary)):
-                self.add(statement)
-        else:
-            self.statements += together if is_fused else apart
 
     def _add_fused(self, fused: Fused) -> bool:
         space = tuple(index for index in fused.space if self._sizes[index] > 1)
@@ -268,10 +270,6 @@ class _Lowering:
             replace(self._simplified(x), reduced=tuple(y for y in x.reduced if y in space))
             for x in fused.results
         ]
-        if any(result.reduced for result in results):
-            # The kernel tests no bounds, and a padded copy is far smaller than all the addends.
-            unpadded = cache(self._unpadded)
-            results = [replace(x, epilogue=map_reads(x.epilogue, unpadded)) for x in results]
         sums = list(map(self._simplified, fused.sums))
         if not (space and has_kernel_form(Fused(space, tuple(sums), tuple(results)))):
             return False
@@ -283,7 +281,7 @@ class _Lowering:
 
     def _unpadded(self, access: Access) -> Access:
         """Returns the same read of a copy that has the padding's zeros, if it has any."""
-        if not access.bounded:
+        if not access.bounded or self._tensors.is_empty(access):
             return access
         ranges = [subscript.range(self._sizes) for subscript in access.subscripts]
         shape = tuple(high - low + 1 for low, high in ranges)

@@ -18,6 +18,7 @@ from einsmith.planning.rewriting import clearing, map_accesses, substituted
 
 # An operand that is summed on its own gets so much, beside the 12 MiB that a kernel may use.
 MOST_SUM_BYTES = 2 << 20
+MOST_ADDEND_BYTES = 16 << 20  # This is for a sum of an expression, where no fused kernel runs it.
 _SHARE_THAT_FITS, _SHARE_FOR_A_SLICE = 1 / 3, 1 / 8  # of the target's memory
 MOST_MEMORIES = 1024  # An intermediate of more times the memory would take days, and is refused.
 _EFFICIENT_EXTENT = 32  # Products run slowly on less, so another index is cut first.
@@ -50,12 +51,17 @@ class Slicer:
         self._limits: dict[str, float] = {}  # in bytes
 
     def sliced(self, statements: Statements) -> PlanNode:
-        for statement in statements[:-1]:
+        summed: set[str] = set()  # These are only added up, perhaps after element-wise work.
+        for statement in reversed(statements):
             if isinstance(statement, Statement):
-                self._limits[statement.output.tensor] = self._limit(statement)
+                name = statement.output.tensor
+                is_addends = name in summed and "'" in name and not _sums(statement)
+                self._limits[name] = self._limit(statement, is_addends)
+                if is_addends or _sums_one_tensor(statement):
+                    summed.update(access.tensor for access in statement.reads)
         return self._within_limits(statements)
 
-    def _limit(self, writer: Statement) -> float:
+    def _limit(self, writer: Statement, is_addends: bool) -> float:
         output, size = writer.output, self._layouts[writer.output.tensor].bytes
         if output.tensor in self._kept:
             return inf
@@ -65,10 +71,9 @@ class Slicer:
             limit = min(limit, max(1, self._most_elements) * output.dtype.itemsize)
         if size > MOST_MEMORIES * self._memory_bytes:
             limit = inf
-        (factor, *others), is_ours = writer.reads, "'" in output.tensor
-        if is_ours and not others and len(factor.indices) > len(output.indices):
-            limit = min(limit, MOST_SUM_BYTES)
-        return limit
+        if "'" in output.tensor and _sums_one_tensor(writer):
+            return min(limit, MOST_SUM_BYTES)
+        return min(limit, MOST_ADDEND_BYTES) if is_addends else limit
 
     def _excess(self, name: str) -> float:
         return self._layouts[name].bytes / self._limits.get(name, inf)
@@ -198,6 +203,14 @@ class Slicer:
                 names[output.tensor], self._limits[name] = name, self._limits[output.tensor]
             statements.append(map_accesses(statement, in_slice))
         return statements
+
+
+def _sums(statement: Statement) -> bool:
+    return not set(statement.terms[0].indices) <= set(statement.output.indices)
+
+
+def _sums_one_tensor(statement: Statement) -> bool:
+    return len(statement.reads) == 1 and _sums(statement)
 
 
 def _followed(tree: list[Statement], writers: dict[str, int], index: str) -> dict[int, str]:

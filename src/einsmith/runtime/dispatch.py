@@ -19,7 +19,6 @@ from einsmith.runtime import arrays, plan_cache, recording, tensors
 from einsmith.runtime.cpu.operands import HostOperands
 from einsmith.runtime.executor import LAUNCH_BYTES, Executor
 from einsmith.runtime.operands import Operands, PreparedCall
-from einsmith.runtime.options import Options
 
 _MOST_SHORTCUT_ARRAYS = 64
 
@@ -55,7 +54,7 @@ def call(
     request: Hashable,
     operands: Operands,
     prepare: Callable[[Operands], PreparedCall],
-    options: Options,
+    options: Any,
 ) -> Any:
     """`prepare` is asked once for each request and traits. The caller must be `recorded`."""
     key = (request, *operands.traits)

@@ -25,7 +25,7 @@ class Operand(NamedTuple):
 class PreparedCall(NamedTuple):
     """All that the shapes, strides and types of a call settle has been done."""
 
-    run: Callable[["Operands", Options], Any]
+    run: Callable[["Operands", Any], Any]  # It holds nothing of a call's own, such as its options.
     bare: Callable[..., Any] | None = None  # It takes the handles, if no check is left to make.
 
 

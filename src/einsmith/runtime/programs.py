@@ -5,12 +5,12 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from einsmith.frontends.workload import Workload
+from einsmith.ir.dtypes import common_type
 from einsmith.ir.layouts import Layout, Shape, overlaps_itself
 from einsmith.planning.target import Policy
 from einsmith.runtime import arrays, dispatch, recording
 from einsmith.runtime.contractions import contract_operands
-from einsmith.runtime.operands import Extents, Operands, PreparedCall
-from einsmith.runtime.options import PLAIN, Options
+from einsmith.runtime.operands import Extents, Operand, Operands, PreparedCall
 from einsmith.runtime.scales import UNSCALED
 
 
@@ -39,23 +39,16 @@ def _checked(request: Hashable, given: Sequence[Any], names: Sequence[str], bind
 
 
 def _run(request: Hashable, operands: Operands, bind: Bind) -> Any:
-    return dispatch.call(request, operands, partial(_prepare, request, bind), PLAIN)
+    return dispatch.call(request, operands, partial(_prepare, request, bind), bind)
 
 
 def _prepare(request: Hashable, bind: Bind, operands: Operands) -> PreparedCall:
     described = operands.described()
-    native = [
-        x.layout._replace(dtype=x.layout.dtype.newbyteorder("="))
-        if not x.layout.dtype.isnative
-        else x.layout
-        for x in described
-    ]
+    native = [x._replace(dtype=common_type([x.dtype])) for x, _, _ in described]
     workload, seen, policy, result_shapes = bind(native)
     inputs, outputs = list(seen), workload.program.outputs
     changed = [inputs.index(name) for name in workload.changed]
-    lazy = [
-        at for at, x in enumerate(described) if x.conjugate or x.negative or x.layout != native[at]
-    ]
+    lazy = [at for at, x in enumerate(described) if x != Operand(native[at])]
     for at in changed:
         if at in lazy:
             raise ValueError(
@@ -63,10 +56,12 @@ def _prepare(request: Hashable, bind: Bind, operands: Operands) -> PreparedCall:
             )
         if native[at].bytes and overlaps_itself(native[at]):
             raise ValueError(f"{inputs[at]} is added to, but its elements share memory")
+
+    def with_copies(positions: list[int], operands: Operands, bind: Bind) -> Any:
+        return _run(request, operands.copied(positions, contract_operands), bind)
+
     if lazy:
-        return PreparedCall(
-            lambda operands, _: _run(request, operands.copied(lazy, contract_operands), bind)
-        )
+        return PreparedCall(partial(with_copies, lazy))
 
     layouts = workload.layouts(seen)
     for name, layout in layouts.items():
@@ -74,17 +69,16 @@ def _prepare(request: Hashable, bind: Bind, operands: Operands) -> PreparedCall:
     new = {x: layouts[x].reshaped(result_shapes.get(x)) for x in outputs if x not in inputs}
     allocators = list(map(operands.allocator, new.values()))
     plan = dispatch.plan_for(workload, layouts, operands.target(inputs, policy, UNSCALED), policy)
-    executor = dispatch.executor_for(plan, operands).without(
-        frozenset(workload.inputs) - seen.keys()
-    )
+    absent = frozenset(workload.inputs) - seen.keys()
+    executor = dispatch.executor_for(plan, operands).without(absent)
     extents, places = Extents(native), [[*inputs, *new].index(name) for name in outputs]
 
-    def run(operands: Operands, options: Options) -> Any:
+    def run(operands: Operands, bind: Bind) -> Any:
         for at in changed:
             arrays.check_writable(operands.given[at], inputs[at])
             operands.check_writable(at, f"{inputs[at]} is added to, but it is read-only")
         if changed and (shared := _sharing_memory(operands, extents, changed, inputs)):
-            return _run(request, operands.copied(shared, contract_operands), bind)
+            return with_copies(shared, operands, bind)
         results = [allocate() for allocate in allocators]
         if recording.listeners:
             recording.running(executor.work)

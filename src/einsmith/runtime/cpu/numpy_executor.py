@@ -10,14 +10,12 @@ import numpy as np
 from numpy._core.multiarray import c_einsum
 from numpy.lib.stride_tricks import as_strided
 
-from einsmith.integers import ceil_div
 from einsmith.ir import Access, Affine, Apply, Constant
 from einsmith.ir.dtypes import BFLOAT16, Array, convert, is_all_finite, summed_in
 from einsmith.ir.evaluate import value_of
 from einsmith.ir.layouts import Layout, Layouts
 from einsmith.ir.sizes import evaluated
 from einsmith.ir.statements import TOTAL
-from einsmith.planning.buffers import slot_size
 from einsmith.planning.pad_view import is_clearing
 from einsmith.planning.plan import (
     Buffer,
@@ -77,11 +75,17 @@ def on_numpy(plan: Plan, error: BuildError | None = None) -> Executor:
 def array_at(address: int, layout: Layout) -> Array:
     """Returns a view that must not outlive its call."""
     shape, strides, dtype = layout
-    return (
-        np.ndarray(shape, dtype, ALL_MEMORY, address - 1, strides)
-        if layout.bytes
-        else np.empty(shape, dtype)
-    )
+    if not layout.bytes:
+        return np.empty(shape, dtype)
+    return np.ndarray(shape, dtype, ALL_MEMORY, address - 1, strides)
+
+
+def _as_planned(handle: "Array | int", layout: Layout) -> Array:
+    """A plan may see an array with other axes than its own, or bfloat16 under another name."""
+    if isinstance(handle, int):
+        return array_at(handle, layout)
+    is_same = handle.shape == layout.shape and handle.dtype == layout.dtype
+    return handle if is_same else array_at(handle.ctypes.data, layout)
 
 
 def check_buffer(buffer: Buffer, layouts: Layouts) -> None:
@@ -100,16 +104,8 @@ class NumpyExecutor(Executor):
         self.run = lambda *handles: self.run_scaled(handles, UNSCALED)
 
     def run_scaled(self, handles: Listed[Any], scales: Scales) -> None:
-        arrays = {}
-        for (name, layout), x in zip(self._arguments, handles, strict=True):
-            is_as_planned = type(x) is not int and (x.shape, x.dtype) == (
-                layout.shape,
-                layout.dtype,
-            )
-            arrays[name] = (
-                x if is_as_planned else array_at(x if type(x) is int else x.ctypes.data, layout)
-            )
-        self._walk(arrays, {}, scales)
+        named = zip(self._arguments, handles, strict=True)
+        self._walk({name: _as_planned(x, layout) for (name, layout), x in named}, {}, scales)
 
     def for_plan(self, plan: Plan) -> Executor:
         return NumpyExecutor(plan, self.place)
@@ -174,15 +170,13 @@ class NumpyExecutor(Executor):
 
 
 def _sharing(tensors: tuple[str, ...], layouts: Layouts) -> Arrays:
-    """Returns views of one new block. Objects cannot share memory, and take little."""
-    if layouts[tensors[0]].dtype.hasobject:
-        return {
-            x: np.ndarray(layouts[x].shape, object, strides=layouts[x].strides) for x in tensors
-        }
-    offset, size = slot_size(tensors, layouts)
-    memory = np.zeros(ceil_div(size, 16), np.complex128)
+    """Returns views of one new block. No plan for NumPy has strides that are negative."""
+    dtype, size = layouts[tensors[0]].dtype, max(layouts[name].bytes for name in tensors)
+    memory = np.empty(size // dtype.itemsize, dtype)
+    if dtype.hasobject:
+        return {name: as_strided(memory, *layouts[name][:2]) for name in tensors}
     return {
-        x: np.ndarray(layouts[x].shape, layouts[x].dtype, memory, offset, layouts[x].strides)
+        x: np.ndarray(layouts[x].shape, layouts[x].dtype, memory, 0, layouts[x].strides)
         for x in tensors
     }
 

@@ -71,7 +71,6 @@ class SumOfProducts:
         extents = {index: sizes[index] for index in kept} | read
         box = _box_extents(extents, [*inputs, kept], BLAS_PRODUCTS if self._through_blas else most)
         cut = {index: extent for index, extent in box.items() if extent < sizes[index]}
-        self.is_one_box = not cut
         self._kept_cuts = [x for x in cut.items() if x[0] in kept]
         self._summed_cuts = [x for x in cut.items() if x[0] not in kept]
 

@@ -165,12 +165,7 @@ class HostOperands(Operands):
 
     def copied(self, positions: Collection[int], contract: Contract) -> Operands:
         def plain(x: HostArray) -> HostArray:
-            values = _meaning_of(x.array, x)
-            return HostArray(
-                values.astype(
-                    values.dtype if values.dtype.isnative else values.dtype.newbyteorder("=")
-                )
-            )
+            return HostArray(_meaning_of(x.array, x).astype(common_type([x.array.dtype])))
 
         return self._holding(
             [plain(x) if at in positions else x for at, x in enumerate(self.adopted())]

@@ -43,6 +43,8 @@ def profiled(describe: Callable[[], Work], card: Card, stream: int) -> Iterator[
     """While a CUDA graph is captured nothing runs, so there is nothing to time."""
     call = recording.current_call()
     if not call or check(api().cuStreamIsCapturing(stream), "ask about a stream"):
+        if call:
+            call.describe = None
         yield
         return
     interval = EventInterval(card, stream)
