@@ -250,9 +250,7 @@ class _Lowering:
             results = [replace(x, epilogue=map_reads(x.epilogue, unpadded)) for x in fused.results]
             fused = replace(fused, results=tuple(results))
         earlier, self.statements = self.statements, []
-        # Slices of a sum add to its result in turn, so they must not read that result.
-        sliceable = [self._without_reading_itself(x) if x.reduced else x for x in fused.results]
-        for statement in unfused(replace(fused, results=tuple(sliceable)), self._tensors.temporary):
+        for statement in unfused(fused, self._tensors.temporary):
             self.add(statement)
         apart, self.statements, cost = self.statements, [], self._options.cost
         is_fused = (

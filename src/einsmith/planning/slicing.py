@@ -102,27 +102,28 @@ class Slicer:
         """Returns where each intermediate is written that is too large, and that can be cut.
 
         It has one writer and one reader, each of which takes all of it by plain subscripts. The
-        writer will run just before the reader, so nothing later may change what it reads.
+        writer will run with its tree's root, so nothing until then may change what it reads.
         """
         large = [x.tensor for y in statements for x in y.outputs if self._excess(x.tensor) > 1]
         if not large:
             return {}
-        uses: dict[str, list[tuple[int, Access]]] = defaultdict(list)
-        last_writes = {x.tensor: at for at, each in enumerate(statements) for x in each.outputs}
+        reads: dict[str, list[tuple[int, Access]]] = defaultdict(list)
+        writes: dict[str, list[int]] = defaultdict(list)
         for at, statement in enumerate(statements):
-            for access in (*dict.fromkeys(statement.reads), *statement.outputs):
-                uses[access.tensor].append((at, access))
-        writers = {}
-        for name in (x for x in large if len(uses[x]) == 2):
-            (at, written), (later, read) = uses[name]
-            writer, reader = statements[at], statements[later]
+            for access in dict.fromkeys(statement.reads):
+                reads[access.tensor].append((at, access))
+            for access in statement.outputs:
+                writes[access.tensor].append(at)
+        writers, roots = {}, dict[int, int]()
+        for name in (x for x in reversed(large) if len(reads[x]) == len(writes[x]) == 1):
+            (at,), ((later, read),) = writes[name], reads[name]
+            writer, reader, root = statements[at], statements[later], roots.get(later, later)
             if not (isinstance(writer, Statement) and isinstance(reader, Statement)):
                 continue
-            is_steady = all(last_writes.get(x.tensor, -1) < at for x in writer.reads)
-            is_plain = not (writer.accumulates or writer.guard or reader.guard)
-            is_whole = self._is_whole(written) and self._is_whole(read)
-            if last_writes[name] == at < later and is_steady and is_plain and is_whole:
-                writers[name] = at
+            is_changed = any(at <= x <= root for y in writer.reads for x in writes[y.tensor])
+            is_plain = not (writer.accumulates or writer.guard or reader.guard or is_changed)
+            if is_plain and self._is_whole(writer.output) and self._is_whole(read):
+                writers[name], roots[at] = at, root
         return writers
 
     def _is_whole(self, access: Access) -> bool:
