@@ -7,9 +7,7 @@ from einsmith.ir.expressions import is_redo
 from einsmith.ir.statements import TOTAL
 from einsmith.planning.view import A, B
 from einsmith.targets.epilogues import absent_bit
-from einsmith.targets.gpu.declarations import (
-    MemberFunction,
-)
+from einsmith.targets.gpu.declarations import MemberFunction
 from einsmith.targets.gpu.fused.constants import fused_constants
 from einsmith.targets.gpu.fused.schedule import GpuFusedSchedule
 from einsmith.targets.gpu.product import Scaling

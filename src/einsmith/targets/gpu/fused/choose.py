@@ -15,13 +15,7 @@ from einsmith.targets.gpu.cost import (
     LaunchEstimate,
     estimate_launch,
 )
-from einsmith.targets.gpu.devices import (
-    LINE_BYTES,
-    MAX_BLOCKS,
-    SECTOR_BYTES,
-    WARP,
-    Device,
-)
+from einsmith.targets.gpu.devices import LINE_BYTES, MAX_BLOCKS, SECTOR_BYTES, WARP, Device
 
 THREADS = 256
 TILE_K, K_BITS = 16, 4
