@@ -12,7 +12,6 @@ from pathlib import Path
 from statistics import geometric_mean, median
 
 import typer
-from einsmith.tuning.rigs import Call, CpuRig
 
 from einsmith.api.kernel import kernel_dtype
 from einsmith.bench.suites import suite
@@ -23,6 +22,7 @@ from einsmith.frontends.presets import AnyProblem, read_problem
 from einsmith.frontends.problem import parse_sizes
 from einsmith.planning.target import ALWAYS_KERNELS
 from einsmith.runtime.threads import get_num_threads
+from einsmith.tuning.harness import PlanCall, TimingHarness
 
 TRIPLES = (Path(__file__).parents[1] / "examples" / "triples.txt").read_text()
 DEPTHWISE = "n=8 c=96 m=96 groups=96 h=56 w=56 r=3 s=3 pad=1"
@@ -43,21 +43,21 @@ def time_ratio(problem: AnyProblem, dtype_name: str, compiler: str, dynamic: boo
         subprocess.run([compiler, *flags, "f.c", "-o", "f.so", "-lm"], cwd=folder, check=True)
         function = ctypes.CDLL(f"{folder}/f.so").f
 
-    workload, rig = problem.workload(dtype), CpuRig(problem, dtype, policy, {})
+    workload, harness = problem.workload(dtype), TimingHarness(problem, dtype, policy, {})
     extents = {f"extent_{index}": size for index, size in workload.sizes.items()}
     for name in workload.inputs:
         extents |= {f"{name}_extent_{at}": x for at, x in enumerate(workload.shape_of(name))}
     interface = make_interface(problem, dtype, None, "f", dynamic)
-    arguments = [ctypes.c_void_p(rig.address_of(x.tensor)) for x in interface.arrays]
+    arguments = [ctypes.c_void_p(harness.arrays[x.tensor].ctypes.data) for x in interface.arrays]
     arguments += [ctypes.c_int64(extents[name]) for name in interface.extents]
-    ours, exported = rig.build(), partial(function, *arguments)
-    if not (rig.agrees(ours) and rig.agrees(exported)):
+    ours, exported = harness.build(), partial(function, *arguments)
+    if not (harness.agrees(ours) and harness.agrees(exported)):
         raise AssertionError("the export gives another result")
-    repeats = max(1, int(0.01 / rig.seconds(ours, 2)))
+    repeats = max(1, int(0.01 / harness.seconds(ours, 2)))
 
-    def seconds(call: Call) -> float:
+    def seconds(call: PlanCall) -> float:
         time.sleep(0.012)  # until the other side's threads stop spinning
-        return min(rig.seconds(call, repeats) for _ in range(2))
+        return min(harness.seconds(call, repeats) for _ in range(2))
 
     return median(seconds(exported) / seconds(ours) for _ in range(9))
 

@@ -7,16 +7,20 @@ The problems are a suite of `einsmith bench`, a CSV file, or MIOpenDriver lines,
 own types. The exit status is 1 if any kernel has a fault.
 """
 
+import sys
 from pathlib import Path
 
 import typer
 
 from einsmith.api.kernel import kernel_dtype
-from einsmith.bench.hip_proof import prove
 from einsmith.bench.suites import SUITES, suite
 from einsmith.frontends.cases import read_cases, with_each_pass
 from einsmith.frontends.presets import command_of
 from einsmith.targets.gpu.devices import AMD_DEVICES
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+
+from amd_code import prove
 
 ROW = "{:24} {:9} {:>7} {:>5} {:>14} {:>10} {:>7}  {}"
 

@@ -14,8 +14,9 @@ import typer
 
 from einsmith.frontends.convolution import Convolution, convolution_of
 from einsmith.igemm.cost import TunableCost
+from einsmith.igemm.enumeration import usual_tunables
 from einsmith.igemm.mappings import PRECISIONS
-from einsmith.igemm.selection import select, usual_tunables
+from einsmith.igemm.selection import select
 from einsmith.igemm.validity import Gemm
 from einsmith.targets.gpu.devices import AMD_DEVICES
 

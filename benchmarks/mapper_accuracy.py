@@ -4,8 +4,10 @@ python benchmarks/mapper_accuracy.py --count 400
 """
 
 import random
+import sys
 from dataclasses import replace
 from math import prod
+from pathlib import Path
 from statistics import geometric_mean, median
 
 import typer
@@ -14,10 +16,13 @@ from einsmith.mapper.accelerator import binding
 from einsmith.mapper.accelerator.model import access_energies, evaluate
 from einsmith.mapper.accelerator.nest import prime_powers
 from einsmith.mapper.accelerator.search import MappingSearch
-from einsmith.mapper.accelerator.simulation import simulate
 from einsmith.mapper.accelerator.task import MappedLoops, Task
 from einsmith.mapper.descriptions import shipped
 from einsmith.mapper.workloads import read_network
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+
+from simulation import simulate
 
 
 def random_task(draw: random.Random) -> Task:

@@ -2,8 +2,18 @@
 
 import os
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
+
+
+@contextmanager
+def errors_in(place: object) -> Iterator[None]:
+    """Puts a file, a line or a name in front of any ValueError, unless the place is empty."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{place}: {error}" if place else str(error)) from None
 
 
 def read_text(path: Path, most_characters: int) -> str:

@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 
-from einsmith.bench.problems import encoded, stored_operands
-from einsmith.bench.setting import Setting
+from einsmith.bench.peers import Setting
 from einsmith.bench.worker import Worker
 from einsmith.frontends.presets import read_problem
 from einsmith.frontends.problem import parse_sizes
@@ -47,7 +46,7 @@ def verdict(worker, name, before=lambda operands: None, after=lambda result, cal
         return [worker.converted(result, worker._setting.dtype_name)]
 
     worker.our_results = our_results
-    return worker.check(encoded(problem), stored_operands(problem, dtype), 3)
+    return worker.check(problem, 3)
 
 
 @pytest.mark.parametrize("name", PROBLEMS)

@@ -11,8 +11,8 @@ from support import invoke, shared_file
 
 import einsmith
 from einsmith.bench.harness import Harness
+from einsmith.bench.peers import OURS, Setting
 from einsmith.bench.processes import PeerFailure
-from einsmith.bench.setting import OURS, Setting
 from einsmith.bench.suites import suite
 from einsmith.frontends.cases import read_cases
 

@@ -14,16 +14,16 @@ from einsmith.frontends.convolution import convolution_of
 from einsmith.igemm import resources
 from einsmith.igemm.checking import read_config
 from einsmith.igemm.config import config_text
-from einsmith.igemm.enumeration import original_tunables, repaired_tunables
+from einsmith.igemm.enumeration import list_tunables, usual_tunables
 from einsmith.igemm.mappings import mappings
-from einsmith.igemm.selection import select, usual_tunables
+from einsmith.igemm.selection import select
 from einsmith.igemm.tunables import Tunable, malformations
 from einsmith.igemm.validity import Gemm, why_invalid
 from einsmith.targets.gpu.devices import AMD_DEVICES
 
 MI100 = AMD_DEVICES["gfx908"]
 each_precision = pytest.mark.parametrize("precision", ["fp32", "fp16"])
-FIRST = original_tunables("fp32")[0]
+FIRST = list_tunables("fp32", MI100, True)[0]
 CLEAN = config_text([FIRST], "gfx908")
 RESNET = "MIOpenDriver conv -n 1 -c 64 -H 56 -W 56 -k 64 -y 3 -x 3 -p 1 -q 1 -F 1"
 DEPTHWISE = "MIOpenDriver conv -n 32 -c 192 -H 14 -W 14 -k 192 -p 1 -q 1 -g 192 -F 1"
@@ -86,7 +86,11 @@ def test_original_lists_row_for_row(precision, order, tmp_path):
 
 
 def test_counts_and_names():
-    counts = [len(original_tunables(x, every)) for every in (False, True) for x in ("fp32", "fp16")]
+    counts = [
+        len(list_tunables(x, MI100, True, every))
+        for every in (False, True)
+        for x in ("fp32", "fp16")
+    ]
     assert counts == [840, 536, 946, 904]
     assert FIRST.name == (
         "igemm_fwd_gtcx_nchw_fp32_bx1_ex0_bt256x128x4_wt64x32x1_ws1x1_wr2x2_"
@@ -96,7 +100,7 @@ def test_counts_and_names():
 
 def test_the_format_is_the_originals():
     sample = shared_file("amd/sample_fwd_nchw_fp16.config").read_text()
-    assert config_text(original_tunables("fp16")[:2], "gfx908") == sample
+    assert config_text(list_tunables("fp16", MI100, True)[:2], "gfx908") == sample
 
 
 @each_precision
@@ -124,7 +128,7 @@ def test_validity_is_misas(precision):
 
 @each_precision
 def test_repaired_lists(precision):
-    tunables, size = repaired_tunables(precision, MI100, True), 4 if precision == "fp32" else 2
+    tunables, size = list_tunables(precision, MI100, False, True), 4 if precision == "fp32" else 2
     assert len(set(tunables)) == len(tunables)
     assert len({x.gemm_k_per_block // x.wave_tile_k for x in tunables}) == 3
     for tunable in tunables:
@@ -141,7 +145,7 @@ def test_repaired_lists(precision):
 def test_what_exceeds_the_chip_is_left_out():
     depths = {
         x.gemm_k_per_block
-        for x in repaired_tunables("fp16", MI100, all_mappings=True)
+        for x in list_tunables("fp16", MI100, False, all_mappings=True)
         if x.tile[:2] == (256, 128) and x.wave_tile_k == 8
     }
     assert depths == {16, 32}

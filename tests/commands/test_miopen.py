@@ -7,8 +7,8 @@ import pytest
 from support import invoke, shared_file
 
 import einsmith as es
-from einsmith.bench import layers
-from einsmith.bench.problems import encoded
+from einsmith.bench.calls import call_for
+from einsmith.bench.peers import Setting
 from einsmith.bench.worker import make_operands
 from einsmith.frontends.cases import read_cases
 from einsmith.frontends.convolution import Convolution
@@ -87,7 +87,7 @@ def test_notation_that_mentions_the_driver_is_notation():
 def test_what_bench_runs_is_what_pytorch_computes(mode, mask):
     torch = pytest.importorskip("torch")
     line = f"conv {FLAGS} -m {mode} -F {mask} -b 1 -Y 1 -f NHWC -O NHWC"
-    layer = read_problem(*encoded(read_problem(line, {})))
+    layer = read_problem(line, {})
     operands = make_operands(layer, "float64")
     given = dict(zip({"1": "xwb", "2": "yw", "4": "yx"}[mask], operands, strict=True))
     if (mode, mask) == ("trans", "4"):
@@ -106,10 +106,11 @@ def test_what_bench_runs_is_what_pytorch_computes(mode, mask):
     if mask != "1":
         (wanted,) = torch.autograd.grad(wanted, x if mask == "2" else w, torch.tensor(given["y"]))
 
-    ours = layers.our_call(layer, operands, "float64", False)()
-    theirs = layers.torch_call(layer, list(map(torch.from_numpy, operands)), "float64")().numpy()
-    plain = layers.numpy_call(layer, operands)().reshape(ours.shape)
-    for result in (ours, theirs, plain):
+    ours, theirs, plain = (
+        np.asarray(call_for(peer, layer, operands, "float64", Setting("float64", 1))())
+        for peer in ("einsmith", "torch", "numpy")
+    )
+    for result in (ours, theirs, plain.reshape(ours.shape)):
         np.testing.assert_allclose(result, wanted.detach().numpy(), atol=1e-12)
     for name, array in (*given.items(), ({"1": "y", "2": "x", "4": "w"}[mask], ours)):
         assert (np.moveaxis(array, 1, -1) if name in "wy" else array).flags.c_contiguous

@@ -5,7 +5,7 @@ from manual import PAGES
 
 import einsmith as es
 from einsmith.bench import harness
-from einsmith.bench.setting import Setting
+from einsmith.bench.peers import Setting
 from einsmith.cli.bench_report import print_report
 from einsmith.frontends.cases import Case
 from einsmith.frontends.presets import read_problem

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 import yaml
 from accelerators import nest_of, pick, random_architecture, random_mapping, random_nest
+from simulation import simulate
 from support import seeds, shared_file
 
 import einsmith as es
 from einsmith.mapper.accelerator.mappings import loops_of, parse_mapping
 from einsmith.mapper.accelerator.model import evaluate
 from einsmith.mapper.accelerator.nest import SlidingWindow
-from einsmith.mapper.accelerator.simulation import simulate
 from einsmith.mapper.accelerator.task import Task
 from einsmith.mapper.descriptions import from_levels, shipped
 

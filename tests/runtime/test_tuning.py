@@ -68,13 +68,13 @@ def test_later_calls_use_the_winner_whatever_their_names(second_wins, store):
 
 
 def test_a_wrong_candidate_never_wins(second_wins, monkeypatch):
-    build, built = harness.CpuTimingHarness.build, []
+    build, built = harness.TimingHarness.build, []
 
     def faulty(self):
         built.append(call := build(self))
-        return call if len(built) != 2 else lambda: (call(), self._host["out"][-1:].fill(1e3))
+        return call if len(built) != 2 else lambda: (call(), self.arrays["out"][-1:].fill(1e3))
 
-    monkeypatch.setattr(harness.CpuTimingHarness, "build", faulty)
+    monkeypatch.setattr(harness.TimingHarness, "build", faulty)
     report = es.compile(TEXT, SIZES).tune(60)
     assert [x["correct"] for x in report.data["steps"][0]["trials"]][:2] == [False, True]
     assert "its result differs" in report
@@ -86,7 +86,7 @@ def check_every_candidate(problem, dtype, monkeypatch):
     )
     faster = iter(range(1, 1 << 30))
     search = TuningSearch(
-        harness.CpuTimingHarness(problem, as_dtype(dtype), ALWAYS_KERNELS, {}), lambda text: None
+        harness.TimingHarness(problem, as_dtype(dtype), ALWAYS_KERNELS, {}), lambda text: None
     )
     search.run(float("inf"))
     assert all(speedup for x in search.outcomes for _, speedup in x.trials)
@@ -236,8 +236,8 @@ def test_results_with_no_finite_element_can_agree():
 @pytest.mark.parametrize("text", ["ik,jk->ij", "y[i,j] = relu(sum(a[i,k] * b[j,k]))"])
 def test_a_candidate_that_lacks_one_term_of_many_is_dropped(text, dtype):
     problem = read_problem(text, {"i": 8, "j": 8, "k": 8192})
-    rig = harness.CpuTimingHarness(problem, as_dtype(dtype), ALWAYS_KERNELS, {})
-    a, b, out = (rig._host[x] for x in (*rig._workload.inputs, *rig._outputs))
+    rig = harness.TimingHarness(problem, as_dtype(dtype), ALWAYS_KERNELS, {})
+    a, b, out = (rig.arrays[x] for x in (*rig._workload.inputs, *rig._outputs))
     a, b = (convert(x, np.dtype(float)).reshape(8, -1) for x in (a, b))
 
     def sum_from(first):

@@ -2,17 +2,16 @@
 
 import numpy as np
 import pytest
+from amd_code import compile_code_object, prove
 from exports import KINDS, Export, random_problem, run
 from support import seeds
 
 import einsmith as es
-from einsmith.bench.hip_proof import prove
 from einsmith.bench.suites import suite
 from einsmith.frontends.formula import make_formula
 from einsmith.frontends.presets import read_problem
 from einsmith.ir.dtypes import as_dtype
 from einsmith.targets.gpu.devices import AMD_DEVICES
-from einsmith.toolchain.amdgpu import compile_code_object
 
 pytest.importorskip("ziglang")
 

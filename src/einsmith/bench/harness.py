@@ -1,21 +1,19 @@
 """Times problems on every peer in turn, checks our result, and sets each time beside the floor."""
 
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, closing, suppress
 from math import inf, prod
 from time import monotonic
 from typing import Any, NamedTuple
 
 from einsmith.bench import recorded
-from einsmith.bench.peers import peers_for
-from einsmith.bench.problems import demands_of, encoded, stored_operands
+from einsmith.bench.peers import OURS, Setting
+from einsmith.bench.problems import demands_of
 from einsmith.bench.processes import PeerFailure, PeerProcess
-from einsmith.bench.setting import OURS, Setting
 from einsmith.bench.summary import summarise
 from einsmith.frontends.cases import Case
-from einsmith.frontends.presets import AnyProblem
 from einsmith.frontends.problem import Problem
-from einsmith.ir.dtypes import DType, name_of
+from einsmith.ir.dtypes import name_of
 from einsmith.reports.facts import Facts
 from einsmith.runtime.floor import PRODUCT_SIDE, Floor, product_type, square_product
 
@@ -44,8 +42,7 @@ class Harness:
         quick: float,
         timeout: float = inf,
     ) -> None:
-        self._timeout = timeout
-        self._processes, self._setting, self._dtype = processes, setting, setting.dtype
+        self._processes, self._setting, self._timeout = processes, setting, timeout
         self._uses_records = False
         self._effort = QUICK if quick else THOROUGH
         self._allowed = quick or inf
@@ -53,16 +50,13 @@ class Harness:
         self._awaited = {OURS, setting.reference}  # No deadline cuts their calibration short.
         self.machine = ""
 
-    def _ask(self, name: str, method: str, *arguments: Any, limit: float = inf) -> Any:
+    def ask(self, name: str, method: str, *arguments: Any, limit: float = inf) -> Any:
         limit = min(limit, self._timeout)
         if name not in self._awaited:
             limit = min(limit, max(self.deadline - monotonic(), 0.1))
         return self._processes[name].ask(
             method, *arguments, timeout=None if limit == inf else limit
         )
-
-    def _load(self, name: str, problem: AnyProblem, dtype: DType) -> None:
-        self._ask(name, "load", encoded(problem), name_of(dtype), stored_operands(problem, dtype))
 
     def calibrate(self, side: int = 0) -> tuple[Floor, Facts]:
         """Measures the roofline, and each peer's speed on a plain matrix product.
@@ -71,16 +65,16 @@ class Harness:
         machine, half of the time allowed is left for the cases.
         """
         threads, on_gpu = self._setting.threads, self._setting.on_gpu
-        dtype = self._dtype if on_gpu else product_type(self._dtype)
+        dtype = self._setting.dtype if on_gpu else product_type(self._setting.dtype)
         product, flops = square_product(side or _CALIBRATION_SIDE[on_gpu], dtype)
         peers: Facts = {}
         for name in list(self._processes):
             try:
-                peers[name] = {"library": self._ask(name, "describe")}
+                peers[name] = {"library": self.ask(name, "describe")}
                 if name not in _UNCALIBRATED:
-                    self._load(name, product, dtype)
+                    self.ask(name, "load", product, name_of(dtype))
                 if name == OURS:
-                    self._ask(OURS, "route")
+                    self.ask(OURS, "route")
             except PeerFailure as failure:
                 if name in self._awaited:
                     raise
@@ -90,14 +84,14 @@ class Harness:
         for name in loaded * self._effort.rounds:
             if self._processes[name].is_running:  # A new process would have no product to time.
                 with suppress(PeerFailure):
-                    rate = flops / self._ask(name, "time", 0.2)["any_layout_seconds"]
+                    rate = flops / self.ask(name, "time", 0.2)["any_layout_seconds"]
                     peers[name]["gflops"] = max(rate / 1e9, peers[name].get("gflops", 0))
         peak = max(peer.get("gflops", 0) for peer in peers.values()) * 1e9
-        self.machine = self._ask(OURS, "machine")
+        self.machine = self.ask(OURS, "machine")
         if "cutensor" not in self._processes and recorded.applies_to(self.machine):
             self._uses_records = True
             peers[recorded.NAME] = {"library": recorded.DESCRIPTION}
-        floor = Floor(peak, self._ask(OURS, "copy_bandwidth", threads))
+        floor = Floor(peak, self.ask(OURS, "copy_bandwidth", threads))
         self._awaited.clear()
         self.deadline = max(self.deadline, monotonic() + self._allowed / 2)
         return floor, peers
@@ -105,58 +99,53 @@ class Harness:
     def build(self, cases: Sequence[Case]) -> None:
         """Builds all the cases' GPU kernels. A case that cannot be built says so in its turn."""
         with suppress(PeerFailure):
-            self._ask(OURS, "build", [encoded(case.problem) for case in cases])
+            self.ask(OURS, "build", [case.problem for case in cases])
 
     def measure(self, case: Case) -> Facts:
-        problem = case.problem
+        problem, setting, turn = case.problem, self._setting, self._effort.seconds
         times: dict[str, Facts] = {}
         skipped: dict[str, str] = {}
 
         def best_peer() -> float:
             return min((x["seconds"] for name, x in times.items() if name != OURS), default=inf)
 
-        self._load(OURS, problem, self._dtype)
-        route = self._ask(OURS, "route")
-        peers = peers_for(self._setting.on_gpu)
-        names = [name for name in self._processes if peers[name].applies_to(problem, self._setting)]
+        self.ask(OURS, "load", problem, setting.dtype_name)
+        route = self.ask(OURS, "route")
+        names = [x for x in self._processes if setting.peers[x].applies_to(problem, setting)]
+        plain_seconds = prod(problem.sizes.values()) * _PLAIN_LOOP_SECONDS
         for name in names:
             patience = _HOPELESS * best_peer()
-            if (
-                name == "numpy-plain"
-                and prod(problem.sizes.values()) > patience / _PLAIN_LOOP_SECONDS
-            ):
+            if name == "numpy-plain" and plain_seconds > patience:
                 skipped[name] = f"skipped: it would take over {_HOPELESS} times as long"
                 continue
             try:
                 if name != OURS:
-                    self._load(name, problem, self._dtype)
-                times[name] = self._ask(name, "time", self._effort.seconds, limit=patience + 3)
+                    self.ask(name, "load", problem, setting.dtype_name)
+                times[name] = self.ask(name, "time", turn, limit=patience + 3)
             except PeerFailure as failure:
                 if name == OURS:
                     raise
                 skipped[name] = str(failure)
 
         has_out = isinstance(problem, Problem)
-        into_out = self._ask(OURS, "time_into_out", self._effort.seconds) if has_out else inf
+        into_out = self.ask(OURS, "time_into_out", turn) if has_out else inf
         rounds = 2 if times[OURS]["seconds"] > 1 else self._effort.rounds
         for _ in range(1, rounds):
             for name, best in times.items():
                 if name == OURS or best["any_layout_seconds"] < 3 * best_peer():
-                    again = self._ask(name, "time", self._effort.seconds)
+                    again = self.ask(name, "time", turn)
                     times[name] = {key: min(best[key], again[key]) for key in best}
             if into_out < 1:
-                into_out = min(into_out, self._ask(OURS, "time_into_out", self._effort.seconds))
-        compiled = (
-            self._setting.on_gpu
-            and has_out
-            and self._ask(OURS, "time_compiled", self._effort.seconds)
-        )
+                into_out = min(into_out, self.ask(OURS, "time_into_out", turn))
+        compiled = setting.on_gpu and has_out and self.ask(OURS, "time_compiled", turn)
         for name in names:
             if self._processes[name].is_running:
-                self._ask(name, "unload")
-        correct = self._check(problem, times, rounds)
+                self.ask(name, "unload")
+        # The check runs in a peer's process, so that no array has to leave it.
+        checker = next((name for name in ("numpy", "torch") if name in times), None)
+        correct = checker and self.ask(checker, "check", problem, rounds)
 
-        if self._uses_records and (seconds := recorded.recorded_seconds(case, self._setting)):
+        if self._uses_records and (seconds := recorded.recorded_seconds(case, setting)):
             times[recorded.NAME] = {"seconds": seconds, "any_layout_seconds": seconds}
         ours, host = times[OURS]["seconds"], times.pop(OURS).get("host_seconds")
         into_out = into_out if has_out else ours
@@ -174,43 +163,19 @@ class Harness:
             "skipped": skipped,
         }
 
-    def time_candidates(self, case: Case, count: int) -> Iterator[Facts]:
-        """Yields a GPU's best candidates with their times. One that fails is the last."""
-        self._load(OURS, case.problem, self._dtype)
-        for number, facts in enumerate(self._ask(OURS, "list_candidates", count)):
-            try:
-                yield facts | self._ask(OURS, "time_candidate", number, self._effort.seconds)
-            except PeerFailure as failure:
-                self.restart()
-                yield facts | {"error": str(failure)}
-                return
-        self._ask(OURS, "unload")
-
     def restart(self) -> None:
         """Ends the peers' processes, since every call after a kernel's fault would fail too."""
         for process in self._processes.values():
             process.close()
 
-    def _check(self, problem: AnyProblem, timed: Container[str], draws: int) -> bool | None:
-        """Checks our result in a peer's process, so that no array has to leave it."""
-        for name in ("numpy", "torch"):
-            if name in timed:
-                stored = stored_operands(problem, self._dtype)
-                verdict: bool | None = self._ask(name, "check", encoded(problem), stored, draws)
-                return verdict
-        return None
-
 
 def peers_needed(cases: Sequence[Case], setting: Setting, wanted: Sequence[str]) -> list[str]:
-    return [
-        name
-        for name, peer in peers_for(setting.on_gpu).items()
-        if name in (OURS, setting.reference, *wanted)
-        and (
-            name in (setting.reference, "blas")
-            or any(peer.applies_to(x, setting) for _, x in cases)
-        )
-    ]
+    def has_work(name: str) -> bool:
+        """BLAS is wanted for the calibration, whatever the cases."""
+        return name == "blas" or any(setting.peers[name].applies_to(x, setting) for _, x in cases)
+
+    needed = {setting.reference, *filter(has_work, (OURS, *wanted))}
+    return [name for name in setting.peers if name in needed]
 
 
 def run_benchmark(

@@ -1,59 +1,38 @@
-"""Lists the libraries that are timed, each set up as its maker recommends."""
+"""Lists the libraries that are timed, and says which of them a run and a problem take."""
 
 import importlib.util
 import os
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
-import numpy as np
-
-from einsmith.bench.setting import OURS, Setting
 from einsmith.frontends.formula import Formula
 from einsmith.frontends.presets import AnyProblem, Layer
 from einsmith.frontends.problem import Problem
-from einsmith.ir.dtypes import Array
+from einsmith.ir.dtypes import DType, as_dtype
 from einsmith.targets.cpu.machine import supported_instruction_sets
 
-
-class PeerCall(NamedTuple):
-    """A library's call. `compute` may return any layout; `lay_out` makes that C-contiguous."""
-
-    compute: Callable[[], Any]
-    lay_out: Callable[[Any], Any] = lambda result: result
+OURS = "einsmith"
 
 
-def _einsmith(text: str, operands: Sequence[Array], shape: tuple[int, ...]) -> PeerCall:
-    import einsmith
+class Setting(NamedTuple):
+    dtype_name: str
+    threads: int
+    on_gpu: bool = False
+    precision: str | None = None
+    constant_weights: bool = False
 
-    return PeerCall(
-        lambda: einsmith.einsum(text, *operands, order="C" if len(operands) == 1 else None)
-    )
+    @property
+    def dtype(self) -> DType:
+        return as_dtype(self.dtype_name)
 
+    @property
+    def peers(self) -> dict[str, "Peer"]:
+        return GPU_PEERS if self.on_gpu else PEERS
 
-def _numpy(text: str, operands: Sequence[Array], shape: tuple[int, ...]) -> PeerCall:
-    return PeerCall(lambda: np.einsum(text, *operands, optimize=True), np.ascontiguousarray)
-
-
-def _numpy_plain(text: str, operands: Sequence[Array], shape: tuple[int, ...]) -> PeerCall:
-    return PeerCall(lambda: np.einsum(text, *operands, order="C"), np.ascontiguousarray)
-
-
-def _blas(text: str, operands: Sequence[Array], shape: tuple[int, ...]) -> PeerCall:
-    return PeerCall(lambda: np.matmul(*operands))
-
-
-def _torch(text: str, operands: Sequence[Array], shape: tuple[int, ...]) -> PeerCall:
-    import torch
-
-    tensors = [torch.from_numpy(operand) for operand in operands]
-    return PeerCall(lambda: torch.einsum(text, *tensors), lambda result: result.contiguous())
-
-
-def _tblis(text: str, operands: Sequence[Array], shape: tuple[int, ...]) -> PeerCall:
-    import pytblis
-
-    dtype = operands[0].dtype
-    return PeerCall(lambda: pytblis.einsum(text, *operands, out=np.empty(shape, dtype)))
+    @property
+    def reference(self) -> str:
+        """Returns the name of the peer whose result checks ours."""
+        return "torch" if self.on_gpu else "numpy"
 
 
 def _is_einsum(problem: AnyProblem, setting: Setting) -> bool:
@@ -92,32 +71,24 @@ def _is_pair(problem: AnyProblem, setting: Setting) -> bool:
 
 class Peer(NamedTuple):
     module: str
-    # It sets up a problem in subscripts.
-    set_up: Callable[[str, Sequence[Array], tuple[int, ...]], PeerCall] | None
     applies_to: Callable[[AnyProblem, Setting], bool] = lambda problem, setting: True
 
 
 # They run in this order, so that those likely to be quick set the others a time limit.
 PEERS = {
-    OURS: Peer("einsmith", _einsmith),
-    "numpy": Peer("numpy", _numpy, _suits_numpy),
-    "blas": Peer("numpy", _blas, _is_matrix_product),
-    "torch": Peer("torch", _torch, _suits_torch),
-    "onnxruntime": Peer("onnxruntime", None, _suits_onnxruntime),
-    "tblis": Peer("pytblis", _tblis, _is_einsum),
-    "numpy-plain": Peer("numpy", _numpy_plain, _is_einsum),
+    OURS: Peer("einsmith"),
+    "numpy": Peer("numpy", _suits_numpy),
+    "blas": Peer("numpy", _is_matrix_product),
+    "torch": Peer("torch", _suits_torch),
+    "onnxruntime": Peer("onnxruntime", _suits_onnxruntime),
+    "tblis": Peer("pytblis", _is_einsum),
+    "numpy-plain": Peer("numpy", _is_einsum),
 }
-
-# gpu_worker.py sets these up.
 GPU_PEERS = {
-    OURS: Peer("einsmith", None),
-    "torch": Peer("torch", None, _suits_torch),
-    "cutensor": Peer("nvmath", None, _is_pair),
+    OURS: Peer("einsmith"),
+    "torch": Peer("torch", _suits_torch),
+    "cutensor": Peer("nvmath", _is_pair),
 }
-
-
-def peers_for(on_gpu: bool) -> dict[str, Peer]:
-    return GPU_PEERS if on_gpu else PEERS
 
 
 def is_installed(peer: Peer) -> bool:

@@ -4,8 +4,8 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Any, NamedTuple
 
+from einsmith.bench.peers import OURS
 from einsmith.bench.problems import demands_of
-from einsmith.bench.setting import OURS
 from einsmith.frontends.presets import read_problem
 from einsmith.ir.dtypes import as_dtype
 from einsmith.reports import figures

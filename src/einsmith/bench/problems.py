@@ -5,26 +5,19 @@ from dataclasses import dataclass
 from math import prod
 from typing import Any, NamedTuple
 
-from einsmith.frontends.presets import LAYOUTS, AnyProblem, Layer
+from einsmith.bench.peers import Setting
+from einsmith.frontends.presets import AnyProblem, Layer
 from einsmith.frontends.problem import Problem
 from einsmith.ir.dtypes import DType
 from einsmith.ir.layouts import Shape
+from einsmith.planning.plan import Plan
 from einsmith.planning.planner import make_plan
-from einsmith.planning.target import ALWAYS_KERNELS
+from einsmith.planning.target import ALWAYS_KERNELS, Policy
 from einsmith.runtime.arrays import is_tensor
 from einsmith.runtime.targets import this_cpu
 from einsmith.runtime.work import Place, work_of
-
-
-def encoded(problem: AnyProblem) -> list[Any]:
-    """Returns the arguments from which `read_problem` makes the problem again."""
-    if isinstance(problem, Layer) and problem.command:
-        layout = None if problem.other_layout else LAYOUTS[problem.channels_last]
-        return [problem.command.text, {}, problem.asked.value, layout]
-    variant = (
-        [problem.asked.value, LAYOUTS[problem.channels_last]] if isinstance(problem, Layer) else []
-    )
-    return [problem.text, dict(problem.sizes), *variant]
+from einsmith.targets.gpu.devices import Device
+from einsmith.targets.gpu.target import GpuTarget
 
 
 class StoredOperand(NamedTuple):
@@ -106,3 +99,8 @@ def demands_of(problem: AnyProblem, dtype: DType) -> dict[str, int]:
     """Returns the roofline's inputs: the useful arithmetic, and one pass over the tensors."""
     work = work_of(make_plan(problem.workload(dtype), {}, this_cpu(1), ALWAYS_KERNELS), Place(1))
     return {"flops": work.flops, "bytes": work.bytes}
+
+
+def gpu_plan(problem: AnyProblem, setting: Setting, device: Device, fixes_shape: bool) -> Plan:
+    policy = Policy(allows_tf32=bool(setting.precision), fixes_shape=fixes_shape)
+    return make_plan(problem.workload(setting.dtype), {}, GpuTarget(device, policy), policy)

@@ -1,6 +1,6 @@
 """Drives each peer's process for the harness."""
 
-import json
+import pickle
 import select
 import signal
 import subprocess
@@ -8,8 +8,7 @@ import sys
 from contextlib import suppress
 from typing import Any
 
-from einsmith.bench.peers import environment_for
-from einsmith.bench.setting import Setting
+from einsmith.bench.peers import Setting, environment_for
 
 
 class PeerFailure(Exception):
@@ -24,7 +23,7 @@ class PeerProcess:
 
     def __init__(self, name: str, setting: Setting, module: str = "einsmith.bench.worker") -> None:
         self.name, self.setting, self._module = name, setting, module
-        self._process: subprocess.Popen[str] | None = None
+        self._process: subprocess.Popen[bytes] | None = None
 
     def ask(self, method: str, *arguments: Any, timeout: float | None = None) -> Any:
         process = self._process = self._process or self._start()
@@ -32,30 +31,32 @@ class PeerProcess:
         assert process.stdout
         process.send_signal(signal.SIGCONT)
         with suppress(BrokenPipeError):
-            print(json.dumps([self.setting, method, arguments]), file=process.stdin, flush=True)
-        answered = select.select([process.stdout], [], [], timeout)[0]
-        line = process.stdout.readline() if answered else ""
-        if not line:
+            pickle.dump((self.setting, method, arguments), process.stdin)
+            process.stdin.flush()
+        try:
+            if not select.select([process.stdout], [], [], timeout)[0]:
+                self.close()
+                raise PeerFailure(f"skipped: no answer in {timeout:.3g} s")
+            value, error = pickle.load(process.stdout)
+        except (EOFError, pickle.UnpicklingError):
             self.close()
-            raise PeerFailure("crashed" if answered else f"skipped: no answer in {timeout:.3g} s")
+            raise PeerFailure("crashed") from None
         process.send_signal(signal.SIGSTOP)
-        answer = json.loads(line)
-        if "error" in answer:
-            raise PeerFailure(answer["error"].partition("\n")[0])
-        return answer["value"]
+        if error:
+            raise PeerFailure(error.partition("\n")[0])
+        return value
 
     @property
     def is_running(self) -> bool:
         return self._process is not None
 
-    def _start(self) -> "subprocess.Popen[str]":
+    def _start(self) -> "subprocess.Popen[bytes]":
         # In a group of its own, a stopped process is hung up on if the harness dies.
         return subprocess.Popen(
             [sys.executable, "-P", "-m", self._module, self.name],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            text=True,
             env=environment_for(self.setting.threads),
             process_group=0,
         )

@@ -4,7 +4,7 @@ import csv
 from functools import cache
 from pathlib import Path
 
-from einsmith.bench.setting import Setting
+from einsmith.bench.peers import Setting
 from einsmith.bench.suites import suite
 from einsmith.frontends.cases import Case
 

@@ -13,29 +13,13 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from einsmith.api.kernel import kernel_dtype
 from einsmith.bench.harness import QUICK_SECONDS, run_benchmark
 from einsmith.bench.overheads import measure_overheads
-from einsmith.bench.peers import is_installed, peers_for
+from einsmith.bench.peers import Setting, is_installed
 from einsmith.bench.plot import save_plot
 from einsmith.bench.problems import elements_of, own_dtype
 from einsmith.bench.processes import PeerFailure
-from einsmith.bench.setting import Setting
 from einsmith.bench.suites import SUITES, suite
-from einsmith.cli import bench_report
-from einsmith.cli.common import (
-    PROBLEM_HELP,
-    DTypeOption,
-    JsonOption,
-    LayoutOption,
-    PassOption,
-    PlotOption,
-    PrecisionOption,
-    SizesArgument,
-    TargetOption,
-    ThreadsOption,
-    dtype_name_of,
-    plain_console,
-    print_json,
-    problem_from,
-)
+from einsmith.cli import bench_report, options
+from einsmith.cli.common import dtype_name_of, plain_console, print_json, problem_from
 from einsmith.files import read_text
 from einsmith.frontends.cases import (
     MAX_FILE_CHARACTERS,
@@ -60,13 +44,13 @@ _NAMES = ", ".join((*SUITES, OVERHEADS))
 
 def bench(
     problem: Annotated[
-        str, typer.Argument(help=f"{PROBLEM_HELP}; a CSV file; or one of: {_NAMES}.")
+        str, typer.Argument(help=f"{options.PROBLEM_HELP}; a CSV file; or one of: {_NAMES}.")
     ] = "tccg",
-    sizes: SizesArgument = None,
-    dtype: DTypeOption = None,
-    target: TargetOption = "cpu",
-    precision: PrecisionOption = None,
-    threads: ThreadsOption = None,
+    sizes: options.Sizes = None,
+    dtype: options.DType = None,
+    target: options.Target = "cpu",
+    precision: options.Precision = None,
+    threads: options.Threads = None,
     quick: Annotated[
         bool, typer.Option("--quick", help="Time a sample, within 3 minutes.")
     ] = False,
@@ -75,16 +59,16 @@ def bench(
         str | None, typer.Option(help="As in 'torch,tblis'. By default, all that are installed.")
     ] = None,
     seed: Annotated[int, typer.Option(help="For the generated suites.")] = 0,
-    which: PassOption = None,
-    layout: LayoutOption = None,
+    which: options.Pass = None,
+    layout: options.Layout = None,
     constant_weights: Annotated[
         bool, typer.Option("--constant-weights", help="Compile a convolution's weights in.")
     ] = False,
     seconds: Annotated[
         float, typer.Option(min=1, help="The time that --quick may take.")
     ] = QUICK_SECONDS,
-    plot: PlotOption = None,
-    as_json: JsonOption = False,
+    plot: options.Plot = None,
+    as_json: options.Json = False,
 ) -> None:
     """Run, check and time contractions beside the peers and the floor."""
     threads = threads or get_num_threads()
@@ -204,7 +188,7 @@ def _select(cases: list[Case], only: str) -> list[Case]:
 
 
 def _peers(listed: str | None, setting: Setting) -> list[str]:
-    known = peers_for(setting.on_gpu)
+    known = setting.peers
     installed = [name for name, peer in known.items() if is_installed(peer)]
     names = installed if listed is None else listed.lower().replace(",", " ").split()
     for name in (setting.reference, *names):

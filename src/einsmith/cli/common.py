@@ -1,81 +1,23 @@
-"""Defines the arguments and the output that the commands share."""
+"""Reads a command's problem, and prints its answer."""
 
 import json
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from pathlib import Path
-from typing import Annotated, Any
 
-import typer
+from rich import box
 from rich.console import Console
+from rich.table import Table
 
 from einsmith.api.kernel import kernel_dtype
 from einsmith.frontends.formula import Formula, make_formula
-from einsmith.frontends.presets import PRESETS, AnyProblem, command_of, problem_in
+from einsmith.frontends.presets import AnyProblem, command_of, problem_in
 from einsmith.frontends.problem import parse_sizes
 from einsmith.ir.dtypes import DType
+from einsmith.reports.facts import Facts
 
 _SHORT_DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
-
-SizesArgument = Annotated[
-    list[str] | None,
-    typer.Argument(
-        metavar="[SIZES]...", help="Each index's extent, as in a=53.", show_default=False
-    ),
-]
-PROBLEM_HELP = (
-    "Subscripts, index notation or an MIOpenDriver line in quotes, a file of it, "
-    f"or one of: {', '.join(PRESETS)}"
-)
-ProblemArgument = Annotated[str, typer.Argument(metavar="PROBLEM", help=f"{PROBLEM_HELP}.")]
-PassOption = Annotated[
-    str | None,
-    typer.Option(
-        "--pass", help="Of a preset or an MIOpenDriver line: forward, input-grad or filter-grad."
-    ),
-]
-LayoutOption = Annotated[
-    str | None,
-    typer.Option(
-        "--layout",
-        help="row-major or column-major; for a convolution, channels-first or channels-last.",
-    ),
-]
-TargetOption = Annotated[
-    str, typer.Option(help="Where it runs: cpu, cuda, or as in cuda:sm_90 or hip:gfx942.")
-]
-DTypeOption = Annotated[
-    str | None,
-    typer.Option(
-        "--dtype", help="The element type. By default float64, or an MIOpenDriver line's."
-    ),
-]
-PrecisionOption = Annotated[
-    str | None, typer.Option(help="tf32 lets a GPU round single-precision operands.")
-]
-ThreadsOption = Annotated[
-    int | None, typer.Option(min=1, max=256, help="By default, as many as the library would use.")
-]
-ResultsOption = Annotated[
-    str | None,
-    typer.Option(help="The tensors of a program to return, as in 'u,v'. By default, the last."),
-]
-ShapesOption = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--shape",
-        help="Of a program's input, as in x=8,32,100. By default, its largest subscripts.",
-    ),
-]
-PlotOption = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="Also save a plot: PNG, SVG or PDF.")
-]
-OverwriteOption = Annotated[
-    bool, typer.Option("--overwrite", help="Also replace files that einsmith did not write.")
-]
-JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 
 
 def problem_from(
@@ -110,6 +52,7 @@ def note(text: str) -> None:
 
 
 def with_tensors(problem: AnyProblem, results: str | None, shapes: list[str] | None) -> AnyProblem:
+    """Applies --results and --shape."""
     if results is None and not shapes:
         return problem
     if not isinstance(problem, Formula):
@@ -133,5 +76,19 @@ def plain_console(stderr: bool = False) -> Console:
     return console
 
 
-def print_json(facts: dict[str, Any]) -> None:
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], numbers: range) -> None:
+    """Prints a table whose cells fold to fit a terminal. The columns in `numbers` align right."""
+    table = Table(box=box.SIMPLE_HEAD)
+    for at, heading in enumerate(headings):
+        table.add_column(heading, justify="right" if at in numbers else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*row)
+    plain_console().print(table)
+
+
+def print_json(facts: Facts) -> None:
     print(json.dumps(facts, indent=2))
+
+
+def answer(as_json: bool, facts: Facts, text: object) -> None:
+    print(json.dumps(facts, indent=2) if as_json else text)

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 import einsmith
-from einsmith.cli.common import JsonOption, print_json
+from einsmith.cli import options
+from einsmith.cli.common import answer
 from einsmith.frontends.problem import make_problem
 from einsmith.micro.chips import CHIPS
 from einsmith.planning.planner import make_plan
@@ -36,25 +37,19 @@ _OPTIONAL = {
 }
 
 
-def doctor(as_json: JsonOption = False) -> None:
+def doctor(as_json: options.Json = False) -> None:
     """Say which targets work here, and what to install for the others."""
+    # HIP's exports need ROCm's compiler only to be built for a card.
+    hip = {"works": True, "architectures": list(AMD_DEVICES), "hipcc": shutil.which("hipcc")}
     facts = {
         "version": einsmith.__version__,
         "python": platform.python_version(),
         "numpy": np.__version__,
-        "targets": {
-            "cpu": _cpu_facts(),
-            "cuda": _cuda_facts(),
-            "hip": _hip_facts(),
-            **_chip_facts(),
-        },
+        "targets": {"cpu": _cpu_facts(), "cuda": _cuda_facts(), "hip": hip, **_chip_facts()},
         "cache": _cache_facts(),
         "optional": {name: _version_of(name) for name in _OPTIONAL},
     }
-    if as_json:
-        print_json(facts)
-    else:
-        print("\n".join(f"{label:<15}{text}" for label, text in _lines(facts)))
+    answer(as_json, facts, "\n".join(f"{label:<15}{text}" for label, text in _lines(facts)))
 
 
 def _cpu_facts() -> dict[str, Any]:
@@ -90,11 +85,6 @@ def _cuda_facts() -> dict[str, Any]:
     except (RuntimeError, ValueError) as error:
         return facts | {"problem": f"{error}. `explain` and `emit` need neither a GPU nor NVRTC."}
     return facts | {"works": True}
-
-
-def _hip_facts() -> dict[str, Any]:
-    """Reports on HIP, whose exports need ROCm's compiler only to be built for a card."""
-    return {"works": True, "architectures": list(AMD_DEVICES), "hipcc": shutil.which("hipcc")}
 
 
 def _chip_facts() -> dict[str, Any]:

@@ -5,15 +5,8 @@ from typing import Annotated
 
 import typer
 
-from einsmith.cli import igemm_report
-from einsmith.cli.common import (
-    JsonOption,
-    LayoutOption,
-    PassOption,
-    SizesArgument,
-    note,
-    print_json,
-)
+from einsmith.cli import options
+from einsmith.cli.common import note, print_json
 from einsmith.files import write_file
 from einsmith.frontends.convolution import Pass
 from einsmith.frontends.presets import Layer, problem_in
@@ -53,7 +46,7 @@ def configs(
         bool, typer.Option("--all-mappings", help="Also use the mappings that are off by default.")
     ] = False,
     original: OriginalOption = False,
-    as_json: JsonOption = False,
+    as_json: options.Json = False,
 ) -> None:
     """Enumerate the forward NCHW tunables as a .config file."""
     from einsmith.igemm import enumeration
@@ -63,11 +56,7 @@ def configs(
     if precision.lower() not in _PRECISIONS:
         raise ValueError(f"there is no precision {precision!r:.80}; choose from: fp32, fp16")
     precision, device = _PRECISIONS[precision.lower()], device_for(arch)
-    tunables = (
-        enumeration.original_tunables(precision, all_mappings)
-        if original
-        else enumeration.repaired_tunables(precision, device, all_mappings)
-    )
+    tunables = enumeration.list_tunables(precision, device, original, all_mappings)
     if is_sorted:
         tunables = enumeration.in_order_of_preference(tunables, original)
     text = config_text(tunables, device.gfx)
@@ -89,7 +78,7 @@ def select(
     problem: Annotated[
         str, typer.Argument(help="An MIOpenDriver line, a file of one, or the preset conv.")
     ],
-    sizes: SizesArgument = None,
+    sizes: options.Sizes = None,
     path: Annotated[
         Path | None,
         typer.Option(
@@ -100,14 +89,15 @@ def select(
     dtype: Annotated[
         str | None, typer.Option(help="float32 or float16. By default, the line's or the first.")
     ] = None,
-    which: PassOption = None,
-    layout: LayoutOption = None,
+    which: options.Pass = None,
+    layout: options.Layout = None,
     original: OriginalOption = False,
     every: Annotated[bool, typer.Option("--all", help="Give a line to every tunable.")] = False,
-    as_json: JsonOption = False,
+    as_json: options.Json = False,
 ) -> None:
     """Say which tunables are valid for a convolution, and which to use."""
-    from einsmith.igemm import checking, selection
+    from einsmith.cli import igemm_report
+    from einsmith.igemm import checking, enumeration, selection
     from einsmith.igemm.validity import Gemm
 
     layer = _forward_layer(problem, sizes, which, layout)
@@ -125,7 +115,7 @@ def select(
         device, tunables, lines = config.device, [*config.tunables.values()], [*config.tunables]
     else:
         device, lines = checking.device_for(arch), []
-        tunables = selection.usual_tunables(gemm.precision, device, original)
+        tunables = enumeration.usual_tunables(gemm.precision, device, original)
     if layer.has_bias:
         note("MISA's kernels add no bias, so this is for the convolution alone")
     found = selection.select(tunables, gemm, device, original)
@@ -164,9 +154,10 @@ def _forward_layer(
 def check(
     path: Annotated[Path, typer.Argument(metavar="FILE", help="A .config file.")],
     arch: ArchOption = None,
-    as_json: JsonOption = False,
+    as_json: options.Json = False,
 ) -> None:
     """Report a .config file's malformed tunables by line."""
+    from einsmith.cli import igemm_report
     from einsmith.igemm.checking import read_config
 
     facts = igemm_report.check_facts(path, read_config(path, arch))

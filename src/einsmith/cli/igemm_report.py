@@ -3,32 +3,26 @@
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from rich import box
-from rich.table import Column, Table
-
-from einsmith.cli.common import plain_console
+from einsmith.cli.common import print_table
+from einsmith.igemm.checking import Config
 from einsmith.igemm.config import section_text
+from einsmith.igemm.selection import Selection
 from einsmith.igemm.tunables import Tunable
+from einsmith.igemm.validity import Gemm
 from einsmith.reports.facts import Facts
 from einsmith.targets.gpu.devices import Device
 from einsmith.units import format_bytes, format_seconds
 
-if TYPE_CHECKING:
-    from einsmith.igemm.checking import Config
-    from einsmith.igemm.selection import Selection
-    from einsmith.igemm.validity import Gemm
-
-
 _SHOWN = 5
+_HEADINGS = ("row", "tunable", "waste", "waves", "traffic", "predicted", "bound by")
 
 
 def selection_facts(
-    selection: "Selection",
+    selection: Selection,
     tunables: Sequence[Tunable],
     lines: Sequence[int],
-    gemm: "Gemm",
+    gemm: Gemm,
     device: Device,
     is_original: bool,
 ) -> Facts:
@@ -74,20 +68,20 @@ def _place(facts: Facts) -> str:
     return f"row {facts['row']}" + (f", line {facts['line']}" if "line" in facts else "")
 
 
-def print_selection(facts: Facts, selection: "Selection", every: bool) -> None:
+def print_selection(facts: Facts, selection: Selection, every: bool) -> None:
     gemm, chosen, first = facts["gemm"], facts["selected"], facts["first_valid"]
+    launches = f", in {gemm['launches']} launches" if gemm["launches"] > 1 else ""
     print(
         f"{gemm['groups']} group(s) of M = {gemm['m']}, N = {gemm['n']}, K = {gemm['k']}, "
-        f"in {facts['precision']} on {facts['arch']}"
-        + f", in {gemm['launches']} launches"
-        * (gemm["launches"] > 1)
+        f"in {facts['precision']} on {facts['arch']}{launches}"
     )
     print(f"{facts['valid_count']} of {facts['count']} tunables are valid.")
     if chosen:
         print(f"\nUse {_place(chosen)}, the first by {facts['ranked_by']}:\n\n# {chosen['name']}")
         print(section_text(selection.valid[0].tunable))
         shown = facts["valid"][: None if every else _SHOWN]
-        plain_console().print(_table(shown if first in shown else [*shown, first]))
+        rows = map(_cells, shown if first in shown else [*shown, first])
+        print_table(_HEADINGS, rows, numbers=range(2, 6))
         print(f"The first valid one in the list is {_place(first)}.")
         print("Times are the cost model's, which no AMD card has checked.")
     if facts["invalid"]:
@@ -100,26 +94,19 @@ def print_selection(facts: Facts, selection: "Selection", every: bool) -> None:
             print(f"{count:6}  {reason}")
 
 
-def _table(valid: list[Facts]) -> Table:
-    numbers = ("waste", "waves", "traffic", "predicted")
-    columns = (Column(name, justify="right") for name in numbers)
-    table = Table(
-        "row", Column("tunable", overflow="fold"), *columns, "bound by", box=box.SIMPLE_HEAD
-    )
-    for facts in valid:
-        table.add_row(
-            str(facts["row"]),
-            facts["name"][facts["name"].index("bx") :],
-            f"{facts['waste']:.1%}",
-            f"{facts['waves']:.2f}",
-            format_bytes(facts["traffic_bytes"]),
-            format_seconds(facts["predicted_seconds"]),
-            facts["bound"],
-        )
-    return table
+def _cells(facts: Facts) -> list[str]:
+    return [
+        str(facts["row"]),
+        facts["name"][facts["name"].index("bx") :],
+        f"{facts['waste']:.1%}",
+        f"{facts['waves']:.2f}",
+        format_bytes(facts["traffic_bytes"]),
+        format_seconds(facts["predicted_seconds"]),
+        facts["bound"],
+    ]
 
 
-def check_facts(path: Path, config: "Config") -> Facts:
+def check_facts(path: Path, config: Config) -> Facts:
     return {
         "file": str(path),
         "arch": config.device.gfx,

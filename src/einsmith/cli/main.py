@@ -8,12 +8,10 @@ import typer
 import einsmith
 from einsmith.cli.bench import bench
 from einsmith.cli.doctor import doctor
-from einsmith.cli.emit import emit
-from einsmith.cli.explain import explain
 from einsmith.cli.igemm import igemm
+from einsmith.cli.kernels import emit, explain, tune
 from einsmith.cli.map import map_command
 from einsmith.cli.quantize import quantize
-from einsmith.cli.tune import tune
 from einsmith.frontends.miopen import with_command_quoted
 
 BAD_INPUT = 2
@@ -36,7 +34,7 @@ def _print_version(wanted: bool) -> None:
 
 
 @app.callback()
-def options(
+def root(
     version: Annotated[
         bool,
         typer.Option(

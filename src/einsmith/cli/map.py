@@ -7,15 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
-from einsmith.cli.common import (
-    PROBLEM_HELP,
-    JsonOption,
-    PassOption,
-    PlotOption,
-    SizesArgument,
-    ThreadsOption,
-    print_json,
-)
+from einsmith.cli import options
+from einsmith.cli.common import answer
 from einsmith.files import check_writable
 from einsmith.frontends.problem import parse_sizes
 from einsmith.reports.figures import check_plot
@@ -23,20 +16,16 @@ from einsmith.runtime.threads import set_num_threads
 from einsmith.toolchain.errors import BuildError
 
 
-def _flag(name: str, meaning: str) -> Any:
-    return typer.Option(name, help=meaning)
-
-
 def map_command(
     problem: Annotated[
         str,
         typer.Argument(
             metavar="PROBLEM",
-            help=f"{PROBLEM_HELP}; a shipped workload, such as bert or resnet18; "
+            help=f"{options.PROBLEM_HELP}; a shipped workload, such as bert or resnet18; "
             "or an ONNX, Timeloop or CSV file.",
         ),
     ],
-    sizes: SizesArgument = None,
+    sizes: options.Sizes = None,
     arch: Annotated[
         list[str] | None,
         typer.Option(
@@ -52,12 +41,17 @@ def map_command(
     bind: Annotated[
         list[str] | None, typer.Option(help="Give indices their dimensions, as in a=M,b=N.")
     ] = None,
-    bias: Annotated[bool, _flag("--bias", "Outputs start from stored values.")] = False,
+    bias: Annotated[bool, typer.Option("--bias", help="Outputs start from stored values.")] = False,
     free_drains: Annotated[
-        bool, _flag("--free-drains", "Charge no read when an output leaves, as Timeloop does.")
+        bool,
+        typer.Option(
+            "--free-drains", help="Charge no read when an output leaves, as Timeloop does."
+        ),
     ] = False,
-    pad: Annotated[bool, _flag("--pad", "Also try padded extents.")] = False,
-    pareto: Annotated[bool, _flag("--pareto", "Find the front of energy against latency.")] = False,
+    pad: Annotated[bool, typer.Option("--pad", help="Also try padded extents.")] = False,
+    pareto: Annotated[
+        bool, typer.Option("--pareto", help="Find the front of energy against latency.")
+    ] = False,
     time_limit: Annotated[
         float | None, typer.Option(help="Give the best so far after so many seconds.")
     ] = None,
@@ -66,10 +60,10 @@ def map_command(
         typer.Option(help="Compare designs, as in GlobalBuffer.size=32768,65536. Repeatable."),
     ] = None,
     csv: Annotated[Path | None, typer.Option(metavar="FILE", help="Also save the table.")] = None,
-    plot: PlotOption = None,
-    which: PassOption = None,
-    threads: ThreadsOption = None,
-    as_json: JsonOption = False,
+    plot: options.Plot = None,
+    which: options.Pass = None,
+    threads: options.Threads = None,
+    as_json: options.Json = False,
 ) -> None:
     """Find the best mapping onto an accelerator, with its energy and latency."""
     from einsmith.mapper import api, saving
@@ -99,20 +93,17 @@ def map_command(
         )
     except BuildError as error:
         sys.exit(f"einsmith: {error}")
-    if as_json:
-        print_json(result.to_dict())
-    else:
-        print(result)
+    facts = result.to_dict()
+    answer(as_json, facts, result)
     for path, save in ((csv, saving.save_csv), (plot, saving.save_plot)):
         if path:
-            save(result.to_dict(), path)
+            save(facts, path)
 
 
 def _bindings(given: list[str]) -> dict[str, str]:
     names: dict[str, str] = {}
-    for entry in re.sub(
-        r"[,;]", " ", "=".join(x.strip() for x in " ".join(given).split("="))
-    ).split():
+    tight = "=".join(x.strip() for x in " ".join(given).split("="))
+    for entry in re.sub("[,;]", " ", tight).split():
         index, _, name = entry.partition("=")
         if not index or not name:
             raise ValueError(f"cannot read --bind {entry!r:.80}; write it as in a=M,b=N")

@@ -6,20 +6,18 @@ from typing import Annotated, Any
 
 import typer
 
-from einsmith.cli.common import JsonOption, OverwriteOption, print_json
+from einsmith.cli import options
+from einsmith.cli.common import answer
 from einsmith.micro.chips import CHIPS
 
+_SIZE = re.compile(r"(\d{1,12}(?:\.\d+(?= ?[km]))?) ?(?:([km])i?)?b?")
 _DATA = "A .npy, .csv or .tsv file: a row for each example, perhaps with its label."
 
 
 def _bytes(option: str, text: str | None) -> int | None:
     if text is None:
         return None
-    if not (
-        match := re.fullmatch(
-            r"(\d{1,12}(?:\.\d+(?= ?[km]))?) ?(?:([km])i?)?b?", text.strip().lower()
-        )
-    ):
+    if not (match := _SIZE.fullmatch(text.strip().lower())):
         raise ValueError(f"{option} takes bytes, as in 1500, 2K or 1M, not {text!r:.80}")
     return int(float(match[1]) * {None: 1, "k": 1 << 10, "m": 1 << 20}[match[2]])
 
@@ -49,9 +47,7 @@ def quantize(
     ] = None,
     target: Annotated[str, typer.Option(help=f"One of {', '.join(CHIPS)}.")] = "generic",
     name: Annotated[str, typer.Option(help="Of the files, the function and the macros.")] = "model",
-    output: Annotated[
-        Path, typer.Option("--output", "-o", help="The folder to write to.")
-    ] = Path(),
+    output: options.Output = Path(),
     scores: Annotated[
         bool, typer.Option("--scores", help="Give the scores instead of the label.")
     ] = False,
@@ -77,8 +73,8 @@ def quantize(
             "--in-place", help="Save RAM: keep the input and the output in the model's own memory."
         ),
     ] = False,
-    overwrite: OverwriteOption = False,
-    as_json: JsonOption = False,
+    overwrite: options.Overwrite = False,
+    as_json: options.Json = False,
 ) -> None:
     """Compile a model to integer C for a microcontroller."""
     from einsmith.micro import model as library
@@ -102,7 +98,8 @@ def quantize(
         label=label,
     )
     paths = list(map(str, quantized.export(output, overwrite=overwrite)))
-    if as_json:
-        print_json(quantized.report | {"files": paths})
-    else:
-        print(f"{quantized}\n{'wrote':<11} {', '.join(paths)}")
+    answer(
+        as_json,
+        quantized.report | {"files": paths},
+        f"{quantized}\n{'wrote':<11} {', '.join(paths)}",
+    )

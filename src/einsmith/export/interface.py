@@ -156,20 +156,13 @@ def make_interface(
         declared = problem.shapes if isinstance(problem, Formula) else workload.shapes
         workload = late.bind(fixed, declared)
 
-    layouts, written = (
-        workload.layouts({}),
-        {x.output.tensor for x in workload.program.statements},
-    )
+    layouts = workload.layouts({})
+    written = {x.output.tensor for x in workload.program.statements}
     arrays = []
-    for tensor in tensors:
-        rank = len(layouts[tensor].shape)
-        nesting = tuple(workload.nestings.get(tensor) or range(rank)[::-1])
-        is_read = tensor in workload.inputs
-        arrays.append(
-            ArrayParameter(
-                tensor, spelled[tensor], layouts[tensor], is_read, tensor in written, nesting
-            )
-        )
+    for tensor, c_name in spelled.items():
+        layout, is_read = layouts[tensor], tensor in workload.inputs
+        nesting = tuple(workload.nestings.get(tensor) or range(len(layout.shape))[::-1])
+        arrays.append(ArrayParameter(tensor, c_name, layout, is_read, tensor in written, nesting))
     return Interface(
         name,
         workload.text,

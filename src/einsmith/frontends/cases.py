@@ -4,16 +4,10 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from einsmith.files import check_length, read_text
+from einsmith.files import check_length, errors_in, read_text
 from einsmith.frontends import miopen
 from einsmith.frontends.delimited import guess_separator, split_rows
-from einsmith.frontends.presets import (
-    AnyProblem,
-    Layer,
-    is_file,
-    logged_layers,
-    read_problem,
-)
+from einsmith.frontends.presets import AnyProblem, Layer, is_file, logged_layers, read_problem
 from einsmith.frontends.problem import parse_sizes
 
 MAX_FILE_CHARACTERS = 16 << 20
@@ -50,10 +44,8 @@ def _cases_in(text: str, path: Path) -> list[Case]:
     body = (line + "\n" for line in lines[start:])
     for number, cells in split_rows(path, body, separator, start):
         if not cells[0].startswith("#") and [cell.lower() for cell in cells] != header:
-            try:
+            with errors_in(f"{path}, line {number}"):
                 cases.append(_case(header, cells, default_name=f"case{len(cases) + 1}"))
-            except ValueError as error:
-                raise ValueError(f"{path}, line {number}: {error}") from None
     if not cases:
         raise ValueError(f"{path} has no problem below its header")
     return cases

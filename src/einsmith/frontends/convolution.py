@@ -164,9 +164,9 @@ class Convolution:
 
 
 def _index_names(letters: str, rank: int) -> list[str]:
-    return (
-        list(letters[3 - rank :]) if rank <= 3 else [f"{letters[1]}{axis}" for axis in range(rank)]
-    )
+    if rank <= 3:
+        return list(letters[3 - rank :])
+    return [f"{letters[1]}{axis}" for axis in range(rank)]
 
 
 def reach_of(window: Shape, dilation: Shape) -> Shape:
@@ -292,15 +292,5 @@ def transposed_convolution_of(
             )
         # The padding is negative where the last outputs meet no window.
         pads[axis] = (before, after - extra)
-    return Convolution(
-        batch,
-        w[1] * groups,
-        channels,
-        tuple(image),
-        w[2:],
-        steps,
-        gaps,
-        tuple(pads),
-        groups,
-        bool(flip),
-    )
+    geometry = tuple(image), w[2:], steps, gaps, tuple(pads)
+    return Convolution(batch, w[1] * groups, channels, *geometry, groups, bool(flip))

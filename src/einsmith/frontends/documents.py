@@ -1,14 +1,14 @@
 """Reads a user's YAML, or JSON, into plain lists and dictionaries."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from einsmith.files import read_text
+from einsmith.files import errors_in, read_text
 
 MAX_CHARACTERS = 1 << 20
 MAX_DEPTH = 64
@@ -88,10 +88,8 @@ def parse_document(text: str) -> Any:
 
 def read_document(path: Path) -> Any:
     text = read_text(path, MAX_CHARACTERS)
-    try:
+    with errors_in(path):
         document = parse_document(text)
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None
     if document is None:
         raise ValueError(f"{path} is empty")
     return document
@@ -104,3 +102,14 @@ def unknown(kind: str, given: object, known: Iterable[str]) -> str:
     listed = ", ".join(names.values())
     advice = f"did you mean {names[nearest[0]]!r}?" if nearest else f"choose from: {listed}"
     return f"there is no {kind} {given!r:.80}; {advice}"
+
+
+def check_known(place: str, kind: str, given: object, known: Collection[str]) -> None:
+    """Refuses a name that is not among those known. The place may be empty."""
+    if given not in known:
+        raise ValueError(f"{place}: " * bool(place) + unknown(kind, given, known))
+
+
+def plain(key: object) -> str:
+    """Normalises a key or a name, which may have any case, and hyphens for underscores."""
+    return str(key).strip().lower().replace("-", "_")

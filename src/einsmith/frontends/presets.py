@@ -7,7 +7,7 @@ from os.path import isfile
 from pathlib import Path
 from typing import TypeAlias
 
-from einsmith.files import check_length, read_text
+from einsmith.files import check_length, errors_in, read_text
 from einsmith.frontends import miopen
 from einsmith.frontends.convolution import (
     Convolution,
@@ -109,9 +109,8 @@ def read_problem(
         return in_variant(_gemm(sizes, asked), None, layout)
     if preset in PRESETS:
         return in_variant(Layer(preset, sizes, _convolution(preset, sizes)), which, layout)
-    return in_variant(
-        (make_formula if is_notation(text) else make_problem)(text, sizes), which, layout
-    )
+    make = make_formula if is_notation(text) else make_problem
+    return in_variant(make(text, sizes), which, layout)
 
 
 def is_file(problem: str) -> bool:
@@ -133,14 +132,12 @@ def problem_in(
     program = read_text(Path(text), miopen.MAX_LOG_CHARACTERS)
     if not (is_log := miopen.has_command(program)):
         check_length(Path(text), program, MAX_CHARACTERS)
-    try:
+    with errors_in(text):
         if not is_log and not is_notation(program):
             program = " ".join(line.partition("#")[0] for line in program.splitlines())
         if not program.strip():
             raise ValueError("it holds no problem")
         return read_problem(program, sizes, which, layout)
-    except ValueError as error:
-        raise ValueError(f"{text}: {error}") from None
 
 
 def logged_layers(text: str) -> list[tuple[int, Layer]]:
@@ -150,12 +147,9 @@ def logged_layers(text: str) -> list[tuple[int, Layer]]:
         first_lines.setdefault(words, number)
     layers: dict[miopen.Command, tuple[int, Layer]] = {}
     for words, number in first_lines.items():
-        try:
+        with errors_in(f"line {number}" if "\n" in text else ""):
             command = miopen.parse_command(words)
             layers.setdefault(command, (number, _layer_of(command)))
-        except ValueError as error:
-            place = f"line {number}: " * ("\n" in text)
-            raise ValueError(f"{place}{error}") from None
     return list(layers.values())
 
 

@@ -89,7 +89,8 @@ def _add(section: ConfigSection, config: Config) -> None:
         return Finding(section.entries.get(fault.key, section).line, fault.text)
 
     values: dict[str, Any] = dict(_DEFAULTS)
-    faults = list(_missing_keys(section))
+    missing = [x for x in Tunable._fields if x not in section.entries and x not in _DEFAULTS]
+    faults = [Fault("", f"this tunable lacks {', '.join(missing)}")] if missing else []
     for key, entry in section.entries.items():
         try:
             if key in Tunable._fields:
@@ -109,11 +110,6 @@ def _add(section: ConfigSection, config: Config) -> None:
     if not faults:
         config.tunables[section.line] = tunable
         config.warnings += map(placed, _doubts(tunable, config.device))
-
-
-def _missing_keys(section: ConfigSection) -> Iterator[Fault]:
-    if missing := [x for x in Tunable._fields if x not in section.entries and x not in _DEFAULTS]:
-        yield Fault("", f"this tunable lacks {', '.join(missing)}")
 
 
 def _misspelled(key: str, section: ConfigSection) -> str | None:

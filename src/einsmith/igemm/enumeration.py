@@ -14,16 +14,19 @@ _DEPTH_MULTIPLES = {"fp32": (4, 8, 16), "fp16": (2, 4, 8)}  # The original stops
 BlockCopy = tuple[Lengths, Lengths]  # These are the thread lengths and the cluster lengths.
 
 
-def original_tunables(precision: str, all_mappings: bool = False) -> list[Tunable]:
-    return list(_enumerate(precision, all_mappings, is_original=True))
-
-
-def repaired_tunables(precision: str, device: Device, all_mappings: bool = False) -> list[Tunable]:
+def list_tunables(
+    precision: str, device: Device, is_original: bool, all_mappings: bool = False
+) -> list[Tunable]:
+    """Lists the original enumerator's tunables, or else those that MISA can build for the chip."""
     return [
         tunable
-        for tunable in _enumerate(precision, all_mappings, is_original=False)
-        if has_known_mapping(tunable) and not excess_of(tunable, device)
+        for tunable in _enumerate(precision, all_mappings, is_original)
+        if is_original or (has_known_mapping(tunable) and not excess_of(tunable, device))
     ]
+
+
+def usual_tunables(precision: str, device: Device, is_original: bool) -> list[Tunable]:
+    return in_order_of_preference(list_tunables(precision, device, is_original), is_original)
 
 
 def _enumerate(precision: str, all_mappings: bool, is_original: bool) -> Iterator[Tunable]:

@@ -4,11 +4,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from einsmith.igemm.cost import TunableCost, cost_of
-from einsmith.igemm.enumeration import (
-    in_order_of_preference,
-    original_tunables,
-    repaired_tunables,
-)
 from einsmith.igemm.resources import excess_of
 from einsmith.igemm.tunables import Tunable
 from einsmith.igemm.validity import Gemm, why_invalid
@@ -24,11 +19,6 @@ class RankedTunable(NamedTuple):
 class Selection(NamedTuple):
     valid: list[RankedTunable]  # The one to use is first.
     invalid: dict[int, str]  # It gives the reason for each row.
-
-
-def usual_tunables(precision: str, device: Device, is_original: bool) -> list[Tunable]:
-    listed = original_tunables(precision) if is_original else repaired_tunables(precision, device)
-    return in_order_of_preference(listed, is_original)
 
 
 def select(tunables: Sequence[Tunable], gemm: Gemm, device: Device, is_original: bool) -> Selection:

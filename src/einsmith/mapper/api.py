@@ -1,20 +1,21 @@
 """Implements `einsmith.map`."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from math import inf, prod
 from numbers import Real
 from pathlib import Path
 from time import perf_counter
 from typing import Any
 
-from einsmith.frontends.documents import unknown
+from einsmith.files import errors_in
+from einsmith.frontends.documents import check_known, unknown
 from einsmith.mapper.accelerator import binding
+from einsmith.mapper.accelerator.mappings import LoopsByName
 from einsmith.mapper.accelerator.nest import prime_powers
 from einsmith.mapper.accelerator.search import Objective
-from einsmith.mapper.accelerator.task import MappedLoop, Task
+from einsmith.mapper.accelerator.task import Task
 from einsmith.mapper.designs import Design, read_design, read_mapping, swept
 from einsmith.mapper.results import (
     DesignResult,
@@ -55,8 +56,8 @@ def map(
     the best so far.
     """
     start = perf_counter()
-    goal = Goal(Objective[_one_of("objective", objective, ("edp", "energy", "latency")).upper()])
-    goal = replace(goal, pad=bool(pad), pareto=bool(pareto), time_limit=_seconds(time_limit))
+    objective = _one_of("objective", objective, ("edp", "energy", "latency"))
+    goal = Goal(Objective[objective.upper()], bool(pad), bool(pareto), _seconds(time_limit))
     is_factorflow = _one_of("model", model, MODELS) == "factorflow"
     source = Path(problem) if isinstance(problem, os.PathLike) else problem
     network = read_network(source, {} if sizes is None else sizes, which)
@@ -76,22 +77,29 @@ def map(
     designs = [design] if sweep is None else swept(design, sweep)
 
     chosen = _chosen_names({} if bind is None else bind, network, design)
-    rules = {"is_factorflow": is_factorflow, "free_drains": bool(free_drains)}
-    task_for = partial(_task, chosen=chosen, bias=bool(bias), rules=rules)
+
+    def task_for(layer: NetworkLayer, design: Design) -> Task:
+        statement, sizes, has_bias = layer.statement, layer.sizes, bool(bias) or layer.bias
+        is_convolution = binding.is_convolution(statement, sizes)
+        architecture = design.for_convolutions if is_convolution else design.usual
+        with errors_in(layer.name):
+            nest = binding.bind(statement, sizes, architecture, chosen, has_bias, layer.weights)
+        return Task(architecture, nest, is_factorflow, bool(free_drains))
+
     if goal.mapping is not None:
         cuts = [[[_reading_that_fits(goal.mapping, network.layers[0], design, task_for)]]]
     else:
         cuts = [[[layer]] if pareto else layer.cuts() for layer in network.layers]
-    tasks = [
-        [task_for(layer, x) for ways in cuts for cut in ways for layer in cut] for x in designs
-    ]
-    _check_swept_dimensions(designs[0], tasks[0])
-    distinct = {_key(task): task for own in tasks for task in own}
-    solved = solve(list(distinct.values()), goal, needed=len({_key(x) for x in tasks[0]}))
+    parts = [layer for ways in cuts for cut in ways for layer in cut]
+    tasks = [{layer: task_for(layer, x) for layer in parts} for x in designs]
+    first_tasks = list(tasks[0].values())
+    _check_swept_dimensions(designs[0], first_tasks)
+    distinct = {_key(task): task for own in tasks for task in own.values()}
+    solved = solve(list(distinct.values()), goal, needed=len({_key(x) for x in first_tasks}))
     outcomes = dict(zip(distinct, solved, strict=True))
     notes = [*network.notes, *design.usual.notes, *_stray_names(network, design, chosen)]
     results = [
-        _design_result(network, cuts, x, ((y, outcomes[_key(y)]) for y in own), goal, is_single)
+        DesignResult(dict(x.settings), *_collect(network, cuts, own, outcomes, goal, is_single))
         for x, own in zip(designs, tasks, strict=True)
     ]
     if not (first := next((x.result for x in results if x.result), None)):
@@ -99,7 +107,7 @@ def map(
     if any(ways[1:] for ways in cuts):
         notes.append("Masked products run in bands of queries, such as [0:128], where that pays.")
     if sweep is None:
-        if not pad and mapping is None and _padding_may_pay(first, tasks[0]):
+        if not pad and mapping is None and _padding_may_pay(first, first_tasks):
             notes.append("Some sizes do not divide among the fanouts; --pad may do better.")
         return replace(first, seconds=perf_counter() - start, notes=notes + first.notes)
     if any(str(path).lower().endswith(".size") for path in sweep):
@@ -161,34 +169,12 @@ def _check_swept_dimensions(design: Design, tasks: Sequence[Task]) -> None:
     aliases = sorted({x.alias for task in tasks for x in task.nest.dimensions})
     for path in design.settings:
         _, is_fixed, name = path.upper().rpartition(".FIXED.")
-        if is_fixed and name not in aliases:
-            raise ValueError(
-                f"cannot sweep {path}: {unknown('dimension to loop over named', name, aliases)}"
-            )
-
-
-def _task(
-    layer: NetworkLayer,
-    design: Design,
-    chosen: Mapping[str, str],
-    bias: bool,
-    rules: Mapping[str, bool],
-) -> Task:
-    statement, sizes = layer.statement, layer.sizes
-    architecture = (
-        design.for_convolutions if binding.is_convolution(statement, sizes) else design.usual
-    )
-    try:
-        nest = binding.bind(
-            statement, sizes, architecture, chosen, bias or layer.bias, layer.weights
-        )
-    except ValueError as error:
-        raise ValueError(f"{layer.name}: {error}") from None
-    return Task(architecture, nest, **rules)
+        if is_fixed:
+            check_known(f"cannot sweep {path}", "dimension to loop over named", name, aliases)
 
 
 def _reading_that_fits(
-    mapping: Mapping[str, Sequence[MappedLoop]],
+    mapping: LoopsByName,
     layer: NetworkLayer,
     design: Design,
     task_for: Callable[[NetworkLayer, Design], Task],
@@ -209,44 +195,36 @@ def _key(task: Task) -> object:
     return id(task.architecture), task.nest
 
 
-def _total(cut: Sequence[LayerResult], objective: Objective) -> tuple[float, float, float]:
-    """Returns the objective, and then what breaks its ties."""
-    energy = sum(x.count * x.energy_pj for x in cut)
-    latency = sum(x.count * x.latency_cycles for x in cut)
-    return (energy * latency, energy, latency)[objective], energy, latency
-
-
-def _design_result(
+def _collect(
     network: LayerList,
     cuts: Sequence[Sequence[Sequence[NetworkLayer]]],
-    design: Design,
-    solved: Iterator[tuple[Task, SearchOutcome | ValueError]],
+    tasks: Mapping[NetworkLayer, Task],
+    outcomes: Mapping[object, SearchOutcome | ValueError],
     goal: Goal,
     is_single: bool,
-) -> DesignResult:
-    """Collects one design's result.
+) -> tuple[LayerResult | NetworkResult | None, str | None]:
+    """Returns one design's result, or else its error. `cuts` has each layer's ways to run."""
+    results = {
+        layer: layer_result(layer, task, outcome, goal.objective, goal.pareto)
+        for layer, task in tasks.items()
+        if isinstance(outcome := outcomes[_key(task)], SearchOutcome)
+    }
 
-    `cuts` has each layer's ways to run, and `solved` an entry for each part of each way.
-    """
-    layers: list[LayerResult] = []
-    seconds: dict[object, float] = {}
-    keys: dict[int, object] = {}
+    def cost(cut: Sequence[NetworkLayer]) -> tuple[float, float, float]:
+        """Returns the objective, and then what breaks its ties."""
+        energy = sum(x.count * results[x].energy_pj for x in cut)
+        latency = sum(x.count * results[x].latency_cycles for x in cut)
+        return goal.objective.of(energy, latency), energy, latency
+
+    chosen: list[NetworkLayer] = []
     for ways in cuts:
-        options, error = [], ""
-        for cut in ways:
-            results = []
-            for layer, (task, outcome) in zip(cut, solved, strict=False):
-                if isinstance(outcome, ValueError):
-                    error = error or f"layer {layer.name}: " * (not is_single) + str(outcome)
-                else:
-                    results.append(layer_result(layer, task, outcome, goal.objective, goal.pareto))
-                    seconds[_key(task)], keys[id(results[-1])] = outcome.seconds, _key(task)
-            options += [results] * (len(results) == len(cut))
-        if not options:
-            return DesignResult(dict(design.settings), None, error)
-        layers += min(options, key=partial(_total, objective=goal.objective))
-    result: LayerResult | NetworkResult = replace(layers[0], problem=network.name)
-    if not is_single:
-        result = network_result(network, layers, len({keys[id(x)] for x in layers}))
-        result = replace(result, seconds=sum(seconds.values()))
-    return DesignResult(dict(design.settings), result)
+        if not (legal := [cut for cut in ways if all(x in results for x in cut)]):
+            failed = next(x for x in ways[0] if x not in results)
+            place = "" if is_single else f"layer {failed.name}: "
+            return None, f"{place}{outcomes[_key(tasks[failed])]}"
+        chosen += min(legal, key=cost)
+    if is_single:
+        return replace(results[chosen[0]], problem=network.name), None
+    searches = len({_key(tasks[x]) for x in chosen})
+    seconds = sum({_key(tasks[x]): result.seconds for x, result in results.items()}.values())
+    return network_result(network, [results[x] for x in chosen], searches, seconds), None

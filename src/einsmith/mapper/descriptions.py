@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import MISSING, fields, replace
-from functools import cache
-from math import inf, isfinite
+from functools import cache, reduce
+from math import inf
 from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from einsmith.files import read_text
-from einsmith.frontends.documents import read_document, unknown
+from einsmith.files import errors_in, read_text
+from einsmith.frontends.documents import check_known, plain, read_document, unknown
 from einsmith.mapper.accelerator.architecture import (
     OPERANDS,
     Architecture,
@@ -31,18 +31,19 @@ _LARGEST = 1 << 62
 _STATS_CHARACTERS = 16 << 20
 
 
+def _is_number(given: Any, least: float) -> bool:
+    is_real = isinstance(given, Real) and not isinstance(given, bool)
+    return is_real and bool(least <= given <= _LARGEST)
+
+
 def _number(given: Any) -> float:
-    if isinstance(given, bool) or not isinstance(given, Real) or not 0 <= float(given) <= _LARGEST:
+    if not _is_number(given, 0):
         raise ValueError("a number, 0 or more")
     return int(float(given)) if float(given).is_integer() else float(given)
 
 
 def _duration(given: Any) -> float:
-    if (
-        isinstance(given, bool)
-        or not isinstance(given, Real)
-        or not 1e-9 < float(given) <= _LARGEST
-    ):
+    if not _is_number(given, 1e-9):
         raise ValueError("a number above 0")
     return _number(given)
 
@@ -52,8 +53,7 @@ def _bandwidth(given: Any) -> float:
 
 
 def _count(given: Any) -> int:
-    is_number = isinstance(given, Real) and not isinstance(given, bool)
-    if not is_number or not 1 <= given <= _LARGEST or not isfinite(given) or given % 1:
+    if not _is_number(given, 1) or given % 1:
         raise ValueError("a whole number, 1 or more")
     return int(given)
 
@@ -114,8 +114,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
 def _settings(kind: type[HierarchyLevel | Compute], given: Mapping[str, Any]) -> dict[str, Any]:
     settings, known = {}, [field.name for field in fields(kind)]
     for key, value in given.items():
-        if key not in known:
-            raise ValueError(unknown(f"{kind.__name__.lower()} key", key, known))
+        check_known("", f"{kind.__name__.lower()} key", key, known)
         try:
             settings[key] = _READERS[key](value)
         except ValueError as error:
@@ -128,7 +127,7 @@ def _level(entry: Any) -> HierarchyLevel | Compute:
         raise ValueError(
             f"it must have keys, as in {{name: DRAM, type: memory}}, not be {entry!r:.80}"
         )
-    given = {str(key).strip().lower().replace("-", "_"): value for key, value in entry.items()}
+    given = {plain(key): value for key, value in entry.items()}
     if len(given) < len(entry):
         raise ValueError("a key is given twice, in two spellings")
     if "type" not in given:
@@ -149,11 +148,9 @@ def from_levels(name: str, entries: Any) -> Architecture:
         raise ValueError(f"an architecture is a list of levels, not {entries!r:.80}")
     levels = []
     for number, entry in enumerate(entries, 1):
-        try:
+        label = entry.get("name") if isinstance(entry, Mapping) else None
+        with errors_in(f"level {label or number!s:.80}"):
             levels.append(_level(entry))
-        except ValueError as error:
-            label = entry.get("name") if isinstance(entry, Mapping) else None
-            raise ValueError(f"level {label or number!s:.80}: {error}") from None
     *outer, compute = levels
     above = [level for level in outer if not isinstance(level, Compute)]
     if not isinstance(compute, Compute) or len(above) < len(outer):
@@ -163,8 +160,13 @@ def from_levels(name: str, entries: Any) -> Architecture:
 
 @cache
 def shipped() -> dict[str, Architecture]:
-    document = read_document(Path(__file__).with_name("architectures.yaml"))
-    return {name: from_levels(name, entries) for name, entries in document.items()}
+    """Returns each shipped architecture twice: as NAME for products, and as NAME_conv."""
+    architectures = {}
+    for name, parts in read_document(Path(__file__).with_name("architectures.yaml")).items():
+        for suffix, kind in (("", "products"), (CONVOLUTION_SUFFIX, "convolutions")):
+            levels = [level | parts[kind].get(level["name"], {}) for level in parts["levels"]]
+            architectures[name + suffix] = from_levels(name + suffix, levels)
+    return architectures
 
 
 def from_document(
@@ -175,11 +177,7 @@ def from_document(
         return read_timeloop_architecture({**context, **document}, name, stats)
     if isinstance(document, Mapping) and len(document) == 1:
         ((name, document),) = document.items()
-    elif (
-        document
-        and isinstance(document, Mapping)
-        and all(isinstance(x, list) for x in document.values())
-    ):
+    elif isinstance(document, Mapping) and {type(x) for x in document.values()} == {list}:
         listed = ", ".join(map(str, document))
         raise ValueError(
             f"it has several architectures; name one, as in FILE:NAME, of: {listed:.400}"
@@ -205,17 +203,13 @@ def from_files(sources: Sequence[str], context: Mapping[str, Any]) -> Architectu
                 raise ValueError(f"{path}: {unknown('architecture', entry, known)}")
             document = {entry: document[entry]}
         documents.append(document)
-    try:
+    with errors_in(", ".join(sources)):
         document = documents[0] if len(sources) == len(documents) == 1 else _merged(documents)
         return from_document(Path(sources[0]).stem, document, context, stats)
-    except ValueError as error:
-        raise ValueError(f"{', '.join(sources)}: {error}") from None
 
 
-def _merged(documents: Sequence[Any]) -> dict[str, Any]:
-    merged: dict[str, Any] = {}
-    for document in documents:
-        merged = _joined(merged, document) if isinstance(document, dict) else merged
+def _merged(documents: Sequence[Any]) -> Any:
+    merged: Any = reduce(_joined, documents, {})
     if not is_timeloop(merged) or not all(isinstance(x, dict) for x in documents):
         raise ValueError("several files make one architecture only if they are Timeloop's")
     return merged
@@ -239,12 +233,10 @@ def with_setting(architecture: Architecture, path: str, value: Any) -> Architect
             )
         raise ValueError(unknown("level", name, [x.name for x in levels]))
     level = max(matches, key=lambda x: len(x.name))
-    key, _, dimension = path[len(level.name) + 1 :].lower().replace("-", "_").partition(".")
+    key, _, dimension = plain(path[len(level.name) + 1 :]).partition(".")
     if key in ("fixed", "least", "most") and dimension and hasattr(level, key):
         value, dimension = {**getattr(level, key), dimension.upper(): value}, ""
-    try:
+    with errors_in(f"level {level.name}"):
         settings = _settings(type(level), {f"{key}.{dimension}" if dimension else key: value})
-    except ValueError as error:
-        raise ValueError(f"level {level.name}: {error}") from None
     levels[levels.index(level)] = replace(level, **settings)
     return replace(architecture, levels=tuple(levels[:-1]), compute=levels[-1])

@@ -8,7 +8,8 @@ from os.path import exists
 from pathlib import Path
 from typing import Any
 
-from einsmith.frontends.documents import parse_document, read_document, unknown
+from einsmith.files import errors_in
+from einsmith.frontends.documents import parse_document, plain, read_document, unknown
 from einsmith.mapper import descriptions
 from einsmith.mapper.accelerator.architecture import Architecture
 from einsmith.mapper.accelerator.mappings import parse_mapping
@@ -29,29 +30,22 @@ class Design:
 
 def read_design(arch: Any, context: Mapping[str, Any]) -> Design:
     sources = [arch] if isinstance(arch, str | Path) else arch
-    if (
-        isinstance(sources, list | tuple)
-        and sources
-        and all(isinstance(x, str | Path) for x in sources)
-    ):
-        shipped, first = descriptions.shipped(), str(sources[0])
-        name = first.strip().lower().replace("-", "_")
-        if len(sources) == 1 and name in shipped:
-            return Design(
-                shipped[name], shipped.get(name + descriptions.CONVOLUTION_SUFFIX, shipped[name])
-            )
-        if name in shipped and not exists(first):
-            raise ValueError(f"{name} is whole as it is shipped, and takes no other file")
-        if not exists(first) and not {".", "/", ":"} & set(first):
-            raise ValueError(unknown("architecture or file", first, shipped))
-        architecture = descriptions.from_files(list(map(str, sources)), context)
-    else:
-        architecture = descriptions.from_document("custom", arch, context)
+    are_names = isinstance(sources, list | tuple) and all(
+        isinstance(x, str | Path) for x in sources
+    )
+    if not are_names or not sources:
+        custom = descriptions.from_document("custom", arch, context)
+        return Design(custom, custom)
+    shipped, first = descriptions.shipped(), str(sources[0])
+    if (name := plain(first)) in shipped and len(sources) == 1:
+        usual = shipped[name]
+        return Design(usual, shipped.get(name + descriptions.CONVOLUTION_SUFFIX, usual))
+    if name in shipped and not exists(first):
+        raise ValueError(f"{name} is whole as it is shipped, and takes no other file")
+    if not exists(first) and not {".", "/", ":"} & set(first):
+        raise ValueError(unknown("architecture or file", first, shipped))
+    architecture = descriptions.from_files(list(map(str, sources)), context)
     return Design(architecture, architecture)
-
-
-def _plain(path: str) -> str:
-    return path.lower().replace("-", "_")
 
 
 def swept(design: Design, sweep: Any) -> list[Design]:
@@ -66,7 +60,7 @@ def swept(design: Design, sweep: Any) -> list[Design]:
         values[str(path)] = [
             getattr(x, "tolist", lambda x=x: x)() for x in (given if is_list else [given])
         ]
-        if [_plain(x) for x in values].count(_plain(str(path))) > 1:
+        if [plain(x) for x in values].count(plain(path)) > 1:
             raise ValueError(f"{path} is swept twice")
         if not values[str(path)]:
             raise ValueError(f"the sweep of {path} has no values")
@@ -93,7 +87,7 @@ def read_mapping(
     if is_file and str(given).endswith(".map.txt"):
         raise ValueError(f"{given} is for reading; give the .map.yaml that Timeloop wrote with it")
     document = read_document(Path(given)) if is_file else given
-    try:
+    with errors_in(given if is_file else "the mapping"):
         document = parse_document(document) if is_text else document
         is_result = isinstance(document, Mapping) and isinstance(document.get("mapping"), Mapping)
         if is_result or not is_timeloop(document):
@@ -102,6 +96,4 @@ def read_mapping(
             read_timeloop_mapping({**context, **document}, x)
             for x in (design.usual, design.for_convolutions)
         )
-    except ValueError as error:
-        raise ValueError(f"{given if is_file else 'the mapping'}: {error}") from None
     return Design(usual, other), loops

@@ -1,27 +1,19 @@
 """Prints results in words and tables. Each function takes what `to_dict` gives."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from math import prod
 from textwrap import fill
 from typing import Any
 
 from einsmith.mapper.accelerator.architecture import OPERANDS
 from einsmith.reports.facts import Facts
+from einsmith.reports.tables import columns
 from einsmith.units import format_count, format_picojoules, format_seconds
 
 VALUES = {"edp": "edp", "energy": "energy_pj", "latency": "latency_cycles"}
 
 _COSTS = ("energy", "cycles", "EDP", "used")
-
-
-def _columns(rows: Sequence[Sequence[str]], left: Iterable[int] = (0,)) -> str:
-    widths, lefts = [max(map(len, column)) for column in zip(*rows, strict=True)], set(left)
-    lines = (
-        "  ".join((x.ljust if at in lefts else x.rjust)(widths[at]) for at, x in enumerate(row))
-        for row in rows
-    )
-    return "\n".join(line.rstrip() for line in lines)
 
 
 def _printable(text: str) -> str:
@@ -34,13 +26,9 @@ def sizes_text(sizes: Mapping[str, int]) -> str:
 
 
 def setting_text(value: Any) -> str:
-    return (
-        " ".join(map(str, value))
-        if isinstance(value, list)
-        else "unbounded"
-        if value is None
-        else str(value)
-    )
+    if isinstance(value, list):
+        return " ".join(map(str, value))
+    return "unbounded" if value is None else str(value)
 
 
 def mapping_line(mapping: Mapping[str, str]) -> str:
@@ -70,7 +58,7 @@ def _nest(facts: Facts) -> str:
             label, depth = ["", ""], depth + 1
         rows += [[*label, ""]] * (not level["loops"])
     rows.append([facts["levels"][-1]["name"], "", "  " * depth + "out += w * in"])
-    return _columns(rows, range(3))
+    return columns(rows, range(3))
 
 
 def _traffic(facts: Facts) -> str:
@@ -87,7 +75,7 @@ def _traffic(facts: Facts) -> str:
         energy = level["energy_pj"]
         cost = [format_picojoules(energy), f"{energy / (facts['energy_pj'] or 1):.0%}"]
         rows.append([level["name"], *(counts or [""] * 6), *cost, *[*cycles, ""][:2]])
-    return _columns(rows)
+    return columns(rows)
 
 
 def _verdict(facts: Facts) -> str:
@@ -96,10 +84,8 @@ def _verdict(facts: Facts) -> str:
     if bound is None:
         return "The mapping was given, so nothing was searched."
     if facts["optimal"]:
-        layers = facts.get("layers", [facts])
-        scope = " for its layer" * ("layers" in facts) + " at the extents tried" * bool(
-            layers[0]["tried"]
-        )
+        is_padded = bool(facts.get("layers", [facts])[0]["tried"])
+        scope = " for its layer" * ("layers" in facts) + " at the extents tried" * is_padded
         return f"Proved in {took}: no mapping has a lower {objective}{scope}."
     gap = 1 - bound / (facts[VALUES[facts["objective"]]] or 1)
     return f"Not proved: stopped after {took}. The best {objective} is at most {gap:.2%} lower."
@@ -114,7 +100,7 @@ def _summary(facts: Facts) -> str:
         ["EDP", f"{facts['edp']:.6g} J*cycles"],
         ["utilisation", f"{facts['utilisation']:.1%}"],
     ]
-    return _columns(rows, range(2)) + "\n" + _verdict(facts)
+    return columns(rows, range(2)) + "\n" + _verdict(facts)
 
 
 def _padding(facts: Facts) -> str:
@@ -125,25 +111,19 @@ def _padding(facts: Facts) -> str:
             f"Padded to {sizes_text(facts['padded'])}, which adds {work - 1:.1%} to the work."
         )
     if tried := facts["tried"]:
-        lines.append(
-            f"Tried {len(tried)} combinations of these extents"
-            + ("; none gains:", ":")[bool(lines)]
-        )
+        ending = ":" if facts["padded"] else "; none gains:"
+        lines.append(f"Tried {len(tried)} combinations of these extents{ending}")
         lines += [f"  {x}: {', '.join(map(str, sorted({y[x] for y in tried})))}" for x in tried[0]]
     return "\n".join(lines)
 
 
 def _front(facts: Facts) -> str:
-    rows = [
-        [
-            *_costs(x),
-            mapping_line(x["mapping"])
-            + f" (padded: {sizes_text(x['padded'])})" * bool(x["padded"]),
-        ]
-        for x in facts["front"]
-    ]
+    rows = []
+    for point in facts["front"]:
+        padded = f" (padded: {sizes_text(point['padded'])})" if point["padded"] else ""
+        rows.append([*_costs(point), mapping_line(point["mapping"]) + padded])
     title = "The front of energy against latency" + " so far" * (not facts["optimal"])
-    return f"{title}:\n" + _columns([[*_COSTS, "mapping"], *rows], [4]) if rows else ""
+    return f"{title}:\n" + columns([[*_COSTS, "mapping"], *rows], [4]) if rows else ""
 
 
 def _joined(facts: Facts, *parts: str) -> str:
@@ -152,12 +132,10 @@ def _joined(facts: Facts, *parts: str) -> str:
 
 
 def of_layer(facts: Facts) -> str:
-    dimensions = [
-        f"{name}={size}" + f" ({'*'.join(indices)})" * ([x.upper() for x in indices] != [name])
-        for (name, size), indices in zip(
-            facts["dimensions"].items(), facts["binding"].values(), strict=True
-        )
-    ]
+    dimensions = []
+    for name, indices in facts["binding"].items():
+        merged = f" ({'*'.join(indices)})" if [x.upper() for x in indices] != [name] else ""
+        dimensions.append(f"{name}={facts['dimensions'][name]}{merged}")
     heading = _heading(facts) + "\n" + " ".join(dimensions)
     heading += "".join(f"; {name} is bound to {alias}" for name, alias in facts["aliases"].items())
     parts = (_nest(facts), _traffic(facts), _summary(facts), _padding(facts), _front(facts))
@@ -178,7 +156,7 @@ def of_network(facts: Facts) -> str:
     ]
     listed = "Skipped:\n  " + "\n".join(skipped).replace("\n", "\n  ") if skipped else ""
     return _joined(
-        facts, heading, _columns(rows, (0, 2, 7)), _traffic(facts), _summary(facts), listed
+        facts, heading, columns(rows, (0, 2, 7)), _traffic(facts), _summary(facts), listed
     )
 
 
@@ -194,4 +172,4 @@ def of_sweep(facts: Facts) -> str:
             cells = [*_costs(x), f"{x[key] / best:.3f}" if best else "-", remark]
         rows.append([*map(setting_text, design["settings"].values()), *cells])
     took = f"{len(designs)} design(s) took {format_seconds(facts['seconds'])}."
-    return _joined(facts, _heading(facts), _columns(rows, [len(rows[0]) - 1]), took)
+    return _joined(facts, _heading(facts), columns(rows, [len(rows[0]) - 1]), took)

@@ -149,7 +149,8 @@ def layer_result(
     best, nest = outcome.found[0], task.nest
     levels, unit = _levels(best), _JOULES if objective is Objective.EDP else 1
     point = _point(best)
-    reached = (point["edp"], point["energy_pj"], point["latency_cycles"])[objective]
+    reached = point[report.VALUES[objective.name.lower()]]
+    bound = reached if outcome.is_optimal else outcome.bound and float(outcome.bound * unit)
     front = sorted(outcome.found, key=lambda found: found.cost.latency) if has_front else []
     return LayerResult(
         problem=layer.name,
@@ -160,9 +161,7 @@ def layer_result(
         notes=[*_relaxations(best.task), *outcome.notes],
         counts={levels[at]["name"]: counts for at, counts in best.cost.counts.items()},
         macs=layer.macs or nest.macs,
-        lower_bound=reached
-        if outcome.is_optimal
-        else outcome.bound and float(outcome.bound * unit),
+        lower_bound=bound,
         optimal=outcome.is_optimal,
         levels=levels,
         name=layer.name,
@@ -179,13 +178,17 @@ def layer_result(
     )
 
 
-def network_result(network: LayerList, layers: list[LayerResult], searches: int) -> NetworkResult:
+def network_result(
+    network: LayerList, layers: list[LayerResult], searches: int, seconds: float
+) -> NetworkResult:
     """Adds up layers that run in turn, each starting and ending in the outermost memory."""
     first = layers[0]
     energy = sum(x.count * x.energy_pj for x in layers)
     latency = sum(x.count * x.latency_cycles for x in layers)
-    # A product of sums is no less than this, by the Cauchy-Schwarz inequality.
-    edp_bound = sum(x.count * sqrt(x.lower_bound or 0) for x in layers) ** 2
+    bound = sum(x.count * (x.lower_bound or 0) for x in layers)
+    if first.objective == "edp":
+        # A product of sums is no less than this, by the Cauchy-Schwarz inequality.
+        bound = sum(x.count * sqrt(x.lower_bound or 0) for x in layers) ** 2
     levels = [
         {key: level[key] for key in ("name", "type")}
         | {
@@ -200,7 +203,7 @@ def network_result(network: LayerList, layers: list[LayerResult], searches: int)
         architecture=" and ".join(sorted({x.architecture for x in layers})),
         model=first.model,
         objective=first.objective,
-        seconds=0,
+        seconds=seconds,
         notes=[],
         counts={
             name: [sum(x.count * x.counts[name][at] for x in layers) for at in range(6)]
@@ -211,9 +214,7 @@ def network_result(network: LayerList, layers: list[LayerResult], searches: int)
         latency_cycles=latency,
         edp=energy * _JOULES * latency,
         utilisation=sum(x.count * x.utilisation * x.latency_cycles for x in layers) / latency,
-        lower_bound=edp_bound
-        if first.objective == "edp"
-        else sum(x.count * (x.lower_bound or 0) for x in layers),
+        lower_bound=bound,
         optimal=all(x.optimal for x in layers),
         levels=levels,
         layers=layers,

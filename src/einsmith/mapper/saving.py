@@ -65,14 +65,8 @@ def save_csv(facts: Facts, path: Path) -> None:
 def save_plot(facts: Facts, path: Path) -> None:
     def paint(figure: Any) -> None:
         figure.suptitle(f"{facts['problem']:.70} on {facts['architecture']}")
-        draw = (
-            _draw_sweep
-            if "designs" in facts
-            else _draw_front
-            if facts.get("front")
-            else _draw_energy
-        )
-        draw(figure.subplots(), facts)
+        draw = _draw_front if facts.get("front") else _draw_energy
+        (_draw_sweep if "designs" in facts else draw)(figure.subplots(), facts)
 
     save_picture(paint, path)
 
@@ -93,9 +87,8 @@ def _draw_sweep(axes: Any, facts: Facts) -> None:
 
 
 def _draw_front(axes: Any, facts: Facts) -> None:
-    latencies, energies = (
-        [x[key] for x in facts["front"]] for key in ("latency_cycles", "energy_pj")
-    )
+    latencies = [x["latency_cycles"] for x in facts["front"]]
+    energies = [x["energy_pj"] for x in facts["front"]]
     axes.step(latencies, energies, "o-", where="post")
     best = f"least {_LABELS[facts['objective']].split()[0]}"
     axes.plot(facts["latency_cycles"], facts["energy_pj"], "*", markersize=16, label=best)

@@ -1,6 +1,6 @@
 """Searches many tasks on threads, within a time limit, and survives Ctrl-C."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
 from functools import partial
@@ -8,11 +8,11 @@ from math import inf
 from threading import Event
 from time import perf_counter
 
-from einsmith.mapper.accelerator.mappings import loops_of
+from einsmith.mapper.accelerator.mappings import LoopsByName, loops_of
 from einsmith.mapper.accelerator.model import evaluate
 from einsmith.mapper.accelerator.padding import Attempts, search_padded
 from einsmith.mapper.accelerator.search import MAX_BYTES, FoundMapping, MappingSearch, Objective
-from einsmith.mapper.accelerator.task import MappedLoop, Task
+from einsmith.mapper.accelerator.task import Task
 from einsmith.runtime.affinity import unbind_this_thread
 from einsmith.runtime.memory import usable_memory
 from einsmith.runtime.threads import get_num_threads
@@ -26,9 +26,7 @@ class Goal:
     pad: bool = False
     pareto: bool = False
     time_limit: float = inf
-    mapping: Mapping[str, Sequence[MappedLoop]] | None = (
-        None  # It is evaluated in place of a search.
-    )
+    mapping: LoopsByName | None = None  # It is evaluated in place of a search.
 
 
 @dataclass(frozen=True)
@@ -44,9 +42,6 @@ class SearchOutcome:
     def is_open(self) -> bool:
         return self.bound is not None and not self.is_optimal
 
-    def value(self, objective: Objective) -> float:
-        return objective.of(self.found[0].cost.energy, self.found[0].cost.latency)
-
 
 def solve(tasks: Sequence[Task], goal: Goal, needed: int) -> list[SearchOutcome | ValueError]:
     """Solves each task. One that has no legal mapping gets the error that says why.
@@ -54,39 +49,36 @@ def solve(tasks: Sequence[Task], goal: Goal, needed: int) -> list[SearchOutcome 
     However little time there is, the first `needed` tasks each get a mapping.
     """
     interrupted, end = Event(), perf_counter() + goal.time_limit
-    outcomes: list[SearchOutcome | ValueError] = [ValueError("not searched: time ran out")] * len(
-        tasks
-    )
+    not_searched = ValueError("not searched: time ran out")
+    outcomes: list[SearchOutcome | ValueError] = [not_searched] * len(tasks)
 
     def work(waiting: Sequence[int], turn: int, workers: int) -> None:
         at, start, before = waiting[turn], perf_counter(), outcomes[waiting[turn]]
         share = (end - start) * min(1, workers / (len(waiting) - turn))
-        is_late = interrupted.is_set() or share <= (
-            before.seconds if isinstance(before, SearchOutcome) else 0
-        )
-        if is_late and (at >= needed or isinstance(before, SearchOutcome)):
+        earlier = before if isinstance(before, SearchOutcome) else None
+        is_late = interrupted.is_set() or share <= (earlier.seconds if earlier else 0)
+        if is_late and (earlier or at >= needed):
             return
+
+        def should_stop() -> bool:
+            return interrupted.is_set() or perf_counter() > start + share
+
+        most_bytes = min(MAX_BYTES, usable_memory() // 2) // workers
         try:
-            outcome = _attempt(
-                tasks[at],
-                goal,
-                lambda: interrupted.is_set() or perf_counter() > start + share,
-                min(MAX_BYTES, usable_memory() // 2) // workers,
-            )
+            outcome = _attempt(tasks[at], goal, should_stop, most_bytes)
         except ValueError as error:
             outcomes[at] = error
             return
-        if isinstance(before, SearchOutcome) and not outcome.is_optimal:
-            outcome = min(outcome, before, key=lambda x: x.value(goal.objective))
+        if earlier and not outcome.is_optimal:
+            outcome = min(outcome, earlier, key=lambda x: x.found[0].value(goal.objective))
         outcomes[at] = replace(outcome, seconds=perf_counter() - start)
 
     # Each task first has its share of the time and memory. The unproved then share what is left.
     waiting = list(range(len(tasks)))
     while waiting:
         workers = min(get_num_threads(), len(waiting), _MOST_WORKERS)
-        _on_threads(
-            [partial(work, waiting, x, workers) for x in range(len(waiting))], workers, interrupted
-        )
+        jobs = [partial(work, waiting, turn, workers) for turn in range(len(waiting))]
+        _on_threads(jobs, workers, interrupted)
         unproved = [
             at for at in waiting if isinstance(x := outcomes[at], SearchOutcome) and x.is_open
         ]
@@ -134,9 +126,7 @@ def _attempt(
         )
 
 
-def _evaluate_given(
-    task: Task, mapping: Mapping[str, Sequence[MappedLoop]], pad: bool
-) -> SearchOutcome:
+def _evaluate_given(task: Task, mapping: LoopsByName, pad: bool) -> SearchOutcome:
     loops = loops_of(task, mapping)
     if pad:
         sizes = {x: max(n, task.nest.sizes[x]) for x, n in task.extents(loops).items()}

@@ -11,14 +11,14 @@ from typing import Any
 from einsmith.frontends import presets
 from einsmith.frontends.cases import Case, driver_cases, published, read_cases, with_each_pass
 from einsmith.frontends.convolution import whole_number
-from einsmith.frontends.documents import read_document, unknown
+from einsmith.frontends.documents import check_known, read_document, unknown
 from einsmith.frontends.formula import Formula
 from einsmith.frontends.problem import check_sizes, make_problem
 from einsmith.ir import Affine, Sizes, Statement, Term
 from einsmith.ir.dtypes import FLOAT32
 from einsmith.mapper.redundancy import Band, cuts_into_bands, without_copies
 from einsmith.mapper.timeloop.problems import read_timeloop_problem
-from einsmith.models.graph import Contraction, Graph, Opaque, walk
+from einsmith.models.graph import Contraction, Opaque, walk
 from einsmith.models.graph.redundancy import Mask
 from einsmith.planning.order import AUTOMATIC
 from einsmith.planning.pairwise import numbered, split_into_pairs
@@ -32,7 +32,7 @@ _INPUTS_SHOWN = 4
 _KINDS = {"gemm": "gemm", "conv": "conv", "bconv": "conv", "tconv": "transposed-conv"}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class NetworkLayer:
     name: str
     statement: Statement  # It has one term, of one or two factors.
@@ -43,9 +43,7 @@ class NetworkLayer:
     mask: Mask | None = None
     masked_indices: tuple[str, ...] = ()  # These are a query's index and a key's.
     macs: int | None = None  # In a band, the mask leaves this many.
-    as_written: "NetworkLayer | None" = (
-        None  # It is set if the model multiplies copies of an operand.
-    )
+    as_written: "NetworkLayer | None" = None  # It is set if the model multiplies copies.
 
     def cuts(self) -> list[list["NetworkLayer"]]:
         """Returns the ways to run it: whole, or if it has a mask, in bands of queries."""
@@ -189,13 +187,8 @@ def _named() -> dict[str, Case]:
 
 def _check_is_not_a_mistyped_name(text: str) -> None:
     if "," not in text and "->" not in text and _plain(text) != "transposed_conv":
-        names = (
-            *presets.PRESETS,
-            "bert",
-            *_BERTS,
-            *_NETWORKS,
-            *(x.name for x in _named().values()),
-        )
+        layers = (x.name for x in _named().values())
+        names = (*presets.PRESETS, "bert", *_BERTS, *_NETWORKS, *layers)
         raise ValueError(unknown("workload", text, names))
 
 
@@ -219,8 +212,7 @@ def _bert(name: str, given: Mapping[str, int]) -> LayerList:
     sizes = dict(zip(_BERT_SIZES, _BERTS.get(name, _BERTS["bert_base"]), strict=True))
     spelled = {_plain(key).replace("feedforward", "feed_forward"): n for key, n in given.items()}
     for key, size in spelled.items():
-        if key not in sizes:
-            raise ValueError(unknown(f"size of {name} named", key, sizes))
+        check_known("", f"size of {name} named", key, sizes)
         sizes[key] = whole_number(key, size, 1)
     embedding, sequence, heads, hidden = sizes.values()
     if "embedding" in spelled and "feed_forward" not in spelled:
@@ -245,14 +237,8 @@ def _bert(name: str, given: Mapping[str, int]) -> LayerList:
 def _from_onnx(path: Path, sizes: Mapping[str, int]) -> LayerList:
     from einsmith.models.onnx import read_onnx
 
-    notes: list[str] = []
-    network = _from_graph(str(path), read_onnx(path, sizes, notes))
-    network.notes += notes
-    return network
-
-
-def _from_graph(name: str, graph: Graph) -> LayerList:
-    network = LayerList(name)
+    network, notes = LayerList(str(path)), list[str]()
+    graph = read_onnx(path, sizes, notes)
     shapes = [f"{x.name}{list(x.shape)}" for x in graph.inputs[:_INPUTS_SHOWN]]
     network.note(
         f"The model takes {', '.join(shapes)}{', and more' * bool(graph.inputs[_INPUTS_SHOWN:])}."
@@ -266,6 +252,7 @@ def _from_graph(name: str, graph: Graph) -> LayerList:
             network.skipped.append(
                 {"name": node.name, "operator": known.kind, "reason": known.reason}
             )
+    network.notes += notes
     return network
 
 
@@ -316,11 +303,7 @@ def _from_timeloop(name: str, document: dict[str, Any], given: Mapping[str, int]
             raise ValueError(unknown("dimension", index, sizes))
         sizes[spellings[index.lower()]] = whole_number(index, size, 1)
     context = {x: y for x, y in document.items() if str(x).lower() in ("problem", "variables")}
-    network, statement = (
-        LayerList(name, is_list=False, context=context),
-        workload.program.statements[0],
-    )
-    network.add(
-        NetworkLayer(Path(name).stem, statement, sizes, weights=statement.factors[1].tensor)
-    )
+    (statement,) = workload.program.statements
+    network, weights = LayerList(name, is_list=False, context=context), statement.factors[1].tensor
+    network.add(NetworkLayer(Path(name).stem, statement, sizes, weights=weights))
     return network

@@ -10,7 +10,6 @@ from einsmith.ir.dtypes import DType
 from einsmith.ir.layouts import Layout
 from einsmith.planning.planner import make_plan
 from einsmith.planning.target import Policy
-from einsmith.runtime.cpu import native
 from einsmith.runtime.gpu.driver import api, card, check
 from einsmith.runtime.gpu.executor import GpuExecutor
 from einsmith.targets.gpu.target import GpuTarget
@@ -59,16 +58,12 @@ class GpuTimingHarness(TimingHarness):
         return partial(GpuExecutor(plan, _DriverMemory(), 0).run, *addresses)
 
     def _send(self, name: str) -> None:
-        host, there = self._host[name], self._buffer(name).address
-        check(
-            api().cuMemcpyHtoD(there, native.address_of_data(host), host.nbytes), "copy to the GPU"
-        )
+        host, there = self.arrays[name], self._buffer(name).address
+        check(api().cuMemcpyHtoD(there, host.ctypes.data, host.nbytes), "copy to the GPU")
 
     def _fetch(self, name: str) -> None:
-        host, there = self._host[name], self._buffer(name).address
-        check(
-            api().cuMemcpyDtoH(native.address_of_data(host), there, host.nbytes), "run a candidate"
-        )
+        host, there = self.arrays[name], self._buffer(name).address
+        check(api().cuMemcpyDtoH(host.ctypes.data, there, host.nbytes), "run a candidate")
 
     def _wait(self) -> None:
         check(api().cuStreamSynchronize(0), "run a candidate")

@@ -1,6 +1,5 @@
 """A problem with arrays of its own, planned and run as a real call would be."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from functools import partial
 from math import prod
@@ -26,8 +25,8 @@ _CHUNK = 1 << 20  # elements that are drawn or compared at once
 _VALUES = np.array([-4, -3, -2, -1, 1, 2, 3, 4], np.float32) / 8
 
 
-class TimingHarness(ABC):
-    """`layouts` has those of a program's arrays that are not the usual ones."""
+class TimingHarness:
+    """Times plans on the CPU. `layouts` has those of a program's arrays that are not the usual."""
 
     def __init__(
         self, problem: AnyProblem, dtype: DType, policy: Policy, layouts: Mapping[str, Layout]
@@ -39,24 +38,25 @@ class TimingHarness(ABC):
         names = [*self._layouts, *self._outputs]
         count = sum(prod(self._layouts[name].shape) for name in names)
         check_memory(count * dtype.itemsize, "the data to tune with")
-        self._host = {name: _flat(layout) for name, layout in self._layouts.items()}
+        self.arrays = {name: _flat(layout) for name, layout in self._layouts.items()}
         self._expected: dict[str, Array] = {}
         self._tolerance = tolerance_for(problem, dtype, policy.allows_tf32)
         for name in self._layouts.keys() - set(self._outputs):
             self._fill(name)
 
-    @abstractmethod
     def build(self) -> PlanCall:
-        """Plans the problem anew."""
+        """Plans anew. It raises if a kernel cannot be built, so NumPy is never timed instead."""
+        plan = make_plan(self._workload, self._layouts, this_cpu(), self._policy)
+        return partial(CpuExecutor(plan).run, *map(self.arrays.__getitem__, plan.arguments))
 
-    def _send(self, name: str) -> None:  # noqa: B027
-        """Where the device has memory of its own."""
+    def _send(self, name: str) -> None:
+        """Copies an array to a device that has memory of its own."""
 
-    def _fetch(self, name: str) -> None:  # noqa: B027
-        pass
+    def _fetch(self, name: str) -> None:
+        """Copies an array back from such a device."""
 
-    def _wait(self) -> None:  # noqa: B027
-        pass
+    def _wait(self) -> None:
+        """Waits for the calls that such a device has queued."""
 
     def seconds(self, call: PlanCall, repeats: int) -> float:
         start = perf_counter()
@@ -72,14 +72,16 @@ class TimingHarness(ABC):
         call()
         for name in self._outputs:
             self._fetch(name)
-        self._expected = self._expected or {name: self._host[name].copy() for name in self._outputs}
+        self._expected = self._expected or {
+            name: self.arrays[name].copy() for name in self._outputs
+        }
         return all(
-            _is_close(self._host[x], self._expected[x], self._tolerance) for x in self._outputs
+            _is_close(self.arrays[x], self._expected[x], self._tolerance) for x in self._outputs
         )
 
     def _fill(self, name: str) -> None:
         """What is only written starts with all its bits set, so that a missed element shows."""
-        array, rng = self._host[name], np.random.default_rng(list(self._layouts).index(name))
+        array, rng = self.arrays[name], np.random.default_rng(list(self._layouts).index(name))
         if name not in self._workload.inputs:
             array.view(np.uint8)[:] = 0xFF
         for start in range(0, len(array), _CHUNK) if name in self._workload.inputs else ():
@@ -99,10 +101,3 @@ def _is_close(got: Array, expected: Array, tolerance: float) -> bool:
     wide = summed_in(got.dtype)
     chunks = (slice(start, start + _CHUNK) for start in range(0, len(got), _CHUNK))
     return all(agree(convert(got[x], wide), convert(expected[x], wide), tolerance) for x in chunks)
-
-
-class CpuTimingHarness(TimingHarness):
-    def build(self) -> PlanCall:
-        """It raises the cause if a kernel cannot be built, or NumPy would be timed in its place."""
-        plan = make_plan(self._workload, self._layouts, this_cpu(), self._policy)
-        return partial(CpuExecutor(plan).run, *map(self._host.__getitem__, plan.arguments))

@@ -5,6 +5,7 @@ A machine's speed drifts, so a challenger is only ever compared with the leader'
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from math import prod
 from statistics import median
 from time import perf_counter
 from typing import Any
@@ -55,10 +56,7 @@ class TuningSearch:
 
     def times(self) -> tuple[float, float]:
         """Of an untuned call and of a tuned one."""
-        speedup = 1.0
-        for outcome in self.outcomes:
-            speedup *= outcome.speedup
-        return self._seconds * speedup, self._seconds
+        return self._seconds * prod(x.speedup for x in self.outcomes), self._seconds
 
     def _tune(self, key: str, step: str, choice: Choice[Any], budget: float) -> None:
         start, first, outcome = perf_counter(), self._leader, Outcome(step)
@@ -73,9 +71,8 @@ class TuningSearch:
             self._report(describe(recipe))
             with tuned.watching({**self._recipes, key: recipe}):
                 challenger = self._harness.build()
-            speedup = (
-                self._challenge(challenger, deadline) if self._harness.agrees(challenger) else None
-            )
+            is_right = self._harness.agrees(challenger)
+            speedup = self._challenge(challenger, deadline) if is_right else None
             outcome.trials.append((recipe, speedup))
             if speedup and speedup > _LEAST_GAIN:
                 self._leader, outcome.recipe = challenger, recipe

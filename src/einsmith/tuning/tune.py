@@ -19,7 +19,7 @@ from einsmith.reports.explanation.report import Explanation
 from einsmith.runtime import plan_cache
 from einsmith.runtime.cpu import native
 from einsmith.runtime.targets import gpu_named
-from einsmith.tuning.harness import CpuTimingHarness, TimingHarness
+from einsmith.tuning.harness import TimingHarness
 from einsmith.tuning.search import TuningSearch, describe
 from einsmith.units import format_seconds
 
@@ -39,7 +39,7 @@ def tune(
     if empty := [index for index, size in problem.workload(dtype).sizes.items() if size == 0]:
         raise ValueError(f"index {empty[0]!r} has size 0, so there is nothing to tune")
     start = perf_counter()
-    kind: type[TimingHarness] = CpuTimingHarness
+    kind = TimingHarness
     with ExitStack() as stack:
         device = None if str(target).lower() == "cuda" else gpu_named(target)
         if device and device.gfx:
@@ -98,9 +98,8 @@ def _report(search: TuningSearch) -> Explanation:
             fault = "" if speedup else ": dropped, since its result differs"
             lines.append(f"  {verdict}  {describe(recipe)}{fault}")
         lines.append(f"  winner  {describe(outcome.recipe)}")
-        lines += ["  The budget ended before every candidate was tried."] * (
-            not outcome.is_finished
-        )
+        if not outcome.is_finished:
+            lines.append("  The budget ended before every candidate was tried.")
     lines += ["No step has a kernel to choose."] * (not search.outcomes)
     lines.append(
         f"{format_seconds(untuned)} untuned, {format_seconds(best)} tuned: {untuned / best:.2f}x"

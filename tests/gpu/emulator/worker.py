@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from runner.worker import CandidateWorker
 
 from einsmith.bench import gpu_worker, worker
 from emulator import Emulator
@@ -11,4 +12,4 @@ if __name__ == "__main__":
     Emulator().become(90)
     disguise(torch, pytest.MonkeyPatch())
     gpu_worker.DEVICE, gpu_worker._MOST_SETS, gpu_worker._COPY_BYTES = "cpu", 2, 4096
-    worker.main()
+    worker.serve(CandidateWorker)

@@ -4,31 +4,36 @@ import importlib
 import multiprocessing
 import os
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from fnmatch import fnmatchcase
 from math import inf
 from typing import Any, NamedTuple
 
-from einsmith.bench import candidates
-from einsmith.bench.harness import Harness, peers_needed, set_beside_floor
-from einsmith.bench.peers import GPU_PEERS, is_installed
-from einsmith.bench.problems import demands_of, encoded
+from einsmith.bench.harness import QUICK, Harness, peers_needed, set_beside_floor
+from einsmith.bench.peers import GPU_PEERS, OURS, Setting, is_installed
+from einsmith.bench.problems import demands_of
 from einsmith.bench.processes import PeerFailure, PeerProcess
-from einsmith.bench.setting import Setting
 from einsmith.bench.suites import suite
 from einsmith.bench.summary import summarise
 from einsmith.frontends.cases import Case
-from einsmith.frontends.presets import in_variant, problem_in, read_problem
+from einsmith.frontends.presets import (
+    LAYOUTS,
+    AnyProblem,
+    Layer,
+    in_variant,
+    problem_in,
+)
 from einsmith.frontends.problem import parse_sizes
 from einsmith.runtime.floor import Floor
-from einsmith.runtime.gpu.driver import card
 from einsmith.units import format_seconds
 from runner.archive import Record
+from runner.candidates import build_ahead, describe_card
 from runner.machine import source_digest
 from runner.stage import ROOT, Stage, core_count
 
 _CANDIDATES = {False: 6, True: 2}  # on a card, and on the emulator
-_EMULATED_WORKER = "emulator.worker"
+_WORKERS = {False: "runner.worker", True: "emulator.worker"}
 _EMULATED_SIDE = 16  # of the product that measures the floor
 _MOST_FAILURES = 2  # after which a suite's other cases wait until last, since a hang takes long
 _GOLDEN_RATIO = 0.6180339887
@@ -105,12 +110,15 @@ def _start_builder(is_emulated: bool) -> None:
         importlib.import_module("emulator").Emulator()
 
 
-def _describe_card() -> Record:
-    return candidates.device_facts(card(0).device)
-
-
-def _build(problem: list[Any], setting: Setting, count: int) -> None:
-    candidates.build_ahead(read_problem(*problem), setting, card(0).device, count)
+def _arguments_of(problem: AnyProblem) -> list[Any]:
+    """Returns the arguments from which `read_problem` makes the problem again."""
+    if isinstance(problem, Layer) and problem.command:
+        layout = None if problem.other_layout else LAYOUTS[problem.channels_last]
+        return [problem.command.text, {}, problem.asked.value, layout]
+    variant = (
+        [problem.asked.value, LAYOUTS[problem.channels_last]] if isinstance(problem, Layer) else []
+    )
+    return [problem.text, dict(problem.sizes), *variant]
 
 
 class Bench:
@@ -129,19 +137,19 @@ class Bench:
         stage.say(f"{len(self._jobs)} case(s)")
         with ExitStack() as stack:
             installed = [name for name, peer in GPU_PEERS.items() if is_installed(peer)]
-            module = [_EMULATED_WORKER] * stage.is_emulated
+            module = _WORKERS[stage.is_emulated]
             for name in peers_needed([job.case for job in self._jobs], first, installed):
                 self._processes[name] = stack.enter_context(
-                    closing(PeerProcess(name, first, *module))
+                    closing(PeerProcess(name, first, module))
                 )
             # The other cores compile ahead, in the order in which the kernels will be needed.
             builders = multiprocessing.get_context("spawn").Pool(
                 min(max(1, core_count() - 2), 32), _start_builder, [stage.is_emulated]
             )
             stack.enter_context(builders)
-            stage.archive.add({"kind": "device", **builders.apply(_describe_card)})
+            stage.archive.add({"kind": "device", **builders.apply(describe_card)})
             builds = {
-                name: builders.apply_async(_build, (encoded(case.problem), setting, self._count))
+                name: builders.apply_async(build_ahead, (case.problem, setting, self._count))
                 for name, (_, setting, case) in ((job.name, job) for job in self._jobs)
             }
             waiting = list(self._jobs)
@@ -192,7 +200,7 @@ class Bench:
         if setting in self._floors:
             set_beside_floor([row], self._floors[setting])
         asked = {
-            "problem": encoded(problem),
+            "problem": _arguments_of(problem),
             "dtype": setting.dtype_name,
             "precision": setting.precision,
         }
@@ -207,10 +215,22 @@ class Bench:
             self._fail(job.name, "its result differs from PyTorch's")
         return True
 
+    def _trials(self, job: Job, harness: Harness) -> Iterator[Record]:
+        """Yields the best candidates with their times. One that fails is the last."""
+        harness.ask(OURS, "load", job.case.problem, job.setting.dtype_name)
+        for number, facts in enumerate(harness.ask(OURS, "list_candidates", self._count)):
+            try:
+                yield facts | harness.ask(OURS, "time_candidate", number, QUICK.seconds)
+            except PeerFailure as failure:
+                harness.restart()
+                yield facts | {"error": str(failure)}
+                return
+        harness.ask(OURS, "unload")
+
     def _time_candidates(self, job: Job, harness: Harness) -> None:
         trials: list[Record] = []
         try:
-            for trial in harness.time_candidates(job.case, self._count):
+            for trial in self._trials(job, harness):
                 trials.append(trial)
                 if not trial.get("correct"):
                     why = trial.get("error", "its result differs from the chosen one's")

@@ -4,8 +4,11 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from einsmith.files import errors_in
 from einsmith.frontends.documents import unknown
 from einsmith.mapper.accelerator.task import MappedLoop, MappedLoops, Task
+
+LoopsByName = Mapping[str, Sequence[MappedLoop]]  # The keys are levels' names.
 
 _LOOP = re.compile(r"([^\W\d]\w*?)(?: ?[=:] ?| )?([0-9]{1,18})(?![\w=:])")
 
@@ -39,14 +42,12 @@ def parse_mapping(document: Any) -> dict[str, list[MappedLoop]]:
         )
     levels = {}
     for name, given in document.items():
-        try:
+        with errors_in(f"{name!s:.80}"):
             levels[str(name)] = parse_loops(given)
-        except ValueError as error:
-            raise ValueError(f"{name!s:.80}: {error}") from None
     return levels
 
 
-def loops_of(task: Task, given: Mapping[str, Sequence[MappedLoop]]) -> MappedLoops:
+def loops_of(task: Task, given: LoopsByName) -> MappedLoops:
     names = [level.name for level in task.architecture.levels]
     places = {x.lower(): at for at, x in enumerate(names)} | {x: at for at, x in enumerate(names)}
     loops: dict[int, dict[str, int]] = {}

@@ -50,16 +50,16 @@ class FoundMapping(NamedTuple):
     loops: MappedLoops
     cost: MappingCost
 
-
-def source() -> str:
-    return Includer(Path(__file__).with_name("c")).read("search.c")
+    def value(self, objective: Objective) -> float:
+        return objective.of(self.cost.energy, self.cost.latency)
 
 
 @cache
 def _library() -> SimpleNamespace:
     """Builds and loads the search's C. Calls through the result release the GIL."""
+    source = Includer(Path(__file__).with_name("c")).read("search.c")
     try:
-        library = load_library(source(), ["-ffp-contract=off"], platform.machine())
+        library = load_library(source, ["-ffp-contract=off"], platform.machine())
     except BuildError as error:
         raise BuildError(f"the search cannot be built: {error.cause}", error.remedy) from None
     address, number = ctypes.c_void_p, ctypes.c_int64
@@ -114,11 +114,10 @@ class MappingSearch:
     def results(self) -> list[FoundMapping]:
         """Returns the mappings that were kept, the best first."""
         found = [FoundMapping(*each, evaluate(*each)) for each in self._winners.values()]
-        return sorted(found, key=lambda x: self._objective.of(x.cost.energy, x.cost.latency))
+        return sorted(found, key=lambda x: x.value(self._objective))
 
     def bound(self) -> float:
-        best = self.results()[0].cost
-        return min(self._open_bound, self._objective.of(best.energy, best.latency))
+        return min(self._open_bound, self.results()[0].value(self._objective))
 
     def add(self, task: Task) -> None:
         """Searches a task.

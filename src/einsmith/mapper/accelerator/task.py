@@ -78,12 +78,10 @@ class Task:
     @cached_property
     def bounds(self) -> tuple[tuple[FactorBound, ...], ...]:
         """Returns each level's bounds, but for the dimensions whose factors it fixes."""
-        aliases = dict.fromkeys(x.alias for x in self.nest.dimensions)
+        aliases, whole = dict.fromkeys(x.alias for x in self.nest.dimensions), self.nest.macs
         return tuple(
             tuple(
-                FactorBound(
-                    x, self.named(x), level.least.get(x, 1), level.most.get(x, self.nest.macs)
-                )
+                FactorBound(x, self.named(x), level.least.get(x, 1), level.most.get(x, whole))
                 for x in aliases
                 if (x in level.least or x in level.most) and x not in level.fixed
             )
@@ -95,10 +93,8 @@ class Task:
 
     def allowed(self, at: int) -> list[str]:
         """Returns the dimensions that a level may loop over."""
-        level, barred = (
-            self.architecture.levels[at],
-            {x.alias for x in self.fixed[at] if x.factor == 1},
-        )
+        level = self.architecture.levels[at]
+        barred = {x.alias for x in self.fixed[at] if x.factor == 1}
         listed = level.dims if isinstance(level, Fanout) else None
         return [
             x.name
@@ -129,9 +125,8 @@ class Task:
         for name, operand in zip(OPERANDS, self.nest.operands, strict=True):
             if operand and name in memory.keeps:
                 steady = tuple(window._replace(steps=(1, 1)) for window in operand.windows)
-                total += (Dataspace(operand.plain, steady) if self.is_factorflow else operand).span(
-                    extents
-                )
+                counted = Dataspace(operand.plain, steady) if self.is_factorflow else operand
+                total += counted.span(extents)
         return total
 
     def faults(self, loops: MappedLoops) -> Iterator[str]:

@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from einsmith.frontends.documents import plain
 from einsmith.mapper.timeloop.directives import CONSTRAINT_KEYS
 from einsmith.mapper.timeloop.hierarchy import LAYOUT_KEYS
 from einsmith.mapper.timeloop.levels import read_timeloop_architecture
 from einsmith.mapper.timeloop.mapping import read_timeloop_mapping
-from einsmith.mapper.timeloop.values import plain
 
 __all__ = ["is_timeloop", "read_timeloop_architecture", "read_timeloop_mapping"]
 

@@ -6,17 +6,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from einsmith.frontends.documents import TAG, unknown
+from einsmith.frontends.documents import TAG, check_known, plain, unknown
 from einsmith.mapper.accelerator.architecture import OPERANDS, OTHERS
 from einsmith.mapper.timeloop.problems import MAX_DIMENSIONS, read_timeloop_problem, usual_operand
-from einsmith.mapper.timeloop.values import (
-    AttributeScope,
-    as_list,
-    as_name,
-    as_table,
-    as_written,
-    plain,
-)
+from einsmith.mapper.timeloop.values import AttributeScope, as_list, as_name, as_table, as_written
 
 CONSTRAINT_KEYS = (
     *("architecture_constraints", "arch_constraints", "mapspace_constraints"),
@@ -117,8 +110,8 @@ class Directives:
             return
         known = _BYPASS_KEYS if kind in _BYPASS_TYPES else _LOOP_KEYS
         for key, value in fields.items():
-            if key not in known and key not in _IGNORED_KEYS:
-                raise ValueError(f"{what}: {unknown('key', key, known)}")
+            if key not in _IGNORED_KEYS:
+                check_known(what, "key", key, known)
             if value and (key in _IGNORED_KEYS or (kind, key) == ("temporal", "no_reuse")):
                 self.notes.append(f"{what}: {key} is not modelled.")
         name = self._resolve(target, kind)
@@ -131,20 +124,18 @@ class Directives:
 
     def check_targets(self, memories: Iterable[str], fanouts: Iterable[str]) -> None:
         """Refuses unknown targets, but for entries that do nothing, as Timeloop's dummies do."""
-        known = list(memories)
+        known, kind = list(memories), "memory that keeps data named"
         for target, loops in self.temporal.items():
-            if target not in known and loops.longer:
-                raise ValueError(f"temporal loops: {_no_memory(target, known)}")
+            if loops.longer:
+                check_known("temporal loops", kind, target, known)
         for target, keeps in self.keeps.items():
-            if target not in known and keeps and keeps != dict.fromkeys(OPERANDS, False):
-                raise ValueError(f"keep and bypass: {_no_memory(target, known)}")
+            if keeps and keeps != dict.fromkeys(OPERANDS, False):
+                check_known("keep and bypass", kind, target, known)
         meshes = list(fanouts)
-        for target, loops in self.spatial.items():
-            if target not in meshes and loops.longer:
-                cause = (
-                    unknown("fanout at", target, meshes) if meshes else f"{target} has no fanout"
-                )
-                raise ValueError(f"spatial loops: {cause}")
+        for target in (target for target, loops in self.spatial.items() if loops.longer):
+            if not meshes:
+                raise ValueError(f"spatial loops: {target} has no fanout")
+            check_known("spatial loops", "fanout at", target, meshes)
 
     def _add_bypasses(self, keeps: dict[str, bool], fields: Mapping[str, Any], what: str) -> None:
         for key in (key for key in _BYPASS_KEYS if key in fields):
@@ -233,10 +224,6 @@ class Directives:
     def _dimension(self, name: str) -> str:
         """Returns a dimension's name as the problem spells it."""
         return name.swapcase() if name not in self.sizes and name.swapcase() in self.sizes else name
-
-
-def _no_memory(target: str, known: list[str]) -> str:
-    return unknown("memory that keeps data named", target, known)
 
 
 def _set_factor(loops: LoopDirectives, name: str, factor: int, what: str) -> None:

@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from math import inf, sqrt
 from typing import Any
 
+from einsmith.frontends.documents import plain
 from einsmith.mapper.timeloop.hierarchy import Part
 from einsmith.mapper.timeloop.storage import DEFAULT_WORD_BITS, WORD_KEYS, Storage
-from einsmith.mapper.timeloop.values import AttributeScope, as_list, as_name, as_table, plain
+from einsmith.mapper.timeloop.values import AttributeScope, as_list, as_name, as_table
 
 # These fit the 32-45 nm statistics published with Accelergy-Project/timeloop-accelergy-exercises.
 DRAM_PJ_PER_BIT = 8

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 from itertools import islice, pairwise
 from typing import Any, Literal, TypeAlias
 
-from einsmith.frontends.documents import TAG, unknown
-from einsmith.mapper.timeloop.values import AttributeScope, as_list, as_name, as_table, plain
+from einsmith.frontends.documents import TAG, check_known, plain, unknown
+from einsmith.mapper.timeloop.values import AttributeScope, as_list, as_name, as_table
 
 LAYOUT_KEYS = ("nodes", "subtree", "local", "storage")
 MAX_PARTS = 256
@@ -25,7 +25,7 @@ _CLASSES: dict[Kind, tuple[str, ...]] = {
 _BRANCHES = ("Hierarchical", "Parallel", "Pipelined")
 _TAGS = ("Component", "Container", "Nothing", *_BRANCHES)
 _NODE_KEYS = (
-    *(TAG, "name", "class", "subclass", "attributes", "spatial", "constraints", "enabled"),
+    *("name", "class", "subclass", "attributes", "spatial", "constraints", "enabled"),
     *("nodes", "networks", "sparse_optimizations", "required_actions", "ignore"),
     *("area_share", "area_scale", "energy_scale", "power_gating", "version"),
 )
@@ -110,9 +110,8 @@ class _Nodes:
             is_named = tag in ("Component", "Container") and ("name" in node or not is_parallel)
             name = as_name(node.get("name"), f"the name of a !{tag}") if is_named else ""
             what = name or f"!{tag}"
-            for key in node:
-                if key not in _NODE_KEYS:
-                    raise ValueError(f"{what}: {unknown('key', key, _NODE_KEYS[1:])}")
+            for key in (key for key in node if key != TAG):
+                check_known(what, "key", key, _NODE_KEYS)
             if not self.scope.evaluate(node.get("enabled", True), f"{what}: enabled"):
                 continue
             self.branch_count += is_parallel
@@ -179,9 +178,8 @@ def _storage_list(tree: Mapping[str, Any], variables: AttributeScope) -> Iterato
     for entry in reversed(as_list(tree["storage"], "architecture: storage")):
         node = as_table(entry, "architecture: a storage level")
         name = as_name(node.get("name"), "the name of a storage level")
-        yield Part(
-            name, "memory", AttributeScope(name, node, variables), plain(node.get("technology"))
-        )
+        scope = AttributeScope(name, node, variables)
+        yield Part(name, "memory", scope, plain(node.get("technology")))
     if node := as_table(tree.get("arithmetic"), "architecture: arithmetic"):
         name = as_name(node.get("name", "MAC"), "arithmetic: name")
         yield Part(name, "compute", AttributeScope(name, node, variables))

@@ -55,12 +55,15 @@ def read_timeloop_architecture(document: Any, name: str, stats: str | None = Non
     for part in parts:
         own: list[HierarchyLevel] = []
         if part.name in stores:
-            loops = directives.temporal[part.name]
-            own.append(_memory(part, *stores[part.name], loops, dimensions, energies, notes))
+            keeps, geometry = stores[part.name]
+            settings = _loop_constraints(directives.temporal[part.name], dimensions)
+            settings |= storage.capacity(part, geometry) | storage.bandwidths(part)
+            storage.note_other_attributes(part, notes)
+            settings |= energies.of_memory(part, geometry)
+            own.append(Memory(part.name, keeps=keeps, **settings))
         fanouts = fanouts_of(part, directives.spatial[part.name], dimensions, notes)
         levels += [*own, *fanouts] if part.feeds_mesh else [*fanouts, *own]
-    energy = energies.of_compute(parts[-1])
-    compute = Compute(parts[-1].name, energy["mac_pj"], leak_pj=energy["leak_pj"])
+    compute = Compute(parts[-1].name, **energies.of_compute(parts[-1]))
     if energies.estimated:
         notes.append(
             f"Energies are estimated for {', '.join(energies.estimated)}. For real ones, add "
@@ -131,36 +134,9 @@ def _stores(
     return stores
 
 
-def _memory(
-    part: Part,
-    keeps: tuple[str, ...],
-    geometry: storage.Storage,
-    loops: LoopDirectives,
-    dimensions: set[str],
-    energies: Energies,
-    notes: list[str],
-) -> Memory:
-    fixed = dict(loops.factors)
-    if loops.only is not None:
-        fixed = dict.fromkeys(sorted(dimensions - loops.only), 1) | fixed
-    order, (least, most) = loops.permutation[::-1], loops.bounds(dimensions)
-    size, buffering = storage.size_and_buffering(part, geometry)
-    read_bw, write_bw, shared_bw = storage.bandwidths(part)
-    storage.note_other_attributes(part, notes)
-    energy = energies.of_memory(part, geometry)
-    return Memory(
-        part.name,
-        read_pj=energy["read_pj"],
-        write_pj=energy["write_pj"],
-        size=size,
-        keeps=keeps,
-        read_bw=read_bw,
-        write_bw=write_bw,
-        buffering=buffering,
-        leak_pj=energy["leak_pj"],
-        order=(OTHERS, *order) if order else (),
-        fixed=fixed,
-        shared_bw=shared_bw,
-        least=least,
-        most=most,
-    )
+def _loop_constraints(loops: LoopDirectives, dimensions: set[str]) -> dict[str, Any]:
+    """Returns a memory's `order`, `fixed`, `least` and `most`."""
+    barred = () if loops.only is None else sorted(dimensions - loops.only)
+    order = (OTHERS, *loops.permutation[::-1]) if loops.permutation else ()
+    fixed, (least, most) = dict.fromkeys(barred, 1) | loops.factors, loops.bounds(dimensions)
+    return {"order": order, "fixed": fixed, "least": least, "most": most}

@@ -13,11 +13,7 @@ from einsmith.mapper.accelerator.architecture import (
     Memory,
 )
 from einsmith.mapper.timeloop.directives import SEARCH_ONLY, WHOLE, Directives, LoopDirectives
-from einsmith.mapper.timeloop.fanouts import (
-    AXIS_SUFFIXES,
-    COMPONENT_SUFFIX,
-    behind_dummy,
-)
+from einsmith.mapper.timeloop.fanouts import AXIS_SUFFIXES, COMPONENT_SUFFIX, behind_dummy
 from einsmith.mapper.timeloop.values import as_table
 
 

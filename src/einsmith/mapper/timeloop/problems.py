@@ -4,18 +4,11 @@ from collections.abc import Mapping
 from difflib import get_close_matches
 from typing import Any
 
-from einsmith.frontends.documents import unknown
+from einsmith.frontends.documents import check_known, plain, unknown
 from einsmith.frontends.workload import Workload
 from einsmith.ir import Access, Affine, Program, Statement, Term
 from einsmith.ir.dtypes import FLOAT32
-from einsmith.mapper.timeloop.values import (
-    AttributeScope,
-    as_list,
-    as_name,
-    as_table,
-    as_written,
-    plain,
-)
+from einsmith.mapper.timeloop.values import AttributeScope, as_list, as_name, as_table, as_written
 
 MAX_DIMENSIONS = 64
 MAX_INSTANCE_KEYS = 256
@@ -169,8 +162,7 @@ def _axis(given: Any, sizes: Mapping[str, int], steps: Mapping[str, int], what: 
                 f"{what}: a term is [dimension] or [dimension, coefficient], not {term!r:.80}"
             )
         dimension, *coefficient = (as_name(x, f"{what}: a name") for x in term)
-        if dimension not in sizes:
-            raise ValueError(f"{what}: {unknown('dimension', dimension, sizes)}")
+        check_known(what, "dimension", dimension, sizes)
         if coefficient and coefficient[0] not in steps:
             raise ValueError(f"{what}: the shape declares no coefficient {coefficient[0]!r}")
         terms[dimension] = terms.get(dimension, 0) + (steps[coefficient[0]] if coefficient else 1)

@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 from difflib import get_close_matches
 from math import inf
+from typing import Any
 
+from einsmith.frontends.documents import plain
 from einsmith.mapper.timeloop.hierarchy import Part
-from einsmith.mapper.timeloop.values import MAX_NUMBER, plain
+from einsmith.mapper.timeloop.values import MAX_NUMBER
 
 WORD_KEYS = ("word_bits", "word_width", "datawidth")
 DEFAULT_WORD_BITS = 16  # This is Timeloop's default.
@@ -58,20 +60,18 @@ def storage_of(part: Part, is_outermost: bool) -> Storage:
     return Storage(None if size == inf else int(size), bits, block or 1, cluster or 1, is_dram)
 
 
-def size_and_buffering(part: Part, storage: Storage) -> tuple[int | None, int]:
-    """Returns a memory's size and its buffering. A fractional buffering goes into the size."""
+def capacity(part: Part, storage: Storage) -> dict[str, Any]:
+    """Returns a memory's `size` and `buffering`. A fractional buffering goes into the size."""
     buffering = part.attributes.number("multiple_buffering")
-    if buffering is None:
-        return storage.size, 1
-    if not 1 <= buffering < inf:
+    if buffering is not None and not 1 <= buffering < inf:
         raise ValueError(f"{part.name}: multiple_buffering must be 1 or more, not {buffering:g}")
-    if buffering % 1:
-        return storage.size and int(storage.size / buffering), 1
-    return storage.size, int(buffering)
+    if buffering and buffering % 1:
+        return {"size": storage.size and int(storage.size / buffering)}
+    return {"size": storage.size, "buffering": int(buffering or 1)}
 
 
-def bandwidths(part: Part) -> tuple[float, float, float]:
-    """Returns the bandwidths of reads, of writes and of both together, in values a cycle."""
+def bandwidths(part: Part) -> dict[str, float]:
+    """Returns a memory's `read_bw`, `write_bw` and `shared_bw`, in values a cycle."""
     given = {}
     for key in _BANDWIDTH_KEYS:
         if (value := part.attributes.number(key)) is None:
@@ -81,7 +81,7 @@ def bandwidths(part: Part) -> tuple[float, float, float]:
         given[key] = value
     half, shared = given.get("bandwidth", inf) / 2, given.get("shared_bandwidth", inf)
     read, write = given.get("read_bandwidth", half), given.get("write_bandwidth", half)
-    return read, write, shared
+    return {"read_bw": read, "write_bw": write, "shared_bw": shared}
 
 
 def note_other_attributes(part: Part, notes: list[str]) -> None:

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from math import inf
 from typing import Any
 
+from einsmith.frontends.documents import plain
+
 MAX_NUMBER = 1 << 48
 MAX_TEXT = 200  # This limits the characters in a name or an expression.
 MAX_STEPS = 64  # This limits the nested operations and references in an expression.
@@ -19,11 +21,6 @@ _OPERATORS: dict[type, Callable[[float, float], float]] = {
     ast.FloorDiv: operator.floordiv,
     ast.Pow: operator.pow,
 }
-
-
-def plain(key: object) -> str:
-    """Normalises a key, since Timeloop's versions disagree on hyphens and underscores."""
-    return str(key).strip().lower().replace("-", "_")
 
 
 def as_written(value: Any, what: str) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from itertools import groupby
 
 from einsmith.reports import notebook
 from einsmith.reports.facts import Facts
+from einsmith.reports.tables import columns
 from einsmith.units import format_flops, format_seconds
 
 _NUMBERS = ("time", "share", "calls", "each", "over floor", "planning")
@@ -16,17 +17,10 @@ _LONGEST_RUN = 4  # of equal extents that are written out
 
 def as_text(data: Facts) -> str:
     rows = [_HEADINGS, *([*map(_on_one_line, row)] for row in _rows(data))]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [
-        "  ".join(
-            cell.rjust(width) if heading in _NUMBERS else cell.ljust(width)
-            for heading, cell, width in zip(_HEADINGS, row, widths, strict=True)
-        ).rstrip()
-        for row in rows
-    ]
-    return "\n".join(
-        [_summary(data), *(["", *lines, "", *_floors(data)] if rows[1:] else [])]
-    ).rstrip()
+    if not rows[1:]:
+        return _summary(data)
+    table = columns(rows, left=range(len(_NUMBERS), len(_HEADINGS)))
+    return "\n".join([_summary(data), "", table, "", *_floors(data)]).rstrip()
 
 
 def as_html(data: Facts) -> str:

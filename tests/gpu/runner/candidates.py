@@ -7,20 +7,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from einsmith.bench.setting import Setting
+from einsmith.bench.peers import Setting
+from einsmith.bench.problems import gpu_plan
 from einsmith.frontends.presets import AnyProblem
 from einsmith.frontends.problem import Problem
 from einsmith.ir.dtypes import name_of
-from einsmith.planning.plan import Plan
-from einsmith.planning.planner import make_plan
-from einsmith.planning.target import Policy
 from einsmith.planning.tuned import Choice, Choices, Recipe, watching
 from einsmith.reports.facts import Facts
+from einsmith.runtime.gpu.driver import card
 from einsmith.targets.gpu.build import build_kernels
-from einsmith.targets.gpu.devices import Device
 from einsmith.targets.gpu.schedule import Enumerator, GpuSchedule
 from einsmith.targets.gpu.source import kernel_source
-from einsmith.targets.gpu.target import GpuTarget
 from einsmith.toolchain import nvrtc
 from einsmith.toolchain.errors import BuildError
 from einsmith.tuning.search import describe
@@ -62,8 +59,8 @@ def _plain(value: Any) -> Any:
     return value
 
 
-def device_facts(device: Device) -> Facts:
-    return dict(_plain(asdict(device)))
+def describe_card() -> Facts:
+    return dict(_plain(asdict(card(0).device)))
 
 
 def trials_for(choices: Choices, count: int) -> Iterator[CandidateTrial]:
@@ -81,21 +78,17 @@ def trials_for(choices: Choices, count: int) -> Iterator[CandidateTrial]:
                 yield CandidateTrial(key, step, choice, recipe)
 
 
-def plan(problem: AnyProblem, setting: Setting, device: Device, fixes_shape: bool) -> Plan:
-    policy = Policy(allows_tf32=bool(setting.precision), fixes_shape=fixes_shape)
-    return make_plan(problem.workload(setting.dtype), {}, GpuTarget(device, policy), policy)
-
-
-def build_ahead(problem: AnyProblem, setting: Setting, device: Device, count: int) -> None:
-    """Fills the cache with a case's kernels and its candidates'. It needs no GPU.
+def build_ahead(problem: AnyProblem, setting: Setting, count: int) -> None:
+    """Fills the cache with a case's kernels and its candidates'.
 
     A kernel that cannot be built says so when it is timed.
     """
+    device = card(0).device
     with suppress(BuildError):
         with watching() as watch:
-            build_kernels(plan(problem, setting, device, fixes_shape=False), device)
+            build_kernels(gpu_plan(problem, setting, device, fixes_shape=False), device)
         if isinstance(problem, Problem):
-            build_kernels(plan(problem, setting, device, fixes_shape=True), device)
+            build_kernels(gpu_plan(problem, setting, device, fixes_shape=True), device)
         for trial in trials_for(watch.choices, count):
             source = kernel_source(trial.choice.follow(trial.recipe), fixes_shape=False)
             nvrtc.cubin_for(source, device.architecture)

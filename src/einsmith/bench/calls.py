@@ -1,14 +1,18 @@
-"""Sets up convolutions and programs as each library runs them on a CPU."""
+"""Sets up each library's call for a problem, as its maker recommends."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 import einsmith
+from einsmith.bench.peers import OURS, Setting
+from einsmith.bench.problems import result_shape
 from einsmith.frontends.convolution import Pass
 from einsmith.frontends.formula import Formula
-from einsmith.frontends.presets import Layer
+from einsmith.frontends.presets import AnyProblem, Layer
+from einsmith.frontends.problem import Problem
 from einsmith.ir.dtypes import Array, as_dtype
 from einsmith.ir.layouts import Layout
 from einsmith.planning.planner import make_plan
@@ -19,15 +23,45 @@ from einsmith.runtime.cpu.numpy_executor import on_numpy
 TimedCall = Callable[..., Any]
 
 
-def our_call(
-    problem: Layer | Formula,
-    operands: Sequence[Any],
-    dtype: str,
-    constant_weights: bool,
-    target: str = "cpu",
-    precision: str | None = None,
+def call_for(
+    peer: str, problem: AnyProblem, operands: Sequence[Any], dtype: str, setting: Setting
 ) -> TimedCall:
-    if isinstance(problem, Layer) and not constant_weights:
+    """Returns a call that needs no arguments, and whose result may have any layout."""
+    if peer == "torch":
+        return _torch_call(problem, operands, dtype)
+    if isinstance(problem, Problem):
+        return _einsum_call(peer, problem, operands, setting)
+    if peer == "onnxruntime":
+        assert isinstance(problem, Layer)
+        return _onnxruntime_call(problem, operands, setting.threads)
+    if peer == OURS:
+        return _our_call(problem, operands, dtype, setting)
+    return _numpy_call(problem, operands)
+
+
+def _einsum_call(
+    peer: str, problem: Problem, operands: Sequence[Any], setting: Setting
+) -> TimedCall:
+    text, order = problem.text, "C" if len(operands) == 1 else None
+    if peer == "tblis":
+        import pytblis
+
+        shape, dtype = result_shape(problem), operands[0].dtype
+        return lambda: pytblis.einsum(text, *operands, out=np.empty(shape, dtype))
+    calls: dict[str, TimedCall] = {
+        OURS: partial(einsmith.einsum, text, *operands, order=order, precision=setting.precision),
+        "numpy": partial(np.einsum, text, *operands, optimize=True),
+        "numpy-plain": partial(np.einsum, text, *operands, order="C"),
+        "blas": partial(np.matmul, *operands),
+    }
+    return calls[peer]
+
+
+def _our_call(
+    problem: Layer | Formula, operands: Sequence[Any], dtype: str, setting: Setting
+) -> TimedCall:
+    target, precision = "cuda" if setting.on_gpu else "cpu", setting.precision
+    if isinstance(problem, Layer) and not setting.constant_weights:
         (first, second), bias = operands[:2], operands[2] if problem.has_bias else None
         is_last = problem.has_channels_last(problem.which.tensors[-1])
         return lambda: run_pass(
@@ -52,7 +86,7 @@ def our_call(
     return lambda: kernel(**named, x=np.zeros(workload.shapes["x"], dtype)).reshape(shape)
 
 
-def numpy_call(problem: Layer | Formula, operands: Sequence[Array]) -> TimedCall:
+def _numpy_call(problem: Layer | Formula, operands: Sequence[Array]) -> TimedCall:
     """Returns a call of `numpy.einsum` on sliding windows."""
     workload = problem.workload(operands[0].dtype)
     given = {
@@ -60,10 +94,8 @@ def numpy_call(problem: Layer | Formula, operands: Sequence[Array]) -> TimedCall
         for name, x in zip(workload.inputs, operands, strict=True)
     }
     layouts = {name: Layout(x.shape, x.strides, x.dtype) for name, x in given.items()}
-    plan, (output,) = (
-        make_plan(workload, layouts, NumpyTarget(), ALWAYS_KERNELS),
-        workload.program.outputs,
-    )
+    plan = make_plan(workload, layouts, NumpyTarget(), ALWAYS_KERNELS)
+    (output,) = workload.program.outputs
     run, (shape, _, dtype) = on_numpy(plan).run, plan.layouts[output]
 
     def call() -> Array:
@@ -74,23 +106,27 @@ def numpy_call(problem: Layer | Formula, operands: Sequence[Array]) -> TimedCall
     return call
 
 
-def torch_call(problem: Layer | Formula, tensors: Sequence[Any], dtype: str) -> TimedCall:
-    if isinstance(problem, Layer):
-        call = (_complex_convolution if tensors[0].is_complex() else _torch_convolution)(
-            problem, tensors
-        )
-        # PyTorch chooses the layout of its result, which is not always the one asked for.
-        is_last = problem.has_channels_last(problem.which.tensors[-1])
-        return (lambda: _laid_out(call(), is_last)) if problem.other_layout else call
+def _torch_call(problem: AnyProblem, operands: Sequence[Any], dtype: str) -> TimedCall:
+    import torch
+
     from einsmith.bench.on_torch import program_call
 
-    return program_call(problem.workload(as_dtype(dtype)), tensors)
+    tensors = list(map(torch.as_tensor, operands))
+    if isinstance(problem, Problem):
+        return partial(torch.einsum, problem.text, *tensors)
+    if isinstance(problem, Formula):
+        return program_call(problem.workload(as_dtype(dtype)), tensors)
+    set_up = _complex_convolution if tensors[0].is_complex() else _torch_convolution
+    call = set_up(problem, tensors)
+    # PyTorch chooses the layout of its result, which is not always the one asked for.
+    is_last = problem.has_channels_last(problem.which.tensors[-1])
+    return (lambda: _laid_out(call(), is_last)) if problem.other_layout else call
 
 
 def _laid_out(tensor: Any, channels_last: bool) -> Any:
-    return (
-        tensor.movedim(1, -1).contiguous().movedim(-1, 1) if channels_last else tensor.contiguous()
-    )
+    if channels_last:
+        return tensor.movedim(1, -1).contiguous().movedim(-1, 1)
+    return tensor.contiguous()
 
 
 def _complex_convolution(layer: Layer, tensors: Sequence[Any]) -> TimedCall:
@@ -125,21 +161,18 @@ def _torch_convolution(layer: Layer, tensors: Sequence[Any]) -> TimedCall:
     x, w = (like, second) if written == "x" else (second, like)
     wanted = [written == "x", written == "w", False]
     backward = torch.ops.aten.convolution_backward
-    return lambda: backward(first, x, w, None, *common, False, zeros, groups, wanted)[
-        wanted.index(True)
-    ]
+    at = wanted.index(True)
+    return lambda: backward(first, x, w, None, *common, False, zeros, groups, wanted)[at]
 
 
-def onnxruntime_call(layer: Layer, operands: Sequence[Array], threads: int) -> TimedCall:
+def _onnxruntime_call(layer: Layer, operands: Sequence[Array], threads: int) -> TimedCall:
     """Returns a call that runs a model of one node, whose weights are constant."""
     import onnxruntime
     from onnx import TensorProto, helper, numpy_helper
 
     convolution, (x, w) = layer.convolution, operands
     before = [pads[0] for pads in convolution.padding]
-    more = (
-        {} if layer.text == "conv" else {"output_padding": [a - b for a, b in convolution.padding]}
-    )
+    more = {"output_padding": [low - high for low, high in convolution.padding]}
     node = helper.make_node(
         "Conv" if layer.text == "conv" else "ConvTranspose",
         ["x", "w"],
@@ -148,7 +181,7 @@ def onnxruntime_call(layer: Layer, operands: Sequence[Array], threads: int) -> T
         dilations=convolution.dilation,
         pads=before * 2,
         group=convolution.groups,
-        **more,
+        **({} if layer.text == "conv" else more),
     )
     ends = [
         [helper.make_tensor_value_info(name, TensorProto.FLOAT, shape)]

@@ -1,0 +1,109 @@
+"""Implements `einsmith explain`, `emit` and `tune`, which each plan one problem."""
+
+import sys
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from einsmith.api.kernel import TUNING_SECONDS
+from einsmith.cli import options
+from einsmith.cli.common import answer, dtype_of, problem_from, with_tensors
+from einsmith.export.folder import Destination
+from einsmith.planning.planner import make_plan
+from einsmith.planning.target import Policy
+from einsmith.reports import roofline
+from einsmith.reports.explanation import plans
+from einsmith.reports.figures import check_plot, save_picture
+from einsmith.runtime.options import allows_tf32
+from einsmith.runtime.targets import gpu_named, target_named
+from einsmith.runtime.threads import get_num_threads, set_num_threads
+
+
+def explain(
+    problem: options.Problem,
+    sizes: options.Sizes = None,
+    dtype: options.DType = None,
+    target: options.Target = "cpu",
+    precision: options.Precision = None,
+    threads: options.Threads = None,
+    which: options.Pass = None,
+    layout: options.Layout = None,
+    results: options.Results = None,
+    shapes: options.Shapes = None,
+    plot: options.Plot = None,
+    as_json: options.Json = False,
+) -> None:
+    """Show how a contraction would run, and what was rejected."""
+    if plot:
+        check_plot(plot, [problem])
+    parsed = with_tensors(problem_from(problem, sizes, which, layout), results, shapes)
+    policy = Policy(allows_tf32=allows_tf32(precision))
+    element_type = dtype_of(parsed, dtype)
+    workload = parsed.workload(element_type)
+    workload.check_limits()
+    plan = make_plan(workload, {}, target_named(target, policy, threads), policy)
+    explained = plans.explain(plan)
+    answer(as_json, explained.data, explained)
+    if plot:
+        save_picture(partial(roofline.paint, explained.data), plot)
+
+
+def emit(
+    problem: options.Problem,
+    sizes: options.Sizes = None,
+    target: Annotated[str, typer.Option(help="cpu, or as in cuda:sm_90 or hip:gfx942.")] = "cpu",
+    name: Annotated[str, typer.Option(help="Of the function and its files.")] = "contraction",
+    output: options.Output = Path(),
+    dtype: options.DType = None,
+    precision: options.Precision = None,
+    which: options.Pass = None,
+    layout: options.Layout = None,
+    results: options.Results = None,
+    shapes: options.Shapes = None,
+    dynamic: Annotated[
+        bool, typer.Option("--dynamic", help="Take any extents; the sizes only guide the tiling.")
+    ] = False,
+    threads: options.Threads = None,
+    overwrite: options.Overwrite = False,
+    as_json: options.Json = False,
+) -> None:
+    """Write a problem as source that builds without einsmith."""
+    from einsmith.export.package import write_export
+
+    parsed = with_tensors(problem_from(problem, sizes, which, layout), results, shapes)
+    device = gpu_named(target)
+    policy = Policy(allows_tf32=allows_tf32(precision), fixes_shape=not dynamic)
+    destination = Destination(output, name, overwrite, inputs=(problem,))
+    paths = write_export(
+        parsed, dtype_of(parsed, dtype), device, policy, threads or get_num_threads(), destination
+    )
+    answer(as_json, {"name": name, "files": list(map(str, paths))}, "\n".join(map(str, paths)))
+
+
+def tune(
+    problem: options.Problem,
+    sizes: options.Sizes = None,
+    seconds: Annotated[float, typer.Option(help="The budget.")] = TUNING_SECONDS,
+    dtype: options.DType = None,
+    target: Annotated[str, typer.Option(help="cpu or cuda.")] = "cpu",
+    precision: options.Precision = None,
+    threads: options.Threads = None,
+    which: options.Pass = None,
+    layout: options.Layout = None,
+    results: options.Results = None,
+    shapes: options.Shapes = None,
+    as_json: options.Json = False,
+) -> None:
+    """Time the model's best candidates, and remember the winner."""
+    from einsmith.tuning import tune as tuning
+
+    parsed = with_tensors(problem_from(problem, sizes, which, layout), results, shapes)
+    policy = Policy(allows_tf32=allows_tf32(precision))
+    set_num_threads(threads)
+    try:
+        report = tuning.tune(parsed, dtype_of(parsed, dtype), target, policy, seconds)
+    except RuntimeError as error:
+        sys.exit(f"einsmith: cannot tune: {error}")
+    answer(as_json, report.data, report)
