@@ -31,7 +31,7 @@ class MatrixShape(NamedTuple):
 
     @property
     def size(self) -> int:
-        """In elements; also the stride between the matrices of a packed batch."""
+        """Returns its elements, which is also the stride between the matrices of a packed batch."""
         return self.rows * self.columns
 
     def leading_dimension(self, layout: str = "row-major") -> int:
@@ -118,7 +118,7 @@ class ConvShape:
 
     @property
     def output_size(self) -> tuple[int, ...]:
-        """Along the spatial axes."""
+        """Returns the output's extents along the spatial axes."""
         return self._convolution.output
 
     @property
@@ -133,7 +133,7 @@ class ConvShape:
         return self._convolution.multiply_adds
 
     def implicit_gemm(self, which: str = "forward") -> GemmShape:
-        """One product for each group, of the pass "forward", "input-grad" or "filter-grad"."""
+        """Returns a product for each group, for "forward", "input-grad" or "filter-grad"."""
         x = self._convolution
         filters, channels, taps = x.filters // x.groups, x.channels // x.groups, prod(x.window)
         outputs = x.batch * prod(x.output)

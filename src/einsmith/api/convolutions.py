@@ -33,7 +33,7 @@ def conv(
     flip: bool = False,
     precision: str | None = None,
 ) -> Any:
-    """`torch.nn.functional.conv2d`, for any number of spatial axes and any kind of array.
+    """Computes `torch.nn.functional.conv2d`, for any number of spatial axes and kind of array.
 
     `padding` is "same", "valid", or for each axis a number or a pair `(before, after)`. With
     `flip=True` the window is reversed, as in a true convolution.
@@ -58,7 +58,7 @@ def conv_transpose(
     flip: bool = False,
     precision: str | None = None,
 ) -> Any:
-    """PyTorch's `conv_transpose2d`, for any number of spatial axes and any kind of array."""
+    """Computes PyTorch's `conv_transpose2d`, for any number of spatial axes and kind of array."""
     options = (stride, padding, output_padding, groups, dilation, flip)
     if is_compiling():
         return traced("conv_transpose", x, w, bias, *options[:-1], flip=flip, precision=precision)

@@ -65,7 +65,7 @@ class Code:
 
     @contextmanager
     def continued(self, end: str = "}") -> Iterator[None]:
-        """A block whose opening line is written already, as by `} else {`."""
+        """Indents a block whose opening line is written already, as by `} else {`."""
         self._margin += INDENT
         yield
         self._margin = self._margin.removesuffix(INDENT)

@@ -8,7 +8,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from einsmith.export.code import as_comment, listed
 
-PARTS = Path(__file__).with_name("c")  # the source that exports have beside their kernels
+PARTS = Path(__file__).with_name("c")  # Exports have this source beside their kernels.
 
 
 @cache

@@ -11,7 +11,7 @@ import einsmith
 
 __all__ = ["install", "uninstall"]
 
-_HINTS = ("_contract", "DEBUG")  # for PySCF's own implementation
+_HINTS = ("_contract", "DEBUG")  # These are for PySCF's own implementation.
 _replaced: dict[str, Any] = {}
 
 

@@ -15,7 +15,7 @@ FLOAT32: DType = np.dtype(np.float32)
 
 
 def as_dtype(given: Any) -> DType:
-    """Like `numpy.dtype`, but also understands PyTorch's types and bfloat16 by any spelling."""
+    """Does what `numpy.dtype` does, and also takes PyTorch's types and bfloat16."""
     if type(given).__module__ == "torch":
         given = str(given).removeprefix("torch.")
     if isinstance(given, str) and given == "bfloat16":
@@ -33,7 +33,7 @@ def is_numeric(dtype: DType) -> bool:
 
 
 def common_type(dtypes: Iterable[DType]) -> DType:
-    """NumPy's promotion, with bfloat16 ranking beside float16 and float32 holding both."""
+    """Promotes as NumPy does. bfloat16 ranks beside float16, and float32 holds both."""
     distinct = set(dtypes)
     if BFLOAT16 not in distinct:
         return np.result_type(*distinct).newbyteorder("=")
@@ -55,12 +55,12 @@ def can_cast(source: DType, target: DType, casting: Any) -> bool:
 
 
 def summed_in(dtype: DType) -> DType:
-    """The type of the sums, and of intermediate tensors, for a result of this type."""
+    """Returns the type of the sums, and of intermediate tensors, for a result of this type."""
     return FLOAT32 if dtype in (FLOAT16, BFLOAT16) else dtype
 
 
 def convert(array: Array, dtype: DType) -> Array:
-    """`astype` that copies only if it must, and knows bfloat16."""
+    """Does what `astype` does, but copies only if it must, and knows bfloat16."""
     if array.dtype == dtype:
         return array
     if array.dtype == BFLOAT16:

@@ -28,7 +28,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 
 def evaluate(program: Program, sizes: Sizes, arrays: Mapping[str, Array]) -> tuple[Array, ...]:
-    """The program's outputs. The arrays passed are left unchanged."""
+    """Returns the program's outputs. The arrays passed are left unchanged."""
     tensors = dict(arrays)
     last_writes = {x.output.tensor: x for x in program.statements}
     for statement in program.statements:
@@ -60,7 +60,7 @@ class _Space:
         return np.broadcast_to(sum(terms, subscript.offset), self.shape)
 
     def locate(self, access: Access, shape: tuple[int, ...]) -> tuple[Array, Array]:
-        """Which points fall inside an array of this shape, and their flat positions in it."""
+        """Returns which points fall inside an array of this shape, and their flat positions."""
         inside, flat = np.ones(self.shape, bool), np.zeros(self.shape, np.intp)
         for axis, (subscript, extent) in enumerate(zip(access.subscripts, shape, strict=True)):
             positions = self.positions(subscript)

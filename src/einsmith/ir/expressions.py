@@ -22,12 +22,12 @@ class Affine:
 
     @property
     def index(self) -> str | None:
-        """The index, if the subscript is plain."""
+        """Returns the index, if the subscript is plain."""
         is_plain = len(self.terms) == 1 and self.terms[0][1] == 1 and not self.offset
         return self.terms[0][0] if is_plain else None
 
     def range(self, sizes: Mapping[str, int]) -> tuple[int, int]:
-        """The least and the greatest value."""
+        """Returns the least and the greatest value."""
         low = high = self.offset
         for index, step in self.terms:
             reach = step * (sizes[index] - 1)
@@ -64,7 +64,7 @@ class Access:
 
     @property
     def indices(self) -> tuple[str, ...]:
-        """The distinct indices, in order of first appearance."""
+        """Returns the distinct indices, in order of first appearance."""
         return tuple({index: 0 for subscript in self.subscripts for index, _ in subscript.terms})
 
     def __str__(self) -> str:
@@ -117,7 +117,7 @@ Expression: TypeAlias = Access | Constant | Total | Apply
 
 
 def text_of(expression: Expression, total: str = "total", is_operand: bool = False) -> str:
-    """In index notation, with that text for the total."""
+    """Returns the expression in index notation, with that text for the total."""
     if isinstance(expression, Total):
         return f"({total})" if is_operand and " " in total and total[-1] != ")" else total
     if not isinstance(expression, Apply):

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias
 from einsmith.ir.dtypes import DType
 
 Shape: TypeAlias = tuple[int, ...]
-Strides: TypeAlias = tuple[int, ...]  # in bytes
+Strides: TypeAlias = tuple[int, ...]  # They are in bytes.
 
 
 class Layout(NamedTuple):
@@ -30,7 +30,7 @@ class Layout(NamedTuple):
 
     @property
     def fastest_first(self) -> list[int]:
-        """Its axes, in the order of their strides."""
+        """Returns its axes, in the order of their strides."""
         return sorted(range(len(self.shape)), key=lambda axis: (abs(self.strides[axis]), -axis))
 
     def dense_like(self, shape: Shape, dtype: DType) -> "Layout":
@@ -38,7 +38,7 @@ class Layout(NamedTuple):
         return Layout.nested(shape, dtype, self.fastest_first)
 
     def reshaped(self, shape: Shape | None) -> "Layout":
-        """With axes split, joined where they are adjacent, or of extent 1 added or dropped."""
+        """Splits axes, joins those that are adjacent, and adds or drops those of extent 1."""
         if shape is None or 0 in shape:
             return self if shape is None else Layout.contiguous(shape, self.dtype)
         axes = [axis for axis in zip(self.shape, self.strides, strict=True) if axis[0] > 1]
@@ -57,7 +57,7 @@ class Layout(NamedTuple):
             raise ValueError(f"{name}, of shape {self.shape}, is larger than any array can be")
 
 
-Layouts: TypeAlias = Mapping[str, Layout]  # by tensor
+Layouts: TypeAlias = Mapping[str, Layout]  # The keys are tensors' names.
 
 
 def dense_strides(shape: Shape, itemsize: int, fastest_first: Sequence[int]) -> Strides:

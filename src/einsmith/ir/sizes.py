@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from einsmith.integers import ceil_div
 
 T = TypeVar("T")
-_Polynomial = dict[tuple[str, ...], int]  # the coefficient of each product of variables
+_Polynomial = dict[tuple[str, ...], int]  # It maps each product of variables to its coefficient.
 
 
 class Size(int):
@@ -85,7 +85,7 @@ class Size(int):
 
     def __format__(self, specification: str) -> str:
         text = str(self)
-        if specification == "+":  # as a subscript's offset
+        if specification == "+":  # A subscript prints its offset so.
             return ("" if text[0] == "-" else "+") + text.replace(" ", "")
         return text
 
@@ -115,7 +115,7 @@ def largest(values: list[int]) -> str:
 
 
 def blocks_along(extents: list[int], blocks: list[int]) -> int:
-    """How many blocks cover a box."""
+    """Returns how many blocks cover a box."""
     return prod(
         Size.named(f"es_divide_up({extent}, {block})", max(2, ceil_div(int(extent), block)))
         if isinstance(extent, Size) and block > 1
@@ -131,7 +131,7 @@ def _strides(strides: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def guided(value: T) -> T:
-    """The same structure, with each size's guide in its place."""
+    """Returns the same structure, with each size's guide in its place."""
     given: Any = value
     plain: Any = given
     if isinstance(given, Size):

@@ -23,13 +23,13 @@ _WIDEST_BORDER = 1024
 
 
 class Border(NamedTuple):
-    place: str  # the index whose values are shared out among the pieces
+    place: str  # The pieces share out this index's values.
     tap: str
-    pieces: list[tuple[range, range]]  # the values of each
+    pieces: list[tuple[range, range]]  # Each has its places and its taps.
 
 
 def useful_share(borders: Sequence[Border], sizes: Sizes) -> float:
-    """Of the products, those that are not with padding."""
+    """Returns the share of the products that are not with padding."""
     return prod(
         sum(len(places) * len(taps) for places, taps in x.pieces) / sizes[x.place] / sizes[x.tap]
         for x in borders
@@ -39,7 +39,7 @@ def useful_share(borders: Sequence[Border], sizes: Sizes) -> float:
 def borders_of(
     statement: Statement, sizes: Sizes, layouts: Layouts, cuts_sums: bool = False
 ) -> list[Border]:
-    """Those that can be cut independently of each other, with the most padding first."""
+    """Returns the borders that can be cut independently, those with the most padding first."""
     found: list[Border] = []
     for window in windows_of(statement):
         factor, taken = statement.factors[window.factor], {x for y in found for x in y[:2]}
@@ -67,7 +67,7 @@ def _border(window: Window, start: int, extent: int, sizes: Sizes, cuts_sum: boo
     pieces = [(whole, range(sizes[tap]))] if whole else []
     for side in (range(whole.start), range(whole.stop, sizes[place])):
         for taps, (first, *others) in groupby(side, taps_at):
-            if taps or not cuts_sum:  # an output that meets only padding reads one zero
+            if taps or not cuts_sum:  # An output that meets only padding reads one zero.
                 pieces.append((range(first, first + 1 + len(others)), taps or range(1)))
     return Border(place, tap, sorted(pieces, key=lambda piece: piece[0].start))
 
@@ -89,7 +89,7 @@ def summed_in_pieces(
     layouts: Layouts,
     declare: Declare,
 ) -> list[Statement]:
-    """For borders that cut the sum: each piece has a result of its own, to be added up."""
+    """Cuts a sum at its borders. Each piece has a result of its own, and those are added up."""
     window = next(x for x in windows_of(statement) if x.summed == borders[0].place)
     factor, used = statement.factors[window.factor], statement.terms[0].indices
     strides = index_strides(factor, layouts[factor.tensor].strides)

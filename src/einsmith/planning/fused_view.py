@@ -16,8 +16,8 @@ MAX_RANK, MAX_TERMS, MAX_READS, MAX_SUMS, MAX_RESULTS = 10, 64, 32, 4, 8
 class FusedTensor(NamedTuple):
     name: str
     dtype: DType
-    strides: Strides  # along each index of the space
-    spans: frozenset[int]  # the indices that it has, by number
+    strides: Strides  # There is one for each index of the space.
+    spans: frozenset[int]  # These are the numbers of the indices that it has.
 
 
 class FusedProduct(NamedTuple):
@@ -37,7 +37,7 @@ class Result(NamedTuple):
     """A reduced result is written in parts, each of them dense and in the type of the sums."""
 
     tensor: FusedTensor
-    value: Expression  # of "sums[0]", "reads[0]" and so on, so that it can key a kernel
+    value: Expression  # It reads "sums[0]", "reads[0]" and so on, so that it can key a kernel.
     is_reduced: bool
     accumulates: bool
 
@@ -51,7 +51,7 @@ class FusedView:
     products: tuple[FusedProduct, ...]
     reads: tuple[FusedTensor, ...]
     results: tuple[Result, ...]
-    reduced: frozenset[int]  # the indices that the reduced results lack
+    reduced: frozenset[int]  # The reduced results lack these indices.
 
     @property
     def multiply_adds(self) -> int:

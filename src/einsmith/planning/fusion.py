@@ -15,8 +15,8 @@ from einsmith.ir.statements import TOTAL
 from einsmith.planning.groups import Group, is_plain, reduces
 from einsmith.planning.rewriting import Indices, map_reads, substituted, with_total
 
-_MOST_NODES = 300  # of an expression, which a tensor that is read twice doubles
-_LEAST_OUTER_PRODUCTS = 3  # fewer are cheaper as an expression
+_MOST_NODES = 300  # An expression doubles with each tensor that it reads twice.
+_LEAST_OUTER_PRODUCTS = 3  # Fewer are cheaper as an expression.
 _LARGEST_SCALE = 2**16  # Terms that share a sum must be of like size, or some could underflow.
 _EXACT_FACTORS = {sign * 0.5**bits for sign in (1, -1) for bits in range(17)}
 
@@ -30,7 +30,7 @@ class _Value(NamedTuple):
 
     expression: Expression
     terms: tuple[Term, ...] = ()
-    tensor: Access | None = None  # that the terms were written for
+    tensor: Access | None = None  # The terms were written for this tensor.
 
     def times(self, factor: complex) -> "_Value":
         """The terms take the factor, so that they can share a sum, only where that is as exact."""
@@ -95,7 +95,7 @@ class Fuser:
         self._sums: list[Statement] = []
 
     def fuse(self, statements: Sequence[Statement]) -> tuple[Fused, list[Statement]]:
-        """Also the statements that finish its reductions. Raises TooLarge."""
+        """Returns the fused statement, and those that finish its reductions. Raises TooLarge."""
         space, held = self._group.space, self._group.held
         members = [self._renamed(statements[at], x) for at, x in self._group.members.items()]
         self._like = members[0].output

@@ -16,7 +16,7 @@ _MOST_STATEMENTS = 256
 
 class Group(NamedTuple):
     space: tuple[str, ...]
-    members: dict[int, dict[str, str]]  # by position: each one's names for the space's indices
+    members: dict[int, dict[str, str]]  # Each position has its own names for the space's indices.
     held: frozenset[str]
 
 
@@ -102,7 +102,8 @@ class _Uses:
     def group(self, positions: list[int], held: Collection[str]) -> Group | None:
         if len(positions) > _MOST_STATEMENTS:
             return None
-        seen: dict[str, tuple[str, ...]] = {}  # each tensor's subscripts, in the space's names
+        # It has each tensor's subscripts, in the space's names.
+        seen: dict[str, tuple[str, ...]] = {}
         members: dict[int, dict[str, str]] = {}
         for at in positions:
             links = list(self._links(at, held))

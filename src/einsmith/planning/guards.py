@@ -48,7 +48,7 @@ def branching(guard: Guard, rewrite: PlanNode, tensors: Tensors) -> PlanNode:
 
 
 def as_launches(statements: list[Statement | Fused], tensors: Tensors) -> list[Statement | Fused]:
-    """For a host that never waits to learn whether a tensor is finite.
+    """Turns guards into launches, for a host that never waits to learn whether they hold.
 
     A launch adds up the guard's tensors into a flag. Each gather that reads padding is then
     followed by one that ends at once if the flag is finite, and else redoes it without the padding.

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from einsmith.ir import Affine, Fused, Sizes, Statement
 
 _MOST_PIECES = 256
-_LONGEST_PERIOD = 4096  # since its residues are listed
+_LONGEST_PERIOD = 4096  # A period's residues are listed.
 
 
 class _Reach(NamedTuple):
@@ -17,7 +17,7 @@ class _Reach(NamedTuple):
     low: int
     high: int
     offset: int
-    moves: tuple[tuple[int, int], ...]  # each index's step and size
+    moves: tuple[tuple[int, int], ...]  # Each index has a step and a size.
 
 
 def independent_runs(statements: Sequence[Statement | Fused], sizes: Sizes) -> Iterator[range]:

@@ -65,7 +65,7 @@ def _may_scatter(output: Access, tensors: Tensors) -> bool:
 
 
 def as_fused(statement: Statement, tensors: Tensors, target: Target) -> list[Fused]:
-    """For a target on which only the fused kernel tests every bound, and so takes any extents."""
+    """Rewrites a product for the fused kernel, which tests every bound and takes any extents."""
     if len(statement.output.indices) > MAX_RANK:
         raise ValueError(
             f"{statement.output} has more than {MAX_RANK} indices, "

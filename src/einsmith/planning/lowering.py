@@ -216,7 +216,7 @@ class _Lowering:
             return
         if is_gather:
             if first_value and first_value.epilogue == _ZERO and is_fixed:
-                statement = replace(statement, accumulates=False)  # so that the zeros are not read
+                statement = replace(statement, accumulates=False)  # The zeros need not be read.
             self._add_gather(statement)
             return
         shape = self._tensors.shape_of(statement.output)

@@ -25,7 +25,7 @@ Steps = Sequence[Sequence[int]]  # NumPy's form: positions in a list that shrink
 
 # opt_einsum's greedy search weighs every pair that shares an index, so a crowd costs its square.
 _CROWD = 64
-_MANY = 15  # operands, from which its greedy search is called directly, to stay near linear time
+_MANY = 15  # From so many operands its greedy search is called directly, to stay near linear time.
 
 
 @dataclass(frozen=True, slots=True)
@@ -165,8 +165,8 @@ def _follow(steps: Steps, inputs: Sequence[IndexSet], output: IndexSet, sizes: S
 
 
 def as_steps(path: Path, operands: int) -> list[tuple[int, ...]]:
-    """A path in NumPy's form."""
-    live = list(range(operands))  # it stays sorted
+    """Returns a path in NumPy's form."""
+    live = list(range(operands))  # It stays sorted.
     steps: list[tuple[int, ...]] = []
     for pair, result in zip(path, count(operands)):
         low, high = sorted(bisect_left(live, number) for number in pair)
@@ -184,7 +184,7 @@ class Network:
         self._uses = Counter(index for indices in (*inputs, output) for index in indices)
 
     def wanted_beyond(self, members: Sequence[int]) -> IndexSet:
-        """The indices of these tensors that the output or some other tensor has too."""
+        """Returns the indices of these tensors that the output or some other tensor has too."""
         inside = Counter(index for member in members for index in self.tensors[member])
         return frozenset(index for index, uses in inside.items() if self._uses[index] > uses)
 

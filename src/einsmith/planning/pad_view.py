@@ -17,8 +17,8 @@ class PadAxis(NamedTuple):
     start: int
     length: int
     extent: int
-    stride: int  # in the source, in bytes
-    pitch: int  # in the box
+    stride: int  # It is the source's, in bytes.
+    pitch: int  # It is the box's stride.
 
 
 class PadView(NamedTuple):

@@ -22,7 +22,7 @@ from einsmith.planning.temporaries import Tensors
 from einsmith.planning.view import index_strides, make_view
 
 _LEAST_REUSE = 8
-_MOST_COPIES = 3  # of each element, over all slabs
+_MOST_COPIES = 3  # All slabs together may copy each element so many times.
 
 
 class PaddingChoice(NamedTuple):

@@ -10,11 +10,11 @@ from einsmith.planning.order import IndexSet, Network, Strategy, find_path
 from einsmith.planning.ordering.trees import Path
 from einsmith.planning.view import index_strides
 
-Order = tuple[str, ...]  # a tensor's indices, slowest first
+Order = tuple[str, ...]  # It lists a tensor's indices, slowest first.
 
 
 def plan_path(statement: Statement, sizes: Sizes, strategy: Strategy) -> tuple[Network, Path]:
-    """The path, and the network of operands once each has summed what it alone has."""
+    """Returns the path, and the network of operands once each has summed what it alone has."""
     own = [frozenset(factor.indices) for factor in statement.terms[0].factors]
     output = frozenset(statement.output.indices)
     whole = Network(own, output)

@@ -34,7 +34,7 @@ class Launch:
 
     @property
     def accesses(self) -> tuple[Access, ...]:
-        """The tensors in a kernel's order. A product has A, B, C and the epilogue's reads."""
+        """Returns the tensors in a kernel's order: for a product A, B, C, and then the rest."""
         own = self.statement
         if isinstance(own, Fused):
             return (*own.reads, *own.outputs)
@@ -143,7 +143,7 @@ class Plan:
 
     @property
     def route(self) -> str:
-        """The kinds of kernel that do the arithmetic."""
+        """Returns the kinds of kernel that do the arithmetic."""
         routes = {step.route: None for step in self.steps}
         return "+".join([route for route in routes if route != "pad"] or routes)
 

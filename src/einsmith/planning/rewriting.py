@@ -56,12 +56,12 @@ def substituted(statement: Statement, values: Mapping[str, Affine]) -> Statement
 
 
 def line(index: Affine, step: int, start: int) -> Affine:
-    """`step * index + start`, for an index from `Indices`."""
+    """Returns `step * index + start`, for an index from `Indices`."""
     return Affine(tuple((name, step) for name, _ in index.terms), start)
 
 
 def in_copy(access: Access, copy: str, starts: Iterable[int]) -> Access:
-    """The same elements, in a copy that begins at those places and needs no bounds."""
+    """Returns the same elements, in a copy that begins at those places and needs no bounds."""
     places = zip(access.subscripts, starts, strict=True)
     subscripts = tuple(Affine(x.terms, x.offset - at) for x, at in places)
     return Access(copy, subscripts, access.dtype, access.conjugate)
@@ -72,7 +72,7 @@ def clearing(access: Access) -> Statement:
 
 
 def tightened(access: Access, shape: Shape, sizes: Sizes) -> Access:
-    """Without the bounds that it never meets."""
+    """Returns the access without the bounds that it never meets."""
     left = [x for x in access.bounded if not access.subscripts[x].fits(shape[x], sizes)]
     return replace(access, bounded=frozenset(left))
 
@@ -81,7 +81,7 @@ class Indices(dict[str, int]):
     """Sizes that a planner may add to. No user's name has an apostrophe."""
 
     def like(self, index: str, size: int) -> Affine:
-        """A new index, or 0 if it would have just one value."""
+        """Returns a new index, or 0 if it would have just one value."""
         if size == 1:
             return Affine()
         name = f"{index.partition(chr(39))[0]}'{len(self)}"
@@ -93,14 +93,14 @@ class Indices(dict[str, int]):
         return tuple(self.like("i", extent) for extent in shape)
 
     def sized(self, index: str, size: int) -> Affine:
-        """As `like`, but the same index each time, so that pieces of one shape share a plan."""
+        """Does as `like`, but gives the same index each time, so that like pieces share a plan."""
         if size == 1:
             return Affine()
         self[name := f"{index}'of{size}"] = size
         return Affine.of(name)
 
     def over(self, index: str, values: range) -> Affine:
-        """A subscript that takes those of the index's values."""
+        """Returns a subscript that takes those of the index's values."""
         if len(values) == self[index]:
             return Affine.of(index)
         return line(self.sized(index, len(values)), values.step, values.start)

@@ -24,14 +24,14 @@ from einsmith.planning.rewriting import (
 )
 
 MAX_PIECES = 4096
-_MAX_GAPS = 8 * MAX_PIECES  # pieces where nothing lands
+_MAX_GAPS = 8 * MAX_PIECES  # These are pieces where nothing lands.
 
 
 class Residue(NamedTuple):
     """One axis of a piece of the output."""
 
     subscript: Affine
-    values: dict[str, Affine] | None  # of the scatter's indices; None if nothing lands here
+    values: dict[str, Affine] | None  # These are of the scatter's indices; None if nothing lands.
 
 
 def is_gather(output: Access, shape: Shape, sizes: Sizes) -> bool:
@@ -183,7 +183,7 @@ class _OfTwoIndices:
                 yield Residue(self._landing(u, positions.start, residue, first), values)
 
     def missed(self) -> Iterator[Residue]:
-        """The ends of the residues that have taps, and the whole of those that have none."""
+        """Yields the ends of the residues that have taps, and all of those that have none."""
         sizes, a, extent = self._sizes, self._a, self._extent
         for ends, (first, *others) in groupby(self._first_taps, self._ends):
             for end in filter(None, ends):
@@ -194,12 +194,12 @@ class _OfTwoIndices:
             yield from _gaps(range(before + 1, min(after, extent)), a, extent, sizes)
 
     def _positions(self, first_tap: int) -> range:
-        """The values of `place + slope * j` that land in the output."""
+        """Returns the values of `place + slope * j` that land in the output."""
         start = self._b * first_tap + self._offset
         return range(-(start // self._a), (self._extent - 1 - start) // self._a + 1)
 
     def _span(self, first_tap: int) -> tuple[int, range]:
-        """A residue's number of taps, and its positions. With one tap, it reads no padding."""
+        """Returns a residue's count of taps, and its positions. One tap reads no padding."""
         taps = len(range(first_tap, self._sizes[self._tap], self._period))
         every, reach = self._positions(first_tap), self._slope * (taps - 1)
         if self._covers_all and taps > 1:
@@ -246,14 +246,14 @@ def _of_one_index(
 
 
 def inside(step: int, start: int, size: int, extent: int) -> tuple[int, int]:
-    """The first and last i below `size` for which `step * i + start` lies in the axis."""
+    """Returns the first and last i below `size` for which `step * i + start` lies in the axis."""
     if step < 0:
         step, start = -step, extent - 1 - start
     return max(0, -(start // step)), min(size - 1, (extent - 1 - start) // step)
 
 
 def unrolled_indices(output: Access, sizes: Sizes) -> list[str]:
-    """All but the longest index of each axis."""
+    """Returns all but the longest index of each axis."""
     fixed: list[str] = []
     for subscript in output.subscripts:
         free = sorted((x for x, _ in subscript.terms if x not in fixed), key=sizes.__getitem__)
@@ -264,7 +264,7 @@ def unrolled_indices(output: Access, sizes: Sizes) -> list[str]:
 def unrolled(
     statement: Statement, shape: Shape, sizes: Indices, is_limited: bool
 ) -> Iterator[Statement]:
-    """For any other scatter: one piece for each value of its unrolled indices."""
+    """Yields one piece of a scatter for each value of its unrolled indices."""
     fixed = unrolled_indices(statement.output, sizes)
     if is_limited:
         _check_count(statement, prod(sizes[index] for index in fixed))

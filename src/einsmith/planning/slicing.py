@@ -19,7 +19,7 @@ from einsmith.planning.rewriting import clearing, map_accesses, substituted
 # An operand that is summed on its own gets so much, beside the 12 MiB that a kernel may use.
 MOST_SUM_BYTES = 2 << 20
 MOST_ADDEND_BYTES = 16 << 20  # This is for a sum of an expression, where no fused kernel runs it.
-_SHARE_THAT_FITS, _SHARE_FOR_A_SLICE = 1 / 3, 1 / 8  # of the target's memory
+_SHARE_THAT_FITS, _SHARE_FOR_A_SLICE = 1 / 3, 1 / 8  # They are shares of the target's memory.
 MOST_MEMORIES = 1024  # An intermediate of more times the memory would take days, and is refused.
 _EFFICIENT_EXTENT = 32  # Products run slowly on less, so another index is cut first.
 _MULTIPLY_ADDS_PER_READ = 8
@@ -48,7 +48,7 @@ class Slicer:
         self._loops, self._arrange, self._kept = loops, arrange, kept
         self._sizes, self._layouts = loops.tensors.sizes, loops.tensors.layouts
         self._memory_bytes, self._most_elements = memory_bytes, most_elements
-        self._limits: dict[str, float] = {}  # in bytes
+        self._limits: dict[str, float] = {}  # They are in bytes.
 
     def sliced(self, statements: Statements) -> PlanNode:
         summed: set[str] = set()  # These are only added up, perhaps after element-wise work.

@@ -17,8 +17,8 @@ from einsmith.planning.scatters import inside
 from einsmith.planning.view import index_strides
 from einsmith.planning.windows import Declare, Window, narrowed, windows_of, with_subscript
 
-_LEAST_ROWS = 192  # of a chunk's matrix product, where its channels are divided
-_LEAST_RUN = 16  # elements, for a kept index to stay inside the image in the intermediate
+_LEAST_ROWS = 192  # A chunk's matrix product keeps so many, where its channels are divided.
+_LEAST_RUN = 16  # With so many elements, a kept index stays inside the intermediate's image.
 
 
 def _uses(access: Access, index: str) -> list[int]:
@@ -26,7 +26,7 @@ def _uses(access: Access, index: str) -> list[int]:
 
 
 def own_windows(statement: Statement) -> list[Window]:
-    """Those whose kept index moves nothing else, and whose summed one only the other factor."""
+    """Returns the windows that can be moved: only the other factor shares the summed index."""
     if len(statement.factors) != 2:
         return []
     return [
@@ -40,7 +40,7 @@ def own_windows(statement: Statement) -> list[Window]:
 
 
 def channels(statement: Statement, windowed: int, sizes: Sizes) -> int:
-    """How many outputs share each element of that factor, leaving its windows aside."""
+    """Returns how many outputs share each element of that factor, leaving its windows aside."""
     own = statement.factors[windowed].indices
     return prod(sizes[index] for index in statement.output.indices if index not in own)
 
@@ -154,7 +154,7 @@ def _nesting(
     sizes: Sizes,
     layouts: Layouts,
 ) -> list[str]:
-    """The intermediate's indices, outermost first. A kept one stands for its window's positions."""
+    """Returns the intermediate's indices, outermost first. A kept one spans its window too."""
     strides = index_strides(statement.output, layouts[statement.output.tensor].strides)
     kept = sorted(strides, key=lambda index: -abs(strides[index]))
     end = 1 + max(at for at, index in enumerate(kept) if index in image)
@@ -171,7 +171,7 @@ def _chunk_blocks(
     sizes: Sizes,
     most_bytes: int,
 ) -> dict[str, int]:
-    """How many values of each kept index go into a chunk; empty if none fit."""
+    """Returns how many values of each kept index go into a chunk; empty if none fit."""
     halos = {x.kept: abs(x.summed_step // x.kept_step) * (sizes[x.summed] - 1) for x in windows}
     lengths = {index: sizes[index] + halos.get(index, 0) for index in nesting}
     room = most_bytes // summed_in(statement.output.dtype).itemsize

@@ -15,17 +15,17 @@ from einsmith.ir.statements import TOTAL
 from einsmith.planning.rewriting import map_reads
 
 A, B, C = range(3)
-MAX_EXTRAS = 6  # tensors that an epilogue may read
+MAX_EXTRAS = 6  # An epilogue may read so many tensors.
 
 
 class Axis(NamedTuple):
     """One index, or several that are adjacent in every tensor that has them."""
 
-    indices: tuple[str, ...]  # slowest first
+    indices: tuple[str, ...]  # The slowest comes first.
     extent: int
-    strides: tuple[int, int, int]  # in A, B and C; 0 where the tensor does not depend on it
-    extra_strides: Strides = ()  # in each tensor that the epilogue reads
-    moves: tuple[int, ...] = ()  # along each of the view's bounded axes
+    strides: tuple[int, int, int]  # They are in A, B and C, and 0 where a tensor lacks the axis.
+    extra_strides: Strides = ()  # There is one for each tensor that the epilogue reads.
+    moves: tuple[int, ...] = ()  # There is one for each of the view's bounded axes.
 
     @property
     def name(self) -> str:
@@ -36,7 +36,7 @@ class Bound(NamedTuple):
     """An axis of A or B that a subscript leaves. What lies outside is zero."""
 
     tensor: int
-    start: int  # the subscript, when every index is 0
+    start: int  # This is the subscript when every index is 0.
     extent: int
 
 
@@ -51,7 +51,7 @@ class View:
     dtypes: tuple[DType, DType, DType]
     conjugates: tuple[bool, bool]
     has_b: bool
-    epilogue: Expression = TOTAL  # its reads are named "0", "1", ..., so that it can key a kernel
+    epilogue: Expression = TOTAL  # Its reads are named "0", "1", ..., so that it can key a kernel.
     extra_dtypes: tuple[DType, ...] = ()
     bounds: tuple[Bound, ...] = ()
 
@@ -65,7 +65,7 @@ class View:
 
 
 def index_strides(access: Access, strides: Strides) -> dict[str, int]:
-    """How far each index moves through a tensor. A diagonal's strides add up."""
+    """Returns how far each index moves through a tensor. A diagonal's strides add up."""
     moves: dict[str, int] = {}
     for subscript, stride in zip(access.subscripts, strides, strict=True):
         for index, coefficient in subscript.terms:
@@ -74,12 +74,12 @@ def index_strides(access: Access, strides: Strides) -> dict[str, int]:
 
 
 def origin_of(access: Access, strides: Strides) -> int:
-    """The offset of the element at which every index is 0."""
+    """Returns the offset of the element at which every index is 0."""
     return sum([x.offset * stride for x, stride in zip(access.subscripts, strides, strict=True)])
 
 
 def make_view(statement: Statement, sizes: Sizes, layouts: Layouts) -> View:
-    """The view of a statement with one term of one or two factors."""
+    """Returns the view of a statement with one term of one or two factors."""
     factors, output, extras = statement.factors, statement.output, statement.extras
     first, last = factors[0], factors[-1]
     in_a, in_c = (index_strides(x, layouts[x.tensor].strides) for x in (first, output))
@@ -99,7 +99,7 @@ def make_view(statement: Statement, sizes: Sizes, layouts: Layouts) -> View:
     k: list[Axis] = []
     for index in in_c | in_a | in_b:
         a, b, c = in_a.get(index, 0), in_b.get(index, 0), in_c.get(index, 0)
-        is_in_a = a or (first.bounded and index in in_a)  # a zero stride may still meet a bound
+        is_in_a = a or (first.bounded and index in in_a)  # A zero stride may still meet a bound.
         is_in_b = b or (last.bounded and index in in_b)
         group = k if index not in in_c else m if not is_in_b else batch if is_in_a else n
         if sizes[index] != 1:

@@ -9,7 +9,7 @@ from einsmith.ir.dtypes import DType
 from einsmith.ir.layouts import Layouts, Shape
 from einsmith.planning.rewriting import Indices, map_accesses, substituted, tightened
 
-Declare = Callable[[Shape, DType], str]  # adds a C-contiguous intermediate to the layouts
+Declare = Callable[[Shape, DType], str]  # It adds a C-contiguous intermediate to the layouts.
 
 
 class Window(NamedTuple):
@@ -42,7 +42,7 @@ def with_subscript(access: Access, axis: int, subscript: Affine, is_bounded: boo
 def narrowed(
     statement: Statement, ranges: Mapping[str, range], sizes: Indices, layouts: Layouts
 ) -> Statement:
-    """Over only those values of some indices, and without the bounds that it then never meets."""
+    """Keeps only those values of some indices, and drops the bounds that are then never met."""
     values = {index: sizes.over(index, values) for index, values in ranges.items()}
     return map_accesses(
         substituted(statement, values), lambda x: tightened(x, layouts[x.tensor].shape, sizes)

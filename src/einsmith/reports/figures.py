@@ -11,13 +11,13 @@ from einsmith.extras import how_to_install
 from einsmith.files import check_writable, write_file
 from einsmith.units import format_flops
 
-Painter = Callable[[Any], None]  # given a figure, which it may resize
+Painter = Callable[[Any], None]  # It gets a figure, which it may resize.
 
 OUR_COLOUR, ROOF_COLOUR, FAINT_COLOUR = "#0b5fc0", "#333333", "#999999"
 
 _FORMATS = (".png", ".svg", ".pdf")
 _STYLE: dict[Any, Any] = {
-    "text.parse_math": False,  # users' text stays text
+    "text.parse_math": False,  # Users' text stays text.
     "text.usetex": False,
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -32,7 +32,7 @@ def can_draw() -> bool:
 
 
 def check_plot(path: Path, inputs: Iterable[str]) -> None:
-    """Before the work, whose time would otherwise be lost."""
+    """Refuses a plot before the work starts, since that time would otherwise be lost."""
     if not can_draw():
         raise ValueError(f"--plot needs matplotlib: {how_to_install('plots')}")
     if path.suffix.lower() not in _FORMATS:
@@ -62,7 +62,7 @@ def shortened(text: str, most: int) -> str:
 
 
 def use_log_scale(axes: Any, which: str, low: float, high: float) -> None:
-    """With plain numbers, since the usual labels are mathematical text."""
+    """Labels the axis with plain numbers, since the usual labels are mathematical text."""
     from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
     axes.set(**{f"{which}scale": "log", f"{which}lim": (low, high)})
@@ -95,7 +95,7 @@ def draw_roofs(
     start = left * (right / left) ** 0.06
     for at, (name, rate) in enumerate(memories.items()):
         if at and all(y < x * gflops / ridge for x, y in points):
-            break  # caches explain only the points above the memory's roof
+            break  # Caches explain only the points above the memory's roof.
         colour, width = (FAINT_COLOUR, 0.8) if at else (ROOF_COLOUR, 1.6)
         corners = [left, gflops / rate, right], [left * rate, gflops, gflops]
         axes.plot(*corners, color=colour, linewidth=width, zorder=2 - at / 10)

@@ -10,7 +10,7 @@ from einsmith.planning.pairwise import plan_path
 
 
 def describe_path(equation: Equation, strategy: Strategy) -> tuple[list[tuple[int, ...]], str]:
-    """The steps in NumPy's form, and a table of them."""
+    """Returns the steps in NumPy's form, and a table of them."""
     count, sizes, anything = len(equation.inputs), equation.sizes, np.dtype(float)
     statement = equation.statement([anything] * count, [False] * count, anything)
     network, path = plan_path(statement, sizes, strategy)

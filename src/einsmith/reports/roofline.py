@@ -9,13 +9,13 @@ from einsmith.reports.figures import FAINT_COLOUR, OUR_COLOUR, draw_roofs, short
 from einsmith.units import format_seconds
 
 _MOST_LABELS = 6
-_NEAR = 0.15  # about a marker's width, on the logarithmic axes
-_LEAST_SHARE = 0.01  # of the slowest step's time
-_MOST_SLOWDOWN = 30  # of a rejected candidate, beyond which it would only stretch the axes
+_NEAR = 0.15  # This is about a marker's width, on the logarithmic axes.
+_LEAST_SHARE = 0.01  # A step is drawn if it takes this share of the slowest one's time.
+_MOST_SLOWDOWN = 30  # A rejected candidate that is slower still would only stretch the axes.
 
 
 def placed_steps(data: Facts) -> dict[int, Facts]:
-    """By number, those worth a place on a roofline. NumPy's have no prediction."""
+    """Returns, by number, the steps worth a place on a roofline. NumPy's have no prediction."""
     numbered = enumerate(data["steps"], 1)
     steps = {number: x for number, x in numbered if x.get("flops") and x["traffic_bytes"]}
     least = _LEAST_SHARE * max((x["predicted_seconds"] for x in steps.values()), default=0)

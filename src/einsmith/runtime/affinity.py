@@ -14,9 +14,9 @@ Cores = frozenset[int]
 
 _BINDING_VARIABLES = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
 _RUNTIMES = ("libgomp", "libomp", "libiomp")
-_MASK_BYTES = 1024  # as in pool.h; Linux runs at most 8,192 processors
+_MASK_BYTES = 1024  # It is as in pool.h. Linux runs at most 8,192 processors.
 
-helpers_mask = (ctypes.c_ubyte * _MASK_BYTES)()  # for the pool's new threads; empty to inherit
+helpers_mask = (ctypes.c_ubyte * _MASK_BYTES)()  # New helpers get it, or inherit if it is empty.
 
 
 def usable_cores() -> Cores:
@@ -33,7 +33,7 @@ def is_binding_asked() -> bool:
 def unbind_this_thread() -> None:
     """For a thread of our own, as it starts. The programs that it runs inherit its cores."""
     if is_binding_asked():
-        with suppress(OSError):  # the cores may have been taken from the process since
+        with suppress(OSError):  # The cores may have been taken from the process since.
             os.sched_setaffinity(0, usable_cores())
 
 
@@ -44,7 +44,7 @@ def update_helpers_mask() -> None:
 
 
 def places_of(runtime: ctypes.CDLL) -> list[Cores]:
-    """An OpenMP runtime's list of places. It is empty if the runtime binds nothing."""
+    """Returns an OpenMP runtime's list of places. It is empty if the runtime binds nothing."""
     own, places = os.sched_getaffinity(0), []
     for place in range(runtime.omp_get_num_places() if runtime.omp_get_proc_bind() else 0):
         cores = (ctypes.c_int * runtime.omp_get_place_num_procs(place))()

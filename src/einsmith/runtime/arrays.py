@@ -162,7 +162,7 @@ def mark_written(out: Any) -> None:
 
 
 def model_of(inputs: Sequence[Any]) -> Any:
-    """The input whose kind a result takes: a tensor, else another library's array, else None."""
+    """Returns the input whose kind a result takes: a tensor, else any foreign array, or None."""
     model = None
     for given in inputs:
         if type(given) is not np.ndarray:

@@ -16,13 +16,13 @@ _PROCESS = Path("/proc/self")
 
 
 class GroupLimits(NamedTuple):
-    cores: int | None  # the CPU quota, rounded up
+    cores: int | None  # This is the CPU quota, rounded up.
     memory_bytes: int | None
 
 
 @cache
 def limits() -> GroupLimits:
-    """The tightest that this process's group, or any group above it, has."""
+    """Returns the tightest limits of this process's group, and of any group above it."""
     memberships, mounts = _lines(_PROCESS / "cgroup"), _lines(_PROCESS / "mountinfo")
     cores = [x for group in _groups("cpu", memberships, mounts) for x in _cores(group)]
     memory = [x for group in _groups("memory", memberships, mounts) for x in _memory(group)]
@@ -31,7 +31,7 @@ def limits() -> GroupLimits:
 
 def _cores(group: Path) -> list[int]:
     words = _words(group, "cpu.max") or _words(group, "cpu.cfs_quota_us", "cpu.cfs_period_us")
-    numbers = _positive(words)  # without a quota, the first word is "max" or -1
+    numbers = _positive(words)  # Without a quota, the first word is "max" or -1.
     return [ceil_div(*numbers)] if len(numbers) == 2 else []
 
 
@@ -46,7 +46,7 @@ def _memory(group: Path) -> list[int]:
 
 def _groups(controller: str, memberships: list[str], mounts: list[str]) -> Iterator[Path]:
     """The folders of this process's group and of those above it, as far up as they are mounted."""
-    paths: dict[str, Path] = {}  # by controller; version 2 has one path for all, and names none
+    paths: dict[str, Path] = {}  # The keys are controllers. Version 2 has one path, and names none.
     for membership in memberships:
         names, _, path = membership.partition(":")[2].partition(":")
         paths |= dict.fromkeys(names.split(","), Path(path))

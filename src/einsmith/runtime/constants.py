@@ -17,7 +17,7 @@ from einsmith.runtime.options import Options
 
 
 def snapshot(given: Any, name: str) -> Any:
-    """A copy, so that later changes to the caller's array do not reach the kernel."""
+    """Returns a copy, so that later changes to the caller's array do not reach the kernel."""
     if given is None:
         raise TypeError(f"the constant {name} is None; pass None for it in each call instead")
     if arrays.is_on_gpu(given):

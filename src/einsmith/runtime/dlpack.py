@@ -9,7 +9,7 @@ import numpy as np
 from einsmith.ir.dtypes import BFLOAT16, Array, name_of
 
 # DLDeviceType, in dlpack.h.
-_HOST_DEVICES = (1, 3, 11)  # the CPU's memory, and that pinned by CUDA or ROCm
+_HOST_DEVICES = (1, 3, 11)  # These are the CPU's memory, and that pinned by CUDA or ROCm.
 _DEVICE_NAMES = {2: "CUDA", 4: "OpenCL", 7: "Vulkan", 8: "Metal", 10: "ROCm", 14: "oneAPI"}
 # DLDataType: a code, the bits and the lanes.
 _UINT16, _BFLOAT16 = (1, 16, 1), (4, 16, 1)
@@ -75,7 +75,8 @@ def is_offered(given: Any) -> bool:
 def _device_type(given: Any) -> int | None:
     try:
         return int(given.__dlpack_device__()[0])
-    except (AttributeError, BufferError, TypeError, ValueError):  # such as a sharded array
+    # A sharded array raises one of these.
+    except (AttributeError, BufferError, TypeError, ValueError):
         return None
 
 
@@ -97,7 +98,7 @@ def refuse_tracer(given: Any, name: str) -> None:
 
 
 def read(given: Any, name: str) -> Array:
-    """In place if it can be; else as `numpy.asarray` reads it, if the object has a way for that."""
+    """Reads it in place if that can be done, and else as `numpy.asarray` does."""
     refuse_tracer(given, name)
     device = _device_type(given)
     if device in _HOST_DEVICES:
@@ -122,7 +123,7 @@ def read(given: Any, name: str) -> Array:
 
 
 def library_of(given: Any) -> Any:
-    """The namespace whose `from_dlpack` makes arrays of this kind, or None."""
+    """Returns the namespace whose `from_dlpack` makes arrays of this kind, or None."""
     if not is_readable(given):
         return None
     if hasattr(given, "__array_namespace__"):
@@ -133,7 +134,7 @@ def library_of(given: Any) -> Any:
 
 
 def hand_over(result: Array, model: Any) -> Any:
-    """`result`'s memory, as an array of the same library and device as `model`."""
+    """Returns `result`'s memory, as an array of the same library and device as `model`."""
     if result.dtype.kind == "O" or result.dtype.char in "gG":
         raise TypeError(f"DLPack cannot hold a result of dtype {name_of(result.dtype)}")
     if result.dtype.kind in "iufc" and is_jax_array(model):

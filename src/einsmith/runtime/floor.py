@@ -23,9 +23,9 @@ from einsmith.runtime.work import Place, flops_of
 from einsmith.targets.gpu.devices import Device
 from einsmith.targets.gpu.instructions import MFMAS
 
-PRODUCT_SIDE = 1536  # on a CPU
+PRODUCT_SIDE = 1536  # A CPU's peak is measured on this.
 
-_QUICK_SECONDS = 0.05  # for each measurement, beyond its first call
+_QUICK_SECONDS = 0.05  # Each measurement takes so long, beyond its first call.
 _QUICK_FLOPS_PER_THREAD = 1e9
 _QUICK_COPY_BYTES = 128 << 20
 
@@ -46,13 +46,13 @@ class Floor(NamedTuple):
 
 
 def product_type(dtype: DType) -> DType:
-    """The type of the plain matrix product whose rate is a CPU's peak for `dtype`."""
+    """Returns the type of the plain matrix product whose rate is a CPU's peak for `dtype`."""
     summed = summed_in(dtype)
     return summed if summed.char in "fdFD" else np.dtype(float)
 
 
 def square_product(side: int, dtype: DType) -> tuple[Problem, float]:
-    """That product, and its floating-point operations."""
+    """Returns that product, and its floating-point operations."""
     return make_problem("mk,kn->mn", dict.fromkeys("mnk", side)), flops_of(side**3, dtype)
 
 
@@ -80,7 +80,7 @@ def _quick_copy_rate(threads: int) -> float:
 
 @cache
 def _quick_peak_rate(dtype: DType, threads: int) -> float:
-    """The better of ours and NumPy's. Ours goes first, since BLAS leaves its threads spinning."""
+    """Takes the better of ours and NumPy's. Ours goes first, since BLAS's threads spin on."""
     from threadpoolctl import threadpool_limits
 
     side = round((threads * _QUICK_FLOPS_PER_THREAD / flops_of(1, dtype)) ** (1 / 3) / 96) * 96
@@ -95,7 +95,7 @@ def _quick_peak_rate(dtype: DType, threads: int) -> float:
 
 
 def nominal_floor(device: Device, dtype: DType, allows_tf32: bool) -> Floor:
-    """From the card's figures: its fastest instruction for the type, at its usual clock."""
+    """Returns a card's floor by its figures: its fastest instruction, at its usual clock."""
     rates, summed = device.rates, summed_in(dtype)
     real = np.finfo(summed).dtype if summed.kind in "fc" else None
     options: list[float] = [rates.mma64, rates.fma64] if real is not None else [rates.fma32 / 2]

@@ -17,7 +17,7 @@ def _physical_memory() -> int:
 
 
 def usable_memory() -> int:
-    """The machine's bytes, or fewer if a container or a batch system has set a limit."""
+    """Returns the machine's bytes, or fewer if a container or a batch system has set a limit."""
     return min(_physical_memory(), cgroups.limits().memory_bytes or _physical_memory())
 
 

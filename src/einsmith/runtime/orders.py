@@ -37,7 +37,7 @@ def _is_fortran_contiguous(layout: Layout) -> bool:
 
 
 def _nesting_of_operands(equation: Equation, operands: Sequence[Layout]) -> list[int]:
-    """As in NumPy: C order, but an axis moves inwards while the operands agree that it should."""
+    """Starts from C order, and as in NumPy moves an axis inwards while the operands agree."""
     spacings = [
         {
             x: abs(step)

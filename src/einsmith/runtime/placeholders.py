@@ -19,7 +19,7 @@ def among(given: Sequence[Any]) -> list[Any]:
 def deferred(
     run: Callable[..., Any], subscripts: str | Subscripts, given: Sequence[Any], options: Options
 ) -> Any:
-    """Another lazy array, which makes the call once its operands have values."""
+    """Returns another lazy array, which makes the call once its operands have values."""
 
     def einsmith_contract(*operands: Any) -> Any:
         return run(subscripts, operands, options)

@@ -21,7 +21,7 @@ def check_casting(casting: Any) -> None:
 
 class Types(NamedTuple):
     common: DType
-    converted: tuple[int, ...]  # operands that a kernel cannot widen as it loads them
+    converted: tuple[int, ...]  # A kernel cannot widen these operands as it loads them.
 
 
 @lru_cache(maxsize=1024)

@@ -32,8 +32,8 @@ class Interval(Protocol):
 class RecordedCall:
     describe: Callable[[], "Work"] | None = None
     runs = 1  # 0 for `compile`
-    seconds = 0.0  # of the host, without the planning
-    interval: Interval | None = None  # on a GPU, which counts instead
+    seconds = 0.0  # This is the host's time, without the planning.
+    interval: Interval | None = None  # On a GPU, this counts instead.
     planning_seconds = 0.0
     planning_since = 0.0
 
@@ -68,7 +68,7 @@ def _timed(function: Callable[..., R], arguments: tuple[Any, ...], options: dict
     finally:
         _this_thread.call = outer
     if call.describe:
-        if outer:  # it only passed the call on, so its planning was for this one
+        if outer:  # It only passed the call on, so its planning was for this one.
             call.planning_seconds += outer.planning_seconds
             outer.planning_seconds = 0.0
         work = call.describe()

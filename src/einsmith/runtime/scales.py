@@ -16,11 +16,11 @@ class Scales(NamedTuple):
 
     @property
     def kinds(self) -> tuple[Any, ...]:
-        """Python's types of those that a result of any type could not hold."""
+        """Returns Python's types of the scales that are neither 0 nor 1."""
         return tuple([type(value) for value in self if value not in (0, 1)])
 
     def as_array(self, dtype: DType) -> Array:
-        if dtype.kind in "iu":  # wrap, as the sums do
+        if dtype.kind in "iu":  # They wrap, as the sums do.
             return np.array([int(value) % (1 << 64) for value in self], np.uint64).astype(dtype)
         return np.array(self, dtype)
 
@@ -34,7 +34,7 @@ def make_scales(alpha: Any, beta: Any) -> Scales:
 
 
 def _number(name: str, given: Any) -> Any:
-    """A Python number, so that its precision never widens the result."""
+    """Returns a Python number, so that its precision never widens the result."""
     if type(given) in (int, float, complex):
         return int(given.real) if given in (0, 1) else given
     if getattr(given, "requires_grad", False):

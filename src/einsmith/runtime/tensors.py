@@ -17,7 +17,7 @@ from einsmith.ir.dtypes import Array, DType, as_dtype, name_of
 from einsmith.ir.layouts import Layout
 from einsmith.runtime.torch_state import PLAIN_TYPES, torch_state
 
-_HUGE_PAGES_FROM_BYTES = 4 << 20  # as in NumPy
+_HUGE_PAGES_FROM_BYTES = 4 << 20  # NumPy has the same limit.
 
 
 class _Memory(ctypes.c_char * sys.maxsize):  # type: ignore[misc]
@@ -77,7 +77,7 @@ def traits_of(given: Iterable[Any]) -> tuple[tuple[Any, ...], list[int]] | None:
                 return None
             addresses.append(x.data_ptr())
             traits += (x.shape, x.stride(), dtype)
-    except RuntimeError:  # the checked route names the cause
+    except RuntimeError:  # The checked route names the cause.
         return None
     if not addresses or 0 in addresses or torch_state().is_in_forward_mode():
         return None

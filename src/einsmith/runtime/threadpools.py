@@ -39,7 +39,7 @@ class _ImportWatcher:
 
             def execute_and_register(module: ModuleType) -> None:
                 execute(module)
-                if module.__name__ == _MODULE:  # a zip file's modules share one loader
+                if module.__name__ == _MODULE:  # A zip file's modules share one loader.
                     _register(self._version)
 
             spec.loader.exec_module = execute_and_register  # type: ignore[method-assign]
@@ -49,7 +49,7 @@ class _ImportWatcher:
 def _register(version: str) -> None:
     import threadpoolctl
 
-    if not hasattr(threadpoolctl, "register"):  # another package may bring its own old copy
+    if not hasattr(threadpoolctl, "register"):  # Another package may bring its own old copy.
         return
 
     class Controller(threadpoolctl.LibController):  # type: ignore[misc]

@@ -5,10 +5,10 @@ import os
 
 from einsmith.runtime import affinity, cgroups, plan_cache
 
-MAX_THREADS = 256  # as in pool.h
+MAX_THREADS = 256  # It is as in pool.h.
 
 _chosen: int | None = None
-_limit = MAX_THREADS  # threadpoolctl's
+_limit = MAX_THREADS  # threadpoolctl sets this.
 
 
 def set_num_threads(count: int | None) -> None:
@@ -33,7 +33,7 @@ def limit_threads(count: int) -> None:
 
 
 def get_num_threads() -> int:
-    """The most threads that one call may use.
+    """Returns the most threads that one call may use.
 
     That is the number given to `set_num_threads`, else `EINSMITH_NUM_THREADS`, else the cores that
     this process may run on, or its CPU quota or `OMP_NUM_THREADS` if that is fewer. A limit set

@@ -11,8 +11,8 @@ Children = dict[int, tuple[int, int]]
 
 # A move takes time in proportion to the indices in play, so a large tree is annealed in parts.
 _PART_STEPS = 256
-_LOG_TOLERANCE = 0.15  # in bits: each extent is rounded by a ninth at most
-_LOG_LIMIT = 200  # in bits: any more elements count as infinitely many
+_LOG_TOLERANCE = 0.15  # This many bits round each extent by a ninth at most.
+_LOG_LIMIT = 200  # Sizes of more bits than this count as infinite.
 
 
 def anneal(tree: Tree, effort: float, temperature: float, rng: Random) -> Tree:
@@ -52,7 +52,7 @@ def _costly_parts(tree: Tree, children: Children) -> Iterator[list[int]]:
 
 
 def _unit(extents: Iterable[int]) -> float:
-    """A logarithm of which each extent's is nearly a multiple."""
+    """Returns a logarithm of which each extent's is nearly a multiple."""
     logs = {log2(extent) for extent in extents if extent > 1} or {1.0}
     parts = 1
     while True:

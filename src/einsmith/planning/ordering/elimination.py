@@ -26,7 +26,7 @@ def eliminate(graph: Hypergraph, rng: Random, bound: int) -> Tree:
     def score(index: int) -> float:
         own = neighbours[index]
         if len(own) > CROWD:
-            return len(own) ** 2  # far too many to be worth counting
+            return len(own) ** 2  # There are far too many to be worth counting.
         tree.effort += 2 + len(own) * (0.2 + len(own) / 50)
         return sum([len(own - neighbours[other]) for other in own]) * (1 + 0.2 * rng.random())
 

@@ -11,7 +11,7 @@ Score = Callable[[int, int, int], int | None]
 
 # A tensor meets only this many others through one index, or a batch index would cost its square.
 _NEIGHBOURS = 6
-_ABSURD = 2**80  # elements: what follows such a tensor is not worth choosing well
+_ABSURD = 2**80  # What follows a tensor of so many elements is not worth choosing well.
 
 
 def memory_added(product: int, first: int, second: int) -> int:
@@ -37,7 +37,8 @@ def greedy(graph: Hypergraph, score: Score = memory_added) -> Tree:
 def join_neighbours(tree: Tree, score: Score) -> list[int]:
     """Multiplies the pairs that share an index and have a score. Returns the tensors left."""
     tensors, sizes, uses, extents = tree.tensors, tree.sizes, tree.uses, tree.graph.extents
-    holders: list[list[int]] = [[] for _ in extents]  # those multiplied since are dropped lazily
+    # Those that have been multiplied are dropped lazily.
+    holders: list[list[int]] = [[] for _ in extents]
     reaches = [1 if count > CROWD else min(count, _NEIGHBOURS) for count in uses]
     queue: list[tuple[int, int, int]] = []
     live: set[int] = set()

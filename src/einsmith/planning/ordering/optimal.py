@@ -18,7 +18,7 @@ def optimal(graph: Hypergraph, bound: int | None = None) -> Path:
         bound = 2 * operands * graph.storage_cost(graph.size(unions[whole]))
     kept, costs, splits = list(unions), [bound + 1] * len(unions), {}
     for subset in range(1, whole + 1):
-        others = subset & (subset - 1)  # the lowest member stays in the second part
+        others = subset & (subset - 1)  # The lowest member stays in the second part.
         if not others:
             costs[subset] = 0
             continue

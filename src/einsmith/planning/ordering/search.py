@@ -12,15 +12,15 @@ from einsmith.planning.ordering.optimal import optimal, optimal_effort
 from einsmith.planning.ordering.sweeps import sweep
 from einsmith.planning.ordering.trees import Hypergraph, Path, Tree, with_least_memory
 
-_COST_PER_EFFORT = 20_000  # what a processor gets through in a microsecond
+_COST_PER_EFFORT = 20_000  # A processor gets through this cost in a microsecond.
 # Planning the steps' kernels takes longer than this anyway, so a short run may spend it too.
 _EXTRA_EFFORT_PER_STEP, _MOST_EXTRA_RUNS = 150, 4
 _MOST_EFFORT = 5_000_000
-_HOPELESS = 2**80  # no machine will run such an order, so its refusal should not wait long
-_ALWAYS_OPTIMAL = 7  # operands
+_HOPELESS = 2**80  # No machine will run such an order, so its refusal should not wait long.
+_ALWAYS_OPTIMAL = 7  # Up to so many operands, the order is always the best one.
 # The exact search of so many operands takes about as long as planning their kernels does.
 _OFTEN_OPTIMAL, _COST_WORTH_OPTIMAL = 10, 100 * _COST_PER_EFFORT
-_SMALL_STEP = 4096  # the product of its factors' sizes
+_SMALL_STEP = 4096  # A step is small if its factors' sizes multiply to no more.
 _HOT, _WARM = 0.7, 0.25
 
 
@@ -40,11 +40,11 @@ def _cost(tree: Tree) -> int:
 
 
 def _allowance(tree: Tree) -> float:
-    """The effort that an order is worth. A small network runs out of better orders sooner."""
+    """Returns the effort that an order is worth. Small networks have few better orders."""
     graph, operands = tree.graph, len(tree.graph.tensors)
     avoidable = tree.cost - graph.storage_cost(graph.output_size)
     most = _MOST_EFFORT // 10 if avoidable > _HOPELESS else _MOST_EFFORT
-    most += _EXTRA_EFFORT_PER_STEP * operands  # the largest networks must get past a greedy start
+    most += _EXTRA_EFFORT_PER_STEP * operands  # The largest networks must get past a greedy start.
     run = avoidable // _COST_PER_EFFORT
     extra = min(_MOST_EXTRA_RUNS * run, _EXTRA_EFFORT_PER_STEP * operands)
     return min(run + extra, most, 20 * operands**3)
@@ -109,7 +109,7 @@ class _Search:
             self._best = tree
 
     def _fresh_start(self, effort: float) -> Tree:
-        """The best of some new orders, of each kind in turn."""
+        """Returns the best of some new orders, of each kind in turn."""
         end, fresh = self._spent + effort, self._best
         bound = min(1000 * self._best.cost, _HOPELESS)
         while self._spent < end and self._left() > 0:

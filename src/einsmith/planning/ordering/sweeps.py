@@ -9,7 +9,7 @@ import numpy as np
 
 from einsmith.planning.ordering.trees import Hypergraph, Tree
 
-_LOG_UNIT = 1024  # logarithms are whole numbers, so that equal growths tie exactly
+_LOG_UNIT = 1024  # Logarithms are whole numbers, so that equal growths tie exactly.
 
 
 def _distances(graph: Hypergraph, uncrossed: set[int], start: int) -> dict[int, int]:

@@ -37,7 +37,7 @@ class Hypergraph:
         return prod(map(self.extents.__getitem__, indices))
 
     def storage_cost(self, size: CostNumber) -> CostNumber:
-        """The cost of holding an intermediate of this many elements."""
+        """Returns the cost of holding an intermediate of this many elements."""
         return (
             ELEMENT_COST * size
             if size <= self._large
@@ -46,7 +46,7 @@ class Hypergraph:
 
     @cached_property
     def holders(self) -> list[list[int]]:
-        """The tensors that have each index."""
+        """Returns the tensors that have each index."""
         holders: list[list[int]] = [[] for _ in self.extents]
         for number, indices in enumerate(self.tensors):
             for index in indices:
@@ -67,7 +67,7 @@ class Tree:
         self.path: Path = []
         self.tensors, self.sizes = list(graph.tensors), list(graph.sizes)
         self.uses = list(graph.uses)
-        self.costs = [0] * len(self.tensors)  # of the step that makes each tensor
+        self.costs = [0] * len(self.tensors)  # Each is that of the step that makes a tensor.
         self.cost = 0
         self.effort = len(self.tensors) / 20
         for pair in path:
@@ -124,7 +124,7 @@ def path_of(children: dict[int, tuple[int, int]], root: int, operands: int) -> P
 
 
 def with_least_memory(tree: Tree) -> Path:
-    """The same steps, with the hungrier branch of each done first (Liu's rule for trees)."""
+    """Reorders the steps to do the hungrier branch of each first (Liu's rule for trees)."""
     operands = len(tree.graph.tensors)
     held, peaks, children = [0] * operands + tree.sizes[operands:], [0] * operands, {}
     for node, (first, second) in enumerate(tree.path, operands):

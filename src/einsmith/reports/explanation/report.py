@@ -14,7 +14,7 @@ from einsmith.runtime.work import flops_of
 from einsmith.units import format_bytes, format_flops, format_seconds
 
 Lines = Iterator[tuple[str, str]]
-Section = tuple[str, Sequence[tuple[str, str]]]  # a title, and rows of a name and a text
+Section = tuple[str, Sequence[tuple[str, str]]]  # It has a title, and rows of a name and a text.
 
 _PICTURE_PIXELS = 640
 _MOST_STEPS_SHOWN = 32

@@ -17,7 +17,7 @@ from einsmith.ir import Sizes
 from einsmith.ir.dtypes import BFLOAT16, Array, DType, convert
 from einsmith.runtime.scales import UNSCALED, Scales
 
-IndexBox = dict[str, slice]  # an index that it lacks takes all its values
+IndexBox = dict[str, slice]  # An index that it lacks takes all its values.
 
 MAX_LABELS = len(string.ascii_letters)
 
@@ -27,7 +27,7 @@ ELEMENTS = 1 << 20
 
 
 class Factor(NamedTuple):
-    indices: Sequence[str]  # one for each axis of its array
+    indices: Sequence[str]  # There is one for each axis of its array.
     conjugate: bool = False
 
 
@@ -75,7 +75,7 @@ class SumOfProducts:
         self._summed_cuts = [x for x in cut.items() if x[0] not in kept]
 
     def boxes(self) -> Iterator[IndexBox]:
-        """The parts of the result."""
+        """Returns the parts of the result."""
         return _boxes({}, self._kept_cuts, self._sizes)
 
     def write(self, box: IndexBox, arrays: Sequence[Array], out: Array) -> None:
@@ -87,7 +87,7 @@ class SumOfProducts:
         self._write_part(next(parts), arrays, out)
         for part in parts:
             self._write_part(part, arrays, addend)
-            with np.errstate(all="ignore"):  # as in NumPy's einsum
+            with np.errstate(all="ignore"):  # NumPy's einsum is silent too.
                 out += addend
 
     def _write_part(self, box: IndexBox, arrays: Sequence[Array], out: Array) -> None:
