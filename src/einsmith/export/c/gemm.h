@@ -4,10 +4,10 @@
 
 enum { GROUPS = 4 };
 #define EACH_GROUP(p) &p->batch, &p->rows, &p->columns, &p->k
-#define PART_BYTES(p) p->part_bytes
 
 INLINE void fit_kernel(plan *p) {
     fit_tile(&p->mr, &p->nv);
+    if (!FITS_EXTENTS || !p->non_temporal) return;
     for (int i = 0; i < AXES; i++) {
         const axis *x = &p->axes[i];
         const int64_t counts = i == p->columns.first_axis ? x->block | x->extent : 1;
@@ -15,6 +15,7 @@ INLINE void fit_kernel(plan *p) {
     }
 }
 
+INLINE int64_t bytes_read_in_place(const plan *p) { return 0; }
 INLINE void multiply_zeros(plan *p) { collapse(&p->k, p->axes); }
 
 #include "launch_product.h"

@@ -1,69 +1,74 @@
-/* Launches one product. Its last group of axes is K. */
+/* Launches one product, whose last group of axes is K. */
 
-/* No task gets more blocks than were planned, so that its scratch memory stays bounded. */
-INLINE void partition_tasks(group *groups[GROUPS], const int64_t blocks[GROUPS],
+/* Gives no task more blocks than were planned, so that its scratch memory stays bounded. */
+static void partition_tasks(group *groups[], int count, const int64_t blocks[],
                             const es_guide *guide, int threads) {
-    int64_t tasks = groups[GROUPS - 1]->parts, strides[GROUPS];
-    for (int g = 0; g < GROUPS - 1; g++) {
-        if (blocks[g] != guide->blocks[g])
+    int64_t tasks = 1, strides[4];
+    for (int g = 0; g < count; g++) {
+        if (FITS_EXTENTS && g < count - 1 && blocks[g] != guide->blocks[g])
             groups[g]->parts = divide_up(blocks[g], divide_up(guide->blocks[g], groups[g]->parts));
         tasks *= groups[g]->parts;
     }
     while (tasks % threads && tasks < 8 * threads) {
         int most = 0;
-        for (int g = 1; g < GROUPS - 1; g++) {
+        for (int g = 1; g < count - 1; g++) {
             if (blocks[g] * groups[most]->parts > blocks[most] * groups[g]->parts) most = g;
         }
         if (groups[most]->parts == blocks[most]) break;
         tasks += tasks / groups[most]->parts++;
     }
-    for (int g = 0; g < GROUPS; g++) { /* tasks keep their planned order */
+    for (int g = 0; g < count; g++) { /* Tasks keep their planned order. */
         strides[g] = 1;
-        for (int h = 0; h < GROUPS; h++) {
-            if (groups[h]->task_stride * GROUPS + h < groups[g]->task_stride * GROUPS + g)
+        for (int h = 0; h < count; h++) {
+            if (groups[h]->task_stride * count + h < groups[g]->task_stride * count + g)
                 strides[g] *= groups[h]->parts;
         }
     }
-    for (int g = 0; g < GROUPS; g++) groups[g]->task_stride = strides[g];
-}
-
-INLINE const char *read_zeros(plan *p, int tensor) {
-    for (int i = 0; i < AXES; i++) p->axes[i].stride[tensor] = 0;
-    return es_zeros;
+    for (int g = 0; g < count; g++) groups[g]->task_stride = strides[g];
 }
 
 /* `tensors` has A, B, C and what the epilogue reads. */
-static void launch(plan *p, const es_guide *guide, const void *const tensors[],
-                   bool adds, es_kept *kept, es_state *state) {
-    group *groups[GROUPS] = {EACH_GROUP(p)}, *k = groups[GROUPS - 1];
-    double outputs = 1;
-    for (int g = 0; g < GROUPS - 1; g++) outputs *= points_in(groups[g], p->axes);
-    const double terms = points_in(k, p->axes);
-    if (!outputs) return;
-    if (!terms) collapse(k, p->axes);
-
-    const char *at[TENSORS + EXTRAS];
-    for (int t = 0; t < TENSORS + EXTRAS; t++) at[t] = tensors[t];
+static void launch(plan *p, const es_guide *guide, const void *const tensors[], bool adds,
+                   es_kept *kept, es_state *state) {
+    group *groups[GROUPS] = {EACH_GROUP(p)};
+    const double terms = FITS_EXTENTS ? points_in(&p->k, p->axes) : 1;
+    double cycles = guide->cycles;
     int64_t blocks[GROUPS];
-    for (int g = 0; g < GROUPS; g++) blocks[g] = fit_blocks(groups[g], p->axes);
+    if (FITS_EXTENTS) {
+        double outputs = 1;
+        for (int g = 0; g < GROUPS - 1; g++) outputs *= points_in(groups[g], p->axes);
+        if (!outputs) return;
+        if (!terms) collapse(&p->k, p->axes);
+        cycles *= outputs * terms / guide->multiply_adds;
+    }
+    for (int g = 0; g < GROUPS; g++)
+        blocks[g] = FITS_EXTENTS ? fit_blocks(groups[g], p->axes) : guide->blocks[g];
     fit_kernel(p);
-    const bool is_absent = !tensors[A] || !tensors[B];
-    if (!terms || is_absent) {
-        at[A] = read_zeros(p, A), at[B] = read_zeros(p, B);
-        multiply_zeros(p);
-        blocks[GROUPS - 1] = 1;
-    }
-    static const scalar alpha_beta[2][2] = {{{{1}}, {{0}}}, {{{1}}, {{1}}}};
-    arrays data = {at[A], at[B], (char *)at[C], (const char *)alpha_beta[adds], {NULL}, is_absent};
-    for (int e = 0, t = TENSORS; e < EXTRAS; e++, t++) {
-        data.extras[e] = tensors[t] ? at[t] : read_zeros(p, t);
-        data.absent |= tensors[t] ? 0 : 2 << e;
-    }
 
-    const double cycles = guide->cycles * outputs * terms / guide->multiply_adds;
-    k->parts = fit_parts(k->parts, blocks[GROUPS - 1], data.c, PART_BYTES(p), state);
-    partition_tasks(groups, blocks, guide, es_threads_for(cycles, state));
+    /* An absent tensor is read from a few zeros, with strides of 0. */
     es_join(state);
-    enqueue_plan(p, data, cycles, kept, state);
+    const int64_t zero_bytes = 256 + bytes_read_in_place(p);
+    char *zeros = es_take(state, zero_bytes);
+    const bool lacks_sum = !tensors[A] || !tensors[B], is_zero = lacks_sum || !terms;
+    const char *at[TENSORS + EXTRAS];
+    for (int t = 0; t < TENSORS + EXTRAS; t++) {
+        at[t] = tensors[t];
+        if (t < C ? !is_zero : t == C || tensors[t]) continue;
+        at[t] = state->is_measuring ? zeros : memset(zeros, 0, zero_bytes);
+        for (int i = 0; i < AXES; i++) p->axes[i].stride[t] = 0;
+    }
+    if (is_zero) multiply_zeros(p), blocks[GROUPS - 1] = 1;
+
+    static const scalar alpha_beta[2][2] = {{{{1}}, {{0}}}, {{{1}}, {{1}}}};
+    arrays data = {at[A], at[B], (char *)at[C], (const char *)alpha_beta[adds], {NULL}, lacks_sum};
+    for (int e = 0; e < EXTRAS; e++) {
+        data.extras[e] = at[TENSORS + e];
+        data.absent |= tensors[TENSORS + e] ? 0 : 2 << e;
+    }
+    if (SPLITS_K)
+        p->k.parts = fit_parts(p->k.parts, blocks[GROUPS - 1], data.c, p->part_bytes, state);
+    partition_tasks(groups, GROUPS, blocks, guide, es_threads_for(cycles, state));
+    const es_job job = {p, sizeof *p, table_bytes(p), prepare_any, work_on_any};
+    es_enqueue_plan(state, job, data, cycles, kept);
     es_wait(state);
 }

@@ -1,54 +1,41 @@
 /* What all kernels share: threads, and the address tables that earlier calls built. */
+
 typedef const void *es_tensors[];
 
 enum { ES_BAD_ARGUMENT = 1, ES_NO_MEMORY = 2 };
-enum { ES_CYCLES_PER_THREAD = 30000 }; /* less work does not repay waking a thread */
+enum { ES_CYCLES_PER_THREAD = 30000 }; /* Less work does not repay waking a thread. */
 
 /* What a step was planned for. */
 typedef struct {
     double cycles, multiply_adds;
-    int64_t blocks[4]; /* in each group of axes */
+    int64_t blocks[4]; /* Each group of axes has this many. */
 } es_guide;
 
-ES_INLINE int es_threads_now(void) {
 #ifdef _OPENMP
-    return omp_get_max_threads();
+#define ES_PRAGMA(text) _Pragma(#text)
+ES_INLINE int es_threads_now(void) { return omp_get_max_threads(); }
+ES_INLINE int es_thread_number(void) { return omp_get_thread_num(); }
+ES_INLINE int es_processors(void) { return omp_get_num_procs(); }
 #else
-    return 1;
+#define ES_PRAGMA(text)
+ES_INLINE int es_threads_now(void) { return 1; }
+ES_INLINE int es_thread_number(void) { return 0; }
+ES_INLINE int es_processors(void) { return 1; }
 #endif
-}
 
 /* A caller's workspace is for this many threads. The number never changes, so a workspace stays
  * large enough whatever OpenMP's thread count becomes. */
 ES_INLINE int es_most_threads(void) {
-#ifdef _OPENMP
     static int most;
-    int first = 0, wanted = (int)es_larger(omp_get_num_procs(), omp_get_max_threads());
+    int first = 0, wanted = (int)es_larger(es_processors(), es_threads_now());
     __atomic_compare_exchange_n(&most, &first, wanted, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
     return first ? first : wanted;
-#else
-    return 1;
-#endif
 }
 
 ES_INLINE int es_threads_for(double cycles, const es_state *state) {
     const double useful = cycles / ES_CYCLES_PER_THREAD;
     return useful < 2 ? 1 : useful < state->threads ? (int)useful : state->threads;
 }
-
-ES_INLINE int es_thread_number(void) {
-#ifdef _OPENMP
-    return omp_get_thread_num();
-#else
-    return 0;
-#endif
-}
-
-#ifdef _OPENMP
-#define ES_PRAGMA(text) _Pragma(#text)
-#else
-#define ES_PRAGMA(text)
-#endif
 
 /* Each thread starts on a range of the tasks, and then helps with the others' ranges. */
 typedef struct {
@@ -98,15 +85,13 @@ ES_INLINE void es_enqueue(es_state *state, es_launch launch, double cycles, int6
 
 /* Runs the queue in one parallel region, with no barrier between its launches. */
 ES_INLINE void es_wait(es_state *state) {
-    /* Where an operand is NULL, the streaming kernel packs zeros for both, though it may have been
-     * measured reading in place. That is one run of each, and a run has at most 8,192 elements. */
-    enum { PAGE = 4096, SCRATCH_FOR_ZEROS = 512 << 10 };
+    enum { PAGE = 4096 };
     const es_queue *queue = &state->queue;
     if (--state->queue.open_joins || !queue->launches) return;
     int threads = es_threads_for(queue->cycles, state);
     const int64_t each = es_divide_up(queue->scratch_bytes, PAGE) * PAGE;
     es_range *ranges = es_take(state, queue->launches * threads * sizeof(es_range));
-    const uintptr_t memory = (uintptr_t)es_take(state, PAGE + threads * (each + SCRATCH_FOR_ZEROS));
+    const uintptr_t memory = (uintptr_t)es_take(state, PAGE + threads * each);
     state->next = queue->start;
     if (state->is_measuring) return;
 
@@ -140,25 +125,41 @@ typedef struct {
     int64_t claimed;
 } es_kept;
 
-ES_INLINE const char *es_find(es_kept *kept, const void *wanted, size_t bytes) {
-    for (int i = 0; i < ES_KEPT_PLANS; i++) {
-        const char *entry = __atomic_load_n(&kept->entries[i], __ATOMIC_ACQUIRE);
-        if (entry && !memcmp(entry, wanted, bytes)) return entry;
+typedef struct {
+    const void *plan;
+    int64_t plan_bytes, table_bytes;
+    void (*prepare)(const void *plan, char *memory);
+    void (*work)(const void *tables, const arrays *data, worker *self);
+} es_job;
+
+/* Queues a plan. Tables that cannot be kept go to the workspace, or while measuring to the heap. */
+static void es_enqueue_plan(es_state *state, es_job job, arrays data, double cycles,
+                            es_kept *kept) {
+    static int64_t kept_bytes;
+    const int64_t start = es_divide_up(job.plan_bytes, 64) * 64, bytes = start + job.table_bytes;
+    char *in_workspace = es_take(state, bytes), *spare = NULL;
+    const char *entry = NULL;
+    for (int i = 0; i < ES_KEPT_PLANS && !entry; i++) {
+        const char *listed = __atomic_load_n(&kept->entries[i], __ATOMIC_ACQUIRE);
+        if (listed && !memcmp(listed, job.plan, job.plan_bytes)) entry = listed;
     }
-    return NULL;
+    if (!entry) {
+        const int64_t place = __atomic_fetch_add(&kept->claimed, 1, __ATOMIC_RELAXED);
+        const bool has_room = place < ES_KEPT_PLANS
+            && __atomic_add_fetch(&kept_bytes, bytes, __ATOMIC_RELAXED) <= ES_MOST_KEPT_BYTES;
+        char *lasting = has_room ? malloc(bytes) : NULL, *fresh = lasting;
+        if (!lasting) fresh = state->is_measuring ? spare = malloc(bytes) : in_workspace;
+        if (!(entry = fresh)) {
+            state->error = ES_NO_MEMORY;
+            return;
+        }
+        job.prepare(memcpy(fresh, job.plan, job.plan_bytes), fresh + start);
+        if (lasting) __atomic_store_n(&kept->entries[place], lasting, __ATOMIC_RELEASE);
+    }
+    const needs *tables = (const needs *)(entry + start);
+    es_enqueue(state, (es_launch){NULL, job.work, tables, data}, cycles, tables->scratch_bytes);
+    free(spare);
 }
-
-/* Returns memory for a new entry, and finds its place in the list. It is NULL if none is left. */
-ES_INLINE char *es_reserve(es_kept *kept, int64_t bytes, int64_t *place) {
-    static int64_t used;
-    *place = __atomic_fetch_add(&kept->claimed, 1, __ATOMIC_RELAXED);
-    if (*place >= ES_KEPT_PLANS) return NULL;
-    const int64_t total = __atomic_add_fetch(&used, bytes, __ATOMIC_RELAXED);
-    return total <= ES_MOST_KEPT_BYTES ? malloc(bytes) : NULL;
-}
-
-/* Where an absent tensor is read. */
-static const char es_zeros[256] __attribute__((aligned(64), unused)) = {0};
 
 /* The caller frees it. On small pages a packed block would collide with itself in L2. */
 static void *es_allocate(size_t bytes) {

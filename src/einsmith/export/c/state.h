@@ -3,6 +3,7 @@
  * A call takes all its memory from one workspace. To learn how large that must be, it is first run
  * in a mode that only measures.
  */
+
 typedef struct {
     int open_joins, launches;
     uintptr_t start; /* The queue's part of the workspace starts here. */
@@ -22,7 +23,7 @@ typedef struct {
 
 #define ES_INLINE static inline __attribute__((unused))
 #define ES_ALIGNMENT ((uintptr_t)256)
-#define ES_SOMEWHERE ((void *)ES_ALIGNMENT) /* stands for every array while measuring */
+#define ES_SOMEWHERE ((void *)ES_ALIGNMENT) /* It stands for every array while measuring. */
 
 ES_INLINE int64_t es_smaller(int64_t x, int64_t y) { return x < y ? x : y; }
 ES_INLINE int64_t es_larger(int64_t x, int64_t y) { return x > y ? x : y; }
@@ -61,7 +62,7 @@ ES_INLINE void *es_take(es_state *state, int64_t bytes) {
 /* Frees that, and all that was taken after it. */
 ES_INLINE void es_give_back(es_state *state, void *taken) { state->next = (uintptr_t)taken; }
 
-/* After measuring. It has room for a workspace that does not start on ES_ALIGNMENT. */
+/* Returns the measured size, with room for a workspace that does not start on ES_ALIGNMENT. */
 ES_INLINE size_t es_workspace_bytes(const es_state *state) {
     return state->peak > ES_ALIGNMENT ? state->peak : 0;
 }

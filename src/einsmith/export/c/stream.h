@@ -3,10 +3,10 @@
 
 enum { GROUPS = 2 };
 #define EACH_GROUP(p) &p->outputs, &p->k
-#define PART_BYTES(p) p->part_bytes
 
 /* A run that is read in place ends where its axes no longer lie end to end. */
 INLINE void fit_kernel(plan *p) {
+    if (!FITS_EXTENTS) return;
     group *lanes = p->along_k ? &p->k : &p->outputs;
     const axis *x = p->axes + lanes->first_axis;
     for (int operand = A; operand <= B; operand++) {
@@ -18,11 +18,11 @@ INLINE void fit_kernel(plan *p) {
     }
 }
 
-INLINE void multiply_zeros(plan *p) {
-    collapse(&p->k, p->axes);
-    for (int operand = A; operand <= B; operand++) {
-        if (p->access[operand] == IN_PLACE) p->access[operand] = PACKED;
-    }
+/* A run across the outputs is read without its table, whatever its strides. */
+INLINE int64_t bytes_read_in_place(const plan *p) {
+    return p->along_k ? 0 : positions_in(p->axes, p->outputs.run_rank) * SCALAR_BYTES;
 }
+
+INLINE void multiply_zeros(plan *p) { collapse(&p->k, p->axes); }
 
 #include "launch_product.h"

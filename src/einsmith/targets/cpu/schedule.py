@@ -46,6 +46,15 @@ class HaloDimension(NamedTuple):
     pitch: int
 
 
+class RowLayout(IntEnum):
+    """How the elements of a halo's row lie in A. It mirrors `row_layout` in halo.h."""
+
+    ADJACENT_ROW = 0
+    ALTERNATE_ROW = 1
+    INTERLEAVED_ROW = 2
+    SCATTERED_ROW = 3
+
+
 class Halo(NamedTuple):
     """How the direct kernel copies its A; see `plan` in direct_tables.h."""
 
@@ -53,6 +62,7 @@ class Halo(NamedTuple):
     sliding_taps: int
     phases: int
     bytes: int
+    layout: RowLayout
     dimensions: tuple[HaloDimension, ...]
 
 
@@ -190,6 +200,7 @@ class CpuSchedule:
             return {
                 "mr": self.tile[0],
                 "nv": self.tile[1],
+                "is_wide": self.is_wide,
                 "packs_b": packs_b,
                 "sliding_taps": halo.sliding_taps,
                 "shifts": list(halo.shifts),
@@ -197,6 +208,7 @@ class CpuSchedule:
                 "copy": {
                     "phases": halo.phases,
                     "bytes": halo.bytes,
+                    "layout": int(halo.layout),
                     "dimensions": [dimension._asdict() for dimension in halo.dimensions],
                 },
             }

@@ -1,7 +1,7 @@
 """Prints a kernel: a short preamble of constants, then the C files with their includes inlined."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -72,64 +72,102 @@ class KernelKey:
 
 
 def kernel_source(key: KernelKey) -> str:
+    """Returns a kernel that serves every shape."""
     a, b, c = map(name_of, key.dtypes)
+    isa = key.isa
+    tiles = [
+        (mr, nv)
+        for nv in range(1, isa.widest_tile + 1)
+        for mr in range(1, isa.tallest_tile(nv) + 1)
+    ]
     return (
-        f"/* einsmith's {key.family} kernel for {key.isa.name}: {a} by {b} into {c}. */\n"
+        f"/* einsmith's {key.family} kernel for {isa.name}: {a} by {b} into {c}. */\n"
         "#include <stdint.h>\n\n"
-        + type_preamble(key)
-        + "#define AXES /* as many as a plan has */\n"
-        + vector_preamble(key, key.isa)
+        + type_preamble(key, stride_count(key), "/* A plan may have any number. */")
+        + definitions(formulas(key))
+        + vector_preamble(key, isa, tiles, range(1, isa.tallest_tile(1) + 1))
         + "\n"
-        + read_with_includes(f"{key.family}/{key.family}.c")
+        + library_source(key)
     )
 
 
-def read_with_includes(name: str, without: Iterable[str] = ()) -> str:
-    return Includer(_SOURCES, dict.fromkeys(without, "")).read(name).rstrip() + "\n"
+def library_source(key: KernelKey, without: Iterable[str] = ()) -> str:
+    """Returns the files of a kernel, which need its preambles before them."""
+    includer = Includer(_SOURCES, dict.fromkeys(without, ""))
+    functions = includer.read("kernels/functions.h") if key.epilogue != TOTAL else ""
+    return functions + includer.read(f"{key.family}/{key.family}.c").rstrip() + "\n"
 
 
-def type_preamble(key: KernelKey) -> str:
+def read_with_includes(name: str) -> str:
+    return Includer(_SOURCES).read(name).rstrip() + "\n"
+
+
+def stride_count(key: KernelKey) -> int:
+    """An axis has a stride in A, B, C and the epilogue's tensors, and moves in a halo."""
+    return 3 + len(key.extra_dtypes) * (not key.fusion) + HALO_DIMENSIONS * (key.family == "direct")
+
+
+def type_preamble(key: KernelKey, strides: int, axes: object) -> str:
     """Returns the definitions that do not depend on the instruction set."""
     sum_type = sum_type_for(key.dtypes[2])
     real = np.empty(0, sum_type).real.dtype
     constants: dict[str, object] = {
         **{f"{x}_TYPE": name_of(y).upper() for x, y in zip("ABC", key.dtypes, strict=True)},
-        "EXTRAS": len(key.extra_dtypes),
-        "EXTRA_TYPES": ", ".join(name_of(dtype).upper() for dtype in key.extra_dtypes),
-        "DIMENSIONS": HALO_DIMENSIONS if key.family == "direct" else 0,
         "SUM_TYPE": sum_type.name.upper(),
         "REAL_BYTES": real.itemsize,
         "PARTS": sum_type.itemsize // real.itemsize,
+        "EXTRAS": 0 if key.fusion else len(key.extra_dtypes),
+        "HAS_EPILOGUE": str(key.epilogue != TOTAL).lower(),
+        "IS_LIGHT": str(_is_light(key.epilogue)).lower(),
+        "DIMENSIONS": HALO_DIMENSIONS,
+        "STRIDES": strides,
+        "AXES": axes,
     }
-    if key.epilogue != TOTAL:
-        constants["EPILOGUE"] = expression_text(key.epilogue, _INFINITY, _in_epilogue, absent_bit)
-        constants["IS_LIGHT"] = str(_is_light(key.epilogue)).lower()
+    if fusion := key.fusion:
+        constants |= {"RANK": fusion.rank, "TERMS": fusion.terms, "SUMS": fusion.sums}
+        constants |= {"READS": len(key.extra_dtypes), "RESULTS": len(fusion.results)}
+        constants["REDUCED_RESULTS"] = sum(is_reduced for _, is_reduced in fusion.results)
+    return f"typedef {_C_TYPES[real.str[1:]]} real;\n" + definitions(constants)
+
+
+def formulas(key: KernelKey) -> dict[str, str]:
+    """Returns the macros that are used in one place each, and may name the variables there."""
+    own, types = "A_TYPE, B_TYPE, C_TYPE", [name_of(x).upper() for x in key.extra_dtypes]
     if key.fusion:
-        constants |= _fusion_constants(key, key.fusion)
-    return f"typedef {_C_TYPES[real.str[1:]]} real;\n" + _definitions(constants)
+        read_types = ", ".join([*types, "SUM_TYPE"])
+        return {"TENSOR_TYPES": own, "READ_TYPES": read_types, **_fusion_formulas(key, key.fusion)}
+    epilogue = expression_text(key.epilogue, _INFINITY, _in_epilogue, absent_bit)
+    return {"TENSOR_TYPES": ", ".join([own, *types]), "EPILOGUE": epilogue}
 
 
-def vector_preamble(key: KernelKey, isa: InstructionSet) -> str:
+def vector_preamble(
+    key: KernelKey, isa: InstructionSet, tiles: Iterable[tuple[int, int]], heights: Iterable[int]
+) -> str:
+    """`tiles` has each microkernel's MR and vectors, and `heights` the direct kernel's others."""
     sum_type = sum_type_for(key.dtypes[2])
     real_bytes = np.empty(0, sum_type).real.itemsize
     constants: dict[str, object] = {
         "VECTOR_BYTES": isa.vector_bytes,
         **_shuffles(isa.vector_bytes // 4, sum_type.itemsize // 4, real_bytes // 4),
+        "ACCUMULATORS": isa.accumulators,
+        "WIDEST_TILE": isa.widest_tile,
+        "EACH_MICROKERNEL(X, f)": _macro_lines(f"X(f, {mr}, {nv})" for mr, nv in tiles),
+        "EACH_HEIGHT(X, f)": _macro_lines(f"X(f, {mr})" for mr in heights),
     }
-    if key.family != "stream":
-        constants["ACCUMULATORS"] = isa.accumulators
-        constants["EACH_MICROKERNEL(X)"] = "".join(
-            "\\\n    " + "".join(f"X({mr}, {nv}) " for mr in range(1, isa.tallest_tile(nv) + 1))
-            for nv in range(1, isa.widest_tile + 1)
-        ).rstrip()
-    return _definitions(constants)
+    return definitions(constants)
 
 
-def _definitions(constants: dict[str, object]) -> str:
+def _macro_lines(calls: Iterable[str]) -> str:
+    listed = list(calls)
+    lines = [" ".join(listed[at : at + 8]) for at in range(0, len(listed), 8)]
+    return "\\\n    " * (len(listed) > 6) + " \\\n    ".join(lines)
+
+
+def definitions(constants: Mapping[str, object]) -> str:
     return "".join(f"#define {name} {value}".rstrip() + "\n" for name, value in constants.items())
 
 
-def _fusion_constants(key: KernelKey, fusion: FusedStructure) -> dict[str, object]:
+def _fusion_formulas(key: KernelKey, fusion: FusedStructure) -> dict[str, str]:
     names = [f"sums[{at}]" for at in range(fusion.sums)]
     names += [f"reads[{at}]" for at in range(len(key.extra_dtypes))]
     bits = {name: f"absent & {1 << at:#x}" for at, name in enumerate(names)}
@@ -139,17 +177,9 @@ def _fusion_constants(key: KernelKey, fusion: FusedStructure) -> dict[str, objec
     ]
     one = convert(np.ones(()), key.dtypes[0]).tobytes()
     return {
-        "EXTRAS": 0,
-        "EXTRA_TYPES": "",
-        "RANK": fusion.rank,
-        "TERMS": fusion.terms,
-        "SUMS": fusion.sums,
-        "READS": len(key.extra_dtypes),
-        "READ_TYPES": "".join(f"{name_of(dtype).upper()}, " for dtype in key.extra_dtypes),
-        "RESULTS": len(values),
         "IS_REDUCED": ", ".join(str(is_reduced).lower() for _, is_reduced in fusion.results),
-        "VALUES": ",".join(f"\\\n    {value}" for value in values).replace(",\\", ", \\"),
-        "ONE": '"' + "".join(f"\\x{byte:02x}" for byte in one) + "\" /* in the operands' type */",
+        "VALUES": ", ".join(values),
+        "ONE": '"' + "".join(f"\\x{byte:02x}" for byte in one) + '"',
     }
 
 

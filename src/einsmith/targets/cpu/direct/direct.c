@@ -60,11 +60,11 @@ EXPORT void work(const tables *t, const arrays *data, worker *self) {
                 pack_b(&packed_b, NO_PREFETCH);
             }
             if (p->packs_b) job.b = (const char *)packed_b.buffer;
-            if (p->nv > 1) {
+            if (p->is_wide) {
                 sum_block_of_channels(&job, &rows, &columns);
             } else {
                 for (const strip *r = rows.strips; r < rows.strips + 2 && r->count; r++)
-                    strip_kernels[r->size](&job, r);
+                    row_microkernels[r->size](&job, r);
             }
             if (should_stop(self, tiles * p->mr * p->nv * LANES * t->b_steps.count)) return;
         }

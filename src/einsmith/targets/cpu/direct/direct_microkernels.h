@@ -99,18 +99,18 @@ INLINE void sum_channels(const int mr, const int nv, const tables *t, const tile
     UNROLL for (int i = 0; i < mr * nv; i++) totals[i] = sums[i];
 }
 
-#define DEFINE_MICROKERNEL(mr, nv)                                                                 \
-    static void sum_##mr##x##nv(const tables *t, const tile_vectors *at, const char *b,            \
-                                vec sums[]) {                                                      \
+#define DEFINE_WIDE(name, mr, nv)                                                                  \
+    static void name##_##mr##x##nv(const tables *t, const tile_vectors *at, const char *b,         \
+                                   vec sums[]) {                                                   \
         sum_channels(mr, nv, t, at, b, sums);                                                      \
     }
-#define LIST_MICROKERNEL(mr, nv) [mr][nv] = sum_##mr##x##nv,
+#define LIST_WIDE(name, mr, nv) [mr][nv] = name##_##mr##x##nv,
 
-EACH_MICROKERNEL(DEFINE_MICROKERNEL)
+typedef void wide_function(const tables *t, const tile_vectors *at, const char *b, vec sums[]);
 
-static void (*const microkernels[MAX_MR + 1][MAX_NV + 1])(const tables *, const tile_vectors *,
-                                                          const char *, vec[]) = {
-    EACH_MICROKERNEL(LIST_MICROKERNEL)};
+EACH_MICROKERNEL(DEFINE_WIDE, wide_microkernels)
+static wide_function *const wide_microkernels[MAX_MR + 1][MAX_NV + 1] = {
+    EACH_MICROKERNEL(LIST_WIDE, wide_microkernels)};
 
 /* Computes every row, at `nv` vectors. */
 INLINE void sum_all_channels(pass *job, const tiling *rows, const tile_vectors *at, int nv) {
@@ -120,8 +120,8 @@ INLINE void sum_all_channels(pass *job, const tiling *rows, const tile_vectors *
         for (int64_t row = r->first; row < r->first + r->count * r->size; row += r->size) {
             prefetch_some(&job->ahead);
             vec sums[MAX_MR * MAX_NV];
-            microkernels[r->size][nv](t, at, job->b + row * t->plan->axes[ROW_AXIS].stride[B],
-                                      sums);
+            wide_microkernels[r->size][nv](t, at, job->b + row * t->plan->axes[ROW_AXIS].stride[B],
+                                           sums);
             for (int v = 0; v < nv; v++) {
                 store_vector(&job->epilogue, enter_plane(job, planes, at->planes[v]),
                              &job->lanes->c_vectors, at->numbers[v], t->c_rows.offsets + row, row,
@@ -148,11 +148,11 @@ NOINLINE void sum_block_of_channels(pass *job, const tiling *rows, const tiling 
     }
 }
 
-#define EACH_HEIGHT(X) X(1) X(2) X(3) X(4) X(5) X(6) X(7) X(8)
-#define DEFINE_STRIP(mr)                                                                           \
-    static void sum_strip_##mr(pass *job, const strip *rows) { sum_strip(mr, job, rows); }
-#define LIST_STRIP(mr) [mr] = sum_strip_##mr,
+#define DEFINE_ROWS(name, mr)                                                                      \
+    static void name##_##mr(pass *job, const strip *rows) { sum_strip(mr, job, rows); }
+#define LIST_ROWS(name, mr) [mr] = name##_##mr,
 
-EACH_HEIGHT(DEFINE_STRIP)
+typedef void row_function(pass *job, const strip *rows);
 
-static void (*const strip_kernels[])(pass *, const strip *) = {EACH_HEIGHT(LIST_STRIP)};
+EACH_HEIGHT(DEFINE_ROWS, row_microkernels)
+static row_function *const row_microkernels[] = {EACH_HEIGHT(LIST_ROWS, row_microkernels)};

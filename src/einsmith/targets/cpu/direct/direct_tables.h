@@ -4,9 +4,11 @@
 #include "kernels/prefetch.h"
 
 enum { LANE_AXIS, ROW_AXIS, PLANE_AXIS };
+enum { POSITIONS = TENSORS + EXTRAS }; /* From here on, an axis's strides move in the halo. */
 
 typedef struct {
-    int64_t mr, nv;       /* If a tile has several vectors, its rows are channels. */
+    int64_t mr, nv;
+    int64_t is_wide;      /* A tile's rows are channels, and it may have several vectors. */
     int64_t packs_b;      /* If B does not vary along the lanes, it is broadcast instead. */
     int64_t sliding_taps; /* This many taps move as the rows do. */
     int64_t shifts[2];    /* A and B start this much later, so that taps move forwards. */
@@ -112,5 +114,5 @@ EXPORT void prepare(const plan *p, char *memory_for_tables) {
     t->b_pitch = p->packs_b ? t->b_steps.count : 0;
     t->b_start = divide_up(p->copy.bytes, VECTOR_BYTES);
     t->queue_start = t->b_start + t->b_pitch * t->lane_shapes[0].b_vectors.count;
-    t->needs.scratch_bytes = t->queue_start * VECTOR_BYTES + QUEUE_BYTES;
+    t->needs.scratch_bytes = t->queue_start * VECTOR_BYTES + queue_bytes();
 }

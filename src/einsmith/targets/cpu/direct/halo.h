@@ -12,8 +12,16 @@ typedef struct {
     int64_t stride, pitch;
 } dimension;
 
+/* How the elements of a row lie in A. */
+typedef enum {
+    ADJACENT_ROW,
+    ALTERNATE_ROW,   /* It takes every other element. */
+    INTERLEAVED_ROW, /* Its elements are apart, but the next row's follow them. */
+    SCATTERED_ROW,
+} row_layout;
+
 typedef struct {
-    int64_t phases, bytes;
+    int64_t phases, bytes, layout;
     dimension dimensions[DIMENSIONS];
 } halo;
 
@@ -35,20 +43,21 @@ INLINE box inside_of(const halo *h, const int64_t positions[DIMENSIONS]) {
 }
 
 /* A row's last vector may spill zeros onto what follows, so rows must be copied in order. */
-INLINE void copy_row(const int spacing, const char *from, int64_t stride, char *to, int64_t count,
-                     interleaved_prefetch *ahead) {
+INLINE void copy_row(const row_layout layout, const char *from, int64_t stride, char *to,
+                     int64_t count, interleaved_prefetch *ahead) {
+    const int spacing = layout == ALTERNATE_ROW ? 2 : 1;
     advance_prefetch(ahead, (uint64_t)count / LANES + 1);
-    if (spacing == 0) {
+    if (layout == SCATTERED_ROW) {
         for (int64_t i = 0; i < count; i++)
             WRITE_AS(real, to + i * REAL_BYTES, read_real_part(A_TYPE, from + i * stride));
     } else if (count < LANES) {
         WRITE_AS(vec, to,
-                 spacing == 1 ? load_first(A_TYPE, from, (int)count)
-                              : load_first_alternate(from, (int)count));
+                 layout != ALTERNATE_ROW ? load_first(A_TYPE, from, (int)count)
+                                         : load_first_alternate(from, (int)count));
     } else {
         for (int64_t i = 0;; i = smaller(i + LANES, count - LANES)) {
             const char *at = from + i * spacing * bytes_of(A_TYPE);
-            if (spacing == 1) load_into(to + i * REAL_BYTES, A_TYPE, at);
+            if (layout != ALTERNATE_ROW) load_into(to + i * REAL_BYTES, A_TYPE, at);
             else WRITE_AS(vec, to + i * REAL_BYTES, load_alternate(at));
             if (i == count - LANES) break;
         }
@@ -114,24 +123,27 @@ static void copy_box(const halo *h, const box *inside, int d, stretch x) {
     const int64_t stride = h->dimensions[d].stride, pitch = h->dimensions[d].pitch;
     const int64_t along = h->dimensions[0].stride * h->phases;
     int64_t left = inside->end[d] - inside->first[d];
-#define FOR_EACH_LEFT for (; left > 0; left--, x.from += stride, x.to += pitch)
     if (d > 1) {
-        FOR_EACH_LEFT copy_box(h, inside, d - 1, x);
-    } else if (x.has_every_phase) {
-        FOR_EACH_LEFT copy_interleaved(x.from, along, x.to, h->dimensions[0].pitch, h->phases,
-                                       x.count, x.ahead);
+        for (; left > 0; left--, x.from += stride, x.to += pitch) copy_box(h, inside, d - 1, x);
+    } else if (h->phases > 2 && x.has_every_phase) {
+        for (; left > 0; left--, x.from += stride, x.to += pitch)
+            copy_interleaved(x.from, along, x.to, h->dimensions[0].pitch, h->phases, x.count,
+                             x.ahead);
     } else if (x.count == 1) {
-        FOR_EACH_LEFT copy_row(0, x.from, along, x.to, 1, &NO_PREFETCH);
-    } else if (along == bytes_of(A_TYPE)) {
-        FOR_EACH_LEFT copy_row(1, x.from, along, x.to, x.count, x.ahead);
-    } else if (along == 2 * REAL_BYTES && is_native(A_TYPE)) {
-        FOR_EACH_LEFT copy_row(2, x.from, along, x.to, x.count, x.ahead);
-    } else if (stride == bytes_of(A_TYPE) && left > 1) {
+        for (; left > 0; left--, x.from += stride, x.to += pitch)
+            WRITE_AS(real, x.to, read_real_part(A_TYPE, x.from));
+    } else if (h->layout == ADJACENT_ROW) {
+        for (; left > 0; left--, x.from += stride, x.to += pitch)
+            copy_row(ADJACENT_ROW, x.from, along, x.to, x.count, x.ahead);
+    } else if (h->layout == ALTERNATE_ROW) {
+        for (; left > 0; left--, x.from += stride, x.to += pitch)
+            copy_row(ALTERNATE_ROW, x.from, along, x.to, x.count, x.ahead);
+    } else if (h->layout == INTERLEAVED_ROW && left > 1) {
         copy_interleaved(x.from, along, x.to, pitch, left, x.count, x.ahead);
     } else {
-        FOR_EACH_LEFT copy_row(0, x.from, along, x.to, x.count, x.ahead);
+        for (; left > 0; left--, x.from += stride, x.to += pitch)
+            copy_row(SCATTERED_ROW, x.from, along, x.to, x.count, x.ahead);
     }
-#undef FOR_EACH_LEFT
 }
 
 /* Copies positions `first` up to `end` of one phase, or of all. `x` is at position 0. */
@@ -173,7 +185,7 @@ NOINLINE void copy_halo(const halo *h, const char *origin, const int64_t positio
     const box inside = inside_of(h, positions);
     clear_outside(h, &inside, last, copy);
     *last = inside;
-    stretch x = {origin, copy, 0, false, ahead};
+    stretch x = {.from = origin, .to = copy, .ahead = ahead};
     for (int d = 1; d < DIMENSIONS; d++) {
         if (inside.first[d] >= inside.end[d]) return;
         x.from += inside.first[d] * h->dimensions[d].stride;

@@ -8,7 +8,7 @@ from einsmith.integers import ceil_div
 from einsmith.planning.view import A, Axis, B, Bound, View
 from einsmith.targets.cpu.geometry import Blocks, Geometry, fetched_bytes
 from einsmith.targets.cpu.machine import LINE_BYTES
-from einsmith.targets.cpu.schedule import Halo, HaloDimension
+from einsmith.targets.cpu.schedule import Halo, HaloDimension, RowLayout
 from einsmith.targets.cpu.source import HALO_DIMENSIONS
 
 # A dimension comes from a bound, given by its number, or from an axis that has no bound.
@@ -94,7 +94,16 @@ class HaloCopy:
         in_a, in_b = (sum(x.strides[t] * (x.extent - 1) for x in turned) for t in (a, A + B - a))
         # The last vector that is written or read may reach past the end.
         size = pitch * phases + LINE_BYTES
-        return Halo((in_a, in_b), self.sliding_taps, phases, size, tuple(dimensions))
+        layout = self._layout(dimensions[0].stride * phases, dimensions[1].stride)
+        return Halo((in_a, in_b), self.sliding_taps, phases, size, layout, tuple(dimensions))
+
+    def _layout(self, spacing: int, between_rows: int) -> RowLayout:
+        size = self._g.itemsize[self._a]
+        if spacing == size:
+            return RowLayout.ADJACENT_ROW
+        if spacing == 2 * size and self._g.native[self._a]:
+            return RowLayout.ALTERNATE_ROW
+        return RowLayout.INTERLEAVED_ROW if between_rows == size else RowLayout.SCATTERED_ROW
 
     def in_dimensions(self, axes: list[Axis]) -> tuple[Axis, ...]:
         """Returns the axes with moves along the copy's dimensions, not the view's bounds."""

@@ -43,7 +43,7 @@ INLINE const side_tables *side_in(const fused_thread *own, int64_t n, int operan
 
 /* Finds where a K block's operands start in a tile. Returns false if one is absent. */
 INLINE bool locate(const fused_thread *own, const k_block *x, const box *tile, const char *at[2]) {
-    static const char one[] = ONE;
+    static const char one[] = ONE; /* This is 1 in the operands' type. */
     const term *whole = &own->tables->plan->terms[x->term];
     for (int operand = A; operand <= B; operand++) {
         at[operand] = whole->tensors[operand] < 0 ? one : own->tensors[whole->tensors[operand]];
@@ -101,8 +101,10 @@ NOINLINE int64_t pack_k_block(const fused_thread *own, const k_block *x, const p
         const packing job = {at[operand],         &side_in(own, x->term, operand)->operand,
                              &table[operand],     to,
                              t->pitches[operand], 1};
-        (operand == A ? pack_a : pack_b)(&job, NO_PREFETCH);
-        if (operand == scaled && (factor[0] != 1 || factor[1] != 0)) scale_packed(&job, factor);
+        if (operand == A) pack_a(&job, NO_PREFETCH);
+        else pack_b(&job, NO_PREFETCH);
+        if (SCALES_TERMS && operand == scaled && (factor[0] != 1 || factor[1] != 0))
+            scale_packed(&job, factor);
         if (operand == B) pair_up(&job, false, false);
     }
     return table->count;
@@ -182,7 +184,7 @@ EXPORT void work(const tables *t, const arrays *data, worker *self) {
     own.job.ahead.segments = (segment *)(own.scratch + t->queue_start);
     char *const *results = own.tensors + p->first_read + READS;
     char *totals = (char *)(own.scratch + t->totals_start);
-    __builtin_memset(totals, 0, RESULTS * s->totals_bytes);
+    if (REDUCED_RESULTS) __builtin_memset(totals, 0, RESULTS * s->totals_bytes);
 
     for (int64_t task; self->claim(self, &task);) {
         const int64_t range = task / p->k_splits, part = task % p->k_splits;

@@ -244,6 +244,6 @@ EXPORT void prepare(const plan *p, char *memory_for_tables) {
     while (place_panels(t, most) * VECTOR_BYTES > p->panel_bytes) most = most * 3 / 4;
     t->totals_start = t->sums_start + SUMS * p->space.tile_bytes / VECTOR_BYTES;
     t->queue_start = t->totals_start + RESULTS * p->space.totals_bytes / VECTOR_BYTES;
-    t->labels_start = t->queue_start + QUEUE_BYTES / VECTOR_BYTES;
+    t->labels_start = t->queue_start + queue_bytes() / VECTOR_BYTES;
     t->needs.scratch_bytes = t->labels_start * VECTOR_BYTES + t->labels * 8;
 }

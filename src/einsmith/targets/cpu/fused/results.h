@@ -1,9 +1,6 @@
-/* Computes the fused kernel's results from the sums of one tile, and writes them back.
- *
- * The preamble lists the types of what they read and write, which of them are reduced, and their
- * VALUES in terms of the variables of compute_results. A result is either written for each point of
- * the tile, or added up in scratch memory, from where its totals go to the task's own part.
- */
+/* Computes the fused kernel's results from the sums of one tile. A result is either written for
+ * each point of the tile, or added up in scratch memory, from where its totals go to the task's own
+ * part. */
 #include "kernels/functions.h"
 
 typedef struct {
@@ -25,7 +22,9 @@ typedef struct {
     int64_t number[RANK], start[RANK], size[RANK];
 } box;
 
-INLINE bool is_reduced(int result) { return (bool[]){IS_REDUCED}[result]; }
+INLINE bool is_reduced(int result) {
+    return REDUCED_RESULTS == RESULTS || (REDUCED_RESULTS > 0 && (bool[]){IS_REDUCED}[result]);
+}
 
 INLINE int64_t offset_of(const strided *tensor, const box *tile) {
     int64_t offset = 0;
@@ -42,12 +41,12 @@ NOINLINE vec read_scattered(element_type type, const char *at, int64_t stride, i
 
 INLINE vec read_lanes(element_type type, const char *at, int64_t stride, int width) {
     if (stride == 0) return splat(read_element(type, at));
-    if (stride != bytes_of(type)) return read_scattered(type, at, stride, width);
+    if (GATHERS && stride != bytes_of(type)) return read_scattered(type, at, stride, width);
     return width == LANES ? load(type, at) : load_first(type, at, width);
 }
 
 INLINE void write_lanes(char *at, int64_t stride, int width, vec value) {
-    if (stride != bytes_of(C_TYPE)) {
+    if (SCATTERS && stride != bytes_of(C_TYPE)) {
         const vec_parts parts = {value};
         for (int lane = 0; lane < width; lane++)
             write_result(at + lane * stride, parts.lanes[lane]);
@@ -87,9 +86,9 @@ INLINE void compute_results(const space *given, const box *tile, char *const ten
     int64_t apart[MOVING], counts[RANK] = {0};
     strided jumps[MOVING];
     UNROLL for (int t = 0; t < MOVING; t++) {
-        const bool is_absent = t < READS && !tensors[t];
+        const bool is_absent = READS && t < READS && !tensors[t];
         const strided *tensor = is_absent ? &nowhere
-            : t < READS                   ? &s.reads[t]
+            : READS && t < READS          ? &s.reads[t]
             : t < TILE                    ? &s.results[t - READS]
             : t == TILE                   ? &s.tile
                                           : &s.totals;
@@ -101,7 +100,8 @@ INLINE void compute_results(const space *given, const box *tile, char *const ten
         jumps[t] = jumps_of(tensor, tile->size);
     }
     vec_parts last_lanes = {0};
-    __builtin_memset(&last_lanes, 0xff, ((length - 1) % LANES + 1) * SCALAR_BYTES);
+    if (REDUCED_RESULTS)
+        __builtin_memset(&last_lanes, 0xff, ((length - 1) % LANES + 1) * SCALAR_BYTES);
 
     for (;;) {
         vec running[RESULTS] = {{0}};
@@ -112,7 +112,7 @@ INLINE void compute_results(const space *given, const box *tile, char *const ten
                 sums[n] = *(const vec *)(rows[TILE] + n * s.tile_bytes + first * SCALAR_BYTES);
             }
             UNROLL for (int t = 0; t < READS; t++) {
-                const element_type type = (element_type[]){READ_TYPES SUM_TYPE}[t];
+                const element_type type = (element_type[]){READ_TYPES}[t];
                 reads[t] = read_lanes(type, rows[t] + first * apart[t], apart[t], width);
             }
             const vec values[RESULTS] = {VALUES};

@@ -102,10 +102,12 @@ class CpuFusedSchedule:
             "axes": axes,
         }
 
-    def _no_term(self) -> list[Any]:
+    def _no_term(self) -> dict[str, Any]:
         """Returns a term of zeros, since an array in C cannot be empty."""
         none = self._strided(None)
-        return [0, 0, 0, 0, none[0], [0, 0], [none, none], [0] * 5, [0.0, 0.0]]
+        numbers = dict.fromkeys(("sum", "is_like_last", "mr", "nv"), 0)
+        arrays = {"sides": none[0], "tensors": [0, 0], "operands": [none, none], "k": [0] * 5}
+        return {**numbers, **arrays, "scale": [0.0, 0.0]}
 
     def _ordered(self, values: Sequence[int]) -> list[int]:
         return [values[at] for at in self.order]

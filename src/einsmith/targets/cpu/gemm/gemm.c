@@ -30,16 +30,15 @@ typedef struct {
 INLINE stage stage_at(const tables *t, const task_walks *w) {
     const block *batch = &w->batch.at, *k = &w->k.at, *columns = &w->columns.at;
     stage now = {
-        w->data.a + batch->origin[A] + k->origin[A],
-        w->data.b + batch->origin[B] + k->origin[B] + columns->origin[B],
-        w->data.c + batch->origin[C] + columns->origin[C],
-        batch->shape,
-        columns->shape,
-        &t->k_shapes[k->shape],
-        w->columns.position,
-        w->k.position > 0,
-        w->k.position + 1 == w->k.count,
-        {0},
+        .a = w->data.a + batch->origin[A] + k->origin[A],
+        .b = w->data.b + batch->origin[B] + k->origin[B] + columns->origin[B],
+        .c = w->data.c + batch->origin[C] + columns->origin[C],
+        .batch_shape = batch->shape,
+        .column_shape = columns->shape,
+        .k = &t->k_shapes[k->shape],
+        .column_position = w->columns.position,
+        .resumes = w->k.position > 0,
+        .is_last_k = w->k.position + 1 == w->k.count,
     };
     for (int e = 0; e < EXTRAS; e++)
         now.extras[e] =
@@ -86,7 +85,7 @@ INLINE void want_rows(const tables *t, next_blocks *wanted, const stage *then, c
 /* Queues the first half of an operand's next block, to be fetched while `copy` is packed. */
 INLINE interleaved_prefetch prefetch_half_block(const tables *t, product *job, int operand,
                                                 const char *origin, const packing *copy) {
-    if (!origin) return NO_PREFETCH;
+    if (!t->plan->interleaves_prefetch[operand] || !origin) return NO_PREFETCH;
     empty_queue(&job->ahead);
     enqueue(&job->ahead, &t->footprints[operand], origin, 0, 2);
     return interleave_prefetch(&job->ahead, job->ahead.end - job->ahead.next,
@@ -106,32 +105,37 @@ INLINE void select_batch_entry(const tables *t, product *job, const row_block *a
     }
 }
 
+/* Queues what to fetch while one chunk of the columns is multiplied. */
+INLINE void enqueue_next_blocks(const tables *t, prefetcher *queue, const next_blocks *next,
+                                int64_t chunk, int64_t chunks) {
+    empty_queue(queue);
+    if (t->plan->prefetches[A] && next->origins[A]) {
+        const int64_t done = next->is_half_fetched * chunks;
+        enqueue(queue, &t->footprints[A], next->origins[A], done + chunk, done + chunks);
+    }
+    if (t->plan->prefetches[C] && next->origins[C])
+        enqueue(queue, &t->footprints[C], next->origins[C], chunk, chunks);
+    if (t->plan->prefetches[B] && next->origins[B]) {
+        const int64_t shares = next->row_blocks * chunks,
+                      done = t->plan->interleaves_prefetch[B] * shares;
+        enqueue(queue, &t->footprints[B], next->origins[B],
+                done + next->row_position * chunks + chunk, done + shares);
+    }
+    if (!t->plan->prefetches_scratch || chunk) return;
+    if (next->packed_a) enqueue_run(queue, next->packed_a, t->a_block * VECTOR_BYTES);
+    if (next->partials) enqueue_run(queue, next->partials, t->partial_block * VECTOR_BYTES);
+}
+
 /* Multiplies one block of rows by the packed B, and meanwhile fetches what comes next. */
 INLINE void multiply_rows(const tables *t, product *job, const row_block *at,
                           const next_blocks *next) {
     const tiling *rows = &at->rows->tiles, *columns = &at->columns->tiles;
-    const int64_t entries = at->entries[C].count;
+    const int64_t entries = BLOCKS_BATCH ? at->entries[C].count : 1;
     const int64_t chunks =
         columns->tiles > t->plan->chunk_tiles ? divide_up(columns->tiles, t->plan->chunk_tiles) : 1;
     for (int64_t chunk = 0, first = 0, end; chunk < chunks; chunk++, first = end) {
         end = chunks > 1 ? columns->tiles * (chunk + 1) / chunks : columns->tiles;
-        empty_queue(&job->ahead);
-        if (next->origins[A]) {
-            const int64_t done = next->is_half_fetched * chunks;
-            enqueue(&job->ahead, &t->footprints[A], next->origins[A], done + chunk, done + chunks);
-        }
-        if (next->origins[C])
-            enqueue(&job->ahead, &t->footprints[C], next->origins[C], chunk, chunks);
-        if (next->origins[B]) {
-            const int64_t shares = next->row_blocks * chunks,
-                          done = t->plan->interleaves_prefetch[B] * shares;
-            enqueue(&job->ahead, &t->footprints[B], next->origins[B],
-                    done + next->row_position * chunks + chunk, done + shares);
-        }
-        if (next->packed_a && !chunk)
-            enqueue_run(&job->ahead, next->packed_a, t->a_block * VECTOR_BYTES);
-        if (next->partials && !chunk)
-            enqueue_run(&job->ahead, next->partials, t->partial_block * VECTOR_BYTES);
+        enqueue_next_blocks(t, &job->ahead, next, chunk, chunks);
         const int64_t tiles = entries * rows->tiles * (end - first);
         spread_queue(&job->ahead, tiles * divide_up(job->kc, STEPS_PER_BURST));
         for (int64_t entry = 0; entry < entries; entry++) {
@@ -154,7 +158,7 @@ INLINE void loop_over_row_blocks(const tables *t, product *job, walk *row_walk, 
     job->to.resumes = now->resumes;
     job->to.is_last_k = now->is_last_k;
     job->to.stores_directly =
-        now->is_last_k && (p->stages_c || (job->to.epilogue.is_identity && !job->to.non_temporal));
+        p->stages_c || (job->to.epilogue.is_identity && !job->to.non_temporal);
     for (bool more = true; more;) {
         const block at = row_walk->at;
         const int64_t position = row_walk->position;
@@ -178,10 +182,7 @@ INLINE void loop_over_row_blocks(const tables *t, product *job, walk *row_walk, 
                                       t->a_pitch,
                                       1};
                 wanted.is_half_fetched = p->interleaves_prefetch[A];
-                pack_a(&copy,
-                       prefetch_half_block(t, job, A,
-                                           p->interleaves_prefetch[A] ? wanted.origins[A] : NULL,
-                                           &copy));
+                pack_a(&copy, prefetch_half_block(t, job, A, wanted.origins[A], &copy));
             }
             own.a = (const char *)packed;
         }
@@ -237,10 +238,8 @@ EXPORT void work(const tables *t, const arrays *data, worker *self) {
                 packed_b.source = now.b;
                 packed_b.lanes = b_vectors;
                 packed_b.steps = &now.k->b_steps;
-                const bool interleaves_prefetch = p->interleaves_prefetch[B] && more;
-                pack_b(&packed_b,
-                       prefetch_half_block(t, &job, B, interleaves_prefetch ? next.b : NULL,
-                                           &packed_b));
+
+                pack_b(&packed_b, prefetch_half_block(t, &job, B, more ? next.b : NULL, &packed_b));
                 pair_up(&packed_b, p->conjugates[A], p->conjugates[B]);
             }
             loop_over_row_blocks(t, &job, &w.rows, &now, more ? &next : NULL, scratch);

@@ -67,7 +67,8 @@ INLINE int staging_number(const tables *t, int batch_shape, int row_shape, int c
 }
 
 INLINE int count_stagings(const plan *p) {
-    return (int)p->stages_c * count_shapes(p->batch, p->axes) * count_shapes(p->rows, p->axes)
+    if (!p->stages_c) return 0;
+    return count_shapes(p->batch, p->axes) * count_shapes(p->rows, p->axes)
         * count_shapes(p->columns, p->axes);
 }
 
@@ -114,6 +115,10 @@ EXPORT int64_t table_bytes(const plan *p) {
 /* Lists an operand's vectors in one block of a group, for each shape of the batch. */
 SETUP void make_packing_vectors(const tables *t, const grid *g, int shape, int operand,
                                 vector_table by_batch_shape[], arena *memory) {
+    if (!BLOCKS_BATCH) {
+        by_batch_shape[0] = make_vectors(g, shape, operand, OVERLAP, memory);
+        return;
+    }
     box room;
     for (int batch_shape = 0; batch_shape < t->batch.shapes; batch_shape++) {
         const grid all = join_blocks(&room, g, shape, &t->batch, batch_shape);
@@ -154,11 +159,10 @@ SETUP void make_footprints(tables *t, arena *memory) {
     const grid *spans[TENSORS][2] = {
         {&t->rows, &t->k}, {&t->columns, &t->k}, {&t->rows, &t->columns}};
     for (int tensor = 0; tensor < TENSORS; tensor++) {
+        if (!t->plan->prefetches[tensor]) continue;
         box room;
         const grid first = join_blocks(&room, spans[tensor][0], 0, &t->batch, 0);
-        t->footprints[tensor] = t->plan->prefetches[tensor]
-            ? make_footprint(&first, spans[tensor][1], tensor, memory)
-            : (footprint){0};
+        t->footprints[tensor] = make_footprint(&first, spans[tensor][1], tensor, memory);
     }
 }
 
@@ -175,7 +179,7 @@ SETUP void lay_out_scratch(tables *t) {
     t->partials_start = t->a_start + t->a_block * (t->keeps_a ? row_blocks : 1);
     t->staged_start = t->partials_start + t->partial_block * row_blocks * column_blocks;
     t->queue_start = t->staged_start + t->plan->stages_c * entries * staged_entry_pitch(t->plan);
-    t->needs.scratch_bytes = t->queue_start * VECTOR_BYTES + QUEUE_BYTES;
+    t->needs.scratch_bytes = t->queue_start * VECTOR_BYTES + queue_bytes();
 }
 
 EXPORT void prepare(const plan *p, char *memory_for_tables) {

@@ -47,9 +47,11 @@ INLINE void write_back(const int mr, const int nv, destination *to, int64_t row,
     }
     const vector_ref *columns = to->c_columns->at + first_vector;
     /* Short tiles leave split vectors to store_tile, which keeps the first compile quick. */
-    const bool takes_splits = PARTIAL_IS_PLAIN && mr > MAX_MR - 2;
+    const bool takes_splits = PARTIAL_IS_PLAIN && SCATTERS && mr > MAX_MR - 2;
     const int direct = takes_splits ? columns->direct : columns->plain;
-    if (is_native(C_TYPE) && to->stores_directly && direct >= nv) {
+    const bool is_direct =
+        is_native(C_TYPE) && to->stores_directly && (STORES_WHOLE || direct >= nv);
+    if (is_direct && to->is_last_k) {
         const int64_t *row_offsets = to->c_rows->offsets + row;
         char *c[MAX_NV];
         int widths[MAX_NV];
@@ -74,7 +76,8 @@ INLINE void write_back(const int mr, const int nv, destination *to, int64_t row,
         }
         return;
     }
-    vec *kept = to->is_last_k ? to->totals : partials;
+    const bool stores_later = !is_direct && to->is_last_k;
+    vec *kept = stores_later ? to->totals : partials;
     UNROLL for (int at = 0; at < mr * nv; at++) kept[at] = sums[at];
-    if (to->is_last_k) store_tile(to, mr, nv, row, first_vector);
+    if (stores_later) store_tile(to, mr, nv, row, first_vector);
 }

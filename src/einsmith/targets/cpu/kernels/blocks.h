@@ -8,14 +8,13 @@
  */
 #include "kernels/elements.h"
 
-/* After A, B and C come the epilogue's tensors, and then a window's position in each dimension. */
-enum { A, B, C, TENSORS, POSITIONS = TENSORS + EXTRAS, ALL_TENSORS = POSITIONS + DIMENSIONS };
+enum { A, B, C, TENSORS };       /* The epilogue's tensors are numbered from TENSORS on. */
 enum { MAX_MR = 8, MAX_NV = 3 }; /* These bound a microkernel's rows and vectors. */
 enum { MAX_RANK = 64, MAX_RAGGED_AXES = 3, MAX_SHAPES = 1 << MAX_RAGGED_AXES };
 
 typedef struct {
     int64_t extent, block;
-    int64_t stride[ALL_TENSORS]; /* Strides are in bytes, and 0 where a tensor lacks the index. */
+    int64_t stride[STRIDES]; /* Strides are in bytes, and 0 where a tensor lacks the index. */
 } axis;
 
 typedef struct {
@@ -41,7 +40,7 @@ SETUP void *take(arena *memory, int64_t bytes) {
 /* An axis that has several blocks. */
 typedef struct {
     int64_t count;
-    int64_t jump[ALL_TENSORS];
+    int64_t jump[STRIDES];
     int ragged_bit;
 } digit;
 
@@ -53,7 +52,7 @@ typedef struct {
     int64_t blocks;
 } grid;
 
-INLINE bool is_ragged(const axis *x) { return x->extent % x->block != 0; }
+INLINE bool is_ragged(const axis *x) { return HAS_RAGGED_AXES && x->extent % x->block != 0; }
 
 SETUP int count_shapes(group layout, const axis *all_axes) {
     int shapes = 1;
@@ -70,7 +69,7 @@ SETUP grid make_grid(group layout, const axis *all_axes, arena *memory) {
         digit *d = &g.digits[g.digit_count++];
         d->count = divide_up(x->extent, x->block);
         d->ragged_bit = is_ragged(x) ? g.shapes : 0;
-        for (int tensor = 0; tensor < ALL_TENSORS; tensor++)
+        for (int tensor = 0; tensor < STRIDES; tensor++)
             d->jump[tensor] = x->block * x->stride[tensor];
         g.shapes <<= is_ragged(x);
         g.blocks *= d->count;
@@ -97,7 +96,7 @@ NOINLINE int64_t repeat_offsets(int64_t *offsets, int64_t count, int64_t size, i
 }
 
 typedef struct {
-    int64_t origin[ALL_TENSORS];
+    int64_t origin[STRIDES];
     int shape;
 } block;
 
@@ -117,7 +116,7 @@ NOINLINE void rewind_walk(walk *w) {
         const digit *d = &w->grid->digits[i];
         int64_t value = w->digits[i] = rest ? rest % d->count : 0;
         rest = rest ? rest / d->count : 0;
-        for (int tensor = 0; tensor < ALL_TENSORS; tensor++)
+        for (int tensor = 0; tensor < STRIDES; tensor++)
             w->at.origin[tensor] += value * d->jump[tensor];
         if (value == d->count - 1) w->at.shape |= d->ragged_bit;
     }
@@ -146,7 +145,7 @@ NOINLINE void step_walk(walk *w) {
         const digit *d = &w->grid->digits[i];
         bool carries = ++w->digits[i] == d->count;
         int64_t moved = carries ? 1 - d->count : 1;
-        UNROLL for (int tensor = 0; tensor < ALL_TENSORS; tensor++) {
+        UNROLL for (int tensor = 0; tensor < STRIDES; tensor++) {
             w->at.origin[tensor] += moved * d->jump[tensor];
         }
         if (!carries) {

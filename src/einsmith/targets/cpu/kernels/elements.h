@@ -1,8 +1,6 @@
-/* Single elements: how each stored type becomes the type that sums run in, and back.
- *
- * The preamble defines `real`, REAL_BYTES, PARTS (2 for complex sums, else 1), SUM_TYPE, A_TYPE,
- * B_TYPE and C_TYPE. Addresses are bytes and every access is a memcpy, so nothing need be aligned.
- */
+/* Single elements, and the type that sums run in. A complex one has two PARTS.
+ * Addresses are bytes and every access is a memcpy, so nothing need be aligned. */
+#include "kernels/features.h"
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
@@ -50,27 +48,18 @@ INLINE int64_t smaller(int64_t x, int64_t y) { return x < y ? x : y; }
 INLINE int64_t magnitude(int64_t x) { return x < 0 ? -x : x; }
 INLINE int64_t divide_up(int64_t x, int64_t y) { return (x + y - 1) / y; }
 
-INLINE int64_t bytes_of(element_type type) {
-    switch (type) {
-    case BOOL:
-    case INT8:
-    case UINT8: return 1;
-    case INT16:
-    case UINT16:
-    case FLOAT16:
-    case BFLOAT16: return 2;
-    case INT32:
-    case UINT32:
-    case FLOAT32: return 4;
-    case COMPLEX128: return 16;
-    default: return 8;
-    }
-}
-
 /* Integers are summed unsigned, so that they wrap; a signed one of that width has the same bits. */
 INLINE bool is_native(element_type type) {
     return type == SUM_TYPE || (type == INT32 && SUM_TYPE == UINT32)
         || (type == INT64 && SUM_TYPE == UINT64);
+}
+
+INLINE int64_t bytes_of(element_type type) {
+    if (is_native(type)) return SCALAR_BYTES;
+    if (type == BOOL || type == INT8 || type == UINT8) return 1;
+    if (type == INT16 || type == UINT16 || type == FLOAT16 || type == BFLOAT16) return 2;
+    if (type == INT32 || type == UINT32 || type == FLOAT32) return 4;
+    return type == COMPLEX128 ? 16 : 8;
 }
 
 INLINE float float_from_bits(uint32_t bits) {
@@ -135,23 +124,20 @@ INLINE uint16_t narrow_bfloat16(float value) {
     })
 
 INLINE real read_real_part(element_type type, const char *at) {
-    switch (type) {
     /* Unlike `!= 0`, this vectorises. */
-    case BOOL: return (real)((READ_AS(uint8_t, at) + 255) >> 8);
-    case INT8: return (real)READ_AS(int8_t, at);
-    case INT16: return (real)READ_AS(int16_t, at);
-    case INT32: return (real)READ_AS(int32_t, at);
-    case INT64: return (real)READ_AS(int64_t, at);
-    case UINT8: return (real)READ_AS(uint8_t, at);
-    case UINT16: return (real)READ_AS(uint16_t, at);
-    case UINT32: return (real)READ_AS(uint32_t, at);
-    case UINT64: return (real)READ_AS(uint64_t, at);
-    case FLOAT16: return (real)widen_float16(READ_AS(uint16_t, at));
-    case BFLOAT16: return (real)float_from_bits((uint32_t)READ_AS(uint16_t, at) << 16);
-    case FLOAT32:
-    case COMPLEX64: return (real)READ_AS(float, at);
-    default: return (real)READ_AS(double, at);
-    }
+    if (type == BOOL) return (real)((READ_AS(uint8_t, at) + 255) >> 8);
+    if (type == INT8) return (real)READ_AS(int8_t, at);
+    if (type == INT16) return (real)READ_AS(int16_t, at);
+    if (type == INT32) return (real)READ_AS(int32_t, at);
+    if (type == INT64) return (real)READ_AS(int64_t, at);
+    if (type == UINT8) return (real)READ_AS(uint8_t, at);
+    if (type == UINT16) return (real)READ_AS(uint16_t, at);
+    if (type == UINT32) return (real)READ_AS(uint32_t, at);
+    if (type == UINT64) return (real)READ_AS(uint64_t, at);
+    if (type == FLOAT16) return (real)widen_float16(READ_AS(uint16_t, at));
+    if (type == BFLOAT16) return (real)float_from_bits((uint32_t)READ_AS(uint16_t, at) << 16);
+    if (type == FLOAT32 || type == COMPLEX64) return (real)READ_AS(float, at);
+    return (real)READ_AS(double, at);
 }
 
 INLINE scalar read_element(element_type type, const char *at) {
@@ -165,13 +151,9 @@ INLINE scalar read_element(element_type type, const char *at) {
 
 /* The result has the type of the sums, or is a narrow type that was widened for them. */
 INLINE void write_result(char *at, scalar value) {
-    switch (C_TYPE) {
-    case INT8:
-    case UINT8: WRITE_AS(uint8_t, at, value.part[0]); break;
-    case INT16:
-    case UINT16: WRITE_AS(uint16_t, at, value.part[0]); break;
-    case FLOAT16: WRITE_AS(uint16_t, at, narrow_float16((float)value.part[0])); break;
-    case BFLOAT16: WRITE_AS(uint16_t, at, narrow_bfloat16((float)value.part[0])); break;
-    default: __builtin_memcpy(at, &value, sizeof value);
-    }
+    if (C_TYPE == INT8 || C_TYPE == UINT8) WRITE_AS(uint8_t, at, value.part[0]);
+    else if (C_TYPE == INT16 || C_TYPE == UINT16) WRITE_AS(uint16_t, at, value.part[0]);
+    else if (C_TYPE == FLOAT16) WRITE_AS(uint16_t, at, narrow_float16((float)value.part[0]));
+    else if (C_TYPE == BFLOAT16) WRITE_AS(uint16_t, at, narrow_bfloat16((float)value.part[0]));
+    else __builtin_memcpy(at, &value, sizeof value);
 }

@@ -2,17 +2,6 @@
 #include "kernels/call.h"
 #include "kernels/tables.h"
 
-/* `EPILOGUE` is the preamble's expression in `total` and `extras`, and in the bits of `absent`. If
- * it IS_LIGHT, it is short enough to be repeated for each of a tile's rows. */
-#ifdef EPILOGUE
-#include "kernels/functions.h"
-#define HAS_EPILOGUE true
-#else
-#define EPILOGUE total
-#define HAS_EPILOGUE false
-#define IS_LIGHT true
-#endif
-
 /* The block at hand of a tensor that the epilogue reads. */
 typedef struct {
     const char *origin;
@@ -41,13 +30,17 @@ INLINE epilogue_args make_epilogue(const arrays *data) {
     const scalar alpha = READ_AS(scalar, data->alpha_beta),
                  beta = READ_AS(scalar, data->alpha_beta + SCALAR_BYTES);
     const bool is_unscaled = equals(alpha, 1) && equals(beta, 0);
-    return (epilogue_args){
-        alpha,        beta, !equals(beta, 0), is_unscaled && !HAS_EPILOGUE, is_unscaled,
-        data->absent, {{0}}};
+    return (epilogue_args){.alpha = alpha,
+                           .beta = beta,
+                           .reads_result = !equals(beta, 0),
+                           .is_identity = is_unscaled && !HAS_EPILOGUE,
+                           .is_unscaled = is_unscaled,
+                           .absent = data->absent};
 }
 
 INLINE vec apply_epilogue(vec total, const vec extras[], int64_t absent) {
-    return (void)extras, (void)total, (void)absent, EPILOGUE;
+    (void)extras, (void)total, (void)absent;
+    return EPILOGUE;
 }
 
 /* One vector of a tensor that the epilogue reads. No store can seem to change this copy. */
@@ -139,9 +132,9 @@ NOINLINE void store_vector(const epilogue_args *epilogue, char *result, const ve
             for (int part = 0; part < at.repeated * PARTS; part++) sums[i][part] = old[part];
         }
     }
-    if (at.kind == WHOLE) {
+    if (stores_whole(at)) {
         for (int i = 0; i < count; i++) store(result + step_offsets[i], sums[i]);
-    } else if (at.kind == PARTIAL) {
+    } else if (stores_partial(at)) {
         for (int i = 0; i < count; i++) store_first(result + step_offsets[i], sums[i], at.width);
     } else if (PARTIAL_IS_PLAIN && at.split) {
         for (int i = 0; i < count; i++)
@@ -163,7 +156,9 @@ INLINE void store_rows(const int count, const epilogue_args *epilogue, char *res
                        vec sums[]) {
     const vector_ref at = lanes->at[s];
     const int64_t *offsets = rows->offsets + first;
-    bool is_direct = is_native(C_TYPE) && IS_LIGHT && epilogue->is_unscaled && at.plain;
+    /* An epilogue that IS_LIGHT is short enough to be repeated for each row. */
+    bool is_direct =
+        is_native(C_TYPE) && IS_LIGHT && epilogue->is_unscaled && (STORES_WHOLE || at.plain);
     vec extras[EXTRAS + 1];
     UNROLL for (int e = 0; e < EXTRAS; e++) {
         const extra *x = &epilogue->extras[e];

@@ -43,7 +43,8 @@ INLINE vec widen(element_type type, halves narrowed) {
     if (type == FLOAT16) __asm__("vcvtph2ps %1, %0" : "=v"(wide) : "v"(narrowed));
     else __asm__("vpmovzxwd %1, %0; vpslld $16, %0, %0" : "=v"(wide) : "v"(narrowed));
 #endif
-    return (void)type, (vec)wide;
+    (void)type;
+    return (vec)wide;
 }
 
 /* Widens the first four elements. */

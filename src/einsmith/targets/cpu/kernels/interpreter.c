@@ -208,7 +208,8 @@ static outcome walk_buffer(const buffer_node *n, call_state *state) {
         const int64_t bytes = n->slots[taken].bytes;
         const uintptr_t unit = bytes >= 2 * HUGE_PAGE ? HUGE_PAGE : LINE_BYTES;
         const size_t rounded = (bytes + unit - 1) & -unit;
-        blocks[taken] = n->is_zeroed ? python.calloc(1, rounded + unit) : python.malloc(rounded + unit);
+        blocks[taken] =
+            n->is_zeroed ? python.calloc(1, rounded + unit) : python.malloc(rounded + unit);
         if (!blocks[taken]) break;
         const uintptr_t start = ((uintptr_t)blocks[taken] + unit - 1) & -unit;
 #ifdef MADV_HUGEPAGE
@@ -247,11 +248,13 @@ static outcome walk(const node *n, call_state *state) {
     }
     case PAD: {
         const pad_node *pad = (const pad_node *)n;
-        return run_job(&(launch){work_on_pad, &pad->needs, pad->threads}, &own_state, &state->caller);
+        return run_job(&(launch){work_on_pad, &pad->needs, pad->threads}, &own_state,
+                       &state->caller);
     }
     case JOIN: {
         const join_node *join = (const join_node *)n;
-        return run_job(&(launch){work_on_join, &join->needs, join->threads}, &own_state, &state->caller);
+        return run_job(&(launch){work_on_join, &join->needs, join->threads}, &own_state,
+                       &state->caller);
     }
     case SEQUENCE:
         for (const node *child = n + 1; child < after(n) && result == DONE; child = after(child))

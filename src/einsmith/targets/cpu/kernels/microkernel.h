@@ -113,18 +113,18 @@ INLINE void microkernel_loops(const int mr, const int nv, product *job, const st
     }
 }
 
-/* EACH_MICROKERNEL, from the preamble, lists every tile that fits the registers. */
-#define DEFINE_MICROKERNEL(mr, nv)                                                                 \
-    static void multiply_##mr##x##nv(product *job, const strip *rows, const strip *columns) {      \
+/* EACH_MICROKERNEL lists the tiles that are wanted. */
+#define DEFINE_MICROKERNEL(name, mr, nv)                                                           \
+    static void name##_##mr##x##nv(product *job, const strip *rows, const strip *columns) {        \
         microkernel_loops(mr, nv, job, rows, columns);                                             \
     }
-#define LIST_MICROKERNEL(mr, nv) [mr][nv] = multiply_##mr##x##nv,
+#define LIST_MICROKERNEL(name, mr, nv) [mr][nv] = name##_##mr##x##nv,
 
-EACH_MICROKERNEL(DEFINE_MICROKERNEL)
+typedef void microkernel_function(product *job, const strip *rows, const strip *columns);
 
-static void (*const microkernels[MAX_MR + 1][MAX_NV + 1])(product *, const strip *,
-                                                          const strip *) = {
-    EACH_MICROKERNEL(LIST_MICROKERNEL)};
+EACH_MICROKERNEL(DEFINE_MICROKERNEL, microkernels)
+static microkernel_function *const microkernels[MAX_MR + 1][MAX_NV + 1] = {
+    EACH_MICROKERNEL(LIST_MICROKERNEL, microkernels)};
 
 /* Multiplies all rows by the tiles of columns numbered from `first` up to `end`. */
 INLINE void macrokernel(product *job, const tiling *rows, const tiling *columns, int64_t first,

@@ -31,13 +31,14 @@ INLINE void pack_scattered(element_type type, const char *source, const int64_t 
                            const steps *table, int64_t first, int64_t end, vec *out,
                            int64_t pitch) {
     const int64_t *at = table->offsets;
-    const uint8_t *adjacent = table->adjacent;
+
     for (int64_t k = first; k < end;) {
-        for (; k < end && fills_lane128(adjacent[k]); k += PER_LANE128)
+        for (; k < end && fills_lane128(table->adjacent[k]); k += PER_LANE128)
             pack_adjacent(PER_LANE128, type, source + at[k], offsets, out + k * pitch, pitch);
-        for (; k < end && nearly_fills_lane128(type, adjacent[k]); k += PER_LANE128 - 1)
+        for (; k < end && nearly_fills_lane128(type, table->adjacent[k]); k += PER_LANE128 - 1)
             pack_adjacent(PER_LANE128 - 1, type, source + at[k], offsets, out + k * pitch, pitch);
-        for (; k < end && !fills_lane128(adjacent[k]) && !nearly_fills_lane128(type, adjacent[k]);
+        for (; k < end && !fills_lane128(table->adjacent[k])
+             && !nearly_fills_lane128(type, table->adjacent[k]);
              k++)
             out[k * pitch] = gather(type, source + at[k], offsets);
     }
@@ -48,7 +49,8 @@ INLINE void pack_scattered(element_type type, const char *source, const int64_t 
 INLINE void pack_chains(element_type type, const packing *job, interleaved_prefetch *ahead) {
     const vector_table lanes = *job->lanes;
     const int64_t pitch = lanes.chain_gap * job->vector_pitch;
-    for (const chain *c = lanes.chains; c < lanes.chains + lanes.chain_count; c++) {
+    for (int64_t n = 0; n < lanes.chain_count; n++) {
+        const chain *c = &lanes.chains[n];
         const int64_t *offsets = lanes.patterns[lanes.at[c->head].pattern];
         const int64_t last = c->length - PER_LANE128;
         for (int64_t k = 0; k < job->steps->count; k++) {
@@ -111,8 +113,8 @@ INLINE void pack_as(element_type type, const packing *job, interleaved_prefetch 
         return;
     }
     pack_chains(type, job, &ahead);
-    if (lanes.chained_vectors == lanes.count) return;
-    if (table.count < 4 && !table.has_transposes) {
+    if (lanes.chain_count && lanes.chained_vectors == lanes.count) return;
+    if (PACKS_FEW_STEPS && table.count < 4 && !table.has_transposes) {
         for (int64_t k = 0; k < table.count; k++)
             pack_step(type, source + table.offsets[k], &lanes, job->buffer + k * step_pitch, pitch,
                       &ahead);
@@ -132,17 +134,17 @@ INLINE void pack_as(element_type type, const packing *job, interleaved_prefetch 
                 for (int64_t k = first; k < end; k++)
                     out[k * step_pitch] =
                         load_first(type, source + at.start + table.offsets[k], at.width);
-            } else if (PARTIAL_IS_PLAIN && at.kind == SCATTERED && at.split) {
+            } else if (PARTIAL_IS_PLAIN && GATHERS && at.kind == SCATTERED && at.split) {
                 const int64_t gap = gap_at_split(lanes.patterns[at.pattern], at.split);
                 for (int64_t k = first; k < end; k++)
                     out[k * step_pitch] =
                         load_split(source + at.start + table.offsets[k], at.split, gap);
-            } else if (at.kind == SCATTERED && moves_by_lane128(type, at)) {
+            } else if (GATHERS && at.kind == SCATTERED && moves_by_lane128(type, at)) {
                 const int64_t *offsets = lanes.patterns[at.pattern];
                 for (int64_t k = first; k < end; k++)
                     out[k * step_pitch] =
                         gather_by_lane128(source + at.start + table.offsets[k], offsets);
-            } else if (at.kind == SCATTERED) {
+            } else if (GATHERS && at.kind == SCATTERED) {
                 pack_scattered(type, source + at.start, lanes.patterns[at.pattern], &table, first,
                                end, out, step_pitch);
             }

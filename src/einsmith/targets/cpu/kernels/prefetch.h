@@ -11,7 +11,9 @@ typedef struct {
     uintptr_t first, step;
 } segment;
 
-enum { MAX_RUNS = 8192, QUEUE_SEGMENTS = 2048, QUEUE_BYTES = 2 * QUEUE_SEGMENTS * sizeof(segment) };
+enum { MAX_RUNS = 8192, QUEUE_SEGMENTS = 2048 };
+
+INLINE int64_t queue_bytes(void) { return PREFETCHES ? 2 * QUEUE_SEGMENTS * sizeof(segment) : 0; }
 
 /* The memory that a full block covers in a tensor. */
 typedef struct {
@@ -19,7 +21,7 @@ typedef struct {
     int64_t run_segments, step;
 } footprint;
 
-INLINE int64_t footprint_bytes(bool wanted) { return wanted ? MAX_RUNS * 8 : 0; }
+INLINE int64_t footprint_bytes(bool wanted) { return PREFETCHES && wanted ? MAX_RUNS * 8 : 0; }
 
 SETUP footprint make_footprint(const grid *first, const grid *second, int tensor, arena *memory) {
     struct {
@@ -61,7 +63,9 @@ typedef struct {
     segment *segments; /* It has room for two queues, since the last burst runs past the end. */
 } prefetcher;
 
-INLINE void empty_queue(prefetcher *queue) { queue->next = queue->end = queue->segments; }
+INLINE void empty_queue(prefetcher *queue) {
+    if (PREFETCHES) queue->next = queue->end = queue->segments;
+}
 
 /* Queues the `share`-th of `shares` equal parts of a block. */
 NOINLINE void enqueue(prefetcher *queue, const footprint *area, const char *origin, int64_t share,
@@ -93,7 +97,7 @@ INLINE void enqueue_run(prefetcher *queue, const void *start, int64_t bytes) {
 /* Spreads what is queued over this many calls of prefetch_some. */
 INLINE void spread_queue(prefetcher *queue, int64_t bursts) {
     const uint32_t count = (uint32_t)(queue->end - queue->next);
-    if (!count) return;
+    if (!PREFETCHES || !count) return;
     queue->burst = (count - 1) / (uint32_t)smaller(bursts, QUEUE_SEGMENTS) + 1;
     for (int64_t i = 1; i < queue->burst; i++) queue->end[i - 1] = queue->end[-1];
 }
@@ -105,7 +109,7 @@ INLINE void prefetch_segment(const segment *x) {
 
 INLINE void prefetch_some(prefetcher *queue) {
     const segment *next = queue->next;
-    if (next >= queue->end) return;
+    if (!PREFETCHES || next >= queue->end) return;
     const segment *end = queue->next += queue->burst;
     do {
         prefetch_segment(next);
@@ -130,7 +134,7 @@ INLINE interleaved_prefetch interleave_prefetch(prefetcher *queue, int64_t count
 }
 
 INLINE void advance_prefetch(interleaved_prefetch *e, int64_t vectors) {
-    if (e->next >= e->end) return;
+    if (!INTERLEAVES_PREFETCH || e->next >= e->end) return;
     for (e->owed += vectors * e->pace; e->owed > 0 && e->next < e->end; e->owed -= 256)
         prefetch_segment(e->next++);
 }

@@ -6,9 +6,7 @@
 #include "kernels/blocks.h"
 #include "kernels/vectors.h"
 
-INLINE element_type type_of(int tensor) {
-    return (element_type[]){A_TYPE, B_TYPE, C_TYPE, EXTRA_TYPES}[tensor];
-}
+INLINE element_type type_of(int tensor) { return (element_type[]){TENSOR_TYPES}[tensor]; }
 
 typedef struct {
     int64_t count;
@@ -73,11 +71,16 @@ INLINE bool moves_by_lane128(element_type type, vector_ref at) {
     return PER_LANE128 > 1 && is_native(type) && at.by_lane128;
 }
 
+INLINE bool stores_whole(vector_ref at) { return STORES_WHOLE || at.kind == WHOLE; }
+INLINE bool stores_partial(vector_ref at) {
+    return STORES_PARTIAL && (!SCATTERS || at.kind == PARTIAL);
+}
+
 /* Loads a vector of any kind, given the offsets of its lanes. */
 INLINE vec load_vector(element_type type, const char *start, vector_ref at,
                        const int64_t offsets[LANES]) {
     if (at.kind == WHOLE) return load(type, start);
-    if (at.kind == PARTIAL) return load_first(type, start, at.width);
+    if (at.kind == PARTIAL || (!GATHERS && !SCATTERS)) return load_first(type, start, at.width);
     if (PARTIAL_IS_PLAIN && at.split)
         return load_split(start, at.split, gap_at_split(offsets, at.split));
     return moves_by_lane128(type, at) ? gather_by_lane128(start, offsets)
@@ -117,14 +120,14 @@ enum {
 };
 
 SETUP steps make_steps(const grid *g, int shape, int tensor, int options, arena *memory) {
-    const bool distinct = options & DISTINCT;
+    const bool distinct = PACKS_DISTINCT && options & DISTINCT;
     int64_t sizes[MAX_RANK], count = 1;
     sizes_of_shape(g, shape, sizes);
     for (int i = 0; i < g->layout.rank; i++) {
         if (distinct && g->axes[i].stride[tensor] == 0) sizes[i] = 1;
         count *= sizes[i];
     }
-    steps table = {1, take(memory, count * 8), take(memory, count), false, false};
+    steps table = {.count = 1, .offsets = take(memory, count * 8), .adjacent = take(memory, count)};
     table.offsets[0] = 0;
     for (int i = 0; i < g->layout.rank; i++)
         table.count =
@@ -165,11 +168,12 @@ SETUP void find_chains(vector_table *table, element_type type) {
 
 /* Two masked moves can take the place of one for each lane. */
 SETUP int find_split(const int64_t offsets[LANES]) {
+    if (!PARTIAL_IS_PLAIN) return 0;
     int split = 0, splits = 0;
     for (int lane = 1; lane < LANES; lane++) {
         if (offsets[lane] - offsets[lane - 1] != SCALAR_BYTES) split = lane, splits++;
     }
-    return PARTIAL_IS_PLAIN && splits == 1 ? split : 0;
+    return splits == 1 ? split : 0;
 }
 
 SETUP bool lies_by_lane128(const int64_t offsets[LANES]) {
@@ -204,6 +208,7 @@ SETUP void lay_run(vector_table *table, const grid *g, const int64_t sizes[], in
     for (int64_t at = listed * LANES - 1; at >= (listed - 1) * LANES; at--)
         offsets[at] = offsets[smaller(at - repeated, run - 1)];
 
+    const bool may_scatter = tensor != C ? GATHERS : SCATTERS;
     for (int32_t s = 0; s < listed; s++, offsets += LANES) {
         vector_ref at = {.start = offsets[0], .pattern = s, .kind = WHOLE, .width = LANES};
         if (s == listed - 1)
@@ -211,7 +216,8 @@ SETUP void lay_run(vector_table *table, const grid *g, const int64_t sizes[], in
         if (at.width < LANES) at.kind = PARTIAL;
         for (int lane = 0; lane < LANES; lane++) {
             offsets[lane] -= at.start;
-            if (lane < at.width && offsets[lane] != lane * element_bytes) at.kind = SCATTERED;
+            if (may_scatter && lane < at.width && offsets[lane] != lane * element_bytes)
+                at.kind = SCATTERED;
         }
         if (at.kind == SCATTERED && at.width == LANES && is_native(type_of(tensor)))
             at.split = find_split(offsets), at.by_lane128 = lies_by_lane128(offsets);
@@ -238,9 +244,10 @@ SETUP vector_table make_vectors(const grid *g, int shape, int tensor, int option
     const int64_t element_bytes = bytes_of(type_of(tensor)), run_rank = g->layout.run_rank;
     int64_t sizes[MAX_RANK], run = 1, runs = 1;
     sizes_of_shape(g, shape, sizes);
-    if (options & ONE_PERIOD) keep_one_period(g, tensor, sizes);
+    if (PACKS_ONE_PERIOD && options & ONE_PERIOD) keep_one_period(g, tensor, sizes);
     for (int i = 0; i < g->layout.rank; i++) {
-        if (options & DISTINCT && i >= run_rank && g->axes[i].stride[tensor] == 0) sizes[i] = 1;
+        if (PACKS_DISTINCT && options & DISTINCT && i >= run_rank && g->axes[i].stride[tensor] == 0)
+            sizes[i] = 1;
         *(i < run_rank ? &run : &runs) *= sizes[i];
     }
     vector_table table = {.per_run = divide_up(run, LANES),
@@ -262,7 +269,9 @@ SETUP vector_table make_vectors(const grid *g, int shape, int tensor, int option
     }
     for (int64_t s = table.count - 1, plain = 0, direct = 0; s >= 0; s--) {
         vector_ref *at = &table.at[s];
-        plain = at->kind <= (PARTIAL_IS_PLAIN ? PARTIAL : WHOLE) ? smaller(plain + 1, MAX_NV) : 0;
+        plain = at->kind == WHOLE || (PARTIAL_IS_PLAIN && at->kind == PARTIAL)
+            ? smaller(plain + 1, MAX_NV)
+            : 0;
         direct = plain || at->split ? smaller(direct + 1, MAX_NV) : 0;
         at->plain = (uint8_t)plain, at->direct = (uint8_t)direct;
         table.all_plain &= plain > 0;

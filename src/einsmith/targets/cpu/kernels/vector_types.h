@@ -1,7 +1,4 @@
-/* A vector has LANES elements, complex ones interleaved, and is made of 128-bit lanes.
- *
- * The preamble defines VECTOR_BYTES and the lists that SHUFFLE takes.
- */
+/* A vector has LANES elements, complex ones interleaved, and is made of 128-bit lanes. */
 #include "kernels/elements.h"
 
 #define LANES (VECTOR_BYTES / SCALAR_BYTES)
@@ -33,12 +30,13 @@ typedef union {
 #endif
 
 #if VECTOR_BYTES == 64 && defined(__AVX512DQ__)
-#define HAS_AVX 1
 #define HAS_AVX512 1
-#elif VECTOR_BYTES == 32 && defined(__AVX2__)
-#define HAS_AVX 1
+#else
 #define HAS_AVX512 0
+#endif
+
+#if HAS_AVX512 || (VECTOR_BYTES == 32 && defined(__AVX2__))
+#define HAS_AVX 1
 #else
 #define HAS_AVX 0
-#define HAS_AVX512 0
 #endif

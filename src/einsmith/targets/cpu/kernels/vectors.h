@@ -142,26 +142,24 @@ INLINE void store_lane128(char *at, lane128 value, int count) {
     __builtin_memcpy(at, &value, count < PER_LANE128 ? count * SCALAR_BYTES : 16);
 }
 
-INLINE vec join(const lane128 lane128s[LANE128S]) {
-#if HAS_AVX && defined(__clang__)
 #define JOIN_TWO(x, y) __builtin_shufflevector((four)(x), (four)(y), 0, 1, 2, 3, 4, 5, 6, 7)
-#if VECTOR_BYTES == 32
-    return (vec)JOIN_TWO(lane128s[0], lane128s[1]);
-#else
+
+/* GCC before 12 has no shuffle that widens, so it takes the instructions by name. */
+INLINE vec join(const lane128 lane128s[LANE128S]) {
+#if HAS_AVX512 && defined(__clang__)
     return (vec)__builtin_shufflevector(JOIN_TWO(lane128s[0], lane128s[1]),
                                         JOIN_TWO(lane128s[2], lane128s[3]), 0, 1, 2, 3, 4, 5, 6, 7,
                                         8, 9, 10, 11, 12, 13, 14, 15);
-#endif
-#elif HAS_AVX /* GCC before 12 has no shuffle that widens. */
-#if VECTOR_BYTES == 32
-    floats low = __builtin_ia32_ps256_ps((four)lane128s[0]);
-    return (vec)__builtin_ia32_vinsertf128_ps256(low, (four)lane128s[1], 1);
-#else
+#elif HAS_AVX512
     floats all = __builtin_ia32_ps512_ps((four)lane128s[0]);
     all = __builtin_ia32_insertf32x4_mask(all, (four)lane128s[1], 1, all, 0xffff);
     all = __builtin_ia32_insertf32x4_mask(all, (four)lane128s[2], 2, all, 0xffff);
     return (vec)__builtin_ia32_insertf32x4_mask(all, (four)lane128s[3], 3, all, 0xffff);
-#endif
+#elif HAS_AVX && defined(__clang__)
+    return (vec)JOIN_TWO(lane128s[0], lane128s[1]);
+#elif HAS_AVX
+    floats low = __builtin_ia32_ps256_ps((four)lane128s[0]);
+    return (vec)__builtin_ia32_vinsertf128_ps256(low, (four)lane128s[1], 1);
 #else
     vec_parts parts;
     UNROLL for (int at = 0; at < LANE128S; at++) parts.lane128s[at] = lane128s[at];
@@ -292,7 +290,7 @@ INLINE void store_fence(void) {
 #endif
 }
 
-/* `count` may reach LANES only if PARTIAL_IS_PLAIN. */
+/* Stores the first `count` lanes. They may be all only where vectors have 64 bytes. */
 INLINE void store_first(char *at, vec value, int count) {
     if (is_vector_half(C_TYPE)) {
         store_first_halves(at, narrow(value), count);
@@ -309,7 +307,7 @@ INLINE void store_first(char *at, vec value, int count) {
     __builtin_ia32_storeups512_mask((float *)at, (floats)parts.whole, mask);
 #else /* AVX2 has masked stores too, but AMD's cores before Zen 4 microcode them. */
     const char *from = (const char *)&parts;
-    UNROLL for (int halvings = !PARTIAL_IS_PLAIN; halvings <= 4; halvings++) {
+    UNROLL for (int halvings = PARTIAL_IS_PLAIN ? 0 : 1; halvings <= 4; halvings++) {
         const int lanes = LANES >> halvings;
         if (count & lanes) {
             __builtin_memcpy(at, from, lanes * SCALAR_BYTES);

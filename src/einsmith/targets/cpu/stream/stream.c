@@ -75,7 +75,7 @@ SETUP void make_step_tables(tables *t, const grid *g, int shape, arena *memory) 
     for (int e = 0; e < EXTRAS; e++)
         table->extras[e] = make_steps(g, shape, TENSORS + e, 0, memory);
     for (int operand = A; operand <= B; operand++) {
-        bool packed = t->plan->access[operand] == PACKED;
+        const bool packed = t->plan->access[operand] == PACKED;
         table->to_pack[operand] = make_steps(g, shape, operand, packed ? DISTINCT : 0, memory);
         table->offsets[operand] = packed
             ? list_offsets(g, shape, operand, 0, t->pitch[operand] * VECTOR_BYTES,
@@ -136,9 +136,8 @@ EXPORT void prepare(const plan *p, char *memory_for_tables) {
     for (int shape = 0; shape < others->shapes; shape++)
         make_step_tables(t, others, shape, &memory);
     for (int tensor = 0; tensor < TENSORS; tensor++) {
-        t->footprints[tensor] = p->prefetches[tensor]
-            ? make_footprint(&t->outputs, &t->k, tensor, &memory)
-            : (footprint){0};
+        if (p->prefetches[tensor])
+            t->footprints[tensor] = make_footprint(&t->outputs, &t->k, tensor, &memory);
     }
 
     int64_t vectors = 0;
@@ -150,21 +149,26 @@ EXPORT void prepare(const plan *p, char *memory_for_tables) {
     t->partials_start = vectors;
     vectors += p->along_k ? t->step_shapes[0].c_steps.count : t->lane_shapes[0].c_vectors.count;
     t->queue_start = vectors;
-    t->needs.scratch_bytes = vectors * VECTOR_BYTES + QUEUE_BYTES;
+    t->needs.scratch_bytes = vectors * VECTOR_BYTES + queue_bytes();
 }
 
-/* Points the pass at an operand's block. Returns how many vectors of it must be packed: none if
- * the buffer already holds them. */
-INLINE int64_t aim(const tables *t, pass *job, int operand, const char *source, packing *packed) {
-    const bool is_packed = t->plan->access[operand] == PACKED;
-    job->operands[operand] = is_packed ? (const char *)packed->buffer : source;
+/* Points a packing at an operand's block. Returns how many vectors must be packed: none if the
+ * buffer already holds them. */
+INLINE int64_t aim(const pass *job, int operand, const char *source, packing *packed) {
     const vector_table *lanes = &job->lanes->to_pack[operand];
     const steps *others = &job->steps->to_pack[operand];
-    if (!is_packed
-        || (packed->source == source && packed->lanes == lanes && packed->steps == others))
-        return 0;
+    if (packed->source == source && packed->lanes == lanes && packed->steps == others) return 0;
     packed->source = source, packed->lanes = lanes, packed->steps = others;
     return lanes->count * others->count;
+}
+
+/* Unused lanes must add zero, so nothing is broadcast along K. */
+INLINE void sum_block(const plan *p, pass *job) {
+    if (p->along_k && p->access[B] == ABSENT) along_alone(job);
+    else if (p->along_k) along_with_vectors(job);
+    else if (p->access[B] == ABSENT) across_alone(job);
+    else if (p->access[B] == BROADCAST) across_with_broadcast(job);
+    else across_with_vectors(job);
 }
 
 enum { PACKING_COST = 2 }; /* Packing a vector takes as long as this many sums. */
@@ -204,7 +208,9 @@ EXPORT void work(const tables *t, const arrays *data, worker *self) {
             UNROLL for (int operand = A; operand <= B; operand++) {
                 const char *source =
                     bases[operand] + outputs.at.origin[operand] + k.at.origin[operand];
-                to_pack[operand] = aim(t, &job, operand, source, &packed[operand]);
+                const bool is_packed = p->access[operand] == PACKED;
+                job.operands[operand] = is_packed ? (const char *)packed[operand].buffer : source;
+                to_pack[operand] = is_packed ? aim(&job, operand, source, &packed[operand]) : 0;
             }
 
             more = advance(&k) || advance(&outputs);
@@ -220,17 +226,18 @@ EXPORT void work(const tables *t, const arrays *data, worker *self) {
             const int64_t cost =
                 PACKING_COST * (to_pack[A] + to_pack[B]) + vector_count * step_count;
             UNROLL for (int operand = A; operand <= B; operand++) {
-                if (!to_pack[operand]) continue;
+                if (p->access[operand] != PACKED || !to_pack[operand]) continue;
                 const int64_t share = queued ? queued * PACKING_COST * to_pack[operand] / cost : 0;
                 const interleaved_prefetch ahead =
                     interleave_prefetch(&job.ahead, share, to_pack[operand]);
-                (operand == A ? pack_a : pack_b)(&packed[operand], ahead);
+                if (operand == A) pack_a(&packed[A], ahead);
+                else pack_b(&packed[B], ahead);
             }
             spread_queue(&job.ahead,
                          p->along_k ? divide_up(step_count, IN_FLIGHT)
                                  * (vector_count / job.lanes->c_vectors.per_run)
                                     : divide_up(vector_count, IN_FLIGHT));
-            inner_loops[p->along_k][p->access[B]](&job);
+            sum_block(p, &job);
             if (should_stop(self, vector_count * step_count * LANES)) return;
         }
     }

@@ -224,8 +224,8 @@ NOINLINE void store_block(const pass *job) {
                          sums + s);
         return;
     }
-    const bool transposes =
-        (is_native(C_TYPE) || is_vector_half(C_TYPE)) && table.at->width == LANES;
+    const bool transposes = table.chain_count && (is_native(C_TYPE) || is_vector_half(C_TYPE))
+        && table.at->width == LANES;
     for (int64_t n = 0; transposes && n < table.chain_count; n++) {
         const chain each = table.chains[n];
         const int64_t *offsets = table.patterns[table.at[each.head].pattern];
@@ -244,8 +244,8 @@ NOINLINE void store_block(const pass *job) {
     if (transposes && table.chained_vectors == table.count) return;
     for (int64_t s = 0; s < table.count; s++) {
         const vector_ref at = table.at[s];
-        if (at.kind == WHOLE) store(c + at.start, sums[s]);
-        else if (at.kind == PARTIAL) store_first(c + at.start, sums[s], at.width);
+        if (stores_whole(at)) store(c + at.start, sums[s]);
+        else if (stores_partial(at)) store_first(c + at.start, sums[s], at.width);
         else if (PARTIAL_IS_PLAIN && at.split)
             store_split(c + at.start, sums[s], at.split, table.patterns[at.pattern]);
         else if (PARTIAL_IS_PLAIN && table.alternates)
@@ -353,7 +353,7 @@ INLINE void stream_along(const access b_access, pass *job) {
     for (; output < l.step_count; output++) sum_along(b_access, 1, job, &l, output);
 }
 
-static void across_sharing_b(pass *job) {
+NOINLINE void across_sharing_b(pass *job) {
     const locals l = locals_of(job);
     for (int64_t s = 0, runs = l.vector_count / l.vectors_per_run; runs > 0;) {
         const int count = runs % 3 ? 4 : runs >= MOST_SHARING ? MOST_SHARING : 3;
@@ -365,19 +365,12 @@ static void across_sharing_b(pass *job) {
     if (job->is_last_k) store_block(job);
 }
 
-static void across_with_vectors(pass *job) {
+NOINLINE void across_with_vectors(pass *job) {
     if (job->lanes->runs_share_b && job->steps->c_steps.count >= 4) across_sharing_b(job);
     else stream_across(IN_PLACE, job);
 }
 
-static void across_with_broadcast(pass *job) { stream_across(BROADCAST, job); }
-static void across_alone(pass *job) { stream_across(ABSENT, job); }
-static void along_with_vectors(pass *job) { stream_along(IN_PLACE, job); }
-static void along_alone(pass *job) { stream_along(ABSENT, job); }
-
-/* This is indexed by `along_k` and B's access. Unused lanes must add zero, so nothing is
- * broadcast along K. */
-static void (*const inner_loops[2][4])(pass *) = {
-    {across_with_vectors, across_with_vectors, across_with_broadcast, across_alone},
-    {along_with_vectors, along_with_vectors, NULL, along_alone},
-};
+NOINLINE void across_with_broadcast(pass *job) { stream_across(BROADCAST, job); }
+NOINLINE void across_alone(pass *job) { stream_across(ABSENT, job); }
+NOINLINE void along_with_vectors(pass *job) { stream_along(IN_PLACE, job); }
+NOINLINE void along_alone(pass *job) { stream_along(ABSENT, job); }

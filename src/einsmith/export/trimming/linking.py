@@ -1,0 +1,156 @@
+"""Joins several kernels' C into one file, with one copy of each declaration that they reach.
+
+C has no namespaces. Two kernels share a declaration if it reads the same in both, as does all that
+it refers to. Where declarations of one name differ, each takes its kernel's name as a prefix.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from einsmith.export.trimming.folding import Assumptions, folded, substituted
+from einsmith.export.trimming.layout import lines_of
+from einsmith.export.trimming.syntax import (
+    CStatement,
+    Statements,
+    Tokens,
+    declarators,
+    declared_by,
+    names_in,
+    parse,
+)
+from einsmith.export.trimming.uses import unread_members
+
+# Each name has its declarations, and the conditions of the preprocessor that they stand under.
+_Declarations = dict[str, list[tuple[CStatement, tuple[Tokens, ...]]]]
+
+
+class TranslationUnit(NamedTuple):
+    """A C file that would compile by itself."""
+
+    prefix: str
+    texts: Sequence[str]
+    roots: set[str]  # It is there for these declarations, which keep their names.
+    assumed: Assumptions = Assumptions()
+
+
+def link(units: Sequence[TranslationUnit], taken: set[str], read_elsewhere: set[str]) -> list[str]:
+    """Returns each unit's part of the file. No declaration keeps a name that is `taken`.
+
+    `read_elsewhere` has the members that must stay though no unit reads them.
+    """
+    files = _trimmed(units, read_elsewhere)
+    tables = list(map(_declarations, files))
+    versions = _versions(tables)
+    used = taken | {name for file in files for name in _mentioned(file)}
+    spellings: dict[int, str] = {}
+    parts = []
+    for unit, file, own in zip(units, files, versions, strict=True):
+        new = {name for name, version in own.items() if version not in spellings}
+        for name in sorted(new):
+            is_contested = any(x.get(name, own[name]) != own[name] for x in versions)
+            spelling = name
+            while (is_contested or name in taken) and spelling in used:
+                spelling = f"{unit.prefix.upper() if name.isupper() else unit.prefix}_{spelling}"
+            spellings[own[name]] = spelling
+            used.add(spelling)
+        table = {name: spellings[x] for name, x in own.items() if spellings[x] != name}
+        parts.append("\n".join(lines_of(_with_headings(substituted(_only(file, new), table)))))
+    return parts
+
+
+def reached_part(text: str, roots: Iterable[str]) -> str:
+    """Returns the declarations that the roots reach, as they are."""
+    return "\n".join(lines_of(_with_headings(_reached(parse(text), roots))))
+
+
+def _trimmed(units: Sequence[TranslationUnit], read_elsewhere: set[str]) -> list[Statements]:
+    """Each thing that goes may leave others unused, so this repeats until nothing changes."""
+    files = []
+    for unit in units:
+        whole = tuple(statement for text in unit.texts for statement in parse(text))
+        macros = unit.assumed.macros
+        files.append(substituted(_only(whole, _declarations(whole).keys() - macros.keys()), macros))
+    unread: set[str] = set()
+    while True:
+        trimmed = [
+            _reached(folded(file, unit.assumed, unread, unit.roots), unit.roots, unit.assumed.never)
+            for unit, file in zip(units, files, strict=True)
+        ]
+        found = (unread | unread_members(sum(trimmed, ()))) - read_elsewhere
+        if (trimmed, found) == (files, unread):
+            return [_reached(file, unit.roots) for unit, file in zip(units, files, strict=True)]
+        files, unread = trimmed, found
+
+
+def _declarations(statements: Statements, tests: tuple[Tokens, ...] = ()) -> _Declarations:
+    table: _Declarations = {}
+    for x in statements:
+        for name in declared_by(x):
+            table.setdefault(name, []).append((x, tests))
+        if x.kind == "#if":
+            for name, more in _declarations(x.body + x.otherwise, (*tests, x.head)).items():
+                table.setdefault(name, []).extend(more)
+    return table
+
+
+def _mentioned(statements: Statements, is_struct: bool = False) -> Iterator[str]:
+    for x in statements:
+        members = declarators(x.head).values() if is_struct else ()
+        yield from names_in(tuple(y for at, y in enumerate(x.head + x.tail) if at not in members))
+        yield from _mentioned(x.body + x.otherwise, x.kind == "struct")
+
+
+def _references(table: _Declarations, name: str) -> list[str]:
+    names: set[str] = set()
+    for statement, tests in table[name]:
+        names.update(_mentioned((statement,)), *map(names_in, tests))
+    return sorted(names & table.keys())
+
+
+def _reached(statements: Statements, roots: Iterable[str], also: Iterable[str] = ()) -> Statements:
+    table = _declarations(statements)
+    reached, waiting = set(), [name for name in (*roots, *also) if name in table]
+    while waiting:
+        if (name := waiting.pop()) not in reached:
+            reached.add(name)
+            waiting += _references(table, name)
+    return _only(statements, reached)
+
+
+def _only(statements: Statements, names: set[str]) -> Statements:
+    kept = []
+    for x in statements:
+        if x.kind == "#if":
+            x = x._replace(body=_only(x.body, names), otherwise=_only(x.otherwise, names))
+        if (
+            x.kind == "heading"
+            or (x.body + x.otherwise and x.kind == "#if")
+            or names.intersection(declared_by(x))
+        ):
+            kept.append(x)
+    return tuple(kept)
+
+
+def _with_headings(statements: Statements) -> Statements:
+    """Drops the heading of each file of which nothing is left."""
+    kinds = [x.kind for x in statements[1:]] + ["heading"]
+    return tuple(x for x, y in zip(statements, kinds, strict=False) if {x.kind, y} != {"heading"})
+
+
+def _versions(tables: Sequence[_Declarations]) -> list[dict[str, int]]:
+    """Numbers the declarations so that equal ones, and only those, have equal numbers."""
+    references = [{name: _references(table, name) for name in table} for table in tables]
+    keys: list[Mapping[str, object]] = [
+        {name: (name, *own) for name, own in table.items()} for table in tables
+    ]
+    count = -1
+    while True:
+        numbers: dict[object, int] = {}
+        versions = [{x: numbers.setdefault(y, len(numbers)) for x, y in z.items()} for z in keys]
+        if len(numbers) == count:
+            return versions
+        count = len(numbers)
+        keys = [
+            {name: (own[name], *map(own.get, refers[name])) for name in own}
+            for own, refers in zip(versions, references, strict=True)
+        ]

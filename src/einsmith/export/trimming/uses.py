@@ -1,0 +1,105 @@
+"""Finds which variables and members C statements read, and which they only write.
+
+An assignment whose target is never read is dropped whole. So in the library, a call on the right of
+an assignment must have no effect that matters once its result is unused.
+"""
+
+from collections.abc import Iterator
+from functools import lru_cache
+
+from einsmith.export.trimming.syntax import (
+    ASSIGNMENT,
+    PRECEDENCE,
+    CStatement,
+    Statements,
+    Tokens,
+    declarators,
+    is_member,
+    last_operator,
+    split,
+    text_of,
+    walk,
+    words_of,
+)
+
+
+def has_effects(tokens: Tokens) -> bool:
+    words = words_of(tokens)
+    assigns = words[:1] != ["."] and any(PRECEDENCE.get(x) == ASSIGNMENT for x in words)
+    return assigns or "++" in words or "--" in words or any(has_effects(x.inner) for x in tokens)
+
+
+def is_void_cast(part: Tokens) -> bool:
+    return len(part) == 2 and text_of(part[0].inner) == "void"
+
+
+def written_by(part: Tokens) -> list[int]:
+    """Returns the places of the variable and members that an expression does nothing but write."""
+    if is_void_cast(part):
+        return [1]
+    at = last_operator(part)
+    if at is None or PRECEDENCE[part[at].text] != ASSIGNMENT or not part[0].text.isidentifier():
+        return []
+    if has_effects(part[:at]) or has_effects(part[at + 1 :]):
+        return []
+    start = max((x for x in range(at) if part[x].text == "->"), default=0)
+    return [x for x in range(start, at) if part[x].text.isidentifier()]
+
+
+def name_at(tokens: Tokens, at: int) -> str:
+    """Returns a variable's name, or a member's with a dot before it."""
+    return "." * is_member(tokens, at) + tokens[at].text
+
+
+def _read_in(tokens: Tokens, written: list[int]) -> Iterator[str]:
+    for at, token in enumerate(tokens):
+        if token.inner:
+            for part in split(token.inner):
+                is_designated = token.text == "{" and words_of(part[:1]) == ["."]
+                yield from _read_in(part, [1] * is_designated)
+        elif at not in written:
+            yield name_at(tokens, at)
+        elif words_of(tokens[at + 1 : at + 2]) == ["["]:
+            yield token.text + "[]"  # Writing an element reads a pointer, but not an array.
+
+
+@lru_cache(maxsize=1 << 14)
+def _read_by(statement: CStatement) -> frozenset[str]:
+    head = statement.head
+    if statement.kind != "simple":
+        own = _read_in(head + statement.tail, [])
+        return frozenset(own) | read_by(statement.body + statement.otherwise)
+    if places := declarators(head):
+        return frozenset(_read_in(head, list(places.values())))
+    return frozenset(name for x in split(head) for name in _read_in(x, written_by(x)))
+
+
+def read_by(statements: Statements) -> frozenset[str]:
+    return frozenset().union(*map(_read_by, statements))
+
+
+def unread_members(statements: Statements) -> set[str]:
+    """Returns the members that can go. A struct that is initialised by position keeps all."""
+    structs = {x.tail[0].text: x for x in walk(statements) if x.kind == "struct" and x.tail}
+    whole = {name for x in walk(statements) for name in _initialised_by_position(x.head)}
+    whole |= {name for name, struct in structs.items() if struct.head[1].text == "union"}
+    read, waiting = set(read_by(statements)), list(whole & structs.keys())
+    while waiting:
+        for line in structs[waiting.pop()].body:
+            read |= {f".{name}" for name in declarators(line.head)}
+            if "*" not in words_of(line.head):
+                waiting += structs.keys() & words_of(line.head[:1])
+    lines = (line for struct in structs.values() for line in struct.body)
+    return {name for line in lines for name in declarators(line.head) if f".{name}" not in read}
+
+
+def _initialised_by_position(tokens: Tokens) -> Iterator[str]:
+    """Yields the types of such initialisers, among other words."""
+    for at, token in enumerate(tokens):
+        yield from _initialised_by_position(token.inner)
+        first = text_of(token.inner).strip()
+        if token.text == "{" and at and first != "0" and not first.startswith("."):
+            if tokens[at - 1].text == "=":
+                yield from words_of(tokens[:3])
+            elif not token.space:
+                yield from words_of(tokens[at - 1].inner)
