@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from einsmith.export.code import as_comment, identifiers_in, listed
 from einsmith.export.cpu import drive
-from einsmith.export.cpu_features import kernel_assumptions, microkernels, shared_assumptions
+from einsmith.export.cpu_accesses import AnyCpuSchedule, microkernels
+from einsmith.export.cpu_features import kernel_assumptions, shared_assumptions
 from einsmith.export.driver import StepFunction
 from einsmith.export.files import PARTS, render
 from einsmith.export.interface import Interface
@@ -37,43 +38,42 @@ def cpu_source(interface: Interface, threads: int) -> str:
     return render("cpu.c", interface=interface, driver=driver, kernels=kernels, runner=runner)
 
 
-def _kernels(launches: Sequence[StepFunction], name: str) -> list[str]:
+def _kernels(steps: Sequence[StepFunction], name: str) -> list[str]:
     """Returns the text of each kernel, with the functions of its steps at its end."""
     by_key: dict[KernelKey, list[StepFunction]] = {}
-    for launch in launches:
-        assert launch.step.schedule
-        by_key.setdefault(launch.step.schedule.key, []).append(launch)
-    adds = any(_adds(launch.step.statement) for launch in launches)
-    shared = shared_assumptions([x.step.schedule for x in launches if x.step.schedule], adds)
+    for function in steps:
+        by_key.setdefault(function.step.schedule.key, []).append(function)
+    adds = any(_adds(function.step.statement) for function in steps)
+    shared = shared_assumptions([function.step.schedule for function in steps], adds)
     strides = max(map(stride_count, by_key), default=0)
     units, headings = [], []
     for number, (key, own) in enumerate(by_key.items(), 1):
-        schedules = [x.step.schedule for x in own if x.step.schedule]
-        axes = max(1, *(len(x.fields()["axes"]) for x in schedules))
-        choices = ""
-        # A plan suits any vectors that are no wider than those that it was made for.
-        for isa in INSTRUCTION_SETS:
-            if isa.vector_bytes <= key.isa.vector_bytes:
-                test = " && ".join(f"defined({macro})" for macro in isa.macros)
-                choices += "#else" if isa == PORTABLE else f"#{'elif' if choices else 'if'} {test}"
-                choices += "\n" + vector_preamble(key, isa, *microkernels(schedules, isa))
+        schedules, numbers = [x.step.schedule for x in own], [str(x.number) for x in own]
+        axes = max(1, *(len(schedule.fields()["axes"]) for schedule in schedules))
         texts = [
-            type_preamble(key, strides, axes) + choices + "#endif\n" + _NEVER_STOPS,
+            type_preamble(key, strides, axes) + _vector_choices(key, schedules) + _NEVER_STOPS,
             library_source(key, without=["kernels/call.h"]),
             Includer(PARTS).read(f"{key.family}.h"),
-            "/* The plans of its steps. */\n\n" + "\n".join(map(_step_function, own)),
+            "\n".join(map(_step_function, own)),
         ]
-        is_alone = sum(x.family == key.family for x in by_key) == 1
-        prefix, numbers = key.family + str(number) * (not is_alone), [x.number for x in own]
-        roots = {f"es_step_{x}" for x in numbers}
-        units.append(
-            TranslationUnit(prefix, texts, roots, kernel_assumptions(key, schedules, shared))
-        )
-        steps = as_comment(f"step{'s' * (len(own) > 1)} {', '.join(map(str, numbers))}")
-        headings.append(
-            f"/* Kernel {number} of {len(by_key)}, for {steps}: the {key.family} kernel. */"
-        )
-    return [f"{x}\n{y}" for x, y in zip(headings, link(units, {name}, {"needs"}), strict=True)]
+        prefix = key.family + str(number) * (sum(x.family == key.family for x in by_key) > 1)
+        assumed = kernel_assumptions(key, schedules, shared)
+        units.append(TranslationUnit(prefix, texts, {f"es_step_{x}" for x in numbers}, assumed))
+        served = as_comment(f"step{'s' * (len(own) > 1)} {', '.join(numbers)}")
+        headings.append(f"Kernel {number} of {len(by_key)}, for {served}: the {key.family} kernel.")
+    parts = link(units, taken={name}, read_elsewhere={"needs"})
+    return [f"/* {heading} */\n{part}" for heading, part in zip(headings, parts, strict=True)]
+
+
+def _vector_choices(key: KernelKey, schedules: Sequence[AnyCpuSchedule]) -> str:
+    """A plan suits any vectors that are no wider than those that it was made for."""
+    text = ""
+    for isa in INSTRUCTION_SETS:
+        if isa.vector_bytes <= key.isa.vector_bytes:
+            test = " && ".join(f"defined({macro})" for macro in isa.macros)
+            text += "#else" if isa == PORTABLE else f"#{'elif' if text else 'if'} {test}"
+            text += "\n" + vector_preamble(key, isa, *microkernels(schedules, isa))
+    return text + "#endif\n"
 
 
 def _adds(statement: Statement | Fused) -> bool:
@@ -81,7 +81,7 @@ def _adds(statement: Statement | Fused) -> bool:
     return any(result.accumulates for result in results)
 
 
-def _step_function(launch: StepFunction) -> str:
-    parameters = ["const es_tensors tensors", *launch.parameters, "es_state *state"]
-    head = listed(f"static void es_step_{launch.number}(", parameters, ") {")
-    return f"/* {as_comment(launch.step.statement)} */\n{head}\n{launch.body}\n}}\n"
+def _step_function(function: StepFunction) -> str:
+    parameters = ["const es_tensors tensors", *function.parameters, "es_state *state"]
+    head = listed(f"static void es_step_{function.number}(", parameters, ") {")
+    return f"/* {as_comment(function.step.statement)} */\n{head}\n{function.body}\n}}\n"

@@ -56,7 +56,7 @@ class ExpressionFolder:
     def fold(self, tokens: Tokens) -> Folded:
         if not tokens:
             return (), None
-        at = last_operator(tokens)
+        at = last_operator(tokens) if len(tokens) > 1 else None
         if at is None:
             result, value = self._operand(tokens)
         elif tokens[at].text == "?":

@@ -13,6 +13,7 @@ from einsmith.export.trimming.syntax import (
     enumerators,
     is_member,
     names_in,
+    remembered,
     replaced,
     spaced,
     split,
@@ -54,11 +55,15 @@ def folded(
     """Returns a file that does the same, without the members `unread`. `roots` stay as they are."""
     definitions = Counter(x.head[-2].text for x in walk(statements) if x.kind == "function")
     fixed = roots | {name for name, count in definitions.items() if count > 1}
-    for statement in walk(tuple(x for x in statements if x.kind != "struct")):
-        fixed.update(_not_called(statement.head))
+    fixed.update(*(_not_called_by(x) for x in statements if x.kind != "struct"))
     folder = _FileFolder(assumed, unread, fixed)
     folder.file(tuple(x for x in statements if enumerators(x.head)))  # Macros may name these early.
     return folder.file(statements)
+
+
+@remembered
+def _not_called_by(statement: CStatement) -> set[str]:
+    return {name for x in walk((statement,)) for name in _not_called(x.head)}
 
 
 def _not_called(tokens: Tokens) -> Iterator[str]:
@@ -149,7 +154,9 @@ class _FileFolder:
     def _function(self, function: CStatement, is_certain: bool) -> CStatement:
         *start, name, brackets = function.head
         if name.text in self._fixed or not is_certain:
-            return function._replace(body=self._block(function.body, self._unread))
+            return function._replace(
+                body=_without_last("return", self._block(function.body, self._unread))
+            )
         read, names = read_by(function.body), parameters_of(function)
         lost = {at for at, x in enumerate(names) if not read & {x, f"{x}[]"}}
         kept = [part for at, part in enumerate(split(brackets.inner)) if at not in lost]
@@ -174,7 +181,10 @@ class _FileFolder:
             elif places := declarators(x.head):
                 unused = self._unused(x.head, places, statements)
                 dead = dead.difference(places) | unused
-                if head := self._declaration(x.head, unused):
+                value = x.head[[*words_of(x.head), "="].index("=") + 1 :]
+                if len(places) == len(unused) == 1 and has_effects(value):
+                    statements = (x._replace(head=spaced(value, "")), *statements)
+                elif head := self._declaration(x.head, unused):
                     result.append(x._replace(head=head))
                     statements = self._with_constants(head, statements)
             elif names := {member[0].text for member in enumerators(x.head)}:
@@ -199,11 +209,8 @@ class _FileFolder:
         for (name, at), part in zip(places.items(), split(tokens), strict=True):
             is_array = words_of(tokens[at + 1 : at + 2]) == ["["]
             value = part[[*words_of(part), "="].index("=") + 1 :]
-            if (
-                name not in read
-                and (is_array or f"{name}[]" not in read)
-                and not has_effects(value)
-            ):
+            is_read = name in read or (f"{name}[]" in read and not is_array)
+            if not is_read and (len(places) == 1 or not has_effects(value)):
                 unused.add(name)
         return unused
 

@@ -1,5 +1,6 @@
 """Prints a tree of C statements in the library's own layout."""
 
+import re
 from collections.abc import Iterator
 
 from einsmith.export.trimming.syntax import (
@@ -50,8 +51,9 @@ def _lines(statement: CStatement, margin: str) -> list[str]:
         return _branches(statement, margin)
     if kind == "simple":
         if head[0].text == "#":
-            return [text_of(head)]
-        is_laid_out = not margin or any("\n" in token.close for token in head)
+            return re.sub(r" *\\\n", r" \\\n", text_of(head)).split("\n")
+        fits = len(text_of(head)) < WIDTH or "\n" in text_of(head)
+        is_laid_out = (not margin and fits) or any("\n" in token.close for token in head)
         is_laid_out &= not enumerators(head) or "/*" in text_of(head)
         return (margin + text_of(head) + ";").split("\n") if is_laid_out else _filled(head, margin)
     tail = text_of(statement.tail) + ";" if statement.tail or kind == "struct" else ""
@@ -119,7 +121,7 @@ def _flattened(tokens: Tokens, is_padded: bool = False) -> Iterator[tuple[bool, 
 
 def _filled(tokens: Tokens, margin: str, end: str = ";", start: str = "") -> list[str]:
     """Breaks each full line at its loosest operator, and aligns the next with the open bracket."""
-    words, lines = [*_flattened(tokens), (False, end)], []
+    words, lines = [*_flattened(tokens), (False, end)], list[str]()
     line, first, columns = margin + start, 0, [len(margin + INDENT)]
     while True:
         breaks = []

@@ -4,7 +4,7 @@ C has no namespaces. Two kernels share a declaration if it reads the same in bot
 it refers to. Where declarations of one name differ, each takes its kernel's name as a prefix.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from einsmith.export.trimming.folding import Assumptions, folded, substituted
@@ -17,6 +17,7 @@ from einsmith.export.trimming.syntax import (
     declared_by,
     names_in,
     parse,
+    remembered,
 )
 from einsmith.export.trimming.uses import unread_members
 
@@ -41,7 +42,7 @@ def link(units: Sequence[TranslationUnit], taken: set[str], read_elsewhere: set[
     files = _trimmed(units, read_elsewhere)
     tables = list(map(_declarations, files))
     versions = _versions(tables)
-    used = taken | {name for file in files for name in _mentioned(file)}
+    used = taken.union(*(_mentioned(statement) for file in files for statement in file))
     spellings: dict[int, str] = {}
     parts = []
     for unit, file, own in zip(units, files, versions, strict=True):
@@ -93,17 +94,20 @@ def _declarations(statements: Statements, tests: tuple[Tokens, ...] = ()) -> _De
     return table
 
 
-def _mentioned(statements: Statements, is_struct: bool = False) -> Iterator[str]:
-    for x in statements:
-        members = declarators(x.head).values() if is_struct else ()
-        yield from names_in(tuple(y for at, y in enumerate(x.head + x.tail) if at not in members))
-        yield from _mentioned(x.body + x.otherwise, x.kind == "struct")
+@remembered
+def _mentioned(statement: CStatement, is_member: bool = False) -> frozenset[str]:
+    members = declarators(statement.head).values() if is_member else ()
+    own = tuple(x for at, x in enumerate(statement.head + statement.tail) if at not in members)
+    inner = (
+        _mentioned(x, statement.kind == "struct") for x in statement.body + statement.otherwise
+    )
+    return frozenset(names_in(own)).union(*inner)
 
 
 def _references(table: _Declarations, name: str) -> list[str]:
     names: set[str] = set()
     for statement, tests in table[name]:
-        names.update(_mentioned((statement,)), *map(names_in, tests))
+        names.update(_mentioned(statement), *map(names_in, tests))
     return sorted(names & table.keys())
 
 

@@ -7,7 +7,7 @@ an operator is binary if it has a space on both sides.
 import re
 from collections import deque
 from collections.abc import Container, Iterator, Mapping
-from functools import cache
+from functools import lru_cache
 from typing import NamedTuple
 
 
@@ -32,6 +32,9 @@ class CStatement(NamedTuple):
 Tokens = tuple[CToken, ...]
 Statements = tuple[CStatement, ...]
 
+# Trimming goes over a file many times, and most of its statements stay as they were.
+remembered = lru_cache(maxsize=1 << 12)
+
 _LEVELS = [";", ",", "= += -= *= /= |= &= <<= >>=", "?", "||", "&&", "|", "^", "&", "== !="]
 _LEVELS += ["< <= > >=", "<< >>", "+ -", "* / %"]
 PRECEDENCE = {operator: at for at, level in enumerate(_LEVELS) for operator in level.split()}
@@ -45,7 +48,7 @@ _TOKEN = re.compile(
 )
 
 
-@cache
+@remembered
 def tokens_of(text: str) -> Tokens:
     found = deque(_TOKEN.findall(text))
 
@@ -140,6 +143,7 @@ def walk(statements: Statements) -> Iterator[CStatement]:
         yield from walk(statement.body + statement.otherwise)
 
 
+@remembered
 def declarators(tokens: Tokens) -> dict[str, int]:
     """Returns the place of each name that a declaration declares. Other statements have none."""
     words = words_of(tokens)
@@ -182,7 +186,7 @@ def declared_by(statement: CStatement) -> list[str]:
     return names + list(declarators(head[2:] if head[1].text == "(" else head))
 
 
-@cache
+@remembered
 def parse(text: str) -> Statements:
     return _statements(deque(tokens_of("\n" + text)), is_outermost=True)
 

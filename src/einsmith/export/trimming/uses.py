@@ -5,7 +5,6 @@ an assignment must have no effect that matters once its result is unused.
 """
 
 from collections.abc import Iterator
-from functools import lru_cache
 
 from einsmith.export.trimming.syntax import (
     ASSIGNMENT,
@@ -16,6 +15,7 @@ from einsmith.export.trimming.syntax import (
     declarators,
     is_member,
     last_operator,
+    remembered,
     split,
     text_of,
     walk,
@@ -63,7 +63,7 @@ def _read_in(tokens: Tokens, written: list[int]) -> Iterator[str]:
             yield token.text + "[]"  # Writing an element reads a pointer, but not an array.
 
 
-@lru_cache(maxsize=1 << 14)
+@remembered
 def _read_by(statement: CStatement) -> frozenset[str]:
     head = statement.head
     if statement.kind != "simple":
@@ -81,7 +81,7 @@ def read_by(statements: Statements) -> frozenset[str]:
 def unread_members(statements: Statements) -> set[str]:
     """Returns the members that can go. A struct that is initialised by position keeps all."""
     structs = {x.tail[0].text: x for x in walk(statements) if x.kind == "struct" and x.tail}
-    whole = {name for x in walk(statements) for name in _initialised_by_position(x.head)}
+    whole = set[str]().union(*map(_types_by_position, statements))
     whole |= {name for name, struct in structs.items() if struct.head[1].text == "union"}
     read, waiting = set(read_by(statements)), list(whole & structs.keys())
     while waiting:
@@ -93,12 +93,21 @@ def unread_members(statements: Statements) -> set[str]:
     return {name for line in lines for name in declarators(line.head) if f".{name}" not in read}
 
 
+@remembered
+def _types_by_position(statement: CStatement) -> set[str]:
+    return {name for x in walk((statement,)) for name in _initialised_by_position(x.head)}
+
+
 def _initialised_by_position(tokens: Tokens) -> Iterator[str]:
     """Yields the types of such initialisers, among other words."""
     for at, token in enumerate(tokens):
         yield from _initialised_by_position(token.inner)
-        first = text_of(token.inner).strip()
-        if token.text == "{" and at and first != "0" and not first.startswith("."):
+        if (
+            token.text == "{"
+            and at
+            and words_of(token.inner[:1]) != ["."]
+            and words_of(token.inner) != ["0"]
+        ):
             if tokens[at - 1].text == "=":
                 yield from words_of(tokens[:3])
             elif not token.space:

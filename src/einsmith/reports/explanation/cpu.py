@@ -22,7 +22,7 @@ from einsmith.targets.cpu.choose import all_schedules
 from einsmith.targets.cpu.fused.choose import fused_candidates
 from einsmith.targets.cpu.fused.schedule import CpuFusedSchedule, TermSide
 from einsmith.targets.cpu.machine import DRAM, L2, L3, this_machine
-from einsmith.targets.cpu.schedule import AxisGroup, CpuSchedule
+from einsmith.targets.cpu.schedule import CpuAxisGroup, CpuSchedule
 from einsmith.targets.cpu.target import CpuTarget
 from einsmith.units import format_bytes, format_seconds
 
@@ -127,7 +127,7 @@ def _schedule_facts(schedule: CpuSchedule, operand_names: list[str]) -> Facts:
     }
 
 
-def _digits(group: AxisGroup) -> list[Facts]:
+def _digits(group: CpuAxisGroup) -> list[Facts]:
     return [
         {"index": axis.name, "block": block, "extent": axis.extent}
         for axis, block in zip(group.axes, group.blocks, strict=True)

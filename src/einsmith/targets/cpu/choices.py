@@ -4,8 +4,9 @@ A recipe names a candidate, the share of L2 that its blocks are planned for, and
 opposite of what the model says about prefetching.
 """
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
@@ -17,11 +18,12 @@ from einsmith.targets.cpu.schedule import CpuSchedule
 
 if TYPE_CHECKING:
     from einsmith.planning.fused_view import FusedView
+    from einsmith.planning.tuned import Recipe
     from einsmith.targets.cpu.fused.schedule import CpuFusedSchedule
 
 V = TypeVar("V")
 S = TypeVar("S", bound="CpuSchedule | CpuFusedSchedule")
-Recipe = Mapping[str, Any]
+
 
 _CACHE_SHARES = (0.25, 0.5, 1, 2, 4)
 _MOST_SLOWDOWN = 4  # A candidate that is predicted to be slower than this is not timed.
@@ -107,18 +109,18 @@ class CpuProductChoice(_CpuChoice[View, CpuSchedule]):
 
 
 class CpuFusedChoice(_CpuChoice["FusedView", "CpuFusedSchedule"]):
-    _view: "FusedView"
+    _view: FusedView
 
     def _signature(self) -> dict[str, Any]:
         return fused_signature(self._view)
 
-    def _ranked(self, machine: Machine) -> list["CpuFusedSchedule"]:
+    def _ranked(self, machine: Machine) -> list[CpuFusedSchedule]:
         from einsmith.targets.cpu.fused.choose import fused_candidates
 
         return [x.schedule() for x in fused_candidates(self._view, machine, self._threads)]
 
-    def _idea(self, schedule: "CpuFusedSchedule") -> str:
+    def _idea(self, schedule: CpuFusedSchedule) -> str:
         return f"fused, vectors along axis {schedule.order[0]}"
 
-    def _with_other_prefetching(self, schedule: "CpuFusedSchedule") -> "CpuFusedSchedule":
+    def _with_other_prefetching(self, schedule: CpuFusedSchedule) -> CpuFusedSchedule:
         return replace(schedule, prefetches=not schedule.prefetches)

@@ -6,7 +6,7 @@ from math import gcd, prod
 from einsmith.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from einsmith.planning.view import A, B, C, View
 from einsmith.targets.cpu.machine import LANE128_BYTES, LINE_BYTES, Machine, MemoryLevel
-from einsmith.targets.cpu.schedule import AxisGroup
+from einsmith.targets.cpu.schedule import CpuAxisGroup
 from einsmith.targets.cpu.source import sum_type_for
 
 Ids = list[int]  # An axis's id is its position in `View.axes`.
@@ -167,6 +167,6 @@ class Geometry:
 
     def group(
         self, name: str, ids: Ids, blocks: Blocks, run_rank: int, parts: int, task_stride: int
-    ) -> AxisGroup:
+    ) -> CpuAxisGroup:
         axes, sizes = tuple(map(self.axes.__getitem__, ids)), tuple(map(blocks.__getitem__, ids))
-        return AxisGroup(name, axes, sizes, run_rank, parts, task_stride)
+        return CpuAxisGroup(name, axes, sizes, run_rank, parts, task_stride)

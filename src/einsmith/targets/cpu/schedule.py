@@ -25,7 +25,7 @@ class OperandAccess(IntEnum):
     ABSENT = 3
 
 
-class AxisGroup(NamedTuple):
+class CpuAxisGroup(NamedTuple):
     """The batch, rows, columns, outputs or K, fastest axis first, as `group` in blocks.h."""
 
     name: str
@@ -91,7 +91,7 @@ class CpuSchedule:
     view: View
     machine: Machine
     swapped: bool  # If so, the kernel's A is the view's B.
-    groups: tuple[AxisGroup, ...]
+    groups: tuple[CpuAxisGroup, ...]
     vector_group: int  # The vectors lie along this group.
     access: tuple[OperandAccess, OperandAccess]  # This is for the kernel's A and B.
     prefetches: tuple[bool, bool, bool]  # This is for the view's A, B and C.

@@ -15,7 +15,7 @@ from einsmith.targets.cpu.geometry import Blocks, Geometry
 from einsmith.targets.cpu.lanes import ALTERNATE_STORE_CYCLES, with_stalls, writes_alternate
 from einsmith.targets.cpu.machine import DRAM, L3, LINE_BYTES
 from einsmith.targets.cpu.microkernels import best_tile
-from einsmith.targets.cpu.schedule import AxisGroup, CpuEstimate, CpuSchedule, OperandAccess
+from einsmith.targets.cpu.schedule import CpuAxisGroup, CpuEstimate, CpuSchedule, OperandAccess
 from einsmith.targets.cpu.source import HALO_DIMENSIONS
 
 _MAX_TAPS = 32 << 10
@@ -258,10 +258,12 @@ class DirectCandidate:
             g.machine,
             swapped=self._a == B,
             groups=(
-                AxisGroup(
+                CpuAxisGroup(
                     "outputs", copy.in_dimensions(self._outputs), blocks, 1, partition.parts[0]
                 ),
-                AxisGroup("k", copy.in_dimensions(copy.taps), tuple(x.extent for x in copy.taps)),
+                CpuAxisGroup(
+                    "k", copy.in_dimensions(copy.taps), tuple(x.extent for x in copy.taps)
+                ),
             ),
             vector_group=0,
             access=(
