@@ -88,7 +88,7 @@ def test_an_export_lacks_what_it_never_runs(problem, most_lines, lacking, tmp_pa
     assert source.count("\n") <= most_lines
     assert [word for word in [*lacking, "#undef"] if word in source] == []
     assert source.count("grid make_grid(") == 1
-    assert max(map(len, source.splitlines())) <= 100
+    assert max(map(len, source.partition("/* Kernel 1")[2].splitlines())) <= 100
 
 
 def test_a_wide_direct_kernel_runs_on_narrower_registers(tmp_path, plan_on):

@@ -67,6 +67,9 @@ def shared_assumptions(schedules: Sequence[AnyCpuSchedule], adds: bool) -> Assum
         "PACKS_ONE_PERIOD": any(any(x.packs_one_period) for x in streams),
         "HAS_RAGGED_AXES": fits or any(len(y.sizes) > 1 for x in schedules for y in all_axes(x)),
     }
+    has_extras = any(x.view.extra_dtypes for x in products)
+    has_odd_stores = macros["SCATTERS"] or macros["STORES_PARTIAL"]
+    macros["TESTS_PLAIN"] = bool(products) and (has_odd_stores or has_extras)
     members, never = {}, set()
     if not any(x.machine.isa.vector_bytes == 64 for x in schedules):
         macros |= {"HAS_AVX512": False, "PARTIAL_IS_PLAIN": False}
@@ -78,7 +81,7 @@ def shared_assumptions(schedules: Sequence[AnyCpuSchedule], adds: bool) -> Assum
         members["width"] = "LANES"
     if not fits and not any(x.overlaps and x.is_uneven for x in every):
         members["repeated"] = "0"
-    if not macros["SCATTERS"] and not macros["STORES_PARTIAL"]:
+    if not has_odd_stores:
         members |= {"all_plain": "true", "runs_are_adjacent": "true"}
     if not any(has_unit_stride(x.beyond) for x in scattered):
         never.add("CHAINED")
@@ -125,6 +128,10 @@ def kernel_assumptions(
             members["non_temporal"] = "false"
             if members.get("is_identity") == "true":
                 members["stores_directly"] = "true"
+        if members.get("stages_c") == "true":
+            members["stores_directly"] = "true"
+        if members.get("interleaves_prefetch") == "false":
+            members["is_half_fetched"] = "false"
         if members.get("packs_a") == "false":
             members["unrolled_kc"] = "0"
     elif key.family == "stream":

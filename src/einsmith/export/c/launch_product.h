@@ -17,7 +17,8 @@ static void partition_tasks(group *groups[], int count, const int64_t blocks[],
         if (groups[most]->parts == blocks[most]) break;
         tasks += tasks / groups[most]->parts++;
     }
-    for (int g = 0; g < count; g++) { /* Tasks keep their planned order. */
+    /* Tasks keep their planned order. */
+    for (int g = 0; g < count; g++) {
         strides[g] = 1;
         for (int h = 0; h < count; h++) {
             if (groups[h]->task_stride * count + h < groups[g]->task_stride * count + g)

@@ -154,9 +154,8 @@ class _FileFolder:
     def _function(self, function: CStatement, is_certain: bool) -> CStatement:
         *start, name, brackets = function.head
         if name.text in self._fixed or not is_certain:
-            return function._replace(
-                body=_without_last("return", self._block(function.body, self._unread))
-            )
+            body = self._block(function.body, self._unread)
+            return function._replace(body=_without_last("return", body))
         read, names = read_by(function.body), parameters_of(function)
         lost = {at for at, x in enumerate(names) if not read & {x, f"{x}[]"}}
         kept = [part for at, part in enumerate(split(brackets.inner)) if at not in lost]

@@ -93,9 +93,8 @@ INLINE interleaved_prefetch prefetch_half_block(const tables *t, product *job, i
 }
 
 INLINE void select_batch_entry(const tables *t, product *job, const row_block *at, int64_t entry) {
-    job->a = at->a
-        + (t->plan->packs_a ? entry * at->rows->a_entry_pitch * VECTOR_BYTES
-                            : at->entries[A].offsets[entry]);
+    if (t->plan->packs_a) job->a = at->a + entry * at->rows->a_entry_pitch * VECTOR_BYTES;
+    else job->a = at->a + at->entries[A].offsets[entry];
     job->b = at->b + entry * at->columns->c_vectors.count * t->b_pitch;
     job->to.c = at->c + at->entries[C].offsets[entry];
     for (int e = 0; e < EXTRAS; e++) {
@@ -235,10 +234,8 @@ EXPORT void work(const tables *t, const arrays *data, worker *self) {
                 &t->column_shapes[now.column_shape].b_vectors[now.batch_shape];
             if (packed_b.source != now.b || packed_b.lanes != b_vectors
                 || packed_b.steps != &now.k->b_steps) {
-                packed_b.source = now.b;
-                packed_b.lanes = b_vectors;
+                packed_b.source = now.b, packed_b.lanes = b_vectors,
                 packed_b.steps = &now.k->b_steps;
-
                 pack_b(&packed_b, prefetch_half_block(t, &job, B, more ? next.b : NULL, &packed_b));
                 pair_up(&packed_b, p->conjugates[A], p->conjugates[B]);
             }

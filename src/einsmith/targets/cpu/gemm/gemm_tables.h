@@ -109,7 +109,8 @@ EXPORT int64_t table_bytes(const plan *p) {
         bytes += footprint_bytes(p->prefetches[tensor]);
     box room;
     for (int n = 0; n < count_stagings(p); n++) bytes += staging_bytes(staged_box(&room, p, n));
-    return bytes + whole_lines(count_stagings(p) * sizeof(staging));
+    if (p->stages_c) bytes += whole_lines(count_stagings(p) * sizeof(staging));
+    return bytes;
 }
 
 /* Lists an operand's vectors in one block of a group, for each shape of the batch. */

@@ -113,7 +113,7 @@ NOINLINE void store_vector(const epilogue_args *epilogue, char *result, const ve
     const int64_t *offsets = lanes->patterns[at.pattern];
     result += at.start;
     if (HAS_EPILOGUE) apply_epilogue_to_steps(epilogue, s, first, count, sums);
-    if (epilogue->reads_result && is_native(C_TYPE) && at.plain && !at.repeated) {
+    if (epilogue->reads_result && is_native(C_TYPE) && (STORES_WHOLE || at.plain) && !at.repeated) {
         const scalar alpha = epilogue->alpha, beta = epilogue->beta;
         for (int i = 0; i < count; i++) {
             char *row = result + step_offsets[i];

@@ -6,6 +6,7 @@
 #define GATHERS true              /* A vector that is read may be scattered. */
 #define SCATTERS true             /* A vector of C may be scattered. */
 #define STORES_PARTIAL true       /* A vector of C may have unused lanes. */
+#define TESTS_PLAIN true          /* A store must ask whether its vector is plain. */
 #define PACKS_FEW_STEPS true      /* A block that is packed may have under four steps. */
 #define HAS_RAGGED_AXES true      /* An axis's last block may be shorter than the others. */
 #define BLOCKS_BATCH true         /* A block of a GEMM may have several batch entries. */

@@ -31,7 +31,6 @@ INLINE void pack_scattered(element_type type, const char *source, const int64_t 
                            const steps *table, int64_t first, int64_t end, vec *out,
                            int64_t pitch) {
     const int64_t *at = table->offsets;
-
     for (int64_t k = first; k < end;) {
         for (; k < end && fills_lane128(table->adjacent[k]); k += PER_LANE128)
             pack_adjacent(PER_LANE128, type, source + at[k], offsets, out + k * pitch, pitch);

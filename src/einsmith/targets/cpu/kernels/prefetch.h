@@ -1,4 +1,4 @@
-/* Fetches the next blocks' cache lines, a few at a time, while this block is copied or multiplied.
+/* Fetches the next blocks' cache lines, a few at a time, while this block is worked on.
  *
  * The hardware's prefetcher follows long runs only, and is idle while the core does arithmetic on
  * a packed copy. A queue of the lines that will be wanted, in memory order, has neither limit.

@@ -267,7 +267,7 @@ SETUP vector_table make_vectors(const grid *g, int shape, int tensor, int option
             table.at[table.count].start += stride;
         }
     }
-    for (int64_t s = table.count - 1, plain = 0, direct = 0; s >= 0; s--) {
+    for (int64_t s = table.count - 1, plain = 0, direct = 0; TESTS_PLAIN && s >= 0; s--) {
         vector_ref *at = &table.at[s];
         plain = at->kind == WHOLE || (PARTIAL_IS_PLAIN && at->kind == PARTIAL)
             ? smaller(plain + 1, MAX_NV)
