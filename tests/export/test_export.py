@@ -20,7 +20,6 @@ from einsmith.frontends.formula import make_formula
 from einsmith.frontends.presets import read_problem
 from einsmith.frontends.problem import make_problem, parse_sizes
 from einsmith.runtime.targets import gpu_named
-from einsmith.targets import includes
 from einsmith.targets.cpu.machine import AVX2, Machine
 
 QUICK = ["gcc", "-O1", "-march=native", "-fopenmp"]
@@ -102,7 +101,10 @@ def test_the_self_test_of_an_empty_result(tmp_path):
 
 @pytest.mark.parametrize(
     ("right", "wrong"),
-    [("{{1}}, {{0}}", "{{1.001}}, {{0}}"), ("if (!outputs) return;", "if (outputs) return;")],
+    [
+        ("+= x * load_b(", "+= 1.001f * x * load_b("),
+        ("if (state->is_measuring) return;", "if (state) return;"),
+    ],
 )
 def test_a_self_test_finds_a_fault(right, wrong, tmp_path):
     export = Export(tmp_path, make_problem("ij,j->i", {"i": 900, "j": 30}), "float32")
@@ -271,14 +273,8 @@ GOLDEN = {
 
 @pytest.mark.parametrize("name", GOLDEN)
 def test_golden_exports(name, tmp_path, monkeypatch):
-    """Kernel files are cut to their names. EINSMITH_TEST_GOLDEN=write renews tests/golden."""
+    """EINSMITH_TEST_GOLDEN=write renews tests/golden."""
 
-    def abridged(path):
-        lines = re.findall(r'^#include ".*\n', path.read_text(), re.MULTILINE)
-        return f"/* ... {path.name} ... */\n" + "".join(lines)
-
-    if name != "product":  # A GPU export has only what it uses, and is kept whole.
-        monkeypatch.setattr(includes, "_text_of", abridged)
     monkeypatch.setattr(cpu_export, "this_machine", lambda: Machine("any", AVX2))
     text, sizes, target = GOLDEN[name]
     problem = read_problem(text, parse_sizes(sizes))

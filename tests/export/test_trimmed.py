@@ -48,6 +48,10 @@ def trimmed(*texts, root="f", **assumed):
         ('__asm__ volatile("" : "+v"(x));', '__asm__ volatile("" : "+v"(x));'),
         ("h(p->known ? 1 : x, p->other);", "h(x, p->other);"),
         ("if (x == NEVER) g(); h();", "h();"),
+        (
+            "while (x < p->known) g(); do { h(); } while (x * ON);",
+            "while (x < 0) g(); do { h(); } while (x);",
+        ),
     ],
 )
 def test_folding(body, expected):

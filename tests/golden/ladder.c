@@ -20,6 +20,8 @@
 
 #include "ladder.h"
 
+#include <stdbool.h>
+#include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
 #ifdef __linux__
@@ -29,13 +31,251 @@
 #include <omp.h>
 #endif
 
-#define EXPORT static
+/* The contract between a kernel and whoever runs it. */
 
-/* ... call.h ... */
+typedef struct {
+    int64_t tasks;
+    int64_t scratch_bytes; /* Each thread needs this much. */
+} needs;
 
-/* ... state.h ... */
+/* A call computes c = alpha * sum(a * b) + beta * c. */
+typedef struct {
+    const char *a, *b;
+    char *c;
+    const char *alpha_beta; /* These are two values of the type of the sums. */
+    const char *extras[6]; /* The epilogue reads these. */
+    int64_t absent; /* Bit 0 is set if the call lacks the sum, and bit 1 + e for extra e. */
+} arrays;
 
-/* ... runner.h ... */
+typedef struct worker worker;
+
+struct worker {
+    char *scratch; /* It is aligned to a page. */
+    bool (*claim)(worker *self, int64_t *task);
+    bool (*interrupted)(worker *self);
+    int64_t unreported; /* It counts multiply-adds since `interrupted` was last asked. */
+};
+
+/* The state of one call, and arithmetic on its extents. */
+
+typedef struct {
+    int open_joins, launches;
+    uintptr_t start; /* The queue's part of the workspace starts here. */
+    const struct es_launch *last;
+    double cycles;
+    int64_t scratch_bytes; /* Each thread needs this much. */
+} es_queue;
+
+typedef struct {
+    uintptr_t next, peak; /* These are the workspace's first free byte, now and at its highest. */
+    bool is_measuring;
+    int error;
+    void *stream; /* On a GPU, the steps are launched on this. */
+    int threads; /* On a CPU, the workspace has room for this many. */
+    es_queue queue; /* On a CPU, launches wait here until they can run together. */
+} es_state;
+
+#define ES_INLINE static inline __attribute__((unused))
+#define ES_ALIGNMENT ((uintptr_t)256)
+#define ES_SOMEWHERE ((void *)ES_ALIGNMENT) /* It stands for every array while measuring. */
+
+ES_INLINE int64_t es_smaller(int64_t x, int64_t y) { return x < y ? x : y; }
+ES_INLINE int64_t es_larger(int64_t x, int64_t y) { return x > y ? x : y; }
+ES_INLINE int64_t es_divide_up(int64_t x, int64_t y) { return x > 0 ? (x + y - 1) / y : 0; }
+
+ES_INLINE es_state es_start(void *workspace, bool is_measuring, void *stream) {
+    const uintptr_t first = ((uintptr_t)workspace + ES_ALIGNMENT - 1) & ~(ES_ALIGNMENT - 1);
+    const es_state state = {first, first, is_measuring, 0, stream, 1, {0, 0, 0, 0, 0, 0}};
+    return state;
+}
+
+ES_INLINE void *es_take(es_state *state, int64_t bytes) {
+    void *taken = (void *)state->next;
+    state->next += es_divide_up(es_larger(bytes, 1), ES_ALIGNMENT) * ES_ALIGNMENT;
+    if (state->next > state->peak) state->peak = state->next;
+    return taken;
+}
+
+/* Returns the measured size, with room for a workspace that does not start on ES_ALIGNMENT. */
+ES_INLINE size_t es_workspace_bytes(const es_state *state) {
+    return state->peak > ES_ALIGNMENT ? state->peak : 0;
+}
+
+/* What all kernels share: threads, and the address tables that earlier calls built. */
+
+typedef const void *es_tensors[];
+
+enum { ES_BAD_ARGUMENT = 1, ES_NO_MEMORY = 2 };
+enum { ES_CYCLES_PER_THREAD = 30000 }; /* Less work does not repay waking a thread. */
+
+/* What a step was planned for. */
+typedef struct {
+    double cycles, multiply_adds;
+    int64_t blocks[4]; /* Each group of axes has this many. */
+} es_guide;
+
+#ifdef _OPENMP
+#define ES_PRAGMA(text) _Pragma(#text)
+ES_INLINE int es_threads_now(void) { return omp_get_max_threads(); }
+ES_INLINE int es_thread_number(void) { return omp_get_thread_num(); }
+ES_INLINE int es_processors(void) { return omp_get_num_procs(); }
+#else
+#define ES_PRAGMA(text)
+ES_INLINE int es_threads_now(void) { return 1; }
+ES_INLINE int es_thread_number(void) { return 0; }
+ES_INLINE int es_processors(void) { return 1; }
+#endif
+
+/* A caller's workspace is for this many threads. The number never changes, so a workspace stays
+ * large enough whatever OpenMP's thread count becomes. */
+ES_INLINE int es_most_threads(void) {
+    static int most;
+    int first = 0, wanted = (int)es_larger(es_processors(), es_threads_now());
+    __atomic_compare_exchange_n(&most, &first, wanted, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
+    return first ? first : wanted;
+}
+
+ES_INLINE int es_threads_for(double cycles, const es_state *state) {
+    const double useful = cycles / ES_CYCLES_PER_THREAD;
+    return useful < 2 ? 1 : useful < state->threads ? (int)useful : state->threads;
+}
+
+/* Each thread starts on a range of the tasks, and then helps with the others' ranges. */
+typedef struct {
+    int64_t next, end;
+    char padding[48];
+} es_range;
+
+typedef struct {
+    worker base;
+    es_range *ranges;
+    int range_count, own, finished;
+} es_worker;
+
+ES_INLINE bool es_claim(worker *base, int64_t *task) {
+    es_worker *self = (es_worker *)base;
+    for (; self->finished < self->range_count; self->finished++) {
+        es_range *range = &self->ranges[(self->own + self->finished) % self->range_count];
+        *task = __atomic_fetch_add(&range->next, 1, __ATOMIC_RELAXED);
+        if (*task < range->end) return true;
+    }
+    return false;
+}
+
+ES_INLINE bool es_never(worker *self) { return (void)self, false; }
+
+typedef struct es_launch {
+    const struct es_launch *previous;
+    void (*work)(const void *tables, const arrays *data, worker *self);
+    const needs *tables;
+    arrays data;
+} es_launch;
+
+/* Launches from here to the matching es_wait must be independent, and run together. Memory that
+ * they use must be taken before, and given back after. */
+ES_INLINE void es_join(es_state *state) {
+    if (!state->queue.open_joins++) state->queue = (es_queue){1, 0, state->next, NULL, 0, 0};
+}
+
+ES_INLINE void es_enqueue(es_state *state, es_launch launch, double cycles, int64_t scratch_bytes) {
+    es_queue *queue = &state->queue;
+    es_launch *queued = es_take(state, sizeof launch);
+    launch.previous = queue->last;
+    if (!state->is_measuring) *queued = launch;
+    queue->last = queued, queue->launches++, queue->cycles += cycles;
+    queue->scratch_bytes = es_larger(queue->scratch_bytes, scratch_bytes);
+}
+
+/* Runs the queue in one parallel region, with no barrier between its launches. */
+ES_INLINE void es_wait(es_state *state) {
+    enum { PAGE = 4096 };
+    const es_queue *queue = &state->queue;
+    if (--state->queue.open_joins || !queue->launches) return;
+    int threads = es_threads_for(queue->cycles, state);
+    const int64_t each = es_divide_up(queue->scratch_bytes, PAGE) * PAGE;
+    es_range *ranges = es_take(state, queue->launches * threads * sizeof(es_range));
+    const uintptr_t memory = (uintptr_t)es_take(state, PAGE + threads * each);
+    state->next = queue->start;
+    if (state->is_measuring) return;
+
+    int64_t all_tasks = 0;
+    for (const es_launch *x = queue->last; x; x = x->previous) all_tasks += x->tables->tasks;
+    threads = (int)es_smaller(es_smaller(threads, es_threads_now()), all_tasks);
+    es_range *range = ranges;
+    for (const es_launch *x = queue->last; x; x = x->previous) {
+        const int64_t tasks = x->tables->tasks, count = es_smaller(threads, tasks);
+        for (int i = 0; i < count; i++, range++)
+            range->next = tasks * i / count, range->end = tasks * (i + 1) / count;
+    }
+    ES_PRAGMA(omp parallel num_threads(threads) if (threads > 1)) {
+        const int own = es_thread_number();
+        char *scratch = (char *)(memory + -memory % PAGE) + own * each;
+        es_worker self = {{scratch, es_claim, es_never, 0}, ranges, 0, own, 0};
+        for (const es_launch *x = queue->last; x; x = x->previous) {
+            self.ranges += self.range_count, self.finished = 0;
+            self.range_count = (int)es_smaller(threads, x->tables->tasks);
+            x->work(x->tables, &x->data, &self.base);
+        }
+    }
+}
+
+/* A step keeps the tables of its first few plans on the heap, each behind a copy of that plan.
+ * Entries never change once they are listed, so any number of threads may call at once. */
+enum { ES_KEPT_PLANS = 8, ES_MOST_KEPT_BYTES = 8 << 20 };
+
+typedef struct {
+    const char *entries[ES_KEPT_PLANS];
+    int64_t claimed;
+} es_kept;
+
+typedef struct {
+    const void *plan;
+    int64_t plan_bytes, table_bytes;
+    void (*prepare)(const void *plan, char *memory);
+    void (*work)(const void *tables, const arrays *data, worker *self);
+} es_job;
+
+/* Queues a plan. Tables that cannot be kept go to the workspace, or while measuring to the heap. */
+static void es_enqueue_plan(es_state *state, es_job job, arrays data, double cycles,
+                            es_kept *kept) {
+    static int64_t kept_bytes;
+    const int64_t start = es_divide_up(job.plan_bytes, 64) * 64, bytes = start + job.table_bytes;
+    char *in_workspace = es_take(state, bytes), *spare = NULL;
+    const char *entry = NULL;
+    for (int i = 0; i < ES_KEPT_PLANS && !entry; i++) {
+        const char *listed = __atomic_load_n(&kept->entries[i], __ATOMIC_ACQUIRE);
+        if (listed && !memcmp(listed, job.plan, job.plan_bytes)) entry = listed;
+    }
+    if (!entry) {
+        const int64_t place = __atomic_fetch_add(&kept->claimed, 1, __ATOMIC_RELAXED);
+        const bool has_room = place < ES_KEPT_PLANS
+            && __atomic_add_fetch(&kept_bytes, bytes, __ATOMIC_RELAXED) <= ES_MOST_KEPT_BYTES;
+        char *lasting = has_room ? malloc(bytes) : NULL, *fresh = lasting;
+        if (!lasting) fresh = state->is_measuring ? spare = malloc(bytes) : in_workspace;
+        if (!(entry = fresh)) {
+            state->error = ES_NO_MEMORY;
+            return;
+        }
+        job.prepare(memcpy(fresh, job.plan, job.plan_bytes), fresh + start);
+        if (lasting) __atomic_store_n(&kept->entries[place], lasting, __ATOMIC_RELEASE);
+    }
+    const needs *tables = (const needs *)(entry + start);
+    es_enqueue(state, (es_launch){NULL, job.work, tables, data}, cycles, tables->scratch_bytes);
+    free(spare);
+}
+
+/* The caller frees it. On small pages a packed block would collide with itself in L2. */
+static void *es_allocate(size_t bytes) {
+    char *memory = bytes <= PTRDIFF_MAX ? malloc(bytes) : NULL;
+#ifdef MADV_HUGEPAGE
+    const uintptr_t page = 2 << 20, skipped = -(uintptr_t)memory % page;
+    if (memory && bytes >= skipped + page)
+        madvise(memory + skipped, bytes - skipped, MADV_HUGEPAGE);
+#endif
+    return memory;
+}
+
+static void es_release(void *memory) { free(memory); }
 
 /* The program. */
 static void es_step_1(const es_tensors tensors, int64_t extent_a, int64_t extent_b,
@@ -103,107 +343,1531 @@ int ladder(const float *x0, const float *x1, float *out, int64_t extent_a, int64
 }
 
 /* Kernel 1 of 1, for step 1: the gemm kernel. */
-
 typedef float real;
-#define A_TYPE FLOAT32
-#define B_TYPE FLOAT32
-#define C_TYPE FLOAT32
-#define EXTRAS 0
-#define EXTRA_TYPES
-#define DIMENSIONS 0
-#define SUM_TYPE FLOAT32
 #define REAL_BYTES 4
 #define PARTS 1
+#define EXTRAS 0
+#define STRIDES 3
 #define AXES 3
 
 #if defined(__AVX2__) && defined(__FMA__)
 #define VECTOR_BYTES 32
-#define ALTERNATE 0, 2, 4, 6, 9, 11, 13, 15
-#define THIRDS_0_START 0, 3, 6, 9, 12, 15, 2, 5
-#define THIRDS_0_END 0, 1, 2, 3, 4, 5, 10, 13
-#define THIRDS_1_START 1, 4, 7, 10, 13, 0, 3, 6
-#define THIRDS_1_END 0, 1, 2, 3, 4, 8, 11, 14
-#define THIRDS_2_START 2, 5, 8, 11, 14, 1, 4, 7
-#define THIRDS_2_END 0, 1, 2, 3, 4, 9, 12, 15
 #define ZIP_LOW 0, 8, 1, 9, 4, 12, 5, 13
 #define ZIP_HIGH 2, 10, 3, 11, 6, 14, 7, 15
 #define ACCUMULATORS 12
-#define EACH_MICROKERNEL(X) \
-    X(1, 1) X(2, 1) X(3, 1) X(4, 1) X(5, 1) X(6, 1) X(7, 1) X(8, 1) \
-    X(1, 2) X(2, 2) X(3, 2) X(4, 2) X(5, 2) X(6, 2) \
-    X(1, 3) X(2, 3) X(3, 3) X(4, 3)
+#define WIDEST_TILE 3
+
+#define EACH_MICROKERNEL(X, f) \
+    X(f, 1, 1) X(f, 1, 2) X(f, 1, 3) X(f, 2, 1) X(f, 2, 2) X(f, 2, 3) X(f, 3, 1) X(f, 3, 2) \
+    X(f, 3, 3) X(f, 4, 1) X(f, 4, 2) X(f, 4, 3)
 #elif defined(__aarch64__)
 #define VECTOR_BYTES 16
-#define ALTERNATE 0, 2, 5, 7
-#define THIRDS_0_START 0, 3, 6, 1
-#define THIRDS_0_END 0, 1, 2, 5
-#define THIRDS_1_START 1, 4, 7, 2
-#define THIRDS_1_END 0, 1, 2, 6
-#define THIRDS_2_START 2, 5, 0, 3
-#define THIRDS_2_END 0, 1, 4, 7
 #define ZIP_LOW 0, 4, 1, 5
 #define ZIP_HIGH 2, 6, 3, 7
 #define ACCUMULATORS 24
-#define EACH_MICROKERNEL(X) \
-    X(1, 1) X(2, 1) X(3, 1) X(4, 1) X(5, 1) X(6, 1) X(7, 1) X(8, 1) \
-    X(1, 2) X(2, 2) X(3, 2) X(4, 2) X(5, 2) X(6, 2) X(7, 2) X(8, 2) \
-    X(1, 3) X(2, 3) X(3, 3) X(4, 3) X(5, 3) X(6, 3) X(7, 3) X(8, 3)
+#define WIDEST_TILE 3
+
+#define EACH_MICROKERNEL(X, f) \
+    X(f, 1, 1) X(f, 1, 2) X(f, 1, 3) X(f, 2, 1) X(f, 2, 2) X(f, 2, 3) X(f, 3, 1) X(f, 3, 2) \
+    X(f, 3, 3) X(f, 4, 1) X(f, 4, 2) X(f, 4, 3)
 #else
 #define VECTOR_BYTES 16
-#define ALTERNATE 0, 2, 5, 7
-#define THIRDS_0_START 0, 3, 6, 1
-#define THIRDS_0_END 0, 1, 2, 5
-#define THIRDS_1_START 1, 4, 7, 2
-#define THIRDS_1_END 0, 1, 2, 6
-#define THIRDS_2_START 2, 5, 0, 3
-#define THIRDS_2_END 0, 1, 4, 7
 #define ZIP_LOW 0, 4, 1, 5
 #define ZIP_HIGH 2, 6, 3, 7
 #define ACCUMULATORS 12
-#define EACH_MICROKERNEL(X) \
-    X(1, 1) X(2, 1) X(3, 1) X(4, 1) X(5, 1) X(6, 1) X(7, 1) X(8, 1) \
-    X(1, 2) X(2, 2) X(3, 2) X(4, 2) X(5, 2) X(6, 2)
+#define WIDEST_TILE 2
+
+#define EACH_MICROKERNEL(X, f) \
+    X(f, 1, 1) X(f, 1, 2) X(f, 2, 1) X(f, 2, 2) X(f, 3, 1) X(f, 3, 2) X(f, 4, 1) X(f, 4, 2)
 #endif
 
-/* ... elements.h ... */
+/* Single elements, and the type that sums run in. A complex one has two PARTS.
+ * Addresses are bytes and every access is a memcpy, so nothing need be aligned. */
 
-/* ... blocks.h ... */
+#define INLINE static inline __attribute__((always_inline, unused))
+#define NOINLINE static __attribute__((noinline, unused))
+#define SETUP static __attribute__((cold, noinline, unused)) /* It runs once for a plan. */
 
-/* ... vector_types.h ... */
+#ifdef __clang__
+#define UNROLL _Pragma("clang loop unroll(full)")
+#define KEEP_LOOP
+#else
+#define UNROLL _Pragma("GCC unroll 32")
+/* GCC vectorises a loop better than its unrolled body. */
+#define KEEP_LOOP _Pragma("GCC unroll 1")
+#endif
 
-/* ... halves.h ... */
+/* Hides a value from the optimiser, which would spend additions on rearranging addresses. */
+#define OPAQUE(variable) __asm__("" : "+r"(variable))
 
-/* ... vectors.h ... */
+typedef struct { real part[PARTS]; } scalar;
 
-/* ... tables.h ... */
+#define SCALAR_BYTES (REAL_BYTES * PARTS)
 
-/* ... prefetch.h ... */
+INLINE int64_t smaller(int64_t x, int64_t y) { return x < y ? x : y; }
+INLINE int64_t magnitude(int64_t x) { return x < 0 ? -x : x; }
+INLINE int64_t divide_up(int64_t x, int64_t y) { return (x + y - 1) / y; }
 
-/* ... pack.h ... */
+#define READ_AS(type, at) \
+    __extension__({ \
+        type stored; \
+        __builtin_memcpy(&stored, at, sizeof stored); \
+        stored; \
+    })
 
-/* ... boxes.h ... */
+#define WRITE_AS(type, at, value) \
+    __extension__({ \
+        type stored = (type)(value); \
+        __builtin_memcpy(at, &stored, sizeof stored); \
+    })
 
-/* ... functions.h ... */
+INLINE real read_real_part(const char *at) { return (real)READ_AS(float, at); }
 
-/* ... epilogue.h ... */
+INLINE scalar read_element(const char *at) {
+    scalar value = {{read_real_part(at)}};
+    return value;
+}
 
-/* ... staging.h ... */
+/* Groups of indices, and the blocks that they are cut into. */
 
-/* ... gemm_tables.h ... */
+enum { A, B, C, TENSORS }; /* The epilogue's tensors are numbered from TENSORS on. */
+enum { MAX_MR = 8, MAX_NV = 3 }; /* These bound a microkernel's rows and vectors. */
+enum { MAX_RANK = 64, MAX_RAGGED_AXES = 3, MAX_SHAPES = 1 << MAX_RAGGED_AXES };
 
-/* ... write_back.h ... */
+typedef struct {
+    int64_t extent, block;
+    int64_t stride[STRIDES]; /* Strides are in bytes, and 0 where a tensor lacks the index. */
+} axis;
 
-/* ... microkernel.h ... */
+typedef struct {
+    int64_t first_axis, rank;
+    int64_t run_rank; /* This many first axes form a run, which vectors never straddle. */
+    int64_t parts; /* The blocks are divided among tasks in this many ranges. */
+    int64_t task_stride; /* Task t takes range t / task_stride % parts. */
+} group;
 
-/* ... gemm.c ... */
+/* Hands out the memory that holds a plan's tables. */
+typedef struct { char *next; } arena;
 
-/* ... run.h ... */
+INLINE int64_t whole_lines(int64_t bytes) { return (bytes + 63) & ~(int64_t)63; }
 
-/* ... fit_tile.h ... */
+SETUP void *take(arena *memory, int64_t bytes) {
+    void *taken = memory->next;
+    memory->next += whole_lines(bytes);
+    return taken;
+}
 
-/* ... launch_product.h ... */
+/* An axis that has several blocks. */
+typedef struct {
+    int64_t count;
+    int64_t jump[STRIDES];
+    int ragged_bit;
+} digit;
 
-/* ... gemm.h ... */
+typedef struct {
+    group layout;
+    const axis *axes;
+    digit *digits;
+    int digit_count, shapes;
+    int64_t blocks;
+} grid;
+
+INLINE bool is_ragged(const axis *x) { return x->extent % x->block != 0; }
+
+SETUP int count_shapes(group layout, const axis *all_axes) {
+    int shapes = 1;
+    for (int i = 0; i < layout.rank; i++) shapes <<= is_ragged(&all_axes[layout.first_axis + i]);
+    return shapes;
+}
+
+INLINE int64_t grid_bytes(group layout) { return whole_lines(layout.rank * sizeof(digit)); }
+
+SETUP grid make_grid(group layout, const axis *all_axes, arena *memory) {
+    grid g = {layout, all_axes + layout.first_axis, take(memory, grid_bytes(layout)), 0, 1, 1};
+    for (const axis *x = g.axes; x < g.axes + layout.rank; x++) {
+        if (x->block == x->extent) continue;
+        digit *d = &g.digits[g.digit_count++];
+        d->count = divide_up(x->extent, x->block);
+        d->ragged_bit = is_ragged(x) ? g.shapes : 0;
+        for (int tensor = 0; tensor < STRIDES; tensor++)
+            d->jump[tensor] = x->block * x->stride[tensor];
+        g.shapes <<= is_ragged(x);
+        g.blocks *= d->count;
+    }
+    return g;
+}
+
+/* Finds how many values each axis has in a block of this shape. */
+SETUP void sizes_of_shape(const grid *g, int shape, int64_t sizes[MAX_RANK]) {
+    for (int i = 0; i < g->layout.rank; i++) {
+        const axis *x = &g->axes[i];
+        sizes[i] = x->block;
+        if (is_ragged(x)) {
+            if (shape & 1) sizes[i] = x->extent % x->block;
+            shape >>= 1;
+        }
+    }
+}
+
+/* Extends the first `count` offsets by one more axis, and returns how many there now are. */
+NOINLINE int64_t repeat_offsets(int64_t *offsets, int64_t count, int64_t size, int64_t stride) {
+    for (int64_t at = count; at < count * size; at++) offsets[at] = offsets[at - count] + stride;
+    return count * size;
+}
+
+typedef struct {
+    int64_t origin[STRIDES];
+    int shape;
+} block;
+
+/* A cursor that cycles through one task's range of blocks. */
+typedef struct {
+    const grid *grid;
+    block at;
+    int64_t first, count, position; /* The position counts from the first block. */
+    int64_t digits[MAX_RANK];
+} walk;
+
+NOINLINE void rewind_walk(walk *w) {
+    w->at = (block){{0}, 0};
+    w->position = 0;
+    int64_t rest = w->first;
+    for (int i = 0; i < w->grid->digit_count; i++) {
+        const digit *d = &w->grid->digits[i];
+        int64_t value = w->digits[i] = rest ? rest % d->count : 0;
+        rest = rest ? rest / d->count : 0;
+        for (int tensor = 0; tensor < STRIDES; tensor++)
+            w->at.origin[tensor] += value * d->jump[tensor];
+        if (value == d->count - 1) w->at.shape |= d->ragged_bit;
+    }
+}
+
+INLINE int64_t part_of_task(const grid *g, int64_t task) {
+    return task / g->layout.task_stride % g->layout.parts;
+}
+
+INLINE int64_t blocks_per_task(const grid *g) { return divide_up(g->blocks, g->layout.parts); }
+
+NOINLINE void start_walk(walk *w, const grid *g, int64_t task) {
+    int64_t part = part_of_task(g, task);
+    int64_t each = g->blocks / g->layout.parts, left_over = g->blocks % g->layout.parts;
+    /* The longer ranges are spread evenly, so that threads given equal numbers of tasks tie. */
+    int64_t extra_before = part * left_over / g->layout.parts;
+    w->grid = g;
+    w->first = part * each + extra_before;
+    w->count = each + (part + 1) * left_over / g->layout.parts - extra_before;
+    rewind_walk(w);
+}
+
+NOINLINE void step_walk(walk *w) {
+    w->position++;
+    for (int i = 0;; i++) {
+        const digit *d = &w->grid->digits[i];
+        bool carries = ++w->digits[i] == d->count;
+        int64_t moved = carries ? 1 - d->count : 1;
+        UNROLL for (int tensor = 0; tensor < STRIDES; tensor++)
+            w->at.origin[tensor] += moved * d->jump[tensor];
+        if (!carries) {
+            if (w->digits[i] == d->count - 1) w->at.shape |= d->ragged_bit;
+            return;
+        }
+        w->digits[i] = 0;
+        w->at.shape &= ~d->ragged_bit;
+    }
+}
+
+/* Moves to the next block; after the last, returns false and is back at the first. */
+INLINE bool advance(walk *w) {
+    if (w->position + 1 < w->count) {
+        step_walk(w);
+        return true;
+    }
+    if (w->count > 1) rewind_walk(w);
+    return false;
+}
+
+/* A strip is `count` tiles of one size, from row or vector `first` on. */
+typedef struct { int64_t first, count, size; } strip;
+
+/* Covers a count exactly with tiles of two neighbouring sizes, so that no tile is a sliver. */
+typedef struct {
+    strip strips[2];
+    int64_t tiles;
+} tiling;
+
+SETUP tiling make_tiling(int64_t count, int64_t largest) {
+    int64_t tiles = divide_up(count, largest), size = divide_up(count, tiles);
+    int64_t short_tiles = tiles * size - count, long_tiles = tiles - short_tiles;
+    return (tiling){{{0, long_tiles, size}, {long_tiles * size, short_tiles, size - 1}}, tiles};
+}
+
+/* A vector has LANES elements, complex ones interleaved, and is made of 128-bit lanes. */
+
+#define LANES (VECTOR_BYTES / SCALAR_BYTES)
+#define LANE128S (VECTOR_BYTES / 16)
+#define PER_LANE128 (16 / SCALAR_BYTES)
+#define LINE_BYTES 64
+
+typedef real vec __attribute__((vector_size(VECTOR_BYTES)));
+typedef real lane128 __attribute__((vector_size(16)));
+typedef float floats __attribute__((vector_size(VECTOR_BYTES)));
+typedef int32_t words __attribute__((vector_size(VECTOR_BYTES)));
+typedef float four __attribute__((vector_size(16)));
+typedef int32_t four_words __attribute__((vector_size(16)));
+
+typedef union {
+    vec whole;
+    lane128 lane128s[LANE128S];
+    scalar lanes[LANES];
+} vec_parts;
+
+/* Picks 32-bit words from two vectors laid end to end. */
+#ifdef __clang__
+#define SHUFFLE(x, y, list) ((vec)__builtin_shufflevector((floats)(x), (floats)(y), list))
+#else
+#define SHUFFLE(x, y, list) ((vec)__builtin_shuffle((floats)(x), (floats)(y), (words){list}))
+#endif
+
+#if VECTOR_BYTES == 32 && defined(__AVX2__)
+#define HAS_AVX 1
+#else
+#define HAS_AVX 0
+#endif
+
+/* Loads, stores and arithmetic on vectors, in the best way that each instruction set has. */
+
+/* Returns `sum + x * y`. With every register in use, GCC's own choice of instruction and of
+ * order leaves moves and spills in an unrolled loop. */
+INLINE vec add_product(vec sum, vec x, vec y) {
+#if HAS_AVX && !defined(__clang__)
+    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(x), "v"(y));
+    return sum;
+#endif
+    return sum + x * y;
+}
+
+INLINE vec splat_real(real value) { return value - (vec){0}; }
+
+/* Lanes from `count` on are zero, and their memory is not touched. */
+INLINE vec load_first(const char *at, int count) {
+#if HAS_AVX
+    words mask = (words){0, 1, 2, 3, 4, 5, 6, 7} < count;
+    return (vec)__builtin_ia32_maskloadps256((const floats *)at, mask);
+#endif
+    vec_parts parts = {0};
+    for (int lane = 0; lane < count; lane++)
+        parts.lanes[lane] = read_element(at + lane * SCALAR_BYTES);
+    return parts.whole;
+}
+
+/* Copies a vector to memory. A conversion writes narrow parts, on which `load` would stall. */
+INLINE void load_into(char *restrict to, const char *restrict at) {
+    const vec value = READ_AS(vec, at);
+    WRITE_AS(vec, to, value);
+}
+
+INLINE vec load(const char *at) { return READ_AS(vec, at); }
+
+/* Loads the first `count` elements of a 128-bit lane. */
+INLINE lane128 load_lane128(const char *at, int count) {
+    if (count == PER_LANE128) return READ_AS(lane128, at);
+#if HAS_AVX
+    const four_words mask = (four_words){0, 1, 2, 3} < count;
+    return (lane128)__builtin_ia32_maskloadps((const four *)at, mask);
+#endif
+    union {
+        lane128 whole;
+        scalar lanes[PER_LANE128];
+    } parts = {0};
+    KEEP_LOOP for (int lane = 0; lane < count; lane++)
+        parts.lanes[lane] = read_element(at + lane * SCALAR_BYTES);
+    return parts.whole;
+}
+
+#define JOIN_TWO(x, y) __builtin_shufflevector((four)(x), (four)(y), 0, 1, 2, 3, 4, 5, 6, 7)
+
+/* GCC before 12 has no shuffle that widens, so it takes the instructions by name. */
+INLINE vec join(const lane128 lane128s[LANE128S]) {
+#if HAS_AVX && defined(__clang__)
+    return (vec)JOIN_TWO(lane128s[0], lane128s[1]);
+#elif HAS_AVX
+    floats low = __builtin_ia32_ps256_ps((four)lane128s[0]);
+    return (vec)__builtin_ia32_vinsertf128_ps256(low, (four)lane128s[1], 1);
+#else
+    vec_parts parts;
+    UNROLL for (int at = 0; at < LANE128S; at++) parts.lane128s[at] = lane128s[at];
+    return parts.whole;
+#endif
+}
+
+INLINE lane128 gather_lane128(const char *at, const int64_t offsets[PER_LANE128]) {
+    lane128 gathered = {0};
+    UNROLL for (int lane = 0; lane < PER_LANE128; lane++) {
+        const scalar element = read_element(at + offsets[lane]);
+        UNROLL for (int part = 0; part < PARTS; part++) gathered[lane + part] = element.part[part];
+    }
+    return gathered;
+}
+
+/* GCC would build a whole vector on the stack, where loading it must wait for every store. */
+INLINE vec gather(const char *at, const int64_t offsets[LANES]) {
+    OPAQUE(at);
+    lane128 lane128s[LANE128S];
+    UNROLL for (int p = 0; p < LANE128S; p++)
+        lane128s[p] = gather_lane128(at, offsets + p * PER_LANE128);
+    return join(lane128s);
+}
+
+/* Transposes the square that each 128-bit lane forms with those of the other vectors. */
+INLINE void transpose_lane128s(vec rows[PER_LANE128]) {
+    vec even_low = SHUFFLE(rows[0], rows[2], ZIP_LOW),
+        even_high = SHUFFLE(rows[0], rows[2], ZIP_HIGH);
+    vec odd_low = SHUFFLE(rows[1], rows[3], ZIP_LOW),
+        odd_high = SHUFFLE(rows[1], rows[3], ZIP_HIGH);
+    rows[0] = SHUFFLE(even_low, odd_low, ZIP_LOW), rows[1] = SHUFFLE(even_low, odd_low, ZIP_HIGH);
+    rows[2] = SHUFFLE(even_high, odd_high, ZIP_LOW),
+        rows[3] = SHUFFLE(even_high, odd_high, ZIP_HIGH);
+}
+
+/* `out[i]` is the gather at `offsets` from the i-th element after `at`, for i below `count`. */
+INLINE void gather_transposed(const char *at, const int64_t offsets[LANES], int count,
+                              vec out[PER_LANE128]) {
+    OPAQUE(at);
+    UNROLL for (int row = 0; row < PER_LANE128; row++) {
+        lane128 lane128s[LANE128S];
+        UNROLL for (int p = 0; p < LANE128S; p++)
+            lane128s[p] = load_lane128(at + offsets[p * PER_LANE128 + row], count);
+        out[row] = join(lane128s);
+    }
+    transpose_lane128s(out);
+}
+
+INLINE void store(char *at, vec value) { WRITE_AS(vec, at, value); }
+
+/* Stores the first `count` lanes. They may be all only where vectors have 64 bytes. */
+INLINE void store_first(char *at, vec value, int count) {
+    vec_parts parts = {value};
+    const char *from = (const char *)&parts;
+    UNROLL for (int halvings = 1; halvings <= 4; halvings++) {
+        const int lanes = LANES >> halvings;
+        if (count & lanes) {
+            __builtin_memcpy(at, from, lanes * SCALAR_BYTES);
+            at += lanes * SCALAR_BYTES, from += lanes * SCALAR_BYTES;
+        }
+    }
+}
+
+/* Stores adjacent lanes by one instruction: all of them, or with AVX-512 any number. */
+INLINE void store_plain(char *at, vec value) { store(at, value); }
+
+/* Tables of where the elements of one block lie in one tensor. */
+
+typedef struct {
+    int64_t count;
+    int64_t *offsets;
+    uint8_t *adjacent; /* From each step on, this many lie end to end, up to PER_LANE128. */
+    bool has_transposes;
+} steps;
+
+INLINE bool fills_lane128(int adjacent) { return adjacent == PER_LANE128; }
+
+/* Three elements of four still repay a transpose, where a load can be masked. */
+INLINE bool nearly_fills_lane128(int adjacent) { return HAS_AVX && adjacent == 3; }
+
+/* The ways in which a vector can lie in memory. */
+enum {
+    WHOLE,     /* All its lanes are adjacent. */
+    PARTIAL,   /* It is a short run, whose few lanes are adjacent. */
+    SCATTERED, /* Its lanes may be anywhere. */
+    CHAINED,   /* It is scattered, but moves with its chain. */
+};
+
+typedef struct {
+    int64_t start; /* This is the first lane's offset. */
+    int32_t pattern : 23; /* This numbers the list of the lanes' offsets from there. */
+    int8_t kind;
+    int8_t width; /* This many lanes are in use. */
+    int8_t repeated; /* This many first lanes are in the vector before too. */
+    uint8_t plain : 4; /* store_plain can write this many vectors from here, up to MAX_NV. */
+} vector_ref;
+
+/* Scattered vectors, evenly spaced in their table, along which every lane walks through adjacent
+ * elements. They move by transposes, 128 bits at a time. */
+typedef struct { int32_t head, length; } chain;
+
+typedef struct {
+    int64_t count, per_run;
+    vector_ref *at;
+    int64_t (*patterns)[LANES]; /* Unused lanes repeat the last used one. */
+    bool all_plain;
+} vector_table;
+
+INLINE bool stores_whole(vector_ref at) { return at.kind == WHOLE; }
+
+/* Loads a vector of any kind, given the offsets of its lanes. */
+INLINE vec load_vector(const char *start, vector_ref at, const int64_t offsets[LANES]) {
+    if (at.kind == WHOLE) return load(start);
+    if (at.kind == PARTIAL) return load_first(start, at.width);
+    return gather(start, offsets);
+}
+
+SETUP int64_t positions_in(const axis *axes, int64_t rank) {
+    int64_t count = 1;
+    for (int i = 0; i < rank; i++) count *= axes[i].block;
+    return count;
+}
+
+/* Returns the memory that tables of steps need, for all shapes of a group. */
+SETUP int64_t steps_bytes(group layout, const axis *all_axes) {
+    int64_t count = positions_in(all_axes + layout.first_axis, layout.rank);
+    return count_shapes(layout, all_axes) * (whole_lines(count * 8) + whole_lines(count));
+}
+
+SETUP int64_t vectors_in(group layout, const axis *all_axes, int64_t rank) {
+    const axis *axes = all_axes + layout.first_axis;
+    return divide_up(positions_in(axes, layout.run_rank), LANES)
+        * positions_in(axes + layout.run_rank, rank - layout.run_rank);
+}
+
+SETUP int64_t vector_table_bytes(group layout, const axis *all_axes) {
+    int64_t count = vectors_in(layout, all_axes, layout.rank);
+    int64_t patterns = layout.run_rank > 1 ? vectors_in(layout, all_axes, layout.run_rank) : 2;
+    return count_shapes(layout, all_axes)
+        * (whole_lines(count * sizeof(vector_ref)) + whole_lines(count / 2 * sizeof(chain))
+           + whole_lines(patterns * LANES * 8));
+}
+
+enum {
+    DISTINCT = 1, /* Leave out the axes that the tensor lacks, so that nothing is listed twice. */
+    OVERLAP = 2, /* Move a run's last vector back until it is full. Lanes that are summed cannot. */
+    ONE_PERIOD = 4, /* End a run where its vectors start to repeat. This needs OVERLAP. */
+};
+
+SETUP steps make_steps(const grid *g, int shape, int tensor, arena *memory) {
+    int64_t sizes[MAX_RANK], count = 1;
+    sizes_of_shape(g, shape, sizes);
+    for (int i = 0; i < g->layout.rank; i++) count *= sizes[i];
+    steps table = {.count = 1, .offsets = take(memory, count * 8), .adjacent = take(memory, count)};
+    table.offsets[0] = 0;
+    for (int i = 0; i < g->layout.rank; i++)
+        table.count = repeat_offsets(table.offsets, table.count, sizes[i],
+                                     g->axes[i].stride[tensor]);
+
+    int adjacent = 0;
+    for (int64_t at = count - 1; at >= 0; at--) {
+        bool continues = at + 1 < count
+            && table.offsets[at + 1] - table.offsets[at] == SCALAR_BYTES;
+        adjacent = continues ? adjacent + 1 : 1;
+        table.adjacent[at] = (uint8_t)smaller(adjacent, PER_LANE128);
+        table.has_transposes |= fills_lane128(table.adjacent[at])
+            || nearly_fills_lane128(table.adjacent[at]);
+    }
+    return table;
+}
+
+/* Fills in the vectors of the first run. */
+SETUP void lay_run(vector_table *table, const grid *g, const int64_t sizes[], int64_t run,
+                   int tensor, bool overlaps, arena *memory) {
+    /* Along one axis all vectors but the last are alike, so only two are listed. */
+    const int64_t rank = g->layout.run_rank,
+        listed = rank > 1 ? table->per_run : smaller(table->per_run, 2);
+    const int64_t unlisted = table->per_run - listed, element_bytes = SCALAR_BYTES;
+    run -= unlisted * LANES;
+    table->patterns = take(memory, listed * LANES * 8);
+    int64_t *offsets = (int64_t *)table->patterns, count = 1;
+    offsets[0] = 0;
+    for (int i = 0; i < rank; i++)
+        count = repeat_offsets(offsets, count, rank > 1 ? sizes[i] : run,
+                               g->axes[i].stride[tensor]);
+    const int64_t repeated = overlaps && run > LANES ? listed * LANES - run : 0;
+    for (int64_t at = listed * LANES - 1; at >= (listed - 1) * LANES; at--)
+        offsets[at] = offsets[smaller(at - repeated, run - 1)];
+
+    const bool may_scatter = tensor != C;
+    for (int32_t s = 0; s < listed; s++, offsets += LANES) {
+        vector_ref at = {.start = offsets[0], .pattern = s, .kind = WHOLE, .width = LANES};
+        if (s == listed - 1)
+            at.width = (int8_t)(run + repeated - s * LANES), at.repeated = (int8_t)repeated;
+        if (at.width < LANES) at.kind = PARTIAL;
+        for (int lane = 0; lane < LANES; lane++) {
+            offsets[lane] -= at.start;
+            if (may_scatter && lane < at.width && offsets[lane] != lane * element_bytes)
+                at.kind = SCATTERED;
+        }
+        table->at[s] = at;
+    }
+    for (int64_t s = table->per_run - 1; unlisted && s > 0; s--) {
+        const bool is_last = s == table->per_run - 1;
+        table->at[s] = table->at[is_last];
+        table->at[s].start += (s - is_last) * LANES * g->axes[0].stride[tensor];
+    }
+}
+
+SETUP vector_table make_vectors(const grid *g, int shape, int tensor, int options, arena *memory) {
+    const int64_t run_rank = g->layout.run_rank;
+    int64_t sizes[MAX_RANK], run = 1, runs = 1;
+    sizes_of_shape(g, shape, sizes);
+    for (int i = 0; i < g->layout.rank; i++) *(i < run_rank ? &run : &runs) *= sizes[i];
+    vector_table table = {.per_run = divide_up(run, LANES), .all_plain = true};
+    table.at = take(memory, table.per_run * runs * sizeof(vector_ref));
+    lay_run(&table, g, sizes, run, tensor, options & OVERLAP, memory);
+
+    table.count = table.per_run;
+    for (int i = run_rank; i < g->layout.rank; i++) {
+        const int64_t stride = g->axes[i].stride[tensor], before = table.count;
+        for (; table.count < before * sizes[i]; table.count++) {
+            table.at[table.count] = table.at[table.count - before];
+            table.at[table.count].start += stride;
+        }
+    }
+    for (int64_t s = table.count - 1, plain = 0, direct = 0; s >= 0; s--) {
+        vector_ref *at = &table.at[s];
+        plain = at->kind == WHOLE ? smaller(plain + 1, MAX_NV) : 0;
+        direct = plain ? smaller(direct + 1, MAX_NV) : 0;
+        at->plain = (uint8_t)plain;
+        table.all_plain &= plain > 0;
+    }
+    return table;
+}
+
+/* Fetches the next blocks' cache lines, a few at a time, while this block is worked on. */
+
+/* Four evenly spaced addresses, at most a line apart. They are numbers, not pointers, because a
+ * ragged block's footprint reaches past its tensor. */
+typedef struct { uintptr_t first, step; } segment;
+
+enum { MAX_RUNS = 8192, QUEUE_SEGMENTS = 2048 };
+
+INLINE int64_t queue_bytes(void) { return 2 * QUEUE_SEGMENTS * sizeof(segment); }
+
+/* The memory that a full block covers in a tensor. */
+typedef struct {
+    int64_t runs, *run_starts;
+    int64_t run_segments, step;
+} footprint;
+
+INLINE int64_t footprint_bytes(bool wanted) { return wanted ? MAX_RUNS * 8 : 0; }
+
+SETUP footprint make_footprint(const grid *first, const grid *second, int tensor, arena *memory) {
+    struct {
+        int64_t size, stride;
+    } sorted[2 * MAX_RANK];
+    int rank = 0;
+    int64_t lowest = 0;
+    for (int i = 0; i < first->layout.rank + second->layout.rank; i++) {
+        const axis *x = i < first->layout.rank ? &first->axes[i]
+            : &second->axes[i - first->layout.rank];
+        int64_t stride = magnitude(x->stride[tensor]);
+        if (x->block == 1 || stride == 0) continue;
+        if (x->stride[tensor] < 0) lowest -= (x->block - 1) * stride;
+        int at = rank++;
+        for (; at > 0 && sorted[at - 1].stride > stride; at--) sorted[at] = sorted[at - 1];
+        sorted[at].size = x->block, sorted[at].stride = stride;
+    }
+
+    int64_t span = SCALAR_BYTES;
+    int outer = 0;
+    for (; outer < rank && sorted[outer].stride < span + LINE_BYTES; outer++)
+        span += (sorted[outer].size - 1) * sorted[outer].stride;
+
+    /* A run need not start on a line, so it may reach into one more. */
+    const int64_t run_segments = divide_up(divide_up(span - 1, LINE_BYTES) + 1, 4);
+    footprint area = {1, take(memory, footprint_bytes(true)), run_segments,
+                      divide_up(span - 1, 4 * run_segments - 1)};
+    area.run_starts[0] = lowest;
+    for (; outer < rank; outer++) {
+        int64_t size = smaller(sorted[outer].size, MAX_RUNS / area.runs);
+        area.runs = repeat_offsets(area.run_starts, area.runs, size, sorted[outer].stride);
+    }
+    return area;
+}
+
+typedef struct {
+    segment *next, *end;
+    int64_t burst;
+    segment *segments; /* It has room for two queues, since the last burst runs past the end. */
+} prefetcher;
+
+INLINE void empty_queue(prefetcher *queue) { queue->next = queue->end = queue->segments; }
+
+/* Queues the `share`-th of `shares` equal parts of a block. */
+NOINLINE void enqueue(prefetcher *queue, const footprint *area, const char *origin, int64_t share,
+                      int64_t shares) {
+    const int64_t per_run = area->run_segments;
+    const uintptr_t step = area->step;
+    int64_t wanted = area->runs * per_run, run = 0, within = 0;
+    if (shares > 1) {
+        int64_t first = wanted * share / shares;
+        wanted = wanted * (share + 1) / shares - first;
+        run = first / per_run, within = first % per_run;
+    }
+    segment *next = queue->end;
+    segment *end = queue->end = next + smaller(wanted, queue->segments + QUEUE_SEGMENTS - next);
+    for (const int64_t *run_starts = area->run_starts; next < end; next++) {
+        *next = (segment){(uintptr_t)origin + run_starts[run] + within * 4 * step, step};
+        if (++within == per_run) within = 0, run++;
+    }
+}
+
+/* Spreads what is queued over this many calls of prefetch_some. */
+INLINE void spread_queue(prefetcher *queue, int64_t bursts) {
+    const uint32_t count = (uint32_t)(queue->end - queue->next);
+    if (!count) return;
+    queue->burst = (count - 1) / (uint32_t)smaller(bursts, QUEUE_SEGMENTS) + 1;
+    for (int64_t i = 1; i < queue->burst; i++) queue->end[i - 1] = queue->end[-1];
+}
+
+INLINE void prefetch_segment(const segment *x) {
+    UNROLL for (int i = 0; i < 4; i++)
+        __builtin_prefetch((const void *)(x->first + i * x->step), 0, 2);
+}
+
+INLINE void prefetch_some(prefetcher *queue) {
+    const segment *next = queue->next;
+    if (next >= queue->end) return;
+    const segment *end = queue->next += queue->burst;
+    do {
+        prefetch_segment(next);
+    } while (++next < end);
+}
+
+/* Packing copies a block from its tensor's own layout into vectors of the type of the sums. */
+
+typedef struct {
+    const char *source;
+    const vector_table *lanes;
+    const steps *steps;
+    vec *buffer;
+    int64_t vector_pitch, step_pitch; /* These count vectors. */
+} packing;
+
+/* Rounds up to an odd number of cache lines, so that neighbours fall in different sets. */
+INLINE int64_t pitch_for(int64_t vectors) {
+    const int64_t per_line = LINE_BYTES / VECTOR_BYTES;
+    return vectors <= 4 ? vectors : (divide_up(vectors, per_line) | 1) * per_line;
+}
+
+/* Packs `count` adjacent steps of one vector, by a transpose. */
+INLINE void pack_adjacent(const int count, const char *source, const int64_t offsets[LANES],
+                          vec *out, int64_t pitch) {
+    vec rows[PER_LANE128];
+    gather_transposed(source, offsets, count, rows);
+    UNROLL for (int i = 0; i < count; i++, out += pitch) {
+        OPAQUE(out);
+        *out = rows[i];
+    }
+}
+
+/* Each kind of step has its own loop, or GCC works out and spills every lane's address first. */
+INLINE void pack_scattered(const char *source, const int64_t offsets[LANES], const steps *table,
+                           int64_t first, int64_t end, vec *out, int64_t pitch) {
+    const int64_t *at = table->offsets;
+    for (int64_t k = first; k < end;) {
+        for (; k < end && fills_lane128(table->adjacent[k]); k += PER_LANE128)
+            pack_adjacent(PER_LANE128, source + at[k], offsets, out + k * pitch, pitch);
+        for (; k < end && nearly_fills_lane128(table->adjacent[k]); k += PER_LANE128 - 1)
+            pack_adjacent(PER_LANE128 - 1, source + at[k], offsets, out + k * pitch, pitch);
+        for (; k < end && !fills_lane128(table->adjacent[k])
+             && !nearly_fills_lane128(table->adjacent[k]); k++) {
+            out[k * pitch] = gather(source + at[k], offsets);
+        }
+    }
+}
+
+/* Packs one step, where there are too few to repay a loop over them for each vector. */
+INLINE void pack_step(const char *source, const vector_table *lanes, vec *out, int64_t pitch) {
+    for (int64_t s = 0; s < lanes->count; s++, out += pitch) {
+        const vector_ref at = lanes->at[s];
+        if (at.kind == WHOLE) load_into((char *)out, source + at.start);
+        else *out = load_vector(source + at.start, at, lanes->patterns[at.pattern]);
+    }
+}
+
+INLINE void pack_as(const packing *job) {
+    const vector_table lanes = *job->lanes;
+    const steps table = *job->steps;
+    const char *source = job->source;
+    const int64_t pitch = job->vector_pitch, step_pitch = job->step_pitch;
+    /* The loops follow memory: all steps where those are adjacent, and else a few at a time. */
+    const int64_t together = table.has_transposes ? table.count : 8;
+    if (table.count < 4 && !table.has_transposes) {
+        for (int64_t k = 0; k < table.count; k++)
+            pack_step(source + table.offsets[k], &lanes, job->buffer + k * step_pitch, pitch);
+        return;
+    }
+    for (int64_t first = 0; first < table.count; first += together) {
+        const int64_t end = smaller(first + together, table.count);
+        vec *out = job->buffer;
+        for (int64_t s = 0; s < lanes.count; s++, out += pitch) {
+            const vector_ref at = lanes.at[s];
+            if (at.kind == WHOLE) {
+                for (int64_t k = first; k < end; k++)
+                    load_into((char *)(out + k * step_pitch), source + at.start + table.offsets[k]);
+            } else if (at.kind == PARTIAL) {
+                for (int64_t k = first; k < end; k++)
+                    out[k * step_pitch] = load_first(source + at.start + table.offsets[k],
+                                                     at.width);
+            } else if (at.kind == SCATTERED) {
+                pack_scattered(source + at.start, lanes.patterns[at.pattern], &table, first, end,
+                               out, step_pitch);
+            }
+        }
+    }
+}
+
+NOINLINE void pack_a(const packing *job) { pack_as(job); }
+
+NOINLINE void pack_b(const packing *job) { pack_a(job); }
+
+/* One block from each of several groups, seen as a single group that has a single block. */
+
+typedef struct {
+    int64_t rank;
+    axis axes[MAX_RANK];
+} box;
+
+SETUP void add_block(box *to, const grid *g, int shape) {
+    int64_t sizes[MAX_RANK];
+    sizes_of_shape(g, shape, sizes);
+    for (int i = 0; i < g->layout.rank; i++) {
+        axis *x = &to->axes[to->rank++];
+        *x = g->axes[i];
+        x->extent = x->block = sizes[i];
+    }
+}
+
+INLINE grid grid_of(const box *b, int64_t run_rank) {
+    return (grid){{0, b->rank, run_rank, 1, 1}, b->axes, NULL, 0, 1, 1};
+}
+
+/* Joins two blocks, keeping the first group's run. `room` must outlive the grid. */
+SETUP grid join_blocks(box *room, const grid *first, int first_shape, const grid *second,
+                       int second_shape) {
+    room->rank = 0;
+    add_block(room, first, first_shape);
+    add_block(room, second, second_shape);
+    return grid_of(room, first->layout.run_rank);
+}
+
+/* Applies the epilogue and the scales to finished sums, and writes them in C's own layout. */
+
+/* Writes vector `s` at `count` steps from `first` on. */
+NOINLINE void store_vector(char *result, const vector_table *lanes, int64_t s,
+                           const int64_t *step_offsets, int count, vec *sums) {
+    const vector_ref at = lanes->at[s];
+    result += at.start;
+    if (stores_whole(at)) {
+        for (int i = 0; i < count; i++) store(result + step_offsets[i], sums[i]);
+    } else {
+        for (int i = 0; i < count; i++) store_first(result + step_offsets[i], sums[i], at.width);
+    }
+}
+
+/* Staging keeps a block of sums in scratch memory until it can be written in C's own order. */
+
+enum { STAGED = A }; /* In a box, the dense block's strides take A's place. */
+enum { LONGEST_STAGED_RUN = 16 * LANES };
+
+typedef struct {
+    vector_table from, to;
+    steps from_steps, to_steps;
+} staging;
+
+/* Lays a table's vectors end to end, as the columns of one staged row. */
+SETUP void stage_vectors(vector_table *table) {
+    for (int64_t s = 0, start = 0; s < table->count; s++, start += VECTOR_BYTES) {
+        start -= table->at[s].repeated * SCALAR_BYTES;
+        table->at[s] = (vector_ref){.start = start, .kind = WHOLE, .width = LANES, .plain = MAX_NV};
+    }
+}
+
+SETUP void stage_steps(steps *table, int64_t pitch) {
+    for (int64_t at = 0; at < table->count; at++) table->offsets[at] = at * pitch;
+}
+
+/* Adds a group's block to a box, laid out as stage_vectors or stage_steps has it. */
+SETUP void stage_block(box *to, const grid *g, int shape, int64_t pitch) {
+    axis *x = to->axes + to->rank;
+    add_block(to, g, shape);
+    for (int i = 0; i < g->layout.rank; i++, x++) {
+        if (i == g->layout.run_rank && pitch < VECTOR_BYTES) pitch = VECTOR_BYTES;
+        x->stride[STAGED] = pitch;
+        pitch *= x->block;
+    }
+}
+
+/* Moves the axes that lie end to end in C out of `others`. */
+SETUP void take_run(box *run, box *others) {
+    run->rank = 0;
+    for (int64_t length = 1; length < LONGEST_STAGED_RUN;) {
+        axis *x = others->axes, *end = x + others->rank;
+        while (x < end && (x->block == 1 || x->stride[C] != length * SCALAR_BYTES)) x++;
+        /* Transposes need the axis of the staged vectors to stay among the others. */
+        if (x == end || (x->stride[STAGED] == SCALAR_BYTES && 2 * length >= LANES)) break;
+        run->axes[run->rank++] = *x;
+        length *= x->block;
+        x->extent = x->block = 1;
+    }
+    if (!run->rank) run->axes[run->rank++] = (axis){1, 1, {0}};
+}
+
+/* Bounds a staging's tables. Like make_staging, it overwrites its box. */
+SETUP int64_t staging_bytes(box *whole) {
+    box run;
+    take_run(&run, whole);
+    return 2 * (vector_table_bytes(grid_of(&run, run.rank).layout, run.axes)
+                + steps_bytes(grid_of(whole, 0).layout, whole->axes));
+}
+
+SETUP staging make_staging(box *whole, arena *memory) {
+    box run;
+    take_run(&run, whole);
+    const grid lanes = grid_of(&run, run.rank), others = grid_of(whole, 0);
+    staging made = {.to = make_vectors(&lanes, 0, C, OVERLAP, memory),
+                    .to_steps = make_steps(&others, 0, C, memory)};
+    /* The sums have C's type, whatever A's is. */
+    for (axis *x = run.axes; x < run.axes + run.rank; x++) x->stride[C] = x->stride[STAGED];
+    for (axis *x = whole->axes; x < whole->axes + whole->rank; x++)
+        x->stride[C] = x->stride[STAGED];
+    made.from = make_vectors(&lanes, 0, C, OVERLAP, memory);
+    made.from_steps = make_steps(&others, 0, C, memory);
+    return made;
+}
+
+/* Writes all vectors at `count` steps from `first` on. Several steps go by a transpose. */
+INLINE void unstage_steps(const int count, const staging *given, const char *staged, char *c,
+                          int64_t first) {
+    const vector_table from = given->from, to = given->to;
+    const bool is_direct = to.all_plain;
+    int64_t rows[PER_LANE128];
+    UNROLL for (int i = 0; i < count; i++) rows[i] = given->to_steps.offsets[first + i];
+    staged += given->from_steps.offsets[first];
+    for (int64_t s = 0; s < to.count; s++) {
+        const char *source = staged + from.at[s].start;
+        const int64_t *offsets = from.patterns[from.at[s].pattern];
+        vec sums[PER_LANE128];
+        if (count > 1) gather_transposed(source, offsets, PER_LANE128, sums);
+        else sums[0] = gather(source, offsets);
+        if (is_direct) {
+            const vector_ref at = to.at[s];
+            UNROLL for (int i = 0; i < count; i++) store_plain(c + at.start + rows[i], sums[i]);
+        } else {
+            vec kept[PER_LANE128];
+            UNROLL for (int i = 0; i < count; i++) kept[i] = sums[i];
+            store_vector(c, &given->to, s, given->to_steps.offsets + first, count, kept);
+        }
+    }
+}
+
+NOINLINE void unstage(const staging *given, const char *staged, char *c) {
+    for (int64_t k = 0; k < given->from_steps.count;) {
+        if (fills_lane128(given->from_steps.adjacent[k])) {
+            unstage_steps(PER_LANE128, given, staged, c, k);
+            k += PER_LANE128;
+        } else {
+            unstage_steps(1, given, staged, c, k++);
+        }
+    }
+}
+
+/* The GEMM kernel's plan, and the tables that it makes of it. */
+
+typedef struct {
+    int64_t mr, nv;
+    int64_t chunk_tiles; /* The macrokernel takes at most this many tiles of columns at a time. */
+    int64_t prefetches[TENSORS];
+    group batch, rows, columns, k;
+    axis axes[AXES];
+} plan;
+
+typedef struct { steps entries[TENSORS + EXTRAS]; } batch_tables;
+
+typedef struct {
+    int64_t a_entry_pitch; /* Packed batch entries are this many vectors apart. */
+    int64_t *a_rows; /* These are in the packed copy, or in A itself. */
+    steps c_rows;
+    tiling tiles;
+} row_tables;
+
+typedef struct {
+    vector_table b_vectors[MAX_SHAPES], c_vectors;
+    tiling tiles;
+} column_tables;
+
+typedef struct { steps a_steps, b_steps; } k_tables;
+
+typedef struct {
+    needs needs;
+    const plan *plan;
+    grid batch, rows, columns, k;
+    batch_tables batch_shapes[MAX_SHAPES];
+    row_tables row_shapes[MAX_SHAPES];
+    column_tables column_shapes[MAX_SHAPES];
+    k_tables k_shapes[MAX_SHAPES];
+    staging *stagings; /* They are indexed by staging_number. */
+    footprint footprints[TENSORS];
+
+    /* Scratch memory holds a block of B, a task's blocks of A, its sums and a block of C. These
+     * count its vectors. */
+    int64_t b_pitch, a_block, partial_block;
+    int64_t a_start, partials_start, staged_start, queue_start;
+    bool keeps_a; /* A packed block of A serves several blocks of columns. */
+} tables;
+
+INLINE int staging_number(const tables *t, int batch_shape, int row_shape, int column_shape) {
+    return (batch_shape * t->rows.shapes + row_shape) * t->columns.shapes + column_shape;
+}
+
+INLINE int count_stagings(const plan *p) {
+    return count_shapes(p->batch, p->axes) * count_shapes(p->rows, p->axes)
+        * count_shapes(p->columns, p->axes);
+}
+
+/* Returns how many vectors apart a staged block's rows are. */
+INLINE int64_t staged_row_pitch(const plan *p) {
+    return pitch_for(vectors_in(p->columns, p->axes, p->columns.rank));
+}
+
+INLINE int64_t staged_entry_pitch(const plan *p) {
+    return pitch_for(staged_row_pitch(p)
+                     * positions_in(p->axes + p->rows.first_axis, p->rows.rank));
+}
+
+SETUP box *staged_box(box *room, const plan *p, int number) {
+    const group groups[] = {p->columns, p->rows, p->batch};
+    const int64_t pitches[] = {SCALAR_BYTES, staged_row_pitch(p) * VECTOR_BYTES,
+                               staged_entry_pitch(p) * VECTOR_BYTES};
+    room->rank = 0;
+    for (int i = 0; i < 3; i++) {
+        const grid g = {.layout = groups[i], .axes = p->axes + groups[i].first_axis};
+        const int shapes = count_shapes(groups[i], p->axes);
+        stage_block(room, &g, number % shapes, pitches[i]);
+        number /= shapes;
+    }
+    return room;
+}
+
+static int64_t table_bytes(const plan *p) {
+    const int64_t entries = count_shapes(p->batch, p->axes)
+        * positions_in(p->axes + p->batch.first_axis, p->batch.rank);
+    int64_t bytes = whole_lines(sizeof(tables));
+    bytes += grid_bytes(p->batch) + grid_bytes(p->rows) + grid_bytes(p->columns) + grid_bytes(p->k);
+    bytes += TENSORS * steps_bytes(p->batch, p->axes) + 3 * steps_bytes(p->k, p->axes);
+    bytes += entries * vector_table_bytes(p->rows, p->axes) + 2 * steps_bytes(p->rows, p->axes);
+    bytes += (entries + 1) * vector_table_bytes(p->columns, p->axes);
+    for (int tensor = 0; tensor < TENSORS; tensor++)
+        bytes += footprint_bytes(p->prefetches[tensor]);
+    box room;
+    for (int n = 0; n < count_stagings(p); n++) bytes += staging_bytes(staged_box(&room, p, n));
+    bytes += whole_lines(count_stagings(p) * sizeof(staging));
+    return bytes;
+}
+
+/* Lists an operand's vectors in one block of a group, for each shape of the batch. */
+SETUP void make_packing_vectors(const grid *g, int shape, int operand,
+                                vector_table by_batch_shape[], arena *memory) {
+    by_batch_shape[0] = make_vectors(g, shape, operand, OVERLAP, memory);
+}
+
+SETUP void make_row_tables(tables *t, int shape, arena *memory) {
+    row_tables *rows = &t->row_shapes[shape];
+    rows->c_rows = make_steps(&t->rows, shape, C, memory);
+    stage_steps(&rows->c_rows, staged_row_pitch(t->plan) * VECTOR_BYTES);
+    rows->tiles = make_tiling(rows->c_rows.count, t->plan->mr);
+    rows->a_entry_pitch = 0;
+    rows->a_rows = make_steps(&t->rows, shape, A, memory).offsets;
+}
+
+SETUP void make_column_tables(tables *t, int shape, arena *memory) {
+    column_tables *columns = &t->column_shapes[shape];
+    make_packing_vectors(&t->columns, shape, B, columns->b_vectors, memory);
+    columns->c_vectors = make_vectors(&t->columns, shape, C, OVERLAP, memory);
+    stage_vectors(&columns->c_vectors);
+    columns->tiles = make_tiling(columns->c_vectors.count, t->plan->nv);
+}
+
+SETUP void make_footprints(tables *t, arena *memory) {
+    const grid *spans[TENSORS][2] = {{&t->rows, &t->k}, {&t->columns, &t->k},
+                                     {&t->rows, &t->columns}};
+    for (int tensor = 0; tensor < TENSORS; tensor++) {
+        if (!t->plan->prefetches[tensor]) continue;
+        box room;
+        const grid first = join_blocks(&room, spans[tensor][0], 0, &t->batch, 0);
+        t->footprints[tensor] = make_footprint(&first, spans[tensor][1], tensor, memory);
+    }
+}
+
+SETUP void lay_out_scratch(tables *t) {
+    const row_tables *rows = &t->row_shapes[0];
+    const int64_t entries = t->batch_shapes[0].entries[C].count;
+    const int64_t column_vectors = t->column_shapes[0].b_vectors[0].count;
+    const int64_t row_blocks = blocks_per_task(&t->rows),
+        column_blocks = blocks_per_task(&t->columns);
+    t->keeps_a = column_blocks > 1;
+    t->a_block = entries * rows->a_entry_pitch;
+    t->partial_block = blocks_per_task(&t->k) > 1 ? rows->c_rows.count * column_vectors : 0;
+    t->a_start = column_vectors * t->b_pitch;
+    t->partials_start = t->a_start + t->a_block * (t->keeps_a ? row_blocks : 1);
+    t->staged_start = t->partials_start + t->partial_block * row_blocks * column_blocks;
+    t->queue_start = t->staged_start + entries * staged_entry_pitch(t->plan);
+    t->needs.scratch_bytes = t->queue_start * VECTOR_BYTES + queue_bytes();
+}
+
+static void prepare(const plan *p, char *memory_for_tables) {
+    arena memory = {memory_for_tables};
+    tables *t = take(&memory, sizeof *t);
+    t->plan = p;
+    t->needs.tasks = p->batch.parts * p->rows.parts * p->columns.parts * p->k.parts;
+    t->batch = make_grid(p->batch, p->axes, &memory);
+    t->rows = make_grid(p->rows, p->axes, &memory);
+    t->columns = make_grid(p->columns, p->axes, &memory);
+    t->k = make_grid(p->k, p->axes, &memory);
+
+    for (int shape = 0; shape < t->batch.shapes; shape++) {
+        steps *entries = t->batch_shapes[shape].entries;
+        for (int tensor = 0; tensor < TENSORS; tensor++)
+            entries[tensor] = make_steps(&t->batch, shape, tensor, &memory);
+        stage_steps(&entries[C], staged_entry_pitch(p) * VECTOR_BYTES);
+    }
+    for (int shape = 0; shape < t->k.shapes; shape++) {
+        t->k_shapes[shape].a_steps = make_steps(&t->k, shape, A, &memory);
+        t->k_shapes[shape].b_steps = make_steps(&t->k, shape, B, &memory);
+    }
+    const int64_t kc = t->k_shapes[0].a_steps.count;
+    t->b_pitch = pitch_for(kc);
+    for (int shape = 0; shape < t->rows.shapes; shape++) make_row_tables(t, shape, &memory);
+    for (int shape = 0; shape < t->columns.shapes; shape++) make_column_tables(t, shape, &memory);
+
+    t->stagings = take(&memory, count_stagings(p) * sizeof(staging));
+    box room;
+    for (int n = 0; n < count_stagings(p); n++)
+        t->stagings[n] = make_staging(staged_box(&room, p, n), &memory);
+    make_footprints(t, &memory);
+    lay_out_scratch(t);
+}
+
+/* The GEMM kernel's sums go to scratch memory between blocks of K, and then to C. */
+
+typedef struct {
+    vec *partials; /* These are the sums so far, in the order in which tiles are visited. */
+    bool resumes, is_last_k;
+
+    char *c;
+    const steps *c_rows;
+    const vector_table *c_columns;
+
+    vec totals[MAX_NV * MAX_MR];
+} destination;
+
+/* Writes `totals`, for any tile that cannot go straight from its registers. */
+NOINLINE void store_tile(destination *to, int mr, int nv, int64_t row, int64_t first_vector) {
+    const int64_t *row_offsets = to->c_rows->offsets + row;
+    for (int v = 0; v < nv; v++)
+        store_vector(to->c, to->c_columns, first_vector + v, row_offsets, mr, to->totals + v * mr);
+}
+
+/* Keeps a tile's sums for the next block of K, or writes them to C after the last. */
+INLINE void write_back(const int mr, const int nv, destination *to, int64_t row,
+                       int64_t first_vector, vec sums[]) {
+    vec *partials = to->partials;
+    to->partials += mr * nv;
+    if (to->resumes) {
+        UNROLL for (int at = 0; at < mr * nv; at++) sums[at] += partials[at];
+    }
+    const vector_ref *columns = to->c_columns->at + first_vector;
+    const int direct = columns->plain;
+    const bool is_direct = (direct >= nv);
+    if (is_direct && to->is_last_k) {
+        const int64_t *row_offsets = to->c_rows->offsets + row;
+        char *c[MAX_NV];
+        UNROLL for (int v = 0; v < nv; v++) c[v] = to->c + columns[v].start;
+        UNROLL for (int r = 0; r < mr; r++) {
+            const int64_t offset = row_offsets[r];
+            UNROLL for (int v = 0; v < nv; v++) store_plain(c[v] + offset, sums[v * mr + r]);
+        }
+        return;
+    }
+    const bool stores_later = !is_direct && to->is_last_k;
+    vec *kept = stores_later ? to->totals : partials;
+    UNROLL for (int at = 0; at < mr * nv; at++) kept[at] = sums[at];
+    if (stores_later) store_tile(to, mr, nv, row, first_vector);
+}
+
+/* The GEMM microkernel, whose tile is MR rows by NV vectors of columns, and its macrokernel. */
+
+enum { STEPS_PER_BURST = 32 };
+
+/* One block of rows times one block of columns, over one block of K. */
+typedef struct {
+    const char *a;
+    const int64_t *a_rows, *a_steps;
+    const vec *b;
+    int64_t b_pitch, kc;
+
+    destination to;
+    prefetcher ahead;
+} product;
+
+/* Adds one step of K: the elements of A at `a_offset`, times B's vectors at `b_offset`. */
+INLINE void multiply_step(const int mr, const int nv, const char *const a[], int64_t a_offset,
+                          const char *const b[], int64_t b_offset, vec sums[]) {
+    UNROLL for (int part = 0; part < PARTS; part++) {
+        vec columns[MAX_NV];
+        UNROLL for (int v = 0; v < nv; v++) {
+            const vec *column = (const vec *)(b[v] + b_offset) + part;
+            columns[v] = *column;
+        }
+        UNROLL for (int r = 0; r < mr; r++) {
+            vec element = splat_real(READ_AS(real, a[r] + a_offset + part * REAL_BYTES));
+            UNROLL for (int v = 0; v < nv; v++) {
+                vec *sum = &sums[v * mr + r];
+                /* An element that is used once is best broadcast by the multiply-add itself. */
+                *sum = nv == 1 ? *sum + element * columns[v]
+                    : add_product(*sum, element, columns[v]);
+            }
+        }
+    }
+}
+
+/* `at` counts bytes of the table of K, so that one register indexes both that and B. */
+INLINE void multiply_listed_steps(const int mr, const int nv, product *job, const char *const a[],
+                                  const char *const b[], int64_t first, vec sums[]) {
+    const char *k_offsets = (const char *)(job->a_steps + first);
+    for (int64_t at = 0; at < (job->kc - first) * 8;) {
+        prefetch_some(&job->ahead);
+        const int64_t end = smaller(at + STEPS_PER_BURST * 8, (job->kc - first) * 8);
+        do {
+            multiply_step(mr, nv, a, READ_AS(int64_t, k_offsets + at), b, at * (VECTOR_BYTES / 8),
+                          sums);
+            at += 8;
+            OPAQUE(at);
+        } while (at < end);
+    }
+}
+
+INLINE void microkernel(const int mr, const int nv, product *job, const char *const a[],
+                        int64_t row, int64_t first_vector) {
+    vec sums[MAX_MR * MAX_NV];
+    UNROLL for (int at = 0; at < mr * nv; at++) sums[at] = (vec){0};
+    const char *b[MAX_NV];
+    UNROLL for (int v = 0; v < nv; v++) {
+        b[v] = (const char *)(job->b + (first_vector + v) * job->b_pitch);
+        OPAQUE(b[v]);
+    }
+    multiply_listed_steps(mr, nv, job, a, b, 0, sums);
+    write_back(mr, nv, &job->to, row, first_vector, sums);
+}
+
+/* A tile's rows of A stay in L1 while the columns of B stream past them from L2. */
+INLINE void microkernel_loops(const int mr, const int nv, product *job, const strip *rows,
+                              const strip *columns) {
+    for (int64_t row = rows->first; row < rows->first + rows->count * mr; row += mr) {
+        const char *a[MAX_MR];
+        UNROLL for (int r = 0; r < mr; r++) {
+            a[r] = job->a + job->a_rows[row + r];
+            OPAQUE(a[r]);
+        }
+        for (int64_t s = columns->first; s < columns->first + columns->count * nv; s += nv)
+            microkernel(mr, nv, job, a, row, s);
+    }
+}
+
+/* EACH_MICROKERNEL lists the tiles that are wanted. */
+#define DEFINE_MICROKERNEL(name, mr, nv) \
+    static void name##_##mr##x##nv(product *job, const strip *rows, const strip *columns) { \
+        microkernel_loops(mr, nv, job, rows, columns); \
+    }
+
+#define LIST_MICROKERNEL(name, mr, nv) [mr][nv] = name##_##mr##x##nv,
+
+typedef void microkernel_function(product *job, const strip *rows, const strip *columns);
+
+EACH_MICROKERNEL(DEFINE_MICROKERNEL, microkernels)
+static microkernel_function *const microkernels[MAX_MR + 1][MAX_NV + 1] = {
+    EACH_MICROKERNEL(LIST_MICROKERNEL, microkernels)};
+
+/* Multiplies all rows by the tiles of columns numbered from `first` up to `end`. */
+INLINE void macrokernel(product *job, const tiling *rows, const tiling *columns, int64_t first,
+                        int64_t end) {
+    for (const strip *r = rows->strips; r < rows->strips + 2 && r->count; r++) {
+        int64_t before = 0;
+        for (const strip *c = columns->strips; c < columns->strips + 2; before += c->count, c++) {
+            int64_t from = first > before ? first - before : 0,
+                to = smaller(end - before, c->count);
+            if (from < to)
+                microkernels[r->size][c->size](job, r,
+                                               &(strip){c->first + from * c->size, to - from,
+                                                        c->size});
+        }
+    }
+}
+
+/* The GEMM kernel: any contraction as a batch of blocked matrix products. */
+
+/* One block of B, and where the rows that meet it begin. */
+typedef struct {
+    const char *a, *b;
+    char *c;
+    int batch_shape, column_shape;
+    const k_tables *k;
+    int64_t column_position;
+    bool resumes, is_last_k;
+} stage;
+
+typedef struct {
+    walk batch, k, columns, rows;
+    arrays data;
+} task_walks;
+
+INLINE stage stage_at(const tables *t, const task_walks *w) {
+    const block *batch = &w->batch.at, *k = &w->k.at, *columns = &w->columns.at;
+    stage now = {
+        .a = w->data.a + batch->origin[A] + k->origin[A],
+        .b = w->data.b + batch->origin[B] + k->origin[B] + columns->origin[B],
+        .c = w->data.c + batch->origin[C] + columns->origin[C],
+        .batch_shape = batch->shape,
+        .column_shape = columns->shape,
+        .k = &t->k_shapes[k->shape],
+        .column_position = w->columns.position,
+        .resumes = w->k.position > 0,
+        .is_last_k = w->k.position + 1 == w->k.count,
+    };
+    return now;
+}
+
+/* One block of rows in a stage. The pointers are to its first batch entry. */
+typedef struct {
+    const steps *entries;
+    const row_tables *rows;
+    const column_tables *columns;
+    const char *a;
+    const vec *b;
+    char *c;
+} row_block;
+
+/* The blocks to prefetch. A pointer is NULL where there is nothing new. */
+typedef struct {
+    const char *origins[TENSORS];
+    const vec *partials;
+} next_blocks;
+
+INLINE int64_t partials_at(const tables *t, const stage *now, int64_t row_blocks,
+                           int64_t position) {
+    return t->partials_start + (now->column_position * row_blocks + position) * t->partial_block;
+}
+
+/* Asks for what the walk's next block of rows will read and write in stage `then`. */
+INLINE void want_rows(next_blocks *wanted, const stage *then, const walk *rows) {
+    wanted->origins[A] = then->a + rows->at.origin[A];
+}
+
+INLINE void select_batch_entry(const tables *t, product *job, const row_block *at, int64_t entry) {
+    job->a = at->a + at->entries[A].offsets[entry];
+    job->b = at->b + entry * at->columns->c_vectors.count * t->b_pitch;
+    job->to.c = at->c + at->entries[C].offsets[entry];
+}
+
+/* Queues what to fetch while one chunk of the columns is multiplied. */
+INLINE void enqueue_next_blocks(const tables *t, prefetcher *queue, const next_blocks *next,
+                                int64_t chunk, int64_t chunks) {
+    empty_queue(queue);
+    if (next->origins[A]) enqueue(queue, &t->footprints[A], next->origins[A], chunk, chunks);
+}
+
+/* Multiplies one block of rows by the packed B, and meanwhile fetches what comes next. */
+INLINE void multiply_rows(const tables *t, product *job, const row_block *at,
+                          const next_blocks *next) {
+    const tiling *rows = &at->rows->tiles, *columns = &at->columns->tiles;
+    const int64_t chunks = columns->tiles > t->plan->chunk_tiles
+        ? divide_up(columns->tiles, t->plan->chunk_tiles) : 1;
+    for (int64_t chunk = 0, first = 0, end; chunk < chunks; chunk++, first = end) {
+        end = chunks > 1 ? columns->tiles * (chunk + 1) / chunks : columns->tiles;
+        enqueue_next_blocks(t, &job->ahead, next, chunk, chunks);
+        const int64_t tiles = rows->tiles * (end - first);
+        spread_queue(&job->ahead, tiles * divide_up(job->kc, STEPS_PER_BURST));
+        for (int64_t entry = 0; entry < 1; entry++) {
+            select_batch_entry(t, job, at, entry);
+            macrokernel(job, rows, columns, first, end);
+        }
+    }
+}
+
+INLINE void loop_over_row_blocks(const tables *t, product *job, walk *row_walk, const stage *now,
+                                 const stage *next, vec *scratch) {
+    row_block own = {.entries = t->batch_shapes[now->batch_shape].entries,
+                     .columns = &t->column_shapes[now->column_shape], .b = scratch};
+    job->kc = now->k->a_steps.count;
+    job->a_steps = now->k->a_steps.offsets;
+    job->to.c_columns = &own.columns->c_vectors;
+    job->to.resumes = now->resumes;
+    job->to.is_last_k = now->is_last_k;
+    for (bool more = true; more;) {
+        const block at = row_walk->at;
+        const int64_t position = row_walk->position;
+        char *c = now->c + at.origin[C];
+        more = advance(row_walk);
+
+        next_blocks wanted = {0};
+        if (more || next) want_rows(&wanted, more ? now : next, row_walk);
+
+        own.rows = &t->row_shapes[at.shape];
+        own.a = now->a + at.origin[A];
+        own.c = (char *)(scratch + t->staged_start);
+        job->a_rows = own.rows->a_rows;
+        job->to.c_rows = &own.rows->c_rows;
+        job->to.partials = scratch + partials_at(t, now, row_walk->count, position);
+
+        multiply_rows(t, job, &own, &wanted);
+
+        if (!now->is_last_k) continue;
+        const staging *staged = &t->stagings[staging_number(t, now->batch_shape, at.shape,
+                                                            now->column_shape)];
+        unstage(staged, own.c, c);
+    }
+}
+
+static void work(const tables *t, const arrays *data, worker *self) {
+    vec *scratch = (vec *)self->scratch;
+    product job;
+    job.ahead.segments = (segment *)(scratch + t->queue_start);
+    job.b_pitch = t->b_pitch;
+    packing packed_b = {.buffer = scratch, .vector_pitch = t->b_pitch, .step_pitch = 1};
+    task_walks w;
+
+    for (int64_t task; self->claim(self, &task);) {
+        start_walk(&w.batch, &t->batch, task);
+        start_walk(&w.k, &t->k, task);
+        start_walk(&w.columns, &t->columns, task);
+        start_walk(&w.rows, &t->rows, task);
+        w.data = *data;
+
+        stage next = stage_at(t, &w);
+        for (bool more = true; more;) {
+            const stage now = next;
+            more = advance(&w.columns) || advance(&w.k) || advance(&w.batch);
+            next = stage_at(t, &w);
+
+            const vector_table *b_vectors =
+                &t->column_shapes[now.column_shape].b_vectors[now.batch_shape];
+            if (packed_b.source != now.b || packed_b.lanes != b_vectors
+                || packed_b.steps != &now.k->b_steps) {
+                packed_b.source = now.b, packed_b.lanes = b_vectors,
+                    packed_b.steps = &now.k->b_steps;
+                pack_b(&packed_b);
+            }
+            loop_over_row_blocks(t, &job, &w.rows, &now, more ? &next : NULL, scratch);
+        }
+    }
+}
+
+/* Launching fits a plan to the extents and the threads of a call, and queues it. */
+
+SETUP double points_in(const group *g, const axis *all_axes) {
+    double points = 1;
+    for (int i = 0; i < g->rank; i++) points *= es_larger(all_axes[g->first_axis + i].extent, 0);
+    return points;
+}
+
+/* Returns how many blocks the group has. */
+INLINE int64_t fit_blocks(const group *g, axis *all_axes) {
+    int64_t blocks = 1, ragged = 0;
+    for (axis *x = all_axes + g->first_axis; x < all_axes + g->first_axis + g->rank; x++) {
+        x->block = smaller(x->block, x->extent);
+        ragged += is_ragged(x);
+        while (ragged > MAX_RAGGED_AXES && is_ragged(x)) x->block--;
+        blocks *= divide_up(x->extent, x->block);
+    }
+    return blocks;
+}
+
+/* Leaves a group one point, as the K of a sum that has no terms. */
+INLINE void collapse(const group *g, axis *all_axes) {
+    for (axis *x = all_axes + g->first_axis; x < all_axes + g->first_axis + g->rank; x++)
+        x->extent = x->block = 1;
+}
+
+static void prepare_any(const void *p, char *memory) { prepare(p, memory); }
+static void work_on_any(const void *t, const arrays *data, worker *self) { work(t, data, self); }
+
+/* The code may be built for fewer registers than were planned for. */
+INLINE void fit_tile(int64_t *mr, int64_t *nv) {
+    *nv = smaller(*nv, WIDEST_TILE);
+    *mr = smaller(*mr, ACCUMULATORS / *nv);
+}
+
+/* What launching needs to know of the GEMM kernel. */
+
+enum { GROUPS = 4 };
+#define EACH_GROUP(p) &p->batch, &p->rows, &p->columns, &p->k
+
+INLINE void fit_kernel(plan *p) { fit_tile(&p->mr, &p->nv); }
+INLINE void multiply_zeros(plan *p) { collapse(&p->k, p->axes); }
+
+/* Launches one product, whose last group of axes is K. */
+
+/* Gives no task more blocks than were planned, so that its scratch memory stays bounded. */
+static void partition_tasks(group *groups[], int count, const int64_t blocks[],
+                            const es_guide *guide, int threads) {
+    int64_t tasks = 1, strides[4];
+    for (int g = 0; g < count; g++) {
+        if (g < count - 1 && blocks[g] != guide->blocks[g])
+            groups[g]->parts = divide_up(blocks[g], divide_up(guide->blocks[g], groups[g]->parts));
+        tasks *= groups[g]->parts;
+    }
+    while (tasks % threads && tasks < 8 * threads) {
+        int most = 0;
+        for (int g = 1; g < count - 1; g++)
+            if (blocks[g] * groups[most]->parts > blocks[most] * groups[g]->parts) most = g;
+        if (groups[most]->parts == blocks[most]) break;
+        tasks += tasks / groups[most]->parts++;
+    }
+    /* Tasks keep their planned order. */
+    for (int g = 0; g < count; g++) {
+        strides[g] = 1;
+        for (int h = 0; h < count; h++) {
+            if (groups[h]->task_stride * count + h < groups[g]->task_stride * count + g)
+                strides[g] *= groups[h]->parts;
+        }
+    }
+    for (int g = 0; g < count; g++) groups[g]->task_stride = strides[g];
+}
+
+/* `tensors` has A, B, C and what the epilogue reads. */
+static void launch(plan *p, const es_guide *guide, const void *const tensors[], bool adds,
+                   es_kept *kept, es_state *state) {
+    group *groups[GROUPS] = {EACH_GROUP(p)};
+    const double terms = points_in(&p->k, p->axes);
+    double cycles = guide->cycles;
+    int64_t blocks[GROUPS];
+    double outputs = 1;
+    for (int g = 0; g < GROUPS - 1; g++) outputs *= points_in(groups[g], p->axes);
+    if (!outputs) return;
+    if (!terms) collapse(&p->k, p->axes);
+    cycles *= outputs * terms / guide->multiply_adds;
+    for (int g = 0; g < GROUPS; g++) blocks[g] = fit_blocks(groups[g], p->axes);
+    fit_kernel(p);
+
+    /* An absent tensor is read from a few zeros, with strides of 0. */
+    es_join(state);
+    const int64_t zero_bytes = 256;
+    char *zeros = es_take(state, zero_bytes);
+    const bool lacks_sum = !tensors[A] || !tensors[B], is_zero = lacks_sum || !terms;
+    const char *at[TENSORS + EXTRAS];
+    for (int t = 0; t < TENSORS; t++) {
+        at[t] = tensors[t];
+        if (t < C ? !is_zero : t == C || tensors[t]) continue;
+        at[t] = state->is_measuring ? zeros : memset(zeros, 0, zero_bytes);
+        for (int i = 0; i < AXES; i++) p->axes[i].stride[t] = 0;
+    }
+    if (is_zero) multiply_zeros(p), blocks[GROUPS - 1] = 1;
+
+    static const scalar alpha_beta[2][2] = {{{{1}}, {{0}}}, {{{1}}, {{1}}}};
+    arrays data = {at[A], at[B], (char *)at[C], (const char *)alpha_beta[adds], {NULL}, lacks_sum};
+    partition_tasks(groups, GROUPS, blocks, guide, es_threads_for(cycles, state));
+    const es_job job = {p, sizeof *p, table_bytes(p), prepare_any, work_on_any};
+    es_enqueue_plan(state, job, data, cycles, kept);
+    es_wait(state);
+}
 
 /* out[i,j,a,b] = sum(x0[a,b,c,d] * x1[i,j,c,d]) */
 static void es_step_1(const es_tensors tensors, int64_t extent_a, int64_t extent_b,
@@ -219,14 +1883,7 @@ static void es_step_1(const es_tensors tensors, int64_t extent_a, int64_t extent
         .mr = 4,
         .nv = 3,
         .chunk_tiles = 8,
-        .packs_a = 0,
-        .stages_c = 1,
-        .prefetches_scratch = 0,
-        .non_temporal = 0,
-        .interleaves_prefetch = {0, 0},
-        .conjugates = {0, 0},
         .prefetches = {1, 0, 0},
-        .part_bytes = 0,
         .batch = {.first_axis = 0, .rank = 0, .run_rank = 0, .parts = 1, .task_stride = 1},
         .rows = {.first_axis = 0, .rank = 1, .run_rank = 1, .parts = 8, .task_stride = 1},
         .columns = {

@@ -19,6 +19,7 @@
  * A call takes all its memory from one workspace. To learn how large that must be, it is first run
  * in a mode that only measures.
  */
+
 typedef struct {
     int open_joins, launches;
     uintptr_t start; /* The queue's part of the workspace starts here. */
@@ -38,7 +39,7 @@ typedef struct {
 
 #define ES_INLINE static inline __attribute__((unused))
 #define ES_ALIGNMENT ((uintptr_t)256)
-#define ES_SOMEWHERE ((void *)ES_ALIGNMENT) /* stands for every array while measuring */
+#define ES_SOMEWHERE ((void *)ES_ALIGNMENT) /* It stands for every array while measuring. */
 
 ES_INLINE es_state es_start(void *workspace, bool is_measuring, void *stream) {
     const uintptr_t first = ((uintptr_t)workspace + ES_ALIGNMENT - 1) & ~(ES_ALIGNMENT - 1);
@@ -46,7 +47,7 @@ ES_INLINE es_state es_start(void *workspace, bool is_measuring, void *stream) {
     return state;
 }
 
-/* After measuring. It has room for a workspace that does not start on ES_ALIGNMENT. */
+/* Returns the measured size, with room for a workspace that does not start on ES_ALIGNMENT. */
 ES_INLINE size_t es_workspace_bytes(const es_state *state) {
     return state->peak > ES_ALIGNMENT ? state->peak : 0;
 }

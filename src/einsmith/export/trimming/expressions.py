@@ -45,13 +45,16 @@ def bracketed(tokens: Tokens) -> Tokens:
 class ExpressionFolder:
     """It learns of constants and functions as they are declared, which C does before their use."""
 
-    def __init__(self, members: Mapping[str, str], unread: set[str]) -> None:
+    def __init__(self, members: Mapping[str, str]) -> None:
         self.values = {"true": 1, "false": 0, "NULL": 0}
         self.is_always: dict[
             str, bool
         ] = {}  # Any variable equals such an enumerator, or none does.
-        self.functions: dict[str, tuple[CStatement, set[int]]] = {}  # Each lost those parameters.
-        self._members, self._unread = members, unread
+        self.functions: dict[
+            str, tuple[CStatement, frozenset[int]]
+        ] = {}  # Each lost those parameters.
+        self.unread: set[str] = set()  # These members no longer exist.
+        self._members = members
 
     def fold(self, tokens: Tokens) -> Folded:
         if not tokens:
@@ -146,7 +149,7 @@ class ExpressionFolder:
         return tuple(result)
 
     def _sets_unread(self, part: Tokens) -> bool:
-        return len(part) > 2 and part[0].text == "." and part[1].text in self._unread
+        return len(part) > 2 and part[0].text == "." and part[1].text in self.unread
 
     def _call(self, name: CToken, brackets: CToken) -> Folded:
         """Replaces a call of a function that does nothing, or returns a name or a fixed truth."""

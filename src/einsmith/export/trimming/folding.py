@@ -1,6 +1,6 @@
 """Drops the statements that are never reached or have no effect, given what an export assumes."""
 
-from collections import Counter
+import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from einsmith.export.trimming.syntax import (
     replaced,
     spaced,
     split,
+    text_of,
     tokens_of,
     walk,
     with_commas,
@@ -49,18 +50,6 @@ def substituted(statements: Statements, table: Mapping[str, str], kind: str = ""
     )
 
 
-def folded(
-    statements: Statements, assumed: Assumptions, unread: set[str], roots: set[str]
-) -> Statements:
-    """Returns a file that does the same, without the members `unread`. `roots` stay as they are."""
-    definitions = Counter(x.head[-2].text for x in walk(statements) if x.kind == "function")
-    fixed = roots | {name for name, count in definitions.items() if count > 1}
-    fixed.update(*(_not_called_by(x) for x in statements if x.kind != "struct"))
-    folder = _FileFolder(assumed, unread, fixed)
-    folder.file(tuple(x for x in statements if enumerators(x.head)))  # Macros may name these early.
-    return folder.file(statements)
-
-
 @remembered
 def _not_called_by(statement: CStatement) -> set[str]:
     return {name for x in walk((statement,)) for name in _not_called(x.head)}
@@ -73,6 +62,13 @@ def _not_called(tokens: Tokens) -> Iterator[str]:
             yield from (names_in if token.text == "#" else _not_called)(token.inner)
         elif words_of(tokens[at + 1 : at + 2]) != ["("] and not is_member(tokens, at):
             yield token.text
+
+
+@remembered
+def _words_in(function: CStatement) -> frozenset[str]:
+    return frozenset(
+        re.findall(r"\w+", " ".join(text_of(x.head + x.tail) for x in walk((function,))))
+    )
 
 
 def _first_word(statement: CStatement) -> str:
@@ -92,23 +88,36 @@ def _without_last(jump: str, body: Statements) -> Statements:
     return body[:-1] if body and words_of(body[-1].head) == [jump] else body
 
 
-class _FileFolder:
-    def __init__(self, assumed: Assumptions, unread: set[str], fixed: set[str]) -> None:
-        self._known = ExpressionFolder(assumed.members, unread)
-        self._fold, self._never = self._known.fold, assumed.never
-        self._unread, self._fixed = frozenset(f".{name}" for name in unread), fixed
+class FileFolder:
+    """Folds one file, each time that more is found to be unused. `roots` keep their parameters."""
 
-    def file(self, statements: Statements, is_certain: bool = True) -> Statements:
+    def __init__(self, assumed: Assumptions, roots: set[str]) -> None:
+        self._known = ExpressionFolder(assumed.members)
+        self._fold, self._never, self._roots = self._known.fold, assumed.never, roots
+        self._done: dict[object, tuple[CStatement, frozenset[int]]] = {}
+
+    def folded(self, statements: Statements, unread: set[str]) -> Statements:
+        """Returns a file that does the same, without the members that are `unread`."""
+        self._known.unread, self._known.functions = unread, {}
+        self._unread = frozenset(f".{name}" for name in unread)
+        # A function keeps its parameters unless every use of it is a plain call.
+        self._fixed = self._roots.union(
+            *(_not_called_by(x) for x in statements if x.kind != "struct")
+        )
+        self._file(tuple(x for x in statements if enumerators(x.head)))  # Macros name these early.
+        return self._file(statements)
+
+    def _file(self, statements: Statements, is_certain: bool = True) -> Statements:
         """`is_certain` is false under a condition that only the user's compiler can decide."""
         result: list[CStatement] = []
         for x in statements:
             if x.kind == "#if":
                 test, value = self._test(x)
                 if value is None:
-                    body, otherwise = self.file(x.body, False), self.file(x.otherwise, False)
+                    body, otherwise = self._file(x.body, False), self._file(x.otherwise, False)
                     result.append(x._replace(head=test, body=body, otherwise=otherwise))
                 else:
-                    result += self.file(x.body if value else x.otherwise, is_certain)
+                    result += self._file(x.body if value else x.otherwise, is_certain)
             elif x.kind == "function":
                 result.append(self._function(x, is_certain))
             elif x.kind == "struct":
@@ -152,21 +161,31 @@ class _FileFolder:
         return struct._replace(body=tuple(lines) or struct.body)
 
     def _function(self, function: CStatement, is_certain: bool) -> CStatement:
-        *start, name, brackets = function.head
-        if name.text in self._fixed or not is_certain:
-            body = self._block(function.body, self._unread)
-            return function._replace(body=_without_last("return", body))
-        read, names = read_by(function.body), parameters_of(function)
-        lost = {at for at, x in enumerate(names) if not read & {x, f"{x}[]"}}
-        kept = [part for at, part in enumerate(split(brackets.inner)) if at not in lost]
-        head = (*start, name, brackets._replace(inner=with_commas(kept) or tokens_of("void")))
-        dead = self._unread | {names[at] for at in lost}
-        if not any(x.kind == "#if" for x in walk(function.body)):
-            dead |= {"void"}  # A cast to void is of no use where all that is unused goes.
-        body = self._block(function.body, dead)
-        function = function._replace(head=head, body=_without_last("return", body))
-        self._known.functions[name.text] = function, lost
-        return function
+        name, known, words = function.head[-2].text, self._known, _words_in(function)
+        is_fixed = name in self._fixed or not is_certain
+        called = frozenset((x, known.functions[x]) for x in known.functions.keys() & words)
+        key = function, is_fixed, words & known.unread, called
+        if key not in self._done:
+            self._done[key] = self._folded_function(function, is_fixed)
+        if not is_fixed:
+            known.functions[name] = self._done[key]
+        return self._done[key][0]
+
+    def _folded_function(
+        self, function: CStatement, is_fixed: bool
+    ) -> tuple[CStatement, frozenset[int]]:
+        """Also returns the places of the parameters that it has lost."""
+        head, dead, lost = function.head, self._unread, frozenset[int]()
+        if not is_fixed:
+            read, names = read_by(function.body), parameters_of(function)
+            lost = frozenset(at for at, x in enumerate(names) if not read & {x, f"{x}[]"})
+            kept = [part for at, part in enumerate(split(head[-1].inner)) if at not in lost]
+            head = (*head[:-1], head[-1]._replace(inner=with_commas(kept) or tokens_of("void")))
+            dead |= {names[at] for at in lost}
+            if not any(x.kind == "#if" for x in walk(function.body)):
+                dead |= {"void"}  # A cast to void is of no use where all that is unused goes.
+        body = _without_last("return", self._block(function.body, dead))
+        return function._replace(head=head, body=body), lost
 
     def _block(self, statements: Statements, dead: frozenset[str]) -> Statements:
         """`dead` has the variables and members that are never read."""
@@ -252,6 +271,9 @@ class _FileFolder:
         comment = taken[0].comment or (x.comment if value else "")
         return taken[0]._replace(comment=comment, is_apart=x.is_apart), *taken[1:]
 
+    def _in_brackets(self, tokens: Tokens) -> Tokens:
+        return tuple(token._replace(inner=self._fold(token.inner)[0]) for token in tokens)
+
     def _loop(self, x: CStatement, dead: frozenset[str]) -> Statements:
         head, own = x.head, {}
         if words_of(head[-2:]) == ["for", "("]:
@@ -261,6 +283,6 @@ class _FileFolder:
             first = {y[0]: "0" for y in starts if y[1:3] == ["=", "0"] and y[3:] in ([], [","])}
             if (own or not start) and self._fold(replaced(test, first))[1] == 0:
                 return ()
-            head = (*head[:-1], head[-1]._replace(inner=self._fold(head[-1].inner)[0]))
+        head, tail = self._in_brackets(head), self._in_brackets(x.tail)
         body = _without_last("continue", self._block(x.body, dead.difference(own)))
-        return (x._replace(head=head, body=body),) if body or not own else ()
+        return (x._replace(head=head, body=body, tail=tail),) if body or not own else ()

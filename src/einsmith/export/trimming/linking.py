@@ -7,7 +7,7 @@ it refers to. Where declarations of one name differ, each takes its kernel's nam
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from einsmith.export.trimming.folding import Assumptions, folded, substituted
+from einsmith.export.trimming.folding import Assumptions, FileFolder, substituted
 from einsmith.export.trimming.layout import lines_of
 from einsmith.export.trimming.syntax import (
     CStatement,
@@ -71,15 +71,15 @@ def _trimmed(units: Sequence[TranslationUnit], read_elsewhere: set[str]) -> list
         whole = tuple(statement for text in unit.texts for statement in parse(text))
         macros = unit.assumed.macros
         files.append(substituted(_only(whole, _declarations(whole).keys() - macros.keys()), macros))
-    unread: set[str] = set()
+    folders, unread = [FileFolder(x.assumed, x.roots) for x in units], set[str]()
     while True:
         trimmed = [
-            _reached(folded(file, unit.assumed, unread, unit.roots), unit.roots, unit.assumed.never)
-            for unit, file in zip(units, files, strict=True)
+            _reached(folder.folded(file, unread), unit.roots)
+            for unit, folder, file in zip(units, folders, files, strict=True)
         ]
         found = (unread | unread_members(sum(trimmed, ()))) - read_elsewhere
         if (trimmed, found) == (files, unread):
-            return [_reached(file, unit.roots) for unit, file in zip(units, files, strict=True)]
+            return files
         files, unread = trimmed, found
 
 
@@ -111,9 +111,9 @@ def _references(table: _Declarations, name: str) -> list[str]:
     return sorted(names & table.keys())
 
 
-def _reached(statements: Statements, roots: Iterable[str], also: Iterable[str] = ()) -> Statements:
+def _reached(statements: Statements, roots: Iterable[str]) -> Statements:
     table = _declarations(statements)
-    reached, waiting = set(), [name for name in (*roots, *also) if name in table]
+    reached, waiting = set(), [name for name in roots if name in table]
     while waiting:
         if (name := waiting.pop()) not in reached:
             reached.add(name)

@@ -59,7 +59,7 @@ INLINE locals locals_of(const pass *job) {
     l.a_signs = signs_of(false, job->conjugates[A]);
     /* Times i is a conjugation and then a swap; B's own conjugation negates that. */
     l.crossing_signs = signs_of(job->conjugates[B], job->conjugates[A] == job->conjugates[B]);
-    l.start = splat_real(l.step_count == 1 ? -0.0 : 0.0);
+    l.start = splat_real(l.step_count == 1 ? -(real)0 : 0);
     l.resumes = job->resumes, l.partials = job->partials;
     return l;
 }
