@@ -10,7 +10,7 @@ from support import ADDRESS_SANITIZER, seeds
 
 from einsmith.export import cpu as cpu_export
 from einsmith.export.trimming.folding import Assumptions
-from einsmith.export.trimming.linking import TranslationUnit, link
+from einsmith.export.trimming.linking import KernelUnit, link
 from einsmith.frontends.presets import read_problem
 from einsmith.frontends.problem import parse_sizes
 from einsmith.targets.cpu.machine import AVX2, AVX512, NEON, Machine
@@ -29,7 +29,7 @@ def plan_on(monkeypatch):
 
 def trimmed(*texts, root="f", **assumed):
     units = [
-        TranslationUnit(f"k{at}", [text], {f"{root}{at}"}, Assumptions(**assumed))
+        KernelUnit(f"k{at}", [text], {f"{root}{at}"}, Assumptions(**assumed))
         for at, text in enumerate(texts)
     ]
     return " ".join(" ".join(link(units, set(), set())).split())

@@ -9,7 +9,7 @@ from einsmith.export.cpu_features import kernel_assumptions, shared_assumptions
 from einsmith.export.driver import StepFunction
 from einsmith.export.files import PARTS, render
 from einsmith.export.interface import Interface
-from einsmith.export.trimming.linking import TranslationUnit, link, reached_part
+from einsmith.export.trimming.linking import KernelUnit, link, reached_part
 from einsmith.ir import Fused, Statement
 from einsmith.targets.cpu.machine import INSTRUCTION_SETS, PORTABLE
 from einsmith.targets.cpu.source import (
@@ -58,7 +58,7 @@ def _kernels(steps: Sequence[StepFunction], name: str) -> list[str]:
         ]
         prefix = key.family + str(number) * (sum(x.family == key.family for x in by_key) > 1)
         assumed = kernel_assumptions(key, schedules, shared)
-        units.append(TranslationUnit(prefix, texts, {f"es_step_{x}" for x in numbers}, assumed))
+        units.append(KernelUnit(prefix, texts, {f"es_step_{x}" for x in numbers}, assumed))
         served = as_comment(f"step{'s' * (len(own) > 1)} {', '.join(numbers)}")
         headings.append(f"Kernel {number} of {len(by_key)}, for {served}: the {key.family} kernel.")
     parts = link(units, taken={name}, read_elsewhere={"needs"})

@@ -25,7 +25,7 @@ from einsmith.export.trimming.uses import unread_members
 _Declarations = dict[str, list[tuple[CStatement, tuple[Tokens, ...]]]]
 
 
-class TranslationUnit(NamedTuple):
+class KernelUnit(NamedTuple):
     """A C file that would compile by itself."""
 
     prefix: str
@@ -34,7 +34,7 @@ class TranslationUnit(NamedTuple):
     assumed: Assumptions = Assumptions()
 
 
-def link(units: Sequence[TranslationUnit], taken: set[str], read_elsewhere: set[str]) -> list[str]:
+def link(units: Sequence[KernelUnit], taken: set[str], read_elsewhere: set[str]) -> list[str]:
     """Returns each unit's part of the file. No declaration keeps a name that is `taken`.
 
     `read_elsewhere` has the members that must stay though no unit reads them.
@@ -64,7 +64,7 @@ def reached_part(text: str, roots: Iterable[str]) -> str:
     return "\n".join(lines_of(_with_headings(_reached(parse(text), roots))))
 
 
-def _trimmed(units: Sequence[TranslationUnit], read_elsewhere: set[str]) -> list[Statements]:
+def _trimmed(units: Sequence[KernelUnit], read_elsewhere: set[str]) -> list[Statements]:
     """Each thing that goes may leave others unused, so this repeats until nothing changes."""
     files = []
     for unit in units:
