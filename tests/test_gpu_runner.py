@@ -209,7 +209,9 @@ def test_both_stages_bring_back_what_a_fit_needs(rehearsal):
             assert trial["correct"]
             assert trial["seconds"] > 0
             predicted, terms = trial["predicted"], trial["predicted"]["terms"]
-            again = cost.estimate_launch(device, **terms | {"work": cost.Work(**terms["work"])})
+            again = cost.estimate_launch(
+                device, **terms | {"work": cost.BlockWork(**terms["work"])}
+            )
             assert again.seconds + predicted["adding_seconds"] == pytest.approx(
                 predicted["seconds"]
             )
