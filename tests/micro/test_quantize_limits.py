@@ -7,7 +7,7 @@ import pytest
 from support import invoke
 
 import einsmith as es
-from einsmith.micro import calibrated
+from einsmith.micro import widths
 from einsmith.micro.baseline import Loss
 from einsmith.micro.host import HostModel
 from einsmith.micro.widths import BuildLimits
@@ -233,9 +233,9 @@ def test_c_that_differs_from_the_reference_is_refused(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_the_search_tries_about_as_many_builds_for_a_deep_model(tmp_path, monkeypatch):
-    builds, build = [], calibrated.CalibratedBuild
+    builds, build = [], widths.CalibratedBuild
     monkeypatch.setattr(
-        calibrated, "CalibratedBuild", lambda *x, **y: builds.append(1) or build(*x, **y)
+        widths, "CalibratedBuild", lambda *x, **y: builds.append(1) or build(*x, **y)
     )
     es.quantize(chain(tmp_path, 100), calibrate=ROWS, bits="mixed", max_loss=5)
     assert len(builds) < 20

@@ -12,7 +12,7 @@ from threadpoolctl import threadpool_limits
 import einsmith as es
 from einsmith.micro.baseline import Baseline
 from einsmith.micro.builds import Calibrated, CalibratedBuild
-from einsmith.micro.chips import CHIPS
+from einsmith.micro.chips import CHIPS, CodeOptions
 from einsmith.micro.host import HostModel
 from einsmith.micro.loops.evaluate import Interpreter, run
 from einsmith.micro.loops.lowering import lower
@@ -22,6 +22,7 @@ from einsmith.micro.losses import losses_of
 from einsmith.models.data.datasets import Dataset
 from einsmith.models.seedot.files import read_seedot
 
+GENERIC = CodeOptions(CHIPS["generic"], "model", in_place=False)
 QUICK_CHIPS = {(False, "avr"), (True, "cortex-m0")}
 
 
@@ -57,7 +58,7 @@ def test_floats_and_integers_follow_numpy(seed, tmp_path):
         np.testing.assert_allclose(model.outputs, expected, 1e-9, 1e-11, err_msg=program.text)
         for bits in errors:
             widths = dict.fromkeys(adjustable(model.program), bits)
-            build = CalibratedBuild(model, widths, CHIPS["generic"], "model")
+            build = CalibratedBuild(model, widths, GENERIC)
             errors[bits].append(typical_error(build.on_reals(rows), expected))
             ends = program.rng.choice(build.program.input.bounds, rows.shape)
             run(Auditor(np.int64), build.program, ends)
@@ -78,16 +79,14 @@ def test_any_tensor_may_have_32_bits(seed, tmp_path):
         model = calibrated(program, tmp_path, rows)
         tensors = adjustable(model.program)
         for bits in ([32] * len(tensors), program.rng.choice([8, 16, 32], len(tensors)).tolist()):
-            build = CalibratedBuild(
-                model, dict(zip(tensors, bits, strict=True)), CHIPS["generic"], "model"
-            )
+            build = CalibratedBuild(model, dict(zip(tensors, bits, strict=True)), GENERIC)
             ends = program.rng.choice(build.program.input.bounds, rows.shape)
             run(Auditor(np.int64), build.program, ends)
             errors.append(typical_error(build.on_reals(rows), program(rows)))
     assert np.percentile(errors[::2], 80) < 2e-4
     assert np.percentile(errors[1::2], 50) < 0.03
     inputs = np.vstack([build.levels_of(rows), ends])
-    compiled = HostModel("model", build.files, build.program, ())
+    compiled = HostModel(build.unit, build.files, ())
     np.testing.assert_array_equal(compiled(inputs), build.on_integers(inputs))
 
 

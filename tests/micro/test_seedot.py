@@ -172,7 +172,7 @@ def test_products_hold_statements_and_know_how_often_they_run():
     ((product, repeats),) = [
         (x.operator, y) for x, y in walk(graph) if type(x.operator) is Contraction
     ]
-    assert str(product.statement) == "c[i,j] = sum(a[i,k] * b[k,j])"
+    assert str(product.statement) == "y[i,j] = sum(x[i,k] * w[k,j])"
     assert (product.multiply_adds, repeats) == (9, 20)
 
 

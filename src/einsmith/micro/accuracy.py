@@ -58,7 +58,7 @@ def _runner_of(
         notes.append(f"there is no C compiler, so the NumPy reference was scored; {C_REMEDY}")
         return build.on_integers, "NumPy reference"
     try:
-        return HostModel(build.name, build.files, build.program, linked), "compiled C"
+        return HostModel(build.unit, build.files, linked), "compiled C"
     except BuildError as error:
         raise ValueError(f"cannot build the model for this machine: {error}") from None
 

@@ -1,38 +1,24 @@
 """Builds a model for a chip. A float model is calibrated once, and built at any widths."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from einsmith.ir.dtypes import Array
-from einsmith.micro.chips import Chip
+from einsmith.micro.chips import CodeOptions
 from einsmith.micro.loops.calibration import calibrate
-from einsmith.micro.loops.evaluate import Functions, Interpreter, run
+from einsmith.micro.loops.evaluate import Functions, Interpreter, in_floats, run
 from einsmith.micro.loops.quantization import Quantization, to_integers, to_reals
 from einsmith.micro.loops.steps import LoopProgram
-from einsmith.micro.loops.values import FlatArray
+from einsmith.micro.loops.values import Widths
 from einsmith.micro.printing.package import model_header
 from einsmith.micro.printing.source import model_source
 from einsmith.micro.printing.unit import TranslationUnit
 from einsmith.models.graph import Graph
-from einsmith.models.graph import operators as op
 from einsmith.toolchain.cross import cross_compilers, flash_bytes
 from einsmith.toolchain.errors import BuildError
-
-
-def with_scores(graph: Graph) -> Graph:
-    """Returns the graph cut short at the tensor that its label is taken from."""
-    (result,) = graph.outputs
-    if not result.is_integer:
-        return graph
-    for node in graph.nodes:
-        if result in node.outputs and node.operator in (op.ArgMax(), op.Elementwise("positive")):
-            return replace(graph, outputs=node.inputs)
-    raise ValueError("the model has no scores to give: its label is not that of an argmax or a sgn")
 
 
 class Flash(NamedTuple):
@@ -42,9 +28,6 @@ class Flash(NamedTuple):
 
 
 class Build(ABC):
-    chip: Chip
-    name: str
-    in_place: bool
     program: LoopProgram
 
     @property
@@ -71,11 +54,12 @@ class Build(ABC):
 
     @cached_property
     def files(self) -> dict[str, str]:
-        return {f"{self.name}.h": model_header(self.unit), f"{self.name}.c": self._source()}
+        name = self.unit.name
+        return {f"{name}.h": model_header(self.unit), f"{name}.c": self._source()}
 
     @cached_property
     def flash(self) -> Flash:
-        chip = self.chip
+        chip = self.unit.chip
         name = chip.gcc[0] if chip.gcc else "cc"
         problem = f"{name} is not installed"
         for compiler in cross_compilers(chip.gcc, chip.zig):
@@ -93,33 +77,24 @@ class Calibrated:
         self, graph: Graph, program: LoopProgram, rows: Array, functions: Functions
     ) -> None:
         self.program, self.rows, self.functions = program, rows, functions
-        self.declared = graph.inputs[0].bounds
-        self.exceeds_declared = False
-        if self.declared:
-            low, high = self.declared
+        self.possible, self.exceeds_declared = graph.inputs[0].bounds, False
+        if self.possible:
+            low, high = self.possible
             slack = 1e-3 * (high - low)  # Declarations are rounded.
-            self.exceeds_declared = bool(rows.min() < low - slack or rows.max() > high + slack)
-        self.possible = None if self.exceeds_declared else self.declared
+            if rows.min() < low - slack or rows.max() > high + slack:
+                self.possible, self.exceeds_declared = None, True
         self.ranges, self.outputs = calibrate(program, rows, functions, self.possible)
 
     def in_floats(self, rows: Array) -> Array:
-        return run(Interpreter(np.float64, functions=self.functions), self.program, rows)
+        return in_floats(self.program, rows, self.functions)
 
 
 class CalibratedBuild(Build):
     def __init__(
-        self,
-        model: Calibrated,
-        widths: Mapping[FlatArray, int],
-        chip: Chip,
-        name: str,
-        in_place: bool = False,
-        leeway: float = 1.0,
+        self, model: Calibrated, asked: Widths, options: CodeOptions, leeway: float = 1.0
     ) -> None:
-        self.model, self.chip, self.name, self.in_place = model, chip, name, in_place
-        self.quantization = Quantization(
-            model.program, model.ranges, widths, model.possible, leeway
-        )
+        self.model, self.asked, self.options = model, asked, options
+        self.quantization = Quantization(model.program, model.ranges, asked, model.possible, leeway)
         self.program, self.widths = self.quantization.program, self.quantization.widths
 
     def on_integers(self, inputs: Array) -> Array:
@@ -134,7 +109,7 @@ class CalibratedBuild(Build):
 
     @cached_property
     def unit(self) -> TranslationUnit:
-        return TranslationUnit(self.program, self.chip, self.name, self.in_place)
+        return TranslationUnit(self.program, self.options)
 
     def _source(self) -> str:
         return model_source(self.unit)

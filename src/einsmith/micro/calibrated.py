@@ -1,9 +1,7 @@
 """Builds a float model: reads it and its data, calibrates it, chooses widths, and reports."""
 
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,24 +10,18 @@ import numpy as np
 from einsmith.ir.dtypes import Array
 from einsmith.micro.accuracy import accuracy_of
 from einsmith.micro.baseline import Baseline, Loss
-from einsmith.micro.builds import Build, Calibrated, CalibratedBuild, with_scores
-from einsmith.micro.chips import Chip
+from einsmith.micro.builds import Build, Calibrated, CalibratedBuild
+from einsmith.micro.chips import CodeOptions
 from einsmith.micro.host import linked_functions, stand_ins
-from einsmith.micro.loops.evaluate import Functions, Interpreter, run
+from einsmith.micro.loops.evaluate import Functions, in_floats
 from einsmith.micro.loops.lowering import lower
 from einsmith.micro.loops.quantization import adjustable
-from einsmith.micro.loops.steps import ArrayStore, LoopProgram, leaves
+from einsmith.micro.loops.steps import LoopProgram
 from einsmith.micro.losses import losses_of
-from einsmith.micro.peaks import from_the_peak
+from einsmith.micro.peaks import from_the_peak, scores_of
 from einsmith.micro.printing.package import check_fits
 from einsmith.micro.report import report_on, widths_text
-from einsmith.micro.widths import (
-    DEFAULT_LABEL_LOSS,
-    DEFAULT_MIXED_LOSS,
-    DEFAULT_OUTPUT_LOSS,
-    BuildLimits,
-    WidthSearch,
-)
+from einsmith.micro.widths import BuildLimits, WidthSearch
 from einsmith.models.data.columns import DataRequirements
 from einsmith.models.data.datasets import Classes, Dataset, read_dataset
 from einsmith.models.graph import Graph
@@ -38,6 +30,8 @@ from einsmith.models.seedot.files import read_seedot
 
 if TYPE_CHECKING:
     from einsmith.micro.checking import FileCheck
+
+_DEFAULT_MIXED_LOSS = 0.5  # This is in per cent.
 
 
 @dataclass
@@ -60,13 +54,12 @@ class FloatModel:
         count = len(classes.labels) if classes else _count_labels(program)
 
         def predict(rows: Array) -> Array:
-            outputs = run(Interpreter(np.float64, functions=self.functions), program, rows)
+            outputs = in_floats(program, rows, self.functions)
             return classes.chosen(outputs)[:, None] if classes and are_scores else outputs
 
         names = classes.names if classes else ()
-        wanted = DataRequirements(
-            program.input.size, program.output.size, count, names, labels, predict
-        )
+        sizes = program.input.size, program.output.size
+        wanted = DataRequirements(*sizes, count, names, labels, predict)
         first = read_dataset(calibrate, "calibrate", wanted, self.notes)
         if test is None:
             return [first]
@@ -83,8 +76,7 @@ class FloatModel:
 def _count_labels(program: LoopProgram) -> int:
     if not program.output.is_whole:
         return 0
-    stores = (x for x in leaves(program.steps) if isinstance(x, ArrayStore))
-    low, high = next(x.value.bounds for x in stores if x.buffer is program.output)
+    low, high = next(x.value.bounds for x in program.stores if x.buffer is program.output)
     return max(2, high - low + 1)
 
 
@@ -100,7 +92,11 @@ def read_model(path: Path, scores: bool, clip_tanh: bool, linked: Sequence[Path]
 
         graph, classes, check = runnable.graph, runnable.classes, FileCheck(runnable, notes)
     if scores and graph.outputs[0].is_integer:
-        graph = with_scores(graph)
+        if not (ranked := scores_of(graph)):
+            raise ValueError(
+                "the model has no scores to give: its label is not that of an argmax or a sgn"
+            )
+        graph = replace(graph, outputs=(ranked,))
         classes = classes or Classes(tuple(range(max(2, graph.outputs[0].size))))
     program = lower(graph)
     functions = linked_functions(program, linked)
@@ -124,9 +120,7 @@ def compile_calibrated(
     source: FloatModel,
     datasets: Sequence[Dataset],
     bits: int | str,
-    chip: Chip,
-    name: str,
-    in_place: bool,
+    options: CodeOptions,
     limits: BuildLimits,
 ) -> tuple[Build, dict[str, Any]]:
     graph, program, notes, rows = source.graph, source.program, source.notes, datasets[0].inputs
@@ -139,7 +133,7 @@ def compile_calibrated(
     baseline = source.baseline(model, datasets[0], None)
     scored = source.baseline(model, datasets[1], baseline) if datasets[1:] else baseline
     if bits == "mixed" and limits.loss is None:
-        limits = limits._replace(loss=DEFAULT_MIXED_LOSS)
+        limits = limits._replace(loss=_DEFAULT_MIXED_LOSS)
     if source.check and (fault := source.check.fault):
         if excess := limits.excess_in(baseline.loss(model.outputs)):
             raise ValueError(f"{limits.name_for(excess)} cannot be met: {excess}, since {fault}")
@@ -147,15 +141,7 @@ def compile_calibrated(
 
     least = 8 if bits == "mixed" else int(bits)
     widths = dict.fromkeys(adjustable(model.program), least)
-    builder = partial(CalibratedBuild, model, chip=chip, name=name, in_place=in_place)
-    # A looser limit widens less in advance. If memory is short, only the search widens.
-    default = DEFAULT_LABEL_LOSS if program.output.is_whole else DEFAULT_OUTPUT_LOSS
-    leeway = max(1.0, (limits.loss or 0) / default)
-    if (limits.ram, limits.flash) != (None, None) and limits.broken_by(
-        builder(widths, leeway=leeway)
-    ):
-        leeway = math.inf
-    search = WidthSearch(baseline, limits, partial(builder, leeway=leeway))
+    search = WidthSearch(model, baseline, limits, options)
     setting = "with every tensor at 8 bits" if bits == "mixed" else f"at {least} bits"
     build, excess = search.run(widths, setting)
     check_fits(build.unit)

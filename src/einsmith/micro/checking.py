@@ -5,7 +5,7 @@ from numpy.typing import ArrayLike
 
 from einsmith.integers import ceil_div
 from einsmith.ir.dtypes import Array
-from einsmith.micro.loops.evaluate import Interpreter, run
+from einsmith.micro.loops.evaluate import in_floats
 from einsmith.micro.loops.lowering import lower
 from einsmith.micro.loops.spreads import spreads_of
 from einsmith.micro.loops.steps import LoopProgram
@@ -21,7 +21,7 @@ _FLOAT32_ROUNDING = 1e-6  # It is a share of an output's size.
 
 
 def _in_floats(graph: Graph, rows: Array) -> Array:
-    return run(Interpreter(np.float64), lower(graph), rows)
+    return in_floats(lower(graph), rows)
 
 
 class FileCheck:
@@ -58,13 +58,10 @@ class FileCheck:
             return own
         call = self._reference.first_misread(result, rows[sample])
         where = f"{call.place:.200} ({call.proto.op_type:.80})" if call else "the model"
-        self.fault = (
-            f"einsmith's version of {where} differs from the file's, even in floating point"
-        )
+        fault = f"einsmith's version of {where} differs from the file's, even in floating point"
         if call and call.kind in ("Cast", "CastLike"):
-            self.fault += (
-                ": it does not round to a float of 16 bits, so export the model in float32"
-            )
+            fault += ": it does not round to a float of 16 bits, so export the model in float32"
+        self.fault = fault
         return self._values(result, rows)
 
     def _values(self, wanted: OnnxValue, rows: Array) -> Array:

@@ -1,6 +1,7 @@
 """Describes the targets of `quantize`, which change how the C is written but not its results."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,14 @@ class Chip:
     has_dsp: bool = False  # These are Arm's instructions on pairs of 16-bit numbers.
     most_constant_bytes: int = 1 << 31
     most_array_bytes: int = 1 << 31
+
+
+class CodeOptions(NamedTuple):
+    """How a model's C is to be written."""
+
+    chip: Chip
+    name: str
+    in_place: bool
 
 
 def _cortex(core: str, has_dsp: bool = False) -> Chip:

@@ -12,8 +12,8 @@ import numpy as np
 from einsmith.ir.dtypes import Array
 from einsmith.micro.loops.evaluate import Functions
 from einsmith.micro.loops.steps import LoopProgram
-from einsmith.micro.printing.templating import render
-from einsmith.models.graph.places import error_in
+from einsmith.micro.printing.unit import TranslationUnit
+from einsmith.models.graph.graphs import error_in
 from einsmith.toolchain.compilers import require_compilers
 from einsmith.toolchain.cross import write_sources
 from einsmith.toolchain.errors import BuildError
@@ -76,12 +76,10 @@ def stand_ins(program: LoopProgram) -> Functions:
 
 
 class HostModel:
-    def __init__(
-        self, name: str, files: Mapping[str, str], program: LoopProgram, linked: Sequence[Path]
-    ) -> None:
-        driver = {f"{name}_rows.c": render("rows.c", name=name)}
-        self._run = _library({**files, **driver}, linked)[f"{name}_run_rows"]
-        self._input, self._output = program.input, program.output
+    def __init__(self, unit: TranslationUnit, files: dict[str, str], linked: Sequence[Path]):
+        driver = {f"{unit.name}_rows.c": unit.render("rows.c")}
+        self._run = _library(files | driver, linked)[f"{unit.name}_run_rows"]
+        self._input, self._output = unit.program.input, unit.program.output
 
     def __call__(self, inputs: Array) -> Array:
         given = np.ascontiguousarray(inputs, f"int{self._input.bits}")

@@ -13,10 +13,10 @@ import numpy as np
 from einsmith.ir.dtypes import Array
 from einsmith.micro.baseline import Baseline
 from einsmith.micro.builds import CalibratedBuild
-from einsmith.micro.loops.evaluate import Interpreter, LoopScope, batches
+from einsmith.micro.loops.evaluate import Interpreter, batches
 from einsmith.micro.loops.quantization import Probe, to_integers, to_reals
 from einsmith.micro.loops.steps import ArrayStore, Assign, LoopProgram, read_by
-from einsmith.micro.loops.values import ScalarExpr
+from einsmith.micro.loops.values import Indices, ScalarExpr
 
 # Each layer gets up to 128 rows. A large model gets fewer, and so does a deep one.
 _MOST_ROWS, _ROWS_IF_LARGE, _ROWS_IF_DEEP = 128, 16, 4
@@ -61,7 +61,7 @@ class _ErrorInjector(Interpreter):
         self._step = step
         super().assign(step)
 
-    def compute(self, expression: ScalarExpr, scope: LoopScope) -> Any:
+    def compute(self, expression: ScalarExpr, scope: Indices) -> Any:
         values = super().compute(expression, scope)
         probe = self._step and self._quantization.probes.get(self._step)
         if not (self._step and probe and expression is probe.real):
@@ -75,7 +75,7 @@ class _ErrorInjector(Interpreter):
             self._scores.append(np.where(self.active, scores, 0).T)
         return values
 
-    def _error(self, probe: Probe, scope: LoopScope, owned: Array) -> Array:
+    def _error(self, probe: Probe, scope: Indices, owned: Array) -> Array:
         """Returns a step's own error. Both versions read rounded inputs, so theirs is left out."""
         integer, real = Interpreter(np.int64, len(owned)), Interpreter(np.float64, len(owned))
         integer.scalars = real.scalars = {
@@ -122,27 +122,24 @@ def losses_of(build: CalibratedBuild, baseline: Baseline) -> list[LayerLoss]:
     layers["input", "", given.bits] = []
     for step, probe in build.quantization.probes.items():
         layers[probe.kept_in.name, step.place, probe.kept_in.bits].append(step)
-    elements = sum(x.size for x in program.buffers if x.role != "constant")
     count = min(
         _MOST_ROWS,
-        max(_ROWS_IF_LARGE, _ELEMENTS_IN_ALL // (elements * len(layers))),
+        max(_ROWS_IF_LARGE, _ELEMENTS_IN_ALL // (program.elements * len(layers))),
         max(_ROWS_IF_DEEP, _ROWS_IN_ALL // len(layers)),
     )
     rows, weights = _telling_rows(build, baseline, count)
     # The first copy is exact, and the second has its input rounded.
     copies = [rows, to_reals(to_integers(rows, given), given), *[rows] * (len(layers) - 1)]
     owners = np.arange(-1, len(layers)).repeat(len(rows))
-    results = _ErrorInjector(build, list(layers.values())).results(
-        program, np.vstack(copies), owners
-    )
+    injector = _ErrorInjector(build, list(layers.values()))
+    results = injector.results(program, np.vstack(copies), owners)
     outputs, *decisions = (x.reshape(len(copies), len(rows), -1) for x in results)
 
     def effect(copy: int) -> float:
         if baseline.spreads is None:
             moved = [_margin_moved(x[0], x[copy]) for x in decisions]
-            return float(
-                np.max([*moved, outputs[copy, :, 0] != outputs[0, :, 0]], axis=0) @ weights
-            )
+            relabelled = outputs[copy, :, 0] != outputs[0, :, 0]
+            return float(np.max([*moved, relabelled], axis=0) @ weights)
         error = outputs[copy] - outputs[0]
         if not (abs(error) < 1e60).all():  # A divisor may have been rounded to zero.
             error = np.where(abs(error) < 1e60, error, np.ptp(baseline.outputs, axis=0))

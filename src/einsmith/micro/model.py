@@ -16,7 +16,7 @@ from einsmith.export.names import check_name
 from einsmith.ir.dtypes import Array
 from einsmith.micro.builds import Build
 from einsmith.micro.calibrated import compile_calibrated, read_model
-from einsmith.micro.chips import chip_named
+from einsmith.micro.chips import CodeOptions, chip_named
 from einsmith.micro.prequantized import compile_tflite
 from einsmith.micro.printing.package import self_test, sketch
 from einsmith.micro.report import report_text
@@ -45,7 +45,7 @@ class QuantizedModel:
     @property
     def source(self) -> str:
         """The text of `NAME.c`."""
-        return self._build.files[f"{self._build.name}.c"]
+        return self._build.files[f"{self._build.unit.name}.c"]
 
     @property
     def report(self) -> dict[str, Any]:
@@ -78,9 +78,8 @@ class QuantizedModel:
         if self._columns and (order := self._columns.inputs_in(header)):
             rows = rows[[rows.columns[at] for at in order]]
         elif self._columns and len(header) == size:
-            check_order(
-                ColumnChoice([*range(size)], [], tuple(header)), self._columns, "the input", []
-            )
+            in_order = ColumnChoice([*range(size)], [], tuple(header))
+            check_order(in_order, self._columns, "the input", [])
         values = as_numbers(rows, "the input")
         if values.size != size and (not values.size or math.prod(values.shape[1:]) != size):
             raise ValueError(f"the model takes rows of {size} inputs, not the shape {values.shape}")
@@ -91,16 +90,14 @@ class QuantizedModel:
 
         A file that einsmith did not write is replaced only with `overwrite`.
         """
-        build, files = self._build, dict(self._build.files)
+        build, unit, files = self._build, self._build.unit, dict(self._build.files)
         if not self._missing:
             given = build.known_input()
-            files[f"{build.name}_test.c"] = self_test(
-                build.unit, given[0], build.on_integers(given)[0]
-            )
-        if build.chip.is_avr:
-            name, text = sketch(build.unit, Path(folder).resolve().name, not self._missing)
+            files[f"{unit.name}_test.c"] = self_test(unit, given[0], build.on_integers(given)[0])
+        if unit.chip.is_avr:
+            name, text = sketch(unit, Path(folder).resolve().name, not self._missing)
             files[name] = text
-        return Destination(Path(folder), build.name, overwrite, self._inputs).write(files)
+        return Destination(Path(folder), unit.name, overwrite, self._inputs).write(files)
 
 
 def _files_among(*given: Any) -> list[Path]:
@@ -164,7 +161,7 @@ def quantize(
             f"the model is the path of a file or a folder, not a {type(model).__name__}"
         )
     check_name(name)
-    chip, in_place = chip_named(target), bool(in_place)
+    options = CodeOptions(chip_named(target), name, bool(in_place))
     limits = BuildLimits(
         _limit("max_loss", max_loss, numbers.Real),
         _limit("ram", ram, numbers.Integral),
@@ -175,9 +172,12 @@ def quantize(
     inputs = _files_among(model, calibrate, test, *linked)
 
     if is_tflite(Path(model)):
-        needless = {"calibrate": calibrate is not None, f"bits={bits}": bits not in (8, None)}
-        needless |= {"clip_tanh": clip_tanh, "link": bool(linked)}
-        compiled = compile_tflite(Path(model), chip, name, in_place, test, labels, limits, needless)
+        needless = {"--calibrate": calibrate is not None, f"--bits {bits}": bits not in (8, None)}
+        needless |= {"--clip-tanh": clip_tanh, "--link": bool(linked)}
+        needless |= {"--max-loss": max_loss is not None}
+        if given := " or ".join(x for x, is_given in needless.items() if is_given):
+            raise ValueError(f"{Path(model)} has its own 8-bit scales, so it takes no {given}")
+        compiled = compile_tflite(Path(model), options, test, labels, limits)
         return QuantizedModel(*compiled, [], inputs)
     source = read_model(Path(model), scores, clip_tanh, linked)
     if calibrate is None:
@@ -185,5 +185,5 @@ def quantize(
     # The products are small, and on a busy machine BLAS's threads make them three times slower.
     with threadpool_limits(1, "blas"):
         datasets = source.datasets(calibrate, test, labels)
-        compiled = compile_calibrated(source, datasets, bits or 16, chip, name, in_place, limits)
+        compiled = compile_calibrated(source, datasets, bits or 16, options, limits)
     return QuantizedModel(*compiled, source.missing, inputs, datasets[0].columns)

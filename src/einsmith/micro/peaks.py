@@ -9,8 +9,7 @@ from math import inf
 import numpy as np
 
 from einsmith.ir.dtypes import Array
-from einsmith.micro.builds import with_scores
-from einsmith.micro.loops.evaluate import Interpreter, run
+from einsmith.micro.loops.evaluate import in_floats
 from einsmith.micro.loops.lowering import lower
 from einsmith.models.graph import Graph, GraphLoop, GraphSum, Node, Tensor
 from einsmith.models.graph import operators as op
@@ -21,35 +20,27 @@ _FAINT_ROWS = 0.005
 _LEAST_PEAK = -128.0  # Below this, exp is zero in float32 too.
 
 
+def scores_of(graph: Graph) -> Tensor | None:
+    """Returns the tensor that the graph's label is taken from, if there is one."""
+    deciding = (x for x in graph.nodes if x.operator in (op.ArgMax(), op.Elementwise("positive")))
+    return next((x.inputs[0] for x in deciding if x.outputs == graph.outputs), None)
+
+
 def from_the_peak(graph: Graph, rows: Array) -> Graph | None:
     """Subtracts the largest exponent, or returns None if the rows do not need that second pass."""
-    label = next((node for node in graph.nodes if graph.outputs[0] in node.outputs), None)
-    if not label or label.operator not in (op.ArgMax(), op.Elementwise("positive")):
+    scores = scores_of(graph)
+    total = next((node for node in graph.nodes if scores in node.outputs), None)
+    if not (total and isinstance(total.operator, GraphSum)):
         return None
-    total = next((node for node in graph.nodes if label.inputs[0] in node.outputs), None)
-    if (
-        not total
-        or not isinstance(total.operator, GraphSum)
-        or not _is_read_once(graph, total.output)
-    ):
+    exponential = _common_factor(total.operator.body)
+    if not exponential or graph.reads.count(total.output) > 1:
         return None
-    if not (exponential := _common_factor(total.operator.body)):
-        return None
-    scores = np.abs(run(Interpreter(np.float64), lower(with_scores(graph)), rows)).max(axis=1)
-    if np.mean(scores < _FAINT * scores.max()) <= _FAINT_ROWS:
+    peaks = abs(in_floats(lower(replace(graph, outputs=total.outputs)), rows)).max(axis=1)
+    if np.mean(peaks < _FAINT * peaks.max()) <= _FAINT_ROWS:
         return None
     at = graph.nodes.index(total)
     passes = _two_passes(total, total.operator, exponential)
     return replace(graph, nodes=(*graph.nodes[:at], *passes, *graph.nodes[at + 1 :]))
-
-
-def _reads(graph: Graph) -> list[Tensor]:
-    inner = [x for node in graph.nodes for body in node.bodies for x in _reads(body)]
-    return [*graph.outputs, *inner, *(x for node in graph.nodes for x in node.inputs)]
-
-
-def _is_read_once(graph: Graph, tensor: Tensor) -> bool:
-    return _reads(graph).count(tensor) == 1
 
 
 def _common_factor(body: Graph) -> Node | None:
@@ -58,14 +49,12 @@ def _common_factor(body: Graph) -> Node | None:
     factors = list(body.outputs)
     while factors:
         node = writers.get(tensor := factors.pop())
-        if not node or not _is_read_once(body, tensor):
+        if not node or body.reads.count(tensor) > 1:
             continue
         if node.operator == op.Elementwise("exp") and tensor.size == 1:
             return node
-        is_product = isinstance(node.operator, op.Contraction) or node.operator == op.Elementwise(
-            "*"
-        )
-        factors += node.inputs if is_product else ()
+        if isinstance(node.operator, op.Contraction) or node.operator == op.Elementwise("*"):
+            factors += node.inputs
     return None
 
 
@@ -85,12 +74,8 @@ def _two_passes(total: Node, summing: GraphSum, exponential: Node) -> list[Node]
     finding = GraphLoop(summing.rounds, Graph((*body.inputs, so_far), nodes, higher.outputs))
 
     below = step("below", op.Elementwise("-"), exponent, peak)
-    nodes = (
-        *body.nodes[:at],
-        below,
-        replace(exponential, inputs=below.outputs),
-        *body.nodes[at + 1 :],
-    )
+    lowered = replace(exponential, inputs=below.outputs)
+    nodes = (*body.nodes[:at], below, lowered, *body.nodes[at + 1 :])
     return [
         Node("peak", finding, (start,), (peak,), total.place),
         replace(total, operator=replace(summing, body=replace(body, nodes=nodes))),

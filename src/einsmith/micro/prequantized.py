@@ -1,6 +1,6 @@
 """Builds a model that arrives quantised, and reports on it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 from einsmith.ir.dtypes import Array
 from einsmith.micro.accuracy import accuracy_by_answers
 from einsmith.micro.builds import Build
-from einsmith.micro.chips import Chip
+from einsmith.micro.chips import CodeOptions
 from einsmith.micro.layers.reference import run_layers
 from einsmith.micro.layers.schedule import schedule
 from einsmith.micro.printing.layers import LayerUnit, layers_source
@@ -24,11 +24,8 @@ from einsmith.models.tflite.reader import read_tflite
 
 
 class LayerBuild(Build):
-    def __init__(
-        self, graph: Graph, chip: Chip, name: str, in_place: bool, notes: list[str]
-    ) -> None:
-        self.graph, self.chip, self.name, self.in_place = graph, chip, name, in_place
-        self._unit = LayerUnit(schedule(graph, chip, notes), chip, name, in_place)
+    def __init__(self, graph: Graph, options: CodeOptions, notes: list[str]) -> None:
+        self._graph, self._unit = graph, LayerUnit(schedule(graph, options.chip, notes), options)
         self.program = self._unit.program
 
     @property
@@ -43,7 +40,7 @@ class LayerBuild(Build):
         return np.asarray(np.clip(levels + given.zero_point, *given.bounds))
 
     def on_integers(self, inputs: Array) -> Array:
-        return run_layers(self.graph, inputs)
+        return run_layers(self._graph, inputs)
 
     def known_input(self) -> Array:
         """Returns a fixed scramble of all the int8 values, since there may be no data."""
@@ -54,22 +51,10 @@ class LayerBuild(Build):
 
 
 def compile_tflite(
-    path: Path,
-    chip: Chip,
-    name: str,
-    in_place: bool,
-    test: Any,
-    labels: Sequence[str],
-    limits: BuildLimits,
-    needless: Mapping[str, bool],
+    path: Path, options: CodeOptions, test: Any, labels: Sequence[str], limits: BuildLimits
 ) -> tuple[Build, dict[str, Any]]:
-    """Builds and reports. `needless` tells which of the options for a float model were given."""
-    given = [x for x, is_given in needless.items() if is_given]
-    if given := given + ["max_loss"] * (limits.loss is not None):
-        options = " or ".join(f"--{x.replace('_', '-').replace('=', ' ')}" for x in given)
-        raise ValueError(f"{path} has its own 8-bit scales, so it takes no {options}")
     notes: list[str] = []
-    build = LayerBuild(read_tflite(path, notes), chip, name, in_place, notes)
+    build = LayerBuild(read_tflite(path, notes), options, notes)
     check_fits(build.unit)
     sizes = build.program.input.size, build.program.output.size
     wanted = DataRequirements(*sizes, labels=labels, predict=build.on_reals)

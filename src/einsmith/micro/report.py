@@ -39,9 +39,9 @@ def report_on(
     notes: list[str],
 ) -> dict[str, Any]:
     program, (flash, compiler, problem) = build.program, build.flash
-    ram = build.unit.arena.bytes
-    total = ram if build.in_place else ram + program.input.bytes + program.output.bytes
-    notes += header_notes(build.name)
+    unit, ram = build.unit, build.unit.arena.bytes
+    total = ram if unit.in_place else ram + program.input.bytes + program.output.bytes
+    notes += header_notes(unit.name)
     if not compiler:
         notes.append(f"flash counts no code, since {problem}")
     calibrated = build if isinstance(build, CalibratedBuild) else None
@@ -49,25 +49,25 @@ def report_on(
         notes.append(
             "the calibration rows leave the input's declared range, so its scale follows the rows"
         )
-    if build.chip.is_avr and (flash > _UNO_FLASH or total > _UNO_RAM):
+    if unit.chip.is_avr and (flash > _UNO_FLASH or total > _UNO_RAM):
         notes.append("the model and its input do not fit an Arduino Uno")
     layers = [x._asdict() | {"place": str(x.place)} for x in losses]
     widths = {x: calibrated.widths[x] for x in calibrated.quantization.sized} if calibrated else {}
     return {
         "format": FORMAT,
-        "name": build.name,
-        "target": build.chip.name,
+        "name": unit.name,
+        "target": unit.chip.name,
         "bits": bits,
         "input": _port(program.input),
         "output": _port(program.output),
         "accuracy": accuracy,
         "flash_bytes": flash,
         "flash_measured_by": compiler,
-        "constant_bytes": build.unit.constant_bytes,
+        "constant_bytes": unit.constant_bytes,
         "ram_bytes": ram,
-        "in_place": build.in_place,
+        "in_place": unit.in_place,
         "total_ram_bytes": total,
-        "in_place_ram_bytes": ram if build.in_place else build.unit.planned(in_place=True).bytes,
+        "in_place_ram_bytes": ram if unit.in_place else unit.planned(in_place=True).bytes,
         "tensors": [{"name": x.name, "size": x.size, "bits": n} for x, n in widths.items()],
         "layers": layers,
         "notes": notes,
@@ -77,31 +77,19 @@ def report_on(
 def _accuracy_lines(facts: dict[str, Any] | None) -> list[tuple[str, str]]:
     if not facts:
         return [("accuracy", "not measured")]
-    ours = facts["measured_on"]
     lines = [("scored on", f"{facts['rows']:,} {facts['data']} row{'s' * (facts['rows'] > 1)}")]
-    against = "own spread"
-    if facts.get("error_against") == "size":
-        against = "size (these rows give them no spread)"
-    for key, label, text in (
-        ("float", "accuracy", "{quantized:.2f}% in {ours}, {float:.2f}% in floating point"),
-        (
-            "float_rmse",
-            "RMS error",
-            "{quantized_rmse:.4g} in {ours}, {float_rmse:.4g} in floating point",
-        ),
-        ("agreement", "agreement", "{agreement:.2f}% of classes equal the float model's"),
-        (
-            "error",
-            "outputs",
-            "off by {error:.3g}% of their {against} at worst, in output {worst_output}",
-        ),
-    ):
-        if facts[key] is not None:
-            lines.append((label, text.format(ours=f"the {ours}", against=against, **facts)))
-    if facts["float"] is None and facts["quantized"] is not None:
-        lines.append(("accuracy", f"{facts['quantized']:.2f}% in the {ours}"))
-    if facts["float_rmse"] is None and facts["quantized_rmse"] is not None:
-        lines.append(("RMS error", f"{facts['quantized_rmse']:.4g} in the {ours}"))
+    for label, suffix, style in (("accuracy", "", "{:.2f}%"), ("RMS error", "_rmse", "{:.4g}")):
+        results = {f"the {facts['measured_on']}": "quantized", "floating point": "float"}
+        figures = {where: facts[key + suffix] for where, key in results.items()}
+        if parts := [f"{style.format(x)} in {at}" for at, x in figures.items() if x is not None]:
+            lines.append((label, ", ".join(parts)))
+    if (agreement := facts["agreement"]) is not None:
+        lines.append(("agreement", f"{agreement:.2f}% of classes equal the float model's"))
+    if (error := facts["error"]) is not None:
+        is_flat = facts["error_against"] == "size"
+        against = "size (these rows give them no spread)" if is_flat else "own spread"
+        worst = f"at worst, in output {facts['worst_output']}"
+        lines.append(("outputs", f"off by {error:.3g}% of their {against} {worst}"))
     return lines
 
 
@@ -137,12 +125,10 @@ def report_text(report: dict[str, Any]) -> str:
         ("flash", flash),
         *_ram_lines(report),
     ]
-    for at, layer in enumerate(
-        x for x in report["layers"][:_LAYERS_SHOWN] if x["error"] > _NEGLIGIBLE
-    ):
+    worst = [x for x in report["layers"][:_LAYERS_SHOWN] if x["error"] > _NEGLIGIBLE]
+    for at, layer in enumerate(worst):
         where = ", ".join(filter(None, (layer["place"], f"{layer['bits']} bits")))
-        lines.append(
-            ("" if at else "loses most", f"{layer['error']:.2g}% in {layer['name']} ({where})")
-        )
+        loss = f"{layer['error']:.2g}% in {layer['name']} ({where})"
+        lines.append(("" if at else "loses most", loss))
     lines += [("note", note) for note in report["notes"]]
     return "\n".join(f"{label:<11} {text}" for label, text in lines)

@@ -4,18 +4,15 @@ The search tries a number of builds that hardly grows with the model, so its tim
 """
 
 import math
-from collections.abc import Callable, Mapping
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from einsmith.micro.baseline import Baseline, Loss
-from einsmith.micro.builds import Build, CalibratedBuild
-from einsmith.micro.loops.values import FlatArray
+from einsmith.micro.builds import Build, Calibrated, CalibratedBuild
+from einsmith.micro.chips import CodeOptions
+from einsmith.micro.loops.values import FlatArray, Widths
 from einsmith.micro.losses import losses_of
 
-Widths: TypeAlias = Mapping[FlatArray, int]
-
-# These are in per cent.
-DEFAULT_LABEL_LOSS, DEFAULT_OUTPUT_LOSS, DEFAULT_MIXED_LOSS = 5.0, 10.0, 0.5
+DEFAULT_LABEL_LOSS, DEFAULT_OUTPUT_LOSS = 5.0, 10.0  # These are in per cent.
 
 # Once it must widen, it aims at this share of a default limit, so that other rows meet it too.
 _AIM = 0.5
@@ -40,9 +37,8 @@ class BuildLimits(NamedTuple):
             if not compiler:
                 raise ValueError(f"--flash needs a compiler to measure the code, but {problem}")
             if size > self.flash:
-                return (
-                    f"--flash {self.flash} cannot be met: the model needs {size:,} bytes of flash"
-                )
+                needed = f"the model needs {size:,} bytes of flash"
+                return f"--flash {self.flash} cannot be met: {needed}"
         return None
 
     def excess_in(self, loss: Loss, share: float = 1) -> Loss | None:
@@ -62,27 +58,28 @@ class BuildLimits(NamedTuple):
         return f"the default limit of {default:g}%"
 
 
-class _Trial(NamedTuple):
-    widths: Widths  # These are as asked for.
-    build: CalibratedBuild
-
-
 class WidthSearch:
     def __init__(
-        self, baseline: Baseline, limits: BuildLimits, build: Callable[[Widths], CalibratedBuild]
+        self, model: Calibrated, baseline: Baseline, limits: BuildLimits, options: CodeOptions
     ) -> None:
-        self._baseline, self._limits, self._build = baseline, limits, build
+        self._model, self._baseline, self._limits, self._options = model, baseline, limits, options
+        # A looser limit widens less in advance.
+        default = DEFAULT_LABEL_LOSS if model.program.output.is_whole else DEFAULT_OUTPUT_LOSS
+        self._leeway = max(1.0, (limits.loss or 0) / default)
         self._sample = baseline.sample(_MOST_ROWS)
         self._share = 1.0  # A candidate must keep within this share of a default limit.
         self._obstacle = ""  # It names the first limit on memory that kept a tensor narrow.
 
     def run(self, widths: Widths, setting: str) -> tuple[CalibratedBuild, Loss | None]:
         """Returns the narrowest build from `widths` up, and by what those alone miss the limit."""
-        trial, limits = _Trial(widths, self._build(widths)), self._limits
-        if broken := limits.broken_by(trial.build):
+        trial, limits = self._build(widths), self._limits
+        if limits.broken_by(trial):  # If memory is short, only the search widens.
+            self._leeway = math.inf
+            trial = self._build(widths)
+        if broken := limits.broken_by(trial):
             raise ValueError(f"{broken} {setting}")
         if limits.loss == math.inf or not (first := limits.excess_in(self._loss(trial))):
-            return trial.build, None
+            return trial, None
         excess = first
         for bits in _WIDER:
             order, widest = self._that_fit(trial, self._worst_first(trial, bits), bits)
@@ -94,41 +91,38 @@ class WidthSearch:
             self._share = 1 if limits.excess_in(loss, _AIM) else _AIM
             best = self._compact(self._narrowest(trial, order, bits, widest), widest)
             is_sampled = len(self._sample.rows) < len(self._baseline.rows)
-            return (
-                widest if is_sampled and limits.excess_in(self._loss(best)) else best
-            ).build, first
-        raise self._refusal(trial.build, excess)
+            return widest if is_sampled and limits.excess_in(self._loss(best)) else best, first
+        raise self._refusal(trial, excess)
 
-    def _loss(self, trial: _Trial) -> Loss:
-        return self._baseline.loss(trial.build.on_reals(self._baseline.rows))
+    def _build(self, widths: Widths) -> CalibratedBuild:
+        return CalibratedBuild(self._model, widths, self._options, self._leeway)
 
-    def _worst_first(self, trial: _Trial, bits: int) -> list[FlatArray]:
+    def _loss(self, trial: CalibratedBuild) -> Loss:
+        return self._baseline.loss(trial.on_reals(self._baseline.rows))
+
+    def _worst_first(self, trial: CalibratedBuild, bits: int) -> list[FlatArray]:
         """Ranks those under `bits` by their noise. Of two as noisy, the smaller comes first."""
-        noise = {x: y for x, y in trial.build.quantization.noise.items() if trial.widths[x] < bits}
+        noise = {x: y for x, y in trial.quantization.noise.items() if trial.asked[x] < bits}
         if bits > 16:  # That also cures a layer's tables, whose error is no rounding noise.
-            layers = {x.name: x.error / 100 for x in losses_of(trial.build, self._baseline)[::-1]}
+            layers = {x.name: x.error / 100 for x in losses_of(trial, self._baseline)[::-1]}
             noise = {x: max(y, layers.get(x.name, 0)) for x, y in noise.items()}
         return sorted(noise, key=lambda tensor: -noise[tensor] / tensor.size**0.5)
 
-    def _changed(self, trial: _Trial, changes: Widths) -> _Trial:
-        widths = {**trial.widths, **changes}
-        return _Trial(widths, self._build(widths))
-
-    def _passes(self, trial: _Trial) -> bool:
-        loss = self._sample.loss(trial.build.on_reals(self._sample.rows))
+    def _passes(self, trial: CalibratedBuild) -> bool:
+        loss = self._sample.loss(trial.on_reals(self._sample.rows))
         excess = self._limits.excess_in(loss, self._share)
-        return not (excess or self._limits.broken_by(trial.build))
+        return not (excess or self._limits.broken_by(trial))
 
     def _that_fit(
-        self, trial: _Trial, order: list[FlatArray], bits: int
-    ) -> tuple[list[FlatArray], _Trial]:
+        self, trial: CalibratedBuild, order: list[FlatArray], bits: int
+    ) -> tuple[list[FlatArray], CalibratedBuild]:
         """Widens as many as memory allows, the earlier first. A group too large is halved."""
         fitting: set[FlatArray] = set()
 
         def admits(group: list[FlatArray]) -> bool:
             nonlocal trial
-            wider = self._changed(trial, dict.fromkeys(group, bits))
-            if broken := self._limits.broken_by(wider.build):
+            wider = self._build(trial.asked | dict.fromkeys(group, bits))
+            if broken := self._limits.broken_by(wider):
                 self._obstacle = self._obstacle or broken.partition(" cannot")[0]
                 return False
             trial = wider
@@ -144,12 +138,14 @@ class WidthSearch:
                         groups += [group[len(group) // 2 :], group[: len(group) // 2]]
         return [x for x in order if x in fitting], trial
 
-    def _narrowest(self, narrow: _Trial, order: list[FlatArray], bits: int, best: _Trial) -> _Trial:
+    def _narrowest(
+        self, narrow: CalibratedBuild, order: list[FlatArray], bits: int, best: CalibratedBuild
+    ) -> CalibratedBuild:
         """Finds how many of `order` must be wide, by bisecting the logarithm of that count."""
         too_few, enough = 0, len(order)
         while enough - too_few > max(1, _SLACK * enough):
             count = math.isqrt((too_few + 1) * enough)
-            trial = self._changed(narrow, dict.fromkeys(order[:count], bits))
+            trial = self._build(narrow.asked | dict.fromkeys(order[:count], bits))
             if self._passes(trial):
                 best, enough = trial, count
             else:
@@ -157,21 +153,21 @@ class WidthSearch:
         # Widening a later tensor may have made an earlier one needless.
         earlier = sorted(order[: enough - 1], key=lambda x: x.size)[::-1]
         for tensor in earlier[:_TRIALS_TO_NARROW]:
-            if self._passes(trial := self._changed(best, {tensor: narrow.widths[tensor]})):
+            if self._passes(trial := self._build(best.asked | {tensor: narrow.asked[tensor]})):
                 best = trial
         return best
 
-    def _compact(self, best: _Trial, widest: _Trial) -> _Trial:
+    def _compact(self, best: CalibratedBuild, widest: CalibratedBuild) -> CalibratedBuild:
         """Widens the large tensors in RAM, if mixed widths need more of it than the widest build.
 
         That can happen since only tensors of one width overlap. The cure costs no flash.
         """
-        if best.build.unit.arena.bytes <= widest.build.unit.arena.bytes:
+        if best.unit.arena.bytes <= widest.unit.arena.bytes:
             return best
-        stored = [x for x in best.widths if x.role != "constant"]
+        stored = [x for x in best.asked if x.role != "constant"]
         least = max(x.size for x in stored) / _LARGE
-        alike = self._changed(best, {x: widest.widths[x] for x in stored if x.size >= least})
-        is_smaller = alike.build.unit.arena.bytes < best.build.unit.arena.bytes
+        alike = self._build(best.asked | {x: widest.asked[x] for x in stored if x.size >= least})
+        is_smaller = alike.unit.arena.bytes < best.unit.arena.bytes
         return alike if is_smaller and self._passes(alike) else best
 
     def _refusal(self, widest: CalibratedBuild, excess: Loss) -> ValueError:

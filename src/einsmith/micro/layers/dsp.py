@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from einsmith.integers import ceil_div
+from einsmith.integers import ceil_div, round_up
 from einsmith.ir.dtypes import Array
 from einsmith.micro.layers.kernels import LayerKernel, lead_of
+from einsmith.micro.loops.placement import WORD
 from einsmith.models.graph.integer import Int8Convolution, QuantizedMultiplier
 
 LANES = 4  # A word has this many bytes, and this many sums fit in registers beside their operands.
@@ -163,8 +164,7 @@ def _depthwise(layer: Int8Convolution) -> LayerKernel:
     if layer.filters == layer.channels:  # An output then lands only on its own channel.
         ends = np.arange(band, y.outputs, band)
         pixels = ends * x.outputs - np.maximum(ends * y.stride - y.padding, 0) * x.extent
-        lead = int(pixels.max(initial=0))
-        lead = (lead + -lead % 4) * layer.channels
+        lead = round_up(int(pixels.max(initial=0)), WORD) * layer.channels
     places = [a * y.dilation * width + b * x.dilation for a, b in np.ndindex(y.taps, x.taps)]
     facts = {"epilogue": epilogue, "band": band, "width": width, "places": places}
     facts |= {"group_words": stream.shape[1]}

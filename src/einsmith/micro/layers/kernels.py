@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from einsmith.integers import round_up
 from einsmith.ir.dtypes import Array
+from einsmith.micro.loops.placement import WORD
 from einsmith.models.graph import Node, integer
 from einsmith.models.graph.integer import WindowAxis, steps_of
 
@@ -46,8 +48,7 @@ def lead_of(y: WindowAxis, x: WindowAxis, channels: int, filters: int, gathered:
     firsts = np.add.outer(rows * x.extent, columns).ravel() * channels
     still_read = np.minimum.accumulate(firsts[::-1])[::-1]
     written = (np.arange(len(firsts)) + (not gathered)) * filters
-    lead = int((written - still_read)[:: gathered or 1].max(initial=0))
-    return lead + -lead % 4
+    return round_up(int((written - still_read)[:: gathered or 1].max(initial=0)), WORD)
 
 
 def _convolution(layer: integer.Int8Convolution) -> LayerKernel:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from einsmith.micro.chips import Chip
 from einsmith.micro.layers.dsp import dsp_kernel
 from einsmith.micro.layers.kernels import LayerKernel, plain_kernel
-from einsmith.micro.loops.limits import MAX_OPERATIONS
+from einsmith.micro.loops.lowering import MAX_OPERATIONS
 from einsmith.micro.loops.placement import WORD, Arena, ArenaBlock, packed
 from einsmith.micro.loops.values import FlatArray
 from einsmith.models.graph import Graph, Node, Tensor, integer
@@ -63,9 +63,8 @@ def plan_layers(schedule: LayerSchedule, in_place: bool) -> Arena:
     leads = {}
     for at, (node, kernel, inputs, output, _) in enumerate(schedule.calls):
         for source in inputs:
-            is_broadcast = (
-                isinstance(node.operator, integer.Arithmetic) and source.size < output.size
-            )
+            is_arithmetic = isinstance(node.operator, integer.Arithmetic)
+            is_broadcast = is_arithmetic and source.size < output.size
             is_spent = source in blocks and blocks[source].last == at
             if kernel.lead is not None and output in blocks and is_spent and not is_broadcast:
                 leads[blocks[output], blocks[source]] = range(kernel.lead, kernel.lead + 1)
@@ -92,9 +91,8 @@ def schedule(graph: Graph, chip: Chip, notes: list[str]) -> LayerSchedule:
             buffers[node.output] = inputs[0]
             continue
         kernel, buffers[node.output] = _kernel(node, chip, notes), _buffer(node.output)
-        scratch = (
-            FlatArray("scratch", kernel.scratch_words, bits=32) if kernel.scratch_words else None
-        )
+        words = kernel.scratch_words
+        scratch = FlatArray("scratch", words, bits=32) if words else None
         calls.append(KernelCall(node, kernel, inputs, buffers[node.output], scratch))
     output = buffers[last]
     if output is buffers[first]:

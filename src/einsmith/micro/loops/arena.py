@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from einsmith.integers import round_up
 from einsmith.micro.loops.placement import WORD, Arena, ArenaBlock, packed
 from einsmith.micro.loops.steps import (
     ArrayStore,
@@ -12,7 +13,7 @@ from einsmith.micro.loops.steps import (
     Repeat,
     buffers_of,
 )
-from einsmith.micro.loops.values import ArrayLoad, FlatArray, Linear, Variable, points_in
+from einsmith.micro.loops.values import ArrayLoad, FlatArray, Indices, Linear, Variable, points_in
 
 
 def _block(buffer: FlatArray, at: int) -> ArenaBlock:
@@ -29,9 +30,8 @@ def _lifetimes(
             start = len(order)
             _lifetimes(step.steps, order, blocks)
             # What a loop takes from before it, its next round needs again.
-            for buffer in {
-                x for inner in order[start:] if inner for x in buffers_of(inner)
-            } & blocks.keys():
+            used = {x for inner in order[start:] if inner for x in buffers_of(inner)}
+            for buffer in used & blocks.keys():
                 if blocks[buffer].first < start:
                     blocks[buffer].last = len(order)
             order.append(None)
@@ -43,9 +43,8 @@ def _lifetimes(
 
 
 def _addresses(step: ArrayStore, source: FlatArray) -> list[Linear]:
-    return [
-        x.address for x in step.value.parts() if isinstance(x, ArrayLoad) and x.buffer is source
-    ]
+    loads = (x for x in step.value.parts() if isinstance(x, ArrayLoad))
+    return [x.address for x in loads if x.buffer is source]
 
 
 def _may_overwrite(step: ArrayStore, source: FlatArray) -> bool:
@@ -54,7 +53,7 @@ def _may_overwrite(step: ArrayStore, source: FlatArray) -> bool:
     return is_whole and all(x.key == step.address.key for x in _addresses(step, source))
 
 
-def _overshoots(over: tuple[Variable, ...], write: Linear, read: Linear) -> Iterator[int]:
+def _overshoots(over: Indices, write: Linear, read: Linear) -> Iterator[int]:
     """Yields, for each loop, how far an address written can pass one that a later round reads."""
     for at, index in enumerate(over):
         later = {x: Variable(x.name, x.low, x.high) for x in over[at:]}
@@ -102,8 +101,8 @@ def plan_arena(program: LoopProgram, in_place: bool) -> Arena:
     leads = {}
     for at, step in stores:
         for source in _spent(step, at, blocks):
-            lead = lead_over(step, source) * source.bits // 8
-            lead += -lead % WORD  # A Cortex-M4 loads aligned words faster.
+            # A Cortex-M4 loads aligned words faster.
+            lead = round_up(lead_over(step, source) * source.bits // 8, WORD)
             if lead < step.buffer.bytes:
                 leads[blocks[step.buffer], blocks[source]] = range(lead, step.buffer.bytes)
     return packed(list(dict.fromkeys(blocks.values())), leads)

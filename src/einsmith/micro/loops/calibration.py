@@ -3,33 +3,66 @@
 import copy
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from einsmith.ir.dtypes import Array
-from einsmith.micro.loops.evaluate import (
-    Functions,
-    Interpreter,
-    LoopScope,
-    batches,
-    elements_per_row,
-    run,
-)
-from einsmith.micro.loops.grids import InputGrid, grid_of
+from einsmith.micro.loops.evaluate import Functions, Interpreter, batches, elements_per_row, run
 from einsmith.micro.loops.masking import shrink_masks
 from einsmith.micro.loops.outliers import OutlierRanges, outlier_ranges
 from einsmith.micro.loops.rounding import Moments
 from einsmith.micro.loops.sensitivity import Gains, gains_of
 from einsmith.micro.loops.spreads import spreads_of
-from einsmith.micro.loops.steps import ArrayStore, Assign, ExternalCall, LoopProgram, leaves
-from einsmith.micro.loops.values import ArrayLoad, Dot, FlatArray, ScalarExpr, has_own_range
-from einsmith.models.graph.places import error_in
+from einsmith.micro.loops.steps import ArrayStore, Assign, ExternalCall, LoopProgram
+from einsmith.micro.loops.values import (
+    ArrayLoad,
+    Dot,
+    FlatArray,
+    Indices,
+    ScalarExpr,
+    has_own_range,
+)
+from einsmith.models.graph.graphs import error_in
 
 _MARGIN_IF_UNREACHED = 4.0
 _MOST_GROWTH = 2.0**20  # A range grows by no more than this on outlier rows.
 # The sample on which the program is studied as a whole holds about this many values.
 _SAMPLE_ELEMENTS, _SAMPLE_ROWS = 1 << 23, (2, 256)
+
+
+_STEPS = 255  # An input with so few even steps, as pixels have, need lose nothing in 8 bits.
+_OFF_GRID = 0.02  # This share of a step allows for data that was saved with few digits.
+_FIRST_LOOK = 4096  # So many values rule most data out.
+
+
+class InputGrid(NamedTuple):
+    """Every value is `step` times a whole number from `low` to `high`."""
+
+    step: float
+    low: int
+    high: int
+
+    def align(self, buffer: FlatArray) -> None:
+        """Moves an 8-bit format to the nearest one that holds each of those values exactly."""
+        (least, most), parts = buffer.bounds, max(1, int(self.step / buffer.scale + 1e-6))
+        buffer.scale = self.step / parts
+        buffer.zero_point = min(
+            max(buffer.zero_point, least - self.low * parts), most - self.high * parts
+        )
+
+
+def grid_of(rows: Array) -> InputGrid | None:
+    for sample in (rows.flat[:_FIRST_LOOK], rows):
+        if len(levels := np.union1d(sample, [0])) > _STEPS + 1:
+            return None
+    if len(levels) < 2 or (rough := np.diff(levels).min()) * 2 * _STEPS < np.ptp(levels):
+        return None
+    step = np.ptp(levels) / np.rint(np.diff(levels) / rough).sum()
+    counts = np.rint(levels / step)
+    if np.ptp(counts) > _STEPS or abs(levels / step - counts).max() > _OFF_GRID:
+        return None
+    return InputGrid(float(step), int(counts[0]), int(counts[-1]))
 
 
 @dataclass
@@ -68,10 +101,8 @@ class Ranges:
         for key, (below, above) in unusual.peaks.items():
             low, high = self._ranges.get(key, (0.0, 0.0))
             most = max(-low, high) * _MOST_GROWTH or math.inf
-            self.with_outliers._ranges[key] = (
-                min(low, max(below, -most)),
-                max(high, min(above, most)),
-            )
+            wider = min(low, max(below, -most)), max(high, min(above, most))
+            self.with_outliers._ranges[key] = wider
 
     def of(self, what: ScalarExpr | FlatArray) -> tuple[float, float]:
         key = what.buffer if isinstance(what, ArrayLoad) and what not in self._ranges else what
@@ -93,9 +124,8 @@ class _Recorder(Interpreter):
 
     def record(self, key: object, values: Array) -> None:
         if not (count := int(self.active.sum())):
-            self.unreached.setdefault(key, _Seen()).include(
-                np.nan_to_num(values, posinf=0, neginf=0)
-            )
+            finite = np.nan_to_num(values, posinf=0, neginf=0)
+            self.unreached.setdefault(key, _Seen()).include(finite)
             return
         if count < self.rows and values.shape[-1] > 1:
             values = values[..., self.active]
@@ -113,7 +143,7 @@ class _Recorder(Interpreter):
         self._counted = {}
         self.record(program.input, inputs.T)
 
-    def compute(self, expression: ScalarExpr, scope: LoopScope) -> Any:
+    def compute(self, expression: ScalarExpr, scope: Indices) -> Any:
         values = super().compute(expression, scope)
         if has_own_range(expression):
             self.record(expression, values)
@@ -164,12 +194,9 @@ def calibrate(
     shrink_masks(program, sample, functions)
     recorder = _Recorder(functions)
     outputs = run(recorder, program, inputs)
-    for step in leaves(program.steps):
-        for part in () if isinstance(step, ExternalCall) else step.value.parts():
-            if isinstance(part, ArrayLoad) and part.buffer.values is not None:
-                recorder.seen.setdefault(part.buffer, _Seen(rows=1 << 30)).include(
-                    part.buffer.values
-                )
+    for table in program.buffers:
+        if table.values is not None:
+            recorder.seen.setdefault(table, _Seen(rows=1 << 30)).include(table.values)
     ranges = Ranges(recorder.seen, recorder.unreached, recorder.moments)
     ranges.grid = grid_of(inputs)
     ranges.gains = gains_of(program, sample, spreads_of(program, outputs), functions)

@@ -17,10 +17,12 @@ from einsmith.micro.loops.steps import (
     Assign,
     Conditional,
     ExternalCall,
+    Leaf,
     LoopProgram,
     LoopStep,
     Repeat,
     leaves,
+    parts_of,
 )
 from einsmith.micro.loops.values import (
     EXP_FRACTION_BITS,
@@ -29,6 +31,7 @@ from einsmith.micro.loops.values import (
     Dot,
     FlatArray,
     Immediate,
+    Indices,
     Linear,
     Lookup,
     MaxReduction,
@@ -38,8 +41,8 @@ from einsmith.micro.loops.values import (
     Variable,
     points_in,
 )
+from einsmith.models.graph.graphs import long_axes
 
-LoopScope: TypeAlias = tuple[Variable, ...]
 # Each takes int16 arrays of (rows, size), and the shape of one row.
 Functions: TypeAlias = Mapping[str, Callable[[Sequence[Array], tuple[int, ...]], Array]]
 
@@ -103,18 +106,17 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-def _windowed(memory: Array, address: Linear, scope: LoopScope) -> Array:
+def _windowed(memory: Array, address: Linear, scope: Indices) -> Array:
     """Reads what `locate` would pick, by strides, which are far faster than positions."""
     low, high = address.bounds
     before, after = max(0, -low), max(0, high + 1 - len(memory))
     if before or after:
-        memory = np.concatenate(
-            [memory[:1].repeat(before, 0), memory, memory[-1:].repeat(after, 0)]
-        )
-    first = before + address.offset + sum(step * x.low for x, step in address.terms.items())
+        first, last = memory[:1].repeat(before, 0), memory[-1:].repeat(after, 0)
+        memory = np.concatenate([first, memory, last])
+    start = before + address.offset + sum(step * x.low for x, step in address.terms.items())
     shape = [x.count if address.step(x) else 1 for x in scope[::-1]]
     strides = [address.step(x) * memory.strides[0] for x in scope[::-1]]
-    view = as_strided(memory[first:], (*shape, memory.shape[1]), (*strides, memory.strides[1]))
+    view = as_strided(memory[start:], (*shape, memory.shape[1]), (*strides, memory.strides[1]))
     return view.copy(order="K")
 
 
@@ -146,10 +148,8 @@ class Interpreter:
                     self._run(step.steps)
             elif isinstance(step, Conditional):
                 active, holds = self.active, self.scalars[step.condition] > 0
-                for self.active, arm in (
-                    (active & holds, step.then),
-                    (active & ~holds, step.otherwise),
-                ):
+                for takes, arm in ((holds, step.then), (~holds, step.otherwise)):
+                    self.active = active & takes
                     self._run(arm)
                 self.active = active
             elif isinstance(step, Assign):
@@ -185,13 +185,13 @@ class Interpreter:
         total = values + memory[at] if step.terms else values
         memory[at] = total if self.active.all() else np.where(self.active, total, memory[at])
 
-    def locate(self, address: Linear, scope: LoopScope, size: int | None = None) -> Any:
+    def locate(self, address: Linear, scope: Indices, size: int | None = None) -> Any:
         at = self.linear(address, scope)
         if size is not None:
             at = np.clip(at, 0, size - 1)  # Outside the buffer, a guard discards what is read.
         return at[..., 0] if at.shape[-1] == 1 else (at, np.arange(self.rows))
 
-    def linear(self, linear: Linear, scope: LoopScope) -> Array:
+    def linear(self, linear: Linear, scope: Indices) -> Array:
         total = np.full((1,) * (len(scope) + 1), linear.offset)
         for variable, step in linear.terms.items():
             if variable in scope:
@@ -202,12 +202,12 @@ class Interpreter:
             total = total + step * values
         return total
 
-    def tabulate(self, expression: ScalarExpr, scope: LoopScope) -> Array:
+    def tabulate(self, expression: ScalarExpr, scope: Indices) -> Array:
         """Evaluates with an axis for each variable, the last first, and one for the rows."""
         self.known = {}
         return self._value(expression, scope)
 
-    def _value(self, expression: ScalarExpr, scope: LoopScope) -> Array:
+    def _value(self, expression: ScalarExpr, scope: Indices) -> Array:
         if expression not in self.known:
             values = np.atleast_1d(self.compute(expression, scope))
             while values.ndim > 1 and len(values) == 1:  # Outer loops can then use it too.
@@ -215,7 +215,7 @@ class Interpreter:
             self.known[expression] = values
         return self.known[expression]
 
-    def compute(self, expression: ScalarExpr, scope: LoopScope) -> Any:
+    def compute(self, expression: ScalarExpr, scope: Indices) -> Any:
         match expression:
             case Immediate(value):
                 return self.dtype(value)
@@ -234,31 +234,29 @@ class Interpreter:
                 at = self._value(position, scope)
                 below, above = (table.values[(at >> 8) + origin + x] for x in (0, 1))
                 return below + ((above - below) * (at & 255) + 128 >> 8)
-            case MaxReduction(over, body, locates):
+            case MaxReduction(over, body, locates, guards):
                 values = self.inside(body, scope, over)
-                for subscript, extent in expression.guards:
-                    at = self.inside(subscript, scope, over)
-                    values = np.where((at >= 0) & (at < extent), values, values.min())
-                values = np.broadcast_to(
-                    values, (*(x.count for x in over), *values.shape[len(over) :])
-                )
-                values = values.reshape(-1, *values.shape[len(over) :])
+                if guards:
+                    values = np.where(self.unpadded(expression, scope), values, values.min())
+                outer = values.shape[len(over) :]
+                values = np.broadcast_to(values, (*(x.count for x in over), *outer))
+                values = values.reshape(-1, *outer)
                 return values.argmax(axis=0) if locates else values.max(axis=0)
             case Dot():
                 return self._value(expression.start, scope) + self._sum(expression, scope)
 
-    def inside(self, expression: ScalarExpr, scope: LoopScope, over: LoopScope) -> Array:
+    def inside(self, expression: ScalarExpr, scope: Indices, over: Indices) -> Array:
         """Evaluates a reduction's operand at full rank, with the reduction's axes first."""
         values = self._value(expression, scope + over[::-1])
         return values.reshape((1,) * (len(scope + over) + 1 - values.ndim) + values.shape)
 
-    def _sum(self, dot: Dot, scope: LoopScope) -> Array:
+    def _sum(self, dot: Dot, scope: Indices) -> Array:
         left, right = (self.inside(x, scope, dot.over) for x in dot.sides)
         return self.contract(dot, left * self.unpadded(dot, scope) if dot.guards else left, right)
 
-    def unpadded(self, dot: Dot, scope: LoopScope) -> Any:
+    def unpadded(self, reduction: Reduction, scope: Indices) -> Any:
         """Returns 1 for each term that lies clear of the padding, and 0 for the others."""
-        places = [(self.inside(x, scope, dot.over), extent) for x, extent in dot.guards]
+        places = [(self.inside(x, scope, reduction.over), n) for x, n in reduction.guards]
         return math.prod((at >= 0) & (at < extent) for at, extent in places)
 
     def contract(self, dot: Dot, left: Array, right: Array) -> Array:
@@ -267,26 +265,23 @@ class Interpreter:
         is_fast = self.dtype is np.float64 or dot.magnitude < _EXACT_IN_FLOAT64 // 2
         arguments: list[Any] = []
         for operand in (left, right):
-            axes = [axis for axis, extent in enumerate(operand.shape) if extent > 1]
-            arguments += [
-                operand.squeeze().astype(float if is_fast else np.int64, copy=False),
-                axes,
-            ]
+            values = operand.squeeze().astype(float if is_fast else np.int64, copy=False)
+            arguments += [values, long_axes(operand.shape)]
         kept = [axis for axis in range(len(dot.over), len(shape)) if shape[axis] > 1]
         total = np.einsum(*arguments, kept, optimize=math.prod(shape) > 1 << 16)
         return np.asarray(total, self.dtype).reshape(shape[len(dot.over) :]) * repeats
 
 
-def table_of(expression: ScalarExpr, variables: LoopScope) -> Array:
+def table_of(expression: ScalarExpr, variables: Indices) -> Array:
     """Returns a constant real expression's values, with an axis for each variable."""
     with np.errstate(all="ignore"):
         values = Interpreter(np.float64).tabulate(expression, variables[::-1])
     return np.broadcast_to(values, (*(x.count for x in variables), 1))[..., 0]
 
 
-def _array_sizes(step: ArrayStore | Assign | ExternalCall) -> Iterator[int]:
+def _array_sizes(step: Leaf) -> Iterator[int]:
     """Yields the size of each array that the step works out for one row."""
-    parts = [] if isinstance(step, ExternalCall) else list(step.value.parts())
+    parts = parts_of(step)
     looped = {x for part in parts if isinstance(part, Reduction) for x in part.over}
     looped.update(step.over if isinstance(step, ArrayStore) else ())
     for part in parts:
@@ -309,7 +304,7 @@ def elements_per_row(steps: Sequence[LoopStep]) -> int:
 
 def batches(program: LoopProgram, inputs: Array) -> Iterator[Array]:
     """Yields as many rows at a time as keep every intermediate array small."""
-    sizes = [sum(x.size for x in program.buffers if x.role != "constant") // 4]
+    sizes = [program.elements // 4]
     sizes += [size for step in leaves(program.steps) for size in _array_sizes(step)]
     if max(sizes) > MAX_ELEMENTS:
         raise ValueError(
@@ -321,3 +316,7 @@ def batches(program: LoopProgram, inputs: Array) -> Iterator[Array]:
 
 def run(machine: Interpreter, program: LoopProgram, inputs: Array) -> Array:
     return np.concatenate([machine.run(program, rows) for rows in batches(program, inputs)])
+
+
+def in_floats(program: LoopProgram, inputs: Array, functions: Functions | None = None) -> Array:
+    return run(Interpreter(np.float64, functions=functions), program, inputs)

@@ -1,9 +1,9 @@
 """Expresses each operator as a formula for one element of its result, with no use of memory."""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import reduce
 from itertools import pairwise
 from typing import TypeAlias
 
@@ -16,7 +16,9 @@ from einsmith.micro.loops.values import (
     ArrayLoad,
     Dot,
     FlatArray,
+    Guards,
     Immediate,
+    Indices,
     Linear,
     MaxReduction,
     ScalarExpr,
@@ -47,9 +49,7 @@ class ElementFormula:
         return self._built[key]
 
 
-def indices_for(
-    shape: Shape, names: Sequence[str] = _INDEX_NAMES
-) -> tuple[tuple[Variable, ...], list[Linear]]:
+def indices_for(shape: Shape, names: Sequence[str] = _INDEX_NAMES) -> tuple[Indices, list[Linear]]:
     """Returns loops over a shape's axes of several elements, and the subscripts that they make."""
     unused = iter(names)
     axes = [Variable(next(unused) if extent > 1 else "", 0, extent - 1) for extent in shape]
@@ -73,6 +73,12 @@ def number(value: float, shape: Shape) -> ElementFormula:
     return ElementFormula(shape, lambda at: Immediate(value), "", True)
 
 
+def _guards(subscripts: LinearSubscripts, shape: Shape) -> Guards:
+    """Returns a guard for each subscript that may fall in the padding."""
+    axes = zip(subscripts, shape, strict=True)
+    return tuple((x, extent) for x, extent in axes if x.bounds[0] < 0 or x.bounds[1] >= extent)
+
+
 def _moved(
     source: ElementFormula, shape: Shape, to: Callable[[LinearSubscripts], LinearSubscripts]
 ) -> ElementFormula:
@@ -90,9 +96,7 @@ def strided(view: ElementFormula) -> ElementFormula:
     start = element.address.without(*(x for axis in axes for x in axis.terms))
 
     def build(at: LinearSubscripts) -> ArrayLoad:
-        return ArrayLoad(
-            element.buffer, sum((x * y for x, y in zip(at, strides, strict=True)), start)
-        )
+        return ArrayLoad(element.buffer, sum(map(operator.mul, at, strides), start))
 
     return ElementFormula(view.shape, build, "", True)
 
@@ -113,7 +117,7 @@ def reshaped(source: ElementFormula, shape: Shape) -> ElementFormula | None:
     if isinstance(element, Immediate):
         return number(element.value, shape)
     assert isinstance(element, ArrayLoad)
-    start = element.address + position_in(over) * -1
+    start = element.address - position_in(over)
     return None if set(over) & set(start.terms) else stored_in(element.buffer, shape, start)
 
 
@@ -124,9 +128,7 @@ def transposed(source: ElementFormula, axes: Shape) -> ElementFormula:
 
 def mirrored(source: ElementFormula, axis: int) -> ElementFormula:
     last = source.shape[axis] - 1
-    return _moved(
-        source, source.shape, lambda at: [*at[:axis], at[axis] * -1 + last, *at[axis + 1 :]]
-    )
+    return _moved(source, source.shape, lambda at: [*at[:axis], -at[axis] + last, *at[axis + 1 :]])
 
 
 def sliced(source: ElementFormula, starts: LinearSubscripts, shape: Shape) -> ElementFormula:
@@ -155,13 +157,8 @@ def pooled(source: ElementFormula, pool: op.MaxPool, shape: Shape) -> ElementFor
         over, taps = indices_for(pool.window, [f"d{x}" for x in _INDEX_NAMES])
         gaps, pads = pool.dilation or [1] * len(at), pool.padding or [(0, 0)] * len(at)
         axes = zip(at, pool.stride, taps, gaps, pads, strict=True)
-        places = [x * step + tap * gap + -before for x, step, tap, gap, (before, _) in axes]
-        guards = tuple(
-            (x, extent)
-            for x, extent in zip(places, source.shape, strict=True)
-            if x.bounds[0] < 0 or x.bounds[1] >= extent
-        )
-        element = source.at(places)
+        places = [x * step + tap * gap - before for x, step, tap, gap, (before, _) in axes]
+        element, guards = source.at(places), _guards(places, source.shape)
         return MaxReduction(over, element, guards=guards) if over else element
 
     return ElementFormula(shape, build)
@@ -189,44 +186,25 @@ def normalised(source: ElementFormula) -> ElementFormula:
     )
 
 
-def contracted(product: op.Contraction, operands: dict[str, ElementFormula]) -> ElementFormula:
-    """Returns a product's formula, in the shape in which the statement sees its output."""
-    statement = product.statement
+def contracted(product: op.Contraction, operands: Sequence[ElementFormula]) -> ElementFormula:
+    """Returns a product's formula, in the shape in which the statement sees its output.
 
-    def subscripts(access: ir.Access, indices: dict[str, Linear]) -> list[Linear]:
-        return [
-            sum((indices[index] * step for index, step in x.terms), Linear({}, x.offset))
-            for x in access.subscripts
-        ]
+    The readers give one unscaled pair of factors, and each output element is written once.
+    """
+    statement, sizes = product.statement, product.sizes
+    (term,) = statement.terms
+    summed = [x for x in term.indices if x not in statement.kept]
 
-    def summed(term: ir.Term, kept: dict[str, Linear]) -> ScalarExpr:
-        names = [x for x in term.indices if x not in kept]
-        long_names = [x for x in names if product.sizes[x] > 1]
-        over, inner = indices_for(tuple(product.sizes[x] for x in names), long_names)
-        places = [subscripts(x, kept | dict(zip(names, inner, strict=True))) for x in term.factors]
-        left, right = (
-            operands[x.tensor].at(at) for x, at in zip(term.factors, places, strict=True)
-        )
-        guards = tuple(
-            (subscript, extent)
-            for access, at in zip(term.factors, places, strict=True)
-            for subscript, extent in zip(at, product.shapes[access.tensor], strict=True)
-            if subscript.bounds[0] < 0 or subscript.bounds[1] >= extent
-        )
-        return Dot(over, left, right, guards) if over or guards else ScalarOp("*", (left, right))
+    def subscript(x: ir.Affine, indices: dict[str, Linear]) -> Linear:
+        return sum((indices[index] * step for index, step in x.terms), Linear({}, x.offset))
 
     def build(at: LinearSubscripts) -> ScalarExpr:
-        kept = dict(zip(statement.kept, at, strict=True))
-        terms = (summed(term, kept) for term in statement.terms)
-        return reduce(lambda x, y: ScalarOp("+", (x, y)), terms)
+        long_names = [x for x in summed if sizes[x] > 1]
+        over, inner = indices_for(tuple(sizes[x] for x in summed), long_names)
+        indices = dict(zip([*statement.kept, *summed], [*at, *inner], strict=True))
+        a, b = ([subscript(x, indices) for x in factor.subscripts] for factor in term.factors)
+        left, right = operands[0].at(a), operands[1].at(b)
+        guards = _guards(a, operands[0].shape) + _guards(b, operands[1].shape)
+        return Dot(over, left, right, guards) if over or guards else ScalarOp("*", (left, right))
 
     return ElementFormula(product.shapes[statement.output.tensor], build)
-
-
-def is_plain_product(statement: ir.Statement) -> bool:
-    """Tells whether `contracted` takes it: unscaled pairs, with each output written once."""
-    are_pairs = all(len(term.factors) == 2 and term.scale == 1 for term in statement.terms)
-    is_gather = tuple(x.index for x in statement.output.subscripts) == statement.kept
-    return (
-        are_pairs and is_gather and not statement.accumulates and statement.epilogue == ir.Total()
-    )

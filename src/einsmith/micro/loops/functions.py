@@ -30,6 +30,8 @@ from einsmith.micro.loops.values import (
     bits_for,
 )
 
+_Curve = Callable[[Array], Array]
+
 _BETWEEN_ENTRIES = 256
 _STEP = 1 / 16  # Entries this far apart put the error of a chord near 0.04%.
 _TANH_REACH = 5.0  # Beyond it, tanh is within 0.01% of its limit.
@@ -37,10 +39,8 @@ _TANH_IS_LINEAR = 1 / 64  # Below it, tanh is linear to within 0.01%.
 _TANH_ONE = 1 << 14
 _ERF_REACH = 3.0  # Beyond it, erf is within 0.003% of its limit.
 # These are formula 7.1.26 of Abramowitz and Stegun, which is within 1.5e-7 of erf.
-_ERF_RATE, _ERF_TERMS = (
-    0.3275911,
-    (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592),
-)
+_ERF_RATE = 0.3275911
+_ERF_TERMS = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
 _LOG_REACH = 12.0  # A larger argument has its square root taken first.
 _DIVISORS = Precision(bits=40, word=43)  # This leaves a quotient its share of 64 bits.
 
@@ -50,12 +50,7 @@ class FunctionTables:
         self.precision, self.constants = precision, constants
 
     def _look_up(
-        self,
-        name: str,
-        function: Callable[[Array], Array],
-        x: FixedPoint,
-        step: float,
-        entries: range,
+        self, name: str, function: _Curve, x: FixedPoint, step: float, entries: range
     ) -> Lookup:
         """Builds a lookup whose entry `n` is the function at `n * step`, and is flat beyond."""
         low, high = entries[0] * _BETWEEN_ENTRIES, entries[-1] * _BETWEEN_ENTRIES - 1
@@ -108,9 +103,8 @@ class FunctionTables:
         scale = math.exp(last * _STEP) / (2**15 - 1)
         first = math.floor(math.log(scale / 2) / _STEP)
         first = min(last - 1, max(first, math.floor(x.integer.bounds[0] * x.scale / _STEP)))
-        value = self._look_up(
-            "exp", lambda at: np.exp(at) / scale, x, _STEP, range(first, last + 1)
-        )
+        entries = range(first, last + 1)
+        value = self._look_up("exp", lambda at: np.exp(at) / scale, x, _STEP, entries)
         return FixedPoint(value, scale, peak)
 
 
@@ -118,9 +112,8 @@ def logarithm(x: FixedPoint, peak: float, precision: Precision) -> FixedPoint:
     """Adds the logarithm of the integer, taken as at least 1, to that of the scale."""
     bits, x = (24, x) if precision.is_wide else (14, PRECISIONS[32].narrowed(x, 32))
     levels = ScalarOp("log2", (clamp(x.integer, (1, 2**62)), Immediate(bits)))
-    return FixedPoint(
-        plus(levels, round(math.log2(x.scale) * 2**bits)), math.log(2) / 2**bits, peak
-    )
+    total = plus(levels, round(math.log2(x.scale) * 2**bits))
+    return FixedPoint(total, math.log(2) / 2**bits, peak)
 
 
 def _power(x: FixedPoint, one: int, most: int, precision: Precision) -> ScalarOp:
@@ -197,3 +190,7 @@ def share(x: FixedPoint, total: FixedPoint, peak: float, precision: Precision) -
     integer, scale, _ = _over_positive(x, total, peak, precision)
     one = math.ceil(1 / scale)
     return FixedPoint(clamp(integer, (-one, one)), scale, peak)
+
+
+def over_root(x: FixedPoint, squares: FixedPoint, precision: Precision) -> FixedPoint:
+    return share(x, square_root(squares, precision), 1.0, precision)

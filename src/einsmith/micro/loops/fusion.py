@@ -2,7 +2,6 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
 
 from einsmith.models.graph import Branch, Graph, Node, Tensor
 from einsmith.models.graph import operators as op
@@ -12,13 +11,6 @@ MAX_DEPTH = 20  # This limits the operators in one loop nest.
 
 def long_extents(shape: tuple[int, ...]) -> list[int]:
     return [extent for extent in shape if extent > 1]
-
-
-def _captured(node: Node) -> Iterator[Tensor]:
-    for body in node.bodies:
-        yield from body.outputs
-        for inner in body.nodes:
-            yield from (*inner.inputs, *_captured(inner))
 
 
 def _keeps_positions(node: Node) -> bool:
@@ -36,11 +28,8 @@ def _reads_once(node: Node, tensor: Tensor) -> bool:
         case op.Reshape():
             return long_extents(tensor.shape) == long_extents(node.output.shape)
         case op.Contraction() as product:
-            shapes = [
-                product.shapes[x]
-                for x, y in zip(product.operands, node.inputs, strict=True)
-                if y is tensor
-            ]
+            named = zip(product.operands, node.inputs, strict=True)
+            shapes = [product.shapes[name] for name, x in named if x is tensor]
             is_seen_as_it_is = all(long_extents(x) == long_extents(tensor.shape) for x in shapes)
             return is_seen_as_it_is and math.prod(product.sizes.values()) == tensor.size
         case op.MaxPool(window, stride, dilation, padding):
@@ -73,7 +62,7 @@ class TensorUses:
                 self._try_fusing(node, homes, depths)
             for tensor in node.inputs:
                 self._readers[tensor].append(node)
-            for tensor in _captured(node):
+            for tensor in node.captured:
                 self._readers[tensor] += [None, None]
         self.nodes.reverse()
 

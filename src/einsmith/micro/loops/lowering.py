@@ -10,7 +10,6 @@ from einsmith.micro.loops import formulas
 from einsmith.micro.loops.evaluate import table_of
 from einsmith.micro.loops.formulas import ElementFormula, flat, indices_for, stored_in
 from einsmith.micro.loops.fusion import TensorUses
-from einsmith.micro.loops.limits import check_graph
 from einsmith.micro.loops.steps import (
     ArrayStore,
     Assign,
@@ -31,13 +30,31 @@ from einsmith.micro.loops.values import (
     Variable,
     signed_range,
 )
-from einsmith.models.graph import Branch, Graph, GraphLoop, GraphSum, Node, Tensor
+from einsmith.models.graph import Branch, Graph, GraphLoop, GraphSum, Node, Tensor, walk
 from einsmith.models.graph import operators as op
-from einsmith.models.graph.places import error_in
+from einsmith.models.graph.graphs import Operator, error_in
+
+MAX_NODE_RUNS = 1_000_000
+MAX_OPERATIONS = 2_000_000_000
+
+
+def _check_work(graph: Graph) -> None:
+    runs = operations = 0
+    for node, repeats in walk(graph):
+        what, work = node.operator, sum(x.size for x in node.outputs)
+        if isinstance(what, op.Contraction):
+            work = what.multiply_adds
+        elif isinstance(what, op.MaxPool):
+            work *= math.prod(what.window)
+        rounds = len(what.rounds) if isinstance(what, GraphLoop | GraphSum) else 1
+        runs, operations = runs + repeats * rounds, operations + repeats * work
+        if runs > MAX_NODE_RUNS or operations > MAX_OPERATIONS:
+            limits = f"{MAX_NODE_RUNS:,} operators or {MAX_OPERATIONS:,} operations"
+            raise error_in(node.place, f"one inference runs over {limits}, which is the limit")
 
 
 def lower(graph: Graph) -> LoopProgram:
-    check_graph(graph)
+    _check_work(graph)
     (given,), (result,) = graph.inputs, graph.outputs
     output = FlatArray("output", result.size, "output", is_whole=result.is_integer)
     program = LoopProgram(FlatArray("input", given.size, "input"), output)
@@ -82,9 +99,8 @@ class _GraphLowering:
 
     def store(self, buffer: FlatArray, source: ElementFormula, terms: int = 0) -> None:
         over, at = indices_for(source.shape)
-        self.steps.append(
-            ArrayStore(buffer, over, flat(source.shape, at), source.at(at), terms, self.place)
-        )
+        address = flat(source.shape, at)
+        self.steps.append(ArrayStore(buffer, over, address, source.at(at), terms, self.place))
 
     def copy(self, name: str, source: ElementFormula, kin: FlatArray | None = None) -> FlatArray:
         buffer = FlatArray(name, math.prod(source.shape), kin=kin)
@@ -124,9 +140,8 @@ class _GraphLowering:
         for tensor, extent, length in zip(starts, within.shape, block.shape, strict=True):
             start = self.whole(tensor)
             if start.bounds[0] < 0 or start.bounds[1] > extent - length:
-                clamped = ScalarOp(
-                    "min", (ScalarOp("max", (start, Immediate(0))), Immediate(extent - length))
-                )
+                raised = ScalarOp("max", (start, Immediate(0)))
+                clamped = ScalarOp("min", (raised, Immediate(extent - length)))
                 start = Linear.of(self.assign(f"{within.name}_at", clamped, start))
             safe.append(start)
         return safe
@@ -180,32 +195,32 @@ class _GraphLowering:
                 return formulas.pooled(inputs[0], pool, shape)
             case op.Contraction() as product:
                 named = zip(product.operands, node.inputs, inputs, strict=True)
-                seen = {x: self.reshaped(y.name, z, product.shapes[x]) for x, y, z in named}
+                seen = [self.reshaped(y.name, z, product.shapes[x]) for x, y, z in named]
                 return self.reshaped(node.name, formulas.contracted(product, seen), shape)
         return formulas.normalised(inputs[0])
 
     def integer(self, node: Node) -> Linear:
-        first, value = node.inputs[0], ScalarExpr()
-        if isinstance(node.operator, op.ArgMax):
-            over, at = indices_for(first.shape)
-            value = (
-                MaxReduction(over, self.formula(first).at(at), locates=True) if over else Linear()
-            )
-        elif isinstance(node.operator, op.Relabel):
-            value = formulas.relabelled(self.whole(first), node.operator.labels)
-        elif node.operator == op.Elementwise("positive"):
-            value = self.sign(first)
-        else:
-            a, b = map(self.whole, node.inputs)
-            if node.operator != op.Elementwise("*"):
-                value = a + (b if node.operator == op.Elementwise("+") else b * -1)
-            elif a.terms and b.terms:
-                value = ScalarOp("*", (a, b))
-            else:
-                value = a * b.offset if a.terms else b * a.offset
+        value = self.integer_value(node.operator, node.inputs)
         if isinstance(value, Linear) and value.magnitude < 2**31:
             return value
         return Linear.of(self.assign(node.name, value))
+
+    def integer_value(self, what: Operator, inputs: Sequence[Tensor]) -> ScalarExpr:
+        match what:
+            case op.ArgMax():
+                over, at = indices_for(inputs[0].shape)
+                score = self.formula(inputs[0]).at(at)
+                return MaxReduction(over, score, locates=True) if over else Linear()
+            case op.Relabel(labels):
+                return formulas.relabelled(self.whole(inputs[0]), labels)
+            case op.Elementwise("positive"):
+                return self.sign(inputs[0])
+        a, b = map(self.whole, inputs)
+        if what != op.Elementwise("*"):
+            return a + b if what == op.Elementwise("+") else a - b
+        if a.terms and b.terms:
+            return ScalarOp("*", (a, b))
+        return a * b.offset if a.terms else b * a.offset
 
     def sign(self, tensor: Tensor) -> ScalarExpr:
         return ScalarOp("positive", (self.formula(tensor).at([Linear()] * len(tensor.shape)),))
@@ -218,16 +233,14 @@ class _GraphLowering:
             buffer = self.copy(node.name, self.formula(base), buffer and buffer.head)
         over, at = indices_for(block.shape)
         address = flat(base.shape, [x + y for x, y in zip(starts, at, strict=True)])
-        self.steps.append(
-            ArrayStore(buffer, over, address, self.formula(block).at(at), 0, node.place)
-        )
+        value = self.formula(block).at(at)
+        self.steps.append(ArrayStore(buffer, over, address, value, place=node.place))
         self.own(node.output, buffer)
 
     def call(self, node: Node, function: str) -> None:
         tensor = node.output
-        result = FlatArray(
-            node.name, tensor.size, is_whole=tensor.is_integer, bounds=signed_range(16)
-        )
+        result = FlatArray(node.name, tensor.size, is_whole=tensor.is_integer)
+        result.bounds = signed_range(16)
         arguments = tuple(self.copy(x.name, self.formula(x), result) for x in node.inputs)
         self.steps.append(ExternalCall(function, arguments, result, tensor.shape, node.place))
         if tensor.is_integer:
@@ -250,16 +263,13 @@ class _GraphLowering:
 
     def loop(self, node: Node, loop: GraphLoop) -> None:
         counter, *state = loop.body.inputs
-        buffers = [
-            self.copy(x.name, self.formula(y)) for x, y in zip(state, node.inputs, strict=True)
-        ]
-        for tensor, buffer in zip(state, buffers, strict=True):
-            self.own(tensor, buffer)
+        for tensor, start in zip(state, node.inputs, strict=True):
+            self.own(tensor, self.copy(tensor.name, self.formula(start)))
+        buffers = [self.owned[x] for x in state]
         with self.collecting(self.repeat(loop.rounds, counter)):
             self.body(loop.body)
-            for output, given in list(zip(node.outputs, loop.body.outputs, strict=True))[
-                len(state) :
-            ]:
+            results = list(zip(node.outputs, loop.body.outputs, strict=True))
+            for output, given in results[len(state) :]:
                 self.deliver(output, given)
             following = list(zip(buffers, loop.body.outputs, strict=False))
             self.advance([(x, self.formula(y)) for x, y in following if self.owned.get(y) is not x])
@@ -271,14 +281,9 @@ class _GraphLowering:
         waiting, changing = [], {buffer for buffer, _ in changes}
         for buffer, source in changes:
             _, at = indices_for(source.shape)
-            loads = [
-                x
-                for x in source.at(at).parts()
-                if isinstance(x, ArrayLoad) and x.buffer in changing
-            ]
-            if any(
-                x.buffer is not buffer or x.address.key != flat(source.shape, at).key for x in loads
-            ):
+            parts, written = source.at(at).parts(), flat(source.shape, at).key
+            loads = [x for x in parts if isinstance(x, ArrayLoad) and x.buffer in changing]
+            if any(x.buffer is not buffer or x.address.key != written for x in loads):
                 source = stored_in(self.copy(f"next_{buffer.name}", source, buffer), source.shape)
             waiting.append((buffer, source))
         for buffer, source in waiting:
@@ -292,10 +297,8 @@ class _GraphLowering:
             self.store(self.owned[output], self.formula(given))
         elif output in self.ints:
             (variable,), value = self.ints[output].terms, self.whole(given)
-            variable.low, variable.high = (
-                min(variable.low, value.bounds[0]),
-                max(variable.high, value.bounds[1]),
-            )
+            variable.low = min(variable.low, value.bounds[0])
+            variable.high = max(variable.high, value.bounds[1])
             self.steps.append(Assign(variable, value, self.place))
         else:
             self.ints[output] = Linear({self.assign(output.name, self.whole(given)): 1})

@@ -9,20 +9,21 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from einsmith.ir.dtypes import Array
-from einsmith.micro.loops.evaluate import Functions, Interpreter, LoopScope
-from einsmith.micro.loops.steps import ArrayStore, ExternalCall, LoopProgram, leaves
+from einsmith.micro.loops.evaluate import Functions, Interpreter
+from einsmith.micro.loops.steps import ArrayStore, ExternalCall, LoopProgram, leaves, parts_of
 from einsmith.micro.loops.values import (
     ArrayLoad,
     FlatArray,
     Immediate,
+    Indices,
     MaxReduction,
     ScalarExpr,
     ScalarOp,
 )
-from einsmith.models.graph.limits import INFINITY
-from einsmith.models.graph.places import error_in
+from einsmith.models.graph.graphs import INFINITY, error_in
 
 _MaskConstant: TypeAlias = Immediate | FlatArray
+_Carriers: TypeAlias = set[ScalarExpr | FlatArray]
 
 _HUGE = 1000.0
 _CARRIES = ("+", "-", "*", "negate")
@@ -47,7 +48,7 @@ def _huge_constants(program: LoopProgram) -> dict[_MaskConstant, str]:
     """Returns each huge constant with its place, but for clips' limits, which set no scale."""
     found: dict[_MaskConstant, str] = {}
     for step in leaves(program.steps):
-        parts = [] if isinstance(step, ExternalCall) else list(step.value.parts())
+        parts = parts_of(step)
         clips = (x for x in parts if isinstance(x, ScalarOp) and x.function in ("min", "max"))
         limits = {x.operands[1] for x in clips}
         for part in parts:
@@ -58,17 +59,15 @@ def _huge_constants(program: LoopProgram) -> dict[_MaskConstant, str]:
     return {x: place for x, place in found.items() if abs(_values(x)).max() >= _HUGE}
 
 
-def _carriers(program: LoopProgram, constant: _MaskConstant) -> set[ScalarExpr | FlatArray] | None:
+def _carriers(program: LoopProgram, constant: _MaskConstant) -> _Carriers | None:
     """Returns all that its size passes into, or None if that is not absorbed everywhere."""
-    reached: set[ScalarExpr | FlatArray] = {constant}
+    reached: _Carriers = {constant}
     count = 0
     while count < (count := len(reached)):
         for step in leaves(program.steps):
-            if isinstance(step, ExternalCall):
-                if reached.intersection(step.arguments):
-                    return None
-                continue
-            for part in reversed(list(step.value.parts())):
+            if isinstance(step, ExternalCall) and reached.intersection(step.arguments):
+                return None
+            for part in reversed(parts_of(step)):
                 function = part.function if isinstance(part, ScalarOp) else ""
                 if isinstance(part, ArrayLoad) and part.buffer in reached:
                     reached.add(part)
@@ -92,7 +91,7 @@ class _PeakRecorder(Interpreter):
         outputs = self.run(program, rows)
         self.results = np.concatenate([outputs.ravel(), *self._winners])
 
-    def compute(self, expression: ScalarExpr, scope: LoopScope) -> Any:
+    def compute(self, expression: ScalarExpr, scope: Indices) -> Any:
         values = super().compute(expression, scope)
         self.peaks[expression] = max(self.peaks.get(expression, 0.0), float(np.max(abs(values))))
         if np.any(values * (values - 1)):
@@ -106,8 +105,7 @@ class _PeakRecorder(Interpreter):
 def shrink_masks(program: LoopProgram, rows: Array, functions: Functions) -> None:
     """Changes the program in place, where that changes none of its results on those rows."""
     huge = _huge_constants(program)
-    masks = {x: found for x in huge if (found := _carriers(program, x))}
-    if masks:
+    if masks := {x: found for x in huge if (found := _carriers(program, x))}:
         _shrink(masks, program, rows, functions)
     for constant, place in huge.items():
         # The reader's stand-in for an infinity may have been scaled on its way here.
@@ -116,10 +114,7 @@ def shrink_masks(program: LoopProgram, rows: Array, functions: Functions) -> Non
 
 
 def _shrink(
-    masks: dict[_MaskConstant, set[ScalarExpr | FlatArray]],
-    program: LoopProgram,
-    rows: Array,
-    functions: Functions,
+    masks: dict[_MaskConstant, _Carriers], program: LoopProgram, rows: Array, functions: Functions
 ) -> None:
     exact, given = _PeakRecorder(program, rows, functions), {x: _values(x) for x in masks}
     for constant, values in given.items():

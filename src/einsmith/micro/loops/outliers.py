@@ -9,10 +9,10 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from einsmith.ir.dtypes import Array
-from einsmith.micro.loops.evaluate import Functions, Interpreter, LoopScope
+from einsmith.micro.loops.evaluate import Functions, Interpreter
 from einsmith.micro.loops.spreads import ENOUGH_ROWS, spreads_of
-from einsmith.micro.loops.steps import ArrayStore, Assign, LoopProgram, leaves
-from einsmith.micro.loops.values import ScalarExpr, has_own_range, is_decision
+from einsmith.micro.loops.steps import ArrayStore, LoopProgram
+from einsmith.micro.loops.values import Indices, ScalarExpr, has_own_range, is_decision
 
 _Peaks: TypeAlias = dict[object, tuple[float, float]]  # Each expression and buffer has a range.
 
@@ -41,7 +41,7 @@ class _RowRecorder(Interpreter):
         covered = {key: np.quantile(ends, _COVERED, axis=1) for key, ends in self.ends.items()}
         return {key: (-float(below), float(above)) for key, (below, above) in covered.items()}
 
-    def compute(self, expression: ScalarExpr, scope: LoopScope) -> Any:
+    def compute(self, expression: ScalarExpr, scope: Indices) -> Any:
         values = super().compute(expression, scope)
         if has_own_range(expression):
             self.record(expression, values)
@@ -108,9 +108,7 @@ def _for_a_threshold(
     program: LoopProgram, labels: Array, run: Callable[[float], tuple[Array, _Peaks]]
 ) -> OutlierRanges | None:
     """Widens ranges so that a test that the calibration rows hardly ever pass can still fire."""
-    tests = (
-        x.value for x in leaves(program.steps) if isinstance(x, Assign) and is_decision(x.value)
-    )
+    tests = (x.value for x in program.assignments if is_decision(x.value))
     usual = np.median(labels)
     is_rare = len(labels) >= ENOUGH_ROWS and np.mean(labels != usual) <= _RARE
     if not (is_rare and all(x.bounds == (0, 1) for x in tests)):

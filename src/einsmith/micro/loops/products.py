@@ -16,18 +16,16 @@ from einsmith.micro.loops.arithmetic import (
     multiply,
     split,
 )
-from einsmith.micro.loops.constants import Constants, known
-from einsmith.micro.loops.evaluate import table_of
+from einsmith.micro.loops.constants import AffineChain, Constants, known
 from einsmith.micro.loops.rounding import Moments
 from einsmith.micro.loops.values import (
     ArrayLoad,
     Dot,
     FlatArray,
     Immediate,
+    Indices,
     Linear,
     ScalarExpr,
-    ScalarOp,
-    Variable,
     bits_for,
     points_in,
     position_in,
@@ -71,9 +69,8 @@ def _choose_scales(
 def _typical_level(weights: Array, scales: _ChannelScales) -> float:
     """Returns the RMS integer weight of the median channel, among those that have weights."""
     counts = np.count_nonzero(weights, axis=1)
-    levels = (
-        np.sqrt((weights**2).sum(axis=1) / np.maximum(counts, 1)) / scales.base / scales.factors
-    )
+    sizes = np.sqrt((weights**2).sum(axis=1) / np.maximum(counts, 1))
+    levels = sizes / scales.base / scales.factors
     return float(np.median(levels[counts > 0])) if counts.any() else math.inf
 
 
@@ -93,7 +90,7 @@ class LinearLayer(NamedTuple):
     data: ScalarExpr
     source: FlatArray
     address: Linear  # This is a weight's address.
-    channels: tuple[Variable, ...]
+    channels: Indices
     weights: Array  # The shape is (channels, terms).
     bias: Array
 
@@ -166,9 +163,8 @@ class LinearLayer(NamedTuple):
         term, scale = constants.times(x.integer, name, self.weights, self.address, wish, terms)
         scale *= x.scale
         start = constants.load(f"{name}_bias", self.bias / scale, position_in(self.channels))
-        return FixedPoint(
-            Dot(self.dot.over, term, Immediate(1), self.dot.guards, start), scale, peak
-        )
+        total = Dot(self.dot.over, term, Immediate(1), self.dot.guards, start)
+        return FixedPoint(total, scale, peak)
 
 
 def noise_of(
@@ -190,35 +186,20 @@ def joined(
     return precision.combined("+", rest, outliers, peak or rest.peak, unit)
 
 
-def layer_in(
-    expression: ScalarExpr, order: tuple[Variable, ...], shared: Set[ScalarExpr]
-) -> LinearLayer | None:
+def layer_in(expression: ScalarExpr, order: Indices, shared: Set[ScalarExpr]) -> LinearLayer | None:
     """Folds the constants that follow a sum with weights, such as a batch norm's, into it."""
-    match expression:
-        case Dot(over):
-            data, side = expression.sides
-            weights = known(side, order + over)
-            if weights and weights.variables and set(over) <= set(weights.variables):
-                channels = tuple([x for x in weights.variables if x not in over])
-                rows = weights.values.reshape(points_in(channels), -1)
-                place = (weights.source, weights.address, channels)
-                return LinearLayer(expression, data, *place, rows, np.zeros(len(rows)))
-        case ScalarOp("+" | "-" | "*" as function, (a, b)) if a.is_constant != b.is_constant:
-            inner, constant = (b, a) if a.is_constant else (a, b)
-            layer = None if inner in shared else layer_in(inner, order, shared)
-            if not (layer and set(constant.variables) <= set(layer.channels)):
-                return None
-            values = table_of(constant, layer.channels).ravel()
-            if not np.isfinite(values).all():
-                return None
-            if function == "*":
-                return layer._replace(
-                    weights=layer.weights * values[:, None], bias=layer.bias * values
-                )
-            if function == "-" and constant is a:
-                return layer._replace(weights=-layer.weights, bias=values - layer.bias)
-            return layer._replace(bias=layer.bias + (values if function == "+" else -values))
-    return None
+    chain = AffineChain.of(expression, shared)
+    if not isinstance(dot := chain.core, Dot):
+        return None
+    data, side = dot.sides
+    weights = known(side, order + dot.over)
+    if not (weights and weights.variables and set(dot.over) <= set(weights.variables)):
+        return None
+    channels = tuple([x for x in weights.variables if x not in dot.over])
+    if not set(chain.variables) <= set(channels):
+        return None
+    folded = chain.folded(weights.values.reshape(points_in(channels), -1), channels)
+    return folded and LinearLayer(dot, data, weights.source, weights.address, channels, *folded)
 
 
 def sum_of_products(
@@ -230,7 +211,6 @@ def sum_of_products(
     bits = bits if bits >= precision.bits or precision.is_wide else 16
     left = precision.narrowed(a, bits)
     right = left if b.integer is a.integer else precision.narrowed(b, bits)
-    scale = (
-        left.scale * b.scale * (left.scale / a.scale if right is left else right.scale / b.scale)
-    )
+    coarsening = left.scale / a.scale if right is left else right.scale / b.scale
+    scale = left.scale * b.scale * coarsening
     return FixedPoint(Dot(dot.over, left.integer, right.integer, dot.guards), scale, peak)

@@ -1,7 +1,7 @@
 """Turns a real loop program into an integer one, given each tensor's width."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
@@ -21,17 +21,17 @@ from einsmith.micro.loops.steps import (
     LoopStep,
     Repeat,
     buffers_of,
-    leaves,
     without_dead_steps,
 )
 from einsmith.micro.loops.values import (
     ArrayLoad,
     FlatArray,
     Immediate,
+    Indices,
     MaxReduction,
     ScalarExpr,
     ScalarOp,
-    Variable,
+    Widths,
     bits_for,
     is_decision,
     signed_range,
@@ -59,8 +59,7 @@ def adjustable(program: LoopProgram) -> list[FlatArray]:
 
 
 def _unsettled(program: LoopProgram) -> list[FlatArray]:
-    stores = [x for x in leaves(program.steps) if isinstance(x, ArrayStore)]
-    settled = {x.result for x in program.calls} | {x.buffer for x in stores if x.terms}
+    settled = {x.result for x in program.calls} | {x.buffer for x in program.stores if x.terms}
     heads = dict.fromkeys(buffer.head for buffer in program.buffers)
     return [x for x in heads if x not in settled and not x.is_whole]
 
@@ -83,7 +82,7 @@ class Probe(NamedTuple):
 
     real: ScalarExpr
     integer: ScalarExpr
-    over: tuple[Variable, ...]
+    over: Indices
     kept_in: FlatArray  # It gives their format.
 
 
@@ -97,9 +96,9 @@ class Quantization:
         self,
         real: LoopProgram,
         ranges: Ranges,
-        widths: Mapping[FlatArray, int],
+        widths: Widths,
         declared: _Range | None,
-        leeway: float = 1.0,
+        leeway: float,
     ) -> None:
         self.needs = PrecisionNeeds(ranges, min(widths.values()), real.output.is_whole, leeway)
         self.constants = Constants(widths)
@@ -107,9 +106,8 @@ class Quantization:
         stored = self._stored_widths(real, widths)
         self.precision = PRECISIONS[min(16, max(widths.values()))]
         self.probes: dict[ArrayStore | Assign, Probe] = {}
-        stores = [x for x in leaves(real.steps) if isinstance(x, ArrayStore)]
-        self._writes = Counter([x.buffer.head for x in stores] + [x.result for x in real.calls])
-        self._totals = {x.buffer for x in stores if x.terms}
+        written = [x.buffer.head for x in real.stores] + [x.result for x in real.calls]
+        self._writes, self._totals = Counter(written), {x.buffer for x in real.stores if x.terms}
         self.quantized = {
             x: replace(x, bits=stored.get(x.head, 16), bounds=signed_range(16), kin=None)
             for x in real.buffers
@@ -131,9 +129,7 @@ class Quantization:
             x: self.needs.noise(x, y.scale) for x, y in self.quantized.items() if x in widths
         }
 
-    def _stored_widths(
-        self, real: LoopProgram, asked: Mapping[FlatArray, int]
-    ) -> dict[FlatArray, int]:
+    def _stored_widths(self, real: LoopProgram, asked: Widths) -> dict[FlatArray, int]:
         lone = 32 if self._asked_wide else 16
         least = {x: asked.get(x, lone) for x in _unsettled(real) if x.role != "constant"}
         if real.output in least and real.output.size == 1 and self.needs.can_grow:
@@ -168,16 +164,11 @@ class Quantization:
         return replace(step, arguments=arguments, result=self.quantized[step.result])
 
     def _scaled(
-        self,
-        step: ArrayStore | Assign,
-        value: ScalarExpr,
-        over: tuple[Variable, ...],
-        unit: float | None,
+        self, step: ArrayStore | Assign, value: ScalarExpr, over: Indices, unit: float | None
     ) -> FixedPoint:
         is_wide = any(x.head in self._asked_wide for x in buffers_of(step))
         usual = PRECISIONS[32] if is_wide else self.precision
-        uses = Counter(x for part in value.parts() for x in part.operands)
-        shared = {x for x, count in uses.items() if count > 1}
+        shared = {x for x, count in value.uses().items() if count > 1}
         scaler = Scaler(self.needs, usual, self.constants, self.quantized, over, shared)
         return scaler.fixed(value, unit)
 
@@ -197,11 +188,9 @@ class Quantization:
         bits = bits_for(x.integer.bounds)
         held = FlatArray(real.name or step.variable.name, 1, bits=bits, scale=x.scale)
         self.probes[step] = Probe(real, x.integer, over, held)
-        return (
-            MaxReduction(over, x.integer, locates=True)
-            if over
-            else ScalarOp("positive", (x.integer,))
-        )
+        if over:
+            return MaxReduction(over, x.integer, locates=True)
+        return ScalarOp("positive", (x.integer,))
 
     def _stored(self, step: ArrayStore) -> ScalarExpr:
         buffer, array = step.buffer, self.quantized[step.buffer]
@@ -225,9 +214,8 @@ class Quantization:
             low, high = (end * x.scale for end in x.integer.bounds)
             _set_format(array, *self._range(buffer, (low, high)))
         x = self._scaled(step, step.value, step.over, array.scale)
-        value = clamp(
-            precision.rescaled(x, array.scale, array.bounds, array.zero_point), array.bounds
-        )
+        rescaled = precision.rescaled(x, array.scale, array.bounds, array.zero_point)
+        value = clamp(rescaled, array.bounds)
         if is_only_write:
             array.bounds = value.bounds
         return value

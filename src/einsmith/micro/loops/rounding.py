@@ -22,9 +22,8 @@ class Moments:
     def include(self, samples: Array) -> None:
         """Adds samples of the shape (terms, any number)."""
         if samples.shape[1] > _SAMPLES_AT_ONCE:
-            samples = samples[
-                :, self._rng.choice(samples.shape[1], _SAMPLES_AT_ONCE, replace=False)
-            ]
+            chosen = self._rng.choice(samples.shape[1], _SAMPLES_AT_ONCE, replace=False)
+            samples = samples[:, chosen]
         self.count += samples.shape[1]
         self._sums += samples.sum(axis=1)
         self._squares += (samples**2).sum(axis=1)

@@ -7,11 +7,12 @@ import numpy as np
 
 from einsmith.ir.dtypes import Array
 from einsmith.micro.loops.arithmetic import split
-from einsmith.micro.loops.steps import ExternalCall, LoopProgram, leaves
+from einsmith.micro.loops.steps import LoopProgram, leaves, parts_of
 from einsmith.micro.loops.values import (
     ArrayLoad,
     Dot,
     FlatArray,
+    Indices,
     Linear,
     Lookup,
     Variable,
@@ -52,7 +53,7 @@ def window_of(dot: Dot, index: Variable) -> GuardWindow | None:
 class ContiguousRun(NamedTuple):
     """The innermost loops of a sum, as one call. Only the first of them can have a window."""
 
-    over: tuple[Variable, ...]
+    over: Indices
     weights: ArrayLoad
     data: ArrayLoad
     zero_point: int  # It is subtracted from the data.
@@ -66,7 +67,7 @@ def run_of(dot: Dot) -> ContiguousRun | None:
     is_narrow = widest <= (8 if offset else 16)
     if data.is_constant or not weights.is_constant or not is_narrow or bits_for(dot.bounds) > 32:
         return None
-    over: tuple[Variable, ...] = ()
+    over: Indices = ()
     for index in reversed(dot.over):
         is_adjacent = data.address.step(index) == weights.address.step(index) == points_in(over)
         if not is_adjacent or (guards_of(dot, index) and not window_of(dot, index)):
@@ -99,9 +100,8 @@ def compressed(values: Array, length: int) -> Sparse:
     columns = np.arange(length)
     since = columns - np.maximum.accumulate(np.where(kept, columns, -1), axis=1)
     is_followed = np.logical_or.accumulate(kept[:, ::-1], axis=1)[:, ::-1]
-    kept |= (
-        (since > 0) & (since % (_LONGEST_SKIP + 1) == 0) & is_followed
-    )  # A zero ends a long skip.
+    # A zero ends a long skip.
+    kept |= (since > 0) & (since % (_LONGEST_SKIP + 1) == 0) & is_followed
     row, column = np.nonzero(kept)
     is_first = np.diff(row, prepend=-1) > 0
     skips = np.where(is_first, column, np.diff(column, prepend=0) - 1)
@@ -112,19 +112,14 @@ def sparse_tables(program: LoopProgram) -> dict[FlatArray, Sparse]:
     """Compresses the tables that are only read a whole row at a time, where that shrinks them."""
     lengths: dict[FlatArray, set[int]] = defaultdict(set)
     for step in leaves(program.steps):
-        parts = [] if isinstance(step, ExternalCall) else list(step.value.parts())
-        whole_rows = {
-            run.weights: points_in(run.over)
-            for dot in parts
-            if isinstance(dot, Dot)
-            and not dot.guards
-            and (run := run_of(dot))
-            and not run.zero_point
-        }
+        parts = parts_of(step)
+        runs = [run_of(x) for x in parts if isinstance(x, Dot) and not x.guards]
+        whole_rows = {x.weights: points_in(x.over) for x in runs if x and not x.zero_point}
         for part in parts:
-            if isinstance(part, ArrayLoad | Lookup):
-                table = part.buffer if isinstance(part, ArrayLoad) else part.table
-                lengths[table].add(whole_rows.get(part, 0) if isinstance(part, ArrayLoad) else 0)
+            if isinstance(part, ArrayLoad):
+                lengths[part.buffer].add(whole_rows.get(part, 0))
+            elif isinstance(part, Lookup):
+                lengths[part.table].add(0)
     found = {}
     for table, (length, *others) in lengths.items():
         if length and not others and table.values is not None:

@@ -5,10 +5,12 @@ needs no multiplier. Weights and other constants can have any scale, so they gra
 """
 
 import math
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Callable, Iterator, Mapping, Set
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 
+from einsmith.micro.loops import functions
 from einsmith.micro.loops.arithmetic import (
     PRECISIONS,
     FixedPoint,
@@ -21,17 +23,6 @@ from einsmith.micro.loops.arithmetic import (
     plus,
 )
 from einsmith.micro.loops.constants import Constants, KnownValues, known
-from einsmith.micro.loops.functions import (
-    FunctionTables,
-    logarithm,
-    quotient,
-    share,
-    square_root,
-    wide_erf,
-    wide_exp,
-    wide_sigmoid,
-    wide_tanh,
-)
 from einsmith.micro.loops.precision import PrecisionNeeds
 from einsmith.micro.loops.products import (
     LinearLayer,
@@ -47,29 +38,28 @@ from einsmith.micro.loops.values import (
     Dot,
     FlatArray,
     Immediate,
+    Indices,
     MaxReduction,
     ScalarExpr,
     ScalarOp,
-    Variable,
     bits_for,
     points_in,
     signed_range,
 )
 
 _LEAST_SCALE = 1e-120  # A value with a finer one is zero, so that no product of scales underflows.
-_PASSES_THE_UNIT_ON = ("+", "-", "*", "negate", "min", "max")
 # These are ever finer formats for weights: their bits, and whether their sum must have 64.
 _WEIGHT_FORMATS = ((8, False), (16, False), (16, True), (32, True))
 
 
+def _passes_the_unit_on(x: ScalarExpr) -> bool:
+    is_straight = isinstance(x, ScalarOp) and x.function in ("+", "-", "*", "negate", "min", "max")
+    return is_straight or isinstance(x, MaxReduction)
+
+
 def _is_adaptable(expression: ScalarExpr) -> bool:
     """Tells whether weights in an expression could give it any scale."""
-    parts = expression.parts(
-        lambda x: (
-            isinstance(x, MaxReduction)
-            or (isinstance(x, ScalarOp) and x.function in _PASSES_THE_UNIT_ON)
-        )
-    )
+    parts = expression.parts(_passes_the_unit_on)
     return any(isinstance(x, Dot) and (x.left.is_constant or x.right.is_constant) for x in parts)
 
 
@@ -83,7 +73,7 @@ class Scaler:
     usual: Precision  # It is for the values that need no more.
     constants: Constants
     buffers: Mapping[FlatArray, FlatArray]  # Each real buffer has a quantised one.
-    order: tuple[Variable, ...]  # These are the loops that are open.
+    order: Indices  # These are the loops that are open.
     shared: Set[ScalarExpr]  # These parts are used more than once.
     _done: dict[ScalarExpr, FixedPoint] = field(default_factory=dict)
     _narrow: dict[ScalarExpr, FixedPoint] = field(default_factory=dict)
@@ -118,6 +108,12 @@ class Scaler:
             x.integer.name = x.integer.name or expression.name
         return self._narrow[expression]
 
+    @contextmanager
+    def _inside(self, over: Indices) -> Iterator[None]:
+        outer, self.order = self.order, self.order + over
+        yield
+        self.order = outer
+
     def _converted(self, expression: ScalarExpr, unit: float | None) -> FixedPoint:
         peak = self.needs.ranges.peak(expression)
         if isinstance(expression, Immediate):
@@ -139,12 +135,10 @@ class Scaler:
                 # The caller may put anything in an input of 64 bits.
                 loaded = clamp(ArrayLoad(stored, address), signed_range(PRECISIONS[64].word))
                 return FixedPoint(plus(loaded, -stored.zero_point), stored.scale, peak)
-            case MaxReduction(over, body):
-                outer, self.order = self.order, self.order + over
-                x, self.order = self.fixed(body, unit), outer
-                return FixedPoint(
-                    MaxReduction(over, x.integer, guards=expression.guards), x.scale, peak
-                )
+            case MaxReduction(over, body, _, guards):
+                with self._inside(over):
+                    x = self.fixed(body, unit)
+                return FixedPoint(MaxReduction(over, x.integer, guards=guards), x.scale, peak)
             case Dot():
                 return self._plain_dot(expression, peak)
         assert isinstance(expression, ScalarOp)
@@ -153,7 +147,7 @@ class Scaler:
     def _function(self, applied: ScalarOp, peak: float, unit: float | None) -> FixedPoint:
         name, operands = applied.function, applied.operands
         precision = self.precision(applied, *operands)
-        tables = FunctionTables(precision, self.constants)
+        tables = functions.FunctionTables(precision, self.constants)
         is_fine = self.usual.is_wide or self.needs.is_beyond_a_table(applied)
         fine = max(precision, PRECISIONS[32])
 
@@ -164,14 +158,13 @@ class Scaler:
             return make(fine) if is_coarse else result
 
         match name, operands:
-            case "min" | "max", (operand, Immediate(value)):
-                return self._clip(name, self.fixed(operand, unit), value, precision, peak, unit)
+            case "min" | "max", (_, Immediate(limit)):
+                return self._clip(applied, limit, peak, unit)
             case "+" | "-" | "min" | "max", _:
                 return self._combination(applied, precision, peak, unit)
             case ("*", (Immediate(value), other)) | ("*", (other, Immediate(value))):
-                x = self.fixed(
-                    other, unit / abs(value) if unit and abs(value) > _LEAST_SCALE else None
-                )
+                wish = unit / abs(value) if unit and abs(value) > _LEAST_SCALE else None
+                x = self.fixed(other, wish)
                 integer = x.integer if value > 0 else negate(x.integer) if value else Immediate(0)
                 return FixedPoint(integer, x.scale * (abs(value) or 1), peak)
             case "*", _:
@@ -181,37 +174,35 @@ class Scaler:
                 return FixedPoint(negate(x.integer), x.scale, peak)
             case "exp", (operand,):
                 x = self.fixed(operand, 1.0)
-                return wide_exp(x, peak, fine) if is_fine else tables.exp(x, peak)
+                return functions.wide_exp(x, peak, fine) if is_fine else tables.exp(x, peak)
             case "tanh", (operand,):
                 x = self.fixed(operand, 1.0)
-                return wide_tanh(x, fine) if is_fine else tables.tanh(x)
+                return functions.wide_tanh(x, fine) if is_fine else tables.tanh(x)
             case "sigmoid", (operand,):
                 x = self.fixed(operand, 1.0)
-                return wide_sigmoid(x, peak, fine) if is_fine else tables.sigmoid(x)
+                return functions.wide_sigmoid(x, peak, fine) if is_fine else tables.sigmoid(x)
             case "erf", (operand,):
                 x = self.fixed(operand, 1.0)
-                return wide_erf(x, peak, fine) if is_fine else tables.erf(x)
+                return functions.wide_erf(x, peak, fine) if is_fine else tables.erf(x)
             case "log_from_1", (operand,) if not (is_fine or precision.is_wide):
                 return tables.log_from_1(self.factor(operand))
             case "log" | "log_from_1", (operand,):
-                return logarithm(self.fixed(operand, None), peak, fine if is_fine else precision)
+                x = self.fixed(operand, None)
+                return functions.logarithm(x, peak, fine if is_fine else precision)
             case "sqrt", (operand,):
-                return finely(partial(square_root, self.fixed(operand, None)))
+                return finely(partial(functions.square_root, self.fixed(operand, None)))
             case "positive", (operand,):
-                return FixedPoint(
-                    ScalarOp("positive", (self.fixed(operand, None).integer,)), 1.0, 1.0
-                )
-            case "divide", (operand, divisor):
-                return finely(partial(quotient, self.factor(operand), self.factor(divisor), peak))
-            case "share", (operand, whole):
-                return finely(partial(share, self.factor(operand), self.factor(whole), peak))
+                x = self.fixed(operand, None)
+                return FixedPoint(ScalarOp("positive", (x.integer,)), 1.0, 1.0)
+            case "divide" | "share", (operand, divisor):
+                divided = functions.quotient if name == "divide" else functions.share
+                return finely(partial(divided, self.factor(operand), self.factor(divisor), peak))
             case "normalise", (operand, Dot(over, element) as squares):
-                outer, self.order = self.order, self.order + over
-                each, self.order = self.factor(element), outer
+                with self._inside(over):
+                    each = self.factor(element)
                 total = sum_of_products(squares, each, each, 0.0, PRECISIONS[32])
                 total.integer.name = squares.name
-                x = self.factor(operand)
-                return finely(lambda wanted: share(x, square_root(total, wanted), 1.0, wanted))
+                return finely(partial(functions.over_root, self.factor(operand), total))
         raise ValueError(f"{name} cannot be quantised")
 
     def _product(
@@ -232,15 +223,9 @@ class Scaler:
             a, b = narrow, narrow if b is a else PRECISIONS[32].narrowed(b, 32)
         return FixedPoint(multiply(a.integer, b.integer), a.scale * b.scale, peak)
 
-    def _clip(
-        self,
-        name: str,
-        x: FixedPoint,
-        limit: float,
-        precision: Precision,
-        peak: float,
-        unit: float | None,
-    ) -> FixedPoint:
+    def _clip(self, clip: ScalarOp, limit: float, peak: float, unit: float | None) -> FixedPoint:
+        name, precision = clip.function, self.precision(clip, *clip.operands)
+        x = self.fixed(clip.operands[0], unit)
         low, high = (end * x.scale for end in x.integer.bounds)
         if limit >= high if name == "max" else limit <= low:
             return self.fixed(Immediate(limit), unit)
@@ -313,18 +298,17 @@ class Scaler:
         self, result: ScalarExpr, layer: LinearLayer, peak: float, unit: float | None
     ) -> FixedPoint:
         """Takes the first format for the weights whose rounding the model can bear."""
-        outer, self.order = self.order, self.order + layer.dot.over
-        x, self.order = self.factor(layer.data), outer
+        with self._inside(layer.dot.over):
+            x = self.factor(layer.data)
         asked, ranges = min(32, self.constants.width_of(layer.source)), self.needs.ranges
         moments, tolerated = ranges.moments.get(layer.dot), self.needs.tolerances.as_asked
         must_be_wide = bits_for(x.integer.bounds) > 16 or asked > 16
         for bits, is_wide in (x for x in _WEIGHT_FORMATS if x[0] >= asked):
+            is_wide |= must_be_wide
             parts: list[QuantizedLayer] = []
             for part in layer.parts(bits, moments):
                 wish = parts[0].scale if parts else unit
-                parts.append(
-                    part.on(x, bits, is_wide or must_be_wide, moments, wish, self.constants)
-                )
+                parts.append(part.on(x, bits, is_wide, moments, wish, self.constants))
             noise = noise_of(parts, moments, ranges.gains.squared_by(result, layer.channels))
             if noise <= tolerated:
                 total = joined(parts, peak, unit, self.precision(result))
@@ -338,12 +322,11 @@ class Scaler:
         return total
 
     def _plain_dot(self, dot: Dot, peak: float) -> FixedPoint:
-        outer, self.order = self.order, self.order + dot.over
-        if isinstance(dot.right, Immediate) and dot.right.value > 0:  # A mean has this form.
-            x, self.order = self.factor(dot.left), outer
-            x = PRECISIONS[32].narrowed(x, 62 - points_in(dot.over).bit_length())
-            total = Dot(dot.over, x.integer, Immediate(1), dot.guards)
-            return FixedPoint(total, x.scale * dot.right.value, peak)
-        a, b = self.fixed(dot.left, None), self.fixed(dot.right, None)
-        self.order = outer
+        with self._inside(dot.over):
+            if isinstance(dot.right, Immediate) and dot.right.value > 0:  # A mean has this form.
+                room = 62 - points_in(dot.over).bit_length()
+                x = PRECISIONS[32].narrowed(self.factor(dot.left), room)
+                total = Dot(dot.over, x.integer, Immediate(1), dot.guards)
+                return FixedPoint(total, x.scale * dot.right.value, peak)
+            a, b = self.fixed(dot.left, None), self.fixed(dot.right, None)
         return sum_of_products(dot, a, b, peak, self.precision(dot.left, dot.right))

@@ -12,12 +12,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from einsmith.ir.dtypes import Array
-from einsmith.micro.loops.evaluate import Functions, Interpreter, LoopScope
+from einsmith.micro.loops.evaluate import Functions, Interpreter
 from einsmith.micro.loops.steps import ArrayStore, Assign, ExternalCall, Leaf, LoopProgram
 from einsmith.micro.loops.values import (
     ArrayLoad,
     Dot,
     FlatArray,
+    Indices,
     Linear,
     MaxReduction,
     ScalarExpr,
@@ -26,6 +27,7 @@ from einsmith.micro.loops.values import (
     is_decision,
     points_in,
 )
+from einsmith.models.graph.graphs import long_axes
 
 # A margin is taken to be at least this quantile of its kind, so that no single row decides.
 _CLOSE_CALLS = 0.1
@@ -86,16 +88,16 @@ class Gains:
 
     def __init__(self) -> None:
         self._squares: dict[ScalarExpr | FlatArray, Any] = defaultdict(float)
-        self._axes: dict[ScalarExpr | FlatArray, LoopScope] = {}
+        self._axes: dict[ScalarExpr | FlatArray, Indices] = {}
 
-    def include(self, what: ScalarExpr | FlatArray, squares: Array, axes: LoopScope = ()) -> None:
+    def include(self, what: ScalarExpr | FlatArray, squares: Array, axes: Indices = ()) -> None:
         self._squares[what] += squares
         self._axes[what] = axes
 
     def of(self, what: ScalarExpr | FlatArray) -> float:
         return math.sqrt(np.sum(self._squares.get(what, 0.0)))
 
-    def squared_by(self, expression: ScalarExpr, variables: LoopScope) -> Array:
+    def squared_by(self, expression: ScalarExpr, variables: Indices) -> Array:
         """Returns the part of the squared gain that falls on each point of those variables."""
         axes, squares = self._axes.get(expression, ()), self._squares.get(expression, 0.0)
         kept = [axes.index(x) for x in variables if x in axes]
@@ -126,16 +128,12 @@ def _contracted(a: Array, b: Array, shape: tuple[int, ...]) -> Array:
     """Returns `_summed(a * b, shape)`, without forming the product."""
     arguments: list[Any] = []
     for x in (a, b):
-        arguments += [x.squeeze(), [len(shape) - x.ndim + at for at in _long_axes(x.shape)]]
+        arguments += [x.squeeze(), [len(shape) - x.ndim + at for at in long_axes(x.shape)]]
     present = {*arguments[1], *arguments[3]}
     kept = [at for at in sorted(present) if shape[at] > 1 or at == len(shape) - 1]
     total = np.einsum(*arguments, kept, optimize=max(a.size, b.size) > 1 << 12)
     extents = dict(zip(kept, total.shape, strict=True))
     return np.asarray(total.reshape([extents.get(at, 1) for at in range(len(shape))]))
-
-
-def _long_axes(shape: tuple[int, ...]) -> list[int]:
-    return [axis for axis, extent in enumerate(shape) if extent > 1]
 
 
 class _Tape(Interpreter):
@@ -146,10 +144,10 @@ class _Tape(Interpreter):
         self.gains, self._rng = Gains(), np.random.default_rng(0)
         self._frames: list[_Frame] = []
         # They are in the order in which they were finished.
-        self._scopes: dict[ScalarExpr, LoopScope] = {}
+        self._scopes: dict[ScalarExpr, Indices] = {}
         self._adjoints: dict[FlatArray, Array] = {}
 
-    def compute(self, expression: ScalarExpr, scope: LoopScope) -> Any:
+    def compute(self, expression: ScalarExpr, scope: Indices) -> Any:
         values = super().compute(expression, scope)
         self._scopes[expression] = scope
         return values
@@ -159,9 +157,8 @@ class _Tape(Interpreter):
 
     def store(self, step: ArrayStore) -> None:
         memory = self.memory.get(step.buffer)
-        self._keep(
-            step, None if memory is None else memory[self.locate(step.address, step.over)].copy()
-        )
+        at = self.locate(step.address, step.over)
+        self._keep(step, None if memory is None else memory[at].copy())
         super().store(step)
 
     def assign(self, step: Assign) -> None:
@@ -178,7 +175,7 @@ class _Tape(Interpreter):
         return self._adjoints[buffer]
 
     def note(
-        self, what: ScalarExpr | FlatArray, adjoint: Array, values: Array, scope: LoopScope
+        self, what: ScalarExpr | FlatArray, adjoint: Array, values: Array, scope: Indices
     ) -> None:
         """Records a value's gain. A zero is exact in any format, so it brings no noise."""
         squares = np.nan_to_num((adjoint**2 * (values != 0)).mean(axis=-1), posinf=0)
@@ -186,9 +183,8 @@ class _Tape(Interpreter):
             self.gains.include(what, squares.sum())
         else:
             axes = scope[: squares.ndim][::-1]
-            self.gains.include(
-                what, squares.squeeze(), tuple(axes[at] for at in _long_axes(squares.shape))
-            )
+            kept = tuple(axes[at] for at in long_axes(squares.shape))
+            self.gains.include(what, squares.squeeze(), kept)
 
     def backwards(self) -> None:
         """Runs backwards. Each step is undone and computed again, so no value need be kept."""
@@ -211,7 +207,7 @@ class _Tape(Interpreter):
             elif is_decision(step.value):
                 self._pass_back(step.value, (), active * _DECISION_WEIGHT)
 
-    def _pass_back(self, root: ScalarExpr, over: LoopScope, seed: Array) -> None:
+    def _pass_back(self, root: ScalarExpr, over: Indices, seed: Array) -> None:
         self._scopes = {}
         adjoints = {root: _summed(seed, self.tabulate(root, over).shape)}
         for expression, scope in reversed(self._scopes.items()):
@@ -224,7 +220,7 @@ class _Tape(Interpreter):
                     adjoints[operand] = adjoints.get(operand, 0) + share
 
     def _shares(
-        self, expression: ScalarExpr, adjoint: Array, scope: LoopScope
+        self, expression: ScalarExpr, adjoint: Array, scope: Indices
     ) -> list[tuple[ScalarExpr, Array]]:
         """Returns each operand's adjoint, which may still be broadcast."""
         match expression:

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from einsmith.ir.dtypes import Array
-from einsmith.micro.loops.evaluate import Interpreter, LoopScope
+from einsmith.micro.loops.evaluate import Interpreter
 from einsmith.micro.loops.steps import Assign, LoopProgram
-from einsmith.micro.loops.values import Dot, Immediate, ScalarExpr, ScalarOp
+from einsmith.micro.loops.values import Dot, Immediate, Indices, ScalarExpr, ScalarOp
 
 ENOUGH_ROWS = 20  # With fewer, some spread among many is small by chance.
 _CHANCE = 4  # Chance may shrink it by this factor.
@@ -34,7 +34,7 @@ class _Tracer(Interpreter):
     def assign(self, step: Assign) -> None:
         self.scalars[step.variable] = np.full(1, max(step.variable.low, 0))
 
-    def compute(self, expression: ScalarExpr, scope: LoopScope) -> Any:
+    def compute(self, expression: ScalarExpr, scope: Indices) -> Any:
         if isinstance(expression, Dot) and not isinstance(expression.right, Immediate):
             return 0.0  # Only a mean, as in a pool, keeps its terms' mark.
         if expression.is_constant or not isinstance(expression, ScalarOp):

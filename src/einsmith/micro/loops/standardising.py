@@ -10,14 +10,12 @@ import numpy as np
 
 from einsmith.ir.dtypes import Array
 from einsmith.micro.loops.arithmetic import ROOM, FixedPoint, add, at_least, multiply, negate
-from einsmith.micro.loops.constants import Constants
-from einsmith.micro.loops.evaluate import table_of
+from einsmith.micro.loops.constants import AffineChain, Constants
 from einsmith.micro.loops.values import (
     ArrayLoad,
     FlatArray,
+    Indices,
     ScalarExpr,
-    ScalarOp,
-    Variable,
     points_in,
     position_in,
 )
@@ -28,10 +26,10 @@ _SHORTFALL = 16  # The least gain may be this much coarser than was asked.
 
 
 class Standardiser(NamedTuple):
-    """The value `load * gains + offsets`, where those have an axis for each variable."""
+    """The value `load * gains + offsets`, where those have an entry for each feature."""
 
     load: ArrayLoad
-    variables: tuple[Variable, ...]
+    variables: Indices
     gains: Array
     offsets: Array
 
@@ -58,44 +56,23 @@ class Standardiser(NamedTuple):
             return None
         scale = at_least(max(wanted, finest), unit)
         at = position_in(self.variables)
-        centre, gain, offset = (
-            constants.load(f"input_{role}", values, at)
-            for role, values in (
-                ("centre", middles),
-                ("gain", steps / scale),
-                ("rest", rest / scale),
-            )
-        )
+        centre = constants.load("input_centre", middles, at)
+        gain = constants.load("input_gain", steps / scale, at)
+        offset = constants.load("input_rest", rest / scale, at)
         centred = add(ArrayLoad(given, self.load.address), negate(centre))
         return FixedPoint(add(multiply(centred, gain), offset), scale, peak)
 
 
 def standardiser_in(expression: ScalarExpr) -> Standardiser | None:
     """Returns the standardiser that the whole expression is, if it is one."""
-    chain: list[tuple[str, ScalarExpr, bool]] = []
-    while isinstance(expression, ScalarOp) and expression.function in ("+", "-", "*"):
-        a, b = expression.operands
-        if a.is_constant == b.is_constant:
-            return None
-        chain.append((expression.function, a if a.is_constant else b, a.is_constant))
-        expression = b if a.is_constant else a
-    is_input = isinstance(expression, ArrayLoad) and expression.buffer.role == "input"
-    if not (isinstance(expression, ArrayLoad) and is_input and any(x[0] == "*" for x in chain)):
+    load, links = chain = AffineChain.of(expression)
+    is_scaled = any(x.function == "*" for x in links)
+    if not (isinstance(load, ArrayLoad) and load.buffer.role == "input" and is_scaled):
         return None
-    variables = tuple({x: 0 for _, constant, _ in chain for x in constant.variables})
-    if not set(variables) <= set(expression.variables):
+    variables = chain.variables
+    if not set(variables) <= set(load.variables) or points_in(variables) > load.buffer.size:
         return None
-    if points_in(variables) > expression.buffer.size:
+    folded = chain.folded(np.ones((points_in(variables), 1)), variables)
+    if not (folded and folded[0].any()):
         return None
-    gains = np.ones([x.count for x in variables])
-    offsets = 0 * gains
-    for function, constant, is_first in reversed(chain):
-        values = table_of(constant, variables)
-        if function == "*":
-            gains, offsets = gains * values, offsets * values
-        elif function == "-" and is_first:
-            gains, offsets = -gains, values - offsets
-        else:
-            offsets = offsets + (values if function == "+" else -values)
-    is_sound = gains.any() and np.isfinite(gains).all() and np.isfinite(offsets).all()
-    return Standardiser(expression, variables, np.asarray(gains), offsets) if is_sound else None
+    return Standardiser(load, variables, *map(np.ravel, folded))

@@ -4,7 +4,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from einsmith.micro.loops.values import ArrayLoad, FlatArray, Linear, Lookup, ScalarExpr, Variable
+from einsmith.micro.loops.values import (
+    ArrayLoad,
+    FlatArray,
+    Indices,
+    Linear,
+    Lookup,
+    ScalarExpr,
+    Variable,
+)
 
 
 @dataclass(eq=False)
@@ -12,7 +20,7 @@ class ArrayStore:
     """Writes for all values of `over`. If it is one of several `terms`, it adds instead."""
 
     buffer: FlatArray
-    over: tuple[Variable, ...]
+    over: Indices
     address: Linear
     value: ScalarExpr
     terms: int = 0
@@ -70,17 +78,37 @@ class LoopProgram:
 
     @property
     def calls(self) -> list[ExternalCall]:
-        return [step for step in leaves(self.steps) if isinstance(step, ExternalCall)]
+        return [x for x in all_steps(self.steps) if isinstance(x, ExternalCall)]
+
+    @property
+    def stores(self) -> list[ArrayStore]:
+        return [x for x in all_steps(self.steps) if isinstance(x, ArrayStore)]
+
+    @property
+    def assignments(self) -> list[Assign]:
+        return [x for x in all_steps(self.steps) if isinstance(x, Assign)]
+
+    @property
+    def elements(self) -> int:
+        """Returns the size of all the arrays that are not constant."""
+        return sum(x.size for x in self.buffers if x.role != "constant")
+
+
+def all_steps(steps: Sequence[LoopStep]) -> Iterator[LoopStep]:
+    for step in steps:
+        yield step
+        if isinstance(step, Repeat):
+            yield from all_steps(step.steps)
+        elif isinstance(step, Conditional):
+            yield from all_steps(step.then + step.otherwise)
 
 
 def leaves(steps: Sequence[LoopStep]) -> Iterator[Leaf]:
-    for step in steps:
-        if isinstance(step, Repeat):
-            yield from leaves(step.steps)
-        elif isinstance(step, Conditional):
-            yield from leaves(step.then + step.otherwise)
-        else:
-            yield step
+    return (x for x in all_steps(steps) if isinstance(x, Leaf))
+
+
+def parts_of(step: Leaf) -> list[ScalarExpr]:
+    return [] if isinstance(step, ExternalCall) else list(step.value.parts())
 
 
 def read_by(value: ScalarExpr) -> list[FlatArray]:

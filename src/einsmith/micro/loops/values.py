@@ -5,6 +5,7 @@ its `bounds`, for any input at all: they choose its C type, which is why nothing
 """
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -42,6 +43,9 @@ class Variable:
         return self.high - self.low + 1
 
 
+Indices: TypeAlias = tuple[Variable, ...]  # These are nested loops, the outermost first.
+
+
 @dataclass(eq=False)
 class FlatArray:
     """A flat array. Where it holds integers, each stands for `(q - zero_point) * scale`."""
@@ -64,6 +68,9 @@ class FlatArray:
     @property
     def bytes(self) -> int:
         return self.size * self.bits // 8
+
+
+Widths: TypeAlias = dict[FlatArray, int]  # They are in bits.
 
 
 class ScalarExpr:
@@ -100,6 +107,10 @@ class ScalarExpr:
                 seen.update(fresh)
                 pending += fresh
 
+    def uses(self) -> Counter["ScalarExpr"]:
+        """Counts how often each of its parts is an operand."""
+        return Counter(x for part in self.parts() for x in part.operands)
+
 
 @dataclass(eq=False)
 class Immediate(ScalarExpr):
@@ -131,6 +142,12 @@ class Linear(ScalarExpr):
         terms = {x: step * factor for x, step in self.terms.items() if factor}
         return Linear(terms, self.offset * factor)
 
+    def __neg__(self) -> "Linear":
+        return self * -1
+
+    def __sub__(self, other: "Linear | int") -> "Linear":
+        return self + -other
+
     def step(self, variable: Variable) -> int:
         return self.terms.get(variable, 0)
 
@@ -151,15 +168,19 @@ class Linear(ScalarExpr):
         return tuple(self.terms)
 
 
-def position_in(variables: tuple[Variable, ...]) -> Linear:
+# A term of a reduction counts only where each subscript is within its extent.
+Guards: TypeAlias = tuple[tuple[Linear, int], ...]
+
+
+def position_in(variables: Indices) -> Linear:
     """Returns the row-major position among all combinations of the variables' values."""
     position = Linear()
     for variable in variables:
-        position = position * variable.count + Linear.of(variable) + -variable.low
+        position = position * variable.count + Linear.of(variable) - variable.low
     return position
 
 
-def points_in(variables: tuple[Variable, ...]) -> int:
+def points_in(variables: Indices) -> int:
     return math.prod(variable.count for variable in variables)
 
 
@@ -247,7 +268,8 @@ class Lookup(ScalarExpr):
 
 
 class Reduction(ScalarExpr):
-    over: tuple[Variable, ...]
+    over: Indices
+    guards: Guards
 
     @cached_property
     def variables(self) -> tuple[Variable, ...]:
@@ -257,12 +279,12 @@ class Reduction(ScalarExpr):
 
 @dataclass(eq=False)
 class Dot(Reduction):
-    """`start` plus the sum of `left * right`, where each guard's subscript is within its extent."""
+    """`start` plus the sum of `left * right`."""
 
-    over: tuple[Variable, ...]
+    over: Indices
     left: ScalarExpr
     right: ScalarExpr
-    guards: tuple[tuple[Linear, int], ...] = ()
+    guards: Guards = ()
     start: ScalarExpr = field(default_factory=lambda: Immediate(0))
     proven: Bounds | None = None  # The weights themselves bound every partial sum so.
 
@@ -287,10 +309,10 @@ class Dot(Reduction):
 class MaxReduction(Reduction):
     """The greatest value of the body or, if it `locates`, the first position that has it."""
 
-    over: tuple[Variable, ...]
+    over: Indices
     body: ScalarExpr
     locates: bool = False
-    guards: tuple[tuple[Linear, int], ...] = ()  # They work as a sum's do.
+    guards: Guards = ()
 
     def __post_init__(self) -> None:
         self.operands = (self.body, *(x for x, _ in self.guards))

@@ -3,7 +3,7 @@
 An `int` may have only 16 bits, so whatever might need more is widened by a cast.
 """
 
-from collections import ChainMap, Counter
+from collections import ChainMap
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -42,11 +42,9 @@ class CExpression(NamedTuple):
         return self.code if self.binding >= binding else f"({self.code})"
 
     def cast(self, bits: int) -> "CExpression":
-        return (
-            self
-            if bits == self.bits
-            else CExpression(f"({int_type(bits)}){self.within(ATOM)}", ATOM, bits)
-        )
+        if bits == self.bits:
+            return self
+        return CExpression(f"({int_type(bits)}){self.within(ATOM)}", ATOM, bits)
 
 
 def width(bounds: Bounds) -> int:
@@ -69,7 +67,7 @@ class ExpressionPrinter:
         self.names = Names([*unit.reserved, *self.labels.values(), *starts])
         self.held: ChainMap[ScalarExpr, CExpression] = ChainMap()
         self._named = {own_name, ""}
-        self._uses = Counter(x for part in value.parts() for x in part.operands)
+        self._uses = value.uses()
 
     def call(self, helper: str, *arguments: object, bits: int = 16) -> CExpression:
         self.unit.helpers.add(helper)
@@ -134,9 +132,8 @@ class ExpressionPrinter:
             case ArrayLoad(buffer, address):
                 return self.element(buffer, address)
             case Lookup(table, origin, position):
-                return self.call(
-                    "interpolate", self.pointer(table, Linear({}, origin)), self.text(position)
-                )
+                entry = self.pointer(table, Linear({}, origin))
+                return self.call("interpolate", entry, self.text(position))
             case Reduction():
                 self.held[value] = text = self.reduction(value)
                 return text
@@ -153,11 +150,8 @@ class ExpressionPrinter:
         if linear.offset or not parts:
             at = 0 if parts and parts[0][0] else len(parts)
             parts.insert(at, (linear.offset < 0, str(abs(linear.offset))))
-        code = (
-            "-" * parts[0][0]
-            + parts[0][1]
-            + "".join(f" {'+-'[minus]} {x}" for minus, x in parts[1:])
-        )
+        (is_negative, first), *rest = parts
+        code = "-" * is_negative + first + "".join(f" {'+-'[minus]} {x}" for minus, x in rest)
         return CExpression(code, ATOM if code.isidentifier() or code.isdigit() else SUM, bits)
 
     def pointer(self, buffer: FlatArray, address: Linear) -> str:
@@ -197,9 +191,8 @@ class ExpressionPrinter:
             return CExpression(f"-{a.cast(max(bits, a.bits)).within(ATOM)}", SUM, max(bits, a.bits))
         (second,) = others
         if function == ">>" and (not isinstance(second, Immediate) or second.value >= a.bits):
-            return CExpression(
-                f"{a.cast(64).within(ATOM)} >> {self.text(second).code}", COMPARISON, 64
-            )
+            wide = a.cast(64).within(ATOM)
+            return CExpression(f"{wide} >> {self.text(second).code}", COMPARISON, 64)
         if function == ">>":
             if self.unit.chip.is_avr and (a.bits, bits) == (32, 16) and second.bounds[0] % 8:
                 return self.call("shift32", a, second.bounds[0])
@@ -238,6 +231,5 @@ def _binary(a: CExpression, mark: str, b: CExpression, bits: int) -> CExpression
     if max(a.bits, b.bits) < bits:
         a = a.cast(bits)
     binding = SUM if mark in "+-" else PRODUCT
-    return CExpression(
-        f"{a.within(binding)} {mark} {b.within(binding + 1)}", binding, max(a.bits, b.bits)
-    )
+    code = f"{a.within(binding)} {mark} {b.within(binding + 1)}"
+    return CExpression(code, binding, max(a.bits, b.bits))

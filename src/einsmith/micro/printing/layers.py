@@ -1,30 +1,28 @@
 """Prints `model.c` for a model that arrived quantised."""
 
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 from einsmith.export.code import Code, listed
 from einsmith.ir.dtypes import Array
-from einsmith.micro.chips import Chip
+from einsmith.micro.chips import CodeOptions
 from einsmith.micro.layers.schedule import KernelCall, LayerSchedule, plan_layers
 from einsmith.micro.loops.placement import Arena
 from einsmith.micro.loops.steps import LoopProgram
 from einsmith.micro.loops.values import FlatArray
-from einsmith.micro.printing.source import rows_of
-from einsmith.micro.printing.templating import render
-from einsmith.micro.printing.unit import TranslationUnit
+from einsmith.micro.printing.source import CTable
+from einsmith.micro.printing.unit import TranslationUnit, render
 
 
 class LayerUnit(TranslationUnit):
-    def __init__(self, schedule: LayerSchedule, chip: Chip, name: str, in_place: bool) -> None:
+    def __init__(self, schedule: LayerSchedule, options: CodeOptions) -> None:
         self._schedule, self.calls = schedule, schedule.calls
-        super().__init__(LoopProgram(schedule.input, schedule.output), chip, name, in_place)
+        super().__init__(LoopProgram(schedule.input, schedule.output), options)
         self.tables = [
-            FlatArray(
-                f"{call.node.place}'s {role}", values.size, "constant", bits=8 * values.itemsize
-            )
+            FlatArray(f"{call.node.place}'s {role}", x.size, "constant", bits=8 * x.itemsize)
             for call in self.calls
-            for role, values in call.kernel.tables.items()
+            for role, x in call.kernel.tables.items()
         ]
 
     def planned(self, in_place: bool) -> Arena:
@@ -39,15 +37,15 @@ def _shape(shape: tuple[int, ...]) -> str:
     return " x ".join(str(x) for x in shape if x > 1) or "1"
 
 
-def _elements(values: Array) -> str:
-    numbers = values.ravel().tolist()
-    return rows_of(f"0x{x:08x}" for x in numbers) if values.dtype.kind == "u" else rows_of(numbers)
+def _elements(values: Array) -> Sequence[object]:
+    numbers: list[int] = values.ravel().tolist()
+    return [f"0x{x:08x}" for x in numbers] if values.dtype.kind == "u" else numbers
 
 
 class _LayerWriter:
     def __init__(self, unit: LayerUnit) -> None:
         self.unit, self.run = unit, Code()
-        self.tables: list[tuple[str, str]] = []
+        self.tables: list[CTable] = []
         self.routines: list[str] = []
         self.functions: list[str] = []
         self._names: dict[str, str] = {}
@@ -82,16 +80,15 @@ class _LayerWriter:
         given["int8_t *out"] = self.address(call.output)
         for role, values in kernel.tables.items():
             name = given[f"const {values.dtype}_t *{role}"] = f"layer{at}_{role}"
-            self.tables.append((f"{values.dtype}_t {name}[{values.size}]", _elements(values)))
+            self.tables.append(CTable(f"{values.dtype}_t", name, _elements(values)))
         if call.scratch:
             given["uint32_t *scratch"] = self.address(call.scratch)
 
         def function(name: str) -> str:
             facts = {"node": node, "layer": node.operator, "sources": sources, **kernel.facts}
             facts |= {"signature": listed(f"LAYER void {name}(", given, ") {")}
-            facts |= {"has_dsp": self.unit.chip.has_dsp}
             template = f"layers/{kernel.template}.c"
-            return render(template, routine=self.routine, read=self.read, **facts)
+            return self.unit.render(template, routine=self.routine, read=self.read, **facts)
 
         name, is_new = self._name(stem, function(stem))
         if is_new:
@@ -107,12 +104,9 @@ def layers_source(unit: LayerUnit) -> str:
         writer.call(at, call)
     if not any(unit.program.input in call.inputs for call in unit.calls):
         writer.run.add("(void)input;")
-    return render(
+    return unit.render(
         "layers/model.c",
-        unit=unit,
-        name=unit.name,
-        chip=unit.chip,
-        arena_bytes=unit.arena.bytes,
+        helpers=("read8", "read32"),
         tables=writer.tables,
         routines=writer.routines,
         functions=writer.functions,

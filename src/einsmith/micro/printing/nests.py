@@ -48,11 +48,9 @@ class NestPrinter(ExpressionPrinter):
         assert isinstance(value, MaxReduction)
         bits, least = width(value.body.bounds), self.text(Immediate(value.body.bounds[0]))
         best = self.declare("best", least, bits, is_const=False)
-        place = (
-            self.declare("best_at", CExpression("0"), width(value.bounds), False)
-            if value.locates
-            else None
-        )
+        place = None
+        if value.locates:
+            place = self.declare("best_at", CExpression("0"), width(value.bounds), is_const=False)
         with ExitStack() as loops:
             for index in value.over:
                 loops.enter_context(self.loop(index))
@@ -115,16 +113,15 @@ class NestPrinter(ExpressionPrinter):
         """Returns the first tap that is clear of the padding, and one past the last."""
         ends = []
         for label, function, limit, edge in (
-            ("first", "max", 0, window.shift * -1),
-            ("end", "min", index.count, window.shift * -1 + window.extent),
+            ("first", "max", 0, -window.shift),
+            ("end", "min", index.count, -window.shift + window.extent),
         ):
             value = ScalarOp(function, (edge, Immediate(limit)))
             end = Variable(f"{index.name}_{label}", *value.bounds)
             if end.count > 1:
                 self.labels[end] = name = self.names.fresh(end.name)
-                self.code.add(
-                    f"const {self.unit.index_type(end)} {name} = {self.text(value).code};"
-                )
+                declared = f"const {self.unit.index_type(end)} {name}"
+                self.code.add(f"{declared} = {self.text(value).code};")
             ends.append(Linear.of(end))
         return ends
 
@@ -137,13 +134,12 @@ class NestPrinter(ExpressionPrinter):
         first, count = Linear(), Linear({}, length)
         if window := window_of(dot, run.over[0]):
             first, end = (x * points_in(run.over[1:]) for x in self._ends(run.over[0], window))
-            count = end + first * -1
+            count = end - first
         weights, data = (x.address.without(*run.over) + first for x in (run.weights, run.data))
         arguments = [self.pointer(table, weights), self.text(count).code]
         if kind == "sparse":
-            row = Linear(
-                {x: y // length for x, y in weights.terms.items()}, weights.offset // length
-            )
+            steps = {x: step // length for x, step in weights.terms.items()}
+            row = Linear(steps, weights.offset // length)
             starts = self.unit.name_of(table, "_starts")
             start, stop = (
                 self.declare(name, self.constant(f"{starts}[{self.text(at).code}]", 16), 16).code

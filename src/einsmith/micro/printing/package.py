@@ -3,8 +3,6 @@
 import re
 
 from einsmith.ir.dtypes import Array
-from einsmith.micro.printing.source import rows_of
-from einsmith.micro.printing.templating import render
 from einsmith.micro.printing.unit import TranslationUnit
 from einsmith.version import __version__
 
@@ -26,25 +24,18 @@ def _scale_literal(scale: float) -> str:
     return f"{scale!r}f" if 1e-37 < scale < 1e38 else repr(scale)
 
 
-def _facts(unit: TranslationUnit) -> dict[str, object]:
-    ports = {"input": unit.program.input, "output": unit.program.output}
-    return {"name": unit.name, "chip": unit.chip, "in_place": unit.in_place, **ports}
-
-
 def model_header(unit: TranslationUnit) -> str:
-    extras = {"version": __version__, "scale_literal": _scale_literal}
-    return render("model.h", ram_bytes=unit.arena.bytes, **_facts(unit), **extras)
+    return unit.render("model.h", version=__version__, scale_literal=_scale_literal)
 
 
 def self_test(unit: TranslationUnit, given: Array, expected: Array) -> str:
-    known = {"known_input": rows_of(given.tolist()), "known_output": rows_of(expected.tolist())}
-    return render("test.c", **_facts(unit), **known)
+    return unit.render("test.c", known_input=given.tolist(), known_output=expected.tolist())
 
 
 def sketch(unit: TranslationUnit, folder_name: str, has_self_test: bool) -> tuple[str, str]:
     """Returns a sketch's file name and text. Arduino's tools want it named after its folder."""
     stem = folder_name if re.fullmatch(r"\w[\w.-]{0,62}", folder_name, re.ASCII) else unit.name
-    return f"{stem}.ino", render("sketch.ino", has_self_test=has_self_test, **_facts(unit))
+    return f"{stem}.ino", unit.render("sketch.ino", has_self_test=has_self_test)
 
 
 def check_fits(unit: TranslationUnit) -> None:

@@ -1,6 +1,6 @@
 """Prints `model.c`: the constants, a function for each step, and the function that calls them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from einsmith.export.code import Code, identifiers_in, listed
@@ -11,17 +11,16 @@ from einsmith.micro.loops.steps import (
     ExternalCall,
     LoopStep,
     Repeat,
+    all_steps,
     buffers_of,
-    leaves,
 )
 from einsmith.micro.loops.values import ArrayLoad, FlatArray, Immediate, Linear, Variable
 from einsmith.micro.printing.nests import NestPrinter
-from einsmith.micro.printing.templating import render
 from einsmith.micro.printing.unit import TranslationUnit, int_type
-from einsmith.models.graph.places import error_in
-from einsmith.targets.initialisers import INDENT
+from einsmith.models.graph.graphs import error_in
 
 _VERBS: dict[type, str] = {Immediate: "fill", ArrayLoad: "copy_to"}
+_NEEDS = {"interpolate": ("read16", "mac16x16"), "mul16x16": ("mac16x16",)}  # Helpers call these.
 
 
 class _CFunction(NamedTuple):
@@ -30,23 +29,31 @@ class _CFunction(NamedTuple):
     body: str
 
 
-class _CTable(NamedTuple):
-    comment: str
-    declaration: str
-    elements: str
-
-
-def rows_of(elements: Iterable[object]) -> str:
-    return listed(INDENT, elements, ",")
+class CTable(NamedTuple):
+    type: str
+    name: str
+    elements: Sequence[object]
+    comment: str = ""
 
 
 def _meaning(buffer: FlatArray) -> str:
     if buffer.is_whole:
         return "whole numbers"
-    shifted = (
-        f"(q {'-+'[buffer.zero_point < 0]} {abs(buffer.zero_point)})" if buffer.zero_point else "q"
-    )
+    zero = buffer.zero_point
+    shifted = f"(q {'-+'[zero < 0]} {abs(zero)})" if zero else "q"
     return f"real = {shifted} * {buffer.scale:.6g}"
+
+
+def _tables(unit: TranslationUnit) -> Iterator[CTable]:
+    for table in unit.tables:
+        name = unit.name_of(table)
+        if sparse := unit.sparse.get(table):
+            pairs = map("{{{}, {}}}".format, sparse.skips, sparse.weights)
+            shape = f"{len(sparse.starts) - 1} rows of {sparse.length}, without their zeros"
+            yield CTable(f"entry{table.bits}_t", name, list(pairs), shape)
+            yield CTable("int16_t", unit.name_of(table, "_starts"), sparse.starts.tolist())
+        elif table.values is not None:
+            yield CTable(int_type(table.bits), name, table.values.tolist())
 
 
 class _StepWriter:
@@ -56,10 +63,8 @@ class _StepWriter:
         self.prototypes: dict[str, str] = {}
 
     def steps(self, steps: Sequence[LoopStep]) -> None:
-        name_of, conditions = (
-            self.unit.name_of,
-            {x.condition for x in steps if isinstance(x, Conditional)},
-        )
+        name_of = self.unit.name_of
+        conditions = {x.condition for x in steps if isinstance(x, Conditional)}
         tests: dict[Variable, str] = {}
         for step in steps:
             if isinstance(step, Repeat):
@@ -82,10 +87,8 @@ class _StepWriter:
                 self.run.add_wrapped(f"{name_of(step.variable)} = {self.outlined(step)};")
 
     def external(self, step: ExternalCall) -> None:
-        parameters = (
-            ["const int16_t *"] * len(step.arguments) + ["int16_t *"] + ["int"] * len(step.shape)
-        )
-        prototype = listed(f"void {step.function}(", parameters, ");")
+        arrays = ["const int16_t *"] * len(step.arguments) + ["int16_t *"]
+        prototype = listed(f"void {step.function}(", arrays + ["int"] * len(step.shape), ");")
         try:
             self.unit.check_function(step.function)
             if self.prototypes.setdefault(step.function, prototype) != prototype:
@@ -100,19 +103,15 @@ class _StepWriter:
     def outlined(self, step: ArrayStore | Assign) -> str:
         """Prints a function for the step and returns its call. Plain arithmetic stays inline."""
         unit, buffers = self.unit, buffers_of(step)
-        used = step.value.variables + (
-            step.address.variables if isinstance(step, ArrayStore) else ()
-        )
-        outer = [
-            x for x in dict.fromkeys(used) if not (isinstance(step, ArrayStore) and x in step.over)
-        ]
+        outer = list(step.value.variables)
+        if isinstance(step, ArrayStore):
+            used = dict.fromkeys([*outer, *step.address.variables])
+            outer = [x for x in used if x not in step.over]
         made = step.buffer if isinstance(step, ArrayStore) else step.variable
         nest = NestPrinter(unit, step.value, [*outer, *buffers], made.name)
         for buffer in dict.fromkeys(x for x in buffers if x.role == "arena"):
-            declared = (
-                f"{'const ' * (buffer is not made)}{int_type(buffer.bits)} *{nest.labels[buffer]}"
-            )
-            nest.code.add(f"{declared} = {unit.address(buffer)};")
+            element = "const " * (buffer is not made) + int_type(buffer.bits)
+            nest.code.add(f"{element} *{nest.labels[buffer]} = {unit.address(buffer)};")
         if isinstance(step, ArrayStore):
             is_inline = step.buffer.role == "output" and isinstance(step.value, Linear)
             if step.buffer in unit.arena.offsets and unit.widths[1:]:
@@ -138,47 +137,15 @@ class _StepWriter:
         typed = [c_type + label for label, c_type in parameters.items()] or ["void"]
         signature = listed(f"static {kind} {name}(", typed, ")")
         place = f" ({step.place})" if step.place else ""
-        self.functions.append(
-            _CFunction(f"{made.name}{place}: {comment}", signature, str(nest.code))
-        )
+        comment = f"{made.name}{place}: {comment}"
+        self.functions.append(_CFunction(comment, signature, str(nest.code)))
         return f"{name}({', '.join(parameters)})"
-
-    def tables(self) -> list[_CTable]:
-        unit, tables = self.unit, []
-        for table in unit.tables:
-            name, sparse = unit.name_of(table), unit.sparse.get(table)
-            assert table.values is not None
-            if not sparse:
-                declaration = f"{int_type(table.bits)} {name}[{table.size}]"
-                tables.append(_CTable("", declaration, rows_of(table.values.tolist())))
-                continue
-            pairs = (
-                f"{{{skip}, {x}}}" for skip, x in zip(sparse.skips, sparse.weights, strict=True)
-            )
-            shape = f"{len(sparse.starts) - 1} rows of {sparse.length}, without their zeros"
-            starts = f"int16_t {unit.name_of(table, '_starts')}[{len(sparse.starts)}]"
-            tables.append(
-                _CTable(shape, f"entry{table.bits}_t {name}[{len(sparse.skips)}]", rows_of(pairs))
-            )
-            tables.append(_CTable("", starts, rows_of(sparse.starts)))
-        return tables
-
-
-def _conditions(steps: Sequence[LoopStep]) -> set[Variable]:
-    found = set()
-    for step in steps:
-        if isinstance(step, Repeat):
-            found |= _conditions(step.steps)
-        elif isinstance(step, Conditional):
-            found |= {step.condition} | _conditions(step.then + step.otherwise)
-    return found
 
 
 def model_source(unit: TranslationUnit) -> str:
     writer, steps = _StepWriter(unit), unit.program.steps
-    assigned = dict.fromkeys(x.variable for x in leaves(steps) if isinstance(x, Assign))
-    conditions = _conditions(steps)
-    for variable in assigned:
+    conditions = {x.condition for x in all_steps(steps) if isinstance(x, Conditional)}
+    for variable in dict.fromkeys(x.variable for x in unit.program.assignments):
         if variable not in conditions:
             writer.run.add(f"{unit.index_type(variable)} {unit.name_of(variable)} = 0;")
     writer.steps(steps)
@@ -186,26 +153,15 @@ def model_source(unit: TranslationUnit) -> str:
         writer.run.add("TAKE_TURN();")  # The caller, who writes the next input, takes a turn too.
     if "input" not in identifiers_in(str(writer.run)):
         writer.run.add("(void)input;")
-    helpers = _with_their_needs(unit)
-    return render(
+    helpers = unit.helpers | {f"read{x.weight_bits}" for x in unit.kernels if x.kind == "dot"}
+    helpers |= {x for helper, needs in _NEEDS.items() if helper in helpers for x in needs}
+    return unit.render(
         "model.c",
-        unit=unit,
-        name=unit.name,
-        chip=unit.chip,
         helpers=helpers,
         macs=[x for x in ((8, 8), (16, 8), (16, 16)) if "mac{}x{}".format(*x) in helpers],
-        signature=unit.signature,
         kernels=sorted(unit.kernels),
-        tables=writer.tables(),
-        widths=unit.widths,
+        tables=list(_tables(unit)),
         prototypes=writer.prototypes.values(),
         functions=writer.functions,
         run=str(writer.run),
     )
-
-
-def _with_their_needs(unit: TranslationUnit) -> set[str]:
-    helpers = unit.helpers | {f"read{x.weight_bits}" for x in unit.kernels if x.kind == "dot"}
-    if "interpolate" in helpers:
-        helpers |= {"read16", "mac16x16"}
-    return helpers | {"mac16x16"} if "mul16x16" in helpers else helpers

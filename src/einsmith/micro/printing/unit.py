@@ -1,16 +1,20 @@
 """Holds what the functions of one `model.c` share: names, storage, and their helpers."""
 
 import re
+from functools import partial
 from typing import NamedTuple
 
 from einsmith.export.code import listed
+from einsmith.export.files import render_in
 from einsmith.export.names import Names, check_name
-from einsmith.micro.chips import Chip
+from einsmith.micro.chips import CodeOptions
 from einsmith.micro.loops.arena import plan_arena
 from einsmith.micro.loops.placement import Arena
 from einsmith.micro.loops.runs import sparse_tables
 from einsmith.micro.loops.steps import LoopProgram
 from einsmith.micro.loops.values import FlatArray, Variable
+
+render = partial(render_in, __package__)
 
 _HELPERS = re.compile(r"(min|max|clamp|read|shift|root|mul|mac|dot|sparse)\d.*")
 _MACROS = ("FLASH", "INLINE", "PACKED", "TAKE_TURN")
@@ -48,21 +52,26 @@ def int_type(bits: int) -> str:
 
 
 class TranslationUnit:
-    def __init__(self, program: LoopProgram, chip: Chip, name: str, in_place: bool) -> None:
-        self.program, self.chip, self.name, self.in_place = program, chip, name, in_place
-        self.arena = self.planned(in_place)
+    def __init__(self, program: LoopProgram, options: CodeOptions) -> None:
+        self.program, (self.chip, self.name, self.in_place) = program, options
+        self.arena = self.planned(self.in_place)
         self.sparse = sparse_tables(program)
         self.tables = [x for x in program.buffers if x.role == "constant"]
         self.helpers: set[str] = set()
         self.kernels: dict[DotHelper, int] = {}  # Each has the most products in one call.
         self.widths = sorted({x.bits for x in self.arena.offsets})
-        self.entries = [f"{name}_{x}" for x in ("run", *_IN_PLACE * in_place)]
+        self.entries = [f"{self.name}_{x}" for x in ("run", *_IN_PLACE * self.in_place)]
         self.reserved = (*_RESERVED, *self.entries, *(x.function for x in program.calls))
         self.names = Names(self.reserved)
         self._given: dict[object, str] = {program.input: "input", program.output: "output"}
 
     def planned(self, in_place: bool) -> Arena:
         return plan_arena(self.program, in_place)
+
+    def render(self, template: str, **facts: object) -> str:
+        """Fills in a template, which also sees the unit, its options and its input and output."""
+        facts |= {"unit": self, "name": self.name, "chip": self.chip, "in_place": self.in_place}
+        return render(template, input=self.program.input, output=self.program.output, **facts)
 
     def address(self, buffer: FlatArray) -> str:
         return f"&arena.q{buffer.bits}[{self.arena.offsets[buffer] * 8 // buffer.bits}]"
@@ -94,14 +103,9 @@ class TranslationUnit:
 
     def signature(self, kernel: DotHelper, storage: str = "INLINE") -> str:
         weight = f"{'entry' if kernel.kind == 'sparse' else 'int'}{kernel.weight_bits}_t"
-        parameters = [
-            "int32_t sum",
-            f"const int{kernel.data_bits}_t *x",
-            f"const {weight} *weights",
-        ]
-        parameters += [f"{self.count_type(kernel)} count"] + [
-            "int8_t zero_point"
-        ] * kernel.has_zero_point
+        arrays = f"const int{kernel.data_bits}_t *x", f"const {weight} *weights"
+        parameters = ["int32_t sum", *arrays, f"{self.count_type(kernel)} count"]
+        parameters += ["int8_t zero_point"] * kernel.has_zero_point
         return listed(f"{storage} int32_t {kernel.name}(", parameters, ") {")
 
     def table_bytes(self, table: FlatArray) -> int:

@@ -39,10 +39,9 @@ def read_dataset(
 
     Columns that have names are put in the order of those of `like`.
     """
-    source = str(given) if isinstance(given, str | os.PathLike) else role
-    earlier, answers = like and like.columns, None
+    source, earlier, answers = role, like and like.columns, None
     if isinstance(given, str | os.PathLike):
-        table = read_table(Path(given), wanted.class_names, allows_text=True)
+        source, table = str(given), read_table(Path(given), wanted.class_names, allows_text=True)
     elif isinstance(given, tuple) and len(given) == 2:
         table, answers = _as_table(given[0], role), _answers(given[1], role, wanted.class_names)
         rows, features = table.values.shape

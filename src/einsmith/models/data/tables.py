@@ -221,8 +221,7 @@ def _number_classes(
     positions, at = {fold(x): str(position) for position, x in enumerate(classes)}, margin + column
     for number, row in enumerate(rows):
         if fold((cells := row.cells)[at]) not in positions:
-            place = f"{path}, line {row.line}, column {at + 1}"
-            raise ValueError(f"{place}: {cells[at]!r:.40} is not one of the model's classes")
+            raise _refusal(path, row, at, "is not one of the model's classes")
         cells[at] = positions[fold(cells[at])]
         rows[number] = _TextRow(row.line, "\n".join(cells))
     return column

@@ -1,13 +1,23 @@
 """Defines tensors, nodes, and the graphs that they make."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
+import numpy as np
+
 from einsmith.ir.dtypes import FLOAT32, Array, DType
+from einsmith.ir.layouts import Shape
 from einsmith.models.graph import integer
 from einsmith.models.graph import operators as op
+
+INT: DType = np.dtype(np.int32)
+
+# These limit one tensor of a model to quantise, whichever format it comes from.
+MAX_ELEMENTS, MAX_RANK = 1 << 24, 8
+# An infinite constant is read as this, which is beyond any float32 but which zero still cancels.
+INFINITY = 1e45
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,13 +45,21 @@ class Tensor:
         return self.dtype.kind in "iu"
 
 
+def whole(value: int) -> Tensor:
+    return Tensor(str(value), (), INT, np.array(value, INT))
+
+
+def long_axes(shape: Shape) -> list[int]:
+    return [axis for axis, extent in enumerate(shape) if extent > 1]
+
+
 @dataclass(frozen=True, eq=False)
 class Node:
     name: str
     operator: "Operator"
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
-    place: str = ""  # Messages give this as its place in the model's file.
+    place: str = ""  # Messages give this as its place in the model's file. See `error_in`.
 
     @property
     def output(self) -> Tensor:
@@ -53,6 +71,11 @@ class Node:
         if isinstance(self.operator, Branch):
             return self.operator.then, self.operator.otherwise
         return (self.operator.body,) if isinstance(self.operator, GraphLoop | GraphSum) else ()
+
+    @property
+    def captured(self) -> list[Tensor]:
+        """Returns what its bodies read or give, once for each use."""
+        return [x for body in self.bodies for x in body.reads]
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,6 +89,11 @@ class Graph:
     inputs: tuple[Tensor, ...]
     nodes: tuple[Node, ...]
     outputs: tuple[Tensor, ...]
+
+    @property
+    def reads(self) -> list[Tensor]:
+        """Returns what it reads or gives, once for each use."""
+        return [*self.outputs, *(x for node in self.nodes for x in (*node.inputs, *node.captured))]
 
 
 @dataclass(frozen=True)
@@ -125,3 +153,15 @@ def walk(graph: Graph, repeats: int = 1) -> Iterator[tuple[Node, int]]:
         rounds = len(node.operator.rounds) if isinstance(node.operator, GraphLoop | GraphSum) else 1
         for body in node.bodies:
             yield from walk(body, repeats * rounds)
+
+
+class FilePlace(str):
+    """Reads as a few words, such as "line 3"; `error` can also show the line, with a caret."""
+
+    error: Callable[[str], ValueError]
+
+
+def error_in(place: str, message: str) -> ValueError:
+    if isinstance(place, FilePlace):
+        return place.error(message)
+    return ValueError(f"{place}: {message}")

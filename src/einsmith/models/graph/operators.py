@@ -1,11 +1,13 @@
 """Defines what a node does to its inputs. Every tensor is row-major, and axes count from 0."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from einsmith.ir import Sizes, Statement
+from einsmith.ir import Access, Affine, Sizes, Statement, Term
+from einsmith.ir.dtypes import FLOAT32
+from einsmith.ir.layouts import Shape
 from einsmith.models.graph.redundancy import Mask, Repeats
 
 
@@ -36,6 +38,21 @@ class Contraction:
         kept = self.statement.kept
         spaces = ({*kept, *term.indices} for term in self.statement.terms)
         return sum(math.prod(self.sizes[index] for index in space) for space in spaces)
+
+
+def product_of(
+    x: Sequence[str | Affine], w: Sequence[str], y: Sequence[str], sizes: Sizes, x_shape: Shape
+) -> Contraction:
+    """Builds `y = sum(x * w)` from their subscripts. Beyond `x_shape`, a window reads zeros."""
+
+    def access(tensor: str, subscripts: Sequence[str | Affine]) -> Access:
+        affines = tuple(Affine.of(x) if isinstance(x, str) else x for x in subscripts)
+        bounded = frozenset(axis for axis, x in enumerate(affines) if not x.index)
+        return Access(tensor, affines, FLOAT32, bounded=bounded)
+
+    statement = Statement(access("y", y), (Term((access("x", x), access("w", w))),))
+    shapes = {"x": x_shape, "w": tuple(sizes[i] for i in w), "y": tuple(sizes[i] for i in y)}
+    return Contraction(statement, sizes, shapes)
 
 
 @dataclass(frozen=True)

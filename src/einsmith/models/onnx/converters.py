@@ -11,7 +11,7 @@ from functools import partial
 import onnx
 
 from einsmith.models.graph import Node
-from einsmith.models.onnx.calls import OnnxCall
+from einsmith.models.onnx.calls import OnnxCall, kind_of
 from einsmith.models.onnx.convolutions import convolution, transposed_convolution
 from einsmith.models.onnx.products import (
     InputPositions,
@@ -21,7 +21,6 @@ from einsmith.models.onnx.products import (
     packed_matrix_product,
 )
 from einsmith.models.onnx.sequences import attention, recurrent
-from einsmith.models.onnx.structure import kind_of
 
 _CONVOLUTIONS = {
     "Conv": InputPositions(bias=2),

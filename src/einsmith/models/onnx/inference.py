@@ -8,8 +8,7 @@ import onnx
 from onnx.reference import ReferenceEvaluator
 
 from einsmith.ir.dtypes import Array
-from einsmith.models.onnx.calls import OnnxCall
-from einsmith.models.onnx.structure import bodies_of, domain_of, nested_nodes
+from einsmith.models.onnx.calls import OnnxCall, bodies_of, domain_of, nested_nodes
 from einsmith.models.onnx.values import MAX_LOADED_ELEMENTS, UNKNOWN, OnnxValue, shape_in
 
 MAX_FOLDED_ELEMENTS = 1 << 16
@@ -26,7 +25,6 @@ _ARITHMETIC = _SELECTIONS | {
     *("Round", "ScatterElements", "ScatterND", "Shape", "Sign", "Size", "Slice", "Split", "Sqrt"),
     *("Squeeze", "Sub", "Sum", "Tile", "Transpose", "Trilu", "Unsqueeze", "Where", "Xor"),
     "ReduceL2",  # A weight norm has this.
-    "Trilu",  # A causal mask has this.
 }
 
 # `onnx` has no schemas for ONNX Runtime's operators. Each is listed with a standard operator whose
@@ -52,11 +50,15 @@ _STAND_INS = {
 }
 
 
-def infer_types(call: OnnxCall, opsets: Mapping[str, int]) -> Mapping[str, onnx.TypeProto]:
-    """Returns the outputs' types by name, or raises a ValueError that says what is in the way."""
-    is_standard = call.kind == "LayerNormalization" and opsets.get("", 1) >= 17
-    if call.kind in _STAND_INS and not is_standard:
-        return _infer_by_stand_in(call)
+def infer_types(call: OnnxCall) -> list[onnx.TypeProto]:
+    """Returns the outputs' types, or raises a ValueError that says what is in the way."""
+    is_standard = call.kind == "LayerNormalization" and call.opset >= 17
+    has_stand_in = call.kind in _STAND_INS and not is_standard
+    inferred = _infer_by_stand_in(call) if has_stand_in else _infer_by_schema(call)
+    return [inferred.get(name, onnx.TypeProto()) for name in call.proto.output]
+
+
+def _infer_by_schema(call: OnnxCall) -> dict[str, onnx.TypeProto]:
     named = {x: value for x, value in zip(call.proto.input, call.inputs, strict=True) if value}
     types = {name: value.type for name, value in (named | dict(call.captured)).items()}
     data = {
@@ -65,20 +67,19 @@ def infer_types(call: OnnxCall, opsets: Mapping[str, int]) -> Mapping[str, onnx.
         if value.tensor.values is not None and value.tensor.size <= MAX_LOADED_ELEMENTS
     }
     if call.kind == "Resize":
-        data |= _scales_for_inference(call, opsets.get("", 1))
+        data |= _scales_for_inference(call)
     _forget_declared_shapes(call.proto)
-    if call.attribute("ceil_mode"):
-        # Runtimes drop a last window that starts in the padding; schemas say so only from 22 on.
-        opsets = {**opsets, "": max(opsets.get("", 1), 22)}
-    return _infer(call.proto, types, data, opsets)
+    # Runtimes drop a last window that starts in the padding; schemas say so only from 22 on.
+    newer = {"": max(call.opset, 22)} if call.attribute("ceil_mode") else {}
+    return _infer(call.proto, types, data, {**call.opsets, **newer})
 
 
-def _scales_for_inference(call: OnnxCall, opset: int) -> dict[str, onnx.TensorProto]:
+def _scales_for_inference(call: OnnxCall) -> dict[str, onnx.TensorProto]:
     """Returns scales that give ONNX Runtime's lengths, which are products in float32.
 
     Inference multiplies in double precision, where 10 times the float32 of 0.7 is under 7.
     """
-    at, shape = 2 if opset > 10 else 1, call.input(0).shape
+    at, shape = 2 if call.opset > 10 else 1, call.input(0).shape
     scales = value.tensor.values if (value := call.optional(at)) else None
     extents = np.take(shape, call.attribute("axes", range(len(shape))), mode="wrap")
     if scales is None or scales.shape != extents.shape or min(shape, default=0) < 1:
@@ -140,7 +141,6 @@ def _forget_declared_shapes(node: onnx.NodeProto) -> None:
 def fold(
     call: OnnxCall,
     types: Sequence[onnx.TypeProto],
-    opsets: Mapping[str, int],
     most_elements: int = MAX_FOLDED_ELEMENTS,
     kinds: str = "biuf",
 ) -> list[Array] | None:
@@ -160,7 +160,7 @@ def fold(
     graph = onnx.GraphProto(node=[call.proto], output=outputs)
     try:
         with np.errstate(all="ignore"):
-            results = ReferenceEvaluator(graph, opsets=dict(opsets)).run(None, feeds)
+            results = ReferenceEvaluator(graph, opsets=dict(call.opsets)).run(None, feeds)
     except Exception as error:  # The evaluator passes on whatever NumPy raises.
         raise ValueError(f"it cannot be evaluated: {error!s:.200}") from None
     arrays = [np.asarray(result) for result in results]

@@ -40,10 +40,9 @@ class Masks:
         steps: Sequence[tuple[OnnxCall, OnnxValue]],
         results: Sequence[Tensor],
         load: Callable[[Tensor], OnnxValue | None],
-        opsets: Mapping[str, int],
     ) -> None:
         self.notes: list[str] = []
-        self._steps, self._load, self._opsets = steps, load, opsets
+        self._steps, self._load = steps, load
         self._writers = {output.tensor: call for call, output in reversed(steps)}
         readers = {id(call): call for call, _ in steps if call.kind not in ("Shape", "Size")}
         self._uses = Counter([*results, *(x.tensor for y in readers.values() for x in y.reads)])
@@ -84,18 +83,13 @@ class Masks:
                     is_raw = call.attribute("qk_matmul_output_mode", 0) < 2
                     if not (is_raw and any(call.proto.output[3:])):
                         scores[nodes[node.inputs[0]].inputs[0]] = mask
-            elif call.kind == "Softmax" and self._is_on_last_axis(call):
+            elif call.kind == "Softmax" and _is_on_last_axis(call):
                 mask, product = self._before_softmax(call.input(0))
                 weights |= {tensor: mask} if mask else {}
                 scores |= {product: mask} if mask and product else {}
             elif (kept := self._zeros_kept(call, output)) and kept.tensor in weights:
                 weights[tensor] = weights[kept.tensor]
         return scores, weights
-
-    def _is_on_last_axis(self, call: OnnxCall) -> bool:
-        rank = len(call.input(0).shape)
-        usual = -1 if self._opsets.get("", 1) >= 13 else 1
-        return rank > 1 and call.attribute("axis", usual) in (-1, rank - 1)
 
     def _zeros_kept(self, call: OnnxCall, output: OnnxValue) -> OnnxValue | None:
         """Returns the input whose zeros are the output's too."""
@@ -197,7 +191,7 @@ class Masks:
             if tensor.values is not None:
                 key = tensor.shape, tensor.dtype, tensor.values.tobytes()
             elif call and call.kind != "Constant" and value.is_resolved and depth < _MAX_DEPTH:
-                inputs = [x and self._recipe(x, depth + 1) for x in _read_by(call)]
+                inputs = [x and self._recipe(x, depth + 1) for x in call.operands]
                 attributes = [x.SerializeToString() for x in call.proto.attribute]
                 place = list(call.proto.output).index(tensor.name) if call.kind == "Split" else 0
                 key = call.kind, place, tensor.dtype, *attributes, *inputs
@@ -222,21 +216,21 @@ class Masks:
         return done[tensor]
 
     def _computed(self, call: OnnxCall, value: OnnxValue, done: dict[Tensor, Array]) -> Array:
-        known = [x and constant(x.tensor.name, self._elements(x, done)) for x in _read_by(call)]
+        known = [x and constant(x.tensor.name, self._elements(x, done)) for x in call.operands]
         filled = replace(call, inputs=[*known, *call.inputs[len(known) :]])
-        arrays = fold(filled, [value.type], self._opsets, MAX_MASK_ELEMENTS, _WITH_BFLOAT16)
+        arrays = fold(filled, [value.type], MAX_MASK_ELEMENTS, _WITH_BFLOAT16)
         if arrays is None:
             raise _DependsOnData
         return arrays[list(call.proto.output).index(value.tensor.name)]
 
 
-def _read_by(call: OnnxCall) -> Sequence[OnnxValue | None]:
-    """Returns the inputs whose values matter. CastLike takes only a type from its second."""
-    return call.inputs[:1] if call.kind == "CastLike" else call.inputs
-
-
 def _is_hiding(values: Array) -> Array:
     return np.asarray(values <= _HIDING)
+
+
+def _is_on_last_axis(call: OnnxCall) -> bool:
+    rank = len(call.input(0).shape)
+    return rank > 1 and call.attribute("axis", -1 if call.opset >= 13 else 1) in (-1, rank - 1)
 
 
 @lru_cache(maxsize=4)

@@ -13,9 +13,8 @@ from einsmith.ir.dtypes import FLOAT32, DType
 from einsmith.ir.layouts import Shape
 from einsmith.ir.statements import TOTAL
 from einsmith.models.graph import Contraction, Node, Tensor
+from einsmith.models.graph.graphs import INT
 from einsmith.models.onnx.calls import OnnxCall
-
-INT32: DType = np.dtype(np.int32)
 
 
 @dataclass(frozen=True)
@@ -96,7 +95,7 @@ def _index_names(factors: Sequence[Labels], output: Labels) -> dict[str, str]:
 
 
 def sum_type(x: Tensor, w: Tensor) -> DType:
-    return INT32 if x.is_integer and w.is_integer and x.dtype.itemsize < 4 else x.dtype
+    return INT if x.is_integer and w.is_integer and x.dtype.itemsize < 4 else x.dtype
 
 
 def finish(
@@ -156,13 +155,9 @@ def packed_matrix_product(call: OnnxCall) -> list[Node]:
     x = call.input(0).tensor
     w = call.temporary("weights", (call.attribute("K", 0), call.attribute("N", 0)), x.dtype)
     packed = [value.tensor for value in call.inputs[1:5] if value]
-    unpacked = replace(
-        call, inputs=[call.input(0), replace(call.input(1), tensor=w), *call.inputs[5:6]]
-    )
-    return [
-        call.opaque_part("unpacking", packed, [w]),
-        *matrix_product(unpacked, InputPositions(bias=2)),
-    ]
+    inputs = [call.input(0), replace(call.input(1), tensor=w), *call.inputs[5:6]]
+    product = matrix_product(replace(call, inputs=inputs), InputPositions(bias=2))
+    return [call.opaque_part("unpacking", packed, [w]), *product]
 
 
 def einsum(call: OnnxCall) -> list[Node]:
@@ -199,7 +194,5 @@ def linear_model(call: OnnxCall) -> list[Node]:
     elif call.attribute("post_transform", "NONE") == "NONE":
         return [call.node(product, [x, w, bias], outputs)]
     scores = call.temporary("scores", shape, FLOAT32)
-    return [
-        call.node(product, [x, w, bias], [scores]),
-        call.opaque_part("epilogue", [scores], outputs),
-    ]
+    epilogue = call.opaque_part("epilogue", [scores], outputs)
+    return [call.node(product, [x, w, bias], [scores]), epilogue]

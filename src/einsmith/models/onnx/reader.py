@@ -8,19 +8,20 @@ from pathlib import Path
 import onnx
 
 from einsmith.models.graph import Graph, Node, Opaque, Tensor
-from einsmith.models.onnx.calls import CannotRun, OnnxCall
-from einsmith.models.onnx.converters import CONVERTERS, multiplies
-from einsmith.models.onnx.dimensions import axes_of, bind_dimensions, extent_of
-from einsmith.models.onnx.inference import fold, infer_types
-from einsmith.models.onnx.masks import Masks
-from einsmith.models.onnx.repeats import with_repeats
-from einsmith.models.onnx.structure import (
+from einsmith.models.onnx.calls import (
+    CannotRun,
+    OnnxCall,
     bodies_of,
     captured_by,
     domain_of,
     nested_nodes,
     running_order,
 )
+from einsmith.models.onnx.converters import CONVERTERS, multiplies
+from einsmith.models.onnx.dimensions import axes_of, bind_dimensions, extent_of
+from einsmith.models.onnx.inference import fold, infer_types
+from einsmith.models.onnx.masks import Masks
+from einsmith.models.onnx.repeats import with_repeats
 from einsmith.models.onnx.values import (
     UNKNOWN,
     OnnxValue,
@@ -54,13 +55,9 @@ class Reader:
         self._protos: dict[Tensor, onnx.TensorProto] = {}
 
     def read(self) -> Graph:
-        inputs = {x.name: self._input(x) for x in self._inputs}
-        outputs = self._read_graph(self._graph, ChainMap(inputs))
-        return Graph(
-            tuple(x.tensor for x in inputs.values()),
-            tuple(self._nodes),
-            tuple(x.tensor for x in outputs),
-        )
+        given = {x.name: self._input(x) for x in self._inputs}
+        outputs = tuple(x.tensor for x in self._read_graph(self._graph, ChainMap(given)))
+        return Graph(tuple(x.tensor for x in given.values()), tuple(self._nodes), outputs)
 
     def with_redundancy(self, graph: Graph, notes: list[str]) -> Graph:
         """Tells each product of the graph that was read about its operands' copies and its mask."""
@@ -69,7 +66,7 @@ class Reader:
             proto = self._protos.get(tensor)
             return None if proto is None else loaded(tensor.name, proto, self._folder)
 
-        masks = Masks(self._steps, graph.outputs, load, self._opsets)
+        masks = Masks(self._steps, graph.outputs, load)
         nodes = tuple(masks.applied_to(with_repeats(graph.nodes, self._steps)))
         notes += masks.notes
         return replace(graph, nodes=nodes)
@@ -102,7 +99,7 @@ class Reader:
             place = f"node {name!r}"
             inputs = [_find(scope, x, place) if x else None for x in proto.input]
             captured = {x: _find(scope, x, place) for x in captured_by(proto)}
-            call = OnnxCall(proto, name, place, inputs, captured)
+            call = OnnxCall(proto, name, place, inputs, captured, self._opsets)
             results = self._read_node(call, scope)
             self._steps += [(call, value) for value in results]
             for output, value in zip(proto.output, results, strict=False):
@@ -132,19 +129,16 @@ class Reader:
         types: list[onnx.TypeProto] = [onnx.TypeProto() for _ in call.proto.output]
         obstacle = _why_unresolved(call)
         try:
-            inferred = infer_types(call, self._opsets)
-            types = [inferred.get(name, onnx.TypeProto()) for name in call.proto.output]
-            if (arrays := fold(call, types, self._opsets)) is not None:
+            types = infer_types(call)
+            if (arrays := fold(call, types)) is not None:
                 return list(map(constant, call.proto.output, arrays))
         except ValueError as error:
             obstacle = str(error)
-        trouble = inherited or (
-            f"no shape is known after {call.place} ({call.proto.op_type}): {obstacle}"
-        )
+        own = f"no shape is known after {call.place} ({call.proto.op_type}): {obstacle}"
         types = list(map(self._completed, call.proto.output, types))
         is_constant &= not reason and all(UNKNOWN not in shape_in(x) for x in types)
         named = zip(call.proto.output, types, strict=True)
-        outputs = [typed(name, type_, is_constant, trouble) for name, type_ in named]
+        outputs = [typed(name, type_, is_constant, inherited or own) for name, type_ in named]
         check_reshape(call, outputs)
         if not is_constant:
             writes = [x.tensor for x in outputs if x.tensor.name]

@@ -40,6 +40,10 @@ def _doubled(array: Any) -> Any:
     return np.asarray(array).astype(np.float64) if is_real else array
 
 
+def _single(array: Array) -> Array:
+    return array.astype(np.float32) if array.dtype == np.float64 else array
+
+
 def _coarsened(array: Array) -> Array:
     return np.where(abs(array) < _COARSE, array, array.astype(np.float32))
 
@@ -56,7 +60,7 @@ def _sums_of_scores(lowered_nodes: Sequence[LoweredNode]) -> set[int]:
     return sums
 
 
-def _is_misjudged(lowered: LoweredNode, opset: int) -> bool:
+def _is_misjudged(lowered: LoweredNode) -> bool:
     """Tells whether `onnx.reference` is known to depart from ONNX Runtime on this node."""
     call = lowered.call
 
@@ -76,16 +80,13 @@ def _is_misjudged(lowered: LoweredNode, opset: int) -> bool:
             return is_reversed or has("clip", "input_forget") or bool(call.attribute("activations"))
         case "LogSoftmax" | "Softmax":
             rank = len(call.input(0).shape)
-            return opset < 13 and call.attribute("axis", 1) % rank != rank - 1
+            return call.opset < 13 and call.attribute("axis", 1) % rank != rank - 1
         case "Resize":  # Its coordinates are in double precision, so ties fall otherwise.
             before, after, scales = call.input(0).shape, lowered.outputs[0].shape, call.optional(2)
             has_fractions = scales is not None and (np.asarray(scales.tensor.values) % 1).any()
             keeps_ratio = call.attribute("keep_aspect_ratio_policy", "stretch") != "stretch"
-            return (
-                opset < 11
-                or keeps_ratio
-                or bool(has_fractions or np.remainder(after, before).any())
-            )
+            is_uneven = has_fractions or np.remainder(after, before).any()
+            return bool(call.opset < 11 or keeps_ratio or is_uneven)
         case "ai.onnx.ml.Normalizer":
             return bool(call.attribute("norm", "MAX") == "MAX")
     return False
@@ -125,7 +126,7 @@ class OnnxReference:
         for lowered in reversed(self._trace.lowered_nodes):
             if not needed.isdisjoint(map(id, lowered.outputs)):
                 lowered_nodes.append(lowered)
-                needed.update(id(x) for x in _operands(lowered.call) if x)
+                needed.update(id(x) for x in lowered.call.operands if x)
         given = self._trace.input
         dtype = dtype_of(given.type.tensor_type.elem_type)
         if dtype.kind in "biu" and np.array_equal(rows.astype(dtype), rows):
@@ -134,7 +135,7 @@ class OnnxReference:
         for lowered in reversed(lowered_nodes):
             inputs = [
                 known.get(id(x)) or [_doubled(x and x.tensor.values)] * len(rows)
-                for x in _operands(lowered.call)
+                for x in lowered.call.operands
             ]
             positions = [at for at, x in enumerate(lowered.outputs) if id(x) in needed]
             with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
@@ -150,14 +151,14 @@ class OnnxReference:
         self, lowered: LoweredNode, inputs: list[Sequence[Any]], positions: list[int]
     ) -> dict[int, Sequence[Array]]:
         """Returns nothing if the evaluator is known to be wrong here, fails or overflows."""
-        opsets, node = dict(self._trace.opsets), _plain_node(lowered.call)
-        if _is_misjudged(lowered, opsets.get("", 1)):
+        if _is_misjudged(lowered):
             return {}
-        if node.op_type == "BatchNormalization":
-            opsets[""] = max(opsets[""], _SOUND_BATCH_NORM)
-        if node.op_type == "LinearClassifier" and positions == [0]:
-            # A label comes from the sums, whose order the sigmoids may flatten into ties.
-            node = _without(node, "post_transform")
+        call, opsets = lowered.call, dict(lowered.call.opsets)
+        if call.kind == "BatchNormalization":
+            opsets[""] = max(call.opset, _SOUND_BATCH_NORM)
+        # A label comes from the sums, whose order the sigmoids may flatten into ties.
+        is_label = call.proto.op_type == "LinearClassifier" and positions == [0]
+        node = _plain_node(call, without="post_transform" if is_label else None)
         feeds = [dict(zip(node.input, row, strict=True)) for row in zip(*inputs, strict=True)]
         names = [node.output[at] for at in positions]
         try:
@@ -174,49 +175,31 @@ class OnnxReference:
     ) -> list[Array]:
         """Runs the reader's version of one node, in which one input is data."""
         node, shape = _plain_node(lowered.call), lowered.outputs[position].type.tensor_type.shape
-        operands = _operands(lowered.call)
+        operands = lowered.call.operands
         data, *others = (at for at, x in enumerate(operands) if x and x.tensor.values is None)
         count, results = 1 if others else len(inputs[data]), []
         for first in range(0, len(inputs[data]), count):
             constants = {name: x[first] for name, x in zip(node.input, inputs, strict=True)}
             given = {node.input[data]: constants.pop(node.input[data])}
-            model = _model_of(node, given, constants, [node.output[position]], self._trace.opsets)
-            _narrow_scales(model)
+            if node.op_type == "Resize":  # Its scales are float32, whatever its data is.
+                constants = {name: _single(x) for name, x in constants.items() if name}
+            model = _model_of(node, given, constants, [node.output[position]], lowered.call.opsets)
             graph = RunnableReader(model, Path()).read_runnable(False, []).graph
             rows = np.reshape(inputs[data][first : first + count], (count, -1)).astype(float)
             results += list(self._run_graph(graph, rows))
         return [x.reshape([axis.dim_value for axis in shape.dim]) for x in results]
 
 
-def _operands(call: OnnxCall) -> Sequence[OnnxValue | None]:
-    return call.inputs[:1] if call.kind == "CastLike" else call.inputs
-
-
-def _plain_node(call: OnnxCall) -> onnx.NodeProto:
+def _plain_node(call: OnnxCall, without: str | None = None) -> onnx.NodeProto:
     """Returns a copy with a name of its own for each input, and a `Cast` for a `CastLike`."""
-    names = [f"input{at}" if x else "" for at, x in enumerate(_operands(call))]
+    names = [f"input{at}" if x else "" for at, x in enumerate(call.operands)]
     outputs = [f"output{at}" for at in range(len(call.proto.output))]
     if call.kind == "CastLike":
         to = call.input(1).type.tensor_type.elem_type
         return onnx.helper.make_node("Cast", names, outputs, to=to)
     node = onnx.helper.make_node(call.proto.op_type, names, outputs, domain=call.proto.domain)
-    node.attribute.extend(call.proto.attribute)
+    node.attribute.extend(x for x in call.proto.attribute if x.name != without)
     return node
-
-
-def _without(node: onnx.NodeProto, attribute: str) -> onnx.NodeProto:
-    copy = onnx.helper.make_node(node.op_type, node.input, node.output, domain=node.domain)
-    copy.attribute.extend(x for x in node.attribute if x.name != attribute)
-    return copy
-
-
-def _narrow_scales(model: onnx.ModelProto) -> None:
-    """Narrows a Resize's scales to float32, which it takes whatever its data is."""
-    (node,) = model.graph.node
-    for tensor in model.graph.initializer if node.op_type == "Resize" else ():
-        if tensor.data_type == onnx.TensorProto.DOUBLE:
-            single = onnx.numpy_helper.to_array(tensor).astype(np.float32)
-            tensor.CopyFrom(onnx.numpy_helper.from_array(single, tensor.name))
 
 
 def _model_of(

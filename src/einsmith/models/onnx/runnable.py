@@ -1,7 +1,6 @@
 """Reads a model that is to run: loads its weights, and lowers every operator."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -10,12 +9,12 @@ import onnx
 
 from einsmith.models.data.datasets import Classes
 from einsmith.models.graph import Graph, Node, Opaque, Tensor
-from einsmith.models.graph.limits import MAX_ELEMENTS
+from einsmith.models.graph.graphs import MAX_ELEMENTS
 from einsmith.models.onnx.calls import CannotRun, OnnxCall
 from einsmith.models.onnx.dimensions import OpenDimensions
 from einsmith.models.onnx.inference import fold, infer_types
 from einsmith.models.onnx.lowerings import INTEGER_LOWERINGS, LOWERINGS
-from einsmith.models.onnx.lowerings.builder import GraphBuilder, check_shape
+from einsmith.models.onnx.lowerings.builder import GraphBuilder, check_shape, plain_name
 from einsmith.models.onnx.lowerings.classifiers import chosen
 from einsmith.models.onnx.reader import NameScope, Reader, check_reshape
 from einsmith.models.onnx.values import (
@@ -49,7 +48,6 @@ class Trace(NamedTuple):
     """The file's own nodes, once constants are worked out, for `onnx.reference` to run."""
 
     lowered_nodes: list[LoweredNode]
-    opsets: Mapping[str, int]
     input: OnnxValue
     # It is None for a comparison's margin, which is no tensor of the file.
     result: OnnxValue | None
@@ -102,7 +100,7 @@ class RunnableReader(Reader):
         elif label and (held := self._values.get(label.scores)):
             ending = Graph(inputs, _needed_for(label.scores, self._nodes)[0], (label.scores,))
             scores = Scores(held, ending)
-        trace = Trace(self._lowered_nodes, self._opsets, self._given[inputs[0]], value, scores)
+        trace = Trace(self._lowered_nodes, self._given[inputs[0]], value, scores)
         return Runnable(Graph(inputs, nodes, (result,)), classes, trace)
 
     def _read_graph(self, graph: onnx.GraphProto, outer: NameScope) -> list[OnnxValue]:
@@ -148,9 +146,8 @@ class RunnableReader(Reader):
         types = [onnx.TypeProto() for _ in names]
         reason = "einsmith does not have this operator"
         try:
-            inferred = infer_types(call, self._opsets)
-            types = [inferred.get(name, onnx.TypeProto()) for name in names]
-            if (arrays := fold(call, types, self._opsets, MAX_ELEMENTS)) is not None:
+            types = infer_types(call)
+            if (arrays := fold(call, types, MAX_ELEMENTS)) is not None:
                 self._count_constant(sum(x.size for x in arrays))
                 return list(map(constant, names, arrays))
             check_reshape(call, list(map(typed, names, types)))
@@ -173,10 +170,9 @@ class RunnableReader(Reader):
         is_whole = element_type and dtype_of(element_type).kind in "biu"
         if is_whole and call.kind not in INTEGER_LOWERINGS:
             raise ValueError("it computes with whole numbers")
-        self._build.start(call, self._opsets.get("", 1))
-        results = LOWERINGS[call.kind](
-            replace(call, shapes=list(map(shape_in, types))), self._build
-        )
+        self._build.name, self._build.place = plain_name(call.name), call.place[:200]
+        shaped = replace(call, shapes=list(map(shape_in, types)))
+        results = LOWERINGS[call.kind](shaped, self._build)
         tensors = [results] if isinstance(results, Tensor) else results
         if any(call.proto.output[len(tensors) :]):
             raise ValueError("only its first output can be given")
@@ -199,8 +195,7 @@ def _needed_for(result: Tensor, nodes: list[Node]) -> tuple[tuple[Node, ...], se
     for node in reversed(nodes):
         if not needed.isdisjoint(node.outputs):
             kept.append(node)
-            needed.update(node.inputs)
-            needed.update(x for body in node.bodies for inner in body.nodes for x in inner.inputs)
+            needed.update(node.inputs, node.captured)
     return tuple(reversed(kept)), needed
 
 

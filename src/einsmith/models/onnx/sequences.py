@@ -79,10 +79,8 @@ def attention(call: OnnxCall) -> list[Node]:
     past = [value.tensor for value in call.inputs[4:6] if value]
     keys_order, values_order = ("bmhk", "bkhm") if is_flat else ("bhmk", "bhkm")
     axes = (batch, keys, shared) if is_flat else (batch, shared, keys)
-    keyed, valued = (
-        LabelledTensor(k, keys_order, (*axes, width)),
-        LabelledTensor(v, values_order, (*axes, depth)),
-    )
+    keyed = LabelledTensor(k, keys_order, (*axes, width))
+    valued = LabelledTensor(v, values_order, (*axes, depth))
     if (prod(keyed.shape), prod(valued.shape)) != (k.size, v.size):
         raise ValueError(f"keys of shape {k.shape} do not fit values of shape {v.shape}")
     if past or any(call.proto.output[1:3]):
@@ -104,9 +102,6 @@ def attention(call: OnnxCall) -> list[Node]:
     masks = [value.tensor for at in (3, 6) if (value := call.optional(at))]
     mix = contract([LabelledTensor(weights, "bhgnk"), valued], f"{order}m", q.dtype)
     shape = (batch, queries, heads * depth) if is_flat else (batch, heads, queries, depth)
-    return [
-        *nodes,
-        scores,
-        call.opaque_part("softmax", [scores.output, *masks], [weights, *shown]),
-        call.node(mix, [weights, valued.tensor], [call.output(0, shape, q.dtype)], "values"),
-    ]
+    softmax = call.opaque_part("softmax", [scores.output, *masks], [weights, *shown])
+    values = call.node(mix, [weights, valued.tensor], [call.output(0, shape, q.dtype)], "values")
+    return [*nodes, scores, softmax, values]

@@ -7,16 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from einsmith.ir import Access, Affine, Statement, Term
+from einsmith.ir import Affine
 from einsmith.ir.dtypes import FLOAT32, DType
 from einsmith.ir.layouts import Shape
 from einsmith.models.graph import Node, Tensor
 from einsmith.models.graph import operators as op
-from einsmith.models.graph.graphs import Operator
-from einsmith.models.graph.limits import MAX_ELEMENTS, MAX_RANK
-
-INT: DType = np.dtype(np.int32)
-
+from einsmith.models.graph.graphs import INT, MAX_ELEMENTS, MAX_RANK, Operator, whole
 
 _ON_INTS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
 
@@ -40,24 +36,13 @@ def require(condition: object, wanted: str, *given: Tensor) -> None:
 def check_shape(shape: Shape) -> None:
     require(len(shape) <= MAX_RANK, f"a tensor may have {MAX_RANK} axes at most")
     require(all(x > 0 for x in shape), f"the shape {shape} holds no elements")
-    require(
-        math.prod(shape) <= MAX_ELEMENTS, f"a tensor may have {MAX_ELEMENTS:,} elements at most"
-    )
-
-
-def whole(value: int) -> Tensor:
-    require(abs(value) < 2**31, "this int needs over 32 bits")
-    return Tensor(str(value), (), INT, np.array(value, INT))
+    size = math.prod(shape)
+    require(size <= MAX_ELEMENTS, f"a tensor may have {MAX_ELEMENTS:,} elements at most")
 
 
 def filled(name: str, shape: Shape, value: float) -> Tensor:
     check_shape(shape)
     return Tensor(name, shape, values=np.broadcast_to(np.float64(value), shape))
-
-
-def _access(tensor: str, *subscripts: str | Affine, bounded: Shape = ()) -> Access:
-    affines = tuple(Affine.of(x) if isinstance(x, str) else x for x in subscripts)
-    return Access(tensor, affines, FLOAT32, bounded=frozenset(bounded))
 
 
 @dataclass
@@ -78,7 +63,9 @@ class SeeDotBuilder:
 
     def entrywise(self, function: Any, a: Tensor, b: Tensor) -> Tensor:
         if a.is_integer and a.values is not None and b.values is not None:
-            return whole(_ON_INTS[function](int(a.values), int(b.values)))
+            value = _ON_INTS[function](int(a.values), int(b.values))
+            require(abs(value) < 2**31, "this int needs over 32 bits")
+            return whole(value)
         shape = max(a.shape, b.shape, key=len)
         return self.add(op.Elementwise(function), (a, b), shape, a.dtype)
 
@@ -103,10 +90,8 @@ class SeeDotBuilder:
             require(fit and b.shape[1] == 1, "'|*|' takes (m, k) and (k, 1)", a, b)
         require(fit, "'*' takes a scalar and a tensor, or (m, k) and (k, n)", a, b)
         (m, k), n = a.shape, b.shape[1]
-        term = Term((_access("a", "i", "k"), _access("b", "k", "j")))
-        statement = Statement(_access("c", "i", "j"), (term,))
-        shapes = {"a": a.shape, "b": b.shape, "c": (m, n)}
-        return self.add(op.Contraction(statement, {"i": m, "j": n, "k": k}, shapes), (a, b), (m, n))
+        product = op.product_of("ik", "kj", "ij", {"i": m, "j": n, "k": k}, a.shape)
+        return self.add(product, (a, b), (m, n))
 
     def same_convolution(self, a: Tensor, filters: Tensor) -> Tensor:
         fit = len(a.shape) == len(filters.shape) == 4 and a.shape[3] == filters.shape[2]
@@ -114,7 +99,7 @@ class SeeDotBuilder:
         kh, kw = filters.shape[:2]
         grouped = self.add(op.Reshape(), (filters,), (1, *filters.shape))
         padding = ((kh - 1) // 2, kh // 2, (kw - 1) // 2, kw // 2)
-        return self.conv2d(a, grouped, (1, 1), padding, (1, 1), (1,))
+        return self.conv2d(a, grouped, (1, 1), padding, (1, 1), 1)
 
     def conv2d(
         self,
@@ -123,25 +108,24 @@ class SeeDotBuilder:
         stride: Shape,
         padding: Shape,
         dilation: Shape,
-        groups: Shape,
+        groups: int,
     ) -> Tensor:
         wanted = (
-            f"a convolution in G = {groups[0]} groups takes (n, h, w, G*ci) and (G, kh, kw, ci, co)"
+            f"a convolution in G = {groups} groups takes (n, h, w, G*ci) and (G, kh, kw, ci, co)"
         )
         require(len(a.shape) == 4 and len(filters.shape) == 5, wanted, a, filters)
         (n, h, w, channels), (g, r, s, c, m) = a.shape, filters.shape
-        require(groups == (g,) and channels == g * c, wanted, a, filters)
+        require(groups == g and channels == g * c, wanted, a, filters)
         require(min(stride + dilation) > 0, "strides and dilations must be 1 or more")
         p = (h + padding[0] + padding[1] - dilation[0] * (r - 1) - 1) // stride[0] + 1
         q = (w + padding[2] + padding[3] - dilation[1] * (s - 1) - 1) // stride[1] + 1
         require(min(p, q) > 0, "the filter must fit in the padded image", a, filters)
         row = Affine((("p", stride[0]), ("r", dilation[0])), -padding[0])
         column = Affine((("q", stride[1]), ("s", dilation[1])), -padding[2])
-        image = _access("x", "n", row, column, "g", "c", bounded=(1, 2))
-        statement = Statement(_access("y", *"npqgm"), (Term((image, _access("w", *"grscm"))),))
         sizes = dict(zip("npqgmrsc", (n, p, q, g, m, r, s, c), strict=True))
-        shapes = {"x": (n, h, w, g, c), "w": filters.shape, "y": (n, p, q, g, m)}
-        return self.add(op.Contraction(statement, sizes, shapes), (a, filters), (n, p, q, g * m))
+        pixel = ("n", row, column, "g", "c")
+        product = op.product_of(pixel, "grscm", "npqgm", sizes, (n, h, w, g, c))
+        return self.add(product, (a, filters), (n, p, q, g * m))
 
     def mbconv(self, a: Tensor, *rest: Any) -> Tensor:
         *parameters, stride, padding = rest
@@ -150,11 +134,11 @@ class SeeDotBuilder:
             if stage == 1:
                 is_depthwise = filters.shape[3:] == (1, 1)
                 require(is_depthwise, "mbconv's second filter is (ct, kh, kw, 1, 1)", filters)
-                a = self.conv2d(a, filters, stride, padding, (1, 1), filters.shape[:1])
+                a = self.conv2d(a, filters, stride, padding, (1, 1), filters.shape[0])
             else:
                 is_pointwise = filters.shape[:3] == (1, 1, 1)
                 require(is_pointwise, "mbconv's outer filters are (1, 1, 1, ci, co)", filters)
-                a = self.conv2d(a, filters, (1, 1), (0, 0, 0, 0), (1, 1), (1,))
+                a = self.conv2d(a, filters, (1, 1), (0, 0, 0, 0), (1, 1), 1)
             wanted = f"stage {stage + 1} of mbconv takes a multiplier and a bias of ({a.shape[3]})"
             require(multiplier.shape == bias.shape == a.shape[3:], wanted, multiplier, bias)
             a = self.entrywise("*", self.entrywise("+", a, bias), multiplier)

@@ -190,13 +190,14 @@ def _grammar() -> pp.ParserElement:
     starts_shape = pp.Regex(r"(?=\(\s*[0-9]+\s*(,|\)\s*in\s*\[))").suppress()
     stage = comma + mark("[") + expression + (comma + expression) * 2 + mark("]")
     pooling = pp.FollowedBy(comma + "{k") - groups(k=2, p=4, s=2) | comma - integer
+    group_count = comma + mark("{g") + integer + mark("}")
     arguments = {
         "relu|exp|argmax|sgn|tanh|relu6|sigmoid|normaliseL2": expression,
         "init": integers("[", "]") + comma + real,
         "reshape": expression + (comma + integers("(", ")")) * 2,
         "reverse": expression + comma + integer,
         "maxpool": expression + pooling,
-        "conv2d": expression + comma + expression + groups(s=2, p=4, d=2, g=1),
+        "conv2d": expression + comma + expression + groups(s=2, p=4, d=2) + group_count,
         "mbconv": expression + stage * 3 + groups(s=2, p=4),
     }
     operand = pp.MatchFirst(

@@ -17,17 +17,14 @@ from einsmith.ir.dtypes import Array
 from einsmith.ir.layouts import Shape
 from einsmith.models.graph import Branch, Graph, GraphLoop, GraphSum, Node, Tensor
 from einsmith.models.graph import operators as op
-from einsmith.models.graph.graphs import Operator
-from einsmith.models.graph.places import FilePlace
+from einsmith.models.graph.graphs import INT, FilePlace, Operator, whole
 from einsmith.models.seedot.operators import (
-    INT,
     Misuse,
     SeeDotBuilder,
     check_shape,
     described,
     filled,
     require,
-    whole,
 )
 from einsmith.models.seedot.syntax import SyntaxNode, deep_recursion, parse
 
@@ -174,10 +171,8 @@ class _Translator:
             values = self.parameters(name)
         except ValueError as error:
             raise Misuse(str(error)) from None
-        counts = f"{tensor.size} elements, but {values.size} are given"
-        require(
-            values.size == tensor.size, f"{name} is declared {described(tensor)}, with {counts}"
-        )
+        counts = f"{described(tensor)}, with {tensor.size} elements, but {values.size} are given"
+        require(values.size == tensor.size, f"{name} is declared {counts}")
         return Tensor(name, shape, values=values.reshape(shape), bounds=bounds)
 
     def changed_by(self, node: SyntaxNode) -> list[_Cell]:
@@ -200,13 +195,12 @@ class _Translator:
     def compound(
         self, what: Operator, inputs: Sequence[Tensor], like: Sequence[Tensor], cells: list[_Cell]
     ) -> tuple[Tensor, ...]:
-        names = [cell.tensor.name for cell in cells] + [self.build.name]
+        build = self.build
+        names = [cell.tensor.name for cell in cells] + [build.name]
         outputs = tuple(
             Tensor(name, x.shape, x.dtype) for name, x in zip(names, like, strict=False)
         )
-        self.build.nodes.append(
-            Node(self.build.name, what, tuple(inputs), outputs, self.build.place)
-        )
+        build.nodes.append(Node(build.name, what, tuple(inputs), outputs, build.place))
         for cell, output in zip(cells, outputs, strict=False):
             cell.tensor = output
         return outputs
@@ -254,9 +248,7 @@ class _Translator:
     def with_running_total(self, body: Graph) -> Graph:
         """Adds a running total to a body's state, for a sum that also changes variables."""
         *following, term = body.outputs
-        total, build = (
-            Tensor(self.build.name, term.shape),
-            SeeDotBuilder([], self.build.name, self.build.place),
-        )
+        total = Tensor(self.build.name, term.shape)
+        build = SeeDotBuilder([], self.build.name, self.build.place)
         increased = build.entrywise("+", total, term)
         return Graph((*body.inputs, total), (*body.nodes, *build.nodes), (*following, increased))

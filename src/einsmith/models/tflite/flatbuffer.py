@@ -9,7 +9,7 @@ import numpy as np
 
 from einsmith.extras import how_to_install
 from einsmith.ir.dtypes import Array
-from einsmith.models.graph.limits import MAX_RANK
+from einsmith.models.graph.graphs import MAX_RANK
 
 MOST_BYTES = 1 << 26
 MOST_TENSORS = 10_000
@@ -108,9 +108,8 @@ def _parsed(schema: Any, content: bytes) -> TfliteFile:
         code, options = model.OperatorCodes(operator.OpcodeIndex()), {}
         kind = kinds.get(number := _builtin_code(code), f"operator {number}")
         if kind == "CUSTOM":
-            kind = (
-                f"the custom operator {(code.CustomCode() or b'').decode(errors='replace')!r:.60}"
-            )
+            name = (code.CustomCode() or b"").decode(errors="replace")
+            kind = f"the custom operator {name!r:.60}"
         table_name = option_tables.get(operator.BuiltinOptionsType(), "NONE")
         if (table := operator.BuiltinOptions()) and table_name != "NONE":
             typed = getattr(schema, table_name)()

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from einsmith.ir.layouts import Shape
 from einsmith.models.graph import integer
 from einsmith.models.graph import operators as op
 from einsmith.models.graph.graphs import Operator
@@ -71,14 +72,13 @@ def _reduce(use: OperatorUse) -> Operator:
     if use.kind == "REDUCE_MAX":
         return integer.Reduce(axes)
     multiplier, exponent = map(int, checked_factor(source.scale / use.output.scale))
+    count = source.size // use.output.size
     if use.kind == "MEAN":
-        count = source.size // use.output.size
         gained = min(count.bit_length() - 1, 31 + exponent)
         multiplier, exponent = (multiplier << gained) // count, exponent - gained
-    require(source.size // use.output.size < 1 << 23, "its sum could overflow")
-    return integer.Reduce(
-        axes, Requantize(QuantizedMultiplier(multiplier, exponent), use.output.zero_point)
-    )
+    require(count < 1 << 23, "its sum could overflow")
+    factor = QuantizedMultiplier(multiplier, exponent)
+    return integer.Reduce(axes, Requantize(factor, use.output.zero_point))
 
 
 def _arithmetic(use: OperatorUse) -> Operator:
@@ -163,18 +163,16 @@ def _concatenation(use: OperatorUse) -> Operator:
     return integer.Rearrange(tuple(blocks))
 
 
-def _view(use: OperatorUse, shape: list[int], start: int, steps: list[int]) -> Operator:
-    use.gives(tuple(shape))
-    return integer.Rearrange(
-        (CopyBlock(tuple(shape), start, tuple(steps), 0, steps_of(tuple(shape))),)
-    )
+def _view(use: OperatorUse, shape: Shape, start: int, steps: list[int]) -> Operator:
+    use.gives(shape)
+    return integer.Rearrange((CopyBlock(shape, start, tuple(steps), 0, steps_of(shape)),))
 
 
 def _transpose(use: OperatorUse) -> Operator:
     shape = use.input().shape
     order = _axes(use.constant(1), len(shape))
     require(sorted(order) == list(range(len(shape))), f"{order!s:.40} is no order of its axes")
-    return _view(use, [shape[x] for x in order], 0, [steps_of(shape)[x] for x in order])
+    return _view(use, tuple(shape[x] for x in order), 0, [steps_of(shape)[x] for x in order])
 
 
 def _slice(use: OperatorUse) -> Operator:
@@ -193,7 +191,7 @@ def _slice(use: OperatorUse) -> Operator:
         ranges.append(range(extent)[chosen][: 1 if is_single else None])
     pairs = list(zip(ranges, steps_of(shape), strict=True))
     first = sum(x.start * step for x, step in pairs)
-    return _view(use, list(map(len, ranges)), first, [x.step * step for x, step in pairs])
+    return _view(use, tuple(map(len, ranges)), first, [x.step * step for x, step in pairs])
 
 
 READERS: dict[str, Callable[[OperatorUse], Operator]] = {

@@ -7,8 +7,8 @@ import numpy as np
 from einsmith.integers import ceil_div
 from einsmith.ir.dtypes import Array
 from einsmith.models.graph import Tensor
+from einsmith.models.graph.graphs import MAX_ELEMENTS
 from einsmith.models.graph.integer import QuantizedMultiplier, Requantize, WindowAxis
-from einsmith.models.graph.limits import MAX_ELEMENTS
 from einsmith.models.tflite.flatbuffer import Operation, TfliteFile, TfliteTensor
 from einsmith.models.tflite.functions import factor_of, nearest
 
@@ -87,11 +87,11 @@ class OperatorUse:
         ours, theirs = ([x for x in y if x != 1] for y in (shape, self.output.shape))
         require(ours == theirs, f"its output is {self.output.shape}, where {shape} follows")
 
-    def limits(self, reals: tuple[float, float] | None = None) -> tuple[int, int]:
-        """Returns the quantised values that bound those reals, or else the fused activation."""
+    def limits(self) -> tuple[int, int]:
+        """Returns the quantised values that bound the fused activation."""
         code, output = self.options.get("FusedActivationFunction", 0), self.output
         require(code in _ACTIVATIONS, "its fused activation is no kind of ReLU")
-        ends = np.asarray(reals or _ACTIVATIONS[code], np.float32) / np.float32(output.scale)
+        ends = np.asarray(_ACTIVATIONS[code], np.float32) / np.float32(output.scale)
         low, high = (nearest(ends) + output.zero_point).clip(-128, 127).tolist()
         return low, high
 

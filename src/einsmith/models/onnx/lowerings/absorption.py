@@ -12,10 +12,8 @@ import numpy as np
 
 from einsmith.models.graph import Tensor
 from einsmith.models.graph import operators as op
-from einsmith.models.graph.limits import INFINITY
-from einsmith.models.onnx.lowerings.arithmetic import magnitude
+from einsmith.models.graph.graphs import INFINITY
 from einsmith.models.onnx.lowerings.builder import GraphBuilder
-from einsmith.models.onnx.lowerings.masks import opposite
 
 _ABSORBING = 2.0**26  # From here on, float32's steps are 8 or more.
 _MAX_DEPTH = 16  # This limits the nodes between a mask and its softmax.
@@ -40,7 +38,7 @@ def as_in_float32(build: GraphBuilder, x: Tensor, axes: Sequence[int]) -> Tensor
         is_whole_row = np.broadcast_to(hidden.values, x.shape).all(axis=tuple(axes))
         if not is_whole_row.any():
             return x
-    shown = opposite(build, hidden if hidden.values is None else build.constant(hidden.values > 0))
+    shown = build.opposite(hidden if hidden.values is None else build.constant(hidden.values > 0))
     return build.apply("+", build.apply("*", scores, shown), mask)
 
 
@@ -93,9 +91,8 @@ class _MaskSplitter:
         if not (a and b):
             if function == "*":
                 return None
-            return (
-                self._joined("*", b, self._build.constant(-1)) if b and function == "-" else a or b
-            )
+            is_negated = b and function == "-"
+            return self._joined("*", b, self._build.constant(-1)) if is_negated else a or b
         if a.values is None or b.values is None:
             return self._build.apply(function, a, b)
         return self._build.constant(_FOLDS[function](a.values, b.values), a.name)
@@ -105,7 +102,7 @@ class _MaskSplitter:
         if factor.values is not None:
             size = build.constant(factor.values != 0)
         else:
-            size = factor if build.is_unsigned(factor) else magnitude(build, factor)
+            size = factor if build.is_unsigned(factor) else build.magnitude(factor)
         scores, mask = (self._joined("*", y, factor) for y in (parts.scores, parts.mask))
         return _Parts(scores, mask, self._joined("*", parts.hidden, size), parts.absorbs)
 

@@ -1,8 +1,8 @@
-"""Lowers element-wise operators: activations, sums, products and scalings of each channel."""
+"""Lowers element-wise operators: activations, sums, products, scalings and truth values."""
 
 import math
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -16,14 +16,9 @@ _GREATEST_POWER = 4
 _UNBOUNDED = 1e38  # Exporters write float32's extremes for a bound that is absent.
 
 
-def magnitude(build: GraphBuilder, x: Tensor) -> Tensor:
-    return build.apply("-", build.clipped(x, low=0), build.clipped(x, high=0))
-
-
 def _leaky(build: GraphBuilder, x: Tensor, slope: Tensor | float) -> Tensor:
-    return build.apply(
-        "+", build.clipped(x, low=0), build.apply("*", build.clipped(x, high=0), slope)
-    )
+    above, below = build.clipped(x, low=0), build.clipped(x, high=0)
+    return build.apply("+", above, build.apply("*", below, slope))
 
 
 def _hard_sigmoid(build: GraphBuilder, x: Tensor, alpha: float, beta: float) -> Tensor:
@@ -48,10 +43,9 @@ def _selu(call: OnnxCall, build: GraphBuilder, x: Tensor) -> Tensor:
 
 def _softplus(build: GraphBuilder, x: Tensor) -> Tensor:
     """Builds a softplus in the form whose exponential stays within 1."""
-    small = build.apply("exp", build.apply("negate", magnitude(build, x)))
-    return build.apply(
-        "+", build.clipped(x, low=0), build.apply("log_from_1", build.affine(small, 1, 1))
-    )
+    small = build.apply("exp", build.apply("negate", build.magnitude(x)))
+    above = build.clipped(x, low=0)
+    return build.apply("+", above, build.apply("log_from_1", build.affine(small, 1, 1)))
 
 
 def _gelu(call: OnnxCall, build: GraphBuilder, x: Tensor) -> Tensor:
@@ -86,19 +80,13 @@ def _reciprocal(build: GraphBuilder, x: Tensor) -> Tensor:
     return result
 
 
-def _ranked_as(build: GraphBuilder, x: Tensor, result: Tensor) -> Tensor:
-    if x in build.logits:
-        build.logits[result] = build.logits[x]
-    return result
-
-
 def _added(build: GraphBuilder, a: Tensor, b: Tensor) -> Tensor:
     total, (lesser, greater) = build.apply("+", a, b), sorted((a, b), key=lambda x: x.size)
-    return _ranked_as(build, greater, total) if lesser.size == 1 < greater.size else total
+    return build.ranked_as(greater, total) if lesser.size == 1 < greater.size else total
 
 
 ACTIVATIONS: dict[str, Callable[[OnnxCall, GraphBuilder, Tensor], Tensor]] = {
-    "Abs": lambda call, build, x: magnitude(build, x),
+    "Abs": lambda call, build, x: build.magnitude(x),
     "Celu": _celu,
     "Elu": lambda call, build, x: _elu(build, x, call.attribute("alpha", 1.0)),
     "Erf": lambda call, build, x: build.apply("erf", x),
@@ -112,6 +100,7 @@ ACTIVATIONS: dict[str, Callable[[OnnxCall, GraphBuilder, Tensor], Tensor]] = {
     "Log": lambda call, build, x: build.apply("log", x),
     "Mish": lambda call, build, x: build.apply("*", x, build.apply("tanh", _softplus(build, x))),
     "Neg": lambda call, build, x: build.apply("negate", x),
+    "Not": lambda call, build, x: build.opposite(x),
     "PRelu": lambda call, build, x: _leaky(build, x, build.real(call, 1)),
     "Reciprocal": lambda call, build, x: _reciprocal(build, x),
     "Relu": lambda call, build, x: build.clipped(x, low=0),
@@ -119,7 +108,7 @@ ACTIVATIONS: dict[str, Callable[[OnnxCall, GraphBuilder, Tensor], Tensor]] = {
     "Sigmoid": lambda call, build, x: build.apply("sigmoid", x),
     "Softplus": lambda call, build, x: _softplus(build, x),
     "Softsign": lambda call, build, x: build.apply(
-        "share", x, build.affine(magnitude(build, x), 1, 1)
+        "share", x, build.affine(build.magnitude(x), 1, 1)
     ),
     "Sqrt": lambda call, build, x: build.apply("sqrt", x),
     "Swish": lambda call, build, x: build.apply(
@@ -142,23 +131,23 @@ def _extreme(build: GraphBuilder, a: Tensor, b: Tensor, function: str) -> Tensor
 
 COMBINATIONS: dict[str, Callable[[GraphBuilder, Tensor, Tensor], Tensor]] = {
     "Add": _added,
+    "And": lambda build, a, b: build.apply("min", a, b),
     "Max": lambda build, a, b: _extreme(build, a, b, "max"),
+    "Mean": _added,
     "Min": lambda build, a, b: _extreme(build, a, b, "min"),
     "Mul": lambda build, a, b: build.apply("*", a, b),
+    "Or": lambda build, a, b: build.apply("max", a, b),
     "Sub": lambda build, a, b: build.apply("-", a, b),
     "Sum": _added,
 }
 
 
-def combination(call: OnnxCall, build: GraphBuilder, kind: str = "") -> Tensor:
+def combination(call: OnnxCall, build: GraphBuilder) -> Tensor:
     if call.attribute("axis") is not None:
         raise ValueError("it broadcasts along an axis, as opsets before 7 did")
     operands = [build.real(call, at) for at in range(len(call.inputs))]
-    return reduce(lambda a, b: COMBINATIONS[kind or call.kind](build, a, b), operands)
-
-
-def mean(call: OnnxCall, build: GraphBuilder) -> Tensor:
-    return build.affine(combination(call, build, "Sum"), 1 / len(call.inputs))
+    result = reduce(partial(COMBINATIONS[call.kind], build), operands)
+    return build.affine(result, 1 / len(operands)) if call.kind == "Mean" else result
 
 
 def divide(call: OnnxCall, build: GraphBuilder) -> Tensor:
@@ -166,7 +155,7 @@ def divide(call: OnnxCall, build: GraphBuilder) -> Tensor:
     if divisor.values is None:
         result = build.apply("divide", x, divisor)
         keeps_order = divisor.size == 1 and build.is_unsigned(divisor)
-        return _ranked_as(build, x, result) if keeps_order else result
+        return build.ranked_as(x, result) if keeps_order else result
     if not divisor.values.all():
         raise ValueError("it divides by zero")
     return build.apply("*", x, 1 / divisor.values)
@@ -181,7 +170,7 @@ def power(call: OnnxCall, build: GraphBuilder) -> Tensor:
         raise ValueError(
             f"its exponent is not a whole number from 1 to {_GREATEST_POWER}, nor 0.5 or -0.5"
         )
-    return reduce(lambda a, b: build.apply("*", a, b), [x] * int(exponent.item()))
+    return reduce(partial(build.apply, "*"), [x] * int(exponent.item()))
 
 
 def clip(call: OnnxCall, build: GraphBuilder) -> Tensor:
@@ -209,3 +198,33 @@ def batch_norm(call: OnnxCall, build: GraphBuilder) -> Tensor:
 def scaler(call: OnnxCall, build: GraphBuilder) -> Tensor:
     offset, scale = np.array(call.attribute("offset", [0])), np.array(call.attribute("scale", [1]))
     return build.affine(build.affine(build.real(call), 1, -offset), scale)
+
+
+def equal(call: OnnxCall, build: GraphBuilder) -> Tensor:
+    distance = build.magnitude(build.apply("-", build.real(call), build.real(call, 1)))
+    return build.opposite(build.apply("positive", distance))
+
+
+def is_nan(call: OnnxCall, build: GraphBuilder) -> Tensor:
+    """Lowers the IsNaN with which PyTorch tests attention's weights for a wholly masked row."""
+    x = build.real(call)
+    maker = build.makers.get(build.before_reshape(build.beneath(x)[0]))
+    has_varying_mask = any(node.operator == op.Elementwise("positive") for node in build.nodes)
+    if has_varying_mask or not (maker and maker.operator == op.Elementwise("share")):
+        raise ValueError("integers have no NaN, so it may only follow a softmax with a fixed mask")
+    return build.filled(x.shape, 0)
+
+
+def where(call: OnnxCall, build: GraphBuilder) -> Tensor:
+    mask, chosen, other = (build.real(call, at) for at in range(3))
+    if mask.values is not None and not mask.values.any() and other.shape == call.shapes[0]:
+        return other
+    rest = build.apply("*", other, build.opposite(mask))
+    result = build.apply("+", build.apply("*", chosen, mask), rest)
+    build.selections.add(build.beneath(result)[0])
+    return result
+
+
+def binarizer(call: OnnxCall, build: GraphBuilder) -> Tensor:
+    threshold = call.attribute("threshold", 0.0)
+    return build.apply("positive", build.affine(build.real(call), 1, -threshold))

@@ -20,11 +20,16 @@ from einsmith.ir.dtypes import FLOAT32, Array, DType
 from einsmith.ir.layouts import Shape
 from einsmith.models.graph import Node, Tensor
 from einsmith.models.graph import operators as op
-from einsmith.models.graph.graphs import Operator
-from einsmith.models.graph.limits import INFINITY, MAX_ELEMENTS, MAX_RANK
+from einsmith.models.graph.graphs import (
+    INFINITY,
+    MAX_ELEMENTS,
+    MAX_RANK,
+    Operator,
+    long_axes,
+    whole,
+)
 from einsmith.models.onnx.calls import OnnxCall
-
-INT: DType = np.dtype(np.int32)
+from einsmith.models.onnx.products import LabelledTensor, contract
 
 _LONGEST_NAME = 32
 _NEVER_NEGATIVE = (op.Elementwise("positive"), op.Elementwise("sigmoid"))
@@ -57,14 +62,6 @@ def plain_name(name: str) -> str:
     return "_".join(words).lower()[-_LONGEST_NAME:].lstrip("_") or "tensor"
 
 
-def whole(value: int) -> Tensor:
-    return Tensor(str(value), (), INT, np.array(value, INT))
-
-
-def long_axes(shape: Shape) -> list[int]:
-    return [axis for axis, extent in enumerate(shape) if extent > 1]
-
-
 def permuted(entries: Sequence[Any], axes: Sequence[int]) -> tuple[Any, ...]:
     return tuple(entries[axis] for axis in axes)
 
@@ -92,7 +89,6 @@ class GraphBuilder:
     nodes: list[Node]
     name: str = ""
     place: str = ""
-    opset: int = 1
     makers: dict[Tensor, Node] = field(default_factory=dict)
     labels: dict[Tensor, Label] = field(default_factory=dict)
     # These record cheaper ways to what later operators may ask for.
@@ -102,9 +98,6 @@ class GraphBuilder:
     unsigned: set[Tensor] = field(default_factory=set)  # These are known never to be negative.
     # A Where made these sums with one term zero.
     selections: set[Tensor] = field(default_factory=set)
-
-    def start(self, call: OnnxCall, opset: int) -> None:
-        self.name, self.place, self.opset = plain_name(call.name), call.place[:200], opset
 
     @contextmanager
     def named(self, name: str) -> Iterator[None]:
@@ -196,17 +189,16 @@ class GraphBuilder:
             self.reshaped(x, (1,) * (len(shape) - len(x.shape)) + x.shape) for x in operands
         ]
         lead = max(operands, key=lambda x: (x.values is None, x.size, self.beneath(x)[0] is not x))
+        stored, axes = self.beneath(lead)
         if all(x is lead or (x.size == 1 and x.values is not None) for x in operands):
-            source = self.before_reshape(self.beneath(lead)[0])
+            source = self.before_reshape(stored)
             inputs = [source if x is lead else self.reshaped(x, ()) for x in operands]
-            result = self.reshaped(
-                self.add(what, inputs, source.shape), self.beneath(lead)[0].shape
-            )
+            result = self.reshaped(self.add(what, inputs, source.shape), stored.shape)
         else:
-            back = inverse(self.beneath(lead)[1])
+            back = inverse(axes)
             inputs = [self.transposed(x, back) for x in operands]
             result = self.add(what, inputs, permuted(shape, back))
-        return self.transposed(result, self.beneath(lead)[1])
+        return self.transposed(result, axes)
 
     def apply(self, function: Any, *operands: Tensor | Array | float) -> Tensor:
         return self.mapped(op.Elementwise(function), *operands)
@@ -214,9 +206,32 @@ class GraphBuilder:
     def clipped(self, x: Tensor, low: float = -math.inf, high: float = math.inf) -> Tensor:
         return x if (low, high) == (-math.inf, math.inf) else self.mapped(op.Clip(low, high), x)
 
+    def magnitude(self, x: Tensor) -> Tensor:
+        return self.apply("-", self.clipped(x, low=0), self.clipped(x, high=0))
+
+    def opposite(self, mask: Tensor) -> Tensor:
+        """Negates truth values, which are the reals 0 and 1."""
+        if mask.values is not None:
+            return self.constant(1 - mask.values, mask.name)
+        return self.apply("positive", self.apply("-", 0.5, mask))
+
+    def ranked_as(self, x: Tensor, result: Tensor) -> Tensor:
+        """Notes that the result keeps the order of `x`, and returns it."""
+        if x in self.logits:
+            self.logits[result] = self.logits[x]
+        return result
+
     def affine(self, x: Tensor, factor: Array | float, offset: Array | float = 0) -> Tensor:
         x = x if np.all(factor == 1) else self.apply("*", x, factor)
         return self.apply("+", x, offset) if np.any(offset) else x
+
+    def multiplied(self, x: Tensor, weights: Tensor, subscripts: str = "nk,mk->nm") -> Tensor:
+        """Adds a product. By default it is a dense layer's, with weights of (outputs, inputs)."""
+        first, second, result = re.split(",|->", subscripts)
+        what = contract(
+            [LabelledTensor(x, first), LabelledTensor(weights, second)], result, x.dtype
+        )
+        return self.add(what, [x, weights], what.shapes["y"])
 
     def sliced(self, x: Tensor, starts: Shape, shape: Shape) -> Tensor:
         if shape == x.shape:

@@ -5,10 +5,9 @@ import numpy as np
 from einsmith.ir.dtypes import Array
 from einsmith.models.graph import Tensor
 from einsmith.models.graph import operators as op
+from einsmith.models.graph.graphs import INT
 from einsmith.models.onnx.calls import OnnxCall
-from einsmith.models.onnx.lowerings.builder import INT, GraphBuilder, Label
-from einsmith.models.onnx.lowerings.layers import dense
-from einsmith.models.onnx.lowerings.masks import opposite
+from einsmith.models.onnx.lowerings.builder import GraphBuilder, Label
 from einsmith.models.onnx.lowerings.reductions import probabilities
 
 
@@ -69,7 +68,7 @@ def comparison(
     a, b = (build.real(call, at) for at in range(2)[::sign])
     if (margin := build.apply("-", a, b)).size > 1:
         mask = build.apply("positive", build.affine(margin, -1 if or_equal else 1))
-        return opposite(build, mask) if or_equal else mask
+        return build.opposite(mask) if or_equal else mask
     if not or_equal:
         return chosen(build, margin, margin)
     falls_short = chosen(build, margin, build.affine(margin, -1), sign=-1)
@@ -80,7 +79,7 @@ def _linear(call: OnnxCall, build: GraphBuilder) -> Tensor:
     x = build.real(call)
     rows = build.reshaped(x, (x.size // x.shape[-1], x.shape[-1]))
     weights = np.reshape(call.attribute("coefficients", []), (-1, x.shape[-1]))
-    sums = dense(build, rows, build.constant(weights))
+    sums = build.multiplied(rows, build.constant(weights))
     return build.affine(sums, 1, np.array(call.attribute("intercepts") or [0]))
 
 

@@ -9,7 +9,6 @@ from einsmith.ir.dtypes import Array
 from einsmith.models.graph import Tensor
 from einsmith.models.onnx.calls import OnnxCall
 from einsmith.models.onnx.lowerings.builder import GraphBuilder, check_shape, known
-from einsmith.models.onnx.products import LabelledTensor, contract
 
 _TIE = np.float32(1e-6)  # ONNX Runtime takes a coordinate this near a half to be one.
 
@@ -62,13 +61,13 @@ def depth_to_space(call: OnnxCall, build: GraphBuilder) -> Tensor:
     return interleaved(build, build.real(call), steps, call.attribute("mode") == "CRD")
 
 
-def _sources(call: OnnxCall, opset: int, extent: int, length: int, scale: np.float32) -> Array:
+def _sources(call: OnnxCall, extent: int, length: int, scale: np.float32) -> Array:
     """Returns where each element of the result lies among the input's.
 
     It works in float32, in ONNX Runtime's order, since the last bit decides which pixel is nearest.
     """
     places, half = np.arange(length, dtype=np.float32), np.float32(0.5)
-    usual = "half_pixel" if opset > 10 else "asymmetric"
+    usual = "half_pixel" if call.opset > 10 else "asymmetric"
     match call.attribute("coordinate_transformation_mode", usual):
         case "asymmetric":
             return places / scale
@@ -88,8 +87,8 @@ def _sources(call: OnnxCall, opset: int, extent: int, length: int, scale: np.flo
             raise ValueError(f"its coordinates are {other!r:.80}")
 
 
-def _nearest(call: OnnxCall, opset: int, sources: Array, scale: np.float32) -> Array:
-    usual = "round_prefer_floor" if opset > 10 else "ceil" if scale < 1 else "floor"
+def _nearest(call: OnnxCall, sources: Array, scale: np.float32) -> Array:
+    usual = "round_prefer_floor" if call.opset > 10 else "ceil" if scale < 1 else "floor"
     below = np.floor(sources)
     past_half = sources - below - np.float32(0.5)
     goes_up = {
@@ -108,26 +107,23 @@ def _resized(
 ) -> Tensor:
     extent, length = x.shape[axis], call.shapes[0][axis]
     check_shape((length, extent))
-    sources = _sources(call, build.opset, extent, length, scale).clip(0, extent - 1)
+    sources = _sources(call, extent, length, scale).clip(0, extent - 1)
     if call.attribute("mode", "nearest") == "nearest":
-        sources = _nearest(call, build.opset, sources, scale)
+        sources = _nearest(call, sources, scale)
     if np.array_equal(sources, np.arange(extent).repeat(length // extent)):
         return _repeated(build, x, axis, length // extent, each=True)
     shares = build.constant(np.maximum(0, 1 - abs(sources[:, None] - np.arange(extent))))
 
     def blended(rows: Tensor) -> Tensor:
-        what = contract(
-            [LabelledTensor(rows, "akb"), LabelledTensor(shares, "mk")], "amb", rows.dtype
-        )
-        return build.add(what, [rows, shares], what.shapes["y"])
+        return build.multiplied(rows, shares, "akb,mk->amb")
 
     return _along(build, x, axis, blended)
 
 
-def _scales(call: OnnxCall, opset: int, shape: tuple[int, ...]) -> Array:
+def _scales(call: OnnxCall, shape: tuple[int, ...]) -> Array:
     scales = np.divide(call.shapes[0], shape, dtype=np.float32)
     axes = list(call.attribute("axes", range(len(shape))))
-    if len(given := known(call, 2 if opset > 10 else 1, default=[])):
+    if len(given := known(call, 2 if call.opset > 10 else 1, default=[])):
         scales[axes] = given
     elif (policy := call.attribute("keep_aspect_ratio_policy", "stretch")) != "stretch":
         asked = np.divide(known(call, 3), np.take(shape, axes), dtype=np.float32)
@@ -144,6 +140,6 @@ def resize(call: OnnxCall, build: GraphBuilder) -> Tensor:
     check_shape(call.shapes[0])
     if call.shapes[0] == x.shape:  # ONNX Runtime then copies, even if a scale is not quite 1.
         return x
-    for axis, scale in enumerate(_scales(call, build.opset, x.shape)):
+    for axis, scale in enumerate(_scales(call, x.shape)):
         x = x if scale == 1 else _resized(call, build, x, axis, scale)
     return x

@@ -6,8 +6,9 @@ from dataclasses import replace
 import numpy as np
 
 from einsmith.frontends.convolution import Convolution, convolution_of, per_axis
-from einsmith.ir import Statement, Term
+from einsmith.ir import Affine, Term
 from einsmith.ir.dtypes import Array
+from einsmith.ir.layouts import Shape
 from einsmith.models.graph import Tensor
 from einsmith.models.graph import operators as op
 from einsmith.models.onnx.calls import OnnxCall
@@ -20,23 +21,11 @@ from einsmith.models.onnx.lowerings.builder import (
     permuted,
 )
 from einsmith.models.onnx.lowerings.enlarging import interleaved
-from einsmith.models.onnx.lowerings.windows import PoolWindow, access, window_maxima, window_sums
-from einsmith.models.onnx.products import (
-    InputPositions,
-    LabelledTensor,
-    contract,
-    einsum,
-    matrix_product,
-)
+from einsmith.models.onnx.lowerings.windows import PoolWindow, window_maxima, window_sums
+from einsmith.models.onnx.products import InputPositions, einsum, matrix_product
 
 _MOST_SPATIAL_AXES = 3
 _BELOW_ANY_DATA = -1e30
-
-
-def dense(build: GraphBuilder, x: Tensor, weights: Tensor) -> Tensor:
-    """Multiplies `x` of shape (rows, inputs) by weights of shape (outputs, inputs)."""
-    what = contract([LabelledTensor(x, "nk"), LabelledTensor(weights, "mk")], "nm", x.dtype)
-    return build.add(what, [x, weights], what.shapes["y"])
 
 
 def product(call: OnnxCall, build: GraphBuilder) -> Tensor:
@@ -56,11 +45,11 @@ def product(call: OnnxCall, build: GraphBuilder) -> Tensor:
     return build.apply("+", result, build.affine(build.real(call, 2), call.attribute("beta", 1)))
 
 
-def _windows(found: Convolution) -> list[PoolWindow]:
+def _windows(found: Convolution, places: Shape) -> list[PoolWindow]:
     if len(found.image) > _MOST_SPATIAL_AXES:
         raise ValueError(f"it has over {_MOST_SPATIAL_AXES} spatial axes")
     starts = (before for before, _ in found.padding)
-    return list(map(PoolWindow, found.output, found.window, found.stride, found.dilation, starts))
+    return list(map(PoolWindow, places, found.window, found.stride, found.dilation, starts))
 
 
 def convolution(call: OnnxCall, build: GraphBuilder) -> Tensor:
@@ -77,24 +66,22 @@ def _convolved(
     build: GraphBuilder, x: Tensor, w: Tensor, bias: Tensor | None, found: Convolution
 ) -> Tensor:
     """Builds a convolution whose result has its channels last, behind a transpose."""
-    windows, rank = _windows(found), len(found.image)
+    windows, rank = _windows(found, found.output), len(found.image)
     places, taps = "opq"[-rank:], "trs"[-rank:]
     sizes = dict(zip("gmc" + taps, found.grouped_shape("w"), strict=True))
     sizes |= zip("n" + places, (found.batch, *found.output), strict=True)
     pixels = list(map(PoolWindow.subscript, windows, places, taps))
     to_last, channels = (0, *range(2, rank + 2), 1), (sizes["g"], sizes["c"])
+    read: list[str | Affine]
     if build.before_reshape(x) not in build.makers:  # The caller's own order stays.
-        read, seen = access("x", ["n", "g", "c", *pixels]), found.grouped_shape("x")
+        read, seen = ["n", "g", "c", *pixels], found.grouped_shape("x")
     else:
-        read, seen = access("x", ["n", *pixels, "g", "c"]), (found.batch, *found.image, *channels)
+        read, seen = ["n", *pixels, "g", "c"], (found.batch, *found.image, *channels)
         x = build.transposed(x, to_last)
-    term = Term((read, access("w", "gmc" + taps)))
-    shape = tuple(sizes[index] for index in f"n{places}gm")
-    shapes = {"x": seen, "w": found.grouped_shape("w"), "y": shape}
-    what = op.Contraction(Statement(access("y", f"n{places}gm"), (term,)), sizes, shapes)
-    y = build.add(what, [x, w], shape)
+    what = op.product_of(read, "gmc" + taps, f"n{places}gm", sizes, seen)
+    y = build.add(what, [x, w], what.shapes["y"])
     if bias:
-        y = build.apply("+", y, build.reshaped(bias, shape[-2:]))
+        y = build.apply("+", y, build.reshaped(bias, y.shape[-2:]))
     y = build.reshaped(y, permuted(found.shape("y"), to_last))
     return build.transposed(y, inverse(to_last))
 
@@ -140,9 +127,8 @@ def _without_low_padding(
     befores = padded.pads[:, 0].tolist()
     moved = [a._replace(before=a.before + n) for a, n in zip(windows, befores, strict=True)]
     axes = zip(moved, padded.source.shape, strict=True)
-    return (
-        (padded.source, moved) if all(a.taps_within(0, n).all() for a, n in axes) else (x, windows)
-    )
+    all_meet_data = all(a.taps_within(0, n).all() for a, n in axes)
+    return (padded.source, moved) if all_meet_data else (x, windows)
 
 
 def pool(call: OnnxCall, build: GraphBuilder) -> Tensor:
@@ -151,17 +137,12 @@ def pool(call: OnnxCall, build: GraphBuilder) -> Tensor:
     kernel = per_axis("kernel_shape", call.attribute("kernel_shape"), rank)
     found = sliding(call, x.shape, (channels, 1, *kernel), channels)
     # The inferred shape has the windows that `ceil_mode` adds.
-    windows = [
-        a._replace(places=n) for a, n in zip(_windows(found), call.shapes[0][2:], strict=True)
-    ]
-    counts = []
-    for window, extent, (before, after) in zip(windows, found.image, found.padding, strict=True):
-        is_counted = call.attribute("count_include_pad")
-        counts.append(
-            window.taps_within(*((-before, extent + after) if is_counted else (0, extent)))
-        )
-        if not counts[-1].all():
-            raise ValueError("one of its windows holds only padding")
+    windows = _windows(found, call.shapes[0][2:])
+    pads = found.padding if call.attribute("count_include_pad") else [(0, 0)] * rank
+    axes = zip(windows, found.image, pads, strict=True)
+    counts = [a.taps_within(-before, extent + after) for a, extent, (before, after) in axes]
+    if not all(map(np.all, counts)):
+        raise ValueError("one of its windows holds only padding")
     windows[:0] = map(PoolWindow, x.shape[:2])
     if call.kind == "MaxPool":
         return window_maxima(build, *_without_low_padding(build, x, windows))

@@ -8,7 +8,6 @@ from einsmith.ir.dtypes import Array
 from einsmith.models.graph import Tensor
 from einsmith.models.graph import operators as op
 from einsmith.models.onnx.calls import OnnxCall
-from einsmith.models.onnx.lowerings.arithmetic import magnitude
 from einsmith.models.onnx.lowerings.builder import GraphBuilder, PaddedTensor, known
 from einsmith.models.onnx.lowerings.classifiers import relabelled
 from einsmith.models.onnx.lowerings.windows import PoolWindow, window_maxima
@@ -41,7 +40,7 @@ def cast(call: OnnxCall, build: GraphBuilder) -> Tensor:
         cast_values = np.array(label.values).astype(onnx.helper.tensor_dtype_to_np_dtype(to))
         is_kept = label.names or cast_values.tolist() == list(label.values)
     elif after.kind == "b" != before.kind:
-        return build.apply("positive", magnitude(build, x))
+        return build.apply("positive", build.magnitude(x))
     else:
         is_kept = name in _WIDE_FLOATS or (is_whole and np.can_cast(before, after))
     if not is_kept:
@@ -54,10 +53,7 @@ def reshape(call: OnnxCall, build: GraphBuilder) -> Tensor:
         return x
     if UNKNOWN in call.shapes[0]:
         raise ValueError("its shape depends on the data")
-    result = build.reshaped(x, call.shapes[0])
-    if x in build.logits:
-        build.logits[result] = build.logits[x]
-    return result
+    return build.ranked_as(x, build.reshaped(x, call.shapes[0]))
 
 
 def transpose(call: OnnxCall, build: GraphBuilder) -> Tensor:

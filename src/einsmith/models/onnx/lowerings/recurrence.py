@@ -7,16 +7,16 @@ which lets each unit's gates be worked out together without reaching memory.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 
 from einsmith.ir.dtypes import Array
+from einsmith.ir.layouts import Shape
 from einsmith.models.graph import Graph, GraphLoop, Node, Tensor
 from einsmith.models.graph import operators as op
+from einsmith.models.graph.graphs import INT, whole
 from einsmith.models.onnx.calls import OnnxCall
-from einsmith.models.onnx.lowerings.builder import INT, GraphBuilder, known, whole
-from einsmith.models.onnx.lowerings.layers import dense
+from einsmith.models.onnx.lowerings.builder import GraphBuilder, known
 
 # The gates are in the order of their weights.
 _GATES = {
@@ -32,17 +32,26 @@ _DEFAULT_ACTIVATIONS = {
 _ARE_BACKWARD = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
 
 
-@dataclass
 class _RecurrentCell:
     """One direction's step. Its arrays have an entry for each gate."""
 
-    call: OnnxCall
-    build: GraphBuilder
-    name: str
-    weights: Array
-    recurrent: Array
-    biases: Array  # The input's come first, and then the state's.
-    activations: list[str]
+    def __init__(self, call: OnnxCall, build: GraphBuilder, direction: int, directions: int):
+        self.call, self.build, self.direction = call, build, direction
+        self.name = build.name + "_back" * direction
+        gates, usual = len(_GATES[call.kind]), _DEFAULT_ACTIVATIONS[call.kind]
+        w, r = (known(call, at).astype(float) for at in (1, 2))
+        hidden = r.shape[-1]
+        if not w.shape[:2] == r.shape[:2] == (directions, gates * hidden):
+            raise ValueError(f"weights of shapes {w.shape} and {r.shape} do not fit it")
+        biases = known(call, 3, default=np.zeros((directions, 2 * gates * hidden))).astype(float)
+        named = [x.decode() for x in call.attribute("activations", [])] or usual * directions
+        self.activations = [x.lower() for x in named[direction * len(usual) :][: len(usual)]]
+        if others := set(self.activations) - {"relu", "sigmoid", "tanh"}:
+            raise ValueError(f"its activation {min(others)!r:.80} is not Relu, Sigmoid or Tanh")
+        self.weights = w[direction].reshape(gates, hidden, -1)
+        self.recurrent = r[direction].reshape(gates, hidden, hidden)
+        # The input's biases come first, and then the state's.
+        self.biases = biases[direction].reshape(2, gates, hidden)
 
     def activated(self, which: int, x: Tensor) -> Tensor:
         kind = self.activations[which]
@@ -50,7 +59,7 @@ class _RecurrentCell:
 
     def product(self, x: Tensor, weights: Array, role: str, bias: Array | float = 0) -> Tensor:
         table = self.build.constant(weights, f"{self.name}_{self.build.name}_{role}")
-        return self.build.affine(dense(self.build, x, table), 1, bias)
+        return self.build.affine(self.build.multiplied(x, table), 1, bias)
 
     def gate(self, at: int, which: int, x: Tensor, h: Tensor, more: Tensor | None = None) -> Tensor:
         """Builds one gate. `more` is a GRU's reset gate, or what an LSTM's peephole sees."""
@@ -88,38 +97,16 @@ class _RecurrentCell:
             c = build.apply("+", build.apply("*", kept, c), fresh)
         return [build.apply("*", gate(1, c), self.activated(2, c)), c]
 
-    def step(self, direction: int, x: Tensor, state: list[Tensor]) -> list[Tensor]:
+    def step(self, x: Tensor, state: list[Tensor]) -> list[Tensor]:
         if self.call.kind == "LSTM":
             given = known(self.call, 7)
-            peepholes = None if given is None else given[direction].reshape(3, -1)
+            peepholes = None if given is None else given[self.direction].reshape(3, -1)
             return self.lstm(x, state[0], state[1], peepholes)
         return self.gru(x, *state) if self.call.kind == "GRU" else [self.gate(0, 0, x, *state)]
 
 
-def _cell(call: OnnxCall, build: GraphBuilder, direction: int, directions: int) -> _RecurrentCell:
-    gates, usual = len(_GATES[call.kind]), _DEFAULT_ACTIVATIONS[call.kind]
-    weights, recurrent = (known(call, at).astype(float) for at in (1, 2))
-    hidden = recurrent.shape[-1]
-    if not weights.shape[:2] == recurrent.shape[:2] == (directions, gates * hidden):
-        raise ValueError(f"weights of shapes {weights.shape} and {recurrent.shape} do not fit it")
-    biases = known(call, 3, default=np.zeros((directions, 2 * gates * hidden))).astype(float)
-    named = [x.decode() for x in call.attribute("activations", [])] or usual * directions
-    activations = [x.lower() for x in named[direction * len(usual) :][: len(usual)]]
-    if others := set(activations) - {"relu", "sigmoid", "tanh"}:
-        raise ValueError(f"its activation {min(others)!r:.80} is not Relu, Sigmoid or Tanh")
-    return _RecurrentCell(
-        call,
-        build,
-        build.name + "_back" * direction,
-        weights[direction].reshape(gates, hidden, -1),
-        recurrent[direction].reshape(gates, hidden, hidden),
-        biases[direction].reshape(2, gates, hidden),
-        activations,
-    )
-
-
 def _loop(
-    cell: _RecurrentCell, direction: int, is_backward: bool, x: Tensor, starts: list[Tensor]
+    cell: _RecurrentCell, is_backward: bool, x: Tensor, starts: list[Tensor]
 ) -> tuple[Tensor, ...]:
     """Builds one direction's loop. Returns every step's output, and then the last state."""
     build, (steps, batch, features), row = cell.build, x.shape, starts[0].shape
@@ -133,7 +120,7 @@ def _loop(
     at = [time if is_backward else counter, whole(0), whole(0)]
     given = build.reshaped(build.add(op.Slice(), [x, *at], (1, batch, features)), (batch, features))
     with build.named(f"{cell.name}_next"):
-        following = cell.step(direction, given, state)
+        following = cell.step(given, state)
     block = build.reshaped(following[0], (1, *row))
     longer = build.add(op.Update(), [every, block, *at], every.shape)
     body = Graph((counter, every, *state), tuple(build.nodes[first:]), (longer, *following))
@@ -153,25 +140,21 @@ def recurrent(call: OnnxCall, build: GraphBuilder) -> list[Tensor]:
         raise ValueError("its sequences are shorter than its input")
     if (way := call.attribute("direction", "forward")) not in _ARE_BACKWARD:
         raise ValueError(f"there is no direction {way!r:.80}")
+
+    def start(at: int, direction: int, row: Shape) -> Tensor:
+        if not call.optional(at):
+            return build.filled(row, 0)
+        given = build.transposed(build.real(call, at), order)
+        return build.reshaped(build.part(given, 0, direction, 1), row)
+
     results = []
     for direction, is_backward in enumerate(_ARE_BACKWARD[way]):
-        cell = _cell(call, build, direction, len(_ARE_BACKWARD[way]))
+        cell = _RecurrentCell(call, build, direction, len(_ARE_BACKWARD[way]))
         row = (batch, cell.recurrent.shape[-1])
-        starts = [
-            build.reshaped(
-                build.part(build.transposed(build.real(call, at), order), 0, direction, 1), row
-            )
-            if call.optional(at)
-            else build.filled(row, 0)
-            for at in ((5, 6) if call.kind == "LSTM" else (5,))
-        ]
-        every, *lasts = _loop(cell, direction, is_backward, x, starts)
-        results.append(
-            [
-                build.reshaped(every, (steps, 1, *row)),
-                *(build.reshaped(y, (1, *row)) for y in lasts),
-            ]
-        )
+        starts = [start(at, direction, row) for at in ((5, 6) if call.kind == "LSTM" else (5,))]
+        every, *lasts = _loop(cell, is_backward, x, starts)
+        every = build.reshaped(every, (steps, 1, *row))
+        results.append([every, *(build.reshaped(y, (1, *row)) for y in lasts)])
     every, *lasts = (build.joined(parts, -3) for parts in zip(*results, strict=True))
     every = build.transposed(every, (2, 0, 1, 3)) if call.attribute("layout") else every
     return [every, *(build.transposed(y, order) for y in lasts)]

@@ -11,7 +11,6 @@ from einsmith.models.graph import Tensor
 from einsmith.models.graph import operators as op
 from einsmith.models.onnx.calls import OnnxCall
 from einsmith.models.onnx.lowerings.absorption import as_in_float32
-from einsmith.models.onnx.lowerings.arithmetic import magnitude
 from einsmith.models.onnx.lowerings.builder import GraphBuilder, known
 from einsmith.models.onnx.lowerings.windows import whole_axes, window_maxima, window_sums
 
@@ -56,7 +55,7 @@ def _log_sum_exp(build: GraphBuilder, x: Tensor, axes: Sequence[int]) -> Tensor:
 REDUCTIONS: dict[str, Callable[[GraphBuilder, Tensor, Sequence[int]], Tensor]] = {
     "GlobalAveragePool": _mean,
     "GlobalMaxPool": _greatest,
-    "ReduceL1": lambda build, x, axes: _sum(build, magnitude(build, x), axes),
+    "ReduceL1": lambda build, x, axes: _sum(build, build.magnitude(x), axes),
     "ReduceL2": lambda build, x, axes: build.apply("sqrt", _squares(build, x, axes)),
     "ReduceLogSumExp": _log_sum_exp,
     "ReduceMax": _greatest,
@@ -98,7 +97,7 @@ def probabilities(
 
 def softmax(call: OnnxCall, build: GraphBuilder) -> Tensor:
     """Lowers a softmax, which before opset 13 takes all the axes from its own on."""
-    x, is_old = build.real(call), build.opset < 13
+    x, is_old = build.real(call), call.opset < 13
     axis = normalize_axis_index(call.attribute("axis", 1 if is_old else -1), len(x.shape))
     axes = range(axis, len(x.shape) if is_old else axis + 1)
     if call.input(0).type.tensor_type.elem_type == onnx.TensorProto.FLOAT:
@@ -140,4 +139,4 @@ def normalizer(call: OnnxCall, build: GraphBuilder) -> Tensor:
         return build.apply("divide", x, _greatest(build, x, [len(x.shape) - 1]))
     if norm != "L1":
         raise ValueError(f"its norm is {norm!r:.80}, not L1, L2 or MAX")
-    return build.apply("share", x, _sum(build, magnitude(build, x), [len(x.shape) - 1]))
+    return build.apply("share", x, _sum(build, build.magnitude(x), [len(x.shape) - 1]))

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from einsmith.ir import Access, Affine, Statement, Term
-from einsmith.ir.dtypes import FLOAT32, Array
+from einsmith.ir import Affine
+from einsmith.ir.dtypes import Array
 from einsmith.models.graph import Tensor
 from einsmith.models.graph import operators as op
 from einsmith.models.onnx.lowerings.builder import GraphBuilder, inverse, permuted
@@ -40,12 +40,6 @@ def whole_axes(x: Tensor, axes: Sequence[int]) -> list[PoolWindow]:
     return [PoolWindow(1, n) if axis in axes else PoolWindow(n) for axis, n in enumerate(x.shape)]
 
 
-def access(tensor: str, subscripts: Sequence[str | Affine]) -> Access:
-    affines = tuple(Affine.of(x) if isinstance(x, str) else x for x in subscripts)
-    bounded = frozenset(axis for axis, x in enumerate(affines) if not x.index)
-    return Access(tensor, affines, FLOAT32, bounded=bounded)
-
-
 def window_sums(
     build: GraphBuilder, x: Tensor, windows: Sequence[PoolWindow], weight: float = 1
 ) -> Tensor:
@@ -53,10 +47,9 @@ def window_sums(
     windows = permuted(windows, inverse(axes))
     places, taps = ([f"{x}{axis}" for axis in range(len(axes))] for x in "pt")
     shape, block = tuple(x.places for x in windows), tuple(x.taps for x in windows)
-    read = access("x", list(map(PoolWindow.subscript, windows, places, taps)))
-    statement = Statement(access("y", places), (Term((read, access("w", taps))),))
+    read = list(map(PoolWindow.subscript, windows, places, taps))
     sizes = dict(zip(places + taps, shape + block, strict=True))
-    product = op.Contraction(statement, sizes, {"x": source.shape, "w": block, "y": shape})
+    product = op.product_of(read, taps, places, sizes, source.shape)
     return build.transposed(build.add(product, [source, build.filled(block, weight)], shape), axes)
 
 
