@@ -12,7 +12,7 @@ from einsmith.micro.loops.steps import LoopProgram
 from einsmith.models.graph import Graph
 from einsmith.models.onnx.reference import OnnxReference
 from einsmith.models.onnx.runnable import Runnable
-from einsmith.models.onnx.values import OnnxValue
+from einsmith.models.onnx.values import OnnxValue, texts_of
 
 # `onnx.reference` is slow, so it first runs on as many rows as these allow.
 _CHECKED_ROWS, _CHECKED_ELEMENTS = 32, 1 << 17
@@ -28,9 +28,8 @@ class FileCheck:
     """Lets the float model stand in for the file only while they agree on a sample of rows."""
 
     def __init__(self, runnable: Runnable, notes: list[str]) -> None:
-        _, classes, trace = runnable
-        self._trace, self._reference = trace, OnnxReference(trace, _in_floats)
-        self._names, self._notes = classes.names if classes else (), notes
+        self._runnable, self._reference = runnable, OnnxReference(runnable, _in_floats)
+        self._names, self._notes = runnable.classes.names if runnable.classes else (), notes
         self.fault = ""  # It says where they part, if they do.
 
     def outputs(self, program: LoopProgram, rows: Array, own: Array) -> Array:
@@ -44,7 +43,7 @@ class FileCheck:
             return own
 
     def _outputs(self, program: LoopProgram, rows: Array, own: Array) -> Array:
-        result, scores = self._trace.result, self._trace.scores
+        result, scores = self._runnable.result, self._runnable.scores
         count = np.clip(_CHECKED_ELEMENTS // max(1, self._reference.elements), 1, _CHECKED_ROWS)
         sample = slice(None, None, ceil_div(len(rows), int(count)))
         if result is None:
@@ -68,8 +67,7 @@ class FileCheck:
         values = self._reference.values(wanted, rows)
         if values.dtype.kind in "OSU":
             positions = {name: at for at, name in enumerate(self._names)}
-            texts = (x.decode(errors="replace") if isinstance(x, bytes) else x for x in values.flat)
-            values = np.array([[positions.get(x, -1)] for x in texts])
+            values = np.array([[positions.get(x, -1)] for x in texts_of(values)])
         return values.astype(np.float64)
 
     def _agrees(self, wanted: OnnxValue, rows: Array, own: Array, spreads: ArrayLike) -> bool:

@@ -5,7 +5,7 @@ of its integer version. The copies run together, so the time is that of a fixed 
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ from einsmith.micro.baseline import Baseline
 from einsmith.micro.builds import CalibratedBuild
 from einsmith.micro.loops.evaluate import Interpreter, batches
 from einsmith.micro.loops.quantization import Probe, to_integers, to_reals
-from einsmith.micro.loops.steps import ArrayStore, Assign, LoopProgram, read_by
+from einsmith.micro.loops.steps import Assign, Leaf, LoopProgram, read_by
 from einsmith.micro.loops.values import Indices, ScalarExpr
 
 # Each layer gets up to 128 rows. A large model gets fewer, and so does a deep one.
@@ -34,14 +34,11 @@ class LayerLoss(NamedTuple):
 class _ErrorInjector(Interpreter):
     """The float model. In a row that a step owns, that step has its integer version's error."""
 
-    def __init__(
-        self, build: CalibratedBuild, layers: Sequence[Sequence[ArrayStore | Assign]]
-    ) -> None:
+    def __init__(self, build: CalibratedBuild, layers: Iterable[Sequence[Leaf]]) -> None:
         super().__init__(np.float64, functions=build.model.functions)
         self._quantization = build.quantization
         self._layer_of = {step: at for at, steps in enumerate(layers) for step in steps}
         self._owners: Array = np.empty(0)
-        self._step: ArrayStore | Assign | None = None
         self._scores: list[Array] = []
 
     def results(self, program: LoopProgram, rows: Array, owners: Array) -> list[Array]:
@@ -53,24 +50,16 @@ class _ErrorInjector(Interpreter):
             first += len(batch)
         return [np.nan_to_num(np.concatenate(x)) for x in zip(*results, strict=True)]
 
-    def store(self, step: ArrayStore) -> None:
-        self._step = step
-        super().store(step)
-
-    def assign(self, step: Assign) -> None:
-        self._step = step
-        super().assign(step)
-
     def compute(self, expression: ScalarExpr, scope: Indices) -> Any:
         values = super().compute(expression, scope)
-        probe = self._step and self._quantization.probes.get(self._step)
-        if not (self._step and probe and expression is probe.real):
+        probe = self.step and self._quantization.probes.get(self.step)
+        if not (self.step and probe and expression is probe.real):
             return values
         shape = (*(x.count for x in scope[::-1]), self.rows)
-        if (owned := np.flatnonzero(self._owners == self._layer_of[self._step])).size:
+        if (owned := np.flatnonzero(self._owners == self._layer_of[self.step])).size:
             values = np.broadcast_to(values, shape).astype(np.float64)
             values[..., owned] += self._error(probe, scope, owned)
-        if isinstance(self._step, Assign):
+        if isinstance(self.step, Assign):
             scores = np.broadcast_to(values, shape).reshape(-1, self.rows)
             self._scores.append(np.where(self.active, scores, 0).T)
         return values
@@ -118,7 +107,7 @@ def _telling_rows(build: CalibratedBuild, baseline: Baseline, count: int) -> tup
 def losses_of(build: CalibratedBuild, baseline: Baseline) -> list[LayerLoss]:
     """Returns each layer's loss, the worst first."""
     program, given = build.model.program, build.program.input
-    layers: dict[tuple[str, str, int], list[ArrayStore | Assign]] = defaultdict(list)
+    layers: dict[tuple[str, str, int], list[Leaf]] = defaultdict(list)
     layers["input", "", given.bits] = []
     for step, probe in build.quantization.probes.items():
         layers[probe.kept_in.name, step.place, probe.kept_in.bits].append(step)
@@ -131,7 +120,7 @@ def losses_of(build: CalibratedBuild, baseline: Baseline) -> list[LayerLoss]:
     # The first copy is exact, and the second has its input rounded.
     copies = [rows, to_reals(to_integers(rows, given), given), *[rows] * (len(layers) - 1)]
     owners = np.arange(-1, len(layers)).repeat(len(rows))
-    injector = _ErrorInjector(build, list(layers.values()))
+    injector = _ErrorInjector(build, layers.values())
     results = injector.results(program, np.vstack(copies), owners)
     outputs, *decisions = (x.reshape(len(copies), len(rows), -1) for x in results)
 

@@ -29,15 +29,16 @@ _MARGIN_IF_UNREACHED = 4.0
 _MOST_GROWTH = 2.0**20  # A range grows by no more than this on outlier rows.
 # The sample on which the program is studied as a whole holds about this many values.
 _SAMPLE_ELEMENTS, _SAMPLE_ROWS = 1 << 23, (2, 256)
-
-
-_STEPS = 255  # An input with so few even steps, as pixels have, need lose nothing in 8 bits.
+_STEPS = 255
 _OFF_GRID = 0.02  # This share of a step allows for data that was saved with few digits.
 _FIRST_LOOK = 4096  # So many values rule most data out.
 
 
 class InputGrid(NamedTuple):
-    """Every value is `step` times a whole number from `low` to `high`."""
+    """Describes an input with at most 256 even values, such as pixels, which need lose nothing.
+
+    Every value is `step` times a whole number from `low` to `high`.
+    """
 
     step: float
     low: int
@@ -47,9 +48,8 @@ class InputGrid(NamedTuple):
         """Moves an 8-bit format to the nearest one that holds each of those values exactly."""
         (least, most), parts = buffer.bounds, max(1, int(self.step / buffer.scale + 1e-6))
         buffer.scale = self.step / parts
-        buffer.zero_point = min(
-            max(buffer.zero_point, least - self.low * parts), most - self.high * parts
-        )
+        raised = max(buffer.zero_point, least - self.low * parts)
+        buffer.zero_point = min(raised, most - self.high * parts)
 
 
 def grid_of(rows: Array) -> InputGrid | None:
@@ -119,7 +119,6 @@ class _Recorder(Interpreter):
         self.seen: dict[object, _Seen] = {}
         self.unreached: dict[object, _Seen] = {}
         self.moments: dict[Dot, Moments] = {}
-        self.place = ""
         self._counted: dict[object, int] = {}  # A loop sees each of a batch's rows many times.
 
     def record(self, key: object, values: Array) -> None:
@@ -133,7 +132,8 @@ class _Recorder(Interpreter):
         if not abs(values).max() < 1e60:
             name = getattr(key, "name", "a value")
             fault = "is not a number" if np.isnan(values).any() else "overflows"
-            raise error_in(self.place, f"on the calibration rows, {name} {fault} in floating point")
+            place = self.step.place if self.step else ""
+            raise error_in(place, f"on the calibration rows, {name} {fault} in floating point")
         seen.include(values)
         seen.rows += max(0, count - self._counted.get(key, 0))
         self._counted[key] = max(count, self._counted.get(key, 0))
@@ -160,7 +160,6 @@ class _Recorder(Interpreter):
         return super().contract(dot, left, right)
 
     def store(self, step: ArrayStore) -> None:
-        self.place = step.place
         super().store(step)
         written = self.memory[step.buffer][self.locate(step.address, step.over)]
         self.record(step.buffer.head, written)
@@ -170,7 +169,6 @@ class _Recorder(Interpreter):
         self.record(step.result, self.memory[step.result])
 
     def assign(self, step: Assign) -> None:
-        self.place = step.place
         super().assign(step)
         if step.checked:
             wanted = np.broadcast_to(self.tabulate(step.checked, ()), self.rows)

@@ -129,6 +129,7 @@ class Interpreter:
         self.scalars: dict[Variable, Any] = {}
         self.active: Array = np.ones(rows, bool)  # It marks the rows that take the current branch.
         self.known: dict[ScalarExpr, Array] = {}
+        self.step: Leaf | None = None  # This one is being performed.
 
     def start(self, program: LoopProgram, inputs: Array) -> None:
         self.memory = {program.input: np.ascontiguousarray(inputs.T, self.dtype)}
@@ -152,12 +153,17 @@ class Interpreter:
                     self.active = active & takes
                     self._run(arm)
                 self.active = active
-            elif isinstance(step, Assign):
-                self.assign(step)
-            elif isinstance(step, ArrayStore):
-                self.store(step)
             else:
-                self.call(step)
+                self.perform(step)
+
+    def perform(self, step: Leaf) -> None:
+        self.step = step
+        if isinstance(step, Assign):
+            self.assign(step)
+        elif isinstance(step, ArrayStore):
+            self.store(step)
+        else:
+            self.call(step)
 
     def assign(self, step: Assign) -> None:
         values = np.broadcast_to(self.tabulate(step.value, ()), self.rows).astype(np.int64)

@@ -1,7 +1,6 @@
 """Turns a real loop program into an integer one, given each tensor's width."""
 
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
@@ -17,6 +16,7 @@ from einsmith.micro.loops.steps import (
     ArrayStore,
     Assign,
     Conditional,
+    Leaf,
     LoopProgram,
     LoopStep,
     Repeat,
@@ -105,7 +105,7 @@ class Quantization:
         self._asked_wide = {x for x, bits in widths.items() if bits > 16}
         stored = self._stored_widths(real, widths)
         self.precision = PRECISIONS[min(16, max(widths.values()))]
-        self.probes: dict[ArrayStore | Assign, Probe] = {}
+        self.probes: dict[Leaf, Probe] = {}
         written = [x.buffer.head for x in real.stores] + [x.result for x in real.calls]
         self._writes, self._totals = Counter(written), {x.buffer for x in real.stores if x.terms}
         self.quantized = {
@@ -118,7 +118,7 @@ class Quantization:
                 _set_format(array, *self._range(buffer, declared if buffer is real.input else None))
         if ranges.grid and not declared and self.quantized[real.input].bits == 8:
             ranges.grid.align(self.quantized[real.input])
-        steps = without_dead_steps(self._steps(real.steps))
+        steps = without_dead_steps([*map(self._step, real.steps)])
         self.program = LoopProgram(self.quantized[real.input], self.quantized[real.output], steps)
         # Biases take whatever width they need, so their own is no choice.
         self.sized = [x for x in widths if x.role != "constant" or x in self.constants.sized]
@@ -145,14 +145,12 @@ class Quantization:
         least, most = min(possible[0], 0), max(possible[1], 0)
         return (least, most) if low == high else (max(low, least), min(high, most))
 
-    def _steps(self, steps: Sequence[LoopStep]) -> list[LoopStep]:
-        return [self._step(step) for step in steps]
-
     def _step(self, step: LoopStep) -> LoopStep:
         if isinstance(step, Repeat):
-            return Repeat(step.counter, self._steps(step.steps))
+            return Repeat(step.counter, [*map(self._step, step.steps)])
         if isinstance(step, Conditional):
-            return Conditional(step.condition, self._steps(step.then), self._steps(step.otherwise))
+            arms = ([*map(self._step, arm)] for arm in (step.then, step.otherwise))
+            return Conditional(step.condition, *arms)
         if isinstance(step, Assign):
             return replace(step, value=self._whole(step), checked=None)
         if isinstance(step, ArrayStore):

@@ -13,7 +13,7 @@ import numpy as np
 
 from einsmith.ir.dtypes import Array
 from einsmith.micro.loops.evaluate import Functions, Interpreter
-from einsmith.micro.loops.steps import ArrayStore, Assign, ExternalCall, Leaf, LoopProgram
+from einsmith.micro.loops.steps import ArrayStore, ExternalCall, Leaf, LoopProgram
 from einsmith.micro.loops.values import (
     ArrayLoad,
     Dot,
@@ -152,22 +152,14 @@ class _Tape(Interpreter):
         self._scopes[expression] = scope
         return values
 
-    def _keep(self, step: Leaf, overwritten: "Array | None" = None) -> None:
+    def perform(self, step: Leaf) -> None:
+        overwritten = None
+        if isinstance(step, ExternalCall):
+            overwritten = self.memory.get(step.result)
+        elif isinstance(step, ArrayStore) and step.buffer in self.memory:
+            overwritten = self.memory[step.buffer][self.locate(step.address, step.over)].copy()
         self._frames.append(_Frame(step, overwritten, dict(self.scalars), self.active))
-
-    def store(self, step: ArrayStore) -> None:
-        memory = self.memory.get(step.buffer)
-        at = self.locate(step.address, step.over)
-        self._keep(step, None if memory is None else memory[at].copy())
-        super().store(step)
-
-    def assign(self, step: Assign) -> None:
-        self._keep(step)
-        super().assign(step)
-
-    def call(self, step: ExternalCall) -> None:
-        self._keep(step, self.memory.get(step.result))
-        super().call(step)
+        super().perform(step)
 
     def adjoint_of(self, buffer: FlatArray) -> Array:
         if buffer not in self._adjoints:

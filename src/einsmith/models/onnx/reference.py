@@ -17,7 +17,7 @@ from onnx.reference import ReferenceEvaluator
 from einsmith.ir.dtypes import Array
 from einsmith.models.graph import Graph
 from einsmith.models.onnx.calls import OnnxCall
-from einsmith.models.onnx.runnable import LoweredNode, RunnableReader, Trace
+from einsmith.models.onnx.runnable import LoweredNode, Runnable, RunnableReader
 from einsmith.models.onnx.values import OnnxValue, dtype_of
 
 _ELEMENTS_AT_ONCE = 1 << 22
@@ -95,10 +95,10 @@ def _is_misjudged(lowered: LoweredNode) -> bool:
 class OnnxReference:
     """Evaluates a file's nodes. `run_graph` stands in for one that the evaluator gets wrong."""
 
-    def __init__(self, trace: Trace, run_graph: Callable[[Graph, Array], Array]) -> None:
-        self._trace, self._run_graph = trace, run_graph
-        self._sums_of_scores = _sums_of_scores(trace.lowered_nodes)
-        self.elements = sum(x.tensor.size for each in trace.lowered_nodes for x in each.outputs)
+    def __init__(self, runnable: Runnable, run_graph: Callable[[Graph, Array], Array]) -> None:
+        self._runnable, self._run_graph = runnable, run_graph
+        self._sums_of_scores = _sums_of_scores(runnable.lowered_nodes)
+        self.elements = sum(x.tensor.size for each in runnable.lowered_nodes for x in each.outputs)
 
     def values(self, wanted: OnnxValue, rows: Array) -> Array:
         """Returns that tensor's elements for each row."""
@@ -123,11 +123,11 @@ class OnnxReference:
 
     def _evaluations(self, wanted: OnnxValue, rows: Array) -> Iterator[_Evaluation]:
         needed, lowered_nodes = {id(wanted)}, []
-        for lowered in reversed(self._trace.lowered_nodes):
+        for lowered in reversed(self._runnable.lowered_nodes):
             if not needed.isdisjoint(map(id, lowered.outputs)):
                 lowered_nodes.append(lowered)
                 needed.update(id(x) for x in lowered.call.operands if x)
-        given = self._trace.input
+        given = self._runnable.input
         dtype = dtype_of(given.type.tensor_type.elem_type)
         if dtype.kind in "biu" and np.array_equal(rows.astype(dtype), rows):
             rows = rows.astype(dtype)  # A node's other inputs have that type.

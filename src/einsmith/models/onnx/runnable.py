@@ -44,20 +44,14 @@ class Scores(NamedTuple):
     graph: Graph  # This graph ends in the scores.
 
 
-class Trace(NamedTuple):
-    """The file's own nodes, once constants are worked out, for `onnx.reference` to run."""
-
-    lowered_nodes: list[LoweredNode]
-    input: OnnxValue
-    # It is None for a comparison's margin, which is no tensor of the file.
-    result: OnnxValue | None
-    scores: Scores | None  # A label is chosen from these.
-
-
 class Runnable(NamedTuple):
     graph: Graph
     classes: Classes | None
-    trace: Trace
+    # The rest are the file's own, once constants are worked out, for `onnx.reference` to run.
+    lowered_nodes: list[LoweredNode]
+    input: OnnxValue
+    result: OnnxValue | None  # It is None for a comparison's margin, which the file does not hold.
+    scores: Scores | None  # A label is chosen from these.
 
 
 class RunnableReader(Reader):
@@ -100,8 +94,8 @@ class RunnableReader(Reader):
         elif label and (held := self._values.get(label.scores)):
             ending = Graph(inputs, _needed_for(label.scores, self._nodes)[0], (label.scores,))
             scores = Scores(held, ending)
-        trace = Trace(self._lowered_nodes, self._given[inputs[0]], value, scores)
-        return Runnable(Graph(inputs, nodes, (result,)), classes, trace)
+        graph, given = Graph(inputs, nodes, (result,)), self._given[inputs[0]]
+        return Runnable(graph, classes, self._lowered_nodes, given, value, scores)
 
     def _read_graph(self, graph: onnx.GraphProto, outer: NameScope) -> list[OnnxValue]:
         outputs = super()._read_graph(graph, outer)

@@ -49,6 +49,10 @@ def dtype_of(element_type: int) -> DType:
         raise ValueError(f"element type {element_type} is not known; upgrade onnx") from None
 
 
+def texts_of(array: Array) -> tuple[str, ...]:
+    return tuple(x.decode(errors="replace") if isinstance(x, bytes) else str(x) for x in array.flat)
+
+
 def typed(
     name: str, type_: onnx.TypeProto, is_constant: bool = False, trouble: str = ""
 ) -> OnnxValue:

@@ -9,6 +9,7 @@ from einsmith.models.graph.graphs import INT
 from einsmith.models.onnx.calls import OnnxCall
 from einsmith.models.onnx.lowerings.builder import GraphBuilder, Label
 from einsmith.models.onnx.lowerings.reductions import probabilities
+from einsmith.models.onnx.values import texts_of
 
 
 def chosen(
@@ -34,10 +35,7 @@ def relabelled(build: GraphBuilder, earlier: Tensor, classes: Array) -> Tensor:
             f"its table of shape {classes.shape} does not hold one label for each class"
         )
     if classes.dtype.kind in "OSU":
-        names = tuple(
-            x.decode(errors="replace") if isinstance(x, bytes) else str(x) for x in classes
-        )
-        classes = np.arange(len(classes))
+        names, classes = texts_of(classes), np.arange(len(classes))
     values = classes[list(label.values)].astype(float)
     if not ((values == np.rint(values)) & (abs(values) < 2**30)).all():
         raise ValueError("its labels are not all whole numbers within 2^30 of zero")
