@@ -14,9 +14,12 @@ from pathlib import Path
 
 import numpy as np
 
-from einsmith.bench.simulators import lacking, on_avr, on_cortex
 from einsmith.micro.chips import CHIPS
 from einsmith.toolchain.cross import cross_compilers
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+
+from simulators import lacking, on_avr, on_cortex
 
 AVR_ROWS, CORTEX_ROWS = 10, 3
 COLUMNS = (

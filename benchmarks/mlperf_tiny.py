@@ -19,9 +19,12 @@ import numpy as np
 from tflite_micro import runtime
 
 import einsmith as es
-from einsmith.bench.simulators import on_cortex
 from einsmith.micro.chips import CHIPS
 from einsmith.toolchain.cross import cross_compilers
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+
+from simulators import on_cortex
 
 
 class Recorded(NamedTuple):

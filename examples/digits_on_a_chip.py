@@ -19,11 +19,13 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import MinMaxScaler
 
 import einsmith as es
-
-# einsmith's own test bench, which stands in for your board. It is not public API.
-from einsmith.bench.simulators import lacking, on_cortex
 from einsmith.micro.chips import CHIPS
 from einsmith.toolchain.cross import cross_compilers
+
+# The tests' simulator stands in for your board, so this runs from a checkout. It is not public API.
+sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
+
+from simulators import lacking, on_cortex
 
 TARGET, SIMULATED_ROWS = "cortex-m0", 20
 

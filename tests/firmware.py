@@ -4,8 +4,8 @@ import subprocess
 
 import numpy as np
 import pytest
+import simulators
 
-from einsmith.bench import simulators
 from einsmith.micro.chips import CHIPS
 from einsmith.toolchain.cross import cross_compilers
 

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 from firmware import hostile_inputs, needs_simulator, on_chip, on_host
 from mlperf_samples import TFLITE_MICRO_ACTIVATIONS
+from simulators import on_cortex
 from support import invoke, seeds, shared_file
 from tflite_models import FUNCTIONS, OTHERS, PRODUCTS, Model, random_model, reference
 
 import einsmith as es
-from einsmith.bench.simulators import on_cortex
 from einsmith.micro.chips import CHIPS
 from einsmith.micro.layers.reference import run_layers
 from einsmith.models.tflite.reader import read_tflite

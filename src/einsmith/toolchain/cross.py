@@ -5,41 +5,9 @@ import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from einsmith.toolchain.compilers import Compiler, find_compilers, zig_tool
 from einsmith.toolchain.errors import BuildError
-
-
-class ElfSection(NamedTuple):
-    name: str
-    address: int
-    size: int
-    is_writable: bool
-    content: bytes  # It is empty if the section starts as zeros.
-
-
-def read_elf(image: bytes) -> tuple[int, list[ElfSection]]:
-    """Returns the entry point, and the sections that occupy memory when the program runs."""
-    from elftools.common.exceptions import ELFError
-    from elftools.elf.constants import SH_FLAGS
-    from elftools.elf.elffile import ELFFile
-
-    try:
-        elf = ELFFile(io.BytesIO(image))
-    except ELFError:
-        raise BuildError("the compiler wrote no ELF file") from None
-    return elf["e_entry"], [
-        ElfSection(
-            x.name,
-            x["sh_addr"],
-            x["sh_size"],
-            bool(x["sh_flags"] & SH_FLAGS.SHF_WRITE),
-            b"" if x["sh_type"] == "SHT_NOBITS" else x.data(),
-        )
-        for x in elf.iter_sections()
-        if x["sh_flags"] & SH_FLAGS.SHF_ALLOC
-    ]
 
 
 def cross_compilers(gcc: Sequence[str], zig: Sequence[str]) -> list[Compiler]:
@@ -69,5 +37,18 @@ def flash_bytes(compiler: Compiler, files: Mapping[str, str], optimisation: str)
         flags = ["-std=c99", optimisation, "-ffreestanding", "-fno-asynchronous-unwind-tables"]
         linking = ["-nostdlib", "-r", "-lgcc"] if is_cross_gcc else ["-c"]
         compiler.run([*flags, *write_sources(files, folder), *linking, "-o", str(built)])
-        _, sections = read_elf(built.read_bytes())
-    return sum(len(section.content) for section in sections)
+        return _stored_bytes(built.read_bytes())
+
+
+def _stored_bytes(image: bytes) -> int:
+    """Adds up the sections of an ELF file that a chip holds, but for those that start as zeros."""
+    from elftools.common.exceptions import ELFError
+    from elftools.elf.constants import SH_FLAGS
+    from elftools.elf.elffile import ELFFile
+
+    try:
+        sections = ELFFile(io.BytesIO(image)).iter_sections()
+    except ELFError:
+        raise BuildError("the compiler wrote no ELF file") from None
+    held = (x for x in sections if x["sh_flags"] & SH_FLAGS.SHF_ALLOC)
+    return sum(x["sh_size"] for x in held if x["sh_type"] != "SHT_NOBITS")

@@ -1,6 +1,7 @@
 """Runs an exported `model.c` on simulated chips: an ATmega328P in avr8js, a Cortex-M in Unicorn."""
 
 import importlib.util
+import io
 import json
 import os
 import shutil
@@ -14,13 +15,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from elftools.elf.constants import SH_FLAGS
+from elftools.elf.elffile import ELFFile
 
 from einsmith.ir.dtypes import Array, DType
 from einsmith.micro.chips import CHIPS
 from einsmith.toolchain.compilers import Compiler
-from einsmith.toolchain.cross import cross_compilers, read_elf
+from einsmith.toolchain.cross import cross_compilers
 
-FIRMWARE = Path(__file__).with_name("firmware")
+FIRMWARE = Path(__file__).parent
 _STRICT = ("-std=c99", "-Wall", "-Wextra", "-Werror")
 _LEAN = ("-ffunction-sections", "-fdata-sections", "-Wl,--gc-sections")
 _RAM, _REGION = 0x2000_0000, 1 << 23
@@ -32,6 +35,28 @@ class Simulated(NamedTuple):
     flash_bytes: int
     static_bytes: int  # This counts only the model's own.
     stack_bytes: int
+
+
+class ElfSection(NamedTuple):
+    address: int
+    size: int
+    is_writable: bool
+    content: bytes  # It is empty if the section starts as zeros.
+
+
+def read_elf(image: bytes) -> tuple[int, list[ElfSection]]:
+    """Returns the entry point, and the sections that occupy memory when the program runs."""
+    elf = ELFFile(io.BytesIO(image))
+    return elf["e_entry"], [
+        ElfSection(
+            x["sh_addr"],
+            x["sh_size"],
+            bool(x["sh_flags"] & SH_FLAGS.SHF_WRITE),
+            b"" if x["sh_type"] == "SHT_NOBITS" else x.data(),
+        )
+        for x in elf.iter_sections()
+        if x["sh_flags"] & SH_FLAGS.SHF_ALLOC
+    ]
 
 
 def _node(*arguments: str, text: str = "") -> subprocess.CompletedProcess[str]:
