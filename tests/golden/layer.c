@@ -10,7 +10,7 @@
  * the kernel that runs it.
  */
 #ifndef _DEFAULT_SOURCE
-#define _DEFAULT_SOURCE /* for madvise */
+#define _DEFAULT_SOURCE /* This declares madvise. */
 #endif
 #ifdef __clang__
 #pragma clang fp contract(fast)

@@ -34,9 +34,9 @@ QUICK = {
 }
 MIXED = ["float16", "bfloat16", "float32,complex128,complex128", "int8,uint16,int32"]
 
-# Shapes that reach what random ones rarely do: whole lines past the cache, several ragged axes,
-# interleaved matrices, vectors that span two runs, three adjacent steps or slots, runs of
-# one piece, and runs that repeat in an operand.
+# Shapes that reach what random ones rarely do: non-temporal stores, several ragged axes,
+# interleaved matrices, vectors that span two runs, three adjacent steps or vectors, runs of
+# one 128-bit lane, and runs that repeat in an operand.
 CHOSEN = [
     ("akc,dk->cda", [(96, 9, 80), (5, 9)]),
     ("ki,jk->ij", [(70, 90), (130, 70)]),

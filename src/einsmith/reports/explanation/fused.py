@@ -26,7 +26,7 @@ def fused_facts(
                 "columns": [
                     x for x, n in zip(view.indices, blocks, strict=True) if x not in own and n > 1
                 ],
-                "depth": sum(view.products[at].depth_count for at in numbers),
+                "k": sum(view.products[at].depth_count for at in numbers),
                 "terms": [" * ".join(x.tensor for x in terms[at][1].factors) for at in numbers],
             }
         )
@@ -46,7 +46,7 @@ def fused_lines(step: Facts) -> Lines:
     yield "tile", " x ".join(f"{x} {block}/{extent}" for x, (block, extent) in step["tile"].items())
     for at, group in enumerate(step["groups"]):
         sides = " by ".join(",".join(group[side]) or "1" for side in ("rows", "columns"))
-        text = f"{group['sum']}: {sides}, depth {group['depth']}: {', '.join(group['terms'])}"
+        text = f"{group['sum']}: {sides}, K of {group['k']}: {', '.join(group['terms'])}"
         yield "" if at else "groups", text
     yield from step["choices"].items()
     yield from prediction_lines(step)
