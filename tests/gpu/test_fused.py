@@ -24,7 +24,7 @@ def test_random_sums(seed, dtype, capability, become, monkeypatch, emulator_if_a
     rng = np.random.default_rng([seed, capability, *dtype.encode()])
 
     def any_large_tile(target, _, view):
-        options = sorted(fused_candidates(view, target.device), key=lambda x: x.tiles)[:4]
+        options = sorted(fused_candidates(view, target.device), key=lambda x: x.blocks)[:4]
         return GpuFusedSchedule(options[seed % len(options)])
 
     fuse(monkeypatch, always=seed % 8 != 7)

@@ -1,7 +1,6 @@
 """Plans an export for a GPU, and prints the launch of each step."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from math import inf
 from typing import NamedTuple
@@ -17,7 +16,7 @@ from einsmith.planning.pad_view import PadView
 from einsmith.planning.plan import Launch
 from einsmith.planning.target import Policy, Traits
 from einsmith.planning.view import origin_of
-from einsmith.targets.gpu.fused.choose import fused_candidates
+from einsmith.targets.gpu.fused.choose import GpuFusedCandidate, fused_candidates
 from einsmith.targets.gpu.fused.schedule import GpuFusedSchedule
 from einsmith.targets.gpu.schedule import GpuSchedule
 from einsmith.targets.gpu.target import GpuTarget
@@ -30,22 +29,16 @@ def gpu_driver(interface: Interface, policy: Policy) -> Driver:
     return Driver(interface, target, policy, Dialect("einsmith::step{}::launch({{", _body))
 
 
-@dataclass(frozen=True)
 class _AnyExtents(GpuFusedSchedule):
-    """Its counts are expressions in the extents of a call."""
+    """Its counts are expressions in the extents of a call, and its offsets take 64 bits."""
 
-    is_dynamic: bool = True
-
-    @property
-    def blocks(self) -> int:
-        return self._tiles_along(range(len(self.view.extents)))
-
-    @property
-    def k_splits(self) -> int:
-        return self._tiles_along(sorted(self.view.reduced))
+    def __init__(self, chosen: GpuFusedCandidate) -> None:
+        super().__init__(chosen)
+        self.blocks = self._tiles_along(range(len(self.bits)))
+        self.k_splits, self.is_wide = self._tiles_along(sorted(self.view.reduced)), True
 
     def _tiles_along(self, indices: Sequence[int]) -> int:
-        blocks = [1 << self.candidate.bits[at] for at in indices]
+        blocks = [1 << self.bits[at] for at in indices]
         return blocks_along([self.view.extents[at] for at in indices], blocks)
 
 
@@ -78,12 +71,8 @@ def _body(step: Launch, layouts: Layouts) -> Body:
         accesses = _call(code, step.statement, schedule, layouts)
         parameters += _tensor_maps(code, schedule)
     code.add_list("void *parameters[] = {", parameters, "};")
-    grid = [
-        schedule.family,
-        schedule.blocks,
-        "Kernel::THREADS",
-        0 if schedule.device.gfx else schedule.shared_bytes,
-    ]
+    shared_bytes = 0 if schedule.device.gfx else schedule.shared_bytes
+    grid = [schedule.family, schedule.blocks, "Kernel::THREADS", shared_bytes]
     code.add_list("es_launch(", [*grid, "parameters", "state"], ");")
     return Body(str(code), accesses)
 
@@ -120,14 +109,8 @@ def _call(
     a, b, c, *extras = _pointers(accesses, layouts, "present.at")
     one = "{1, 0}" if schedule.product.sum_type.kind == "c" else "1"
     scale = one if statement.accumulates else "{}"
-    members = [
-        f"(const Kernel::TypeOfA *){a}",
-        f"(const Kernel::TypeOfB *){b}",
-        f"(Kernel::TypeOfC *){c}",
-        "{}",
-        scale,
-        scale,
-    ]
+    members = [f"(const Kernel::TypeOfA *){a}", f"(const Kernel::TypeOfB *){b}"]
+    members += [f"(Kernel::TypeOfC *){c}", "{}", scale, scale]
     extras = extras or [""]
     extras[0] = "{" + extras[0]
     extras[-1] += "}"
@@ -138,13 +121,9 @@ def _call(
 
 def _tensor_maps(code: Code, schedule: GpuSchedule) -> list[str]:
     for operand, layout in zip("ab", schedule.tensor_maps, strict=False):
-        lists = map(initialiser, layout or ())
         if layout:
-            code.add_list(
-                f"TensorMap {operand}_map = encoded_map(",
-                [f"call.{operand}", *lists, "state"],
-                ");",
-            )
+            arguments = [f"call.{operand}", *map(initialiser, layout), "state"]
+            code.add_list(f"TensorMap {operand}_map = encoded_map(", arguments, ");")
         else:
             code.add(f"TensorMap {operand}_map = {{}};")
     return ["&a_map", "&b_map"] if schedule.tensor_maps else []

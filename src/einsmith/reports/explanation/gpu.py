@@ -81,14 +81,14 @@ def _step_facts(plan: Plan, target: GpuTarget, step: Launch) -> Facts:
 
 
 def _fused_facts(fused: Fused, chosen: GpuFusedSchedule) -> Facts:
-    candidate, device = chosen.candidate, chosen.device
-    groups = [(x.rows, [term[0] for term in x.terms]) for x in candidate.problem.groups]
-    others = [x for x in fused_candidates(chosen.view, device) if x.bits != candidate.bits]
-    memory, outer = format_bytes(chosen.shared_bytes), len(candidate.problem.outer)
-    instruction = "float64 mma.sync" if candidate.problem.uses_mma else "multiply-adds"
+    device = chosen.device
+    groups = [(x.rows, [term[0] for term in x.terms]) for x in chosen.problem.groups]
+    others = [x for x in fused_candidates(chosen.view, device) if x.bits != chosen.bits]
+    memory, outer = format_bytes(chosen.shared_bytes), len(chosen.problem.outer)
+    instruction = "float64 mma.sync" if chosen.problem.uses_mma else "multiply-adds"
     return {
         "machine": _machine(device),
-        **fused_facts(fused, chosen.view, [1 << x for x in candidate.bits], groups),
+        **fused_facts(fused, chosen.view, [1 << x for x in chosen.bits], groups),
         **_estimate_facts(chosen.estimate, 0),
         "choices": {
             "terms": f"{len(chosen.terms)} on {instruction}, and {outer} with no K",
@@ -105,7 +105,7 @@ def _rivals(candidates: list[GpuCandidate]) -> list[GpuCandidate]:
     """The runners-up, and the best of each other kernel."""
     distinct = list({x.idea: x for x in reversed(candidates)}.values())
     distinct.sort(key=candidates.index)
-    best_of_kind = {type(x): x for x in reversed(distinct)}.values()
+    best_of_kind = {x.family: x for x in reversed(distinct)}.values()
     return [x for at, x in enumerate(distinct) if at and (at <= _RUNNERS_UP or x in best_of_kind)]
 
 
@@ -133,9 +133,8 @@ def _step_lines(step: Facts) -> Lines:
     yield "route", f"our {step['kernel']} kernel, on {step['machine']}"
     yield "view", view_text(step)
     yield from step["choices"].items()
-    blocks = (
-        f"{step['blocks']} of {step['threads']} threads and {format_bytes(step['shared_bytes'])}"
-    )
+    memory = format_bytes(step["shared_bytes"])
+    blocks = f"{step['blocks']} of {step['threads']} threads and {memory}"
     yield "blocks", f"{blocks}, in {step['waves']:.3g} wave(s){split_k_note(step['k_splits'])}"
     yield from prediction_lines(step)
     yield "evidence", step["evidence"]

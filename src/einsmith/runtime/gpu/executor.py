@@ -42,10 +42,8 @@ class GpuExecutor(Executor):
         if int(self._current_context()[1]) != self._context:
             with self._card.made_current():
                 return self.run_scaled(handles, scales)
-        values, stream = (
-            dict(zip(self._arguments, handles, strict=True)),
-            self._memory.stream(self._device),
-        )
+        values = dict(zip(self._arguments, handles, strict=True))
+        stream = self._memory.stream(self._device)
         if not recording.listeners:
             return self._walk(values, scales, stream)
         with profiled(self.work, self._card, stream):
@@ -60,17 +58,24 @@ class GpuExecutor(Executor):
             return self._launching(node)
         if isinstance(node, Buffer):
             return self._allocating(node)
-        assert isinstance(node, Sequence | Loop), "the host cannot wait for a GPU"
-        children = list(
-            map(self._walker, node.nodes if isinstance(node, Sequence) else [node.body])
-        )
+        if isinstance(node, Loop):
+            return self._looping(node)
+        assert isinstance(node, Sequence), "the host cannot wait for a GPU"
+        children = list(map(self._walker, node.nodes))
 
         def walk(values: dict[str, int], scales: Scales, stream: int) -> None:
-            for turn in range(node.count) if isinstance(node, Loop) else [0]:
-                if isinstance(node, Loop):
-                    values[node.variable] = turn
-                for child in children:
-                    child(values, scales, stream)
+            for child in children:
+                child(values, scales, stream)
+
+        return walk
+
+    def _looping(self, loop: Loop) -> GpuRunner:
+        body = self._walker(loop.body)
+
+        def walk(values: dict[str, int], scales: Scales, stream: int) -> None:
+            for turn in range(loop.count):
+                values[loop.variable] = turn
+                body(values, scales, stream)
 
         return walk
 

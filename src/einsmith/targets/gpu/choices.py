@@ -20,7 +20,6 @@ from einsmith.targets.gpu.schedule import GpuSchedule
 
 S = TypeVar("S", bound=GpuSchedule | GpuFusedSchedule)
 
-
 _MOST_CANDIDATES = 24  # Each costs a compile.
 
 
@@ -50,7 +49,7 @@ class _GpuChoice(ABC, Generic[S]):
 
     def fingerprint(self, recipe: Recipe) -> str:
         schedule = self.follow(recipe)
-        own = schedule.constants if isinstance(schedule, GpuSchedule) else schedule.candidate.bits
+        own = schedule.constants if isinstance(schedule, GpuSchedule) else schedule.bits
         return repr((own, schedule.shape))
 
 
@@ -97,9 +96,8 @@ class GpuProductChoice(_GpuChoice[GpuSchedule]):
             for name in ("batch", "m", "n", "k")
         }
         products = (self._as_product(replace(view, **groups)), self._product)
-        for told, own in zip(
-            *(rank(x, self._device, True, False)[0] for x in products), strict=True
-        ):
+        rankings = (rank(x, self._device, True, False)[0] for x in products)
+        for told, own in zip(*rankings, strict=True):
             # Format 1 of the store spells split-K in these words.
             name = re.sub(r"split-K (\d+)$", r"depth in \1 parts", told.idea)
             found.setdefault(name, own.schedule)

@@ -34,11 +34,10 @@ _LDS = "static DEVICE char *shared_memory() {{ return fixed_shared_memory<{}>();
 
 
 def constants_of(schedule: AnyGpuSchedule, fixes_shape: bool) -> Fields:
-    own = (
-        fused_constants(schedule)
-        if isinstance(schedule, GpuFusedSchedule)
-        else _of_product(schedule, fixes_shape)
-    )
+    if isinstance(schedule, GpuFusedSchedule):
+        own = fused_constants(schedule)
+    else:
+        own = _of_product(schedule, fixes_shape)
     if schedule.device.gfx:
         own["shared_memory"] = MemberFunction(_LDS.format(max(schedule.shared_bytes, 16)))
     return own
@@ -67,12 +66,11 @@ def _of_product(schedule: GpuSchedule, fixes_shape: bool) -> Fields:
 
 def _by_kind(constants: Fields) -> Fields:
     """Puts the types first and the structs last, so that like values share a declaration."""
-    kinds = [np.dtype, Enumerator, bool, int, dict]
     return {
         name: _by_kind(value) if isinstance(value, dict) else value
-        for name, value in sorted(
-            constants.items(), key=lambda x: [isinstance(x[1], kind) for kind in kinds].index(True)
-        )
+        for kind in (np.dtype, Enumerator, bool, int, dict)
+        for name, value in constants.items()
+        if isinstance(value, kind) and isinstance(value, bool) == (kind is bool)
     }
 
 

@@ -75,6 +75,7 @@ class LaunchEstimate(NamedTuple):
     traffic_bytes: float  # to and from DRAM
     waves: float
     terms: EstimateInputs
+    k_splits: int = 1
     adding_seconds: float = 0  # The split-K reduction takes this much of `seconds`.
 
 
@@ -115,4 +116,6 @@ def with_split_k_reduction(
         return estimate
     cycles = (k_splits + 1) * part_bytes / device.memory_bytes_per_cycle + 3 * MEMORY_LATENCY_CYCLES
     adding = _LAUNCH_SECONDS + cycles / device.gigahertz / 1e9
-    return estimate._replace(seconds=estimate.seconds + adding, adding_seconds=adding)
+    return estimate._replace(
+        seconds=estimate.seconds + adding, k_splits=k_splits, adding_seconds=adding
+    )

@@ -52,53 +52,43 @@ def _members(members: Fields, margin: str) -> Iterator[str]:
             if isinstance(value, dict):
                 yield struct_text(name, value, margin)
             elif isinstance(value, MemberFunction):
-                for line in value.definition.split("\n"):
-                    more = " " * (len(line) - len(line.lstrip())) + INDENT
-                    yield from textwrap.wrap(
-                        line,
-                        WIDTH,
-                        initial_indent=margin,
-                        subsequent_indent=margin + more,
-                        break_long_words=False,
-                        break_on_hyphens=False,
-                    )
+                yield from (_wrapped(margin + line) for line in value.definition.split("\n"))
             elif isinstance(value, Enumerator):
                 yield f"{margin}static constexpr auto {name} = {'::'.join(value)};"
             else:
                 spelling = value.spelling if isinstance(value, CppType) else type_name(value)
-                yield filled(
-                    f"using {name} = ",
-                    re.split(
-                        r"(?<=>), (?=[A-Z])" if "<" in spelling.partition("<")[2] else ", ",
-                        spelling,
-                    ),
-                    ";",
-                    margin,
-                )
+                is_nested = spelling.count("<") > 1
+                parts = re.split(r"(?<=>), (?=[A-Z])" if is_nested else ", ", spelling)
+                yield filled(f"using {name} = ", parts, ";", margin)
+
+
+def _wrapped(line: str) -> str:
+    more = " " * (len(line) - len(line.lstrip())) + INDENT
+    return textwrap.fill(
+        line, WIDTH, subsequent_indent=more, break_long_words=False, break_on_hyphens=False
+    )
 
 
 def shape_text(shape: Fields) -> str:
     """Returns the initialiser of a kernel's `Shape`, with a line for each side and each digit."""
-
-    def text(value: Any) -> str:
-        if not isinstance(value, dict | list | tuple):
-            return "1 << 30" if value == 1 << 30 else str(value)
-        if isinstance(value, dict) and ("group" in value or "radix" in value or "extents" in value):
-            return "{" + ", ".join(f".{name} = {text(x)}" for name, x in value.items()) + "}"
-        return (
-            "{" + ", ".join(map(text, value.values() if isinstance(value, dict) else value)) + "}"
-        )
-
     lines = []
-    for is_long, run in groupby(shape.items(), lambda member: len(text(member[1])) > WIDTH // 2):
-        if not is_long:
-            members = filled("", (f".{name} = {text(x)}" for name, x in run), ",")
-            lines.append(members.replace(INDENT * 2, INDENT))
-            continue
-        for name, value in run:
-            is_struct = isinstance(value, dict)
-            parts = (
-                [f".{x} = {text(y)}" for x, y in value.items()] if is_struct else map(text, value)
-            )
-            lines.append(filled(f".{name} = {{", parts, "},"))
+    for is_long, run in groupby(shape.items(), lambda member: len(_text(member[1])) > WIDTH // 2):
+        if is_long:
+            lines += [filled(f".{name} = {{", _items(value, True), "},") for name, value in run]
+        else:
+            lines.append(filled("", _items(dict(run), True), ",").replace(INDENT * 2, INDENT))
     return "{\n" + "\n".join(lines) + "\n}"
+
+
+def _items(value: Any, are_named: bool) -> list[str]:
+    if isinstance(value, dict):
+        return [f".{name} = " * are_named + _text(x) for name, x in value.items()]
+    return list(map(_text, value))
+
+
+def _text(value: Any) -> str:
+    """Only a side, a digit and a term's K name their members."""
+    if not isinstance(value, dict | list | tuple):
+        return "1 << 30" if value == 1 << 30 else str(value)
+    are_named = isinstance(value, dict) and bool({"group", "radix", "extents"} & value.keys())
+    return "{" + ", ".join(_items(value, are_named)) + "}"

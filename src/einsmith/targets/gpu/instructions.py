@@ -75,12 +75,9 @@ class GpuInstruction(NamedTuple):
     @property
     def lanes(self) -> LaneLayout:
         """The lanes' layout. For plain multiply-adds, each half of a wave acts as a warp."""
-        mfma = self.mfma
-        return (
-            LaneLayout(mfma.side, WAVE // mfma.side, mfma.rows_together, True)
-            if mfma
-            else LaneLayout()
-        )
+        if mfma := self.mfma:
+            return LaneLayout(mfma.side, WAVE // mfma.side, mfma.rows_together, True)
+        return LaneLayout()
 
     @property
     def block(self) -> tuple[int, int]:

@@ -159,19 +159,15 @@ def plan_load(
 
     major, minor_digits = (k, row_digits) if k_major else (rows, k_digits)
     first = major.order.vector_digit(permutes_k)
-    copy, vector = _copy_for(product, device, instruction, tensor, first, major.span, permutes_k)
+    is_plain = product.dtypes[tensor] == instruction.element and device.copies_async
+    copy, vector = _copy_for(product, tensor, element_size, is_plain, first, major.span, permutes_k)
     whole = 1 if permutes_k else gcd(_width_across(product, tensor, major.order.digits), major.span)
     whole = gcd(whole, VECTOR_BYTES // element_size)
     if whole >= (4 if copy == "SHIFTED" else 2 * vector):
-        is_async = _copies_async(product, device, instruction, tensor)
-        copy, vector, first = "ASYNC" if is_async else "REGISTERS", whole, None
+        copy, vector, first = "ASYNC" if is_plain else "REGISTERS", whole, None
     in_line = BOX if instruction.kind == "WGMMA" else min(major.size, WARP * vector)
-    request = footprint(
-        leading(k_digits if k_major else row_digits, in_line)
-        + leading(minor_digits, WARP * vector // in_line),
-        tensor,
-        size,
-    )
+    along = leading(k_digits if k_major else row_digits, in_line)
+    request = footprint(along + leading(minor_digits, WARP * vector // in_line), tensor, size)
     passes = max(1, WARP * vector * element_size / LINE_BYTES)
     shared_memory = 1 + max(request.lines, passes) * (2 if copy == "SHIFTED" else 1)
     instructions = _INSTRUCTIONS_PER_COPY[copy] + 2 * len(product.bounds_of(tensor))
@@ -219,33 +215,22 @@ def _width_across(product: GpuProduct, tensor: int, digits: Digits) -> int:
     return gcd(run, min(aligned, 8), *others) if len(inside) > 1 else 1
 
 
-def _copies_async(
-    product: GpuProduct, device: Device, instruction: GpuInstruction, tensor: int
-) -> bool:
-    return product.dtypes[tensor] == instruction.element and device.copies_async
-
-
 def _copy_for(
     product: GpuProduct,
-    device: Device,
-    instruction: GpuInstruction,
     tensor: int,
+    size: int,
+    is_plain: bool,
     first: Digit | None,
     span: int,
     permutes_k: bool,
 ) -> tuple[str, int]:
-    size = instruction.element.itemsize
-    is_plain = _copies_async(product, device, instruction, tensor)
-    if (
-        not first
-        or first.axis != product.unit_axes[tensor]
-        or (permutes_k and is_plain and size >= 4)
-    ):
-        return "ASYNC" if is_plain and size >= 4 else "REGISTERS", 1
+    """Returns the way to copy and its vector. `is_plain` says that it could be asynchronous."""
+    may_be_async = is_plain and size >= 4
+    if not first or first.axis != product.unit_axes[tensor] or (permutes_k and may_be_async):
+        return "ASYNC" if may_be_async else "REGISTERS", 1
     vector = gcd(product.widths[tensor], first.radix, span, VECTOR_BYTES // size)
-    can_shift = (
-        not product.is_generic and size == 2 and gcd(first.radix, span) % SHIFTED_VECTOR == 0
-    )
+    is_whole = gcd(first.radix, span) % SHIFTED_VECTOR == 0
+    can_shift = is_whole and size == 2 and not product.is_generic
     if moves := list(_bounds_moved(product, tensor, first).values()):
         if can_shift and moves == [1]:
             return "SHIFTED", SHIFTED_VECTOR
@@ -261,11 +246,8 @@ def _boxes(
 ) -> TensorMap | None:
     """Returns the tensor map for `copy_boxes` (hopper/hopper.cu), if boxes make up the tile."""
     sides = (rows.order, k.order)
-    if (
-        product.widths[tensor] < SHIFTED_VECTOR
-        or len(product.batch) > 1
-        or product.bounds_of(tensor)
-    ):
+    is_aligned = product.widths[tensor] >= SHIFTED_VECTOR
+    if not is_aligned or len(product.batch) > 1 or product.bounds_of(tensor):
         return None
     if any(x.high or len(x.rest) > 1 or not x.low or x.low[0].radix % BOX for x in sides):
         return None

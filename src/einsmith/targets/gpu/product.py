@@ -126,9 +126,8 @@ class GpuProduct:
             stride = along.extra_strides[at] if along and width > 1 else 0
             others = [x.extra_strides[at] * dtype.itemsize for x in self.axes if x != along]
             is_aligned = gcd(alignment, *others) % min(width * dtype.itemsize, VECTOR_BYTES) == 0
-            spacings.append(
-                "ADJACENT" if stride == 1 and is_aligned else "STRIDED" if stride else "SAME"
-            )
+            is_adjacent = stride == 1 and is_aligned
+            spacings.append("ADJACENT" if is_adjacent else "STRIDED" if stride else "SAME")
         return tuple(spacings)
 
     def as_generic(self) -> "GpuProduct":
@@ -139,13 +138,13 @@ class GpuProduct:
         """Returns the product for one split of K, whose result is dense and is not rounded."""
         dense, stride = {}, 1
         for axis in sorted(self.batch + self.m + self.n, key=lambda axis: abs(axis.strides[C])):
-            dense[axis] = axis._replace(
-                strides=(axis.strides[A], axis.strides[B], stride), extra_strides=()
-            )
+            strides = axis.strides[A], axis.strides[B], stride
+            dense[axis] = axis._replace(strides=strides, extra_strides=())
             stride *= axis.extent
         batch, m, n = (tuple(dense[axis] for axis in axes) for axes in (self.batch, self.m, self.n))
         dtype = summed_in(self.dtypes[C])
         alignment = dtype.itemsize if self.is_generic else VECTOR_BYTES
+        a, b, _ = self.alignments
         return replace(
             self,
             batch=batch,
@@ -155,11 +154,7 @@ class GpuProduct:
             epilogue=TOTAL,
             extras=(),
             dtypes=(self.dtypes[A], self.dtypes[B], dtype),
-            alignments=(
-                self.alignments[A],
-                self.alignments[B],
-                gcd(alignment, stride * dtype.itemsize),
-            ),
+            alignments=(a, b, gcd(alignment, stride * dtype.itemsize)),
             scaling=Scaling.NONE,
         )
 

@@ -3,10 +3,10 @@
 A shape is nested dicts and lists of numbers, which mirror `Shape` in the kernel's source.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from einsmith.ir.dtypes import DType
 from einsmith.planning.view import Axis
@@ -46,7 +46,6 @@ class GpuSchedule:
     is_wide: bool  # offsets take 64 bits
     blocks: int
     shared_bytes: int
-    k_splits: int
     estimate: LaunchEstimate
     facts: dict[str, str]  # for `explain`
     extra_spacings: tuple[str, ...]  # along a vector of results
@@ -58,6 +57,10 @@ class GpuSchedule:
         return int(self.constants["THREADS"])
 
     @property
+    def k_splits(self) -> int:
+        return self.estimate.k_splits
+
+    @property
     def digit_capacity(self) -> int:
         return next(size for size in _DIGIT_CAPACITIES if size >= len(self.shape["digits"]))
 
@@ -66,18 +69,19 @@ class GpuSchedule:
         return self
 
 
-class GpuCandidate(Protocol):
-    @property
-    def estimate(self) -> LaunchEstimate: ...
+class GpuCandidate(NamedTuple):
+    """One way to run a step. Few are ever looked at, so its name and schedule wait to be asked."""
+
+    family: str
+    instruction: str
+    estimate: LaunchEstimate
+    describe: Callable[[], str]
+    schedule: Callable[[], GpuSchedule]
 
     @property
     def idea(self) -> str:
         """A few words that set the candidate apart from the others."""
-
-    @property
-    def instruction(self) -> str: ...
-
-    def schedule(self) -> GpuSchedule: ...
+        return f"{self.describe()}{split_k_note(self.estimate.k_splits)}"
 
 
 def split_k_note(k_splits: int) -> str:
@@ -101,11 +105,6 @@ def needs_wide_offsets(reach: int) -> bool:
     return reach >= 2 * NARROW_LIMIT - 1
 
 
-def offset_strides(axis: Axis) -> tuple[int, ...]:
-    """Returns how far the axis moves each of the OFFSETS in kernels/digits.cuh."""
-    return axis.strides + axis.extra_strides + axis.moves
-
-
 class DigitPool:
     """Collects the digits of a shape's groups."""
 
@@ -114,11 +113,8 @@ class DigitPool:
         self.bounds = [{"start": x.start, "extent": x.extent} for x in product.bounds]
         self.bounds.append({"start": 0, "extent": 0})  # A C++ array cannot be empty.
         self.is_wide = False
-        self._spans = [0] * (len(TENSORS) + len(product.extras) + len(product.bounds))
-        self.reaches(
-            [0] * (len(TENSORS) + len(product.extras))
-            + [abs(x.start) + x.extent for x in product.bounds]
-        )
+        self._spans = [0] * (len(TENSORS) + len(product.extras))
+        self.reaches([*self._spans, *(abs(x.start) + x.extent for x in product.bounds)])
 
     def group(
         self, digits: Sequence[Digit], guards: Sequence[Axis | None] = (), has_limits: bool = True
@@ -132,8 +128,9 @@ class DigitPool:
             "limits": limits if has_limits else [0, 0],
         }
         for digit in digits:
-            strides = [x * digit.weight for x in offset_strides(digit.axis)]
-            weights = [digit.weight * (digit.axis == guard) for guard in guards]
+            axis = digit.axis  # It moves each of the OFFSETS in kernels/digits.cuh.
+            strides = [x * digit.weight for x in axis.strides + axis.extra_strides + axis.moves]
+            weights = [digit.weight * (axis == guard) for guard in guards]
             self.fields.append(
                 {"radix": divisor(digit.radix), "strides": strides, "weights": weights}
             )
@@ -151,6 +148,5 @@ def flatten(fields: Any) -> Iterator[int]:
     if isinstance(fields, int):
         yield fields
         return
-    values: Iterable[Any] = fields.values() if isinstance(fields, dict) else fields
-    for value in values:
+    for value in fields.values() if isinstance(fields, dict) else fields:
         yield from flatten(value)

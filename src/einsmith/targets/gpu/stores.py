@@ -21,6 +21,7 @@ MOST_PADDING = 4  # vectors, at the end of a staged row
 
 
 class TileStore(NamedTuple):
+    columns: TileSide  # So many are staged at once.
     vector: int
     has_partial_vectors: bool
     run: int  # So many columns of one row are written before the next row's.
@@ -69,12 +70,13 @@ def plan_store(product: GpuProduct, rows: TileSide, columns: TileSide) -> TileSt
     )
     area = footprint(leading(column_digits, span) + leading(row_digits, rows.span), C, size)
     is_partial = bool(first and first.axis.extent % vector)
-    return TileStore(vector, is_partial, -negated_run, work, times * memory_penalty(area))
+    return TileStore(columns, vector, is_partial, -negated_run, work, times * memory_penalty(area))
 
 
 class Staging(NamedTuple):
     """A thread stages `together` accumulators, `apart` in its registers, as one vector."""
 
+    lanes: LaneLayout
     together: int
     apart: int
     passes: float  # over the banks, for each such store
@@ -86,12 +88,12 @@ def plan_staging(
     size, order = staged_type(product).itemsize, columns.order
     if not order.high:
         together = min(lanes.adjacent_columns, max(1, VECTOR_BYTES // size))
-        return Staging(together, 1, max(1, WARP * together * size / LINE_BYTES))
+        return Staging(lanes, together, 1, max(1, WARP * together * size / LINE_BYTES))
     low, together = size_of(order.low), 1
     if low % (lanes.adjacent_columns * lanes.across) == 0 and warp_columns % low == 0:
         together = gcd(warp_columns // low, size_of(order.high), VECTOR_BYTES // size)
     # Each lane's store falls at the same place in a vector, so eight lanes go at once.
-    return Staging(together, low // lanes.across if together > 1 else 1, 4)
+    return Staging(lanes, together, low // lanes.across if together > 1 else 1, 4)
 
 
 def staging_work(staging: Staging, elements: int) -> BlockWork:
@@ -103,19 +105,12 @@ def least_pitch(product: GpuProduct, columns: int) -> int:
     return round_up(columns, max(1, VECTOR_BYTES // staged_type(product).itemsize))
 
 
-def staging_pitch(
-    product: GpuProduct,
-    columns: TileSide,
-    staging: Staging,
-    store: TileStore,
-    row_step: int,
-    lanes: LaneLayout,
-) -> int:
+def staging_pitch(product: GpuProduct, staging: Staging, store: TileStore, row_step: int) -> int:
     """Returns the row pitch, in elements, with the fewest bank conflicts in writing and reading.
 
     Neighbouring lanes write rows `row_step` apart.
     """
-    size = staged_type(product).itemsize
+    size, lanes, columns = staged_type(product).itemsize, staging.lanes, store.columns
     column_step = lanes.adjacent_columns * size_of(columns.order.high)
     least, unit = least_pitch(product, columns.size), max(1, VECTOR_BYTES // size)
 
@@ -124,16 +119,14 @@ def staging_pitch(
         writes = [down * row_step * pitch + across * column_step for down, across in standing]
         places = [divmod(lane * store.vector, store.run) for lane in range(WARP)]
         reads = [row * pitch + column for row, column in places]
-        return (
-            bank_passes(tuple(x * size for x in writes), staging.together * size) / staging.together
-            + bank_passes(tuple(x * size for x in reads), store.vector * size) / store.vector
-        )
+        moves = ((writes, staging.together), (reads, store.vector))
+        return sum(_bank_passes(tuple(x * size for x in at), n * size) / n for at, n in moves)
 
     return min((least + padding * unit for padding in range(MOST_PADDING + 1)), key=passes)
 
 
 @cache
-def bank_passes(addresses: tuple[int, ...], width: int) -> int:
+def _bank_passes(addresses: tuple[int, ...], width: int) -> int:
     """Counts a warp's passes over the banks, to move `width` bytes at each lane's address."""
     width = min(max(width, 4), VECTOR_BYTES)
     lanes = LINE_BYTES // width

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from math import isqrt
-from typing import Any, NamedTuple
+from typing import Any
 
 from einsmith.integers import ceil_div
 from einsmith.planning.view import A, Axis, B, C
@@ -18,15 +18,10 @@ from einsmith.targets.gpu.instructions import GpuInstruction
 from einsmith.targets.gpu.loads import TileLoad, TileSide
 from einsmith.targets.gpu.product import GpuProduct, count
 from einsmith.targets.gpu.schedule import DigitPool, Enumerator, Fields, GpuSchedule, divisor
-from einsmith.targets.gpu.stores import Staging, TileStore, staged_type
+from einsmith.targets.gpu.stores import Staging, TileStore, staged_type, staging_pitch
 
 MAX_K_SPLITS = 1024
 _LEAST_SPLIT_K = 128
-
-
-class DramTraffic(NamedTuple):
-    bytes: float
-    penalised_bytes: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +44,13 @@ class TileGrid:
     def name(self) -> str:
         return f"{self.rows.size} x {self.columns.size} x {self.k.size}"
 
+    @property
+    def stage_bytes(self) -> int:
+        return sum(load.tile_bytes(self.instruction) for load in self.loads)
+
+    def staged_bytes(self, pitch: int) -> int:
+        return self.rows.size * pitch * staged_type(self.product).itemsize
+
     def split_steps(self, resident: int, splits_k: bool) -> set[int]:
         """Returns the steps that a task might take: all, or so few that the tasks fill a wave."""
         steps = self.k.tiles
@@ -65,8 +67,12 @@ class TileGrid:
         wave = self.device.multiprocessors * resident
         return max(1, min(self.rows.tiles, isqrt(wave * self.columns.size // self.rows.size)))
 
-    def traffic(self, resident: int, k_splits: int) -> DramTraffic:
-        """Returns DRAM's traffic. An operand is read again wherever L2 cannot keep it."""
+    def estimate(self, resident: int, steps: int, work: BlockWork, alone: float) -> LaunchEstimate:
+        """Prices the launch, if each task takes `steps` steps of K and does `work`.
+
+        An operand is read again from DRAM wherever L2 cannot keep it.
+        """
+        k_splits = ceil_div(self.k.tiles, steps)
         sizes, band, kept = self.product.bytes, self.band(resident), self.device.l2_bytes / 3
         batches, across = count(self.product.batch), self.device.multiprocessors * resident / band
         passes = [1.0, 1.0, k_splits]
@@ -76,16 +82,18 @@ class TileGrid:
             passes[B] = self.rows.tiles / band
         moved = [size * times for size, times in zip(sizes, passes, strict=True)]
         penalties = [*(load.memory_penalty for load in self.loads), self.store.memory_penalty]
-        return DramTraffic(sum(moved), sum(x * y for x, y in zip(moved, penalties, strict=True)))
-
-    def estimate(self, resident: int, steps: int, work: BlockWork, alone: float) -> LaunchEstimate:
-        """Prices the launch, if each task takes `steps` steps of K and does `work`."""
-        k_splits = ceil_div(self.k.tiles, steps)
-        traffic = self.traffic(resident, k_splits)
+        traffic = sum(moved), sum(x * y for x, y in zip(moved, penalties, strict=True))
         launch = estimate_launch(
             self.device, self.tiles * k_splits, resident, work, alone, *traffic
         )
-        return with_split_k_reduction(launch, self.device, k_splits, self.product.bytes[C])
+        return with_split_k_reduction(launch, self.device, k_splits, sizes[C])
+
+    def step_work(self, multiplying: BlockWork) -> BlockWork:
+        return multiplying.plus(self.loads[A].work).plus(self.loads[B].work)
+
+    def staging_pitch(self, adjacent_rows: int = 1) -> int:
+        row_step = adjacent_rows * size_of(self.rows.order.high)
+        return staging_pitch(self.product, self.staging, self.store, row_step)
 
     def constants(self, stages: int, table_steps: int, copying_threads: int) -> Fields:
         a, b = (x.constants(self.product, self.instruction, copying_threads) for x in self.loads)
@@ -105,13 +113,15 @@ class TileGrid:
             "OperandA": a,
             "OperandB": b,
             "EXCHANGES_COLUMNS": bool(self.columns.order.high),
+            "ADJACENT_COLUMNS": self.staging.lanes.adjacent_columns,
+            "STAGED_COLUMNS": self.store.columns.size,
             "STAGED_TOGETHER": self.staging.together,
             "STAGED_APART": self.staging.apart,
             "RESULT_VECTOR": self.store.vector,
             "HAS_PARTIAL_RESULTS": self.store.has_partial_vectors,
         }
 
-    def shape(self, resident: int, split_steps: int, staging_pitch: int) -> tuple[Fields, bool]:
+    def shape(self, resident: int, split_steps: int, pitch: int) -> tuple[Fields, bool]:
         """Returns the kernel's `Shape`, and whether it needs 64-bit offsets."""
         product, pool = self.product, DigitPool(self.product)
         k_splits, band = ceil_div(self.k.tiles, split_steps), self.band(resident)
@@ -137,7 +147,7 @@ class TileGrid:
             "split_steps": split_steps,
             "split_stride": split_stride,
             "run": divisor(self.store.run // self.store.vector),
-            "staging_pitch": staging_pitch,
+            "staging_pitch": pitch,
             "extra_strides": [*(along.extra_strides if along else [0] * len(product.extras)), 0],
             "spans": [product.reach(tensor)._asdict() for tensor in (A, B)],
             "bounds": pool.bounds,
@@ -156,7 +166,7 @@ class TileGrid:
         values = (self.rows.size + entries) * in_a + (self.columns.size + entries) * in_b
         return (values + result_positions * (2 + len(self.product.extras))) * (8 if is_wide else 4)
 
-    def schedule(self, family: str, tile: str, shape: Fields, **own: Any) -> GpuSchedule:
+    def schedule(self, family: str, tile: str, **own: Any) -> GpuSchedule:
         """Returns the schedule, given the members of it that differ between the two kernels."""
         store = self.store
         facts = {
@@ -168,16 +178,8 @@ class TileGrid:
             "B": str(self.loads[B]),
             "C": f"staged, and stored {store.vector} at a time in runs of {store.run} columns",
         }
-        return GpuSchedule(
-            family,
-            self.product,
-            self.device,
-            shape=shape,
-            k_splits=shape["tasks"] // self.tiles,
-            facts=facts,
-            extra_spacings=self.product.extra_spacings(self._result_axis, store.vector),
-            **own,
-        )
+        own["extra_spacings"] = self.product.extra_spacings(self._result_axis, store.vector)
+        return GpuSchedule(family, self.product, self.device, facts=facts, **own)
 
 
 def _side(tiling: TileSide, pool: DigitPool) -> Fields:

@@ -5,16 +5,11 @@ from itertools import groupby
 from math import prod
 from typing import NamedTuple
 
-from einsmith.integers import ceil_div
+from einsmith.integers import ceil_div, round_up
 from einsmith.planning.fused_view import FusedProduct, FusedTensor, FusedView
 from einsmith.planning.view import Axis
 from einsmith.targets.epilogues import operations_in
-from einsmith.targets.gpu.cost import (
-    MEMORY_LATENCY_CYCLES,
-    BlockWork,
-    LaunchEstimate,
-    estimate_launch,
-)
+from einsmith.targets.gpu.cost import MEMORY_LATENCY_CYCLES, BlockWork, estimate_launch
 from einsmith.targets.gpu.devices import LINE_BYTES, MAX_BLOCKS, SECTOR_BYTES, WARP, Device
 
 THREADS = 256
@@ -42,7 +37,7 @@ class WarpTiling(NamedTuple):
     warp_columns: int
 
 
-def layout_of(group: TermGroup, bits: Sequence[int]) -> WarpTiling:
+def _layout_of(group: TermGroup, bits: Sequence[int]) -> WarpTiling:
     row_bits = sum(bits[at] for at in group.rows)
     rows, columns = max(16, 1 << row_bits), max(8, 1 << (sum(bits) - row_bits))
     warp_rows, warp_columns = rows, columns
@@ -59,7 +54,7 @@ def k_axes(product: FusedProduct) -> list[Axis]:
 
     def badness(axis: Axis) -> float:
         is_near = min(abs(step) for step in axis.strides[:2] if step or not any(axis.strides))
-        return ceil_div(axis.extent, 8) * 8 / axis.extent + 0.5 * (is_near >= SECTOR_BYTES)
+        return round_up(axis.extent, 8) / axis.extent + 0.5 * (is_near >= SECTOR_BYTES)
 
     return sorted(product.depth, key=badness)
 
@@ -78,7 +73,7 @@ def fused_candidates(view: FusedView, device: Device) -> list["GpuFusedCandidate
             break
         found.append(best)
         best = min(wider, key=GpuFusedCandidate.total_work)
-    fitting = [candidate for candidate in (*found, best) if candidate.tiles <= MAX_BLOCKS]
+    fitting = [candidate for candidate in (*found, best) if candidate.blocks <= MAX_BLOCKS]
     return sorted(fitting, key=lambda candidate: candidate.estimate.seconds)
 
 
@@ -103,13 +98,11 @@ class GpuFusedProblem:
         rates, is_real = device.rates, view.sum_type.kind == "f"
         is_double = self.size == (8 if is_real else 16)
         self.uses_mma = is_real and rates.mma64 > 0
-        plain = (rates.fma64 if is_double else rates.fma32) / (1 if is_real else 4)
-        self.rate = rates.mma64 if self.uses_mma else plain
-        self.plain_rate = plain
+        self.plain_rate = (rates.fma64 if is_double else rates.fma32) / (1 if is_real else 4)
+        self.rate = rates.mma64 if self.uses_mma else self.plain_rate
         operations = operations_in(result.value for result in view.results)
-        self.instructions = sum(_INSTRUCTIONS_OF.get(x, 1) for x in operations) * (
-            1 + 3 * (not is_real)
-        )
+        real_instructions = sum(_INSTRUCTIONS_OF.get(x, 1) for x in operations)
+        self.instructions = real_instructions * (1 if is_real else 4)
         operands = {x: product.depth_count for product in view.products for x in product.factors}
         self.bytes = sum(view.bytes_of(x) * k for x, k in operands.items())
         self.bytes += sum(map(view.bytes_of, {*view.reads, *self.mapped}))
@@ -129,9 +122,8 @@ def _sector_bytes(
 ) -> float:
     """Returns the bytes of sectors that move for each element of a tile."""
     run = itemsize = tensor.dtype.itemsize
-    for stride, size in sorted(
-        [*((abs(tensor.strides[at]), 1 << bits[at]) for at in tensor.spans), *more]
-    ):
+    axes = [(abs(tensor.strides[at]), 1 << bits[at]) for at in tensor.spans]
+    for stride, size in sorted([*axes, *more]):
         run *= size if stride == run else 1
     return itemsize * max(1, SECTOR_BYTES / run)
 
@@ -139,32 +131,29 @@ def _sector_bytes(
 class GpuFusedCandidate:
     def __init__(self, problem: GpuFusedProblem, bits: tuple[int, ...]) -> None:
         self.problem, self.bits = problem, bits
-        view, size = problem.view, problem.size
+        view, device, size = problem.view, problem.device, problem.size
         self.counts = [ceil_div(x, 1 << y) for x, y in zip(view.extents, bits, strict=True)]
-        self.tiles, self.k_splits = prod(self.counts), prod(self.counts[at] for at in view.reduced)
-        self.layouts = [layout_of(group, bits) for group in problem.groups]
+        self.blocks, self.k_splits = prod(self.counts), prod(self.counts[at] for at in view.reduced)
+        self.layouts = [_layout_of(group, bits) for group in problem.groups]
         self.stage_rows = max((x.rows + x.columns for x in self.layouts), default=0)
-        self.warp_blocks = max(
-            (x.warp_rows * x.warp_columns // 128 for x in self.layouts), default=1
-        )
-        workspace = max(
-            2 * self.stage_rows * TILE_K, bool(view.reduced) * len(view.results) * THREADS
-        )
+        largest = max((x.warp_rows * x.warp_columns for x in self.layouts), default=128)
+        self.warp_blocks = largest // 128
+        totals = len(view.results) * THREADS if view.reduced else 0
+        workspace = max(2 * self.stage_rows * TILE_K, totals)
         self.shared_bytes = ((len(problem.tiled_sums) << sum(bits)) + workspace) * size
-        taken = self.shared_bytes + problem.device.reserved_shared_bytes
-        fitting = problem.device.shared_bytes // max(taken, 1)
+        fitting = device.shared_bytes // max(self.shared_bytes + device.reserved_shared_bytes, 1)
         is_light = size <= 8 and len(view.reads) + len(view.results) + view.sum_count <= 12
         self.resident = max(1, min(fitting, 2 if is_light else 1))
         self._work, steps = self._work_of_tile()
         parts_bytes = bool(view.reduced) * self.k_splits * view.part_bytes * len(view.results)
         traffic: float = problem.bytes + 2 * parts_bytes
-        if problem.bytes > problem.device.l2_bytes:  # What L2 misses comes again from DRAM.
-            missed = 1 - problem.device.l2_bytes / problem.bytes
-            traffic += missed * max(0, self._work.l2_bytes * self.tiles - traffic) / 4
+        if problem.bytes > device.l2_bytes:  # What L2 misses comes again from DRAM.
+            missed = 1 - device.l2_bytes / problem.bytes
+            traffic += missed * max(0, self._work.l2_bytes * self.blocks - traffic) / 4
         waiting = steps * 100 + MEMORY_LATENCY_CYCLES * (1 + (1 << sum(bits)) / THREADS / 4)
-        alone = self._work.cycles(problem.device) + waiting
-        self.estimate: LaunchEstimate = estimate_launch(
-            problem.device, self.tiles, self.resident, self._work, alone, traffic, traffic
+        alone = self._work.cycles(device) + waiting
+        self.estimate = estimate_launch(
+            device, self.blocks, self.resident, self._work, alone, traffic, traffic
         )
 
     @property
@@ -188,58 +177,47 @@ class GpuFusedCandidate:
             for side in (group.rows, set(range(len(self.bits))) - group.rows)
         )
         parts = sum(self._work.cycles_by_part(self.problem.device).values())
-        return self.tiles * parts * (1 + rows / max(1, len(self.layouts)))
+        return self.blocks * parts * (1 + rows / max(1, len(self.layouts)))
 
     def _work_of_tile(self) -> tuple[BlockWork, int]:
         problem, bits = self.problem, self.bits
         points, size, work, steps = 1 << sum(bits), problem.size, BlockWork(), 0
-        for group, (rows, columns, warp_rows, warp_columns) in zip(
-            problem.groups, self.layouts, strict=True
-        ):
-            work = work.plus(
-                BlockWork(0, 2 * points * size / LINE_BYTES, 5 * rows * columns / WARP)
-            )
-            warps = rows * columns // (warp_rows * warp_columns)
+        for group, layout in zip(problem.groups, self.layouts, strict=True):
+            adding = 5 * layout.rows * layout.columns / WARP
+            work = work.plus(BlockWork(0, 2 * points * size / LINE_BYTES, adding))
             for number, *factors in group.terms:
-                product = problem.view.products[number]
-                first, *outer = k_axes(product)
-                times = prod(axis.extent for axis in outer)
-                k = times * (ceil_div(first.extent, 8) * 8 if problem.uses_mma else first.extent)
-                own_steps = times * ceil_div(first.extent, TILE_K)
-                reads = warps * (warp_rows + warp_columns) * k / WARP
-                if not problem.uses_mma:
-                    reads = warps * (warp_rows / 8 + warp_columns / 4) * k
-                multiplying = rows * columns * k / (1024 if problem.uses_mma else WARP)
-                fetched = 0.0
-                for at in (x for x in factors if x is not None):
-                    factor, along = (
-                        product.factors[at],
-                        (abs(first.strides[at]), min(first.extent, TILE_K)),
-                    )
-                    elements = product.depth_count << sum(bits[x] for x in factor.spans)
-                    fetched += elements * _sector_bytes(factor, bits, [along])
-                copies = own_steps * (rows + columns) * TILE_K / WARP
-                passes = (reads * problem.uses_mma + copies) * size / 4 + reads * (
-                    not problem.uses_mma
-                )
-                instructions = (
-                    2 * reads + multiplying + 8 * copies + own_steps * 70 * THREADS / WARP
-                )
-                work = work.plus(
-                    BlockWork(rows * columns * k / problem.rate, passes, instructions, fetched)
-                )
-                steps += own_steps
-        each = 10 + problem.instructions + 4 * len(problem.direct)
+                own, own_steps = self._work_of_term(problem.view.products[number], factors, layout)
+                work, steps = work.plus(own), steps + own_steps
         moved = sum(
             (1 << sum(bits[at] for at in x.spans)) * _sector_bytes(x, bits) for x in problem.direct
         )
-        busy = max(points, THREADS)
+        busy, each = max(points, THREADS), 10 + problem.instructions + 4 * len(problem.direct)
+        arithmetic = points * problem.instructions / 2 / problem.plain_rate
         passes = busy / WARP * (len(problem.direct) + len(problem.tiled_sums) * size / 4)
-        return work.plus(
-            BlockWork(
-                points * problem.instructions / 2 / problem.plain_rate,
-                passes,
-                (busy * each + 200 * THREADS) / WARP,
-                moved,
-            )
-        ), steps
+        instructions = (busy * each + 200 * THREADS) / WARP
+        return work.plus(BlockWork(arithmetic, passes, instructions, moved)), steps
+
+    def _work_of_term(
+        self, product: FusedProduct, factors: Iterable[int | None], layout: WarpTiling
+    ) -> tuple[BlockWork, int]:
+        """Returns the work of one term on a tile, and its number of steps."""
+        problem, (rows, columns, warp_rows, warp_columns) = self.problem, layout
+        warps, (first, *outer) = rows * columns // (warp_rows * warp_columns), k_axes(product)
+        times = prod(axis.extent for axis in outer)
+        steps = times * ceil_div(first.extent, TILE_K)
+        copies = steps * (rows + columns) * TILE_K / WARP
+        if problem.uses_mma:
+            k = times * round_up(first.extent, 8)
+            reads = warps * (warp_rows + warp_columns) * k / WARP
+            passes, multiplying = (reads + copies) * problem.size / 4, rows * columns * k / 1024
+        else:
+            k = times * first.extent
+            reads = warps * (warp_rows / 8 + warp_columns / 4) * k
+            passes, multiplying = copies * problem.size / 4 + reads, rows * columns * k / WARP
+        fetched = 0.0
+        for at in (x for x in factors if x is not None):
+            factor, along = product.factors[at], (abs(first.strides[at]), min(first.extent, TILE_K))
+            elements = product.depth_count << sum(self.bits[x] for x in factor.spans)
+            fetched += elements * _sector_bytes(factor, self.bits, [along])
+        instructions = 2 * reads + multiplying + 8 * copies + steps * 70 * THREADS / WARP
+        return BlockWork(rows * columns * k / problem.rate, passes, instructions, fetched), steps

@@ -16,11 +16,10 @@ from einsmith.targets.gpu.types import epilogue_text, type_name
 
 
 def fused_constants(schedule: GpuFusedSchedule) -> Fields:
-    candidate, view = schedule.candidate, schedule.view
-    problem, (threads, own) = candidate.problem, schedule.epilogue_bits
+    problem, view, (threads, own) = schedule.problem, schedule.view, schedule.epilogue_bits
     # The sums that have a tile are numbered first.
     order = list(dict.fromkeys([*problem.tiled_sums, *range(view.sum_count)]))
-    first_read, bits = schedule.first_tensors[-1], ", ".join(map(str, (*candidate.bits, K_BITS)))
+    first_read, bits = schedule.first_tensors[-1], ", ".join(map(str, (*schedule.bits, K_BITS)))
     results = (
         f"Result<{_tensor(schedule, at).spelling}" + f", {x.is_reduced}, {x.accumulates}>".lower()
         for at, x in enumerate(view.results, first_read + len(view.reads))
@@ -32,7 +31,7 @@ def fused_constants(schedule: GpuFusedSchedule) -> Fields:
         "INSTRUCTION": Enumerator("Instruction", "MMA_FLOAT64" if problem.uses_mma else "FMA"),
         "COPIES_ASYNC": schedule.device.copies_async,
         "THREADS": THREADS,
-        "BLOCKS_PER_SM": candidate.resident,
+        "BLOCKS_PER_SM": schedule.resident,
         "RANK": len(view.indices),
         "K_RANK": schedule.k_rank,
         "TENSORS": len(schedule.tensors),
@@ -43,9 +42,9 @@ def fused_constants(schedule: GpuFusedSchedule) -> Fields:
         "READS": len(view.reads),
         "RESULTS": len(view.results),
         "TILES": len(problem.tiled_sums),
-        "TILE_POINTS": 1 << sum(candidate.bits),
-        "STAGE_ELEMENTS": candidate.stage_rows * TILE_K,
-        "BLOCKS_IN_WARP": candidate.warp_blocks,
+        "TILE_POINTS": 1 << sum(schedule.bits),
+        "STAGE_ELEMENTS": schedule.stage_rows * TILE_K,
+        "BLOCKS_IN_WARP": schedule.warp_blocks,
         "REDUCED_INDICES": _mask(view.reduced),
         "REDUCED_THREADS": _mask(at for at, bit in enumerate(threads) if bit.axis in view.reduced),
         "POINTS_IN_TOTAL": 1 << sum(bit.axis in view.reduced for bit in own),
@@ -103,10 +102,9 @@ def _tests_of_absence(schedule: GpuFusedSchedule) -> dict[str, str]:
 
 
 def _groups(schedule: GpuFusedSchedule, order: list[int]) -> Iterator[Fields]:
-    candidate = schedule.candidate
-    for group, layout in zip(candidate.problem.groups, candidate.layouts, strict=True):
+    for group, layout in zip(schedule.problem.groups, schedule.layouts, strict=True):
         rows, columns = (
-            _spread(map(schedule.tile_offsets.__getitem__, x)) for x in schedule.sides(group)
+            _spread(schedule.tile_offsets[x] for x in y) for y in schedule.sides(group)
         )
         sizes = {name.upper(): size for name, size in layout._asdict().items()}
         yield {"TILE": order.index(group.sum), **sizes, "Rows": rows, "Columns": columns}
@@ -115,7 +113,7 @@ def _groups(schedule: GpuFusedSchedule, order: list[int]) -> Iterator[Fields]:
 def _terms(schedule: GpuFusedSchedule) -> Iterator[Fields]:
     for group, product, factors, first in schedule.terms:
         members: Fields = {"GROUP": group, "scale": _scale(product)}
-        sides = schedule.sides(schedule.candidate.problem.groups[group])
+        sides = schedule.sides(schedule.problem.groups[group])
         for name, side, factor in zip("AB", sides, factors, strict=True):
             codes, offsets = zip(*schedule.copy_order(side, product, factor), strict=True)
             members[name] = _tensor(schedule, None if factor is None else first + factor)

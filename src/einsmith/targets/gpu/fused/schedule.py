@@ -1,15 +1,13 @@
 """A fused candidate in full: where each bit of a tile goes, and the shape of its launch."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 from random import Random
 from typing import NamedTuple
 
-from einsmith.planning.fused_view import FusedProduct, FusedTensor, FusedView
-from einsmith.targets.gpu.cost import LaunchEstimate
-from einsmith.targets.gpu.devices import LINE_BYTES, Device
+from einsmith.planning.fused_view import FusedProduct, FusedTensor
+from einsmith.targets.gpu.devices import LINE_BYTES
 from einsmith.targets.gpu.fused.choose import (
     K_BITS,
     THREADS,
@@ -29,37 +27,12 @@ class TileBit(NamedTuple):
     power: int
 
 
-@dataclass(frozen=True)
-class GpuFusedSchedule:
-    candidate: GpuFusedCandidate
-    is_dynamic: bool = False  # The extents may be any, so offsets take 64 bits.
+class GpuFusedSchedule(GpuFusedCandidate):
+    family, threads = "fused", THREADS
 
-    family = "fused"
-    threads = THREADS
-
-    @property
-    def view(self) -> FusedView:
-        return self.candidate.problem.view
-
-    @property
-    def device(self) -> Device:
-        return self.candidate.problem.device
-
-    @property
-    def estimate(self) -> LaunchEstimate:
-        return self.candidate.estimate
-
-    @property
-    def k_splits(self) -> int:
-        return self.candidate.k_splits
-
-    @property
-    def blocks(self) -> int:
-        return self.candidate.tiles
-
-    @property
-    def shared_bytes(self) -> int:
-        return self.candidate.shared_bytes
+    def __init__(self, chosen: GpuFusedCandidate) -> None:
+        super().__init__(chosen.problem, chosen.bits)
+        self.view, self.device = chosen.problem.view, chosen.problem.device
 
     @cached_property
     def tensors(self) -> list[FusedTensor]:
@@ -73,7 +46,7 @@ class GpuFusedSchedule:
         """Each term that has a K: its group, its product, its A and B, and its first tensor."""
         return [
             (at, self.view.products[number], (a, b), self.first_tensors[number])
-            for at, group in enumerate(self.candidate.problem.groups)
+            for at, group in enumerate(self.problem.groups)
             for number, a, b in group.terms
         ]
 
@@ -90,18 +63,13 @@ class GpuFusedSchedule:
         """The kernel's `Shape`, whose strides count elements."""
         k_of_terms, view = [], self.view
         for _, product, factors, _ in self.terms:
-            axes, unused = k_axes(product), self.k_rank - len(product.depth)
-            strides = [
-                [
-                    0 if at is None else x.strides[at] // product.factors[at].dtype.itemsize
-                    for x in axes
-                ]
-                + [0] * unused
-                for at in factors
-            ]
-            k_of_terms.append(
-                {"extents": [x.extent for x in axes] + [1] * unused, "strides": strides}
-            )
+            axes, strides = k_axes(product), [[0] * self.k_rank for _ in factors]
+            for own, at in zip(strides, factors, strict=True):
+                if at is not None:
+                    size = product.factors[at].dtype.itemsize
+                    own[: len(axes)] = [x.strides[at] // size for x in axes]
+            extents = [x.extent for x in axes] + [1] * (self.k_rank - len(axes))
+            k_of_terms.append({"extents": extents, "strides": strides})
         none = [0] * self.k_rank
         return {
             "extents": list(view.extents),
@@ -114,7 +82,7 @@ class GpuFusedSchedule:
     def is_wide(self) -> bool:
         """Whether offsets need 64 bits, counting those of a tile's points outside the arrays."""
         shape = self.shape
-        extents = [x << y for x, y in zip(self.candidate.counts, self.candidate.bits, strict=True)]
+        extents = [x << y for x, y in zip(self.counts, self.bits, strict=True)]
         in_space = max(
             sum(abs(x) * n for x, n in zip(row, extents, strict=True)) for row in shape["strides"]
         )
@@ -124,20 +92,17 @@ class GpuFusedSchedule:
             for row in k["strides"]
         )
         reach = in_space + in_k + self.k_splits * shape["split_stride"] + max(extents)
-        return self.is_dynamic or needs_wide_offsets(reach)
+        return needs_wide_offsets(reach)
 
     def bits_of(self, indices: Iterable[int]) -> list[TileBit]:
-        return [
-            TileBit(at, power) for at in sorted(indices) for power in range(self.candidate.bits[at])
-        ]
+        return [TileBit(at, power) for at in sorted(indices) for power in range(self.bits[at])]
 
     def code(self, bit: TileBit) -> int:
-        return 1 << (sum(self.candidate.bits[: bit.axis]) + bit.axis + bit.power)
+        return 1 << (sum(self.bits[: bit.axis]) + bit.axis + bit.power)
 
     def sides(self, group: TermGroup) -> tuple[list[TileBit], list[TileBit]]:
-        return self.bits_of(group.rows), self.bits_of(
-            set(range(len(self.view.indices))) - group.rows
-        )
+        columns = set(range(len(self.bits))) - group.rows
+        return self.bits_of(group.rows), self.bits_of(columns)
 
     def copy_order(
         self, side: list[TileBit], product: FusedProduct, factor: int | None
@@ -156,16 +121,10 @@ class GpuFusedSchedule:
     @cached_property
     def epilogue_bits(self) -> tuple[list[TileBit], list[TileBit]]:
         """The bits that number threads, with lanes along memory, and then a thread's own bits."""
-        view, direct = self.view, self.candidate.problem.direct
-        heaviest = max(direct, key=view.bytes_of, default=None)
-        bits = self.bits_of(range(len(view.indices)))
-        if heaviest:
-            bits.sort(
-                key=lambda x: (
-                    x.axis not in heaviest.spans,
-                    abs(heaviest.strides[x.axis]) << x.power,
-                )
-            )
+        view, bits = self.view, self.bits_of(range(len(self.bits)))
+        if heaviest := max(self.problem.direct, key=view.bytes_of, default=None):
+            spans, strides = heaviest.spans, heaviest.strides
+            bits.sort(key=lambda x: (x.axis not in spans, abs(strides[x.axis]) << x.power))
         lanes, rest = bits[:5], sorted(bits[5:], key=lambda bit: bit.axis in view.reduced)
         own = sorted(rest[_THREAD_BITS - 5 :], key=lambda bit: bit.axis not in view.reduced)
         return lanes + rest[: _THREAD_BITS - 5], own
@@ -175,7 +134,7 @@ class GpuFusedSchedule:
         """Each bit's offset in the tile of sums, swizzled against every group's bank conflicts."""
         bits = self.bits_of(range(len(self.view.indices)))
         bank_bits = (LINE_BYTES // self.view.sum_type.itemsize).bit_length() - 1
-        sides = map(self.sides, self.candidate.problem.groups)
+        sides = map(self.sides, self.problem.groups)
         together = {(*columns[1:3], *rows[: bank_bits - 2]) for rows, columns in sides}
         together.add(tuple(self.epilogue_bits[0][:bank_bits]))
 

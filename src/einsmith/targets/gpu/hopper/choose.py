@@ -1,7 +1,7 @@
 """Candidates for Hopper's kernel (hopper.cu): enumerating, pruning and pricing them."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from functools import partial
 from itertools import product as combinations
 
 from einsmith.integers import ceil_div
@@ -14,10 +14,10 @@ from einsmith.targets.gpu.cost import (
     LaunchEstimate,
 )
 from einsmith.targets.gpu.devices import LINE_BYTES, REGISTERS
-from einsmith.targets.gpu.digits import plain_order, size_of
+from einsmith.targets.gpu.digits import plain_order
 from einsmith.targets.gpu.loads import BOX, TileLoad, TileSide
 from einsmith.targets.gpu.product import AxisGroup, count
-from einsmith.targets.gpu.schedule import Fields, GpuSchedule, Pruned, split_k_note
+from einsmith.targets.gpu.schedule import Fields, GpuCandidate, GpuSchedule, Pruned
 from einsmith.targets.gpu.sides import SideChooser
 from einsmith.targets.gpu.tiles import TileGrid
 
@@ -38,53 +38,6 @@ _REGISTERS = {(1, 2): (72, 216), (2, 2): (88, 168)}
 _REGISTERS_WITH_FEWER_SUMS = _REGISTERS | {(1, 2): (120, 192)}  # in all but the widest tiles
 
 
-@dataclass(frozen=True, slots=True)
-class HopperCandidate:
-    grid: TileGrid
-    split_steps: int
-    estimate: LaunchEstimate
-
-    @property
-    def idea(self) -> str:
-        k_splits = ceil_div(self.grid.k.tiles, self.split_steps)
-        return _idea(self.grid) + split_k_note(k_splits)
-
-    @property
-    def instruction(self) -> str:
-        return self.grid.instruction.kind
-
-    def schedule(self) -> GpuSchedule:
-        grid, producers = self.grid, _producers(self.grid)
-        consumers, pitch = grid.rows.size // BOX, _staging_pitch(grid)
-        shares = _REGISTERS if grid.columns.size == COLUMN_SIZES[-1] else _REGISTERS_WITH_FEWER_SUMS
-        registers = shares.get((producers, consumers), (0, 0))
-        shape, is_wide = grid.shape(1, self.split_steps, pitch)
-        stages = _stages(grid, pitch, is_wide)
-        constants: Fields = grid.constants(stages, _TABLE_STEPS, producers * WARPGROUP) | {
-            "THREADS": (producers + consumers) * WARPGROUP,
-            "PRODUCER_REGISTERS": registers[0],
-            "CONSUMER_REGISTERS": registers[1],
-            "WARP_ROWS": 16,
-            "WARP_COLUMNS": grid.columns.size,
-            "ADJACENT_ROWS": 1,
-            "ADJACENT_COLUMNS": grid.instruction.lanes.adjacent_columns,
-            "STAGED_COLUMNS": STAGED_COLUMNS,
-        }
-        for name, load in zip(("OperandA", "OperandB"), grid.loads, strict=True):
-            constants[name]["AT_ONCE"] = _copies_at_once(grid, load)
-        return grid.schedule(
-            "hopper",
-            f"{stages} stages; {producers} producer(s) and {consumers} consumer(s)",
-            shape,
-            constants=constants,
-            is_wide=is_wide,
-            blocks=min(shape["tasks"], grid.device.multiprocessors),
-            shared_bytes=_shared_bytes(grid, stages, is_wide, pitch),
-            estimate=self.estimate,
-            tensor_maps=tuple(load.tensor_map for load in grid.loads),
-        )
-
-
 def _idea(grid: TileGrid) -> str:
     boxed = sum(load.copy == "TMA" for load in grid.loads)
     return f"hopper {grid.name}, {boxed} operand(s) by TMA, {grid.instruction.name}"
@@ -101,29 +54,15 @@ def _copies(grid: TileGrid, load: TileLoad) -> int:
 
 def _copies_at_once(grid: TileGrid, load: TileLoad) -> int:
     copies, each = _copies(grid, load), load.registers_per_copy(grid.product)
-    return ceil_div(
-        copies, ceil_div(copies, _HELD_REGISTERS // max(each, 2 + len(grid.product.bounds)))
-    )
-
-
-def _staging_pitch(grid: TileGrid) -> int:
-    staged, row_step = grid.columns._replace(size=STAGED_COLUMNS), size_of(grid.rows.order.high)
-    return stores.staging_pitch(
-        grid.product, staged, grid.staging, grid.store, row_step, grid.instruction.lanes
-    )
+    most = _HELD_REGISTERS // max(each, 2 + len(grid.product.bounds))
+    return ceil_div(copies, ceil_div(copies, most))
 
 
 def _shared_bytes(grid: TileGrid, stages: int, is_wide: bool, pitch: int) -> int:
     """Returns the size of the kernel's `Shared`, the room to align it, and the staged results."""
-    stage = sum(load.tile_bytes(grid.instruction) for load in grid.loads) + 16
     positions = grid.rows.size // BOX * (BOX + grid.columns.size)
-    staged = grid.rows.size * pitch * stores.staged_type(grid.product).itemsize
-    return (
-        _STAGE_ALIGNMENT
-        + stages * stage
-        + grid.table_bytes(_TABLE_STEPS, positions, is_wide)
-        + staged
-    )
+    tables = grid.table_bytes(_TABLE_STEPS, positions, is_wide)
+    return _STAGE_ALIGNMENT + stages * (grid.stage_bytes + 16) + tables + grid.staged_bytes(pitch)
 
 
 def _stages(grid: TileGrid, pitch: int, is_wide: bool) -> int:
@@ -132,32 +71,23 @@ def _stages(grid: TileGrid, pitch: int, is_wide: bool) -> int:
     return min(_MOST_STAGES, (grid.device.block_shared_bytes - none) // (one - none))
 
 
-def hopper_candidates(sides: SideChooser, splits_k: bool) -> Iterator[HopperCandidate | Pruned]:
-    product = sides.product
-    if (
-        product.is_generic
-        or min(count(product.m), count(product.n)) < BOX // 2
-        or count(product.k) < BOX
-    ):
+def hopper_candidates(sides: SideChooser, splits_k: bool) -> Iterator[GpuCandidate | Pruned]:
+    product, device, instruction = sides.product, sides.device, sides.instruction
+    m, n = count(product.m), count(product.n)
+    if product.is_generic or min(m, n) < BOX // 2 or count(product.k) < BOX:
         return
     k_options = _with_box_orders(sides.k(BOX), product.k, (A, B))
-    sizes = [size for size in ROW_SIZES if size < count(product.m) + BOX]
-    all_rows = [
-        x for size in sizes for x in _with_box_orders(sides.side(A, size, BOX), product.m, (A,))
-    ]
-    for size in [size for size in COLUMN_SIZES if size < count(product.n) + BOX]:
+    best_rows = [sides.side(A, size, BOX) for size in ROW_SIZES if size < m + BOX]
+    all_rows = [x for best in best_rows for x in _with_box_orders(best, product.m, (A,))]
+    for size in [size for size in COLUMN_SIZES if size < n + BOX]:
         all_columns = _with_box_orders(sides.side(B, size, STAGED_COLUMNS), product.n, (B,))
         for rows, columns, k in combinations(all_rows, all_columns, k_options):
             a, b = sides.load(A, rows, k), sides.load(B, columns, k)
             if a and b and min(a.vector, b.vector) >= 4:
                 store = sides.store(rows._replace(size=BOX), columns._replace(size=STAGED_COLUMNS))
-                staging = stores.plan_staging(
-                    product, columns, STAGED_COLUMNS, sides.instruction.lanes
-                )
+                staging = stores.plan_staging(product, columns, STAGED_COLUMNS, instruction.lanes)
                 parts = (rows, columns, k, (a, b), store, staging)
-                yield from _priced(
-                    TileGrid(product, sides.device, sides.instruction, *parts), splits_k
-                )
+                yield from _priced(TileGrid(product, device, instruction, *parts), splits_k)
 
 
 def _with_box_orders(best: TileSide, axes: AxisGroup, operands: tuple[int, ...]) -> list[TileSide]:
@@ -166,7 +96,7 @@ def _with_box_orders(best: TileSide, axes: AxisGroup, operands: tuple[int, ...])
     return list(dict.fromkeys([*boxed, best] if len(axes) > 1 else boxed))
 
 
-def _priced(grid: TileGrid, splits_k: bool) -> Iterator[HopperCandidate | Pruned]:
+def _priced(grid: TileGrid, splits_k: bool) -> Iterator[GpuCandidate | Pruned]:
     product, device, columns = grid.product, grid.device, grid.columns.size
     rows, consumers = grid.rows.size, grid.rows.size // BOX
     roles = (_producers(grid), consumers)
@@ -175,15 +105,14 @@ def _priced(grid: TileGrid, splits_k: bool) -> Iterator[HopperCandidate | Pruned
     if needed > share:
         yield Pruned(_idea(grid), f"has {share} and needs {needed} registers a thread")
         return
-    pitch = _staging_pitch(grid)
+    pitch = grid.staging_pitch()
     if _stages(grid, pitch, is_wide=True) < _LEAST_STAGES:
         yield Pruned(_idea(grid), f"has no room for {_LEAST_STAGES} stages in shared memory")
         return
     stages = _stages(grid, pitch, is_wide=False)
 
     read = consumers * (BOX + columns) * BOX * 2 / LINE_BYTES
-    step = BlockWork(rows * columns * BOX / grid.instruction.rate, read, 300, 0)
-    step = step.plus(grid.loads[A].work).plus(grid.loads[B].work)
+    step = grid.step_work(BlockWork(rows * columns * BOX / grid.instruction.rate, read, 300))
     # A producer waits for each batch of copies that goes through its registers.
     threads = _producers(grid) * WARPGROUP
     waits = sum(
@@ -201,4 +130,35 @@ def _priced(grid: TileGrid, splits_k: bool) -> Iterator[HopperCandidate | Pruned
         waves = ceil_div(grid.tiles * ceil_div(grid.k.tiles, steps), device.multiprocessors)
         starting = (BLOCK_START_CYCLES + MEMORY_LATENCY_CYCLES) / waves
         alone = ends_alone + steps * step_alone + starting
-        yield HopperCandidate(grid, steps, grid.estimate(1, steps, ends.plus(step, steps), alone))
+        estimate = grid.estimate(1, steps, ends.plus(step, steps), alone)
+        schedule = partial(_schedule, grid, steps, pitch, estimate)
+        yield GpuCandidate("hopper", "WGMMA", estimate, partial(_idea, grid), schedule)
+
+
+def _schedule(grid: TileGrid, steps: int, pitch: int, estimate: LaunchEstimate) -> GpuSchedule:
+    producers, consumers = _producers(grid), grid.rows.size // BOX
+    shares = _REGISTERS if grid.columns.size == COLUMN_SIZES[-1] else _REGISTERS_WITH_FEWER_SUMS
+    registers = shares.get((producers, consumers), (0, 0))
+    shape, is_wide = grid.shape(1, steps, pitch)
+    stages = _stages(grid, pitch, is_wide)
+    constants: Fields = grid.constants(stages, _TABLE_STEPS, producers * WARPGROUP) | {
+        "THREADS": (producers + consumers) * WARPGROUP,
+        "PRODUCER_REGISTERS": registers[0],
+        "CONSUMER_REGISTERS": registers[1],
+        "WARP_ROWS": 16,
+        "WARP_COLUMNS": grid.columns.size,
+        "ADJACENT_ROWS": 1,
+    }
+    for name, load in zip(("OperandA", "OperandB"), grid.loads, strict=True):
+        constants[name]["AT_ONCE"] = _copies_at_once(grid, load)
+    return grid.schedule(
+        "hopper",
+        f"{stages} stages; {producers} producer(s) and {consumers} consumer(s)",
+        shape=shape,
+        constants=constants,
+        is_wide=is_wide,
+        blocks=min(shape["tasks"], grid.device.multiprocessors),
+        shared_bytes=_shared_bytes(grid, stages, is_wide, pitch),
+        estimate=estimate,
+        tensor_maps=tuple(load.tensor_map for load in grid.loads),
+    )

@@ -1,14 +1,14 @@
 """Candidates for the streaming kernel (stream.cu), and their cost."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from functools import partial
 from math import gcd, log
 from typing import NamedTuple
 
 from einsmith.integers import ceil_div, round_up
 from einsmith.ir.expressions import is_redo
 from einsmith.ir.statements import TOTAL
-from einsmith.planning.view import A, Axis, B, C
+from einsmith.planning.view import Axis, C
 from einsmith.targets.gpu.cost import (
     BLOCK_START_CYCLES,
     MEMORY_LATENCY_CYCLES,
@@ -31,7 +31,7 @@ from einsmith.targets.gpu.digits import (
     size_of,
 )
 from einsmith.targets.gpu.product import TENSORS, AxisGroup, GpuProduct, count
-from einsmith.targets.gpu.schedule import DigitPool, Enumerator, GpuSchedule, divisor, split_k_note
+from einsmith.targets.gpu.schedule import DigitPool, Enumerator, GpuCandidate, GpuSchedule, divisor
 from einsmith.targets.gpu.tiles import MAX_K_SPLITS
 
 THREADS = 256
@@ -89,8 +89,9 @@ class StepDivision(NamedTuple):
         return _AT_ONCE if self.block_steps % _AT_ONCE == 0 else 1
 
 
-@dataclass(frozen=True, slots=True)
-class GpuStreamCandidate:
+class StreamMapping(NamedTuple):
+    """How a product's axes are spread over vectors, threads and blocks."""
+
     product: GpuProduct
     device: Device
     vector: ThreadVector
@@ -98,112 +99,28 @@ class GpuStreamCandidate:
     k: ThreadMap
     k_is_inside: bool
     division: StepDivision
-    estimate: LaunchEstimate
 
     @property
     def lanes(self) -> Digits:
-        return _lanes(self.outputs, self.k, self.k_is_inside)
+        outputs, k = self.outputs.lanes, self.k.lanes
+        return k + outputs if self.k_is_inside else outputs + k
 
-    @property
-    def idea(self) -> str:
-        lanes, k_splits = " ".join(map(str, self.lanes)) or "none", self.division.k_splits
+    def describe(self) -> str:
         vectors = f", vectors of {self.vector.width}" if self.vector.axis else ""
-        return f"stream, lanes {lanes}{vectors}" + split_k_note(k_splits)
-
-    @property
-    def instruction(self) -> str:
-        return "FMA"
-
-    def schedule(self) -> GpuSchedule:
-        product, vector, division, pool = (
-            self.product,
-            self.vector,
-            self.division,
-            DigitPool(self.product),
-        )
-        groups = {}
-        for name, (lanes, steps) in {"output": self.outputs, "k": self.k}.items():
-            guards = ragged_axes(lanes + steps)
-            groups[f"{name}_lanes"] = pool.group(lanes, guards, has_limits=False)
-            groups[f"{name}_steps"] = pool.group(steps, guards)
-        split_stride = product.span(C) * (division.k_splits > 1)
-        vector_strides = [vector.stride(tensor) for tensor in TENSORS]
-        vector_strides += vector.axis.extra_strides if vector.axis else [0] * len(product.extras)
-        pool.reaches([0, 0, division.k_splits * split_stride])
-        pool.reaches([vector.width * stride for stride in vector_strides])
-        inner = self.k if self.k_is_inside else self.outputs
-        shape = groups | {
-            "k_is_inside": int(self.k_is_inside),
-            "inner_lanes": divisor(size_of(inner.lanes)),
-            "blocks": divisor(division.blocks),
-            "block_steps": division.block_steps,
-            "split_steps": division.split_steps,
-            "split_stride": split_stride,
-            "vector_strides": vector_strides,
-            "bounds": pool.bounds,
-            "digits": pool.fields,
-        }
-        is_summed, shares_sums = vector.axis in product.k, bool(self.k.lanes)
-        constants = {
-            "THREADS": THREADS,
-            "BLOCKS_PER_SM": _resident(product, vector, pool.is_wide),
-            "HAS_B": product.has_b,
-            "IS_REDO": is_redo(product.epilogue),
-            "VECTOR": vector.width,
-            "VECTOR_IS_SUMMED": is_summed,
-            **{
-                f"SPACING_IN_{name}": Enumerator("Spacing", vector.spacing(product, tensor))
-                for tensor, name in enumerate("ABC")
-            },
-            "OUTPUTS_AT_ONCE": division.outputs_at_once,
-            "K_AT_ONCE": _AT_ONCE // division.outputs_at_once,
-            "SHARES_SUMS": shares_sums,
-        }
-        sums = division.outputs_at_once * THREADS if shares_sums else 1
-        sums_bytes = sums * (1 if is_summed else vector.width) * product.sum_type.itemsize
-        return GpuSchedule(
-            "stream",
-            product,
-            self.device,
-            constants,
-            shape,
-            pool.is_wide,
-            blocks=division.blocks * division.k_splits,
-            shared_bytes=round_up(sums_bytes, 16)
-            + 2
-            * THREADS
-            * (5 + len(product.extras) + len(product.bounds))
-            * (8 if pool.is_wide else 4),
-            k_splits=division.k_splits,
-            estimate=self.estimate,
-            facts={
-                "vectors": f"{vector.width} along {vector.axis.name}" if vector.axis else "none",
-                "lanes": " ".join(map(str, self.lanes)) or "one",
-                "steps": " ".join(map(str, self.k.steps + self.outputs.steps)) or "one",
-            },
-            extra_spacings=product.extra_spacings(None if is_summed else vector.axis, vector.width),
-        )
+        return f"stream, lanes {' '.join(map(str, self.lanes)) or 'none'}{vectors}"
 
 
 def _resident(product: GpuProduct, vector: ThreadVector, is_wide: bool = False) -> int:
     """Returns how many resident blocks leave each thread enough registers."""
     words = ceil_div(vector.width * product.sum_type.itemsize, 4)
-    return (
-        2
-        if is_wide or product.bounds or product.epilogue != TOTAL or words > 2
-        else 3
-        if words > 1
-        else _RESIDENT
-    )
-
-
-def _lanes(outputs: ThreadMap, k: ThreadMap, k_is_inside: bool) -> Digits:
-    return k.lanes + outputs.lanes if k_is_inside else outputs.lanes + k.lanes
+    if is_wide or product.bounds or product.epilogue != TOTAL or words > 2:
+        return 2
+    return 3 if words > 1 else _RESIDENT
 
 
 def stream_candidates(
     product: GpuProduct, device: Device, splits_k: bool
-) -> Iterator[GpuStreamCandidate]:
+) -> Iterator[GpuCandidate]:
     for vector in _vectors(product):
         yield from _with_vector(product, device, vector, splits_k)
 
@@ -220,26 +137,21 @@ def _vectors(product: GpuProduct) -> list[ThreadVector]:
 
 def _with_vector(
     product: GpuProduct, device: Device, vector: ThreadVector, splits_k: bool
-) -> Iterator[GpuStreamCandidate]:
+) -> Iterator[GpuCandidate]:
     """Chooses the number of lanes along K first, and then each group's order."""
-    output_axes, k_axes = (
-        vector.counted(product.batch + product.m + product.n),
-        vector.counted(product.k),
-    )
+    output_axes = vector.counted(product.batch + product.m + product.n)
+    k_axes = vector.counted(product.k)
     output_orders = _lane_orders(product, output_axes, (*product.operands, C))
     k_orders = _lane_orders(product, k_axes, product.operands)
 
-    def options(
-        k_order: LaneOrder, k_lanes: int, output_order: LaneOrder
-    ) -> list[GpuStreamCandidate]:
+    def options(k_order: LaneOrder, k_lanes: int, output_order: LaneOrder) -> list[GpuCandidate]:
         k = _thread_map(product, k_axes, k_order, k_lanes)
         outputs = _thread_map(product, output_axes, output_order, THREADS // size_of(k.lanes))
         division = _divide(device, outputs, k, splits_k)
         if (division.k_splits > 1) != splits_k or division.blocks * division.k_splits > MAX_BLOCKS:
             return []
-        known = (product, device, vector, outputs, k)
         return [
-            GpuStreamCandidate(*known, inside, division, _estimate(*known, inside, division))
+            _priced(StreamMapping(product, device, vector, outputs, k, inside, division))
             for inside in ((True, False) if k.lanes and outputs.lanes else (False,))
         ]
 
@@ -299,70 +211,109 @@ def _divide(device: Device, outputs: ThreadMap, k: ThreadMap, splits_k: bool) ->
     return StepDivision(block_steps, blocks, split_steps, ceil_div(k_steps, split_steps))
 
 
-def _estimate(
-    product: GpuProduct,
-    device: Device,
-    vector: ThreadVector,
-    outputs: ThreadMap,
-    k: ThreadMap,
-    k_is_inside: bool,
-    division: StepDivision,
-) -> LaunchEstimate:
-    lanes = _lanes(outputs, k, k_is_inside)
+def _priced(mapping: StreamMapping) -> GpuCandidate:
+    product, device, vector, outputs, k, _, division = mapping
+    lanes = mapping.lanes
     warps, in_warp = ceil_div(size_of(lanes), WARP), leading(lanes, WARP)
     k_steps = min(division.split_steps, size_of(k.steps))
-    in_block = [
-        *lanes,
-        *leading(outputs.steps, division.block_steps),
-        *leading(k.steps, k_steps),
-    ]
+    in_block = [*lanes, *leading(outputs.steps, division.block_steps), *leading(k.steps, k_steps)]
     if vector.axis:
         in_block.append(Digit(vector.axis, vector.width))
 
     terms, results = warps * division.block_steps * k_steps, warps * division.block_steps
     digits = len(lanes) + (len(outputs.steps) + len(k.steps)) / 4
-    per_term = (
-        6 + 2 * len(product.bounds) + vector.width * (4 if product.sum_type.kind == "c" else 1.5)
-    )
+    per_element = 4 if product.sum_type.kind == "c" else 1.5
+    per_term = 6 + 2 * len(product.bounds) + vector.width * per_element
     rate = device.rates.fma32 if product.sum_type.alignment <= 4 else device.rates.fma64
-    work = BlockWork(
-        terms * WARP * vector.width / rate,
-        terms,
-        8 * (100 + 12 * digits) + terms * per_term + results * 25,
-    )
-    penalised = 0.0
+    instructions = 8 * (100 + 12 * digits) + terms * per_term + results * 25
+    work = BlockWork(terms * WARP * vector.width / rate, terms, instructions)
+    traffic, penalised = 0, 0.0
     for tensor in (*product.operands, C):
         size, spacing = product.itemsizes[tensor], vector.spacing(product, tensor)
         width = vector.width if spacing == "ADJACENT" else 1
-        requests = (results if tensor == C else terms) * (
-            vector.width if spacing == "STRIDED" else 1
-        )
+        pieces = vector.width if spacing == "STRIDED" else 1
         request, area = footprint(in_warp, tensor, size, width), footprint(in_block, tensor, size)
-        # L1 joins up a block's reads, but not its writes.
-        l2_bytes = (
-            STORE_COST * requests * request.sector_bytes if tensor == C else area.sector_bytes
-        )
-        passes = max(request.lines, WARP * width * size / LINE_BYTES if tensor == C else 1)
+        if tensor == C:  # L1 joins up a block's reads, but not its writes.
+            requests, times = results * pieces, division.k_splits
+            l2_bytes = STORE_COST * requests * request.sector_bytes
+            passes = max(request.lines, WARP * width * size / LINE_BYTES)
+        else:
+            requests, times = terms * pieces, 1
+            l2_bytes, passes = area.sector_bytes, max(request.lines, 1)
         work = work.plus(BlockWork(0, requests * passes, 3 * requests, l2_bytes))
-        penalised += (
-            product.bytes[tensor] * memory_penalty(area) * (division.k_splits if tensor == C else 1)
-        )
+        traffic += product.bytes[tensor] * times
+        penalised += product.bytes[tensor] * memory_penalty(area) * times
 
     groups = division.block_steps // division.outputs_at_once
     rounds = groups * ceil_div(k_steps, _AT_ONCE // division.outputs_at_once)
     sharing = groups * ceil_div(round(log(size_of(k.lanes), 2)), 3)
     work = work.plus(BlockWork(0, 4, 30), sharing * 8 * division.outputs_at_once)
-    alone = (
-        BLOCK_START_CYCLES
-        + rounds * MEMORY_LATENCY_CYCLES
-        + 250 * sharing
-        + work.cycles(device) / 2
+    waiting = BLOCK_START_CYCLES + rounds * MEMORY_LATENCY_CYCLES + 250 * sharing
+    alone = waiting + work.cycles(device) / 2
+    tasks, resident = division.blocks * division.k_splits, _resident(product, vector)
+    launch = estimate_launch(device, tasks, resident, work, alone, traffic, penalised)
+    estimate = with_split_k_reduction(launch, device, division.k_splits, product.bytes[C])
+    schedule = partial(_schedule, mapping, estimate)
+    return GpuCandidate("stream", "FMA", estimate, mapping.describe, schedule)
+
+
+def _schedule(mapping: StreamMapping, estimate: LaunchEstimate) -> GpuSchedule:
+    product, device, vector, outputs, k, k_is_inside, division = mapping
+    pool, groups = DigitPool(product), {}
+    for name, (lanes, steps) in {"output": outputs, "k": k}.items():
+        guards = ragged_axes(lanes + steps)
+        groups[f"{name}_lanes"] = pool.group(lanes, guards, has_limits=False)
+        groups[f"{name}_steps"] = pool.group(steps, guards)
+    split_stride = product.span(C) * (division.k_splits > 1)
+    vector_strides = [vector.stride(tensor) for tensor in TENSORS]
+    vector_strides += vector.axis.extra_strides if vector.axis else [0] * len(product.extras)
+    pool.reaches([0, 0, division.k_splits * split_stride])
+    pool.reaches([vector.width * stride for stride in vector_strides])
+    inner = k if k_is_inside else outputs
+    shape = groups | {
+        "k_is_inside": int(k_is_inside),
+        "inner_lanes": divisor(size_of(inner.lanes)),
+        "blocks": divisor(division.blocks),
+        "block_steps": division.block_steps,
+        "split_steps": division.split_steps,
+        "split_stride": split_stride,
+        "vector_strides": vector_strides,
+        "bounds": pool.bounds,
+        "digits": pool.fields,
+    }
+    is_summed, shares_sums = vector.axis in product.k, bool(k.lanes)
+    constants = {
+        "THREADS": THREADS,
+        "BLOCKS_PER_SM": _resident(product, vector, pool.is_wide),
+        "HAS_B": product.has_b,
+        "IS_REDO": is_redo(product.epilogue),
+        "VECTOR": vector.width,
+        "VECTOR_IS_SUMMED": is_summed,
+        **{
+            f"SPACING_IN_{name}": Enumerator("Spacing", vector.spacing(product, tensor))
+            for tensor, name in enumerate("ABC")
+        },
+        "OUTPUTS_AT_ONCE": division.outputs_at_once,
+        "K_AT_ONCE": _AT_ONCE // division.outputs_at_once,
+        "SHARES_SUMS": shares_sums,
+    }
+    sums = division.outputs_at_once * THREADS if shares_sums else 1
+    sums_bytes = sums * (1 if is_summed else vector.width) * product.sum_type.itemsize
+    location_bytes = (5 + len(product.extras) + len(product.bounds)) * (8 if pool.is_wide else 4)
+    return GpuSchedule(
+        "stream",
+        product,
+        device,
+        constants,
+        shape,
+        pool.is_wide,
+        blocks=division.blocks * division.k_splits,
+        shared_bytes=round_up(sums_bytes, 16) + 2 * THREADS * location_bytes,
+        estimate=estimate,
+        facts={
+            "vectors": f"{vector.width} along {vector.axis.name}" if vector.axis else "none",
+            "lanes": " ".join(map(str, mapping.lanes)) or "one",
+            "steps": " ".join(map(str, k.steps + outputs.steps)) or "one",
+        },
+        extra_spacings=product.extra_spacings(None if is_summed else vector.axis, vector.width),
     )
-    traffic = (
-        product.bytes[A] + product.bytes[B] * product.has_b + product.bytes[C] * division.k_splits
-    )
-    tasks = division.blocks * division.k_splits
-    estimate = estimate_launch(
-        device, tasks, _resident(product, vector), work, alone, traffic, penalised
-    )
-    return with_split_k_reduction(estimate, device, division.k_splits, product.bytes[C])

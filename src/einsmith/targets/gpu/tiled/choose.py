@@ -1,7 +1,7 @@
 """Candidates for the tiled kernel (tiled.cu): enumerating, pruning and pricing them."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from functools import partial
 from itertools import product as combinations
 
 from einsmith.integers import ceil_div, round_up
@@ -16,11 +16,9 @@ from einsmith.targets.gpu.cost import (
     LaunchEstimate,
 )
 from einsmith.targets.gpu.devices import LINE_BYTES, VECTOR_BYTES, WARP, Device
-from einsmith.targets.gpu.digits import size_of
 from einsmith.targets.gpu.instructions import GpuInstruction
-from einsmith.targets.gpu.loads import TileSide
 from einsmith.targets.gpu.product import NARROW_LIMIT, TENSORS, GpuProduct, count
-from einsmith.targets.gpu.schedule import GpuSchedule, Pruned, split_k_note
+from einsmith.targets.gpu.schedule import GpuCandidate, GpuSchedule, Pruned
 from einsmith.targets.gpu.sides import SideChooser
 from einsmith.targets.gpu.tiled.warps import (
     WarpTile,
@@ -42,60 +40,6 @@ _MOST_STAGES = 4
 _BARRIER_CYCLES = 60
 
 
-@dataclass(frozen=True, slots=True)
-class TiledCandidate:
-    grid: TileGrid
-    warps: WarpTile
-    stages: int
-    split_steps: int
-    by_registers: int  # how many blocks they let a multiprocessor hold
-    resident: int
-    estimate: LaunchEstimate
-
-    @property
-    def idea(self) -> str:
-        k_splits = ceil_div(self.grid.k.tiles, self.split_steps)
-        return _idea(self.grid, self.warps) + split_k_note(k_splits)
-
-    @property
-    def instruction(self) -> str:
-        return self.grid.instruction.kind
-
-    def schedule(self) -> GpuSchedule:
-        grid, threads, mfma = self.grid, self.warps.threads, self.grid.instruction.mfma
-        adjacent = adjacent_rows(grid.instruction, grid.loads[A], self.warps.rows)
-        lanes = lanes_over(grid.instruction, grid.loads[B], self.warps.columns)
-        row_step, staged = adjacent * size_of(grid.rows.order.high), _staged(grid)
-        pitch = stores.staging_pitch(
-            grid.product, staged, grid.staging, grid.store, row_step, lanes
-        )
-        shape, is_wide = grid.shape(self.resident, self.split_steps, pitch)
-        constants = grid.constants(self.stages, _table_steps(self.stages), threads) | {
-            "Register": grid.instruction.register,
-            "THREADS": threads,
-            "BLOCKS_PER_SM": self.by_registers,
-            "WARP_ROWS": self.warps.rows,
-            "WARP_COLUMNS": self.warps.columns,
-            "ADJACENT_ROWS": adjacent,
-            "ADJACENT_COLUMNS": lanes.adjacent_columns,
-            "STAGED_COLUMNS": staged.size,
-        }
-        if mfma:
-            constants |= {"MFMA_K": mfma.k, "MFMA_TOGETHER": mfma.rows_together}
-        warps = f"{_number_of(grid, self.warps)} of {self.warps.rows} x {self.warps.columns}"
-        return grid.schedule(
-            "tiled",
-            f"{self.stages} stage(s); {warps}",
-            shape,
-            constants=constants,
-            is_wide=is_wide,
-            blocks=shape["tasks"],
-            shared_bytes=_shared_bytes(grid, self.stages, self.split_steps, is_wide, pitch),
-            estimate=self.estimate,
-            builtin=mfma.builtin if mfma else "",
-        )
-
-
 def _number_of(grid: TileGrid, warps: WarpTile) -> str:
     kind = "wave" if grid.instruction.mfma else "half-wave" if grid.device.gfx else "warp"
     return f"{warps.number} {kind}(s)"
@@ -105,12 +49,12 @@ def _idea(grid: TileGrid, warps: WarpTile) -> str:
     return f"tiled {grid.name}, {_number_of(grid, warps)}, {grid.instruction.name}"
 
 
-def tiled_candidates(sides: SideChooser, splits_k: bool) -> Iterator[TiledCandidate | Pruned]:
-    product, instruction = sides.product, sides.instruction
+def tiled_candidates(sides: SideChooser, splits_k: bool) -> Iterator[GpuCandidate | Pruned]:
+    product, device, instruction = sides.product, sides.device, sides.instruction
     k_options = [_GENERIC_K] if product.is_generic else _k_sizes(sides, count(product.k))
     k_options = [k for k in k_options if k % instruction.k == 0]
     for rows_size, columns_size in _tiles(product, instruction):
-        staged = _staged_columns(product, sides.device, rows_size, columns_size)
+        staged = _staged_columns(product, device, rows_size, columns_size)
         if not (options := warp_options(instruction, rows_size, columns_size, staged)):
             continue
         rows = sides.side(A, rows_size)
@@ -124,9 +68,7 @@ def tiled_candidates(sides: SideChooser, splits_k: bool) -> Iterator[TiledCandid
                 lanes = lanes_over(instruction, b, warps.columns)
                 staging = stores.plan_staging(product, columns, warps.columns, lanes)
                 parts = (rows, columns, k, (a, b), store, staging)
-                yield from _priced(
-                    TileGrid(product, sides.device, instruction, *parts), warps, splits_k
-                )
+                yield from _priced(TileGrid(product, device, instruction, *parts), warps, splits_k)
 
 
 def _tiles(product: GpuProduct, instruction: GpuInstruction) -> list[tuple[int, int]]:
@@ -164,14 +106,11 @@ def _k_sizes(sides: SideChooser, extent: int) -> list[int]:
     unit, size = max(instruction.k, 4), instruction.element.itemsize
     k_options = sorted({max(unit, 64 // size), max(unit, 128 // size)})
     if extent <= max(192 // size, unit) and extent <= 6 * unit:
-        in_steps = [
-            x for x in k_options if x < extent and sides.device.gfx
-        ]  # with fewer copies each
+        # On AMD's chips, shorter steps may pay, since each has fewer copies.
+        in_steps = [x for x in k_options if x < extent and sides.device.gfx]
         return [round_up(extent, unit), *in_steps]
-    padded = round_up(extent, k_options[-1])
-    return k_options + [
-        x for x in (3 * unit,) if x * size <= 192 and round_up(extent, x) * 1.05 < padded
-    ]
+    pads_less = round_up(extent, 3 * unit) * 1.05 < round_up(extent, k_options[-1])
+    return k_options + [3 * unit] * (3 * unit * size <= 192 and pads_less)
 
 
 def _staged_columns(product: GpuProduct, device: Device, rows: int, columns: int) -> int:
@@ -182,67 +121,61 @@ def _staged_columns(product: GpuProduct, device: Device, rows: int, columns: int
     return columns
 
 
-def _staged(grid: TileGrid) -> TileSide:
-    size = _staged_columns(grid.product, grid.device, grid.rows.size, grid.columns.size)
-    return grid.columns._replace(size=size)
-
-
 def _table_steps(stages: int) -> int:
     return 1 if stages == 1 else _MOST_STAGES
 
 
 def _shared_bytes(grid: TileGrid, stages: int, steps: int, is_wide: bool, pitch: int) -> int:
-    stage = sum(load.tile_bytes(grid.instruction) for load in grid.loads)
-    staged = grid.rows.size * pitch * stores.staged_type(grid.product).itemsize
     tables = grid.table_bytes(_table_steps(stages), grid.rows.size + grid.columns.size, is_wide)
-    return tables + max(min(stages, steps) * stage, staged)
+    return tables + max(min(stages, steps) * grid.stage_bytes, grid.staged_bytes(pitch))
 
 
-def _priced(grid: TileGrid, warps: WarpTile, splits_k: bool) -> Iterator[TiledCandidate | Pruned]:
-    product, device, threads = grid.product, grid.device, warps.threads
-    may_be_wide = max(map(product.span, TENSORS)) >= NARROW_LIMIT // 8
-    held = sum(load.copies(threads) * load.registers_per_copy(product) for load in grid.loads)
-    is_one_step = grid.k.tiles == 1 and not product.is_generic
-    copies = max(load.copies(threads) for load in grid.loads)
-    if device.gfx and copies > _MOST_COPIES_ON_AMD:
-        yield Pruned(_idea(grid, warps), f"needs {copies} copies a thread, each with its mask")
-        return
+def _registers(grid: TileGrid, warps: WarpTile, held: int, is_one_step: bool) -> int:
+    """Estimates a thread's registers, if its copies in flight take `held` of them."""
+    product, copies = grid.product, [load.copies(warps.threads) for load in grid.loads]
     if is_one_step:
-        registers = max(warps.registers, held + 2 * copies) + 24
+        registers = max(warps.registers, held + 2 * max(copies)) + 24
     else:
         # The compiler interleaves a few look-ups with their copies, but keeps many in registers.
         is_tight = product.bounds or grid.instruction.kind == "MMA_TF32"
-        are_many = copies > (24 if is_tight else 32)
-        looked_up = 4 * copies if are_many else min(2 * copies, 24)
+        are_many = max(copies) > (24 if is_tight else 32)
+        looked_up = 4 * max(copies) if are_many else min(2 * max(copies), 24)
         registers = warps.registers + held + 40 + looked_up
-    registers += 4 * len(product.bounds) + (16 + 4 * len(product.extras)) * (
-        product.epilogue != TOTAL
-    )
-    if not device.gfx and grid.instruction.kind != "FMA":
+    registers += 4 * len(product.bounds)
+    if product.epilogue != TOTAL:
+        registers += 16 + 4 * len(product.extras)
+    if not grid.device.gfx and grid.instruction.kind != "FMA":
         # Masks and copies crowd a tensor core's fragments, which need registers in aligned groups.
-        are_crowded = sum(load.copies(threads) for load in grid.loads) > 16 and registers > 255
-        registers += 8 * bool(product.bounds or are_crowded)
+        registers += 8 * bool(product.bounds or (sum(copies) > 16 and registers > 255))
+    return registers
+
+
+def _priced(grid: TileGrid, warps: WarpTile, splits_k: bool) -> Iterator[GpuCandidate | Pruned]:
+    product, device, threads = grid.product, grid.device, warps.threads
+    idea = partial(_idea, grid, warps)
+    if device.gfx and (copies := max(x.copies(threads) for x in grid.loads)) > _MOST_COPIES_ON_AMD:
+        yield Pruned(idea(), f"needs {copies} copies a thread, each with its mask")
+        return
+    held = sum(load.copies(threads) * load.registers_per_copy(product) for load in grid.loads)
+    is_one_step = grid.k.tiles == 1 and not product.is_generic
+    registers = _registers(grid, warps, held, is_one_step)
     if not (by_registers := blocks_by_registers(device, grid.instruction, warps, registers)):
-        yield Pruned(_idea(grid, warps), f"needs about {registers} registers a thread")
+        yield Pruned(idea(), f"needs about {registers} registers a thread")
         return
 
     # The number of stages depends on the tile alone, so that other extents need no other kernel.
-    stage_bytes = sum(load.tile_bytes(grid.instruction) for load in grid.loads)
-    room = device.block_shared_bytes // min(by_registers, 4)
-    stages = (
-        1 if is_one_step else 2 if held else max(3, min(_MOST_STAGES, (room - 8192) // stage_bytes))
-    )
-    size = stores.staged_type(product).itemsize
-    pitch = stores.least_pitch(product, _staged(grid).size) + stores.MOST_PADDING * 16 // size
-    if (
-        needed := _shared_bytes(grid, stages, grid.k.tiles, True, pitch)
-    ) > device.block_shared_bytes:
-        yield Pruned(_idea(grid, warps), f"needs {needed >> 10} KiB of shared memory")
+    fitting = (device.block_shared_bytes // min(by_registers, 4) - 8192) // grid.stage_bytes
+    stages = 1 if is_one_step else 2 if held else max(3, min(_MOST_STAGES, fitting))
+    padding = stores.MOST_PADDING * VECTOR_BYTES // stores.staged_type(product).itemsize
+    pitch = stores.least_pitch(product, grid.store.columns.size) + padding
+    needed = _shared_bytes(grid, stages, grid.k.tiles, True, pitch)
+    if needed > device.block_shared_bytes:
+        yield Pruned(idea(), f"needs {needed >> 10} KiB of shared memory")
         return
-    shared = (
-        _shared_bytes(grid, stages, grid.k.tiles, may_be_wide, pitch) + device.reserved_shared_bytes
-    )
-    resident = min(by_registers, device.shared_bytes // shared, device.resident_threads // threads)
+    may_be_wide = max(map(product.span, TENSORS)) >= NARROW_LIMIT // 8
+    shared = _shared_bytes(grid, stages, grid.k.tiles, may_be_wide, pitch)
+    by_memory = device.shared_bytes // (shared + device.reserved_shared_bytes)
+    resident = min(by_registers, by_memory, device.resident_threads // threads)
 
     step, ends = _step_work(grid, warps), _prologue_and_epilogue_work(grid, warps)
     # Few warps cannot fill every scheduler, and one warp cannot fill its own.
@@ -254,7 +187,38 @@ def _priced(grid: TileGrid, warps: WarpTile, splits_k: bool) -> Iterator[TiledCa
     for steps in grid.split_steps(resident, splits_k):
         alone = ends_alone + max(step.cycles(device) / share, (steps - 1) * step_alone)
         estimate = grid.estimate(resident, steps, ends.plus(step, steps), alone)
-        yield TiledCandidate(grid, warps, stages, steps, by_registers, resident, estimate)
+        schedule = partial(_schedule, grid, warps, stages, steps, by_registers, estimate)
+        yield GpuCandidate("tiled", grid.instruction.kind, estimate, idea, schedule)
+
+
+def _schedule(
+    grid: TileGrid, warps: WarpTile, stages: int, steps: int, blocks: int, estimate: LaunchEstimate
+) -> GpuSchedule:
+    """Each task takes `steps` steps, and the registers let a multiprocessor hold `blocks`."""
+    adjacent = adjacent_rows(grid.instruction, grid.loads[A], warps.rows)
+    pitch = grid.staging_pitch(adjacent)
+    shape, is_wide = grid.shape(estimate.terms.resident, steps, pitch)
+    constants = grid.constants(stages, _table_steps(stages), warps.threads) | {
+        "Register": grid.instruction.register,
+        "THREADS": warps.threads,
+        "BLOCKS_PER_SM": blocks,
+        "WARP_ROWS": warps.rows,
+        "WARP_COLUMNS": warps.columns,
+        "ADJACENT_ROWS": adjacent,
+    }
+    if mfma := grid.instruction.mfma:
+        constants |= {"MFMA_K": mfma.k, "MFMA_TOGETHER": mfma.rows_together}
+    return grid.schedule(
+        "tiled",
+        f"{stages} stage(s); {_number_of(grid, warps)} of {warps.rows} x {warps.columns}",
+        shape=shape,
+        constants=constants,
+        is_wide=is_wide,
+        blocks=shape["tasks"],
+        shared_bytes=_shared_bytes(grid, stages, steps, is_wide, pitch),
+        estimate=estimate,
+        builtin=mfma.builtin if mfma else "",
+    )
 
 
 def _step_work(grid: TileGrid, warps: WarpTile) -> BlockWork:
@@ -283,12 +247,11 @@ def _step_work(grid: TileGrid, warps: WarpTile) -> BlockWork:
     if instruction.accumulator.itemsize > size >= 4:
         arithmetic = max(arithmetic, read * size / 4 / 16) + read / 64  # 16 conversions a cycle
     tabulating = ceil_div(4 * k, WARP) / 4 * (20 + 12 * len(grid.k.order.digits))
-    work = BlockWork(arithmetic, passes, instructions + 30 * warps.threads / WARP + tabulating, 0)
-    return work.plus(grid.loads[A].work).plus(grid.loads[B].work)
+    instructions = instructions + 30 * warps.threads / WARP + tabulating
+    return grid.step_work(BlockWork(arithmetic, passes, instructions))
 
 
 def _prologue_and_epilogue_work(grid: TileGrid, warps: WarpTile) -> BlockWork:
-    """Returns the work of the prologue and the epilogue."""
     tabulating = sum(
         ceil_div(side.size, WARP) * (40 + 12 * len(side.order.digits))
         for side in (grid.rows, grid.columns)
@@ -296,8 +259,5 @@ def _prologue_and_epilogue_work(grid: TileGrid, warps: WarpTile) -> BlockWork:
     sums = warps.rows * warps.columns // grid.instruction.lanes.number
     starting = warps.threads / WARP * (200 + sums + 1.5 * warps.rows + 12 * len(grid.product.batch))
     staging = stores.staging_work(grid.staging, grid.rows.size * grid.columns.size)
-    return (
-        BlockWork(0, 0, tabulating + starting, 0)
-        .plus(staging)
-        .plus(grid.store.work, grid.columns.size // _staged(grid).size)
-    )
+    work = BlockWork(instructions=tabulating + starting).plus(staging)
+    return work.plus(grid.store.work, grid.columns.size // grid.store.columns.size)
