@@ -8,10 +8,10 @@ from exports import KINDS, Export, random_problem, run
 from support import seeds
 
 from einsmith.bench.suites import suite
+from einsmith.export import gpu_source
 from einsmith.frontends.presets import LAYOUTS, in_variant, read_problem
 from einsmith.frontends.problem import parse_sizes
 from einsmith.runtime.targets import gpu_named
-from einsmith.targets.gpu import source
 from einsmith.toolchain.compilers import zig_tool
 
 
@@ -42,7 +42,7 @@ def test_a_product_has_only_what_it_uses(dtype, target, present, absent, tmp_pat
     text = exported(tmp_path, read_problem("ik,kj->ij", dict.fromkeys("ijk", 4096)), dtype, target)
     assert present in text
     assert [word for word in absent.split() if word in text] == []
-    assert text.count("\n") < 1100
+    assert text.count("\n") < 1000
 
 
 def any_problem(seed):
@@ -58,7 +58,7 @@ def any_problem(seed):
 
 
 @seeds(1, 40)
-def test_pruning_changes_no_instruction(seed, tmp_path, monkeypatch):
+def test_trimming_changes_no_instruction(seed, tmp_path, monkeypatch):
     """Registers are numbered as the compiler meets them, so only the instructions are compared."""
     (problem, dtype), target = any_problem(seed + 2), f"cuda:sm_{(90, 80, 90, 75)[seed % 4]}"
 
@@ -68,10 +68,9 @@ def test_pruning_changes_no_instruction(seed, tmp_path, monkeypatch):
         assert not run(folder, *command, "-Werror=all-warnings")
         return sorted(re.findall(r"(?m)^\s+(?:@\S+ )?([a-z]\S+)", (folder / "f.ptx").read_text()))
 
-    pruned = instructions(tmp_path / "pruned")
-    for name in ("resolved", "without_unused"):
-        monkeypatch.setattr(source, name, lambda text, *_: text)
-    assert pruned == instructions(tmp_path / "whole")
+    trimmed = instructions(tmp_path / "trimmed")
+    monkeypatch.setattr(gpu_source, "trimmed_alone", lambda text, *_: text)
+    assert trimmed == instructions(tmp_path / "whole")
 
 
 @seeds(1, 60)

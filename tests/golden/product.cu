@@ -14,11 +14,7 @@
 
 #pragma nv_diag_suppress 177 /* A step may leave some of a kernel's members unused. */
 
-/* The state of one call, and arithmetic on its extents.
- *
- * A call takes all its memory from one workspace. To learn how large that must be, it is first run
- * in a mode that only measures.
- */
+/* The state of one call, and arithmetic on its extents. */
 
 typedef struct {
     int open_joins, launches;
@@ -32,8 +28,8 @@ typedef struct {
     uintptr_t next, peak; /* These are the workspace's first free byte, now and at its highest. */
     bool is_measuring;
     int error;
-    void *stream;   /* On a GPU, the steps are launched on this. */
-    int threads;    /* On a CPU, the workspace has room for this many. */
+    void *stream; /* On a GPU, the steps are launched on this. */
+    int threads; /* On a CPU, the workspace has room for this many. */
     es_queue queue; /* On a CPU, launches wait here until they can run together. */
 } es_state;
 
@@ -87,12 +83,11 @@ template <class Kernel>
 static void es_launch(Kernel kernel, int64_t blocks, int threads, int shared_bytes,
                       void **parameters, es_state *state) {
     if (state->error || blocks < 1) return;
-    state->error = blocks > INT32_MAX
-        ? cudaErrorInvalidValue
+    state->error = blocks > INT32_MAX ? cudaErrorInvalidValue
         : cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes);
     if (state->error) return;
-    state->error =
-        cudaLaunchKernel(kernel, (int)blocks, threads, parameters, shared_bytes, es_stream(state));
+    state->error = cudaLaunchKernel(kernel, (int)blocks, threads, parameters, shared_bytes,
+                                    es_stream(state));
 }
 
 /* The program. */
@@ -153,15 +148,9 @@ namespace einsmith {
 #define LAUNCH_BOUNDS(threads, blocks) __launch_bounds__(threads, blocks)
 
 /* Vectors move as aligned words, which the compiler does not split into elements. */
-template <int BYTES> struct alignas(BYTES < 16 ? BYTES : 16) Bits {
-    unsigned words[BYTES / 4];
-};
-template <> struct Bits<2> {
-    unsigned short word;
-};
-template <> struct Bits<1> {
-    unsigned char word;
-};
+template <int BYTES> struct alignas(BYTES < 16 ? BYTES : 16) Bits { unsigned words[BYTES / 4]; };
+template <> struct Bits<2> { unsigned short word; };
+template <> struct Bits<1> { unsigned char word; };
 
 DEVICE int thread_index() { return threadIdx.x; }
 DEVICE int block_index() { return blockIdx.x; }
@@ -192,13 +181,12 @@ template <class T> DEVICE T read_together(const T *at) { return *at; }
 
 /* Starts copying 4, 8 or 16 aligned bytes to shared memory: `wanted` of them, and then zeros. */
 template <int BYTES> DEVICE void copy_async(void *to, const void *from, int wanted = BYTES) {
-    if constexpr (BYTES == 16) {
+    if constexpr (BYTES == 16)
         asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
                      "l"(from), "r"(wanted));
-    } else {
+    else
         asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(to)),
                      "l"(from), "n"(BYTES), "r"(wanted));
-    }
 }
 
 /* Closes a group of copies. */
@@ -213,19 +201,25 @@ template <int PENDING> DEVICE void wait_for_copies() {
 
 enum { A, B, C }; /* the tensors of C = alpha * A B + beta * C */
 
-template <class T, int COUNT> struct Vector {
-    T at[COUNT];
+/* How a tile reaches shared memory. */
+enum class Copy {
+    ASYNC,     /* aligned vectors, with no stop on the way */
+    REGISTERS, /* aligned vectors that are converted or scattered on the way, or single elements */
+    SHIFTED,   /* eight adjacent 16-bit elements at any address, cut out of two aligned vectors */
+    TMA,       /* boxes of a tensor, by Hopper's Tensor Memory Accelerator */
 };
+
+template <class T, int COUNT> struct Vector { T at[COUNT]; };
 
 template <class T, class U> constexpr bool is_same = false;
 template <class T> constexpr bool is_same<T, T> = true;
 
-template <bool, class First, class> struct Conditional {
-    using Type = First;
-};
+template <bool, class First, class> struct Conditional { using Type = First; };
+
 template <class First, class Second> struct Conditional<false, First, Second> {
     using Type = Second;
 };
+
 template <bool IS_FIRST, class First, class Second>
 using Either = typename Conditional<IS_FIRST, First, Second>::Type;
 
@@ -253,8 +247,8 @@ DEVICE Vector<To, COUNT> convert_each(const Vector<From, COUNT> &from) {
 template <int COUNT, class T> DEVICE Vector<T, COUNT> load(const T *from) {
     if constexpr (COUNT == 1) return {{*from}};
     else
-        return reinterpret<Vector<T, COUNT>>(
-            Bits<COUNT * sizeof(T)>(*(const Bits<COUNT * sizeof(T)> *)from));
+        return reinterpret<Vector<T, COUNT>>(Bits<COUNT * sizeof(T)>(*(const Bits<COUNT * sizeof(T)>
+                                                                         *)from));
 }
 
 template <class T, int COUNT> DEVICE void store(T *to, const Vector<T, COUNT> &values) {
@@ -277,16 +271,18 @@ struct TiledConstants {
     using Register = float;
     static constexpr int DIGITS = 3, EXTRAS = 0, BOUNDS_OF_A = 0, BOUNDS_OF_B = 0,
         BLOCKS_PER_SM = 4, TILE_ROWS = 32, TILE_COLUMNS = 64, TILE_K = 32, SLICE_K = 4,
-        LANES_DOWN = 8, LANES_ACROSS = 4, STAGES = 3, TABLE_STEPS = 4, STAGED_TOGETHER = 2,
-        STAGED_APART = 1, RESULT_VECTOR = 4, THREADS = 128, WARP_ROWS = 32, WARP_COLUMNS = 16,
-        ADJACENT_ROWS = 1, ADJACENT_COLUMNS = 2, STAGED_COLUMNS = 64;
+        LANES_DOWN = 8, LANES_ACROSS = 4, STAGES = 3, TABLE_STEPS = 4, ADJACENT_COLUMNS = 2,
+        STAGED_COLUMNS = 64, STAGED_TOGETHER = 2, RESULT_VECTOR = 4, THREADS = 128, WARP_ROWS = 32,
+        WARP_COLUMNS = 16, ADJACENT_ROWS = 1;
     struct OperandA {
         using Type = float;
+        static constexpr auto COPY = Copy::ASYNC;
         static constexpr bool K_MAJOR = true;
         static constexpr int TENSOR = 0, ROWS = 32, PITCH = 36, VECTOR = 4, LANES = 8;
     };
     struct OperandB {
         using Type = float;
+        static constexpr auto COPY = Copy::ASYNC;
         static constexpr bool K_MAJOR = false;
         static constexpr int TENSOR = 1, ROWS = 64, PITCH = 68, VECTOR = 4, LANES = 16;
     };
@@ -311,21 +307,15 @@ struct Call {
 
 /* Beside A, B and C, an index moves through each tensor of the epilogue, and along each axis of A
  * and of B that a padded window can leave. */
-static constexpr int FIRST_EXTRA = 3, FIRST_BOUND = FIRST_EXTRA + EXTRAS;
-static constexpr int OFFSETS = FIRST_BOUND + BOUNDS_OF_A + BOUNDS_OF_B;
+static constexpr int FIRST_EXTRA = 3, FIRST_BOUND = FIRST_EXTRA;
+static constexpr int OFFSETS = FIRST_BOUND;
 
-struct Bound {
-    Index start, extent;
-};
+struct Bound { Index start, extent; };
 
 /* Division by multiplying (Granlund and Montgomery, 1994), for numbers below 2^31. */
-struct Divisor {
-    Index value, multiplier, shift;
-};
+struct Divisor { Index value, multiplier, shift; };
 
-template <class Integer> struct Division {
-    Integer quot, rem;
-};
+template <class Integer> struct Division { Integer quot, rem; };
 
 template <class Integer> static DEVICE Division<Integer> divide(Integer number, const Divisor &by) {
     const Integer quot = (multiply_high(number, by.multiplier) + number) >> by.shift;
@@ -373,15 +363,13 @@ static DEVICE bool is_inside(const Location &at) {
  */
 struct Side {
     Group group;
-    Index span;  /* how many positions a tile uses */
+    Index span; /* how many positions a tile uses */
     Index whole; /* how many leading positions make tiles that need no predicates */
     Divisor low, high;
 };
 
 /* The offsets from `begin` up to `end` lie inside an array. */
-struct Span {
-    Index begin, end;
-};
+struct Span { Index begin, end; };
 
 struct Shape {
     Group batch;
@@ -401,7 +389,7 @@ struct Shape {
     Index staging_pitch;
 
     Index extra_strides[EXTRAS + 1]; /* along a vector of results */
-    Span spans[2];                   /* of A and B */
+    Span spans[2]; /* of A and B */
     Bound bounds[OFFSETS - FIRST_BOUND + 1];
     Digit digits[DIGITS];
 };
@@ -420,8 +408,8 @@ static DEVICE Task task_at(int number, const Shape &shape, const Call &call) {
     const auto tile = divide(inside.quot, shape.tiles);
     const auto [split, outside] = divide(tile.quot, shape.batches_outside);
     const auto [band, in_band] = divide(tile.rem, shape.band_tiles);
-    const auto [column, row] =
-        band < shape.whole_bands ? divide(in_band, shape.band) : divide(in_band, shape.last_band);
+    const auto [column, row] = band < shape.whole_bands ? divide(in_band, shape.band)
+        : divide(in_band, shape.last_band);
     const Index batch = inside.rem + outside, first_step = split * shape.split_steps;
     const Location origin = locate(shape.digits, shape.batch, batch);
     return {
@@ -443,8 +431,7 @@ static DEVICE bool needs_predicates(const Shape &shape, const Task &task) {
 }
 
 static DEVICE bool needs_predicates(const Shape &shape, const Task &task, Index step) {
-    return OFFSETS > FIRST_BOUND || needs_predicates(shape, task)
-        || task.first_k + (step + 1) * TILE_K > shape.k.whole;
+    return needs_predicates(shape, task) || task.first_k + (step + 1) * TILE_K > shape.k.whole;
 }
 
 /* Exchanges the two lowest digits of a position, which have the given radices. */
@@ -477,20 +464,20 @@ template <int TENSOR, int FIRST, int MORE> struct alignas((2 - MORE % 2) * sizeo
 };
 
 using EntryOfA = Entry<A, FIRST_BOUND, BOUNDS_OF_A>;
-using EntryOfB = Entry<B, FIRST_BOUND + BOUNDS_OF_A, BOUNDS_OF_B>;
+using EntryOfB = Entry<B, FIRST_BOUND, BOUNDS_OF_B>;
 using EntryOfC = Entry<C, FIRST_EXTRA, EXTRAS>;
 
 /* Fills in position `i` from `first` on, in the tables of whichever tensors have one. */
 template <class First, class Second>
 static DEVICE void tabulate(const Shape &shape, const Side &side, Index first, int i,
                             First *first_table, Second *second_table) {
-    const Location at =
-        locate(shape.digits, side.group, i < side.span ? first + i : side.group.size);
+    const Location at = locate(shape.digits, side.group,
+                               i < side.span ? first + i : side.group.size);
     if (first_table) first_table[i] = First::of(at, at.remaining[0]);
-    if (second_table) {
-        second_table[in_second_order(side, i)] =
-            Second::of(at, side.high.value > 1 ? at.remaining[1] : at.remaining[0]);
-    }
+    if (second_table)
+        second_table[in_second_order(side, i)] = Second::of(at,
+                                                            side.high.value > 1 ? at.remaining[1]
+                                                            : at.remaining[0]);
 }
 
 /* K is tabulated TABLE_STEPS steps at a time, in a double buffer. */
@@ -510,10 +497,7 @@ static DEVICE void tabulate_k(const Shape &shape, const Task &task, int first_st
     }
 }
 
-/* Threads copy an operand's tile to shared memory, in the operand's own order.
- *
- * A tile is made of lines. They run along K if the operand is K_MAJOR, else along its rows
- * (for B, the result's columns). Each thread takes the same vectors of every few lines. */
+/* Threads copy an operand's tile to shared memory, in the operand's own order. */
 
 template <class Operand> static DEVICE int offset_in_tile(int row, int k) {
     /* The pitch pads the lines, which keeps the banks apart. */
@@ -521,27 +505,27 @@ template <class Operand> static DEVICE int offset_in_tile(int row, int k) {
 }
 
 template <class Operand>
-static constexpr int ELEMENTS_IN_TILE =
-    (Operand::K_MAJOR ? Operand::ROWS : TILE_K) * Operand::PITCH;
+static constexpr int ELEMENTS_IN_TILE = (Operand::K_MAJOR ? Operand::ROWS : TILE_K)
+    * Operand::PITCH;
+
 static constexpr int STAGE_ELEMENTS = ELEMENTS_IN_TILE<OperandA> + ELEMENTS_IN_TILE<OperandB>;
 
 template <class Operand, int THREAD_COUNT> struct Loader {
     using Stored = typename Operand::Type;
     using Entry = Either<Operand::TENSOR == A, EntryOfA, EntryOfB>;
     static constexpr int BOUNDS = Operand::TENSOR == A ? BOUNDS_OF_A : BOUNDS_OF_B;
+    static constexpr Copy COPY = Operand::COPY;
     static constexpr int VECTOR = Operand::VECTOR, LANES = Operand::LANES;
     static constexpr int LINES = Operand::K_MAJOR ? Operand::ROWS : TILE_K;
     static constexpr int LINE_LENGTH = Operand::K_MAJOR ? TILE_K : Operand::ROWS;
     static constexpr int LINES_AT_ONCE = THREAD_COUNT / LANES,
-                         PER_LINE = LINE_LENGTH / VECTOR / LANES;
+        PER_LINE = LINE_LENGTH / VECTOR / LANES;
     static constexpr int COPIES = (LINES + LINES_AT_ONCE - 1) / LINES_AT_ONCE * PER_LINE;
 
     /* A thread holds these words while a copy is in flight. Splitting them into elements would make
      * it wait for them. */
     using Words = Bits<VECTOR * sizeof(Stored)>;
-    struct Held {
-        Words words;
-    };
+    struct Held { Words words; };
 
     /* The elements of a vector from `first` up to `end` exist. */
     struct Source {
@@ -556,9 +540,8 @@ template <class Operand, int THREAD_COUNT> struct Loader {
     [[maybe_unused]] Bound bounds[BOUNDS + 1];
 
     DEVICE Loader(const Shape &shape, const Task &task, const Stored *data, const Entry *rows,
-                  unsigned thread)
-        : data(data), rows(rows), k_side(shape.k), first_line(thread / LANES),
-          first_along(thread % LANES * VECTOR) {}
+                  unsigned thread) : data(data), rows(rows), k_side(shape.k),
+        first_line(thread / LANES), first_along(thread % LANES * VECTOR) {}
 
     /* These say how far each of a thread's copies is from its first. */
     static DEVICE int lines_on(int copy) { return copy / PER_LINE * LINES_AT_ONCE; }
@@ -571,7 +554,7 @@ template <class Operand, int THREAD_COUNT> struct Loader {
 
     static DEVICE int offset_of(int line, int along) {
         return Operand::K_MAJOR ? offset_in_tile<Operand>(line, along)
-                                : offset_in_tile<Operand>(along, line);
+            : offset_in_tile<Operand>(along, line);
     }
 
     DEVICE Element *destination(Element *tile, int copy, int element = 0) const {
@@ -581,8 +564,8 @@ template <class Operand, int THREAD_COUNT> struct Loader {
 
     template <bool PREDICATED> DEVICE Source look_up(int copy, const Entry *k_table) const {
         const Entry line = ((Operand::K_MAJOR ? rows : k_table) + first_line)[lines_on(copy)];
-        const Entry along =
-            ((Operand::K_MAJOR ? k_table : rows) + first_along)[further_along(copy)];
+        const Entry along = ((Operand::K_MAJOR ? k_table : rows)
+                             + first_along)[further_along(copy)];
         Source source = {line.offset() + along.offset(), 0, VECTOR};
         if constexpr (PREDICATED) {
             bool exists = line.remaining() && along.remaining();
@@ -602,12 +585,10 @@ template <class Operand, int THREAD_COUNT> struct Loader {
     template <bool PREDICATED, int COUNT>
     DEVICE void start(int first, const Entry *k_table, Element *tile, Held (&held)[COUNT]) const {
         Source sources[COUNT];
-        UNROLL for (int i = 0; i < COUNT; i++) {
+        UNROLL for (int i = 0; i < COUNT; i++)
             sources[i] = takes_part(first + i) ? look_up<PREDICATED>(first + i, k_table) : Source{};
-        }
-        UNROLL for (int i = 0; i < COUNT; i++) {
+        UNROLL for (int i = 0; i < COUNT; i++)
             if (takes_part(first + i)) start_one(first + i, sources[i], tile, held[i]);
-        }
     }
 };
 
@@ -617,14 +598,12 @@ template <class Operand, int THREAD_COUNT> struct Loader {
 /* A warp's lanes stand in a grid, as its matrix instruction has them. Each holds ADJACENT_ROWS rows
  * and ADJACENT_COLUMNS columns at a time. */
 static constexpr int THREAD_ROWS = WARP_ROWS / LANES_DOWN,
-                     THREAD_COLUMNS = WARP_COLUMNS / LANES_ACROSS;
+    THREAD_COLUMNS = WARP_COLUMNS / LANES_ACROSS;
 
 static DEVICE int lane_down(int lane) { return lane / LANES_ACROSS; }
 static DEVICE int lane_across(int lane) { return lane % LANES_ACROSS; }
 
-static DEVICE int row_of_sum(int i, int lane) {
-    return (i / ADJACENT_ROWS * LANES_DOWN + lane_down(lane)) * ADJACENT_ROWS + i % ADJACENT_ROWS;
-}
+static DEVICE int row_of_sum(int i, int lane) { return (i * LANES_DOWN + lane_down(lane)); }
 
 static DEVICE int column_of_sum(int j, int lane) {
     return (j / ADJACENT_COLUMNS * LANES_ACROSS + lane_across(lane)) * ADJACENT_COLUMNS
@@ -649,13 +628,12 @@ static DEVICE void stage_sums(const Shape &shape, const Call &call, const Sums &
         rows[i] = staging + (row * (int)shape.staging_pitch + own_column);
     }
     UNROLL for (int j = 0; j < COUNT; j++) {
-        if (j / STAGED_APART % STAGED_TOGETHER) continue;
+        if (j % STAGED_TOGETHER) continue;
         int column = column_of_sum(j, 0);
         UNROLL for (int i = 0; i < THREAD_ROWS; i++) {
             Vector<Sum, STAGED_TOGETHER> values;
-            UNROLL for (int v = 0; v < STAGED_TOGETHER; v++) {
-                values.at[v] = convert<Sum>(sum_at(sums, i, first + j + v * STAGED_APART));
-            }
+            UNROLL for (int v = 0; v < STAGED_TOGETHER; v++)
+                values.at[v] = convert<Sum>(sum_at(sums, i, first + j + v));
             store(rows[i] + column, convert_each<Staged>(values));
         }
     }
@@ -675,19 +653,15 @@ template <int ROWS, int THREAD_COUNT, bool PREDICATED>
 static DEVICE void write_vectors(const Shape &shape, const Call &call, const Task &task,
                                  const Staged *staging, const EntryOfC *rows,
                                  const EntryOfC *columns, int column_count, int thread) {
-    UNROLL_BY(4)
-    for (int i = thread; i < ROWS * column_count / RESULT_VECTOR; i += THREAD_COUNT) {
+    UNROLL_BY(4) for (int i = thread; i < ROWS * column_count / RESULT_VECTOR; i += THREAD_COUNT) {
         const auto [run, in_run] = divide(i, shape.run);
         const unsigned row = (unsigned)run % ROWS;
-        const unsigned column =
-            ((unsigned)run / ROWS * (int)shape.run.value + in_run) * RESULT_VECTOR;
+        const unsigned column = ((unsigned)run / ROWS * (int)shape.run.value + in_run)
+            * RESULT_VECTOR;
         const EntryOfC down = rows[row], across = columns[column];
         const Staged *from = staging + (row * (int)shape.staging_pitch + column);
-        if (!PREDICATED
-            || (down.remaining()
-                && across.remaining() >= (1))) {
+        if (!PREDICATED || (down.remaining() && across.remaining() >= 1))
             write_vector<RESULT_VECTOR>(shape, call, task, down, across, 0, from);
-        }
     }
 }
 
@@ -710,15 +684,11 @@ static DEVICE void write_results(const Shape &shape, const Call &call, const Tas
  * its accumulators, on the tensor cores or by plain multiply-adds. */
 
 /* A lane holds these registers of one slice of K. */
-template <int COUNT, int PARTS> struct Fragments {
-    Register at[COUNT][PARTS];
-};
+template <int COUNT, int PARTS> struct Fragments { Register at[COUNT][PARTS]; };
 
 using Sums = Accumulator[THREAD_ROWS][THREAD_COLUMNS];
-
 using FragmentsOfA = Fragments<THREAD_ROWS, SLICE_K>;
-using FragmentsOfB =
-    Fragments<THREAD_COLUMNS, SLICE_K>;
+using FragmentsOfB = Fragments<THREAD_COLUMNS, SLICE_K>;
 
 template <int COUNT, class T> static DEVICE Vector<T, COUNT> read_vector(const T *at) {
     return reinterpret<Vector<T, COUNT>>(read_together((const Bits<COUNT * sizeof(T)> *)at));
@@ -732,11 +702,11 @@ static DEVICE void read_rows(const Element *corner, int lane, RowOf row_of,
     const Element *own = corner + offset_in_tile<Operand>(row_of(0, lane), 0);
     UNROLL for (int i = 0; i < COUNT; i += ROWS) {
         UNROLL for (int k = 0; k < PARTS; k += K_COUNT) {
-            const auto values =
-                read_vector<ROWS * K_COUNT>(own + offset_in_tile<Operand>(row_of(i, 0), k));
-            UNROLL for (int v = 0; v < ROWS * K_COUNT; v++) {
+            const auto values = read_vector<ROWS * K_COUNT>(own
+                                                            + offset_in_tile<Operand>(row_of(i, 0),
+                                                                k));
+            UNROLL for (int v = 0; v < ROWS * K_COUNT; v++)
                 to.at[i + v % ROWS][k + v / ROWS] = values.at[v];
-            }
         }
     }
 }
@@ -744,13 +714,10 @@ static DEVICE void read_rows(const Element *corner, int lane, RowOf row_of,
 template <class Operand, int TENSOR, int COUNT, int PARTS>
 static DEVICE void read_slice(const Element *tile, int warp_row, int slice, int lane,
                               bool conjugates, Fragments<COUNT, PARTS> &to) {
-    const Element *corner =
-        tile + offset_in_tile<Operand>(warp_row, 0) + offset_in_tile<Operand>(0, slice * SLICE_K);
-    if constexpr (TENSOR == A) {
-        read_rows<Operand, ADJACENT_ROWS>(corner, lane, row_of_sum, to);
-    } else {
-        read_rows<Operand, sizeof(Element) < 16 ? 2 : 1>(corner, lane, column_of_sum, to);
-    }
+    const Element *corner = tile + offset_in_tile<Operand>(warp_row, 0)
+        + offset_in_tile<Operand>(0, slice * SLICE_K);
+    if constexpr (TENSOR == A) read_rows<Operand, ADJACENT_ROWS>(corner, lane, row_of_sum, to);
+    else read_rows<Operand, sizeof(Element) < 16 ? 2 : 1>(corner, lane, column_of_sum, to);
 }
 
 template <class T, class OfA, class OfB>
@@ -758,18 +725,13 @@ static DEVICE void multiply_slice(const OfA &a, const OfB &b,
                                   T (&sums)[THREAD_ROWS][THREAD_COLUMNS]) {
     UNROLL for (int k = 0; k < SLICE_K; k++) {
         UNROLL for (int i = 0; i < THREAD_ROWS; i++) {
-            UNROLL for (int j = 0; j < THREAD_COLUMNS; j++) {
+            UNROLL for (int j = 0; j < THREAD_COLUMNS; j++)
                 sums[i][j] = multiply_add(a.at[i][k], b.at[j][k], sums[i][j]);
-            }
         }
     }
 }
 
-/* The tiled kernel: a block computes one tile of the result.
- *
- * Operands flow through a pipeline of stages in shared memory, with a step of K in each. A warp
- * reads each slice of a step while it multiplies the one before, across the barrier between steps
- * too. A kernel with one stage takes all of K in one step. */
+/* The tiled kernel: a block computes one tile of the result. */
 
 struct alignas(16) Tables {
     OperandTables operands;
@@ -778,7 +740,6 @@ struct alignas(16) Tables {
 
 static constexpr int WARP_LANES = LANES_DOWN * LANES_ACROSS;
 static constexpr int STEPS_AHEAD = STAGES - 1;
-
 static_assert(TABLE_STEPS >= STAGES, "a barrier must come between filling a half and using it");
 
 using LoaderOfA = Loader<OperandA, THREADS>;
@@ -786,12 +747,11 @@ using LoaderOfB = Loader<OperandB, THREADS>;
 
 static DEVICE void tabulate_task(const Shape &shape, const Task &task, int thread, Tables &tables) {
     KEEP_LOOP for (int i = thread; i < TILE_ROWS + TILE_COLUMNS; i += THREADS) {
-        if (i < TILE_ROWS) {
+        if (i < TILE_ROWS)
             tabulate(shape, shape.rows, task.first_row, i, tables.operands.a_rows, tables.c_rows);
-        } else {
+        else
             tabulate(shape, shape.columns, task.first_column, i - TILE_ROWS,
                      tables.operands.b_columns, tables.c_columns);
-        }
     }
     /* K is tabulated from the other end, since the last threads have had the least to do. */
     tabulate_k<THREADS>(shape, task, 0, THREADS - 1 - thread, tables.operands);
@@ -802,8 +762,7 @@ template <class Given> static DEVICE void run(const Call &call, const Given &giv
     const Task task = task_at(block_index(), shape, call);
     const unsigned thread = thread_index();
     const int lane = thread % WARP_LANES, warp = thread / WARP_LANES;
-    const int warp_row = warp % (TILE_ROWS / WARP_ROWS) * WARP_ROWS;
-    const int warp_column = warp / (TILE_ROWS / WARP_ROWS) * WARP_COLUMNS;
+    const int warp_column = warp * WARP_COLUMNS;
 
     /* The stages' memory serves afterwards to stage the results. */
     Tables &tables = *(Tables *)shared_memory();
@@ -834,11 +793,9 @@ template <class Given> static DEVICE void run(const Call &call, const Given &giv
         if (table_step % TABLE_STEPS == 0)
             tabulate_k<THREADS>(shape, task, step + TABLE_STEPS, thread, tables.operands);
     };
-    const auto finish_copies = [&](int step, int stage) {
-        commit_copies();
-    };
+    const auto finish_copies = [&](int step, int stage) { commit_copies(); };
     const auto read = [&](int stage, int slice, FragmentsOfA &a, FragmentsOfB &b) {
-        read_slice<OperandA, A>(tile_of_a(stage), warp_row, slice, lane, call.conjugates[A], a);
+        read_slice<OperandA, A>(tile_of_a(stage), 0, slice, lane, call.conjugates[A], a);
         read_slice<OperandB, B>(tile_of_b(stage), warp_column, slice, lane, call.conjugates[B], b);
     };
 
@@ -862,9 +819,8 @@ template <class Given> static DEVICE void run(const Call &call, const Given &giv
     [[maybe_unused]] int free_stage = STEPS_AHEAD;
     KEEP_LOOP for (int step = 0, stage = 0;;) {
         start_copies(step + STEPS_AHEAD, free_stage);
-        UNROLL for (int slice = 1; slice < TILE_K / SLICE_K; slice++) {
+        UNROLL for (int slice = 1; slice < TILE_K / SLICE_K; slice++)
             read_and_multiply(stage, slice);
-        }
         finish_copies(step + STEPS_AHEAD, free_stage);
         wait_for_copies<STEPS_AHEAD - 1>();
         sync_block();
@@ -880,7 +836,7 @@ template <class Given> static DEVICE void run(const Call &call, const Given &giv
     KEEP_LOOP for (int first = 0; first < TILE_COLUMNS; first += STAGED_COLUMNS) {
         const unsigned column = warp_column - first;
         sync_block();
-        stage_sums<THREAD_COLUMNS>(shape, call, sums, 0, warp_row, column, lane, staging);
+        stage_sums<THREAD_COLUMNS>(shape, call, sums, 0, 0, column, lane, staging);
         sync_block();
         write_results<TILE_ROWS, STAGED_COLUMNS, THREADS>(shape, call, task, staging, tables.c_rows,
                                                           tables.c_columns + first, thread);

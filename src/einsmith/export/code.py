@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+from einsmith.targets.includes import identifiers_in
 from einsmith.targets.initialisers import INDENT, WIDTH, Remarked, initialiser
 
 __all__ = ["Code", "Remarked", "as_comment", "identifiers_in", "initialiser", "listed"]
@@ -31,10 +32,6 @@ def as_comment(text: object, margin: str = " * ") -> str:
     room = WIDTH - len(margin) - 3
     wrapped = [x for line in lines for x in textwrap.wrap(line, room, subsequent_indent=INDENT)]
     return f"\n{margin}".join(wrapped).replace("*/", "* /").replace("/*", "/ *")
-
-
-def identifiers_in(code: str) -> list[str]:
-    return re.findall(r"[A-Za-z_]\w*", re.sub(r"/\*.*?\*/", "", code, flags=re.DOTALL))
 
 
 class Code:

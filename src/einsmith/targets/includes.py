@@ -13,6 +13,10 @@ def _text_of(path: Path) -> str:
     return path.read_text(encoding="utf-8")
 
 
+def identifiers_in(code: str) -> list[str]:
+    return re.findall(r"[A-Za-z_]\w*", re.sub(r"/\*.*?\*/", "", code, flags=re.DOTALL))
+
+
 class Includer:
     """Gives each file once. `generated` has the text of those that are not in the folder."""
 

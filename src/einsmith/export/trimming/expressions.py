@@ -1,7 +1,8 @@
-"""Folds C expressions in which some names, members and functions are known."""
+"""Folds expressions in which some names, members and functions are known."""
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from itertools import product, starmap
 
 from einsmith.export.trimming.syntax import (
     ASSIGNMENT,
@@ -45,16 +46,16 @@ def bracketed(tokens: Tokens) -> Tokens:
 class ExpressionFolder:
     """It learns of constants and functions as they are declared, which C does before their use."""
 
-    def __init__(self, members: Mapping[str, str]) -> None:
+    def __init__(
+        self, members: Mapping[str, str], possible: Mapping[str, Collection[int | str]]
+    ) -> None:
         self.values = {"true": 1, "false": 0, "NULL": 0}
-        self.is_always: dict[
-            str, bool
-        ] = {}  # Any variable equals such an enumerator, or none does.
-        self.functions: dict[
-            str, tuple[CStatement, frozenset[int]]
-        ] = {}  # Each lost those parameters.
+        # Any variable equals such an enumerator, or none does.
+        self.is_always: dict[str, bool] = {}
+        # Each function has lost the parameters at those places.
+        self.functions: dict[str, tuple[CStatement, frozenset[int]]] = {}
         self.unread: set[str] = set()  # These members no longer exist.
-        self._members = members
+        self._members, self._possible = members, possible
 
     def fold(self, tokens: Tokens) -> Folded:
         if not tokens:
@@ -62,11 +63,18 @@ class ExpressionFolder:
         at = last_operator(tokens) if len(tokens) > 1 else None
         if at is None:
             result, value = self._operand(tokens)
+            if value is None and len(each := self._values_of(tokens)) == 1:
+                value = next((x for x in each if isinstance(x, int)), None)
         elif tokens[at].text == "?":
             result, value = self._choice(tokens[:at], tokens[at], tokens[at + 1 :])
         else:
             result, value = self._binary(tokens[:at], tokens[at], tokens[at + 1 :])
         return spaced(result, tokens[0].space), value
+
+    def _values_of(self, tokens: Tokens, value: int | None = None) -> Collection[int | str]:
+        if value is not None:
+            return [value]
+        return self._possible.get(text_of(tokens).strip(), ()) if self._possible else ()
 
     def _choice(self, test: Tokens, mark: CToken, rest: Tokens) -> Folded:
         colon = words_of(rest).index(":")
@@ -90,8 +98,9 @@ class ExpressionFolder:
                 return _truth(not decisive)
             return right if x is not None else left if y is not None else whole, None
         if sign in _COMPARISONS:
-            if x is not None and y is not None:
-                return _truth(_COMPARISONS[sign](x, y))
+            pairs = product(self._values_of(left, x), self._values_of(right, y))
+            if len(outcomes := set(starmap(_COMPARISONS[sign], pairs))) == 1:
+                return _truth(outcomes.pop())
             own, other = (text_of(side).strip() for side in (left, right))
             is_equal = self.is_always.get(other)
             if own == other and own.isupper():

@@ -1,7 +1,6 @@
 """Drops the statements that are never reached or have no effect, given what an export assumes."""
 
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from einsmith.export.trimming.expressions import ExpressionFolder, Folded, bracketed, parameters_of
@@ -17,13 +16,19 @@ from einsmith.export.trimming.syntax import (
     replaced,
     spaced,
     split,
-    text_of,
     tokens_of,
     walk,
     with_commas,
     words_of,
 )
-from einsmith.export.trimming.uses import has_effects, is_void_cast, name_at, read_by, written_by
+from einsmith.export.trimming.uses import (
+    has_effects,
+    is_void_cast,
+    name_at,
+    read_by,
+    words_in,
+    written_by,
+)
 
 _JUMPS = ("return", "break", "continue")
 _NO_CHANGE = ("+= 0", "-= 0", "|= false", "&= true")
@@ -34,7 +39,10 @@ class Assumptions(NamedTuple):
 
     macros: Mapping[str, str] = {}  # These are expanded, and lose their own definitions.
     members: Mapping[str, str] = {}  # A member of that name, in any struct, has that value.
-    never: frozenset[str] = frozenset()  # No variable takes these enumerators' values.
+    never: frozenset[str] = frozenset()  # No variable takes these enumerators or these types.
+    possible: Mapping[str, Collection[int | str]] = {}  # An operand has one of those values.
+    # In C++, overloads, templates and references hide what a parameter is for, so all of them stay.
+    is_cpp: bool = False
 
 
 def substituted(statements: Statements, table: Mapping[str, str], kind: str = "") -> Statements:
@@ -64,15 +72,12 @@ def _not_called(tokens: Tokens) -> Iterator[str]:
             yield token.text
 
 
-@remembered
-def _words_in(function: CStatement) -> frozenset[str]:
-    return frozenset(
-        re.findall(r"\w+", " ".join(text_of(x.head + x.tail) for x in walk((function,))))
-    )
-
-
 def _first_word(statement: CStatement) -> str:
     return statement.head[0].text if statement.kind == "simple" else ""
+
+
+def _initial_value(declaration: Tokens) -> Tokens:
+    return declaration[[*words_of(declaration), "="].index("=") + 1 :]
 
 
 def _bare(statement: CStatement) -> CStatement:
@@ -92,7 +97,8 @@ class FileFolder:
     """Folds one file, each time that more is found to be unused. `roots` keep their parameters."""
 
     def __init__(self, assumed: Assumptions, roots: set[str]) -> None:
-        self._known = ExpressionFolder(assumed.members)
+        self._known = ExpressionFolder(assumed.members, assumed.possible)
+        self._is_cpp = assumed.is_cpp
         self._fold, self._never, self._roots = self._known.fold, assumed.never, roots
         self._done: dict[object, tuple[CStatement, frozenset[int]]] = {}
 
@@ -110,6 +116,7 @@ class FileFolder:
     def _file(self, statements: Statements, is_certain: bool = True) -> Statements:
         """`is_certain` is false under a condition that only the user's compiler can decide."""
         result: list[CStatement] = []
+        comments: dict[str, str] = {}  # An overload that goes leaves its comment to the next.
         for x in statements:
             if x.kind == "#if":
                 test, value = self._test(x)
@@ -119,9 +126,17 @@ class FileFolder:
                 else:
                     result += self._file(x.body if value else x.otherwise, is_certain)
             elif x.kind == "function":
-                result.append(self._function(x, is_certain))
+                comment = x.comment or comments.pop(x.head[-2].text, "")
+                if self._never.isdisjoint(names_in(x.head[-1].inner)):
+                    result.append(self._function(x._replace(comment=comment), is_certain))
+                else:
+                    comments[x.head[-2].text] = comment
             elif x.kind == "struct":
                 result.append(self._struct(x))
+            elif words_of(x.head[:2]) == ["static", "constexpr"]:
+                result.append(x._replace(head=self._constants(x.head)))
+            elif _first_word(x) == "using":
+                result.append(x._replace(head=self._declaration(x.head, set())))
             else:
                 result.append(x)
                 if is_certain and x.head:
@@ -132,6 +147,12 @@ class FileFolder:
         test, value = self._fold(branch.head)
         is_bracketed = words_of(test) == ["("] and not has_effects(test)
         return test[0].inner if is_bracketed else test, value
+
+    def _constants(self, declaration: Tokens) -> Tokens:
+        for name, part in zip(declarators(declaration), split(declaration), strict=True):
+            if (value := self._fold(_initial_value(part))[1]) is not None:
+                self._known.values[name] = value
+        return self._declaration(declaration, set())
 
     def _learn(self, declaration: Tokens) -> None:
         known = self._known
@@ -155,16 +176,21 @@ class FileFolder:
         lines = []
         for line in struct.body:
             unread = {name for name in declarators(line.head) if f".{name}" in self._unread}
-            if head := self._declaration(line.head, unread):
+            if line.kind == "struct":
+                lines.append(self._struct(line))
+            elif line.kind == "function":
+                if line.head[-2].text not in self._known.unread:
+                    lines.append(self._function(line, is_certain=False))
+            elif head := self._declaration(line.head, unread):
                 lines.append(line._replace(head=head))
         # A struct cannot be empty, and what still names this one is about to go.
         return struct._replace(body=tuple(lines) or struct.body)
 
     def _function(self, function: CStatement, is_certain: bool) -> CStatement:
-        name, known, words = function.head[-2].text, self._known, _words_in(function)
-        is_fixed = name in self._fixed or not is_certain
+        name, known, words = function.head[-2].text, self._known, words_in(function).keys()
+        is_fixed = self._is_cpp or name in self._fixed or not is_certain
         called = frozenset((x, known.functions[x]) for x in known.functions.keys() & words)
-        key = function, is_fixed, words & known.unread, called
+        key = function, is_fixed, frozenset(words & known.unread), called
         if key not in self._done:
             self._done[key] = self._folded_function(function, is_fixed)
         if not is_fixed:
@@ -196,10 +222,13 @@ class FileFolder:
                 result += self._branch(x, dead, (*result, *statements))
             elif x.kind == "block":
                 result += self._loop(x, dead)
+            elif x.kind == "lambda":
+                if read_by(statements).issuperset(declarators(x.head)):
+                    result.append(x._replace(body=self._block(x.body, dead)))
             elif places := declarators(x.head):
                 unused = self._unused(x.head, places, statements)
                 dead = dead.difference(places) | unused
-                value = x.head[[*words_of(x.head), "="].index("=") + 1 :]
+                value = _initial_value(x.head)
                 if len(places) == len(unused) == 1 and has_effects(value):
                     statements = (x._replace(head=spaced(value, "")), *statements)
                 elif head := self._declaration(x.head, unused):
@@ -226,16 +255,17 @@ class FileFolder:
         read, unused = read_by((CStatement("simple", tokens), *later)), set()
         for (name, at), part in zip(places.items(), split(tokens), strict=True):
             is_array = words_of(tokens[at + 1 : at + 2]) == ["["]
-            value = part[[*words_of(part), "="].index("=") + 1 :]
             is_read = name in read or (f"{name}[]" in read and not is_array)
-            if not is_read and (len(places) == 1 or not has_effects(value)):
+            if tokens[at - 1].text == "&":  # Writing to a reference has an effect.
+                is_read = any(name in words_in(x) for x in later)
+            if not is_read and (len(places) == 1 or not has_effects(_initial_value(part))):
                 unused.add(name)
         return unused
 
     def _declaration(self, tokens: Tokens, unused: set[str]) -> Tokens:
         if not (places := declarators(tokens)):
             return tokens
-        start = min(*places.values(), [*words_of(tokens), "*"].index("*"))
+        start = min([*places.values(), *(at for at, x in enumerate(tokens) if x.text in "*&")])
         parts = []
         for name, part in zip(places, split(tokens[start:]), strict=True):
             if name not in unused:
@@ -276,7 +306,7 @@ class FileFolder:
 
     def _loop(self, x: CStatement, dead: frozenset[str]) -> Statements:
         head, own = x.head, {}
-        if words_of(head[-2:]) == ["for", "("]:
+        if words_of(head[-2:]) == ["for", "("] and ";" in words_of(head[-1].inner):
             start, test, _ = split(head[-1].inner, ";")
             own = declarators(start)
             starts = [words_of(start[at : at + 4]) for at in own.values()]

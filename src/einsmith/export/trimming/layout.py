@@ -55,13 +55,19 @@ def _lines(statement: CStatement, margin: str) -> list[str]:
         fits = len(text_of(head)) < WIDTH or "\n" in text_of(head)
         is_laid_out = (not margin and fits) or any("\n" in token.close for token in head)
         is_laid_out &= not enumerators(head) or "/*" in text_of(head)
+        is_laid_out &= head[0].text != "using" and "constexpr" not in words_of(head)
         return (margin + text_of(head) + ";").split("\n") if is_laid_out else _filled(head, margin)
-    tail = text_of(statement.tail) + ";" if statement.tail or kind == "struct" else ""
+    if kind == "function":
+        head, tail = head + statement.tail, ""
+    else:
+        tail = text_of(statement.tail) + ";" if statement.tail or kind != "block" else ""
     *opening, last = _filled(head, margin, " {" if head else "{")
     inner = lines_of(body, margin + INDENT)
     is_loop = kind == "block" and words_of(head[-2:-1]) in (["for"], ["while"])
     if is_loop and not opening and (_is_bare(body) or _is_short_if(body, inner)):
         return _unbraced(last.removesuffix(" {"), inner, _is_bare(body))
+    if not body:
+        return [*opening, f"{last}}}{tail}"]
     line = f"{last} {''.join(inner).strip()} }}{tail}"
     if _is_bare(body) and len(opening + inner) == 1 and len(line) <= WIDTH and kind != "block":
         return [line]
@@ -81,12 +87,16 @@ def _unbraced(head: str, body: list[str], may_join: bool = True) -> list[str]:
     return [whole] if may_join and len(body) == 1 and len(whole) <= WIDTH else [head, *body]
 
 
+def _if(statement: CStatement) -> str:
+    return f"if{text_of(statement.tail)} ("
+
+
 def _branches(statement: CStatement, margin: str) -> list[str]:
     """Lays out a chain of `if` and `else`, in which all branches have braces if one needs them."""
-    chain: list[tuple[str, Tokens, Statements]] = [("if (", statement.head, statement.body)]
+    chain: list[tuple[str, Tokens, Statements]] = [(_if(statement), statement.head, statement.body)]
     while len(rest := statement.otherwise) == 1 and rest[0].kind == "if" and not rest[0].comment:
         statement = rest[0]
-        chain.append(("else if (", statement.head, statement.body))
+        chain.append(("else " + _if(statement), statement.head, statement.body))
     chain += [("else", (), rest)] * bool(rest)
     bodies = [lines_of(body, margin + INDENT) for *_, body in chain]
     heads = [_filled(test, margin, ")" * bool(test), word) for word, test, _ in chain]
@@ -113,7 +123,11 @@ def _conditional(statement: CStatement, margin: str, word: str) -> list[str]:
 def _flattened(tokens: Tokens, is_padded: bool = False) -> Iterator[tuple[bool, str]]:
     """Yields each token and closing bracket, after whether a space comes before it."""
     for at, token in enumerate(tokens):
-        yield bool(token.space and (at or is_padded)), token.text
+        is_spaced = bool(token.space and (at or is_padded))
+        if token.close == ">" and len(text := text_of((token,)).strip()) < WIDTH // 2:
+            yield is_spaced, " ".join(text.split())  # A template's short list stays on one line.
+            continue
+        yield is_spaced, token.text
         yield from _flattened(token.inner, len(token.close) > 1)
         if token.close:
             yield len(token.close) > 1, token.close[-1]
@@ -122,6 +136,8 @@ def _flattened(tokens: Tokens, is_padded: bool = False) -> Iterator[tuple[bool, 
 def _filled(tokens: Tokens, margin: str, end: str = ";", start: str = "") -> list[str]:
     """Breaks each full line at its loosest operator, and aligns the next with the open bracket."""
     words, lines = [*_flattened(tokens), (False, end)], list[str]()
+    if words[0][1] == "template" and len(margin + " ".join(text_of(tokens).split()) + end) > WIDTH:
+        return _filled(tokens[:2], margin, "") + _filled(tokens[2:], margin, end)
     line, first, columns = margin + start, 0, [len(margin + INDENT)]
     while True:
         breaks = []

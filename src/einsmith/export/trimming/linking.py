@@ -10,6 +10,7 @@ from typing import NamedTuple
 from einsmith.export.trimming.folding import Assumptions, FileFolder, substituted
 from einsmith.export.trimming.layout import lines_of
 from einsmith.export.trimming.syntax import (
+    NAMELESS,
     CStatement,
     Statements,
     Tokens,
@@ -19,7 +20,7 @@ from einsmith.export.trimming.syntax import (
     parse,
     remembered,
 )
-from einsmith.export.trimming.uses import unread_members
+from einsmith.export.trimming.uses import unnamed_members, unread_members
 
 # Each name has its declarations, and the conditions of the preprocessor that they stand under.
 _Declarations = dict[str, list[tuple[CStatement, tuple[Tokens, ...]]]]
@@ -59,6 +60,12 @@ def link(units: Sequence[KernelUnit], taken: set[str], read_elsewhere: set[str])
     return parts
 
 
+def trimmed_alone(text: str, roots: set[str], assumed: Assumptions) -> str:
+    """Returns what is left of one text. `roots` has all the names that other code may use."""
+    (file,) = _trimmed([KernelUnit("", [text], roots | {NAMELESS}, assumed)], roots)
+    return "\n".join(lines_of(_with_headings(file)))
+
+
 def reached_part(text: str, roots: Iterable[str]) -> str:
     """Returns the declarations that the roots reach, as they are."""
     return "\n".join(lines_of(_with_headings(_reached(parse(text), roots))))
@@ -77,7 +84,8 @@ def _trimmed(units: Sequence[KernelUnit], read_elsewhere: set[str]) -> list[Stat
             _reached(folder.folded(file, unread), unit.roots)
             for unit, folder, file in zip(units, folders, files, strict=True)
         ]
-        found = (unread | unread_members(sum(trimmed, ()))) - read_elsewhere
+        joined = sum(trimmed, ())
+        found = (unread | unread_members(joined) | unnamed_members(joined)) - read_elsewhere
         if (trimmed, found) == (files, unread):
             return files
         files, unread = trimmed, found

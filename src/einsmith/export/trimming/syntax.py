@@ -1,13 +1,14 @@
-"""Reads the library's C as a tree of statements, whose expressions are nested tokens.
+"""Reads the kernels' source as a tree of statements, whose expressions are nested tokens.
 
-It knows only as much C as the library uses, in the layout that .clang-format gives it. For example,
-an operator is binary if it has a space on both sides.
+It knows only as much C and C++ as they use, in the layout that .clang-format gives it. For example,
+an operator is binary if it has a space on both sides, and any other `<` opens a template's list.
 """
 
 import re
 from collections import deque
 from collections.abc import Container, Iterator, Mapping
 from functools import lru_cache
+from itertools import takewhile
 from typing import NamedTuple
 
 
@@ -19,11 +20,11 @@ class CToken(NamedTuple):
 
 
 class CStatement(NamedTuple):
-    kind: str  # It is "simple", "if", "#if", "block", "function", "struct" or "heading".
+    kind: str  # It is "simple", "if", "#if", "block", "lambda", "function", "struct" or "heading".
     head: "Tokens"  # An `if` has its condition here, and the others all that precedes their body.
     body: "Statements" = ()
     otherwise: "Statements" = ()
-    tail: "Tokens" = ()  # This follows the body of a struct, or of a `do` loop.
+    tail: "Tokens" = ()  # This follows a body, or else a function's parameters or the word `if`.
     comment: str = ""
     remark: str = ""  # This comment ends the statement's line.
     is_apart: bool = False  # A blank line comes before it.
@@ -35,15 +36,17 @@ Statements = tuple[CStatement, ...]
 # Trimming goes over a file many times, and most of its statements stay as they were.
 remembered = lru_cache(maxsize=1 << 12)
 
-_LEVELS = [";", ",", "= += -= *= /= |= &= <<= >>=", "?", "||", "&&", "|", "^", "&", "== !="]
+_LEVELS = [";", ",", "= += -= *= /= |= &= ^= <<= >>=", "?", "||", "&&", "|", "^", "&", "== !="]
 _LEVELS += ["< <= > >=", "<< >>", "+ -", "* / %"]
 PRECEDENCE = {operator: at for at, level in enumerate(_LEVELS) for operator in level.split()}
 ASSIGNMENT = PRECEDENCE["="]
+NAMELESS = ""  # This is what an assertion or the use of a macro declares.
 
 _TOKEN = re.compile(
     r"""((?:\s|\\\n)*)
     (/\*.*?\*/ | "(?:\\.|[^"])*" | \d(?:[\w.]|(?<=[ep])[-+])* | \w+
-    | -> | \+\+ | -- | && | \|\| | \#\# | (?:<<|>>|[-+*/|&<>=!])=? | \S)""",
+    | -> | \+\+ | -- | && | \|\| | \#\# | :: | \.\.\. | (?<=\S)>
+    | (?:<<|>>|[-+*/|&^<>=!])=? | \S)""",
     re.VERBOSE | re.DOTALL,
 )
 
@@ -53,11 +56,11 @@ def tokens_of(text: str) -> Tokens:
     found = deque(_TOKEN.findall(text))
 
     def enclosed(is_directive: bool = False) -> Iterator[CToken]:
-        while found and found[0][1] not in ")]}":
+        while found and found[0][1] not in ")]}" and found[0] != ("", ">"):
             if is_directive and "\n" in found[0][0].replace("\\\n", ""):
                 return
             space, word = found.popleft()
-            if word in "([{":
+            if word in "([{" or (word == "<" and not (space and found[0][0])):
                 yield CToken(word, space, tuple(enclosed()), "".join(found.popleft()))
             elif word == "#" and space.endswith("\n"):
                 yield CToken(word, space, tuple(enclosed(is_directive=True)))
@@ -146,10 +149,14 @@ def walk(statements: Statements) -> Iterator[CStatement]:
 @remembered
 def declarators(tokens: Tokens) -> dict[str, int]:
     """Returns the place of each name that a declaration declares. Other statements have none."""
-    words = words_of(tokens)
-    if len(words) < 2 or not words[0].isidentifier() or words[0] in ("return", "__asm__"):
+    # Attributes and templates' lists say nothing of what kind of statement it is.
+    plain = [x for at, x in enumerate(tokens) if x.text != "<" and (at or x.text != "[")]
+    words = words_of(tuple(plain))
+    if len(words) < 2 or not words[0].isidentifier() or words[0] in ("return", "asm", "__asm__"):
         return {}
-    if not (words[1].isidentifier() or (words[1] == "*" and not tokens[2].space)):
+    if not (words[1].isidentifier() or (words[1] in ("*", "&") and not plain[2].space)):
+        return {}
+    if words[1:3] == ["auto", "["]:  # A structured binding stays whole.
         return {}
     places, start = {}, 0
     for part in split(tokens):
@@ -161,9 +168,9 @@ def declarators(tokens: Tokens) -> dict[str, int]:
 
 
 def enumerators(tokens: Tokens) -> list[Tokens]:
-    """Returns each member of an enumeration, with its value if it has one."""
+    """Returns each member of an enumeration that has no scope, with its value if it has one."""
     words = words_of(tokens)
-    if "enum" not in words[:2]:
+    if "enum" not in words[:2] or "class" in words:
         return []
     listed = tokens[words.index("{")].inner
     return [x for x in split(tuple(x for x in listed if not x.text.startswith("/*"))) if x]
@@ -172,22 +179,26 @@ def enumerators(tokens: Tokens) -> list[Tokens]:
 def declared_by(statement: CStatement) -> list[str]:
     head = statement.head
     if statement.kind == "struct":
-        return words_of(statement.tail or head[-1:])
+        before_base = takewhile(lambda word: word != ":", words_of(head))
+        return words_of(statement.tail) or [x for x in before_base if x.isidentifier()][-1:]
     if statement.kind == "function":
         return [head[-2].text]
     if statement.kind != "simple":
         return []
     if head[0].text == "#":
-        return [head[0].inner[1].text]
+        return [NAMELESS if _directive(head[0]) == "error" else head[0].inner[1].text]
     names = [member[0].text for member in enumerators(head)]
-    if head[0].text == "enum":
+    if head[0].text == "enum" and names:
         return names
+    if words_of(head[1:]) == ["("]:
+        return [NAMELESS]
     # A macro that defines a table's entries may come before the table.
     return names + list(declarators(head[2:] if head[1].text == "(" else head))
 
 
 @remembered
 def parse(text: str) -> Statements:
+    text = re.sub(r"/\* clang-format \w+ \*/\n", "", text)
     return _statements(deque(tokens_of("\n" + text)), is_outermost=True)
 
 
@@ -217,9 +228,9 @@ def _commented(tokens: deque[CToken], is_outermost: bool = False) -> CStatement:
     return statement._replace(comment=comment, remark=remark, is_apart=is_apart)
 
 
-def _body(tokens: deque[CToken]) -> Statements:
+def _body(tokens: deque[CToken], is_outermost: bool = False) -> Statements:
     if tokens[0].text == "{":
-        return _statements(deque(tokens.popleft().inner))
+        return _statements(deque(tokens.popleft().inner), is_outermost)
     return (_commented(tokens),)
 
 
@@ -244,20 +255,35 @@ def _statement(tokens: deque[CToken], is_outermost: bool) -> CStatement:
     if head[0].text == "#":
         return CStatement("simple", tuple(head))
     if head[0].text == "if":
+        tail = (tokens.popleft(),) if tokens[0].text == "constexpr" else ()
         test, body = tokens.popleft().inner, _body(tokens)
         has_else = tokens and tokens[0].text == "else" and tokens.popleft()
-        return CStatement("if", test, body, _body(tokens) if has_else else ())
+        return CStatement("if", test, body, _body(tokens) if has_else else (), tail)
     while tokens[0].text != ";":
-        words = words_of(tuple(head[-2:]))
-        opens = tokens[0].text == "{" and tokens[0].space
-        if words in (["for", "("], ["while", "("]) or (opens and words[-1] == "("):
-            return CStatement("function" if is_outermost else "block", tuple(head), _body(tokens))
-        if opens and (words == ["do"] or (is_outermost and {"struct", "union"} & {*words})):
-            body, tail = _body(tokens), []
-            while (token := tokens.popleft()).text != ";":
-                tail.append(token)
-            kind = "struct" if is_outermost else "block"
-            return CStatement(kind, tuple(head), body, tail=tuple(tail))
+        words, opens = words_of(tuple(head)), tokens[0].text == "{" and tokens[0].space
+        if opens and is_outermost and words[-1] in ("(", "const"):
+            # A method's `const` and a constructor's initialisers come after the parameters.
+            end = words.index(":") if ":" in words else len(words) - (words[-1] == "const")
+            return CStatement("function", tuple(head[:end]), _body(tokens), (), tuple(head[end:]))
+        if opens and is_outermost and {"struct", "union"} & {*words} and "=" not in words:
+            body = _body(tokens, is_outermost="typedef" not in words)
+            return CStatement("struct", tuple(head), body, (), _to_semicolon(tokens))
+        if opens and (words[-1] in ("do", "[") or words[-2:] == ["[", "("]):
+            kind = "block" if words == ["do"] else "lambda"
+            return CStatement(kind, tuple(head), _body(tokens), (), _to_semicolon(tokens))
+        if words[-2:] in (["for", "("], ["while", "("]) or (opens and words[-1] == "("):
+            return CStatement("block", tuple(head), _body(tokens))
         head.append(tokens.popleft())
     tokens.popleft()
+    if words_of(head[-1].inner[-3:]) == ["[", "(", "{"]:  # The call's last argument is a lambda.
+        *start, braces = head[-1].inner
+        head[-1] = head[-1]._replace(inner=tuple(start), close="")
+        return CStatement("lambda", tuple(head), _body(deque([braces])), (), (CToken(")", ""),))
     return CStatement("simple", tuple(head))
+
+
+def _to_semicolon(tokens: deque[CToken]) -> Tokens:
+    taken = []
+    while (token := tokens.popleft()).text != ";":
+        taken.append(token)
+    return tuple(taken)

@@ -4,6 +4,8 @@ An assignment whose target is never read is dropped whole. So in the library, a 
 an assignment must have no effect that matters once its result is unused.
 """
 
+import re
+from collections import Counter
 from collections.abc import Iterator
 
 from einsmith.export.trimming.syntax import (
@@ -13,6 +15,7 @@ from einsmith.export.trimming.syntax import (
     Statements,
     Tokens,
     declarators,
+    declared_by,
     is_member,
     last_operator,
     remembered,
@@ -91,6 +94,33 @@ def unread_members(statements: Statements) -> set[str]:
                 waiting += structs.keys() & words_of(line.head[:1])
     lines = (line for struct in structs.values() for line in struct.body)
     return {name for line in lines for name in declarators(line.head) if f".{name}" not in read}
+
+
+@remembered
+def words_in(statement: CStatement) -> Counter[str]:
+    text = " ".join(text_of(x.head + x.tail) for x in walk((statement,)))
+    return Counter(re.findall(r"\w+", text))
+
+
+def _members(struct: CStatement) -> Iterator[CStatement]:
+    for member in struct.body:
+        yield from _members(member) if member.kind == "struct" else [member]
+
+
+def unnamed_members(statements: Statements) -> set[str]:
+    """Returns the members of C++ structs that nothing names.
+
+    Data goes only if it is `[[maybe_unused]]`, since a struct's layout may matter.
+    """
+    optional = [
+        name
+        for struct in statements
+        if struct.kind == "struct" and not struct.tail
+        for member in _members(struct)
+        if member.kind == "function" or member.head[0].text in ("static", "using", "[")
+        for name in declared_by(member)
+    ]
+    return {name for name in optional if sum(words_in(x)[name] for x in statements) == 1}
 
 
 @remembered

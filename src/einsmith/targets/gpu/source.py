@@ -6,21 +6,18 @@ template over them. A step then has its own constants, its shape and its entry p
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
-from functools import cache
+from collections.abc import Callable, Collection, Sequence
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-from einsmith.ir.dtypes import BFLOAT16, FLOAT16, name_of
-from einsmith.targets.gpu.conditions import dtypes_of, values_in_kernel, values_in_primitives
+from einsmith.ir.dtypes import name_of
 from einsmith.targets.gpu.constants import AnyGpuSchedule, constants_of
 from einsmith.targets.gpu.declarations import filled, is_type, shape_text, struct_text
 from einsmith.targets.gpu.devices import Device
 from einsmith.targets.gpu.fused.schedule import GpuFusedSchedule
-from einsmith.targets.gpu.pruning import identifiers, resolved, without_unused
 from einsmith.targets.gpu.schedule import Fields
-from einsmith.targets.gpu.types import type_name
-from einsmith.targets.includes import Includer
+from einsmith.targets.includes import Includer, identifiers_in
 
 _FOLDER = Path(__file__).parent
 _GIVEN_SHAPE = "using ShapeArgument = Kernel::Shape;\n\n"
@@ -36,7 +33,7 @@ struct ShapeArgument {{
 
 
 class PrintedKernels(NamedTuple):
-    shared: str  # the primitives, and each kernel
+    kernels: str
     steps: list[str]  # Each needs a namespace of its own, in which it defines `Kernel`.
 
 
@@ -46,35 +43,29 @@ def kernel_source(schedule: AnyGpuSchedule, fixes_shape: bool) -> str:
         types = f"sums in {name_of(schedule.view.sum_type)}"
     else:
         types = "{} by {} into {}".format(*map(name_of, schedule.product.dtypes))
-    shared, (step,) = print_kernels([schedule], fixes_shape, schedule.device)
+    primitives = primitives_source(schedule.device, [schedule.family]).strip()
+    kernel, (step,) = print_kernels([schedule], fixes_shape)
     return (
         f"/* einsmith's {schedule.family} kernel: {types}. */\n"
-        f'#define ENTRY extern "C" __global__\n\n{shared}\n\n{step}\n'
+        f'#define ENTRY extern "C" __global__\n\n{primitives}\n\n{kernel}\n\n{step}\n'
     )
 
 
 def print_kernels(
     schedules: Sequence[AnyGpuSchedule],
     fixes_shape: bool,
-    device: Device,
-    used_by: str | None = None,
+    trim: Callable[[str, list[Fields]], str] | None = None,
 ) -> PrintedKernels:
-    """Given `used_by`, the code that goes with the kernels, it leaves out all that is not needed.
-
-    Python's own kernels are printed whole, since that is quicker.
-    """
+    """`trim` shortens a kernel's members, given the constants of each step that runs on it."""
     constants = [constants_of(schedule, fixes_shape) for schedule in schedules]
-    dtypes = {x for schedule in schedules for x in dtypes_of(schedule)}
     by_kernel = defaultdict(list)
     for at, (schedule, own) in enumerate(zip(schedules, constants, strict=True)):
         by_kernel[schedule.family, "mfma" in own].append(at)
     kernels, steps = [], [""] * len(schedules)
     for (family, uses_mfma), numbers in by_kernel.items():
         name, each = family.title() + "Mfma" * uses_mfma, [constants[at] for at in numbers]
-        body = _body(family, uses_mfma)
-        if used_by is not None:
-            body = without_unused(resolved(body, values_in_kernel(each, dtypes)), "run")
-        used = {*identifiers(body), "BLOCKS_PER_SM", "THREADS"}
+        body = trim(_body(family, uses_mfma), each) if trim else _body(family, uses_mfma)
+        used = {*_identifiers(body), "BLOCKS_PER_SM", "THREADS"}
         common, varying = _shared_out([_only(own, used) for own in each])
         kernels.append(_kernel(name, body, common, varying, used))
         for at, own in zip(numbers, varying, strict=True):
@@ -83,15 +74,7 @@ def print_kernels(
                 own_struct = struct_text(f"Constants : {name}Constants", own)
                 kernel = f"{own_struct}\nusing Kernel = {name}<Constants>;"
             steps[at] = f"{kernel}\n{_entry(schedules[at], fixes_shape)}"
-
-    primitives = primitives_source(device, [family for family, _ in by_kernel])
-    if used_by is not None:
-        absent = [type_name(x) for x in (FLOAT16, BFLOAT16) if x not in dtypes]
-        rest = "\n".join([*kernels, *steps, used_by])
-        primitives = without_unused(
-            resolved(primitives, values_in_primitives(constants, dtypes, device)), rest, absent
-        )
-    return PrintedKernels("\n\n".join([primitives.strip(), *kernels]), steps)
+    return PrintedKernels("\n\n".join(kernels), steps)
 
 
 def primitives_source(device: Device, families: Collection[str] = ()) -> str:
@@ -111,6 +94,11 @@ def _body(family: str, uses_mfma: bool) -> str:
         {"tiled/multiply.cuh": (_FOLDER / "tiled/mfma.cuh").read_text("utf-8")} if uses_mfma else {}
     )
     return Includer(_FOLDER, mfma).read(f"{family}/{family}.cu")
+
+
+@lru_cache(maxsize=256)  # Every new shape asks again about its kernel's text.
+def _identifiers(text: str) -> frozenset[str]:
+    return frozenset(identifiers_in(text))
 
 
 def _kernel(name: str, body: str, common: Fields, varying: list[Fields], used: set[str]) -> str:
@@ -160,7 +148,7 @@ def _only(constants: Fields, used: set[str]) -> Fields:
 def _names_in(value: object) -> set[str]:
     if isinstance(value, dict):
         return set[str]().union(*map(_names_in, value.values()))
-    return set(identifiers(value[0])) if isinstance(value, tuple) else set()
+    return set(_identifiers(value[0])) if isinstance(value, tuple) else set()
 
 
 def _shared_out(each: list[Fields]) -> tuple[Fields, list[Fields]]:

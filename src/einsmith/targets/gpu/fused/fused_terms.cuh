@@ -52,7 +52,7 @@ static DEVICE void copy_operand(const Call &call, const Shape &shape, const Tile
     if constexpr (Of::AT < 0) {
         stage[my_offset] = constant<Sum>(is_inside(mine, last), 0);
     } else {
-        const Index(&strides)[K_RANK] = term_k.strides[operand];
+        const auto &strides = term_k.strides[operand];
         Index point[RANK], rest = step.outer;
         UNROLL for (int d = 0; d < RANK; d++) point[d] = tile.start[d] + coordinate(mine, d);
         Index first =

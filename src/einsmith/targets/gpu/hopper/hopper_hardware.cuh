@@ -111,21 +111,21 @@ DEVICE void fence_operand(float &sum) { asm volatile("" : "+f"(sum)::"memory"); 
 #define WGMMA_256(types) WGMMA("256" types, NAMES_256, "%128, %129", "%130", "%131, %132", SUMS_256)
 /* clang-format on */
 
-/* A warpgroup starts a 64 x 16 by 16 x N product of the matrices in shared memory that `a` and `b`
- * describe. Each warp has 16 rows of the sums, laid out as mma's are. */
-template <int N, int A_TRANSPOSED, int B_TRANSPOSED>
-DEVICE void wgmma(Half, float (&sums)[2][N / 4], unsigned long long a, unsigned long long b,
+/* A warpgroup starts a 64 x 16 by 16 x WIDTH product of the matrices in shared memory that `a` and
+ * `b` describe. Each warp has 16 rows of the sums, laid out as mma's are. */
+template <int WIDTH, int A_TRANSPOSED, int B_TRANSPOSED>
+DEVICE void wgmma(Half, float (&sums)[2][WIDTH / 4], unsigned long long a, unsigned long long b,
                   int adds) {
-    if constexpr (N == 64) WGMMA_64("k16.f32.f16.f16");
-    if constexpr (N == 128) WGMMA_128("k16.f32.f16.f16");
-    if constexpr (N == 192) WGMMA_192("k16.f32.f16.f16");
-    if constexpr (N == 256) WGMMA_256("k16.f32.f16.f16");
+    if constexpr (WIDTH == 64) WGMMA_64("k16.f32.f16.f16");
+    if constexpr (WIDTH == 128) WGMMA_128("k16.f32.f16.f16");
+    if constexpr (WIDTH == 192) WGMMA_192("k16.f32.f16.f16");
+    if constexpr (WIDTH == 256) WGMMA_256("k16.f32.f16.f16");
 }
-template <int N, int A_TRANSPOSED, int B_TRANSPOSED>
-DEVICE void wgmma(BFloat16, float (&sums)[2][N / 4], unsigned long long a, unsigned long long b,
+template <int WIDTH, int A_TRANSPOSED, int B_TRANSPOSED>
+DEVICE void wgmma(BFloat16, float (&sums)[2][WIDTH / 4], unsigned long long a, unsigned long long b,
                   int adds) {
-    if constexpr (N == 64) WGMMA_64("k16.f32.bf16.bf16");
-    if constexpr (N == 128) WGMMA_128("k16.f32.bf16.bf16");
-    if constexpr (N == 192) WGMMA_192("k16.f32.bf16.bf16");
-    if constexpr (N == 256) WGMMA_256("k16.f32.bf16.bf16");
+    if constexpr (WIDTH == 64) WGMMA_64("k16.f32.bf16.bf16");
+    if constexpr (WIDTH == 128) WGMMA_128("k16.f32.bf16.bf16");
+    if constexpr (WIDTH == 192) WGMMA_192("k16.f32.bf16.bf16");
+    if constexpr (WIDTH == 256) WGMMA_256("k16.f32.bf16.bf16");
 }

@@ -1,14 +1,17 @@
-"""Pruned C++ must do what the whole does, for every value that it was told a name may take."""
+"""Trimmed C++ must do what the whole does, for every value that it was told a name may take."""
 
 import subprocess
 
 import numpy as np
+import pytest
 from support import seeds
 
-from einsmith.targets.gpu.pruning import resolved, without_unused
+from einsmith.export.trimming.folding import Assumptions
+from einsmith.export.trimming.linking import trimmed_alone
 
-# A variable may be spelled like the end of an enumeration's name.
 VALUES = {"ON": [1], "OFF": [0], "SOME": [0, 2], "KIND": ["Copy::FAST"]}
+VALUES |= {name: [name] for name in ("Copy::FAST", "Copy::SLOW")}
+ASSUMED = Assumptions(never=frozenset({"Half"}), possible=VALUES, is_cpp=True)
 ATOMS = ["ON", "OFF", "!ON", "!OFF", "SOME", "SOME > 1", "SOME < 3", "y", "y == 1", "!y"]
 ATOMS += ["KIND == Copy::FAST", "KIND != Copy::FAST", "KIND == Copy::SLOW"]
 
@@ -47,7 +50,7 @@ def statements(rng, margin, depth):
 
 
 @seeds(1, 20)
-def test_resolving_keeps_the_meaning(seed, tmp_path):
+def test_folding_keeps_the_meaning(seed, tmp_path):
     rng = np.random.default_rng(seed)
     functions = "".join(
         f"unsigned f{at}(unsigned x, int y) {{\n{statements(rng, '    ', 2)}    return x;\n}}\n"
@@ -62,9 +65,28 @@ def test_resolving_keeps_the_meaning(seed, tmp_path):
         subprocess.run(["g++", *macros, "a.cpp"], cwd=tmp_path, check=True)
         return subprocess.check_output(tmp_path / "a.out")
 
-    pruned = resolved(functions, VALUES)
-    assert len(pruned) < 0.7 * len(functions)
-    assert all(printed(pruned, some) == printed(functions, some) for some in VALUES["SOME"])
+    trimmed = trimmed_alone(functions, {f"f{at}" for at in range(100)}, ASSUMED)
+    assert len(trimmed) < 0.7 * len(functions)
+    assert all(printed(trimmed, some) == printed(functions, some) for some in VALUES["SOME"])
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ("if constexpr (ON && N > 1) g(); else h();", "if constexpr (N > 1) g(); else h();"),
+        ("g<Pair<T, N * ON>>(x < 2, x >> 1);", "g<Pair<T, N>>(x < 2, x >> 1);"),
+        ("int &y = x; y = 1;", "int &y = x; y = 1;"),
+        ("int &y = x; Pair<T, 2> z; if (OFF) g(y, z); h();", "h();"),
+        ("const auto [y, z] = g(); h(y);", "const auto [y, z] = g(); h(y);"),
+        ("const auto y = [&] { g(); }; if (OFF) y(); h();", "h();"),
+        ("each<2>([&](auto n) { if (ON) g(n); });", "each<2>([&](auto n) { g(n); });"),
+        ("UNROLL for (const T y : x) g(y + OFF);", "UNROLL for (const T y : x) g(y);"),
+    ],
+)
+def test_what_only_cpp_has(body, expected):
+    head = "template <class T, int N> void f(T &x, int unused)"
+    text = trimmed_alone(f"{head} {{ {body} }}", {"f"}, ASSUMED)
+    assert " ".join(text.split()) == f"{head} {{ {expected} }}"
 
 
 def test_what_nothing_reaches_goes_with_its_comment():
@@ -90,6 +112,8 @@ float wanted(Pair pair) {
     return widen(pair.first);
 }
 
+static_assert(sizeof(Pair) >= 8);
+
 /* This heading goes. */
 
 int recursive(int x) { return x ? recursive(x - 1) : 0; }
@@ -100,12 +124,9 @@ int recursive(int x) { return x ? recursive(x - 1) : 0; }
 /* Both overloads widen. */
 float widen(BFloat16 x) { return x; }
 
-struct Pair {
-    int first, padding;
-};
+struct Pair { int first, padding; };
 
-float wanted(Pair pair) {
-    return widen(pair.first);
-}
-"""
-    assert without_unused(text, "wanted(x); /* recursive */", absent_types=["Half"]) == expected
+float wanted(Pair pair) { return widen(pair.first); }
+
+static_assert(sizeof(Pair) >= 8);"""
+    assert trimmed_alone(text, {"wanted"}, ASSUMED) == expected
