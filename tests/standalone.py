@@ -56,6 +56,8 @@ def instruction_set(build):
 
 def without_split_k(schedule):
     """Adding up the partial results of split-K takes a second kernel, which other tests run."""
+    if schedule.family == "small":
+        return schedule
     groups, stride = [], 1
     for group in schedule.groups:
         parts = 1 if group.name == "k" else group.parts
@@ -80,7 +82,7 @@ def message_for(case):
     message = b""
     for part in (encode(schedule.fields()).tobytes(), scales.tobytes()):
         message += number(len(part)) + part
-    for tensor in (*schedule.tensors, *range(3, len(arrays))):
+    for tensor in (*((1, 0) if schedule.swapped else (0, 1)), *range(2, len(arrays))):
         memory, offset = memory_of(arrays[tensor])
         message += number(len(memory)) + memory + number(offset + case.a_origin * (tensor == 0))
     return message

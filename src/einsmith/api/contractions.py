@@ -24,10 +24,13 @@ from einsmith.runtime.arrays import (
     refuse_proxy,
     shape_of,
 )
+from einsmith.runtime.cpu import small_calls
 from einsmith.runtime.dispatch import by_shortcut, shortcut
 from einsmith.runtime.options import PLAIN, Options, allows_tf32
 from einsmith.runtime.scales import make_scales
 from einsmith.runtime.torch_state import PLAIN_TYPES
+
+_LISTS = (list, tuple)
 
 
 def einsum(
@@ -52,12 +55,19 @@ def einsum(
     if is_plain and len(operands) == 3 and out is None:
         text, a, b = operands
         if type(a) is type(b) is ndarray and type(text) is str:
-            key = (text, a.shape, a.strides, a.dtype, b.shape, b.strides, b.dtype)
-            if call := shortcut(key):
+            small = (own := a.dtype) is b.dtype and shortcut(own)
+            if small and (result := small(text, a, b)) is not None:
+                return result
+            if call := shortcut((text, a.shape, a.strides, own, b.shape, b.strides, b.dtype)):
                 return call(a, b)
+            if not is_compiling() and (result := small_calls.attempt(text, a, b, text)) is not None:
+                return result
         if type(text) is str and not is_compiling():
             return _route(text, (a, b), PLAIN)
     if is_plain and not is_compiling():
+        is_pair = 4 <= len(operands) <= 5 and type(operands[0]) is type(operands[2]) is ndarray
+        if is_pair and out is None and (result := _pair_with_sublists(*operands)) is not None:
+            return result
         if out is None and (request := _sublists_of(operands)):
             given = operands[: len(operands) // 2 * 2 : 2]
             if (result := by_shortcut(request, given)) is not None:
@@ -194,17 +204,34 @@ def _sublists_of(arguments: tuple[Any, ...]) -> Hashable:
 
 
 def _plain_tensordot(a: Array, b: Array, axes: Any) -> Any:
-    """The libraries for tensor networks send most steps here, and most of those are tiny."""
-    request: Hashable = (tensordot, axes)
+    """The libraries for tensor networks send most steps here, and most of those are small."""
+    if type(axes) is not int and len(axes) == 2:
+        x, y = axes
+        frozen = tuple(x) if type(x) is list else x, tuple(y) if type(y) is list else y
+    else:
+        frozen = axes
+    request: Hashable = (tensordot, frozen)
     try:
-        call = shortcut((request, a.shape, a.strides, a.dtype, b.shape, b.strides, b.dtype))
-    except TypeError:  # The axes are in lists.
-        call = request = None
-    if call:
-        return call(a, b)
+        text = small_calls.text_of_axes(a.ndim, b.ndim, frozen)
+    except TypeError:  # The axes cannot be a key.
+        request = None
+    if request and (result := small_calls.quickly(text, a, b, request)) is not None:
+        return result
     return contractions.contract(
         tensordot_subscripts(a.shape, b.shape, axes), (a, b), PLAIN, request
     )
+
+
+def _pair_with_sublists(a: Array, x: Any, b: Array, y: Any, *output: Any) -> Any:
+    """Returns None unless the call is small or has a shortcut."""
+    if type(x) in _LISTS and type(y) in _LISTS and (not output or type(output[0]) in _LISTS):
+        sublists = (tuple(x), tuple(y), tuple(*output)) if output else (tuple(x), tuple(y))
+        try:
+            text = small_calls.text_of_sublists(*sublists)
+        except TypeError:  # A sublist holds something that is no label.
+            return None
+        return small_calls.quickly(text, a, b, (2 + len(sublists), *sublists))
+    return None
 
 
 def _conjugates(conj: Any, count: int) -> tuple[bool, ...]:

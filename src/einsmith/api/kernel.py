@@ -25,6 +25,7 @@ from einsmith.reports.explanation.report import Explanation
 from einsmith.runtime import constants as constant_arrays
 from einsmith.runtime import contractions, dispatch, recording
 from einsmith.runtime.arrays import is_on_gpu, place_of, shape_of
+from einsmith.runtime.cpu import small_calls
 from einsmith.runtime.cpu.operands import HostOperands
 from einsmith.runtime.dispatch import shortcut
 from einsmith.runtime.options import Options, allows_tf32
@@ -158,6 +159,8 @@ class _ContractionKernel(Kernel):
     def __init__(self, problem: Problem, dtype: DType, target: str, policy: Policy) -> None:
         self._problem, self._shapes = problem, problem.shapes if policy.fixes_shape else None
         super().__init__(problem, dtype, target, policy, {})
+        self._small_type = None if self._device else dtype
+        self._extents = np.array([x for shape in self._shapes or () for x in shape], np.intp)
 
     def _workload(self) -> Workload:
         count = len(self._problem.shapes)
@@ -172,6 +175,9 @@ class _ContractionKernel(Kernel):
         if out is None and alpha is _ONE and beta is _ZERO and len(operands) == 2:
             a, b = operands
             if type(a) is type(b) is ndarray:
+                small = (own := a.dtype) is b.dtype is self._small_type and shortcut(own)
+                if small and (result := small(self._text, a, b, self._extents)) is not None:
+                    return result
                 key = (self._request, a.shape, a.strides, a.dtype, b.shape, b.strides, b.dtype)
                 if call := shortcut(key):
                     return call(a, b)
@@ -191,6 +197,8 @@ class _ContractionKernel(Kernel):
                     raise TypeError(f"operand {at} is None, which only index notation takes")
                 raise ValueError(self._wrong_shape(at, shape, expected))
         self._check_place("operand 0", operands[0])
+        if request and not self._device:
+            small_calls.entry_for(self._dtype)  # The next call may then skip all this.
         options = Options(out, self._dtype, policy=self._policy, scales=scales)
         return contractions.contract(self._text, operands, options, request)
 

@@ -61,12 +61,15 @@ class _ExportedCpu(CpuTarget):
         self, statement: Statement, view: View, layouts: Layouts, may_split: bool
     ) -> CpuSchedule:
         chosen = super().schedule(statement, guided(view), layouts, may_split)
-        assert chosen
+        assert isinstance(chosen, CpuSchedule)
         if view == chosen.view or view.bounds:
             return chosen
         own = {axis.indices: axis for axis in view.axes}
         groups = [x._replace(axes=tuple(own[y.indices] for y in x.axes)) for x in chosen.groups]
         return replace(chosen, view=view, groups=tuple(groups))
+
+    def small(self, statement: Statement, view: View) -> None:
+        """An export is planned once, so it gains nothing from a kernel that plans itself."""
 
     def fuse(self, statement: Fused, view: FusedView) -> CpuFusedSchedule:
         chosen = super().fuse(statement, guided(view))

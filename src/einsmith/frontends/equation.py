@@ -54,11 +54,11 @@ class Equation:
     ) -> Workload:
         program = Program((self.statement(dtypes, conjugates, result_type),), (RESULT,))
         shapes = {operand_name(at): shape for at, shape in enumerate(self.shapes)}
-        names, caption = tuple(shapes), self._caption()
+        names, caption = tuple(shapes), self.caption()
         shapes[RESULT] = self.output_shape
         return Workload(caption.text, program, self.sizes, names, shapes, caption=caption)
 
-    def _caption(self) -> Caption:
+    def caption(self) -> Caption:
         """It keeps the caller's letters, and takes unused ones for numbers and for an ellipsis."""
         every = chain(string.ascii_letters, filter(str.isalpha, map(chr, count(0xC0))))
         unused = (letter for letter in every if letter not in self.sizes)

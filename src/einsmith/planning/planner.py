@@ -182,7 +182,9 @@ class _Planner:
         """Returns one step, or two where the target splits K."""
         target, sizes, layouts = self._target, self._sizes, self._layouts
         if self._may_use_numpy and self._is_tiny(statement):
-            return Library(statement, LibraryReason.TINY)
+            is_in_chain = len(self._statements) > 1
+            small = is_in_chain and target.small(statement, make_view(statement, sizes, layouts))
+            return Launch(statement, small) if small else Library(statement, LibraryReason.TINY)
         if (box := make_pad_view(statement, sizes, layouts)) and (schedule := target.pad(box)):
             return Launch(statement, schedule)
         if self._traits.only_fuses:

@@ -68,6 +68,10 @@ class Target(ABC):
         """Returns the schedule of a product, or None if its types have no kernel."""
         return None
 
+    def small(self, statement: Statement, view: View) -> Any:
+        """Returns the schedule of a kernel that starts sooner than NumPy's loop, or None."""
+        return None
+
     def fuse(self, statement: Fused, view: "FusedView") -> Any:
         """Returns the schedule of a fused statement whose cycles are finite."""
         raise NotImplementedError

@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cache
+from math import prod
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
@@ -20,6 +21,7 @@ from einsmith.toolchain.cache import cache_folder, key_of
 
 FORMAT = 2
 MAX_ENTRY_BYTES = 1 << 20
+_UNUSABLE = (OSError, ValueError, TypeError, KeyError, RecursionError, OverflowError)
 _FAMILIES_OF_FORMAT_1 = {"packed": "gemm", "window": "direct"}
 
 Recipe = Mapping[str, Any]  # an empty one is the model's own choice
@@ -117,12 +119,27 @@ def _key(choice: Choice[Any]) -> str:
     return key_of(json.dumps(choice.problem(), sort_keys=True))
 
 
+def _entry(key: str) -> Any:
+    with (store_folder() / f"{key}.json").open("rb") as file:
+        return json.loads(file.read(MAX_ENTRY_BYTES))
+
+
+def stored_multiplications() -> set[int]:
+    """Returns the sizes of the tuned products, for a caller that would skip their planning."""
+    counts = set()
+    for key in tuple(_keys_in(store_folder())):
+        with suppress(*_UNUSABLE):
+            problem = _entry(key)["problem"]
+            axes = [axis for group in ("batch", "m", "n", "k") for axis in problem[group]]
+            counts.add(prod(int(extent) for extent, *_ in axes))
+    return {count for count in counts if 0 < count < 1 << 63}
+
+
 def stored(key: str) -> Recipe:
     if key not in _keys_in(store_folder()):
         return {}
-    with suppress(OSError, ValueError, TypeError, KeyError, RecursionError):
-        with (store_folder() / f"{key}.json").open("rb") as file:
-            entry = json.loads(file.read(MAX_ENTRY_BYTES))
+    with suppress(*_UNUSABLE):
+        entry = _entry(key)
         if entry["format"] in (1, FORMAT) and isinstance(recipe := entry["recipe"], dict):
             return recipe if entry["format"] == FORMAT else _from_format_1(recipe)
     return {}

@@ -10,6 +10,7 @@ from einsmith.runtime import recording
 
 MAX_BYTES = 128 << 20
 ENTRY_BYTES = 4 << 10  # about what an entry's Python objects take
+SHORTCUT_BYTES = 1 << 10
 
 entries: dict[Hashable, Any] = {}
 shortcuts: dict[Hashable, Any] = {}  # the bare calls of some entries, which no profile would see
@@ -21,23 +22,37 @@ _set_aside: dict[int, tuple[dict[Hashable, Any], list[tuple[Hashable, int]]]] = 
 
 
 def remember(key: Hashable, value: Any, table_bytes: int) -> None:
-    global _total_bytes
     entries[key] = value
-    _oldest_first.append((key, ENTRY_BYTES + table_bytes))
-    _total_bytes += ENTRY_BYTES + table_bytes
+    _count(key, ENTRY_BYTES + table_bytes)
+    recording.planning_ends()
+
+
+def _count(key: Hashable, size: int) -> None:
+    global _total_bytes
+    _oldest_first.append((key, size))
+    _total_bytes += size
+    if _total_bytes <= MAX_BYTES:
+        return
     with suppress(IndexError):  # another thread may be clearing
         while _total_bytes > MAX_BYTES and len(_oldest_first) > 2:
             oldest, size = _oldest_first.popleft()
             entries.pop(oldest, None)
             shortcuts.pop(oldest, None)
             _total_bytes -= size
-    recording.planning_ends()
 
 
 def offer_shortcut(key: Hashable, call: Any) -> None:
     """For the entry of that key."""
     shortcuts[key] = call
     if recording.listeners or key not in entries:  # another thread came between
+        shortcuts.pop(key, None)
+
+
+def remember_shortcut(key: Hashable, call: Any) -> None:
+    """For a call that has no entry, since it needs no plan."""
+    _count(key, SHORTCUT_BYTES)
+    shortcuts[key] = call
+    if recording.listeners:  # another thread came between
         shortcuts.pop(key, None)
 
 

@@ -56,7 +56,7 @@ def _flops_in(
     )
 
 
-def _bytes_in(layouts: Iterable[Layout]) -> int:
+def bytes_in(layouts: Iterable[Layout]) -> int:
     """A broadcast array has less memory than elements."""
     spans = ((layout.bytes, *byte_range(layout)) for layout in layouts if layout.bytes)
     return sum(min(size, end - start) for size, start, end in spans)
@@ -74,7 +74,7 @@ def work_of(plan: Plan, place: Place) -> Work:
         plan.route,
         place,
         useful_flops(plan),
-        _bytes_in(layouts[name] for name in plan.arguments),
+        bytes_in(layouts[name] for name in plan.arguments),
     )
 
 

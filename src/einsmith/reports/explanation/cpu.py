@@ -58,6 +58,15 @@ def _step_facts(threads: int, step: Launch) -> Facts:
             "predicted_seconds": chosen.cycles / this_machine().gigahertz / 1e9,
             "traffic_bytes": chosen.view.bytes,
         }
+    if step.route == "small":
+        return {
+            "kernel": "small",
+            "machine": f"{chosen.machine.name}, {chosen.machine.isa.name}",
+            "threads": chosen.threads,
+            "predicted_seconds": chosen.cycles / chosen.machine.gigahertz / 1e9,
+            "traffic_bytes": 0,
+            "rejected": [],
+        }
     names = [factor.tensor for factor in step.statement.factors]
     every = all_schedules(chosen.view, this_machine(), threads)
     return {
@@ -145,6 +154,10 @@ def _step_lines(step: Facts) -> Lines:
         return
     yield "route", f"our {step['kernel']} kernel, on {step['machine']}"
     yield "view", view_text(step)
+    if step["kernel"] == "small":
+        yield "threads", str(step["threads"])
+        yield "predicted", format_seconds(step["predicted_seconds"])
+        return
     yield "tile", _tile_text(step)
     for at, (name, digits) in enumerate(step["blocks"].items()):
         cuts = [f"{digit['index']} {digit['block']}/{digit['extent']}" for digit in digits]

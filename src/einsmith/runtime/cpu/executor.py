@@ -66,7 +66,7 @@ class CpuExecutor(Executor):
         encoder = _Encoder(plan, self._tables)
         root = encoder.encoded(plan.root)
         words = [len(plan.arguments), next(encoder.numbers), *root]
-        self.run = native.interpreted(words, (self._tables, encoder.functions))
+        self.run = native.built_in("run_plan", words, (self._tables, encoder.functions))
         self._sum_type = _sum_type_of(plan)
 
     def run_scaled(self, handles: Listed[Any], scales: Scales) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from einsmith.ir.dtypes import Array
+from einsmith.ir.dtypes import Array, DType
 from einsmith.runtime import affinity, openmp
 from einsmith.targets.cpu.machine import FRESH_BYTES, LINE_BYTES, this_machine
 from einsmith.targets.cpu.schedule import encode
@@ -18,7 +18,6 @@ from einsmith.toolchain.errors import BuildError, BuildInterruptedError
 
 _INTERPRETER = "interpreter"
 _HUGE_PAGE_BYTES = 2 << 20
-_NAME = ctypes.c_char_p(b"run_plan")
 _FASTCALL = 0x80  # It is METH_FASTCALL, of Python's stable ABI.
 _ENTRY_POINTS = (  # They are in the order of `python_api` in kernels/pool.h.
     "PyEval_SaveThread PyEval_RestoreThread PyErr_CheckSignals PyMem_RawMalloc PyMem_RawCalloc "
@@ -30,6 +29,7 @@ _new_function = ctypes.PYFUNCTYPE(
     ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
 )(("PyCFunction_NewEx", ctypes.pythonapi))
 _libraries: dict[KernelKey | str, Any] = {}
+small_kernels: dict[DType, ctypes.PyDLL] = {}  # These are loaded, and so is the interpreter.
 _building = threading.RLock()  # Without it, each thread would start a compiler for the same kernel.
 _failures: dict[KernelKey | str, tuple[str, str | None]] = {}  # the cause and the remedy
 
@@ -68,6 +68,9 @@ def _build(wanted: set[KernelKey | str]) -> None:
         _load(key)
         if key in _failures:
             raise BuildError(*_failures[key])
+    for key in _libraries.copy():
+        if isinstance(key, KernelKey) and key.family == "small" and key.isa == this_machine().isa:
+            small_kernels[key.dtypes[0]] = _libraries[key]
 
 
 def _load(key: Any) -> None:
@@ -112,19 +115,22 @@ def _load_interpreter() -> Any:
     if ctypes.c_void_p.from_address(id(probe) + _DATA_OFFSET).value != probe.ctypes.data:
         raise BuildError("this Python lays out NumPy arrays in an unknown way")
     library: Any = _load_library(read_with_includes("kernels/interpreter.c"), ["-pthread"])
-    functions = [_address_of(getattr(ctypes.pythonapi, name)) for name in _ENTRY_POINTS.split()]
+    functions = [address_of(getattr(ctypes.pythonapi, name)) for name in _ENTRY_POINTS.split()]
     shared = ctypes.addressof(openmp.team), ctypes.addressof(affinity.helpers_mask)
     facts = (id(int), id(MemoryError), _DATA_OFFSET, threading.main_thread().ident, *shared)
     library.start((ctypes.c_void_p * (len(functions) + len(facts)))(*functions, *facts))
-    # This is a `PyMethodDef`. Functions point to it until Python exits, so it is never freed.
-    method = (ctypes.c_void_p * 4)(_address_of(_NAME), _address_of(library.run_plan), _FASTCALL)
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object((method, _NAME)))
-    library.method = ctypes.addressof(method)
+    library.methods = {}
+    for name in ("run_plan", "run_small"):
+        # This is a `PyMethodDef`. Functions point to it until Python exits, so it is never freed.
+        text = ctypes.c_char_p(name.encode())
+        method = (ctypes.c_void_p * 4)(address_of(text), address_of(library[name]), _FASTCALL)
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object((method, text)))
+        library.methods[name] = ctypes.addressof(method)
     os.register_at_fork(after_in_child=library.forget_helpers)
     return library
 
 
-def _address_of(function: Any) -> int:
+def address_of(function: Any) -> int:
     return ctypes.c_size_t.from_buffer(function).value
 
 
@@ -136,22 +142,22 @@ class AddressTables:
         plan_address = self._plan.buffer_info()[0]
         self.bytes: int = library.table_bytes(plan_address)
         self._memory, offset = aligned_memory(self.bytes)
-        self.address, self.work = address_of_data(self._memory) + offset, _address_of(library.work)
+        self.address, self.work = address_of_data(self._memory) + offset, address_of(library.work)
         library.prepare(plan_address, self.address)
         self.tasks, self.scratch_bytes = (ctypes.c_int64 * 2).from_address(self.address)  # `needs`
 
 
 class _Words(np.ndarray[Any, Any]):
-    """An encoded plan. It keeps alive the objects whose addresses it holds."""
+    """An encoded plan, or settings. It keeps alive the objects whose addresses it holds."""
 
     owners: object
 
 
-def interpreted(words: Sequence[int], owners: object) -> Callable[..., None]:
-    """Returns a built-in function that runs an encoded plan. A call through ctypes is slower."""
+def built_in(name: str, words: Sequence[int], owners: object) -> Callable[..., Any]:
+    """Binds an entry point of the interpreter to its words. A call through ctypes is slower."""
     encoded = np.array(words, np.int64).view(_Words)
     encoded.owners = owners
-    run: Callable[..., None] = _new_function(_libraries[_INTERPRETER].method, encoded, None)
+    run: Callable[..., Any] = _new_function(_libraries[_INTERPRETER].methods[name], encoded, None)
     return run
 
 

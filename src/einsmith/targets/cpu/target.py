@@ -5,7 +5,7 @@ from functools import cached_property, lru_cache
 from math import inf, prod
 from typing import TYPE_CHECKING
 
-from einsmith.ir import Access, Fused, Sizes, Statement
+from einsmith.ir import Access, Affine, Fused, Sizes, Statement
 from einsmith.ir.layouts import Layout, Layouts, byte_range
 from einsmith.planning.pad_view import PadView, make_pad_view
 from einsmith.planning.target import LibraryReason, Target, Traits
@@ -17,6 +17,8 @@ from einsmith.targets.cpu.choose import best_cycles, choose
 from einsmith.targets.cpu.geometry import Geometry, fetched_bytes
 from einsmith.targets.cpu.machine import Machine
 from einsmith.targets.cpu.schedule import CpuEstimate, CpuSchedule
+from einsmith.targets.cpu.small.choice import SmallChoice
+from einsmith.targets.cpu.small.schedule import SmallSchedule, small_schedule
 from einsmith.targets.cpu.source import can_read, can_write
 
 if TYPE_CHECKING:
@@ -39,7 +41,9 @@ class CpuTarget(Target):
     threads: int
     memory_bytes: float = inf
     # Make a target for each plan, since tuning changes which schedule a view gets.
-    _schedules: dict[View, CpuSchedule] = field(default_factory=dict, compare=False, repr=False)
+    _schedules: dict[View, CpuSchedule | SmallSchedule] = field(
+        default_factory=dict, compare=False, repr=False
+    )
 
     @cached_property
     def traits(self) -> Traits:
@@ -57,7 +61,7 @@ class CpuTarget(Target):
 
     def schedule(
         self, statement: Statement, view: View, layouts: Layouts, may_split: bool
-    ) -> CpuSchedule | None:
+    ) -> CpuSchedule | SmallSchedule | None:
         if not can_write(statement.output.dtype) or not all(
             can_read(x.dtype) for x in statement.reads
         ):
@@ -65,9 +69,20 @@ class CpuTarget(Target):
         if not may_split:
             return choose(view, self.machine, 1)
         if (schedule := self._schedules.get(view)) is None:
-            schedule = decide(CpuProductChoice(view, self.machine, self.threads), statement)
-            self._schedules[view] = schedule
+            small = self.small(statement, view)
+            choice = (
+                SmallChoice(small, self.threads)
+                if small
+                else CpuProductChoice(view, self.machine, self.threads)
+            )
+            schedule = self._schedules[view] = decide(choice, statement)
         return schedule
+
+    def small(self, statement: Statement, view: View) -> SmallSchedule | None:
+        """Windows and the pieces of a larger product are left to the kernels made for them."""
+        subscripts = [y for x in (*statement.factors, statement.output) for y in x.subscripts]
+        is_whole = all(x.index or x == Affine() for x in subscripts)
+        return small_schedule(view, self.machine, self.threads) if is_whole else None
 
     def fuse(self, statement: Fused, view: "FusedView") -> "CpuFusedSchedule":
         return decide(CpuFusedChoice(view, self.machine, self.threads), statement)

@@ -283,6 +283,12 @@ static int64_t address_in(const char *object) {
     return *(const int64_t *)(object + python.data_offset);
 }
 
+static void *failure(outcome result) {
+    if (result == OUT_OF_MEMORY)
+        python.raise(python.memory_error, "there is no memory left for a call's scratch space");
+    return NULL;
+}
+
 /* Python calls this as a method of the array that holds the plan. After the plan's arguments may
  * come an array of the caller's scales. */
 EXPORT void *run_plan(const char *words, const char *const *arguments, intptr_t count) {
@@ -293,10 +299,10 @@ EXPORT void *run_plan(const char *words, const char *const *arguments, intptr_t 
     call_state state = {{python.release_lock(), 0}, values, (const char *)scales};
     const outcome result = walk((const node *)(plan + 1), &state);
     python.take_lock(state.caller.thread_state);
-    if (result == OUT_OF_MEMORY)
-        python.raise(python.memory_error, "there is no memory left for a call's scratch space");
-    return result == DONE ? python.build("") : NULL;
+    return result == DONE ? python.build("") : failure(result);
 }
+
+#include "small/small_call.h"
 
 EXPORT void start(const python_api *api) {
     if (python.data_offset) return;

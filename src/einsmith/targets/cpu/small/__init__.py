@@ -1,0 +1,1 @@
+"""The small kernel, for products that would not repay their planning."""

@@ -1,0 +1,60 @@
+"""Which products the small kernel takes. small_call.h holds the same rule, for eager calls."""
+
+from dataclasses import dataclass
+from math import prod
+from typing import Any, ClassVar
+
+import numpy as np
+
+from einsmith.ir.statements import TOTAL
+from einsmith.planning.view import View
+from einsmith.targets.cpu.machine import Machine
+from einsmith.targets.cpu.source import KernelKey
+from einsmith.targets.cpu.tasks import threads_for
+
+MOST_CYCLES = 200_000
+TYPES = frozenset(map(np.dtype, ("float32", "float64", "complex64", "complex128")))
+
+_BYTES_MULTIPLIED_PER_CYCLE = 64
+
+
+@dataclass(frozen=True, slots=True)
+class SmallSchedule:
+    """It holds no choice, since the kernel makes its own."""
+
+    view: View
+    machine: Machine
+    threads: int
+    cycles: float  # This is the predicted time from start to finish.
+
+    family: ClassVar[str] = "small"
+    swapped: ClassVar[bool] = False
+    k_splits: ClassVar[int] = 1
+
+    @property
+    def key(self) -> KernelKey:
+        return KernelKey(self.family, self.view.dtypes, self.machine.isa)
+
+    def fields(self) -> dict[str, Any]:
+        """Returns the members of `plan` in small_plan.h."""
+        view = self.view
+        return {
+            "threads": self.threads,
+            "ranks": tuple(map(len, (view.batch, view.m, view.n, view.k))),
+            "axes": [(axis.extent, *axis.strides) for axis in view.axes],
+        }
+
+
+def small_schedule(view: View, machine: Machine, threads: int) -> SmallSchedule | None:
+    """Returns None unless it is a plain product of one type, and small."""
+    a, b, c = view.dtypes
+    is_plain = view.has_b and view.epilogue == TOTAL and not view.bounds
+    if not (is_plain and a == b == c and c in TYPES) or any(view.conjugates):
+        return None
+    batch, m, n, k = (prod([x.extent for x in y]) for y in (view.batch, view.m, view.n, view.k))
+    multiplied_bytes = batch * m * n * k * c.itemsize * (2 if c.kind == "c" else 1)
+    cycles = multiplied_bytes // _BYTES_MULTIPLIED_PER_CYCLE + batch * (m * k + k * n + m * n)
+    if not 0 < cycles <= MOST_CYCLES:
+        return None
+    threads = threads_for(cycles, threads)
+    return SmallSchedule(view, machine, threads, cycles / threads)

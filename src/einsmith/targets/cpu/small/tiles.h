@@ -1,0 +1,178 @@
+/* A matrix product: each panel of B is packed, and meets all the rows of A, which stay in place. */
+
+enum { MAX_NV = 3, MAX_MR = 8 };
+#define TILE_ROWS(nv) (ACCUMULATORS / (nv) < MAX_MR ? ACCUMULATORS / (nv) : MAX_MR)
+
+typedef struct {
+    int32_t start;
+    int16_t count;
+    bool is_adjacent_in_b, is_adjacent_in_c;
+} column_vector;
+
+typedef struct {
+    const char *a;
+    char *c;
+    const int64_t *rows_a, *rows_c, *columns_c, *k_a;
+    int64_t k;
+    const vec *packed;
+    const column_vector *vectors;
+    bool is_plain; /* Each sum goes to C as it is, by one store. */
+    const box *box;
+} panel;
+
+NOINLINE void write_tile(const panel *p, const vec *sums, int64_t row, int mr, int nv) {
+    for (int v = 0; v < nv; v++) {
+        const column_vector x = p->vectors[v];
+        const int64_t *offsets = x.is_adjacent_in_c ? NULL : p->columns_c + x.start;
+        char *c = p->c + (offsets ? 0 : p->columns_c[x.start]);
+        for (int i = 0; i < mr; i++)
+            write_back(p->box, c + p->rows_c[row + i], offsets, sums[i * nv + v], x.count);
+    }
+}
+
+/* A complex B is packed as the pair `b` and `i * b`, which the two parts of A multiply. */
+INLINE void multiply_tile(const panel *p, int64_t row, const int mr, const int nv) {
+    vec sums[MAX_MR][MAX_NV];
+    const char *a[MAX_MR];
+    UNROLL for (int i = 0; i < mr; i++) {
+        a[i] = p->a + p->rows_a[row + i];
+        OPAQUE(a[i]);
+        UNROLL for (int v = 0; v < nv; v++) sums[i][v] = (vec){0};
+    }
+    const vec *b = p->packed;
+    for (const int64_t *k = p->k_a, *end = k + p->k; k < end; k++) {
+        const int64_t offset = *k;
+        UNROLL for (int part = 0; part < PARTS; part++, b += nv) {
+            UNROLL for (int i = 0; i < mr; i++) {
+                const vec element = splat_part(SUM_TYPE, a[i] + offset, part);
+                UNROLL for (int v = 0; v < nv; v++) sums[i][v] = add_product(sums[i][v], element, b[v]);
+            }
+        }
+    }
+    if (p->is_plain) {
+        char *c[MAX_NV];
+        UNROLL for (int v = 0; v < nv; v++) c[v] = p->c + p->columns_c[p->vectors[v].start];
+        const int64_t *rows_c = p->rows_c + row;
+        UNROLL for (int i = 0; i < mr; i++) {
+            const int64_t offset = rows_c[i];
+            UNROLL for (int v = 0; v < nv; v++) store(c[v] + offset, sums[i][v]);
+        }
+        return;
+    }
+    vec spilled[MAX_MR * MAX_NV];
+    UNROLL for (int i = 0; i < mr; i++) {
+        UNROLL for (int v = 0; v < nv; v++) spilled[i * nv + v] = sums[i][v];
+    }
+    write_tile(p, spilled, row, mr, nv);
+}
+
+/* Remainders take tiles of 4, 2 and 1 rows, since each further size would slow the compiler. */
+INLINE void multiply_rows(const panel *p, int64_t rows, const int nv) {
+    int64_t row = 0;
+    for (; row + TILE_ROWS(nv) <= rows; row += TILE_ROWS(nv)) multiply_tile(p, row, TILE_ROWS(nv), nv);
+    if (TILE_ROWS(nv) > 4 && row + 4 <= rows) multiply_tile(p, row, 4, nv), row += 4;
+    if (row + 2 <= rows) multiply_tile(p, row, 2, nv), row += 2;
+    if (row < rows) multiply_tile(p, row, 1, nv);
+}
+
+NOINLINE void multiply_panel(const panel *p, int64_t rows, int nv) {
+    if (nv == 1) multiply_rows(p, rows, 1);
+    else if (nv == 2) multiply_rows(p, rows, 2);
+    else multiply_rows(p, rows, 3);
+}
+
+INLINE void put_packed(vec *packed, int64_t k, int nv, vec value) {
+    packed[k * PARTS * nv] = value;
+#if PARTS == 2
+    packed[(k * PARTS + 1) * nv] = times_i(value);
+#endif
+}
+
+/* Along K, B has runs of `k_run` adjacent elements, which are transposed in registers. */
+static void pack_vector(vec *packed, int nv, const char *b, const int64_t *columns, column_vector x,
+                        const int64_t *k_b, int64_t depth, int64_t k_run) {
+    columns += x.start;
+    if (x.is_adjacent_in_b && x.count == LANES) {
+        b += columns[0];
+        for (int64_t k = 0; k < depth; k++) put_packed(packed, k, nv, load(SUM_TYPE, b + k_b[k]));
+    } else if (x.is_adjacent_in_b) {
+        b += columns[0];
+        for (int64_t k = 0; k < depth; k++)
+            put_packed(packed, k, nv, load_first(SUM_TYPE, b + k_b[k], x.count));
+    } else if (PER_LANE128 > 1 && k_run >= PER_LANE128) {
+        for (int64_t run = 0; run < depth; run += k_run) {
+            for (int64_t done = 0; done < k_run; done += PER_LANE128) {
+                const int64_t k = run + smaller(done, k_run - PER_LANE128);
+                vec rows[PER_LANE128];
+                gather_transposed(SUM_TYPE, b + k_b[k], columns, PER_LANE128, rows);
+                UNROLL for (int i = 0; i < PER_LANE128; i++) put_packed(packed, k + i, nv, rows[i]);
+            }
+        }
+    } else {
+        for (int64_t k = 0; k < depth; k++)
+            put_packed(packed, k, nv, gather(SUM_TYPE, b + k_b[k], columns));
+    }
+}
+
+INLINE bool are_adjacent(const int64_t *offsets, int count) {
+    int64_t differences = 0;
+    for (int lane = 1; lane < count; lane++)
+        differences |= offsets[lane] - offsets[0] - lane * SCALAR_BYTES;
+    return !differences;
+}
+
+/* Lays vectors over the columns, and returns their number. The last vector of a run moves back
+ * until it is full, unless that would add to an element of C twice. */
+static int64_t lay_vectors(column_vector *vectors, const box *x, const nest *columns, int64_t k,
+                           const int64_t *in_b, const int64_t *in_c) {
+    const int64_t first = columns->axes[0].extent, idle_lanes = -first & (LANES - 1);
+    const bool keeps_runs = first >= LANES && idle_lanes * k * PARTS < 4 * LANES * LANES;
+    const int64_t run = keeps_runs && !x->adds ? first : columns->count;
+    int64_t total = 0;
+    for (int64_t origin = 0; origin < columns->count; origin += run) {
+        for (int64_t done = 0; done < run; done += LANES) {
+            const int64_t at = run >= LANES && !x->adds ? smaller(done, run - LANES) : done;
+            const int count = smaller(LANES, run - at), start = origin + at;
+            vectors[total++] = (column_vector){start, count, are_adjacent(in_b + start, count),
+                                               are_adjacent(in_c + start, count)};
+        }
+    }
+    return total;
+}
+
+static void multiply_tiles(box *x) {
+    const int a = x->t->swapped ? B : A, b = A + B - a;
+    const int own_rows = x->t->swapped ? COLUMNS : ROWS, own_columns = ROWS + COLUMNS - own_rows;
+    nest batch, rows, columns, k;
+    nest_groups(&batch, x, BATCH, BATCH), nest_groups(&rows, x, own_rows, own_rows);
+    nest_groups(&columns, x, own_columns, own_columns), nest_groups(&k, x, K, K);
+    vec *packed = (vec *)x->scratch;
+    x->scratch += k.count * PARTS * MAX_NV * VECTOR_BYTES;
+
+    panel p = {.k = x->lacks_sum ? 0 : k.count, .packed = packed, .box = x};
+    p.rows_a = offsets_of(x, rows.axes, rows.rank, a);
+    p.rows_c = offsets_of(x, rows.axes, rows.rank, C);
+    p.columns_c = offsets_of(x, columns.axes, columns.rank, C);
+    p.k_a = offsets_of(x, k.axes, k.rank, a);
+    const int64_t *columns_b = offsets_of(x, columns.axes, columns.rank, b);
+    const int64_t *k_b = offsets_of(x, k.axes, k.rank, b), *entries[TENSORS], origin = 0;
+    for (int tensor = 0; tensor < TENSORS; tensor++)
+        entries[tensor] = batch.rank ? offsets_of(x, batch.axes, batch.rank, tensor) : &origin;
+    column_vector *vectors = (column_vector *)x->scratch;
+    const int64_t total = lay_vectors(vectors, x, &columns, k.count, columns_b, p.columns_c);
+    const int64_t k_run = k.rank && k.axes[0].stride[b] == SCALAR_BYTES ? k.axes[0].extent : 1;
+
+    for (int64_t entry = 0; entry < batch.count; entry++) {
+        p.a = x->at[a] + entries[a][entry], p.c = (char *)x->at[C] + entries[C][entry];
+        const char *own_b = x->at[b] + entries[b][entry];
+        for (int64_t done = 0, nv; done < total; done += nv) {
+            nv = total - done == MAX_NV + 1 ? 2 : smaller(MAX_NV, total - done);
+            p.vectors = vectors + done, p.is_plain = !x->is_scaled;
+            for (int v = 0; v < nv; v++) {
+                pack_vector(packed + v, nv, own_b, columns_b, p.vectors[v], k_b, p.k, k_run);
+                p.is_plain &= p.vectors[v].is_adjacent_in_c && p.vectors[v].count == LANES;
+            }
+            multiply_panel(&p, rows.count, nv);
+        }
+    }
+}
