@@ -135,7 +135,15 @@ def test_what_is_unusual_or_wrong_is_still_checked(n):
         es.einsum(a, [0, 7], a[1:], [7, 2])
     with pytest.raises(ValueError, match="negative"):
         es.einsum(a, [0, -1], a, [-1, 2])
-    for axes in [([0, 0], [0, 1]), ([0, 1], [0, 0]), ([0, 0], [0, 0]), ([2], [0]), ([0], []), 3, -1]:
+    for axes in [
+        ([0, 0], [0, 1]),
+        ([0, 1], [0, 0]),
+        ([0, 0], [0, 0]),
+        ([2], [0]),
+        ([0], []),
+        3,
+        -1,
+    ]:
         with pytest.raises(ValueError, match="ax"):
             es.tensordot(a, a, axes)
     with pytest.raises(ValueError, match="has extent"):
@@ -193,5 +201,7 @@ def test_the_kernel_keeps_to_its_memory_on_every_instruction_set(build, dtype, t
         schedule = small_schedule(make_view(statement, equation.sizes, layouts), machine, 1)
         expected = scales.alpha * product + scales.beta * out
         threads = int(rng.integers(1, 5))
-        cases.append(standalone.Case(replace(schedule, threads=threads), (a, b, out), expected, scales))
+        cases.append(
+            standalone.Case(replace(schedule, threads=threads), (a, b, out), expected, scales)
+        )
     assert standalone.check(build, cases, tmp_path) == {"small"}

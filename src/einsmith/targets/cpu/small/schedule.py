@@ -12,7 +12,8 @@ from einsmith.targets.cpu.machine import Machine
 from einsmith.targets.cpu.source import KernelKey
 from einsmith.targets.cpu.tasks import threads_for
 
-MOST_CYCLES = 200_000
+# Beyond this, the choosers' schedules are quicker by enough to repay their planning.
+MOST_CYCLES = 100_000
 TYPES = frozenset(map(np.dtype, ("float32", "float64", "complex64", "complex128")))
 
 _BYTES_MULTIPLIED_PER_CYCLE = 64

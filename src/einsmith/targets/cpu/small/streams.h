@@ -1,4 +1,4 @@
-/* Products with little reuse. Vectors lie across the outputs or along K, and nothing is packed. */
+/* Products with little reuse. Vectors lie across the outputs or along K. */
 
 enum { CHAINS = 4 }; /* So many sums are kept apart, to hide the latency of an addition. */
 
@@ -15,36 +15,50 @@ typedef struct {
     const int64_t *starts[TENSORS];
 } runs;
 
-static runs runs_of(box *x, const nest *n, int tensors) {
-    runs r = {.length = 1};
-    int rank = 0;
-    while (rank < n->rank && r.length < LANES) r.length *= n->axes[rank++].extent;
-    r.count = n->count / r.length;
-    for (int tensor = 0; tensor < tensors; tensor++) {
-        const int64_t step = rank && !n->axes[0].stride[tensor] && tensor != C ? 0 : SCALAR_BYTES;
-        bool is_even = true;
-        for (int64_t d = 0, stride = step; d < rank; stride *= n->axes[d++].extent)
-            is_even &= n->axes[d].stride[tensor] == stride;
-        r.lanes[tensor] = (lanes){is_even ? NULL : offsets_of(x, n->axes, rank, tensor), step};
-        r.starts[tensor] = offsets_of(x, n->axes + rank, n->rank - rank, tensor);
-    }
-    return r;
+/* Says whether a tensor's points along these axes are all `step` bytes apart. */
+INLINE bool is_even(const axis *axes, int rank, int tensor, int64_t step) {
+    bool holds = true;
+    for (int d = 0; d < rank; step *= axes[d++].extent) holds &= axes[d].stride[tensor] == step;
+    return holds;
 }
 
-/* Reads a vector from each of `n` runs, at a point that moves on by `advance` with each. */
-INLINE void read_vectors(vec out[], const int n, const char *const at[], int64_t offset, lanes in,
-                         int64_t point, const int advance, int count) {
-    if (in.offsets) {
-        UNROLL for (int i = 0; i < n; i++)
-            out[i] = gather(SUM_TYPE, at[i] + offset, in.offsets + point + i * advance);
-    } else if (!in.step) {
-        UNROLL for (int i = 0; i < n; i++) out[i] = splat(read_element(SUM_TYPE, at[i] + offset));
-    } else {
-        UNROLL for (int i = 0; i < n; i++) {
-            const char *from = at[i] + offset + (point + i * advance) * SCALAR_BYTES;
-            out[i] = count == LANES ? load(SUM_TYPE, from) : load_first(SUM_TYPE, from, count);
-        }
+NOINLINE void find_runs(runs *r, box *x, const nest *n, int tensors) {
+    int rank = 0;
+    for (int tensor = 0; tensor < TENSORS; tensor++)
+        r->lanes[tensor] = (lanes){NULL, n->rank && !n->axes[0].stride[tensor] && tensor != C ? 0 : SCALAR_BYTES};
+    for (r->length = 1; rank < n->rank; r->length *= n->axes[rank++].extent) {
+        bool continues = true;
+        for (int tensor = 0; tensor < tensors; tensor++)
+            continues &= is_even(n->axes, rank + 1, tensor, r->lanes[tensor].step);
+        if (!continues && r->length >= LANES) break;
     }
+    r->count = n->count / r->length;
+    for (int tensor = 0; tensor < tensors; tensor++) {
+        if (!is_even(n->axes, rank, tensor, r->lanes[tensor].step))
+            r->lanes[tensor].offsets = offsets_of(x, n->axes, rank, tensor);
+        r->starts[tensor] = offsets_of(x, n->axes + rank, n->rank - rank, tensor);
+    }
+}
+
+/* How a vector is read. The commonest pairs get loops of their own, with no branch in them. */
+typedef enum { ADJACENT, BROADCAST, ANY } access;
+
+INLINE access access_of(lanes in) { return in.offsets ? ANY : in.step ? ADJACENT : BROADCAST; }
+
+/* Returns the place from which `read_vector` finds a point of the run at `start`. */
+INLINE const char *place_of(const access how, const char *start, lanes in, int64_t point) {
+    if (how == ADJACENT) return start + point * SCALAR_BYTES;
+    return how == BROADCAST || in.offsets ? start : start + point * in.step;
+}
+
+INLINE vec read_vector(const access how, const char *at, lanes in, int64_t point, int count) {
+    if (how == ANY && in.offsets) return gather(SUM_TYPE, at, in.offsets + point);
+    if (how == BROADCAST || (how == ANY && !in.step)) return splat(read_element(SUM_TYPE, at));
+    return how == ADJACENT || count == LANES ? load(SUM_TYPE, at) : load_first(SUM_TYPE, at, count);
+}
+
+INLINE vec read_point(const access how, const char *start, lanes in, int64_t point, int count) {
+    return read_vector(how, place_of(how, start, in, point), in, point, count);
 }
 
 INLINE vec add_elements(vec sum, vec x, vec y) {
@@ -55,81 +69,125 @@ INLINE vec add_elements(vec sum, vec x, vec y) {
     return sum;
 }
 
-/* Adds to `n` sums. With `clears`, lanes from `count` on add nothing, whatever was read for them. */
-INLINE void add_step(vec sums[], const int n, const char *const a[], const char *const b[],
-                     int64_t offset_a, int64_t offset_b, const runs *r, int64_t point,
-                     const int advance, int count, const bool clears) {
-    vec x[CHAINS], y[CHAINS];
-    words kept;
-    read_vectors(x, n, a, offset_a, r->lanes[A], point, advance, count);
-    read_vectors(y, n, b, offset_b, r->lanes[B], point, advance, count);
-    UNROLL for (int word = 0; word < VECTOR_BYTES / 4; word++) kept[word] = word;
-    kept = kept < count * (SCALAR_BYTES / 4);
-    UNROLL for (int i = 0; i < n; i++) {
-        if (clears) x[i] = (vec)((words)x[i] & kept), y[i] = (vec)((words)y[i] & kept);
-        sums[i] = add_elements(sums[i], x[i], y[i]);
-    }
-}
-
 typedef struct {
     int64_t count;
     const int64_t *in_a, *in_b;
 } k_offsets;
 
-INLINE void sum_vectors(const box *x, const runs *r, k_offsets k, int64_t run, int64_t point,
-                        const int n, int count) {
-    const char *a = x->at[A] + r->starts[A][run], *b = x->at[B] + r->starts[B][run];
-    char *c = (char *)x->at[C] + r->starts[C][run];
-    const char *const each_a[CHAINS] = {a, a, a, a}, *const each_b[CHAINS] = {b, b, b, b};
-    vec sums[CHAINS] = {{0}};
-    for (int64_t i = 0; i < k.count; i++)
-        add_step(sums, n, each_a, each_b, k.in_a[i], k.in_b[i], r, point, LANES, count, false);
-    const int64_t *offsets = r->lanes[C].offsets;
-    UNROLL for (int i = 0; i < n; i++, point += LANES) {
-        if (offsets) write_back(x, c, offsets + point, sums[i], count);
-        else write_back(x, c + point * SCALAR_BYTES, NULL, sums[i], count);
+/* A pass takes CHAINS vectors, from one run if runs are long. The last of a run moves back until
+ * it is full. */
+INLINE void sum_vectors(const box *x, const runs *r, k_offsets k, const access of_a, const access of_b,
+                        const bool is_long) {
+    const lanes in_a = r->lanes[A], in_b = r->lanes[B], in_c = r->lanes[C];
+    const int count = of_a == ANY ? smaller(LANES, r->length) : LANES;
+    const int width = is_long ? CHAINS * LANES : count;
+    const int64_t last = r->length - width, runs = r->count;
+    const bool is_plain = of_a != ANY && !in_c.offsets && !x->is_scaled;
+    for (int64_t run = 0, next = 0; run < runs;) {
+        const char *a[CHAINS], *b[CHAINS], *c[CHAINS];
+        int64_t points[CHAINS], repeated[CHAINS];
+        vec sums[CHAINS];
+        UNROLL for (int i = 0; i < CHAINS; i++) {
+            const int64_t own = smaller(run, runs - 1), ahead = is_long ? i * LANES : 0;
+            const int64_t point = points[i] = smaller(next, last) + ahead;
+            a[i] = place_of(of_a, x->at[A] + r->starts[A][own], in_a, point);
+            b[i] = place_of(of_b, x->at[B] + r->starts[B][own], in_b, point);
+            c[i] = x->at[C] + r->starts[C][own];
+            sums[i] = (vec){0}, repeated[i] = run > own ? LANES : next - point;
+            if (is_long && i < CHAINS - 1) continue;
+            if (next >= last) run++, next = 0;
+            else next += width;
+        }
+        for (int64_t step = 0; step < k.count; step++) {
+            const int64_t to_a = k.in_a[step], to_b = k.in_b[step];
+            UNROLL for (int i = 0; i < CHAINS; i++) {
+                sums[i] = add_elements(sums[i], read_vector(of_a, a[i] + to_a, in_a, points[i], count),
+                                       read_vector(of_b, b[i] + to_b, in_b, points[i], count));
+            }
+        }
+        UNROLL for (int i = 0; i < CHAINS; i++) {
+            char *to = (char *)place_of(is_plain ? ADJACENT : ANY, c[i], in_c, points[i]);
+            if (is_plain) store(to, sums[i]);
+            else write_apart(x, to, in_c.offsets ? in_c.offsets + points[i] : NULL, sums[i], count, repeated[i]);
+        }
     }
 }
 
+/* A is the operand that moves along the vectors, if only one does. */
 NOINLINE void stream_across_outputs(box *x) {
     nest outputs, depth;
+    runs r;
     nest_groups(&outputs, x, BATCH, COLUMNS), nest_groups(&depth, x, K, K);
-    const runs r = runs_of(x, &outputs, TENSORS);
+    find_runs(&r, x, &outputs, TENSORS);
     k_offsets k = {x->lacks_sum ? 0 : depth.count, offsets_of(x, depth.axes, depth.rank, A), NULL};
     k.in_b = offsets_of(x, depth.axes, depth.rank, B);
-    for (int64_t run = 0; run < r.count; run++) {
-        int64_t point = 0;
-        for (; point + CHAINS * LANES <= r.length; point += CHAINS * LANES)
-            sum_vectors(x, &r, k, run, point, CHAINS, LANES);
-        for (; point < r.length; point += LANES)
-            sum_vectors(x, &r, k, run, point, 1, smaller(LANES, r.length - point));
-    }
+    const access b = access_of(r.lanes[B]);
+    const bool is_long = r.length >= CHAINS * LANES && (r.length % (CHAINS * LANES) == 0 || r.length > 3 * CHAINS * LANES);
+    if (r.length < LANES || access_of(r.lanes[A]) != ADJACENT || b == ANY) sum_vectors(x, &r, k, ANY, ANY, false);
+    else if (b == ADJACENT && is_long) sum_vectors(x, &r, k, ADJACENT, ADJACENT, true);
+    else if (b == ADJACENT) sum_vectors(x, &r, k, ADJACENT, ADJACENT, false);
+    else if (is_long) sum_vectors(x, &r, k, ADJACENT, BROADCAST, true);
+    else sum_vectors(x, &r, k, ADJACENT, BROADCAST, false);
 }
 
-/* Sums CHAINS outputs side by side, or one output in CHAINS parts. */
+/* Copies B so that it is dense along K, in A's order. Runs may then span several axes. */
+static void pack_along_k(box *x, nest *depth, nest *outputs) {
+    nest own;
+    own.rank = 0, own.count = 1;
+    for (int d = 0; d < depth->rank + outputs->rank; d++) {
+        axis *each = d < depth->rank ? &depth->axes[d] : &outputs->axes[d - depth->rank];
+        if (d >= depth->rank && !each->stride[B]) continue;
+        own.axes[own.rank++] = *each;
+        each->stride[B] = own.count * SCALAR_BYTES, own.count *= each->extent;
+    }
+    const int64_t *offsets = offsets_of(x, own.axes, own.rank, B);
+    char *copy = x->scratch;
+    for (int64_t i = 0; i < own.count; i += LANES)
+        store(copy + i * SCALAR_BYTES, gather(SUM_TYPE, x->at[B], offsets + i));
+    x->at[B] = copy, x->scratch += divide_up(own.count, LANES) * VECTOR_BYTES;
+}
+
+/* Sums CHAINS outputs side by side, or one output in CHAINS parts. The last vector of a run moves
+ * back until it is full, and the lanes that are not its own are cleared. */
 INLINE void sum_runs(vec sums[CHAINS], const char *const a[], const char *const b[], const runs *r,
-                     const bool is_one_output) {
+                     const access how, const bool is_one_output) {
+    const lanes in_a = r->lanes[A], in_b = r->lanes[B];
     const int advance = is_one_output ? LANES : 0, stride = is_one_output ? CHAINS * LANES : LANES;
-    const int n = is_one_output ? 1 : CHAINS;
+    const int chains = is_one_output ? 1 : CHAINS;
+    const int count = how == ANY ? smaller(LANES, r->length) : LANES;
     for (int64_t run = 0; run < r->count; run++) {
-        const int64_t in_a = r->starts[A][run], in_b = r->starts[B][run];
+        const int64_t to_a = r->starts[A][run], to_b = r->starts[B][run];
         int64_t point = 0;
-        for (; point + stride <= r->length; point += stride)
-            add_step(sums, CHAINS, a, b, in_a, in_b, r, point, advance, LANES, false);
-        for (; point < r->length; point += LANES)
-            add_step(sums, n, a, b, in_a, in_b, r, point, 0, smaller(LANES, r->length - point), true);
+        for (; point + stride <= r->length; point += stride) {
+            UNROLL for (int i = 0; i < CHAINS; i++) {
+                const int64_t own = point + i * advance;
+                sums[i] = add_elements(sums[i], read_point(how, a[i] + to_a, in_a, own, count), read_point(how, b[i] + to_b, in_b, own, count));
+            }
+        }
+        for (; point < r->length; point += LANES) {
+            const int64_t own = smaller(point, r->length - count);
+            const words kept = lanes_before(count) & ~lanes_before(point - own);
+            UNROLL for (int i = 0; i < chains; i++) {
+                const words x = (words)read_point(how, a[i] + to_a, in_a, own, count), y = (words)read_point(how, b[i] + to_b, in_b, own, count);
+                sums[i] = add_elements(sums[i], (vec)(x & kept), (vec)(y & kept));
+            }
+        }
     }
 }
 
+/* A is the larger operand. */
 NOINLINE void stream_along_k(box *x) {
     nest outputs, depth;
     nest_groups(&outputs, x, BATCH, COLUMNS), nest_groups(&depth, x, K, K);
-    runs r = runs_of(x, &depth, 2);
+    if (x->t->packs_b && !x->lacks_sum) pack_along_k(x, &depth, &outputs);
+    runs r;
+    find_runs(&r, x, &depth, C);
     if (x->lacks_sum) r.count = 0;
     const int64_t *places[TENSORS];
     for (int tensor = 0; tensor < TENSORS; tensor++)
         places[tensor] = offsets_of(x, outputs.axes, outputs.rank, tensor);
-    const int together = x->t->has_few_outputs ? 1 : CHAINS;
+    const bool is_adjacent = r.length >= LANES && access_of(r.lanes[A]) == ADJACENT && access_of(r.lanes[B]) == ADJACENT;
+    const int together = is_adjacent && x->t->has_few_outputs ? 1 : CHAINS;
     for (int64_t first = 0; first < outputs.count; first += together) {
         const int count = smaller(together, outputs.count - first);
         const char *a[CHAINS], *b[CHAINS];
@@ -138,17 +196,15 @@ NOINLINE void stream_along_k(box *x) {
             a[i] = x->at[A] + places[A][output], b[i] = x->at[B] + places[B][output];
         }
         vec sums[CHAINS] = {{0}};
-        if (together == 1) {
-            sum_runs(sums, a, b, &r, true);
-            sums[0] = (sums[0] + sums[1]) + (sums[2] + sums[3]);
-        } else {
-            sum_runs(sums, a, b, &r, false);
-        }
+        if (!is_adjacent) sum_runs(sums, a, b, &r, ANY, false);
+        else if (together > 1) sum_runs(sums, a, b, &r, ADJACENT, false);
+        else sum_runs(sums, a, b, &r, ADJACENT, true);
+        if (together == 1) sums[0] = (sums[0] + sums[1]) + (sums[2] + sums[3]);
         scalar totals[CHAINS];
         UNROLL for (int i = 0; i < CHAINS; i += PER_LANE128) sum_lanes(sums + i, totals + i);
         for (int i = 0; i < count; i++) {
             char *c = (char *)x->at[C] + places[C][first + i];
-            if (x->is_scaled) write_scaled(x, c, NULL, splat(totals[i]), 1);
+            if (x->is_scaled) write_apart(x, c, NULL, splat(totals[i]), 1, 0);
             else write_result(c, totals[i]);
         }
     }
