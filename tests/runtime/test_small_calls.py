@@ -64,7 +64,8 @@ def test_small_products_are_exact(seed, dtype, set_threads):
         a, b = (with_random_strides(rng, small_integers(rng, x, dtype)) for x in shapes)
         expected, result = reference(text, a, b), es.einsum(text, a, b)
         assert np.array_equal(result, expected), (text, shapes)
-        assert result.dtype == dtype and result.flags.c_contiguous
+        assert result.dtype == dtype
+        assert result.flags.c_contiguous
         assert isinstance(result, np.ndarray) == bool(expected.ndim)
         out = with_random_strides(rng, old := small_integers(rng, expected.shape, dtype))
         es.contract(text, a, b, alpha=2, beta=-1, out=out)
@@ -148,7 +149,7 @@ def test_what_is_unusual_or_wrong_is_still_checked(n):
             es.tensordot(a, a, axes)
     with pytest.raises(ValueError, match="has extent"):
         es.tensordot(a, row, 1)
-    kernel = es.compile("ij,jk", dict(i=n, j=n, k=n))
+    kernel = es.compile("ij,jk", {"i": n, "j": n, "k": n})
     assert np.array_equal([kernel(a, a), kernel(a, a)], [a @ a] * 2)
     with pytest.raises(ValueError, match="was compiled for"):
         kernel(a[1:], a)
@@ -157,7 +158,8 @@ def test_what_is_unusual_or_wrong_is_still_checked(n):
 def test_tiny_steps_of_a_chain_are_launches():
     matrices = small_integers(np.random.default_rng(0), (5, 3, 3), float)
     route, result = route_of(lambda: es.einsum("ab,bc,cd,de,ef", *matrices))
-    assert route == "small" and np.array_equal(result, np.linalg.multi_dot(matrices))
+    assert route == "small"
+    assert np.array_equal(result, np.linalg.multi_dot(matrices))
 
 
 def test_tiny_calls_need_no_compiler_and_no_plan_and_others_fall_back():
@@ -205,3 +207,16 @@ def test_the_kernel_keeps_to_its_memory_on_every_instruction_set(build, dtype, t
             standalone.Case(replace(schedule, threads=threads), (a, b, out), expected, scales)
         )
     assert standalone.check(build, cases, tmp_path) == {"small"}
+
+
+@pytest.mark.parametrize("n", [5, 12, 120])
+def test_a_hot_call_into_out_keeps_its_bits_and_its_checks(n):
+    a, b, out = np.random.default_rng(n).normal(size=(3, n, n))
+    plan_cache.clear()
+    results = [es.einsum("ij,kj->ik", a, b, out=out).copy() for _ in range(3)]
+    assert np.allclose(out, a @ b.T)
+    assert all(np.array_equal(x, out) for x in results)
+    assert np.allclose(es.einsum("ij,kj->ik", a, b, out=a), out)
+    out.flags.writeable = False
+    with pytest.raises(ValueError, match="read-only"):
+        es.einsum("ij,kj->ik", a, b, out=out)

@@ -65,6 +65,15 @@ def einsum(
         if type(text) is str and not is_compiling():
             return _route(text, (a, b), PLAIN)
     if is_plain and not is_compiling():
+        if type(out) is ndarray and len(operands) == 3 and type(text := operands[0]) is str:
+            given, into = operands[1:], (text, "into out")
+            if type(given[0]) is type(given[1]) is ndarray:
+                result = by_shortcut(into, (*given, out))
+                return (
+                    result
+                    if result is out
+                    else contractions.contract(text, given, Options(out), into)
+                )
         is_pair = 4 <= len(operands) <= 5 and type(operands[0]) is type(operands[2]) is ndarray
         if is_pair and out is None and (result := _pair_with_sublists(*operands)) is not None:
             return result

@@ -7,7 +7,7 @@ and give the temporaries their buffers.
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from math import prod
 from typing import Any
 
@@ -86,9 +86,10 @@ class _Planner:
         self._tensors = Tensors(lowered.sizes, lowered.layouts)
         self._sizes, self._layouts = self._tensors.sizes, self._tensors.layouts
         self._loops = LoopBuilder(self._tensors, fresh_name)
-        self._may_use_numpy = bool(self._traits.library) and is_plain_product(
-            self._workload.program
-        )
+
+    @cached_property
+    def _is_plain(self) -> bool:
+        return is_plain_product(self._workload.program)
 
     def plan(self) -> Plan:
         workload, traits, statements = self._workload, self._traits, self._statements
@@ -111,7 +112,8 @@ class _Planner:
         return Plan(workload, root, *facts)
 
     def _as_one_numpy_step(self) -> Library | None:
-        if not self._may_use_numpy:
+        is_one_launch = len(self._statements) == 1 and 0 not in self._workload.sizes.values()
+        if not self._traits.library or is_one_launch or not self._is_plain:
             return None
         (product,) = self._workload.program.statements
         if 0 in self._workload.sizes.values():
@@ -181,7 +183,7 @@ class _Planner:
     def _launched(self, statement: Statement, is_worth_splitting: bool = True) -> PlanNode:
         """Returns one step, or two where the target splits K."""
         target, sizes, layouts = self._target, self._sizes, self._layouts
-        if self._may_use_numpy and self._is_tiny(statement):
+        if self._traits.library and self._is_tiny(statement) and self._is_plain:
             is_in_chain = len(self._statements) > 1
             small = is_in_chain and target.small(statement, make_view(statement, sizes, layouts))
             return Launch(statement, small) if small else Library(statement, LibraryReason.TINY)

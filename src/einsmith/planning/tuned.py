@@ -89,7 +89,12 @@ def overruling() -> Iterator[set[str]]:
 
 
 def store_folder() -> Path:
-    return cache_folder() / f"tuned-{os.geteuid()}"
+    return _store_in(cache_folder(), os.geteuid())
+
+
+@cache
+def _store_in(folder: Path, user: int) -> Path:
+    return folder / f"tuned-{user}"
 
 
 @cache

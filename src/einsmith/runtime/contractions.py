@@ -21,7 +21,8 @@ def contract(
 ) -> Any:
     """`request` stands for the subscripts and the options, for a caller that has a quicker key."""
     request = request or _request(subscripts, options)
-    if options.out is None and (result := dispatch.by_shortcut(request, given)) is not None:
+    every = given if options.out is None else (*given, options.out)
+    if (result := dispatch.by_shortcut(request, every)) is not None:
         return result
     return _checked(subscripts, given, options, request)
 
@@ -131,10 +132,10 @@ def _prepare(subscripts: str | Subscripts, options: Options, operands: Operands)
         arrays.mark_written(options.out)
         return options.out
 
+    is_bare = options.scales is UNSCALED and not negates and operands.are_plain
     if out:
         extents = Extents([*(x.layout for x in inputs), result])
-        return PreparedCall(into_out)
-    is_bare = options.scales is UNSCALED and not negates and operands.are_plain
+        return PreparedCall(into_out, operands.bare_call_into(executor) if is_bare else None)
     return PreparedCall(into_new_array, operands.bare_call(executor, result) if is_bare else None)
 
 

@@ -10,7 +10,7 @@ from einsmith.planning.plan import Plan
 from einsmith.runtime.scales import Scales
 from einsmith.runtime.work import Place, Work, work_of
 
-LAUNCH_BYTES = 16 << 10  # A schedule and its launch take about so much, beside any tables.
+LAUNCH_BYTES = 5 << 10  # A schedule and its launch take about so much, beside any tables.
 
 
 class Executor(ABC):

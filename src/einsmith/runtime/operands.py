@@ -73,6 +73,10 @@ class Operands(ABC):
         """Returns the quickest function from the handles to a new result."""
         return None
 
+    def bare_call_into(self, executor: Executor) -> Callable[..., Any] | None:
+        """The same for an `out`, which comes last. It returns None if it may not write there."""
+        return None
+
     @abstractmethod
     def viewing(self, equation: Equation) -> PreparedCall | None:
         """Returns a call that gives the one operand rearranged, if its kind has views."""

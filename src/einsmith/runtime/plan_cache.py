@@ -9,7 +9,8 @@ from typing import Any
 from einsmith.runtime import recording
 
 MAX_BYTES = 128 << 20
-ENTRY_BYTES = 4 << 10  # about what an entry's Python objects take
+# An entry's Python objects take about this much. A call has three: its checks, plan and executor.
+ENTRY_BYTES = 3 << 10
 SHORTCUT_BYTES = 1 << 10
 
 entries: dict[Hashable, Any] = {}

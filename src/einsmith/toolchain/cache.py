@@ -11,6 +11,7 @@ import stat
 import sys
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 from einsmith.files import replace_files
@@ -21,14 +22,14 @@ _TRAILER_MARK = b"einsmith kernel, format 1\n"
 _TRAILER_BYTES = len(_TRAILER_MARK) + hashlib.sha256().digest_size
 _PREFIX = "kernel-"
 
+_path = lru_cache(maxsize=8)(Path)  # Each plan asks for the folder, and a path is slow to make.
+
 
 def cache_folder() -> Path:
-    if chosen := os.environ.get("EINSMITH_CACHE_DIR"):
-        return Path(os.path.expanduser(chosen)).absolute()
     usual = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
-    return Path(
-        os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or usual), "einsmith"
-    ).absolute()
+    chosen = os.environ.get("EINSMITH_CACHE_DIR")
+    name = chosen or os.path.join(os.environ.get("XDG_CACHE_HOME") or usual, "einsmith")
+    return _path(os.path.expanduser(name)).absolute()
 
 
 def key_of(*ingredients: str) -> str:

@@ -74,6 +74,12 @@ class HostOperands(Operands):
         return self._adopted
 
     def described(self) -> list[Operand]:
+        if (
+            self.are_plain
+            and self._model is None
+            and all(x.dtype.kind in "iufc" for x in self.given)
+        ):
+            return [Operand(Layout(x.shape, x.strides, x.dtype)) for x in self.given]
         return [
             Operand(Layout(x.shape, x.strides, x.dtype), *flags) for x, *flags in self.adopted()
         ]
@@ -135,6 +141,29 @@ class HostOperands(Operands):
         if loop or (result.shape and result.dtype != BFLOAT16):
             return loop or (on_two_arrays if len(self.given) == 2 else on_arrays)
         return lambda *operands: arrays.like(None, on_arrays(*operands))
+
+    def bare_call_into(self, executor: Executor) -> Callable[..., Any] | None:
+        if self._model is not None:
+            return None
+        run, loop = (
+            executor.run,
+            executor.bare_loop() if isinstance(executor, NumpyExecutor) else None,
+        )
+
+        def into_out(*given: Array) -> Any:
+            *inputs, out = given
+            for x in inputs:
+                if np.may_share_memory(x, out):
+                    return None
+            if not out.flags.writeable:
+                return None
+            if loop:
+                loop(*inputs, out=out)
+            else:
+                run(*given)
+            return out
+
+        return into_out
 
     def viewing(self, equation: Equation) -> PreparedCall | None:
         shape, strides, dtype = rearranged_layout(equation, self.described()[0].layout)

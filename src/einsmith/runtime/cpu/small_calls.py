@@ -34,6 +34,7 @@ from einsmith.targets.cpu.tasks import CYCLES_PER_THREAD
 
 _PAIR = re.compile(r"([a-zA-Z]*),([a-zA-Z]*)(?:->[a-zA-Z]*)?")
 _LOOP_TYPES = TYPES | {np.dtype(code) for code in np.typecodes["AllInteger"]}
+_LETTERS = ascii_letters[:26].encode().ljust(256, b"?")
 _EMPTY, _RETURN = 184, 76  # These are `PyArray_Empty` and `PyArray_Return` in NumPy's C API.
 
 _tiny_loop = partial(c_einsum, order="C")
@@ -112,11 +113,21 @@ def _work(text: str, a: Layout, b: Layout, threads: int) -> Work:
     return Work(title, sizes, shapes, dtype, route, Place(threads), flops_of(points, dtype), size)
 
 
-# The next two return subscripts in letters, or an empty string if anything is unusual or wrong.
+# These return subscripts in letters, or an empty string if anything is unusual or wrong.
+
+
+def text_of_sublists(*sublists: tuple[Any, ...]) -> str:
+    """Raises a TypeError if a label cannot be a key."""
+    try:
+        text = b",".join([bytes(x).translate(_LETTERS) for x in sublists[:2]])
+        text = text + b"->" + bytes(sublists[2]).translate(_LETTERS) if sublists[2:] else text
+    except (TypeError, ValueError):
+        text = b"?"
+    return _renumbered(*sublists) if b"?" in text else text.decode()
 
 
 @lru_cache(maxsize=4096)
-def text_of_sublists(a: tuple[Any, ...], b: tuple[Any, ...], output: Any = None) -> str:
+def _renumbered(a: tuple[Any, ...], b: tuple[Any, ...], output: Any = None) -> str:
     labels = dict.fromkeys(a + b)
     if not all(isinstance(x, int | np.integer) and x >= 0 for x in chain(labels, output or ())):
         return ""

@@ -80,9 +80,9 @@ class CpuTarget(Target):
 
     def small(self, statement: Statement, view: View) -> SmallSchedule | None:
         """Windows and the pieces of a larger product are left to the kernels made for them."""
-        subscripts = [y for x in (*statement.factors, statement.output) for y in x.subscripts]
-        is_whole = all(x.index or x == Affine() for x in subscripts)
-        return small_schedule(view, self.machine, self.threads) if is_whole else None
+        small = small_schedule(view, self.machine, self.threads)
+        subscripts = (y for x in (*statement.factors, statement.output) for y in x.subscripts)
+        return small if small and all(x.index or x == Affine() for x in subscripts) else None
 
     def fuse(self, statement: Fused, view: "FusedView") -> "CpuFusedSchedule":
         return decide(CpuFusedChoice(view, self.machine, self.threads), statement)
