@@ -3,12 +3,12 @@
 python benchmarks/small_calls.py [--seed N] [--shapes N] [--multiplications N]
 """
 
-import argparse
 import secrets
 from math import prod
 from time import thread_time
 
 import numpy as np
+import typer
 from threadpoolctl import threadpool_limits
 
 import einsmith as es
@@ -68,18 +68,14 @@ def one_pass(functions, calls):
     return np.array(seconds) * 1e6 / len(calls)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seed", type=int, default=secrets.randbelow(10_000))
-    parser.add_argument("--shapes", type=int, default=10_000)
-    parser.add_argument("--multiplications", type=int, default=2**15, help="the most in one call")
-    options = parser.parse_args()
-    rng = np.random.default_rng(options.seed)
-    print(f"Seed {options.seed}. Microseconds for a call on one thread: ours, NumPy's, the ratio.")
+def main(seed: int = secrets.randbelow(10_000), shapes: int = 10_000, multiplications: int = 2**15):
+    """No call has more than so many multiplications."""
+    rng = np.random.default_rng(seed)
+    print(f"Seed {seed}. Microseconds for a call on one thread: ours, NumPy's, the ratio.")
     for dtype in TYPES:  # A kernel is compiled once for a machine, which is not timed.
         es.einsum("ij,jk", *np.ones((2, 9, 9), dtype))
     for form in ("matrices", "strings", "sublists", "tensordot"):
-        calls = calls_of(rng, form, options.shapes, options.multiplications)
+        calls = calls_of(rng, form, shapes, multiplications)
         name = "tensordot" if form == "tensordot" else "einsum"
         with threadpool_limits(1):
             first, *later = (
@@ -94,4 +90,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    typer.run(main)

@@ -162,8 +162,8 @@ def test_bench_of_a_file(tmp_path):
     report = json.loads(command("bench", path, "--quick", "--peers", "blas", "--json").stdout)
     first, second = report["cases"]
     assert [(x["name"], x["route"], x["correct"]) for x in (first, second)] == [
-        ("first", "gemm", True),
-        ("second", "stream", True),
+        ("first", "small", True),
+        ("second", "small", True),
     ]
     assert (set(first["peers"]), set(second["peers"])) == ({"numpy", "blas"}, {"numpy"})
     assert first["speedup"] == first["peers"][first["best_peer"]]["seconds"] / first["seconds"]

@@ -59,7 +59,7 @@ def test_every_way_to_contract(call, text):
     (row,) = rows(report)
     assert (row["contraction"], row["calls"], row["planning_seconds"]) == (text, 2, 0)
     assert (row["shapes"], row["device"]) == ([[20, 30], [30, 40]], "cpu")
-    assert row["route"] in ("gemm", "stream")
+    assert row["route"] in ("small", "gemm", "stream")
 
 
 def test_a_rows_figures():
@@ -172,19 +172,19 @@ class Slow:
 
 @pytest.mark.parametrize("operand", [A, Slow()])
 def test_planning_is_told_apart_from_running(monkeypatch, operand):
-    clock, prepare, run = [1.0], dispatch.make_plan, native.interpreted
+    clock, prepare, run = [1.0], dispatch.make_plan, native.built_in
 
     def taking(seconds, function):
         return lambda *x: (clock.append(clock[-1] + seconds), function(*x))[1]
 
     monkeypatch.setattr("einsmith.runtime.recording.perf_counter", lambda: clock[-1])
     monkeypatch.setattr(dispatch, "make_plan", taking(100, prepare))
-    monkeypatch.setattr(native, "interpreted", lambda *x: taking(10, run(*x)))
+    monkeypatch.setattr(native, "built_in", lambda *x: taking(10, run(*x)))
     monkeypatch.setattr(time, "sleep", taking(1, bool))
     plan_cache.clear()
     with es.profile() as report:
         for _ in range(3):
-            einsum("ij,jk", operand, B)
+            einsum("ij,jk", operand, B, order="C")
     plan_cache.clear()
     (row,) = rows(report)
     assert (row["planning_seconds"], row["seconds"]) == (100, 30 if operand is A else 33)

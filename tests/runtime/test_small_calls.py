@@ -220,3 +220,13 @@ def test_a_hot_call_into_out_keeps_its_bits_and_its_checks(n):
     out.flags.writeable = False
     with pytest.raises(ValueError, match="read-only"):
         es.einsum("ij,kj->ik", a, b, out=out)
+
+
+def test_tiny_calls_that_are_planned_keep_their_bits_once_hot():
+    rng = np.random.default_rng(0)
+    for dtype in FLOATS * 100:
+        text, shapes = random_pair(rng, 128)
+        a, b, c = (random_floats(rng, x, dtype) for x in (*shapes, ()))
+        for arguments in [(text, a, b), (text.replace("->", ",->"), a, b, c)]:
+            cold, hot = (es.einsum(*arguments, order="C").tobytes() for _ in range(2))
+            assert cold == hot, (text, shapes)

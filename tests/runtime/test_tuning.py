@@ -48,7 +48,7 @@ def second_wins(monkeypatch):
 
 def plan_of(text, sizes):
     data = es.compile(text, sizes).explain().data
-    return data["tuned_steps"], data["steps"][0]["kernel"], data["steps"][0]["operands"]
+    return data["tuned_steps"], data["steps"][0]["kernel"], data["steps"][0].get("operands")
 
 
 def test_later_calls_use_the_winner_whatever_their_names(second_wins, store):
@@ -130,11 +130,11 @@ FORMAT_1 = """{
     [
         ("", "", "stream"),
         ('"cache": 2', '"cache": [1e99]', "stream"),
-        ('"format": 1', '"format": 3', "gemm"),
+        ('"format": 1', '"format": 3', "small"),
         ("stream, swa", "quantum, swa", "gemm"),
-        ('"speedup"', '"recipe": 3, "speedup"', "gemm"),
+        ('"speedup"', '"recipe": 3, "speedup"', "small"),
         ('"recipe"', '"recipe": {"candidate": "quantum"}, "other"', "gemm"),
-        ("\n}", "", "gemm"),
+        ("\n}", "", "small"),
     ],
 )
 def test_a_stored_entry_opens_or_is_passed_over(old, new, kernel, store, set_threads):
@@ -146,9 +146,9 @@ def test_a_stored_entry_opens_or_is_passed_over(old, new, kernel, store, set_thr
     (store / f"{key.hexdigest()[:40]}.json").write_text(text.replace(old, new))
     tuned._keys_in.cache_clear()
     count, family, _ = plan_of(TEXT, SIZES)
-    assert (family, count) == (kernel, kernel == "stream" or new == "quantum, swa")
+    assert (family, count) == (kernel, kernel == "stream" or "quantum" in new)
     trials = es.compile(TEXT, SIZES).tune(60).data["steps"][0]["trials"]
-    assert kernel == "gemm" or trials[0]["candidate"].startswith("stream, swapped")
+    assert kernel != "stream" or trials[0]["candidate"].startswith("stream, swapped")
 
 
 def test_a_quotient_of_sums_is_the_same_for_every_candidate(store):
@@ -159,7 +159,7 @@ def test_a_quotient_of_sums_is_the_same_for_every_candidate(store):
 
 def test_readers_never_see_half_an_entry(store):
     with tuned.watching({}) as watch:
-        es.einsum(TEXT, np.ones((60, 80)), np.ones((70, 80)))
+        es.compile(TEXT, SIZES)
     ((_, choice),) = watch.choices.values()
     path = tuned.save(choice, {"candidate": "first"}, 2)
 

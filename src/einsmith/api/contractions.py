@@ -65,18 +65,12 @@ def einsum(
         if type(text) is str and not is_compiling():
             return _route(text, (a, b), PLAIN)
     if is_plain and not is_compiling():
-        if type(out) is ndarray and len(operands) == 3 and type(text := operands[0]) is str:
-            given, into = operands[1:], (text, "into out")
-            if type(given[0]) is type(given[1]) is ndarray:
-                result = by_shortcut(into, (*given, out))
-                return (
-                    result
-                    if result is out
-                    else contractions.contract(text, given, Options(out), into)
-                )
-        is_pair = 4 <= len(operands) <= 5 and type(operands[0]) is type(operands[2]) is ndarray
-        if is_pair and out is None and (result := _pair_with_sublists(*operands)) is not None:
-            return result
+        if type(operands[0] if operands else None) is ndarray:
+            is_pair = out is None and 4 <= len(operands) <= 5 and type(operands[2]) is ndarray
+            if is_pair and (result := _pair_with_sublists(*operands)) is not None:
+                return result
+        elif tuple(map(type, (*operands, out))) == (str, ndarray, ndarray, ndarray):
+            return _pair_into(out, *operands)
         if out is None and (request := _sublists_of(operands)):
             given = operands[: len(operands) // 2 * 2 : 2]
             if (result := by_shortcut(request, given)) is not None:
@@ -234,13 +228,19 @@ def _plain_tensordot(a: Array, b: Array, axes: Any) -> Any:
 def _pair_with_sublists(a: Array, x: Any, b: Array, y: Any, *output: Any) -> Any:
     """Returns None unless the call is small or has a shortcut."""
     if type(x) in _LISTS and type(y) in _LISTS and (not output or type(output[0]) in _LISTS):
-        sublists = (tuple(x), tuple(y), tuple(*output)) if output else (tuple(x), tuple(y))
+        request = (5, (*x,), (*y,), (*output[0],)) if output else (4, (*x,), (*y,))
         try:
-            text = small_calls.text_of_sublists(*sublists)
+            text = small_calls.text_of_sublists(*request[1:])
         except TypeError:  # A sublist holds something that is no label.
             return None
-        return small_calls.quickly(text, a, b, (2 + len(sublists), *sublists))
+        return small_calls.quickly(text, a, b, request) if text else None
     return None
+
+
+def _pair_into(out: Array, text: str, a: Array, b: Array) -> Any:
+    if by_shortcut(request := (text, "into out"), (a, b, out)) is out:
+        return out
+    return contractions.contract(text, (a, b), Options(out), request)
 
 
 def _conjugates(conj: Any, count: int) -> tuple[bool, ...]:

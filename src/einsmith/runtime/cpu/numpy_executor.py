@@ -10,6 +10,7 @@ import numpy as np
 from numpy._core.multiarray import c_einsum
 from numpy.lib.stride_tricks import as_strided
 
+from einsmith.frontends.subscripts import parse
 from einsmith.ir import Access, Affine, Apply, Constant
 from einsmith.ir.dtypes import BFLOAT16, Array, convert, is_all_finite, summed_in
 from einsmith.ir.evaluate import value_of
@@ -100,17 +101,22 @@ class NumpyExecutor(Executor):
     def __init__(self, plan: Plan, place: Place) -> None:
         super().__init__(plan, place)
         self._arguments = [(name, plan.layouts[name]) for name in plan.arguments]
-        self._walk = self._walker(plan.root)
+        self._walk, self.loop = self._walker(plan.root), self._bare_loop()
         self.run = lambda *handles: self.run_scaled(handles, UNSCALED)
 
     def run_scaled(self, handles: Listed[Any], scales: Scales) -> None:
         named = zip(self._arguments, handles, strict=True)
-        self._walk({name: _as_planned(x, layout) for (name, layout), x in named}, {}, scales)
+        arrays = {name: _as_planned(x, layout) for (name, layout), x in named}
+        if self.loop and scales is UNSCALED:  # A shortcut runs this loop, and must give our bits.
+            *inputs, out = arrays.values()
+            out[...] = self.loop(*inputs)
+        else:
+            self._walk(arrays, {}, scales)
 
     def for_plan(self, plan: Plan) -> Executor:
         return NumpyExecutor(plan, self.place)
 
-    def bare_loop(self) -> "partial[Any] | None":
+    def _bare_loop(self) -> "partial[Any] | None":
         """Returns NumPy's own loop if that is all that the plan runs. No tiny call costs less."""
         step = self.plan.root
         if not isinstance(step, Library) or step.reason is not LibraryReason.TINY:
@@ -125,7 +131,7 @@ class NumpyExecutor(Executor):
         caption, shape = self.plan.workload.caption, layouts[product.output.tensor].shape
         if not caption or len(caption.sizes) > MAX_LABELS:
             return None
-        inputs, output = caption.text.split("->")
+        inputs, output = str(parse(caption.text)).split("->")
         options: dict[str, Any] = {"order": "C"} if len(output) > 1 else {}
         options |= {"dtype": dtype} if any(x.dtype != dtype for x in accesses) else {}
         is_usual = layouts[product.output.tensor] == Layout.contiguous(shape, dtype)

@@ -112,10 +112,7 @@ class HostOperands(Operands):
         return result if is_done else arrays.like(self._model, result)
 
     def bare_call(self, executor: Executor, result: Layout) -> Callable[..., Any] | None:
-        run, loop = (
-            executor.run,
-            executor.bare_loop() if isinstance(executor, NumpyExecutor) else None,
-        )
+        run, loop = (executor.run, executor.loop if isinstance(executor, NumpyExecutor) else None)
         if self._model is not None:
             allocate_tensor = tensors.allocator(result)
             if loop and len(self.given) == 2:
@@ -145,10 +142,7 @@ class HostOperands(Operands):
     def bare_call_into(self, executor: Executor) -> Callable[..., Any] | None:
         if self._model is not None:
             return None
-        run, loop = (
-            executor.run,
-            executor.bare_loop() if isinstance(executor, NumpyExecutor) else None,
-        )
+        run, loop = (executor.run, executor.loop if isinstance(executor, NumpyExecutor) else None)
 
         def into_out(*given: Array) -> Any:
             *inputs, out = given
@@ -158,7 +152,7 @@ class HostOperands(Operands):
             if not out.flags.writeable:
                 return None
             if loop:
-                loop(*inputs, out=out)
+                out[...] = loop(*inputs)
             else:
                 run(*given)
             return out
@@ -232,17 +226,14 @@ def _loop_on_tensors(
     loop: "partial[Any]", a: Layout, b: Layout, result: Layout
 ) -> Callable[..., Any]:
     """The views are made in line, since a function for each would add a tenth to a tiny call."""
-    einsum, (letters,) = loop.func, loop.args  # `out` settles the order and the type.
     (a_shape, a_strides, a_type), (b_shape, b_strides, b_type) = a, b
     (shape, strides, dtype), allocate = result, tensors.allocator(result)
 
     def call(a_address: int, b_address: int) -> Any:
         tensor, address = allocate()
-        einsum(
-            letters,
+        ndarray(shape, dtype, ALL_MEMORY, address - 1, strides)[...] = loop(
             ndarray(a_shape, a_type, ALL_MEMORY, a_address - 1, a_strides),
             ndarray(b_shape, b_type, ALL_MEMORY, b_address - 1, b_strides),
-            out=ndarray(shape, dtype, ALL_MEMORY, address - 1, strides),
         )
         return tensor
 

@@ -34,7 +34,8 @@ from einsmith.targets.cpu.tasks import CYCLES_PER_THREAD
 
 _PAIR = re.compile(r"([a-zA-Z]*),([a-zA-Z]*)(?:->[a-zA-Z]*)?")
 _LOOP_TYPES = TYPES | {np.dtype(code) for code in np.typecodes["AllInteger"]}
-_LETTERS = ascii_letters[:26].encode().ljust(256, b"?")
+# The labels up to 25 are spelled with no look-up, and the last three bytes are punctuation.
+_NUMBERS, _LETTERS = bytes(range(26)), ascii_letters.encode().ljust(253) + b",->"
 _EMPTY, _RETURN = 184, 76  # These are `PyArray_Empty` and `PyArray_Return` in NumPy's C API.
 
 _tiny_loop = partial(c_einsum, order="C")
@@ -116,14 +117,14 @@ def _work(text: str, a: Layout, b: Layout, threads: int) -> Work:
 # These return subscripts in letters, or an empty string if anything is unusual or wrong.
 
 
-def text_of_sublists(*sublists: tuple[Any, ...]) -> str:
+def text_of_sublists(a: tuple[Any, ...], b: tuple[Any, ...], output: Any = None) -> str:
     """Raises a TypeError if a label cannot be a key."""
     try:
-        text = b",".join([bytes(x).translate(_LETTERS) for x in sublists[:2]])
-        text = text + b"->" + bytes(sublists[2]).translate(_LETTERS) if sublists[2:] else text
+        numbers = bytes((*a, 253, *b) if output is None else (*a, 253, *b, 254, 255, *output))
     except (TypeError, ValueError):
-        text = b"?"
-    return _renumbered(*sublists) if b"?" in text else text.decode()
+        return _renumbered(a, b, output)
+    is_spelled = len(numbers.translate(None, _NUMBERS)) == (1 if output is None else 3)
+    return numbers.translate(_LETTERS).decode() if is_spelled else _renumbered(a, b, output)
 
 
 @lru_cache(maxsize=4096)

@@ -63,7 +63,7 @@ class FusedStructure(NamedTuple):
 class KernelKey:
     """All that a compiled kernel depends on. Extents, strides and blocks are its arguments."""
 
-    family: str  # This names the kernel's folder: "gemm", "stream", "direct" or "fused".
+    family: str  # This names the kernel's folder, such as "gemm" or "stream".
     dtypes: tuple[DType, DType, DType]
     isa: InstructionSet
     epilogue: Expression = TOTAL

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from einsmith.targets.cpu.choices import CpuProductChoice, Recipe
+from einsmith.planning.tuned import Recipe
+from einsmith.targets.cpu.choices import CpuProductChoice
 from einsmith.targets.cpu.small.schedule import SmallSchedule
 
 

@@ -3,8 +3,8 @@
 typedef struct {
     const tables *t;
     const char *at[TENSORS];
-    char *scratch;  /* Tables are taken from its front. */
-    int64_t share;  /* This is the task's extent of the divided axis, or 0 if it has all of it. */
+    char *scratch; /* Tables are taken from its front. */
+    int64_t share; /* This is the task's extent of the divided axis, or 0 if it has all of it. */
     scalar alpha, beta;
     bool is_scaled, adds, lacks_sum;
 } box;
@@ -19,7 +19,8 @@ typedef struct {
 INLINE void add_axis(nest *n, const box *x, int at) {
     axis *added = &n->axes[n->rank++];
     *added = x->t->axes[at];
-    if (x->t->swapped) added->stride[A] = added->stride[B], added->stride[B] = x->t->axes[at].stride[A];
+    if (x->t->swapped)
+        added->stride[A] = added->stride[B], added->stride[B] = x->t->axes[at].stride[A];
     if (x->share && at == x->t->divided) added->extent = x->share;
     n->count *= added->extent;
 }
@@ -39,7 +40,9 @@ static void nest_groups(nest *n, const box *x, int first, int last) {
     for (int i = fixed + 1; i < n->rank; i++) {
         const axis moved = n->axes[i];
         int at = i;
-        for (; at > fixed && magnitude(n->axes[at - 1].stride[tensor]) > magnitude(moved.stride[tensor]); at--)
+        for (; at > fixed
+             && magnitude(n->axes[at - 1].stride[tensor]) > magnitude(moved.stride[tensor]);
+             at--)
             n->axes[at] = n->axes[at - 1];
         n->axes[at] = moved;
     }
@@ -76,7 +79,8 @@ INLINE void write_lanes(char *at, const int64_t *offsets, vec value, int count) 
 
 /* Writes `count` lanes, which are adjacent from `at` on unless there are `offsets`. An earlier
  * vector has finished the first `repeated` of them, so those are not added to again. */
-NOINLINE void write_apart(const box *x, char *at, const int64_t *offsets, vec sum, int count, int64_t repeated) {
+NOINLINE void write_apart(const box *x, char *at, const int64_t *offsets, vec sum, int count,
+                          int64_t repeated) {
     if (x->is_scaled) sum = x->lacks_sum ? (vec){0} : scale(sum, x->alpha);
     if (x->adds) {
         const vec old = offsets ? gather(C_TYPE, at, offsets) : load_first(C_TYPE, at, count);

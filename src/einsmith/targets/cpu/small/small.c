@@ -14,13 +14,14 @@ typedef struct {
     method method;
     bool swapped; /* If so, the kernel's A is the caller's B. */
     bool has_few_outputs, packs_b;
-    int largest; /* This tensor has the most elements. */
+    int largest;       /* This tensor has the most elements. */
     int lead, divided; /* Vectors lie along the first of these axes, and tasks share the second. */
     int starts[GROUPS + 1];
     axis axes[MAX_AXES];
 } tables;
 
-_Static_assert(sizeof(tables) <= SMALL_TABLE_BYTES, "the interpreter keeps the tables on its stack");
+_Static_assert(sizeof(tables) <= SMALL_TABLE_BYTES,
+               "the interpreter keeps the tables on its stack");
 
 #include "small/offsets.h"
 #include "small/streams.h"
@@ -55,21 +56,28 @@ static float tile_cycles(const axis *x, const int64_t counts[GROUPS], int column
 
 static float across_cycles(const axis *x, int64_t outputs, int64_t k) {
     const float reading = access_cycles(x, A, outputs) + access_cycles(x, B, outputs);
-    const float vectors = vectors_along(x, outputs), step = reading * (reading > 2 ? 1.5f : 1) + 0.5f * PARTS * PARTS;
+    const float vectors = vectors_along(x, outputs),
+                step = reading * (reading > 2 ? 1.5f : 1) + 0.5f * PARTS * PARTS;
     const float cursor = x->extent > 3 * CHAINS * LANES ? 2 : 8;
-    return (vectors < CHAINS ? CHAINS : vectors) * (k * step + 1.5f * access_cycles(x, C, outputs) + cursor);
+    return (vectors < CHAINS ? CHAINS : vectors)
+        * (k * step + 1.5f * access_cycles(x, C, outputs) + cursor);
 }
 
 /* Packing the smaller operand pays where it is used a few times. */
-static bool packs_along_k(const int64_t counts[GROUPS]) { return counts[ROWS] + counts[COLUMNS] > 4; }
+static bool packs_along_k(const int64_t counts[GROUPS]) {
+    return counts[ROWS] + counts[COLUMNS] > 4;
+}
 
 static float along_k_cycles(const axis *x, const int64_t counts[GROUPS], int64_t outputs) {
     const int larger = counts[ROWS] < counts[COLUMNS] ? B : A;
     const int64_t k = counts[K], fewer = counts[BATCH] * smaller(counts[ROWS], counts[COLUMNS]);
     const bool packs = packs_along_k(counts), is_dense = packs && x->stride[larger] == SCALAR_BYTES;
-    const float reading = is_dense && k >= LANES ? 1.2f : access_cycles(x, larger, k) + (packs ? 0.6f : access_cycles(x, A + B - larger, k));
+    const float reading = is_dense && k >= LANES
+        ? 1.2f
+        : access_cycles(x, larger, k) + (packs ? 0.6f : access_cycles(x, A + B - larger, k));
     const float step = reading * (reading > 2 ? 1.5f : 1) + 0.5f * PARTS * PARTS;
-    return outputs * (vectors_along(x, k) * step + 1.5f * k / x->extent + 8) + 1.5f * packs * fewer * k;
+    return outputs * (vectors_along(x, k) * step + 1.5f * k / x->extent + 8)
+        + 1.5f * packs * fewer * k;
 }
 
 /* Threads share an axis that divides evenly, is not the fastest, and repeats no packing. */
@@ -106,8 +114,10 @@ EXPORT void prepare(const plan *p, void *memory) {
     for (int g = 0; g < GROUPS; g++) {
         for (int at = t->starts[g]; at < t->starts[g + 1]; at++) {
             const axis *x = &t->axes[at];
-            float cycles = g == K ? along_k_cycles(x, counts, outputs) : across_cycles(x, outputs, counts[K]);
-            if (cycles < least) least = cycles, t->lead = at, t->method = g == K ? ALONG_K : ACROSS_OUTPUTS;
+            float cycles =
+                g == K ? along_k_cycles(x, counts, outputs) : across_cycles(x, outputs, counts[K]);
+            if (cycles < least)
+                least = cycles, t->lead = at, t->method = g == K ? ALONG_K : ACROSS_OUTPUTS;
             if ((g == ROWS || g == COLUMNS) && (cycles = tile_cycles(x, counts, g)) < least)
                 least = cycles, t->lead = at, t->method = TILES;
         }
@@ -115,16 +125,20 @@ EXPORT void prepare(const plan *p, void *memory) {
     const bool b_is_larger = counts[ROWS] < counts[COLUMNS];
     const bool leads_rows = t->lead < t->starts[COLUMNS];
     t->swapped = t->method == TILES ? leads_rows : t->method == ALONG_K ? b_is_larger : !leads_rows;
-    t->largest = counts[K] <= smaller(counts[ROWS], counts[COLUMNS]) ? C : b_is_larger != t->swapped ? B : A;
+    t->largest = counts[K] <= smaller(counts[ROWS], counts[COLUMNS]) ? C
+        : b_is_larger != t->swapped                                  ? B
+                                                                     : A;
     t->has_few_outputs = outputs < 3;
-    const bool is_in_order = p->ranks[K] == 1 && t->axes[t->starts[K]].stride[t->swapped ? A : B] == SCALAR_BYTES;
+    const bool is_in_order =
+        p->ranks[K] == 1 && t->axes[t->starts[K]].stride[t->swapped ? A : B] == SCALAR_BYTES;
     t->packs_b = t->method == ALONG_K && packs_along_k(counts) && !is_in_order;
     t->divided = p->threads > 1 ? axis_to_divide(t, p->threads, counts) : 0;
     t->needs.tasks = outputs > 1 ? smaller(p->threads, t->axes[t->divided].extent) : 1;
 
     /* Each point of a table takes an offset for each tensor, and for tiles a `column_vector`. */
     const int64_t sides = counts[BATCH] + counts[ROWS] + counts[COLUMNS];
-    const int64_t copied = t->packs_b * counts[BATCH] * smaller(counts[ROWS], counts[COLUMNS]) * counts[K];
+    const int64_t copied =
+        t->packs_b * counts[BATCH] * smaller(counts[ROWS], counts[COLUMNS]) * counts[K];
     const int64_t points = counts[K] + (t->method == TILES ? sides : outputs) + copied + 16 * LANES;
     const int64_t panel = t->method == TILES ? packed_bytes(counts[K]) : 0;
     t->needs.scratch_bytes = panel + points * (TENSORS * sizeof(int64_t) + sizeof(column_vector));
@@ -137,7 +151,8 @@ EXPORT void work(const tables *t, const arrays *data, worker *self) {
         x.alpha = scales[0], x.beta = scales[1];
         x.adds = x.beta.part[0] != 0 || x.beta.part[PARTS - 1] != 0;
         x.lacks_sum = data->absent & 1;
-        x.is_scaled = x.adds || x.alpha.part[0] != 1 || (PARTS == 2 && x.alpha.part[PARTS - 1] != 0);
+        x.is_scaled =
+            x.adds || x.alpha.part[0] != 1 || (PARTS == 2 && x.alpha.part[PARTS - 1] != 0);
         if (t->needs.tasks > 1) {
             const axis *shared = &t->axes[t->divided];
             const int64_t start = shared->extent * task / t->needs.tasks;

@@ -1,4 +1,5 @@
-/* Runs `einsum` on two small NumPy arrays with no plan from Python. It is a part of the interpreter.
+/* Runs `einsum` on two small NumPy arrays with no plan from Python. It is a part of the
+ * interpreter.
  *
  * It makes the very view that planning/view.py would, so a planned call gives the same bits. It
  * answers None to all that is unusual or wrong, which the caller then checks and plans.
@@ -130,7 +131,10 @@ static int64_t make_view(plan *p, const subscripts *s, const axis by_letter[LETT
         sizes[g] = 1;
         for (int d = 0; d < s->ranks[tensor]; d++) {
             const axis *x = &by_letter[s->letters[tensor][d]];
-            const int own = !x->stride[C] ? K : !x->stride[B] ? ROWS : x->stride[A] ? BATCH : COLUMNS;
+            const int own = !x->stride[C] ? K
+                : !x->stride[B]           ? ROWS
+                : x->stride[A]            ? BATCH
+                                          : COLUMNS;
             if (own == g && x->extent != 1) axes[rank++] = *x, sizes[g] *= x->extent;
         }
         axes += p->ranks[g] = merge_axes(axes, rank);
@@ -175,8 +179,12 @@ EXPORT void *run_small(const char *words, const char *const *arguments, intptr_t
     int64_t tables[SMALL_TABLE_BYTES / sizeof(int64_t)];
     settings->prepare(&p, tables);
     const launch kernel = {settings->work, (const needs *)tables, p.threads};
-    const arrays data = {fields_of(arguments[1])->data, fields_of(arguments[2])->data,
-                         fields_of(result)->data, settings->alpha_beta, {0}, 0};
+    const arrays data = {fields_of(arguments[1])->data,
+                         fields_of(arguments[2])->data,
+                         fields_of(result)->data,
+                         settings->alpha_beta,
+                         {0},
+                         0};
     caller own = {python.release_lock(), 0};
     const outcome ending = run_job(&kernel, &data, &own);
     python.take_lock(own.thread_state);

@@ -6,7 +6,8 @@ enum { BATCH, ROWS, COLUMNS, K, GROUPS };
 enum { MAX_AXES = 32 }; /* No extent is 1, so a small product has fewer. */
 
 typedef struct {
-    int64_t extent, stride[TENSORS]; /* Strides are in bytes, and 0 where a tensor lacks the axis. */
+    int64_t extent,
+        stride[TENSORS]; /* Strides are in bytes, and 0 where a tensor lacks the axis. */
 } axis;
 
 /* The axes come group after group, and the fastest of each group first. */

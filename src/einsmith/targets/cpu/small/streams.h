@@ -25,7 +25,8 @@ INLINE bool is_even(const axis *axes, int rank, int tensor, int64_t step) {
 NOINLINE void find_runs(runs *r, box *x, const nest *n, int tensors) {
     int rank = 0;
     for (int tensor = 0; tensor < TENSORS; tensor++)
-        r->lanes[tensor] = (lanes){NULL, n->rank && !n->axes[0].stride[tensor] && tensor != C ? 0 : SCALAR_BYTES};
+        r->lanes[tensor] =
+            (lanes){NULL, n->rank && !n->axes[0].stride[tensor] && tensor != C ? 0 : SCALAR_BYTES};
     for (r->length = 1; rank < n->rank; r->length *= n->axes[rank++].extent) {
         bool continues = true;
         for (int tensor = 0; tensor < tensors; tensor++)
@@ -76,8 +77,8 @@ typedef struct {
 
 /* A pass takes CHAINS vectors, from one run if runs are long. The last of a run moves back until
  * it is full. */
-INLINE void sum_vectors(const box *x, const runs *r, k_offsets k, const access of_a, const access of_b,
-                        const bool is_long) {
+INLINE void sum_vectors(const box *x, const runs *r, k_offsets k, const access of_a,
+                        const access of_b, const bool is_long) {
     const lanes in_a = r->lanes[A], in_b = r->lanes[B], in_c = r->lanes[C];
     const int count = of_a == ANY ? smaller(LANES, r->length) : LANES;
     const int width = is_long ? CHAINS * LANES : count;
@@ -101,14 +102,17 @@ INLINE void sum_vectors(const box *x, const runs *r, k_offsets k, const access o
         for (int64_t step = 0; step < k.count; step++) {
             const int64_t to_a = k.in_a[step], to_b = k.in_b[step];
             UNROLL for (int i = 0; i < CHAINS; i++) {
-                sums[i] = add_elements(sums[i], read_vector(of_a, a[i] + to_a, in_a, points[i], count),
-                                       read_vector(of_b, b[i] + to_b, in_b, points[i], count));
+                sums[i] =
+                    add_elements(sums[i], read_vector(of_a, a[i] + to_a, in_a, points[i], count),
+                                 read_vector(of_b, b[i] + to_b, in_b, points[i], count));
             }
         }
         UNROLL for (int i = 0; i < CHAINS; i++) {
             char *to = (char *)place_of(is_plain ? ADJACENT : ANY, c[i], in_c, points[i]);
             if (is_plain) store(to, sums[i]);
-            else write_apart(x, to, in_c.offsets ? in_c.offsets + points[i] : NULL, sums[i], count, repeated[i]);
+            else
+                write_apart(x, to, in_c.offsets ? in_c.offsets + points[i] : NULL, sums[i], count,
+                            repeated[i]);
         }
     }
 }
@@ -122,8 +126,10 @@ NOINLINE void stream_across_outputs(box *x) {
     k_offsets k = {x->lacks_sum ? 0 : depth.count, offsets_of(x, depth.axes, depth.rank, A), NULL};
     k.in_b = offsets_of(x, depth.axes, depth.rank, B);
     const access b = access_of(r.lanes[B]);
-    const bool is_long = r.length >= CHAINS * LANES && (r.length % (CHAINS * LANES) == 0 || r.length > 3 * CHAINS * LANES);
-    if (r.length < LANES || access_of(r.lanes[A]) != ADJACENT || b == ANY) sum_vectors(x, &r, k, ANY, ANY, false);
+    const bool is_long = r.length >= CHAINS * LANES
+        && (r.length % (CHAINS * LANES) == 0 || r.length > 3 * CHAINS * LANES);
+    if (r.length < LANES || access_of(r.lanes[A]) != ADJACENT || b == ANY)
+        sum_vectors(x, &r, k, ANY, ANY, false);
     else if (b == ADJACENT && is_long) sum_vectors(x, &r, k, ADJACENT, ADJACENT, true);
     else if (b == ADJACENT) sum_vectors(x, &r, k, ADJACENT, ADJACENT, false);
     else if (is_long) sum_vectors(x, &r, k, ADJACENT, BROADCAST, true);
@@ -161,14 +167,16 @@ INLINE void sum_runs(vec sums[CHAINS], const char *const a[], const char *const 
         for (; point + stride <= r->length; point += stride) {
             UNROLL for (int i = 0; i < CHAINS; i++) {
                 const int64_t own = point + i * advance;
-                sums[i] = add_elements(sums[i], read_point(how, a[i] + to_a, in_a, own, count), read_point(how, b[i] + to_b, in_b, own, count));
+                sums[i] = add_elements(sums[i], read_point(how, a[i] + to_a, in_a, own, count),
+                                       read_point(how, b[i] + to_b, in_b, own, count));
             }
         }
         for (; point < r->length; point += LANES) {
             const int64_t own = smaller(point, r->length - count);
             const words kept = lanes_before(count) & ~lanes_before(point - own);
             UNROLL for (int i = 0; i < chains; i++) {
-                const words x = (words)read_point(how, a[i] + to_a, in_a, own, count), y = (words)read_point(how, b[i] + to_b, in_b, own, count);
+                const words x = (words)read_point(how, a[i] + to_a, in_a, own, count),
+                            y = (words)read_point(how, b[i] + to_b, in_b, own, count);
                 sums[i] = add_elements(sums[i], (vec)(x & kept), (vec)(y & kept));
             }
         }
@@ -186,7 +194,8 @@ NOINLINE void stream_along_k(box *x) {
     const int64_t *places[TENSORS];
     for (int tensor = 0; tensor < TENSORS; tensor++)
         places[tensor] = offsets_of(x, outputs.axes, outputs.rank, tensor);
-    const bool is_adjacent = r.length >= LANES && access_of(r.lanes[A]) == ADJACENT && access_of(r.lanes[B]) == ADJACENT;
+    const bool is_adjacent =
+        r.length >= LANES && access_of(r.lanes[A]) == ADJACENT && access_of(r.lanes[B]) == ADJACENT;
     const int together = is_adjacent && x->t->has_few_outputs ? 1 : CHAINS;
     for (int64_t first = 0; first < outputs.count; first += together) {
         const int count = smaller(together, outputs.count - first);

@@ -6,7 +6,9 @@ enum { MAX_NV = 3, MAX_MR = 8 };
 enum { BLOCK_BYTES = 16 << 10 }; /* So much of B is packed at once, or else one panel. */
 enum { BLOCK_ROWS = 24 };
 
-INLINE int64_t packed_bytes(int64_t k) { return BLOCK_BYTES + 2 * MAX_NV * k * PARTS * VECTOR_BYTES; }
+INLINE int64_t packed_bytes(int64_t k) {
+    return BLOCK_BYTES + 2 * MAX_NV * k * PARTS * VECTOR_BYTES;
+}
 
 typedef struct {
     int32_t start;
@@ -32,7 +34,8 @@ NOINLINE void write_tile(const panel *p, const vec *sums, int64_t row, int mr, i
         char *c = p->c + (offsets ? 0 : p->columns_c[x.start]);
         for (int i = 0; i < mr; i++) {
             char *to = c + p->rows_c[row + i];
-            if (p->box->is_scaled) write_apart(p->box, to, offsets, sums[i * nv + v], x.count, x.repeated);
+            if (p->box->is_scaled)
+                write_apart(p->box, to, offsets, sums[i * nv + v], x.count, x.repeated);
             else write_lanes(to, offsets, sums[i * nv + v], x.count);
         }
     }
@@ -55,7 +58,8 @@ INLINE void multiply_tile(const panel *p, int64_t row, const int mr, const int n
             UNROLL for (int v = 0; v < nv; v++) columns[v] = b[v];
             UNROLL for (int i = 0; i < mr; i++) {
                 const vec element = splat_real(READ_AS(real, a[i] + offset + part * REAL_BYTES));
-                UNROLL for (int v = 0; v < nv; v++) sums[i][v] = add_product(sums[i][v], element, columns[v]);
+                UNROLL for (int v = 0; v < nv; v++) sums[i][v] =
+                    add_product(sums[i][v], element, columns[v]);
             }
         }
     }
@@ -78,7 +82,8 @@ INLINE void multiply_tile(const panel *p, int64_t row, const int mr, const int n
 
 /* Remainders take tiles of 4, 2 and 1 rows, since each further size would slow the compiler. */
 INLINE void multiply_rows(const panel *p, int64_t row, int64_t rows, const int nv) {
-    for (; row + TILE_ROWS(nv) <= rows; row += TILE_ROWS(nv)) multiply_tile(p, row, TILE_ROWS(nv), nv);
+    for (; row + TILE_ROWS(nv) <= rows; row += TILE_ROWS(nv))
+        multiply_tile(p, row, TILE_ROWS(nv), nv);
     if (TILE_ROWS(nv) > 4 && row + 4 <= rows) multiply_tile(p, row, 4, nv), row += 4;
     if (row + 2 <= rows) multiply_tile(p, row, 2, nv), row += 2;
     if (row < rows) multiply_tile(p, row, 1, nv);
@@ -142,8 +147,9 @@ static int64_t lay_vectors(column_vector *vectors, const nest *columns, int64_t 
         for (int64_t done = 0; done < run; done += LANES) {
             const int64_t at = run >= LANES ? smaller(done, run - LANES) : done;
             const int count = smaller(LANES, run - at), start = origin + at;
-            vectors[total++] = (column_vector){start, count, done - at, are_adjacent(in_b + start, count),
-                                               are_adjacent(in_c + start, count)};
+            vectors[total++] =
+                (column_vector){start, count, done - at, are_adjacent(in_b + start, count),
+                                are_adjacent(in_c + start, count)};
         }
     }
     return total;
@@ -173,7 +179,9 @@ static void multiply_tiles(box *x) {
     const int64_t k_run = k.rank && k.axes[0].stride[B] == SCALAR_BYTES ? k.axes[0].extent : 1;
     const int64_t panels = BLOCK_BYTES / (uint32_t)(k.count * PARTS * MAX_NV * VECTOR_BYTES);
     const int64_t block = MAX_NV * (panels ? panels : 1);
-    const int64_t height = total <= MAX_NV ? rows.count : k.count < 8 ? TILE_ROWS(MAX_NV) : BLOCK_ROWS;
+    const int64_t height = total <= MAX_NV ? rows.count
+        : k.count < 8                      ? TILE_ROWS(MAX_NV)
+                                           : BLOCK_ROWS;
 
     for (int64_t entry = 0; entry < batch.count; entry++) {
         p.a = x->at[A] + entries[A][entry], p.c = (char *)x->at[C] + entries[C][entry];
@@ -193,7 +201,8 @@ static void multiply_tiles(box *x) {
                     p.vectors = vectors + v, p.packed = packed + (v - first) * k.count * PARTS;
                     p.is_plain = !x->is_scaled;
                     for (int i = 0; i < nv; i++)
-                        p.is_plain &= vectors[v + i].is_adjacent_in_c && vectors[v + i].count == LANES;
+                        p.is_plain &=
+                            vectors[v + i].is_adjacent_in_c && vectors[v + i].count == LANES;
                     multiply_panel(&p, row, smaller(row + height, rows.count), nv);
                 }
             }
