@@ -29,7 +29,8 @@ def schedules(problem, dtype="float64", threads=2):
         ("ij,ij->ij", {"i": 500, "j": 500}, "stream"),
         ("ij,j->i", {"i": 500, "j": 500}, "stream"),
         ("ij->j", {"i": 500, "j": 500}, "stream"),
-        ("bik,bkj->bij", {"b": 5000, "i": 2, "j": 2, "k": 2}, "stream"),
+        ("bik,bkj->bij", {"b": 50_000, "i": 2, "j": 2, "k": 2}, "stream"),
+        ("ik,kj->ij", {"i": 30, "j": 30, "k": 30}, "small"),
     ],
 )
 def test_the_family_suits_the_problem(text, sizes, family):

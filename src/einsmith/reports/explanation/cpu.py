@@ -64,7 +64,10 @@ def _step_facts(threads: int, step: Launch) -> Facts:
             "machine": f"{chosen.machine.name}, {chosen.machine.isa.name}",
             "threads": chosen.threads,
             "predicted_seconds": chosen.cycles / chosen.machine.gigahertz / 1e9,
-            "traffic_bytes": 0,
+            "traffic_bytes": chosen.elements * chosen.view.dtypes[0].itemsize,
+            "bound": "memory"
+            if 2 * chosen.elements > chosen.cycles * chosen.threads
+            else "arithmetic",
             "rejected": [],
         }
     names = [factor.tensor for factor in step.statement.factors]
@@ -156,7 +159,7 @@ def _step_lines(step: Facts) -> Lines:
     yield "view", view_text(step)
     if step["kernel"] == "small":
         yield "threads", str(step["threads"])
-        yield "predicted", format_seconds(step["predicted_seconds"])
+        yield from prediction_lines(step)
         return
     yield "tile", _tile_text(step)
     for at, (name, digits) in enumerate(step["blocks"].items()):

@@ -27,6 +27,7 @@ class SmallSchedule:
     machine: Machine
     threads: int
     cycles: float  # This is the predicted time from start to finish.
+    elements: int  # This counts those of all three tensors.
 
     family: ClassVar[str] = "small"
     swapped: ClassVar[bool] = False
@@ -54,8 +55,9 @@ def small_schedule(view: View, machine: Machine, threads: int) -> SmallSchedule 
         return None
     batch, m, n, k = (prod([x.extent for x in y]) for y in (view.batch, view.m, view.n, view.k))
     multiplied_bytes = batch * m * n * k * c.itemsize * (2 if c.kind == "c" else 1)
-    cycles = multiplied_bytes // _BYTES_MULTIPLIED_PER_CYCLE + batch * (m * k + k * n + m * n)
+    elements = batch * (m * k + k * n + m * n)
+    cycles = multiplied_bytes // _BYTES_MULTIPLIED_PER_CYCLE + elements
     if not 0 < cycles <= MOST_CYCLES:
         return None
     threads = threads_for(cycles, threads)
-    return SmallSchedule(view, machine, threads, cycles / threads)
+    return SmallSchedule(view, machine, threads, cycles / threads, elements)
