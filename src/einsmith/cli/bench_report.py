@@ -1,9 +1,6 @@
 """Prints what `bench` measured."""
 
-from rich import box
-from rich.table import Column, Table
-
-from einsmith.cli.common import plain_console
+from einsmith.cli.common import plain_console, print_table
 from einsmith.reports.facts import Facts
 from einsmith.units import format_bytes, format_seconds
 
@@ -11,11 +8,8 @@ from einsmith.units import format_bytes, format_seconds
 def print_report(report: Facts) -> None:
     console, floor = plain_console(), report["floor"]
     threads = None if "target" in report else f"{report['threads']} thread(s)"
-    console.print(
-        "; ".join(
-            filter(None, [report["machine"], threads, report["dtype"], report.get("precision")])
-        )
-    )
+    setting = [report["machine"], threads, report["dtype"], report.get("precision")]
+    console.print("; ".join(filter(None, setting)))
     console.print(f"Floor: {floor['gflops']:.0f} GFLOP/s, {floor['gigabytes_per_second']:.1f} GB/s")
     for name, facts in report["libraries"].items():
         line = f"  {name}: {facts['library']}"
@@ -25,36 +19,36 @@ def print_report(report: Facts) -> None:
                 line += " (well below the best: check its set-up)"
         console.print(line)
     if report["cases"]:
-        console.print(_table(report, every_peer=console.width >= 130 or len(report["cases"]) == 1))
+        _print_cases(report, every_peer=console.width >= 130 or len(report["cases"]) == 1)
     for line in _summary(report):
         console.print(line)
 
 
-def _table(report: Facts, every_peer: bool) -> Table:
+def _print_cases(report: Facts, every_peer: bool) -> None:
     peers = list(report["summary"]["speedup_by_peer"]) if every_peer else []
-    ours = {"einsmith": "seconds"} | (
-        {"compiled": "compiled_seconds"} if "compiled_speedup" in report["summary"] else {}
-    )
-    numbers = [*ours, *(peers or ["best peer"]), "speed-up", "over floor"]
-    columns = [Column(name, justify="right", overflow="fold") for name in numbers]
-    table = Table(Column("case", overflow="fold"), "route", *columns, "check", box=box.SIMPLE_HEAD)
-    for row in report["cases"]:
+    ours = {"einsmith": "seconds"}
+    if "compiled_speedup" in report["summary"]:
+        ours["compiled"] = "compiled_seconds"
+
+    def cells(row: Facts) -> list[str]:
         if "error" in row:
-            table.add_row(row["name"], row["error"])
-            continue
-        times = [row["peers"].get(name, {}).get("seconds") for name in peers or [row["best_peer"]]]
-        table.add_row(
-            row["name"],
-            row["route"],
-            *(
-                format_seconds(time) if time else "-"
-                for time in (*map(row.get, ours.values()), *times)
-            ),
-            _times(row["speedup"]),
-            _times(row["over_floor"]),
-            {True: "ok", False: "WRONG", None: "-"}[row["correct"]],
-        )
-    return table
+            return [row["name"], row["error"]]
+        theirs = [row["peers"].get(x, {}).get("seconds") for x in peers or [row["best_peer"]]]
+        times = [format_seconds(x) if x else "-" for x in (*map(row.get, ours.values()), *theirs)]
+        ratios = _times(row["speedup"]), _times(row["over_floor"])
+        verdict = {True: "ok", False: "WRONG", None: "-"}[row["correct"]]
+        return [row["name"], row["route"], *times, *ratios, verdict]
+
+    headings = [
+        "case",
+        "route",
+        *ours,
+        *(peers or ["best peer"]),
+        "speed-up",
+        "over floor",
+        "check",
+    ]
+    print_table(headings, map(cells, report["cases"]), numbers=range(2, len(headings) - 1))
 
 
 def _summary(report: Facts) -> list[str]:
