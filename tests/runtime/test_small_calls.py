@@ -126,6 +126,7 @@ def test_what_is_unusual_or_wrong_is_still_checked(n):
     for text, x, y in [("ij,jk", a, row), ("ii,ij", a, a), ("...j,jk", a, a), ("ij,kl->k", a, a)]:
         assert np.array_equal(es.einsum(text, x, y), np.einsum(text, x, y))
     assert np.array_equal(es.einsum(" aB , BA ", a, a), np.einsum("aB,BA", a, a))
+    assert np.array_equal(es.einsum("i\ud800,\ud800k", a, a), a @ a)
     assert es.einsum("ij,jk", a[:, :0], a[:0]).tolist() == [[0] * n] * n
     for text in ["ij,jk->iz", "ij,jk->ii", "ijl,jk", "i,jk", "ij,jk-", "ij", "ij,jk,", "i1,1k"]:
         with pytest.raises(ValueError, match=r"operand|output"):
@@ -153,6 +154,24 @@ def test_what_is_unusual_or_wrong_is_still_checked(n):
     assert np.array_equal([kernel(a, a), kernel(a, a)], [a @ a] * 2)
     with pytest.raises(ValueError, match="was compiled for"):
         kernel(a[1:], a)
+
+
+def test_threads_and_a_forked_child_get_the_same_bits():
+    code = """
+        import os, numpy as np, einsmith as es
+        from concurrent.futures import ThreadPoolExecutor
+        es.set_num_threads(2)
+        pairs = [np.random.default_rng(n).normal(size=(2, n, n)) for n in range(2, 84)]
+        def products(_):
+            return [es.tensordot(a, b, 1).tobytes() for a, b in pairs]
+        with ThreadPoolExecutor(4) as pool:
+            first, *others = pool.map(products, range(8))
+        assert all(other == first for other in others)
+        if not (child := os.fork()):
+            os._exit(products(0) != first)
+        assert os.waitpid(child, 0)[1] == 0
+    """
+    run_python(code)
 
 
 def test_tiny_steps_of_a_chain_are_launches():

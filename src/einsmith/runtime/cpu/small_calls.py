@@ -80,7 +80,8 @@ def _new_entry(kernel: ctypes.PyDLL, dtype: DType) -> Callable[..., Any]:
     python, unscaled = ctypes.pythonapi, np.array([1, 0], dtype)
     kind = ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_size_t), ctypes.py_object, ctypes.c_char_p)
     numpy_api = kind(("PyCapsule_GetPointer", python))(_ARRAY_API, None)
-    functions = kernel.prepare, kernel.work, python.PyUnicode_AsUTF8AndSize, python.Py_IncRef
+    functions = [kernel.prepare, kernel.work, python.PyUnicode_AsUTF8AndSize]
+    functions += (python.PyErr_Clear, python.Py_IncRef)
     words = [*map(native.address_of, functions), numpy_api[_EMPTY], numpy_api[_RETURN]]
     words += (id(own := np.dtype(dtype.name)), id(_tiny_loop), native.address_of_data(unscaled))
     words += (dtype.itemsize, 2 if dtype.kind == "c" else 1, TINY, MOST_CYCLES, CYCLES_PER_THREAD)

@@ -145,6 +145,7 @@ EXPORT void prepare(const plan *p, void *memory) {
 }
 
 EXPORT void work(const tables *t, const arrays *data, worker *self) {
+    (void)should_stop; /* The whole product is so short that Ctrl-C can wait for its end. */
     for (int64_t task; self->claim(self, &task);) {
         const scalar *scales = (const scalar *)data->alpha_beta;
         box x = {.t = t, .at = {data->a, data->b, data->c}, .scratch = self->scratch};

@@ -11,6 +11,7 @@ typedef struct {
     void (*prepare)(const plan *p, void *tables);
     void (*work)(const void *tables, const arrays *data, worker *self);
     const char *(*text_of)(const void *string, intptr_t *length);
+    void (*clear_error)(void);
     void (*retain)(void *object);
     void *(*new_array)(int rank, const intptr_t *shape, void *dtype, int is_fortran);
     void *(*scalar_if_rank_0)(void *array);
@@ -153,8 +154,8 @@ EXPORT void *run_small(const char *words, const char *const *arguments, intptr_t
     axis by_letter[LETTERS];
     intptr_t length, shape[LETTERS];
     const char *text = settings->text_of(arguments[0], &length);
-    if (!text) return NULL;
-    if (!parse_pair(text, length, &s)) return python.build("");
+    if (!text) settings->clear_error(); /* A lone surrogate is a letter that UTF-8 lacks. */
+    if (!text || !parse_pair(text, length, &s)) return python.build("");
     const int64_t points = bind_letters(&s, arguments + 1, 64 * settings->most_cycles, by_letter);
     bool declines = !points || points * bytes_per_point > 64 * settings->most_cycles;
     if (count > 3) declines = declines || !has_extents(arguments + 1, fields_of(arguments[3]));
