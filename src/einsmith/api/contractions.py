@@ -30,7 +30,7 @@ from einsmith.runtime.options import PLAIN, Options, allows_tf32
 from einsmith.runtime.scales import make_scales
 from einsmith.runtime.torch_state import PLAIN_TYPES
 
-_LISTS = (list, tuple)
+_ARRAY, _LISTS = frozenset([ndarray]), frozenset([list, tuple])
 
 
 def einsum(
@@ -65,17 +65,14 @@ def einsum(
         if type(text) is str and not is_compiling():
             return _route(text, (a, b), PLAIN)
     if is_plain and not is_compiling():
-        if type(operands[0] if operands else None) is ndarray:
-            is_pair = out is None and 4 <= len(operands) <= 5 and type(operands[2]) is ndarray
-            if is_pair and (result := _pair_with_sublists(*operands)) is not None:
+        first = type(operands[0]) if len(operands) > 1 else None
+        if first is ndarray and out is None:
+            return _with_sublists(operands)
+        if first is str and type(operands[-1]) is ndarray:
+            if out is None and (result := by_shortcut(operands[0], operands[1:])) is not None:
                 return result
-        elif tuple(map(type, (*operands, out))) == (str, ndarray, ndarray, ndarray):
-            return _pair_into(out, *operands)
-        if out is None and (request := _sublists_of(operands)):
-            given = operands[: len(operands) // 2 * 2 : 2]
-            if (result := by_shortcut(request, given)) is not None:
-                return result
-            return contractions.contract(*split_arguments(operands), PLAIN, request)
+            if len(operands) == 3 and type(operands[1]) is type(out) is ndarray:
+                return _pair_into(out, *operands)
         return _route(*_split(operands), PLAIN if out is None else Options(out))
     types = {"dtype": dtype, "casting": casting, "precision": precision}
     return contract(*operands, out=out, order=order, optimize=optimize, **types)
@@ -113,7 +110,7 @@ def contract(
 
 
 def einsum_path(*operands: Any, optimize: Any = True) -> tuple[list[Any], str]:
-    """The order in which `einsum` would multiply, and a table of it, as in `numpy.einsum_path`."""
+    """Returns the order in which `einsum` would multiply, and a table, as NumPy's does."""
     from einsmith.reports.paths import describe_path
 
     subscripts, given = _split(operands)
@@ -191,19 +188,24 @@ def _route(subscripts: str | Subscripts, given: Sequence[Any], options: Options)
     return adapter().contract(subscripts, given, options)
 
 
-def _sublists_of(arguments: tuple[Any, ...]) -> Hashable:
-    """Returns a request that stands for the sublists of a call on NumPy's arrays, or None."""
-    if len(arguments) < 2 or any(type(x) is not ndarray for x in arguments[:-1:2]):
-        return None
-    sublists = arguments[1::2] + arguments[len(arguments) // 2 * 2 :]
-    if any(type(x) is not list and type(x) is not tuple for x in sublists):
-        return None
-    request = (len(arguments), *map(tuple, sublists))
+def _with_sublists(arguments: tuple[Any, ...]) -> Any:
+    """The sublists themselves are the request, since parsing them would cost more than a call."""
+    given = arguments[:-1:2]
+    sublists = arguments[1::2] + arguments[2 * len(given) :]
+    if not _ARRAY.issuperset(map(type, given)) or not _LISTS.issuperset(map(type, sublists)):
+        return _route(*_split(arguments), PLAIN)
+    labels = tuple(map(tuple, sublists))
     try:
-        hash(request)
+        hash(request := (len(arguments), labels))
     except TypeError:  # A sublist holds something that is no label.
-        return None
-    return request
+        return _route(*_split(arguments), PLAIN)
+    if len(given) == 2 and (text := small_calls.text_of_sublists(*labels)):
+        result = small_calls.quickly(text, given[0], given[1], request)
+    else:
+        result = by_shortcut(request, given)
+    if result is None:
+        return contractions.contract(*split_arguments(arguments), PLAIN, request)
+    return result
 
 
 def _plain_tensordot(a: Array, b: Array, axes: Any) -> Any:
@@ -223,18 +225,6 @@ def _plain_tensordot(a: Array, b: Array, axes: Any) -> Any:
     return contractions.contract(
         tensordot_subscripts(a.shape, b.shape, axes), (a, b), PLAIN, request
     )
-
-
-def _pair_with_sublists(a: Array, x: Any, b: Array, y: Any, *output: Any) -> Any:
-    """Returns None unless the call is small or has a shortcut."""
-    if type(x) in _LISTS and type(y) in _LISTS and (not output or type(output[0]) in _LISTS):
-        request = (5, (*x,), (*y,), (*output[0],)) if output else (4, (*x,), (*y,))
-        try:
-            text = small_calls.text_of_sublists(*request[1:])
-        except TypeError:  # A sublist holds something that is no label.
-            return None
-        return small_calls.quickly(text, a, b, request) if text else None
-    return None
 
 
 def _pair_into(out: Array, text: str, a: Array, b: Array) -> Any:
