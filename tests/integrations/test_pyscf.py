@@ -29,20 +29,28 @@ def installed():
 def test_correlation_energy(installed, monkeypatch, method, basis, energy):
     from pyscf.cc import gccsd, rccsd
 
-    launches, interpreted = [], native.interpreted
+    launches, built_in = [], native.built_in
 
     def counting(*arguments):
-        run = interpreted(*arguments)
-        return lambda *handles: (launches.append(1), run(*handles))
+        run = built_in(*arguments)
+
+        def counted(*handles):
+            result = run(*handles)
+            if arguments[0] == "run_plan" or result is not None:  # The small route may decline.
+                launches.append(1)
+            return result
+
+        return counted
 
     plan_cache.clear()
-    monkeypatch.setattr(native, "interpreted", counting)
+    monkeypatch.setattr(native, "built_in", counting)
     field = pyscf.M(atom=WATER, basis=basis, verbose=0).RHF().run(conv_tol=1e-11)
     if method == "gccsd":
         solver = gccsd.GCCSD(pyscf.scf.addons.convert_to_ghf(field))
     else:
         solver = rccsd.RCCSD(field)
     assert solver.run(conv_tol=1e-9, conv_tol_normt=1e-7).e_corr == pytest.approx(energy, abs=1e-9)
+    plan_cache.clear()
     assert len(launches) > 400
 
 
