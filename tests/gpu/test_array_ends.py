@@ -41,9 +41,11 @@ def always_shift(monkeypatch, family, operands=2):
 
     def pick(target, *step, **options):
         for candidate in target.rank(*step, **options)[0]:
-            is_plain = candidate.idea.startswith(family) and "split-K" not in candidate.idea
-            if is_plain and [x.copy for x in candidate.grid.loads].count("SHIFTED") >= operands:
-                return candidate.schedule()
+            if candidate.family == family and candidate.estimate.k_splits == 1:
+                chosen = candidate.schedule()
+                copies = [chosen.constants[f"Operand{x}"]["COPY"].member for x in "AB"]
+                if copies.count("SHIFTED") >= operands:
+                    return chosen
         raise AssertionError("no candidate shifts its operands")
 
     monkeypatch.setattr(GpuTarget, "schedule", pick)
