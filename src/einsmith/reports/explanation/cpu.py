@@ -21,12 +21,10 @@ from einsmith.reports.facts import Facts
 from einsmith.targets.cpu.choose import all_schedules
 from einsmith.targets.cpu.fused.choose import fused_candidates
 from einsmith.targets.cpu.fused.schedule import CpuFusedSchedule, TermSide
-from einsmith.targets.cpu.machine import DRAM, L2, L3, this_machine
+from einsmith.targets.cpu.machine import this_machine
 from einsmith.targets.cpu.schedule import CpuAxisGroup, CpuSchedule
 from einsmith.targets.cpu.target import CpuTarget
 from einsmith.units import format_bytes, format_seconds
-
-_MULTIPLY_ADDS_PER_CYCLE = 2  # of whole vectors, as the cost model has it
 
 
 def explain_for_cpu(plan: Plan) -> Explanation:
@@ -39,10 +37,11 @@ def _roofline(plan: Plan, threads: int) -> Facts:
     """The rates that the cost model assumes."""
     machine, dtype = this_machine(), summed_in(plan.layouts[plan.workload.program.outputs[0]].dtype)
     lanes = machine.isa.vector_bytes / dtype.itemsize * (2 if dtype.kind == "c" else 1)
-    gigacycles, levels = machine.gigahertz * threads, {"memory": DRAM, "L3": L3, "L2": L2}
+    gigacycles, memory = machine.gigahertz * threads, machine.costs.memory
+    levels = {"memory": memory.dram, "L3": memory.l3, "L2": memory.l2}
     return {
         "machine": f"{machine.name}, {threads} thread(s)",
-        "gflops": 2 * _MULTIPLY_ADDS_PER_CYCLE * lanes * gigacycles,
+        "gflops": 2 * machine.costs.core.multiply_adds_per_cycle * lanes * gigacycles,
         "gigabytes_per_second": {x: y.bytes_per_cycle * gigacycles for x, y in levels.items()},
     }
 

@@ -33,6 +33,7 @@ from einsmith.runtime.cpu.numpy_executor import NumpyStep, array_at, check_buffe
 from einsmith.runtime.executor import Executor
 from einsmith.runtime.scales import UNSCALED, Scales
 from einsmith.runtime.work import Place
+from einsmith.targets.cpu.machine import this_machine
 from einsmith.targets.cpu.source import exponent_bits, sum_type_for
 from einsmith.targets.cpu.tasks import threads_for
 from einsmith.toolchain.errors import BuildError
@@ -169,7 +170,8 @@ class _Encoder:
     def _join(self, launches: list[Launch]) -> Words:
         cycles = sum(x.schedule.cycles * x.schedule.threads for x in launches)
         counts, scratch_bytes = zip(*map(self._needs, launches), strict=True)
-        threads = min(threads_for(cycles, self._plan.target.traits.threads), sum(counts))
+        threads = threads_for(this_machine().costs, cycles, self._plan.target.traits.threads)
+        threads = min(threads, sum(counts))
         words = [threads, sum(counts), max(scratch_bytes)]
         pieces, offsets = Words(), []
         for launch in launches:

@@ -29,8 +29,8 @@ from einsmith.runtime.cpu import native
 from einsmith.runtime.dispatch import shortcut
 from einsmith.runtime.threads import get_num_threads
 from einsmith.runtime.work import Place, Work, bytes_in, flops_of
+from einsmith.targets.cpu.machine import this_machine
 from einsmith.targets.cpu.small.schedule import MOST_CYCLES, TYPES
-from einsmith.targets.cpu.tasks import CYCLES_PER_THREAD
 
 _PAIR = re.compile(r"([a-zA-Z]*),([a-zA-Z]*)(?:->[a-zA-Z]*)?")
 _LOOP_TYPES = TYPES | {np.dtype(code) for code in np.typecodes["AllInteger"]}
@@ -84,7 +84,8 @@ def _new_entry(kernel: ctypes.PyDLL, dtype: DType) -> Callable[..., Any]:
     functions += (python.PyErr_Clear, python.Py_IncRef)
     words = [*map(native.address_of, functions), numpy_api[_EMPTY], numpy_api[_RETURN]]
     words += (id(own := np.dtype(dtype.name)), id(_tiny_loop), native.address_of_data(unscaled))
-    words += (dtype.itemsize, 2 if dtype.kind == "c" else 1, TINY, MOST_CYCLES, CYCLES_PER_THREAD)
+    words += (dtype.itemsize, 2 if dtype.kind == "c" else 1, TINY, MOST_CYCLES)
+    words += (this_machine().costs.threads.least_cycles,)
     words += (get_num_threads(), len(counts := tuned.stored_multiplications()), *counts)
     return native.built_in("run_small", words, (own, unscaled))
 

@@ -41,16 +41,16 @@ class _CpuChoice(ABC, Generic[V, S]):
     def _signature(self) -> dict[str, Any]: ...
 
     @abstractmethod
-    def _ranked(self, machine: Machine) -> list[S]: ...
+    def ranked(self, machine: Machine) -> list[S]: ...
 
     @abstractmethod
-    def _idea(self, schedule: S) -> str: ...
+    def idea(self, schedule: S) -> str: ...
 
     @abstractmethod
     def _with_other_prefetching(self, schedule: S) -> S: ...
 
     def _best(self) -> S:
-        return self._ranked(self._machine)[0]
+        return self.ranked(self._machine)[0]
 
     def problem(self) -> dict[str, Any]:
         device = f"{self._machine.name}, {self._machine.isa.name}"
@@ -61,8 +61,8 @@ class _CpuChoice(ABC, Generic[V, S]):
             return self._best()
         share, machine = _cache_share(recipe), self._machine
         l1_bytes, l2_bytes = int(machine.l1_bytes * share), int(machine.l2_bytes * share)
-        ranked = self._ranked(replace(machine, l1_bytes=l1_bytes, l2_bytes=l2_bytes))
-        named = [x for x in ranked if self._idea(x) == recipe.get("candidate")]
+        ranked = self.ranked(replace(machine, l1_bytes=l1_bytes, l2_bytes=l2_bytes))
+        named = [x for x in ranked if self.idea(x) == recipe.get("candidate")]
         schedule = named[0] if named else self._best()
         return self._with_other_prefetching(schedule) if recipe.get("flips_prefetch") else schedule
 
@@ -70,11 +70,11 @@ class _CpuChoice(ABC, Generic[V, S]):
         return self._best().cycles / self._machine.gigahertz / 1e9
 
     def neighbours(self, recipe: Recipe) -> list[Recipe]:
-        ranked, own = self._ranked(self._machine), {"candidate": self._idea(self._best()), **recipe}
+        ranked, own = self.ranked(self._machine), {"candidate": self.idea(self._best()), **recipe}
         likely = [x for x in ranked if x.cycles <= _MOST_SLOWDOWN * ranked[0].cycles]
         at = _CACHE_SHARES.index(_cache_share(own))
         return [
-            *({"candidate": self._idea(schedule)} for schedule in likely),
+            *({"candidate": self.idea(schedule)} for schedule in likely),
             *(own | {"cache": share} for share in _CACHE_SHARES[max(0, at - 1) : at + 2]),
             own | {"flips_prefetch": not own.get("flips_prefetch")},
         ]
@@ -90,10 +90,10 @@ class CpuProductChoice(_CpuChoice[View, CpuSchedule]):
     def _best(self) -> CpuSchedule:
         return choose(self._view, self._machine, self._threads)
 
-    def _ranked(self, machine: Machine) -> list[CpuSchedule]:
+    def ranked(self, machine: Machine) -> list[CpuSchedule]:
         return all_schedules(self._view, machine, self._threads)
 
-    def _idea(self, schedule: CpuSchedule) -> str:
+    def idea(self, schedule: CpuSchedule) -> str:
         names = [axis.indices for axis in self._view.axes]
         lanes = schedule.groups[schedule.vector_group].axes
         along = f", vectors along axis {names.index(lanes[0].indices)}" if lanes else ""
@@ -114,12 +114,12 @@ class CpuFusedChoice(_CpuChoice["FusedView", "CpuFusedSchedule"]):
     def _signature(self) -> dict[str, Any]:
         return fused_signature(self._view)
 
-    def _ranked(self, machine: Machine) -> list[CpuFusedSchedule]:
+    def ranked(self, machine: Machine) -> list[CpuFusedSchedule]:
         from einsmith.targets.cpu.fused.choose import fused_candidates
 
         return [x.schedule() for x in fused_candidates(self._view, machine, self._threads)]
 
-    def _idea(self, schedule: CpuFusedSchedule) -> str:
+    def idea(self, schedule: CpuFusedSchedule) -> str:
         return f"fused, vectors along axis {schedule.order[0]}"
 
     def _with_other_prefetching(self, schedule: CpuFusedSchedule) -> CpuFusedSchedule:

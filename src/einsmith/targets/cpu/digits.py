@@ -13,7 +13,7 @@ from einsmith.targets.cpu.geometry import TENSORS, Blocks, Geometry, Ids, produc
 from einsmith.targets.cpu.machine import LINE_BYTES
 
 MAX_RAGGED_AXES = 3  # This must equal the constant in blocks.h.
-_SLACK = 1.25  # A block may pass its budget by this factor to take a whole axis.
+SLACK = 1.25  # A block may pass its budget by this factor to take a whole axis.
 _REUSE = 8  # Using what a block reads more often than this gains little.
 _urgency = attrgetter("urgency")
 
@@ -31,7 +31,7 @@ def cut(g: Geometry, budgets: Sequence[BlockBudget]) -> Blocks:
     blocks = [1] * len(g.extents)
     tight = []
     for budget in budgets:
-        if g.count(budget.ids) > budget.positions * _SLACK:
+        if g.count(budget.ids) > budget.positions * SLACK:
             tight.append(_GrowingBlock(g, budget, blocks))
         else:
             for at in budget.ids:
@@ -94,19 +94,19 @@ class _GrowingBlock:
     def widen(self, at: int, wanted: int) -> bool:
         others = self.positions // self.blocks[at]
         most, extent = self.budget.positions // others, self.g.extents[at]
-        size = extent if extent <= min(most * _SLACK, wanted * 1.5) else min(wanted, most)
+        size = extent if extent <= min(most * SLACK, wanted * 1.5) else min(wanted, most)
         if size <= self.blocks[at]:
             return False
         self.blocks[at], self.positions = size, others * size
         return True
 
     def use_what_is_left(self) -> None:
-        if self.positions * _SLACK > self.budget.positions:
+        if self.positions * SLACK > self.budget.positions:
             return
         order, extents = self.g.ordered_by(self.g.heaviest, self.budget.ids), self.g.extents
         for at in [at for at in order if 1 < self.blocks[at] < extents[at]] + order:
             self.widen(at, extents[at])
-            if self.positions * _SLACK > self.budget.positions:
+            if self.positions * SLACK > self.budget.positions:
                 return
 
     def even_out(self) -> None:

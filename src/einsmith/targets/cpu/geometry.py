@@ -5,7 +5,8 @@ from math import gcd, prod
 
 from einsmith.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from einsmith.planning.view import A, B, C, View
-from einsmith.targets.cpu.machine import LANE128_BYTES, LINE_BYTES, Machine, MemoryLevel
+from einsmith.targets.cpu.costs import MemoryLevel
+from einsmith.targets.cpu.machine import LANE128_BYTES, LINE_BYTES, Machine
 from einsmith.targets.cpu.schedule import CpuAxisGroup
 from einsmith.targets.cpu.source import sum_type_for
 
@@ -14,8 +15,10 @@ Blocks = list[int]  # A block takes this many values of each axis.
 Box = Iterable[tuple[int, int]]  # A box has a stride and a size for each axis.
 
 TENSORS = (A, B, C)
-_WAY_BYTES = 4096  # Addresses this far apart share a set of L1.
+NEGLIGIBLE = 16  # A tensor that is this many times smaller than the largest hardly counts.
+WAY_BYTES = 4096  # Addresses this far apart share a set of L1.
 _LONG_RUN_BYTES = 16 << 10  # Longer runs are no cheaper.
+_LARGE_ENTRY_BYTES = 2 << 10  # Smaller batch entries are not worth prefetching one by one.
 
 
 def product_of(values: Sequence[int], ids: Ids) -> int:
@@ -44,7 +47,7 @@ class Geometry:
     """One view on one machine. A list of three entries is indexed by A, B and C."""
 
     def __init__(self, view: View, machine: Machine) -> None:
-        self.view, self.machine = view, machine
+        self.view, self.machine, self.costs = view, machine, machine.costs
         self.axes = view.axes
         self.extents = [axis.extent for axis in self.axes]
         ids = iter(range(len(self.axes)))
@@ -67,12 +70,13 @@ class Geometry:
         # A tensor comes from the first level at first, and from its own if it is read again.
         self.first_level = machine.level_holding(sum(self.bytes))
         self.own_level = [machine.level_holding(2 * size) for size in self.bytes]
+        self.dram = self.costs.memory.dram
         # A weight is what a tensor would pay for starting runs, if they were a byte long.
         self.weights = [
             size * level.restart_bytes / level.bytes_per_cycle
             for size, level in zip(self.bytes, self.own_level, strict=True)
         ]
-        self.weights[C] *= 1.3  # A line is read before it is written.
+        self.weights[C] *= self.costs.memory.write_factor
         self.heaviest = max(TENSORS, key=self.weights.__getitem__)
 
         sum_type = sum_type_for(view.dtypes[C])
@@ -101,7 +105,9 @@ class Geometry:
 
     def is_beyond_l2(self, tensor: int) -> bool:
         """Says whether a tensor is so large that its next block is worth prefetching."""
-        return self.bytes[tensor] > max(2 * self.machine.l2_bytes, 2048 * self.batches)
+        return self.bytes[tensor] > max(
+            2 * self.machine.l2_bytes, _LARGE_ENTRY_BYTES * self.batches
+        )
 
     def count(self, ids: Ids) -> int:
         return product_of(self.extents, ids)
@@ -157,13 +163,17 @@ class Geometry:
         box = zip(self.spacing[tensor], blocks, strict=True)
         _, span, beyond = _first_run(box, self.itemsize[tensor])
         runs = prod(size for _, size in beyond)
-        sets = prod(min(size, _WAY_BYTES // gcd(step, _WAY_BYTES)) for step, size in beyond)
+        sets = prod(min(size, WAY_BYTES // gcd(step, WAY_BYTES)) for step, size in beyond)
         per_run = 1 + (span - self.itemsize[tensor]) / LINE_BYTES
-        return runs * per_run, min(1, sets * per_run * LINE_BYTES / _WAY_BYTES)
+        return runs * per_run, min(1, sets * per_run * LINE_BYTES / WAY_BYTES)
 
     def pass_cycles(self, tensor: int, run_bytes: int, level: MemoryLevel) -> float:
         """Returns the cycles to go through a whole tensor once."""
         return self.bytes[tensor] * (1 + level.restart_bytes / run_bytes) / level.bytes_per_cycle
+
+    def least_memory_cycles(self) -> float:
+        """Returns the cycles to go through all three tensors once, in long runs."""
+        return sum(self.bytes) / self.first_level.bytes_per_cycle
 
     def group(
         self, name: str, ids: Ids, blocks: Blocks, run_rank: int, parts: int, task_stride: int

@@ -8,10 +8,10 @@ from einsmith.planning.view import C
 from einsmith.targets.cpu.geometry import Blocks, Geometry, Ids, product_of
 from einsmith.targets.cpu.machine import LANE128_BYTES
 
-ALTERNATE_STORE_CYCLES = 6
-_STALLS = 1.7
-# Three elements of a 128-bit lane move as fast as this many of a full one.
-_THREE_LANES_WORTH = 2.4
+_MOST_WASTE = 4.0  # A run must fill one lane in this many.
+_LESS_WASTE = 0.95  # A longer run is an option only if it cuts the waste to this share.
+_NO_WASTE = 1.03
+_MOST_LAYOUTS = 3
 
 
 class VectorLayout(NamedTuple):
@@ -43,65 +43,73 @@ def vector_layouts(
     """
     adjacent_rank = max(1, g.adjacent(lead, by_lead, blocks)[0])
     order = by_lead[:adjacent_rank] + g.ordered_by(then, by_lead[adjacent_rank:], lead)
-    ranks, run, least_waste = [], 1, 4.0
+    ranks, run, least_waste = [], 1, _MOST_WASTE
     for rank, at in enumerate(order, 1):
         run *= blocks[at]
         waste = g.lanes * ceil_div(run, g.lanes) / run
-        if waste < least_waste * 0.95 or (rank == adjacent_rank and waste <= least_waste):
+        if waste < least_waste * _LESS_WASTE or (rank == adjacent_rank and waste <= least_waste):
             ranks.append(rank)
             least_waste = waste
-        if least_waste < 1.03:
+        if least_waste < _NO_WASTE:
             break
-    return [lay_out_vectors(g, order, blocks, rank) for rank in ranks[-3:] or [len(order)]]
+    return [
+        lay_out_vectors(g, order, blocks, rank) for rank in ranks[-_MOST_LAYOUTS:] or [len(order)]
+    ]
 
 
-def with_stalls(moving: float, arithmetic: float) -> float:
+def with_stalls(g: Geometry, moving: float, arithmetic: float) -> float:
     """Adds stalls to the cycles of moves that hit L1. Arithmetic hides some of them."""
-    return moving * (1 + _STALLS * moving / (moving + arithmetic + 1))
+    return moving * (1 + g.costs.core.stall_factor * moving / (moving + arithmetic + 1))
 
 
 def load_cycles(g: Geometry, tensor: int, lanes: VectorLayout, steps: Ids, blocks: Blocks) -> float:
-    isa = g.machine.isa
+    isa, load = g.machine.isa, g.costs.load
     is_one_run = lanes.run_rank == 1 and lanes.run >= g.lanes and g.native[tensor]
     if is_one_run and g.strides[tensor][lanes.order[0]] == 2 * g.itemsize[tensor]:
-        return 3  # This is the case `alternates` in tables.h.
+        return load.alternate_cycles  # This is the case `alternates` in tables.h.
     whole, partial, split, transposed, scattered = _shares(g, tensor, lanes, steps, blocks)
-    converting = 0 if g.native[tensor] else 0.7 if g.half[tensor] else 3
-    is_masked = isa.masked_loads if g.native[tensor] else isa.masked_stores and g.half[tensor]
-    one_by_one = (1 + 0.9 * g.lanes) * (1 + converting / 3)
+    converting = 0.0
+    if not g.native[tensor]:
+        converting = load.widening_cycles if g.half[tensor] else load.converting_cycles
+    is_masked = isa.masked_loads if g.native[tensor] else isa.masked_halves and g.half[tensor]
+    one_by_one = load.scattered_cycles + load.scattered_lane_cycles * g.lanes
+    one_by_one *= 1 + converting / load.doubling_cycles
+    by_lane128 = (load.transposed_lane128_cycles + converting) * isa.vector_bytes / LANE128_BYTES
+    in_part = load.masked_cycles + converting if is_masked else load.unmasked_cycles + one_by_one
     return (
-        whole * (1.3 + converting)
-        + partial * (2 + converting if is_masked else 10 + one_by_one)
-        + split * 3
-        + transposed * (1.2 + (0.6 + converting) * isa.vector_bytes / LANE128_BYTES)
+        whole * (load.whole_cycles + converting)
+        + partial * in_part
+        + split * load.split_cycles
+        + transposed * (load.transposed_cycles + by_lane128)
         + scattered * one_by_one
     )
 
 
 def writes_alternate(g: Geometry, stride: int) -> bool:
     """Says whether `store_alternate` serves vectors with that stride in the result."""
-    return stride == 2 * g.itemsize[C] and g.native[C] and g.machine.isa.masked_stores
+    return stride == 2 * g.itemsize[C] and g.native[C] and g.machine.isa.alternate_stores
 
 
 def store_cycles(
     g: Geometry, lanes: VectorLayout, steps: Ids, blocks: Blocks, has_chains: bool = True
 ) -> float:
     """Returns the cycles to store one vector. A microkernel's tile is too small for chains."""
-    isa = g.machine.isa
+    isa, store = g.machine.isa, g.costs.store
     if lanes.run_rank == 1 and writes_alternate(g, g.strides[C][lanes.order[0]]):
-        return ALTERNATE_STORE_CYCLES
+        return store.alternate_cycles
     if not has_chains:
         lanes = lanes._replace(order=lanes.order[: lanes.run_rank])
     whole, partial, split, transposed, scattered = _shares(g, C, lanes, steps, blocks)
     if not g.native[C] and not g.half[C]:
-        return whole * 12 + (1 - whole) * 6 * g.lanes
+        return whole * store.converted_cycles + (1 - whole) * store.converted_lane_cycles * g.lanes
+    by_lane128 = store.transposed_lane128_cycles * isa.vector_bytes / LANE128_BYTES
     return (
-        3 * g.half[C]
-        + whole * 1.2
-        + partial * (1.5 if isa.masked_stores else 8)
-        + split * 3.5
-        + transposed * (5 + 1.2 * isa.vector_bytes / LANE128_BYTES)
-        + scattered * (5 + 1.3 * g.lanes)
+        store.narrowing_cycles * g.half[C]
+        + whole * store.whole_cycles
+        + partial * (store.masked_cycles if isa.masked_stores else store.unmasked_cycles)
+        + split * store.split_cycles
+        + transposed * (store.transposed_cycles + by_lane128)
+        + scattered * (store.scattered_cycles + store.scattered_lane_cycles * g.lanes)
     )
 
 
@@ -113,10 +121,16 @@ def staged_store_cycles(g: Geometry, lanes: VectorLayout, blocks: Blocks) -> flo
         if g.strides[C][at] != run * g.itemsize[C] or (is_staged_first and 2 * run >= g.lanes):
             break
         run, transposes = run * blocks[at], transposes and not is_staged_first
-    load = 2 + 0.8 * isa.vector_bytes / LANE128_BYTES if transposes else 5 + 1.3 * g.lanes
-    store = 1.2 if run >= g.lanes or isa.masked_stores else 12
+    store = g.costs.store
+    if transposes:
+        by_lane128 = store.staged_transposed_lane128_cycles * isa.vector_bytes / LANE128_BYTES
+        each = store.staged_transposed_cycles + by_lane128
+    else:
+        each = store.scattered_cycles + store.scattered_lane_cycles * g.lanes
+    is_plain = run >= g.lanes or isa.masked_stores
+    each += store.whole_cycles if is_plain else store.staged_unmasked_cycles
     filled = lanes.run / ceil_div(lanes.run, g.lanes)
-    return 1.5 + (load + store) * ceil_div(run, g.lanes) / run * filled
+    return store.staging_cycles + each * ceil_div(run, g.lanes) / run * filled
 
 
 def _shares(
@@ -128,19 +142,20 @@ def _shares(
         return (1, 0, 0, 0, 0) if adjacent >= g.lanes else (0, 1, 0, 0, 0)
     spare = adjacent - g.lanes + gcd(adjacent, g.lanes)
     whole = max(0, spare) / adjacent
-    if spare >= 0 and lanes.run >= g.lanes and g.machine.isa.masked_stores and g.native[tensor]:
+    if spare >= 0 and lanes.run >= g.lanes and g.machine.isa.split_vectors and g.native[tensor]:
         return whole, 0, 1 - whole, 0, 0
     fills_lane128s = g.per_lane128 > 1 and not adjacent % g.per_lane128 and g.native[tensor]
     if fills_lane128s and lanes.run >= g.lanes:
         return whole, 0, 0, 1 - whole, 0
+    three_lanes = g.costs.load.three_lanes_factor
     transposes_three = g.per_lane128 == 4 and g.native[tensor] and g.machine.isa.masked_loads
     if g.fastest[tensor] in (beyond_run := lanes.order[lanes.run_rank :]):
         _, chained = g.adjacent(tensor, beyond_run[beyond_run.index(g.fastest[tensor]) :], blocks)
         is_short = transposes_three and chained == 3
-        by_lane128 = _THREE_LANES_WORTH / 3 if is_short else float(chained >= g.per_lane128)
+        by_lane128 = three_lanes / 3 if is_short else float(chained >= g.per_lane128)
     else:
         _, across = g.adjacent(tensor, steps, blocks)
         rest = across % g.per_lane128
         is_short = transposes_three and rest == 3 and tensor != C
-        by_lane128 = (across - rest + is_short * _THREE_LANES_WORTH) / across
+        by_lane128 = (across - rest + is_short * three_lanes) / across
     return whole, 0, 0, (1 - whole) * by_lane128, (1 - whole) * (1 - by_lane128)

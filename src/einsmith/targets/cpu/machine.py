@@ -6,7 +6,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+
+from einsmith.targets.cpu.costs import GENERIC, Costs, MemoryLevel, costs_for
 
 LINE_BYTES = 64
 LANE128_BYTES = 16
@@ -19,50 +20,40 @@ class InstructionSet:
     vector_bytes: int
     accumulators: int  # This many vector registers are left for sums once the operands have theirs.
     widest_tile: int  # A microkernel's NR is at most this many vectors.
+    most_rows: int  # A microkernel's MR is at most this, which MAX_MR in blocks.h must allow.
     flags: tuple[str, ...] = ()
     requires: tuple[str, ...] = ()  # These CPU features are named as NumPy names them.
     masked_loads: bool = False
-    masked_stores: bool = False  # This implies all that `HAS_AVX512` stands for in the kernels.
+    masked_stores: bool = False
+    masked_halves: bool = False  # It has masked loads of 16-bit floats too.
+    split_vectors: bool = False  # `load_split` and `store_after_split` are not lane by lane.
+    alternate_stores: bool = False  # `store_alternate` is not lane by lane.
+    copies_thirds: bool = False  # It has `copy_thirds`, for three interleaved channels.
     non_temporal_stores: bool = False
     converts_float16: bool = False  # It converts a whole vector at a time.
     macros: tuple[str, ...] = ()  # A compiler defines these when it may use the instruction set.
 
     def tallest_tile(self, vectors: int) -> int:
-        """Returns the largest MR. Each row takes an integer register, and x86 can spare eight."""
-        return min(8, self.accumulators // vectors)
+        """Returns the largest MR for a tile that is so many vectors wide."""
+        return min(self.most_rows, self.accumulators // vectors)
 
 
+# Each row of a tile takes an integer register, and x86 can spare eight.
 AVX512 = InstructionSet(
-    "avx512", 64, 24, 3, ("-march=skylake-avx512", "-mprefer-vector-width=512"), ("AVX512_SKX",),
-    masked_loads=True, masked_stores=True, non_temporal_stores=True, converts_float16=True,
+    "avx512", 64, 24, 3, 8, ("-march=skylake-avx512", "-mprefer-vector-width=512"), ("AVX512_SKX",),
+    masked_loads=True, masked_stores=True, masked_halves=True, split_vectors=True,
+    alternate_stores=True, copies_thirds=True, non_temporal_stores=True, converts_float16=True,
     macros=("__AVX512DQ__", "__AVX512VL__"),
 )  # fmt: skip
 AVX2 = InstructionSet(
-    "avx2",
-    32,
-    12,
-    3,
-    ("-march=haswell",),
-    ("AVX2", "FMA3"),
-    masked_loads=True,
-    non_temporal_stores=True,
-    converts_float16=True,
+    "avx2", 32, 12, 3, 8, ("-march=haswell",), ("AVX2", "FMA3"),
+    masked_loads=True, non_temporal_stores=True, converts_float16=True,
     macros=("__AVX2__", "__FMA__"),
-)
-NEON = InstructionSet("neon", 16, 24, 3, requires=("ASIMD",), macros=("__aarch64__",))
-PORTABLE = InstructionSet("portable", 16, 12, 2)
+)  # fmt: skip
+NEON = InstructionSet("neon", 16, 24, 3, 8, requires=("ASIMD",), macros=("__aarch64__",))
+PORTABLE = InstructionSet("portable", 16, 12, 2, 8)
 
 INSTRUCTION_SETS = (AVX512, AVX2, NEON, PORTABLE)  # The best comes first.
-
-
-class MemoryLevel(NamedTuple):
-    """A level of the memory, as one core of a current server sees it."""
-
-    bytes_per_cycle: float
-    restart_bytes: int  # Starting a new run costs as much as reading this many bytes more.
-
-
-L2, L3, DRAM = MemoryLevel(32, 48), MemoryLevel(16, 130), MemoryLevel(5, 200)
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,13 +64,14 @@ class Machine:
     l2_bytes: int = 512 << 10
     l3_bytes: int = 8 << 20
     gigahertz: float = 3.0
-    has_near_l3: bool = False  # AMD's L3 is near: it serves a few cores, not a whole mesh.
+    costs: Costs = GENERIC
 
     def level_holding(self, size: int) -> MemoryLevel:
         """Returns the level where `size` bytes stay. Only a part of the shared L3 counts."""
+        memory = self.costs.memory
         if size <= self.l2_bytes:
-            return L2
-        return L3 if size <= min(self.l3_bytes // 2, 24 << 20) else DRAM
+            return memory.l2
+        return memory.l3 if size <= min(self.l3_bytes // 2, memory.most_l3_bytes) else memory.dram
 
 
 def supported_instruction_sets() -> list[InstructionSet]:
@@ -97,10 +89,15 @@ def this_machine() -> Machine:
     if "model" in facts:
         name += f" (family {facts.get('cpu family')}, model {facts['model']})"
     gigahertz = max(float(facts.get("cpu MHz", 3000)) / 1000, 2.0)  # An idle core reports less.
-    is_amd = facts.get("vendor_id") == "AuthenticAMD"
-    return Machine(
-        name, _chosen_instruction_set(), gigahertz=gigahertz, has_near_l3=is_amd, **sizes
-    )
+    costs = costs_for(*processor_family())
+    return Machine(name, _chosen_instruction_set(), gigahertz=gigahertz, costs=costs, **sizes)
+
+
+def processor_family() -> tuple[str, str]:
+    """Returns the host's vendor and family. Arm's are numbers, of its implementer and part."""
+    facts = _first_processor()
+    vendor = facts.get("vendor_id") or facts.get("CPU implementer", "")
+    return vendor, facts.get("cpu family") or facts.get("CPU part", "")
 
 
 def _chosen_instruction_set() -> InstructionSet:
@@ -111,6 +108,7 @@ def _chosen_instruction_set() -> InstructionSet:
     return supported[name]
 
 
+@cache
 def _first_processor() -> dict[str, str]:
     facts = {}
     with suppress(OSError), open("/proc/cpuinfo", encoding="utf-8") as lines:

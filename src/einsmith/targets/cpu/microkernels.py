@@ -3,12 +3,13 @@
 from functools import lru_cache
 
 from einsmith.integers import ceil_div
+from einsmith.targets.cpu.costs import CoreCosts
 from einsmith.targets.cpu.machine import LINE_BYTES, InstructionSet
 
 
 @lru_cache(maxsize=4096)
 def best_tile(
-    isa: InstructionSet, rows: int, vectors: int, whole_lines: bool = False
+    isa: InstructionSet, core: CoreCosts, rows: int, vectors: int, whole_lines: bool = False
 ) -> tuple[tuple[int, int], float, float]:
     """Returns the tile, its cycles per vector and step of K, and its tiles per vector."""
     options: list[tuple[float, float, tuple[int, int]]] = []
@@ -17,8 +18,9 @@ def best_tile(
             continue
         tallest = isa.tallest_tile(min(widest, vectors))
         mr, nv = rows / ceil_div(rows, tallest), vectors / ceil_div(vectors, widest)
-        # A cycle has two multiply-adds, of latency four, and two loads, which take issue slots too.
-        step = max(mr * nv / 2, (mr + nv + 1) / 2, 4) + 0.05 * (mr + nv)
+        multiplying = mr * nv / core.multiply_adds_per_cycle
+        loading = (mr + nv + 1) / core.loads_per_cycle
+        step = max(multiplying, loading, core.latency_cycles) + core.issue_cycles * (mr + nv)
         options.append((step / (mr * nv), 1 / (mr * nv), (tallest, min(widest, vectors))))
     step_cycles, tiles, tile = min(options)
     return tile, step_cycles, tiles

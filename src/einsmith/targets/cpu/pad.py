@@ -4,10 +4,8 @@ from math import prod
 from typing import NamedTuple
 
 from einsmith.planning.pad_view import PadView
+from einsmith.targets.cpu.costs import Costs
 from einsmith.targets.cpu.tasks import threads_for
-
-_CYCLES_PER_BYTE_COPIED, _CYCLES_PER_BYTE_WRITTEN = 0.3, 0.1
-_CYCLES_PER_ROW, _CYCLES_PER_LONE_ELEMENT = 12, 3
 
 
 class PadSchedule(NamedTuple):
@@ -17,14 +15,14 @@ class PadSchedule(NamedTuple):
     family: str = "pad"
 
 
-def schedule_for(view: PadView, threads: int) -> PadSchedule:
-    cycles = cycles_of(view)
-    return PadSchedule(view, threads := threads_for(cycles, threads), cycles / threads)
+def schedule_for(costs: Costs, view: PadView, threads: int) -> PadSchedule:
+    cycles = cycles_of(costs, view)
+    return PadSchedule(view, threads := threads_for(costs, cycles, threads), cycles / threads)
 
 
-def cycles_of(view: PadView) -> float:
+def cycles_of(costs: Costs, view: PadView) -> float:
     """A row is what lies end to end in both tensors, up to the first axis that has padding."""
-    row = 1
+    pad, row = costs.pad, 1
     for start, length, extent, stride, pitch in view.axes:
         if pitch != row * view.itemsize or (view.has_source and stride != pitch):
             break
@@ -32,6 +30,6 @@ def cycles_of(view: PadView) -> float:
         if view.has_source and (start or length != extent):
             break
     elements = view.bytes // view.itemsize
-    rows = elements / max(1, row) * (_CYCLES_PER_ROW if row > 1 else _CYCLES_PER_LONE_ELEMENT)
+    rows = elements / max(1, row) * (pad.row_cycles if row > 1 else pad.lone_element_cycles)
     copied = prod(min(x.length, x.extent) for x in view.axes) * view.itemsize * view.has_source
-    return rows + copied * _CYCLES_PER_BYTE_COPIED + view.bytes * _CYCLES_PER_BYTE_WRITTEN
+    return rows + copied * pad.copied_byte_cycles + view.bytes * pad.written_byte_cycles

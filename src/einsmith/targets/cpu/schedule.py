@@ -10,10 +10,9 @@ from einsmith.ir.dtypes import DType
 from einsmith.ir.layouts import dense_strides
 from einsmith.ir.statements import TOTAL
 from einsmith.planning.view import A, Axis, B, C, View
+from einsmith.targets.cpu.costs import Costs
 from einsmith.targets.cpu.machine import Machine
 from einsmith.targets.cpu.source import KernelKey
-
-EXPOSED_SHARE = 0.4  # Memory overlaps with the core's work, but this share of the lesser shows.
 
 
 class OperandAccess(IntEnum):
@@ -73,15 +72,19 @@ class CpuEstimate(NamedTuple):
     rearranging: float  # This covers packing, scattering and bookkeeping.
     memory: float
     traffic_bytes: float  # This counts only traffic beyond L2.
-
-    @property
-    def cycles(self) -> float:
-        core = self.arithmetic + self.rearranging
-        return max(core, self.memory) + EXPOSED_SHARE * min(core, self.memory)
+    cycles: float
 
     @property
     def bound(self) -> str:
         return max(("arithmetic", "rearranging", "memory"), key=lambda part: getattr(self, part))
+
+
+def make_estimate(
+    costs: Costs, arithmetic: float, rearranging: float, memory: float, traffic_bytes: float = 0
+) -> CpuEstimate:
+    core, exposed = arithmetic + rearranging, costs.core.exposed_share
+    cycles = core + exposed * memory if core > memory else memory + exposed * core
+    return CpuEstimate(arithmetic, rearranging, memory, traffic_bytes, cycles)
 
 
 @dataclass(frozen=True, slots=True)

@@ -16,7 +16,7 @@ from einsmith.targets.cpu.choices import CpuFusedChoice, CpuProductChoice
 from einsmith.targets.cpu.choose import best_cycles, choose
 from einsmith.targets.cpu.geometry import Geometry, fetched_bytes
 from einsmith.targets.cpu.machine import Machine
-from einsmith.targets.cpu.schedule import CpuEstimate, CpuSchedule
+from einsmith.targets.cpu.schedule import CpuSchedule, make_estimate
 from einsmith.targets.cpu.small.choice import SmallChoice
 from einsmith.targets.cpu.small.schedule import SmallSchedule, small_schedule
 from einsmith.targets.cpu.source import can_read, can_write
@@ -27,10 +27,6 @@ if TYPE_CHECKING:
 
 SLAB_BYTES_PER_THREAD = 3 << 20  # This is beside the 12 MiB of scratch that a kernel may use.
 
-_CYCLES_PER_LAUNCH = 25_000  # on each thread
-_CYCLES_PER_JOINED_LAUNCH = 4_000
-_CYCLES_PER_FRESH_BYTE = 0.15
-_CYCLES_PER_BYTE_ADDED_TO, _CYCLES_PER_LANE_ADDED_TO = 0.12, 2.5
 
 _cycles_of_view = lru_cache(512)(best_cycles)  # The pieces of a convolution are often alike.
 
@@ -47,11 +43,12 @@ class CpuTarget(Target):
 
     @cached_property
     def traits(self) -> Traits:
+        costs = self.machine.costs.plan
         return Traits(
             threads=self.threads,
-            launch_cycles=self.threads * _CYCLES_PER_LAUNCH,
-            joined_cycles=_CYCLES_PER_JOINED_LAUNCH,
-            fresh_byte_cycles=_CYCLES_PER_FRESH_BYTE,
+            launch_cycles=self.threads * costs.launch_cycles,
+            joined_cycles=costs.joined_launch_cycles,
+            fresh_byte_cycles=costs.fresh_byte_cycles,
             memory_bytes=self.memory_bytes,
             slab_bytes=self.threads * SLAB_BYTES_PER_THREAD,
             cached_slab_bytes=self.threads * self.machine.l2_bytes // 2,
@@ -88,7 +85,7 @@ class CpuTarget(Target):
         return decide(CpuFusedChoice(view, self.machine, self.threads), statement)
 
     def pad(self, view: PadView) -> pad.PadSchedule:
-        return pad.schedule_for(view, self.threads)
+        return pad.schedule_for(self.machine.costs, view, self.threads)
 
     def kernel_cycles(self, statement: Statement | Fused, sizes: Sizes, layouts: Layouts) -> float:
         if isinstance(statement, Fused):
@@ -99,7 +96,7 @@ class CpuTarget(Target):
             options = fused_candidates(view, self.machine, self.threads)
             return options[0].estimate.cycles if options else inf
         if box := make_pad_view(statement, sizes, layouts):
-            return pad.cycles_of(box)
+            return pad.cycles_of(self.machine.costs, box)
         return _cycles_of_view(make_view(statement, sizes, layouts), self.machine, self.threads)
 
     def wasted_cycles(self, statement: Statement, sizes: Sizes, layouts: Layouts) -> float:
@@ -116,18 +113,21 @@ class CpuTarget(Target):
         itemsize = run = output.dtype.itemsize
         for step, index in sorted((y, x) for x, y in index_strides(output, layout.strides).items()):
             run *= sizes[index] if step == run else 1
-        has_runs = 2 * run >= self.machine.isa.vector_bytes
-        each = itemsize * _CYCLES_PER_BYTE_ADDED_TO if has_runs else _CYCLES_PER_LANE_ADDED_TO
+        costs, has_runs = self.machine.costs.plan, 2 * run >= self.machine.isa.vector_bytes
+        each = itemsize * costs.added_byte_cycles if has_runs else costs.added_lane_cycles
         return each * prod(sizes[index] for index in output.indices)
 
     def least_cycles(
         self, statement: Statement, share: float, sizes: Sizes, layouts: Layouts
     ) -> float:
         """The arithmetic runs at the core's peak, beside one pass over the tensors."""
-        geometry = Geometry(make_view(statement, sizes, layouts), self.machine)
-        arithmetic = share * geometry.view.multiply_adds * geometry.parts / geometry.lanes / 2
-        memory = sum(geometry.bytes) / geometry.first_level.bytes_per_cycle
-        return CpuEstimate(arithmetic, 0, memory, 0).cycles + self.traits.launch_cycles
+        g = Geometry(make_view(statement, sizes, layouts), self.machine)
+        vectors = share * g.view.multiply_adds * g.parts / g.lanes
+        arithmetic = vectors / g.costs.core.multiply_adds_per_cycle
+        return (
+            make_estimate(g.costs, arithmetic, 0, g.least_memory_cycles()).cycles
+            + self.traits.launch_cycles
+        )
 
 
 def _skipped_bytes(access: Access, sizes: Sizes, layout: Layout) -> float:

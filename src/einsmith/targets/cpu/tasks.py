@@ -6,11 +6,13 @@ from typing import NamedTuple
 
 from einsmith.integers import ceil_div
 from einsmith.planning.view import A, B, C
+from einsmith.targets.cpu.costs import Costs
 from einsmith.targets.cpu.geometry import Geometry
 
-CYCLES_PER_THREAD = 30_000  # Less work than this does not repay waking a thread.
-_CYCLES_PER_TASK = 1_500
-_LATENESS = 0.2  # The others typically wait this share of a task for a slowed or late thread.
+BLOCKS_PER_THREAD = 4  # With this many, threads can share the blocks out evenly.
+_PART_BYTES_PER_THREAD = 2 << 20  # The parts of a split-K sum may take this much memory,
+_OPERANDS_OVER_PARTS = 4  # and this many times less than the operands.
+_WORTH_DIVIDING = 0.995  # More tasks must cut the time to this share.
 
 
 class DivisibleGroup(NamedTuple):
@@ -28,27 +30,31 @@ class TaskPartition(NamedTuple):
     cycles: float  # This is the time from start to finish.
 
 
-def threads_for(cycles: float, available: int) -> int:
-    return max(1, min(available, int(cycles / CYCLES_PER_THREAD)))
+def threads_for(costs: Costs, cycles: float, available: int) -> int:
+    return max(1, min(available, int(cycles / costs.threads.least_cycles)))
 
 
 def split_k(g: Geometry, blocks: int, threads: int) -> DivisibleGroup:
     """Describes split-K: each part writes a whole result, and a second pass adds them up."""
     result_bytes = g.bytes[C] // g.itemsize[C] * g.scalar_bytes
-    affordable = min(threads << 21, (g.bytes[A] + g.bytes[B]) // 4) // result_bytes
+    room = min(threads * _PART_BYTES_PER_THREAD, (g.bytes[A] + g.bytes[B]) // _OPERANDS_OVER_PARTS)
     return DivisibleGroup(
-        max(1, min(blocks, affordable)), threads * result_bytes / 2, cycles_once=threads * 20_000
+        max(1, min(blocks, room // result_bytes)),
+        threads * result_bytes * g.costs.threads.split_k_byte_cycles,
+        cycles_once=threads * g.costs.threads.split_k_cycles,
     )
 
 
-def partition(groups: Sequence[DivisibleGroup], cycles: float, available: int) -> TaskPartition:
+def partition(
+    costs: Costs, groups: Sequence[DivisibleGroup], cycles: float, available: int
+) -> TaskPartition:
     """Divides whichever group is cheapest to divide, for as long as that shortens the run."""
-    threads = threads_for(cycles, available)
+    threads = threads_for(costs, cycles, available)
     parts = [min(group.least_parts, group.blocks) for group in groups]
 
     def elapsed_cycles(parts: list[int]) -> float:
         tasks = prod(parts)
-        total, longest = cycles + tasks * _CYCLES_PER_TASK, 1.0
+        total, longest = cycles + tasks * costs.threads.task_cycles, 1.0
         for group, count in zip(groups, parts, strict=True):
             if count > 1:
                 total += group.cycles_once
@@ -57,7 +63,7 @@ def partition(groups: Sequence[DivisibleGroup], cycles: float, available: int) -
         if threads == 1:
             return total
         rounds = ceil_div(tasks, threads)
-        return total * ((rounds - 1) / tasks + longest * (1 + _LATENESS))
+        return total * ((rounds - 1) / tasks + longest * (1 + costs.threads.late_share))
 
     best = elapsed_cycles(parts)
     while threads > 1:
@@ -71,7 +77,7 @@ def partition(groups: Sequence[DivisibleGroup], cycles: float, available: int) -
         time, trial = min(
             [(elapsed_cycles(trial), trial) for trial in trials], default=(best, parts)
         )
-        if time > best * 0.995:
+        if time > best * _WORTH_DIVIDING:
             break
         best, parts = time, trial
     return TaskPartition(min(threads, prod(parts)), parts, best)

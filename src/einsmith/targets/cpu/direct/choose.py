@@ -12,20 +12,28 @@ from einsmith.planning.view import A, Axis, B, C
 from einsmith.targets.cpu import tasks
 from einsmith.targets.cpu.direct.halo import HaloCopy, move_together, without_unread_positions
 from einsmith.targets.cpu.geometry import Blocks, Geometry
-from einsmith.targets.cpu.lanes import ALTERNATE_STORE_CYCLES, with_stalls, writes_alternate
-from einsmith.targets.cpu.machine import DRAM, L3, LINE_BYTES
+from einsmith.targets.cpu.lanes import with_stalls, writes_alternate
+from einsmith.targets.cpu.machine import LINE_BYTES
 from einsmith.targets.cpu.microkernels import best_tile
-from einsmith.targets.cpu.schedule import CpuAxisGroup, CpuEstimate, CpuSchedule, OperandAccess
+from einsmith.targets.cpu.schedule import (
+    CpuAxisGroup,
+    CpuEstimate,
+    CpuSchedule,
+    OperandAccess,
+    make_estimate,
+)
 from einsmith.targets.cpu.source import HALO_DIMENSIONS
 
 _MAX_TAPS = 32 << 10
 _MAX_COPY_BYTES, _MAX_PACKED_BYTES = 4 << 20, 2 << 20
-_TALLEST_TILE = 8
 _MANY_CHANNELS = 5  # With this many, sharing the copy beats sharing the weights.
-_CYCLES_PER_TILE = 16
-_CYCLES_PER_BLOCK = 500
-_SPILL_PASSES = 3
-_IN_SHORT_RUNS = 1.6  # A byte that is fetched again costs this many bytes of a steady stream.
+_FULLER = 1.15  # Another axis is tried if it fills this many times more lanes.
+_ENOUGH_ROWS, _WIDE_TILE = 6, 3  # A tile wants this many rows, or if it is wide, vectors.
+_LONG_RUN_VECTORS, _CACHED_RUN_VECTORS = 32, 4
+_WEIGHTS_IN_L2 = 3  # L2 has room for this many blocks of weights.
+# L2 has room for this many copies, or for fewer where growing cuts the halo to this share.
+_COPIES_IN_L2, _AMORTISED_COPIES_IN_L2, _AMORTISED = 16, 4, 0.88
+_TINY_COPY_BYTES = 8 << 10  # A block grows this far even if that leaves threads too few.
 
 
 def direct_candidates(
@@ -40,7 +48,9 @@ def direct_candidates(
         rivals = [x for x in outputs if x != lanes and move_together(x, lanes)]
         if lanes not in outputs or not lanes.strides[a] or rivals:
             continue
-        at_best = view.multiply_adds / g.lanes / _filled(g, lanes) / 2
+        at_best = (
+            view.multiply_adds / g.lanes / _filled(g, lanes) / g.costs.core.multiply_adds_per_cycle
+        )
         channels = max(of_weights, key=lambda axis: axis.extent, default=None)
         if channels and not lanes.strides[A + B - a]:
             yield at_best, partial(DirectCandidate, g, a, lanes, channels, threads)
@@ -74,7 +84,7 @@ def _lane_axes(g: Geometry, a: int) -> list[Axis]:
     if image := [x for x in view.batch + view.m + view.n if any(x.moves)]:
         axes.append(fastest := min(image, key=lambda axis: abs(axis.strides[a])))
         others = (max(image, key=partial(_filled, g)), *view.batch[:1])
-        axes += [x for x in others if _filled(g, x) > 1.15 * _filled(g, fastest)]
+        axes += [x for x in others if _filled(g, x) > _FULLER * _filled(g, fastest)]
     return list(dict.fromkeys(axes))
 
 
@@ -89,7 +99,7 @@ class DirectCandidate:
         absent = Axis((), 1, (0, 0, 0), (0,) * len(view.extra_dtypes), (0,) * len(view.bounds))
         others = [x for x in view.batch + view.m + view.n if x != lanes]
         others.sort(key=lambda axis: abs(axis.strides[C]))
-        enough = 3 if channels else 6  # A tile needs this many rows; planes only share their halo.
+        enough = _WIDE_TILE if channels else _ENOUGH_ROWS  # Planes only share their halo.
         rows = max(
             (x for x in others if x.strides[a] and not x.strides[b]),
             key=lambda axis: min(axis.extent, enough),
@@ -118,14 +128,17 @@ class DirectCandidate:
     def _first_blocks(self) -> Blocks:
         g, (lanes, rows, *_) = self._g, self._outputs
         is_adjacent = lanes.strides[self._a] == g.itemsize[self._a]
-        vectors, height = 32, _TALLEST_TILE
+        vectors, height = _LONG_RUN_VECTORS, g.machine.isa.tallest_tile(1)
         if self._has_channels:  # The channels' weights stay in L2.
-            fitting = g.machine.l2_bytes // 3 // (g.count(g.k_axes) * g.itemsize[self._b])
-            vectors, height = 6 if is_adjacent else 3, max(height, fitting)
+            fitting = (
+                g.machine.l2_bytes // _WEIGHTS_IN_L2 // (g.count(g.k_axes) * g.itemsize[self._b])
+            )
+            vectors, height = _WIDE_TILE * (2 if is_adjacent else 1), max(height, fitting)
         elif self._packs_b and not is_adjacent:  # Each lane then has a run of its own.
             vectors = 1
         elif self._packs_b:  # DRAM is fastest in long runs.
-            vectors = min(32 if g.first_level is DRAM else 4, self._most_vectors())
+            vectors = _LONG_RUN_VECTORS if g.first_level is g.dram else _CACHED_RUN_VECTORS
+            vectors = min(vectors, self._most_vectors())
         return [min(lanes.extent, vectors * g.lanes), min(rows.extent, height), 1]
 
     def _most_vectors(self) -> int:
@@ -137,13 +150,13 @@ class DirectCandidate:
         """Grows the block along the axis that amortises its halo best, while the copy is small."""
         g = self._g
         extents = [axis.extent for axis in self._outputs[:3]]
-        units, blocks = [g.lanes, _TALLEST_TILE, 1], self._first_blocks()
+        units, blocks = [g.lanes, g.machine.isa.tallest_tile(1), 1], self._first_blocks()
         most = [
             min(extents[0], self._most_vectors() * g.lanes) if self._packs_b else extents[0],
             blocks[1] if self._has_channels else extents[1],
             extents[2],
         ]
-        share = prod(axis.extent for axis in self._outputs) // (4 * threads)
+        share = prod(axis.extent for axis in self._outputs) // (tasks.BLOCKS_PER_THREAD * threads)
         size = self._copy.halo(blocks).bytes
         while True:
             options = []
@@ -152,10 +165,11 @@ class DirectCandidate:
                     wider = [*blocks[:at], min(extent, 2 * blocks[at]), *blocks[at + 1 :]]
                     grown = self._copy.halo(wider).bytes
                     each = grown / prod(wider) / (size / prod(blocks))
-                    budget = g.machine.l2_bytes // (4 if each < 0.88 else 16)
-                    is_too_few = self._has_channels and self._vectors_in(blocks) < 6
+                    copies = _AMORTISED_COPIES_IN_L2 if each < _AMORTISED else _COPIES_IN_L2
+                    budget = g.machine.l2_bytes // copies
+                    is_too_few = self._has_channels and self._vectors_in(blocks) < 2 * _WIDE_TILE
                     if is_too_few or (
-                        grown <= budget and (prod(wider) <= share or grown < 8 << 10)
+                        grown <= budget and (prod(wider) <= share or grown < _TINY_COPY_BYTES)
                     ):
                         options.append((round(each, 2), at, grown, wider))
             if not options:
@@ -172,17 +186,22 @@ class DirectCandidate:
     def _tile(self) -> tuple[tuple[int, int], float, float]:
         """Returns the tile, the cycles per vector and tap, and the tile's overhead per vector."""
         isa, rows = self._g.machine.isa, self._blocks[1]
+        core, costs = self._g.costs.core, self._g.costs.direct
         straddling = any(self._outputs[0].moves) * isa.vector_bytes / LINE_BYTES
         if self._has_channels:
             vectors = self._vectors_in(self._blocks)
-            (mr, nv), cycles, tiles = best_tile(isa, rows, max(vectors, 2))
+            (mr, nv), cycles, tiles = best_tile(isa, core, rows, max(vectors, 2))
             loading = (straddling + 1) / min(mr, rows) + 1 / min(nv, vectors) + 2 * tiles
-            return (mr, nv), max(cycles, loading / 2), (_CYCLES_PER_TILE + 18 * nv) * tiles + 1
-        height = rows / ceil_div(rows, _TALLEST_TILE)
+            overhead = (costs.tile_cycles + costs.wide_column_cycles * nv) * tiles
+            overhead += costs.wide_vector_cycles
+            return (mr, nv), max(cycles, loading / core.loads_per_cycle), overhead
+        tallest = isa.tallest_tile(1)
+        height = rows / ceil_div(rows, tallest)
         in_triples = 1 - self._copy.sliding_taps % 3 / self._copy.sliding_taps
         loads = 1 - in_triples * (1 - (height + 2) / (3 * height)) + 1 / height
-        each_tap = max(0.5, loads * (1 + straddling) / 2, 4 / height)
-        return (_TALLEST_TILE, 1), each_tap, _CYCLES_PER_TILE / height
+        loading = loads * (1 + straddling) / core.loads_per_cycle
+        each_tap = max(1 / core.multiply_adds_per_cycle, loading, core.latency_cycles / height)
+        return (tallest, 1), each_tap, costs.tile_cycles / height
 
     def _packing_cycles(self) -> float:
         """Returns the cycles to pack the weights, which is repeated whenever they change."""
@@ -190,7 +209,8 @@ class DirectCandidate:
         times = (
             1 if lanes.extent <= self._blocks[0] and len(g.batch_axes) == 1 else self._block_count()
         )
-        each = 1.3 if lanes.strides[self._b] == g.itemsize[self._b] else 0.5 * g.lanes
+        costs, is_adjacent = g.costs.direct, lanes.strides[self._b] == g.itemsize[self._b]
+        each = costs.packing_cycles if is_adjacent else costs.packing_lane_cycles * g.lanes
         return times * self._packed_vectors() * each
 
     def _packed_vectors(self) -> int:
@@ -202,19 +222,20 @@ class DirectCandidate:
         machine = self._g.machine
         scratch = self._halo.bytes + self._packed_vectors() * machine.isa.vector_bytes
         spilled = min(scratch, 2 * max(0, scratch - machine.l2_bytes // 2))
-        return self._block_count() * _SPILL_PASSES * spilled / L3.bytes_per_cycle
+        moved = self._block_count() * machine.costs.direct.spill_passes * spilled
+        return moved / machine.costs.memory.l3.bytes_per_cycle
 
     def _storing_cycles(self) -> float:
         """Returns the cycles to store one vector."""
         g, (lanes, rows, *_) = self._g, self._outputs
         if lanes.strides[C] == g.itemsize[C]:
-            return 2.5
+            return g.costs.direct.store_cycles
         if writes_alternate(g, lanes.strides[C]):
-            return ALTERNATE_STORE_CYCLES
+            return g.costs.store.alternate_cycles
         adjacent = min(self._blocks[1], g.per_lane128) if rows.strides[C] == g.itemsize[C] else 1
         is_transposed = g.native[C] and (adjacent == g.per_lane128 or g.machine.isa.masked_stores)
-        # A lane in a cache line of its own costs more.
-        each_lane = 1.6 if abs(lanes.strides[C]) < LINE_BYTES else 3.5
+        is_near = abs(lanes.strides[C]) < LINE_BYTES
+        each_lane = g.costs.direct.near_lane_cycles if is_near else g.costs.direct.far_lane_cycles
         return each_lane * g.lanes / (adjacent if is_transposed else 1)
 
     def _block_count(self) -> int:
@@ -222,25 +243,26 @@ class DirectCandidate:
         return prod(ceil_div(x.extent, size) for x, size in zip(self._outputs, blocks, strict=True))
 
     def _estimate(self) -> CpuEstimate:
-        g, lanes, halo = self._g, self._outputs[0], self._halo
+        g, lanes, halo, costs = self._g, self._outputs[0], self._halo, self._g.costs.direct
         if halo.bytes > _MAX_COPY_BYTES:
-            return CpuEstimate(inf, 0, 0, 0)
+            return make_estimate(g.costs, inf, 0, 0)
         vectors = ceil_div(lanes.extent, g.lanes) * prod(x.extent for x in self._outputs[1:])
         _, each_tap, each_tile = self._tile()
         refetched = max(0, self._block_count() * self._copy.fetched(halo) - g.bytes[self._a])
-        memory = sum(g.bytes) * 1.15 / g.first_level.bytes_per_cycle
-        memory += _IN_SHORT_RUNS * refetched / g.own_level[self._a].bytes_per_cycle
+        memory = sum(g.bytes) * costs.pass_factor / g.first_level.bytes_per_cycle
+        memory += costs.refetch_factor * refetched / g.own_level[self._a].bytes_per_cycle
         arithmetic = vectors * g.count(g.k_axes) * each_tap
         copying = self._block_count() * self._copy.cycles(halo)
-        if g.own_level[self._a] is DRAM and halo.dimensions[0].stride != g.itemsize[self._a]:
-            copying = with_stalls(copying, arithmetic)
+        if g.own_level[self._a] is g.dram and halo.dimensions[0].stride != g.itemsize[self._a]:
+            copying = with_stalls(g, copying, arithmetic)
         copying += self._packing_cycles() + self._spilling_cycles()
         storing = vectors * self._storing_cycles()
         if lanes.strides[C] != g.itemsize[C] and g.is_beyond_l2(C):
-            storing = with_stalls(storing, arithmetic)
-        return CpuEstimate(
+            storing = with_stalls(g, storing, arithmetic)
+        return make_estimate(
+            g.costs,
             arithmetic,
-            copying + storing + vectors * each_tile + self._block_count() * _CYCLES_PER_BLOCK,
+            copying + storing + vectors * each_tile + self._block_count() * costs.block_cycles,
             memory,
             sum(g.bytes),
         )
@@ -248,10 +270,10 @@ class DirectCandidate:
     def schedule(self, threads: int) -> CpuSchedule:
         g, copy = self._g, self._copy
         partition = tasks.partition(
-            [tasks.DivisibleGroup(self._block_count(), 0)], self.estimate.cycles, threads
+            g.costs, [tasks.DivisibleGroup(self._block_count(), 0)], self.estimate.cycles, threads
         )
         blocks = (*self._blocks, *[1] * (len(self._outputs) - 3))
-        is_far = g.first_level is DRAM
+        is_far = g.first_level is g.dram
         return CpuSchedule(
             "direct",
             g.view,

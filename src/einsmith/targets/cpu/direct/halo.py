@@ -123,20 +123,21 @@ class HaloCopy:
     def cycles(self, halo: Halo) -> float:
         """Returns the cycles to copy one block. The cases are those of `copy_box` in halo.h."""
         g, (row, next_row, *_) = self._g, halo.dimensions
-        size, is_native = g.itemsize[self._a], g.native[self._a]
+        size, is_native, costs = g.itemsize[self._a], g.native[self._a], g.costs.direct
         vectors, spacing = ceil_div(row.length, g.lanes), row.stride * halo.phases / size
 
         def transposing(rows: int) -> float:
-            if rows == spacing == 3 and row.length >= g.lanes and g.machine.isa.masked_stores:
-                return 10 + vectors * 3
-            return (30 + ceil_div(rows, g.per_lane128) * vectors * (6 + 1.2 * g.lanes)) / rows
+            if rows == spacing == 3 and row.length >= g.lanes and g.machine.isa.copies_thirds:
+                return costs.thirds_cycles + vectors * costs.thirds_vector_cycles
+            each = costs.transpose_vector_cycles + costs.transpose_lane_cycles * g.lanes
+            return (costs.transpose_cycles + ceil_div(rows, g.per_lane128) * vectors * each) / rows
 
         if spacing == 1 or (spacing == 2 and is_native):
-            each_row = 4 + vectors * 2.5 * spacing
+            each_row = costs.row_cycles + vectors * costs.row_vector_cycles * spacing
         elif row.stride == size and row.length >= g.lanes + 2 and is_native:
-            each_row = 10 + transposing(halo.phases)
+            each_row = costs.phase_cycles + transposing(halo.phases)
         elif next_row.stride == size and next_row.length > 1 and is_native:
             each_row = transposing(next_row.length)
         else:
-            each_row = 4 + row.length * 1.5
+            each_row = costs.row_cycles + row.length * costs.row_element_cycles
         return halo.phases * prod(x.length for x in halo.dimensions[1:]) * each_row

@@ -10,18 +10,19 @@ from einsmith.planning.fused_view import FusedProduct, FusedTensor, FusedView
 from einsmith.planning.view import Axis
 from einsmith.targets.cpu import tasks
 from einsmith.targets.cpu.fused.schedule import CpuFusedSchedule, CpuTermGroup, TermSide
+from einsmith.targets.cpu.gemm.blocks import B_L2_SHARE, KC_BYTES
 from einsmith.targets.cpu.machine import LINE_BYTES, Machine
 from einsmith.targets.cpu.microkernels import best_tile
-from einsmith.targets.cpu.schedule import CpuEstimate
+from einsmith.targets.cpu.schedule import CpuEstimate, make_estimate
 from einsmith.targets.epilogues import operations_in
 
-_CYCLES_PER_K_BLOCK = 250
-_CYCLES_PER_TILE = 400
-_CYCLES_PER_ROW = 8
-_CYCLES_OF = {"/": 6, "exp": 14, "sigmoid": 20, "tanh": 24, "gelu": 32}
 _MOST_RAGGED = 6
-_MOST_PANEL_BYTES = 12 << 20
+_MOST_PANEL_BYTES, _PANELS_L3_SHARE = 12 << 20, 0.75
+_PART_BYTES_PER_THREAD = 1 << 20
 _LANE_CHOICES = 3
+_GUESSED_BLOCK = 4  # A first guess takes this many values or vectors of each index.
+_WORTH_WIDENING = 0.998  # A wider block must cut the time to this share.
+_LEAST_KC = 8
 
 
 def fused_candidates(view: FusedView, machine: Machine, threads: int) -> list["CpuFusedCandidate"]:
@@ -38,7 +39,7 @@ def fused_candidates(view: FusedView, machine: Machine, threads: int) -> list["C
         if at not in shared
     ]
     likely = sorted(options, key=CpuFusedCandidate.first_guess)[:_LANE_CHOICES]
-    blocked = [candidate.with_blocks(machine.l2_bytes * 2 // 5) for candidate in likely]
+    blocked = [candidate.with_blocks() for candidate in likely]
     return sorted(blocked, key=lambda candidate: candidate.estimate.cycles)
 
 
@@ -56,6 +57,7 @@ class CpuFusedCandidate:
     ) -> None:
         self._view, self._machine, self._threads = view, machine, threads
         self._along, self._shared = along, shared
+        self._budget = int(machine.l2_bytes * B_L2_SHARE)  # The sums and B each have this much.
         self._size = view.sum_type.itemsize
         self._lanes = machine.isa.vector_bytes // self._size
         self._parts = 2 if view.sum_type.kind == "c" else 1
@@ -74,7 +76,7 @@ class CpuFusedCandidate:
         self._level = machine.level_holding(self._bytes)
         operations = operations_in(result.value for result in view.results)
         self._each_vector = 1 + view.sum_count + sum(map(self._moving_cycles, self._direct))
-        self._each_vector += sum(_CYCLES_OF.get(x, 0.5) for x in operations) * self._parts
+        self._each_vector += sum(map(self._operation_cycles, operations)) * self._parts
         self.blocks = [1] * len(view.indices)
         self.blocks[along] = min(view.extents[along], self._lanes)
 
@@ -94,15 +96,25 @@ class CpuFusedCandidate:
 
     def _moving_cycles(self, tensor: FusedTensor) -> float:
         is_plain = tensor.strides[self._along] in (0, tensor.dtype.itemsize)
-        return (1.5 if is_plain else 8 + 1.5 * self._lanes) + 4 * (tensor.dtype.itemsize < 4)
+        costs = self._machine.costs.fused
+        scattered = costs.scattered_cycles + costs.scattered_lane_cycles * self._lanes
+        converting = costs.converting_cycles * (tensor.dtype.itemsize < 4)
+        return (costs.whole_cycles if is_plain else scattered) + converting
+
+    def _operation_cycles(self, operation: str) -> float:
+        costs, name = self._machine.costs.functions, "division" if operation == "/" else operation
+        return getattr(costs, f"{name}_cycles", costs.other_cycles)
 
     def first_guess(self) -> float:
-        blocks = [1 if at in self._shared else min(x, 4) for at, x in enumerate(self._view.extents)]
-        blocks[self._along] = min(self._view.extents[self._along], 4 * self._lanes)
+        blocks = [
+            1 if at in self._shared else min(x, _GUESSED_BLOCK)
+            for at, x in enumerate(self._view.extents)
+        ]
+        blocks[self._along] = min(self._view.extents[self._along], _GUESSED_BLOCK * self._lanes)
         return self._estimate(blocks).cycles
 
-    def with_blocks(self, budget: int) -> "CpuFusedCandidate":
-        """Widens the block that gains most for its bytes, while the sums fit the budget."""
+    def with_blocks(self) -> "CpuFusedCandidate":
+        """Widens the block that gains most for its bytes, while the sums fit their part of L2."""
         self.blocks = blocks = [1] * len(self.blocks)
         blocks[self._along] = min(self._view.extents[self._along], self._lanes)
         cycles = self._elapsed_cycles(blocks)
@@ -110,8 +122,8 @@ class CpuFusedCandidate:
             options = [
                 ((cycles - own) / (prod(wider) / prod(blocks)) ** 0.5, own, wider)
                 for wider in self._wider(blocks)
-                if self._scratch_bytes(wider) <= budget
-                and (own := self._elapsed_cycles(wider)) < cycles * 0.998
+                if self._scratch_bytes(wider) <= self._budget
+                and (own := self._elapsed_cycles(wider)) < cycles * _WORTH_WIDENING
             ]
             if not options:
                 break
@@ -142,13 +154,15 @@ class CpuFusedCandidate:
 
     def _elapsed_cycles(self, blocks: list[int]) -> float:
         """Returns the cycles with a penalty for few tiles, which threads share unevenly."""
-        cycles = self._estimate(blocks).cycles
-        threads = tasks.threads_for(cycles, self._threads)
-        return cycles * (1 + (threads - 1) * 0.7 / prod(self._counts(blocks)))
+        costs, cycles = self._machine.costs, self._estimate(blocks).cycles
+        threads = tasks.threads_for(costs, cycles, self._threads)
+        return cycles * (
+            1 + (threads - 1) * costs.fused.imbalance_share / prod(self._counts(blocks))
+        )
 
     def _kc(self, blocks: Sequence[int]) -> int:
         """Returns KC, such that B's packed columns stay in L2 beside the sums."""
-        view, limit = self._view, 2048 // self._size
+        view, limit = self._view, KC_BYTES // self._size
         for group in self._term_groups:
             sides = group[0].sides
             columns = self._vectors(
@@ -156,7 +170,7 @@ class CpuFusedCandidate:
             )
             rows = prod(x for x, y in zip(blocks, sides, strict=True) if y == TermSide.ROW)
             step_bytes = (columns * self._parts * self._lanes + rows) * self._size
-            limit = min(limit, max(8, self._machine.l2_bytes * 2 // 5 // step_bytes))
+            limit = min(limit, max(_LEAST_KC, self._budget // step_bytes))
         k_extents = [
             sum(view.products[x.product].depth_count for x in y) for y in self._term_groups
         ]
@@ -181,13 +195,14 @@ class CpuFusedCandidate:
 
     def _estimate(self, blocks: Sequence[int]) -> CpuEstimate:
         view, lanes, along = self._view, self._lanes, self._along
-        counts = self._counts(blocks)
+        machine, costs, counts = self._machine, self._machine.costs.fused, self._counts(blocks)
         sizes = [extent / count for extent, count in zip(view.extents, counts, strict=True)]
         sizes[along] = ceil_div(view.extents[along], lanes) / counts[along]
         vectors, kc = prod(sizes), self._kc(blocks)
+        packing = costs.packing_cycles + costs.packing_lane_cycles * lanes
         arithmetic = memory = traffic = 0.0
-        rearranging = _CYCLES_PER_TILE + vectors * (
-            self._each_vector + _CYCLES_PER_ROW / sizes[along]
+        rearranging = costs.tile_cycles + vectors * (
+            self._each_vector + costs.row_cycles / sizes[along]
         )
         for group in self._term_groups:
             rows = prod(
@@ -195,17 +210,18 @@ class CpuFusedCandidate:
             )
             column_vectors = vectors / rows
             _, step, tiles = best_tile(
-                self._machine.isa, round(rows), max(1, round(column_vectors))
+                machine.isa, machine.costs.core, round(rows), max(1, round(column_vectors))
             )
             k = sum(view.products[term.product].depth_count for term in group)
+            adding = costs.adding_cycles + costs.microkernel_cycles * tiles
             arithmetic += vectors * k * self._parts * step
-            rearranging += vectors * ceil_div(k, kc) * (2.5 + 25 * tiles)
+            rearranging += vectors * ceil_div(k, kc) * adding
             rearranging += (
-                k * (ceil_div(round(rows), lanes) + column_vectors * self._parts) * (2 + lanes / 2)
+                k * (ceil_div(round(rows), lanes) + column_vectors * self._parts) * packing
             )
             for term in group:
                 product = view.products[term.product]
-                rearranging += _CYCLES_PER_K_BLOCK * ceil_div(product.depth_count, kc)
+                rearranging += costs.k_block_cycles * ceil_div(product.depth_count, kc)
                 for at, factor in enumerate(product.factors):
                     elements = product.depth_count * (
                         column_vectors * lanes if at == term.b else rows
@@ -219,9 +235,12 @@ class CpuFusedCandidate:
             traffic += elements * tensor.dtype.itemsize
         if view.reduced:
             kept = prod(x for at, x in enumerate(blocks) if at not in view.reduced)
-            rearranging += kept * len(view.results) * (3 * lanes if along in view.reduced else 3)
+            each = costs.reducing_lane_cycles * (lanes if along in view.reduced else 1)
+            rearranging += kept * len(view.results) * each
         tiles = prod(counts)
-        return CpuEstimate(arithmetic * tiles, rearranging * tiles, memory * tiles, traffic * tiles)
+        return make_estimate(
+            machine.costs, arithmetic * tiles, rearranging * tiles, memory * tiles, traffic * tiles
+        )
 
     def _k_blocks(self, product: FusedProduct, b: int, budget: int) -> tuple[tuple[Axis, int], ...]:
         """Blocks K in B's order: whole axes while they fit, and then a part of one."""
@@ -234,25 +253,27 @@ class CpuFusedCandidate:
 
     def schedule(self) -> CpuFusedSchedule:
         view, blocks, counts = self._view, self.blocks, self._counts(self.blocks)
-        kc = self._kc(blocks)
+        kc, costs = self._kc(blocks), self._machine.costs
         term_groups = []
         for group in self._term_groups:
             sides = group[0].sides
             rows = prod(x for x, y in zip(blocks, sides, strict=True) if y == TermSide.ROW)
-            tile = best_tile(self._machine.isa, rows, self._vectors(blocks) // rows)[0]
+            tile = best_tile(self._machine.isa, costs.core, rows, self._vectors(blocks) // rows)[0]
             terms = [
                 (x.product, x.b, self._k_blocks(view.products[x.product], x.b, kc)) for x in group
             ]
             term_groups.append(CpuTermGroup(sides, tile, tuple(terms)))
 
         reduced = prod(counts[at] for at in view.reduced)
-        most_parts = max(1, (self._threads << 20) // view.part_bytes)
+        most_parts = max(1, self._threads * _PART_BYTES_PER_THREAD // view.part_bytes)
         ways = [
             tasks.DivisibleGroup(prod(counts) // reduced, 0),
-            tasks.DivisibleGroup(min(reduced, most_parts), view.part_bytes / 4),
+            tasks.DivisibleGroup(
+                min(reduced, most_parts), view.part_bytes * costs.fused.part_byte_cycles
+            ),
         ]
-        partition = tasks.partition(ways, self.estimate.cycles, self._threads)
-        l3_share = self._machine.l3_bytes * 3 // 4 // partition.threads
+        partition = tasks.partition(costs, ways, self.estimate.cycles, self._threads)
+        l3_share = int(self._machine.l3_bytes * _PANELS_L3_SHARE) // partition.threads
         largest = max(self._direct, key=view.bytes_of, default=None)
         order = sorted(
             range(len(blocks)),

@@ -2,7 +2,7 @@
 
 from einsmith.integers import ceil_div
 from einsmith.targets.cpu.digits import MAX_RAGGED_AXES
-from einsmith.targets.cpu.geometry import TENSORS, Blocks, Geometry, product_of
+from einsmith.targets.cpu.geometry import NEGLIGIBLE, TENSORS, Blocks, Geometry, product_of
 from einsmith.targets.cpu.machine import LINE_BYTES
 
 _MOST_ENTRIES = 256
@@ -12,7 +12,7 @@ def interleaved_entries(g: Geometry) -> Blocks:
     """Returns the least blocks of the batch that use whole cache lines of the larger tensors."""
     blocks = [1] * len(g.extents)
     for tensor in sorted(TENSORS, key=g.bytes.__getitem__, reverse=True):
-        if not g.batch_axes or g.bytes[tensor] * 16 < max(g.bytes):
+        if not g.batch_axes or g.bytes[tensor] * NEGLIGIBLE < max(g.bytes):
             break
         for at in g.fastest_first[tensor]:
             if (step := g.spacing[tensor][at]) >= LINE_BYTES:

@@ -6,20 +6,40 @@ from typing import NamedTuple
 
 from einsmith.integers import ceil_div
 from einsmith.planning.view import A, B, C
-from einsmith.targets.cpu.digits import BlockBudget, cut
+from einsmith.targets.cpu.digits import SLACK, BlockBudget, cut
 from einsmith.targets.cpu.gemm.batches import with_more_entries
 from einsmith.targets.cpu.geometry import Blocks, Geometry, Ids, product_of
-from einsmith.targets.cpu.machine import DRAM, FRESH_BYTES, LINE_BYTES
-from einsmith.targets.cpu.tasks import CYCLES_PER_THREAD
+from einsmith.targets.cpu.machine import FRESH_BYTES, LINE_BYTES
+from einsmith.targets.cpu.tasks import BLOCKS_PER_THREAD
 
 # With a block of B, these keep a thread's scratch memory within 10 MiB.
 _PACKED_A_BYTES = 5 << 19
 _PARTIAL_SUMS_BYTES = 6 << 20
 
 _ROW_UNIT = 24  # This is a multiple of every full tile's MR.
+_WIDE_TILE = 3  # The widest tiles have this many vectors.
 _FEW_ROWS = 96
 _OUTER_PRODUCT_K = 4  # With so short a K, packing B again costs next to nothing.
 _CACHED_STRETCH_BYTES = 8 << 20
+
+# Each block takes a share of L2, up to a limit.
+B_L2_SHARE, _MOST_B_BYTES = 0.4, 640 << 10
+MOST_L2_SHARE, _MOST_ENTRIES_BYTES = 0.6, 2 << 20  # This is for all the blocks of a batch.
+_ROW_BLOCKS_IN_L2, _MOST_MC = 10, 512
+_CONTESTED_ROW_BLOCKS_IN_L2, _MOST_CONTESTED_MC = 3, 1024
+_STRETCHES_IN_L2, _MOST_STRETCH_BYTES = 8, 128 << 10
+_STREAMED_B_BYTES, _CONTESTED_STREAMED_B_BYTES = 160 << 10, 448 << 10
+KC_BYTES, _USUAL_KC = 2048, 384  # A row of A's block has at most so many bytes and elements.
+_LEAST_KC, _LEAST_STREAMED_KC, _MOST_KC, _KC_UNIT = 16, 32, 1024, 8
+_MOST_NC = 2048
+_LONG_SIDE = 1024
+_MOST_FRESH_ROWS, _LEAST_FRESH_ROWS = 256, 8
+
+_DWARFS = 8  # A tensor dwarfs what it is this many times larger than.
+_SHARED_WORK = 64  # Bytes multiplied, over the cycles that repay a thread, from which it is shared.
+_LEAST_SHARED_VECTORS = 8  # A thread's part of the columns has this many.
+_PREFETCHING_K = 128  # A longer sum leaves time to prefetch the result's lines.
+_SHORT_RUN_BYTES = 1024
 
 
 class GemmRoles(NamedTuple):
@@ -40,15 +60,15 @@ def choose_blocks(g: Geometry, roles: GemmRoles, entries: Blocks, threads: int) 
     l2, size = g.machine.l2_bytes, g.scalar_bytes
     kc, nc = _block_of_b(g, roles, m, n, k)
     row_bytes = max(kc, min(n, nc)) * size  # This is a row of a block of A or of C.
-    mc = max(_ROW_UNIT, min(l2 // 10 // row_bytes, 512))
+    mc = max(_ROW_UNIT, min(l2 // _ROW_BLOCKS_IN_L2 // row_bytes, _MOST_MC))
 
     if g.is_beyond_l2(C) and g.bytes[C] > 4 * max(g.bytes[A], g.bytes[B]) and k == kc:
         # Writing C is what counts, so a block takes the shape of one stretch of it.
-        stretch = min(l2 // 8, 128 << 10) // size
-        tall = max(_ROW_UNIT, min(_rows_in_stretch(g, roles.rows, stretch), 4 * mc, 512))
-        mc, nc = max(mc, tall), min(nc, max(stretch // min(tall, m), 6 * g.lanes))
+        stretch = min(l2 // _STRETCHES_IN_L2, _MOST_STRETCH_BYTES) // size
+        tall = max(_ROW_UNIT, min(_rows_in_stretch(g, roles.rows, stretch), 4 * mc, _MOST_MC))
+        mc, nc = max(mc, tall), min(nc, max(stretch // min(tall, m), 2 * _WIDE_TILE * g.lanes))
     if _compete(g, roles.a, C, roles.rows):
-        mc = max(mc, min(l2 // 3 // row_bytes, 1024))
+        mc = max(mc, min(l2 // _CONTESTED_ROW_BLOCKS_IN_L2 // row_bytes, _MOST_CONTESTED_MC))
     elif m <= _FEW_ROWS:
         mc = m
     mc = min(mc, _rows_near_each_other(g, roles.rows))
@@ -57,23 +77,26 @@ def choose_blocks(g: Geometry, roles: GemmRoles, entries: Blocks, threads: int) 
         mc, nc, kc = _fitted_to_l2(g, count, min(mc, m), min(nc, n), kc)
 
     # This makes whole tiles and whole cache lines.
-    unit = g.lanes * (6 if g.machine.isa.vector_bytes < LINE_BYTES else 3)
-    is_long = count * m * n * k * size > 64 * CYCLES_PER_THREAD
-    if is_long and g.block_count(g.batch_axes, entries) < 4 * threads:
+    unit = g.lanes * _WIDE_TILE * (2 if g.machine.isa.vector_bytes < LINE_BYTES else 1)
+    is_long = count * m * n * k * size > _SHARED_WORK * g.costs.threads.least_cycles
+    wanted = BLOCKS_PER_THREAD * threads
+    if is_long and g.block_count(g.batch_axes, entries) < wanted:
         # Leave enough blocks to share out evenly.
-        if min(m, nc) < n < 4 * threads * nc and n >= 8 * g.lanes * threads:
+        if min(m, nc) < n < wanted * nc and n >= _LEAST_SHARED_VECTORS * g.lanes * threads:
             nc = ceil_div(n, ceil_div(n, nc * threads) * threads)
             if len(roles.columns) == 1 and (equal := _equal_block(g, n, nc, threads)):
                 nc = unit = equal
         elif n <= nc * threads:
-            mc = min(mc, max(_ROW_UNIT, m // (4 * threads)))
+            mc = min(mc, max(_ROW_UNIT, m // wanted))
 
-    columns = BlockBudget(roles.columns, max(nc, 3 * g.lanes), unit, holds_vectors=True)
-    blocks = cut(g, (BlockBudget(roles.rows, mc, _ROW_UNIT), columns, BlockBudget(g.k_axes, kc, 8)))
+    columns = BlockBudget(roles.columns, max(nc, _WIDE_TILE * g.lanes), unit, holds_vectors=True)
+    blocks = cut(
+        g, (BlockBudget(roles.rows, mc, _ROW_UNIT), columns, BlockBudget(g.k_axes, kc, _KC_UNIT))
+    )
     blocks = list(map(max, blocks, entries))
     most = g.machine.l1_bytes // 2 // entry_bytes(g, m, n, k)
     return (
-        with_more_entries(g, blocks, min(most, g.batches // (8 * threads))) if most > 1 else blocks
+        with_more_entries(g, blocks, min(most, g.batches // (2 * wanted))) if most > 1 else blocks
     )
 
 
@@ -85,8 +108,9 @@ def entry_bytes(g: Geometry, m: int, n: int, k: int) -> int:
 
 def _fitted_to_l2(g: Geometry, entries: int, mc: int, nc: int, kc: int) -> tuple[int, int, int]:
     """Shrinks the longest side until L2 has room for every batch entry's blocks."""
-    sides, least = [mc, nc, kc], (g.lanes, 3 * g.lanes, 16)
-    while entries * entry_bytes(g, *sides) > min(g.machine.l2_bytes * 3 // 5, 2 << 20):
+    sides, least = [mc, nc, kc], (g.lanes, _WIDE_TILE * g.lanes, _LEAST_KC)
+    room = min(g.machine.l2_bytes * MOST_L2_SHARE, _MOST_ENTRIES_BYTES)
+    while entries * entry_bytes(g, *sides) > room:
         # Rows are the cheapest to shorten: B is packed once however many blocks they take.
         worth = [side * weight for side, weight in zip(sides, (2, 1, 1), strict=True)]
         if not (longer := [at for at in range(3) if sides[at] > least[at]]):
@@ -100,36 +124,36 @@ def _fitted_to_l2(g: Geometry, entries: int, mc: int, nc: int, kc: int) -> tuple
 def _equal_block(g: Geometry, n: int, nc: int, threads: int) -> int:
     """Returns a size near `nc` that gives all threads equal numbers of whole lines, or 0."""
     line = LINE_BYTES // g.scalar_bytes
-    sizes = range(max(3 * g.lanes, nc * 2 // 3) // line * line, nc * 3 // 2 + line, line)
-    equal = [size for size in sizes if size >= 3 * g.lanes and n % (size * threads) == 0]
+    sizes = range(max(_WIDE_TILE * g.lanes, nc * 2 // 3) // line * line, nc * 3 // 2 + line, line)
+    equal = [size for size in sizes if size >= _WIDE_TILE * g.lanes and n % (size * threads) == 0]
     return min(equal, key=lambda size: abs(size - 1.2 * nc), default=0)
 
 
 def _block_of_b(g: Geometry, roles: GemmRoles, m: int, n: int, k: int) -> tuple[int, int]:
     element_bytes = g.scalar_bytes * g.parts
-    budget = min(g.machine.l2_bytes * 2 // 5, 640 << 10)
-    kc = min(2048 // g.scalar_bytes, 384)
+    budget = min(int(g.machine.l2_bytes * B_L2_SHARE), _MOST_B_BYTES)
+    kc = min(KC_BYTES // g.scalar_bytes, _USUAL_KC)
     if _compete(g, A, B, g.k_axes):  # The block must hold a run of each operand.
-        kc = kc * 2 if min(m, n) < 1024 else kc * 3 // 2
+        kc = kc * 2 if min(m, n) < _LONG_SIDE else kc * 3 // 2
     if m <= _FEW_ROWS and g.is_beyond_l2(roles.b):
         # B is used so few times that fetching it is what counts, and that wants long runs.
         budget = (
-            max(budget, 448 << 10)
+            max(budget, _CONTESTED_STREAMED_B_BYTES)
             if _compete(g, roles.b, C, roles.columns)
-            else min(budget * 2 // 3, 160 << 10)
+            else min(budget * 2 // 3, _STREAMED_B_BYTES)
         )
         if g.fastest[roles.b] not in g.k_axes:
-            kc = max(min(kc // 4, 3 * m), budget // (n * element_bytes), 32)
-    kc = min(ceil_div(k, ceil_div(k, kc)) if k > kc * 1.25 else k, 1024)
-    return kc, min(budget // (kc * element_bytes), 2048)
+            kc = max(min(kc // 4, 3 * m), budget // (n * element_bytes), _LEAST_STREAMED_KC)
+    kc = min(ceil_div(k, ceil_div(k, kc)) if k > kc * SLACK else k, _MOST_KC)
+    return kc, min(budget // (kc * element_bytes), _MOST_NC)
 
 
 def _rows_near_each_other(g: Geometry, rows: Ids) -> int:
     """Limits the rows of a large outer product to those whose fresh pages stay in cache."""
-    is_large = g.bytes[C] > max(FRESH_BYTES, 8 * (g.bytes[A] + g.bytes[B]))
+    is_large = g.bytes[C] > max(FRESH_BYTES, _DWARFS * (g.bytes[A] + g.bytes[B]))
     if not is_large or g.count(g.k_axes) > _OUTER_PRODUCT_K:
         return maxsize
-    return max(8, _rows_in_stretch(g, rows, _CACHED_STRETCH_BYTES // g.itemsize[C]))
+    return max(_LEAST_FRESH_ROWS, _rows_in_stretch(g, rows, _CACHED_STRETCH_BYTES // g.itemsize[C]))
 
 
 def _rows_in_stretch(g: Geometry, rows: Ids, elements: int) -> int:
@@ -173,22 +197,22 @@ def least_parts(
         rows = min(rows, fitting, max(square, fitting // column_blocks))
         rows = ceil_div(row_blocks, ceil_div(row_blocks, rows))
         columns = min(columns, fitting // rows)
-    elif g.bytes[C] > 8 * (g.bytes[A] + g.bytes[B]) and column_blocks > 1:
+    elif g.bytes[C] > _DWARFS * (g.bytes[A] + g.bytes[B]) and column_blocks > 1:
         # Finish one stretch of the result while its fresh pages are still in cache.
-        rows = min(rows, ceil_div(min(256, _rows_near_each_other(g, row_ids)), mc))
+        rows = min(rows, ceil_div(min(_MOST_FRESH_ROWS, _rows_near_each_other(g, row_ids)), mc))
     return ceil_div(row_blocks, rows), ceil_div(column_blocks, columns)
 
 
 def wants_non_temporal_stores(g: Geometry, vector_axis: int, blocks: Blocks) -> bool:
     """Short runs of a large result are written fastest as whole lines, without being read first."""
     size = g.itemsize[C]
-    is_far = g.first_level is DRAM and g.bytes[C] > 8 * g.machine.l2_bytes
-    has_time_to_prefetch = g.count(g.k_axes) > 128
+    is_far = g.first_level is g.dram and g.bytes[C] > _DWARFS * g.machine.l2_bytes
+    has_time_to_prefetch = g.count(g.k_axes) > _PREFETCHING_K
     if has_time_to_prefetch or not (is_far and g.native[C] and g.machine.isa.non_temporal_stores):
         return False
     steps = [step for at, step in enumerate(g.strides[C]) if at != vector_axis]
     steps += [blocks[vector_axis] * size, g.extents[vector_axis] * size]
-    is_short = g.strides[C][vector_axis] == size and g.run_bytes(C, blocks) < 1024
+    is_short = g.strides[C][vector_axis] == size and g.run_bytes(C, blocks) < _SHORT_RUN_BYTES
     return is_short and not any(step % LINE_BYTES for step in steps)
 
 

@@ -9,13 +9,14 @@ from einsmith.planning.view import A, B, C
 from einsmith.targets.cpu import tasks
 from einsmith.targets.cpu.gemm.batches import interleaved_entries
 from einsmith.targets.cpu.gemm.blocks import (
+    MOST_L2_SHARE,
     GemmRoles,
     choose_blocks,
     least_parts,
     wants_non_temporal_stores,
     with_nearby_batches,
 )
-from einsmith.targets.cpu.geometry import TENSORS, Blocks, Geometry, product_of
+from einsmith.targets.cpu.geometry import TENSORS, WAY_BYTES, Blocks, Geometry, product_of
 from einsmith.targets.cpu.lanes import (
     VectorLayout,
     lay_out_vectors,
@@ -25,14 +26,22 @@ from einsmith.targets.cpu.lanes import (
     vector_layouts,
     with_stalls,
 )
-from einsmith.targets.cpu.machine import DRAM, LINE_BYTES
+from einsmith.targets.cpu.machine import LINE_BYTES
 from einsmith.targets.cpu.microkernels import best_tile
-from einsmith.targets.cpu.schedule import EXPOSED_SHARE, CpuEstimate, CpuSchedule, OperandAccess
+from einsmith.targets.cpu.schedule import CpuEstimate, CpuSchedule, OperandAccess, make_estimate
 
-_CYCLES_PER_TILE = 22
-_CYCLES_PER_BLOCK = 70
-_CYCLES_PER_BATCH_ENTRY = 30
-_CYCLES_PER_SHORT_RUN = 2
+# A lower bound takes these cycles to move a vector that lies in its tensor's order, or across it.
+_LEAST_CYCLES, _LEAST_CROSSING_LOAD_CYCLES, _LEAST_CROSSING_STORE_CYCLES = 2, 3, 6
+_AMPLE_SIDE = 24  # So many rows or vectors make only whole tiles.
+_MANY_ROW_BLOCKS = 4  # With this many, a shorter last block hardly counts.
+_PACKED_STEPS = 8  # Packing starts again after this many steps of K.
+_PACKED_A_SKEW = 8  # A packed row has about this many spare vectors.
+_UNROLLED_ROWS = 12  # A block with this many rows has tiles that are tall enough to be unrolled.
+_ROWS_SHARING_A_LINE, _TYPICAL_MR = 4, 6
+_COLUMNS_FOLLOW_B = 4  # The columns follow B unless C weighs this many times more.
+_WORTH_STAGING_CYCLES = 4
+_MOST_STAGED_BYTES = 2 << 20
+_CHUNKS_IN_L2 = 8
 _LONG_PACKING = 0.3  # Packing is long if it takes this share of the microkernels' time.
 _GROUP_NAMES = ("batch", "rows", "columns", "k")
 
@@ -46,21 +55,26 @@ def gemm_candidates(
     """
     if not g.m_axes or not g.n_axes:
         return
-    memory = sum(g.bytes) / g.first_level.bytes_per_cycle
+    memory = g.least_memory_cycles()
     entries = interleaved_entries(g)
     for a, b, rows, columns in ((A, B, g.m_axes, g.n_axes), (B, A, g.n_axes, g.m_axes)):
         m, n, k = g.count(rows), g.count(columns), g.count(g.k_axes)
         if n * 2 < min(g.lanes, m):
             continue
         vectors = g.batches * ceil_div(n, g.lanes)
-        arithmetic = vectors * m * k * g.parts * best_tile(g.machine.isa, min(m, 24), 24)[1]
+        _, step, _ = best_tile(g.machine.isa, g.costs.core, min(m, _AMPLE_SIDE), _AMPLE_SIDE)
+        arithmetic = vectors * m * k * g.parts * step
         by_axis = {g.fastest[t]: t for t in (b, C) if g.fastest[t] in columns}
         for axis, lead in by_axis.items() or [(-1, C)]:
-            packing = k * g.parts * (2 if axis == g.fastest[b] else 3)
-            storing = m * (2 if axis == g.fastest[C] else 6)
+            packing = (
+                k
+                * g.parts
+                * (_LEAST_CYCLES if axis == g.fastest[b] else _LEAST_CROSSING_LOAD_CYCLES)
+            )
+            storing = m * (_LEAST_CYCLES if axis == g.fastest[C] else _LEAST_CROSSING_STORE_CYCLES)
             roles = GemmRoles(a, b, rows, g.ordered_by(lead, columns))
-            moving = with_stalls(vectors * (packing + storing), arithmetic)
-            at_best = CpuEstimate(arithmetic, moving, memory, 0)
+            moving = with_stalls(g, vectors * (packing + storing), arithmetic)
+            at_best = make_estimate(g.costs, arithmetic, moving, memory)
             yield at_best.cycles, partial(_better_batched, g, roles, lead, entries, threads)
 
 
@@ -113,19 +127,19 @@ class GemmCandidate:
         rank, adjacent = g.adjacent(a, rows, blocks)
         self._rows = lay_out_vectors(g, rows, blocks, rank if adjacent >= g.lanes else len(rows))
         self._non_temporal = wants_non_temporal_stores(g, roles.columns[0], blocks)
-        then = b if g.weights[b] * 4 > g.weights[C] else C
+        then = b if g.weights[b] * _COLUMNS_FOLLOW_B > g.weights[C] else C
         self._columns = min(
             map(self._option_for, vector_layouts(g, roles.columns, lead, then, blocks))
         )
 
-        packing = self._load_cycles(a, self._rows) + 0.7
+        packing = self._load_cycles(a, self._rows) + g.costs.gemm.packing_a_cycles
         self._packing_a = g.batches * self._k * self._rows.total_vectors * packing
         self._reading_a = g.batches * self._k * self._m * self._cycles_in_place()
         self._packs_a = not g.native[a] or self._packing_a < self._reading_a
         one_vector_bytes = self._entries * g.machine.isa.vector_bytes
         self._row_bytes = self._columns.lanes.vectors * one_vector_bytes
         self._packed_a_bytes = (
-            self._packs_a * self._rows.vectors * (self._kc + 8) * one_vector_bytes
+            self._packs_a * self._rows.vectors * (self._kc + _PACKED_A_SKEW) * one_vector_bytes
         )
         self._least_parts = least_parts(
             g, roles.rows, self._counts, self._mc, self._row_bytes, self._packed_a_bytes
@@ -143,22 +157,33 @@ class GemmCandidate:
         g, blocks = self._g, self._blocks
         direct = store_cycles(g, lanes, self._rows.order, blocks, has_chains=False)
         if direct > g.lanes:  # Each lane may then wait for a cache line of its own.
-            direct += 0.7 * g.lanes * min(1, g.spacing[C][lanes.order[0]] / LINE_BYTES) ** 2
+            missing = min(1, g.spacing[C][lanes.order[0]] / LINE_BYTES) ** 2
+            direct += g.costs.gemm.missed_lane_cycles * g.lanes * missing
         staged_bytes = self._entries * self._mc * lanes.vectors * g.machine.isa.vector_bytes
-        if direct < 4 or not g.native[C] or staged_bytes > min(g.machine.l2_bytes, 2 << 20):
+        if (
+            direct < _WORTH_STAGING_CYCLES
+            or not g.native[C]
+            or staged_bytes > min(g.machine.l2_bytes, _MOST_STAGED_BYTES)
+        ):
             return direct, False
         return min((direct, False), (staged_store_cycles(g, lanes, blocks), True))
 
     def _option_for(self, lanes: VectorLayout) -> _ColumnOption:
-        g = self._g
+        g, costs = self._g, self._g.costs.gemm
         row_blocks, _, k_blocks = self._counts
-        mc = ceil_div(self._m, row_blocks) if row_blocks < 4 else self._mc
-        tile, step_cycles, tiles = best_tile(g.machine.isa, mc, lanes.vectors, self._non_temporal)
+        mc = ceil_div(self._m, row_blocks) if row_blocks < _MANY_ROW_BLOCKS else self._mc
+        tile, step_cycles, tiles = best_tile(
+            g.machine.isa, g.costs.core, mc, lanes.vectors, self._non_temporal
+        )
         vectors = g.batches * self._m * lanes.total_vectors
         arithmetic = vectors * self._k * g.parts * step_cycles
-        load = self._load_cycles(self._b, lanes) + 6 / min(self._kc, 8)
+        load = self._load_cycles(self._b, lanes) + costs.packing_b_cycles / min(
+            self._kc, _PACKED_STEPS
+        )
         packing = g.batches * lanes.total_vectors * self._k * g.parts * load
-        between_blocks = k_blocks * _CYCLES_PER_TILE * tiles + 2.5 * (k_blocks - 1)
+        between_blocks = k_blocks * costs.tile_cycles * tiles + costs.resuming_cycles * (
+            k_blocks - 1
+        )
         store, stages_c = self._store_cycles(lanes)
         write_back = vectors * (store + between_blocks)
         cycles = arithmetic + packing + write_back
@@ -166,12 +191,12 @@ class GemmCandidate:
 
     def _cycles_in_place(self) -> float:
         """Returns the cycles, for each element of A, that it costs to leave A unpacked."""
-        g, a, blocks = self._g, self._a, self._blocks
+        g, a, blocks, costs = self._g, self._a, self._blocks, self._g.costs.gemm
         rows, k_axes = (
             [at for at in x if blocks[at] > 1] for x in (self._rows.order, self._k_axes)
         )
         along_k = g.adjacent(a, g.ordered_by(a, k_axes, self._b), blocks)[1]
-        along_rows = min(g.adjacent(a, rows, blocks)[1], 4)
+        along_rows = min(g.adjacent(a, rows, blocks)[1], _ROWS_SHARING_A_LINE)
         per_line = min(LINE_BYTES // g.itemsize[a], max(along_k, along_rows))
         panels = self._columns.lanes.total_vectors / self._columns.tile[1]
         is_refetched = g.bytes[a] > g.machine.l2_bytes // 2
@@ -183,31 +208,35 @@ class GemmCandidate:
             lines, sets = g.lines(a, tile)
             overflows = lines * LINE_BYTES > sets * g.machine.l1_bytes / 2
             fetches = (self._counts[1] - 1) * is_refetched + overflows * panels
-            return 3 * fetches * lines / (height * self._kc) + 0.015 * panels
-        fetching = 3 / per_line * (self._counts[1] - 1) * is_refetched
-        fetching += 0.08 * panels * (self._mc >= 12)  # Only a packed A is unrolled.
+            fetching = costs.refetched_line_cycles * fetches * lines / (height * self._kc)
+            return fetching + costs.window_step_cycles * panels
+        fetching = costs.refetched_line_cycles / per_line * (self._counts[1] - 1) * is_refetched
+        fetching += costs.listed_step_cycles * panels * (self._mc >= _UNROLLED_ROWS)
 
         # Strides with many factors of two crowd a tile's lines into few cache sets.
         if along_k * g.itemsize[a] >= LINE_BYTES or not k_axes:
-            is_crowded = bool(rows) and g.spacing[a][rows[0]] % 2048 == 0
+            is_crowded = bool(rows) and g.spacing[a][rows[0]] % (WAY_BYTES // 2) == 0
             # Where K follows B, a line is left after each element, and gone by the next.
             is_lost = is_crowded and k_axes and k_axes[0] != g.fastest[a]
-            return fetching + panels * (1.5 if is_lost else 0.06 * is_crowded)
+            each = costs.evicted_cycles if is_lost else costs.crowded_cycles * is_crowded
+            return fetching + panels * each
         stride = g.spacing[a][k_axes[0]] or LINE_BYTES
-        lines_kept = g.machine.l1_bytes / 2 / min(4096, max(LINE_BYTES, stride & -stride))
-        overflows = self._kc * 6 / min(per_line, 4) > lines_kept
-        return fetching + overflows * panels * 1.5 / min(per_line, 4)
+        lines_kept = g.machine.l1_bytes / 2 / min(WAY_BYTES, max(LINE_BYTES, stride & -stride))
+        sharing = min(per_line, _ROWS_SHARING_A_LINE)
+        overflows = self._kc * _TYPICAL_MR / sharing > lines_kept
+        return fetching + overflows * panels * costs.evicted_cycles / sharing
 
     def _estimate(self) -> tuple[CpuEstimate, tuple[float, float]]:
         """Returns the estimate, and what each further range of rows or of columns would add."""
         g, a, b, columns = self._g, self._a, self._b, self._columns
         row_blocks, column_blocks, k_blocks = self._counts
+        costs, exposed = g.costs.gemm, g.costs.core.exposed_share
         row_parts, column_parts = self._least_parts
         stages = g.block_count(g.batch_axes, self._blocks) * k_blocks * column_blocks
         reach = with_nearby_batches(g, self._blocks)
         runs = [g.run_bytes(tensor, reach) for tensor in TENSORS]
         first = [g.pass_cycles(tensor, runs[tensor], g.first_level) for tensor in TENSORS]
-        first[C] *= 0.4 if self._non_temporal else 1.1
+        first[C] *= costs.non_temporal_factor if self._non_temporal else costs.write_factor
         a_again, b_again = (g.pass_cycles(t, runs[t], g.own_level[t]) for t in (a, b))
 
         b_passes = row_parts if stages > 1 else 1  # A thread keeps the last block that it packed.
@@ -215,19 +244,20 @@ class GemmCandidate:
             columns.packing_b * b_passes
             + (self._packing_a * column_parts if self._packs_a else self._reading_a)
             + columns.write_back
-            + _CYCLES_PER_BLOCK * stages * (row_blocks + row_parts)
-            + _CYCLES_PER_BATCH_ENTRY * stages * row_blocks * (self._entries - 1)
+            + costs.block_cycles * stages * (row_blocks + row_parts)
+            + costs.batch_entry_cycles * stages * row_blocks * (self._entries - 1)
         )
-        estimate = CpuEstimate(
+        estimate = make_estimate(
+            g.costs,
             arithmetic=columns.arithmetic,
-            rearranging=with_stalls(moving, columns.arithmetic)
-            + _CYCLES_PER_SHORT_RUN * self._short_runs(),
+            rearranging=with_stalls(g, moving, columns.arithmetic)
+            + costs.short_run_cycles * self._short_runs(),
             memory=sum(first) + b_again * (b_passes - 1) + a_again * (column_parts - 1),
             traffic_bytes=g.bytes[a] * column_parts + g.bytes[b] * b_passes + g.bytes[C],
         )
         return estimate, (
-            (stages > 1) * (columns.packing_b + EXPOSED_SHARE * b_again),
-            self._packs_a * self._packing_a + EXPOSED_SHARE * a_again,
+            (stages > 1) * (columns.packing_b + exposed * b_again),
+            self._packs_a * self._packing_a + exposed * a_again,
         )
 
     def _short_runs(self) -> float:
@@ -244,7 +274,7 @@ class GemmCandidate:
             tasks.DivisibleGroup(column_blocks, self._cycles_per_part[1], self._least_parts[1]),
             tasks.split_k(g, k_blocks, threads),
         ]
-        partition = tasks.partition(ways, self.estimate.cycles, threads)
+        partition = tasks.partition(g.costs, ways, self.estimate.cycles, threads)
         orders = (self._batch, self._rows.order, columns.order, self._k_axes)
         distances = [max([g.spacing[C][at] for at in ids], default=0) for ids in orders]
         run_ranks = (0, self._rows.run_rank, columns.run_rank, 0)
@@ -284,12 +314,12 @@ class GemmCandidate:
     def _prefetches(self, tensor: int) -> bool:
         """Prefetching from a near L3 costs more than it saves, unless arithmetic hides it."""
         g = self._g
-        is_near = g.machine.has_near_l3 and g.first_level is not DRAM
+        is_near = not g.costs.memory.prefetches_from_l3 and g.first_level is not g.dram
         return g.is_beyond_l2(tensor) and (not is_near or self.estimate.bound == "arithmetic")
 
     def _interleaves_prefetch(self, tensor: int, packing: float) -> bool:
         """Says whether packing takes so long that memory would idle unless it prefetched too."""
-        is_far = self._g.own_level[tensor] is DRAM
+        is_far = self._g.own_level[tensor] is self._g.dram
         return is_far and packing > _LONG_PACKING * (
             self._columns.arithmetic + self._columns.write_back
         )
@@ -304,9 +334,12 @@ class GemmCandidate:
         """A block of B that meets few rows, or outgrows L2, is multiplied a chunk at a time."""
         g, l2 = self._g, self._g.machine.l2_bytes
         one_vector_bytes = self._entries * self._kc * g.parts * g.machine.isa.vector_bytes
-        if self._counts[0] > 1 and one_vector_bytes * self._columns.lanes.vectors <= l2 * 3 // 5:
+        if (
+            self._counts[0] > 1
+            and one_vector_bytes * self._columns.lanes.vectors <= l2 * MOST_L2_SHARE
+        ):
             return self._columns.lanes.vectors
-        return max(1, l2 // 8 // (one_vector_bytes * self._columns.tile[1]))
+        return max(1, l2 // _CHUNKS_IN_L2 // (one_vector_bytes * self._columns.tile[1]))
 
 
 def _most_interleaved(g: Geometry) -> int:

@@ -59,5 +59,5 @@ def small_schedule(view: View, machine: Machine, threads: int) -> SmallSchedule 
     cycles = multiplied_bytes // _BYTES_MULTIPLIED_PER_CYCLE + elements
     if not 0 < cycles <= MOST_CYCLES:
         return None
-    threads = threads_for(cycles, threads)
+    threads = threads_for(machine.costs, cycles, threads)
     return SmallSchedule(view, machine, threads, cycles / threads, elements)

@@ -10,7 +10,7 @@ from einsmith.integers import ceil_div
 from einsmith.planning.view import A, B, C
 from einsmith.targets.cpu import tasks
 from einsmith.targets.cpu.digits import BlockBudget, cut
-from einsmith.targets.cpu.geometry import TENSORS, Geometry, Ids, product_of
+from einsmith.targets.cpu.geometry import NEGLIGIBLE, TENSORS, Geometry, Ids, product_of
 from einsmith.targets.cpu.lanes import (
     VectorLayout,
     load_cycles,
@@ -18,15 +18,20 @@ from einsmith.targets.cpu.lanes import (
     vector_layouts,
     with_stalls,
 )
-from einsmith.targets.cpu.machine import DRAM, FRESH_BYTES, L2
-from einsmith.targets.cpu.schedule import CpuEstimate, CpuSchedule, OperandAccess
+from einsmith.targets.cpu.machine import FRESH_BYTES
+from einsmith.targets.cpu.schedule import CpuEstimate, CpuSchedule, OperandAccess, make_estimate
 
-_CYCLES_PER_BLOCK = 280
+_LEAST_CROSSING_CYCLES = 2  # A lower bound takes this to move a vector across its tensor's order.
+_UNPACKED_GROWTH = 8  # A block may be this many times L1's size if nothing large is packed.
+_SHARED_WORK = 8  # Bytes multiplied, over the cycles that repay a thread, from which it is shared.
+_LEAST_POSITIONS = 512
+_LEAST_VECTORS, _MOST_LANES = 4, 8192
+_LEAST_STEPS, _LEAST_STEPS_ALONG_K, _LEAST_CROSSING_STEPS, _MOST_STEPS = 8, 4, 32, 1024
+_STEP_UNIT = 4
 _STEPS_OF_WINDOWS = 64
-_LOOKUP_CYCLES = 0.7  # Each vector is looked up where only one period of a run is packed.
-_AGAIN = 0.6  # A further pass costs this share, since the rest is still in a near cache.
-_STEADY_BYTES = 2 << 10  # The hardware's prefetcher falls behind on shorter runs.
-_LONG_RUN_BYTES = 12 << 10  # The hardware's prefetcher is at its best from this length on.
+_MOST_STREAMS, _STREAM_BYTES = 16, 256  # Only a longer run than this counts as a stream.
+_SHORT_RUN_VECTORS = 8
+_NOT_PREFETCHED = 8  # A tensor that is this many times smaller than the largest is not prefetched.
 
 
 def stream_candidates(
@@ -36,16 +41,15 @@ def stream_candidates(
 
     Vectors may lie along the fastest axes of the result, or of any large operand.
     """
-    large = [tensor for tensor in TENSORS if g.bytes[tensor] * 16 > max(g.bytes)]
+    large = [tensor for tensor in TENSORS if g.bytes[tensor] * NEGLIGIBLE > max(g.bytes)]
     smallest_first = sorted({*large, C}, key=g.bytes.__getitem__)
     by_axis = {g.fastest[tensor]: tensor for tensor in smallest_first if g.fastest[tensor] >= 0}
     arithmetic = g.view.multiply_adds / g.lanes * g.parts  # Each vector also takes a load.
-    memory = sum(g.bytes) / g.first_level.bytes_per_cycle
+    memory = g.least_memory_cycles()
     for axis, lead in by_axis.items() or [(-1, A)]:
         crossing = sum(g.bytes[t] // g.itemsize[t] for t in large if g.fastest[t] != axis)
-        at_best = CpuEstimate(
-            arithmetic, with_stalls(crossing * 2 / g.lanes, arithmetic), memory, 0
-        )
+        moving = with_stalls(g, crossing * _LEAST_CROSSING_CYCLES / g.lanes, arithmetic)
+        at_best = make_estimate(g.costs, arithmetic, moving, memory)
         yield (
             at_best.cycles,
             partial(_better_blocked, g, lead, large, threads, axis in g.k_axes or axis < 0),
@@ -54,7 +58,9 @@ def stream_candidates(
     for first, second in pairwise(g.fastest_first[g.heaviest][:2]):
         is_short = g.extents[first] <= g.per_lane128 and g.extents[second] >= 2 * g.lanes
         if is_short and (first in g.k_axes) != (second in g.k_axes) and second not in by_axis:
-            at_best = CpuEstimate(arithmetic, 2 * arithmetic, memory, 0)
+            at_best = make_estimate(
+                g.costs, arithmetic, _LEAST_CROSSING_CYCLES * arithmetic, memory
+            )
             yield (
                 at_best.cycles,
                 partial(_better_blocked, g, g.heaviest, large, threads, second in g.k_axes),
@@ -137,31 +143,35 @@ class StreamCandidate:
             if g.fastest[t] >= 0
         }
         if all(g.native) and not crosses and [step for _, step in fastest] == [1]:
-            positions *= 8  # Nothing large is packed, so nothing need stay in L1.
+            positions *= _UNPACKED_GROWTH
         lane_count, step_count = g.count(lanes), g.count(steps)
-        is_shared = lane_count * step_count * g.scalar_bytes > 8 * tasks.CYCLES_PER_THREAD
+        work, wanted = lane_count * step_count, tasks.BLOCKS_PER_THREAD * threads
+        is_shared = work * g.scalar_bytes > _SHARED_WORK * g.costs.threads.least_cycles
         if is_shared:
-            positions = max(512, min(positions, lane_count * step_count // (4 * threads)))
-        least_steps = min(step_count, 32 if crosses else 4 if self._along_k else 8)
-        lane_budget = max(4 * g.lanes, min(positions, 2 * positions // least_steps, 8192))
+            positions = max(_LEAST_POSITIONS, min(positions, work // wanted))
+        least_steps = _LEAST_STEPS_ALONG_K if self._along_k else _LEAST_STEPS
+        least_steps = min(step_count, _LEAST_CROSSING_STEPS if crosses else least_steps)
+        lane_budget = min(positions, 2 * positions // least_steps, _MOST_LANES)
+        lane_budget = max(_LEAST_VECTORS * g.lanes, lane_budget)
         if is_shared and not self._along_k:  # Enough blocks of outputs avoid split-K.
-            lane_budget = min(
-                lane_budget,
-                max(ceil_div(lane_count, 4 * threads), _LONG_RUN_BYTES // g.scalar_bytes),
-            )
+            long_run = g.costs.memory.long_run_bytes // g.scalar_bytes
+            lane_budget = min(lane_budget, max(ceil_div(lane_count, wanted), long_run))
         in_lanes = min(lane_budget, lane_count)
         # Each step of a block is a stream of its own, and the hardware follows only so many.
-        few_streams = not self._along_k and not crosses and in_lanes * g.scalar_bytes > 256
-        step_budget = max(least_steps, min(positions // in_lanes, 16 if few_streams else 1024))
+        few_streams = (
+            not self._along_k and not crosses and in_lanes * g.scalar_bytes > _STREAM_BYTES
+        )
+        most_steps = _MOST_STREAMS if few_streams else _MOST_STEPS
+        step_budget = max(least_steps, min(positions // in_lanes, most_steps))
         if any(g.has_windows) and lanes and lanes[0] in g.batch_axes:
             # Along a depthwise layer's channels, the steps overlap, and so are few streams.
             step_budget = max(step_budget, _STEPS_OF_WINDOWS)
         return BlockBudget(lanes, lane_budget, 2 * g.lanes, holds_vectors=True), BlockBudget(
-            steps, step_budget, 4
+            steps, step_budget, _STEP_UNIT
         )
 
     def _option_for(self, lanes: VectorLayout) -> _StreamOption:
-        g, blocks = self._g, self._blocks
+        g, blocks, costs = self._g, self._blocks, self._g.costs.stream
         step_count = g.count(self._steps)
         vectors = lanes.total_vectors * step_count
         b = self._access(B, lanes, may_broadcast=True) if g.view.has_b else OperandAccess.ABSENT
@@ -176,17 +186,23 @@ class StreamCandidate:
         if self._along_k:
             masked = (lanes.run % g.lanes != 0) / ceil_div(lanes.run, g.lanes)
             runs = vectors * g.lanes / lanes.run
-            adding_lanes = 2 if g.per_lane128 > 1 else 6
-            rearranging += 0.6 * (step_count * (adding_lanes + 3 * self._lane_blocks) + 2.5 * runs)
+            each = (
+                costs.adding_lanes_cycles if g.per_lane128 > 1 else costs.adding_wide_lanes_cycles
+            )
+            each += costs.resuming_cycles * self._lane_blocks
+            rearranging += costs.overlap_share * (step_count * each + costs.run_cycles * runs)
         else:
             masked = lanes.run < g.lanes
             store = store_cycles(g, lanes, [], blocks)
-            rearranging += lanes.total_vectors * (store + 3 * self._step_blocks)
-        each = 1.3 if g.view.has_b and lanes.run < 8 * g.lanes else 1
+            rearranging += lanes.total_vectors * (store + costs.resuming_cycles * self._step_blocks)
+        is_short = g.view.has_b and lanes.run < _SHORT_RUN_VECTORS * g.lanes
+        each = costs.short_run_factor if is_short else 1
         if self._along_k and any(g.has_windows) and min(g.bytes[:C]) > g.machine.l1_bytes:
-            each *= 1.6  # Both operands come from L2, and their vectors straddle lines.
-        each = each * (1.4, 2.1)[g.parts - 1] + masked * (0.5 if g.machine.isa.masked_loads else 10)
-        rearranging = with_stalls(rearranging, vectors * each)
+            each *= costs.window_factor
+        each *= costs.real_vector_cycles if g.parts == 1 else costs.complex_vector_cycles
+        has_masks = g.machine.isa.masked_loads
+        each += masked * (costs.masked_cycles if has_masks else costs.unmasked_cycles)
+        rearranging = with_stalls(g, rearranging, vectors * each)
         cycles = vectors * each + rearranging
         return _StreamOption(
             cycles, vectors * each, rearranging, (a, b), lanes, (a_period, b_period)
@@ -209,7 +225,7 @@ class StreamCandidate:
         share = lcm(product_of(self._blocks, own), g.lanes) / lanes.run
         if self._along_k or share >= 1:
             return whole, False
-        return min((whole, False), (whole * share + _LOOKUP_CYCLES, True))
+        return min((whole, False), (whole * share + g.costs.stream.lookup_cycles, True))
 
     def _packing_cycles(self, tensor: int, lanes: VectorLayout) -> float:
         """Returns the cycles per vector multiplied. What repeats or stays is packed once."""
@@ -217,37 +233,41 @@ class StreamCandidate:
         sharing = self._lane_blocks * self._step_blocks if self._own_blocks[tensor] == 1 else 1
         lacking = [at for at in lanes.order[lanes.run_rank :] + self._steps if not strides[at]]
         own_steps = product_of(blocks, [at for at in self._steps if strides[at]])
-        each = load_cycles(g, tensor, lanes, self._steps, blocks) + min(2, 8 / own_steps)
+        each = load_cycles(g, tensor, lanes, self._steps, blocks)
+        each += min(g.costs.stream.most_packing_cycles, g.costs.stream.packing_cycles / own_steps)
         return each / product_of(blocks, lacking) / sharing
 
     def _estimate(self) -> CpuEstimate:
         g, block_count = self._g, self._lane_blocks * self._step_blocks
+        costs = g.costs.stream
         first = [g.pass_cycles(tensor, self._runs[tensor], g.first_level) for tensor in TENSORS]
-        memory, traffic = sum(first) + 0.3 * first[C], sum(g.bytes)
+        memory, traffic = sum(first) + costs.write_share * first[C], sum(g.bytes)
         for tensor, again in enumerate(self.reread_bytes):
             if again:
                 level, passes = g.own_level[tensor], again / g.bytes[tensor]
-                memory += _AGAIN * passes * g.pass_cycles(tensor, self._runs[tensor], level)
-                traffic += again * (level is not L2)
-        rearranging = self._option.rearranging + block_count * _CYCLES_PER_BLOCK
-        return CpuEstimate(self._option.arithmetic, rearranging, memory, traffic)
+                each = g.pass_cycles(tensor, self._runs[tensor], level)
+                memory += costs.reread_share * passes * each
+                traffic += again * (level is not g.costs.memory.l2)
+        rearranging = self._option.rearranging + block_count * costs.block_cycles
+        return make_estimate(g.costs, self._option.arithmetic, rearranging, memory, traffic)
 
     def _prefetches(self, tensor: int) -> bool:
         g = self._g
-        is_far = g.first_level is DRAM and g.bytes[tensor] * 8 > max(g.bytes)
+        is_far = g.first_level is g.dram and g.bytes[tensor] * _NOT_PREFETCHED > max(g.bytes)
         return is_far and not self._is_prefetched_by_hardware(tensor)
 
     def _is_prefetched_by_hardware(self, tensor: int) -> bool:
         """The hardware fetches long runs that are read steadily; a new page arrives in cache."""
-        g, run = self._g, self._runs[tensor]
-        if run < _STEADY_BYTES:
+        g, run, memory = self._g, self._runs[tensor], self._g.costs.memory
+        if run < memory.steady_run_bytes:
             return False
         if tensor == C:
             return g.bytes[C] >= FRESH_BYTES
         if self._option.access[tensor] != OperandAccess.IN_PLACE or g.has_windows[tensor]:
             return False
-        goes_on = self._along_k or run >= _LONG_RUN_BYTES
-        return self._option.lanes.run * g.scalar_bytes >= _STEADY_BYTES // (4 if goes_on else 1)
+        goes_on = self._along_k or run >= memory.long_run_bytes
+        least_bytes = memory.steady_run_bytes // (4 if goes_on else 1)
+        return self._option.lanes.run * g.scalar_bytes >= least_bytes
 
     def schedule(self, threads: int) -> CpuSchedule:
         g, lanes, (a, b) = self._g, self._option.lanes, self._option.access
@@ -259,7 +279,7 @@ class StreamCandidate:
             sides.reverse()
         (outputs, output_rank, output_blocks), (k_axes, k_rank, k_blocks) = sides
         ways = [tasks.DivisibleGroup(output_blocks, 0), tasks.split_k(g, k_blocks, threads)]
-        partition = tasks.partition(ways, self.estimate.cycles, threads)
+        partition = tasks.partition(g.costs, ways, self.estimate.cycles, threads)
 
         # Only the kernel's B can be broadcast, or be shared by neighbouring outputs.
         swapped = a == OperandAccess.BROADCAST
