@@ -10,6 +10,7 @@ import numpy as np
 from einsmith.frontends.presets import AnyProblem
 from einsmith.ir.dtypes import Array, DType, convert, summed_in
 from einsmith.ir.layouts import Layout
+from einsmith.planning.plan import Plan
 from einsmith.planning.planner import make_plan
 from einsmith.planning.target import Policy
 from einsmith.runtime.cpu import native
@@ -46,7 +47,9 @@ class TimingHarness:
 
     def build(self) -> PlanCall:
         """Plans anew. It raises if a kernel cannot be built, so NumPy is never timed instead."""
-        plan = make_plan(self._workload, self._layouts, this_cpu(), self._policy)
+        return self.call_of(make_plan(self._workload, self._layouts, this_cpu(), self._policy))
+
+    def call_of(self, plan: Plan) -> PlanCall:
         return partial(CpuExecutor(plan).run, *map(self.arrays.__getitem__, plan.arguments))
 
     def _send(self, name: str) -> None:

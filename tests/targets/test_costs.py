@@ -1,0 +1,74 @@
+"""The records of costs, and the script that fits them."""
+
+import random
+import runpy
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from einsmith.bench.mixed import any_pair
+from einsmith.frontends.problem import make_problem
+from einsmith.ir.dtypes import FLOAT32
+from einsmith.targets.cpu import costs
+from einsmith.targets.cpu.machine import AVX2, Machine, this_machine
+
+MACHINE = Machine("made-up", AVX2)
+
+
+@pytest.fixture(scope="module")
+def script():
+    pytest.importorskip("scipy")
+    return SimpleNamespace(**runpy.run_path(Path(__file__).parents[2] / "benchmarks/fit_costs.py"))
+
+
+def test_a_family_overrules_its_vendor_and_an_unknown_one_has_the_default(monkeypatch):
+    newer = costs.Costs(gemm=costs.GemmCosts(tile_cycles=11))
+    monkeypatch.setitem(costs.FAMILIES, "AuthenticAMD 99", newer)
+    assert costs.costs_for("AuthenticAMD", "99") is newer
+    assert costs.costs_for("AuthenticAMD", "25") is costs.ZEN
+    assert costs.costs_for("", "") is costs.GENERIC
+
+
+def test_the_fit_recovers_the_record_that_made_the_timings(script):
+    truth = {
+        "core.multiply_adds_per_cycle": 1.4,
+        "memory.dram.bytes_per_cycle": 3.5,
+        "core.stall_factor": 2.5,
+        "stream.real_vector_cycles": 2.0,
+    }
+    real = replace(MACHINE, costs=script.with_constants(MACHINE.costs, truth))
+
+    def measured(machine, seed):
+        def timer(problem, dtype, plans):
+            return script.predicted_seconds(plans, real)
+
+        draw = random.Random(seed)
+        return script.measure([(any_pair(draw, 6), FLOAT32) for _ in range(16)], machine, 2, timer)
+
+    fitted = script.fit(measured(MACHINE, 0), MACHINE, list(truth), prior=0.001)
+    assert script.constants_of(fitted) == pytest.approx(script.constants_of(real.costs), rel=0.03)
+    assert eval(script.source_of(fitted), vars(costs).copy()) == fitted
+
+    after = replace(MACHINE, costs=fitted)
+    assert script.judge(measured(MACHINE, 1), MACHINE)[0] > 1.1
+    assert script.judge(measured(after, 1), after)[0] < 1.02
+
+
+def test_the_fit_times_each_candidate(script):
+    cases = [(make_problem("ik,kj->ji", {"i": 200, "j": 150, "k": 100}), FLOAT32)]
+    (samples,) = script.measure(cases, this_machine(), 1, script.real_seconds)
+    assert samples[0].plan.route == "gemm"
+    assert len({repr(x.plan.launches[0].schedule.fields()) for x in samples}) == len(samples) > 1
+    assert all(x.seconds > 0 for x in samples)
+
+
+@pytest.mark.slow
+def test_the_script_prints_a_record_that_can_be_pasted(script, capsys):
+    script.main(count=10, seed=0, only="memory.dram.*", rounds=1, prior=0.1)
+    names = vars(costs) | {"FAMILIES": {}}
+    exec(capsys.readouterr().out, names)
+    (fitted,) = names["FAMILIES"].values()
+    assert fitted.memory.dram != costs.GENERIC.memory.dram
+    assert fitted.gemm == costs.GENERIC.gemm
