@@ -17,6 +17,7 @@ from einsmith.bench.peers import Setting, is_installed
 from einsmith.bench.plot import save_plot
 from einsmith.bench.problems import elements_of, own_dtype
 from einsmith.bench.processes import PeerFailure
+from einsmith.bench.scaling import measure_scaling
 from einsmith.bench.suites import SUITES, suite
 from einsmith.cli import bench_report, options
 from einsmith.cli.common import dtype_name_of, plain_console, print_json, problem_from
@@ -67,11 +68,18 @@ def bench(
     seconds: Annotated[
         float, typer.Option(min=1, help="The time that --quick may take.")
     ] = QUICK_SECONDS,
+    scaling: Annotated[
+        bool, typer.Option("--scaling", help="Time einsmith alone, on 1, 2, 4, ... threads.")
+    ] = False,
     plot: options.Plot = None,
     as_json: options.Json = False,
 ) -> None:
     """Run, check and time contractions beside the peers and the floor."""
     threads = threads or get_num_threads()
+    if scaling and (plot or peers is not None or problem == OVERHEADS or gpu_named(target)):
+        raise ValueError(
+            "--scaling times einsmith alone on the CPU, with no --peers, --plot or overheads"
+        )
     if plot:
         check_plot(plot, [problem])
     if problem == OVERHEADS and not sizes:
@@ -94,11 +102,12 @@ def bench(
         runs.setdefault(setting._replace(constant_weights=constant_weights), []).append(case)
     for setting, cases in runs.items():
         _check(cases, setting)
+    allowed = quick * seconds / len(runs)
     try:
         reports = [
-            run_benchmark(
-                cases, setting, _peers(peers, setting), quick * seconds / len(runs), _with_progress
-            )
+            measure_scaling(cases, setting, allowed, _with_progress)
+            if scaling
+            else run_benchmark(cases, setting, _peers(peers, setting), allowed, _with_progress)
             for setting, cases in runs.items()
         ]
     except PeerFailure as failure:
@@ -108,7 +117,7 @@ def bench(
         print_json(result)
     else:
         for report in reports:
-            bench_report.print_report(report)
+            (bench_report.print_scaling if scaling else bench_report.print_report)(report)
     if plot:
         save_plot(result, plot)
     if any("error" in row or row["correct"] is False for x in reports for row in x["cases"]):

@@ -4,6 +4,8 @@ from einsmith.cli.common import plain_console, print_table
 from einsmith.reports.facts import Facts
 from einsmith.units import format_bytes, format_seconds
 
+_VERDICTS = {True: "ok", False: "WRONG", None: "-"}
+
 
 def print_report(report: Facts) -> None:
     console, floor = plain_console(), report["floor"]
@@ -36,8 +38,7 @@ def _print_cases(report: Facts, every_peer: bool) -> None:
         theirs = [row["peers"].get(x, {}).get("seconds") for x in peers or [row["best_peer"]]]
         times = [format_seconds(x) if x else "-" for x in (*map(row.get, ours.values()), *theirs)]
         ratios = _times(row["speedup"]), _times(row["over_floor"])
-        verdict = {True: "ok", False: "WRONG", None: "-"}[row["correct"]]
-        return [row["name"], row["route"], *times, *ratios, verdict]
+        return [row["name"], row["route"], *times, *ratios, _VERDICTS[row["correct"]]]
 
     headings = [
         "case",
@@ -67,9 +68,32 @@ def _summary(report: Facts) -> list[str]:
             f"Speed with extents compiled in, over eager: {_times(summary['compiled_speedup'])}",
             f"Host time for a call, over torch.einsum's: {_times(summary['host_over_torch'])}",
         ]
-    if report["left_out"]:
-        lines.append(f"--quick left out {len(report['left_out'])} case(s) for lack of time.")
-    return lines
+    return lines + _left_out(report)
+
+
+def _left_out(report: Facts) -> list[str]:
+    count = len(report["left_out"])
+    return [f"--quick left out {count} case(s) for lack of time."] if count else []
+
+
+def print_scaling(report: Facts) -> None:
+    console, more = plain_console(), report["threads"][1:]
+    console.print(f"{report['machine']}; {report['dtype']}; speed over that of one thread")
+
+    def cells(row: Facts) -> list[str]:
+        if "error" in row:
+            return [row["name"], row["error"]]
+        alone, *others = row["seconds"]
+        speedups = [_times(alone / seconds) for seconds in others]
+        return [row["name"], format_seconds(alone), *speedups, _VERDICTS[row["correct"]]]
+
+    rows = list(map(cells, report["cases"]))
+    if rows[1:] and more:
+        rows.append(["geometric mean", "", *map(_times, report["speedups"][1:])])
+    headings = ["case", "1 thread", *map(str, more), "check"]
+    print_table(headings, rows, numbers=range(1, len(headings) - 1))
+    for line in _left_out(report):
+        console.print(line)
 
 
 def _times(ratio: float | None) -> str:
