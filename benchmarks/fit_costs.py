@@ -37,7 +37,7 @@ from einsmith.targets.cpu.target import CpuTarget
 from einsmith.tuning.harness import TimingHarness
 
 PROGRAMS = (
-    "r[a,b,i,j] = v[a,b,i,j] + sum(t[c,d,i,j] * w[a,b,c,d]) - sum(t[a,c,i,k] * u[k,b,c,j])",
+    "r[a,b,i,j] = v[a,b,i,j] + sum(t[c,d,i,j] * w[a,b,c,d]) - sum(s[a,c,i,k] * u[k,b,c,j])",
     "r[a,b,i,j] = sum(t[a,c,i,j] * w[b,c]) / v[j,i,b,a] + tanh(sum(s[a,b,k,j] * u[k,i]))",
     "e[a] = sum(s[a,b,i,j] * s[a,b,i,j] / v[a,b,i,j])",
 )

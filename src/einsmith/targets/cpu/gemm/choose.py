@@ -251,7 +251,7 @@ class GemmCandidate:
             g.costs,
             arithmetic=columns.arithmetic,
             rearranging=with_stalls(g, moving, columns.arithmetic)
-            + costs.short_run_cycles * self._short_runs(),
+            + costs.short_run_cycles * self._short_runs(runs if reach is self._blocks else None),
             memory=sum(first) + b_again * (b_passes - 1) + a_again * (column_parts - 1),
             traffic_bytes=g.bytes[a] * column_parts + g.bytes[b] * b_passes + g.bytes[C],
         )
@@ -260,9 +260,9 @@ class GemmCandidate:
             self._packs_a * self._packing_a + exposed * a_again,
         )
 
-    def _short_runs(self) -> float:
+    def _short_runs(self, runs: list[int] | None) -> float:
         """Counts the runs shorter than a cache line, each of which brings a whole line to L1."""
-        runs = [self._g.run_bytes(tensor, self._blocks) for tensor in TENSORS]
+        runs = runs or [self._g.run_bytes(tensor, self._blocks) for tensor in TENSORS]
         return sum(x / run for x, run in zip(self._g.bytes, runs, strict=True) if run < LINE_BYTES)
 
     def schedule(self, threads: int) -> CpuSchedule:
