@@ -50,6 +50,8 @@ class Workload:
 
     def layouts(self, given: Layouts) -> dict[str, Layout]:
         """Returns the layout of every tensor, the inputs first: as given, or else the usual one."""
+        if len(self.program.statements) == 1 and len(given) == len(arguments := self.arguments):
+            return {name: given[name] for name in arguments}  # This spares `einsum` the search.
         dtypes = {access.tensor: access.dtype for access in self.accesses()}
         return {
             name: given.get(name)

@@ -55,6 +55,8 @@ class Statement:
 
     @property
     def factors(self) -> tuple[Access, ...]:
+        if len(self.terms) == 1:
+            return self.terms[0].factors
         return tuple([factor for term in self.terms for factor in term.factors])
 
     @property

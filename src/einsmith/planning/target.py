@@ -55,7 +55,7 @@ class Traits(NamedTuple):
 
 
 class Target(ABC):
-    """A target must be hashable. By default it has no kernels, and everything costs the same.
+    """Equal targets make equal plans. By default one has no kernels, and nothing costs anything.
 
     A schedule has the `family` of its kernel, and the number of parts into which it splits K.
     """

@@ -6,12 +6,13 @@ arrays find a shortcut, which goes straight to the executor.
 """
 
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from numpy import ndarray
 
 from einsmith.frontends.workload import Workload
-from einsmith.ir.layouts import Layouts
+from einsmith.ir.layouts import Layout, Layouts
 from einsmith.planning.plan import Plan
 from einsmith.planning.planner import make_plan
 from einsmith.planning.target import Policy, Target
@@ -66,11 +67,22 @@ def call(
     return prepared.run(operands, options)
 
 
+@dataclass(frozen=True, slots=True)
+class _PlanKey:
+    """Only the first two are hashed, since hashing a whole program takes long."""
+
+    text: str
+    layouts: tuple[Layout, ...]
+    workload: Workload = field(hash=False)
+    target: Target = field(hash=False)
+    policy: Policy = field(hash=False)
+
+
 def plan_for(workload: Workload, layouts: Layouts, target: Target, policy: Policy) -> Plan:
     """Every way of asking for the same problem on the same layouts gets the same plan."""
-    layouts = workload.layouts(layouts)
-    problem = workload.text, workload.caption, workload.program, workload.finite
-    key = (problem, *workload.sizes.items(), *layouts.items(), target, policy)
+    key = _PlanKey(
+        workload.text, tuple(workload.layouts(layouts).values()), workload, target, policy
+    )
     if (plan := plan_cache.entries.get(key)) is None:
         plan = make_plan(workload, layouts, target, policy)
         plan_cache.remember(key, plan, LAUNCH_BYTES * len(plan.launches))
