@@ -179,7 +179,9 @@ def test_a_sum_of_differences_never_stores_all_its_addends(third, target):
 
 @pytest.mark.parametrize("most_bytes", [8, 800])
 def test_a_sum_of_differences_in_slices(most_bytes, monkeypatch):
-    monkeypatch.setattr(slicing, "MOST_ADDEND_BYTES", most_bytes)
+    monkeypatch.setattr(
+        slicing.Slicer, "_limit", lambda _, x, is_addends: most_bytes if is_addends else np.inf
+    )
     a, b, y = np.random.default_rng(0).integers(-3, 4, (3, 7, 7)).astype(float)
     text, expected = "y[i,j] += sum(a[i,k] * b[k,j] - y[i,k] * a[k,j])", y + a @ b - y @ a
     assert_array_equal(on_numpy(text, dict.fromkeys("ijk", 7), {"a": a, "b": b, "y": y}), expected)

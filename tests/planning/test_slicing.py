@@ -14,6 +14,7 @@ import einsmith as es
 from einsmith.frontends.formula import make_formula
 from einsmith.frontends.problem import make_problem
 from einsmith.planning import slicing
+from einsmith.planning.buffers import bytes_of
 from einsmith.planning.order import Strategy, strategy_from
 from einsmith.planning.plan import Buffer, Loop, nodes_in
 from einsmith.planning.target import Policy
@@ -103,13 +104,13 @@ def test_a_long_chain_needs_few_steps_for_each_link():
 
 @pytest.mark.parametrize("target", ["cpu", "cuda:sm_90"])
 def test_a_sum_of_one_operand_is_sliced_however_it_is_written(target):
-    sizes = {"i": 4096, "j": 2048, "k": 3}
+    sizes = {"i": 16384, "j": 4096, "k": 3}
     for problem in (
         make_problem("ijk,j->i", sizes),
         make_formula("y[i] = sum(a[i,j,k] * b[j])", sizes),
     ):
         plan = plan_for(problem, "float64", target)
-        assert sum(x.bytes for x in temporaries(plan)[:1]) <= slicing.MOST_SUM_BYTES
+        assert sum(x.bytes for x in temporaries(plan)[:1]) <= plan.target.traits.sum_bytes
 
 
 @pytest.fixture
@@ -144,6 +145,38 @@ def test_a_writer_does_not_wait_for_its_reader_if_its_own_input_changes(monkeypa
     expected, arrays = y @ a @ (y + a), {"y": y, "a": a, "z": np.empty((6, 6))}
     run_on_numpy(make_formula(text, dict.fromkeys("ijk", 6)).workload(np.dtype(float)), arrays)
     assert_array_equal(arrays["z"], expected)
+
+
+@pytest.mark.usefixtures("little_memory")
+@pytest.mark.parametrize("side", [60, 63, 70])
+def test_intermediates_that_fit_alone_are_sliced_if_they_do_not_fit_together(side):
+    vectors = [np.arange(side * 2).reshape(side, 2) % 3 - 1.0] * 8
+    text, path = "ia,ja,ib,jb,ic,jc,id,jd->", [(0, 1)] * 7
+    policy = Policy(strategy_from(path))
+    sizes = {"i": side, "j": side} | dict.fromkeys("abcd", 2)
+    plan = plan_for(make_problem(text, sizes), "float64", policy=policy)
+    assert bytes_of(plan.root, plan.layouts) <= 100_000 * 2 / 3
+    assert es.einsum(text, *vectors, optimize=path) == np.einsum(text, *vectors, optimize=True)
+
+
+def test_a_limit_that_would_take_for_ever_is_refused():
+    a = np.ones((3000, 3000))
+    with pytest.raises(ValueError, match=r"within 1 elements takes .* raise the limit"):
+        es.einsum("ai,aj,ak,ij,jk,ik->", a, a, a, a, a, a, optimize=("greedy", 1))
+
+
+@pytest.mark.slow
+def test_a_thread_with_a_small_stack_takes_many_operands():
+    run_python("""
+        import threading, numpy as np, einsmith as es
+        operands, results = [np.ones(300)] * 9000, []
+        call = lambda: results.append(es.einsum(",".join("i" * len(operands)) + "->", *operands))
+        call()
+        threading.stack_size(64 << 10)
+        (thread := threading.Thread(target=call)).start()
+        thread.join()
+        assert results == [300, 300]
+    """)
 
 
 def test_ctrl_c_stops_a_loop_of_short_launches():

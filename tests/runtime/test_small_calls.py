@@ -1,6 +1,7 @@
 """Small products: exact beside NumPy, and the same bits by every way of calling."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -174,6 +175,18 @@ def test_threads_and_a_forked_child_get_the_same_bits():
     run_python(code)
 
 
+def test_c_and_python_draw_the_limit_in_the_same_place():
+    rng, routes = np.random.default_rng(0), set()
+    load("float64")
+    for _ in range(150):
+        text, shapes = random_pair(rng, 150_000)
+        a, b = (with_random_strides(rng, np.ones(shape)) for shape in shapes)
+        eager = route_of(partial(es.einsum, text, a, b))
+        assert route_of(partial(es.contract, text, a, b, order="C")) == eager, (text, shapes)
+        routes.add(eager)
+    assert {"small", "stream"} <= routes
+
+
 def test_tiny_steps_of_a_chain_are_launches():
     matrices = small_integers(np.random.default_rng(0), (5, 3, 3), float)
     route, result = route_of(lambda: es.einsum("ab,bc,cd,de,ef", *matrices))
@@ -211,7 +224,7 @@ def test_the_kernel_keeps_to_its_memory_on_every_instruction_set(build, dtype, t
     machine, cases = Machine("test", standalone.instruction_set(build)), []
     rng = np.random.default_rng(FLOATS.index(dtype))
     for _ in range(200):
-        text, shapes = random_pair(rng, 20_000)
+        text, shapes = random_pair(rng, 10_000)
         a, b = (with_random_strides(rng, small_integers(rng, x, dtype)) for x in shapes)
         product, scales = reference(text, a, b), Scales(*rng.choice([[1, 0], [1, 0], [2, -1]]))
         out = with_random_strides(rng, small_integers(rng, product.shape, dtype))

@@ -60,3 +60,7 @@ def slot_size(tensors: Collection[str], layouts: Layouts) -> tuple[int, int]:
     starts, ends = zip(*(byte_range(layouts[name]) for name in tensors), strict=True)
     offset = ceil_div(-min(starts), _ALIGNMENT) * _ALIGNMENT
     return offset, offset + max(ends)
+
+
+def bytes_of(buffer: Buffer, layouts: Layouts) -> int:
+    return sum(layouts[largest].bytes for largest, *_ in buffer.slots)

@@ -15,21 +15,33 @@ from einsmith.frontends.workload import Workload
 from einsmith.ir import Access, Fused, Program, Statement, Term
 from einsmith.ir.layouts import Layouts
 from einsmith.planning import guards, tuned
-from einsmith.planning.buffers import with_buffers
+from einsmith.planning.buffers import bytes_of, with_buffers
 from einsmith.planning.costs import cycles_of, multiplications_in
 from einsmith.planning.independence import independent_runs
 from einsmith.planning.loops import LoopBuilder
 from einsmith.planning.lowering import Lowered, LoweringOptions, Scatters, is_plain_product, lower
 from einsmith.planning.pad_view import make_pad_view
 from einsmith.planning.padding import best_padding, has_windows, sliding_axes, through_slabs
-from einsmith.planning.plan import Deferred, Launch, Library, Plan, PlanNode, Sequence, in_order
+from einsmith.planning.plan import (
+    Buffer,
+    Deferred,
+    Launch,
+    Library,
+    Plan,
+    PlanNode,
+    Sequence,
+    in_order,
+    steps_in,
+)
 from einsmith.planning.rewriting import clearing
-from einsmith.planning.slicing import Slicer, Statements
+from einsmith.planning.slicing import MOST_MEMORIES, ROOMS, Room, Slicer, Statements
 from einsmith.planning.target import LibraryReason, Policy, Target
 from einsmith.planning.temporaries import Tensors
 from einsmith.planning.view import index_strides, make_view
 
 _MOST_NUMPY_OPERANDS = 31
+_SHARE_FOR_SCRATCH = 2 / 3  # The intermediates may take this much of the memory together.
+_MOST_RUNS = 10**9  # So many launches take the better part of an hour, however little each does.
 
 FreshName = Callable[[str], str]
 
@@ -42,9 +54,23 @@ def make_plan(
     fresh_name: FreshName | None = None,
 ) -> Plan:
     """`layouts` has those of the caller's arrays that are not the workload's usual ones."""
-    return _Planner(
-        best_lowering(workload, layouts, target, policy), target, policy, fresh_name
-    ).plan()
+    lowered, memory = best_lowering(workload, layouts, target, policy), target.traits.memory_bytes
+    for room in ROOMS:
+        plan = _Planner(lowered, target, policy, fresh_name).plan(room)
+        needed = bytes_of(plan.root, plan.layouts) if isinstance(plan.root, Buffer) else 0
+        if not _SHARE_FOR_SCRATCH * memory < needed <= MOST_MEMORIES * memory:
+            break
+    if (limit := policy.strategy.memory_limit) is not None:
+        _check_repeats(plan, limit)
+    return plan
+
+
+def _check_repeats(plan: Plan, limit: int) -> None:
+    if (runs := sum(repeats for _, repeats in steps_in(plan.root))) > _MOST_RUNS:
+        raise ValueError(
+            f"keeping every intermediate within {limit:,} elements takes {runs:,} steps; "
+            f"the most is {_MOST_RUNS:,}, so raise the limit in optimize"
+        )
 
 
 def best_lowering(workload: Workload, layouts: Layouts, target: Target, policy: Policy) -> Lowered:
@@ -78,6 +104,10 @@ def _slides(statement: Statement) -> bool:
 
 
 class _Planner:
+    """Each stage wraps its nodes around those of the next: the slicer, `_with_guards`,
+    `_with_join`, `_with_tap_loops`, `_with_padding`, and last `_scheduled`.
+    """
+
     def __init__(
         self, lowered: Lowered, target: Target, policy: Policy, fresh_name: FreshName | None
     ) -> None:
@@ -91,7 +121,7 @@ class _Planner:
     def _is_plain(self) -> bool:
         return is_plain_product(self._workload.program)
 
-    def plan(self) -> Plan:
+    def plan(self, room: Room = ROOMS[0]) -> Plan:
         workload, traits, statements = self._workload, self._traits, self._statements
         kept = set(workload.arguments)
         tags = [x.guard for x in statements if isinstance(x, Statement) and x.guard]
@@ -102,10 +132,10 @@ class _Planner:
             if whole := self._as_one_numpy_step():
                 root: PlanNode = whole
             elif traits.has_fixed_sizes and len(statements) > 1:
-                limits = traits.memory_bytes, self._policy.strategy.memory_limit
-                root = Slicer(self._loops, self._arranged, kept, *limits).sliced(statements)
+                limits = traits, room, self._policy.strategy.memory_limit
+                root = Slicer(self._loops, self._with_guards, kept, *limits).sliced(statements)
             else:
-                root = self._arranged(statements)
+                root = self._with_guards(statements)
         temporaries = self._layouts.keys() - kept - self._loops.placed
         root = with_buffers(root, temporaries, self._layouts)
         facts = self._layouts, self._sizes, self._target, self._policy, guarded, len(overruled)
@@ -127,13 +157,13 @@ class _Planner:
         points = prod([self._sizes[index] for index in term.indices])
         return points * max(1, len(term.factors) - 1) <= self._policy.tiny
 
-    def _arranged(self, statements: Statements) -> PlanNode:
+    def _with_guards(self, statements: Statements) -> PlanNode:
         """Puts each guard around its statements, and joins those that are independent."""
         if len(statements) == 1 and not getattr(statements[0], "guard", None):
-            return self._looped(statements[0])
+            return self._with_tap_loops(statements[0])
         nodes = []
         for region, guard in guards.regions_of(statements):
-            node = in_order(map(self._joined, self._independent(region)))
+            node = in_order(map(self._with_join, self._independent(region)))
             is_needed = guard and not guard.tensors <= self._workload.finite
             nodes.append(
                 guards.branching(guard, node, self._tensors) if guard and is_needed else node
@@ -147,13 +177,13 @@ class _Planner:
             return [[statement] for statement in statements]
         return [statements[x.start : x.stop] for x in independent_runs(statements, self._sizes)]
 
-    def _joined(self, independent: Statements) -> PlanNode:
+    def _with_join(self, independent: Statements) -> PlanNode:
         """A split sum cannot be joined, so a piece of less than a thread's share is left whole."""
         if len(independent) == 1:
-            return self._looped(independent[0])
+            return self._with_tap_loops(independent[0])
         works = [multiplications_in([statement], self._sizes) for statement in independent]
         nodes = [
-            self._looped(statement, work * self._traits.threads >= sum(works))
+            self._with_tap_loops(statement, work * self._traits.threads >= sum(works))
             for statement, work in zip(independent, works, strict=True)
         ]
         launches = tuple(node for node in nodes if isinstance(node, Launch))
@@ -163,24 +193,26 @@ class _Planner:
             [Sequence(launches, True), *(x for x in nodes if not isinstance(x, Launch))]
         )
 
-    def _looped(self, statement: Statement | Fused, is_worth_splitting: bool = True) -> PlanNode:
+    def _with_tap_loops(
+        self, statement: Statement | Fused, is_worth_splitting: bool = True
+    ) -> PlanNode:
         if isinstance(statement, Fused):
-            return self._fused(statement)
+            return self._scheduled_fused(statement)
         if not self._traits.has_fixed_sizes:
             from einsmith.planning.late_sizes import tap_by_tap
 
-            return tap_by_tap(statement, self._loops, self._padded)
-        return self._padded(statement, is_worth_splitting)
+            return tap_by_tap(statement, self._loops, self._with_padding)
+        return self._with_padding(statement, is_worth_splitting)
 
-    def _padded(self, statement: Statement, is_worth_splitting: bool = True) -> PlanNode:
+    def _with_padding(self, statement: Statement, is_worth_splitting: bool = True) -> PlanNode:
         if self._traits.slab_bytes and has_windows(statement):
             padding = best_padding(statement, self._sizes, self._layouts, self._target)
             if padding.blocks is not None:
-                return through_slabs(statement, padding.blocks, self._loops, self._launched)
+                return through_slabs(statement, padding.blocks, self._loops, self._scheduled)
             statement = padding.direct or statement
-        return self._launched(statement, is_worth_splitting)
+        return self._scheduled(statement, is_worth_splitting)
 
-    def _launched(self, statement: Statement, is_worth_splitting: bool = True) -> PlanNode:
+    def _scheduled(self, statement: Statement, is_worth_splitting: bool = True) -> PlanNode:
         """Returns one step, or two where the target splits K."""
         target, sizes, layouts = self._target, self._sizes, self._layouts
         if self._traits.library and self._is_tiny(statement) and self._is_plain:
@@ -192,7 +224,7 @@ class _Planner:
         if self._traits.only_fuses:
             from einsmith.planning.late_sizes import as_fused
 
-            return in_order(map(self._fused, as_fused(statement, self._tensors, target)))
+            return in_order(map(self._scheduled_fused, as_fused(statement, self._tensors, target)))
         view = make_view(statement, sizes, layouts)
         if not (schedule := target.schedule(statement, view, layouts, may_split=True)):
             assert self._traits.library
@@ -200,12 +232,12 @@ class _Planner:
         if schedule.k_splits > 1 and not is_worth_splitting:
             schedule = target.schedule(statement, view, layouts, may_split=False)
         return (
-            self._split(statement, schedule)
+            self._with_split_k(statement, schedule)
             if schedule.k_splits > 1
             else Launch(statement, schedule)
         )
 
-    def _split(self, statement: Statement, schedule: Any) -> PlanNode:
+    def _with_split_k(self, statement: Statement, schedule: Any) -> PlanNode:
         """Each part of K goes to a dense result of its own, and a second launch adds those up."""
         strides = index_strides(statement.output, self._layouts[statement.output.tensor].strides)
         kept = sorted(strides, key=lambda index: -abs(strides[index]))
@@ -220,7 +252,7 @@ class _Planner:
         self._sizes[part := f"part'{len(self._sizes)}"] = count
         return self._tensors.nested([part, *kept], like, "parts")
 
-    def _fused(self, fused: Fused) -> PlanNode:
+    def _scheduled_fused(self, fused: Fused) -> PlanNode:
         """A reduced result comes in parts, which a further step adds up."""
         from einsmith.planning.fused_view import make_fused_view
 
@@ -236,4 +268,4 @@ class _Planner:
                 result = replace(result, output=parts, accumulates=False)
             results.append(result)
         launch = Launch(replace(fused, results=tuple(results)), schedule)
-        return in_order([launch, *map(self._launched, totals)])
+        return in_order([launch, *map(self._scheduled, totals)])

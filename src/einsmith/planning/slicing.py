@@ -15,17 +15,26 @@ from einsmith.ir import Access, Affine, Fused, Statement
 from einsmith.planning.loops import LoopBuilder, can_add_in_tiles, sum_and_epilogue
 from einsmith.planning.plan import PlanNode, in_order
 from einsmith.planning.rewriting import clearing, map_accesses, substituted
+from einsmith.planning.target import Traits
 
-# An operand that is summed on its own gets so much, beside the 12 MiB that a kernel may use.
-MOST_SUM_BYTES = 2 << 20
 MOST_ADDEND_BYTES = 16 << 20  # This is for a sum of an expression, where no fused kernel runs it.
-_SHARE_THAT_FITS, _SHARE_FOR_A_SLICE = 1 / 3, 1 / 8  # They are shares of the target's memory.
 MOST_MEMORIES = 1024  # An intermediate of more times the memory would take days, and is refused.
 _EFFICIENT_EXTENT = 32  # Products run slowly on less, so another index is cut first.
 _MULTIPLY_ADDS_PER_READ = 8
 _MOST_DIVISORS_TRIED = 1024
 
 Statements = list[Statement | Fused]
+
+
+class Room(NamedTuple):
+    """An intermediate of over `fits` times the target's memory is cut to `slice` times that."""
+
+    fits: float
+    slice: float
+
+
+# These are tried in turn, until the intermediates that are alive together fit.
+ROOMS = (Room(1 / 3, 1 / 8), *(Room(0.25**n, 0.25**n) for n in range(2, 6)))
 
 
 class _Cut(NamedTuple):
@@ -42,12 +51,13 @@ class Slicer:
         loops: LoopBuilder,
         arrange: Callable[[Statements], PlanNode],
         kept: set[str],
-        memory_bytes: float,
+        traits: Traits,
+        room: Room,
         most_elements: int | None,
     ) -> None:
         self._loops, self._arrange, self._kept = loops, arrange, kept
         self._sizes, self._layouts = loops.tensors.sizes, loops.tensors.layouts
-        self._memory_bytes, self._most_elements = memory_bytes, most_elements
+        self._traits, self._room, self._most_elements = traits, room, most_elements
         self._limits: dict[str, float] = {}  # They are in bytes.
 
     def sliced(self, statements: Statements) -> PlanNode:
@@ -65,15 +75,15 @@ class Slicer:
         output, size = writer.output, self._layouts[writer.output.tensor].bytes
         if output.tensor in self._kept:
             return inf
-        fits = size <= _SHARE_THAT_FITS * self._memory_bytes
-        limit = inf if fits else _SHARE_FOR_A_SLICE * self._memory_bytes
+        memory, sum_bytes = self._traits.memory_bytes, self._traits.sum_bytes
+        limit = inf if size <= self._room.fits * memory else self._room.slice * memory
         if self._most_elements is not None:
             limit = min(limit, max(1, self._most_elements) * output.dtype.itemsize)
-        if size > MOST_MEMORIES * self._memory_bytes:
+        if size > MOST_MEMORIES * memory:
             limit = inf
         if "'" in output.tensor and _sums_one_tensor(writer):
-            return min(limit, MOST_SUM_BYTES)
-        return min(limit, MOST_ADDEND_BYTES) if is_addends else limit
+            return min(limit, sum_bytes)
+        return min(limit, max(sum_bytes, MOST_ADDEND_BYTES)) if is_addends else limit
 
     def _excess(self, name: str) -> float:
         return self._layouts[name].bytes / self._limits.get(name, inf)

@@ -45,6 +45,7 @@ class Traits(NamedTuple):
     joined_cycles: float | None = None  # This is for each further launch, if they can run as one.
     fresh_byte_cycles: float = 0  # This is for mapping and clearing a temporary's memory.
     memory_bytes: float = inf
+    sum_bytes: int = 2 << 20  # An operand that is summed on its own is sliced to so much.
     slab_bytes: float = 0  # The most that a padded slab may take; 0 if kernels test their bounds.
     cached_slab_bytes: float = inf  # The most that it may take and stay in the inner caches.
     rewrites_convolutions: bool = False

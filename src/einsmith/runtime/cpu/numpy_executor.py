@@ -17,6 +17,7 @@ from einsmith.ir.evaluate import value_of
 from einsmith.ir.layouts import Layout, Layouts
 from einsmith.ir.sizes import evaluated
 from einsmith.ir.statements import TOTAL
+from einsmith.planning.buffers import bytes_of
 from einsmith.planning.pad_view import is_clearing
 from einsmith.planning.plan import (
     Buffer,
@@ -92,9 +93,7 @@ def _as_planned(handle: "Array | int", layout: Layout) -> Array:
 def check_buffer(buffer: Buffer, layouts: Layouts) -> None:
     for name, *_ in buffer.slots:
         check_fits(layouts[name], "an intermediate result" if "'" in name else name)
-    check_memory(
-        sum(layouts[name].bytes for name, *_ in buffer.slots), "the room for intermediates"
-    )
+    check_memory(bytes_of(buffer, layouts), "the room for intermediates")
 
 
 class NumpyExecutor(Executor):

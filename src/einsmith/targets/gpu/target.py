@@ -22,6 +22,7 @@ from einsmith.targets.gpu.product import GpuProduct, Scaling, Span, make_product
 from einsmith.targets.gpu.schedule import GpuCandidate, GpuSchedule, Pruned
 
 _HOST_SECONDS = 4e-6  # for each launch
+_SUM_BYTES = 256 << 20  # A smaller slice would not keep a card busy for the time of its launch.
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class GpuTarget(Target):
         return Traits(
             launch_cycles=launch_cycles,
             memory_bytes=self.device.memory_bytes or inf,
+            sum_bytes=_SUM_BYTES,
             can_branch=False,
         )
 

@@ -8,7 +8,7 @@
 #include "kernels/pad.h"
 
 enum { LAUNCH, PAD, JOIN, SEQUENCE, LOOP, WHEN, BUFFER, PYTHON };
-enum { LINE_BYTES = 64 };
+enum { LINE_BYTES = 64, FEW_VALUES = 64 };
 
 /* Each node starts with this, and ends with its sums or its children. */
 typedef struct {
@@ -293,12 +293,15 @@ static void *failure(outcome result) {
  * come an array of the caller's scales. */
 EXPORT void *run_plan(const char *words, const char *const *arguments, intptr_t count) {
     const plan_head *plan = (const plan_head *)address_in(words);
-    int64_t values[plan->values + 1];
+    int64_t few[FEW_VALUES], *values = few; /* A thread's stack may be too small for thousands. */
+    if (plan->values > FEW_VALUES) values = python.malloc(plan->values * sizeof *values);
+    if (!values) return failure(OUT_OF_MEMORY);
     for (int64_t i = 0; i < plan->arguments; i++) values[i] = address_in(arguments[i]);
     const int64_t scales = count > plan->arguments ? address_in(arguments[count - 1]) : 0;
     call_state state = {{python.release_lock(), 0}, values, (const char *)scales};
     const outcome result = walk((const node *)(plan + 1), &state);
     python.take_lock(state.caller.thread_state);
+    if (values != few) python.free(values);
     return result == DONE ? python.build("") : failure(result);
 }
 

@@ -17,6 +17,8 @@ MOST_CYCLES = 100_000
 TYPES = frozenset(map(np.dtype, ("float32", "float64", "complex64", "complex128")))
 
 _BYTES_MULTIPLIED_PER_CYCLE = 64
+# With little reuse and no long run of adjacent elements, the kernel moves them lane by lane.
+_LONG_RUN, _LITTLE_REUSE, _CYCLES_PER_SCATTERED_ELEMENT = 8, 2, 3
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,7 +58,12 @@ def small_schedule(view: View, machine: Machine, threads: int) -> SmallSchedule 
     batch, m, n, k = (prod([x.extent for x in y]) for y in (view.batch, view.m, view.n, view.k))
     multiplied_bytes = batch * m * n * k * c.itemsize * (2 if c.kind == "c" else 1)
     elements = batch * (m * k + k * n + m * n)
-    cycles = multiplied_bytes // _BYTES_MULTIPLIED_PER_CYCLE + elements
+    has_runs = any(
+        x.extent >= _LONG_RUN and {0, c.itemsize}.issuperset(x.strides) for x in view.axes
+    )
+    is_scattered = not has_runs and batch * m * n * k < _LITTLE_REUSE * elements
+    cycles = multiplied_bytes // _BYTES_MULTIPLIED_PER_CYCLE
+    cycles += elements * (_CYCLES_PER_SCATTERED_ELEMENT if is_scattered else 1)
     if not 0 < cycles <= MOST_CYCLES:
         return None
     threads = threads_for(machine.costs, cycles, threads)

@@ -87,11 +87,12 @@ static int64_t bind_letters(const subscripts *s, const char *const operands[], i
     return points;
 }
 
-static bool has_extents(const char *const operands[], const array_fields *expected) {
+/* `list` is an array that holds the extents of both operands. */
+static bool has_extents(const char *const operands[], const array_fields *list) {
     const array_fields *a = fields_of(operands[A]), *b = fields_of(operands[B]);
-    for (int d = 0; d < expected->shape[0] && d < a->rank + b->rank; d++) {
+    for (int d = 0; d < list->shape[0] && d < a->rank + b->rank; d++) {
         const intptr_t extent = d < a->rank ? a->shape[d] : b->shape[d - a->rank];
-        if (extent != ((const intptr_t *)expected->data)[d]) return false;
+        if (extent != ((const intptr_t *)list->data)[d]) return false;
     }
     return true;
 }
@@ -121,9 +122,18 @@ static int merge_axes(axis *axes, int rank) {
     return merged;
 }
 
+enum { LONG_RUN = 8, LITTLE_REUSE = 2, SCATTERED_CYCLES = 3 };
+
+static bool is_long_run(const axis *x, int64_t itemsize) {
+    bool holds = x->extent >= LONG_RUN;
+    for (int tensor = 0; tensor < TENSORS; tensor++)
+        holds &= !x->stride[tensor] || x->stride[tensor] == itemsize;
+    return holds;
+}
+
 /* Fills in the plan's axes, and returns its cycles as small/schedule.py estimates them. */
 static int64_t make_view(plan *p, const subscripts *s, const axis by_letter[LETTERS],
-                         int64_t bytes_per_point) {
+                         int64_t itemsize, int64_t bytes_per_point) {
     int64_t sizes[GROUPS];
     axis *axes = p->axes;
     for (int g = 0; g < GROUPS; g++) {
@@ -141,7 +151,11 @@ static int64_t make_view(plan *p, const subscripts *s, const axis by_letter[LETT
         axes += p->ranks[g] = merge_axes(axes, rank);
     }
     const int64_t m = sizes[ROWS], n = sizes[COLUMNS], k = sizes[K];
-    return sizes[BATCH] * m * n * k * bytes_per_point / 64 + sizes[BATCH] * (m * k + k * n + m * n);
+    const int64_t points = sizes[BATCH] * m * n * k;
+    const int64_t elements = sizes[BATCH] * (m * k + k * n + m * n);
+    bool is_scattered = points < LITTLE_REUSE * elements;
+    for (const axis *x = p->axes; x < axes; x++) is_scattered &= !is_long_run(x, itemsize);
+    return points * bytes_per_point / 64 + elements * (is_scattered ? SCATTERED_CYCLES : 1);
 }
 
 /* Python calls this as a method of the array that holds the settings. Its arguments are a string
@@ -169,7 +183,7 @@ EXPORT void *run_small(const char *words, const char *const *arguments, intptr_t
         shape[d] = by_letter[s.letters[C][d]].extent;
     }
     plan p;
-    const int64_t cycles = make_view(&p, &s, by_letter, bytes_per_point);
+    const int64_t cycles = make_view(&p, &s, by_letter, settings->itemsize, bytes_per_point);
     if (cycles > settings->most_cycles) return python.build("");
     p.threads = cycles < 2 * settings->cycles_per_thread ? 1 : cycles / settings->cycles_per_thread;
     if (p.threads > settings->threads) p.threads = settings->threads;
