@@ -181,8 +181,8 @@ def test_c_and_python_draw_the_limit_in_the_same_place():
     for _ in range(150):
         text, shapes = random_pair(rng, 150_000)
         a, b = (with_random_strides(rng, np.ones(shape)) for shape in shapes)
-        eager = route_of(partial(es.einsum, text, a, b))
-        assert route_of(partial(es.contract, text, a, b, order="C")) == eager, (text, shapes)
+        eager, _ = route_of(partial(es.einsum, text, a, b))
+        assert route_of(partial(es.contract, text, a, b, order="C"))[0] == eager, (text, shapes)
         routes.add(eager)
     assert {"small", "stream"} <= routes
 
