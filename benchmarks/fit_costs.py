@@ -37,9 +37,11 @@ from einsmith.targets.cpu.target import CpuTarget
 from einsmith.tuning.harness import TimingHarness
 
 PROGRAMS = (
-    "r[a,b,i,j] = v[a,b,i,j] + sum(t[c,d,i,j] * w[a,b,c,d]) - sum(s[a,c,i,k] * u[k,b,c,j])",
-    "r[a,b,i,j] = sum(t[a,c,i,j] * w[b,c]) / v[j,i,b,a] + tanh(sum(s[a,b,k,j] * u[k,i]))",
-    "e[a] = sum(s[a,b,i,j] * s[a,b,i,j] / v[a,b,i,j])",
+    "r[a,b,i,j,d] = sum(t[a,c,i,d] * w[c,b,j]) - sum(s[a,k,j] * u[k,b,i,d])"
+    " + sum(x[a,b,c] * y[c,i,j,d])",
+    "z[a,b,i,j] = sum(t[a,c,i] * w[c,b,j]) - sum(s[a,k,j] * u[k,b,i])\n"
+    "e[a] = sum(z[a,b,i,j] * z[a,b,i,j] / v[a,b,i,j])",
+    "e[a] = sum(s[a,b,i,j] * s[a,b,i,j] / v[j,i,b,a])",
 )
 TIMING_SECONDS, TIMING_ROUNDS = 0.02, 3
 STEP = 0.02  # A constant's logarithm moves this far to find its slope.
@@ -96,7 +98,7 @@ def problems(seed: int, count: int) -> Iterator[tuple]:
         if number % 10 == 0:
             text = draw.choice(PROGRAMS)
             sizes = {
-                x: draw.randint(8, 36) for x in "abcdijk" if f"{x}," in text or f",{x}" in text
+                x: draw.randint(10, 30) for x in "abcdijk" if f"{x}," in text or f",{x}" in text
             }
             yield make_formula(text, sizes), as_dtype(draw.choice(("float32", "float64")))
 

@@ -74,3 +74,12 @@ def test_one_wrong_element_in_the_last_draw_fails(worker, fault):
         result[-1, -1] += fault if call == 2 else 0
 
     assert verdict(worker, "product", after=spoil) is False
+
+
+@pytest.mark.parametrize("layout", ["channels-first", "channels-last"])
+@pytest.mark.parametrize("which", ["forward", "input-grad", "filter-grad"])
+def test_numpy_alone_passes_a_right_convolution(which, layout):
+    sizes = parse_sizes("n=2 c=4 m=6 groups=2 h=12 w=13 r=3 s=3 stride=2 pad=1")
+    assert Worker("numpy", Setting("float64", 1)).check(
+        read_problem("conv", sizes, which, layout), 1
+    )

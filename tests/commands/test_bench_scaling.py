@@ -24,6 +24,14 @@ def test_a_problem_is_timed_on_each_count_and_checked():
     assert report["speedups"] == pytest.approx([case["seconds"][0] / x for x in case["seconds"]])
 
 
+@pytest.mark.slow
+def test_a_grouped_convolution_is_checked_by_a_peer_that_has_them():
+    pytest.importorskip("torch")
+    arguments = "bench conv n=1 c=8 m=8 groups=8 h=30 w=30 r=3 s=3 --scaling --threads 1 --json"
+    done = CliRunner().invoke(app, arguments.split(), catch_exceptions=False)
+    assert json.loads(done.stdout)["cases"][0]["correct"]
+
+
 def test_the_table_has_speed_ups_failures_and_what_was_left_out(capsys):
     cases = [
         {"name": "a", "seconds": [6.0, 4.0], "correct": False},

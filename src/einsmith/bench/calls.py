@@ -101,6 +101,9 @@ def _numpy_call(problem: Layer | Formula, operands: Sequence[Array]) -> TimedCal
     def call() -> Array:
         result = given[output] if output in given else np.empty(shape, dtype)
         run(*{**given, output: result}.values())
+        # A layer's workload has its groups as an axis of their own.
+        if isinstance(problem, Layer):
+            return result.reshape(problem.convolution.shape(problem.which.tensors[-1]))
         return result
 
     return call

@@ -7,7 +7,7 @@ from statistics import geometric_mean
 from time import monotonic
 
 from einsmith.bench.harness import QUICK, THOROUGH, Effort
-from einsmith.bench.peers import OURS, Setting
+from einsmith.bench.peers import OURS, PEERS, Setting
 from einsmith.bench.processes import PeerFailure, PeerProcess
 from einsmith.frontends.cases import Case
 from einsmith.reports.facts import Facts
@@ -28,8 +28,8 @@ def measure_scaling(
     rows: list[Facts] = []
     with ExitStack() as stack:
         ours = [PeerProcess(OURS, setting._replace(threads=count)) for count in counts]
-        checker = PeerProcess(setting.reference, setting)
-        for process in (*ours, checker):
+        checkers = [PeerProcess(name, setting) for name in ("numpy", "torch")]
+        for process in (*ours, *checkers):
             stack.enter_context(closing(process))
         machine = ours[0].ask("machine")
         for case in track(cases):
@@ -38,6 +38,9 @@ def measure_scaling(
             row = {"name": case.name, "subscripts": case.problem.text, "sizes": case.problem.sizes}
             try:
                 seconds = _best_seconds(case, ours, QUICK if quick else THOROUGH)
+                checker = next(
+                    x for x in checkers if PEERS[x.name].applies_to(case.problem, setting)
+                )
                 correct = checker.ask("check", case.problem, 1)
                 rows.append(row | {"seconds": seconds, "correct": correct})
             except PeerFailure as failure:

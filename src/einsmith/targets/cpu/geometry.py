@@ -1,6 +1,6 @@
 """A view's axes by number, and the questions about memory that every schedule asks of them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from math import gcd, prod
 
 from einsmith.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32
@@ -46,9 +46,9 @@ def fetched_bytes(axes: Box, itemsize: int) -> tuple[int, int]:
 class Geometry:
     """One view on one machine. A list of three entries is indexed by A, B and C."""
 
-    def __init__(self, view: View, machine: Machine) -> None:
+    def __init__(self, view: View, machine: Machine, may_split: bool = True) -> None:
         self.view, self.machine, self.costs = view, machine, machine.costs
-        self.axes = view.axes
+        self.axes, self.may_split = view.axes, may_split  # It says whether split-K is allowed.
         self.extents = [axis.extent for axis in self.axes]
         ids = iter(range(len(self.axes)))
         self.batch_axes, self.m_axes, self.n_axes, self.k_axes = (
@@ -114,6 +114,10 @@ class Geometry:
 
     def block_count(self, ids: Ids, blocks: Blocks) -> int:
         return prod([-(-self.extents[at] // blocks[at]) for at in ids])
+
+    def blocked(self, ids: Ids, blocks: Blocks) -> Iterator[tuple[int, int]]:
+        """Yields each axis's extent and block."""
+        return ((self.extents[at], blocks[at]) for at in ids)
 
     def ordered_by(self, tensor: int, ids: Ids, then: int = C) -> Ids:
         """Sorts axes fastest first in `tensor`. Those that it lacks follow, in `then`'s order."""

@@ -101,12 +101,14 @@ class CpuSchedule:
     threads: int
     estimate: CpuEstimate
     cycles: float  # This is the predicted time from start to finish.
+    is_even: bool  # Threads have nearly equal work, or too little for that to matter.
     part_bytes: int = 0
     tile: tuple[int, int] = (0, 0)  # A tile is MR rows by NR / LANES vectors.
     halo: Halo | None = None
     shares_b: bool = False  # All the streaming kernel's runs meet the same B.
     packs_one_period: tuple[bool, bool] = (False, False)  # The streaming kernel's A or B repeats.
     # The rest belong to the GEMM kernel; see `plan` in gemm_tables.h.
+    packing_share: float = 0  # Packing takes this share of the cycles, with what tasks repeat.
     chunk_tiles: int = 0
     stages_c: bool = False
     prefetches_scratch: bool = False

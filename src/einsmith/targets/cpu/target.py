@@ -20,6 +20,7 @@ from einsmith.targets.cpu.schedule import CpuSchedule, make_estimate
 from einsmith.targets.cpu.small.choice import SmallChoice
 from einsmith.targets.cpu.small.schedule import SmallSchedule, small_schedule
 from einsmith.targets.cpu.source import can_read, can_write
+from einsmith.targets.cpu.tasks import FEW_THREADS
 
 if TYPE_CHECKING:
     from einsmith.planning.fused_view import FusedView
@@ -64,7 +65,9 @@ class CpuTarget(Target):
         ):
             return None
         if not may_split:
-            return choose(view, self.machine, 1)
+            # One of a few threads does so small a step alone, but many would wait too long for it.
+            threads = self.threads if self.threads > FEW_THREADS else 1
+            return choose(view, self.machine, threads, may_split=False)
         if (schedule := self._schedules.get(view)) is None:
             small = self.small(statement, view)
             choice = (

@@ -36,9 +36,7 @@ _COPIES_IN_L2, _AMORTISED_COPIES_IN_L2, _AMORTISED = 16, 4, 0.88
 _TINY_COPY_BYTES = 8 << 10  # A block grows this far even if that leaves threads too few.
 
 
-def direct_candidates(
-    g: Geometry, threads: int
-) -> Iterator[tuple[float, Callable[[], "DirectCandidate"]]]:
+def direct_candidates(g: Geometry) -> Iterator[tuple[float, Callable[[int], "DirectCandidate"]]]:
     if not _is_taken(g):
         return
     g = Geometry(view := without_unread_positions(g.view), g.machine)
@@ -53,10 +51,10 @@ def direct_candidates(
         )
         channels = max(of_weights, key=lambda axis: axis.extent, default=None)
         if channels and not lanes.strides[A + B - a]:
-            yield at_best, partial(DirectCandidate, g, a, lanes, channels, threads)
+            yield at_best, partial(DirectCandidate, g, a, lanes, channels)
             if channels.extent >= _MANY_CHANNELS:
                 continue
-        yield at_best, partial(DirectCandidate, g, a, lanes, None, threads)
+        yield at_best, partial(DirectCandidate, g, a, lanes, None)
 
 
 def _is_taken(g: Geometry) -> bool:
@@ -157,6 +155,10 @@ class DirectCandidate:
             extents[2],
         ]
         share = prod(axis.extent for axis in self._outputs) // (tasks.BLOCKS_PER_THREAD * threads)
+        if threads > tasks.FEW_THREADS:
+            for at, least in ((0, _WIDE_TILE * g.lanes), (1, units[1])):
+                blocks[at] = min(blocks[at], max(least, share * blocks[at] // prod(blocks)))
+            most[1] = blocks[1] if self._has_channels else most[1]
         size = self._copy.halo(blocks).bytes
         while True:
             options = []
@@ -269,10 +271,10 @@ class DirectCandidate:
 
     def schedule(self, threads: int) -> CpuSchedule:
         g, copy = self._g, self._copy
-        partition = tasks.partition(
-            g.costs, [tasks.DivisibleGroup(self._block_count(), 0)], self.estimate.cycles, threads
-        )
         blocks = (*self._blocks, *[1] * (len(self._outputs) - 3))
+        axes = zip((x.extent for x in self._outputs), blocks, strict=True)
+        ways = [tasks.DivisibleGroup(self._block_count(), axes)]
+        partition = tasks.partition(g.costs, ways, self.estimate.cycles, threads)
         is_far = g.first_level is g.dram
         return CpuSchedule(
             "direct",
@@ -300,6 +302,7 @@ class DirectCandidate:
             threads=partition.threads,
             estimate=self.estimate,
             cycles=partition.cycles,
+            is_even=partition.is_even,
             tile=self._tile()[0],
             halo=self._halo,
         )

@@ -266,14 +266,6 @@ class CpuFusedCandidate:
 
         reduced = prod(counts[at] for at in view.reduced)
         most_parts = max(1, self._threads * _PART_BYTES_PER_THREAD // view.part_bytes)
-        ways = [
-            tasks.DivisibleGroup(prod(counts) // reduced, 0),
-            tasks.DivisibleGroup(
-                min(reduced, most_parts), view.part_bytes * costs.fused.part_byte_cycles
-            ),
-        ]
-        partition = tasks.partition(costs, ways, self.estimate.cycles, self._threads)
-        l3_share = int(self._machine.l3_bytes * _PANELS_L3_SHARE) // partition.threads
         largest = max(self._direct, key=view.bytes_of, default=None)
         order = sorted(
             range(len(blocks)),
@@ -283,6 +275,15 @@ class CpuFusedCandidate:
                 abs(largest.strides[at]) if largest and len(largest.spans) > 1 else -blocks[at],
             ),
         )
+        kept_axes = [(view.extents[at], blocks[at]) for at in order if at not in view.reduced]
+        reduced_axes = [(view.extents[at], blocks[at]) for at in order if at in view.reduced]
+        each_part = view.part_bytes * costs.fused.part_byte_cycles
+        ways = [
+            tasks.DivisibleGroup(prod(counts) // reduced, kept_axes),
+            tasks.DivisibleGroup(min(reduced, most_parts), reduced_axes, each_part),
+        ]
+        partition = tasks.partition(costs, ways, self.estimate.cycles, self._threads)
+        l3_share = int(self._machine.l3_bytes * _PANELS_L3_SHARE) // partition.threads
         return CpuFusedSchedule(
             view,
             self._machine,

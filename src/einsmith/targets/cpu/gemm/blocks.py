@@ -1,6 +1,6 @@
 """Chooses the GEMM kernel's cache blocks, MC, NC and KC, from the machine's caches."""
 
-from math import isqrt
+from math import isqrt, log2, sqrt
 from sys import maxsize
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from einsmith.targets.cpu.digits import SLACK, BlockBudget, cut
 from einsmith.targets.cpu.gemm.batches import with_more_entries
 from einsmith.targets.cpu.geometry import Blocks, Geometry, Ids, product_of
 from einsmith.targets.cpu.machine import FRESH_BYTES, LINE_BYTES
-from einsmith.targets.cpu.tasks import BLOCKS_PER_THREAD
+from einsmith.targets.cpu.tasks import BLOCKS_PER_THREAD, FEW_THREADS
 
 # With a block of B, these keep a thread's scratch memory within 10 MiB.
 _PACKED_A_BYTES = 5 << 19
@@ -18,6 +18,8 @@ _PARTIAL_SUMS_BYTES = 6 << 20
 
 _ROW_UNIT = 24  # This is a multiple of every full tile's MR.
 _WIDE_TILE = 3  # The widest tiles have this many vectors.
+_LEAST_MC = 8
+_FINE_ROW_BLOCKS = 16  # A thread that has this many hardly feels one more.
 _FEW_ROWS = 96
 _OUTER_PRODUCT_K = 4  # With so short a K, packing B again costs next to nothing.
 _CACHED_STRETCH_BYTES = 8 << 20
@@ -80,9 +82,11 @@ def choose_blocks(g: Geometry, roles: GemmRoles, entries: Blocks, threads: int) 
     unit = g.lanes * _WIDE_TILE * (2 if g.machine.isa.vector_bytes < LINE_BYTES else 1)
     is_long = count * m * n * k * size > _SHARED_WORK * g.costs.threads.least_cycles
     wanted = BLOCKS_PER_THREAD * threads
-    if is_long and g.block_count(g.batch_axes, entries) < wanted:
+    if is_long and (batch_blocks := g.block_count(g.batch_axes, entries)) < wanted:
         # Leave enough blocks to share out evenly.
-        if min(m, nc) < n < wanted * nc and n >= _LEAST_SHARED_VECTORS * g.lanes * threads:
+        if threads > FEW_THREADS:
+            mc, nc = _for_a_grid(g, m, n, min(mc, m), min(nc, n), unit, threads / batch_blocks)
+        elif min(m, nc) < n < wanted * nc and n >= _LEAST_SHARED_VECTORS * g.lanes * threads:
             nc = ceil_div(n, ceil_div(n, nc * threads) * threads)
             if len(roles.columns) == 1 and (equal := _equal_block(g, n, nc, threads)):
                 nc = unit = equal
@@ -119,6 +123,23 @@ def _fitted_to_l2(g: Geometry, entries: int, mc: int, nc: int, kc: int) -> tuple
         sides[at] = max(least[at], sides[at] * 2 // 3)
     mc, nc, kc = sides
     return mc, nc, kc
+
+
+def _for_a_grid(
+    g: Geometry, m: int, n: int, mc: int, nc: int, unit: int, threads: float
+) -> tuple[int, int]:
+    """Returns MC and NC such that each thread can take a square of C, which repeats least packing.
+
+    The rows make the blocks fine, since B is packed once however many blocks a task's rows have.
+    """
+    across = min(max(1, threads), sqrt(threads * n / m))  # So many threads lie side by side.
+    parts = 1 << max(0, round(log2(across)))
+    even = ceil_div(n, ceil_div(n, max(1, nc) * parts) * parts)
+    step = unit if even >= 2 * unit else g.lanes
+    nc = max(min(nc, ceil_div(even, step) * step), _WIDE_TILE * g.lanes)
+    rows = m * min(parts, ceil_div(n, nc)) / threads  # A thread has so many.
+    fine = max(_ROW_UNIT, int(rows) // _FINE_ROW_BLOCKS)
+    return min(mc, fine, max(_LEAST_MC, int(rows) // BLOCKS_PER_THREAD)), nc
 
 
 def _equal_block(g: Geometry, n: int, nc: int, threads: int) -> int:

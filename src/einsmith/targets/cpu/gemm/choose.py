@@ -46,9 +46,7 @@ _LONG_PACKING = 0.3  # Packing is long if it takes this share of the microkernel
 _GROUP_NAMES = ("batch", "rows", "columns", "k")
 
 
-def gemm_candidates(
-    g: Geometry, threads: int
-) -> Iterator[tuple[float, Callable[[], "GemmCandidate"]]]:
+def gemm_candidates(g: Geometry) -> Iterator[tuple[float, Callable[[int], "GemmCandidate"]]]:
     """Yields a lower bound on each candidate's cycles, and a function that builds it.
 
     Either operand may supply the vectors, which follow its own order or the result's.
@@ -75,7 +73,7 @@ def gemm_candidates(
             roles = GemmRoles(a, b, rows, g.ordered_by(lead, columns))
             moving = with_stalls(g, vectors * (packing + storing), arithmetic)
             at_best = make_estimate(g.costs, arithmetic, moving, memory)
-            yield at_best.cycles, partial(_better_batched, g, roles, lead, entries, threads)
+            yield at_best.cycles, partial(_better_batched, g, roles, lead, entries)
 
 
 def _better_batched(
@@ -268,14 +266,18 @@ class GemmCandidate:
     def schedule(self, threads: int) -> CpuSchedule:
         g, columns = self._g, self._columns.lanes
         row_blocks, column_blocks, k_blocks = self._counts
+        orders = (self._batch, self._rows.order, columns.order, self._k_axes)
+        batch, rows, across, k = (g.blocked(ids, self._blocks) for ids in orders)
+        threads = tasks.threads_for(g.costs, self.estimate.cycles, threads)
         ways = [
-            tasks.DivisibleGroup(g.block_count(g.batch_axes, self._blocks), 0),
-            tasks.DivisibleGroup(row_blocks, self._cycles_per_part[0], self._least_parts[0]),
-            tasks.DivisibleGroup(column_blocks, self._cycles_per_part[1], self._least_parts[1]),
-            tasks.split_k(g, k_blocks, threads),
+            tasks.DivisibleGroup(g.block_count(g.batch_axes, self._blocks), batch),
+            tasks.DivisibleGroup(row_blocks, rows, self._cycles_per_part[0], self._least_parts[0]),
+            tasks.DivisibleGroup(
+                column_blocks, across, self._cycles_per_part[1], self._least_parts[1]
+            ),
+            tasks.split_k(g, k_blocks, k, threads),
         ]
         partition = tasks.partition(g.costs, ways, self.estimate.cycles, threads)
-        orders = (self._batch, self._rows.order, columns.order, self._k_axes)
         distances = [max([g.spacing[C][at] for at in ids], default=0) for ids in orders]
         run_ranks = (0, self._rows.run_rank, columns.run_rank, 0)
         strides = tasks.task_strides(partition.parts, distances)
@@ -300,16 +302,28 @@ class GemmCandidate:
             threads=partition.threads,
             estimate=self.estimate,
             cycles=partition.cycles,
+            is_even=partition.is_even,
             interleaves_prefetch=(
                 self._interleaves_prefetch(self._a, self._packs_a * self._packing_a),
                 self._interleaves_prefetch(self._b, self._columns.packing_b),
             ),
             tile=self._columns.tile,
+            packing_share=self._packing_share(partition),
             chunk_tiles=self._chunk_tiles(),
             stages_c=stages_c,
             prefetches_scratch=self._kept_bytes(partition.parts) > g.machine.l2_bytes // 2,
             non_temporal=self._non_temporal and partition.parts[-1] == 1 and not stages_c,
         )
+
+    def _packing_share(self, partition: tasks.TaskPartition) -> float:
+        """A thread packs B for each of its tasks, or just once if that has only one block."""
+        (_, rows, columns, _), (least_rows, least_columns) = partition.parts, self._least_parts
+        (each_row, each_column), packing_b = self._cycles_per_part, self._columns.packing_b
+        once = packing_b * (least_rows if each_row else 1)
+        once += self._packs_a * self._packing_a * least_columns
+        again = each_row * (rows - least_rows) if each_row else packing_b * (partition.threads - 1)
+        again += each_column * (columns - least_columns)
+        return (once + again) / (self.estimate.cycles + again)
 
     def _prefetches(self, tensor: int) -> bool:
         """Prefetching from a near L3 costs more than it saves, unless arithmetic hides it."""

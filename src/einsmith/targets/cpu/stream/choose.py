@@ -34,9 +34,7 @@ _SHORT_RUN_VECTORS = 8
 _NOT_PREFETCHED = 8  # A tensor that is this many times smaller than the largest is not prefetched.
 
 
-def stream_candidates(
-    g: Geometry, threads: int
-) -> Iterator[tuple[float, Callable[[], "StreamCandidate"]]]:
+def stream_candidates(g: Geometry) -> Iterator[tuple[float, Callable[[int], "StreamCandidate"]]]:
     """Yields a lower bound on each candidate's cycles, and a function that builds it.
 
     Vectors may lie along the fastest axes of the result, or of any large operand.
@@ -52,7 +50,7 @@ def stream_candidates(
         at_best = make_estimate(g.costs, arithmetic, moving, memory)
         yield (
             at_best.cycles,
-            partial(_better_blocked, g, lead, large, threads, axis in g.k_axes or axis < 0),
+            partial(_better_blocked, g, lead, large, axis in g.k_axes or axis < 0),
         )
     # A very short fastest axis fills no vector, so the next one may serve better.
     for first, second in pairwise(g.fastest_first[g.heaviest][:2]):
@@ -63,12 +61,12 @@ def stream_candidates(
             )
             yield (
                 at_best.cycles,
-                partial(_better_blocked, g, g.heaviest, large, threads, second in g.k_axes),
+                partial(_better_blocked, g, g.heaviest, large, second in g.k_axes),
             )
 
 
 def _better_blocked(
-    g: Geometry, lead: int, large: list[int], threads: int, along_k: bool
+    g: Geometry, lead: int, large: list[int], along_k: bool, threads: int
 ) -> "StreamCandidate":
     """Blocks follow long runs, unless that reads an operand over and over."""
     plain = StreamCandidate(g, lead, large, threads, along_k)
@@ -278,7 +276,11 @@ class StreamCandidate:
         if self._along_k:
             sides.reverse()
         (outputs, output_rank, output_blocks), (k_axes, k_rank, k_blocks) = sides
-        ways = [tasks.DivisibleGroup(output_blocks, 0), tasks.split_k(g, k_blocks, threads)]
+        threads = tasks.threads_for(g.costs, self.estimate.cycles, threads)
+        ways = [
+            tasks.DivisibleGroup(output_blocks, g.blocked(outputs, self._blocks)),
+            tasks.split_k(g, k_blocks, g.blocked(k_axes, self._blocks), threads),
+        ]
         partition = tasks.partition(g.costs, ways, self.estimate.cycles, threads)
 
         # Only the kernel's B can be broadcast, or be shared by neighbouring outputs.
@@ -311,6 +313,7 @@ class StreamCandidate:
             threads=partition.threads,
             estimate=self.estimate,
             cycles=partition.cycles,
+            is_even=partition.is_even,
             shares_b=bool(shared),
             packs_one_period=(b_period, a_period) if swapped else (a_period, b_period),
         )
