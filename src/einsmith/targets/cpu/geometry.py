@@ -22,7 +22,10 @@ _LARGE_ENTRY_BYTES = 2 << 10  # Smaller batch entries are not worth prefetching 
 
 
 def product_of(values: Sequence[int], ids: Ids) -> int:
-    return prod(map(values.__getitem__, ids))
+    product = 1  # For so few values, a plain loop is quicker than `prod`.
+    for at in ids:
+        product *= values[at]
+    return product
 
 
 def _first_run(axes: Box, itemsize: int) -> tuple[int, int, list[tuple[int, int]]]:
@@ -113,7 +116,10 @@ class Geometry:
         return product_of(self.extents, ids)
 
     def block_count(self, ids: Ids, blocks: Blocks) -> int:
-        return prod([-(-self.extents[at] // blocks[at]) for at in ids])
+        count = 1
+        for at in ids:
+            count *= -(-self.extents[at] // blocks[at])
+        return count
 
     def blocked(self, ids: Ids, blocks: Blocks) -> Iterator[tuple[int, int]]:
         """Yields each axis's extent and block."""
