@@ -39,7 +39,7 @@ def axes_of(schedule: CpuSchedule | CpuFusedSchedule) -> list[Axis]:
     if isinstance(schedule, CpuSchedule):
         return [axis for group in schedule.groups for axis in group.axes]
     return [
-        axis for split in schedule.term_groups for *_, depth in split.terms for axis, _ in depth
+        axis for split in schedule.term_groups for *_, k_axes in split.terms for axis, _ in k_axes
     ]
 
 
@@ -76,9 +76,9 @@ class _ExportedCpu(CpuTarget):
         splits = []
         for split in chosen.term_groups:
             terms = []
-            for number, b, depth in split.terms:
-                own = {axis.indices: axis for axis in view.products[number].depth}
-                terms.append((number, b, tuple((own[x.indices], block) for x, block in depth)))
+            for number, b, k_axes in split.terms:
+                own = {axis.indices: axis for axis in view.products[number].k_axes}
+                terms.append((number, b, tuple((own[x.indices], block) for x, block in k_axes)))
             splits.append(split._replace(terms=tuple(terms)))
         tiles = prod(ceil_div(int(view.extents[at]), chosen.blocks[at]) for at in view.reduced)
         parts = min(tiles, _MOST_PARTS, _MOST_PARTS_BYTES // int(view.part_bytes))

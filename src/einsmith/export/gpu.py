@@ -82,7 +82,7 @@ def _fused_call(code: Code, step: Launch, layouts: Layouts) -> list[Access]:
     pointers = _pointers(accesses, layouts, "tensors")
     code.add_list("Kernel::Call call = {{", [f"(void *){x}" for x in pointers], "}};")
     for _, product, _, first in schedule.terms:
-        if late := [x.extent for x in product.depth if isinstance(x.extent, Size)]:
+        if late := [x.extent for x in product.k_axes if isinstance(x.extent, Size)]:
             empty = " || ".join(f"{extent} < 1" for extent in late)
             code.add(f"if ({empty}) call.tensors[{first}] = nullptr;")
     shape = initialiser(schedule.shape, column=22) if isinstance(schedule, _AnyExtents) else "{}"

@@ -41,9 +41,9 @@ class TunableCost(NamedTuple):
 
 def cost_of(tunable: Tunable, gemm: Gemm, device: Device) -> TunableCost:
     """Estimates the cost of a valid tunable."""
-    (rows, columns, depth), convolution = tunable.tile, gemm.convolution
+    (rows, columns, tile_k), convolution = tunable.tile, gemm.convolution
     down, across = ceil_div(gemm.m, rows), ceil_div(gemm.n(tunable), columns)
-    steps, launches = ceil_div(gemm.k, depth), convolution.batch // gemm.batch
+    steps, launches = ceil_div(gemm.k, tile_k), convolution.batch // gemm.batch
     workgroups = convolution.groups * down * across * launches
 
     step, ends = _step_work(tunable, gemm, device), _end_work(tunable, gemm)
@@ -58,7 +58,7 @@ def cost_of(tunable: Tunable, gemm: Gemm, device: Device) -> TunableCost:
         BLOCK_START_CYCLES + ends.cycles(device) / share + steps * step_alone,
         *_traffic(tunable, gemm, device, down, across * launches),
     )
-    padded = workgroups * steps * rows * columns * depth
+    padded = workgroups * steps * rows * columns * tile_k
     return TunableCost(1 - convolution.multiply_adds / padded, workgroups, estimate)
 
 
@@ -84,9 +84,9 @@ def _runs(number: int, elements: int, pitch: int, gemm: Gemm) -> Footprint:
 
 
 def _input_runs(tunable: Tunable, gemm: Gemm) -> Footprint:
-    _, columns, depth = tunable.tile
+    _, columns, tile_k = tunable.tile
     span = (tunable.nxb - 1) * gemm.convolution.stride[-1] + 1
-    number = min(depth, gemm.k) * columns // tunable.nxb
+    number = min(tile_k, gemm.k) * columns // tunable.nxb
     area = _runs(number, span, prod(gemm.convolution.image), gemm)
     return area if gemm.is_unit else area._replace(alignment=gemm.element_bytes)
 
@@ -97,18 +97,18 @@ def _output_runs(tunable: Tunable, gemm: Gemm) -> Footprint:
 
 
 def _step_work(tunable: Tunable, gemm: Gemm, device: Device) -> BlockWork:
-    rows, columns, depth = tunable.tile
-    slices = depth // tunable.wave_tile_k
+    rows, columns, tile_k = tunable.tile
+    slices = tile_k // tunable.wave_tile_k
     down = tunable.wave_rows // tunable.wave_tile_m
     across = tunable.wave_columns // tunable.wave_tile_n
     reads = slices * (down + across)  # Each wave makes these from LDS.
     read = tunable.waves * reads * WAVE * _LANE_BYTES[tunable.precision]
     instructions = slices * down * across + reads + 2 * resources.loads(tunable)
     instructions += _LOOP_INSTRUCTIONS + _WINDOW_INSTRUCTIONS * tunable.nxe
-    areas = _runs(min(rows, gemm.m), depth, gemm.k, gemm), _input_runs(tunable, gemm)
+    areas = _runs(min(rows, gemm.m), tile_k, gemm.k, gemm), _input_runs(tunable, gemm)
     return BlockWork(
-        rows * columns * depth / _rate(tunable, device),
-        (read + tunable.bytes_of((rows + columns) * depth)) / LINE_BYTES,
+        rows * columns * tile_k / _rate(tunable, device),
+        (read + tunable.bytes_of((rows + columns) * tile_k)) / LINE_BYTES,
         tunable.waves * instructions * _HALVES,
         sum(area.sector_bytes for area in areas),
     )

@@ -34,20 +34,20 @@ def _enumerate(precision: str, all_mappings: bool, is_original: bool) -> Iterato
     for mapping, nxe, nxb, multiple in product(
         mappings(precision, all_mappings), (0, 1), _NXBS, multiples
     ):
-        depth, threads = multiple * mapping.wave_tile_k, mapping.threads
+        tile_k, threads = multiple * mapping.wave_tile_k, mapping.threads
         rows, columns = mapping.gemm_m_per_block, mapping.gemm_n_per_block
-        if columns % nxb or threads // depth > rows or threads // min(threads, columns) > depth:
+        if columns % nxb or threads // tile_k > rows or threads // min(threads, columns) > tile_k:
             continue
         for vector, (b_thread, b_cluster) in product(
-            _filter_vectors(mapping, depth, precision, nxe, is_original),
-            _input_copies(mapping, depth, nxb, is_original or nxe == 1),
+            _filter_vectors(mapping, tile_k, precision, nxe, is_original),
+            _input_copies(mapping, tile_k, nxb, is_original or nxe == 1),
         ):
-            across = threads * vector // depth
+            across = threads * vector // tile_k
             yield Tunable(
                 **mapping._asdict(),
-                gemm_k_per_block=depth,
+                gemm_k_per_block=tile_k,
                 tensor_a_thread_lengths=(1, vector, rows // across, 1),
-                tensor_a_cluster_lengths=(1, depth // vector, 1, across),
+                tensor_a_cluster_lengths=(1, tile_k // vector, 1, across),
                 tensor_b_thread_lengths=b_thread,
                 tensor_b_cluster_lengths=b_cluster,
                 tensor_layout="nchw",
@@ -59,27 +59,27 @@ def _enumerate(precision: str, all_mappings: bool, is_original: bool) -> Iterato
 
 
 def _filter_vectors(
-    mapping: WaveMapping, depth: int, precision: str, nxe: int, is_original: bool
+    mapping: WaveMapping, tile_k: int, precision: str, nxe: int, is_original: bool
 ) -> list[int]:
-    fitting = mapping.gemm_m_per_block * depth // mapping.threads
+    fitting = mapping.gemm_m_per_block * tile_k // mapping.threads
     if is_original:  # It turns down an exact fit, and takes loads that no instruction has.
-        return [max(min(fitting // 2, depth, 8), 1)]
-    widest = min(fitting, depth, 8 * VECTOR_BYTES // ELEMENT_BITS[precision])
+        return [max(min(fitting // 2, tile_k, 8), 1)]
+    widest = min(fitting, tile_k, 8 * VECTOR_BYTES // ELEMENT_BITS[precision])
     # Only single loads serve an odd gemm_k, so the general kernels that had them keep them too.
     return [widest, 1] if nxe and fitting == 2 else [widest]
 
 
 def _input_copies(
-    mapping: WaveMapping, depth: int, nxb: int, for_windows: bool
+    mapping: WaveMapping, tile_k: int, nxb: int, for_windows: bool
 ) -> Iterator[BlockCopy]:
     threads, columns = mapping.threads, mapping.gemm_n_per_block
     across = min(threads, columns)
-    yield (1, depth * across // threads, columns // across, 1), (1, threads // across, 1, across)
-    # A filter larger than 1x1 needs each thread to stay at one depth.
-    if for_windows and threads // across != depth and threads // depth <= columns:
-        images = columns * depth // threads
+    yield (1, tile_k * across // threads, columns // across, 1), (1, threads // across, 1, across)
+    # A filter larger than 1x1 needs each thread to stay at one value of K.
+    if for_windows and threads // across != tile_k and threads // tile_k <= columns:
+        images = columns * tile_k // threads
         if columns // nxb % images == 0:
-            yield (1, 1, images, 1), (1, depth, 1, threads // depth)
+            yield (1, 1, images, 1), (1, tile_k, 1, threads // tile_k)
 
 
 def in_order_of_preference(tunables: Iterable[Tunable], is_original: bool) -> list[Tunable]:

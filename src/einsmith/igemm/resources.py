@@ -22,8 +22,8 @@ def _power_of_two(least: int) -> int:
 
 def operand_bytes(tunable: Tunable) -> int:
     """Returns the LDS that the operands take in one pass of the main loop."""
-    rows, columns, depth = tunable.tile
-    return _power_of_two(sum(_power_of_two(tunable.bytes_of(depth * x)) for x in (rows, columns)))
+    rows, columns, tile_k = tunable.tile
+    return _power_of_two(sum(_power_of_two(tunable.bytes_of(tile_k * x)) for x in (rows, columns)))
 
 
 def lds_bytes(tunable: Tunable) -> int:

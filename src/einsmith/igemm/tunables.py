@@ -95,7 +95,7 @@ def crossed(*numbers: int) -> str:
 
 def malformations(tunable: Tunable) -> Iterator[Fault]:
     """Yields what makes a tunable malformed in any direction and layout."""
-    rows, columns, depth = tunable.tile
+    rows, columns, tile_k = tunable.tile
     has_whole_waves = True
     for side, size, owned in (("m", rows, tunable.wave_rows), ("n", columns, tunable.wave_columns)):
         if size % owned:
@@ -105,10 +105,10 @@ def malformations(tunable: Tunable) -> Iterator[Fault]:
                 f"gemm_{side}_per_block = {size} is no multiple of "
                 f"wave_tile_{side} * wave_step_{side} * wave_repeat_{side} = {owned}",
             )
-    if depth % tunable.wave_tile_k:
+    if tile_k % tunable.wave_tile_k:
         yield Fault(
             "gemm_k_per_block",
-            f"gemm_k_per_block = {depth} is no multiple of wave_tile_k = {tunable.wave_tile_k}",
+            f"gemm_k_per_block = {tile_k} is no multiple of wave_tile_k = {tunable.wave_tile_k}",
         )
     for tensor, side, size, thread, cluster in (
         ("a", "m", rows, tunable.tensor_a_thread_lengths, tunable.tensor_a_cluster_lengths),
@@ -120,7 +120,7 @@ def malformations(tunable: Tunable) -> Iterator[Fault]:
                 f"tensor_{tensor}_cluster_lengths arranges {prod(cluster)} threads, "
                 f"but the {tunable.waves} wave(s) have {tunable.threads}",
             )
-        for at, axis, wanted in ((0, "k", depth), (2, side, size)):
+        for at, axis, wanted in ((0, "k", tile_k), (2, side, size)):
             if (covered := prod(thread[at : at + 2] + cluster[at : at + 2])) != wanted:
                 yield Fault(
                     f"tensor_{tensor}_thread_lengths",

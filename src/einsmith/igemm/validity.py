@@ -63,7 +63,7 @@ def why_invalid(tunable: Tunable, gemm: Gemm) -> str | None:
         return f"it is for {tunable.direction} {tunable.tensor_layout} {tunable.precision}"
     if not gemm.batch:
         return "one image takes 4 GiB or more, which 32-bit offsets cannot reach"
-    _, columns, depth = tunable.tile
+    _, columns, tile_k = tunable.tile
     if gemm.batch % (images := columns // tunable.nxb):
         return f"its tile takes {images} images, which does not divide the batch of {gemm.batch}"
     if not tunable.nxe and not gemm.is_unit:
@@ -75,8 +75,8 @@ def why_invalid(tunable: Tunable, gemm: Gemm) -> str | None:
     channels, taps, _, run = tunable.tensor_b_thread_lengths
     if taps > 1 and not gemm.is_pointwise:
         return "each thread reads the input at several depths, which needs a 1x1 filter"
-    if gemm.k % depth and (not tunable.nxe or channels * taps > 1):
-        return f"it cannot pad the depth, and its {depth} does not divide gemm_k = {gemm.k}"
+    if gemm.k % tile_k and (not tunable.nxe or channels * taps > 1):
+        return f"it cannot pad K, and its {tile_k} does not divide gemm_k = {gemm.k}"
     if run > 1 and not gemm.is_unit:
         return "its vector loads of the input need a 1x1 filter with no stride, dilation or padding"
     if gemm.positions % run:

@@ -21,16 +21,16 @@ class FusedTensor(NamedTuple):
 
 
 class FusedProduct(NamedTuple):
-    """One term. Its depth has the strides of its first and its last factor."""
+    """One term. Its axes of K have the strides of its first and its last factor."""
 
     sum: int
     scale: complex
     factors: tuple[FusedTensor, ...]
-    depth: tuple[Axis, ...]
+    k_axes: tuple[Axis, ...]
 
     @property
-    def depth_count(self) -> int:
-        return prod(axis.extent for axis in self.depth)
+    def k_extent(self) -> int:
+        return prod(axis.extent for axis in self.k_axes)
 
 
 class Result(NamedTuple):
@@ -55,7 +55,7 @@ class FusedView:
 
     @property
     def multiply_adds(self) -> int:
-        return prod(self.extents) * sum(product.depth_count for product in self.products)
+        return prod(self.extents) * sum(product.k_extent for product in self.products)
 
     @property
     def part_bytes(self) -> int:
@@ -101,8 +101,10 @@ def make_fused_view(fused: Fused, sizes: Sizes, layouts: Layouts) -> FusedView:
     def product(number: int, term: Term) -> FusedProduct:
         first, last = moves(term.factors[0]), moves(term.factors[-1])
         summed = [index for index in term.indices if index not in space]
-        depth = [Axis((x,), sizes[x], (first.get(x, 0), last.get(x, 0), 0)) for x in summed]
-        return FusedProduct(number, term.scale, tuple(map(tensor, term.factors)), merge_axes(depth))
+        k_axes = [Axis((x,), sizes[x], (first.get(x, 0), last.get(x, 0), 0)) for x in summed]
+        return FusedProduct(
+            number, term.scale, tuple(map(tensor, term.factors)), merge_axes(k_axes)
+        )
 
     names = {x.output: f"sums[{at}]" for at, x in enumerate(fused.sums)}
     names |= {access: f"reads[{at}]" for at, access in enumerate(fused.extras)}

@@ -34,7 +34,7 @@ def fused_signature(view: "FusedView") -> dict[str, Any]:
     return {
         "extents": list(view.extents),
         "reduced": sorted(view.reduced),
-        "terms": [[x.sum, list(map(tensor, x.factors)), _axes(x.depth)] for x in view.products],
+        "terms": [[x.sum, list(map(tensor, x.factors)), _axes(x.k_axes)] for x in view.products],
         "reads": list(map(tensor, view.reads)),
         "results": [[tensor(x.tensor), str(x.value), x.accumulates] for x in view.results],
     }

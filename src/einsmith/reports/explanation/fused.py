@@ -26,7 +26,7 @@ def fused_facts(
                 "columns": [
                     x for x, n in zip(view.indices, blocks, strict=True) if x not in own and n > 1
                 ],
-                "k": sum(view.products[at].depth_count for at in numbers),
+                "k": sum(view.products[at].k_extent for at in numbers),
                 "terms": [" * ".join(x.tensor for x in terms[at][1].factors) for at in numbers],
             }
         )

@@ -71,7 +71,7 @@ class CpuFusedCandidate:
         ]
         self._direct = [*view.reads, *(x.tensor for x in view.results if not x.is_reduced)]
         operands = {x: product for product in view.products for x in product.factors}
-        self._bytes = sum(view.bytes_of(x) * y.depth_count for x, y in operands.items())
+        self._bytes = sum(view.bytes_of(x) * y.k_extent for x, y in operands.items())
         self._bytes += sum(map(view.bytes_of, self._direct))
         self._level = machine.level_holding(self._bytes)
         operations = operations_in(result.value for result in view.results)
@@ -171,9 +171,7 @@ class CpuFusedCandidate:
             rows = prod(x for x, y in zip(blocks, sides, strict=True) if y == TermSide.ROW)
             step_bytes = (columns * self._parts * self._lanes + rows) * self._size
             limit = min(limit, max(_LEAST_KC, self._budget // step_bytes))
-        k_extents = [
-            sum(view.products[x.product].depth_count for x in y) for y in self._term_groups
-        ]
+        k_extents = [sum(view.products[x.product].k_extent for x in y) for y in self._term_groups]
         return min(limit, max(k_extents, default=1))
 
     def _fetch_cycles(
@@ -212,7 +210,7 @@ class CpuFusedCandidate:
             _, step, tiles = best_tile(
                 machine.isa, machine.costs.core, round(rows), max(1, round(column_vectors))
             )
-            k = sum(view.products[term.product].depth_count for term in group)
+            k = sum(view.products[term.product].k_extent for term in group)
             adding = costs.adding_cycles + costs.microkernel_cycles * tiles
             arithmetic += vectors * k * self._parts * step
             rearranging += vectors * ceil_div(k, kc) * adding
@@ -221,12 +219,10 @@ class CpuFusedCandidate:
             )
             for term in group:
                 product = view.products[term.product]
-                rearranging += costs.k_block_cycles * ceil_div(product.depth_count, kc)
+                rearranging += costs.k_block_cycles * ceil_div(product.k_extent, kc)
                 for at, factor in enumerate(product.factors):
-                    elements = product.depth_count * (
-                        column_vectors * lanes if at == term.b else rows
-                    )
-                    steps = [(abs(x.strides[at]), min(x.extent, kc)) for x in product.depth]
+                    elements = product.k_extent * (column_vectors * lanes if at == term.b else rows)
+                    steps = [(abs(x.strides[at]), min(x.extent, kc)) for x in product.k_axes]
                     memory += elements * self._fetch_cycles(factor, blocks, steps)
                     traffic += elements * factor.dtype.itemsize
         for tensor in self._direct:
@@ -245,7 +241,7 @@ class CpuFusedCandidate:
     def _k_blocks(self, product: FusedProduct, b: int, budget: int) -> tuple[tuple[Axis, int], ...]:
         """Blocks K in B's order: whole axes while they fit, and then a part of one."""
         axes = []
-        for axis in sorted(product.depth, key=lambda x: abs(x.strides[b])):
+        for axis in sorted(product.k_axes, key=lambda x: abs(x.strides[b])):
             block = ceil_div(axis.extent, ceil_div(axis.extent, budget))
             axes.append((axis, block))
             budget = budget // block if block == axis.extent else 1

@@ -119,12 +119,12 @@ INLINE void sum_vectors(const box *x, const runs *r, k_offsets k, const access o
 
 /* A is the operand that moves along the vectors, if only one does. */
 NOINLINE void stream_across_outputs(box *x) {
-    nest outputs, depth;
+    nest outputs, summed;
     runs r;
-    nest_groups(&outputs, x, BATCH, COLUMNS), nest_groups(&depth, x, K, K);
+    nest_groups(&outputs, x, BATCH, COLUMNS), nest_groups(&summed, x, K, K);
     find_runs(&r, x, &outputs, TENSORS);
-    k_offsets k = {x->lacks_sum ? 0 : depth.count, offsets_of(x, depth.axes, depth.rank, A), NULL};
-    k.in_b = offsets_of(x, depth.axes, depth.rank, B);
+    k_offsets k = {x->lacks_sum ? 0 : summed.count, offsets_of(x, summed.axes, summed.rank, A), NULL};
+    k.in_b = offsets_of(x, summed.axes, summed.rank, B);
     const access b = access_of(r.lanes[B]);
     const bool is_long = r.length >= CHAINS * LANES
         && (r.length % (CHAINS * LANES) == 0 || r.length > 3 * CHAINS * LANES);
@@ -137,12 +137,12 @@ NOINLINE void stream_across_outputs(box *x) {
 }
 
 /* Copies B so that it is dense along K, in A's order. Runs may then span several axes. */
-static void pack_along_k(box *x, nest *depth, nest *outputs) {
+static void pack_along_k(box *x, nest *summed, nest *outputs) {
     nest own;
     own.rank = 0, own.count = 1;
-    for (int d = 0; d < depth->rank + outputs->rank; d++) {
-        axis *each = d < depth->rank ? &depth->axes[d] : &outputs->axes[d - depth->rank];
-        if (d >= depth->rank && !each->stride[B]) continue;
+    for (int d = 0; d < summed->rank + outputs->rank; d++) {
+        axis *each = d < summed->rank ? &summed->axes[d] : &outputs->axes[d - summed->rank];
+        if (d >= summed->rank && !each->stride[B]) continue;
         own.axes[own.rank++] = *each;
         each->stride[B] = own.count * SCALAR_BYTES, own.count *= each->extent;
     }
@@ -185,11 +185,11 @@ INLINE void sum_runs(vec sums[CHAINS], const char *const a[], const char *const 
 
 /* A is the larger operand. */
 NOINLINE void stream_along_k(box *x) {
-    nest outputs, depth;
-    nest_groups(&outputs, x, BATCH, COLUMNS), nest_groups(&depth, x, K, K);
-    if (x->t->packs_b && !x->lacks_sum) pack_along_k(x, &depth, &outputs);
+    nest outputs, summed;
+    nest_groups(&outputs, x, BATCH, COLUMNS), nest_groups(&summed, x, K, K);
+    if (x->t->packs_b && !x->lacks_sum) pack_along_k(x, &summed, &outputs);
     runs r;
-    find_runs(&r, x, &depth, C);
+    find_runs(&r, x, &summed, C);
     if (x->lacks_sum) r.count = 0;
     const int64_t *places[TENSORS];
     for (int tensor = 0; tensor < TENSORS; tensor++)

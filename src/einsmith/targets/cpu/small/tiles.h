@@ -104,17 +104,17 @@ INLINE void put_packed(vec *packed, int64_t k, int nv, vec value) {
 
 /* Along K, B has runs of `k_run` adjacent elements, which are transposed in registers. */
 static void pack_vector(vec *packed, int nv, const char *b, const int64_t *columns, column_vector x,
-                        const int64_t *k_b, int64_t depth, int64_t k_run) {
+                        const int64_t *k_b, int64_t kc, int64_t k_run) {
     columns += x.start;
     if (x.is_adjacent_in_b && x.count == LANES) {
         b += columns[0];
-        for (int64_t k = 0; k < depth; k++) put_packed(packed, k, nv, load(SUM_TYPE, b + k_b[k]));
+        for (int64_t k = 0; k < kc; k++) put_packed(packed, k, nv, load(SUM_TYPE, b + k_b[k]));
     } else if (x.is_adjacent_in_b) {
         b += columns[0];
-        for (int64_t k = 0; k < depth; k++)
+        for (int64_t k = 0; k < kc; k++)
             put_packed(packed, k, nv, load_first(SUM_TYPE, b + k_b[k], x.count));
     } else if (PER_LANE128 > 1 && k_run >= PER_LANE128) {
-        for (int64_t run = 0; run < depth; run += k_run) {
+        for (int64_t run = 0; run < kc; run += k_run) {
             for (int64_t done = 0; done < k_run; done += PER_LANE128) {
                 const int64_t k = run + smaller(done, k_run - PER_LANE128);
                 vec rows[PER_LANE128];
@@ -123,7 +123,7 @@ static void pack_vector(vec *packed, int nv, const char *b, const int64_t *colum
             }
         }
     } else {
-        for (int64_t k = 0; k < depth; k++)
+        for (int64_t k = 0; k < kc; k++)
             put_packed(packed, k, nv, gather(SUM_TYPE, b + k_b[k], columns));
     }
 }

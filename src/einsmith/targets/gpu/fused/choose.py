@@ -56,7 +56,7 @@ def k_axes(product: FusedProduct) -> list[Axis]:
         is_near = min(abs(step) for step in axis.strides[:2] if step or not any(axis.strides))
         return round_up(axis.extent, 8) / axis.extent + 0.5 * (is_near >= SECTOR_BYTES)
 
-    return sorted(product.depth, key=badness)
+    return sorted(product.k_axes, key=badness)
 
 
 def fused_candidates(view: FusedView, device: Device) -> list["GpuFusedCandidate"]:
@@ -82,7 +82,7 @@ class GpuFusedProblem:
 
     def __init__(self, view: FusedView, device: Device) -> None:
         self.view, self.device, self.size = view, device, view.sum_type.itemsize
-        deep = [at for at, product in enumerate(view.products) if product.depth]
+        deep = [at for at, product in enumerate(view.products) if product.k_axes]
         pairs = [view.products[at].factors for at in deep if len(view.products[at].factors) == 2]
         self.shared = {at for first, second in pairs for at in first.spans & second.spans}
         terms = sorted(map(self._term, deep), key=lambda term: term[:2])
@@ -91,7 +91,7 @@ class GpuFusedProblem:
             for (number, rows), alike in groupby(terms, lambda term: term[:2])
         ]
         self.tiled_sums = sorted({group.sum for group in self.groups})
-        self.outer = [product for product in view.products if not product.depth]
+        self.outer = [product for product in view.products if not product.k_axes]
         self.mapped = [result.tensor for result in view.results if not result.is_reduced]
         self.direct = [*view.reads, *self.mapped, *(x for y in self.outer for x in y.factors)]
 
@@ -103,7 +103,7 @@ class GpuFusedProblem:
         operations = operations_in(result.value for result in view.results)
         real_instructions = sum(_INSTRUCTIONS_OF.get(x, 1) for x in operations)
         self.instructions = real_instructions * (1 if is_real else 4)
-        operands = {x: product.depth_count for product in view.products for x in product.factors}
+        operands = {x: product.k_extent for product in view.products for x in product.factors}
         self.bytes = sum(view.bytes_of(x) * k for x, k in operands.items())
         self.bytes += sum(map(view.bytes_of, {*view.reads, *self.mapped}))
 
@@ -217,7 +217,7 @@ class GpuFusedCandidate:
         fetched = 0.0
         for at in (x for x in factors if x is not None):
             factor, along = product.factors[at], (abs(first.strides[at]), min(first.extent, TILE_K))
-            elements = product.depth_count << sum(self.bits[x] for x in factor.spans)
+            elements = product.k_extent << sum(self.bits[x] for x in factor.spans)
             fetched += elements * _sector_bytes(factor, self.bits, [along])
         instructions = 2 * reads + multiplying + 8 * copies + steps * 70 * THREADS / WARP
         return BlockWork(rows * columns * k / problem.rate, passes, instructions, fetched), steps

@@ -124,7 +124,7 @@ def _terms(schedule: GpuFusedSchedule) -> Iterator[Fields]:
 
 def _outer_terms(schedule: GpuFusedSchedule, order: list[int]) -> Iterator[Fields]:
     for product, first in zip(schedule.view.products, schedule.first_tensors, strict=False):
-        if not product.depth:
+        if not product.k_axes:
             yield {
                 "SUM": order.index(product.sum),
                 "scale": _scale(product),

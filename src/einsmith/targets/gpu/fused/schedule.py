@@ -56,7 +56,7 @@ class GpuFusedSchedule(GpuFusedCandidate):
 
     @cached_property
     def k_rank(self) -> int:
-        return max((len(product.depth) for _, product, _, _ in self.terms), default=1)
+        return max((len(product.k_axes) for _, product, _, _ in self.terms), default=1)
 
     @cached_property
     def shape(self) -> Fields:
