@@ -12,9 +12,10 @@ from support import page_text, run_python
 
 import einsmith as es
 from einsmith import einsum
+from einsmith.planning import planner
 from einsmith.reports.profiling import report as reports
 from einsmith.reports.profiling import tallies
-from einsmith.runtime import dispatch, floor, plan_cache
+from einsmith.runtime import floor, plan_cache
 from einsmith.runtime.cpu import native
 from einsmith.runtime.work import Place
 
@@ -172,13 +173,13 @@ class Slow:
 
 @pytest.mark.parametrize("operand", [A, Slow()])
 def test_planning_is_told_apart_from_running(monkeypatch, operand):
-    clock, prepare, run = [1.0], dispatch.make_plan, native.built_in
+    clock, prepare, run = [1.0], planner.make_plan, native.built_in
 
     def taking(seconds, function):
         return lambda *x: (clock.append(clock[-1] + seconds), function(*x))[1]
 
     monkeypatch.setattr("einsmith.runtime.recording.perf_counter", lambda: clock[-1])
-    monkeypatch.setattr(dispatch, "make_plan", taking(100, prepare))
+    monkeypatch.setattr(planner, "make_plan", taking(100, prepare))
     monkeypatch.setattr(native, "built_in", lambda *x: taking(10, run(*x)))
     monkeypatch.setattr(time, "sleep", taking(1, bool))
     plan_cache.clear()

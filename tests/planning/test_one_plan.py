@@ -14,11 +14,12 @@ from einsmith.export.package import export
 from einsmith.frontends.presets import read_problem
 from einsmith.ir import Access, Affine, Statement, Term
 from einsmith.ir.layouts import Layout
+from einsmith.planning import planner
 from einsmith.planning.buffers import with_buffers
 from einsmith.planning.plan import Launch, Loop, Plan, Sequence
 from einsmith.planning.target import Policy
 from einsmith.reports.explanation.plans import explain
-from einsmith.runtime import dispatch, plan_cache
+from einsmith.runtime import plan_cache
 
 FLOAT = np.dtype(float)
 CASES = [
@@ -80,7 +81,7 @@ def test_a_convolution_exports_the_steps_that_it_explains(which, target):
 @pytest.mark.parametrize("problem", ["ik,kj->ij", "c[i,j] = sum(a[i,k] * b[k,j])"])
 def test_a_compiled_kernel_is_not_planned_again(problem, monkeypatch):
     kernel, a = es.compile(problem, dict.fromkeys("ijk", 16)), np.ones((16, 16))
-    monkeypatch.setattr(dispatch, "make_plan", None)
+    monkeypatch.setattr(planner, "make_plan", None)
     assert (kernel(a=a, b=a) if "=" in problem else kernel(a, a))[0, 0] == 16
 
 

@@ -228,5 +228,14 @@ def test_threadpool_limits_nest_and_keep_the_plans(set_threads):
         assert threads() == (4, 4)
 
 
+def test_tiny_calls_do_not_import_the_planner():
+    run_python("""
+        import sys, numpy as np, einsmith as es
+        a = np.ones((3, 3))
+        assert es.einsum("ij,jk->ik", a, a)[0, 0] == 3
+        assert not {"einsmith.planning.planner", "einsmith.targets.cpu.choose"} & set(sys.modules)
+    """)
+
+
 def test_importing_einsmith_imports_no_other_package():
     run_python("import sys, einsmith; assert not {'numpy', 'threadpoolctl'} & set(sys.modules)")

@@ -14,7 +14,6 @@ from numpy import ndarray
 from einsmith.frontends.workload import Workload
 from einsmith.ir.layouts import Layout, Layouts
 from einsmith.planning.plan import Plan
-from einsmith.planning.planner import make_plan
 from einsmith.planning.target import Policy, Target
 from einsmith.runtime import arrays, plan_cache, recording, tensors
 from einsmith.runtime.cpu.operands import HostOperands
@@ -84,6 +83,9 @@ def plan_for(workload: Workload, layouts: Layouts, target: Target, policy: Polic
         workload.text, tuple(workload.layouts(layouts).values()), workload, target, policy
     )
     if (plan := plan_cache.entries.get(key)) is None:
+        # The planner is slow to import, so it waits for the first call that needs it.
+        from einsmith.planning.planner import make_plan
+
         plan = make_plan(workload, layouts, target, policy)
         plan_cache.remember(key, plan, LAUNCH_BYTES * len(plan.launches))
     return plan

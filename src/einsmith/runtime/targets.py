@@ -6,13 +6,15 @@ from einsmith.planning.target import Policy, Target
 from einsmith.runtime.memory import usable_memory
 from einsmith.runtime.threads import get_num_threads
 from einsmith.targets.cpu.machine import this_machine
-from einsmith.targets.cpu.target import CpuTarget
 
 if TYPE_CHECKING:
+    from einsmith.targets.cpu.target import CpuTarget
     from einsmith.targets.gpu.devices import Device
 
 
-def this_cpu(threads: int | None = None) -> CpuTarget:
+def this_cpu(threads: int | None = None) -> "CpuTarget":
+    from einsmith.targets.cpu.target import CpuTarget
+
     return CpuTarget(this_machine(), threads or get_num_threads(), usable_memory())
 
 

@@ -26,7 +26,6 @@ from einsmith.planning.plan import (
     When,
     tensors_of,
 )
-from einsmith.planning.planner import plan_deferred
 from einsmith.planning.view import origin_of
 from einsmith.runtime.cpu import native
 from einsmith.runtime.cpu.numpy_executor import NumpyStep, array_at, check_buffer, on_numpy
@@ -210,6 +209,8 @@ class _Encoder:
 
         @cache
         def deferred() -> Executor:
+            from einsmith.planning.planner import plan_deferred
+
             assert isinstance(node, Deferred)
             return host_executor(plan_deferred(plan, node, plan.target)).without(node.absent)
 

@@ -30,7 +30,6 @@ from einsmith.planning.plan import (
     When,
     children_of,
 )
-from einsmith.planning.planner import make_plan, plan_deferred
 from einsmith.planning.target import LibraryReason, NumpyTarget
 from einsmith.planning.view import index_strides
 from einsmith.runtime.cpu.numpy_sums import (
@@ -63,6 +62,8 @@ def on_numpy(plan: Plan, error: BuildError | None = None) -> Executor:
     global _has_warned
     place = Place(plan.target.traits.threads)
     if error:
+        from einsmith.planning.planner import make_plan
+
         if not _has_warned:
             _has_warned = True
             message = f"einsmith answers through NumPy, which is slower: {error}."
@@ -151,6 +152,8 @@ class NumpyExecutor(Executor):
 
         @cache
         def deferred() -> Executor:
+            from einsmith.planning.planner import plan_deferred
+
             assert isinstance(node, Deferred)
             return self.for_plan(plan_deferred(plan, node, plan.target)).without(node.absent)
 
