@@ -111,6 +111,30 @@ CASES = {
         {"a": full(2.0**-70, 20, 1000), "b": full(2.0**100, 1000, 24)},
         full(2.0**30 * 1e-22, 20, 24),
     ),
+    "a tiny number that scales one of two huge factors": Case(
+        "y[i,j] = sum(1e-30 * a[i,k] * b[k,j])",
+        MATRICES,
+        {"a": full(2.0**100, 20, 1000), "b": full(2.0**100, 1000, 24)},
+        full(2.0**200 * 1e-27, 20, 24),
+    ),
+    "a huge number that scales one of two tiny factors": Case(
+        "y[i,j] = sum(a[i,k] * (b[k,j] * 1e30))",
+        MATRICES,
+        {"a": full(2.0**-100, 20, 1000), "b": full(2.0**-100, 1000, 24)},
+        full(2.0**-200 * 1e33, 20, 24),
+    ),
+    "a tiny number that scales a huge window": Case(
+        "y[p] = sum(1e-30 * x[p + r] * w[r])",
+        {"p": 300, "r": 4},
+        {"x": full(2.0**100, 303), "w": full(2.0**100, 4)},
+        full(2.0**200 * 4e-30, 300),
+    ),
+    "a tiny number before a divided product": Case(
+        "y[i,j] = sum(1e-25 * (a[i,k] * b[k,j]) / d[j])",
+        MATRICES,
+        {"a": full(2.0**-100, 20, 1000), "b": full(2.0**120, 1000, 24), "d": full(2, 24)},
+        full(2.0**19 * 1e-22, 20, 24),
+    ),
     "a tensor that divides a product": Case(
         "y[i,j] = sum(a[i,k] * b[k,j] / d[i,j])",
         MATRICES,

@@ -29,6 +29,7 @@ from einsmith.ir.statements import TOTAL
 
 _HALF = np.dtype(np.float16)  # Its products cannot overflow the float32 that sums them.
 _SPARE_BITS = 8  # A dynamic export may be called with more terms than it was planned for.
+_FAR_FROM_ONE = 2.0**24  # The planner keeps a smaller scale in range, and at less cost.
 _MOST_BITS = 100  # A power of two must be a normal number in single precision.
 
 
@@ -156,6 +157,7 @@ class _StatementBuilder:
         )
         large = call("max", call("max", divisor, call("*", -1.0, divisor)), 1.0)
         factors[factors.index(chosen)] = call("/", chosen, large)
+        factors.sort(key=lambda x: isinstance(x, NumberLiteral))  # None may join a lone tensor.
         small = call("max", call("min", divisor, 1.0), -1.0)
         return self._term(reduce(partial(call, "*"), factors)), [("/", small)]
 
@@ -179,11 +181,15 @@ def _bits_to_reach(number: float) -> int:
 
 
 def _factors(node: NotationNode) -> Iterator[NotationNode]:
-    if isinstance(node, FunctionCall) and node.function == "*":
-        for argument in node.arguments:
-            yield from _factors(argument)
-    else:
+    """A very large or small number stays with its tensor, which it may be bringing into range."""
+    if not (isinstance(node, FunctionCall) and node.function == "*"):
         yield node
+        return
+    for argument in node.arguments:
+        factors = list(_factors(argument))
+        numbers = [abs(x.value) for x in factors if isinstance(x, NumberLiteral)]
+        is_far = not 1 / _FAR_FROM_ONE <= prod(numbers) <= _FAR_FROM_ONE
+        yield from [argument] if is_far and len(factors) == len(numbers) + 1 else factors
 
 
 def _works_on(node: NotationNode, tensor: str) -> bool:
