@@ -11,6 +11,7 @@ from tensors import assert_same, integers, torch, with_gradients
 
 import einsmith as es
 from einsmith import einsum
+from einsmith.runtime import plan_cache
 
 functional, slow = torch.nn.functional, pytest.mark.slow
 backends = pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
@@ -288,11 +289,16 @@ def test_a_compiled_function_calls_backward_on_an_eager_result():
     assert_same(x.grad, expected)
 
 
-@slow
-@pytest.mark.parametrize("size", [3, 30])
-def test_two_numpy_arrays_in_a_compiled_function(size):
-    compiled = torch.compile(lambda b: es.einsum("ij,jk", b, b) + 1, backend="eager")
+@pytest.mark.parametrize("is_kernel", [False, True])
+@pytest.mark.parametrize("size", [3, pytest.param(30, marks=slow)])
+def test_two_numpy_arrays_in_a_compiled_function(size, is_kernel):
+    kernel = es.compile("ij,jk", dict.fromkeys("ijk", size))
+    product = kernel if is_kernel else lambda *x: es.einsum("ij,jk", *x)
+    compiled = torch.compile(lambda b: product(b, b) + 1, backend="eager")
     b = integers((size, size))[0].numpy()
+    square = integers((20, 20))[0].numpy()
+    es.einsum("ij,jk", square, square)  # This loads the small kernel.
+    plan_cache.clear()
     for view in b, b + 1, b.T:
         assert (compiled(view) == view @ view + 1).all()
 

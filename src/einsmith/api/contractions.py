@@ -1,5 +1,6 @@
 """The eager functions: `einsum`, `contract`, `einsum_path`, `tensordot` and `transpose`."""
 
+import sys
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -51,6 +52,9 @@ def einsum(
     `precision="tf32"` lets a GPU round single-precision operands to TF32.
     """
     is_plain = dtype is order is precision is None and casting == "safe" and type(optimize) is bool
+    # Dynamo must not read an array's type, or it gives up here and traces all that is called.
+    if "torch._dynamo" in sys.modules and is_compiling():
+        is_plain = False
     # The commonest call must cost about a microsecond, so its look-up is written out here.
     if is_plain and len(operands) == 3 and out is None:
         text, a, b = operands
@@ -60,11 +64,11 @@ def einsum(
                 return result
             if call := shortcut((text, a.shape, a.strides, own, b.shape, b.strides, b.dtype)):
                 return call(a, b)
-            if not is_compiling() and (result := small_calls.attempt(text, a, b, text)) is not None:
+            if (result := small_calls.attempt(text, a, b, text)) is not None:
                 return result
-        if type(text) is str and not is_compiling():
+        if type(text) is str:
             return _route(text, (a, b), PLAIN)
-    if is_plain and not is_compiling():
+    if is_plain:
         first = type(operands[0]) if len(operands) > 1 else None
         if first is ndarray and out is None:
             return _with_sublists(operands)

@@ -1,5 +1,6 @@
 """`compile`: a contraction or a program, planned and built ahead of its first call."""
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -171,6 +172,8 @@ class _ContractionKernel(Kernel):
         self, *operands: Any, out: Any = None, alpha: Any = _ONE, beta: Any = _ZERO
     ) -> Any:
         """`alpha * product + beta * out`. Operands may have any strides, and narrower types."""
+        if "torch._dynamo" in sys.modules and is_compiling():
+            return untraced(self, *operands, out=out, alpha=alpha, beta=beta)
         # As in `einsum`, the commonest call's look-up is written out. It has passed the checks.
         if out is None and alpha is _ONE and beta is _ZERO and len(operands) == 2:
             a, b = operands
@@ -181,8 +184,6 @@ class _ContractionKernel(Kernel):
                 key = (self._request, a.shape, a.strides, a.dtype, b.shape, b.strides, b.dtype)
                 if call := shortcut(key):
                     return call(a, b)
-        if is_compiling():
-            return untraced(self, *operands, out=out, alpha=alpha, beta=beta)
         refuse_tracing(operands)
         scales = make_scales(alpha, beta)
         request = self._request if out is None and scales is UNSCALED else None
