@@ -299,7 +299,8 @@ def test_the_input_that_maximises_a_sum_overflows_nothing(terms, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "step", ["sigmoid(3.0 * a) - X", pytest.param("exp(-a <*> a)", marks=SLOW), "reverse(a, 0)^T^T"]
+    "step",
+    ["sigmoid(3.0 * a) - X", pytest.param("exp(-a <*> a) - X", marks=SLOW), "reverse(a, 0)^T^T"],
 )
 def test_long_chains(step, tmp_path):
     path = program(tmp_path, "let a = X in " + f"let a = {step} in " * 100 + "a")
