@@ -29,7 +29,7 @@ from einsmith.runtime.cpu import small_calls
 from einsmith.runtime.dispatch import by_shortcut, shortcut
 from einsmith.runtime.options import PLAIN, Options, allows_tf32
 from einsmith.runtime.scales import make_scales
-from einsmith.runtime.torch_state import PLAIN_TYPES
+from einsmith.runtime.torch_state import DYNAMO, PLAIN_TYPES
 
 _ARRAY, _LISTS = frozenset([ndarray]), frozenset([list, tuple])
 
@@ -53,7 +53,7 @@ def einsum(
     """
     is_plain = dtype is order is precision is None and casting == "safe" and type(optimize) is bool
     # Dynamo must not read an array's type, or it gives up here and traces all that is called.
-    if "torch._dynamo" in sys.modules and is_compiling():
+    if DYNAMO in sys.modules and is_compiling():
         is_plain = False
     # The commonest call must cost about a microsecond, so its look-up is written out here.
     if is_plain and len(operands) == 3 and out is None:

@@ -34,6 +34,7 @@ from einsmith.runtime.programs import Binding, run_program
 from einsmith.runtime.scales import UNSCALED, make_scales
 from einsmith.runtime.targets import gpu_named, target_named, this_cpu
 from einsmith.runtime.threads import get_num_threads
+from einsmith.runtime.torch_state import DYNAMO
 from einsmith.runtime.work import Place, work_of
 from einsmith.targets.cpu.source import can_write, kernel_source
 
@@ -172,7 +173,7 @@ class _ContractionKernel(Kernel):
         self, *operands: Any, out: Any = None, alpha: Any = _ONE, beta: Any = _ZERO
     ) -> Any:
         """`alpha * product + beta * out`. Operands may have any strides, and narrower types."""
-        if "torch._dynamo" in sys.modules and is_compiling():
+        if DYNAMO in sys.modules and is_compiling():
             return untraced(self, *operands, out=out, alpha=alpha, beta=beta)
         # As in `einsum`, the commonest call's look-up is written out. It has passed the checks.
         if out is None and alpha is _ONE and beta is _ZERO and len(operands) == 2:

@@ -29,7 +29,7 @@ from einsmith.ir.statements import TOTAL
 
 _HALF = np.dtype(np.float16)  # Its products cannot overflow the float32 that sums them.
 _SPARE_BITS = 8  # A dynamic export may be called with more terms than it was planned for.
-_FAR_FROM_ONE = 2.0**24  # The planner keeps a smaller scale in range, and at less cost.
+_FAR_FROM_ONE = 2.0**24  # The planner keeps a scale nearer to 1 in range, at less cost.
 _MOST_BITS = 100  # A power of two must be a normal number in single precision.
 
 
@@ -157,7 +157,8 @@ class _StatementBuilder:
         )
         large = call("max", call("max", divisor, call("*", -1.0, divisor)), 1.0)
         factors[factors.index(chosen)] = call("/", chosen, large)
-        factors.sort(key=lambda x: isinstance(x, NumberLiteral))  # None may join a lone tensor.
+        # Numbers go last, so that the new product joins none of them to a single tensor.
+        factors.sort(key=lambda x: isinstance(x, NumberLiteral))
         small = call("max", call("min", divisor, 1.0), -1.0)
         return self._term(reduce(partial(call, "*"), factors)), [("/", small)]
 

@@ -10,6 +10,7 @@ from functools import cache
 from typing import Any
 
 OLDEST = "2.6"
+DYNAMO = "torch._dynamo"  # Until this module is loaded, `torch.compile` cannot be tracing.
 
 # `Tensor` and `Parameter`, once a tensor has arrived. A look-up here is the quickest test for one.
 PLAIN_TYPES: set[type] = set()
