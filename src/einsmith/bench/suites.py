@@ -6,6 +6,7 @@ from math import prod
 
 from einsmith.bench.mixed import any_pair, mixed, shuffled
 from einsmith.frontends.cases import Case, published
+from einsmith.frontends.presets import read_problem
 from einsmith.frontends.problem import Problem
 
 _PUBLISHED = ("tccg", "tccg-all", "irregular", "gemms", "convs", "vgg16", "resnet18")
@@ -36,8 +37,37 @@ def _random(seed: int) -> list[Case]:
     return [Case(f"random{number:02}", any_pair(draw, 9)) for number in range(1, 61)]
 
 
+def _near_gemm(seed: int) -> list[Case]:
+    """Returns products of two four-index tensors, with odd extents and shuffled index orders."""
+    draw, tensors = random.Random(seed), [list("abef"), list("cdef"), list("abcd")]
+    return [
+        Case(
+            f"near{number:02}",
+            shuffled(tensors, {x: draw.randrange(27, 40, 2) for x in "abcdef"}, draw),
+        )
+        for number in range(1, 25)
+    ]
+
+
+def _dense_3x3(seed: int) -> list[Case]:
+    """Returns 3 x 3 layers as networks have them: the smaller the image, the more channels."""
+    draw = random.Random(seed)
+    cases = []
+    for number in range(1, 25):
+        shrinking = 2 ** (number % 5)
+        c = round(draw.uniform(3, 6) * shrinking) * 8
+        side = round(draw.uniform(96, 128) / shrinking)
+        m, stride = draw.choice(((c, 1), (c, 1), (2 * c, 1), (c // 2, 1), (2 * c, 2)))
+        sizes = {"n": draw.choice((1, 1, 4)), "c": c, "m": m, "h": side, "w": side, "r": 3, "s": 3}
+        sizes |= {"stride": stride, "pad": draw.choice((1, 1, 0))}
+        cases.append(Case(f"layer{number:02}", read_problem("conv", sizes, None, None)))
+    return cases
+
+
 _GENERATED: dict[str, Callable[[int], list[Case]]] = {
     "shuffled": _shuffled,
+    "near-gemm": _near_gemm,
+    "dense3x3": _dense_3x3,
     "random": _random,
     "mixed": mixed,
 }
