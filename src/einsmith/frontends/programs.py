@@ -21,9 +21,12 @@ from einsmith.frontends.translation import translate
 from einsmith.frontends.workload import Workload
 from einsmith.ir import Affine, Program, Sizes
 from einsmith.ir.dtypes import DType, name_of, summed_in
-from einsmith.ir.expressions import ARITY, OPERATORS
+from einsmith.ir.expressions import OPERATORS
 from einsmith.ir.layouts import Shape
 
+ARITY = dict.fromkeys(("+", "-", "*", "/", "min", "max"), 2) | dict.fromkeys(
+    ("relu", "gelu", "sigmoid", "tanh", "exp"), 1
+)
 _FUNCTIONS = ", ".join(["sum", *(name for name in ARITY if name not in OPERATORS)])
 
 

@@ -1,6 +1,15 @@
 """Frozen values that say what to compute, and the plain evaluator that defines their meaning."""
 
-from einsmith.ir.expressions import Access, Affine, Apply, Constant, Expression, Total
+from einsmith.ir.expressions import (
+    Access,
+    Affine,
+    Apply,
+    Constant,
+    Expression,
+    IndexValue,
+    Lookup,
+    Total,
+)
 from einsmith.ir.statements import Fused, Program, Sizes, Statement, Term
 
 __all__ = [
@@ -10,6 +19,8 @@ __all__ = [
     "Constant",
     "Expression",
     "Fused",
+    "IndexValue",
+    "Lookup",
     "Program",
     "Sizes",
     "Statement",

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from einsmith.ir.dtypes import DType
 
@@ -48,12 +48,21 @@ class Affine:
         return "".join(parts).removeprefix("+")
 
 
+class Lookup(NamedTuple):
+    """Adds `step` times an element of an index array to the subscript on one axis."""
+
+    axis: int
+    table: "Access"
+    step: int = 1
+
+
 @dataclass(frozen=True, slots=True)
 class Access:
     """One element of a tensor. Extents and strides are not here: they bind when arrays arrive.
 
     On the axes in `bounded` the subscript may fall outside the array, where a read gives zero and a
-    write is dropped. On any other axis it must stay inside.
+    write is dropped. On those in `periodic` it is taken modulo the axis's extent, after any lookup.
+    On any other axis it must stay inside.
     """
 
     tensor: str
@@ -61,14 +70,34 @@ class Access:
     dtype: DType
     conjugate: bool = False
     bounded: frozenset[int] = frozenset()
+    periodic: frozenset[int] = frozenset()
+    lookups: tuple[Lookup, ...] = ()  # An axis has at most one.
 
     @property
     def indices(self) -> tuple[str, ...]:
         """Returns the distinct indices, in order of first appearance."""
-        return tuple({index: 0 for subscript in self.subscripts for index, _ in subscript.terms})
+        own = {index: 0 for subscript in self.subscripts for index, _ in subscript.terms}
+        if self.lookups:
+            own = {index: 0 for x in self.lookups for index in x.table.indices} | own
+        return tuple(own)
+
+    @property
+    def is_affine(self) -> bool:
+        return not (self.periodic or self.lookups)
+
+    @property
+    def tables(self) -> tuple["Access", ...]:
+        """Returns the reads of index arrays that it needs, each after those that it needs."""
+        return tuple([y for x in self.lookups for y in (*x.table.tables, x.table)])
 
     def __str__(self) -> str:
-        text = f"{self.tensor}[{','.join(map(str, self.subscripts))}]"
+        places = list(map(str, self.subscripts))
+        for axis, table, step in self.lookups:
+            own = self.subscripts[axis]
+            places[axis] = str(Affine(((str(table), step), *own.terms), own.offset))
+        for axis in self.periodic:
+            places[axis] = f"wrap({places[axis]})"
+        text = f"{self.tensor}[{','.join(places)}]"
         return f"conj({text})" if self.conjugate else text
 
 
@@ -88,11 +117,32 @@ class Total:
         return "total"
 
 
-OPERATORS = ("+", "-", "*", "/")
+@dataclass(frozen=True, slots=True)
+class IndexValue:
+    """The value of a subscript, worked out as an integer and then used as a number.
+
+    `j <= i` is written `j-i <= 0`, which is exact however few digits the numbers have.
+    """
+
+    subscript: Affine
+
+    def __str__(self) -> str:
+        return str(self.subscript)
+
+
+# A comparison, `and` and `or` give 1 or 0. `and`, `or` and `where` take all but 0 as true.
+COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
+OPERATORS = ("+", "-", "*", "/", "**", *COMPARISONS, "and", "or")
 ARITY = {
     **dict.fromkeys((*OPERATORS, "min", "max"), 2),
-    **dict.fromkeys(("relu", "gelu", "sigmoid", "tanh", "exp"), 1),
+    **dict.fromkeys(("abs", "sqrt", "exp", "log", "sin", "cos", "tanh", "conj"), 1),
+    **dict.fromkeys(("relu", "gelu", "silu", "sigmoid"), 1),
+    "where": 3,
 }
+# Any other function takes the real parts of complex arguments, and so do all reductions but `sum`.
+# `**` takes a complex base only if `whole_exponent` knows its exponent.
+COMPLEX_FUNCTIONS = ("+", "-", "*", "/", "abs", "exp", "conj", "where")
+MAX_WHOLE_EXPONENT = 16
 # Only a planner writes this, as a whole epilogue. `redo(flag, value)` does nothing while the flag
 # is finite. Otherwise it is the value, of a total that leaves out each product with padding.
 REDO = "redo"
@@ -113,13 +163,15 @@ class Apply:
         return text_of(self)
 
 
-Expression: TypeAlias = Access | Constant | Total | Apply
+Expression: TypeAlias = Access | Constant | Total | IndexValue | Apply
 
 
 def text_of(expression: Expression, total: str = "total", is_operand: bool = False) -> str:
     """Returns the expression in index notation, with that text for the total."""
     if isinstance(expression, Total):
         return f"({total})" if is_operand and " " in total and total[-1] != ")" else total
+    if isinstance(expression, IndexValue) and is_operand and not expression.subscript.index:
+        return f"({expression})"
     if not isinstance(expression, Apply):
         return str(expression)
     is_operator = expression.function in OPERATORS
@@ -134,9 +186,46 @@ def is_redo(epilogue: Expression) -> bool:
     return isinstance(epilogue, Apply) and epilogue.function == REDO
 
 
-def accesses_in(expression: Expression) -> Iterator[Access]:
-    if isinstance(expression, Access):
-        yield expression
-    elif isinstance(expression, Apply):
+def whole_exponent(node: Apply) -> int | None:
+    """Returns the exponent of a power that repeated multiplication works out."""
+    exponent = node.arguments[-1]
+    if node.function != "**" or not isinstance(exponent, Constant):
+        return None
+    is_whole = exponent.value in range(-MAX_WHOLE_EXPONENT, MAX_WHOLE_EXPONENT + 1)
+    return int(exponent.value.real) if is_whole else None
+
+
+def takes_complex(node: Apply) -> bool:
+    return node.function in COMPLEX_FUNCTIONS or whole_exponent(node) is not None
+
+
+def leaves_in(expression: Expression) -> Iterator[Expression]:
+    if isinstance(expression, Apply):
         for argument in expression.arguments:
-            yield from accesses_in(argument)
+            yield from leaves_in(argument)
+    else:
+        yield expression
+
+
+def accesses_in(expression: Expression) -> Iterator[Access]:
+    """Yields the reads of values, but not those of index arrays."""
+    return (leaf for leaf in leaves_in(expression) if isinstance(leaf, Access))
+
+
+def indices_of(expression: Expression) -> tuple[str, ...]:
+    """Returns the distinct indices, in order of first appearance."""
+    found: list[str] = []
+    for leaf in leaves_in(expression):
+        if isinstance(leaf, Access):
+            found += leaf.indices
+        elif isinstance(leaf, IndexValue):
+            found += [index for index, _ in leaf.subscript.terms]
+    return tuple(dict.fromkeys(found))
+
+
+def is_affine(expression: Expression) -> bool:
+    """Whether it uses indices only in affine subscripts, as the library kernels require."""
+    return not any(
+        isinstance(leaf, IndexValue) or (isinstance(leaf, Access) and not leaf.is_affine)
+        for leaf in leaves_in(expression)
+    )

@@ -2,13 +2,26 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from math import inf
 from typing import TypeAlias
 
-from einsmith.ir.expressions import Access, Apply, Constant, Expression, Total, accesses_in, text_of
+from einsmith.ir.expressions import (
+    Access,
+    Apply,
+    Constant,
+    Expression,
+    Total,
+    accesses_in,
+    is_affine,
+    text_of,
+)
 
 Sizes: TypeAlias = Mapping[str, int]
 
 TOTAL = Total()
+
+# Each reduction has its value over nothing. A NaN spreads through all of them.
+REDUCTIONS = {"sum": 0.0, "max": -inf, "min": inf, "logsumexp": -inf}
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,10 +49,11 @@ class Guard:
 
 @dataclass(frozen=True, slots=True)
 class Statement:
-    """`output = sum over reduced of epilogue(sum of terms)`, or `+=` if it accumulates.
+    """`output = reduction over reduced of epilogue(sum of terms)`, or `+=` if it accumulates.
 
     The terms and the epilogue are taken at every value of the kept indices: the output's, and those
     in `reduced`. Only an accumulating statement may send several of them to one output element.
+    It joins them to the output by its reduction, which in a front end's statement is then `sum`.
     """
 
     output: Access
@@ -48,6 +62,7 @@ class Statement:
     reduced: tuple[str, ...] = ()
     accumulates: bool = False
     guard: Guard | None = field(default=None, compare=False)
+    reduction: str = "sum"
 
     @property
     def kept(self) -> tuple[str, ...]:
@@ -65,8 +80,21 @@ class Statement:
         return () if self.epilogue is TOTAL else tuple(dict.fromkeys(accesses_in(self.epilogue)))
 
     @property
+    def tables(self) -> tuple[Access, ...]:
+        """The distinct reads of index arrays, which a term's factors never have."""
+        return tuple({table: 0 for x in (*self.extras, self.output) for table in x.tables})
+
+    @property
     def reads(self) -> tuple[Access, ...]:
-        return self.factors + self.extras
+        if self.epilogue is TOTAL and not self.output.lookups:
+            return self.factors
+        return self.factors + self.extras + self.tables
+
+    @property
+    def is_general(self) -> bool:
+        """Whether it needs a loop nest of its own. Front ends give such a statement no terms."""
+        is_plain = self.output.is_affine and (self.epilogue is TOTAL or is_affine(self.epilogue))
+        return not is_plain or self.reduction != "sum"
 
     @property
     def outputs(self) -> tuple[Access, ...]:
@@ -86,7 +114,7 @@ class Statement:
             total = f"({total})"
         value = text_of(self.epilogue, total)
         if self.reduced:
-            value = f"sum({value})"
+            value = f"{self.reduction}({value})"
         return f"{self.output} {'+=' if self.accumulates else '='} {value}"
 
     def _term_text(self, term: Term) -> str:

@@ -3,7 +3,18 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
-from einsmith.ir import Access, Affine, Apply, Constant, Expression, Sizes, Statement, Term, Total
+from einsmith.ir import (
+    Access,
+    Affine,
+    Apply,
+    Constant,
+    Expression,
+    IndexValue,
+    Sizes,
+    Statement,
+    Term,
+    Total,
+)
 from einsmith.ir.layouts import Shape
 
 
@@ -23,10 +34,19 @@ def with_total(expression: Expression, total: Expression) -> Expression:
     return map_leaves(expression, lambda leaf: total if isinstance(leaf, Total) else leaf)
 
 
+def _with_tables(access: Access, change: Callable[[Access], Access]) -> Access:
+    """Changes the access, and each read of an index array in it."""
+    if access.lookups:
+        lookups = tuple(x._replace(table=_with_tables(x.table, change)) for x in access.lookups)
+        access = replace(access, lookups=lookups)
+    return change(access)
+
+
 def map_accesses(statement: Statement, change: Callable[[Access], Access]) -> Statement:
     terms = tuple(Term(tuple(map(change, x.factors)), x.scale) for x in statement.terms)
-    epilogue = map_reads(statement.epilogue, change)
-    return replace(statement, output=change(statement.output), terms=terms, epilogue=epilogue)
+    epilogue = map_reads(statement.epilogue, lambda x: _with_tables(x, change))
+    output = _with_tables(statement.output, change)
+    return replace(statement, output=output, terms=terms, epilogue=epilogue)
 
 
 def redirected(statement: Statement, name: str, to: Access) -> Statement:
@@ -48,11 +68,33 @@ def substitute(subscript: Affine, values: Mapping[str, Affine]) -> Affine:
 
 
 def substitute_in(access: Access, values: Mapping[str, Affine]) -> Access:
-    return replace(access, subscripts=tuple(substitute(x, values) for x in access.subscripts))
+    subscripts = tuple(substitute(x, values) for x in access.subscripts)
+    lookups = tuple([x._replace(table=substitute_in(x.table, values)) for x in access.lookups])
+    return replace(access, subscripts=subscripts, lookups=lookups)
+
+
+def substitute_through(expression: Expression, values: Mapping[str, Affine]) -> Expression:
+    def change(leaf: Expression) -> Expression:
+        if isinstance(leaf, IndexValue):
+            return IndexValue(substitute(leaf.subscript, values))
+        return substitute_in(leaf, values) if isinstance(leaf, Access) else leaf
+
+    return map_leaves(expression, change)
 
 
 def substituted(statement: Statement, values: Mapping[str, Affine]) -> Statement:
-    return map_accesses(statement, lambda access: substitute_in(access, values))
+    terms = tuple(
+        Term(tuple([substitute_in(x, values) for x in term.factors]), term.scale)
+        for term in statement.terms
+    )
+    reduced = [substitute(Affine.of(index), values) for index in statement.reduced]
+    return replace(
+        statement,
+        output=substitute_in(statement.output, values),
+        terms=terms,
+        epilogue=substitute_through(statement.epilogue, values),
+        reduced=tuple([index for x in reduced for index, _ in x.terms]),
+    )
 
 
 def line(index: Affine, step: int, start: int) -> Affine:
