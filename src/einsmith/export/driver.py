@@ -62,6 +62,7 @@ class Driver:
         self._variables = [*interface.extents, *interface.derived]
         self._functions: dict[object, StepFunction] = {}
         self._numbers = count(1)
+        self._state = "state"  # A tile of a parallel loop has a state of its own.
         self.slab_rank = 0  # This is the most axes of any box that the pad kernel fills.
         self.plan = make_plan(interface.workload, {}, target, policy, self._names.fresh)
         for name, value in interface.derived.items():
@@ -94,17 +95,18 @@ class Driver:
                     code.add(f"const int64_t {name} = {value};")
                     self._variables.append(name)
                 with (
-                    self._between("es_join(state);", "es_wait(state);")
+                    self._between(f"es_join({self._state});", f"es_wait({self._state});")
                     if is_independent
                     else nullcontext()
                 ):
                     for child in nodes:
                         self._print(child, scope)
-            case Loop(turn, turns, body):
-                self._variables.append(turn)
+            case Loop(threads=0, variable=turn):
                 code.add("")
-                with code.block(f"for (int64_t {turn} = 0; {turn} < {turns}; {turn}++)"):
-                    self._print(body, scope)
+                with code.block(f"for (int64_t {turn} = 0; {turn} < {node.turns}; {turn}++)"):
+                    self._turn(node, lambda body: self._print(body, scope))
+            case Loop():
+                self._parallel(node, scope)
             case When():
                 self._when(node, scope)
             case Buffer():
@@ -115,6 +117,39 @@ class Driver:
                     scope.plan, node, self._dialect.deferred_target, self._names.fresh
                 )
                 self._print_plan(plan, {x: scope.to_read(node, x) for x in plan.arguments})
+
+    def _turn(self, loop: Loop, print_body: Callable[[PlanNode], None]) -> None:
+        self._variables.append(loop.variable)
+        if not loop.remainder:
+            return print_body(loop.body)
+        with self._code.block(f"if ({loop.variable} < {loop.count})", "} else {"):
+            print_body(loop.body)
+        with self._code.continued():
+            print_body(loop.remainder)
+
+    def _parallel(self, loop: Loop, scope: "_Scope") -> None:
+        """The loop makes two passes, of which the first measures what memory a tile needs."""
+        code, names = self._code, ("tiles", "tile", "own")
+        tiles, tile, own = (self._names.another("local", x) for x in names)
+
+        def print_tile(node: PlanNode) -> None:
+            if not (isinstance(node, Loop) and node.threads):
+                return self._print(node, scope)
+            turn = tile + f" / {node.tiles_per_turn}" * (node.tiles_per_turn > 1)
+            turn += f" % {node.turns}" * (node is not loop)
+            code.add(f"const int64_t {node.variable} = {turn};")
+            self._turn(node, print_tile)
+
+        code.add("")
+        code.add(f"es_tiles {tiles} = {{.outer = state, .count = {loop.tiles}}};")
+        with code.block(f"while (es_next_pass(&{tiles}))"):
+            code.add(f"ES_PRAGMA(omp parallel for schedule(dynamic) num_threads({tiles}.threads))")
+            with code.block(f"for (int64_t {tile} = 0; {tile} < {loop.tiles}; {tile}++)"):
+                code.add(f"es_state {own}[1] = {{es_start_tile(&{tiles})}};")
+                self._state = own
+                print_tile(loop)
+                self._state = "state"
+                code.add(f"es_end_tile(&{tiles}, {own});")
 
     @contextmanager
     def _between(self, first: str, last: str) -> Iterator[None]:
@@ -129,10 +164,11 @@ class Driver:
         for tensor in node.finite:
             layout, pointer = scope.plan.layouts[tensor], scope.to_read(node, tensor)
             bits = exponent_bits(layout.dtype)
-            tests.append(f"es_is_finite(state, {pointer}, {layout.bytes}, {bits:#x})")
+            tests.append(f"es_is_finite({self._state}, {pointer}, {layout.bytes}, {bits:#x})")
         code.add("")
         code.add_list(f"const bool {name} = ", tests, ";", " &&")
-        for test, branch in (name, node.body), (f"!{name} || state->is_measuring", node.otherwise):
+        fails = f"!{name} || {self._state}->is_measuring"
+        for test, branch in (name, node.body), (fails, node.otherwise):
             if branch is not NOTHING:
                 with code.block(f"if ({test})"):
                     self._print(branch, scope)
@@ -142,12 +178,12 @@ class Driver:
             first, *others = names = [self._names.another("tensor", x) for x in tensors]
             scope.pointers.update(zip(tensors, names, strict=True))
             size = largest([scope.plan.layouts[x].bytes for x in tensors])
-            self._code.add_list(f"void *{first} = es_take(", ["state", size], ");")
+            self._code.add_list(f"void *{first} = es_take(", [self._state, size], ");")
             if others:
                 self._code.add_list("void ", [f"*{name} = {first}" for name in others], ";")
         self._print(node.body, scope)
         if node is not self.plan.root:
-            self._code.add(f"es_give_back(state, {scope.pointers[node.slots[0][0]]});")
+            self._code.add(f"es_give_back({self._state}, {scope.pointers[node.slots[0][0]]});")
 
     def _launch(self, launch: Launch, scope: "_Scope") -> None:
         code, number, skip = self._code, next(self._numbers), scope.absence.skips.get(launch)
@@ -167,7 +203,9 @@ class Driver:
             tensors = [scope.address(launch, x, body.takes_origins) for x in body.accesses]
             tensors[-1] += "}"
             code.add_list(
-                self._dialect.call.format(function.number), [*tensors, *variables], ", state);"
+                self._dialect.call.format(function.number),
+                [*tensors, *variables],
+                f", {self._state});",
             )
 
     def _pad(self, launch: Launch, scope: "_Scope") -> None:
@@ -178,7 +216,7 @@ class Driver:
             for axis in axes:
                 self._code.add_list("{", axis, "},")
         array = scope.to_read(launch, source.tensor) if view.has_source else "NULL"
-        arguments = ["state", scope.address(launch, box, True), array, view.itemsize, table]
+        arguments = [self._state, scope.address(launch, box, True), array, view.itemsize, table]
         self._code.add_list("es_pad(", [*arguments, len(axes)], ");")
 
 

@@ -86,11 +86,30 @@ class Sequence:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Loop:
-    """Its body, once for each value of the variable from 0 to `count - 1`."""
+    """Its body, once for each value of the variable from 0 to `count - 1`, and then any remainder.
+
+    The turns of a parallel loop are tiles, which its threads claim in any order. One thread runs
+    all the launches of a tile, in buffers of its own. Where the body is a parallel loop too, the
+    two share out their tiles as one, and the remainder is a loop with as many turns.
+    """
 
     variable: str
-    count: int
+    count: int  # In a loop that is not parallel, it may be linear in the outer loops' variables.
     body: "PlanNode"
+    remainder: "PlanNode | None" = None
+    threads: int = 0  # If it is 0, the turns run in order and each launch has all the threads.
+
+    @property
+    def turns(self) -> int:
+        return self.count + (self.remainder is not None)
+
+    @property
+    def tiles_per_turn(self) -> int:
+        return self.body.tiles if isinstance(self.body, Loop) and self.body.threads else 1
+
+    @property
+    def tiles(self) -> int:
+        return self.turns * self.tiles_per_turn
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -158,6 +177,8 @@ def children_of(node: PlanNode) -> tuple[PlanNode, ...]:
         return node.nodes
     if isinstance(node, When):
         return node.body, node.otherwise
+    if isinstance(node, Loop) and node.remainder:
+        return node.body, node.remainder
     return (node.body,) if isinstance(node, Loop | Buffer) else ()
 
 
@@ -166,6 +187,8 @@ def map_children(node: PlanNode, change: Callable[[PlanNode], PlanNode]) -> Plan
         return replace(node, nodes=tuple(x for x in map(change, node.nodes) if x is not NOTHING))
     if isinstance(node, When):
         return replace(node, body=change(node.body), otherwise=change(node.otherwise))
+    if isinstance(node, Loop) and node.remainder:
+        return replace(node, body=change(node.body), remainder=change(node.remainder))
     return replace(node, body=change(node.body)) if isinstance(node, Loop | Buffer) else node
 
 
@@ -180,8 +203,15 @@ def steps_in(node: PlanNode, repeats: int = 1) -> Iterator[tuple[Step, int]]:
     """Yields each step with the number of times that it runs."""
     if isinstance(node, Launch | Library):
         yield node, repeats
-    for child in children_of(node):
-        yield from steps_in(child, repeats * node.count if isinstance(node, Loop) else repeats)
+    for at, child in enumerate(children_of(node)):
+        turns = int(node.count) if isinstance(node, Loop) and at == 0 else 1
+        yield from steps_in(child, repeats * turns)
+
+
+def tile_threads(root: PlanNode) -> dict[Step, int]:
+    """Returns the steps that are in parallel loops, each with the threads that share its loop."""
+    loops = (node for node in nodes_in(root) if isinstance(node, Loop) and node.threads)
+    return {step: loop.threads for loop in loops for step, _ in steps_in(loop)}
 
 
 def tensors_of(node: PlanNode) -> list[str]:

@@ -35,7 +35,7 @@ from einsmith.planning.plan import (
 )
 from einsmith.planning.rewriting import clearing
 from einsmith.planning.slicing import MOST_MEMORIES, ROOMS, Room, Slicer, Statements
-from einsmith.planning.target import LibraryReason, Policy, Target
+from einsmith.planning.target import LibraryReason, Policy, Target, Traits
 from einsmith.planning.temporaries import Tensors
 from einsmith.planning.view import index_strides, make_view
 
@@ -112,10 +112,18 @@ class _Planner:
         self, lowered: Lowered, target: Target, policy: Policy, fresh_name: FreshName | None
     ) -> None:
         self._workload, self._statements = lowered.workload, lowered.statements
-        self._target, self._traits, self._policy = target, target.traits, policy
+        self._whole_target, self._policy = target, policy
         self._tensors = Tensors(lowered.sizes, lowered.layouts)
         self._sizes, self._layouts = self._tensors.sizes, self._tensors.layouts
-        self._loops = LoopBuilder(self._tensors, fresh_name)
+        self._loops = LoopBuilder(self._tensors, target, fresh_name)
+
+    @property
+    def _target(self) -> Target:
+        return self._loops.target
+
+    @property
+    def _traits(self) -> Traits:
+        return self._loops.target.traits
 
     @cached_property
     def _is_plain(self) -> bool:
@@ -151,6 +159,11 @@ class _Planner:
         if len(self._statements) > 1 and len(product.factors) <= _MOST_NUMPY_OPERANDS:
             return Library(product, LibraryReason.TINY) if self._is_tiny(product) else None
         return None
+
+    @property
+    def _leaves_tiny_steps(self) -> bool:
+        """A parallel loop never returns to Python, so its tiny steps are kernels too."""
+        return bool(self._traits.library) and self._target is self._whole_target
 
     def _is_tiny(self, statement: Statement) -> bool:
         term = statement.terms[0]
@@ -215,7 +228,7 @@ class _Planner:
     def _scheduled(self, statement: Statement, is_worth_splitting: bool = True) -> PlanNode:
         """Returns one step, or two where the target splits K."""
         target, sizes, layouts = self._target, self._sizes, self._layouts
-        if self._traits.library and self._is_tiny(statement) and self._is_plain:
+        if self._leaves_tiny_steps and self._is_tiny(statement) and self._is_plain:
             is_in_chain = len(self._statements) > 1
             small = is_in_chain and target.small(statement, make_view(statement, sizes, layouts))
             return Launch(statement, small) if small else Library(statement, LibraryReason.TINY)

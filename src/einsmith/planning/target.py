@@ -65,6 +65,11 @@ class Target(ABC):
     @abstractmethod
     def traits(self) -> Traits: ...
 
+    @property
+    def in_tile(self) -> "Target | None":
+        """The target as a tile of a parallel loop sees it, or None if it runs no such loops."""
+        return None
+
     def schedule(self, statement: Statement, view: View, layouts: Layouts, may_split: bool) -> Any:
         """Returns the schedule of a product, or None if its types have no kernel."""
         return None

@@ -116,6 +116,35 @@ ES_INLINE void es_wait(es_state *state) {
     }
 }
 
+/* A loop over tiles, each of which one thread runs in its own part of the workspace. */
+typedef struct {
+    es_state *outer;
+    int64_t count;
+    int pass, threads; /* The first pass only measures the tiles, and the second runs them. */
+    uintptr_t start, bytes_each;
+} es_tiles;
+
+ES_INLINE bool es_next_pass(es_tiles *tiles) {
+    es_state *outer = tiles->outer;
+    tiles->threads = 1;
+    if (++tiles->pass != 2) return tiles->pass == 1;
+    const int64_t most = es_smaller(outer->threads, tiles->count);
+    tiles->start = (uintptr_t)es_take(outer, most * tiles->bytes_each);
+    outer->next = tiles->start;
+    tiles->threads = (int)es_smaller(most, es_threads_now());
+    return !outer->is_measuring && !outer->error;
+}
+
+ES_INLINE es_state es_start_tile(const es_tiles *tiles) {
+    if (tiles->pass == 1) return es_start(ES_SOMEWHERE, true, NULL);
+    return es_start((void *)(tiles->start + es_thread_number() * tiles->bytes_each), false, NULL);
+}
+
+ES_INLINE void es_end_tile(es_tiles *tiles, const es_state *own) {
+    if (own->error) __atomic_store_n(&tiles->outer->error, own->error, __ATOMIC_RELAXED);
+    if (own->is_measuring) tiles->bytes_each = es_larger(tiles->bytes_each, own->peak);
+}
+
 /* A step keeps the tables of its first few plans on the heap, each behind a copy of that plan.
  * Entries never change once they are listed, so any number of threads may call at once. */
 enum { ES_KEPT_PLANS = 8, ES_MOST_KEPT_BYTES = 8 << 20 };

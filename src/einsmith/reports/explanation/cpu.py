@@ -1,12 +1,11 @@
 """Explains a plan for the CPU."""
 
-from functools import partial
 from math import prod
 from typing import Any
 
 from einsmith.ir import Fused
 from einsmith.ir.dtypes import summed_in
-from einsmith.planning.plan import Launch, Plan
+from einsmith.planning.plan import Launch, Plan, tile_threads
 from einsmith.planning.view import A, B
 from einsmith.reports.explanation.fused import fused_facts, fused_lines
 from einsmith.reports.explanation.report import (
@@ -30,7 +29,10 @@ from einsmith.units import format_bytes, format_seconds
 def explain_for_cpu(plan: Plan) -> Explanation:
     threads, has_kernels = plan.target.traits.threads, isinstance(plan.target, CpuTarget)
     heading = {"target": "cpu", "has_kernels": has_kernels, "roofline": _roofline(plan, threads)}
-    return report(plan, heading, partial(_step_facts, threads), _step_lines)
+    in_tiles = tile_threads(plan.root)
+    return report(
+        plan, heading, lambda x: _step_facts(1 if x in in_tiles else threads, x), _step_lines
+    )
 
 
 def _roofline(plan: Plan, threads: int) -> Facts:

@@ -7,7 +7,7 @@ from math import prod
 from einsmith.extras import how_to_install
 from einsmith.ir import Statement
 from einsmith.ir.dtypes import name_of
-from einsmith.planning.plan import Launch, Library, Plan, steps_in
+from einsmith.planning.plan import Launch, Library, Plan, steps_in, tile_threads
 from einsmith.planning.view import C, View, make_view
 from einsmith.reports.facts import Facts
 from einsmith.runtime.work import flops_of
@@ -68,6 +68,7 @@ def report(
     dtype = name_of(plan.layouts[workload.program.outputs[0]].dtype)
     title = workload.text.strip() + ("\n" if "[" in workload.text else "  ") + f"{sizes}  {dtype}"
     sections: list[Section] = [(title, [])]
+    sharing = tile_threads(plan.root)
     for number, (step, repeats) in enumerate(steps_in(plan.root), 1):
         facts: Facts = {"statement": str(step.statement), "route": step.route, "repeats": repeats}
         if isinstance(step, Library):
@@ -78,10 +79,12 @@ def report(
             facts |= _view_facts(as_planned(plan, step)[1]) if is_product else {}
             facts |= kernel_facts(step)
             rows = list(kernel_lines(facts))
-        rows += [("repeated", f"{repeats:,} times, in a loop over tiles")] * (repeats > 1)
+        facts["loop_threads"] = threads = min(repeats, sharing.get(step, 1))
+        loop = "in a loop over tiles" + f" that {threads} threads share" * (threads > 1)
+        rows += [("repeated", f"{repeats:,} times, {loop}")] * (repeats > 1)
         steps.append(facts)
         sections.append((f"Step {number}: {_wrapped(step.statement)}", rows))
-    seconds = [step.get("predicted_seconds", 0) * step["repeats"] for step in steps]
+    seconds = [x.get("predicted_seconds", 0) * x["repeats"] / x["loop_threads"] for x in steps]
     if len(steps) > _MOST_STEPS_SHOWN:
         sections[1:] = _slowest(sections[1:], seconds)
     data: Facts = {

@@ -3,12 +3,13 @@
 import ctypes
 from collections.abc import Callable, Iterable, Iterator
 from collections.abc import Sequence as Listed
+from dataclasses import dataclass
 from enum import IntEnum
 from functools import cache
 from itertools import count
 from typing import Any
 
-from einsmith.integers import ceil_div
+from einsmith.integers import ceil_div, round_up
 from einsmith.ir import Access, Fused
 from einsmith.ir.dtypes import Array, DType
 from einsmith.ir.layouts import Layout, byte_range
@@ -24,6 +25,8 @@ from einsmith.planning.plan import (
     PlanNode,
     Sequence,
     When,
+    children_of,
+    steps_in,
     tensors_of,
 )
 from einsmith.planning.view import origin_of
@@ -32,18 +35,19 @@ from einsmith.runtime.cpu.numpy_executor import NumpyStep, array_at, check_buffe
 from einsmith.runtime.executor import Executor
 from einsmith.runtime.scales import UNSCALED, Scales
 from einsmith.runtime.work import Place
-from einsmith.targets.cpu.machine import this_machine
+from einsmith.targets.cpu.machine import LINE_BYTES, this_machine
 from einsmith.targets.cpu.source import exponent_bits, sum_type_for
 from einsmith.targets.cpu.tasks import threads_for
 from einsmith.toolchain.errors import BuildError
 
 _PAD_BYTES_IN_A_TASK = 16 << 20  # Ctrl-C is heard between tasks.
+_PAGE_BYTES = 4096
 
 Words = list[int]
 
 
 class _Kind(IntEnum):
-    LAUNCH, PAD, JOIN, SEQUENCE, LOOP, WHEN, BUFFER, PYTHON = range(8)
+    LAUNCH, PAD, JOIN, SEQUENCE, LOOP, PARALLEL, WHEN, BUFFER, PYTHON = range(9)
 
 
 def host_executor(plan: Plan) -> Executor:
@@ -91,6 +95,15 @@ def _node(kind: _Kind, words: Iterable[int]) -> Words:
     return node
 
 
+@dataclass
+class _OwnMemory:
+    """The buffers of one thread of a parallel loop."""
+
+    number: int  # This value holds their address.
+    used_bytes: int = 0
+    most_bytes: int = 0
+
+
 class _Encoder:
     """Each method returns a node's words, in the order of the fields of its struct."""
 
@@ -99,6 +112,7 @@ class _Encoder:
         self.numbers = count()  # They count a call's `values`.
         self._places = {name: (next(self.numbers), 0) for name in plan.arguments}
         self._variables: dict[str, int] = {}
+        self._own: _OwnMemory | None = None
         self.functions: list[Callable[[int, int], None]] = []
 
     def encoded(self, node: PlanNode) -> Words:
@@ -109,15 +123,14 @@ class _Encoder:
                 return self._join([x for x in nodes if isinstance(x, Launch)])
             case Sequence(nodes):
                 return _node(_Kind.SEQUENCE, [word for x in nodes for word in self.encoded(x)])
-            case Loop(variable, turns, body):
-                self._variables[variable] = number = next(self.numbers)
-                return _node(_Kind.LOOP, [number, turns, *self.encoded(body)])
+            case Loop():
+                return self._parallel(node) if node.threads and not self._own else self._loop(node)
             case When(finite, body, otherwise):
                 tests = [word for name in finite for word in self._finite_test(name)]
                 branches = self.encoded(body) + self.encoded(otherwise)
                 return _node(_Kind.WHEN, [len(finite), *tests, *branches])
             case Buffer():
-                return self._buffer(node)
+                return self._own_buffer(node, self._own) if self._own else self._buffer(node)
         return self._python(node)
 
     def _sum(self, value: int, tensor: str | None = None) -> Words:
@@ -186,6 +199,33 @@ class _Encoder:
         for at, task in sorted(tasks, key=thread_of):
             words += (offsets[at], task)
         return _node(_Kind.JOIN, words + pieces)
+
+    def _loop(self, loop: Loop) -> Words:
+        self._variables[loop.variable] = number = next(self.numbers)
+        words = [number, loop.remainder is not None, loop.tiles_per_turn if loop.threads else 0]
+        words += self._sum(loop.count)
+        return _node(_Kind.LOOP, words + [y for x in children_of(loop) for y in self.encoded(x)])
+
+    def _parallel(self, loop: Loop) -> Words:
+        self._own = own = _OwnMemory(next(self.numbers))
+        tiles, self._own = self._loop(loop), None
+        kernel_offset = round_up(own.most_bytes + 8 * next(self.numbers), _PAGE_BYTES)
+        launches = [step for step, _ in steps_in(loop) if isinstance(step, Launch)]
+        scratch_bytes = kernel_offset + max((self._needs(x)[1] for x in launches), default=0)
+        words = [loop.threads, loop.tiles, scratch_bytes, own.number, own.most_bytes, kernel_offset]
+        return _node(_Kind.PARALLEL, words + tiles)
+
+    def _own_buffer(self, buffer: Buffer, own: _OwnMemory) -> Words:
+        """Its slots have fixed places in the thread's memory, so it needs no node."""
+        assert not buffer.is_zeroed
+        start = own.used_bytes
+        for tensors in buffer.slots:
+            offset, size = slot_size(tensors, self._layouts)
+            self._places |= dict.fromkeys(tensors, (own.number, own.used_bytes + offset))
+            own.used_bytes += round_up(size, LINE_BYTES)
+        own.most_bytes = max(own.most_bytes, own.used_bytes)
+        words, own.used_bytes = self.encoded(buffer.body), start
+        return words
 
     def _finite_test(self, name: str) -> Words:
         layout, (number, offset) = self._layouts[name], self._places[name]

@@ -163,8 +163,9 @@ class NumpyExecutor(Executor):
                     for child in children:
                         child(arrays, variables, scales)
                 case Loop(variable, count):
-                    for turn in range(count):
-                        children[0](arrays, {**variables, variable: turn}, scales)
+                    whole = evaluated(count, variables)
+                    for turn in range(evaluated(node.turns, variables)):
+                        children[turn == whole](arrays, {**variables, variable: turn}, scales)
                 case When(finite):
                     holds = all(is_all_finite(arrays[name]) for name in finite)
                     children[not holds](arrays, variables, scales)

@@ -1,6 +1,6 @@
 """The CPU as the planner sees it. Costs are in cycles, summed over all threads."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from math import inf, prod
 from typing import TYPE_CHECKING
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from einsmith.targets.cpu.fused.schedule import CpuFusedSchedule
 
 SLAB_BYTES_PER_THREAD = 3 << 20  # This is beside the 12 MiB of scratch that a kernel may use.
-
+_TILE_LAUNCH_CYCLES = 300  # Inside a parallel loop a launch is only a function call.
 
 _cycles_of_view = lru_cache(512)(best_cycles)  # The pieces of a convolution are often alike.
 
@@ -37,6 +37,7 @@ class CpuTarget(Target):
     machine: Machine
     threads: int
     memory_bytes: float = inf
+    is_in_tile: bool = False  # One thread of a parallel loop runs its launches.
     # Make a target for each plan, since tuning changes which schedule a view gets.
     _schedules: dict[View, CpuSchedule | SmallSchedule] = field(
         default_factory=dict, compare=False, repr=False
@@ -44,18 +45,24 @@ class CpuTarget(Target):
 
     @cached_property
     def traits(self) -> Traits:
-        costs = self.machine.costs.plan
+        costs, is_in_tile = self.machine.costs.plan, self.is_in_tile
         return Traits(
             threads=self.threads,
-            launch_cycles=self.threads * costs.launch_cycles,
-            joined_cycles=costs.joined_launch_cycles,
-            fresh_byte_cycles=costs.fresh_byte_cycles,
+            launch_cycles=_TILE_LAUNCH_CYCLES if is_in_tile else self.threads * costs.launch_cycles,
+            joined_cycles=None if is_in_tile else costs.joined_launch_cycles,
+            fresh_byte_cycles=0 if is_in_tile else costs.fresh_byte_cycles,
             memory_bytes=self.memory_bytes,
             slab_bytes=self.threads * SLAB_BYTES_PER_THREAD,
             cached_slab_bytes=self.threads * self.machine.l2_bytes // 2,
             rewrites_convolutions=True,
             library=LibraryReason.NO_KERNEL,
         )
+
+    @cached_property
+    def in_tile(self) -> "CpuTarget | None":
+        if self.is_in_tile or not self.traits.has_fixed_sizes:
+            return None
+        return replace(self, threads=1, is_in_tile=True, _schedules={})
 
     def schedule(
         self, statement: Statement, view: View, layouts: Layouts, may_split: bool
@@ -69,7 +76,8 @@ class CpuTarget(Target):
             threads = self.threads if self.threads > FEW_THREADS else 1
             return choose(view, self.machine, threads, may_split=False)
         if (schedule := self._schedules.get(view)) is None:
-            small = self.small(statement, view)
+            # The small kernel plans itself at each launch, which a loop's tiles would repeat.
+            small = None if self.is_in_tile else self.small(statement, view)
             choice = (
                 SmallChoice(small, self.threads)
                 if small

@@ -7,7 +7,9 @@
 #include "kernels/finite.h"
 #include "kernels/pad.h"
 
-enum { LAUNCH, PAD, JOIN, SEQUENCE, LOOP, WHEN, BUFFER, PYTHON };
+#include <string.h>
+
+enum { LAUNCH, PAD, JOIN, SEQUENCE, LOOP, PARALLEL, WHEN, BUFFER, PYTHON };
 enum { LINE_BYTES = 64, FEW_VALUES = 64 };
 
 /* Each node starts with this, and ends with its sums or its children. */
@@ -53,10 +55,21 @@ typedef struct {
     } tasks[];
 } join_node;
 
+/* After the sum that counts its whole turns come its body, and any remainder. */
 typedef struct {
     node head;
-    int64_t value, count;
+    int64_t value, has_remainder;
+    int64_t tiles_per_turn; /* It is 0 unless the loop is parallel. */
 } loop_node;
+
+/* A parallel loop follows it. A thread's scratch memory has the tile's buffers first. */
+typedef struct {
+    node head;
+    int64_t threads;
+    needs needs;
+    int64_t value; /* It holds the address of that memory. Later values are the thread's own. */
+    int64_t values_offset, kernel_offset;
+} parallel_node;
 
 /* A tensor is tested in runs of adjacent floats. */
 typedef struct {
@@ -88,10 +101,18 @@ typedef struct {
     int64_t arguments, values;
 } plan_head;
 
+/* It stands between a tile's launches and the pool, and gives one thread all their tasks. */
+typedef struct {
+    worker base, *outer;
+    int64_t next, end;
+    bool has_stopped;
+} tile_worker;
+
 typedef struct {
     caller caller;
     int64_t *values;
     const char *scales;
+    tile_worker *tile; /* It is NULL outside a parallel loop. */
 } call_state;
 
 static const node *after(const node *n) { return (const node *)((const int64_t *)n + n->words); }
@@ -180,6 +201,58 @@ static void work_on_join(const void *tables, const arrays *data, worker *self) {
 
 static outcome walk(const node *n, call_state *state);
 
+static bool claim_in_tile(worker *self, int64_t *task) {
+    tile_worker *w = (tile_worker *)self;
+    return !w->has_stopped && (*task = w->next++) < w->end;
+}
+
+static bool tile_interrupted(worker *self) {
+    tile_worker *w = (tile_worker *)self;
+    return w->has_stopped = w->outer->interrupted(w->outer);
+}
+
+static outcome run(const launch *kernel, const arrays *data, call_state *state) {
+    tile_worker *w = state->tile;
+    if (!w) return run_job(kernel, data, &state->caller);
+    w->next = 0, w->end = kernel->tables->tasks;
+    kernel->work(kernel->tables, data, &w->base);
+    return w->has_stopped ? RAISED : DONE;
+}
+
+/* Returns the loop's body, and sets `count` to its whole turns. */
+static const node *body_of(const loop_node *loop, const int64_t *values, int64_t *count) {
+    const sum *cursor = (const sum *)(loop + 1);
+    *count = next_sum(&cursor, values);
+    return (const node *)cursor;
+}
+
+/* Sets the variables of nested parallel loops to one of their tiles, and returns its body. */
+static const node *enter_tile(const node *n, int64_t tile, int64_t *values) {
+    while (n->kind == LOOP && ((const loop_node *)n)->tiles_per_turn) {
+        const loop_node *loop = (const loop_node *)n;
+        int64_t count;
+        n = body_of(loop, values, &count);
+        values[loop->value] = tile / loop->tiles_per_turn;
+        if (values[loop->value] == count) n = after(n);
+        tile %= loop->tiles_per_turn;
+    }
+    return n;
+}
+
+static void work_on_tiles(const void *tables, const arrays *data, worker *self) {
+    const parallel_node *n =
+        (const parallel_node *)((const char *)tables - offsetof(parallel_node, needs));
+    const call_state *shared = (const call_state *)data->a;
+    tile_worker w = {{self->scratch + n->kernel_offset, claim_in_tile, tile_interrupted}, self};
+    call_state own = {.values = (int64_t *)(self->scratch + n->values_offset),
+                      .scales = shared->scales,
+                      .tile = &w};
+    memcpy(own.values, shared->values, n->value * sizeof(int64_t));
+    own.values[n->value] = (int64_t)self->scratch;
+    for (int64_t tile; !tile_interrupted(&w.base) && self->claim(self, &tile);)
+        walk(enter_tile((const node *)(n + 1), tile, own.values), &own);
+}
+
 static bool runs_are_finite(const char *at, const finite_test *test, int64_t rank) {
     if (!rank) return es_all_finite(at, test->run_bytes, test->exponents);
     const struct run_axis x = test->axes[rank - 1];
@@ -233,7 +306,19 @@ static outcome walk_python(const python_node *n, call_state *state) {
 
 /* Ctrl-C is heard between steps too, since each may be too short to listen for it. */
 static outcome walk_on(const node *n, call_state *state) {
-    return has_raised(&state->caller) ? RAISED : walk(n, state);
+    tile_worker *w = state->tile;
+    return (w ? should_stop(&w->base, 0) : has_raised(&state->caller)) ? RAISED : walk(n, state);
+}
+
+static outcome walk_loop(const loop_node *loop, call_state *state) {
+    int64_t count;
+    const node *body = body_of(loop, state->values, &count);
+    outcome result = DONE;
+    for (int64_t turn = 0; turn < count + loop->has_remainder && result == DONE; turn++) {
+        state->values[loop->value] = turn;
+        result = walk_on(turn < count ? body : after(body), state);
+    }
+    return result;
 }
 
 static outcome walk(const node *n, call_state *state) {
@@ -244,30 +329,25 @@ static outcome walk(const node *n, call_state *state) {
         const launch_node *step = (const launch_node *)n;
         char *at[step->count];
         const arrays data = arrays_of(step, state, at);
-        return run_job(&step->kernel, &data, &state->caller);
+        return run(&step->kernel, &data, state);
     }
     case PAD: {
         const pad_node *pad = (const pad_node *)n;
-        return run_job(&(launch){work_on_pad, &pad->needs, pad->threads}, &own_state,
-                       &state->caller);
+        return run(&(launch){work_on_pad, &pad->needs, pad->threads}, &own_state, state);
     }
     case JOIN: {
         const join_node *join = (const join_node *)n;
-        return run_job(&(launch){work_on_join, &join->needs, join->threads}, &own_state,
-                       &state->caller);
+        return run(&(launch){work_on_join, &join->needs, join->threads}, &own_state, state);
+    }
+    case PARALLEL: {
+        const parallel_node *tiles = (const parallel_node *)n;
+        return run(&(launch){work_on_tiles, &tiles->needs, tiles->threads}, &own_state, state);
     }
     case SEQUENCE:
         for (const node *child = n + 1; child < after(n) && result == DONE; child = after(child))
             result = walk_on(child, state);
         return result;
-    case LOOP: {
-        const loop_node *loop = (const loop_node *)n;
-        for (int64_t turn = 0; turn < loop->count && result == DONE; turn++) {
-            state->values[loop->value] = turn;
-            result = walk_on((const node *)(loop + 1), state);
-        }
-        return result;
-    }
+    case LOOP: return walk_loop((const loop_node *)n, state);
     case WHEN: return walk_when((const when_node *)n, state);
     case BUFFER: return walk_buffer((const buffer_node *)n, state);
     default: return walk_python((const python_node *)n, state);
