@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 import einsmith
-from einsmith.bench.peers import OURS, Setting
+from einsmith.bench.chains import best_path
+from einsmith.bench.peers import OURS, Setting, is_chain
 from einsmith.bench.problems import result_shape
 from einsmith.frontends.convolution import Pass
 from einsmith.frontends.formula import Formula
@@ -48,6 +49,10 @@ def _einsum_call(
 
         shape, dtype = result_shape(problem), operands[0].dtype
         return lambda: pytblis.einsum(text, *operands, out=np.empty(shape, dtype))
+    if peer == "jax":
+        return _jax_call(problem, operands)
+    if peer == "numpy" and is_chain(problem):
+        return _along_best_path(problem, operands)
     calls: dict[str, TimedCall] = {
         OURS: partial(einsmith.einsum, text, *operands, order=order, precision=setting.precision),
         "numpy": partial(np.einsum, text, *operands, optimize=True),
@@ -55,6 +60,24 @@ def _einsum_call(
         "blas": partial(np.matmul, *operands),
     }
     return calls[peer]
+
+
+def _along_best_path(problem: Problem, operands: Sequence[Any]) -> TimedCall:
+    """The path is found, and its steps are worked out, before any call is timed."""
+    import opt_einsum
+
+    path, _ = best_path(problem)
+    steps = opt_einsum.contract_expression(problem.text, *problem.shapes, optimize=path)
+    return partial(steps, *operands)
+
+
+def _jax_call(problem: Problem, operands: Sequence[Array]) -> TimedCall:
+    import jax
+
+    arrays, path = jax.device_put(list(operands)), best_path(problem)[0]
+    function = jax.jit(partial(jax.numpy.einsum, problem.text, optimize=path))
+    compiled = function.lower(*arrays).compile()
+    return lambda: compiled(*arrays).block_until_ready()
 
 
 def _our_call(
@@ -116,6 +139,8 @@ def _torch_call(problem: AnyProblem, operands: Sequence[Any], dtype: str) -> Tim
 
     tensors = list(map(torch.as_tensor, operands))
     if isinstance(problem, Problem):
+        if is_chain(problem):
+            return _along_best_path(problem, tensors)
         return partial(torch.einsum, problem.text, *tensors)
     if isinstance(problem, Formula):
         return program_call(problem.workload(as_dtype(dtype)), tensors)

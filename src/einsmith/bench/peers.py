@@ -69,6 +69,10 @@ def _is_pair(problem: AnyProblem, setting: Setting) -> bool:
     return isinstance(problem, Problem) and len(problem.shapes) == 2
 
 
+def is_chain(problem: AnyProblem) -> bool:
+    return isinstance(problem, Problem) and len(problem.shapes) > 2
+
+
 class Peer(NamedTuple):
     module: str
     applies_to: Callable[[AnyProblem, Setting], bool] = lambda problem, setting: True
@@ -80,6 +84,7 @@ PEERS = {
     "numpy": Peer("numpy", _suits_numpy),
     "blas": Peer("numpy", _is_matrix_product),
     "torch": Peer("torch", _suits_torch),
+    "jax": Peer("jax", lambda problem, setting: is_chain(problem)),
     "onnxruntime": Peer("onnxruntime", _suits_onnxruntime),
     "tblis": Peer("pytblis", _is_einsum),
     "numpy-plain": Peer("numpy", _is_einsum),
@@ -106,4 +111,5 @@ def environment_for(threads: int) -> dict[str, str]:
     blis_kernels = {"avx512": "skx", "avx2": "haswell"}.get(supported_instruction_sets()[0].name)
     if blis_kernels:
         environment.setdefault("BLIS_ARCH_TYPE", blis_kernels)
+    environment |= {"JAX_PLATFORMS": "cpu", "JAX_ENABLE_X64": "1", "NPROC": str(threads)}
     return environment

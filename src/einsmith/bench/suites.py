@@ -4,6 +4,7 @@ import random
 from collections.abc import Callable
 from math import prod
 
+from einsmith.bench.chains import chains
 from einsmith.bench.mixed import any_pair, mixed, shuffled
 from einsmith.frontends.cases import Case, published
 from einsmith.frontends.presets import read_problem
@@ -70,6 +71,7 @@ _GENERATED: dict[str, Callable[[int], list[Case]]] = {
     "dense3x3": _dense_3x3,
     "random": _random,
     "mixed": mixed,
+    "chains": chains,
 }
 
 SUITES = (*_PUBLISHED, *_GENERATED)
