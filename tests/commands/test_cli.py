@@ -213,7 +213,7 @@ def test_bench_overheads():
         (["explain", "i", "i=2", "--target", "abacus"], "no target"),
         (["explain", "i,j", "i=99999999999", "j=99999999999"], "larger than any array"),
         (["explain", "i", "i=2", "--target", "cuda:sm_35"], "cuda:sm_90"),
-        (["explain", "i", "i=2", "--precision", "fast"], "precision must be"),
+        (["explain", "i", "i=2", "--precision", "low"], "precision must be"),
         (["explain", "conv", "c=6", "m=4", "p=3", "groups=4"], "groups=4 does not divide c=6"),
         (["explain", "conv", "c=1", "m=1", "h=3", "r=5"], "the window spans 5"),
         (["explain", "conv", "c=1", "m=1", "h=3", "k=5"], "conv has no size 'k'"),

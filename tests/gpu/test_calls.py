@@ -76,7 +76,7 @@ def test_tf32_on_request():
     x, identity = rng.normal(500, 20, (600, 128)).astype("f"), np.eye(128, dtype="f")
     lowered = es.tensordot(upload(x), upload(identity), 1, precision="tf32").get()
     assert np.abs(lowered - x).max() <= 0.25
-    with pytest.raises(ValueError, match="precision must be None or 'tf32'"):
+    with pytest.raises(ValueError, match="precision must be None, 'tf32' or 'fast'"):
         on_gpu("ij,jk", x, identity, precision="half")
 
 

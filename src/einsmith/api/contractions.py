@@ -27,7 +27,7 @@ from einsmith.runtime.arrays import (
 )
 from einsmith.runtime.cpu import small_calls
 from einsmith.runtime.dispatch import by_shortcut, shortcut
-from einsmith.runtime.options import PLAIN, Options, allows_tf32
+from einsmith.runtime.options import PLAIN, Options
 from einsmith.runtime.scales import make_scales
 from einsmith.runtime.torch_state import DYNAMO, PLAIN_TYPES
 
@@ -49,7 +49,8 @@ def einsum(
     Operands are arrays of NumPy, PyTorch, CuPy or JAX, or whatever DLPack or `numpy.asarray` takes.
     The result is C-contiguous unless `order` or `out` says otherwise. With three operands or more
     the order of multiplication is always planned; `optimize` may name the search or give the path.
-    `precision="tf32"` lets a GPU round single-precision operands to TF32.
+    `precision="tf32"` lets a GPU round single-precision operands to TF32, and `"fast"` lets a CPU
+    make a large complex product from three real ones.
     """
     is_plain = dtype is order is precision is None and casting == "safe" and type(optimize) is bool
     # Dynamo must not read an array's type, or it gives up here and traces all that is called.
@@ -248,4 +249,4 @@ def _conjugates(conj: Any, count: int) -> tuple[bool, ...]:
 def _policy(optimize: Any, precision: Any) -> Policy:
     if type(optimize) is bool and precision is None:
         return DEFAULT
-    return Policy(strategy_from(optimize), allows_tf32=allows_tf32(precision))
+    return Policy(strategy_from(optimize)).with_precision(precision)

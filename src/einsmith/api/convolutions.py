@@ -12,12 +12,12 @@ from einsmith.frontends.convolution import (
     transposed_convolution_of,
 )
 from einsmith.ir.layouts import Shape
+from einsmith.planning.target import precision_named
 from einsmith.pytorch import adapter, is_compiling, is_intercepted, traced
 from einsmith.pytorch.public import traceable
 from einsmith.runtime.arrays import NeedsAdapter
 from einsmith.runtime.convolutions import NAMES, convolve
 from einsmith.runtime.dispatch import by_shortcut
-from einsmith.runtime.options import allows_tf32
 
 
 @traceable
@@ -36,7 +36,8 @@ def conv(
     """Computes `torch.nn.functional.conv2d`, for any number of spatial axes and kind of array.
 
     `padding` is "same", "valid", or for each axis a number or a pair `(before, after)`. With
-    `flip=True` the window is reversed, as in a true convolution.
+    `flip=True` the window is reversed, as in a true convolution. `precision="fast"` allows
+    Winograd's method and the FFT, which round differently.
     """
     options = (stride, padding, dilation, groups, flip)
     if is_compiling():
@@ -74,9 +75,9 @@ def _convolve(
     bias: Any,
     precision: Any,
 ) -> Any:
-    lowers = allows_tf32(precision)
+    precision = precision_named(precision)
     # The text tells 1 from 1.0, and serves for lists too.
-    request, given = (which, repr(options), lowers), (x, w) if bias is None else (x, w, bias)
+    request, given = (which, repr(options), precision), (x, w) if bias is None else (x, w, bias)
     is_numpy = type(x) is type(w) is ndarray and (bias is None or type(bias) is ndarray)
     if is_numpy and (result := by_shortcut(request, given)) is not None:
         return result
@@ -86,9 +87,9 @@ def _convolve(
 
     if not is_intercepted(given):
         try:
-            return convolve(request, given, which, described, lowers)
+            return convolve(request, given, which, described, precision)
         except NeedsAdapter:
             pass
     return adapter().convolve(
-        which, request, described, dict(zip(NAMES, given, strict=False)), lowers
+        which, request, described, dict(zip(NAMES, given, strict=False)), precision
     )

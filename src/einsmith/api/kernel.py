@@ -29,7 +29,7 @@ from einsmith.runtime.arrays import is_on_gpu, place_of, shape_of
 from einsmith.runtime.cpu import small_calls
 from einsmith.runtime.cpu.operands import HostOperands
 from einsmith.runtime.dispatch import shortcut
-from einsmith.runtime.options import Options, allows_tf32
+from einsmith.runtime.options import Options
 from einsmith.runtime.programs import Binding, run_program
 from einsmith.runtime.scales import UNSCALED, make_scales
 from einsmith.runtime.targets import gpu_named, target_named, this_cpu
@@ -330,7 +330,7 @@ def compile(
     "hip:gfx942". The last three are for index notation: arrays that never change, what to return,
     and the inputs' shapes.
     """
-    policy = ALWAYS_KERNELS._replace(allows_tf32=allows_tf32(precision), fixes_shape=not dynamic)
+    policy = ALWAYS_KERNELS.with_precision(precision)._replace(fixes_shape=not dynamic)
     if is_notation(problem):
         if not isinstance(constants or {}, Mapping):
             raise TypeError(

@@ -88,7 +88,7 @@ def _our_call(
         (first, second), bias = operands[:2], operands[2] if problem.has_bias else None
         is_last = problem.has_channels_last(problem.which.tensors[-1])
         return lambda: run_pass(
-            problem.which, problem.convolution, first, second, bias, bool(precision), is_last
+            problem.which, problem.convolution, first, second, bias, precision, is_last
         )
     options: dict[str, Any] = {"dtype": dtype, "target": target, "precision": precision}
     if isinstance(problem, Formula):

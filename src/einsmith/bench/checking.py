@@ -66,7 +66,7 @@ class CheckingWorker(ABC):
         """Returns None if the peer's results held nothing finite to compare."""
         dtype, sum_type = self._setting.dtype, summed_in(self._setting.dtype)
         narrow, wide = name_of(dtype), name_of(sum_type)
-        tolerance = tolerance_for(problem, dtype, bool(self._setting.precision))
+        tolerance = tolerance_for(problem, dtype, self._setting.precision)
         is_exact, verdict = is_one_sum(problem, dtype), None
         for seed in range(draws):
             operands = self._draw_operands(problem, seed)

@@ -33,9 +33,9 @@ from einsmith.frontends.convolution import Pass
 from einsmith.frontends.notation import is_notation
 from einsmith.frontends.presets import PRESETS, Layer, in_variant, is_file
 from einsmith.ir.dtypes import BFLOAT16, name_of
+from einsmith.planning.target import precision_named
 from einsmith.reports.figures import check_plot
 from einsmith.runtime.memory import check_memory
-from einsmith.runtime.options import allows_tf32
 from einsmith.runtime.targets import gpu_named
 from einsmith.runtime.threads import get_num_threads
 
@@ -156,8 +156,9 @@ def _setting(dtype: str, target: str, precision: str | None, threads: int) -> Se
             "bench checks results against NumPy, which has no bfloat16; try --dtype float16"
         )
     is_single = name_of(element_type) in ("float32", "complex64")
-    lowers = allows_tf32(precision) and on_gpu and is_single
-    return Setting(name_of(element_type), threads, on_gpu, "tf32" if lowers else None)
+    precision = precision_named(precision)
+    applies = (on_gpu and is_single) if precision == "tf32" else not on_gpu
+    return Setting(name_of(element_type), threads, on_gpu, precision if applies else None)
 
 
 def _cases(

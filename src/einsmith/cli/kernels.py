@@ -16,7 +16,6 @@ from einsmith.planning.target import Policy
 from einsmith.reports import roofline
 from einsmith.reports.explanation import plans
 from einsmith.reports.figures import check_plot, save_picture
-from einsmith.runtime.options import allows_tf32
 from einsmith.runtime.targets import gpu_named, target_named
 from einsmith.runtime.threads import get_num_threads, set_num_threads
 
@@ -39,7 +38,7 @@ def explain(
     if plot:
         check_plot(plot, [problem])
     parsed = with_tensors(problem_from(problem, sizes, which, layout), results, shapes)
-    policy = Policy(allows_tf32=allows_tf32(precision))
+    policy = Policy().with_precision(precision)
     element_type = dtype_of(parsed, dtype)
     workload = parsed.workload(element_type)
     workload.check_limits()
@@ -74,7 +73,7 @@ def emit(
 
     parsed = with_tensors(problem_from(problem, sizes, which, layout), results, shapes)
     device = gpu_named(target)
-    policy = Policy(allows_tf32=allows_tf32(precision), fixes_shape=not dynamic)
+    policy = Policy(fixes_shape=not dynamic).with_precision(precision)
     destination = Destination(output, name, overwrite, inputs=(problem,))
     paths = write_export(
         parsed, dtype_of(parsed, dtype), device, policy, threads or get_num_threads(), destination
@@ -100,7 +99,7 @@ def tune(
     from einsmith.tuning import tune as tuning
 
     parsed = with_tensors(problem_from(problem, sizes, which, layout), results, shapes)
-    policy = Policy(allows_tf32=allows_tf32(precision))
+    policy = Policy().with_precision(precision)
     set_num_threads(threads)
     try:
         report = tuning.tune(parsed, dtype_of(parsed, dtype), target, policy, seconds)

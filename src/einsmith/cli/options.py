@@ -41,7 +41,8 @@ DType = Annotated[
     ),
 ]
 Precision = Annotated[
-    str | None, typer.Option(help="tf32 lets a GPU round single-precision operands.")
+    str | None,
+    typer.Option(help="tf32 lets a GPU round operands; fast lets a CPU use Winograd or the FFT."),
 ]
 Threads = Annotated[
     int | None, typer.Option(min=1, max=256, help="By default, as many as the library would use.")

@@ -24,6 +24,23 @@ class Policy(NamedTuple):
     tiny: int = TINY
     allows_tf32: bool = False
     fixes_shape: bool = False  # A GPU's kernel then has its extents compiled in.
+    allows_fast: bool = False  # Methods that multiply less, and round differently, may be taken.
+
+    @property
+    def precision(self) -> str | None:
+        return "tf32" if self.allows_tf32 else "fast" if self.allows_fast else None
+
+    def with_precision(self, given: Any) -> "Policy":
+        name = precision_named(given)
+        return self._replace(allows_tf32=name == "tf32", allows_fast=name == "fast")
+
+
+def precision_named(given: Any) -> str | None:
+    if given is None:
+        return None
+    if not (isinstance(given, str) and given.lower() in ("tf32", "fast")):
+        raise ValueError(f"precision must be None, 'tf32' or 'fast', not {given!r:.80}")
+    return given.lower()
 
 
 DEFAULT = Policy()

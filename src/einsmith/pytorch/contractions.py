@@ -14,6 +14,7 @@ from einsmith.ir.layouts import Shape
 from einsmith.planning.order import Strategy
 from einsmith.planning.pairwise import plan_path
 from einsmith.pytorch.product import product, spelled
+from einsmith.pytorch.registration import PrecisionArgument, as_argument
 from einsmith.pytorch.scales import is_known_as, times_beta
 from einsmith.pytorch.tensors import as_tensor, autocast, example_layout, example_of
 from einsmith.runtime import orders
@@ -59,11 +60,11 @@ def run(subscripts: str | Subscripts, given: Sequence[Any], options: Options) ->
 
     nodes = [_distinct(*x)[0] for x in zip(tensors, equation.inputs, equation.shapes, strict=True)]
     *early, last = _steps(subscripts, equation.shapes, labels, options.policy.strategy)
-    tf32 = options.policy.allows_tf32
+    precision = as_argument(options.policy.precision)
     has_alpha, has_beta = not is_known_as(alpha, 1), not is_known_as(beta, 0)
     for step in early:
-        nodes.append(_multiply(step, nodes, wide, tf32))
-    result = _multiply(last, nodes, wide if has_alpha or has_beta else dtype, tf32)
+        nodes.append(_multiply(step, nodes, wide, precision))
+    result = _multiply(last, nodes, wide if has_alpha or has_beta else dtype, precision)
     result = _arranged(result, labels, equation)
     if has_alpha:
         result = result * alpha
@@ -148,11 +149,11 @@ def _steps(
     ]
 
 
-def _multiply(step: _Step, nodes: list[Any], dtype: Any, tf32: bool) -> Any:
+def _multiply(step: _Step, nodes: list[Any], dtype: Any, precision: PrecisionArgument) -> Any:
     first, second = (*[nodes[x] for x in step.members], None)[:2]
     for member in step.members:
         nodes[member] = None  # each is read once
-    return product(first, second, step.subscripts, dtype, tf32)
+    return product(first, second, step.subscripts, dtype, precision)
 
 
 def _arranged(tensor: Any, labels: Labels, equation: Equation) -> Any:

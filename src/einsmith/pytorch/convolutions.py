@@ -7,6 +7,7 @@ import torch
 
 from einsmith.frontends.convolution import Convolution, Pass
 from einsmith.pytorch.convolve import Settings, convolve
+from einsmith.pytorch.registration import as_argument
 from einsmith.pytorch.tensors import as_tensor, autocast, example_layout, example_of
 from einsmith.runtime import plan_cache
 from einsmith.runtime.convolutions import check_operands, has_channels_last
@@ -18,16 +19,16 @@ def run(
     key: Hashable,
     describe: Callable[..., Convolution],
     named: dict[str, Any],
-    tf32: bool,
+    precision: str | None,
 ) -> Any:
     """`describe` takes the shapes of `x` and `w`, and `key` stands for it."""
     x, w, *bias = tensors = [autocast(as_tensor(given, name)) for name, given in named.items()]
     if torch_state().is_transforming() or not all(type(x) in PLAIN_TYPES for x in tensors):
-        settings = _settings(which, describe, tensors, tf32)  # whose extents may be symbols
+        settings = _settings(which, describe, tensors, precision)  # whose extents may be symbols
     else:
-        key = (Settings, which, key, tf32, *[(x.shape, x.stride(), x.dtype) for x in tensors])
+        key = (Settings, which, key, precision, *[(x.shape, x.stride(), x.dtype) for x in tensors])
         known = plan_cache.entries.get(key)
-        settings = known or _settings(which, describe, tensors, tf32)
+        settings = known or _settings(which, describe, tensors, precision)
         if not known:
             plan_cache.remember(key, settings, 0)
     if which is Pass.FORWARD and torch.jit.is_tracing() and any(n > 1 for n in settings.stride):
@@ -38,7 +39,7 @@ def run(
 
 
 def _settings(
-    which: Pass, describe: Callable[..., Convolution], tensors: list[Any], tf32: bool
+    which: Pass, describe: Callable[..., Convolution], tensors: list[Any], precision: str | None
 ) -> Settings:
     x, w, *bias = tensors
     # A graph is tied to its window, since Inductor fails on strides that hold a difference of two
@@ -57,7 +58,7 @@ def _settings(
         convolution.groups,
         convolution.flip,
         has_channels_last(layouts[0], len(convolution.image)),
-        tf32,
+        as_argument(precision),
     )
 
 

@@ -10,7 +10,14 @@ import torch
 from einsmith.frontends.convolution import Convolution, Pass
 from einsmith.ir.layouts import Shape
 from einsmith.pytorch.product import product, spelled
-from einsmith.pytorch.registration import check_one_device, product_rule, register, save_factors
+from einsmith.pytorch.registration import (
+    PrecisionArgument,
+    check_one_device,
+    precision_in,
+    product_rule,
+    register_by_precision,
+    save_factors,
+)
 from einsmith.runtime.convolutions import run_pass
 
 # Each tensor's first two axes, with the groups split off: batch, groups, filters and channels.
@@ -30,7 +37,7 @@ class Settings(NamedTuple):
     groups: int
     flip: bool
     channels_last: bool
-    tf32: bool
+    precision: PrecisionArgument
 
 
 @lru_cache(maxsize=1024)
@@ -54,8 +61,8 @@ def _prepared(first: Shape, second: Shape, *rest: Any) -> Callable[..., Any]:
         raise ValueError(
             f"this convolution was recorded for other shapes than {first} and {second}"
         )
-    which, lowers, channels_last = Pass(settings.which), settings.tf32, settings.channels_last
-    return partial(run_pass, which, convolution, allows_tf32=lowers, channels_last=channels_last)
+    run = partial(run_pass, Pass(settings.which), convolution, channels_last=settings.channels_last)
+    return partial(run, precision=precision_in(settings.precision))
 
 
 class _ConvolutionRules:
@@ -168,10 +175,10 @@ class _Folding:
         return grouped.movedim(at + 1, 0).flatten(at + 1, at + 2)
 
 
-convolve = register(
+convolve = register_by_precision(
     "convolve",
-    "(Tensor first, Tensor second, Tensor? bias, str which, SymInt[] shape, int[] stride, "
+    "Tensor first, Tensor second, Tensor? bias, str which, SymInt[] shape, int[] stride, "
     "int[] dilation, SymInt[] before, SymInt[] after, SymInt groups, bool flip, "
-    "bool channels_last, bool tf32) -> Tensor",
+    "bool channels_last",
     _ConvolutionRules,
 )

@@ -12,8 +12,15 @@ import torch
 from opt_einsum import get_symbol
 
 from einsmith.ir.dtypes import as_dtype, common_type
-from einsmith.planning.target import DEFAULT, Policy
-from einsmith.pytorch.registration import check_one_device, product_rule, register, save_factors
+from einsmith.planning.target import DEFAULT
+from einsmith.pytorch.registration import (
+    PrecisionArgument,
+    check_one_device,
+    precision_in,
+    product_rule,
+    register_by_precision,
+    save_factors,
+)
 from einsmith.runtime.contractions import contract
 from einsmith.runtime.options import PLAIN, Options
 
@@ -32,24 +39,28 @@ def _split(subscripts: str) -> tuple[list[str], str]:
 
 
 @cache
-def _options(tf32: bool, *dtypes: Any) -> Options:
+def _options(precision: PrecisionArgument, *dtypes: Any) -> Options:
     """`dtypes` are the result's, and then the operands'."""
-    if not tf32 and dtypes == (dtypes[0],) * 3 and as_dtype(dtypes[0]).kind not in "biu":
+    if not precision and dtypes == (dtypes[0],) * 3 and as_dtype(dtypes[0]).kind not in "biu":
         return PLAIN  # it has the quickest shortcut, and gives neither a view nor a wider type
-    policy = Policy(allows_tf32=True) if tf32 else DEFAULT
+    policy = DEFAULT.with_precision(precision_in(precision))
     return Options(dtype=common_type(map(as_dtype, dtypes)), policy=policy)
 
 
 class _ProductRules:
     @staticmethod
-    def run(first: Any, second: Any, subscripts: str, dtype: Any, tf32: bool) -> Any:
+    def run(
+        first: Any, second: Any, subscripts: str, dtype: Any, precision: PrecisionArgument
+    ) -> Any:
         operands = (first,) if second is None else (first, second)
-        options = _options(tf32, dtype, *[x.dtype for x in operands])
+        options = _options(precision, dtype, *[x.dtype for x in operands])
         result = contract(subscripts, operands, options)
         return result if result.dtype is dtype else result.to(dtype)
 
     @staticmethod
-    def fake(first: Any, second: Any, subscripts: str, dtype: Any, tf32: bool) -> Any:
+    def fake(
+        first: Any, second: Any, subscripts: str, dtype: Any, precision: PrecisionArgument
+    ) -> Any:
         check_one_device(first, second)
         inputs, output = _split(subscripts)
         sizes: dict[str, Any] = {}
@@ -70,7 +81,7 @@ class _ProductRules:
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        first, second, ctx.subscripts, ctx.dtype, ctx.tf32 = inputs
+        first, second, ctx.subscripts, ctx.dtype, ctx.precision = inputs
         ctx.likes = [(x.shape, x.dtype) for x in (first, second) if x is not None]
         save_factors(ctx, first, second)
 
@@ -86,7 +97,7 @@ class _ProductRules:
     @staticmethod
     def jvp(ctx: Any, first_tangent: Any, second_tangent: Any, *_: None) -> Any:
         with product_rule(ctx, first_tangent, second_tangent) as pairs:
-            terms = [product(*pair, ctx.subscripts, ctx.dtype, ctx.tf32) for pair in pairs]
+            terms = [product(*pair, ctx.subscripts, ctx.dtype, ctx.precision) for pair in pairs]
             return reduce(torch.add, terms)
 
     @staticmethod
@@ -125,7 +136,7 @@ def _gradient_of(at: int, ctx: Any, gradient: Any, partner: Any) -> Any:
         None if partner is None else partner.conj(),
         subscripts,
         gradient.dtype if takes_real_part else dtype,
-        ctx.tf32,
+        ctx.precision,
     )
     if takes_real_part:
         result = result.real.to(dtype)
@@ -135,8 +146,8 @@ def _gradient_of(at: int, ctx: Any, gradient: Any, partner: Any) -> Any:
     return result.reshape(lengths).expand(shape)
 
 
-product = register(
+product = register_by_precision(
     "product",
-    "(Tensor first, Tensor? second, str subscripts, ScalarType dtype, bool tf32) -> Tensor",
+    "Tensor first, Tensor? second, str subscripts, ScalarType dtype",
     _ProductRules,
 )

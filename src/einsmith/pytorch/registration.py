@@ -17,6 +17,8 @@ _state = torch_state()
 _library = torch.library.Library("einsmith", "DEF")
 _MOST_TENSORS = 3  # they come first among an operator's arguments
 
+PrecisionArgument = bool | str  # It is an operator's last: whether TF32 is allowed, or a name.
+
 
 def register(name: str, schema: str, rules: Any) -> Callable[..., Any]:
     """`rules` has `run`, `fake`, `mapped`, `flops`, and an `autograd.Function`'s methods.
@@ -65,6 +67,21 @@ def register(name: str, schema: str, rules: Any) -> Callable[..., Any]:
         return run(*arguments)
 
     return call
+
+
+def register_by_precision(name: str, parameters: str, rules: Any) -> Callable[..., Any]:
+    """Saved programs fix the first operator's schema, whose flag cannot carry other precisions."""
+    with_flag = register(name, f"({parameters}, bool tf32) -> Tensor", rules)
+    with_name = register(f"{name}_in", f"({parameters}, str precision) -> Tensor", rules)
+    return lambda *given: (with_name if type(given[-1]) is str else with_flag)(*given)
+
+
+def as_argument(precision: str | None) -> PrecisionArgument:
+    return precision == "tf32" or precision or False
+
+
+def precision_in(argument: PrecisionArgument) -> str | None:
+    return "tf32" if argument is True else argument or None
 
 
 def _function(name: str, **methods: Callable[..., Any]) -> Any:

@@ -20,13 +20,13 @@ def run_pass(
     first: Any,
     second: Any,
     bias: Any = None,
-    allows_tf32: bool = False,
+    precision: str | None = None,
     channels_last: bool | None = None,
 ) -> Any:
     """The operands are those of `which.tensors`. `channels_last` is of the result, if given."""
     given = (first, second) if bias is None else (first, second, bias)
-    request = (which, convolution, allows_tf32, channels_last)
-    return convolve(request, given, which, lambda *shapes: convolution, allows_tf32, channels_last)
+    request = (which, convolution, precision, channels_last)
+    return convolve(request, given, which, lambda *shapes: convolution, precision, channels_last)
 
 
 def convolve(
@@ -34,18 +34,18 @@ def convolve(
     given: Sequence[Any],
     which: Pass,
     describe: Callable[[Shape, Shape], Convolution],
-    allows_tf32: bool,
+    precision: str | None,
     channels_last: bool | None = None,
 ) -> Any:
     """`request` stands for the arguments after the arrays."""
-    bind = partial(_bind, which, describe, allows_tf32, channels_last)
+    bind = partial(_bind, which, describe, precision, channels_last)
     return run_program(request, given, NAMES[: len(given)], bind)
 
 
 def _bind(
     which: Pass,
     describe: Callable[[Shape, Shape], Convolution],
-    allows_tf32: bool,
+    precision: str | None,
     channels_last: bool | None,
     layouts: list[Layout],
 ) -> Binding:
@@ -63,7 +63,7 @@ def _bind(
         name: x.reshaped(workload.shapes[name])
         for name, x in zip(workload.inputs, layouts, strict=True)
     }
-    policy = ALWAYS_KERNELS._replace(allows_tf32=allows_tf32)
+    policy = ALWAYS_KERNELS.with_precision(precision)
     return Binding(workload, seen, policy, {output: shape if is_batched else shape[1:]})
 
 

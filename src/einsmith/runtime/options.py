@@ -26,9 +26,3 @@ class Options(NamedTuple):
 
 
 PLAIN = Options()
-
-
-def allows_tf32(precision: Any) -> bool:
-    if precision is not None and not (isinstance(precision, str) and precision.lower() == "tf32"):
-        raise ValueError(f"precision must be None or 'tf32', not {precision!r:.80}")
-    return precision is not None

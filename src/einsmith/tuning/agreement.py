@@ -25,15 +25,16 @@ def is_one_sum(problem: AnyProblem, dtype: DType) -> bool:
     return are_distinct and len(factors) <= 2 and unshared <= set(statement.kept)
 
 
-def tolerance_for(problem: AnyProblem, dtype: DType, allows_tf32: bool) -> float:
+def tolerance_for(problem: AnyProblem, dtype: DType, precision: str | None) -> float:
     """Returns 0 where small integers give the same result in any order, even in 16 bits or TF32.
 
     Otherwise it is half the digits of the sums, or two units in the last place of a narrower type.
     """
     sum_type = summed_in(dtype)
-    if is_one_sum(problem, dtype) or sum_type.kind not in "fc":
+    if (is_one_sum(problem, dtype) and precision != "fast") or sum_type.kind not in "fc":
         return 0
-    epsilon = _BFLOAT16_EPSILON if dtype == BFLOAT16 or allows_tf32 else np.finfo(dtype).eps
+    is_short = dtype == BFLOAT16 or precision == "tf32"
+    epsilon = _BFLOAT16_EPSILON if is_short else np.finfo(dtype).eps
     return max(float(np.finfo(sum_type).eps) ** 0.5, 2 * float(epsilon))
 
 

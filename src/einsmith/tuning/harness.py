@@ -41,7 +41,7 @@ class TimingHarness:
         check_memory(count * dtype.itemsize, "the data to tune with")
         self.arrays = {name: _flat(layout) for name, layout in self._layouts.items()}
         self._expected: dict[str, Array] = {}
-        self._tolerance = tolerance_for(problem, dtype, policy.allows_tf32)
+        self._tolerance = tolerance_for(problem, dtype, policy.precision)
         for name in self._layouts.keys() - set(self._outputs):
             self._fill(name)
 

@@ -53,7 +53,7 @@ class CandidateWorker(GpuWorker):
                 measured = device_and_host_seconds(calls, seconds)[0]
         finally:
             plan_cache.clear()
-        tolerance = tolerance_for(problem, setting.dtype, bool(setting.precision))
+        tolerance = tolerance_for(problem, setting.dtype, setting.precision)
         return {"seconds": measured, "correct": agree(result, self._exact_result, tolerance)}
 
     def unload(self) -> None:
