@@ -21,6 +21,7 @@ WARNINGS = ["-std=gnu11", "-Wall", "-Wextra", "-Werror", "-fno-strict-aliasing"]
 SANITIZED = ["cc", "-O1", *ADDRESS_SANITIZER]
 # The widest vectors on any CPU: the same tables, tiles and shuffles, without AVX-512's masks.
 WIDE = replace(machine.AVX512, name="wide", flags=("-Wno-psabi",), requires=())
+QEMU = ["qemu-aarch64", "-cpu", "max"]
 
 BUILDS = {
     "avx512": (machine.AVX512, SANITIZED, []),
@@ -33,7 +34,7 @@ BUILDS = {
     ),
     "clang": (machine.AVX2, ["clang", "-O2"], []),
     "gcc8": (machine.AVX2, ["gcc-8", *OPTIMISATION], []),
-    "neon": (machine.NEON, ["aarch64-linux-gnu-gcc", "-O2", "-static"], ["qemu-aarch64"]),
+    "neon": (machine.NEON, ["aarch64-linux-gnu-gcc", "-O2", "-static"], QEMU),
 }
 
 
@@ -47,7 +48,7 @@ class Case(NamedTuple):
 
 def instruction_set(build):
     isa, compiler, emulator = BUILDS[build]
-    if missing := [x for x in (compiler[0], *emulator) if not shutil.which(x)]:
+    if missing := [x for x in (compiler[0], *emulator[:1]) if not shutil.which(x)]:
         pytest.skip(f"{missing[0]} is not installed")
     if not emulator and isa.requires and isa not in machine.supported_instruction_sets():
         pytest.skip(f"this CPU lacks {isa.name}")
@@ -88,7 +89,7 @@ def message_for(case):
     return message
 
 
-def check(build, cases, folder):
+def check(build, cases, folder, emulates=False):
     """The result's memory must change where it should and nowhere else. Returns the families."""
     isa, compiler, emulator = BUILDS[build]
     by_kernel = {}
@@ -96,7 +97,7 @@ def check(build, cases, folder):
         by_kernel.setdefault(case.schedule.key, []).append(case)
     for key, alike in by_kernel.items():
         source, program = folder / "kernel.c", folder / "kernel"
-        source.write_text(kernel_source(key) + DRIVER)
+        source.write_text(kernel_source(key, emulates) + DRIVER)
         subprocess.run([*compiler, *WARNINGS, *isa.flags, source, "-o", program], check=True)
         request = b"".join(map(message_for, alike))
         done = subprocess.run([*emulator, program], input=request, capture_output=True, check=False)

@@ -27,8 +27,9 @@ _MOST_PARTS, _MOST_PARTS_BYTES = 256, 64 << 10
 
 
 def drive(interface: Interface, threads: int) -> Driver:
+    machine = replace(this_machine(), microkernels=())
     fixed, late = (
-        _ExportedCpu(this_machine(), threads, usable_memory(), is_dynamic=x) for x in (False, True)
+        _ExportedCpu(machine, threads, usable_memory(), is_dynamic=x) for x in (False, True)
     )
     dialect = Dialect("es_step_{}((es_tensors){{", _body, late)
     return Driver(interface, late if interface.is_dynamic else fixed, ALWAYS_KERNELS, dialect)

@@ -18,9 +18,9 @@ def identifiers_in(code: str) -> list[str]:
 
 
 class Includer:
-    """Gives each file once. `generated` has the text of those that are not in the folder."""
+    """Gives each file once. `generated` has a text or a file for each name not in the folder."""
 
-    def __init__(self, folder: Path, generated: Mapping[str, str] = {}) -> None:
+    def __init__(self, folder: Path, generated: Mapping[str, str | Path] = {}) -> None:
         self._folder, self._generated = folder, generated
         self._seen: set[str] = set()
 
@@ -29,7 +29,8 @@ class Includer:
         if name in self._seen:
             return ""
         self._seen.add(name)
-        text = self._generated[name] if name in self._generated else _text_of(self._folder / name)
+        found = self._generated.get(name, self._folder / name)
+        text = found if isinstance(found, str) else _text_of(found)
         heading, end, body = text.partition("*/\n")
         before = ""
         while include := _INCLUDE.match(body.lstrip("\n")):

@@ -115,7 +115,7 @@ def _idea(schedule: CpuSchedule) -> tuple[Any, ...]:
     """What tells one candidate from another."""
     vectors = schedule.groups[schedule.vector_group]
     along = [axis.indices for axis in vectors.axes[:1]]
-    return schedule.family, schedule.swapped, along, schedule.is_wide
+    return schedule.family, schedule.swapped, along, schedule.is_wide, schedule.microkernel
 
 
 def _schedule_facts(schedule: CpuSchedule, operand_names: list[str]) -> Facts:
@@ -126,6 +126,7 @@ def _schedule_facts(schedule: CpuSchedule, operand_names: list[str]) -> Facts:
     return {
         "kernel": schedule.family,
         "vectors_along": [axis.name for axis in lanes.axes[: lanes.run_rank]],
+        "instruction": schedule.microkernel.name if schedule.microkernel else None,
         "tile": list(schedule.tile) if any(schedule.tile) else None,
         "blocks": {group.name: _digits(group) for group in schedule.groups if group.axes},
         "operands": {
@@ -180,4 +181,5 @@ def _step_lines(step: Facts) -> Lines:
 
 def _tile_text(facts: Facts) -> str:
     along = f"vectors along {', '.join(facts['vectors_along']) or 'one element'}"
+    along += f", by {facts['instruction']}" if facts["instruction"] else ""
     return "{} rows x {} {}".format(*facts["tile"], along) if facts["tile"] else along

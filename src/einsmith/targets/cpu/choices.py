@@ -98,7 +98,8 @@ class CpuProductChoice(_CpuChoice[View, CpuSchedule]):
         lanes = schedule.groups[schedule.vector_group].axes
         along = f", vectors along axis {names.index(lanes[0].indices)}" if lanes else ""
         swapped, wide = ", swapped" * schedule.swapped, ", wide" * schedule.is_wide
-        return schedule.family + swapped + along + wide
+        named = f", {schedule.microkernel.name}" if schedule.microkernel else ""
+        return schedule.family + swapped + along + wide + named
 
     def _with_other_prefetching(self, schedule: CpuSchedule) -> CpuSchedule:
         on = not any(schedule.prefetches)

@@ -85,6 +85,25 @@ def load_cycles(g: Geometry, tensor: int, lanes: VectorLayout, steps: Ids, block
     )
 
 
+def narrow_load_cycles(
+    g: Geometry, tensor: int, lanes: VectorLayout, steps: Ids, blocks: Blocks
+) -> float:
+    """Returns the cycles for each step of a panel that has several in a lane, as panels.h packs."""
+    load, per_word = g.costs.load, g.scalar_bytes // g.itemsize[tensor]
+    across = g.adjacent(tensor, steps, blocks)[1]
+    if (
+        lanes.run >= g.lanes
+        and g.adjacent(tensor, lanes.order[: lanes.run_rank], blocks)[1] == lanes.run
+    ):
+        return load.whole_cycles
+    if across >= per_word and (not across % per_word or across == product_of(blocks, steps)):
+        if across < per_word * g.per_lane128:
+            return (load.scattered_cycles + load.scattered_lane_cycles * g.lanes) / per_word
+        by_lane128 = load.transposed_lane128_cycles * g.lanes / g.per_lane128
+        return (load.transposed_cycles + by_lane128) / per_word
+    return load_cycles(g, tensor, lanes, steps, blocks) + load.whole_cycles
+
+
 def writes_alternate(g: Geometry, stride: int) -> bool:
     """Says whether `store_alternate` serves vectors with that stride in the result."""
     return stride == 2 * g.itemsize[C] and g.native[C] and g.machine.isa.alternate_stores

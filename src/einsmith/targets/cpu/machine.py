@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 
 from einsmith.targets.cpu.costs import GENERIC, Costs, MemoryLevel, costs_for
+from einsmith.targets.cpu.microkernels import MICROKERNELS, Microkernel
 
 LINE_BYTES = 64
 LANE128_BYTES = 16
@@ -37,6 +38,17 @@ class InstructionSet:
         """Returns the largest MR for a tile that is so many vectors wide."""
         return min(self.most_rows, self.accumulators // vectors)
 
+    @property
+    def microkernel(self) -> Microkernel:
+        """Returns the one that serves all types, by widening them to that of the sums."""
+        return _widening(self)
+
+
+@cache
+def _widening(isa: InstructionSet) -> Microkernel:
+    heights = tuple(map(isa.tallest_tile, range(1, isa.widest_tile + 1)))
+    return Microkernel("multiply-add", isa.name, heights, has_run=True)
+
 
 # Each row of a tile takes an integer register, and x86 can spare eight.
 AVX512 = InstructionSet(
@@ -54,6 +66,7 @@ NEON = InstructionSet("neon", 16, 24, 3, 8, requires=("ASIMD",), macros=("__aarc
 PORTABLE = InstructionSet("portable", 16, 12, 2, 8)
 
 INSTRUCTION_SETS = (AVX512, AVX2, NEON, PORTABLE)  # The best comes first.
+_failed: set[str] = set()
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +78,7 @@ class Machine:
     l3_bytes: int = 8 << 20
     gigahertz: float = 3.0
     costs: Costs = GENERIC
+    microkernels: tuple[Microkernel, ...] = ()  # It has these beside its instruction set's own.
 
     def level_holding(self, size: int) -> MemoryLevel:
         """Returns the level where `size` bytes stay. Only a part of the shared L3 counts."""
@@ -90,7 +104,26 @@ def this_machine() -> Machine:
         name += f" (family {facts.get('cpu family')}, model {facts['model']})"
     gigahertz = max(float(facts.get("cpu MHz", 3000)) / 1000, 2.0)  # An idle core reports less.
     costs = costs_for(*processor_family())
-    return Machine(name, _chosen_instruction_set(), gigahertz=gigahertz, costs=costs, **sizes)
+    isa, features = _chosen_instruction_set(), _features()
+    usable = [x for x in MICROKERNELS if x.isa == isa.name and features.issuperset(x.requires)]
+    left_out = {*os.environ.get("EINSMITH_WITHOUT", "").lower().replace(",", " ").split(), *_failed}
+    usable = [x for x in usable if x.name not in left_out and x.has_run]
+    return Machine(name, isa, **sizes, gigahertz=gigahertz, costs=costs, microkernels=tuple(usable))
+
+
+def set_aside(microkernel: Microkernel) -> None:
+    """Leaves a microkernel out of the host's description from now on."""
+    _failed.add(microkernel.name)
+    this_machine.cache_clear()
+
+
+def _features() -> set[str]:
+    """Returns the processor's features as Linux names them, and its vendor."""
+    from numpy._core._multiarray_umath import __cpu_features__
+
+    facts = _first_processor()
+    listed = (facts.get("flags") or facts.get("Features", "")).split()
+    return {*listed, processor_family()[0], *["asimddp"] * __cpu_features__.get("ASIMDDP", False)}
 
 
 def processor_family() -> tuple[str, str]:

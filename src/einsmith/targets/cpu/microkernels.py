@@ -1,26 +1,173 @@
-"""Chooses the microkernel's tile, for the kernel families that have one."""
+"""The GEMM kernel's microkernels as data, and the choice of a tile for one.
+
+Every microkernel reads panels that are packed alike: a vector has one lane for each row or column,
+and a lane has the next `per_lane` values of K. docs/adding-a-target.md shows how to add one.
+"""
 
 from functools import lru_cache
+from typing import NamedTuple
 
-from einsmith.integers import ceil_div
+from einsmith.integers import ceil_div, round_up
 from einsmith.targets.cpu.costs import CoreCosts
-from einsmith.targets.cpu.machine import LINE_BYTES, InstructionSet
+
+_BYTES = ("int8", "uint8")
+
+
+class Microkernel(NamedTuple):
+    name: str
+    isa: str
+    heights: tuple[int, ...]  # These are the largest MR for an NR of one vector, of two, and so on.
+    # In kernels/arithmetic/, this file arranges a packed panel, and has the plain loop.
+    arithmetic: str = "multiply_add"
+    tile: str = "broadcast"  # In kernels/tiles/, this file has the loop over K.
+    operands: tuple[str, ...] = ()  # A and B may have these types. With none, they may have any.
+    sums: tuple[str, ...] = ()  # The sums may have these.
+    lanes: tuple[str, str] | None = None  # The instruction reads A's and B's values as these types.
+    per_lane: int = 1
+    depth: int = 1  # A panel's K is padded with zeros to a multiple of this.
+    layout: str = "lanes"  # A "zipped" or a "transposed" panel is rearranged; see panels.h.
+    rate: float = 1  # It takes so many packed vectors of B in the time of one multiply-add.
+    latency_factor: float = 1  # This too is relative to a multiply-add.
+    requires: tuple[str, ...] = ()  # Linux lists these features of the processor.
+    macros: tuple[str, ...] | None = ()  # An export uses it if these are defined, or never if None.
+    assembly: str = ""  # Its operands are `sum`, `a` and `b`, and on Arm a `lane` of `a`.
+    accumulates: bool = True  # If not, the instruction sets `sum` to the products alone.
+    has_run: bool = False  # It has run on real hardware, so it need not check itself.
+
+    @property
+    def takes_whole_vectors(self) -> bool:
+        """Says whether a tile's rows are whole packed vectors of A."""
+        return self.tile != "broadcast"
+
+    @property
+    def is_widening(self) -> bool:
+        """Says whether it is the one that serves all types, and can read A in place."""
+        return self.arithmetic == "multiply_add" and self.tile == "broadcast"
+
+    def steps(self, kc: int) -> int:
+        """Returns how many packed vectors hold so many values of K."""
+        return round_up(kc, self.depth) // self.per_lane
+
+    def takes(self, a: str, b: str, sums: str) -> bool:
+        """Packing can give A the other sign, but B keeps its own."""
+        keeps_b = not self.lanes or b not in _BYTES or self.lanes[1] in (b, "int16")
+        is_listed = not self.operands or (a in self.operands and b in self.operands)
+        return is_listed and keeps_b and (not self.sums or sums in self.sums)
+
+
+def _dot(name: str, like: Microkernel, a: str, b: str, assembly: str) -> Microkernel:
+    """Returns an instruction that sums the products in each lane, with the other's tiles."""
+    return like._replace(
+        name=name,
+        arithmetic="dot",
+        operands=_BYTES if b in _BYTES else (b,),
+        sums=("float32",) if b == "bfloat16" else ("uint32",),
+        lanes=(a, b),
+        per_lane=4 if b in _BYTES else 2,
+        depth=like.depth * (4 if b in _BYTES else 2),
+        assembly=assembly,
+    )
+
+
+def _on_x86(isa: str, heights: tuple[int, ...], vnni: Microkernel, vex: str) -> list[Microkernel]:
+    # Its products take a register before they are added, which leaves AVX2 two vectors of B.
+    plain = Microkernel("", isa, heights, accumulates=False, has_run=isa == "avx2")
+    words = _dot("vpmaddwd", plain, "int16", "int16", "vpmaddwd %[a], %[b], %[sum]")
+    return [
+        # The forms that end in `s` saturate, and are never used.
+        _dot("vpdpbusd", vnni, "uint8", "int8", vex + "vpdpbusd %[b], %[a], %[sum]"),
+        _dot("vpdpbusd", vnni, "int8", "uint8", vex + "vpdpbusd %[a], %[b], %[sum]"),
+        _dot("vpdpwssd", vnni, "int16", "int16", vex + "vpdpwssd %[a], %[b], %[sum]"),
+        words,
+        words._replace(operands=_BYTES, depth=4),
+    ]
+
+
+def _bits(isa: str, heights: tuple[int, ...]) -> Microkernel:
+    return Microkernel(
+        "bits", isa, heights, "bits", operands=("bool",), sums=("bool",),
+        per_lane=32, depth=32, has_run=True,
+    )  # fmt: skip
+
+
+# Two by two tiles of 16 rows and 16 vectors of K. The process must ask Linux for their registers.
+_AMX = Microkernel(
+    "", "avx512", (32, 32), tile="amx", depth=16, layout="transposed", rate=4, macros=None
+)
+_AMX_BF16, _AMX_INT8 = (_AMX._replace(requires=(x,)) for x in ("amx_bf16", "amx_int8"))
+# On Intel's cores vdpbf16ps is no faster than the two multiply-adds that it replaces.
+_AVX512_BF16 = Microkernel(
+    "", "avx512", (8, 8, 8), latency_factor=1.5,
+    requires=("avx512_bf16", "AuthenticAMD"), macros=("__AVX512BF16__",),
+)  # fmt: skip
+_AVX512_VNNI = Microkernel(
+    "", "avx512", (8, 8, 8), requires=("avx512_vnni",), macros=("__AVX512VNNI__",)
+)
+_AVX_VNNI = Microkernel("", "avx2", (8, 6, 4), requires=("avx_vnni",), macros=("__AVXVNNI__",))
+
+_BY_LANE = Microkernel("fmla", "neon", (24, 12, 8), tile="by_lane")
+_DOTPROD = _BY_LANE._replace(requires=("asimddp",), macros=("__ARM_FEATURE_DOTPROD",))
+_BF16 = _BY_LANE._replace(requires=("bf16",), macros=("__ARM_FEATURE_BF16_VECTOR_ARITHMETIC",))
+_I8MM = Microkernel(
+    "", "neon", (16, 12, 8), tile="mmla", depth=2, layout="zipped", rate=2,
+    requires=("i8mm",), macros=("__ARM_FEATURE_MATMUL_INT8",),
+)  # fmt: skip
+# The assembler takes an instruction only once it is told of the extension.
+_ARM = ".arch armv8.6-a; "
+_FOUR_BYTES, _SIXTEEN_BYTES = (
+    "%[sum].4s, %[b].16b, %[a].4b[%c[lane]]",
+    "%[sum].4s, %[a].16b, %[b].16b",
+)
+
+# Where several take the same types, the fastest comes first.
+MICROKERNELS = (
+    _dot("tdpbf16ps", _AMX_BF16, "bfloat16", "bfloat16", "tdpbf16ps"),
+    _dot("tdpbssd", _AMX_INT8, "int8", "int8", "tdpbssd"),
+    _dot("tdpbuud", _AMX_INT8, "uint8", "uint8", "tdpbuud"),
+    _dot("vdpbf16ps", _AVX512_BF16, "bfloat16", "bfloat16", "vdpbf16ps %[a], %[b], %[sum]"),
+    *_on_x86("avx512", (8, 8, 8), _AVX512_VNNI, ""),
+    *_on_x86("avx2", (8, 6), _AVX_VNNI, "%{vex%} "),
+    _dot("smmla", _I8MM, "int8", "int8", _ARM + "smmla " + _SIXTEEN_BYTES),
+    _dot("ummla", _I8MM, "uint8", "uint8", _ARM + "ummla " + _SIXTEEN_BYTES),
+    _dot("sdot", _DOTPROD, "int8", "int8", _ARM + "sdot " + _FOUR_BYTES),
+    _dot("udot", _DOTPROD, "uint8", "uint8", _ARM + "udot " + _FOUR_BYTES),
+    _dot(
+        "bfdot", _BF16, "bfloat16", "bfloat16", _ARM + "bfdot %[sum].4s, %[b].8h, %[a].2h[%c[lane]]"
+    ),
+    _BY_LANE._replace(sums=("float32",)),
+    _BY_LANE._replace(sums=("float64", "complex64"), heights=(16, 12, 8)),
+    _bits("avx512", (8, 8, 8)),
+    _bits("avx2", (8, 6)),
+    _bits("neon", (8, 8, 8)),
+    _bits("portable", (8, 6)),
+)
 
 
 @lru_cache(maxsize=4096)
 def best_tile(
-    isa: InstructionSet, core: CoreCosts, rows: int, vectors: int, whole_lines: bool = False
+    microkernel: Microkernel,
+    core: CoreCosts,
+    rows: int,
+    vectors: int,
+    rows_per_load: int = 1,
+    vectors_together: int = 1,
 ) -> tuple[tuple[int, int], float, float]:
-    """Returns the tile, its cycles per vector and step of K, and its tiles per vector."""
+    """Returns the tile, its cycles for each vector of sums and of K, and its tiles per vector.
+
+    A tile's width is a multiple of `vectors_together`, if it can be.
+    """
     options: list[tuple[float, float, tuple[int, int]]] = []
-    for widest in range(2, isa.widest_tile + 1):
-        if options and whole_lines and widest * isa.vector_bytes % LINE_BYTES:
+    loads = ceil_div(rows, rows_per_load)
+    for widest in range(2, len(microkernel.heights) + 1):
+        if options and widest % vectors_together:
             continue
-        tallest = isa.tallest_tile(min(widest, vectors))
-        mr, nv = rows / ceil_div(rows, tallest), vectors / ceil_div(vectors, widest)
-        multiplying = mr * nv / core.multiply_adds_per_cycle
-        loading = (mr + nv + 1) / core.loads_per_cycle
-        step = max(multiplying, loading, core.latency_cycles) + core.issue_cycles * (mr + nv)
+        tallest = microkernel.heights[min(widest, vectors) - 1]
+        tiles, nv = ceil_div(loads, tallest // rows_per_load), vectors / ceil_div(vectors, widest)
+        mr, a_loads = rows / tiles, loads / tiles
+        multiplying = a_loads * rows_per_load * nv / core.multiply_adds_per_cycle / microkernel.rate
+        loading = (a_loads + nv + 1) / core.loads_per_cycle
+        waiting = core.latency_cycles * microkernel.latency_factor
+        step = max(multiplying, loading, waiting) + core.issue_cycles * (a_loads + nv)
         options.append((step / (mr * nv), 1 / (mr * nv), (tallest, min(widest, vectors))))
-    step_cycles, tiles, tile = min(options)
-    return tile, step_cycles, tiles
+    step_cycles, tiles_per_vector, tile = min(options)
+    return tile, step_cycles, tiles_per_vector

@@ -12,6 +12,7 @@ from einsmith.ir.statements import TOTAL
 from einsmith.planning.view import A, Axis, B, C, View
 from einsmith.targets.cpu.costs import Costs
 from einsmith.targets.cpu.machine import Machine
+from einsmith.targets.cpu.microkernels import Microkernel
 from einsmith.targets.cpu.source import KernelKey
 
 
@@ -108,6 +109,7 @@ class CpuSchedule:
     shares_b: bool = False  # All the streaming kernel's runs meet the same B.
     packs_one_period: tuple[bool, bool] = (False, False)  # The streaming kernel's A or B repeats.
     # The rest belong to the GEMM kernel; see `plan` in gemm_tables.h.
+    microkernel: Microkernel | None = None  # None is the instruction set's own.
     packing_share: float = 0  # Packing takes this share of the cycles, with what tasks repeat.
     chunk_tiles: int = 0
     stages_c: bool = False
@@ -173,7 +175,13 @@ class CpuSchedule:
     def key(self) -> KernelKey:
         view = self.view
         return KernelKey(
-            self.family, self.dtypes, self.machine.isa, view.epilogue, view.extra_dtypes
+            self.family,
+            self.dtypes,
+            self.machine.isa,
+            view.epilogue,
+            view.extra_dtypes,
+            None,
+            self.microkernel,
         )
 
     def fields(self) -> dict[str, Any]:

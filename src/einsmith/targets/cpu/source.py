@@ -10,10 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 from einsmith.ir import Access, Apply, Expression, Total
-from einsmith.ir.dtypes import BFLOAT16, DType, convert, name_of, summed_in
+from einsmith.ir.dtypes import BFLOAT16, FLOAT32, DType, convert, name_of, summed_in
 from einsmith.ir.expressions import OPERATORS
 from einsmith.ir.statements import TOTAL
 from einsmith.targets.cpu.machine import LANE128_BYTES, InstructionSet
+from einsmith.targets.cpu.microkernels import Microkernel
 from einsmith.targets.epilogues import absent_bit, expression_text, name_of_leaf
 from einsmith.targets.includes import Includer
 
@@ -32,7 +33,7 @@ def can_read(dtype: DType) -> bool:
 
 
 def can_write(dtype: DType) -> bool:
-    """Says whether a kernel can write this type. Booleans are out, since they sum by `or`."""
+    """Says whether a kernel can write any statement's values in this type."""
     return can_read(dtype) and dtype.kind != "b"
 
 
@@ -44,7 +45,12 @@ def exponent_bits(dtype: DType) -> int:
 
 @cache
 def sum_type_for(result: DType) -> DType:
-    """Returns the type of the sums. Integers are unsigned, so that they wrap as NumPy's do."""
+    """Returns the type of the sums. Integers are unsigned, so that they wrap as NumPy's do.
+
+    Booleans are counted in a float, which unlike an integer never comes back to zero.
+    """
+    if result.kind == "b":
+        return FLOAT32
     if result.kind in "iu":
         return np.dtype(np.uint64 if result.itemsize == 8 else np.uint32)
     return summed_in(result)
@@ -69,23 +75,21 @@ class KernelKey:
     epilogue: Expression = TOTAL
     extra_dtypes: tuple[DType, ...] = ()
     fusion: FusedStructure | None = None
+    microkernel: Microkernel | None = None  # None is the instruction set's own.
 
 
-def kernel_source(key: KernelKey) -> str:
-    """Returns a kernel that serves every shape."""
+def kernel_source(key: KernelKey, emulates: bool = False) -> str:
+    """Returns a kernel that serves every shape. If it emulates, plain C is its instruction."""
     a, b, c = map(name_of, key.dtypes)
     isa = key.isa
-    tiles = [
-        (mr, nv)
-        for nv in range(1, isa.widest_tile + 1)
-        for mr in range(1, isa.tallest_tile(nv) + 1)
-    ]
+    tiles = all_tiles(key)
     return (
         f"/* einsmith's {key.family} kernel for {isa.name}: {a} by {b} into {c}. */\n"
         "#include <stdint.h>\n\n"
         + type_preamble(key, stride_count(key), "/* A plan may have any number. */")
         + definitions(formulas(key))
         + vector_preamble(key, isa, tiles, range(1, isa.tallest_tile(1) + 1))
+        + definitions({"HAS_INSTRUCTION": int(not emulates)})
         + "\n"
         + library_source(key)
     )
@@ -93,9 +97,50 @@ def kernel_source(key: KernelKey) -> str:
 
 def library_source(key: KernelKey, without: Iterable[str] = ()) -> str:
     """Returns the files of a kernel, which need its preambles before them."""
-    includer = Includer(_SOURCES, dict.fromkeys(without, ""))
-    functions = includer.read("kernels/functions.h") if key.epilogue != TOTAL else ""
-    return functions + includer.read(f"{key.family}/{key.family}.c").rstrip() + "\n"
+    microkernel = key.microkernel or key.isa.microkernel
+    chosen = {
+        "tile.h": _SOURCES / f"kernels/tiles/{microkernel.tile}.h",
+        "panels.h": _SOURCES / "kernels/panels.h" if _arranges_panels(microkernel) else "",
+    }
+    includer = Includer(_SOURCES, dict.fromkeys(without, "") | chosen)
+    names = ["kernels/functions.h"] * (key.epilogue != TOTAL)
+    names += [f"kernels/arithmetic/{microkernel.arithmetic}.h", f"{key.family}/{key.family}.c"]
+    return "".join(map(includer.read, names)).rstrip() + "\n"
+
+
+def all_tiles(key: KernelKey) -> list[tuple[int, int]]:
+    """Returns each tile's height and vectors. A height counts rows, or whole vectors of them."""
+    microkernel = key.microkernel or key.isa.microkernel
+    lanes = key.isa.vector_bytes // sum_type_for(key.dtypes[2]).itemsize
+    unit = lanes if microkernel.takes_whole_vectors else 1
+    heights = enumerate(microkernel.heights, 1)
+    return [(mr, nv) for nv, tallest in heights for mr in range(1, tallest // unit + 1)]
+
+
+def _arranges_panels(microkernel: Microkernel) -> bool:
+    return microkernel.arithmetic != "multiply_add"
+
+
+def _microkernel_constants(key: KernelKey) -> dict[str, object]:
+    microkernel = key.microkernel or key.isa.microkernel
+    constants: dict[str, object] = {
+        "PER_LANE": microkernel.per_lane,
+        "DEPTH": microkernel.depth,
+        "ARRANGES_PANELS": int(_arranges_panels(microkernel)),
+        "TAKES_WHOLE_VECTORS": int(microkernel.takes_whole_vectors),
+        "TRANSPOSES_A": int(microkernel.layout == "transposed"),
+    }
+    if microkernel.takes_whole_vectors:
+        constants["TALLEST_TILE"] = max(all_tiles(key))[0]
+    if _arranges_panels(microkernel):
+        constants["PER_WORD"] = 4 // key.dtypes[0].itemsize if microkernel.per_lane > 1 else 1
+        constants["ZIPS_STEPS"] = int(microkernel.layout == "zipped")
+    if microkernel.lanes:
+        a, b = map(str.upper, microkernel.lanes)
+        constants |= {"A_LANE_TYPE": a, "B_LANE_TYPE": b}
+        constants["INSTRUCTION"] = f'"{microkernel.assembly}"'
+        constants["ACCUMULATES"] = int(microkernel.accumulates)
+    return constants
 
 
 def read_with_includes(name: str) -> str:
@@ -122,6 +167,7 @@ def type_preamble(key: KernelKey, strides: int, axes: object) -> str:
         "DIMENSIONS": HALO_DIMENSIONS,
         "STRIDES": strides,
         "AXES": axes,
+        **_microkernel_constants(key),
     }
     if fusion := key.fusion:
         constants |= {"RANK": fusion.rank, "TERMS": fusion.terms, "SUMS": fusion.sums}

@@ -208,7 +208,10 @@ class CpuFusedCandidate:
             )
             column_vectors = vectors / rows
             _, step, tiles = best_tile(
-                machine.isa, machine.costs.core, round(rows), max(1, round(column_vectors))
+                machine.isa.microkernel,
+                machine.costs.core,
+                round(rows),
+                max(1, round(column_vectors)),
             )
             k = sum(view.products[term.product].k_extent for term in group)
             adding = costs.adding_cycles + costs.microkernel_cycles * tiles
@@ -254,7 +257,9 @@ class CpuFusedCandidate:
         for group in self._term_groups:
             sides = group[0].sides
             rows = prod(x for x, y in zip(blocks, sides, strict=True) if y == TermSide.ROW)
-            tile = best_tile(self._machine.isa, costs.core, rows, self._vectors(blocks) // rows)[0]
+            tile = best_tile(
+                self._machine.isa.microkernel, costs.core, rows, self._vectors(blocks) // rows
+            )[0]
             terms = [
                 (x.product, x.b, self._k_blocks(view.products[x.product], x.b, kc)) for x in group
             ]

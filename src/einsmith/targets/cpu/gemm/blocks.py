@@ -4,12 +4,13 @@ from math import isqrt, log2, sqrt
 from sys import maxsize
 from typing import NamedTuple
 
-from einsmith.integers import ceil_div
+from einsmith.integers import ceil_div, round_up
 from einsmith.planning.view import A, B, C
 from einsmith.targets.cpu.digits import SLACK, BlockBudget, cut
 from einsmith.targets.cpu.gemm.batches import with_more_entries
 from einsmith.targets.cpu.geometry import Blocks, Geometry, Ids, product_of
 from einsmith.targets.cpu.machine import FRESH_BYTES, LINE_BYTES
+from einsmith.targets.cpu.microkernels import Microkernel
 from einsmith.targets.cpu.tasks import BLOCKS_PER_THREAD, FEW_THREADS
 
 # With a block of B, these keep a thread's scratch memory within 10 MiB.
@@ -34,6 +35,7 @@ _STREAMED_B_BYTES, _CONTESTED_STREAMED_B_BYTES = 160 << 10, 448 << 10
 KC_BYTES, _USUAL_KC = 2048, 384  # A row of A's block has at most so many bytes and elements.
 _LEAST_KC, _LEAST_STREAMED_KC, _MOST_KC, _KC_UNIT = 16, 32, 1024, 8
 _MOST_NC = 2048
+_MOST_PER_WORD = 4  # Booleans are packed as bytes before they become bits.
 _LONG_SIDE = 1024
 _MOST_FRESH_ROWS, _LEAST_FRESH_ROWS = 256, 8
 
@@ -51,6 +53,12 @@ class GemmRoles(NamedTuple):
     b: int  # This tensor is packed into vectors.
     rows: Ids
     columns: Ids  # Vectors follow these axes in this order.
+    microkernel: Microkernel
+
+    @property
+    def density(self) -> int:
+        """Returns how many values of K take the room of one sum while they are packed."""
+        return min(self.microkernel.per_lane, _MOST_PER_WORD)
 
 
 def choose_blocks(g: Geometry, roles: GemmRoles, entries: Blocks, threads: int) -> Blocks:
@@ -61,7 +69,9 @@ def choose_blocks(g: Geometry, roles: GemmRoles, entries: Blocks, threads: int) 
     m, n, k = g.count(roles.rows), g.count(roles.columns), g.count(g.k_axes)
     l2, size = g.machine.l2_bytes, g.scalar_bytes
     kc, nc = _block_of_b(g, roles, m, n, k)
-    row_bytes = max(kc, min(n, nc)) * size  # This is a row of a block of A or of C.
+    row_bytes = (
+        max(kc // roles.density, min(n, nc)) * size
+    )  # This is a row of a block of A or of C.
     mc = max(_ROW_UNIT, min(l2 // _ROW_BLOCKS_IN_L2 // row_bytes, _MOST_MC))
 
     if g.is_beyond_l2(C) and g.bytes[C] > 4 * max(g.bytes[A], g.bytes[B]) and k == kc:
@@ -94,8 +104,9 @@ def choose_blocks(g: Geometry, roles: GemmRoles, entries: Blocks, threads: int) 
             mc = min(mc, max(_ROW_UNIT, m // wanted))
 
     columns = BlockBudget(roles.columns, max(nc, _WIDE_TILE * g.lanes), unit, holds_vectors=True)
+    k_unit = max(_KC_UNIT, roles.microkernel.depth)
     blocks = cut(
-        g, (BlockBudget(roles.rows, mc, _ROW_UNIT), columns, BlockBudget(g.k_axes, kc, _KC_UNIT))
+        g, (BlockBudget(roles.rows, mc, _ROW_UNIT), columns, BlockBudget(g.k_axes, kc, k_unit))
     )
     blocks = list(map(max, blocks, entries))
     most = g.machine.l1_bytes // 2 // entry_bytes(g, m, n, k)
@@ -151,9 +162,9 @@ def _equal_block(g: Geometry, n: int, nc: int, threads: int) -> int:
 
 
 def _block_of_b(g: Geometry, roles: GemmRoles, m: int, n: int, k: int) -> tuple[int, int]:
-    element_bytes = g.scalar_bytes * g.parts
+    element_bytes = g.scalar_bytes * g.parts // roles.density
     budget = min(int(g.machine.l2_bytes * B_L2_SHARE), _MOST_B_BYTES)
-    kc = min(KC_BYTES // g.scalar_bytes, _USUAL_KC)
+    kc = min(KC_BYTES // g.scalar_bytes, _USUAL_KC) * roles.density
     if _compete(g, A, B, g.k_axes):  # The block must hold a run of each operand.
         kc = kc * 2 if min(m, n) < _LONG_SIDE else kc * 3 // 2
     if m <= _FEW_ROWS and g.is_beyond_l2(roles.b):
@@ -165,8 +176,8 @@ def _block_of_b(g: Geometry, roles: GemmRoles, m: int, n: int, k: int) -> tuple[
         )
         if g.fastest[roles.b] not in g.k_axes:
             kc = max(min(kc // 4, 3 * m), budget // (n * element_bytes), _LEAST_STREAMED_KC)
-    kc = min(ceil_div(k, ceil_div(k, kc)) if k > kc * SLACK else k, _MOST_KC)
-    return kc, min(budget // (kc * element_bytes), _MOST_NC)
+    kc = min(ceil_div(k, ceil_div(k, kc)) if k > kc * SLACK else k, _MOST_KC * roles.density)
+    return kc, min(budget // (round_up(kc, roles.microkernel.depth) * element_bytes), _MOST_NC)
 
 
 def _rows_near_each_other(g: Geometry, rows: Ids) -> int:

@@ -1,10 +1,11 @@
 """Lists the GEMM kernel's candidate schedules, and estimates their cost."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 from einsmith.integers import ceil_div
+from einsmith.ir.dtypes import DType, name_of
 from einsmith.planning.view import A, B, C
 from einsmith.targets.cpu import tasks
 from einsmith.targets.cpu.gemm.batches import interleaved_entries
@@ -21,21 +22,25 @@ from einsmith.targets.cpu.lanes import (
     VectorLayout,
     lay_out_vectors,
     load_cycles,
+    narrow_load_cycles,
     staged_store_cycles,
     store_cycles,
     vector_layouts,
     with_stalls,
 )
 from einsmith.targets.cpu.machine import LINE_BYTES
-from einsmith.targets.cpu.microkernels import best_tile
+from einsmith.targets.cpu.microkernels import Microkernel, best_tile
 from einsmith.targets.cpu.schedule import CpuEstimate, CpuSchedule, OperandAccess, make_estimate
+from einsmith.targets.cpu.source import sum_type_for
 
 # A lower bound takes these cycles to move a vector that lies in its tensor's order, or across it.
 _LEAST_CYCLES, _LEAST_CROSSING_LOAD_CYCLES, _LEAST_CROSSING_STORE_CYCLES = 2, 3, 6
 _AMPLE_SIDE = 24  # So many rows or vectors make only whole tiles.
+_AMPLE_ROWS = 96  # So many rows do for every microkernel.
 _MANY_ROW_BLOCKS = 4  # With this many, a shorter last block hardly counts.
 _PACKED_STEPS = 8  # Packing starts again after this many steps of K.
 _PACKED_A_SKEW = 8  # A packed row has about this many spare vectors.
+_FOLDED_STEPS = 20  # A panel of narrow values has so many more while it is made.
 _UNROLLED_ROWS = 12  # A block with this many rows has tiles that are tall enough to be unrolled.
 _ROWS_SHARING_A_LINE, _TYPICAL_MR = 4, 6
 _COLUMNS_FOLLOW_B = 4  # The columns follow B unless C weighs this many times more.
@@ -60,20 +65,42 @@ def gemm_candidates(g: Geometry) -> Iterator[tuple[float, Callable[[int], "GemmC
         if n * 2 < min(g.lanes, m):
             continue
         vectors = g.batches * ceil_div(n, g.lanes)
-        _, step, _ = best_tile(g.machine.isa, g.costs.core, min(m, _AMPLE_SIDE), _AMPLE_SIDE)
-        arithmetic = vectors * m * k * g.parts * step
         by_axis = {g.fastest[t]: t for t in (b, C) if g.fastest[t] in columns}
-        for axis, lead in by_axis.items() or [(-1, C)]:
-            packing = (
-                k
-                * g.parts
-                * (_LEAST_CYCLES if axis == g.fastest[b] else _LEAST_CROSSING_LOAD_CYCLES)
+        for microkernel in _microkernels_for(g, a, b):
+            _, step, _ = _best_tile(
+                g, microkernel, m if m < _AMPLE_SIDE else _AMPLE_ROWS, _AMPLE_SIDE
             )
-            storing = m * (_LEAST_CYCLES if axis == g.fastest[C] else _LEAST_CROSSING_STORE_CYCLES)
-            roles = GemmRoles(a, b, rows, g.ordered_by(lead, columns))
-            moving = with_stalls(g, vectors * (packing + storing), arithmetic)
-            at_best = make_estimate(g.costs, arithmetic, moving, memory)
-            yield at_best.cycles, partial(_better_batched, g, roles, lead, entries)
+            steps = microkernel.steps(k) * g.parts
+            arithmetic = vectors * m * steps * step
+            for axis, lead in by_axis.items() or [(-1, C)]:
+                loading = _LEAST_CYCLES if axis == g.fastest[b] else _LEAST_CROSSING_LOAD_CYCLES
+                storing = _LEAST_CYCLES if axis == g.fastest[C] else _LEAST_CROSSING_STORE_CYCLES
+                roles = GemmRoles(a, b, rows, g.ordered_by(lead, columns), microkernel)
+                moving = with_stalls(g, vectors * (steps * loading + m * storing), arithmetic)
+                at_best = make_estimate(g.costs, arithmetic, moving, memory)
+                yield at_best.cycles, partial(_better_batched, g, roles, lead, entries)
+
+
+def _microkernels_for(g: Geometry, a: int, b: int) -> tuple[Microkernel, ...]:
+    dtypes = g.view.dtypes
+    return *_taking(
+        g.machine.microkernels, dtypes[a], dtypes[b], dtypes[C]
+    ), g.machine.isa.microkernel
+
+
+@lru_cache(maxsize=256)
+def _taking(known: tuple[Microkernel, ...], a: DType, b: DType, c: DType) -> list[Microkernel]:
+    """Returns the fastest microkernel with each kind of tile that takes these types."""
+    names = name_of(a), name_of(b), name_of(c if c.kind == "b" else sum_type_for(c))
+    return list({x.tile: x for x in reversed(known) if x.takes(*names)}.values())
+
+
+def _best_tile(
+    g: Geometry, microkernel: Microkernel, rows: int, vectors: int, whole_lines: bool = False
+) -> tuple[tuple[int, int], float, float]:
+    rows_per_load = g.lanes if microkernel.takes_whole_vectors else 1
+    together = LINE_BYTES // g.machine.isa.vector_bytes if whole_lines else 1
+    return best_tile(microkernel, g.costs.core, rows, vectors, rows_per_load, together)
 
 
 def _better_batched(
@@ -104,7 +131,7 @@ class GemmCandidate:
         self, g: Geometry, roles: GemmRoles, lead: int, entries: Blocks, threads: int
     ) -> None:
         self._g, self._a, self._b = g, roles.a, roles.b
-        a, b = roles.a, roles.b
+        a, b, self._microkernel = roles.a, roles.b, roles.microkernel
         self._blocks = blocks = choose_blocks(g, roles, entries, threads)
         self._batch = g.ordered_by(_most_interleaved(g), g.batch_axes, g.heaviest)
         self._entries = product_of(blocks, g.batch_axes)
@@ -117,6 +144,9 @@ class GemmCandidate:
         )
         self._m, self._k = g.count(rows), g.count(g.k_axes)
         self._mc, self._kc = product_of(blocks, rows), product_of(blocks, g.k_axes)
+        whole_blocks, rest = divmod(self._k, self._kc)
+        self._block_steps = self._microkernel.steps(self._kc)
+        self._steps = whole_blocks * self._block_steps + self._microkernel.steps(rest)
         self._counts = (
             g.block_count(rows, blocks),
             g.block_count(roles.columns, blocks),
@@ -130,25 +160,32 @@ class GemmCandidate:
             map(self._option_for, vector_layouts(g, roles.columns, lead, then, blocks))
         )
 
-        packing = self._load_cycles(a, self._rows) + g.costs.gemm.packing_a_cycles
+        packing = self._load_cycles(a, self._rows) + g.costs.gemm.packing_a_cycles / roles.density
         self._packing_a = g.batches * self._k * self._rows.total_vectors * packing
         self._reading_a = g.batches * self._k * self._m * self._cycles_in_place()
-        self._packs_a = not g.native[a] or self._packing_a < self._reading_a
+        may_stay = g.native[a] and self._microkernel.is_widening
+        self._packs_a = not may_stay or self._packing_a < self._reading_a
         one_vector_bytes = self._entries * g.machine.isa.vector_bytes
         self._row_bytes = self._columns.lanes.vectors * one_vector_bytes
-        self._packed_a_bytes = (
-            self._packs_a * self._rows.vectors * (self._kc + _PACKED_A_SKEW) * one_vector_bytes
-        )
+        room = max(self._block_steps, self._kc // roles.density) + _PACKED_A_SKEW
+        room += min(self._kc, _FOLDED_STEPS) * (roles.density > 1)
+        self._packed_a_bytes = self._packs_a * self._rows.vectors * room * one_vector_bytes
         self._least_parts = least_parts(
             g, roles.rows, self._counts, self._mc, self._row_bytes, self._packed_a_bytes
         )
         self.estimate, self._cycles_per_part = self._estimate()
 
     def _load_cycles(self, tensor: int, lanes: VectorLayout) -> float:
-        """Returns the cycles to pack one vector. Batch entries count as further vectors."""
+        """Returns the cycles to pack one step of one vector. Batch entries are further vectors."""
         if self._entries > 1:
             lanes = lanes._replace(order=lanes.order + self._batch)
-        return load_cycles(self._g, tensor, lanes, self._k_axes, self._blocks)
+        if self._microkernel.per_lane == 1:
+            return load_cycles(self._g, tensor, lanes, self._k_axes, self._blocks)
+        each = narrow_load_cycles(self._g, tensor, lanes, self._k_axes, self._blocks)
+        rearranging = self._microkernel.layout == "transposed" and tensor == self._a
+        costs = self._g.costs.gemm
+        each_step = costs.arranging_cycles + rearranging * costs.transposing_cycles
+        return each + each_step * self._steps / self._k
 
     def _store_cycles(self, lanes: VectorLayout) -> tuple[float, bool]:
         """Returns the cycles to store one vector, and whether the block is staged for that."""
@@ -170,11 +207,10 @@ class GemmCandidate:
         g, costs = self._g, self._g.costs.gemm
         row_blocks, _, k_blocks = self._counts
         mc = ceil_div(self._m, row_blocks) if row_blocks < _MANY_ROW_BLOCKS else self._mc
-        tile, step_cycles, tiles = best_tile(
-            g.machine.isa, g.costs.core, mc, lanes.vectors, self._non_temporal
-        )
+        microkernel = self._microkernel
+        tile, step_cycles, tiles = _best_tile(g, microkernel, mc, lanes.vectors, self._non_temporal)
         vectors = g.batches * self._m * lanes.total_vectors
-        arithmetic = vectors * self._k * g.parts * step_cycles
+        arithmetic = vectors * self._steps * g.parts * step_cycles
         load = self._load_cycles(self._b, lanes) + costs.packing_b_cycles / min(
             self._kc, _PACKED_STEPS
         )
@@ -182,6 +218,8 @@ class GemmCandidate:
         between_blocks = k_blocks * costs.tile_cycles * tiles + costs.resuming_cycles * (
             k_blocks - 1
         )
+        if microkernel.takes_whole_vectors:  # Its sums go by way of memory.
+            between_blocks += k_blocks * costs.resuming_cycles
         store, stages_c = self._store_cycles(lanes)
         write_back = vectors * (store + between_blocks)
         cycles = arithmetic + packing + write_back
@@ -308,6 +346,7 @@ class GemmCandidate:
                 self._interleaves_prefetch(self._b, self._columns.packing_b),
             ),
             tile=self._columns.tile,
+            microkernel=None if self._microkernel.is_widening else self._microkernel,
             packing_share=self._packing_share(partition),
             chunk_tiles=self._chunk_tiles(),
             stages_c=stages_c,
@@ -347,7 +386,7 @@ class GemmCandidate:
     def _chunk_tiles(self) -> int:
         """A block of B that meets few rows, or outgrows L2, is multiplied a chunk at a time."""
         g, l2 = self._g, self._g.machine.l2_bytes
-        one_vector_bytes = self._entries * self._kc * g.parts * g.machine.isa.vector_bytes
+        one_vector_bytes = self._entries * self._block_steps * g.parts * g.machine.isa.vector_bytes
         if (
             self._counts[0] > 1
             and one_vector_bytes * self._columns.lanes.vectors <= l2 * MOST_L2_SHARE

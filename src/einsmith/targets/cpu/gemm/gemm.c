@@ -92,6 +92,17 @@ INLINE interleaved_prefetch prefetch_half_block(const tables *t, product *job, i
                                copy->lanes->count * copy->steps->count);
 }
 
+INLINE void pack_block(const int operand, const packing *copy, const k_tables *k,
+                       interleaved_prefetch ahead) {
+#if ARRANGES_PANELS
+    pack_panels(operand, copy, operand == A ? &k->a_words : &k->b_words, ahead);
+#else
+    (void)k;
+    if (operand == A) pack_a(copy, ahead);
+    else pack_b(copy, ahead);
+#endif
+}
+
 INLINE void select_batch_entry(const tables *t, product *job, const row_block *at, int64_t entry) {
     if (t->plan->packs_a) job->a = at->a + entry * at->rows->a_entry_pitch * VECTOR_BYTES;
     else job->a = at->a + at->entries[A].offsets[entry];
@@ -151,6 +162,9 @@ INLINE void loop_over_row_blocks(const tables *t, product *job, walk *row_walk, 
                      .columns = &t->column_shapes[now->column_shape],
                      .b = scratch};
     job->kc = now->k->a_steps.count;
+#if ARRANGES_PANELS
+    job->kc = packed_steps(job->kc);
+#endif
     job->unrolled_kc = p->packs_a ? job->kc & ~3 : 0;
     job->a_steps = p->packs_a ? t->packed_a_steps : now->k->a_steps.offsets;
     job->to.c_columns = &own.columns->c_vectors;
@@ -181,13 +195,18 @@ INLINE void loop_over_row_blocks(const tables *t, product *job, walk *row_walk, 
                                       t->a_pitch,
                                       1};
                 wanted.is_half_fetched = p->interleaves_prefetch[A];
-                pack_a(&copy, prefetch_half_block(t, job, A, wanted.origins[A], &copy));
+                pack_block(A, &copy, now->k,
+                           prefetch_half_block(t, job, A, wanted.origins[A], &copy));
             }
+#if ARRANGES_PANELS
+            job->is_plain = needs_plain_loop(packed, job->kc) || needs_plain_loop(own.b, job->kc);
+#endif
             own.a = (const char *)packed;
         }
         own.c = p->stages_c ? (char *)(scratch + t->staged_start) : c;
         for (int e = 0; e < EXTRAS; e++) own.extras[e] = now->extras[e] + at.origin[TENSORS + e];
         job->a_rows = own.rows->a_rows;
+        if (TAKES_WHOLE_VECTORS) job->first_rows = own.rows->first_rows;
         job->to.c_rows = &own.rows->c_rows;
         job->to.partials = scratch + partials_at(t, now, row_walk->count, position);
 
@@ -209,7 +228,7 @@ EXPORT void work(const tables *t, const arrays *data, worker *self) {
     vec *scratch = (vec *)self->scratch;
     product job;
     job.ahead.segments = (segment *)(scratch + t->queue_start);
-    job.b_pitch = t->b_pitch;
+    job.a_pitch = t->a_pitch, job.b_pitch = t->b_pitch;
     job.to.epilogue = make_epilogue(data);
     job.to.non_temporal =
         p->non_temporal && job.to.epilogue.is_identity && (uintptr_t)data->c % LINE_BYTES == 0;
@@ -236,13 +255,14 @@ EXPORT void work(const tables *t, const arrays *data, worker *self) {
                 || packed_b.steps != &now.k->b_steps) {
                 packed_b.source = now.b, packed_b.lanes = b_vectors,
                 packed_b.steps = &now.k->b_steps;
-                pack_b(&packed_b, prefetch_half_block(t, &job, B, more ? next.b : NULL, &packed_b));
+                pack_block(B, &packed_b, now.k,
+                           prefetch_half_block(t, &job, B, more ? next.b : NULL, &packed_b));
                 pair_up(&packed_b, p->conjugates[A], p->conjugates[B]);
             }
             loop_over_row_blocks(t, &job, &w.rows, &now, more ? &next : NULL, scratch);
 
             int64_t outputs = w.rows.count * job.to.c_rows->count * b_vectors->count * LANES;
-            if (should_stop(self, outputs * job.kc)) break;
+            if (should_stop(self, outputs * now.k->a_steps.count)) break;
         }
         if (job.to.non_temporal) store_fence();
     }

@@ -7,6 +7,7 @@
 #include "kernels/pack.h"
 #include "kernels/prefetch.h"
 #include "gemm/staging.h"
+#include "panels.h"
 
 typedef struct {
     int64_t mr, nv;
@@ -30,6 +31,7 @@ typedef struct {
     vector_table a_vectors[MAX_SHAPES]; /* Each shape of the batch has its own. */
     int64_t a_entry_pitch;              /* Packed batch entries are this many vectors apart. */
     int64_t *a_rows;                    /* These are in the packed copy, or in A itself. */
+    int64_t *first_rows;                /* These are for tiles of whole vectors of A. */
     steps c_rows, extras[EXTRAS + 1];
     tiling tiles;
 } row_tables;
@@ -41,6 +43,7 @@ typedef struct {
 
 typedef struct {
     steps a_steps, b_steps;
+    steps a_words, b_words; /* These list the steps that move together, if any do. */
 } k_tables;
 
 typedef struct {
@@ -105,6 +108,8 @@ EXPORT int64_t table_bytes(const plan *p) {
     bytes += entries * vector_table_bytes(p->rows, p->axes)
         + (2 + EXTRAS) * steps_bytes(p->rows, p->axes);
     bytes += (entries + 1 + EXTRAS) * vector_table_bytes(p->columns, p->axes);
+    if (ARRANGES_PANELS) bytes += 2 * steps_bytes(p->k, p->axes) + whole_lines(DEPTH * 8);
+    if (TAKES_WHOLE_VECTORS) bytes += 2 * steps_bytes(p->rows, p->axes);
     for (int tensor = 0; tensor < TENSORS; tensor++)
         bytes += footprint_bytes(p->prefetches[tensor]);
     box room;
@@ -144,6 +149,9 @@ SETUP void make_row_tables(tables *t, int shape, arena *memory) {
     entry.count /= t->batch_shapes[0].entries[A].count;
     rows->a_entry_pitch = entry.count * t->a_pitch;
     rows->a_rows = list_packed_rows(&entry, rows->c_rows.count, t->a_pitch, memory);
+    if (!TAKES_WHOLE_VECTORS) return;
+    rows->first_rows = list_first_rows(&entry, memory);
+    rows->tiles = make_tiling(entry.count, t->plan->mr / LANES);
 }
 
 SETUP void make_column_tables(tables *t, int shape, arena *memory) {
@@ -200,13 +208,23 @@ EXPORT void prepare(const plan *p, char *memory_for_tables) {
         if (p->stages_c) stage_steps(&entries[C], staged_entry_pitch(p) * VECTOR_BYTES);
     }
     for (int shape = 0; shape < t->k.shapes; shape++) {
-        t->k_shapes[shape].a_steps = make_steps(&t->k, shape, A, 0, &memory);
-        t->k_shapes[shape].b_steps = make_steps(&t->k, shape, B, 0, &memory);
+        k_tables *k = &t->k_shapes[shape];
+        k->a_steps = make_steps(&t->k, shape, A, 0, &memory);
+        k->b_steps = make_steps(&t->k, shape, B, 0, &memory);
+#if ARRANGES_PANELS
+        k->a_words = make_word_steps(&k->a_steps, &memory);
+        k->b_words = make_word_steps(&k->b_steps, &memory);
+#endif
     }
     const int64_t kc = t->k_shapes[0].a_steps.count;
+#if ARRANGES_PANELS
+    t->a_pitch = t->b_pitch = pitch_for(panel_room(kc));
+    t->packed_a_steps = list_packed_steps(packed_steps(kc), &memory);
+#else
     t->a_pitch = pitch_for(kc);
     t->b_pitch = pitch_for(kc * PARTS);
     t->packed_a_steps = list_packed_steps(kc, &memory);
+#endif
     for (int shape = 0; shape < t->rows.shapes; shape++) make_row_tables(t, shape, &memory);
     for (int shape = 0; shape < t->columns.shapes; shape++) make_column_tables(t, shape, &memory);
 

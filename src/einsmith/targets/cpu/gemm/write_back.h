@@ -43,7 +43,7 @@ INLINE void write_back(const int mr, const int nv, destination *to, int64_t row,
     vec *partials = to->partials;
     to->partials += mr * nv;
     if (to->resumes) {
-        UNROLL for (int at = 0; at < mr * nv; at++) sums[at] += partials[at];
+        UNROLL for (int at = 0; at < mr * nv; at++) sums[at] = add_sums(sums[at], partials[at]);
     }
     const vector_ref *columns = to->c_columns->at + first_vector;
     /* Short tiles leave split vectors to store_tile, which keeps the first compile quick. */

@@ -151,7 +151,8 @@ INLINE scalar read_element(element_type type, const char *at) {
 
 /* The result has the type of the sums, or is a narrow type that was widened for them. */
 INLINE void write_result(char *at, scalar value) {
-    if (C_TYPE == INT8 || C_TYPE == UINT8) WRITE_AS(uint8_t, at, value.part[0]);
+    if (C_TYPE == BOOL) WRITE_AS(uint8_t, at, value.part[0] != 0);
+    else if (C_TYPE == INT8 || C_TYPE == UINT8) WRITE_AS(uint8_t, at, value.part[0]);
     else if (C_TYPE == INT16 || C_TYPE == UINT16) WRITE_AS(uint16_t, at, value.part[0]);
     else if (C_TYPE == FLOAT16) WRITE_AS(uint16_t, at, narrow_float16((float)value.part[0]));
     else if (C_TYPE == BFLOAT16) WRITE_AS(uint16_t, at, narrow_bfloat16((float)value.part[0]));

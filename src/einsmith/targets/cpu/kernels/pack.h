@@ -178,19 +178,34 @@ INLINE void pair_up(const packing *packed, bool conjugates_a, bool conjugates_b)
 #endif
 }
 
+/* A packed A has a vector for each step of K, unless its squares are transposed. */
+#define LANE_PITCH (TRANSPOSES_A ? VECTOR_BYTES : SCALAR_BYTES)
+
 /* Lists where each of `count` rows lies in a packed A. */
 SETUP int64_t *list_packed_rows(const vector_table *rows, int64_t count, int64_t pitch,
                                 arena *memory) {
     int64_t *offsets = take(memory, count * 8), *next = offsets;
     for (int64_t s = 0; s < rows->count; s++) {
         for (int lane = rows->at[s].repeated; lane < rows->at[s].width; lane++)
-            *next++ = s * pitch * VECTOR_BYTES + lane * SCALAR_BYTES;
+            *next++ = s * pitch * VECTOR_BYTES + lane * LANE_PITCH;
     }
     return offsets;
 }
 
 SETUP int64_t *list_packed_steps(int64_t count, arena *memory) {
     int64_t *offsets = take(memory, count * 8);
-    for (int64_t k = 0; k < count; k++) offsets[k] = k * VECTOR_BYTES;
+    for (int64_t k = 0; k < count; k++) {
+        offsets[k] = k * VECTOR_BYTES;
+        if (TRANSPOSES_A) offsets[k] -= k % LANES * (VECTOR_BYTES - SCALAR_BYTES);
+    }
     return offsets;
+}
+
+/* Lists the first row of each packed vector of A, and then the number of rows. */
+SETUP int64_t *list_first_rows(const vector_table *rows, arena *memory) {
+    int64_t *first = take(memory, (rows->count + 1) * 8);
+    first[0] = 0;
+    for (int64_t s = 0; s < rows->count; s++)
+        first[s + 1] = first[s] + rows->at[s].width - rows->at[s].repeated;
+    return first;
 }

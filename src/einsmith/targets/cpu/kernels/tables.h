@@ -119,6 +119,19 @@ enum {
     ONE_PERIOD = 4, /* End a run where its vectors start to repeat. This needs OVERLAP. */
 };
 
+INLINE void find_adjacent_steps(steps *table, element_type type) {
+    int adjacent = 0;
+    for (int64_t at = table->count - 1; at >= 0; at--) {
+        bool continues =
+            at + 1 < table->count && table->offsets[at + 1] - table->offsets[at] == bytes_of(type);
+        adjacent = continues ? adjacent + 1 : 1;
+        table->adjacent[at] = (uint8_t)smaller(adjacent, PER_LANE128);
+        table->has_transposes |=
+            fills_lane128(table->adjacent[at]) || nearly_fills_lane128(type, table->adjacent[at]);
+        table->varies |= table->offsets[at] != 0;
+    }
+}
+
 SETUP steps make_steps(const grid *g, int shape, int tensor, int options, arena *memory) {
     const bool distinct = PACKS_DISTINCT && options & DISTINCT;
     int64_t sizes[MAX_RANK], count = 1;
@@ -132,17 +145,7 @@ SETUP steps make_steps(const grid *g, int shape, int tensor, int options, arena 
     for (int i = 0; i < g->layout.rank; i++)
         table.count =
             repeat_offsets(table.offsets, table.count, sizes[i], g->axes[i].stride[tensor]);
-
-    int adjacent = 0;
-    for (int64_t at = count - 1; at >= 0; at--) {
-        bool continues = at + 1 < count
-            && table.offsets[at + 1] - table.offsets[at] == bytes_of(type_of(tensor));
-        adjacent = continues ? adjacent + 1 : 1;
-        table.adjacent[at] = (uint8_t)smaller(adjacent, PER_LANE128);
-        table.has_transposes |= fills_lane128(table.adjacent[at])
-            || nearly_fills_lane128(type_of(tensor), table.adjacent[at]);
-        table.varies |= table.offsets[at] != 0;
-    }
+    find_adjacent_steps(&table, type_of(tensor));
     return table;
 }
 
