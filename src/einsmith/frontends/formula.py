@@ -36,11 +36,11 @@ class Formula:
                     f"{name!r:.80} is not an input; the inputs are: {', '.join(program.inputs)}"
                 )
         workload = program.bind(self.sizes, self.shapes)
+        places = [x for element in program.elements for x in element.places.items()]
         used = {
-            index: 0
-            for x in program.elements
-            for index in sorted(x.places, key=x.places.__getitem__)
+            index: 0 for index, _ in sorted([*places, *program.indices.items()], key=lambda x: x[1])
         }
+        used |= {x: 0 for y in program.elements for x in y.periods.values() if isinstance(x, str)}
         for index in self.sizes:
             if index not in used:
                 raise ValueError(

@@ -1,14 +1,30 @@
 """Reads index notation into assignments. Every error shows its line, with a caret."""
 
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cache, lru_cache
-from typing import Any, NamedTuple, NoReturn, TypeAlias
+from collections.abc import Collection
+from functools import cache, lru_cache, reduce
+from math import inf
+from typing import Any
 
 import pyparsing as pp
 
+from einsmith.frontends.syntax import (
+    Assignment,
+    Element,
+    FunctionCall,
+    IndexName,
+    Notation,
+    NotationNode,
+    NumberLiteral,
+    elements_in,
+    error_at,
+    indices_in,
+    is_reduction,
+    nodes_in,
+)
 from einsmith.ir import Affine
+from einsmith.ir.expressions import COMPARISONS
+from einsmith.ir.statements import REDUCTIONS
 
 MAX_CHARACTERS = 200_000
 MAX_NESTING = 24
@@ -16,79 +32,9 @@ MAX_OPERATORS = 200  # This limit is for one statement.
 
 _NAME = r"[^\W\d]\w*"
 _NUMBER = r"(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?j?(?!\w)"
-_SHOWN_AROUND = 60  # An error shows this many characters on each side of the caret.
-
-
-class Element(NamedTuple):
-    """An indexed tensor, such as `x[2*p+r-1, c]`."""
-
-    at: int
-    tensor: str
-    subscripts: tuple[Affine, ...]
-    places: dict[str, int]  # These are the offsets at which each index first appears.
-
-
-class NumberLiteral(NamedTuple):
-    at: int
-    value: complex
-
-
-class FunctionCall(NamedTuple):
-    """An application of an operator, a function or `sum`."""
-
-    at: int
-    function: str
-    arguments: tuple["NotationNode", ...]
-
-
-NotationNode: TypeAlias = Element | NumberLiteral | FunctionCall
-
-
-class Assignment(NamedTuple):
-    target: Element
-    accumulates: bool
-    value: NotationNode
-
-
-@dataclass(frozen=True)
-class Notation:
-    text: str
-    assignments: tuple[Assignment, ...]
-
-    def fail(self, at: int, message: str) -> NoReturn:
-        raise error_at(self.text, at, message)
-
-
-def nodes_in(node: NotationNode) -> Iterator[NotationNode]:
-    yield node
-    for argument in node.arguments if isinstance(node, FunctionCall) else ():
-        yield from nodes_in(argument)
-
-
-def elements_in(node: NotationNode) -> list[Element]:
-    return [x for x in nodes_in(node) if isinstance(x, Element)]
-
-
-def indices_in(node: NotationNode) -> dict[str, int]:
-    """Returns the indices in order, each with the offset at which it first appears."""
-    places: dict[str, int] = {}
-    for element in elements_in(node):
-        for index in (index for subscript in element.subscripts for index, _ in subscript.terms):
-            places.setdefault(index, element.places[index])
-    return places
-
-
-def is_sum(node: NotationNode) -> bool:
-    return isinstance(node, FunctionCall) and node.function == "sum"
-
-
-def error_at(text: str, at: int, message: str) -> ValueError:
-    start = text.rfind("\n", 0, at) + 1
-    first = max(start, at - _SHOWN_AROUND)
-    line = text[first : at + _SHOWN_AROUND].partition("\n")[0]
-    shown = "".join(x if x.isprintable() else " " for x in line)
-    where = f"line {text.count(chr(10), 0, at) + 1}, column {at - start + 1}"
-    return ValueError(f"{where}: {message}\n    {shown}\n    {' ' * (at - first)}^")
+_OPERATOR = r"\*\*|[-+*/&|]|[<>=!]=|[<>]|(?<!\w)(?:and|or)(?![\w[])"
+_WORDS = {"&": "and", "|": "or"}
+_LEVELS = (("or",), ("and",), COMPARISONS, ("+", "-"), ("*", "/"))  # The loosest comes first.
 
 
 def is_notation(text: Any) -> bool:
@@ -110,9 +56,11 @@ def parse_notation(text: str) -> Notation:
             wanted = error.msg.replace("end of text", "an operator or the end of the line")
             at = start + min(error.loc, len(code[start:end].rstrip()))
             raise error_at(text, at, wanted[0].lower() + wanted[1:]) from None
-        assignments.append(
-            Assignment(_moved(parsed[0], start), parsed[1], _moved(parsed[2], start))
-        )
+        target, value = _moved(parsed[0], start), _moved(parsed[2], start)
+        _check_names(text, target, value)
+        value = _resolved(text, value, indices_in(target))
+        value = _negated(value.at, value) if parsed[1] == "-=" else value
+        assignments.append(Assignment(target, parsed[1] != "=", value))
     if not assignments:
         raise ValueError("the program has no statement")
     return Notation(text, tuple(assignments))
@@ -122,7 +70,7 @@ def _statements(text: str, code: str) -> list[tuple[int, int]]:
     """Returns where each statement starts and ends. A line goes on while a bracket is open."""
     spans, start, operators = [], 0, 0
     opened: list[int] = []
-    for match in re.finditer(r"[][()\n*/+-]", code + "\n"):
+    for match in re.finditer(rf"[][()\n]|{_OPERATOR}", code + "\n"):
         mark, at = match[0], match.start()
         if mark in "([":
             opened.append(at)
@@ -149,86 +97,223 @@ def _statements(text: str, code: str) -> list[tuple[int, int]]:
 def _moved(node: Any, by: int) -> Any:
     """Returns the node with its offsets counted from the start of the text, not the statement."""
     if isinstance(node, FunctionCall):
-        return FunctionCall(
-            node.at + by, node.function, tuple(_moved(x, by) for x in node.arguments)
+        node = node._replace(arguments=tuple(_moved(x, by) for x in node.arguments))
+    elif isinstance(node, Element):
+        node = node._replace(
+            places={index: at + by for index, at in node.places.items()},
+            lookups={axis: (step, _moved(x, by)) for axis, (step, x) in node.lookups.items()},
         )
-    if isinstance(node, Element):
-        node = node._replace(places={index: at + by for index, at in node.places.items()})
     return node._replace(at=node.at + by)
+
+
+def _check_names(text: str, target: Element, value: NotationNode) -> None:
+    """A name with no brackets must be an index of its statement."""
+    nodes = list(nodes_in(value))
+    known = {index for x in (*elements_in(target), *elements_in(value)) for index in x.places}
+    known |= {index for x in nodes if isinstance(x, FunctionCall) for index in x.over or ()}
+    for node in nodes:
+        if isinstance(node, IndexName) and node.name not in known:
+            raise error_at(text, node.at + len(node.name), "expected '[' after a tensor's name")
+
+
+def _resolved(text: str, node: NotationNode, outer: Collection[str]) -> NotationNode:
+    """Gives each reduction its indices: those that it names, or else all that are left for it."""
+    if not isinstance(node, FunctionCall):
+        for index, at in indices_in(node).items():
+            if index not in outer:
+                raise error_at(
+                    text, at, f"index {index!r} is neither on the left nor inside sum(...)"
+                )
+        return node
+    over, name = node.over, node.function
+    if over == ():
+        over = tuple(x for x in _unclaimed(node.arguments[0]) if x not in outer)
+    elif over:
+        for at, index in enumerate(over):
+            if index in outer or index in over[:at]:
+                raise error_at(text, node.at, f"{name} cannot reduce {index!r}, which is in use")
+            if index not in indices_in(node.arguments[0]):
+                raise error_at(text, node.at, f"{name} reduces {index!r}, which is not inside it")
+    arguments = tuple(_resolved(text, x, {*outer, *(over or ())}) for x in node.arguments)
+    if over == () and (inner := next(filter(is_reduction, nodes_in(arguments[0])), None)):
+        assert isinstance(inner, FunctionCall)
+        if inner.over:
+            problem = f"the {inner.function} inside takes {', '.join(inner.over)}"
+            cure = f"name this one's indices, as in {name}[{inner.over[-1]}](...)"
+            raise error_at(text, node.at, f"{name} has no index left, since {problem}; {cure}")
+    return node._replace(arguments=arguments, over=over)
+
+
+def _unclaimed(node: NotationNode) -> dict[str, None]:
+    """Returns the indices that are written in it, unless a reduction in it would take them."""
+    if not isinstance(node, FunctionCall):
+        return dict.fromkeys(indices_in(node))
+    if node.over == ():
+        return {}
+    inner = indices_in(node) if node.over else (y for x in node.arguments for y in _unclaimed(x))
+    return dict.fromkeys(inner)
 
 
 def _element(text: str, at: int, tokens: Any) -> list[Element]:
     subscripts = []
-    places: dict[str, int] = {}
-    for terms in tokens[1:]:
-        coefficients: dict[str, int] = {}
-        offset = 0
-        for signs, *factors in terms:
-            value, indices = -1 if signs.count("-") % 2 else 1, []
-            for place, factor in factors:
-                if factor[0] in "0123456789":
-                    value *= int(factor)
-                else:
-                    indices.append(factor)
-                    places.setdefault(factor, place)
-                if len(indices) > 1:
-                    raise pp.ParseFatalException(text, place, "A subscript cannot multiply indices")
-                if abs(value) >> 40:
-                    raise pp.ParseFatalException(text, place, "This number is too large")
-            if indices:
-                coefficients[indices[0]] = coefficients.get(indices[0], 0) + value
+    element = Element(at, tokens[0], (), {}, {}, {})
+    for axis, (terms, *period) in enumerate(tokens[1:]):
+        subscripts.append(_subscript(text, terms, element, axis))
+        for place, word in period:
+            element.periods[axis] = int(word) if word[0] in "0123456789" else word
+            if not element.periods[axis]:
+                raise pp.ParseFatalException(text, place, "A period cannot be 0")
+    return [element._replace(subscripts=tuple(subscripts))]
+
+
+def _subscript(text: str, terms: Any, element: Element, axis: int) -> Affine:
+    """Returns the affine part, and notes the places and any lookup in the element."""
+    coefficients: dict[str, int] = {}
+    offset = 0
+    for signs, *factors in terms:
+        value, variables = -1 if signs.count("-") % 2 else 1, []
+        for factor in factors:
+            place, word = factor[:2]
+            if isinstance(factor, Element):
+                variables.append(factor)
+            elif word[0] in "0123456789":
+                value *= int(word)
             else:
-                offset += value
-        subscripts.append(Affine(tuple(x for x in coefficients.items() if x[1]), offset))
-    return [Element(at, tokens[0], tuple(subscripts), places)]
+                variables.append(word)
+                element.places.setdefault(word, place)
+            if len(variables) > 1:
+                raise pp.ParseFatalException(text, place, "A subscript cannot multiply indices")
+            if abs(value) >> 40:
+                raise pp.ParseFatalException(text, place, "This number is too large")
+        if not variables:
+            offset += value
+        elif not isinstance(variable := variables[0], Element):
+            coefficients[variable] = coefficients.get(variable, 0) + value
+        elif axis in element.lookups:
+            raise pp.ParseFatalException(text, variable.at, "A subscript takes one index array")
+        elif value:
+            element.lookups[axis] = value, variable
+    return Affine(tuple(x for x in coefficients.items() if x[1]), offset)
 
 
-def _chain(tokens: Any) -> list[NotationNode]:
-    node = tokens[0]
-    for (at, operator), operand in zip(tokens[1::2], tokens[2::2], strict=True):
-        node = FunctionCall(at, operator, (node, operand))
+def _unbracketed(text: str, at: int, tokens: Any) -> None:
+    terms, *period = tokens[0]
+    if period and len(terms) > 1:
+        raise pp.ParseFatalException(text, at, "Put brackets around all that wraps: (i+1) % n")
+
+
+def _negated(at: int, node: NotationNode) -> NotationNode:
+    if isinstance(node, NumberLiteral) and node.value == inf:
+        return NumberLiteral(at, -inf)
+    return FunctionCall(at, "*", (NumberLiteral(at, -1.0), node))
+
+
+def _power(tokens: Any) -> list[NotationNode]:
+    """Powers group to the right, and bind tighter than a sign on their left."""
+    node = None
+    for at, signs, base in reversed(tokens):
+        if isinstance(node, FunctionCall) and node.arguments[0] == (node.at, -1.0):
+            if isinstance(size := node.arguments[1], NumberLiteral):
+                node = NumberLiteral(node.at, -size.value)
+        node = FunctionCall(base.at, "**", (base, node)) if node else base
+        node = _negated(at, node) if signs.count("-") % 2 else node
+    assert node
     return [node]
 
 
-def _signed(text: str, at: int, tokens: Any) -> list[NotationNode]:
-    signs, node = tokens
-    return [
-        FunctionCall(at, "*", (NumberLiteral(at, -1.0), node)) if signs.count("-") % 2 else node
-    ]
+def _grouped(text: str, tokens: list[Any], level: int = 0) -> NotationNode:
+    """The tokens are operands, and between them operators with their offsets."""
+    if len(tokens) == 1:
+        return tokens[0]
+    cuts = [n for n in range(1, len(tokens), 2) if tokens[n][1] in _LEVELS[level]]
+    spans = zip([-1, *cuts], [*cuts, len(tokens)], strict=True)
+    node, *others = operands = [_grouped(text, tokens[a + 1 : b], level + 1) for a, b in spans]
+    if _LEVELS[level] is COMPARISONS and len(cuts) > 1:
+        return _chained(text, [tokens[n] for n in cuts], operands)
+    for cut, operand in zip(cuts, others, strict=True):
+        node = FunctionCall(tokens[cut][0], tokens[cut][1], (node, operand))
+    return node
+
+
+def _chained(text: str, signs: list[tuple[int, str]], operands: list[NotationNode]) -> NotationNode:
+    """`a < b <= c` means `a < b and b <= c`. Chains cannot nest, since each would double."""
+    for node in (y for x in operands[1:-1] for y in nodes_in(x)):
+        if isinstance(node, FunctionCall) and node.function in COMPARISONS:
+            raise pp.ParseFatalException(
+                text, node.at, "A chain of comparisons cannot hold another"
+            )
+    pairs = [FunctionCall(at, x, (operands[n], operands[n + 1])) for n, (at, x) in enumerate(signs)]
+    return reduce(lambda x, y: FunctionCall(y.at, "and", (x, y)), pairs)
+
+
+def _call(text: str, at: int, tokens: Any) -> list[FunctionCall]:
+    """A reduction that names no index is left with none, until its surroundings are known."""
+    name, named, *arguments = tokens
+    reduces = name in REDUCTIONS and len(arguments) == 1
+    if named and not reduces:
+        raise pp.ParseFatalException(text, at, f"A {name} over indices takes one argument")
+    return [FunctionCall(at, name, tuple(arguments), tuple(named) if reduces else None)]
 
 
 def _number(text: str, at: int, tokens: Any) -> list[NumberLiteral]:
     return [NumberLiteral(at, complex(tokens[0]) if tokens[0].endswith("j") else float(tokens[0]))]
 
 
+def _bare_name(text: str, at: int, tokens: Any) -> list[NotationNode]:
+    return [NumberLiteral(at, inf) if tokens[0] == "inf" else IndexName(at, tokens[0])]
+
+
 @cache
 def _grammar() -> pp.ParserElement:
     def placed(pattern: str) -> pp.ParserElement:
-        return pp.Regex(pattern).set_parse_action(lambda text, at, tokens: [(at, tokens[0])])
+        return pp.Regex(pattern).set_parse_action(
+            lambda text, at, tokens: [(at, _WORDS.get(tokens[0], tokens[0]))]
+        )
 
     def mark(text: str, wanted: str = "") -> pp.ParserElement:
         return pp.Suppress(pp.Literal(text).set_name(wanted or repr(text)))
 
+    def listed(item: pp.ParserElement, separator: str = ",") -> pp.ParserElement:
+        return item + pp.ZeroOrMore(mark(separator) - item)
+
     name, signs = pp.Regex(_NAME).set_name("a name"), pp.Regex(r"[-+\s]*")
-    factor = placed(rf"{_NAME}|[0-9]{{1,18}}(?![\w.])").set_name("an index or a whole number")
-    factors = factor + pp.ZeroOrMore(mark("*") - factor)
-    subscript = pp.Group(
+    element, expression = pp.Forward(), pp.Forward()
+    read = pp.Regex(rf"(?={_NAME}\s*\[)").suppress() + element
+    word = placed(rf"{_NAME}|[0-9]{{1,18}}(?![\w.])").set_name("a size's name or a whole number")
+    factors = listed((read | word).set_name("an index or a whole number"), "*")
+    terms = pp.Group(
         pp.Group(signs + factors) + pp.ZeroOrMore(pp.Group(pp.Regex(r"[-+][-+\s]*") - factors))
     )
-    subscripts = subscript + pp.ZeroOrMore(mark(",") - subscript) + mark("]", "',' or ']'")
+    wrapped = pp.Group(mark("(") - terms + mark(")") + mark("%", "'%' and a period") + word)
+    usual = pp.Group(terms + pp.Opt(mark("%") - word)).set_parse_action(_unbracketed)
+    subscript = (wrapped | usual).set_name("an index or a whole number")
+    subscripts = listed(subscript) + mark("]", "',' or ']'")
     brackets = mark("[", "'[' after a tensor's name") - (mark("]") | pp.Empty() - subscripts)
-    element = (name - brackets).set_parse_action(_element)
+    element <<= (name - brackets).set_parse_action(_element)
 
-    expression = pp.Forward()
-    arguments = expression + pp.ZeroOrMore(mark(",") - expression) + mark(")", "an operator or ')'")
-    call = (name + mark("(") - arguments).set_parse_action(
-        lambda text, at, tokens: [FunctionCall(at, tokens[0], tuple(tokens[1:]))]
+    closing = mark(")", "an operator or ')'")
+    reduction = (
+        pp.Regex("|".join(REDUCTIONS))
+        + mark("[")
+        + pp.Group(name + (mark(",") + name)[...])
+        + mark("]")
     )
-    group = mark("(") - expression + mark(")", "an operator or ')'")
+    function = reduction + mark("(") | name + pp.Group(pp.Empty()) + mark("(")
+    call = (function - listed(expression) + closing).set_parse_action(_call)
     number = pp.Regex(_NUMBER).set_parse_action(_number)
-    atom = (number | call | element | group).set_name("a tensor, a number, a function or '('")
-    signed = (signs + atom).set_parse_action(_signed)
-    product = (signed + pp.ZeroOrMore(placed("[*/]") - signed)).set_parse_action(_chain)
-    expression <<= (product + pp.ZeroOrMore(placed("[-+]") - product)).set_parse_action(_chain)
-    equals = pp.Regex(r"\+?=").set_name("'=' or '+='")
-    return (element + equals + expression).set_parse_action(lambda x: [(x[0], x[1] == "+=", x[2])])
+    atom = (
+        number
+        | call
+        | read
+        | name.copy().set_parse_action(_bare_name)
+        | mark("(") - expression + closing
+    )
+    signed = (signs + atom.set_name("a tensor, a number, a function or '('")).set_parse_action(
+        lambda text, at, tokens: [(at, *tokens)]
+    )
+    power = listed(signed, "**").set_parse_action(_power)
+    expression <<= (power + pp.ZeroOrMore(placed(_OPERATOR) - power)).set_parse_action(
+        lambda text, at, tokens: [_grouped(text, list(tokens))]
+    )
+    equals = pp.Regex(r"[-+]?=").set_name("'=', '+=' or '-='")
+    return (element + equals + expression).set_parse_action(lambda x: [tuple(x)])

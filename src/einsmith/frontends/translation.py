@@ -1,35 +1,51 @@
-"""Turns index notation into statements of one product and an epilogue.
+"""Turns index notation into statements: a product with an epilogue, or else a general one.
 
 The formula's arithmetic is kept. A sum of differences is never split, and a sum never grows larger
 on its way than the formula makes it, where it could overflow.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial, reduce
 from itertools import count
 from math import frexp, inf, prod
 
 import numpy as np
 
-from einsmith.frontends.notation import (
+from einsmith.frontends.syntax import (
     Assignment,
     Element,
     FunctionCall,
+    IndexName,
     NotationNode,
     NumberLiteral,
+    children_of,
     elements_in,
     indices_in,
-    is_sum,
+    is_reduction,
     nodes_in,
 )
-from einsmith.ir import Access, Affine, Apply, Constant, Expression, Sizes, Statement, Term
+from einsmith.ir import (
+    Access,
+    Affine,
+    Apply,
+    Constant,
+    Expression,
+    IndexValue,
+    Lookup,
+    Sizes,
+    Statement,
+    Term,
+)
 from einsmith.ir.dtypes import DType, summed_in
+from einsmith.ir.expressions import COMPARISONS
 from einsmith.ir.layouts import Shape
 from einsmith.ir.statements import TOTAL
 
 _HALF = np.dtype(np.float16)  # Its products cannot overflow the float32 that sums them.
 _SPARE_BITS = 8  # A dynamic export may be called with more terms than it was planned for.
 _FAR_FROM_ONE = 2.0**24  # The planner keeps a scale nearer to 1 in range, at less cost.
+_LARGEST_WHOLE = 2**31  # Integer arithmetic on indices cannot overflow with numbers up to this.
 _MOST_BITS = 100  # A power of two must be a normal number in single precision.
 
 
@@ -41,6 +57,7 @@ def translate(
 ) -> tuple[Statement, ...]:
     translator = _StatementBuilder(types, sizes, shapes)
     for target, accumulates, value in assignments:
+        value = _simplified(value, is_real=types[target.tensor].kind != "c")
         translator.add(translator.access(target), value, accumulates)
     return tuple(translator.statements)
 
@@ -48,8 +65,8 @@ def translate(
 class _StatementBuilder:
     """Collects statements.
 
-    Each keeps its last sum; other sums, and factors that are not plain tensors, become temporaries
-    before it.
+    Each keeps its last sum, unless it is general. Other reductions, and factors that are not plain
+    tensors, become temporaries before it.
     """
 
     def __init__(
@@ -61,37 +78,76 @@ class _StatementBuilder:
         self._numbers = count()
 
     def access(self, element: Element) -> Access:
-        axes = enumerate(zip(element.subscripts, self._shapes[element.tensor], strict=True))
-        bounded = frozenset(at for at, (x, n) in axes if not x.index or self._sizes[x.index] != n)
-        dtype = self._types[element.tensor]
-        return Access(element.tensor, element.subscripts, dtype, bounded=bounded)
+        shape, dtype = self._shapes[element.tensor], self._types[element.tensor]
+        bounded = frozenset(
+            axis
+            for axis, x in enumerate(element.subscripts)
+            if element.is_affine(axis) and (not x.index or self._sizes[x.index] != shape[axis])
+        )
+        lookups = tuple(
+            Lookup(axis, replace(self.access(table), bounded=frozenset()), step)
+            for axis, (step, table) in element.lookups.items()
+        )
+        periodic = frozenset(element.periods)
+        return Access(element.tensor, element.subscripts, dtype, False, bounded, periodic, lookups)
 
     def add(self, output: Access, value: NotationNode, accumulates: bool = False) -> None:
-        kept = set(output.indices)
-        value = _without_empty_sums(value, kept)
-        last_sum = next((x for x in reversed(list(nodes_in(value))) if is_sum(x)), None)
-        if isinstance(last_sum, FunctionCall) and _works_on(last_sum.arguments[0], output.tensor):
-            last_sum = None  # Fused with the write, it would read what it had already changed.
+        is_dense = not output.bounded and len(output.indices) == len(output.subscripts)
+        if isinstance(value, FunctionCall) and value.over and not _is_product(value):
+            if is_dense and output.is_affine and (value.function == "sum" or not accumulates):
+                epilogue = self._expression(value.arguments[0], output.indices + value.over)
+                self.statements.append(
+                    Statement(output, (), epilogue, value.over, accumulates, None, value.function)
+                )
+                return
         terms: list[Term] = []
+        if output.is_affine and not _is_general(value):
+            sums = [x for x in nodes_in(value, enters_reductions=False) if _is_product(x)]
+            # Fused with the write, a sum could read what it had already changed.
+            last = sums[-1] if sums and not _works_on(sums[-1], output.tensor) else None
+            epilogue = self._expression(value, output.indices, last, terms)
+        elif output.is_affine and not is_dense:  # The library kernels do such scatters.
+            epilogue = self._temporary(value, [x for x in output.indices if x in indices_in(value)])
+        else:
+            epilogue = self._expression(value, output.indices)
+        self.statements.append(Statement(output, tuple(terms), epilogue, accumulates=accumulates))
+
+    def _expression(
+        self,
+        value: NotationNode,
+        kept: Sequence[str],
+        own_sum: NotationNode | None = None,
+        terms: list[Term] | None = None,
+    ) -> Expression:
+        """`own_sum` becomes the total, and its term is added to the list."""
 
         def translated(node: NotationNode) -> Expression:
             if isinstance(node, Element):
                 return self.access(node)
             if isinstance(node, NumberLiteral):
                 return Constant(node.value)
-            if node is last_sum:
-                term, steps = self._divided_term(node.arguments[0], kept)
+            if isinstance(node, IndexName):
+                return IndexValue(Affine.of(node.name))
+            if node is own_sum and terms == []:
+                term, steps = self._divided_term(node.arguments[0], set(kept))
                 terms.append(term)
                 total: Expression = TOTAL
                 for operator, operand in steps:
                     total = Apply(operator, (total, translated(operand)))
                 return total
-            if is_sum(node):
-                return self._temporary(node, [x for x in output.indices if x in indices_in(node)])
-            return Apply(node.function, tuple(map(translated, node.arguments)))
+            if is_reduction(node):
+                return self._temporary(node, [x for x in kept if x in indices_in(node)])
+            return _with_whole_numbers(Apply(node.function, tuple(map(translated, node.arguments))))
 
-        epilogue = translated(value)
-        self.statements.append(Statement(output, tuple(terms), epilogue, accumulates=accumulates))
+        return translated(value)
+
+    def _factor(self, node: NotationNode) -> Access:
+        is_conjugate = isinstance(node, FunctionCall) and node.function == "conj"
+        inner = node.arguments[0] if isinstance(node, FunctionCall) and is_conjugate else node
+        if isinstance(inner, Element) and (access := self.access(inner)).is_affine:
+            if not (is_conjugate and access.bounded):
+                return replace(access, conjugate=is_conjugate)
+        return self._temporary(node, list(indices_in(node)))
 
     def _temporary(self, node: NotationNode, indices: Sequence[str]) -> Access:
         subscripts = tuple(map(Affine.of, indices))
@@ -167,11 +223,7 @@ class _StatementBuilder:
         scale = prod([x.value for x in factors if isinstance(x, NumberLiteral)])
         if not 0 < abs(scale) < inf:  # It cannot leave the sum, since 0 * inf is NaN.
             factors, scale = [node], 1
-        accesses = [
-            self.access(x) if isinstance(x, Element) else self._temporary(x, list(indices_in(x)))
-            for x in factors
-            if not isinstance(x, NumberLiteral)
-        ]
+        accesses = [self._factor(x) for x in factors if not isinstance(x, NumberLiteral)]
         return Term(tuple(accesses), scale)
 
 
@@ -194,19 +246,72 @@ def _factors(node: NotationNode) -> Iterator[NotationNode]:
 
 
 def _works_on(node: NotationNode, tensor: str) -> bool:
-    """Tells whether a product reads the tensor in a factor that must itself be computed."""
-    factors = [x for x in _factors(node) if isinstance(x, FunctionCall)]
+    """Tells whether a sum reads the tensor in a factor that must itself be computed."""
+    factors = [x for y in children_of(node) for x in _factors(y) if isinstance(x, FunctionCall)]
     return any(x.tensor == tensor for factor in factors for x in elements_in(factor))
 
 
 def _is_divided_alike(call: FunctionCall, kept: set[str]) -> bool:
-    return call.function == "/" and indices_in(call.arguments[1]).keys() <= kept
+    divisor = call.arguments[-1]
+    return call.function == "/" and indices_in(divisor).keys() <= kept and not _is_general(divisor)
 
 
-def _without_empty_sums(node: NotationNode, kept: set[str]) -> NotationNode:
-    """Replaces each sum over no index with its argument."""
+def _is_general(node: NotationNode) -> bool:
+    """Whether, outside any reduction, it uses an index otherwise than in an affine subscript."""
+    return any(
+        isinstance(x, IndexName) or (isinstance(x, Element) and bool(x.periods or x.lookups))
+        for x in nodes_in(node, enters_reductions=False)
+    )
+
+
+def _is_product(node: NotationNode) -> bool:
+    """Whether it is a sum for the library kernels: no general factor has all of its indices."""
+    if not (isinstance(node, FunctionCall) and node.function == "sum"):
+        return False
+    (value,), kept = node.arguments, set(indices_in(node))
+    while isinstance(value, FunctionCall) and _is_divided_alike(value, kept):
+        value = value.arguments[0]
+    count = len(indices_in(value))
+    return not any(_is_general(x) and len(indices_in(x)) == count for x in _factors(value))
+
+
+def _simplified(node: NotationNode, is_real: bool) -> NotationNode:
+    """Replaces a reduction over no index, or the conjugate of a real, with its argument."""
     if not isinstance(node, FunctionCall):
         return node
-    if not is_sum(node):
-        return node._replace(arguments=tuple(_without_empty_sums(x, kept) for x in node.arguments))
-    return node if indices_in(node).keys() - kept else node.arguments[0]
+    arguments = tuple(_simplified(x, is_real) for x in node.arguments)
+    is_idle = node.over == () or (is_real and node.function == "conj")
+    return arguments[0] if is_idle else node._replace(arguments=arguments)
+
+
+def _with_whole_numbers(node: Apply) -> Expression:
+    """Does arithmetic and comparisons on indices in integers, where they are exact."""
+    if node.function not in ("+", "-", "*", *COMPARISONS):
+        return node
+    first, second = map(_as_subscript, node.arguments)
+    if not (first and second and any(isinstance(x, IndexValue) for x in node.arguments)):
+        return node
+    if node.function != "*":
+        parts = [(first, 1), (second, 1 if node.function == "+" else -1)]
+    elif first.terms and second.terms:
+        return node
+    else:
+        parts = [(first, second.offset) if first.terms else (second, first.offset)]
+    coefficients: dict[str, int] = {}
+    for subscript, factor in parts:
+        for index, step in subscript.terms:
+            coefficients[index] = coefficients.get(index, 0) + factor * step
+    offset = sum(subscript.offset * factor for subscript, factor in parts)
+    if (
+        max(map(abs, (offset, *coefficients.values()))) > _LARGEST_WHOLE
+        or 0 in coefficients.values()
+    ):
+        return node
+    value = IndexValue(Affine(tuple(coefficients.items()), offset))
+    return Apply(node.function, (value, Constant(0))) if node.function in COMPARISONS else value
+
+
+def _as_subscript(node: Expression) -> Affine | None:
+    if isinstance(node, Constant) and not node.value.imag and node.value.real % 1 == 0:
+        return Affine((), int(node.value.real))
+    return node.subscript if isinstance(node, IndexValue) else None

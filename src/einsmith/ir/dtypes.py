@@ -12,6 +12,7 @@ Array: TypeAlias = "np.ndarray[Any, np.dtype[Any]]"
 BFLOAT16: DType = np.dtype([("bfloat16", np.uint16)])
 FLOAT16: DType = np.dtype(np.float16)
 FLOAT32: DType = np.dtype(np.float32)
+INT64: DType = np.dtype(np.int64)
 
 
 def as_dtype(given: Any) -> DType:

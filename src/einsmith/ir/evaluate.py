@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from einsmith.ir.dtypes import Array, DType, common_type, convert, summed_in
+from einsmith.ir.dtypes import INT64, Array, DType, common_type, convert, summed_in
 from einsmith.ir.expressions import (
     Access,
     Affine,
@@ -105,7 +105,7 @@ class Space:
         """Returns which points fall inside an array of this shape, and their subscripts."""
         inside, places = np.asarray(True), list(map(self.positions, access.subscripts))
         for axis, table, step in access.lookups:
-            places[axis] = places[axis] + step * self.read(table, np.dtype(np.int64))
+            places[axis] = places[axis] + step * self.read(table, INT64)
         for axis, extent in enumerate(shape):
             if axis in access.periodic:
                 places[axis] = places[axis] % max(extent, 1)

@@ -142,7 +142,7 @@ ARITY = {
 # Any other function takes the real parts of complex arguments, and so do all reductions but `sum`.
 # `**` takes a complex base only if `whole_exponent` knows its exponent.
 COMPLEX_FUNCTIONS = ("+", "-", "*", "/", "abs", "exp", "conj", "where")
-MAX_WHOLE_EXPONENT = 16
+WHOLE_EXPONENTS = range(-16, 17)
 # Only a planner writes this, as a whole epilogue. `redo(flag, value)` does nothing while the flag
 # is finite. Otherwise it is the value, of a total that leaves out each product with padding.
 REDO = "redo"
@@ -191,8 +191,7 @@ def whole_exponent(node: Apply) -> int | None:
     exponent = node.arguments[-1]
     if node.function != "**" or not isinstance(exponent, Constant):
         return None
-    is_whole = exponent.value in range(-MAX_WHOLE_EXPONENT, MAX_WHOLE_EXPONENT + 1)
-    return int(exponent.value.real) if is_whole else None
+    return int(exponent.value.real) if exponent.value in WHOLE_EXPONENTS else None
 
 
 def takes_complex(node: Apply) -> bool:

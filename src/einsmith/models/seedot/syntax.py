@@ -12,7 +12,7 @@ from typing import Any
 
 import pyparsing as pp
 
-from einsmith.frontends.notation import error_at
+from einsmith.frontends.syntax import error_at
 
 MAX_CHARACTERS = 1_000_000
 MAX_NESTING = 64

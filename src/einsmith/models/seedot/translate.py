@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from difflib import get_close_matches
 
-from einsmith.frontends.notation import error_at
+from einsmith.frontends.syntax import error_at
 from einsmith.ir.dtypes import Array
 from einsmith.ir.layouts import Shape
 from einsmith.models.graph import Branch, Graph, GraphLoop, GraphSum, Node, Tensor
