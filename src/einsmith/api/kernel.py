@@ -230,7 +230,8 @@ class _ProgramKernel(Kernel):
         self._dtype = dtype
         constants = spelled_like(constants, self._program.inputs)
         self._constants = {
-            name: constant_arrays.snapshot(self._as_array(x), name) for name, x in constants.items()
+            name: constant_arrays.snapshot(self._as_array(name, x), name)
+            for name, x in constants.items()
         }
         shapes = {name: tuple(array.shape) for name, array in self._constants.items()}
         formula = replace(formula, shapes={**formula.shapes, **shapes})
@@ -243,7 +244,8 @@ class _ProgramKernel(Kernel):
                 raise TypeError(f"{name} is on {place_of(array)}, but the kernel's target is cpu")
             self._check_type(name, array.dtype)
             layouts[name] = constant_arrays.best_layout(workload, layouts, name, this_cpu())
-            self._constants[name] = constant_arrays.laid_out(convert(array, dtype), layouts[name])
+            own = convert(array, layouts[name].dtype)
+            self._constants[name] = constant_arrays.laid_out(own, layouts[name])
             if is_all_finite(self._constants[name]):
                 self._finite |= {name}
         self._names = {name: None for name in workload.inputs if name not in constants}
@@ -254,20 +256,25 @@ class _ProgramKernel(Kernel):
         return self._own_workload
 
     def __call__(self, /, *operands: Any, **named: Any) -> Any:
-        """Arrays may have any strides, and narrower types. None stands for zeros."""
+        """Arrays may have any strides, and narrower types. None stands for zeros.
+
+        `out` takes the array to write, or a tuple with an array or None for each output.
+        """
         if is_compiling():
             return untraced(self, *operands, **named)
-        refuse_tracing(named.values())
+        outs = {} if "out" in self._names else self._outs(named.pop("out", None), named)
+        refuse_tracing([*named.values(), *outs.values()])
         if named.keys() != self._names.keys():
             named = spelled_like(named, self._names)
         if operands or named.keys() != self._names.keys():
             given = ", ".join([*named, *["one by position"] * bool(operands)]) or "none"
             raise TypeError(f"the kernel takes, by name: {', '.join(self._names)}; it got: {given}")
         every = {
-            x: self._as_array(named[x]) if x in named else self._constants[x]
+            x: self._as_array(x, named[x]) if x in named else self._constants[x]
             for x in self._program.inputs
             if named.get(x, True) is not None
         }
+        every |= outs
         present = tuple(every)
         for name in present[:1]:
             self._check_place(name, every[name])
@@ -277,15 +284,35 @@ class _ProgramKernel(Kernel):
         result = run_program(request, arrays, present, partial(self._bind, present))
         return (result,) if self._returns_tuple and type(result) is not tuple else result
 
-    def _as_array(self, given: Any) -> Any:
+    def _outs(self, out: Any, named: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the arrays that the caller gave for outputs that are not inputs too."""
+        if out is None:
+            return {}
+        names, given = self._program.outputs, out if isinstance(out, tuple | list) else (out,)
+        if len(given) != len(names):
+            raise TypeError(f"out needs an array or None for each of: {', '.join(names)}")
+        outs = {x: array for x, array in zip(names, given, strict=True) if array is not None}
+        for name, array in list(outs.items()):
+            if name in self._names and outs.pop(name) is not named.get(name):
+                raise TypeError(f"{name} is added to in place, so it cannot have another out")
+            if not hasattr(array, "shape") or isinstance(array, np.generic):
+                raise TypeError(f"the out for {name} must be an array, not {type(array).__name__}")
+        return outs
+
+    def _as_array(self, name: str, given: Any) -> Any:
         """A Python number takes the kernel's type, as it would take an array's."""
+        if name in self._program.tables:
+            return np.asarray(given) if type(given) in (int, list) else given
         is_plain = type(given) in (int, float) or (
             type(given) is complex and self._dtype.kind == "c"
         )
         return convert(np.asarray(given), self._dtype) if is_plain else given
 
     def _check_type(self, name: str, dtype: DType) -> None:
-        if not can_cast(dtype, self._dtype, "safe"):
+        if name in self._program.tables:
+            if dtype.kind not in "iu":
+                raise TypeError(f"{name} is an index array, so it cannot be {name_of(dtype)}")
+        elif not can_cast(dtype, self._dtype, "safe"):
             raise TypeError(
                 f"{name} has dtype {name_of(dtype)}, "
                 f"which the kernel's {name_of(self._dtype)} cannot hold"
@@ -293,7 +320,8 @@ class _ProgramKernel(Kernel):
 
     def _bind(self, present: Sequence[str], layouts: list[Layout]) -> Binding:
         seen = dict(zip(present, layouts, strict=True))
-        shapes, sizes = {name: layout.shape for name, layout in seen.items()}, self._sizes
+        outs = {name: x for name, x in seen.items() if name not in self._program.inputs}
+        shapes, sizes = {name: x.shape for name, x in seen.items() if name not in outs}, self._sizes
         if not self._policy.fixes_shape:
             sizes = self._program.sizes_from(shapes, sizes)
         declared = self._shapes if self._policy.fixes_shape else {}
@@ -301,6 +329,15 @@ class _ProgramKernel(Kernel):
         for name in workload.changed:
             if name not in seen:
                 raise TypeError(f"{name} is added to, so it cannot be None")
+        for name in workload.tables - seen.keys():
+            raise TypeError(f"{name} is an index array, so it cannot be None")
+        for name, (shape, _, dtype) in outs.items():
+            if dtype != self._dtype:
+                raise TypeError(
+                    f"the out for {name} must be {name_of(self._dtype)}, not {name_of(dtype)}"
+                )
+            if shape != (wanted := workload.shape_of(name)):
+                raise ValueError(f"the out for {name} must have shape {wanted}, not {shape}")
         for name, (_, _, dtype) in seen.items():
             self._check_type(name, dtype)
             if name in workload.changed and dtype != self._dtype:

@@ -148,10 +148,8 @@ def _unclaimed(node: NotationNode) -> dict[str, None]:
     """Returns the indices that are written in it, unless a reduction in it would take them."""
     if not isinstance(node, FunctionCall):
         return dict.fromkeys(indices_in(node))
-    if node.over == ():
-        return {}
-    inner = indices_in(node) if node.over else (y for x in node.arguments for y in _unclaimed(x))
-    return dict.fromkeys(inner)
+    inner = () if node.over == () else node.arguments
+    return {y: None for x in inner for y in _unclaimed(x) if y not in (node.over or ())}
 
 
 def _element(text: str, at: int, tokens: Any) -> list[Element]:
@@ -208,14 +206,19 @@ def _negated(at: int, node: NotationNode) -> NotationNode:
     return FunctionCall(at, "*", (NumberLiteral(at, -1.0), node))
 
 
+def _as_number(node: NotationNode) -> NotationNode:
+    """Returns a number with a minus sign as one number, and anything else as it is."""
+    match node:
+        case FunctionCall(at, "*", (NumberLiteral(_, -1), NumberLiteral(_, size))):
+            return NumberLiteral(at, -size)
+    return node
+
+
 def _power(tokens: Any) -> list[NotationNode]:
     """Powers group to the right, and bind tighter than a sign on their left."""
     node = None
     for at, signs, base in reversed(tokens):
-        if isinstance(node, FunctionCall) and node.arguments[0] == (node.at, -1.0):
-            if isinstance(size := node.arguments[1], NumberLiteral):
-                node = NumberLiteral(node.at, -size.value)
-        node = FunctionCall(base.at, "**", (base, node)) if node else base
+        node = FunctionCall(base.at, "**", (base, _as_number(node))) if node else base
         node = _negated(at, node) if signs.count("-") % 2 else node
     assert node
     return [node]

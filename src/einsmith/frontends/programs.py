@@ -275,7 +275,7 @@ def _check_assignment(notation: Notation, assignment: Assignment, dtype: DType) 
 
 
 def _is_real(notation: Notation, node: NotationNode, real: set[str], dtype: DType) -> bool:
-    """Tells whether a value in a complex program is real, and fails where one must be but is not."""
+    """Tells whether a value in a complex program is real. It fails where one must be and is not."""
     if not isinstance(node, FunctionCall):
         is_imaginary = isinstance(node, NumberLiteral) and isinstance(node.value, complex)
         return node.tensor in real if isinstance(node, Element) else not is_imaginary

@@ -16,8 +16,8 @@ class Element(NamedTuple):
     tensor: str
     subscripts: tuple[Affine, ...]
     places: dict[str, int]  # These are the offsets at which each index first appears.
-    periods: dict[int, int | str] = {}  # Each axis that wraps has a number, or a size's name.
-    lookups: dict[int, tuple[int, "Element"]] = {}  # Such an axis adds a multiple of an element.
+    periods: dict[int, int | str]  # Each axis that wraps has a number, or a size's name.
+    lookups: dict[int, tuple[int, "Element"]]  # Such an axis adds a multiple of an element.
 
     def is_affine(self, axis: int) -> bool:
         return axis not in self.periods and axis not in self.lookups

@@ -93,13 +93,18 @@ class _StatementBuilder:
 
     def add(self, output: Access, value: NotationNode, accumulates: bool = False) -> None:
         is_dense = not output.bounded and len(output.indices) == len(output.subscripts)
-        if isinstance(value, FunctionCall) and value.over and not _is_product(value):
-            if is_dense and output.is_affine and (value.function == "sum" or not accumulates):
-                epilogue = self._expression(value.arguments[0], output.indices + value.over)
-                self.statements.append(
-                    Statement(output, (), epilogue, value.over, accumulates, None, value.function)
-                )
-                return
+        is_own = is_dense and output.is_affine and is_reduction(value) and not _is_product(value)
+        if (
+            is_own
+            and isinstance(value, FunctionCall)
+            and (value.function == "sum" or not accumulates)
+        ):
+            reduced = value.over or ()
+            epilogue = self._expression(value.arguments[0], output.indices + reduced)
+            self.statements.append(
+                Statement(output, (), epilogue, reduced, accumulates, reduction=value.function)
+            )
+            return
         terms: list[Term] = []
         if output.is_affine and not _is_general(value):
             sums = [x for x in nodes_in(value, enters_reductions=False) if _is_product(x)]
@@ -142,11 +147,8 @@ class _StatementBuilder:
         return translated(value)
 
     def _factor(self, node: NotationNode) -> Access:
-        is_conjugate = isinstance(node, FunctionCall) and node.function == "conj"
-        inner = node.arguments[0] if isinstance(node, FunctionCall) and is_conjugate else node
-        if isinstance(inner, Element) and (access := self.access(inner)).is_affine:
-            if not (is_conjugate and access.bounded):
-                return replace(access, conjugate=is_conjugate)
+        if isinstance(node, Element) and (access := self.access(node)).is_affine:
+            return access
         return self._temporary(node, list(indices_in(node)))
 
     def _temporary(self, node: NotationNode, indices: Sequence[str]) -> Access:

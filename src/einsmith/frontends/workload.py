@@ -86,6 +86,11 @@ class Workload:
         return replace(self, nestings=nestings)
 
     @cached_property
+    def tables(self) -> set[str]:
+        """The inputs that are index arrays."""
+        return {x.tensor for statement in self.program.statements for x in statement.tables}
+
+    @cached_property
     def changed(self) -> list[str]:
         """The inputs that the program adds to."""
         return [name for name in self.inputs if name in self._first_writes]

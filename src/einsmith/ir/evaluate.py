@@ -16,6 +16,7 @@ from einsmith.ir.expressions import (
     Total,
     takes_complex,
 )
+from einsmith.ir.sizes import evaluated
 from einsmith.ir.statements import REDUCTIONS, Program, Sizes, Statement
 
 _erf = np.vectorize(math.erf, otypes=[float])
@@ -74,7 +75,7 @@ def value_of(
     expression: Expression,
     total: Any,
     read: Callable[[Access | IndexValue], Any],
-    dtype: Any = None,
+    dtype: DType,
 ) -> Any:
     """Every function gives a value of that type, a comparison too."""
     if isinstance(expression, Total):
@@ -92,14 +93,21 @@ def value_of(
 class Space:
     """Every combination of some indices' values, with one array axis for each index."""
 
-    def __init__(self, values: Mapping[str, range], tensors: Mapping[str, Array]) -> None:
+    def __init__(
+        self,
+        values: Mapping[str, range],
+        tensors: Mapping[str, Array],
+        variables: Mapping[str, int] = {},
+    ) -> None:
+        """The `variables` are those of the loops around a step of a plan."""
+        self._variables = variables
         self.shape, self._tensors = tuple(map(len, values.values())), tensors
         axes = [np.arange(x.start, x.stop) for x in values.values()]
         self._values = dict(zip(values, np.ix_(*axes), strict=True))
 
     def positions(self, subscript: Affine) -> Array:
         terms = (coefficient * self._values[index] for index, coefficient in subscript.terms)
-        return np.asarray(sum(terms, subscript.offset))
+        return np.asarray(sum(terms, evaluated(subscript.offset, self._variables)))
 
     def locate(self, access: Access, shape: tuple[int, ...]) -> tuple[Array, list[Array]]:
         """Returns which points fall inside an array of this shape, and their subscripts."""

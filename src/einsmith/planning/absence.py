@@ -40,7 +40,7 @@ def absence_of(
     `join` makes a condition that any of several holds, or with a false first argument that all do.
     """
     if not isinstance(node, Apply):
-        return None if isinstance(node, Constant) else of_leaf(node)
+        return of_leaf(node) if isinstance(node, Access | Total) else None
     if node.function in ("/", REDO):
         return absence_of(node.arguments[node.function == REDO], of_leaf, join)
     if node.function not in ("+", "-", "*"):
@@ -70,7 +70,8 @@ class Absence:
     """Conditions are numbered. The first are that each of the `optional` inputs is left out."""
 
     def __init__(self, root: PlanNode, workload: Workload) -> None:
-        self.optional = [name for name in workload.inputs if name not in workload.changed]
+        needed = {*workload.changed, *workload.tables}
+        self.optional = [name for name in workload.inputs if name not in needed]
         self.conditions: dict[Condition, int] = {}
         self.reads: dict[PlanNode, dict[str, int]] = {}  # It says when each tensor is absent there.
         self.skips: dict[PlanNode, int | None] = {}  # It says when a step need not run.
@@ -120,6 +121,7 @@ class Absence:
             return _joined(False, terms, self._join)
 
         value, name = absence_of(statement.epilogue, of_leaf, self._join), statement.output.tensor
+        value = value if statement.reduction == "sum" else None  # The others are functions.
         self._now[name] = _joined(False, [self._now.get(name, value), value], self._join)
         return value
 
@@ -149,7 +151,8 @@ def without(plan: Plan, absent: frozenset[str]) -> Plan:
             return map_children(node, pruned)
         if isinstance(node, Library):
             return replace(node, statement=_with_constant_zeros(node.statement, lacking))
-        if isinstance(node, Launch) and isinstance(statement := node.statement, Statement):
+        statement = node.statement if isinstance(node, Launch) else None
+        if isinstance(node, Launch) and isinstance(statement, Statement) and statement.terms:
             factors = statement.factors
             if any(x.tensor in lacking for x in factors):
                 factors = tuple(map(as_zeros, factors))  # The other factor may hold a NaN.

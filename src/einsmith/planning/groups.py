@@ -23,7 +23,8 @@ class Group(NamedTuple):
 def is_plain(access: Access) -> bool:
     """Whether its indices and the tensor's elements match one to one."""
     has_own_indices = len(access.indices) == len(access.subscripts)
-    return has_own_indices and not access.bounded and all(x.index for x in access.subscripts)
+    is_direct = access.is_affine and not access.bounded
+    return has_own_indices and is_direct and all(x.index for x in access.subscripts)
 
 
 def reduces(statement: Statement, held: Collection[str]) -> bool:
@@ -60,7 +61,9 @@ class _Uses:
         writes, reads = self.writers[name], self.readers[name]
         statements = [self._statements[at] for at in writes]
         is_seen = bisect_right(reads, writes[-1]) > bisect_right(reads, writes[0] - 1)
-        return not is_seen and all(is_plain(x.output) and not reduces(x, held) for x in statements)
+        return not is_seen and all(
+            is_plain(x.output) and not (reduces(x, held) or x.is_general) for x in statements
+        )
 
     def holdable(self, kept: Collection[str]) -> set[str]:
         held: set[str] = set()
@@ -146,6 +149,8 @@ class _Uses:
 
 def _can_take(statement: Statement, name: str) -> bool:
     """Whether a statement reads each element of a tensor for one point of its space."""
+    if statement.is_general:
+        return False
     for access in (x for x in statement.reads if x.tensor == name):
         is_factor = access in statement.factors
         space = statement.terms[0].indices if is_factor else statement.output.indices

@@ -27,7 +27,11 @@ def independent_runs(statements: Sequence[Statement | Fused], sizes: Sizes) -> I
     boxes: list[list[_Reach]] = []
     for at, statement in enumerate(statements):
         box, own = [], None
-        if isinstance(statement, Statement) and not _reads_other_pieces(statement):
+        if (
+            isinstance(statement, Statement)
+            and statement.terms
+            and not _reads_other_pieces(statement)
+        ):
             own, box = (
                 statement.output.tensor,
                 [_reach(x, sizes) for x in statement.output.subscripts],

@@ -3,6 +3,7 @@
 Such a statement has one term of one or two factors, writes each element of its output at most once
 and inside the array, and has an epilogue whose few reads need no bounds. Only factors are bounded,
 and only on the axes that they really leave. A group of statements may become one `Fused` instead.
+A general statement stays as it is, with no terms, and runs as a loop nest.
 """
 
 from collections import deque
@@ -29,7 +30,7 @@ from einsmith.ir import (
 )
 from einsmith.ir.expressions import accesses_in
 from einsmith.ir.layouts import Layout, Layouts
-from einsmith.ir.statements import TOTAL
+from einsmith.ir.statements import REDUCTIONS, TOTAL
 from einsmith.planning import scatters
 from einsmith.planning.fused_view import has_kernel_form
 from einsmith.planning.fusion import Fuser, TooLarge, unfused, with_small_scales
@@ -161,7 +162,11 @@ def _starts(first: Statement, then: Statement) -> bool:
     """Whether `first` only fills in the values that `then` adds to."""
     target = first.output.tensor
     is_read = any(access.tensor == target for access in then.reads)
-    return not (first.terms or first.accumulates or is_read) and then.output.tensor == target
+    is_general = first.is_general or then.is_general
+    return (
+        not (first.terms or first.accumulates or is_read or is_general)
+        and then.output.tensor == target
+    )
 
 
 class _Lowering:
@@ -187,6 +192,8 @@ class _Lowering:
 
     def is_one_pass(self, writes: Sequence[Statement]) -> bool:
         """Whether consecutive statements come to write each element of their tensor once."""
+        if any(x.is_general for x in writes):
+            return len(writes) == 1 and writes[0].output.is_affine
         statement = self._simplified(writes[-1])
         if len(writes) == 1:
             return self._is_gather(statement) or self._can_gather(statement)
@@ -204,6 +211,9 @@ class _Lowering:
 
     def add(self, statement: Statement, first_value: Statement | None = None) -> None:
         """`first_value` fills the output first."""
+        if statement.is_general:
+            self._add_general(statement, first_value)
+            return
         is_empty, is_fixed = self._tensors.is_empty(statement.output), self._options.has_fixed_sizes
         statement = self._simplified(self._without_reading_itself(statement))
         is_gather = not is_fixed or self._is_gather(statement)
@@ -223,6 +233,17 @@ class _Lowering:
         is_limited = self._options.scatters is not Scatters.EXACT
         for piece in scatters.unrolled(statement, shape, self._sizes, is_limited):
             self._add_gather(self._simplified(piece))
+
+    def _add_general(self, statement: Statement, first_value: Statement | None) -> None:
+        if first_value:
+            self.add(first_value)
+        if self._tensors.is_empty(statement.output):
+            return
+        if any(self._sizes[index] == 0 for index in statement.reduced):
+            nothing = Constant(REDUCTIONS[statement.reduction])
+            self.add(Statement(statement.output, (), nothing, accumulates=statement.accumulates))
+        else:
+            self.statements.append(self._simplified(self._without_reading_itself(statement)))
 
     def _add_as_gathers(self, scatter: Statement, first_value: Statement | None) -> None:
         has_windows = any(subscript.terms[1:] for subscript in scatter.output.subscripts)

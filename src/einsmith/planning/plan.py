@@ -36,14 +36,14 @@ class Launch:
     def accesses(self) -> tuple[Access, ...]:
         """Returns the tensors in a kernel's order: for a product A, B, C, and then the rest."""
         own = self.statement
-        if isinstance(own, Fused):
+        if isinstance(own, Fused) or not own.terms:
             return (*own.reads, *own.outputs)
         return (own.factors[0], own.factors[-1], own.output, *own.extras)
 
     @property
     def absent_bits(self) -> int:
         """A product's kernel takes a bit for its sum, and one for each read of its epilogue."""
-        if not self.absent or isinstance(self.statement, Fused):
+        if not self.absent or isinstance(self.statement, Fused) or not self.statement.terms:
             return 0
         reads = (self.statement.factors[0], *self.statement.extras)
         return sum((access.tensor in self.absent) << bit for bit, access in enumerate(reads))

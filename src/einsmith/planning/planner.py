@@ -211,6 +211,8 @@ class _Planner:
     ) -> PlanNode:
         if isinstance(statement, Fused):
             return self._scheduled_fused(statement)
+        if not statement.terms:
+            return self._scheduled_nest(statement)
         if not self._traits.has_fixed_sizes:
             from einsmith.planning.late_sizes import tap_by_tap
 
@@ -249,6 +251,11 @@ class _Planner:
             if schedule.k_splits > 1
             else Launch(statement, schedule)
         )
+
+    def _scheduled_nest(self, statement: Statement) -> PlanNode:
+        if schedule := self._target.loop_nest(statement, self._sizes, self._layouts):
+            return Launch(statement, schedule)
+        return Library(statement, self._traits.library or LibraryReason.NO_KERNEL)
 
     def _with_split_k(self, statement: Statement, schedule: Any) -> PlanNode:
         """Each part of K goes to a dense result of its own, and a second launch adds those up."""

@@ -11,7 +11,8 @@ from math import inf, log, prod
 from typing import NamedTuple
 
 from einsmith.integers import ceil_div
-from einsmith.ir import Access, Affine, Fused, Statement
+from einsmith.ir import Access, Affine, Fused, IndexValue, Statement
+from einsmith.ir.expressions import leaves_in
 from einsmith.planning.loops import LoopBuilder, can_add_in_tiles, sum_and_epilogue
 from einsmith.planning.plan import PlanNode, in_order
 from einsmith.planning.rewriting import clearing, map_accesses, substituted
@@ -141,7 +142,11 @@ class Slicer:
             self._sizes[x.index] if x.index else int(x == Affine()) for x in access.subscripts
         ]
         is_diagonal = len(access.indices) < sum(bool(x.terms) for x in access.subscripts)
-        return tuple(extents) == self._layouts[access.tensor].shape and not is_diagonal
+        return (
+            tuple(extents) == self._layouts[access.tensor].shape
+            and access.is_affine
+            and not is_diagonal
+        )
 
     def _in_tiles(self, tree: list[Statement]) -> PlanNode:
         *others, root = tree
@@ -172,7 +177,7 @@ class Slicer:
             for axis in reversed(self._layouts[read.tensor].fastest_first):
                 if index := read.subscripts[axis].index:
                     indices = _followed(tree, writers, index)
-                    if not any(_meets_bounds(tree[at], x) for at, x in indices.items()):
+                    if all(_can_move_along(tree[at], x) for at, x in indices.items()):
                         yield self._priced(tree, indices, read)
 
     def _priced(self, tree: list[Statement], indices: dict[int, str], read: Access) -> _Cut:
@@ -186,7 +191,7 @@ class Slicer:
         repeated = 0
         for at, statement in enumerate(tree):
             if at not in indices:
-                repeated += prod(sizes[x] for x in statement.terms[0].indices)
+                repeated += prod(sizes[x] for x in _space_of(statement))
             for access in (*statement.reads, statement.output):
                 if indices.get(at) not in access.indices:
                     repeated += _MULTIPLY_ADDS_PER_READ * prod(sizes[x] for x in access.indices)
@@ -217,7 +222,11 @@ class Slicer:
 
 
 def _sums(statement: Statement) -> bool:
-    return not set(statement.terms[0].indices) <= set(statement.output.indices)
+    return not set(_space_of(statement)) <= set(statement.output.indices)
+
+
+def _space_of(statement: Statement) -> tuple[str, ...]:
+    return statement.terms[0].indices if statement.terms else statement.kept
 
 
 def _sums_one_tensor(statement: Statement) -> bool:
@@ -236,11 +245,12 @@ def _followed(tree: list[Statement], writers: dict[str, int], index: str) -> dic
     return indices
 
 
-def _meets_bounds(statement: Statement, index: str) -> bool:
-    """A kernel's bounds cannot move from one tile to the next."""
-    return any(
-        index in dict(x.subscripts[axis].terms) for x in statement.reads for axis in x.bounded
-    )
+def _can_move_along(statement: Statement, index: str) -> bool:
+    """From one tile to the next only addresses move: not bounds, periods or an index's value."""
+    accesses = (*statement.reads, statement.output)
+    fixed = [x.subscripts[axis] for x in accesses for axis in x.bounded | x.periodic]
+    fixed += [x.subscript for x in leaves_in(statement.epilogue) if isinstance(x, IndexValue)]
+    return index not in statement.reduced and not any(index in dict(x.terms) for x in fixed)
 
 
 def _even_block(extent: int, most: int) -> int:

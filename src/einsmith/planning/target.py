@@ -99,6 +99,10 @@ class Target(ABC):
         """Returns the schedule of a fused statement whose cycles are finite."""
         raise NotImplementedError
 
+    def loop_nest(self, statement: Statement, sizes: Sizes, layouts: Layouts) -> Any:
+        """Returns the schedule of a statement that has no terms, or None to leave it to NumPy."""
+        return None
+
     def pad(self, view: PadView) -> Any:
         """Returns the schedule of a copy with zeros around it, or None to run it as a product."""
         return None

@@ -48,6 +48,10 @@ class Operands(ABC):
     @abstractmethod
     def addresses(self) -> Sequence[int]: ...
 
+    def readable(self, at: int) -> Any:
+        """Returns an array that can be sliced, and has `min` and `max`."""
+        return self.given[at]
+
     @abstractmethod
     def gives_tensors(self) -> bool: ...
 

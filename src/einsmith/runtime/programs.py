@@ -1,6 +1,6 @@
 """Prepares a call of a program on named arrays, as index notation and convolutions make."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ class Binding(NamedTuple):
     """A workload, and how it sees the caller's arrays: perhaps with other axes than theirs."""
 
     workload: Workload
-    seen: dict[str, Layout]  # It has the inputs that are present, in the order of the arrays.
+    seen: dict[str, Layout]  # It has the inputs that are present and then any `out`, in order.
     policy: Policy
     result_shapes: Mapping[str, Shape] = {}  # These are the caller's, where they differ.
 
@@ -46,16 +46,18 @@ def _prepare(request: Hashable, bind: Bind, operands: Operands) -> PreparedCall:
     described = operands.described()
     native = [x._replace(dtype=common_type([x.dtype])) for x, _, _ in described]
     workload, seen, policy, result_shapes = bind(native)
-    inputs, outputs = list(seen), workload.program.outputs
-    changed = [inputs.index(name) for name in workload.changed]
+    names, outputs = list(seen), workload.program.outputs
+    written = {
+        at: f"{name} is added to" if name in workload.inputs else f"the out for {name} is written"
+        for at, name in enumerate(names)
+        if name in outputs or name in workload.changed
+    }
     lazy = [at for at, x in enumerate(described) if x != Operand(native[at])]
-    for at in changed:
+    for at, role in written.items():
         if at in lazy:
-            raise ValueError(
-                f"{inputs[at]} is added to, so it cannot be a converted or lazily conjugated view"
-            )
+            raise ValueError(f"{role}, so it cannot be a converted or lazily conjugated view")
         if native[at].bytes and overlaps_itself(native[at]):
-            raise ValueError(f"{inputs[at]} is added to, but its elements share memory")
+            raise ValueError(f"{role}, but its elements share memory")
 
     def with_copies(positions: list[int], operands: Operands, bind: Bind) -> Any:
         return _run(request, operands.copied(positions, contract_operands), bind)
@@ -66,40 +68,65 @@ def _prepare(request: Hashable, bind: Bind, operands: Operands) -> PreparedCall:
     layouts = workload.layouts(seen)
     for name, layout in layouts.items():
         layout.check_size(name)
-    new = {x: layouts[x].reshaped(result_shapes.get(x)) for x in outputs if x not in inputs}
+    new = {x: layouts[x].reshaped(result_shapes.get(x)) for x in outputs if x not in seen}
     allocators = list(map(operands.allocator, new.values()))
-    plan = dispatch.plan_for(workload, layouts, operands.target(inputs, policy, UNSCALED), policy)
+    plan = dispatch.plan_for(workload, layouts, operands.target(names, policy, UNSCALED), policy)
     absent = frozenset(workload.inputs) - seen.keys()
     executor = dispatch.executor_for(plan, operands).without(absent)
-    extents, places = Extents(native), [[*inputs, *new].index(name) for name in outputs]
+    every = [*names, *new]
+    extents, places = Extents(native), [every.index(name) for name in outputs]
+    order = [every.index(name) for name in executor.plan.arguments]
+    checks = _index_checks(workload, names, operands) if workload.tables else []
 
     def run(operands: Operands, bind: Bind) -> Any:
-        for at in changed:
-            arrays.check_writable(operands.given[at], inputs[at])
-            operands.check_writable(at, f"{inputs[at]} is added to, but it is read-only")
-        if changed and (shared := _sharing_memory(operands, extents, changed, inputs)):
+        for at, role in written.items():
+            arrays.check_writable(operands.given[at], names[at])
+            operands.check_writable(at, f"{role}, but it is read-only")
+        if written and (shared := _sharing_memory(operands, extents, written, names)):
             return with_copies(shared, operands, bind)
+        for check in checks:
+            check(operands)
         results = [allocate() for allocate in allocators]
         if recording.listeners:
             recording.running(executor.work)
-        executor.run(*operands.handles, *[handle for _, handle in results])
-        for at in changed:
+        handles = [*operands.handles, *[handle for _, handle in results]]
+        executor.run(*[handles[at] for at in order])
+        for at in written:
             arrays.mark_written(operands.given[at])
         every = [*operands.given, *[operands.finished(array) for array, _ in results]]
         return every[places[0]] if len(places) == 1 else tuple([every[at] for at in places])
 
-    is_bare = operands.are_plain and inputs and not changed and len(new) == len(outputs) == 1
-    return PreparedCall(run, operands.bare_call(executor, *new.values()) if is_bare else None)
+    if not (operands.are_plain and names and len(outputs) == 1) or workload.changed or checks:
+        return PreparedCall(run)
+    if new:
+        return PreparedCall(run, operands.bare_call(executor, *new.values()))
+    return PreparedCall(run, operands.bare_call_into(executor))
+
+
+def _index_checks(
+    workload: Workload, names: list[str], operands: Operands
+) -> list[Callable[[Operands], None]]:
+    """Returns the checks that each call must make. Constants are checked here, once."""
+    from einsmith.frontends.index_ranges import IndexRange, index_ranges
+    from einsmith.runtime.index_checks import check_indices
+
+    def check(wanted: IndexRange, operands: Operands) -> None:
+        check_indices(operands.readable(names.index(wanted.table)), wanted)
+
+    ranges = index_ranges(workload)
+    for wanted in (x for x in ranges if x.table in workload.finite):
+        check(wanted, operands)
+    return [partial(check, x) for x in ranges if x.table not in workload.finite]
 
 
 def _sharing_memory(
-    operands: Operands, extents: Extents, changed: list[int], names: list[str]
+    operands: Operands, extents: Extents, written: Collection[int], names: list[str]
 ) -> list[int]:
-    """Returns the inputs that must be copied, since they lie where the program adds."""
+    """Returns the inputs that must be copied, since they lie where the program writes."""
     addresses, shared = operands.addresses(), []
-    for at in changed:
+    for at in written:
         for other in extents.meeting(at, addresses):
-            if other in changed:
-                raise ValueError(f"{names[at]} and {names[other]} are both added to, but overlap")
+            if other in written:
+                raise ValueError(f"{names[at]} and {names[other]} are both written, but overlap")
             shared.append(other)
     return shared

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterable
 from math import isinf
+from typing import Any
 
 from einsmith.ir import Access, Apply, Constant, Expression, Total
-from einsmith.ir.expressions import REDO, accesses_in
+from einsmith.ir.expressions import REDO, accesses_in, whole_exponent
 from einsmith.planning.absence import absence_of
 
 _NAMES = {
@@ -14,6 +15,21 @@ _NAMES = {
     "/": "quotient",
     "min": "minimum",
     "max": "maximum",
+    "**": "power",
+    "<": "less_than",
+    "<=": "at_most",
+    ">": "greater_than",
+    ">=": "at_least",
+    "==": "equal_to",
+    "!=": "unequal_to",
+    "and": "logical_and",
+    "or": "logical_or",
+    "abs": "absolute",
+    "conj": "conjugate",
+    "sqrt": "square_root",
+    "log": "logarithm",
+    "sin": "sine",
+    "cos": "cosine",
     "exp": "exponential",
     "tanh": "hyperbolic_tangent",
 }
@@ -31,12 +47,13 @@ def absent_bit(leaf: Access | Total) -> str:
 def expression_text(
     expression: Expression,
     infinity: str,
-    value_of: Callable[[Access | Total], str] = name_of_leaf,
+    value_of: Callable[[Any], str] = name_of_leaf,
     is_absent: Callable[[Access | Total], str | None] = lambda leaf: None,
 ) -> str:
     """Returns the source, with each operator as a function so that it serves complex numbers too.
 
-    `value_of` spells the total or a read, and `is_absent` the test of whether a call lacks it.
+    `value_of` spells the total, a read or an index's value, and `is_absent` the test of whether a
+    call lacks it.
     """
 
     def number(value: float) -> str:
@@ -58,6 +75,8 @@ def expression_text(
             return value_of(node)
         if node.function == REDO:
             return text(node.arguments[1])
+        if (exponent := whole_exponent(node)) is not None:
+            return f"whole_power({text(node.arguments[0])}, {exponent})"
         name, arguments = _NAMES.get(node.function, node.function), list(node.arguments)
         real = [x for x in arguments if isinstance(x, Constant) and not x.value.imag]
         if node.function == "*" and real:  # In a cross term, 0 * inf would be NaN.
@@ -66,7 +85,7 @@ def expression_text(
             return f"times_real({text(arguments[0], is_tested)}, {factor})"
         # A product's own test covers its factors.
         covered = {"*": (is_tested, is_tested), "/": (is_tested, False)}.get(
-            node.function, (False,) * 2
+            node.function, (False,) * 3
         )
         return f"{name}({', '.join(map(text, arguments, covered))})"
 

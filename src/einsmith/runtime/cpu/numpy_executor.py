@@ -197,6 +197,8 @@ class NumpyStep:
         self._kept, self._dtype = output.indices, summed_in(output.dtype)
         self._is_result = output.tensor == plan.workload.program.outputs[0]
         self._only_clears = is_clearing(statement)
+        if not statement.terms:
+            return
         if self._only_clears:
             self._read = {output: self._reader(output, self._kept)}
             return
@@ -248,6 +250,11 @@ class NumpyStep:
 
     def run(self, arrays: Arrays, variables: Variables, scales: Scales = UNSCALED) -> None:
         statement, kept, dtype = self._statement, self._kept, self._dtype
+        if not statement.terms:
+            from einsmith.runtime.cpu.numpy_nests import run_nest
+
+            run_nest(statement, self._sizes, arrays, variables)
+            return
         scales = scales if self._is_result else UNSCALED
         whole = self._read[statement.output](arrays, variables)
         if self._only_clears and not scales.beta:
@@ -277,7 +284,7 @@ class NumpyStep:
                 self._store(total, out, partial(read, box), scales)
 
     def _store(
-        self, total: Array, out: Array, read: Callable[[Access], Array], scales: Scales
+        self, total: Array, out: Array, read: Callable[[Any], Array], scales: Scales
     ) -> None:
         statement = self._statement
         is_in_place = statement.accumulates and out.dtype == self._dtype
@@ -287,7 +294,7 @@ class NumpyStep:
         values = (
             total
             if statement.epilogue == TOTAL
-            else np.asarray(value_of(statement.epilogue, total, read))
+            else np.asarray(value_of(statement.epilogue, total, read, self._dtype))
         )
         if is_in_place:
             out += values

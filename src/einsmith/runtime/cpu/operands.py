@@ -87,6 +87,10 @@ class HostOperands(Operands):
     def addresses(self) -> Sequence[int]:
         return [x if type(x) is int else native.address_of_data(x) for x in self.handles]
 
+    def readable(self, at: int) -> Array:
+        given = self.given[at]
+        return given if type(given) is ndarray else self.adopted()[at].array
+
     def gives_tensors(self) -> bool:
         return self._model is not None and arrays.is_tensor(self._model)
 

@@ -1,12 +1,34 @@
-/* What an epilogue can do to a vector. Only the four operators take complex numbers. */
+/* What an expression can do to a vector. NaNs and infinities come out as they do in NumPy.
+ *
+ * A function of real numbers takes a complex vector's real parts, and gives no imaginary ones. */
 #include "kernels/vectors.h"
 
+typedef __typeof__((vec){0} < (vec){0}) truths;
+
+enum { FRACTION_BITS = REAL_BYTES == 4 ? 23 : 52, EXPONENT_BIAS = REAL_BYTES == 4 ? 127 : 1023 };
+enum { REAL_LANES = VECTOR_BYTES / REAL_BYTES };
+
+INLINE vec choose(truths condition, vec if_true, vec if_false) {
+    return (vec)((condition & (truths)if_true) | (~condition & (truths)if_false));
+}
+
+INLINE bool is_any(truths condition) {
+    int64_t bits = 0;
+    UNROLL for (int word = 0; word < VECTOR_BYTES / 8; word++) bits |=
+        ((long_words)condition)[word];
+    return bits != 0;
+}
+
+INLINE vec without_sign(vec x) { return (vec)((truths)x & ~(truths)splat_real(-0.0)); }
 INLINE vec zero_if(bool is_absent, vec x) { return is_absent ? (vec){0} : x; }
 INLINE vec add(vec x, vec y) { return x + y; }
 INLINE vec subtract(vec x, vec y) { return x - y; }
 INLINE vec times_real(vec x, real factor) { return x * factor; }
+INLINE vec conjugate(vec x) { return flip_signs(x, signs_of(false, true)); }
 
 #if PARTS == 2
+INLINE truths real_lanes(void) { return splat((scalar){{1, 0}}) != 0; }
+INLINE vec real_part(vec x) { return (vec)((truths)x & real_lanes()); }
 INLINE vec constant(real re, real im) { return splat((scalar){{re, im}}); }
 INLINE vec multiply(vec x, vec y) { return multiply_add(x, y, -(vec){0}); }
 
@@ -18,34 +40,67 @@ INLINE vec quotient(vec x, vec y) {
     return multiply(x / size, flip_signs(unit, signs_of(false, true)))
         / (squares + SHUFFLE(squares, squares, SWAP_PARTS));
 }
+
+INLINE vec where(vec condition, vec x, vec y) {
+    return choose((condition != 0) | (SHUFFLE(condition, condition, SWAP_PARTS) != 0), x, y);
+}
 #else
-typedef __typeof__((vec){0} < (vec){0}) truths;
-
-enum { FRACTION_BITS = REAL_BYTES == 4 ? 23 : 52, EXPONENT_BIAS = REAL_BYTES == 4 ? 127 : 1023 };
-
+INLINE vec real_part(vec x) { return x; }
 INLINE vec constant(real re, real im) { return (void)im, splat_real(re); }
 INLINE vec multiply(vec x, vec y) { return x * y; }
 INLINE vec quotient(vec x, vec y) { return x / y; }
+INLINE vec where(vec condition, vec x, vec y) { return choose(condition != 0, x, y); }
+#endif
 
-INLINE vec choose(truths condition, vec if_true, vec if_false) {
-    return (vec)((condition & (truths)if_true) | (~condition & (truths)if_false));
+INLINE vec one_if(truths condition) { return choose(condition, constant(1, 0), (vec){0}); }
+INLINE vec less_than(vec x, vec y) { return one_if(x < y); }
+INLINE vec at_most(vec x, vec y) { return one_if(x <= y); }
+INLINE vec greater_than(vec x, vec y) { return one_if(x > y); }
+INLINE vec at_least(vec x, vec y) { return one_if(x >= y); }
+INLINE vec equal_to(vec x, vec y) { return one_if(x == y); }
+INLINE vec unequal_to(vec x, vec y) { return one_if(x != y); }
+INLINE vec logical_and(vec x, vec y) { return one_if((x != 0) & (y != 0)); }
+INLINE vec logical_or(vec x, vec y) { return one_if((x != 0) | (y != 0)); }
+
+/* A NaN in either argument spreads. */
+INLINE vec minimum(vec x, vec y) { return real_part(choose((x < y) | (x != x), x, y)); }
+INLINE vec maximum(vec x, vec y) { return real_part(choose((x > y) | (x != x), x, y)); }
+INLINE vec relu(vec x) { return real_part(choose(x < 0, (vec){0}, x)); }
+
+INLINE vec whole_power(vec x, const int exponent) {
+    const int count = exponent < 0 ? -exponent : exponent;
+    vec result = constant(1, 0), factor = exponent < 0 ? quotient(result, x) : x;
+    UNROLL for (int bit = 1; bit <= 16; bit *= 2) {
+        if (count & bit) result = count % bit ? multiply(result, factor) : factor;
+        factor = multiply(factor, factor);
+    }
+    return result;
 }
 
-/* A NaN in either argument spreads, as in NumPy. */
-INLINE vec minimum(vec x, vec y) { return choose((x < y) | (x != x), x, y); }
-INLINE vec maximum(vec x, vec y) { return choose((x > y) | (x != x), x, y); }
-INLINE vec relu(vec x) { return choose(x < 0, (vec){0}, x); }
+/* A compiler will not vectorise the C library's square root, which may set errno. */
+INLINE vec square_root(vec x) {
+#if HAS_AVX && !defined(__clang__)
+    if (REAL_BYTES == 8) __asm__("vsqrtpd %0, %0" : "+v"(x));
+    else __asm__("vsqrtps %0, %0" : "+v"(x));
+#elif defined(__aarch64__) && VECTOR_BYTES == 16
+    if (REAL_BYTES == 8) __asm__("fsqrt %0.2d, %0.2d" : "+w"(x));
+    else __asm__("fsqrt %0.4s, %0.4s" : "+w"(x));
+#else
+    KEEP_LOOP for (int lane = 0; lane < REAL_LANES; lane++) x[lane] = (real)__builtin_sqrt(x[lane]);
+#endif
+    return real_part(x);
+}
 
-INLINE vec absolute(vec x) { return (vec)((truths)x & ~(truths)splat_real(-0.0)); }
+/* Adding this to a number rounds it to a whole one, which then fills the lowest bits. */
+INLINE vec rounder(void) { return splat_real(3 * (real)(1ull << (FRACTION_BITS - 1))); }
 INLINE vec power_of_two(truths n) { return (vec)((n + EXPONENT_BIAS) << FRACTION_BITS); }
 
 /* exp(x) is 2^n * (1 + the result), by Taylor's series about the nearest multiple of ln 2. */
 INLINE vec reduced_exponential(vec x, truths *n) {
-    const real limit = REAL_BYTES == 4 ? 110 : 750,
-               rounder = 3 * (real)(1ull << (FRACTION_BITS - 1));
+    const real limit = REAL_BYTES == 4 ? 110 : 750;
     x = minimum(maximum(x, splat_real(-limit)), splat_real(limit));
-    const vec shifted = x * (real)1.4426950408889634 + rounder, whole = shifted - rounder;
-    *n = ((truths)shifted - (truths)splat_real(rounder)) & (x == x);
+    const vec shifted = x * (real)1.4426950408889634 + rounder(), whole = shifted - rounder();
+    *n = ((truths)shifted - (truths)rounder()) & (x == x);
     const vec rest = x - whole * (real)(355.0 / 512) + whole * (real)2.1219444005469058e-4;
     vec series = splat_real(1);
     UNROLL for (int term = REAL_BYTES == 4 ? 7 : 13; term > 1; term--) {
@@ -55,34 +110,35 @@ INLINE vec reduced_exponential(vec x, truths *n) {
 }
 
 /* Two factors let the result be subnormal or infinite. */
-INLINE vec exponential(vec x) {
+INLINE vec real_exponential(vec x) {
     truths n;
     const vec fraction = 1 + reduced_exponential(x, &n);
     return fraction * power_of_two(n >> 1) * power_of_two(n - (n >> 1));
 }
 
-INLINE vec sigmoid(vec x) { return 1 / (1 + exponential(-x)); }
+INLINE vec sigmoid(vec x) { return real_part(1 / (1 + real_exponential(-x))); }
+INLINE vec silu(vec x) { return real_part(x / (1 + real_exponential(-x))); }
 
 INLINE vec hyperbolic_tangent(vec x) {
     truths n;
-    const vec rest = reduced_exponential(minimum(2 * absolute(x), splat_real(60)), &n);
+    const vec rest = reduced_exponential(minimum(2 * without_sign(x), splat_real(60)), &n);
     const vec less_one = rest * power_of_two(n) + (power_of_two(n) - 1),
               size = less_one / (less_one + 2);
-    return (vec)((truths)size | ((truths)x & (truths)splat_real(-0.0)));
+    return real_part((vec)((truths)size | ((truths)x & (truths)splat_real(-0.0))));
 }
 
 #if REAL_BYTES == 4
 /* This is formula 7.1.26 of Abramowitz and Stegun, whose error is below 1.5e-7. */
 INLINE vec normal_tail(vec x) {
-    const vec z = absolute(x) * 0.70710678f, t = 1 / (1 + 0.3275911f * z);
+    const vec z = without_sign(x) * 0.70710678f, t = 1 / (1 + 0.3275911f * z);
     const vec series = t
         * (0.254829592f
            + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f))));
-    return 0.5f * series * exponential(-z * z);
+    return 0.5f * series * real_exponential(-z * z);
 }
 #else
 INLINE vec normal_tail(vec x) {
-    KEEP_LOOP for (int lane = 0; lane < LANES; lane++) {
+    KEEP_LOOP for (int lane = 0; lane < REAL_LANES; lane++) {
         x[lane] = 0.5 * __builtin_erfc(__builtin_fabs(x[lane]) * 0.7071067811865476);
     }
     return x;
@@ -91,6 +147,104 @@ INLINE vec normal_tail(vec x) {
 
 INLINE vec gelu(vec x) {
     const vec tail = normal_tail(x);
-    return x * choose(x < 0, tail, 1 - tail);
+    return real_part(x * choose(x < 0, tail, 1 - tail));
 }
+
+/* The logarithm of a positive, finite x is `twos` * ln 2 plus the result, which is within ln 2 / 2
+ * of zero. It is the series of 2 atanh(s), where s = (m - 1) / (m + 1) for the mantissa m. */
+INLINE vec reduced_logarithm(vec x, vec *twos) {
+    const truths is_subnormal = x < power_of_two((truths){0} + (1 - EXPONENT_BIAS));
+    const truths bits = (truths)choose(is_subnormal, x * (real)(1ull << FRACTION_BITS), x);
+    const truths n = (bits - (truths)splat_real((real)0.7071067811865476)) >> FRACTION_BITS;
+    *twos = (vec)(n - (is_subnormal & FRACTION_BITS) + (truths)rounder()) - rounder();
+    const vec less_one = (vec)(bits - (n << FRACTION_BITS)) - 1, s = less_one / (less_one + 2);
+    vec series = {0};
+    UNROLL for (int term = REAL_BYTES == 4 ? 9 : 21; term > 1; term -= 2) {
+        series = (series + (real)2 / term) * (s * s);
+    }
+    return less_one - s * (less_one - series);
+}
+
+INLINE vec logarithm(vec x) {
+    const vec infinity = splat_real((real)__builtin_inf());
+    vec twos;
+    const vec rest = reduced_logarithm(x, &twos);
+    const vec usual = twos * (real)(355.0 / 512) + (rest - twos * (real)2.1219444005469058e-4);
+    const vec unusual = choose(x == 0, -infinity, (vec)((truths)x | (x < 0)));
+    return real_part(choose((x > 0) & (x < infinity), usual, unusual));
+}
+
+/* The C library works out the few lanes whose arguments the vector code cannot take. */
+NOINLINE vec with_library_powers(vec result, truths lanes, vec x, vec y) {
+    for (int lane = 0; lane < REAL_LANES; lane += PARTS) {
+        if (lanes[lane]) result[lane] = (real)__builtin_pow(x[lane], y[lane]);
+    }
+    return result;
+}
+
+/* The power of two in x is raised apart, and exactly, so the error does not grow with x. */
+INLINE vec power(vec x, vec y) {
+    vec twos;
+    const vec small = y * reduced_logarithm(x, &twos);
+    const vec y_high = (vec)((truths)y & -(1 << (FRACTION_BITS + 1) / 2));
+    const vec shifted = y_high * twos + rounder(), whole = shifted - rounder();
+    const vec fraction = (y_high * twos - whole) + (y - y_high) * twos;
+    const truths is_usual = (x > 0) & (x < (real)__builtin_inf()) & (without_sign(small) < 4)
+        & (without_sign(whole) < EXPONENT_BIAS - 8);
+    const vec result = real_exponential(small + fraction * (real)0.6931471805599453)
+        * power_of_two(((truths)shifted - (truths)rounder()) & is_usual);
+    return real_part(is_any(~is_usual) ? with_library_powers(result, ~is_usual, x, y) : result);
+}
+
+NOINLINE vec with_library_sines(vec result, truths lanes, vec x, int quarters) {
+    for (int lane = 0; lane < REAL_LANES; lane++) {
+        if (!lanes[lane]) continue;
+        result[lane] = (real)(quarters ? __builtin_cos(x[lane]) : __builtin_sin(x[lane]));
+    }
+    return result;
+}
+
+/* Returns sin(x + quarters * pi / 2), by Taylor's series about the nearest multiple of pi / 2.
+ * That is taken off in parts whose multiples are exact, after Cody and Waite. */
+INLINE vec shifted_sine(vec x, const int quarters) {
+    const vec shifted = x * (real)0.6366197723675814 + rounder(), whole = shifted - rounder();
+    vec rest = x - whole * (real)(REAL_BYTES == 4 ? 0x1.92p0 : 0x1.921fb544p0);
+    rest -= whole * (real)(REAL_BYTES == 4 ? 0x1.fb4p-12 : 0x1.0b4611a6p-34);
+    rest -= whole * (real)(REAL_BYTES == 4 ? 0x1.444p-24 : 0x1.3198a2e037073p-69);
+    if (REAL_BYTES == 4) rest -= whole * (real)0x1.68c234p-39;
+    vec odd = splat_real(1), even = odd;
+    UNROLL for (int term = REAL_BYTES == 4 ? 10 : 16; term > 0; term -= 2) {
+        odd = 1 - odd * (rest * rest * ((real)1 / (term * (term + 1))));
+        even = 1 - even * (rest * rest * ((real)1 / (term * (term - 1))));
+    }
+    const truths quadrant = (truths)shifted + quarters;
+    const vec size = choose((quadrant & 1) != 0, even, odd * rest);
+    const vec result = choose((quadrant & 2) != 0, -size, size);
+    const truths is_far = without_sign(x) > (real)(REAL_BYTES == 4 ? 12000 : 3e6);
+    return is_any(is_far) ? with_library_sines(result, is_far, x, quarters) : result;
+}
+
+INLINE vec sine(vec x) { return real_part(shifted_sine(x, 0)); }
+INLINE vec cosine(vec x) { return real_part(shifted_sine(x, 1)); }
+
+#if PARTS == 2
+/* The smaller part is divided by the larger, so that no square can overflow. */
+INLINE vec absolute(vec x) {
+    const vec re = without_sign(x), im = SHUFFLE(re, re, SWAP_PARTS);
+    const vec infinity = splat_real((real)__builtin_inf());
+    const vec large = maximum(re, im), ratio = minimum(re, im) / large;
+    const vec size = choose(large == 0, large, large * square_root(1 + ratio * ratio));
+    return real_part(choose((re == infinity) | (im == infinity), infinity, size));
+}
+
+/* A part whose factor is exactly zero stays zero, whatever the other factor is. */
+INLINE vec exponential(vec x) {
+    const vec size = repeat_part(real_exponential(x), 0), angle = repeat_part(x, 1);
+    const vec turn = choose(real_lanes(), shifted_sine(angle, 1), shifted_sine(angle, 0));
+    const truths vanishes = repeat_part(x, 0) == (real)-__builtin_inf();
+    return choose(turn == 0, turn, choose(vanishes, size, size * turn));
+}
+#else
+INLINE vec absolute(vec x) { return without_sign(x); }
+INLINE vec exponential(vec x) { return real_exponential(x); }
 #endif
