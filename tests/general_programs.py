@@ -103,7 +103,7 @@ class GeneralProgram:
         """NaNs and infinities must be in the same places."""
         result, finite = np.asarray(result), np.abs(self.expected[np.isfinite(self.expected)])
         tolerance = 3000 * np.finfo(self.dtype).eps
-        assert result.shape == self.expected.shape and result.dtype == self.dtype, self.text
+        assert (result.shape, result.dtype) == (self.expected.shape, self.dtype), self.text
         np.testing.assert_allclose(
             result, self.expected, tolerance, tolerance * finite.max(initial=1), err_msg=self.text
         )

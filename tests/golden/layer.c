@@ -478,16 +478,16 @@ INLINE vec load_first_alternate(const char *at, int count) {
 
 INLINE void store(char *at, vec value) { WRITE_AS(vec, at, value); }
 
-/* What an epilogue can do to a vector. Only the four operators take complex numbers. */
+/* What an expression can do to a vector. NaNs and infinities come out as they do in NumPy. */
 
-INLINE vec zero_if(bool is_absent, vec x) { return is_absent ? (vec){0} : x; }
-INLINE vec add(vec x, vec y) { return x + y; }
 typedef __typeof__((vec){0} < (vec){0}) truths;
 
 INLINE vec choose(truths condition, vec if_true, vec if_false) {
     return (vec)((condition & (truths)if_true) | (~condition & (truths)if_false));
 }
 
+INLINE vec zero_if(bool is_absent, vec x) { return is_absent ? (vec){0} : x; }
+INLINE vec add(vec x, vec y) { return x + y; }
 INLINE vec relu(vec x) { return choose(x < 0, (vec){0}, x); }
 
 /* Groups of indices, and the blocks that they are cut into. */

@@ -33,11 +33,11 @@ from einsmith.micro.loops.values import (
     Immediate,
     Indices,
     Linear,
-    Lookup,
     MaxReduction,
     Reduction,
     ScalarExpr,
     ScalarOp,
+    TableLoad,
     Variable,
     points_in,
 )
@@ -235,7 +235,7 @@ class Interpreter:
                 return self.memory[buffer][self.locate(address, scope, buffer.size)]
             case ScalarOp(function, operands):
                 return _FUNCTIONS[function](*(self._value(x, scope) for x in operands))
-            case Lookup(table, origin, position):
+            case TableLoad(table, origin, position):
                 assert table.values is not None
                 at = self._value(position, scope)
                 below, above = (table.values[(at >> 8) + origin + x] for x in (0, 1))

@@ -24,9 +24,9 @@ from einsmith.micro.loops.constants import Constants
 from einsmith.micro.loops.values import (
     EXP_FRACTION_BITS,
     Immediate,
-    Lookup,
     ScalarExpr,
     ScalarOp,
+    TableLoad,
     bits_for,
 )
 
@@ -51,7 +51,7 @@ class FunctionTables:
 
     def _look_up(
         self, name: str, function: _Curve, x: FixedPoint, step: float, entries: range
-    ) -> Lookup:
+    ) -> TableLoad:
         """Builds a lookup whose entry `n` is the function at `n * step`, and is flat beyond."""
         low, high = entries[0] * _BETWEEN_ENTRIES, entries[-1] * _BETWEEN_ENTRIES - 1
         middle = 0 if 0 in entries and max(-low, high) < 2**15 else entries[len(entries) // 2]
@@ -60,7 +60,7 @@ class FunctionTables:
         assert bits_for(bounds) <= 16, "the C's positions have 16 bits"
         position = self.precision.rescaled(x, step / _BETWEEN_ENTRIES, bounds, offset)
         table = self.constants.table(f"{name}_table", function(np.array(entries) * step), bits=16)
-        return Lookup(table, middle - entries[0], clamp(position, bounds))
+        return TableLoad(table, middle - entries[0], clamp(position, bounds))
 
     def tanh(self, x: FixedPoint) -> FixedPoint:
         """Looks up tanh. Small arguments get their own table, to keep relative precision."""

@@ -14,7 +14,7 @@ from einsmith.micro.loops.values import (
     FlatArray,
     Indices,
     Linear,
-    Lookup,
+    TableLoad,
     Variable,
     bits_for,
     points_in,
@@ -118,7 +118,7 @@ def sparse_tables(program: LoopProgram) -> dict[FlatArray, Sparse]:
         for part in parts:
             if isinstance(part, ArrayLoad):
                 lengths[part.buffer].add(whole_rows.get(part, 0))
-            elif isinstance(part, Lookup):
+            elif isinstance(part, TableLoad):
                 lengths[part.table].add(0)
     found = {}
     for table, (length, *others) in lengths.items():

@@ -9,8 +9,8 @@ from einsmith.micro.loops.values import (
     FlatArray,
     Indices,
     Linear,
-    Lookup,
     ScalarExpr,
+    TableLoad,
     Variable,
 )
 
@@ -112,7 +112,7 @@ def parts_of(step: Leaf) -> list[ScalarExpr]:
 
 
 def read_by(value: ScalarExpr) -> list[FlatArray]:
-    reads = (x for x in value.parts() if isinstance(x, ArrayLoad | Lookup))
+    reads = (x for x in value.parts() if isinstance(x, ArrayLoad | TableLoad))
     return list({x.buffer if isinstance(x, ArrayLoad) else x.table: 0 for x in reads})
 
 

@@ -252,7 +252,7 @@ class ScalarOp(ScalarExpr):
 
 
 @dataclass(eq=False)
-class Lookup(ScalarExpr):
+class TableLoad(ScalarExpr):
     """A lookup in a table whose entries lie 256 positions apart, linear between them."""
 
     table: FlatArray

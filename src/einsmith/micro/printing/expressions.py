@@ -17,10 +17,10 @@ from einsmith.micro.loops.values import (
     FlatArray,
     Immediate,
     Linear,
-    Lookup,
     Reduction,
     ScalarExpr,
     ScalarOp,
+    TableLoad,
     Variable,
     bits_for,
 )
@@ -98,7 +98,7 @@ class ExpressionPrinter:
 
     def hold(self, value: ScalarExpr, text: CExpression, name: str = "") -> CExpression:
         if not text.code.isidentifier():
-            if isinstance(value, Lookup):
+            if isinstance(value, TableLoad):
                 name = name or value.table.name.replace("_table", "_value")
             elif isinstance(value, ScalarOp):
                 name = name or _NAMES_OF_PARTS.get(value.function, "")
@@ -131,7 +131,7 @@ class ExpressionPrinter:
                 return self._linear(value)
             case ArrayLoad(buffer, address):
                 return self.element(buffer, address)
-            case Lookup(table, origin, position):
+            case TableLoad(table, origin, position):
                 entry = self.pointer(table, Linear({}, origin))
                 return self.call("interpolate", entry, self.text(position))
             case Reduction():
