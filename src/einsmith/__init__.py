@@ -18,10 +18,12 @@ if TYPE_CHECKING:
     from einsmith.mapper.api import map
     from einsmith.micro.model import QuantizedModel, quantize
     from einsmith.reports.profiling.report import profile
+    from einsmith.runtime.sparse.tensor import BlockSparse
     from einsmith.runtime.threads import get_num_threads, set_num_threads
 
 
 __all__ = [
+    "BlockSparse",
     "Kernel",
     "QuantizedModel",
     "compile",
@@ -46,6 +48,7 @@ _HOMES = {
     "mapper.api": ("map",),
     "reports.profiling.report": ("profile",),
     "micro.model": ("QuantizedModel", "quantize"),
+    "runtime.sparse.tensor": ("BlockSparse",),
     "runtime.threads": ("get_num_threads", "set_num_threads"),
 }
 _FOR_AUTORAY = ("abs", "array", "log10", "max", "stack")

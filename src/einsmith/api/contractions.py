@@ -17,7 +17,7 @@ from einsmith.planning.order import strategy_from
 from einsmith.planning.target import DEFAULT, Policy
 from einsmith.pytorch import adapter, is_compiling, is_intercepted, traced
 from einsmith.pytorch.public import traceable
-from einsmith.runtime import contractions, dlpack, placeholders
+from einsmith.runtime import contractions, dlpack, placeholders, sparse
 from einsmith.runtime.arrays import (
     NeedsAdapter,
     holds_tensors,
@@ -144,6 +144,8 @@ def tensordot(
     if type(axes) is not int and is_tensor(axes):
         axes = axes.item() if axes.numel() == 1 else axes.tolist()
     a_shape, b_shape = shape_of(a, 0), shape_of(b, 1)
+    if sparse.handler_of((a, b)):  # Their blocks must line up, which says more than their extents.
+        a_shape, b_shape = (1,) * len(a_shape), (1,) * len(b_shape)
     if is_intercepted((a, b)):  # the extents may be symbols
         a_shape, b_shape = map(adapter().example_of, (a_shape, b_shape))
     options = PLAIN if precision is None else Options(policy=_policy(True, precision))
@@ -181,6 +183,8 @@ def _split(arguments: Sequence[Any]) -> tuple[str | Subscripts, Sequence[Any]]:
 def _route(subscripts: str | Subscripts, given: Sequence[Any], options: Options) -> Any:
     """Hands the call to Dask, autoray or PyTorch if one of them must see it, and else runs it."""
     if not PLAIN_TYPES.issuperset(map(type, given)):
+        if handler := sparse.handler_of((*given, options.out)):
+            return handler.contract(subscripts, given, options)
         if dask.takes(given, options.out):
             return dask.contract(subscripts, given, options)
         if placeholders.among(given):

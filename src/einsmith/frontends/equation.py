@@ -113,6 +113,14 @@ def bind(subscripts: Subscripts, shapes: Sequence[Shape]) -> Equation:
     return Equation(inputs, output, tuple(shapes), sizes)
 
 
+def labels_of(subscripts: Subscripts, shapes: Sequence[Shape]) -> list[Labels]:
+    """Returns a label for each axis of each operand, and then of the result. Only ranks count."""
+    for at, (labels, shape) in enumerate(zip(subscripts.inputs, shapes, strict=False)):
+        _fit(at, labels, shape)
+    equation = bind(subscripts, [(1,) * len(shape) for shape in shapes])
+    return [*equation.inputs, equation.output]
+
+
 def check_out_shape(equation: Equation, shape: Shape) -> None:
     """As in NumPy, an axis of the result whose extent is 1 may be broadcast."""
     expected = equation.output_shape

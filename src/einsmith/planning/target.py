@@ -13,6 +13,7 @@ from einsmith.planning.pad_view import PadView
 from einsmith.planning.view import View
 
 if TYPE_CHECKING:
+    from einsmith.planning.blocks import BlockProducts
     from einsmith.planning.fused_view import FusedView
 
 # Up to this many multiplications NumPy's loop is done before a kernel has started.
@@ -101,6 +102,10 @@ class Target(ABC):
 
     def loop_nest(self, statement: Statement, sizes: Sizes, layouts: Layouts) -> Any:
         """Returns the schedule of a statement that has no terms, or None to leave it to NumPy."""
+        return None
+
+    def blocks(self, view: "BlockProducts") -> Any:
+        """Returns the schedule of a table of block products, or None if it has no kernel."""
         return None
 
     def pad(self, view: PadView) -> Any:

@@ -20,7 +20,7 @@ def contract(
     subscripts: str | Subscripts, given: Sequence[Any], options: Options, request: Hashable = None
 ) -> Any:
     """`request` stands for the subscripts and the options, for a caller that has a quicker key."""
-    request = request or _request(subscripts, options)
+    request = request or request_for(subscripts, options)
     every = given if options.out is None else (*given, options.out)
     if (result := dispatch.by_shortcut(request, every)) is not None:
         return result
@@ -42,10 +42,10 @@ def _checked(
 
 def contract_operands(subscripts: str | Subscripts, operands: Operands, options: Options) -> Any:
     prepare = partial(_prepare, subscripts, options)
-    return dispatch.call(_request(subscripts, options), operands, prepare, options)
+    return dispatch.call(request_for(subscripts, options), operands, prepare, options)
 
 
-def _request(subscripts: str | Subscripts, options: Options) -> Hashable:
+def request_for(subscripts: str | Subscripts, options: Options) -> Hashable:
     if options is PLAIN:
         return subscripts
     out, dtype, order, casting, policy, scales, conjugates = options

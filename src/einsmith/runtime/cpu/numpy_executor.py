@@ -57,17 +57,21 @@ Variables = Mapping[str, int]
 NumpyRunner = Callable[[Arrays, Variables, Scales], None]
 
 
+def warn_of_numpy(error: BuildError) -> None:
+    global _has_warned
+    if not _has_warned:
+        _has_warned = True
+        message = f"einsmith answers through NumPy, which is slower: {error}."
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
+
+
 def on_numpy(plan: Plan, error: BuildError | None = None) -> Executor:
     """After an `error` in building its kernels, the problem is planned again without any."""
-    global _has_warned
     place = Place(plan.target.traits.threads)
     if error:
         from einsmith.planning.planner import make_plan
 
-        if not _has_warned:
-            _has_warned = True
-            message = f"einsmith answers through NumPy, which is slower: {error}."
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        warn_of_numpy(error)
         layouts = {name: plan.layouts[name] for name in plan.arguments}
         plan = make_plan(
             plan.workload, layouts, NumpyTarget(plan.target.traits.memory_bytes), plan.policy

@@ -23,8 +23,10 @@ from einsmith.targets.cpu.source import can_read, can_write
 from einsmith.targets.cpu.tasks import FEW_THREADS
 
 if TYPE_CHECKING:
+    from einsmith.planning.blocks import BlockProducts
     from einsmith.planning.fused_view import FusedView
     from einsmith.targets.cpu.fused.schedule import CpuFusedSchedule
+    from einsmith.targets.cpu.sparse.schedule import SparseSchedule
 
 SLAB_BYTES_PER_THREAD = 3 << 20  # This is beside the 12 MiB of scratch that a kernel may use.
 _TILE_LAUNCH_CYCLES = 300  # Inside a parallel loop a launch is only a function call.
@@ -94,6 +96,11 @@ class CpuTarget(Target):
 
     def fuse(self, statement: Fused, view: "FusedView") -> "CpuFusedSchedule":
         return decide(CpuFusedChoice(view, self.machine, self.threads), statement)
+
+    def blocks(self, view: "BlockProducts") -> "SparseSchedule | None":
+        from einsmith.targets.cpu.sparse.schedule import sparse_schedule
+
+        return sparse_schedule(view, self.machine, self.threads)
 
     def pad(self, view: PadView) -> pad.PadSchedule:
         return pad.schedule_for(self.machine.costs, view, self.threads)

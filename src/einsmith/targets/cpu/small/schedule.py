@@ -14,6 +14,7 @@ from einsmith.targets.cpu.tasks import threads_for
 
 # Beyond this, the choosers' schedules are quicker by enough to repay their planning.
 MOST_CYCLES = 100_000
+MOST_AXES = 32  # This is MAX_AXES in small_plan.h.
 TYPES = frozenset(map(np.dtype, ("float32", "float64", "complex64", "complex128")))
 
 _BYTES_MULTIPLIED_PER_CYCLE = 64

@@ -97,31 +97,6 @@ static bool has_extents(const char *const operands[], const array_fields *list) 
     return true;
 }
 
-static int64_t spacing_of(const axis *x) {
-    const int64_t stride = x->stride[C] ? x->stride[C] : x->stride[A] ? x->stride[A] : x->stride[B];
-    return stride < 0 ? -stride : stride;
-}
-
-/* Sorts a group's axes, joins those that continue one another, and returns how many are left. */
-static int merge_axes(axis *axes, int rank) {
-    for (int i = 1; i < rank; i++) {
-        const axis x = axes[i];
-        int at = i;
-        for (; at && spacing_of(&axes[at - 1]) > spacing_of(&x); at--) axes[at] = axes[at - 1];
-        axes[at] = x;
-    }
-    int merged = rank > 0;
-    for (int i = 1; i < rank; i++) {
-        axis *inner = &axes[merged - 1];
-        bool continues = true;
-        for (int tensor = 0; tensor < TENSORS; tensor++)
-            continues &= axes[i].stride[tensor] == inner->stride[tensor] * inner->extent;
-        if (continues) inner->extent *= axes[i].extent;
-        else axes[merged++] = axes[i];
-    }
-    return merged;
-}
-
 enum { LONG_RUN = 8, LITTLE_REUSE = 2, SCATTERED_CYCLES = 3 };
 
 static bool is_long_run(const axis *x, int64_t itemsize) {
@@ -194,12 +169,10 @@ EXPORT void *run_small(const char *words, const char *const *arguments, intptr_t
     int64_t tables[SMALL_TABLE_BYTES / sizeof(int64_t)];
     settings->prepare(&p, tables);
     const launch kernel = {settings->work, (const needs *)tables, p.threads};
-    const arrays data = {fields_of(arguments[1])->data,
-                         fields_of(arguments[2])->data,
-                         fields_of(result)->data,
-                         settings->alpha_beta,
-                         {0},
-                         0};
+    const arrays data = {.a = fields_of(arguments[1])->data,
+                         .b = fields_of(arguments[2])->data,
+                         .c = fields_of(result)->data,
+                         .alpha_beta = settings->alpha_beta};
     caller own = {python.release_lock(), 0};
     const outcome ending = run_job(&kernel, &data, &own);
     python.take_lock(own.thread_state);

@@ -1,0 +1,65 @@
+"""Explains a product of block-sparse tensors."""
+
+from math import prod
+
+from einsmith.ir.dtypes import name_of
+from einsmith.planning.blocks import BlockProducts
+from einsmith.reports.explanation.report import Explanation, Lines, Section, prediction_lines
+from einsmith.reports.facts import Facts
+from einsmith.runtime.sparse.contractions import BlockCall
+from einsmith.runtime.work import flops_of
+from einsmith.targets.cpu.sparse.schedule import SparseSchedule
+
+
+def explain_blocks(call: BlockCall) -> Explanation:
+    text, _, sizes = call.equation.caption()
+    title = f"{text}  {' '.join(f'{x}={n}' for x, n in sizes)}  {name_of(call.dtype)}, block-sparse"
+    sections: list[Section] = [(title, [])]
+    steps = [_step_facts(step, call) for step in call.steps]
+    for facts, launch in zip(
+        steps, call.executor.plan.launches if call.executor else (), strict=False
+    ):
+        facts |= _schedule_facts(launch.schedule)
+    for number, facts in enumerate(steps, 1):
+        sections.append((f"Step {number}: {facts['statement']}", list(_lines(facts))))
+    data = {"problem": text, "sizes": dict(sizes), "dtype": name_of(call.dtype), "target": "cpu"}
+    seconds = sum(facts.get("predicted_seconds", 0) for facts in steps)
+    return Explanation.of(sections, data | {"predicted_seconds": seconds, "steps": steps})
+
+
+def _step_facts(step: BlockProducts, call: BlockCall) -> Facts:
+    multiply_adds, statement = int(step.multiply_adds.sum()), step.statement
+    dense = prod(call.equation.sizes[index] for group in step.groups for index in group)
+    return {
+        "statement": str(statement),
+        "route": "numpy",
+        "products": len(step.in_a),
+        "result_blocks": len(step.c.layout),
+        "largest_product": int(step.multiply_adds.max(initial=0)),
+        "share_of_dense": multiply_adds / max(1, dense),
+        "flops": flops_of(multiply_adds, call.dtype, len(statement.factors) > 1),
+    }
+
+
+def _schedule_facts(schedule: SparseSchedule) -> Facts:
+    is_arithmetic = 2 * schedule.arithmetic_cycles > schedule.cycles * schedule.threads
+    return {
+        "route": "sparse",
+        "threads": schedule.threads,
+        "tasks": schedule.tasks,
+        "predicted_seconds": max(1, schedule.cycles) / schedule.machine.gigahertz / 1e9,
+        "traffic_bytes": schedule.traffic_bytes,
+        "bound": "arithmetic" if is_arithmetic else "memory and starting each product",
+    }
+
+
+def _lines(step: Facts) -> Lines:
+    yield "blocks", f"{step['products']:,} products, summed into {step['result_blocks']:,} blocks"
+    share, largest = f"{100 * step['share_of_dense']:.3g}%", f"{step['largest_product']:,}"
+    yield "work", f"{share} of the dense product's; the largest block product has {largest} terms"
+    if step["route"] == "numpy":
+        yield "route", "NumPy, a product at a time, since no kernel takes it"
+        return
+    yield "kernel", "sparse: one launch, which runs each product on the small kernel"
+    yield "threads", f"{step['threads']}, sharing {step['tasks']} task(s) of equal predicted time"
+    yield from prediction_lines(step)

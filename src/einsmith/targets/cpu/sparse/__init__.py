@@ -1,0 +1,1 @@
+"""The block-sparse kernel, which runs a table of products of blocks."""
