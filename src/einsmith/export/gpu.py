@@ -18,6 +18,7 @@ from einsmith.planning.target import Policy, Traits
 from einsmith.planning.view import origin_of
 from einsmith.targets.gpu.fused.choose import GpuFusedCandidate, fused_candidates
 from einsmith.targets.gpu.fused.schedule import GpuFusedSchedule
+from einsmith.targets.gpu.nest.schedule import GpuNestSchedule
 from einsmith.targets.gpu.schedule import GpuSchedule
 from einsmith.targets.gpu.target import GpuTarget
 from einsmith.targets.initialisers import initialiser
@@ -67,6 +68,8 @@ def _body(step: Launch, layouts: Layouts) -> Body:
     parameters = ["&call", "&shape"]
     if isinstance(step.statement, Fused):
         accesses = _fused_call(code, step, layouts)
+    elif not step.statement.terms:
+        accesses = _nest_call(code, schedule)
     else:
         accesses = _call(code, step.statement, schedule, layouts)
         parameters += _tensor_maps(code, schedule)
@@ -88,6 +91,16 @@ def _fused_call(code: Code, step: Launch, layouts: Layouts) -> list[Access]:
     shape = initialiser(schedule.shape, column=22) if isinstance(schedule, _AnyExtents) else "{}"
     code.add(f"ShapeArgument shape = {shape};")
     return accesses
+
+
+def _nest_call(code: Code, schedule: GpuNestSchedule) -> list[Access]:
+    pointers = [f"(void *)tensors[{at}]" for at in range(len(schedule.accesses))]
+    numbers = list(map(str, schedule.numbers)) or [""]
+    pointers[-1], numbers[0] = pointers[-1] + "}", "{" + numbers[0]
+    code.add_list("Kernel::Call call = {{", [*pointers, *numbers], "}};")
+    shape = "{}" if schedule.fixes_shape else initialiser(schedule.shape, column=22)
+    code.add(f"ShapeArgument shape = {shape};")
+    return list(schedule.accesses)
 
 
 def _pointers(accesses: Sequence[Access], layouts: Layouts, array: str) -> list[str]:

@@ -7,6 +7,7 @@ from einsmith.export.trimming.folding import Assumptions
 from einsmith.ir.dtypes import BFLOAT16, FLOAT16, DType
 from einsmith.targets.gpu.constants import AnyGpuSchedule
 from einsmith.targets.gpu.fused.schedule import GpuFusedSchedule
+from einsmith.targets.gpu.nest.schedule import GpuNestSchedule
 from einsmith.targets.gpu.schedule import Enumerator, Fields, GpuSchedule
 from einsmith.targets.gpu.types import type_name
 
@@ -14,6 +15,8 @@ from einsmith.targets.gpu.types import type_name
 def _dtypes_of(schedule: AnyGpuSchedule) -> list[DType]:
     if isinstance(schedule, GpuFusedSchedule):
         return [schedule.view.sum_type, *(tensor.dtype for tensor in schedule.tensors)]
+    if isinstance(schedule, GpuNestSchedule):
+        return [schedule.sum_type, *(access.dtype for access in schedule.accesses)]
     return [*schedule.product.dtypes, *(extra.dtype for extra in schedule.product.extras)]
 
 
@@ -35,7 +38,7 @@ def primitive_assumptions(schedules: list[AnyGpuSchedule], capability: int) -> A
 def kernel_assumptions(body: str, each: list[Fields], shared: Assumptions) -> Assumptions:
     """Adds the values that the steps of one kernel give to the names in its body."""
     values: dict[str, set[int | str]] = defaultdict(set)
-    for enumerator in re.findall(r"\b(?:Copy|Instruction|Spacing)::\w+", body):
+    for enumerator in re.findall(r"\b(?:Copy|Instruction|Reduction|Spacing)::\w+", body):
         values[enumerator].add(enumerator)
 
     def note(name: str, value: object) -> None:

@@ -62,6 +62,10 @@ class ndarray:
     def astype(self, dtype, copy=True):
         return asarray(self._host.astype(dtype))
 
+    def __getitem__(self, key):
+        """A copy on the host serves for what einsmith asks of a part: its least and its greatest."""
+        return self._host[key].copy()
+
     def __add__(self, other):
         return asarray(self._host + other._host)
 

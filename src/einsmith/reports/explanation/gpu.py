@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from einsmith.ir import Fused
+from einsmith.ir import Fused, Statement
 from einsmith.planning.plan import Launch, Plan
 from einsmith.reports.explanation.fused import fused_facts, fused_lines
 from einsmith.reports.explanation.report import (
@@ -16,11 +16,13 @@ from einsmith.reports.explanation.report import (
 )
 from einsmith.reports.facts import Facts
 from einsmith.runtime.floor import nominal_floor
-from einsmith.targets.gpu.cost import LaunchEstimate
+from einsmith.targets.epilogues import operations_in
+from einsmith.targets.gpu.cost import LEAST_SECONDS, LaunchEstimate
 from einsmith.targets.gpu.devices import Device
 from einsmith.targets.gpu.evidence import NOT_RUN, evidence_for
 from einsmith.targets.gpu.fused.choose import fused_candidates
 from einsmith.targets.gpu.fused.schedule import GpuFusedSchedule
+from einsmith.targets.gpu.nest.schedule import GpuNestSchedule
 from einsmith.targets.gpu.schedule import GpuCandidate, GpuSchedule, split_k_note
 from einsmith.targets.gpu.target import GpuTarget
 from einsmith.units import format_bytes
@@ -54,6 +56,8 @@ def _roofline(plan: Plan, target: GpuTarget) -> Facts:
 def _step_facts(plan: Plan, target: GpuTarget, step: Launch) -> Facts:
     if isinstance(step.statement, Fused):
         return _fused_facts(step.statement, step.schedule)
+    if not step.statement.terms:
+        return _nest_facts(plan, step.statement, step.schedule)
     chosen, device = step.schedule, target.device
     names = [factor.tensor for factor in step.statement.factors]
     a, b = (names[-1], names[0]) if chosen.product.swapped else (names[0], names[-1])
@@ -101,6 +105,30 @@ def _fused_facts(fused: Fused, chosen: GpuFusedSchedule) -> Facts:
     }
 
 
+def _nest_facts(plan: Plan, statement: Statement, chosen: GpuNestSchedule) -> Facts:
+    """The time is a bound: one pass over each tensor."""
+    device, tensors = chosen.device, {access.tensor for access in chosen.accesses}
+    traffic = sum(plan.layouts[name].bytes for name in tensors)
+    owner = "a thread" if chosen.group == 1 else f"{chosen.group} threads"
+    return {
+        "kernel": chosen.family,
+        "machine": _machine(device),
+        "choices": {
+            "threads": "a block adds its points in order"
+            if chosen.scatters
+            else f"{owner} for each result",
+            "blocks": f"{chosen.blocks} of {chosen.threads} threads",
+        },
+        "flops": chosen.points
+        * (len(operations_in([statement.epilogue])) + bool(statement.reduced)),
+        "predicted_seconds": LEAST_SECONDS + traffic / device.gigabytes_per_second / 1e9,
+        "traffic_bytes": traffic,
+        "bound": "memory, at best",
+        "evidence": NOT_RUN,
+        "rejected": [],
+    }
+
+
 def _rivals(candidates: list[GpuCandidate]) -> list[GpuCandidate]:
     """The runners-up, and the best of each other kernel."""
     distinct = list({x.idea: x for x in reversed(candidates)}.values())
@@ -129,6 +157,14 @@ def _estimate_facts(estimate: LaunchEstimate, counted_apart: float) -> Facts:
 def _step_lines(step: Facts) -> Lines:
     if step["kernel"] == "fused":
         yield from fused_lines(step)
+        return
+    if step["kernel"] == "nest":
+        yield "route", f"a generated loop nest, on {step['machine']}"
+        yield from (
+            *step["choices"].items(),
+            *prediction_lines(step),
+            ("evidence", step["evidence"]),
+        )
         return
     yield "route", f"our {step['kernel']} kernel, on {step['machine']}"
     yield "view", view_text(step)

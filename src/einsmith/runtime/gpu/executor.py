@@ -16,7 +16,7 @@ from einsmith.runtime import recording
 from einsmith.runtime.executor import Executor
 from einsmith.runtime.gpu.driver import api, card, check
 from einsmith.runtime.gpu.frameworks import GpuMemory
-from einsmith.runtime.gpu.launch import FusedLauncher, ProductLauncher
+from einsmith.runtime.gpu.launch import ListLauncher, ProductLauncher
 from einsmith.runtime.gpu.timing import profiled
 from einsmith.runtime.scales import UNSCALED, Scales
 from einsmith.runtime.work import Place
@@ -101,7 +101,9 @@ class GpuExecutor(Executor):
 
     def _launching(self, launch: Launch) -> GpuRunner:
         plan, statement, schedule = self.plan, launch.statement, launch.schedule
-        kind = FusedLauncher if isinstance(statement, Fused) else ProductLauncher
+        kind = (
+            ListLauncher if isinstance(statement, Fused) or not statement.terms else ProductLauncher
+        )
         if id(schedule) not in self._launchers:
             self._launchers[id(schedule)] = kind(schedule, self._card, plan.policy.fixes_shape)
         run, absent = self._launchers[id(schedule)].run, launch.absent_bits
@@ -111,6 +113,12 @@ class GpuExecutor(Executor):
         if isinstance(statement, Fused):
             return lambda values, scales, stream: run(
                 [0 if name in launch.absent else values[name] + origin for name, origin in places],
+                stream,
+            )
+        if not statement.terms:
+            return lambda values, scales, stream: run(
+                [0 if name in launch.absent else values[name] for name, _ in places]
+                + [evaluated(number, values) for number in (*schedule.numbers, 0)],
                 stream,
             )
         is_result = statement.output.tensor == plan.workload.program.outputs[0]

@@ -12,7 +12,7 @@ from einsmith.runtime.cpu.native import aligned_memory
 from einsmith.runtime.gpu.driver import Card, api, check
 from einsmith.runtime.gpu.tensor_maps import encode_map
 from einsmith.runtime.scales import UNSCALED, Scales
-from einsmith.targets.gpu.fused.schedule import GpuFusedSchedule
+from einsmith.targets.gpu.constants import AnyGpuSchedule
 from einsmith.targets.gpu.schedule import GpuSchedule, flatten
 from einsmith.targets.gpu.source import kernel_source
 
@@ -22,9 +22,7 @@ _ALPHA, _BETA, _MAPS, _SHAPE = 32, 48, (128, 256), 384
 _EXTRAS, _ABSENT = 64, 112
 
 
-def _grid(
-    schedule: GpuSchedule | GpuFusedSchedule, card: Card, fixes_shape: bool
-) -> tuple[Any, ...]:
+def _grid(schedule: AnyGpuSchedule, card: Card, fixes_shape: bool) -> tuple[Any, ...]:
     """The first arguments of cuLaunchKernel."""
     function = card.function(kernel_source(schedule, fixes_shape), schedule.family)
     return function, schedule.blocks, 1, 1, schedule.threads, 1, 1, schedule.shared_bytes
@@ -98,13 +96,15 @@ class ProductLauncher:
                 self._mapped[at] = address, tensor_map
 
 
-class FusedLauncher:
-    def __init__(self, schedule: GpuFusedSchedule, card: Card, fixes_shape: bool) -> None:
+class ListLauncher:
+    """The call of a fused kernel or a loop nest is a list of addresses and numbers."""
+
+    def __init__(self, schedule: AnyGpuSchedule, card: Card, fixes_shape: bool) -> None:
         self._grid = _grid(schedule, card, fixes_shape)
         self._shape = array("q" if schedule.is_wide else "i", flatten(schedule.shape))
 
-    def run(self, addresses: list[int], stream: int) -> None:
-        call = array("Q", addresses)
+    def run(self, words: list[int], stream: int) -> None:
+        call = array("q", words)
         parameters = array("Q", [call.buffer_info()[0], self._shape.buffer_info()[0]])
         answer = api().cuLaunchKernel(*self._grid, stream, parameters.buffer_info()[0], 0)
         check(answer, "launch a kernel")

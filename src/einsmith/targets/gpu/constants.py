@@ -10,11 +10,12 @@ from einsmith.targets.epilogues import absent_bit
 from einsmith.targets.gpu.declarations import MemberFunction
 from einsmith.targets.gpu.fused.constants import fused_constants
 from einsmith.targets.gpu.fused.schedule import GpuFusedSchedule
+from einsmith.targets.gpu.nest.schedule import GpuNestSchedule
 from einsmith.targets.gpu.product import Scaling
 from einsmith.targets.gpu.schedule import Enumerator, Fields, GpuSchedule
 from einsmith.targets.gpu.types import epilogue_text, type_name
 
-AnyGpuSchedule = GpuSchedule | GpuFusedSchedule
+AnyGpuSchedule = GpuSchedule | GpuFusedSchedule | GpuNestSchedule
 
 _EPILOGUE = """\
 template <int COUNT, class Call>
@@ -36,6 +37,8 @@ _LDS = "static DEVICE char *shared_memory() {{ return fixed_shared_memory<{}>();
 def constants_of(schedule: AnyGpuSchedule, fixes_shape: bool) -> Fields:
     if isinstance(schedule, GpuFusedSchedule):
         own = fused_constants(schedule)
+    elif isinstance(schedule, GpuNestSchedule):
+        own = dict(schedule.constants)
     else:
         own = _of_product(schedule, fixes_shape)
     if schedule.device.gfx:

@@ -16,6 +16,7 @@ from einsmith.targets.gpu.constants import AnyGpuSchedule, constants_of
 from einsmith.targets.gpu.declarations import filled, is_type, shape_text, struct_text
 from einsmith.targets.gpu.devices import Device
 from einsmith.targets.gpu.fused.schedule import GpuFusedSchedule
+from einsmith.targets.gpu.nest.schedule import GpuNestSchedule
 from einsmith.targets.gpu.schedule import Fields
 from einsmith.targets.includes import Includer, identifiers_in
 
@@ -41,6 +42,8 @@ def kernel_source(schedule: AnyGpuSchedule, fixes_shape: bool) -> str:
     """Returns a translation unit whose one kernel has its family's name."""
     if isinstance(schedule, GpuFusedSchedule):
         types = f"sums in {name_of(schedule.view.sum_type)}"
+    elif isinstance(schedule, GpuNestSchedule):
+        types = f"values in {name_of(schedule.sum_type)}"
     else:
         types = "{} by {} into {}".format(*map(name_of, schedule.product.dtypes))
     primitives = primitives_source(schedule.device, [schedule.family]).strip()
@@ -82,8 +85,9 @@ def primitives_source(device: Device, families: Collection[str] = ()) -> str:
     maker, files = "amd_" * bool(device.gfx), Includer(_FOLDER)
     hopper = "hopper/hopper_hardware.cuh" * ("hopper" in families)
     fused = "fused/lists.cuh" * ("fused" in families)
+    nest = "nest/reads.cuh" * ("nest" in families)
     names = [f"kernels/{maker}hardware.cuh", hopper, "kernels/elements.cuh"]
-    names += [f"kernels/{maker}math.cuh", "kernels/functions.cuh", fused]
+    names += [f"kernels/{maker}math.cuh", "kernels/functions.cuh", fused, nest]
     return "".join(map(files.read, filter(None, names)))
 
 
@@ -121,7 +125,7 @@ def _entry(schedule: AnyGpuSchedule, fixes_shape: bool) -> str:
     family, in_place = schedule.family, "const __grid_constant__ "
     maps = ["a_map", "b_map"] * (family == "hopper")
     parameters = [
-        (in_place if family == "fused" else "const ") + "Kernel::Call call",
+        (in_place if family in ("fused", "nest") else "const ") + "Kernel::Call call",
         f"{in_place}ShapeArgument shape",
         *(f"{in_place}TensorMap {name}" for name in maps),
     ]

@@ -18,6 +18,7 @@ from einsmith.targets.gpu.cost import LEAST_SECONDS
 from einsmith.targets.gpu.devices import VECTOR_BYTES, Device
 from einsmith.targets.gpu.fused.choose import fused_candidates
 from einsmith.targets.gpu.fused.schedule import GpuFusedSchedule
+from einsmith.targets.gpu.nest.schedule import GpuNestSchedule
 from einsmith.targets.gpu.product import GpuProduct, Scaling, Span, make_product
 from einsmith.targets.gpu.schedule import GpuCandidate, GpuSchedule, Pruned
 
@@ -56,6 +57,9 @@ class GpuTarget(Target):
 
     def fuse(self, statement: Fused, view: FusedView) -> GpuFusedSchedule:
         return tuned.decide(GpuFusedChoice(view, self.device), statement)
+
+    def loop_nest(self, statement: Statement, sizes: Sizes, layouts: Layouts) -> GpuNestSchedule:
+        return GpuNestSchedule(statement, sizes, layouts, self.device, self.policy.fixes_shape)
 
     def kernel_cycles(self, statement: Statement | Fused, sizes: Sizes, layouts: Layouts) -> float:
         if isinstance(statement, Fused):

@@ -170,7 +170,7 @@ INLINE vec logarithm(vec x) {
     vec twos;
     const vec rest = reduced_logarithm(x, &twos);
     const vec usual = twos * (real)(355.0 / 512) + (rest - twos * (real)2.1219444005469058e-4);
-    const vec unusual = choose(x == 0, -infinity, (vec)((truths)x | (x < 0)));
+    const vec unusual = choose(x == 0, -infinity, choose(x < 0, infinity - infinity, x));
     return real_part(choose((x > 0) & (x < infinity), usual, unusual));
 }
 

@@ -1,0 +1,1 @@
+"""The loop nest, which runs any general statement plainly."""
