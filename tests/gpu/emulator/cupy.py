@@ -63,7 +63,7 @@ class ndarray:
         return asarray(self._host.astype(dtype))
 
     def __getitem__(self, key):
-        """A copy on the host serves for what einsmith asks of a part: its least and its greatest."""
+        """A copy on the host serves for the least and the greatest of a part."""
         return self._host[key].copy()
 
     def __add__(self, other):
