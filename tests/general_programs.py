@@ -8,6 +8,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+from numpy.testing import assert_allclose, assert_array_equal
 
 INDICES = "ijklmn"
 _erf = np.vectorize(math.erf, otypes=[float])
@@ -104,7 +105,7 @@ class GeneralProgram:
         result, finite = np.asarray(result), np.abs(self.expected[np.isfinite(self.expected)])
         tolerance = 3000 * np.finfo(self.dtype).eps
         assert (result.shape, result.dtype) == (self.expected.shape, self.dtype), self.text
-        np.testing.assert_allclose(
+        assert_allclose(
             result, self.expected, tolerance, tolerance * finite.max(initial=1), err_msg=self.text
         )
 
@@ -256,3 +257,46 @@ class GeneralProgram:
         places = tuple(self._on_points(x, indices) for x in places)
         np.add.at(padded, places, addends if sign == "+" else -addends)
         self.expected = padded[*[slice(-1)] * len(axes)]
+
+
+def _hard_numbers(rng, dtype):
+    """Every magnitude and sign, numbers near 1 and near multiples of pi / 2, and the specials."""
+    info = np.finfo(dtype)
+    anywhere = np.exp2(rng.uniform(info.minexp - info.nmant, info.maxexp - 0.01, 1000))
+    usual = [
+        rng.uniform(0, 30, 1500),
+        1 + rng.normal(size=300) / 99,
+        np.arange(200) ** 2 * np.pi / 2,
+    ]
+    sizes = np.concatenate([anywhere, *usual, [0, 1, 2, 0.5, np.inf, np.nan]])
+    return np.concatenate([sizes, -sizes]).astype(dtype)
+
+
+FUNCTIONS = {
+    "sqrt(x[i])": lambda x, y: np.sqrt(x),
+    "log(x[i])": lambda x, y: np.log(x),
+    "sin(x[i])": lambda x, y: np.sin(x),
+    "cos(x[i])": lambda x, y: np.cos(x),
+    "abs(x[i])": lambda x, y: np.abs(x),
+    "x[i] ** y[i]": np.power,
+    "x[i] ** -3": lambda x, y: x**-3,
+}
+
+
+def check_functions(dtype, call):
+    """`call` takes a program with one line for each function, its outputs and its inputs."""
+    rng = np.random.default_rng(0)
+    x = _hard_numbers(rng, dtype)
+    y = np.where(rng.random(len(x)) < 0.2, rng.permutation(x), rng.normal(size=len(x)) * 3)
+    y = np.where(rng.random(len(x)) < 0.2, np.round(y), y).astype(dtype)
+    specials = np.array([0, -0.0, 1, -1, 2, -3, 0.5, -0.5, np.inf, -np.inf, np.nan], dtype)
+    x, y = np.r_[x, np.repeat(specials, 11)], np.r_[y, np.tile(specials, 11)]
+    lines = {f"f{at}": f"f{at}[i] = {text}" for at, text in enumerate(FUNCTIONS)}
+    results, info = call("\n".join(lines.values()), list(lines), x=x, y=y), np.finfo(dtype)
+    for (text, function), result in zip(FUNCTIONS.items(), results, strict=True):
+        with np.errstate(all="ignore"):
+            expected = function(x.astype(np.longdouble), y.astype(np.longdouble)).astype(dtype)
+        rtol = info.eps * (6 if "**" in text else 2)
+        assert_allclose(result, expected, rtol, 2 * info.smallest_subnormal, err_msg=text)
+        is_zero = (expected == 0) & (result == 0)
+        assert_array_equal(np.signbit(result[is_zero]), np.signbit(expected[is_zero]), text)

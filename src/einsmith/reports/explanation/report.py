@@ -75,7 +75,7 @@ def report(
             facts["reason"] = step.reason.value
             rows = [("route", step.reason.value)]
         else:
-            is_product = isinstance(step.statement, Statement) and step.route != "pad"
+            is_product = isinstance(step.statement, Statement) and step.route not in ("pad", "nest")
             facts |= _view_facts(as_planned(plan, step)[1]) if is_product else {}
             facts |= kernel_facts(step)
             rows = list(kernel_lines(facts))
