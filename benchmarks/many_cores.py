@@ -25,8 +25,8 @@ from einsmith.targets.cpu.target import CpuTarget
 
 SUITES = ("tccg-all", "irregular", "gemms", "convs", "shuffled", "random", "mixed")
 MACHINES = {
-    "avx2": Machine("made-up", AVX2, 32 << 10, 512 << 10, 32 << 20),
-    "avx512": Machine("made-up", AVX512, 48 << 10, 1 << 20, 32 << 20),
+    "avx2": Machine("made-up", AVX2, 32 << 10, 512 << 10, 32 << 20, l3_cores=8),
+    "avx512": Machine("made-up", AVX512, 48 << 10, 1 << 20, 32 << 20, l3_cores=8),
 }
 ENOUGH_CYCLES = 300_000  # A step has enough work if it has this much for each thread: 0.1 ms.
 EVEN = 1.15

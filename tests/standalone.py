@@ -32,6 +32,7 @@ BUILDS = {
         [*SANITIZED, "-fsanitize=undefined", "-fno-sanitize-recover"],
         [],
     ),
+    "threads": (machine.AVX2, ["cc", "-O1", "-fsanitize=thread", "-DTHREADS=4", "-pthread"], []),
     "clang": (machine.AVX2, ["clang", "-O2"], []),
     "gcc8": (machine.AVX2, ["gcc-8", *OPTIMISATION], []),
     "neon": (machine.NEON, ["aarch64-linux-gnu-gcc", "-O2", "-static"], QEMU),

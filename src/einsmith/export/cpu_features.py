@@ -105,7 +105,7 @@ def kernel_assumptions(
 ) -> Assumptions:
     """Adds what holds for one kernel, whose launches have these schedules."""
     plans = [schedule.fields() for schedule in schedules]
-    macros = {**shared.macros, **formulas(key), "EXPORT": "static"}
+    macros = {**shared.macros, **formulas(key), "EXPORT": "static", "SHARES_B": "false"}
     members, never = {**shared.members, **_agreed(plans)}, set(shared.never)
     if key.fusion:
         scales = [term["scale"] for plan in plans for term in plan["terms"]]
@@ -115,6 +115,8 @@ def kernel_assumptions(
         return Assumptions(macros, members, frozenset(never))
 
     products = [x for x in schedules if isinstance(x, CpuSchedule)]
+    macros["SHARES_B"] = _in_c(any(x.shared_bytes for x in products))
+    macros["L3_CORES"] = str(products[0].machine.l3_cores)
     macros["BLOCKS_BATCH"] = _in_c(any(prod(x.groups[0].blocks) > 1 for x in products))
     macros["SPLITS_K"] = _in_c(splits_k := any(x.k_splits > 1 for x in products))
     if not splits_k:

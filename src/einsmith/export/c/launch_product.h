@@ -61,14 +61,22 @@ static void launch(plan *p, const es_guide *guide, const void *const tensors[], 
     if (is_zero) multiply_zeros(p), blocks[GROUPS - 1] = 1;
 
     static const scalar alpha_beta[2][2] = {{{{1}}, {{0}}}, {{{1}}, {{1}}}};
-    arrays data = {at[A], at[B], (char *)at[C], (const char *)alpha_beta[adds], {NULL}, lacks_sum};
+    arrays data = {.a = at[A], .b = at[B], .c = (char *)at[C], .absent = lacks_sum};
+    data.alpha_beta = (const char *)alpha_beta[adds];
     for (int e = 0; e < EXTRAS; e++) {
         data.extras[e] = at[TENSORS + e];
         data.absent |= tensors[TENSORS + e] ? 0 : 2 << e;
     }
     if (SPLITS_K)
         p->k.parts = fit_parts(p->k.parts, blocks[GROUPS - 1], data.c, p->part_bytes, state);
-    partition_tasks(groups, GROUPS, blocks, guide, es_threads_for(cycles, state));
+    const int threads = es_threads_for(cycles, state);
+    partition_tasks(groups, GROUPS, blocks, guide, threads);
+    if (SHARES_B && threads > 1) {
+        const int64_t l3s = divide_up(state->threads, L3_CORES), bytes = p->shared_bytes;
+        data.shared = es_take(state, l3s * bytes), data.shared_bytes = bytes;
+        for (int64_t l3 = 0; l3 < l3s && !state->is_measuring; l3++)
+            memset(data.shared + l3 * bytes, 0, flag_bytes(bytes));
+    }
     const es_job job = {p, sizeof *p, table_bytes(p), prepare_any, work_on_any};
     es_enqueue_plan(state, job, data, cycles, kept);
     es_wait(state);

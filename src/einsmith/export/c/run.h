@@ -34,4 +34,10 @@ INLINE int64_t fit_parts(int64_t parts, int64_t blocks, char *results, int64_t p
 }
 
 static void prepare_any(const void *p, char *memory) { prepare(p, memory); }
-static void work_on_any(const void *t, const arrays *data, worker *self) { work(t, data, self); }
+
+/* OpenMP's neighbouring threads are taken to share an L3, as with OMP_PROC_BIND=close. */
+static void work_on_any(const void *t, const arrays *data, worker *self) {
+    arrays own = *data;
+    if (SHARES_B && own.shared) own.shared += es_thread_number() / L3_CORES * own.shared_bytes;
+    work(t, &own, self);
+}

@@ -153,7 +153,7 @@ class _Encoder:
         tables = self._tables[id(schedule)]
         words = [tables.work, tables.address, schedule.threads]
         if isinstance(statement, Fused):
-            words += (0, False, 0, True, len(accesses))
+            words += (0, False, 0, 0, True, len(accesses))
             for access in accesses:
                 words += self._sum(0) if access.tensor in launch.absent else self._address(access)
             return _node(_Kind.LAUNCH, words)
@@ -162,7 +162,7 @@ class _Encoder:
         scales = _unscaled(sum_type_for(statement.output.dtype), statement.accumulates)
         is_result = statement.output.tensor == self._plan.workload.program.outputs[0]
         words += (native.address_of_data(scales), is_result)
-        words += (launch.absent_bits, False, len(accesses))
+        words += (launch.absent_bits, getattr(schedule, "shared_bytes", 0), False, len(accesses))
         return _node(_Kind.LAUNCH, words + [word for x in accesses for word in self._address(x)])
 
     def _pad(self, launch: Launch) -> Words:

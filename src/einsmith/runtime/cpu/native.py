@@ -11,7 +11,7 @@ import numpy as np
 
 from einsmith.ir.dtypes import Array, DType
 from einsmith.runtime import affinity, openmp
-from einsmith.targets.cpu.machine import FRESH_BYTES, LINE_BYTES, this_machine
+from einsmith.targets.cpu.machine import FRESH_BYTES, LINE_BYTES, l3_numbers, this_machine
 from einsmith.targets.cpu.schedule import encode
 from einsmith.targets.cpu.source import KernelKey, kernel_source, read_with_includes
 from einsmith.toolchain.errors import BuildError, BuildInterruptedError
@@ -116,7 +116,8 @@ def _load_interpreter() -> Any:
         raise BuildError("this Python lays out NumPy arrays in an unknown way")
     library: Any = _load_library(read_with_includes("kernels/interpreter.c"), ["-pthread"])
     functions = [address_of(getattr(ctypes.pythonapi, name)) for name in _ENTRY_POINTS.split()]
-    shared = ctypes.addressof(openmp.team), ctypes.addressof(affinity.helpers_mask)
+    library.l3_map = _l3_map()
+    shared = map(ctypes.addressof, (openmp.team, affinity.helpers_mask, library.l3_map))
     facts = (id(int), id(MemoryError), _DATA_OFFSET, threading.main_thread().ident, *shared)
     library.start((ctypes.c_void_p * (len(functions) + len(facts)))(*functions, *facts))
     library.methods = {}
@@ -128,6 +129,12 @@ def _load_interpreter() -> Any:
         library.methods[name] = ctypes.addressof(method)
     os.register_at_fork(after_in_child=library.forget_helpers)
     return library
+
+
+def _l3_map() -> "ctypes.Array[ctypes.c_uint16]":
+    """Returns the `l3_map` of kernels/pool.h."""
+    cores = 8 * len(affinity.helpers_mask)
+    return (ctypes.c_uint16 * (1 + cores))(this_machine().l3_cores, *l3_numbers()[:cores])
 
 
 def address_of(function: Any) -> int:

@@ -13,6 +13,7 @@ from einsmith.targets.cpu.microkernels import MICROKERNELS, Microkernel
 LINE_BYTES = 64
 LANE128_BYTES = 16
 FRESH_BYTES = 32 << 20  # From this size on, glibc maps new pages for every array.
+_CORES = Path("/sys/devices/system/cpu")
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,6 +80,7 @@ class Machine:
     gigahertz: float = 3.0
     costs: Costs = GENERIC
     microkernels: tuple[Microkernel, ...] = ()  # It has these beside its instruction set's own.
+    l3_cores: int = 1  # So many share one L3, counted as the operating system counts them.
 
     def level_holding(self, size: int) -> MemoryLevel:
         """Returns the level where `size` bytes stay. Only a part of the shared L3 counts."""
@@ -99,6 +101,7 @@ def this_machine() -> Machine:
     """Describes the host. Where Linux does not say, the modest defaults of `Machine` stand."""
     facts = _first_processor()
     sizes = {f"l{level}_bytes": size for level, size in _cache_sizes().items() if level <= 3}
+    sizes["l3_cores"] = max(1, _l3_mask(0).bit_count())
     name = facts.get("model name") or facts.get("CPU part") or platform.machine()
     if "model" in facts:
         name += f" (family {facts.get('cpu family')}, model {facts['model']})"
@@ -153,9 +156,30 @@ def _first_processor() -> dict[str, str]:
     return facts
 
 
+def l3_numbers() -> list[int]:
+    """Returns the number of each core's L3, up to the last core for which Linux names one."""
+    masks, seen = list[int](), 0
+    for core in range(os.cpu_count() or 1):
+        if not seen >> core & 1 and (mask := _l3_mask(core)):
+            masks.append(mask)
+            seen |= mask
+    return [
+        next((number for number, mask in enumerate(masks) if mask >> core & 1), 0)
+        for core in range(seen.bit_length())
+    ]
+
+
+def _l3_mask(core: int) -> int:
+    """Returns a bit for each core that shares this core's L3."""
+    with suppress(OSError, ValueError):
+        text = (_CORES / f"cpu{core}/cache/index3/shared_cpu_map").read_text()
+        return int(text.replace(",", ""), 16)
+    return 0
+
+
 def _cache_sizes() -> dict[int, int]:
     sizes = {}
-    for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
+    for folder in (_CORES / "cpu0/cache").glob("index*"):
         with suppress(OSError, ValueError):
             kind, level, size = (
                 (folder / f).read_text().strip() for f in ("type", "level", "size")

@@ -97,12 +97,13 @@ def _by_halving(
     threads: int,
 ) -> TaskPartition:
     """Divides whichever group is cheapest to divide, for as long as that shortens the run."""
+    axes = [list(group.axes) for group in groups]
 
     def elapsed_cycles(parts: list[int]) -> float:
         tasks, longest = prod(parts), 1.0
-        for group, count in zip(groups, parts, strict=True):
+        for own, count in zip(axes, parts, strict=True):
             if count > 1:
-                longest *= ceil_div(group.blocks, count) / group.blocks
+                longest *= _longest_range(own, count)
         share = (ceil_div(tasks, threads) - 1) / tasks + longest * (1 + costs.late_share)
         return _total_cycles(costs, groups, parts, cycles) * share
 

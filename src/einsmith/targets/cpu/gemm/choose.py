@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
+from math import prod
 from typing import NamedTuple
 
 from einsmith.integers import ceil_div
 from einsmith.ir.dtypes import DType, name_of
 from einsmith.planning.view import A, B, C
 from einsmith.targets.cpu import tasks
+from einsmith.targets.cpu.gemm import sharing
 from einsmith.targets.cpu.gemm.batches import interleaved_entries
 from einsmith.targets.cpu.gemm.blocks import (
     MOST_L2_SHARE,
@@ -170,6 +172,7 @@ class GemmCandidate:
         room = max(self._block_steps, self._kc // roles.density) + _PACKED_A_SKEW
         room += min(self._kc, _FOLDED_STEPS) * (roles.density > 1)
         self._packed_a_bytes = self._packs_a * self._rows.vectors * room * one_vector_bytes
+        self._packed_b_bytes = self._row_bytes * room * g.parts
         self._least_parts = least_parts(
             g, roles.rows, self._counts, self._mc, self._row_bytes, self._packed_a_bytes
         )
@@ -305,7 +308,7 @@ class GemmCandidate:
         g, columns = self._g, self._columns.lanes
         row_blocks, column_blocks, k_blocks = self._counts
         orders = (self._batch, self._rows.order, columns.order, self._k_axes)
-        batch, rows, across, k = (g.blocked(ids, self._blocks) for ids in orders)
+        batch, rows, across, k = (list(g.blocked(ids, self._blocks)) for ids in orders)
         threads = tasks.threads_for(g.costs, self.estimate.cycles, threads)
         ways = [
             tasks.DivisibleGroup(g.block_count(g.batch_axes, self._blocks), batch),
@@ -315,8 +318,13 @@ class GemmCandidate:
             ),
             tasks.split_k(g, k_blocks, k, threads),
         ]
-        partition = tasks.partition(g.costs, ways, self.estimate.cycles, threads)
+        b_blocks = ways[0].blocks * column_blocks * k_blocks
+        partition, shared_bytes = sharing.partition(
+            g, ways, self.estimate.cycles, threads, b_blocks, self._packed_b_bytes
+        )
         distances = [max([g.spacing[C][at] for at in ids], default=0) for ids in orders]
+        if shared_bytes and sharing.l3s_for(g, threads) > 1:
+            distances = sharing.TASK_ORDER
         run_ranks = (0, self._rows.run_rank, columns.run_rank, 0)
         strides = tasks.task_strides(partition.parts, distances)
         stages_c = self._columns.stages_c
@@ -347,20 +355,24 @@ class GemmCandidate:
             ),
             tile=self._columns.tile,
             microkernel=None if self._microkernel.is_widening else self._microkernel,
-            packing_share=self._packing_share(partition),
+            packing_share=self._packing_share(partition, bool(shared_bytes)),
+            shared_bytes=shared_bytes,
             chunk_tiles=self._chunk_tiles(),
             stages_c=stages_c,
             prefetches_scratch=self._kept_bytes(partition.parts) > g.machine.l2_bytes // 2,
             non_temporal=self._non_temporal and partition.parts[-1] == 1 and not stages_c,
         )
 
-    def _packing_share(self, partition: tasks.TaskPartition) -> float:
+    def _packing_share(self, partition: tasks.TaskPartition, is_shared: bool) -> float:
         """A thread packs B for each of its tasks, or just once if that has only one block."""
         (_, rows, columns, _), (least_rows, least_columns) = partition.parts, self._least_parts
         (each_row, each_column), packing_b = self._cycles_per_part, self._columns.packing_b
         once = packing_b * (least_rows if each_row else 1)
         once += self._packs_a * self._packing_a * least_columns
         again = each_row * (rows - least_rows) if each_row else packing_b * (partition.threads - 1)
+        if is_shared:  # Each L3 packs the panels of its own tasks.
+            l3s, panels = sharing.l3s_for(self._g, partition.threads), prod(partition.parts) // rows
+            again = packing_b * (min(rows, ceil_div(l3s, panels)) - least_rows)
         again += each_column * (columns - least_columns)
         return (once + again) / (self.estimate.cycles + again)
 

@@ -8,6 +8,7 @@
  * that C is written once, and a narrow C is rounded once.
  */
 #include "gemm/gemm_tables.h"
+#include "gemm/shared_blocks.h"
 #include "gemm/write_back.h"
 #include "kernels/microkernel.h"
 
@@ -17,7 +18,7 @@ typedef struct {
     char *c;
     int batch_shape, column_shape;
     const k_tables *k;
-    int64_t column_position;
+    int64_t column_position, number;
     bool resumes, is_last_k;
     const char *extras[EXTRAS + 1];
 } stage;
@@ -26,6 +27,19 @@ typedef struct {
     walk batch, k, columns, rows;
     arrays data;
 } task_walks;
+
+INLINE bool next_stage(task_walks *w) {
+    return advance(&w->columns) || advance(&w->k) || advance(&w->batch);
+}
+
+/* Numbers B's blocks so that those of one task, and then of its neighbours, follow each other. */
+INLINE int64_t block_number(const tables *t, const task_walks *w) {
+    const walk *batch = &w->batch, *k = &w->k, *columns = &w->columns;
+    const int64_t earlier_tasks = batch->first * t->columns.blocks * t->k.blocks
+        + batch->count * (columns->first * t->k.blocks + columns->count * k->first);
+    return earlier_tasks + (batch->position * k->count + k->position) * columns->count
+        + columns->position;
+}
 
 INLINE stage stage_at(const tables *t, const task_walks *w) {
     const block *batch = &w->batch.at, *k = &w->k.at, *columns = &w->columns.at;
@@ -37,6 +51,7 @@ INLINE stage stage_at(const tables *t, const task_walks *w) {
         .column_shape = columns->shape,
         .k = &t->k_shapes[k->shape],
         .column_position = w->columns.position,
+        .number = block_number(t, w),
         .resumes = w->k.position > 0,
         .is_last_k = w->k.position + 1 == w->k.count,
     };
@@ -59,6 +74,7 @@ typedef struct {
 /* The blocks to prefetch. A pointer is NULL where there is nothing new. */
 typedef struct {
     const char *origins[TENSORS];
+    const vec *packed_b; /* Another task has packed the next block of B. */
     int64_t row_position, row_blocks;
     const vec *packed_a, *partials;
     bool is_half_fetched; /* Packing has fetched half of A's block. */
@@ -125,11 +141,12 @@ INLINE void enqueue_next_blocks(const tables *t, prefetcher *queue, const next_b
     }
     if (t->plan->prefetches[C] && next->origins[C])
         enqueue(queue, &t->footprints[C], next->origins[C], chunk, chunks);
-    if (t->plan->prefetches[B] && next->origins[B]) {
-        const int64_t shares = next->row_blocks * chunks,
-                      done = t->plan->interleaves_prefetch[B] * shares;
-        enqueue(queue, &t->footprints[B], next->origins[B],
-                done + next->row_position * chunks + chunk, done + shares);
+    const int64_t share = next->row_position * chunks + chunk, shares = next->row_blocks * chunks;
+    if (SHARES_B && next->packed_b) {
+        enqueue(queue, &t->packed_b_footprint, (const char *)next->packed_b, share, shares);
+    } else if (t->plan->prefetches[B] && next->origins[B]) {
+        const int64_t done = t->plan->interleaves_prefetch[B] * shares;
+        enqueue(queue, &t->footprints[B], next->origins[B], done + share, done + shares);
     }
     if (!t->plan->prefetches_scratch || chunk) return;
     if (next->packed_a) enqueue_run(queue, next->packed_a, t->a_block * VECTOR_BYTES);
@@ -156,11 +173,12 @@ INLINE void multiply_rows(const tables *t, product *job, const row_block *at,
 }
 
 INLINE void loop_over_row_blocks(const tables *t, product *job, walk *row_walk, const stage *now,
-                                 const stage *next, vec *scratch) {
+                                 const stage *next, vec *scratch, const shared_blocks *shared,
+                                 const vec *b) {
     const plan *p = t->plan;
     row_block own = {.entries = t->batch_shapes[now->batch_shape].entries,
                      .columns = &t->column_shapes[now->column_shape],
-                     .b = scratch};
+                     .b = b};
     job->kc = now->k->a_steps.count;
 #if ARRANGES_PANELS
     job->kc = packed_steps(job->kc);
@@ -180,6 +198,7 @@ INLINE void loop_over_row_blocks(const tables *t, product *job, walk *row_walk, 
 
         next_blocks wanted = {.row_position = position, .row_blocks = row_walk->count};
         if (p->prefetches[B] && next) wanted.origins[B] = next->b;
+        if (SHARES_B && next) wanted.packed_b = find_block(shared, next->number);
         if (more || next) want_rows(t, &wanted, more ? now : next, row_walk, scratch);
         if (job->to.non_temporal) wanted.origins[C] = NULL;
 
@@ -223,6 +242,41 @@ INLINE void loop_over_row_blocks(const tables *t, product *job, walk *row_walk, 
     }
 }
 
+INLINE const vector_table *b_vectors_of(const tables *t, const stage *at) {
+    return &t->column_shapes[at->column_shape].b_vectors[at->batch_shape];
+}
+
+INLINE bool has_same_b(const stage *x, const stage *y) {
+    return x->b == y->b && x->k == y->k && x->column_shape == y->column_shape
+        && x->batch_shape == y->batch_shape;
+}
+
+/* `next_b` is the block to prefetch meanwhile, or NULL. */
+NOINLINE void pack_stage(const tables *t, product *job, const stage *at, vec *buffer,
+                         const char *next_b) {
+    const packing copy = {at->b, b_vectors_of(t, at), &at->k->b_steps, buffer, t->b_pitch, 1};
+    pack_block(B, &copy, at->k, prefetch_half_block(t, job, B, next_b, &copy));
+    pair_up(&copy, t->plan->conjugates[A], t->plan->conjugates[B]);
+}
+
+INLINE void pack_if_unclaimed(const tables *t, product *job, const shared_blocks *shared,
+                              const stage *at, const char *next_b) {
+    if (!claim_block(shared, at->number)) return;
+    pack_stage(t, job, at, slot_of(shared, at->number), next_b);
+    publish_block(shared, at->number);
+}
+
+/* Threads that keep step want one block at once. While one packs it, the others pack later ones,
+ * from `next` on. */
+NOINLINE void pack_ahead(const tables *t, product *job, const shared_blocks *shared, int64_t wanted,
+                         const task_walks *next) {
+    task_walks w = *next;
+    for (bool more = true; more && is_being_packed(shared, wanted); more = next_stage(&w)) {
+        const stage later = stage_at(t, &w);
+        pack_if_unclaimed(t, job, shared, &later, NULL);
+    }
+}
+
 EXPORT void work(const tables *t, const arrays *data, worker *self) {
     const plan *p = t->plan;
     vec *scratch = (vec *)self->scratch;
@@ -232,7 +286,8 @@ EXPORT void work(const tables *t, const arrays *data, worker *self) {
     job.to.epilogue = make_epilogue(data);
     job.to.non_temporal =
         p->non_temporal && job.to.epilogue.is_identity && (uintptr_t)data->c % LINE_BYTES == 0;
-    packing packed_b = {.buffer = scratch, .vector_pitch = t->b_pitch, .step_pitch = 1};
+    const shared_blocks shared = make_shared_blocks(data, t->a_start);
+    stage packed = {.k = NULL}; /* The thread's own memory holds this stage's B. */
     task_walks w;
 
     for (int64_t task; self->claim(self, &task);) {
@@ -246,22 +301,26 @@ EXPORT void work(const tables *t, const arrays *data, worker *self) {
         stage next = stage_at(t, &w);
         for (bool more = true; more;) {
             const stage now = next;
-            more = advance(&w.columns) || advance(&w.k) || advance(&w.batch);
+            more = next_stage(&w);
             next = stage_at(t, &w);
 
-            const vector_table *b_vectors =
-                &t->column_shapes[now.column_shape].b_vectors[now.batch_shape];
-            if (packed_b.source != now.b || packed_b.lanes != b_vectors
-                || packed_b.steps != &now.k->b_steps) {
-                packed_b.source = now.b, packed_b.lanes = b_vectors,
-                packed_b.steps = &now.k->b_steps;
-                pack_block(B, &packed_b, now.k,
-                           prefetch_half_block(t, &job, B, more ? next.b : NULL, &packed_b));
-                pair_up(&packed_b, p->conjugates[A], p->conjugates[B]);
+            const char *next_b = more ? next.b : NULL;
+            const vec *b = NULL;
+            if (SHARES_B && shared.slots) {
+                pack_if_unclaimed(t, &job, &shared, &now, next_b);
+                if (more && is_being_packed(&shared, now.number))
+                    pack_ahead(t, &job, &shared, now.number, &w);
+                b = find_block(&shared, now.number);
             }
-            loop_over_row_blocks(t, &job, &w.rows, &now, more ? &next : NULL, scratch);
+            if (!b && !has_same_b(&now, &packed)) {
+                packed = now;
+                pack_stage(t, &job, &now, scratch, next_b);
+            }
+            loop_over_row_blocks(t, &job, &w.rows, &now, more ? &next : NULL, scratch, &shared,
+                                 b ? b : scratch);
 
-            int64_t outputs = w.rows.count * job.to.c_rows->count * b_vectors->count * LANES;
+            int64_t outputs =
+                w.rows.count * job.to.c_rows->count * b_vectors_of(t, &now)->count * LANES;
             if (should_stop(self, outputs * now.k->a_steps.count)) break;
         }
         if (job.to.non_temporal) store_fence();

@@ -15,6 +15,7 @@ typedef struct {
     int64_t packs_a, stages_c;
     int64_t prefetches_scratch;      /* The scratch memory has outgrown L2. */
     int64_t non_temporal;            /* C is written in whole lines, if it starts on one. */
+    int64_t shared_bytes;            /* It asks its runner for this much shared memory. */
     int64_t interleaves_prefetch[2]; /* Packing an operand fetches half of its next block. */
     int64_t conjugates[2];
     int64_t prefetches[TENSORS];
@@ -56,7 +57,7 @@ typedef struct {
     k_tables k_shapes[MAX_SHAPES];
     staging *stagings; /* They are indexed by staging_number. */
     int64_t *packed_a_steps;
-    footprint footprints[TENSORS];
+    footprint footprints[TENSORS], packed_b_footprint;
 
     /* Scratch memory holds a block of B, a task's blocks of A, its sums and a block of C. These
      * count its vectors. */
@@ -188,6 +189,7 @@ SETUP void lay_out_scratch(tables *t) {
     t->partials_start = t->a_start + t->a_block * (t->keeps_a ? row_blocks : 1);
     t->staged_start = t->partials_start + t->partial_block * row_blocks * column_blocks;
     t->queue_start = t->staged_start + t->plan->stages_c * entries * staged_entry_pitch(t->plan);
+    if (SHARES_B) t->packed_b_footprint = footprint_of_run(t->a_start * VECTOR_BYTES);
     t->needs.scratch_bytes = t->queue_start * VECTOR_BYTES + queue_bytes();
 }
 

@@ -24,7 +24,12 @@ typedef struct {
     const char *alpha_beta; /* These are two values of the type of the sums. */
     const char *extras[6];  /* The epilogue reads these. */
     int64_t absent;         /* Bit 0 is set if the call lacks the sum, and bit 1 + e for extra e. */
+    char *shared;           /* Threads that share an L3 get the same memory, or else NULL. */
+    int64_t shared_bytes;
 } arrays;
+
+/* Shared memory begins with flags, which are zero until a thread of the launch sets them. */
+static inline int64_t flag_bytes(int64_t shared_bytes) { return shared_bytes / 65536 * 64; }
 
 typedef struct worker worker;
 struct worker {

@@ -7,8 +7,6 @@
 #include "kernels/finite.h"
 #include "kernels/pad.h"
 
-#include <string.h>
-
 enum { LAUNCH, PAD, JOIN, SEQUENCE, LOOP, PARALLEL, WHEN, BUFFER, PYTHON };
 enum { LINE_BYTES = 64, FEW_VALUES = 64 };
 
@@ -30,7 +28,7 @@ typedef struct {
     launch kernel;
     const char *alpha_beta;
     int64_t is_scaled; /* The caller's scales, if there are any, take the place of those. */
-    int64_t absent;
+    int64_t absent, shared_bytes;
     int64_t takes_table; /* The fused kernel finds all its addresses in a table at `a`. */
     int64_t count;       /* Its sums are the addresses of so many tensors. */
 } launch_node;
@@ -132,7 +130,7 @@ static arrays arrays_of(const launch_node *n, const call_state *state, char **at
     for (int64_t i = 0; i < n->count; i++) at[i] = (char *)next_sum(&cursor, state->values);
     if (n->takes_table) return (arrays){.a = (const char *)at};
     const char *alpha_beta = n->is_scaled && state->scales ? state->scales : n->alpha_beta;
-    arrays data = {at[0], at[1], at[2], alpha_beta, {0}, n->absent};
+    arrays data = {at[0], at[1], at[2], alpha_beta, {0}, n->absent, NULL, n->shared_bytes};
     for (int64_t i = 3; i < n->count; i++) data.extras[i - 3] = at[i];
     return data;
 }
@@ -243,7 +241,8 @@ static void work_on_tiles(const void *tables, const arrays *data, worker *self) 
     const parallel_node *n =
         (const parallel_node *)((const char *)tables - offsetof(parallel_node, needs));
     const call_state *shared = (const call_state *)data->a;
-    tile_worker w = {{self->scratch + n->kernel_offset, claim_in_tile, tile_interrupted}, self};
+    tile_worker w = {.base = {self->scratch + n->kernel_offset, claim_in_tile, tile_interrupted, 0},
+                     .outer = self};
     call_state own = {.values = (int64_t *)(self->scratch + n->values_offset),
                       .scales = shared->scales,
                       .tile = &w};

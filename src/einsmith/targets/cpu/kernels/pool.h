@@ -9,12 +9,13 @@
 #include <signal.h>
 #include <stdatomic.h>
 #include <stddef.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <time.h>
 
 #include "kernels/call.h"
 
-enum { MAX_THREADS = 256, MASK_BYTES = 1024 };
+enum { MAX_THREADS = 256, MASK_BYTES = 1024, MAX_L3S = 64 };
 typedef enum { DONE, RAISED, OUT_OF_MEMORY } outcome; /* RAISED leaves a Python exception set. */
 
 #define HUGE_PAGE ((int64_t)2 << 20)
@@ -27,6 +28,12 @@ typedef struct {
     int (*seat)(void);
     int (*size)(void);
 } team;
+
+/* Which cores share an L3. */
+typedef struct {
+    uint16_t cores_each;
+    uint16_t of_core[MASK_BYTES * 8];
+} l3_map;
 
 /* Python's entry points, given by address so that no Python headers are needed. */
 typedef struct {
@@ -46,6 +53,7 @@ typedef struct {
     pthread_t main_thread; /* the only one that runs signal handlers */
     const team *openmp;
     const void *helpers_mask; /* the cores for new helpers; empty if they inherit their creator's */
+    const l3_map *l3s;
 } python_api;
 
 static python_api python;
@@ -64,7 +72,11 @@ static inline void relax(void) {
 #endif
 }
 
-/* ---- Scratch memory: each thread keeps its own between calls ---- */
+/* ---- Scratch memory ----
+ *
+ * Each thread maps its own and is the first to touch it, so its pages lie near that thread's core.
+ * It keeps that memory between calls.
+ */
 
 typedef struct {
     void *mapping;
@@ -80,10 +92,8 @@ static void free_scratch(void *kept) {
     if (s) munmap(s->mapping, s->mapped_bytes);
 }
 
-/* The thread gives up its claim meanwhile, since a signal handler may start another kernel. */
-static scratch *borrow_scratch(int64_t bytes) {
-    scratch *s = pthread_getspecific(scratch_key);
-    pthread_setspecific(scratch_key, NULL);
+/* Returns `s` if it is large enough, and else a new one in its place, or NULL. */
+static scratch *at_least(scratch *s, int64_t bytes) {
     if (s && s->usable_bytes >= bytes) return s;
     free_scratch(s);
 
@@ -98,6 +108,13 @@ static scratch *borrow_scratch(int64_t bytes) {
 #endif
     *s = (scratch){mapping, rounded + HUGE_PAGE, rounded - SCRATCH_HEADER};
     return s;
+}
+
+/* The thread gives up its claim meanwhile, since a signal handler may start another kernel. */
+static scratch *borrow_scratch(int64_t bytes) {
+    scratch *s = pthread_getspecific(scratch_key);
+    pthread_setspecific(scratch_key, NULL);
+    return at_least(s, bytes);
 }
 
 static void return_scratch(scratch *s) {
@@ -136,6 +153,7 @@ static bool has_raised(caller *c) {
 typedef struct {
     _Alignas(64) _Atomic int64_t next;
     int64_t end;
+    _Atomic bool is_taken; /* This counts only where threads choose their seats. */
 } share;
 
 typedef struct {
@@ -143,6 +161,7 @@ typedef struct {
     arrays data;
     int threads;
     _Atomic bool cancelled;
+    _Atomic char l3_states[MAX_L3S];
     share shares[MAX_THREADS];
 } job;
 
@@ -169,12 +188,44 @@ static bool interrupted(worker *self) {
     return m->job->cancelled;
 }
 
+enum { UNSEEN, CLEARING, CLEARED };
+
+static scratch *_Atomic l3_scratch[MAX_L3S]; /* These belong to whoever has the pool. */
+
+/* Neighbouring tasks share most, so the threads of one L3 take neighbouring seats. */
+static void sit_with_l3(member *m, int l3) {
+    job *j = m->job;
+    m->seat = l3 * python.l3s->cores_each % j->threads;
+    while (atomic_exchange(&j->shares[m->seat].is_taken, true))
+        m->seat = (m->seat + 1) % j->threads;
+}
+
+/* Returns the memory of this thread's L3, or NULL. The first thread to ask for it clears it. */
+static char *share_memory(member *m) {
+    job *j = m->job;
+    int l3 = 0;
+#ifdef __linux__
+    l3 = python.l3s->of_core[(unsigned)sched_getcpu() % (MASK_BYTES * 8)] % MAX_L3S;
+#endif
+    if (j->threads > python.l3s->cores_each) sit_with_l3(m, l3);
+    if (atomic_compare_exchange_strong(&j->l3_states[l3], &(char){UNSEEN}, CLEARING)) {
+        scratch *s = at_least(atomic_exchange(&l3_scratch[l3], NULL), j->data.shared_bytes);
+        if (s) memset((char *)s + SCRATCH_HEADER, 0, flag_bytes(j->data.shared_bytes));
+        l3_scratch[l3] = s;
+        j->l3_states[l3] = CLEARED;
+    }
+    while (j->l3_states[l3] != CLEARED) sched_yield();
+    return l3_scratch[l3] ? (char *)l3_scratch[l3] + SCRATCH_HEADER : NULL;
+}
+
 static bool take_part(member *m) {
     const launch *kernel = m->job->kernel;
     scratch *s = borrow_scratch(kernel->tables->scratch_bytes);
     if (!s) return false;
     m->base = (worker){(char *)s + SCRATCH_HEADER, claim, interrupted, 0};
-    kernel->work(kernel->tables, &m->job->data, &m->base);
+    arrays data = m->job->data;
+    if (data.shared_bytes && !data.shared && m->job->threads > 1) data.shared = share_memory(m);
+    kernel->work(kernel->tables, &data, &m->base);
     return_scratch(s);
     return true;
 }
@@ -320,6 +371,7 @@ static outcome run_job(const launch *kernel, const arrays *data, caller *c) {
     j.kernel = kernel;
     j.data = *data;
     atomic_init(&j.cancelled, false);
+    memset((void *)j.l3_states, UNSEEN, sizeof j.l3_states);
     member first = {.job = &j, .caller = c};
 
     bool has_pool = kernel->threads > 1 && !atomic_flag_test_and_set(&pool_in_use);
@@ -329,6 +381,7 @@ static outcome run_job(const launch *kernel, const arrays *data, caller *c) {
     for (int seat = 0; seat < j.threads; seat++) {
         atomic_init(&j.shares[seat].next, kernel->tables->tasks * seat / j.threads);
         j.shares[seat].end = kernel->tables->tasks * (seat + 1) / j.threads;
+        atomic_init(&j.shares[seat].is_taken, false);
     }
     const bool had_memory = has_team ? run_with_team(&first) : run_with_helpers(&first);
     if (has_pool) atomic_flag_clear(&pool_in_use);

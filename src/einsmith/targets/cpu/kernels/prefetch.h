@@ -57,6 +57,11 @@ SETUP footprint make_footprint(const grid *first, const grid *second, int tensor
     return area;
 }
 
+SETUP footprint footprint_of_run(int64_t bytes) {
+    static int64_t start;
+    return (footprint){1, &start, divide_up(bytes, 4 * LINE_BYTES), LINE_BYTES};
+}
+
 typedef struct {
     segment *next, *end;
     int64_t burst;
