@@ -5,6 +5,7 @@ and a lane has the next `per_lane` values of K. docs/adding-a-target.md shows ho
 """
 
 from functools import lru_cache
+from itertools import product
 from typing import NamedTuple
 
 from einsmith.integers import ceil_div, round_up
@@ -143,6 +144,12 @@ MICROKERNELS = (
 )
 
 
+def _tiling(count: int, largest: int) -> list[tuple[int, int]]:
+    """Returns the two sizes of tile that `make_tiling` in blocks.h takes, and their numbers."""
+    size, longer = divmod(count, tiles := ceil_div(count, largest))
+    return [(size, tiles - longer), (size + 1, longer)]
+
+
 @lru_cache(maxsize=4096)
 def best_tile(
     microkernel: Microkernel,
@@ -158,16 +165,20 @@ def best_tile(
     """
     options: list[tuple[float, float, tuple[int, int]]] = []
     loads = ceil_div(rows, rows_per_load)
+    multiply_adds_per_cycle = core.multiply_adds_per_cycle * microkernel.rate
+    waiting = core.latency_cycles * microkernel.latency_factor
     for widest in range(2, len(microkernel.heights) + 1):
         if options and widest % vectors_together:
             continue
         tallest = microkernel.heights[min(widest, vectors) - 1]
-        tiles, nv = ceil_div(loads, tallest // rows_per_load), vectors / ceil_div(vectors, widest)
-        mr, a_loads = rows / tiles, loads / tiles
-        multiplying = a_loads * rows_per_load * nv / core.multiply_adds_per_cycle / microkernel.rate
-        loading = (a_loads + nv + 1) / core.loads_per_cycle
-        waiting = core.latency_cycles * microkernel.latency_factor
-        step = max(multiplying, loading, waiting) + core.issue_cycles * (a_loads + nv)
-        options.append((step / (mr * nv), 1 / (mr * nv), (tallest, min(widest, vectors))))
+        cycles = tiles = 0.0
+        down, across = _tiling(loads, tallest // rows_per_load), _tiling(vectors, widest)
+        for (a_loads, high), (nv, wide) in product(down, across):
+            multiplying = a_loads * rows_per_load * nv / multiply_adds_per_cycle
+            loading = (a_loads + nv + 1) / core.loads_per_cycle
+            step = max(multiplying, loading, waiting) + core.issue_cycles * (a_loads + nv)
+            cycles, tiles = cycles + step * high * wide, tiles + high * wide
+        sums = rows * vectors
+        options.append((cycles / sums, tiles / sums, (tallest, min(widest, vectors))))
     step_cycles, tiles_per_vector, tile = min(options)
     return tile, step_cycles, tiles_per_vector

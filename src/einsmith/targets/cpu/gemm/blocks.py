@@ -228,7 +228,8 @@ def least_parts(
         square = max(1, isqrt(fitting * row_bytes // (mc * g.scalar_bytes)))
         rows = min(rows, fitting, max(square, fitting // column_blocks))
         rows = ceil_div(row_blocks, ceil_div(row_blocks, rows))
-        columns = min(columns, fitting // rows)
+        spare = max(0, _PACKED_A_BYTES - rows * packed_a_bytes)  # The sums may have what A leaves.
+        columns = min(columns, (fitting + spare // (mc * row_bytes)) // rows)
     elif g.bytes[C] > _DWARFS * (g.bytes[A] + g.bytes[B]) and column_blocks > 1:
         # Finish one stretch of the result while its fresh pages are still in cache.
         rows = min(rows, ceil_div(min(_MOST_FRESH_ROWS, _rows_near_each_other(g, row_ids)), mc))

@@ -359,7 +359,8 @@ class GemmCandidate:
             shared_bytes=shared_bytes,
             chunk_tiles=self._chunk_tiles(),
             stages_c=stages_c,
-            prefetches_scratch=self._kept_bytes(partition.parts) > g.machine.l2_bytes // 2,
+            prefetches_scratch=g.costs.memory.prefetches_from_l3
+            and self._kept_bytes(partition.parts) > g.machine.l2_bytes // 2,
             non_temporal=self._non_temporal and partition.parts[-1] == 1 and not stages_c,
         )
 

@@ -7,7 +7,7 @@ from einsmith.integers import ceil_div, round_up
 from einsmith.targets.cpu import tasks
 from einsmith.targets.cpu.geometry import Geometry
 
-_BYTES_PER_THREAD = 4 << 20
+_BYTES_PER_THREAD = 3 << 20
 _WORTH_SHARING = 0.02  # Packing B again must take this share of the work.
 _COLD_PASSES = 2  # Shared memory is not in the packer's L2, so its lines come in and go out.
 _FLAG_UNIT, _BYTES_PER_FLAG = 64 << 10, 8 << 10  # These mirror `flag_bytes` in call.h.

@@ -377,7 +377,7 @@ EXPORT void *run_plan(const char *words, const char *const *arguments, intptr_t 
     if (!values) return failure(OUT_OF_MEMORY);
     for (int64_t i = 0; i < plan->arguments; i++) values[i] = address_in(arguments[i]);
     const int64_t scales = count > plan->arguments ? address_in(arguments[count - 1]) : 0;
-    call_state state = {{python.release_lock(), 0}, values, (const char *)scales};
+    call_state state = {{python.release_lock(), 0}, values, (const char *)scales, NULL};
     const outcome result = walk((const node *)(plan + 1), &state);
     python.take_lock(state.caller.thread_state);
     if (values != few) python.free(values);
