@@ -51,7 +51,7 @@ class Export:
         run(self.folder, "gcc", *STRICT, *flags, f"{self.name}.c", "-o", "library.so", "-lm")
         return ctypes.CDLL(self.folder / "library.so")
 
-    def call(self, function, given, sizes, shapes, upload=None):
+    def call(self, function, given, sizes, shapes, upload=None, status=0):
         """Returns the arrays that are written. `shapes` has those that are not read."""
         interface, arrays = self.interface, {}
         for array in interface.arrays:
@@ -66,7 +66,8 @@ class Export:
             x if x is None else x.data.ptr if upload else x.ctypes.data for x in arrays.values()
         ]
         arguments = [ctypes.c_int64(extents[name]) for name in interface.extents]
-        assert function(*map(ctypes.c_void_p, pointers), *arguments, *[None] * bool(upload)) == 0
+        arguments += [None] * bool(upload)
+        assert function(*map(ctypes.c_void_p, pointers), *arguments) == status
         written = [arrays[array.tensor] for array in interface.arrays if array.is_written]
         return [x.get() for x in written] if upload else written
 

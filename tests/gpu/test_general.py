@@ -1,12 +1,16 @@
 """Reductions, conditions, gathers and scatters on a GPU."""
+# ruff: noqa: F811
 
 import numpy as np
 import pytest
 from arrays import upload
-from general_programs import GeneralProgram
+from general_programs import GeneralProgram, check_functions
 from support import seeds, with_random_strides
+from test_exported import built as cuda_export  # noqa: F401
+from test_hip import built as hip_export  # noqa: F401
 
 import einsmith as es
+from einsmith.frontends.formula import make_formula
 
 DTYPES = ["float32", "float64", "complex64"]
 
@@ -48,3 +52,53 @@ def test_logsumexp_of_rows_that_are_masked_or_not_finite(count):
     with np.errstate(invalid="ignore"):
         np.testing.assert_allclose(y.get(), [-np.inf, *np.logaddexp.reduce(x[1:], 1)], 1e-13)
     assert "loop nest" in kernel.explain()
+
+
+def exported(built, program, *arguments):
+    problem = make_formula(program.text, program.sizes, program.shapes)
+    export, library = built(problem, program.dtype.name, *arguments)
+    shapes = {"y": program.expected.shape}
+    program.check(*export.call(library.f, program.inputs(), program.sizes, shapes, upload))
+    assert library.self_test() == 0
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@seeds(0, 12)
+def test_random_exports(seed, dynamic, cuda_export):
+    rng = np.random.default_rng([seed, dynamic])
+    exported(cuda_export, GeneralProgram(rng, DTYPES[seed % 3], depth=2), dynamic)
+
+
+@seeds(0, 6)
+def test_random_exports_for_amd(seed, hip_export):
+    program = GeneralProgram(np.random.default_rng([seed, 2]), DTYPES[seed % 3], depth=2)
+    exported(hip_export, program, "gfx942", seed % 2 == 0)
+
+
+@pytest.mark.parametrize("dynamic", [pytest.param(False, marks=pytest.mark.slow), True])
+def test_an_export_refuses_an_index_out_of_range(dynamic, cuda_export):
+    text, sizes = (
+        "y[2*index[e]+c] += max(x[(e+j) % n] * (j != c))",
+        {"e": 3, "c": 2, "j": 2, "n": 4},
+    )
+    export, library = cuda_export(make_formula(text, sizes, {"y": (6,)}), "float32", dynamic)
+    given = {"y": np.zeros(6, "f"), "index": np.array([2, 0, 2]), "x": np.float32([1, 2, 4, 8])}
+    (y,) = export.call(library.f, given, sizes, {}, upload)
+    assert y.tolist() == [4, 2, 0, 0, 10, 5]
+    for bad in (3, -1, 2**63 - 1, None):
+        given["index"] = bad and np.array([2, bad, 2])
+        assert not export.call(library.f, given, sizes, {}, upload, status=1)[0].any()
+    assert library.self_test() == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_functions_for_amd_are_accurate(dtype, hip_export):
+    """They are our own, since ROCm's device library may be absent."""
+
+    def call(text, outputs, **given):
+        sizes, shapes = {"i": len(given["x"])}, dict.fromkeys(outputs, given["x"].shape)
+        export, library = hip_export(make_formula(text, sizes, outputs=outputs), dtype, "gfx942")
+        return export.call(library.f, given, sizes, shapes, upload)
+
+    check_functions(dtype, call)

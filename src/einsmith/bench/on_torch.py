@@ -21,7 +21,18 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "gelu": torch.nn.functional.gelu,
     "sigmoid": torch.sigmoid,
     "tanh": torch.tanh,
-    "exp": torch.exp,
+    "silu": torch.nn.functional.silu,
+    "**": torch.pow,
+    "<": lambda x, y: (x.real < y.real).to(x.dtype),
+    "<=": lambda x, y: (x.real <= y.real).to(x.dtype),
+    ">": lambda x, y: (x.real > y.real).to(x.dtype),
+    ">=": lambda x, y: (x.real >= y.real).to(x.dtype),
+    "==": lambda x, y: (x == y).to(x.dtype),
+    "!=": lambda x, y: (x != y).to(x.dtype),
+    "and": lambda x, y: torch.logical_and(x, y).to(x.dtype),
+    "or": lambda x, y: torch.logical_or(x, y).to(x.dtype),
+    "where": lambda condition, x, y: torch.where(condition != 0, x, y),
+    **{name: getattr(torch, name) for name in ("abs", "conj", "cos", "exp", "log", "sin", "sqrt")},
 }
 
 

@@ -57,8 +57,9 @@ def _suits_numpy(problem: AnyProblem, setting: Setting) -> bool:
 def _suits_torch(problem: AnyProblem, setting: Setting) -> bool:
     if not isinstance(problem, Formula):
         return True
-    accesses = problem.workload(setting.dtype).accesses()
-    return all(x.index for access in accesses for x in access.subscripts)
+    workload = problem.workload(setting.dtype)
+    is_plain = all(x.index for access in workload.accesses() for x in access.subscripts)
+    return is_plain and not any(x.is_general for x in workload.program.statements)
 
 
 def _suits_onnxruntime(problem: AnyProblem, setting: Setting) -> bool:

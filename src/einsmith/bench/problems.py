@@ -71,6 +71,8 @@ def stored_operands(problem: AnyProblem, dtype: DType) -> list[StoredOperand]:
         return list(map(StoredOperand, problem.shapes))
     if not isinstance(problem, Layer):
         workload = problem.workload(dtype)
+        for name in sorted(workload.tables):
+            raise ValueError(f"the time depends on the values in {name}, so time a call instead")
         return [StoredOperand(workload.shapes[name]) for name in workload.inputs]
     *read, written = problem.which.tensors
     operands = []

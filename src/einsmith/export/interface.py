@@ -1,11 +1,14 @@
 """An exported function's arguments, and the workload in terms of them."""
 
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from einsmith.export import index_checks
 from einsmith.export.names import Names
 from einsmith.frontends.formula import Formula
+from einsmith.frontends.index_ranges import IndexRange, index_ranges
 from einsmith.frontends.presets import AnyProblem, Layer
 from einsmith.frontends.workload import Workload
 from einsmith.ir import Access, Affine, Program
@@ -46,6 +49,7 @@ class ArrayParameter(NamedTuple):
     is_read: bool
     is_written: bool
     nesting: tuple[int, ...]  # its axes, fastest first
+    is_table: bool = False  # Whether it is an index array.
 
     @property
     def dimensions(self) -> list[int]:
@@ -95,8 +99,40 @@ class Interface:
         return [f"int64_t {name}" for name in self.extents]
 
     def parameters(self, element: str) -> list[str]:
-        arrays = [f"{'const ' * (not x.is_written)}{element} *{x.name}" for x in self.arrays]
+        arrays = [
+            f"{'const ' * (not x.is_written)}{index if x.is_table else element} *{x.name}"
+            for x in self.arrays
+            for index in ["void" if element == "void" else "int64_t"]
+        ]
         return arrays + self.extent_parameters
+
+    @property
+    def tables(self) -> list[ArrayParameter]:
+        return [array for array in self.arrays if array.is_table]
+
+    def ranges_of(self, table: ArrayParameter) -> list[IndexRange]:
+        return [x for x in index_ranges(self.workload) if x.table == table.tensor]
+
+    def index_test(self, table: ArrayParameter) -> str:
+        ranges = self.ranges_of(table)
+        return index_checks.index_test(ranges, table.layout, self.extents, self.in_arguments)
+
+    def in_arguments(self, size: int) -> str:
+        """Returns a size as C, with no derived extent in it."""
+        return re.sub(
+            r"\w+", lambda x: f"({self.derived[x[0]]})" if x[0] in self.derived else x[0], str(size)
+        )
+
+    @property
+    def subscript_faults(self) -> list[str]:
+        faults = []
+        for pairs in index_checks.subscript_faults(self.workload):
+            late = [pair for pair in pairs if any(isinstance(x, Size) for x in pair)]
+            if late and all(x < y for x, y in pairs if (x, y) not in late):
+                tests = [" < ".join(map(self.in_arguments, pair)) for pair in late]
+                faults.append(f"({' && '.join(tests)})")
+        fixed = [f"{x} != {y}" for x, y in self.ties if x.isdigit()]
+        return list(dict.fromkeys(faults + fixed))
 
     @property
     def takes_windowed_extents(self) -> bool:
@@ -104,12 +140,13 @@ class Interface:
 
     @property
     def extent_faults(self) -> list[str]:
-        return [f"{x} < 0" for x in self.extents] + [f"{x} != {y}" for x, y in self.ties]
+        faults = [f"{x} < 0" for x in self.extents] + [f"{x} != {y}" for x, y in self.ties]
+        return list(dict.fromkeys(faults + self.subscript_faults))
 
     @property
     def array_faults(self) -> list[str]:
-        """An output may be NULL only if it is empty."""
-        faults, written = [], [x for x in self.arrays if x.is_written]
+        """An output or an index array may be NULL only if it is empty."""
+        faults, written = [], [x for x in self.arrays if x.is_written or x.is_table]
         for array in written:
             late = [str(x) for x in array.layout.shape if isinstance(x, Size)]
             tests = [f"{self.derived.get(x, x)} > 0" for x in dict.fromkeys(late)]
@@ -149,7 +186,8 @@ def make_interface(
     tensors = [*(x for x in workload.inputs if x not in outputs), *dict.fromkeys(outputs)]
     spelled = {tensor: names.of("tensor", tensor) for tensor in tensors}
 
-    late = _LateSizes(workload, names)
+    periods = _irregular_axes(problem, dtype, is_dynamic)
+    late = _LateSizes(workload, names, periods)
     if is_dynamic:
         is_layer = isinstance(problem, Layer)
         fixed = ["g"] if is_layer and guides["g"] == 1 else []
@@ -162,7 +200,17 @@ def make_interface(
     for tensor, c_name in spelled.items():
         layout, is_read = layouts[tensor], tensor in workload.inputs
         nesting = tuple(workload.nestings.get(tensor) or range(len(layout.shape))[::-1])
-        arrays.append(ArrayParameter(tensor, c_name, layout, is_read, tensor in written, nesting))
+        arrays.append(
+            ArrayParameter(
+                tensor,
+                c_name,
+                layout,
+                is_read,
+                tensor in written,
+                nesting,
+                tensor in workload.tables,
+            )
+        )
     return Interface(
         name,
         workload.text,
@@ -179,11 +227,32 @@ def make_interface(
     )
 
 
+def _irregular_axes(
+    problem: AnyProblem, dtype: DType, is_dynamic: bool
+) -> dict[tuple[str, int], int | str | None]:
+    """Returns each axis that wraps or that an index array subscripts, with any period."""
+    if not isinstance(problem, Formula):
+        return {}
+    elements = problem.checked(dtype).elements
+    gathered = {(x.tensor, axis): x for x in elements for axis in x.lookups}
+    periods = {(x.tensor, axis): y for x in elements for axis, y in x.periods.items()}
+    for (tensor, axis), element in () if is_dynamic else gathered.items():
+        is_known = tensor in problem.shapes or periods.get((tensor, axis), "") in problem.sizes
+        is_known |= isinstance(periods.get((tensor, axis)), int)
+        if not is_known and not any(x.tensor == tensor and x.index_on(axis) for x in elements):
+            problem.checked(dtype).notation.fail(
+                element.at, f"to export this, give the shape of {tensor}"
+            )
+    return dict.fromkeys(gathered) | periods
+
+
 class _LateSizes:
     """Puts variables in the place of a workload's extents."""
 
-    def __init__(self, workload: Workload, names: Names) -> None:
-        self._workload, self._names = workload, names
+    def __init__(
+        self, workload: Workload, names: Names, periods: Mapping[tuple[str, int], int | str | None]
+    ) -> None:
+        self._workload, self._names, self._periods = workload, names, periods
         self.extents: dict[str, int] = {}
         self.ties: list[tuple[str, str]] = []
         self.derived: dict[str, str] = {}
@@ -193,8 +262,14 @@ class _LateSizes:
         for access in workload.accesses():
             for axis, subscript in enumerate(access.subscripts):
                 self._subscripts.setdefault((access.tensor, axis), []).append(subscript)
-                if subscript.index and axis not in access.bounded:
+                is_irregular = axis in access.periodic or any(
+                    x.axis == axis for x in access.lookups
+                )
+                if subscript.index and axis not in access.bounded and not is_irregular:
                     self._spanning.setdefault((access.tensor, axis), []).append(subscript.index)
+        for place, period in periods.items():
+            if isinstance(period, str) and period in self._sizes:
+                self._spanning.setdefault(place, []).append(period)
 
     def bind(self, fixed: Collection[str], declared: Collection[str]) -> Workload:
         """An axis that no index spans is an argument if its tensor's shape was `declared`."""
@@ -204,6 +279,9 @@ class _LateSizes:
         for plain in self._spanning.values():
             for index in plain[1:]:
                 self._tie(sizes[plain[0]], sizes[index])
+        for place, period in self._periods.items():
+            if isinstance(period, int) and place in self._spanning:
+                self._tie(period, sizes[self._spanning[place][0]])
         shapes = {
             tensor: tuple(
                 self._extent(tensor, axis, extent, tensor in declared)
@@ -239,7 +317,9 @@ class _LateSizes:
         subscripts = self._subscripts[tensor, axis]
         if plain := self._spanning.get((tensor, axis)):
             return self._sizes[plain[0]]
-        if is_declared:
+        if isinstance(period := self._periods.get((tensor, axis)), int):
+            return period
+        if is_declared or (tensor, axis) in self._periods:
             return self._argument(f"{tensor}_extent_{axis}", guide)
         name = self._names.fresh(f"{tensor}_extent_{axis}")
         self.derived[name] = largest([0, *(x.range(self._sizes)[1] + 1 for x in subscripts)])

@@ -14,8 +14,19 @@ from typing import NamedTuple
 from einsmith.export.code import Code
 from einsmith.export.files import render
 from einsmith.export.interface import ArrayParameter, Interface
-from einsmith.ir import Access, Affine, Apply, Constant, Expression, Statement, Term, Total
-from einsmith.ir.expressions import OPERATORS, accesses_in
+from einsmith.ir import (
+    Access,
+    Affine,
+    Apply,
+    Constant,
+    Expression,
+    IndexValue,
+    Statement,
+    Term,
+    Total,
+)
+from einsmith.ir.expressions import OPERATORS, accesses_in, takes_complex, whole_exponent
+from einsmith.ir.statements import REDUCTIONS
 from einsmith.targets.initialisers import number
 
 _LONGEST_PLAIN_SUM = 100_000  # a longer one of many factors is taken a pair at a time
@@ -25,12 +36,44 @@ _TOLERANCES = {"float16": 1e-2, "bfloat16": 4e-2, "float32": 1e-4, "complex64": 
 _TF32_TOLERANCE, _DOUBLE_TOLERANCE = 1e-2, 1e-11
 _LARGEST = {"float16": 6e4, "float64": 1e308, "complex128": 1e308}
 
+# Each has its parameters and its value. The first few take complex numbers too.
+_ANY_FUNCTIONS = {
+    "where": ("condition, x, y", "condition != 0.0 ? x : y"),
+    "whole_power": ("x, n", "n == 0.0 ? 1 : n == 1.0 ? x : x * es_whole_power(x, n - 1.0)"),
+    "abs": ("x", "es_size(x)"),
+}
+_COMPLEX_FUNCTIONS = {
+    "conj": ("x", "es_complex(__real__ x, -__imag__ x)"),
+    "exp": (
+        "x",
+        "__builtin_exp(__real__ x)"
+        " * es_complex(__builtin_cos(__imag__ x), __builtin_sin(__imag__ x))",
+    ),
+}
+_REAL_FUNCTIONS = {
+    "min": ("x, y", "x < y || x != x ? x : y"),
+    "max": ("x, y", "x > y || x != x ? x : y"),
+    "logsumexp": (
+        "x, y",
+        "x == y ? x + __builtin_log(2)"
+        " : (x > y ? x : y) + __builtin_log1p(__builtin_exp(x > y ? y - x : x - y))",
+    ),
+    "pow": ("x, y", "__builtin_pow(x, y)"),
+    "relu": ("x", "x < 0 ? 0 : x"),
+    "gelu": ("x", "x * (1 + __builtin_erf(x / __builtin_sqrt(2))) / 2"),
+    "sigmoid": ("x", "1 / (1 + __builtin_exp(-x))"),
+    "silu": ("x", "x / (1 + __builtin_exp(-x))"),
+    **{x: ("x", f"__builtin_{x}(x)") for x in ("tanh", "exp", "log", "sqrt", "sin", "cos")},
+}
+_C_OPERATORS = {"and": "&&", "or": "||"}
+
 
 class _Function(NamedTuple):
     remark: str
     name: str
     parameters: list[str]
     body: str
+    result: str
 
 
 def self_test(interface: Interface, allows_tf32: bool) -> str:
@@ -43,8 +86,22 @@ def self_test(interface: Interface, allows_tf32: bool) -> str:
         divisors=list(dict.fromkeys(_divisors(interface.workload.program.statements))),
         tolerance=max(tolerance, _TF32_TOLERANCE * allows_tf32),
         largest=_LARGEST.get(name, 3e38),
+        functions=_functions(reference, interface.dtype.kind == "c"),
         count=lambda array: prod(array.layout.shape),
     )
+
+
+def _functions(reference: "_Reference", is_complex: bool) -> Iterator[tuple[str, str]]:
+    """Yields the head and the value of each function that the reference calls."""
+    used = "".join(function.body for function in reference.functions)
+    general = _ANY_FUNCTIONS | (_COMPLEX_FUNCTIONS if is_complex else {})
+    for name, (parameters, value) in (_REAL_FUNCTIONS | general).items():
+        if f"es_{name}(" in used:
+            kind = "es_number" if name in general and is_complex else "double"
+            yield (
+                f"{kind} es_{name}({', '.join(f'{kind} {x}' for x in parameters.split(', '))})",
+                value,
+            )
 
 
 def _divisors(statements: Iterable[Statement]) -> Iterator[str]:
@@ -62,7 +119,7 @@ class _Reference:
         self.memos = 0
         self.latest: dict[str, str] = {}  # the function that gives each tensor's values by now
         self._workload, self._names = interface.workload, interface.names()
-        self._sizes = interface.workload.sizes
+        self._sizes, self._is_complex = interface.workload.sizes, interface.dtype.kind == "c"
         for at, array in enumerate(interface.arrays):
             if array.is_read:
                 self._add_input(at, array)
@@ -82,8 +139,8 @@ class _Reference:
             for step, extent in zip(steps, layout.shape, strict=True)
         ]
 
-    def _begin(self, subscripts: Sequence[Affine], shape: Sequence[int]) -> tuple[Code, list[str]]:
-        plain = [x.index for x in subscripts]
+    def _begin(self, access: Access, shape: Sequence[int]) -> tuple[Code, list[str]]:
+        plain = [x.index if access.is_affine else None for x in access.subscripts]
         axes = [
             self._names.of("index", x) if x and x not in plain[:at] else f"es_axis_{at}"
             for at, x in enumerate(plain)
@@ -97,21 +154,22 @@ class _Reference:
     def _finish(self, tensor: str, remark: str, axes: list[str], code: Code) -> None:
         self.latest[tensor] = name = self._names.fresh(self._names.of("tensor", f"{tensor}_at"))
         parameters = [f"int64_t {axis}" for axis in axes] or ["void"]
-        self.functions.append(_Function(remark, name, parameters, str(code)))
+        result = "int64_t" if tensor in self._workload.tables else "es_number"
+        self.functions.append(_Function(remark, name, parameters, str(code), result))
 
     def _add_input(self, number: int, array: ArrayParameter) -> None:
         first = next(x for x in self._workload.accesses() if x.tensor == array.tensor)
-        code, axes = self._begin(first.subscripts, array.layout.shape)
+        code, axes = self._begin(first, array.layout.shape)
         steps = [stride // array.layout.dtype.itemsize for stride in array.layout.strides]
-        code.add_list(
-            f"return es_value(es_arrays[{number}].given[", _offset(axes, steps), "]);", " +"
-        )
+        given = f"es_arrays[{number}].given"
+        head = f"return (((int64_t *){given})[" if array.is_table else f"return es_value({given}["
+        code.add_list(head, _offset(axes, steps), "]);", " +")
         self._finish(array.tensor, "", axes, code)
 
     def _add(self, statement: Statement, shape: Sequence[int]) -> None:
         terms = [self._in_pairs(term, statement.output) for term in statement.terms]
         output = statement.output
-        code, axes = self._begin(output.subscripts, shape)
+        code, axes = self._begin(output, shape)
         is_kept = self._readers[output.tensor] > 0
         if is_kept:
             steps = [prod(shape[at + 1 :]) for at in range(len(shape))]
@@ -120,16 +178,25 @@ class _Reference:
             code.add("if (es_kept->key == es_key + 1) return es_kept->value;")
             self.memos += 1
         before = self.latest.get(output.tensor) if statement.accumulates else None
-        code.add(f"es_number es_result = {f'{before}({_joined(axes)})' if before else 0};")
+        start = f"{before}({_joined(axes)})" if before else number(REDUCTIONS[statement.reduction])
+        code.add(f"es_number es_result = {start};")
         with ExitStack() as loops:
-            known = {x.index for x in output.subscripts if x.index}
-            for subscript, axis in zip(output.subscripts, axes, strict=True):
+            known = {x.index for x in output.subscripts if x.index and output.is_affine}
+            for at, (place, axis) in enumerate(zip(self._places(output), axes, strict=True)):
                 if axis.startswith("es_"):
-                    self._open(loops, code, [x for x, _ in subscript.terms if x not in known])
-                    known.update(index for index, _ in subscript.terms)
-                    loops.enter_context(code.block(f"if ({self._subscript(subscript)} == {axis})"))
+                    own = [x for x, _ in output.subscripts[at].terms]
+                    own += [x for y in output.lookups if y.axis == at for x in y.table.indices]
+                    self._open(loops, code, [x for x in dict.fromkeys(own) if x not in known])
+                    known.update(own)
+                    loops.enter_context(code.block(f"if ({place} == {axis})"))
+            self._open(loops, code, statement.reduced)
             self._sum(code, terms, output)
-            code.add_wrapped(f"es_result += {self._value(statement.epilogue)};")
+            value = self._value(statement.epilogue)
+            if statement.reduction == "sum":
+                code.add_wrapped(f"es_result += {value};")
+            else:
+                both = _joined(map(self._real, ("es_result", value)))
+                code.add_wrapped(f"es_result = es_{statement.reduction}({both});")
         if is_kept:
             code.add("es_kept->key = es_key + 1, es_kept->value = es_result;")
         code.add("return es_result;")
@@ -177,20 +244,42 @@ class _Reference:
         terms = tuple((self._names.of("index", index), step) for index, step in subscript.terms)
         return str(Affine(terms, subscript.offset))
 
+    def _places(self, access: Access) -> list[str]:
+        places = list(map(self._subscript, access.subscripts))
+        for axis, table, step in access.lookups:
+            places[axis] = f"{step} * {self._value(table)} + {places[axis]}".removeprefix("1 * ")
+        for axis in access.periodic:
+            extent = self._workload.shape_of(access.tensor)[axis]
+            places[axis] = f"es_wrapped({places[axis]}, {extent})"
+        return places
+
+    def _real(self, text: str) -> str:
+        return f"__real__ (es_number)({text})" if self._is_complex else text
+
     def _value(self, node: Expression, is_operand: bool = False) -> str:
         if isinstance(node, Total):
             return "es_total"
+        if isinstance(node, IndexValue):
+            return f"(double)({self._subscript(node.subscript)})"
         if isinstance(node, Access):
-            return f"{self.latest[node.tensor]}({_joined(map(self._subscript, node.subscripts))})"
+            return f"{self.latest[node.tensor]}({_joined(self._places(node))})"
         if isinstance(node, Constant):
             real, imaginary = (number(float(x)) for x in (node.value.real, node.value.imag))
             return f"es_complex({real}, {imaginary})" if node.value.imag else real
-        is_operator = node.function in OPERATORS
-        arguments = [self._value(argument, is_operator) for argument in node.arguments]
-        if not is_operator:
-            return f"es_{node.function}({_joined(arguments)})"
-        text = f" {node.function} ".join(arguments)
-        return f"({text})" if is_operand else text
+        name = node.function
+        arguments = [self._value(argument, name in OPERATORS) for argument in node.arguments]
+        if (exponent := whole_exponent(node)) is not None:
+            base = f"1.0 / {arguments[0]}" if exponent < 0 else arguments[0]
+            return f"es_whole_power({base}, {abs(exponent)})"
+        arguments = arguments if takes_complex(node) else list(map(self._real, arguments))
+        if name == "**" or name not in OPERATORS:
+            return f"es_{name.replace('**', 'pow')}({_joined(arguments)})"
+        if name in _C_OPERATORS:
+            arguments = [f"{x} != 0" for x in arguments]
+        text = f" {_C_OPERATORS.get(name, name)} ".join(arguments)
+        return (
+            f"(double)({text})" if not takes_complex(node) else f"({text})" if is_operand else text
+        )
 
 
 def _joined(items: Iterable[str]) -> str:

@@ -38,6 +38,14 @@ def index_ranges(workload: Workload) -> list[IndexRange]:
     return list(dict.fromkeys(found))
 
 
+def allowed_everywhere(workload: Workload, table: str) -> range:
+    """Returns values that any element of the index array may hold, for data to time a plan on."""
+    ranges = [x.allowed for x in index_ranges(workload) if x.table == table] or [range(1000)]
+    if values := range(max(x.start for x in ranges), min(x.stop for x in ranges)):
+        return values
+    raise ValueError(f"no value suits every use of {table}, so there is no data to run it on")
+
+
 def _box(table: Access, shape: Shape, sizes: Sizes) -> tuple[tuple[int, int, int], ...]:
     """Returns the least box that holds every element that may be read."""
     box, whole = [], table.periodic | {x.axis for x in table.lookups}

@@ -114,6 +114,9 @@ class LayerList:
         for statement in statements:
             output = statement.output
             label = f"{name}.{output.tensor}".lstrip(".") if statements[1:] else name
+            is_irregular = not all(x.is_affine for x in (output, *statement.reads))
+            if is_irregular or (statement.is_general and not has_products):
+                raise ValueError(f"only sums with affine subscripts can be mapped: {statement}")
             if has_products and not statement.terms:
                 self.skipped.append({"name": label, "operator": "element-wise", "reason": ""})
                 continue

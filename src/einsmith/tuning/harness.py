@@ -7,6 +7,7 @@ from time import perf_counter
 
 import numpy as np
 
+from einsmith.frontends.index_ranges import allowed_everywhere
 from einsmith.frontends.presets import AnyProblem
 from einsmith.ir.dtypes import Array, DType, convert, summed_in
 from einsmith.ir.layouts import Layout
@@ -85,6 +86,10 @@ class TimingHarness:
     def _fill(self, name: str) -> None:
         """What is only written starts with all its bits set, so that a missed element shows."""
         array, rng = self.arrays[name], np.random.default_rng(list(self._layouts).index(name))
+        if name in self._workload.tables:
+            allowed = allowed_everywhere(self._workload, name)
+            array[:] = rng.integers(allowed.start, allowed.stop, len(array))
+            return self._send(name)
         if name not in self._workload.inputs:
             array.view(np.uint8)[:] = 0xFF
         for start in range(0, len(array), _CHUNK) if name in self._workload.inputs else ():

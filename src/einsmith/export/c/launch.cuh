@@ -2,6 +2,18 @@
 
 ES_INLINE cudaStream_t es_stream(const es_state *state) { return (cudaStream_t)state->stream; }
 
+/* Waits for the stream, and tests a copy of an index array. Returns 0 if it passes. */
+template <class Test>
+static int es_test_on_host(const int64_t *array, size_t bytes, cudaStream_t stream, Test passes) {
+    if (!bytes) return 0;
+    int64_t *copy = new int64_t[bytes / sizeof(int64_t)];
+    int error = cudaMemcpyAsync(copy, array, bytes, cudaMemcpyDeviceToHost, stream);
+    if (!error) error = cudaStreamSynchronize(stream);
+    if (!error && !passes(copy)) error = cudaErrorInvalidValue;
+    delete[] copy;
+    return error;
+}
+
 /* One axis of a slab: a part of an array, with zeros wherever it lies outside. */
 typedef struct {
     int64_t start, length; /* of the slab, along the array's axis */

@@ -29,6 +29,10 @@ inline cudaError_t cudaMemsetAsync(void *to, int value, size_t bytes, cudaStream
 inline cudaError_t cudaMemcpy(void *to, const void *from, size_t bytes, int) {
     return memcpy(to, from, bytes), cudaSuccess;
 }
+inline cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, int kind, cudaStream_t) {
+    return cudaMemcpy(to, from, bytes, kind);
+}
+inline cudaError_t cudaStreamSynchronize(cudaStream_t) { return cudaSuccess; }
 
 inline cudaError_t cudaGetDriverEntryPointByVersion(const char *name, void **function, int version,
                                                     int) {

@@ -100,7 +100,7 @@ template <class T> DEVICE T real_power(T x, T y) {
     if (y == 0 || x == 1 || (x == -1 && is_whole)) return is_odd ? x : 1;
     if (x < 0 && size < __builtin_inf() && !is_whole) return __builtin_nan("");
     double result = real_exponential(rough);
-    if (magnitude(rough) < 708) {
+    if (-746 < rough && rough < 709.78) { /* The result is finite. */
         int twos;
         double error;
         const double rest = reduced_logarithm(size, twos, error);

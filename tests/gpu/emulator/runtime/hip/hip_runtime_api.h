@@ -15,6 +15,8 @@ using dim3 = int;
 #define hipMemcpy cudaMemcpy
 #define hipMemcpyHostToDevice cudaMemcpyHostToDevice
 #define hipMemcpyDeviceToHost cudaMemcpyDeviceToHost
+#define hipMemcpyAsync cudaMemcpyAsync
+#define hipStreamSynchronize cudaStreamSynchronize
 #define hipMemsetAsync cudaMemsetAsync
 #define hipDeviceSynchronize cudaDeviceSynchronize
 
