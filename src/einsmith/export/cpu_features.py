@@ -130,6 +130,8 @@ def kernel_assumptions(
             members["non_temporal"] = "false"
             if members.get("is_identity") == "true":
                 members["stores_directly"] = "true"
+        if not any(any(x.next_tile) for x in products):
+            members["next_tile"] = "0"
         if members.get("stages_c") == "true":
             members["stores_directly"] = "true"
         if members.get("interleaves_prefetch") == "false":

@@ -120,6 +120,7 @@ class CpuSchedule:
         False,
     )
     non_temporal: bool = False
+    next_tile: tuple[int, int, int] = (0, 0, 0)  # This is for the view's A, B and C.
 
     @property
     def tensors(self) -> tuple[int, int, int]:
@@ -238,6 +239,7 @@ class CpuSchedule:
                     x and y for x, y in zip(self.interleaves_prefetch, prefetches, strict=False)
                 ]
             }
+            own |= {"next_tile": [self.next_tile[tensor] for tensor in self.tensors]}
         conjugates = [self.view.conjugates[a], self.view.conjugates[b]]
         return own | {
             "conjugates": conjugates,

@@ -61,6 +61,16 @@ INLINE stage stage_at(const tables *t, const task_walks *w) {
     return now;
 }
 
+/* After a task's last stage comes its first again, in the next tile. There may be no such tile,
+ * so the addresses are worked out as numbers and only ever prefetched. */
+INLINE bool move_to_next_tile(const plan *p, stage *first) {
+    if (!p->next_tile[A] && !p->next_tile[B] && !p->next_tile[C]) return false;
+    first->a = (const char *)((uintptr_t)first->a + p->next_tile[A]);
+    first->b = (const char *)((uintptr_t)first->b + p->next_tile[B]);
+    first->c = (char *)((uintptr_t)first->c + p->next_tile[C]);
+    return true;
+}
+
 /* One block of rows in a stage. The pointers are to its first batch entry. */
 typedef struct {
     const steps *entries;
@@ -303,8 +313,9 @@ EXPORT void work(const tables *t, const arrays *data, worker *self) {
             const stage now = next;
             more = next_stage(&w);
             next = stage_at(t, &w);
+            const bool looks_ahead = more || move_to_next_tile(p, &next);
 
-            const char *next_b = more ? next.b : NULL;
+            const char *next_b = looks_ahead ? next.b : NULL;
             const vec *b = NULL;
             if (SHARES_B && shared.slots) {
                 pack_if_unclaimed(t, &job, &shared, &now, next_b);
@@ -316,8 +327,8 @@ EXPORT void work(const tables *t, const arrays *data, worker *self) {
                 packed = now;
                 pack_stage(t, &job, &now, scratch, next_b);
             }
-            loop_over_row_blocks(t, &job, &w.rows, &now, more ? &next : NULL, scratch, &shared,
-                                 b ? b : scratch);
+            loop_over_row_blocks(t, &job, &w.rows, &now, looks_ahead ? &next : NULL, scratch,
+                                 &shared, b ? b : scratch);
 
             int64_t outputs =
                 w.rows.count * job.to.c_rows->count * b_vectors_of(t, &now)->count * LANES;

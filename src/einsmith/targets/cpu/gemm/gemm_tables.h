@@ -17,6 +17,7 @@ typedef struct {
     int64_t non_temporal;            /* C is written in whole lines, if it starts on one. */
     int64_t shared_bytes;            /* It asks its runner for this much shared memory. */
     int64_t interleaves_prefetch[2]; /* Packing an operand fetches half of its next block. */
+    int64_t next_tile[TENSORS];      /* In a loop, the next launch starts so many bytes on. */
     int64_t conjugates[2];
     int64_t prefetches[TENSORS];
     int64_t part_bytes; /* With split-K, the partial results are this far apart. */
