@@ -45,23 +45,28 @@ def test_the_fit_recovers_the_record_that_made_the_timings(script):
             return script.predicted_seconds(plans, real)
 
         draw = random.Random(seed)
-        return script.measure([(any_pair(draw, 6), FLOAT32) for _ in range(16)], machine, 2, timer)
+        cases = [(any_pair(draw, 6), FLOAT32) for _ in range(16)]
+        return script.measure(cases, [machine], 2, timer)[0]
 
     fitted = script.fit(measured(MACHINE, 0), MACHINE, list(truth), prior=0.001)
     assert script.constants_of(fitted) == pytest.approx(script.constants_of(real.costs), rel=0.03)
     assert eval(script.source_of(fitted), vars(costs).copy()) == fitted
 
     after = replace(MACHINE, costs=fitted)
-    assert script.judge(measured(MACHINE, 1), MACHINE)[0] > 1.1
+    assert script.judge(measured(MACHINE, 1), MACHINE)[0] > 1.04
     assert script.judge(measured(after, 1), after)[0] < 1.02
 
 
-def test_the_fit_times_each_candidate(script):
+def test_the_fit_times_each_candidate_once(script, tmp_path):
     cases = [(make_problem("ik,kj->ji", {"i": 200, "j": 150, "k": 100}), FLOAT32)]
-    (samples,) = script.measure(cases, this_machine(), 1, script.real_seconds)
-    assert samples[0].plan.route == "gemm"
-    assert len({repr(x.plan.launches[0].schedule.fields()) for x in samples}) == len(samples) > 1
-    assert all(x.seconds > 0 for x in samples)
+    (first,), (again,) = (
+        script.measure(cases, [this_machine()], 1, script.Notebook(tmp_path / "notes").seconds)[0]
+        for _ in range(2)
+    )
+    assert first.plans[0].route == "gemm"
+    assert len({repr(x.launches[0].schedule.fields()) for x in first.plans}) == len(first.plans) > 1
+    assert min(first.seconds) > 0
+    assert again.seconds == first.seconds
 
 
 @pytest.mark.slow

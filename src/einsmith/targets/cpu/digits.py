@@ -15,6 +15,8 @@ from einsmith.targets.cpu.machine import LINE_BYTES
 MAX_RAGGED_AXES = 3  # This must equal the constant in blocks.h.
 SLACK = 1.25  # A block may pass its budget by this factor to take a whole axis.
 _REUSE = 8  # Using what a block reads more often than this gains little.
+_NEARLY_WHOLE = 1.5  # A block takes a whole axis that is at most this many times what it wants.
+_SHORT_UNIT = 4  # A block that is too short for its unit takes a multiple of this, if it has two.
 _urgency = attrgetter("urgency")
 
 
@@ -94,7 +96,7 @@ class _GrowingBlock:
     def widen(self, at: int, wanted: int) -> bool:
         others = self.positions // self.blocks[at]
         most, extent = self.budget.positions // others, self.g.extents[at]
-        size = extent if extent <= min(most * SLACK, wanted * 1.5) else min(wanted, most)
+        size = extent if extent <= min(most * SLACK, wanted * _NEARLY_WHOLE) else min(wanted, most)
         if size <= self.blocks[at]:
             return False
         self.blocks[at], self.positions = size, others * size
@@ -132,5 +134,5 @@ class _GrowingBlock:
         elif 2 * size > unit and product_of(self.blocks, self.budget.ids) == self.blocks[at]:
             step = unit
         else:
-            step = 4 if size > 8 else 1
+            step = _SHORT_UNIT if size > 2 * _SHORT_UNIT else 1
         return ceil_div(size, step) * step

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from functools import cache
 from itertools import permutations
-from math import log, prod
+from math import ceil, log, prod
 from typing import NamedTuple
 
 from einsmith.integers import ceil_div
@@ -18,6 +18,7 @@ EVEN = 1.15  # The busiest thread should have no more than this many times the m
 _WORTH_EVENING = 8  # A longer search pays if each thread has this many times its least work.
 _PART_BYTES_PER_THREAD = 2 << 20  # The parts of a split-K sum may take this much memory,
 _OPERANDS_OVER_PARTS = 4  # and this many times less than the operands.
+_SHORTER, _LONGER = 2 / 3, 4 / 3  # A range of blocks is also tried at these shares of its length.
 _WORTH_DIVIDING = 0.995  # More tasks must cut the time to this share.
 
 
@@ -167,7 +168,7 @@ def _by_grids(
 def _counts_near(group: DivisibleGroup, count: int) -> set[int]:
     """Returns `count`, and the fewest parts whose ranges are as long, shorter or longer."""
     length = ceil_div(group.blocks, count)
-    lengths = (max(1, length * 2 // 3), length, ceil_div(length * 4, 3))
+    lengths = (max(1, int(length * _SHORTER)), length, ceil(length * _LONGER))
     counts = {count, *(ceil_div(group.blocks, x) for x in lengths)}
     return {x for x in counts if x >= group.least_parts}
 

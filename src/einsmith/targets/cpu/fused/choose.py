@@ -22,6 +22,7 @@ _PART_BYTES_PER_THREAD = 1 << 20
 _LANE_CHOICES = 3
 _GUESSED_BLOCK = 4  # A first guess takes this many values or vectors of each index.
 _WORTH_WIDENING = 0.998  # A wider block must cut the time to this share.
+_GROWTHS = (1.5, 2)  # A block is tried at these multiples of its width.
 _LEAST_KC = 8
 
 
@@ -134,7 +135,7 @@ class CpuFusedCandidate:
     def _wider(self, blocks: list[int]) -> Iterator[list[int]]:
         for at, extent in enumerate(self._view.extents):
             unit = self._lanes if at == self._along else 1
-            for wanted in {blocks[at] * 3 // 2, blocks[at] * 2} if at not in self._shared else ():
+            for wanted in {int(blocks[at] * x) for x in _GROWTHS if at not in self._shared}:
                 size = ceil_div(ceil_div(extent, ceil_div(extent, wanted + unit - 1)), unit) * unit
                 wider = [*blocks[:at], min(size, extent), *blocks[at + 1 :]]
                 ragged = sum(x % y != 0 for x, y in zip(self._view.extents, wider, strict=True))

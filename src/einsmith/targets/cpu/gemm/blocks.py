@@ -42,6 +42,12 @@ _MOST_FRESH_ROWS, _LEAST_FRESH_ROWS = 256, 8
 _DWARFS = 8  # A tensor dwarfs what it is this many times larger than.
 _SHARED_WORK = 64  # Bytes multiplied, over the cycles that repay a thread, from which it is shared.
 _LEAST_SHARED_VECTORS = 8  # A thread's part of the columns has this many.
+_WRITE_BOUND = 4  # Writing C is what counts if it is this many times the larger operand.
+_STRETCHED_MC = 4  # A block that follows a stretch of C may have this many times the usual rows.
+_LONGER, _SHORTER = 3 / 2, 2 / 3  # A block that must change takes a step of this size.
+_BEST_EQUAL_BLOCK = 1.2  # Of equal blocks, those a little wider than NC repeat the least work.
+_CONTESTED_KC = 2  # KC grows by this to hold a run of each operand, or by less if sides are long.
+_STREAMED_KC_SHARE, _STREAMED_KC_PER_ROW = 1 / 4, 3  # A shorter KC leaves B's rows longer runs.
 _PREFETCHING_K = 128  # A longer sum leaves time to prefetch the result's lines.
 _SHORT_RUN_BYTES = 1024
 
@@ -69,15 +75,14 @@ def choose_blocks(g: Geometry, roles: GemmRoles, entries: Blocks, threads: int) 
     m, n, k = g.count(roles.rows), g.count(roles.columns), g.count(g.k_axes)
     l2, size = g.machine.l2_bytes, g.scalar_bytes
     kc, nc = _block_of_b(g, roles, m, n, k)
-    row_bytes = (
-        max(kc // roles.density, min(n, nc)) * size
-    )  # This is a row of a block of A or of C.
+    row_bytes = max(kc // roles.density, min(n, nc)) * size  # It is of a block of A or of C.
     mc = max(_ROW_UNIT, min(l2 // _ROW_BLOCKS_IN_L2 // row_bytes, _MOST_MC))
 
-    if g.is_beyond_l2(C) and g.bytes[C] > 4 * max(g.bytes[A], g.bytes[B]) and k == kc:
-        # Writing C is what counts, so a block takes the shape of one stretch of it.
+    if g.is_beyond_l2(C) and g.bytes[C] > _WRITE_BOUND * max(g.bytes[A], g.bytes[B]) and k == kc:
+        # A block takes the shape of one stretch of it.
         stretch = min(l2 // _STRETCHES_IN_L2, _MOST_STRETCH_BYTES) // size
-        tall = max(_ROW_UNIT, min(_rows_in_stretch(g, roles.rows, stretch), 4 * mc, _MOST_MC))
+        tall = min(_rows_in_stretch(g, roles.rows, stretch), _STRETCHED_MC * mc, _MOST_MC)
+        tall = max(_ROW_UNIT, tall)
         mc, nc = max(mc, tall), min(nc, max(stretch // min(tall, m), 2 * _WIDE_TILE * g.lanes))
     if _compete(g, roles.a, C, roles.rows):
         mc = max(mc, min(l2 // _CONTESTED_ROW_BLOCKS_IN_L2 // row_bytes, _MOST_CONTESTED_MC))
@@ -131,7 +136,7 @@ def _fitted_to_l2(g: Geometry, entries: int, mc: int, nc: int, kc: int) -> tuple
         if not (longer := [at for at in range(3) if sides[at] > least[at]]):
             break
         at = max(longer, key=worth.__getitem__)
-        sides[at] = max(least[at], sides[at] * 2 // 3)
+        sides[at] = max(least[at], int(sides[at] * _SHORTER))
     mc, nc, kc = sides
     return mc, nc, kc
 
@@ -156,9 +161,10 @@ def _for_a_grid(
 def _equal_block(g: Geometry, n: int, nc: int, threads: int) -> int:
     """Returns a size near `nc` that gives all threads equal numbers of whole lines, or 0."""
     line = LINE_BYTES // g.scalar_bytes
-    sizes = range(max(_WIDE_TILE * g.lanes, nc * 2 // 3) // line * line, nc * 3 // 2 + line, line)
+    least = max(_WIDE_TILE * g.lanes, int(nc * _SHORTER))
+    sizes = range(least // line * line, int(nc * _LONGER) + line, line)
     equal = [size for size in sizes if size >= _WIDE_TILE * g.lanes and n % (size * threads) == 0]
-    return min(equal, key=lambda size: abs(size - 1.2 * nc), default=0)
+    return min(equal, key=lambda size: abs(size - _BEST_EQUAL_BLOCK * nc), default=0)
 
 
 def _block_of_b(g: Geometry, roles: GemmRoles, m: int, n: int, k: int) -> tuple[int, int]:
@@ -166,16 +172,17 @@ def _block_of_b(g: Geometry, roles: GemmRoles, m: int, n: int, k: int) -> tuple[
     budget = min(int(g.machine.l2_bytes * B_L2_SHARE), _MOST_B_BYTES)
     kc = min(KC_BYTES // g.scalar_bytes, _USUAL_KC) * roles.density
     if _compete(g, A, B, g.k_axes):  # The block must hold a run of each operand.
-        kc = kc * 2 if min(m, n) < _LONG_SIDE else kc * 3 // 2
+        kc = int(kc * (_CONTESTED_KC if min(m, n) < _LONG_SIDE else _LONGER))
     if m <= _FEW_ROWS and g.is_beyond_l2(roles.b):
         # B is used so few times that fetching it is what counts, and that wants long runs.
         budget = (
             max(budget, _CONTESTED_STREAMED_B_BYTES)
             if _compete(g, roles.b, C, roles.columns)
-            else min(budget * 2 // 3, _STREAMED_B_BYTES)
+            else min(int(budget * _SHORTER), _STREAMED_B_BYTES)
         )
         if g.fastest[roles.b] not in g.k_axes:
-            kc = max(min(kc // 4, 3 * m), budget // (n * element_bytes), _LEAST_STREAMED_KC)
+            kc = min(int(kc * _STREAMED_KC_SHARE), _STREAMED_KC_PER_ROW * m)
+            kc = max(kc, budget // (n * element_bytes), _LEAST_STREAMED_KC)
     kc = min(ceil_div(k, ceil_div(k, kc)) if k > kc * SLACK else k, _MOST_KC * roles.density)
     return kc, min(budget // (round_up(kc, roles.microkernel.depth) * element_bytes), _MOST_NC)
 

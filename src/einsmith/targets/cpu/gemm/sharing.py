@@ -18,7 +18,8 @@ TASK_ORDER = [3, 0, 2, 1]  # Tasks that differ only in their rows are neighbours
 
 def store_bytes(blocks: int, block_bytes: int) -> int:
     """Returns the memory for so many blocks and their flags."""
-    return round_up(blocks * max(block_bytes + block_bytes // 1000, _BYTES_PER_FLAG), _FLAG_UNIT)
+    payload = blocks * max(block_bytes, _BYTES_PER_FLAG)
+    return round_up(payload + 8 * ceil_div(payload, _BYTES_PER_FLAG - 8), _FLAG_UNIT)
 
 
 def l3s_for(g: Geometry, threads: int) -> int:

@@ -31,6 +31,7 @@ _STEP_UNIT = 4
 _STEPS_OF_WINDOWS = 64
 _MOST_STREAMS, _STREAM_BYTES = 16, 256  # Only a longer run than this counts as a stream.
 _SHORT_RUN_VECTORS = 8
+_CONTINUED_RUNS = 4  # A run that goes on in the next block is steady if so many make a steady one.
 _NOT_PREFETCHED = 8  # A tensor that is this many times smaller than the largest is not prefetched.
 
 
@@ -264,7 +265,7 @@ class StreamCandidate:
         if self._option.access[tensor] != OperandAccess.IN_PLACE or g.has_windows[tensor]:
             return False
         goes_on = self._along_k or run >= memory.long_run_bytes
-        least_bytes = memory.steady_run_bytes // (4 if goes_on else 1)
+        least_bytes = memory.steady_run_bytes // (_CONTINUED_RUNS if goes_on else 1)
         return self._option.lanes.run * g.scalar_bytes >= least_bytes
 
     def schedule(self, threads: int) -> CpuSchedule:
