@@ -238,7 +238,7 @@ class _ProgramKernel(Kernel):
         workload, self._shapes = formula.workload(dtype), formula.shapes
         if changed := [name for name in workload.changed if name in constants]:
             raise ValueError(f"{changed[0]} is added to, so it cannot be a constant")
-        layouts, self._finite = workload.layouts({}), frozenset[str]()
+        layouts, self._finite = workload.layouts({}), self._program.tables.intersection(constants)
         for name, array in self._constants.items() if gpu_named(target) is None else ():
             if is_on_gpu(array):
                 raise TypeError(f"{name} is on {place_of(array)}, but the kernel's target is cpu")

@@ -6,7 +6,7 @@ from einsmith.ir import Expression
 from einsmith.ir.dtypes import DType, name_of
 from einsmith.targets.epilogues import expression_text
 
-_INFINITY = "(1e308 * 10)"
+_INFINITY = "infinite()"
 
 _TYPES = {
     "bool": "bool",

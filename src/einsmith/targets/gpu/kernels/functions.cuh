@@ -2,6 +2,8 @@
  *
  * A function of real numbers takes a complex one's real part, and gives no imaginary one. */
 
+DEVICE double infinite() { return reinterpret<double>(0x7ffull << 52); }
+
 template <class T> DEVICE T constant(double re, double im) {
     if constexpr (is_complex<T>) return convert<T>(Complex<double>{re, im});
     else return T(re);

@@ -57,7 +57,7 @@ static DEVICE void reduce(const Call &call, const Shape &shape) {
     const auto plus = [](Sum x, Sum y) { return add(x, y); };
     const auto larger_of = [](Sum x, Sum y) { return maximum(x, y); };
     const auto smaller_of = [](Sum x, Sum y) { return minimum(x, y); };
-    const Sum zero = {}, infinity = convert<Sum>(1e308 * 10), lowest = times_real(infinity, -1);
+    const Sum zero = {}, infinity = convert<Sum>(infinite()), lowest = times_real(infinity, -1);
 
     Sum total = zero;
     if constexpr (RANK == OUTER_RANK) {

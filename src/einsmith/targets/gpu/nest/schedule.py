@@ -95,7 +95,8 @@ class GpuNestSchedule:
         def is_absent(leaf: Access) -> str:
             return f"!call.tensors[{self.accesses.index(leaf)}]"
 
-        reads = "".join(map(self._declaration, (*statement.tables, *statement.extras)))
+        needed = {x: None for read in statement.extras for x in (*read.tables, read)}
+        reads = "".join(map(self._declaration, needed))
         value = epilogue_text(statement.epilogue, value_of, is_absent)
         return MemberFunction(_FUNCTION.format("Sum value", reads, value))
 
@@ -111,7 +112,7 @@ class GpuNestSchedule:
         number, kind = self.accesses.index(access), "Index" if is_table else "Sum"
         arguments = ", ".join([f"call.tensors[{number}]", *self._location(access)])
         element = f"element_of<{kind}, {type_name(access.dtype)}>({arguments})"
-        return f"    [[maybe_unused]] const {kind} read{number} = {element};\n"
+        return f"    const {kind} read{number} = {element};\n"
 
     def _location(self, access: Access) -> list[str]:
         """Returns the element's offset, and then any test of whether it is inside its tensor."""
@@ -125,11 +126,8 @@ class GpuNestSchedule:
         tests = [
             f"is_within({places[x]}, {self._number(shape[x])})" for x in sorted(access.bounded)
         ]
-        parts = [
-            f"{f'({place})' if ' ' in place else place} * {self._number(stride // dtype.itemsize)}"
-            for place, stride in zip(places, strides, strict=True)
-        ]
-        offset = " + ".join(part.removesuffix(" * 1") for part in parts) or "0"
+        steps = [self._number(stride // dtype.itemsize) for stride in strides]
+        offset = " + ".join(map(_times, places, steps)) or "0"
         return [offset, " && ".join(tests)] if tests else [offset]
 
     def _subscript(self, subscript: Affine) -> str:
@@ -141,10 +139,15 @@ class GpuNestSchedule:
             parts.append(self._number(subscript.offset))
         elif subscript.offset or not parts:
             parts.append(str(subscript.offset) + "ll" * bool(subscript.offset and not parts))
-        return " + ".join(parts).replace("+ -", "- ")
+        return " + ".join(parts).replace("+ -", "- ").replace("- 1 * ", "- ")
 
     def _number(self, value: int) -> str:
         if self.fixes_shape and not isinstance(value, Size):
             return str(value)
         self.numbers.append(value)
         return f"call.numbers[{len(self.numbers) - 1}]"
+
+
+def _times(place: str, step: str) -> str:
+    is_bare = " " not in place or place.startswith("wrapped(")
+    return place if step == "1" else f"{place} * {step}" if is_bare else f"({place}) * {step}"
