@@ -19,6 +19,18 @@ def ctrl_c_arrives():
 
 
 @pytest.fixture
+def library_kernels(monkeypatch):
+    """Only a statement that has no other way gets a loop nest."""
+    from einsmith.planning import nests
+    from einsmith.runtime import plan_cache
+
+    plan_cache.clear()
+    monkeypatch.setattr(nests, "_WORTH_GENERATING", float("inf"))
+    yield
+    plan_cache.clear()
+
+
+@pytest.fixture
 def set_threads():
     yield es.set_num_threads
     es.set_num_threads(None)

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from support import small_integers
 
-from einsmith.planning import lowering
+from einsmith.planning import lowering, nests
 from einsmith.runtime import plan_cache
 
 TRIPLES = (Path(__file__).parents[1] / "examples" / "triples.txt").read_text()
@@ -16,6 +16,7 @@ TRIPLES = (Path(__file__).parents[1] / "examples" / "triples.txt").read_text()
 def fuse(monkeypatch, always):
     """Overrules the cost model."""
     plan_cache.clear()
+    monkeypatch.setattr(nests, "_WORTH_GENERATING", math.inf)
     monkeypatch.setattr(lowering, "_WORTH_OF_MEMORY", math.inf if always else 0)
 
 

@@ -18,6 +18,7 @@ from einsmith.runtime.cpu import native
 from einsmith.targets.cpu.machine import this_machine
 
 rng = np.random.default_rng(0)
+pytestmark = pytest.mark.usefixtures("library_kernels")
 
 
 def routes(kernel):

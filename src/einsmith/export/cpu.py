@@ -6,6 +6,7 @@ from math import prod
 from typing import Any
 
 from einsmith.export.code import Code, Remarked, initialiser
+from einsmith.export.cpu_nests import nest_body
 from einsmith.export.driver import Body, Dialect, Driver
 from einsmith.export.interface import Interface
 from einsmith.integers import ceil_div
@@ -32,7 +33,8 @@ def drive(interface: Interface, threads: int) -> Driver:
         _ExportedCpu(machine, threads, usable_memory(), is_dynamic=x) for x in (False, True)
     )
     dialect = Dialect("es_step_{}((es_tensors){{", _body, late)
-    return Driver(interface, late if interface.is_dynamic else fixed, ALWAYS_KERNELS, dialect)
+    policy = ALWAYS_KERNELS._replace(fixes_shape=not interface.is_dynamic)
+    return Driver(interface, late if interface.is_dynamic else fixed, policy, dialect)
 
 
 def axes_of(schedule: CpuSchedule | CpuFusedSchedule) -> list[Axis]:
@@ -90,6 +92,8 @@ class _ExportedCpu(CpuTarget):
 
 def _body(launch: Launch, layouts: Layouts) -> Body:
     schedule, statement, accesses = launch.schedule, launch.statement, list(launch.accesses)
+    if launch.route == "nest":
+        return nest_body(launch)
     code, fields = Code(), schedule.fields()
     fields["axes"] = list(map(Remarked, fields["axes"], [x.name for x in axes_of(schedule)]))
     if isinstance(statement, Fused):

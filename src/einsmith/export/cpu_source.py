@@ -1,11 +1,13 @@
 """Prints an export's C file: the runner, the program, and what its steps need of the kernels."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from einsmith.export.code import as_comment, identifiers_in, listed
 from einsmith.export.cpu import drive
 from einsmith.export.cpu_accesses import AnyCpuSchedule, microkernels
 from einsmith.export.cpu_features import kernel_assumptions, shared_assumptions
+from einsmith.export.cpu_nests import ANY_WIDTH, nest_unit
 from einsmith.export.driver import StepFunction
 from einsmith.export.files import PARTS, render
 from einsmith.export.interface import Interface
@@ -42,13 +44,22 @@ def _kernels(steps: Sequence[StepFunction], name: str) -> list[str]:
     """Returns the text of each kernel, with the functions of its steps at its end."""
     by_key: dict[KernelKey, list[StepFunction]] = {}
     for function in steps:
-        by_key.setdefault(function.step.schedule.key, []).append(function)
-    adds = any(_adds(function.step.statement) for function in steps)
-    shared = shared_assumptions([function.step.schedule for function in steps], adds)
+        by_key.setdefault(replace(function.step.schedule.key, loops=""), []).append(function)
+    launches = [function.step for function in steps if function.step.route != "nest"]
+    adds = any(_adds(launch.statement) for launch in launches)
+    shared = shared_assumptions([launch.schedule for launch in launches], adds)
     strides = max(map(stride_count, by_key), default=0)
     units, headings = [], []
     for number, (key, own) in enumerate(by_key.items(), 1):
         schedules, numbers = [x.step.schedule for x in own], [str(x.number) for x in own]
+        prefix = key.family + str(number) * (sum(x.family == key.family for x in by_key) > 1)
+        served = as_comment(f"step{'s' * (len(own) > 1)} {', '.join(numbers)}")
+        kind = "generated loops" if key.family == "nest" else f"the {key.family} kernel"
+        headings.append(f"/* Kernel {number} of {len(by_key)}, for {served}: {kind}. */")
+        if key.family == "nest":
+            headings[-1] += ANY_WIDTH
+            units.append(nest_unit(prefix, key, [(x, _step_function(x)) for x in own]))
+            continue
         axes = max(1, *(len(schedule.fields()["axes"]) for schedule in schedules))
         texts = [
             type_preamble(key, strides, axes) + _vector_choices(key, schedules) + _NEVER_STOPS,
@@ -56,13 +67,10 @@ def _kernels(steps: Sequence[StepFunction], name: str) -> list[str]:
             Includer(PARTS).read(f"{key.family}.h"),
             "\n".join(map(_step_function, own)),
         ]
-        prefix = key.family + str(number) * (sum(x.family == key.family for x in by_key) > 1)
         assumed = kernel_assumptions(key, schedules, shared)
         units.append(KernelUnit(prefix, texts, {f"es_step_{x}" for x in numbers}, assumed))
-        served = as_comment(f"step{'s' * (len(own) > 1)} {', '.join(numbers)}")
-        headings.append(f"Kernel {number} of {len(by_key)}, for {served}: the {key.family} kernel.")
     parts = link(units, taken={name}, read_elsewhere={"needs"})
-    return [f"/* {heading} */\n{part}" for heading, part in zip(headings, parts, strict=True)]
+    return [f"{heading}\n{part}" for heading, part in zip(headings, parts, strict=True)]
 
 
 def _vector_choices(key: KernelKey, schedules: Sequence[AnyCpuSchedule]) -> str:

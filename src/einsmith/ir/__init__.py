@@ -10,7 +10,7 @@ from einsmith.ir.expressions import (
     Lookup,
     Total,
 )
-from einsmith.ir.statements import Fused, Program, Sizes, Statement, Term
+from einsmith.ir.statements import Fused, Nest, Program, Sizes, Statement, Term
 
 __all__ = [
     "Access",
@@ -21,6 +21,7 @@ __all__ = [
     "Fused",
     "IndexValue",
     "Lookup",
+    "Nest",
     "Program",
     "Sizes",
     "Statement",

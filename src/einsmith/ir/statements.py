@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 from einsmith.ir.expressions import (
     Access,
+    Affine,
     Apply,
     Constant,
     Expression,
@@ -161,6 +162,34 @@ class Fused:
 
     def __str__(self) -> str:
         return "\n".join(map(str, self.sums + self.results))
+
+
+@dataclass(frozen=True, slots=True)
+class Nest(Fused):
+    """Any statements, fused as one generated loop nest. They are its `results`, in order.
+
+    They need not share a space. Of what they write, the `local` tensors never reach memory.
+    """
+
+    local: frozenset[str] = frozenset()
+
+    @property
+    def statements(self) -> tuple[Statement, ...]:
+        return self.results
+
+    @property
+    def reads(self) -> tuple[Access, ...]:
+        return tuple({x: 0 for y in self.results for x in y.reads if x.tensor not in self.local})
+
+    @property
+    def outputs(self) -> tuple[Access, ...]:
+        return tuple([x.output for x in self.results if x.output.tensor not in self.local])
+
+    @property
+    def origins(self) -> tuple[Access, ...]:
+        """Returns the first element of each tensor that is in memory."""
+        tensors = {x.tensor: x for x in (*self.reads, *self.outputs)}.values()
+        return tuple([Access(x.tensor, (Affine(),) * len(x.subscripts), x.dtype) for x in tensors])
 
 
 @dataclass(frozen=True, slots=True)

@@ -91,6 +91,7 @@ class Absence:
             must_write |= own & seen  # It is read before it is finished.
             seen |= read if statement else set()
             if isinstance(statement, Fused):
+                must_write |= own & {x.tensor for x in statement.reads}
                 for part in statement.sums + statement.results:
                     self._write(part)
             elif statement:

@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import replace
 from enum import Enum
 from functools import cache
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -52,6 +52,9 @@ from einsmith.planning.rewriting import (
 from einsmith.planning.temporaries import Tensors
 from einsmith.planning.view import MAX_EXTRAS
 
+if TYPE_CHECKING:
+    from einsmith.planning.target import Target
+
 _ZERO, _FIRST = Constant(0), Affine()
 _WORTH_OF_MEMORY = 1.1  # A fused kernel may be so much slower, since it needs no intermediates.
 
@@ -76,6 +79,7 @@ class LoweringOptions(NamedTuple):
     strategy: Strategy = AUTOMATIC
     scatters: Scatters = Scatters.GATHERED
     has_fixed_sizes: bool = True  # If not, bounds and scatters are left for run time.
+    nests_for: "Target | None" = None  # Loop nests may be generated for this target.
 
 
 PLAINLY = LoweringOptions()
@@ -97,6 +101,19 @@ def lower(workload: Workload, given: Layouts, options: LoweringOptions = PLAINLY
         Tensors(workload.sizes, layouts),
     )
     lowering = _Lowering(workload, tensors, options)
+    if options.nests_for and options.cost:
+        from einsmith.planning.nests import NestSearch
+
+        def by_library(part: Program, given: set[str]) -> list[Statement | Fused]:
+            lowering.statements = []
+            _add_program(lowering, part, tensors, given)
+            return lowering.statements
+
+        cost = options.cost
+        search = NestSearch(
+            tensors, options.nests_for, by_library, lambda x: cost(lowering.lowered(x))
+        )
+        return lowering.lowered(search.best(program, set(workload.inputs)))
     if is_plain_product(program) and 0 not in workload.sizes.values():
         lowering.add_product(*statements)
     else:

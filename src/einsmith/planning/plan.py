@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 from einsmith.frontends.workload import Workload
-from einsmith.ir import Access, Fused, Sizes, Statement
+from einsmith.ir import Access, Fused, Nest, Sizes, Statement
 from einsmith.ir.layouts import Layouts
 from einsmith.planning.target import LibraryReason, Policy, Target
 
@@ -36,6 +36,8 @@ class Launch:
     def accesses(self) -> tuple[Access, ...]:
         """Returns the tensors in a kernel's order: for a product A, B, C, and then the rest."""
         own = self.statement
+        if isinstance(own, Nest):
+            return own.origins
         if isinstance(own, Fused) or not own.terms:
             return (*own.reads, *own.outputs)
         return (own.factors[0], own.factors[-1], own.output, *own.extras)

@@ -12,7 +12,7 @@ from math import prod
 from typing import Any
 
 from einsmith.frontends.workload import Workload
-from einsmith.ir import Access, Fused, Program, Statement, Term
+from einsmith.ir import Access, Fused, Nest, Program, Statement, Term
 from einsmith.ir.layouts import Layouts
 from einsmith.planning import guards, tuned
 from einsmith.planning.buffers import bytes_of, with_buffers
@@ -76,6 +76,9 @@ def _check_repeats(plan: Plan, limit: int) -> None:
 def best_lowering(workload: Workload, layouts: Layouts, target: Target, policy: Policy) -> Lowered:
     traits, cost = target.traits, partial(cycles_of, target=target)
     options = LoweringOptions(cost, policy.strategy, has_fixed_sizes=traits.has_fixed_sizes)
+    is_compiled = policy.fixes_shape or not traits.has_fixed_sizes
+    if traits.generates_nests and is_compiled and workload.caption is None:
+        options = options._replace(nests_for=target)
     lowered = lower(workload, layouts, options)
     if traits.rewrites_convolutions and any(map(_slides, workload.program.statements)):
         from einsmith.planning.convolutions import rewritten  # `einsum` need not import it.
@@ -209,10 +212,12 @@ class _Planner:
     def _with_tap_loops(
         self, statement: Statement | Fused, is_worth_splitting: bool = True
     ) -> PlanNode:
+        if isinstance(statement, Nest):
+            return self._scheduled_nest(statement)
         if isinstance(statement, Fused):
             return self._scheduled_fused(statement)
         if not statement.terms:
-            return self._scheduled_nest(statement)
+            return self._scheduled_general(statement)
         if not self._traits.has_fixed_sizes:
             from einsmith.planning.late_sizes import tap_by_tap
 
@@ -252,10 +257,20 @@ class _Planner:
             else Launch(statement, schedule)
         )
 
-    def _scheduled_nest(self, statement: Statement) -> PlanNode:
-        if schedule := self._target.loop_nest(statement, self._sizes, self._layouts):
-            return Launch(statement, schedule)
-        return Library(statement, self._traits.library or LibraryReason.NO_KERNEL)
+    def _scheduled_general(self, statement: Statement) -> PlanNode:
+        own = Nest((), (), (statement,)) if self._traits.generates_nests else statement
+        schedule = self._target.loop_nest(own, self._sizes, self._layouts)
+        if not schedule or (self._traits.library and isinstance(own, Nest) and schedule.variables):
+            return Library(statement, self._traits.library or LibraryReason.NO_KERNEL)
+        return self._scheduled_nest(own) if isinstance(own, Nest) else Launch(own, schedule)
+
+    def _scheduled_nest(self, nest: Nest) -> PlanNode:
+        """Where tasks reduce into results of their own, a further step joins those parts."""
+        from einsmith.planning.nests import in_parts
+
+        schedule = self._target.loop_nest(nest, self._sizes, self._layouts)
+        nest, joins = in_parts(nest, schedule.in_parts, schedule.tasks, self._tensors)
+        return in_order([Launch(nest, schedule), *map(self._scheduled_general, joins)])
 
     def _with_split_k(self, statement: Statement, schedule: Any) -> PlanNode:
         """Each part of K goes to a dense result of its own, and a second launch adds those up."""

@@ -6,7 +6,7 @@ from enum import Enum
 from math import inf
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from einsmith.ir import Fused, Sizes, Statement
+from einsmith.ir import Fused, Nest, Sizes, Statement
 from einsmith.ir.layouts import Layouts
 from einsmith.planning.order import AUTOMATIC, Strategy
 from einsmith.planning.pad_view import PadView
@@ -70,6 +70,7 @@ class Traits(NamedTuple):
     can_branch: bool = True  # Whether the host may wait to learn that a tensor is finite.
     library: LibraryReason | None = None  # Why NumPy takes a step that has no kernel, if it can.
     has_fixed_sizes: bool = True  # If not, sizes may be polynomials in an export's arguments.
+    generates_nests: bool = False  # Whether `loop_nest` takes a `Nest`, and prices it.
     only_fuses: bool = False  # Whether every step must run on the fused kernel.
 
 
@@ -100,8 +101,8 @@ class Target(ABC):
         """Returns the schedule of a fused statement whose cycles are finite."""
         raise NotImplementedError
 
-    def loop_nest(self, statement: Statement, sizes: Sizes, layouts: Layouts) -> Any:
-        """Returns the schedule of a statement that has no terms, or None to leave it to NumPy."""
+    def loop_nest(self, statement: Statement | Nest, sizes: Sizes, layouts: Layouts) -> Any:
+        """Returns the schedule of a nest or a general statement, or None to leave it to NumPy."""
         return None
 
     def blocks(self, view: "BlockProducts") -> Any:

@@ -5,7 +5,7 @@ from math import prod
 from typing import NamedTuple
 
 from einsmith.frontends.workload import Caption
-from einsmith.ir import Fused, Sizes, Statement
+from einsmith.ir import Fused, Nest, Sizes, Statement
 from einsmith.ir.dtypes import DType
 from einsmith.ir.layouts import Layout, Shape, byte_range
 from einsmith.planning.absence import Absence
@@ -47,6 +47,7 @@ def _flops_in(
     statement: Statement | Fused, absent: Collection[str], sizes: Sizes, dtype: DType
 ) -> int:
     sums = statement.sums if isinstance(statement, Fused) else [statement]
+    sums = statement.statements if isinstance(statement, Nest) else sums
     return sum(
         flops_of(prod(sizes[index] for index in term.indices), dtype, len(term.factors) > 1)
         * max(1, len(term.factors) - 1)

@@ -4,6 +4,7 @@ C has no namespaces. Two kernels share a declaration if it reads the same in bot
 it refers to. Where declarations of one name differ, each takes its kernel's name as a prefix.
 """
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -33,6 +34,7 @@ class KernelUnit(NamedTuple):
     texts: Sequence[str]
     roots: set[str]  # It is there for these declarations, which keep their names.
     assumed: Assumptions = Assumptions()
+    generated: str = ""  # This follows the texts, and has nothing to trim.
 
 
 def link(units: Sequence[KernelUnit], taken: set[str], read_elsewhere: set[str]) -> list[str]:
@@ -56,8 +58,15 @@ def link(units: Sequence[KernelUnit], taken: set[str], read_elsewhere: set[str])
             spellings[own[name]] = spelling
             used.add(spelling)
         table = {name: spellings[x] for name, x in own.items() if spellings[x] != name}
-        parts.append("\n".join(lines_of(_with_headings(substituted(_only(file, new), table)))))
+        lines = lines_of(_with_headings(substituted(_only(file, new), table)))
+        lines += ["", _respelled(unit.generated, table)] * bool(unit.generated)
+        parts.append("\n".join(lines))
     return parts
+
+
+def _respelled(code: str, table: Mapping[str, str]) -> str:
+    words = re.compile(r"/\*.*?\*/|(?:\.|->)?\w+", re.DOTALL)
+    return words.sub(lambda word: table.get(word[0], word[0]), code.rstrip())
 
 
 def trimmed_alone(text: str, roots: set[str], assumed: Assumptions) -> str:

@@ -50,6 +50,10 @@ def _roofline(plan: Plan, threads: int) -> Facts:
 
 def _step_facts(threads: int, step: Launch) -> Facts:
     chosen = step.schedule
+    if step.route == "nest":
+        from einsmith.reports.explanation.nests import nest_facts
+
+        return nest_facts(chosen)
     if isinstance(step.statement, Fused):
         return _fused_facts(step.statement, chosen, threads)
     if step.route == "pad":
@@ -150,6 +154,11 @@ def _digits(group: CpuAxisGroup) -> list[Facts]:
 
 
 def _step_lines(step: Facts) -> Lines:
+    if step["kernel"] == "nest":
+        from einsmith.reports.explanation.nests import nest_lines
+
+        yield from nest_lines(step)
+        return
     if step["kernel"] == "fused":
         yield from fused_lines(step)
         return

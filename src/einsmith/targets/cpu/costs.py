@@ -166,6 +166,30 @@ class FunctionCosts(NamedTuple):
     tanh_cycles: float = 24
     gelu_cycles: float = 32
     other_cycles: float = 0.5
+    log_cycles: float = 18
+    sqrt_cycles: float = 8
+    sine_cycles: float = 20
+
+    def of(self, function: str) -> float:
+        alike = {"/": "division", "silu": "sigmoid", "sin": "sine", "cos": "sine", "**": "gelu"}
+        return float(getattr(self, f"{alike.get(function, function)}_cycles", self.other_cycles))
+
+
+class NestCosts(NamedTuple):
+    """The cycles for one vector in a generated loop nest."""
+
+    operation_cycles: float = 0.35  # Most additions and multiplications pair up.
+    load_cycles: float = 0.5
+    store_cycles: float = 1
+    loaded_lane_cycles: float = 0.7
+    stored_lane_cycles: float = 1.2
+    partial_cycles: float = 2  # A row's last vector is stored in pieces.
+    across_lanes_cycles: float = 4
+    spill_cycles: float = 1.5  # A running sum has no register.
+    turn_cycles: float = 0.4
+    loop_cycles: float = 3
+    stage_cycles: float = 10
+    overlap_cycles: float = 120  # The core looks far enough ahead to overlap shorter chains.
 
 
 class PadCosts(NamedTuple):
@@ -203,6 +227,7 @@ class Costs(NamedTuple):
     direct: DirectCosts = DirectCosts()
     fused: FusedCosts = FusedCosts()
     functions: FunctionCosts = FunctionCosts()
+    nest: NestCosts = NestCosts()
     pad: PadCosts = PadCosts()
     threads: ThreadCosts = ThreadCosts()
     plan: PlanCosts = PlanCosts()

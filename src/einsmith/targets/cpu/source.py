@@ -76,6 +76,7 @@ class KernelKey:
     extra_dtypes: tuple[DType, ...] = ()
     fusion: FusedStructure | None = None
     microkernel: Microkernel | None = None  # None is the instruction set's own.
+    loops: str = ""  # A nest's generated code follows its family's file.
 
 
 def kernel_source(key: KernelKey, emulates: bool = False) -> str:
@@ -92,6 +93,7 @@ def kernel_source(key: KernelKey, emulates: bool = False) -> str:
         + definitions({"HAS_INSTRUCTION": int(not emulates)})
         + "\n"
         + library_source(key)
+        + f"\n{key.loops}" * bool(key.loops)
     )
 
 
@@ -235,7 +237,8 @@ def _in_epilogue(leaf: Access | Total) -> str:
 
 def _is_light(expression: Expression) -> bool:
     return not isinstance(expression, Apply) or (
-        expression.function in (*OPERATORS, "relu", "min", "max")
+        expression.function in (*OPERATORS, "relu", "min", "max", "abs", "where", "conj")
+        and expression.function != "**"
         and all(map(_is_light, expression.arguments))
     )
 

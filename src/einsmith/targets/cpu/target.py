@@ -5,7 +5,7 @@ from functools import cached_property, lru_cache
 from math import inf, prod
 from typing import TYPE_CHECKING
 
-from einsmith.ir import Access, Affine, Fused, Sizes, Statement
+from einsmith.ir import Access, Affine, Fused, Nest, Sizes, Statement
 from einsmith.ir.layouts import Layout, Layouts, byte_range
 from einsmith.planning.pad_view import PadView, make_pad_view
 from einsmith.planning.target import LibraryReason, Target, Traits
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from einsmith.planning.blocks import BlockProducts
     from einsmith.planning.fused_view import FusedView
     from einsmith.targets.cpu.fused.schedule import CpuFusedSchedule
+    from einsmith.targets.cpu.nest.schedule import NestSchedule
     from einsmith.targets.cpu.sparse.schedule import SparseSchedule
 
 SLAB_BYTES_PER_THREAD = 3 << 20  # This is beside the 12 MiB of scratch that a kernel may use.
@@ -57,6 +58,7 @@ class CpuTarget(Target):
             slab_bytes=self.threads * SLAB_BYTES_PER_THREAD,
             cached_slab_bytes=self.threads * self.machine.l2_bytes // 2,
             rewrites_convolutions=True,
+            generates_nests=True,
             library=LibraryReason.NO_KERNEL,
         )
 
@@ -102,10 +104,23 @@ class CpuTarget(Target):
 
         return sparse_schedule(view, self.machine, self.threads)
 
+    def loop_nest(
+        self, statement: Statement | Nest, sizes: Sizes, layouts: Layouts
+    ) -> "NestSchedule | None":
+        from einsmith.targets.cpu.nest.choose import nest_candidates
+
+        assert isinstance(statement, Nest)
+        return next(
+            iter(nest_candidates(statement, sizes, layouts, self.machine, self.threads)), None
+        )
+
     def pad(self, view: PadView) -> pad.PadSchedule:
         return pad.schedule_for(self.machine.costs, view, self.threads)
 
     def kernel_cycles(self, statement: Statement | Fused, sizes: Sizes, layouts: Layouts) -> float:
+        if isinstance(statement, Nest):
+            schedule = self.loop_nest(statement, sizes, layouts)
+            return schedule.cycles * schedule.threads if schedule else inf
         if isinstance(statement, Fused):
             from einsmith.planning.fused_view import make_fused_view
             from einsmith.targets.cpu.fused.choose import fused_candidates

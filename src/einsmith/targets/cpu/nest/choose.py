@@ -1,0 +1,224 @@
+"""Lists the ways to run a nest, and estimates them."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import lru_cache
+from math import inf, prod
+
+from einsmith.integers import ceil_div
+from einsmith.ir import Access, Affine, Nest, Sizes, Statement
+from einsmith.ir.dtypes import summed_in
+from einsmith.ir.layouts import Layout, Layouts
+from einsmith.ir.sizes import Size
+from einsmith.planning.rewriting import Indices, map_accesses, substituted, tightened
+from einsmith.targets.cpu.machine import Machine
+from einsmith.targets.cpu.nest.registers import Pack, StageChoice, best_registers
+from einsmith.targets.cpu.nest.schedule import NestSchedule
+from einsmith.targets.cpu.nest.stages import MOST_VALUES, Stage, stages_of
+from einsmith.targets.cpu.nest.tiles import Tiling, whole_access, with_blocks, with_dimension
+from einsmith.targets.cpu.nest.values import Load, Value, Values, Write
+from einsmith.targets.cpu.schedule import make_estimate
+from einsmith.targets.cpu.source import can_read
+from einsmith.targets.cpu.tasks import threads_for
+
+_MOST_OWN_BYTES = 12 << 20
+_SHARED_REPEATS = 8  # Unrolling so many values of an index lets them share what they all need.
+_TASKS_PER_THREAD = 16
+_MOST_PARTS_BYTES = 64 << 10  # Where the parts take more, each thread has only one.
+
+
+def nest_candidates(
+    nest: Nest, sizes: Sizes, layouts: Layouts, machine: Machine, threads: int
+) -> list[NestSchedule]:
+    """Returns the schedules, the best first. There are none if no nest can run the statements."""
+    accesses = [x for y in nest.statements for x in (*y.reads, y.output)]
+    indices = [x for y in accesses for x in y.indices]
+    indices += [x for y in nest.statements for x in y.reduced]
+    own_sizes = tuple((x, sizes[x]) for x in dict.fromkeys(indices))
+    own_layouts = {x.tensor: layouts[x.tensor] for x in accesses if x.tensor not in nest.local}
+    for output in (x.output for x in nest.statements if x.output.tensor in nest.local):
+        shape = tuple(sizes[index] for index in output.indices)
+        own_layouts[output.tensor] = Layout.contiguous(shape, output.dtype)
+    sum_types = {summed_in(x.output.dtype) for x in nest.statements}
+    is_empty = 0 in dict(own_sizes).values() or any(0 in x.shape for x in own_layouts.values())
+    is_readable = all(can_read(x.dtype) for x in accesses)
+    if is_empty or not is_readable or len(sum_types) > 1 or sum_types.pop().kind not in "fc":
+        return []
+    return _candidates(nest, own_sizes, tuple(own_layouts.items()), machine, threads)
+
+
+@lru_cache(256)
+def _candidates(
+    nest: Nest,
+    sizes: tuple[tuple[str, int], ...],
+    layouts: tuple[tuple[str, Layout], ...],
+    machine: Machine,
+    threads: int,
+) -> list[NestSchedule]:
+    chooser = _Chooser(nest, Indices(sizes), dict(layouts), machine, threads)
+    found = [*chooser.schedules(1), *chooser.schedules(_SHARED_REPEATS)]
+    if not found or min(x.tiling.own_bytes for x in found) > machine.l2_bytes // 2:
+        found += chooser.schedules(inf)
+    return sorted(found, key=lambda x: x.cycles)
+
+
+class _Chooser:
+    def __init__(
+        self, nest: Nest, sizes: Indices, layouts: dict[str, Layout], machine: Machine, threads: int
+    ) -> None:
+        self._given, self._sizes, self._layouts = nest, sizes, layouts
+        self._machine, self._threads = machine, threads
+        self._nest = replace(nest, results=tuple(map(self._simplified, nest.statements)))
+        self._sum_type = summed_in(nest.outputs[0].dtype)
+        self._lanes = machine.isa.vector_bytes // self._sum_type.itemsize
+        self._values = Values(sizes)
+        self._tried: list[list[Stage]] = []
+
+    def _simplified(self, statement: Statement) -> Statement:
+        """Drops the indices that have one value, and the bounds that are never met."""
+        statement = substituted(statement, {x: Affine() for x, n in self._sizes.items() if n == 1})
+
+        def inside(access: Access) -> Access:
+            shape = self._layouts[access.tensor].shape
+            numbers = [
+                *shape,
+                *(x.offset for x in access.subscripts),
+                *map(self._sizes.get, access.indices),
+            ]
+            is_late = any(isinstance(x, Size) for x in numbers) or access.lookups
+            return access if is_late else tightened(access, shape, self._sizes)
+
+        return map_accesses(statement, inside)
+
+    def schedules(self, most_repeats: float) -> Iterator[NestSchedule]:
+        stages = stages_of(self._nest, self._values, most_repeats)
+        if not stages or stages in self._tried or sum(len(x.values) for x in stages) > MOST_VALUES:
+            return
+        self._tried.append(stages)
+        whole = Tiling(tuple(stages), self._sizes, self._layouts, self._nest.local, self._lanes)
+        indices = sorted(stages[-1].indices, key=lambda x: -whole.spacing.get(x, 0))
+        tilings = [_along(whole, indices, False)]
+        threads = threads_for(self._machine.costs, self._rough_cycles(whole), self._threads)
+        points = prod(int(x.extent) for x in tilings[0].dimensions)
+        if points < _TASKS_PER_THREAD * self._lanes * threads or not tilings[0].dimensions:
+            tilings += [x for x in [_along(whole, indices, True)] if x.in_parts]
+        for tiling in tilings:
+            for across in (None, *range(len(tiling.dimensions))):
+                is_long = across is None or tiling.dimensions[across].extent >= self._lanes
+                if is_long and (across is None or len(stages) > 1 or across == 0):
+                    blocked = with_blocks(_across(tiling, across), self._machine, threads, across)
+                    if blocked.own_bytes <= _MOST_OWN_BYTES:
+                        yield self._scheduled(blocked, across)
+
+    def _rough_cycles(self, tiling: Tiling) -> float:
+        points = (
+            prod(int(self._sizes[x]) for x in y.indices) for z in tiling.stages for y in z.values
+        )
+        return sum(points) / self._lanes
+
+    def _scheduled(self, tiling: Tiling, across: int | None) -> NestSchedule:
+        written = {x.access.tensor for stage in tiling.stages for x in stage.writes}
+        packable = {x for x in tiling.arrays if x not in written}
+        choices = [self._registers(tiling, x, across, packable) for x in tiling.stages]
+        if any(x.packs for x in choices) and (packed := self._packed(tiling, choices)):
+            tiling = packed
+            choices = [
+                best_registers(tiling, x, self._machine, x.vector, set()) for x in tiling.stages
+            ]
+        return self._estimated(replace(tiling, stages=tuple(x.stage for x in choices)), choices)
+
+    def _registers(
+        self, tiling: Tiling, stage: Stage, across: int | None, packable: set[str]
+    ) -> StageChoice:
+        vector = next((x for x, y in stage.shares.items() if y.dimension == across), None)
+        return best_registers(tiling, stage, self._machine, vector, packable)
+
+    def _packed(self, tiling: Tiling, choices: list[StageChoice]) -> Tiling | None:
+        """Puts each copy that was asked for before its first reader, as a stage of its own."""
+        values, stages, copies = self._values, list[Stage](), dict[Pack, str]()
+        layouts = dict(tiling.layouts)
+        for _, stage, packs in choices:
+            new: dict[Value, Value] = {}
+            for tensor, axis in sorted(packs):
+                if (tensor, axis) not in copies:
+                    shape, _, dtype = layouts[tensor]
+                    name = copies[tensor, axis] = f"{tensor}'packed{len(copies) or ''}"
+                    layouts[name] = layouts[tensor].dense_like(shape, self._sum_type)
+                    source = whole_access(tensor, shape, dtype, self._sizes)
+                    copy = replace(source, tensor=name, dtype=self._sum_type)
+                    write = values.one(Write((values.one(Load((), source)),), copy))
+                    stages.append(Stage((write,), source.indices, vector=source.indices[axis]))
+                for load in (x for x in stage.loads if x.access.tensor == tensor):
+                    if (stage.vector, 1) in load.access.subscripts[axis].terms:
+                        moved = replace(
+                            load.access, tensor=copies[tensor, axis], dtype=self._sum_type
+                        )
+                        new[load] = values.one(Load((), moved))
+            stages.append(Stage(values.replaced(stage.roots, new), stage.kept, vector=stage.vector))
+        innermost = tiling.innermost + tuple((name, axis) for (_, axis), name in copies.items())
+        local = {*tiling.local, *copies.values()}
+        whole = Tiling(tuple(stages), self._sizes, layouts, local, self._lanes, innermost=innermost)
+        packed = _along(whole, [x.index for x in tiling.dimensions], bool(tiling.in_parts))
+        if len(packed.dimensions) != len(tiling.dimensions):
+            return None
+        packed = replace(packed, dimensions=tiling.dimensions)
+        return packed if packed.own_bytes <= _MOST_OWN_BYTES else None
+
+    def _estimated(self, tiling: Tiling, choices: list[StageChoice]) -> NestSchedule:
+        machine, costs = self._machine, self._machine.costs
+        work = needed = once = 0.0
+        for cycles, stage, _ in choices:
+            share = prod(tiling.length(stage, x) / int(self._sizes[x]) for x in stage.shares)
+            needed += cycles / share
+            last = max([-1, *(x.dimension for x in stage.shares.values())])
+            blocks = [int(x.extent) / x.block for x in tiling.dimensions[: last + 1]]
+            work += (cycles + costs.nest.stage_cycles) * prod(blocks) if blocks else 0
+            once += 0 if blocks else cycles
+        is_whole = not tiling.dimensions
+        written = {x.tensor for x in self._nest.outputs}
+        sizes = {name: int(x.layout.bytes) for name, x in tiling.arrays.items() if not x.is_own}
+        traffic = sum(
+            n * (costs.memory.write_factor if x in written else 1) for x, n in sizes.items()
+        )
+        memory = traffic / machine.level_holding(sum(sizes.values())).bytes_per_cycle
+        spilling = 0.0
+        if tiling.own_bytes > machine.l1_bytes:
+            level = machine.level_holding(int(tiling.own_bytes))
+            spilling = 2 * int(tiling.own_bytes) * tiling.tiles / level.bytes_per_cycle
+        estimate = make_estimate(
+            costs, work + once * is_whole, spilling / 2, memory + spilling / 2, traffic
+        )
+        threads = min(threads_for(costs, estimate.cycles, self._threads), tiling.tiles)
+        tasks = min(tiling.tiles, threads * _TASKS_PER_THREAD if threads > 1 else 1)
+        part_bytes = sum(sizes[x] for x in tiling.in_parts)
+        tasks = tasks if tasks * part_bytes <= _MOST_PARTS_BYTES else threads
+        busiest = ceil_div(tiling.tiles, threads) / tiling.tiles
+        cycles = estimate.cycles * busiest + once * (not is_whole)
+        if part_bytes:
+            cycles += costs.threads.split_k_cycles
+            cycles += tasks * part_bytes * costs.threads.split_k_byte_cycles / threads
+        ideal = make_estimate(costs, needed, 0, memory).cycles
+        wasted = cycles * threads_for(costs, ideal, self._threads) - ideal
+        labels = self._values.labels
+        return NestSchedule(
+            self._given, tiling, labels, machine, threads, tasks, estimate, cycles, wasted
+        )
+
+
+def _along(tiling: Tiling, indices: list[str], may_use_parts: bool) -> Tiling:
+    """Adds a dimension for each of the indices that allows it."""
+    for index in indices:
+        tiling = with_dimension(tiling, index, may_use_parts) or tiling
+    return tiling
+
+
+def _across(tiling: Tiling, dimension: int | None) -> Tiling:
+    """Makes a dimension the innermost of the threads' own tensors, so that vectors lie along it."""
+    innermost = [
+        (write.access.tensor, axis)
+        for stage in tiling.stages
+        for write in stage.writes
+        for axis, x in enumerate(write.access.subscripts)
+        if x.index in stage.shares and stage.shares[x.index].dimension == dimension
+    ]
+    return replace(tiling, innermost=tuple(innermost))

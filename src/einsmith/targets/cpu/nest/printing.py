@@ -1,0 +1,323 @@
+"""Prints a nest: its loop over tiles around the stages' loops, and the kernel's entry point."""
+
+import re
+import textwrap
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import cache
+from math import prod
+from typing import TYPE_CHECKING, NamedTuple
+
+from einsmith.integers import ceil_div
+from einsmith.ir import Affine, Constant
+from einsmith.ir.sizes import Size, terms_of
+from einsmith.ir.statements import REDUCTIONS
+from einsmith.planning.nests import in_part, parts_layout
+from einsmith.planning.rewriting import Indices
+from einsmith.targets.cpu.machine import LINE_BYTES
+from einsmith.targets.cpu.nest.addressing import Addresser, grouped, sum_text
+from einsmith.targets.cpu.nest.loops import Block, Node, Printing, StageLoops
+from einsmith.targets.cpu.nest.stages import Stage
+from einsmith.targets.cpu.nest.tiles import Tiling, operator_of, whole_access
+from einsmith.targets.cpu.nest.values import (
+    Load,
+    Number,
+    Operation,
+    Reduction,
+    Value,
+    Values,
+    Write,
+)
+from einsmith.targets.cpu.source import read_with_includes
+from einsmith.targets.epilogues import joined
+from einsmith.targets.includes import identifiers_in
+from einsmith.targets.initialisers import INDENT, WIDTH
+from einsmith.targets.names import Names
+
+if TYPE_CHECKING:
+    from einsmith.targets.cpu.nest.schedule import NestSchedule
+
+_OWN_WORDS = """
+vec scalar real words truths plan log_sum arrays worker needs lane copy gathered joined
+bit stored task tasks tile first_tile self data tables at run run_lacking work
+"""
+_PAGE_BYTES = 4096
+
+
+class PrintedNest(NamedTuple):
+    text: str
+    variables: list[str]
+    scratch_bytes: int
+
+
+@cache
+def _library_words() -> list[str]:
+    code = re.sub(r"/\*.*?\*/", "", read_with_includes("nest/nest.c"), flags=re.DOTALL)
+    return [*_OWN_WORDS.split(), *re.findall(r"(\w+)\(", code)]
+
+
+def printed(schedule: "NestSchedule") -> PrintedNest:
+    tiling, tensors = _with_parts(schedule.tiling), [x.tensor for x in schedule.nest.origins]
+    variables = _variables(tiling)
+    own = [name for name, array in tiling.arrays.items() if array.is_own]
+    used = [name for name in tensors if name in tiling.arrays]
+    written = {x.tensor for x in schedule.nest.outputs}
+    tables = {x.tensor for statement in schedule.nest.statements for x in statement.tables}
+    optional = frozenset(used) - written - tables
+
+    def function(name: str, tiling: Tiling, optional: frozenset[str]) -> tuple[Block, list[str]]:
+        names = Names([*_library_words(), *variables])
+        pointers = {x: names.of("tensor", x) for x in (*used, *own)}
+        loop = _TileLoop(schedule, tiling, names, pointers, optional)
+        kinds = [
+            f"{'const ' * (x not in written and x not in own)}{loop.addresser.pointee(x)} *"
+            for x in pointers
+        ]
+        parameters = [f"{x}restrict {y}" for x, y in zip(kinds, pointers.values(), strict=True)]
+        parameters += [*(f"int64_t {x}" for x in (*variables, "tasks")), "worker *self"]
+        unused = [f"(void){x};" for x in ["tasks"] * (not tiling.dimensions)]
+        return Block(f"NOINLINE void {name}({', '.join(parameters)})", unused + loop.nodes()), kinds
+
+    run, kinds = function("run", tiling, frozenset())
+    places, offset = [f"at[{tensors.index(x)}]" for x in used], 0
+    for name in own:
+        places.append(f"({sum_text([('self->scratch', 1)], offset)})")
+        offset += _room(tiling.arrays[name].bytes)
+    arguments = [f"({x}){y}" for x, y in zip(kinds, places, strict=True)]
+    arguments += [f"(int64_t)at[{len(tensors) + at}]" for at in range(len(variables))]
+    call = f"({', '.join(arguments)}, ((const needs *)tables)->tasks, self);"
+    functions: list[Node] = [f"/* {line} */" for line in _summary(schedule)] + [run]
+    if optional:
+        plain = replace(tiling, stages=tuple(replace(x, copies={}) for x in tiling.stages))
+        functions += ["", "/* This serves calls that leave out an input, which counts as zeros. */"]
+        functions.append(function("run_lacking", plain, optional)[0])
+        present = " && ".join(f"at[{tensors.index(x)}]" for x in used if x in optional)
+        call = f"({present} ? run : run_lacking){call}"
+    entry = Block(
+        "EXPORT void work(const void *tables, const arrays *data, worker *self)",
+        ["char *const *at = (char *const *)data->a;", call if optional else f"run{call}"],
+    )
+    text = "".join(f"{line}\n" for line in _lines([*functions, "", entry], ""))
+    return PrintedNest(text, variables, offset)
+
+
+def _summary(schedule: "NestSchedule") -> list[str]:
+    blocks = [f"{x.block} of {x.index}" for x in schedule.tiling.dimensions if x.block != x.extent]
+    return [f"A tile takes {' and '.join(blocks)}."] if blocks else []
+
+
+def _room(size: int) -> int:
+    """Leaves room for a vector that is read past the end, which also keeps tiles in other sets."""
+    if isinstance(size, Size):
+        return Size.named(f"divide_up({size}, {LINE_BYTES})", 1) * LINE_BYTES + LINE_BYTES
+    return (ceil_div(size, LINE_BYTES) + 1) * LINE_BYTES
+
+
+def _variables(tiling: Tiling) -> list[str]:
+    numbers: list[int] = []
+    for stage in tiling.stages:
+        numbers += map(tiling.sizes.__getitem__, stage.indices)
+        numbers += [
+            x.expression.subscript.offset
+            for x in stage.values
+            if isinstance(x, Number) and not isinstance(x.expression, Constant)
+        ]
+        for access in (
+            y for x in (*stage.loads, *stage.writes) for y in (x.access, *x.access.tables)
+        ):
+            shape, strides, _ = tiling.arrays[access.tensor].layout
+            numbers += [*shape, *strides, *(x.offset for x in access.subscripts)]
+    names = {name for x in numbers for product in terms_of(x) for name in product}
+    return sorted(names - {"task"})
+
+
+def _with_parts(tiling: Tiling) -> Tiling:
+    """Sends the results that come in parts to the task's own, which a first stage clears."""
+    if not tiling.in_parts:
+        return tiling
+    sizes = Indices(tiling.sizes)
+    values, layouts, stages, clearing = Values(sizes), dict(tiling.layouts), [], []
+
+    task = Affine((), Size.named("task", 0))
+    for stage in tiling.stages:
+        roots = list(stage.roots)
+        for at, root in enumerate(roots):
+            if (name := root.access.tensor) in tiling.in_parts:
+                operator, (shape, _, dtype) = operator_of(root) or "", layouts[name]
+                layouts[name] = parts_layout(layouts[name], 2)
+                roots[at] = Write(root.arguments, in_part(root.access, name, task), operator)
+                whole = whole_access(name, shape, dtype, sizes)
+                start = Write(
+                    (values.one(Number((), Constant(REDUCTIONS[operator]))),),
+                    in_part(whole, name, task),
+                )
+                kept = tuple(whole.indices[x] for x in tiling.layouts[name].fastest_first[::-1])
+                clearing.append(Stage((start,), kept, vector=kept[-1] if kept else None))
+        stages.append(replace(stage, roots=tuple(roots)))
+    return replace(tiling, stages=(*clearing, *stages), sizes=sizes, layouts=layouts)
+
+
+class _TileLoop:
+    def __init__(
+        self,
+        schedule: "NestSchedule",
+        tiling: Tiling,
+        names: Names,
+        pointers: dict[str, str],
+        optional: frozenset[str],
+    ) -> None:
+        self._tiling, self._names, self._pointers, self._optional = (
+            tiling,
+            names,
+            pointers,
+            optional,
+        )
+        self._starts = [names.of("index", f"{x.index}'first") for x in tiling.dimensions]
+        self._work = round(schedule.estimate.cycles * tiling.lanes / tiling.tiles).bit_length()
+        self.addresser = Addresser(tiling, schedule.sum_type, pointers, self._starts)
+        self.addresser.optional = optional
+        self._absent: dict[Value, str | None] = {}
+        self._conditions: dict[str, str] = {}
+        absence = self._absent.get if optional else None
+        self._printing = Printing(
+            tiling, schedule.sum_type, self.addresser, names, schedule.labels, self._starts, absence
+        )
+
+    def nodes(self) -> list[Node]:
+        tiling = self._tiling
+        if self._optional:
+            self._find_absent()
+        counts = [
+            Size.named(f"divide_up({x.extent}, {x.block})", 2)
+            if isinstance(x.extent, Size)
+            else ceil_div(x.extent, x.block)
+            for x in tiling.dimensions
+        ]
+        each_thread, each_task, each_tile = list[Node](), list[Node](), list[Node]()
+        for at, (start, x) in enumerate(zip(self._starts, tiling.dimensions, strict=True)):
+            inner = prod(counts[at + 1 :])
+            number = "tile" if inner == 1 else f"tile / {_factor(inner)}"
+            number += f" % {counts[at]}" * (prod(counts[:at]) != 1)
+            value = "0" if counts[at] == 1 else number + f" * {x.block}" * (x.block > 1)
+            each_tile.append(f"const int64_t {start} = {value};")
+        for stage in tiling.stages:
+            loops = StageLoops(stage, self._printing).nodes()
+            loops = [Block("", loops)] if any(isinstance(x, str) for x in loops) else loops
+            last = max([-1, *(x.dimension for x in stage.shares.values())])
+            period = prod(counts[last + 1 :])
+            if last >= 0 and period != 1:
+                loops = [Block(f"if (tile == first_tile || tile % {_factor(period)} == 0)", loops)]
+            is_shared = any(not tiling.arrays[x.access.tensor].is_own for x in stage.writes)
+            is_before = last < 0 and tiling.dimensions
+            place = each_tile if not is_before else each_task if is_shared else each_thread
+            place += loops
+        if tiling.dimensions:
+            tiles = prod(counts)
+            each_tile.append(f"if (should_stop(self, (int64_t)1 << {min(self._work, 40)})) return;")
+            each_task.append(f"const int64_t first_tile = {tiles} * task / tasks;")
+            head = f"for (int64_t tile = first_tile; tile < {tiles} * (task + 1) / tasks; tile++)"
+            each_tile = [*each_task, Block(head, each_tile)]
+        body = [*each_thread, Block("for (int64_t task; self->claim(self, &task);)", each_tile)]
+        conditions: list[Node] = [f"const bool {y} = {x};" for x, y in self._conditions.items()]
+        return _without_unused([*conditions, *body])
+
+    def _find_absent(self) -> None:
+        """Names the condition under which each value is absent, as `planning/absence.py` has it."""
+        tensors: dict[str, str | None] = {x: f"!{self._pointers[x]}" for x in self._optional}
+        for value in (x for stage in self._tiling.stages for x in stage.values):
+            parts = [self._absent[x] for x in value.arguments]
+            function = value.function if isinstance(value, Operation) else ""
+            if isinstance(value, Load):
+                own = tensors.get(value.access.tensor)
+            elif function in ("+", "-", "*"):
+                zeros = [
+                    isinstance(x, Number) and x.expression == Constant(0) for x in value.arguments
+                ]
+                own = self._join(
+                    function == "*", [x for x, y in zip(parts, zeros, strict=True) if not y]
+                )
+            else:
+                is_sum = isinstance(value, Reduction) and value.operator == "sum"
+                own = parts[0] if is_sum or function == "/" or isinstance(value, Write) else None
+            if isinstance(value, Write):
+                before = [tensors.get(value.access.tensor)] if value.join else []
+                tensors[value.access.tensor] = self._join(False, [*before, own])
+            self._absent[value] = own
+
+    def _join(self, is_any: bool, parts: list[str | None]) -> str | None:
+        tests = sorted({x for x in parts if x})
+        if not tests or (None in parts and not is_any):
+            return None
+        if (text := joined(is_any, tests)) not in self._conditions and tests[1:]:
+            self._conditions[text] = self._names.fresh("is_absent")
+        return self._conditions.get(text, text)
+
+
+def _factor(value: int) -> str:
+    return f"({value})" if "*" in str(value) else grouped(str(value))
+
+
+def _without_unused(nodes: list[Node]) -> list[Node]:
+    """Drops the constants that nothing came to use."""
+    while True:
+        words = identifiers_in("\n".join(_lines(nodes, "")))
+
+        def pruned(nodes: list[Node], words: list[str] = words) -> Iterator[Node]:
+            for node in nodes:
+                if isinstance(node, Block):
+                    yield Block(node.head, list(pruned(node.body)))
+                elif (
+                    not (own := re.match(r"const (?:int64_t|bool) (\w+)", node))
+                    or words.count(own[1]) > 1
+                ):
+                    yield node
+
+        if (kept := list(pruned(nodes))) == nodes:
+            return nodes
+        nodes = kept
+
+
+def _lines(nodes: Iterable[Node], margin: str) -> Iterator[str]:
+    """An unrolled loop around one statement shares its line."""
+    for node in nodes:
+        while isinstance(node, Block) and len(node.body) == 1:
+            (only,) = node.body
+            if isinstance(only, Block) and not node.head:
+                node = only
+            elif node.head.startswith(("EACH", "if")) and isinstance(only, str):
+                node = f"{node.head} {only}"
+            elif (
+                node.head.startswith("EACH")
+                and isinstance(only, Block)
+                and only.head.startswith("EACH")
+            ):
+                node = Block(f"{node.head} {only.head}", only.body)
+            else:
+                break
+        if isinstance(node, str):
+            yield from _wrapped(node, margin)
+        else:
+            yield from _wrapped(f"{node.head} {{".lstrip(), margin)
+            yield from _lines(node.body, margin + INDENT)
+            yield margin + "}"
+
+
+def _wrapped(line: str, margin: str) -> list[str]:
+    """Breaks a line before an operator or after a comma, but not inside a subscript."""
+    depth, pieces = 0, []
+    for at, character in enumerate(line):
+        depth += (character == "[") - (character == "]")
+        is_break = line[at - 1] in ",=" or line[at + 1 : at + 3] in (
+            "+ ",
+            "- ",
+            "* ",
+            "/ ",
+            "? ",
+            "&&",
+        )
+        pieces.append("\0" if character == " " and (depth or not is_break) else character)
+    lines = textwrap.wrap(
+        "".join(pieces), WIDTH, initial_indent=margin, subsequent_indent=margin + INDENT,
+        break_long_words=False, break_on_hyphens=False,
+    )  # fmt: skip
+    return [x.replace("\0", " ") for x in lines] or [""]

@@ -1,0 +1,296 @@
+"""Chooses a stage's vector index and how far to unroll each loop, by what its turns would cost."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from math import inf, prod
+from typing import NamedTuple
+
+from einsmith.integers import ceil_div
+from einsmith.ir import Access
+from einsmith.ir.sizes import Size
+from einsmith.planning.view import index_strides
+from einsmith.targets.cpu.machine import Machine
+from einsmith.targets.cpu.nest.stages import Stage
+from einsmith.targets.cpu.nest.tiles import Tiling
+from einsmith.targets.cpu.nest.values import (
+    Load,
+    Operation,
+    Path,
+    Reduction,
+    Write,
+    needed_part,
+)
+
+_COPIES = (1, 2, 3, 4, 6, 8)
+_MOST_UNROLLED = 9  # An index of at most so many values may lose its loop.
+_MOST_UNROLLED_TERMS = 27
+_MOST_CODE_CYCLES = 400  # A longer turn would crowd the instruction cache, and slow the compiler.
+_WORTH_A_COPY = 1.003  # Unrolling must repay its code.
+_MOST_VECTORS_TRIED = 6
+
+Copies = dict[str, int]
+Pack = tuple[str, int]  # A thread copies this tensor, with that axis innermost.
+
+
+class StageChoice(NamedTuple):
+    cycles: float  # These are for one tile.
+    stage: Stage
+    packs: frozenset[Pack] = frozenset()
+
+
+def best_registers(
+    tiling: Tiling, stage: Stage, machine: Machine, vector: str | None, packable: set[str]
+) -> StageChoice:
+    """Tries every index for the vectors, unless one is given."""
+    spacing = tiling.spacing
+    natural = sorted(stage.kept, key=lambda x: -spacing.get(x, 0))
+    indices = [x for x in stage.indices if tiling.length(stage, x) > 1]
+    indices.sort(key=lambda x: (tiling.length(stage, x) < tiling.lanes, spacing.get(x, inf)))
+    choices = []
+    for index in [vector] if vector else indices[:_MOST_VECTORS_TRIED] or [None]:
+        inner = sorted(natural, key=lambda x: x == index)
+        for order in dict.fromkeys([tuple(natural), tuple(inner)]):
+            own = replace(stage, kept=order, vector=index)
+            choices.append(_Turns(tiling, own, stage, machine, packable).best())
+    return min(choices, key=lambda x: x.cycles)
+
+
+def step_of(tiling: Tiling, access: Access, index: str | None) -> int | None:
+    """Returns the bytes between the lanes of a vector, or None if they are looked up."""
+    if any(index in table.indices for table in access.tables):
+        return None
+    return index_strides(access, tiling.arrays[access.tensor].layout.strides).get(index or "", 0)
+
+
+class _Move(NamedTuple):
+    """Loads or stores that run equally often."""
+
+    path: Path
+    indices: frozenset[str]
+    user_indices: frozenset[str]  # They stand inside the loops of these.
+    cycles: float
+    far_cycles: float = 0  # They cost this much if their tensor is too large for L1.
+    restart_cycles: float = 0  # Each run of them costs this much more.
+
+
+class _Turns:
+    """The cost of a stage's loops, for one order and one vector index."""
+
+    def __init__(
+        self, tiling: Tiling, stage: Stage, graph: Stage, machine: Machine, packable: set[str]
+    ) -> None:
+        self._tiling, self._stage, self._machine = tiling, stage, machine
+        self._costs, self._indices = machine.costs.nest, graph.indices
+        self._units = {x: tiling.length(stage, x) for x in graph.indices}
+        if stage.vector:
+            self._units[stage.vector] = ceil_div(self._units[stage.vector], tiling.lanes)
+        self._arithmetic: dict[tuple[Path, frozenset[str]], float] = defaultdict(float)
+        self._sums: dict[Path, Counter[frozenset[str]]] = defaultdict(Counter)
+        self._moves: Counter[_Move] = Counter()
+        # For each copy that a thread could make, these are the moves without it and with it.
+        self._packs: dict[Pack, tuple[list[_Move], list[_Move], float]] = {}
+        seen = set()
+        for value, user, inside in graph.uses:
+            path = needed_part(inside, value)
+            if (value, path) in seen:
+                continue
+            seen.add((value, path))
+            if isinstance(value, Operation):
+                self._arithmetic[path, value.indices] += self._operation_cycles(value.function)
+            elif isinstance(value, Reduction):
+                self._add_reduction(value, path)
+            elif isinstance(value, Write):
+                self._moves[
+                    _Move(path, value.indices, value.indices, self._store_cycles(value))
+                ] += 1
+            elif isinstance(value, Load) and user:
+                around = user.indices.union(user.over if isinstance(user, Reduction) else ())
+                self._add_load(value.access, path, inside, around, packable)
+        self._fixed = self._unrolled_reductions(graph)
+
+    def _operation_cycles(self, function: str) -> float:
+        parts = 1 + (self._stage.roots[0].access.dtype.kind == "c") * (3 if function == "*" else 0)
+        if function in ("+", "-", "*"):
+            return parts * self._costs.operation_cycles
+        return parts * self._machine.costs.functions.of(function)
+
+    def _add_reduction(self, value: Reduction, path: Path) -> None:
+        inside, each = (*path, value.loop), self._costs.operation_cycles / 2
+        if value.operator != "sum":
+            each = self._operation_cycles("exp" if value.operator == "logsumexp" else "max") + 1
+        self._arithmetic[inside, value.indices.union(value.over)] += each
+        self._sums[inside][value.indices] += 1
+        if self._stage.vector in value.over:
+            self._arithmetic[path, value.indices] += self._costs.across_lanes_cycles
+
+    def _store_cycles(self, write: Write) -> float:
+        access, costs, vector = write.access, self._costs, self._stage.vector
+        if vector not in access.indices:
+            return costs.store_cycles
+        if step_of(self._tiling, access, vector) != access.dtype.itemsize:
+            return costs.stored_lane_cycles * self._tiling.lanes * (1 + bool(write.join))
+        is_own = self._tiling.arrays[access.tensor].is_own
+        is_partial = self._tiling.length(self._stage, vector) % self._tiling.lanes and not is_own
+        return costs.store_cycles + bool(is_partial) * costs.partial_cycles / self._units[vector]
+
+    def _add_load(
+        self, access: Access, path: Path, inside: Path, around: frozenset[str], packable: set[str]
+    ) -> None:
+        """A plain load stays where it is used, but one that takes each lane apart moves out."""
+        tiling, costs, vector = self._tiling, self._costs, self._stage.vector
+        indices, step = frozenset(access.indices), step_of(tiling, access, vector)
+        plain = _Move(inside, indices, around, costs.load_cycles)
+        size = tiling.bytes_of(self._stage, access)
+        if size > self._machine.l1_bytes and around - indices:
+            level = self._machine.level_holding(size)
+            each = access.dtype.itemsize * (tiling.lanes if step else 1)
+            plain = plain._replace(far_cycles=each / level.bytes_per_cycle)
+        restart = 0.0
+        if size > self._machine.l1_bytes and step:
+            level = self._machine.level_holding(
+                size if around - indices else int(tiling.layouts[access.tensor].bytes)
+            )
+            restart = level.restart_bytes / level.bytes_per_cycle
+        if step in (0, access.dtype.itemsize):
+            self._moves[plain._replace(restart_cycles=restart)] += 1
+            return
+        apart = _Move(path, indices, indices, costs.loaded_lane_cycles * tiling.lanes)
+        axes = [at for at, x in enumerate(access.subscripts) if (vector, 1) in x.terms]
+        if (
+            step is None
+            or len(axes) != 1
+            or access.tensor not in packable
+            or size > self._machine.l2_bytes
+        ):
+            self._moves[apart] += 1
+            return
+        once = ceil_div(size, access.dtype.itemsize * tiling.lanes) * (
+            apart.cycles + costs.store_cycles
+        )
+        if self._stage.shares.keys().isdisjoint(indices):
+            once /= tiling.tiles
+        without, packed, _ = self._packs.setdefault((access.tensor, axes[0]), ([], [], once))
+        without.append(apart)
+        packed.append(plain)
+
+    def _can_unroll(self, index: str) -> bool:
+        is_late = isinstance(self._tiling.sizes[index], Size) and index not in self._stage.shares
+        return self._units[index] <= _MOST_UNROLLED and not is_late
+
+    def _unrolled_reductions(self, graph: Stage) -> Copies:
+        """A short sum loses its loop, so that what it reads can wait in registers."""
+        copies: Copies = {}
+        for reduction in graph.reductions:
+            terms = 1
+            for index in sorted(reduction.over, key=lambda x: self._tiling.spacing.get(x, 0)):
+                terms *= self._units[index]
+                is_short = self._can_unroll(index) and terms <= _MOST_UNROLLED_TERMS
+                if is_short and index not in self._stage.shares:
+                    copies[index] = self._units[index]
+        return copies
+
+    def best(self) -> StageChoice:
+        """Starts from the best pair of a vector's and another index's copies, and then descends."""
+        vector, free = self._stage.vector, [*self._stage.kept]
+        free += [vector] if vector and vector not in (*free, *self._fixed) else []
+        looping = {x: y for x, y in self._fixed.items() if x == vector or y <= 4}
+        starts = [self._fixed, looping | {x: 1 for x in self._fixed if x not in looping}]
+        starts += [x | {y: self._units[y] for y in free if self._can_unroll(y)} for x in starts]
+        if vector in free:
+            wide = [x | {vector: n} for x in starts[:2] for n in self._options(vector) if n <= 4]
+            starts += [y for x in wide for y in self._neighbours(x, free)] if self._sums else wide
+        tried = {tuple(sorted(x.items())): x for x in starts}
+        best = min(map(self._choice, tried.values()), key=lambda x: x[0])
+        while True:
+            other = min(
+                map(self._choice, self._neighbours(best[1], free)), key=lambda x: x[0], default=best
+            )
+            if other[0] >= best[0]:
+                return StageChoice(best[0], replace(self._stage, copies=best[1]), best[2])
+            best = other
+
+    def _options(self, index: str) -> set[int]:
+        units = self._units[index]
+        return {x for x in _COPIES if x <= units} | ({units} if self._can_unroll(index) else set())
+
+    def _neighbours(self, copies: Copies, free: list[str]) -> Iterator[Copies]:
+        return (copies | {index: n} for index in free for n in sorted(self._options(index)))
+
+    def _choice(self, copies: Copies) -> tuple[float, Copies, frozenset[Pack]]:
+        costs, core, units, vector = (
+            self._costs,
+            self._machine.costs.core,
+            self._units,
+            self._stage.vector,
+        )
+        turns = {x: ceil_div(n, copies.get(x, 1)) for x, n in units.items()}
+        outer = [x for x in self._stage.kept if turns[x] > 1]
+
+        def loops_of(path: Path) -> list[str]:
+            return outer + [x for over, _ in path for x in over if turns[x] > 1]
+
+        def runs(path: Path, indices: frozenset[str], around: frozenset[str]) -> int:
+            loops, count = loops_of(path), prod([units[x] for x in indices])
+            while loops and loops[-1] not in around:
+                loops.pop()
+            return count * prod([turns[x] for x in loops if x not in indices])
+
+        def move_cycles(move: _Move) -> float:
+            each, loops = max(move.cycles, move.far_cycles), loops_of(move.path)
+            if (
+                move.restart_cycles
+                and vector
+                and loops
+                and loops[-1] != vector
+                and turns[vector] > 1
+            ):
+                each += move.restart_cycles / copies.get(vector, 1)
+            return each * runs(move.path, move.indices, move.user_indices)
+
+        arithmetic, moves = defaultdict[Path, float](float), defaultdict[Path, float](float)
+        code, total, packs = 0.0, 0.0, set()
+        for (path, indices), cycles in self._arithmetic.items():
+            arithmetic[path] += cycles * runs(path, indices, indices)
+            code += cycles * prod([copies.get(x, 1) for x in indices])
+        for move, count in self._moves.items():
+            moves[move.path] += count * move_cycles(move)
+            code += count * move.cycles * prod([copies.get(x, 1) for x in move.indices])
+        for pack, (without, packed, once) in self._packs.items():
+            is_packed = once + sum(map(move_cycles, packed)) < sum(map(move_cycles, without))
+            total += once * is_packed
+            packs |= {pack} if is_packed else set()
+            for move in packed if is_packed else without:
+                moves[move.path] += move_cycles(move)
+        for path in dict.fromkeys([(), *arithmetic, *moves]):
+            loops = loops_of(path)
+            rounds = prod([turns[x] for x in loops])
+            busy = sorted([arithmetic[path], moves[path]])
+            cycles = busy[1] + core.exposed_share * busy[0]
+            if path:
+                cycles = self._with_stalls(path, copies, cycles, rounds, turns)
+            if loops and (not path or loops[-1] in path[-1][0]):
+                cycles += rounds * (costs.turn_cycles + costs.loop_cycles / turns[loops[-1]])
+            total += cycles
+        unrolled = prod(n for x, n in copies.items() if x not in self._fixed)
+        ragged = sum(bool(units[x] % n) for x, n in copies.items())
+        total *= _WORTH_A_COPY ** (unrolled + 8 * ragged)
+        total *= max(1, code / _MOST_CODE_CYCLES) ** 0.25
+        return total, copies, frozenset(packs)
+
+    def _with_stalls(
+        self, path: Path, copies: Copies, cycles: float, rounds: int, turns: Mapping[str, int]
+    ) -> float:
+        """Too few running sums wait for each other, and too many leave the registers."""
+        over, vector = path[-1][0], self._stage.vector
+        apart = copies.get(vector, 1) if vector in over else 1
+        sums = apart * sum(
+            count * prod([copies.get(x, 1) for x in indices])
+            for indices, count in self._sums[path].items()
+        )
+        steps = prod([copies.get(x, 1) for x in over]) // apart
+        chain = steps * prod([turns[x] for x in over]) * self._machine.costs.core.latency_cycles
+        waiting = rounds * steps * self._machine.costs.core.latency_cycles
+        waiting *= min(1, chain / self._costs.overlap_cycles)
+        spilled = max(0, sums - self._machine.isa.accumulators) * self._costs.spill_cycles
+        return max(cycles, waiting) + rounds * steps * spilled

@@ -1,0 +1,179 @@
+"""A nest's values, as a graph in which equal values are one node."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, fields, replace
+from functools import reduce
+from itertools import count
+from typing import TypeVar
+
+from einsmith.ir import Access, Affine, Apply, Constant, Expression, IndexValue, Statement, Term
+from einsmith.ir.expressions import Total, indices_of
+from einsmith.planning.rewriting import Indices, substituted
+
+V = TypeVar("V", bound="Value")
+
+
+@dataclass(eq=False)
+class Value:
+    arguments: tuple["Value", ...]
+    indices: frozenset[str] = field(init=False)  # It varies with these.
+    height: int = field(init=False)  # So many reductions nest in it.
+    depth: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        own = self.access.indices if isinstance(self, Load | Write) else ()
+        own = indices_of(self.expression) if isinstance(self, Number) else own
+        self.indices = frozenset(own).union(*(x.indices for x in self.arguments))
+        self.height = max([0, *(x.height for x in self.arguments)])
+        self.depth = 1 + max([0, *(x.depth for x in self.arguments)])
+        if isinstance(self, Reduction):
+            self.indices, self.height = self.indices - set(self.over), self.height + 1
+
+
+@dataclass(eq=False)
+class Load(Value):
+    access: Access
+
+
+@dataclass(eq=False)
+class Number(Value):
+    expression: Constant | IndexValue
+
+
+@dataclass(eq=False)
+class Operation(Value):
+    function: str
+
+
+@dataclass(eq=False)
+class Reduction(Value):
+    operator: str
+    over: tuple[str, ...]
+
+    @property
+    def loop(self) -> "ReductionLoop":
+        """Reductions that agree in this cannot need each other, so they share their loops."""
+        return self.over, self.height
+
+
+@dataclass(eq=False)
+class Write(Value):
+    """Stores its argument, or joins it to what is there. As a value it is that argument."""
+
+    access: Access
+    join: str | None = None
+
+
+ReductionLoop = tuple[tuple[str, ...], int]
+Path = tuple[ReductionLoop, ...]  # These are the reductions around a value, the outermost first.
+
+
+class Values:
+    """Makes values. `labels` has the tensor that each stands for, if any."""
+
+    def __init__(self, sizes: Indices) -> None:
+        self.sizes = sizes
+        self.labels: dict[Value, str] = {}
+        self._known: dict[object, Value] = {}
+
+    def one(self, value: V) -> V:
+        """Returns the node that is equal to this one."""
+        key = [getattr(value, x.name) for x in fields(value) if x.init]
+        spelling = str(value.expression) if isinstance(value, Number) else ""  # -0.0 equals 0.0.
+        return self._known.setdefault((type(value), spelling, *key), value)  # type: ignore[return-value]
+
+    def write(self, statement: Statement) -> Write:
+        join = statement.reduction if statement.accumulates else None
+        return self.one(Write((self._of(statement, statement.kept),), statement.output, join))
+
+    def at(self, statement: Statement, read: Access, taken: set[str]) -> Value:
+        """Returns the element that `read` takes. Its reductions avoid the `taken` indices."""
+        pairs = zip(statement.output.subscripts, read.subscripts, strict=True)
+        places = {own.index: other for own, other in pairs if own.index}
+        summed = [x for term in statement.terms for x in term.indices if x not in statement.kept]
+        own = dict.fromkeys([*summed, *statement.reduced])
+        for index in (x for x in own if x in taken):
+            names = (f"{index}'inner{number}" for number in count(1))
+            other = next(x for x in names if x not in taken and x not in own)
+            self.sizes[other], places[index] = self.sizes[index], Affine.of(other)
+        moved = substituted(statement, places)
+        value = self._of(moved, moved.kept)
+        if isinstance(value, Operation | Reduction) and "'" not in read.tensor:
+            self.labels.setdefault(value, read.tensor)
+        return value
+
+    def _of(self, statement: Statement, kept: tuple[str, ...]) -> Value:
+        def of(node: Expression) -> Value:
+            if isinstance(node, Access):
+                load = self.one(Load((), replace(node, conjugate=False)))
+                return self._apply("conj", load) if node.conjugate else load
+            if isinstance(node, Apply):
+                return self._apply(node.function, *map(of, node.arguments))
+            if isinstance(node, Total):
+                sums = [of_term(term) for term in statement.terms] or [of(Constant(0))]
+                return reduce(lambda x, y: self._apply("+", x, y), sums)
+            return self.one(Number((), node))
+
+        def of_term(term: Term) -> Value:
+            """A scale under 1 goes inside the sum, which it may be keeping in range."""
+            factors = sorted(map(of, term.factors), key=lambda x: len(x.indices))
+            is_inside, scale = abs(term.scale) < 1, of(Constant(term.scale))
+            product = reduce(lambda x, y: self._apply("*", x, y), [scale] * is_inside + factors)
+            total = self._reduced("sum", [x for x in term.indices if x not in kept], product)
+            return total if is_inside or term.scale == 1 else self._apply("*", scale, total)
+
+        return self._reduced(statement.reduction, statement.reduced, of(statement.epilogue))
+
+    def _apply(self, function: str, *arguments: Value) -> Value:
+        return self.one(Operation(arguments, function))
+
+    def _reduced(self, operator: str, over: Iterable[str], value: Value) -> Value:
+        indices = tuple(sorted(over))
+        return self.one(Reduction((value,), operator, indices)) if indices else value
+
+    def replaced(self, roots: Iterable[V], new: Mapping[Value, Value]) -> tuple[V, ...]:
+        roots, made = list(roots), dict(new)
+        for old in nodes_in(roots):
+            if old not in made:
+                arguments = tuple(made[x] for x in old.arguments)
+                is_same = arguments == old.arguments
+                made[old] = old if is_same else self.one(replace(old, arguments=arguments))
+                if old in self.labels:
+                    self.labels.setdefault(made[old], self.labels[old])
+        return tuple(made[root] for root in roots)  # type: ignore[misc]
+
+
+def nodes_in(
+    roots: Iterable[Value], is_known: Callable[[Value], bool] = lambda value: False
+) -> list[Value]:
+    """Lists each value once, after its arguments. It does not enter those that are known."""
+    listed: dict[Value, None] = {}
+    waiting = [(root, False) for root in roots][::-1]
+    while waiting:
+        value, has_arguments = waiting.pop()
+        if has_arguments:
+            listed[value] = None
+        elif value not in listed and not is_known(value):
+            waiting += [(value, True), *((x, False) for x in reversed(value.arguments))]
+    return list(listed)
+
+
+def uses_in(roots: Iterable[Value]) -> list[tuple[Value, Value | None, Path]]:
+    """Lists each use of a value, with its user and the reductions that the use is inside."""
+    uses: dict[tuple[Value, Value | None, Path], None] = {}
+    waiting: list[tuple[Value, Value | None, Path]] = [(root, None, ()) for root in roots]
+    while waiting:
+        if (use := waiting.pop()) not in uses:
+            uses[use], (value, _, path) = None, use
+            path = needed_part(path, value) + (
+                (value.loop,) if isinstance(value, Reduction) else ()
+            )
+            waiting += [(x, value, path) for x in value.arguments]
+    return list(uses)
+
+
+def needed_part(path: Path, value: Value) -> Path:
+    """Drops the inner reductions that a value does not vary with, since it is computed before."""
+    while path and value.indices.isdisjoint(path[-1][0]):
+        path = path[:-1]
+    return path
