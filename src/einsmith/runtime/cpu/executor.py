@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from collections.abc import Sequence as Listed
 from dataclasses import dataclass
 from enum import IntEnum
-from functools import cache
+from functools import cache, partial
 from itertools import count
 from typing import Any
 
@@ -34,6 +34,7 @@ from einsmith.runtime.cpu import native
 from einsmith.runtime.cpu.numpy_executor import NumpyStep, array_at, check_buffer, on_numpy
 from einsmith.runtime.executor import Executor
 from einsmith.runtime.scales import UNSCALED, Scales
+from einsmith.runtime.targets import this_cpu
 from einsmith.runtime.work import Place
 from einsmith.targets.cpu.machine import LINE_BYTES, this_machine
 from einsmith.targets.cpu.source import exponent_bits, sum_type_for
@@ -58,10 +59,26 @@ def host_executor(plan: Plan) -> Executor:
         return on_numpy(plan, error)
 
 
+def _with_trusted_kernels(plan: Plan) -> Plan:
+    """Plans again without any microkernel that fails its check."""
+    for launch in plan.launches:
+        microkernel = getattr(launch.schedule, "microkernel", None)
+        if microkernel and microkernel.checks_itself:
+            from einsmith.planning.planner import make_plan
+            from einsmith.runtime.cpu.self_check import passes
+
+            if not passes(launch.schedule.key, partial(CpuExecutor, is_trusted=True)):
+                layouts = {name: plan.layouts[name] for name in plan.arguments}
+                target = this_cpu(plan.target.traits.threads)
+                return _with_trusted_kernels(make_plan(plan.workload, layouts, target, plan.policy))
+    return plan
+
+
 class CpuExecutor(Executor):
     """Raises BuildError if a kernel cannot be built."""
 
-    def __init__(self, plan: Plan, tables: dict[int, native.AddressTables] | None = None) -> None:
+    def __init__(self, plan: Plan, tables: dict[int, native.AddressTables] | None = None, is_trusted: bool = False) -> None:
+        plan = plan if is_trusted else _with_trusted_kernels(plan)
         super().__init__(plan, Place(plan.target.traits.threads))
         schedules = {id(x.schedule): x.schedule for x in plan.launches if x.route != "pad"}
         native.load_kernels({schedule.key for schedule in schedules.values()})
@@ -77,7 +94,7 @@ class CpuExecutor(Executor):
         self.run(*handles, scales.as_array(self._sum_type))
 
     def for_plan(self, plan: Plan) -> Executor:
-        return CpuExecutor(plan, self._tables)
+        return CpuExecutor(plan, self._tables, is_trusted=True)
 
 
 def _sum_type_of(plan: Plan) -> DType:

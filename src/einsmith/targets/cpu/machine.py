@@ -48,7 +48,7 @@ class InstructionSet:
 @cache
 def _widening(isa: InstructionSet) -> Microkernel:
     heights = tuple(map(isa.tallest_tile, range(1, isa.widest_tile + 1)))
-    return Microkernel("multiply-add", isa.name, heights, has_run=True)
+    return Microkernel("multiply-add", isa.name, heights)
 
 
 # Each row of a tile takes an integer register, and x86 can spare eight.
@@ -110,7 +110,7 @@ def this_machine() -> Machine:
     isa, features = _chosen_instruction_set(), _features()
     usable = [x for x in MICROKERNELS if x.isa == isa.name and features.issuperset(x.requires)]
     left_out = {*os.environ.get("EINSMITH_WITHOUT", "").lower().replace(",", " ").split(), *_failed}
-    usable = [x for x in usable if x.name not in left_out and x.has_run]
+    usable = [x for x in usable if x.name not in left_out]
     return Machine(name, isa, **sizes, gigahertz=gigahertz, costs=costs, microkernels=tuple(usable))
 
 

@@ -33,7 +33,11 @@ class Microkernel(NamedTuple):
     macros: tuple[str, ...] | None = ()  # An export uses it if these are defined, or never if None.
     assembly: str = ""  # Its operands are `sum`, `a` and `b`, and on Arm a `lane` of `a`.
     accumulates: bool = True  # If not, the instruction sets `sum` to the products alone.
-    has_run: bool = False  # It has run on real hardware, so it need not check itself.
+    has_run: bool = False  # Its assembly has passed the tests on real hardware.
+
+    @property
+    def checks_itself(self) -> bool:
+        return bool(self.assembly) and not self.has_run
 
     @property
     def takes_whole_vectors(self) -> bool:
@@ -87,7 +91,7 @@ def _on_x86(isa: str, heights: tuple[int, ...], vnni: Microkernel, vex: str) -> 
 def _bits(isa: str, heights: tuple[int, ...]) -> Microkernel:
     return Microkernel(
         "bits", isa, heights, "bits", operands=("bool",), sums=("bool",),
-        per_lane=32, depth=32, has_run=True,
+        per_lane=32, depth=32,
     )  # fmt: skip
 
 
