@@ -77,7 +77,12 @@ def _with_trusted_kernels(plan: Plan) -> Plan:
 class CpuExecutor(Executor):
     """Raises BuildError if a kernel cannot be built."""
 
-    def __init__(self, plan: Plan, tables: dict[int, native.AddressTables] | None = None, is_trusted: bool = False) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        tables: dict[int, native.AddressTables] | None = None,
+        is_trusted: bool = False,
+    ) -> None:
         plan = plan if is_trusted else _with_trusted_kernels(plan)
         super().__init__(plan, Place(plan.target.traits.threads))
         schedules = {id(x.schedule): x.schedule for x in plan.launches if x.route != "pad"}

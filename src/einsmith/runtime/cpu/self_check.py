@@ -30,7 +30,7 @@ _verdicts: dict[KernelKey, bool] = {}
 
 
 def passes(key: KernelKey, executor_for: Callable[[Plan], Executor]) -> bool:
-    """Says whether the kernel's microkernel works. One that does not is set aside, with a warning."""
+    """Says whether its microkernel works. One that does not is set aside, with a warning."""
     key = KernelKey(key.family, key.dtypes, key.isa, microkernel=key.microkernel)
     if key not in _verdicts:
         assert key.microkernel

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from einsmith.ir import Access, Affine, Fused, Nest, Sizes, Statement
 from einsmith.ir.layouts import Layout, Layouts, byte_range
+from einsmith.ir.statements import TOTAL
 from einsmith.planning.pad_view import PadView, make_pad_view
 from einsmith.planning.target import LibraryReason, Target, Traits
 from einsmith.planning.tuned import decide
@@ -71,9 +72,7 @@ class CpuTarget(Target):
     def schedule(
         self, statement: Statement, view: View, layouts: Layouts, may_split: bool
     ) -> CpuSchedule | SmallSchedule | None:
-        if not can_write(statement.output.dtype) or not all(
-            can_read(x.dtype) for x in statement.reads
-        ):
+        if not _has_kernel(statement):
             return None
         if not may_split:
             # One of a few threads does so small a step alone, but many would wait too long for it.
@@ -161,6 +160,13 @@ class CpuTarget(Target):
             make_estimate(g.costs, arithmetic, 0, g.least_memory_cycles()).cycles
             + self.traits.launch_cycles
         )
+
+
+def _has_kernel(statement: Statement) -> bool:
+    dtypes = [x.dtype for x in statement.reads]
+    if statement.output.dtype.kind == "b":  # A sum of booleans is true where their count is not 0.
+        return statement.epilogue == TOTAL and all(x.kind == "b" for x in dtypes)
+    return can_write(statement.output.dtype) and all(map(can_read, dtypes))
 
 
 def _skipped_bytes(access: Access, sizes: Sizes, layout: Layout) -> float:

@@ -26,6 +26,14 @@ NOINLINE void store_tile(destination *to, int mr, int nv, int64_t row, int64_t f
         }
         return;
     }
+    if (!is_native(C_TYPE) && to->stores_directly
+        && (STORES_WHOLE || are_all(WHOLE, columns, nv))) {
+        for (int r = 0; r < mr; r++) {
+            char *c = to->c + row_offsets[r];
+            for (int v = 0; v < nv; v++) store(c + columns[v].start, to->totals[v * mr + r]);
+        }
+        return;
+    }
     for (int v = 0; v < nv; v++) {
         if (HAS_EPILOGUE && mr == MAX_MR) {
             store_rows(MAX_MR, &to->epilogue, to->c, to->c_columns, first_vector + v, to->c_rows,

@@ -34,30 +34,6 @@ SETUP steps make_word_steps(const steps *all, arena *memory) {
 }
 
 #if PER_WORD > 1
-INLINE bool are_all(const vector_table *lanes, int kind) {
-    for (int64_t s = 0; s < lanes->count; s++) {
-        if (lanes->at[s].kind != kind) return false;
-    }
-    return true;
-}
-
-/* Loads adjacent elements, each into the low bits of a lane. */
-INLINE bit_words load_unconverted(const char *at) {
-    bit_words loaded;
-#if HAS_AVX
-    typedef struct {
-        char bytes[VECTOR_BYTES / PER_WORD];
-    } narrow;
-    if (PER_WORD == 2) __asm__("vpmovzxwd %1, %0" : "=v"(loaded) : "m"(*(const narrow *)at));
-    else __asm__("vpmovzxbd %1, %0" : "=v"(loaded) : "m"(*(const narrow *)at));
-#else
-    typedef uint8_t bytes_of_lanes __attribute__((vector_size(LANES)));
-    if (PER_WORD == 2) loaded = CONVERT_LANES(READ_AS(halves, at), bit_words);
-    else loaded = CONVERT_LANES(CONVERT_LANES(READ_AS(bytes_of_lanes, at), halves), bit_words);
-#endif
-    return loaded;
-}
-
 /* Undoes the widening of a packed vector. A float's top byte is not zero if it stands for true. */
 INLINE bit_words unconverted(vec x) {
     const int unused_bits = 32 - 32 / PER_WORD;
@@ -87,7 +63,8 @@ NOINLINE void pack_whole_vectors(const packing *job, int64_t count, interleaved_
             for (int64_t k = first; k < end; k++) {
                 bit_words word = {0};
                 UNROLL for (int i = 0; i < PER_WORD; i++) {
-                    word |= load_unconverted(source + offsets[k * PER_WORD + i])
+                    const char *at = source + offsets[k * PER_WORD + i];
+                    word |= (bit_words)load_small_integers(PER_WORD == 2 ? UINT16 : UINT8, at)
                         << i * 32 / PER_WORD;
                 }
                 own.buffer[s * own.vector_pitch + k] = (vec)word;
@@ -122,12 +99,12 @@ INLINE void pack_and_fold(int operand, const packing *job, int64_t first) {
 INLINE void pack_words(int operand, const packing *job, const steps *word_steps,
                        interleaved_prefetch ahead) {
     int64_t done = 0;
-    if (word_steps->count && are_all(job->lanes, SCATTERED)) {
+    if (word_steps->count && are_all(SCATTERED, job->lanes->at, job->lanes->count)) {
         packing by_words = *job;
         by_words.steps = word_steps;
         pack_adjacent_words(&by_words, ahead);
         done = word_steps->count;
-    } else if (are_all(job->lanes, WHOLE)) {
+    } else if (are_all(WHOLE, job->lanes->at, job->lanes->count)) {
         done = job->steps->count / PER_WORD;
         pack_whole_vectors(job, done, ahead);
     }

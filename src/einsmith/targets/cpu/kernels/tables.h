@@ -71,6 +71,13 @@ INLINE bool moves_by_lane128(element_type type, vector_ref at) {
     return PER_LANE128 > 1 && is_native(type) && at.by_lane128;
 }
 
+INLINE bool are_all(int kind, const vector_ref *vectors, int64_t count) {
+    for (int64_t s = 0; s < count; s++) {
+        if (vectors[s].kind != kind) return false;
+    }
+    return true;
+}
+
 INLINE bool stores_whole(vector_ref at) { return STORES_WHOLE || at.kind == WHOLE; }
 INLINE bool stores_partial(vector_ref at) {
     return STORES_PARTIAL && (!SCATTERS || at.kind == PARTIAL);

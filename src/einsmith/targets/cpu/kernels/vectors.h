@@ -3,7 +3,7 @@
  * Every instruction set shuffles cheaply inside a 128-bit lane, so transposes move whole 128-bit
  * lanes by loads and stores, and shuffle only within them.
  */
-#include "kernels/halves.h"
+#include "kernels/small_integers.h"
 
 /* Returns `sum + x * y`. With every register in use, GCC's own choice of instruction and of
  * order leaves moves and spills in an unrolled loop. */
@@ -71,6 +71,10 @@ INLINE void load_into(char *restrict to, element_type type, const char *restrict
     if (is_native(type) || is_vector_half(type)) {
         const vec value = is_native(type) ? READ_AS(vec, at) : widen(type, READ_AS(halves, at));
         WRITE_AS(vec, to, value);
+        return;
+    }
+    if (is_small_integer(type)) {
+        WRITE_AS(vec, to, widen_small_integers(type, at));
         return;
     }
     KEEP_LOOP for (int lane = 0; lane < LANES; lane++) {

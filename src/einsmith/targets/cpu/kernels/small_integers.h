@@ -1,0 +1,35 @@
+/* Widens booleans and integers of 8 or 16 bits, a vector at a time. */
+#include "kernels/halves.h"
+
+typedef uint8_t quarters __attribute__((vector_size(VECTOR_BYTES / 4)));
+
+INLINE bool is_small_integer(element_type type) {
+    const bool is_byte = type == BOOL || type == INT8 || type == UINT8;
+    return SCALAR_BYTES == 4 && (is_byte || type == INT16 || type == UINT16);
+}
+
+/* Loads an element into each 32-bit lane. GCC 12 would convert bytes one by one. */
+INLINE words load_small_integers(element_type type, const char *at) {
+    const int unused_bits = 32 - 8 * (int)bytes_of(type);
+    words loaded;
+    if (bytes_of(type) == 2) {
+        const halves narrowed = READ_AS(halves, at);
+        loaded = CONVERT_LANES(narrowed, words);
+#if HAS_AVX
+        __asm__("vpmovzxwd %1, %0" : "=v"(loaded) : "vm"(narrowed));
+#endif
+    } else {
+        loaded = CONVERT_LANES(CONVERT_LANES(READ_AS(quarters, at), halves), words);
+#if HAS_AVX
+        __asm__("vpmovzxbd %1, %0" : "=v"(loaded) : "m"(*(const char (*)[VECTOR_BYTES / 4]) at));
+#endif
+    }
+    if (type != INT8 && type != INT16) return loaded;
+    return (words)((bit_words)loaded << unused_bits) >> unused_bits;
+}
+
+INLINE vec widen_small_integers(element_type type, const char *at) {
+    words loaded = load_small_integers(type, at);
+    if (type == BOOL) loaded = (loaded + 255) >> 8;
+    return SUM_TYPE == FLOAT32 ? (vec)CONVERT_LANES(loaded, floats) : (vec)loaded;
+}
