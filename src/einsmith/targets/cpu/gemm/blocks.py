@@ -75,7 +75,10 @@ def choose_blocks(g: Geometry, roles: GemmRoles, entries: Blocks, threads: int) 
     m, n, k = g.count(roles.rows), g.count(roles.columns), g.count(g.k_axes)
     l2, size = g.machine.l2_bytes, g.scalar_bytes
     kc, nc = _block_of_b(g, roles, m, n, k)
-    row_bytes = max(kc // roles.density, min(n, nc)) * size  # It is of a block of A or of C.
+    a_row = kc // roles.density
+    if g.has_windows[roles.a]:  # Rows whose windows overlap share their elements.
+        a_row = min(a_row, a_row * g.bytes[roles.a] // (g.batches * m * k * g.itemsize[roles.a]))
+    row_bytes = max(a_row, min(n, nc)) * size  # This is a row of a block of A or of C.
     mc = max(_ROW_UNIT, min(l2 // _ROW_BLOCKS_IN_L2 // row_bytes, _MOST_MC))
 
     if g.is_beyond_l2(C) and g.bytes[C] > _WRITE_BOUND * max(g.bytes[A], g.bytes[B]) and k == kc:

@@ -246,8 +246,9 @@ class GemmCandidate:
             tile[rows[0]] = height
             lines, sets = g.lines(a, tile)
             overflows = lines * LINE_BYTES > sets * g.machine.l1_bytes / 2
-            fetches = (self._counts[1] - 1) * is_refetched + overflows * panels
-            fetching = costs.refetched_line_cycles * fetches * lines / (height * self._kc)
+            fetched = (self._counts[1] - 1) * is_refetched * g.lines(a, blocks)[0] / self._mc
+            fetched += overflows * panels * lines / height
+            fetching = costs.refetched_line_cycles * fetched / self._kc
             return fetching + costs.window_step_cycles * panels
         fetching = costs.refetched_line_cycles / per_line * (self._counts[1] - 1) * is_refetched
         fetching += costs.listed_step_cycles * panels * (self._mc >= _UNROLLED_ROWS)
