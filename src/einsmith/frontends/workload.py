@@ -31,6 +31,7 @@ class Workload:
     nestings: Mapping[str, Sequence[int]] = field(default_factory=dict)  # axes, fastest first
     caption: Caption | None = None
     finite: frozenset[str] = frozenset()  # constants that are known to hold no infinity or NaN
+    constants: frozenset[str] = frozenset()  # inputs that are the same in every call
 
     @property
     def arguments(self) -> list[str]:

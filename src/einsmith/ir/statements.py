@@ -64,6 +64,7 @@ class Statement:
     accumulates: bool = False
     guard: Guard | None = field(default=None, compare=False)
     reduction: str = "sum"
+    is_fast: bool = False  # A planner has chosen Winograd's method or the FFT for it.
 
     @property
     def kept(self) -> tuple[str, ...]:

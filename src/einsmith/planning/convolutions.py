@@ -115,7 +115,7 @@ def with_best_rewrites(lowered: Lowered, target: Target) -> Lowered:
     search = RewriteSearch(lowered, target)
     statements: list[Statement | Fused] = []
     for statement in lowered.statements:
-        if isinstance(statement, Statement) and windows_of(statement):
+        if isinstance(statement, Statement) and windows_of(statement) and not statement.is_fast:
             best = search.best(statement)
             statements += best if best == [statement] else guarded((statement,), best)
         else:

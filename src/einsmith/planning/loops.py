@@ -11,7 +11,16 @@ from einsmith.ir.dtypes import summed_in
 from einsmith.ir.sizes import Size, blocks_along
 from einsmith.ir.statements import TOTAL
 from einsmith.planning.buffers import with_buffers
-from einsmith.planning.plan import Deferred, Library, Loop, PlanNode, Sequence, in_order, nodes_in
+from einsmith.planning.plan import (
+    Deferred,
+    Library,
+    Loop,
+    PlanNode,
+    Sequence,
+    in_order,
+    nodes_in,
+    tensors_of,
+)
 from einsmith.planning.rewriting import map_accesses, substituted
 from einsmith.planning.target import Target
 from einsmith.planning.temporaries import Tensors
@@ -30,6 +39,13 @@ class LoopBuilder:
         self.tensors, numbers = tensors, count(1)
         self.fresh_name = fresh_name or (lambda wanted: f"{wanted}{next(numbers)}")
         self.placed: set[str] = set()  # These tensors have their buffers already.
+        self.constants: Collection[str] = ()  # A set-up may read these inputs.
+        self.set_ups: dict[str, PlanNode] = {}
+
+    def set_up(self, node: PlanNode, result: str) -> None:
+        """Notes steps on constants, which run once and leave a tensor for every call."""
+        self.set_ups[result] = node
+        self.placed.update(name for each in nodes_in(node) for name in tensors_of(each))
 
     def tiled(self, index: str, block: int, body: Callable[[Affine], PlanNode]) -> PlanNode:
         """`body` gets the subscript that stands for the index. A remainder has its own body."""
@@ -50,11 +66,17 @@ class LoopBuilder:
         rest = [body(Affine(sizes.like(index, left).terms, extent - left))] if left else []
         return in_order([whole, *rest])
 
-    def parallel(self, blocks: Mapping[str, int], body: Callable[[Tile], PlanNode]) -> PlanNode:
+    def parallel(
+        self,
+        blocks: Mapping[str, int],
+        body: Callable[[Tile], PlanNode],
+        may_call_python: bool = False,
+    ) -> PlanNode:
         """Shares out tiles of those indices, the outermost first. Tiles must write apart.
 
         `body` is called for each shape of tile, and the tensors that it declares are the thread's
-        own. The tiles run in order if the target has no parallel loops, or a step needs Python.
+        own. The tiles run in order if the target has no parallel loops, or a step needs Python
+        and is too short to repay a wait for its lock.
         """
         outer = self.target
         if inner := outer.in_tile:
@@ -62,7 +84,9 @@ class LoopBuilder:
             self.target = inner
             loop = self._shared(list(blocks.items()), {}, body, min(outer.traits.threads, tiles))
             self.target = outer
-            if not any(isinstance(node, Library | Deferred) for node in nodes_in(loop)):
+            if may_call_python or not any(
+                isinstance(x, Library | Deferred) for x in nodes_in(loop)
+            ):
                 return loop
         return self.in_order(blocks, body)
 

@@ -14,6 +14,18 @@ from einsmith.ir.layouts import Layouts
 from einsmith.planning.target import LibraryReason, Policy, Target
 
 
+@dataclass(frozen=True, slots=True)
+class Transform(Statement):
+    """Its output is a linear function of its one factor, such as the FFT along one axis."""
+
+    function: str = ""
+    along: tuple[str, ...] = ()  # The factor's index gives way to the output's.
+
+    def __str__(self) -> str:
+        along = "".join(f", along {index}" for index in self.along[:1])
+        return f"{self.output} = {self.function}({self.factors[0]}{along})"
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Launch:
     """One kernel, with the schedule that its target chose."""
@@ -22,6 +34,7 @@ class Launch:
     schedule: Any
     source: Statement | None = None  # Both launches of a split-K sum have the sum that was split.
     absent: frozenset[str] = frozenset()  # The call lacks these of the tensors that it reads.
+    prepared: tuple[Access, ...] = ()  # Its kernel also reads these results of the set-up.
 
     @property
     def route(self) -> str:
@@ -40,7 +53,7 @@ class Launch:
             return own.origins
         if isinstance(own, Fused) or not own.terms:
             return (*own.reads, *own.outputs)
-        return (own.factors[0], own.factors[-1], own.output, *own.extras)
+        return (own.factors[0], own.factors[-1], own.output, *own.extras, *self.prepared)
 
     @property
     def absent_bits(self) -> int:
@@ -60,7 +73,7 @@ class Library:
 
     @property
     def route(self) -> str:
-        return "numpy"
+        return "fft" if isinstance(self.statement, Transform) else "numpy"
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -149,6 +162,8 @@ class Plan:
     must_be_finite: frozenset[str] = frozenset()  # Slower steps take over where these are not.
     tuned_steps: int = 0  # In so many steps, stored tuning overruled the cost model.
     absent: frozenset[str] = frozenset()  # The plan is for calls that leave out these inputs.
+    # It runs once, on constant inputs. The root takes its outputs after the arguments.
+    set_up: "Plan | None" = None
 
     @property
     def arguments(self) -> list[str]:

@@ -3,7 +3,7 @@
 import ctypes
 from collections.abc import Callable, Iterable, Iterator
 from collections.abc import Sequence as Listed
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import cache, partial
 from itertools import count
@@ -13,8 +13,9 @@ from einsmith.integers import ceil_div, round_up
 from einsmith.ir import Access, Fused
 from einsmith.ir.dtypes import Array, DType
 from einsmith.ir.layouts import Layout, byte_range
-from einsmith.ir.sizes import terms_of
+from einsmith.ir.sizes import evaluated, guided, terms_of
 from einsmith.planning.buffers import slot_size
+from einsmith.planning.pad_view import is_clearing
 from einsmith.planning.plan import (
     Buffer,
     Deferred,
@@ -24,6 +25,7 @@ from einsmith.planning.plan import (
     Plan,
     PlanNode,
     Sequence,
+    Transform,
     When,
     children_of,
     steps_in,
@@ -31,6 +33,7 @@ from einsmith.planning.plan import (
 )
 from einsmith.planning.view import origin_of
 from einsmith.runtime.cpu import native
+from einsmith.runtime.cpu.fft import FftStep
 from einsmith.runtime.cpu.numpy_executor import NumpyStep, array_at, check_buffer, on_numpy
 from einsmith.runtime.executor import Executor
 from einsmith.runtime.scales import UNSCALED, Scales
@@ -45,6 +48,8 @@ _PAD_BYTES_IN_A_TASK = 16 << 20  # Ctrl-C is heard between tasks.
 _PAGE_BYTES = 4096
 
 Words = list[int]
+# It takes its tensors' addresses, the loops' variables, and the address of the caller's scales.
+PythonStep = Callable[[dict[str, int], dict[str, int], int], None]
 
 
 class _Kind(IntEnum):
@@ -89,9 +94,10 @@ class CpuExecutor(Executor):
         native.load_kernels({schedule.key for schedule in schedules.values()})
         self._tables = tables or {key: native.AddressTables(x) for key, x in schedules.items()}
         self.bytes = 0 if tables else sum(x.bytes for x in self._tables.values())
+        self.set_up = CpuExecutor(plan.set_up) if plan.set_up else None
         encoder = _Encoder(plan, self._tables)
         root = encoder.encoded(plan.root)
-        words = [len(plan.arguments), next(encoder.numbers), *root]
+        words = [len(encoder.handles), next(encoder.numbers), *root]
         self.run = native.built_in("run_plan", words, (self._tables, encoder.functions))
         self._sum_type = _sum_type_of(plan)
 
@@ -132,7 +138,11 @@ class _Encoder:
     def __init__(self, plan: Plan, tables: dict[int, native.AddressTables]) -> None:
         self._plan, self._layouts, self._tables = plan, plan.layouts, tables
         self.numbers = count()  # They count a call's `values`.
-        self._places = {name: (next(self.numbers), 0) for name in plan.arguments}
+        self.handles = [
+            *plan.arguments,
+            *(plan.set_up.workload.program.outputs if plan.set_up else ()),
+        ]
+        self._places = {name: (next(self.numbers), 0) for name in self.handles}
         self._variables: dict[str, int] = {}
         self._own: _OwnMemory | None = None
         self.functions: list[Callable[[int, int], None]] = []
@@ -267,30 +277,48 @@ class _Encoder:
     def _python(self, node: Library | Deferred) -> Words:
         plan, variables = self._plan, dict(self._variables)
         places = {x: self._places[x] for x in tensors_of(node) if x in self._places}
-        step = NumpyStep(node, plan) if isinstance(node, Library) else None
-
-        @cache
-        def deferred() -> Executor:
-            from einsmith.planning.planner import plan_deferred
-
-            assert isinstance(node, Deferred)
-            return host_executor(plan_deferred(plan, node, plan.target)).without(node.absent)
+        step = _python_step(node, plan) if isinstance(node, Library) else _deferred(node, plan)
 
         def run(address: int, scales_address: int) -> None:
             values = ctypes.cast(address, ctypes.POINTER(ctypes.c_int64))
             at = {name: values[number] + offset for name, (number, offset) in places.items()}
-            if step:
-                arrays = {name: array_at(at[name], plan.layouts[name]) for name in at}
-                pair = Layout.contiguous((2,), _sum_type_of(plan))
-                scales = (
-                    Scales(*array_at(scales_address, pair).tolist()) if scales_address else UNSCALED
-                )
-                step.run(arrays, {name: values[x] for name, x in variables.items()}, scales)
-            else:
-                deferred().run(*map(at.__getitem__, deferred().plan.arguments))
+            step(at, {name: values[x] for name, x in variables.items()}, scales_address)
 
         self.functions.append(run)
         return _node(_Kind.PYTHON, [id(run)])
+
+
+def _python_step(node: Library, plan: Plan) -> PythonStep:
+    if isinstance(node.statement, Transform) and not is_clearing(node.statement):
+        fft = FftStep(node.statement, plan)
+        return lambda at, variables, _: fft.run(at, variables)
+    step, pair = NumpyStep(node, plan), Layout.contiguous((2,), _sum_type_of(plan))
+
+    def run(at: dict[str, int], variables: dict[str, int], scales_address: int) -> None:
+        arrays = {name: array_at(at[name], plan.layouts[name]) for name in at}
+        scales = Scales(*array_at(scales_address, pair).tolist()) if scales_address else UNSCALED
+        step.run(arrays, variables, scales)
+
+    return run
+
+
+def _deferred(node: Deferred, plan: Plan) -> PythonStep:
+    """It is planned for the loops' first turns. Later turns move its unbounded tensors."""
+    accesses = [y for x in node.statements for y in (*x.reads, x.output)]
+    origins = {x.tensor: origin_of(x, plan.layouts[x.tensor].strides) for x in accesses}
+
+    @cache
+    def executor() -> Executor:
+        from einsmith.planning.planner import plan_deferred
+
+        first = replace(node, statements=guided(node.statements))
+        return host_executor(plan_deferred(plan, first, plan.target)).without(node.absent)
+
+    def run(at: dict[str, int], variables: dict[str, int], scales_address: int) -> None:
+        moves = {name: evaluated(x, variables) - int(x) for name, x in origins.items()}
+        executor().run(*[at[name] + moves[name] for name in executor().plan.arguments])
+
+    return run
 
 
 def _runs_of(layout: Layout) -> Iterator[int]:

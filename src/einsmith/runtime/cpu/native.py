@@ -21,7 +21,8 @@ _HUGE_PAGE_BYTES = 2 << 20
 _FASTCALL = 0x80  # It is METH_FASTCALL, of Python's stable ABI.
 _ENTRY_POINTS = (  # They are in the order of `python_api` in kernels/pool.h.
     "PyEval_SaveThread PyEval_RestoreThread PyErr_CheckSignals PyMem_RawMalloc PyMem_RawCalloc "
-    "PyMem_RawFree PyObject_CallFunction Py_BuildValue Py_DecRef PyErr_SetString PyLong_AsVoidPtr"
+    "PyMem_RawFree PyObject_CallFunction Py_BuildValue Py_DecRef PyErr_SetString PyLong_AsVoidPtr "
+    "PyGILState_Ensure PyGILState_Release PyErr_Fetch PyErr_Restore"
 )
 _DATA_OFFSET = object.__basicsize__  # NumPy's ABI puts the data pointer right after the header
 

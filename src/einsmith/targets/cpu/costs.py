@@ -157,6 +157,28 @@ class FusedCosts(NamedTuple):
     imbalance_share: float = 0.7  # Threads finish this share of a tile apart.
 
 
+class WinogradCosts(NamedTuple):
+    tile_cycles: float = 20
+    block_cycles: float = 80
+    strip_cycles: float = 150  # The rest of these cycles are for each vector.
+    whole_cycles: float = 1.5
+    transposed_cycles: float = 2
+    scattered_lane_cycles: float = 1
+    point_cycles: float = 1.3  # A point is transformed within L1,
+    packed_point_cycles: float = 2  # or on its way to or from a block.
+    l2_share: float = 0.8  # Transformed blocks may fill this much of L2.
+
+
+class FftCosts(NamedTuple):
+    call_cycles: float = 70_000
+    point_cycles: float = 1.1  # A real line of n points takes n log2(n) of these.
+    lane_share: float = 0.27  # Each further line in a vector adds this share.
+    twiddle_factor: float = 2
+    near_byte_cycles: float = 0.08  # The other steps pass over buffers that are in L2,
+    far_byte_cycles: float = 0.16  # or beyond it.
+    product_byte_cycles: float = 0.08
+
+
 class FunctionCosts(NamedTuple):
     """The cycles for an element-wise operation on one vector."""
 
@@ -226,6 +248,8 @@ class Costs(NamedTuple):
     stream: StreamCosts = StreamCosts()
     direct: DirectCosts = DirectCosts()
     fused: FusedCosts = FusedCosts()
+    winograd: WinogradCosts = WinogradCosts()
+    fft: FftCosts = FftCosts()
     functions: FunctionCosts = FunctionCosts()
     nest: NestCosts = NestCosts()
     pad: PadCosts = PadCosts()

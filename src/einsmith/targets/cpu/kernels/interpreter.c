@@ -104,6 +104,7 @@ typedef struct {
     worker base, *outer;
     int64_t next, end;
     bool has_stopped;
+    void **error; /* The first exception of any tile goes here, for the caller to raise. */
 } tile_worker;
 
 typedef struct {
@@ -243,6 +244,7 @@ static void work_on_tiles(const void *tables, const arrays *data, worker *self) 
     const call_state *shared = (const call_state *)data->a;
     tile_worker w = {.base = {self->scratch + n->kernel_offset, claim_in_tile, tile_interrupted, 0},
                      .outer = self};
+    w.error = (void **)data->c;
     call_state own = {.values = (int64_t *)(self->scratch + n->values_offset),
                       .scales = shared->scales,
                       .tile = &w};
@@ -295,7 +297,34 @@ static outcome walk_buffer(const buffer_node *n, call_state *state) {
     return result;
 }
 
+static outcome walk_python_in_tile(const python_node *n, call_state *state) {
+    tile_worker *w = state->tile;
+    const int lock = python.ensure_lock();
+    void *answer = python.call(n->function, "nn", state->values, state->scales), *later[3] = {0};
+    void **error = w->error[0] ? later : w->error;
+    if (!answer) {
+        python.fetch_error(error, error + 1, error + 2);
+        ((member *)w->outer)->job->cancelled = true;
+    }
+    python.release(answer);
+    for (int i = 0; i < 3; i++) python.release(later[i]);
+    python.restore_lock(lock);
+    return answer ? DONE : RAISED;
+}
+
+static outcome walk_parallel(const parallel_node *n, call_state *state) {
+    void *error[3] = {0};
+    const arrays data = {.a = (const char *)state, .c = (char *)error};
+    const outcome result = run(&(launch){work_on_tiles, &n->needs, n->threads}, &data, state);
+    if (!error[0]) return result;
+    python.take_lock(state->caller.thread_state);
+    python.restore_error(error[0], error[1], error[2]);
+    python.release_lock();
+    return RAISED;
+}
+
 static outcome walk_python(const python_node *n, call_state *state) {
+    if (state->tile) return walk_python_in_tile(n, state);
     python.take_lock(state->caller.thread_state);
     void *answer = python.call(n->function, "nn", state->values, state->scales);
     python.release(answer);
@@ -338,10 +367,7 @@ static outcome walk(const node *n, call_state *state) {
         const join_node *join = (const join_node *)n;
         return run(&(launch){work_on_join, &join->needs, join->threads}, &own_state, state);
     }
-    case PARALLEL: {
-        const parallel_node *tiles = (const parallel_node *)n;
-        return run(&(launch){work_on_tiles, &tiles->needs, tiles->threads}, &own_state, state);
-    }
+    case PARALLEL: return walk_parallel((const parallel_node *)n, state);
     case SEQUENCE:
         for (const node *child = n + 1; child < after(n) && result == DONE; child = after(child))
             result = walk_on(child, state);

@@ -48,6 +48,10 @@ typedef struct {
     void (*release)(void *object);
     void (*raise)(void *type, const char *message);
     void *(*as_address)(const void *integer);
+    int (*ensure_lock)(void); /* Any thread may call these two. */
+    void (*restore_lock)(int state);
+    void (*fetch_error)(void **type, void **value, void **traceback);
+    void (*restore_error)(void *type, void *value, void *traceback);
     void *int_type, *memory_error;
     int64_t data_offset;   /* of the data pointer in a NumPy array object */
     pthread_t main_thread; /* the only one that runs signal handlers */

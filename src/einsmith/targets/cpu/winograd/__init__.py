@@ -1,0 +1,1 @@
+"""The Winograd kernel, which multiplies less than the formula does."""
