@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from tempfile import NamedTemporaryFile
 from typing import Any
 
 import numpy as np
@@ -32,9 +33,9 @@ def call_for(
         return _torch_call(problem, operands, dtype)
     if isinstance(problem, Problem):
         return _einsum_call(peer, problem, operands, setting)
-    if peer == "onnxruntime":
+    if runtime_call := {"onnxruntime": _onnxruntime_call, "ncnn": _ncnn_call}.get(peer):
         assert isinstance(problem, Layer)
-        return _onnxruntime_call(problem, operands, setting.threads)
+        return runtime_call(problem, operands, setting.threads)
     if peer == OURS:
         return _our_call(problem, operands, dtype, setting)
     return _numpy_call(problem, operands)
@@ -221,3 +222,32 @@ def _onnxruntime_call(layer: Layer, operands: Sequence[Array], threads: int) -> 
     options.intra_op_num_threads = threads
     session = onnxruntime.InferenceSession(model.SerializeToString(), options)
     return lambda: session.run(None, {"x": x})[0]
+
+
+def _ncnn_call(layer: Layer, operands: Sequence[Array], threads: int) -> TimedCall:
+    """Returns a call that runs a network of one layer on each image."""
+    import ncnn
+
+    own, (x, w) = layer.convolution, operands
+    # The numbers are those of ncnn's docs/developer-guide/operators.md.
+    along = {(11, 1): own.window, (12, 2): own.dilation, (13, 3): own.stride}
+    along |= {(14, 4): tuple(before for before, _ in own.padding)}
+    settings = [f"{key}={n}" for keys, x in along.items() for key, n in zip(keys, x, strict=True)]
+    net = ncnn.Net()
+    net.opt.num_threads = threads
+    net.load_param_mem(
+        f"7767517\n2 2\nInput x 0 1 x 0={own.image[1]} 1={own.image[0]} 2={own.channels}\n"
+        f"Convolution y 1 1 x y 0={own.filters} 6={w.size} {' '.join(settings)}\n"
+    )
+    with NamedTemporaryFile() as weights:
+        weights.write(bytes(4) + w.tobytes())  # A tag of zeros stands for float32.
+        weights.flush()
+        net.load_model(weights.name)
+    images = [ncnn.Mat(image) for image in x]
+
+    def run(image: Any) -> Any:
+        extractor = net.create_extractor()
+        extractor.input("x", image)
+        return extractor.extract("y")[1]
+
+    return lambda: list(map(run, images))

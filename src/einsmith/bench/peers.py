@@ -66,6 +66,14 @@ def _suits_onnxruntime(problem: AnyProblem, setting: Setting) -> bool:
     return setting.constant_weights and setting.dtype_name == "float32"
 
 
+def _suits_ncnn(problem: AnyProblem, setting: Setting) -> bool:
+    """It takes one image at a time, and Winograd's method wherever it sees fit."""
+    if not (isinstance(problem, Layer) and problem.text == "conv" and setting.precision == "fast"):
+        return False
+    own = problem.convolution
+    return _suits_onnxruntime(problem, setting) and (len(own.image), own.groups) == (2, 1)
+
+
 def _is_pair(problem: AnyProblem, setting: Setting) -> bool:
     return isinstance(problem, Problem) and len(problem.shapes) == 2
 
@@ -87,6 +95,7 @@ PEERS = {
     "torch": Peer("torch", _suits_torch),
     "jax": Peer("jax", lambda problem, setting: is_chain(problem)),
     "onnxruntime": Peer("onnxruntime", _suits_onnxruntime),
+    "ncnn": Peer("ncnn", _suits_ncnn),
     "tblis": Peer("pytblis", _is_einsum),
     "numpy-plain": Peer("numpy", _is_einsum),
 }

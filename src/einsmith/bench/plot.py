@@ -32,6 +32,7 @@ _STYLES = {
     "cutensor": _PlotStyle("cuTENSOR", "#cc79a7", "D"),
     "blas": _PlotStyle("BLAS", "#56b4e9", "P"),
     "onnxruntime": _PlotStyle("ONNX Runtime", "#d55e00", "v"),
+    "ncnn": _PlotStyle("ncnn", "#cc79a7", "D"),
     "numpy-plain": _PlotStyle("NumPy, plain", "#777777", "X"),
 }
 

@@ -7,16 +7,26 @@ from math import prod
 from einsmith.bench.chains import chains
 from einsmith.bench.mixed import any_pair, mixed, shuffled
 from einsmith.frontends.cases import Case, published
-from einsmith.frontends.presets import read_problem
+from einsmith.frontends.presets import Layer, read_problem
 from einsmith.frontends.problem import Problem
 
-_PUBLISHED = ("tccg", "tccg-all", "irregular", "gemms", "convs", "vgg16", "resnet18")
+_PUBLISHED = ("tccg", "tccg-all", "irregular", "gemms", "convs", "vgg16", "resnet18", "winograd")
 
 
 def _published(name: str) -> list[Case]:
     if name == "tccg-all":
         return sorted(_published("tccg") + _published("tccg_rest"), key=lambda case: case.name)
+    if name == "winograd":
+        layers = [
+            Case(f"{x}-{y.name}", y.problem) for x in ("vgg16", "resnet18") for y in published(x)
+        ]
+        return [case for case in layers if _suits_winograd(case)]
     return published(name)
+
+
+def _suits_winograd(case: Case) -> bool:
+    assert isinstance(case.problem, Layer)
+    return (case.problem.convolution.window, case.problem.convolution.stride) == ((3, 3), (1, 1))
 
 
 def _shuffled(seed: int) -> list[Case]:
