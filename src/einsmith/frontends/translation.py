@@ -76,6 +76,7 @@ class _StatementBuilder:
         self._types, self._sizes, self._shapes = types, sizes, shapes
         self._sum_type = summed_in(next(iter(types.values())))
         self._numbers = count()
+        self._reductions: dict[int, Access] = {}  # One that is used twice is worked out once.
 
     def access(self, element: Element) -> Access:
         shape, dtype = self._shapes[element.tensor], self._types[element.tensor]
@@ -141,7 +142,10 @@ class _StatementBuilder:
                     total = Apply(operator, (total, translated(operand)))
                 return total
             if is_reduction(node):
-                return self._temporary(node, [x for x in kept if x in indices_in(node)])
+                if node.at not in self._reductions:
+                    indices = [x for x in kept if x in indices_in(node)]
+                    self._reductions[node.at] = self._temporary(node, indices)
+                return self._reductions[node.at]
             return _with_whole_numbers(Apply(node.function, tuple(map(translated, node.arguments))))
 
         return translated(value)
