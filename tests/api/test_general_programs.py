@@ -83,7 +83,7 @@ def meaning(text, sizes, dtype=float, **arrays):
         ("where(i + 16777217 > 16777217, x[i], -inf)", [-np.inf, 2, 3]),
         ("x[-i % 3] + x[(i+1) % n]", [3, 6, 3]),
         ("sum(where(i == j, x[j], 0) * sum(x[k]) * sum(x[k]))", [36, 72, 108]),
-        ("min(sum[k](x[k] * x[j])) + max(x[i])", [7, 8, 9]),
+        ("min(sum[k](x[k] * x[j])) + sum(x[i])", [7, 8, 9]),
     ],
 )
 def test_what_expressions_mean(value, expected):

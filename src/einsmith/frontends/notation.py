@@ -19,7 +19,6 @@ from einsmith.frontends.syntax import (
     elements_in,
     error_at,
     indices_in,
-    is_reduction,
     nodes_in,
 )
 from einsmith.ir import Affine
@@ -116,32 +115,44 @@ def _check_names(text: str, target: Element, value: NotationNode) -> None:
             raise error_at(text, node.at + len(node.name), "expected '[' after a tensor's name")
 
 
-def _resolved(text: str, node: NotationNode, outer: Collection[str]) -> NotationNode:
+def _resolved(
+    text: str, node: NotationNode, outer: Collection[str], is_nested: bool = False
+) -> NotationNode:
     """Gives each reduction its indices: those that it names, or else all that are left for it."""
     if not isinstance(node, FunctionCall):
         for index, at in indices_in(node).items():
             if index not in outer:
-                raise error_at(
-                    text, at, f"index {index!r} is neither on the left nor inside sum(...)"
-                )
+                problem = "is neither on the left nor inside sum(...)"
+                raise error_at(text, at, f"index {index!r} {problem}")
         return node
     over, name = node.over, node.function
+    for at, index in enumerate(over or ()):
+        if index in outer or index in (over or ())[:at]:
+            raise error_at(text, node.at, f"{name} cannot reduce {index!r}, which is in use")
+        if index not in indices_in(node.arguments[0]):
+            raise error_at(text, node.at, f"{name} reduces {index!r}, which is not inside it")
     if over == ():
         over = tuple(x for x in _unclaimed(node.arguments[0]) if x not in outer)
-    elif over:
-        for at, index in enumerate(over):
-            if index in outer or index in over[:at]:
-                raise error_at(text, node.at, f"{name} cannot reduce {index!r}, which is in use")
-            if index not in indices_in(node.arguments[0]):
-                raise error_at(text, node.at, f"{name} reduces {index!r}, which is not inside it")
-    arguments = tuple(_resolved(text, x, {*outer, *(over or ())}) for x in node.arguments)
-    if over == () and (inner := next(filter(is_reduction, nodes_in(arguments[0])), None)):
-        assert isinstance(inner, FunctionCall)
-        if inner.over:
-            problem = f"the {inner.function} inside takes {', '.join(inner.over)}"
-            cure = f"name this one's indices, as in {name}[{inner.over[-1]}](...)"
-            raise error_at(text, node.at, f"{name} has no index left, since {problem}; {cure}")
-    return node._replace(arguments=arguments, over=over)
+    if over is not None:
+        outer = {*outer, *over}
+    inside = is_nested or over is not None
+    arguments = tuple([_resolved(text, x, outer, inside) for x in node.arguments])
+    if over == ():
+        _check_idle(text, node._replace(arguments=arguments), is_nested)
+    return FunctionCall(node.at, name, arguments, over)
+
+
+def _check_idle(text: str, node: FunctionCall, is_nested: bool) -> None:
+    """A reduction over no index is a mistake, unless it is a lone sum."""
+    name, (value,) = node.function, node.arguments
+    for inner in (x for x in nodes_in(value) if isinstance(x, FunctionCall) and x.over):
+        taken = inner.over or ()
+        problem = f"the {inner.function} inside takes {', '.join(taken)}"
+        cure = f"name this one's indices, as in {name}[{taken[0]}](...)"
+        raise error_at(text, node.at, f"{name} has no index left, since {problem}; {cure}")
+    if name != "sum" or is_nested:
+        problem = "all of its indices are in use outside it; write a new one for the axis to reduce"
+        raise error_at(text, node.at, f"{name} has no index left, since {problem}")
 
 
 def _unclaimed(node: NotationNode) -> dict[str, None]:

@@ -318,6 +318,9 @@ def _with_whole_numbers(node: Apply) -> Expression:
 
 
 def _as_subscript(node: Expression) -> Affine | None:
+    match node:
+        case Apply("*", (Constant(-1), Constant(size))):
+            node = Constant(-size)
     if isinstance(node, Constant) and not node.value.imag and node.value.real % 1 == 0:
         return Affine((), int(node.value.real))
     return node.subscript if isinstance(node, IndexValue) else None
