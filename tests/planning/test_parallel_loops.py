@@ -22,7 +22,7 @@ CHAIN = "bij,jk,bkl->bil"
 def tiled_by_hand(monkeypatch):
     """Tiles of b and i are shared out, and each has a loop over l inside."""
 
-    def sliced(slicer, statements):
+    def sliced(slicer, statements, may_reorder):
         loops, own = slicer._loops, {statements[0].output.tensor}
 
         def tile_body(outer):

@@ -20,6 +20,7 @@ from einsmith.planning.costs import cycles_of, multiplications_in
 from einsmith.planning.independence import independent_runs
 from einsmith.planning.loops import LoopBuilder
 from einsmith.planning.lowering import Lowered, LoweringOptions, Scatters, is_plain_product, lower
+from einsmith.planning.order import AUTOMATIC
 from einsmith.planning.pad_view import make_pad_view
 from einsmith.planning.padding import best_padding, has_windows, sliding_axes, through_slabs
 from einsmith.planning.plan import (
@@ -144,7 +145,9 @@ class _Planner:
                 root: PlanNode = whole
             elif traits.has_fixed_sizes and len(statements) > 1:
                 limits = traits, room, self._policy.strategy.memory_limit
-                root = Slicer(self._loops, self._with_guards, kept, *limits).sliced(statements)
+                slicer = Slicer(self._loops, self._with_guards, kept, *limits)
+                may_reorder = self._policy.strategy == AUTOMATIC and self._is_plain
+                root = slicer.sliced(statements, may_reorder)
             else:
                 root = self._with_guards(statements)
         temporaries = self._layouts.keys() - kept - self._loops.placed

@@ -1,21 +1,25 @@
-"""Keeps intermediates under a limit, by making and using them a slice at a time.
+"""Keeps intermediates small, by making and using them a tile at a time.
 
 Statements that are joined by intermediates over the limit form a tree. One index of its root is cut
 into tiles, and the whole tree runs once for each tile. What is still too large is then cut again.
+What fits in memory is offered to `chains/`, which tiles it in the same way for the threads' caches.
 """
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from itertools import groupby
 from math import inf, log, prod
 from typing import NamedTuple
 
 from einsmith.integers import ceil_div
 from einsmith.ir import Access, Affine, Fused, IndexValue, Statement
 from einsmith.ir.expressions import leaves_in
-from einsmith.planning.loops import LoopBuilder, can_add_in_tiles, sum_and_epilogue
+from einsmith.planning.chains.links import aligned, indices_of, is_link, is_whole
+from einsmith.planning.costs import multiplications_in
+from einsmith.planning.loops import LoopBuilder, can_add_in_tiles, sum_and_epilogue, tile_of
 from einsmith.planning.plan import PlanNode, in_order
-from einsmith.planning.rewriting import clearing, map_accesses, substituted
+from einsmith.planning.rewriting import clearing
 from einsmith.planning.target import Traits
 
 MOST_ADDEND_BYTES = 16 << 20  # This is for a sum of an expression, where no fused kernel runs it.
@@ -23,6 +27,7 @@ MOST_MEMORIES = 1024  # An intermediate of more times the memory would take days
 _EFFICIENT_EXTENT = 32  # Products run slowly on less, so another index is cut first.
 _MULTIPLY_ADDS_PER_READ = 8
 _MOST_DIVISORS_TRIED = 1024
+_LEAST_CHAIN = 200_000  # Fewer multiplications cannot repay even a look at their tiles.
 
 Statements = list[Statement | Fused]
 
@@ -40,7 +45,7 @@ ROOMS = (Room(1 / 3, 1 / 8), *(Room(0.25**n, 0.25**n) for n in range(2, 6)))
 
 class _Cut(NamedTuple):
     overhead: float  # This is the work that is repeated, for each halving of the intermediates.
-    indices: dict[int, str]  # Each statement that is cut has its own name for the index.
+    index: str
     block: int
 
 
@@ -60,8 +65,11 @@ class Slicer:
         self._sizes, self._layouts = loops.tensors.sizes, loops.tensors.layouts
         self._traits, self._room, self._most_elements = traits, room, most_elements
         self._limits: dict[str, float] = {}  # They are in bytes.
+        self._product: Statements | None = None
 
-    def sliced(self, statements: Statements) -> PlanNode:
+    def sliced(self, statements: Statements, may_reorder: bool = False) -> PlanNode:
+        """`may_reorder` says that they are the pairs of one product, whose order is ours."""
+        self._product = statements if may_reorder else None
         summed: set[str] = set()  # These are only added up, perhaps after element-wise work.
         for statement in reversed(statements):
             if isinstance(statement, Statement):
@@ -105,9 +113,9 @@ class Slicer:
                 waiting.append(statement)
                 continue
             tree = [x for at in sorted(members) if isinstance(x := statements[at], Statement)]
-            nodes += [self._arrange(waiting), self._in_tiles(tree)]
+            nodes += [self._in_cache(waiting, statements), self._in_tiles(tree)]
             waiting = []
-        return in_order([*nodes, self._arrange(waiting)])
+        return in_order([*nodes, self._in_cache(waiting, statements)])
 
     def _large_writers(self, statements: Statements) -> dict[str, int]:
         """Returns where each intermediate is written that is too large, and that can be cut.
@@ -133,28 +141,35 @@ class Slicer:
                 continue
             is_changed = any(at <= x <= root for y in writer.reads for x in writes[y.tensor])
             is_plain = not (writer.accumulates or writer.guard or reader.guard or is_changed)
-            if is_plain and self._is_whole(writer.output) and self._is_whole(read):
+            if is_plain and all(is_whole(x, self._loops.tensors) for x in (writer.output, read)):
                 writers[name], roots[at] = at, root
         return writers
 
-    def _is_whole(self, access: Access) -> bool:
-        extents = [
-            self._sizes[x.index] if x.index else int(x == Affine()) for x in access.subscripts
-        ]
-        is_diagonal = len(access.indices) < sum(bool(x.terms) for x in access.subscripts)
-        return (
-            tuple(extents) == self._layouts[access.tensor].shape
-            and access.is_affine
-            and not is_diagonal
-        )
+    def _in_cache(self, statements: Statements, among: Statements) -> PlanNode:
+        """Offers each chain of statements that fit in memory to be tiled for the cache."""
+        is_long = len(statements) > 1 and multiplications_in(statements, self._sizes) > _LEAST_CHAIN
+        if not (is_long and self._most_elements is None and self._loops.target.in_tile):
+            return self._arrange(statements)
+        from einsmith.planning.chains.search import ChainPlanner
+
+        every, nodes, waiting = _uses(among), [], Statements()
+        for _, group in groupby(statements, key=is_link):
+            chain = list(filter(is_link, members := list(group)))
+            uses, writes = _uses(chain), Counter(x.output.tensor for x in chain)
+            own = {x for x, n in writes.items() if n == 1 < uses[x] == every[x]} - self._kept
+            if own:
+                planner = ChainPlanner(chain, own, self._loops)
+                may_reorder = members == self._product
+                nodes += [self._arrange(waiting), planner.planned(self._arrange, may_reorder)]
+            waiting = [] if own else waiting + members
+        return in_order([*nodes, self._arrange(waiting)])
 
     def _in_tiles(self, tree: list[Statement]) -> PlanNode:
-        *others, root = tree
+        *others, root = tree = aligned(tree, self._loops.tensors)
         cuts = list(self._cuts(tree))
         if not cuts:
             return self._arrange([*tree])
-        _, indices, block = min(cuts, key=lambda cut: cut.overhead)
-        index, start = indices[len(others)], []
+        (_, index, block), start = min(cuts, key=lambda cut: cut.overhead), []
         if index not in root.output.indices:
             # The caller's scales apply to a result once, so tiles of a sum never add to one.
             if root.output.tensor in self._kept or not can_add_in_tiles(root):
@@ -166,59 +181,44 @@ class Slicer:
             tree = [*others, replace(root, accumulates=True)]
 
         def body(tile: Affine) -> PlanNode:
-            return self._within_limits(self._tile_of(tree, indices, tile))
+            own = [x.output.tensor for x in others]
+            statements = tile_of(tree, {index: tile}, own, self._loops.tensors)
+            for name, statement in zip(own, statements, strict=False):
+                self._limits[statement.output.tensor] = self._limits[name]
+            return self._within_limits([*statements])
 
         return in_order([*start, self._loops.tiled(index, block, body)])
 
     def _cuts(self, tree: list[Statement]) -> Iterator[_Cut]:
         """Yields a cut for each index by which the root reads an intermediate, outermost first."""
-        writers = {x.output.tensor: at for at, x in enumerate(tree[:-1])}
-        for read in (x for x in tree[-1].reads if x.tensor in writers):
+        written = {x.output.tensor for x in tree[:-1]}
+        for read in (x for x in tree[-1].reads if x.tensor in written):
             for axis in reversed(self._layouts[read.tensor].fastest_first):
-                if index := read.subscripts[axis].index:
-                    indices = _followed(tree, writers, index)
-                    if all(_can_move_along(tree[at], x) for at, x in indices.items()):
-                        yield self._priced(tree, indices, read)
+                index = read.subscripts[axis].index
+                if index and all(_can_move_along(statement, index) for statement in tree):
+                    yield self._priced(tree, index, read)
 
-    def _priced(self, tree: list[Statement], indices: dict[int, str], read: Access) -> _Cut:
-        sizes, index = self._sizes, indices[len(tree) - 1]
-        excess = max(self._excess(tree[at].output.tensor) for at in indices if at < len(tree) - 1)
+    def _priced(self, tree: list[Statement], index: str, read: Access) -> _Cut:
+        sizes = self._sizes
+        excess = max(self._excess(x.output.tensor) for x in tree[:-1] if index in x.output.indices)
         block = max(1, int(sizes[index] / excess))
         has_rival = any(sizes[x] > _EFFICIENT_EXTENT for x in read.indices if x != index)
         if has_rival and sizes[index] >= 2 * _EFFICIENT_EXTENT:
             block = max(block, _EFFICIENT_EXTENT)
         block = _even_block(sizes[index], block)
         repeated = 0
-        for at, statement in enumerate(tree):
-            if at not in indices:
+        for statement in tree:
+            if index not in indices_of(statement):
                 repeated += prod(sizes[x] for x in _space_of(statement))
             for access in (*statement.reads, statement.output):
-                if indices.get(at) not in access.indices:
+                if index not in access.indices:
                     repeated += _MULTIPLY_ADDS_PER_READ * prod(sizes[x] for x in access.indices)
         tiles = ceil_div(sizes[index], block)
-        return _Cut(repeated * (tiles - 1) / log(tiles, 2), indices, block)
+        return _Cut(repeated * (tiles - 1) / log(tiles, 2), index, block)
 
-    def _tile_of(self, tree: list[Statement], indices: dict[int, str], tile: Affine) -> Statements:
-        """Returns the tree's statements for one tile, with intermediates that hold just that."""
-        names: dict[str, str] = {}
 
-        def in_slice(access: Access) -> Access:
-            if access.tensor not in names:
-                return access
-            subscripts = tuple(Affine(x.terms) for x in access.subscripts)
-            return replace(access, tensor=names[access.tensor], subscripts=subscripts)
-
-        statements: Statements = []
-        for at, statement in enumerate(tree):
-            if at in indices:
-                statement = substituted(statement, {indices[at]: tile})
-            if at < len(tree) - 1:
-                output = statement.output
-                shape = [self._sizes[x.terms[0][0]] if x.terms else 1 for x in output.subscripts]
-                name = self._loops.tensors.shaped_like(output, output.dtype, tuple(shape))
-                names[output.tensor], self._limits[name] = name, self._limits[output.tensor]
-            statements.append(map_accesses(statement, in_slice))
-        return statements
+def _uses(statements: Iterable[Statement | Fused]) -> Counter[str]:
+    return Counter(x.tensor for each in statements for x in (*each.reads, *each.outputs))
 
 
 def _sums(statement: Statement) -> bool:
@@ -231,18 +231,6 @@ def _space_of(statement: Statement) -> tuple[str, ...]:
 
 def _sums_one_tensor(statement: Statement) -> bool:
     return len(statement.reads) == 1 and _sums(statement)
-
-
-def _followed(tree: list[Statement], writers: dict[str, int], index: str) -> dict[int, str]:
-    """Follows an index of the root down to the statements that write along it."""
-    indices = {len(tree) - 1: index}
-    for at in reversed(range(len(tree))):
-        for read in (x for x in tree[at].reads if at in indices and x.tensor in writers):
-            written = tree[writers[read.tensor]].output
-            for own, theirs in zip(read.subscripts, written.subscripts, strict=True):
-                if own.index == indices[at] and theirs.index:
-                    indices[writers[read.tensor]] = theirs.index
-    return indices
 
 
 def _can_move_along(statement: Statement, index: str) -> bool:

@@ -7,6 +7,7 @@ from math import inf
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from einsmith.ir import Fused, Nest, Sizes, Statement
+from einsmith.ir.dtypes import DType
 from einsmith.ir.layouts import Layouts
 from einsmith.planning.order import AUTOMATIC, Strategy
 from einsmith.planning.pad_view import PadView
@@ -14,6 +15,7 @@ from einsmith.planning.view import View
 
 if TYPE_CHECKING:
     from einsmith.planning.blocks import BlockProducts
+    from einsmith.planning.chains.model import RoughModel
     from einsmith.planning.fused_view import FusedView
 
 # Up to this many multiplications NumPy's loop is done before a kernel has started.
@@ -88,6 +90,10 @@ class Target(ABC):
     def in_tile(self) -> "Target | None":
         """The target as a tile of a parallel loop sees it, or None if it runs no such loops."""
         return None
+
+    def rough_model(self, dtype: DType) -> "RoughModel":
+        """Returns quick costs for sums of that type. A target that has `in_tile` has these too."""
+        raise NotImplementedError
 
     def schedule(self, statement: Statement, view: View, layouts: Layouts, may_split: bool) -> Any:
         """Returns the schedule of a product, or None if its types have no kernel."""

@@ -6,17 +6,19 @@ from math import inf, prod
 from typing import TYPE_CHECKING
 
 from einsmith.ir import Access, Affine, Fused, Nest, Sizes, Statement
+from einsmith.ir.dtypes import DType
 from einsmith.ir.layouts import Layout, Layouts, byte_range
+from einsmith.ir.sizes import terms_of
 from einsmith.ir.statements import TOTAL
 from einsmith.planning.pad_view import PadView, make_pad_view
 from einsmith.planning.target import LibraryReason, Target, Traits
 from einsmith.planning.tuned import decide
-from einsmith.planning.view import View, index_strides, make_view
+from einsmith.planning.view import View, index_strides, make_view, origin_of
 from einsmith.targets.cpu import pad
 from einsmith.targets.cpu.choices import CpuFusedChoice, CpuProductChoice
 from einsmith.targets.cpu.choose import best_cycles, choose
 from einsmith.targets.cpu.geometry import Geometry, fetched_bytes
-from einsmith.targets.cpu.machine import Machine
+from einsmith.targets.cpu.machine import LINE_BYTES, Machine
 from einsmith.targets.cpu.schedule import CpuSchedule, make_estimate
 from einsmith.targets.cpu.small.choice import SmallChoice
 from einsmith.targets.cpu.small.schedule import SmallSchedule, small_schedule
@@ -25,13 +27,16 @@ from einsmith.targets.cpu.tasks import FEW_THREADS
 
 if TYPE_CHECKING:
     from einsmith.planning.blocks import BlockProducts
+    from einsmith.planning.chains.model import RoughModel
     from einsmith.planning.fused_view import FusedView
     from einsmith.targets.cpu.fused.schedule import CpuFusedSchedule
     from einsmith.targets.cpu.nest.schedule import NestSchedule
     from einsmith.targets.cpu.sparse.schedule import SparseSchedule
 
+_FAR_CACHES = 2  # A tensor of this many times L2 is worth prefetching.
 SLAB_BYTES_PER_THREAD = 3 << 20  # This is beside the 12 MiB of scratch that a kernel may use.
 _TILE_LAUNCH_CYCLES = 300  # Inside a parallel loop a launch is only a function call.
+_TILE_STALL_FACTOR = 0.5  # Moves within a tile seldom miss the inner caches.
 
 _cycles_of_view = lru_cache(512)(best_cycles)  # The pieces of a convolution are often alike.
 
@@ -67,7 +72,15 @@ class CpuTarget(Target):
     def in_tile(self) -> "CpuTarget | None":
         if self.is_in_tile or not self.traits.has_fixed_sizes:
             return None
-        return replace(self, threads=1, is_in_tile=True, _schedules={})
+        costs = self.machine.costs
+        costs = costs._replace(core=costs.core._replace(stall_factor=_TILE_STALL_FACTOR))
+        machine = replace(self.machine, costs=costs)
+        return replace(self, machine=machine, threads=1, is_in_tile=True, _schedules={})
+
+    def rough_model(self, dtype: DType) -> "RoughModel":
+        from einsmith.targets.cpu.rough import RoughCpu
+
+        return RoughCpu(self.machine, dtype)
 
     def schedule(
         self, statement: Statement, view: View, layouts: Layouts, may_split: bool
@@ -87,7 +100,26 @@ class CpuTarget(Target):
                 else CpuProductChoice(view, self.machine, self.threads)
             )
             schedule = self._schedules[view] = decide(choice, statement)
+        if self.is_in_tile and isinstance(schedule, CpuSchedule) and schedule.family == "gemm":
+            return self._with_next_tile(schedule, statement, layouts)
         return schedule
+
+    def _with_next_tile(
+        self, schedule: CpuSchedule, statement: Statement, layouts: Layouts
+    ) -> CpuSchedule:
+        """A tile of a large tensor looks small to the chooser, and yet it has to be prefetched."""
+        steps = []
+        for access in (*statement.factors, statement.output):
+            layout = layouts[access.tensor]
+            moves = [y for x, y in terms_of(origin_of(access, layout.strides)).items() if x]
+            is_far = layout.bytes > _FAR_CACHES * self.machine.l2_bytes
+            steps.append(
+                min((x for x in moves if is_far and abs(x) >= LINE_BYTES), key=abs, default=0)
+            )
+        a, b, c = (bool(x) or y for x, y in zip(steps, schedule.prefetches, strict=True))
+        if not any(steps):
+            return schedule
+        return replace(schedule, prefetches=(a, b, c), next_tile=(steps[0], steps[1], steps[2]))
 
     def small(self, statement: Statement, view: View) -> SmallSchedule | None:
         """Windows and the pieces of a larger product are left to the kernels made for them."""
