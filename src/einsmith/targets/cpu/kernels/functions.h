@@ -3,7 +3,11 @@
  * A function of real numbers takes a complex vector's real parts, and gives no imaginary ones. */
 #include "kernels/vectors.h"
 
-typedef __typeof__((vec){0} < (vec){0}) truths;
+#if REAL_BYTES == 4
+typedef words truths;
+#else
+typedef long_words truths;
+#endif
 
 enum { FRACTION_BITS = REAL_BYTES == 4 ? 23 : 52, EXPONENT_BIAS = REAL_BYTES == 4 ? 127 : 1023 };
 enum { REAL_LANES = VECTOR_BYTES / REAL_BYTES };
@@ -62,9 +66,36 @@ INLINE vec unequal_to(vec x, vec y) { return one_if(x != y); }
 INLINE vec logical_and(vec x, vec y) { return one_if((x != 0) & (y != 0)); }
 INLINE vec logical_or(vec x, vec y) { return one_if((x != 0) | (y != 0)); }
 
-/* A NaN in either argument spreads. */
-INLINE vec minimum(vec x, vec y) { return real_part(choose((x < y) | (x != x), x, y)); }
-INLINE vec maximum(vec x, vec y) { return real_part(choose((x > y) | (x != x), x, y)); }
+/* These two give their second argument if either is a NaN, as x86's instructions do. */
+INLINE vec smaller_or_second(vec x, vec y) {
+#if HAS_AVX && !defined(__clang__)
+    if (REAL_BYTES == 8) __asm__("vminpd %2, %1, %0" : "=v"(x) : "v"(x), "v"(y));
+    else __asm__("vminps %2, %1, %0" : "=v"(x) : "v"(x), "v"(y));
+    return x;
+#else
+    return choose(x < y, x, y);
+#endif
+}
+
+INLINE vec larger_or_second(vec x, vec y) {
+#if HAS_AVX && !defined(__clang__)
+    if (REAL_BYTES == 8) __asm__("vmaxpd %2, %1, %0" : "=v"(x) : "v"(x), "v"(y));
+    else __asm__("vmaxps %2, %1, %0" : "=v"(x) : "v"(x), "v"(y));
+    return x;
+#else
+    return choose(x > y, x, y);
+#endif
+}
+
+/* A NaN in either argument spreads, since a lane with all its bits set is one. */
+INLINE vec minimum(vec x, vec y) {
+    return real_part((vec)((truths)smaller_or_second(y, x) | (y != y)));
+}
+
+INLINE vec maximum(vec x, vec y) {
+    return real_part((vec)((truths)larger_or_second(y, x) | (y != y)));
+}
+
 INLINE vec relu(vec x) { return real_part(choose(x < 0, (vec){0}, x)); }
 
 INLINE vec whole_power(vec x, const int exponent) {
@@ -95,35 +126,46 @@ INLINE vec square_root(vec x) {
 INLINE vec rounder(void) { return splat_real(3 * (real)(1ull << (FRACTION_BITS - 1))); }
 INLINE vec power_of_two(truths n) { return (vec)((n + EXPONENT_BIAS) << FRACTION_BITS); }
 
-/* exp(x) is 2^n * (1 + the result), by Taylor's series about the nearest multiple of ln 2. */
-INLINE vec reduced_exponential(vec x, truths *n) {
-    const real limit = REAL_BYTES == 4 ? 110 : 750;
-    x = minimum(maximum(x, splat_real(-limit)), splat_real(limit));
-    const vec shifted = x * (real)1.4426950408889634 + rounder(), whole = shifted - rounder();
-    *n = ((truths)shifted - (truths)rounder()) & (x == x);
+/* Returns exp(x - whole * ln 2) - 1, where `whole` is the nearest integer to x / ln 2. The
+ * polynomial is a Chebyshev fit, whose even and odd terms are summed side by side. */
+INLINE vec reduced_exponential(vec x, vec whole) {
     const vec rest = x - whole * (real)(355.0 / 512) + whole * (real)2.1219444005469058e-4;
-    vec series = splat_real(1);
-    UNROLL for (int term = REAL_BYTES == 4 ? 7 : 13; term > 1; term--) {
-        series = 1 + series * rest * ((real)1 / term);
-    }
-    return series * rest;
+    const vec s = rest * rest;
+#if REAL_BYTES == 4
+    const vec even = 0.5f + s * (0.041666555f + s * 0.0013926184f);
+    const vec odd = 0.16666577f + s * 0.008363179f;
+#else
+    vec even = 2.4801521295954376e-05 + s * 2.7620088445409746e-07;
+    vec odd = 2.7557268459997064e-06 + s * 2.510038549551032e-08;
+    even = 0.0013888888917213717 + s * even, odd = 0.00019841269863053618 + s * odd;
+    even = 0.04166666666662413 + s * even, odd = 0.008333333333330062 + s * odd;
+    even = 0.5000000000000001 + s * even, odd = 0.16666666666666669 + s * odd;
+#endif
+    return rest + s * (even + rest * odd);
 }
 
-/* Two factors let the result be subnormal or infinite. */
+/* The power of two comes in two factors, so that the result can be subnormal or infinite. */
 INLINE vec real_exponential(vec x) {
-    truths n;
-    const vec fraction = 1 + reduced_exponential(x, &n);
-    return fraction * power_of_two(n >> 1) * power_of_two(n - (n >> 1));
+    const vec limit = splat_real(REAL_BYTES == 4 ? 110 : 750);
+    const vec once = rounder() + (real)EXPONENT_BIAS, twice = once + (real)EXPONENT_BIAS;
+    x = smaller_or_second(limit, larger_or_second(-limit, x));
+    const vec shifted = x * (real)1.4426950408889634 + twice;
+    const truths half = (truths)(x * (real)0.7213475204444817 + once);
+    const vec first = (vec)(half << FRACTION_BITS);
+    const vec second = (vec)(((truths)shifted - half) << FRACTION_BITS);
+    return (first * reduced_exponential(x, shifted - twice) + first) * second;
 }
 
 INLINE vec sigmoid(vec x) { return real_part(1 / (1 + real_exponential(-x))); }
 INLINE vec silu(vec x) { return real_part(x / (1 + real_exponential(-x))); }
 
 INLINE vec hyperbolic_tangent(vec x) {
-    truths n;
-    const vec rest = reduced_exponential(minimum(2 * without_sign(x), splat_real(60)), &n);
-    const vec less_one = rest * power_of_two(n) + (power_of_two(n) - 1),
-              size = less_one / (less_one + 2);
+    const vec doubled = smaller_or_second(splat_real(60), 2 * without_sign(x));
+    const vec bias = rounder() + (real)EXPONENT_BIAS;
+    const vec shifted = doubled * (real)1.4426950408889634 + bias;
+    const vec scale = (vec)((truths)shifted << FRACTION_BITS);
+    const vec less_one = reduced_exponential(doubled, shifted - bias) * scale + (scale - 1);
+    const vec size = less_one / (less_one + 2);
     return real_part((vec)((truths)size | ((truths)x & (truths)splat_real(-0.0))));
 }
 
