@@ -10,6 +10,7 @@ import numpy as np
 import einsmith
 from einsmith.bench.chains import best_path
 from einsmith.bench.peers import OURS, Setting, is_chain
+from einsmith.bench.plain_c import LoopProgram, c_call
 from einsmith.bench.problems import result_shape
 from einsmith.frontends.convolution import Pass
 from einsmith.frontends.formula import Formula
@@ -31,6 +32,9 @@ def call_for(
     """Returns a call that needs no arguments, and whose result may have any layout."""
     if peer == "torch":
         return _torch_call(problem, operands, dtype)
+    if peer == "c":
+        assert isinstance(problem, LoopProgram)
+        return c_call(problem, operands, dtype)
     if isinstance(problem, Problem):
         return _einsum_call(peer, problem, operands, setting)
     if runtime_call := {"onnxruntime": _onnxruntime_call, "ncnn": _ncnn_call}.get(peer):
@@ -93,7 +97,7 @@ def _our_call(
         )
     options: dict[str, Any] = {"dtype": dtype, "target": target, "precision": precision}
     if isinstance(problem, Formula):
-        kernel = einsmith.compile(problem.text, problem.sizes, **options)
+        kernel = einsmith.compile(problem.text, problem.sizes, shapes=problem.shapes, **options)
         named = dict(zip(problem.workload(as_dtype(dtype)).inputs, operands, strict=True))
         return lambda: kernel(**named)
 

@@ -19,7 +19,7 @@ from einsmith.runtime.floor import PRODUCT_SIDE, Floor, product_type, square_pro
 
 _HOPELESS = 10  # A peer this many times slower than the best other is not waited for.
 _CALIBRATION_SIDE = {False: PRODUCT_SIDE, True: 6144}  # The key says whether it is a GPU.
-_UNCALIBRATED = ("numpy-plain", "onnxruntime", "ncnn")
+_UNCALIBRATED = ("c", "numpy-plain", "onnxruntime", "ncnn")
 QUICK_SECONDS = 160
 _PLAIN_LOOP_SECONDS = 7e-10  # An iteration of NumPy's plain loop takes about this long at best.
 
@@ -142,7 +142,7 @@ class Harness:
             if self._processes[name].is_running:
                 self.ask(name, "unload")
         # The check runs in a peer's process, so that no array has to leave it.
-        checker = next((name for name in ("numpy", "torch") if name in times), None)
+        checker = next((name for name in ("numpy", "torch", "c") if name in times), None)
         correct = checker and self.ask(checker, "check", problem, rounds)
 
         if self._uses_records and (seconds := recorded.recorded_seconds(case, setting)):

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from typing import NamedTuple
 
+from einsmith.bench.plain_c import C_TYPES, LoopProgram
 from einsmith.frontends.formula import Formula
 from einsmith.frontends.presets import AnyProblem, Layer
 from einsmith.frontends.problem import Problem
@@ -49,14 +50,19 @@ def _is_matrix_product(problem: AnyProblem, setting: Setting) -> bool:
     return k == same_k and output == (m, n)
 
 
+def _suits_c(problem: AnyProblem, setting: Setting) -> bool:
+    return isinstance(problem, LoopProgram) and setting.dtype_name in C_TYPES and not setting.on_gpu
+
+
 def _suits_numpy(problem: AnyProblem, setting: Setting) -> bool:
     """Leaves convolutions to PyTorch where that is installed, since NumPy is far behind on them."""
-    return not (isinstance(problem, Layer) and is_installed(PEERS["torch"]))
+    is_layer = isinstance(problem, Layer) and is_installed(PEERS["torch"])
+    return not is_layer and not _suits_c(problem, setting)
 
 
 def _suits_torch(problem: AnyProblem, setting: Setting) -> bool:
-    if not isinstance(problem, Formula):
-        return True
+    if not isinstance(problem, Formula) or _suits_c(problem, setting):
+        return not isinstance(problem, Formula)
     workload = problem.workload(setting.dtype)
     is_plain = all(x.index for access in workload.accesses() for x in access.subscripts)
     return is_plain and not any(x.is_general for x in workload.program.statements)
@@ -90,6 +96,7 @@ class Peer(NamedTuple):
 # They run in this order, so that those likely to be quick set the others a time limit.
 PEERS = {
     OURS: Peer("einsmith"),
+    "c": Peer("ctypes", _suits_c),
     "numpy": Peer("numpy", _suits_numpy),
     "blas": Peer("numpy", _is_matrix_product),
     "torch": Peer("torch", _suits_torch),

@@ -6,6 +6,7 @@ from math import prod
 from typing import Any, NamedTuple
 
 from einsmith.bench.peers import Setting
+from einsmith.bench.plain_c import LoopProgram
 from einsmith.frontends.presets import AnyProblem, Layer
 from einsmith.frontends.problem import Problem
 from einsmith.ir.dtypes import DType
@@ -61,6 +62,8 @@ class DrawnLayer(Layer):
 
 
 def own_dtype(problem: AnyProblem) -> str | None:
+    if isinstance(problem, LoopProgram):
+        return problem.dtype
     return problem.drawn.dtype if isinstance(problem, DrawnProblem | DrawnLayer) else None
 
 

@@ -5,7 +5,10 @@ from collections.abc import Callable
 from math import prod
 
 from einsmith.bench.chains import chains
+from einsmith.bench.elements import elements
 from einsmith.bench.mixed import any_pair, mixed, shuffled
+from einsmith.bench.pairs import pairs
+from einsmith.bench.stencils import stencils
 from einsmith.frontends.cases import Case, published
 from einsmith.frontends.presets import Layer, read_problem
 from einsmith.frontends.problem import Problem
@@ -82,6 +85,9 @@ _GENERATED: dict[str, Callable[[int], list[Case]]] = {
     "random": _random,
     "mixed": mixed,
     "chains": chains,
+    "stencils": stencils,
+    "elements": elements,
+    "pairs": pairs,
 }
 
 SUITES = (*_PUBLISHED, *_GENERATED)

@@ -16,6 +16,7 @@ import einsmith
 from einsmith.bench.calls import TimedCall
 from einsmith.bench.checking import STALE, CheckingWorker
 from einsmith.bench.peers import OURS, PEERS, Setting
+from einsmith.bench.plain_c import FLAGS
 from einsmith.bench.problems import result_shape, stored_operands
 from einsmith.frontends.presets import AnyProblem
 from einsmith.frontends.problem import Problem
@@ -23,6 +24,7 @@ from einsmith.ir.dtypes import Array
 from einsmith.runtime import plan_cache, recording
 from einsmith.runtime.floor import copy_rate
 from einsmith.targets.cpu.machine import this_machine
+from einsmith.toolchain.compilers import require_compilers
 
 _COPY_BYTES = 256 << 20
 # These peers choose the layout of an einsum's result, and need a copy to make it C-contiguous.
@@ -80,6 +82,8 @@ class Worker(CheckingWorker):
     """Answers the harness's requests on a CPU."""
 
     def describe(self) -> str:
+        if self._peer == "c":
+            return f"{require_compilers()[0].version()}, {' '.join(FLAGS)}"
         module = PEERS[self._peer].module
         text = f"{module} {getattr(importlib.import_module(module), '__version__', '')}"
         if module == "numpy":
