@@ -52,7 +52,8 @@ _KINDS = {
         "p[i,c] = sum(exp(-r[i,j]) * q[j,c])", _summed_thrice("exp(-r)", "q[j][{0}]"), (2, 3, 5)
     ),
     "energy": _Kind(
-        "s[i,j] = 1 / (r[i,j] + 0.5) ** 3\np[] = sum(where(r[i,j] < 1.1, s[i,j] * (s[i,j] - 1), 0))",
+        "s[i,j] = 1 / (r[i,j] + 0.5) ** 3\n"
+        "p[] = sum(where(r[i,j] < 1.1, s[i,j] * (s[i,j] - 1), 0))",
         "real sum = 0;"
         + _pairs(
             "reduction(+:sum)",

@@ -262,8 +262,7 @@ class _Planner:
 
     def _scheduled_general(self, statement: Statement) -> PlanNode:
         own = Nest((), (), (statement,)) if self._traits.generates_nests else statement
-        schedule = self._target.loop_nest(own, self._sizes, self._layouts)
-        if not schedule or (self._traits.library and isinstance(own, Nest) and schedule.variables):
+        if not (schedule := self._target.loop_nest(own, self._sizes, self._layouts)):
             return Library(statement, self._traits.library or LibraryReason.NO_KERNEL)
         return self._scheduled_nest(own) if isinstance(own, Nest) else Launch(own, schedule)
 

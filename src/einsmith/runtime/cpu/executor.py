@@ -10,10 +10,10 @@ from itertools import count
 from typing import Any
 
 from einsmith.integers import ceil_div, round_up
-from einsmith.ir import Access, Fused
+from einsmith.ir import Access, Fused, Nest
 from einsmith.ir.dtypes import Array, DType
 from einsmith.ir.layouts import Layout, byte_range
-from einsmith.ir.sizes import evaluated, guided, terms_of
+from einsmith.ir.sizes import Size, evaluated, guided, terms_of
 from einsmith.planning.buffers import slot_size
 from einsmith.planning.pad_view import is_clearing
 from einsmith.planning.plan import (
@@ -185,9 +185,11 @@ class _Encoder:
         tables = self._tables[id(schedule)]
         words = [tables.work, tables.address, schedule.threads]
         if isinstance(statement, Fused):
-            words += (0, False, 0, 0, True, len(accesses))
+            variables = schedule.variables if isinstance(statement, Nest) else ()
+            words += (0, False, 0, 0, True, len(accesses) + len(variables))
             for access in accesses:
                 words += self._sum(0) if access.tensor in launch.absent else self._address(access)
+            words += [word for name in variables for word in self._sum(Size.named(name, 0))]
             return _node(_Kind.LAUNCH, words)
         if schedule.swapped:
             accesses[:2] = accesses[1::-1]
