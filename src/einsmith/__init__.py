@@ -12,7 +12,14 @@ from einsmith.runtime.threadpools import register_when_imported
 from einsmith.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from einsmith.api.contractions import contract, einsum, einsum_path, tensordot, transpose
+    from einsmith.api.contractions import (
+        contract,
+        einsum,
+        einsum_path,
+        explain,
+        tensordot,
+        transpose,
+    )
     from einsmith.api.convolutions import conv, conv_transpose
     from einsmith.api.kernel import Kernel, compile
     from einsmith.mapper.api import map
@@ -32,6 +39,7 @@ __all__ = [
     "conv_transpose",
     "einsum",
     "einsum_path",
+    "explain",
     "get_num_threads",
     "map",
     "profile",
@@ -42,7 +50,7 @@ __all__ = [
 ]
 
 _HOMES = {
-    "api.contractions": ("contract", "einsum", "einsum_path", "tensordot", "transpose"),
+    "api.contractions": ("contract", "einsum", "einsum_path", "explain", "tensordot", "transpose"),
     "api.convolutions": ("conv", "conv_transpose"),
     "api.kernel": ("Kernel", "compile"),
     "mapper.api": ("map",),

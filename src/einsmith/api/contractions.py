@@ -1,8 +1,8 @@
-"""The eager functions: `einsum`, `contract`, `einsum_path`, `tensordot` and `transpose`."""
+"""The eager functions: `einsum`, `contract`, `tensordot` and `transpose`, and their plans."""
 
 import sys
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy import ndarray
@@ -30,6 +30,9 @@ from einsmith.runtime.dispatch import by_shortcut, shortcut
 from einsmith.runtime.options import PLAIN, Options
 from einsmith.runtime.scales import make_scales
 from einsmith.runtime.torch_state import DYNAMO, PLAIN_TYPES
+
+if TYPE_CHECKING:
+    from einsmith.reports.explanation.report import Explanation
 
 _ARRAY, _LISTS = frozenset([ndarray]), frozenset([list, tuple])
 
@@ -112,6 +115,20 @@ def contract(
     scales = (adapter().traced_scales if is_intercepted(given, out) else make_scales)(alpha, beta)
     options = Options(out, dtype, order, casting, _policy(optimize, precision), scales, conjugates)
     return _route(subscripts, given, options)
+
+
+def explain(
+    *operands: Any,
+    conj: Sequence[bool] | None = None,
+    optimize: Any = True,
+    precision: str | None = None,
+) -> "Explanation":
+    """Describes the plan that `contract` would run on these very arrays, without running it."""
+    from einsmith.reports.explanation.calls import explain_call
+
+    subscripts, given = _split(operands)
+    options = Options(policy=_policy(optimize, precision), conjugates=_conjugates(conj, len(given)))
+    return explain_call(subscripts, given, options)
 
 
 def einsum_path(*operands: Any, optimize: Any = True) -> tuple[list[Any], str]:

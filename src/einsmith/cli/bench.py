@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 import typer
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
@@ -17,6 +17,7 @@ from einsmith.bench.peers import Setting, is_installed
 from einsmith.bench.plot import save_plot
 from einsmith.bench.problems import elements_of, own_dtype
 from einsmith.bench.processes import PeerFailure
+from einsmith.bench.races import RACES, Race, peers_of, races_of, run_races
 from einsmith.bench.scaling import measure_scaling
 from einsmith.bench.suites import SUITES, suite
 from einsmith.cli import bench_report, options
@@ -40,7 +41,10 @@ from einsmith.runtime.targets import gpu_named
 from einsmith.runtime.threads import get_num_threads
 
 OVERHEADS = "overheads"
-_NAMES = ", ".join((*SUITES, OVERHEADS))
+_QUICK_RACES = 5  # --quick takes one of so many.
+_NAMES = ", ".join((*SUITES, *RACES, OVERHEADS))
+
+Named = TypeVar("Named", Case, Race)
 
 
 def bench(
@@ -93,6 +97,16 @@ def bench(
         figures = measure_overheads(setting.threads)
         (print_json if as_json else bench_report.print_overheads)(figures)
         return
+
+    if (name := problem.lower()) in RACES and not sizes:
+        others = dtype, precision, which, layout, constant_weights, scaling, plot, gpu_named(target)
+        if any(others):
+            raise ValueError(f"{name} takes only --seed, --only, --quick, --peers and --threads")
+        races = _select(races_of(name, seed), only)
+        races = races[::_QUICK_RACES] if quick else races
+        figures = run_races(races, _rivals(name, peers), threads, _with_progress)
+        (print_json if as_json else bench_report.print_races)(figures)
+        raise typer.Exit(not all(row["correct"] for row in figures["cases"]))
 
     # MIOpenDriver lines and mixed cases bring their own types, and a run has one.
     runs: dict[Setting, list[Case]] = {}
@@ -189,7 +203,7 @@ def _is_table(problem: str) -> bool:
     return "subscripts" in text.lower() or not is_notation(text)
 
 
-def _select(cases: list[Case], only: str) -> list[Case]:
+def _select(cases: list[Named], only: str) -> list[Named]:
     patterns = [pattern.strip() for pattern in only.split(",")]
     chosen = [case for case in cases if any(fnmatchcase(case.name, x) for x in patterns)]
     if not chosen:
@@ -212,7 +226,15 @@ def _peers(listed: str | None, setting: Setting) -> list[str]:
     return names
 
 
-def _with_progress(cases: Sequence[Case]) -> Iterator[Case]:
+def _rivals(suite: str, listed: str | None) -> list[str]:
+    installed = peers_of(suite)
+    names = [x for x in installed if not listed or x in listed.lower().replace(",", " ").split()]
+    if not (names := [name for name in names if installed[name]]):
+        raise ValueError(f"--peers names no installed peer; {suite} has: {', '.join(installed)}")
+    return names
+
+
+def _with_progress(cases: Sequence[Named]) -> Iterator[Named]:
     console = plain_console(stderr=True)
     name = TextColumn("{task.description}", markup=False)
     columns = (name, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())

@@ -76,6 +76,22 @@ def _left_out(report: Facts) -> list[str]:
     return [f"--quick left out {count} case(s) for lack of time."] if count else []
 
 
+def print_races(report: Facts) -> None:
+    console, summary = plain_console(), report["summary"]
+    console.print(f"{report['machine']}; {report['threads']} thread(s)")
+
+    def cells(row: Facts) -> list[str]:
+        times = map(format_seconds, (row["seconds"], min(row["peers"].values())))
+        return [row["name"], *times, _times(row["speedup"]), _VERDICTS[row["correct"]]]
+
+    headings = ["case", "einsmith", "best peer", "speed-up", "check"]
+    print_table(headings, map(cells, report["cases"]), numbers=range(1, 4))
+    by_peer = ", ".join(f"{name} {_times(x)}" for name, x in summary["speedup_by_peer"].items())
+    console.print(f"Speed over the best peer (geometric mean): {_times(summary['speedup'])}")
+    console.print(f"  over each peer: {by_peer}")
+    console.print(f"  worst: {_times(summary['worst']['speedup'])} on {summary['worst']['name']}")
+
+
 def print_scaling(report: Facts) -> None:
     console, more = plain_console(), report["threads"][1:]
     console.print(f"{report['machine']}; {report['dtype']}; speed over that of one thread")

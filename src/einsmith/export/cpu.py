@@ -15,6 +15,7 @@ from einsmith.ir.layouts import Layouts
 from einsmith.ir.sizes import guided
 from einsmith.planning.fused_view import FusedView
 from einsmith.planning.plan import Launch
+from einsmith.planning.symmetry import SymmetricView
 from einsmith.planning.target import ALWAYS_KERNELS, Traits
 from einsmith.planning.view import Axis, View
 from einsmith.runtime.memory import usable_memory
@@ -59,6 +60,9 @@ class _ExportedCpu(CpuTarget):
             has_fixed_sizes=False, rewrites_convolutions=False, joined_cycles=None
         )
         return late if self.is_dynamic else traits
+
+    def symmetric(self, view: SymmetricView) -> None:
+        return None
 
     def schedule(
         self, statement: Statement, view: View, layouts: Layouts, may_split: bool

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from enum import Enum
-from functools import cache
+from functools import cache, partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -39,6 +39,7 @@ from einsmith.planning.guards import guarded
 from einsmith.planning.order import AUTOMATIC, Strategy
 from einsmith.planning.pairwise import is_one_step, split_into_pairs
 from einsmith.planning.precision import with_scales_inside, with_wide_sums
+from einsmith.planning.repeats import with_repeats_once
 from einsmith.planning.rewriting import (
     in_copy,
     line,
@@ -398,6 +399,10 @@ class _Lowering:
             return factors
         used = Term(factors).indices
         whole = tensors.temporary([x for x in output.indices if x in used], output, "product")
+        if len(factors) > 3 and len({x.tensor for x in factors}) < len(factors):
+            declare = partial(tensors.nested, like=output)
+            shared, factors = with_repeats_once(factors, whole, self._sizes, strategy, declare)
+            self.statements += shared
         *early, last = split_into_pairs(
             Statement(whole, (Term(factors),)),
             self._sizes,

@@ -36,6 +36,7 @@ from einsmith.planning.plan import (
 )
 from einsmith.planning.rewriting import clearing
 from einsmith.planning.slicing import MOST_MEMORIES, ROOMS, Room, Slicer, Statements
+from einsmith.planning.symmetry import symmetric_view
 from einsmith.planning.target import LibraryReason, Policy, Target, Traits
 from einsmith.planning.temporaries import Tensors
 from einsmith.planning.view import index_strides, make_view
@@ -249,6 +250,14 @@ class _Planner:
 
             return in_order(map(self._scheduled_fused, as_fused(statement, self._tensors, target)))
         view = make_view(statement, sizes, layouts)
+        if (half := symmetric_view(statement, view, sizes, layouts)) and (
+            schedule := target.symmetric(half)
+        ):
+            # An epilogue need not be symmetric, so it runs where the parts of K are added up.
+            is_whole = schedule.k_splits == 1 and not half.has_epilogue
+            return (
+                Launch(statement, schedule) if is_whole else self._with_split_k(statement, schedule)
+            )
         if not (schedule := target.schedule(statement, view, layouts, may_split=True)):
             assert self._traits.library
             return Library(statement, self._traits.library)

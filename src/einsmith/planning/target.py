@@ -11,6 +11,7 @@ from einsmith.ir.dtypes import DType
 from einsmith.ir.layouts import Layouts
 from einsmith.planning.order import AUTOMATIC, Strategy
 from einsmith.planning.pad_view import PadView
+from einsmith.planning.symmetry import SymmetricView
 from einsmith.planning.view import View
 
 if TYPE_CHECKING:
@@ -109,6 +110,10 @@ class Target(ABC):
 
     def loop_nest(self, statement: Statement | Nest, sizes: Sizes, layouts: Layouts) -> Any:
         """Returns the schedule of a nest or a general statement, or None to leave it to NumPy."""
+        return None
+
+    def symmetric(self, view: SymmetricView) -> Any:
+        """Returns a schedule that computes half and mirrors it, or None if that would not pay."""
         return None
 
     def blocks(self, view: "BlockProducts") -> Any:

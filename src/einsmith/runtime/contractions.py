@@ -8,6 +8,7 @@ from einsmith.frontends.equation import RESULT, Equation, bind, check_out_shape
 from einsmith.frontends.subscripts import Subscripts, parse
 from einsmith.ir.dtypes import as_dtype, summed_in
 from einsmith.ir.layouts import Layout, overlaps_itself
+from einsmith.planning.plan import Plan
 from einsmith.runtime import arrays, dispatch, orders, recording
 from einsmith.runtime.executor import Executor
 from einsmith.runtime.operands import Extents, Operand, Operands, PreparedCall
@@ -43,6 +44,14 @@ def _checked(
 def contract_operands(subscripts: str | Subscripts, operands: Operands, options: Options) -> Any:
     prepare = partial(_prepare, subscripts, options)
     return dispatch.call(request_for(subscripts, options), operands, prepare, options)
+
+
+def plan_of(subscripts: str | Subscripts, given: Sequence[Any], options: Options) -> Plan | None:
+    """Returns the plan of a call with no `out` or `dtype`, or None if its result is a view."""
+    native = [x if arrays.is_tensor(x) else arrays.resolved(x) for x in given]
+    operands = dispatch.operands_of(native, _names(len(given), False))
+    executor = _prepare(subscripts, options, operands).executor
+    return executor.plan if executor else None
 
 
 def request_for(subscripts: str | Subscripts, options: Options) -> Hashable:
@@ -136,7 +145,8 @@ def _prepare(subscripts: str | Subscripts, options: Options, operands: Operands)
     if out:
         extents = Extents([*(x.layout for x in inputs), result])
         return PreparedCall(into_out, operands.bare_call_into(executor) if is_bare else None)
-    return PreparedCall(into_new_array, operands.bare_call(executor, result) if is_bare else None)
+    bare = operands.bare_call(executor, result) if is_bare else None
+    return PreparedCall(into_new_array, bare, executor)
 
 
 def _negated(scales: Scales) -> Scales:
@@ -161,6 +171,5 @@ def _executor(
     layouts[RESULT] = result
     scales = _negated(options.scales) if negates else options.scales
     target = operands.target(list(layouts), options.policy, scales)
-    return dispatch.executor_for(
-        dispatch.plan_for(workload, layouts, target, options.policy), operands
-    )
+    handles = operands.handles[: len(inputs)]
+    return dispatch.executor_of(workload, layouts, target, options.policy, operands, handles)

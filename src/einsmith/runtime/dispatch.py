@@ -96,3 +96,28 @@ def executor_for(plan: Plan, operands: Operands) -> Executor:
         executor = operands.executor(plan)
         plan_cache.remember(key, executor, executor.bytes)
     return executor
+
+
+def executor_of(
+    workload: Workload,
+    layouts: Layouts,
+    target: Target,
+    policy: Policy,
+    operands: Operands,
+    inputs: Sequence[Any],
+) -> Executor:
+    """Plans and loads. `inputs` has this call's handles, of which two may be the same array."""
+    from einsmith.runtime import repeats
+
+    twins = isinstance(operands, HostOperands) and repeats.possible_twins(workload, layouts)
+    if not twins:
+        return executor_for(plan_for(workload, layouts, target, policy), operands)
+
+    def load(sources: repeats.Sources) -> Executor:
+        recording.planning_starts()
+        plan = plan_for(repeats.with_sources(workload, layouts, sources), layouts, target, policy)
+        executor = executor_for(plan, HostOperands((), ()))
+        recording.planning_ends()
+        return executor
+
+    return repeats.TwinsExecutor(twins, load, inputs)

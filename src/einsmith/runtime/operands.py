@@ -27,6 +27,7 @@ class PreparedCall(NamedTuple):
 
     run: Callable[["Operands", Any], Any]  # It holds nothing of a call's own, such as its options.
     bare: Callable[..., Any] | None = None  # It takes the handles, if no check is left to make.
+    executor: Executor | None = None  # This is for `explain`.
 
 
 Allocate = Callable[[], tuple[Any, Any]]  # It returns a new array and its handle.

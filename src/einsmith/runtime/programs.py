@@ -70,9 +70,13 @@ def _prepare(request: Hashable, bind: Bind, operands: Operands) -> PreparedCall:
         layout.check_size(name)
     new = {x: layouts[x].reshaped(result_shapes.get(x)) for x in outputs if x not in seen}
     allocators = list(map(operands.allocator, new.values()))
-    plan = dispatch.plan_for(workload, layouts, operands.target(names, policy, UNSCALED), policy)
-    absent = frozenset(workload.inputs) - seen.keys()
-    executor = dispatch.executor_for(plan, operands).without(absent)
+    target = operands.target(names, policy, UNSCALED)
+    if absent := frozenset(workload.inputs) - seen.keys():
+        plan = dispatch.plan_for(workload, layouts, target, policy)
+        executor = dispatch.executor_for(plan, operands).without(absent)
+    else:
+        inputs = [operands.handles[names.index(name)] for name in workload.inputs]
+        executor = dispatch.executor_of(workload, layouts, target, policy, operands, inputs)
     every = [*names, *new]
     extents, places = Extents(native), [every.index(name) for name in outputs]
     order = [every.index(name) for name in executor.plan.arguments]

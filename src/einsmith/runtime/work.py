@@ -93,5 +93,6 @@ def useful_flops(plan: Plan) -> int:
         if isinstance(step, Library):
             as_planned += repeats * _flops_in(step.statement, (), plan.sizes, dtype)
         elif not step.adds_parts and step.route != "pad":
-            as_planned += repeats * _flops_in(step.statement, step.absent, plan.sizes, dtype)
+            flops = repeats * _flops_in(step.statement, step.absent, plan.sizes, dtype)
+            as_planned += flops // 2 if step.route == "symmetric" else flops
     return min(as_written, as_planned)

@@ -17,11 +17,13 @@ from einsmith.reports.explanation.report import (
     view_text,
 )
 from einsmith.reports.facts import Facts
-from einsmith.targets.cpu.choose import all_schedules
+from einsmith.runtime.work import flops_of
+from einsmith.targets.cpu.choose import all_schedules, choose
 from einsmith.targets.cpu.fused.choose import fused_candidates
 from einsmith.targets.cpu.fused.schedule import CpuFusedSchedule, TermSide
 from einsmith.targets.cpu.machine import this_machine
 from einsmith.targets.cpu.schedule import CpuAxisGroup, CpuSchedule
+from einsmith.targets.cpu.symmetric.schedule import SymmetricSchedule
 from einsmith.targets.cpu.target import CpuTarget
 from einsmith.units import format_bytes, format_seconds
 
@@ -75,12 +77,31 @@ def _step_facts(threads: int, step: Launch) -> Facts:
             else "arithmetic",
             "rejected": [],
         }
+    if step.route == "symmetric":
+        return _symmetric_facts(chosen, threads)
     names = [factor.tensor for factor in step.statement.factors]
     every = all_schedules(chosen.view, this_machine(), threads)
     return {
         "machine": f"{chosen.machine.name}, {chosen.machine.isa.name}",
         **_schedule_facts(chosen, names),
         "rejected": [_schedule_facts(x, names) for x in every if _idea(x) != _idea(chosen)],
+    }
+
+
+def _symmetric_facts(chosen: SymmetricSchedule, threads: int) -> Facts:
+    machine, direct = chosen.machine, choose(chosen.view.direct, chosen.machine, threads)
+    return {
+        "kernel": "symmetric",
+        "machine": f"{machine.name}, {machine.isa.name}",
+        "flops": flops_of(chosen.view.direct.multiply_adds, chosen.view.dtype) // 2,
+        "is_hermitian": len(set(chosen.view.conjugates)) > 1,
+        "square": chosen.square,
+        "threads": chosen.threads,
+        "tasks": chosen.tasks,
+        "predicted_seconds": chosen.cycles / machine.gigahertz / 1e9,
+        "traffic_bytes": round(chosen.estimate.traffic_bytes),
+        "bound": chosen.estimate.bound,
+        "rejected": [_schedule_facts(direct, ["A", "B"])],
     }
 
 
@@ -172,13 +193,11 @@ def _step_lines(step: Facts) -> Lines:
         yield "threads", str(step["threads"])
         yield from prediction_lines(step)
         return
-    yield "tile", _tile_text(step)
-    for at, (name, digits) in enumerate(step["blocks"].items()):
-        cuts = [f"{digit['index']} {digit['block']}/{digit['extent']}" for digit in digits]
-        yield "" if at else "blocks", f"{name.upper() if name == 'k' else name}: {' x '.join(cuts)}"
-    yield "operands", ", ".join(f"{name} {how}" for name, how in step["operands"].items())
-    if step["result"] == "staged":
-        yield "result", "staged: each block is finished in cache, then written in its own order"
+    if step["kernel"] == "symmetric":
+        kind, side = "Hermitian" if step["is_hermitian"] else "symmetric", step["square"]
+        yield "result", f"{kind}: half is computed, in squares of {side} x {side}, and mirrored"
+    else:
+        yield from _blocking_lines(step)
     yield "threads", f"{step['threads']}, sharing {step['tasks']} task(s)"
     yield from prediction_lines(step)
     for at, other in enumerate(step["rejected"]):
@@ -186,6 +205,16 @@ def _step_lines(step: Facts) -> Lines:
             "" if at else "rejected",
             f"{other['kernel']}, {_tile_text(other)}: {verdict(other, step)}",
         )
+
+
+def _blocking_lines(step: Facts) -> Lines:
+    yield "tile", _tile_text(step)
+    for at, (name, digits) in enumerate(step["blocks"].items()):
+        cuts = [f"{digit['index']} {digit['block']}/{digit['extent']}" for digit in digits]
+        yield "" if at else "blocks", f"{name.upper() if name == 'k' else name}: {' x '.join(cuts)}"
+    yield "operands", ", ".join(f"{name} {how}" for name, how in step["operands"].items())
+    if step["result"] == "staged":
+        yield "result", "staged: each block is finished in cache, then written in its own order"
 
 
 def _tile_text(facts: Facts) -> str:

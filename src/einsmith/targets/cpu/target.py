@@ -11,6 +11,7 @@ from einsmith.ir.layouts import Layout, Layouts, byte_range
 from einsmith.ir.sizes import terms_of
 from einsmith.ir.statements import TOTAL
 from einsmith.planning.pad_view import PadView, make_pad_view
+from einsmith.planning.symmetry import SymmetricView
 from einsmith.planning.target import LibraryReason, Target, Traits
 from einsmith.planning.tuned import decide
 from einsmith.planning.view import View, index_strides, make_view, origin_of
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     from einsmith.targets.cpu.fused.schedule import CpuFusedSchedule
     from einsmith.targets.cpu.nest.schedule import NestSchedule
     from einsmith.targets.cpu.sparse.schedule import SparseSchedule
+    from einsmith.targets.cpu.symmetric.schedule import SymmetricSchedule
 
 _FAR_CACHES = 2  # A tensor of this many times L2 is worth prefetching.
 SLAB_BYTES_PER_THREAD = 3 << 20  # This is beside the 12 MiB of scratch that a kernel may use.
@@ -129,6 +131,11 @@ class CpuTarget(Target):
 
     def fuse(self, statement: Fused, view: "FusedView") -> "CpuFusedSchedule":
         return decide(CpuFusedChoice(view, self.machine, self.threads), statement)
+
+    def symmetric(self, view: SymmetricView) -> "SymmetricSchedule | None":
+        from einsmith.targets.cpu.symmetric.schedule import symmetric_schedule
+
+        return symmetric_schedule(view, self.machine, self.threads)
 
     def blocks(self, view: "BlockProducts") -> "SparseSchedule | None":
         from einsmith.targets.cpu.sparse.schedule import sparse_schedule

@@ -5,8 +5,7 @@
  */
 #include "sparse/sums.h"
 
-enum { MR = TILE_ROWS(MAX_NV) };
-enum { PACKED_BYTES = 192 << 10, CACHED_BYTES = 8 << 10, PACKED_STEPS = 8 };
+enum { PACKED_BYTES = 192 << 10, CACHED_BYTES = 8 << 10 };
 
 /* A term, with B as the operand that has the columns. */
 typedef struct {
@@ -60,13 +59,13 @@ INLINE void multiply_strip(const panels *p, int64_t row, int64_t vector, int64_t
     const bool is_plain = is_whole && !scales->is_scaled;
     char *const c = p->c + row * p->c_row_pitch;
     for (; vector < end; vector += nv) {
-        vec sums[MR][MAX_NV];
+        vec sums[REAL_ROWS][MAX_NV];
         int64_t columns[MAX_NV], in_panel[MAX_NV];
         UNROLL for (int v = 0; v < nv; v++) {
             columns[v] =
                 (v < nv - 1 ? (vector + v) * LANES : column_of(p, vector + v)) * SCALAR_BYTES;
             in_panel[v] = p->packs ? (vector + v - p->first) * p->packed_pitch : columns[v];
-            UNROLL for (int i = 0; i < mr; i++) sums[i][v] = (vec){0};
+            UNROLL for (int i = 0; i < mr * PARTS; i++) sums[i][v] = (vec){0};
         }
         for (int i = 0; i < mr && is_whole && p->sum->k > 16; i++) {
             __builtin_prefetch(c + i * p->c_row_pitch + columns[0], 1);
@@ -84,15 +83,13 @@ INLINE void multiply_strip(const panels *p, int64_t row, int64_t vector, int64_t
             }
             int64_t in_a = 0, in_b = 0, left = x->k;
             do {
-                UNROLL for (int part = 0; part < PARTS; part++) {
-                    vec of_b[MAX_NV];
-                    UNROLL for (int v = 0; v < nv; v++) of_b[v] =
-                        READ_AS(vec, b[v] + in_b + part * VECTOR_BYTES);
-                    UNROLL for (int i = 0; i < mr; i++) {
-                        const vec of_a = splat_real(READ_AS(real, a[i] + in_a + part * REAL_BYTES));
-                        UNROLL for (int v = 0; v < nv; v++) sums[i][v] =
-                            add_product(sums[i][v], of_a, of_b[v]);
-                    }
+                vec of_b[MAX_NV];
+                UNROLL for (int v = 0; v < nv; v++) of_b[v] = READ_AS(vec, b[v] + in_b);
+                UNROLL for (int i = 0; i < mr * PARTS; i++) {
+                    const char *at = a[i / PARTS] + in_a + i % PARTS * REAL_BYTES;
+                    const vec of_a = splat_real(READ_AS(real, at));
+                    UNROLL for (int v = 0; v < nv; v++) sums[i][v] =
+                        add_product(sums[i][v], of_a, of_b[v]);
                 }
                 in_a += x->a_step, in_b += x->panel_step;
                 OPAQUE(in_a);
@@ -102,13 +99,15 @@ INLINE void multiply_strip(const panels *p, int64_t row, int64_t vector, int64_t
         if (is_plain) {
             const int64_t pitch = p->c_row_pitch;
             UNROLL for (int i = 0; i < mr; i++) {
-                UNROLL for (int v = 0; v < nv; v++) store(c + i * pitch + columns[v], sums[i][v]);
+                UNROLL for (int v = 0; v < nv; v++)
+                    store(c + i * pitch + columns[v], joined(sums, i, v, (words){0}));
             }
             continue;
         }
         vec spilled[MR * MAX_NV];
         UNROLL for (int i = 0; i < mr; i++) {
-            UNROLL for (int v = 0; v < nv; v++) spilled[i * nv + v] = sums[i][v];
+            UNROLL for (int v = 0; v < nv; v++) spilled[i * nv + v] =
+                joined(sums, i, v, (words){0});
         }
         write_sums(p, spilled, c, vector, mr, nv);
     }
@@ -130,39 +129,22 @@ NOINLINE void multiply_all_rows(const panels *p) {
     int64_t row = 0;
     for (; row + MR <= p->rows; row += MR) multiply_across(p, row, MR);
     if (MR > 4 && row + 4 <= p->rows) multiply_across(p, row, 4), row += 4;
-    if (p->rows - row == 3) multiply_across(p, row, 3);
-    else if (p->rows - row == 2) multiply_across(p, row, 2);
+    if (MR > 3 && p->rows - row == 3) multiply_across(p, row, 3);
+    else if (MR > 2 && p->rows - row == 2) multiply_across(p, row, 2);
     else if (p->rows - row == 1) multiply_across(p, row, 1);
 }
 
-/* Each vector of the columns becomes a run along K. A complex one is the pair `b` and `i * b`. */
+/* Each vector of the columns becomes a run along K. */
 static void pack_segment(const panels *p, const segment *x) {
     int64_t lanes[LANES];
-    if (x->b_pitch != SCALAR_BYTES) list_lanes(lanes, p, x->b_pitch);
-    const bool transposes = PER_LANE128 > 1 && x->b_step == SCALAR_BYTES && x->k >= PER_LANE128;
-    const int64_t steps = x->b_pitch == SCALAR_BYTES ? PACKED_STEPS : x->k, step = x->b_step;
-    for (int64_t start = 0; start < x->k; start += steps) {
-        const int64_t end = smaller(start + steps, x->k);
+    const int64_t *offsets = x->b_pitch == SCALAR_BYTES ? NULL : lanes;
+    if (offsets) list_lanes(lanes, p, x->b_pitch);
+    const int64_t steps = offsets ? x->k : PACKED_STEPS;
+    for (int64_t k = 0; k < x->k; k += steps) {
         for (int64_t v = p->first; v < p->end; v++) {
-            vec *to = (vec *)(x->panel + (v - p->first) * p->packed_pitch);
-            const char *b = x->b + column_of(p, v) * x->b_pitch;
-            if (x->b_pitch == SCALAR_BYTES && p->columns >= LANES) {
-                for (int64_t k = start; k < end; k++)
-                    put_packed(to, k, 1, load(SUM_TYPE, b + k * step));
-            } else if (x->b_pitch == SCALAR_BYTES) {
-                for (int64_t k = start; k < end; k++)
-                    put_packed(to, k, 1, load_first(SUM_TYPE, b + k * step, p->columns));
-            } else if (transposes) {
-                for (int64_t done = 0; done < end; done += PER_LANE128) {
-                    const int64_t k = smaller(done, end - PER_LANE128);
-                    vec rows[PER_LANE128];
-                    gather_transposed(SUM_TYPE, b + k * step, lanes, PER_LANE128, rows);
-                    UNROLL for (int i = 0; i < PER_LANE128; i++) put_packed(to, k + i, 1, rows[i]);
-                }
-            } else {
-                for (int64_t k = 0; k < end; k++)
-                    put_packed(to, k, 1, gather(SUM_TYPE, b + k * step, lanes));
-            }
+            pack_steps((vec *)(x->panel + (v - p->first) * p->packed_pitch) + k,
+                       x->b + column_of(p, v) * x->b_pitch + k * x->b_step, x->b_step,
+                       smaller(steps, x->k - k), offsets, smaller(LANES, p->columns));
         }
     }
 }
@@ -231,12 +213,13 @@ static void multiply_panels(block_sum *s, const axis_list *axes, int across) {
     }
 
     const int a = A + B - p.side, b = p.side;
-    const bool is_reused = uses > 2 * MR && s->k * p.columns * SCALAR_BYTES > CACHED_BYTES;
-    p.packs = PARTS > 1 || p.columns < LANES || is_reused;
-    p.packed_pitch = (s->k * PARTS | 1) * VECTOR_BYTES; /* An odd pitch spreads over the sets. */
+    const bool is_reused =
+        uses * PARTS > 2 * REAL_ROWS && s->k * p.columns * SCALAR_BYTES > CACHED_BYTES;
+    p.packs = p.columns < LANES || is_reused;
+    p.packed_pitch = (s->k | 1) * VECTOR_BYTES; /* An odd pitch spreads over the sets. */
     p.segments_end = p.segments + s->count;
     const char *packed = s->self->scratch;
-    for (int64_t i = 0; i < s->count; packed += s->terms[i++].k * PARTS * VECTOR_BYTES) {
+    for (int64_t i = 0; i < s->count; packed += s->terms[i++].k * VECTOR_BYTES) {
         const term *t = &s->terms[i];
         p.segments[i] = (segment){t->at[a],
                                   t->at[b],
@@ -250,6 +233,6 @@ static void multiply_panels(block_sum *s, const axis_list *axes, int across) {
         p.packs |= p.segments[i].b_pitch != SCALAR_BYTES;
     }
     for (segment *x = p.segments; x < p.segments_end; x++)
-        x->panel_step = p.packs ? PARTS * VECTOR_BYTES : x->b_step;
+        x->panel_step = p.packs ? VECTOR_BYTES : x->b_step;
     run_loops(&p, p.loops.rank, false);
 }

@@ -1,5 +1,5 @@
 /* A sum of products for one block of C. Each term is a product whose K is a single axis. */
-#include "small/product.h"
+#include "small/strided.h"
 
 enum { MAX_TERMS = 32 };
 

@@ -1,17 +1,34 @@
-"""Explains a product of block-sparse tensors."""
+"""Explains a call on given arrays, which may be block-sparse."""
 
+from collections.abc import Sequence
 from math import prod
+from typing import Any
 
+from einsmith.frontends.subscripts import Subscripts
 from einsmith.ir.dtypes import name_of
 from einsmith.planning.blocks import BlockProducts
+from einsmith.reports.explanation.plans import explain
 from einsmith.reports.explanation.report import Explanation, Lines, Section, prediction_lines
 from einsmith.reports.facts import Facts
+from einsmith.runtime import sparse
+from einsmith.runtime.contractions import plan_of
+from einsmith.runtime.options import Options
 from einsmith.runtime.sparse.contractions import BlockCall
 from einsmith.runtime.work import flops_of
 from einsmith.targets.cpu.sparse.schedule import SparseSchedule
 
 
-def explain_blocks(call: BlockCall) -> Explanation:
+def explain_call(
+    subscripts: str | Subscripts, given: Sequence[Any], options: Options
+) -> Explanation:
+    if handler := sparse.handler_of(given):
+        return _explain_blocks(handler.prepared(subscripts, given, options)[0])
+    if plan := plan_of(subscripts, given, options):
+        return explain(plan)
+    return Explanation.of([("The result is a view, so nothing runs.", [])], {"steps": []})
+
+
+def _explain_blocks(call: BlockCall) -> Explanation:
     text, _, sizes = call.equation.caption()
     title = f"{text}  {' '.join(f'{x}={n}' for x, n in sizes)}  {name_of(call.dtype)}, block-sparse"
     sections: list[Section] = [(title, [])]
@@ -60,6 +77,6 @@ def _lines(step: Facts) -> Lines:
     if step["route"] == "numpy":
         yield "route", "NumPy, a product at a time, since no kernel takes it"
         return
-    yield "kernel", "sparse: one launch, which runs each product on the small kernel"
+    yield "route", "our sparse kernel, which runs all the products as one launch"
     yield "threads", f"{step['threads']}, sharing {step['tasks']} task(s) of equal predicted time"
     yield from prediction_lines(step)

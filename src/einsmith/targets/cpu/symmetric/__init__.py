@@ -1,0 +1,1 @@
+"""The symmetric kernel, which computes half of a product of a tensor with itself."""
