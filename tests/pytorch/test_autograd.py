@@ -79,17 +79,16 @@ def test_only_what_needs_a_gradient_gets_one():
     (a,), b = leaves((30, 40), dtype=torch.bfloat16), torch.ones(40, 20, dtype=torch.bfloat16)
     es.einsum("ij,jk,k->", a, b, b[0]).backward()
     assert torch.equal(a.grad, torch.full_like(a, 20))
-    with pytest.raises(ValueError, match="cannot record"):
-        es.compile("ij,jk", {"i": 30, "j": 40, "k": 20}, dtype="bfloat16")(a, b)
+    es.compile("ij,jk", {"i": 30, "j": 40, "k": 20}, dtype="bfloat16")(a, b).sum().backward()
+    assert torch.equal(a.grad, torch.full_like(a, 40))
 
 
-def test_a_compiled_kernel_refuses_a_tangent_rather_than_lose_it():
+def test_a_compiled_kernel_carries_a_tangent():
     forward, ones = torch.autograd.forward_ad, torch.ones(5)
     kernel = es.compile("i,i", {"i": 5}, dtype="float32")
     with forward.dual_level():
         assert kernel(ones, ones) == 5
-        with pytest.raises(ValueError, match="has a tangent"):
-            kernel(forward.make_dual(ones, ones), ones)
+        assert forward.unpack_dual(kernel(forward.make_dual(ones, 2 * ones), ones)).tangent == 10
 
 
 @pytest.mark.parametrize("order", ["C", "F", "A", "K"])

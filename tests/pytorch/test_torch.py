@@ -99,15 +99,14 @@ def test_a_class_that_handles_operators_itself_is_given_ours():
         assert torch.equal(both.b, -both.a)
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
 def test_a_trace_never_takes_a_kernels_result_for_a_constant():
     from torch.fx.experimental.proxy_tensor import make_fx
 
     dot, double = es.compile("i,i", {"i": 3}), es.compile("y[i] = 2 * a[i]", {"i": 3})
     for trace in torch.jit.trace, lambda function, x: make_fx(function)(x):
-        for function in lambda x: dot(x, x), lambda x: double(a=x):
-            with pytest.raises(TypeError, match="a compiled kernel cannot be traced"):
-                trace(function, torch.ones(3))
+        traced = trace(lambda x: dot(x, x) + double(a=x), torch.ones(3))
+        assert traced(torch.arange(3.0)).tolist() == [5, 7, 9]
 
 
 def test_torch_is_not_imported_unasked():

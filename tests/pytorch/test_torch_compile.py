@@ -269,8 +269,8 @@ def test_what_cannot_enter_a_graph_runs_beside_it():
 
     def ours(a, b):
         searched = es.einsum("ij,jk,kl", a, a, a, optimize=opt_einsum.DynamicProgramming())
-        plain = es.einsum("ij,jk,kl", b, b, b) + es.conv(b, filters)
-        return searched + kernel(a, a) + program(a=a) + torch.from_numpy(plain)
+        plain = es.einsum("ij,jk,kl", b, b, b) + es.conv(b, filters) + kernel(b, b) + program(a=b)
+        return searched + torch.from_numpy(plain)
 
     graphs = []
     compiled = torch.compile(ours, backend=lambda graph, _: graphs.append(graph.code) or graph)

@@ -196,10 +196,9 @@ def test_functionalize(name):
         func.jvp(func.functionalize(ours), tuple(given), tuple(given))
 
 
-def test_a_compiled_kernel_is_not_functionalized():
+def test_a_compiled_kernel_is_functionalized():
     kernel = es.compile("ik,kj->ij", {"i": 2, "j": 2, "k": 2})
-    with pytest.raises(TypeError, match="cannot be functionalized"):
-        func.functionalize(kernel)(*torch.ones(2, 2, 2, dtype=torch.float64))
+    assert (func.functionalize(kernel)(*torch.ones(2, 2, 2, dtype=torch.float64)) == 2).all()
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from os import PathLike
@@ -21,11 +22,12 @@ from einsmith.frontends.workload import Workload
 from einsmith.ir.dtypes import DType, as_dtype, can_cast, convert, is_all_finite, name_of
 from einsmith.ir.layouts import Layout
 from einsmith.planning.target import ALWAYS_KERNELS, Policy
-from einsmith.pytorch import is_compiling, refuse_tracing, untraced
+from einsmith.pytorch import adapter, is_compiling, is_intercepted, traced
+from einsmith.pytorch.public import name_for
 from einsmith.reports.explanation.report import Explanation
 from einsmith.runtime import constants as constant_arrays
 from einsmith.runtime import contractions, dispatch, recording
-from einsmith.runtime.arrays import is_on_gpu, place_of, shape_of
+from einsmith.runtime.arrays import NeedsAdapter, is_on_gpu, place_of, shape_of
 from einsmith.runtime.cpu import small_calls
 from einsmith.runtime.cpu.operands import HostOperands
 from einsmith.runtime.dispatch import shortcut
@@ -67,8 +69,13 @@ class Kernel(ABC):
         self._given, self._text, self._sizes = problem, problem.text, problem.sizes
         self._dtype, self._target, self._policy, self._layouts = dtype, target, policy, layouts
         self._device, self._request = gpu_named(target), object()
+        self._name = name_for(self)
         self._given.workload(dtype).check_limits()
         self._prepare()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy may outlive its original, so it needs a name of its own."""
+        vars(self).update(state, _name=name_for(self))
 
     @abstractmethod
     def _workload(self) -> Workload:
@@ -174,7 +181,7 @@ class _ContractionKernel(Kernel):
     ) -> Any:
         """`alpha * product + beta * out`. Operands may have any strides, and narrower types."""
         if DYNAMO in sys.modules and is_compiling():
-            return untraced(self, *operands, out=out, alpha=alpha, beta=beta)
+            return traced(self._name, *operands, out=out, alpha=alpha, beta=beta)
         # As in `einsum`, the commonest call's look-up is written out. It has passed the checks.
         if out is None and alpha is _ONE and beta is _ZERO and len(operands) == 2:
             a, b = operands
@@ -185,9 +192,9 @@ class _ContractionKernel(Kernel):
                 key = (self._request, a.shape, a.strides, a.dtype, b.shape, b.strides, b.dtype)
                 if call := shortcut(key):
                     return call(a, b)
-        refuse_tracing(operands)
-        scales = make_scales(alpha, beta)
-        request = self._request if out is None and scales is UNSCALED else None
+        is_operator = is_intercepted(operands, out)
+        scales = (adapter().traced_scales if is_operator else make_scales)(alpha, beta)
+        request = self._request if out is None and scales is UNSCALED and not is_operator else None
         if request and (result := dispatch.by_shortcut(request, operands)) is not None:
             return result
         if len(operands) != len(self._problem.subscripts.inputs):
@@ -202,7 +209,10 @@ class _ContractionKernel(Kernel):
         if request and not self._device:
             small_calls.entry_for(self._dtype)  # The next call may then skip all this.
         options = Options(out, self._dtype, policy=self._policy, scales=scales)
-        return contractions.contract(self._text, operands, options, request)
+        if not is_operator:
+            with suppress(NeedsAdapter):
+                return contractions.contract(self._text, operands, options, request)
+        return adapter().contract(self._text, operands, options)
 
     def _wrong_shape(self, at: int, shape: tuple[int, ...], expected: tuple[int, ...]) -> str:
         labels = self._problem.subscripts.inputs[at]
@@ -261,9 +271,8 @@ class _ProgramKernel(Kernel):
         `out` takes the array to write, or a tuple with an array or None for each output.
         """
         if is_compiling():
-            return untraced(self, *operands, **named)
+            return traced(self._name, *operands, **named)
         outs = {} if "out" in self._names else self._outs(named.pop("out", None), named)
-        refuse_tracing([*named.values(), *outs.values()])
         if named.keys() != self._names.keys():
             named = spelled_like(named, self._names)
         if operands or named.keys() != self._names.keys():
@@ -281,8 +290,17 @@ class _ProgramKernel(Kernel):
         if not present and self._device:
             raise TypeError("on a GPU at least one input must be an array, to say which device")
         request, arrays = (self._request, present), list(every.values())
-        result = run_program(request, arrays, present, partial(self._bind, present))
-        return (result,) if self._returns_tuple and type(result) is not tuple else result
+        bind = partial(self._bind, present)
+        if not is_intercepted(arrays):
+            try:
+                result = run_program(request, arrays, present, bind)
+                return (result,) if self._returns_tuple and type(result) is not tuple else result
+            except NeedsAdapter:
+                pass
+        results = adapter().run_program(
+            request, self._program, every, bind, self._sizes, self._dtype
+        )
+        return results if self._returns_tuple else results[0]
 
     def _outs(self, out: Any, named: Mapping[str, Any]) -> dict[str, Any]:
         """Returns the arrays that the caller gave for outputs that are not inputs too."""

@@ -39,6 +39,7 @@ class CheckedProgram:
     elements: tuple[Element, ...]
     types: Mapping[str, DType]
     tables: frozenset[str]  # These inputs are index arrays.
+    shifted: frozenset[tuple[str, int]]  # These axes of those tensors may have any extent.
 
     @cached_property
     def indices(self) -> dict[str, int]:
@@ -66,9 +67,8 @@ class CheckedProgram:
         for name, uses in by_tensor.items():
             if name not in known:
                 known[name] = _least_shape(uses if name in given else uses[:1], sizes)
-            shifted = _shifted_axes(uses)
             for use in uses:
-                if problem := _mismatch(use, known[name], sizes, shifted, name in self.tables):
+                if problem := _mismatch(use, known[name], sizes, self.shifted, name in self.tables):
                     fail(use.at, problem)
         statements = translate(self.notation.assignments, self.types, sizes, known)
         inputs = {name: known[name] for name in self.inputs}
@@ -83,9 +83,8 @@ class CheckedProgram:
         keeps its usual size.
         """
         known, found = dict(shapes), _plain_extents(self.elements, shapes)
-        shifted = _shifted_axes(self.elements)
         for element, axis, extent in _axes(self.elements[::-1], shapes):
-            if (index := _sized_by(element, axis)) and (element.tensor, axis) not in shifted:
+            if (index := _sized_by(element, axis)) and (element.tensor, axis) not in self.shifted:
                 found[index] = extent
         for target, _, value in self.notation.assignments:
             reads = elements_in(value)
@@ -161,18 +160,17 @@ def _least_extent(uses: Sequence[Element], axis: int, sizes: Sizes) -> int:
     return max(0, *extents)
 
 
-def _shifted_axes(elements: Sequence[Element]) -> set[tuple[str, int]]:
-    """Returns the axes that may have any extent, each as its tensor's name and its number."""
-    return {
+def _shifted_axes(elements: Sequence[Element]) -> frozenset[tuple[str, int]]:
+    return frozenset(
         (x.tensor, axis)
         for x in elements
         for axis, subscript in enumerate(x.subscripts)
         if x.is_affine(axis) and not subscript.index
-    }
+    )
 
 
 def _mismatch(
-    use: Element, shape: Shape, sizes: Sizes, shifted: set[tuple[str, int]], is_table: bool
+    use: Element, shape: Shape, sizes: Sizes, shifted: frozenset[tuple[str, int]], is_table: bool
 ) -> str | None:
     if len(shape) != len(use.subscripts):
         return f"{use.tensor} has {len(use.subscripts)} subscript(s), but its shape is {shape}"
@@ -232,7 +230,8 @@ def check_program(
     types = dict.fromkeys(ranks, summed_in(dtype)) | dict.fromkeys((*inputs, *wanted), dtype)
     tables = _index_arrays(notation, elements)
     types |= dict.fromkeys(tables, INT64)
-    return CheckedProgram(notation, tuple(inputs), wanted, tuple(elements), types, tables)
+    shifted = _shifted_axes(elements)
+    return CheckedProgram(notation, tuple(inputs), wanted, tuple(elements), types, tables, shifted)
 
 
 def _index_arrays(notation: Notation, elements: Sequence[Element]) -> frozenset[str]:

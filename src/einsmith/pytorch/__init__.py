@@ -1,12 +1,12 @@
 """The PyTorch adapter: autograd, `torch.func`, autocast and `torch.compile`, on any device.
 
-A call becomes PyTorch's own views around two operators, whose derivatives and batched forms are
-again those two, so that all of them run on our kernels. This file says when a call needs that,
+A call becomes PyTorch's own views around our operators, whose derivatives and batched forms are
+again our operators, so that all of them run on our kernels. This file says when a call needs that,
 and imports nothing of PyTorch's. The others are imported on first use, which registers them.
 """
 
 import sys
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from functools import cache
 from importlib import import_module
 from typing import Any
@@ -36,25 +36,13 @@ def is_intercepted(given: Collection[Any], out: Any = None) -> bool:
     return has_gradient and state.torch.is_grad_enabled()
 
 
-def refuse_tracing(given: Iterable[Any]) -> None:
-    """For a call that is no operator: a trace would keep its result as a constant."""
-    if "torch" not in sys.modules or not any(map(is_tensor, given)):
-        return
-    if not (state := torch_state()).is_transforming():
-        return
-    if state.is_tracing():
-        raise TypeError("a compiled kernel cannot be traced; einsum, contract and conv can")
-    if "Functionalize" in state.transforms():  # whose tensors' memory does not hold their values
-        raise TypeError("a compiled kernel cannot be functionalized; einsum, contract and conv can")
-
-
 @cache
 def adapter() -> Any:
     return import_module("einsmith.pytorch.operators")
 
 
-def traced(name: str, *arguments: Any, **options: Any) -> Any:
-    """Stands for the public function of that name, while `is_compiling`."""
+def traced(name: str, /, *arguments: Any, **options: Any) -> Any:
+    """Stands for the public function or the compiled kernel of that name, while `is_compiling`."""
     from einsmith.pytorch import compiling
 
     return compiling.call(name, *arguments, **options)

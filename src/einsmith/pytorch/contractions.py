@@ -16,7 +16,13 @@ from einsmith.planning.pairwise import plan_path
 from einsmith.pytorch.product import product, spelled
 from einsmith.pytorch.registration import PrecisionArgument, as_argument
 from einsmith.pytorch.scales import is_known_as, times_beta
-from einsmith.pytorch.tensors import as_tensor, autocast, example_layout, example_of
+from einsmith.pytorch.tensors import (
+    as_tensor,
+    autocast,
+    check_unrecorded,
+    example_layout,
+    example_of,
+)
 from einsmith.runtime import orders
 from einsmith.runtime.options import Options
 from einsmith.runtime.promotion import check_casting, integer_sum_type, resolve_types
@@ -35,7 +41,7 @@ def run(subscripts: str | Subscripts, given: Sequence[Any], options: Options) ->
     tensors = [as_tensor(x, f"operand {at}") for at, x in enumerate(given)]
     out, (alpha, beta) = options.out, options.scales
     if out is not None:
-        _check_unrecorded(out, tensors)
+        check_unrecorded(out, tensors)
     equation = _bound(subscripts, tuple([example_of(x.shape) for x in tensors]))
     if out is None and options.dtype is None and torch_state().has_autocast():
         tensors = _autocast(equation, tensors)
@@ -75,15 +81,6 @@ def run(subscripts: str | Subscripts, given: Sequence[Any], options: Options) ->
         wide = torch_dtype(summed_in(common_type((types.common, as_dtype(out.dtype)))))
         result = result + times_beta(out.to(wide), beta)
     return out.copy_(result)
-
-
-def _check_unrecorded(out: Any, tensors: Sequence[Any]) -> None:
-    if not isinstance(out, torch.Tensor) or (
-        torch.is_grad_enabled() and any(x.requires_grad for x in (out, *tensors))
-    ):
-        raise ValueError(
-            "out= cannot record a gradient; leave it out, or call under torch.no_grad()"
-        )
 
 
 @lru_cache(maxsize=1024)

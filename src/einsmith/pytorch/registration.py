@@ -1,4 +1,4 @@
-"""What the two operators share: their library, and how their rules reach PyTorch."""
+"""What the operators share: their library, and how their rules reach PyTorch."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,7 +15,6 @@ from einsmith.runtime.torch_state import PLAIN_TYPES, torch_state
 
 _state = torch_state()
 _library = torch.library.Library("einsmith", "DEF")
-_MOST_TENSORS = 3  # they come first among an operator's arguments
 
 PrecisionArgument = bool | str  # It is an operator's last: whether TF32 is allowed, or a name.
 
@@ -29,17 +28,20 @@ def register(name: str, schema: str, rules: Any) -> Callable[..., Any]:
     """
     run, backward = _kept_from_dynamo(rules.run), _kept_from_dynamo(rules.backward)
     _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
-    _library.impl(name, _kept_from_dynamo(torch.no_grad()(rules.run)), "CompositeExplicitAutograd")
     packet = getattr(torch.ops.einsmith, name)
-    operator = packet.default
-    torch.library.register_fake(operator, rules.fake, lib=_library)
-    torch.library.register_vmap(operator, partial(rules.mapped, operator), lib=_library)
+    operator = bare = packet.default
+    own = rules
+    if schema.endswith("Tensor[]"):
+        own, operator = _ListRules(rules), partial(_with_list, bare)
+    _library.impl(name, _kept_from_dynamo(torch.no_grad()(own.run)), "CompositeExplicitAutograd")
+    torch.library.register_fake(bare, own.fake, lib=_library)
+    torch.library.register_vmap(bare, partial(own.mapped, operator), lib=_library)
     torch.library.register_autograd(
-        operator, backward, setup_context=rules.setup_context, lib=_library
+        bare, _kept_from_dynamo(own.backward), setup_context=own.setup_context, lib=_library
     )
 
     def count_flops(*arguments: Any, out_val: Any = None) -> Any:
-        return rules.flops(*arguments)
+        return own.flops(*arguments)
 
     register_flop_formula(packet, get_raw=True)(count_flops)
 
@@ -58,7 +60,7 @@ def register(name: str, schema: str, rules: Any) -> Callable[..., Any]:
     )
 
     def call(*arguments: Any) -> Any:
-        if _needs_dispatcher(arguments[:_MOST_TENSORS]):
+        if _needs_dispatcher(arguments):
             for formulas in _state.flop_formulas_in_use():  # it may be older than the operator
                 formulas.setdefault(packet, count_flops)
             return (operator if _is_functionalized() else dispatched)(*arguments)
@@ -82,6 +84,46 @@ def as_argument(precision: str | None) -> PrecisionArgument:
 
 def precision_in(argument: PrecisionArgument) -> str | None:
     return "tf32" if argument is True else argument or None
+
+
+class _ListRules:
+    """The rules of an operator whose last argument and whose result are lists of tensors.
+
+    A `Function` sees no tensor in a list, so the rules that it wraps take them one by one.
+    """
+
+    def __init__(self, rules: Any) -> None:
+        self._rules = rules
+
+    def run(self, *arguments: Any) -> list[Any]:
+        return list(self._rules.run(*_spread(arguments)))
+
+    def fake(self, *arguments: Any) -> list[Any]:
+        return list(self._rules.fake(*_spread(arguments)))
+
+    def flops(self, *arguments: Any) -> Any:
+        return self._rules.flops(*_spread(arguments))
+
+    def setup_context(self, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        self._rules.setup_context(ctx, _spread(inputs), output)
+
+    def backward(self, ctx: Any, gradients: list[Any]) -> tuple[Any, ...]:
+        """PyTorch takes any empty list for one of tensors, and wants an empty list back."""
+        others = [[] if x == [] else None for x in ctx.needs_input_grad[:-1]]
+        return *others, list(self._rules.backward(ctx, *gradients)[len(others) :])
+
+    def mapped(self, call: Any, info: Any, axes: Any, *arguments: Any) -> tuple[Any, Any]:
+        results, places = self._rules.mapped(call, info, _spread(axes), *_spread(arguments))
+        return list(results), list(places)
+
+
+def _spread(arguments: Sequence[Any]) -> tuple[Any, ...]:
+    return *arguments[:-1], *arguments[-1]
+
+
+def _with_list(operator: Any, *arguments: Any) -> tuple[Any, ...]:
+    tensors = [x for x in arguments if isinstance(x, torch.Tensor)]
+    return tuple(operator(*arguments[: -len(tensors)], tensors))
 
 
 def _function(name: str, **methods: Callable[..., Any]) -> Any:
@@ -140,14 +182,18 @@ def save_factors(ctx: Any, first: Any, second: Any) -> None:
 
 
 @contextmanager
-def product_rule(ctx: Any, first_tangent: Any, second_tangent: Any) -> Iterator[Sequence[Any]]:
-    """The pairs of factors whose products add up to the result's tangent.
+def primals(ctx: Any) -> Iterator[Sequence[Any]]:
+    """The saved tensors without their tangents, for a `jvp` to work with.
 
     PyTorch turns forward mode off inside `jvp`, which would lose an outer `jvp`'s tangents.
     """
     with _state.forward_mode_enabled():
-        first, second = (
-            x if x is None else forward_ad.unpack_dual(x, level=0)[0] for x in ctx.saved_tensors
-        )
+        yield [x if x is None else forward_ad.unpack_dual(x, level=0)[0] for x in ctx.saved_tensors]
+
+
+@contextmanager
+def product_rule(ctx: Any, first_tangent: Any, second_tangent: Any) -> Iterator[Sequence[Any]]:
+    """The pairs of factors whose products add up to the result's tangent."""
+    with primals(ctx) as (first, second):
         pairs = [(first_tangent, second)] * (first_tangent is not None)
         yield pairs + [(first, second_tangent)] * (second_tangent is not None)

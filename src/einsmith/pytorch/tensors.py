@@ -25,6 +25,15 @@ def as_tensor(given: Any, name: str) -> Any:
     return torch.from_numpy(array.copy(order="K"))
 
 
+def check_unrecorded(out: Any, tensors: Sequence[Any]) -> None:
+    if not isinstance(out, torch.Tensor) or (
+        torch.is_grad_enabled() and any(x.requires_grad for x in (out, *tensors))
+    ):
+        raise ValueError(
+            "out= cannot record a gradient; leave it out, or call under torch.no_grad()"
+        )
+
+
 def example_layout(tensor: Any) -> Layout:
     dtype = as_dtype(tensor.dtype)
     strides = tuple([step * dtype.itemsize for step in example_of(tensor.stride())])

@@ -40,13 +40,6 @@ class TorchState:
             self._has_transforms() or self._count_dispatch_modes() or self._is_jit_tracing()
         )
 
-    def is_tracing(self) -> bool:
-        """Whether `torch.jit.trace` or `make_fx` is recording a graph."""
-        core = self.torch._C
-        return bool(
-            self._is_jit_tracing() or core._get_dispatch_mode(core._TorchDispatchModeKey.PROXY)
-        )
-
     def transforms(self) -> set[str]:
         """Returns those of `torch.func` that are at work: Vmap, Grad, Jvp or Functionalize."""
         return {x.key().name for x in self.torch._C._functorch.get_interpreter_stack() or ()}
