@@ -25,10 +25,10 @@ def script():
 
 def test_a_family_overrules_its_vendor_and_an_unknown_one_has_the_default(monkeypatch):
     newer = costs.Costs(gemm=costs.GemmCosts(tile_cycles=11))
-    monkeypatch.setitem(costs.FAMILIES, "AuthenticAMD 99", newer)
-    assert costs.costs_for("AuthenticAMD", "99") is newer
-    assert costs.costs_for("AuthenticAMD", "25") is costs.ZEN
-    assert costs.costs_for("", "") is costs.GENERIC
+    monkeypatch.setitem(costs.FAMILIES, "AuthenticAMD 99 avx2", newer)
+    assert costs.costs_for("AuthenticAMD", "99", "avx2") is newer
+    assert costs.costs_for("AuthenticAMD", "99", "avx512") is costs.ZEN
+    assert costs.costs_for("", "", "portable") is costs.GENERIC
 
 
 def test_the_fit_recovers_the_record_that_made_the_timings(script):

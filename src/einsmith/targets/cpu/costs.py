@@ -10,7 +10,7 @@ from typing import NamedTuple
 class CoreCosts(NamedTuple):
     multiply_adds_per_cycle: float = 2  # These are of whole vectors.
     loads_per_cycle: float = 2
-    latency_cycles: float = 4  # A multiply-add takes this long.
+    latency_cycles: float = 4.4  # A multiply-add takes 4, and a tile with no sums to spare stalls.
     issue_cycles: float = 0.05  # Each load of a microkernel also takes an issue slot.
     stall_factor: float = 1.7  # Moves stall for this much longer where no arithmetic hides them.
     exposed_share: float = 0.4  # Memory overlaps with the core, but this share of the lesser shows.
@@ -224,7 +224,7 @@ class PadCosts(NamedTuple):
 class ThreadCosts(NamedTuple):
     least_cycles: int = 30_000  # Less work than this does not repay waking a thread.
     task_cycles: float = 1_500
-    late_share: float = 0.2  # The others wait this share of a task for a slowed or late thread.
+    late_share: float = 0.06  # The others wait this share of a task for a slowed or late thread.
     split_k_cycles: float = 20_000  # Each thread pays this for the pass that adds up the parts.
     split_k_byte_cycles: float = 0.5
 
@@ -262,9 +262,9 @@ GENERIC = Costs()
 # Zen's L3 serves a few cores, not a whole mesh, and is so near that prefetching only costs time.
 ZEN = Costs(memory=MemoryCosts(prefetches_from_l3=False))
 
-# A key is a vendor as Linux names it, with or without the number of a family.
+# A key is a vendor as Linux names it, alone or with a family's number and an instruction set.
 FAMILIES = {"AuthenticAMD": ZEN}
 
 
-def costs_for(vendor: str, family: str) -> Costs:
-    return FAMILIES.get(f"{vendor} {family}") or FAMILIES.get(vendor, GENERIC)
+def costs_for(vendor: str, family: str, isa: str) -> Costs:
+    return FAMILIES.get(f"{vendor} {family} {isa}") or FAMILIES.get(vendor, GENERIC)

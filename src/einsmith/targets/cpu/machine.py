@@ -106,8 +106,8 @@ def this_machine() -> Machine:
     if "model" in facts:
         name += f" (family {facts.get('cpu family')}, model {facts['model']})"
     gigahertz = max(float(facts.get("cpu MHz", 3000)) / 1000, 2.0)  # An idle core reports less.
-    costs = costs_for(*processor_family())
     isa, features = _chosen_instruction_set(), _features()
+    costs = costs_for(*processor_family(), isa.name)
     usable = [x for x in MICROKERNELS if x.isa == isa.name and features.issuperset(x.requires)]
     left_out = {*os.environ.get("EINSMITH_WITHOUT", "").lower().replace(",", " ").split(), *_failed}
     usable = [x for x in usable if x.name not in left_out]

@@ -267,11 +267,24 @@ static void wait_for_invitation(helper *h) {
     pthread_mutex_unlock(&h->lock);
 }
 
+/* Waking a thread takes microseconds, so each seat wakes only a few, which wake the next. */
+static void wake_after(int seat, int threads) {
+    enum { FEW = 8 };
+    for (int next = seat * FEW + 1; next <= (seat + 1) * FEW && next < threads; next++) {
+        helper *h = &helpers[next];
+        if (!h->asleep) continue;
+        pthread_mutex_lock(&h->lock);
+        pthread_mutex_unlock(&h->lock);
+        pthread_cond_signal(&h->wake);
+    }
+}
+
 static void *help(void *argument) {
     helper *h = argument;
     for (;;) {
         wait_for_invitation(h);
         if (!atomic_compare_exchange_strong(&h->state, &(int){INVITED}, WORKING)) continue;
+        wake_after((int)(h - helpers), h->job->threads);
         /* If it gets no scratch memory, the others take its tasks. */
         take_part(&(member){.job = h->job, .seat = (int)(h - helpers)});
         h->state = IDLE;
@@ -303,15 +316,6 @@ static int add_seats(int wanted) {
     return seats;
 }
 
-static void invite(helper *h, job *j) {
-    h->job = j;
-    h->state = INVITED;
-    if (!h->asleep) return;
-    pthread_mutex_lock(&h->lock);
-    pthread_mutex_unlock(&h->lock);
-    pthread_cond_signal(&h->wake);
-}
-
 static void wait_a_little(member *first, int spin) {
     relax();
     if (spin % 64) return;
@@ -326,7 +330,12 @@ static void dismiss(helper *h, member *first) {
 
 static bool run_with_helpers(member *first) {
     job *j = first->job;
-    for (int seat = 1; seat < j->threads; seat++) invite(&helpers[seat], j);
+    /* The last seats come first, so that a helper is invited before another can wake it. */
+    for (int seat = j->threads - 1; seat > 0; seat--) {
+        helpers[seat].job = j;
+        helpers[seat].state = INVITED;
+    }
+    wake_after(0, j->threads);
     const bool had_memory = take_part(first);
     if (!had_memory) j->cancelled = true;
     for (int seat = 1; seat < j->threads; seat++) dismiss(&helpers[seat], first);
