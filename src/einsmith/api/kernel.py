@@ -34,6 +34,7 @@ from einsmith.runtime.dispatch import shortcut
 from einsmith.runtime.options import Options
 from einsmith.runtime.programs import Binding, run_program
 from einsmith.runtime.scales import UNSCALED, make_scales
+from einsmith.runtime.set_ups import SetUps
 from einsmith.runtime.targets import gpu_named, target_named, this_cpu
 from einsmith.runtime.threads import get_num_threads
 from einsmith.runtime.torch_state import DYNAMO
@@ -259,11 +260,14 @@ class _ProgramKernel(Kernel):
             if is_all_finite(self._constants[name]):
                 self._finite |= {name}
         self._names = {name: None for name in workload.inputs if name not in constants}
-        self._own_workload = replace(workload, finite=self._finite)
+        self._own_workload, self._set_ups = self._with_constants(workload), SetUps()
         super().__init__(formula, dtype, target, policy, layouts)
 
     def _workload(self) -> Workload:
         return self._own_workload
+
+    def _with_constants(self, workload: Workload) -> Workload:
+        return replace(workload, finite=self._finite, constants=frozenset(self._constants))
 
     def __call__(self, /, *operands: Any, **named: Any) -> Any:
         """Arrays may have any strides, and narrower types. None stands for zeros.
@@ -343,7 +347,7 @@ class _ProgramKernel(Kernel):
         if not self._policy.fixes_shape:
             sizes = self._program.sizes_from(shapes, sizes)
         declared = self._shapes if self._policy.fixes_shape else {}
-        workload = replace(self._program.bind(sizes, {**declared, **shapes}), finite=self._finite)
+        workload = self._with_constants(self._program.bind(sizes, {**declared, **shapes}))
         for name in workload.changed:
             if name not in seen:
                 raise TypeError(f"{name} is added to, so it cannot be None")
@@ -363,7 +367,7 @@ class _ProgramKernel(Kernel):
                     f"{name} is added to, so it must be {name_of(self._dtype)}, "
                     f"not {name_of(dtype)}"
                 )
-        return Binding(workload, seen, self._policy)
+        return Binding(workload, seen, self._policy, set_ups=self._set_ups)
 
 
 def compile(

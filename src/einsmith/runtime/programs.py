@@ -12,6 +12,7 @@ from einsmith.runtime import arrays, dispatch, recording
 from einsmith.runtime.contractions import contract_operands
 from einsmith.runtime.operands import Extents, Operand, Operands, PreparedCall
 from einsmith.runtime.scales import UNSCALED
+from einsmith.runtime.set_ups import SetUps, with_set_up
 
 
 class Binding(NamedTuple):
@@ -21,6 +22,7 @@ class Binding(NamedTuple):
     seen: dict[str, Layout]  # It has the inputs that are present and then any `out`, in order.
     policy: Policy
     result_shapes: Mapping[str, Shape] = {}  # These are the caller's, where they differ.
+    set_ups: SetUps | None = None  # A workload that has constants needs this.
 
 
 Bind = Callable[[list[Layout]], Binding]
@@ -45,7 +47,7 @@ def _run(request: Hashable, operands: Operands, bind: Bind) -> Any:
 def _prepare(request: Hashable, bind: Bind, operands: Operands) -> PreparedCall:
     described = operands.described()
     native = [x._replace(dtype=common_type([x.dtype])) for x, _, _ in described]
-    workload, seen, policy, result_shapes = bind(native)
+    workload, seen, policy, result_shapes, set_ups = bind(native)
     names, outputs = list(seen), workload.program.outputs
     written = {
         at: f"{name} is added to" if name in workload.inputs else f"the out for {name} is written"
@@ -77,6 +79,7 @@ def _prepare(request: Hashable, bind: Bind, operands: Operands) -> PreparedCall:
     else:
         inputs = [operands.handles[names.index(name)] for name in workload.inputs]
         executor = dispatch.executor_of(workload, layouts, target, policy, operands, inputs)
+    executor = with_set_up(executor, set_ups) if set_ups else executor
     every = [*names, *new]
     extents, places = Extents(native), [every.index(name) for name in outputs]
     order = [every.index(name) for name in executor.plan.arguments]

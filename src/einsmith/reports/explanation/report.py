@@ -6,11 +6,12 @@ from math import prod
 
 from einsmith.extras import how_to_install
 from einsmith.ir import Statement
-from einsmith.ir.dtypes import name_of
-from einsmith.planning.plan import Launch, Library, Plan, steps_in, tile_threads
+from einsmith.ir.dtypes import name_of, summed_in
+from einsmith.planning.plan import Launch, Library, Plan, Transform, steps_in, tile_threads
 from einsmith.planning.view import C, View, make_view
 from einsmith.reports.facts import Facts
 from einsmith.runtime.work import flops_of
+from einsmith.targets.cpu.machine import this_machine
 from einsmith.units import format_bytes, format_flops, format_seconds
 
 Lines = Iterator[tuple[str, str]]
@@ -69,11 +70,17 @@ def report(
     title = workload.text.strip() + ("\n" if "[" in workload.text else "  ") + f"{sizes}  {dtype}"
     sections: list[Section] = [(title, [])]
     sharing = tile_threads(plan.root)
+    for step in plan.set_up.steps if plan.set_up else ():
+        sections.append((f"Set-up, once for the constants: {step.statement}", ()))
     for number, (step, repeats) in enumerate(steps_in(plan.root), 1):
         facts: Facts = {"statement": str(step.statement), "route": step.route, "repeats": repeats}
         if isinstance(step, Library):
             facts["reason"] = step.reason.value
             rows = [("route", step.reason.value)]
+            if isinstance(transform := step.statement, Transform):
+                facts |= _fft_facts(plan, transform)
+                rows.append(("transform", "{lines:,} line(s) of {length:,} points".format(**facts)))
+                rows.append(("predicted", format_seconds(facts["predicted_seconds"])))
         else:
             is_product = isinstance(step.statement, Statement) and step.route not in ("pad", "nest")
             facts |= _view_facts(as_planned(plan, step)[1]) if is_product else {}
@@ -86,7 +93,7 @@ def report(
         sections.append((f"Step {number}: {_wrapped(step.statement)}", rows))
     seconds = [x.get("predicted_seconds", 0) * x["repeats"] / x["loop_threads"] for x in steps]
     if len(steps) > _MOST_STEPS_SHOWN:
-        sections[1:] = _slowest(sections[1:], seconds)
+        sections[-len(steps) :] = _slowest(sections[-len(steps) :], seconds)
     data: Facts = {
         "problem": workload.text,
         "sizes": dict(workload.sizes),
@@ -104,6 +111,15 @@ def report(
     if plan.tuned_steps:
         sections.append((f"Tuning overruled the cost model in {plan.tuned_steps} step(s).", ()))
     return Explanation.of(sections, data)
+
+
+def _fft_facts(plan: Plan, transform: Transform) -> Facts:
+    length = max(plan.sizes[index] for index in transform.along)
+    lines = prod(plan.sizes[x] for x in transform.output.indices if x not in transform.along)
+    real = min(transform.output.dtype, transform.factors[0].dtype, key=lambda x: x.kind == "c")
+    cycles = plan.target.fft_cycles(length, lines, lines, summed_in(real))
+    seconds = cycles / this_machine().gigahertz / 1e9
+    return {"length": length, "lines": lines, "predicted_seconds": seconds}
 
 
 def as_planned(plan: Plan, launch: Launch) -> tuple[Statement, View]:
