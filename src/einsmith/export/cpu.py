@@ -29,7 +29,10 @@ _MOST_PARTS, _MOST_PARTS_BYTES = 256, 64 << 10
 
 
 def drive(interface: Interface, threads: int) -> Driver:
-    machine = replace(this_machine(), microkernels=())
+    host = this_machine()
+    machine = replace(
+        host, microkernels=tuple(x for x in host.microkernels if x.macros is not None)
+    )
     fixed, late = (
         _ExportedCpu(machine, threads, usable_memory(), is_dynamic=x) for x in (False, True)
     )

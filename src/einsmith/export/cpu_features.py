@@ -96,7 +96,8 @@ def shared_assumptions(schedules: Sequence[AnyCpuSchedule], adds: bool) -> Assum
         members |= {"reads_result": "false", "is_unscaled": "true", "accumulates": "false"}
     types = {x for y in schedules for x in (*y.key.dtypes, *y.key.extra_dtypes)}
     types |= {sum_type_for(schedule.key.dtypes[C]) for schedule in schedules}
-    never |= _ELEMENT_TYPES - {name_of(dtype).upper() for dtype in types}
+    in_lanes = [x for y in products if y.microkernel for x in y.microkernel.lanes or ()]
+    never |= _ELEMENT_TYPES - {name.upper() for name in (*map(name_of, types), *in_lanes)}
     return Assumptions({name: _in_c(x) for name, x in macros.items()}, members, frozenset(never))
 
 

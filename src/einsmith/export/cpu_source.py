@@ -16,6 +16,7 @@ from einsmith.ir import Fused, Statement
 from einsmith.targets.cpu.machine import INSTRUCTION_SETS, PORTABLE
 from einsmith.targets.cpu.source import (
     KernelKey,
+    all_tiles,
     library_source,
     read_with_includes,
     stride_count,
@@ -78,10 +79,22 @@ def _vector_choices(key: KernelKey, schedules: Sequence[AnyCpuSchedule]) -> str:
     text = ""
     for isa in INSTRUCTION_SETS:
         if isa.vector_bytes <= key.isa.vector_bytes:
-            test = " && ".join(f"defined({macro})" for macro in isa.macros)
+            test = _are_defined(isa.macros)
             text += "#else" if isa == PORTABLE else f"#{'elif' if text else 'if'} {test}"
-            text += "\n" + vector_preamble(key, isa, *microkernels(schedules, isa))
-    return text + "#endif\n"
+            tiles, heights = microkernels(schedules, isa)
+            if key.microkernel and key.microkernel.takes_whole_vectors:
+                tiles = all_tiles(key)
+            text += "\n" + vector_preamble(key, isa, tiles, heights)
+    text += "#endif\n"
+    if key.microkernel and key.microkernel.assembly:
+        text += "/* A build for a processor without the instruction takes its plain loop. */\n"
+        text += f"#if {_are_defined(key.isa.macros + (key.microkernel.macros or ()))}\n"
+        text += "#define HAS_INSTRUCTION 1\n#else\n#define HAS_INSTRUCTION 0\n#endif\n"
+    return text
+
+
+def _are_defined(macros: Sequence[str]) -> str:
+    return " && ".join(f"defined({macro})" for macro in macros)
 
 
 def _adds(statement: Statement | Fused) -> bool:

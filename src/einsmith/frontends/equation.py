@@ -8,9 +8,10 @@ from math import isnan
 
 from einsmith.frontends.subscripts import ELLIPSIS, MAX_RANK, Labels, Subscripts, spell
 from einsmith.frontends.workload import Caption, Workload
-from einsmith.ir import Access, Affine, Program, Sizes, Statement, Term
+from einsmith.ir import Access, Affine, Constant, Program, Sizes, Statement, Term
 from einsmith.ir.dtypes import DType
 from einsmith.ir.layouts import Shape
+from einsmith.ir.semirings import Semiring
 
 RESULT = "out"
 _ZERO = Affine()
@@ -50,9 +51,18 @@ class Equation:
         return Statement(output, (Term(tuple(factors)),))
 
     def workload(
-        self, dtypes: Sequence[DType], conjugates: Sequence[bool], result_type: DType
+        self,
+        dtypes: Sequence[DType],
+        conjugates: Sequence[bool],
+        result_type: DType,
+        semiring: Semiring | None = None,
     ) -> Workload:
-        program = Program((self.statement(dtypes, conjugates, result_type),), (RESULT,))
+        statement = self.statement(dtypes, conjugates, result_type)
+        if semiring and 0 in [self.sizes[x] for x in self.sizes if x not in self.output]:
+            statement = Statement(statement.output, (), Constant(semiring.zero))
+        elif semiring:
+            statement = semiring.statement(statement.output, statement.factors)
+        program = Program((statement,), (RESULT,))
         shapes = {operand_name(at): shape for at, shape in enumerate(self.shapes)}
         names, caption = tuple(shapes), self.caption()
         shapes[RESULT] = self.output_shape

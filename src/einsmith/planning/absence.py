@@ -163,6 +163,12 @@ def without(plan: Plan, absent: frozenset[str]) -> Plan:
             statement = replace(statement, terms=(Term(factors),), epilogue=epilogue)
             own = frozenset(x.tensor for x in statement.reads if x.tensor in zeros)
             return replace(node, statement=statement, absent=own)
+        if isinstance(node, Launch) and isinstance(statement, Statement) and node.is_product:
+            is_times = isinstance(statement.epilogue, Apply) and statement.epilogue.function == "*"
+            value = map_reads(
+                statement.epilogue, lambda x: as_zeros(x) if is_times or x.tensor in lacking else x
+            )
+            return replace(node, statement=replace(statement, epilogue=value))
         assert isinstance(node, Launch | Deferred)
         return replace(node, absent=lacking)
 

@@ -6,6 +6,7 @@ from itertools import groupby
 from math import inf, prod
 from typing import NamedTuple
 
+from einsmith.ir.semirings import product_in
 from einsmith.ir import Access, Affine, Apply, Constant, Fused, Nest, Program, Statement, Term
 from einsmith.ir.dtypes import summed_in
 from einsmith.ir.layouts import Layout
@@ -156,12 +157,15 @@ class NestSearch:
         return [*early, replace(statement, terms=last.terms)]
 
     def _is_gemm(self, statement: Statement) -> bool:
-        if len(statement.factors) != 2 or len(statement.terms) != 1:
+        factors, kept = statement.factors, set(statement.kept)
+        if self._target.traits.has_semirings and (found := product_in(statement)):
+            factors, kept = found[1], set(statement.output.indices)
+        if len(factors) != 2 or len(statement.terms) > 1:
             return False
-        (a, b), kept = (set(x.indices) for x in statement.factors), set(statement.kept)
+        a, b = (set(x.indices) for x in factors)
         groups = kept & (a - b), kept & (b - a), (a & b) - kept
         extents = [prod(int(self._tensors.sizes[x]) for x in group) for group in groups]
-        smallest = min(int(self._tensors.bytes_of(x)) for x in statement.factors)
+        smallest = min(int(self._tensors.bytes_of(x)) for x in factors)
         return min(extents) >= _GEMM_EXTENT and smallest > _SMALL_OPERATOR_BYTES
 
     def _needed_after(self, end: int) -> set[str]:

@@ -24,6 +24,7 @@ def signature(view: View) -> dict[str, Any]:
         "factors": 1 + view.has_b,
         "epilogue": str(view.epilogue),
         "bounds": list(map(list, view.bounds)),
+        **({"semiring": view.semiring} if view.semiring else {}),
     }
 
 

@@ -54,6 +54,7 @@ class View:
     epilogue: Expression = TOTAL  # Its reads are named "0", "1", ..., so that it can key a kernel.
     extra_dtypes: tuple[DType, ...] = ()
     bounds: tuple[Bound, ...] = ()
+    semiring: str | None = None  # Its operations take the place of the sum and the product.
 
     @property
     def axes(self) -> tuple[Axis, ...]:

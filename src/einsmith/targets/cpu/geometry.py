@@ -7,6 +7,7 @@ from einsmith.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from einsmith.planning.view import A, B, C, View
 from einsmith.targets.cpu.costs import MemoryLevel
 from einsmith.targets.cpu.machine import LANE128_BYTES, LINE_BYTES, Machine
+from einsmith.targets.cpu.microkernels import in_semiring
 from einsmith.targets.cpu.schedule import CpuAxisGroup
 from einsmith.targets.cpu.source import sum_type_for
 
@@ -51,7 +52,9 @@ class Geometry:
 
     def __init__(self, view: View, machine: Machine, may_split: bool = True) -> None:
         self.view, self.machine, self.costs = view, machine, machine.costs
-        self.axes, self.may_split = view.axes, may_split  # It says whether split-K is allowed.
+        self.axes, self.may_split = view.axes, may_split and not view.semiring  # This is split-K.
+        usual = machine.isa.microkernel
+        self.microkernel = in_semiring(usual, view.semiring) if view.semiring else usual
         self.extents = [axis.extent for axis in self.axes]
         ids = iter(range(len(self.axes)))
         self.batch_axes, self.m_axes, self.n_axes, self.k_axes = (

@@ -4,7 +4,7 @@ Every microkernel reads panels that are packed alike: a vector has one lane for 
 and a lane has the next `per_lane` values of K. docs/adding-a-target.md shows how to add one.
 """
 
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import product
 from typing import NamedTuple
 
@@ -152,6 +152,16 @@ def _tiling(count: int, largest: int) -> list[tuple[int, int]]:
     """Returns the two sizes of tile that `make_tiling` in blocks.h takes, and their numbers."""
     size, longer = divmod(count, tiles := ceil_div(count, largest))
     return [(size, tiles - longer), (size + 1, longer)]
+
+
+@cache
+def in_semiring(usual: Microkernel, name: str) -> Microkernel:
+    """Returns the semiring's own, given an instruction set's usual one."""
+    if name == "log":
+        return usual._replace(name=name, arithmetic="log")
+    # A term takes a register before it is compared, which leaves AVX2 two vectors of B.
+    heights = usual.heights[:2] if usual.isa == "avx2" else usual.heights
+    return usual._replace(name=name, heights=heights, arithmetic="tropical")
 
 
 @lru_cache(maxsize=4096)

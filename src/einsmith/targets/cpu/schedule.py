@@ -105,11 +105,11 @@ class CpuSchedule:
     is_even: bool  # Threads have nearly equal work, or too little for that to matter.
     part_bytes: int = 0
     tile: tuple[int, int] = (0, 0)  # A tile is MR rows by NR / LANES vectors.
+    microkernel: Microkernel | None = None  # None is the instruction set's own.
     halo: Halo | None = None
     shares_b: bool = False  # All the streaming kernel's runs meet the same B.
     packs_one_period: tuple[bool, bool] = (False, False)  # The streaming kernel's A or B repeats.
     # The rest belong to the GEMM kernel; see `plan` in gemm_tables.h.
-    microkernel: Microkernel | None = None  # None is the instruction set's own.
     packing_share: float = 0  # Packing takes this share of the cycles, with what tasks repeat.
     shared_bytes: int = 0  # The threads of one L3 share so much memory for packed blocks of B.
     chunk_tiles: int = 0

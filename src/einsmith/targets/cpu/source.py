@@ -12,6 +12,7 @@ import numpy as np
 from einsmith.ir import Access, Apply, Expression, Total
 from einsmith.ir.dtypes import BFLOAT16, FLOAT32, DType, convert, name_of, summed_in
 from einsmith.ir.expressions import OPERATORS
+from einsmith.ir.semirings import SEMIRINGS
 from einsmith.ir.statements import TOTAL
 from einsmith.targets.cpu.machine import LANE128_BYTES, InstructionSet
 from einsmith.targets.cpu.microkernels import Microkernel
@@ -128,6 +129,7 @@ def _microkernel_constants(key: KernelKey) -> dict[str, object]:
     constants: dict[str, object] = {
         "PER_LANE": microkernel.per_lane,
         "DEPTH": microkernel.depth,
+        "IS_SEMIRING": int(microkernel.name in SEMIRINGS),
         "ARRANGES_PANELS": int(_arranges_panels(microkernel)),
         "TAKES_WHOLE_VECTORS": int(microkernel.takes_whole_vectors),
         "TRANSPOSES_A": int(microkernel.layout == "transposed"),
@@ -137,9 +139,13 @@ def _microkernel_constants(key: KernelKey) -> dict[str, object]:
     if _arranges_panels(microkernel):
         constants["PER_WORD"] = 4 // key.dtypes[0].itemsize if microkernel.per_lane > 1 else 1
         constants["ZIPS_STEPS"] = int(microkernel.layout == "zipped")
+    if semiring := SEMIRINGS.get(microkernel.name):
+        constants["TAKES_LEAST"] = int(semiring.reduction == "min")
+        constants["MULTIPLIES"] = int(semiring.times == "*")
     if microkernel.lanes:
         a, b = map(str.upper, microkernel.lanes)
         constants |= {"A_LANE_TYPE": a, "B_LANE_TYPE": b}
+        constants["FLUSHES_SUBNORMALS"] = int(b == "BFLOAT16")
         constants["INSTRUCTION"] = f'"{microkernel.assembly}"'
         constants["ACCUMULATES"] = int(microkernel.accumulates)
     return constants

@@ -84,10 +84,10 @@ def gemm_candidates(g: Geometry) -> Iterator[tuple[float, Callable[[int], "GemmC
 
 
 def _microkernels_for(g: Geometry, a: int, b: int) -> tuple[Microkernel, ...]:
+    if g.view.semiring:
+        return (g.microkernel,)
     dtypes = g.view.dtypes
-    return *_taking(
-        g.machine.microkernels, dtypes[a], dtypes[b], dtypes[C]
-    ), g.machine.isa.microkernel
+    return *_taking(g.machine.microkernels, dtypes[a], dtypes[b], dtypes[C]), g.microkernel
 
 
 @lru_cache(maxsize=256)
@@ -170,6 +170,7 @@ class GemmCandidate:
         one_vector_bytes = self._entries * g.machine.isa.vector_bytes
         self._row_bytes = self._columns.lanes.vectors * one_vector_bytes
         room = max(self._block_steps, self._kc // roles.density) + _PACKED_A_SKEW
+        room += self._kc * (g.view.semiring == "log")  # Its panels keep their values too.
         room += min(self._kc, _FOLDED_STEPS) * (roles.density > 1)
         self._packed_a_bytes = self._packs_a * self._rows.vectors * room * one_vector_bytes
         self._packed_b_bytes = self._row_bytes * room * g.parts
@@ -183,7 +184,8 @@ class GemmCandidate:
         if self._entries > 1:
             lanes = lanes._replace(order=lanes.order + self._batch)
         if self._microkernel.per_lane == 1:
-            return load_cycles(self._g, tensor, lanes, self._k_axes, self._blocks)
+            each = load_cycles(self._g, tensor, lanes, self._k_axes, self._blocks)
+            return each + (self._g.view.semiring == "log") * self._g.costs.functions.exp_cycles
         each = narrow_load_cycles(self._g, tensor, lanes, self._k_axes, self._blocks)
         rearranging = self._microkernel.layout == "transposed" and tensor == self._a
         costs = self._g.costs.gemm

@@ -64,8 +64,7 @@ NOINLINE void pack_whole_vectors(const packing *job, int64_t count, interleaved_
                 bit_words word = {0};
                 UNROLL for (int i = 0; i < PER_WORD; i++) {
                     const char *at = source + offsets[k * PER_WORD + i];
-                    word |= (bit_words)load_small_integers(PER_WORD == 2 ? UINT16 : UINT8, at)
-                        << i * 32 / PER_WORD;
+                    word |= (bit_words)load_into_words(4 / PER_WORD, at) << i * 32 / PER_WORD;
                 }
                 own.buffer[s * own.vector_pitch + k] = (vec)word;
             }
@@ -162,7 +161,10 @@ NOINLINE void pack_panels(int operand, const packing *job, const steps *word_ste
     for (int64_t s = 0; s < job->lanes->count; s++) {
         vec *panel = job->buffer + s * job->vector_pitch;
         for (int64_t k = divide_up(kc, PER_WORD); k < packed_words(kc); k++) panel[k] = (vec){0};
-        is_special |= arrange(operand == A ? A_TYPE : B_TYPE, operand == A, panel, steps);
+        arrange(operand == A ? A_TYPE : B_TYPE, operand == A, panel, steps);
+#if HAS_PLAIN_TILE
+        is_special |= special_lanes(panel, steps);
+#endif
         zip_steps(panel, steps);
         if (TRANSPOSES_A && operand == A) transpose_squares(panel, steps);
     }

@@ -8,11 +8,11 @@ INLINE bool is_small_integer(element_type type) {
     return SCALAR_BYTES == 4 && (is_byte || type == INT16 || type == UINT16);
 }
 
-/* Loads an element into each 32-bit lane. GCC 12 would convert bytes one by one. */
-INLINE words load_small_integers(element_type type, const char *at) {
-    const int unused_bits = 32 - 8 * (int)bytes_of(type);
+/* Loads an element of one or two bytes into the low bits of each 32-bit lane.
+ * GCC 12 would convert bytes one by one. */
+INLINE words load_into_words(const int64_t element_bytes, const char *at) {
     words loaded;
-    if (bytes_of(type) == 2) {
+    if (element_bytes == 2) {
         const halves narrowed = READ_AS(halves, at);
         loaded = CONVERT_LANES(narrowed, words);
 #if HAS_AVX
@@ -24,12 +24,14 @@ INLINE words load_small_integers(element_type type, const char *at) {
         __asm__("vpmovzxbd %1, %0" : "=v"(loaded) : "m"(*(const char (*)[VECTOR_BYTES / 4]) at));
 #endif
     }
-    if (type != INT8 && type != INT16) return loaded;
-    return (words)((bit_words)loaded << unused_bits) >> unused_bits;
+    return loaded;
 }
 
 INLINE vec widen_small_integers(element_type type, const char *at) {
-    words loaded = load_small_integers(type, at);
+    const int unused_bits = (32 - 8 * (int)bytes_of(type)) & 31;
+    words loaded = load_into_words(bytes_of(type), at);
+    if (type == INT8 || type == INT16)
+        loaded = (words)((bit_words)loaded << unused_bits) >> unused_bits;
     if (type == BOOL) loaded = (loaded + 255) >> 8;
     return SUM_TYPE == FLOAT32 ? (vec)CONVERT_LANES(loaded, floats) : (vec)loaded;
 }

@@ -45,6 +45,11 @@ def stream_candidates(g: Geometry) -> Iterator[tuple[float, Callable[[int], "Str
     by_axis = {g.fastest[tensor]: tensor for tensor in smallest_first if g.fastest[tensor] >= 0}
     arithmetic = g.view.multiply_adds / g.lanes * g.parts  # Each vector also takes a load.
     memory = g.least_memory_cycles()
+    if g.view.semiring:  # Only sums of numbers are gathered from a vector's lanes.
+        leads = {tensor for axis, tensor in by_axis.items() if axis not in g.k_axes}
+        for lead in leads or [g.heaviest]:
+            yield memory, partial(_better_blocked, g, lead, large, False)
+        return
     for axis, lead in by_axis.items() or [(-1, A)]:
         crossing = sum(g.bytes[t] // g.itemsize[t] for t in large if g.fastest[t] != axis)
         moving = with_stalls(g, crossing * _LEAST_CROSSING_CYCLES / g.lanes, arithmetic)
@@ -199,6 +204,7 @@ class StreamCandidate:
         if self._along_k and any(g.has_windows) and min(g.bytes[:C]) > g.machine.l1_bytes:
             each *= costs.window_factor
         each *= costs.real_vector_cycles if g.parts == 1 else costs.complex_vector_cycles
+        each += (g.view.semiring == "log") * 2 * g.costs.functions.exp_cycles
         has_masks = g.machine.isa.masked_loads
         each += masked * (costs.masked_cycles if has_masks else costs.unmasked_cycles)
         rearranging = with_stalls(g, rearranging, vectors * each)
@@ -316,5 +322,6 @@ class StreamCandidate:
             cycles=partition.cycles,
             is_even=partition.is_even,
             shares_b=bool(shared),
+            microkernel=g.microkernel if g.view.semiring else None,
             packs_one_period=(b_period, a_period) if swapped else (a_period, b_period),
         )

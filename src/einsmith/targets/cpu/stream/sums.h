@@ -59,7 +59,7 @@ INLINE locals locals_of(const pass *job) {
     l.a_signs = signs_of(false, job->conjugates[A]);
     /* Times i is a conjugation and then a swap; B's own conjugation negates that. */
     l.crossing_signs = signs_of(job->conjugates[B], job->conjugates[A] == job->conjugates[B]);
-    l.start = splat_real(l.step_count == 1 ? -(real)0 : 0);
+    l.start = IS_SEMIRING ? EMPTY_TOTAL : splat_real(l.step_count == 1 ? -(real)0 : 0);
     l.resumes = job->resumes, l.partials = job->partials;
     return l;
 }
@@ -69,8 +69,12 @@ typedef struct {
     vec by_part[PARTS];
 } open_sum;
 
+INLINE open_sum empty_sum(void) { return (open_sum){{EMPTY_TOTAL}}; }
+
 INLINE void add_sum(open_sum *sum, const open_sum *other) {
-    UNROLL for (int part = 0; part < PARTS; part++) sum->by_part[part] += other->by_part[part];
+    UNROLL for (int part = 0; part < PARTS; part++) {
+        sum->by_part[part] = add_sums(sum->by_part[part], other->by_part[part]);
+    }
 }
 
 INLINE vec close_sum(const access b_access, const locals *l, const open_sum *sum) {
@@ -100,12 +104,12 @@ INLINE void add_terms(const access b_access, const bool masked, const bool share
     UNROLL for (int i = 0; i < count; i++) {
         const vec x = load_operand(masked, a[i] + a_offset, width);
         if (b_access == ABSENT) {
-            sums[i].by_part[0] += x;
+            sums[i].by_part[0] = add_sums(sums[i].by_part[0], x);
             continue;
         }
         UNROLL for (int part = 0; part < PARTS; part++) {
-            sums[i].by_part[part] +=
-                x * load_b(b_access, masked, part, b[shares_b ? 0 : i] + b_offset, width);
+            const vec y = load_b(b_access, masked, part, b[shares_b ? 0 : i] + b_offset, width);
+            sums[i].by_part[part] = plain_accumulate(sums[i].by_part[part], x, y);
         }
     }
 }
@@ -115,7 +119,8 @@ INLINE void sum_across(const access b_access, const bool masked, const bool shar
                        const int count, const locals *l, const char *const a[],
                        const char *const b[], int64_t first, vec totals[IN_FLIGHT]) {
     const int width = l->refs->width; /* With OVERLAP, all vectors have one width. */
-    open_sum sums[IN_FLIGHT] = {0};
+    open_sum sums[IN_FLIGHT];
+    UNROLL for (int i = 0; i < IN_FLIGHT; i++) sums[i] = empty_sum();
     UNROLL for (int i = 0; b_access == ABSENT && i < count; i++) sums[i].by_part[0] = l->start;
     add_terms(b_access, masked, shares_b, count, a, 0, b, 0, width, sums);
     int64_t k = 1;
@@ -134,7 +139,8 @@ INLINE void sum_across(const access b_access, const bool masked, const bool shar
                   sums);
     UNROLL for (int i = 0; i < count; i++) totals[i] = close_sum(b_access, l, &sums[i]);
     if (l->resumes) {
-        UNROLL for (int i = 0; i < count; i++) totals[i] += l->partials[first + i];
+        UNROLL for (int i = 0; i < count; i++) totals[i] =
+            add_sums(totals[i], l->partials[first + i]);
     }
 }
 
@@ -193,14 +199,15 @@ INLINE void sum_runs_sharing_b(const int count, pass *job, const locals *l, int6
         open_sum sums[MOST_SHARING];
         UNROLL for (int i = 0; i < count; i++) {
             a[i] = l->a + l->a_vectors[s + i * l->vectors_per_run];
-            sums[i] = (open_sum){0};
+            sums[i] = empty_sum();
         }
         for (int64_t k = 0; k < l->step_count; k++)
             add_terms(IN_PLACE, false, true, count, a, l->a_steps[k], &b, l->b_steps[k], LANES,
                       sums);
         UNROLL for (int i = 0; i < count; i++) {
             vec *partial = &l->partials[s + i * l->vectors_per_run];
-            *partial = close_sum(IN_PLACE, l, &sums[i]) + (l->resumes ? *partial : (vec){0});
+            *partial =
+                add_sums(close_sum(IN_PLACE, l, &sums[i]), l->resumes ? *partial : EMPTY_TOTAL);
         }
     }
 }

@@ -4,7 +4,7 @@
 typedef uint8_t bytes __attribute__((vector_size(VECTOR_BYTES)));
 
 #define EMPTY_SUM ((vec){0})
-#define HAS_PLAIN_TILE false
+#define HAS_PLAIN_TILE 0
 #define PANEL_COPIES 1
 
 INLINE vec add_sums(vec x, vec y) { return x + y; }
@@ -21,7 +21,7 @@ INLINE vec accumulate(vec sum, vec a, vec b) {
 }
 
 /* Folds each eight vectors of bytes into one of bits. A and B shuffle K alike. */
-INLINE words arrange(element_type type, bool is_a, vec *panel, int64_t steps) {
+INLINE void arrange(element_type type, bool is_a, vec *panel, int64_t steps) {
     for (int64_t k = 0; k < steps; k++) {
         bytes bits = {0};
         UNROLL for (int bit = 0; bit < 8; bit++) {
@@ -29,7 +29,7 @@ INLINE words arrange(element_type type, bool is_a, vec *panel, int64_t steps) {
         }
         panel[k] = (vec)bits;
     }
-    return (void)type, (void)is_a, (words){0};
+    (void)type, (void)is_a;
 }
 
 /* Elsewhere true is 1.0, and sums of those stay above zero. */

@@ -6,7 +6,7 @@ typedef uint16_t half_words __attribute__((vector_size(VECTOR_BYTES)));
 typedef int16_t signed_half_words __attribute__((vector_size(VECTOR_BYTES)));
 
 #define EMPTY_SUM ((vec){0})
-#define HAS_PLAIN_TILE (A_LANE_TYPE == BFLOAT16)
+#define HAS_PLAIN_TILE FLUSHES_SUBNORMALS
 #define PANEL_COPIES 1
 
 /* If the instruction wants A with the other sign, each byte's top bit is flipped. That adds 128 or
@@ -84,7 +84,7 @@ INLINE void widen_bytes(element_type type, vec *panel, int64_t count) {
 
 /* The bfloat16 instructions flush subnormal operands, products and sums. None can arise from values
  * of 2^-56 or more, since every product of two is a multiple of 2^-126. */
-INLINE words has_tiny_values(const vec *panel, int64_t steps) {
+INLINE words special_lanes(const vec *panel, int64_t steps) {
     signed_half_words found = {0};
     for (int64_t k = 0; k < steps; k++) {
         /* A zero wraps round to the largest size. */
@@ -94,8 +94,8 @@ INLINE words has_tiny_values(const vec *panel, int64_t steps) {
     return (words)found;
 }
 
-/* Readies a panel for the instruction. A lane of the result is set if it needs the plain loop. */
-INLINE words arrange(element_type type, bool is_a, vec *panel, int64_t steps) {
+/* Readies a panel for the instruction. */
+INLINE void arrange(element_type type, bool is_a, vec *panel, int64_t steps) {
     if (PER_LANE < PER_WORD) widen_bytes(type, panel, steps / 2);
     if (FLIPS_A && is_a) {
         for (int64_t k = 0; k < steps; k++) panel[k] = (vec)((bit_words)panel[k] ^ TOP_BITS);
@@ -105,7 +105,6 @@ INLINE words arrange(element_type type, bool is_a, vec *panel, int64_t steps) {
             excess = plain_accumulate(excess, (vec)TOP_BITS, panel[k]);
         panel[steps] = excess;
     }
-    return HAS_PLAIN_TILE ? has_tiny_values(panel, steps) : (words){0};
 }
 
 /* Returns the true sums, given a row's and the columns' panels. */

@@ -2,7 +2,8 @@
 #include "kernels/vectors.h"
 
 #define EMPTY_SUM ((vec){0})
-#define HAS_PLAIN_TILE false
+#define EMPTY_TOTAL EMPTY_SUM
+#define HAS_PLAIN_TILE 0
 
 INLINE vec add_sums(vec x, vec y) { return x + y; }
 INLINE vec accumulate(vec sum, vec a, vec b) { return add_product(sum, a, b); }
