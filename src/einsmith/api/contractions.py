@@ -9,6 +9,7 @@ from numpy import ndarray
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from einsmith import dask
+from einsmith.api.semirings import in_semiring
 from einsmith.frontends.equation import bind
 from einsmith.frontends.subscripts import ELLIPSIS, Subscripts, parse, split_arguments
 from einsmith.frontends.tensordot import tensordot_subscripts
@@ -45,6 +46,7 @@ def einsum(
     casting: str = "safe",
     optimize: Any = True,
     precision: str | None = None,
+    semiring: str | None = None,
 ) -> Any:
     """`einsum(subscripts, *operands)`, with the signature and meaning of `numpy.einsum`.
 
@@ -54,8 +56,13 @@ def einsum(
     the order of multiplication is always planned; `optimize` may name the search or give the path.
     `precision="tf32"` lets a GPU round single-precision operands to TF32, and `"fast"` lets a CPU
     make a large complex product from three real ones.
+    `semiring` may be "max-plus", "min-plus", "max-times" or "log".
     """
-    is_plain = dtype is order is precision is None and casting == "safe" and type(optimize) is bool
+    is_plain = (
+        dtype is order is precision is semiring is None
+        and casting == "safe"
+        and type(optimize) is bool
+    )
     # Dynamo must not read an array's type, or it gives up here and traces all that is called.
     if DYNAMO in sys.modules and is_compiling():
         is_plain = False
@@ -82,7 +89,7 @@ def einsum(
             if len(operands) == 3 and type(operands[1]) is type(out) is ndarray:
                 return _pair_into(out, *operands)
         return _route(*_split(operands), PLAIN if out is None else Options(out))
-    types = {"dtype": dtype, "casting": casting, "precision": precision}
+    types = {"dtype": dtype, "casting": casting, "precision": precision, "semiring": semiring}
     return contract(*operands, out=out, order=order, optimize=optimize, **types)
 
 
@@ -98,6 +105,7 @@ def contract(
     casting: str = "safe",
     optimize: Any = True,
     precision: str | None = None,
+    semiring: str | None = None,
 ) -> Any:
     """`alpha * einsum(subscripts, *operands) + beta * out`, in one pass.
 
@@ -106,7 +114,7 @@ def contract(
     """
     if is_compiling():
         scaling = {"alpha": alpha, "beta": beta, "conj": conj}
-        types = {"dtype": dtype, "casting": casting, "precision": precision}
+        types = {"dtype": dtype, "casting": casting, "precision": precision, "semiring": semiring}
         return traced(
             "contract", *operands, out=out, order=order, optimize=optimize, **scaling, **types
         )
@@ -114,6 +122,8 @@ def contract(
     conjugates = _conjugates(conj, len(given))
     scales = (adapter().traced_scales if is_intercepted(given, out) else make_scales)(alpha, beta)
     options = Options(out, dtype, order, casting, _policy(optimize, precision), scales, conjugates)
+    if semiring is not None:
+        given, options = in_semiring(semiring, given, options)
     return _route(subscripts, given, options)
 
 
@@ -122,12 +132,15 @@ def explain(
     conj: Sequence[bool] | None = None,
     optimize: Any = True,
     precision: str | None = None,
+    semiring: str | None = None,
 ) -> "Explanation":
     """Describes the plan that `contract` would run on these very arrays, without running it."""
     from einsmith.reports.explanation.calls import explain_call
 
     subscripts, given = _split(operands)
     options = Options(policy=_policy(optimize, precision), conjugates=_conjugates(conj, len(given)))
+    if semiring is not None:
+        given, options = in_semiring(semiring, given, options)
     return explain_call(subscripts, given, options)
 
 

@@ -22,7 +22,7 @@ from einsmith.ir.dtypes import Array
 from einsmith.reports.facts import Facts
 from einsmith.targets.cpu.machine import this_machine
 
-RACES = ("symmetric", "dmrg", "filters")
+RACES = ("symmetric", "dmrg", "filters", "bfloat16", "int8", "booleans", "tropical")
 
 _MODULE = "einsmith.bench.races"
 _ROUNDS, _TURN_SECONDS = 3, 0.02

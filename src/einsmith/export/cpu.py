@@ -58,7 +58,7 @@ class _ExportedCpu(CpuTarget):
 
     @cached_property
     def traits(self) -> Traits:
-        traits = super().traits._replace(library=None)
+        traits = super().traits._replace(library=None, has_semirings=False)
         late = traits._replace(
             has_fixed_sizes=False, rewrites_convolutions=False, joined_cycles=None
         )

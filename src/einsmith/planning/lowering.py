@@ -30,6 +30,7 @@ from einsmith.ir import (
 )
 from einsmith.ir.expressions import accesses_in
 from einsmith.ir.layouts import Layout, Layouts
+from einsmith.ir.semirings import Semiring, product_in
 from einsmith.ir.statements import REDUCTIONS, TOTAL
 from einsmith.planning import scatters
 from einsmith.planning.fused_view import has_kernel_form
@@ -260,8 +261,24 @@ class _Lowering:
         if any(self._sizes[index] == 0 for index in statement.reduced):
             nothing = Constant(REDUCTIONS[statement.reduction])
             self.add(Statement(statement.output, (), nothing, accumulates=statement.accumulates))
+        elif self._workload.caption and (found := product_in(statement)):
+            self._add_in_semiring(statement, *found)
         else:
             self.statements.append(self._simplified(self._without_reading_itself(statement)))
+
+    def _add_in_semiring(
+        self, statement: Statement, semiring: Semiring, factors: tuple[Access, ...]
+    ) -> None:
+        """An index of one operand is reduced first, unless a negative factor could undo that."""
+        pairs = [Statement(statement.output, (Term(factors),))]
+        if len(factors) > 2 or semiring.times == "+":
+            tensors, output = self._tensors, statement.output
+            strides = {x.tensor: tensors.layouts[x.tensor].strides for x in (*factors, output)}
+            declare = partial(tensors.nested, like=output)
+            pairs = split_into_pairs(
+                pairs[0], self._sizes, strides, self._options.strategy, declare
+            )
+        self.statements += [semiring.statement(x.output, x.factors) for x in pairs]
 
     def _add_as_gathers(self, scatter: Statement, first_value: Statement | None) -> None:
         has_windows = any(subscript.terms[1:] for subscript in scatter.output.subscripts)

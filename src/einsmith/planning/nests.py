@@ -6,10 +6,10 @@ from itertools import groupby
 from math import inf, prod
 from typing import NamedTuple
 
-from einsmith.ir.semirings import product_in
 from einsmith.ir import Access, Affine, Apply, Constant, Fused, Nest, Program, Statement, Term
 from einsmith.ir.dtypes import summed_in
 from einsmith.ir.layouts import Layout
+from einsmith.ir.semirings import product_in
 from einsmith.ir.statements import TOTAL
 from einsmith.planning.groups import is_plain
 from einsmith.planning.order import AUTOMATIC

@@ -46,13 +46,21 @@ class Launch:
         return self.source is not None and self.source.outputs == self.statement.outputs
 
     @property
+    def is_product(self) -> bool:
+        """Whether its kernel takes A, B and C. A product in a semiring has no terms."""
+        own = self.statement
+        return isinstance(own, Statement) and (bool(own.terms) or self.route in ("gemm", "stream"))
+
+    @property
     def accesses(self) -> tuple[Access, ...]:
         """Returns the tensors in a kernel's order: for a product A, B, C, and then the rest."""
         own = self.statement
         if isinstance(own, Nest):
             return own.origins
-        if isinstance(own, Fused) or not own.terms:
+        if isinstance(own, Fused) or not self.is_product:
             return (*own.reads, *own.outputs)
+        if not own.terms:
+            return (own.reads[0], own.reads[-1], own.output)
         return (own.factors[0], own.factors[-1], own.output, *own.extras, *self.prepared)
 
     @property

@@ -14,6 +14,7 @@ from typing import Any
 from einsmith.frontends.workload import Workload
 from einsmith.ir import Access, Fused, Nest, Program, Statement, Term
 from einsmith.ir.layouts import Layouts
+from einsmith.ir.semirings import product_in
 from einsmith.planning import guards, tuned
 from einsmith.planning.buffers import bytes_of, with_buffers
 from einsmith.planning.costs import cycles_of, multiplications_in
@@ -270,6 +271,12 @@ class _Planner:
         )
 
     def _scheduled_general(self, statement: Statement) -> PlanNode:
+        found = self._traits.has_semirings and product_in(statement)
+        if found and len(found[1]) <= 2:
+            product = Statement(statement.output, (Term(found[1]),))
+            view = replace(make_view(product, self._sizes, self._layouts), semiring=found[0].name)
+            if chosen := self._target.schedule(product, view, self._layouts, may_split=True):
+                return Launch(statement, chosen)
         own = Nest((), (), (statement,)) if self._traits.generates_nests else statement
         if not (schedule := self._target.loop_nest(own, self._sizes, self._layouts)):
             return Library(statement, self._traits.library or LibraryReason.NO_KERNEL)

@@ -73,6 +73,7 @@ class Traits(NamedTuple):
     can_branch: bool = True  # Whether the host may wait to learn that a tensor is finite.
     library: LibraryReason | None = None  # Why NumPy takes a step that has no kernel, if it can.
     has_fixed_sizes: bool = True  # If not, sizes may be polynomials in an export's arguments.
+    has_semirings: bool = False  # Whether `schedule` takes a view in a semiring.
     generates_nests: bool = False  # Whether `loop_nest` takes a `Nest`, and prices it.
     only_fuses: bool = False  # Whether every step must run on the fused kernel.
 

@@ -14,8 +14,9 @@ from einsmith.ir.layouts import Shape
 from einsmith.planning.order import Strategy
 from einsmith.planning.pairwise import plan_path
 from einsmith.pytorch.product import product, spelled
-from einsmith.pytorch.registration import PrecisionArgument, as_argument
+from einsmith.pytorch.registration import as_argument
 from einsmith.pytorch.scales import is_known_as, times_beta
+from einsmith.pytorch.semirings import product_in_semiring
 from einsmith.pytorch.tensors import (
     as_tensor,
     autocast,
@@ -54,9 +55,10 @@ def run(subscripts: str | Subscripts, given: Sequence[Any], options: Options) ->
         () if options.dtype is None else (as_dtype(options.dtype),),
         () if out is None else (as_dtype(out.dtype),),
         options.casting,
-        options.scales.kinds,
+        options.scale_types,
         integer_sum_type(subscripts, equation.shapes, dtypes),
     )
+    options.check_type(types.common)
     labels = _nesting(equation, tensors, orders.check_order(options.order), types.common)
     dtype, wide = torch_dtype(types.common), torch_dtype(summed_in(types.common))
     for at in types.converted:
@@ -66,11 +68,14 @@ def run(subscripts: str | Subscripts, given: Sequence[Any], options: Options) ->
 
     nodes = [_distinct(*x)[0] for x in zip(tensors, equation.inputs, equation.shapes, strict=True)]
     *early, last = _steps(subscripts, equation.shapes, labels, options.policy.strategy)
-    precision = as_argument(options.policy.precision)
+    if options.semiring and options.semiring.times == "*" and torch_state().is_transforming():
+        # Nothing has shown that no value is negative, so no pair may be reduced early.
+        every = [_distinct_labels(*x) for x in zip(equation.inputs, equation.shapes, strict=True)]
+        early, last = [], _Step(tuple(range(len(nodes))), spelled(every, labels))
     has_alpha, has_beta = not is_known_as(alpha, 1), not is_known_as(beta, 0)
     for step in early:
-        nodes.append(_multiply(step, nodes, wide, precision))
-    result = _multiply(last, nodes, wide if has_alpha or has_beta else dtype, precision)
+        nodes.append(_multiply(step, nodes, wide, options))
+    result = _multiply(last, nodes, wide if has_alpha or has_beta else dtype, options)
     result = _arranged(result, labels, equation)
     if has_alpha:
         result = result * alpha
@@ -146,11 +151,14 @@ def _steps(
     ]
 
 
-def _multiply(step: _Step, nodes: list[Any], dtype: Any, precision: PrecisionArgument) -> Any:
-    first, second = (*[nodes[x] for x in step.members], None)[:2]
+def _multiply(step: _Step, nodes: list[Any], dtype: Any, options: Options) -> Any:
+    members = [nodes[x] for x in step.members]
     for member in step.members:
         nodes[member] = None  # each is read once
-    return product(first, second, step.subscripts, dtype, precision)
+    if options.semiring:
+        return product_in_semiring(options.semiring, step.subscripts, members, dtype)
+    first, second = (*members, None)[:2]
+    return product(first, second, step.subscripts, dtype, as_argument(options.policy.precision))
 
 
 def _arranged(tensor: Any, labels: Labels, equation: Equation) -> Any:

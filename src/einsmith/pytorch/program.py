@@ -64,12 +64,12 @@ def run(
             raise TypeError(f"{name} is added to, so beside these tensors it must be one too")
     shapes = {name: x.shape for name, x in own.items()}
     sizes = usual if operation.fixes_shape else program.sizes_from(shapes, usual)
-    results = _apply(operation, sizes, own)
+    results = apply(operation, sizes, own)
     results |= {name: x.copy_(results[name]) for name, x in tensors.items() if name in results}
     return tuple([results[name] for name in program.outputs])
 
 
-def _apply(
+def apply(
     operation: NotationOperation, sizes: Mapping[str, Any], tensors: Mapping[str, Any]
 ) -> dict[str, Any]:
     own = [sizes[index] for index in operation.indices]
@@ -239,7 +239,7 @@ def _gradients(
     if not derivative.gradients:
         return {}
     seeds = {derivative.seeds[name]: x for name, x in given.items()}
-    results = _apply(call.operation, call.sizes, {**tensors, **seeds})
+    results = apply(call.operation, call.sizes, {**tensors, **seeds})
     return {name: results[new] for name, new in derivative.gradients.items()}
 
 

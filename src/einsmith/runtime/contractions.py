@@ -57,12 +57,12 @@ def plan_of(subscripts: str | Subscripts, given: Sequence[Any], options: Options
 def request_for(subscripts: str | Subscripts, options: Options) -> Hashable:
     if options is PLAIN:
         return subscripts
-    out, dtype, order, casting, policy, scales, conjugates = options
+    out, dtype, order, casting, policy, scales, conjugates, semiring = options
     check_casting(casting)
     types = None if dtype is None else (as_dtype(dtype),)  # Bare, float64 would equal None.
     nesting = None if order is None else orders.check_order(order)
     scaling = scales is UNSCALED or (scales.kinds, scales.beta == 0)
-    return subscripts, out is None, types, nesting, casting, policy, scaling, conjugates
+    return subscripts, out is None, types, nesting, casting, policy, scaling, conjugates, semiring
 
 
 @lru_cache(maxsize=64)
@@ -86,9 +86,10 @@ def _prepare(subscripts: str | Subscripts, options: Options, operands: Operands)
         () if options.dtype is None else (as_dtype(options.dtype),),
         (out.layout.dtype,) if out else (),
         options.casting,
-        options.scales.kinds,
+        options.scale_types,
         integer_sum_type(parsed, equation.shapes, dtypes) if operands.gives_tensors() else (),
     )
+    options.check_type(dtype)
     operands.check_type(dtype)
     if converted:
         return PreparedCall(
@@ -102,7 +103,7 @@ def _prepare(subscripts: str | Subscripts, options: Options, operands: Operands)
         alpha, beta = options.scales
         own = summed_in(dtype) if beta else dtype  # What is added to is rounded only at the end.
         scales = UNSCALED if alpha == 1 else Scales(alpha, 0)
-        alone = Options(None, own, "C", "unsafe", options.policy, scales, options.conjugates)
+        alone = options._replace(out=None, dtype=own, order="C", casting="unsafe", scales=scales)
         result = contract_operands(subscripts, operands.without_out(), alone)
         operands.store_in_out(result, beta, contract_operands)
         arrays.mark_written(options.out)
@@ -166,7 +167,9 @@ def _executor(
         x.conjugate != (is_asked and x.layout.dtype.kind in "cO")
         for x, is_asked in zip(inputs, asked, strict=True)
     ]
-    workload = equation.workload([x.layout.dtype for x in inputs], conjugates, result.dtype)
+    workload = equation.workload(
+        [x.layout.dtype for x in inputs], conjugates, result.dtype, options.semiring
+    )
     layouts = {name: x.layout for name, x in zip(workload.inputs, inputs, strict=True)}
     layouts[RESULT] = result
     scales = _negated(options.scales) if negates else options.scales

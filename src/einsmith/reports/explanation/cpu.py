@@ -79,7 +79,7 @@ def _step_facts(threads: int, step: Launch) -> Facts:
         }
     if step.route == "symmetric":
         return _symmetric_facts(chosen, threads)
-    names = [factor.tensor for factor in step.statement.factors]
+    names = [x.tensor for x in step.accesses[: 1 + chosen.view.has_b]]
     every = all_schedules(chosen.view, this_machine(), threads)
     return {
         "machine": f"{chosen.machine.name}, {chosen.machine.isa.name}",

@@ -66,6 +66,7 @@ class CpuTarget(Target):
             slab_bytes=self.threads * SLAB_BYTES_PER_THREAD,
             cached_slab_bytes=self.threads * self.machine.l2_bytes // 2,
             rewrites_convolutions=True,
+            has_semirings=True,
             generates_nests=True,
             library=LibraryReason.NO_KERNEL,
         )
@@ -95,7 +96,7 @@ class CpuTarget(Target):
             return choose(view, self.machine, threads, may_split=False)
         if (schedule := self._schedules.get(view)) is None:
             # The small kernel plans itself at each launch, which a loop's tiles would repeat.
-            small = None if self.is_in_tile else self.small(statement, view)
+            small = None if self.is_in_tile or view.semiring else self.small(statement, view)
             choice = (
                 SmallChoice(small, self.threads)
                 if small
