@@ -126,6 +126,8 @@ def as_planned(plan: Plan, launch: Launch) -> tuple[Statement, View]:
     """Returns a product as its target saw it, which for a split-K sum is before the split."""
     statement = launch.statement if launch.adds_parts else launch.source or launch.statement
     assert isinstance(statement, Statement)
+    if not statement.terms:  # It is a product in a semiring.
+        return statement, launch.schedule.view
     return statement, make_view(statement, plan.sizes, plan.layouts)
 
 
