@@ -83,7 +83,7 @@ def _prepare(request: Hashable, bind: Bind, operands: Operands) -> PreparedCall:
     every = [*names, *new]
     extents, places = Extents(native), [every.index(name) for name in outputs]
     order = [every.index(name) for name in executor.plan.arguments]
-    checks = _index_checks(workload, names, operands) if workload.tables else []
+    checks = _index_checks(workload, seen, operands) if workload.tables else []
 
     def run(operands: Operands, bind: Bind) -> Any:
         for at, role in written.items():
@@ -91,8 +91,8 @@ def _prepare(request: Hashable, bind: Bind, operands: Operands) -> PreparedCall:
             operands.check_writable(at, f"{role}, but it is read-only")
         if written and (shared := _sharing_memory(operands, extents, written, names)):
             return with_copies(shared, operands, bind)
-        for check in checks:
-            check(operands)
+        for at, check in checks:
+            check(operands.readable(at))
         results = [allocate() for allocate in allocators]
         if recording.listeners:
             recording.running(executor.work)
@@ -111,19 +111,20 @@ def _prepare(request: Hashable, bind: Bind, operands: Operands) -> PreparedCall:
 
 
 def _index_checks(
-    workload: Workload, names: list[str], operands: Operands
-) -> list[Callable[[Operands], None]]:
-    """Returns the checks that each call must make. Constants are checked here, once."""
-    from einsmith.frontends.index_ranges import IndexRange, index_ranges
-    from einsmith.runtime.index_checks import check_indices
+    workload: Workload, seen: dict[str, Layout], operands: Operands
+) -> list[tuple[int, Callable[[Any], None]]]:
+    """Returns each array that a call must check, and how. Constants are checked here, once."""
+    from einsmith.frontends.index_ranges import index_ranges
+    from einsmith.runtime.index_checks import IndexCheck
 
-    def check(wanted: IndexRange, operands: Operands) -> None:
-        check_indices(operands.readable(names.index(wanted.table)), wanted)
-
-    ranges = index_ranges(workload)
-    for wanted in (x for x in ranges if x.table in workload.finite):
-        check(wanted, operands)
-    return [partial(check, x) for x in ranges if x.table not in workload.finite]
+    checks: list[tuple[int, Callable[[Any], None]]] = []
+    for wanted in index_ranges(workload):
+        at, check = list(seen).index(wanted.table), IndexCheck(wanted, seen[wanted.table].dtype)
+        if wanted.table in workload.finite:
+            check(operands.readable(at))
+        else:
+            checks.append((at, check))
+    return checks
 
 
 def _sharing_memory(

@@ -6,15 +6,37 @@ from itertools import product
 from math import prod
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
-from einsmith.ir import Sizes, Statement
-from einsmith.ir.dtypes import Array, convert, summed_in
+from einsmith.ir import Access, IndexValue, Sizes, Statement
+from einsmith.ir.dtypes import Array, DType, convert, summed_in
 from einsmith.ir.evaluate import JOINS, Space, value_of
 from einsmith.ir.statements import REDUCTIONS
+from einsmith.planning.view import index_strides
 
 _MOST_POINTS = 1 << 16  # Each value in an expression is an array of so many elements.
 
 Box = dict[str, range]
+
+
+class _Box(Space):
+    """It reads through views where it can, which is many times faster than through subscripts."""
+
+    def __init__(self, box: Box, arrays: Mapping[str, Array], variables: Sizes) -> None:
+        super().__init__(box, arrays, variables)
+        self._box = box
+
+    def view(self, access: Access) -> Array:
+        array = self._tensors[access.tensor]
+        steps = index_strides(access, array.strides)
+        first = [slice(self.positions(x).flat[0], None) for x in access.subscripts]
+        shape = [len(values) if index in steps else 1 for index, values in self._box.items()]
+        return as_strided(array[*first, ...], shape, [steps.get(x, 0) for x in self._box])
+
+    def read(self, leaf: Access | IndexValue, dtype: DType) -> Array:
+        if isinstance(leaf, Access) and leaf.is_affine and not (leaf.bounded or leaf.conjugate):
+            return convert(self.view(leaf), dtype)
+        return super().read(leaf, dtype)
 
 
 def run_nest(
@@ -24,14 +46,14 @@ def run_nest(
     result, dtype = arrays[output.tensor], summed_in(output.dtype)
 
     def values_in(box: Box) -> Array:
-        space = Space(box, arrays, variables)
+        space = _Box(box, arrays, variables)
         value = value_of(statement.epilogue, 0, partial(space.read, dtype=dtype), dtype)
         return np.broadcast_to(np.asarray(value, dtype), space.shape)
 
     inner = prod(sizes[index] for index in statement.reduced)
     with np.errstate(all="ignore"):
         for box in _boxes(output.indices, sizes, _MOST_POINTS // inner):
-            space = Space(box, arrays, variables)
+            space = _Box(box, arrays, variables)
             if not output.is_affine:
                 space.join(reduction, values_in(box), output, result)
                 continue
@@ -42,8 +64,7 @@ def run_nest(
                 total = values if total is None else JOINS[reduction](total, values)
             if statement.accumulates:
                 total = JOINS[reduction](space.read(output, dtype), total)
-            places = space.locate(output, result.shape)[1]
-            result[*places] = convert(np.asarray(total), output.dtype)
+            space.view(output)[...] = convert(np.asarray(total), output.dtype)
 
 
 def _reduced(reduction: str, values: Array) -> Array:
