@@ -129,7 +129,7 @@ def test_an_export_takes_the_direct_method(tmp_path):
 )
 def test_a_repeated_product_is_computed_once(text, operands, products):
     rng = np.random.default_rng(0)
-    a, b = (small_integers(rng, (40, 40), "float64") for _ in "ab")
+    a, b = (small_integers(rng, (64, 64), "float64") for _ in "ab")
     given = [{"a": a, "b": b, "t": a.T, "v": b[0]}[x] for x in operands]
     assert_array_equal(es.einsum(text, *given), np.einsum(text, *given, optimize=True))
     assert len(routes(text, *given)) == products
@@ -138,10 +138,10 @@ def test_a_repeated_product_is_computed_once(text, operands, products):
 @seeds(2, 100)
 def test_any_network_of_two_arrays(seed):
     rng = np.random.default_rng(seed)
-    a, b = (small_integers(rng, (11, 11, 11), "float64") for _ in "ab")
+    a, b = (small_integers(rng, (16, 16, 16), "float64") for _ in "ab")
     for _ in range(8):
         terms = [
-            "".join(rng.choice(list("ijklmn"), 3, replace=False)) for _ in range(rng.integers(4, 7))
+            "".join(rng.choice(list("ijklm"), 3, replace=False)) for _ in range(rng.integers(4, 7))
         ]
         given = [(a if rng.random() < 0.8 else b).transpose(rng.permutation(3)) for _ in terms]
         text = f"{','.join(terms)}->{''.join(x for x in terms[0] if rng.random() < 0.4)}"

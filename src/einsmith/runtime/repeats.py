@@ -19,7 +19,7 @@ from einsmith.runtime.executor import Executor
 from einsmith.runtime.scales import Scales
 from einsmith.runtime.work import Work
 
-_LEAST_BYTES = 8 << 10  # A product of smaller arrays is too quick to repay the look.
+_LEAST_BYTES = 32 << 10  # A product of smaller arrays is too quick to repay the look.
 _MOST_PLANS = 8
 
 Twins = list[list[int]]  # Each list has the places of inputs that may be views of one array.

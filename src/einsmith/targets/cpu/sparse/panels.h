@@ -5,7 +5,7 @@
  */
 #include "sparse/sums.h"
 
-enum { PACKED_BYTES = 192 << 10, CACHED_BYTES = 8 << 10 };
+enum { PACKED_BYTES = 192 << 10, CACHED_BYTES = 8 << 10, STRIP_BYTES = MR * SCALAR_BYTES };
 
 /* A term, with B as the operand that has the columns. */
 typedef struct {
@@ -20,7 +20,7 @@ typedef struct {
     int64_t rows, columns, c_row_pitch, c_pitch;
     axis_list loops; /* The first `row_loops` leave B where it is. */
     int row_loops;
-    bool packs;
+    bool packs, packs_a;
     int64_t first, end, packed_pitch; /* B is ready from the first vector up to the end. */
     segment segments[MAX_TERMS], *segments_end;
 } panels;
@@ -29,6 +29,8 @@ typedef struct {
 INLINE int64_t column_of(const panels *p, int64_t vector) {
     return p->columns < LANES ? 0 : smaller(vector * LANES, p->columns - LANES);
 }
+
+INLINE bool is_one(scalar x) { return x.part[0] == 1 && (PARTS == 1 || x.part[PARTS - 1] == 0); }
 
 INLINE void list_lanes(int64_t offsets[LANES], const panels *p, int64_t pitch) {
     UNROLL for (int i = 0; i < LANES; i++) offsets[i] = smaller(i, p->columns - 1) * pitch;
@@ -51,12 +53,58 @@ NOINLINE void write_sums(const panels *p, const vec *sums, char *c, int64_t vect
     }
 }
 
+INLINE void add_step(vec sums[][MAX_NV], const char *const a[], int64_t in_a, const char *const b[],
+                     int64_t in_b, const int mr, const int nv) {
+    vec of_b[MAX_NV];
+    UNROLL for (int v = 0; v < nv; v++) of_b[v] = READ_AS(vec, b[v] + in_b);
+    UNROLL for (int i = 0; i < mr * PARTS; i++) {
+        const vec of_a = splat_real(READ_AS(real, a[i / PARTS] + in_a + i % PARTS * REAL_BYTES));
+        UNROLL for (int v = 0; v < nv; v++) sums[i][v] = add_product(sums[i][v], of_a, of_b[v]);
+    }
+}
+
+/* The loop over a packed B is unrolled, and each tile of a strip prefetches a part of A's next. */
+INLINE void add_segment(vec sums[][MAX_NV], const segment *x, int64_t row, const int64_t in_panel[],
+                        bool unrolls, int64_t tile, const int mr, const int nv) {
+    enum { STEPS = 4 };
+    const char *a[MR], *b[MAX_NV];
+    UNROLL for (int i = 0; i < mr; i++) {
+        a[i] = x->a + (row + i) * x->a_pitch;
+        OPAQUE(a[i]);
+    }
+    UNROLL for (int v = 0; v < nv; v++) {
+        b[v] = x->panel + in_panel[v];
+        OPAQUE(b[v]);
+    }
+    int64_t in_a = 0, in_b = 0, left = x->k;
+    if (unrolls && left >= 2 * STEPS) {
+        const char *ahead = a[0] + (2 * MR + tile % MR) * x->a_pitch + tile % STEPS * x->a_step;
+        const int64_t end = (left & -STEPS) * VECTOR_BYTES;
+        do {
+            __builtin_prefetch(ahead + in_a, 0, 2);
+            UNROLL for (int i = 0; i < STEPS; i++, in_a += x->a_step) {
+                OPAQUE(in_a);
+                add_step(sums, a, in_a, b, in_b + i * VECTOR_BYTES, mr, nv);
+            }
+            in_b += STEPS * VECTOR_BYTES;
+            OPAQUE(in_b);
+        } while (in_b < end);
+        left %= STEPS;
+    }
+    for (; left; left--, in_a += x->a_step, in_b += x->panel_step) {
+        OPAQUE(in_a);
+        OPAQUE(in_b);
+        add_step(sums, a, in_a, b, in_b, mr, nv);
+    }
+}
+
 /* Computes the tiles of one strip of rows, from one vector of the columns up to another. */
-INLINE void multiply_strip(const panels *p, int64_t row, int64_t vector, int64_t end, const int mr,
-                           const int nv) {
+INLINE void multiply_strip(const panels *p, const segment *first, const segment *last, int64_t row,
+                           int64_t vector, int64_t end, const int mr, const int nv) {
     const box *scales = &p->sum->scales;
     const bool is_whole = p->c_pitch == SCALAR_BYTES && p->columns >= LANES;
     const bool is_plain = is_whole && !scales->is_scaled;
+    const bool only_adds = is_whole && is_one(scales->alpha) && is_one(scales->beta);
     char *const c = p->c + row * p->c_row_pitch;
     for (; vector < end; vector += nv) {
         vec sums[REAL_ROWS][MAX_NV];
@@ -71,36 +119,17 @@ INLINE void multiply_strip(const panels *p, int64_t row, int64_t vector, int64_t
             __builtin_prefetch(c + i * p->c_row_pitch + columns[0], 1);
             __builtin_prefetch(c + i * p->c_row_pitch + columns[nv - 1] + VECTOR_BYTES - 1, 1);
         }
-        for (const segment *x = p->segments; x < p->segments_end; x++) {
-            const char *a[MR], *b[MAX_NV];
-            UNROLL for (int i = 0; i < mr; i++) {
-                a[i] = x->a + (row + i) * x->a_pitch;
-                OPAQUE(a[i]);
-            }
-            UNROLL for (int v = 0; v < nv; v++) {
-                b[v] = x->panel + in_panel[v];
-                OPAQUE(b[v]);
-            }
-            int64_t in_a = 0, in_b = 0, left = x->k;
-            do {
-                vec of_b[MAX_NV];
-                UNROLL for (int v = 0; v < nv; v++) of_b[v] = READ_AS(vec, b[v] + in_b);
-                UNROLL for (int i = 0; i < mr * PARTS; i++) {
-                    const char *at = a[i / PARTS] + in_a + i % PARTS * REAL_BYTES;
-                    const vec of_a = splat_real(READ_AS(real, at));
-                    UNROLL for (int v = 0; v < nv; v++) sums[i][v] =
-                        add_product(sums[i][v], of_a, of_b[v]);
-                }
-                in_a += x->a_step, in_b += x->panel_step;
-                OPAQUE(in_a);
-                OPAQUE(in_b);
-            } while (--left);
-        }
-        if (is_plain) {
+        for (const segment *x = first; x < last; x++)
+            add_segment(sums, x, row, in_panel, mr == MR && nv > 1 && p->packs,
+                        (vector - p->first) / nv, mr, nv);
+        if (is_plain || (only_adds && (vector + nv) * LANES <= p->columns)) {
             const int64_t pitch = p->c_row_pitch;
             UNROLL for (int i = 0; i < mr; i++) {
-                UNROLL for (int v = 0; v < nv; v++)
-                    store(c + i * pitch + columns[v], joined(sums, i, v, (words){0}));
+                UNROLL for (int v = 0; v < nv; v++) {
+                    char *to = c + i * pitch + columns[v];
+                    const vec sum = joined(sums, i, v, (words){0});
+                    store(to, is_plain ? sum : sum + load(C_TYPE, to));
+                }
             }
             continue;
         }
@@ -114,24 +143,50 @@ INLINE void multiply_strip(const panels *p, int64_t row, int64_t vector, int64_t
 }
 
 /* Tiles are three vectors wide, but for the last one or two. */
-INLINE void multiply_across(const panels *p, int64_t row, const int mr) {
+INLINE void multiply_across(const panels *p, const segment *first, const segment *last, int64_t row,
+                            const int mr) {
     const int64_t vectors = p->end - p->first, left = vectors % MAX_NV;
     if (vectors == 1) {
-        multiply_strip(p, row, p->first, p->end, mr, 1);
+        multiply_strip(p, first, last, row, p->first, p->end, mr, 1);
         return;
     }
     const int64_t narrow = p->end - (left == 1 ? 4 : left);
-    if (narrow > p->first) multiply_strip(p, row, p->first, narrow, mr, 3);
-    if (left) multiply_strip(p, row, narrow, p->end, mr, 2);
+    if (narrow > p->first) multiply_strip(p, first, last, row, p->first, narrow, mr, 3);
+    if (left) multiply_strip(p, first, last, row, narrow, p->end, mr, 2);
+}
+
+/* Adjacent rows use only a part of each cache line, so a strip that meets many tiles is copied. */
+INLINE segment packed_strip(const panels *p, int64_t row, char *strip) {
+    char *to = strip;
+    for (const segment *x = p->segments; x < p->segments_end; x++) {
+        const char *from = x->a + row * SCALAR_BYTES;
+        for (int64_t left = x->k, step = x->a_step; left; left--, from += step, to += STRIP_BYTES) {
+            __builtin_prefetch(from + 2 * LINE_BYTES, 0, 2);
+            __builtin_memcpy(to, from, STRIP_BYTES);
+        }
+    }
+    return (segment){.a = (const char *)((uintptr_t)strip - row * SCALAR_BYTES),
+                     .panel = p->segments->panel,
+                     .k = p->sum->k,
+                     .a_step = STRIP_BYTES,
+                     .panel_step = VECTOR_BYTES,
+                     .a_pitch = SCALAR_BYTES};
 }
 
 NOINLINE void multiply_all_rows(const panels *p) {
+    _Alignas(LINE_BYTES) char strip[KC * STRIP_BYTES];
+    segment whole;
     int64_t row = 0;
-    for (; row + MR <= p->rows; row += MR) multiply_across(p, row, MR);
-    if (MR > 4 && row + 4 <= p->rows) multiply_across(p, row, 4), row += 4;
-    if (MR > 3 && p->rows - row == 3) multiply_across(p, row, 3);
-    else if (MR > 2 && p->rows - row == 2) multiply_across(p, row, 2);
-    else if (p->rows - row == 1) multiply_across(p, row, 1);
+    for (; row + MR <= p->rows; row += MR) {
+        if (p->packs_a) whole = packed_strip(p, row, strip);
+        const segment *first = p->packs_a ? &whole : p->segments;
+        multiply_across(p, first, p->packs_a ? first + 1 : p->segments_end, row, MR);
+    }
+    if (MR > 4 && row + 4 <= p->rows)
+        multiply_across(p, p->segments, p->segments_end, row, 4), row += 4;
+    if (MR > 3 && p->rows - row == 3) multiply_across(p, p->segments, p->segments_end, row, 3);
+    else if (MR > 2 && p->rows - row == 2) multiply_across(p, p->segments, p->segments_end, row, 2);
+    else if (p->rows - row == 1) multiply_across(p, p->segments, p->segments_end, row, 1);
 }
 
 /* Each vector of the columns becomes a run along K. */
@@ -232,7 +287,10 @@ static void multiply_panels(block_sum *s, const axis_list *axes, int across) {
                                   across < 0 ? SCALAR_BYTES : t->strides[b][column_id]};
         p.packs |= p.segments[i].b_pitch != SCALAR_BYTES;
     }
-    for (segment *x = p.segments; x < p.segments_end; x++)
+    p.packs_a = p.packs && s->k <= KC && s->k >= 32 && p.columns >= 4 * MAX_NV * LANES;
+    for (segment *x = p.segments; x < p.segments_end; x++) {
         x->panel_step = p.packs ? VECTOR_BYTES : x->b_step;
+        p.packs_a &= x->a_pitch == SCALAR_BYTES;
+    }
     run_loops(&p, p.loops.rank, false);
 }

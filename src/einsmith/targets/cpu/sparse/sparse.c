@@ -29,8 +29,7 @@ typedef struct {
     const sparse_plan *plan;
 } sparse_tables;
 
-/* Terms are multiplied together up to this much of K, or more where C is tiny. */
-enum { KC = 256, LONGEST_K = 8192, AMPLE_SIDE = 16 };
+enum { AMPLE_SIDE = 16 };
 
 INLINE const int64_t *row_of(const block_table *table, int64_t block) {
     return table->rows + block * (1 + 2 * table->rank);

@@ -1,7 +1,8 @@
 /* A sum of products for one block of C. Each term is a product whose K is a single axis. */
 #include "small/strided.h"
 
-enum { MAX_TERMS = 32 };
+/* So many terms are multiplied together, with at most KC of K, or more where C is tiny. */
+enum { MAX_TERMS = 32, KC = 256, LONGEST_K = 8192 };
 
 typedef struct {
     const char *at[2]; /* These and the other pairs are for A and B. */
