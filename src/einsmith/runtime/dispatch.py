@@ -6,7 +6,7 @@ arrays find a shortcut, which goes straight to the executor.
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from numpy import ndarray
@@ -112,6 +112,8 @@ def executor_of(
     twins = isinstance(operands, HostOperands) and repeats.possible_twins(workload, layouts)
     if not twins:
         return executor_for(plan_for(workload, layouts, target, policy), operands)
+
+    workload = replace(workload, constants=frozenset())  # Its plans can share no set-up.
 
     def load(sources: repeats.Sources) -> Executor:
         recording.planning_starts()

@@ -158,15 +158,19 @@ class FusedCosts(NamedTuple):
 
 
 class WinogradCosts(NamedTuple):
+    step_factor: float = 1.1
     tile_cycles: float = 20
-    block_cycles: float = 80
-    strip_cycles: float = 150  # The rest of these cycles are for each vector.
-    whole_cycles: float = 1.5
-    transposed_cycles: float = 2
+    block_cycles: float = 63
+    strip_cycles: float = 140  # The rest of these cycles are for each vector.
+    whole_cycles: float = 2.2
+    transposed_cycles: float = 1.8
     scattered_lane_cycles: float = 1
-    point_cycles: float = 1.3  # A point is transformed within L1,
-    packed_point_cycles: float = 2  # or on its way to or from a block.
-    l2_share: float = 0.8  # Transformed blocks may fill this much of L2.
+    point_cycles: float = 7  # A point is transformed within L1,
+    packed_point_cycles: float = 1.2  # or on its way to or from a block.
+    l2_share: float = 0.93  # Transformed blocks may fill this much of L2.
+    tensor_factor: float = 1  # These two weigh the traffic of the tensors and of the blocks.
+    block_factor: float = 1.2
+    unfetched_factor: float = 1.2
 
 
 class FftCosts(NamedTuple):

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from functools import lru_cache
 from math import prod
+from operator import mul, truediv
 
 from einsmith.integers import ceil_div, round_up
 from einsmith.planning.view import MAX_EXTRAS, A, B, C, View
@@ -136,52 +137,54 @@ class _Model:
                 yield Blocks(rows, columns, k, (of_a, of_b))
 
     def schedule(self, blocks: Blocks) -> WinogradSchedule:
-        machine, costs, (rows, columns, k, (of_a, of_b)) = self.machine, self.costs, blocks
+        machine, costs, (rows, columns, _, (of_a, of_b)) = self.machine, self.costs, blocks
         row_blocks, column_blocks, k_blocks = map(ceil_div, self.tiling.extents[1:], blocks[:3])
         tasks = self.batch * row_blocks * column_blocks
         tile, step_cycles, tiles = best_tile(
             machine.isa.microkernel, machine.costs.core, min(rows, self.rows), columns // self.lanes
         )
-        products = self._products()
-        arithmetic = products * (step_cycles + k_blocks / self.k * tiles * costs.tile_cycles)
+        each = step_cycles * costs.step_factor + k_blocks / self.k * tiles * costs.tile_cycles
+        arithmetic = self._products() * each
         arithmetic += tasks * k_blocks * self.tiling.points * costs.block_cycles
         threads = threads_for(machine.costs, arithmetic, min(self.threads, tasks))
 
         # Each thread that takes a part of a row or a column of blocks transforms that for itself.
-        passes = [
-            min(column_blocks, 1 + (threads - 1) / (self.batch * row_blocks))
-            if of_a is Reuse.KEPT
-            else column_blocks,
-            (row_blocks, min(row_blocks, max(1, threads / self.batch)), 0)[of_b],
-            1,
-        ]
-        rearranging = sum(x * y for x, y in zip(passes, self.transforms, strict=True))
-        traffic = sum(x * y for x, y in zip(passes, self.bytes, strict=True))
-        memory = traffic / machine.level_holding(sum(self.bytes)).bytes_per_cycle
-
-        # What is transformed stays in L2, or else comes from further away for each use.
-        each, room = self.point_bytes, machine.l2_bytes * costs.l2_share
-        held = [
-            each * rows * (self.k if of_a is Reuse.KEPT else k),
-            each * (columns * k if of_b is Reuse.EACH_TIME else self.columns * self.k),
-            each * rows * columns,
-        ]
-        moved = [
-            self.rows * self.k * (column_blocks + passes[A]),
-            self.columns * self.k * (row_blocks + passes[B]),
-            self.rows * self.columns * 2 * k_blocks,
-        ]
-        passing = each * ((rows + columns) * k + rows * columns)
-        missing = [min(1, max(0, (x + passing) / 2 / room - 0.5)) for x in held]
-        for size, values, share in zip(held, moved, missing, strict=True):
-            level = machine.level_holding(
-                max(size * (1 if size is held[B] else threads), machine.l2_bytes + 1)
-            )
-            memory += share * self.batch * values * each / level.bytes_per_cycle
-            traffic += share * self.batch * values * each
-        estimate = make_estimate(machine.costs, arithmetic, rearranging, memory, traffic)
+        sharing_a = min(column_blocks, 1 + (threads - 1) / (self.batch * row_blocks))
+        sharing_b = min(row_blocks, max(1, threads / self.batch))
+        passes = (column_blocks, sharing_a)[of_a], (row_blocks, sharing_b, 0)[of_b], 1
+        rearranging = sum(map(mul, passes, self.transforms))
+        traffic = sum(map(mul, passes, self.bytes))
+        rate = machine.level_holding(sum(self.bytes)).bytes_per_cycle
+        missing, missed, waiting = self._misses(blocks, passes, threads)
+        memory = costs.tensor_factor * traffic / rate + waiting
+        estimate = make_estimate(machine.costs, arithmetic, rearranging, memory, traffic + missed)
         late = machine.costs.threads.late_share * (threads > 1)
         cycles = estimate.cycles * (ceil_div(tasks, threads) + late) / tasks
-        prefetches = missing[A] > 0.5, missing[B] > 0.5
-        facts = self.tiling, blocks, tile, prefetches, threads, estimate, cycles
-        return WinogradSchedule(self.view, machine, *facts)
+        facts = tile, (missing[A] > 0.5, missing[B] > 0.5), threads, estimate, cycles
+        return WinogradSchedule(self.view, machine, self.tiling, blocks, *facts)
+
+    def _misses(
+        self, blocks: Blocks, passes: tuple[float, ...], threads: int
+    ) -> tuple[list[float], float, float]:
+        """Returns each transformed tensor's share that leaves L2, and all the bytes and cycles."""
+        machine, costs, (rows, columns, k, (of_a, of_b)) = self.machine, self.costs, blocks
+        row_blocks, column_blocks, k_blocks = map(ceil_div, self.tiling.extents[1:], blocks[:3])
+        held = (
+            rows * (self.k if of_a is Reuse.KEPT else k),
+            columns * k if of_b is Reuse.EACH_TIME else self.batch * self.columns * self.k,
+            rows * columns,
+        )
+        # Only reads of A and B are prefetched, so any other access costs more.
+        moved = (
+            self.rows * self.k * (column_blocks + costs.unfetched_factor * passes[A]),
+            self.columns * self.k * (row_blocks + costs.unfetched_factor * passes[B]),
+            self.rows * self.columns * costs.unfetched_factor * (2 * k_blocks - 1),
+        )
+        passing = (rows + columns) * k + rows * columns
+        room = machine.l2_bytes * costs.l2_share / self.point_bytes
+        missing = [min(1, max(0, (x + passing) / room / 2 - 0.5)) for x in held]
+        missed = [self.batch * self.point_bytes * x for x in map(mul, moved, missing)]
+        copies = threads, 1 if of_b is Reuse.CONSTANT else threads, threads
+        sizes = (machine.l2_bytes + 1 + self.point_bytes * x for x in map(mul, held, copies))
+        rates = (machine.level_holding(size).bytes_per_cycle for size in sizes)
+        return missing, sum(missed), costs.block_factor * sum(map(truediv, missed, rates))

@@ -31,9 +31,10 @@ INLINE void write_back(const int mr, const int nv, destination *to, int64_t row,
 
 #include "kernels/microkernel.h"
 
-/* Multiplies one block at each point, and meanwhile fetches the next point's operands. */
+/* Multiplies one block at each point, and meanwhile fetches the next point's operands, and a
+ * share of what B's next block is made from. */
 NOINLINE void multiply_points(const tables *t, const span spans[], vec *const blocks[TENSORS],
-                              segment *queue) {
+                              const char *next_b, segment *queue) {
     const plan *p = t->plan;
     const tiling rows = make_tiling(spans[ROWS].count, p->mr),
                  columns = make_tiling(divide_up(spans[COLUMNS].count, LANES), p->nv);
@@ -52,6 +53,7 @@ NOINLINE void multiply_points(const tables *t, const span spans[], vec *const bl
             if (p->prefetches[tensor])
                 enqueue_run(&job.ahead, blocks[tensor] + (point + 1) * pitch, pitch * VECTOR_BYTES);
         }
+        if (next_b) enqueue(&job.ahead, &t->of_b, next_b, point, t->points);
         spread_queue(&job.ahead, bursts);
         job.a = (const char *)(blocks[A] + point * t->packed[A].point_pitch);
         job.b = blocks[B] + point * t->packed[B].point_pitch;
@@ -63,6 +65,15 @@ NOINLINE void multiply_points(const tables *t, const span spans[], vec *const bl
 INLINE span span_of(const plan *p, int group, int64_t block) {
     const int64_t first = block * p->groups[group].block;
     return (span){first, smaller(p->groups[group].block, p->groups[group].extent - first)};
+}
+
+/* Returns where B's next block starts, along K or else in the next task, or NULL. */
+INLINE const char *next_block_of_b(const tables *t, const char *origin, const span spans[]) {
+    const plan *p = t->plan;
+    int64_t k = spans[K].first + spans[K].count, column = spans[COLUMNS].first;
+    if (k == p->groups[K].extent) k = 0, column += spans[COLUMNS].count;
+    if (p->a_lanes != K || column == p->groups[COLUMNS].extent) return NULL;
+    return origin + t->lanes[B][column] + place_of(p, K, k).offset[B];
 }
 
 /* A constant B comes transformed, after the extras. The launch that sets it up writes it to C. */
@@ -96,8 +107,9 @@ EXPORT void work(const tables *t, const arrays *data, worker *self) {
             spans[K] = span_of(p, K, k);
             if (!has_a) transform_block(t, A, origins[A], spans, scratch, blocks[A]);
             if (!has_b) transform_block(t, B, origins[B], spans, scratch, blocks[B]);
+            const char *next_b = has_b ? NULL : next_block_of_b(t, origins[B], spans);
             if (of_b != SETS_UP)
-                multiply_points(t, spans, blocks, (segment *)(scratch + t->queue_start));
+                multiply_points(t, spans, blocks, next_b, (segment *)(scratch + t->queue_start));
             if (p->reuses[A] == KEPT) blocks[A] += t->packed[A].size;
             if (of_b != EACH_TIME) blocks[B] += t->packed[B].size;
             if (should_stop(self, t->packed[C].size * LANES * spans[K].count)) return;

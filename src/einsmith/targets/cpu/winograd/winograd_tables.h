@@ -51,6 +51,7 @@ typedef struct {
     packed packed[TENSORS];
     int64_t *lanes[ALL_TENSORS]; /* Each has the offsets of its tensor's whole group of lanes. */
     int64_t *a_rows, *a_steps;
+    footprint of_b;
     int64_t queue_start, tags_start;
 } tables;
 
@@ -77,7 +78,7 @@ INLINE int64_t lane_count(const plan *p, int tensor) {
 }
 
 EXPORT int64_t table_bytes(const plan *p) {
-    int64_t bytes = whole_lines(sizeof(tables));
+    int64_t bytes = whole_lines(sizeof(tables)) + footprint_bytes(true);
     for (int tensor = 0; tensor < ALL_TENSORS; tensor++)
         bytes += whole_lines(8 * lane_count(p, tensor));
     return bytes + whole_lines(8 * p->groups[ROWS].block) + whole_lines(8 * p->groups[K].block);
@@ -114,6 +115,20 @@ SETUP int64_t *offsets_in_a(const tables *t, int group, arena *memory) {
     return offsets;
 }
 
+/* Returns what a block covers of B itself, if the block starts where its groups do. */
+SETUP footprint footprint_of_b(const plan *p, arena *memory) {
+    axis axes[2 * MAX_RANK];
+    grid box = {.axes = axes};
+    for (const window *x = p->windows; x <= p->windows + LAST; x++)
+        axes[box.layout.rank++] = (axis){0, x->in[B].size, {[B] = x->in[B].stride}};
+    for (int g = COLUMNS; g <= K; g++) {
+        const tile_axis *x = p->axes + p->groups[g].first_axis, *end = x + p->groups[g].rank;
+        for (int64_t left = p->groups[g].block; x < end; left = divide_up(left, x++->extent))
+            axes[box.layout.rank++] = (axis){0, smaller(left, x->extent), {[B] = x->stride[B]}};
+    }
+    return make_footprint(&box, &(grid){0}, B, memory);
+}
+
 EXPORT void prepare(const plan *p, char *start) {
     arena memory = {start};
     tables *t = take(&memory, sizeof(tables));
@@ -140,6 +155,7 @@ EXPORT void prepare(const plan *p, char *start) {
         next += kept[tensor] * t->packed[tensor].size;
     }
     t->a_rows = offsets_in_a(t, ROWS, &memory), t->a_steps = offsets_in_a(t, K, &memory);
+    t->of_b = footprint_of_b(p, &memory);
     t->queue_start = next, t->tags_start = next + divide_up(queue_bytes(), VECTOR_BYTES);
     if (p->reuses[B] == SETS_UP) t->blocks[ROWS] = 1;
     t->needs = (needs){t->blocks[BATCH] * t->blocks[ROWS] * t->blocks[COLUMNS],
