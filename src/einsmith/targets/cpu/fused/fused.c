@@ -163,7 +163,7 @@ INLINE bool sum_tile(fused_thread *own, worker *self) {
         spread_queue(&job->ahead,
                      rows->tiles.tiles * columns->tiles.tiles
                          * divide_up(job->kc, STEPS_PER_BURST));
-        macrokernel(job, &rows->tiles, &columns->tiles, 0, columns->tiles.tiles);
+        macrokernel(&microkernels, job, &rows->tiles, &columns->tiles, 0, columns->tiles.tiles);
         if (should_stop(self, p->space.tile_bytes / SCALAR_BYTES * job->kc)) return false;
     }
     for (int sum = 0; sum < SUMS; sum++) {

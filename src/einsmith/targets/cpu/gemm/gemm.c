@@ -11,6 +11,9 @@
 #include "gemm/shared_blocks.h"
 #include "gemm/write_back.h"
 #include "kernels/microkernel.h"
+#if SHORT_SUMS && !ARRANGES_PANELS && !TAKES_WHOLE_VECTORS
+#include "gemm/short_sums.h"
+#endif
 
 /* One block of B, and where the rows that meet it begin. */
 typedef struct {
@@ -170,6 +173,10 @@ INLINE void multiply_rows(const tables *t, product *job, const row_block *at,
     const int64_t entries = BLOCKS_BATCH ? at->entries[C].count : 1;
     const int64_t chunks =
         columns->tiles > t->plan->chunk_tiles ? divide_up(columns->tiles, t->plan->chunk_tiles) : 1;
+    const microkernel_set *table = &microkernels;
+#if SHORT_SUMS && !ARRANGES_PANELS && !TAKES_WHOLE_VECTORS
+    if (has_short_sums(job)) table = &short_microkernels;
+#endif
     for (int64_t chunk = 0, first = 0, end; chunk < chunks; chunk++, first = end) {
         end = chunks > 1 ? columns->tiles * (chunk + 1) / chunks : columns->tiles;
         enqueue_next_blocks(t, &job->ahead, next, chunk, chunks);
@@ -177,7 +184,7 @@ INLINE void multiply_rows(const tables *t, product *job, const row_block *at,
         spread_queue(&job->ahead, tiles * divide_up(job->kc, STEPS_PER_BURST));
         for (int64_t entry = 0; entry < entries; entry++) {
             select_batch_entry(t, job, at, entry);
-            macrokernel(job, rows, columns, first, end);
+            macrokernel(table, job, rows, columns, first, end);
         }
     }
 }

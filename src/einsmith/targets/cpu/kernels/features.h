@@ -10,6 +10,7 @@
 #define PACKS_FEW_STEPS true      /* A block that is packed may have under four steps. */
 #define HAS_RAGGED_AXES true      /* An axis's last block may be shorter than the others. */
 #define BLOCKS_BATCH true         /* A block of a GEMM may have several batch entries. */
+#define SHORT_SUMS true           /* A GEMM's K may be short enough for microkernels of its own. */
 #define SHARES_B true             /* Threads may share their packed blocks of B. */
 #define PACKS_DISTINCT true       /* The streaming kernel packs a repeated element once. */
 #define PACKS_ONE_PERIOD true     /* It may pack only one period of a run. */

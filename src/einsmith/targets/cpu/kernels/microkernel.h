@@ -58,22 +58,22 @@ NOINLINE void multiply_plainly(const product *job, const int64_t rows[], int mr,
 #define LIST_MICROKERNEL(name, mr, nv) [mr][nv] = name##_##mr##x##nv,
 
 typedef void microkernel_function(product *job, const strip *rows, const strip *columns);
+typedef microkernel_function *microkernel_set[MAX_MR + 1][MAX_NV + 1];
 
 EACH_MICROKERNEL(DEFINE_MICROKERNEL, microkernels)
-static microkernel_function *const microkernels[MAX_MR + 1][MAX_NV + 1] = {
-    EACH_MICROKERNEL(LIST_MICROKERNEL, microkernels)};
+static const microkernel_set microkernels = {EACH_MICROKERNEL(LIST_MICROKERNEL, microkernels)};
 
 /* Multiplies all rows by the tiles of columns numbered from `first` up to `end`. */
-INLINE void macrokernel(product *job, const tiling *rows, const tiling *columns, int64_t first,
-                        int64_t end) {
+INLINE void macrokernel(const microkernel_set *table, product *job, const tiling *rows,
+                        const tiling *columns, int64_t first, int64_t end) {
     for (const strip *r = rows->strips; r < rows->strips + 2 && r->count; r++) {
         int64_t before = 0;
         for (const strip *c = columns->strips; c < columns->strips + 2; before += c->count, c++) {
             int64_t from = first > before ? first - before : 0,
                     to = smaller(end - before, c->count);
             if (from < to)
-                microkernels[r->size][c->size](
-                    job, r, &(strip){c->first + from * c->size, to - from, c->size});
+                (*table)[r->size][c->size](job, r,
+                                           &(strip){c->first + from * c->size, to - from, c->size});
         }
     }
 }

@@ -58,7 +58,7 @@ NOINLINE void multiply_points(const tables *t, const span spans[], vec *const bl
         job.a = (const char *)(blocks[A] + point * t->packed[A].point_pitch);
         job.b = blocks[B] + point * t->packed[B].point_pitch;
         job.to.c = blocks[C] + point * t->packed[C].point_pitch;
-        macrokernel(&job, &rows, &columns, 0, columns.tiles);
+        macrokernel(&microkernels, &job, &rows, &columns, 0, columns.tiles);
     }
 }
 
