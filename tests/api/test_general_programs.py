@@ -12,6 +12,10 @@ from support import seeds, with_random_strides
 import einsmith as es
 from einsmith.frontends.formula import make_formula
 from einsmith.ir.evaluate import evaluate
+from einsmith.planning.plan import Loop, nodes_in
+from einsmith.planning.planner import make_plan
+from einsmith.planning.target import ALWAYS_KERNELS, NumpyTarget
+from einsmith.runtime.cpu.numpy_executor import on_numpy
 
 DTYPES = ["float64", "float32", "float64", "complex128"]
 
@@ -114,6 +118,19 @@ def test_absent_inputs_in_general_statements():
 def test_a_16_bit_scatter_is_rounded_once():
     arrays = {"y": [1, 0], "index": [0] * 4095, "x": [1] * 4095}
     assert_array_equal(meaning("y[index[e]] += x[e]", {"e": 4095}, "f2", **arrays), [4096, 0])
+
+
+def test_slices_know_where_their_indices_start():
+    text, sizes = (
+        "y[i] = max[j](where(j <= i, sum(x[i,d] * x[j,d]), -inf))",
+        {"i": 99, "j": 99, "d": 2},
+    )
+    x, y = np.random.default_rng(0).normal(size=(99, 2)), np.empty(99)
+    workload = make_formula(text, sizes).workload(x.dtype)
+    plan = make_plan(workload, {}, NumpyTarget(memory_bytes=50_000), ALWAYS_KERNELS)
+    assert any(isinstance(node, Loop) for node in nodes_in(plan.root))
+    on_numpy(plan).run(x, y)
+    assert_allclose(y, np.where(np.tri(99), x @ x.T, -np.inf).max(axis=1))
 
 
 def test_numpy_takes_a_large_space_in_boxes():

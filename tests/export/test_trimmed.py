@@ -43,6 +43,7 @@ def trimmed(*texts, root="f", **assumed):
         ("if (x) { if (OFF) g(); } else h();", "if (!x) h();"),
         ("for (int i = 0; i < OFF; i++) g(); h(x * ON + OFF);", "h(x);"),
         ("int y = x, z = 2; if (OFF) g(y); y = 3; h(z);", "int z = 2; h(z);"),
+        ("\n#if ON\nint y = x;\n#else\nint y = 2;\n#endif\nh(y);", "int y = x; h(y);"),
         ("int y = x++; h(x);", "x++; h(x);"),
         ("int *y = g(); y[0] = x;", "int *y = g(); y[0] = x;"),
         ('__asm__ volatile("" : "+v"(x));', '__asm__ volatile("" : "+v"(x));'),

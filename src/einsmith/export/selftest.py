@@ -105,12 +105,15 @@ def _functions(reference: "_Reference", is_complex: bool) -> Iterator[tuple[str,
 
 
 def _divisors(statements: Iterable[Statement]) -> Iterator[str]:
+    """Yields the tensors to keep positive: divisors, and those under a root or a logarithm."""
     waiting = [statement.epilogue for statement in statements]
     while waiting:
         if isinstance(node := waiting.pop(), Apply):
             waiting += node.arguments
             if node.function == "/":
                 yield from (access.tensor for access in accesses_in(node.arguments[1]))
+            elif node.function in ("sqrt", "log") and isinstance(node.arguments[0], Access):
+                yield node.arguments[0].tensor
 
 
 class _Reference:

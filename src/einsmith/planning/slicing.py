@@ -13,8 +13,7 @@ from math import inf, log, prod
 from typing import NamedTuple
 
 from einsmith.integers import ceil_div
-from einsmith.ir import Access, Affine, Fused, IndexValue, Statement
-from einsmith.ir.expressions import leaves_in
+from einsmith.ir import Access, Affine, Fused, Statement
 from einsmith.planning.chains.links import aligned, indices_of, is_link, is_whole
 from einsmith.planning.costs import multiplications_in
 from einsmith.planning.loops import LoopBuilder, can_add_in_tiles, sum_and_epilogue, tile_of
@@ -234,10 +233,9 @@ def _sums_one_tensor(statement: Statement) -> bool:
 
 
 def _can_move_along(statement: Statement, index: str) -> bool:
-    """From one tile to the next only addresses move: not bounds, periods or an index's value."""
+    """From one tile to the next neither bounds nor periods can move."""
     accesses = (*statement.reads, statement.output)
     fixed = [x.subscripts[axis] for x in accesses for axis in x.bounded | x.periodic]
-    fixed += [x.subscript for x in leaves_in(statement.epilogue) if isinstance(x, IndexValue)]
     return index not in statement.reduced and not any(index in dict(x.terms) for x in fixed)
 
 

@@ -218,7 +218,10 @@ class FileFolder:
         result: list[CStatement] = []
         while statements and not (result and _first_word(result[-1]) in _JUMPS):
             x, statements = statements[0], statements[1:]
-            if x.kind in ("if", "#if"):
+            if x.kind == "#if" and (value := self._test(x)[1]) is not None:
+                # It is no scope, so what it declares may be used after it.
+                statements = (*(x.body if value else x.otherwise), *statements)
+            elif x.kind in ("if", "#if"):
                 result += self._branch(x, dead, (*result, *statements))
             elif x.kind == "block":
                 result += self._loop(x, dead)
@@ -228,9 +231,9 @@ class FileFolder:
             elif places := declarators(x.head):
                 unused = self._unused(x.head, places, statements)
                 dead = dead.difference(places) | unused
-                value = _initial_value(x.head)
-                if len(places) == len(unused) == 1 and has_effects(value):
-                    statements = (x._replace(head=spaced(value, "")), *statements)
+                initial = _initial_value(x.head)
+                if len(places) == len(unused) == 1 and has_effects(initial):
+                    statements = (x._replace(head=spaced(initial, "")), *statements)
                 elif head := self._declaration(x.head, unused):
                     result.append(x._replace(head=head))
                     statements = self._with_constants(head, statements)
@@ -296,7 +299,7 @@ class FileFolder:
         in_scope = {
             name for each in others if each.kind == "simple" for name in declarators(each.head)
         }
-        if x.kind == "if" and own & (in_scope | read_by(others)):
+        if own & (in_scope | read_by(others)):
             return (x._replace(kind="block", head=(), body=taken, otherwise=()),)
         comment = taken[0].comment or (x.comment if value else "")
         return taken[0]._replace(comment=comment, is_apart=x.is_apart), *taken[1:]
