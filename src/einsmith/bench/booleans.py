@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 import einsmith
-from einsmith.bench.pairs import Pair, matrix_sizes
 from einsmith.bench.peers import OURS
+from einsmith.bench.products import Pair, matrix_sizes
 
 PEERS = {"numpy-float32": "numpy"}
 

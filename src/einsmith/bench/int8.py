@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import einsmith
-from einsmith.bench.pairs import Pair
 from einsmith.bench.peers import OURS
+from einsmith.bench.products import Pair
 from einsmith.frontends.cases import published
 from einsmith.frontends.problem import Problem
 
