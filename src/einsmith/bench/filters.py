@@ -34,7 +34,7 @@ class _Filter:
         x, w = (small_integers(rng, shape, self.dtype) for shape in (self.signal, self.taps))
         if peer == OURS:
             padding = [n - 1 for n in self.taps] if self.mode == "full" else self.mode
-            options = {"padding": padding, "flip": True, "precision": "fast"}
+            options: dict[str, Any] = {"padding": padding, "flip": True, "precision": "fast"}
             return partial(einsmith.conv, x[None], w[None, None], **options)
         import scipy.fft
         import scipy.signal

@@ -33,7 +33,9 @@ from einsmith.planning.plan import (
     PlanNode,
     Sequence,
     in_order,
+    nodes_in,
     steps_in,
+    tensors_of,
 )
 from einsmith.planning.rewriting import clearing
 from einsmith.planning.slicing import MOST_MEMORIES, ROOMS, Room, Slicer, Statements
@@ -78,11 +80,17 @@ def _check_repeats(plan: Plan, limit: int) -> None:
 
 def best_lowering(workload: Workload, layouts: Layouts, target: Target, policy: Policy) -> Lowered:
     traits, cost = target.traits, partial(cycles_of, target=target)
+    if is_fast := policy.allows_fast and traits.rewrites_convolutions:
+        from einsmith.planning import fast
+
+        cost = partial(fast.fast_cycles_of, target=target)
     options = LoweringOptions(cost, policy.strategy, has_fixed_sizes=traits.has_fixed_sizes)
     is_compiled = policy.fixes_shape or not traits.has_fixed_sizes
     if traits.generates_nests and is_compiled and workload.caption is None:
         options = options._replace(nests_for=target)
     lowered = lower(workload, layouts, options)
+    if is_fast and (marked := fast.with_fast_methods(lowered, target)):
+        return marked
     if traits.rewrites_convolutions and any(map(_slides, workload.program.statements)):
         from einsmith.planning.convolutions import rewritten  # `einsum` need not import it.
 
@@ -122,6 +130,7 @@ class _Planner:
         self._tensors = Tensors(lowered.sizes, lowered.layouts)
         self._sizes, self._layouts = self._tensors.sizes, self._tensors.layouts
         self._loops = LoopBuilder(self._tensors, target, fresh_name)
+        self._loops.constants = self._workload.constants
 
     @property
     def _target(self) -> Target:
@@ -155,7 +164,19 @@ class _Planner:
         temporaries = self._layouts.keys() - kept - self._loops.placed
         root = with_buffers(root, temporaries, self._layouts)
         facts = self._layouts, self._sizes, self._target, self._policy, guarded, len(overruled)
-        return Plan(workload, root, *facts)
+        set_up = self._set_up(root) if self._loops.set_ups else None
+        return Plan(workload, root, *facts, set_up=set_up)
+
+    def _set_up(self, root: PlanNode) -> Plan:
+        """A loop's body may be built and then dropped, so only what the root reads counts."""
+        read = {x.tensor for y in nodes_in(root) if isinstance(y, Launch) for x in y.accesses}
+        results = tuple(name for name in self._loops.set_ups if name in read)
+        body = in_order(self._loops.set_ups[name] for name in results)
+        names = {name for node in nodes_in(body) for name in tensors_of(node)}
+        inputs = tuple(sorted(names & self._workload.constants))
+        workload = Workload("set-up", Program((), results), self._sizes, inputs, {})
+        body = with_buffers(body, names - {*inputs, *results}, self._layouts)
+        return Plan(workload, body, self._layouts, self._sizes, self._target, self._policy)
 
     def _as_one_numpy_step(self) -> Library | None:
         is_one_launch = len(self._statements) == 1 and 0 not in self._workload.sizes.values()
@@ -230,6 +251,10 @@ class _Planner:
         return self._with_padding(statement, is_worth_splitting)
 
     def _with_padding(self, statement: Statement, is_worth_splitting: bool = True) -> PlanNode:
+        if statement.is_fast:
+            from einsmith.planning.fast import fast_node
+
+            return fast_node(statement, self._loops, self._with_padding)
         if self._traits.slab_bytes and has_windows(statement):
             padding = best_padding(statement, self._sizes, self._layouts, self._target)
             if padding.blocks is not None:

@@ -56,6 +56,7 @@ class LibraryReason(Enum):
     EMPTY = "nothing to multiply, since an extent is 0"
     NO_KERNEL = "NumPy's loop, since its types have no kernel"
     NO_COMPILER = "NumPy runs it, since no kernel could be built; see `einsmith doctor`"
+    FFT = "NumPy's FFT"
 
 
 class Traits(NamedTuple):
@@ -132,6 +133,18 @@ class Target(ABC):
     def wasted_cycles(self, statement: Statement, sizes: Sizes, layouts: Layouts) -> float:
         """Returns the cost of memory traffic that is the same for all of its schedules."""
         return 0
+
+    def winograd(self, view: View, constants: tuple[bool, bool]) -> Any:
+        """Returns the schedule of a kernel that transforms its operands, or None if it has none."""
+        return None
+
+    def fft_cycles(self, length: int, lines: int, together: int, dtype: DType) -> float:
+        """Returns the cost of transforming lines, of which so many lie at even distances."""
+        return inf
+
+    def pass_cycles(self, buffer_bytes: float, product_bytes: float) -> float:
+        """Returns the cost of all but the transforms, for one block of an FFT convolution."""
+        return inf
 
     def least_cycles(
         self, statement: Statement, share: float, sizes: Sizes, layouts: Layouts

@@ -16,6 +16,7 @@ from einsmith.reports.explanation.report import (
     verdict,
     view_text,
 )
+from einsmith.reports.explanation.winograd import winograd_facts, winograd_lines
 from einsmith.reports.facts import Facts
 from einsmith.runtime.work import flops_of
 from einsmith.targets.cpu.choose import all_schedules, choose
@@ -65,6 +66,8 @@ def _step_facts(threads: int, step: Launch) -> Facts:
             "predicted_seconds": chosen.cycles / this_machine().gigahertz / 1e9,
             "traffic_bytes": chosen.view.bytes,
         }
+    if step.route == "winograd":
+        return winograd_facts(chosen)
     if step.route == "small":
         return {
             "kernel": "small",
@@ -189,6 +192,9 @@ def _step_lines(step: Facts) -> Lines:
         return
     yield "route", f"our {step['kernel']} kernel, on {step['machine']}"
     yield "view", view_text(step)
+    if step["kernel"] == "winograd":
+        yield from winograd_lines(step)
+        return
     if step["kernel"] == "small":
         yield "threads", str(step["threads"])
         yield from prediction_lines(step)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
-from math import inf, prod
+from math import inf, log2, prod
 from typing import TYPE_CHECKING
 
 from einsmith.ir import Access, Affine, Fused, Nest, Sizes, Statement
@@ -19,7 +19,7 @@ from einsmith.targets.cpu import pad
 from einsmith.targets.cpu.choices import CpuFusedChoice, CpuProductChoice
 from einsmith.targets.cpu.choose import best_cycles, choose
 from einsmith.targets.cpu.geometry import Geometry, fetched_bytes
-from einsmith.targets.cpu.machine import LINE_BYTES, Machine
+from einsmith.targets.cpu.machine import LANE128_BYTES, LINE_BYTES, Machine
 from einsmith.targets.cpu.schedule import CpuSchedule, make_estimate
 from einsmith.targets.cpu.small.choice import SmallChoice
 from einsmith.targets.cpu.small.schedule import SmallSchedule, small_schedule
@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from einsmith.targets.cpu.nest.schedule import NestSchedule
     from einsmith.targets.cpu.sparse.schedule import SparseSchedule
     from einsmith.targets.cpu.symmetric.schedule import SymmetricSchedule
+    from einsmith.targets.cpu.winograd.schedule import WinogradSchedule
 
 _FAR_CACHES = 2  # A tensor of this many times L2 is worth prefetching.
 SLAB_BYTES_PER_THREAD = 3 << 20  # This is beside the 12 MiB of scratch that a kernel may use.
@@ -188,6 +189,25 @@ class CpuTarget(Target):
         costs, has_runs = self.machine.costs.plan, 2 * run >= self.machine.isa.vector_bytes
         each = itemsize * costs.added_byte_cycles if has_runs else costs.added_lane_cycles
         return each * prod(sizes[index] for index in output.indices)
+
+    def winograd(self, view: View, constants: tuple[bool, bool]) -> "WinogradSchedule | None":
+        from einsmith.targets.cpu.winograd.choose import winograd_schedule
+
+        return winograd_schedule(view, self.machine, self.threads, constants)
+
+    def fft_cycles(self, length: int, lines: int, together: int, dtype: DType) -> float:
+        """NumPy's build of pocketfft has 128-bit vectors, with a line in each lane."""
+        costs, parts = self.machine.costs.fft, 1 + (dtype.kind == "c")
+        lanes = LANE128_BYTES * parts // dtype.itemsize
+        vectors, lone = divmod(together, lanes)
+        each = (vectors * (1 + costs.lane_share * (lanes - 1)) + lone) / together
+        points = parts * length * log2(length) * each + length * costs.twiddle_factor / together
+        return costs.call_cycles + lines * points * costs.point_cycles
+
+    def pass_cycles(self, buffer_bytes: float, product_bytes: float) -> float:
+        costs, is_near = self.machine.costs.fft, buffer_bytes <= self.machine.l2_bytes
+        each = costs.near_byte_cycles if is_near else costs.far_byte_cycles
+        return buffer_bytes * each + product_bytes * costs.product_byte_cycles
 
     def least_cycles(
         self, statement: Statement, share: float, sizes: Sizes, layouts: Layouts
