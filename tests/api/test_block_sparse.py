@@ -59,16 +59,28 @@ def test_any_subscripts(seed, dtype):
 
 
 @seeds(2, 100)
-def test_blocks_that_are_cut_into_pieces_and_shared_among_threads(seed):
-    rng, before = np.random.default_rng(seed), es.get_num_threads()
-    try:
-        for _ in range(12):
-            es.set_num_threads(int(rng.choice([1, 2, 3, 7])))
-            text, given, dense = random_call(rng, "float64", [1, 2, 3, 7, 40, 90, 333], 3e6)
-            expected = np.einsum(text, *dense, optimize=True)
+def test_blocks_that_are_cut_into_pieces_and_shared_among_threads(seed, set_threads):
+    rng = np.random.default_rng(seed)
+    for _ in range(12):
+        set_threads(int(rng.choice([1, 2, 3, 7])))
+        dtype = rng.choice(["float64", "complex64"])
+        text, given, dense = random_call(rng, dtype, [1, 2, 3, 7, 40, 90, 333], 2e6)
+        expected = np.einsum(text, *[x.astype(complex) for x in dense], optimize=True)
+        if abs(expected).max() < 1 << 20:  # Single precision holds such sums exactly.
             np.testing.assert_array_equal(np.asarray(es.einsum(text, *given)), expected, text)
-    finally:
-        es.set_num_threads(before)
+
+
+@seeds(2, 100)
+def test_matrices_of_any_blocks_either_way_round(seed, set_threads):
+    rng = np.random.default_rng(seed)
+    for dtype in ["float64", "complex64"] * 4:
+        set_threads(int(rng.choice([1, 2, 5])))
+        cuts = {x: rng.choice([1, 3, 6, 19, 50, 101, 270], rng.integers(1, 5)) for x in "ijk"}
+        terms = ["".join(rng.permutation(list(x))) for x in ("ik", "kj", "ij")]
+        (a, x), (b, y) = (drawn(rng, [cuts[x] for x in term], dtype) for term in terms[:2])
+        text = "{},{}->{}".format(*terms)
+        expected = np.einsum(text, x, y, optimize=True)
+        np.testing.assert_array_equal(es.einsum(text, a, b).to_dense(), expected, text)
 
 
 def test_a_long_sum_and_a_wide_result():
@@ -111,11 +123,25 @@ def test_the_kind_of_the_result():
     a = es.BlockSparse({(0, 1): np.ones((3, 4)), (2, 0): np.ones((2, 4))}, [[3, 5, 2], [4, 4]])
     assert list(es.einsum("ij,kj->ik", a, a).blocks) == [(0, 0), (2, 2)]
     assert list(es.einsum("ij,j->ji", a, np.arange(8.0)).blocks) == [(0, 2), (1, 0)]
+    assert list(es.transpose(a).blocks) == [(0, 2), (1, 0)]
+    assert "2 products" in es.explain("ij,kj->ik", a, a)
     assert type(es.einsum("ij,j", a, np.ones(8))) is np.ndarray
     assert type(es.einsum("ij,jk", a, np.ones((8, 2)))) is np.ndarray
     assert es.einsum("ij,ij", a, a) == 20
     assert es.einsum(a, [..., 0], np.full((1, 8), 2), [..., 0], [...]).sum() == 40
-    assert es.einsum("ij,ij->", *[a.with_data(a.data.astype("float16"))] * 2).dtype == "float16"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "dtype", ["float16", "float32", "complex128", "bool", "object", "longdouble"]
+)
+def test_other_types(dtype):
+    rng = np.random.default_rng(0)
+    for _ in range(100):
+        text, given, dense = random_call(rng, dtype, [1, 2, 3, 5], 300)
+        result, expected = np.asarray(es.einsum(text, *given)), np.einsum(text, *dense)
+        assert result.dtype == dtype or not result.ndim
+        np.testing.assert_array_equal(result, expected, text)
 
 
 def test_a_missing_block_meets_nothing():

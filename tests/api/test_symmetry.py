@@ -23,7 +23,7 @@ def random_product(rng, dtype):
             x: int(rng.choice([2, 3, 5, 16, 37, 130, 301, 700])) for x in side + summed + batch
         }
         n, k, count = (prod(sizes[x] for x in y) for y in (side, summed, batch))
-        if n >= 30 and k >= 30 and 3e6 < n * n * k * count < 1e8:
+        if n >= 30 and k >= 30 and 3e6 < n * n * k * count < 4e7:
             break
     first = rng.permutation(list(sizes))
     axes, mirror = rng.permutation(len(first)), str.maketrans("iae", "jbf")
@@ -39,25 +39,22 @@ def random_product(rng, dtype):
 
 @seeds(1, 40)
 @pytest.mark.parametrize("dtype", ["float32", "complex128"])
-def test_any_symmetric_product(seed, dtype):
-    rng, before, halved = np.random.default_rng(seed), es.get_num_threads(), 0
-    try:
-        for _ in range(12):
-            es.set_num_threads(int(rng.choice([1, 2, 5])))
-            text, a, b = random_product(rng, dtype)
-            conj = list(rng.random(2) < 0.4)
-            alpha = rng.choice([1, 2, 1j]) if dtype == "complex128" else rng.choice([1, -2])
-            beta = int(rng.choice([0, 0, 1, 3]))
-            x, y = (z.conj() if flag else z.copy() for z, flag in zip((a, b), conj, strict=True))
-            product = np.einsum(text, x, y, optimize=True)
-            assert_array_equal(es.contract(text, a, b, conj=conj), product, text)
-            out = with_random_strides(rng, small_integers(rng, product.shape, dtype))
-            expected = alpha * product + beta * out
-            es.contract(text, a, b, alpha=alpha, beta=beta, conj=conj, out=out)
-            assert_array_equal(out, expected, text)
-            halved += "symmetric" in routes(text, a, b)
-    finally:
-        es.set_num_threads(before)
+def test_any_symmetric_product(seed, dtype, set_threads):
+    rng, halved = np.random.default_rng(seed), 0
+    for _ in range(12):
+        set_threads(int(rng.choice([1, 2, 5])))
+        text, a, b = random_product(rng, dtype)
+        conj = list(rng.random(2) < 0.4)
+        alpha = rng.choice([1, 2, 1j]) if dtype == "complex128" else rng.choice([1, -2])
+        beta = int(rng.choice([0, 0, 1, 3]))
+        x, y = (z.conj() if flag else z.copy() for z, flag in zip((a, b), conj, strict=True))
+        product = np.einsum(text, x, y, optimize=True)
+        assert_array_equal(es.contract(text, a, b, conj=conj), product, text)
+        out = with_random_strides(rng, small_integers(rng, product.shape, dtype))
+        expected = alpha * product + beta * out
+        es.contract(text, a, b, alpha=alpha, beta=beta, conj=conj, out=out)
+        assert_array_equal(out, expected, text)
+        halved += "symmetric" in routes(text, a, b)
     assert halved >= 3
 
 

@@ -184,12 +184,13 @@ def tensordot(
 
 @traceable
 def transpose(a: Any, axes: Sequence[int] | None = None) -> Any:
-    """A view of `a` with its axes permuted, as `numpy.transpose` gives."""
+    """A view of `a` with its axes permuted, as `numpy.transpose` gives. Blocks are copied."""
     if is_compiling():
         return traced("transpose", a, axes)
     if type(a) is ndarray:
         return np.transpose(a, axes)
-    if not is_tensor(a) and (dlpack.is_jax_array(a) or not dlpack.is_readable(a)):
+    is_ours = is_tensor(a) or (dlpack.is_readable(a) and not dlpack.is_jax_array(a))
+    if not (is_ours or (sparse.handler_of([a]) and not hasattr(a, "transpose"))):
         refuse_proxy(a, "operand 0")
         return np.transpose(a, axes)
     rank = len(shape_of(a, 0))

@@ -26,6 +26,7 @@ from einsmith.runtime.contractions import request_for
 from einsmith.runtime.cpu.executor import CpuExecutor
 from einsmith.runtime.cpu.numpy_executor import warn_of_numpy
 from einsmith.runtime.cpu.numpy_sums import in_letters, store_scaled
+from einsmith.runtime.cpu.operands import array_allocator
 from einsmith.runtime.memory import check_memory
 from einsmith.runtime.options import Options
 from einsmith.runtime.promotion import resolve_types
@@ -129,6 +130,11 @@ class BlockCall:
         self._shape = self.result.shape if isinstance(place, Layout) else (written.elements,)
         self._writes_all = place is None or written.extents.prod(1).sum() == written.elements
 
+        zeros = partial(np.zeros, self._shape, dtype)
+        self._allocate = (
+            array_allocator(Layout.contiguous(self._shape, dtype)) if self._writes_all else zeros
+        )
+
         self._target, self.executor = this_cpu(), None
         if plan := block_plan(self.steps, self.equation, self._target, options.policy):
             try:
@@ -138,8 +144,7 @@ class BlockCall:
         self.bytes = sum(step.bytes for step in self.steps)
 
     def anew(self, memories: list[Array], scales: Scales) -> Array:
-        total = (np.empty if self._writes_all else np.zeros)(self._shape, self._sum_type)
-        self._run(total, memories, scales)
+        self._run(total := self._allocate(), memories, scales)
         return convert(total, self.dtype)
 
     def into(self, out: Array, memories: list[Array], scales: Scales) -> None:

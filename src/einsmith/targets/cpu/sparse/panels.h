@@ -7,6 +7,8 @@
 
 enum { PACKED_BYTES = 192 << 10, CACHED_BYTES = 8 << 10, STRIP_BYTES = MR * SCALAR_BYTES };
 
+enum { LEAST_STRIP_K = 32, MANY_TILES = 4 };
+
 /* A term, with B as the operand that has the columns. */
 typedef struct {
     const char *a, *b, *panel; /* The panel is B's packed copy, or else B. */
@@ -174,11 +176,10 @@ INLINE segment packed_strip(const panels *p, int64_t row, char *strip) {
 }
 
 NOINLINE void multiply_all_rows(const panels *p) {
-    _Alignas(LINE_BYTES) char strip[KC * STRIP_BYTES];
     segment whole;
     int64_t row = 0;
     for (; row + MR <= p->rows; row += MR) {
-        if (p->packs_a) whole = packed_strip(p, row, strip);
+        if (p->packs_a) whole = packed_strip(p, row, p->sum->scratch);
         const segment *first = p->packs_a ? &whole : p->segments;
         multiply_across(p, first, p->packs_a ? first + 1 : p->segments_end, row, MR);
     }
@@ -273,7 +274,7 @@ static void multiply_panels(block_sum *s, const axis_list *axes, int across) {
     p.packs = p.columns < LANES || is_reused;
     p.packed_pitch = (s->k | 1) * VECTOR_BYTES; /* An odd pitch spreads over the sets. */
     p.segments_end = p.segments + s->count;
-    const char *packed = s->self->scratch;
+    const char *packed = s->scratch + KC * STRIP_BYTES; /* A strip of A comes first. */
     for (int64_t i = 0; i < s->count; packed += s->terms[i++].k * VECTOR_BYTES) {
         const term *t = &s->terms[i];
         p.segments[i] = (segment){t->at[a],
@@ -287,7 +288,8 @@ static void multiply_panels(block_sum *s, const axis_list *axes, int across) {
                                   across < 0 ? SCALAR_BYTES : t->strides[b][column_id]};
         p.packs |= p.segments[i].b_pitch != SCALAR_BYTES;
     }
-    p.packs_a = p.packs && s->k <= KC && s->k >= 32 && p.columns >= 4 * MAX_NV * LANES;
+    p.packs_a =
+        p.packs && s->k <= KC && s->k >= LEAST_STRIP_K && p.columns >= MANY_TILES * MAX_NV * LANES;
     for (segment *x = p.segments; x < p.segments_end; x++) {
         x->panel_step = p.packs ? VECTOR_BYTES : x->b_step;
         p.packs_a &= x->a_pitch == SCALAR_BYTES;

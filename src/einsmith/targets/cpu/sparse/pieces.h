@@ -33,7 +33,7 @@ static void multiply_pieces(block_sum *s, plan *p, arrays data) {
     if (counts[BATCH] * counts[side] * (other < k ? k : other) <= PIECE_ELEMENTS) {
         tables t;
         choose_method(p, &t);
-        multiply_share(&t, &data, s->self->scratch, 0);
+        multiply_share(&t, &data, s->scratch, 0);
         s->is_stopped = should_stop(s->self, counts[BATCH] * counts[side] * other * k);
         return;
     }

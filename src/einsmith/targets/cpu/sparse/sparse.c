@@ -29,7 +29,7 @@ typedef struct {
     const sparse_plan *plan;
 } sparse_tables;
 
-enum { AMPLE_SIDE = 16 };
+enum { AMPLE_SIDE = 16, SUM_BYTES = (sizeof(block_sum) + LINE_BYTES - 1) & -LINE_BYTES };
 
 INLINE const int64_t *row_of(const block_table *table, int64_t block) {
     return table->rows + block * (1 + 2 * table->rank);
@@ -165,8 +165,8 @@ static void sum_block(block_sum *s, const sparse_plan *p, const arrays *data, in
 EXPORT int64_t table_bytes(const sparse_plan *p) { return (void)p, sizeof(sparse_tables); }
 
 EXPORT void prepare(const sparse_plan *p, sparse_tables *t) {
-    const int64_t packed = PACKED_BYTES + packed_bytes(LONGEST_K);
-    *t = (sparse_tables){{p->tasks, packed + scratch_for(4 * PIECE_ELEMENTS)}, p};
+    const int64_t packed = KC * STRIP_BYTES + PACKED_BYTES + packed_bytes(LONGEST_K);
+    *t = (sparse_tables){{p->tasks, SUM_BYTES + packed + scratch_for(4 * PIECE_ELEMENTS)}, p};
 }
 
 EXPORT void work(const sparse_tables *t, const arrays *data, worker *self) {
@@ -174,8 +174,9 @@ EXPORT void work(const sparse_tables *t, const arrays *data, worker *self) {
     const int64_t stretch = divide_up(p->milestones[p->blocks], p->tasks);
     box scales = {0};
     set_scales(&scales, data);
-    block_sum s;
-    s.self = self, s.count = s.k = 0, s.is_stopped = false;
+    block_sum *s = (block_sum *)self->scratch;
+    s->self = self, s->scratch = self->scratch + SUM_BYTES;
+    s->count = s->k = 0, s->is_stopped = false;
     for (int64_t task; self->claim(self, &task);) {
         const int64_t from = stretch * task, to = from + stretch;
         int64_t block = 0;
@@ -185,9 +186,9 @@ EXPORT void work(const sparse_tables *t, const arrays *data, worker *self) {
             else end = middle;
         }
         for (; block < p->blocks && p->milestones[block] < to; block++) {
-            s.scales = scales;
-            sum_block(&s, p, data, block, from, to);
-            if (s.is_stopped) return;
+            s->scales = scales;
+            sum_block(s, p, data, block, from, to);
+            if (s->is_stopped) return;
         }
     }
 }

@@ -12,6 +12,7 @@ typedef struct {
 /* Only the axes of C that have several values are listed, the fastest first. */
 typedef struct {
     worker *self;
+    char *scratch;
     box scales;
     char *c;
     int rank, groups[MAX_AXES];
