@@ -37,7 +37,7 @@ NOT_RUN = {
 SHORTER = {"--quick": ("--only", "tccg01"), "tune": ("--seconds", "1")}
 QUICK_COMMANDS = ("emit", "explain", "igemm", "map")
 SLOW_PYTHON = ("tensor-networks",)  # quimb compiles for many seconds on its first import
-OPTIONAL_MODULES = ("cotengra", "dask", "jax", "quimb", "torch")
+OPTIONAL_MODULES = ("cotengra", "dask", "jax", "quimb", "symmray", "torch")
 MODULES_FOR = {"--plot": "matplotlib", "examples/digits_on_a_chip.py": "skl2onnx"}
 STRICT = ("-Wall", "-Wextra", "-Werror")
 
