@@ -92,14 +92,14 @@ def message_for(case):
 
 def check(build, cases, folder, emulates=False):
     """The result's memory must change where it should and nowhere else. Returns the families."""
-    isa, compiler, emulator = BUILDS[build]
+    _, compiler, emulator = BUILDS[build]
     by_kernel = {}
     for case in cases:
         by_kernel.setdefault(case.schedule.key, []).append(case)
     for key, alike in by_kernel.items():
         source, program = folder / "kernel.c", folder / "kernel"
         source.write_text(kernel_source(key, emulates) + DRIVER)
-        subprocess.run([*compiler, *WARNINGS, *isa.flags, source, "-o", program], check=True)
+        subprocess.run([*compiler, *WARNINGS, *key.flags, source, "-o", program], check=True)
         request = b"".join(map(message_for, alike))
         done = subprocess.run([*emulator, program], input=request, capture_output=True, check=False)
         assert done.returncode == 0, done.stderr.decode()

@@ -69,6 +69,8 @@ def cases_for(microkernel, isa, names, count):
             )
         expected = exact(text, a, b, result)
         out = np.ones(expected.shape, result)
+        if number == 1:  # Every other element is read, as a stride of 2 does, up to the very last.
+            a, b = (np.repeat(x, 2, axis=1)[:, :-1].copy()[:, ::2] for x in (a, b))
         if number >= len(CHOSEN) and number % 2:
             a, b, out = (with_random_strides(rng, x) for x in (a, b, out))
         equation = bind(parse(text), [a.shape, b.shape])

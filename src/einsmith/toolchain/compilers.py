@@ -103,6 +103,7 @@ def _failure(compiler: str, status: int, lines: Sequence[str]) -> BuildError:
 
 def _zig_spelling(flag: str) -> str:
     name, _, cpu = flag.partition("=")
+    cpu = cpu.replace("armv8.2-a", "generic+v8_2a")
     return f"{name}={cpu.replace('-', '_')}" if name == "-march" else flag
 
 

@@ -103,7 +103,7 @@ def _load_library(source: str, flags: Sequence[str]) -> ctypes.PyDLL:
 
 
 def _load_kernel(key: KernelKey) -> ctypes.PyDLL:
-    library = _load_library(kernel_source(key), key.isa.flags)
+    library = _load_library(kernel_source(key), key.flags)
     library.table_bytes.argtypes = [ctypes.c_void_p]
     library.table_bytes.restype = ctypes.c_int64
     library.prepare.argtypes = [ctypes.c_void_p, ctypes.c_void_p]

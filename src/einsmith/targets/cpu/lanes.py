@@ -96,6 +96,9 @@ def narrow_load_cycles(
         and g.adjacent(tensor, lanes.order[: lanes.run_rank], blocks)[1] == lanes.run
     ):
         return load.whole_cycles
+    takes_alternate = per_word == 2 and lanes.run_rank == 1 and lanes.run >= g.lanes > g.per_lane128
+    if takes_alternate and g.strides[tensor][lanes.order[0]] == g.scalar_bytes:
+        return load.alternate_cycles
     if across >= per_word and (not across % per_word or across == product_of(blocks, steps)):
         if across < per_word * g.per_lane128:
             return (load.scattered_cycles + load.scattered_lane_cycles * g.lanes) / per_word

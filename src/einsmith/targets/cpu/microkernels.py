@@ -30,6 +30,7 @@ class Microkernel(NamedTuple):
     rate: float = 1  # It takes so many packed vectors of B in the time of one multiply-add.
     latency_factor: float = 1  # This too is relative to a multiply-add.
     requires: tuple[str, ...] = ()  # Linux lists these features of the processor.
+    flags: tuple[str, ...] = ()  # The compiler needs these, beside the instruction set's.
     macros: tuple[str, ...] | None = ()  # An export uses it if these are defined, or never if None.
     assembly: str = ""  # Its operands are `sum`, `a` and `b`, and on Arm a `lane` of `a`.
     accumulates: bool = True  # If not, the instruction sets `sum` to the products alone.
@@ -111,18 +112,18 @@ _AVX512_VNNI = Microkernel(
 _AVX_VNNI = Microkernel("", "avx2", (8, 6, 4), requires=("avx_vnni",), macros=("__AVXVNNI__",))
 
 _BY_LANE = Microkernel("fmla", "neon", (24, 12, 8), tile="by_lane")
-_DOTPROD = _BY_LANE._replace(requires=("asimddp",), macros=("__ARM_FEATURE_DOTPROD",))
-_BF16 = _BY_LANE._replace(requires=("bf16",), macros=("__ARM_FEATURE_BF16_VECTOR_ARITHMETIC",))
+_DOTPROD = _BY_LANE._replace(
+    requires=("asimddp",), macros=("__ARM_FEATURE_DOTPROD",), flags=("-march=armv8.2-a+dotprod",)
+)
+_BF16 = _BY_LANE._replace(
+    requires=("bf16",),
+    macros=("__ARM_FEATURE_BF16_VECTOR_ARITHMETIC",),
+    flags=("-march=armv8.2-a+bf16",),
+)
 _I8MM = Microkernel(
     "", "neon", (16, 12, 8), tile="mmla", depth=2, layout="zipped", rate=2,
-    requires=("i8mm",), macros=("__ARM_FEATURE_MATMUL_INT8",),
+    requires=("i8mm",), macros=("__ARM_FEATURE_MATMUL_INT8",), flags=("-march=armv8.2-a+i8mm",),
 )  # fmt: skip
-# The assembler takes an instruction only once it is told of the extension.
-_ARM = ".arch armv8.6-a; "
-_FOUR_BYTES, _SIXTEEN_BYTES = (
-    "%[sum].4s, %[b].16b, %[a].4b[%c[lane]]",
-    "%[sum].4s, %[a].16b, %[b].16b",
-)
 
 # Where several take the same types, the fastest comes first.
 MICROKERNELS = (
@@ -132,13 +133,11 @@ MICROKERNELS = (
     _dot("vdpbf16ps", _AVX512_BF16, "bfloat16", "bfloat16", "vdpbf16ps %[a], %[b], %[sum]"),
     *_on_x86("avx512", (8, 8, 8), _AVX512_VNNI, ""),
     *_on_x86("avx2", (8, 6), _AVX_VNNI, "%{vex%} "),
-    _dot("smmla", _I8MM, "int8", "int8", _ARM + "smmla " + _SIXTEEN_BYTES),
-    _dot("ummla", _I8MM, "uint8", "uint8", _ARM + "ummla " + _SIXTEEN_BYTES),
-    _dot("sdot", _DOTPROD, "int8", "int8", _ARM + "sdot " + _FOUR_BYTES),
-    _dot("udot", _DOTPROD, "uint8", "uint8", _ARM + "udot " + _FOUR_BYTES),
-    _dot(
-        "bfdot", _BF16, "bfloat16", "bfloat16", _ARM + "bfdot %[sum].4s, %[b].8h, %[a].2h[%c[lane]]"
-    ),
+    _dot("smmla", _I8MM, "int8", "int8", "smmla %[sum].4s, %[a].16b, %[b].16b"),
+    _dot("ummla", _I8MM, "uint8", "uint8", "ummla %[sum].4s, %[a].16b, %[b].16b"),
+    _dot("sdot", _DOTPROD, "int8", "int8", "sdot %[sum].4s, %[b].16b, %[a].4b[%c[lane]]"),
+    _dot("udot", _DOTPROD, "uint8", "uint8", "udot %[sum].4s, %[b].16b, %[a].4b[%c[lane]]"),
+    _dot("bfdot", _BF16, "bfloat16", "bfloat16", "bfdot %[sum].4s, %[b].8h, %[a].2h[%c[lane]]"),
     _BY_LANE._replace(sums=("float32",)),
     _BY_LANE._replace(sums=("float64", "complex64"), heights=(16, 12, 8)),
     _bits("avx512", (8, 8, 8)),

@@ -51,8 +51,20 @@ NOINLINE void pack_adjacent_words(const packing *job, interleaved_prefetch ahead
     }
 }
 
-/* Where the lanes are adjacent, a few steps at a time follow memory. */
-NOINLINE void pack_whole_vectors(const packing *job, int64_t count, interleaved_prefetch ahead) {
+/* Loads every other 16-bit element. The last 128 bits start early, so as not to pass the end. */
+INLINE bit_words load_alternate_halves(const char *at) {
+    lane128 lane128s[LANE128S];
+    bit_words shifts = {0};
+    UNROLL for (int p = 0; p < LANE128S; p++) {
+        lane128s[p] = READ_AS(lane128, at + 16 * p - 2 * (p == LANE128S - 1));
+    }
+    UNROLL for (int lane = LANES - PER_LANE128; lane < LANES; lane++) shifts[lane] = 16;
+    return (bit_words)join(lane128s) >> shifts & 0xffff;
+}
+
+/* Where the lanes are adjacent or alternate, a few steps at a time follow memory. */
+INLINE void pack_whole_vectors(const bool alternates, const packing *job, int64_t count,
+                               interleaved_prefetch ahead) {
     const packing own = *job;
     const int64_t *offsets = own.steps->offsets;
     for (int64_t first = 0; first < count; first += 8 / PER_WORD) {
@@ -64,7 +76,10 @@ NOINLINE void pack_whole_vectors(const packing *job, int64_t count, interleaved_
                 bit_words word = {0};
                 UNROLL for (int i = 0; i < PER_WORD; i++) {
                     const char *at = source + offsets[k * PER_WORD + i];
-                    word |= (bit_words)load_into_words(4 / PER_WORD, at) << i * 32 / PER_WORD;
+                    const bit_words loaded = alternates
+                        ? load_alternate_halves(at)
+                        : (bit_words)load_into_words(4 / PER_WORD, at);
+                    word |= loaded << i * 32 / PER_WORD;
                 }
                 own.buffer[s * own.vector_pitch + k] = (vec)word;
             }
@@ -105,7 +120,10 @@ INLINE void pack_words(int operand, const packing *job, const steps *word_steps,
         done = word_steps->count;
     } else if (are_all(WHOLE, job->lanes->at, job->lanes->count)) {
         done = job->steps->count / PER_WORD;
-        pack_whole_vectors(job, done, ahead);
+        pack_whole_vectors(false, job, done, ahead);
+    } else if (PER_WORD == 2 && LANE128S > 1 && job->lanes->alternates && job->lanes->all_full) {
+        done = job->steps->count / PER_WORD;
+        pack_whole_vectors(true, job, done, ahead);
     }
     for (int64_t k = done * PER_WORD; k < job->steps->count; k += FOLDED_STEPS) {
         if (!done) advance_prefetch(&ahead, FOLDED_STEPS * job->lanes->count);

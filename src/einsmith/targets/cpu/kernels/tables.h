@@ -56,7 +56,7 @@ typedef struct {
     int64_t (*patterns)[LANES]; /* Unused lanes repeat the last used one. */
     bool all_plain;
     bool runs_are_adjacent; /* Each run is unbroken in memory. */
-    bool alternates;        /* Each run takes every other element, of the type of the sums. */
+    bool alternates;        /* Each run takes every other element, and can be loaded so. */
     bool all_full;
     bool is_uniform; /* The lanes of each vector are all one element. */
     chain *chains;
@@ -207,7 +207,7 @@ SETUP void lay_run(vector_table *table, const grid *g, const int64_t sizes[], in
     for (int i = 0; i < rank; i++)
         count =
             repeat_offsets(offsets, count, rank > 1 ? sizes[i] : run, g->axes[i].stride[tensor]);
-    table->alternates = is_native(type_of(tensor)) && run > 1;
+    table->alternates = (is_native(type_of(tensor)) || (PER_LANE > 1 && tensor < C)) && run > 1;
     table->all_full = overlaps ? run >= LANES : run % LANES == 0;
     for (int64_t at = 0; at < run; at++) {
         table->runs_are_adjacent &= offsets[at] == at * element_bytes;

@@ -101,8 +101,13 @@ INLINE void arrange(element_type type, bool is_a, vec *panel, int64_t steps) {
         for (int64_t k = 0; k < steps; k++) panel[k] = (vec)((bit_words)panel[k] ^ TOP_BITS);
     } else if (FLIPS_A) {
         vec excess = {0};
-        for (int64_t k = 0; k < steps; k++)
+        for (int64_t k = 0; k < steps; k++) {
+#if TAKES_WHOLE_VECTORS
             excess = plain_accumulate(excess, (vec)TOP_BITS, panel[k]);
+#else
+            excess += accumulate((vec){0}, (vec)TOP_BITS, panel[k]);
+#endif
+        }
         panel[steps] = excess;
     }
 }
