@@ -160,7 +160,8 @@ class Driver:
 
     def _when(self, node: When, scope: "_Scope") -> None:
         """Measuring takes both branches, since a call may need the memory of either."""
-        code, name, tests = self._code, self._names.fresh("is_finite"), []
+        code, tests = self._code, [f"{bound} >= 0" for bound in node.nonnegative]
+        name = self._names.fresh("is_finite" if node.finite else "is_unmasked")
         for tensor in node.finite:
             layout, pointer = scope.plan.layouts[tensor], scope.to_read(node, tensor)
             bits = exponent_bits(layout.dtype)
@@ -168,7 +169,8 @@ class Driver:
         code.add("")
         code.add_list(f"const bool {name} = ", tests, ";", " &&")
         fails = f"!{name} || {self._state}->is_measuring"
-        for test, branch in (name, node.body), (fails, node.otherwise):
+        holds = name if node.finite else f"{name} || {self._state}->is_measuring"
+        for test, branch in (holds, node.body), (fails, node.otherwise):
             if branch is not NOTHING:
                 with code.block(f"if ({test})"):
                     self._print(branch, scope)

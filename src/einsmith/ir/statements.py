@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from math import inf
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from einsmith.ir.expressions import (
     Access,
@@ -117,6 +117,8 @@ class Statement:
         value = text_of(self.epilogue, total)
         if self.reduced:
             value = f"{self.reduction}({value})"
+        if self.accumulates and self.reduction != "sum":
+            return f"{self.output} = {self.reduction}({self.output}, {value})"
         return f"{self.output} {'+=' if self.accumulates else '='} {value}"
 
     def _term_text(self, term: Term) -> str:
@@ -191,6 +193,14 @@ class Nest(Fused):
         """Returns the first element of each tensor that is in memory."""
         tensors = {x.tensor: x for x in (*self.reads, *self.outputs)}.values()
         return tuple([Access(x.tensor, (Affine(),) * len(x.subscripts), x.dtype) for x in tensors])
+
+
+@dataclass(frozen=True, slots=True)
+class Cascade(Nest):
+    """Statements that run a tile at a time, in a loop of launches that a planner has chosen."""
+
+    loop: Any = field(default=None, compare=False)
+    cycles: float = 0
 
 
 @dataclass(frozen=True, slots=True)

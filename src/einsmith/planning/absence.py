@@ -85,7 +85,7 @@ class Absence:
             read = (
                 set(tensors_of(node))
                 - own
-                - ({node.output} if isinstance(node, Deferred) else set())
+                - (set(node.outputs) if isinstance(node, Deferred) else set())
             )
             self.reads[node] = {x: n for x in sorted(read) if (n := self._now.get(x)) is not None}
             must_write |= own & seen  # It is read before it is finished.
@@ -147,7 +147,8 @@ def without(plan: Plan, absent: frozenset[str]) -> Plan:
             return NOTHING
         if isinstance(node, When):
             node = replace(node, finite=tuple(x for x in node.finite if x not in lacking))
-            return map_children(node, pruned) if node.finite else pruned(node.body)
+            is_tested = node.finite or node.nonnegative
+            return map_children(node, pruned) if is_tested else pruned(node.body)
         if not lacking:
             return map_children(node, pruned)
         if isinstance(node, Library):

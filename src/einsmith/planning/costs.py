@@ -6,6 +6,7 @@ from math import inf, prod
 from einsmith.ir import Fused, Sizes, Statement
 from einsmith.ir.layouts import Layouts
 from einsmith.ir.sizes import guided
+from einsmith.ir.statements import Cascade
 from einsmith.planning.independence import independent_runs
 from einsmith.planning.lowering import Lowered
 from einsmith.planning.padding import PaddingChoice, best_padding
@@ -56,6 +57,8 @@ def multiplications_in(statements: Sequence[Statement | Fused], sizes: Sizes) ->
 def _alone(
     statement: Statement | Fused, sizes: Sizes, layouts: Layouts, target: Target
 ) -> PaddingChoice:
+    if isinstance(statement, Cascade):
+        return PaddingChoice(statement.cycles)
     if isinstance(statement, Fused):
         return PaddingChoice(target.kernel_cycles(statement, sizes, layouts))
     if not statement.terms:

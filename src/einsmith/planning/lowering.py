@@ -12,6 +12,7 @@ from contextlib import suppress
 from dataclasses import replace
 from enum import Enum
 from functools import cache, partial
+from math import inf
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -31,7 +32,7 @@ from einsmith.ir import (
 from einsmith.ir.expressions import accesses_in
 from einsmith.ir.layouts import Layout, Layouts
 from einsmith.ir.semirings import Semiring, product_in
-from einsmith.ir.statements import REDUCTIONS, TOTAL
+from einsmith.ir.statements import REDUCTIONS, TOTAL, Cascade
 from einsmith.planning import scatters
 from einsmith.planning.fused_view import has_kernel_form
 from einsmith.planning.fusion import Fuser, TooLarge, unfused, with_small_scales
@@ -82,6 +83,7 @@ class LoweringOptions(NamedTuple):
     scatters: Scatters = Scatters.GATHERED
     has_fixed_sizes: bool = True  # If not, bounds and scatters are left for run time.
     nests_for: "Target | None" = None  # Loop nests may be generated for this target.
+    cascades_for: "Target | None" = None  # Reductions may share a loop over tiles on this one.
 
 
 PLAINLY = LoweringOptions()
@@ -103,24 +105,29 @@ def lower(workload: Workload, given: Layouts, options: LoweringOptions = PLAINLY
         Tensors(workload.sizes, layouts),
     )
     lowering = _Lowering(workload, tensors, options)
-    if options.nests_for and options.cost:
+    if is_plain_product(program) and 0 not in workload.sizes.values() and not options.nests_for:
+        lowering.add_product(*statements)
+        return lowering.lowered(lowering.statements)
+
+    def by_library(part: Program, given: set[str]) -> list[Statement | Fused]:
+        lowering.statements = []
+        _add_program(lowering, part, tensors, set(given))
+        return lowering.statements
+
+    def cost(statements: list[Statement | Fused]) -> float:
+        return options.cost(lowering.lowered(statements)) if options.cost else inf
+
+    best: Callable[[Program, set[str]], list[Statement | Fused]] = by_library
+    if options.nests_for:
         from einsmith.planning.nests import NestSearch
 
-        def by_library(part: Program, given: set[str]) -> list[Statement | Fused]:
-            lowering.statements = []
-            _add_program(lowering, part, tensors, given)
-            return lowering.statements
+        best = NestSearch(tensors, options.nests_for, by_library, cost).best
+    if options.cascades_for and any(x.is_general for x in statements):
+        from einsmith.planning.cascades.search import CascadeSearch
 
-        cost = options.cost
-        search = NestSearch(
-            tensors, options.nests_for, by_library, lambda x: cost(lowering.lowered(x))
-        )
-        return lowering.lowered(search.best(program, set(workload.inputs)))
-    if is_plain_product(program) and 0 not in workload.sizes.values():
-        lowering.add_product(*statements)
-    else:
-        _add_program(lowering, program, tensors, set(workload.inputs))
-    return lowering.lowered(lowering.statements)
+        may_guard = options.scatters is not Scatters.EXACT
+        best = CascadeSearch(tensors, options.cascades_for, best, cost, may_guard).best
+    return lowering.lowered(best(program, set(workload.inputs)))
 
 
 def is_plain_product(program: Program) -> bool:
@@ -198,6 +205,7 @@ class _Lowering:
         used = [
             x.tensor for statement in statements for x in (*statement.reads, *statement.outputs)
         ]
+        used += [name for x in statements if isinstance(x, Cascade) for name in sorted(x.local)]
         names = (*self._workload.arguments, *used)
         layouts = {name: self._tensors.layouts[name] for name in names}
         return Lowered(self._workload, statements, layouts, self._sizes)

@@ -6,6 +6,7 @@ Inside a loop, the offsets of subscripts are polynomials in the loop's variable 
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from math import ceil
 from typing import Any, TypeAlias
 
 from einsmith.frontends.workload import Workload
@@ -90,14 +91,21 @@ class Deferred:
 
     statements: tuple[Statement, ...]
     absent: frozenset[str] = frozenset()
+    local: frozenset[str] = frozenset()  # No other node uses these tensors.
 
     @property
-    def output(self) -> str:
-        return self.statements[0].output.tensor
+    def outputs(self) -> list[str]:
+        written = {statement.output.tensor: None for statement in self.statements}
+        return [name for name in written if name not in self.local]
 
     @property
-    def reads(self) -> list[str]:
-        return list({x.tensor: None for statement in self.statements for x in statement.reads})
+    def inputs(self) -> list[str]:
+        """Returns the tensors whose earlier values it needs."""
+        is_needed: dict[str, bool] = {}
+        for statement in self.statements:
+            is_needed = {x.tensor: True for x in statement.reads} | is_needed
+            is_needed.setdefault(statement.output.tensor, statement.accumulates)
+        return [name for name in is_needed if is_needed[name]]
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -137,11 +145,13 @@ class Loop:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class When:
-    """Its body if these tensors hold no infinity or NaN, and else the other node."""
+    """Its body if its tensors are finite and no bound is negative, and else the other node."""
 
     finite: tuple[str, ...]
     body: "PlanNode"
     otherwise: "PlanNode"
+    nonnegative: tuple[int, ...] = ()  # These are linear in the loops' variables.
+    share: float = 1  # They hold in about this share of the loops' turns.
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -230,7 +240,8 @@ def steps_in(node: PlanNode, repeats: int = 1) -> Iterator[tuple[Step, int]]:
         yield node, repeats
     for at, child in enumerate(children_of(node)):
         turns = int(node.count) if isinstance(node, Loop) and at == 0 else 1
-        yield from steps_in(child, repeats * turns)
+        share = node.share if isinstance(node, When) and at == 0 else 1
+        yield from steps_in(child, repeats * turns if share == 1 else ceil(repeats * share))
 
 
 def tile_threads(root: PlanNode) -> dict[Step, int]:
@@ -244,5 +255,5 @@ def tensors_of(node: PlanNode) -> list[str]:
     if isinstance(node, Launch | Library):
         return list({x.tensor: None for x in (*node.statement.reads, *node.statement.outputs)})
     if isinstance(node, Deferred):
-        return list(dict.fromkeys([*node.reads, node.output]))
+        return list(dict.fromkeys([*node.inputs, *node.outputs]))
     return list(node.finite) if isinstance(node, When) else []

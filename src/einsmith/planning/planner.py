@@ -15,6 +15,7 @@ from einsmith.frontends.workload import Workload
 from einsmith.ir import Access, Fused, Nest, Program, Statement, Term
 from einsmith.ir.layouts import Layouts
 from einsmith.ir.semirings import product_in
+from einsmith.ir.statements import Cascade
 from einsmith.planning import guards, tuned
 from einsmith.planning.buffers import bytes_of, with_buffers
 from einsmith.planning.costs import cycles_of, multiplications_in
@@ -88,7 +89,7 @@ def best_lowering(workload: Workload, layouts: Layouts, target: Target, policy: 
     is_compiled = policy.fixes_shape or not traits.has_fixed_sizes
     if traits.generates_nests and is_compiled and workload.caption is None:
         options = options._replace(nests_for=target)
-    lowered = lower(workload, layouts, options)
+    lowered = lower(workload, layouts, options._replace(cascades_for=_if_it_tiles(target)))
     if is_fast and (marked := fast.with_fast_methods(lowered, target)):
         return marked
     if traits.rewrites_convolutions and any(map(_slides, workload.program.statements)):
@@ -102,15 +103,20 @@ def plan_deferred(
     plan: Plan, node: Deferred, target: Target, fresh_name: FreshName | None = None
 ) -> Plan:
     """Plans what runs where a guard fails. It takes no rewrite that would need a guard itself."""
-    inputs = tuple(dict.fromkeys(node.reads + [node.output] * node.statements[0].accumulates))
-    layouts = {name: plan.layouts[name] for name in (*inputs, node.output)}
-    program = Program(node.statements, (node.output,))
+    inputs, program = tuple(node.inputs), Program(node.statements, tuple(node.outputs))
+    layouts = {name: plan.layouts[name] for name in (*inputs, *program.outputs)}
     shapes = {name: layout.shape for name, layout in layouts.items()}
     workload = Workload(str(program), program, plan.sizes, inputs, shapes)
     options = LoweringOptions(
-        scatters=Scatters.EXACT, has_fixed_sizes=target.traits.has_fixed_sizes
+        scatters=Scatters.EXACT,
+        has_fixed_sizes=target.traits.has_fixed_sizes,
+        cascades_for=_if_it_tiles(target),
     )
     return _Planner(lower(workload, layouts, options), target, plan.policy, fresh_name).plan()
+
+
+def _if_it_tiles(target: Target) -> Target | None:
+    return target if target.traits.generates_nests and target.traits.has_fixed_sizes else None
 
 
 def _slides(statement: Statement) -> bool:
@@ -238,6 +244,11 @@ class _Planner:
     def _with_tap_loops(
         self, statement: Statement | Fused, is_worth_splitting: bool = True
     ) -> PlanNode:
+        if isinstance(statement, Cascade):
+            loop: PlanNode = statement.loop.nodes(
+                self._loops, self._with_guards, self._workload.finite
+            )
+            return loop
         if isinstance(statement, Nest):
             return self._scheduled_nest(statement)
         if isinstance(statement, Fused):

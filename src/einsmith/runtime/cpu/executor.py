@@ -157,10 +157,11 @@ class _Encoder:
                 return _node(_Kind.SEQUENCE, [word for x in nodes for word in self.encoded(x)])
             case Loop():
                 return self._parallel(node) if node.threads and not self._own else self._loop(node)
-            case When(finite, body, otherwise):
+            case When(finite, body, otherwise, bounds):
                 tests = [word for name in finite for word in self._finite_test(name)]
                 branches = self.encoded(body) + self.encoded(otherwise)
-                return _node(_Kind.WHEN, [len(finite), *tests, *branches])
+                sums = [word for bound in bounds for word in self._sum(bound)]
+                return _node(_Kind.WHEN, [len(bounds), len(finite), *sums, *tests, *branches])
             case Buffer():
                 return self._own_buffer(node, self._own) if self._own else self._buffer(node)
         return self._python(node)

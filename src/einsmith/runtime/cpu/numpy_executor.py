@@ -172,6 +172,7 @@ class NumpyExecutor(Executor):
                         children[turn == whole](arrays, {**variables, variable: turn}, scales)
                 case When(finite):
                     holds = all(is_all_finite(arrays[name]) for name in finite)
+                    holds &= all(evaluated(x, variables) >= 0 for x in node.nonnegative)
                     children[not holds](arrays, variables, scales)
                 case Buffer(slots):
                     own = {x: y for slot in slots for x, y in _sharing(slot, plan.layouts).items()}

@@ -79,7 +79,7 @@ typedef struct {
 
 typedef struct {
     node head;
-    int64_t count; /* After so many tests come the body and then the other node. */
+    int64_t sums, count; /* After so many sums and tests come the body and then the other node. */
 } when_node;
 
 typedef struct {
@@ -264,8 +264,10 @@ static bool runs_are_finite(const char *at, const finite_test *test, int64_t ran
 }
 
 static outcome walk_when(const when_node *n, call_state *state) {
-    const finite_test *test = (const finite_test *)(n + 1);
+    const sum *cursor = (const sum *)(n + 1);
     bool holds = true;
+    for (int64_t i = 0; i < n->sums; i++) holds &= next_sum(&cursor, state->values) >= 0;
+    const finite_test *test = (const finite_test *)cursor;
     for (int64_t i = 0; i < n->count; i++, test = (const finite_test *)(test->axes + test->rank)) {
         const char *start = (const char *)(state->values[test->value] + test->offset);
         holds = holds && runs_are_finite(start, test, test->rank);

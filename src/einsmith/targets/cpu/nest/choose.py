@@ -164,6 +164,15 @@ class _Chooser:
         packed = replace(packed, dimensions=tiling.dimensions)
         return packed if packed.own_bytes <= _MOST_OWN_BYTES else None
 
+    def _touched_bytes(self, tensor: str) -> int:
+        """In a loop over tiles, a nest touches only a part of a large tensor."""
+        accesses = {x for y in self._nest.statements for x in (*y.reads, y.output)}
+        points = (
+            prod(int(self._sizes[y]) for y in x.indices) for x in accesses if x.tensor == tensor
+        )
+        layout = self._layouts[tensor]
+        return min(int(layout.bytes), sum(points) * layout.dtype.itemsize)
+
     def _estimated(self, tiling: Tiling, choices: list[StageChoice]) -> NestSchedule:
         machine, costs = self._machine, self._machine.costs
         work = needed = once = 0.0
@@ -176,7 +185,9 @@ class _Chooser:
             once += 0 if blocks else cycles
         is_whole = not tiling.dimensions
         written = {x.tensor for x in self._nest.outputs}
-        sizes = {name: int(x.layout.bytes) for name, x in tiling.arrays.items() if not x.is_own}
+        sizes = {
+            name: self._touched_bytes(name) for name, x in tiling.arrays.items() if not x.is_own
+        }
         traffic = sum(
             n * (costs.memory.write_factor if x in written else 1) for x, n in sizes.items()
         )
@@ -190,7 +201,7 @@ class _Chooser:
         )
         threads = min(threads_for(costs, estimate.cycles, self._threads), tiling.tiles)
         tasks = min(tiling.tiles, threads * _TASKS_PER_THREAD if threads > 1 else 1)
-        part_bytes = sum(sizes[x] for x in tiling.in_parts)
+        part_bytes = sum(int(self._layouts[x].bytes) for x in tiling.in_parts)
         tasks = tasks if tasks * part_bytes <= _MOST_PARTS_BYTES else threads
         busiest = ceil_div(tiling.tiles, threads) / tiling.tiles
         cycles = estimate.cycles * busiest + once * (not is_whole)

@@ -348,7 +348,9 @@ class StageLoops:
         def inner(loops: list[str], scope: Scope) -> list[Node]:
             nodes = self._definitions([x.arguments[0] for x in group], scope)
             if loops:
-                return nodes + self._loop(loops[0], scope, True, lambda x: inner(loops[1:], x))
+                own = self._loop(loops[0], scope, True, lambda x: inner(loops[1:], x))
+                is_tile = not loops[1:] and len(scope.unrolled) > 1 and all(map(_is_product, group))
+                return nodes + (list(map(_two_at_a_time, own)) if is_tile else own)
             copy = f"[{scope.unrolled.get(vector or '', '0')[0]}]" * (apart > 1)
             steps = [self._step(x, running[x] + copy, bool(vector), scope) for x in group]
             heads = self._each(over, scope)
@@ -441,6 +443,20 @@ class StageLoops:
             name = '__builtin_nan("")' if rounded != rounded else "__builtin_inf()"
             return f"(real){'-' * bool(rounded < 0)}{name}"
         return str(rounded) + "f" * (rounded.itemsize == 4)
+
+
+def _is_product(value: Reduction) -> bool:
+    (term,) = value.arguments
+    return isinstance(term, Operation) and all(isinstance(x, Load) for x in term.arguments)
+
+
+def _two_at_a_time(node: Node) -> Node:
+    is_loop = isinstance(node, Block) and node.head.startswith("for")
+    return (
+        node._replace(head=f"TWO_AT_A_TIME {node.head}")
+        if isinstance(node, Block) and is_loop
+        else node
+    )
 
 
 def _inside(heads: Sequence[str], *body: Node) -> Node:

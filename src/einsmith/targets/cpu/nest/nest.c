@@ -8,6 +8,8 @@ EXPORT int64_t table_bytes(const plan *p) { return sizeof *p; }
 EXPORT void prepare(const plan *p, char *memory) { *(needs *)memory = *p; }
 
 #define EACH(index, count) UNROLL for (int64_t index = 0; index < (count); index++)
+/* A loop of one step of a register tile runs a quarter slower on Zen 3. */
+#define TWO_AT_A_TIME _Pragma("GCC unroll 2")
 
 INLINE int64_t larger(int64_t x, int64_t y) { return x > y ? x : y; }
 INLINE int64_t wrapped(int64_t at, int64_t extent) {

@@ -1,0 +1,167 @@
+"""Builds the loop of a region whose tiles have been chosen."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from einsmith.ir import Affine, Constant, Fused, Sizes, Statement
+from einsmith.ir.layouts import Layout
+from einsmith.ir.sizes import Size
+from einsmith.ir.statements import REDUCTIONS
+from einsmith.planning.cascades.masks import Mask
+from einsmith.planning.cascades.regions import Region, accesses_of
+from einsmith.planning.cascades.repairs import OnePass
+from einsmith.planning.loops import LoopBuilder, Tile, tile_of
+from einsmith.planning.nests import nest_of
+from einsmith.planning.plan import NOTHING, Deferred, PlanNode, When, in_order
+from einsmith.planning.rewriting import substitute, substituted
+
+_MOST_TILES_SAMPLED = 64
+
+Arrange = Callable[[list[Statement | Fused]], PlanNode]
+
+
+class CascadeLoop(NamedTuple):
+    region: Region
+    blocks: Mapping[str, int]  # It has the rows, and the column if there is one pass.
+    innermost: str  # The tiles' tensors have their vectors along this index.
+    launches_products: bool  # If not, a tile's products are in its loop nests.
+    is_parallel: bool = True  # If not, the threads share each launch.
+    one_pass: OnePass | None = None  # Without it, a tile holds whole rows.
+    mask: Mask = Mask()
+
+    @property
+    def own(self) -> frozenset[str]:
+        return (self.one_pass or self.region).own
+
+    @property
+    def declared(self) -> frozenset[str]:
+        return self.own.union(self.one_pass.checks if self.one_pass else ())
+
+    def nodes(self, loops: LoopBuilder, arrange: Arrange, known: Collection[str] = ()) -> PlanNode:
+        """The `known` tensors are finite. If a test fails, the region runs on whole rows."""
+        node = _Builder(self, loops, arrange).loop()
+        exact = Deferred(tuple(self.region.statements), local=self.region.own)
+        finite = tuple(sorted(self.mask.finite.difference(known)))
+        tested = (*(self.one_pass.checks if self.one_pass else ()), *finite)
+        return in_order([node, When(tested, NOTHING, exact) if tested else NOTHING])
+
+
+class _Builder:
+    def __init__(self, cascade: CascadeLoop, loops: LoopBuilder, arrange: Arrange) -> None:
+        self._cascade, self._loops, self._arrange = cascade, loops, arrange
+        self._region, self._blocks, self._tensors = cascade.region, cascade.blocks, loops.tensors
+
+    def loop(self) -> PlanNode:
+        one_pass = self._cascade.one_pass
+        self._lay_out([*one_pass.start, *one_pass.body] if one_pass else self._region.statements)
+        apart = {x: self._blocks[x] for x in self._region.rows if x not in self._region.summed}
+        loop = self._loops.parallel if self._cascade.is_parallel else self._loops.in_order
+        return loop(apart, self._in_one_pass if one_pass else self._on_whole_rows)
+
+    def _lay_out(self, statements: list[Statement]) -> None:
+        layouts, innermost = self._tensors.layouts, self._cascade.innermost
+        for output in (x.output for x in statements if not x.accumulates):
+            if output.tensor in self._cascade.own and innermost in output.indices:
+                usual, first = layouts[output.tensor], output.indices.index(innermost)
+                nesting = sorted(usual.fastest_first, key=lambda axis: axis != first)
+                layouts[output.tensor] = Layout.nested(usual.shape, usual.dtype, nesting)
+
+    def _on_whole_rows(self, outer: Tile) -> PlanNode:
+        """A result that lacks one of the rows starts from nothing, and each tile adds to it."""
+        region, statements, start = self._region, [], []
+        for statement in region.statements:
+            output = statement.output
+            if not (output.tensor in region.own or region.summed <= set(output.indices)):
+                if not statement.accumulates:
+                    identity = Constant(REDUCTIONS[statement.reduction])
+                    start.append(substituted(Statement(output, (), identity), outer))
+                statement = replace(statement, accumulates=True)
+            statements.append(statement)
+
+        def body(inner: Tile) -> PlanNode:
+            tiled = tile_of(statements, outer | inner, region.own, self._tensors)
+            return self._launches(tiled, self._buffers(statements, tiled))
+
+        summed = {x: self._blocks[x] for x in region.rows if x in region.summed}
+        return in_order([self._launches(start, ()), self._loops.in_order(summed, body)])
+
+    def _in_one_pass(self, rows: Tile) -> PlanNode:
+        one_pass, tensors = self._cascade.one_pass, self._tensors
+        assert one_pass
+        column, whole = one_pass.column, [*one_pass.start, *one_pass.body, *one_pass.end]
+        tiled = tile_of(whole, rows, one_pass.own, tensors)
+        first, last = len(one_pass.start), len(whole) - len(one_pass.end)
+        start, body, end = tiled[:first], tiled[first:last], tiled[last:]
+        wide = {x.output.tensor for x in body if column in x.output.indices}
+        passing = self._buffers(whole, tiled) - {x.output.tensor for x in start}
+
+        def turn(columns: Affine) -> PlanNode:
+            own = tile_of(body, {column: columns}, wide, tensors)
+            node = self._launches(
+                own,
+                passing
+                | {
+                    x.output.tensor
+                    for x, y in zip(own, body, strict=True)
+                    if y.output.tensor in wide
+                },
+            )
+            return self._unless_masked(rows | {column: columns}, node)
+
+        turns = self._loops.tiled(column, self._blocks[column], turn)
+        return in_order([self._launches(start, ()), turns, self._launches(end, passing)])
+
+    def _buffers(self, statements: list[Statement], tiled: list[Statement]) -> set[str]:
+        pairs = zip(statements, tiled, strict=True)
+        return {y.output.tensor for x, y in pairs if x.output.tensor in self._cascade.own}
+
+    def _unless_masked(self, tile: Tile, node: PlanNode) -> PlanNode:
+        bounds, sizes = self._cascade.mask.bounds, self._tensors.sizes
+        highest = [substitute(x, tile).range(sizes)[1] for x in bounds]
+        if any(x < 0 for x in highest if not isinstance(x, Size)):
+            return NOTHING
+        tests = tuple(x for x in highest if isinstance(x, Size))
+        share = unmasked_share(bounds, self._blocks, sizes)
+        return When((), node, NOTHING, tests, share) if tests else node
+
+    def _launches(self, statements: list[Statement], passing: Collection[str]) -> PlanNode:
+        """Only these statements use the `passing` tensors, so a nest may keep those to itself."""
+        runs: list[list[Statement]] = []
+        for statement in statements:
+            # A product's nest holds its sums in registers, and so takes in only what maps them.
+            is_after_product = runs and runs[-1][0].terms
+            is_apart = self._cascade.launches_products or not (
+                runs and _maps(statement, runs[-1][-1])
+            )
+            if not runs or statement.terms or (is_after_product and is_apart):
+                runs.append([])
+            runs[-1].append(statement)
+        launches: list[Statement | Fused] = []
+        for run in runs:
+            others = (x for other in runs if other is not run for x in other)
+            needed = {y.tensor for x in others for y in accesses_of(x)}
+            needed.update(x.output.tensor for x in run if x.output.tensor not in passing)
+            is_launched = run[0].terms and self._cascade.launches_products
+            launches.append(run[0] if is_launched else nest_of(run, needed))
+        return self._arrange(launches)
+
+
+def _maps(statement: Statement, earlier: Statement) -> bool:
+    is_alike = set(statement.output.indices) == set(earlier.output.indices)
+    return is_alike and not statement.reduced and earlier.output in statement.reads
+
+
+def unmasked_share(bounds: Collection[Affine], blocks: Mapping[str, int], sizes: Sizes) -> float:
+    """Returns about what share of the tiles cannot be skipped."""
+    indices = list({index: 0 for bound in bounds for index, _ in bound.terms})
+    lengths = {index: blocks.get(index, sizes[index]) for index in indices}
+    steps = [x * max(1, sizes[y] // x // _MOST_TILES_SAMPLED) for y, x in lengths.items()]
+    starts = np.ix_(*(np.arange(0, sizes[x], step) for x, step in zip(indices, steps, strict=True)))
+    kept = np.asarray(True)
+    for bound in bounds:
+        moved = sum(step * starts[indices.index(index)] for index, step in bound.terms)
+        kept = kept & (moved + bound.range(lengths)[1] >= 0)
+    return float(kept.mean())

@@ -1,0 +1,231 @@
+"""Reductions that depend on each other run in one loop over tiles, with the formula's values."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import einsmith as es
+from einsmith.frontends.formula import make_formula
+from einsmith.ir.evaluate import evaluate
+from einsmith.planning.cascades import regions, search
+from einsmith.planning.plan import When, nodes_in
+from einsmith.planning.planner import make_plan
+from einsmith.planning.target import ALWAYS_KERNELS
+from einsmith.runtime import plan_cache
+from einsmith.runtime.targets import this_cpu
+
+slow = pytest.mark.slow
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
+PRODUCT = "sum(q[h,i,d] * k[h,j,d])"
+SOFTMAX = """
+    top[h,i] = max(s[h,i,j])
+    e[h,i,j] = exp(s[h,i,j] - top[h,i])
+    total[h,i] = sum(e[h,i,j])
+    out[h,i,c] = sum(e[h,i,j] * v[h,j,c]) / total[h,i]
+"""
+SIZES = {"h": 2, "i": 20, "j": 37, "d": 3, "c": 5, "g": 2}
+
+
+def masked(condition, rest=SOFTMAX):
+    return f"s[h,i,j] = where({condition}, {PRODUCT} / 2, -inf)\n{rest}"
+
+
+# Each program has whether it takes one pass over the columns, and whether that skips tiles.
+PROGRAMS = {
+    "plain": (f"s[h,i,j] = sum(q[h,i,d] * k[h,j,d] / 3)\n{SOFTMAX}", True, False),
+    "causal": (masked("j <= i"), True, True),
+    "window": (masked("0 <= i - j < 7"), True, True),
+    "band": (masked("abs(j - i - 9) <= 4"), True, True),
+    "empty rows": (masked("j < i - 3"), True, True),
+    "negated": (f"s[h,i,j] = where(j > i or j < i - 5, -inf, {PRODUCT})\n{SOFTMAX}", True, True),
+    "either": (masked("j <= i or j > 30"), True, False),
+    "finite mask": (f"s[h,i,j] = where(j <= i, {PRODUCT}, -3)\n{SOFTMAX}", True, False),
+    "soft cap and bias": (
+        f"s[h,i,j] = where(j <= i, 3 * tanh({PRODUCT} / 3) + bias[h,i-j], -inf)\n{SOFTMAX}",
+        True,
+        True,
+    ),
+    "added bias": (f"s[h,i,j] = {PRODUCT}\ns[h,i,j] += bias[i,j]\n{SOFTMAX}", True, False),
+    "probabilities first": (
+        masked(
+            "j <= i",
+            """top[h,i] = max(s[h,i,j])
+            less[h,i,j] = s[h,i,j] - top[h,i]
+            e[h,i,j] = exp(less[h,i,j] / 2)
+            total[h,i] = sum(e[h,i,other])
+            p[h,i,j] = e[h,i,j] / total[h,i]
+            out[h,i,c] = sum(p[h,i,j] * v[h,j,c])""",
+        ),
+        True,
+        True,
+    ),
+    "by logsumexp": (
+        masked(
+            "j <= i",
+            "z[h,i] = logsumexp(s[h,i,j])\nout[h,i,c] = sum(exp(s[h,i,j] - z[h,i]) * v[h,j,c])",
+        ),
+        True,
+        True,
+    ),
+    "soft minimum": (
+        f"""s[h,i,j] = {PRODUCT}
+        low[h,i] = min(s[h,i,j])
+        out[h,i] = low[h,i] - log(sum(exp(2 * (low[h,i] - s[h,i,j])))) / 2""",
+        True,
+        False,
+    ),
+    "logsumexp": (f"out[h,i] = logsumexp[j]({PRODUCT})", True, False),
+    "no softmax": (
+        f"s[h,i,j] = where(j <= i, {PRODUCT}, 0)\nout[h,i,c] = sum(s[h,i,j] * v[h,j,c])",
+        True,
+        True,
+    ),
+    "grouped heads": (
+        masked("j <= i").replace("h,i", "h,g,i"),
+        True,
+        True,
+    ),
+    "another maximum": (
+        f"s[h,i,j] = {PRODUCT}\n{SOFTMAX}".replace("max(s[h,i,j])", "max(abs(s[h,i,j]))"),
+        False,
+        False,
+    ),
+    "cross-entropy": (
+        f"s[h,i,j] = {PRODUCT}\nout[] = sum[h,i](logsumexp[j](s[h,i,j]) - s[h,i,label[i]])",
+        False,
+        False,
+    ),
+    "sums over rows": (
+        f"s[h,i,j] = {PRODUCT}\n{SOFTMAX}\nback[h,j,c] = sum(e[h,i,j] * out[h,i,c])",
+        False,
+        False,
+    ),
+    "between products": (
+        "q[h,i,d] = sum(x[i,g] * w[g,h,d])\n" + masked("j <= i") + "y[i] += sum(out[h,i,c])",
+        True,
+        True,
+    ),
+}
+
+
+@pytest.fixture
+def small_tiles(monkeypatch):
+    """Small programs get several tiles and remainders, and one pass wherever it is possible."""
+    monkeypatch.setattr(regions, "_LEAST_BYTES", 0)
+    monkeypatch.setattr(search, "_MOST_OWN_BYTES", 6000)
+    monkeypatch.setattr(search, "_LEAST_POINTS", 1)
+    monkeypatch.setattr(search, "_ONE_PASS_TILES", ((10, 8),))
+    loops = search.CascadeSearch._loops
+    monkeypatch.setattr(
+        search.CascadeSearch, "_loops", lambda self, region: list(loops(self, region))[-1:]
+    )
+    yield
+    plan_cache.clear()
+
+
+def workload_of(text, dtype="float64", sizes=SIZES, outputs=None):
+    formula = make_formula(text, {}, None, outputs)
+    indices = formula.checked(np.dtype(dtype)).indices
+    sizes = {x: sizes.get(x, sizes["j"]) for x in indices}
+    return make_formula(text, sizes, None, outputs).workload(np.dtype(dtype))
+
+
+def inputs_of(workload, dtype, seed=0):
+    rng = np.random.default_rng(seed)
+    return {
+        name: rng.integers(0, SIZES["j"], shape)
+        if name == "label"
+        else (3 * rng.normal(size=shape)).astype(dtype)
+        for name, shape in workload.shapes.items()
+    }
+
+
+def check(kernel, workload, arrays, tolerance=1e-9):
+    expected = evaluate(workload.program, workload.sizes, arrays)
+    results = kernel(**{name: x.copy() for name, x in arrays.items()})
+    for found, wanted in zip(
+        results if type(results) is tuple else [results], expected, strict=True
+    ):
+        np.testing.assert_allclose(found, wanted, tolerance, tolerance)
+
+
+@pytest.mark.parametrize(
+    "name", [x if x in ("window", "either") else pytest.param(x, marks=slow) for x in PROGRAMS]
+)
+def test_the_loop_is_derived_from_the_program(name, small_tiles):
+    text, is_one_pass, skips = PROGRAMS[name]
+    plan = make_plan(workload_of(text), {}, this_cpu(), ALWAYS_KERNELS._replace(fixes_shape=True))
+    nodes = list(nodes_in(plan.root))
+    assert any(getattr(x, "variable", "").startswith("tile_i") for x in nodes)
+    assert any(getattr(x, "variable", "").startswith("tile_j") for x in nodes) == is_one_pass
+    assert any(isinstance(x, When) and bool(x.nonnegative) for x in nodes) == skips
+
+
+@pytest.mark.parametrize(
+    "name", [x if x == "causal" else pytest.param(x, marks=slow) for x in PROGRAMS]
+)
+def test_values_agree_with_the_evaluator(name, small_tiles):
+    workload = workload_of(text := PROGRAMS[name][0])
+    kernel = es.compile(text, workload.sizes)
+    check(kernel, workload, inputs_of(workload, float))
+    for seed, special in enumerate([np.nan, np.inf, -np.inf, 1e306] * 3):
+        arrays, rng = inputs_of(workload, float, seed), np.random.default_rng(seed)
+        array = arrays[rng.choice([x for x in arrays if x != "label"])]
+        array.flat[rng.integers(array.size)] = special
+        check(kernel, workload, arrays)
+
+
+@slow
+def test_an_infinity_that_only_zeros_multiply_gives_nan(small_tiles):
+    workload = workload_of(text := masked("j <= i"))
+    arrays = inputs_of(workload, float)
+    arrays["v"][0, -1, 0] = np.inf
+    assert np.isnan(es.compile(text, workload.sizes)(**arrays)[0, :, 0]).all()
+
+
+@slow
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("float16", 2e-3)])
+def test_narrow_types_and_several_outputs(dtype, tolerance, small_tiles):
+    text, outputs = masked("j <= i") + "z[h,i] = top[h,i] + log(total[h,i])", ["out", "z"]
+    workload = workload_of(text, dtype, outputs=outputs)
+    kernel = es.compile(text, workload.sizes, dtype=dtype, outputs=outputs)
+    check(kernel, workload, inputs_of(workload, dtype), tolerance)
+
+
+@slow
+@pytest.mark.parametrize("absent", ["q", "v"])
+def test_an_absent_input_is_zeros(absent, small_tiles):
+    workload = workload_of(text := masked("j <= i"))
+    kernel, arrays = es.compile(text, workload.sizes), inputs_of(workload, float)
+    expected = kernel(**arrays | {absent: 0 * arrays[absent]})
+    np.testing.assert_allclose(kernel(**arrays | {absent: None}), expected)
+
+
+def test_long_attention_holds_no_square_matrix():
+    sizes = {"h": 1, "i": 16384, "j": 16384, "d": 64, "c": 64}
+    plan = make_plan(
+        workload_of(masked("j <= i"), "float32", sizes), {}, this_cpu(), ALWAYS_KERNELS
+    )
+    used = {x.tensor for step in plan.launches for x in step.accesses}
+    assert sum(plan.layouts[x].bytes for x in used - set(plan.arguments)) < 2 << 20
+
+
+@slow
+def test_the_gradient_of_long_attention_holds_no_square_matrix():
+    torch = pytest.importorskip("torch")
+    sizes = {"h": 1, "i": 6000, "j": 6000, "d": 16, "c": 16}
+    kernel = es.compile(masked("j <= i"), sizes, dtype="float32")
+    q, k, v = given = [torch.randn(1, 6000, 16, requires_grad=True) for _ in range(3)]
+    theirs = torch.nn.functional.scaled_dot_product_attention(
+        q[None], k[None], v[None], is_causal=True, scale=0.5
+    )
+    expected = torch.autograd.grad(theirs.square().sum(), given)
+    torch.autograd.grad(kernel(q=q, k=k, v=v).square().sum(), given)
+    tracemalloc.start()
+    found = torch.autograd.grad(kernel(q=q, k=k, v=v).square().sum(), given)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3)
+    assert peak < es.get_num_threads() * (16 << 20)
