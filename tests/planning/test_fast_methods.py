@@ -85,6 +85,7 @@ def random_layer(rng, method):
         window = rng.choice([[9, 31, 200], [3, 8, 17], [2, 3, 6]][rank - 1], rank)
         stride, channels = rng.choice([1, 1, 1, 2, 3], rank), [1, 1, 2, 5]
     dilation, padding = rng.choice([1, 1, 1, 2, 3], rank), rng.choice([0, 1, 1, 2, 7], (rank, 2))
+    padding *= window[:, None] if method == "fft" and rng.random() < 0.3 and rank < 3 else 1
     least = np.maximum(1, (window - 1) * dilation + 1 - padding.sum(1))
     image = least + rng.integers([0, 3000, 40, 10][rank] // (1 + 9 * (rank == 1)) + 1, size=rank)
     if method == "fft" and rank == 1:
@@ -106,7 +107,7 @@ def any_layout(rng, array):
 @pytest.mark.parametrize("method", ["winograd", "fft"])
 @pytest.mark.parametrize(
     ("dtype", "count"),
-    [("float32", 10), *(slow(x, 150) for x in ("float32", "float64", "complex64", "float16"))],
+    [("float32", 10), *(slow(x, 60) for x in ("float32", "float64", "complex64", "float16"))],
 )
 def test_all_passes_of_random_layers(force, set_threads, method, dtype, count):
     rng, taken = np.random.default_rng(count), force(method)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from einsmith.integers import ceil_div, round_up
 from einsmith.ir import Access, Affine, Statement, Term
 from einsmith.ir.dtypes import summed_in
+from einsmith.ir.sizes import Size
 from einsmith.planning.rewriting import line, substituted
 from einsmith.planning.target import Target
 from einsmith.planning.temporaries import Tensors
@@ -19,7 +20,9 @@ from einsmith.planning.windows import Window
 _FEWEST_TAPS = 8
 _LENGTHS_OVER_REACH = (1.25, 1.5, 2, 3, 4, 6, 8, 16, 32)
 LINES_TOGETHER = 4  # The library transforms so many lines in one vector.
+SHARED_POINTS = 1 << 15  # The threads share the lines of a transform that has so many points.
 _TAPS_OVER_OUTPUTS = 6  # A sum that is far longer than its result is cut into parts of this ratio.
+_WAITS = 4  # Sharing a transform out costs so many launches, as threads wait for Python's lock.
 _MOST_MEMORY = 8  # Past their usual room, the buffers may take so many times the tensors' bytes.
 
 
@@ -36,6 +39,7 @@ class FftAxis(NamedTuple):
     reach: int
     length: int = 0
     outputs: int = 0  # So many results of a tile are free of the wrap-around.
+    wrapped: int = 0  # A lone tile's padding at its end serves for so much at its start.
 
 
 class FftTiles(NamedTuple):
@@ -81,10 +85,8 @@ def with_sum_in_parts(statement: Statement, tensors: Tensors, target: Target) ->
     if not (windows := _windows(statement, tensors)):
         return []
     window = max(windows, key=lambda x: sizes[x.summed] / sizes[x.kept])
-    taps, kept = (
-        sizes[window.summed],
-        [x for x in output.indices if x in statement.terms[0].indices],
-    )
+    taps, used = sizes[window.summed], statement.terms[0].indices
+    kept = [index for index in output.indices if index in used]
     most = target.traits.slab_bytes // (prod(map(sizes.__getitem__, kept)) * output.dtype.itemsize)
     parts = int(min(most, taps // (_TAPS_OVER_OUTPUTS * sizes[window.kept])))
     if parts < 2 or window.summed_step < 0:
@@ -118,6 +120,15 @@ def best_fft_tiles(
     return min(model.options(), key=lambda tiles: tiles.cycles, default=None)
 
 
+def _whole_axis(data: Access, window: Window, tensors: Tensors) -> FftAxis:
+    subscript, extent = data.subscripts[window.axis], tensors.shape_of(data)[window.axis]
+    reach = abs(window.summed_step) * (tensors.sizes[window.summed] - 1) + 1
+    low, high = subscript.range(tensors.sizes)
+    is_fixed = len(subscript.terms) == 2 and not isinstance(low, Size)
+    wrapped = max(0, min(-low, high + 1 - extent, reach - 1, high + 1 - low - reach))
+    return FftAxis(window, reach, wrapped=wrapped if is_fixed else 0)
+
+
 class _Model:
     """Counts lines: a line is one tile of one channel. A window's place counts tiles here."""
 
@@ -131,9 +142,7 @@ class _Model:
     ) -> None:
         self._sizes, self._target, self._is_constant = tensors.sizes, target, is_constant
         self._dtype, self._threads = summed_in(statement.output.dtype), target.traits.threads
-        self._axes = [
-            FftAxis(x, abs(x.summed_step) * (self._sizes[x.summed] - 1) + 1) for x in windows
-        ]
+        self._axes = [_whole_axis(statement.factors[x.factor], x, tensors) for x in windows]
         taps, at = {x.summed for x in windows}, windows[0].factor
 
         def others(access: Access) -> list[str]:
@@ -167,16 +176,18 @@ class _Model:
             places, step = self._sizes[axis.window.kept], axis.window.kept_step
             tiles = ceil_div(places, max(1, int((ratio - 1) * axis.reach / step)))
             outputs = ceil_div(places, round_up(tiles, multiple))
-            length = smooth_length((outputs - 1) * step + axis.reach)
+            wrapped = axis.wrapped * (outputs == places)
+            length = smooth_length((outputs - 1) * step + axis.reach - wrapped)
             if tiles > LINES_TOGETHER**2 * self._threads:  # The last tile's waste matters little.
                 outputs = (length - axis.reach) // step + 1
-            return axis._replace(length=length, outputs=outputs)
+            return axis._replace(length=length, outputs=outputs, wrapped=wrapped)
 
         first, *others = self._axes
         multiples = (1, self._threads, *[self._threads * LINES_TOGETHER] * (not others))
         found = {
-            (cut(first, ratio, multiple), *(cut(x, ratio, 1) for x in others)): None
+            (cut(first, ratio, multiple), *(cut(x, own, 1) for x in others)): None
             for ratio in _LENGTHS_OVER_REACH
+            for own in (ratio, _LENGTHS_OVER_REACH[-1])
             for multiple in multiples
         }
         return list(found)
@@ -204,16 +215,15 @@ class _Model:
         return blocks
 
     def _transform_cycles(
-        self, axes: tuple[FftAxis, ...], own: list[str], blocks: dict[str, int]
+        self, axes: tuple[FftAxis, ...], own: list[str], blocks: dict[str, int], rows: list[int]
     ) -> float:
-        """Returns the cost of one block's transforms, along all the axes."""
+        """Returns the cost of one block's transforms. That along the last axis takes only `rows`."""
         lines, points = prod(blocks[x] for x in own), prod(x.length for x in axes)
         together = max((blocks[x] for x in own), default=1)
+        across = [*(points // x.length for x in axes[:-1]), prod(rows[:-1])]
         return sum(
-            self._target.fft_cycles(
-                x.length, lines * points // x.length, points // x.length * together, self._dtype
-            )
-            for x in axes
+            self._target.fft_cycles(x.length, lines * n, together * n, self._dtype)
+            for x, n in zip(axes, across, strict=True)
         )
 
     def _priced(
@@ -230,17 +240,21 @@ class _Model:
         filter_bytes = 2 * line_bytes * prod(blocks[x] for x in self._filter)
         data_bytes = line_bytes * self._lines(blocks)
         products = line_bytes * prod(blocks[x] for x in self._every)
-        for_filter = self._transform_cycles(axes, self._filter, blocks)
+        for_filter = self._transform_cycles(axes, self._filter, blocks, [x.reach for x in axes])
         for_filter += target.pass_cycles(filter_bytes, 0)
         for_filter *= not self._is_constant
-        for_data = sum(self._transform_cycles(axes, x, blocks) for x in (self._data, self._kept))
+        for_data = self._transform_cycles(axes, self._data, blocks, [x.length for x in axes])
+        for_data += self._transform_cycles(axes, self._kept, blocks, [x.outputs for x in axes])
         passes = target.pass_cycles(data_bytes, products)
 
         def spread(cycles: float, own: list[str]) -> float:
             """Returns the cycles of all threads, while they share the lines of one block."""
             lines = max((blocks[x] for x in own), default=1) * (threads if axes[1:] else 1)
             busy = min(threads, ceil_div(lines, LINES_TOGETHER))
-            return cycles * threads / busy + len(axes) * target.traits.launch_cycles * (busy > 1)
+            busy = busy if lines * line_bytes >= SHARED_POINTS * self._dtype.itemsize else 1
+            return cycles * threads / busy + _WAITS * len(axes) * target.traits.launch_cycles * (
+                busy > 1
+            )
 
         # A parallel loop's buffers are its threads' own, while any others are new in each call.
         launch, fresh = target.traits.launch_cycles, threads * target.traits.fresh_byte_cycles

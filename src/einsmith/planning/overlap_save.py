@@ -10,13 +10,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import product
 from math import prod, sqrt
+from typing import NamedTuple
 
 import numpy as np
 
 from einsmith.integers import ceil_div, round_up
 from einsmith.ir import Access, Affine, Statement, Term
 from einsmith.ir.dtypes import summed_in
-from einsmith.planning.fft_tiles import LINES_TOGETHER, FftAxis, FftTiles, Sharing
+from einsmith.planning.fft_tiles import LINES_TOGETHER, SHARED_POINTS, FftAxis, FftTiles, Sharing
 from einsmith.planning.loops import LoopBuilder, Tile
 from einsmith.planning.padding import padded_copy
 from einsmith.planning.plan import NOTHING, Deferred, Library, PlanNode, Transform, When, in_order
@@ -33,8 +34,24 @@ def overlap_save(
     return _Builder(statement, tiles, loops, launch).whole()
 
 
-def _joined(*parts: Affine) -> Affine:
-    return Affine(sum((x.terms for x in parts), ()), sum(x.offset for x in parts))
+class _Cut(NamedTuple):
+    """One axis of a block. Its place is `outputs * tile + within`, and "" if it has one value."""
+
+    axis: FftAxis
+    place: str
+    tile: Affine
+    within: Affine
+
+    @property
+    def start(self) -> Affine:
+        return line(self.tile, self.axis.outputs, 0)
+
+    @property
+    def valid(self) -> Affine:
+        """Returns where a result lies in its tile's circular convolution."""
+        return line(
+            self.within, self.axis.window.kept_step, self.axis.reach - 1 - self.axis.wrapped
+        )
 
 
 def _indices(*subscripts: Affine) -> list[str]:
@@ -92,44 +109,40 @@ class _Builder:
     def _filter_spectrum(self, weights: Access) -> tuple[Access, PlanNode]:
         """The filter is stored reversed, and scaled for the unitary transforms."""
         others = [index for index in weights.indices if index not in self._taps]
-        padded = self._declared(weights, others + self._points, "padded")
+        points = _indices(*(self._sizes.like("i", x.reach) for x in self._axes[:-1]))
+        points.append(self._points[-1])
+        padded = self._declared(weights, others + points, "padded")
         places = {
             point: line(Affine.of(x.window.summed), -step, (x.reach - 1) * (step > 0))
-            for point, x in zip(self._points, self._axes, strict=True)
+            for point, x in zip(points, self._axes, strict=True)
             for step in [x.window.summed_step]
         }
         copy = Statement(substitute_in(padded, places), (Term((weights,)),))
-        spectrum, transforms = self._forward(padded, sqrt(prod(x.length for x in self._axes)))
-        return spectrum, in_order([self._launch(clearing(padded)), self._launch(copy), transforms])
+        scale = sqrt(prod(x.length for x in self._axes))
+        spectrum, transforms = self._forward(padded, points, scale)
+        fills = [clearing(padded), copy, *[clearing(spectrum)] * (len(points) > 1)]
+        return spectrum, in_order([*map(self._launch, fills), transforms])
 
-    def _forward(self, source: Access, scale: float = 1) -> tuple[Access, PlanNode]:
-        others = [index for index in source.indices if index not in self._points]
+    def _forward(self, source: Access, points: list[str], scale: float) -> tuple[Access, PlanNode]:
+        """The first transform leaves out any rows past the source's end."""
+        others = [index for index in source.indices if index not in points]
         spectrum = self._declared(source, others + self._frequencies, "spectrum")
-        source = substitute_in(
-            source, dict(zip(self._points[:-1], map(Affine.of, self._frequencies), strict=False))
-        )
+        *leading, last = self._frequencies
+        rows = substitute_in(spectrum, dict(zip(leading, map(Affine.of, points), strict=False)))
         name = "fft" if self._dtype.kind == "c" else "rfft"
-        nodes = [
-            self._transform(
-                name, source, spectrum, self._points[-1], self._frequencies[-1], scale=scale
-            )
-        ]
-        nodes += [self._transform("fft", spectrum, spectrum, x, x) for x in self._frequencies[:-1]]
+        nodes = [self._transform(name, source, rows, (points[-1], last), scale)]
+        nodes += [self._transform("fft", spectrum, spectrum, (x, x)) for x in leading]
         return spectrum, in_order(nodes)
 
     def _transform(
-        self, name: str, source: Access, into: Access, *along: str, scale: float = 1
+        self, name: str, source: Access, into: Access, along: tuple[str, str], scale: float = 1
     ) -> PlanNode:
         """Outside a parallel loop, the threads share the lines."""
         step = Transform(into, (Term((source,), scale),), function=name, along=along)
-        others = [index for index in into.indices if index not in along]
-        index, traits = (
-            max(others, key=self._sizes.__getitem__, default=""),
-            self._loops.target.traits,
-        )
-        block = round_up(ceil_div(self._sizes.get(index, 1), traits.threads), LINES_TOGETHER)
-        points = prod(self._sizes[x] for x in source.indices)
-        if block >= self._sizes.get(index, 1) or points < traits.launch_cycles / traits.threads:
+        sizes, traits = self._sizes, self._loops.target.traits
+        index = max((x for x in into.indices if x not in along), key=sizes.__getitem__, default="")
+        block = round_up(ceil_div(sizes.get(index, 1), traits.threads), LINES_TOGETHER)
+        if block >= sizes.get(index, 1) or prod(sizes[x] for x in source.indices) < SHARED_POINTS:
             return Library(step, LibraryReason.FFT)
         return self._loops.parallel(
             {index: block},
@@ -139,64 +152,67 @@ class _Builder:
 
     def _block(self, tile: Tile, of_filter: Access) -> Iterator[PlanNode]:
         """Yields the steps for one block. A block that is not finite is summed again, directly."""
-        statement, sizes, axes = substituted(self._statement, tile), self._sizes, self._axes
+        statement = substituted(self._statement, tile)
         data, weights = statement.factors[self._at], statement.factors[1 - self._at]
-        places = [tile.get(x.window.kept, Affine.of(x.window.kept)).terms for x in axes]
-        names = [terms[0][0] if terms else "" for terms in places]
-        counts = [sizes.get(name, 1) for name in names]
-        numbers = [
-            sizes.like("tile", ceil_div(n, x.outputs)) for n, x in zip(counts, axes, strict=True)
-        ]
-        within = [sizes.like("j", min(n, x.outputs)) for n, x in zip(counts, axes, strict=True)]
-        firsts = [line(number, x.outputs, 0) for number, x in zip(numbers, axes, strict=True)]
-
-        starts = [subscript.range(sizes)[0] for subscript in data.subscripts]
-        inside = in_copy(data, "", starts)
-        tiled = substitute_in(inside, dict(zip(names, firsts, strict=True)))
-        subscripts = list(tiled.subscripts)
-        for x, point in zip(axes, self._points, strict=True):
-            terms = [term for term in subscripts[x.window.axis].terms if term[0] not in self._taps]
-            subscripts[x.window.axis] = Affine((*terms, (point, 1)))
-        shape = tuple(subscript.range(sizes)[1] + 1 for subscript in subscripts)
-        bounded = data.bounded | {x.window.axis for x in axes}
-        copy = padded_copy(replace(data, bounded=bounded), starts, shape, self._tensors)
+        cuts = [self._cut(axis, tile) for axis in self._axes]
+        copy, padded = self._padded(data, cuts)
         yield self._launch(copy)
-        of_data, transforms = self._forward(
-            Access(copy.output.tensor, tuple(subscripts), data.dtype)
-        )
+
+        windows = {x.axis.window.axis: point for x, point in zip(cuts, self._points, strict=True)}
+        subscripts = list(substitute_in(padded, {x.place: x.start for x in cuts}).subscripts)
+        for axis, point in windows.items():
+            terms = [term for term in subscripts[axis].terms if term[0] not in self._taps]
+            subscripts[axis] = Affine((*terms, (point, 1)))
+        tiles = Access(padded.tensor, tuple(subscripts), data.dtype)
+        of_data, transforms = self._forward(tiles, self._points, 1)
         yield transforms
 
         term = Term((of_data, of_filter))
-        kept = [x for x in statement.output.indices if x in term.indices] + _indices(*numbers)
+        kept = [x for x in statement.output.indices if x in term.indices]
+        kept += _indices(*(x.tile for x in cuts))
         spectrum = self._declared(statement.output, kept + self._frequencies, "spectrum")
         yield self._launch(Statement(spectrum, (term,)))
-        valid = [
-            line(j, x.window.kept_step, x.reach - 1) for j, x in zip(within, axes, strict=True)
-        ]
-        for frequency, rows in zip(self._frequencies[:-1], valid, strict=False):
-            yield self._transform("ifft", spectrum, spectrum, frequency, frequency)
-            spectrum = substitute_in(spectrum, {frequency: rows})
-        last = self._points[-1]
-        circular = self._declared(statement.output, [*kept, *_indices(*within[:-1]), last], "tiles")
-        name = "ifft" if self._dtype.kind == "c" else "irfft"
-        yield self._transform(name, spectrum, circular, self._frequencies[-1], last)
 
-        results = substitute_in(circular, {last: valid[-1]})
-        in_tiles = dict(zip(names, map(_joined, firsts, within), strict=True))
-        direct = substitute_in(replace(inside, tensor=copy.output.tensor), in_tiles)
-        redone = Deferred((Statement(results, (Term((direct, weights)),)),))
-        yield When((circular.tensor,), NOTHING, redone)
-        finish = substituted(replace(statement, terms=(Term((results,)),), guard=None), in_tiles)
-        for parts in product(*map(self._whole_and_partial, axes, counts, numbers, within)):
+        for frequency, cut in zip(self._frequencies[:-1], cuts, strict=False):
+            yield self._transform("ifft", spectrum, spectrum, (frequency, frequency))
+            spectrum = substitute_in(spectrum, {frequency: cut.valid})
+        rows, last = _indices(*(x.within for x in cuts[:-1])), self._points[-1]
+        circular = self._declared(statement.output, [*kept, *rows, last], "tiles")
+        name = "ifft" if self._dtype.kind == "c" else "irfft"
+        yield self._transform(name, spectrum, circular, (self._frequencies[-1], last))
+
+        results = substitute_in(circular, {last: cuts[-1].valid})
+        places = {x.place: Affine(x.start.terms + x.within.terms) for x in cuts}
+        direct = Statement(results, (Term((substitute_in(padded, places), weights)),))
+        yield When((circular.tensor,), NOTHING, Deferred((direct,)))
+        finish = substituted(replace(statement, terms=(Term((results,)),), guard=None), places)
+        for parts in product(*map(self._whole_and_partial, cuts)):
             yield self._launch(substituted(finish, dict(x for part in parts for x in part)))
 
-    def _whole_and_partial(
-        self, axis: FftAxis, count: int, number: Affine, within: Affine
-    ) -> list[list[tuple[str, Affine]]]:
+    def _cut(self, axis: FftAxis, tile: Tile) -> _Cut:
+        (place,) = _indices(tile.get(axis.window.kept, Affine.of(axis.window.kept))) or [""]
+        count = self._sizes.get(place, 1)
+        number = self._sizes.like("tile", ceil_div(count, axis.outputs))
+        return _Cut(axis, place, number, self._sizes.like("j", min(count, axis.outputs)))
+
+    def _padded(self, data: Access, cuts: list[_Cut]) -> tuple[Statement, Access]:
+        """Returns a copy that is long enough for whole tiles, and the data as it lies there."""
+        ranges = [subscript.range(self._sizes) for subscript in data.subscripts]
+        starts, shape = [low for low, _ in ranges], [high - low + 1 for low, high in ranges]
+        for axis, place, _, _ in cuts:
+            last = (self._sizes.get(place, 1) - 1) % axis.outputs  # It counts within its tile.
+            shape[axis.window.axis] += axis.length - axis.reach - last * axis.window.kept_step
+            starts[axis.window.axis] += axis.wrapped
+        bounded = data.bounded | {x.axis.window.axis for x in cuts}
+        copy = padded_copy(replace(data, bounded=bounded), starts, tuple(shape), self._tensors)
+        wrapped = frozenset(x.axis.window.axis for x in cuts if x.axis.wrapped)
+        return copy, replace(in_copy(data, copy.output.tensor, starts), bounded=wrapped)
+
+    def _whole_and_partial(self, cut: _Cut) -> list[list[tuple[str, Affine]]]:
         """Returns the values of the indices for the whole tiles, and for any last partial one."""
-        whole, left = divmod(count, axis.outputs)
+        whole, left = divmod(self._sizes.get(cut.place, 1), cut.axis.outputs)
         if not (whole and left):
             return [[]]
-        tile, place = _indices(number, within)
+        tile, place = _indices(cut.tile, cut.within)
         partial = [(tile, Affine((), whole)), (place, self._sizes.like(place, left))]
         return [[(tile, self._sizes.like(tile, whole))], partial]
