@@ -43,6 +43,7 @@ def force(monkeypatch):
 
         options = fft_tiles._Model.options
         monkeypatch.setattr(fast, "_WORTH_ROUNDING", inf)
+        monkeypatch.setattr(fast, "_FEWEST_PRODUCTS", 0)
         monkeypatch.setattr(CpuTarget, "winograd", winograd)
         monkeypatch.setattr(choose, "_TILINGS_TRIED", None)
         monkeypatch.setattr(choose, "_ROW_BLOCKS", (5, 48))

@@ -17,7 +17,7 @@ from einsmith.ir import Access, Affine, Fused, Statement, Term
 from einsmith.ir.layouts import Layout
 from einsmith.ir.sizes import Size
 from einsmith.planning.convolutions import RewriteSearch, with_best_rewrites
-from einsmith.planning.costs import cycles_in_sequence, cycles_of
+from einsmith.planning.costs import cycles_in_sequence, cycles_of, multiplications_in
 from einsmith.planning.fft_tiles import FftTiles, best_fft_tiles, with_sum_in_parts
 from einsmith.planning.loops import LoopBuilder
 from einsmith.planning.lowering import Lowered
@@ -30,6 +30,7 @@ from einsmith.planning.view import make_view
 
 _WORTH_ROUNDING = 0.92  # A smaller gain is within the cost model's error.
 _LEAST_USEFUL_SHARE = 0.8  # A direct form may skip the rest of the arithmetic, as padding.
+_FEWEST_PRODUCTS = 1 << 20  # No gain on fewer would repay the planning.
 _CYCLES = itemgetter(0)
 
 
@@ -80,7 +81,8 @@ def _fast_form(
         cycles, _ = _cheapest(piece, tensors, target, constants)
         return _Form(cycles, [replace(piece, is_fast=True)])
 
-    if not isinstance(statement, Statement) or len(statement.factors) != 2:
+    is_large = multiplications_in([statement], tensors.sizes) >= _FEWEST_PRODUCTS
+    if not (is_large and isinstance(statement, Statement) and len(statement.factors) == 2):
         return _Form(inf, [])
     whole, pieces = marked(statement), with_sum_in_parts(statement, tensors, target)
     forms = [min(marked(x), _direct_form(x, tensors, target), key=_CYCLES) for x in pieces]
@@ -104,7 +106,7 @@ def _cheapest(
         view = make_view(_bounded(statement), tensors.sizes, tensors.layouts)
         is_fixed = not any(isinstance(bound.start, Size) for bound in view.bounds)
         if is_fixed and (schedule := target.winograd(view, (a, b))):
-            cycles = schedule.cycles * schedule.threads + target.traits.launch_cycles
+            cycles = schedule.cycles * target.traits.threads + target.traits.launch_cycles
             options.append((cycles, schedule))
     if tiles := best_fft_tiles(statement, tensors, target, (a, b)):
         options.append((tiles.cycles, tiles))

@@ -217,7 +217,7 @@ class _Model:
     def _transform_cycles(
         self, axes: tuple[FftAxis, ...], own: list[str], blocks: dict[str, int], rows: list[int]
     ) -> float:
-        """Returns the cost of one block's transforms. That along the last axis takes only `rows`."""
+        """Returns the cost of a block's transforms. Along the last axis only `rows` count."""
         lines, points = prod(blocks[x] for x in own), prod(x.length for x in axes)
         together = max((blocks[x] for x in own), default=1)
         across = [*(points // x.length for x in axes[:-1]), prod(rows[:-1])]

@@ -158,7 +158,8 @@ class FusedCosts(NamedTuple):
 
 
 class WinogradCosts(NamedTuple):
-    step_factor: float = 1.1
+    step_factor: float = 1.03
+    listed_step_factor: float = 1.07  # A's vectors lie along K, so the loop is not unrolled.
     tile_cycles: float = 20
     block_cycles: float = 63
     strip_cycles: float = 140  # The rest of these cycles are for each vector.

@@ -143,6 +143,7 @@ class _Model:
         tile, step_cycles, tiles = best_tile(
             machine.isa.microkernel, machine.costs.core, min(rows, self.rows), columns // self.lanes
         )
+        step_cycles *= costs.listed_step_factor if self.tiling.lanes == K else 1
         each = step_cycles * costs.step_factor + k_blocks / self.k * tiles * costs.tile_cycles
         arithmetic = self._products() * each
         arithmetic += tasks * k_blocks * self.tiling.points * costs.block_cycles

@@ -13,6 +13,8 @@ from einsmith.targets.cpu.schedule import CpuEstimate
 from einsmith.targets.cpu.source import KernelKey
 from einsmith.targets.cpu.winograd.tiling import BATCH, COLUMNS, ROWS, K, Tiling, real_type
 
+_MOST_STREAMS = 16  # Entries that lie far apart are each a stream for the hardware's prefetcher.
+
 
 class Reuse(IntEnum):
     """When an operand's blocks are transformed. It mirrors `reuse` in winograd_tables.h."""
@@ -120,5 +122,7 @@ def strip_of(tiling: Tiling, tensor: int, machine: Machine) -> tuple[int, int]:
     *others, last = tiling.windows
     each = prod(window.points for window in others) * last.extents[tensor].size
     room = machine.l1_bytes // 2 // machine.isa.vector_bytes
-    entries = min(max(1, room // each), tiling.groups[entries_of(tiling, tensor)][0].extent)
+    along = tiling.groups[entries_of(tiling, tensor)][0]
+    is_far = not any(along.moves) and abs(along.strides[tensor]) > 8 * LINE_BYTES
+    entries = min(max(1, room // each), along.extent, _MOST_STREAMS if is_far else room)
     return entries, entries * each
