@@ -55,7 +55,7 @@ static void multiply_terms(block_sum *s, bool has_b) {
     int64_t counts[K] = {1, 1, 1};
     for (int d = 0; d < axes.rank; d++) counts[s->groups[axes.ids[d]]] *= axes.extents[d];
     int across = -1;
-    float least = 2 * s->k + 40;
+    float least = 8 * s->k + 40; /* This is for a single lane. */
     for (int d = 0; d < axes.rank; d++) {
         const int id = axes.ids[d], group = s->groups[id];
         if (group == BATCH) continue;
