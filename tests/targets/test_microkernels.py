@@ -3,6 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
+from manual import PAGES
 from standalone import Case, check, instruction_set
 from support import random_pair, with_random_strides
 
@@ -107,3 +108,11 @@ def test_every_candidate(microkernel, names, count, tmp_path):
     cases = list(cases_for(microkernel, instruction_set(build), names, count))
     assert len(cases) > 2 * len(CHOSEN)
     assert check(build, cases, tmp_path, emulates=not is_real) == {"gemm"}
+
+
+@pytest.mark.slow
+def test_the_manuals_new_instruction_works(tmp_path):
+    names = {}
+    exec(PAGES["adding-a-target"].blocks("python")[0], names)
+    cases = cases_for(names["USDOT"], instruction_set("neon"), ("int8", "uint8"), 10)
+    assert check("neon", cases, tmp_path) == {"gemm"}

@@ -22,7 +22,7 @@ class InstructionSet:
     vector_bytes: int
     accumulators: int  # This many vector registers are left for sums once the operands have theirs.
     widest_tile: int  # A microkernel's NR is at most this many vectors.
-    most_rows: int  # A microkernel's MR is at most this, which MAX_MR in blocks.h must allow.
+    most_rows: int  # The usual microkernel's MR is at most this, and at most MAX_MR in blocks.h.
     flags: tuple[str, ...] = ()
     requires: tuple[str, ...] = ()  # These CPU features are named as NumPy names them.
     masked_loads: bool = False

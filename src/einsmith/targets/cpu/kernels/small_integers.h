@@ -1,4 +1,4 @@
-/* Widens booleans and integers of 8 or 16 bits, a vector at a time. */
+/* Widens booleans and integers of 8 or 16 bits, and narrows to bytes, a vector at a time. */
 #include "kernels/halves.h"
 
 typedef uint8_t quarters __attribute__((vector_size(VECTOR_BYTES / 4)));
@@ -34,4 +34,21 @@ INLINE vec widen_small_integers(element_type type, const char *at) {
         loaded = (words)((bit_words)loaded << unused_bits) >> unused_bits;
     if (type == BOOL) loaded = (loaded + 255) >> 8;
     return SUM_TYPE == FLOAT32 ? (vec)CONVERT_LANES(loaded, floats) : (vec)loaded;
+}
+
+INLINE bool narrows_to_bytes(void) {
+    return HAS_AVX && (C_TYPE == BOOL || C_TYPE == INT8 || C_TYPE == UINT8);
+}
+
+/* Stores each lane's lowest byte, or for booleans whether it is not zero. */
+INLINE void store_bytes(char *at, vec value) {
+    words wide = C_TYPE == BOOL ? -(words)(value != 0) : (words)value;
+#if HAS_AVX512
+    __asm__("vpmovdb %1, %0" : "=m"(*(char (*)[16])at) : "v"(wide));
+#elif HAS_AVX
+    __asm__("vpshufb %1, %0, %0" : "+x"(wide) : "x"((words){0x0c080400, 0, 0, 0, 0x0c080400}));
+    __asm__("vpermd %0, %1, %0" : "+x"(wide) : "x"((words){0, 4}));
+    WRITE_AS(int64_t, at, ((long_words)wide)[0]);
+#endif
+    (void)at, (void)wide;
 }

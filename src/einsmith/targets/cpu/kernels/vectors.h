@@ -272,6 +272,10 @@ INLINE void store(char *at, vec value) {
         WRITE_AS(halves, at, narrow(value));
         return;
     }
+    if (narrows_to_bytes()) {
+        store_bytes(at, value);
+        return;
+    }
     vec_parts parts = {value};
     KEEP_LOOP for (int lane = 0; lane < LANES; lane++) {
         write_result(at + lane * bytes_of(C_TYPE), parts.lanes[lane]);
