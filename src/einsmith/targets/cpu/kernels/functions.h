@@ -68,7 +68,7 @@ INLINE vec logical_or(vec x, vec y) { return one_if((x != 0) | (y != 0)); }
 
 /* These two give their second argument if either is a NaN, as x86's instructions do. */
 INLINE vec smaller_or_second(vec x, vec y) {
-#if HAS_AVX && !defined(__clang__)
+#if HAS_AVX
     if (REAL_BYTES == 8) __asm__("vminpd %2, %1, %0" : "=v"(x) : "v"(x), "v"(y));
     else __asm__("vminps %2, %1, %0" : "=v"(x) : "v"(x), "v"(y));
     return x;
@@ -78,7 +78,7 @@ INLINE vec smaller_or_second(vec x, vec y) {
 }
 
 INLINE vec larger_or_second(vec x, vec y) {
-#if HAS_AVX && !defined(__clang__)
+#if HAS_AVX
     if (REAL_BYTES == 8) __asm__("vmaxpd %2, %1, %0" : "=v"(x) : "v"(x), "v"(y));
     else __asm__("vmaxps %2, %1, %0" : "=v"(x) : "v"(x), "v"(y));
     return x;
@@ -110,7 +110,7 @@ INLINE vec whole_power(vec x, const int exponent) {
 
 /* A compiler will not vectorise the C library's square root, which may set errno. */
 INLINE vec square_root(vec x) {
-#if HAS_AVX && !defined(__clang__)
+#if HAS_AVX
     if (REAL_BYTES == 8) __asm__("vsqrtpd %0, %0" : "+v"(x));
     else __asm__("vsqrtps %0, %0" : "+v"(x));
 #elif defined(__aarch64__) && VECTOR_BYTES == 16
@@ -224,8 +224,20 @@ NOINLINE vec with_library_powers(vec result, truths lanes, vec x, vec y) {
     return result;
 }
 
+/* Returns x to the power of `twice` / 2, where that number is odd. */
+INLINE vec root_power(vec x, const int twice) {
+    const int whole = (twice < 0 ? -twice : twice) / 2;
+    const vec size = without_sign(x),
+              root = square_root(choose(x == -(real)__builtin_inf(), size, x + 0));
+    const vec result = whole ? whole_power(real_part(size), whole) * root : root;
+    return real_part(twice < 0 ? 1 / result : result);
+}
+
 /* The power of two in x is raised apart, and exactly, so the error does not grow with x. */
 INLINE vec power(vec x, vec y) {
+    const bool is_short = __builtin_constant_p(y[0]) && -8 < y[0] && y[0] < 8;
+    const int twice = is_short ? (int)(2 * y[0]) : 0;
+    if (twice % 2 && twice == 2 * y[0]) return root_power(x, twice);
     vec twos;
     const vec small = y * reduced_logarithm(x, &twos);
     const vec y_high = (vec)((truths)y & -(1 << (FRACTION_BITS + 1) / 2));

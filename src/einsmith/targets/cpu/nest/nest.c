@@ -7,6 +7,13 @@ typedef needs plan;
 EXPORT int64_t table_bytes(const plan *p) { return sizeof *p; }
 EXPORT void prepare(const plan *p, char *memory) { *(needs *)memory = *p; }
 
+/* On x86, GCC interleaves the copies of an unrolled body only when asked to. */
+#if defined(__x86_64__) && !defined(__clang__) && __GNUC__ >= 12
+#define LOOPS NOINLINE __attribute__((optimize("schedule-insns", "sched-pressure")))
+#else
+#define LOOPS NOINLINE
+#endif
+
 #define EACH(index, count) UNROLL for (int64_t index = 0; index < (count); index++)
 /* A loop of one step of a register tile runs a quarter slower on Zen 3. */
 #define TWO_AT_A_TIME _Pragma("GCC unroll 2")

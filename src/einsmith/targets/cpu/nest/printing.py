@@ -76,7 +76,7 @@ def printed(schedule: "NestSchedule") -> PrintedNest:
         parameters = [f"{x}restrict {y}" for x, y in zip(kinds, pointers.values(), strict=True)]
         parameters += [*(f"int64_t {x}" for x in (*variables, "tasks")), "worker *self"]
         unused = [f"(void){x};" for x in ["tasks"] * (not tiling.dimensions)]
-        return Block(f"NOINLINE void {name}({', '.join(parameters)})", unused + loop.nodes()), kinds
+        return Block(f"LOOPS void {name}({', '.join(parameters)})", unused + loop.nodes()), kinds
 
     run, kinds = function("run", tiling, frozenset())
     places, offset = [f"at[{tensors.index(x)}]" for x in used], 0
