@@ -182,7 +182,7 @@ class StageLoops:
             scope.places | {index: place},
             unrolled,
             scope.ranges | ({index: span.range} if span.range else {}),
-            scope.inside | ({index} if span.is_inside else set()),
+            scope.inside | ({index} if span.is_inside and index in self._interiors else set()),
             lanes,
             dict(scope.names),
         )
