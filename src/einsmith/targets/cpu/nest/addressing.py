@@ -130,6 +130,9 @@ class Addresser:
         step = dict(subscript.terms).get(scope.stage.vector or "", 0) * by_lane
         return sum_text([*place.terms, (_LANE, step)], place.offset)
 
+    def address(self, access: Access, scope: Scope) -> str:
+        return self._place(access, scope).address
+
     def read(self, access: Access, scope: Scope) -> str:
         place, step = self._place(access, scope), self._step(access, scope)
         is_plain, kind = self.pointee(access.tensor) == "scalar", name_of(access.dtype).upper()

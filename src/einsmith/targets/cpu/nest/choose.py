@@ -108,7 +108,7 @@ class _Chooser:
                 if is_long and (across is None or len(stages) > 1 or across == 0):
                     blocked = with_blocks(_across(tiling, across), self._machine, threads, across)
                     if blocked.own_bytes <= _MOST_OWN_BYTES:
-                        yield self._scheduled(blocked, across)
+                        yield self._scheduled(*_without_uncut(whole, blocked, across))
 
     def _rough_cycles(self, tiling: Tiling) -> float:
         points = (
@@ -117,11 +117,15 @@ class _Chooser:
         return sum(points) / self._lanes
 
     def _scheduled(self, tiling: Tiling, across: int | None) -> NestSchedule:
-        written = {x.access.tensor for stage in tiling.stages for x in stage.writes}
-        packable = {x for x in tiling.arrays if x not in written}
+        writes = [x.access.tensor for stage in tiling.stages for x in stage.writes]
+        reads = {x.access.tensor for stage in tiling.stages for x in stage.loads}
+        packable = reads - set(writes)
+        if {x.dtype for x in self._nest.outputs} == {self._sum_type}:
+            packable |= {x for x in writes if writes.count(x) == 1} - reads - tiling.in_parts
         choices = [self._registers(tiling, x, across, packable) for x in tiling.stages]
-        if any(x.packs for x in choices) and (packed := self._packed(tiling, choices)):
-            tiling = packed
+        if any(x.packs for x in choices):
+            unpacked = replace(tiling, stages=tuple(x.stage for x in choices))
+            tiling = self._packed(tiling, choices) or unpacked
             choices = [
                 best_registers(tiling, x, self._machine, x.vector, set()) for x in tiling.stages
             ]
@@ -134,31 +138,41 @@ class _Chooser:
         return best_registers(tiling, stage, self._machine, vector, packable)
 
     def _packed(self, tiling: Tiling, choices: list[StageChoice]) -> Tiling | None:
-        """Puts each copy that was asked for before its first reader, as a stage of its own."""
+        """Gives each copy a stage of its own: before its first reader, or after its writer."""
         values, stages, copies = self._values, list[Stage](), dict[Pack, str]()
         layouts = dict(tiling.layouts)
         for _, stage, packs in choices:
-            new: dict[Value, Value] = {}
+            new, afterwards = dict[Value, Value](), list[Stage]()
             for tensor, axis in sorted(packs):
+                is_written = any(x.access.tensor == tensor for x in stage.writes)
                 if (tensor, axis) not in copies:
                     shape, _, dtype = layouts[tensor]
-                    name = copies[tensor, axis] = f"{tensor}'packed{len(copies) or ''}"
+                    name = copies[tensor, axis] = f"{tensor}'packed{axis or ''}"
                     layouts[name] = layouts[tensor].dense_like(shape, self._sum_type)
-                    source = whole_access(tensor, shape, dtype, self._sizes)
-                    copy = replace(source, tensor=name, dtype=self._sum_type)
-                    write = values.one(Write((values.one(Load((), source)),), copy))
-                    stages.append(Stage((write,), source.indices, vector=source.indices[axis]))
-                for load in (x for x in stage.loads if x.access.tensor == tensor):
-                    if (stage.vector, 1) in load.access.subscripts[axis].terms:
+                    whole = whole_access(tensor, shape, dtype, self._sizes)
+                    whole = next(
+                        (x.access for x in stage.writes if x.access.tensor == tensor), whole
+                    )
+                    copy = replace(whole, tensor=name, dtype=self._sum_type)
+                    source, target = (copy, whole) if is_written else (whole, copy)
+                    write = values.one(Write((values.one(Load((), source)),), target))
+                    own = Stage((write,), whole.indices, vector=whole.indices[axis])
+                    (afterwards if is_written else stages).append(own)
+                for move in (x for x in (*stage.loads, *stage.writes) if x.access.tensor == tensor):
+                    if (stage.vector, 1) in move.access.subscripts[axis].terms:
                         moved = replace(
-                            load.access, tensor=copies[tensor, axis], dtype=self._sum_type
+                            move.access, tensor=copies[tensor, axis], dtype=self._sum_type
                         )
-                        new[load] = values.one(Load((), moved))
+                        new[move] = replace(move, access=moved)
             stages.append(Stage(values.replaced(stage.roots, new), stage.kept, vector=stage.vector))
+            stages += afterwards
         innermost = tiling.innermost + tuple((name, axis) for (_, axis), name in copies.items())
-        local = {*tiling.local, *copies.values()}
-        whole = Tiling(tuple(stages), self._sizes, layouts, local, self._lanes, innermost=innermost)
-        packed = _along(whole, [x.index for x in tiling.dimensions], bool(tiling.in_parts))
+        names = frozenset(copies.values())
+        whole_tiling = Tiling(
+            tuple(stages), self._sizes, layouts, names.union(tiling.local), self._lanes
+        )
+        whole_tiling = replace(whole_tiling, innermost=innermost, packed=names)
+        packed = _along(whole_tiling, [x.index for x in tiling.dimensions], bool(tiling.in_parts))
         if len(packed.dimensions) != len(tiling.dimensions):
             return None
         packed = replace(packed, dimensions=tiling.dimensions)
@@ -221,6 +235,14 @@ def _along(tiling: Tiling, indices: list[str], may_use_parts: bool) -> Tiling:
     for index in indices:
         tiling = with_dimension(tiling, index, may_use_parts) or tiling
     return tiling
+
+
+def _without_uncut(whole: Tiling, tiling: Tiling, across: int | None) -> tuple[Tiling, int | None]:
+    """Drops the dimensions that one tile covers, and returns the new number of `across`."""
+    cut = [x for at, x in enumerate(tiling.dimensions) if x.block != x.extent or at == across]
+    fewer = _along(whole, [x.index for x in cut], bool(tiling.in_parts))
+    fewer = replace(fewer, dimensions=tuple(cut), innermost=tiling.innermost)
+    return fewer, None if across is None else cut.index(tiling.dimensions[across])
 
 
 def _across(tiling: Tiling, dimension: int | None) -> Tiling:

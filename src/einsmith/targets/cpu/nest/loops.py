@@ -23,11 +23,12 @@ from einsmith.targets.cpu.nest.addressing import (
     Scope,
     boundaries_of,
     extreme,
+    grouped,
     sum_text,
 )
 from einsmith.targets.cpu.nest.registers import step_of
 from einsmith.targets.cpu.nest.stages import Stage
-from einsmith.targets.cpu.nest.tiles import Tiling
+from einsmith.targets.cpu.nest.tiles import Tiling, Transposition, transposition_of
 from einsmith.targets.cpu.nest.values import (
     Load,
     Number,
@@ -93,6 +94,8 @@ class StageLoops:
                     known.append(end)
 
     def nodes(self) -> list[Node]:
+        if not self._printing.absence and (copy := transposition_of(self._tiling, self._stage)):
+            return [self._transposed(copy)]
         scope = Scope(self._stage)
         for index in self._stage.indices:
             if whole := self._without_loop(index, scope):
@@ -101,6 +104,22 @@ class StageLoops:
         # The innermost loop and the vectors' are split. The others share one test.
         tested = [x for x in loops[:-1] if x in self._interiors and x != self._stage.vector]
         return self._kept(loops, tested, scope)
+
+    def _transposed(self, copy: Transposition) -> str:
+        stage, (first, end, _) = self._stage, self._limits(self._stage.vector or "")
+        start = Affine.of(grouped(first)) if isinstance(first, str) else Affine()
+        scope = Scope(stage, {x: start if x == stage.vector else Affine() for x in stage.kept})
+        arrays, itemsize = self._tiling.arrays, copy.own.dtype.itemsize
+        along = copy.other.indices.index(stage.vector or "")
+        pitch = min(
+            x for at, x in enumerate(arrays[copy.own.tensor].layout.strides) if x and at != along
+        )
+        step = arrays[copy.other.tensor].layout.strides[along]
+        own, other = (self._addresser.address(x, scope) for x in (copy.own, copy.other))
+        rows = sum_text([(str(end), 1), (str(first), -1)])
+        function = "pack_rows" if copy.own == stage.roots[0].access else "unpack_rows"
+        arguments = own, pitch // itemsize, other, step // itemsize, rows, copy.columns
+        return f"{function}({', '.join(map(str, arguments))});"
 
     def _values_to_name(self) -> set[Value]:
         stage, named = self._stage, set()

@@ -9,9 +9,9 @@ EXPORT void prepare(const plan *p, char *memory) { *(needs *)memory = *p; }
 
 /* On x86, GCC interleaves the copies of an unrolled body only when asked to. */
 #if defined(__x86_64__) && !defined(__clang__) && __GNUC__ >= 12
-#define LOOPS NOINLINE __attribute__((optimize("schedule-insns", "sched-pressure")))
+#define INTERLEAVED __attribute__((optimize("schedule-insns", "sched-pressure")))
 #else
-#define LOOPS NOINLINE
+#define INTERLEAVED
 #endif
 
 #define EACH(index, count) UNROLL for (int64_t index = 0; index < (count); index++)
@@ -100,6 +100,42 @@ INLINE vec from_lanes(const scalar lanes[LANES]) {
         }                                                                                          \
         from_lanes(gathered);                                                                      \
     })
+
+/* Notes where each lane's row starts. Lanes past the last row repeat it. */
+INLINE void row_offsets(int64_t offsets[LANES], int64_t row, int64_t rows, int64_t step) {
+    EACH(lane, LANES) offsets[lane] = smaller(row + lane, rows - 1) * step * SCALAR_BYTES;
+}
+
+/* Copies rows that are `step` apart into a tile in which each column is adjacent, and `pitch` from
+ * the next. The last columns move back, so as to fill a 128-bit lane. */
+INLINE void pack_rows(scalar *tile, int64_t pitch, const scalar *from, int64_t step, int64_t rows,
+                      const int64_t columns) {
+    const int count = (int)smaller(columns, PER_LANE128);
+    for (int64_t row = 0, offsets[LANES]; row < rows; row += LANES) {
+        row_offsets(offsets, row, rows, step);
+        for (int64_t next = 0; next < columns; next += count) {
+            const int64_t column = smaller(next, columns - count);
+            vec own[PER_LANE128];
+            gather_transposed(SUM_TYPE, (const char *)(from + column), offsets, count, own);
+            EACH(at, count) write_vector(tile + (column + at) * pitch + row, own[at]);
+        }
+    }
+}
+
+/* Undoes `pack_rows`. */
+INLINE void unpack_rows(const scalar *tile, int64_t pitch, scalar *to, int64_t step, int64_t rows,
+                        const int64_t columns) {
+    const int count = (int)smaller(columns, PER_LANE128);
+    for (int64_t row = 0, offsets[LANES]; row < rows; row += LANES) {
+        row_offsets(offsets, row, rows, step);
+        for (int64_t next = 0; next < columns; next += count) {
+            const int64_t column = smaller(next, columns - count);
+            vec own[PER_LANE128] = {{0}};
+            EACH(at, count) own[at] = read_vector(tile + (column + at) * pitch + row);
+            scatter_transposed((char *)(to + column), offsets, count, own);
+        }
+    }
+}
 
 /* Returns `first + step * lane` in each lane. */
 INLINE vec counting(int64_t first, int64_t step) {

@@ -75,8 +75,13 @@ def printed(schedule: "NestSchedule") -> PrintedNest:
         ]
         parameters = [f"{x}restrict {y}" for x, y in zip(kinds, pointers.values(), strict=True)]
         parameters += [*(f"int64_t {x}" for x in (*variables, "tasks")), "worker *self"]
-        unused = [f"(void){x};" for x in ["tasks"] * (not tiling.dimensions)]
-        return Block(f"LOOPS void {name}({', '.join(parameters)})", unused + loop.nodes()), kinds
+        kind = (
+            "NOINLINE INTERLEAVED" if any(x.is_interleaved for x in tiling.stages) else "NOINLINE"
+        )
+        body = loop.nodes()
+        words = set(identifiers_in("\n".join(_lines(body, ""))))
+        body[:0] = [f"(void){x};" for x in (*variables, "tasks") if x not in words]
+        return Block(f"{kind} void {name}({', '.join(parameters)})", body), kinds
 
     run, kinds = function("run", tiling, frozenset())
     places, offset = [f"at[{tensors.index(x)}]" for x in used], 0
@@ -88,7 +93,9 @@ def printed(schedule: "NestSchedule") -> PrintedNest:
     call = f"({', '.join(arguments)}, ((const needs *)tables)->tasks, self);"
     functions: list[Node] = [f"/* {line} */" for line in _summary(schedule)] + [run]
     if optional:
-        plain = replace(tiling, stages=tuple(replace(x, copies={}) for x in tiling.stages))
+        plain = replace(
+            tiling, stages=tuple(replace(x, copies={}, is_interleaved=False) for x in tiling.stages)
+        )
         functions += ["", "/* This serves calls that leave out an input, which counts as zeros. */"]
         functions.append(function("run_lacking", plain, optional)[0])
         present = " && ".join(f"at[{tensors.index(x)}]" for x in used if x in optional)
@@ -202,7 +209,11 @@ class _TileLoop:
             each_tile.append(f"const int64_t {start} = {value};")
         for stage in tiling.stages:
             loops = StageLoops(stage, self._printing).nodes()
-            loops = [Block("", loops)] if any(isinstance(x, str) for x in loops) else loops
+            loops = (
+                [Block("", loops)]
+                if loops[1:] and any(isinstance(x, str) for x in loops)
+                else loops
+            )
             last = max([-1, *(x.dimension for x in stage.shares.values())])
             period = prod(counts[last + 1 :])
             if last >= 0 and period != 1:

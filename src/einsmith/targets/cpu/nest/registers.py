@@ -9,15 +9,17 @@ from typing import NamedTuple
 from einsmith.integers import ceil_div
 from einsmith.ir import Access
 from einsmith.ir.sizes import Size
+from einsmith.planning.groups import is_plain
 from einsmith.planning.view import index_strides
 from einsmith.targets.cpu.machine import Machine
 from einsmith.targets.cpu.nest.stages import Stage
-from einsmith.targets.cpu.nest.tiles import Tiling
+from einsmith.targets.cpu.nest.tiles import Tiling, transposition_of
 from einsmith.targets.cpu.nest.values import (
     Load,
     Operation,
     Path,
     Reduction,
+    Value,
     Write,
     needed_part,
 )
@@ -25,7 +27,10 @@ from einsmith.targets.cpu.nest.values import (
 _COPIES = (1, 2, 3, 4, 6, 8)
 _MOST_UNROLLED = 9  # An index of at most so many values may lose its loop.
 _MOST_UNROLLED_TERMS = 27
-_MOST_CODE_CYCLES = 400  # A longer turn would crowd the instruction cache, and slow the compiler.
+# More code for a turn would slow the compiler, and crowd the instruction cache.
+_MOST_CODE_CYCLES, _MOST_CODE_CYCLES_IN_ALL = 250, 500
+_MOST_GATHERS = 16
+_LONG_CHAIN_CYCLES = 24
 _WORTH_A_COPY = 1.003  # Unrolling must repay its code.
 _MOST_VECTORS_TRIED = 6
 
@@ -43,6 +48,9 @@ def best_registers(
     tiling: Tiling, stage: Stage, machine: Machine, vector: str | None, packable: set[str]
 ) -> StageChoice:
     """Tries every index for the vectors, unless one is given."""
+    if transposition_of(tiling, stage):
+        vectors = prod(tiling.length(stage, x) for x in stage.kept) / tiling.lanes
+        return StageChoice(vectors * _transposing_cycles(machine), stage)
     spacing = tiling.spacing
     natural = sorted(stage.kept, key=lambda x: -spacing.get(x, 0))
     indices = [x for x in stage.indices if tiling.length(stage, x) > 1]
@@ -54,6 +62,10 @@ def best_registers(
             own = replace(stage, kept=order, vector=index)
             choices.append(_Turns(tiling, own, stage, machine, packable).best())
     return min(choices, key=lambda x: x.cycles)
+
+
+def _transposing_cycles(machine: Machine) -> float:
+    return machine.costs.load.transposed_cycles + machine.costs.nest.store_cycles
 
 
 def step_of(tiling: Tiling, access: Access, index: str | None) -> int | None:
@@ -81,7 +93,7 @@ class _Turns:
         self, tiling: Tiling, stage: Stage, graph: Stage, machine: Machine, packable: set[str]
     ) -> None:
         self._tiling, self._stage, self._machine = tiling, stage, machine
-        self._costs, self._indices = machine.costs.nest, graph.indices
+        self._costs, self._loads = machine.costs.nest, graph.loads
         self._units = {x: tiling.length(stage, x) for x in graph.indices}
         if stage.vector:
             self._units[stage.vector] = ceil_div(self._units[stage.vector], tiling.lanes)
@@ -101,13 +113,30 @@ class _Turns:
             elif isinstance(value, Reduction):
                 self._add_reduction(value, path)
             elif isinstance(value, Write):
-                self._moves[
-                    _Move(path, value.indices, value.indices, self._store_cycles(value))
-                ] += 1
+                self._add_write(value, path, packable)
             elif isinstance(value, Load) and user:
                 around = user.indices.union(user.over if isinstance(user, Reduction) else ())
                 self._add_load(value.access, path, inside, around, packable)
         self._fixed = self._unrolled_reductions(graph)
+        self._chains = self._longest_chains(graph)
+        computing = sum(not x.is_copy for x in tiling.stages)
+        self._most_code = min(_MOST_CODE_CYCLES, _MOST_CODE_CYCLES_IN_ALL / max(1, computing))
+        if any(x.access.bounded or x.access.periodic for x in graph.loads):
+            self._most_code /= 2  # The boundaries have loops of their own.
+
+    def _longest_chains(self, graph: Stage) -> dict[Path, float]:
+        """Returns the latency of the operations that wait for each other in one turn."""
+        own, step = dict[Value, float](), self._machine.costs.core.latency_cycles
+        for value in graph.values:
+            own[value] = 0
+            if isinstance(value, Operation):
+                cycles = max(step, step * self._operation_cycles(value.function))
+                own[value] = cycles + max(own[x] for x in value.arguments)
+        chains: dict[Path, float] = defaultdict(float)
+        for value, _, inside in graph.uses:
+            path = needed_part(inside, value)
+            chains[path] = max(chains[path], own[value])
+        return chains
 
     def _operation_cycles(self, function: str) -> float:
         parts = 1 + (self._stage.roots[0].access.dtype.kind == "c") * (3 if function == "*" else 0)
@@ -156,20 +185,34 @@ class _Turns:
             self._moves[plain._replace(restart_cycles=restart)] += 1
             return
         apart = _Move(path, indices, indices, costs.loaded_lane_cycles * tiling.lanes)
-        axes = [at for at, x in enumerate(access.subscripts) if (vector, 1) in x.terms]
-        if (
-            step is None
-            or len(axes) != 1
-            or access.tensor not in packable
-            or size > self._machine.l2_bytes
-        ):
+        self._add_apart(access, apart, plain, packable)
+
+    def _add_write(self, write: Write, path: Path, packable: set[str]) -> None:
+        access, costs = write.access, self._costs
+        own = _Move(path, write.indices, write.indices, self._store_cycles(write))
+        is_apart = step_of(self._tiling, access, self._stage.vector) not in (
+            0,
+            access.dtype.itemsize,
+        )
+        if is_apart and not write.join and is_plain(access):
+            self._add_apart(access, own, own._replace(cycles=costs.store_cycles), packable)
+        else:
+            self._moves[own] += 1
+
+    def _add_apart(self, access: Access, apart: _Move, plain: _Move, packable: set[str]) -> None:
+        """Notes a move of each lane by itself, which would be plain in a transposed copy."""
+        tiling, stage = self._tiling, self._stage
+        axes = [at for at, x in enumerate(access.subscripts) if (stage.vector, 1) in x.terms]
+        size = tiling.bytes_of(stage, access)
+        is_small = size <= self._machine.l2_bytes
+        if access.lookups or len(axes) != 1 or access.tensor not in packable or not is_small:
             self._moves[apart] += 1
             return
-        once = ceil_div(size, access.dtype.itemsize * tiling.lanes) * (
-            apart.cycles + costs.store_cycles
-        )
-        if self._stage.shares.keys().isdisjoint(indices):
-            once /= tiling.tiles
+        is_cut = any(x in stage.shares for x in access.indices if x != stage.vector)
+        each = apart.cycles + self._costs.store_cycles
+        each = each if is_cut else _transposing_cycles(self._machine)
+        once = each * ceil_div(size, access.dtype.itemsize * tiling.lanes)
+        once /= tiling.tiles if stage.shares.keys().isdisjoint(access.indices) else 1
         without, packed, _ = self._packs.setdefault((access.tensor, axes[0]), ([], [], once))
         without.append(apart)
         packed.append(plain)
@@ -193,6 +236,7 @@ class _Turns:
     def best(self) -> StageChoice:
         """Starts from the best pair of a vector's and another index's copies, and then descends."""
         vector, free = self._stage.vector, [*self._stage.kept]
+        free = [x for x in free if x == vector or self._may_unroll(x)]
         free += [vector] if vector and vector not in (*free, *self._fixed) else []
         looping = {x: y for x, y in self._fixed.items() if x == vector or y <= 4}
         starts = [self._fixed, looping | {x: 1 for x in self._fixed if x not in looping}]
@@ -207,8 +251,20 @@ class _Turns:
                 map(self._choice, self._neighbours(best[1], free)), key=lambda x: x[0], default=best
             )
             if other[0] >= best[0]:
-                return StageChoice(best[0], replace(self._stage, copies=best[1]), best[2])
+                is_long = max(self._chains.values()) >= _LONG_CHAIN_CYCLES
+                stage = replace(self._stage, copies=best[1], is_interleaved=is_long)
+                return StageChoice(best[0], stage, best[2])
             best = other
+
+    def _may_unroll(self, index: str) -> bool:
+        """Each copy of a long outer loop is one more stream for memory to serve."""
+        stage, tiling = self._stage, self._tiling
+        if tiling.sizes[index] <= _MOST_UNROLLED or not self._sums:
+            return tiling.sizes[index] <= _MOST_UNROLLED
+        others = prod(self._units[x] for x in stage.kept if x != index)
+        lacking = [x.access for x in self._loads if index not in x.indices]
+        is_reused = any(tiling.bytes_of(stage, x) > self._machine.l1_bytes // 8 for x in lacking)
+        return index not in stage.shares or is_reused or others < _COPIES[-1]
 
     def _options(self, index: str) -> set[int]:
         units = self._units[index]
@@ -238,35 +294,35 @@ class _Turns:
 
         def move_cycles(move: _Move) -> float:
             each, loops = max(move.cycles, move.far_cycles), loops_of(move.path)
-            if (
-                move.restart_cycles
-                and vector
-                and loops
-                and loops[-1] != vector
-                and turns[vector] > 1
-            ):
+            if vector and turns[vector] > 1 and loops and loops[-1] != vector:
                 each += move.restart_cycles / copies.get(vector, 1)
             return each * runs(move.path, move.indices, move.user_indices)
 
+        def printed(indices: frozenset[str]) -> int:
+            return prod([copies.get(x, 1) for x in indices])
+
         arithmetic, moves = defaultdict[Path, float](float), defaultdict[Path, float](float)
-        code, total, packs = 0.0, 0.0, set()
+        code, total, packs, every = 0.0, 0.0, set(), self._moves.copy()
         for (path, indices), cycles in self._arithmetic.items():
             arithmetic[path] += cycles * runs(path, indices, indices)
-            code += cycles * prod([copies.get(x, 1) for x in indices])
-        for move, count in self._moves.items():
-            moves[move.path] += count * move_cycles(move)
-            code += count * move.cycles * prod([copies.get(x, 1) for x in move.indices])
+            code += cycles * printed(indices)
         for pack, (without, packed, once) in self._packs.items():
-            is_packed = once + sum(map(move_cycles, packed)) < sum(map(move_cycles, without))
+            is_cheaper = once + sum(map(move_cycles, packed)) < sum(map(move_cycles, without))
+            is_packed = is_cheaper or sum(printed(x.indices) for x in without) > _MOST_GATHERS
             total += once * is_packed
             packs |= {pack} if is_packed else set()
-            for move in packed if is_packed else without:
-                moves[move.path] += move_cycles(move)
+            every.update(packed if is_packed else without)
+        for move, count in every.items():
+            moves[move.path] += count * move_cycles(move)
+            code += count * move.cycles * printed(move.indices)
         for path in dict.fromkeys([(), *arithmetic, *moves]):
             loops = loops_of(path)
             rounds = prod([turns[x] for x in loops])
             busy = sorted([arithmetic[path], moves[path]])
             cycles = busy[1] + core.exposed_share * busy[0]
+            # The core overlaps short turns by itself, but a long one waits for its longest chain.
+            seen = min(1, 3 * cycles / rounds / costs.overlap_cycles)
+            cycles = max(cycles, rounds * self._chains[path] * seen)
             if path:
                 cycles = self._with_stalls(path, copies, cycles, rounds, turns)
             if loops and (not path or loops[-1] in path[-1][0]):
@@ -275,7 +331,7 @@ class _Turns:
         unrolled = prod(n for x, n in copies.items() if x not in self._fixed)
         ragged = sum(bool(units[x] % n) for x, n in copies.items())
         total *= _WORTH_A_COPY ** (unrolled + 8 * ragged)
-        total *= max(1, code / _MOST_CODE_CYCLES) ** 0.25
+        total *= max(1, code * (1 + ragged / 2) / self._most_code)
         return total, copies, frozenset(packs)
 
     def _with_stalls(

@@ -44,6 +44,13 @@ class Stage:
     shares: dict[str, Share] = field(default_factory=dict)  # These indices cover only a tile.
     vector: str | None = None
     copies: dict[str, int] = field(default_factory=dict)  # A turn takes so many values or vectors.
+    is_interleaved: bool = False  # Its copies are long chains, which should run side by side.
+
+    @property
+    def is_copy(self) -> bool:
+        (root, *others), (value,) = self.roots, self.roots[0].arguments
+        is_alike = isinstance(value, Load) and value.access.subscripts == root.access.subscripts
+        return is_alike and not (others or root.join)
 
     @cached_property
     def values(self) -> list[Value]:

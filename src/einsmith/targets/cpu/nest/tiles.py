@@ -11,6 +11,7 @@ from einsmith.ir import Access, Affine, Sizes
 from einsmith.ir.dtypes import DType
 from einsmith.ir.layouts import Layout, Layouts, dense_strides
 from einsmith.ir.sizes import Size
+from einsmith.planning.groups import is_plain
 from einsmith.planning.view import index_strides
 from einsmith.targets.cpu.machine import Machine
 from einsmith.targets.cpu.nest.stages import Share, Stage
@@ -19,6 +20,7 @@ from einsmith.targets.cpu.nest.values import Write
 _ROUND_BLOCK = 48  # Most unrollings divide it, of values and of vectors.
 _BLOCK_OVER_HALO = 8
 _LONG_RUN_BYTES = 4096
+_LONG_ROW_BYTES = 32 << 10  # A stencil's rows stay whole up to this length.
 _TILES_PER_THREAD = 8
 
 
@@ -58,6 +60,7 @@ class Tiling:
     dimensions: tuple[Dimension, ...] = ()  # The outermost comes first.
     in_parts: frozenset[str] = frozenset()  # Each task reduces into its own copy of these.
     innermost: tuple[tuple[str, int], ...] = ()  # These tensors' tiles have that axis innermost.
+    packed: frozenset[str] = frozenset()  # These are copies, otherwise nested as their layouts say.
 
     @property
     def tiles(self) -> int:
@@ -116,9 +119,11 @@ class Tiling:
         for axis, share in shares.items():
             shape[axis] = self.dimensions[share.dimension].block + share.high - share.low
         first = dict(self.innermost).get(access.tensor)
+        spacing = [self.spacing.get(x, 0) for x in indices]
+        spacing = list(map(float, layout.strides)) if access.tensor in self.packed else spacing
         nesting = sorted(
             (axis for axis, extent in enumerate(shape) if extent != 1),
-            key=lambda axis: (axis != first, self.spacing.get(indices[axis], 0), -axis),
+            key=lambda axis: (axis != first, spacing[axis], -axis),
         )
         padded = nesting[0] if nesting and shape[nesting[0]] > self.lanes // 2 else None
         if padded is not None:
@@ -129,6 +134,35 @@ class Tiling:
         strides = dense_strides(tuple(shape), layout.dtype.itemsize, nesting)
         size = prod(shape) * layout.dtype.itemsize
         return Array(layout._replace(strides=strides), True, shares, padded, size)
+
+
+class Transposition(NamedTuple):
+    """A copy between dense rows in memory and a thread's own tile, whose lanes cross the rows."""
+
+    own: Access
+    other: Access
+    columns: int
+
+
+def transposition_of(tiling: Tiling, stage: Stage) -> Transposition | None:
+    if not stage.is_copy or stage.shares.keys() - {stage.vector}:
+        return None
+    own, other = sorted(
+        (stage.roots[0].access, stage.loads[0].access), key=lambda x: x.tensor not in tiling.packed
+    )
+    if own.tensor not in tiling.packed or own.dtype != other.dtype or not is_plain(other):
+        return None
+    shape, strides, dtype = tiling.arrays[other.tensor].layout
+    along, columns = other.indices.index(stage.vector or ""), 1
+    for stride, extent in sorted(
+        x for at, x in enumerate(zip(strides, shape, strict=True)) if at != along
+    ):
+        if extent != 1 and (isinstance(extent, Size) or stride != columns * dtype.itemsize):
+            return None
+        columns *= extent
+    is_whole = strides[along] // dtype.itemsize * dtype.itemsize == strides[along]
+    has_room = tiling.arrays[own.tensor].padded_axis == along
+    return Transposition(own, other, columns) if is_whole and has_room and columns > 1 else None
 
 
 def with_dimension(tiling: Tiling, index: str, may_use_parts: bool) -> Tiling | None:
@@ -283,17 +317,16 @@ def with_blocks(tiling: Tiling, machine: Machine, threads: int, across: int | No
                 tiling = cut(tiling, at, max(floor, block // 2))
         return tiling
 
-    runs = [
-        ceil_div(_LONG_RUN_BYTES, int(tiling.spacing.get(x.index) or _LONG_RUN_BYTES))
-        for x in tiling.dimensions
-    ]
+    run = _LONG_ROW_BYTES if any(halos) else _LONG_RUN_BYTES
+    runs = [ceil_div(run, int(tiling.spacing.get(x.index) or run)) for x in tiling.dimensions]
+    runs[:1] = [1] * bool(runs)  # Each tile goes on where the last one ended.
     floors = [
         max(run, _BLOCK_OVER_HALO * halo, _ROUND_BLOCK * reused)
         for run, halo, reused in zip(runs, halos, is_reused, strict=True)
     ]
     tiling = shrunk(tiling, floors, lambda x: footprint(x) <= room)
     for share in (2, 4, 8, 16, 1 << 20):
-        lower = [x // share for x in floors]
+        lower = [x // share for x in floors[:-1]] + [x // max(1, share // 2) for x in floors[-1:]]
         tiling = shrunk(tiling, lower, lambda x: x.own_bytes <= machine.l2_bytes * 3 // 4)
     for share in (1, 2, 4, 8, 1 << 20) if threads > 1 else ():
         lower = [max(x // share, tiling.lanes) for x in floors] if share < 16 else least

@@ -132,14 +132,13 @@ class Values:
         return self.one(Reduction((value,), operator, indices)) if indices else value
 
     def replaced(self, roots: Iterable[V], new: Mapping[Value, Value]) -> tuple[V, ...]:
-        roots, made = list(roots), dict(new)
+        """A new value stands as it is in the place of a load, and else takes the old arguments."""
+        roots, made = list(roots), dict[Value, Value]()
         for old in nodes_in(roots):
-            if old not in made:
-                arguments = tuple(made[x] for x in old.arguments)
-                is_same = arguments == old.arguments
-                made[old] = old if is_same else self.one(replace(old, arguments=arguments))
-                if old in self.labels:
-                    self.labels.setdefault(made[old], self.labels[old])
+            own, arguments = new.get(old, old), tuple(made[x] for x in old.arguments)
+            made[old] = self.one(replace(own, arguments=arguments) if arguments else own)
+            if old in self.labels:
+                self.labels.setdefault(made[old], self.labels[old])
         return tuple(made[root] for root in roots)  # type: ignore[misc]
 
 
