@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 import einsmith
+from einsmith.bench.attention import AttentionProgram, attention_call
 from einsmith.bench.chains import best_path
 from einsmith.bench.peers import OURS, Setting, is_chain
 from einsmith.bench.plain_c import LoopProgram, c_call
@@ -147,6 +148,8 @@ def _torch_call(problem: AnyProblem, operands: Sequence[Any], dtype: str) -> Tim
         if is_chain(problem):
             return _along_best_path(problem, tensors)
         return partial(torch.einsum, problem.text, *tensors)
+    if isinstance(problem, AttentionProgram):
+        return attention_call(problem, tensors)
     if isinstance(problem, Formula):
         return program_call(problem.workload(as_dtype(dtype)), tensors)
     set_up = _complex_convolution if tensors[0].is_complex() else _torch_convolution

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from typing import NamedTuple
 
+from einsmith.bench.attention import AttentionProgram
 from einsmith.bench.plain_c import C_TYPES, LoopProgram
 from einsmith.frontends.formula import Formula
 from einsmith.frontends.presets import AnyProblem, Layer
@@ -57,10 +58,12 @@ def _suits_c(problem: AnyProblem, setting: Setting) -> bool:
 def _suits_numpy(problem: AnyProblem, setting: Setting) -> bool:
     """Leaves convolutions to PyTorch where that is installed, since NumPy is far behind on them."""
     is_layer = isinstance(problem, Layer) and is_installed(PEERS["torch"])
-    return not is_layer and not _suits_c(problem, setting)
+    return not (is_layer or isinstance(problem, AttentionProgram) or _suits_c(problem, setting))
 
 
 def _suits_torch(problem: AnyProblem, setting: Setting) -> bool:
+    if isinstance(problem, AttentionProgram):
+        return True
     if not isinstance(problem, Formula) or _suits_c(problem, setting):
         return not isinstance(problem, Formula)
     workload = problem.workload(setting.dtype)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from math import prod
 from typing import Any, NamedTuple
 
+from einsmith.bench.attention import AttentionProgram
 from einsmith.bench.peers import Setting
 from einsmith.bench.plain_c import LoopProgram
 from einsmith.frontends.presets import AnyProblem, Layer
@@ -62,7 +63,7 @@ class DrawnLayer(Layer):
 
 
 def own_dtype(problem: AnyProblem) -> str | None:
-    if isinstance(problem, LoopProgram):
+    if isinstance(problem, LoopProgram | AttentionProgram):
         return problem.dtype
     return problem.drawn.dtype if isinstance(problem, DrawnProblem | DrawnLayer) else None
 

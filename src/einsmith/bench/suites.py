@@ -4,6 +4,7 @@ import random
 from collections.abc import Callable
 from math import prod
 
+from einsmith.bench.attention import attention
 from einsmith.bench.chains import chains
 from einsmith.bench.elements import elements
 from einsmith.bench.mixed import any_pair, mixed, shuffled
@@ -88,6 +89,7 @@ _GENERATED: dict[str, Callable[[int], list[Case]]] = {
     "stencils": stencils,
     "elements": elements,
     "pairs": pairs,
+    "attention": attention,
 }
 
 SUITES = (*_PUBLISHED, *_GENERATED)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from einsmith.ir import Affine, Constant, Fused, Sizes, Statement
+from einsmith.ir import Affine, Constant, Fused, Sizes, Statement, Term
 from einsmith.ir.layouts import Layout
 from einsmith.ir.sizes import Size
 from einsmith.ir.statements import REDUCTIONS
@@ -53,70 +53,74 @@ class _Builder:
     def __init__(self, cascade: CascadeLoop, loops: LoopBuilder, arrange: Arrange) -> None:
         self._cascade, self._loops, self._arrange = cascade, loops, arrange
         self._region, self._blocks, self._tensors = cascade.region, cascade.blocks, loops.tensors
+        self._own, self._copies = set(cascade.own), list[Statement]()
+        one_pass = cascade.one_pass
+        self._body = list(
+            map(self._with_copies, one_pass.body if one_pass else cascade.region.statements)
+        )
+        self._start = self._copies + (one_pass.start if one_pass else [])
+        self._lay_out(self._start + self._body)
+        self._shared = set(self._tensors.layouts)  # Any later tensor is a tile's buffer.
 
     def loop(self) -> PlanNode:
-        one_pass = self._cascade.one_pass
-        self._lay_out([*one_pass.start, *one_pass.body] if one_pass else self._region.statements)
         apart = {x: self._blocks[x] for x in self._region.rows if x not in self._region.summed}
         loop = self._loops.parallel if self._cascade.is_parallel else self._loops.in_order
-        return loop(apart, self._in_one_pass if one_pass else self._on_whole_rows)
+        return loop(apart, self._in_one_pass if self._cascade.one_pass else self._on_whole_rows)
+
+    def _with_copies(self, product: Statement) -> Statement:
+        """An operand that every column reads is copied, to lie along the vectors."""
+        innermost, columns = self._cascade.innermost, set(self._region.columns)
+        written = {x.output.tensor for x in self._region.statements}
+        factors = list(product.factors)
+        for at, factor in enumerate(factors if innermost in product.output.indices else ()):
+            is_shared = columns.isdisjoint(factor.indices) and factor.tensor not in written
+            if is_shared and innermost in factor.indices:
+                factors[at] = self._tensors.temporary(factor.indices, factor, "rows")
+                self._copies.append(Statement(factors[at], (), factor))
+                self._own.add(factors[at].tensor)
+        return replace(product, terms=(Term(tuple(factors)),)) if factors else product
 
     def _lay_out(self, statements: list[Statement]) -> None:
         layouts, innermost = self._tensors.layouts, self._cascade.innermost
         for output in (x.output for x in statements if not x.accumulates):
-            if output.tensor in self._cascade.own and innermost in output.indices:
+            if output.tensor in self._own and innermost in output.indices:
                 usual, first = layouts[output.tensor], output.indices.index(innermost)
                 nesting = sorted(usual.fastest_first, key=lambda axis: axis != first)
                 layouts[output.tensor] = Layout.nested(usual.shape, usual.dtype, nesting)
 
     def _on_whole_rows(self, outer: Tile) -> PlanNode:
         """A result that lacks one of the rows starts from nothing, and each tile adds to it."""
-        region, statements, start = self._region, [], []
-        for statement in region.statements:
+        region, statements, clearings = self._region, [*self._start], []
+        for statement in self._body:
             output = statement.output
-            if not (output.tensor in region.own or region.summed <= set(output.indices)):
+            if not (output.tensor in self._own or region.summed <= set(output.indices)):
                 if not statement.accumulates:
                     identity = Constant(REDUCTIONS[statement.reduction])
-                    start.append(substituted(Statement(output, (), identity), outer))
+                    clearings.append(substituted(Statement(output, (), identity), outer))
                 statement = replace(statement, accumulates=True)
             statements.append(statement)
 
         def body(inner: Tile) -> PlanNode:
-            tiled = tile_of(statements, outer | inner, region.own, self._tensors)
-            return self._launches(tiled, self._buffers(statements, tiled))
+            return self._launches(tile_of(statements, outer | inner, self._own, self._tensors))
 
         summed = {x: self._blocks[x] for x in region.rows if x in region.summed}
-        return in_order([self._launches(start, ()), self._loops.in_order(summed, body)])
+        return in_order([self._launches(clearings), self._loops.in_order(summed, body)])
 
     def _in_one_pass(self, rows: Tile) -> PlanNode:
         one_pass, tensors = self._cascade.one_pass, self._tensors
         assert one_pass
-        column, whole = one_pass.column, [*one_pass.start, *one_pass.body, *one_pass.end]
-        tiled = tile_of(whole, rows, one_pass.own, tensors)
-        first, last = len(one_pass.start), len(whole) - len(one_pass.end)
-        start, body, end = tiled[:first], tiled[first:last], tiled[last:]
+        tiled = tile_of([*self._start, *self._body, *one_pass.end], rows, self._own, tensors)
+        first, last = len(self._start), len(self._start) + len(self._body)
+        column, start, body, end = one_pass.column, tiled[:first], tiled[first:last], tiled[last:]
         wide = {x.output.tensor for x in body if column in x.output.indices}
-        passing = self._buffers(whole, tiled) - {x.output.tensor for x in start}
+        lasting = {x.output.tensor for x in start}
 
         def turn(columns: Affine) -> PlanNode:
-            own = tile_of(body, {column: columns}, wide, tensors)
-            node = self._launches(
-                own,
-                passing
-                | {
-                    x.output.tensor
-                    for x, y in zip(own, body, strict=True)
-                    if y.output.tensor in wide
-                },
-            )
+            node = self._launches(tile_of(body, {column: columns}, wide, tensors), lasting)
             return self._unless_masked(rows | {column: columns}, node)
 
         turns = self._loops.tiled(column, self._blocks[column], turn)
-        return in_order([self._launches(start, ()), turns, self._launches(end, passing)])
-
-    def _buffers(self, statements: list[Statement], tiled: list[Statement]) -> set[str]:
-        pairs = zip(statements, tiled, strict=True)
-        return {y.output.tensor for x, y in pairs if x.output.tensor in self._cascade.own}
+        return in_order([self._launches(start, lasting), turns, self._launches(end, lasting)])
 
     def _unless_masked(self, tile: Tile, node: PlanNode) -> PlanNode:
         bounds, sizes = self._cascade.mask.bounds, self._tensors.sizes
@@ -127,8 +131,8 @@ class _Builder:
         share = unmasked_share(bounds, self._blocks, sizes)
         return When((), node, NOTHING, tests, share) if tests else node
 
-    def _launches(self, statements: list[Statement], passing: Collection[str]) -> PlanNode:
-        """Only these statements use the `passing` tensors, so a nest may keep those to itself."""
+    def _launches(self, statements: list[Statement], lasting: Collection[str] = ()) -> PlanNode:
+        """Other statements use the `lasting` buffers too, so no nest may keep those to itself."""
         runs: list[list[Statement]] = []
         for statement in statements:
             # A product's nest holds its sums in registers, and so takes in only what maps them.
@@ -142,8 +146,7 @@ class _Builder:
         launches: list[Statement | Fused] = []
         for run in runs:
             others = (x for other in runs if other is not run for x in other)
-            needed = {y.tensor for x in others for y in accesses_of(x)}
-            needed.update(x.output.tensor for x in run if x.output.tensor not in passing)
+            needed = self._shared.union(lasting, (y.tensor for x in others for y in accesses_of(x)))
             is_launched = run[0].terms and self._cascade.launches_products
             launches.append(run[0] if is_launched else nest_of(run, needed))
         return self._arrange(launches)

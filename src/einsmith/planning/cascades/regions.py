@@ -28,9 +28,13 @@ class Region(NamedTuple):
 
     statements: list[Statement]
     own: frozenset[str]  # No other statement needs these tensors, so they need hold only a tile.
-    anchor: Access  # This is the large intermediate. Its other indices are the columns.
+    anchor: Access  # This is the large intermediate.
     rows: tuple[str, ...]
     summed: frozenset[str]  # A result is reduced over these rows, so their tiles run in order.
+
+    @property
+    def columns(self) -> list[str]:
+        return [index for index in self.anchor.indices if index not in self.rows]
 
 
 Split = tuple[list[Statement], Region, list[Statement]]

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from einsmith.ir import Access, Apply, Constant, Expression, Statement, Term
+from einsmith.ir import Access, Apply, Constant, Expression, Statement
 from einsmith.ir.expressions import accesses_in, indices_of
 from einsmith.ir.statements import REDUCTIONS
 from einsmith.planning.cascades.regions import Region, accesses_of, space_of, without_terms
@@ -203,11 +203,6 @@ class _Repairer:
             return new
 
         for statement in work:
-            for factor in (x for x in statement.factors if self._column not in x.indices):
-                if factor.tensor not in own:  # Every turn reads it, so it is worth laying out well.
-                    start.append(Statement(copy := temporary(factor, "rows"), (), factor))
-                    factors = tuple(copy if x == factor else x for x in statement.factors)
-                    statement = replace(statement, terms=(Term(factors),))
             if (output := statement.output).tensor not in self._running:
                 body.append(statement)
                 continue

@@ -88,7 +88,7 @@ class CascadeSearch:
 
     def _loops(self, region: Region) -> Iterator[CascadeLoop]:
         sizes, threads = self._tensors.sizes, self._target.traits.threads
-        columns = [x for x in region.anchor.indices if x not in region.rows]
+        columns = region.columns
         width, column = (
             prod(sizes[x] for x in columns),
             max(columns, key=sizes.__getitem__, default=""),
