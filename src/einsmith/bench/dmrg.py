@@ -198,7 +198,7 @@ def races(seed: int) -> Iterator[_Step]:
         widest = _WIDEST_BLOCK ** ((part + draw.random()) / _WIDTHS)
         spread = draw.uniform(1.1, 1.6) if model == "hubbard" else draw.uniform(2, 4)
         legs = dict.fromkeys("stuv", site) | dict.fromkeys("wxy", bond)
-        for sites, (ket, bra) in enumerate(("ac", "mn", "bd"), 12):
+        for sites, (ket, bra) in enumerate(zip("amb", "cnd", strict=True), 12):
             legs[ket] = legs[bra] = _bond(site, sites, widest, spread, draw)
         dtype = draw.choice(("float64", "float64", "float64", "complex128"))
         name = f"{model}-{step}-{max(legs['a'].values())}" + "-complex" * (dtype != "float64")

@@ -155,7 +155,7 @@ def _worker(peer: str, setting: Setting) -> CheckingWorker:
     return GpuWorker(peer, setting)
 
 
-def serve(make_worker: Callable[[str, Setting], CheckingWorker]) -> None:
+def serve(make_worker: Callable[[str, Setting], object]) -> None:
     """Answers each request with a value and an error's message, until the harness hangs up."""
     requests = os.fdopen(sys.stdin.fileno(), "rb")
     answers = os.fdopen(os.dup(sys.stdout.fileno()), "wb")

@@ -104,9 +104,9 @@ def bench(
             raise ValueError(f"{name} takes only --seed, --only, --quick, --peers and --threads")
         races = _select(races_of(name, seed), only)
         races = races[::_QUICK_RACES] if quick else races
-        figures = run_races(races, _rivals(name, peers), threads, _with_progress)
-        (print_json if as_json else bench_report.print_races)(figures)
-        raise typer.Exit(not all(row["correct"] for row in figures["cases"]))
+        raced = run_races(races, _rivals(name, peers), threads, _with_progress)
+        (print_json if as_json else bench_report.print_races)(raced)
+        raise typer.Exit(not all(row["correct"] for row in raced["cases"]))
 
     # MIOpenDriver lines and mixed cases bring their own types, and a run has one.
     runs: dict[Setting, list[Case]] = {}

@@ -42,7 +42,9 @@ class Blocks(NamedTuple):
         *weights, total = accumulate([len(cuts[x]) for x in reversed(indices)], mul, initial=1)
         weight = dict(zip(reversed(indices), weights, strict=True))
         kind = np.int64 if total < 1 << 62 else object
-        return self.layout.keys @ np.array([weight.get(x, 0) for x in self.labels], kind)
+        return np.asarray(
+            self.layout.keys @ np.array([weight.get(x, 0) for x in self.labels], kind)
+        )
 
     def axis_of(self, index: str) -> int:
         return self.labels.index(index) if index in self.labels else -1
@@ -119,7 +121,7 @@ def block_steps(
 ) -> list[BlockProducts]:
     """Without a `result`, the last step's C is packed, and has only the blocks that it writes."""
     sizes, names = equation.sizes, list(map(operand_name, range(len(layouts))))
-    whole = {index: (extent,) for index, extent in sizes.items()}
+    whole: Cuts = {index: (extent,) for index, extent in sizes.items()}
     tensors: dict[str, tuple[Labels, AnyLayout]] = {}
     for name, labels, layout in zip(names, equation.inputs, layouts, strict=True):
         tensors[name] = _without_repeats(labels, layout, sizes)
@@ -128,7 +130,7 @@ def block_steps(
     for statement in _in_pairs(tensors, equation, dtype, strategy):
         output, factors = statement.output, [tensors[x.tensor] for x in statement.factors]
         place = result if output.tensor == RESULT else None
-        own = {**whole, **cuts}
+        own: Cuts = {**whole, **cuts}
         is_dense = all(isinstance(x, Layout) for _, x in factors) and 0 not in sizes.values()
         if is_dense and output.tensor != RESULT:
             # Dense tensors are multiplied whole, and cut only where they meet blocks.
@@ -203,9 +205,9 @@ def _products(
     place: AnyLayout | None,
     cuts: Cuts,
 ) -> BlockProducts:
-    first, second = (*factors, _ONE)[:2]
-    a = _cut(*first, Blocks(*second) if isinstance(second[1], BlockLayout) else _ONE, cuts)
-    b = _cut(*second, a, cuts)
+    first, (b_labels, b_layout) = (*factors, _ONE)[:2]
+    partner = Blocks(b_labels, b_layout) if isinstance(b_layout, BlockLayout) else _ONE
+    b = _cut(b_labels, b_layout, a := _cut(*first, partner, cuts), cuts)
     shared = [index for index in a.labels if index in b.labels]
     in_a, in_b = _matches(a.codes(shared, cuts), b.codes(shared, cuts))
 

@@ -44,11 +44,12 @@ def mirrored_indices(statement: Statement) -> dict[str, str]:
     first, second = factors
     if first.bounded or second.bounded:
         return {}
-    pairs = {}
+    pairs: dict[str, str] = {}
     for x, y in zip(first.subscripts, second.subscripts, strict=True):
-        if x != y and not (x.index and y.index and x.index in kept and y.index in kept):
-            return {}
-        pairs |= {x.index: y.index} if x.index and y.index and x != y else {}
+        if x != y:
+            if not (x.index and y.index and x.index in kept and y.index in kept):
+                return {}
+            pairs[x.index] = y.index
     in_first, in_second = ([y for x in z.subscripts for y, _ in x.terms] for z in factors)
     are_own = all(x not in in_second and y not in in_first for x, y in pairs.items())
     are_single = all(in_first.count(x) == in_second.count(y) == 1 for x, y in pairs.items())

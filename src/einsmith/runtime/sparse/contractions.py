@@ -60,20 +60,21 @@ def prepared(
             arrays.check_writable(options.out, "out")
         given = (*given, options.out)
     key: tuple[Any, ...] = (BlockSparse, request_for(subscripts, options))
-    memories, layouts = [], list[BlockLayout | Shape]()
+    memories = []
     for at, x in enumerate(given):
         if isinstance(x, BlockSparse):
-            memory, layout = x._data, x._layout
-            key += (layout.fingerprint, memory.dtype)
+            memory = x._data
+            key += (x._layout.fingerprint, memory.dtype)
         else:
             is_out = options.out is not None and at == len(given) - 1
             memory = _dense(x, "out" if is_out else f"operand {at}", is_out)
-            key += (layout := memory.shape, memory.strides, memory.dtype)
+            key += (memory.shape, memory.strides, memory.dtype)
         memories.append(memory)
-        layouts.append(layout)
     if (call := plan_cache.entries.get(key)) is None:
         recording.planning_starts()
-        call = BlockCall(subscripts, layouts, memories, options)
+        pairs = zip(given, memories, strict=True)
+        structures = [x._layout if isinstance(x, BlockSparse) else y.shape for x, y in pairs]
+        call = BlockCall(subscripts, structures, memories, options)
         plan_cache.remember(key, call, call.bytes)
     return call, memories
 
@@ -115,10 +116,12 @@ class BlockCall:
             is_copied = conjugate or not (is_whole and memory.dtype == dtype and dtype.kind in "fc")
             if is_copied:
                 self._copiers.append((at, partial(_copy, self.dtype, dtype, conjugate)))
-            if not isinstance(own, BlockLayout):
-                own = Layout.contiguous(own, dtype)
-                own = own if is_copied else own._replace(strides=memory.strides)
-            layouts.append(own)
+            if isinstance(own, BlockLayout):
+                layouts.append(own)
+            elif is_copied:
+                layouts.append(Layout.contiguous(own, dtype))
+            else:
+                layouts.append(Layout(own, memory.strides, dtype))
 
         place = _place_of_result(self.equation, structures, cuts, dtype)
         strategy = options.policy.strategy
@@ -248,7 +251,7 @@ def _on_numpy(steps: Sequence[BlockProducts], memories: Sequence[Array]) -> Arra
     return tensors[RESULT]
 
 
-def _block(memory: Array, blocks: Blocks, number: int) -> Array:
+def _block(memory: Array, blocks: Blocks, number: Any) -> Array:
     """The offset may be negative, in a reversed view."""
     own, size = blocks.layout, memory.itemsize
     shape, strides = own.extents[number].tolist(), (own.strides[number] * size).tolist()

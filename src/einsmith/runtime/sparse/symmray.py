@@ -6,7 +6,7 @@ numbered in the union of the charges that the operands give it.
 """
 
 import sys
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import reduce
 from itertools import repeat
 from operator import attrgetter, getitem
@@ -155,7 +155,8 @@ class _Alignment:
             own = self._result = self._blocks_of(made._layout)
         data = made.data
         offsets = map(data.itemsize.__mul__, own.offsets)
-        views = map(np.ndarray, own.shapes, repeat(data.dtype), repeat(data), offsets)
+        new_array: Callable[..., Array] = np.ndarray
+        views = map(new_array, own.shapes, repeat(data.dtype), repeat(data), offsets)
         blocks = dict(zip(own.sectors, views, strict=True))
         if not (charged := [x for x in arrays if hasattr(x, "indices")]):
             return type(next(filter(is_symmray, arrays)))({x: y for (x,), y in blocks.items()})

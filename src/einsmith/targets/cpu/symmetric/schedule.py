@@ -21,6 +21,7 @@ _MOST_KC = 256
 _B_L2_SHARE = 0.4
 _MOST_SQUARE_BYTES = 3 << 20
 _MOST_PARTS_BYTES = 8 << 20  # The parts of a split-K sum may take so much for each thread.
+_MOST_SUM_BYTES = 256 << 20  # An epilogue reads the sum from a temporary of at most this size.
 _TILE_VECTORS, _MOST_TILE_ROWS = 3, 8
 
 # These are cycles for each vector: to pack it, to resume its sum, and to write it to C.
@@ -65,11 +66,12 @@ class SymmetricSchedule:
         shape, old = tuple(extents.values()), list(extents)
         nesting = sorted(range(len(old)), key=lambda at: abs(old[at]))
         new = dict(zip(old, dense_strides(shape, dtype.itemsize, nesting), strict=True))
-        batch, side = (
-            tuple([x._replace(strides=(x.strides[A], *map(new.get, x.strides[1:]))) for x in group])
-            for group in (view.batch, view.side)
-        )
-        view = view._replace(batch=batch, side=side)
+
+        def moved(axis: Axis) -> Axis:
+            in_a, as_row, as_column = axis.strides
+            return axis._replace(strides=(in_a, new[as_row], new[as_column]))
+
+        view = view._replace(batch=tuple(map(moved, view.batch)), side=tuple(map(moved, view.side)))
         return replace(self, view=view, part_bytes=prod(shape) * dtype.itemsize)
 
     def fields(self) -> dict[str, Any]:
@@ -96,6 +98,11 @@ def symmetric_schedule(
     """Returns None unless it is predicted to beat the direct product."""
     direct = view.direct
     if view.dtype not in TYPES or not view.side or not view.k:
+        return None
+    if (
+        view.has_epilogue
+        and direct.multiply_adds // view.counts[2] * view.dtype.itemsize > _MOST_SUM_BYTES
+    ):
         return None
     if small_schedule(direct, machine, threads):  # An eager call would never ask the planner.
         return None
