@@ -10,6 +10,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.testing import assert_allclose, assert_array_equal
 
+from einsmith.frontends.formula import make_formula
+from einsmith.ir.evaluate import evaluate
+
 INDICES = "ijklmn"
 _erf = np.vectorize(math.erf, otypes=[float])
 
@@ -85,6 +88,7 @@ class GeneralProgram:
         for index in INDICES[3:]:
             self._extents[index] = min(self._extents[index], 5)
         self.arrays, self._defined, self._lines, self._used = {}, [], [], set()
+        self._absent = []
         with np.errstate(all="ignore"):
             for number in range(rng.integers(0, 3)):
                 self._define(f"t{number}", depth)
@@ -98,12 +102,21 @@ class GeneralProgram:
 
     def inputs(self):
         """Returns copies, since a call may add to one."""
-        return {name: array.copy() for name, array in self.arrays.items()}
+        return {name: None if name in self._absent else x.copy() for name, x in self.arrays.items()}
+
+    def leave_out_inputs(self):
+        """Some inputs become None, if all is finite. The evaluator then gives what is expected."""
+        if self._has_specials:
+            return
+        self._absent = [x for x in self.arrays if x[0] == "x" and self._rng.random() < 0.3]
+        arrays = {name: x * (name not in self._absent) for name, x in self.arrays.items()}
+        workload = make_formula(self.text, self.sizes, self.shapes).workload(self.dtype)
+        (self.expected,) = evaluate(workload.program, workload.sizes, arrays)
 
     def check(self, result):
         """NaNs and infinities must be in the same places."""
         result, finite = np.asarray(result), np.abs(self.expected[np.isfinite(self.expected)])
-        tolerance = 3000 * np.finfo(self.dtype).eps
+        tolerance = min(3000 * float(np.finfo(self.dtype).eps), 0.004)
         assert (result.shape, result.dtype) == (self.expected.shape, self.dtype), self.text
         assert_allclose(
             result, self.expected, tolerance, tolerance * finite.max(initial=1), err_msg=self.text

@@ -34,13 +34,14 @@ def test_random_programs_mean_what_numpy_says(seed):
         program.check(arrays["y"])
 
 
-@pytest.mark.parametrize("dtype", DTYPES[1:])
-@seeds(1, 20)
-def test_random_programs_on_kernels(seed, dtype):
-    rng = np.random.default_rng([seed, DTYPES.index(dtype)])
+@seeds(2, 200)
+def test_random_programs_on_kernels(seed):
+    rng, dtype = np.random.default_rng(seed), [*DTYPES, "float16"][seed % 5]
     program = GeneralProgram(rng, dtype, largest=20, depth=2)
     kernel = es.compile(program.text, program.sizes, dtype=dtype, shapes=program.shapes)
     program.check(kernel(**{x: with_random_strides(rng, y) for x, y in program.inputs().items()}))
+    program.leave_out_inputs()
+    program.check(kernel(**program.inputs()))
     assert "Step 1" in kernel.explain()
 
 
@@ -116,8 +117,18 @@ def test_absent_inputs_in_general_statements():
 
 
 def test_a_16_bit_scatter_is_rounded_once():
-    arrays = {"y": [1, 0], "index": [0] * 4095, "x": [1] * 4095}
-    assert_array_equal(meaning("y[index[e]] += x[e]", {"e": 4095}, "f2", **arrays), [4096, 0])
+    text, x, index = "y[index[e]] += x[e]", np.ones(4095, "f2"), np.zeros(4095, int)
+    assert_array_equal(meaning(text, {"e": 4095}, "f2", y=[1, 0], index=index, x=x), [4096, 0])
+    kernel = es.compile(text, {"e": 4095}, dtype="f2", shapes={"y": (2,)})
+    for _ in range(2):
+        assert_array_equal(kernel(y=np.array([1, 0], "f2"), index=index, x=x), [4096, 0])
+
+
+def test_subscripts_still_wrap_where_an_input_is_absent():
+    kernel = es.compile("y[(i-3) % 7, k] += x[k] + i", {"i": 7, "k": 15})
+    padded = np.zeros((21, 15))
+    kernel(y=padded[7:14], x=None)
+    assert_array_equal(padded[:, 0], [0] * 7 + [3, 4, 5, 6, 0, 1, 2] + [0] * 7)
 
 
 def test_slices_know_where_their_indices_start():

@@ -18,11 +18,15 @@ DTYPES = ["float32", "float64", "complex64"]
 @seeds(1, 60)
 def test_random_programs(seed):
     rng = np.random.default_rng(seed)
-    program = GeneralProgram(rng, DTYPES[seed % 3], largest=12, depth=2)
+    program = GeneralProgram(rng, [*DTYPES, "float16"][seed % 4], largest=12, depth=2)
     options = {"dtype": program.dtype, "shapes": program.shapes}
     kernel = es.compile(program.text, program.sizes, target="cuda", **options)
     arrays = {x: upload(with_random_strides(rng, y)) for x, y in program.inputs().items()}
     if arrays:
+        program.check(kernel(**arrays).get())
+    program.leave_out_inputs()
+    arrays = {name: x if x is None else upload(x) for name, x in program.inputs().items()}
+    if any(x is not None for x in arrays.values()):
         program.check(kernel(**arrays).get())
 
 

@@ -99,7 +99,8 @@ class NestSearch:
         ):
             return plain
         prepared = [y for x in program.statements for y in self._prepared(x)]
-        self._statements = with_wide_sums(prepared, self._tensors, given, _is_one_pass)
+        widened = with_wide_sums(prepared, self._tensors, given, _is_one_pass)
+        self._statements = list(self._with_zeros(widened, set(given)))
         self._given, self._outputs = given, {*given, *program.outputs}
         chosen, start = [], 0
         for is_gemm, run in groupby(self._statements, self._is_gemm):
@@ -110,6 +111,14 @@ class NestSearch:
             return plain
         is_cheaper = self._priced(chosen).cycles * _WORTH_GENERATING < self._priced(plain).cycles
         return chosen if is_cheaper else plain
+
+    def _with_zeros(self, statements: Sequence[Statement], given: set[str]) -> Iterator[Statement]:
+        """Clears a temporary before the first statement that adds to it."""
+        for statement in statements:
+            if statement.accumulates and statement.output.tensor not in given:
+                yield Statement(self._tensors.whole(statement.output), (), Constant(0))
+            given.add(statement.output.tensor)
+            yield statement
 
     def _prepared(self, statement: Statement) -> Iterator[Statement]:
         """Yields statements that a nest can take, and that leave it the most freedom."""

@@ -5,7 +5,7 @@ from functools import cached_property, partial
 from math import gcd, inf
 
 from einsmith.frontends.equation import RESULT
-from einsmith.ir import Access, Fused, Sizes, Statement
+from einsmith.ir import Access, Fused, Nest, Sizes, Statement
 from einsmith.ir.layouts import Layout, Layouts, byte_range
 from einsmith.ir.sizes import Size, terms_of
 from einsmith.planning import tuned
@@ -58,7 +58,10 @@ class GpuTarget(Target):
     def fuse(self, statement: Fused, view: FusedView) -> GpuFusedSchedule:
         return tuned.decide(GpuFusedChoice(view, self.device), statement)
 
-    def loop_nest(self, statement: Statement, sizes: Sizes, layouts: Layouts) -> GpuNestSchedule:
+    def loop_nest(
+        self, statement: Statement | Nest, sizes: Sizes, layouts: Layouts
+    ) -> GpuNestSchedule:
+        assert isinstance(statement, Statement), "a GPU's nests take one statement each"
         return GpuNestSchedule(statement, sizes, layouts, self.device, self.policy.fixes_shape)
 
     def kernel_cycles(self, statement: Statement | Fused, sizes: Sizes, layouts: Layouts) -> float:
