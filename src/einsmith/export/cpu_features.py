@@ -19,13 +19,12 @@ from einsmith.export.trimming.folding import Assumptions
 from einsmith.ir.dtypes import name_of
 from einsmith.ir.statements import TOTAL
 from einsmith.planning.view import C
+from einsmith.targets.cpu.microkernels import MOST_SHORT_STEPS
 from einsmith.targets.cpu.schedule import CpuSchedule, OperandAccess, RowLayout
 from einsmith.targets.cpu.source import KernelKey, formulas, sum_type_for
 
 _ELEMENT_TYPES = {"BOOL", "FLOAT16", "BFLOAT16", "FLOAT32", "FLOAT64", "COMPLEX64", "COMPLEX128"}
 _ELEMENT_TYPES |= {f"{sign}INT{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64)}
-
-_MOST_SHORT_STEPS = 32  # It mirrors `has_short_sums` in short_sums.h.
 
 # These members of a plan each choose a path. One on which all plans agree is a constant.
 _SWITCHES = ["access", "along_k", "conjugates", "interleaves_prefetch", "is_wide", "packs_a"]
@@ -119,7 +118,7 @@ def kernel_assumptions(
 
     products = [x for x in schedules if isinstance(x, CpuSchedule)]
     sums = (prod(int(axis.extent) for axis in x.groups[-1].axes) for x in products)
-    macros["SHORT_SUMS"] = _in_c(min(sums) <= _MOST_SHORT_STEPS)
+    macros["SHORT_SUMS"] = _in_c(min(sums) <= MOST_SHORT_STEPS)
     macros["SHARES_B"] = _in_c(any(x.shared_bytes for x in products))
     macros["L3_CORES"] = str(products[0].machine.l3_cores)
     macros["BLOCKS_BATCH"] = _in_c(any(prod(x.groups[0].blocks) > 1 for x in products))

@@ -75,6 +75,7 @@ class StoreCosts(NamedTuple):
 
 class GemmCosts(NamedTuple):
     tile_cycles: float = 22
+    short_tile_share: float = 0.3  # A tile of short_sums.h takes this share of those.
     resuming_cycles: float = 2.5  # A vector of sums waits in scratch memory between blocks of K.
     block_cycles: float = 70
     batch_entry_cycles: float = 30

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from einsmith.integers import ceil_div, round_up
 from einsmith.targets.cpu.costs import CoreCosts
 
+MOST_SHORT_STEPS = 32  # A sum of up to so many terms has the microkernels of gemm/short_sums.h.
 _BYTES = ("int8", "uint8")
 
 

@@ -8,7 +8,7 @@ from einsmith.ir import Sizes
 from einsmith.ir.dtypes import DType
 from einsmith.planning.chains.model import Strided
 from einsmith.targets.cpu.machine import LANE128_BYTES, Machine
-from einsmith.targets.cpu.microkernels import best_tile
+from einsmith.targets.cpu.microkernels import MOST_SHORT_STEPS, best_tile
 
 _AMPLE_SIDE = 24  # So many rows or vectors make only whole tiles.
 _PACKING_FACTOR = 1.4  # No arithmetic hides packing's waits for memory.
@@ -68,6 +68,7 @@ class RoughCpu:
             store = self._store(length) if run == in_c[: len(run)] else self._staging
             sides = min(m, _AMPLE_SIDE), min(vectors, _AMPLE_SIDE)
             _, step, tiles = best_tile(self._machine.isa.microkernel, self._costs.core, *sides)
+            tiles *= costs.short_tile_share if k <= MOST_SHORT_STEPS else 1
             each = k * load * _PACKING_FACTOR + m * (k * step + store + costs.tile_cycles * tiles)
             starting = costs.block_cycles + costs.batch_entry_cycles
             yield batch * (vectors * each + reading_a + starting), columns

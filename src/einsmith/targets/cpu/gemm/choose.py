@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from einsmith.integers import ceil_div
 from einsmith.ir.dtypes import DType, name_of
+from einsmith.ir.statements import TOTAL
 from einsmith.planning.view import A, B, C
 from einsmith.targets.cpu import tasks
 from einsmith.targets.cpu.gemm import sharing
@@ -31,7 +32,7 @@ from einsmith.targets.cpu.lanes import (
     with_stalls,
 )
 from einsmith.targets.cpu.machine import LINE_BYTES
-from einsmith.targets.cpu.microkernels import Microkernel, best_tile
+from einsmith.targets.cpu.microkernels import MOST_SHORT_STEPS, Microkernel, best_tile
 from einsmith.targets.cpu.schedule import CpuEstimate, CpuSchedule, OperandAccess, make_estimate
 from einsmith.targets.cpu.source import sum_type_for
 
@@ -220,12 +221,15 @@ class GemmCandidate:
             self._kc, _PACKED_STEPS
         )
         packing = g.batches * lanes.total_vectors * self._k * g.parts * load
+        store, stages_c = self._store_cycles(lanes)
+        is_direct = store <= g.costs.store.masked_cycles and g.view.epilogue == TOTAL
+        if self._k <= MOST_SHORT_STEPS and k_blocks == 1 and is_direct and not self._non_temporal:
+            tiles *= costs.short_tile_share if microkernel.is_widening else 1
         between_blocks = k_blocks * costs.tile_cycles * tiles + costs.resuming_cycles * (
             k_blocks - 1
         )
         if microkernel.takes_whole_vectors:  # Its sums go by way of memory.
             between_blocks += k_blocks * costs.resuming_cycles
-        store, stages_c = self._store_cycles(lanes)
         write_back = vectors * (store + between_blocks)
         cycles = arithmetic + packing + write_back
         return _ColumnOption(cycles, arithmetic, packing, write_back, tile, stages_c, lanes)
