@@ -17,7 +17,7 @@ def is_whole(access: Access, tensors: Tensors) -> bool:
 
 def is_link(statement: Statement | Fused) -> TypeGuard[Statement]:
     """Whether it is a product that has no windows, so that any of its indices can be tiled."""
-    if not isinstance(statement, Statement) or not statement.terms or statement.guard:
+    if type(statement) is not Statement or not statement.terms or statement.guard:
         return False
     return all(
         x.dtype.kind in "fciu"
