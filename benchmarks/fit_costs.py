@@ -52,7 +52,7 @@ LARGE_SUITES = ("shuffled", "near-gemm", "dense3x3")
 NEVER_FITTED = ("plan.", "threads.late_share")
 NOTES_VERSION = 1
 TIMING_SECONDS, TIMING_ROUNDS = 0.004, 3
-LEAST_GAIN, MOST_TRIALS = 0.01, 8  # The fit stops at a step that gains less, or after so many.
+LEAST_GAIN, MOST_TRIALS = 0.002, 10  # The fit stops at a step that gains less, or after so many.
 STEP = 0.02  # A constant's logarithm moves this far to find its slope.
 OUTLIER = 0.2  # A larger error in log time counts for less than its square.
 MOST_CHANGE = log(8)
@@ -235,26 +235,25 @@ def fit(measured: list[Measured], machine: Machine, names: list[str], prior: flo
             for at, x in enumerate(measured)
         ]
 
-    def slopes(changes: np.ndarray) -> np.ndarray:
-        known, columns = errors_at(changes), []
+    known, columns = errors_at(np.zeros(len(names))), []
 
-        @cache
-        def feeling(part: str) -> list[bool]:
-            """Says which problems depend on a part of the record. Only those are priced again."""
-            moved = errors_at(changes + STEP * np.array([x.startswith(part) for x in names]))
-            return [not np.array_equal(x, y) for x, y in zip(moved, known, strict=True)]
+    @cache
+    def feeling(part: str) -> list[bool]:
+        """Says which problems depend on a part of the record. Only those are priced again."""
+        moved = errors_at(STEP * np.array([x.startswith(part) for x in names]))
+        return [not np.array_equal(x, y) for x, y in zip(moved, known, strict=True)]
 
-        for name, unit in zip(names, np.eye(len(names)), strict=True):
-            moved = errors_at(changes + STEP * unit, feeling(name[: name.index(".")]), known)
-            rises = (np.concatenate(moved) - np.concatenate(known)) / STEP
-            # No time is more than proportional to a constant: a steeper rise is a change of blocks.
-            columns.append(centred([np.where(abs(rises) > 2, 0, rises)]))
-        return np.vstack([np.transpose(columns), prior * np.eye(len(names))])
+    for name, unit in zip(names, np.eye(len(names)), strict=True):
+        moved = errors_at(STEP * unit, feeling(name[: name.index(".")]), known)
+        rises = (np.concatenate(moved) - np.concatenate(known)) / STEP
+        # No time is more than proportional to a constant, so a steeper rise is a change of blocks.
+        columns.append(centred([np.where(abs(rises) > 2, 0, rises)]))
+    slopes = np.vstack([np.transpose(columns), prior * np.eye(len(names))])
 
     best = least_squares(
         lambda changes: np.concatenate([centred(errors_at(changes)), prior * changes]),
         np.zeros(len(names)),
-        slopes,
+        lambda _: slopes.copy(),  # Slopes take minutes to find, so each round finds them once.
         bounds=(-MOST_CHANGE, MOST_CHANGE),
         loss="soft_l1",
         f_scale=OUTLIER,

@@ -48,11 +48,13 @@ def test_the_fit_recovers_the_record_that_made_the_timings(script):
         cases = [(any_pair(draw, 6), FLOAT32) for _ in range(16)]
         return script.measure(cases, [machine], 2, timer)[0]
 
-    fitted = script.fit(measured(MACHINE, 0), MACHINE, list(truth), prior=0.001)
+    after = MACHINE
+    for _ in range(2):
+        fitted = script.fit(measured(after, 0), after, list(truth), prior=0.001)
+        after = replace(MACHINE, costs=fitted)
     assert script.constants_of(fitted) == pytest.approx(script.constants_of(real.costs), rel=0.03)
     assert eval(script.source_of(fitted), vars(costs).copy()) == fitted
 
-    after = replace(MACHINE, costs=fitted)
     assert script.judge(measured(MACHINE, 1), MACHINE)[0] > 1.04
     assert script.judge(measured(after, 1), after)[0] < 1.02
 
