@@ -60,6 +60,8 @@ def make_plan(
     fresh_name: FreshName | None = None,
 ) -> Plan:
     """`layouts` has those of the caller's arrays that are not the workload's usual ones."""
+    if workload.constants and policy.fixes_shape:  # Each shape would have its own packed copy.
+        target = target.with_constants(workload.constants)
     lowered, memory = best_lowering(workload, layouts, target, policy), target.traits.memory_bytes
     for room in ROOMS:
         plan = _Planner(lowered, target, policy, fresh_name).plan(room)
@@ -167,6 +169,10 @@ class _Planner:
                 root = slicer.sliced(statements, may_reorder)
             else:
                 root = self._with_guards(statements)
+        if workload.constants:
+            from einsmith.planning.packed_constants import with_packed_constants
+
+            root = with_packed_constants(root, self._loops)
         temporaries = self._layouts.keys() - kept - self._loops.placed
         root = with_buffers(root, temporaries, self._layouts)
         facts = self._layouts, self._sizes, self._target, self._policy, guarded, len(overruled)

@@ -134,6 +134,10 @@ class Target(ABC):
         """Returns the cost of memory traffic that is the same for all of its schedules."""
         return 0
 
+    def with_constants(self, names: frozenset[str]) -> "Target":
+        """Returns a target that may count on those inputs being the same in every call."""
+        return self
+
     def winograd(self, view: View, constants: tuple[bool, bool]) -> Any:
         """Returns the schedule of a kernel that transforms its operands, or None if it has none."""
         return None

@@ -55,6 +55,7 @@ class View:
     extra_dtypes: tuple[DType, ...] = ()
     bounds: tuple[Bound, ...] = ()
     semiring: str | None = None  # Its operations take the place of the sum and the product.
+    constants: tuple[bool, bool] = (False, False)  # A or B is the same in every run.
 
     @property
     def axes(self) -> tuple[Axis, ...]:

@@ -6,7 +6,6 @@ from typing import Any
 from einsmith.ir import Fused
 from einsmith.ir.dtypes import summed_in
 from einsmith.planning.plan import Launch, Plan, tile_threads
-from einsmith.planning.view import A, B
 from einsmith.reports.explanation.fused import fused_facts, fused_lines
 from einsmith.reports.explanation.report import (
     Explanation,
@@ -149,7 +148,12 @@ def _idea(schedule: CpuSchedule) -> tuple[Any, ...]:
 def _schedule_facts(schedule: CpuSchedule, operand_names: list[str]) -> Facts:
     lanes = schedule.groups[schedule.vector_group]
     a, b, _ = schedule.tensors
-    reads = {a: schedule.access[A], b: schedule.access[B]}
+    reads = {
+        x: y.name.lower().replace("_", " ") for x, y in zip((a, b), schedule.access, strict=True)
+    }
+    reads[b] += " once for all calls" * bool(schedule.kept_bytes) + " once in each L3" * bool(
+        schedule.shared_bytes
+    )
     hertz = schedule.machine.gigahertz * 1e9
     return {
         "kernel": schedule.family,
@@ -157,9 +161,7 @@ def _schedule_facts(schedule: CpuSchedule, operand_names: list[str]) -> Facts:
         "instruction": schedule.microkernel.name if schedule.microkernel else None,
         "tile": list(schedule.tile) if any(schedule.tile) else None,
         "blocks": {group.name: _digits(group) for group in schedule.groups if group.axes},
-        "operands": {
-            name: reads[at].name.lower().replace("_", " ") for at, name in enumerate(operand_names)
-        },
+        "operands": {name: reads[at] for at, name in enumerate(operand_names)},
         "result": "staged" if schedule.stages_c else "in place",
         "threads": schedule.threads,
         "tasks": prod(group.parts for group in schedule.groups),

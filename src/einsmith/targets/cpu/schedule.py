@@ -112,6 +112,7 @@ class CpuSchedule:
     # The rest belong to the GEMM kernel; see `plan` in gemm_tables.h.
     packing_share: float = 0  # Packing takes this share of the cycles, with what tasks repeat.
     shared_bytes: int = 0  # The threads of one L3 share so much memory for packed blocks of B.
+    kept_bytes: int = 0  # B is constant, and its packed blocks stay in so much memory.
     chunk_tiles: int = 0
     stages_c: bool = False
     prefetches_scratch: bool = False
@@ -234,6 +235,7 @@ class CpuSchedule:
             own |= {"packs_a": packs_a, "stages_c": self.stages_c}
             own |= {"prefetches_scratch": self.prefetches_scratch}
             own |= {"non_temporal": self.non_temporal, "shared_bytes": self.shared_bytes}
+            own |= {"kept_bytes": self.kept_bytes}
             own |= {
                 "interleaves_prefetch": [
                     x and y for x, y in zip(self.interleaves_prefetch, prefetches, strict=False)

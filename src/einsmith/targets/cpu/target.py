@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from einsmith.ir import Access, Affine, Fused, Nest, Sizes, Statement
 from einsmith.ir.dtypes import DType
 from einsmith.ir.layouts import Layout, Layouts, byte_range
-from einsmith.ir.sizes import terms_of
+from einsmith.ir.sizes import Size, terms_of
 from einsmith.ir.statements import TOTAL
 from einsmith.planning.pad_view import PadView, make_pad_view
 from einsmith.planning.symmetry import SymmetricView
@@ -50,6 +50,7 @@ class CpuTarget(Target):
     threads: int
     memory_bytes: float = inf
     is_in_tile: bool = False  # One thread of a parallel loop runs its launches.
+    constants: frozenset[str] = frozenset()
     # Make a target for each plan, since tuning changes which schedule a view gets.
     _schedules: dict[View, CpuSchedule | SmallSchedule] = field(
         default_factory=dict, compare=False, repr=False
@@ -81,6 +82,20 @@ class CpuTarget(Target):
         machine = replace(self.machine, costs=costs)
         return replace(self, machine=machine, threads=1, is_in_tile=True, _schedules={})
 
+    def with_constants(self, names: frozenset[str]) -> "CpuTarget":
+        return replace(self, constants=names, _schedules={})
+
+    def _marked(self, view: View, statement: Statement, layouts: Layouts) -> View:
+        """A part of a constant is constant too, unless a loop moves it."""
+        if not self.constants:
+            return view
+        a, b = (
+            x.tensor in self.constants
+            and not isinstance(origin_of(x, layouts[x.tensor].strides), Size)
+            for x in (statement.factors[0], statement.factors[-1])
+        )
+        return replace(view, constants=(a, b))
+
     def rough_model(self, dtype: DType) -> "RoughModel":
         from einsmith.targets.cpu.rough import RoughCpu
 
@@ -91,6 +106,7 @@ class CpuTarget(Target):
     ) -> CpuSchedule | SmallSchedule | None:
         if not _has_kernel(statement):
             return None
+        view = self._marked(view, statement, layouts)
         if not may_split:
             # One of a few threads does so small a step alone, but many would wait too long for it.
             threads = self.threads if self.threads > FEW_THREADS else 1
@@ -170,7 +186,8 @@ class CpuTarget(Target):
             return options[0].estimate.cycles if options else inf
         if box := make_pad_view(statement, sizes, layouts):
             return pad.cycles_of(self.machine.costs, box)
-        return _cycles_of_view(make_view(statement, sizes, layouts), self.machine, self.threads)
+        view = self._marked(make_view(statement, sizes, layouts), statement, layouts)
+        return _cycles_of_view(view, self.machine, self.threads)
 
     def wasted_cycles(self, statement: Statement, sizes: Sizes, layouts: Layouts) -> float:
         output, accesses = statement.output, (*statement.factors, statement.output)

@@ -303,7 +303,7 @@ EXPORT void work(const tables *t, const arrays *data, worker *self) {
     job.to.epilogue = make_epilogue(data);
     job.to.non_temporal =
         p->non_temporal && job.to.epilogue.is_identity && (uintptr_t)data->c % LINE_BYTES == 0;
-    const shared_blocks shared = make_shared_blocks(data, t->a_start);
+    const shared_blocks shared = make_shared_blocks(data, p->kept_bytes, t->a_start);
     stage packed = {.k = NULL}; /* The thread's own memory holds this stage's B. */
     task_walks w;
 

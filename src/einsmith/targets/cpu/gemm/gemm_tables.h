@@ -16,6 +16,7 @@ typedef struct {
     int64_t prefetches_scratch;      /* The scratch memory has outgrown L2. */
     int64_t non_temporal;            /* C is written in whole lines, if it starts on one. */
     int64_t shared_bytes;            /* It asks its runner for this much shared memory. */
+    int64_t kept_bytes;              /* For a constant B, memory follows the epilogue's tensors. */
     int64_t interleaves_prefetch[2]; /* Packing an operand fetches half of its next block. */
     int64_t next_tile[TENSORS];      /* In a loop, the next launch starts so many bytes on. */
     int64_t conjugates[2];

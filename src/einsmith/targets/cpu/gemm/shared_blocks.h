@@ -1,4 +1,5 @@
 /* Packed blocks of B that several threads share, in memory that their runner gives them.
+ * If B is constant, the memory is the call's, and later calls find the blocks there.
  *
  * Each block has a number, and that picks its slot. The first thread to claim a slot packs its
  * block there, and the slot never changes again. No thread waits for another: one that finds its
@@ -13,12 +14,14 @@ typedef struct {
     int64_t slots, block_vectors;
 } shared_blocks;
 
-INLINE shared_blocks make_shared_blocks(const arrays *data, int64_t block_vectors) {
-    if (!data->shared) return (shared_blocks){.slots = 0};
-    const int64_t start = flag_bytes(data->shared_bytes);
-    const int64_t fitting = (data->shared_bytes - start) / (block_vectors * VECTOR_BYTES);
-    return (shared_blocks){(int64_t *)data->shared, (vec *)(data->shared + start),
-                           smaller(fitting, start / 8), block_vectors};
+INLINE shared_blocks make_shared_blocks(const arrays *data, int64_t kept_bytes,
+                                        int64_t block_vectors) {
+    char *memory = kept_bytes ? (char *)data->extras[EXTRAS % MAX_EXTRAS] : data->shared;
+    if (!SHARES_B || !memory) return (shared_blocks){.slots = 0};
+    const int64_t bytes = kept_bytes ? kept_bytes : data->shared_bytes, start = flag_bytes(bytes);
+    const int64_t fitting = (bytes - start) / (block_vectors * VECTOR_BYTES);
+    return (shared_blocks){(int64_t *)memory, (vec *)(memory + start), smaller(fitting, start / 8),
+                           block_vectors};
 }
 
 INLINE vec *slot_of(const shared_blocks *s, int64_t number) {

@@ -1,19 +1,30 @@
-"""Decides whether threads share their packed blocks of B, as in shared_blocks.h."""
+"""Decides whether threads share their packed blocks of B, or calls do. See shared_blocks.h."""
 
 from collections.abc import Sequence
 from math import prod
 
 from einsmith.integers import ceil_div, round_up
+from einsmith.planning.view import MAX_EXTRAS, B
 from einsmith.targets.cpu import tasks
 from einsmith.targets.cpu.geometry import Geometry
 
 _BYTES_PER_THREAD = 3 << 20
+_MOST_KEPT_BYTES = 128 << 20  # A larger constant is not worth a second copy.
 _WORTH_SHARING = 0.02  # Packing B again must take this share of the work.
 _COLD_PASSES = 2  # Shared memory is not in the packer's L2, so its lines come in and go out.
 _FLAG_UNIT, _BYTES_PER_FLAG = 64 << 10, 8 << 10  # These mirror `flag_bytes` in call.h.
 
 ROWS, COLUMNS = 1, 2  # The groups are the batch, the rows, the columns and K.
 TASK_ORDER = [3, 0, 2, 1]  # Tasks that differ only in their rows are neighbours, and so in one L3.
+
+
+def is_kept(g: Geometry, b: int) -> bool:
+    """Says whether that operand stays packed from call to call, if it supplies the vectors."""
+    if not g.view.constants[b] or len(g.view.extra_dtypes) == MAX_EXTRAS:
+        return False
+    columns = g.n_axes if b == B else g.m_axes
+    elements = g.batches * round_up(g.count(columns), g.lanes) * g.count(g.k_axes)
+    return elements * g.parts * g.scalar_bytes <= _MOST_KEPT_BYTES
 
 
 def store_bytes(blocks: int, block_bytes: int) -> int:

@@ -17,14 +17,16 @@ typedef struct {
     int64_t scratch_bytes; /* Each thread needs this much. */
 } needs;
 
+enum { MAX_EXTRAS = 6 };
+
 /* A call computes c = alpha * sum(a * b) + beta * c. */
 typedef struct {
     const char *a, *b;
     char *c;
-    const char *alpha_beta; /* These are two values of the type of the sums. */
-    const char *extras[6];  /* The epilogue reads these. */
-    int64_t absent;         /* Bit 0 is set if the call lacks the sum, and bit 1 + e for extra e. */
-    char *shared;           /* Threads that share an L3 get the same memory, or else NULL. */
+    const char *alpha_beta;         /* These are two values of the type of the sums. */
+    const char *extras[MAX_EXTRAS]; /* The epilogue reads these. */
+    int64_t absent; /* Bit 0 is set if the call lacks the sum, and bit 1 + e for extra e. */
+    char *shared;   /* Threads that share an L3 get the same memory, or else NULL. */
     int64_t shared_bytes;
 } arrays;
 
