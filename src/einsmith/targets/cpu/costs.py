@@ -119,7 +119,8 @@ class StreamCosts(NamedTuple):
 class DirectCosts(NamedTuple):
     block_cycles: float = 500
     tile_cycles: float = 16
-    wide_column_cycles: float = 18  # These two are for a tile whose rows are channels.
+    wide_issue_cycles: float = 0.1  # Each load of a tile whose rows are channels takes this,
+    wide_column_cycles: float = 18  # and the tile these two.
     wide_vector_cycles: float = 1
     packing_cycles: float = 1.3
     packing_lane_cycles: float = 0.5

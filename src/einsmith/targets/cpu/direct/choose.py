@@ -192,6 +192,7 @@ class DirectCandidate:
         straddling = any(self._outputs[0].moves) * isa.vector_bytes / LINE_BYTES
         if self._has_channels:
             vectors = self._vectors_in(self._blocks)
+            core = core._replace(issue_cycles=costs.wide_issue_cycles)  # Its loop is not unrolled.
             (mr, nv), cycles, tiles = best_tile(isa.microkernel, core, rows, max(vectors, 2))
             loading = (straddling + 1) / min(mr, rows) + 1 / min(nv, vectors) + 2 * tiles
             overhead = (costs.tile_cycles + costs.wide_column_cycles * nv) * tiles

@@ -77,6 +77,7 @@ def gemm_candidates(g: Geometry) -> Iterator[tuple[float, Callable[[int], "GemmC
             arithmetic = vectors * m * steps * step
             for axis, lead in by_axis.items() or [(-1, C)]:
                 loading = _LEAST_CYCLES if axis == g.fastest[b] else _LEAST_CROSSING_LOAD_CYCLES
+                loading *= not g.view.constants[b]
                 storing = _LEAST_CYCLES if axis == g.fastest[C] else _LEAST_CROSSING_STORE_CYCLES
                 roles = GemmRoles(a, b, rows, g.ordered_by(lead, columns), microkernel)
                 moving = with_stalls(g, vectors * (steps * loading + m * storing), arithmetic)
@@ -135,6 +136,7 @@ class GemmCandidate:
     ) -> None:
         self._g, self._a, self._b = g, roles.a, roles.b
         a, b, self._microkernel = roles.a, roles.b, roles.microkernel
+        self._keeps_b = sharing.is_kept(g, b)
         self._blocks = blocks = choose_blocks(g, roles, entries, threads)
         self._batch = g.ordered_by(_most_interleaved(g), g.batch_axes, g.heaviest)
         self._entries = product_of(blocks, g.batch_axes)
@@ -220,7 +222,7 @@ class GemmCandidate:
         load = self._load_cycles(self._b, lanes) + costs.packing_b_cycles / min(
             self._kc, _PACKED_STEPS
         )
-        packing = g.batches * lanes.total_vectors * self._k * g.parts * load
+        packing = 0 if self._keeps_b else g.batches * lanes.total_vectors * self._k * g.parts * load
         store, stages_c = self._store_cycles(lanes)
         is_direct = store <= g.costs.store.masked_cycles and g.view.epilogue == TOTAL
         if self._k <= MOST_SHORT_STEPS and k_blocks == 1 and is_direct and not self._non_temporal:
@@ -281,6 +283,7 @@ class GemmCandidate:
         stages = g.block_count(g.batch_axes, self._blocks) * k_blocks * column_blocks
         reach = with_nearby_batches(g, self._blocks)
         runs = [g.run_bytes(tensor, reach) for tensor in TENSORS]
+        runs[b] = g.bytes[b] if self._keeps_b else runs[b]
         first = [g.pass_cycles(tensor, runs[tensor], g.first_level) for tensor in TENSORS]
         first[C] *= costs.non_temporal_factor if self._non_temporal else costs.write_factor
         a_again, b_again = (g.pass_cycles(t, runs[t], g.own_level[t]) for t in (a, b))
@@ -326,9 +329,15 @@ class GemmCandidate:
             tasks.split_k(g, k_blocks, k, threads),
         ]
         b_blocks = ways[0].blocks * column_blocks * k_blocks
-        partition, shared_bytes = sharing.partition(
-            g, ways, self.estimate.cycles, threads, b_blocks, self._packed_b_bytes
-        )
+        if kept_bytes := self._keeps_b * sharing.store_bytes(b_blocks, self._packed_b_bytes):
+            partition, shared_bytes = (
+                tasks.partition(g.costs, ways, self.estimate.cycles, threads),
+                0,
+            )
+        else:
+            partition, shared_bytes = sharing.partition(
+                g, ways, self.estimate.cycles, threads, b_blocks, self._packed_b_bytes
+            )
         distances = [max([g.spacing[C][at] for at in ids], default=0) for ids in orders]
         if shared_bytes and sharing.l3s_for(g, threads) > 1:
             distances = sharing.TASK_ORDER
@@ -364,6 +373,7 @@ class GemmCandidate:
             microkernel=None if self._microkernel.is_widening else self._microkernel,
             packing_share=self._packing_share(partition, bool(shared_bytes)),
             shared_bytes=shared_bytes,
+            kept_bytes=kept_bytes,
             chunk_tiles=self._chunk_tiles(),
             stages_c=stages_c,
             prefetches_scratch=g.costs.memory.prefetches_from_l3
