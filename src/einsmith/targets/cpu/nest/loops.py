@@ -36,6 +36,7 @@ from einsmith.targets.cpu.nest.values import (
     Reduction,
     Value,
     Write,
+    is_product,
     nodes_in,
 )
 from einsmith.targets.epilogues import expression_text
@@ -368,7 +369,7 @@ class StageLoops:
             nodes = self._definitions([x.arguments[0] for x in group], scope)
             if loops:
                 own = self._loop(loops[0], scope, True, lambda x: inner(loops[1:], x))
-                is_tile = not loops[1:] and len(scope.unrolled) > 1 and all(map(_is_product, group))
+                is_tile = not loops[1:] and len(scope.unrolled) > 1 and all(map(is_product, group))
                 return nodes + (list(map(_two_at_a_time, own)) if is_tile else own)
             copy = f"[{scope.unrolled.get(vector or '', '0')[0]}]" * (apart > 1)
             steps = [self._step(x, running[x] + copy, bool(vector), scope) for x in group]
@@ -400,7 +401,9 @@ class StageLoops:
         function = "add_to_log_sum" if value.operator == "logsumexp" else _JOINS[value.operator]
         line = f"{running} = {function}({running}, {text});"
         line = f"{running} += {text};" if value.operator == "sum" else line
-        return _inside(self._each(value.indices, scope), line)
+        # The innermost copies' operands wait in registers, so those should be the fewest.
+        copies = sorted(self._unrolled(value.indices, scope), key=lambda x: -x[1])
+        return _inside(["EACH({}, {})".format(*x) for x in copies], line)
 
     def _is_absent(self, value: Value) -> str | None:
         is_product = isinstance(value, Operation) and value.function in ("*", "/")
@@ -462,11 +465,6 @@ class StageLoops:
             name = '__builtin_nan("")' if rounded != rounded else "__builtin_inf()"
             return f"(real){'-' * bool(rounded < 0)}{name}"
         return str(rounded) + "f" * (rounded.itemsize == 4)
-
-
-def _is_product(value: Reduction) -> bool:
-    (term,) = value.arguments
-    return isinstance(term, Operation) and all(isinstance(x, Load) for x in term.arguments)
 
 
 def _two_at_a_time(node: Node) -> Node:

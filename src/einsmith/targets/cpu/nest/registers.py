@@ -21,6 +21,7 @@ from einsmith.targets.cpu.nest.values import (
     Reduction,
     Value,
     Write,
+    is_product,
     needed_part,
 )
 
@@ -99,6 +100,7 @@ class _Turns:
             self._units[stage.vector] = ceil_div(self._units[stage.vector], tiling.lanes)
         self._arithmetic: dict[tuple[Path, frozenset[str]], float] = defaultdict(float)
         self._sums: dict[Path, Counter[frozenset[str]]] = defaultdict(Counter)
+        self._products: set[Path] = set()
         self._moves: Counter[_Move] = Counter()
         # For each copy that a thread could make, these are the moves without it and with it.
         self._packs: dict[Pack, tuple[list[_Move], list[_Move], float]] = {}
@@ -150,6 +152,7 @@ class _Turns:
             each = self._operation_cycles("exp" if value.operator == "logsumexp" else "max") + 1
         self._arithmetic[inside, value.indices.union(value.over)] += each
         self._sums[inside][value.indices] += 1
+        self._products.update([inside] * is_product(value))
         if self._stage.vector in value.over:
             self._arithmetic[path, value.indices] += self._costs.across_lanes_cycles
 
@@ -319,7 +322,10 @@ class _Turns:
             loops = loops_of(path)
             rounds = prod([turns[x] for x in loops])
             busy = sorted([arithmetic[path], moves[path]])
-            cycles = busy[1] + core.exposed_share * busy[0]
+            exposed = core.exposed_share
+            if path in self._products and arithmetic[path] > moves[path]:
+                exposed = core.issue_cycles / costs.load_cycles  # It is as a microkernel.
+            cycles = busy[1] + exposed * busy[0]
             # The core overlaps short turns by itself, but a long one waits for its longest chain.
             seen = min(1, 3 * cycles / rounds / costs.overlap_cycles)
             cycles = max(cycles, rounds * self._chains[path] * seen)

@@ -176,3 +176,9 @@ def needed_part(path: Path, value: Value) -> Path:
     while path and value.indices.isdisjoint(path[-1][0]):
         path = path[:-1]
     return path
+
+
+def is_product(value: Reduction) -> bool:
+    """Whether each step of it is one operation on two loads, as in a matrix product."""
+    (term,) = value.arguments
+    return isinstance(term, Operation) and all(isinstance(x, Load) for x in term.arguments)
