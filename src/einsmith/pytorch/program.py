@@ -39,7 +39,7 @@ def run(
     tensors = {name: as_tensor(x, name) for name, x in given.items()}
     layouts = list(map(example_layout, tensors.values()))
     if (operation := plan_cache.entries.get(key := (run, request, *layouts))) is None:
-        workload, _, policy, _ = bind(layouts)
+        workload, _, policy, *_ = bind(layouts)
         operation = NotationOperation(
             program.notation.text,
             name_of(dtype),
