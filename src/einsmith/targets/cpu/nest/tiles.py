@@ -285,14 +285,18 @@ def with_blocks(tiling: Tiling, machine: Machine, threads: int, across: int | No
     count = len(tiling.dimensions)
     least = [tiling.lanes if at == across else 1 for at in range(count)]
     halos = [_halo(tiling, at) for at in range(count)]
-    is_reused = [_is_reused(tiling, at, machine.l1_bytes // 2) for at in range(count)]
-    room = machine.l2_bytes // 2 if any(halos) or any(is_reused) else machine.l1_bytes * 3 // 4
 
     def cut(tiling: Tiling, at: int, block: int) -> Tiling:
         dimensions, extent = list(tiling.dimensions), int(tiling.dimensions[at].extent)
         rounded = block - block % _ROUND_BLOCK or 1 << max(block, 1).bit_length() - 1
         dimensions[at] = dimensions[at]._replace(block=min(extent, max(rounded, least[at])))
         return replace(tiling, dimensions=tuple(dimensions))
+
+    is_reused, narrow = list[bool](), tiling
+    for at in range(count):
+        is_reused.append(_is_reused(narrow, at, machine.l1_bytes // 2))
+        narrow = cut(narrow, at, _ROUND_BLOCK if is_reused[at] else 1)
+    room = machine.l2_bytes // 2 if any(halos) or any(is_reused) else machine.l1_bytes * 3 // 4
 
     def footprint(tiling: Tiling) -> int:
         own, given = dict[str, int](), dict[str, int]()
