@@ -81,7 +81,9 @@ def tilings(view: View) -> Iterator[Tiling]:
     types = {*view.dtypes, *view.extra_dtypes} - {summed_in(dtype)}
     if summed_in(dtype).kind not in "fc" or view.dtypes[A] != view.dtypes[B] or owners == {A, B}:
         return
-    if not types <= {view.dtypes[A]} or (is_complex and (types or not _only_adds(view.epilogue))):
+    if not types <= {view.dtypes[A]} or is_complex != (view.dtypes[A].kind == "c"):
+        return
+    if is_complex and (types or not _only_adds(view.epilogue)):
         return
     if view.has_b and 0 < len(view.bounds) + is_complex <= WINDOWS:
         for swapped in [B in owners] if owners else (False, True):
