@@ -11,5 +11,5 @@ from support import invoke
     ("suite", "only"), [("symmetric", "iak*-float64"), ("dmrg", "spin-half-hamiltonian-?")]
 )
 def test_a_few_cases_agree(suite, only):
-    report = json.loads(invoke("bench", suite, "--only", only, "--json"))
+    report = json.loads(invoke("bench", suite, "--only", only, "--json").stdout)
     assert {row["correct"] for row in report["cases"]} == {True}
