@@ -19,6 +19,10 @@ class SetUps:
     def __init__(self) -> None:
         self.results: dict[Plan, list[Any]] = {}
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy starts afresh, since copied results would lose their alignment."""
+        return SetUps, ()
+
 
 def with_set_up(executor: Executor, owner: SetUps) -> Executor:
     """Returns an executor that takes no handles for the set-up's results, and keeps none alive."""
