@@ -21,7 +21,7 @@ LAYERS = [
     "runtime",
     "reports",
     "export tuning",
-    "dask pytorch",
+    "dask jax pytorch",
     "api shapes",
     "models",
     "igemm mapper micro",

@@ -1,6 +1,5 @@
 """JAX's arrays go in and come back without a copy."""
 
-from functools import partial
 
 import numpy as np
 import pytest
@@ -116,16 +115,11 @@ def test_its_arrays_are_never_written():
 
 
 @pytest.mark.parametrize("transform", [jax.jit, jax.grad, jax.vmap])
-def test_a_tracer_is_refused(transform):
+def test_a_compiled_kernel_refuses_a_tracer(transform):
     a = jnp.ones((1, 1, 1, 3))
     kernel = es.compile("y[] = sum(a[i])", {"i": 3}, dynamic=True)
-    for name, function in [
-        ("operand 0", partial(es.einsum, "...->")),
-        ("x", lambda x: es.conv(x, x)),
-        ("a", lambda x: kernel(a=x)),
-    ]:
-        with pytest.raises(TypeError, match=f"^{name} is a JAX tracer.*jax.pure_callback"):
-            transform(function)(a)
+    with pytest.raises(TypeError, match=r"^a is a JAX tracer.*jax.pure_callback"):
+        transform(lambda x: kernel(a=x))(a)
     assert jax.eval_shape(es.transpose, a).shape == (3, 1, 1, 1)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy import ndarray
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from einsmith import dask
+from einsmith import dask, jax
 from einsmith.api.semirings import in_semiring
 from einsmith.frontends.equation import bind
 from einsmith.frontends.subscripts import ELLIPSIS, Subscripts, parse, split_arguments
@@ -120,11 +120,17 @@ def contract(
         )
     subscripts, given = _split(operands)
     conjugates = _conjugates(conj, len(given))
+    factor, alpha = (
+        (alpha, 1)
+        if type(alpha) is not int and out is None and jax.is_traced([alpha])
+        else (None, alpha)
+    )
     scales = (adapter().traced_scales if is_intercepted(given, out) else make_scales)(alpha, beta)
     options = Options(out, dtype, order, casting, _policy(optimize, precision), scales, conjugates)
     if semiring is not None:
         given, options = in_semiring(semiring, given, options)
-    return _route(subscripts, given, options)
+    result = _route(subscripts, given, options)
+    return result if factor is None else factor * result
 
 
 def explain(
@@ -212,7 +218,7 @@ def _split(arguments: Sequence[Any]) -> tuple[str | Subscripts, Sequence[Any]]:
 
 
 def _route(subscripts: str | Subscripts, given: Sequence[Any], options: Options) -> Any:
-    """Hands the call to Dask, autoray or PyTorch if one of them must see it, and else runs it."""
+    """Hands the call to Dask, autoray, JAX or PyTorch if one must see it, and else runs it."""
     if not PLAIN_TYPES.issuperset(map(type, given)):
         if handler := sparse.handler_of((*given, options.out)):
             return handler.contract(subscripts, given, options)
@@ -220,6 +226,10 @@ def _route(subscripts: str | Subscripts, given: Sequence[Any], options: Options)
             return dask.contract(subscripts, given, options)
         if placeholders.among(given):
             return placeholders.deferred(_route, subscripts, given, options)
+        if jax.is_traced(given):
+            from einsmith.jax import contractions as on_tracers
+
+            return on_tracers.contract(subscripts, given, options)
     if not is_intercepted(given, options.out):
         try:
             return contractions.contract(subscripts, given, options)

@@ -5,6 +5,7 @@ from typing import Any
 
 from numpy import ndarray
 
+from einsmith import jax
 from einsmith.frontends.convolution import (
     Convolution,
     Pass,
@@ -85,6 +86,10 @@ def _convolve(
     def described(x: Shape, w: Shape) -> Convolution:
         return describe(x, w, *options)
 
+    if jax.is_traced(given):
+        from einsmith.jax import convolutions as on_tracers
+
+        return on_tracers.convolve(which, described, given, precision)
     if not is_intercepted(given):
         try:
             return convolve(request, given, which, described, precision)

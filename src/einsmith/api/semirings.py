@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from einsmith import dask
+from einsmith import dask, jax
 from einsmith.ir.dtypes import as_dtype
 from einsmith.ir.semirings import semiring_named
 from einsmith.runtime import placeholders, sparse
@@ -38,4 +38,6 @@ def _has_negatives(x: Any) -> bool:
     """A traced tensor has no values. PyTorch's adapter multiplies those all at once instead."""
     if is_tensor(x):
         return not torch_state().is_transforming() and not x.is_complex() and bool((x < 0).any())
+    if jax.is_traced([x]):
+        raise TypeError("max-times must read its three operands or more, so they cannot be tracers")
     return bool(((x if is_on_gpu(x) else np.asarray(x)) < 0).any())

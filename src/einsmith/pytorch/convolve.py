@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from einsmith.frontends.convolution import Convolution, Pass
+from einsmith.frontends.folding import Folding, joined_index
 from einsmith.ir.layouts import Shape
 from einsmith.pytorch.product import product, spelled
 from einsmith.pytorch.registration import (
@@ -20,8 +21,6 @@ from einsmith.pytorch.registration import (
 )
 from einsmith.runtime.convolutions import run_pass
 
-# Each tensor's first two axes, with the groups split off: batch, groups, filters and channels.
-_INDICES = {"x": ("n", "gc"), "w": ("gm", "c"), "y": ("n", "gm")}
 _WRITER_OF = {which.tensors[-1]: which.value for which in Pass}
 
 
@@ -140,39 +139,33 @@ def _as_one(
 ) -> Any:
     """`count` convolutions as one: the mapped axis joins the index that the same tensors have."""
     *reads, written = Pass(settings.which).tensors
-    owners = {name for name, axis in zip(reads, axes, strict=True) if axis is not None}
-    if not owners:
+    if axes[0] is axes[1] is None:
         return call(first, second, None, *settings)[None]
     if count == 0:
         return first.new_zeros((0, *settings.shape))
-    index = {"xy": "n", "wy": "m", "wx": "c", "wxy": "g"}["".join(sorted({*owners, written}))]
+    index = joined_index(Pass(settings.which), axes)
     first, second = (
-        x if axis is None else _Folding(name, index, settings.groups).fold(x.movedim(axis, 0))
+        x
+        if axis is None
+        else _folded(x.movedim(axis, 0), *Folding.of(name, index, settings.groups))
         for name, x, axis in zip(reads, (first, second), axes, strict=True)
     )
-    folding, shape = _Folding(written, index, settings.groups), list(settings.shape)
+    folding, shape = Folding.of(written, index, settings.groups), list(settings.shape)
     shape[folding.axis] *= count
     groups = settings.groups * count if index == "g" else settings.groups
     result = call(first, second, None, *settings._replace(shape=shape, groups=groups))
-    return folding.unfold(result, count)
+    return _unfolded(result, count, *folding)
 
 
-class _Folding:
-    """Puts a tensor's mapped axis, which is its first, just outside one of its indices."""
+def _folded(tensor: Any, at: int, groups: int) -> Any:
+    """The tensor's mapped axis is its first."""
+    grouped = tensor.unflatten(at + 1, (groups, tensor.shape[at + 1] // groups))
+    return grouped.movedim(0, at + 1).flatten(at, at + 2)
 
-    def __init__(self, tensor: str, index: str, groups: int) -> None:
-        self.axis = int(index in _INDICES[tensor][1])
-        self._groups = groups if _INDICES[tensor][self.axis] == "g" + index else 1
 
-    def fold(self, tensor: Any) -> Any:
-        at, groups = self.axis, self._groups
-        grouped = tensor.unflatten(at + 1, (groups, tensor.shape[at + 1] // groups))
-        return grouped.movedim(0, at + 1).flatten(at, at + 2)
-
-    def unfold(self, tensor: Any, count: int) -> Any:
-        at, groups = self.axis, self._groups
-        grouped = tensor.unflatten(at, (groups, count, tensor.shape[at] // (groups * count)))
-        return grouped.movedim(at + 1, 0).flatten(at + 1, at + 2)
+def _unfolded(tensor: Any, count: int, at: int, groups: int) -> Any:
+    grouped = tensor.unflatten(at, (groups, count, tensor.shape[at] // (groups * count)))
+    return grouped.movedim(at + 1, 0).flatten(at + 1, at + 2)
 
 
 convolve = register_by_precision(

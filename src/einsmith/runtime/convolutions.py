@@ -38,11 +38,11 @@ def convolve(
     channels_last: bool | None = None,
 ) -> Any:
     """`request` stands for the arguments after the arrays."""
-    bind = partial(_bind, which, describe, precision, channels_last)
+    bind = partial(bind_pass, which, describe, precision, channels_last)
     return run_program(request, given, NAMES[: len(given)], bind)
 
 
-def _bind(
+def bind_pass(
     which: Pass,
     describe: Callable[[Shape, Shape], Convolution],
     precision: str | None,

@@ -92,8 +92,8 @@ def is_jax_array(given: Any) -> bool:
 def refuse_tracer(given: Any, name: str) -> None:
     if isinstance(given, getattr(sys.modules.get("jax.core"), "Tracer", ())):
         raise TypeError(
-            f"{name} is a JAX tracer, which has no values to read: call einsmith outside "
-            "jax.jit, jax.grad and jax.vmap, or through jax.pure_callback"
+            f"{name} is a JAX tracer, which has no values to read: under jax.jit, jax.grad and "
+            "jax.vmap, call einsum, contract or conv, or go through jax.pure_callback"
         )
 
 

@@ -22,7 +22,8 @@ _FASTCALL = 0x80  # It is METH_FASTCALL, of Python's stable ABI.
 _ENTRY_POINTS = (  # They are in the order of `python_api` in kernels/pool.h.
     "PyEval_SaveThread PyEval_RestoreThread PyErr_CheckSignals PyMem_RawMalloc PyMem_RawCalloc "
     "PyMem_RawFree PyObject_CallFunction Py_BuildValue Py_DecRef PyErr_SetString PyLong_AsVoidPtr "
-    "PyGILState_Ensure PyGILState_Release PyErr_Fetch PyErr_Restore"
+    "PyGILState_Ensure PyGILState_Release PyErr_Fetch PyErr_Restore "
+    "PyErr_WriteUnraisable"
 )
 _DATA_OFFSET = object.__basicsize__  # NumPy's ABI puts the data pointer right after the header
 
@@ -167,6 +168,11 @@ def built_in(name: str, words: Sequence[int], owners: object) -> Callable[..., A
     encoded.owners = owners
     run: Callable[..., Any] = _new_function(_libraries[_INTERPRETER].methods[name], encoded, None)
     return run
+
+
+def without_lock(run: Any) -> tuple[int, int]:
+    """Returns the addresses of `run_plan_without_lock`, and of the plan that `run` is bound to."""
+    return address_of(_libraries[_INTERPRETER].run_plan_without_lock), address_of_data(run.__self__)
 
 
 def aligned_memory(size: int) -> tuple[Array, int]:

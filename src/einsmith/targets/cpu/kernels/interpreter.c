@@ -319,18 +319,20 @@ static outcome walk_parallel(const parallel_node *n, call_state *state) {
     const arrays data = {.a = (const char *)state, .c = (char *)error};
     const outcome result = run(&(launch){work_on_tiles, &n->needs, n->threads}, &data, state);
     if (!error[0]) return result;
-    python.take_lock(state->caller.thread_state);
+    const int lock = python.ensure_lock();
     python.restore_error(error[0], error[1], error[2]);
-    python.release_lock();
+    if (!state->caller.thread_state) python.print_error(NULL);
+    python.restore_lock(lock);
     return RAISED;
 }
 
 static outcome walk_python(const python_node *n, call_state *state) {
     if (state->tile) return walk_python_in_tile(n, state);
-    python.take_lock(state->caller.thread_state);
+    const int lock = python.ensure_lock();
     void *answer = python.call(n->function, "nn", state->values, state->scales);
+    if (!answer && !state->caller.thread_state) python.print_error(NULL);
     python.release(answer);
-    python.release_lock();
+    python.restore_lock(lock);
     return answer ? DONE : RAISED;
 }
 
@@ -410,6 +412,17 @@ EXPORT void *run_plan(const char *words, const char *const *arguments, intptr_t 
     python.take_lock(state.caller.thread_state);
     if (values != few) python.free(values);
     return result == DONE ? python.build("") : failure(result);
+}
+
+/* Any thread may call this, without Python's lock. It hears no signal, and prints any exception. */
+EXPORT bool run_plan_without_lock(const plan_head *plan, const int64_t *addresses) {
+    int64_t *values = python.malloc(plan->values * sizeof *values);
+    if (!values) return false;
+    memcpy(values, addresses, plan->arguments * sizeof *values);
+    call_state state = {{NULL, INT64_MAX}, values, NULL, NULL};
+    const outcome result = walk((const node *)(plan + 1), &state);
+    python.free(values);
+    return result == DONE;
 }
 
 #include "small/small_call.h"

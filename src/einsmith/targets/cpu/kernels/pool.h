@@ -52,6 +52,7 @@ typedef struct {
     void (*restore_lock)(int state);
     void (*fetch_error)(void **type, void **value, void **traceback);
     void (*restore_error)(void *type, void *value, void *traceback);
+    void (*print_error)(void *context);
     void *int_type, *memory_error;
     int64_t data_offset;   /* of the data pointer in a NumPy array object */
     pthread_t main_thread; /* the only one that runs signal handlers */
@@ -136,7 +137,7 @@ typedef struct {
 
 /* The thread that Python called on, which has released Python's lock. */
 typedef struct {
-    void *thread_state;
+    void *thread_state; /* It is NULL for a caller from outside Python. */
     int64_t next_signal_check;
 } caller;
 
