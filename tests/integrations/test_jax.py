@@ -1,6 +1,5 @@
 """JAX's arrays go in and come back without a copy."""
 
-
 import numpy as np
 import pytest
 from support import reference, run_python, small_integers
