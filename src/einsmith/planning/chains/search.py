@@ -28,7 +28,7 @@ _MOST_ORDERS, _MOST_TILED, _MOST_JUDGED, _PARTITIONS, _BEAM = 6, 3, 3, 2, 2
 _SMALL_STEP = 30  # A step with this many times less work than the largest is left out of the chain.
 _EXPOSED_SHARE = 0.5  # Arithmetic hides the rest of the traffic.
 _SPARED_SHARE = 0.7  # Tiles may spare so much of it, which should not count against an order.
-_WORTH_OF_MEMORY = 1.03  # Tiles may be so much slower, since they need no intermediates.
+_WORTH_OF_MEMORY = 1.08  # Tiles may be so much slower, since they need no intermediates.
 
 
 class _Chain(NamedTuple):
@@ -91,7 +91,10 @@ class ChainPlanner:
         ]
         ranked = sorted(tiled + untiled, key=lambda choice: choice.cycles)
         as_given = self._laid_out(given._replace(temporaries=set()), given.tiler.untiled())
-        return [as_given, *ranked[: min(1 + effort // 6, _MOST_JUDGED)]]
+        best = ranked[: min(1 + effort // 6, _MOST_JUDGED)]
+        if tiled and not any(run.tiling for choice in best for run in choice.runs):
+            best.append(min(tiled, key=lambda choice: choice.cycles))
+        return [as_given, *best]
 
     def _chain(self, statements: list[Statement], temporaries: set[str]) -> _Chain:
         early, late = self._small_first(statements)

@@ -115,10 +115,6 @@ class Tiler:
         written = [self._statements[at].output.tensor for at in members]
         own = frozenset(x for x in written if self._last_reads.get(x, inf) < members.stop)
         outer = [x for at in members for x in self._touched[at] if x.name not in own]
-        if not all(self._can_sum_in_parts(at) for at in members):
-            shared = [
-                x for x in shared if all(x in self._touched[at][-1].strides for at in members)
-            ]
 
         def harm(index: str) -> float:
             """A cut makes some tensors' runs shorter, and the others are read for each tile."""
@@ -132,11 +128,6 @@ class Tiler:
             runs = [x for blocks in options if (x := self._priced(members, own, dict(blocks)))]
             if runs:
                 yield min(runs, key=lambda run: run.traffic_cycles)
-
-    def _can_sum_in_parts(self, at: int) -> bool:
-        """The last step of such a sum runs the epilogue, which must have no summed index."""
-        statement = self._statements[at]
-        return all(set(x.indices) <= set(statement.output.indices) for x in statement.extras)
 
     def _blocks(self, members: range, order: list[str], room: float) -> Blocks:
         """Cuts the indices in turn, until the tiles are small enough and there are enough."""
