@@ -1,5 +1,6 @@
 """Statements and programs."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from math import inf
@@ -189,10 +190,27 @@ class Nest(Fused):
         return tuple([x.output for x in self.results if x.output.tensor not in self.local])
 
     @property
+    def boxes(self) -> dict[str, Access]:
+        """Returns the tensors in memory of which it takes one box, with the access that does."""
+        accesses = dict.fromkeys((*self.reads, *self.outputs))
+        uses = Counter(x.tensor for x in accesses)
+        return {
+            x.tensor: x
+            for x in accesses
+            if uses[x.tensor] == 1 and x.is_affine and not x.bounded
+            if all(Affine(y.terms).index or not y.terms for y in x.subscripts)
+        }
+
+    @property
     def origins(self) -> tuple[Access, ...]:
-        """Returns the first element of each tensor that is in memory."""
-        tensors = {x.tensor: x for x in (*self.reads, *self.outputs)}.values()
-        return tuple([Access(x.tensor, (Affine(),) * len(x.subscripts), x.dtype) for x in tensors])
+        """Returns the first element of each tensor that is in memory, or of its box."""
+        tensors, boxes = {x.tensor: x for x in (*self.reads, *self.outputs)}, self.boxes
+        return tuple(
+            Access(
+                name, tuple(Affine((), y.offset * (name in boxes)) for y in x.subscripts), x.dtype
+            )
+            for name, x in tensors.items()
+        )
 
 
 @dataclass(frozen=True, slots=True)

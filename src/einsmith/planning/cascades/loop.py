@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
+from itertools import compress, repeat
 from typing import NamedTuple
 
 import numpy as np
 
-from einsmith.ir import Affine, Constant, Fused, Sizes, Statement, Term
+from einsmith.ir import Access, Affine, Constant, Fused, Sizes, Statement, Term
 from einsmith.ir.layouts import Layout
 from einsmith.ir.sizes import Size
 from einsmith.ir.statements import REDUCTIONS
@@ -16,7 +17,7 @@ from einsmith.planning.cascades.repairs import OnePass
 from einsmith.planning.loops import LoopBuilder, Tile, tile_of
 from einsmith.planning.nests import nest_of
 from einsmith.planning.plan import NOTHING, Deferred, PlanNode, When, in_order
-from einsmith.planning.rewriting import substitute, substituted
+from einsmith.planning.rewriting import map_accesses, substitute, substituted
 
 _MOST_TILES_SAMPLED = 64
 
@@ -101,26 +102,47 @@ class _Builder:
             statements.append(statement)
 
         def body(inner: Tile) -> PlanNode:
-            return self._launches(tile_of(statements, outer | inner, self._own, self._tensors))
+            return self._launches(self._tile_of(statements, outer | inner, self._own))
 
         summed = {x: self._blocks[x] for x in region.rows if x in region.summed}
         return in_order([self._launches(clearings), self._loops.in_order(summed, body)])
 
     def _in_one_pass(self, rows: Tile) -> PlanNode:
-        one_pass, tensors = self._cascade.one_pass, self._tensors
+        one_pass = self._cascade.one_pass
         assert one_pass
-        tiled = tile_of([*self._start, *self._body, *one_pass.end], rows, self._own, tensors)
+        tiled = self._tile_of([*self._start, *self._body, *one_pass.end], rows, self._own)
         first, last = len(self._start), len(self._start) + len(self._body)
         column, start, body, end = one_pass.column, tiled[:first], tiled[first:last], tiled[last:]
         wide = {x.output.tensor for x in body if column in x.output.indices}
         lasting = {x.output.tensor for x in start}
 
         def turn(columns: Affine) -> PlanNode:
-            node = self._launches(tile_of(body, {column: columns}, wide, tensors), lasting)
+            node = self._launches(self._tile_of(body, {column: columns}, wide), lasting)
             return self._unless_masked(rows | {column: columns}, node)
 
         turns = self._loops.tiled(column, self._blocks[column], turn)
         return in_order([self._launches(start, lasting), turns, self._launches(end, lasting)])
+
+    def _tile_of(self, statements: list[Statement], tile: Tile, own: set[str]) -> list[Statement]:
+        """The buffers lose their axes of one element, so that a nest can keep them in registers."""
+        layouts = self._tensors.layouts
+        known, tiled = set(layouts), tile_of(statements, tile, own, self._tensors)
+        known.update(
+            y.tensor for x in tiled for y in accesses_of(x) if y.bounded or not y.is_affine
+        )
+        axes = {}
+        for name in layouts.keys() - known:
+            shape, strides, dtype = layouts[name]
+            axes[name] = [extent > 1 for extent in shape]
+            layouts[name] = Layout(
+                *(tuple(compress(x, axes[name])) for x in (shape, strides)), dtype
+            )
+
+        def squeezed(access: Access) -> Access:
+            kept = axes.get(access.tensor, repeat(True))
+            return replace(access, subscripts=tuple(compress(access.subscripts, kept)))
+
+        return [map_accesses(statement, squeezed) for statement in tiled]
 
     def _unless_masked(self, tile: Tile, node: PlanNode) -> PlanNode:
         bounds, sizes = self._cascade.mask.bounds, self._tensors.sizes

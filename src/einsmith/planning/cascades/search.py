@@ -20,8 +20,8 @@ from einsmith.planning.temporaries import Tensors
 
 _LONGEST_PROGRAM = 256
 _MOST_OWN_BYTES = 12 << 20  # This is for each thread. Its kernels' blocks take the rest of 16 MiB.
-_WHOLE_ROWS = (64, 128)
-_ONE_PASS_TILES = ((48, 48), (48, 192), (96, 192))  # Each has its rows and its columns.
+_WHOLE_ROWS = (32, 128)
+_ONE_PASS_TILES = ((32, 32), (64, 64), (64, 160))  # Each has its rows and its columns.
 _LEAST_POINTS = 8192  # A tile of fewer takes in more of the batch.
 _VECTOR_ROWS = 16
 _WIDE_TENSORS = 4  # About so many are alive at once.

@@ -163,12 +163,10 @@ class CpuTarget(Target):
     def loop_nest(
         self, statement: Statement | Nest, sizes: Sizes, layouts: Layouts
     ) -> "NestSchedule | None":
-        from einsmith.targets.cpu.nest.choose import nest_candidates
+        from einsmith.targets.cpu.nest.boxes import best_nest
 
         assert isinstance(statement, Nest)
-        return next(
-            iter(nest_candidates(statement, sizes, layouts, self.machine, self.threads)), None
-        )
+        return best_nest(statement, sizes, layouts, self.machine, self.threads)
 
     def pad(self, view: PadView) -> pad.PadSchedule:
         return pad.schedule_for(self.machine.costs, view, self.threads)

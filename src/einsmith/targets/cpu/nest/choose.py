@@ -102,6 +102,11 @@ class _Chooser:
         points = prod(int(x.extent) for x in tilings[0].dimensions)
         if points < _TASKS_PER_THREAD * self._lanes * threads or not tilings[0].dimensions:
             tilings += [x for x in [_along(whole, indices, True)] if x.in_parts]
+        if (
+            self._threads == 1
+            and sum(map(self._touched_bytes, whole.arrays)) <= self._machine.l2_bytes // 2
+        ):
+            yield self._scheduled(whole, None)  # A tile of a loop may need no tiles of its own.
         for tiling in tilings:
             for across in (None, *range(len(tiling.dimensions))):
                 is_long = across is None or tiling.dimensions[across].extent >= self._lanes

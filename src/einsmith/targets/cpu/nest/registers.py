@@ -56,6 +56,9 @@ def best_registers(
     natural = sorted(stage.kept, key=lambda x: -spacing.get(x, 0))
     indices = [x for x in stage.indices if tiling.length(stage, x) > 1]
     indices.sort(key=lambda x: (tiling.length(stage, x) < tiling.lanes, spacing.get(x, inf)))
+    moves = [x.access for x in (*stage.loads, *stage.writes)]
+    if adjacent := [x for x in indices if _is_adjacent(tiling, stage, moves, x)]:
+        indices, vector = adjacent, vector if vector in adjacent else None
     choices = []
     for index in [vector] if vector else indices[:_MOST_VECTORS_TRIED] or [None]:
         inner = sorted(natural, key=lambda x: x == index)
@@ -63,6 +66,12 @@ def best_registers(
             own = replace(stage, kept=order, vector=index)
             choices.append(_Turns(tiling, own, stage, machine, packable).best())
     return min(choices, key=lambda x: x.cycles)
+
+
+def _is_adjacent(tiling: Tiling, stage: Stage, moves: list[Access], index: str) -> bool:
+    """Whether whole vectors along a kept index need no lane moved by itself."""
+    is_long = index in stage.kept and tiling.length(stage, index) >= 2 * tiling.lanes
+    return is_long and all(step_of(tiling, x, index) in (0, x.dtype.itemsize) for x in moves)
 
 
 def _transposing_cycles(machine: Machine) -> float:
@@ -355,4 +364,9 @@ class _Turns:
         waiting = rounds * steps * self._machine.costs.core.latency_cycles
         waiting *= min(1, chain / self._costs.overlap_cycles)
         spilled = max(0, sums - self._machine.isa.accumulators) * self._costs.spill_cycles
+        held = min(
+            [copies.get(x, 1) for y in self._sums[path] for x in y if copies.get(x, 1) > 1] or [0]
+        )
+        if path in self._products and sums + held + 1 >= self._machine.isa.accumulators * 4 // 3:
+            spilled += self._costs.spill_cycles  # No register is left for the compiler.
         return max(cycles, waiting) + rounds * steps * spilled
