@@ -26,7 +26,8 @@ MOST_MEMORIES = 1024  # An intermediate of more times the memory would take days
 _EFFICIENT_EXTENT = 32  # Products run slowly on less, so another index is cut first.
 _MULTIPLY_ADDS_PER_READ = 8
 _MOST_DIVISORS_TRIED = 1024
-_LEAST_CHAIN = 200_000  # Fewer multiplications cannot repay even a look at their tiles.
+# Fewer multiplications than this, times the square of the statements, cannot repay a look at tiles.
+_LEAST_CHAIN = 100_000
 
 Statements = list[Statement | Fused]
 
@@ -146,7 +147,8 @@ class Slicer:
 
     def _in_cache(self, statements: Statements, among: Statements) -> PlanNode:
         """Offers each chain of statements that fit in memory to be tiled for the cache."""
-        is_long = len(statements) > 1 and multiplications_in(statements, self._sizes) > _LEAST_CHAIN
+        least = _LEAST_CHAIN * len(statements) ** 2
+        is_long = len(statements) > 1 and multiplications_in(statements, self._sizes) > least
         if not (is_long and self._most_elements is None and self._loops.target.in_tile):
             return self._arrange(statements)
         from einsmith.planning.chains.search import ChainPlanner
