@@ -199,6 +199,13 @@ def test_errors_name_the_place():
         es.BlockSparse({}, [3, 5])
 
 
+@pytest.mark.slow
+def test_a_notebook_shows_the_explanation():
+    a = es.BlockSparse({(0, 1): np.ones((3, 4))}, [[3, 5], [4, 4]])
+    for x in (a, a.with_data(a.data.astype(int)), es.BlockSparse({}, a.sizes)):
+        assert "products" in es.explain("ij,kj->ik", x, x)._repr_html_()
+
+
 def test_without_a_compiler():
     code = """
         import numpy as np, einsmith as es

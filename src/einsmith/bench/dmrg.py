@@ -48,7 +48,7 @@ _WIDTHS = 3  # Each model and step is drawn once from each of so many ranges of 
 
 
 @dataclass(frozen=True)
-class _Step:
+class _SweepStep:
     name: str
     text: str
     legs: dict[str, Leg]
@@ -192,7 +192,7 @@ def _bond(site: Leg, sites: int, widest: float, spread: float, draw: random.Rand
     return {x: max(1, size) for x, size in sizes.items() if size or weights[x] > 0.05}
 
 
-def races(seed: int) -> Iterator[_Step]:
+def races(seed: int) -> Iterator[_SweepStep]:
     draw = random.Random(seed)
     for (model, (site, bond)), step, part in product(_MODELS.items(), _STEPS, range(_WIDTHS)):
         widest = _WIDEST_BLOCK ** ((part + draw.random()) / _WIDTHS)
@@ -202,4 +202,4 @@ def races(seed: int) -> Iterator[_Step]:
             legs[ket] = legs[bra] = _bond(site, sites, widest, spread, draw)
         dtype = draw.choice(("float64", "float64", "float64", "complex128"))
         name = f"{model}-{step}-{max(legs['a'].values())}" + "-complex" * (dtype != "float64")
-        yield _Step(name, draw.choice(_STEPS[step]), legs, dtype)
+        yield _SweepStep(name, draw.choice(_STEPS[step]), legs, dtype)

@@ -31,7 +31,7 @@ Cuts = Mapping[str, tuple[int, ...]]  # Each index has the extents of its blocks
 AnyLayout = BlockLayout | Layout
 
 
-class Blocks(NamedTuple):
+class LabelledBlocks(NamedTuple):
     """Some blocks of a tensor, with a distinct index for each axis."""
 
     labels: Labels
@@ -49,7 +49,7 @@ class Blocks(NamedTuple):
     def axis_of(self, index: str) -> int:
         return self.labels.index(index) if index in self.labels else -1
 
-    def taken(self, rows: Array) -> "Blocks":
+    def taken(self, rows: Array) -> "LabelledBlocks":
         own = self.layout
         return self._replace(
             layout=BlockLayout(own.sizes, own.keys[rows], own.table[rows], own.elements)
@@ -61,9 +61,9 @@ class BlockProducts:
     """One step. Block `n` of C sums the products from `starts[n]` up to `starts[n + 1]`."""
 
     statement: Statement
-    a: Blocks
-    b: Blocks  # A step with one factor has a single block here, of rank 0.
-    c: Blocks
+    a: LabelledBlocks
+    b: LabelledBlocks  # A step with one factor has a single block here, of rank 0.
+    c: LabelledBlocks
     in_a: Array  # Each product has the number of its block in A, and in B.
     in_b: Array
     starts: Array
@@ -85,7 +85,7 @@ class BlockProducts:
         return tables + 3 * self.in_a.nbytes
 
 
-_ONE = Blocks((), BlockLayout.packed((), np.zeros((1, 0), np.int64)))
+_ONE = LabelledBlocks((), BlockLayout.packed((), np.zeros((1, 0), np.int64)))
 
 
 def cuts_of(tensors: Iterable[tuple[str, Labels, object]]) -> Cuts:
@@ -175,10 +175,10 @@ def _without_repeats(
     return distinct, BlockLayout(own, layout.keys[rows][:, axes], table[rows], layout.elements)
 
 
-def _cut(labels: Labels, layout: AnyLayout, partner: Blocks, cuts: Cuts) -> Blocks:
+def _cut(labels: Labels, layout: AnyLayout, partner: LabelledBlocks, cuts: Cuts) -> LabelledBlocks:
     """Of a dense tensor it returns only the blocks that meet one of its partner's."""
     if isinstance(layout, BlockLayout):
-        return Blocks(labels, layout)
+        return LabelledBlocks(labels, layout)
     shared = [index for index in labels if index in partner.labels]
     _, rows = np.unique(partner.codes(shared, cuts), return_index=True)
     free = [np.flatnonzero(cuts[index]) for index in labels if index not in shared]
@@ -188,7 +188,9 @@ def _cut(labels: Labels, layout: AnyLayout, partner: Blocks, cuts: Cuts) -> Bloc
     for axis, index in enumerate(labels):
         at = partner.axis_of(index)
         keys[:, axis] = (next(others) if at < 0 else partner.layout.keys[grid[0], at]).ravel()
-    return Blocks(labels, BlockLayout.within(layout, tuple([cuts[x] for x in labels]), keys))
+    return LabelledBlocks(
+        labels, BlockLayout.within(layout, tuple([cuts[x] for x in labels]), keys)
+    )
 
 
 def _check_count(products: int) -> None:
@@ -206,7 +208,7 @@ def _products(
     cuts: Cuts,
 ) -> BlockProducts:
     first, (b_labels, b_layout) = (*factors, _ONE)[:2]
-    partner = Blocks(b_labels, b_layout) if isinstance(b_layout, BlockLayout) else _ONE
+    partner = LabelledBlocks(b_labels, b_layout) if isinstance(b_layout, BlockLayout) else _ONE
     b = _cut(b_labels, b_layout, a := _cut(*first, partner, cuts), cuts)
     shared = [index for index in a.labels if index in b.labels]
     in_a, in_b = _matches(a.codes(shared, cuts), b.codes(shared, cuts))
@@ -224,11 +226,11 @@ def _products(
     both = np.concatenate([a.layout.keys[in_a[firsts]], b.layout.keys[in_b[firsts]]], 1)
     keys = both.take(list(map((a.labels + b.labels).index, labels)), 1)
     if isinstance(place, BlockLayout):
-        c = _among(Blocks(labels, place), codes[firsts], keys, cuts)
+        c = _among(LabelledBlocks(labels, place), codes[firsts], keys, cuts)
     elif place:
-        c = Blocks(labels, BlockLayout.within(place, sizes, keys))
+        c = LabelledBlocks(labels, BlockLayout.within(place, sizes, keys))
     else:
-        c = Blocks(labels, BlockLayout.packed(sizes, keys))
+        c = LabelledBlocks(labels, BlockLayout.packed(sizes, keys))
     own_axes = [axis for axis, index in enumerate(b.labels) if index not in shared]
     columns = b.layout.extents.take(own_axes, 1).prod(1, float)
     multiply_adds = a.layout.extents.prod(1, float)[in_a] * columns[in_b]
@@ -246,7 +248,7 @@ def _matches(first: Array, second: Array) -> tuple[Array, Array]:
     return np.arange(len(first)).repeat(counts), order[np.arange(total) + shifts]
 
 
-def _among(out: Blocks, codes: Array, keys: Array, cuts: Cuts) -> Blocks:
+def _among(out: LabelledBlocks, codes: Array, keys: Array, cuts: Cuts) -> LabelledBlocks:
     found, rows = _matches(codes, out.codes(out.labels, cuts))
     if len(found) < len(codes):
         missing = tuple(np.delete(keys, found, 0)[0].tolist())

@@ -1,13 +1,18 @@
 """Finds the products of a tensor with itself whose results are symmetric or Hermitian."""
 
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from itertools import pairwise
 from math import prod
 from typing import NamedTuple
 
-from einsmith.ir import Sizes, Statement
+from einsmith.ir import Apply, Fused, Sizes, Statement
 from einsmith.ir.dtypes import DType
 from einsmith.ir.layouts import Layouts
 from einsmith.ir.statements import TOTAL
 from einsmith.planning.view import Axis, View, index_strides, merge_axes
+
+_CONJUGATE = Apply("conj", (TOTAL,))
 
 
 class SymmetricView(NamedTuple):
@@ -77,3 +82,28 @@ def symmetric_view(
         groups[group] += [Axis((index,), sizes[index], strides)] * (sizes[index] != 1)
     batch, side, k = map(merge_axes, groups)
     return SymmetricView(batch, side, k, direct, (first.conjugate, second.conjugate))
+
+
+def without_conjugate_copies(
+    statements: list[Statement | Fused],
+    kept: Collection[str],
+    is_halved: Callable[[Statement], bool],
+) -> list[Statement | Fused]:
+    """Index notation copies `conj(a[i,k])`, which would hide that its product is Hermitian."""
+    for at, (copy, reader) in enumerate(pairwise(statements)):
+        if not (isinstance(copy, Statement) and isinstance(reader, Statement)):
+            continue
+        if copy.epilogue != _CONJUGATE or len(copy.factors) != 1 or copy.accumulates:
+            continue
+        (source,), name = copy.factors, copy.output.tensor
+        uses = [x for each in statements for x in (*each.reads, *each.outputs) if x.tensor == name]
+        is_plain = replace(source, tensor=name) == copy.output and not source.bounded
+        if is_plain and name not in kept and len(uses) == 2 and copy.output in reader.factors:
+            factors = [
+                replace(source, conjugate=True) if x == copy.output else x for x in reader.factors
+            ]
+            product = replace(reader, terms=(replace(reader.terms[0], factors=tuple(factors)),))
+            if product.output.tensor != source.tensor and is_halved(product):
+                rest = [*statements[:at], product, *statements[at + 2 :]]
+                return without_conjugate_copies(rest, kept, is_halved)
+    return statements

@@ -7,6 +7,7 @@ from typing import Any
 from einsmith.frontends.subscripts import Subscripts
 from einsmith.ir.dtypes import name_of
 from einsmith.planning.blocks import BlockProducts
+from einsmith.reports.explanation.cpu import roofline_for
 from einsmith.reports.explanation.plans import explain
 from einsmith.reports.explanation.report import Explanation, Lines, Section, prediction_lines
 from einsmith.reports.facts import Facts
@@ -39,7 +40,8 @@ def _explain_blocks(call: BlockCall) -> Explanation:
         facts |= _schedule_facts(launch.schedule)
     for number, facts in enumerate(steps, 1):
         sections.append((f"Step {number}: {facts['statement']}", list(_lines(facts))))
-    data = {"problem": text, "sizes": dict(sizes), "dtype": name_of(call.dtype), "target": "cpu"}
+    data: Facts = {"problem": text, "sizes": dict(sizes), "dtype": name_of(call.dtype)}
+    data["roofline"] = roofline_for(call.dtype, call.work.place.threads)
     seconds = sum(facts.get("predicted_seconds", 0) for facts in steps)
     return Explanation.of(sections, data | {"predicted_seconds": seconds, "steps": steps})
 
@@ -50,6 +52,8 @@ def _step_facts(step: BlockProducts, call: BlockCall) -> Facts:
     return {
         "statement": str(statement),
         "route": "numpy",
+        "traffic_bytes": 0,  # NumPy's steps have no prediction.
+        "rejected": [],
         "products": len(step.in_a),
         "result_blocks": len(step.c.layout),
         "largest_product": int(step.multiply_adds.max(initial=0)),

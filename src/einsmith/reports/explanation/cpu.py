@@ -4,7 +4,7 @@ from math import prod
 from typing import Any
 
 from einsmith.ir import Fused
-from einsmith.ir.dtypes import summed_in
+from einsmith.ir.dtypes import DType, summed_in
 from einsmith.planning.plan import Launch, Plan, tile_threads
 from einsmith.reports.explanation.fused import fused_facts, fused_lines
 from einsmith.reports.explanation.report import (
@@ -30,16 +30,17 @@ from einsmith.units import format_bytes, format_seconds
 
 def explain_for_cpu(plan: Plan) -> Explanation:
     threads, has_kernels = plan.target.traits.threads, isinstance(plan.target, CpuTarget)
-    heading = {"target": "cpu", "has_kernels": has_kernels, "roofline": _roofline(plan, threads)}
+    roofline = roofline_for(plan.layouts[plan.workload.program.outputs[0]].dtype, threads)
+    heading = {"target": "cpu", "has_kernels": has_kernels, "roofline": roofline}
     in_tiles = tile_threads(plan.root)
     return report(
         plan, heading, lambda x: _step_facts(1 if x in in_tiles else threads, x), _step_lines
     )
 
 
-def _roofline(plan: Plan, threads: int) -> Facts:
+def roofline_for(result_type: DType, threads: int) -> Facts:
     """The rates that the cost model assumes."""
-    machine, dtype = this_machine(), summed_in(plan.layouts[plan.workload.program.outputs[0]].dtype)
+    machine, dtype = this_machine(), summed_in(result_type)
     lanes = machine.isa.vector_bytes / dtype.itemsize * (2 if dtype.kind == "c" else 1)
     gigacycles, memory = machine.gigahertz * threads, machine.costs.memory
     levels = {"memory": memory.dram, "L3": memory.l3, "L2": memory.l2}

@@ -15,8 +15,8 @@ from einsmith.ir.layouts import Layout, Shape
 from einsmith.planning.blocks import (
     AnyLayout,
     BlockProducts,
-    Blocks,
     Cuts,
+    LabelledBlocks,
     block_plan,
     block_steps,
     cuts_of,
@@ -251,7 +251,7 @@ def _on_numpy(steps: Sequence[BlockProducts], memories: Sequence[Array]) -> Arra
     return tensors[RESULT]
 
 
-def _block(memory: Array, blocks: Blocks, number: Any) -> Array:
+def _block(memory: Array, blocks: LabelledBlocks, number: Any) -> Array:
     """The offset may be negative, in a reversed view."""
     own, size = blocks.layout, memory.itemsize
     shape, strides = own.extents[number].tolist(), (own.strides[number] * size).tolist()

@@ -74,7 +74,7 @@ class BlockSparse:
     @property
     def blocks(self) -> Mapping[Key, Array]:
         """The stored blocks by their keys, as views of `data`."""
-        return _Blocks(self._layout, self._data)
+        return _BlockViews(self._layout, self._data)
 
     def with_data(self, data: Any) -> "BlockSparse":
         """Returns a tensor with the same blocks, whose elements are those of that vector."""
@@ -112,7 +112,7 @@ def _restored(blocks: Mapping[Key, Array], sizes: BlockSizes, dtype: DType) -> B
     return BlockSparse(blocks, sizes, dtype=dtype)
 
 
-class _Blocks(Mapping[Key, Array]):
+class _BlockViews(Mapping[Key, Array]):
     """A view is made only when it is asked for. A stored block may be assigned to."""
 
     def __init__(self, layout: BlockLayout, data: Array) -> None:
