@@ -257,3 +257,9 @@ def test_an_export_takes_the_direct_method(tmp_path):
     kernel = es.compile(LAYER, sizes, dtype="float32", precision="fast")
     assert "Winograd" in kernel.explain()
     assert not any("inograd" in path.read_text() for path in kernel.export(tmp_path))
+
+
+def test_a_hermitian_result_keeps_its_greater_saving():
+    a = np.ones((600, 600), "complex64")
+    explained = es.explain("ik,jk->ij", a, a, conj=[False, True], precision="fast")
+    assert explained.data["steps"][0]["route"] == "symmetric"

@@ -24,6 +24,7 @@ from einsmith.planning.lowering import Lowered
 from einsmith.planning.overlap_save import overlap_save
 from einsmith.planning.padding import has_windows, sliding_axes
 from einsmith.planning.plan import Launch, PlanNode, Transform
+from einsmith.planning.symmetry import mirrored_indices
 from einsmith.planning.target import Target
 from einsmith.planning.temporaries import Tensors
 from einsmith.planning.view import make_view
@@ -83,6 +84,8 @@ def _fast_form(
 
     is_large = multiplications_in([statement], tensors.sizes) >= _FEWEST_PRODUCTS
     if not (is_large and isinstance(statement, Statement) and len(statement.factors) == 2):
+        return _Form(inf, [])
+    if mirrored_indices(statement):  # Computing half of the result saves more, and is exact.
         return _Form(inf, [])
     whole, pieces = marked(statement), with_sum_in_parts(statement, tensors, target)
     forms = [min(marked(x), _direct_form(x, tensors, target), key=_CYCLES) for x in pieces]
