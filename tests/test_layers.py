@@ -12,7 +12,7 @@ import pytest
 
 SOURCE = Path(__file__).parents[1] / "src" / "einsmith"
 LAYERS = [
-    "extras files integers units version",
+    "extras files imports integers units version",
     "ir",
     "frontends",
     "toolchain",
@@ -25,8 +25,8 @@ LAYERS = [
     "api shapes",
     "models",
     "igemm mapper micro",
-    "__init__",
     "integrations",
+    "__init__",
     "bench",
     "cli __main__",
 ]

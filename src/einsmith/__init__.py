@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     )
     from einsmith.api.convolutions import conv, conv_transpose
     from einsmith.api.kernel import Kernel, compile
+    from einsmith.integrations.switch.block import accelerate
     from einsmith.mapper.api import map
     from einsmith.micro.model import QuantizedModel, quantize
     from einsmith.reports.profiling.report import profile
@@ -33,6 +34,7 @@ __all__ = [
     "BlockSparse",
     "Kernel",
     "QuantizedModel",
+    "accelerate",
     "compile",
     "contract",
     "conv",
@@ -53,6 +55,7 @@ _HOMES = {
     "api.contractions": ("contract", "einsum", "einsum_path", "explain", "tensordot", "transpose"),
     "api.convolutions": ("conv", "conv_transpose"),
     "api.kernel": ("Kernel", "compile"),
+    "integrations.switch.block": ("accelerate",),
     "mapper.api": ("map",),
     "reports.profiling.report": ("profile",),
     "micro.model": ("QuantizedModel", "quantize"),

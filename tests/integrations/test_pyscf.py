@@ -2,12 +2,15 @@
 
 import subprocess
 import sys
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
 import pytest
+from switching import taking_all
 
 import einsmith
+from einsmith.integrations.switch import for_pyscf, triples
 from einsmith.runtime import plan_cache
 from einsmith.runtime.cpu import native
 
@@ -73,7 +76,49 @@ def test_uninstall_restores_the_backend():
     for _ in range(2):
         einsmith.integrations.pyscf.install()
     einsmith.integrations.pyscf.uninstall()
-    assert before == (helper.EINSUM_BACKEND, helper.pytblis)
+    assert before == (helper.EINSUM_BACKEND, getattr(helper, "pytblis", None))
+
+
+def test_installing_outlasts_a_block(installed):
+    with einsmith.accelerate():
+        pass
+    assert pyscf.lib.numpy_helper.EINSUM_BACKEND == "pytblis"
+
+
+@pytest.mark.parametrize("unit", [1.0, 1j])
+def test_matrix_products(monkeypatch, unit):
+    monkeypatch.setattr(for_pyscf, "_LEAST_PRODUCTS", 0)
+    a, b = np.arange(30).reshape(5, 6) * unit, np.arange(42).reshape(7, 6).T * unit
+    c = np.ones((5, 7)) * unit
+    with taking_all() as report:
+        assert np.array_equal(pyscf.lib.dot(a, b), a @ b)
+        assert pyscf.lib.dot(a, b, 2, c, -1) is c
+    assert np.array_equal(c, 2 * a @ b - unit)
+    assert report.taken == {"pyscf.lib.dot": 2}
+
+
+@pytest.mark.parametrize(
+    "method", ["ccsd_t", *(pytest.param(x, marks=pytest.mark.slow) for x in ("uccsd_t", "gccsd_t"))]
+)
+def test_the_default_solver_and_its_triples(monkeypatch, method):
+    """The orbitals are not converged, so that the Fock matrix has its part."""
+    monkeypatch.setattr(for_pyscf, "_LEAST_PRODUCTS", 0)
+    monkeypatch.setattr(triples, "_LEAST_PRODUCTS", 0)
+    monkeypatch.setattr(triples, "_MOST_TILE", 3)
+    spin = int(method != "ccsd_t")
+    field = pyscf.M(atom=WATER, basis="6-31g", spin=spin, charge=spin, verbose=0).HF()
+    field.run(max_cycle=2)
+
+    def energies():
+        solver = pyscf.cc.CCSD(field.to_ghf() if method == "gccsd_t" else field).run(max_cycle=2)
+        return solver.e_corr, solver.ccsd_t()
+
+    import_module("pyscf.cc")
+    theirs = energies()
+    with taking_all() as report:
+        assert energies() == pytest.approx(theirs, abs=1e-12)
+    assert report.taken[f"pyscf.cc.{method}"] == 1
+    assert method == "gccsd_t" or report.taken["pyscf.lib.dot"]
 
 
 @pytest.mark.slow

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 import einsmith
+from einsmith.cli.accelerate import accelerate
 from einsmith.cli.bench import bench
 from einsmith.cli.doctor import doctor
 from einsmith.cli.igemm import igemm
@@ -21,6 +22,10 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
+)
+# All that follows the script's name is the script's own.
+app.command(context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False})(
+    accelerate
 )
 for command in (bench, explain, emit, tune, map_command, quantize, doctor):
     app.command(command.__name__.removesuffix("_command"))(command)

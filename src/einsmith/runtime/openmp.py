@@ -1,6 +1,6 @@
-"""Lends PyTorch's OpenMP threads to the pool.
+"""Lends PyTorch's or PySCF's OpenMP threads to the pool.
 
-They spin after each of PyTorch's operators, on the very cores that our own helpers would need.
+They spin after each of that library's calls, on the very cores that our own helpers would need.
 """
 
 import ctypes
@@ -20,10 +20,21 @@ team = (ctypes.c_void_p * len(_ENTRY_POINTS))()  # `team` in pool.h
 
 @cache
 def borrow_from_pytorch() -> None:
-    """GNU's runtime waits for ever in the child of a fork, so that keeps to our own threads."""
+    with suppress(AttributeError):
+        borrow_from(sys.modules["torch._C"].__file__)
+
+
+@cache
+def borrow_from(path: str) -> None:
+    """Takes the runtime that a loaded library uses, unless one has been borrowed already.
+
+    GNU's runtime waits for ever in the child of a fork, so that keeps to our own threads.
+    """
+    if team[0]:
+        return
     with suppress(OSError, AttributeError), open("/proc/self/stat", "rb") as status:
         flags = int(status.read().rpartition(b")")[2].split()[6])
-        library = ctypes.CDLL(sys.modules["torch._C"].__file__)
+        library = ctypes.CDLL(path)
         functions = [getattr(library, name) for name in _ENTRY_POINTS]
         if not flags & _FORKED_WITHOUT_EXEC and not _is_crowded(library):
             team[:] = [ctypes.cast(function, ctypes.c_void_p) for function in functions]

@@ -5,50 +5,17 @@ call. Importing threadpoolctl takes time and changes the environment, so we regi
 program imports it.
 """
 
-import sys
-from collections.abc import Sequence
-from importlib.machinery import ModuleSpec
-from types import ModuleType
+from functools import partial
+from typing import Any
 
-_MODULE = "threadpoolctl"
+from einsmith.imports import ImportWatcher
 
 
 def register_when_imported(version: str) -> None:
-    if sys.modules.get(_MODULE):
-        _register(version)
-    else:
-        sys.meta_path.insert(0, _ImportWatcher(version))
+    ImportWatcher("threadpoolctl", partial(_register, version))
 
 
-class _ImportWatcher:
-    """Leaves finding and loading to the other finders, and only adds a step after them."""
-
-    def __init__(self, version: str) -> None:
-        self._version = version
-
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        if name != _MODULE:
-            return None
-        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
-        specs = (x.find_spec(name, path, target) for x in later if hasattr(x, "find_spec"))
-        spec = next(filter(None, specs), None)
-        if spec and spec.loader:
-            execute = spec.loader.exec_module
-
-            def execute_and_register(module: ModuleType) -> None:
-                execute(module)
-                if module.__name__ == _MODULE:  # A zip file's modules share one loader.
-                    _register(self._version)
-
-            spec.loader.exec_module = execute_and_register  # type: ignore[method-assign]
-        return spec
-
-
-def _register(version: str) -> None:
-    import threadpoolctl
-
+def _register(version: str, threadpoolctl: Any) -> None:
     if not hasattr(threadpoolctl, "register"):  # Another package may bring its own old copy.
         return
 

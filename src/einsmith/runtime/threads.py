@@ -9,6 +9,7 @@ MAX_THREADS = 256  # It is as in pool.h.
 
 _chosen: int | None = None
 _limit = MAX_THREADS  # threadpoolctl sets this.
+_host_limits: dict[str, int] = {}  # These are of the libraries whose calls `accelerate` takes.
 
 
 def set_num_threads(count: int | None) -> None:
@@ -26,9 +27,21 @@ def limit_threads(count: int) -> None:
     """Sets threadpoolctl's limit, which it lifts by setting the old number again."""
     global _limit
     unlimited = min(_chosen or _from_environment(), MAX_THREADS)
-    before = min(unlimited, _limit)
+    before = get_num_threads()
     _limit = count if 0 < count < unlimited else MAX_THREADS
-    if (after := min(unlimited, _limit)) != before:
+    _switch_from(before)
+
+
+def follow_host(library: str, count: int = MAX_THREADS) -> None:
+    """Keeps to the threads that another library may use. With no count it lifts that limit."""
+    if _host_limits.get(library, MAX_THREADS) != count:
+        before = get_num_threads()
+        _host_limits[library] = count
+        _switch_from(before)
+
+
+def _switch_from(before: int) -> None:
+    if (after := get_num_threads()) != before:
         plan_cache.switch_threads(before, after)
 
 
@@ -37,9 +50,9 @@ def get_num_threads() -> int:
 
     That is the number given to `set_num_threads`, else `EINSMITH_NUM_THREADS`, else the cores that
     this process may run on, or its CPU quota or `OMP_NUM_THREADS` if that is fewer. A limit set
-    through threadpoolctl lowers it.
+    through threadpoolctl lowers it, and so does that of a library whose calls `accelerate` takes.
     """
-    return min(_chosen or _from_environment(), _limit)
+    return min(_chosen or _from_environment(), _limit, *_host_limits.values())
 
 
 def _from_environment() -> int:

@@ -50,6 +50,14 @@ class TorchState:
         tables = [getattr(getattr(x, "counter", None), "flop_registry", None) for x in modes]
         return [table for table in tables if table is not None]
 
+    def has_own_kernel(self, operator: str, key: str) -> bool:
+        """Whether an operator has a kernel for that dispatch key itself, and no composite one."""
+        return bool(self.torch._C._dispatch_has_kernel_for_dispatch_key(operator, key))
+
+    def withdraw(self, library: Any) -> None:
+        """Takes back a `torch.library.Library`'s kernels now, and not when it is collected."""
+        library._destroy()
+
     def stream_getter(self) -> Callable[[int], int]:
         """Returns what gives a GPU's current stream. The public function builds an object."""
         getter: Callable[[int], int] = self.torch._C._cuda_getCurrentRawStream

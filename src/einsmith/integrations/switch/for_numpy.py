@@ -1,0 +1,69 @@
+"""NumPy's `einsum` and `tensordot`, which opt_einsum and many others call."""
+
+import os
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+
+from einsmith.integrations.switch.contractions import (
+    HostContraction,
+    HostTensordot,
+    parsed,
+    places_of_operands,
+    text_of,
+    with_operands,
+)
+from einsmith.integrations.switch.hooks import put_before
+
+_BLAS_LIMITS = ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+
+
+class _Einsum(HostContraction):
+    name = "numpy.einsum"
+
+    def read(self, *arguments: Any, out: Any = None, **options: Any) -> Any:
+        request: Any = text_of(arguments)
+        if out is not None:
+            if type(out) is not np.ndarray:
+                raise TypeError("only NumPy can write there")
+            request = request, out.shape, out.strides, out.dtype
+        if options:
+            request = request, repr(options)
+        return request, arguments[places_of_operands(arguments)], (arguments, out, options)
+
+    def subscripts(self, details: Any, arrays: Sequence[Any]) -> Any:
+        return parsed(details[0])
+
+    def method(self, details: Any) -> str:
+        return "LOOP" if details[2].get("optimize", False) is False else "MATRICES"
+
+    def in_miniature(self, details: Any, arrays: Sequence[Any], corners: Sequence[Any]) -> Any:
+        arguments, out, options = details
+        if options.get("order") in ("A", "a", b"A", b"a"):
+            raise ValueError("the corners do not show whether the arrays are contiguous")
+        if out is not None:
+            if out.shape != self.equation(details, arrays).output_shape:
+                raise ValueError("NumPy may broadcast into out")
+            shape = self.equation(details, corners).output_shape
+            options = options | {"out": np.empty(shape, out.dtype)}
+        if (optimize := options.get("optimize", False)) is not False:
+            options = options | {"optimize": np.einsum_path(*arguments, optimize=optimize)[0]}
+        return self.host(*with_operands(arguments, corners), **options)
+
+
+class _Tensordot(HostTensordot):
+    name = "numpy.tensordot"
+
+
+def hook(numpy: Any, undo: ExitStack) -> None:
+    """The hooks are behind `__array_function__`, so other libraries' arrays never reach them."""
+    for function, kind in ((numpy.einsum, _Einsum), (numpy.tensordot, _Tensordot)):
+        put_before(getattr(function, "_implementation", None), kind.hook_for, undo)
+    limits = [os.environ.get(name, "").strip() for name in _BLAS_LIMITS]
+    if counts := [int(x) for x in limits if x.isdecimal() and int(x)]:
+        from einsmith.runtime.threads import follow_host
+
+        follow_host("numpy", min(counts))
+        undo.callback(follow_host, "numpy")

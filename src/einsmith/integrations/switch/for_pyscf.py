@@ -1,0 +1,132 @@
+"""PySCF's `lib.einsum`, the matrix product behind `lib.dot` and `lib.ddot`, and (T)."""
+
+from contextlib import ExitStack
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from einsmith.imports import ImportWatcher
+from einsmith.integrations.switch.hooks import put_before, replace
+from einsmith.integrations.switch.ledger import Estimate, Verdict, count, kind_of
+from einsmith.runtime import openmp
+from einsmith.runtime.threads import follow_host, get_num_threads
+
+_HINTS = ("_contract", "DEBUG")  # These are for PySCF's own implementation.
+_LEAST_PRODUCTS = 1 << 18
+_SLOWNESS = 1.5  # This is PySCF's time for a matrix product over ours, on its best kernels.
+_OWN_CALL_SECONDS, _PLANNING_SECONDS = 1e-5, 1.2e-3
+
+
+def hook(lib: Any, undo: ExitStack) -> None:
+    helper = lib.numpy_helper
+    ours = partial(_einsum, lib)
+    if not hasattr(helper, "pytblis"):
+        undo.callback(delattr, helper, "pytblis")
+        helper.pytblis = None
+    replace(helper, "pytblis", SimpleNamespace(einsum=ours, contract=ours), undo)
+    replace(helper, "EINSUM_BACKEND", "pytblis", undo)
+    for name, dtype in (("_dgemm", np.float64), ("_zgemm", np.complex128)):
+        product = _MatrixProduct(lib, np.dtype(dtype))
+        put_before(getattr(helper, name, None), product.hook_for, undo)
+    for name in ("ccsd_t", "uccsd_t", "gccsd_t"):
+        watcher = ImportWatcher(f"pyscf.cc.{name}", partial(_hook_triples, lib, name, undo))
+        undo.callback(watcher.cancel)
+    undo.callback(follow_host, "pyscf")
+
+
+def _share_threads(lib: Any) -> None:
+    follow_host("pyscf", lib.num_threads())
+    openmp.borrow_from(lib.numpy_helper._np_helper._name)
+
+
+def _einsum(lib: Any, subscripts: str, *operands: Any, **options: Any) -> Any:
+    from einsmith.api.contractions import contract, einsum
+
+    count("pyscf.lib.einsum", Verdict.TAKEN)
+    _share_threads(lib)
+    if options.keys() <= {"optimize"}:
+        return einsum(subscripts, *operands, **options)
+    for hint in _HINTS:
+        options.pop(hint, None)
+    if options.get("out") is None:
+        options.pop("beta", None)  # PySCF ignores it then
+    return contract(subscripts, *operands, **options)
+
+
+class _MatrixProduct:
+    name = "pyscf.lib.dot"
+
+    def __init__(self, lib: Any, dtype: Any) -> None:
+        self._lib, self._dtype = lib, dtype
+
+    def hook_for(self, host: Any) -> Any:
+        return lambda arguments, options: self._attempt(*arguments, **options)
+
+    def _attempt(
+        self,
+        trans_a: str,
+        trans_b: str,
+        m: int,
+        n: int,
+        k: int,
+        a: Any,
+        b: Any,
+        c: Any,
+        alpha: Any = 1,
+        beta: Any = 0,
+        offseta: int = 0,
+        offsetb: int = 0,
+        offsetc: int = 0,
+    ) -> Any:
+        if int(m) * int(n) * int(k) < _LEAST_PRODUCTS:
+            return count(self.name, Verdict.SMALL)
+        try:
+            x, y = self._block(a, offseta, m, k, trans_a), self._block(b, offsetb, k, n, trans_b)
+            z = self._block(c, offsetc, m, n, "N")
+            scalar = complex if self._dtype.kind == "c" else float
+            scales = {"alpha": scalar(alpha), "beta": scalar(beta)}
+        except (TypeError, ValueError, IndexError):
+            return count(self.name, Verdict.ARGUMENTS)
+        if not alpha or not z.flags.writeable:  # With no alpha, BLAS reads neither factor.
+            return count(self.name, Verdict.ARGUMENTS)
+        _share_threads(self._lib)
+        kind = kind_of((self.name, m, n, k, x.strides, y.strides, z.strides, not beta))
+        if not kind.calls:
+            kind.judge(self._estimate(x, y, z))
+        if kind.has_earned_plan():
+            kind.verdict = Verdict.TAKEN
+        count(self.name, kind.verdict)
+        if kind.verdict is not Verdict.TAKEN:
+            return None
+        from einsmith.api.contractions import contract
+
+        contract("ik,kj->ij", x, y, out=z, **scales)
+        return c
+
+    def _block(self, array: Any, offset: int, rows: int, columns: int, trans: str) -> Any:
+        """Returns the matrix that BLAS would see. NumPy checks that it lies within the array."""
+        if array.dtype != self._dtype or not array.flags.c_contiguous or trans not in ("N", "T"):
+            raise TypeError("PySCF has its own meaning for this")
+        size = self._dtype.itemsize
+        strides = (array.shape[1] * size, size)[:: 1 if trans == "N" else -1]
+        return np.ndarray((rows, columns), self._dtype, array, offset * size, strides)
+
+    def _estimate(self, x: Any, y: Any, z: Any) -> Estimate:
+        from einsmith.integrations.switch.estimates import MULTIPLIED_BYTE, STREAMED_BYTE
+
+        products = x.size * z.shape[1] * (2 if self._dtype.kind == "c" else 1)
+        work = MULTIPLIED_BYTE * products + STREAMED_BYTE * (x.size + y.size + z.size)
+        seconds = work * self._dtype.itemsize / get_num_threads()
+        return Estimate(_SLOWNESS * seconds, seconds + _OWN_CALL_SECONDS, _PLANNING_SECONDS)
+
+
+def _hook_triples(lib: Any, name: str, undo: ExitStack, module: Any) -> None:
+    from einsmith.integrations.switch import triples
+
+    def attempt(host: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        _share_threads(lib)
+        return triples.correction(lib, name, host, arguments, options)
+
+    put_before(module.kernel, lambda host: partial(attempt, host), undo)

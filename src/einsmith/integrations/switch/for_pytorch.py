@@ -1,0 +1,135 @@
+"""PyTorch's `einsum`, `tensordot` and convolutions.
+
+A `TorchFunctionMode` would add microseconds to every operator and attribute, see only one thread,
+and turn off the fused path of PyTorch's transformer layers. These hooks touch no other call.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from itertools import chain
+from typing import Any
+
+import torch
+
+from einsmith.integrations.switch import contractions, convolutions
+from einsmith.integrations.switch.contractions import (
+    HostContraction,
+    HostTensordot,
+    parsed,
+    places_of_operands,
+    text_of,
+    with_operands,
+)
+from einsmith.integrations.switch.hooks import put_before
+from einsmith.integrations.switch.ledger import Verdict, count
+from einsmith.runtime.threads import follow_host
+from einsmith.runtime.torch_state import PLAIN_TYPES, torch_state
+
+_TYPES = (torch.float32, torch.float64, torch.complex64, torch.complex128)
+
+
+class _OnTensors(HostContraction):
+    def method(self, details: Any) -> str:
+        return "THREADED_MATRICES"
+
+    def hook(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return None
+        if torch_state().is_transforming():
+            return count(self.name, Verdict.WATCHED)
+        size = 1
+        for x in arguments:
+            if type(x) in PLAIN_TYPES:
+                size *= x.numel()
+        if 1 < size < contractions.SMALL:
+            return count(self.name, Verdict.SMALL)
+        return self.attempt(arguments, options)
+
+    def traits(self, arrays: Sequence[Any]) -> list[Any] | None:
+        traits: list[Any] = []
+        for x in arrays:
+            if type(x) not in PLAIN_TYPES or not convolutions.is_dense_on_cpu(x):
+                return None
+            traits += (x.shape, x.stride(), x.dtype)
+        is_seen = torch_state().has_autocast() or torch.overrides.has_torch_function(arrays)
+        return None if is_seen else traits
+
+    def strides(self, array: Any) -> Any:
+        return array.stride()
+
+    def common_type(self, arrays: Sequence[Any]) -> Any:
+        from einsmith.ir.dtypes import as_dtype
+
+        dtype, *others = {x.dtype for x in arrays}
+        return as_dtype(dtype) if dtype in _TYPES and not others else None
+
+    def follow_threads(self) -> None:
+        follow_host("torch", torch.get_num_threads())
+
+    def objection(self, options: dict[str, Any]) -> Verdict:
+        self.follow_threads()
+        return Verdict.TAKEN
+
+    def runner(
+        self, details: Any, arrays: Sequence[Any], equation: Any, axes: list[int], model: Any
+    ) -> Callable[..., Any]:
+        from opt_einsum import get_symbol
+
+        from einsmith.api.contractions import einsum
+
+        letters = {label: get_symbol(at) for at, label in enumerate(equation.sizes)}
+        every = (*equation.inputs, [equation.output[axis] for axis in axes])
+        *inputs, output = ("".join(letters[x] for x in labels) for labels in every)
+        text, back = f"{','.join(inputs)}->{output}", [axes.index(x) for x in range(len(axes))]
+        if back == sorted(back):
+            return lambda arrays, out: einsum(text, *arrays)
+        return lambda arrays, out: einsum(text, *arrays).permute(back)
+
+
+class _Einsum(_OnTensors):
+    name = "torch.einsum"
+
+    def read(self, *arguments: Any) -> Any:
+        if isinstance(arguments[0], bytes):
+            raise TypeError("PyTorch has its own meaning for bytes")
+        return text_of(arguments), arguments[places_of_operands(arguments)], arguments
+
+    def hook(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        """Given a list of operands, PyTorch calls itself again with them spread out."""
+        is_listed = len(arguments) == 2 and type(arguments[0]) is str
+        if is_listed and isinstance(arguments[1], list | tuple):
+            return None
+        return super().hook(arguments, options)
+
+    def subscripts(self, details: Any, arrays: Sequence[Any]) -> Any:
+        return parsed(details)
+
+    def in_miniature(self, details: Any, arrays: Sequence[Any], corners: Sequence[Any]) -> Any:
+        corners = [x.detach() for x in corners]
+        model, search = self.host(*with_operands(details, corners)), torch.backends.opt_einsum
+        if len(arrays) < 3 or not (search.enabled and search.is_available()):
+            return model
+        if not isinstance(text := details[0], str):
+            raise ValueError("the order of multiplication is known only for subscripts in letters")
+        path = search.get_opt_einsum().contract_path(text, *arrays, optimize=search.strategy)[0]
+        return torch.ops.aten.einsum(text, corners, path=list(chain.from_iterable(path)))
+
+
+class _Tensordot(_OnTensors, HostTensordot):
+    name = "torch.tensordot"
+
+    def read(self, a: Any, b: Any, dims: Any = 2) -> Any:  # type: ignore[override]
+        if type(dims) is not int and not all(isinstance(x, list | tuple) for x in dims):
+            raise TypeError("PyTorch refuses a lone axis")
+        return super().read(a, b, dims)
+
+
+def hook(module: Any, undo: ExitStack) -> None:
+    try:
+        torch_state()
+    except RuntimeError:  # This PyTorch is too old, so it keeps all its calls.
+        return
+    put_before(torch.functional.einsum, _Einsum.hook_for, undo)
+    put_before(torch.functional.tensordot, _Tensordot.hook_for, undo)
+    convolutions.register(undo)
+    undo.callback(follow_host, "torch")

@@ -1,0 +1,48 @@
+"""Puts a hook in front of a Python function, wherever that function is known.
+
+The function's code is exchanged, and not its name. So the hook also serves every module, class and
+cache that holds the function, and none is left with the hook afterwards. NumPy's
+`__array_function__` and PyTorch's compilers know a function by its identity, which stays.
+"""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from types import FunctionType
+from typing import Any
+
+# It is given a call's arguments and options, and returns None to leave the call to the host.
+Hook = Callable[[tuple[Any, ...], dict[str, Any]], Any]
+
+
+def _hooked(*arguments: Any, _hook: Hook, _host: Any, **options: Any) -> Any:
+    result = _hook(arguments, options)
+    return _host(*arguments, **options) if result is None else result
+
+
+def put_before(function: Any, make_hook: Callable[[Any], Hook], undo: ExitStack) -> None:
+    """`make_hook` is given a copy of the function as it was. Any but a plain one is left alone."""
+    if (
+        type(function) is not FunctionType
+        or function.__closure__
+        or "__wrapped__" in vars(function)
+    ):
+        return
+    code, defaults = function.__code__, function.__kwdefaults__
+    host = FunctionType(code, function.__globals__, function.__name__, function.__defaults__)
+    host.__kwdefaults__, host.__annotations__ = defaults, function.__annotations__
+    host.__qualname__ = function.__qualname__
+    # In this order, and its reverse, a call from another thread works at every moment.
+    replace(
+        function,
+        "__kwdefaults__",
+        {"_hook": make_hook(host), "_host": host} | (defaults or {}),
+        undo,
+    )
+    replace(function, "__code__", _hooked.__code__, undo)
+    function.__wrapped__ = host  # `inspect` then finds the host's signature and source.
+    undo.callback(delattr, function, "__wrapped__")
+
+
+def replace(owner: Any, name: str, value: Any, undo: ExitStack) -> None:
+    undo.callback(setattr, owner, name, getattr(owner, name))
+    setattr(owner, name, value)

@@ -1,0 +1,123 @@
+"""`accelerate` on PyTorch, with PyTorch itself as the reference."""
+
+import pytest
+from switching import taking_all
+
+import einsmith as es
+
+torch = pytest.importorskip("torch")
+nn = torch.nn
+
+
+def values(*shape):
+    return torch.randint(-3, 4, shape, generator=torch.Generator().manual_seed(sum(shape))).float()
+
+
+def with_gradients(function, tensors):
+    result = function()
+    return [result, *torch.autograd.grad(result, tensors, values(*result.shape))]
+
+
+@pytest.mark.parametrize(
+    ("make", "shape", "memory_format"),
+    [
+        (lambda: nn.Conv2d(4, 6, 3, padding=1), (2, 4, 6, 5), torch.contiguous_format),
+        (lambda: nn.Conv2d(4, 6, (5, 4), bias=False), (2, 4, 5, 4), torch.channels_last),
+        (lambda: nn.Conv1d(4, 6, 3, 2, dilation=2, groups=2), (4, 11), torch.contiguous_format),
+        (lambda: nn.ConvTranspose2d(4, 6, 3, 2, 1, 1), (2, 4, 3, 3), torch.contiguous_format),
+    ],
+)
+def test_convolutions_and_their_gradients(make, shape, memory_format):
+    torch.manual_seed(0)
+    layer, x = make(), values(*shape).to(memory_format=memory_format).requires_grad_()
+    step = (lambda: layer(x)), [x, *layer.parameters()]
+    theirs = with_gradients(*step)
+    with taking_all() as report:
+        with_gradients(*step)
+        ours = with_gradients(*step)
+    assert report.taken == {"torch convolution": 1, "torch convolution, backward": 2}
+    assert ours[0].grad_fn.name() == theirs[0].grad_fn.name()
+    torch.testing.assert_close(ours, theirs, check_stride=True, atol=1e-4, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a, b: torch.einsum("abc,cbd->da", a, b),
+        lambda a, b: torch.einsum("...c,cbd", [a, b]),
+        lambda a, b: torch.einsum(a, [0, 1, 2], b, [2, 1, 3], [3, 1, 0]),
+        lambda a, b: torch.einsum("abc,cbd,aef->fde", a, b, a),
+        lambda a, b: torch.tensordot(a, b, dims=([1, 2], [1, 0])),
+    ],
+)
+def test_contractions_and_their_gradients(function):
+    tensors = [values(3, 4, 5).requires_grad_(), values(5, 4, 6).requires_grad_()]
+    theirs = with_gradients(lambda: function(*tensors), tensors)
+    with taking_all() as report:
+        ours = with_gradients(lambda: function(*tensors), tensors)
+    assert sum(report.taken.values()) == 1
+    assert ours[0].stride() == theirs[0].stride()
+    torch.testing.assert_close(ours, theirs)
+
+
+class Subclass(torch.Tensor):
+    pass
+
+
+def test_what_we_cannot_match_stays():
+    a, image = values(3, 3), values(1, 3, 4, 4)
+    with taking_all() as report:
+        for _ in range(2):
+            assert type(torch.einsum("ij,jk", a.as_subclass(Subclass), a)) is Subclass
+            assert torch.einsum("ij,jk", a.to("meta"), a.to("meta")).is_meta
+            assert torch.einsum("ij->ji", a).data_ptr() == a.data_ptr()
+            with torch.autocast("cpu", torch.bfloat16):
+                assert torch.einsum("ij,jk", a, a).dtype == torch.bfloat16
+                assert torch.conv2d(image, image).dtype == torch.bfloat16
+            with pytest.raises(RuntimeError, match="expected"):
+                torch.einsum("ij,jk", a, a.double())
+            with pytest.raises(RuntimeError, match="channels"):
+                torch.conv2d(image, image[:, :2])
+    assert not report.taken
+
+
+def test_transforms_still_work():
+    x, w = values(3, 2, 5, 5), values(4, 2, 3, 3)
+
+    def loss(w, image):
+        y = nn.functional.conv2d(image, w)
+        return torch.tensordot(y, y, dims=3)
+
+    per_image = torch.vmap(torch.func.grad(loss), (None, 0))
+    theirs = per_image(w, x), torch.func.jvp(loss, (w, x[0]), (w, x[1]))
+    with taking_all() as report:
+        for _ in range(2):
+            ours = per_image(w, x), torch.func.jvp(loss, (w, x[0]), (w, x[1]))
+            torch.testing.assert_close(ours, theirs)
+    assert report.taken
+
+
+def test_pytorchs_threads_hold_and_leaving_restores():
+    x, threads, ours = values(2, 4, 6, 5), torch.get_num_threads(), es.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        with taking_all():
+            torch.conv2d(x, x)
+            assert es.get_num_threads() == 1
+    finally:
+        torch.set_num_threads(threads)
+    assert es.get_num_threads() == ours
+    assert not torch._C._dispatch_has_kernel_for_dispatch_key("aten::convolution", "CPU")
+
+
+@pytest.mark.slow
+def test_torch_compile_sees_pytorchs_own_operators():
+    def function(x, w):
+        return torch.einsum("nchw,nchw->n", *[torch.conv2d(x, w)] * 2)
+
+    x, w = values(3, 2, 5, 5), values(4, 2, 3, 3)
+    theirs = function(x, w)
+    with taking_all():
+        compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
+        for _ in range(3):
+            torch.testing.assert_close(compiled(x, w), theirs)

@@ -1,0 +1,32 @@
+"""Makes `accelerate` take every call that it can match, however small.
+
+As a plug-in (`pytest -p switching`), it runs another project's tests that way.
+"""
+
+from contextlib import contextmanager
+
+import pytest
+
+import einsmith as es
+from einsmith.integrations.switch import contractions, ledger
+
+
+@contextmanager
+def taking_all():
+    judge = ledger.Kind.judge
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ledger.Kind, "judge", lambda kind, _: judge(kind, ledger.Estimate(1, 0, 0)))
+        patch.setattr(ledger, "_kinds", {})
+        patch.setattr(ledger, "_account", ledger._Account())
+        patch.setattr(contractions, "SMALL", 0)
+        patch.setattr(contractions, "_WORTH_AN_ESTIMATE", 0)
+        with es.accelerate() as report:
+            yield report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtestloop(session):
+    with taking_all() as report:
+        outcome = yield
+    print(f"\n{report}")
+    return outcome
