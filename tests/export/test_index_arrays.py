@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from exports import Export
+from exports import Export, run
 from general_programs import GeneralProgram
 from support import seeds
 
@@ -46,3 +46,38 @@ def test_a_fixed_export_needs_the_extent_of_what_it_gathers_from(tmp_path):
     problem = make_formula("y[e] = x[index[e]]", {"e": 3})
     with pytest.raises(ValueError, match="column 8: to export this, give the shape of x"):
         Export(tmp_path, problem)
+
+
+EVERY_FUNCTION = """
+    r[i] = abs(x[index[i]]) + 0.25
+    a[i] = sqrt(r[i]) + log(r[i]) + sin(7 * r[i]) * cos(3 * r[i]) + r[i] ** r[(i+1) % n]
+    b[i] = silu(r[i]) + tanh(r[i]) + gelu(r[i]) + sigmoid(r[i]) + relu(1 - r[i]) + r[i] ** -3
+    y[i] = where(0.31 < r[i] <= 0.61 or i != 2 and i >= 1, a[i], b[i]) * conj(exp(x[index[i]]))
+    y[i] += logsumexp(r[j] * i) + max(r[j] - r[i]) + min(r[j] * r[i])
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float32", "float64", "complex64", "complex128"])
+@pytest.mark.parametrize(
+    "compiler",
+    ["gcc -O2 -Wno-psabi", "clang -O2 -march=native", "aarch64-linux-gnu-gcc -O2 -static"],
+)
+def test_every_function_with_other_vectors_and_compilers(compiler, dtype, tmp_path):
+    export = Export(tmp_path, make_formula(EVERY_FUNCTION, {"i": 37, "j": 37}, {"x": (50,)}), dtype)
+    export.self_test(compiler.split(), ["qemu-aarch64"] * ("aarch64" in compiler))
+
+
+@pytest.mark.slow
+def test_fortran_passes_an_index_array(tmp_path):
+    Export(tmp_path, make_formula("y[e] = x[index[e]]", {"e": 2}, {"x": (3,)}))
+    lines = [
+        "use f_mod",
+        "real(8) :: y(2)",
+        "if (f([5d0, 6d0, 7d0], [2_8, 0_8], y) /= 0) error stop",
+    ]
+    (tmp_path / "main.f90").write_text(
+        "\n".join([*lines, "if (any(y /= [7, 5])) error stop", "end\n"])
+    )
+    run(tmp_path, "gfortran", "f_mod.f90", "main.f90", "f.c", "-o", "main")
+    run(tmp_path, "./main")
