@@ -146,17 +146,21 @@ class Kernel(ABC):
         *,
         layout: str = "row-major",
         overwrite: bool = False,
+        blas: bool = False,
     ) -> list[Path]:
         """Writes source that builds without einsmith. Constants become ordinary inputs.
 
-        A file that einsmith did not write is replaced only with `overwrite`.
+        A file that einsmith did not write is replaced only with `overwrite`. With `blas`, a
+        contraction's function takes alpha, beta and strides.
         """
         from einsmith.export.folder import Destination
         from einsmith.export.package import write_export
 
         problem, device = in_variant(self._given, "forward", layout), self._device
         target = Destination(Path(folder), name, overwrite)
-        return write_export(problem, self._dtype, device, self._policy, get_num_threads(), target)
+        return write_export(
+            problem, self._dtype, device, self._policy, get_num_threads(), target, blas
+        )
 
     def __repr__(self) -> str:
         sizes = " ".join(f"{index}={extent}" for index, extent in self._sizes.items())

@@ -4,7 +4,6 @@ import sys
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Annotated, TypeVar
 
 import typer
@@ -22,17 +21,14 @@ from einsmith.bench.scaling import measure_scaling
 from einsmith.bench.suites import SUITES, suite
 from einsmith.cli import bench_report, options
 from einsmith.cli.common import dtype_name_of, plain_console, print_json, problem_from
-from einsmith.files import read_text
 from einsmith.frontends.cases import (
-    MAX_FILE_CHARACTERS,
     Case,
     driver_cases,
-    read_cases,
+    table_of_cases,
     with_each_pass,
 )
 from einsmith.frontends.convolution import Pass
-from einsmith.frontends.notation import is_notation
-from einsmith.frontends.presets import PRESETS, Layer, in_variant, is_file
+from einsmith.frontends.presets import PRESETS, Layer, in_variant
 from einsmith.ir.dtypes import BFLOAT16, name_of
 from einsmith.planning.target import precision_named
 from einsmith.reports.figures import check_plot
@@ -180,10 +176,8 @@ def _cases(
 ) -> list[Case]:
     if not sizes and (logged := driver_cases(problem)):
         cases = logged
-    elif problem.lower().endswith((".csv", ".tsv")) or (not sizes and _is_table(problem)):
-        if sizes:
-            raise ValueError(f"{problem} gives its own sizes, so {sizes[0]!r} has no place")
-        cases = read_cases(Path(problem))
+    elif listed := table_of_cases(problem, sizes):
+        cases = listed
     elif not sizes and problem.lower() in SUITES:
         cases = suite(problem.lower(), seed)
         if own_dtype(cases[0].problem) and (which or layout):
@@ -193,14 +187,6 @@ def _cases(
     else:
         return [Case(" ".join(problem.split())[:60], problem_from(problem, sizes, which, layout))]
     return [Case(name, in_variant(x, which, layout)) for name, x in with_each_pass(cases, which)]
-
-
-def _is_table(problem: str) -> bool:
-    """Tells a table of cases from a file of index notation, whose errors are more useful."""
-    if not is_file(problem):
-        return False
-    text = read_text(Path(problem), MAX_FILE_CHARACTERS)
-    return "subscripts" in text.lower() or not is_notation(text)
 
 
 def _select(cases: list[Named], only: str) -> list[Named]:

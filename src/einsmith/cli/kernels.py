@@ -11,6 +11,8 @@ from einsmith.api.kernel import TUNING_SECONDS
 from einsmith.cli import options
 from einsmith.cli.common import answer, dtype_of, problem_from, with_tensors
 from einsmith.export.folder import Destination
+from einsmith.frontends.cases import Case, driver_cases, table_of_cases
+from einsmith.frontends.presets import in_variant
 from einsmith.planning.planner import make_plan
 from einsmith.planning.target import Policy
 from einsmith.reports import roofline
@@ -53,7 +55,9 @@ def emit(
     problem: options.Problem,
     sizes: options.Sizes = None,
     target: Annotated[str, typer.Option(help="cpu, or as in cuda:sm_90 or hip:gfx942.")] = "cpu",
-    name: Annotated[str, typer.Option(help="Of the function and its files.")] = "contraction",
+    name: Annotated[
+        str, typer.Option(help="Of the function, or the library, and its files.")
+    ] = "contraction",
     output: options.Output = Path(),
     dtype: options.DType = None,
     precision: options.Precision = None,
@@ -64,19 +68,34 @@ def emit(
     dynamic: Annotated[
         bool, typer.Option("--dynamic", help="Take any extents; the sizes only guide the tiling.")
     ] = False,
+    blas: Annotated[
+        bool, typer.Option("--blas", help="Take alpha, beta and strides, as BLAS does.")
+    ] = False,
     threads: options.Threads = None,
     overwrite: options.Overwrite = False,
     as_json: options.Json = False,
 ) -> None:
-    """Write a problem as source that builds without einsmith."""
+    """Write a problem, or a table of them, as source that builds without einsmith."""
     from einsmith.export.package import write_export
 
-    parsed = with_tensors(problem_from(problem, sizes, which, layout), results, shapes)
+    is_log = not problem.lower().endswith((".csv", ".tsv")) and driver_cases(problem)
+    listed = [] if is_log else table_of_cases(problem, sizes)
+    if listed and (results or shapes):
+        raise ValueError("--results and --shape name the tensors of one problem, not of a table")
+    cases = [Case(own, in_variant(x, which, layout)) for own, x in listed]
+    first = cases[0].problem if cases else problem_from(problem, sizes, which, layout)
+    parsed = cases or with_tensors(first, results, shapes)
     device = gpu_named(target)
     policy = Policy(fixes_shape=not dynamic).with_precision(precision)
     destination = Destination(output, name, overwrite, inputs=(problem,))
     paths = write_export(
-        parsed, dtype_of(parsed, dtype), device, policy, threads or get_num_threads(), destination
+        parsed,
+        dtype_of(first, dtype),
+        device,
+        policy,
+        threads or get_num_threads(),
+        destination,
+        blas,
     )
     answer(as_json, {"name": name, "files": list(map(str, paths))}, "\n".join(map(str, paths)))
 

@@ -1,5 +1,6 @@
 """Plans an export for a CPU, and prints the plan of each of its steps."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
@@ -28,7 +29,7 @@ from einsmith.targets.cpu.target import CpuTarget
 _MOST_PARTS, _MOST_PARTS_BYTES = 256, 64 << 10
 
 
-def drive(interface: Interface, threads: int) -> Driver:
+def drive(interface: Interface, threads: int, numbers: Iterator[int]) -> Driver:
     host = this_machine()
     machine = replace(
         host, microkernels=tuple(x for x in host.microkernels if x.macros is not None)
@@ -38,7 +39,8 @@ def drive(interface: Interface, threads: int) -> Driver:
     )
     dialect = Dialect("es_step_{}((es_tensors){{", _body, late)
     policy = ALWAYS_KERNELS._replace(fixes_shape=not interface.is_dynamic)
-    return Driver(interface, late if interface.is_dynamic else fixed, policy, dialect)
+    target = late if interface.is_dynamic or interface.strides else fixed
+    return Driver(interface, target, policy, dialect, numbers)
 
 
 def axes_of(schedule: CpuSchedule | CpuFusedSchedule) -> list[Axis]:

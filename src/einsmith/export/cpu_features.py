@@ -44,10 +44,12 @@ def _interleaves_prefetch(schedule: CpuSchedule) -> bool:
     return is_wanted and any(schedule.prefetches)
 
 
-def shared_assumptions(schedules: Sequence[AnyCpuSchedule], adds: bool) -> Assumptions:
+def shared_assumptions(
+    schedules: Sequence[AnyCpuSchedule], adds: bool, scales: bool
+) -> Assumptions:
     """Returns what holds for all of an export's kernels, so that they can share their helpers.
 
-    `adds` says whether any step adds to its result.
+    `adds` says whether any step adds to its result, and `scales` whether one takes alpha and beta.
     """
     accesses = list(map(accesses_of, schedules))
     packed, read, written = ([x for own in accesses for x in own[at]] for at in range(3))
@@ -58,6 +60,7 @@ def shared_assumptions(schedules: Sequence[AnyCpuSchedule], adds: bool) -> Assum
     least_steps = (min(position_counts([y for y in x.steps if y.stride])) for x in packed)
     macros = {
         "FITS_EXTENTS": fits,
+        "MAY_SCALE": scales,
         "PREFETCHES": any(any(_listed(x.prefetches)) for x in schedules),
         "INTERLEAVES_PREFETCH": any(map(_interleaves_prefetch, products)),
         "GATHERS": any(x.is_scattered for x in packed + read),
@@ -93,7 +96,7 @@ def shared_assumptions(schedules: Sequence[AnyCpuSchedule], adds: bool) -> Assum
         members |= {"split": "0", "by_lane128": "false"}
     if not any(has_unit_stride(x.steps) for x in packed) and not any(x.stages_c for x in products):
         members |= {"adjacent": "1", "has_transposes": "false"}
-    if not adds:
+    if not adds and not scales:
         members |= {"reads_result": "false", "is_unscaled": "true", "accumulates": "false"}
     types = {x for y in schedules for x in (*y.key.dtypes, *y.key.extra_dtypes)}
     types |= {sum_type_for(schedule.key.dtypes[C]) for schedule in schedules}

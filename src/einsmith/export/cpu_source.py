@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import count
 
 from einsmith.export.code import as_comment, identifiers_in, listed
 from einsmith.export.cpu import drive
@@ -25,36 +27,45 @@ from einsmith.targets.cpu.source import (
 )
 from einsmith.targets.includes import Includer
 
+_MOST_STEPS_LISTED = 12
 # Nothing interrupts an export.
 _NEVER_STOPS = "static bool should_stop(worker *self, int64_t work) { return false; }\n"
 
 
-def cpu_source(interface: Interface, threads: int) -> str:
-    driver = drive(interface, threads)
-    kernels = _kernels(driver.launches, interface.name)
-    program = render("cpu.c", interface=interface, driver=driver, kernels=kernels, runner="")
+def cpu_source(name: str, interfaces: Sequence[Interface], threads: int) -> str:
+    """A library's steps are numbered in one series, and share their kernels."""
+    numbers = count(1)
+    drivers = [drive(interface, threads, numbers) for interface in interfaces]
+    kernels = _kernels([x for driver in drivers for x in driver.launches], interfaces)
+    source = partial(
+        render, "cpu.c", name=name, interfaces=interfaces, drivers=drivers, kernels=kernels
+    )
+    program = source(runner="")
     runner = "\n".join(
         map(read_with_includes, ("kernels/call.h", "kernels/finite.h", "kernels/pad.h"))
     )
     runner += "".join(map(Includer(PARTS).read, ("state.h", "runner.h", "pad.h", "guard.h")))
     runner = reached_part(runner, identifiers_in(program))
-    return render("cpu.c", interface=interface, driver=driver, kernels=kernels, runner=runner)
+    return source(runner=runner)
 
 
-def _kernels(steps: Sequence[StepFunction], name: str) -> list[str]:
+def _kernels(steps: Sequence[StepFunction], interfaces: Sequence[Interface]) -> list[str]:
     """Returns the text of each kernel, with the functions of its steps at its end."""
     by_key: dict[KernelKey, list[StepFunction]] = {}
     for function in steps:
         by_key.setdefault(replace(function.step.schedule.key, loops=""), []).append(function)
     launches = [function.step for function in steps if function.step.route != "nest"]
     adds = any(_adds(launch.statement) for launch in launches)
-    shared = shared_assumptions([launch.schedule for launch in launches], adds)
+    shared = shared_assumptions(
+        [launch.schedule for launch in launches], adds, bool(interfaces[0].scales)
+    )
     strides = max(map(stride_count, by_key), default=0)
     units, headings = [], []
     for number, (key, own) in enumerate(by_key.items(), 1):
         schedules, numbers = [x.step.schedule for x in own], [str(x.number) for x in own]
         prefix = key.family + str(number) * (sum(x.family == key.family for x in by_key) > 1)
         served = as_comment(f"step{'s' * (len(own) > 1)} {', '.join(numbers)}")
+        served = f"{len(own)} steps" if len(own) > _MOST_STEPS_LISTED else served
         kind = "generated loops" if key.family == "nest" else f"the {key.family} kernel"
         headings.append(f"/* Kernel {number} of {len(by_key)}, for {served}: {kind}. */")
         if key.family == "nest":
@@ -70,7 +81,7 @@ def _kernels(steps: Sequence[StepFunction], name: str) -> list[str]:
         ]
         assumed = kernel_assumptions(key, schedules, shared)
         units.append(KernelUnit(prefix, texts, {f"es_step_{x}" for x in numbers}, assumed))
-    parts = link(units, taken={name}, read_elsewhere={"needs"})
+    parts = link(units, taken={x.name for x in interfaces}, read_elsewhere={"needs"})
     return [f"{heading}\n{part}" for heading, part in zip(headings, parts, strict=True)]
 
 

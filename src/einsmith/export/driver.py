@@ -55,16 +55,23 @@ class Dialect(NamedTuple):
 
 class Driver:
     def __init__(
-        self, interface: Interface, target: Target, policy: Policy, dialect: Dialect
+        self,
+        interface: Interface,
+        target: Target,
+        policy: Policy,
+        dialect: Dialect,
+        numbers: Iterator[int] | None = None,
     ) -> None:
         self._interface, self._dialect = interface, dialect
         self._code, self._names = Code(), interface.names()
         self._variables = [*interface.extents, *interface.derived]
         self._functions: dict[object, StepFunction] = {}
-        self._numbers = count(1)
+        self._numbers = numbers or count(1)
         self._state = "state"  # A tile of a parallel loop has a state of its own.
         self.slab_rank = 0  # This is the most axes of any box that the pad kernel fills.
-        self.plan = make_plan(interface.workload, {}, target, policy, self._names.fresh)
+        self.plan = make_plan(
+            interface.workload, interface.layouts, target, policy, self._names.fresh
+        )
         for name, value in interface.derived.items():
             self._code.add(f"const int64_t {name} = {value};")
         self._print_plan(self.plan, {array.tensor: array.name for array in interface.arrays})

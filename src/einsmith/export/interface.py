@@ -1,9 +1,12 @@
 """An exported function's arguments, and the workload in terms of them."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import NamedTuple
+
+import numpy as np
 
 from einsmith.export import index_checks
 from einsmith.export.names import Names
@@ -16,6 +19,7 @@ from einsmith.ir.dtypes import DType, name_of
 from einsmith.ir.layouts import Layout
 from einsmith.ir.sizes import Size, largest
 from einsmith.planning.rewriting import map_accesses
+from einsmith.targets.cpu.source import sum_type_for
 from einsmith.targets.gpu.devices import Device
 
 _LEAST_GUIDE = 2  # the planner drops an index that has one value
@@ -56,6 +60,19 @@ class ArrayParameter(NamedTuple):
         return [self.layout.shape[axis] for axis in self.nesting]
 
 
+class Stride(NamedTuple):
+    """An argument that counts the elements between an array's neighbours along one axis."""
+
+    name: str
+    array: ArrayParameter
+    axis: int
+    least: str  # This much room is needed for the faster axes.
+
+    @property
+    def contiguous(self) -> int:
+        return self.array.layout.strides[self.axis] // self.array.layout.dtype.itemsize
+
+
 @dataclass(frozen=True)
 class Interface:
     name: str
@@ -70,6 +87,38 @@ class Interface:
     extents: dict[str, int]  # the arguments, with their guides
     ties: list[tuple[str, str]]  # arguments that must be equal
     derived: dict[str, str]  # other extents, as C expressions
+    suffix: str = ""  # In a library, this ends the names of the function's own helpers.
+    scales: tuple[str, ...] = ()  # These name alpha and beta, if it takes them.
+    strides: tuple[Stride, ...] = ()  # These are among the extents.
+
+    @property
+    def layouts(self) -> dict[str, Layout]:
+        """Returns those of the arrays whose strides are arguments."""
+        layouts = {x.array.tensor: x.array.layout for x in self.strides}
+        for name, array, axis, *_ in self.strides:
+            steps = list(layouts[array.tensor].strides)
+            steps[axis] = Size.named(name, self.extents[name]) * self.dtype.itemsize
+            layouts[array.tensor] = array.layout._replace(strides=tuple(steps))
+        return layouts
+
+    @property
+    def contiguous(self) -> "Interface":
+        """Returns the interface that it has without BLAS's arguments."""
+        strides = {x.name for x in self.strides}
+        extents = {name: guide for name, guide in self.extents.items() if name not in strides}
+        return replace(self, extents=extents, scales=(), strides=())
+
+    @property
+    def scale_type(self) -> DType:
+        sums = sum_type_for(self.dtype)
+        return np.dtype(f"i{sums.itemsize}") if sums.kind == "u" else sums
+
+    def with_scales(self, arguments: Sequence[str], scales: Sequence[str] = ()) -> list[str]:
+        """Puts alpha first and beta before the result, as BLAS has them."""
+        if not self.scales:
+            return list(arguments)
+        (alpha, beta), at = scales or self.scales, len(self.arrays) - 1
+        return [alpha, *arguments[:at], beta, *arguments[at:]]
 
     @property
     def dtype_name(self) -> str:
@@ -104,7 +153,11 @@ class Interface:
             for x in self.arrays
             for index in ["void" if element == "void" else "int64_t"]
         ]
-        return arrays + self.extent_parameters
+        if element == "void":
+            return arrays + self.extent_parameters
+        scale = _C_TYPES.get(name_of(self.scale_type), f"{self.scale_type}_t")
+        scales = [f"{scale} {name}" for name in self.scales]
+        return self.with_scales(arrays + self.extent_parameters, scales)
 
     @property
     def tables(self) -> list[ArrayParameter]:
@@ -136,11 +189,14 @@ class Interface:
 
     @property
     def takes_windowed_extents(self) -> bool:
-        return any(not name.startswith("extent_") for name in self.extents)
+        return any(not name.startswith("extent_") for name in self.contiguous.extents)
 
     @property
     def extent_faults(self) -> list[str]:
-        faults = [f"{x} < 0" for x in self.extents] + [f"{x} != {y}" for x, y in self.ties]
+        faults = [f"{x} < 0" for x in self.contiguous.extents] + [
+            f"{x} != {y}" for x, y in self.ties
+        ]
+        faults += [f"{x.name} < {x.least}" for x in self.strides]
         return list(dict.fromkeys(faults + self.subscript_faults))
 
     @property
@@ -168,7 +224,7 @@ class Interface:
 
     def names(self) -> Names:
         """For the variables of a function that takes these arguments."""
-        return Names([*self.own_names, *self.arguments, *self.derived])
+        return Names([*self.own_names, *self.arguments, *self.derived, *self.scales])
 
 
 def _own_names(name: str) -> list[str]:
@@ -225,6 +281,20 @@ def make_interface(
         late.ties,
         late.derived,
     )
+
+
+def with_blas_arguments(interface: Interface) -> Interface:
+    """Adds alpha, beta, and a stride for each axis but an array's fastest."""
+    names, strides = interface.names(), []
+    for array in interface.arrays:
+        step = 1
+        for faster, axis in pairwise(array.nesting):
+            name = names.fresh(f"{array.name}_stride_{axis + interface.is_column_major}")
+            strides.append(Stride(name, array, axis, str(step * array.layout.shape[faster])))
+            step = Size.named(name, 2)
+    extents = interface.extents | {x.name: int(x.contiguous) for x in strides}
+    scales = tuple(map(names.fresh, ("alpha", "beta")))
+    return replace(interface, extents=extents, scales=scales, strides=tuple(strides))
 
 
 def _irregular_axes(

@@ -25,6 +25,7 @@ from einsmith.ir import (
     Term,
     Total,
 )
+from einsmith.ir.dtypes import name_of
 from einsmith.ir.expressions import OPERATORS, accesses_in, takes_complex, whole_exponent
 from einsmith.ir.statements import REDUCTIONS
 from einsmith.targets.initialisers import number
@@ -76,24 +77,29 @@ class _Function(NamedTuple):
     result: str
 
 
-def self_test(interface: Interface, allows_tf32: bool) -> str:
-    reference, name = _Reference(interface), interface.dtype_name
-    tolerance = _TOLERANCES.get(name, _DOUBLE_TOLERANCE)
+def self_test(name: str, interfaces: Sequence[Interface], allows_tf32: bool) -> str:
+    """It calls a function that takes BLAS's arguments as one that does not."""
+    plain, dtype = [x.contiguous for x in interfaces], interfaces[0].dtype
+    references = [_Reference(x, f"es_{at}_" * bool(x.suffix)) for at, x in enumerate(plain, 1)]
+    tolerance = _TOLERANCES.get(name_of(dtype), _DOUBLE_TOLERANCE)
     return render(
         "test.c",
-        interface=interface,
-        reference=reference,
-        divisors=list(dict.fromkeys(_divisors(interface.workload.program.statements))),
+        name=name,
+        interfaces=interfaces,
+        parts=list(zip(plain, references, strict=True)),
+        variables=list({x: None for y in plain for x in (*y.extents, *y.derived)}),
+        memos=max(x.memos for x in references),
+        divisors_of=lambda x: list(dict.fromkeys(_divisors(x.workload.program.statements))),
         tolerance=max(tolerance, _TF32_TOLERANCE * allows_tf32),
-        largest=_LARGEST.get(name, 3e38),
-        functions=_functions(reference, interface.dtype.kind == "c"),
+        largest=_LARGEST.get(name_of(dtype), 3e38),
+        functions=_functions(references, dtype.kind == "c"),
         count=lambda array: prod(array.layout.shape),
     )
 
 
-def _functions(reference: "_Reference", is_complex: bool) -> Iterator[tuple[str, str]]:
-    """Yields the head and the value of each function that the reference calls."""
-    used = "".join(function.body for function in reference.functions)
+def _functions(references: list["_Reference"], is_complex: bool) -> Iterator[tuple[str, str]]:
+    """Yields the head and the value of each function that the references call."""
+    used = "".join(function.body for x in references for function in x.functions)
     general = _ANY_FUNCTIONS | (_COMPLEX_FUNCTIONS if is_complex else {})
     for name, (parameters, value) in (_REAL_FUNCTIONS | general).items():
         if f"es_{name}(" in used:
@@ -117,7 +123,8 @@ def _divisors(statements: Iterable[Statement]) -> Iterator[str]:
 
 
 class _Reference:
-    def __init__(self, interface: Interface) -> None:
+    def __init__(self, interface: Interface, prefix: str) -> None:
+        self._prefix = prefix  # In a library, this keeps its functions' names apart from others'.
         self.functions: list[_Function] = []
         self.memos = 0
         self.latest: dict[str, str] = {}  # the function that gives each tensor's values by now
@@ -155,7 +162,8 @@ class _Reference:
         return code, axes
 
     def _finish(self, tensor: str, remark: str, axes: list[str], code: Code) -> None:
-        self.latest[tensor] = name = self._names.fresh(self._names.of("tensor", f"{tensor}_at"))
+        own = self._names.fresh(self._names.of("tensor", f"{tensor}_at"))
+        self.latest[tensor] = name = self._prefix + own
         parameters = [f"int64_t {axis}" for axis in axes] or ["void"]
         result = "int64_t" if tensor in self._workload.tables else "es_number"
         self.functions.append(_Function(remark, name, parameters, str(code), result))

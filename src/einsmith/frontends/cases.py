@@ -1,12 +1,14 @@
 """Reads named problems from a CSV file (`name`, `subscripts`, `sizes`) or from MIOpen's log."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from einsmith.files import check_length, errors_in, read_text
 from einsmith.frontends import miopen
 from einsmith.frontends.delimited import guess_separator, split_rows
+from einsmith.frontends.notation import is_notation
 from einsmith.frontends.presets import AnyProblem, Layer, is_file, logged_layers, read_problem
 from einsmith.frontends.problem import parse_sizes
 
@@ -29,6 +31,23 @@ def published(name: str) -> list[Case]:
 
 def read_cases(path: Path) -> list[Case]:
     return _cases_in(read_text(path, miopen.MAX_LOG_CHARACTERS), path)
+
+
+def table_of_cases(problem: str, sizes: Sequence[str] | None) -> list[Case]:
+    """Returns the cases of the file that a command's problem names, or none if it is no table."""
+    if not problem.lower().endswith((".csv", ".tsv")) and (sizes or not _is_table(problem)):
+        return []
+    if sizes:
+        raise ValueError(f"{problem} gives its own sizes, so {sizes[0]!r} has no place")
+    return read_cases(Path(problem))
+
+
+def _is_table(problem: str) -> bool:
+    """Tells a table of cases from a file of index notation, whose errors are more useful."""
+    if not is_file(problem):
+        return False
+    text = read_text(Path(problem), MAX_FILE_CHARACTERS)
+    return "subscripts" in text.lower() or not is_notation(text)
 
 
 def _cases_in(text: str, path: Path) -> list[Case]:

@@ -63,6 +63,7 @@ static void launch(plan *p, const es_guide *guide, const void *const tensors[], 
     static const scalar alpha_beta[2][2] = {{{{1}}, {{0}}}, {{{1}}, {{1}}}};
     arrays data = {.a = at[A], .b = at[B], .c = (char *)at[C], .absent = lacks_sum};
     data.alpha_beta = (const char *)alpha_beta[adds];
+    if (MAY_SCALE && tensors[C] == state->result) data.alpha_beta = state->scales;
     for (int e = 0; e < EXTRAS; e++) {
         data.extras[e] = at[TENSORS + e];
         data.absent |= tensors[TENSORS + e] ? 0 : 2 << e;
