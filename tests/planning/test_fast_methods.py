@@ -10,13 +10,19 @@ from layers import all_passes, channels_last
 
 import einsmith as es
 from einsmith.frontends.convolution import Pass, convolution_of
+from einsmith.frontends.presets import read_problem
 from einsmith.planning import fast, fft_tiles
+from einsmith.planning.planner import make_plan
+from einsmith.planning.target import DEFAULT
+from einsmith.reports.explanation.plans import explain
 from einsmith.runtime import plan_cache
 from einsmith.runtime.convolutions import run_pass
 from einsmith.runtime.cpu.fft import FftStep
+from einsmith.runtime.targets import this_cpu
 from einsmith.targets.cpu.target import CpuTarget
 from einsmith.targets.cpu.winograd import choose
 
+FAST = DEFAULT.with_precision("FAST")
 LAYER = "y[n,m,p,q] = sum(x[n,c,p+r-1,q+s-1] * w[m,c,r,s])"
 FIR = "y[g,t] = sum(x[g,t-k] * w[g,k])"
 
@@ -237,21 +243,14 @@ def test_an_error_on_any_thread_reaches_the_caller(monkeypatch, set_threads):
     ],
 )
 def test_a_method_is_taken_only_on_request_and_where_it_pays(text, sizes, dtype, words):
-    from einsmith.frontends.presets import read_problem
-    from einsmith.planning.planner import make_plan
-    from einsmith.planning.target import DEFAULT
-    from einsmith.reports.explanation.plans import explain
-    from einsmith.runtime.targets import this_cpu
-
     workload = read_problem(text, sizes).workload(np.dtype(dtype))
-    exact, quick = (
-        make_plan(workload, {}, this_cpu(2), DEFAULT.with_precision(x)) for x in (None, "FAST")
-    )
+    exact, quick = (make_plan(workload, {}, this_cpu(2), x) for x in (DEFAULT, FAST))
     assert "winograd" not in exact.route
     assert "fft" not in exact.route
     assert words in explain(quick) if words else explain(quick) == explain(exact)
 
 
+@pytest.mark.slow
 def test_an_export_takes_the_direct_method(tmp_path):
     sizes = {"n": 1, "c": 64, "m": 64, "p": 56, "q": 56, "r": 3, "s": 3}
     kernel = es.compile(LAYER, sizes, dtype="float32", precision="fast")
@@ -263,3 +262,18 @@ def test_a_hermitian_result_keeps_its_greater_saving():
     a = np.ones((600, 600), "complex64")
     explained = es.explain("ik,jk->ij", a, a, conj=[False, True], precision="fast")
     assert explained.data["steps"][0]["route"] == "symmetric"
+
+
+@pytest.mark.parametrize(
+    ("x_shape", "w_shape", "route"),
+    [((9, 16, 60, 60), (16, 16, 3, 3), "winograd"), ((1, 1, 900_001), (1, 1, 1001), "fft")],
+)
+def test_a_filters_gradient_is_summed_in_parts(set_threads, x_shape, w_shape, route):
+    rng, convolution = np.random.default_rng(4), convolution_of(x_shape, w_shape)
+    x, y = (draw(rng, convolution.shape(name), "float32") for name in "xy")
+    set_threads(8)
+    plan = make_plan(convolution.workload(Pass.FILTER_GRAD, x.dtype), {}, this_cpu(), FAST)
+    assert route in plan.route
+    assert "parts" in str(plan.steps[-1].statement)
+    got = run_pass(Pass.FILTER_GRAD, convolution, y, x, precision="fast")
+    assert_close(got, run_pass(Pass.FILTER_GRAD, convolution, y, x))

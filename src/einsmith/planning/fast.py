@@ -7,23 +7,25 @@ than the best direct form.
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from math import inf
+from math import inf, prod
 from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from einsmith.ir import Access, Affine, Fused, Statement, Term
+from einsmith.ir.dtypes import summed_in
 from einsmith.ir.layouts import Layout
 from einsmith.ir.sizes import Size
 from einsmith.planning.convolutions import RewriteSearch, with_best_rewrites
 from einsmith.planning.costs import cycles_in_sequence, cycles_of, multiplications_in
-from einsmith.planning.fft_tiles import FftTiles, best_fft_tiles, with_sum_in_parts
+from einsmith.planning.fft_tiles import FftTiles, best_fft_tiles, filter_windows
 from einsmith.planning.loops import LoopBuilder
 from einsmith.planning.lowering import Lowered
 from einsmith.planning.overlap_save import overlap_save
 from einsmith.planning.padding import has_windows, sliding_axes
 from einsmith.planning.plan import Launch, PlanNode, Transform
+from einsmith.planning.rewriting import line, substituted
 from einsmith.planning.symmetry import mirrored_indices
 from einsmith.planning.target import Target
 from einsmith.planning.temporaries import Tensors
@@ -32,6 +34,7 @@ from einsmith.planning.view import make_view
 _WORTH_ROUNDING = 0.92  # A smaller gain is within the cost model's error.
 _LEAST_USEFUL_SHARE = 0.8  # A direct form may skip the rest of the arithmetic, as padding.
 _FEWEST_PRODUCTS = 1 << 20  # No gain on fewer would repay the planning.
+_TAPS_OVER_OUTPUTS = 6  # A window is cut into parts that are so many times its result's length.
 _CYCLES = itemgetter(0)
 
 
@@ -87,10 +90,53 @@ def _fast_form(
         return _Form(inf, [])
     if mirrored_indices(statement):  # Computing half of the result saves more, and is exact.
         return _Form(inf, [])
-    whole, pieces = marked(statement), with_sum_in_parts(statement, tensors, target)
-    forms = [min(marked(x), _direct_form(x, tensors, target), key=_CYCLES) for x in pieces]
-    in_parts = _Form(sum(map(_CYCLES, forms)), [x for form in forms for x in form.statements])
-    return min(whole, in_parts, key=_CYCLES) if pieces else whole
+    best = marked(statement)
+    for index, parts in _long_sums(statement, tensors, target):
+        pieces = _in_parts(statement, index, parts, tensors)
+        forms = [min(marked(x), _direct_form(x, tensors, target), key=_CYCLES) for x in pieces]
+        whole = _Form(sum(map(_CYCLES, forms)), [x for form in forms for x in form.statements])
+        best = min(best, whole, key=_CYCLES) if any(x.is_fast for x in whole.statements) else best
+    return best
+
+
+def _long_sums(statement: Statement, tensors: Tensors, target: Target) -> list[tuple[str, int]]:
+    """Returns summed indices that a filter's gradient might cut, each with its number of parts.
+
+    Cutting a long window keeps an FFT short, and cutting the batch keeps many threads busy.
+    """
+    sizes, output, threads = tensors.sizes, statement.output, target.traits.threads
+    windows = [x for x in filter_windows(statement, tensors) if x.summed_step > 0]
+    if not any(sizes[x.summed] > sizes[x.kept] for x in windows):
+        return []
+    window = max(windows, key=lambda x: sizes[x.summed] / sizes[x.kept])
+    cuts = [(window.summed, sizes[window.summed] // (_TAPS_OVER_OUTPUTS * sizes[window.kept]))]
+    taken = {*output.indices, *(x.summed for x in windows)}
+    cuts += [(x, min(sizes[x], threads)) for x in statement.terms[0].indices if x not in taken]
+    each = prod(sizes[x] for x in output.indices) * summed_in(output.dtype).itemsize
+    most = int(target.traits.slab_bytes // each)
+    return [(index, min(parts, most)) for index, parts in cuts if min(parts, most) > 1]
+
+
+def _in_parts(statement: Statement, index: str, parts: int, tensors: Tensors) -> list[Statement]:
+    """Returns the equal parts of a sum as one statement, any remainder, and their total."""
+    sizes, output, used = tensors.sizes, statement.output, statement.terms[0].indices
+    each, left = divmod(sizes[index], parts)
+    every = sizes.like("part", parts + bool(left))
+    kept = [*dict(every.terms), *(x for x in output.indices if x in used)]
+    sums = tensors.nested(kept, output, "parts")
+
+    def piece(part: Affine, length: int) -> Statement:
+        start = line(part, each, each * part.offset)
+        place = Affine(start.terms + sizes.like(index, length).terms, start.offset)
+        into = replace(sums, subscripts=(part, *sums.subscripts[1:]))
+        return substituted(Statement(into, statement.terms, guard=statement.guard), {index: place})
+
+    rest = [piece(Affine((), parts), left)] if left else []
+    return [
+        piece(sizes.like("part", parts), each),
+        *rest,
+        replace(statement, terms=(Term((sums,)),)),
+    ]
 
 
 def _cheapest(

@@ -1,7 +1,6 @@
 """Chooses the lengths of an FFT's tiles, and how many of them go through the buffers at once."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from enum import Enum
 from functools import cache
 from itertools import count
@@ -9,10 +8,9 @@ from math import prod
 from typing import NamedTuple
 
 from einsmith.integers import ceil_div, round_up
-from einsmith.ir import Access, Affine, Statement, Term
+from einsmith.ir import Access, Statement
 from einsmith.ir.dtypes import summed_in
 from einsmith.ir.sizes import Size
-from einsmith.planning.rewriting import line, substituted
 from einsmith.planning.target import Target
 from einsmith.planning.temporaries import Tensors
 from einsmith.planning.windows import Window
@@ -21,7 +19,6 @@ _FEWEST_TAPS = 8
 _LENGTHS_OVER_REACH = (1.25, 1.5, 2, 3, 4, 6, 8, 16, 32)
 LINES_TOGETHER = 4  # The library transforms so many lines in one vector.
 SHARED_POINTS = 1 << 15  # The threads share the lines of a transform that has so many points.
-_TAPS_OVER_OUTPUTS = 6  # A sum that is far longer than its result is cut into parts of this ratio.
 _WAITS = 4  # Sharing a transform out costs so many launches, as threads wait for Python's lock.
 _MOST_MEMORY = 8  # Past their usual room, the buffers may take so many times the tensors' bytes.
 
@@ -58,7 +55,7 @@ def smooth_length(least: int) -> int:
     return min(next(x << n for n in count(2) if x << n >= least) for x in odd)
 
 
-def _windows(statement: Statement, tensors: Tensors) -> list[Window]:
+def filter_windows(statement: Statement, tensors: Tensors) -> list[Window]:
     """Returns the data's windows, or nothing unless the other factor is a plain filter."""
     kept, sizes = statement.output.indices, tensors.sizes
     for at, data in enumerate(statement.factors):
@@ -79,42 +76,11 @@ def _windows(statement: Statement, tensors: Tensors) -> list[Window]:
     return []
 
 
-def with_sum_in_parts(statement: Statement, tensors: Tensors, target: Target) -> list[Statement]:
-    """Cuts a window that is far longer than the result, as in a long filter's gradient."""
-    sizes, output = tensors.sizes, statement.output
-    if not (windows := _windows(statement, tensors)):
-        return []
-    window = max(windows, key=lambda x: sizes[x.summed] / sizes[x.kept])
-    taps, used = sizes[window.summed], statement.terms[0].indices
-    kept = [index for index in output.indices if index in used]
-    most = target.traits.slab_bytes // (prod(map(sizes.__getitem__, kept)) * output.dtype.itemsize)
-    parts = int(min(most, taps // (_TAPS_OVER_OUTPUTS * sizes[window.kept])))
-    if parts < 2 or window.summed_step < 0:
-        return []
-    each, left = divmod(taps, parts)
-    every = sizes.like("part", parts + bool(left))
-    sums = tensors.nested([*dict(every.terms), *kept], output, "parts")
-
-    def piece(part: Affine, length: int) -> Statement:
-        start = line(part, each, each * part.offset)
-        tap = Affine(start.terms + sizes.like(window.summed, length).terms, start.offset)
-        into = replace(sums, subscripts=(part, *sums.subscripts[1:]))
-        return substituted(
-            Statement(into, statement.terms, guard=statement.guard), {window.summed: tap}
-        )
-
-    pieces = [
-        piece(sizes.like("part", parts), each),
-        *[piece(Affine((), parts), left)] * bool(left),
-    ]
-    return [*pieces, replace(statement, terms=(Term((sums,)),))]
-
-
 def best_fft_tiles(
     statement: Statement, tensors: Tensors, target: Target, constants: tuple[bool, bool]
 ) -> FftTiles | None:
     is_float = summed_in(statement.output.dtype).kind in "fc"
-    if not (is_float and (windows := _windows(statement, tensors))):
+    if not (is_float and (windows := filter_windows(statement, tensors))):
         return None
     model = _Model(statement, tensors, target, windows, constants[1 - windows[0].factor])
     return min(model.options(), key=lambda tiles: tiles.cycles, default=None)

@@ -177,12 +177,12 @@ class WinogradCosts(NamedTuple):
 
 
 class FftCosts(NamedTuple):
-    call_cycles: float = 70_000
-    point_cycles: float = 1.1  # A real line of n points takes n log2(n) of these.
+    call_cycles: float = 180_000  # It includes the waits for Python's lock.
+    point_cycles: float = 1.3  # A real line of n points takes n log2(n) of these.
     lane_share: float = 0.27  # Each further line in a vector adds this share.
     twiddle_factor: float = 2
-    near_byte_cycles: float = 0.08  # The other steps pass over buffers that are in L2,
-    far_byte_cycles: float = 0.16  # or beyond it.
+    near_byte_cycles: float = 0.12  # The other steps pass over buffers that are in L2,
+    far_byte_cycles: float = 0.24  # or beyond it.
     product_byte_cycles: float = 0.08
 
 
