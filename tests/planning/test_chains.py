@@ -57,6 +57,8 @@ def random_network(rng):
     sizes = {x: rng.choice([1, 2, 3, 5, 8, 13]) for x in "abcdefg"}
     *inputs, output = ("".join(rng.permutation(x)) for x in tensors)
     arrays = [rng.integers(-2, 3, [sizes[x] for x in own]).astype(float) for own in inputs]
+    if arrays[1].ndim and rng.random() < 0.2:
+        arrays[1] = np.broadcast_to(arrays[1][:1], arrays[1].shape)
     return f"{','.join(inputs)}->{output}", [np.flip(x.T.copy().T) for x in arrays[:1]] + arrays[1:]
 
 

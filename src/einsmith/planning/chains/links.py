@@ -30,7 +30,7 @@ def is_link(statement: Statement | Fused) -> TypeGuard[Statement]:
 
 def indices_of(statement: Statement) -> tuple[str, ...]:
     accesses = (statement.output, *statement.reads)
-    return tuple({index: 0 for access in accesses for index in access.indices})
+    return tuple(dict.fromkeys([*(x for y in accesses for x in y.indices), *statement.reduced]))
 
 
 def aligned(statements: Sequence[Statement], tensors: Tensors) -> list[Statement]:

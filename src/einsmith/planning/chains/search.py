@@ -28,6 +28,7 @@ _MOST_ORDERS, _MOST_TILED, _MOST_JUDGED, _PARTITIONS, _BEAM = 6, 3, 3, 2, 2
 _SMALL_STEP = 30  # A step with this many times less work than the largest is left out of the chain.
 _EXPOSED_SHARE = 0.5  # Arithmetic hides the rest of the traffic.
 _SPARED_SHARE = 0.7  # Tiles may spare so much of it, which should not count against an order.
+_FREE_BYTES = 16 << 20  # Past this, another order may need no larger intermediate than the given.
 _WORTH_OF_MEMORY = 1.08  # Tiles may be so much slower, since they need no intermediates.
 
 
@@ -94,7 +95,14 @@ class ChainPlanner:
         best = ranked[: min(1 + effort // 6, _MOST_JUDGED)]
         if tiled and not any(run.tiling for choice in best for run in choice.runs):
             best.append(min(tiled, key=lambda choice: choice.cycles))
-        return [as_given, *best]
+        room = max(self._largest_bytes(as_given), _FREE_BYTES)
+        return [as_given, *(choice for choice in best if self._largest_bytes(choice) <= room)]
+
+    def _largest_bytes(self, choice: _Choice) -> int:
+        """Returns the size of the largest intermediate that goes to memory."""
+        tiled = {name for run in choice.runs if run.tiling for name in run.tiling.own}
+        outputs = [x.output for x in (*choice.chain.early, *choice.chain.statements[:-1])]
+        return max((self._tensors.bytes_of(x) for x in outputs if x.tensor not in tiled), default=0)
 
     def _chain(self, statements: list[Statement], temporaries: set[str]) -> _Chain:
         early, late = self._small_first(statements)

@@ -30,12 +30,11 @@ INLINE void short_sums(const int mr, const int nv, product *job, const strip *ro
             prefetch_some(&job->ahead);
             vec sums[MAX_MR * MAX_NV];
             UNROLL for (int at = 0; at < mr * nv; at++) sums[at] = EMPTY_SUM;
-            int64_t at = -8 * steps; /* It counts up to zero, so the loop needs no comparison. */
-            do {
+            /* Counting up to zero needs no comparison. */
+            for (int64_t at = -8 * steps; at; at += 8) {
                 multiply_step(mr, nv, a, READ_AS(int64_t, k_offsets + at), b,
-                              at * (PARTS * VECTOR_BYTES / 8), sums);
-                OPAQUE(at);
-            } while (at += 8);
+                              at * (PARTS * VECTOR_BYTES / 8), sums, true);
+            }
             char *to[MAX_NV];
             int widths[MAX_NV];
             UNROLL for (int v = 0; v < nv; v++) {

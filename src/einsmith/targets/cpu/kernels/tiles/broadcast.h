@@ -7,7 +7,11 @@
 
 /* Adds one step of K: the elements of A at `a_offset`, times B's vectors at `b_offset`. */
 INLINE void multiply_step(const int mr, const int nv, const char *const a[], int64_t a_offset,
-                          const char *const b[], int64_t b_offset, vec sums[]) {
+                          const char *const b[], int64_t b_offset, vec sums[],
+                          const bool is_short) {
+    /* An element that is used once is best broadcast by the multiply-add itself. In the loop of a
+     * short sum, the compiler's own choice of registers needs fewer moves. */
+    const bool is_plain = (nv == 1 || (is_short && PARTS == 1)) && !ARRANGES_PANELS;
     UNROLL for (int part = 0; part < PARTS; part++) {
         vec columns[MAX_NV];
         UNROLL for (int v = 0; v < nv; v++) {
@@ -19,8 +23,7 @@ INLINE void multiply_step(const int mr, const int nv, const char *const a[], int
             vec element = splat_lane(a[r] + a_offset + part * REAL_BYTES);
             UNROLL for (int v = 0; v < nv; v++) {
                 vec *sum = &sums[v * mr + r];
-                /* An element that is used once is best broadcast by the multiply-add itself. */
-                if (nv == 1 && !ARRANGES_PANELS) *sum = plain_accumulate(*sum, element, columns[v]);
+                if (is_plain) *sum = plain_accumulate(*sum, element, columns[v]);
                 else *sum = accumulate(*sum, element, columns[v]);
             }
         }
@@ -39,7 +42,7 @@ INLINE void multiply_packed_steps(const int mr, const int nv, product *job, cons
         do {
             UNROLL for (int i = 0; i < STEPS; i++) {
                 multiply_step(mr, nv, a, offset + i * VECTOR_BYTES, b, i * PARTS * VECTOR_BYTES,
-                              sums);
+                              sums, false);
             }
             UNROLL for (int v = 0; v < nv; v++) {
                 b[v] += STEPS * PARTS * VECTOR_BYTES;
@@ -60,7 +63,7 @@ INLINE void multiply_listed_steps(const int mr, const int nv, product *job, cons
         const int64_t end = smaller(at + STEPS_PER_BURST * 8, (job->kc - first) * 8);
         do {
             multiply_step(mr, nv, a, READ_AS(int64_t, k_offsets + at), b,
-                          at * (PARTS * VECTOR_BYTES / 8), sums);
+                          at * (PARTS * VECTOR_BYTES / 8), sums, false);
             at += 8;
             OPAQUE(at);
         } while (at < end);
