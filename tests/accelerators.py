@@ -4,7 +4,7 @@ import itertools
 import math
 
 from einsmith.mapper.accelerator.architecture import Architecture, Compute, Fanout, Memory
-from einsmith.mapper.accelerator.nest import Dataspace, Nest, NestDimension, SlidingWindow
+from einsmith.mapper.accelerator.nest import Dataspace, MappedNest, NestDimension, SlidingWindow
 
 
 def nest_of(kind, shape, bias=False):
@@ -26,7 +26,7 @@ def nest_of(kind, shape, bias=False):
         operands = (operand("KN"), operand("MK"), operand("MN"))
     if kind == "tconv":
         operands = (operand("NCPQ"), operand("MCRS"), operand("NM", True))
-    return Nest(tuple(NestDimension(x, n, x) for x, n in sizes.items()), operands, bias)
+    return MappedNest(tuple(NestDimension(x, n, x) for x, n in sizes.items()), operands, bias)
 
 
 def pick(rng, options):
@@ -61,7 +61,7 @@ def random_nest(rng, most_macs, kinds=("gemm", "conv", "conv", "tconv", "odd")):
         )
 
     dimensions = tuple(NestDimension(x, n, pick(rng, "MKN")) for x, n in nest.sizes.items())
-    return Nest(
+    return MappedNest(
         dimensions, (operand(), operand() if rng.random() < 0.8 else None, operand()), nest.bias
     )
 

@@ -21,11 +21,13 @@ def ctrl_c_arrives():
 @pytest.fixture
 def library_kernels(monkeypatch):
     """Only a statement that has no other way gets a loop nest."""
+    from einsmith.export import cpu
     from einsmith.planning import nests
     from einsmith.runtime import plan_cache
 
     plan_cache.clear()
     monkeypatch.setattr(nests, "_WORTH_GENERATING", float("inf"))
+    monkeypatch.setattr(cpu, "_is_as_fast", lambda *_: False)
     yield
     plan_cache.clear()
 

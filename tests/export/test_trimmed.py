@@ -20,7 +20,7 @@ LAYER = "n=1 c=64 m=64 h=56 w=56 r=3 s=3 pad=1"
 
 
 @pytest.fixture
-def plan_on(monkeypatch):
+def plan_on(library_kernels, monkeypatch):
     def choose(isa, caches=()):
         monkeypatch.setattr(cpu_export, "this_machine", lambda: Machine("any", isa, *caches))
 

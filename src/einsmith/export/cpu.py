@@ -10,14 +10,16 @@ from einsmith.export.code import Code, Remarked, initialiser
 from einsmith.export.cpu_nests import nest_body
 from einsmith.export.driver import Body, Dialect, Driver
 from einsmith.export.interface import Interface
+from einsmith.frontends.workload import Workload
 from einsmith.integers import ceil_div
 from einsmith.ir import Fused, Statement
 from einsmith.ir.layouts import Layouts
 from einsmith.ir.sizes import guided
 from einsmith.planning.fused_view import FusedView
-from einsmith.planning.plan import Launch
+from einsmith.planning.plan import Launch, steps_in
+from einsmith.planning.planner import make_plan
 from einsmith.planning.symmetry import SymmetricView
-from einsmith.planning.target import ALWAYS_KERNELS, Traits
+from einsmith.planning.target import ALWAYS_KERNELS, Policy, Traits
 from einsmith.planning.view import Axis, View
 from einsmith.runtime.memory import usable_memory
 from einsmith.targets.cpu.fused.schedule import CpuFusedSchedule
@@ -37,10 +39,27 @@ def drive(interface: Interface, threads: int, numbers: Iterator[int]) -> Driver:
     fixed, late = (
         _ExportedCpu(machine, threads, usable_memory(), is_dynamic=x) for x in (False, True)
     )
-    dialect = Dialect("es_step_{}((es_tensors){{", _body, late)
     policy = ALWAYS_KERNELS._replace(fixes_shape=not interface.is_dynamic)
     target = late if interface.is_dynamic or interface.strides else fixed
+    short = _ExportedCpu(machine, threads, usable_memory(), only_nests=True)
+    is_alone = target is fixed and not (interface.suffix or interface.scales)
+    if is_alone and _is_as_fast(interface.workload, short, fixed, policy):
+        target = late = short
+    dialect = Dialect("es_step_{}((es_tensors){{", _body, late)
     return Driver(interface, target, policy, dialect, numbers)
+
+
+def _is_as_fast(workload: Workload, short: CpuTarget, usual: CpuTarget, policy: Policy) -> bool:
+    """Whether one product can run as generated loops, which are far shorter than a kernel."""
+    *others, last = workload.program.statements
+    if len(last.factors) != 2 or any(x.terms or x.is_general for x in others):
+        return False
+    plans = [make_plan(workload, {}, target, policy) for target in (short, usual)]
+    cycles = [
+        sum(x.schedule.cycles * n for x, n in steps_in(plan.root) if isinstance(x, Launch))
+        for plan in plans
+    ]
+    return plans[0].route == "nest" and cycles[0] <= cycles[1]
 
 
 def axes_of(schedule: CpuSchedule | CpuFusedSchedule) -> list[Axis]:
@@ -57,6 +76,7 @@ class _ExportedCpu(CpuTarget):
     """A schedule is chosen for the guides, and then given the axes that have run-time extents."""
 
     is_dynamic: bool = False
+    only_nests: bool = False
 
     @cached_property
     def traits(self) -> Traits:
@@ -64,7 +84,8 @@ class _ExportedCpu(CpuTarget):
         late = traits._replace(
             has_fixed_sizes=False, rewrites_convolutions=False, joined_cycles=None
         )
-        return late if self.is_dynamic else traits
+        short = traits._replace(only_nests=True, rewrites_convolutions=False)
+        return late if self.is_dynamic else short if self.only_nests else traits
 
     def symmetric(self, view: SymmetricView) -> None:
         return None

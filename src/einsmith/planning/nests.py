@@ -12,8 +12,6 @@ from einsmith.ir.layouts import Layout
 from einsmith.ir.semirings import product_in
 from einsmith.ir.statements import TOTAL
 from einsmith.planning.groups import is_plain
-from einsmith.planning.order import AUTOMATIC
-from einsmith.planning.pairwise import split_into_pairs
 from einsmith.planning.precision import with_wide_sums
 from einsmith.planning.rewriting import with_total
 from einsmith.planning.target import Target
@@ -29,7 +27,7 @@ _WORTH_GENERATING = 1.05
 Statements = list[Statement | Fused]
 
 
-class Choice(NamedTuple):
+class _Priced(NamedTuple):
     cycles: float
     statements: Statements
 
@@ -153,17 +151,32 @@ class NestSearch:
             set(x.indices) != set(term.indices) for x in term.factors
         )
 
-    def _in_pairs(self, statement: Statement) -> list[Statement]:
-        tensors, output, (term,) = self._tensors, statement.output, statement.terms
-        whole = tensors.temporary([x for x in output.indices if x in term.indices], output)
-        *early, last = split_into_pairs(
-            Statement(whole, statement.terms),
-            tensors.sizes,
-            {x.tensor: tensors.layouts[x.tensor].strides for x in (*term.factors, whole)},
-            AUTOMATIC,
-            lambda indices: tensors.nested(indices, output),
-        )
-        return [*early, replace(statement, terms=last.terms)]
+    def _in_pairs(self, statement: Statement) -> Iterator[Statement]:
+        """Applies the other factors to the largest one at a time, as sum factorisation does.
+
+        The innermost index is replaced while the tensor is smallest, so most vectors are long.
+        """
+        tensors, output, factors = self._tensors, statement.output, list(statement.factors)
+
+        def points(indices: Collection[str]) -> int:
+            return prod(int(tensors.sizes[x]) for x in indices)
+
+        def rank(factor: Access) -> tuple[bool, int, int]:
+            new = set(factor.indices) - set(current.indices)
+            old = set(factor.indices) - new
+            place = max([-1, *map(current.indices.index, old)])
+            return not old, points(new), -place if points(new) > points(old) else place
+
+        factors.remove(current := max(factors, key=lambda x: points(x.indices)))
+        while factors[1:]:
+            factors.remove(factor := min(factors, key=rank))
+            wanted = {*output.indices, *(x for y in factors for x in y.indices)}
+            new = [x for x in factor.indices if x not in current.indices]
+            indices = [y for x in current.indices for y in ([x] if x in wanted else new)] + new
+            result = tensors.nested([x for x in dict.fromkeys(indices) if x in wanted], output)
+            yield Statement(result, (Term((current, factor)),))
+            current = result
+        yield replace(statement, terms=(Term((current, *factors)),))
 
     def _is_gemm(self, statement: Statement) -> bool:
         factors, kept = statement.factors, set(statement.kept)
@@ -181,7 +194,7 @@ class NestSearch:
         later = self._statements[end:]
         return self._outputs.union(x.tensor for y in later for x in (*y.reads, y.output))
 
-    def _best(self, start: int, end: int) -> Choice:
+    def _best(self, start: int, end: int) -> _Priced:
         """Tries one nest, and two halves too if that nest leaves much to gain."""
         tensors, choices, wasted = self._tensors, [self._by_library(start, end)], inf
         earlier = {x.output.tensor for x in self._statements[:start]}
@@ -194,7 +207,7 @@ class NestSearch:
         if end - start > 1 and wasted > self._target.traits.launch_cycles:
             middle = min(range(start + 1, end), key=lambda at: self._crossing(start, at, end))
             first, then = self._best(start, middle), self._best(middle, end)
-            choices.append(Choice(first.cycles + then.cycles, first.statements + then.statements))
+            choices.append(_Priced(first.cycles + then.cycles, first.statements + then.statements))
         return min(choices, key=lambda x: x.cycles)
 
     def _crossing(self, start: int, at: int, end: int) -> tuple[int, int]:
@@ -204,19 +217,19 @@ class NestSearch:
         size = sum(int(self._tensors.layouts[x].bytes) for x in written & read)
         return size, abs(2 * at - start - end)
 
-    def _by_library(self, start: int, end: int) -> Choice:
+    def _by_library(self, start: int, end: int) -> _Priced:
         statements = tuple(self._statements[start:end])
         given = self._given.union(x.output.tensor for x in self._statements[:start])
         outputs = self._needed_after(end).intersection(x.output.tensor for x in statements)
         return self._priced(self._library(Program(statements, tuple(sorted(outputs))), given))
 
-    def _priced(self, statements: Statements) -> Choice:
+    def _priced(self, statements: Statements) -> _Priced:
         """A general statement costs what a nest of its own does."""
         alone = [
             nest_of([x], [x.output.tensor]) if isinstance(x, Statement) and not x.terms else x
             for x in statements
         ]
-        return Choice(self._cost(alone), statements)
+        return _Priced(self._cost(alone), statements)
 
 
 def _is_one_pass(writes: Sequence[Statement]) -> bool:

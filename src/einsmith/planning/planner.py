@@ -109,6 +109,9 @@ def plan_deferred(
     layouts = {name: plan.layouts[name] for name in (*inputs, *program.outputs)}
     shapes = {name: layout.shape for name, layout in layouts.items()}
     workload = Workload(str(program), program, plan.sizes, inputs, shapes)
+    if target.traits.only_nests:
+        as_written = Lowered(workload, list(node.statements), layouts, dict(plan.sizes))
+        return _Planner(as_written, target, plan.policy, fresh_name).plan()
     options = LoweringOptions(
         scatters=Scatters.EXACT,
         has_fixed_sizes=target.traits.has_fixed_sizes,
@@ -162,7 +165,7 @@ class _Planner:
         with tuned.overruling() as overruled:
             if whole := self._as_one_numpy_step():
                 root: PlanNode = whole
-            elif traits.has_fixed_sizes and len(statements) > 1:
+            elif traits.has_fixed_sizes and len(statements) > 1 and not traits.only_nests:
                 limits = traits, room, self._policy.strategy.memory_limit
                 slicer = Slicer(self._loops, self._with_guards, kept, *limits)
                 may_reorder = self._policy.strategy == AUTOMATIC and self._is_plain
@@ -213,16 +216,24 @@ class _Planner:
 
     def _with_guards(self, statements: Statements) -> PlanNode:
         """Puts each guard around its statements, and joins those that are independent."""
-        if len(statements) == 1 and not getattr(statements[0], "guard", None):
+        is_nest = self._traits.only_nests
+        if len(statements) == 1 and not (getattr(statements[0], "guard", None) or is_nest):
             return self._with_tap_loops(statements[0])
         nodes = []
         for region, guard in guards.regions_of(statements):
-            node = in_order(map(self._with_join, self._independent(region)))
+            joins = map(self._with_join, self._independent(region))
+            node = self._as_one_nest(region) if is_nest else in_order(joins)
             is_needed = guard and not guard.tensors <= self._workload.finite
             nodes.append(
                 guards.branching(guard, node, self._tensors) if guard and is_needed else node
             )
         return in_order(nodes)
+
+    def _as_one_nest(self, statements: Statements) -> PlanNode:
+        nest = Nest((), (), tuple(x for x in statements if isinstance(x, Statement)))
+        if self._target.loop_nest(nest, self._sizes, self._layouts):
+            return self._scheduled_nest(nest)
+        return in_order(map(self._with_tap_loops, statements))
 
     def _independent(self, statements: Statements) -> list[Statements]:
         """Only pieces of one tensor are ever joined, so other statements need no test."""

@@ -76,6 +76,7 @@ class Traits(NamedTuple):
     has_fixed_sizes: bool = True  # If not, sizes may be polynomials in an export's arguments.
     has_semirings: bool = False  # Whether `schedule` takes a view in a semiring.
     generates_nests: bool = False  # Whether `loop_nest` takes a `Nest`, and prices it.
+    only_nests: bool = False  # Whether every step must be one.
     only_fuses: bool = False  # Whether every step must run on the fused kernel.
 
 

@@ -9,7 +9,7 @@ from string import ascii_uppercase
 
 from einsmith.ir import Access, Sizes, Statement
 from einsmith.mapper.accelerator.architecture import Architecture
-from einsmith.mapper.accelerator.nest import Dataspace, Nest, NestDimension, SlidingWindow
+from einsmith.mapper.accelerator.nest import Dataspace, MappedNest, NestDimension, SlidingWindow
 
 MATRIX_NAMES, CONVOLUTION_NAMES = "GMKN", "NGMCOPQTRS"
 
@@ -119,7 +119,7 @@ def bind(
     chosen: Mapping[str, str] = {},
     bias: bool = False,
     weights: str | None = None,
-) -> Nest:
+) -> MappedNest:
     """Builds the nest of a product of one or two factors. `chosen` names some of its indices."""
     *factors, output = (operand_of(x, sizes) for x in (*statement.factors, statement.output))
     indices = list(dict.fromkeys(x for y in (output, *factors) for x in y.dimensions))
@@ -160,7 +160,9 @@ def bind(
     return _nest(cast, {x: (aliases | pinned)[x] for x in indices}, sizes, bias)
 
 
-def _nest(cast: _RoleAssignment, aliases: Mapping[str, str], sizes: Sizes, bias: bool) -> Nest:
+def _nest(
+    cast: _RoleAssignment, aliases: Mapping[str, str], sizes: Sizes, bias: bool
+) -> MappedNest:
     """Builds the nest, in which indices that nothing tells apart become one dimension."""
     operands = [operand for operand in cast.operands if operand]
     groups: dict[object, list[str]] = {}
@@ -186,4 +188,6 @@ def _nest(cast: _RoleAssignment, aliases: Mapping[str, str], sizes: Sizes, bias:
 
     dimensions.sort(key=lambda x: ("GMKCNOPQTRS".find(x.name), x.name))
     weights = cast.weights and renamed(cast.weights)
-    return Nest(tuple(dimensions), (renamed(cast.inputs), weights, renamed(cast.output)), bias)
+    return MappedNest(
+        tuple(dimensions), (renamed(cast.inputs), weights, renamed(cast.output)), bias
+    )

@@ -65,7 +65,7 @@ class NestDimension:
 
 
 @dataclass(frozen=True)
-class Nest:
+class MappedNest:
     dimensions: tuple[NestDimension, ...]  # None has size 1.
     operands: tuple[Dataspace, Dataspace | None, Dataspace]  # A lone factor has no weights.
     bias: bool = False  # If so, the outputs start from stored values.
@@ -92,7 +92,7 @@ class Nest:
     def macs(self) -> int:
         return prod(self.sizes.values())
 
-    def resized(self, sizes: Mapping[str, int]) -> "Nest":
+    def resized(self, sizes: Mapping[str, int]) -> "MappedNest":
         return replace(
             self, dimensions=tuple(replace(x, size=sizes[x.name]) for x in self.dimensions)
         )

@@ -7,7 +7,7 @@ from math import prod
 from typing import NamedTuple, TypeAlias
 
 from einsmith.mapper.accelerator.architecture import OPERANDS, OTHERS, Architecture, Fanout, Memory
-from einsmith.mapper.accelerator.nest import Count, Dataspace, Nest, divisors
+from einsmith.mapper.accelerator.nest import Count, Dataspace, MappedNest, divisors
 
 MappedLoop: TypeAlias = tuple[str, int]
 # A mapping has each level's loops, from outer to inner.
@@ -43,7 +43,7 @@ class Stream(NamedTuple):
 @dataclass(frozen=True)
 class Task:
     architecture: Architecture
-    nest: Nest
+    nest: MappedNest
     is_factorflow: bool = False  # If so, FactorFlow's rules apply to the letter, with their faults.
     free_drains: bool = False
 

@@ -11,7 +11,7 @@ from einsmith.ir.sizes import Size
 from einsmith.planning.rewriting import substitute
 from einsmith.targets.cpu.nest.registers import step_of
 from einsmith.targets.cpu.nest.stages import Stage
-from einsmith.targets.cpu.nest.tiles import Tiling
+from einsmith.targets.cpu.nest.tiles import NestTiling
 from einsmith.targets.cpu.nest.values import Value
 
 _LANE = "lane"
@@ -56,7 +56,7 @@ class Boundary(NamedTuple):
         )
 
 
-def boundaries_of(accesses: Iterable[Access], tiling: Tiling) -> Iterator[Boundary]:
+def boundaries_of(accesses: Iterable[Access], tiling: NestTiling) -> Iterator[Boundary]:
     for access in (y for x in accesses for y in (x, *x.tables)):
         for axis in (access.bounded | access.periodic) - {x.axis for x in access.lookups}:
             yield Boundary(access.subscripts[axis], tiling.layouts[access.tensor].shape[axis])
@@ -106,7 +106,7 @@ class Addresser:
     """`pointers` has each tensor's variable, and `starts` that of each dimension's tile."""
 
     def __init__(
-        self, tiling: Tiling, sum_type: DType, pointers: Mapping[str, str], starts: list[str]
+        self, tiling: NestTiling, sum_type: DType, pointers: Mapping[str, str], starts: list[str]
     ) -> None:
         self._tiling, self._sum_type = tiling, sum_type
         self._pointers, self._starts = pointers, starts

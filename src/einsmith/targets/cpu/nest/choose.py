@@ -15,7 +15,7 @@ from einsmith.targets.cpu.machine import Machine
 from einsmith.targets.cpu.nest.registers import Pack, StageChoice, best_registers
 from einsmith.targets.cpu.nest.schedule import NestSchedule
 from einsmith.targets.cpu.nest.stages import MOST_VALUES, Stage, stages_of
-from einsmith.targets.cpu.nest.tiles import Tiling, whole_access, with_blocks, with_dimension
+from einsmith.targets.cpu.nest.tiles import NestTiling, whole_access, with_blocks, with_dimension
 from einsmith.targets.cpu.nest.values import Load, Value, Values, Write
 from einsmith.targets.cpu.schedule import make_estimate
 from einsmith.targets.cpu.source import can_read
@@ -59,7 +59,16 @@ def _candidates(
     found = [*chooser.schedules(1), *chooser.schedules(_SHARED_REPEATS)]
     if not found or min(x.tiling.own_bytes for x in found) > machine.l2_bytes // 2:
         found += chooser.schedules(inf)
+    found = list(filter(_has_few_parts, found))
     return sorted(found, key=lambda x: x.cycles)
+
+
+def _has_few_parts(schedule: NestSchedule) -> bool:
+    """Joining the parts must be less work than the nest itself."""
+    tiling = schedule.tiling
+    elements = sum(prod(map(int, tiling.layouts[name].shape)) for name in schedule.in_parts)
+    points = max(prod(int(tiling.sizes[x]) for x in stage.indices) for stage in tiling.stages)
+    return 2 * schedule.tasks * elements <= points
 
 
 class _Chooser:
@@ -95,7 +104,7 @@ class _Chooser:
         if not stages or stages in self._tried or sum(len(x.values) for x in stages) > MOST_VALUES:
             return
         self._tried.append(stages)
-        whole = Tiling(tuple(stages), self._sizes, self._layouts, self._nest.local, self._lanes)
+        whole = NestTiling(tuple(stages), self._sizes, self._layouts, self._nest.local, self._lanes)
         indices = sorted(stages[-1].indices, key=lambda x: -whole.spacing.get(x, 0))
         tilings = [_along(whole, indices, False)]
         threads = threads_for(self._machine.costs, self._rough_cycles(whole), self._threads)
@@ -115,13 +124,13 @@ class _Chooser:
                     if blocked.own_bytes <= _MOST_OWN_BYTES:
                         yield self._scheduled(*_without_uncut(whole, blocked, across))
 
-    def _rough_cycles(self, tiling: Tiling) -> float:
+    def _rough_cycles(self, tiling: NestTiling) -> float:
         points = (
             prod(int(self._sizes[x]) for x in y.indices) for z in tiling.stages for y in z.values
         )
         return sum(points) / self._lanes
 
-    def _scheduled(self, tiling: Tiling, across: int | None) -> NestSchedule:
+    def _scheduled(self, tiling: NestTiling, across: int | None) -> NestSchedule:
         writes = [x.access.tensor for stage in tiling.stages for x in stage.writes]
         reads = {x.access.tensor for stage in tiling.stages for x in stage.loads}
         packable = reads - set(writes)
@@ -137,12 +146,12 @@ class _Chooser:
         return self._estimated(replace(tiling, stages=tuple(x.stage for x in choices)), choices)
 
     def _registers(
-        self, tiling: Tiling, stage: Stage, across: int | None, packable: set[str]
+        self, tiling: NestTiling, stage: Stage, across: int | None, packable: set[str]
     ) -> StageChoice:
         vector = next((x for x, y in stage.shares.items() if y.dimension == across), None)
         return best_registers(tiling, stage, self._machine, vector, packable)
 
-    def _packed(self, tiling: Tiling, choices: list[StageChoice]) -> Tiling | None:
+    def _packed(self, tiling: NestTiling, choices: list[StageChoice]) -> NestTiling | None:
         """Gives each copy a stage of its own: before its first reader, or after its writer."""
         values, stages, copies = self._values, list[Stage](), dict[Pack, str]()
         layouts = dict(tiling.layouts)
@@ -173,7 +182,7 @@ class _Chooser:
             stages += afterwards
         innermost = tiling.innermost + tuple((name, axis) for (_, axis), name in copies.items())
         names = frozenset(copies.values())
-        whole_tiling = Tiling(
+        whole_tiling = NestTiling(
             tuple(stages), self._sizes, layouts, names.union(tiling.local), self._lanes
         )
         whole_tiling = replace(whole_tiling, innermost=innermost, packed=names)
@@ -192,7 +201,7 @@ class _Chooser:
         layout = self._layouts[tensor]
         return min(int(layout.bytes), sum(points) * layout.dtype.itemsize)
 
-    def _estimated(self, tiling: Tiling, choices: list[StageChoice]) -> NestSchedule:
+    def _estimated(self, tiling: NestTiling, choices: list[StageChoice]) -> NestSchedule:
         machine, costs = self._machine, self._machine.costs
         work = needed = once = 0.0
         for cycles, stage, _ in choices:
@@ -235,14 +244,16 @@ class _Chooser:
         )
 
 
-def _along(tiling: Tiling, indices: list[str], may_use_parts: bool) -> Tiling:
+def _along(tiling: NestTiling, indices: list[str], may_use_parts: bool) -> NestTiling:
     """Adds a dimension for each of the indices that allows it."""
     for index in indices:
         tiling = with_dimension(tiling, index, may_use_parts) or tiling
     return tiling
 
 
-def _without_uncut(whole: Tiling, tiling: Tiling, across: int | None) -> tuple[Tiling, int | None]:
+def _without_uncut(
+    whole: NestTiling, tiling: NestTiling, across: int | None
+) -> tuple[NestTiling, int | None]:
     """Drops the dimensions that one tile covers, and returns the new number of `across`."""
     cut = [x for at, x in enumerate(tiling.dimensions) if x.block != x.extent or at == across]
     fewer = _along(whole, [x.index for x in cut], bool(tiling.in_parts))
@@ -250,7 +261,7 @@ def _without_uncut(whole: Tiling, tiling: Tiling, across: int | None) -> tuple[T
     return fewer, None if across is None else cut.index(tiling.dimensions[across])
 
 
-def _across(tiling: Tiling, dimension: int | None) -> Tiling:
+def _across(tiling: NestTiling, dimension: int | None) -> NestTiling:
     """Makes a dimension the innermost of the threads' own tensors, so that vectors lie along it."""
     innermost = [
         (write.access.tensor, axis)

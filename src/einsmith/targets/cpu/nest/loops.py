@@ -28,12 +28,13 @@ from einsmith.targets.cpu.nest.addressing import (
 )
 from einsmith.targets.cpu.nest.registers import step_of
 from einsmith.targets.cpu.nest.stages import Stage
-from einsmith.targets.cpu.nest.tiles import Tiling, Transposition, transposition_of
+from einsmith.targets.cpu.nest.tiles import NestTiling, Transposition, transposition_of
 from einsmith.targets.cpu.nest.values import (
+    DIVISOR_SCALE,
+    Application,
     Load,
     Number,
-    Operation,
-    Reduction,
+    Reduce,
     Value,
     Write,
     is_product,
@@ -58,7 +59,7 @@ Node = Block | str
 class Printing(NamedTuple):
     """What the stages of one function share."""
 
-    tiling: Tiling
+    tiling: NestTiling
     sum_type: DType
     addresser: Addresser
     names: Names
@@ -126,18 +127,18 @@ class StageLoops:
         stage, named = self._stage, set()
         users = Counter(x for value in stage.values for x in value.arguments)
         for value, user, _ in stage.uses:
-            around = user and user.indices.union(user.over if isinstance(user, Reduction) else ())
+            around = user and user.indices.union(user.over if isinstance(user, Reduce) else ())
             is_shared = users[value] > 1 or value.indices != around
             if isinstance(value, Load):
                 step = step_of(self._tiling, value.access, stage.vector)
                 is_named = is_shared and step not in (0, value.access.dtype.itemsize)
             else:
-                is_named = isinstance(value, Operation) and is_shared
+                is_named = isinstance(value, Application) and is_shared
             is_written = isinstance(user, Write) and not isinstance(value, Number)
             if (
                 is_named
                 or is_written
-                or isinstance(value, Reduction | Write)
+                or isinstance(value, Reduce | Write)
                 or value in self._printing.labels
             ):
                 named.add(value)
@@ -299,11 +300,11 @@ class StageLoops:
         needed = nodes_in(roots, scope.names.__contains__)
         ready = [x for x in needed if x in self._named and x.indices <= scope.places.keys()]
         nodes: list[Node] = []
-        for value in sorted(ready, key=lambda x: (x.height, not isinstance(x, Reduction))):
+        for value in sorted(ready, key=lambda x: (x.height, not isinstance(x, Reduce))):
             if value in scope.names:
                 continue
-            if isinstance(value, Reduction):
-                group = [x for x in ready if isinstance(x, Reduction) and x.loop == value.loop]
+            if isinstance(value, Reduce):
+                group = [x for x in ready if isinstance(x, Reduce) and x.loop == value.loop]
                 nodes += self._reductions(group, scope)
             elif isinstance(value, Write):
                 text = self._text(value.arguments[0], scope)
@@ -327,7 +328,7 @@ class StageLoops:
             writes = (x for x in self._stage.writes if x.arguments[0] is value)
             own = next((f"{x.access.tensor}'value" for x in writes), None)
             own = f"{value.access.tensor}'value" if isinstance(value, Load) else own
-            other = "total" if isinstance(value, Reduction) else "part"
+            other = "total" if isinstance(value, Reduce) else "part"
             wanted = own or self._printing.labels.get(value) or other
             self._spelled[value] = self._names.another("value", wanted)
         return self._spelled[value]
@@ -340,7 +341,7 @@ class StageLoops:
         line = _inside(self._each(value.indices, scope), f"{scope.names[value]} = {text};")
         return [f"vec {name}{''.join(f'[{n}]' for _, n in unrolled)};", line]
 
-    def _reductions(self, group: Sequence[Reduction], scope: Scope) -> list[Node]:
+    def _reductions(self, group: Sequence[Reduce], scope: Scope) -> list[Node]:
         """Along the vector index, each lane of each copy keeps a running result of its own."""
         stage, over, nodes = self._stage, group[0].over, list[Node]()
         vector = stage.vector if stage.vector in over else None
@@ -393,7 +394,7 @@ class StageLoops:
                 nodes += self._defined(value, result, scope)
         return nodes
 
-    def _step(self, value: Reduction, running: str, has_lanes: bool, scope: Scope) -> Node:
+    def _step(self, value: Reduce, running: str, has_lanes: bool, scope: Scope) -> Node:
         text = self._text(value.arguments[0], scope)
         if has_lanes and scope.lanes:
             nothing = self._number(Constant(REDUCTIONS[value.operator]), scope)
@@ -406,7 +407,7 @@ class StageLoops:
         return _inside(["EACH({}, {})".format(*x) for x in copies], line)
 
     def _is_absent(self, value: Value) -> str | None:
-        is_product = isinstance(value, Operation) and value.function in ("*", "/")
+        is_product = isinstance(value, Application) and value.function in ("*", "/")
         absence = self._printing.absence
         return absence(value) if absence and is_product else None
 
@@ -417,7 +418,7 @@ class StageLoops:
             return self._addresser.read(value.access, scope)
         if isinstance(value, Number):
             return self._number(value.expression, scope)
-        assert isinstance(value, Operation)
+        assert isinstance(value, Application)
         test, own = self._is_absent(value), _PRECEDENCE.get(value.function, 0)
         if own == 1 or (own and self._is_real):
             left, right = value.arguments
@@ -435,8 +436,10 @@ class StageLoops:
             return self._literal(number.value.real)
         return self._text(value, scope, precedence)
 
-    def _call(self, value: Operation, scope: Scope) -> str:
+    def _call(self, value: Application, scope: Scope) -> str:
         """The epilogues' printer knows the functions' names, and the forms that are cheaper."""
+        if value.function == DIVISOR_SCALE:
+            return f"{DIVISOR_SCALE}({self._text(value.arguments[0], scope)})"
         arguments: list[Expression] = []
         for at, x in enumerate(value.arguments):
             is_constant = isinstance(x, Number) and isinstance(x.expression, Constant)

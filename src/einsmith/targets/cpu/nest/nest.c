@@ -137,6 +137,13 @@ INLINE void unpack_rows(const scalar *tile, int64_t pitch, scalar *to, int64_t s
     }
 }
 
+/* Several quotients in a sum share one division. A subnormal divisor is first scaled, and each
+ * dividend with it, since its reciprocal would overflow. */
+INLINE vec divisor_scale(vec y) {
+    const truths is_subnormal = without_sign(y) < power_of_two((truths){0} + (1 - EXPONENT_BIAS));
+    return choose(is_subnormal, splat_real((real)(1ull << (FRACTION_BITS + 2))), splat_real(1));
+}
+
 /* Returns `first + step * lane` in each lane. */
 INLINE vec counting(int64_t first, int64_t step) {
     vec steps = {0};

@@ -6,10 +6,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cache
 from math import prod
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from einsmith.integers import ceil_div
-from einsmith.ir import Affine, Constant
+from einsmith.ir import Affine, Constant, Nest
+from einsmith.ir.dtypes import DType, summed_in
 from einsmith.ir.sizes import Size, terms_of
 from einsmith.ir.statements import REDUCTIONS
 from einsmith.planning.nests import in_part, parts_layout
@@ -18,12 +19,12 @@ from einsmith.targets.cpu.machine import LINE_BYTES
 from einsmith.targets.cpu.nest.addressing import Addresser, grouped, sum_text
 from einsmith.targets.cpu.nest.loops import Block, Node, Printing, StageLoops
 from einsmith.targets.cpu.nest.stages import Stage
-from einsmith.targets.cpu.nest.tiles import Tiling, operator_of, whole_access
+from einsmith.targets.cpu.nest.tiles import NestTiling, operator_of, whole_access
 from einsmith.targets.cpu.nest.values import (
+    Application,
     Load,
     Number,
-    Operation,
-    Reduction,
+    Reduce,
     Value,
     Values,
     Write,
@@ -34,14 +35,10 @@ from einsmith.targets.includes import identifiers_in
 from einsmith.targets.initialisers import INDENT, WIDTH
 from einsmith.targets.names import Names
 
-if TYPE_CHECKING:
-    from einsmith.targets.cpu.nest.schedule import NestSchedule
-
 _OWN_WORDS = """
 vec scalar real words truths plan log_sum arrays worker needs lane copy gathered joined
 bit stored task tasks tile first_tile self data tables at run run_lacking work
 """
-_PAGE_BYTES = 4096
 
 
 class PrintedNest(NamedTuple):
@@ -56,19 +53,23 @@ def _library_words() -> list[str]:
     return [*_OWN_WORDS.split(), *re.findall(r"(\w+)\(", code)]
 
 
-def printed(schedule: "NestSchedule") -> PrintedNest:
-    tiling, tensors = _with_parts(schedule.tiling), [x.tensor for x in schedule.nest.origins]
+def printed(nest: Nest, tiling: NestTiling, labels: dict[Value, str], work: float) -> PrintedNest:
+    """`work` counts the operations of a tile, so that Ctrl-C is listened for often enough."""
+    sum_type = summed_in(nest.outputs[0].dtype)
+    tiling, tensors = _with_parts(tiling), [x.tensor for x in nest.origins]
     variables = _variables(tiling)
     own = [name for name, array in tiling.arrays.items() if array.is_own]
     used = [name for name in tensors if name in tiling.arrays]
-    written = {x.tensor for x in schedule.nest.outputs}
-    tables = {x.tensor for statement in schedule.nest.statements for x in statement.tables}
+    written = {x.tensor for x in nest.outputs}
+    tables = {x.tensor for statement in nest.statements for x in statement.tables}
     optional = frozenset(used) - written - tables
 
-    def function(name: str, tiling: Tiling, optional: frozenset[str]) -> tuple[Block, list[str]]:
+    def function(
+        name: str, tiling: NestTiling, optional: frozenset[str]
+    ) -> tuple[Block, list[str]]:
         names = Names([*_library_words(), *variables])
         pointers = {x: names.of("tensor", x) for x in (*used, *own)}
-        loop = _TileLoop(schedule, tiling, names, pointers, optional)
+        loop = _TileLoop(tiling, sum_type, labels, names, pointers, optional)
         kinds = [
             f"{'const ' * (x not in written and x not in own)}{loop.addresser.pointee(x)} *"
             for x in pointers
@@ -78,7 +79,7 @@ def printed(schedule: "NestSchedule") -> PrintedNest:
         kind = (
             "NOINLINE INTERLEAVED" if any(x.is_interleaved for x in tiling.stages) else "NOINLINE"
         )
-        body = loop.nodes()
+        body = loop.nodes(work)
         words = set(identifiers_in("\n".join(_lines(body, ""))))
         body[:0] = [f"(void){x};" for x in (*variables, "tasks") if x not in words]
         return Block(f"{kind} void {name}({', '.join(parameters)})", body), kinds
@@ -89,9 +90,12 @@ def printed(schedule: "NestSchedule") -> PrintedNest:
         places.append(f"({sum_text([('self->scratch', 1)], offset)})")
         offset += _room(tiling.arrays[name].bytes)
     arguments = [f"({x}){y}" for x, y in zip(kinds, places, strict=True)]
-    arguments += [f"(int64_t)at[{len(tensors) + at}]" for at in range(len(variables))]
+    arguments += variables
+    given = [
+        f"const int64_t {x} = (int64_t)at[{at}];" for at, x in enumerate(variables, len(tensors))
+    ]
     call = f"({', '.join(arguments)}, ((const needs *)tables)->tasks, self);"
-    functions: list[Node] = [f"/* {line} */" for line in _summary(schedule)] + [run]
+    functions: list[Node] = [f"/* {line} */" for line in _summary(tiling)] + [run]
     if optional:
         plain = replace(
             tiling, stages=tuple(replace(x, copies={}, is_interleaved=False) for x in tiling.stages)
@@ -102,14 +106,14 @@ def printed(schedule: "NestSchedule") -> PrintedNest:
         call = f"({present} ? run : run_lacking){call}"
     entry = Block(
         "EXPORT void work(const void *tables, const arrays *data, worker *self)",
-        ["char *const *at = (char *const *)data->a;", call if optional else f"run{call}"],
+        ["char *const *at = (char *const *)data->a;", *given, call if optional else f"run{call}"],
     )
     text = "".join(f"{line}\n" for line in _lines([*functions, "", entry], ""))
     return PrintedNest(text, variables, offset)
 
 
-def _summary(schedule: "NestSchedule") -> list[str]:
-    blocks = [f"{x.block} of {x.index}" for x in schedule.tiling.dimensions if x.block != x.extent]
+def _summary(tiling: NestTiling) -> list[str]:
+    blocks = [f"{x.block} of {x.index}" for x in tiling.dimensions if x.block != x.extent]
     return [f"A tile takes {' and '.join(blocks)}."] if blocks else []
 
 
@@ -120,7 +124,7 @@ def _room(size: int) -> int:
     return (ceil_div(size, LINE_BYTES) + 1) * LINE_BYTES
 
 
-def _variables(tiling: Tiling) -> list[str]:
+def _variables(tiling: NestTiling) -> list[str]:
     numbers: list[int] = []
     for stage in tiling.stages:
         numbers += map(tiling.sizes.__getitem__, stage.indices)
@@ -138,7 +142,7 @@ def _variables(tiling: Tiling) -> list[str]:
     return sorted(names - {"task"})
 
 
-def _with_parts(tiling: Tiling) -> Tiling:
+def _with_parts(tiling: NestTiling) -> NestTiling:
     """Sends the results that come in parts to the task's own, which a first stage clears."""
     if not tiling.in_parts:
         return tiling
@@ -167,8 +171,9 @@ def _with_parts(tiling: Tiling) -> Tiling:
 class _TileLoop:
     def __init__(
         self,
-        schedule: "NestSchedule",
-        tiling: Tiling,
+        tiling: NestTiling,
+        sum_type: DType,
+        labels: dict[Value, str],
         names: Names,
         pointers: dict[str, str],
         optional: frozenset[str],
@@ -180,17 +185,16 @@ class _TileLoop:
             optional,
         )
         self._starts = [names.of("index", f"{x.index}'first") for x in tiling.dimensions]
-        self._work = round(schedule.estimate.cycles * tiling.lanes / tiling.tiles).bit_length()
-        self.addresser = Addresser(tiling, schedule.sum_type, pointers, self._starts)
+        self.addresser = Addresser(tiling, sum_type, pointers, self._starts)
         self.addresser.optional = optional
         self._absent: dict[Value, str | None] = {}
         self._conditions: dict[str, str] = {}
         absence = self._absent.get if optional else None
         self._printing = Printing(
-            tiling, schedule.sum_type, self.addresser, names, schedule.labels, self._starts, absence
+            tiling, sum_type, self.addresser, names, labels, self._starts, absence
         )
 
-    def nodes(self) -> list[Node]:
+    def nodes(self, work: float) -> list[Node]:
         tiling = self._tiling
         if self._optional:
             self._find_absent()
@@ -224,7 +228,8 @@ class _TileLoop:
             place += loops
         if tiling.dimensions:
             tiles = prod(counts)
-            each_tile.append(f"if (should_stop(self, (int64_t)1 << {min(self._work, 40)})) return;")
+            bits = min(round(work).bit_length(), 30)
+            each_tile.append(f"if (should_stop(self, 1 << {bits})) return;")
             each_task.append(f"const int64_t first_tile = {tiles} * task / tasks;")
             head = f"for (int64_t tile = first_tile; tile < {tiles} * (task + 1) / tasks; tile++)"
             each_tile = [*each_task, Block(head, each_tile)]
@@ -237,7 +242,7 @@ class _TileLoop:
         tensors: dict[str, str | None] = {x: f"!{self._pointers[x]}" for x in self._optional}
         for value in (x for stage in self._tiling.stages for x in stage.values):
             parts = [self._absent[x] for x in value.arguments]
-            function = value.function if isinstance(value, Operation) else ""
+            function = value.function if isinstance(value, Application) else ""
             if isinstance(value, Load):
                 own = tensors.get(value.access.tensor)
             elif function in ("+", "-", "*"):
@@ -248,7 +253,7 @@ class _TileLoop:
                     function == "*", [x for x, y in zip(parts, zeros, strict=True) if not y]
                 )
             else:
-                is_sum = isinstance(value, Reduction) and value.operator == "sum"
+                is_sum = isinstance(value, Reduce) and value.operator == "sum"
                 own = parts[0] if is_sum or function == "/" or isinstance(value, Write) else None
             if isinstance(value, Write):
                 before = [tensors.get(value.access.tensor)] if value.join else []

@@ -7,25 +7,29 @@ from math import inf, prod
 from typing import NamedTuple
 
 from einsmith.integers import ceil_div
-from einsmith.ir import Access
+from einsmith.ir import Access, Constant
 from einsmith.ir.sizes import Size
 from einsmith.planning.groups import is_plain
 from einsmith.planning.view import index_strides
-from einsmith.targets.cpu.machine import Machine
+from einsmith.targets.cpu.machine import LINE_BYTES, Machine
 from einsmith.targets.cpu.nest.stages import Stage
-from einsmith.targets.cpu.nest.tiles import Tiling, transposition_of
+from einsmith.targets.cpu.nest.tiles import NestTiling, transposition_of
 from einsmith.targets.cpu.nest.values import (
+    Application,
     Load,
-    Operation,
+    Number,
     Path,
-    Reduction,
+    Reduce,
     Value,
     Write,
     is_product,
     needed_part,
 )
 
-_COPIES = (1, 2, 3, 4, 6, 8)
+_COPIES = (1, 2, 3, 4, 5, 6, 8)
+_WAITED_SHARE = 0.6  # The rest of a reread from an outer cache hides behind the prefetcher.
+_MOST_SHORT_POWER = 16
+_SLACK = 1.3  # Running sums that only just cover the latency still stall.
 _MOST_UNROLLED = 9  # An index of at most so many values may lose its loop.
 _MOST_UNROLLED_TERMS = 27
 # More code for a turn would slow the compiler, and crowd the instruction cache.
@@ -46,7 +50,7 @@ class StageChoice(NamedTuple):
 
 
 def best_registers(
-    tiling: Tiling, stage: Stage, machine: Machine, vector: str | None, packable: set[str]
+    tiling: NestTiling, stage: Stage, machine: Machine, vector: str | None, packable: set[str]
 ) -> StageChoice:
     """Tries every index for the vectors, unless one is given."""
     if transposition_of(tiling, stage):
@@ -57,7 +61,8 @@ def best_registers(
     indices = [x for x in stage.indices if tiling.length(stage, x) > 1]
     indices.sort(key=lambda x: (tiling.length(stage, x) < tiling.lanes, spacing.get(x, inf)))
     moves = [x.access for x in (*stage.loads, *stage.writes)]
-    if adjacent := [x for x in indices if _is_adjacent(tiling, stage, moves, x)]:
+    adjacent = [x for x in indices if _is_adjacent(tiling, stage, moves, x)]
+    if adjacent and not (stage.reductions and any(x.bounded for x in moves)):
         indices, vector = adjacent, vector if vector in adjacent else None
     choices = []
     for index in [vector] if vector else indices[:_MOST_VECTORS_TRIED] or [None]:
@@ -68,7 +73,7 @@ def best_registers(
     return min(choices, key=lambda x: x.cycles)
 
 
-def _is_adjacent(tiling: Tiling, stage: Stage, moves: list[Access], index: str) -> bool:
+def _is_adjacent(tiling: NestTiling, stage: Stage, moves: list[Access], index: str) -> bool:
     """Whether whole vectors along a kept index need no lane moved by itself."""
     is_long = index in stage.kept and tiling.length(stage, index) >= 2 * tiling.lanes
     return is_long and all(step_of(tiling, x, index) in (0, x.dtype.itemsize) for x in moves)
@@ -78,7 +83,7 @@ def _transposing_cycles(machine: Machine) -> float:
     return machine.costs.load.transposed_cycles + machine.costs.nest.store_cycles
 
 
-def step_of(tiling: Tiling, access: Access, index: str | None) -> int | None:
+def step_of(tiling: NestTiling, access: Access, index: str | None) -> int | None:
     """Returns the bytes between the lanes of a vector, or None if they are looked up."""
     if any(index in table.indices for table in access.tables):
         return None
@@ -100,7 +105,7 @@ class _Turns:
     """The cost of a stage's loops, for one order and one vector index."""
 
     def __init__(
-        self, tiling: Tiling, stage: Stage, graph: Stage, machine: Machine, packable: set[str]
+        self, tiling: NestTiling, stage: Stage, graph: Stage, machine: Machine, packable: set[str]
     ) -> None:
         self._tiling, self._stage, self._machine = tiling, stage, machine
         self._costs, self._loads = machine.costs.nest, graph.loads
@@ -119,20 +124,20 @@ class _Turns:
             if (value, path) in seen:
                 continue
             seen.add((value, path))
-            if isinstance(value, Operation):
-                self._arithmetic[path, value.indices] += self._operation_cycles(value.function)
-            elif isinstance(value, Reduction):
+            if isinstance(value, Application):
+                self._arithmetic[path, value.indices] += self._value_cycles(value)
+            elif isinstance(value, Reduce):
                 self._add_reduction(value, path)
             elif isinstance(value, Write):
                 self._add_write(value, path, packable)
             elif isinstance(value, Load) and user:
-                around = user.indices.union(user.over if isinstance(user, Reduction) else ())
+                around = user.indices.union(user.over if isinstance(user, Reduce) else ())
                 self._add_load(value.access, path, inside, around, packable)
         self._fixed = self._unrolled_reductions(graph)
         self._chains = self._longest_chains(graph)
         computing = sum(not x.is_copy for x in tiling.stages)
         self._most_code = min(_MOST_CODE_CYCLES, _MOST_CODE_CYCLES_IN_ALL / max(1, computing))
-        if any(x.access.bounded or x.access.periodic for x in graph.loads):
+        if not self._products and any(x.access.bounded or x.access.periodic for x in graph.loads):
             self._most_code /= 2  # The boundaries have loops of their own.
 
     def _longest_chains(self, graph: Stage) -> dict[Path, float]:
@@ -140,8 +145,8 @@ class _Turns:
         own, step = dict[Value, float](), self._machine.costs.core.latency_cycles
         for value in graph.values:
             own[value] = 0
-            if isinstance(value, Operation):
-                cycles = max(step, step * self._operation_cycles(value.function))
+            if isinstance(value, Application):
+                cycles = max(step, step * self._value_cycles(value))
                 own[value] = cycles + max(own[x] for x in value.arguments)
         chains: dict[Path, float] = defaultdict(float)
         for value, _, inside in graph.uses:
@@ -149,13 +154,23 @@ class _Turns:
             chains[path] = max(chains[path], own[value])
         return chains
 
+    def _value_cycles(self, value: Application) -> float:
+        """A short power takes a few products, and perhaps a root and a division."""
+        last, power = value.arguments[-1], inf
+        if value.function == "**" and isinstance(last, Number):
+            power = last.expression.value.real if isinstance(last.expression, Constant) else inf
+        if not (abs(power) <= _MOST_SHORT_POWER and float(2 * power).is_integer()):
+            return self._operation_cycles(value.function)
+        steps = ["*"] * (1 + int(abs(power)).bit_length()) + ["sqrt"] * bool(power % 1)
+        return sum(map(self._operation_cycles, steps + ["/"] * (power < 0)))
+
     def _operation_cycles(self, function: str) -> float:
         parts = 1 + (self._stage.roots[0].access.dtype.kind == "c") * (3 if function == "*" else 0)
         if function in ("+", "-", "*"):
             return parts * self._costs.operation_cycles
         return parts * self._machine.costs.functions.of(function)
 
-    def _add_reduction(self, value: Reduction, path: Path) -> None:
+    def _add_reduction(self, value: Reduce, path: Path) -> None:
         inside, each = (*path, value.loop), self._costs.operation_cycles / 2
         if value.operator != "sum":
             each = self._operation_cycles("exp" if value.operator == "logsumexp" else "max") + 1
@@ -186,13 +201,18 @@ class _Turns:
         if size > self._machine.l1_bytes and around - indices:
             level = self._machine.level_holding(size)
             each = access.dtype.itemsize * (tiling.lanes if step else 1)
-            plain = plain._replace(far_cycles=each / level.bytes_per_cycle)
+            plain = plain._replace(far_cycles=each / level.bytes_per_cycle * _WAITED_SHARE)
         restart = 0.0
         if size > self._machine.l1_bytes and step:
             level = self._machine.level_holding(
                 size if around - indices else int(tiling.layouts[access.tensor].bytes)
             )
             restart = level.restart_bytes / level.bytes_per_cycle
+        if size > self._machine.l2_bytes and not step and inside:
+            # A sum that takes one element of each far row waits for all their cache lines.
+            steps = [step_of(tiling, access, x) for x in inside[-1][0] if x in indices]
+            if min([abs(x or 0) for x in steps] or [0]) >= LINE_BYTES:
+                plain = plain._replace(far_cycles=costs.loaded_lane_cycles)
         if step in (0, access.dtype.itemsize):
             self._moves[plain._replace(restart_cycles=restart)] += 1
             return
@@ -345,9 +365,20 @@ class _Turns:
             total += cycles
         unrolled = prod(n for x, n in copies.items() if x not in self._fixed)
         ragged = sum(bool(units[x] % n) for x, n in copies.items())
+        total *= 1 + sum(
+            self._leftover(x, n) * min(n - 1, 2) for x, n in copies.items() if self._sums
+        )
         total *= _WORTH_A_COPY ** (unrolled + 8 * ragged)
         total *= max(1, code * (1 + ragged / 2) / self._most_code)
         return total, copies, frozenset(packs)
+
+    def _leftover(self, index: str, copies: int) -> float:
+        """Returns the share of a tiled index's values that whole turns leave over."""
+        if index not in self._stage.shares:
+            return 0
+        step = copies * (self._tiling.lanes if index == self._stage.vector else 1)
+        length, extent = self._tiling.length(self._stage, index), int(self._tiling.sizes[index])
+        return (extent // length * (length % step) + extent % length % step) / extent
 
     def _with_stalls(
         self, path: Path, copies: Copies, cycles: float, rounds: int, turns: Mapping[str, int]
@@ -361,7 +392,7 @@ class _Turns:
         )
         steps = prod([copies.get(x, 1) for x in over]) // apart
         chain = steps * prod([turns[x] for x in over]) * self._machine.costs.core.latency_cycles
-        waiting = rounds * steps * self._machine.costs.core.latency_cycles
+        waiting = rounds * steps * self._machine.costs.core.latency_cycles * _SLACK
         waiting *= min(1, chain / self._costs.overlap_cycles)
         spilled = max(0, sums - self._machine.isa.accumulators) * self._costs.spill_cycles
         held = min(

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 from einsmith.ir import Nest
 from einsmith.ir.dtypes import DType, summed_in
 from einsmith.targets.cpu.machine import Machine
-from einsmith.targets.cpu.nest.tiles import Tiling
+from einsmith.targets.cpu.nest.printing import PrintedNest, printed
+from einsmith.targets.cpu.nest.tiles import NestTiling
 from einsmith.targets.cpu.nest.values import Value
 from einsmith.targets.cpu.schedule import CpuEstimate
 from einsmith.targets.cpu.source import KernelKey
@@ -16,7 +16,7 @@ from einsmith.targets.cpu.source import KernelKey
 @dataclass(frozen=True, eq=False)
 class NestSchedule:
     nest: Nest
-    tiling: Tiling
+    tiling: NestTiling
     labels: dict[Value, str]
     machine: Machine
     threads: int
@@ -41,10 +41,9 @@ class NestSchedule:
         return self._printed.variables
 
     @cached_property
-    def _printed(self) -> Any:
-        from einsmith.targets.cpu.nest.printing import printed
-
-        return printed(self)
+    def _printed(self) -> PrintedNest:
+        work = self.estimate.cycles * self.tiling.lanes / self.tiling.tiles
+        return printed(self.nest, self.tiling, self.labels, work)
 
     @cached_property
     def key(self) -> KernelKey:

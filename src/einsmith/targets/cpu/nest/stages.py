@@ -9,10 +9,10 @@ from typing import NamedTuple
 from einsmith.ir import Affine, Nest, Statement
 from einsmith.ir.dtypes import summed_in
 from einsmith.targets.cpu.nest.values import (
+    Application,
     Load,
-    Operation,
     Path,
-    Reduction,
+    Reduce,
     Value,
     Values,
     Write,
@@ -69,8 +69,8 @@ class Stage:
         return [x for x in self.values if isinstance(x, Write)]
 
     @cached_property
-    def reductions(self) -> list[Reduction]:
-        return [x for x in self.values if isinstance(x, Reduction)]
+    def reductions(self) -> list[Reduce]:
+        return [x for x in self.values if isinstance(x, Reduce)]
 
     @cached_property
     def indices(self) -> tuple[str, ...]:
@@ -100,6 +100,10 @@ def stages_of(nest: Nest, values: Values, most_repeats: float) -> list[Stage]:
             stages[0] = replace(stage, roots=stage.roots + stages[0].roots)
         else:
             stages.insert(0, stage)
+    for at, stage in enumerate(stages):
+        is_real = stage.roots[0].access.dtype.kind != "c"
+        if is_real and {x.operator for x in stage.reductions} == {"sum"}:
+            stages[at] = replace(stage, roots=values.with_shared_divisions(stage.roots))
     return stages
 
 
@@ -188,6 +192,6 @@ def _inline(
 
 
 def _is_cheap(value: Value) -> bool:
-    functions = [x.function for x in nodes_in([value]) if isinstance(x, Operation)]
+    functions = [x.function for x in nodes_in([value]) if isinstance(x, Application)]
     is_light = set(functions) <= {"+", "-", "*"}
     return not value.height and is_light and len(functions) <= _MOST_CHEAP_OPERATIONS

@@ -21,6 +21,7 @@ _ROUND_BLOCK = 48  # Most unrollings divide it, of values and of vectors.
 _BLOCK_OVER_HALO = 8
 _LONG_RUN_BYTES = 4096
 _LONG_ROW_BYTES = 32 << 10  # A stencil's rows stay whole up to this length.
+_FEW_TILES = 16
 _TILES_PER_THREAD = 8
 
 
@@ -49,7 +50,7 @@ class Array(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Tiling:
+class NestTiling:
     """`layouts` has every tensor, and `local` names those that never reach memory."""
 
     stages: tuple[Stage, ...]
@@ -144,7 +145,7 @@ class Transposition(NamedTuple):
     columns: int
 
 
-def transposition_of(tiling: Tiling, stage: Stage) -> Transposition | None:
+def transposition_of(tiling: NestTiling, stage: Stage) -> Transposition | None:
     if not stage.is_copy or stage.shares.keys() - {stage.vector}:
         return None
     own, other = sorted(
@@ -165,7 +166,7 @@ def transposition_of(tiling: Tiling, stage: Stage) -> Transposition | None:
     return Transposition(own, other, columns) if is_whole and has_room and columns > 1 else None
 
 
-def with_dimension(tiling: Tiling, index: str, may_use_parts: bool) -> Tiling | None:
+def with_dimension(tiling: NestTiling, index: str, may_use_parts: bool) -> NestTiling | None:
     """Follows an index from the last stage to the first. Returns None if tiles would meet."""
     number, stages, in_parts = len(tiling.dimensions), [], set(tiling.in_parts)
     written = {x.access.tensor for stage in tiling.stages for x in stage.writes}
@@ -277,7 +278,9 @@ def _has_parts(tensor: str, stages: Sequence[Stage]) -> bool:
     return not others and write in stage.roots and bool(operator_of(write))
 
 
-def with_blocks(tiling: Tiling, machine: Machine, threads: int, across: int | None) -> Tiling:
+def with_blocks(
+    tiling: NestTiling, machine: Machine, threads: int, across: int | None
+) -> NestTiling:
     """Cuts the outer dimensions first, until a tile stays in a cache and all threads have work.
 
     Vectors will lie along the dimension that is `across`, so its block holds one at least.
@@ -286,9 +289,12 @@ def with_blocks(tiling: Tiling, machine: Machine, threads: int, across: int | No
     least = [tiling.lanes if at == across else 1 for at in range(count)]
     halos = [_halo(tiling, at) for at in range(count)]
 
-    def cut(tiling: Tiling, at: int, block: int) -> Tiling:
+    def cut(tiling: NestTiling, at: int, block: int) -> NestTiling:
         dimensions, extent = list(tiling.dimensions), int(tiling.dimensions[at].extent)
         rounded = block - block % _ROUND_BLOCK or 1 << max(block, 1).bit_length() - 1
+        # What a last, short tile leaves over is not unrolled, which matters if the tiles are few.
+        even = (x for x in range(rounded, rounded // 2, -tiling.lanes) if extent % x == 0)
+        rounded = next(even, rounded) if extent < _FEW_TILES * rounded else rounded
         dimensions[at] = dimensions[at]._replace(block=min(extent, max(rounded, least[at])))
         return replace(tiling, dimensions=tuple(dimensions))
 
@@ -298,7 +304,7 @@ def with_blocks(tiling: Tiling, machine: Machine, threads: int, across: int | No
         narrow = cut(narrow, at, _ROUND_BLOCK if is_reused[at] else 1)
     room = machine.l2_bytes // 2 if any(halos) or any(is_reused) else machine.l1_bytes * 3 // 4
 
-    def footprint(tiling: Tiling) -> int:
+    def footprint(tiling: NestTiling) -> int:
         own, given = dict[str, int](), dict[str, int]()
         for stage in tiling.stages:
             for access in (x.access for x in (*stage.loads, *stage.writes)):
@@ -313,7 +319,9 @@ def with_blocks(tiling: Tiling, machine: Machine, threads: int, across: int | No
         planes = min(block, halos[0] + 1) if halos[0] and len(tiling.stages) == 1 else block
         return sum(own.values()) + sum(given.values()) * planes // block
 
-    def shrunk(tiling: Tiling, floors: Sequence[int], is_done: Callable[[Tiling], bool]) -> Tiling:
+    def shrunk(
+        tiling: NestTiling, floors: Sequence[int], is_done: Callable[[NestTiling], bool]
+    ) -> NestTiling:
         for at, floor in enumerate(floors):
             while not is_done(tiling) and (block := tiling.dimensions[at].block) > max(
                 floor, least[at]
@@ -339,12 +347,12 @@ def with_blocks(tiling: Tiling, machine: Machine, threads: int, across: int | No
     return tiling
 
 
-def _own_indices(tiling: Tiling, dimension: int) -> list[tuple[Stage, str]]:
+def _own_indices(tiling: NestTiling, dimension: int) -> list[tuple[Stage, str]]:
     shares = ((stage, *pair) for stage in tiling.stages for pair in stage.shares.items())
     return [(stage, index) for stage, index, share in shares if share.dimension == dimension]
 
 
-def _halo(tiling: Tiling, dimension: int) -> int:
+def _halo(tiling: NestTiling, dimension: int) -> int:
     """Returns how many more values than its own a tile reads along a dimension."""
     halo = 0
     for stage, index in _own_indices(tiling, dimension):
@@ -358,7 +366,7 @@ def _halo(tiling: Tiling, dimension: int) -> int:
     return halo
 
 
-def _is_reused(tiling: Tiling, dimension: int, least_bytes: int) -> bool:
+def _is_reused(tiling: NestTiling, dimension: int, least_bytes: int) -> bool:
     """Whether all the values of a dimension read the same large tensor."""
     return any(
         index not in x.indices and tiling.bytes_of(stage, x.access) > least_bytes

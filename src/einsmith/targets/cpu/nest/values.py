@@ -1,5 +1,6 @@
 """A nest's values, as a graph in which equal values are one node."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import reduce
@@ -7,10 +8,12 @@ from itertools import count
 from typing import TypeVar
 
 from einsmith.ir import Access, Affine, Apply, Constant, Expression, IndexValue, Statement, Term
-from einsmith.ir.expressions import Total, indices_of
+from einsmith.ir.expressions import Total, indices_of, whole_exponent
 from einsmith.planning.rewriting import Indices, substituted
 
 V = TypeVar("V", bound="Value")
+DIVISOR_SCALE = "divisor_scale"  # This function is in nest.c.
+_FEW_DIVIDENDS = 8  # An index of so few values is likely to be unrolled.
 
 
 @dataclass(eq=False)
@@ -26,7 +29,7 @@ class Value:
         self.indices = frozenset(own).union(*(x.indices for x in self.arguments))
         self.height = max([0, *(x.height for x in self.arguments)])
         self.depth = 1 + max([0, *(x.depth for x in self.arguments)])
-        if isinstance(self, Reduction):
+        if isinstance(self, Reduce):
             self.indices, self.height = self.indices - set(self.over), self.height + 1
 
 
@@ -41,12 +44,12 @@ class Number(Value):
 
 
 @dataclass(eq=False)
-class Operation(Value):
+class Application(Value):
     function: str
 
 
 @dataclass(eq=False)
-class Reduction(Value):
+class Reduce(Value):
     operator: str
     over: tuple[str, ...]
 
@@ -98,7 +101,7 @@ class Values:
             self.sizes[other], places[index] = self.sizes[index], Affine.of(other)
         moved = substituted(statement, places)
         value = self._of(moved, moved.kept)
-        if isinstance(value, Operation | Reduction) and "'" not in read.tensor:
+        if isinstance(value, Application | Reduce) and "'" not in read.tensor:
             self.labels.setdefault(value, read.tensor)
         return value
 
@@ -107,6 +110,8 @@ class Values:
             if isinstance(node, Access):
                 load = self.one(Load((), replace(node, conjugate=False)))
                 return self._apply("conj", load) if node.conjugate else load
+            if isinstance(node, Apply) and whole_exponent(node) == 2:
+                return self._apply("*", *[of(node.arguments[0])] * 2)
             if isinstance(node, Apply):
                 return self._apply(node.function, *map(of, node.arguments))
             if isinstance(node, Total):
@@ -125,18 +130,38 @@ class Values:
         return self._reduced(statement.reduction, statement.reduced, of(statement.epilogue))
 
     def _apply(self, function: str, *arguments: Value) -> Value:
-        return self.one(Operation(arguments, function))
+        return self.one(Application(arguments, function))
 
     def _reduced(self, operator: str, over: Iterable[str], value: Value) -> Value:
         indices = tuple(sorted(over))
-        return self.one(Reduction((value,), operator, indices)) if indices else value
+        return self.one(Reduce((value,), operator, indices)) if indices else value
+
+    def with_shared_divisions(self, roots: tuple[V, ...]) -> tuple[V, ...]:
+        """Turns `x / y` into a product, where y varies within a sum and several x meet it."""
+        quotients: dict[Value, set[str]] = {
+            x: {index for over, _ in path for index in over}
+            for x, _, path in uses_in(roots)
+            if isinstance(x, Application) and x.function == "/" and path
+            if not x.arguments[1].indices.isdisjoint(path[-1][0])
+        }
+        divisors, new = Counter(x.arguments[1] for x in quotients), dict[Value, Value]()
+        for quotient in (x for x in nodes_in(roots) if x in quotients):
+            x, y = quotient.arguments
+            own = x.indices - y.indices - quotients[quotient]
+            if divisors[y] > 1 or any(self.sizes[index] <= _FEW_DIVIDENDS for index in own):
+                x, y = self.replaced(quotient.arguments, new)
+                scale, one = self._apply(DIVISOR_SCALE, y), self.one(Number((), Constant(1)))
+                inverse = self._apply("/", one, self._apply("*", y, scale))
+                new[quotient] = self._apply("*", self._apply("*", x, scale), inverse)
+        return self.replaced(roots, new)
 
     def replaced(self, roots: Iterable[V], new: Mapping[Value, Value]) -> tuple[V, ...]:
-        """A new value stands as it is in the place of a load, and else takes the old arguments."""
+        """A new write takes the arguments of the old one. Any other new value stands as it is."""
         roots, made = list(roots), dict[Value, Value]()
         for old in nodes_in(roots):
             own, arguments = new.get(old, old), tuple(made[x] for x in old.arguments)
-            made[old] = self.one(replace(own, arguments=arguments) if arguments else own)
+            is_whole = own is not old and not isinstance(old, Write)
+            made[old] = self.one(own if is_whole else replace(own, arguments=arguments))
             if old in self.labels:
                 self.labels.setdefault(made[old], self.labels[old])
         return tuple(made[root] for root in roots)  # type: ignore[misc]
@@ -164,9 +189,7 @@ def uses_in(roots: Iterable[Value]) -> list[tuple[Value, Value | None, Path]]:
     while waiting:
         if (use := waiting.pop()) not in uses:
             uses[use], (value, _, path) = None, use
-            path = needed_part(path, value) + (
-                (value.loop,) if isinstance(value, Reduction) else ()
-            )
+            path = needed_part(path, value) + ((value.loop,) if isinstance(value, Reduce) else ())
             waiting += [(x, value, path) for x in value.arguments]
     return list(uses)
 
@@ -178,7 +201,7 @@ def needed_part(path: Path, value: Value) -> Path:
     return path
 
 
-def is_product(value: Reduction) -> bool:
+def is_product(value: Reduce) -> bool:
     """Whether each step of it is one operation on two loads, as in a matrix product."""
     (term,) = value.arguments
-    return isinstance(term, Operation) and all(isinstance(x, Load) for x in term.arguments)
+    return isinstance(term, Application) and all(isinstance(x, Load) for x in term.arguments)
