@@ -11,7 +11,7 @@ import einsmith
 from einsmith.bench.attention import AttentionProgram, attention_call
 from einsmith.bench.chains import best_path
 from einsmith.bench.peers import OURS, Setting, is_chain
-from einsmith.bench.plain_c import LoopProgram, c_call
+from einsmith.bench.plain_c import LoopsInC, c_call
 from einsmith.bench.problems import result_shape
 from einsmith.frontends.convolution import Pass
 from einsmith.frontends.formula import Formula
@@ -34,7 +34,7 @@ def call_for(
     if peer == "torch":
         return _torch_call(problem, operands, dtype)
     if peer == "c":
-        assert isinstance(problem, LoopProgram)
+        assert isinstance(problem, LoopsInC)
         return c_call(problem, operands, dtype)
     if isinstance(problem, Problem):
         return _einsum_call(peer, problem, operands, setting)

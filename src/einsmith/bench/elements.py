@@ -4,7 +4,7 @@ import random
 from math import prod
 from typing import NamedTuple
 
-from einsmith.bench.plain_c import LoopProgram
+from einsmith.bench.plain_c import LoopsInC
 from einsmith.frontends.cases import Case
 
 _DRAWN_OF_EACH_KIND = 4
@@ -160,9 +160,9 @@ FOR(q, NQ) {
 }
 
 
-def _program(kind: _Kind, sizes: dict[str, int], dtype: str) -> LoopProgram:
+def _program(kind: _Kind, sizes: dict[str, int], dtype: str) -> LoopsInC:
     loops = f"#pragma omp parallel for\nFOR(e, NE) {{\n{kind.element}\n}}"
-    return LoopProgram(kind.text, sizes, {}, dtype=dtype, loops=loops)
+    return LoopsInC(kind.text, sizes, {}, dtype=dtype, loops=loops)
 
 
 def elements(seed: int) -> list[Case]:

@@ -3,7 +3,7 @@
 import random
 from typing import NamedTuple
 
-from einsmith.bench.plain_c import LoopProgram
+from einsmith.bench.plain_c import LoopsInC
 from einsmith.frontends.cases import Case
 
 _DRAWN_OF_EACH_KIND = 3
@@ -78,11 +78,11 @@ _KINDS = {
 }
 
 
-def _program(kind: _Kind, sizes: dict[str, int], dtype: str) -> LoopProgram:
+def _program(kind: _Kind, sizes: dict[str, int], dtype: str) -> LoopsInC:
     sizes = sizes | ({"c": 3} if ",c]" in kind.text else {})
     loops = f"#pragma omp parallel for {kind.sharing}\nFOR(i, NI) {{\n{kind.point}\n}}"
     loops = "p[0] = 0;\n" * bool(kind.sharing) + loops
-    return LoopProgram(f"{_SQUARE}\n{kind.text}", sizes, {}, dtype=dtype, loops=loops)
+    return LoopsInC(f"{_SQUARE}\n{kind.text}", sizes, {}, dtype=dtype, loops=loops)
 
 
 def pairs(seed: int) -> list[Case]:

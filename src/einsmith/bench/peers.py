@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from einsmith.bench.attention import AttentionProgram
-from einsmith.bench.plain_c import C_TYPES, LoopProgram
+from einsmith.bench.plain_c import C_TYPES, LoopsInC
 from einsmith.frontends.formula import Formula
 from einsmith.frontends.presets import AnyProblem, Layer
 from einsmith.frontends.problem import Problem
@@ -52,7 +52,7 @@ def _is_matrix_product(problem: AnyProblem, setting: Setting) -> bool:
 
 
 def _suits_c(problem: AnyProblem, setting: Setting) -> bool:
-    return isinstance(problem, LoopProgram) and setting.dtype_name in C_TYPES and not setting.on_gpu
+    return isinstance(problem, LoopsInC) and setting.dtype_name in C_TYPES and not setting.on_gpu
 
 
 def _suits_numpy(problem: AnyProblem, setting: Setting) -> bool:

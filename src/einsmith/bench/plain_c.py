@@ -17,7 +17,7 @@ C_TYPES = {"float32": "float", "float64": "double"}
 
 
 @dataclass(frozen=True, kw_only=True)
-class LoopProgram(Formula):
+class LoopsInC(Formula):
     """A program in index notation, with the loops that a user would write for it.
 
     The loops see each tensor as an array of its name, and the size of the index `i` as `NI`. The
@@ -29,7 +29,7 @@ class LoopProgram(Formula):
     functions: str = ""
 
 
-def c_source(program: LoopProgram, dtype: str) -> str:
+def c_source(program: LoopsInC, dtype: str) -> str:
     workload = program.workload(np.dtype(dtype))
     parameters = []
     for name in workload.arguments:
@@ -47,7 +47,7 @@ def c_source(program: LoopProgram, dtype: str) -> str:
     )
 
 
-def c_call(program: LoopProgram, operands: Sequence[Array], dtype: str) -> Callable[[], Array]:
+def c_call(program: LoopsInC, operands: Sequence[Array], dtype: str) -> Callable[[], Array]:
     """The call allocates its result, as ours does."""
     compiler, workload = require_compilers()[0], program.workload(np.dtype(dtype))
     with TemporaryDirectory() as folder:

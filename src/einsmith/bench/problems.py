@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from einsmith.bench.attention import AttentionProgram
 from einsmith.bench.peers import Setting
-from einsmith.bench.plain_c import LoopProgram
+from einsmith.bench.plain_c import LoopsInC
 from einsmith.frontends.presets import AnyProblem, Layer
 from einsmith.frontends.problem import Problem
 from einsmith.ir.dtypes import DType
@@ -63,7 +63,7 @@ class DrawnLayer(Layer):
 
 
 def own_dtype(problem: AnyProblem) -> str | None:
-    if isinstance(problem, LoopProgram | AttentionProgram):
+    if isinstance(problem, LoopsInC | AttentionProgram):
         return problem.dtype
     return problem.drawn.dtype if isinstance(problem, DrawnProblem | DrawnLayer) else None
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from itertools import product
 
-from einsmith.bench.plain_c import LoopProgram
+from einsmith.bench.plain_c import LoopsInC
 from einsmith.frontends.cases import Case
 
 _DRAWN_OF_EACH_KIND = 4
@@ -89,7 +89,7 @@ def _reach(stencil: Stencil, name: str) -> int:
     )
 
 
-def _program(stencil: Stencil, extents: list[int], boundary: str, dtype: str) -> LoopProgram:
+def _program(stencil: Stencil, extents: list[int], boundary: str, dtype: str) -> LoopsInC:
     """With a halo, the inputs are larger than the result."""
     sizes, reach = dict(zip("ijk", extents, strict=False)), _reach(stencil, "w")
     shift, indices = reach * (boundary == "halo"), ", ".join(sizes)
@@ -143,7 +143,7 @@ def _program(stencil: Stencil, extents: list[int], boundary: str, dtype: str) ->
         loops = f"#pragma omp parallel for\n{loops}"
     text = "\n".join(f"{x}[{indices}] = {_READ.sub(in_notation, y)}" for x, y in stencil.items())
     shapes = {name: tuple(n + 2 * shift for n in extents) for name in inputs}
-    return LoopProgram(text, sizes, shapes, dtype=dtype, loops=loops, functions=functions)
+    return LoopsInC(text, sizes, shapes, dtype=dtype, loops=loops, functions=functions)
 
 
 def stencils(seed: int) -> list[Case]:

@@ -6,7 +6,7 @@ from einsmith.reports.explanation.report import Lines, prediction_lines
 from einsmith.reports.facts import Facts
 from einsmith.targets.cpu.nest.schedule import NestSchedule
 from einsmith.targets.cpu.nest.stages import Stage
-from einsmith.targets.cpu.nest.values import Application, Reduce
+from einsmith.targets.cpu.nest.values import Accumulation, Application
 from einsmith.units import format_bytes
 
 
@@ -14,10 +14,10 @@ def nest_facts(schedule: NestSchedule) -> Facts:
     tiling, machine = schedule.tiling, schedule.machine
     own = {name: int(x.bytes) for name, x in tiling.arrays.items() if x.is_own}
     spaces = [
-        x.indices.union(x.over if isinstance(x, Reduce) else ())
+        x.indices.union(x.over if isinstance(x, Accumulation) else ())
         for stage in tiling.stages
         for x in stage.values
-        if isinstance(x, Application | Reduce)
+        if isinstance(x, Application | Accumulation)
     ]
     return {
         "kernel": "nest",

@@ -31,10 +31,10 @@ from einsmith.targets.cpu.nest.stages import Stage
 from einsmith.targets.cpu.nest.tiles import NestTiling, Transposition, transposition_of
 from einsmith.targets.cpu.nest.values import (
     DIVISOR_SCALE,
+    Accumulation,
     Application,
     Load,
     Number,
-    Reduce,
     Value,
     Write,
     is_product,
@@ -127,7 +127,9 @@ class StageLoops:
         stage, named = self._stage, set()
         users = Counter(x for value in stage.values for x in value.arguments)
         for value, user, _ in stage.uses:
-            around = user and user.indices.union(user.over if isinstance(user, Reduce) else ())
+            around = user and user.indices.union(
+                user.over if isinstance(user, Accumulation) else ()
+            )
             is_shared = users[value] > 1 or value.indices != around
             if isinstance(value, Load):
                 step = step_of(self._tiling, value.access, stage.vector)
@@ -138,7 +140,7 @@ class StageLoops:
             if (
                 is_named
                 or is_written
-                or isinstance(value, Reduce | Write)
+                or isinstance(value, Accumulation | Write)
                 or value in self._printing.labels
             ):
                 named.add(value)
@@ -300,11 +302,11 @@ class StageLoops:
         needed = nodes_in(roots, scope.names.__contains__)
         ready = [x for x in needed if x in self._named and x.indices <= scope.places.keys()]
         nodes: list[Node] = []
-        for value in sorted(ready, key=lambda x: (x.height, not isinstance(x, Reduce))):
+        for value in sorted(ready, key=lambda x: (x.height, not isinstance(x, Accumulation))):
             if value in scope.names:
                 continue
-            if isinstance(value, Reduce):
-                group = [x for x in ready if isinstance(x, Reduce) and x.loop == value.loop]
+            if isinstance(value, Accumulation):
+                group = [x for x in ready if isinstance(x, Accumulation) and x.loop == value.loop]
                 nodes += self._reductions(group, scope)
             elif isinstance(value, Write):
                 text = self._text(value.arguments[0], scope)
@@ -328,7 +330,7 @@ class StageLoops:
             writes = (x for x in self._stage.writes if x.arguments[0] is value)
             own = next((f"{x.access.tensor}'value" for x in writes), None)
             own = f"{value.access.tensor}'value" if isinstance(value, Load) else own
-            other = "total" if isinstance(value, Reduce) else "part"
+            other = "total" if isinstance(value, Accumulation) else "part"
             wanted = own or self._printing.labels.get(value) or other
             self._spelled[value] = self._names.another("value", wanted)
         return self._spelled[value]
@@ -341,7 +343,7 @@ class StageLoops:
         line = _inside(self._each(value.indices, scope), f"{scope.names[value]} = {text};")
         return [f"vec {name}{''.join(f'[{n}]' for _, n in unrolled)};", line]
 
-    def _reductions(self, group: Sequence[Reduce], scope: Scope) -> list[Node]:
+    def _reductions(self, group: Sequence[Accumulation], scope: Scope) -> list[Node]:
         """Along the vector index, each lane of each copy keeps a running result of its own."""
         stage, over, nodes = self._stage, group[0].over, list[Node]()
         vector = stage.vector if stage.vector in over else None
@@ -394,7 +396,7 @@ class StageLoops:
                 nodes += self._defined(value, result, scope)
         return nodes
 
-    def _step(self, value: Reduce, running: str, has_lanes: bool, scope: Scope) -> Node:
+    def _step(self, value: Accumulation, running: str, has_lanes: bool, scope: Scope) -> Node:
         text = self._text(value.arguments[0], scope)
         if has_lanes and scope.lanes:
             nothing = self._number(Constant(REDUCTIONS[value.operator]), scope)

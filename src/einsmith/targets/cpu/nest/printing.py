@@ -21,10 +21,10 @@ from einsmith.targets.cpu.nest.loops import Block, Node, Printing, StageLoops
 from einsmith.targets.cpu.nest.stages import Stage
 from einsmith.targets.cpu.nest.tiles import NestTiling, operator_of, whole_access
 from einsmith.targets.cpu.nest.values import (
+    Accumulation,
     Application,
     Load,
     Number,
-    Reduce,
     Value,
     Values,
     Write,
@@ -253,7 +253,7 @@ class _TileLoop:
                     function == "*", [x for x, y in zip(parts, zeros, strict=True) if not y]
                 )
             else:
-                is_sum = isinstance(value, Reduce) and value.operator == "sum"
+                is_sum = isinstance(value, Accumulation) and value.operator == "sum"
                 own = parts[0] if is_sum or function == "/" or isinstance(value, Write) else None
             if isinstance(value, Write):
                 before = [tensors.get(value.access.tensor)] if value.join else []

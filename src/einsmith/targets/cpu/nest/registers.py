@@ -15,11 +15,11 @@ from einsmith.targets.cpu.machine import LINE_BYTES, Machine
 from einsmith.targets.cpu.nest.stages import Stage
 from einsmith.targets.cpu.nest.tiles import NestTiling, transposition_of
 from einsmith.targets.cpu.nest.values import (
+    Accumulation,
     Application,
     Load,
     Number,
     Path,
-    Reduce,
     Value,
     Write,
     is_product,
@@ -126,12 +126,12 @@ class _Turns:
             seen.add((value, path))
             if isinstance(value, Application):
                 self._arithmetic[path, value.indices] += self._value_cycles(value)
-            elif isinstance(value, Reduce):
+            elif isinstance(value, Accumulation):
                 self._add_reduction(value, path)
             elif isinstance(value, Write):
                 self._add_write(value, path, packable)
             elif isinstance(value, Load) and user:
-                around = user.indices.union(user.over if isinstance(user, Reduce) else ())
+                around = user.indices.union(user.over if isinstance(user, Accumulation) else ())
                 self._add_load(value.access, path, inside, around, packable)
         self._fixed = self._unrolled_reductions(graph)
         self._chains = self._longest_chains(graph)
@@ -170,7 +170,7 @@ class _Turns:
             return parts * self._costs.operation_cycles
         return parts * self._machine.costs.functions.of(function)
 
-    def _add_reduction(self, value: Reduce, path: Path) -> None:
+    def _add_reduction(self, value: Accumulation, path: Path) -> None:
         inside, each = (*path, value.loop), self._costs.operation_cycles / 2
         if value.operator != "sum":
             each = self._operation_cycles("exp" if value.operator == "logsumexp" else "max") + 1

@@ -9,10 +9,10 @@ from typing import NamedTuple
 from einsmith.ir import Affine, Nest, Statement
 from einsmith.ir.dtypes import summed_in
 from einsmith.targets.cpu.nest.values import (
+    Accumulation,
     Application,
     Load,
     Path,
-    Reduce,
     Value,
     Values,
     Write,
@@ -69,8 +69,8 @@ class Stage:
         return [x for x in self.values if isinstance(x, Write)]
 
     @cached_property
-    def reductions(self) -> list[Reduce]:
-        return [x for x in self.values if isinstance(x, Reduce)]
+    def reductions(self) -> list[Accumulation]:
+        return [x for x in self.values if isinstance(x, Accumulation)]
 
     @cached_property
     def indices(self) -> tuple[str, ...]:

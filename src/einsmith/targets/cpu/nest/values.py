@@ -29,7 +29,7 @@ class Value:
         self.indices = frozenset(own).union(*(x.indices for x in self.arguments))
         self.height = max([0, *(x.height for x in self.arguments)])
         self.depth = 1 + max([0, *(x.depth for x in self.arguments)])
-        if isinstance(self, Reduce):
+        if isinstance(self, Accumulation):
             self.indices, self.height = self.indices - set(self.over), self.height + 1
 
 
@@ -49,7 +49,7 @@ class Application(Value):
 
 
 @dataclass(eq=False)
-class Reduce(Value):
+class Accumulation(Value):
     operator: str
     over: tuple[str, ...]
 
@@ -101,7 +101,7 @@ class Values:
             self.sizes[other], places[index] = self.sizes[index], Affine.of(other)
         moved = substituted(statement, places)
         value = self._of(moved, moved.kept)
-        if isinstance(value, Application | Reduce) and "'" not in read.tensor:
+        if isinstance(value, Application | Accumulation) and "'" not in read.tensor:
             self.labels.setdefault(value, read.tensor)
         return value
 
@@ -134,7 +134,7 @@ class Values:
 
     def _reduced(self, operator: str, over: Iterable[str], value: Value) -> Value:
         indices = tuple(sorted(over))
-        return self.one(Reduce((value,), operator, indices)) if indices else value
+        return self.one(Accumulation((value,), operator, indices)) if indices else value
 
     def with_shared_divisions(self, roots: tuple[V, ...]) -> tuple[V, ...]:
         """Turns `x / y` into a product, where y varies within a sum and several x meet it."""
@@ -189,7 +189,9 @@ def uses_in(roots: Iterable[Value]) -> list[tuple[Value, Value | None, Path]]:
     while waiting:
         if (use := waiting.pop()) not in uses:
             uses[use], (value, _, path) = None, use
-            path = needed_part(path, value) + ((value.loop,) if isinstance(value, Reduce) else ())
+            path = needed_part(path, value) + (
+                (value.loop,) if isinstance(value, Accumulation) else ()
+            )
             waiting += [(x, value, path) for x in value.arguments]
     return list(uses)
 
@@ -201,7 +203,7 @@ def needed_part(path: Path, value: Value) -> Path:
     return path
 
 
-def is_product(value: Reduce) -> bool:
+def is_product(value: Accumulation) -> bool:
     """Whether each step of it is one operation on two loads, as in a matrix product."""
     (term,) = value.arguments
     return isinstance(term, Application) and all(isinstance(x, Load) for x in term.arguments)
