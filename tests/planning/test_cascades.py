@@ -1,15 +1,17 @@
 """Reductions that depend on each other run in one loop over tiles, with the formula's values."""
 
-import tracemalloc
-
 import numpy as np
 import pytest
+from exports import Export
 
 import einsmith as es
+from einsmith.frontends.derivatives import differentiate
 from einsmith.frontends.formula import make_formula
+from einsmith.frontends.writing import FreshNames
 from einsmith.ir.evaluate import evaluate
+from einsmith.planning.buffers import bytes_of
 from einsmith.planning.cascades import regions, search
-from einsmith.planning.plan import When, nodes_in
+from einsmith.planning.plan import Buffer, When, nodes_in
 from einsmith.planning.planner import make_plan
 from einsmith.planning.target import ALWAYS_KERNELS
 from einsmith.runtime import plan_cache
@@ -116,11 +118,9 @@ def small_tiles(monkeypatch):
     monkeypatch.setattr(regions, "_LEAST_BYTES", 0)
     monkeypatch.setattr(search, "_MOST_OWN_BYTES", 6000)
     monkeypatch.setattr(search, "_LEAST_POINTS", 1)
-    monkeypatch.setattr(search, "_ONE_PASS_TILES", ((10, 8),))
-    loops = search.CascadeSearch._loops
-    monkeypatch.setattr(
-        search.CascadeSearch, "_loops", lambda self, region: list(loops(self, region))[-1:]
-    )
+    monkeypatch.setattr(search, "_TILES", dict.fromkeys((False, True), ((10, 8),)))
+    monkeypatch.setattr(search, "_PACKED_TILES", ((10, 8),))
+    monkeypatch.setattr(search, "_SHORT_ROW", 30)
     yield
     plan_cache.clear()
 
@@ -203,29 +203,35 @@ def test_an_absent_input_is_zeros(absent, small_tiles):
     np.testing.assert_allclose(kernel(**arrays | {absent: None}), expected)
 
 
-def test_long_attention_holds_no_square_matrix():
-    sizes = {"h": 1, "i": 16384, "j": 16384, "d": 64, "c": 64}
-    plan = make_plan(
-        workload_of(masked("j <= i"), "float32", sizes), {}, this_cpu(), ALWAYS_KERNELS
-    )
-    used = {x.tensor for step in plan.launches for x in step.accesses}
-    assert sum(plan.layouts[x].bytes for x in used - set(plan.arguments)) < 2 << 20
+@pytest.mark.parametrize("is_gradient", [False, pytest.param(True, marks=slow)])
+def test_long_attention_holds_no_square_matrix(is_gradient):
+    sizes, outputs = {"h": 1, "i": 16384, "j": 16384, "d": 64, "c": 64}, None
+    text = masked("j <= i")
+    if is_gradient:
+        program = make_formula(text, sizes).checked(np.dtype("float32"))
+        text, _, gradients, *_ = differentiate(program, ["out"], "qkv", FreshNames([text]))
+        outputs = list(gradients.values())
+    plan = make_plan(workload_of(text, "float32", sizes, outputs), {}, this_cpu(2), ALWAYS_KERNELS)
+    buffers = [x for x in nodes_in(plan.root) if isinstance(x, Buffer)]
+    assert sum(bytes_of(x, plan.layouts) for x in buffers) < (28 if is_gradient else 1) << 20
 
 
 @slow
-def test_the_gradient_of_long_attention_holds_no_square_matrix():
+def test_an_export_passes_its_own_test(small_tiles, tmp_path):
+    workload = workload_of(text := PROGRAMS["window"][0])
+    Export(tmp_path, make_formula(text, workload.sizes)).self_test()
+    assert "is_unmasked" in (tmp_path / "f.c").read_text()
+
+
+@slow
+def test_the_gradient_agrees_with_pytorchs():
     torch = pytest.importorskip("torch")
-    sizes = {"h": 1, "i": 6000, "j": 6000, "d": 16, "c": 16}
+    sizes = {"h": 1, "i": 1200, "j": 1200, "d": 16, "c": 16}
     kernel = es.compile(masked("j <= i"), sizes, dtype="float32")
-    q, k, v = given = [torch.randn(1, 6000, 16, requires_grad=True) for _ in range(3)]
+    q, k, v = given = [torch.randn(1, 1200, 16, requires_grad=True) for _ in range(3)]
     theirs = torch.nn.functional.scaled_dot_product_attention(
         q[None], k[None], v[None], is_causal=True, scale=0.5
     )
     expected = torch.autograd.grad(theirs.square().sum(), given)
-    torch.autograd.grad(kernel(q=q, k=k, v=v).square().sum(), given)
-    tracemalloc.start()
     found = torch.autograd.grad(kernel(q=q, k=k, v=v).square().sum(), given)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3)
-    assert peak < es.get_num_threads() * (16 << 20)

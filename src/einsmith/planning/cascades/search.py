@@ -7,24 +7,28 @@ from typing import cast
 from einsmith.integers import ceil_div, round_up
 from einsmith.ir import Fused, Program, Statement
 from einsmith.ir.statements import Cascade
+from einsmith.planning.buffers import bytes_of
 from einsmith.planning.cascades.loop import CascadeLoop
 from einsmith.planning.cascades.masks import Mask, mask_of
 from einsmith.planning.cascades.regions import Region, accesses_of, regions_in
 from einsmith.planning.cascades.repairs import in_one_pass
 from einsmith.planning.groups import is_plain
 from einsmith.planning.loops import LoopBuilder, parallel_cycles
-from einsmith.planning.plan import Launch, Loop, in_order, nodes_in, steps_in
+from einsmith.planning.plan import Buffer, Launch, Loop, in_order, nodes_in, steps_in
 from einsmith.planning.precision import with_wide_sums
 from einsmith.planning.target import Target
 from einsmith.planning.temporaries import Tensors
 
 _LONGEST_PROGRAM = 256
 _MOST_OWN_BYTES = 12 << 20  # This is for each thread. Its kernels' blocks take the rest of 16 MiB.
-_WHOLE_ROWS = (32, 128)
-_ONE_PASS_TILES = ((32, 32), (64, 64), (64, 160))  # Each has its rows and its columns.
-_LEAST_POINTS = 8192  # A tile of fewer takes in more of the batch.
+_SHORT_ROW = 384
+# A tile has about so many rows and columns. Small ones waste less on a mask's edge, and large ones
+# repay packing.
+_WHOLE_ROWS = {False: 32, True: 192}
+_TILES = {False: ((64, 128),), True: ((32, 32), (64, 64))}
+_PACKED_TILES = ((96, 256), (288, 512))
+_LEAST_POINTS = 4096  # A tile of fewer takes in more of the batch.
 _VECTOR_ROWS = 16
-_WIDE_TENSORS = 4  # About so many are alive at once.
 
 Statements = list[Statement | Fused]
 
@@ -78,58 +82,93 @@ class CascadeSearch:
 
     def _best_loop(self, region: Region) -> tuple[float, CascadeLoop]:
         """Chooses the tiles first, and then how they are laid out and launched."""
-        _, best = min(map(self._priced, self._loops(region)), key=lambda x: x[0])
-        others = (
-            best._replace(innermost=index, launches_products=launches)
-            for index in (best.innermost, max(region.anchor.indices, key=self._width_in(best)))
-            for launches in (True, False)
-        )
-        return min(map(self._priced, others), key=lambda x: x[0])
+        best = min(map(self._priced, self._loops(region)), key=_cycles)
+        loop, others = best[1], []
+        if loop.launches_products:
+            others.append(loop._replace(launches_products=False))
+        if region.columns and (
+            loop.launches_products or loop.blocks[loop.innermost] < _VECTOR_ROWS
+        ):
+            widest = max(region.columns, key=self._tensors.sizes.__getitem__)
+            others += [x._replace(innermost=widest) for x in (loop, *others)]
+        return min([best, *map(self._priced, others)], key=_cycles)
 
     def _loops(self, region: Region) -> Iterator[CascadeLoop]:
         sizes, threads = self._tensors.sizes, self._target.traits.threads
-        columns = region.columns
-        width, column = (
-            prod(sizes[x] for x in columns),
-            max(columns, key=sizes.__getitem__, default=""),
+        width = prod(sizes[x] for x in region.columns)
+        column = max(region.columns, key=sizes.__getitem__, default="")
+        one_pass = (
+            in_one_pass(region, column, self._tensors) if column and not region.summed else None
         )
-        row_bytes = _WIDE_TENSORS * width * region.anchor.dtype.itemsize
-        for is_parallel in (True, False)[: 1 + bool(region.summed)]:
-            most = max(1, _MOST_OWN_BYTES * (1 if is_parallel else threads) // row_bytes)
-            for rows in {min(x * (1 if is_parallel else threads), most) for x in _WHOLE_ROWS}:
-                blocks = self._blocks(region, rows, width)
-                yield CascadeLoop(
-                    region, blocks, max(blocks, key=blocks.__getitem__), False, is_parallel
-                )
-        one_pass = column and not region.summed and in_one_pass(region, column, self._tensors)
-        if one_pass and (self._may_guard or not one_pass.checks):
-            mask = mask_of(one_pass)
+        one_pass = one_pass if one_pass and (self._may_guard or not one_pass.checks) else None
+        if not one_pass or width <= _SHORT_ROW:
+            yield from (
+                self._on_whole_rows(region, x) for x in {1, threads if region.summed else 1}
+            )
+        if one_pass:
+            mask, packs = mask_of(one_pass), self._needs_packing(region, column)
             mask = mask if self._may_guard or not mask.finite else Mask()
-            for rows, most in _ONE_PASS_TILES:
-                block = _even_block(sizes[column], most)
-                blocks = self._blocks(region, rows, width // sizes[column] * block)
-                innermost = max(blocks, key=blocks.__getitem__)
-                yield CascadeLoop(
-                    region, blocks | {column: block}, innermost, False, True, one_pass, mask
-                )
+            for rows, columns in _PACKED_TILES if packs else _TILES[bool(mask.bounds)]:
+                blocks = self._blocks(region, rows, width)
+                innermost, blocks[column] = _longest(blocks), _even_block(sizes[column], columns, 4)
+                yield CascadeLoop(region, blocks, innermost, packs, True, one_pass, mask)
+
+    def _on_whole_rows(self, region: Region, sharing: int) -> CascadeLoop:
+        """So many threads share each tile, whose buffers must fit their memory."""
+        packs, width = (
+            self._needs_packing(region, ""),
+            prod(self._tensors.sizes[x] for x in region.columns),
+        )
+        rows = sharing * _WHOLE_ROWS[packs]
+        while True:
+            blocks = self._blocks(region, rows, width)
+            cascade = CascadeLoop(region, blocks, _longest(blocks), packs, sharing == 1)
+            if rows == 1 or self._buffer_bytes(cascade) <= sharing * _MOST_OWN_BYTES:
+                return cascade
+            rows = rows * 2 // 3
+
+    def _buffer_bytes(self, cascade: CascadeLoop) -> int:
+        loops = LoopBuilder(
+            tensors := Tensors(self._tensors.sizes, self._tensors.layouts), self._target
+        )
+        root = loops.scope(
+            [], lambda: cascade.nodes(loops, lambda x: in_order(Launch(y, None) for y in x))
+        )
+        return max(
+            (bytes_of(x, tensors.layouts) for x in nodes_in(root) if isinstance(x, Buffer)),
+            default=0,
+        )
+
+    def _needs_packing(self, region: Region, column: str) -> bool:
+        """A nest reads its operands in place, which suits short rows of the sums' own type."""
+        sizes, tiled = self._tensors.sizes, {*region.rows, column}
+        return any(
+            x.dtype != product.output.dtype
+            or prod(sizes[index] for index in x.indices if index not in tiled) > _SHORT_ROW
+            for product in region.statements
+            for x in product.factors
+        )
 
     def _blocks(self, region: Region, rows: int, width: int) -> dict[str, int]:
         """The rows that share an operand of the products come first, and then the batch."""
-        sizes = self._tensors.sizes
-        factors = [set(y.indices) for x in region.statements for y in x.factors]
-        blocks = dict.fromkeys(region.rows, 1)
-        for index in sorted(region.rows, key=lambda x: (all(x in y for y in factors), -sizes[x])):
-            is_batch = all(index in y for y in factors)
-            wanted = (_LEAST_POINTS // width if is_batch else rows) // prod(blocks.values())
-            blocks[index] = _even_block(sizes[index], max(1, wanted))
+        sizes, blocks = self._tensors.sizes, dict.fromkeys(region.rows, 1)
+        factors = [y.indices for x in region.statements for y in x.factors]
+        batch = [index for index in region.rows if all(index in x for x in factors)]
+        for index in sorted(blocks.keys() - batch, key=lambda x: (-sizes[x], x)):
+            blocks[index] = _even_block(sizes[index], rows // prod(blocks.values()), _VECTOR_ROWS)
+        for index in reversed(batch):
+            most = _LEAST_POINTS // (width * prod(blocks.values()))
+            blocks[index] = next((x for x in range(most, 0, -1) if sizes[index] % x == 0), 1)
         return blocks
 
-    def _width_in(self, loop: CascadeLoop) -> Callable[[str], int]:
-        return lambda x: 0 if x == loop.innermost else loop.blocks.get(x, self._tensors.sizes[x])
-
     def _priced(self, cascade: CascadeLoop) -> tuple[float, CascadeLoop]:
-        """Builds the loop, with each launch's cycles in the place of its schedule."""
-        tensors = Tensors(self._tensors.sizes, self._tensors.layouts)
+        """Builds the loop, with each launch's cycles in the place of its schedule.
+
+        A remainder is priced as its share of a whole tile, since its own nests take long to plan.
+        """
+        sizes, blocks = self._tensors.sizes, cascade.blocks
+        rounded = {index: round_up(sizes[index], block) for index, block in blocks.items()}
+        tensors = Tensors(sizes | rounded, self._tensors.layouts)
         loops = LoopBuilder(tensors, self._target)
 
         def priced(statement: Statement | Fused) -> Launch:
@@ -138,18 +177,27 @@ class CascadeSearch:
 
         root = cascade.nodes(loops, lambda statements: in_order(map(priced, statements)))
         cycles = sum(cast(Launch, step).schedule * repeats for step, repeats in steps_in(root))
+        cycles *= prod(sizes[index] / rounded[index] for index in blocks)
         for loop in (x for x in nodes_in(root) if isinstance(x, Loop) and x.threads):
             return parallel_cycles(self._target, loop.tiles, cycles / loop.tiles), cascade
         return cycles, cascade
 
 
-def _even_block(extent: int, most: int) -> int:
-    """Prefers whole vectors, and no remainder, which would need loop nests of its own."""
-    if extent <= most or most < _VECTOR_ROWS:
-        return ceil_div(extent, ceil_div(extent, most))
-    near = sorted(range(_VECTOR_ROWS, most * 3 // 2 + 1, _VECTOR_ROWS), key=lambda x: abs(x - most))
-    even = round_up(ceil_div(extent, ceil_div(extent, most)), _VECTOR_ROWS)
-    return next((x for x in near if extent % x == 0 and 2 * x > most), even)
+def _cycles(priced: tuple[float, CascadeLoop]) -> float:
+    return priced[0]
+
+
+def _longest(blocks: dict[str, int]) -> str:
+    return max(blocks, key=blocks.__getitem__)
+
+
+def _even_block(extent: int, wanted: int, unit: int) -> int:
+    """Prefers a multiple of the unit with no remainder, which would need nests of its own."""
+    even = ceil_div(extent, ceil_div(extent, max(wanted, 1)))
+    if even == extent or wanted < unit:
+        return even
+    near = sorted(range(unit, wanted * 3 // 2 + 1, unit), key=lambda x: abs(x - wanted))
+    return next((x for x in near if extent % x == 0 and 2 * x > wanted), round_up(even, unit))
 
 
 def _written(statements: list[Statement]) -> set[str]:
