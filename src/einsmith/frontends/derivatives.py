@@ -139,18 +139,19 @@ class _Differentiator:
         for assignment in forward:
             self._replay(assignment, writes[assignment.target.tensor] == 1)
         seeds = {name: self._copy_of(latest[name], f"d_{name}") for name in outputs}
-        for name, seed in seeds.items():
-            whole = self._whole(latest[name])
-            self._addends[whole.tensor].append((whole, whole._replace(tensor=seed)))
         gradients: dict[str, str | None] = {}
+        read = {x.tensor for assignment in forward for x in elements_in(assignment.value)}
+        for name, seed in seeds.items():
+            if (whole := self._whole(latest[name])).tensor in read:
+                self._addends[whole.tensor].append((whole, whole._replace(tensor=seed)))
+            else:
+                gradients[whole.tensor] = seed
         for target, _, value in reversed(forward):
             if target.tensor not in gradients:
-                seed = next((x for y, x in seeds.items() if latest[y] == target.tensor), None)
-                is_unread = seed and len(self._addends[target.tensor]) == 1
-                gradients[target.tensor] = seed if is_unread else self._gradient_of(target.tensor)
-            if name := gradients[target.tensor]:
-                self._flow(value, _Flow(target._replace(tensor=name), tuple(indices_in(target))))
-        results = {x: name for x in self._wanted if (name := self._gradient_of(x))}
+                gradients[target.tensor] = self._gradient_of(target.tensor)
+            if own := gradients[target.tensor]:
+                self._flow(value, _Flow(target._replace(tensor=own), tuple(indices_in(target))))
+        results = {x: own for x in self._wanted if (own := self._gradient_of(x))}
         text = written(self._needed_for(results.values()))
         return Derivative(text, seeds, results, self._extents, frozenset(self._shifted))
 

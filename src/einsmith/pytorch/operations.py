@@ -48,6 +48,5 @@ class NotationOperation:
                 f"format {FORMAT}: upgrade einsmith"
             )
         fields["shifted"] = list(map(tuple, fields["shifted"]))
-        return NotationOperation(
-            **{k: tuple(x) if type(x) is list else x for k, x in fields.items()}
-        )
+        fields |= {name: tuple(x) for name, x in fields.items() if type(x) is list}
+        return NotationOperation(**fields)

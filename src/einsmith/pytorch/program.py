@@ -191,9 +191,8 @@ class _ProgramRules:
     def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
         names, outputs = ctx.call.operation.inputs, ctx.call.operation.outputs
         given = {name: x for name, x in zip(outputs, gradients, strict=True) if x is not None}
-        call, derivative = ctx.call.reversed(given, ctx.wanted)
         found = _gradients(
-            call, derivative, given, dict(zip(names, ctx.saved_tensors, strict=True))
+            ctx.call, ctx.wanted, given, dict(zip(names, ctx.saved_tensors, strict=True))
         )
         return None, None, *map(found.get, names)
 
@@ -207,7 +206,7 @@ class _ProgramRules:
         seeds = [x for x in first.seeds.values() if x in backward.operation.inputs]
         with primals(ctx) as tensors:
             named = dict(zip(names, tensors, strict=True))
-            found = _gradients(*backward.reversed(given, seeds), given, named) if given else {}
+            found = _gradients(backward, seeds, given, named) if given else {}
             dtype = torch_dtype(as_dtype(backward.operation.dtype))
             return tuple(
                 found[seed]
@@ -234,8 +233,10 @@ class _ProgramRules:
 
 
 def _gradients(
-    call: _Call, derivative: Derivative, given: Mapping[str, Any], tensors: Mapping[str, Any]
+    forward: _Call, wanted: Collection[str], given: Mapping[str, Any], tensors: Mapping[str, Any]
 ) -> dict[str, Any]:
+    """Returns the gradients of the inputs that are wanted, from those `given` for outputs."""
+    call, derivative = forward.reversed(given, wanted)
     if not derivative.gradients:
         return {}
     seeds = {derivative.seeds[name]: x for name, x in given.items()}

@@ -109,7 +109,7 @@ class _ListRules:
 
     def backward(self, ctx: Any, gradients: list[Any]) -> tuple[Any, ...]:
         """PyTorch takes any empty list for one of tensors, and wants an empty list back."""
-        others = [[] if x == [] else None for x in ctx.needs_input_grad[:-1]]
+        others: list[Any] = [[] if x == [] else None for x in ctx.needs_input_grad[:-1]]
         return *others, list(self._rules.backward(ctx, *gradients)[len(others) :])
 
     def mapped(self, call: Any, info: Any, axes: Any, *arguments: Any) -> tuple[Any, Any]:

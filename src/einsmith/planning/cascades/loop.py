@@ -134,9 +134,8 @@ class _Builder:
         for name in layouts.keys() - known:
             shape, strides, dtype = layouts[name]
             axes[name] = [extent > 1 for extent in shape]
-            layouts[name] = Layout(
-                *(tuple(compress(x, axes[name])) for x in (shape, strides)), dtype
-            )
+            shape, strides = (tuple(compress(x, axes[name])) for x in (shape, strides))
+            layouts[name] = Layout(shape, strides, dtype)
 
         def squeezed(access: Access) -> Access:
             kept = axes.get(access.tensor, repeat(True))

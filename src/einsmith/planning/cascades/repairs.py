@@ -6,7 +6,6 @@ that grows, the sum so far is repaired by the factor `exp(c * (old - new))`. Thi
 A factor that is the same in all columns, such as another sum, waits until the pass is over.
 """
 
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from math import isfinite
@@ -168,14 +167,13 @@ class _Repairer:
             form = self._form(first)
             return form._replace(later=(*form.later, ("/", others[0])))
         forms = list(map(self._form, node.arguments))
-        now = Apply(name, tuple(x.now for x in forms))
+        now: Expression = Apply(name, tuple(x.now for x in forms))
         if name == "*" or (name == "/" and not self._depends(others[0])):
-            rates = Counter[Access]()
-            for form in forms:
-                rates.update(dict(form.rates))  # type: ignore[arg-type]
-            ones = [x for x in forms if x.now == Constant(1) and name == "*"]
-            now = next(x.now for x in forms if x is not ones[0]) if ones else now
-            return _Form(now, frozenset(rates.items()), forms[0].later + forms[1].later)
+            (left, right), rates = forms, dict(forms[0].rates)
+            rates |= {base: rates.get(base, 0) + rate for base, rate in right.rates}
+            if name == "*" and Constant(1) in (left.now, right.now):
+                now = right.now if left.now == Constant(1) else left.now
+            return _Form(now, frozenset(rates.items()), left.later + right.later)
         if name in ("+", "-") or (name == "where" and not self._depends(first)):
             alike = {x._replace(now=now) for x in forms[-2:] if x != _Form(Constant(0))}
             if len(alike) == 1:
