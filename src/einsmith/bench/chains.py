@@ -82,7 +82,9 @@ def best_path(problem: Problem) -> tuple[Any, Any]:
     """Returns the path with the fewest operations, as opt_einsum finds it, and its facts."""
     import opt_einsum
 
-    return opt_einsum.contract_path(problem.text, *problem.shapes, shapes=True, optimize="auto-hq")
+    text, shapes = problem.text, problem.shapes
+    path, facts = opt_einsum.contract_path(text, *shapes, shapes=True, optimize="auto-hq")
+    return path, facts
 
 
 def _chain(text: str, sizes: dict[str, int], dtype: str) -> Problem:

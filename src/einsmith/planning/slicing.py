@@ -45,7 +45,7 @@ ROOMS = (Room(1 / 3, 1 / 8), *(Room(0.25**n, 0.25**n) for n in range(2, 6)))
 
 class _Cut(NamedTuple):
     overhead: float  # This is the work that is repeated, for each halving of the intermediates.
-    index: str
+    along: str
     block: int
 
 
