@@ -94,6 +94,14 @@ def test_a_hermitian_result_is_exactly_so():
     np.testing.assert_allclose(result, a @ a.conj().T)
 
 
+def test_a_conjugate_in_notation():
+    a = small_integers(np.random.default_rng(0), (120, 300), "complex128")
+    sizes = {"i": 120, "j": 120, "k": 300}
+    kernel = es.compile("c[i,j] = sum(a[i,k] * conj(a[j,k]))", sizes, dtype="complex128")
+    assert kernel.explain().data["steps"][0]["route"] == "symmetric"
+    assert_array_equal(kernel(a=a), a @ a.conj().T)
+
+
 @pytest.mark.parametrize("second", ["a", "b"])
 def test_notation_with_an_epilogue_that_is_not_symmetric(second):
     rng = np.random.default_rng(0)

@@ -40,7 +40,7 @@ from einsmith.planning.plan import (
 )
 from einsmith.planning.rewriting import clearing
 from einsmith.planning.slicing import MOST_MEMORIES, ROOMS, Room, Slicer, Statements
-from einsmith.planning.symmetry import symmetric_view
+from einsmith.planning.symmetry import symmetric_view, without_conjugate_copies
 from einsmith.planning.target import LibraryReason, Policy, Target, Traits
 from einsmith.planning.temporaries import Tensors
 from einsmith.planning.view import index_strides, make_view
@@ -158,6 +158,8 @@ class _Planner:
     def plan(self, room: Room = ROOMS[0]) -> Plan:
         workload, traits, statements = self._workload, self._traits, self._statements
         kept = set(workload.arguments)
+        if len(statements) > 1 and not self._is_plain:
+            statements = without_conjugate_copies(statements, kept, self._is_halved)
         tags = [x.guard for x in statements if isinstance(x, Statement) and x.guard]
         guarded = frozenset([name for guard in tags for name in guard.tensors]) - workload.finite
         if not traits.can_branch:
@@ -322,6 +324,11 @@ class _Planner:
             if schedule.k_splits > 1
             else Launch(statement, schedule)
         )
+
+    def _is_halved(self, statement: Statement) -> bool:
+        view = make_view(statement, self._sizes, self._layouts)
+        half = symmetric_view(statement, view, self._sizes, self._layouts)
+        return bool(half and self._target.symmetric(half))
 
     def _scheduled_general(self, statement: Statement) -> PlanNode:
         found = self._traits.has_semirings and product_in(statement)
