@@ -13,7 +13,7 @@ def test_the_gradients_take_winograds_method_too():
     with es.profile() as profile:
         y = es.conv(x, w, padding=1, precision="fast")
         got = y, *torch.autograd.grad(y, (x, w), y.detach())
-    assert [row["route"] for row in profile.data["contractions"]] == ["winograd"] * 3
+    assert ["winograd" in row["route"] for row in profile.data["contractions"]] == [True] * 3
     y = torch.conv2d(x.double(), w.double(), padding=1)
     for ours, theirs in zip(got, (y, *torch.autograd.grad(y, (x, w), y.detach())), strict=True):
         assert (ours - theirs).abs().max() < 1e-4 * theirs.abs().max()

@@ -23,7 +23,7 @@ _WAITS = 4  # Sharing a transform out costs so many launches, as threads wait fo
 _MOST_MEMORY = 8  # Past their usual room, the buffers may take so many times the tensors' bytes.
 
 
-class Sharing(Enum):
+class FftSharing(Enum):
     """What the threads share out."""
 
     FILTERS = "the blocks of the filters"
@@ -44,7 +44,7 @@ class FftTiles(NamedTuple):
     axes: tuple[FftAxis, ...]  # The data's slowest comes first.
     filter_blocks: dict[str, int]  # The outer loop takes so many values of these indices,
     data_blocks: dict[str, int]  # and the inner loop so many of these.
-    sharing: Sharing
+    sharing: FftSharing
     is_constant: bool
 
 
@@ -227,13 +227,13 @@ class _Model:
         shared = 0 if self._is_constant else spread(for_filter, self._filter)
         start, each = filters * shared + fresh * filter_bytes, for_data + passes
         in_lines = spread(for_data, self._kept) + passes + 3 * launch
-        options = [(Sharing.LINES, 1, start + fresh * data_bytes + filters * turns * in_lines)]
+        options = [(FftSharing.LINES, 1, start + fresh * data_bytes + filters * turns * in_lines)]
         if inner:
             cycles = start + filters * (round_up(turns, threads) * each + launch)
-            options.append((Sharing.DATA, min(threads, turns), cycles))
+            options.append((FftSharing.DATA, min(threads, turns), cycles))
         if outer:
             cycles = round_up(filters, threads) * (for_filter + turns * each) + launch
-            options.append((Sharing.FILTERS, min(threads, filters), cycles))
+            options.append((FftSharing.FILTERS, min(threads, filters), cycles))
         places = {x.window.kept: x.outputs for x in axes}
         outer_blocks, inner_blocks = (
             {x: blocks[x] * places.get(x, 1) for x in y} for y in (outer, inner)

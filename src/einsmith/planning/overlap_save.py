@@ -17,7 +17,7 @@ import numpy as np
 from einsmith.integers import ceil_div, round_up
 from einsmith.ir import Access, Affine, Statement, Term
 from einsmith.ir.dtypes import summed_in
-from einsmith.planning.fft_tiles import LINES_TOGETHER, SHARED_POINTS, FftAxis, FftTiles, Sharing
+from einsmith.planning.fft_tiles import LINES_TOGETHER, SHARED_POINTS, FftAxis, FftSharing, FftTiles
 from einsmith.planning.loops import LoopBuilder, Tile
 from einsmith.planning.padding import padded_copy
 from einsmith.planning.plan import NOTHING, Deferred, Library, PlanNode, Transform, When, in_order
@@ -90,12 +90,12 @@ class _Builder:
             def for_data(inner: Tile) -> PlanNode:
                 return in_order(self._block(outer | inner, spectrum))
 
-            return in_order([node, self._loop(tiles.data_blocks, for_data, Sharing.DATA)])
+            return in_order([node, self._loop(tiles.data_blocks, for_data, FftSharing.DATA)])
 
-        return self._loop(tiles.filter_blocks, for_filters, Sharing.FILTERS)
+        return self._loop(tiles.filter_blocks, for_filters, FftSharing.FILTERS)
 
     def _loop(
-        self, blocks: dict[str, int], body: Callable[[Tile], PlanNode], what: Sharing
+        self, blocks: dict[str, int], body: Callable[[Tile], PlanNode], what: FftSharing
     ) -> PlanNode:
         if self._tiles.sharing is what:
             return self._loops.parallel(blocks, body, may_call_python=True)

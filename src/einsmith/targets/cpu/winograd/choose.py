@@ -19,7 +19,7 @@ from einsmith.targets.cpu.winograd.schedule import (
     lanes_of,
     strip_of,
 )
-from einsmith.targets.cpu.winograd.tiling import COLUMNS, ROWS, K, Tiling, tilings
+from einsmith.targets.cpu.winograd.tiling import COLUMNS, ROWS, K, WinogradTiling, tilings
 
 _SCRATCH_BYTES = 10 << 20
 _MOST_LANES = 1 << 20  # A table has the offset of each.
@@ -53,7 +53,7 @@ def candidates(
 class _Model:
     """The costs of one tiling. Lists of three are indexed by A, B and C."""
 
-    def __init__(self, view: View, tiling: Tiling, machine: Machine, threads: int) -> None:
+    def __init__(self, view: View, tiling: WinogradTiling, machine: Machine, threads: int) -> None:
         self.view, self.tiling, self.machine, self.threads = view, tiling, machine, threads
         self.costs, self.lanes = machine.costs.winograd, lanes_of(view, machine)
         self.batch, self.rows, self.columns, self.k = tiling.extents

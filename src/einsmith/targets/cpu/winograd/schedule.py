@@ -11,7 +11,7 @@ from einsmith.planning.view import A, B, C, View
 from einsmith.targets.cpu.machine import LINE_BYTES, Machine
 from einsmith.targets.cpu.schedule import CpuEstimate
 from einsmith.targets.cpu.source import KernelKey
-from einsmith.targets.cpu.winograd.tiling import BATCH, COLUMNS, ROWS, K, Tiling, real_type
+from einsmith.targets.cpu.winograd.tiling import BATCH, COLUMNS, ROWS, K, WinogradTiling, real_type
 
 _MOST_STREAMS = 16  # Entries that lie far apart are each a stream for the hardware's prefetcher.
 
@@ -36,7 +36,7 @@ class Blocks(NamedTuple):
 class WinogradSchedule:
     view: View
     machine: Machine
-    tiling: Tiling
+    tiling: WinogradTiling
     blocks: Blocks
     tile: tuple[int, int]
     prefetches: tuple[bool, bool]
@@ -112,12 +112,12 @@ def lanes_of(view: View, machine: Machine) -> int:
     return machine.isa.vector_bytes // summed_in(real_type(view.dtypes[C])).itemsize
 
 
-def entries_of(tiling: Tiling, tensor: int) -> int:
+def entries_of(tiling: WinogradTiling, tensor: int) -> int:
     """Returns the group whose values a tensor's strips run through."""
     return ROWS if tensor == C or (tensor == A and tiling.lanes == K) else K
 
 
-def strip_of(tiling: Tiling, tensor: int, machine: Machine) -> tuple[int, int]:
+def strip_of(tiling: WinogradTiling, tensor: int, machine: Machine) -> tuple[int, int]:
     """Returns the most entries of a strip that stays in L1, and the vectors of its buffer."""
     *others, last = tiling.windows
     each = prod(window.points for window in others) * last.extents[tensor].size

@@ -33,7 +33,7 @@ class Extent(NamedTuple):
     high: int
 
 
-class Window(NamedTuple):
+class TileWindow(NamedTuple):
     points: int
     gap: int  # A dilation spreads a tile's places so far apart.
     is_complex: bool
@@ -46,10 +46,10 @@ class TileAxis(NamedTuple):
     moves: tuple[int, ...] = (0,) * WINDOWS
 
 
-class Tiling(NamedTuple):
+class WinogradTiling(NamedTuple):
     swapped: bool  # If so, the data is the view's B.
     lanes: int  # The data's vectors lie along this group.
-    windows: tuple[Window, ...]
+    windows: tuple[TileWindow, ...]
     groups: tuple[tuple[TileAxis, ...], ...]
     shifts: tuple[int, ...]  # Reversing a short index moves each tensor's origin by this.
 
@@ -74,7 +74,7 @@ def real_type(dtype: DType) -> DType:
     return np.empty(0, dtype).real.dtype if dtype.kind == "c" else dtype
 
 
-def tilings(view: View) -> Iterator[Tiling]:
+def tilings(view: View) -> Iterator[WinogradTiling]:
     """Yields each way to transform a view, which must have bounds on every axis that slides."""
     dtype, owners = view.dtypes[C], {bound.tensor for bound in view.bounds}
     is_complex = dtype.kind == "c"
@@ -98,7 +98,7 @@ def _only_adds(epilogue: Expression) -> bool:
     return isinstance(epilogue, Total) or (isinstance(epilogue, Access) and not epilogue.conjugate)
 
 
-def _with_lanes(view: View, swapped: bool, lanes: int) -> Iterator[Tiling]:
+def _with_lanes(view: View, swapped: bool, lanes: int) -> Iterator[WinogradTiling]:
     def strides(axis: Axis) -> tuple[int, ...]:
         a, b, c = axis.strides
         return (*((b, a) if swapped else (a, b)), c, *axis.extra_strides)
@@ -126,9 +126,9 @@ def _with_lanes(view: View, swapped: bool, lanes: int) -> Iterator[Tiling]:
         )
         for group, owner in zip(groups, (A, A, B, A), strict=True)
     ]
-    first = [Window(1, 1, False, (Extent(1, 0, 0, 1),) * tensors)] * (WINDOWS - len(slides))
+    first = [TileWindow(1, 1, False, (Extent(1, 0, 0, 1),) * tensors)] * (WINDOWS - len(slides))
     if (dtype := view.dtypes[C]).kind == "c":
-        first[-1] = Window(3, 1, True, (Extent(2, dtype.itemsize // 2, 0, 2),) * tensors)
+        first[-1] = TileWindow(3, 1, True, (Extent(2, dtype.itemsize // 2, 0, 2),) * tensors)
     most = _MOST_POINTS[sum(slide.short is not None for slide in slides)]
     shifts = tuple(sum(slide.shift(tensor) for slide in slides) for tensor in range(tensors))
     for tiles in product(*(slide.tiles(most) for slide in slides)):
@@ -136,7 +136,7 @@ def _with_lanes(view: View, swapped: bool, lanes: int) -> Iterator[Tiling]:
         axes = [[*own[::-1], *x] if at == tiled else x for at, x in enumerate(plain)]
         windows = (x.window(tile, tiled == K) for x, tile in zip(slides, tiles, strict=True))
         filled = tuple(tuple(x or [TileAxis(1, (0,) * tensors)]) for x in axes)
-        tiling = Tiling(swapped, lanes, (*first, *windows), filled, shifts)
+        tiling = WinogradTiling(swapped, lanes, (*first, *windows), filled, shifts)
         if tiling.points > 1:
             yield tiling
 
@@ -180,7 +180,7 @@ class _Slide(NamedTuple):
 
         return [axis(min(gap, extent), 1), axis(ceil_div(extent, tile * gap), tile * gap)]
 
-    def window(self, tile: int, sums_tiles: bool) -> Window:
+    def window(self, tile: int, sums_tiles: bool) -> TileWindow:
         gap, taps, (extent, strides, (step,)) = abs(self.dilation), self.taps, self.long
         reach, (_, start, length) = gap * (taps - 1), self.bound
         start -= step * reach * (self.dilation < 0)
@@ -194,4 +194,4 @@ class _Slide(NamedTuple):
             else:
                 stride = self.short.strides[tensor] * self.dilation // gap if self.short else 0
                 extents.append(Extent(taps, stride, 0, reach + 1))
-        return Window(tile + taps - 1, gap, False, tuple(extents))
+        return TileWindow(tile + taps - 1, gap, False, tuple(extents))
