@@ -20,11 +20,11 @@ from einsmith.runtime.cpu.numpy_executor import on_numpy
 DTYPES = ["float64", "float32", "float64", "complex128"]
 
 
-@seeds(1, 20)
+@seeds(1, 40)
 def test_random_programs_mean_what_numpy_says(seed):
     """The evaluator, and then the plan as NumPy runs it."""
     rng = np.random.default_rng(seed)
-    for dtype in DTYPES * 25:
+    for dtype in DTYPES * 12:
         program = GeneralProgram(rng, dtype)
         workload = make_formula(program.text, program.sizes, program.shapes).workload(program.dtype)
         with np.errstate(all="ignore"):
@@ -34,7 +34,7 @@ def test_random_programs_mean_what_numpy_says(seed):
         program.check(arrays["y"])
 
 
-@seeds(2, 200)
+@seeds(1, 200)
 def test_random_programs_on_kernels(seed):
     rng, dtype = np.random.default_rng(seed), [*DTYPES, "float16"][seed % 5]
     program = GeneralProgram(rng, dtype, largest=20, depth=2)
@@ -198,6 +198,7 @@ def test_index_arrays_are_checked_in_every_call():
         kernel(x=x, index=index)
     with pytest.raises(IndexError, match=r"index\[1\] is 10"):
         es.compile(text, {"e": 3}, constants={"index": index})(x=x)
+    assert not kernel(x=None, index=index << 26).any()
     for bad in (index * 1.0, index > 0, None):
         with pytest.raises(TypeError, match="index is an index array, so it cannot be"):
             kernel(x=x, index=bad)

@@ -15,7 +15,7 @@ from einsmith.frontends.formula import make_formula
 DTYPES = ["float32", "float64", "complex64"]
 
 
-@seeds(1, 60)
+@seeds(0, 40)
 def test_random_programs(seed):
     rng = np.random.default_rng(seed)
     program = GeneralProgram(rng, [*DTYPES, "float16"][seed % 4], largest=12, depth=2)

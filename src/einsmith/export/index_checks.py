@@ -4,8 +4,11 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 
 from einsmith.export.code import Code
+from einsmith.frontends.formula import Formula
 from einsmith.frontends.index_ranges import IndexRange
+from einsmith.frontends.presets import AnyProblem
 from einsmith.frontends.workload import Workload
+from einsmith.ir.dtypes import DType
 from einsmith.ir.layouts import Layout
 from einsmith.ir.sizes import Size
 
@@ -54,3 +57,25 @@ def subscript_faults(workload: Workload) -> Iterator[list[tuple[int, int]]]:
                 yield [(low, 0), *is_used]
                 if (extent := workload.shape_of(access.tensor)[axis]) != high + 1:
                     yield [(extent, high + 1), *is_used]
+
+
+def irregular_axes(
+    problem: AnyProblem, dtype: DType, is_dynamic: bool
+) -> dict[tuple[str, int], int | str | None]:
+    """Returns each axis that wraps or that an index array subscripts, with any period.
+
+    A fixed export is refused if the extent of such an axis would be only a guess.
+    """
+    if not isinstance(problem, Formula):
+        return {}
+    program = problem.checked(dtype)
+    gathered = {(x.tensor, axis): x for x in program.elements for axis in x.lookups}
+    periods = {(x.tensor, axis): y for x in program.elements for axis, y in x.periods.items()}
+    known = {place for place, x in periods.items() if isinstance(x, int) or x in problem.sizes}
+    for element in program.elements:
+        axes = range(len(element.subscripts))
+        known.update((element.tensor, axis) for axis in axes if element.index_on(axis))
+    for place, element in gathered.items():
+        if not (is_dynamic or place in known or element.tensor in problem.shapes):
+            program.notation.fail(element.at, f"to export this, give the shape of {element.tensor}")
+    return dict.fromkeys(gathered) | periods

@@ -148,10 +148,10 @@ class Interface:
         return [f"int64_t {name}" for name in self.extents]
 
     def parameters(self, element: str) -> list[str]:
+        index = "void" if element == "void" else "int64_t"
         arrays = [
             f"{'const ' * (not x.is_written)}{index if x.is_table else element} *{x.name}"
             for x in self.arrays
-            for index in ["void" if element == "void" else "int64_t"]
         ]
         if element == "void":
             return arrays + self.extent_parameters
@@ -242,7 +242,7 @@ def make_interface(
     tensors = [*(x for x in workload.inputs if x not in outputs), *dict.fromkeys(outputs)]
     spelled = {tensor: names.of("tensor", tensor) for tensor in tensors}
 
-    periods = _irregular_axes(problem, dtype, is_dynamic)
+    periods = index_checks.irregular_axes(problem, dtype, is_dynamic)
     late = _LateSizes(workload, names, periods)
     if is_dynamic:
         is_layer = isinstance(problem, Layer)
@@ -295,25 +295,6 @@ def with_blas_arguments(interface: Interface) -> Interface:
     extents = interface.extents | {x.name: int(x.contiguous) for x in strides}
     scales = tuple(map(names.fresh, ("alpha", "beta")))
     return replace(interface, extents=extents, scales=scales, strides=tuple(strides))
-
-
-def _irregular_axes(
-    problem: AnyProblem, dtype: DType, is_dynamic: bool
-) -> dict[tuple[str, int], int | str | None]:
-    """Returns each axis that wraps or that an index array subscripts, with any period."""
-    if not isinstance(problem, Formula):
-        return {}
-    elements = problem.checked(dtype).elements
-    gathered = {(x.tensor, axis): x for x in elements for axis in x.lookups}
-    periods = {(x.tensor, axis): y for x in elements for axis, y in x.periods.items()}
-    for (tensor, axis), element in () if is_dynamic else gathered.items():
-        is_known = tensor in problem.shapes or periods.get((tensor, axis), "") in problem.sizes
-        is_known |= isinstance(periods.get((tensor, axis)), int)
-        if not is_known and not any(x.tensor == tensor and x.index_on(axis) for x in elements):
-            problem.checked(dtype).notation.fail(
-                element.at, f"to export this, give the shape of {tensor}"
-            )
-    return dict.fromkeys(gathered) | periods
 
 
 class _LateSizes:

@@ -15,7 +15,8 @@ class IndexRange(NamedTuple):
     step: int  # It is positive.
     least: int
     most: int
-    use: str  # It says, for an error, which axis of which tensor the elements subscript.
+    tensor: str  # The elements subscript an axis of this.
+    axis: int
 
     @property
     def allowed(self) -> range:
@@ -33,8 +34,7 @@ def index_ranges(workload: Workload) -> list[IndexRange]:
                 low, high = access.subscripts[axis].range(sizes)
                 ends = (-low, extent - 1 - high) if step > 0 else (high + 1 - extent, low)
                 box = _box(table, workload.shape_of(table.tensor), sizes)
-                use = f"axis {axis} of {access.tensor}"
-                found.append(IndexRange(table.tensor, box, abs(step), *ends, use))
+                found.append(IndexRange(table.tensor, box, abs(step), *ends, access.tensor, axis))
     return list(dict.fromkeys(found))
 
 

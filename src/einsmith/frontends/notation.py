@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from functools import cache, lru_cache, reduce
 from math import inf
-from typing import Any
+from typing import Any, cast
 
 import pyparsing as pp
 
@@ -238,7 +238,7 @@ def _power(tokens: Any) -> list[NotationNode]:
 def _grouped(text: str, tokens: list[Any], level: int = 0) -> NotationNode:
     """The tokens are operands, and between them operators with their offsets."""
     if len(tokens) == 1:
-        return tokens[0]
+        return cast(NotationNode, tokens[0])
     cuts = [n for n in range(1, len(tokens), 2) if tokens[n][1] in _LEVELS[level]]
     spans = zip([-1, *cuts], [*cuts, len(tokens)], strict=True)
     node, *others = operands = [_grouped(text, tokens[a + 1 : b], level + 1) for a, b in spans]

@@ -93,19 +93,18 @@ class _StatementBuilder:
         return Access(element.tensor, element.subscripts, dtype, False, bounded, periodic, lookups)
 
     def add(self, output: Access, value: NotationNode, accumulates: bool = False) -> None:
-        is_dense = not output.bounded and len(output.indices) == len(output.subscripts)
-        is_own = is_dense and output.is_affine and is_reduction(value) and not _is_product(value)
-        if (
-            is_own
-            and isinstance(value, FunctionCall)
-            and (value.function == "sum" or not accumulates)
-        ):
-            reduced = value.over or ()
-            epilogue = self._expression(value.arguments[0], output.indices + reduced)
-            self.statements.append(
-                Statement(output, (), epilogue, reduced, accumulates, reduction=value.function)
-            )
-            return
+        is_dense = output.is_affine and not output.bounded
+        is_dense &= len(output.indices) == len(output.subscripts)
+        match value:
+            case FunctionCall(_, name, (inner,), tuple(over)) if is_dense and not _is_product(
+                value
+            ):
+                if name == "sum" or not accumulates:
+                    epilogue = self._expression(inner, output.indices + over)
+                    self.statements.append(
+                        Statement(output, (), epilogue, over, accumulates, reduction=name)
+                    )
+                    return
         terms: list[Term] = []
         if output.is_affine and not _is_general(value):
             sums = [x for x in nodes_in(value, enters_reductions=False) if _is_product(x)]

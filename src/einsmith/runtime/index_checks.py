@@ -27,4 +27,5 @@ class IndexCheck:
                 place = [x.start + x.step * n for x, n in zip(self._slices, within, strict=True)]
                 element = f"{self._wanted.table}[{', '.join(map(str, place))}]"
                 rule = f"only {allowed.start} to {allowed.stop - 1}" if allowed else "no value"
-                raise IndexError(f"{element} is {value}, but {self._wanted.use} allows {rule}")
+                axis = f"axis {self._wanted.axis} of {self._wanted.tensor}"
+                raise IndexError(f"{element} is {value}, but {axis} allows {rule}")

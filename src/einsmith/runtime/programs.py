@@ -119,6 +119,8 @@ def _index_checks(
 
     checks: list[tuple[int, Callable[[Any], None]]] = []
     for wanted in index_ranges(workload):
+        if wanted.tensor in workload.inputs and wanted.tensor not in seen:
+            continue  # An absent input is never read, and its extent may be unknown.
         at, check = list(seen).index(wanted.table), IndexCheck(wanted, seen[wanted.table].dtype)
         if wanted.table in workload.finite:
             check(operands.readable(at))

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from itertools import product
 from math import prod
+from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -29,7 +30,7 @@ class _Box(Space):
     def view(self, access: Access) -> Array:
         array = self._tensors[access.tensor]
         steps = index_strides(access, array.strides)
-        first = [slice(self.positions(x).flat[0], None) for x in access.subscripts]
+        first: Any = [slice(self.positions(x).flat[0], None) for x in access.subscripts]
         shape = [len(values) if index in steps else 1 for index, values in self._box.items()]
         return as_strided(array[*first, ...], shape, [steps.get(x, 0) for x in self._box])
 
