@@ -14,16 +14,12 @@ import numpy as np
 
 from einsmith.frontends.equation import RESULT, Equation, operand_name
 from einsmith.frontends.subscripts import Labels
-from einsmith.frontends.workload import Workload
-from einsmith.ir import Access, Affine, Program, Statement, Term
+from einsmith.ir import Access, Affine, Statement, Term
 from einsmith.ir.blocks import BlockLayout
 from einsmith.ir.dtypes import Array, DType
 from einsmith.ir.layouts import Layout
-from einsmith.planning.buffers import with_buffers
 from einsmith.planning.order import Strategy
 from einsmith.planning.pairwise import numbered, split_into_pairs
-from einsmith.planning.plan import Launch, Plan, in_order
-from einsmith.planning.target import Policy, Target
 
 MOST_PRODUCTS = 10**8  # Planning so many in one step takes some 6 GB.
 
@@ -254,28 +250,3 @@ def _among(out: LabelledBlocks, codes: Array, keys: Array, cuts: Cuts) -> Labell
         missing = tuple(np.delete(keys, found, 0)[0].tolist())
         raise ValueError(f"the result has block {missing}, which out lacks")
     return out.taken(rows)
-
-
-def block_plan(
-    steps: Sequence[BlockProducts], equation: Equation, target: Target, policy: Policy
-) -> Plan | None:
-    """Returns None if the target has no kernel. The plan sees each tensor as its flat memory."""
-    schedules = list(map(target.blocks, steps))
-    if not all(schedules):
-        return None
-    layouts = {}
-    for step in steps:
-        for access, blocks in zip(step.statement.factors, (step.a, step.b), strict=False):
-            layouts[access.tensor] = _flat(access, blocks.layout)
-    layouts[RESULT] = _flat(steps[-1].statement.output, steps[-1].c.layout)
-    statements = tuple([step.statement for step in steps])
-    inputs = tuple(map(operand_name, range(len(equation.inputs))))
-    workload = Workload("", Program(statements, (RESULT,)), equation.sizes, inputs, {})
-    temporaries = [statement.output.tensor for statement in statements[:-1]]
-    root = with_buffers(in_order(map(Launch, statements, schedules)), temporaries, layouts)
-    return Plan(workload, root, layouts, equation.sizes, target, policy)
-
-
-def _flat(access: Access, blocks: BlockLayout) -> Layout:
-    rank = len(access.subscripts)
-    return Layout.contiguous((max(1, blocks.elements), *[1] * rank)[:rank], access.dtype)

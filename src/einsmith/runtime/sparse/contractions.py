@@ -12,12 +12,12 @@ from einsmith.frontends.subscripts import Subscripts, parse
 from einsmith.ir.blocks import BlockLayout
 from einsmith.ir.dtypes import Array, DType, as_dtype, convert, summed_in
 from einsmith.ir.layouts import Layout, Shape
+from einsmith.planning.block_plans import block_plan
 from einsmith.planning.blocks import (
     AnyLayout,
     BlockProducts,
     Cuts,
     LabelledBlocks,
-    block_plan,
     block_steps,
     cuts_of,
 )
