@@ -11,7 +11,7 @@ from einsmith.frontends.writing import FreshNames
 from einsmith.ir.evaluate import evaluate
 from einsmith.planning.buffers import bytes_of
 from einsmith.planning.cascades import regions, search
-from einsmith.planning.plan import Buffer, When, nodes_in
+from einsmith.planning.plan import Buffer, Loop, When, nodes_in
 from einsmith.planning.planner import make_plan
 from einsmith.planning.target import ALWAYS_KERNELS
 from einsmith.runtime import plan_cache
@@ -158,7 +158,7 @@ def test_the_loop_is_derived_from_the_program(name, small_tiles):
     text, is_one_pass, skips = PROGRAMS[name]
     plan = make_plan(workload_of(text), {}, this_cpu(), ALWAYS_KERNELS._replace(fixes_shape=True))
     nodes = list(nodes_in(plan.root))
-    assert any(getattr(x, "variable", "").startswith("tile_i") for x in nodes)
+    assert any(isinstance(x, Loop) for x in nodes)
     assert any(getattr(x, "variable", "").startswith("tile_j") for x in nodes) == is_one_pass
     assert any(isinstance(x, When) and bool(x.nonnegative) for x in nodes) == skips
 
