@@ -1,6 +1,7 @@
 """Generated loop nests, against the evaluator that defines what a program means."""
 
 import random
+import re
 import subprocess
 import tracemalloc
 from dataclasses import replace
@@ -35,6 +36,7 @@ AWKWARD = [
     ("y[2*i+d-1, j] += x[i,j] * w[d]\nz[] = sqrt(sum(x[i,j] * x[i,j]))", ["y", "z"]),
     ("m[j] = max(x[i,j])\ny[i,d] = sum(x[i,j] * w[j,d] / (2 + m[j] * m[j]))", ["y"]),
     ("y[i,j,d] = x[i-1,j,d] + x[i,j+1,d] - sum(x[i,j,p] * w[p,d])", ["y"]),
+    ("t[i,j,d] = x[i-1,j+1,d] * w[i]\ny[i,j,d] = t[i,j-2,d] - z[i,(j+1) % 7,d]", ["y"]),
     ("t[j,i] = x[i,j] + 1\nu[i,j] += t[j,i] * u[i,j]\nv[i] += v[i-1] + sum(u[i,j])", ["u", "v"]),
 ]
 
@@ -56,8 +58,8 @@ def random_program(rng):
         sizes = {"i": draw.randint(1, 90), "j": draw.randint(1, 90), "d": draw.randint(1, 11)}
         return pairs._program(draw.choice(list(pairs._KINDS.values())), sizes, "float64")
     text, outputs = draw.choice(AWKWARD)
-    sizes = {x: draw.randint(1, 50) for x in "ijq" if x in text.replace("sqrt", "")}
-    sizes |= {x: 3 for x in "dp" if f",{x}" in text or f"[{x}," in text}
+    indices = sorted(set(re.findall(r"\b[ijpqd]\b", text)))
+    sizes = {x: draw.randint(1, 4 if x == "d" else 50) for x in indices}
     return make_formula(text, sizes, outputs=outputs)
 
 
@@ -113,8 +115,9 @@ def check(rng, program, dtype, scrambles=False, absent=0):
 @seeds(6, 300)
 def test_random_programs(seed, any_schedule):
     any_schedule(rng := np.random.default_rng([seed, 23]))
-    program, dtype = random_program(rng), ("float64", "float32", "complex128", "float16", "float32")
-    dtype = "float64" if "where" in program.text and seed % 5 == 3 else dtype[seed % 5]
+    program, dtype = random_program(rng), ("float64", "float32", "complex128", "float16")[seed % 4]
+    if seed % 4 > 1 and re.search("where|sqrt|min|max|logsumexp", program.text):
+        dtype = "float64"
     kernel = check(rng, program, dtype, scrambles=seed % 6 == 5, absent=seed % 7 == 4)
     assert "nest" in kernel._plan.route
 

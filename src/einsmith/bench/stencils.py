@@ -82,16 +82,14 @@ _KINDS: tuple[Callable[[int, random.Random], Stencil], ...] = (
 )  # fmt: skip
 
 
-def _reach(stencil: Stencil, name: str) -> int:
+def _reach(stencil: Stencil, name: str, axis: int) -> int:
     reads = _READ.findall(stencil.get(name, ""))
-    return max(
-        [0, *(_reach(stencil, x) + max(abs(int(z)) for z in y.split(",")) for x, y in reads)]
-    )
+    return max([0, *(_reach(stencil, x, axis) + abs(int(y.split(",")[axis])) for x, y in reads)])
 
 
 def _program(stencil: Stencil, extents: list[int], boundary: str, dtype: str) -> LoopsInC:
     """With a halo, the inputs are larger than the result."""
-    sizes, reach = dict(zip("ijk", extents, strict=False)), _reach(stencil, "w")
+    sizes, reach = dict(zip("ijk", extents, strict=False)), _reach(stencil, "w", 0)
     shift, indices = reach * (boundary == "halo"), ", ".join(sizes)
     inputs = {x for value in stencil.values() for x, _ in _READ.findall(value)} - stencil.keys()
 

@@ -103,8 +103,7 @@ class CpuFusedCandidate:
         return (costs.whole_cycles if is_plain else scattered) + converting
 
     def _operation_cycles(self, operation: str) -> float:
-        costs, name = self._machine.costs.functions, "division" if operation == "/" else operation
-        return getattr(costs, f"{name}_cycles", costs.other_cycles)
+        return self._machine.costs.functions.of(operation)
 
     def first_guess(self) -> float:
         blocks = [

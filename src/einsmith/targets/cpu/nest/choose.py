@@ -12,6 +12,7 @@ from einsmith.ir.layouts import Layout, Layouts
 from einsmith.ir.sizes import Size
 from einsmith.planning.rewriting import Indices, map_accesses, substituted, tightened
 from einsmith.targets.cpu.machine import Machine
+from einsmith.targets.cpu.nest.merging import with_merged_indices
 from einsmith.targets.cpu.nest.registers import Pack, StageChoice, best_registers
 from einsmith.targets.cpu.nest.schedule import NestSchedule
 from einsmith.targets.cpu.nest.stages import MOST_VALUES, Stage, stages_of
@@ -57,7 +58,8 @@ def _candidates(
 ) -> list[NestSchedule]:
     chooser = _Chooser(nest, Indices(sizes), dict(layouts), machine, threads)
     found = [*chooser.schedules(1), *chooser.schedules(_SHARED_REPEATS)]
-    if not found or min(x.tiling.own_bytes for x in found) > machine.l2_bytes // 2:
+    is_light = not any(stage.reductions for x in found for stage in x.tiling.stages)
+    if is_light or min(x.tiling.own_bytes for x in found) > machine.l2_bytes // 2:
         found += chooser.schedules(inf)
     found = list(filter(_has_few_parts, found))
     return sorted(found, key=lambda x: x.cycles)
@@ -77,10 +79,11 @@ class _Chooser:
     ) -> None:
         self._given, self._sizes, self._layouts = nest, sizes, layouts
         self._machine, self._threads = machine, threads
-        self._nest = replace(nest, results=tuple(map(self._simplified, nest.statements)))
         self._sum_type = summed_in(nest.outputs[0].dtype)
         self._lanes = machine.isa.vector_bytes // self._sum_type.itemsize
-        self._values = Values(sizes)
+        statements = list(map(self._simplified, nest.statements))
+        merged = with_merged_indices(statements, sizes, layouts, self._lanes)
+        self._nest, self._values = replace(nest, results=merged), Values(sizes, layouts)
         self._tried: list[list[Stage]] = []
 
     def _simplified(self, statement: Statement) -> Statement:

@@ -147,7 +147,7 @@ def _with_parts(tiling: NestTiling) -> NestTiling:
     if not tiling.in_parts:
         return tiling
     sizes = Indices(tiling.sizes)
-    values, layouts, stages, clearing = Values(sizes), dict(tiling.layouts), [], []
+    values, layouts, stages, clearing = Values(sizes, tiling.layouts), dict(tiling.layouts), [], []
 
     task = Affine((), Size.named("task", 0))
     for stage in tiling.stages:

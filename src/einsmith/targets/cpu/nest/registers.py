@@ -29,6 +29,7 @@ from einsmith.targets.cpu.nest.values import (
 _COPIES = (1, 2, 3, 4, 5, 6, 8)
 _WAITED_SHARE = 0.6  # The rest of a reread from an outer cache hides behind the prefetcher.
 _MOST_SHORT_POWER = 16
+_EXPOSED_SHARE = 0.2  # Arithmetic and moves overlap, but this share of the lesser shows.
 _SLACK = 1.3  # Running sums that only just cover the latency still stall.
 _MOST_UNROLLED = 9  # An index of at most so many values may lose its loop.
 _MOST_UNROLLED_TERMS = 27
@@ -351,7 +352,7 @@ class _Turns:
             loops = loops_of(path)
             rounds = prod([turns[x] for x in loops])
             busy = sorted([arithmetic[path], moves[path]])
-            exposed = core.exposed_share
+            exposed = _EXPOSED_SHARE
             if path in self._products and arithmetic[path] > moves[path]:
                 exposed = core.issue_cycles / costs.load_cycles  # It is as a microkernel.
             cycles = busy[1] + exposed * busy[0]

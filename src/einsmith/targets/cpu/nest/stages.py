@@ -6,8 +6,10 @@ from functools import cached_property
 from math import inf, prod
 from typing import NamedTuple
 
-from einsmith.ir import Affine, Nest, Statement
+from einsmith.ir import Access, Affine, IndexValue, Nest, Statement
 from einsmith.ir.dtypes import summed_in
+from einsmith.ir.expressions import leaves_in
+from einsmith.planning.rewriting import map_accesses
 from einsmith.targets.cpu.nest.values import (
     Accumulation,
     Application,
@@ -163,7 +165,7 @@ def _inline(
     def can_take(reader: _Reader) -> bool:
         stage, size = stages[reader.at], len(nodes_in([own])) * len(reader.loads)
         return (
-            all(x.access.is_affine and not x.access.bounded for x in reader.loads)
+            all(_as_read(statement, x.access, values) for x in reader.loads)
             and own.depth + max(x.depth for x in stage.roots) <= _MOST_DEPTH
             and len(stage.values) + size <= MOST_VALUES
         )
@@ -179,16 +181,45 @@ def _inline(
             [values.sizes.get(x.index or "") for x in y.subscripts] for y in (read, own.access)
         ]
         is_whole = extents[0] == extents[1] and len(read.indices) == len(own.access.indices)
+        is_whole &= read.is_affine
         if not (can_take(first) and first.passes == first.repeats == 1 and is_whole):
             return False
     for reader in readers:
         new: dict[Value, Value] = {}
         for load in reader.loads:
-            value = values.at(statement, load.access, reader.in_scope)
+            source = _as_read(statement, load.access, values) or statement
+            value = values.at(source, load.access, reader.in_scope)
             new[load] = values.one(Write((value,), load.access)) if is_stored else value
         stage = stages[reader.at]
         stages[reader.at] = replace(stage, roots=values.replaced(stage.roots, new))
     return True
+
+
+def _as_read(statement: Statement, read: Access, values: Values) -> Statement | None:
+    """Returns a statement that holds wherever the read falls, even beyond a periodic axis."""
+    if read.bounded or read.lookups:
+        return None
+    wrapped = {statement.output.subscripts[axis].index for axis in read.periodic}
+    if not wrapped:
+        return statement
+
+    def axes_of(access: Access) -> dict[int, str]:
+        axes = enumerate(access.subscripts)
+        return {axis: index for axis, x in axes for index, _ in x.terms if index in wrapped}
+
+    # What it reads must repeat with the same period.
+    for access in statement.reads:
+        for axis, index in axes_of(access).items():
+            subscript = access.subscripts[axis]
+            is_periodic = axis in access.periodic or (
+                subscript.index and axis not in access.bounded
+            )
+            has_period = values.layouts[access.tensor].shape[axis] == values.sizes[index]
+            if not (is_periodic and has_period) or subscript.terms[1:]:
+                return None
+    if statement.tables or any(isinstance(x, IndexValue) for x in leaves_in(statement.epilogue)):
+        return None
+    return map_accesses(statement, lambda x: replace(x, periodic=x.periodic.union(axes_of(x))))
 
 
 def _is_cheap(value: Value) -> bool:

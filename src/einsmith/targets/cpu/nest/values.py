@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from einsmith.ir import Access, Affine, Apply, Constant, Expression, IndexValue, Statement, Term
 from einsmith.ir.expressions import Total, indices_of, whole_exponent
+from einsmith.ir.layouts import Layouts
 from einsmith.planning.rewriting import Indices, substituted
 
 V = TypeVar("V", bound="Value")
@@ -74,8 +75,8 @@ Path = tuple[ReductionLoop, ...]  # These are the reductions around a value, the
 class Values:
     """Makes values. `labels` has the tensor that each stands for, if any."""
 
-    def __init__(self, sizes: Indices) -> None:
-        self.sizes = sizes
+    def __init__(self, sizes: Indices, layouts: Layouts) -> None:
+        self.sizes, self.layouts = sizes, layouts
         self.labels: dict[Value, str] = {}
         self._known: dict[object, Value] = {}
 
