@@ -80,4 +80,4 @@ def _look_up(lists: Sequence[Sequence[int]], keys: Array) -> Array:
     """Each column of `keys` picks from its own list."""
     *firsts, _ = (0, *accumulate(map(len, lists)))
     joined = np.array([value for each in lists for value in each], np.int64)
-    return joined[keys + np.array(firsts, np.int64)]
+    return np.asarray(joined[keys + np.array(firsts, np.int64)])

@@ -51,7 +51,7 @@ class FftTiles(NamedTuple):
 @cache
 def smooth_length(least: int) -> int:
     """Returns the first multiple of 4 from there on with no prime factor over 5."""
-    odd = (3**x * 5**y for x in range(5) for y in range(4))
+    odd: list[int] = [3**x * 5**y for x in range(5) for y in range(4)]
     return min(next(x << n for n in count(2) if x << n >= least) for x in odd)
 
 
@@ -130,7 +130,7 @@ class _Model:
             whole = self._lines(counts)
             rooms = (2 * near, 8 * near, traits.slab_bytes / self._threads, traits.slab_bytes)
             lines = {min(whole, int(room // line_bytes)) for room in rooms}
-            lines.add(min(ceil_div(whole, self._threads), 2 * traits.slab_bytes // line_bytes))
+            lines.add(min(ceil_div(whole, self._threads), int(2 * traits.slab_bytes // line_bytes)))
             distinct = {
                 tuple(x.values()): x for x in (self._blocks(counts, n, line_bytes) for n in lines)
             }
@@ -171,7 +171,7 @@ class _Model:
             least = self._lines(blocks)
             most = (lines - least) // (self._lines(blocks | {index: 2}) - least) + 1
             if index in self._filter:
-                spare = room // prod(blocks[x] for x in self._filter)
+                spare = int(room // prod(blocks[x] for x in self._filter))
                 most = min(most, spare) if index in self._data else spare
             blocks[index] = ceil_div(counts[index], ceil_div(counts[index], max(1, int(most))))
             if LINES_TOGETHER < blocks[index] < counts[index]:

@@ -82,6 +82,7 @@ class _Builder:
             self._loops.set_up(node, constant.tensor)
 
         def for_filters(outer: Tile) -> PlanNode:
+            node: PlanNode
             if constant:
                 spectrum, node = substitute_in(constant, outer), NOTHING
             else:

@@ -119,7 +119,7 @@ def _load_interpreter() -> Any:
     library: Any = _load_library(read_with_includes("kernels/interpreter.c"), ["-pthread"])
     functions = [address_of(getattr(ctypes.pythonapi, name)) for name in _ENTRY_POINTS.split()]
     library.l3_map = _l3_map()
-    shared = map(ctypes.addressof, (openmp.team, affinity.helpers_mask, library.l3_map))
+    shared = [ctypes.addressof(x) for x in (openmp.team, affinity.helpers_mask, library.l3_map)]
     facts = (id(int), id(MemoryError), _DATA_OFFSET, threading.main_thread().ident, *shared)
     library.start((ctypes.c_void_p * (len(functions) + len(facts)))(*functions, *facts))
     library.methods = {}
