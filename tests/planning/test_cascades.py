@@ -135,7 +135,7 @@ def workload_of(text, dtype="float64", sizes=SIZES, outputs=None):
 def inputs_of(workload, dtype, seed=0):
     rng = np.random.default_rng(seed)
     return {
-        name: rng.integers(0, SIZES["j"], shape)
+        name: rng.integers(0, workload.sizes["j"], shape)
         if name == "label"
         else (3 * rng.normal(size=shape)).astype(dtype)
         for name, shape in workload.shapes.items()

@@ -124,18 +124,17 @@ class _Builder:
         return in_order([self._launches(start, lasting), turns, self._launches(end, lasting)])
 
     def _tile_of(self, statements: list[Statement], tile: Tile, own: set[str]) -> list[Statement]:
-        """The buffers lose their axes of one element, so that a nest can keep them in registers."""
+        """The buffers lose the axes that have no index, so that a nest can keep them in registers."""
         layouts = self._tensors.layouts
         known, tiled = set(layouts), tile_of(statements, tile, own, self._tensors)
-        known.update(
-            y.tensor for x in tiled for y in accesses_of(x) if y.bounded or not y.is_affine
-        )
+        accesses = [y for x in tiled for y in accesses_of(x)]
+        known.update(x.tensor for x in accesses if x.bounded or not x.is_affine)
         axes = {}
         for name in layouts.keys() - known:
-            shape, strides, dtype = layouts[name]
-            axes[name] = [extent > 1 for extent in shape]
-            shape, strides = (tuple(compress(x, axes[name])) for x in (shape, strides))
-            layouts[name] = Layout(shape, strides, dtype)
+            uses = zip(*(x.subscripts for x in accesses if x.tensor == name), strict=True)
+            axes[name] = [any(x.terms for x in on_axis) for on_axis in uses]
+            shape, strides = (tuple(compress(x, axes[name])) for x in layouts[name][:2])
+            layouts[name] = Layout(shape, strides, layouts[name].dtype)
 
         def squeezed(access: Access) -> Access:
             kept = axes.get(access.tensor, repeat(True))
