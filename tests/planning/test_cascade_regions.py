@@ -106,7 +106,9 @@ def check_loops(workload, arrays):
     return count
 
 
-@pytest.mark.parametrize("seeds", [range(30), pytest.param(range(30, 1000), marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "seeds", [range(30), pytest.param(range(30, 1000), marks=pytest.mark.slow)]
+)
 def test_random_programs(seeds):
     cases = (GeneralProgram(np.random.default_rng(seed)) for seed in seeds)
     workloads = (

@@ -1,8 +1,11 @@
 """Reductions that depend on each other run in one loop over tiles, with the formula's values."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from exports import Export
+from standalone import WIDE
 
 import einsmith as es
 from einsmith.frontends.derivatives import differentiate
@@ -14,8 +17,9 @@ from einsmith.planning.cascades import regions, search
 from einsmith.planning.plan import Buffer, Loop, When, nodes_in
 from einsmith.planning.planner import make_plan
 from einsmith.planning.target import ALWAYS_KERNELS
-from einsmith.runtime import plan_cache
+from einsmith.runtime import plan_cache, targets
 from einsmith.runtime.targets import this_cpu
+from einsmith.targets.cpu import machine
 
 slow = pytest.mark.slow
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -235,3 +239,15 @@ def test_the_gradient_agrees_with_pytorchs():
     expected = torch.autograd.grad(theirs.square().sum(), given)
     found = torch.autograd.grad(kernel(q=q, k=k, v=v).square().sum(), given)
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3)
+
+
+@slow
+@pytest.mark.parametrize("isa", [WIDE, machine.PORTABLE], ids=["wide", "portable"])
+def test_other_widths_of_vectors(isa, monkeypatch):
+    other = replace(machine.this_machine(), isa=isa)
+    monkeypatch.setattr(targets, "this_machine", lambda: other)
+    sizes = {"h": 2, "i": 75, "j": 6000, "d": 8, "c": 8}
+    workload = workload_of(text := masked("j <= 80 * i"), "float32", sizes)
+    kernel = es.compile(text, workload.sizes, dtype="float32")
+    assert "in a loop over tiles" in kernel.explain()
+    check(kernel, workload, inputs_of(workload, "float32"), 1e-3)

@@ -124,7 +124,7 @@ class _Builder:
         return in_order([self._launches(start, lasting), turns, self._launches(end, lasting)])
 
     def _tile_of(self, statements: list[Statement], tile: Tile, own: set[str]) -> list[Statement]:
-        """The buffers lose the axes that have no index, so that a nest can keep them in registers."""
+        """Buffers lose the axes that have no index, so that a nest can keep them to itself."""
         layouts = self._tensors.layouts
         known, tiled = set(layouts), tile_of(statements, tile, own, self._tensors)
         accesses = [y for x in tiled for y in accesses_of(x)]

@@ -48,7 +48,7 @@ def regions_in(
     Products alone are left to the tiling of chains, so a general statement must be next to the
     intermediate that is reduced.
     """
-    statements = _aligned(statements, kept)
+    statements = _aligned(_needed(statements, kept), kept)
     writers = {x.output.tensor: x for x in reversed(statements) if x.output.tensor not in kept}
     anchors = {
         writer.output: None
@@ -95,6 +95,15 @@ def without_terms(statement: Statement) -> Statement:
 
 def _product(factors: Sequence[Expression]) -> Expression:
     return reduce(lambda x, y: Apply("*", (x, y)), factors)
+
+
+def _needed(statements: list[Statement], kept: Collection[str]) -> list[Statement]:
+    needed, live = set(kept), []
+    for statement in reversed(statements):
+        if statement.output.tensor in needed:
+            needed.update(x.tensor for x in statement.reads)
+            live.append(statement)
+    return live[::-1]
 
 
 def _aligned(statements: list[Statement], kept: Collection[str]) -> list[Statement]:
