@@ -11,7 +11,7 @@ from einsmith.ir import Access, Affine, Constant, Fused, Sizes, Statement, Term
 from einsmith.ir.layouts import Layout
 from einsmith.ir.sizes import Size
 from einsmith.ir.statements import REDUCTIONS
-from einsmith.planning.cascades.masks import Mask
+from einsmith.planning.cascades.masks import TileMask
 from einsmith.planning.cascades.regions import Region, accesses_of
 from einsmith.planning.cascades.repairs import OnePass
 from einsmith.planning.loops import LoopBuilder, Tile, tile_of
@@ -31,7 +31,7 @@ class CascadeLoop(NamedTuple):
     launches_products: bool  # If not, a tile's products are in its loop nests.
     is_parallel: bool = True  # If not, the threads share each launch.
     one_pass: OnePass | None = None  # Without it, a tile holds whole rows.
-    mask: Mask = Mask()
+    mask: TileMask = TileMask()
 
     @property
     def own(self) -> frozenset[str]:

@@ -15,21 +15,21 @@ from einsmith.planning.cascades.repairs import OnePass
 _OPPOSITES = {"<": ">=", "<=": ">", ">": "<=", ">=": "<", "==": "!=", "!=": "=="}
 
 
-class Mask(NamedTuple):
+class TileMask(NamedTuple):
     """A tile can be skipped if one of the `bounds` is negative all over it."""
 
     bounds: tuple[Affine, ...] = ()
     finite: frozenset[str] = frozenset()  # The zeros of such a tile would multiply these tensors.
 
 
-def mask_of(one_pass: OnePass) -> Mask:
+def mask_of(one_pass: OnePass) -> TileMask:
     """Tries each condition both ways, to see if every reduction then gets only its identity."""
-    mask = Mask()
+    mask = TileMask()
     for condition in dict.fromkeys(y for x in one_pass.work for y in _conditions(x.epilogue)):
         for is_kept in (True, False):
             bounds, folder = tuple(_bounds(condition, is_kept)), _Folder(condition, not is_kept)
             if bounds and folder.adds_nothing(one_pass):
-                mask = Mask(mask.bounds + bounds, mask.finite | folder.finite)
+                mask = TileMask(mask.bounds + bounds, mask.finite | folder.finite)
     return mask
 
 

@@ -9,7 +9,7 @@ from einsmith.ir import Fused, Program, Statement
 from einsmith.ir.statements import Cascade
 from einsmith.planning.buffers import bytes_of
 from einsmith.planning.cascades.loop import CascadeLoop
-from einsmith.planning.cascades.masks import Mask, mask_of
+from einsmith.planning.cascades.masks import TileMask, mask_of
 from einsmith.planning.cascades.regions import Region, accesses_of, regions_in
 from einsmith.planning.cascades.repairs import in_one_pass
 from einsmith.planning.groups import is_plain
@@ -107,7 +107,7 @@ class CascadeSearch:
             )
         if one_pass:
             mask, packs = mask_of(one_pass), self._needs_packing(region, column)
-            mask = mask if self._may_guard or not mask.finite else Mask()
+            mask = mask if self._may_guard or not mask.finite else TileMask()
             for rows, columns in _PACKED_TILES if packs else _TILES[bool(mask.bounds)]:
                 blocks = self._blocks(region, rows, width)
                 innermost, blocks[column] = _longest(blocks), _even_block(sizes[column], columns, 4)
