@@ -137,8 +137,8 @@ def test_a_call_is_taken_once_it_repays_its_plan(monkeypatch):
         assert report.taken == {"numpy.einsum": 1}
         for _ in range(40):
             np.einsum("ij,jk", medium, medium)
-        np.tensordot(large, large[0], 1)
-    assert 20 < report.taken["numpy.einsum"] < 41
+        np.tensordot(np.ones((2500, 2500)), np.ones(2500), 1)
+    assert 10 < report.taken["numpy.einsum"] < 41
     assert report.left["numpy.tensordot"] == {"as fast where it is": 1}
     assert "ij,jk->ik" in str(profile)
     assert "too small" in str(report)
@@ -172,7 +172,8 @@ def test_blocks_nest_serve_all_threads_and_restore():
 def test_the_limit_of_blas_holds(monkeypatch):
     before = es.get_num_threads()
     monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")
-    with es.accelerate():
+    with taking_all():
+        np.tensordot(ONES, ONES)
         assert es.get_num_threads() == 1
     assert es.get_num_threads() == before
 

@@ -121,3 +121,36 @@ def test_torch_compile_sees_pytorchs_own_operators():
         compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
         for _ in range(3):
             torch.testing.assert_close(compiled(x, w), theirs)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name",
+    ["einsum", "tensordot"]
+    + [f"nn.functional.conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)],
+)
+def test_pytorchs_own_samples(name):
+    pytest.importorskip("expecttest")
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    (operator,) = [x for x in op_db if x.name == name]
+
+    def results(sample):
+        result = operator(sample.input, *sample.args, **sample.kwargs)
+        given = torch.utils._pytree.tree_leaves((sample.input, sample.args))
+        tensors = [x for x in given if torch.is_tensor(x) and x.requires_grad]
+        first = torch.autograd.grad(result.square().sum(), tensors, create_graph=True)
+        return result, first, torch.autograd.grad(first[0].square().sum(), tensors)
+
+    taken = 0
+    for sample in operator.sample_inputs("cpu", torch.float64, requires_grad=True):
+        theirs = results(sample)
+        with taking_all() as report:
+            for _ in range(2):
+                torch.testing.assert_close(ours := results(sample), theirs, rtol=1e-9, atol=1e-3)
+        assert ours[0].is_contiguous() == theirs[0].is_contiguous()
+        taken += sum(report.taken.values())
+    assert taken
+    for bad in operator.error_inputs("cpu") if operator.error_inputs_func else ():
+        with taking_all(), pytest.raises(bad.error_type, match=bad.error_regex):
+            operator(bad.sample_input.input, *bad.sample_input.args, **bad.sample_input.kwargs)

@@ -10,7 +10,7 @@ import pytest
 from switching import taking_all
 
 import einsmith
-from einsmith.integrations.switch import for_pyscf, triples
+from einsmith.integrations.switch import for_pyscf, ladder, triples
 from einsmith.runtime import plan_cache
 from einsmith.runtime.cpu import native
 
@@ -104,21 +104,22 @@ def test_the_default_solver_and_its_triples(monkeypatch, method):
     """The orbitals are not converged, so that the Fock matrix has its part."""
     monkeypatch.setattr(for_pyscf, "_LEAST_PRODUCTS", 0)
     monkeypatch.setattr(triples, "_LEAST_PRODUCTS", 0)
-    monkeypatch.setattr(triples, "_MOST_TILE", 3)
+    monkeypatch.setattr(triples, "_LONG_TILE", 3)
+    monkeypatch.setattr(ladder, "_LEAST_PRODUCTS", 0)
     spin = int(method != "ccsd_t")
     field = pyscf.M(atom=WATER, basis="6-31g", spin=spin, charge=spin, verbose=0).HF()
     field.run(max_cycle=2)
 
     def energies():
         solver = pyscf.cc.CCSD(field.to_ghf() if method == "gccsd_t" else field).run(max_cycle=2)
-        return solver.e_corr, solver.ccsd_t()
+        return float(solver.e_corr), solver.ccsd_t()
 
     import_module("pyscf.cc")
     theirs = energies()
     with taking_all() as report:
         assert energies() == pytest.approx(theirs, abs=1e-12)
     assert report.taken[f"pyscf.cc.{method}"] == 1
-    assert method == "gccsd_t" or report.taken["pyscf.lib.dot"]
+    assert method == "gccsd_t" or report.taken["pyscf.cc vvvv"]
 
 
 @pytest.mark.slow

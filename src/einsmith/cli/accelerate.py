@@ -1,10 +1,10 @@
 """Describes the `accelerate` command, which `__main__.py` starts without loading the others."""
 
+import subprocess
+import sys
 from typing import Annotated
 
 import typer
-
-from einsmith.integrations.switch.script import run_script
 
 
 def accelerate(
@@ -14,4 +14,5 @@ def accelerate(
     ],
 ) -> None:
     """Run a Python script unchanged, with its contractions and convolutions on our kernels."""
-    run_script(arguments)
+    # This process has loaded NumPy, so the script gets one of its own.
+    sys.exit(subprocess.call([sys.executable, "-m", "einsmith", "accelerate", *arguments]))

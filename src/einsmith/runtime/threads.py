@@ -9,7 +9,7 @@ MAX_THREADS = 256  # It is as in pool.h.
 
 _chosen: int | None = None
 _limit = MAX_THREADS  # threadpoolctl sets this.
-_host_limits: dict[str, int] = {}  # These are of the libraries whose calls `accelerate` takes.
+_host_limit = MAX_THREADS  # This is of the library whose call `accelerate` took last.
 
 
 def set_num_threads(count: int | None) -> None:
@@ -32,11 +32,12 @@ def limit_threads(count: int) -> None:
     _switch_from(before)
 
 
-def follow_host(library: str, count: int = MAX_THREADS) -> None:
+def follow_host(count: int = MAX_THREADS) -> None:
     """Keeps to the threads that another library may use. With no count it lifts that limit."""
-    if _host_limits.get(library, MAX_THREADS) != count:
+    global _host_limit
+    if _host_limit != count:
         before = get_num_threads()
-        _host_limits[library] = count
+        _host_limit = count
         _switch_from(before)
 
 
@@ -52,7 +53,7 @@ def get_num_threads() -> int:
     this process may run on, or its CPU quota or `OMP_NUM_THREADS` if that is fewer. A limit set
     through threadpoolctl lowers it, and so does that of a library whose calls `accelerate` takes.
     """
-    return min(_chosen or _from_environment(), _limit, *_host_limits.values())
+    return min(_chosen or _from_environment(), _limit, _host_limit)
 
 
 def _from_environment() -> int:

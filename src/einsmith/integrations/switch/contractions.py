@@ -1,9 +1,10 @@
 """What the hooks on contractions share: from a host's call to a result that is like the host's."""
 
+import os
 import sys
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from math import prod
+from math import isqrt, prod
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,14 +12,17 @@ from numpy import ndarray
 
 from einsmith.integrations.switch.hooks import Hook
 from einsmith.integrations.switch.ledger import Kind, Verdict, count, kind_of, tallies
+from einsmith.runtime.threads import MAX_THREADS, follow_host, get_num_threads
 
 if TYPE_CHECKING:
     from einsmith.frontends.equation import Equation
     from einsmith.frontends.subscripts import Subscripts
 
 SMALL = 1 << 20  # A call is too small if the product of its operands' sizes is less.
-_WORTH_AN_ESTIMATE = 1 << 17  # Calls of a kind must have read this many elements.
+_WORTH_AN_ESTIMATE = 1 << 25  # BLAS takes about a millisecond for so many multiply-adds.
+_LOOP_SLOWNESS = 8
 _MOST_OPERANDS = 64
+_BLAS_LIMITS = ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 _TYPES = frozenset(map(np.dtype, "fdFDil"))
 
 
@@ -34,6 +38,9 @@ class HostContraction:
     def __init__(self, host: Any) -> None:
         self.host = host
         self.small = tallies[self.name, Verdict.SMALL]
+        limits = [os.environ.get(name, "").strip() for name in _BLAS_LIMITS]
+        counts = [int(x) for x in limits if x.isdecimal() and int(x)]
+        self._blas_threads = min(counts, default=MAX_THREADS)
 
     @classmethod
     def hook_for(cls, host: Any) -> Hook:
@@ -75,28 +82,34 @@ class HostContraction:
         if (traits := self.traits(arrays)) is None:
             return count(self.name, Verdict.TYPES)
         kind = kind_of((self.name, request, *traits))
+        if not kind.calls:
+            kind.patience = self._patience(details, arrays)
         try:
-            if kind.verdict is Verdict.SMALL:
+            if kind.calls == kind.patience:
                 self._judge(kind, details, arrays)
             if kind.has_earned_plan():
                 kind.run, kind.verdict = self._prepare(details, arrays), Verdict.TAKEN
         except (TypeError, ValueError, IndexError, RuntimeError):
             kind.verdict = Verdict.ARGUMENTS
         verdict = self.objection(options) if kind.verdict is Verdict.TAKEN else kind.verdict
-        count(self.name, verdict)
+        tallies[self.name, verdict].calls += 1
         return kind.run(arrays, options.get("out")) if verdict is Verdict.TAKEN else None
 
+    def _patience(self, details: Any, arrays: Sequence[Any]) -> int:
+        """Returns how many calls must pass before even an estimate costs little beside them."""
+        *others, largest = sorted([prod(x.shape) for x in arrays] or [0])
+        is_loop = self.method(details) == "LOOP"
+        # This is exact for two square matrices. A loop over more operands may take far longer.
+        products = largest * prod(others if is_loop and others[1:] else map(isqrt, others))
+        return _WORTH_AN_ESTIMATE // (1 + products * (_LOOP_SLOWNESS if is_loop else 1))
+
     def _judge(self, kind: Kind, details: Any, arrays: Sequence[Any]) -> None:
-        sizes = [prod(x.shape) for x in arrays]
-        if (kind.calls + 1) * (sum if len(sizes) < 3 else prod)(sizes) < _WORTH_AN_ESTIMATE:
-            return
         from einsmith.integrations.switch.estimates import HostMethod, estimate
-        from einsmith.runtime.threads import get_num_threads
 
         if (dtype := self.common_type(arrays)) is None:
             kind.verdict = Verdict.TYPES
             return
-        if 0 in sizes or not 1 < len(sizes) <= _MOST_OPERANDS:
+        if any(0 in x.shape for x in arrays) or not 1 < len(arrays) <= _MOST_OPERANDS:
             kind.verdict = Verdict.AS_FAST  # One operand gives a view, or takes a single pass.
             return
         equation = self.equation(details, arrays)
@@ -147,7 +160,7 @@ class HostContraction:
         return np.result_type(*dtypes) if dtypes <= _TYPES and not is_mixed else None
 
     def follow_threads(self) -> None:
-        """Lowers our number of threads to the host's, if that can change as a program runs."""
+        follow_host(self._blas_threads)
 
     def objection(self, options: dict[str, Any]) -> Verdict:
         """Returns why this call of a kind that is taken must stay, or else `TAKEN`."""
@@ -157,6 +170,7 @@ class HostContraction:
             return Verdict.WATCHED
         if str(sys._getframe(4).f_globals.get("__name__")).startswith("einsmith."):
             return Verdict.AS_FAST  # Our own planner has chosen NumPy for this step.
+        self.follow_threads()
         return Verdict.TAKEN
 
     def runner(
@@ -176,7 +190,8 @@ class HostContraction:
         layout = Layout(shape, dense_strides(shape, dtype.itemsize, axes[::-1]), dtype)
         allocate: Callable[[], Any] = array_allocator(layout)
         if model is not None and model.flags.owndata:
-            allocate = partial(ndarray, shape, dtype, None, 0, layout.strides)
+            new_array: Callable[..., Any] = ndarray
+            allocate = partial(new_array, shape, dtype, None, 0, layout.strides)
         subscripts, is_scalar = self.subscripts(details, arrays), isinstance(model, np.generic)
         conjugates, request = self.conjugates(details, len(arrays)), object()
 

@@ -6,7 +6,7 @@ valid and how its results lie in memory.
 """
 
 from collections import deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from math import prod
@@ -101,14 +101,15 @@ def _kind_of(which: str, tensors: Sequence[Any], settings: Sequence[Any]) -> Kin
     return kind_of(tuple(key))
 
 
-def _runner(name: str, kind: Kind | None) -> Callable[..., Any] | None:
+def _runner(name: str, kind: Kind | None) -> Any:
+    """Counts the call, and returns what runs it if it is taken."""
     if kind is None:
         return count(name, Verdict.TYPES)
     if kind.has_earned_plan():
         kind.verdict = Verdict.TAKEN
     if kind.verdict is Verdict.TAKEN and torch_state().is_in_forward_mode():
         return count(name, Verdict.WATCHED)
-    count(name, Verdict.RARE if kind.calls == 1 else kind.verdict)
+    count(name, kind.verdict)
     return kind.run if kind.verdict is Verdict.TAKEN else None
 
 
@@ -139,7 +140,7 @@ def _learn(
 def _estimate(convolution: "Convolution", itemsize: int, channels_last: bool) -> Estimate:
     from einsmith.integrations.switch.estimates import MULTIPLIED_BYTE, STREAMED_BYTE
 
-    follow_host("torch", torch.get_num_threads())
+    follow_host(torch.get_num_threads())
     threads, elements = get_num_threads(), sum(prod(convolution.shape(x)) for x in "xwy")
     work = itemsize * (MULTIPLIED_BYTE * convolution.multiply_adds + STREAMED_BYTE * elements)
     fills_vectors = convolution.channels // convolution.groups >= _LANES and itemsize == 4
@@ -154,12 +155,14 @@ def _run(
     convolution: "Convolution",
     channels_last: bool,
     strides: tuple[int, ...],
-    *operands: Any,
+    first: Any,
+    second: Any,
+    bias: Any,
 ) -> Any:
     from einsmith.runtime.convolutions import run_pass
 
-    follow_host("torch", torch.get_num_threads())
+    follow_host(torch.get_num_threads())
     with torch.no_grad():
-        result = run_pass(which, convolution, *operands, channels_last=channels_last)
+        result = run_pass(which, convolution, first, second, bias, channels_last=channels_last)
     # PyTorch reads a tensor's format from the strides of its axes of extent 1 too.
     return result if result.stride() == strides else result.as_strided_(result.shape, strides)

@@ -1,6 +1,5 @@
 """NumPy's `einsum` and `tensordot`, which opt_einsum and many others call."""
 
-import os
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -16,8 +15,7 @@ from einsmith.integrations.switch.contractions import (
     with_operands,
 )
 from einsmith.integrations.switch.hooks import put_before
-
-_BLAS_LIMITS = ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+from einsmith.runtime.threads import follow_host
 
 
 class _Einsum(HostContraction):
@@ -61,9 +59,4 @@ def hook(numpy: Any, undo: ExitStack) -> None:
     """The hooks are behind `__array_function__`, so other libraries' arrays never reach them."""
     for function, kind in ((numpy.einsum, _Einsum), (numpy.tensordot, _Tensordot)):
         put_before(getattr(function, "_implementation", None), kind.hook_for, undo)
-    limits = [os.environ.get(name, "").strip() for name in _BLAS_LIMITS]
-    if counts := [int(x) for x in limits if x.isdecimal() and int(x)]:
-        from einsmith.runtime.threads import follow_host
-
-        follow_host("numpy", min(counts))
-        undo.callback(follow_host, "numpy")
+    undo.callback(follow_host)

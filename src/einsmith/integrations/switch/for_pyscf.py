@@ -30,14 +30,14 @@ def hook(lib: Any, undo: ExitStack) -> None:
     for name, dtype in (("_dgemm", np.float64), ("_zgemm", np.complex128)):
         product = _MatrixProduct(lib, np.dtype(dtype))
         put_before(getattr(helper, name, None), product.hook_for, undo)
-    for name in ("ccsd_t", "uccsd_t", "gccsd_t"):
-        watcher = ImportWatcher(f"pyscf.cc.{name}", partial(_hook_triples, lib, name, undo))
+    for name in ("ccsd", "ccsd_t", "uccsd_t", "gccsd_t"):
+        watcher = ImportWatcher(f"pyscf.cc.{name}", partial(_hook_solver, lib, name, undo))
         undo.callback(watcher.cancel)
-    undo.callback(follow_host, "pyscf")
+    undo.callback(follow_host)
 
 
 def _share_threads(lib: Any) -> None:
-    follow_host("pyscf", lib.num_threads())
+    follow_host(lib.num_threads())
     openmp.borrow_from(lib.numpy_helper._np_helper._name)
 
 
@@ -86,7 +86,7 @@ class _MatrixProduct:
             x, y = self._block(a, offseta, m, k, trans_a), self._block(b, offsetb, k, n, trans_b)
             z = self._block(c, offsetc, m, n, "N")
             scalar = complex if self._dtype.kind == "c" else float
-            scales = {"alpha": scalar(alpha), "beta": scalar(beta)}
+            scales: dict[str, Any] = {"alpha": scalar(alpha), "beta": scalar(beta)}
         except (TypeError, ValueError, IndexError):
             return count(self.name, Verdict.ARGUMENTS)
         if not alpha or not z.flags.writeable:  # With no alpha, BLAS reads neither factor.
@@ -122,11 +122,14 @@ class _MatrixProduct:
         return Estimate(_SLOWNESS * seconds, seconds + _OWN_CALL_SECONDS, _PLANNING_SECONDS)
 
 
-def _hook_triples(lib: Any, name: str, undo: ExitStack, module: Any) -> None:
-    from einsmith.integrations.switch import triples
-
+def _hook_solver(lib: Any, name: str, undo: ExitStack, module: Any) -> None:
     def attempt(host: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        from einsmith.integrations.switch import ladder, triples
+
         _share_threads(lib)
+        if name == "ccsd":
+            return ladder.contract_ladder(lib, *arguments, **options)
         return triples.correction(lib, name, host, arguments, options)
 
-    put_before(module.kernel, lambda host: partial(attempt, host), undo)
+    function = getattr(module, "_contract_s4vvvv_t2" if name == "ccsd" else "kernel", None)
+    put_before(function, lambda host: partial(attempt, host), undo)

@@ -64,7 +64,7 @@ class _OnTensors(HostContraction):
         return as_dtype(dtype) if dtype in _TYPES and not others else None
 
     def follow_threads(self) -> None:
-        follow_host("torch", torch.get_num_threads())
+        follow_host(torch.get_num_threads())
 
     def objection(self, options: dict[str, Any]) -> Verdict:
         self.follow_threads()
@@ -118,7 +118,7 @@ class _Einsum(_OnTensors):
 class _Tensordot(_OnTensors, HostTensordot):
     name = "torch.tensordot"
 
-    def read(self, a: Any, b: Any, dims: Any = 2) -> Any:  # type: ignore[override]
+    def read(self, a: Any, b: Any, dims: Any = 2) -> Any:
         if type(dims) is not int and not all(isinstance(x, list | tuple) for x in dims):
             raise TypeError("PyTorch refuses a lone axis")
         return super().read(a, b, dims)
@@ -132,4 +132,4 @@ def hook(module: Any, undo: ExitStack) -> None:
     put_before(torch.functional.einsum, _Einsum.hook_for, undo)
     put_before(torch.functional.tensordot, _Tensordot.hook_for, undo)
     convolutions.register(undo)
-    undo.callback(follow_host, "torch")
+    undo.callback(follow_host)

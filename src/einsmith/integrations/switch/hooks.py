@@ -39,7 +39,7 @@ def put_before(function: Any, make_hook: Callable[[Any], Hook], undo: ExitStack)
         undo,
     )
     replace(function, "__code__", _hooked.__code__, undo)
-    function.__wrapped__ = host  # `inspect` then finds the host's signature and source.
+    vars(function)["__wrapped__"] = host  # `inspect` then finds the host's signature and source.
     undo.callback(delattr, function, "__wrapped__")
 
 

@@ -13,7 +13,8 @@ _MOST_KINDS = 20_000
 _LEAST_GAIN = 0.1  # A smaller share of the host's time is within the model's error.
 _REPEATS_AHEAD = 8  # A call that has come again is expected this many times as often.
 _RISKED_SHARE = 0.02  # So much of the hosts' time may go to plans that never repay it.
-_RISKED_PLANS = 32  # This many may be made before anything has been gained.
+_REINVESTED = 0.5  # And so may this share of what has been gained.
+_FIRST_PLANS = 64  # These are made on trust, since nothing can be gained before them.
 _GAIN_TO_START_SECONDS = 0.02  # Loading the planner takes several times as long, but only once.
 
 
@@ -54,11 +55,11 @@ class Estimate(NamedTuple):
 class Kind:
     """Calls of one function with the same options, shapes, strides and types."""
 
-    def __init__(self) -> None:
-        self.calls = 0
-        self.verdict = Verdict.SMALL
-        self.estimate = Estimate(0, 0, 0)
-        self.run: Any = None
+    calls = 0
+    patience = 0  # It is judged after this many calls.
+    verdict = Verdict.RARE
+    estimate: Estimate | None = None
+    run: Any = None
 
     def judge(self, estimate: Estimate) -> None:
         self.estimate, (host, own, _) = estimate, estimate
@@ -67,23 +68,29 @@ class Kind:
     def has_earned_plan(self) -> bool:
         """Counts one more call. The answer is yes at most once."""
         self.calls += 1
+        if not self.estimate:
+            return False
         host, own, planning = self.estimate
-        _account.spare += host - own if self.verdict is Verdict.TAKEN else _RISKED_SHARE * host
+        _account.spare += (
+            _REINVESTED * (host - own) if self.verdict is Verdict.TAKEN else _RISKED_SHARE * host
+        )
         if self.verdict is not Verdict.RARE or not _account.has_started(gain := host - own):
             return False
         if gain < planning:
             is_likely = _REPEATS_AHEAD * (self.calls - 1) * gain >= planning
-            if not is_likely or _account.spare < -_RISKED_PLANS * planning:
+            if not is_likely or (_account.plans >= _FIRST_PLANS and _account.spare < planning):
                 return False
         if not can_compile():
             self.verdict = Verdict.NO_COMPILER
             return False
-        _account.spare += gain - planning
+        _account.spare -= planning * (_account.plans >= _FIRST_PLANS and gain < planning)
+        _account.plans += 1
         return True
 
 
 class _Account:
     spare = 0.0  # These seconds have been gained, or may be risked, and are not yet spent on plans.
+    plans = 0
     _forgone = 0.0
 
     def has_started(self, gain: float) -> bool:

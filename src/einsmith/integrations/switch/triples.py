@@ -8,6 +8,7 @@ over p, of `left` and `right`. The index x runs over the singles and the Fock ma
 import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from itertools import permutations, product
 from typing import Any
 
@@ -16,54 +17,55 @@ import numpy as np
 from einsmith.api.kernel import compile
 from einsmith.integrations.switch.ledger import Verdict, can_compile, count
 from einsmith.ir.dtypes import Array
+from einsmith.runtime.affinity import unbind_this_thread
+from einsmith.runtime.threads import follow_host, get_num_threads
 
 _LEAST_PRODUCTS = 2e9  # A shorter correction would not repay its plans.
-_TILE_ELEMENTS = 1 << 17
-_LEAST_TILE, _MOST_TILE = 2, 8
+_LONG_TILE, _MOST_ELEMENTS = 8, 1 << 19
 _PADDED_ENERGY = 1e6
 
 _DENOMINATOR = "(occupied[i,j,k] - ea[a] - eb[b] - ec[c])"
 _CLOSED_SHELL = f"""
-w[a,b,c,i,j,k] = (
+w[i,j,k,a,b,c] = (
     sum(left[a,b,i,p] * right[c,p,j,k]) + sum(left[a,c,i,p] * right[b,p,k,j])
     + sum(left[b,a,j,p] * right[c,p,i,k]) + sum(left[b,c,j,p] * right[a,p,k,i])
     + sum(left[c,a,k,p] * right[b,p,i,j]) + sum(left[c,b,k,p] * right[a,p,j,i])
 )
-z[a,b,c,i,j,k] = (
-    4 * w[a,b,c,i,j,k] + w[a,b,c,k,i,j] + w[a,b,c,j,k,i]
-    - 2 * (w[a,b,c,k,j,i] + w[a,b,c,i,k,j] + w[a,b,c,j,i,k])
+z[i,j,k,a,b,c] = (
+    4 * w[i,j,k,a,b,c] + w[k,i,j,a,b,c] + w[j,k,i,a,b,c]
+    - 2 * (w[k,j,i,a,b,c] + w[i,k,j,a,b,c] + w[j,i,k,a,b,c])
 ) / {_DENOMINATOR}
-v[a,b,c,i,j,k] = (
+v[i,j,k,a,b,c] = (
     sum(one[a,i,x] * two[b,c,x,j,k]) + sum(one[b,j,x] * two[a,c,x,i,k])
     + sum(one[c,k,x] * two[a,b,x,i,j])
 )
-energy[] = sum(z[a,b,c,i,j,k] * (w[a,b,c,i,j,k] + v[a,b,c,i,j,k])) / 3
+energy[] = sum(z[i,j,k,a,b,c] * (w[i,j,k,a,b,c] + v[i,j,k,a,b,c])) / 3
 """
 _SAME_SPIN = f"""
-y[a,b,c,i,j,k] = (
+y[i,j,k,a,b,c] = (
     sum(left[b,c,i,p] * right[a,p,j,k]) - sum(left[a,c,i,p] * right[b,p,j,k])
     - sum(left[b,a,i,p] * right[c,p,j,k])
 )
-w[a,b,c,i,j,k] = y[a,b,c,i,j,k] - y[a,b,c,j,i,k] - y[a,b,c,k,j,i]
-v[a,b,c,i,j,k] = (
+w[i,j,k,a,b,c] = y[i,j,k,a,b,c] - y[j,i,k,a,b,c] - y[k,j,i,a,b,c]
+v[i,j,k,a,b,c] = (
     sum(one[a,i,x] * two[b,c,x,j,k]) - sum(one[b,i,x] * two[a,c,x,j,k])
     - sum(one[c,i,x] * two[b,a,x,j,k])
 )
-energy[] = sum(w[a,b,c,i,j,k] * (w[a,b,c,i,j,k] + 3 * v[a,b,c,i,j,k]) / {_DENOMINATOR}) / 36
+energy[] = sum(w[i,j,k,a,b,c] * (w[i,j,k,a,b,c] + 3 * v[i,j,k,a,b,c]) / {_DENOMINATOR}) / 36
 """
 # Here c, k and q have the other spin.
 _MIXED_SPIN = f"""
-y[a,b,c,i,j,k] = (
+y[i,j,k,a,b,c] = (
     sum(left_i[b,c,i,q] * right_a[a,q,j,k]) - sum(left_i[a,c,i,q] * right_a[b,q,j,k])
     - sum(left[b,a,i,p] * right_c[c,p,j,k])
     + sum(left_k[b,c,k,p] * right[a,p,i,j]) - sum(left_k[a,c,k,p] * right[b,p,i,j])
 )
-w[a,b,c,i,j,k] = y[a,b,c,i,j,k] - y[a,b,c,j,i,k]
-v[a,b,c,i,j,k] = (
+w[i,j,k,a,b,c] = y[i,j,k,a,b,c] - y[j,i,k,a,b,c]
+v[i,j,k,a,b,c] = (
     2 * sum(one[a,i,x] * two_c[b,c,x,j,k]) - 2 * sum(one[b,i,x] * two_c[a,c,x,j,k])
     + sum(one_c[c,k,x] * two[a,b,x,i,j])
 )
-energy[] = sum(w[a,b,c,i,j,k] * (w[a,b,c,i,j,k] + v[a,b,c,i,j,k]) / {_DENOMINATOR}) / 4
+energy[] = sum(w[i,j,k,a,b,c] * (w[i,j,k,a,b,c] + v[i,j,k,a,b,c]) / {_DENOMINATOR}) / 4
 """
 
 
@@ -93,6 +95,8 @@ def _verdict(lib: Any, name: str, solver: Any, eris: Any, doubles: Sequence[Arra
     integrals = getattr(eris, "ooov" if name == "gccsd_t" else "ovoo", None)
     if any(getattr(x, "dtype", None) != np.float64 for x in (integrals, *doubles)):
         return Verdict.TYPES
+    if name == "ccsd_t" and solver.mol.symmetry and solver.mol.groupname != "C1":
+        return Verdict.AS_FAST  # PySCF skips the blocks that the point group makes zero.
     occupied, virtual = (max(x.shape[axis] for x in doubles) for axis in (0, 2))
     orbitals = occupied + virtual
     if len(doubles) * (occupied * virtual) ** 3 * orbitals < _LEAST_PRODUCTS:
@@ -100,7 +104,7 @@ def _verdict(lib: Any, name: str, solver: Any, eris: Any, doubles: Sequence[Arra
     if not all(x.shape[0] and x.shape[2] for x in doubles):
         return Verdict.ARGUMENTS
     megabytes = 8e-6 * len(doubles) * occupied * orbitals * virtual * (virtual + 4 * occupied)
-    if 1.5 * megabytes > solver.max_memory - lib.current_memory()[0]:
+    if 3 * megabytes > solver.max_memory - lib.current_memory()[0]:
         return Verdict.MEMORY
     return Verdict.TAKEN if can_compile() else Verdict.NO_COMPILER
 
@@ -114,7 +118,7 @@ def _closed_shell(eris: Any, t1: Array, t2: Array) -> float:
         "two": _two(eris.ovov, t2),
     }
     energies = np.split(np.asarray(eris.mo_energy), [occupied])
-    return _over_tiles(_CLOSED_SHELL, tensors, [energies] * 3, "abc")
+    return _over_tiles(_CLOSED_SHELL, tensors, [energies] * 3, 3)
 
 
 def _spin_orbital(eris: Any, t1: Array, t2: Array) -> float:
@@ -125,7 +129,7 @@ def _spin_orbital(eris: Any, t1: Array, t2: Array) -> float:
         "two": _two(_as("jkbc->jbkc", eris.oovv), t2),
     }
     energies = np.split(np.asarray(eris.mo_energy), [len(t1)])
-    return _over_tiles(_SAME_SPIN, tensors, [energies] * 3, "abc")
+    return _over_tiles(_SAME_SPIN, tensors, [energies] * 3, 3)
 
 
 def _open_shell(eris: Any, t1: Sequence[Array], t2: Sequence[Array]) -> float:
@@ -153,7 +157,7 @@ def _with_majority(spin: int, eris: Any, t1: Sequence[Array], t2: Sequence[Array
         "one": _one(t1[spin], focks[spin]),
         "two": _two(ovov - _as("jckb->jbkc", ovov), same),
     }
-    energy = _over_tiles(_SAME_SPIN, tensors, [own] * 3, "abc")
+    energy = _over_tiles(_SAME_SPIN, tensors, [own] * 3, 3)
     tensors["right"] /= 2  # The program subtracts the exchange of i and j, which it has already.
     tensors |= {
         "left_i": _left(block("get_ovVV"), np.negative, _as("imbc->bcim", -mixed)),
@@ -163,7 +167,7 @@ def _with_majority(spin: int, eris: Any, t1: Sequence[Array], t2: Sequence[Array
         "one_c": _one(t1[1 - spin], focks[1 - spin]),
         "two_c": _two(pairs, mixed),
     }
-    return energy + _over_tiles(_MIXED_SPIN, tensors, [own, own, other], "ab")
+    return energy + _over_tiles(_MIXED_SPIN, tensors, [own, own, other], 2)
 
 
 _METHODS: dict[str, Callable[..., float]] = {
@@ -182,67 +186,71 @@ def _left(
     read: Callable[[slice], Array], arranged: Callable[[Array], Array], holes: Array
 ) -> Array:
     """The integrals are read for one occupied orbital at a time, since they may be on disk."""
-    left = None
-    for i in range(holes.shape[2]):
-        particles = arranged(np.asarray(read(slice(i, i + 1)))[0])
-        row = np.concatenate([particles, holes[:, :, i]], axis=2)
-        left = _padded((*row.shape[:2], holes.shape[2], row.shape[2]), 2) if left is None else left
-        left[: row.shape[0], : row.shape[1], i] = row
-    return left
+    rows = [
+        np.concatenate([arranged(np.asarray(read(slice(i, i + 1)))[0]), holes[:, :, i]], axis=2)
+        for i in range(holes.shape[2])
+    ]
+    return np.stack(rows, axis=2)
 
 
 def _right(particles: Array, holes: Array) -> Array:
-    return _pad(np.concatenate([particles, holes], axis=1), 1)
+    return np.concatenate([particles, holes], axis=1)
 
 
 def _one(t1: Array, fock: Array) -> Array:
-    return _pad(np.stack([t1.T, fock[len(t1) :, : len(t1)]], axis=2), 1)
+    return np.stack([t1.T, fock[len(t1) :, : len(t1)]], axis=2)
 
 
 def _two(ovov: Any, t2: Array) -> Array:
-    return _pad(np.stack([_as("jbkc->bcjk", ovov), _as("jkbc->bcjk", t2)], axis=2), 2)
+    return np.stack([_as("jbkc->bcjk", ovov), _as("jkbc->bcjk", t2)], axis=2)
 
 
-def _padded(shape: Sequence[int], virtual_axes: int) -> Array:
-    """Room for a last tile that is whole lets one plan serve every tile."""
-    return np.zeros([n + _MOST_TILE * (at < virtual_axes) for at, n in enumerate(shape)])
-
-
-def _pad(tensor: Array, virtual_axes: int) -> Array:
-    padded = _padded(tensor.shape, virtual_axes)
-    padded[tuple(map(slice, tensor.shape))] = tensor
-    return padded
+def _tiles(tensor: Array, axes: int, length: int, fill: float) -> dict[tuple[int, ...], Array]:
+    """Cuts the first axes and puts them last. Every tile is whole, so one plan serves them all."""
+    tiles = {}
+    for starts in product(*(range(0, n, length) for n in tensor.shape[:axes])):
+        part = tensor[tuple(slice(at, at + length) for at in starts)]
+        tile = tiles[starts] = np.full((*tensor.shape[axes:], *[length] * axes), fill)
+        np.moveaxis(tile, range(-axes, 0), range(axes))[tuple(map(slice, part.shape))] = part
+    return tiles
 
 
 def _over_tiles(
-    program: str, tensors: Mapping[str, Array], energies: Sequence[Sequence[Array]], alike: str
+    program: str, tensors: Mapping[str, Array], energies: Sequence[Sequence[Array]], alike: int
 ) -> float:
-    """`energies` are each electron's occupied and virtual ones. The `alike` indices commute."""
+    """`energies` are each electron's occupied and virtual ones. The first `alike` commute."""
     holes, particles = zip(*energies, strict=True)
     occupied = np.add.outer(np.add.outer(*holes[:2]), holes[2])
-    tile = int(np.clip(round((_TILE_ELEMENTS / occupied.size) ** (1 / 3)), _LEAST_TILE, _MOST_TILE))
-    tensors = dict(tensors)
-    for index, values in zip("abc", particles, strict=True):
-        tensors[f"e{index}"] = np.pad(values, (0, _MOST_TILE), constant_values=_PADDED_ENERGY)
+    length = _LONG_TILE if occupied.size * _LONG_TILE**3 <= _MOST_ELEMENTS else _LONG_TILE // 2
+    tensors = {**tensors, **dict(zip(("ea", "eb", "ec"), particles, strict=True))}
+    sizes = dict.fromkeys("abc", length)
+    tiles: dict[str, dict[tuple[int, ...], Array]] = {}
+    inputs: dict[str, tuple[str, list[int]]] = {}
 
-    # Each use of a tensor with other virtual indices is another input: `left[a,b,...` is `left_ab`.
-    inputs: dict[str, tuple[Array, str]] = {}
-    sizes = dict.fromkeys("abc", tile)
-
-    def renamed(match: re.Match[str]) -> str:
-        if (tensor := tensors.get(match[1])) is None:
+    def as_input(match: re.Match[str]) -> str:
+        """Each use of a tensor is an input of its own: `left[a,b,i,p]` is `left_ab[i,p,a,b]`."""
+        if (name := match[1]) not in tensors:
             return match[0]
         indices = match[2].split(",")
-        sizes.update({x: n for x, n in zip(indices, tensor.shape, strict=True) if x not in "abc"})
-        tiled = "".join(x for x in indices if x in "abc")
-        inputs[name := f"{match[1]}_{tiled}"] = tensor, tiled
-        return f"{name}[{match[2]}]"
+        cut = [x for x in indices if x in "abc"]
+        sizes.update(zip(indices[len(cut) :], tensors[name].shape[len(cut) :], strict=True))
+        if name not in tiles:
+            fill = _PADDED_ENERGY if len(indices) == 1 else 0.0
+            tiles[name] = _tiles(tensors[name], len(cut), length, fill)
+        inputs[own := f"{name}_{''.join(cut)}"] = name, ["abc".index(x) for x in cut]
+        return f"{own}[{','.join(indices[len(cut) :] + cut)}]"
 
-    kernel = compile(re.sub(r"(\w+)\[([\w,]+)]", renamed, program), sizes)
-    total = 0.0
-    for starts in product(*(range(0, len(x), tile) for x in particles)):
-        if list(same := starts[: len(alike)]) == sorted(same):
-            parts = {x: slice(at, at + tile) for x, at in zip("abc", starts, strict=True)}
-            views = {name: x[tuple(map(parts.get, tiled))] for name, (x, tiled) in inputs.items()}
-            total += len(set(permutations(same))) * float(kernel(occupied=occupied, **views))
-    return total
+    def task(starts: tuple[int, ...]) -> float:
+        given = {x: tiles[y][tuple(starts[at] for at in z)] for x, (y, z) in inputs.items()}
+        return len(set(permutations(starts[:alike]))) * float(kernel(occupied=occupied, **given))
+
+    every = product(*(range(0, len(x), length) for x in particles))
+    tasks = [x for x in every if list(x[:alike]) == sorted(x[:alike])]
+    # A task is too short to share well, so each thread runs whole ones.
+    with ThreadPoolExecutor(get_num_threads(), initializer=unbind_this_thread) as pool:
+        follow_host(1)
+        try:
+            kernel = compile(re.sub(r"(\w+)\[([\w,]+)]", as_input, program), sizes, dynamic=True)
+            return task(tasks[0]) + sum(pool.map(task, tasks[1:]))
+        finally:
+            follow_host()
