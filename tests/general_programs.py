@@ -186,6 +186,9 @@ class GeneralProgram:
             return Value(f"{a} and {b}", x & y) if kind < 0.1 else Value(f"{a} or {b}", x | y)
         if known and kind < 0.7:
             first, second, shift = self._pick(known), self._pick(known), self._rng.integers(-2, 3)
+            if shift == -2:
+                rest = (self._values_of(first) - 2 * self._values_of(second)) % 3
+                return Value(f"({first} - 2*{second}) % 3 {sign} 1", COMPARISONS[sign](rest, 1))
             holds = COMPARISONS[sign](self._values_of(first), self._values_of(second) + shift)
             return Value(f"{first} {sign} {second} + {shift}", holds)
         if self._is_complex:

@@ -86,6 +86,7 @@ def meaning(text, sizes, dtype=float, **arrays):
         ("i == 0 or i == 1 and x[i] > 5", [1, 0, 0]),
         ("(i > 0) & (i < 2) | (x[i] == 3)", [0, 1, 1]),
         ("where(i + 16777217 > 16777217, x[i], -inf)", [-np.inf, 2, 3]),
+        ("x[i] * (-i % 3) + 2 * i % 3", [0, 6, 4]),
         ("x[-i % 3] + x[(i+1) % n]", [3, 6, 3]),
         ("sum(where(i == j, x[j], 0) * sum(x[k]) * sum(x[k]))", [36, 72, 108]),
         ("min(sum[k](x[k] * x[j])) + sum(x[i])", [7, 8, 9]),
@@ -94,6 +95,14 @@ def meaning(text, sizes, dtype=float, **arrays):
 def test_what_expressions_mean(value, expected):
     sizes = {index: 3 for index in "ijk" if index == "i" or f"[{index}]" in value}
     assert_array_equal(meaning(f"y[i] = {value}", sizes, "f", x=[1, 2, 3]), expected)
+
+
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("complex128", marks=pytest.mark.slow)])
+def test_remainders_of_indices_are_exact(dtype):
+    text = "y[i,j] = where((i + j + 16777217) % 2 == 0, x[i,j], (i - 5*j) % 7)"
+    (i, j), x = np.ogrid[:5, :37], np.full((5, 37), 9, dtype)
+    expected = np.where((i + j) % 2, x, (i - 5 * j) % 7)
+    assert_array_equal(es.compile(text, {"i": 5, "j": 37}, dtype=dtype)(x=x), expected)
 
 
 def test_the_new_words_are_still_names():

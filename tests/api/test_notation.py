@@ -140,6 +140,8 @@ def test_many_reads_and_any_names():
         ("y[i] = max[k](x[i])", "'k', which is not inside it", 7),
         ("y[] = sum[k](x[i,k])", "'i' is neither on the left", 15),
         ("y[i] = x[i+1 % k]", "brackets around all that wraps", 9),
+        ("y[i] = x[i] % 2", "% takes indices on its left", 12),
+        ("y[i] = x[i] + i % 0", "% takes a whole number from 1", 16),
         ("y[i] = x[i % 0]", "period cannot be 0", 13),
         ("y[i] = x[i] + x[i % k]", "extent 4, but its period is 5", 14),
         ("y[i] = x[a[i] + b[i]]", "takes one index array", 16),

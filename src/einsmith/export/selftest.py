@@ -271,7 +271,8 @@ class _Reference:
         if isinstance(node, Total):
             return "es_total"
         if isinstance(node, IndexValue):
-            return f"(double)({self._subscript(node.subscript)})"
+            place = self._subscript(node.subscript)
+            return f"(double)({f'es_wrapped({place}, {node.period})' if node.period else place})"
         if isinstance(node, Access):
             return f"{self.latest[node.tensor]}({_joined(self._places(node))})"
         if isinstance(node, Constant):

@@ -222,7 +222,7 @@ class _Differentiator:
 
     def _value(self, node: NotationNode) -> NotationNode:
         """Returns the node's value as a small expression with no reduction."""
-        if not isinstance(node, FunctionCall):
+        if not isinstance(node, FunctionCall) or node.function == "%":
             return node
         if id(node) not in self._values:
             value = self._of_values(node)

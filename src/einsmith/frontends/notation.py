@@ -31,9 +31,9 @@ MAX_OPERATORS = 200  # This limit is for one statement.
 
 _NAME = r"[^\W\d]\w*"
 _NUMBER = r"(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?j?(?!\w)"
-_OPERATOR = r"\*\*|[-+*/&|]|[<>=!]=|[<>]|(?<!\w)(?:and|or)(?![\w[])"
+_OPERATOR = r"\*\*|[-+*/%&|]|[<>=!]=|[<>]|(?<!\w)(?:and|or)(?![\w[])"
 _WORDS = {"&": "and", "|": "or"}
-_LEVELS = (("or",), ("and",), COMPARISONS, ("+", "-"), ("*", "/"))  # The loosest comes first.
+_LEVELS = (("or",), ("and",), COMPARISONS, ("+", "-"), ("*", "/", "%"))  # The loosest comes first.
 
 
 def is_notation(text: Any) -> bool:

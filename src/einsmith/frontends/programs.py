@@ -14,6 +14,7 @@ from einsmith.frontends.syntax import (
     Notation,
     NotationNode,
     NumberLiteral,
+    as_subscript,
     elements_in,
     indices_in,
     nodes_in,
@@ -27,6 +28,7 @@ from einsmith.ir.layouts import Shape
 from einsmith.ir.statements import REDUCTIONS
 
 _FUNCTIONS = ", ".join(name for name in {**REDUCTIONS, **ARITY} if name not in OPERATORS)
+_LARGEST_DIVISOR = 1_000_000  # Single precision adds two remainders exactly.
 
 
 @dataclass(frozen=True)
@@ -264,6 +266,13 @@ def _check_assignment(notation: Notation, assignment: Assignment, dtype: DType) 
             and dtype.kind != "c"
         ):
             fail(node.at, f"this number is imaginary, but the dtype is {name_of(dtype)}")
+        elif isinstance(node, FunctionCall) and node.function == "%":
+            dividend, divisor = as_subscript(node.arguments[0]), node.arguments[1]
+            if not (dividend and dividend.terms):
+                fail(node.at, "% takes indices on its left, as in (i + 2*j - 1) % 3")
+            size = divisor.value if isinstance(divisor, NumberLiteral) else 0
+            if size.imag or size.real % 1 or not 0 < size.real <= _LARGEST_DIVISOR:
+                fail(node.at, f"% takes a whole number from 1 to {_LARGEST_DIVISOR:,} on its right")
         elif isinstance(node, FunctionCall) and node.over is None:
             name, count = node.function, len(node.arguments)
             if (arity := ARITY.get(name, 1 if name in REDUCTIONS else None)) is None:

@@ -7,6 +7,7 @@ from typing import NamedTuple, NoReturn, TypeAlias
 from einsmith.ir import Affine
 
 _SHOWN_AROUND = 60  # An error shows this many characters on each side of the caret.
+_LARGEST_WHOLE = 2**31  # Integer arithmetic on indices cannot overflow with numbers up to this.
 
 
 class Element(NamedTuple):
@@ -111,3 +112,30 @@ def indices_in(node: NotationNode) -> dict[str, int]:
         for index in node.over or ():
             places.pop(index, None)
     return places
+
+
+def as_subscript(node: NotationNode) -> Affine | None:
+    """Returns the value as whole multiples of indices plus a whole number, if it is that."""
+    if isinstance(node, IndexName):
+        return Affine.of(node.name)
+    if isinstance(node, NumberLiteral) and not node.value.imag and node.value.real % 1 == 0:
+        return Affine((), int(node.value.real))
+    if not (isinstance(node, FunctionCall) and node.function in ("+", "-", "*")):
+        return None
+    first, second = map(as_subscript, node.arguments)
+    if not (first and second):
+        return None
+    if node.function != "*":
+        parts = [(first, 1), (second, 1 if node.function == "+" else -1)]
+    elif first.terms and second.terms:
+        return None
+    else:
+        parts = [(first, second.offset) if first.terms else (second, first.offset)]
+    steps: dict[str, int] = {}
+    for subscript, factor in parts:
+        for index, step in subscript.terms:
+            steps[index] = steps.get(index, 0) + factor * step
+    offset = sum(subscript.offset * factor for subscript, factor in parts)
+    if max(map(abs, (offset, *steps.values()))) > _LARGEST_WHOLE or 0 in steps.values():
+        return None
+    return Affine(tuple(steps.items()), offset)

@@ -19,6 +19,7 @@ from einsmith.frontends.syntax import (
     IndexName,
     NotationNode,
     NumberLiteral,
+    as_subscript,
     children_of,
     elements_in,
     indices_in,
@@ -45,7 +46,6 @@ from einsmith.ir.statements import TOTAL
 _HALF = np.dtype(np.float16)  # Its products cannot overflow the float32 that sums them.
 _SPARE_BITS = 8  # A dynamic export may be called with more terms than it was planned for.
 _FAR_FROM_ONE = 2.0**24  # The planner keeps a scale nearer to 1 in range, at less cost.
-_LARGEST_WHOLE = 2**31  # Integer arithmetic on indices cannot overflow with numbers up to this.
 _MOST_BITS = 100  # A power of two must be a normal number in single precision.
 
 
@@ -145,7 +145,8 @@ class _StatementBuilder:
                     indices = [x for x in kept if x in indices_in(node)]
                     self._reductions[node.at] = self._temporary(node, indices)
                 return self._reductions[node.at]
-            return _with_whole_numbers(Apply(node.function, tuple(map(translated, node.arguments))))
+            whole = _in_whole_numbers(node)
+            return whole or Apply(node.function, tuple(map(translated, node.arguments)))
 
         return translated(value)
 
@@ -289,37 +290,15 @@ def _simplified(node: NotationNode, is_real: bool) -> NotationNode:
     return arguments[0] if is_idle else node._replace(arguments=arguments)
 
 
-def _with_whole_numbers(node: Apply) -> Expression:
+def _in_whole_numbers(node: FunctionCall) -> Expression | None:
     """Does arithmetic and comparisons on indices in integers, where they are exact."""
-    if node.function not in ("+", "-", "*", *COMPARISONS):
-        return node
-    first, second = map(_as_subscript, node.arguments)
-    if not (first and second and any(isinstance(x, IndexValue) for x in node.arguments)):
-        return node
-    if node.function != "*":
-        parts = [(first, 1), (second, 1 if node.function == "+" else -1)]
-    elif first.terms and second.terms:
-        return node
-    else:
-        parts = [(first, second.offset) if first.terms else (second, first.offset)]
-    coefficients: dict[str, int] = {}
-    for subscript, factor in parts:
-        for index, step in subscript.terms:
-            coefficients[index] = coefficients.get(index, 0) + factor * step
-    offset = sum(subscript.offset * factor for subscript, factor in parts)
-    if (
-        max(map(abs, (offset, *coefficients.values()))) > _LARGEST_WHOLE
-        or 0 in coefficients.values()
-    ):
-        return node
-    value = IndexValue(Affine(tuple(coefficients.items()), offset))
+    first: NotationNode = node
+    last, period = node.arguments[-1], 0
+    if node.function == "%" and isinstance(last, NumberLiteral):
+        first, period = node.arguments[0], int(last.value.real)
+    elif node.function in COMPARISONS:
+        first = node._replace(function="-")
+    if not ((subscript := as_subscript(first)) and subscript.terms):
+        return None
+    value = IndexValue(subscript, period)
     return Apply(node.function, (value, Constant(0))) if node.function in COMPARISONS else value
-
-
-def _as_subscript(node: Expression) -> Affine | None:
-    match node:
-        case Apply("*", (Constant(-1), Constant(size))):
-            node = Constant(-size)
-    if isinstance(node, Constant) and not node.value.imag and node.value.real % 1 == 0:
-        return Affine((), int(node.value.real))
-    return node.subscript if isinstance(node, IndexValue) else None

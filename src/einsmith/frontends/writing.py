@@ -15,6 +15,7 @@ from einsmith.frontends.syntax import (
 from einsmith.ir import Affine
 from einsmith.ir.expressions import OPERATORS
 
+_OPERATORS = (*OPERATORS, "%")  # The IR keeps a remainder in an index's value.
 _CHAINS = {"+": "+-", "-": "+-", "*": "*/", "/": "*/"}  # These group to the left.
 
 
@@ -35,7 +36,7 @@ def text_of(node: NotationNode) -> str:
             f"{node.tensor}[{','.join(_subscript(node, x) for x in range(len(node.subscripts)))}]"
         )
     name, (first, *others) = node.function, node.arguments
-    if name not in OPERATORS:
+    if name not in _OPERATORS:
         over = f"[{','.join(node.over)}]" if node.over else ""
         return f"{name}{over}({', '.join(map(text_of, node.arguments))})"
     if _is_negation(node):
@@ -53,7 +54,7 @@ def _is_negation(node: FunctionCall) -> bool:
 
 
 def _operand(node: NotationNode, unbracketed: str = "") -> str:
-    if not isinstance(node, FunctionCall) or node.function not in OPERATORS:
+    if not isinstance(node, FunctionCall) or node.function not in _OPERATORS:
         return text_of(node)
     return text_of(node) if node.function in list(unbracketed) else f"({text_of(node)})"
 

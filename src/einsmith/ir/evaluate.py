@@ -127,7 +127,8 @@ class Space:
     def read(self, leaf: Access | IndexValue, dtype: DType) -> Array:
         """Returns values that broadcast to the space's shape."""
         if isinstance(leaf, IndexValue):
-            return self.positions(leaf.subscript).astype(dtype)
+            positions = self.positions(leaf.subscript)
+            return np.asarray(positions % leaf.period if leaf.period else positions, dtype)
         array = self._tensors[leaf.tensor]
         inside, places = self.locate(leaf, array.shape)
         if not array.size:

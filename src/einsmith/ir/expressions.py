@@ -125,9 +125,13 @@ class IndexValue:
     """
 
     subscript: Affine
+    period: int = 0  # Unless this is 0, the value is the remainder after division by it.
 
     def __str__(self) -> str:
-        return str(self.subscript)
+        text = str(self.subscript)
+        if self.period:
+            return f"{text if self.subscript.index else f'({text})'} % {self.period}"
+        return text
 
 
 # A comparison, `and` and `or` give 1 or 0. `and`, `or` and `where` take all but 0 as true.
@@ -170,8 +174,9 @@ def text_of(expression: Expression, total: str = "total", is_operand: bool = Fal
     """Returns the expression in index notation, with that text for the total."""
     if isinstance(expression, Total):
         return f"({total})" if is_operand and " " in total and total[-1] != ")" else total
-    if isinstance(expression, IndexValue) and is_operand and not expression.subscript.index:
-        return f"({expression})"
+    if isinstance(expression, IndexValue) and is_operand:
+        is_plain = expression.subscript.index and not expression.period
+        return str(expression) if is_plain else f"({expression})"
     if not isinstance(expression, Apply):
         return str(expression)
     is_operator = expression.function in OPERATORS

@@ -76,7 +76,7 @@ def substitute_in(access: Access, values: Mapping[str, Affine]) -> Access:
 def substitute_through(expression: Expression, values: Mapping[str, Affine]) -> Expression:
     def change(leaf: Expression) -> Expression:
         if isinstance(leaf, IndexValue):
-            return IndexValue(substitute(leaf.subscript, values))
+            return replace(leaf, subscript=substitute(leaf.subscript, values))
         return substitute_in(leaf, values) if isinstance(leaf, Access) else leaf
 
     return map_leaves(expression, change)

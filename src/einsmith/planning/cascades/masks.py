@@ -55,7 +55,7 @@ def _bounds(condition: Expression, truth: bool) -> Iterator[Affine]:
         return
     is_size = isinstance(left, Apply) and left.function == "abs"
     left = left.arguments[0] if isinstance(left, Apply) and is_size else left
-    if isinstance(left, IndexValue):
+    if isinstance(left, IndexValue) and not left.period:
         terms, offset = left.subscript.terms, left.subscript.offset
         if sign in ("<", "<=", "=="):
             most = ceil(limit) - 1 if sign == "<" else floor(limit)

@@ -457,7 +457,10 @@ class StageLoops:
     def _number(self, number: Constant | IndexValue, scope: Scope) -> str:
         if isinstance(number, IndexValue):
             step = dict(number.subscript.terms).get(self._stage.vector or "", 0)
-            return f"counting({self._addresser.position(number.subscript, scope)}, {step})"
+            first = self._addresser.position(number.subscript, scope)
+            if number.period:
+                return f"remainders({first}, {step}, {number.period})"
+            return f"counting({first}, {step})"
         parts = self._literal(number.value.real), self._literal(number.value.imag)
         if parts == (self._literal(0.0),) * 2:
             return ZERO

@@ -151,6 +151,14 @@ INLINE vec counting(int64_t first, int64_t step) {
     return constant((real)first, 0) + steps;
 }
 
+/* Returns `(first + step * lane) % period` in each lane, as Python defines it. */
+INLINE vec remainders(int64_t first, int64_t step, const int64_t period) {
+    vec steps = {0};
+    EACH(lane, LANES) steps[lane * PARTS] = (real)wrapped(step * lane, period);
+    const vec sums = constant((real)wrapped(first, period), 0) + steps;
+    return choose(sums >= (real)period, sums - (real)period, sums);
+}
+
 /* Exchanges the lanes whose numbers differ in one bit. */
 INLINE vec exchanged(vec value, const int64_t bit) {
     vec result = {0};

@@ -89,7 +89,9 @@ class GpuNestSchedule:
     def _value(self, statement: Statement) -> MemberFunction:
         def value_of(leaf: Access | IndexValue) -> str:
             if isinstance(leaf, IndexValue):
-                return f"convert<Sum>(Index({self._subscript(leaf.subscript)}))"
+                place = self._subscript(leaf.subscript)
+                place = f"wrapped({place}, {leaf.period})" if leaf.period else place
+                return f"convert<Sum>(Index({place}))"
             return f"read{self.accesses.index(leaf)}"
 
         def is_absent(leaf: Access) -> str:
