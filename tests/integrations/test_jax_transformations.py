@@ -159,3 +159,25 @@ jax.jit(lambda x: es.einsum("ij,jk", x, x))(a).block_until_ready()
 assert all(es.einsum("ij,jk", a * np.float32(1e-42), a).all() for _ in range(3))
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_a_shared_weights_gradient_is_summed_over_devices():
+    program = """
+import jax, jax.numpy as jnp, numpy as np, einsmith as es
+jax.config.update("jax_num_cpu_devices", 2)
+P, mesh = jax.sharding.PartitionSpec, jax.sharding.Mesh(jax.devices("cpu"), "batch")
+x, w = jnp.arange(24.0).reshape(4, 2, 3) % 5, jnp.arange(12.0).reshape(2, 2, 3) % 7
+for ours, theirs in [
+    (lambda x, w: es.einsum("nck,mck->nm", x, w), lambda x, w: jnp.einsum("nck,mck->nm", x, w)),
+    (es.conv, lambda x, w: jax.lax.conv(x, w, [1], "VALID")),
+]:
+    def gradients(layer):
+        return jax.grad(lambda x, w: (layer(x, w) ** 2).sum(), (0, 1))
+
+    specs = {"mesh": mesh, "in_specs": (P("batch"), P())}
+    inside = jax.shard_map(gradients(ours), out_specs=(P("batch"), P()), **specs)
+    outside = gradients(jax.shard_map(ours, out_specs=P("batch"), **specs))
+    for call in (inside, outside):
+        jax.tree.map(np.testing.assert_array_equal, jax.jit(call)(x, w), gradients(theirs)(x, w))
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)

@@ -17,6 +17,7 @@ from einsmith.ir.dtypes import as_dtype, can_cast, name_of, summed_in
 from einsmith.ir.layouts import Layout, Layouts
 from einsmith.ir.semirings import Semiring
 from einsmith.jax.custom_calls import lower_on_cpus
+from einsmith.jax.varying import as_operands, result_type
 from einsmith.planning.order import AUTOMATIC
 from einsmith.planning.pairwise import plan_path
 from einsmith.planning.target import Policy
@@ -49,7 +50,7 @@ def contract(subscripts: str | Subscripts, given: Sequence[Any], options: Option
     if options.out is not None:
         raise TypeError("out cannot be written under a JAX transformation; use the result")
     options.check_beta()
-    operands = list(map(jnp.asarray, given))
+    operands = as_operands(given)
     parsed = parse(subscripts) if isinstance(subscripts, str) else subscripts
     equation = bind(parsed, [x.shape for x in operands])
     dtypes = tuple([as_dtype(x.dtype) for x in operands])
@@ -90,7 +91,7 @@ def _run(*operands: Any, product: _Product) -> Any:
 
 
 def _result_type(*operands: Any, product: _Product) -> Any:
-    return jax.core.ShapedArray(product.bound(operands).output_shape, jnp.dtype(product.dtype))
+    return result_type(operands[0], product.bound(operands).output_shape, jnp.dtype(product.dtype))
 
 
 def _described(layouts: list[Layout], product: _Product) -> tuple[Workload, Layouts, Policy]:
@@ -150,9 +151,8 @@ def _transposed(cotangent: Any, *operands: Any, product: _Product) -> list[Any]:
 
 
 def _mapped(operands: Sequence[Any], axes: Sequence[Any], *, product: _Product) -> tuple[Any, int]:
-    label = (
-        max((x for labels in product.inputs for x in labels), key=len, default="") + "'"
-    )  # It is longer than any other.
+    # The new label is longer than any other.
+    label = max((x for labels in product.inputs for x in labels), key=len, default="") + "'"
     inputs = [
         labels if axis is None else (*labels[:axis], label, *labels[axis:])
         for labels, axis in zip(product.inputs, axes, strict=True)

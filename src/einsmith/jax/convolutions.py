@@ -6,7 +6,6 @@ from functools import reduce
 from operator import add
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching
@@ -17,6 +16,7 @@ from einsmith.frontends.workload import Workload
 from einsmith.ir.dtypes import as_dtype
 from einsmith.ir.layouts import Layout, Layouts, Shape
 from einsmith.jax.custom_calls import lower_on_cpus
+from einsmith.jax.varying import as_operands, result_type
 from einsmith.planning.target import Policy
 from einsmith.runtime.convolutions import bind_pass, check_operands, run_pass
 
@@ -41,7 +41,7 @@ class _Step(NamedTuple):
 def convolve(
     which: Pass, describe: Callable[..., Convolution], given: Sequence[Any], precision: str | None
 ) -> Any:
-    x, w, *bias = operands = list(map(jnp.asarray, given))
+    x, w, *bias = operands = as_operands(given)
     step = _Step(which, describe(x.shape, w.shape), precision)
     dtypes = [as_dtype(y.dtype) for y in operands]
     check_operands(dtypes, bias[0].shape if bias else None, step.shape[1])
@@ -94,9 +94,9 @@ def _mapped(operands: Sequence[Any], axes: Sequence[Any], *, step: _Step) -> tup
         result = step(first, second)[None]
     else:
         result = _as_one(step, (first, second), axes[:2], count)
-    return result + _along_channels(
-        bias[0].reshape(-1, 1, step.shape[1]), step
-    ) if bias else result, 0
+    if bias:
+        result += _along_channels(bias[0].reshape(-1, 1, step.shape[1]), step)
+    return result, 0
 
 
 def _as_one(step: _Step, operands: Sequence[Any], axes: Sequence[Any], count: int) -> Any:
@@ -127,7 +127,7 @@ def _as_one(step: _Step, operands: Sequence[Any], axes: Sequence[Any], count: in
 
 
 _convolve.def_impl(_run)
-_convolve.def_abstract_eval(lambda first, *_, step: jax.core.ShapedArray(step.shape, first.dtype))
+_convolve.def_abstract_eval(lambda first, *_, step: result_type(first, step.shape, first.dtype))
 lower_on_cpus(_convolve, _described)
 ad.primitive_jvps[_convolve] = _jvp
 ad.primitive_transposes[_convolve] = _transposed
