@@ -98,28 +98,28 @@ class CascadeSearch:
         width = prod(sizes[x] for x in region.columns)
         column = max(region.columns, key=sizes.__getitem__, default="")
         one_pass = (
-            in_one_pass(region, column, self._tensors) if column and not region.summed else None
+            None if region.summed or not column else in_one_pass(region, column, self._tensors)
         )
-        one_pass = one_pass if one_pass and (self._may_guard or not one_pass.checks) else None
+        if one_pass and one_pass.checks and not self._may_guard:
+            one_pass = None
+        share = prod(sizes[x] for x in region.rows) // threads
+        most = max(share, _VECTOR_ROWS)  # A tile of more rows would leave a thread idle.
         if not one_pass or width <= _SHORT_ROW:
-            yield from (
-                self._on_whole_rows(region, x) for x in {1, threads if region.summed else 1}
-            )
+            yield self._on_whole_rows(region, width, most, 1)
+        if threads > 1 and (region.summed or share < _VECTOR_ROWS):
+            yield self._on_whole_rows(region, width, most, threads)
         if one_pass:
-            mask, packs = mask_of(one_pass), self._needs_packing(region, column)
+            mask, packs = mask_of(one_pass), self._needs_packing(region)
             mask = mask if self._may_guard or not mask.finite else TileMask()
             for rows, columns in _PACKED_TILES if packs else _TILES[bool(mask.bounds)]:
-                blocks = self._blocks(region, rows, width)
+                blocks = self._blocks(region, min(rows, most), width)
                 innermost, blocks[column] = _longest(blocks), _even_block(sizes[column], columns, 4)
                 yield CascadeLoop(region, blocks, innermost, packs, True, one_pass, mask)
 
-    def _on_whole_rows(self, region: Region, sharing: int) -> CascadeLoop:
+    def _on_whole_rows(self, region: Region, width: int, most: int, sharing: int) -> CascadeLoop:
         """So many threads share each tile, whose buffers must fit their memory."""
-        packs, width = (
-            self._needs_packing(region, ""),
-            prod(self._tensors.sizes[x] for x in region.columns),
-        )
-        rows = sharing * _WHOLE_ROWS[packs]
+        packs = width > _SHORT_ROW or self._needs_packing(region)
+        rows = sharing * min(_WHOLE_ROWS[packs], most)
         while True:
             blocks = self._blocks(region, rows, width)
             cascade = CascadeLoop(region, blocks, _longest(blocks), packs, sharing == 1)
@@ -139,9 +139,9 @@ class CascadeSearch:
             default=0,
         )
 
-    def _needs_packing(self, region: Region, column: str) -> bool:
+    def _needs_packing(self, region: Region) -> bool:
         """A nest reads its operands in place, which suits short rows of the sums' own type."""
-        sizes, tiled = self._tensors.sizes, {*region.rows, column}
+        sizes, tiled = self._tensors.sizes, region.anchor.indices
         return any(
             x.dtype != product.output.dtype
             or prod(sizes[index] for index in x.indices if index not in tiled) > _SHORT_ROW
