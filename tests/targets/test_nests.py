@@ -35,7 +35,7 @@ AWKWARD = [
     ("e[i,j] += h[i,j] - h[i-1,j]\nh[i,j] += e[i+1,j] - e[i,j+1]", ["e", "h"]),
     ("y[2*i+d-1, j] += x[i,j] * w[d]\nz[] = sqrt(sum(x[i,j] * x[i,j]))", ["y", "z"]),
     ("m[j] = max(x[i,j])\ny[i,d] = sum(x[i,j] * w[j,d] / (2 + m[j] * m[j]))", ["y"]),
-    ("y[i,j,d] = x[i-1,j,d] + x[i,j+1,d] - sum(x[i,j,p] * w[p,d])", ["y"]),
+    ("y[i,j,d] = x[i-1,j,d] + x[i,j+1,d] - sum(z[i,j,p] * w[p,d])", ["y"]),
     ("t[i,j,d] = x[i-1,j+1,d] * w[i]\ny[i,j,d] = t[i,j-2,d] - z[i,(j+1) % 7,d]", ["y"]),
     ("t[j,i] = x[i,j] + 1\nu[i,j] += t[j,i] * u[i,j]\nv[i] += v[i-1] + sum(u[i,j])", ["u", "v"]),
 ]

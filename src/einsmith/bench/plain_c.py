@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -47,14 +48,19 @@ def c_source(program: LoopsInC, dtype: str) -> str:
     )
 
 
-def c_call(program: LoopsInC, operands: Sequence[Array], dtype: str) -> Callable[[], Array]:
-    """The call allocates its result, as ours does."""
-    compiler, workload = require_compilers()[0], program.workload(np.dtype(dtype))
+@cache
+def _built(text: str) -> Callable[..., None]:
     with TemporaryDirectory() as folder:
         source, library = Path(folder, "loops.c"), Path(folder, "loops.so")
-        source.write_text(c_source(program, dtype), encoding="utf-8")
-        compiler.run([*FLAGS, "-shared", "-fPIC", str(source), "-o", str(library), "-lm"])
-        run = ctypes.CDLL(str(library)).run
+        source.write_text(text, encoding="utf-8")
+        arguments = [*FLAGS, "-shared", "-fPIC", str(source), "-o", str(library), "-lm"]
+        require_compilers()[0].run(arguments)
+        return ctypes.CDLL(str(library)).run
+
+
+def c_call(program: LoopsInC, operands: Sequence[Array], dtype: str) -> Callable[[], Array]:
+    """The call allocates its result, as ours does."""
+    run, workload = _built(c_source(program, dtype)), program.workload(np.dtype(dtype))
     shape = workload.shape_of(workload.program.outputs[0])
     addresses = [ctypes.c_void_p(x.ctypes.data) for x in operands]
 
