@@ -23,7 +23,7 @@ def nest_facts(schedule: NestSchedule) -> Facts:
         "kernel": "nest",
         "machine": f"{machine.name}, {machine.isa.name}",
         "blocks": [
-            {"index": x.index, "block": x.block, "extent": int(x.extent)} for x in tiling.dimensions
+            {"index": x.name, "block": x.block, "extent": int(x.extent)} for x in tiling.dimensions
         ],
         "stages": list(map(_stage_facts, tiling.stages)),
         "in_registers": sorted(x for x in schedule.nest.local - own.keys() if "'" not in x),

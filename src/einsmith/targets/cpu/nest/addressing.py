@@ -120,7 +120,7 @@ class Addresser:
         is_table = any(
             table.tensor == tensor
             for stage in self._tiling.stages
-            for x in (*stage.loads, *stage.writes)
+            for x in stage.moves
             for table in x.access.tables
         )
         return f"{dtype.name}_t" if is_table else "scalar" if dtype == self._sum_type else "char"

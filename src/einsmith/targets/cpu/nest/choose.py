@@ -24,6 +24,7 @@ from einsmith.targets.cpu.tasks import threads_for
 
 _MOST_OWN_BYTES = 12 << 20
 _SHARED_REPEATS = 8  # Unrolling so many values of an index lets them share what they all need.
+_LONGEST_CYCLES = 3e8  # More work is cut up even for one thread, as Ctrl-C is heard between tiles.
 _TASKS_PER_THREAD = 16
 _MOST_PARTS_BYTES = 64 << 10  # Where the parts take more, each thread has only one.
 
@@ -110,12 +111,14 @@ class _Chooser:
         whole = NestTiling(tuple(stages), self._sizes, self._layouts, self._nest.local, self._lanes)
         indices = sorted(stages[-1].indices, key=lambda x: -whole.spacing.get(x, 0))
         tilings = [_along(whole, indices, False)]
-        threads = threads_for(self._machine.costs, self._rough_cycles(whole), self._threads)
+        cycles = self._rough_cycles(whole)
+        threads = threads_for(self._machine.costs, cycles, self._threads)
+        pieces = max(threads, int(cycles / _LONGEST_CYCLES))
         points = prod(int(x.extent) for x in tilings[0].dimensions)
-        if points < _TASKS_PER_THREAD * self._lanes * threads or not tilings[0].dimensions:
+        if points < _TASKS_PER_THREAD * self._lanes * pieces or not tilings[0].dimensions:
             tilings += [x for x in [_along(whole, indices, True)] if x.in_parts]
         if (
-            self._threads == 1
+            self._threads == pieces == 1
             and sum(map(self._touched_bytes, whole.arrays)) <= self._machine.l2_bytes // 2
         ):
             yield self._scheduled(whole, None)  # A tile of a loop may need no tiles of its own.
@@ -123,7 +126,7 @@ class _Chooser:
             for across in (None, *range(len(tiling.dimensions))):
                 is_long = across is None or tiling.dimensions[across].extent >= self._lanes
                 if is_long and (across is None or len(stages) > 1 or across == 0):
-                    blocked = with_blocks(_across(tiling, across), self._machine, threads, across)
+                    blocked = with_blocks(_across(tiling, across), self._machine, pieces, across)
                     if blocked.own_bytes <= _MOST_OWN_BYTES:
                         yield self._scheduled(*_without_uncut(whole, blocked, across))
 
@@ -175,7 +178,7 @@ class _Chooser:
                     write = values.one(Write((values.one(Load((), source)),), target))
                     own = Stage((write,), whole.indices, vector=whole.indices[axis])
                     (afterwards if is_written else stages).append(own)
-                for move in (x for x in (*stage.loads, *stage.writes) if x.access.tensor == tensor):
+                for move in (x for x in stage.moves if x.access.tensor == tensor):
                     if (stage.vector, 1) in move.access.subscripts[axis].terms:
                         moved = replace(
                             move.access, tensor=copies[tensor, axis], dtype=self._sum_type
@@ -189,7 +192,7 @@ class _Chooser:
             tuple(stages), self._sizes, layouts, names.union(tiling.local), self._lanes
         )
         whole_tiling = replace(whole_tiling, innermost=innermost, packed=names)
-        packed = _along(whole_tiling, [x.index for x in tiling.dimensions], bool(tiling.in_parts))
+        packed = _along(whole_tiling, [x.name for x in tiling.dimensions], bool(tiling.in_parts))
         if len(packed.dimensions) != len(tiling.dimensions):
             return None
         packed = replace(packed, dimensions=tiling.dimensions)
@@ -259,7 +262,7 @@ def _without_uncut(
 ) -> tuple[NestTiling, int | None]:
     """Drops the dimensions that one tile covers, and returns the new number of `across`."""
     cut = [x for at, x in enumerate(tiling.dimensions) if x.block != x.extent or at == across]
-    fewer = _along(whole, [x.index for x in cut], bool(tiling.in_parts))
+    fewer = _along(whole, [x.name for x in cut], bool(tiling.in_parts))
     fewer = replace(fewer, dimensions=tuple(cut), innermost=tiling.innermost)
     return fewer, None if across is None else cut.index(tiling.dimensions[across])
 

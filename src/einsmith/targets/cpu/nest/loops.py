@@ -86,7 +86,7 @@ class StageLoops:
         self._named = self._values_to_name()
         self._spelled: dict[Value, str] = {}
         self._interiors: dict[str, tuple[list[int], list[int]]] = {}
-        accesses = [x.access for x in (*stage.loads, *stage.writes)]
+        accesses = [x.access for x in stage.moves]
         for boundary in boundaries_of(accesses, self._tiling) if not printing.absence else ():
             if index := boundary.owner(stage, self._tiling.sizes):
                 ends = boundary.interior(index, self._tiling.sizes)

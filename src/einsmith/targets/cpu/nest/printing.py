@@ -113,7 +113,7 @@ def printed(nest: Nest, tiling: NestTiling, labels: dict[Value, str], work: floa
 
 
 def _summary(tiling: NestTiling) -> list[str]:
-    blocks = [f"{x.block} of {x.index}" for x in tiling.dimensions if x.block != x.extent]
+    blocks = [f"{x.block} of {x.name}" for x in tiling.dimensions if x.block != x.extent]
     return [f"A tile takes {' and '.join(blocks)}."] if blocks else []
 
 
@@ -133,9 +133,7 @@ def _variables(tiling: NestTiling) -> list[str]:
             for x in stage.values
             if isinstance(x, Number) and not isinstance(x.expression, Constant)
         ]
-        for access in (
-            y for x in (*stage.loads, *stage.writes) for y in (x.access, *x.access.tables)
-        ):
+        for access in (y for x in stage.moves for y in (x.access, *x.access.tables)):
             shape, strides, _ = tiling.arrays[access.tensor].layout
             numbers += [*shape, *strides, *(x.offset for x in access.subscripts)]
     names = {name for x in numbers for product in terms_of(x) for name in product}
@@ -184,7 +182,7 @@ class _TileLoop:
             pointers,
             optional,
         )
-        self._starts = [names.of("index", f"{x.index}'first") for x in tiling.dimensions]
+        self._starts = [names.of("index", f"{x.name}'first") for x in tiling.dimensions]
         self.addresser = Addresser(tiling, sum_type, pointers, self._starts)
         self.addresser.optional = optional
         self._absent: dict[Value, str | None] = {}

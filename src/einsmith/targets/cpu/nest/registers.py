@@ -61,12 +61,13 @@ def best_registers(
     natural = sorted(stage.kept, key=lambda x: -spacing.get(x, 0))
     indices = [x for x in stage.indices if tiling.length(stage, x) > 1]
     indices.sort(key=lambda x: (tiling.length(stage, x) < tiling.lanes, spacing.get(x, inf)))
-    moves = [x.access for x in (*stage.loads, *stage.writes)]
+    moves = [x.access for x in stage.moves]
     adjacent = [x for x in indices if _is_adjacent(tiling, stage, moves, x)]
     if adjacent and not (stage.reductions and any(x.bounded for x in moves)):
         indices, vector = adjacent, vector if vector in adjacent else None
     choices = []
-    for index in [vector] if vector else indices[:_MOST_VECTORS_TRIED] or [None]:
+    tried: list[str | None] = [vector] if vector else [*indices[:_MOST_VECTORS_TRIED]] or [None]
+    for index in tried:
         inner = sorted(natural, key=lambda x: x == index)
         for order in dict.fromkeys([tuple(natural), tuple(inner)]):
             own = replace(stage, kept=order, vector=index)

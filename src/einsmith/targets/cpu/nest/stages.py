@@ -71,6 +71,10 @@ class Stage:
         return [x for x in self.values if isinstance(x, Write)]
 
     @cached_property
+    def moves(self) -> list[Load | Write]:
+        return [*self.loads, *self.writes]
+
+    @cached_property
     def reductions(self) -> list[Accumulation]:
         return [x for x in self.values if isinstance(x, Accumulation)]
 

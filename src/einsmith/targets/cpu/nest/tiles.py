@@ -26,7 +26,7 @@ _TILES_PER_THREAD = 8
 
 
 class Dimension(NamedTuple):
-    index: str  # This is the last stage's name for it.
+    name: str  # This is the last stage's index for it.
     extent: int
     block: int = 1
 
@@ -85,7 +85,7 @@ class NestTiling:
         """How far each index moves in memory, on a mean that is weighed by the tensors' sizes."""
         weighed: dict[str, list[tuple[int, int]]] = {}
         for stage in self.stages:
-            for access in (x.access for x in (*stage.loads, *stage.writes)):
+            for access in (x.access for x in stage.moves):
                 layout = self.layouts[access.tensor]
                 weight = 1 if access.tensor in self.local else int(layout.bytes)
                 for index, step in index_strides(access, layout.strides).items():
@@ -100,7 +100,7 @@ class NestTiling:
 
     @cached_property
     def arrays(self) -> dict[str, Array]:
-        accesses = [x.access for stage in self.stages for x in (*stage.loads, *stage.writes)]
+        accesses = [x.access for stage in self.stages for x in stage.moves]
         names = [x.tensor for access in accesses for x in (*access.tables, access)]
         arrays = {name: Array(self.layouts[name]) for name in names}
         for stage in self.stages:
@@ -307,7 +307,7 @@ def with_blocks(
     def footprint(tiling: NestTiling) -> int:
         own, given = dict[str, int](), dict[str, int]()
         for stage in tiling.stages:
-            for access in (x.access for x in (*stage.loads, *stage.writes)):
+            for access in (x.access for x in stage.moves):
                 if access.tensor in tiling.local or not stage.shares.keys().isdisjoint(
                     access.indices
                 ):
@@ -330,7 +330,7 @@ def with_blocks(
         return tiling
 
     run = _LONG_ROW_BYTES if any(halos) else _LONG_RUN_BYTES
-    runs = [ceil_div(run, int(tiling.spacing.get(x.index) or run)) for x in tiling.dimensions]
+    runs = [ceil_div(run, int(tiling.spacing.get(x.name) or run)) for x in tiling.dimensions]
     runs[:1] = [1] * bool(runs)  # Each tile goes on where the last one ended.
     floors = [
         max(run, _BLOCK_OVER_HALO * halo, _ROUND_BLOCK * reused)
