@@ -179,8 +179,8 @@ class CpuTarget(Target):
             from einsmith.planning.fused_view import make_fused_view
             from einsmith.targets.cpu.fused.choose import fused_candidates
 
-            view = make_fused_view(statement, sizes, layouts)
-            options = fused_candidates(view, self.machine, self.threads)
+            fused = make_fused_view(statement, sizes, layouts)
+            options = fused_candidates(fused, self.machine, self.threads)
             return options[0].estimate.cycles if options else inf
         if box := make_pad_view(statement, sizes, layouts):
             return pad.cycles_of(self.machine.costs, box)
