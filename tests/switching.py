@@ -3,12 +3,14 @@
 As a plug-in (`pytest -p switching`), it runs another project's tests that way.
 """
 
+import sys
+from collections import defaultdict
 from contextlib import contextmanager
 
 import pytest
 
 import einsmith as es
-from einsmith.integrations.switch import contractions, ledger
+from einsmith.integrations.switch import contractions, for_tensorly, ledger
 
 
 @contextmanager
@@ -18,8 +20,12 @@ def taking_all():
         patch.setattr(ledger.Kind, "judge", lambda kind, _: judge(kind, ledger.Estimate(1, 0, 0)))
         patch.setattr(ledger, "_kinds", {})
         patch.setattr(ledger, "_account", ledger._Account())
-        patch.setattr(contractions, "SMALL", 0)
-        patch.setattr(contractions, "_WORTH_AN_ESTIMATE", 0)
+        patch.setattr(contractions.HostContraction, "small_size", 0)
+        patch.setattr(for_tensorly._Mttkrp, "small_size", 0)
+        patch.setattr(ledger, "rests", defaultdict(dict))
+        patch.setattr(contractions, "_WORTH_A_LOOK", 0)
+        if "torch" in sys.modules:
+            patch.setattr("einsmith.integrations.switch.convolutions._SMALL_SIZE", 0)
         with es.accelerate() as report:
             yield report
 

@@ -6,6 +6,7 @@ import pickle
 import subprocess
 import sys
 import threading
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -130,6 +131,7 @@ def test_errors_are_numpys(call):
 
 def test_a_call_is_taken_once_it_repays_its_plan(monkeypatch):
     monkeypatch.setattr(ledger, "_kinds", {})
+    monkeypatch.setattr(ledger, "rests", defaultdict(dict))
     small, medium, large = (np.ones((n, n)) for n in (3, 80, 500))
     with es.accelerate() as report, es.profile() as profile:
         np.einsum("ij,jk", small, small)
@@ -142,6 +144,12 @@ def test_a_call_is_taken_once_it_repays_its_plan(monkeypatch):
     assert report.left["numpy.tensordot"] == {"as fast where it is": 1}
     assert "ij,jk->ik" in str(profile)
     assert "too small" in str(report)
+
+
+def test_a_step_that_we_give_to_numpy_stays_there():
+    with taking_all() as report:
+        exec("np.einsum('ij,jk', a, a)", {"__name__": "einsmith.runtime", "np": np, "a": ONES})
+    assert report.left == {"numpy.einsum": {"as fast where it is": 1}}
 
 
 def test_with_no_compiler_everything_stays(monkeypatch):

@@ -54,6 +54,10 @@ class TorchState:
         """Whether an operator has a kernel for that dispatch key itself, and no composite one."""
         return bool(self.torch._C._dispatch_has_kernel_for_dispatch_key(operator, key))
 
+    def own_convolution(self, *arguments: Any) -> Any:
+        """Does what `aten::convolution` does on a CPU, sooner than a call of its kernel would."""
+        return self.torch._convolution(*arguments, False, False, False, False)
+
     def withdraw(self, library: Any) -> None:
         """Takes back a `torch.library.Library`'s kernels now, and not when it is collected."""
         library._destroy()

@@ -10,16 +10,24 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy import ndarray
 
+from einsmith.integrations.switch import ledger
 from einsmith.integrations.switch.hooks import Hook
-from einsmith.integrations.switch.ledger import Kind, Verdict, count, kind_of, tallies
+from einsmith.integrations.switch.ledger import (
+    MOST_KINDS,
+    Kind,
+    Rest,
+    Verdict,
+    count,
+    kind_of,
+    tallies,
+)
 from einsmith.runtime.threads import MAX_THREADS, follow_host, get_num_threads
 
 if TYPE_CHECKING:
     from einsmith.frontends.equation import Equation
     from einsmith.frontends.subscripts import Subscripts
 
-SMALL = 1 << 20  # A call is too small if the product of its operands' sizes is less.
-_WORTH_AN_ESTIMATE = 1 << 25  # BLAS takes about a millisecond for so many multiply-adds.
+_WORTH_A_LOOK = 1 << 25  # BLAS takes about a millisecond for so many multiply-adds.
 _LOOP_SLOWNESS = 8
 _MOST_OPERANDS = 64
 _BLAS_LIMITS = ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
@@ -34,10 +42,12 @@ class HostContraction:
 
     name: str
     gives_c_order = False
+    small_size = 1 << 20  # A call's size is the product of its arrays' sizes.
 
     def __init__(self, host: Any) -> None:
         self.host = host
         self.small = tallies[self.name, Verdict.SMALL]
+        self._rests = ledger.rests[self.name]
         limits = [os.environ.get(name, "").strip() for name in _BLAS_LIMITS]
         counts = [int(x) for x in limits if x.isdecimal() and int(x)]
         self._blas_threads = min(counts, default=MAX_THREADS)
@@ -69,39 +79,57 @@ class HostContraction:
         for x in arguments:
             if type(x) is ndarray:
                 size *= x.size
-        if 1 < size < SMALL:
+        if 1 < size < self.small_size:  # The commonest case spares itself a call.
             self.small.calls += 1
             return None
-        return self.attempt(arguments, options)
+        return self.by_size(size, arguments, options)
 
-    def attempt(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    def by_size(self, size: int, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        if 1 < size < self.small_size:
+            self.small.calls += 1
+        elif (rest := self._rests.get(size)) and rest.calls:
+            rest.calls -= 1
+            rest.tally.calls += 1
+        else:
+            return self._attempt(size, arguments, options)
+        return None
+
+    def _attempt(self, size: int, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
         try:
             request, arrays, details = self.read(*arguments, **options)
         except (TypeError, ValueError, IndexError):  # The host will name any fault.
             return count(self.name, Verdict.ARGUMENTS)
         if (traits := self.traits(arrays)) is None:
             return count(self.name, Verdict.TYPES)
+        if size not in self._rests and self._rest(size, details, arrays, Verdict.RARE).calls:
+            return count(self.name, Verdict.RARE)
         kind = kind_of((self.name, request, *traits))
-        if not kind.calls:
-            kind.patience = self._patience(details, arrays)
         try:
-            if kind.calls == kind.patience:
+            if not kind.calls:
                 self._judge(kind, details, arrays)
             if kind.has_earned_plan():
                 kind.run, kind.verdict = self._prepare(details, arrays), Verdict.TAKEN
         except (TypeError, ValueError, IndexError, RuntimeError):
             kind.verdict = Verdict.ARGUMENTS
+        if kind.verdict in (Verdict.RARE, Verdict.TAKEN):
+            self._rests[size] = None
+        elif self._rests.get(size):
+            self._rest(size, details, arrays, kind.verdict)
         verdict = self.objection(options) if kind.verdict is Verdict.TAKEN else kind.verdict
-        tallies[self.name, verdict].calls += 1
+        count(self.name, verdict)
         return kind.run(arrays, options.get("out")) if verdict is Verdict.TAKEN else None
 
-    def _patience(self, details: Any, arrays: Sequence[Any]) -> int:
-        """Returns how many calls must pass before even an estimate costs little beside them."""
+    def _rest(self, size: int, details: Any, arrays: Sequence[Any], verdict: Verdict) -> Rest:
+        """Lets so many calls of this size pass that the next look costs little beside them."""
         *others, largest = sorted([prod(x.shape) for x in arrays] or [0])
         is_loop = self.method(details) == "LOOP"
         # This is exact for two square matrices. A loop over more operands may take far longer.
         products = largest * prod(others if is_loop and others[1:] else map(isqrt, others))
-        return _WORTH_AN_ESTIMATE // (1 + products * (_LOOP_SLOWNESS if is_loop else 1))
+        calls = _WORTH_A_LOOK // (1 + products * (_LOOP_SLOWNESS if is_loop else 1))
+        if len(self._rests) >= MOST_KINDS:
+            self._rests.clear()
+        rest = self._rests[size] = Rest(calls * (size > 1), tallies[self.name, verdict])
+        return rest
 
     def _judge(self, kind: Kind, details: Any, arrays: Sequence[Any]) -> None:
         from einsmith.integrations.switch.estimates import HostMethod, estimate
@@ -168,7 +196,7 @@ class HostContraction:
             return Verdict.ARGUMENTS
         if not {"ignore", "warn"}.issuperset(np.geterr().values()):
             return Verdict.WATCHED
-        if str(sys._getframe(4).f_globals.get("__name__")).startswith("einsmith."):
+        if str(sys._getframe(5).f_globals.get("__name__")).startswith("einsmith."):
             return Verdict.AS_FAST  # Our own planner has chosen NumPy for this step.
         self.follow_threads()
         return Verdict.TAKEN

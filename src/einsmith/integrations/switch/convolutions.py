@@ -23,13 +23,14 @@ if TYPE_CHECKING:
 
 # These are seconds on one core.
 _PLANNING, _PLANNING_OF_PRODUCT = 1.5e-2, 2e-3
-_HOST_CALL, _OWN_CALL = 2.5e-5, 4e-5
+_HOST_CALL, _OWN_CALL = 3e-5, 4e-5
 _REORDERED_ELEMENT = 6e-10
 
 # This is PyTorch's time for the arithmetic over ours, with the channels first and last. oneDNN
 # has no float64, and its vectors run along the channels.
 _SLOWNESS, _SLOWNESS_OF_OTHERS, _LANES = (1.12, 1.05), 1.8, 8
 
+_SMALL_SIZE = 1 << 18  # This is for the image's size times the filters'.
 _FORWARD, _BACKWARD = "torch convolution", "torch convolution, backward"
 
 # Another thread may be waiting for Python's lock inside a kernel as that is withdrawn.
@@ -61,17 +62,24 @@ def is_dense_on_cpu(x: Any) -> bool:
 
 
 def _forward(host: Any, keys: Any, x: Any, w: Any, bias: Any, *settings: Any) -> Any:
-    kind = _kind_of("input-grad" if settings[3] else "forward", (x, w, bias), settings)
+    if x.numel() * w.numel() < _SMALL_SIZE:
+        count(_FORWARD, Verdict.SMALL)
+        return torch_state().own_convolution(x, w, bias, *settings)
+    which = "input-grad" if settings[3] else "forward"
+    kind = _kind_of(which, (x, w, bias), settings)
     if run := _runner(_FORWARD, kind):
         return run(x, w, bias)
-    y = host(keys, x, w, bias, *settings)
+    y = torch_state().own_convolution(x, w, bias, *settings)
     if kind and kind.calls == 1:
-        _learn(kind, "input-grad" if settings[3] else "forward", (x, w, y), settings, y)
+        _learn(kind, which, (x, w, y), settings, y)
     return y
 
 
 def _backward(host: Any, keys: Any, y: Any, x: Any, w: Any, biases: Any, *rest: Any) -> Any:
     """Each of the two gradients is taken or left by itself. A transposed one has them reversed."""
+    if x.numel() * w.numel() < _SMALL_SIZE:
+        count(_BACKWARD, Verdict.SMALL)
+        return host(keys, y, x, w, biases, *rest)
     *settings, wanted = rest
     passes = ("forward" if settings[3] else "input-grad", "filter-grad")
     operands = ((y, w), (x, y) if settings[3] else (y, x))

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from einsmith.integrations.switch import contractions, convolutions
+from einsmith.integrations.switch import convolutions
 from einsmith.integrations.switch.contractions import (
     HostContraction,
     HostTensordot,
@@ -41,9 +41,7 @@ class _OnTensors(HostContraction):
         for x in arguments:
             if type(x) in PLAIN_TYPES:
                 size *= x.numel()
-        if 1 < size < contractions.SMALL:
-            return count(self.name, Verdict.SMALL)
-        return self.attempt(arguments, options)
+        return self.by_size(size, arguments, options)
 
     def traits(self, arrays: Sequence[Any]) -> list[Any] | None:
         traits: list[Any] = []

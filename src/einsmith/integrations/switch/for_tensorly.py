@@ -51,6 +51,7 @@ class _Mttkrp(_TensorlyProduct):
     """A tensor times the Khatri-Rao product of all factors but one."""
 
     name = "tensorly.mttkrp"
+    small_size = 1 << 14  # The factors are not among its arguments' arrays.
 
     def read(self, tensor: Any, cp_tensor: Any, mode: int) -> Any:
         weights, factors = cp_tensor[0], cp_tensor[1]
@@ -72,10 +73,6 @@ class _Mttkrp(_TensorlyProduct):
         factors, weights = list(corners[1:rank]), corners[rank] if corners[rank:] else None
         factors.insert(mode, factors[0])  # It is skipped.
         return self.host(tensor, (weights, factors), mode)
-
-    def hook(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        """The size of the tensor alone does not show that a call is small."""
-        return self.attempt(arguments, options)
 
 
 def hook(module: Any, undo: ExitStack) -> None:

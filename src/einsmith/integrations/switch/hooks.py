@@ -15,8 +15,9 @@ Hook = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
 
 def _hooked(*arguments: Any, _hook: Hook, _host: Any, **options: Any) -> Any:
-    result = _hook(arguments, options)
-    return _host(*arguments, **options) if result is None else result
+    if (result := _hook(arguments, options)) is not None:
+        return result
+    return _host(*arguments, **options) if options else _host(*arguments)
 
 
 def put_before(function: Any, make_hook: Callable[[Any], Hook], undo: ExitStack) -> None:

@@ -6,10 +6,11 @@ All times here are a model's and none is a clock's, so a script makes the same c
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Hashable
+from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any, NamedTuple
 
-_MOST_KINDS = 20_000
+MOST_KINDS = 20_000
 _LEAST_GAIN = 0.1  # A smaller share of the host's time is within the model's error.
 _REPEATS_AHEAD = 8  # A call that has come again is expected this many times as often.
 _RISKED_SHARE = 0.02  # So much of the hosts' time may go to plans that never repay it.
@@ -46,6 +47,18 @@ def count(function: str, verdict: Verdict) -> None:
     tallies[function, verdict].calls += 1
 
 
+@dataclass(slots=True)
+class Rest:
+    """So many more calls of one size stay with their host, without a look at what they ask."""
+
+    calls: int
+    tally: _Count
+
+
+# These are by function and size. A size has None once some call of that size could gain.
+rests: defaultdict[str, dict[int, Rest | None]] = defaultdict(dict)
+
+
 class Estimate(NamedTuple):
     host_seconds: float
     own_seconds: float
@@ -56,7 +69,6 @@ class Kind:
     """Calls of one function with the same options, shapes, strides and types."""
 
     calls = 0
-    patience = 0  # It is judged after this many calls.
     verdict = Verdict.RARE
     estimate: Estimate | None = None
     run: Any = None
@@ -104,7 +116,7 @@ _kinds: dict[Hashable, Kind] = {}
 
 def kind_of(key: Hashable) -> Kind:
     if (kind := _kinds.get(key)) is None:
-        if len(_kinds) >= _MOST_KINDS:
+        if len(_kinds) >= MOST_KINDS:
             _kinds.clear()
         kind = _kinds[key] = Kind()
     return kind
