@@ -10,9 +10,10 @@ from support import random_pair, with_random_strides
 from einsmith.frontends.equation import bind
 from einsmith.frontends.subscripts import parse
 from einsmith.ir.dtypes import as_dtype
+from einsmith.ir.layouts import Layout
 from einsmith.planning.view import make_view
 from einsmith.targets.cpu import machine
-from einsmith.targets.cpu.choose import all_schedules
+from einsmith.targets.cpu.choose import all_schedules, choose
 from einsmith.targets.cpu.microkernels import MICROKERNELS
 
 # K is adjacent in both operands, in neither, and in short odd runs; and matrices are interleaved.
@@ -108,6 +109,21 @@ def test_every_candidate(microkernel, names, count, tmp_path):
     cases = list(cases_for(microkernel, instruction_set(build), names, count))
     assert len(cases) > 2 * len(CHOSEN)
     assert check(build, cases, tmp_path, emulates=not is_real) == {"gemm"}
+
+
+@pytest.mark.parametrize("threads", [2, 16, 64])
+def test_blocks_of_rows_fill_amxs_registers(threads):
+    amx = tuple(x for x in MICROKERNELS if x.tile == "amx")
+    host = machine.Machine("test", machine.AVX512, 48 << 10, 2 << 20, microkernels=amx)
+    dtype = as_dtype("bfloat16")
+    for m, k, n in [(512, 512, 512), (4096, 4096, 4096), (2000, 768, 3072)]:
+        shapes = {"x0": (m, k), "x1": (k, n), "out": (m, n)}
+        equation = bind(parse("ik,kj->ij"), [(m, k), (k, n)])
+        statement = equation.statement([dtype] * 2, [False] * 2, dtype)
+        layouts = {name: Layout.contiguous(shape, dtype) for name, shape in shapes.items()}
+        schedule = choose(make_view(statement, equation.sizes, layouts), host, threads)
+        assert schedule.microkernel.name == "tdpbf16ps"
+        assert schedule.groups[1].blocks[0] % 16 == 0
 
 
 @pytest.mark.slow

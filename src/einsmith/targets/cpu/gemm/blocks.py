@@ -17,7 +17,7 @@ from einsmith.targets.cpu.tasks import BLOCKS_PER_THREAD, FEW_THREADS
 _PACKED_A_BYTES = 5 << 19
 _PARTIAL_SUMS_BYTES = 6 << 20
 
-_ROW_UNIT = 24  # This is a multiple of every full tile's MR.
+_ROW_UNIT = 24  # This is a multiple of every full tile's MR, unless a tile is taller.
 _WIDE_TILE = 3  # The widest tiles have this many vectors.
 _LEAST_MC = 8
 _FINE_ROW_BLOCKS = 16  # A thread that has this many hardly feels one more.
@@ -66,6 +66,10 @@ class GemmRoles(NamedTuple):
         """Returns how many values of K take the room of one sum while they are packed."""
         return min(self.microkernel.per_lane, _MOST_PER_WORD)
 
+    @property
+    def row_unit(self) -> int:
+        return max(_ROW_UNIT, self.microkernel.heights[0])
+
 
 def choose_blocks(g: Geometry, roles: GemmRoles, entries: Blocks, threads: int) -> Blocks:
     """Returns blocks such that B's stays in L2, beside those of A and C that pass through.
@@ -79,13 +83,13 @@ def choose_blocks(g: Geometry, roles: GemmRoles, entries: Blocks, threads: int) 
     if g.has_windows[roles.a]:  # Rows whose windows overlap share their elements.
         a_row = min(a_row, a_row * g.bytes[roles.a] // (g.batches * m * k * g.itemsize[roles.a]))
     row_bytes = max(a_row, min(n, nc)) * size  # This is a row of a block of A or of C.
-    mc = max(_ROW_UNIT, min(l2 // _ROW_BLOCKS_IN_L2 // row_bytes, _MOST_MC))
+    mc = max(roles.row_unit, min(l2 // _ROW_BLOCKS_IN_L2 // row_bytes, _MOST_MC))
 
     if g.is_beyond_l2(C) and g.bytes[C] > _WRITE_BOUND * max(g.bytes[A], g.bytes[B]) and k == kc:
         # A block takes the shape of one stretch of it.
         stretch = min(l2 // _STRETCHES_IN_L2, _MOST_STRETCH_BYTES) // size
         tall = min(_rows_in_stretch(g, roles.rows, stretch), _STRETCHED_MC * mc, _MOST_MC)
-        tall = max(_ROW_UNIT, tall)
+        tall = max(roles.row_unit, tall)
         mc, nc = max(mc, tall), min(nc, max(stretch // min(tall, m), 2 * _WIDE_TILE * g.lanes))
     if _compete(g, roles.a, C, roles.rows):
         mc = max(mc, min(l2 // _CONTESTED_ROW_BLOCKS_IN_L2 // row_bytes, _MOST_CONTESTED_MC))
@@ -103,19 +107,19 @@ def choose_blocks(g: Geometry, roles: GemmRoles, entries: Blocks, threads: int) 
     if is_long and (batch_blocks := g.block_count(g.batch_axes, entries)) < wanted:
         # Leave enough blocks to share out evenly.
         if threads > FEW_THREADS:
-            mc, nc = _for_a_grid(g, m, n, min(mc, m), min(nc, n), unit, threads / batch_blocks)
+            each = threads / batch_blocks
+            mc, nc = _for_a_grid(g, roles, min(mc, m), min(nc, n), unit, each)
         elif min(m, nc) < n < wanted * nc and n >= _LEAST_SHARED_VECTORS * g.lanes * threads:
             nc = ceil_div(n, ceil_div(n, nc * threads) * threads)
             if len(roles.columns) == 1 and (equal := _equal_block(g, n, nc, threads)):
                 nc = unit = equal
         elif n <= nc * threads:
-            mc = min(mc, max(_ROW_UNIT, m // wanted))
+            mc = min(mc, max(roles.row_unit, m // wanted))
 
     columns = BlockBudget(roles.columns, max(nc, _WIDE_TILE * g.lanes), unit, holds_vectors=True)
     k_unit = max(_KC_UNIT, roles.microkernel.depth)
-    blocks = cut(
-        g, (BlockBudget(roles.rows, mc, _ROW_UNIT), columns, BlockBudget(g.k_axes, kc, k_unit))
-    )
+    rows = BlockBudget(roles.rows, mc, roles.row_unit)
+    blocks = cut(g, (rows, columns, BlockBudget(g.k_axes, kc, k_unit)))
     blocks = list(map(max, blocks, entries))
     most = g.machine.l1_bytes // 2 // entry_bytes(g, m, n, k)
     return (
@@ -145,20 +149,22 @@ def _fitted_to_l2(g: Geometry, entries: int, mc: int, nc: int, kc: int) -> tuple
 
 
 def _for_a_grid(
-    g: Geometry, m: int, n: int, mc: int, nc: int, unit: int, threads: float
+    g: Geometry, roles: GemmRoles, mc: int, nc: int, unit: int, threads: float
 ) -> tuple[int, int]:
     """Returns MC and NC such that each thread can take a square of C, which repeats least packing.
 
     The rows make the blocks fine, since B is packed once however many blocks a task's rows have.
     """
+    m, n = g.count(roles.rows), g.count(roles.columns)
     across = min(max(1, threads), sqrt(threads * n / m))  # So many threads lie side by side.
     parts = 1 << max(0, round(log2(across)))
     even = ceil_div(n, ceil_div(n, max(1, nc) * parts) * parts)
     step = unit if even >= 2 * unit else g.lanes
     nc = max(min(nc, ceil_div(even, step) * step), _WIDE_TILE * g.lanes)
     rows = m * min(parts, ceil_div(n, nc)) / threads  # A thread has so many.
-    fine = max(_ROW_UNIT, int(rows) // _FINE_ROW_BLOCKS)
-    return min(mc, fine, max(_LEAST_MC, int(rows) // BLOCKS_PER_THREAD)), nc
+    fine = max(roles.row_unit, int(rows) // _FINE_ROW_BLOCKS)
+    least = max(_LEAST_MC, g.lanes * roles.microkernel.takes_whole_vectors)
+    return min(mc, fine, max(least, int(rows) // BLOCKS_PER_THREAD)), nc
 
 
 def _equal_block(g: Geometry, n: int, nc: int, threads: int) -> int:
