@@ -170,6 +170,8 @@ def test_a_subroutine_takes_sections(tmp_path):
         ('Dot,"i,i->",i=3', [], "the name of the problem Dot clashes with the problem dot"),
         ('lib_mod,"i,i->",i=3', [], "clashes with the library's module lib_mod"),
         ('my dot,"i,i->",i=3', [], "'my dot' cannot name a function"),
+        ('C_loc,"i,i->",i=3', [], "'C_loc' cannot name a function"),
+        ('write,"i,i->",i=3', [], "'write' cannot name a function"),
         ('none,"i,i->",i=0', [], "the problem none: index 'i' has size 0"),
         ("", ["--target", "cuda:sm_90"], "need the target cpu"),
         (PROGRAMS, ["--blas"], "the problem Layer: alpha, beta and strides are for einsum's"),

@@ -14,7 +14,10 @@ malloc max memcmp memcpy memset min modf nan norm pow print puts rand random rem
 rnorm round rsqrt saturate scan select sin sinh sqrt system tan tanh time trunc y0 y1 yn
 alloca atof atoi bcmp bcopy bzero calloc ffs getenv memchr memmove qsort realloc rename rewind
 rindex srand strcat strchr strcmp strcpy strdup strlen strsep strstr strtok
+close open read write
 """.split()  # noqa: SIM905
+# The Fortran modules have these from iso_c_binding, in any letter case.
+_C_BINDING = re.compile(r"(?i)c_(associated|bool|char|f_pointer|(fun)?(loc|ptr)|long|short|sizeof)")
 _KERNEL_CONTRACT = ("arrays", "needs", "should_stop", "worker")  # in kernels/call.h
 
 # What CUDA's and HIP's headers declare, and the macros of the GPU kernels.
@@ -34,7 +37,7 @@ def check_name(name: str, runtime: str = "") -> None:
             f"{MAX_NAME_LENGTH - 1} letters, digits and underscores"
         )
     functions = [function + suffix for function in _LIBRARY_FUNCTIONS for suffix in ("", "f", "l")]
-    if name in (*KEYWORDS, *functions) or TYPE_NAME.fullmatch(name):
+    if name in (*KEYWORDS, *functions) or TYPE_NAME.fullmatch(name) or _C_BINDING.fullmatch(name):
         raise ValueError(f"{name!r} cannot name a function: C, C++ or Fortran reserves it")
     if name in _KERNEL_CONTRACT or name.lower().startswith("es_"):
         raise ValueError(f"{name!r} cannot name a function: the exported code uses it")
