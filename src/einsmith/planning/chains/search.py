@@ -1,12 +1,12 @@
 """Chooses a chain's order of multiplication, its tiles and its intermediates' layouts together.
 
 A rough model ranks the combinations, and the kernels' own model judges the best few against the
-chain as it was given. The longer a chain runs, the more of them are tried.
+chain as it was given. The more a chain could gain, the more of them are tried.
 """
 
 from collections.abc import Collection, Iterator
 from itertools import groupby
-from math import prod
+from math import inf, prod
 from typing import NamedTuple
 
 from einsmith.ir import Access, Sizes, Statement
@@ -17,19 +17,20 @@ from einsmith.planning.chains.loop import Arrange, as_loop
 from einsmith.planning.chains.model import Strided
 from einsmith.planning.chains.orders import ELEMENT_COST, MOST_OPERANDS, other_orders
 from einsmith.planning.chains.tiles import Run, Tiler, traffic_cycles
+from einsmith.planning.costs import multiplications_in
 from einsmith.planning.loops import LoopBuilder
 from einsmith.planning.plan import PlanNode, in_order
 
-# The least search takes a few runs of a step of so many cycles. A long chain is usually a tensor
-# network that runs once, so its steps must be longer.
-LEAST_STEP_CYCLES = 1_000_000
+# Each step must stand to gain so many cycles for one unit of effort. A long chain is usually a
+# tensor network that runs once, so it must gain more.
+LEAST_STEP_CYCLES = 2_500_000
 _SHORT_CHAIN, _LONG_CHAIN_FACTOR = 8, 10
 _MOST_ORDERS, _MOST_TILED, _MOST_JUDGED, _PARTITIONS, _BEAM = 6, 3, 3, 2, 2
 _SMALL_STEP = 30  # A step with this many times less work than the largest is left out of the chain.
 _EXPOSED_SHARE = 0.5  # Arithmetic hides the rest of the traffic.
 _SPARED_SHARE = 0.7  # Tiles may spare so much of it, which should not count against an order.
 _FREE_BYTES = 16 << 20  # Past this, another order may need no larger intermediate than the given.
-_WORTH_OF_MEMORY = 1.08  # Tiles may be so much slower, since they need no intermediates.
+_WORTH_OF_MEMORY = 1.03  # Tiles may be so much slower, since they need no intermediates.
 
 
 class _Chain(NamedTuple):
@@ -58,10 +59,7 @@ class ChainPlanner:
 
     def planned(self, arrange: Arrange, may_reorder: bool) -> PlanNode:
         """`may_reorder` says that the statements are the pairs of one product."""
-        _, chain = self._small_first(self._statements)
-        least = LEAST_STEP_CYCLES * (1 if len(chain) <= _SHORT_CHAIN else _LONG_CHAIN_FACTOR)
-        effort = int(self._model.peak_cycles(sum(map(self._work, chain))) / len(chain) / least)
-        if not effort:
+        if not (effort := self._effort()):
             return arrange([*self._statements])
         # The two models err in different ways, so their sum chooses better than either.
         finalists = self._finalists(effort, may_reorder)
@@ -76,6 +74,24 @@ class ChainPlanner:
                 as_loop(members, tiling, self._loops, arrange) if tiling else arrange([*members])
             )
         return in_order(nodes)
+
+    def _effort(self) -> int:
+        """It follows the most that one call could gain: its predicted time, less its floor."""
+        _, chain = self._small_first(self._statements)
+        model, tensors, is_long = self._model, self._tensors, len(chain) > _SHORT_CHAIN
+        least = len(chain) * LEAST_STEP_CYCLES * (_LONG_CHAIN_FACTOR if is_long else 1)
+        if 2 * model.peak_cycles(sum(map(self._work, chain))) < least:
+            return 0
+        sizes = {x.tensor: tensors.bytes_of(x) for y in chain for x in (*y.reads, y.output)}
+        inner = sum([size for name, size in sizes.items() if name in self._temporaries])
+        outer = sum(sizes.values()) - inner
+        arithmetic = model.peak_cycles(multiplications_in(chain, self._sizes))
+        floor = max(arithmetic, model.memory_cycles(outer, inf, outer))
+        predicted = sum(
+            [self._target.kernel_cycles(x, self._sizes, tensors.layouts) for x in chain]
+        )
+        predicted += inner * self._target.traits.fresh_byte_cycles
+        return int(max(0, predicted - floor) / least) if predicted < inf else 0
 
     def _finalists(self, effort: int, may_reorder: bool) -> list[_Choice]:
         chains = [given := self._chain(self._statements, self._temporaries)]
@@ -179,13 +195,20 @@ class ChainPlanner:
         return {output.tensor: Layout.nested(usual.shape, usual.dtype, nesting)} if indices else {}
 
     def _exact_cycles(self, choice: _Choice) -> float:
+        """Prices whole statements, less the traffic of the intermediates that stay in tiles.
+
+        A tile priced alone would seem to find even the largest operand in cache.
+        """
         total = self._early_cycles(choice.chain) + sum(run.outer_cycles for run in choice.runs)
-        for statement, run, sizes in self._steps(choice.chain, choice.runs):
-            accesses = (*statement.reads, statement.output)
-            layouts = {x.tensor: self._in_tile(x, run, sizes, choice.layouts) for x in accesses}
-            target = (run.tiling and self._target.in_tile) or self._target
-            cycles = run.repeats * target.kernel_cycles(statement, sizes, layouts)
-            total += cycles / _WORTH_OF_MEMORY if run.tiling else cycles
+        layouts = {**self._tensors.layouts, **choice.layouts}
+        for statement, run, _ in self._steps(choice.chain, choice.runs):
+            cycles = self._target.kernel_cycles(statement, self._sizes, layouts)
+            if run.tiling:
+                names = {x.tensor for x in (*statement.reads, statement.output)}
+                size = sum([layouts[name].bytes for name in names if name in run.tiling.own])
+                cycles -= _EXPOSED_SHARE * self._model.memory_cycles(size, inf, size)
+                cycles /= _WORTH_OF_MEMORY
+            total += cycles
         return total
 
 
