@@ -1,10 +1,10 @@
 """Prints a nest: its loop over tiles around the stages' loops, and the kernel's entry point."""
 
 import re
-import textwrap
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cache
+from itertools import accumulate, pairwise
 from math import prod
 from typing import NamedTuple
 
@@ -39,6 +39,8 @@ _OWN_WORDS = """
 vec scalar real words truths plan log_sum arrays worker needs lane copy gathered joined
 bit stored task tasks tile first_tile self data tables at run run_lacking work
 """
+# A line may break after a comma, an assignment or a loop's head, or before an operator.
+_JOINT = re.compile(r"(?:(?<=,)|(?<=[ +]=)|(?<=\))(?= \w)) | (?=[-+?:] |&& |([*/]) )")
 
 
 class PrintedNest(NamedTuple):
@@ -109,6 +111,7 @@ def printed(nest: Nest, tiling: NestTiling, labels: dict[Value, str], work: floa
         ["char *const *at = (char *const *)data->a;", *given, call if optional else f"run{call}"],
     )
     text = "".join(f"{line}\n" for line in _lines([*functions, "", entry], ""))
+    text = re.sub(r"}\n *else {", "} else {", text)
     return PrintedNest(text, variables, offset)
 
 
@@ -223,7 +226,8 @@ class _TileLoop:
             is_shared = any(not tiling.arrays[x.access.tensor].is_own for x in stage.writes)
             is_before = last < 0 and tiling.dimensions
             place = each_tile if not is_before else each_task if is_shared else each_thread
-            place += loops
+            names = ", ".join(self._pointers[x.access.tensor] for x in stage.writes)
+            place += [f"/* This writes {names}. */"] * (len(tiling.stages) > 1) + loops
         if tiling.dimensions:
             tiles = prod(counts)
             bits = min(round(work).bit_length(), 30)
@@ -317,21 +321,24 @@ def _lines(nodes: Iterable[Node], margin: str) -> Iterator[str]:
 
 
 def _wrapped(line: str, margin: str) -> list[str]:
-    """Breaks a line before an operator or after a comma, but not inside a subscript."""
-    depth, pieces = 0, []
-    for at, character in enumerate(line):
-        depth += (character == "[") - (character == "]")
-        is_break = line[at - 1] in ",=" or line[at + 1 : at + 3] in (
-            "+ ",
-            "- ",
-            "* ",
-            "/ ",
-            "? ",
-            "&&",
-        )
-        pieces.append("\0" if character == " " and (depth or not is_break) else character)
-    lines = textwrap.wrap(
-        "".join(pieces), WIDTH, initial_indent=margin, subsequent_indent=margin + INDENT,
-        break_long_words=False, break_on_hyphens=False,
-    )  # fmt: skip
-    return [x.replace("\0", " ") for x in lines] or [""]
+    """Fills lines with the largest pieces that fit."""
+    first, *others = (
+        _pieces(line, WIDTH - len(margin + INDENT)) if len(margin + line) > WIDTH else [line]
+    )
+    lines = [margin * bool(first) + first]
+    for piece in others:
+        if len(lines[-1]) + len(piece) < WIDTH:
+            lines[-1] += f" {piece}"
+        else:
+            lines.append(margin + INDENT + piece)
+    return lines
+
+
+def _pieces(text: str, room: int) -> list[str]:
+    """Splits text at its loosest joints: those in the fewest brackets, and a sum's first."""
+    depths = list(accumulate((x in "([") - (x in ")]") for x in text))
+    joints = {x.start(): (depths[x.start()], bool(x[1])) for x in _JOINT.finditer(text)}
+    if len(text) <= room or not joints:
+        return [text]
+    ends = [-1, *(at for at, rank in joints.items() if rank == min(joints.values())), len(text)]
+    return [y for start, end in pairwise(ends) for y in _pieces(text[start + 1 : end], room)]
