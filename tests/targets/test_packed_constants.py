@@ -76,3 +76,20 @@ def test_padded_layers_with_an_epilogue(batch, side, c, m, dtype):
     kernel = es.compile(text, sizes, dtype=dtype, constants={"w": w, "b": b}, shapes={"x": x.shape})
     for image in (x, x[::-1].copy()):
         assert np.array_equal(kernel(x=image), es.conv(image, w, bias=b, padding=1))
+
+
+@pytest.mark.parametrize(
+    ("reduction", "reference"),
+    [("max", np.maximum), pytest.param("logsumexp", np.logaddexp, marks=pytest.mark.slow)],
+)
+def test_a_constant_in_a_semiring_is_kept(reduction, reference):
+    rng = np.random.default_rng(5)
+    w = rng.standard_normal((450, 130))
+    w[7, 9] = np.nan
+    program = f"y[n,j] = {reduction}(x[n,i] + w[i,j])"
+    kernel = es.compile(program, {"n": 40, "i": 450, "j": 130}, constants={"w": w})
+    assert "once for all calls" in str(kernel.explain())
+    for x in rng.standard_normal((2, 40, 450)):
+        with np.errstate(invalid="ignore"):
+            expected = reference.reduce(x[:, :, None] + w, axis=1)
+        np.testing.assert_allclose(kernel(x=x), expected)

@@ -61,7 +61,7 @@ class Launch:
         if isinstance(own, Fused) or not self.is_product:
             return (*own.reads, *own.outputs)
         if not own.terms:
-            return (own.reads[0], own.reads[-1], own.output)
+            return (own.reads[0], own.reads[-1], own.output, *self.prepared)
         return (own.factors[0], own.factors[-1], own.output, *own.extras, *self.prepared)
 
     @property
