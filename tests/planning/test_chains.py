@@ -4,6 +4,7 @@ import random
 import tracemalloc
 
 import numpy as np
+import opt_einsum
 import pytest
 from exports import Export
 from plans import plan_for
@@ -13,7 +14,7 @@ from einsmith.bench.chains import chains
 from einsmith.frontends.formula import make_formula
 from einsmith.frontends.problem import make_problem
 from einsmith.ir.evaluate import evaluate
-from einsmith.planning import slicing
+from einsmith.planning import slicing, tuned
 from einsmith.planning.buffers import bytes_of
 from einsmith.planning.chains import search, tiles
 from einsmith.planning.order import Strategy
@@ -21,6 +22,8 @@ from einsmith.planning.plan import Buffer, Loop, nodes_in
 from einsmith.planning.target import Policy
 from einsmith.runtime import plan_cache
 from einsmith.runtime.cpu.executor import host_executor
+from einsmith.targets.cpu.choices import CpuProductChoice
+from einsmith.tuning.harness import TimingHarness
 
 
 def parallel_loops(plan):
@@ -148,3 +151,42 @@ def test_a_short_chain_is_not_searched(monkeypatch):
     monkeypatch.setattr(search.ChainPlanner, "_finalists", None)
     plan = plan_for(make_problem("ij,jk,kl->il", dict.fromkeys("ijkl", 100)), "float64")
     assert len(plan.launches) == 2
+
+
+def test_a_chain_that_is_near_its_floor_is_not_searched(monkeypatch):
+    monkeypatch.setattr(search.ChainPlanner, "_finalists", None)
+    assert plan_for(make_problem("ij,jk,kl->il", dict.fromkeys("ijkl", 256)), "float64").launches
+
+
+def test_opt_einsum_never_waits_for_a_search(monkeypatch):
+    monkeypatch.setattr(search, "ChainPlanner", None)
+    x, d = np.ones((20_000, 6, 6)), np.ones((8, 6))
+    assert (opt_einsum.contract("eij,ai,bj->eab", x, d, d, backend="einsmith") == 36).all()
+
+
+def test_tiles_get_no_credit_for_an_operand_that_is_read_once():
+    sizes = {"c": 4, "f": 66, "d": 3, "b": 25, "g": 2, "e": 21, "a": 123}
+    plan = plan_for(make_problem("c,fdb,ged,gbafe->gacb", sizes), "float64", threads=1)
+    assert not parallel_loops(plan)
+
+
+def test_a_tiled_plan_is_tuned_and_profiled(monkeypatch, tmp_path):
+    """A tile is a tiny share of the call, and is tuned for all its turns. One challenger wins."""
+    calls = {}
+
+    def seconds(self, call, repeats):
+        return 1e-3 if calls.setdefault(call, len(calls)) == 1 else 2e-3
+
+    monkeypatch.setattr(TimingHarness, "seconds", seconds)
+    monkeypatch.setattr(tuned, "store_folder", lambda: tmp_path)
+    monkeypatch.setattr(CpuProductChoice, "neighbours", lambda *_: [{"flips_prefetch": True}])
+    kernel = es.compile("ni,nj,nk,kl->ijl", dict(n=100_000, i=16, j=16, k=16, l=16))
+    steps = kernel.tune(600).data["steps"]
+    assert "tile_" in steps[-1]["statement"]
+    assert all(trial["correct"] for step in steps for trial in step["trials"])
+    assert kernel.explain().data["tuned_steps"] == 1
+    x = np.ones((100_000, 16))
+    with es.profile() as profile:
+        assert (kernel(x, x, x, x[:16]) == 1_600_000).all()
+    assert "ni,nj,nk,kl->ijl" in str(profile)
+    plan_cache.clear()

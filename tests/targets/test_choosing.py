@@ -62,7 +62,8 @@ def test_scratch_memory_keeps_its_bound(dtype, l2_bytes, monkeypatch):
     from dataclasses import replace
 
     monkeypatch.setattr(targets, "this_machine", lambda: replace(this_machine(), l2_bytes=l2_bytes))
-    for case in (case for name in SUITES for case in suite(name, 0)[:48]):
+    programs = ("stencils", "elements", "pairs", "attention")  # Their loop nests have no tables.
+    for case in (x for name in SUITES if name not in programs for x in suite(name, 0)[:48]):
         for schedule in schedules(case.problem, dtype, threads=1):
             native.load_kernels([schedule.key])
             tables = native.AddressTables(schedule)

@@ -11,7 +11,7 @@ from einsmith.frontends.index_ranges import allowed_everywhere
 from einsmith.frontends.presets import AnyProblem
 from einsmith.ir.dtypes import Array, DType, convert, summed_in
 from einsmith.ir.layouts import Layout
-from einsmith.planning.plan import Plan
+from einsmith.planning.plan import Plan, steps_in, tile_threads
 from einsmith.planning.planner import make_plan
 from einsmith.planning.target import Policy
 from einsmith.runtime.cpu import native
@@ -41,6 +41,7 @@ class TimingHarness:
         count = sum(prod(self._layouts[name].shape) for name in names)
         check_memory(count * dtype.itemsize, "the data to tune with")
         self.arrays = {name: _flat(layout) for name, layout in self._layouts.items()}
+        self.turns: dict[str, float] = {}  # One thread runs each step of a loop so many times.
         self._expected: dict[str, Array] = {}
         self._tolerance = tolerance_for(problem, dtype, policy.precision)
         for name in self._layouts.keys() - set(self._outputs):
@@ -51,6 +52,8 @@ class TimingHarness:
         return self.call_of(make_plan(self._workload, self._layouts, this_cpu(), self._policy))
 
     def call_of(self, plan: Plan) -> PlanCall:
+        threads = tile_threads(plan.root)
+        self.turns = {str(x.statement): n / threads.get(x, 1) for x, n in steps_in(plan.root)}
         return partial(CpuExecutor(plan).run, *map(self.arrays.__getitem__, plan.arguments))
 
     def _send(self, name: str) -> None:

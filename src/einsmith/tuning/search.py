@@ -45,7 +45,10 @@ class TuningSearch:
 
     def run(self, deadline: float) -> None:
         """Each step gets its share of the time that is left, and is stored when that ends."""
-        predicted = {key: choice.seconds() for key, (_, choice) in self._choices.items()}
+        predicted = {
+            key: choice.seconds() * self._harness.turns.get(step, 1)
+            for key, (step, choice) in self._choices.items()
+        }
         least = _LEAST_SHARE * sum(predicted.values())
         waiting = sorted(
             (key for key in predicted if predicted[key] >= least), key=predicted.__getitem__

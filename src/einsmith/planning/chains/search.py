@@ -30,7 +30,8 @@ _SMALL_STEP = 30  # A step with this many times less work than the largest is le
 _EXPOSED_SHARE = 0.5  # Arithmetic hides the rest of the traffic.
 _SPARED_SHARE = 0.7  # Tiles may spare so much of it, which should not count against an order.
 _FREE_BYTES = 16 << 20  # Past this, another order may need no larger intermediate than the given.
-_WORTH_OF_MEMORY = 1.03  # Tiles may be so much slower, since they need no intermediates.
+_WORTH_OF_MEMORY = 1.08  # A choice with no intermediate past that may be so much slower.
+_LEAST_GAIN = 1.03  # Without tiles, a smaller gain over the given chain is the models' error.
 
 
 class _Chain(NamedTuple):
@@ -61,9 +62,7 @@ class ChainPlanner:
         """`may_reorder` says that the statements are the pairs of one product."""
         if not (effort := self._effort()):
             return arrange([*self._statements])
-        # The two models err in different ways, so their sum chooses better than either.
-        finalists = self._finalists(effort, may_reorder)
-        choice = min(finalists, key=lambda choice: choice.cycles + self._exact_cycles(choice))
+        choice = min(self._finalists(effort, may_reorder), key=self._judged)
         self._tensors.layouts.update(choice.layouts)
         nodes = [arrange([*choice.chain.early])]
         for _, group in groupby(choice.runs, key=lambda run: run.tiling and run.members):
@@ -109,10 +108,14 @@ class ChainPlanner:
         ranked = sorted(tiled + untiled, key=lambda choice: choice.cycles)
         as_given = self._laid_out(given._replace(temporaries=set()), given.tiler.untiled())
         best = ranked[: min(1 + effort // 6, _MOST_JUDGED)]
-        if tiled and not any(run.tiling for choice in best for run in choice.runs):
-            best.append(min(tiled, key=lambda choice: choice.cycles))
+        lean = min(tiled, key=lambda x: (self._is_large(x), x.cycles), default=None)
+        if lean and not any(lean is choice for choice in best):
+            best.append(lean)
         room = max(self._largest_bytes(as_given), _FREE_BYTES)
         return [as_given, *(choice for choice in best if self._largest_bytes(choice) <= room)]
+
+    def _is_large(self, choice: _Choice) -> bool:
+        return self._largest_bytes(choice) > _FREE_BYTES
 
     def _largest_bytes(self, choice: _Choice) -> int:
         """Returns the size of the largest intermediate that goes to memory."""
@@ -194,6 +197,12 @@ class ChainPlanner:
         nesting = list(dict.fromkeys([*map(axes.index, indices), *usual.fastest_first]))
         return {output.tensor: Layout.nested(usual.shape, usual.dtype, nesting)} if indices else {}
 
+    def _judged(self, choice: _Choice) -> float:
+        """The two models err in different ways, so their sum chooses better than either."""
+        is_safe = not choice.chain.temporaries or any(run.tiling for run in choice.runs)
+        cycles = (choice.cycles + self._exact_cycles(choice)) * (1 if is_safe else _LEAST_GAIN)
+        return cycles * (_WORTH_OF_MEMORY if self._is_large(choice) else 1)
+
     def _exact_cycles(self, choice: _Choice) -> float:
         """Prices whole statements, less the traffic of the intermediates that stay in tiles.
 
@@ -207,7 +216,6 @@ class ChainPlanner:
                 names = {x.tensor for x in (*statement.reads, statement.output)}
                 size = sum([layouts[name].bytes for name in names if name in run.tiling.own])
                 cycles -= _EXPOSED_SHARE * self._model.memory_cycles(size, inf, size)
-                cycles /= _WORTH_OF_MEMORY
             total += cycles
         return total
 
