@@ -180,7 +180,7 @@ def test_a_tiled_plan_is_tuned_and_profiled(monkeypatch, tmp_path):
     monkeypatch.setattr(TimingHarness, "seconds", seconds)
     monkeypatch.setattr(tuned, "store_folder", lambda: tmp_path)
     monkeypatch.setattr(CpuProductChoice, "neighbours", lambda *_: [{"flips_prefetch": True}])
-    kernel = es.compile("ni,nj,nk,kl->ijl", dict(n=100_000, i=16, j=16, k=16, l=16))
+    kernel = es.compile("ni,nj,nk,kl->ijl", {"n": 100_000, "i": 16, "j": 16, "k": 16, "l": 16})
     steps = kernel.tune(600).data["steps"]
     assert "tile_" in steps[-1]["statement"]
     assert all(trial["correct"] for step in steps for trial in step["trials"])

@@ -1,4 +1,7 @@
-"""A problem has one plan, which runs, is explained and is exported."""
+"""A problem has one plan, which runs, is explained and is exported.
+
+An export may take a shorter loop nest instead, which `library_kernels` turns off.
+"""
 
 import json
 import re
@@ -44,7 +47,7 @@ def steps_of(data):
 
 
 @pytest.mark.parametrize(("text", "sizes"), CASES)
-def test_every_entry_gives_the_same_plan(text, sizes, set_threads, tmp_path):
+def test_every_entry_gives_the_same_plan(text, sizes, set_threads, tmp_path, library_kernels):
     set_threads(2)
     extents = {x: int(n) for x, n in (size.split("=") for size in sizes.split())}
     es.einsum(
@@ -67,7 +70,7 @@ def test_every_entry_gives_the_same_plan(text, sizes, set_threads, tmp_path):
 
 @pytest.mark.parametrize("which", ["forward", "input-grad", "filter-grad"])
 @pytest.mark.parametrize("target", ["cpu", "cuda:sm_80"])
-def test_a_convolution_exports_the_steps_that_it_explains(which, target):
+def test_a_convolution_exports_the_steps_that_it_explains(which, target, library_kernels):
     sizes = {"n": 4, "c": 48, "m": 40, "h": 9, "w": 9, "r": 3, "s": 3, "stride": 2, "pad": 1}
     problem, policy = read_problem("conv", sizes, which), Policy(fixes_shape=True)
     plan = plan_for(problem, FLOAT, target, policy)
