@@ -77,12 +77,11 @@ class KernelKey:
     extra_dtypes: tuple[DType, ...] = ()
     fusion: FusedStructure | None = None
     microkernel: Microkernel | None = None  # None is the instruction set's own.
+    loops: str = ""  # A nest's generated code follows its family's file.
 
     @property
     def flags(self) -> tuple[str, ...]:
         return self.isa.flags + (self.microkernel.flags if self.microkernel else ())
-
-    loops: str = ""  # A nest's generated code follows its family's file.
 
 
 def kernel_source(key: KernelKey, emulates: bool = False) -> str:
