@@ -14,7 +14,7 @@ from einsmith.frontends.writing import FreshNames
 from einsmith.ir.evaluate import evaluate
 from einsmith.planning.buffers import bytes_of
 from einsmith.planning.cascades import regions, search
-from einsmith.planning.plan import Buffer, Loop, When, nodes_in
+from einsmith.planning.plan import Buffer, Loop, When, nodes_in, steps_in
 from einsmith.planning.planner import make_plan
 from einsmith.planning.target import ALWAYS_KERNELS
 from einsmith.runtime import plan_cache, targets
@@ -218,6 +218,48 @@ def test_long_attention_holds_no_square_matrix(is_gradient):
     plan = make_plan(workload_of(text, "float32", sizes, outputs), {}, this_cpu(2), ALWAYS_KERNELS)
     buffers = [x for x in nodes_in(plan.root) if isinstance(x, Buffer)]
     assert sum(bytes_of(x, plan.layouts) for x in buffers) < (28 if is_gradient else 1) << 20
+
+
+DISTANCES = "r[i,j] = sum((x[i,d] - x[j,d]) ** 2)\n"
+OVER_PAIRS = {
+    "kernel matrix": (f"{DISTANCES}y[i,c] = sum(exp(-r[i,j]) * w[j,c])", True),
+    "no maximum": (
+        "e[i,j] = exp(sum(q[i,d] * k[j,d]) / 99)\ny[i,c] = sum(e[i,j] * v[j,c]) / sum(e[i,j])",
+        True,
+    ),
+    "dynamic forces": (
+        f"{DISTANCES}y[i,d] = sum(where(i != j, (x[j,d] - x[i,d]) * r[i,j] ** -1.5, 0))",
+        False,
+    ),
+    "rows and columns": (
+        """s[i,j] = sum(q[i,d] * k[j,d])
+        y[] = sum[i](logsumexp[j](s[i,j])) + sum[j](logsumexp[i](s[i,j]))""",
+        True,
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    "name", [x if x == "kernel matrix" else pytest.param(x, marks=slow) for x in OVER_PAIRS]
+)
+def test_sums_over_pairs_hold_no_square_matrix(name):
+    (text, fixes_shape), sizes = OVER_PAIRS[name], {"i": 16384, "j": 16384, "d": 16, "c": 16}
+    policy = ALWAYS_KERNELS._replace(fixes_shape=fixes_shape)
+    plan = make_plan(workload_of(text, "float32", sizes), {}, this_cpu(2), policy)
+    buffers = [x for x in nodes_in(plan.root) if isinstance(x, Buffer)]
+    assert sum(bytes_of(x, plan.layouts) for x in buffers) < 32 << 20
+    assert sum(repeats for _, repeats in steps_in(plan.root)) < 200_000
+
+
+@slow
+@pytest.mark.parametrize("name", OVER_PAIRS)
+def test_sums_over_pairs_agree_with_the_evaluator(name, small_tiles, monkeypatch):
+    monkeypatch.setattr(regions, "_VAST_BYTES", 0)
+    monkeypatch.setattr(regions, "_VAST_RATIO", 0)
+    text, fixes_shape = OVER_PAIRS[name]
+    workload = workload_of(text, sizes=SIZES | {"i": 37})
+    kernel = es.compile(text, workload.sizes, dynamic=not fixes_shape)
+    check(kernel, workload, inputs_of(workload, float))
 
 
 @slow

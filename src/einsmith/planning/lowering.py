@@ -122,7 +122,8 @@ def lower(workload: Workload, given: Layouts, options: LoweringOptions = PLAINLY
         from einsmith.planning.nests import NestSearch
 
         best = NestSearch(tensors, options.nests_for, by_library, cost).best
-    if options.cascades_for and any(x.is_general for x in statements):
+    may_cascade = any(x.is_general for x in statements) or (options.nests_for and statements[1:])
+    if options.cascades_for and may_cascade:
         from einsmith.planning.cascades.search import CascadeSearch
 
         may_guard = options.scatters is not Scatters.EXACT

@@ -88,7 +88,9 @@ def best_lowering(workload: Workload, layouts: Layouts, target: Target, policy: 
 
         cost = partial(fast.fast_cycles_of, target=target)
     options = LoweringOptions(cost, policy.strategy, has_fixed_sizes=traits.has_fixed_sizes)
-    is_compiled = policy.fixes_shape or not traits.has_fixed_sizes
+    # A general statement is compiled for each shape anyway, so its neighbours may join its nest.
+    is_general = any(x.is_general for x in workload.program.statements)
+    is_compiled = policy.fixes_shape or not traits.has_fixed_sizes or is_general
     if traits.generates_nests and is_compiled and workload.caption is None:
         options = options._replace(nests_for=target)
     lowered = lower(workload, layouts, options._replace(cascades_for=_if_it_tiles(target)))

@@ -7,13 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from einsmith.ir import Access, Affine, Constant, Fused, Sizes, Statement, Term
+from einsmith.ir import Access, Affine, Constant, Fused, Sizes, Statement
 from einsmith.ir.layouts import Layout
 from einsmith.ir.sizes import Size
 from einsmith.ir.statements import REDUCTIONS
 from einsmith.planning.cascades.masks import TileMask
-from einsmith.planning.cascades.regions import Region, accesses_of
+from einsmith.planning.cascades.regions import Region, accesses_of, space_of
 from einsmith.planning.cascades.repairs import OnePass
+from einsmith.planning.groups import is_plain
 from einsmith.planning.loops import LoopBuilder, Tile, tile_of
 from einsmith.planning.nests import nest_of
 from einsmith.planning.plan import NOTHING, Deferred, PlanNode, When, in_order
@@ -68,18 +69,22 @@ class _Builder:
         loop = self._loops.parallel if self._cascade.is_parallel else self._loops.in_order
         return loop(apart, self._in_one_pass if self._cascade.one_pass else self._on_whole_rows)
 
-    def _with_copies(self, product: Statement) -> Statement:
+    def _with_copies(self, statement: Statement) -> Statement:
         """An operand that every column reads is copied, to lie along the vectors."""
         innermost, columns = self._cascade.innermost, set(self._region.columns)
         written = {x.output.tensor for x in self._region.statements}
-        factors = list(product.factors)
-        for at, factor in enumerate(factors if innermost in product.output.indices else ()):
-            is_shared = columns.isdisjoint(factor.indices) and factor.tensor not in written
-            if is_shared and innermost in factor.indices:
-                factors[at] = self._tensors.temporary(factor.indices, factor, "rows")
-                self._copies.append(Statement(factors[at], (), factor))
-                self._own.add(factors[at].tensor)
-        return replace(product, terms=(Term(tuple(factors)),)) if factors else product
+        operands = statement.factors
+        if not operands and not columns.isdisjoint(space_of(statement)):
+            rows = set(self._region.rows)
+            operands = tuple(x for x in statement.extras if is_plain(x) and set(x.indices) - rows)
+        copies = {}
+        for read in dict.fromkeys(operands if innermost in statement.output.indices else ()):
+            is_shared = columns.isdisjoint(read.indices) and read.tensor not in written
+            if is_shared and innermost in read.indices:
+                copies[read] = copy = self._tensors.temporary(read.indices, read, "rows")
+                self._copies.append(Statement(copy, (), read))
+                self._own.add(copy.tensor)
+        return map_accesses(statement, lambda x: copies.get(x, x))
 
     def _lay_out(self, statements: list[Statement]) -> None:
         layouts, innermost = self._tensors.layouts, self._cascade.innermost

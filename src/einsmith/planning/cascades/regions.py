@@ -18,6 +18,7 @@ from einsmith.planning.rewriting import map_accesses, substituted, tightened, wi
 from einsmith.planning.temporaries import Tensors
 
 _LEAST_BYTES = 128 << 10  # A smaller intermediate stays in cache as it is.
+_VAST_BYTES, _VAST_RATIO = 16 << 20, 4  # The ratio is to the size of all the arguments.
 
 
 class Region(NamedTuple):
@@ -46,17 +47,26 @@ def regions_in(
     """Yields regions, the largest first, each with what runs before it and after it.
 
     Products alone are left to the tiling of chains, so a general statement must be next to the
-    intermediate that is reduced.
+    intermediate that is reduced. A vast one need only be next to a matrix product and other work.
     """
     statements = _aligned(_needed(statements, kept), kept)
     writers = {x.output.tensor: x for x in reversed(statements) if x.output.tensor not in kept}
+    given = {x.tensor: x for y in statements for x in accesses_of(y) if x.tensor in kept}
+    vast = max(_VAST_BYTES, _VAST_RATIO * sum(map(tensors.bytes_of, given.values())))
+    unchained = {x.tensor for y in statements if not _is_matrix_product(y) for x in accesses_of(y)}
     anchors = {
         writer.output: None
         for statement in statements
         for read in statement.reads
         if (writer := writers.get(read.tensor)) and reduced_in(statement)
         if is_plain(writer.output) and tensors.bytes_of(read) >= _LEAST_BYTES
-        if statement.is_general or writer.is_general
+        if statement.is_general
+        or writer.is_general
+        or (
+            _is_matrix_product(statement)
+            and read.tensor in unchained
+            and tensors.bytes_of(read) > vast
+        )
     }
     tried: set[int] = set()
     for anchor in sorted(anchors, key=lambda x: -tensors.bytes_of(x)):
@@ -91,6 +101,13 @@ def without_terms(statement: Statement) -> Statement:
         return statement
     value = _product(statement.factors)
     return replace(statement, terms=(), epilogue=value, reduced=reduced_in(statement))
+
+
+def _is_matrix_product(statement: Statement) -> bool:
+    if len(statement.factors) != 2 or not all(map(is_plain, statement.factors)):
+        return False
+    a, b = (set(x.indices) for x in statement.factors)
+    return bool(a - b and b - a and (a & b).difference(statement.kept))
 
 
 def _product(factors: Sequence[Expression]) -> Expression:
@@ -265,10 +282,10 @@ class _Graph:
                 elif any(uses) or name not in own or any(index in x.indices for x in reads[name]):
                     rows.remove(index)
         summed.intersection_update(rows)
-        if len(summed) == 1 and len(rows) == len(anchor.indices) > 1:
-            rows.remove(
-                summed.pop()
-            )  # It is the column of reductions that do not depend on others.
+        if summed and len(rows) == len(anchor.indices) > 1:
+            # This becomes the column of reductions that do not depend on others.
+            rows.remove(column := max(summed, key=rows.index))
+            summed.remove(column)
         return Region(statements, own, anchor, tuple(rows), frozenset(summed))
 
 
