@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
 from math import inf, prod
 from typing import NamedTuple
@@ -78,6 +79,19 @@ def in_part(access: Access, parts: str, part: Affine) -> Access:
     )
 
 
+def is_gemm(statement: Statement, tensors: Tensors, target: Target) -> bool:
+    factors, kept = statement.factors, set(statement.kept)
+    if target.traits.has_semirings and (found := product_in(statement)):
+        factors, kept = found[1], set(statement.output.indices)
+    if len(factors) != 2 or len(statement.terms) > 1:
+        return False
+    a, b = (set(x.indices) for x in factors)
+    groups = kept & (a - b), kept & (b - a), (a & b) - kept
+    extents = [prod(int(tensors.sizes[x]) for x in group) for group in groups]
+    smallest = min(int(tensors.bytes_of(x)) for x in factors)
+    return min(extents) >= _GEMM_EXTENT and smallest > _SMALL_OPERATOR_BYTES
+
+
 class NestSearch:
     """`library` lowers a program whose given tensors it is told, and `cost` prices statements."""
 
@@ -92,18 +106,17 @@ class NestSearch:
 
     def best(self, program: Program, given: set[str]) -> Statements:
         plain = self._library(program, set(given))
-        if len(program.statements) > _LONGEST_PROGRAM or all(
-            map(self._is_gemm, program.statements)
-        ):
+        suits_gemm = partial(is_gemm, tensors=self._tensors, target=self._target)
+        if len(program.statements) > _LONGEST_PROGRAM or all(map(suits_gemm, program.statements)):
             return plain
         prepared = [y for x in program.statements for y in self._prepared(x)]
         widened = with_wide_sums(prepared, self._tensors, given, _is_one_pass)
         self._statements = list(self._with_zeros(widened, set(given)))
         self._given, self._outputs = given, {*given, *program.outputs}
         chosen, start = [], 0
-        for is_gemm, run in groupby(self._statements, self._is_gemm):
+        for is_product, run in groupby(self._statements, suits_gemm):
             end = start + len(list(run))
-            chosen += (self._by_library if is_gemm else self._best)(start, end).statements
+            chosen += (self._by_library if is_product else self._best)(start, end).statements
             start = end
         if not any(isinstance(x, Nest) for x in chosen):
             return plain
@@ -177,18 +190,6 @@ class NestSearch:
             yield Statement(result, (Term((current, factor)),))
             current = result
         yield replace(statement, terms=(Term((current, *factors)),))
-
-    def _is_gemm(self, statement: Statement) -> bool:
-        factors, kept = statement.factors, set(statement.kept)
-        if self._target.traits.has_semirings and (found := product_in(statement)):
-            factors, kept = found[1], set(statement.output.indices)
-        if len(factors) != 2 or len(statement.terms) > 1:
-            return False
-        a, b = (set(x.indices) for x in factors)
-        groups = kept & (a - b), kept & (b - a), (a & b) - kept
-        extents = [prod(int(self._tensors.sizes[x]) for x in group) for group in groups]
-        smallest = min(int(self._tensors.bytes_of(x)) for x in factors)
-        return min(extents) >= _GEMM_EXTENT and smallest > _SMALL_OPERATOR_BYTES
 
     def _needed_after(self, end: int) -> set[str]:
         later = self._statements[end:]

@@ -235,7 +235,8 @@ class _Planner:
 
     def _as_one_nest(self, statements: Statements) -> PlanNode:
         nest = Nest((), (), tuple(x for x in statements if isinstance(x, Statement)))
-        if self._target.loop_nest(nest, self._sizes, self._layouts):
+        is_whole = 0 < len(nest.statements) == len(statements)
+        if is_whole and self._target.loop_nest(nest, self._sizes, self._layouts):
             return self._scheduled_nest(nest)
         return in_order(map(self._with_tap_loops, statements))
 

@@ -14,6 +14,7 @@ from einsmith.planning.cascades.regions import Region, accesses_of, regions_in
 from einsmith.planning.cascades.repairs import in_one_pass
 from einsmith.planning.groups import is_plain
 from einsmith.planning.loops import LoopBuilder, parallel_cycles
+from einsmith.planning.nests import is_gemm
 from einsmith.planning.plan import Buffer, Launch, Loop, in_order, nodes_in, steps_in
 from einsmith.planning.precision import with_wide_sums
 from einsmith.planning.target import Target
@@ -68,9 +69,14 @@ class CascadeSearch:
                 Cascade((), (), tuple(region.statements), loop.declared, loop, cycles),
                 *self._part(after, given | _written([*before, *region.statements]), kept, []),
             ]
-            if tensors.bytes_of(region.anchor) > _MOST_OWN_BYTES / 4:
+            is_large = tensors.bytes_of(region.anchor) > _MOST_OWN_BYTES / 4
+            if is_large and any(is_gemm(x, tensors, self._target) for x in region.statements):
                 return fused
-            return min(fused, self._plainly(program, given), key=self._cost)
+            plain = self._plainly(program, given)
+            held = (x for y in plain for x in y.outputs if x.tensor not in kept)
+            if any(tensors.bytes_of(x) > _MOST_OWN_BYTES / 4 for x in held):
+                return fused
+            return min(fused, plain, key=self._cost)
         return self._plainly(program, given)
 
     def _part(
