@@ -150,6 +150,7 @@ def test_many_reads_and_any_names():
         ("y[i] = x[a[i-1]]", "i-1 leaves it", 9),
         ("y[a[i]] = x[i]", "only += can scatter", 0),
         ("y[i] = 0 < (0 < x[i]) < 1", "cannot hold another", 14),
+        ("y[i] = mean(x[i,k])", "no function 'mean'", 7),
         ("y[i] = tan(x[i])", "no function 'tan'", 7),
         ("y[i] = max(x[i], 1, 2)", "takes 1 or 2 argument(s), not 3", 7),
         ("y[i+1] = x[i]", "only += can scatter", 0),

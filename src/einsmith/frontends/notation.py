@@ -22,7 +22,7 @@ from einsmith.frontends.syntax import (
     nodes_in,
 )
 from einsmith.ir import Affine
-from einsmith.ir.expressions import COMPARISONS
+from einsmith.ir.expressions import ARITY, COMPARISONS, OPERATORS
 from einsmith.ir.statements import REDUCTIONS
 
 MAX_CHARACTERS = 200_000
@@ -32,6 +32,7 @@ MAX_OPERATORS = 200  # This limit is for one statement.
 _NAME = r"[^\W\d]\w*"
 _NUMBER = r"(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?j?(?!\w)"
 _OPERATOR = r"\*\*|[-+*/%&|]|[<>=!]=|[<>]|(?<!\w)(?:and|or)(?![\w[])"
+_FUNCTIONS = [name for name in {**REDUCTIONS, **ARITY} if name not in OPERATORS]
 _WORDS = {"&": "and", "|": "or"}
 _LEVELS = (("or",), ("and",), COMPARISONS, ("+", "-"), ("*", "/", "%"))  # The loosest comes first.
 
@@ -106,13 +107,16 @@ def _moved(node: Any, by: int) -> Any:
 
 
 def _check_names(text: str, target: Element, value: NotationNode) -> None:
-    """A name with no brackets must be an index of its statement."""
+    """A name with no brackets must be an index of its statement, and a function must exist."""
     nodes = list(nodes_in(value))
     known = {index for x in (*elements_in(target), *elements_in(value)) for index in x.places}
     known |= {index for x in nodes if isinstance(x, FunctionCall) for index in x.over or ()}
     for node in nodes:
         if isinstance(node, IndexName) and node.name not in known:
             raise error_at(text, node.at + len(node.name), "expected '[' after a tensor's name")
+        if isinstance(node, FunctionCall) and node.function not in (*_FUNCTIONS, *OPERATORS, "%"):
+            problem = f"there is no function {node.function!r}; there are: {', '.join(_FUNCTIONS)}"
+            raise error_at(text, node.at, problem)
 
 
 def _resolved(

@@ -23,11 +23,9 @@ from einsmith.frontends.translation import translate
 from einsmith.frontends.workload import Workload
 from einsmith.ir import Program, Sizes
 from einsmith.ir.dtypes import INT64, DType, name_of, summed_in
-from einsmith.ir.expressions import ARITY, COMPLEX_FUNCTIONS, OPERATORS, WHOLE_EXPONENTS
+from einsmith.ir.expressions import ARITY, COMPLEX_FUNCTIONS, WHOLE_EXPONENTS
 from einsmith.ir.layouts import Shape
-from einsmith.ir.statements import REDUCTIONS
 
-_FUNCTIONS = ", ".join(name for name in {**REDUCTIONS, **ARITY} if name not in OPERATORS)
 _LARGEST_DIVISOR = 1_000_000  # Single precision adds two remainders exactly.
 
 
@@ -275,9 +273,7 @@ def _check_assignment(notation: Notation, assignment: Assignment, dtype: DType) 
                 fail(node.at, f"% takes a whole number from 1 to {_LARGEST_DIVISOR:,} on its right")
         elif isinstance(node, FunctionCall) and node.over is None:
             name, count = node.function, len(node.arguments)
-            if (arity := ARITY.get(name, 1 if name in REDUCTIONS else None)) is None:
-                fail(node.at, f"there is no function {name!r}; there are: {_FUNCTIONS}")
-            if arity != count:
+            if (arity := ARITY.get(name, 1)) != count:
                 wanted = "1 or 2" if name in ("min", "max") else arity
                 fail(node.at, f"{name} takes {wanted} argument(s), not {count}")
 
