@@ -41,7 +41,11 @@ class _Einsum(HostContraction):
         arguments, out, options = details
         if options.get("order") in ("A", "a", b"A", b"a"):
             raise ValueError("the corners do not show whether the arrays are contiguous")
+        if (dtype := options.get("dtype")) is not None and self.common_type(arrays) != dtype:
+            raise ValueError("the sums are to be in another type, which `out` would hide")
         if out is not None:
+            if 0 in out.strides:
+                raise ValueError("NumPy adds up the elements that share a place")
             if out.shape != self.equation(details, arrays).output_shape:
                 raise ValueError("NumPy may broadcast into out")
             shape = self.equation(details, corners).output_shape
