@@ -103,6 +103,16 @@ def test_what_we_cannot_match_stays(arguments):
     assert not check(np.einsum, *arguments).taken
 
 
+def test_an_out_does_not_hide_the_type_of_the_sums():
+    x = np.array([1e8, 1, -1e8], "f4")
+    with taking_all():
+        out = np.zeros((), "f4")
+        assert np.einsum("i,i", x, np.ones_like(x), dtype="f8", casting="same_kind", out=out) == 1
+        out = np.zeros((3, 3))
+        np.einsum("ij,jk", 1.5 * ONES, ONES, dtype="i8", casting="unsafe", out=out)
+    assert np.array_equal(out, 3 * ONES)
+
+
 @pytest.mark.parametrize(
     "call",
     [
@@ -232,7 +242,7 @@ def test_a_host_that_loads_inside_the_block():
     [
         ("", ["job.py"]),
         ("sys.exit(7)", ["-m", "job"]),
-        ("sys.exit('no luck')", ["job.py"]),
+        ("sys.exit('no luck')", ["--", "job.py"]),
         ("1 / 0", ["job.py"]),
         ("(", ["job.py"]),
     ],

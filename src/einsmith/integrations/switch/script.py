@@ -19,10 +19,14 @@ _BAD_INPUT = 2
 
 def run_script(arguments: Sequence[str]) -> None:
     """The switch stays on until Python exits, for the script's threads and exit handlers."""
+    if arguments[0] == "--" and arguments[1:]:
+        arguments = arguments[1:]
     target, *rest = arguments
     is_module = target == "-m"
     if not (rest if is_module else os.path.exists(target)):
         problem = "-m needs a module's name" if is_module else f"there is no script {target!r}"
+        if not is_module and target.startswith("-"):
+            problem += "; give Python's options as `python OPTIONS -m einsmith accelerate SCRIPT`"
         print(f"einsmith: {problem}", file=sys.stderr)
         sys.exit(_BAD_INPUT)
     block = ExitStack()
