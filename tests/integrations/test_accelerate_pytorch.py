@@ -60,6 +60,37 @@ def test_contractions_and_their_gradients(function):
     torch.testing.assert_close(ours, theirs)
 
 
+def test_an_operand_may_change_before_the_backward_pass():
+    def gradient():
+        x, w = values(3, 4, 5), values(4, 4).requires_grad_()
+        x += torch.einsum("abc,bd->adc", x, w)
+        return torch.autograd.grad(x.sum(), w)
+
+    theirs = gradient()
+    with taking_all() as report:
+        torch.testing.assert_close(gradient(), theirs)
+    assert report.taken
+
+
+@pytest.mark.slow
+def test_a_checkpoint_may_recompute_inside_the_block():
+    from torch.utils.checkpoint import checkpoint
+
+    tensors = [values(3, 4, 5).requires_grad_(), values(4, 4).requires_grad_()]
+    theirs = torch.autograd.grad(torch.einsum("abc,bd", *tensors).sum(), tensors)
+    result = checkpoint(torch.einsum, "abc,bd", *tensors, use_reentrant=False)
+    with taking_all():
+        torch.testing.assert_close(torch.autograd.grad(result.sum(), tensors), theirs)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "error::torch.jit.TracerWarning")
+def test_a_trace_records_pytorchs_own_convolution():
+    x, w = values(2, 4, 6, 5), values(3, 4, 3, 3)
+    with taking_all():
+        traced = torch.jit.trace(lambda x: torch.conv2d(x, w), x, check_trace=False)
+    assert torch.equal(traced(2 * x), torch.conv2d(2 * x, w))
+
+
 class Subclass(torch.Tensor):
     pass
 

@@ -23,7 +23,7 @@ class TorchState:
         self._is_forward_mode_enabled = torch._C._is_fwd_grad_enabled
         self._has_transforms = torch._C._are_functorch_transforms_active
         self._count_dispatch_modes = torch._C._len_torch_dispatch_stack
-        self._is_jit_tracing = torch._C._is_tracing
+        self.is_jit_tracing: Callable[[], bool] = torch._C._is_tracing
         self.has_autocast: Callable[[], bool] = torch._C._is_any_autocast_enabled
         self.is_profiling: Callable[[], bool] = torch.autograd._profiler_enabled
 
@@ -36,9 +36,12 @@ class TorchState:
 
     def is_transforming(self) -> bool:
         """Whether `torch.func`, a dispatch mode or `torch.jit.trace` watches each operator."""
-        return bool(
-            self._has_transforms() or self._count_dispatch_modes() or self._is_jit_tracing()
-        )
+        return bool(self._has_transforms() or self._count_dispatch_modes() or self.is_jit_tracing())
+
+    def may_have_saving_hooks(self) -> bool:
+        """Whether hooks, such as a checkpoint's, see what is saved. An old PyTorch cannot say."""
+        innermost = getattr(self.torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+        return innermost is None or innermost(True) is not None
 
     def transforms(self) -> set[str]:
         """Returns those of `torch.func` that are at work: Vmap, Grad, Jvp or Functionalize."""

@@ -132,7 +132,7 @@ class HostContraction:
         return rest
 
     def _judge(self, kind: Kind, details: Any, arrays: Sequence[Any]) -> None:
-        from einsmith.integrations.switch.estimates import HostMethod, estimate
+        from einsmith.integrations.switch.estimates import STREAMED_BYTE, HostMethod, estimate
 
         if (dtype := self.common_type(arrays)) is None:
             kind.verdict = Verdict.TYPES
@@ -144,6 +144,8 @@ class HostContraction:
         self.follow_threads()
         strides, method = list(map(self.strides, arrays)), HostMethod[self.method(details)]
         guess = estimate(equation, strides, dtype, method, get_num_threads())
+        copying = 2 * STREAMED_BYTE * self.copied_bytes(arrays) / get_num_threads()
+        guess = guess._replace(own_seconds=guess.own_seconds + copying)
         if not self.gives_c_order:
             share = prod(_cuts(equation)[n] / n for n in equation.sizes.values())
             guess = guess._replace(planning_seconds=guess[2] + share * guess.host_seconds)
@@ -186,6 +188,10 @@ class HostContraction:
         dtypes = {x.dtype for x in arrays}
         is_mixed = len(dtypes) > 1 and any(x.kind == "i" for x in dtypes)
         return np.result_type(*dtypes) if dtypes <= _TYPES and not is_mixed else None
+
+    def copied_bytes(self, arrays: Sequence[Any]) -> int:
+        """Returns how much of the arrays `runner` copies first."""
+        return 0
 
     def follow_threads(self) -> None:
         follow_host(self._blas_threads)

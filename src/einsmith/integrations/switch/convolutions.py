@@ -49,12 +49,15 @@ def register(undo: ExitStack) -> None:
             _withdrawn.append(torch.library.get_kernel(operator, "CPU"))
 
 
-def _outside_graph(kernel: Any, *arguments: Any) -> Any:
+def _outside_graph(kernel: Any, host: Any, *arguments: Any) -> Any:
+    if torch_state().is_jit_tracing():  # It records what PyTorch's own kernel calls.
+        count(_FORWARD if kernel is _forward else _BACKWARD, Verdict.WATCHED)
+        return host(*arguments)
     if torch.compiler.is_dynamo_compiling():
         from einsmith.pytorch import untraced
 
-        return untraced(kernel, *arguments)
-    return kernel(*arguments)
+        return untraced(kernel, host, *arguments)
+    return kernel(host, *arguments)
 
 
 def is_dense_on_cpu(x: Any) -> bool:

@@ -6,7 +6,7 @@ and turn off the fused path of PyTorch's transformer layers. These hooks touch n
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from itertools import chain
+from itertools import chain, compress
 from typing import Any
 
 import torch
@@ -26,6 +26,12 @@ from einsmith.runtime.threads import follow_host
 from einsmith.runtime.torch_state import PLAIN_TYPES, torch_state
 
 _TYPES = (torch.float32, torch.float64, torch.complex64, torch.complex128)
+
+
+def _are_saved(tensors: Sequence[Any]) -> list[bool]:
+    """Returns whether each tensor is kept for the gradient of another."""
+    wanted = torch.is_grad_enabled() and sum(x.requires_grad for x in tensors)
+    return [wanted > x.requires_grad for x in tensors]
 
 
 class _OnTensors(HostContraction):
@@ -49,6 +55,7 @@ class _OnTensors(HostContraction):
             if type(x) not in PLAIN_TYPES or not convolutions.is_dense_on_cpu(x):
                 return None
             traits += (x.shape, x.stride(), x.dtype)
+        traits += _are_saved(arrays)
         is_seen = torch_state().has_autocast() or torch.overrides.has_torch_function(arrays)
         return None if is_seen else traits
 
@@ -61,10 +68,16 @@ class _OnTensors(HostContraction):
         dtype, *others = {x.dtype for x in arrays}
         return as_dtype(dtype) if dtype in _TYPES and not others else None
 
+    def copied_bytes(self, arrays: Sequence[Any]) -> int:
+        return sum(x.nbytes for x in compress(arrays, _are_saved(arrays)))
+
     def follow_threads(self) -> None:
         follow_host(torch.get_num_threads())
 
     def objection(self, options: dict[str, Any]) -> Verdict:
+        # A checkpoint runs a call twice, and both runs must save the same tensors.
+        if torch.is_grad_enabled() and torch_state().may_have_saving_hooks():
+            return Verdict.WATCHED
         self.follow_threads()
         return Verdict.TAKEN
 
@@ -79,9 +92,15 @@ class _OnTensors(HostContraction):
         every = (*equation.inputs, [equation.output[axis] for axis in axes])
         *inputs, output = ("".join(letters[x] for x in labels) for labels in every)
         text, back = f"{','.join(inputs)}->{output}", [axes.index(x) for x in range(len(axes))]
-        if back == sorted(back):
-            return lambda arrays, out: einsum(text, *arrays)
-        return lambda arrays, out: einsum(text, *arrays).permute(back)
+        are_saved = _are_saved(arrays)
+
+        def run(arrays: Sequence[Any], out: Any) -> Any:
+            # PyTorch saves its transposed copies, so a program may go on to change the operands.
+            operands = [x.clone() if y else x for x, y in zip(arrays, are_saved, strict=True)]
+            result = einsum(text, *operands)
+            return result if back == sorted(back) else result.permute(back)
+
+        return run
 
 
 class _Einsum(_OnTensors):
