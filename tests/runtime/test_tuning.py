@@ -151,7 +151,7 @@ def test_a_stored_entry_opens_or_is_passed_over(old, new, kernel, store, set_thr
     assert kernel != "stream" or trials[0]["candidate"].startswith("stream, swapped")
 
 
-def test_a_quotient_of_sums_is_the_same_for_every_candidate(store):
+def test_a_quotient_of_sums_is_the_same_for_every_candidate(store, library_kernels):
     text = "y[i,j] = sum(a[i,k] * b[k,j]) / sum(c[i,k] * d[k,j])"
     report = es.compile(text, {"i": 100, "j": 100, "k": 64}, dtype="float32").tune(60).data
     assert {trial["correct"] for step in report["steps"] for trial in step["trials"]} == {True}
