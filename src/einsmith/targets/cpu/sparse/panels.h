@@ -34,16 +34,12 @@ INLINE int64_t column_of(const panels *p, int64_t vector) {
 
 INLINE bool is_one(scalar x) { return x.part[0] == 1 && (PARTS == 1 || x.part[PARTS - 1] == 0); }
 
-INLINE void list_lanes(int64_t offsets[LANES], const panels *p, int64_t pitch) {
-    UNROLL for (int i = 0; i < LANES; i++) offsets[i] = smaller(i, p->columns - 1) * pitch;
-}
-
 NOINLINE void write_sums(const panels *p, const vec *sums, char *c, int64_t vector, int mr,
                          int nv) {
     const int count = smaller(LANES, p->columns);
     int64_t lanes[LANES];
     const int64_t *offsets = p->c_pitch == SCALAR_BYTES ? NULL : lanes;
-    if (offsets) list_lanes(lanes, p, p->c_pitch);
+    if (offsets) list_lanes(lanes, p->columns, p->c_pitch);
     for (int v = 0; v < nv; v++) {
         const int64_t column = column_of(p, vector + v), repeated = (vector + v) * LANES - column;
         char *to = c + column * p->c_pitch;
@@ -194,7 +190,7 @@ NOINLINE void multiply_all_rows(const panels *p) {
 static void pack_segment(const panels *p, const segment *x) {
     int64_t lanes[LANES];
     const int64_t *offsets = x->b_pitch == SCALAR_BYTES ? NULL : lanes;
-    if (offsets) list_lanes(lanes, p, x->b_pitch);
+    if (offsets) list_lanes(lanes, p->columns, x->b_pitch);
     const int64_t steps = offsets ? x->k : PACKED_STEPS;
     for (int64_t k = 0; k < x->k; k += steps) {
         for (int64_t v = p->first; v < p->end; v++) {

@@ -3,20 +3,6 @@
 
 enum { PIECE_ELEMENTS = 1 << 15 }; /* Each tensor of a piece has at most so many. */
 
-/* Sums or copies A alone. Multiplying by 1 would turn a complex infinity into a NaN. */
-static void add_alone(const box *scales, const axis *x, int rank, const char *a, char *c) {
-    if (!rank) {
-        write_apart(scales, c, NULL, load_first(SUM_TYPE, a, 1), 1, 0);
-        return;
-    }
-    box own = *scales;
-    x += rank - 1;
-    for (int64_t i = 0; i < x->extent; i++) {
-        add_alone(&own, x - rank + 1, rank - 1, a + i * x->stride[A], c + i * x->stride[C]);
-        if (!x->stride[C]) resume(&own);
-    }
-}
-
 /* Halves the product until it is small. K is short enough already. */
 static void multiply_pieces(block_sum *s, plan *p, arrays data) {
     int64_t counts[GROUPS];
@@ -46,7 +32,7 @@ static void multiply_pieces(block_sum *s, plan *p, arrays data) {
     x->extent = extent;
 }
 
-static void multiply_each_term(block_sum *s, const axis_list *axes, bool has_b) {
+static void multiply_each_term(block_sum *s, const axis_list *axes) {
     for (const term *t = s->terms; t < s->terms + s->count; t++, resume(&s->scales)) {
         plan p;
         axis *x = p.axes;
@@ -65,7 +51,6 @@ static void multiply_each_term(block_sum *s, const axis_list *axes, bool has_b) 
         const scalar scales[] = {s->scales.alpha, s->scales.beta};
         const arrays data = {
             .a = t->at[A], .b = t->at[B], .c = s->c, .alpha_beta = (const char *)scales};
-        if (PARTS > 1 && !has_b) add_alone(&s->scales, p.axes, x - p.axes, data.a, data.c);
-        else multiply_pieces(s, &p, data);
+        multiply_pieces(s, &p, data);
     }
 }

@@ -6,6 +6,7 @@
  */
 #include "sparse/panels.h"
 #include "sparse/pieces.h"
+#include "sparse/unary.h"
 
 typedef struct {
     const int64_t *rows; /* A block has its offset, its extents and its strides, in elements. */
@@ -49,24 +50,29 @@ static float panel_cycles(const block_sum *s, int id, int64_t extent, int64_t us
     return (vectors * (s->k * PARTS * reading + writing) + 30.0f / uses) / extent;
 }
 
-static void multiply_terms(block_sum *s, bool has_b) {
-    axis_list axes;
-    join_axes(&axes, s);
+static void multiply_terms(block_sum *s, const axis_list *axes) {
     int64_t counts[K] = {1, 1, 1};
-    for (int d = 0; d < axes.rank; d++) counts[s->groups[axes.ids[d]]] *= axes.extents[d];
+    for (int d = 0; d < axes->rank; d++) counts[s->groups[axes->ids[d]]] *= axes->extents[d];
     int across = -1;
     float least = 8 * s->k + 40; /* This is for a single lane. */
-    for (int d = 0; d < axes.rank; d++) {
-        const int id = axes.ids[d], group = s->groups[id];
+    for (int d = 0; d < axes->rank; d++) {
+        const int id = axes->ids[d], group = s->groups[id];
         if (group == BATCH) continue;
-        const float cycles = panel_cycles(s, id, axes.extents[d], counts[ROWS + COLUMNS - group]);
+        const float cycles = panel_cycles(s, id, axes->extents[d], counts[ROWS + COLUMNS - group]);
         if (cycles < least || across < 0) least = cycles, across = d;
     }
     /* The small kernel is slow to start, but its vectors may lie along any axes. */
     const float outputs = counts[BATCH] * counts[ROWS] * counts[COLUMNS];
     const float apart = s->k * (1.5f * PARTS / LANES) + s->count * (1.5f + 500 / outputs);
-    if (apart < least || (PARTS > 1 && !has_b)) multiply_each_term(s, &axes, has_b);
-    else multiply_panels(s, &axes, across);
+    if (apart < least) multiply_each_term(s, axes);
+    else multiply_panels(s, axes, across);
+}
+
+static void finish_terms(block_sum *s, bool has_b) {
+    axis_list axes;
+    join_axes(&axes, s);
+    if (has_b) multiply_terms(s, &axes);
+    else sum_each_term(s, &axes);
     resume(&s->scales);
     s->count = s->k = 0;
 }
@@ -85,7 +91,7 @@ static void add_terms(block_sum *s, const sparse_plan *p, const axis *k, int ran
     const int64_t each =
         k->extent <= most_k ? k->extent : divide_up(k->extent, divide_up(k->extent, most_k));
     for (int64_t done = 0; done < k->extent && !s->is_stopped; done += each) {
-        if (s->count == MAX_TERMS || s->k + each > most_k) multiply_terms(s, p->has_b);
+        if (s->count == MAX_TERMS || s->k + each > most_k) finish_terms(s, p->has_b);
         term *t = &s->terms[s->count++];
         t->at[A] = a + done * k->stride[A], t->at[B] = b + done * k->stride[B];
         t->steps[A] = k->stride[A], t->steps[B] = k->stride[B];
@@ -159,7 +165,7 @@ static void sum_block(block_sum *s, const sparse_plan *p, const arrays *data, in
         const int rank = list_summed(k, p, rows);
         add_terms(s, p, k, rank, at[A], at[B], most_k);
     }
-    if (!s->is_stopped) multiply_terms(s, p->has_b);
+    if (!s->is_stopped) finish_terms(s, p->has_b);
 }
 
 EXPORT int64_t table_bytes(const sparse_plan *p) { return (void)p, sizeof(sparse_tables); }

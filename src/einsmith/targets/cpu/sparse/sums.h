@@ -35,6 +35,11 @@ INLINE void append(axis_list *list, int id, int64_t extent) {
     list->ids[list->rank] = id, list->extents[list->rank++] = extent;
 }
 
+/* The last of `count` lanes repeats to the end of the vector. */
+INLINE void list_lanes(int64_t offsets[LANES], int64_t count, int64_t pitch) {
+    UNROLL for (int i = 0; i < LANES; i++) offsets[i] = smaller(i, count - 1) * pitch;
+}
+
 /* What is summed next adds to C. */
 INLINE void resume(box *scales) { scales->beta = ONE, scales->is_scaled = scales->adds = true; }
 
