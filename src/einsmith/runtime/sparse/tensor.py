@@ -4,6 +4,7 @@ import operator
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
 from math import prod
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,7 @@ class BlockSparse:
     """
 
     __slots__ = ("_data", "_layout")
+    __array_priority__ = 1  # Otherwise a NumPy scalar on the left would make the tensor dense.
 
     def __init__(
         self, blocks: Mapping[Any, Any], sizes: Sequence[Sequence[int]], *, dtype: Any = None
@@ -86,6 +88,14 @@ class BlockSparse:
     def conj(self) -> "BlockSparse":
         return self._of(self._layout, np.conjugate(self._data))
 
+    def __mul__(self, scale: Any) -> "BlockSparse":
+        return self.with_data(self._data * scale) if isinstance(scale, Number) else NotImplemented
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, scale: Any) -> "BlockSparse":
+        return self.with_data(self._data / scale) if isinstance(scale, Number) else NotImplemented
+
     def to_dense(self) -> Array:
         check_fits(Layout.contiguous(self.shape, self.dtype), "the dense tensor")
         dense = np.zeros(self.shape, self.dtype)
@@ -119,7 +129,7 @@ class _BlockViews(Mapping[Key, Array]):
         self._layout, self._data = layout, data
 
     def __getitem__(self, key: Key) -> Array:
-        offset, shape = self._layout.places[key]
+        offset, shape = self._layout.places[key if isinstance(key, tuple) else (key,)]
         return self._data[offset : offset + prod(shape)].reshape(shape)
 
     def __setitem__(self, key: Key, block: Any) -> None:
