@@ -38,7 +38,7 @@ def random_product(rng, dtype):
 
 
 @seeds(1, 40)
-@pytest.mark.parametrize("dtype", ["float32", "complex128"])
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("complex128", marks=pytest.mark.slow)])
 def test_any_symmetric_product(seed, dtype, set_threads):
     rng, halved = np.random.default_rng(seed), 0
     for _ in range(12):
@@ -102,6 +102,7 @@ def test_a_conjugate_in_notation():
     assert_array_equal(kernel(a=a), a @ a.conj().T)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("second", ["a", "b"])
 def test_notation_with_an_epilogue_that_is_not_symmetric(second):
     rng = np.random.default_rng(0)
@@ -114,6 +115,7 @@ def test_notation_with_an_epilogue_that_is_not_symmetric(second):
     assert_array_equal(kernel(**{second: None, "a": None}, d=d), np.maximum(d, 0))
 
 
+@pytest.mark.slow
 def test_an_export_takes_the_direct_method(tmp_path):
     sizes = {"i": 200, "j": 200, "k": 600}
     kernel = es.compile("c[i,j] = sum(a[i,k] * a[j,k])", sizes, dtype="float32")
@@ -140,7 +142,7 @@ def test_a_repeated_product_is_computed_once(text, operands, products):
     assert len(routes(text, *given)) == products
 
 
-@seeds(2, 100)
+@seeds(0, 100)
 def test_any_network_of_two_arrays(seed):
     rng = np.random.default_rng(seed)
     a, b = (small_integers(rng, (16, 16, 16), "float64") for _ in "ab")

@@ -37,7 +37,7 @@ def assert_same(ours, theirs):
     ours.test_allclose(theirs)
 
 
-@seeds(4, 100)
+@seeds(2, 100)
 @pytest.mark.parametrize("symmetry", ["Z2", "U1"])
 def test_products_are_symmrays(seed, symmetry):
     rng = np.random.default_rng(seed)

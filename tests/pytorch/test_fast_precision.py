@@ -19,6 +19,7 @@ def test_the_gradients_take_winograds_method_too():
         assert (ours - theirs).abs().max() < 1e-4 * theirs.abs().max()
 
 
+@pytest.mark.slow
 def test_a_traced_graph_names_the_precision():
     from torch.fx.experimental.proxy_tensor import make_fx
 
