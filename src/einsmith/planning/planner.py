@@ -186,10 +186,12 @@ class _Planner:
         set_up = self._set_up(root) if self._loops.set_ups else None
         return Plan(workload, root, *facts, set_up=set_up)
 
-    def _set_up(self, root: PlanNode) -> Plan:
+    def _set_up(self, root: PlanNode) -> Plan | None:
         """A loop's body may be built and then dropped, so only what the root reads counts."""
         read = {x.tensor for y in nodes_in(root) if isinstance(y, Launch) for x in y.accesses}
         results = tuple(name for name in self._loops.set_ups if name in read)
+        if not results:
+            return None
         body = in_order(self._loops.set_ups[name] for name in results)
         names = {name for node in nodes_in(body) for name in tensors_of(node)}
         inputs = tuple(sorted(names & self._workload.constants))
