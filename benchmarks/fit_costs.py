@@ -50,7 +50,7 @@ PROGRAMS = (
 LARGE_SUITES = ("shuffled", "near-gemm", "dense3x3")
 # A schedule's time leaves out what the planner adds to it, and an idle machine has no late thread.
 # The core's rates are in its manual, and they fix the length of a cycle.
-NEVER_FITTED = ("plan.", "threads.late_share", "core.multiply_adds_per", "core.loads_per")
+NEVER_FITTED = ("plan.", "threads.late", "core.multiply_adds_per", "core.loads_per")
 NOTES_VERSION = 1
 TIMING_SECONDS, TIMING_ROUNDS = 0.004, 3
 LEAST_GAIN, MOST_TRIALS = 0.002, 10  # The fit stops at a step that gains less, or after so many.

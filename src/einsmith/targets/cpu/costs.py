@@ -1,6 +1,7 @@
 """The cost model's constants: one record for each processor family.
 
-benchmarks/fit_costs.py fits the floats. The integers and flags are thresholds, and are set by hand.
+All were set by hand from timings. benchmarks/fit_costs.py can fit the floats, but no record here
+came from it: docs/cpu-kernels.md says why. The integers and flags are thresholds.
 A factor multiplies a cost, a share is a part of one, and `lane_cycles` are paid for each lane.
 """
 
@@ -231,7 +232,8 @@ class PadCosts(NamedTuple):
 class ThreadCosts(NamedTuple):
     least_cycles: int = 30_000  # Less work than this does not repay waking a thread.
     task_cycles: float = 1_500
-    late_share: float = 0.06  # The others wait this share of a task for a slowed or late thread.
+    late_share: float = 0.06  # One of two threads waits this share of a task for the other,
+    latest_share: float = 0.2  # and many wait this share for the slowest or latest of them.
     split_k_cycles: float = 20_000  # Each thread pays this for the pass that adds up the parts.
     split_k_byte_cycles: float = 0.5
 

@@ -134,7 +134,9 @@ def _by_grids(
         tasks, longest = prod(parts), prod(map(longest_range, range(len(parts)), parts))
         # The second is Graham's bound for list scheduling.
         busiest = min(ceil_div(tasks, threads) * longest, longest + (1 - longest) / threads)
-        time = _total_cycles(costs, groups, parts, cycles) * (busiest + costs.late_share * longest)
+        time = _total_cycles(costs, groups, parts, cycles) * (
+            busiest + costs.latest_share * longest
+        )
         is_even = busiest * threads <= EVEN or not is_long
         return TaskPartition(min(threads, tasks), list(parts), time, is_even)
 
