@@ -106,7 +106,7 @@ def test_the_self_test_of_an_empty_result(tmp_path):
         ("if (state->is_measuring) return;", "if (state) return;"),
     ],
 )
-def test_a_self_test_finds_a_fault(right, wrong, tmp_path):
+def test_a_self_test_finds_a_fault(right, wrong, tmp_path, library_kernels):
     export = Export(tmp_path, make_problem("ij,j->i", {"i": 900, "j": 30}), "float32")
     source = tmp_path / "f.c"
     source.write_text(source.read_text().replace(right, wrong))

@@ -47,7 +47,9 @@ int main(void) {
 """
 
 
-def test_joined_launches_share_one_parallel_region_and_leak_nothing(tmp_path, monkeypatch):
+def test_joined_launches_share_one_parallel_region_and_leak_nothing(
+    tmp_path, monkeypatch, library_kernels
+):
     monkeypatch.setenv("OMP_NUM_THREADS", "3")
     monkeypatch.setenv("ASAN_OPTIONS", "detect_leaks=1")
     Export(tmp_path, make_problem("i,i->i", {"i": 9000}), "float32")

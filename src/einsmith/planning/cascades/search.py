@@ -14,7 +14,6 @@ from einsmith.planning.cascades.regions import Region, accesses_of, regions_in
 from einsmith.planning.cascades.repairs import in_one_pass
 from einsmith.planning.groups import is_plain
 from einsmith.planning.loops import LoopBuilder, parallel_cycles
-from einsmith.planning.nests import is_gemm
 from einsmith.planning.plan import Buffer, Launch, Loop, in_order, nodes_in, steps_in
 from einsmith.planning.precision import with_wide_sums
 from einsmith.planning.target import Target
@@ -70,7 +69,7 @@ class CascadeSearch:
                 *self._part(after, given | _written([*before, *region.statements]), kept, []),
             ]
             is_large = tensors.bytes_of(region.anchor) > _MOST_OWN_BYTES / 4
-            if is_large and any(is_gemm(x, tensors, self._target) for x in region.statements):
+            if is_large and any(map(_is_matrix_product, region.statements)):
                 return fused
             plain = self._plainly(program, given)
             held = (x for y in plain for x in y.outputs if x.tensor not in kept)
@@ -204,6 +203,12 @@ def _even_block(extent: int, wanted: int, unit: int) -> int:
         return even
     near = sorted(range(unit, wanted * 3 // 2 + 1, unit), key=lambda x: abs(x - wanted))
     return next((x for x in near if extent % x == 0 and 2 * x > wanted), round_up(even, unit))
+
+
+def _is_matrix_product(statement: Statement) -> bool:
+    """Whether each of two factors has an index that the other lacks, unlike a sum of squares."""
+    indices = [set(x.indices) for x in statement.factors]
+    return any(x - y and y - x for x in indices for y in indices)
 
 
 def _written(statements: list[Statement]) -> set[str]:
