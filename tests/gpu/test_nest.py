@@ -106,3 +106,19 @@ def test_functions_for_amd_are_accurate(dtype, hip_export):
         return export.call(library.f, given, sizes, shapes, upload)
 
     check_functions(dtype, call)
+
+
+@pytest.mark.slow
+def test_causal_attention():
+    text = """
+        s[i,j] = where(j <= i, sum(q[i,d] * k[j,d]) / 2, -inf)
+        top[i] = max(s[i,j])
+        e[i,j] = exp(s[i,j] - top[i])
+        total[i] = sum(e[i,j])
+        out[i,c] = sum(e[i,j] * v[j,c]) / total[i]
+    """
+    q, k, v = np.random.default_rng(0).normal(size=(3, 190, 4)).astype("f")
+    kernel = es.compile(text, {"i": 190, "j": 190, "d": 4, "c": 4}, dtype="float32", target="cuda")
+    weights = np.tril(np.exp(q @ k.T / 2))
+    result = kernel(q=upload(q), k=upload(k), v=upload(v)).get()
+    np.testing.assert_allclose(result, weights @ v / weights.sum(1, keepdims=True), atol=1e-5)
