@@ -11,7 +11,7 @@ for width in (32, 64, 128):
 network = nn.Sequential(*layers, nn.Flatten(), nn.Linear(channels * 16, 10))
 optimizer = torch.optim.SGD(network.parameters(), lr=0.01)
 images, labels = torch.randn(32, 3, 32, 32), torch.randint(10, (32,))
-for _ in range(100):
+for _ in range(300):
     optimizer.zero_grad()
     loss = nn.functional.cross_entropy(network(images), labels)
     loss.backward()

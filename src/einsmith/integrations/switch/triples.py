@@ -8,7 +8,6 @@ over p, of `left` and `right`. The index x runs over the singles and the Fock ma
 import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from itertools import permutations, product
 from typing import Any
 
@@ -16,9 +15,8 @@ import numpy as np
 
 from einsmith.api.kernel import compile
 from einsmith.integrations.switch.ledger import Verdict, can_compile, count
+from einsmith.integrations.switch.workers import workers
 from einsmith.ir.dtypes import Array
-from einsmith.runtime.affinity import unbind_this_thread
-from einsmith.runtime.threads import follow_host, get_num_threads
 
 _LEAST_PRODUCTS = 2e9  # A shorter correction would not repay its plans.
 _LONG_TILE, _MOST_ELEMENTS = 8, 1 << 19
@@ -246,11 +244,6 @@ def _over_tiles(
 
     every = product(*(range(0, len(x), length) for x in particles))
     tasks = [x for x in every if list(x[:alike]) == sorted(x[:alike])]
-    # A task is too short to share well, so each thread runs whole ones.
-    with ThreadPoolExecutor(get_num_threads(), initializer=unbind_this_thread) as pool:
-        follow_host(1)
-        try:
-            kernel = compile(re.sub(r"(\w+)\[([\w,]+)]", as_input, program), sizes, dynamic=True)
-            return task(tasks[0]) + sum(pool.map(task, tasks[1:]))
-        finally:
-            follow_host()
+    with workers() as pool:
+        kernel = compile(re.sub(r"(\w+)\[([\w,]+)]", as_input, program), sizes, dynamic=True)
+        return task(tasks[0]) + sum(pool.map(task, tasks[1:]))
