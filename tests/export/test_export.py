@@ -102,7 +102,7 @@ def test_the_self_test_of_an_empty_result(tmp_path):
 @pytest.mark.parametrize(
     ("right", "wrong"),
     [
-        ("+= x * load_b(", "+= 1.001f * x * load_b("),
+        ("y = load_b(", "y = 1.001f * load_b("),
         ("if (state->is_measuring) return;", "if (state) return;"),
     ],
 )
