@@ -169,6 +169,7 @@ def test_a_subroutine_takes_sections(tmp_path):
     [
         ('Dot,"i,i->",i=3', [], "the name of the problem Dot clashes with the problem dot"),
         ('lib_mod,"i,i->",i=3', [], "clashes with the library's module lib_mod"),
+        ('extent_i,"j,j->",j=3', ["--dynamic"], "extent_i clashes with an argument's"),
         ('my dot,"i,i->",i=3', [], "'my dot' cannot name a function"),
         ('C_loc,"i,i->",i=3', [], "'C_loc' cannot name a function"),
         ('write,"i,i->",i=3', [], "'write' cannot name a function"),

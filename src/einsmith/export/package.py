@@ -59,6 +59,9 @@ def export(
             with errors_in(f"the problem {own}"):
                 interface = _interface(each, dtype, None, policy, own, blas)
             interfaces.append(replace(interface, suffix=f"_{own}"))
+        extents = {x for interface in interfaces for x in (*interface.extents, *interface.derived)}
+        if taken := extents.intersection(case.name for case in problem):
+            raise ValueError(f"the name of the problem {min(taken)} clashes with an argument's")
     else:
         interfaces = [_interface(problem, dtype, device, policy, name, blas)]
 
