@@ -38,13 +38,17 @@ typedef struct {
     int64_t scratch_bytes; /* Each thread needs this much. */
 } needs;
 
+enum { MAX_EXTRAS = 6 };
+
 /* A call computes c = alpha * sum(a * b) + beta * c. */
 typedef struct {
     const char *a, *b;
     char *c;
     const char *alpha_beta; /* These are two values of the type of the sums. */
-    const char *extras[6]; /* The epilogue reads these. */
+    const char *extras[MAX_EXTRAS]; /* The epilogue reads these. */
     int64_t absent; /* Bit 0 is set if the call lacks the sum, and bit 1 + e for extra e. */
+    char *shared; /* Threads that share an L3 get the same memory, or else NULL. */
+    int64_t shared_bytes;
 } arrays;
 
 typedef struct worker worker;
@@ -73,6 +77,7 @@ typedef struct {
     void *stream; /* On a GPU, the steps are launched on this. */
     int threads; /* On a CPU, the workspace has room for this many. */
     es_queue queue; /* On a CPU, launches wait here until they can run together. */
+    const void *result, *scales; /* Alpha and beta apply to the step that writes this array. */
 } es_state;
 
 #define ES_INLINE static inline __attribute__((unused))
@@ -85,7 +90,8 @@ ES_INLINE int64_t es_divide_up(int64_t x, int64_t y) { return x > 0 ? (x + y - 1
 
 ES_INLINE es_state es_start(void *workspace, bool is_measuring, void *stream) {
     const uintptr_t first = ((uintptr_t)workspace + ES_ALIGNMENT - 1) & ~(ES_ALIGNMENT - 1);
-    const es_state state = {first, first, is_measuring, 0, stream, 1, {0, 0, 0, 0, 0, 0}};
+    const es_state state = {first, first, is_measuring, 0, stream, 1, {0, 0, 0, 0, 0, 0}, NULL,
+                            NULL};
     return state;
 }
 
@@ -358,8 +364,8 @@ typedef float real;
 #define WIDEST_TILE 3
 
 #define EACH_MICROKERNEL(X, f) \
-    X(f, 1, 1) X(f, 1, 2) X(f, 1, 3) X(f, 2, 1) X(f, 2, 2) X(f, 2, 3) X(f, 3, 1) X(f, 3, 2) \
-    X(f, 3, 3) X(f, 4, 1) X(f, 4, 2) X(f, 4, 3)
+    X(f, 1, 1) X(f, 1, 2) X(f, 2, 1) X(f, 2, 2) X(f, 3, 1) X(f, 3, 2) X(f, 4, 1) X(f, 4, 2) \
+    X(f, 5, 1) X(f, 5, 2) X(f, 6, 1) X(f, 6, 2)
 #elif defined(__aarch64__)
 #define VECTOR_BYTES 16
 #define ZIP_LOW 0, 4, 1, 5
@@ -368,8 +374,8 @@ typedef float real;
 #define WIDEST_TILE 3
 
 #define EACH_MICROKERNEL(X, f) \
-    X(f, 1, 1) X(f, 1, 2) X(f, 1, 3) X(f, 2, 1) X(f, 2, 2) X(f, 2, 3) X(f, 3, 1) X(f, 3, 2) \
-    X(f, 3, 3) X(f, 4, 1) X(f, 4, 2) X(f, 4, 3)
+    X(f, 1, 1) X(f, 1, 2) X(f, 2, 1) X(f, 2, 2) X(f, 3, 1) X(f, 3, 2) X(f, 4, 1) X(f, 4, 2) \
+    X(f, 5, 1) X(f, 5, 2) X(f, 6, 1) X(f, 6, 2)
 #else
 #define VECTOR_BYTES 16
 #define ZIP_LOW 0, 4, 1, 5
@@ -378,7 +384,8 @@ typedef float real;
 #define WIDEST_TILE 2
 
 #define EACH_MICROKERNEL(X, f) \
-    X(f, 1, 1) X(f, 1, 2) X(f, 2, 1) X(f, 2, 2) X(f, 3, 1) X(f, 3, 2) X(f, 4, 1) X(f, 4, 2)
+    X(f, 1, 1) X(f, 1, 2) X(f, 2, 1) X(f, 2, 2) X(f, 3, 1) X(f, 3, 2) X(f, 4, 1) X(f, 4, 2) \
+    X(f, 5, 1) X(f, 5, 2) X(f, 6, 1) X(f, 6, 2)
 #endif
 
 /* Single elements, and the type that sums run in. A complex one has two PARTS.
@@ -427,6 +434,173 @@ INLINE scalar read_element(const char *at) {
     scalar value = {{read_real_part(at)}};
     return value;
 }
+
+/* A vector has LANES elements, complex ones interleaved, and is made of 128-bit lanes. */
+
+#define LANES (VECTOR_BYTES / SCALAR_BYTES)
+#define LANE128S (VECTOR_BYTES / 16)
+#define PER_LANE128 (16 / SCALAR_BYTES)
+#define LINE_BYTES 64
+
+typedef real vec __attribute__((vector_size(VECTOR_BYTES)));
+typedef real lane128 __attribute__((vector_size(16)));
+typedef float floats __attribute__((vector_size(VECTOR_BYTES)));
+typedef int32_t words __attribute__((vector_size(VECTOR_BYTES)));
+typedef float four __attribute__((vector_size(16)));
+typedef int32_t four_words __attribute__((vector_size(16)));
+
+typedef union {
+    vec whole;
+    lane128 lane128s[LANE128S];
+    scalar lanes[LANES];
+} vec_parts;
+
+/* Picks 32-bit words from two vectors laid end to end. */
+#ifdef __clang__
+#define SHUFFLE(x, y, list) ((vec)__builtin_shufflevector((floats)(x), (floats)(y), list))
+#else
+#define SHUFFLE(x, y, list) ((vec)__builtin_shuffle((floats)(x), (floats)(y), (words){list}))
+#endif
+
+#if VECTOR_BYTES == 32 && defined(__AVX2__)
+#define HAS_AVX 1
+#else
+#define HAS_AVX 0
+#endif
+
+/* Loads, stores and arithmetic on vectors, in the best way that each instruction set has. */
+
+/* Returns `sum + x * y`. With every register in use, GCC's own choice of instruction and of
+ * order leaves moves and spills in an unrolled loop. */
+INLINE vec add_product(vec sum, vec x, vec y) {
+#if HAS_AVX && !defined(__clang__)
+    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(x), "v"(y));
+    return sum;
+#endif
+    return sum + x * y;
+}
+
+INLINE vec splat_real(real value) { return value - (vec){0}; }
+
+/* Lanes from `count` on are zero, and their memory is not touched. */
+INLINE vec load_first(const char *at, int count) {
+#if HAS_AVX
+    words mask = (words){0, 1, 2, 3, 4, 5, 6, 7} < count;
+    return (vec)__builtin_ia32_maskloadps256((const floats *)at, mask);
+#endif
+    vec_parts parts = {0};
+    for (int lane = 0; lane < count; lane++)
+        parts.lanes[lane] = read_element(at + lane * SCALAR_BYTES);
+    return parts.whole;
+}
+
+/* Copies a vector to memory. A conversion writes narrow parts, on which `load` would stall. */
+INLINE void load_into(char *restrict to, const char *restrict at) {
+    const vec value = READ_AS(vec, at);
+    WRITE_AS(vec, to, value);
+}
+
+INLINE vec load(const char *at) { return READ_AS(vec, at); }
+
+/* Loads the first `count` elements of a 128-bit lane. */
+INLINE lane128 load_lane128(const char *at, int count) {
+    if (count == PER_LANE128) return READ_AS(lane128, at);
+#if HAS_AVX
+    const four_words mask = (four_words){0, 1, 2, 3} < count;
+    return (lane128)__builtin_ia32_maskloadps((const four *)at, mask);
+#endif
+    union {
+        lane128 whole;
+        scalar lanes[PER_LANE128];
+    } parts = {0};
+    KEEP_LOOP for (int lane = 0; lane < count; lane++)
+        parts.lanes[lane] = read_element(at + lane * SCALAR_BYTES);
+    return parts.whole;
+}
+
+#define JOIN_TWO(x, y) __builtin_shufflevector((four)(x), (four)(y), 0, 1, 2, 3, 4, 5, 6, 7)
+
+/* GCC before 12 has no shuffle that widens, so it takes the instructions by name. */
+INLINE vec join(const lane128 lane128s[LANE128S]) {
+#if HAS_AVX && defined(__clang__)
+    return (vec)JOIN_TWO(lane128s[0], lane128s[1]);
+#elif HAS_AVX
+    floats low = __builtin_ia32_ps256_ps((four)lane128s[0]);
+    return (vec)__builtin_ia32_vinsertf128_ps256(low, (four)lane128s[1], 1);
+#else
+    vec_parts parts;
+    UNROLL for (int at = 0; at < LANE128S; at++) parts.lane128s[at] = lane128s[at];
+    return parts.whole;
+#endif
+}
+
+INLINE lane128 gather_lane128(const char *at, const int64_t offsets[PER_LANE128]) {
+    lane128 gathered = {0};
+    UNROLL for (int lane = 0; lane < PER_LANE128; lane++) {
+        const scalar element = read_element(at + offsets[lane]);
+        UNROLL for (int part = 0; part < PARTS; part++) gathered[lane + part] = element.part[part];
+    }
+    return gathered;
+}
+
+/* GCC would build a whole vector on the stack, where loading it must wait for every store. */
+INLINE vec gather(const char *at, const int64_t offsets[LANES]) {
+    OPAQUE(at);
+    lane128 lane128s[LANE128S];
+    UNROLL for (int p = 0; p < LANE128S; p++)
+        lane128s[p] = gather_lane128(at, offsets + p * PER_LANE128);
+    return join(lane128s);
+}
+
+/* Transposes the square that each 128-bit lane forms with those of the other vectors. */
+INLINE void transpose_lane128s(vec rows[PER_LANE128]) {
+    vec even_low = SHUFFLE(rows[0], rows[2], ZIP_LOW),
+        even_high = SHUFFLE(rows[0], rows[2], ZIP_HIGH);
+    vec odd_low = SHUFFLE(rows[1], rows[3], ZIP_LOW),
+        odd_high = SHUFFLE(rows[1], rows[3], ZIP_HIGH);
+    rows[0] = SHUFFLE(even_low, odd_low, ZIP_LOW), rows[1] = SHUFFLE(even_low, odd_low, ZIP_HIGH);
+    rows[2] = SHUFFLE(even_high, odd_high, ZIP_LOW),
+        rows[3] = SHUFFLE(even_high, odd_high, ZIP_HIGH);
+}
+
+/* `out[i]` is the gather at `offsets` from the i-th element after `at`, for i below `count`. */
+INLINE void gather_transposed(const char *at, const int64_t offsets[LANES], int count,
+                              vec out[PER_LANE128]) {
+    OPAQUE(at);
+    UNROLL for (int row = 0; row < PER_LANE128; row++) {
+        lane128 lane128s[LANE128S];
+        UNROLL for (int p = 0; p < LANE128S; p++)
+            lane128s[p] = load_lane128(at + offsets[p * PER_LANE128 + row], count);
+        out[row] = join(lane128s);
+    }
+    transpose_lane128s(out);
+}
+
+INLINE void store(char *at, vec value) { WRITE_AS(vec, at, value); }
+
+/* Stores the first `count` lanes. They may be all only where vectors have 64 bytes. */
+INLINE void store_first(char *at, vec value, int count) {
+    vec_parts parts = {value};
+    const char *from = (const char *)&parts;
+    UNROLL for (int halvings = 1; halvings <= 4; halvings++) {
+        const int lanes = LANES >> halvings;
+        if (count & lanes) {
+            __builtin_memcpy(at, from, lanes * SCALAR_BYTES);
+            at += lanes * SCALAR_BYTES, from += lanes * SCALAR_BYTES;
+        }
+    }
+}
+
+/* Stores adjacent lanes by one instruction: all of them, or with AVX-512 any number. */
+INLINE void store_plain(char *at, vec value) { store(at, value); }
+
+/* A microkernel's arithmetic: it multiplies and adds in the type of the sums. */
+
+#define EMPTY_SUM ((vec){0})
+
+INLINE vec add_sums(vec x, vec y) { return x + y; }
+INLINE vec accumulate(vec sum, vec a, vec b) { return add_product(sum, a, b); }
+INLINE vec plain_accumulate(vec sum, vec a, vec b) { return sum + a * b; }
 
 /* Groups of indices, and the blocks that they are cut into. */
 
@@ -601,165 +775,6 @@ SETUP tiling make_tiling(int64_t count, int64_t largest) {
     return (tiling){{{0, long_tiles, size}, {long_tiles * size, short_tiles, size - 1}}, tiles};
 }
 
-/* A vector has LANES elements, complex ones interleaved, and is made of 128-bit lanes. */
-
-#define LANES (VECTOR_BYTES / SCALAR_BYTES)
-#define LANE128S (VECTOR_BYTES / 16)
-#define PER_LANE128 (16 / SCALAR_BYTES)
-#define LINE_BYTES 64
-
-typedef real vec __attribute__((vector_size(VECTOR_BYTES)));
-typedef real lane128 __attribute__((vector_size(16)));
-typedef float floats __attribute__((vector_size(VECTOR_BYTES)));
-typedef int32_t words __attribute__((vector_size(VECTOR_BYTES)));
-typedef float four __attribute__((vector_size(16)));
-typedef int32_t four_words __attribute__((vector_size(16)));
-
-typedef union {
-    vec whole;
-    lane128 lane128s[LANE128S];
-    scalar lanes[LANES];
-} vec_parts;
-
-/* Picks 32-bit words from two vectors laid end to end. */
-#ifdef __clang__
-#define SHUFFLE(x, y, list) ((vec)__builtin_shufflevector((floats)(x), (floats)(y), list))
-#else
-#define SHUFFLE(x, y, list) ((vec)__builtin_shuffle((floats)(x), (floats)(y), (words){list}))
-#endif
-
-#if VECTOR_BYTES == 32 && defined(__AVX2__)
-#define HAS_AVX 1
-#else
-#define HAS_AVX 0
-#endif
-
-/* Loads, stores and arithmetic on vectors, in the best way that each instruction set has. */
-
-/* Returns `sum + x * y`. With every register in use, GCC's own choice of instruction and of
- * order leaves moves and spills in an unrolled loop. */
-INLINE vec add_product(vec sum, vec x, vec y) {
-#if HAS_AVX && !defined(__clang__)
-    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(x), "v"(y));
-    return sum;
-#endif
-    return sum + x * y;
-}
-
-INLINE vec splat_real(real value) { return value - (vec){0}; }
-
-/* Lanes from `count` on are zero, and their memory is not touched. */
-INLINE vec load_first(const char *at, int count) {
-#if HAS_AVX
-    words mask = (words){0, 1, 2, 3, 4, 5, 6, 7} < count;
-    return (vec)__builtin_ia32_maskloadps256((const floats *)at, mask);
-#endif
-    vec_parts parts = {0};
-    for (int lane = 0; lane < count; lane++)
-        parts.lanes[lane] = read_element(at + lane * SCALAR_BYTES);
-    return parts.whole;
-}
-
-/* Copies a vector to memory. A conversion writes narrow parts, on which `load` would stall. */
-INLINE void load_into(char *restrict to, const char *restrict at) {
-    const vec value = READ_AS(vec, at);
-    WRITE_AS(vec, to, value);
-}
-
-INLINE vec load(const char *at) { return READ_AS(vec, at); }
-
-/* Loads the first `count` elements of a 128-bit lane. */
-INLINE lane128 load_lane128(const char *at, int count) {
-    if (count == PER_LANE128) return READ_AS(lane128, at);
-#if HAS_AVX
-    const four_words mask = (four_words){0, 1, 2, 3} < count;
-    return (lane128)__builtin_ia32_maskloadps((const four *)at, mask);
-#endif
-    union {
-        lane128 whole;
-        scalar lanes[PER_LANE128];
-    } parts = {0};
-    KEEP_LOOP for (int lane = 0; lane < count; lane++)
-        parts.lanes[lane] = read_element(at + lane * SCALAR_BYTES);
-    return parts.whole;
-}
-
-#define JOIN_TWO(x, y) __builtin_shufflevector((four)(x), (four)(y), 0, 1, 2, 3, 4, 5, 6, 7)
-
-/* GCC before 12 has no shuffle that widens, so it takes the instructions by name. */
-INLINE vec join(const lane128 lane128s[LANE128S]) {
-#if HAS_AVX && defined(__clang__)
-    return (vec)JOIN_TWO(lane128s[0], lane128s[1]);
-#elif HAS_AVX
-    floats low = __builtin_ia32_ps256_ps((four)lane128s[0]);
-    return (vec)__builtin_ia32_vinsertf128_ps256(low, (four)lane128s[1], 1);
-#else
-    vec_parts parts;
-    UNROLL for (int at = 0; at < LANE128S; at++) parts.lane128s[at] = lane128s[at];
-    return parts.whole;
-#endif
-}
-
-INLINE lane128 gather_lane128(const char *at, const int64_t offsets[PER_LANE128]) {
-    lane128 gathered = {0};
-    UNROLL for (int lane = 0; lane < PER_LANE128; lane++) {
-        const scalar element = read_element(at + offsets[lane]);
-        UNROLL for (int part = 0; part < PARTS; part++) gathered[lane + part] = element.part[part];
-    }
-    return gathered;
-}
-
-/* GCC would build a whole vector on the stack, where loading it must wait for every store. */
-INLINE vec gather(const char *at, const int64_t offsets[LANES]) {
-    OPAQUE(at);
-    lane128 lane128s[LANE128S];
-    UNROLL for (int p = 0; p < LANE128S; p++)
-        lane128s[p] = gather_lane128(at, offsets + p * PER_LANE128);
-    return join(lane128s);
-}
-
-/* Transposes the square that each 128-bit lane forms with those of the other vectors. */
-INLINE void transpose_lane128s(vec rows[PER_LANE128]) {
-    vec even_low = SHUFFLE(rows[0], rows[2], ZIP_LOW),
-        even_high = SHUFFLE(rows[0], rows[2], ZIP_HIGH);
-    vec odd_low = SHUFFLE(rows[1], rows[3], ZIP_LOW),
-        odd_high = SHUFFLE(rows[1], rows[3], ZIP_HIGH);
-    rows[0] = SHUFFLE(even_low, odd_low, ZIP_LOW), rows[1] = SHUFFLE(even_low, odd_low, ZIP_HIGH);
-    rows[2] = SHUFFLE(even_high, odd_high, ZIP_LOW),
-        rows[3] = SHUFFLE(even_high, odd_high, ZIP_HIGH);
-}
-
-/* `out[i]` is the gather at `offsets` from the i-th element after `at`, for i below `count`. */
-INLINE void gather_transposed(const char *at, const int64_t offsets[LANES], int count,
-                              vec out[PER_LANE128]) {
-    OPAQUE(at);
-    UNROLL for (int row = 0; row < PER_LANE128; row++) {
-        lane128 lane128s[LANE128S];
-        UNROLL for (int p = 0; p < LANE128S; p++)
-            lane128s[p] = load_lane128(at + offsets[p * PER_LANE128 + row], count);
-        out[row] = join(lane128s);
-    }
-    transpose_lane128s(out);
-}
-
-INLINE void store(char *at, vec value) { WRITE_AS(vec, at, value); }
-
-/* Stores the first `count` lanes. They may be all only where vectors have 64 bytes. */
-INLINE void store_first(char *at, vec value, int count) {
-    vec_parts parts = {value};
-    const char *from = (const char *)&parts;
-    UNROLL for (int halvings = 1; halvings <= 4; halvings++) {
-        const int lanes = LANES >> halvings;
-        if (count & lanes) {
-            __builtin_memcpy(at, from, lanes * SCALAR_BYTES);
-            at += lanes * SCALAR_BYTES, from += lanes * SCALAR_BYTES;
-        }
-    }
-}
-
-/* Stores adjacent lanes by one instruction: all of them, or with AVX-512 any number. */
-INLINE void store_plain(char *at, vec value) { store(at, value); }
-
 /* Tables of where the elements of one block lie in one tensor. */
 
 typedef struct {
@@ -843,6 +858,18 @@ enum {
     ONE_PERIOD = 4, /* End a run where its vectors start to repeat. This needs OVERLAP. */
 };
 
+INLINE void find_adjacent_steps(steps *table) {
+    int adjacent = 0;
+    for (int64_t at = table->count - 1; at >= 0; at--) {
+        bool continues = at + 1 < table->count
+            && table->offsets[at + 1] - table->offsets[at] == SCALAR_BYTES;
+        adjacent = continues ? adjacent + 1 : 1;
+        table->adjacent[at] = (uint8_t)smaller(adjacent, PER_LANE128);
+        table->has_transposes |= fills_lane128(table->adjacent[at])
+            || nearly_fills_lane128(table->adjacent[at]);
+    }
+}
+
 SETUP steps make_steps(const grid *g, int shape, int tensor, arena *memory) {
     int64_t sizes[MAX_RANK], count = 1;
     sizes_of_shape(g, shape, sizes);
@@ -852,16 +879,7 @@ SETUP steps make_steps(const grid *g, int shape, int tensor, arena *memory) {
     for (int i = 0; i < g->layout.rank; i++)
         table.count = repeat_offsets(table.offsets, table.count, sizes[i],
                                      g->axes[i].stride[tensor]);
-
-    int adjacent = 0;
-    for (int64_t at = count - 1; at >= 0; at--) {
-        bool continues = at + 1 < count
-            && table.offsets[at + 1] - table.offsets[at] == SCALAR_BYTES;
-        adjacent = continues ? adjacent + 1 : 1;
-        table.adjacent[at] = (uint8_t)smaller(adjacent, PER_LANE128);
-        table.has_transposes |= fills_lane128(table.adjacent[at])
-            || nearly_fills_lane128(table.adjacent[at]);
-    }
+    find_adjacent_steps(&table);
     return table;
 }
 
@@ -1309,7 +1327,7 @@ typedef struct {
 
     /* Scratch memory holds a block of B, a task's blocks of A, its sums and a block of C. These
      * count its vectors. */
-    int64_t b_pitch, a_block, partial_block;
+    int64_t a_pitch, b_pitch, a_block, partial_block;
     int64_t a_start, partials_start, staged_start, queue_start;
     bool keeps_a; /* A packed block of A serves several blocks of columns. */
 } tables;
@@ -1430,10 +1448,12 @@ static void prepare(const plan *p, char *memory_for_tables) {
         stage_steps(&entries[C], staged_entry_pitch(p) * VECTOR_BYTES);
     }
     for (int shape = 0; shape < t->k.shapes; shape++) {
-        t->k_shapes[shape].a_steps = make_steps(&t->k, shape, A, &memory);
-        t->k_shapes[shape].b_steps = make_steps(&t->k, shape, B, &memory);
+        k_tables *k = &t->k_shapes[shape];
+        k->a_steps = make_steps(&t->k, shape, A, &memory);
+        k->b_steps = make_steps(&t->k, shape, B, &memory);
     }
     const int64_t kc = t->k_shapes[0].a_steps.count;
+    t->a_pitch = pitch_for(kc);
     t->b_pitch = pitch_for(kc);
     for (int shape = 0; shape < t->rows.shapes; shape++) make_row_tables(t, shape, &memory);
     for (int shape = 0; shape < t->columns.shapes; shape++) make_column_tables(t, shape, &memory);
@@ -1472,7 +1492,7 @@ INLINE void write_back(const int mr, const int nv, destination *to, int64_t row,
     vec *partials = to->partials;
     to->partials += mr * nv;
     if (to->resumes) {
-        UNROLL for (int at = 0; at < mr * nv; at++) sums[at] += partials[at];
+        UNROLL for (int at = 0; at < mr * nv; at++) sums[at] = add_sums(sums[at], partials[at]);
     }
     const vector_ref *columns = to->c_columns->at + first_vector;
     const int direct = columns->plain;
@@ -1502,15 +1522,26 @@ typedef struct {
     const char *a;
     const int64_t *a_rows, *a_steps;
     const vec *b;
-    int64_t b_pitch, kc;
+    int64_t a_pitch, b_pitch, kc;
 
     destination to;
     prefetcher ahead;
 } product;
 
+INLINE const vec *panel_of_b(const product *job, int64_t s) { return job->b + s * job->b_pitch; }
+
+/* A lane of several values is moved as an integer, since it may look like a signalling NaN. */
+INLINE vec splat_lane(const char *at) { return splat_real(READ_AS(real, at)); }
+
+/* The tile that broadcasts one lane of A for each row, and so may have any number of rows. */
+
 /* Adds one step of K: the elements of A at `a_offset`, times B's vectors at `b_offset`. */
 INLINE void multiply_step(const int mr, const int nv, const char *const a[], int64_t a_offset,
-                          const char *const b[], int64_t b_offset, vec sums[]) {
+                          const char *const b[], int64_t b_offset, vec sums[],
+                          const bool is_short) {
+    /* An element that is used once is best broadcast by the multiply-add itself. In the loop of a
+     * short sum, the compiler's own choice of registers needs fewer moves. */
+    const bool is_plain = (nv == 1 || is_short);
     UNROLL for (int part = 0; part < PARTS; part++) {
         vec columns[MAX_NV];
         UNROLL for (int v = 0; v < nv; v++) {
@@ -1518,12 +1549,11 @@ INLINE void multiply_step(const int mr, const int nv, const char *const a[], int
             columns[v] = *column;
         }
         UNROLL for (int r = 0; r < mr; r++) {
-            vec element = splat_real(READ_AS(real, a[r] + a_offset + part * REAL_BYTES));
+            vec element = splat_lane(a[r] + a_offset + part * REAL_BYTES);
             UNROLL for (int v = 0; v < nv; v++) {
                 vec *sum = &sums[v * mr + r];
-                /* An element that is used once is best broadcast by the multiply-add itself. */
-                *sum = nv == 1 ? *sum + element * columns[v]
-                    : add_product(*sum, element, columns[v]);
+                if (is_plain) *sum = plain_accumulate(*sum, element, columns[v]);
+                else *sum = accumulate(*sum, element, columns[v]);
             }
         }
     }
@@ -1538,7 +1568,7 @@ INLINE void multiply_listed_steps(const int mr, const int nv, product *job, cons
         const int64_t end = smaller(at + STEPS_PER_BURST * 8, (job->kc - first) * 8);
         do {
             multiply_step(mr, nv, a, READ_AS(int64_t, k_offsets + at), b, at * (VECTOR_BYTES / 8),
-                          sums);
+                          sums, false);
             at += 8;
             OPAQUE(at);
         } while (at < end);
@@ -1548,10 +1578,10 @@ INLINE void multiply_listed_steps(const int mr, const int nv, product *job, cons
 INLINE void microkernel(const int mr, const int nv, product *job, const char *const a[],
                         int64_t row, int64_t first_vector) {
     vec sums[MAX_MR * MAX_NV];
-    UNROLL for (int at = 0; at < mr * nv; at++) sums[at] = (vec){0};
+    UNROLL for (int at = 0; at < mr * nv; at++) sums[at] = EMPTY_SUM;
     const char *b[MAX_NV];
     UNROLL for (int v = 0; v < nv; v++) {
-        b[v] = (const char *)(job->b + (first_vector + v) * job->b_pitch);
+        b[v] = (const char *)panel_of_b(job, first_vector + v);
         OPAQUE(b[v]);
     }
     multiply_listed_steps(mr, nv, job, a, b, 0, sums);
@@ -1581,28 +1611,25 @@ INLINE void microkernel_loops(const int mr, const int nv, product *job, const st
 #define LIST_MICROKERNEL(name, mr, nv) [mr][nv] = name##_##mr##x##nv,
 
 typedef void microkernel_function(product *job, const strip *rows, const strip *columns);
+typedef microkernel_function *microkernel_set[MAX_MR + 1][MAX_NV + 1];
 
 EACH_MICROKERNEL(DEFINE_MICROKERNEL, microkernels)
-static microkernel_function *const microkernels[MAX_MR + 1][MAX_NV + 1] = {
-    EACH_MICROKERNEL(LIST_MICROKERNEL, microkernels)};
+static const microkernel_set microkernels = {EACH_MICROKERNEL(LIST_MICROKERNEL, microkernels)};
 
 /* Multiplies all rows by the tiles of columns numbered from `first` up to `end`. */
-INLINE void macrokernel(product *job, const tiling *rows, const tiling *columns, int64_t first,
-                        int64_t end) {
+INLINE void macrokernel(const microkernel_set *table, product *job, const tiling *rows,
+                        const tiling *columns, int64_t first, int64_t end) {
     for (const strip *r = rows->strips; r < rows->strips + 2 && r->count; r++) {
         int64_t before = 0;
         for (const strip *c = columns->strips; c < columns->strips + 2; before += c->count, c++) {
             int64_t from = first > before ? first - before : 0,
                 to = smaller(end - before, c->count);
             if (from < to)
-                microkernels[r->size][c->size](job, r,
-                                               &(strip){c->first + from * c->size, to - from,
-                                                        c->size});
+                (*table)[r->size][c->size](job, r,
+                                           &(strip){c->first + from * c->size, to - from, c->size});
         }
     }
 }
-
-/* The GEMM kernel: any contraction as a batch of blocked matrix products. */
 
 /* One block of B, and where the rows that meet it begin. */
 typedef struct {
@@ -1618,6 +1645,10 @@ typedef struct {
     walk batch, k, columns, rows;
     arrays data;
 } task_walks;
+
+INLINE bool next_stage(task_walks *w) {
+    return advance(&w->columns) || advance(&w->k) || advance(&w->batch);
+}
 
 INLINE stage stage_at(const tables *t, const task_walks *w) {
     const block *batch = &w->batch.at, *k = &w->k.at, *columns = &w->columns.at;
@@ -1661,6 +1692,11 @@ INLINE void want_rows(next_blocks *wanted, const stage *then, const walk *rows) 
     wanted->origins[A] = then->a + rows->at.origin[A];
 }
 
+INLINE void pack_block(const int operand, const packing *copy) {
+    if (operand == A) pack_a(copy);
+    else pack_b(copy);
+}
+
 INLINE void select_batch_entry(const tables *t, product *job, const row_block *at, int64_t entry) {
     job->a = at->a + at->entries[A].offsets[entry];
     job->b = at->b + entry * at->columns->c_vectors.count * t->b_pitch;
@@ -1680,6 +1716,7 @@ INLINE void multiply_rows(const tables *t, product *job, const row_block *at,
     const tiling *rows = &at->rows->tiles, *columns = &at->columns->tiles;
     const int64_t chunks = columns->tiles > t->plan->chunk_tiles
         ? divide_up(columns->tiles, t->plan->chunk_tiles) : 1;
+    const microkernel_set *table = &microkernels;
     for (int64_t chunk = 0, first = 0, end; chunk < chunks; chunk++, first = end) {
         end = chunks > 1 ? columns->tiles * (chunk + 1) / chunks : columns->tiles;
         enqueue_next_blocks(t, &job->ahead, next, chunk, chunks);
@@ -1687,15 +1724,15 @@ INLINE void multiply_rows(const tables *t, product *job, const row_block *at,
         spread_queue(&job->ahead, tiles * divide_up(job->kc, STEPS_PER_BURST));
         for (int64_t entry = 0; entry < 1; entry++) {
             select_batch_entry(t, job, at, entry);
-            macrokernel(job, rows, columns, first, end);
+            macrokernel(table, job, rows, columns, first, end);
         }
     }
 }
 
 INLINE void loop_over_row_blocks(const tables *t, product *job, walk *row_walk, const stage *now,
-                                 const stage *next, vec *scratch) {
+                                 const stage *next, vec *scratch, const vec *b) {
     row_block own = {.entries = t->batch_shapes[now->batch_shape].entries,
-                     .columns = &t->column_shapes[now->column_shape], .b = scratch};
+                     .columns = &t->column_shapes[now->column_shape], .b = b};
     job->kc = now->k->a_steps.count;
     job->a_steps = now->k->a_steps.offsets;
     job->to.c_columns = &own.columns->c_vectors;
@@ -1726,12 +1763,27 @@ INLINE void loop_over_row_blocks(const tables *t, product *job, walk *row_walk, 
     }
 }
 
+INLINE const vector_table *b_vectors_of(const tables *t, const stage *at) {
+    return &t->column_shapes[at->column_shape].b_vectors[at->batch_shape];
+}
+
+INLINE bool has_same_b(const stage *x, const stage *y) {
+    return x->b == y->b && x->k == y->k && x->column_shape == y->column_shape
+        && x->batch_shape == y->batch_shape;
+}
+
+/* `next_b` is the block to prefetch meanwhile, or NULL. */
+NOINLINE void pack_stage(const tables *t, const stage *at, vec *buffer) {
+    const packing copy = {at->b, b_vectors_of(t, at), &at->k->b_steps, buffer, t->b_pitch, 1};
+    pack_block(B, &copy);
+}
+
 static void work(const tables *t, const arrays *data, worker *self) {
     vec *scratch = (vec *)self->scratch;
     product job;
     job.ahead.segments = (segment *)(scratch + t->queue_start);
-    job.b_pitch = t->b_pitch;
-    packing packed_b = {.buffer = scratch, .vector_pitch = t->b_pitch, .step_pitch = 1};
+    job.a_pitch = t->a_pitch, job.b_pitch = t->b_pitch;
+    stage packed = {.k = NULL}; /* The thread's own memory holds this stage's B. */
     task_walks w;
 
     for (int64_t task; self->claim(self, &task);) {
@@ -1744,18 +1796,16 @@ static void work(const tables *t, const arrays *data, worker *self) {
         stage next = stage_at(t, &w);
         for (bool more = true; more;) {
             const stage now = next;
-            more = advance(&w.columns) || advance(&w.k) || advance(&w.batch);
+            more = next_stage(&w);
             next = stage_at(t, &w);
-
-            const vector_table *b_vectors =
-                &t->column_shapes[now.column_shape].b_vectors[now.batch_shape];
-            if (packed_b.source != now.b || packed_b.lanes != b_vectors
-                || packed_b.steps != &now.k->b_steps) {
-                packed_b.source = now.b, packed_b.lanes = b_vectors,
-                    packed_b.steps = &now.k->b_steps;
-                pack_b(&packed_b);
+            const bool looks_ahead = more;
+            const vec *b = NULL;
+            if (!b && !has_same_b(&now, &packed)) {
+                packed = now;
+                pack_stage(t, &now, scratch);
             }
-            loop_over_row_blocks(t, &job, &w.rows, &now, more ? &next : NULL, scratch);
+            loop_over_row_blocks(t, &job, &w.rows, &now, looks_ahead ? &next : NULL, scratch,
+                                 b ? b : scratch);
         }
     }
 }
@@ -1787,7 +1837,12 @@ INLINE void collapse(const group *g, axis *all_axes) {
 }
 
 static void prepare_any(const void *p, char *memory) { prepare(p, memory); }
-static void work_on_any(const void *t, const arrays *data, worker *self) { work(t, data, self); }
+
+/* OpenMP's neighbouring threads are taken to share an L3, as with OMP_PROC_BIND=close. */
+static void work_on_any(const void *t, const arrays *data, worker *self) {
+    arrays own = *data;
+    work(t, &own, self);
+}
 
 /* The code may be built for fewer registers than were planned for. */
 INLINE void fit_tile(int64_t *mr, int64_t *nv) {
@@ -1862,8 +1917,10 @@ static void launch(plan *p, const es_guide *guide, const void *const tensors[], 
     if (is_zero) multiply_zeros(p), blocks[GROUPS - 1] = 1;
 
     static const scalar alpha_beta[2][2] = {{{{1}}, {{0}}}, {{{1}}, {{1}}}};
-    arrays data = {at[A], at[B], (char *)at[C], (const char *)alpha_beta[adds], {NULL}, lacks_sum};
-    partition_tasks(groups, GROUPS, blocks, guide, es_threads_for(cycles, state));
+    arrays data = {.a = at[A], .b = at[B], .c = (char *)at[C], .absent = lacks_sum};
+    data.alpha_beta = (const char *)alpha_beta[adds];
+    const int threads = es_threads_for(cycles, state);
+    partition_tasks(groups, GROUPS, blocks, guide, threads);
     const es_job job = {p, sizeof *p, table_bytes(p), prepare_any, work_on_any};
     es_enqueue_plan(state, job, data, cycles, kept);
     es_wait(state);
@@ -1875,23 +1932,23 @@ static void es_step_1(const es_tensors tensors, int64_t extent_a, int64_t extent
                       es_state *state) {
     static es_kept kept;
     static const es_guide guide = {
-        .cycles = 27000000.0,
+        .cycles = 28000000.0,
         .multiply_adds = 340000000.0,
         .blocks = {1, 96, 1, 6},
     };
     plan p = {
-        .mr = 4,
-        .nv = 3,
+        .mr = 6,
+        .nv = 2,
         .chunk_tiles = 8,
         .prefetches = {1, 0, 0},
         .batch = {.first_axis = 0, .rank = 0, .run_rank = 0, .parts = 1, .task_stride = 1},
-        .rows = {.first_axis = 0, .rank = 1, .run_rank = 1, .parts = 8, .task_stride = 1},
+        .rows = {.first_axis = 0, .rank = 1, .run_rank = 1, .parts = 4, .task_stride = 1},
         .columns = {
             .first_axis = 1,
             .rank = 1,
             .run_rank = 1,
             .parts = 1,
-            .task_stride = 8,
+            .task_stride = 4,
         },
         .k = {.first_axis = 2, .rank = 1, .run_rank = 0, .parts = 1, .task_stride = 1},
         .axes = {

@@ -62,3 +62,81 @@ module ladder_mod
         end function
     end interface
 end module
+
+! The same as subroutines, which read the extents from their arrays and check them. On an error they
+! stop the program, unless they are given `stat`, which is then 1 or 2 as in C.
+module ladder_calls
+    use, intrinsic :: iso_c_binding
+    use ladder_mod, only: es_function_1 => ladder
+    implicit none
+    private
+    public :: ladder
+
+    interface ladder
+        module procedure es_subroutine_1
+    end interface
+contains
+    subroutine es_subroutine_1(x0, x1, out, stat)
+        real(c_float), intent(in) :: x0(:, :, :, :)
+        real(c_float), intent(in) :: x1(:, :, :, :)
+        real(c_float), intent(inout) :: out(:, :, :, :)
+        integer(c_int64_t) :: extent_a
+        integer(c_int64_t) :: extent_b
+        integer(c_int64_t) :: extent_c
+        integer(c_int64_t) :: extent_d
+        integer(c_int64_t) :: extent_i
+        integer(c_int64_t) :: extent_j
+        integer, intent(out), optional :: stat
+        integer :: es_status
+        intrinsic :: is_contiguous, max, present, shape, size
+
+        extent_d = size(x0, 1, c_int64_t)
+        extent_c = size(x0, 2, c_int64_t)
+        extent_b = size(x0, 3, c_int64_t)
+        extent_a = size(x0, 4, c_int64_t)
+        extent_j = size(x1, 3, c_int64_t)
+        extent_i = size(x1, 4, c_int64_t)
+        es_status = 0
+        call es_check("ladder", "x0", &
+                      es_status, present(stat), shape(x0, c_int64_t), &
+                      [integer(c_int64_t) :: extent_d, extent_c, extent_b, extent_a])
+        call es_check("ladder", "x1", &
+                      es_status, present(stat), shape(x1, c_int64_t), &
+                      [integer(c_int64_t) :: extent_d, extent_c, extent_j, extent_i])
+        call es_check("ladder", "out", &
+                      es_status, present(stat), shape(out, c_int64_t), &
+                      [integer(c_int64_t) :: extent_b, extent_a, extent_j, extent_i])
+        if (es_status == 0) es_status = es_function_1(x0, x1, out, extent_a, extent_b, extent_c, &
+                extent_d, extent_i, extent_j)
+        call es_finish("ladder", es_status, stat)
+    end subroutine
+
+    subroutine es_check(name, array, status, is_quiet, given, wanted)
+        use, intrinsic :: iso_fortran_env, only: error_unit
+        character(*), intent(in) :: name, array
+        integer, intent(inout) :: status
+        logical, intent(in) :: is_quiet
+        integer(c_int64_t), intent(in) :: given(:), wanted(:)
+        intrinsic :: all
+
+        if (all(given == wanted)) return
+        status = 1
+        if (is_quiet) return
+        write (error_unit, "(4a, *(1x, i0))") name, ": ", array, " has the shape", given
+        write (error_unit, "(a, *(1x, i0))") "but it should have", wanted
+    end subroutine
+
+    subroutine es_finish(name, status, stat)
+        use, intrinsic :: iso_fortran_env, only: error_unit
+        character(*), intent(in) :: name
+        integer, intent(in) :: status
+        integer, intent(out), optional :: stat
+        intrinsic :: present
+
+        if (present(stat)) stat = status
+        if (present(stat) .or. status == 0) return
+        if (status == 1) write (error_unit, "(2a)") name, ": an argument is bad"
+        if (status == 2) write (error_unit, "(2a)") name, ": there is not enough memory"
+        error stop 1
+    end subroutine
+end module

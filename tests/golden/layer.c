@@ -38,13 +38,17 @@ typedef struct {
     int64_t scratch_bytes; /* Each thread needs this much. */
 } needs;
 
+enum { MAX_EXTRAS = 6 };
+
 /* A call computes c = alpha * sum(a * b) + beta * c. */
 typedef struct {
     const char *a, *b;
     char *c;
     const char *alpha_beta; /* These are two values of the type of the sums. */
-    const char *extras[6]; /* The epilogue reads these. */
+    const char *extras[MAX_EXTRAS]; /* The epilogue reads these. */
     int64_t absent; /* Bit 0 is set if the call lacks the sum, and bit 1 + e for extra e. */
+    char *shared; /* Threads that share an L3 get the same memory, or else NULL. */
+    int64_t shared_bytes;
 } arrays;
 
 typedef struct worker worker;
@@ -73,6 +77,7 @@ typedef struct {
     void *stream; /* On a GPU, the steps are launched on this. */
     int threads; /* On a CPU, the workspace has room for this many. */
     es_queue queue; /* On a CPU, launches wait here until they can run together. */
+    const void *result, *scales; /* Alpha and beta apply to the step that writes this array. */
 } es_state;
 
 #define ES_INLINE static inline __attribute__((unused))
@@ -83,14 +88,10 @@ ES_INLINE int64_t es_smaller(int64_t x, int64_t y) { return x < y ? x : y; }
 ES_INLINE int64_t es_larger(int64_t x, int64_t y) { return x > y ? x : y; }
 ES_INLINE int64_t es_divide_up(int64_t x, int64_t y) { return x > 0 ? (x + y - 1) / y : 0; }
 
-/* An absent array stays NULL. */
-ES_INLINE void *es_moved(const void *array, int64_t bytes) {
-    return array ? (void *)((uintptr_t)array + bytes) : NULL;
-}
-
 ES_INLINE es_state es_start(void *workspace, bool is_measuring, void *stream) {
     const uintptr_t first = ((uintptr_t)workspace + ES_ALIGNMENT - 1) & ~(ES_ALIGNMENT - 1);
-    const es_state state = {first, first, is_measuring, 0, stream, 1, {0, 0, 0, 0, 0, 0}};
+    const es_state state = {first, first, is_measuring, 0, stream, 1, {0, 0, 0, 0, 0, 0}, NULL,
+                            NULL};
     return state;
 }
 
@@ -112,12 +113,6 @@ typedef const void *es_tensors[];
 
 enum { ES_BAD_ARGUMENT = 1, ES_NO_MEMORY = 2 };
 enum { ES_CYCLES_PER_THREAD = 30000 }; /* Less work does not repay waking a thread. */
-
-/* What a step was planned for. */
-typedef struct {
-    double cycles, multiply_adds;
-    int64_t blocks[4]; /* Each group of axes has this many. */
-} es_guide;
 
 #ifdef _OPENMP
 #define ES_PRAGMA(text) _Pragma(#text)
@@ -224,51 +219,6 @@ ES_INLINE void es_wait(es_state *state) {
     }
 }
 
-/* A step keeps the tables of its first few plans on the heap, each behind a copy of that plan.
- * Entries never change once they are listed, so any number of threads may call at once. */
-enum { ES_KEPT_PLANS = 8, ES_MOST_KEPT_BYTES = 8 << 20 };
-
-typedef struct {
-    const char *entries[ES_KEPT_PLANS];
-    int64_t claimed;
-} es_kept;
-
-typedef struct {
-    const void *plan;
-    int64_t plan_bytes, table_bytes;
-    void (*prepare)(const void *plan, char *memory);
-    void (*work)(const void *tables, const arrays *data, worker *self);
-} es_job;
-
-/* Queues a plan. Tables that cannot be kept go to the workspace, or while measuring to the heap. */
-static void es_enqueue_plan(es_state *state, es_job job, arrays data, double cycles,
-                            es_kept *kept) {
-    static int64_t kept_bytes;
-    const int64_t start = es_divide_up(job.plan_bytes, 64) * 64, bytes = start + job.table_bytes;
-    char *in_workspace = es_take(state, bytes), *spare = NULL;
-    const char *entry = NULL;
-    for (int i = 0; i < ES_KEPT_PLANS && !entry; i++) {
-        const char *listed = __atomic_load_n(&kept->entries[i], __ATOMIC_ACQUIRE);
-        if (listed && !memcmp(listed, job.plan, job.plan_bytes)) entry = listed;
-    }
-    if (!entry) {
-        const int64_t place = __atomic_fetch_add(&kept->claimed, 1, __ATOMIC_RELAXED);
-        const bool has_room = place < ES_KEPT_PLANS
-            && __atomic_add_fetch(&kept_bytes, bytes, __ATOMIC_RELAXED) <= ES_MOST_KEPT_BYTES;
-        char *lasting = has_room ? malloc(bytes) : NULL, *fresh = lasting;
-        if (!lasting) fresh = state->is_measuring ? spare = malloc(bytes) : in_workspace;
-        if (!(entry = fresh)) {
-            state->error = ES_NO_MEMORY;
-            return;
-        }
-        job.prepare(memcpy(fresh, job.plan, job.plan_bytes), fresh + start);
-        if (lasting) __atomic_store_n(&kept->entries[place], lasting, __ATOMIC_RELEASE);
-    }
-    const needs *tables = (const needs *)(entry + start);
-    es_enqueue(state, (es_launch){NULL, job.work, tables, data}, cycles, tables->scratch_bytes);
-    free(spare);
-}
-
 /* The caller frees it. On small pages a packed block would collide with itself in L2. */
 static void *es_allocate(size_t bytes) {
     char *memory = bytes <= PTRDIFF_MAX ? malloc(bytes) : NULL;
@@ -287,7 +237,7 @@ static void es_step_1(const es_tensors tensors, es_state *state);
 
 static void es_run(const void *x, const void *w, const void *b, void *y, es_state *state) {
     /* Step 1: y[m,p] = relu(sum(x[c,2*p+r-1] * w[m,c,r]) + b[m]) */
-    es_step_1((es_tensors){es_moved(x, -4), w, y, b}, state);
+    es_step_1((es_tensors){x, w, b, y}, state);
 }
 
 static size_t es_measure(int es_threads) {
@@ -325,54 +275,80 @@ int layer(const float *x, const float *w, const float *b, float *y) {
     return es_status;
 }
 
-/* Kernel 1 of 1, for step 1: the direct kernel. */
+/* Kernel 1 of 1, for step 1: generated loops. */
+#pragma GCC diagnostic ignored "-Wpsabi" /* A compiler may split these vectors. */
 typedef float real;
+#define SUM_TYPE FLOAT32
 #define REAL_BYTES 4
 #define PARTS 1
-#define EXTRAS 1
-#define DIMENSIONS 6
-#define STRIDES 10
-#define AXES 5
-
-#if defined(__AVX2__) && defined(__FMA__)
 #define VECTOR_BYTES 32
-#define ALTERNATE 0, 2, 4, 6, 9, 11, 13, 15
-#define ACCUMULATORS 12
-#define WIDEST_TILE 3
-#define EACH_MICROKERNEL(X, f) X(f, 4, 2) X(f, 4, 3)
-#elif defined(__aarch64__)
-#define VECTOR_BYTES 16
-#define ALTERNATE 0, 2, 5, 7
-#define ACCUMULATORS 24
-#define WIDEST_TILE 3
-#define EACH_MICROKERNEL(X, f) X(f, 4, 2) X(f, 4, 3)
-#else
-#define VECTOR_BYTES 16
-#define ALTERNATE 0, 2, 5, 7
-#define ACCUMULATORS 12
-#define WIDEST_TILE 2
-#define EACH_MICROKERNEL(X, f) X(f, 4, 1) X(f, 4, 2)
-#endif
+#define ZIP_LOW 0, 8, 1, 9, 4, 12, 5, 13
+#define ZIP_HIGH 2, 10, 3, 11, 6, 14, 7, 15
 
 /* Single elements, and the type that sums run in. A complex one has two PARTS.
  * Addresses are bytes and every access is a memcpy, so nothing need be aligned. */
 
 #define INLINE static inline __attribute__((always_inline, unused))
 #define NOINLINE static __attribute__((noinline, unused))
-#define SETUP static __attribute__((cold, noinline, unused)) /* It runs once for a plan. */
 
 #ifdef __clang__
 #define UNROLL _Pragma("clang loop unroll(full)")
+#define KEEP_LOOP
 #else
 #define UNROLL _Pragma("GCC unroll 32")
+/* GCC vectorises a loop better than its unrolled body. */
+#define KEEP_LOOP _Pragma("GCC unroll 1")
 #endif
+
+/* Hides a value from the optimiser, which would spend additions on rearranging addresses. */
+#define OPAQUE(variable) __asm__("" : "+r"(variable))
+
+typedef enum { BOOL, INT8, INT16, INT32, INT64, UINT8, UINT16, UINT32, UINT64, FLOAT16, BFLOAT16,
+              FLOAT32, FLOAT64, COMPLEX64, COMPLEX128, } element_type;
 
 typedef struct { real part[PARTS]; } scalar;
 
 #define SCALAR_BYTES (REAL_BYTES * PARTS)
 
 INLINE int64_t smaller(int64_t x, int64_t y) { return x < y ? x : y; }
-INLINE int64_t divide_up(int64_t x, int64_t y) { return (x + y - 1) / y; }
+
+/* Integers are summed unsigned, so that they wrap; a signed one of that width has the same bits. */
+INLINE bool is_native(element_type type) { return type == SUM_TYPE; }
+
+INLINE int64_t bytes_of(element_type type) {
+    if (is_native(type)) return SCALAR_BYTES;
+    if (type == BOOL || type == INT8 || type == UINT8) return 1;
+    if (type == INT16 || type == UINT16 || type == FLOAT16 || type == BFLOAT16) return 2;
+    if (type == INT32 || type == UINT32 || type == FLOAT32) return 4;
+    return type == COMPLEX128 ? 16 : 8;
+}
+
+INLINE float float_from_bits(uint32_t bits) {
+    float value;
+    __builtin_memcpy(&value, &bits, sizeof value);
+    return value;
+}
+
+INLINE uint32_t bits_of_float(float value) {
+    uint32_t bits;
+    __builtin_memcpy(&bits, &value, sizeof bits);
+    return bits;
+}
+
+/* The 16-bit conversions select with masks, not branches, so that loops over them vectorise. */
+INLINE uint32_t select_bits(bool condition, uint32_t if_true, uint32_t if_false) {
+    uint32_t mask = -(uint32_t)condition;
+    return (if_true & mask) | (if_false & ~mask);
+}
+
+INLINE float widen_float16(uint32_t half) {
+    int32_t size = half & 0x7fff;
+    uint32_t normal = ((uint32_t)size << 13) + ((127 - 15) << 23);
+    uint32_t subnormal = bits_of_float((float)size * 0x1p-24f);
+    uint32_t bits = select_bits(size < 0x400, subnormal, normal);
+    bits |= select_bits(size >= 0x7c00, 0x7f800000, 0);
+    return float_from_bits(bits | (half & 0x8000) << 16);
+}
 
 #define READ_AS(type, at) \
     __extension__({ \
@@ -387,10 +363,25 @@ INLINE int64_t divide_up(int64_t x, int64_t y) { return (x + y - 1) / y; }
         __builtin_memcpy(at, &stored, sizeof stored); \
     })
 
-INLINE real read_real_part(const char *at) { return (real)READ_AS(float, at); }
+INLINE real read_real_part(element_type type, const char *at) {
+    /* Unlike `!= 0`, this vectorises. */
+    if (type == BOOL) return (real)((READ_AS(uint8_t, at) + 255) >> 8);
+    if (type == INT8) return (real)READ_AS(int8_t, at);
+    if (type == INT16) return (real)READ_AS(int16_t, at);
+    if (type == INT32) return (real)READ_AS(int32_t, at);
+    if (type == INT64) return (real)READ_AS(int64_t, at);
+    if (type == UINT8) return (real)READ_AS(uint8_t, at);
+    if (type == UINT16) return (real)READ_AS(uint16_t, at);
+    if (type == UINT32) return (real)READ_AS(uint32_t, at);
+    if (type == UINT64) return (real)READ_AS(uint64_t, at);
+    if (type == FLOAT16) return (real)widen_float16(READ_AS(uint16_t, at));
+    if (type == BFLOAT16) return (real)float_from_bits((uint32_t)READ_AS(uint16_t, at) << 16);
+    if (type == FLOAT32 || type == COMPLEX64) return (real)READ_AS(float, at);
+    return (real)READ_AS(double, at);
+}
 
-INLINE scalar read_element(const char *at) {
-    scalar value = {{read_real_part(at)}};
+INLINE scalar read_element(element_type type, const char *at) {
+    scalar value = {{read_real_part(type, at)}};
     return value;
 }
 
@@ -398,11 +389,15 @@ INLINE scalar read_element(const char *at) {
 
 #define LANES (VECTOR_BYTES / SCALAR_BYTES)
 #define LANE128S (VECTOR_BYTES / 16)
+#define PER_LANE128 (16 / SCALAR_BYTES)
 
 typedef real vec __attribute__((vector_size(VECTOR_BYTES)));
 typedef real lane128 __attribute__((vector_size(16)));
 typedef float floats __attribute__((vector_size(VECTOR_BYTES)));
 typedef int32_t words __attribute__((vector_size(VECTOR_BYTES)));
+typedef double two_doubles __attribute__((vector_size(16)));
+typedef float four __attribute__((vector_size(16)));
+typedef int32_t four_words __attribute__((vector_size(16)));
 
 typedef union {
     vec whole;
@@ -417,985 +412,277 @@ typedef union {
 #define SHUFFLE(x, y, list) ((vec)__builtin_shuffle((floats)(x), (floats)(y), (words){list}))
 #endif
 
-#if VECTOR_BYTES == 32 && defined(__AVX2__)
+#ifdef __AVX2__
 #define HAS_AVX 1
 #else
 #define HAS_AVX 0
 #endif
 
-/* Loads, stores and arithmetic on vectors, in the best way that each instruction set has. */
+/* Widens the 16-bit floats to float32, and narrows them again, many at a time. */
 
-/* Returns `sum + x * y`. With every register in use, GCC's own choice of instruction and of
- * order leaves moves and spills in an unrolled loop. */
-INLINE vec add_product(vec sum, vec x, vec y) {
-#if HAS_AVX && !defined(__clang__)
-    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(x), "v"(y));
-    return sum;
+typedef uint16_t eight_halves __attribute__((vector_size(16)));
+
+#if HAS_AVX && defined(__F16C__)
+#define HAS_F16C 1
+#else
+#define HAS_F16C 0
 #endif
-    return sum + x * y;
+
+/* Says whether a type converts a vector at a time. Without F16C, float16 does not. */
+INLINE bool is_vector_half(element_type type) {
+    return (type == BFLOAT16 || (type == FLOAT16 && HAS_F16C));
 }
+
+/* Widens the first four elements. */
+INLINE lane128 widen_lane128(element_type type, eight_halves narrowed) {
+    lane128 wide = (lane128)(eight_halves){0, narrowed[0], 0, narrowed[1], 0, narrowed[2], 0,
+                                           narrowed[3]};
+#if HAS_F16C
+    if (type == FLOAT16) __asm__("vcvtph2ps %1, %0" : "=x"(wide) : "x"(narrowed));
+    else __asm__("vpunpcklwd %2, %1, %0" : "=x"(wide) : "x"((eight_halves){0}), "x"(narrowed));
+#endif
+    return (void)type, wide;
+}
+
+/* Loads, stores and arithmetic on vectors, in the best way that each instruction set has. */
 
 INLINE vec splat_real(real value) { return value - (vec){0}; }
 
-/* Returns one part of an element, in every part of every lane. */
-INLINE vec splat_part(const char *at, const int part) {
-    return splat_real(read_element(at).part[part]);
-}
-
 INLINE vec splat(scalar value) { return splat_real(value.part[0]); }
 
-/* Lanes from `count` on are zero, and their memory is not touched. */
-INLINE vec load_first(const char *at, int count) {
+/* Loads the first `count` elements of a 128-bit lane. */
+INLINE lane128 load_lane128(element_type type, const char *at, int count) {
+    if (is_native(type) && count == PER_LANE128) return READ_AS(lane128, at);
+    if (is_vector_half(type) && count == 4) {
+        /* Their eight bytes are loaded as one. */
+        return widen_lane128(type, (eight_halves)(two_doubles){READ_AS(double, at)});
+    }
 #if HAS_AVX
-    words mask = (words){0, 1, 2, 3, 4, 5, 6, 7} < count;
-    return (vec)__builtin_ia32_maskloadps256((const floats *)at, mask);
+    if (is_native(type)) {
+        const four_words mask = (four_words){0, 1, 2, 3} < count;
+        return (lane128)__builtin_ia32_maskloadps((const four *)at, mask);
+    }
 #endif
-    vec_parts parts = {0};
-    for (int lane = 0; lane < count; lane++)
-        parts.lanes[lane] = read_element(at + lane * SCALAR_BYTES);
+    union {
+        lane128 whole;
+        scalar lanes[PER_LANE128];
+    } parts = {0};
+    KEEP_LOOP for (int lane = 0; lane < count; lane++)
+        parts.lanes[lane] = read_element(type, at + lane * bytes_of(type));
     return parts.whole;
 }
 
-/* Copies a vector to memory. A conversion writes narrow parts, on which `load` would stall. */
-INLINE void load_into(char *restrict to, const char *restrict at) {
-    const vec value = READ_AS(vec, at);
-    WRITE_AS(vec, to, value);
+#define JOIN_TWO(x, y) __builtin_shufflevector((four)(x), (four)(y), 0, 1, 2, 3, 4, 5, 6, 7)
+
+/* GCC before 12 has no shuffle that widens, so it takes the instructions by name. */
+INLINE vec join(const lane128 lane128s[LANE128S]) {
+#if HAS_AVX && defined(__clang__)
+    return (vec)JOIN_TWO(lane128s[0], lane128s[1]);
+#elif HAS_AVX
+    floats low = __builtin_ia32_ps256_ps((four)lane128s[0]);
+    return (vec)__builtin_ia32_vinsertf128_ps256(low, (four)lane128s[1], 1);
+#else
+    vec_parts parts;
+    UNROLL for (int at = 0; at < LANE128S; at++) parts.lane128s[at] = lane128s[at];
+    return parts.whole;
+#endif
 }
 
-INLINE vec load(const char *at) { return READ_AS(vec, at); }
-
-/* Loads every other element. The second load overlaps the first, so as not to pass the end. */
-INLINE vec load_alternate(const char *at) {
-    return SHUFFLE(READ_AS(vec, at), READ_AS(vec, at + VECTOR_BYTES - SCALAR_BYTES), ALTERNATE);
+/* Transposes the square that each 128-bit lane forms with those of the other vectors. */
+INLINE void transpose_lane128s(vec rows[PER_LANE128]) {
+    vec even_low = SHUFFLE(rows[0], rows[2], ZIP_LOW),
+        even_high = SHUFFLE(rows[0], rows[2], ZIP_HIGH);
+    vec odd_low = SHUFFLE(rows[1], rows[3], ZIP_LOW),
+        odd_high = SHUFFLE(rows[1], rows[3], ZIP_HIGH);
+    rows[0] = SHUFFLE(even_low, odd_low, ZIP_LOW), rows[1] = SHUFFLE(even_low, odd_low, ZIP_HIGH);
+    rows[2] = SHUFFLE(even_high, odd_high, ZIP_LOW),
+        rows[3] = SHUFFLE(even_high, odd_high, ZIP_HIGH);
 }
 
-INLINE vec load_first_alternate(const char *at, int count) {
-    const int span = 2 * count - 1;
-    const vec high = span < LANES ? (vec){0}
-        : load_first(at + VECTOR_BYTES - SCALAR_BYTES, span - (LANES - 1));
-    return SHUFFLE(load_first(at, span < LANES ? span : LANES), high, ALTERNATE);
+/* `out[i]` is the gather at `offsets` from the i-th element after `at`, for i below `count`. */
+INLINE void gather_transposed(element_type type, const char *at, const int64_t offsets[LANES],
+                              int count, vec out[PER_LANE128]) {
+    OPAQUE(at);
+    UNROLL for (int row = 0; row < PER_LANE128; row++) {
+        lane128 lane128s[LANE128S];
+        UNROLL for (int p = 0; p < LANE128S; p++)
+            lane128s[p] = load_lane128(type, at + offsets[p * PER_LANE128 + row], count);
+        out[row] = join(lane128s);
+    }
+    transpose_lane128s(out);
 }
-
-INLINE void store(char *at, vec value) { WRITE_AS(vec, at, value); }
 
 /* What an expression can do to a vector. NaNs and infinities come out as they do in NumPy. */
 
-typedef __typeof__((vec){0} < (vec){0}) truths;
+typedef words truths;
 
 INLINE vec choose(truths condition, vec if_true, vec if_false) {
     return (vec)((condition & (truths)if_true) | (~condition & (truths)if_false));
 }
 
 INLINE vec zero_if(bool is_absent, vec x) { return is_absent ? (vec){0} : x; }
-INLINE vec add(vec x, vec y) { return x + y; }
+
 INLINE vec relu(vec x) { return choose(x < 0, (vec){0}, x); }
 
-/* Groups of indices, and the blocks that they are cut into. */
+/* What generated loops use. Every value is a vector, whose lanes lie along one of the indices. */
 
-enum { A, B, C, TENSORS }; /* The epilogue's tensors are numbered from TENSORS on. */
-enum { MAX_MR = 8, MAX_NV = 3 }; /* These bound a microkernel's rows and vectors. */
-enum { MAX_RANK = 64, MAX_RAGGED_AXES = 3, MAX_SHAPES = 1 << MAX_RAGGED_AXES };
+#define EACH(index, count) UNROLL for (int64_t index = 0; index < (count); index++)
+/* A loop of one step of a register tile runs a quarter slower on Zen 3. */
+#define TWO_AT_A_TIME _Pragma("GCC unroll 2")
 
-typedef struct {
-    int64_t extent, block;
-    int64_t stride[STRIDES]; /* Strides are in bytes, and 0 where a tensor lacks the index. */
-} axis;
+INLINE vec read_vector(const scalar *at) { return READ_AS(vec, (const char *)at); }
+INLINE vec broadcast(const scalar *at) { return splat(READ_AS(scalar, (const char *)at)); }
+INLINE void write_vector(scalar *at, vec value) { WRITE_AS(vec, (char *)at, value); }
 
-typedef struct {
-    int64_t first_axis, rank;
-    int64_t run_rank; /* This many first axes form a run, which vectors never straddle. */
-    int64_t parts; /* The blocks are divided among tasks in this many ranges. */
-    int64_t task_stride; /* Task t takes range t / task_stride % parts. */
-} group;
-
-/* Hands out the memory that holds a plan's tables. */
-typedef struct { char *next; } arena;
-
-INLINE int64_t whole_lines(int64_t bytes) { return (bytes + 63) & ~(int64_t)63; }
-
-SETUP void *take(arena *memory, int64_t bytes) {
-    void *taken = memory->next;
-    memory->next += whole_lines(bytes);
-    return taken;
+INLINE void write_lane(scalar *at, vec value, int64_t lane) {
+    EACH(part, PARTS) WRITE_AS(real, (char *)at + part * REAL_BYTES, value[lane + part]);
 }
 
-/* An axis that has several blocks. */
-typedef struct {
-    int64_t count;
-    int64_t jump[STRIDES];
-    int ragged_bit;
-} digit;
-
-typedef struct {
-    group layout;
-    const axis *axes;
-    digit *digits;
-    int digit_count, shapes;
-    int64_t blocks;
-} grid;
-
-INLINE bool is_ragged(const axis *x) { return x->extent % x->block != 0; }
-
-SETUP int count_shapes(group layout, const axis *all_axes) {
-    int shapes = 1;
-    for (int i = 0; i < layout.rank; i++) shapes <<= is_ragged(&all_axes[layout.first_axis + i]);
-    return shapes;
-}
-
-INLINE int64_t grid_bytes(group layout) { return whole_lines(layout.rank * sizeof(digit)); }
-
-SETUP grid make_grid(group layout, const axis *all_axes, arena *memory) {
-    grid g = {layout, all_axes + layout.first_axis, take(memory, grid_bytes(layout)), 0, 1, 1};
-    for (const axis *x = g.axes; x < g.axes + layout.rank; x++) {
-        if (x->block == x->extent) continue;
-        digit *d = &g.digits[g.digit_count++];
-        d->count = divide_up(x->extent, x->block);
-        d->ragged_bit = is_ragged(x) ? g.shapes : 0;
-        for (int tensor = 0; tensor < STRIDES; tensor++)
-            d->jump[tensor] = x->block * x->stride[tensor];
-        g.shapes <<= is_ragged(x);
-        g.blocks *= d->count;
+INLINE vec from_lanes(const scalar lanes[LANES]) {
+    lane128 lane128s[LANE128S];
+    EACH(p, LANE128S) {
+        lane128 some = {0};
+        EACH(at, PER_LANE128) some[at] = lanes[p * PER_LANE128 + at].part[0];
+        lane128s[p] = some;
     }
-    return g;
+    return join(lane128s);
 }
 
-/* Finds how many values each axis has in a block of this shape. */
-SETUP void sizes_of_shape(const grid *g, int shape, int64_t sizes[MAX_RANK]) {
-    for (int i = 0; i < g->layout.rank; i++) {
-        const axis *x = &g->axes[i];
-        sizes[i] = x->block;
-        if (is_ragged(x)) {
-            if (shape & 1) sizes[i] = x->extent % x->block;
-            shape >>= 1;
+/* Reads each `lane` by itself. Those that fail the condition are zero. */
+#define GATHER(type, condition, address) \
+    __extension__({ \
+        scalar gathered[LANES]; \
+        EACH(lane, LANES) { \
+            gathered[lane] = \
+                (condition) ? read_element(type, (const char *)(address)) : (scalar){{0}}; \
+        } \
+        from_lanes(gathered); \
+    })
+
+/* Notes where each lane's row starts. Lanes past the last row repeat it. */
+INLINE void row_offsets(int64_t offsets[LANES], int64_t row, int64_t rows, int64_t step) {
+    EACH(lane, LANES) offsets[lane] = smaller(row + lane, rows - 1) * step * SCALAR_BYTES;
+}
+
+/* Copies rows that are `step` apart into a tile in which each column is adjacent, and `pitch` from
+ * the next. The last columns move back, so as to fill a 128-bit lane. */
+INLINE void pack_rows(scalar *tile, int64_t pitch, const scalar *from, int64_t step, int64_t rows,
+                      const int64_t columns) {
+    const int count = (int)smaller(columns, PER_LANE128);
+    for (int64_t row = 0, offsets[LANES]; row < rows; row += LANES) {
+        row_offsets(offsets, row, rows, step);
+        for (int64_t next = 0; next < columns; next += count) {
+            const int64_t column = smaller(next, columns - count);
+            vec own[PER_LANE128];
+            gather_transposed(SUM_TYPE, (const char *)(from + column), offsets, count, own);
+            EACH(at, count) write_vector(tile + (column + at) * pitch + row, own[at]);
         }
     }
 }
 
-/* Extends the first `count` offsets by one more axis, and returns how many there now are. */
-NOINLINE int64_t repeat_offsets(int64_t *offsets, int64_t count, int64_t size, int64_t stride) {
-    for (int64_t at = count; at < count * size; at++) offsets[at] = offsets[at - count] + stride;
-    return count * size;
-}
-
-typedef struct {
-    int64_t origin[STRIDES];
-    int shape;
-} block;
-
-/* A cursor that cycles through one task's range of blocks. */
-typedef struct {
-    const grid *grid;
-    block at;
-    int64_t first, count, position; /* The position counts from the first block. */
-    int64_t digits[MAX_RANK];
-} walk;
-
-NOINLINE void rewind_walk(walk *w) {
-    w->at = (block){{0}, 0};
-    w->position = 0;
-    int64_t rest = w->first;
-    for (int i = 0; i < w->grid->digit_count; i++) {
-        const digit *d = &w->grid->digits[i];
-        int64_t value = w->digits[i] = rest ? rest % d->count : 0;
-        rest = rest ? rest / d->count : 0;
-        for (int tensor = 0; tensor < STRIDES; tensor++)
-            w->at.origin[tensor] += value * d->jump[tensor];
-        if (value == d->count - 1) w->at.shape |= d->ragged_bit;
-    }
-}
-
-INLINE int64_t part_of_task(const grid *g, int64_t task) {
-    return task / g->layout.task_stride % g->layout.parts;
-}
-
-NOINLINE void start_walk(walk *w, const grid *g, int64_t task) {
-    int64_t part = part_of_task(g, task);
-    int64_t each = g->blocks / g->layout.parts, left_over = g->blocks % g->layout.parts;
-    /* The longer ranges are spread evenly, so that threads given equal numbers of tasks tie. */
-    int64_t extra_before = part * left_over / g->layout.parts;
-    w->grid = g;
-    w->first = part * each + extra_before;
-    w->count = each + (part + 1) * left_over / g->layout.parts - extra_before;
-    rewind_walk(w);
-}
-
-NOINLINE void step_walk(walk *w) {
-    w->position++;
-    for (int i = 0;; i++) {
-        const digit *d = &w->grid->digits[i];
-        bool carries = ++w->digits[i] == d->count;
-        int64_t moved = carries ? 1 - d->count : 1;
-        UNROLL for (int tensor = 0; tensor < STRIDES; tensor++)
-            w->at.origin[tensor] += moved * d->jump[tensor];
-        if (!carries) {
-            if (w->digits[i] == d->count - 1) w->at.shape |= d->ragged_bit;
-            return;
-        }
-        w->digits[i] = 0;
-        w->at.shape &= ~d->ragged_bit;
-    }
-}
-
-/* Moves to the next block; after the last, returns false and is back at the first. */
-INLINE bool advance(walk *w) {
-    if (w->position + 1 < w->count) {
-        step_walk(w);
-        return true;
-    }
-    if (w->count > 1) rewind_walk(w);
-    return false;
-}
-
-/* A strip is `count` tiles of one size, from row or vector `first` on. */
-typedef struct { int64_t first, count, size; } strip;
-
-/* Covers a count exactly with tiles of two neighbouring sizes, so that no tile is a sliver. */
-typedef struct {
-    strip strips[2];
-    int64_t tiles;
-} tiling;
-
-SETUP tiling make_tiling(int64_t count, int64_t largest) {
-    int64_t tiles = divide_up(count, largest), size = divide_up(count, tiles);
-    int64_t short_tiles = tiles * size - count, long_tiles = tiles - short_tiles;
-    return (tiling){{{0, long_tiles, size}, {long_tiles * size, short_tiles, size - 1}}, tiles};
-}
-
-/* Tables of where the elements of one block lie in one tensor. */
-
-typedef struct {
-    int64_t count;
-    int64_t *offsets;
-    bool varies;
-} steps;
-
-/* The ways in which a vector can lie in memory. */
-enum {
-    WHOLE,     /* All its lanes are adjacent. */
-    PARTIAL,   /* It is a short run, whose few lanes are adjacent. */
-    SCATTERED, /* Its lanes may be anywhere. */
-    CHAINED,   /* It is scattered, but moves with its chain. */
-};
-
-typedef struct {
-    int64_t start; /* This is the first lane's offset. */
-    int32_t pattern : 23; /* This numbers the list of the lanes' offsets from there. */
-    uint32_t by_lane128 : 1; /* It is scattered, but each 128-bit lane is whole. */
-    int32_t split : 8; /* If it is just two runs, the second starts at this lane. */
-    int8_t kind;
-    int8_t width; /* This many lanes are in use. */
-    int8_t repeated; /* This many first lanes are in the vector before too. */
-    uint8_t plain : 4; /* store_plain can write this many vectors from here, up to MAX_NV. */
-    uint8_t direct : 4; /* This counts split vectors as well. */
-} vector_ref;
-
-/* Scattered vectors, evenly spaced in their table, along which every lane walks through adjacent
- * elements. They move by transposes, 128 bits at a time. */
-typedef struct { int32_t length; } chain;
-
-typedef struct {
-    int64_t count, per_run;
-    vector_ref *at;
-    int64_t (*patterns)[LANES]; /* Unused lanes repeat the last used one. */
-    bool is_uniform; /* The lanes of each vector are all one element. */
-} vector_table;
-
-/* Loads a vector of any kind, given the offsets of its lanes. */
-INLINE vec load_vector(const char *start) { return load(start); }
-
-SETUP int64_t positions_in(const axis *axes, int64_t rank) {
-    int64_t count = 1;
-    for (int i = 0; i < rank; i++) count *= axes[i].block;
-    return count;
-}
-
-/* Returns the memory that tables of steps need, for all shapes of a group. */
-SETUP int64_t steps_bytes(group layout, const axis *all_axes) {
-    int64_t count = positions_in(all_axes + layout.first_axis, layout.rank);
-    return count_shapes(layout, all_axes) * (whole_lines(count * 8) + whole_lines(count));
-}
-
-SETUP int64_t vectors_in(group layout, const axis *all_axes, int64_t rank) {
-    const axis *axes = all_axes + layout.first_axis;
-    return divide_up(positions_in(axes, layout.run_rank), LANES)
-        * positions_in(axes + layout.run_rank, rank - layout.run_rank);
-}
-
-SETUP int64_t vector_table_bytes(group layout, const axis *all_axes) {
-    int64_t count = vectors_in(layout, all_axes, layout.rank);
-    int64_t patterns = layout.run_rank > 1 ? vectors_in(layout, all_axes, layout.run_rank) : 2;
-    return count_shapes(layout, all_axes)
-        * (whole_lines(count * sizeof(vector_ref)) + whole_lines(count / 2 * sizeof(chain))
-           + whole_lines(patterns * LANES * 8));
-}
-
-enum {
-    DISTINCT = 1, /* Leave out the axes that the tensor lacks, so that nothing is listed twice. */
-    OVERLAP = 2, /* Move a run's last vector back until it is full. Lanes that are summed cannot. */
-    ONE_PERIOD = 4, /* End a run where its vectors start to repeat. This needs OVERLAP. */
-};
-
-SETUP steps make_steps(const grid *g, int shape, int tensor, arena *memory) {
-    int64_t sizes[MAX_RANK], count = 1;
-    sizes_of_shape(g, shape, sizes);
-    for (int i = 0; i < g->layout.rank; i++) count *= sizes[i];
-    steps table = {.count = 1, .offsets = take(memory, count * 8)};
-    table.offsets[0] = 0;
-    for (int i = 0; i < g->layout.rank; i++)
-        table.count = repeat_offsets(table.offsets, table.count, sizes[i],
-                                     g->axes[i].stride[tensor]);
-
-    int adjacent = 0;
-    for (int64_t at = count - 1; at >= 0; at--) {
-        bool continues = at + 1 < count
-            && table.offsets[at + 1] - table.offsets[at] == SCALAR_BYTES;
-        adjacent = continues ? adjacent + 1 : 1;
-        table.varies |= table.offsets[at] != 0;
-    }
-    return table;
-}
-
-/* Fills in the vectors of the first run. */
-SETUP void lay_run(vector_table *table, const grid *g, const int64_t sizes[], int64_t run,
-                   int tensor, bool overlaps, arena *memory) {
-    /* Along one axis all vectors but the last are alike, so only two are listed. */
-    const int64_t rank = g->layout.run_rank,
-        listed = rank > 1 ? table->per_run : smaller(table->per_run, 2);
-    const int64_t unlisted = table->per_run - listed;
-    run -= unlisted * LANES;
-    table->patterns = take(memory, listed * LANES * 8);
-    int64_t *offsets = (int64_t *)table->patterns, count = 1;
-    offsets[0] = 0;
-    for (int i = 0; i < rank; i++)
-        count = repeat_offsets(offsets, count, rank > 1 ? sizes[i] : run,
-                               g->axes[i].stride[tensor]);
-    for (int64_t at = 0; at < run; at++) table->is_uniform &= offsets[at] == 0;
-    const int64_t repeated = overlaps && run > LANES ? listed * LANES - run : 0;
-    for (int64_t at = listed * LANES - 1; at >= (listed - 1) * LANES; at--)
-        offsets[at] = offsets[smaller(at - repeated, run - 1)];
-    for (int32_t s = 0; s < listed; s++, offsets += LANES) {
-        vector_ref at = {.start = offsets[0], .pattern = s, .kind = WHOLE, .width = LANES};
-        if (s == listed - 1)
-            at.width = (int8_t)(run + repeated - s * LANES), at.repeated = (int8_t)repeated;
-        for (int lane = 0; lane < LANES; lane++) offsets[lane] -= at.start;
-        table->at[s] = at;
-    }
-    for (int64_t s = table->per_run - 1; unlisted && s > 0; s--) {
-        const bool is_last = s == table->per_run - 1;
-        table->at[s] = table->at[is_last];
-        table->at[s].start += (s - is_last) * LANES * g->axes[0].stride[tensor];
-    }
-}
-
-SETUP vector_table make_vectors(const grid *g, int shape, int tensor, int options, arena *memory) {
-    const int64_t run_rank = g->layout.run_rank;
-    int64_t sizes[MAX_RANK], run = 1, runs = 1;
-    sizes_of_shape(g, shape, sizes);
-    for (int i = 0; i < g->layout.rank; i++) *(i < run_rank ? &run : &runs) *= sizes[i];
-    vector_table table = {.per_run = divide_up(run, LANES), .is_uniform = true};
-    table.at = take(memory, table.per_run * runs * sizeof(vector_ref));
-    lay_run(&table, g, sizes, run, tensor, options & OVERLAP, memory);
-
-    table.count = table.per_run;
-    for (int i = run_rank; i < g->layout.rank; i++) {
-        const int64_t stride = g->axes[i].stride[tensor], before = table.count;
-        for (; table.count < before * sizes[i]; table.count++) {
-            table.at[table.count] = table.at[table.count - before];
-            table.at[table.count].start += stride;
-        }
-    }
-    for (int64_t s = table.count - 1, plain = 0, direct = 0; s >= 0; s--) {
-        vector_ref *at = &table.at[s];
-        plain = smaller(plain + 1, MAX_NV);
-        direct = plain ? smaller(direct + 1, MAX_NV) : 0;
-        at->plain = (uint8_t)plain, at->direct = (uint8_t)direct;
-    }
-    return table;
-}
-
-/* Fetches the next blocks' cache lines, a few at a time, while this block is worked on. */
-
-/* Four evenly spaced addresses, at most a line apart. They are numbers, not pointers, because a
- * ragged block's footprint reaches past its tensor. */
-typedef struct { uintptr_t first; } segment;
-
-typedef struct { segment *next, *end; } prefetcher;
-
-/* The front of a queue, whose prefetches are interleaved with a copy. */
-typedef struct {
-    const segment *next, *end;
-    int64_t pace, owed; /* They count 256ths of a segment, per vector copied and so far. */
-} interleaved_prefetch;
-
-#define NO_PREFETCH ((interleaved_prefetch){0})
-
-/* Takes `count` segments off the queue, for a copy of that many vectors. */
-INLINE interleaved_prefetch interleave_prefetch(prefetcher *queue, int64_t count, int64_t vectors) {
-    if (count <= 0 || vectors <= 0) return NO_PREFETCH;
-    const segment *first = queue->next;
-    queue->next += count;
-    return (interleaved_prefetch){first, queue->next,
-                                  (uint32_t)(256 * count) / (uint32_t)vectors + 1, 0};
-}
-
-/* Applies the epilogue and the scales to finished sums, and writes them in C's own layout. */
-
-/* The block at hand of a tensor that the epilogue reads. */
-typedef struct {
-    const char *origin;
-    const vector_table *lanes;
-    const int64_t *steps;
-    bool varies; /* It differs from step to step. */
-} extra;
-
-INLINE extra make_extra(const char *origin, const vector_table *lanes, const steps *others) {
-    return (extra){origin, lanes, others->offsets, others->varies};
-}
-
-typedef struct {
-    int64_t absent;
-    extra extras[EXTRAS + 1];
-} epilogue_args;
-
-INLINE epilogue_args make_epilogue(const arrays *data) {
-    return (epilogue_args){.absent = data->absent};
-}
-
-INLINE vec apply_epilogue(vec total, const vec extras[], int64_t absent) {
-    return relu(add(zero_if(absent & 1, total), extras[0]));
-}
-
-/* One vector of a tensor that the epilogue reads. No store can seem to change this copy. */
-typedef struct {
-    const char *start;
-    const int64_t *steps, *pattern;
-    vector_ref at;
-    bool is_uniform;
-} extra_vector;
-
-INLINE vec load_extra(const extra_vector *x, int step) {
-    const char *start = x->start + x->steps[step];
-    if (x->is_uniform) return splat(read_element(start));
-    return load_vector(start);
-}
-
-/* Applies the epilogue to vector `s`, at `count` steps from `first` on. */
-INLINE void apply_epilogue_to_steps(const epilogue_args *epilogue, int64_t s, int64_t first,
-                                    int count, vec *sums) {
-    extra_vector read[EXTRAS + 1];
-    vec extras[EXTRAS + 1];
-    const int64_t absent = epilogue->absent;
-    bool vary = false;
-    UNROLL for (int e = 0; e < EXTRAS; e++) {
-        const extra *x = &epilogue->extras[e];
-        const vector_ref at = x->lanes->at[s];
-        read[e] = (extra_vector){x->origin + at.start, x->steps + first,
-                                 x->lanes->patterns[at.pattern], at, x->lanes->is_uniform};
-        extras[e] = load_extra(&read[e], 0);
-        vary |= x->varies;
-    }
-    for (int i = 0; i < count; i++) {
-        UNROLL for (int e = 0; e < EXTRAS; e++)
-            if (vary) extras[e] = load_extra(&read[e], i);
-        sums[i] = apply_epilogue(sums[i], extras, absent);
-    }
-}
-
-/* Writes vector `s` at `count` steps from `first` on. */
-NOINLINE void store_vector(const epilogue_args *epilogue, char *result, const vector_table *lanes,
-                           int64_t s, const int64_t *step_offsets, int64_t first, int count,
-                           vec *sums) {
-    const vector_ref at = lanes->at[s];
-    result += at.start;
-    apply_epilogue_to_steps(epilogue, s, first, count, sums);
-    for (int i = 0; i < count; i++) store(result + step_offsets[i], sums[i]);
-}
-
-/* Copies the part of A that a block's windows cover, with zeros wherever they reach outside it. */
-
-typedef struct {
-    int64_t start, extent; /* The position is `start` when every index is 0. */
-    int64_t length; /* The copy has this many positions, in each phase. */
-    /* These are bytes in A and in the copy. Dimension 0's pitch is between phases. */
-    int64_t stride, pitch;
-} dimension;
-
-/* How the elements of a row lie in A. */
-typedef enum {
-    ADJACENT_ROW,
-    ALTERNATE_ROW,   /* It takes every other element. */
-    INTERLEAVED_ROW, /* Its elements are apart, but the next row's follow them. */
-    SCATTERED_ROW,
-} row_layout;
-
-typedef struct {
-    int64_t bytes, layout;
-    dimension dimensions[DIMENSIONS];
-} halo;
-
-/* The part of a copy that A fills. */
-typedef struct { int64_t first[DIMENSIONS], end[DIMENSIONS]; } box;
-
-/* Returns what A fills of the block at `positions`. Dimension 0 still counts all phases. */
-INLINE box inside_of(const halo *h, const int64_t positions[DIMENSIONS]) {
-    box inside;
-    for (int d = 0; d < DIMENSIONS; d++) {
-        const dimension *x = &h->dimensions[d];
-        const int64_t start = x->start + positions[d];
-        inside.first[d] = start < 0 ? -start : 0;
-        inside.end[d] = smaller(x->length * (d ? 1 : 2), x->extent - start);
-    }
-    return inside;
-}
-
-/* A row's last vector may spill zeros onto what follows, so rows must be copied in order. */
-INLINE void copy_row(const row_layout layout, const char *from, int64_t stride, char *to,
-                     int64_t count) {
-    const int spacing = layout == ALTERNATE_ROW ? 2 : 1;
-    if (layout == SCATTERED_ROW) {
-        for (int64_t i = 0; i < count; i++)
-            WRITE_AS(real, to + i * REAL_BYTES, read_real_part(from + i * stride));
-    } else if (count < LANES) {
-        WRITE_AS(vec, to, layout != ALTERNATE_ROW ? load_first(from, (int)count)
-                 : load_first_alternate(from, (int)count));
-    } else {
-        for (int64_t i = 0;; i = smaller(i + LANES, count - LANES)) {
-            const char *at = from + i * spacing * SCALAR_BYTES;
-            if (layout != ALTERNATE_ROW) load_into(to + i * REAL_BYTES, at);
-            else WRITE_AS(vec, to + i * REAL_BYTES, load_alternate(at));
-            if (i == count - LANES) break;
-        }
-    }
-}
-
-/* Some positions of dimension 0, at the box's first position in the others. */
-typedef struct {
-    const char *from;
-    char *to;
-    int64_t count; /* Each phase has this many positions. */
-    interleaved_prefetch *ahead;
-} stretch;
-
-/* Copies dimension `d` and those inside it. */
-static void copy_box(const halo *h, const box *inside, int d, stretch x) {
-    const int64_t stride = h->dimensions[d].stride, pitch = h->dimensions[d].pitch;
-    const int64_t along = h->dimensions[0].stride * 2;
-    int64_t left = inside->end[d] - inside->first[d];
-    if (d > 1) {
-        for (; left > 0; left--, x.from += stride, x.to += pitch) copy_box(h, inside, d - 1, x);
-    } else if (x.count == 1) {
-        for (; left > 0; left--, x.from += stride, x.to += pitch)
-            WRITE_AS(real, x.to, read_real_part(x.from));
-    } else if (h->layout == ALTERNATE_ROW) {
-        for (; left > 0; left--, x.from += stride, x.to += pitch)
-            copy_row(ALTERNATE_ROW, x.from, along, x.to, x.count);
-    } else {
-        for (; left > 0; left--, x.from += stride, x.to += pitch)
-            copy_row(SCATTERED_ROW, x.from, along, x.to, x.count);
-    }
-}
-
-/* Copies positions `first` up to `end` of one phase, or of all. `x` is at position 0. */
-NOINLINE void copy_phase(const halo *h, const box *inside, stretch x, int64_t phase, int64_t first,
-                         int64_t end) {
-    if (first >= end) return;
-    x.from += (first * 2 + phase) * h->dimensions[0].stride;
-    x.to += phase * h->dimensions[0].pitch + first * REAL_BYTES;
-    x.count = end - first;
-    copy_box(h, inside, DIMENSIONS - 1, x);
-}
-
-/* Clears positions `first` up to `end` of a dimension other than 0. */
-NOINLINE void clear_positions(const halo *h, const dimension *x, int64_t first, int64_t end,
-                              char *copy) {
-    if (first < 0) first = 0;
-    if ((end = smaller(end, x->length)) <= first) return;
-    for (int64_t at = 0; at < 2 * h->dimensions[0].pitch; at += x->length * x->pitch)
-        __builtin_memset(copy + at + first * x->pitch, 0, (end - first) * x->pitch);
-}
-
-/* Clears only what the last box filled and this one will not. */
-INLINE void clear_outside(const halo *h, const box *inside, const box *last, char *copy) {
-    if (inside->first[0] > last->first[0] || inside->end[0] < last->end[0]) {
-        __builtin_memset(copy, 0, h->bytes);
-        return;
-    }
-    for (int d = 1; d < DIMENSIONS; d++) {
-        if (inside->first[d] > last->first[d])
-            clear_positions(h, &h->dimensions[d], last->first[d], inside->first[d], copy);
-        if (inside->end[d] < last->end[d])
-            clear_positions(h, &h->dimensions[d], inside->end[d], last->end[d], copy);
-    }
-}
-
-/* Copies one block's halo. Outside `last`, the box of the copy before, all is zero. */
-NOINLINE void copy_halo(const halo *h, const char *origin, const int64_t positions[DIMENSIONS],
-                        box *last, char *copy, interleaved_prefetch *ahead) {
-    const box inside = inside_of(h, positions);
-    clear_outside(h, &inside, last, copy);
-    *last = inside;
-    stretch x = {.from = origin, .to = copy, .ahead = ahead};
-    for (int d = 1; d < DIMENSIONS; d++) {
-        if (inside.first[d] >= inside.end[d]) return;
-        x.from += inside.first[d] * h->dimensions[d].stride;
-        x.to += inside.first[d] * h->dimensions[d].pitch;
-    }
-    for (int64_t phase = 0; phase < 2 && phase < inside.end[0]; phase++) {
-        const int64_t first = divide_up(inside.first[0] - phase, 2),
-            end = divide_up(inside.end[0] - phase, 2);
-        copy_phase(h, &inside, x, phase, first, end);
-    }
-}
-
-/* The direct kernel's plan, and the tables that are built from it once. */
-
-enum { LANE_AXIS, ROW_AXIS, PLANE_AXIS };
-enum { POSITIONS = TENSORS + EXTRAS }; /* From here on, an axis's strides move in the halo. */
-
-typedef struct {
-    int64_t mr, nv;
-    int64_t shifts[2]; /* A and B start this much later, so that taps move forwards. */
-    halo copy;
-    group outputs, k;
-    axis axes[AXES];
-} plan;
-
-typedef struct {
-    int64_t a, b; /* These are offsets in the copy of A, and in B or its packed copy. */
-} tap;
-
-typedef struct { vector_table b_vectors, c_vectors, extras[EXTRAS + 1]; } lane_tables;
-
-typedef struct {
-    needs needs;
-    const plan *plan;
-    grid outputs;
-    lane_tables lane_shapes[2];
-    steps b_steps, c_rows, extras[EXTRAS + 1];
-    tap *triples, *singles, *end; /* A triple of sliding taps loads each row just once. */
-    int64_t plane_pitch, b_pitch;
-    int64_t b_start, queue_start; /* These count vectors of scratch memory. */
-} tables;
-
-INLINE group one_axis(int64_t at) { return (group){at, 1, 1, 1, 1}; }
-
-static int64_t table_bytes(const plan *p) {
-    const group lanes = one_axis(LANE_AXIS), rows = one_axis(ROW_AXIS);
-    return whole_lines(sizeof(tables)) + grid_bytes(p->outputs) + grid_bytes(p->k)
-        + 2 * grid_bytes(lanes) + (2 + EXTRAS) * vector_table_bytes(lanes, p->axes)
-        + (1 + EXTRAS) * steps_bytes(rows, p->axes) + 3 * steps_bytes(p->k, p->axes);
-}
-
-/* Returns where these positions lie in the copy. */
-SETUP int64_t offset_in_copy(const halo *h, const int64_t positions[DIMENSIONS]) {
-    int64_t offset = positions[0] % 2 * h->dimensions[0].pitch + positions[0] / 2 * REAL_BYTES;
-    for (int d = 1; d < DIMENSIONS; d++) offset += positions[d] * h->dimensions[d].pitch;
-    return offset;
-}
-
-SETUP void list_taps(tables *t, const grid *g, arena *memory) {
-    const plan *p = t->plan;
-    const int64_t count = t->b_steps.count;
-    t->triples = take(memory, count * sizeof(tap));
-    t->singles = t->end = t->triples;
-    for (int64_t k = 0; k < count; k++) {
-        int64_t positions[DIMENSIONS] = {0}, rest = k;
-        for (const axis *x = g->axes; x < g->axes + g->layout.rank; rest /= x++->extent) {
-            for (int d = 0; d < DIMENSIONS; d++)
-                positions[d] += rest % x->extent * x->stride[POSITIONS + d];
-        }
-        const tap entry = {offset_in_copy(&p->copy, positions), t->b_steps.offsets[k]};
-        *t->end++ = entry;
-    }
-}
-
-static void prepare(const plan *p, char *memory_for_tables) {
-    arena memory = {memory_for_tables};
-    tables *t = take(&memory, sizeof *t);
-    t->plan = p;
-    t->needs.tasks = p->outputs.parts;
-    t->outputs = make_grid(p->outputs, p->axes, &memory);
-    const grid lanes = make_grid(one_axis(LANE_AXIS), p->axes, &memory),
-        rows = make_grid(one_axis(ROW_AXIS), p->axes, &memory),
-        taps = make_grid(p->k, p->axes, &memory);
-
-    for (int shape = 0; shape < lanes.shapes; shape++) {
-        lane_tables *table = &t->lane_shapes[shape];
-        table->b_vectors = make_vectors(&lanes, shape, B, OVERLAP, &memory);
-        table->c_vectors = make_vectors(&lanes, shape, C, OVERLAP, &memory);
-        for (int e = 0; e < EXTRAS; e++)
-            table->extras[e] = make_vectors(&lanes, shape, TENSORS + e, OVERLAP, &memory);
-    }
-    t->c_rows = make_steps(&rows, 0, C, &memory);
-    for (int e = 0; e < EXTRAS; e++) t->extras[e] = make_steps(&rows, 0, TENSORS + e, &memory);
-    t->b_steps = make_steps(&taps, 0, B, &memory);
-    list_taps(t, &taps, &memory);
-    t->plane_pitch = offset_in_copy(&p->copy, p->axes[PLANE_AXIS].stride + POSITIONS);
-
-    t->b_pitch = 0;
-    t->b_start = divide_up(p->copy.bytes, VECTOR_BYTES);
-    t->queue_start = t->b_start + t->b_pitch * t->lane_shapes[0].b_vectors.count;
-    t->needs.scratch_bytes = t->queue_start * VECTOR_BYTES;
-}
-
-/* The direct kernel's two microkernels, and their loops over one block. */
-
-/* One block of outputs. */
-typedef struct {
-    const tables *tables;
-    const lane_tables *lanes;
-    const char *copy, *b, *extras[EXTRAS + 1];
-    char *c;
-    int64_t planes;
-    epilogue_args epilogue;
-    prefetcher ahead;
-} pass;
-
-INLINE vec weight(const bool packs_b, const char *at) {
-    return packs_b ? *(const vec *)at : splat_part(at, 0);
-}
-
-/* Points the epilogue at a plane, and returns the result's. */
-INLINE char *enter_plane(pass *job, const axis *planes, int64_t plane) {
-    for (int e = 0; e < EXTRAS; e++)
-        job->epilogue.extras[e].origin = job->extras[e] + plane * planes->stride[TENSORS + e];
-    return job->c + plane * planes->stride[C];
-}
-
-/* Where each of a tile's vectors is. They count through a plane, and then through the planes. */
-typedef struct {
-    int64_t planes[MAX_NV], numbers[MAX_NV];
-    const char *a[MAX_NV];
-} tile_vectors;
-
-INLINE void sum_channels(const int mr, const int nv, const tables *t, const tile_vectors *at,
-                         const char *b, vec totals[]) {
-    const int64_t apart = t->plan->axes[ROW_AXIS].stride[B];
-    vec sums[MAX_MR * MAX_NV];
-    UNROLL for (int i = 0; i < mr * nv; i++) sums[i] = (vec){0};
-    for (const tap *each = t->singles; each < t->end; each++) {
-        vec shared[MAX_NV];
-        UNROLL for (int v = 0; v < nv; v++) shared[v] = load(at->a[v] + each->a);
-        UNROLL for (int r = 0; r < mr; r++) {
-            const vec own = weight(false, b + each->b + r * apart);
-            UNROLL for (int v = 0; v < nv; v++)
-                sums[v * mr + r] = add_product(sums[v * mr + r], own, shared[v]);
-        }
-    }
-    UNROLL for (int i = 0; i < mr * nv; i++) totals[i] = sums[i];
-}
-
-#define DEFINE_WIDE(name, mr, nv) \
-    static void name##_##mr##x##nv(const tables *t, const tile_vectors *at, const char *b, \
-                                   vec sums[]) { \
-        sum_channels(mr, nv, t, at, b, sums); \
-    }
-
-#define LIST_WIDE(name, mr, nv) [mr][nv] = name##_##mr##x##nv,
-
-typedef void wide_function(const tables *t, const tile_vectors *at, const char *b, vec sums[]);
-
-EACH_MICROKERNEL(DEFINE_WIDE, wide_microkernels)
-static wide_function *const wide_microkernels[MAX_MR + 1][MAX_NV + 1] = {
-    EACH_MICROKERNEL(LIST_WIDE, wide_microkernels)};
-
-/* Computes every row, at `nv` vectors. */
-INLINE void sum_all_channels(pass *job, const tiling *rows, const tile_vectors *at, int nv) {
-    const tables *t = job->tables;
-    const axis *planes = &t->plan->axes[PLANE_AXIS];
-    for (const strip *r = rows->strips; r < rows->strips + 2; r++) {
-        for (int64_t row = r->first; row < r->first + r->count * r->size; row += r->size) {
-            vec sums[MAX_MR * MAX_NV];
-            wide_microkernels[r->size][nv](t, at, job->b + row * t->plan->axes[ROW_AXIS].stride[B],
-                                           sums);
-            for (int v = 0; v < nv; v++)
-                store_vector(&job->epilogue, enter_plane(job, planes, at->planes[v]),
-                             &job->lanes->c_vectors, at->numbers[v], t->c_rows.offsets + row, row,
-                             (int)r->size, sums + v * r->size);
-        }
-    }
-}
-
-NOINLINE void sum_block_of_channels(pass *job, const tiling *rows, const tiling *columns) {
-    const vector_table *lanes = &job->lanes->c_vectors;
-    int64_t plane = 0, s = 0;
-    for (const strip *c = columns->strips; c < columns->strips + 2; c++) {
-        for (int64_t tile = 0; tile < c->count; tile++) {
-            tile_vectors at;
-            for (int v = 0; v < c->size; v++) {
-                at.planes[v] = plane, at.numbers[v] = s;
-                at.a[v] = job->copy + plane * job->tables->plane_pitch
-                    + (s * LANES - lanes->at[s].repeated) * REAL_BYTES;
-                if (++s == lanes->count) s = 0, plane++;
-            }
-            sum_all_channels(job, rows, &at, (int)c->size);
-        }
-    }
-}
-
-/* The direct kernel: convolutions with too few channels for a matrix product, such as depthwise. */
-
-enum { LONGEST_BURST = 4 }; /* It counts segments. */
-
-static void work(const tables *t, const arrays *data, worker *self) {
-    const plan *p = t->plan;
-    const char *bases[TENSORS] = {data->a + p->shifts[A], data->b + p->shifts[B], data->c};
-    pass job = {.tables = t, .copy = self->scratch, .epilogue = make_epilogue(data)};
-    /* It starts before any other box, so the first copy clears everything. */
-    box last_copied = {{-1}, {0}};
-    walk outputs;
-
+/* A tile takes 8 of m and 48 of p. */
+NOINLINE void es_run_1(const scalar *restrict x, const scalar *restrict w, const scalar *restrict b,
+    scalar *restrict y, scalar *restrict w_packed, int64_t tasks, worker *self) {
     for (int64_t task; self->claim(self, &task);) {
-        start_walk(&outputs, &t->outputs, task);
-        for (bool more = true; more;) {
-            const block at = outputs.at;
-            more = advance(&outputs);
-            int64_t sizes[MAX_RANK];
-            sizes_of_shape(&t->outputs, at.shape, sizes);
-            job.lanes = &t->lane_shapes[sizes[LANE_AXIS] < p->axes[LANE_AXIS].block];
-            job.planes = sizes[PLANE_AXIS];
-            job.b = bases[B] + at.origin[B];
-            job.c = data->c + at.origin[C];
-            for (int e = 0; e < EXTRAS; e++) {
-                job.extras[e] = data->extras[e] + at.origin[TENSORS + e];
-                job.epilogue.extras[e] = make_extra(NULL, &job.lanes->extras[e], &t->extras[e]);
+        const int64_t first_tile = 24 * task / tasks;
+        for (int64_t tile = first_tile; tile < 24 * (task + 1) / tasks; tile++) {
+            const int64_t m_first = tile / 3 * 8;
+            const int64_t p_first = tile % 3 * 48;
+            /* This writes w_packed. */
+            if (tile == first_tile || tile % 3 == 0) pack_rows(&w_packed[m_first - m_first], 8,
+                &w[96 * m_first], 96, m_first + 8 - m_first, 96);
+            /* This writes y. */
+            {
+                int64_t p = p_first;
+                for (; p < smaller(smaller(p_first + 48, 100), 1); p++) {
+                    vec total = (vec){0};
+                    for (int64_t c = 0; c < 32; c++) {
+                        EACH(r, 3) total +=
+                            (2 * p + r - 1 >= 0 ? broadcast(&x[200 * c + 2 * p + r - 1]) : (vec){0})
+                            * read_vector(&w_packed[m_first - m_first + 24 * c + 8 * r]);
+                    }
+                    const vec y_value = relu(total + read_vector(&b[m_first]));
+                    EACH(lane, LANES) write_lane(&y[100 * (m_first + lane) + p], y_value, lane);
+                }
+                for (; p + 7 < smaller(p_first + 48, 100); p += 8) {
+                    vec total[8];
+                    EACH(p_next, 8) total[p_next] = (vec){0};
+                    TWO_AT_A_TIME for (int64_t c = 0; c < 32; c++) {
+                        EACH(r, 3) EACH(p_next, 8) total[p_next] +=
+                            broadcast(&x[200 * c + 2 * p + 2 * p_next + r - 1])
+                            * read_vector(&w_packed[m_first - m_first + 24 * c + 8 * r]);
+                    }
+                    vec y_value[8];
+                    EACH(p_next, 8) y_value[p_next] =
+                        relu(total[p_next] + read_vector(&b[m_first]));
+                    EACH(p_next, 8) EACH(lane, LANES)
+                        write_lane(&y[100 * (m_first + lane) + p + p_next], y_value[p_next], lane);
+                }
+                for (; p < smaller(p_first + 48, 100); p++) {
+                    vec total = (vec){0};
+                    for (int64_t c = 0; c < 32; c++) {
+                        EACH(r, 3) total +=
+                            (2 * p + r - 1 >= 0 ? broadcast(&x[200 * c + 2 * p + r - 1]) : (vec){0})
+                            * read_vector(&w_packed[m_first - m_first + 24 * c + 8 * r]);
+                    }
+                    const vec y_value = relu(total + read_vector(&b[m_first]));
+                    EACH(lane, LANES) write_lane(&y[100 * (m_first + lane) + p], y_value, lane);
+                }
             }
-            const tiling rows = make_tiling(sizes[ROW_AXIS], p->mr);
-            const tiling columns = make_tiling(job.planes * job.lanes->c_vectors.count, p->nv);
-            const int64_t tiles = rows.tiles * columns.tiles;
-            /* A core drops most of a long burst, so the copy takes what the tiles cannot. */
-            const int64_t surplus = job.ahead.end - job.ahead.next - tiles * LONGEST_BURST;
-            interleaved_prefetch early = interleave_prefetch(&job.ahead, surplus,
-                                                             p->copy.bytes / VECTOR_BYTES);
-            copy_halo(&p->copy, bases[A] + at.origin[A], at.origin + POSITIONS, &last_copied,
-                      self->scratch, &early);
-            sum_block_of_channels(&job, &rows, &columns);
         }
     }
 }
 
-/* Launching fits a plan to the extents and the threads of a call, and queues it. */
-
-static void prepare_any(const void *p, char *memory) { prepare(p, memory); }
-static void work_on_any(const void *t, const arrays *data, worker *self) { work(t, data, self); }
-
-/* The code may be built for fewer registers than were planned for. */
-INLINE void fit_tile(int64_t *mr, int64_t *nv) {
-    *nv = smaller(*nv, WIDEST_TILE);
-    *mr = smaller(*mr, ACCUMULATORS / *nv);
-}
-
-/* What launching needs to know of the direct kernel, whose extents are always the planned ones. */
-
-enum { GROUPS = 2 };
-#define EACH_GROUP(p) &p->outputs, &p->k
-
-INLINE void fit_kernel(plan *p) { fit_tile(&p->mr, &p->nv); }
-
-INLINE void multiply_zeros(plan *p) {
-    p->shifts[A] = p->shifts[B] = 0;
-    for (int d = 0; d < DIMENSIONS; d++)
-        p->copy.dimensions[d].extent = p->copy.dimensions[d].stride = 0;
-}
-
-/* Launches one product, whose last group of axes is K. */
-
-/* Gives no task more blocks than were planned, so that its scratch memory stays bounded. */
-static void partition_tasks(group *groups[], int count, const int64_t blocks[], int threads) {
-    int64_t tasks = 1, strides[4];
-    for (int g = 0; g < count; g++) tasks *= groups[g]->parts;
-    while (tasks % threads && tasks < 8 * threads) {
-        int most = 0;
-        for (int g = 1; g < count - 1; g++)
-            if (blocks[g] * groups[most]->parts > blocks[most] * groups[g]->parts) most = g;
-        if (groups[most]->parts == blocks[most]) break;
-        tasks += tasks / groups[most]->parts++;
-    }
-    /* Tasks keep their planned order. */
-    for (int g = 0; g < count; g++) {
-        strides[g] = 1;
-        for (int h = 0; h < count; h++) {
-            if (groups[h]->task_stride * count + h < groups[g]->task_stride * count + g)
-                strides[g] *= groups[h]->parts;
+/* This serves calls that leave out an input, which counts as zeros. */
+NOINLINE void es_run_lacking_1(const scalar *restrict x, const scalar *restrict w,
+    const scalar *restrict b, scalar *restrict y, scalar *restrict w_packed, int64_t tasks,
+    worker *self) {
+    const bool is_absent = !w || !x;
+    for (int64_t task; self->claim(self, &task);) {
+        const int64_t first_tile = 24 * task / tasks;
+        for (int64_t tile = first_tile; tile < 24 * (task + 1) / tasks; tile++) {
+            const int64_t m_first = tile / 3 * 8;
+            const int64_t p_first = tile % 3 * 48;
+            /* This writes w_packed. */
+            if (tile == first_tile || tile % 3 == 0) {
+                for (int64_t w_1 = 0; w_1 < 32; w_1++) {
+                    for (int64_t w_2 = 0; w_2 < 3; w_2++) {
+                        const vec w_value =
+                            GATHER(FLOAT32, w, &w[96 * (m_first + lane) + 3 * w_1 + w_2]);
+                        write_vector(&w_packed[m_first - m_first + 24 * w_1 + 8 * w_2], w_value);
+                    }
+                }
+            }
+            /* This writes y. */
+            for (int64_t p = p_first; p < smaller(p_first + 48, 100); p++) {
+                vec total = (vec){0};
+                for (int64_t c = 0; c < 32; c++) {
+                    for (int64_t r = 0; r < 3; r++) {
+                        total += zero_if(is_absent, (x && 2 * p + r - 1 >= 0
+                            ? broadcast(&x[200 * c + 2 * p + r - 1]) : (vec){0})
+                            * read_vector(&w_packed[m_first - m_first + 24 * c + 8 * r]));
+                    }
+                }
+                const vec y_value = relu(total + (b ? read_vector(&b[m_first]) : (vec){0}));
+                EACH(lane, LANES) write_lane(&y[100 * (m_first + lane) + p], y_value, lane);
+            }
         }
     }
-    for (int g = 0; g < count; g++) groups[g]->task_stride = strides[g];
 }
 
-/* `tensors` has A, B, C and what the epilogue reads. */
-static void launch(plan *p, const es_guide *guide, const void *const tensors[], bool adds,
-                   es_kept *kept, es_state *state) {
-    group *groups[GROUPS] = {EACH_GROUP(p)};
-    double cycles = guide->cycles;
-    int64_t blocks[GROUPS];
-    for (int g = 0; g < GROUPS; g++) blocks[g] = guide->blocks[g];
-    fit_kernel(p);
-
-    /* An absent tensor is read from a few zeros, with strides of 0. */
-    es_join(state);
-    const int64_t zero_bytes = 256;
-    char *zeros = es_take(state, zero_bytes);
-    const bool lacks_sum = !tensors[A] || !tensors[B], is_zero = lacks_sum;
-    const char *at[TENSORS + EXTRAS];
-    for (int t = 0; t < TENSORS + EXTRAS; t++) {
-        at[t] = tensors[t];
-        if (t < C ? !is_zero : t == C || tensors[t]) continue;
-        at[t] = state->is_measuring ? zeros : memset(zeros, 0, zero_bytes);
-        for (int i = 0; i < AXES; i++) p->axes[i].stride[t] = 0;
-    }
-    if (is_zero) multiply_zeros(p), blocks[GROUPS - 1] = 1;
-
-    static const scalar alpha_beta[2][2] = {{{{1}}, {{0}}}, {{{1}}, {{1}}}};
-    arrays data = {at[A], at[B], (char *)at[C], (const char *)alpha_beta[adds], {NULL}, lacks_sum};
-    for (int e = 0; e < EXTRAS; e++) {
-        data.extras[e] = at[TENSORS + e];
-        data.absent |= tensors[TENSORS + e] ? 0 : 2 << e;
-    }
-    partition_tasks(groups, GROUPS, blocks, es_threads_for(cycles, state));
-    const es_job job = {p, sizeof *p, table_bytes(p), prepare_any, work_on_any};
-    es_enqueue_plan(state, job, data, cycles, kept);
-    es_wait(state);
+static void es_work_1(const void *tables, const arrays *data, worker *self) {
+    char *const *at = (char *const *)data->a;
+    (at[0] && at[1] && at[2] ? es_run_1 : es_run_lacking_1)((const scalar *)at[0], (const scalar *)at[1],
+        (const scalar *)at[2], (scalar *)at[3], (scalar *)(self->scratch),
+        ((const needs *)tables)->tasks, self);
 }
 
 /* y[m,p] = relu(sum(x[c,2*p+r-1] * w[m,c,r]) + b[m]) */
 static void es_step_1(const es_tensors tensors, es_state *state) {
-    static es_kept kept;
-    static const es_guide guide = {
-        .cycles = 61000.0,
-        .multiply_adds = 610000.0,
-        .blocks = {3, 1},
-    };
-    plan p = {
-        .mr = 4,
-        .nv = 3,
-        .shifts = {0, 0},
-        .copy = {
-            .bytes = 12352,
-            .layout = 1,
-            .dimensions = {
-                {.start = -1, .extent = 200, .length = 41, .stride = 4, .pitch = 6144},
-                {.start = 0, .extent = 32, .length = 32, .stride = 800, .pitch = 192},
-                {.start = 0, .extent = 1, .length = 1, .stride = 0, .pitch = 0},
-                {.start = 0, .extent = 1, .length = 1, .stride = 0, .pitch = 0},
-                {.start = 0, .extent = 1, .length = 1, .stride = 0, .pitch = 0},
-                {.start = 0, .extent = 1, .length = 1, .stride = 0, .pitch = 0},
-            },
-        },
-        .outputs = {
-            .first_axis = 0,
-            .rank = 3,
-            .run_rank = 1,
-            .parts = 3,
-            .task_stride = 1,
-        },
-        .k = {.first_axis = 3, .rank = 2, .run_rank = 0, .parts = 1, .task_stride = 1},
-        .axes = {
-            {100, 40, {8, 0, 4, 0, 2, 0, 0, 0, 0, 0}}, /* p */
-            {64, 64, {0, 384, 400, 4, 0, 0, 0, 0, 0, 0}}, /* m */
-            {1, 1, {0, 0, 0, 0, 0, 0, 0, 0, 0, 0}},
-            {3, 3, {4, 4, 0, 0, 1, 0, 0, 0, 0, 0}}, /* r */
-            {32, 32, {800, 12, 0, 0, 0, 1, 0, 0, 0, 0}}, /* c */
-        },
-    };
-    launch(&p, &guide, tensors, false, &kept, state);
+    const void *const es_table[] = {tensors[0], tensors[1], tensors[2], tensors[3]};
+    const needs es_needs = {24, 3136};
+    const es_launch es_own = {NULL, es_work_1, &es_needs, {.a = (const char *)es_table}};
+    es_join(state);
+    es_enqueue(state, es_own, 9e+04, es_needs.scratch_bytes);
+    es_wait(state);
 }

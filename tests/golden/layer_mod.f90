@@ -45,3 +45,72 @@ module layer_mod
         end function
     end interface
 end module
+
+! The same as subroutines, which read the extents from their arrays and check them. On an error they
+! stop the program, unless they are given `stat`, which is then 1 or 2 as in C.
+module layer_calls
+    use, intrinsic :: iso_c_binding
+    use layer_mod, only: es_function_1 => layer
+    implicit none
+    private
+    public :: layer
+
+    interface layer
+        module procedure es_subroutine_1
+    end interface
+contains
+    subroutine es_subroutine_1(x, w, b, y, stat)
+        real(c_float), intent(in) :: x(:, :)
+        real(c_float), intent(in) :: w(:, :, :)
+        real(c_float), intent(in) :: b(:)
+        real(c_float), intent(inout) :: y(:, :)
+        integer, intent(out), optional :: stat
+        integer :: es_status
+        intrinsic :: is_contiguous, max, present, shape, size
+
+        es_status = 0
+        call es_check("layer", "x", &
+                      es_status, present(stat), shape(x, c_int64_t), &
+                      [integer(c_int64_t) :: 200, 32])
+        call es_check("layer", "w", &
+                      es_status, present(stat), shape(w, c_int64_t), &
+                      [integer(c_int64_t) :: 3, 32, 64])
+        call es_check("layer", "b", &
+                      es_status, present(stat), shape(b, c_int64_t), &
+                      [integer(c_int64_t) :: 64])
+        call es_check("layer", "y", &
+                      es_status, present(stat), shape(y, c_int64_t), &
+                      [integer(c_int64_t) :: 100, 64])
+        if (es_status == 0) es_status = es_function_1(x, w, b, y)
+        call es_finish("layer", es_status, stat)
+    end subroutine
+
+    subroutine es_check(name, array, status, is_quiet, given, wanted)
+        use, intrinsic :: iso_fortran_env, only: error_unit
+        character(*), intent(in) :: name, array
+        integer, intent(inout) :: status
+        logical, intent(in) :: is_quiet
+        integer(c_int64_t), intent(in) :: given(:), wanted(:)
+        intrinsic :: all
+
+        if (all(given == wanted)) return
+        status = 1
+        if (is_quiet) return
+        write (error_unit, "(4a, *(1x, i0))") name, ": ", array, " has the shape", given
+        write (error_unit, "(a, *(1x, i0))") "but it should have", wanted
+    end subroutine
+
+    subroutine es_finish(name, status, stat)
+        use, intrinsic :: iso_fortran_env, only: error_unit
+        character(*), intent(in) :: name
+        integer, intent(in) :: status
+        integer, intent(out), optional :: stat
+        intrinsic :: present
+
+        if (present(stat)) stat = status
+        if (present(stat) .or. status == 0) return
+        if (status == 1) write (error_unit, "(2a)") name, ": an argument is bad"
+        if (status == 2) write (error_unit, "(2a)") name, ": there is not enough memory"
+        error stop 1
+    end subroutine
+end module

@@ -31,6 +31,7 @@ typedef struct {
     void *stream; /* On a GPU, the steps are launched on this. */
     int threads; /* On a CPU, the workspace has room for this many. */
     es_queue queue; /* On a CPU, launches wait here until they can run together. */
+    const void *result, *scales; /* Alpha and beta apply to the step that writes this array. */
 } es_state;
 
 #define ES_INLINE static inline __attribute__((unused))
@@ -39,7 +40,8 @@ typedef struct {
 
 ES_INLINE es_state es_start(void *workspace, bool is_measuring, void *stream) {
     const uintptr_t first = ((uintptr_t)workspace + ES_ALIGNMENT - 1) & ~(ES_ALIGNMENT - 1);
-    const es_state state = {first, first, is_measuring, 0, stream, 1, {0, 0, 0, 0, 0, 0}};
+    const es_state state = {first, first, is_measuring, 0, stream, 1, {0, 0, 0, 0, 0, 0}, NULL,
+                            NULL};
     return state;
 }
 
