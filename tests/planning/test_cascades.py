@@ -125,7 +125,6 @@ def small_tiles(monkeypatch):
     monkeypatch.setattr(search, "_TILES", dict.fromkeys((False, True), ((10, 8),)))
     monkeypatch.setattr(search, "_PACKED_TILES", ((10, 8),))
     monkeypatch.setattr(search, "_SHORT_ROW", 30)
-    monkeypatch.setattr(search, "is_gemm", lambda *_: True)  # Else one nest would take it all.
     yield
     plan_cache.clear()
 

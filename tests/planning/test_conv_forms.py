@@ -77,7 +77,7 @@ def check_in_some_layout(rng, dtype):
 
 
 @pytest.fixture
-def insist_on(monkeypatch):
+def insist_on(monkeypatch, library_kernels):
     """Gives every statement that form, where it has one. Returns a list of those that had."""
     taken = []
 
@@ -109,7 +109,7 @@ def test_a_form_gives_the_same_result(form, seed, insist_on):
 
 
 @pytest.fixture
-def padded_inputs(monkeypatch):
+def padded_inputs(monkeypatch, library_kernels):
     """Pads an input once wherever that can be done. Returns a list of the plans that do."""
     taken = []
 

@@ -151,6 +151,9 @@ class Slicer:
         is_long = len(statements) > 1 and multiplications_in(statements, self._sizes) > least
         if not (is_long and self._most_elements is None and self._loops.target.in_tile):
             return self._arrange(statements)
+        largest = max(self._layouts[x.tensor].bytes for y in statements for x in y.outputs)
+        if largest > MOST_MEMORIES * self._traits.memory_bytes:
+            return self._arrange(statements)  # Its buffer is refused, where tiles would take days.
         from einsmith.planning.chains.search import ChainPlanner
 
         every, nodes, waiting = _uses(among), [], Statements()
