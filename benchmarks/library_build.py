@@ -1,7 +1,4 @@
-"""Times the export and the build of a library of 300 contractions: `library_build.py [OPTION...]`.
-
-The options are those of `einsmith emit`. The contractions are drawn as coupled cluster has them.
-"""
+"""Times the export and the build of a library of 300 contractions like coupled cluster's."""
 
 import random
 import subprocess
@@ -34,7 +31,8 @@ if __name__ == "__main__":
             "terms.csv",
             "--name",
             "cc",
-            *sys.argv[1:],
+            "--dynamic",
+            "--blas",
         ],
         "C": ["cc", "-O2", "-march=native", "-fopenmp", "-c", "cc.c"],
         "Fortran": ["gfortran", "-O2", "-c", "cc_mod.f90"],

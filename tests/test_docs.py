@@ -166,6 +166,14 @@ def calls_the_export(page, block):
     run_program("./a.out")
 
 
+def makes_a_library(page, block):
+    run_shell(page, ["emit"])
+    assert all(
+        f" {x.partition(',')[0]}(" in Path("out/terms.h").read_text()
+        for x in block.splitlines()[1:]
+    )
+
+
 def calls_the_model(page, block):
     model, rows = "examples/tilt.sd", "examples/tilt.csv"
     es.quantize(model, calibrate=rows, in_place="in_place" in block).export(".")
@@ -205,6 +213,7 @@ USES = {
     ("accelerators", "yaml"): maps_a_product,
     ("command-line", "csv"): lists_problems,
     ("export", "c"): declares_the_export,
+    ("export", "csv"): makes_a_library,
     ("export", "fortran"): calls_the_export,
     ("microcontrollers", "c"): calls_the_model,
     ("seedot", "c"): links_to_a_model,
@@ -214,7 +223,10 @@ USES = {
 
 @pytest.mark.parametrize(
     ("name", "language"),
-    [pytest.param(*key, marks=[pytest.mark.slow] * (key[1] == "fortran")) for key in USES],
+    [
+        pytest.param(*key, marks=[pytest.mark.slow] * (key[0] == "export" and key[1] != "c"))
+        for key in USES
+    ],
 )
 def test_other_languages(name, language, empty_folder):
     for block in PAGES[name].blocks(language):

@@ -28,7 +28,7 @@ def test_slices(text, tmp_path, monkeypatch):
         pytest.param("forward", True, marks=pytest.mark.slow),
     ],
 )
-def test_slabs(which, dynamic, tmp_path, monkeypatch):
+def test_slabs(which, dynamic, tmp_path, monkeypatch, library_kernels):
     monkeypatch.setattr(target, "SLAB_BYTES_PER_THREAD", 4000)
     monkeypatch.setattr(padding, "_has_plain_windows", lambda statement: False)
     sizes = {"n": 3, "c": 5, "m": 70, "h": 31, "w": 29, "r": 3, "s": 3, "pad": 1}

@@ -98,7 +98,7 @@ def test_an_export_lacks_what_it_never_runs(problem, most_lines, lacking, tmp_pa
 
 def test_a_wide_direct_kernel_runs_on_narrower_registers(tmp_path, plan_on):
     plan_on(AVX2)
-    Export(tmp_path, read_problem("conv", parse_sizes("c=3 m=16 h=24 w=24 r=3 s=3 pad=1")))
+    Export(tmp_path, read_problem("conv", parse_sizes("c=2 m=8 h=48 w=48 r=3 s=3 pad=1")))
     assert "wide_microkernels" in (tmp_path / "f.c").read_text()
     run(tmp_path, "gcc", *STRICT, "-O1", "f.c", "f_test.c", "-o", "test", "-lm")
     assert "passed" in run(tmp_path, "./test")

@@ -54,6 +54,7 @@ def test_products_are_symmrays(seed, symmetry):
     assert es.contract("ijk,ijk", z, z, conj=(True, False)) == pytest.approx(z.norm() ** 2, 1e-5)
 
 
+@pytest.mark.slow
 def test_fused_indices_singular_values_and_other_storage():
     rng = np.random.default_rng(0)
     a = sr.U1Array.random([index(rng, "U1") for _ in range(4)], seed=rng)

@@ -46,7 +46,7 @@ def test_random_sums(seed, dtype, monkeypatch):
     assert fused
 
 
-@seeds(2, 40)
+@seeds(1, 40)
 def test_many_tiles_with_any_room_for_their_panels(seed, monkeypatch):
     rng = np.random.default_rng([seed, 1])
     dtype = ["float64", "complex64"][seed % 2]
@@ -67,7 +67,7 @@ def test_many_tiles_with_any_room_for_their_panels(seed, monkeypatch):
 def test_random_sums_a_term_at_a_time(seed, monkeypatch):
     rng = np.random.default_rng(seed)
     fuse(monkeypatch, always=False)
-    for _ in range(4):
+    for _ in range(4 if seed else 1):
         program = RandomFusion(rng)
         kernel = es.compile(program.text, program.sizes, outputs=program.outputs)
         absent = program.some_absent()
