@@ -12,12 +12,17 @@ pytest.importorskip("tflite")
 
 
 def reference(path, rows):
-    interpreter = runtime.Interpreter.from_file(str(path), arena_size=1 << 22)
-    shape, outputs = interpreter.get_input_details(0)["shape"], []
+    """Runs the rows in turn. Each holds all the inputs end to end, or all the outputs."""
+    interpreter = runtime.Interpreter.from_file(str(path), arena_size=1 << 24)
+    graph, outputs = schema.Model.GetRootAs(path.read_bytes()).Subgraphs(0), []
+    ports = [interpreter.get_input_details(at) for at in range(graph.InputsLength())]
     for row in rows:
-        interpreter.set_input(np.ascontiguousarray(row.reshape(shape)), 0)
+        parts = np.split(row.ravel(), np.cumsum([math.prod(x["shape"]) for x in ports])[:-1])
+        for at, (part, port) in enumerate(zip(parts, ports, strict=True)):
+            interpreter.set_input(part.astype(port["dtype"]).reshape(port["shape"]), at)
         interpreter.invoke()
-        outputs.append(interpreter.get_output(0).ravel())
+        given = (interpreter.get_output(at) for at in range(graph.OutputsLength()))
+        outputs.append(np.concatenate([x.ravel() for x in given]))
     return np.array(outputs)
 
 

@@ -121,14 +121,25 @@ def accuracy_by_answers(build: Build, scored: Dataset, notes: list[str]) -> dict
         notes.append(f"{scored.source} has no labels, and there is no float model to compare with")
         return None
     run, measured_on = _runner_of(build, [], notes)
-    found = to_reals(run(build.levels_of(scored.inputs)), build.program.output)
-    facts: dict[str, Any] = {"data": "test", "rows": len(found)}
-    facts |= dict.fromkeys(_MEASURES)
-    if scored.answers.shape == found.shape:
-        facts["quantized_rmse"] = _rmse(found, scored.answers)
-    else:
-        right = _as_classes(scored, [], (0, found.shape[1] - 1), notes)
-        facts["quantized"] = 100 * float(np.mean(found.argmax(axis=1) == right))
+    levels, answers, ports = build.levels_of(scored.inputs), scored.answers, build.unit.outputs
+    are_labels = answers.shape[1] != sum(x.size for x in ports.values())
+    classes = next(iter(ports.values())).size
+    right = _as_classes(scored, [], (0, classes - 1), notes) if are_labels else answers
+
+    def score(outputs: Array) -> float:
+        found = build.reals_of(outputs)
+        if are_labels:
+            return 100 * float(np.mean(found[:, :classes].argmax(axis=1) == right))
+        return _rmse(found, answers)
+
+    if are_labels and len(ports) > 1:
+        notes.append("the labels were compared with output0")
+    if build.unit.state:
+        apart = score(np.vstack([run(x[None]) for x in levels]))
+        figure = f"the accuracy is {apart:.2f}%" if are_labels else f"the RMS error is {apart:.4g}"
+        notes.append(f"the rows ran as one sequence; with a reset before each, {figure}")
+    facts: dict[str, Any] = {"data": "test", "rows": len(levels)} | dict.fromkeys(_MEASURES)
+    facts["quantized" if are_labels else "quantized_rmse"] = score(run(levels))
     return facts | {"measured_on": measured_on}
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from einsmith.ir.dtypes import Array
 from einsmith.micro.chips import CodeOptions
+from einsmith.micro.layers.reference import Memory, split_rows
 from einsmith.micro.loops.calibration import calibrate
 from einsmith.micro.loops.evaluate import Functions, Interpreter, in_floats, run
 from einsmith.micro.loops.quantization import Quantization, to_integers, to_reals
@@ -28,6 +29,8 @@ class Flash(NamedTuple):
 
 
 class Build(ABC):
+    """A row holds all the model's inputs end to end, or all its outputs."""
+
     program: LoopProgram
 
     @property
@@ -35,8 +38,11 @@ class Build(ABC):
     def unit(self) -> TranslationUnit: ...
 
     @abstractmethod
-    def on_integers(self, inputs: Array) -> Array:
-        """Runs the NumPy reference implementation, which gives what the C does bit for bit."""
+    def on_integers(self, inputs: Array, memory: Memory | None = None) -> Array:
+        """Runs the NumPy reference implementation, which gives what the C does bit for bit.
+
+        The rows run in turn, from the state in `memory` or else the initial one.
+        """
 
     @abstractmethod
     def levels_of(self, rows: Array) -> Array:
@@ -49,8 +55,12 @@ class Build(ABC):
     @abstractmethod
     def _source(self) -> str: ...
 
+    def reals_of(self, outputs: Array) -> Array:
+        ports = self.unit.outputs.values()
+        return np.hstack([*map(to_reals, split_rows(outputs, [x.size for x in ports]), ports)])
+
     def on_reals(self, rows: Array) -> Array:
-        return to_reals(self.on_integers(self.levels_of(rows)), self.program.output)
+        return self.reals_of(self.on_integers(self.levels_of(rows)))
 
     @cached_property
     def files(self) -> dict[str, str]:
@@ -97,12 +107,15 @@ class CalibratedBuild(Build):
         self.quantization = Quantization(model.program, model.ranges, asked, model.possible, leeway)
         self.program, self.widths = self.quantization.program, self.quantization.widths
 
-    def on_integers(self, inputs: Array) -> Array:
+    def on_integers(self, inputs: Array, memory: Memory | None = None) -> Array:
         safe = np.clip(inputs, np.int64(-(2**62)), np.int64(2**62))  # A float may round past int64.
         return run(Interpreter(np.int64, functions=self.model.functions), self.program, safe)
 
     def levels_of(self, rows: Array) -> Array:
         return to_integers(rows, self.program.input)
+
+    def reals_of(self, outputs: Array) -> Array:
+        return to_reals(outputs, self.program.output)  # This spares a search planning each arena.
 
     def known_input(self) -> Array:
         return self.levels_of(self.model.rows[:1])

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from einsmith.ir.dtypes import Array
+from einsmith.micro.layers.reference import split_rows
 from einsmith.micro.loops.evaluate import Functions
 from einsmith.micro.loops.steps import LoopProgram
 from einsmith.micro.printing.unit import TranslationUnit
@@ -79,10 +80,14 @@ class HostModel:
     def __init__(self, unit: TranslationUnit, files: dict[str, str], linked: Sequence[Path]):
         driver = {f"{unit.name}_rows.c": unit.render("rows.c")}
         self._run = _library(files | driver, linked)[f"{unit.name}_run_rows"]
-        self._input, self._output = unit.program.input, unit.program.output
+        self._unit = unit
 
     def __call__(self, inputs: Array) -> Array:
-        given = np.ascontiguousarray(inputs, f"int{self._input.bits}")
-        outputs = np.zeros((len(given), self._output.size), f"int{self._output.bits}")
-        self._run(_pointer(given), _pointer(outputs), ctypes.c_long(len(given)))
-        return outputs
+        """Runs each row in turn, from the initial state."""
+        ports = self._unit.inputs.values()
+        parts = zip(split_rows(inputs, [x.size for x in ports]), ports, strict=True)
+        given = [np.ascontiguousarray(x, f"int{port.bits}") for x, port in parts]
+        ports = self._unit.outputs.values()
+        outputs = [np.zeros((len(inputs), x.size), f"int{x.bits}") for x in ports]
+        self._run(ctypes.c_long(len(inputs)), *map(_pointer, given + outputs))
+        return np.hstack(outputs)

@@ -4,7 +4,7 @@ import copy
 import math
 import numbers
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
@@ -17,6 +17,9 @@ from einsmith.ir.dtypes import Array
 from einsmith.micro.builds import Build
 from einsmith.micro.calibrated import compile_calibrated, read_model
 from einsmith.micro.chips import CodeOptions, chip_named
+from einsmith.micro.layers.reference import Memory, split_rows
+from einsmith.micro.loops.quantization import to_reals
+from einsmith.micro.loops.values import FlatArray, signed_range
 from einsmith.micro.prequantized import compile_tflite
 from einsmith.micro.printing.package import self_test, sketch
 from einsmith.micro.report import report_text
@@ -41,6 +44,7 @@ class QuantizedModel:
     ) -> None:
         self._build, self._report, self._missing = build, report, missing
         self._inputs, self._columns = tuple(inputs), columns
+        self._memory: Memory = {}
 
     @property
     def source(self) -> str:
@@ -55,25 +59,54 @@ class QuantizedModel:
     def __str__(self) -> str:
         return report_text(self._report)
 
-    def __call__(self, rows: Any) -> Array:
+    def __call__(self, rows: Any, *more: Any) -> Any:
         """Rounds real inputs, and runs the integer program. Gives labels, or rows of reals."""
-        outputs = self._build.on_reals(self._rows(rows))
-        return outputs[:, 0].astype(np.int64) if self._build.program.output.is_whole else outputs
+        levels = self._build.levels_of(self._joined([rows, *more]))
+        outputs = [
+            x[:, 0].astype(np.int64) if port.is_whole and port.size == 1 else to_reals(x, port)
+            for x, port in self._outputs(levels)
+        ]
+        return tuple(outputs) if outputs[1:] else outputs[0]
 
-    def run(self, rows: Any) -> Array:
-        """Gives for each row of integers exactly what `NAME_run` does."""
-        given, output = self._build.program.input, self._build.program.output
-        inputs = self._rows(rows)
-        if (inputs != np.clip(np.rint(inputs), *given.bounds)).any():
-            raise ValueError(
-                f"run takes integers that fit an int{given.bits}_t; for reals, call the model"
-            )
-        return self._build.on_integers(inputs).astype(f"int{output.bits}")
+    def run(self, rows: Any, *more: Any) -> Any:
+        """Gives for each row of integers exactly what `NAME_run` does.
 
-    def _rows(self, rows: Any) -> Array:
+        It takes rows for each input, and gives a tuple if there are several outputs. Any state
+        passes from row to row, and on to the next call.
+        """
+        inputs, ports = self._joined([rows, *more]), self._build.unit.inputs.values()
+        for given, port in zip(split_rows(inputs, [x.size for x in ports]), ports, strict=True):
+            if (given != np.clip(np.rint(given), *signed_range(port.bits))).any():
+                raise ValueError(
+                    f"run takes integers that fit an int{port.bits}_t; for reals, call the model"
+                )
+        outputs = [x.astype(f"int{port.bits}") for x, port in self._outputs(inputs)]
+        return tuple(outputs) if outputs[1:] else outputs[0]
+
+    def reset(self) -> None:
+        """Puts any state back as it was before the first run, as `NAME_reset` does."""
+        self._memory.clear()
+
+    def _outputs(self, levels: Array) -> Iterator[tuple[Array, FlatArray]]:
+        rows = self._build.on_integers(levels, self._memory)
+        ports = self._build.unit.outputs.values()
+        return zip(split_rows(rows, [x.size for x in ports]), ports, strict=True)
+
+    def _joined(self, given: Sequence[Any]) -> Array:
+        """Returns rows that hold all the inputs end to end, which is also how they may come."""
         if self._missing:
             raise ValueError(f"the model calls {self._missing[0]}, so pass its C file in link=")
-        size = self._build.program.input.size
+        ports = self._build.unit.inputs
+        if len(given) == 1:
+            return self._rows(given[0], sum(x.size for x in ports.values()), "the model")
+        if len(given) != len(ports):
+            raise TypeError(f"the model takes rows for {', '.join(ports)}, not {len(given)} arrays")
+        parts = [self._rows(x, ports[y].size, y) for x, y in zip(given, ports, strict=True)]
+        if len({*map(len, parts)}) > 1:
+            raise ValueError(f"the inputs have unlike numbers of rows: {[*map(len, parts)]}")
+        return np.hstack(parts)
+
+    def _rows(self, rows: Any, size: int, taker: str) -> Array:
         header = list(map(str, getattr(rows, "columns", ())))
         if self._columns and (order := self._columns.inputs_in(header)):
             rows = rows[[rows.columns[at] for at in order]]
@@ -82,7 +115,7 @@ class QuantizedModel:
             check_order(in_order, self._columns, "the input", [])
         values = as_numbers(rows, "the input")
         if values.size != size and (not values.size or math.prod(values.shape[1:]) != size):
-            raise ValueError(f"the model takes rows of {size} inputs, not the shape {values.shape}")
+            raise ValueError(f"{taker} takes rows of {size} inputs, not the shape {values.shape}")
         return values.reshape(-1, size)
 
     def export(self, folder: PathName, *, overwrite: bool = False) -> list[Path]:
@@ -92,8 +125,7 @@ class QuantizedModel:
         """
         build, unit, files = self._build, self._build.unit, dict(self._build.files)
         if not self._missing:
-            given = build.known_input()
-            files[f"{unit.name}_test.c"] = self_test(unit, given[0], build.on_integers(given)[0])
+            files[f"{unit.name}_test.c"] = self_test(unit, build.known_input(), build.on_integers)
         if unit.chip.is_avr:
             name, text = sketch(unit, Path(folder).resolve().name, not self._missing)
             files[name] = text

@@ -10,7 +10,7 @@ from einsmith.ir.dtypes import Array
 from einsmith.micro.accuracy import accuracy_by_answers
 from einsmith.micro.builds import Build
 from einsmith.micro.chips import CodeOptions
-from einsmith.micro.layers.reference import run_layers
+from einsmith.micro.layers.reference import Memory, run_layers, split_rows
 from einsmith.micro.layers.schedule import schedule
 from einsmith.micro.printing.layers import LayerUnit, layers_source
 from einsmith.micro.printing.package import check_fits
@@ -34,17 +34,22 @@ class LayerBuild(Build):
 
     def levels_of(self, rows: Array) -> Array:
         """Quantises real inputs, rounding as TFLite's QUANTIZE does."""
-        given = self.program.input
-        with np.errstate(over="ignore"):
-            levels = nearest(rows.astype(np.float32) / np.float32(given.scale))
-        return np.asarray(np.clip(levels + given.zero_point, *given.bounds))
+        ports, levels = self.unit.inputs.values(), []
+        for reals, port in zip(split_rows(rows, [x.size for x in ports]), ports, strict=True):
+            with np.errstate(over="ignore"):
+                steps = nearest(reals.astype(np.float32) / np.float32(port.scale))
+            levels.append(np.clip(steps + port.zero_point, *port.bounds))
+        return np.hstack(levels)
 
-    def on_integers(self, inputs: Array) -> Array:
-        return run_layers(self._graph, inputs)
+    def on_integers(self, inputs: Array, memory: Memory | None = None) -> Array:
+        return run_layers(self._graph, inputs, memory)
 
     def known_input(self) -> Array:
-        """Returns a fixed scramble of all the int8 values, since there may be no data."""
-        return (np.arange(1, 1 + self.program.input.size) * 40_503 >> 8)[None] % 256 - 128
+        """Returns a fixed scramble of each input's values, since there may be no data."""
+        ports = self.unit.inputs.values()
+        lows, highs = np.repeat([x.bounds for x in ports], [x.size for x in ports], axis=0).T
+        fractions = np.arange(1, 1 + len(lows)) * 40_503 % 65_536
+        return np.asarray(lows + (fractions * (highs - lows + 1) >> 16))[None]
 
     def _source(self) -> str:
         return layers_source(self.unit)
@@ -56,8 +61,9 @@ def compile_tflite(
     notes: list[str] = []
     build = LayerBuild(read_tflite(path, notes), options, notes)
     check_fits(build.unit)
-    sizes = build.program.input.size, build.program.output.size
-    wanted = DataRequirements(*sizes, labels=labels, predict=build.on_reals)
+    ends = build.unit.inputs, build.unit.outputs
+    inputs, outputs = (sum(x.size for x in ports.values()) for ports in ends)
+    wanted = DataRequirements(inputs, outputs, labels=labels, predict=build.on_reals)
     scored = None if test is None else read_dataset(test, "test", wanted, notes)
     if problem := limits.broken_by(build):
         raise ValueError(problem)

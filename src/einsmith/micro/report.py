@@ -1,6 +1,6 @@
 """Makes a build's report, as plain data and as text."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from einsmith.micro.builds import Build, CalibratedBuild
@@ -16,7 +16,8 @@ _UNO_FLASH, _UNO_RAM = 32_256, 2048
 
 def _port(buffer: FlatArray) -> dict[str, Any]:
     numbers = {"scale": buffer.scale, "zero_point": buffer.zero_point, "is_label": buffer.is_whole}
-    return {"size": buffer.size, "type": f"int{buffer.bits}_t", "bytes": buffer.bytes, **numbers}
+    sizes = {"size": buffer.size, "type": f"int{buffer.bits}_t", "bytes": buffer.bytes}
+    return {"name": buffer.name, **sizes, **numbers}
 
 
 def widths_text(tensors: Iterable[tuple[str, int]]) -> str:
@@ -38,9 +39,10 @@ def report_on(
     losses: Sequence[LayerLoss],
     notes: list[str],
 ) -> dict[str, Any]:
-    program, (flash, compiler, problem) = build.program, build.flash
-    unit, ram = build.unit, build.unit.arena.bytes
-    total = ram if unit.in_place else ram + program.input.bytes + program.output.bytes
+    unit, ram, (flash, compiler, problem) = build.unit, build.unit.ram_bytes, build.flash
+    total = ram if unit.in_place else ram + sum(x.bytes for x in unit.ports.values())
+    least = unit.state_bytes + (unit.arena if unit.in_place else unit.planned(in_place=True)).bytes
+    inputs, outputs = (list(map(_port, x.values())) for x in (unit.inputs, unit.outputs))
     notes += header_notes(unit.name)
     if not compiler:
         notes.append(f"flash counts no code, since {problem}")
@@ -58,8 +60,10 @@ def report_on(
         "name": unit.name,
         "target": unit.chip.name,
         "bits": bits,
-        "input": _port(program.input),
-        "output": _port(program.output),
+        "input": inputs[0],
+        "output": outputs[0],
+        "inputs": inputs,
+        "outputs": outputs,
         "accuracy": accuracy,
         "flash_bytes": flash,
         "flash_measured_by": compiler,
@@ -67,7 +71,8 @@ def report_on(
         "ram_bytes": ram,
         "in_place": unit.in_place,
         "total_ram_bytes": total,
-        "in_place_ram_bytes": ram if unit.in_place else unit.planned(in_place=True).bytes,
+        "in_place_ram_bytes": least,
+        "state_bytes": unit.state_bytes,
         "tensors": [{"name": x.name, "size": x.size, "bits": n} for x, n in widths.items()],
         "layers": layers,
         "notes": notes,
@@ -95,20 +100,26 @@ def _accuracy_lines(facts: dict[str, Any] | None) -> list[tuple[str, str]]:
 
 def _ram_lines(report: dict[str, Any]) -> list[tuple[str, str]]:
     own, total, least = (report[f"{x}ram_bytes"] for x in ("", "total_", "in_place_"))
+    given, made = (x + "s" * (len(report[f"{x}s"]) > 1) for x in ("input", "output"))
     if report["in_place"]:
-        return [("RAM", f"{own:,} bytes with the input and the output, beside the stack")]
+        return [("RAM", f"{own:,} bytes with the {given} and the {made}, beside the stack")]
     saving = f"; --in-place would make that {least:,}" * (least < total)
+    owner, size = f"{given}'s".replace("s's", "s'"), sum(x["bytes"] for x in report["inputs"])
     return [
-        ("RAM", f"{own:,} bytes, beside the stack and the input's {report['input']['bytes']:,}"),
-        ("", f"{total:,} with the input and the output{saving}"),
+        ("RAM", f"{own:,} bytes, beside the stack and the {owner} {size:,}"),
+        ("", f"{total:,} with the {given} and the {made}{saving}"),
     ]
 
 
-def report_text(report: dict[str, Any]) -> str:
-    def port(facts: dict[str, Any]) -> str:
+def _port_lines(role: str, ports: list[dict[str, Any]]) -> Iterator[tuple[str, str]]:
+    for at, facts in enumerate(ports):
         meaning = f"scale {facts['scale']:.6g}, zero point {facts['zero_point']}"
-        return f"{facts['size']} x {facts['type']}, {'a label' if facts['is_label'] else meaning}"
+        text = f"{facts['size']} x {facts['type']}, {'a label' if facts['is_label'] else meaning}"
+        name = f", named {facts['name']!r:.60}" * bool(facts["name"])
+        yield (f"{role}{at}", text + name) if ports[1:] else (role, text)
 
+
+def report_text(report: dict[str, Any]) -> str:
     bits, compiler = report["bits"], report["flash_measured_by"]
     widths = f"{bits} bits"
     if bits == "mixed":
@@ -119,12 +130,14 @@ def report_text(report: dict[str, Any]) -> str:
         flash = f"{report['flash_bytes']:,} bytes with {compiler}, including {flash}"
     lines = [
         (report["name"], f"for {report['target']}, {widths}"),
-        ("input", port(report["input"])),
-        ("output", port(report["output"])),
+        *_port_lines("input", report["inputs"]),
+        *_port_lines("output", report["outputs"]),
         *_accuracy_lines(report["accuracy"]),
         ("flash", flash),
         *_ram_lines(report),
     ]
+    if kept := report["state_bytes"]:
+        lines.append(("state", f"{kept:,} of those bytes last until {report['name']}_reset()"))
     worst = [x for x in report["layers"][:_LAYERS_SHOWN] if x["error"] > _NEGLIGIBLE]
     for at, layer in enumerate(worst):
         where = ", ".join(filter(None, (layer["place"], f"{layer['bits']} bits")))

@@ -30,7 +30,7 @@ class BuildLimits(NamedTuple):
 
     def broken_by(self, build: Build) -> str | None:
         """Describes the first limit on memory that a build breaks, and by how much."""
-        if self.ram is not None and (size := build.unit.arena.bytes) > self.ram:
+        if self.ram is not None and (size := build.unit.ram_bytes) > self.ram:
             return f"--ram {self.ram} cannot be met: the model needs {size:,} bytes of RAM"
         if self.flash is not None:
             size, compiler, problem = build.flash

@@ -1,6 +1,7 @@
 """Lists the calls that run an int8 graph, and places their tensors in the arena."""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 from einsmith.micro.chips import Chip
@@ -8,7 +9,7 @@ from einsmith.micro.layers.dsp import dsp_kernel
 from einsmith.micro.layers.kernels import LayerKernel, plain_kernel
 from einsmith.micro.loops.lowering import MAX_OPERATIONS
 from einsmith.micro.loops.placement import WORD, Arena, ArenaBlock, packed
-from einsmith.micro.loops.values import FlatArray
+from einsmith.micro.loops.values import FlatArray, signed_range
 from einsmith.models.graph import Graph, Node, Tensor, integer
 from einsmith.models.graph import operators as op
 
@@ -22,13 +23,15 @@ class KernelCall(NamedTuple):
 
 
 class LayerSchedule(NamedTuple):
-    input: FlatArray
-    output: FlatArray
+    inputs: list[FlatArray]
+    outputs: list[FlatArray]
+    state: list[FlatArray]  # Each has its initial values.
     calls: list[KernelCall]
 
 
 def _buffer(tensor: Tensor) -> FlatArray:
-    buffer = FlatArray(tensor.name, tensor.size, bits=8, bounds=(-128, 127))
+    bits = 8 * tensor.dtype.itemsize
+    buffer = FlatArray(tensor.name, tensor.size, bits=bits, bounds=signed_range(bits))
     buffer.scale, buffer.zero_point = tensor.scale, tensor.zero_point
     return buffer
 
@@ -50,25 +53,53 @@ def _kernel(node: Node, chip: Chip, notes: list[str]) -> LayerKernel:
     return plain_kernel(node)
 
 
+def _may_overwrite(call: KernelCall, source: FlatArray) -> bool:
+    """Tells whether a call's output may lie over an input, at the kernel's lead."""
+    is_arithmetic = isinstance(call.node.operator, integer.Arithmetic)
+    is_broadcast = is_arithmetic and source.size < call.output.size
+    return call.kernel.lead is not None and source.bits == call.output.bits and not is_broadcast
+
+
 def plan_layers(schedule: LayerSchedule, in_place: bool) -> Arena:
-    """Plans the arena, which in place holds the input and the output too."""
-    blocks = {schedule.input: ArenaBlock([schedule.input], -1, -1, WORD)} if in_place else {}
+    """Plans the arena, which in place holds the inputs and the outputs too."""
+    roles = ("arena", *("input", "output") * in_place)
+    # The caller's compiler may swap reading one wide type with writing another.
+    are_apart = len({x.bits for x in (*schedule.inputs, *schedule.outputs)} - {8}) > 1
+    first = (*schedule.inputs, *schedule.outputs * are_apart)
+    blocks = {x: ArenaBlock([x], -1, -1, WORD) for x in first if in_place}
     for at, call in enumerate(schedule.calls):
         for buffer in (*call.inputs, call.output, call.scratch):
-            if buffer and (in_place or buffer.role == "arena"):
+            if buffer and buffer.role in roles:
                 born = ArenaBlock([buffer], at, at, WORD, is_scratch=buffer is call.scratch)
                 blocks.setdefault(buffer, born).last = at
-    if in_place:
-        blocks[schedule.output].last = len(schedule.calls)
+    for output in schedule.outputs * in_place:
+        blocks[output].last = len(schedule.calls)
     leads = {}
-    for at, (node, kernel, inputs, output, _) in enumerate(schedule.calls):
-        for source in inputs:
-            is_arithmetic = isinstance(node.operator, integer.Arithmetic)
-            is_broadcast = is_arithmetic and source.size < output.size
+    for at, call in enumerate(schedule.calls):
+        result, lead = blocks.get(call.output), call.kernel.lead or 0
+        for source in call.inputs:
             is_spent = source in blocks and blocks[source].last == at
-            if kernel.lead is not None and output in blocks and is_spent and not is_broadcast:
-                leads[blocks[output], blocks[source]] = range(kernel.lead, kernel.lead + 1)
+            if result and result.first == at and is_spent and _may_overwrite(call, source):
+                leads[result, blocks[source]] = range(lead, lead + 1)
     return packed(list(blocks.values()), leads)
+
+
+def _copying(tensor: Tensor, source: FlatArray, target: FlatArray, place: str) -> KernelCall:
+    node = Node("COPY", op.Reshape(), (tensor,), (tensor,), place)
+    return KernelCall(node, plain_kernel(node), (source,), target)
+
+
+def _keep(calls: list[KernelCall], tensor: Tensor, after: FlatArray, state: FlatArray) -> None:
+    """Has the next state written straight over the last, or else copied once that is spent."""
+    born = next(at for at, x in enumerate(calls) if x.output is after)
+    spent = max((at for at, x in enumerate(calls) if state in x.inputs), default=-1)
+    is_in_step = calls[born].kernel.lead == 0 and _may_overwrite(calls[born], state)
+    if spent > born or (spent == born and not is_in_step):
+        calls.insert(spent + 1, _copying(tensor, after, state, "the next state"))
+        return
+    for at, call in enumerate(calls):
+        *inputs, output = (state if x is after else x for x in (*call.inputs, call.output))
+        calls[at] = call._replace(inputs=tuple(inputs), output=output)
 
 
 def schedule(graph: Graph, chip: Chip, notes: list[str]) -> LayerSchedule:
@@ -76,27 +107,39 @@ def schedule(graph: Graph, chip: Chip, notes: list[str]) -> LayerSchedule:
         raise ValueError(
             f"one inference runs over {MAX_OPERATIONS:,} operations, which is the limit"
         )
-    (first,), (last,) = graph.inputs, graph.outputs
-    buffers, calls = {first: _buffer(first)}, []
-    buffers[first].role = "input"
+    inputs = [replace(_buffer(x), role="input") for x in graph.inputs]
+    state = [replace(_buffer(x.before), role="state", values=x.initial) for x in graph.state]
+    given = (*graph.inputs, *(x.before for x in graph.state))
+    buffers = dict(zip(given, (*inputs, *state), strict=True))
+    calls: list[KernelCall] = []
+
+    def held(tensor: Tensor, place: str) -> FlatArray:
+        if tensor.values is not None and tensor not in buffers:  # Kernels read only RAM.
+            buffers[tensor] = _buffer(tensor)
+            loading = Node("CONSTANT", op.Reshape(), (), (tensor,), place)
+            kernel = LayerKernel("copy", tables={"values": tensor.values})
+            calls.append(KernelCall(loading, kernel, (), buffers[tensor]))
+        return buffers[tensor]
+
     for node in graph.nodes:
-        for tensor in node.inputs:
-            if tensor.values is not None and tensor not in buffers:  # Kernels read only RAM.
-                buffers[tensor] = _buffer(tensor)
-                loading = Node("CONSTANT", op.Reshape(), (), (tensor,), node.place)
-                kernel = LayerKernel("copy", tables={"values": tensor.values})
-                calls.append(KernelCall(loading, kernel, (), buffers[tensor]))
-        inputs = tuple(buffers[x] for x in node.inputs)
+        sources = tuple(held(x, node.place) for x in node.inputs)
         if isinstance(node.operator, op.Reshape):
-            buffers[node.output] = inputs[0]
+            buffers[node.output] = sources[0]
             continue
         kernel, buffers[node.output] = _kernel(node, chip, notes), _buffer(node.output)
         words = kernel.scratch_words
         scratch = FlatArray("scratch", words, bits=32) if words else None
-        calls.append(KernelCall(node, kernel, inputs, buffers[node.output], scratch))
-    output = buffers[last]
-    if output is buffers[first]:
-        node, output = Node("RESHAPE", op.Reshape(), (first,), (last,), "the model"), _buffer(last)
-        calls.append(KernelCall(node, plain_kernel(node), (buffers[first],), output))
-    output.role, output.scale, output.zero_point = "output", last.scale, last.zero_point
-    return LayerSchedule(buffers[first], output, calls)
+        calls.append(KernelCall(node, kernel, sources, buffers[node.output], scratch))
+    results: list[FlatArray] = []
+    for tensor in graph.results:  # Each needs memory of its own.
+        result = held(tensor, "the model")
+        if result.role != "arena" or result in results:
+            calls.append(_copying(tensor, result, result := _buffer(tensor), "the model"))
+        result.name, result.scale, result.zero_point = tensor.name, tensor.scale, tensor.zero_point
+        results.append(result)
+    outputs, afters = results[: len(graph.outputs)], results[len(graph.outputs) :]
+    for output in outputs:
+        output.role = "output"
+    for (_, tensor, _), after, kept in zip(graph.state, afters, state, strict=True):
+        _keep(calls, tensor, after, kept)
+    return LayerSchedule(inputs, outputs, state, calls)

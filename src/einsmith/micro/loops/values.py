@@ -52,7 +52,7 @@ class FlatArray:
 
     name: str
     size: int
-    role: Literal["input", "output", "arena", "constant"] = "arena"
+    role: Literal["input", "output", "state", "arena", "constant"] = "arena"
     values: "Array | None" = field(default=None, repr=False)
     is_whole: bool = False  # If so, it holds classes or indices, which have no scale.
     kin: "FlatArray | None" = None  # It shares this buffer's number format.

@@ -1,11 +1,17 @@
 """Prints a quantised model's header, its self-test and its Arduino sketch."""
 
 import re
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
 
 from einsmith.ir.dtypes import Array
+from einsmith.micro.layers.reference import split_rows
 from einsmith.micro.printing.unit import TranslationUnit
 from einsmith.version import __version__
 
+_SELF_TEST_CALLS = 8
 _SYSTEM_HEADERS = re.compile(
     r"assert|complex|w?ctype|errno|features|fenv|float|iso646|limits|locale|(tg)?math|setjmp|signal"
     r"|std(align|arg|atomic|bit|bool|ckdint|def|int|io|lib|noreturn)|strings?|threads|time|[uw]char"
@@ -25,11 +31,17 @@ def _scale_literal(scale: float) -> str:
 
 
 def model_header(unit: TranslationUnit) -> str:
-    return unit.render("model.h", version=__version__, scale_literal=_scale_literal)
+    facts = {"scale_literal": _scale_literal, "printable": partial(re.sub, r"[^ -Z_a-z]|\?", "_")}
+    return unit.render("model.h", version=__version__, **facts)
 
 
-def self_test(unit: TranslationUnit, given: Array, expected: Array) -> str:
-    return unit.render("test.c", known_input=given.tolist(), known_output=expected.tolist())
+def self_test(unit: TranslationUnit, given: Array, run: Callable[[Array], Array]) -> str:
+    """Returns a test on one row of inputs, which a model with state is given several times."""
+    calls = _SELF_TEST_CALLS if unit.state else 1
+    row = np.append(given, run(np.repeat(given, calls, axis=0))[-1])
+    parts = split_rows(row[None], [x.size for x in unit.ports.values()])
+    known = {port: x[0].tolist() for port, x in zip(unit.ports, parts, strict=True)}
+    return unit.render("test.c", known=known, calls=calls)
 
 
 def sketch(unit: TranslationUnit, folder_name: str, has_self_test: bool) -> tuple[str, str]:
@@ -40,9 +52,10 @@ def sketch(unit: TranslationUnit, folder_name: str, has_self_test: bool) -> tupl
 
 def check_fits(unit: TranslationUnit) -> None:
     """Refuses a model that the chip's compiler or its pointers cannot address."""
-    chip, program = unit.chip, unit.program
-    arrays = {x.name: unit.table_bytes(x) for x in (*unit.tables, program.input, program.output)}
-    for name, size in (arrays | {"the arena": unit.arena.bytes}).items():
+    chip = unit.chip
+    arrays = {x.name: unit.table_bytes(x) for x in (*unit.tables, *unit.ports.values())}
+    arrays |= {"the arena": unit.arena.bytes, "the state": unit.state_bytes}
+    for name, size in arrays.items():
         if size > chip.most_array_bytes:
             limit = f"an array on {chip.description} holds {chip.most_array_bytes:,} at most"
             raise ValueError(f"{name} would take {size:,} bytes, but {limit}")

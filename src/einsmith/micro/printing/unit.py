@@ -1,12 +1,14 @@
 """Holds what the functions of one `model.c` share: names, storage, and their helpers."""
 
 import re
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
 from einsmith.export.code import listed
 from einsmith.export.files import render_in
 from einsmith.export.names import Names, check_name
+from einsmith.integers import round_up
 from einsmith.micro.chips import CodeOptions
 from einsmith.micro.loops.arena import plan_arena
 from einsmith.micro.loops.placement import Arena
@@ -51,9 +53,24 @@ def int_type(bits: int) -> str:
     return f"int{bits}_t"
 
 
+def numbered(stem: str, arrays: Sequence[FlatArray]) -> dict[str, FlatArray]:
+    """Names one array "input", or several "input0", "input1" and so on."""
+    return {f"{stem}{at}" if arrays[1:] else stem: x for at, x in enumerate(arrays)}
+
+
 class TranslationUnit:
-    def __init__(self, program: LoopProgram, options: CodeOptions) -> None:
+    def __init__(
+        self,
+        program: LoopProgram,
+        options: CodeOptions,
+        inputs: Sequence[FlatArray] = (),
+        outputs: Sequence[FlatArray] = (),
+        state: Sequence[FlatArray] = (),
+    ) -> None:
         self.program, (self.chip, self.name, self.in_place) = program, options
+        self.inputs = numbered("input", inputs or [program.input])
+        self.outputs = numbered("output", outputs or [program.output])
+        self.ports, self.state = self.inputs | self.outputs, numbered("values", state)
         self.arena = self.planned(self.in_place)
         self.sparse = sparse_tables(program)
         self.tables = [x for x in program.buffers if x.role == "constant"]
@@ -69,9 +86,23 @@ class TranslationUnit:
         return plan_arena(self.program, in_place)
 
     def render(self, template: str, **facts: object) -> str:
-        """Fills in a template, which also sees the unit, its options and its input and output."""
+        """Fills in a template, which also sees the unit, its options, inputs and outputs."""
         facts |= {"unit": self, "name": self.name, "chip": self.chip, "in_place": self.in_place}
-        return render(template, input=self.program.input, output=self.program.output, **facts)
+        return render(template, inputs=self.inputs, outputs=self.outputs, ports=self.ports, **facts)
+
+    def parameters(self, qualifier: str = "const ") -> list[str]:
+        """Returns the parameters of `NAME_run`."""
+        return [f"{qualifier * (x in self.inputs)}{self.name}_{x}_t *{x}" for x in self.ports]
+
+    @property
+    def state_bytes(self) -> int:
+        """Counts the state, and the flag that says it has been set, as C lays them out."""
+        widest = max((x.bits // 8 for x in self.state.values()), default=0)
+        return widest and round_up(sum(x.bytes for x in self.state.values()) + 1, widest)
+
+    @property
+    def ram_bytes(self) -> int:
+        return self.arena.bytes + self.state_bytes
 
     def address(self, buffer: FlatArray) -> str:
         return f"&arena.q{buffer.bits}[{self.arena.offsets[buffer] * 8 // buffer.bits}]"

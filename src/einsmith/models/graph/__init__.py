@@ -1,6 +1,15 @@
 """Defines a model's operators, loops and conditionals, whose products hold `ir` statements."""
 
-from einsmith.models.graph.graphs import Branch, Graph, GraphLoop, GraphSum, Node, Tensor, walk
+from einsmith.models.graph.graphs import (
+    Branch,
+    Graph,
+    GraphLoop,
+    GraphSum,
+    Node,
+    State,
+    Tensor,
+    walk,
+)
 from einsmith.models.graph.operators import Contraction, Opaque
 
 __all__ = [
@@ -11,6 +20,7 @@ __all__ = [
     "GraphSum",
     "Node",
     "Opaque",
+    "State",
     "Tensor",
     "walk",
 ]

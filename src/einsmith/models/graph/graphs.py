@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -78,6 +78,14 @@ class Node:
         return [x for body in self.bodies for x in body.reads]
 
 
+class State(NamedTuple):
+    """A value that lasts from one run of a graph to the next."""
+
+    before: Tensor  # Nodes read it like an input.
+    after: Tensor  # The next run reads it as `before`.
+    initial: Array
+
+
 @dataclass(frozen=True, eq=False)
 class Graph:
     """Nodes in an order in which they can run.
@@ -89,11 +97,17 @@ class Graph:
     inputs: tuple[Tensor, ...]
     nodes: tuple[Node, ...]
     outputs: tuple[Tensor, ...]
+    state: tuple[State, ...] = ()
+
+    @property
+    def results(self) -> tuple[Tensor, ...]:
+        """Returns the outputs, and then the next state."""
+        return (*self.outputs, *(x.after for x in self.state))
 
     @property
     def reads(self) -> list[Tensor]:
         """Returns what it reads or gives, once for each use."""
-        return [*self.outputs, *(x for node in self.nodes for x in (*node.inputs, *node.captured))]
+        return [*self.results, *(x for node in self.nodes for x in (*node.inputs, *node.captured))]
 
 
 @dataclass(frozen=True)
