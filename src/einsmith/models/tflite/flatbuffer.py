@@ -1,7 +1,9 @@
 """Reads a `.tflite` file's tensors and operators as plain records."""
 
+import inspect
 import math
 import struct
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,13 +15,10 @@ from einsmith.models.graph.graphs import MAX_RANK
 
 MOST_BYTES = 1 << 26
 MOST_TENSORS = 10_000
+_MOST_INITIALISERS = 16
 _BUILTIN_CODE_FIELD = 10  # This is its offset in the vtable of an OperatorCode.
-_TYPES = {"INT8": "i1", "UINT8": "u1", "INT32": "<i4", "INT64": "<i8"}
-_OPTIONS = (
-    "Padding StrideH StrideW DilationHFactor DilationWFactor FilterHeight FilterWidth Axis Alpha "
-    "Beta FusedActivationFunction WeightsFormat BeginMask EndMask EllipsisMask NewAxisMask "
-    "ShrinkAxisMask Offset"
-)
+_TYPES = {"INT8": "i1", "UINT8": "u1", "INT16": "<i2", "INT32": "<i4", "INT64": "<i8"}
+_TYPES |= {"FLOAT16": "<f2", "FLOAT32": "<f4"}
 
 
 class TfliteTensor(NamedTuple):
@@ -29,7 +28,9 @@ class TfliteTensor(NamedTuple):
     scales: Array
     zero_points: Array
     values: "Array | None"
-    is_plain: bool  # A plain tensor is neither sparse nor a variable.
+    is_sparse: bool
+    is_variable: bool  # An LSTM or an SVDF keeps its state in such a tensor.
+    quantized_axis: int
 
     @property
     def size(self) -> int:
@@ -44,12 +45,16 @@ class Operation(NamedTuple):
 
 
 class TfliteFile(NamedTuple):
+    """The main graph of a file, or one that it calls."""
+
     tensors: list[TfliteTensor]
     operations: list[Operation]
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
+    initialisers: "tuple[TfliteFile, ...]" = ()  # CALL_ONCE runs these before the first inference.
 
 
+@cache
 def _names_in(enumeration: type) -> dict[int, str]:
     return {value: name for name, value in vars(enumeration).items() if isinstance(value, int)}
 
@@ -61,18 +66,42 @@ def _vector(table: Any, field: str, dtype: type, most: int = MOST_BYTES) -> Arra
     return np.asarray(getattr(table, f"{field}AsNumpy")() if length else [], dtype)
 
 
+def _content(buffer: Any) -> Array:
+    """Returns a buffer's bytes, which may lie at an offset beyond the flatbuffer."""
+    if buffer.Offset() <= 1:
+        return _vector(buffer, "Data", np.uint8)
+    if buffer.Offset() + buffer.Size() > len(buffer._tab.Bytes):
+        raise IndexError("offset")
+    return np.frombuffer(buffer._tab.Bytes, np.uint8, buffer.Size(), buffer.Offset())
+
+
 def _tensor(model: Any, tensor: Any, types: dict[int, str]) -> TfliteTensor:
     kind, numbers = types.get(tensor.Type(), "UNKNOWN"), tensor.Quantization()
     shape, values = tuple(_vector(tensor, "Shape", int, MAX_RANK).tolist()), None
     if tensor.Buffer() >= model.BuffersLength():
         raise IndexError("buffer")
-    content = _vector(model.Buffers(tensor.Buffer()), "Data", np.uint8)
-    is_plain = not (tensor.Sparsity() or tensor.IsVariable())
-    if content.size and kind in _TYPES and is_plain:
-        values = content.view(_TYPES[kind]).reshape(shape)
+    content, marks = (
+        _content(model.Buffers(tensor.Buffer())),
+        (tensor.Sparsity(), tensor.IsVariable()),
+    )
+    if content.size and not any(marks):
+        if kind == "INT4":
+            halves = np.column_stack([content << 4, content]).view(np.int8) >> 4
+            values = halves.ravel()[: math.prod(shape)].reshape(shape)
+        elif kind in _TYPES:
+            values = content.view(_TYPES[kind]).reshape(shape)
     scales, zeros = _vector(numbers, "Scale", np.float32), _vector(numbers, "ZeroPoint", np.int64)
     name = (tensor.Name() or b"")[-200:].decode(errors="replace")
-    return TfliteTensor(name, kind, shape, scales, zeros, values, is_plain)
+    axis = numbers.QuantizedDimension() if numbers else 0
+    return TfliteTensor(name, kind, shape, scales, zeros, values, *map(bool, marks), axis)
+
+
+@cache
+def _single_fields(table: type) -> list[str]:
+    """Names the options that are one number or one text."""
+    methods = {x: y for x, y in vars(table).items() if inspect.isfunction(y)}
+    plain = [x for x, method in methods.items() if method.__code__.co_argcount == 1]
+    return [x for x in plain if not x.endswith(("AsNumpy", "Length", "IsNone"))]
 
 
 def _builtin_code(code: Any) -> int:
@@ -86,9 +115,10 @@ def _builtin_code(code: Any) -> int:
     return int(max(newer, code.DeprecatedBuiltinCode()))
 
 
-def _parsed(schema: Any, content: bytes) -> TfliteFile:
-    model = schema.Model.GetRootAs(content)
-    graph = model.Subgraphs(0)
+def _subgraph(schema: Any, model: Any, number: int) -> TfliteFile:
+    if not 0 <= number < model.SubgraphsLength():
+        raise IndexError("subgraph")
+    graph = model.Subgraphs(number)
     if max(graph.TensorsLength(), graph.OperatorsLength()) > MOST_TENSORS:
         raise OverflowError
     types, kinds = _names_in(schema.TensorType), _names_in(schema.BuiltinOperator)
@@ -114,10 +144,20 @@ def _parsed(schema: Any, content: bytes) -> TfliteFile:
         if (table := operator.BuiltinOptions()) and table_name != "NONE":
             typed = getattr(schema, table_name)()
             typed.Init(table.Bytes, table.Pos)
-            options = {x: getattr(typed, x)() for x in _OPTIONS.split() if hasattr(typed, x)}
+            options = {x: getattr(typed, x)() for x in _single_fields(type(typed))}
         ends = indices(operator, "Inputs", least=-1), indices(operator, "Outputs")
         operations.append(Operation(kind, *ends, options))
     return TfliteFile(tensors, operations, indices(graph, "Inputs"), indices(graph, "Outputs"))
+
+
+def _parsed(schema: Any, content: bytes) -> TfliteFile:
+    model = schema.Model.GetRootAs(content)
+    main = _subgraph(schema, model, 0)
+    calls = (x.options.get("InitSubgraphIndex") for x in main.operations if x.kind == "CALL_ONCE")
+    called = list(dict.fromkeys(calls))
+    if len(called) > _MOST_INITIALISERS:
+        raise IndexError("subgraph")
+    return main._replace(initialisers=tuple(_subgraph(schema, model, x or -1) for x in called))
 
 
 def read_file(path: Path) -> TfliteFile:

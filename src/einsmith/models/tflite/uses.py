@@ -30,7 +30,7 @@ def as_levels(stored: TfliteTensor, allows_unsigned: bool = False) -> Tensor:
     name = f"{stored.name!r:.60}"
     is_unsigned = allows_unsigned and stored.type == "UINT8" and stored.values is None
     require(stored.type == "INT8" or is_unsigned, f"{name} is {stored.type.lower()}, not int8")
-    require(stored.is_plain, f"{name} is sparse or a variable")
+    require(not (stored.is_sparse or stored.is_variable), f"{name} is sparse or a variable")
     require(min(stored.shape, default=1) > 0, f"{name} has the shape {stored.shape}")
     require(stored.size <= MAX_ELEMENTS, f"{name} has over {MAX_ELEMENTS:,} elements")
     require(stored.scales.size == stored.zero_points.size == 1, f"{name} lacks a single scale")
