@@ -1,7 +1,7 @@
 """Chooses a stage's vector index and how far to unroll each loop, by what its turns would cost."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from math import inf, prod
 from typing import NamedTuple
@@ -65,14 +65,18 @@ def best_registers(
     adjacent = [x for x in indices if _is_adjacent(tiling, stage, moves, x)]
     if adjacent and not (stage.reductions and any(x.bounded for x in moves)):
         indices, vector = adjacent, vector if vector in adjacent else None
-    choices = []
+    best: StageChoice | None = None
     tried: list[str | None] = [vector] if vector else [*indices[:_MOST_VECTORS_TRIED]] or [None]
     for index in tried:
         inner = sorted(natural, key=lambda x: x == index)
         for order in dict.fromkeys([tuple(natural), tuple(inner)]):
             own = replace(stage, kept=order, vector=index)
-            choices.append(_Turns(tiling, own, stage, machine, packable).best())
-    return min(choices, key=lambda x: x.cycles)
+            turns = _Turns(tiling, own, stage, machine, packable)
+            if best and turns.least_cycles() >= best.cycles:
+                break
+            best = min(filter(None, (best, turns.best())), key=lambda x: x.cycles)
+    assert best
+    return best
 
 
 def _is_adjacent(tiling: NestTiling, stage: Stage, moves: list[Access], index: str) -> bool:
@@ -267,6 +271,22 @@ class _Turns:
                     copies[index] = self._units[index]
         return copies
 
+    def least_cycles(self) -> float:
+        """Returns a bound for every order and unrolling: each value is worked out at least once."""
+
+        def cycles_of(moves: Iterable[_Move]) -> float:
+            return sum(x.cycles * prod([self._units[y] for y in x.indices]) for x in moves)
+
+        arithmetic = sum(
+            cycles * prod([self._units[x] for x in indices])
+            for (_, indices), cycles in self._arithmetic.items()
+        )
+        moves = cycles_of(self._moves.elements()) + sum(
+            min(cycles_of(without), once + cycles_of(packed))
+            for without, packed, once in self._packs.values()
+        )
+        return max(arithmetic, moves)
+
     def best(self) -> StageChoice:
         """Starts from the best pair of a vector's and another index's copies, and then descends."""
         vector, free = self._stage.vector, [*self._stage.kept]
@@ -278,12 +298,17 @@ class _Turns:
         if vector in free:
             wide = [x | {vector: n} for x in starts[:2] for n in self._options(vector) if n <= 4]
             starts += [y for x in wide for y in self._neighbours(x, free)] if self._sums else wide
-        tried = {tuple(sorted(x.items())): x for x in starts}
-        best = min(map(self._choice, tried.values()), key=lambda x: x[0])
+        tried: set[frozenset[tuple[str, int]]] = set()
+
+        def untried(options: Iterable[Copies]) -> Iterator[tuple[float, Copies, frozenset[Pack]]]:
+            for copies in options:
+                if (key := frozenset(x for x in copies.items() if x[1] > 1)) not in tried:
+                    tried.add(key)
+                    yield self._choice(copies)
+
+        best = min(untried(starts), key=lambda x: x[0])
         while True:
-            other = min(
-                map(self._choice, self._neighbours(best[1], free)), key=lambda x: x[0], default=best
-            )
+            other = min(untried(self._neighbours(best[1], free)), key=lambda x: x[0], default=best)
             if other[0] >= best[0]:
                 is_long = max(self._chains.values()) >= _LONG_CHAIN_CYCLES
                 stage = replace(self._stage, copies=best[1], is_interleaved=is_long)
