@@ -7,11 +7,13 @@ from typing import TYPE_CHECKING
 
 from einsmith.extras import how_to_install
 from einsmith.models.graph import Graph
+from einsmith.models.tflite.flatbuffer import TfliteFile, read_file
+from einsmith.models.tflite.reader import is_tflite
 
 if TYPE_CHECKING:
     from einsmith.models.onnx.runnable import Runnable
 
-__all__ = ["read_onnx", "read_runnable_onnx"]
+__all__ = ["read_onnx", "read_quantized_onnx", "read_runnable_onnx"]
 
 
 def read_onnx(path: Path, sizes: Mapping[str, int] = {}, notes: list[str] | None = None) -> Graph:
@@ -35,16 +37,34 @@ def read_onnx(path: Path, sizes: Mapping[str, int] = {}, notes: list[str] | None
 def read_runnable_onnx(path: Path, wants_scores: bool, notes: list[str]) -> "Runnable":
     """Returns the graph for one example, with weights, one input, one output and no opaque node.
 
-    If it `wants_scores`, a label is the plain argmax of the model's own scores, and the
-    classes say how the model itself chooses.
+    A float `.tflite` file is translated to ONNX first. If it `wants_scores`, a label is the plain
+    argmax of the model's own scores, and the classes say how the model itself chooses.
     """
     _require_onnx(path)
     from einsmith.models.onnx.loading import load_model
     from einsmith.models.onnx.runnable import RunnableReader
+    from einsmith.models.tflite.floats import as_onnx
 
-    model = load_model(path, with_weights=True)
+    given = read_file(path) if is_tflite(path) else load_model(path, with_weights=True)
     try:
+        model = as_onnx(given) if isinstance(given, TfliteFile) else given
         return RunnableReader(model, path.parent).read_runnable(wants_scores, notes)
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+def read_quantized_onnx(path: Path, notes: list[str]) -> Graph | None:
+    """Returns the graph of integer operators, or None if the model's activations are floats."""
+    _require_onnx(path)
+    from einsmith.models.onnx.loading import load_model
+    from einsmith.models.onnx.quantized.qdq import is_quantized, to_qdq
+    from einsmith.models.onnx.quantized.reader import QuantizedReader
+
+    if not is_quantized(model := load_model(path, with_weights=True)):
+        return None
+    try:
+        to_qdq(model, notes)
+        return QuantizedReader(model, path.parent).read_quantized(notes)
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
 

@@ -156,15 +156,20 @@ def fold(
     for shape in map(shape_in, () if call.kind in _SELECTIONS else types):
         if UNKNOWN in shape or math.prod(shape) > most_elements:
             return None
+    arrays = evaluate(call, feeds)
+    return arrays if all(array.dtype.kind in kinds for array in arrays) else None
+
+
+def evaluate(call: OnnxCall, feeds: Mapping[str, "Array | None"]) -> list[Array]:
+    """Runs one node in `onnx.reference`."""
     outputs = [onnx.ValueInfoProto(name=name) for name in call.proto.output]
     graph = onnx.GraphProto(node=[call.proto], output=outputs)
     try:
         with np.errstate(all="ignore"):
-            results = ReferenceEvaluator(graph, opsets=dict(call.opsets)).run(None, feeds)
+            results = ReferenceEvaluator(graph, opsets=dict(call.opsets)).run(None, dict(feeds))
     except Exception as error:  # The evaluator passes on whatever NumPy raises.
         raise ValueError(f"it cannot be evaluated: {error!s:.200}") from None
-    arrays = [np.asarray(result) for result in results]
-    return arrays if all(array.dtype.kind in kinds for array in arrays) else None
+    return [np.asarray(result) for result in results]
 
 
 def _elements(kind: str, position: int, value: OnnxValue) -> "Array | None":

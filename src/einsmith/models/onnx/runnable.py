@@ -1,6 +1,7 @@
 """Reads a model that is to run: loads its weights, and lowers every operator."""
 
 import math
+from collections.abc import Container
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -55,6 +56,8 @@ class Runnable(NamedTuple):
 
 
 class RunnableReader(Reader):
+    kinds: Container[str] = LOWERINGS
+
     def __init__(self, model: onnx.ModelProto, folder: Path) -> None:
         try:
             super().__init__(model, folder, {})
@@ -80,8 +83,8 @@ class RunnableReader(Reader):
                 shown = (f"{at} for {x!r:.80}" for at, x in enumerate(label.names[:_NAMES_SHOWN]))
                 more = ", and so on" * (len(label.names) > _NAMES_SHOWN)
                 notes.append(f"the labels are text, so the output is {', '.join(shown)}{more}")
-        nodes, needed = _needed_for(result, self._nodes)
-        _refuse_opaque(nodes)
+        nodes, needed = needed_for(result, self._nodes)
+        refuse_opaque(nodes)
         inputs = tuple(x for x in whole.inputs if x in needed)
         if not inputs:
             raise ValueError("its output does not depend on any input")
@@ -92,7 +95,7 @@ class RunnableReader(Reader):
         if label and wants_scores:
             value = self._values.get(label.scores)
         elif label and (held := self._values.get(label.scores)):
-            ending = Graph(inputs, _needed_for(label.scores, self._nodes)[0], (label.scores,))
+            ending = Graph(inputs, needed_for(label.scores, self._nodes)[0], (label.scores,))
             scores = Scores(held, ending)
         graph, given = Graph(inputs, nodes, (result,)), self._given[inputs[0]]
         return Runnable(graph, classes, self._lowered_nodes, given, value, scores)
@@ -145,13 +148,13 @@ class RunnableReader(Reader):
                 self._count_constant(sum(x.size for x in arrays))
                 return list(map(constant, names, arrays))
             check_reshape(call, list(map(typed, names, types)))
-            if call.kind in LOWERINGS and all(x.is_resolved for x in call.reads):
+            if call.kind in self.kinds and all(x.is_resolved for x in call.reads):
                 return self._lowered(call, types)
         except CannotRun:
             raise
         except (ValueError, TypeError, IndexError) as error:  # An attribute may be anything.
-            reason = str(error) if call.kind in LOWERINGS else reason
-        if call.kind in LOWERINGS and not all(x.is_resolved for x in call.reads):
+            reason = str(error) if call.kind in self.kinds else reason
+        if call.kind in self.kinds and not all(x.is_resolved for x in call.reads):
             reason = ""  # The node that lost the shape is the one to blame.
         outputs = list(map(typed, names, map(self._completed, names, types)))
         opaque = Opaque(str(call.proto.op_type), reason)
@@ -184,7 +187,7 @@ class RunnableReader(Reader):
         return values
 
 
-def _needed_for(result: Tensor, nodes: list[Node]) -> tuple[tuple[Node, ...], set[Tensor]]:
+def needed_for(result: Tensor, nodes: list[Node]) -> tuple[tuple[Node, ...], set[Tensor]]:
     needed, kept = {result}, []
     for node in reversed(nodes):
         if not needed.isdisjoint(node.outputs):
@@ -193,7 +196,7 @@ def _needed_for(result: Tensor, nodes: list[Node]) -> tuple[tuple[Node, ...], se
     return tuple(reversed(kept)), needed
 
 
-def _refuse_opaque(nodes: tuple[Node, ...]) -> None:
+def refuse_opaque(nodes: tuple[Node, ...]) -> None:
     opaque = [(x.place, x.operator) for x in nodes if isinstance(x.operator, Opaque)]
     blamed = [(place, what) for place, what in opaque if what.reason] or opaque
     if blamed:

@@ -1,0 +1,109 @@
+"""Reads a quantised model's nodes in one pass, or raises one error that lists every obstacle."""
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from einsmith.models.graph import Graph, Tensor
+from einsmith.models.onnx.calls import OnnxCall
+from einsmith.models.onnx.lowerings.builder import check_shape, plain_name
+from einsmith.models.onnx.quantized.activations import (
+    INT8,
+    Activation,
+    Constant,
+    Format,
+    Layers,
+    Operand,
+    Stored,
+    Unscaled,
+    in_order,
+)
+from einsmith.models.onnx.quantized.operators import LOWERINGS, OF_CONSTANTS
+from einsmith.models.onnx.quantized.products import Product
+from einsmith.models.onnx.runnable import RunnableReader, needed_for, refuse_opaque
+from einsmith.models.onnx.values import OnnxValue, constant, shape_in, typed
+
+
+class QuantizedReader(RunnableReader):
+    """Takes a model in the QDQ form. It shares the float reader's loading and limits."""
+
+    kinds = LOWERINGS
+
+    def __init__(self, model: onnx.ModelProto, folder: Path) -> None:
+        super().__init__(model, folder)
+        self._layers = Layers([], {}, "copy", "the output")
+        self._operands: dict[Tensor, Operand] = {}
+        self._levels: dict[Tensor, Tensor] = {}  # Each input's first Q gives these.
+
+    def read_quantized(self, notes: list[str]) -> Graph:
+        whole = self.read()
+        if whole.outputs[1:]:
+            first, *others = (f"{x.name!r:.80}" for x in self._graph.output)
+            notes.append(f"the C gives the output {first}, and not {', '.join(others)}")
+        refuse_opaque(needed_for(whole.outputs[0], self._nodes)[0])
+        result = self._operands.get(whole.outputs[0])
+        if not isinstance(result, Activation):
+            raise ValueError("its output does not depend on any input")
+        output = self._layers.rounded(result, _format_of(result), result.addresses)
+        nodes, needed = needed_for(output, self._layers.nodes)
+        if len(inputs := [x for x in self._levels.values() if x in needed]) != 1:
+            names = ", ".join(f"{x.name!r:.80}" for x in inputs)
+            raise ValueError(f"a model must have one input, but this has {len(inputs)}: {names}")
+        return Graph(tuple(inputs), nodes, (output,))
+
+    def _input(self, info: onnx.ValueInfoProto) -> OnnxValue:
+        value = super()._input(info)
+        build = partial(self._input_levels, value.tensor)
+        self._operands[value.tensor] = Unscaled(in_order(value.shape), build)
+        return value
+
+    def _input_levels(self, real: Tensor, to: Format) -> Tensor:
+        own = Tensor(real.name, real.shape, INT8, scale=to.scale, zero_point=to.zero_point)
+        levels = self._levels.setdefault(real, own)
+        if (levels.scale, levels.zero_point) != to[:2]:
+            raise ValueError("it gives the input a second scale")
+        return self._layers.rounded(Stored.of(levels), to, in_order(real.shape))
+
+    def _operand(self, value: OnnxValue) -> Operand:
+        if value.tensor.values is not None:
+            return Constant(value.tensor.values)
+        if value.tensor not in self._operands:
+            raise ValueError("")  # An earlier node is to blame.
+        return self._operands[value.tensor]
+
+    def _lowered(self, call: OnnxCall, types: list[onnx.TypeProto]) -> list[OnnxValue]:
+        operands = [x and self._operand(x) for x in call.inputs]
+        for shape in (shapes := list(map(shape_in, types))):
+            check_shape(shape)
+        data = operands if call.kind in ("Add", "Concat", "Div", "Mul", "Sub") else operands[:1]
+        if call.kind not in OF_CONSTANTS and all(isinstance(x, Constant) for x in data):
+            raise ValueError("its input is a constant")
+        layers = self._layers._replace(name=plain_name(call.proto.op_type), place=call.place[:200])
+        with np.errstate(all="ignore"):
+            results = LOWERINGS[call.kind](replace(call, shapes=shapes), layers, *operands)
+        listed = results if isinstance(results, list) else [results]
+        return list(map(self._value, call.proto.output, types, listed))
+
+    def _value(self, name: str, type_: onnx.TypeProto, result: Operand) -> OnnxValue:
+        if isinstance(result, Constant) and result.levels is None:
+            return constant(name, result.reals)
+        value = typed(name, type_)
+        self._operands[value.tensor] = result
+        return value
+
+
+def _format_of(x: Activation) -> Format:
+    """Returns the file's format for the output, or else one that spans what it can be."""
+    if isinstance(x, Stored) and x.format:
+        return x.format
+    low, high = x.low, x.high
+    # A sum of many products fills little of its bounds, so 8 bits across them would be too coarse.
+    if isinstance(x, Unscaled) and isinstance(x.build, Product) and x.build.weights[0].size == 1:
+        low, high = np.clip(x.build.bounds, low, high).tolist()
+    low, high = min(low, 0), max(high, 0)
+    if not 1e-30 < (scale := float(high - low) / 255) < 1e30:
+        raise ValueError("the file leaves its output in floating point; quantise that too")
+    return Format(scale, -128 - round(low / scale))
