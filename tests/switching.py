@@ -14,7 +14,7 @@ from einsmith.integrations.switch import contractions, for_tensorly, ledger
 
 
 @contextmanager
-def taking_all():
+def taking_all(**options):
     judge = ledger.Kind.judge
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(ledger.Kind, "judge", lambda kind, _: judge(kind, ledger.Estimate(1, 0, 0)))
@@ -26,7 +26,8 @@ def taking_all():
         patch.setattr(contractions, "_WORTH_A_LOOK", 0)
         if "torch" in sys.modules:
             patch.setattr("einsmith.integrations.switch.convolutions._SMALL_SIZE", 0)
-        with es.accelerate() as report:
+            patch.setattr("einsmith.integrations.switch.layers._SMALL_SIZE", 0)
+        with es.accelerate(**options) as report:
             yield report
 
 

@@ -26,13 +26,15 @@ class _Switch:
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        self._blocks = 0
+        self._blocks: list[str | None] = []  # Each has its precision.
+        self.precision: str | None = None
         self._undo = ExitStack()
 
-    def open(self) -> None:
+    def open(self, precision: str | None) -> None:
         with self.lock:
-            self._blocks += 1
-            for host, ours in _HOSTS.items() if self._blocks == 1 else ():
+            self._blocks.append(precision)
+            self.precision = None if None in self._blocks else precision
+            for host, ours in _HOSTS.items() if len(self._blocks) == 1 else ():
                 self._undo.callback(ImportWatcher(host, partial(self._hook, ours)).cancel)
 
     def _hook(self, ours: str, host: ModuleType) -> None:
@@ -41,9 +43,10 @@ class _Switch:
             if self._blocks:
                 module.hook(host, self._undo)
 
-    def close(self) -> None:
+    def close(self, precision: str | None) -> None:
         with self.lock:
-            self._blocks -= 1
+            self._blocks.remove(precision)
+            self.precision = None if None in self._blocks else next(iter(self._blocks), None)
             if not self._blocks:
                 self._undo.close()
 
@@ -54,18 +57,26 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: setattr(_switch, "lock", threading.RLock()))
 
 
+def allowed_precision() -> str | None:
+    """Returns "fast" only while every open block allows it."""
+    return _switch.precision
+
+
 @contextmanager
-def accelerate() -> Iterator[CallReport]:
+def accelerate(*, precision: str | None = None) -> Iterator[CallReport]:
     """Inside the block, other libraries' contractions and convolutions run on our kernels.
 
     It serves NumPy, PyTorch, PySCF, opt_einsum, quimb, cotengra and TensorLy, whenever they are
     imported. A call that would not gain stays with its own library. Print what the block gives for
-    a table of what was taken, what was left and why.
+    a table of what was taken, what was left and why. With `precision="fast"`, PyTorch's
+    convolutions may use Winograd's method and the FFT, which round differently.
     """
+    if precision is not None and (precision := str(precision).lower()) != "fast":
+        raise ValueError(f"precision must be None or 'fast', not {precision!r:.80}")
     report = CallReport()
     try:
-        _switch.open()
+        _switch.open(precision)
         yield report
     finally:
-        _switch.close()
+        _switch.close(precision)
         report.close()

@@ -1,22 +1,23 @@
-"""Our kernels as the CPU's kernels of `aten::convolution` and its backward operator.
+"""Our kernels as the CPU's kernels of `aten::convolution` and its backward operator."""
 
-Every convolution comes there, from modules and from TorchScript alike, after autograd, autocast and
-`torch.func` have done their part. PyTorch runs the first call of a kind, which shows that it is
-valid and how its results lie in memory.
-"""
-
-from collections import deque
-from collections.abc import Hashable, Sequence
-from contextlib import ExitStack
+from collections.abc import Sequence
 from functools import partial
 from math import prod
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from einsmith.integrations.switch.ledger import Estimate, Kind, Verdict, count, kind_of
+from einsmith.integrations.switch.block import allowed_precision
+from einsmith.integrations.switch.dispatcher import (
+    FLOATS,
+    TorchKernel,
+    kind_of_call,
+    note_training,
+    runner,
+)
+from einsmith.integrations.switch.ledger import Estimate, Kind, Verdict, count
 from einsmith.runtime.threads import follow_host, get_num_threads
-from einsmith.runtime.torch_state import PLAIN_TYPES, torch_state
+from einsmith.runtime.torch_state import torch_state
 
 if TYPE_CHECKING:
     from einsmith.frontends.convolution import Convolution, Pass
@@ -30,47 +31,19 @@ _REORDERED_ELEMENT = 6e-10
 # has no float64, and its vectors run along the channels.
 _SLOWNESS, _SLOWNESS_OF_OTHERS, _LANES = (1.12, 1.05), 1.8, 8
 
+_FAST_SHARE = 0.6  # Winograd's method takes this share of our time.
+
 _SMALL_SIZE = 1 << 18  # This is for the image's size times the filters'.
 _FORWARD, _BACKWARD = "torch convolution", "torch convolution, backward"
 
-# Another thread may be waiting for Python's lock inside a kernel as that is withdrawn.
-_withdrawn: deque[Any] = deque(maxlen=64)
 
-
-def register(undo: ExitStack) -> None:
-    if not hasattr(torch.library, "get_kernel"):  # It came with PyTorch 2.9.
-        return
-    library = torch.library.Library("aten", "IMPL")
-    undo.callback(torch_state().withdraw, library)
-    for name, kernel in (("convolution", _forward), ("convolution_backward", _backward)):
-        if not torch_state().has_own_kernel(operator := f"aten::{name}", "CPU"):
-            host = torch.library.get_kernel(operator, "CPU").call_boxed
-            library.impl(name, partial(_outside_graph, kernel, host), "CPU", with_keyset=True)
-            _withdrawn.append(torch.library.get_kernel(operator, "CPU"))
-
-
-def _outside_graph(kernel: Any, host: Any, *arguments: Any) -> Any:
-    if torch_state().is_jit_tracing():  # It records what PyTorch's own kernel calls.
-        count(_FORWARD if kernel is _forward else _BACKWARD, Verdict.WATCHED)
-        return host(*arguments)
-    if torch.compiler.is_dynamo_compiling():
-        from einsmith.pytorch import untraced
-
-        return untraced(kernel, host, *arguments)
-    return kernel(host, *arguments)
-
-
-def is_dense_on_cpu(x: Any) -> bool:
-    return bool(x.is_cpu and x.layout is torch.strided and not x.is_nested)
-
-
-def _forward(host: Any, keys: Any, x: Any, w: Any, bias: Any, *settings: Any) -> Any:
+def _forward(host: Any, x: Any, w: Any, bias: Any, *settings: Any) -> Any:
     if x.numel() * w.numel() < _SMALL_SIZE:
         count(_FORWARD, Verdict.SMALL)
         return torch_state().own_convolution(x, w, bias, *settings)
     which = "input-grad" if settings[3] else "forward"
-    kind = _kind_of(which, (x, w, bias), settings)
-    if run := _runner(_FORWARD, kind):
+    kind = kind_of_call(which, (x, w, bias), settings)
+    if run := runner(_FORWARD, kind):
         return run(x, w, bias)
     y = torch_state().own_convolution(x, w, bias, *settings)
     if kind and kind.calls == 1:
@@ -78,50 +51,29 @@ def _forward(host: Any, keys: Any, x: Any, w: Any, bias: Any, *settings: Any) ->
     return y
 
 
-def _backward(host: Any, keys: Any, y: Any, x: Any, w: Any, biases: Any, *rest: Any) -> Any:
+def _backward(host: Any, y: Any, x: Any, w: Any, biases: Any, *rest: Any) -> Any:
     """Each of the two gradients is taken or left by itself. A transposed one has them reversed."""
     if x.numel() * w.numel() < _SMALL_SIZE:
         count(_BACKWARD, Verdict.SMALL)
-        return host(keys, y, x, w, biases, *rest)
+        return host(y, x, w, biases, *rest)
+    note_training()
     *settings, wanted = rest
     passes = ("forward" if settings[3] else "input-grad", "filter-grad")
     operands = ((y, w), (x, y) if settings[3] else (y, x))
     results: list[Any] = [None] * 3
-    kinds = {at: _kind_of(passes[at], (y, x, w), settings) for at in (0, 1) if wanted[at]}
+    kinds = {at: kind_of_call(passes[at], (y, x, w), settings) for at in (0, 1) if wanted[at]}
     for at, kind in kinds.items():
-        if run := _runner(_BACKWARD, kind):
+        if run := runner(_BACKWARD, kind):
             results[at] = run(*operands[at], None)
     if wanted[2] and results[1] is not None:
         results[2] = y.sum([0, *range(2, y.ndim)])
     if any(missing := [x and y is None for x, y in zip(wanted, results, strict=True)]):
-        theirs = host(keys, y, x, w, biases, *settings, missing)
+        theirs = host(y, x, w, biases, *settings, missing)
         results = [b if a is None else a for a, b in zip(results, theirs, strict=True)]
     for at, kind in kinds.items():
         if kind and kind.calls == 1:
             _learn(kind, passes[at], (x, w, y), settings, results[at])
     return tuple(results)
-
-
-def _kind_of(which: str, tensors: Sequence[Any], settings: Sequence[Any]) -> Kind | None:
-    key: list[Hashable] = [which, repr(settings)]
-    for x in tensors:
-        if type(x) in PLAIN_TYPES:
-            key += (x.shape, x.stride(), x.dtype)
-        elif x is not None:
-            return None
-    return kind_of(tuple(key))
-
-
-def _runner(name: str, kind: Kind | None) -> Any:
-    """Counts the call, and returns what runs it if it is taken."""
-    if kind is None:
-        return count(name, Verdict.TYPES)
-    if kind.has_earned_plan():
-        kind.verdict = Verdict.TAKEN
-    if kind.verdict is Verdict.TAKEN and torch_state().is_in_forward_mode():
-        return count(name, Verdict.WATCHED)
-    count(name, kind.verdict)
-    return kind.run if kind.verdict is Verdict.TAKEN else None
 
 
 def _learn(
@@ -131,7 +83,7 @@ def _learn(
     *options, is_transposed, _, groups = settings
     x, w, y = tensors[::-1] if is_transposed else tensors
     channels_last = not result.is_contiguous()
-    if result.dtype not in (torch.float32, torch.float64):
+    if result.dtype not in FLOATS:
         kind.verdict = Verdict.TYPES
     elif 0 in (*x.shape, *y.shape) or (channels_last and not result.movedim(1, -1).is_contiguous()):
         kind.verdict = Verdict.ARGUMENTS
@@ -158,6 +110,8 @@ def _estimate(convolution: "Convolution", itemsize: int, channels_last: bool) ->
     slowness = _SLOWNESS[channels_last] if fills_vectors else _SLOWNESS_OF_OTHERS
     host = _HOST_CALL + (slowness * work + _REORDERED_ELEMENT * elements) / threads
     planning = _PLANNING if prod(convolution.window) > 1 else _PLANNING_OF_PRODUCT
+    is_sliding = prod(convolution.window) > 1 and max(convolution.stride) == 1
+    work *= _FAST_SHARE if allowed_precision() and fills_vectors and is_sliding else 1
     return Estimate(host, _OWN_CALL + work / threads, planning)
 
 
@@ -174,6 +128,13 @@ def _run(
 
     follow_host(torch.get_num_threads())
     with torch.no_grad():
-        result = run_pass(which, convolution, first, second, bias, channels_last=channels_last)
+        precision = allowed_precision()
+        result = run_pass(which, convolution, first, second, bias, precision, channels_last)
     # PyTorch reads a tensor's format from the strides of its axes of extent 1 too.
     return result if result.stride() == strides else result.as_strided_(result.shape, strides)
+
+
+KERNELS = (
+    TorchKernel("convolution", _FORWARD, _forward),
+    TorchKernel("convolution_backward", _BACKWARD, _backward),
+)

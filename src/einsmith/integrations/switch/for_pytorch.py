@@ -1,4 +1,4 @@
-"""PyTorch's `einsum`, `tensordot` and convolutions.
+"""PyTorch's `einsum`, `tensordot`, convolutions and the layers between them.
 
 A `TorchFunctionMode` would add microseconds to every operator and attribute, see only one thread,
 and turn off the fused path of PyTorch's transformer layers. These hooks touch no other call.
@@ -6,12 +6,13 @@ and turn off the fused path of PyTorch's transformer layers. These hooks touch n
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from itertools import chain, compress
 from typing import Any
 
 import torch
 
-from einsmith.integrations.switch import convolutions
+from einsmith.integrations.switch import convolutions, dispatcher, layers
 from einsmith.integrations.switch.contractions import (
     HostContraction,
     HostTensordot,
@@ -20,6 +21,7 @@ from einsmith.integrations.switch.contractions import (
     text_of,
     with_operands,
 )
+from einsmith.integrations.switch.heap import keep_freed_memory
 from einsmith.integrations.switch.hooks import put_before
 from einsmith.integrations.switch.ledger import Verdict, count
 from einsmith.runtime.threads import follow_host
@@ -52,7 +54,7 @@ class _OnTensors(HostContraction):
     def traits(self, arrays: Sequence[Any]) -> list[Any] | None:
         traits: list[Any] = []
         for x in arrays:
-            if type(x) not in PLAIN_TYPES or not convolutions.is_dense_on_cpu(x):
+            if type(x) not in PLAIN_TYPES or not dispatcher.is_dense_on_cpu(x):
                 return None
             traits += (x.shape, x.stride(), x.dtype)
         traits += _are_saved(arrays)
@@ -148,5 +150,7 @@ def hook(module: Any, undo: ExitStack) -> None:
         return
     put_before(torch.functional.einsum, _Einsum.hook_for, undo)
     put_before(torch.functional.tensordot, _Tensordot.hook_for, undo)
-    convolutions.register(undo)
+    dispatcher.register((*convolutions.KERNELS, *layers.POOLING), undo)
+    dispatcher.once_training(partial(dispatcher.register, layers.BATCH_NORM), undo)
+    dispatcher.once_training(keep_freed_memory, undo)
     undo.callback(follow_host)

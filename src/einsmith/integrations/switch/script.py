@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from importlib.machinery import SourceFileLoader
 from types import ModuleType, TracebackType
+from typing import NoReturn
 
 from einsmith.integrations.switch.block import accelerate
 from einsmith.integrations.switch.ledger import CallReport
@@ -19,6 +20,11 @@ _BAD_INPUT = 2
 
 def run_script(arguments: Sequence[str]) -> None:
     """The switch stays on until Python exits, for the script's threads and exit handlers."""
+    precision = None
+    if arguments[0].partition("=")[0] == "--precision":
+        _, precision, *arguments = [*arguments[0].split("=", 1), *arguments[1:], ""]
+        if not (arguments := arguments[:-1]) or precision.lower() != "fast":
+            _refuse("--precision takes only fast, and then a script must follow")
     if arguments[0] == "--" and arguments[1:]:
         arguments = arguments[1:]
     target, *rest = arguments
@@ -27,10 +33,10 @@ def run_script(arguments: Sequence[str]) -> None:
         problem = "-m needs a module's name" if is_module else f"there is no script {target!r}"
         if not is_module and target.startswith("-"):
             problem += "; give Python's options as `python OPTIONS -m einsmith accelerate SCRIPT`"
-        print(f"einsmith: {problem}", file=sys.stderr)
-        sys.exit(_BAD_INPUT)
+        _refuse(problem)
     block = ExitStack()
-    atexit.register(_finish, block, block.enter_context(accelerate()), os.getpid())
+    report = block.enter_context(accelerate(precision=precision))
+    atexit.register(_finish, block, report, os.getpid())
     sys.argv[:] = rest if is_module else arguments
     try:
         if is_module:
@@ -44,6 +50,11 @@ def run_script(arguments: Sequence[str]) -> None:
         error.__traceback__ = _from_script(error.__traceback__)
         sys.excepthook(type(error), error, error.__traceback__)
         sys.exit(1)
+
+
+def _refuse(problem: str) -> NoReturn:
+    print(f"einsmith: {problem}", file=sys.stderr)
+    sys.exit(_BAD_INPUT)
 
 
 def _look_first_in(folder: str) -> None:
