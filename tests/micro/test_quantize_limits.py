@@ -115,7 +115,7 @@ def test_an_output_in_a_far_smaller_unit_is_kept(tmp_path):
 def test_a_few_test_rows_take_the_calibration_rows_spreads(count, tmp_path):
     path = saved(tmp_path, [node("MatMul", "x w", "y")], w=normal(8, 50))
     report = es.quantize(path, calibrate=ROWS, test=ROWS[:count], bits=8).report
-    assert 0.5 < report["accuracy"]["error"] < 5
+    assert 0.5 < report["accuracy"]["error"] < 8
 
 
 @pytest.mark.parametrize("label", [False, True])

@@ -16,6 +16,7 @@ from einsmith.micro.chips import CHIPS, CodeOptions
 from einsmith.micro.host import HostModel
 from einsmith.micro.loops.evaluate import Interpreter, run
 from einsmith.micro.loops.lowering import lower
+from einsmith.micro.loops.precision import Thrift
 from einsmith.micro.loops.quantization import adjustable
 from einsmith.micro.loops.values import Linear
 from einsmith.micro.losses import losses_of
@@ -58,9 +59,9 @@ def test_floats_and_integers_follow_numpy(seed, tmp_path):
         np.testing.assert_allclose(model.outputs, expected, 1e-9, 1e-11, err_msg=program.text)
         for bits in errors:
             widths = dict.fromkeys(adjustable(model.program), bits)
-            build = CalibratedBuild(model, widths, GENERIC)
+            build = CalibratedBuild(model, widths, GENERIC, Thrift())
             errors[bits].append(typical_error(build.on_reals(rows), expected))
-            ends = program.rng.choice(build.program.input.bounds, rows.shape)
+            ends = program.rng.choice(build.program.inputs[0].bounds, rows.shape)
             run(Auditor(np.int64), build.program, ends)
         # A few programs are ill-conditioned, and then some layer must own up to it.
         if errors[16][-1] >= 0.01:
@@ -79,8 +80,8 @@ def test_any_tensor_may_have_32_bits(seed, tmp_path):
         model = calibrated(program, tmp_path, rows)
         tensors = adjustable(model.program)
         for bits in ([32] * len(tensors), program.rng.choice([8, 16, 32], len(tensors)).tolist()):
-            build = CalibratedBuild(model, dict(zip(tensors, bits, strict=True)), GENERIC)
-            ends = program.rng.choice(build.program.input.bounds, rows.shape)
+            build = CalibratedBuild(model, dict(zip(tensors, bits, strict=True)), GENERIC, Thrift())
+            ends = program.rng.choice(build.program.inputs[0].bounds, rows.shape)
             run(Auditor(np.int64), build.program, ends)
             errors.append(typical_error(build.on_reals(rows), program(rows)))
     assert np.percentile(errors[::2], 80) < 2e-4

@@ -5,9 +5,10 @@ import pytest
 from firmware import STRICT, output_of
 from hosted import on_host
 
+from einsmith.micro.builds import Build
 from einsmith.micro.chips import CHIPS, CodeOptions
+from einsmith.micro.layers.schedule import schedule
 from einsmith.micro.model import QuantizedModel
-from einsmith.micro.prequantized import LayerBuild
 from einsmith.micro.report import report_on
 from einsmith.models.graph import Graph, Node, State, Tensor, integer
 
@@ -46,7 +47,7 @@ def compiled(target="generic", in_place=False):
     )
     nodes = (Node("ADD", adding, (total, x), (next_total,), "node 0"),)
     graph = Graph((x, y), nodes, (next_total, next_total, older, a), state)
-    build = LayerBuild(graph, CodeOptions(CHIPS[target], "model", in_place), [])
+    build = Build(schedule(graph, CHIPS[target], []), CodeOptions(CHIPS[target], "model", in_place))
     return QuantizedModel(build, report_on(build, 8, None, [], []), [], [])
 
 

@@ -14,7 +14,8 @@ from tflite_models import FUNCTIONS, OTHERS, PRODUCTS, Model, random_model, refe
 
 import einsmith as es
 from einsmith.micro.chips import CHIPS
-from einsmith.micro.layers.reference import run_layers
+from einsmith.micro.layers.schedule import schedule
+from einsmith.micro.loops.evaluate import Interpreter, run_in_turn
 from einsmith.models.tflite.reader import read_tflite
 from einsmith.toolchain.cross import cross_compilers
 
@@ -35,7 +36,9 @@ def check(path, target, *routes, in_place=False):
 
 
 def evaluated(path, rows):
-    return run_layers(read_tflite(path, []), rows)
+    return run_in_turn(
+        Interpreter(np.int64), schedule(read_tflite(path, []), CHIPS["avr"], []), rows
+    )
 
 
 def small_classifier(path):
@@ -245,7 +248,7 @@ def test_a_damaged_file_runs_or_is_refused(seed, tmp_path):
         with contextlib.suppress(ValueError):
             graph = read_tflite(path, [])
         if graph:
-            outputs = run_layers(graph, np.zeros((1, graph.inputs[0].size)))
+            outputs = evaluated(path, np.zeros((1, graph.inputs[0].size)))
             assert outputs.shape == (1, graph.outputs[0].size)
         outcomes.add(graph is None)
     assert True in outcomes

@@ -10,7 +10,6 @@ from einsmith.ir.dtypes import Array
 from einsmith.micro.baseline import Baseline, Loss
 from einsmith.micro.builds import Build, CalibratedBuild
 from einsmith.micro.host import HostModel
-from einsmith.micro.loops.quantization import to_reals
 from einsmith.micro.loops.values import Bounds
 from einsmith.models.data.datasets import Dataset
 from einsmith.toolchain.compilers import find_compilers
@@ -65,8 +64,8 @@ def _runner_of(
 
 def _input_notes(build: CalibratedBuild, baseline: Baseline, loss: Loss) -> list[str]:
     """Returns a note if most of the loss comes before the model's first step."""
-    given, rows = build.program.input, baseline.rows
-    rounded = to_reals(build.levels_of(rows), given)
+    given, rows = max(build.program.inputs, key=lambda x: x.scale), baseline.rows
+    rounded = build.rounded(rows)
     alone = baseline.loss(build.model.in_floats(rounded)).figure
     saturated = np.mean((abs(rounded - rows) > given.scale).any(axis=1))
     if not alone > loss.figure / 2:
@@ -87,7 +86,7 @@ def accuracy_of(
     """Scores the last of the datasets, whose baseline this is."""
     run, measured_on = _runner_of(build, linked, notes)
     *others, scored = datasets
-    output, answers = build.program.output, scored.answers
+    output, answers = max(build.program.outputs, key=lambda x: x.is_whole), scored.answers
     # The reference implementation chose the widths, so the limit holds only if the C agrees.
     if not linked:
         inputs = build.levels_of(datasets[0].inputs[:_ROWS_COMPARED])
@@ -96,7 +95,7 @@ def accuracy_of(
                 "the compiled C differs from its NumPy reference, which is a fault in einsmith or "
                 "in this machine's C compiler"
             )
-    found = to_reals(run(build.levels_of(scored.inputs)), output)
+    found = build.reals_of(run(build.levels_of(scored.inputs)))
     if (loss := baseline.loss(found)).figure > _NOTABLE:
         notes += _input_notes(build, baseline, loss)
     facts: dict[str, Any] = {"data": "test" if others else "calibration", "rows": len(found)}

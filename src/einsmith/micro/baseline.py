@@ -10,6 +10,7 @@ from einsmith.integers import ceil_div
 from einsmith.ir.dtypes import Array
 from einsmith.micro.loops.spreads import ENOUGH_ROWS, spreads_of, varies
 from einsmith.micro.loops.steps import LoopProgram
+from einsmith.micro.loops.values import split_rows
 from einsmith.models.data.datasets import Classes, Dataset
 
 
@@ -33,11 +34,20 @@ class Loss(NamedTuple):
         return ", and ".join(parts)
 
 
+def labels_in(outputs: Array, program: LoopProgram, classes: Classes | None) -> Array | None:
+    """Returns the first output that is a label, or else the label of the first one's scores."""
+    parts = split_rows(outputs, program.outputs)
+    if label := next((x for x in parts if x.is_whole), None):
+        return parts[label][:, 0]
+    return classes.chosen(parts[program.outputs[0]]) if classes else None
+
+
 class Baseline(NamedTuple):
-    rows: Array
+    rows: Array  # Each ends in the float model's state before it, if there is one.
     outputs: Array
-    spreads: Array | None  # It is None for labels.
-    classes: Classes | None = None  # If real outputs are scores, this gives their label.
+    program: LoopProgram
+    spreads: Array | None  # It is None if there are only labels, and infinite for any label.
+    classes: Classes | None = None  # If the first output holds scores, this gives their label.
     against: str = "spread"  # This says what `spreads` holds.
 
     @staticmethod
@@ -52,29 +62,29 @@ class Baseline(NamedTuple):
         if not (is_usable := (abs(outputs) < 1e60).all(axis=1)).all():
             row = int(is_usable.argmin()) + 1
             raise ValueError(f"{data.source}: on row {row}, the model overflows in floating point")
-        if program.output.is_whole:
-            return Baseline(data.inputs, outputs, None)
-        if not classes and data.answers is not None and data.answers.shape[1] < outputs.shape[1]:
-            classes = Classes(tuple(range(outputs.shape[1])))
+        if program.gives_labels:
+            return Baseline(data.inputs, outputs, program, None)
+        scores = program.outputs[0].size
+        if not classes and data.answers is not None and data.answers.shape[1] < scores:
+            classes = Classes(tuple(range(scores)))
         seen = outputs
         if calibration and len(outputs) < ENOUGH_ROWS:
             seen = np.vstack([calibration.outputs, outputs])
         against = "spread" if varies(seen) else "size"
-        return Baseline(data.inputs, outputs, spreads_of(program, seen), classes, against)
+        return Baseline(data.inputs, outputs, program, spreads_of(program, seen), classes, against)
 
     def sample(self, most_rows: int) -> Baseline:
-        step = ceil_div(len(self.rows), most_rows)
-        return self._replace(rows=self.rows[::step], outputs=self.outputs[::step])
+        step = 1 if self.program.state else ceil_div(len(self.rows), most_rows)
+        kept = slice(0, step * most_rows, step)
+        return self._replace(rows=self.rows[kept], outputs=self.outputs[kept])
 
     def labels_in(self, outputs: Array) -> Array | None:
-        if self.spreads is None:
-            return outputs[:, 0]
-        return self.classes.chosen(outputs) if self.classes else None
+        return labels_in(outputs, self.program, self.classes)
 
     def row_losses(self, found: Array) -> Array:
         """Returns a figure for each row, by which the rows can be ranked."""
         if self.spreads is None:
-            return np.asarray(found[:, 0] != self.outputs[:, 0], float)
+            return np.asarray((found != self.outputs).any(axis=1), float)
         return np.asarray((abs(found - self.outputs) / self.spreads).max(axis=1))
 
     def loss(self, found: Array) -> Loss:

@@ -1,6 +1,5 @@
 """Builds a model for a chip. A float model is calibrated once, and built at any widths."""
 
-from abc import ABC, abstractmethod
 from functools import cached_property
 from typing import NamedTuple
 
@@ -8,16 +7,18 @@ import numpy as np
 
 from einsmith.ir.dtypes import Array
 from einsmith.micro.chips import CodeOptions
-from einsmith.micro.layers.reference import Memory, split_rows
+from einsmith.micro.layers.extraction import with_kernels
 from einsmith.micro.loops.calibration import calibrate
-from einsmith.micro.loops.evaluate import Functions, Interpreter, in_floats, run
-from einsmith.micro.loops.quantization import Quantization, to_integers, to_reals
+from einsmith.micro.loops.evaluate import Functions, Interpreter, Memory, in_floats, run_in_turn
+from einsmith.micro.loops.precision import Thrift
+from einsmith.micro.loops.quantization import Quantization
 from einsmith.micro.loops.steps import LoopProgram
-from einsmith.micro.loops.values import Widths
+from einsmith.micro.loops.values import FlatArray, Widths, split_rows, to_integers, to_reals
 from einsmith.micro.printing.package import model_header
 from einsmith.micro.printing.source import model_source
 from einsmith.micro.printing.unit import TranslationUnit
 from einsmith.models.graph import Graph
+from einsmith.models.tflite.functions import nearest
 from einsmith.toolchain.cross import cross_compilers, flash_bytes
 from einsmith.toolchain.errors import BuildError
 
@@ -28,36 +29,48 @@ class Flash(NamedTuple):
     problem: str = ""
 
 
-class Build(ABC):
-    """A row holds all the model's inputs end to end, or all its outputs."""
+class Build:
+    """An integer program, and its C. A row holds all the inputs end to end, or all the outputs."""
 
-    program: LoopProgram
+    def __init__(
+        self, program: LoopProgram, options: CodeOptions, functions: Functions | None = None
+    ) -> None:
+        self.program, self.options, self._functions = program, options, functions
 
-    @property
-    @abstractmethod
-    def unit(self) -> TranslationUnit: ...
+    @cached_property
+    def unit(self) -> TranslationUnit:
+        return TranslationUnit(self.program, self.options)
 
-    @abstractmethod
     def on_integers(self, inputs: Array, memory: Memory | None = None) -> Array:
         """Runs the NumPy reference implementation, which gives what the C does bit for bit.
 
         The rows run in turn, from the state in `memory` or else the initial one.
         """
+        safe = np.clip(inputs, np.int64(-(2**62)), np.int64(2**62))  # A float may round past int64.
+        machine = Interpreter(np.int64, functions=self._functions)
+        return run_in_turn(machine, self.program, safe, memory)
 
-    @abstractmethod
+    def _rounded(self, reals: Array, port: FlatArray) -> Array:
+        """Rounds as TFLite's QUANTIZE does."""
+        with np.errstate(over="ignore"):
+            steps = nearest(reals.astype(np.float32) / np.float32(port.scale))
+        return np.asarray(np.clip(steps + port.zero_point, *port.bounds))
+
     def levels_of(self, rows: Array) -> Array:
         """Quantises real inputs to the integers that the C takes."""
+        parts = split_rows(rows, self.program.inputs).items()
+        return np.hstack([self._rounded(reals, port) for port, reals in parts])
 
-    @abstractmethod
     def known_input(self) -> Array:
-        """Returns one row, for the self-test."""
-
-    @abstractmethod
-    def _source(self) -> str: ...
+        """Returns one row for the self-test: with no data, a scramble of each input's values."""
+        ports = self.program.inputs
+        lows, highs = np.repeat([x.bounds for x in ports], [x.size for x in ports], axis=0).T
+        fractions = np.arange(1, 1 + len(lows)) * 40_503 % 65_536
+        return np.asarray(lows + (fractions * (highs - lows + 1) >> 16))[None]
 
     def reals_of(self, outputs: Array) -> Array:
-        ports = self.unit.outputs.values()
-        return np.hstack([*map(to_reals, split_rows(outputs, [x.size for x in ports]), ports)])
+        parts = split_rows(outputs, self.program.outputs).items()
+        return np.hstack([to_reals(levels, port) for port, levels in parts])
 
     def on_reals(self, rows: Array) -> Array:
         return self.reals_of(self.on_integers(self.levels_of(rows)))
@@ -65,7 +78,7 @@ class Build(ABC):
     @cached_property
     def files(self) -> dict[str, str]:
         name = self.unit.name
-        return {f"{name}.h": model_header(self.unit), f"{name}.c": self._source()}
+        return {f"{name}.h": model_header(self.unit), f"{name}.c": model_source(self.unit)}
 
     @cached_property
     def flash(self) -> Flash:
@@ -101,28 +114,25 @@ class Calibrated:
 
 class CalibratedBuild(Build):
     def __init__(
-        self, model: Calibrated, asked: Widths, options: CodeOptions, leeway: float = 1.0
+        self, model: Calibrated, asked: Widths, options: CodeOptions, thrift: Thrift
     ) -> None:
-        self.model, self.asked, self.options = model, asked, options
-        self.quantization = Quantization(model.program, model.ranges, asked, model.possible, leeway)
-        self.program, self.widths = self.quantization.program, self.quantization.widths
+        self.model, self.asked = model, asked
+        self.quantization = Quantization(model.program, model.ranges, asked, model.possible, thrift)
+        program, self.widths = self.quantization.program, self.quantization.widths
+        self.notes: list[str] = []
+        # An AVR multiplies fastest in the nests' own assembly, and has no RAM for what they fuse.
+        if not (options.chip.is_avr or thrift.stays_fused):
+            program = with_kernels(program, options.chip, self.notes)
+        super().__init__(program, options, model.functions)
 
-    def on_integers(self, inputs: Array, memory: Memory | None = None) -> Array:
-        safe = np.clip(inputs, np.int64(-(2**62)), np.int64(2**62))  # A float may round past int64.
-        return run(Interpreter(np.int64, functions=self.model.functions), self.program, safe)
-
-    def levels_of(self, rows: Array) -> Array:
-        return to_integers(rows, self.program.input)
-
-    def reals_of(self, outputs: Array) -> Array:
-        return to_reals(outputs, self.program.output)  # This spares a search planning each arena.
+    def _rounded(self, reals: Array, port: FlatArray) -> Array:
+        return to_integers(reals, port)
 
     def known_input(self) -> Array:
         return self.levels_of(self.model.rows[:1])
 
-    @cached_property
-    def unit(self) -> TranslationUnit:
-        return TranslationUnit(self.program, self.options)
-
-    def _source(self) -> str:
-        return model_source(self.unit)
+    def rounded(self, rows: Array) -> Array:
+        """Returns real rows as the C sees them. Any state after the inputs stays as it is."""
+        parts = split_rows(rows, self.program.inputs).items()
+        seen = np.hstack([to_reals(to_integers(reals, port), port) for port, reals in parts])
+        return np.hstack([seen, rows[:, seen.shape[1] :]])

@@ -9,14 +9,15 @@ import numpy as np
 
 from einsmith.ir.dtypes import Array
 from einsmith.micro.accuracy import accuracy_of
-from einsmith.micro.baseline import Baseline, Loss
+from einsmith.micro.baseline import Baseline, Loss, labels_in
 from einsmith.micro.builds import Build, Calibrated, CalibratedBuild
 from einsmith.micro.chips import CodeOptions
 from einsmith.micro.host import linked_functions, stand_ins
-from einsmith.micro.loops.evaluate import Functions, in_floats
+from einsmith.micro.loops.evaluate import Functions, in_floats, with_state
 from einsmith.micro.loops.lowering import lower
 from einsmith.micro.loops.quantization import adjustable
 from einsmith.micro.loops.steps import LoopProgram
+from einsmith.micro.loops.values import total_size
 from einsmith.micro.losses import losses_of
 from einsmith.micro.peaks import from_the_peak, scores_of
 from einsmith.micro.printing.package import check_fits
@@ -50,20 +51,20 @@ class FloatModel:
         return sorted({call.function for call in self.program.calls} - set(self.functions))
 
     def datasets(self, calibrate: Any, test: Any, labels: Sequence[str]) -> list[Dataset]:
-        program, classes, are_scores = self.program, self.classes, not self.program.output.is_whole
+        program, classes = self.program, self.classes
         count = len(classes.labels) if classes else _count_labels(program)
 
         def predict(rows: Array) -> Array:
-            outputs = in_floats(program, rows, self.functions)
-            return classes.chosen(outputs)[:, None] if classes and are_scores else outputs
+            outputs = in_floats(program, with_state(program, rows), self.functions)
+            labels = labels_in(outputs, program, classes)
+            return outputs if labels is None else labels[:, None]
 
         names = classes.names if classes else ()
-        sizes = program.input.size, program.output.size
+        sizes = total_size(program.inputs), total_size(program.outputs)
         wanted = DataRequirements(*sizes, count, names, labels, predict)
         first = read_dataset(calibrate, "calibrate", wanted, self.notes)
-        if test is None:
-            return [first]
-        return [first, read_dataset(test, "test", wanted, self.notes, like=first)]
+        others = [] if test is None else [read_dataset(test, "test", wanted, self.notes, first)]
+        return [x._replace(inputs=with_state(program, x.inputs)) for x in (first, *others)]
 
     def baseline(self, model: Calibrated, data: Dataset, first: Baseline | None) -> Baseline:
         """Returns the data's baseline. `first` is the calibration rows', unless these are they."""
@@ -74,10 +75,8 @@ class FloatModel:
 
 
 def _count_labels(program: LoopProgram) -> int:
-    if not program.output.is_whole:
-        return 0
-    low, high = next(x.value.bounds for x in program.stores if x.buffer is program.output)
-    return max(2, high - low + 1)
+    labels = (x.value for x in program.stores if x.buffer.is_whole and x.buffer.role == "output")
+    return next((max(2, x.bounds[1] - x.bounds[0] + 1) for x in labels), 0)
 
 
 def read_model(path: Path, scores: bool, clip_tanh: bool, linked: Sequence[Path]) -> FloatModel:
@@ -145,6 +144,7 @@ def compile_calibrated(
     setting = "with every tensor at 8 bits" if bits == "mixed" else f"at {least} bits"
     build, excess = search.run(widths, setting)
     check_fits(build.unit)
+    notes += build.notes
     notes += [] if bits == "mixed" else _widening_notes(build, least, excess)
     accuracy = None
     if not source.missing:

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from einsmith.ir.dtypes import Array
-from einsmith.micro.layers.reference import split_rows
 from einsmith.micro.loops.evaluate import Functions
 from einsmith.micro.loops.steps import LoopProgram
+from einsmith.micro.loops.values import split_rows
 from einsmith.micro.printing.unit import TranslationUnit
 from einsmith.models.graph.graphs import error_in
 from einsmith.toolchain.compilers import require_compilers
@@ -84,9 +84,8 @@ class HostModel:
 
     def __call__(self, inputs: Array) -> Array:
         """Runs each row in turn, from the initial state."""
-        ports = self._unit.inputs.values()
-        parts = zip(split_rows(inputs, [x.size for x in ports]), ports, strict=True)
-        given = [np.ascontiguousarray(x, f"int{port.bits}") for x, port in parts]
+        parts = split_rows(inputs, self._unit.inputs.values()).items()
+        given = [np.ascontiguousarray(x, f"int{port.bits}") for port, x in parts]
         ports = self._unit.outputs.values()
         outputs = [np.zeros((len(inputs), x.size), f"int{x.bits}") for x in ports]
         self._run(ctypes.c_long(len(inputs)), *map(_pointer, given + outputs))

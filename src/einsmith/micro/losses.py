@@ -14,9 +14,9 @@ from einsmith.ir.dtypes import Array
 from einsmith.micro.baseline import Baseline
 from einsmith.micro.builds import CalibratedBuild
 from einsmith.micro.loops.evaluate import Interpreter, batches
-from einsmith.micro.loops.quantization import Probe, to_integers, to_reals
+from einsmith.micro.loops.quantization import Probe
 from einsmith.micro.loops.steps import Assign, Leaf, LoopProgram, read_by
-from einsmith.micro.loops.values import Indices, ScalarExpr
+from einsmith.micro.loops.values import Indices, ScalarExpr, to_integers, to_reals
 
 # Each layer gets up to 128 rows. A large model gets fewer, and so does a deep one.
 _MOST_ROWS, _ROWS_IF_LARGE, _ROWS_IF_DEEP = 128, 16, 4
@@ -106,9 +106,9 @@ def _telling_rows(build: CalibratedBuild, baseline: Baseline, count: int) -> tup
 
 def losses_of(build: CalibratedBuild, baseline: Baseline) -> list[LayerLoss]:
     """Returns each layer's loss, the worst first."""
-    program, given = build.model.program, build.program.input
+    program = build.model.program
     layers: dict[tuple[str, str, int], list[Leaf]] = defaultdict(list)
-    layers["input", "", given.bits] = []
+    layers["input", "", min(x.bits for x in build.program.inputs)] = []
     for step, probe in build.quantization.probes.items():
         layers[probe.kept_in.name, step.place, probe.kept_in.bits].append(step)
     count = min(
@@ -118,7 +118,7 @@ def losses_of(build: CalibratedBuild, baseline: Baseline) -> list[LayerLoss]:
     )
     rows, weights = _telling_rows(build, baseline, count)
     # The first copy is exact, and the second has its input rounded.
-    copies = [rows, to_reals(to_integers(rows, given), given), *[rows] * (len(layers) - 1)]
+    copies = [rows, build.rounded(rows), *[rows] * (len(layers) - 1)]
     owners = np.arange(-1, len(layers)).repeat(len(rows))
     injector = _ErrorInjector(build, layers.values())
     results = injector.results(program, np.vstack(copies), owners)
@@ -127,7 +127,7 @@ def losses_of(build: CalibratedBuild, baseline: Baseline) -> list[LayerLoss]:
     def effect(copy: int) -> float:
         if baseline.spreads is None:
             moved = [_margin_moved(x[0], x[copy]) for x in decisions]
-            relabelled = outputs[copy, :, 0] != outputs[0, :, 0]
+            relabelled = (outputs[copy] != outputs[0]).any(axis=1)
             return float(np.max([*moved, relabelled], axis=0) @ weights)
         error = outputs[copy] - outputs[0]
         if not (abs(error) < 1e60).all():  # A divisor may have been rounded to zero.

@@ -4,7 +4,7 @@ import copy
 import math
 import numbers
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
@@ -17,9 +17,8 @@ from einsmith.ir.dtypes import Array
 from einsmith.micro.builds import Build
 from einsmith.micro.calibrated import compile_calibrated, read_model
 from einsmith.micro.chips import CodeOptions, chip_named
-from einsmith.micro.layers.reference import Memory, split_rows
-from einsmith.micro.loops.quantization import to_reals
-from einsmith.micro.loops.values import FlatArray, signed_range
+from einsmith.micro.loops.evaluate import Memory
+from einsmith.micro.loops.values import FlatArray, signed_range, split_rows, to_reals, total_size
 from einsmith.micro.prequantized import compile_tflite
 from einsmith.micro.printing.package import self_test, sketch
 from einsmith.micro.report import report_text
@@ -64,7 +63,7 @@ class QuantizedModel:
         levels = self._build.levels_of(self._joined([rows, *more]))
         outputs = [
             x[:, 0].astype(np.int64) if port.is_whole and port.size == 1 else to_reals(x, port)
-            for x, port in self._outputs(levels)
+            for port, x in self._outputs(levels).items()
         ]
         return tuple(outputs) if outputs[1:] else outputs[0]
 
@@ -74,23 +73,22 @@ class QuantizedModel:
         It takes rows for each input, and gives a tuple if there are several outputs. Any state
         passes from row to row, and on to the next call.
         """
-        inputs, ports = self._joined([rows, *more]), self._build.unit.inputs.values()
-        for given, port in zip(split_rows(inputs, [x.size for x in ports]), ports, strict=True):
+        inputs = self._joined([rows, *more])
+        for port, given in split_rows(inputs, self._build.program.inputs).items():
             if (given != np.clip(np.rint(given), *signed_range(port.bits))).any():
                 raise ValueError(
                     f"run takes integers that fit an int{port.bits}_t; for reals, call the model"
                 )
-        outputs = [x.astype(f"int{port.bits}") for x, port in self._outputs(inputs)]
+        outputs = [x.astype(f"int{port.bits}") for port, x in self._outputs(inputs).items()]
         return tuple(outputs) if outputs[1:] else outputs[0]
 
     def reset(self) -> None:
         """Puts any state back as it was before the first run, as `NAME_reset` does."""
         self._memory.clear()
 
-    def _outputs(self, levels: Array) -> Iterator[tuple[Array, FlatArray]]:
+    def _outputs(self, levels: Array) -> dict[FlatArray, Array]:
         rows = self._build.on_integers(levels, self._memory)
-        ports = self._build.unit.outputs.values()
-        return zip(split_rows(rows, [x.size for x in ports]), ports, strict=True)
+        return split_rows(rows, self._build.program.outputs)
 
     def _joined(self, given: Sequence[Any]) -> Array:
         """Returns rows that hold all the inputs end to end, which is also how they may come."""
@@ -98,7 +96,7 @@ class QuantizedModel:
             raise ValueError(f"the model calls {self._missing[0]}, so pass its C file in link=")
         ports = self._build.unit.inputs
         if len(given) == 1:
-            return self._rows(given[0], sum(x.size for x in ports.values()), "the model")
+            return self._rows(given[0], total_size(ports.values()), "the model")
         if len(given) != len(ports):
             raise TypeError(f"the model takes rows for {', '.join(ports)}, not {len(given)} arrays")
         parts = [self._rows(x, ports[y].size, y) for x, y in zip(given, ports, strict=True)]

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from einsmith.micro.builds import Build, CalibratedBuild
+from einsmith.micro.loops.arena import plan_arena
 from einsmith.micro.loops.values import FlatArray
 from einsmith.micro.losses import LayerLoss
 from einsmith.micro.printing.package import header_notes
@@ -41,7 +42,7 @@ def report_on(
 ) -> dict[str, Any]:
     unit, ram, (flash, compiler, problem) = build.unit, build.unit.ram_bytes, build.flash
     total = ram if unit.in_place else ram + sum(x.bytes for x in unit.ports.values())
-    least = unit.state_bytes + (unit.arena if unit.in_place else unit.planned(in_place=True)).bytes
+    least = ram if unit.in_place else unit.state_bytes + plan_arena(build.program, True).bytes
     inputs, outputs = (list(map(_port, x.values())) for x in (unit.inputs, unit.outputs))
     notes += header_notes(unit.name)
     if not compiler:

@@ -4,11 +4,13 @@ The search tries a number of builds that hardly grows with the model, so its tim
 """
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 from einsmith.micro.baseline import Baseline, Loss
 from einsmith.micro.builds import Build, Calibrated, CalibratedBuild
 from einsmith.micro.chips import CodeOptions
+from einsmith.micro.loops.precision import Thrift
 from einsmith.micro.loops.values import FlatArray, Widths
 from einsmith.micro.losses import losses_of
 
@@ -16,6 +18,8 @@ DEFAULT_LABEL_LOSS, DEFAULT_OUTPUT_LOSS = 5.0, 10.0  # These are in per cent.
 
 # Once it must widen, it aims at this share of a default limit, so that other rows meet it too.
 _AIM = 0.5
+# Each is a share of its peak by which an 8-bit range may grow, and the share of a limit to stay in.
+_ROOMS = ((0.5, _AIM), (0.25, 0.75))
 _WIDER = (16, 32)
 _MOST_ROWS = 4000  # So many rows judge a candidate.
 _SLACK = 1 / 16  # Bisection may leave this share of the widened tensors needlessly wide.
@@ -64,17 +68,31 @@ class WidthSearch:
     ) -> None:
         self._model, self._baseline, self._limits, self._options = model, baseline, limits, options
         # A looser limit widens less in advance.
-        default = DEFAULT_LABEL_LOSS if model.program.output.is_whole else DEFAULT_OUTPUT_LOSS
-        self._leeway = max(1.0, (limits.loss or 0) / default)
+        default = DEFAULT_LABEL_LOSS if model.program.gives_labels else DEFAULT_OUTPUT_LOSS
+        self._thrift = Thrift(max(1.0, (limits.loss or 0) / default))
         self._sample = baseline.sample(_MOST_ROWS)
         self._share = 1.0  # A candidate must keep within this share of a default limit.
         self._obstacle = ""  # It names the first limit on memory that kept a tensor narrow.
 
     def run(self, widths: Widths, setting: str) -> tuple[CalibratedBuild, Loss | None]:
         """Returns the narrowest build from `widths` up, and by what those alone miss the limit."""
+        best, excess = self._search(widths, setting)
+        return self._with_room(best), excess
+
+    def _with_room(self, tight: CalibratedBuild) -> CalibratedBuild:
+        """Gives a regression's 8-bit tensors as much room beyond the rows as the limit allows."""
+        ranges = self._model.ranges
+        if ranges.outliers and not ranges.detects_anomalies and min(tight.asked.values()) == 8:
+            for room, share in _ROOMS:
+                self._thrift, self._share = self._thrift._replace(room=room), share
+                if self._passes(trial := self._build(tight.asked)):
+                    return trial
+        return tight
+
+    def _search(self, widths: Widths, setting: str) -> tuple[CalibratedBuild, Loss | None]:
         trial, limits = self._build(widths), self._limits
         if limits.broken_by(trial):  # If memory is short, only the search widens.
-            self._leeway = math.inf
+            self._thrift = self._thrift._replace(leeway=math.inf)
             trial = self._build(widths)
         if broken := limits.broken_by(trial):
             raise ValueError(f"{broken} {setting}")
@@ -95,7 +113,12 @@ class WidthSearch:
         raise self._refusal(trial, excess)
 
     def _build(self, widths: Widths) -> CalibratedBuild:
-        return CalibratedBuild(self._model, widths, self._options, self._leeway)
+        """Builds with kernels, or in fused loops if the kernels would break a limit on memory."""
+        build = partial(CalibratedBuild, self._model, widths, self._options)
+        fast = build(self._thrift)
+        if fast.program.kernel_calls and self._limits.broken_by(fast):
+            return build(self._thrift._replace(stays_fused=True))
+        return fast
 
     def _loss(self, trial: CalibratedBuild) -> Loss:
         return self._baseline.loss(trial.on_reals(self._baseline.rows))

@@ -95,4 +95,4 @@ def plain_kernel(node: Node) -> LayerKernel:
         case integer.Rearrange(blocks):
             nests = [loops_over(x.shape, x.source_steps, x.target_steps) for x in blocks]
             return LayerKernel("rearrange", {"nests": nests})
-    return LayerKernel("copy")
+    raise ValueError(f"{node.place} has no kernel")

@@ -1,24 +1,18 @@
-"""Runs a graph of integer operators in NumPy. Every array has a leading axis for the rows."""
+"""Runs each integer operator in NumPy. Every array has a leading axis for the rows."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import product
-from typing import TypeAlias
 
 import numpy as np
 
 from einsmith.ir.dtypes import Array
-from einsmith.models.graph import Graph, Node, Tensor, integer
+from einsmith.models.graph import Node, integer
 from einsmith.models.graph.integer import (
     WindowAxis,
     high_product,
     reciprocal_of_half,
     rounding_shift,
 )
-
-_ELEMENTS_AT_ONCE = 1 << 21
-
-# It holds the state that the last run left. An empty one stands for the initial state.
-Memory: TypeAlias = dict[Tensor, Array]
 
 
 def _taps(images: Array, y: WindowAxis, x: WindowAxis, fill: int) -> Iterator[Array]:
@@ -70,7 +64,7 @@ def _addresses(shape: tuple[int, ...], start: int, steps: tuple[int, ...]) -> Ar
     return np.ravel(start + sum(x * step for x, step in zip(places, steps, strict=True)))
 
 
-def _result(node: Node, inputs: list[Array]) -> Array:
+def result_of(node: Node, inputs: list[Array]) -> Array:
     first, rows = inputs[0], len(inputs[0])
     match layer := node.operator:
         case integer.Int8Convolution():
@@ -102,36 +96,4 @@ def _result(node: Node, inputs: list[Array]) -> Array:
                 moved = source.reshape(rows, -1)[:, _addresses(*block[:3])]
                 result[:, _addresses(block.shape, block.target, block.target_steps)] = moved
             return result
-    return first  # It is a reshape.
-
-
-def split_rows(rows: Array, sizes: Sequence[int]) -> list[Array]:
-    """Parts rows in which several tensors lie end to end."""
-    return np.split(rows, np.cumsum(sizes)[:-1], axis=1)
-
-
-def _run(graph: Graph, rows: Array, memory: Memory) -> Array:
-    parts = split_rows(rows.astype(np.int64), [x.size for x in graph.inputs])
-    known = dict(zip(graph.inputs, parts, strict=True))
-    known |= {x.before: memory.get(x.before, x.initial.astype(np.int64)) for x in graph.state}
-    last_reader = {x: node for node in graph.nodes for x in node.inputs if x not in graph.results}
-
-    def value(x: Tensor) -> Array:
-        if x.values is None:
-            return known[x].reshape(len(rows), *x.shape)
-        return np.tile(x.values.astype(np.int64), (len(rows), *[1] * len(x.shape)))
-
-    for node in graph.nodes:
-        known[node.output] = _result(node, list(map(value, node.inputs)))
-        for spent in {x for x in node.inputs if last_reader.get(x) is node}:
-            known.pop(spent, None)
-    memory |= {x.before: value(x.after) for x in graph.state}
-    return np.hstack([value(x).reshape(len(rows), -1) for x in graph.outputs])
-
-
-def run_layers(graph: Graph, rows: Array, memory: Memory | None = None) -> Array:
-    """Runs each row in turn. A row holds all the inputs end to end, or all the outputs."""
-    largest = max(x.size for x in (*graph.inputs, *(node.output for node in graph.nodes)))
-    count = 1 if graph.state else max(1, _ELEMENTS_AT_ONCE // largest)
-    memory = {} if memory is None else memory
-    return np.vstack([_run(graph, rows[x : x + count], memory) for x in range(0, len(rows), count)])
+    raise ValueError(f"{node.place} is no integer operator")

@@ -1,32 +1,22 @@
-"""Lists the calls that run an int8 graph, and places their tensors in the arena."""
+"""Turns a graph of integer operators into a loop program that calls a kernel for each."""
 
-import math
 from dataclasses import replace
-from typing import NamedTuple
+from typing import TypeAlias
+
+import numpy as np
 
 from einsmith.micro.chips import Chip
 from einsmith.micro.layers.dsp import dsp_kernel
 from einsmith.micro.layers.kernels import LayerKernel, plain_kernel
-from einsmith.micro.loops.lowering import MAX_OPERATIONS
-from einsmith.micro.loops.placement import WORD, Arena, ArenaBlock, packed
-from einsmith.micro.loops.values import FlatArray, signed_range
+from einsmith.micro.loops.arena import kernel_lead
+from einsmith.micro.loops.formulas import indices_for
+from einsmith.micro.loops.lowering import check_work
+from einsmith.micro.loops.steps import ArrayStore, KernelCall, LoopProgram, buffers_of
+from einsmith.micro.loops.values import ArrayLoad, FlatArray, signed_range
 from einsmith.models.graph import Graph, Node, Tensor, integer
 from einsmith.models.graph import operators as op
 
-
-class KernelCall(NamedTuple):
-    node: Node
-    kernel: LayerKernel
-    inputs: tuple[FlatArray, ...]
-    output: FlatArray
-    scratch: FlatArray | None = None
-
-
-class LayerSchedule(NamedTuple):
-    inputs: list[FlatArray]
-    outputs: list[FlatArray]
-    state: list[FlatArray]  # Each has its initial values.
-    calls: list[KernelCall]
+_Move: TypeAlias = KernelCall | ArrayStore  # The stores are plain copies.
 
 
 def _buffer(tensor: Tensor) -> FlatArray:
@@ -34,15 +24,6 @@ def _buffer(tensor: Tensor) -> FlatArray:
     buffer = FlatArray(tensor.name, tensor.size, bits=bits, bounds=signed_range(bits))
     buffer.scale, buffer.zero_point = tensor.scale, tensor.zero_point
     return buffer
-
-
-def _work(node: Node) -> int:
-    match layer := node.operator:
-        case integer.Int8Convolution():
-            return node.output.size * math.prod(layer.weights.shape[1:])
-        case integer.Pool():
-            return node.output.size * layer.y.taps * layer.x.taps
-    return max(node.output.size, node.inputs[0].size)
 
 
 def _kernel(node: Node, chip: Chip, notes: list[str]) -> LayerKernel:
@@ -53,72 +34,54 @@ def _kernel(node: Node, chip: Chip, notes: list[str]) -> LayerKernel:
     return plain_kernel(node)
 
 
-def _may_overwrite(call: KernelCall, source: FlatArray) -> bool:
-    """Tells whether a call's output may lie over an input, at the kernel's lead."""
-    is_arithmetic = isinstance(call.node.operator, integer.Arithmetic)
-    is_broadcast = is_arithmetic and source.size < call.output.size
-    return call.kernel.lead is not None and source.bits == call.output.bits and not is_broadcast
+def call_of(
+    node: Node, inputs: tuple[FlatArray, ...], output: FlatArray, chip: Chip, notes: list[str]
+) -> KernelCall:
+    """Returns the call of the chip's best kernel for a node."""
+    kernel = _kernel(node, chip, notes)
+    scratch = FlatArray("scratch", kernel.scratch_words, bits=32) if kernel.scratch_words else None
+    return KernelCall(node, kernel, inputs, output, scratch)
 
 
-def plan_layers(schedule: LayerSchedule, in_place: bool) -> Arena:
-    """Plans the arena, which in place holds the inputs and the outputs too."""
-    roles = ("arena", *("input", "output") * in_place)
-    # The caller's compiler may swap reading one wide type with writing another.
-    are_apart = len({x.bits for x in (*schedule.inputs, *schedule.outputs)} - {8}) > 1
-    first = (*schedule.inputs, *schedule.outputs * are_apart)
-    blocks = {x: ArenaBlock([x], -1, -1, WORD) for x in first if in_place}
-    for at, call in enumerate(schedule.calls):
-        for buffer in (*call.inputs, call.output, call.scratch):
-            if buffer and buffer.role in roles:
-                born = ArenaBlock([buffer], at, at, WORD, is_scratch=buffer is call.scratch)
-                blocks.setdefault(buffer, born).last = at
-    for output in schedule.outputs * in_place:
-        blocks[output].last = len(schedule.calls)
-    leads = {}
-    for at, call in enumerate(schedule.calls):
-        result, lead = blocks.get(call.output), call.kernel.lead or 0
-        for source in call.inputs:
-            is_spent = source in blocks and blocks[source].last == at
-            if result and result.first == at and is_spent and _may_overwrite(call, source):
-                leads[result, blocks[source]] = range(lead, lead + 1)
-    return packed(list(blocks.values()), leads)
+def _copying(source: FlatArray, target: FlatArray, place: str) -> ArrayStore:
+    over, (at,) = indices_for((target.size,))
+    return ArrayStore(target, over, at, ArrayLoad(source, at), place=place)
 
 
-def _copying(tensor: Tensor, source: FlatArray, target: FlatArray, place: str) -> KernelCall:
-    node = Node("COPY", op.Reshape(), (tensor,), (tensor,), place)
-    return KernelCall(node, plain_kernel(node), (source,), target)
+def _renamed(step: _Move, old: FlatArray, new: FlatArray) -> _Move:
+    if isinstance(step, ArrayStore):
+        source, target = (new if x is old else x for x in buffers_of(step))
+        return _copying(source, target, step.place)
+    *inputs, output = (new if x is old else x for x in (*step.inputs, step.output))
+    return replace(step, inputs=tuple(inputs), output=output)
 
 
-def _keep(calls: list[KernelCall], tensor: Tensor, after: FlatArray, state: FlatArray) -> None:
+def _keep(calls: list[_Move], after: FlatArray, state: FlatArray) -> None:
     """Has the next state written straight over the last, or else copied once that is spent."""
-    born = next(at for at, x in enumerate(calls) if x.output is after)
-    spent = max((at for at, x in enumerate(calls) if state in x.inputs), default=-1)
-    is_in_step = calls[born].kernel.lead == 0 and _may_overwrite(calls[born], state)
+    born = next(at for at, x in enumerate(calls) if after in buffers_of(x))
+    spent = max((at for at, x in enumerate(calls) if state in buffers_of(x)), default=-1)
+    maker = calls[born]
+    is_in_step = isinstance(maker, ArrayStore) or kernel_lead(maker, state) == 0
     if spent > born or (spent == born and not is_in_step):
-        calls.insert(spent + 1, _copying(tensor, after, state, "the next state"))
-        return
-    for at, call in enumerate(calls):
-        *inputs, output = (state if x is after else x for x in (*call.inputs, call.output))
-        calls[at] = call._replace(inputs=tuple(inputs), output=output)
+        calls.insert(spent + 1, _copying(after, state, "the next state"))
+    else:
+        calls[:] = [_renamed(x, after, state) for x in calls]
 
 
-def schedule(graph: Graph, chip: Chip, notes: list[str]) -> LayerSchedule:
-    if sum(map(_work, graph.nodes)) > MAX_OPERATIONS:
-        raise ValueError(
-            f"one inference runs over {MAX_OPERATIONS:,} operations, which is the limit"
-        )
+def schedule(graph: Graph, chip: Chip, notes: list[str]) -> LoopProgram:
+    check_work(graph)
     inputs = [replace(_buffer(x), role="input") for x in graph.inputs]
     state = [replace(_buffer(x.before), role="state", values=x.initial) for x in graph.state]
     given = (*graph.inputs, *(x.before for x in graph.state))
     buffers = dict(zip(given, (*inputs, *state), strict=True))
-    calls: list[KernelCall] = []
+    calls: list[_Move] = []
 
     def held(tensor: Tensor, place: str) -> FlatArray:
         if tensor.values is not None and tensor not in buffers:  # Kernels read only RAM.
             buffers[tensor] = _buffer(tensor)
-            loading = Node("CONSTANT", op.Reshape(), (), (tensor,), place)
-            kernel = LayerKernel("copy", tables={"values": tensor.values})
-            calls.append(KernelCall(loading, kernel, (), buffers[tensor]))
+            values, name = tensor.values.astype(np.int64).ravel(), f"{tensor.name}_values"
+            table = replace(buffers[tensor], name=name, role="constant", values=values)
+            calls.append(_copying(table, buffers[tensor], place))
         return buffers[tensor]
 
     for node in graph.nodes:
@@ -126,20 +89,18 @@ def schedule(graph: Graph, chip: Chip, notes: list[str]) -> LayerSchedule:
         if isinstance(node.operator, op.Reshape):
             buffers[node.output] = sources[0]
             continue
-        kernel, buffers[node.output] = _kernel(node, chip, notes), _buffer(node.output)
-        words = kernel.scratch_words
-        scratch = FlatArray("scratch", words, bits=32) if words else None
-        calls.append(KernelCall(node, kernel, sources, buffers[node.output], scratch))
+        buffers[node.output] = _buffer(node.output)
+        calls.append(call_of(node, sources, buffers[node.output], chip, notes))
     results: list[FlatArray] = []
     for tensor in graph.results:  # Each needs memory of its own.
         result = held(tensor, "the model")
         if result.role != "arena" or result in results:
-            calls.append(_copying(tensor, result, result := _buffer(tensor), "the model"))
+            calls.append(_copying(result, result := _buffer(tensor), "the model"))
         result.name, result.scale, result.zero_point = tensor.name, tensor.scale, tensor.zero_point
         results.append(result)
     outputs, afters = results[: len(graph.outputs)], results[len(graph.outputs) :]
     for output in outputs:
         output.role = "output"
-    for (_, tensor, _), after, kept in zip(graph.state, afters, state, strict=True):
-        _keep(calls, tensor, after, kept)
-    return LayerSchedule(inputs, outputs, state, calls)
+    for after, kept in zip(afters, state, strict=True):
+        _keep(calls, after, kept)
+    return LoopProgram(inputs, outputs, state, [*calls])

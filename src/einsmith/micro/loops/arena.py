@@ -7,6 +7,7 @@ from einsmith.micro.loops.placement import WORD, Arena, ArenaBlock, packed
 from einsmith.micro.loops.steps import (
     ArrayStore,
     Conditional,
+    KernelCall,
     Leaf,
     LoopProgram,
     LoopStep,
@@ -14,6 +15,7 @@ from einsmith.micro.loops.steps import (
     buffers_of,
 )
 from einsmith.micro.loops.values import ArrayLoad, FlatArray, Indices, Linear, Variable, points_in
+from einsmith.models.graph.integer import Arithmetic
 
 
 def _block(buffer: FlatArray, at: int) -> ArenaBlock:
@@ -38,7 +40,10 @@ def _lifetimes(
         else:
             for buffer in buffers_of(step):
                 if buffer.role == "arena" or buffer in blocks:
-                    blocks.setdefault(buffer, _block(buffer, len(order))).last = len(order)
+                    block = blocks.setdefault(buffer, _block(buffer, len(order)))
+                    block.last = len(order)
+                    if isinstance(step, KernelCall):
+                        block.alignment, block.is_scratch = WORD, buffer is step.scratch
             order.append(step)
 
 
@@ -72,37 +77,56 @@ def lead_over(step: ArrayStore, source: FlatArray) -> int:
     return max(0, 1 + max(overshoots, default=-1))
 
 
-def _spent(step: ArrayStore, at: int, blocks: dict[FlatArray, ArenaBlock]) -> list[FlatArray]:
-    """Returns the sources that die at this step and have its type, as C's aliasing requires."""
-    if step.buffer not in blocks or blocks[step.buffer].first != at:
-        return []
-    sources = (x for x in buffers_of(step) if x in blocks and x is not step.buffer)
-    return [x for x in sources if blocks[x].last == at and x.bits == step.buffer.bits]
+def kernel_lead(call: KernelCall, source: FlatArray) -> int | None:
+    """Returns how many bytes before an input a kernel's output must start, if they may overlap."""
+    is_broadcast = isinstance(call.node.operator, Arithmetic) and source.size < call.output.size
+    is_alike = source in call.inputs and source.bits == call.output.bits
+    return call.kernel.lead if is_alike and not is_broadcast else None
+
+
+def _leads(step: ArrayStore | KernelCall, source: FlatArray) -> range:
+    if isinstance(step, KernelCall):
+        lead = kernel_lead(step, source)
+        return range(0) if lead is None else range(lead, lead + 1)
+    # A Cortex-M4 loads aligned words faster.
+    return range(round_up(lead_over(step, source) * source.bits // 8, WORD), step.buffer.bytes)
 
 
 def plan_arena(program: LoopProgram, in_place: bool) -> Arena:
-    """Plans the arena, which in place holds the input and the output too."""
-    given, result = program.input, program.output
+    """Plans the arena, which in place holds the inputs and the outputs too."""
+    ports = program.inputs + program.outputs
     order: list[Leaf | None] = []
-    blocks = {x: _block(x, -1) for x in (given, result) if in_place}
+    blocks = {x: _block(x, -1) for x in ports if in_place}
     _lifetimes(program.steps, order, blocks)
-    stores = [(at, step) for at, step in enumerate(order) if isinstance(step, ArrayStore)]
-    if in_place:
+    writes = [
+        (at, step, step.buffer if isinstance(step, ArrayStore) else step.output)
+        for at, step in enumerate(order)
+        if isinstance(step, ArrayStore | KernelCall)
+    ]
+    for result in program.outputs * in_place:
         blocks[result].last = len(order)
         # The caller's compiler may swap reading one wide type with writing another.
-        if given.bits == result.bits or 8 in (given.bits, result.bits):
-            blocks[result].first = next(at for at, step in stores if step.buffer is result)
+        if len({x.bits for x in ports} - {8}) < 2:
+            blocks[result].first = next(at for at, _, made in writes if made is result)
 
-    for at, step in stores:
-        if source := next((x for x in _spent(step, at, blocks) if _may_overwrite(step, x)), None):
-            shared = blocks[source]
-            shared.buffers.append(step.buffer)
-            shared.last, blocks[step.buffer] = blocks[step.buffer].last, shared
-    leads = {}
-    for at, step in stores:
-        for source in _spent(step, at, blocks):
-            # A Cortex-M4 loads aligned words faster.
-            lead = round_up(lead_over(step, source) * source.bits // 8, WORD)
-            if lead < step.buffer.bytes:
-                leads[blocks[step.buffer], blocks[source]] = range(lead, step.buffer.bytes)
+    def spent(at: int, step: Leaf, made: FlatArray) -> list[FlatArray]:
+        """Returns the sources that die at a step and have its type, as C's aliasing requires."""
+        if made not in blocks or blocks[made].first != at:
+            return []
+        sources = (x for x in buffers_of(step) if x in blocks and x is not made)
+        return [x for x in sources if blocks[x].last == at and x.bits == made.bits]
+
+    for at, step, made in writes:
+        for source in spent(at, step, made):
+            if isinstance(step, ArrayStore) and _may_overwrite(step, source):
+                shared, own = blocks[source], blocks[made]
+                shared.buffers.append(made)
+                shared.last, shared.alignment = own.last, max(own.alignment, shared.alignment)
+                blocks[made] = shared
+                break
+    leads = {
+        (blocks[made], blocks[source]): _leads(step, source)
+        for at, step, made in writes
+        for source in spent(at, step, made)
+    }
     return packed(list(dict.fromkeys(blocks.values())), leads)

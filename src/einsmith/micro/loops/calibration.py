@@ -22,11 +22,11 @@ from einsmith.micro.loops.values import (
     Indices,
     ScalarExpr,
     has_own_range,
+    split_rows,
 )
 from einsmith.models.graph.graphs import error_in
 
 _MARGIN_IF_UNREACHED = 4.0
-_MOST_GROWTH = 2.0**20  # A range grows by no more than this on outlier rows.
 # The sample on which the program is studied as a whole holds about this many values.
 _SAMPLE_ELEMENTS, _SAMPLE_ROWS = 1 << 23, (2, 256)
 _STEPS = 255
@@ -85,24 +85,31 @@ class Ranges:
         self, seen: dict[object, _Seen], unreached: dict[object, _Seen], moments: dict[Dot, Moments]
     ) -> None:
         self.moments = moments  # They describe the data that weights multiply.
-        self.grid: InputGrid | None = None  # It describes the input.
+        self.grids: dict[FlatArray, InputGrid] = {}  # They describe the inputs that have one.
         self.gains = Gains()
-        self.with_outliers = self  # These have room for outliers, if the output can grow.
-        self.detects_anomalies = False  # If so, outliers are what the model is for.
-        self._ranges = {}
-        for key, each in (unreached | seen).items():
+        self.outliers: OutlierRanges | None = None  # There are some if the output can grow.
+        self._seen, self._ranges = unreached | seen, {}
+        for key, each in self._seen.items():
             margin = 1 + 2 / math.sqrt(each.rows) if key in seen else _MARGIN_IF_UNREACHED
             self._ranges[key] = float(each.low * margin), float(each.high * margin)
 
-    def allow_for(self, unusual: OutlierRanges) -> None:
-        self.detects_anomalies = unusual.detects_anomalies
-        self.with_outliers = copy.copy(self)
-        self.with_outliers._ranges = dict(self._ranges)
-        for key, (below, above) in unusual.peaks.items():
-            low, high = self._ranges.get(key, (0.0, 0.0))
-            most = max(-low, high) * _MOST_GROWTH or math.inf
-            wider = min(low, max(below, -most)), max(high, min(above, most))
-            self.with_outliers._ranges[key] = wider
+    @property
+    def detects_anomalies(self) -> bool:
+        return bool(self.outliers and self.outliers.detects_anomalies)
+
+    def grown(self, growth: float) -> "Ranges":
+        """Returns ranges with room for any outliers, up to so many times their peaks."""
+        if not (self.outliers and growth):
+            return self
+        grown = copy.copy(self)
+        grown._ranges = dict(self._ranges)
+        for key, (below, above) in self.outliers.peaks.items():
+            (low, high), seen = self._ranges.get(key, (0.0, 0.0)), self._seen.get(key, _Seen())
+            spare = max(-seen.low, seen.high) * growth or math.inf
+            least = min(low, max(below, seen.low - spare))
+            most = max(high, min(above, seen.high + spare))
+            grown._ranges[key] = least, most
+        return grown
 
     def of(self, what: ScalarExpr | FlatArray) -> tuple[float, float]:
         key = what.buffer if isinstance(what, ArrayLoad) and what not in self._ranges else what
@@ -141,7 +148,8 @@ class _Recorder(Interpreter):
     def start(self, program: LoopProgram, inputs: Array) -> None:
         super().start(program, inputs)
         self._counted = {}
-        self.record(program.input, inputs.T)
+        for buffer in program.given:
+            self.record(buffer, self.memory[buffer])
 
     def compute(self, expression: ScalarExpr, scope: Indices) -> Any:
         values = super().compute(expression, scope)
@@ -193,11 +201,11 @@ def calibrate(
     recorder = _Recorder(functions)
     outputs = run(recorder, program, inputs)
     for table in program.buffers:
-        if table.values is not None:
+        if table.role == "constant" and table.values is not None:
             recorder.seen.setdefault(table, _Seen(rows=1 << 30)).include(table.values)
     ranges = Ranges(recorder.seen, recorder.unreached, recorder.moments)
-    ranges.grid = grid_of(inputs)
+    parts = split_rows(inputs, program.inputs).items()
+    ranges.grids = {x: grid for x, rows in parts if (grid := grid_of(rows))}
     ranges.gains = gains_of(program, sample, spreads_of(program, outputs), functions)
-    if unusual := outlier_ranges(program, inputs, count, outputs, functions, declared):
-        ranges.allow_for(unusual)
+    ranges.outliers = outlier_ranges(program, inputs, count, outputs, functions, declared)
     return ranges, outputs

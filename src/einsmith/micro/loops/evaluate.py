@@ -12,11 +12,13 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from einsmith.ir.dtypes import Array
+from einsmith.micro.layers.reference import result_of
 from einsmith.micro.loops.steps import (
     ArrayStore,
     Assign,
     Conditional,
     ExternalCall,
+    KernelCall,
     Leaf,
     LoopProgram,
     LoopStep,
@@ -40,11 +42,14 @@ from einsmith.micro.loops.values import (
     TableLoad,
     Variable,
     points_in,
+    split_rows,
 )
 from einsmith.models.graph.graphs import long_axes
 
 # Each takes int16 arrays of (rows, size), and the shape of one row.
 Functions: TypeAlias = Mapping[str, Callable[[Sequence[Array], tuple[int, ...]], Array]]
+# It holds the state that the last run left. An empty one stands for the initial state.
+Memory: TypeAlias = dict[FlatArray, Array]
 
 MAX_ELEMENTS = 1 << 25
 _ELEMENTS_AT_ONCE = 1 << 18
@@ -132,14 +137,16 @@ class Interpreter:
         self.step: Leaf | None = None  # This one is being performed.
 
     def start(self, program: LoopProgram, inputs: Array) -> None:
-        self.memory = {program.input: np.ascontiguousarray(inputs.T, self.dtype)}
+        """Loads rows that each hold the inputs and then the state, end to end."""
+        parts = split_rows(inputs, program.given).items()
+        self.memory = {buffer: np.array(x.T, self.dtype, order="C") for buffer, x in parts}
         self.rows, self.active, self.scalars = len(inputs), np.ones(len(inputs), bool), {}
 
     def run(self, program: LoopProgram, inputs: Array) -> Array:
         self.start(program, inputs)
         with np.errstate(all="ignore"):
             self._run(program.steps)
-        return self.memory[program.output].T
+        return np.hstack([self.memory[x].T for x in program.outputs])
 
     def _run(self, steps: Sequence[LoopStep]) -> None:
         for step in steps:
@@ -162,6 +169,13 @@ class Interpreter:
             self.assign(step)
         elif isinstance(step, ArrayStore):
             self.store(step)
+        elif isinstance(step, KernelCall):
+            pairs = zip(step.inputs, step.node.inputs, strict=True)
+            inputs = [self.memory[x].T.reshape(self.rows, *tensor.shape) for x, tensor in pairs]
+            result = result_of(step.node, inputs).reshape(self.rows, -1).T
+            if not self.active.all():
+                result = np.where(self.active, result, self.memory.get(step.output, 0))
+            self.memory[step.output] = np.array(result, order="C")
         else:
             self.call(step)
 
@@ -227,7 +241,8 @@ class Interpreter:
                 return self.dtype(value)
             case Linear():
                 return self.linear(expression, scope)
-            case ArrayLoad(buffer, address) if buffer.values is not None:
+            case ArrayLoad(buffer, address) if expression.is_constant:
+                assert buffer.values is not None
                 return buffer.values.take(self.linear(address, scope), mode="clip")
             case ArrayLoad(buffer, address) if all(x in scope for x in address.terms):
                 return _windowed(self.memory[buffer], address, scope)
@@ -321,7 +336,35 @@ def batches(program: LoopProgram, inputs: Array) -> Iterator[Array]:
 
 
 def run(machine: Interpreter, program: LoopProgram, inputs: Array) -> Array:
+    """Runs rows that are independent, since each holds any state that it starts from."""
     return np.concatenate([machine.run(program, rows) for rows in batches(program, inputs)])
+
+
+def _calls(
+    machine: Interpreter, program: LoopProgram, inputs: Array, memory: Memory
+) -> Iterator[tuple[Array, Array]]:
+    """Yields each row with the state that it met, and its outputs."""
+    for given in inputs:
+        row = np.hstack([given, *(np.ravel(memory.get(x, x.values)) for x in program.state)])
+        yield row, machine.run(program, row[None])
+        memory |= {x: machine.memory[x] for x in program.state}
+
+
+def run_in_turn(
+    machine: Interpreter, program: LoopProgram, inputs: Array, memory: Memory | None = None
+) -> Array:
+    """Runs rows of inputs as consecutive calls, from the state in `memory` or the initial one."""
+    if not program.state:
+        return run(machine, program, inputs)
+    calls = _calls(machine, program, inputs, {} if memory is None else memory)
+    return np.vstack([outputs for _, outputs in calls])
+
+
+def with_state(program: LoopProgram, inputs: Array) -> Array:
+    """Adds to each row the state that the float model has after the rows before it."""
+    if not program.state:
+        return inputs
+    return np.array([row for row, _ in _calls(Interpreter(np.float64), program, inputs, {})])
 
 
 def in_floats(program: LoopProgram, inputs: Array, functions: Functions | None = None) -> Array:

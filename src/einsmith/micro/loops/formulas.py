@@ -205,6 +205,9 @@ def contracted(product: op.Contraction, operands: Sequence[ElementFormula]) -> E
         a, b = ([subscript(x, indices) for x in factor.subscripts] for factor in term.factors)
         left, right = operands[0].at(a), operands[1].at(b)
         guards = _guards(a, operands[0].shape) + _guards(b, operands[1].shape)
-        return Dot(over, left, right, guards) if over or guards else ScalarOp("*", (left, right))
+        if not (over or guards):
+            return ScalarOp("*", (left, right))
+        data, shape = (a, operands[0].shape) if right.is_constant else (b, operands[1].shape)
+        return Dot(over, left, right, guards, axes=tuple(zip(data, shape, strict=True)))
 
     return ElementFormula(product.shapes[statement.output.tensor], build)

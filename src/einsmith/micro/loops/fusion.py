@@ -49,7 +49,7 @@ class TensorUses:
         self._own = {*graph.inputs, *(x for node in graph.nodes for x in node.outputs)}
         # None stands for a use that ends the graph or lies in a body.
         self._readers: dict[Tensor, list[Node | None]] = defaultdict(list)
-        for tensor in graph.outputs:
+        for tensor in graph.results:
             self._readers[tensor].append(None)
         homes: dict[Node, Node] = {}
         depths: dict[Node, int] = defaultdict(int)

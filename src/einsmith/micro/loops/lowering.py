@@ -30,7 +30,7 @@ from einsmith.micro.loops.values import (
     Variable,
     signed_range,
 )
-from einsmith.models.graph import Branch, Graph, GraphLoop, GraphSum, Node, Tensor, walk
+from einsmith.models.graph import Branch, Graph, GraphLoop, GraphSum, Node, Tensor, integer, walk
 from einsmith.models.graph import operators as op
 from einsmith.models.graph.graphs import Operator, error_in
 
@@ -38,7 +38,7 @@ MAX_NODE_RUNS = 1_000_000
 MAX_OPERATIONS = 2_000_000_000
 
 
-def _check_work(graph: Graph) -> None:
+def check_work(graph: Graph) -> None:
     runs = operations = 0
     for node, repeats in walk(graph):
         what, work = node.operator, sum(x.size for x in node.outputs)
@@ -46,6 +46,10 @@ def _check_work(graph: Graph) -> None:
             work = what.multiply_adds
         elif isinstance(what, op.MaxPool):
             work *= math.prod(what.window)
+        elif isinstance(what, integer.Int8Convolution):
+            work *= what.weights[0].size
+        elif isinstance(what, integer.Pool):
+            work *= what.y.taps * what.x.taps
         rounds = len(what.rounds) if isinstance(what, GraphLoop | GraphSum) else 1
         runs, operations = runs + repeats * rounds, operations + repeats * work
         if runs > MAX_NODE_RUNS or operations > MAX_OPERATIONS:
@@ -54,14 +58,19 @@ def _check_work(graph: Graph) -> None:
 
 
 def lower(graph: Graph) -> LoopProgram:
-    _check_work(graph)
-    (given,), (result,) = graph.inputs, graph.outputs
-    output = FlatArray("output", result.size, "output", is_whole=result.is_integer)
-    program = LoopProgram(FlatArray("input", given.size, "input"), output)
+    check_work(graph)
+    inputs = [FlatArray("input", x.size, "input") for x in graph.inputs]
+    outputs = [FlatArray("output", x.size, "output", is_whole=x.is_integer) for x in graph.outputs]
+    state = [FlatArray(x.name, x.size, "state", initial) for x, _, initial in graph.state]
+    program = LoopProgram(inputs, outputs, state)
     lowering = _GraphLowering(program.steps)
-    lowering.reals[given] = stored_in(program.input, given.shape)
+    given = (*graph.inputs, *(x.before for x in graph.state))
+    for tensor, buffer in zip(given, program.given, strict=True):
+        lowering.reals[tensor] = stored_in(buffer, tensor.shape)
     lowering.body(graph)
-    lowering.store(output, lowering.formula(result))
+    for tensor, buffer in zip(graph.outputs, outputs, strict=True):
+        lowering.store(buffer, lowering.formula(tensor))
+    lowering.advance([*zip(state, (lowering.formula(x.after) for x in graph.state), strict=True)])
     return program
 
 

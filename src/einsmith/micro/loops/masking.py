@@ -79,7 +79,7 @@ def _carriers(program: LoopProgram, constant: _MaskConstant) -> _Carriers | None
                     return None
             if isinstance(step, ArrayStore) and step.value in reached:
                 reached.add(step.buffer)
-    return None if program.output in reached else reached
+    return reached if reached.isdisjoint(program.outputs + program.state) else None
 
 
 class _PeakRecorder(Interpreter):

@@ -12,7 +12,7 @@ from einsmith.ir.dtypes import Array
 from einsmith.micro.loops.evaluate import Functions, Interpreter
 from einsmith.micro.loops.spreads import ENOUGH_ROWS, spreads_of
 from einsmith.micro.loops.steps import ArrayStore, LoopProgram
-from einsmith.micro.loops.values import Indices, ScalarExpr, has_own_range, is_decision
+from einsmith.micro.loops.values import Indices, ScalarExpr, has_own_range, is_decision, split_rows
 
 _Peaks: TypeAlias = dict[object, tuple[float, float]]  # Each expression and buffer has a range.
 
@@ -82,12 +82,13 @@ def outlier_ranges(
     def run(factor: float) -> tuple[Array, _Peaks]:
         recorder, unusual = _RowRecorder(functions), _unusual(rows, count, factor, declared)
         found = np.nan_to_num(recorder.run(program, unusual), posinf=1e60, neginf=-1e60)
-        recorder.record(program.input, unusual.T)
+        for buffer, values in split_rows(unusual, program.given).items():
+            recorder.record(buffer, values.T)
         return found, recorder.peaks()
 
     if program.calls:
         return None
-    if program.output.is_whole:
+    if program.gives_labels:
         return _for_a_threshold(program, outputs, run)
     found, peaks = run(_STRETCH)
     if abs(found).max() <= 1 < 2 * abs(outputs).max():  # They are bounded, as probabilities are.

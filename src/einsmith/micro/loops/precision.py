@@ -8,6 +8,7 @@ from einsmith.micro.loops.calibration import Ranges
 from einsmith.micro.loops.values import FlatArray, Immediate, ScalarExpr, ScalarOp
 
 _STEP_PER_NOISE = math.sqrt(12)  # Rounding errors are uniform.
+_MOST_GROWTH = 2.0**20  # A range grows by no more than this on outlier rows.
 _MOST_BITS_IN_16 = 14  # The sign and the headroom take the rest.
 # A port has 64 bits only if 32 are far from enough, since the caller has to handle them.
 _MOST_BITS_IN_NARROW_PORT = 31
@@ -33,18 +34,27 @@ _TOLERANCES = {
 _FOR_LABELS = Tolerances(as_asked=0.002, weights=0.002, values=0.002)
 
 
+class Thrift(NamedTuple):
+    """What a build gives up so as to stay small."""
+
+    leeway: float = 1.0  # It multiplies the tolerances, but not an anomaly detector's.
+    stays_fused: bool = False  # If so, no kernel is called, since each needs its result in RAM.
+    room: float = 0.0  # For outliers, an 8-bit range may grow by this share of its peak.
+
+
 class PrecisionNeeds:
     """What the values of a model need, if it is to be about as good as its width suggests."""
 
-    def __init__(self, ranges: Ranges, bits: int, is_label: bool, leeway: float) -> None:
-        """Sets the tolerances. `leeway` widens them, but not an anomaly detector's."""
+    def __init__(self, ranges: Ranges, bits: int, is_label: bool, thrift: Thrift) -> None:
+        leeway = thrift.leeway
         usual = _FOR_LABELS if is_label and bits == 16 else _TOLERANCES[min(bits, 32)]
         self.tolerances = (
             usual if ranges.detects_anomalies else Tolerances(*(x * leeway for x in usual))
         )
-        self.can_grow = ranges.with_outliers is not ranges  # It says whether the output can.
-        # Eight bits have no levels to spare for rows that are unlikely to come.
-        self.ranges = ranges.with_outliers if bits > 8 or ranges.detects_anomalies else ranges
+        self.can_grow = ranges.outliers is not None
+        # Eight bits have few levels to spare for rows that are unlikely to come.
+        is_roomy = bits > 8 or ranges.detects_anomalies
+        self.ranges = ranges.grown(_MOST_GROWTH if is_roomy else thrift.room)
 
     def noise(self, what: ScalarExpr | FlatArray, step: float) -> float:
         """Returns the error that rounding to that step would bring to the result."""
@@ -76,11 +86,9 @@ class PrecisionNeeds:
         """Returns the width of a stored tensor, which is at least the one asked for."""
         if asked == 8:
             low, high = self.ranges.of(buffer)
-            is_exact = (
-                buffer.role == "input" and self.ranges.grid and not self.ranges.detects_anomalies
-            )
+            is_exact = buffer in self.ranges.grids and not self.ranges.detects_anomalies
             if is_exact or self.noise(buffer, (high - low) / 255) <= self.tolerances.as_asked:
                 return 8
         bits = self.bits_of(buffer)
-        most_in_32 = PRECISIONS[32].bits if buffer.role == "arena" else _MOST_BITS_IN_NARROW_PORT
+        most_in_32 = _MOST_BITS_IN_NARROW_PORT if buffer.is_port else PRECISIONS[32].bits
         return max(asked, 16 if bits <= _MOST_BITS_IN_16 else 32 if bits <= most_in_32 else 64)

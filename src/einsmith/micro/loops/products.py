@@ -148,7 +148,7 @@ class LinearLayer(NamedTuple):
         table = ArrayLoad(constants.table(f"{name}_weights", integers, bits), self.address)
         channel = position_in(self.channels)
         start = constants.load(f"{name}_bias", starts, channel)
-        total = Dot(dot.over, operand, table, dot.guards, start, (low, high))
+        total = Dot(dot.over, operand, table, dot.guards, start, (low, high), dot.axes)
         factor = constants.load(f"{name}_factor", scales.factors, channel)
         return QuantizedLayer(multiply(total, factor), x.scale * scales.base, errors, offsets)
 

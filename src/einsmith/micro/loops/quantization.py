@@ -4,18 +4,16 @@ from collections import Counter
 from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
-import numpy as np
-
-from einsmith.ir.dtypes import Array
 from einsmith.micro.loops.arithmetic import PRECISIONS, ROOM, FixedPoint, at_least, clamp
 from einsmith.micro.loops.calibration import Ranges
 from einsmith.micro.loops.constants import Constants, known
-from einsmith.micro.loops.precision import PrecisionNeeds
+from einsmith.micro.loops.precision import PrecisionNeeds, Thrift
 from einsmith.micro.loops.scaling import Scaler
 from einsmith.micro.loops.steps import (
     ArrayStore,
     Assign,
     Conditional,
+    ExternalCall,
     Leaf,
     LoopProgram,
     LoopStep,
@@ -35,18 +33,10 @@ from einsmith.micro.loops.values import (
     bits_for,
     is_decision,
     signed_range,
+    to_integers,
 )
 
 _Range: TypeAlias = tuple[float, float]
-
-
-def to_integers(values: Array, buffer: FlatArray) -> Array:
-    levels = np.rint(np.nan_to_num(values) / buffer.scale) + buffer.zero_point
-    return np.asarray(np.clip(levels, *buffer.bounds).clip(-(2**62), 2**62), np.int64)
-
-
-def to_reals(integers: Array, buffer: FlatArray) -> Array:
-    return np.asarray((integers.astype(np.int64) - buffer.zero_point) * buffer.scale)
 
 
 def adjustable(program: LoopProgram) -> list[FlatArray]:
@@ -55,7 +45,7 @@ def adjustable(program: LoopProgram) -> list[FlatArray]:
     A lone number has 16 bits or more, all that the user's C sees has 16, and the total of a sum has
     32.
     """
-    return [x for x in _unsettled(program) if x.size > 1 or x.role != "arena"]
+    return [x for x in _unsettled(program) if x.size > 1 or x.role not in ("arena", "state")]
 
 
 def _unsettled(program: LoopProgram) -> list[FlatArray]:
@@ -98,15 +88,16 @@ class Quantization:
         ranges: Ranges,
         widths: Widths,
         declared: _Range | None,
-        leeway: float,
+        thrift: Thrift,
     ) -> None:
-        self.needs = PrecisionNeeds(ranges, min(widths.values()), real.output.is_whole, leeway)
+        self.needs = PrecisionNeeds(ranges, min(widths.values()), real.gives_labels, thrift)
         self.constants = Constants(widths)
         self._asked_wide = {x for x, bits in widths.items() if bits > 16}
         stored = self._stored_widths(real, widths)
         self.precision = PRECISIONS[min(16, max(widths.values()))]
         self.probes: dict[Leaf, Probe] = {}
         written = [x.buffer.head for x in real.stores] + [x.result for x in real.calls]
+        written += real.state  # An earlier run wrote it, in a format that cannot change.
         self._writes, self._totals = Counter(written), {x.buffer for x in real.stores if x.terms}
         self.quantized = {
             x: replace(x, bits=stored.get(x.head, 16), bounds=signed_range(16), kin=None)
@@ -115,11 +106,18 @@ class Quantization:
         }
         for buffer, array in self.quantized.items():
             if not buffer.head.is_whole:
-                _set_format(array, *self._range(buffer, declared if buffer is real.input else None))
-        if ranges.grid and not declared and self.quantized[real.input].bits == 8:
-            ranges.grid.align(self.quantized[real.input])
+                _set_format(
+                    array, *self._range(buffer, declared if buffer in real.inputs else None)
+                )
+            if buffer in ranges.grids and not declared and array.bits == 8:
+                ranges.grids[buffer].align(array)
+            if buffer.values is not None:
+                array.values = to_integers(buffer.values, array)
         steps = without_dead_steps([*map(self._step, real.steps)])
-        self.program = LoopProgram(self.quantized[real.input], self.quantized[real.output], steps)
+        inputs, outputs, state = (
+            [self.quantized[x] for x in each] for each in (real.inputs, real.outputs, real.state)
+        )
+        self.program = LoopProgram(inputs, outputs, state, steps)
         # Biases take whatever width they need, so their own is no choice.
         self.sized = [x for x in widths if x.role != "constant" or x in self.constants.sized]
         self.widths = {x: stored.get(x, bits) for x, bits in self.constants.widths.items()}
@@ -132,8 +130,9 @@ class Quantization:
     def _stored_widths(self, real: LoopProgram, asked: Widths) -> dict[FlatArray, int]:
         lone = 32 if self._asked_wide else 16
         least = {x: asked.get(x, lone) for x in _unsettled(real) if x.role != "constant"}
-        if real.output in least and real.output.size == 1 and self.needs.can_grow:
-            least[real.output] = max(16, least[real.output])
+        for output in real.outputs:
+            if output in least and output.size == 1 and self.needs.can_grow:
+                least[output] = max(16, least[output])
         return {x: self.needs.width(x, bits) for x, bits in least.items()}
 
     def _range(self, buffer: FlatArray, possible: _Range | None) -> _Range:
@@ -158,6 +157,7 @@ class Quantization:
             if not step.buffer.head.is_whole:
                 self.probes[step] = Probe(step.value, value, step.over, array)
             return replace(step, buffer=array, value=value)
+        assert isinstance(step, ExternalCall)
         arguments = tuple(self.quantized[x] for x in step.arguments)
         return replace(step, arguments=arguments, result=self.quantized[step.result])
 
@@ -168,7 +168,7 @@ class Quantization:
         usual = PRECISIONS[32] if is_wide else self.precision
         shared = {x for x, count in value.uses().items() if count > 1}
         scaler = Scaler(self.needs, usual, self.constants, self.quantized, over, shared)
-        return scaler.fixed(value, unit)
+        return scaler.whole_value(value, unit)
 
     def _whole(self, step: Assign) -> ScalarExpr:
         value = step.value

@@ -22,7 +22,7 @@ from einsmith.micro.loops.arithmetic import (
     negate,
     plus,
 )
-from einsmith.micro.loops.constants import Constants, KnownValues, known
+from einsmith.micro.loops.constants import AffineChain, Constants, KnownValues, known
 from einsmith.micro.loops.precision import PrecisionNeeds
 from einsmith.micro.loops.products import (
     LinearLayer,
@@ -48,6 +48,8 @@ from einsmith.micro.loops.values import (
 )
 
 _LEAST_SCALE = 1e-120  # A value with a finer one is zero, so that no product of scales underflows.
+# A convolution this large is rounded to a byte before anything else is done with it.
+_LARGE_PRODUCTS, _LARGE_PIXELS = 1 << 16, 4
 # These are ever finer formats for weights: their bits, and whether their sum must have 64.
 _WEIGHT_FORMATS = ((8, False), (16, False), (16, True), (32, True))
 
@@ -61,6 +63,14 @@ def _is_adaptable(expression: ScalarExpr) -> bool:
     """Tells whether weights in an expression could give it any scale."""
     parts = expression.parts(_passes_the_unit_on)
     return any(isinstance(x, Dot) and (x.left.is_constant or x.right.is_constant) for x in parts)
+
+
+def _down_to_the_sum(x: ScalarExpr) -> list[ScalarExpr]:
+    """Returns an expression, and then what lies inside each of its clips and pools in turn."""
+    match x:
+        case ScalarOp("min" | "max", (inner, Immediate())) | MaxReduction(body=inner):
+            return [x, *_down_to_the_sum(inner)]
+    return [x, *(link.operands[link.operands[0].is_constant] for link in AffineChain.of(x).links)]
 
 
 def _rigid_first(operands: tuple[ScalarExpr, ...]) -> list[int]:
@@ -77,6 +87,7 @@ class Scaler:
     shared: Set[ScalarExpr]  # These parts are used more than once.
     _done: dict[ScalarExpr, FixedPoint] = field(default_factory=dict)
     _narrow: dict[ScalarExpr, FixedPoint] = field(default_factory=dict)
+    _unrounded: set[ScalarExpr] = field(default_factory=set)  # What holds them is rounded instead.
 
     def precision(self, *expressions: ScalarExpr) -> Precision:
         """Returns the finest that any of them needs. What is stored needs no more than it has."""
@@ -89,9 +100,14 @@ class Scaler:
                 found.append(self.needs.precision(x))
         return max(found)
 
+    def whole_value(self, expression: ScalarExpr, unit: float | None) -> FixedPoint:
+        """Returns the value of a step, which the caller rounds."""
+        self._unrounded.update(_down_to_the_sum(expression))
+        return self.fixed(expression, unit)
+
     def fixed(self, expression: ScalarExpr, unit: float | None) -> FixedPoint:
         if expression not in self._done:
-            integer, scale, peak = self._converted(expression, unit)
+            integer, scale, peak = self._in_a_byte(expression) or self._converted(expression, unit)
             if scale < _LEAST_SCALE:
                 integer, scale, peak = Immediate(0), 1.0, 0.0
             integer.name = integer.name or expression.name
@@ -113,6 +129,31 @@ class Scaler:
         outer, self.order = self.order, self.order + over
         yield
         self.order = outer
+
+    def _in_a_byte(self, expression: ScalarExpr) -> FixedPoint | None:
+        """Rounds a large convolution inside a step, so that a kernel can run it."""
+        chain = [] if expression in self._unrounded else _down_to_the_sum(expression)
+        if not (dot := next((x for x in chain if isinstance(x, Dot)), None)):
+            return None
+        (data, weights), (low, high) = dot.sides, self.needs.ranges.of(expression)
+        pixels = points_in(tuple({*self.order} & {*dot.variables} - {*weights.variables}))
+        products, scale = pixels * points_in(weights.variables), (high - low) / 255
+        if not (isinstance(data, ArrayLoad) and pixels >= _LARGE_PIXELS and scale):
+            return None
+        layers = (layer_in(x, self.order, self.shared) for x in chain)
+        layer = next(filter(None, layers), None) if products >= _LARGE_PRODUCTS else None
+        if not layer or (self.buffers[data.buffer].bits, self._width_of(layer)) != (8, 8):
+            return None
+        if (noise := self.needs.noise(expression, scale)) > self.needs.tolerances.as_asked:
+            return None
+        self._unrounded.update(chain)
+        x, least = self._converted(expression, scale), round(low / scale)
+        self.constants.widen(layer.source, 8, noise)  # Wider weights would do away with this noise.
+        bounds = least, least + 255
+        return FixedPoint(clamp(self.usual.rescaled(x, scale, bounds), bounds), scale, x.peak)
+
+    def _width_of(self, layer: LinearLayer) -> int:
+        return min(32, self.constants.width_of(layer.source))
 
     def _converted(self, expression: ScalarExpr, unit: float | None) -> FixedPoint:
         peak = self.needs.ranges.peak(expression)
@@ -300,7 +341,7 @@ class Scaler:
         """Takes the first format for the weights whose rounding the model can bear."""
         with self._inside(layer.dot.over):
             x = self.factor(layer.data)
-        asked, ranges = min(32, self.constants.width_of(layer.source)), self.needs.ranges
+        asked, ranges = self._width_of(layer), self.needs.ranges
         moments, tolerated = ranges.moments.get(layer.dot), self.needs.tolerances.as_asked
         must_be_wide = bits_for(x.integer.bounds) > 16 or asked > 16
         for bits, is_wide in (x for x in _WEIGHT_FORMATS if x[0] >= asked):

@@ -13,7 +13,7 @@ import numpy as np
 
 from einsmith.ir.dtypes import Array
 from einsmith.micro.loops.evaluate import Functions, Interpreter
-from einsmith.micro.loops.steps import ArrayStore, ExternalCall, Leaf, LoopProgram
+from einsmith.micro.loops.steps import ArrayStore, Assign, ExternalCall, Leaf, LoopProgram
 from einsmith.micro.loops.values import (
     ArrayLoad,
     Dot,
@@ -26,6 +26,7 @@ from einsmith.micro.loops.values import (
     Variable,
     is_decision,
     points_in,
+    split_rows,
 )
 from einsmith.models.graph.graphs import long_axes
 
@@ -37,6 +38,7 @@ _DECISION_WEIGHT = 0.5
 # A curve's slope changes as its argument moves, so errors that cancel to first order, as that of a
 # variance's mean does, must not seem free. Each such slope is varied at random by up to this share.
 _JITTER = 0.3
+_CALLS_BACK = 4  # Noise in the state is followed through this many later calls.
 _STRAIGHT = ("+", "-", "negate", "min", "max")
 
 
@@ -196,7 +198,7 @@ class _Tape(Interpreter):
                     adjoints[at] -= adjoint
                 self._pass_back(step.value, step.over, adjoint)
                 self.note(step.buffer.head, adjoint, self.known[step.value], ())
-            elif is_decision(step.value):
+            elif isinstance(step, Assign) and is_decision(step.value):
                 self._pass_back(step.value, (), active * _DECISION_WEIGHT)
 
     def _pass_back(self, root: ScalarExpr, over: Indices, seed: Array) -> None:
@@ -248,13 +250,17 @@ class _Tape(Interpreter):
 
 def gains_of(program: LoopProgram, rows: Array, spreads: Array, functions: Functions) -> Gains:
     """Measures the gains on `rows`, a sample that fits in memory, for outputs of those spreads."""
-    tape = _Tape(functions)
-    tape.run(program, rows)
-    if not program.output.is_whole:
-        signs = np.random.default_rng(0).choice([-1, 1], (program.output.size, len(rows)))
-        weights = 1 / spreads / math.sqrt(program.output.size)
-        tape.adjoint_of(program.output)[:] = signs * weights[:, None]
-    with np.errstate(all="ignore"):
-        tape.backwards()
-        tape.note(program.input, tape.adjoint_of(program.input), rows.T, ())
+    signs = np.random.default_rng(0).choice([-1, 1], (len(spreads), len(rows))).T
+    seeds = split_rows(signs / spreads / math.sqrt(len(spreads)), program.outputs)
+    for _ in range(_CALLS_BACK if program.state else 1):
+        tape = _Tape(functions)
+        tape.run(program, rows)
+        for buffer, seed in seeds.items():
+            tape.adjoint_of(buffer)[:] = seed.T
+        with np.errstate(all="ignore"):
+            tape.backwards()
+            for buffer, values in split_rows(rows, program.inputs).items():
+                tape.note(buffer, tape.adjoint_of(buffer), values.T, ())
+        # What a row's own state does to it stands in for what the next state does to the next row.
+        seeds |= {x: np.nan_to_num(tape.adjoint_of(x).T) for x in program.state}
     return tape.gains

@@ -7,7 +7,15 @@ import numpy as np
 from einsmith.ir.dtypes import Array
 from einsmith.micro.loops.evaluate import Interpreter
 from einsmith.micro.loops.steps import Assign, LoopProgram
-from einsmith.micro.loops.values import Dot, Immediate, Indices, ScalarExpr, ScalarOp
+from einsmith.micro.loops.values import (
+    Dot,
+    Immediate,
+    Indices,
+    ScalarExpr,
+    ScalarOp,
+    split_rows,
+    total_size,
+)
 
 ENOUGH_ROWS = 20  # With fewer, some spread among many is small by chance.
 _CHANCE = 4  # Chance may shrink it by this factor.
@@ -59,6 +67,13 @@ def varies(outputs: Array) -> bool:
 
 
 def spreads_of(program: LoopProgram, outputs: Array) -> Array:
+    """Returns a spread for each element of the outputs. A label's is infinite: it has no error."""
+    marks = np.nan_to_num(_Tracer().run(program, np.zeros((1, total_size(program.given)))))
+    values, traced = (split_rows(x, program.outputs) for x in (outputs, marks))
+    return np.hstack([np.inf if x.is_whole else _spreads(values[x], traced[x][0]) for x in values])
+
+
+def _spreads(outputs: Array, marks: Array) -> Array:
     """Returns each output's standard deviation over the rows, or a stand-in where it has none.
 
     The probability of a class that no row has is nearly constant, and so is a ReLU that hardly ever
@@ -74,7 +89,6 @@ def spreads_of(program: LoopProgram, outputs: Array) -> Array:
         spreads[is_zero] = sizes[is_zero] = 0
     if len(outputs) < ENOUGH_ROWS:
         spreads = np.clip(np.median(spreads), spreads, _CHANCE * spreads)
-    marks = np.nan_to_num(_Tracer().run(program, np.zeros((1, program.input.size)))[0])
     _, groups = np.unique(marks, return_inverse=True)
     peers = np.sqrt(np.bincount(groups, spreads**2) / np.bincount(groups))[groups]
     held = np.mean(outputs == np.median(outputs, axis=0), axis=0)

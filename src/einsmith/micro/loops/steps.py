@@ -1,9 +1,10 @@
-"""Defines the statements of a loop program."""
+"""Defines the statements of a loop program, which every model becomes."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
+from einsmith.micro.layers.kernels import LayerKernel
 from einsmith.micro.loops.values import (
     ArrayLoad,
     FlatArray,
@@ -13,6 +14,7 @@ from einsmith.micro.loops.values import (
     TableLoad,
     Variable,
 )
+from einsmith.models.graph import Node
 
 
 @dataclass(eq=False)
@@ -61,24 +63,53 @@ class ExternalCall:
     place: str = ""
 
 
-LoopStep: TypeAlias = ArrayStore | Assign | Repeat | Conditional | ExternalCall
-Leaf: TypeAlias = ArrayStore | Assign | ExternalCall
+@dataclass(eq=False)
+class KernelCall:
+    """Runs one of the integer operators that have kernels of their own."""
+
+    node: Node
+    kernel: LayerKernel
+    inputs: tuple[FlatArray, ...]
+    output: FlatArray
+    scratch: FlatArray | None = None
+
+    @property
+    def place(self) -> str:
+        return self.node.place
+
+
+Leaf: TypeAlias = ArrayStore | Assign | ExternalCall | KernelCall
+LoopStep: TypeAlias = Leaf | Repeat | Conditional
 
 
 @dataclass(eq=False)
 class LoopProgram:
-    input: FlatArray
-    output: FlatArray
+    inputs: list[FlatArray]
+    outputs: list[FlatArray]
+    state: list[FlatArray]  # It lasts from one run to the next, and starts as its `values`.
     steps: list[LoopStep] = field(default_factory=list)
+
+    @property
+    def given(self) -> list[FlatArray]:
+        """Returns all that has a value when a run starts."""
+        return self.inputs + self.state
+
+    @property
+    def gives_labels(self) -> bool:
+        return all(x.is_whole for x in self.outputs)
 
     @property
     def buffers(self) -> list[FlatArray]:
         touched = (x for step in leaves(self.steps) for x in buffers_of(step))
-        return list(dict.fromkeys([self.input, *touched, self.output]))
+        return list(dict.fromkeys([*self.given, *touched, *self.outputs]))
 
     @property
     def calls(self) -> list[ExternalCall]:
         return [x for x in all_steps(self.steps) if isinstance(x, ExternalCall)]
+
+    @property
+    def kernel_calls(self) -> list[KernelCall]:
+        return [x for x in all_steps(self.steps) if isinstance(x, KernelCall)]
 
     @property
     def stores(self) -> list[ArrayStore]:
@@ -108,7 +139,7 @@ def leaves(steps: Sequence[LoopStep]) -> Iterator[Leaf]:
 
 
 def parts_of(step: Leaf) -> list[ScalarExpr]:
-    return [] if isinstance(step, ExternalCall) else list(step.value.parts())
+    return list(step.value.parts()) if isinstance(step, ArrayStore | Assign) else []
 
 
 def read_by(value: ScalarExpr) -> list[FlatArray]:
@@ -119,6 +150,8 @@ def read_by(value: ScalarExpr) -> list[FlatArray]:
 def buffers_of(step: Leaf) -> list[FlatArray]:
     if isinstance(step, ExternalCall):
         return [*step.arguments, step.result]
+    if isinstance(step, KernelCall):
+        return [*step.inputs, step.output, *filter(None, [step.scratch])]
     return read_by(step.value) + ([step.buffer] if isinstance(step, ArrayStore) else [])
 
 
@@ -137,14 +170,14 @@ def without_dead_steps(steps: Sequence[LoopStep]) -> list[LoopStep]:
                 if choice.then or choice.otherwise:
                     live.append(choice)
                     needed.add(step.condition)
-            elif isinstance(step, ExternalCall):
+            elif isinstance(step, ExternalCall | KernelCall):
                 live.append(step)
-                needed.update(step.arguments)
+                needed.update(buffers_of(step))
             elif isinstance(step, Assign):
                 if step.variable in needed:
                     live.append(step)
                     needed.update(read_by(step.value), step.value.variables)
-            elif step.buffer in needed or step.buffer.role == "output":
+            elif step.buffer in needed or step.buffer.role != "arena":
                 live.append(step)
                 needed.update(read_by(step.value), step.value.variables, step.address.variables)
         return live[::-1]

@@ -6,10 +6,12 @@ its `bounds`, for any input at all: they choose its C type, which is why nothing
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
 from typing import Literal, TypeAlias
+
+import numpy as np
 
 from einsmith.ir.dtypes import Array
 
@@ -68,6 +70,31 @@ class FlatArray:
     @property
     def bytes(self) -> int:
         return self.size * self.bits // 8
+
+    @property
+    def is_port(self) -> bool:
+        return self.role in ("input", "output")
+
+
+def total_size(buffers: Iterable[FlatArray]) -> int:
+    return sum(x.size for x in buffers)
+
+
+def split_rows(rows: Array, buffers: Iterable[FlatArray]) -> dict[FlatArray, Array]:
+    """Parts rows that start with those arrays, end to end."""
+    parts = {}
+    for buffer in buffers:
+        parts[buffer], rows = rows[:, : buffer.size], rows[:, buffer.size :]
+    return parts
+
+
+def to_integers(values: Array, buffer: FlatArray) -> Array:
+    levels = np.rint(np.nan_to_num(values) / buffer.scale) + buffer.zero_point
+    return np.asarray(np.clip(levels, *buffer.bounds).clip(-(2**62), 2**62), np.int64)
+
+
+def to_reals(integers: Array, buffer: FlatArray) -> Array:
+    return np.asarray((integers.astype(np.int64) - buffer.zero_point) * buffer.scale)
 
 
 Widths: TypeAlias = dict[FlatArray, int]  # They are in bits.
@@ -287,6 +314,7 @@ class Dot(Reduction):
     guards: Guards = ()
     start: ScalarExpr = field(default_factory=lambda: Immediate(0))
     proven: Bounds | None = None  # The weights themselves bound every partial sum so.
+    axes: Guards = ()  # These are all the data's subscripts and extents, padded or not.
 
     def __post_init__(self) -> None:
         self.operands = (self.left, self.right, self.start, *(x for x, _ in self.guards))
@@ -320,6 +348,32 @@ class MaxReduction(Reduction):
     @cached_property
     def bounds(self) -> Bounds:
         return (0, points_in(self.over) - 1) if self.locates else self.body.bounds
+
+
+def substituted(value: ScalarExpr, rule: Callable[[ScalarExpr], ScalarExpr | None]) -> ScalarExpr:
+    """Replaces the outermost parts for which the rule has an answer. Shared parts stay shared."""
+
+    @cache
+    def visit(part: ScalarExpr) -> ScalarExpr:
+        if found := rule(part):
+            return found
+        if all(visit(x) is x for x in part.operands):
+            return part
+        match part:
+            case ScalarOp():
+                found = replace(part, operands=tuple(map(visit, part.operands)))
+            case Dot(_, left, right):
+                found = replace(part, left=visit(left), right=visit(right))
+            case MaxReduction():
+                found = replace(part, body=visit(part.body))
+            case TableLoad():
+                found = replace(part, position=visit(part.position))
+            case _:
+                return part
+        found.name = part.name
+        return found
+
+    return visit(value)
 
 
 def has_own_range(value: ScalarExpr) -> bool:

@@ -165,9 +165,7 @@ class ExpressionPrinter:
         return CExpression(code, ATOM, max(16, buffer.bits))
 
     def constant(self, code: str, bits: int) -> CExpression:
-        if self.unit.chip.may_be_avr:
-            return self.call(f"read{bits}", f"&{code}", bits=max(16, bits))
-        return CExpression(code, ATOM, max(16, bits))
+        return CExpression(self.unit.read(bits, code), ATOM, max(16, bits))
 
     def narrow(self, value: ScalarExpr) -> CExpression:
         """Prints a value in the narrowest type that holds it, where a narrower one is faster."""

@@ -1,45 +1,15 @@
-"""Prints `model.c` for a model that arrived quantised."""
+"""Prints the functions that a program's kernel calls need, and their constants."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from einsmith.export.code import Code, listed
 from einsmith.ir.dtypes import Array
-from einsmith.micro.chips import CodeOptions
-from einsmith.micro.layers.schedule import KernelCall, LayerSchedule, plan_layers
-from einsmith.micro.loops.placement import Arena
-from einsmith.micro.loops.steps import LoopProgram
+from einsmith.micro.loops.steps import KernelCall
 from einsmith.micro.loops.values import FlatArray
-from einsmith.micro.printing.source import CTable
-from einsmith.micro.printing.unit import TranslationUnit, render
-
-_MEMBERS = {8: "bytes", 16: "halves", 32: "integers"}
-
-
-class LayerUnit(TranslationUnit):
-    def __init__(self, schedule: LayerSchedule, options: CodeOptions) -> None:
-        self._schedule, self.calls = schedule, schedule.calls
-        inputs, outputs, state, _ = schedule
-        state = sorted(state, key=lambda x: -x.bits)  # C then leaves no gaps between them.
-        super().__init__(LoopProgram(inputs[0], outputs[0]), options, inputs, outputs, state)
-        # A state that starts with one value throughout needs no table.
-        initial = {x: np.asarray(y.values) for x, y in self.state.items()}
-        self.initial = {x: values for x, values in initial.items() if values.min() < values.max()}
-        self.tables = [
-            FlatArray(f"{call.node.place}'s {role}", x.size, "constant", bits=8 * x.itemsize)
-            for call in self.calls
-            for role, x in call.kernel.tables.items()
-        ] + [self.state[x] for x in self.initial]
-
-    def planned(self, in_place: bool) -> Arena:
-        return plan_layers(self._schedule, in_place)
-
-    def address(self, buffer: FlatArray) -> str:
-        offset = self.arena.offsets[buffer]
-        return f"&arena.{_MEMBERS[buffer.bits]}[{offset * 8 // buffer.bits}]"
+from einsmith.micro.printing.unit import CTable, TranslationUnit
 
 
 def _shape(shape: tuple[int, ...]) -> str:
@@ -51,16 +21,23 @@ def _elements(values: Array) -> Sequence[object]:
     return [f"0x{x:08x}" for x in numbers] if values.dtype.kind == "u" else numbers
 
 
-class _LayerWriter:
-    def __init__(self, unit: LayerUnit) -> None:
-        self.unit, self.run = unit, Code()
+class KernelPrinter:
+    def __init__(self, unit: TranslationUnit) -> None:
+        self.unit = unit
         self.tables: list[CTable] = []
         self.routines: list[str] = []
         self.functions: list[str] = []
-        self._outside = {x: name for name, x in unit.ports.items()}
-        self._outside |= {x: f"state.{name}" for name, x in unit.state.items()}
         self._names: dict[str, str] = {}
         self._counts: Counter[str] = Counter()
+        self._calls = {call: self._printed(at, call) for at, call in enumerate(unit.calls)}
+        self.text = ""
+        if unit.calls:
+            unit.helpers |= {"min32", "max32"}
+            parts = {"routines": self.routines, "functions": self.functions}
+            self.text = unit.render("layers/functions.c", **parts)
+            unit.reserve(
+                [*re.findall(r"\b[a-z]\w*(?=\()", self.text), *(x.name for x in self.tables)]
+            )
 
     def _name(self, stem: str, text: str) -> tuple[str, bool]:
         """Returns a name for each distinct text, and whether it is new."""
@@ -72,16 +49,14 @@ class _LayerWriter:
     def routine(self, template: str, **facts: Any) -> str:
         name, is_new = self._name(template, f"{template} {facts}")
         if is_new:
-            self.routines.append(render(f"layers/{template}.c", name=name, **facts))
+            self.routines.append(self.unit.render(f"layers/{template}.c", name=name, **facts))
         return name
 
-    def read(self, bits: int, element: str) -> str:
-        return f"read{bits}(&{element})" if self.unit.chip.may_be_avr else element
-
     def address(self, buffer: FlatArray) -> str:
-        return self._outside.get(buffer) or self.unit.address(buffer)
+        return self.unit.name_of(buffer) if buffer.is_port else self.unit.address(buffer)
 
-    def call(self, at: int, call: KernelCall) -> None:
+    def _printed(self, at: int, call: KernelCall) -> tuple[str, list[str]]:
+        """Prints a call's function and tables, and returns its name and arguments."""
         node, kernel, stem = call.node, call.kernel, call.node.name.lower()
         suffixes = {1: [""], 2: ["_a", "_b"]}.get(len(call.inputs))
         sources = [f"in{x}" for x in suffixes or range(len(call.inputs))]
@@ -99,35 +74,15 @@ class _LayerWriter:
             facts = {"node": node, "layer": node.operator, "sources": sources, **kernel.facts}
             facts |= {"signature": listed(f"LAYER void {name}(", given, ") {")}
             template = f"layers/{kernel.template}.c"
-            return self.unit.render(template, routine=self.routine, read=self.read, **facts)
+            return self.unit.render(template, routine=self.routine, **facts)
 
         name, is_new = self._name(stem, function(stem))
         if is_new:
             self.functions.append(function(name))
-        shapes = " and ".join(_shape(x.shape) for x in node.inputs) or "flash"
-        self.run.comment(f"{node.place}: {shapes} to {_shape(node.output.shape)}")
-        self.run.add_list(f"{name}(", given.values(), ");")
+        return name, [*given.values()]
 
-
-def layers_source(unit: LayerUnit) -> str:
-    writer = _LayerWriter(unit)
-    if unit.state:
-        writer.run.add(f"if (!state.is_set) {unit.name}_reset();")
-    for name, values in unit.initial.items():
-        kind = f"int{unit.state[name].bits}_t"
-        writer.tables.append(CTable(kind, f"initial_{name}", np.ravel(values).tolist()))
-    for at, call in enumerate(unit.calls):
-        writer.call(at, call)
-    for name, given in unit.inputs.items():
-        if not any(given in call.inputs for call in unit.calls):
-            writer.run.add(f"(void){name};")
-    return unit.render(
-        "layers/model.c",
-        helpers=("read8", "read16", "read32"),
-        read=writer.read,
-        members={x.bits: _MEMBERS[x.bits] for x in unit.arena.offsets if x.bounds[1] > 127},
-        tables=writer.tables,
-        routines=writer.routines,
-        functions=writer.functions,
-        run=str(writer.run),
-    )
+    def add_call(self, code: Code, call: KernelCall) -> None:
+        (name, arguments), node = self._calls[call], call.node
+        shapes = " and ".join(_shape(x.shape) for x in node.inputs)
+        code.comment(f"{node.place}: {shapes} to {_shape(node.output.shape)}")
+        code.add_list(f"{name}(", arguments, ");")

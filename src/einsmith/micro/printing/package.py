@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from einsmith.ir.dtypes import Array
-from einsmith.micro.layers.reference import split_rows
+from einsmith.micro.loops.values import split_rows
 from einsmith.micro.printing.unit import TranslationUnit
 from einsmith.version import __version__
 
@@ -39,8 +39,8 @@ def self_test(unit: TranslationUnit, given: Array, run: Callable[[Array], Array]
     """Returns a test on one row of inputs, which a model with state is given several times."""
     calls = _SELF_TEST_CALLS if unit.state else 1
     row = np.append(given, run(np.repeat(given, calls, axis=0))[-1])
-    parts = split_rows(row[None], [x.size for x in unit.ports.values()])
-    known = {port: x[0].tolist() for port, x in zip(unit.ports, parts, strict=True)}
+    parts = split_rows(row[None], unit.ports.values())
+    known = {name: parts[port][0].tolist() for name, port in unit.ports.items()}
     return unit.render("test.c", known=known, calls=calls)
 
 

@@ -3,20 +3,24 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from einsmith.export.code import Code, identifiers_in, listed
 from einsmith.micro.loops.steps import (
     ArrayStore,
     Assign,
     Conditional,
     ExternalCall,
+    KernelCall,
     LoopStep,
     Repeat,
     all_steps,
     buffers_of,
 )
 from einsmith.micro.loops.values import ArrayLoad, FlatArray, Immediate, Linear, Variable
+from einsmith.micro.printing.layers import KernelPrinter
 from einsmith.micro.printing.nests import NestPrinter
-from einsmith.micro.printing.unit import TranslationUnit, int_type
+from einsmith.micro.printing.unit import CTable, TranslationUnit, int_type
 from einsmith.models.graph.graphs import error_in
 
 _VERBS: dict[type, str] = {Immediate: "fill", ArrayLoad: "copy_to"}
@@ -29,13 +33,6 @@ class _CFunction(NamedTuple):
     body: str
 
 
-class CTable(NamedTuple):
-    type: str
-    name: str
-    elements: Sequence[object]
-    comment: str = ""
-
-
 def _meaning(buffer: FlatArray) -> str:
     if buffer.is_whole:
         return "whole numbers"
@@ -45,20 +42,20 @@ def _meaning(buffer: FlatArray) -> str:
 
 
 def _tables(unit: TranslationUnit) -> Iterator[CTable]:
-    for table in unit.tables:
-        name = unit.name_of(table)
+    for table in (x for x in unit.tables if x.values is not None):
+        name = unit.name_of(table, "_initial" * (table.role == "state"))
         if sparse := unit.sparse.get(table):
             pairs = map("{{{}, {}}}".format, sparse.skips, sparse.weights)
             shape = f"{len(sparse.starts) - 1} rows of {sparse.length}, without their zeros"
             yield CTable(f"entry{table.bits}_t", name, list(pairs), shape)
             yield CTable("int16_t", unit.name_of(table, "_starts"), sparse.starts.tolist())
-        elif table.values is not None:
-            yield CTable(int_type(table.bits), name, table.values.tolist())
+        else:
+            yield CTable(int_type(table.bits), name, np.ravel(table.values).tolist())
 
 
 class _StepWriter:
     def __init__(self, unit: TranslationUnit) -> None:
-        self.unit, self.run = unit, Code()
+        self.unit, self.run, self.kernels = unit, Code(), KernelPrinter(unit)
         self.functions: list[_CFunction] = []
         self.prototypes: dict[str, str] = {}
 
@@ -79,6 +76,8 @@ class _StepWriter:
                     self.steps(step.otherwise)
             elif isinstance(step, ExternalCall):
                 self.external(step)
+            elif isinstance(step, KernelCall):
+                self.kernels.add_call(self.run, step)
             elif isinstance(step, ArrayStore):
                 self.run.add(f"{self.outlined(step)};")
             elif step.variable in conditions:
@@ -109,7 +108,7 @@ class _StepWriter:
             outer = [x for x in used if x not in step.over]
         made = step.buffer if isinstance(step, ArrayStore) else step.variable
         nest = NestPrinter(unit, step.value, [*outer, *buffers], made.name)
-        for buffer in dict.fromkeys(x for x in buffers if x.role == "arena"):
+        for buffer in dict.fromkeys(x for x in buffers if x.role in ("arena", "state")):
             element = "const " * (buffer is not made) + int_type(buffer.bits)
             nest.code.add(f"{element} *{nest.labels[buffer]} = {unit.address(buffer)};")
         if isinstance(step, ArrayStore):
@@ -129,9 +128,9 @@ class _StepWriter:
             verb, kind = "find", unit.index_type(step.variable)
             comment = f"from {step.variable.low} to {step.variable.high}"
         parameters = {
-            nest.labels[x]: f"{'const ' * (x.role == 'input')}{unit.name}_{x.role}_t *"
+            nest.labels[x]: f"{'const ' * (x.role == 'input')}{unit.name}_{unit.name_of(x)}_t *"
             for x in buffers
-            if x.role in ("input", "output")
+            if x.is_port
         } | {nest.labels[x]: f"{unit.index_type(x)} " for x in outer}
         name = unit.names.fresh(f"{verb}_{made.name}")
         typed = [c_type + label for label, c_type in parameters.items()] or ["void"]
@@ -148,11 +147,14 @@ def model_source(unit: TranslationUnit) -> str:
     for variable in dict.fromkeys(x.variable for x in unit.program.assignments):
         if variable not in conditions:
             writer.run.add(f"{unit.index_type(variable)} {unit.name_of(variable)} = 0;")
+    if unit.state:
+        writer.run.add(f"if (!state.is_set) {unit.name}_reset();")
     writer.steps(steps)
     if unit.in_place and unit.widths[1:]:
         writer.run.add("TAKE_TURN();")  # The caller, who writes the next input, takes a turn too.
-    if "input" not in identifiers_in(str(writer.run)):
-        writer.run.add("(void)input;")
+    for name in sorted(unit.inputs.keys() - set(identifiers_in(str(writer.run)))):
+        writer.run.add(f"(void){name};")
+    unit.helpers |= {f"read{x.bits}" for x in unit.state.values() if x in unit.tables}
     helpers = unit.helpers | {f"read{x.weight_bits}" for x in unit.kernels if x.kind == "dot"}
     helpers |= {x for helper, needs in _NEEDS.items() if helper in helpers for x in needs}
     return unit.render(
@@ -160,7 +162,8 @@ def model_source(unit: TranslationUnit) -> str:
         helpers=helpers,
         macs=[x for x in ((8, 8), (16, 8), (16, 16)) if "mac{}x{}".format(*x) in helpers],
         kernels=sorted(unit.kernels),
-        tables=list(_tables(unit)),
+        tables=[*_tables(unit), *writer.kernels.tables],
+        layers=writer.kernels.text,
         prototypes=writer.prototypes.values(),
         functions=writer.functions,
         run=str(writer.run),

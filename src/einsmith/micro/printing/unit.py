@@ -1,9 +1,10 @@
 """Holds what the functions of one `model.c` share: names, storage, and their helpers."""
 
 import re
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 from einsmith.export.code import listed
 from einsmith.export.files import render_in
@@ -11,16 +12,12 @@ from einsmith.export.names import Names, check_name
 from einsmith.integers import round_up
 from einsmith.micro.chips import CodeOptions
 from einsmith.micro.loops.arena import plan_arena
-from einsmith.micro.loops.placement import Arena
 from einsmith.micro.loops.runs import sparse_tables
 from einsmith.micro.loops.steps import LoopProgram
 from einsmith.micro.loops.values import FlatArray, Variable
 
-render = partial(render_in, __package__)
-
 _HELPERS = re.compile(r"(min|max|clamp|read|shift|root|mul|mac|dot|sparse)\d.*")
 _MACROS = ("FLASH", "INLINE", "PACKED", "TAKE_TURN")
-_IN_PLACE = ("run_in_place", "input", "output")
 _RESERVED = (
     *("input", "output", "arena", "interpolate", "left_one", "right_one", "memcpy", "memset"),
     *("binary_exp", "binary_log14", "binary_log24", "multiply_high"),
@@ -38,6 +35,13 @@ class DotHelper(NamedTuple):
     @property
     def name(self) -> str:
         return f"{self.kind}{self.data_bits}x{self.weight_bits}{'_centred' * self.has_zero_point}"
+
+
+class CTable(NamedTuple):
+    type: str
+    name: str
+    elements: Sequence[object]
+    comment: str = ""
 
 
 def spelled(name: str) -> str:
@@ -59,36 +63,48 @@ def numbered(stem: str, arrays: Sequence[FlatArray]) -> dict[str, FlatArray]:
 
 
 class TranslationUnit:
-    def __init__(
-        self,
-        program: LoopProgram,
-        options: CodeOptions,
-        inputs: Sequence[FlatArray] = (),
-        outputs: Sequence[FlatArray] = (),
-        state: Sequence[FlatArray] = (),
-    ) -> None:
+    def __init__(self, program: LoopProgram, options: CodeOptions) -> None:
         self.program, (self.chip, self.name, self.in_place) = program, options
-        self.inputs = numbered("input", inputs or [program.input])
-        self.outputs = numbered("output", outputs or [program.output])
-        self.ports, self.state = self.inputs | self.outputs, numbered("values", state)
-        self.arena = self.planned(self.in_place)
+        self.inputs = numbered("input", program.inputs)
+        self.outputs = numbered("output", program.outputs)
+        self.ports = self.inputs | self.outputs
+        # With the widest first, C leaves no gaps between them.
+        self.state = numbered("values", sorted(program.state, key=lambda x: -x.bits))
+        self.arena = plan_arena(program, self.in_place)
         self.sparse = sparse_tables(program)
-        self.tables = [x for x in program.buffers if x.role == "constant"]
+        self.calls = program.kernel_calls
+        # A state that starts with one value throughout needs no table.
+        self.tables = [x for x in program.state if len({*np.ravel(x.values)}) > 1]
+        self.tables += [x for x in program.buffers if x.role == "constant"]
+        self.tables += [
+            FlatArray(f"{call.place}'s {role}", x.size, "constant", bits=8 * x.itemsize)
+            for call in self.calls
+            for role, x in call.kernel.tables.items()
+        ]
         self.helpers: set[str] = set()
         self.kernels: dict[DotHelper, int] = {}  # Each has the most products in one call.
-        self.widths = sorted({x.bits for x in self.arena.offsets})
-        self.entries = [f"{self.name}_{x}" for x in ("run", *_IN_PLACE * self.in_place)]
-        self.reserved = (*_RESERVED, *self.entries, *(x.function for x in program.calls))
-        self.names = Names(self.reserved)
-        self._given: dict[object, str] = {program.input: "input", program.output: "output"}
+        scratch = {x.scratch for x in self.calls}
+        self.widths = sorted({x.bits for x in self.arena.offsets if x not in scratch})
+        entries = [
+            "run",
+            *["reset"] * bool(self.state),
+            *("run_in_place", *self.ports) * self.in_place,
+        ]
+        self._own = [*_RESERVED, *self.ports, *(f"{self.name}_{x}" for x in entries)]
+        self._given: dict[object, str] = {x: name for name, x in self.ports.items()}
+        self.reserve(["state"] * bool(self.state))
 
-    def planned(self, in_place: bool) -> Arena:
-        return plan_arena(self.program, in_place)
+    def reserve(self, names: Iterable[str]) -> None:
+        """Keeps names from the model's own tensors and functions. It comes before any is named."""
+        self._own += names
+        self.reserved = (*self._own, *(x.function for x in self.program.calls))
+        self.names = Names(self.reserved)
 
     def render(self, template: str, **facts: object) -> str:
         """Fills in a template, which also sees the unit, its options, inputs and outputs."""
-        facts |= {"unit": self, "name": self.name, "chip": self.chip, "in_place": self.in_place}
-        return render(template, inputs=self.inputs, outputs=self.outputs, ports=self.ports, **facts)
+        own = {"unit": self, "name": self.name, "chip": self.chip, "in_place": self.in_place}
+        own |= {"inputs": self.inputs, "outputs": self.outputs, "ports": self.ports}
+        return render_in(__package__, template, read=self.read, **own | facts)
 
     def parameters(self, qualifier: str = "const ") -> list[str]:
         """Returns the parameters of `NAME_run`."""
@@ -105,7 +121,14 @@ class TranslationUnit:
         return self.arena.bytes + self.state_bytes
 
     def address(self, buffer: FlatArray) -> str:
+        if buffer.role == "state":
+            return next(f"state.{name}" for name, x in self.state.items() if x is buffer)
         return f"&arena.q{buffer.bits}[{self.arena.offsets[buffer] * 8 // buffer.bits}]"
+
+    def read(self, bits: int, element: str) -> str:
+        """Returns the C that reads an element of a table, which on an AVR is in flash."""
+        self.helpers.add(f"read{bits}")
+        return f"read{bits}(&{element})" if self.chip.may_be_avr else element
 
     def name_of(self, what: FlatArray | Variable, suffix: str = "") -> str:
         key = (what, suffix) if suffix else what
@@ -120,7 +143,7 @@ class TranslationUnit:
         """Refuses a user's function whose name the generated C already uses."""
         check_name(name)
         is_helper = _HELPERS.fullmatch(name) and re.search(r"(8|16|32|64)(_centred)?$", name)
-        if name in (*_RESERVED, *_MACROS, *self.entries) or is_helper:
+        if name in (*self._own, *_MACROS) or is_helper:
             raise ValueError(f"{name!r} cannot name a function: {self.name}.c uses it")
 
     def index_type(self, variable: Variable) -> str:
