@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import einsmith as es
-from einsmith.micro.loops.evaluate import Interpreter, run
-from einsmith.micro.loops.lowering import lower
+from einsmith.micro.program.evaluate import Interpreter, run
+from einsmith.micro.program.lowering import lower
 from einsmith.models.onnx import read_runnable_onnx
 
 onnx = pytest.importorskip("onnx")

@@ -6,8 +6,8 @@ from firmware import hostile_inputs, levels_of, on_host
 from support import seeds
 
 import einsmith as es
-from einsmith.micro.loops.evaluate import Interpreter, run
-from einsmith.micro.loops.lowering import lower
+from einsmith.micro.program.evaluate import Interpreter, run
+from einsmith.micro.program.lowering import lower
 from einsmith.models.onnx import read_runnable_onnx
 
 onnx = pytest.importorskip("onnx")

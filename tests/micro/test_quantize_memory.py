@@ -12,10 +12,10 @@ from typer.testing import CliRunner
 
 import einsmith as es
 from einsmith.cli.main import app
-from einsmith.micro.loops.arena import lead_over
-from einsmith.micro.loops.placement import ArenaBlock, packed
-from einsmith.micro.loops.steps import ArrayStore
-from einsmith.micro.loops.values import ArrayLoad, FlatArray, Linear, MaxReduction, Variable
+from einsmith.micro.program.arena import lead_over
+from einsmith.micro.program.placement import ArenaBlock, packed
+from einsmith.micro.program.steps import ArrayStore
+from einsmith.micro.program.values import ArrayLoad, FlatArray, Linear, MaxReduction, Variable
 
 RNG = np.random.default_rng(0)
 ROWS = RNG.uniform(-1, 1, (50, 40))

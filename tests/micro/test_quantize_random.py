@@ -14,12 +14,12 @@ from einsmith.micro.baseline import Baseline
 from einsmith.micro.builds import Calibrated, CalibratedBuild
 from einsmith.micro.chips import CHIPS, CodeOptions
 from einsmith.micro.host import HostModel
-from einsmith.micro.loops.evaluate import Interpreter, run
-from einsmith.micro.loops.lowering import lower
-from einsmith.micro.loops.precision import Thrift
-from einsmith.micro.loops.quantization import adjustable
-from einsmith.micro.loops.values import Linear
 from einsmith.micro.losses import losses_of
+from einsmith.micro.program.evaluate import Interpreter, run
+from einsmith.micro.program.lowering import lower
+from einsmith.micro.program.values import Linear
+from einsmith.micro.scales.precision import Thrift
+from einsmith.micro.scales.quantization import adjustable
 from einsmith.models.data.datasets import Dataset
 from einsmith.models.seedot.files import read_seedot
 

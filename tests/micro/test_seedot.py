@@ -5,8 +5,8 @@ import pytest
 from seedot import convolve, normalise, save
 from support import shared_file
 
-from einsmith.micro.loops.calibration import calibrate
-from einsmith.micro.loops.lowering import lower
+from einsmith.micro.program.lowering import lower
+from einsmith.micro.scales.calibration import calibrate
 from einsmith.models.graph import Contraction, walk
 from einsmith.models.seedot.files import read_seedot
 from einsmith.models.seedot.translate import translate

@@ -15,7 +15,7 @@ from tflite_models import FUNCTIONS, OTHERS, PRODUCTS, Model, random_model, refe
 import einsmith as es
 from einsmith.micro.chips import CHIPS
 from einsmith.micro.layers.schedule import schedule
-from einsmith.micro.loops.evaluate import Interpreter, run_in_turn
+from einsmith.micro.program.evaluate import Interpreter, run_in_turn
 from einsmith.models.tflite.reader import read_tflite
 from einsmith.toolchain.cross import cross_compilers
 

@@ -10,7 +10,7 @@ from einsmith.ir.dtypes import Array
 from einsmith.micro.baseline import Baseline, Loss
 from einsmith.micro.builds import Build, CalibratedBuild
 from einsmith.micro.host import HostModel
-from einsmith.micro.loops.values import Bounds
+from einsmith.micro.program.values import Bounds
 from einsmith.models.data.datasets import Dataset
 from einsmith.toolchain.compilers import find_compilers
 from einsmith.toolchain.errors import C_REMEDY, BuildError

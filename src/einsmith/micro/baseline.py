@@ -8,9 +8,9 @@ import numpy as np
 
 from einsmith.integers import ceil_div
 from einsmith.ir.dtypes import Array
-from einsmith.micro.loops.spreads import ENOUGH_ROWS, spreads_of, varies
-from einsmith.micro.loops.steps import LoopProgram
-from einsmith.micro.loops.values import split_rows
+from einsmith.micro.program.steps import LoopProgram
+from einsmith.micro.program.values import split_rows
+from einsmith.micro.scales.spreads import ENOUGH_ROWS, spreads_of, varies
 from einsmith.models.data.datasets import Classes, Dataset
 
 

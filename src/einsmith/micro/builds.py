@@ -8,15 +8,15 @@ import numpy as np
 from einsmith.ir.dtypes import Array
 from einsmith.micro.chips import CodeOptions
 from einsmith.micro.layers.extraction import with_kernels
-from einsmith.micro.loops.calibration import calibrate
-from einsmith.micro.loops.evaluate import Functions, Interpreter, Memory, in_floats, run_in_turn
-from einsmith.micro.loops.precision import Thrift
-from einsmith.micro.loops.quantization import Quantization
-from einsmith.micro.loops.steps import LoopProgram
-from einsmith.micro.loops.values import FlatArray, Widths, split_rows, to_integers, to_reals
 from einsmith.micro.printing.package import model_header
 from einsmith.micro.printing.source import model_source
 from einsmith.micro.printing.unit import TranslationUnit
+from einsmith.micro.program.evaluate import Functions, Interpreter, Memory, in_floats, run_in_turn
+from einsmith.micro.program.steps import LoopProgram
+from einsmith.micro.program.values import FlatArray, Widths, split_rows, to_integers, to_reals
+from einsmith.micro.scales.calibration import calibrate
+from einsmith.micro.scales.precision import Thrift
+from einsmith.micro.scales.quantization import Quantization
 from einsmith.models.graph import Graph
 from einsmith.models.tflite.functions import nearest
 from einsmith.toolchain.cross import cross_compilers, flash_bytes

@@ -13,15 +13,15 @@ from einsmith.micro.baseline import Baseline, Loss, labels_in
 from einsmith.micro.builds import Build, Calibrated, CalibratedBuild
 from einsmith.micro.chips import CodeOptions
 from einsmith.micro.host import linked_functions, stand_ins
-from einsmith.micro.loops.evaluate import Functions, in_floats, with_state
-from einsmith.micro.loops.lowering import lower
-from einsmith.micro.loops.quantization import adjustable
-from einsmith.micro.loops.steps import LoopProgram
-from einsmith.micro.loops.values import total_size
 from einsmith.micro.losses import losses_of
 from einsmith.micro.peaks import from_the_peak, scores_of
 from einsmith.micro.printing.package import check_fits
+from einsmith.micro.program.evaluate import Functions, in_floats, with_state
+from einsmith.micro.program.lowering import lower
+from einsmith.micro.program.steps import LoopProgram
+from einsmith.micro.program.values import total_size
 from einsmith.micro.report import report_on, widths_text
+from einsmith.micro.scales.quantization import adjustable
 from einsmith.micro.widths import BuildLimits, WidthSearch
 from einsmith.models.data.columns import DataRequirements
 from einsmith.models.data.datasets import Classes, Dataset, read_dataset

@@ -5,10 +5,10 @@ from numpy.typing import ArrayLike
 
 from einsmith.integers import ceil_div
 from einsmith.ir.dtypes import Array
-from einsmith.micro.loops.evaluate import in_floats
-from einsmith.micro.loops.lowering import lower
-from einsmith.micro.loops.spreads import spreads_of
-from einsmith.micro.loops.steps import LoopProgram
+from einsmith.micro.program.evaluate import in_floats
+from einsmith.micro.program.lowering import lower
+from einsmith.micro.program.steps import LoopProgram
+from einsmith.micro.scales.spreads import spreads_of
 from einsmith.models.graph import Graph
 from einsmith.models.onnx.reference import OnnxReference
 from einsmith.models.onnx.runnable import Runnable

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from einsmith.ir.dtypes import Array
-from einsmith.micro.loops.evaluate import Functions
-from einsmith.micro.loops.steps import LoopProgram
-from einsmith.micro.loops.values import split_rows
 from einsmith.micro.printing.unit import TranslationUnit
+from einsmith.micro.program.evaluate import Functions
+from einsmith.micro.program.steps import LoopProgram
+from einsmith.micro.program.values import split_rows
 from einsmith.models.graph.graphs import error_in
 from einsmith.toolchain.compilers import require_compilers
 from einsmith.toolchain.cross import write_sources

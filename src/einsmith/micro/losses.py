@@ -13,10 +13,10 @@ import numpy as np
 from einsmith.ir.dtypes import Array
 from einsmith.micro.baseline import Baseline
 from einsmith.micro.builds import CalibratedBuild
-from einsmith.micro.loops.evaluate import Interpreter, batches
-from einsmith.micro.loops.quantization import Probe
-from einsmith.micro.loops.steps import Assign, Leaf, LoopProgram, read_by
-from einsmith.micro.loops.values import Indices, ScalarExpr, to_integers, to_reals
+from einsmith.micro.program.evaluate import Interpreter, batches
+from einsmith.micro.program.steps import Assign, Leaf, LoopProgram, read_by
+from einsmith.micro.program.values import Indices, ScalarExpr, to_integers, to_reals
+from einsmith.micro.scales.quantization import Probe
 
 # Each layer gets up to 128 rows. A large model gets fewer, and so does a deep one.
 _MOST_ROWS, _ROWS_IF_LARGE, _ROWS_IF_DEEP = 128, 16, 4

@@ -17,10 +17,10 @@ from einsmith.ir.dtypes import Array
 from einsmith.micro.builds import Build
 from einsmith.micro.calibrated import compile_calibrated, read_model
 from einsmith.micro.chips import CodeOptions, chip_named
-from einsmith.micro.loops.evaluate import Memory
-from einsmith.micro.loops.values import FlatArray, signed_range, split_rows, to_reals, total_size
 from einsmith.micro.prequantized import compile_tflite
 from einsmith.micro.printing.package import self_test, sketch
+from einsmith.micro.program.evaluate import Memory
+from einsmith.micro.program.values import FlatArray, signed_range, split_rows, to_reals, total_size
 from einsmith.micro.report import report_text
 from einsmith.micro.widths import BuildLimits
 from einsmith.models.data.columns import ColumnChoice, check_order

@@ -9,8 +9,8 @@ from math import inf
 import numpy as np
 
 from einsmith.ir.dtypes import Array
-from einsmith.micro.loops.evaluate import in_floats
-from einsmith.micro.loops.lowering import lower
+from einsmith.micro.program.evaluate import in_floats
+from einsmith.micro.program.lowering import lower
 from einsmith.models.graph import Graph, GraphLoop, GraphSum, Node, Tensor
 from einsmith.models.graph import operators as op
 

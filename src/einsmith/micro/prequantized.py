@@ -8,8 +8,8 @@ from einsmith.micro.accuracy import accuracy_by_answers
 from einsmith.micro.builds import Build
 from einsmith.micro.chips import CodeOptions
 from einsmith.micro.layers.schedule import schedule
-from einsmith.micro.loops.values import total_size
 from einsmith.micro.printing.package import check_fits
+from einsmith.micro.program.values import total_size
 from einsmith.micro.report import report_on
 from einsmith.micro.widths import BuildLimits
 from einsmith.models.data.columns import DataRequirements

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from einsmith.micro.builds import Build, CalibratedBuild
-from einsmith.micro.loops.arena import plan_arena
-from einsmith.micro.loops.values import FlatArray
 from einsmith.micro.losses import LayerLoss
 from einsmith.micro.printing.package import header_notes
+from einsmith.micro.program.arena import plan_arena
+from einsmith.micro.program.values import FlatArray
 
 FORMAT = 2
 _LAYERS_SHOWN, _NAMES_SHOWN = 5, 8

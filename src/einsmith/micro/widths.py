@@ -10,9 +10,9 @@ from typing import NamedTuple
 from einsmith.micro.baseline import Baseline, Loss
 from einsmith.micro.builds import Build, Calibrated, CalibratedBuild
 from einsmith.micro.chips import CodeOptions
-from einsmith.micro.loops.precision import Thrift
-from einsmith.micro.loops.values import FlatArray, Widths
 from einsmith.micro.losses import losses_of
+from einsmith.micro.program.values import FlatArray, Widths
+from einsmith.micro.scales.precision import Thrift
 
 DEFAULT_LABEL_LOSS, DEFAULT_OUTPUT_LOSS = 5.0, 10.0  # These are in per cent.
 

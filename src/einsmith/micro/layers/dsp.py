@@ -12,7 +12,7 @@ import numpy as np
 from einsmith.integers import ceil_div, round_up
 from einsmith.ir.dtypes import Array
 from einsmith.micro.layers.kernels import LayerKernel, lead_of
-from einsmith.micro.loops.placement import WORD
+from einsmith.micro.program.placement import WORD
 from einsmith.models.graph.integer import Int8Convolution, QuantizedMultiplier
 
 LANES = 4  # A word has this many bytes, and this many sums fit in registers beside their operands.

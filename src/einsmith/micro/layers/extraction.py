@@ -12,10 +12,10 @@ import numpy as np
 
 from einsmith.micro.chips import Chip
 from einsmith.micro.layers.schedule import call_of
-from einsmith.micro.loops.arithmetic import multiply, plus, split
-from einsmith.micro.loops.evaluate import table_of
-from einsmith.micro.loops.runs import sparse_tables
-from einsmith.micro.loops.steps import (
+from einsmith.micro.program.arithmetic import multiply, plus, split
+from einsmith.micro.program.evaluate import table_of
+from einsmith.micro.program.runs import sparse_tables
+from einsmith.micro.program.steps import (
     ArrayStore,
     Assign,
     Conditional,
@@ -24,7 +24,7 @@ from einsmith.micro.loops.steps import (
     LoopStep,
     Repeat,
 )
-from einsmith.micro.loops.values import (
+from einsmith.micro.program.values import (
     ArrayLoad,
     Dot,
     FlatArray,

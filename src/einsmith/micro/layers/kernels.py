@@ -7,7 +7,7 @@ import numpy as np
 
 from einsmith.integers import round_up
 from einsmith.ir.dtypes import Array
-from einsmith.micro.loops.placement import WORD
+from einsmith.micro.program.placement import WORD
 from einsmith.models.graph import Node, integer
 from einsmith.models.graph.integer import WindowAxis, steps_of
 

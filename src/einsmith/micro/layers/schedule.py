@@ -8,11 +8,11 @@ import numpy as np
 from einsmith.micro.chips import Chip
 from einsmith.micro.layers.dsp import dsp_kernel
 from einsmith.micro.layers.kernels import LayerKernel, plain_kernel
-from einsmith.micro.loops.arena import kernel_lead
-from einsmith.micro.loops.formulas import indices_for
-from einsmith.micro.loops.lowering import check_work
-from einsmith.micro.loops.steps import ArrayStore, KernelCall, LoopProgram, buffers_of
-from einsmith.micro.loops.values import ArrayLoad, FlatArray, signed_range
+from einsmith.micro.program.arena import kernel_lead
+from einsmith.micro.program.formulas import indices_for
+from einsmith.micro.program.lowering import check_work
+from einsmith.micro.program.steps import ArrayStore, KernelCall, LoopProgram, buffers_of
+from einsmith.micro.program.values import ArrayLoad, FlatArray, signed_range
 from einsmith.models.graph import Graph, Node, Tensor, integer
 from einsmith.models.graph import operators as op
 

@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 from einsmith.export.code import Code
 from einsmith.export.names import Names
-from einsmith.micro.loops.steps import read_by
-from einsmith.micro.loops.values import (
+from einsmith.micro.printing.unit import TranslationUnit, int_type, spelled
+from einsmith.micro.program.steps import read_by
+from einsmith.micro.program.values import (
     ArrayLoad,
     Bounds,
     FlatArray,
@@ -24,7 +25,6 @@ from einsmith.micro.loops.values import (
     Variable,
     bits_for,
 )
-from einsmith.micro.printing.unit import TranslationUnit, int_type, spelled
 
 COMPARISON, SUM, PRODUCT, ATOM = range(4)
 _LONGEST_OPERAND = 40  # An operand of more characters gets a variable.

@@ -7,9 +7,9 @@ from typing import Any
 
 from einsmith.export.code import Code, listed
 from einsmith.ir.dtypes import Array
-from einsmith.micro.loops.steps import KernelCall
-from einsmith.micro.loops.values import FlatArray
 from einsmith.micro.printing.unit import CTable, TranslationUnit
+from einsmith.micro.program.steps import KernelCall
+from einsmith.micro.program.values import FlatArray
 
 
 def _shape(shape: tuple[int, ...]) -> str:

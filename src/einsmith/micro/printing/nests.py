@@ -2,9 +2,11 @@
 
 from contextlib import ExitStack
 
-from einsmith.micro.loops.runs import ContiguousRun, GuardWindow, guards_of, run_of, window_of
-from einsmith.micro.loops.steps import ArrayStore
-from einsmith.micro.loops.values import (
+from einsmith.micro.printing.expressions import CExpression, ExpressionPrinter, width
+from einsmith.micro.printing.unit import DotHelper, spelled
+from einsmith.micro.program.runs import ContiguousRun, GuardWindow, guards_of, run_of, window_of
+from einsmith.micro.program.steps import ArrayStore
+from einsmith.micro.program.values import (
     ArrayLoad,
     Dot,
     Immediate,
@@ -18,8 +20,6 @@ from einsmith.micro.loops.values import (
     points_in,
     position_in,
 )
-from einsmith.micro.printing.expressions import CExpression, ExpressionPrinter, width
-from einsmith.micro.printing.unit import DotHelper, spelled
 
 
 class NestPrinter(ExpressionPrinter):

@@ -7,8 +7,8 @@ from functools import partial
 import numpy as np
 
 from einsmith.ir.dtypes import Array
-from einsmith.micro.loops.values import split_rows
 from einsmith.micro.printing.unit import TranslationUnit
+from einsmith.micro.program.values import split_rows
 from einsmith.version import __version__
 
 _SELF_TEST_CALLS = 8

@@ -6,7 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from einsmith.export.code import Code, identifiers_in, listed
-from einsmith.micro.loops.steps import (
+from einsmith.micro.printing.layers import KernelPrinter
+from einsmith.micro.printing.nests import NestPrinter
+from einsmith.micro.printing.unit import CTable, TranslationUnit, int_type
+from einsmith.micro.program.steps import (
     ArrayStore,
     Assign,
     Conditional,
@@ -17,10 +20,7 @@ from einsmith.micro.loops.steps import (
     all_steps,
     buffers_of,
 )
-from einsmith.micro.loops.values import ArrayLoad, FlatArray, Immediate, Linear, Variable
-from einsmith.micro.printing.layers import KernelPrinter
-from einsmith.micro.printing.nests import NestPrinter
-from einsmith.micro.printing.unit import CTable, TranslationUnit, int_type
+from einsmith.micro.program.values import ArrayLoad, FlatArray, Immediate, Linear, Variable
 from einsmith.models.graph.graphs import error_in
 
 _VERBS: dict[type, str] = {Immediate: "fill", ArrayLoad: "copy_to"}

@@ -11,10 +11,10 @@ from einsmith.export.files import render_in
 from einsmith.export.names import Names, check_name
 from einsmith.integers import round_up
 from einsmith.micro.chips import CodeOptions
-from einsmith.micro.loops.arena import plan_arena
-from einsmith.micro.loops.runs import sparse_tables
-from einsmith.micro.loops.steps import LoopProgram
-from einsmith.micro.loops.values import FlatArray, Variable
+from einsmith.micro.program.arena import plan_arena
+from einsmith.micro.program.runs import sparse_tables
+from einsmith.micro.program.steps import LoopProgram
+from einsmith.micro.program.values import FlatArray, Variable
 
 _HELPERS = re.compile(r"(min|max|clamp|read|shift|root|mul|mac|dot|sparse)\d.*")
 _MACROS = ("FLASH", "INLINE", "PACKED", "TAKE_TURN")

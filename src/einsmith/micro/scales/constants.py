@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from einsmith.ir.dtypes import Array
-from einsmith.micro.loops.arithmetic import at_least, multiply_wide
-from einsmith.micro.loops.evaluate import table_of
-from einsmith.micro.loops.steps import read_by
-from einsmith.micro.loops.values import (
+from einsmith.micro.program.arithmetic import at_least, multiply_wide
+from einsmith.micro.program.evaluate import table_of
+from einsmith.micro.program.steps import read_by
+from einsmith.micro.program.values import (
     ArrayLoad,
     FlatArray,
     Immediate,

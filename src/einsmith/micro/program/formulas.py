@@ -11,8 +11,8 @@ import numpy as np
 
 from einsmith import ir
 from einsmith.ir.layouts import Shape
-from einsmith.micro.loops.fusion import long_extents
-from einsmith.micro.loops.values import (
+from einsmith.micro.program.fusion import long_extents
+from einsmith.micro.program.values import (
     ArrayLoad,
     Dot,
     FlatArray,

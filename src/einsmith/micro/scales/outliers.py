@@ -9,10 +9,16 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from einsmith.ir.dtypes import Array
-from einsmith.micro.loops.evaluate import Functions, Interpreter
-from einsmith.micro.loops.spreads import ENOUGH_ROWS, spreads_of
-from einsmith.micro.loops.steps import ArrayStore, LoopProgram
-from einsmith.micro.loops.values import Indices, ScalarExpr, has_own_range, is_decision, split_rows
+from einsmith.micro.program.evaluate import Functions, Interpreter
+from einsmith.micro.program.steps import ArrayStore, LoopProgram
+from einsmith.micro.program.values import (
+    Indices,
+    ScalarExpr,
+    has_own_range,
+    is_decision,
+    split_rows,
+)
+from einsmith.micro.scales.spreads import ENOUGH_ROWS, spreads_of
 
 _Peaks: TypeAlias = dict[object, tuple[float, float]]  # Each expression and buffer has a range.
 

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from einsmith.ir.dtypes import Array
-from einsmith.micro.loops.evaluate import Interpreter
-from einsmith.micro.loops.steps import Assign, LoopProgram
-from einsmith.micro.loops.values import (
+from einsmith.micro.program.evaluate import Interpreter
+from einsmith.micro.program.steps import Assign, LoopProgram
+from einsmith.micro.program.values import (
     Dot,
     Immediate,
     Indices,

@@ -9,9 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from einsmith.ir.dtypes import Array
-from einsmith.micro.loops.arithmetic import ROOM, FixedPoint, add, at_least, multiply, negate
-from einsmith.micro.loops.constants import AffineChain, Constants
-from einsmith.micro.loops.values import (
+from einsmith.micro.program.arithmetic import ROOM, FixedPoint, add, at_least, multiply, negate
+from einsmith.micro.program.values import (
     ArrayLoad,
     FlatArray,
     Indices,
@@ -19,6 +18,7 @@ from einsmith.micro.loops.values import (
     points_in,
     position_in,
 )
+from einsmith.micro.scales.constants import AffineChain, Constants
 
 _USUAL_SPREAD = 8  # Gains within this ratio are constants like any others.
 _WIDEST_PRODUCT = 2**58

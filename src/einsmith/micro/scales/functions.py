@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from einsmith.ir.dtypes import Array
-from einsmith.micro.loops.arithmetic import (
+from einsmith.micro.program.arithmetic import (
     PRECISIONS,
     FixedPoint,
     Precision,
@@ -20,8 +20,7 @@ from einsmith.micro.loops.arithmetic import (
     plus,
     shift,
 )
-from einsmith.micro.loops.constants import Constants
-from einsmith.micro.loops.values import (
+from einsmith.micro.program.values import (
     EXP_FRACTION_BITS,
     Immediate,
     ScalarExpr,
@@ -29,6 +28,7 @@ from einsmith.micro.loops.values import (
     TableLoad,
     bits_for,
 )
+from einsmith.micro.scales.constants import Constants
 
 _Curve = Callable[[Array], Array]
 

@@ -9,9 +9,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from einsmith.ir.dtypes import Array
-from einsmith.micro.loops.evaluate import Functions, Interpreter
-from einsmith.micro.loops.steps import ArrayStore, ExternalCall, LoopProgram, leaves, parts_of
-from einsmith.micro.loops.values import (
+from einsmith.micro.program.evaluate import Functions, Interpreter
+from einsmith.micro.program.steps import ArrayStore, ExternalCall, LoopProgram, leaves, parts_of
+from einsmith.micro.program.values import (
     ArrayLoad,
     FlatArray,
     Immediate,

@@ -10,8 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 
-from einsmith.micro.loops import functions
-from einsmith.micro.loops.arithmetic import (
+from einsmith.micro.program.arithmetic import (
     PRECISIONS,
     FixedPoint,
     Precision,
@@ -22,18 +21,7 @@ from einsmith.micro.loops.arithmetic import (
     negate,
     plus,
 )
-from einsmith.micro.loops.constants import AffineChain, Constants, KnownValues, known
-from einsmith.micro.loops.precision import PrecisionNeeds
-from einsmith.micro.loops.products import (
-    LinearLayer,
-    QuantizedLayer,
-    joined,
-    layer_in,
-    noise_of,
-    sum_of_products,
-)
-from einsmith.micro.loops.standardising import standardiser_in
-from einsmith.micro.loops.values import (
+from einsmith.micro.program.values import (
     ArrayLoad,
     Dot,
     FlatArray,
@@ -46,6 +34,18 @@ from einsmith.micro.loops.values import (
     points_in,
     signed_range,
 )
+from einsmith.micro.scales import functions
+from einsmith.micro.scales.constants import AffineChain, Constants, KnownValues, known
+from einsmith.micro.scales.precision import PrecisionNeeds
+from einsmith.micro.scales.products import (
+    LinearLayer,
+    QuantizedLayer,
+    joined,
+    layer_in,
+    noise_of,
+    sum_of_products,
+)
+from einsmith.micro.scales.standardising import standardiser_in
 
 _LEAST_SCALE = 1e-120  # A value with a finer one is zero, so that no product of scales underflows.
 # A convolution this large is rounded to a byte before anything else is done with it.

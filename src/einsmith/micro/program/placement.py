@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-from einsmith.micro.loops.values import FlatArray
+from einsmith.micro.program.values import FlatArray
 
 WORD = 4  # This is in bytes.
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 
 from einsmith.integers import round_up
-from einsmith.micro.loops.placement import WORD, Arena, ArenaBlock, packed
-from einsmith.micro.loops.steps import (
+from einsmith.micro.program.placement import WORD, Arena, ArenaBlock, packed
+from einsmith.micro.program.steps import (
     ArrayStore,
     Conditional,
     KernelCall,
@@ -14,7 +14,7 @@ from einsmith.micro.loops.steps import (
     Repeat,
     buffers_of,
 )
-from einsmith.micro.loops.values import ArrayLoad, FlatArray, Indices, Linear, Variable, points_in
+from einsmith.micro.program.values import ArrayLoad, FlatArray, Indices, Linear, Variable, points_in
 from einsmith.models.graph.integer import Arithmetic
 
 

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from einsmith.micro.loops.values import Bounds, Immediate, ScalarExpr, ScalarOp, signed_range
+from einsmith.micro.program.values import Bounds, Immediate, ScalarExpr, ScalarOp, signed_range
 
 # A 32-bit value may reach this, and still have room for the half that rounds it.
 ROOM = 2**31 - 2**26

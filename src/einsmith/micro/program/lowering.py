@@ -6,11 +6,11 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from einsmith.micro.loops import formulas
-from einsmith.micro.loops.evaluate import table_of
-from einsmith.micro.loops.formulas import ElementFormula, flat, indices_for, stored_in
-from einsmith.micro.loops.fusion import TensorUses
-from einsmith.micro.loops.steps import (
+from einsmith.micro.program import formulas
+from einsmith.micro.program.evaluate import table_of
+from einsmith.micro.program.formulas import ElementFormula, flat, indices_for, stored_in
+from einsmith.micro.program.fusion import TensorUses
+from einsmith.micro.program.steps import (
     ArrayStore,
     Assign,
     Conditional,
@@ -19,7 +19,7 @@ from einsmith.micro.loops.steps import (
     LoopStep,
     Repeat,
 )
-from einsmith.micro.loops.values import (
+from einsmith.micro.program.values import (
     ArrayLoad,
     FlatArray,
     Immediate,

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from einsmith.ir.dtypes import Array
-from einsmith.micro.loops.evaluate import Functions, Interpreter
-from einsmith.micro.loops.steps import ArrayStore, Assign, ExternalCall, Leaf, LoopProgram
-from einsmith.micro.loops.values import (
+from einsmith.micro.program.evaluate import Functions, Interpreter
+from einsmith.micro.program.steps import ArrayStore, Assign, ExternalCall, Leaf, LoopProgram
+from einsmith.micro.program.values import (
     ArrayLoad,
     Dot,
     FlatArray,

@@ -8,14 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from einsmith.ir.dtypes import Array
-from einsmith.micro.loops.evaluate import Functions, Interpreter, batches, elements_per_row, run
-from einsmith.micro.loops.masking import shrink_masks
-from einsmith.micro.loops.outliers import OutlierRanges, outlier_ranges
-from einsmith.micro.loops.rounding import Moments
-from einsmith.micro.loops.sensitivity import Gains, gains_of
-from einsmith.micro.loops.spreads import spreads_of
-from einsmith.micro.loops.steps import ArrayStore, Assign, ExternalCall, LoopProgram
-from einsmith.micro.loops.values import (
+from einsmith.micro.program.evaluate import Functions, Interpreter, batches, elements_per_row, run
+from einsmith.micro.program.steps import ArrayStore, Assign, ExternalCall, LoopProgram
+from einsmith.micro.program.values import (
     ArrayLoad,
     Dot,
     FlatArray,
@@ -24,6 +19,11 @@ from einsmith.micro.loops.values import (
     has_own_range,
     split_rows,
 )
+from einsmith.micro.scales.masking import shrink_masks
+from einsmith.micro.scales.outliers import OutlierRanges, outlier_ranges
+from einsmith.micro.scales.rounding import Moments
+from einsmith.micro.scales.sensitivity import Gains, gains_of
+from einsmith.micro.scales.spreads import spreads_of
 from einsmith.models.graph.graphs import error_in
 
 _MARGIN_IF_UNREACHED = 4.0

@@ -4,12 +4,8 @@ from collections import Counter
 from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
-from einsmith.micro.loops.arithmetic import PRECISIONS, ROOM, FixedPoint, at_least, clamp
-from einsmith.micro.loops.calibration import Ranges
-from einsmith.micro.loops.constants import Constants, known
-from einsmith.micro.loops.precision import PrecisionNeeds, Thrift
-from einsmith.micro.loops.scaling import Scaler
-from einsmith.micro.loops.steps import (
+from einsmith.micro.program.arithmetic import PRECISIONS, ROOM, FixedPoint, at_least, clamp
+from einsmith.micro.program.steps import (
     ArrayStore,
     Assign,
     Conditional,
@@ -21,7 +17,7 @@ from einsmith.micro.loops.steps import (
     buffers_of,
     without_dead_steps,
 )
-from einsmith.micro.loops.values import (
+from einsmith.micro.program.values import (
     ArrayLoad,
     FlatArray,
     Immediate,
@@ -35,6 +31,10 @@ from einsmith.micro.loops.values import (
     signed_range,
     to_integers,
 )
+from einsmith.micro.scales.calibration import Ranges
+from einsmith.micro.scales.constants import Constants, known
+from einsmith.micro.scales.precision import PrecisionNeeds, Thrift
+from einsmith.micro.scales.scaling import Scaler
 
 _Range: TypeAlias = tuple[float, float]
 

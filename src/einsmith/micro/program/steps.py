@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from einsmith.micro.layers.kernels import LayerKernel
-from einsmith.micro.loops.values import (
+from einsmith.micro.program.values import (
     ArrayLoad,
     FlatArray,
     Indices,

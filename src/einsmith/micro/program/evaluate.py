@@ -13,7 +13,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from einsmith.ir.dtypes import Array
 from einsmith.micro.layers.reference import result_of
-from einsmith.micro.loops.steps import (
+from einsmith.micro.program.steps import (
     ArrayStore,
     Assign,
     Conditional,
@@ -26,7 +26,7 @@ from einsmith.micro.loops.steps import (
     leaves,
     parts_of,
 )
-from einsmith.micro.loops.values import (
+from einsmith.micro.program.values import (
     EXP_FRACTION_BITS,
     LOG_MANTISSA_BITS,
     ArrayLoad,

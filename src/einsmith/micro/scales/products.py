@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from einsmith.ir.dtypes import Array
-from einsmith.micro.loops.arithmetic import (
+from einsmith.micro.program.arithmetic import (
     ROOM,
     WIDE_ROOM,
     FixedPoint,
@@ -16,9 +16,7 @@ from einsmith.micro.loops.arithmetic import (
     multiply,
     split,
 )
-from einsmith.micro.loops.constants import AffineChain, Constants, known
-from einsmith.micro.loops.rounding import Moments
-from einsmith.micro.loops.values import (
+from einsmith.micro.program.values import (
     ArrayLoad,
     Dot,
     FlatArray,
@@ -30,6 +28,8 @@ from einsmith.micro.loops.values import (
     points_in,
     position_in,
 )
+from einsmith.micro.scales.constants import AffineChain, Constants, known
+from einsmith.micro.scales.rounding import Moments
 
 _MAX_FACTOR = 127
 # A 32-bit sum serves while the typical weight keeps this many levels.

@@ -3,9 +3,9 @@
 import math
 from typing import NamedTuple
 
-from einsmith.micro.loops.arithmetic import PRECISIONS, Precision
-from einsmith.micro.loops.calibration import Ranges
-from einsmith.micro.loops.values import FlatArray, Immediate, ScalarExpr, ScalarOp
+from einsmith.micro.program.arithmetic import PRECISIONS, Precision
+from einsmith.micro.program.values import FlatArray, Immediate, ScalarExpr, ScalarOp
+from einsmith.micro.scales.calibration import Ranges
 
 _STEP_PER_NOISE = math.sqrt(12)  # Rounding errors are uniform.
 _MOST_GROWTH = 2.0**20  # A range grows by no more than this on outlier rows.

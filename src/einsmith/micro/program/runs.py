@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from einsmith.ir.dtypes import Array
-from einsmith.micro.loops.arithmetic import split
-from einsmith.micro.loops.steps import LoopProgram, leaves, parts_of
-from einsmith.micro.loops.values import (
+from einsmith.micro.program.arithmetic import split
+from einsmith.micro.program.steps import LoopProgram, leaves, parts_of
+from einsmith.micro.program.values import (
     ArrayLoad,
     Dot,
     FlatArray,

@@ -1,1 +1,0 @@
-"""Lowers a graph to loops over real numbers, and those to loops over integers."""

@@ -1,0 +1,1 @@
+"""Calibrates a loop program over reals, and rewrites it on integers."""
